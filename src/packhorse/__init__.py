@@ -1,0 +1,81 @@
+"""Packhorse turns files into PyTorch batches: planned first, then read, and exact on any ranks."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from packhorse.errors import (
+    ContractError,
+    DataError,
+    MissingExtraError,
+    OutOfRangeError,
+    PackhorseError,
+    PackhorseWarning,
+    PipelineError,
+    StateError,
+    StoreError,
+    TokenizerError,
+)
+
+if TYPE_CHECKING:
+    from packhorse import testing
+    from packhorse.collate.batch import Batch
+    from packhorse.collate.packs import PackedBatch
+    from packhorse.dataset import Dataset
+    from packhorse.inputs import from_dict, from_tokens, read
+    from packhorse.plan.packers import pack_lengths
+    from packhorse.plan.windows import window_count
+    from packhorse.run.loader import Loader
+    from packhorse.run.stats import Stats
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Batch",
+    "ContractError",
+    "DataError",
+    "Dataset",
+    "Loader",
+    "MissingExtraError",
+    "OutOfRangeError",
+    "PackedBatch",
+    "PackhorseError",
+    "PackhorseWarning",
+    "PipelineError",
+    "StateError",
+    "Stats",
+    "StoreError",
+    "TokenizerError",
+    "from_dict",
+    "from_tokens",
+    "pack_lengths",
+    "read",
+    "testing",
+    "window_count",
+]
+
+# A name is imported at its first use, so that a worker process loads only what it runs.
+_HOMES = {
+    "Batch": "collate.batch",
+    "Dataset": "dataset",
+    "Loader": "run.loader",
+    "PackedBatch": "collate.packs",
+    "Stats": "run.stats",
+    "from_dict": "inputs",
+    "from_tokens": "inputs",
+    "pack_lengths": "plan.packers",
+    "read": "inputs",
+    "window_count": "plan.windows",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name == "testing":
+            return importlib.import_module("packhorse.testing")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'packhorse' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"packhorse.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,6 @@
+"""``python -m packhorse``."""
+
+from packhorse.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""The array types that every layer shares."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+Array: TypeAlias = npt.NDArray[Any]
+Ints: TypeAlias = npt.NDArray[np.int64]
+
+IGNORE = -100
+"""The label that PyTorch's losses leave out."""
+
+TOKENS = "input_ids"
+"""The column that holds token ids."""
+
+
+def offsets_of(lengths: Array) -> Ints:
+    """Where each run begins when the runs lie end to end, and where the last one ends.
+
+    >>> offsets_of(np.array([2, 0, 3])).tolist()
+    [0, 2, 2, 5]
+    """
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def runs(starts: Ints | int, lengths: Ints) -> Ints:
+    """The ranges ``start .. start + length``, end to end.
+
+    >>> runs(np.array([10, 0]), np.array([2, 3])).tolist()
+    [10, 11, 0, 1, 2]
+    """
+    offsets = offsets_of(lengths)
+    return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+
+
+def id_type(largest: int) -> np.dtype[Any]:
+    """The narrowest type that holds every token id from 0 to ``largest``."""
+    return np.min_scalar_type(largest) if largest < 2**32 else np.dtype(np.int64)
+
+
+def is_array(value: object) -> bool:
+    """Whether a value is a NumPy array or scalar, or a tensor."""
+    return hasattr(value, "__array__") and hasattr(value, "shape") and hasattr(value, "dtype")
+
+
+def read_only(array: Array) -> Array:
+    """A plain view that can't be written to."""
+    view = np.asarray(array).view()
+    view.flags.writeable = False
+    return view
+
+
+@dataclass(frozen=True, slots=True)
+class Ragged:
+    """Rows of different lengths: row ``i`` is ``values[offsets[i]:offsets[i + 1]]``."""
+
+    values: Array
+    offsets: Ints
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def lengths(self, rows: Ints | None = None) -> Ints:
+        """The lengths of the given rows, or of all."""
+        if rows is None:
+            return np.diff(self.offsets)
+        return self.offsets[1:][rows] - self.offsets[rows]
+
+    def take(self, rows: Ints) -> "Ragged":
+        """A copy of the given rows."""
+        starts, lengths = self.offsets[rows], self.lengths(rows)
+        offsets = offsets_of(lengths)
+        if len(rows) and offsets[-1] > 128 * len(rows):
+            # Long rows are copied faster whole than through an index of every value.
+            spans = map(slice, starts.tolist(), (starts + lengths).tolist())
+            return Ragged(np.concatenate(list(map(self.values.__getitem__, spans))), offsets)
+        return Ragged(self.values[runs(starts, lengths)], offsets)
+
+    def split(self) -> list[Array]:
+        """One view for each row."""
+        bounds = self.offsets.tolist()
+        return list(map(self.values.__getitem__, map(slice, bounds, bounds[1:])))

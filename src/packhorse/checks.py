@@ -1,0 +1,61 @@
+"""Checks of arguments, worded the same way everywhere."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from packhorse.arrays import Ints
+from packhorse.errors import DataError, PipelineError
+from packhorse.messages import listing, show
+
+
+def whole(name: str, value: Any, least: int = 1, most: int = 2**62) -> int:
+    """Return ``value`` as an int, if it is a whole number within the bounds."""
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or number < least:
+        raise PipelineError(
+            f"{name} must be a whole number of at least {least:,}, found {show(value)}."
+        )
+    if number > most:
+        raise PipelineError(f"{name} must be at most {most:,}, found {show(value)}.")
+    return number
+
+
+def one_of(name: str, value: object, choices: Iterable[object]) -> None:
+    """Refuse a value that is not among the choices."""
+    choices = tuple(choices)
+    if value not in choices:
+        raise PipelineError(f"{name} must be one of {listing(choices)}, found {show(value)}.")
+
+
+def integers(name: str, values: Any) -> Ints:
+    """Return a flat sequence of whole numbers as an int64 array, without a copy if it is one."""
+    try:
+        array = np.asarray(values if hasattr(values, "__getitem__") else list(values))
+    except (TypeError, ValueError):
+        array = None
+    if array is None or array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise PipelineError(f"{name} must be a list of whole numbers, found {show(values)}.")
+    return np.ascontiguousarray(array, dtype=np.int64)
+
+
+def has_column(name: object, names: Iterable[str], remedy: str = "") -> None:
+    """Refuse a column that is not among ``names``."""
+    names = list(names)
+    if name not in names:
+        raise DataError(
+            f"There is no column {show(name)}. The columns are: {listing(names)}. {remedy}".strip()
+        )
+
+
+def names(name: str, value: Any) -> list[str]:
+    """Return one column name, or several, as a list."""
+    found = [value] if isinstance(value, str) or not isinstance(value, Iterable) else list(value)
+    if not found or not all(isinstance(item, str) for item in found):
+        raise PipelineError(f"{name} must name one column or more, found {show(value)}.")
+    return list(dict.fromkeys(found))

@@ -1,0 +1,37 @@
+"""What the commands print."""
+
+import json
+import re
+import sys
+from collections.abc import Mapping
+
+from packhorse.messages import printable
+
+_ARGUMENT = re.compile(
+    r'(?<![\w"-])(format|columns?|rows|separator|encoding|max_row_bytes|overflow|eos|line_ends)='
+    r'("[^"]*"|False)?'
+)
+
+
+def complain(kind: str, message: object) -> None:
+    """One line on standard error, with the arguments that it names spelled as flags."""
+    print(f"packhorse: {kind}: {printable(_ARGUMENT.sub(_flag, str(message)))}", file=sys.stderr)
+
+
+def _flag(match: re.Match[str]) -> str:
+    value = "none" if match[2] == "False" else match[2]
+    return "--" + match[1].replace("_", "-") + (f" {value}" if value else "")
+
+
+def report(facts: Mapping[str, object], as_json: bool) -> None:
+    """Facts as JSON, or one on each line."""
+    if as_json:
+        print(json.dumps(facts))
+        return
+    width = max(map(len, facts)) + 2
+    for name, value in facts.items():
+        if isinstance(value, float):
+            value = f"{value:.2%}" if name == "padding" else f"{value:,.2f}"
+        elif isinstance(value, int):
+            value = f"{value:,}"
+        print(f"{name.replace('_', ' '):{width}}{printable(value)}")

@@ -1,0 +1,1 @@
+"""Collators: a planned batch to arrays."""

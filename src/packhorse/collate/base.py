@@ -1,0 +1,54 @@
+"""The Collator, and what it gives."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from packhorse.arrays import IGNORE, TOKENS, Ints
+from packhorse.collate.batch import Batch
+from packhorse.columns import Visit
+from packhorse.plan.plan import Plan
+from packhorse.sources.base import Source
+
+
+@dataclass(slots=True)
+class Collated:
+    """A batch's values in NumPy. ``cells`` is the room for tokens that ``tokens`` of them fill."""
+
+    values: Any
+    lengths: Ints | None = None
+    tokens: int = 0
+    cells: int = 0
+
+
+class Collator(ABC):
+    """Turns the plan of one batch into arrays. It holds no state, so any worker can run it."""
+
+    kind: ClassVar[type[Batch]] = Batch
+
+    @abstractmethod
+    def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
+        """The batch that ``plan`` describes."""
+
+    @abstractmethod
+    def filler(self, source: Source, visit: Visit) -> Collated:
+        """A batch of the same form that adds nothing to a loss or a metric."""
+
+    def tokens(self, source: Source, plan: Plan) -> Ints | None:
+        """How many tokens each entry of ``plan.rows`` brings, if that is known without reading."""
+        return None
+
+    def targets(self, source: Source, plan: Plan) -> Ints | None:
+        """How many labels each entry of ``plan.rows`` brings, if that is known without reading."""
+        return None
+
+
+def padding_row(source: Source, width: int, labels: str) -> dict[str, Any]:
+    """One row of padding whose loss is zero, where a mean over no labels would be NaN."""
+    return {
+        TOKENS: np.full((1, width), source.vocabulary.pad_id, np.int64),
+        labels: np.full((1, width), IGNORE, np.int64),
+        "num_items_in_batch": 1,
+    }

@@ -1,0 +1,97 @@
+"""The batch that the caller gets: its values, and the facts about it as attributes."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+
+from packhorse.arrays import Ints, read_only
+from packhorse.errors import PipelineError
+
+
+class Facts:
+    """What is known about a batch. None of it is a key, so ``model(**batch)`` does not see it."""
+
+    rows: Ints = read_only(np.empty(0, np.int64))
+    """The rows' numbers in the source, in order. A split document is there once for each piece."""
+    epoch: int = 0
+    step: int = 0
+    """The batch's number in its epoch, on this rank."""
+    filler: bool = False
+    """Whether the batch holds no data, and is there only to keep the ranks in step."""
+    lengths: Any = None
+    """For padded or packed tokens, how many in each row are not padding. It stays on the CPU."""
+    _step_targets: int | None = None
+
+    @property
+    def step_targets(self) -> int:
+        """The number of labels in the whole optimiser step: all ranks, and all accumulated batches."""
+        if self._step_targets is None:
+            raise PipelineError(
+                "The plan does not know how many labels these batches have. It does for .pack(), "
+                ".windows() and .batch(labels=...), without collate= or a map. Count them in the "
+                "training loop."
+            )
+        return self._step_targets
+
+    def to(self, device: Any, *, non_blocking: bool = False) -> Self:
+        """The same batch with its tensors on ``device``."""
+        torch = sys.modules.get("torch")
+
+        def move(value: Any) -> Any:
+            if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+                raise PipelineError(
+                    'NumPy arrays have no device. Use tensors="torch" to move them.'
+                )
+            is_tensor = torch is not None and isinstance(value, torch.Tensor)
+            return value.to(device, non_blocking=non_blocking) if is_tensor else value
+
+        moved: Self = map_leaves(move, self)
+        return moved
+
+
+class Batch(Facts, dict[str, Any]):
+    """A dict that can go straight into a model. It belongs to the caller, to keep or to change."""
+
+
+class TupleBatch(Facts, tuple[Any, ...]):
+    """A batch of tuple rows, so that ``for x, y in loader`` works."""
+
+
+class ListBatch(Facts, list[Any]):
+    """A batch that is a list."""
+
+
+class ArrayBatch(Facts, np.ndarray[Any, Any]):
+    """A batch that is one NumPy array."""
+
+
+_CARRIERS: dict[type, type] = {dict: Batch, tuple: TupleBatch, list: ListBatch}
+
+
+def carrier(values: Any) -> Any:
+    """The values in a form that takes attributes."""
+    if type(values) is np.ndarray:
+        return values.view(ArrayBatch)
+    kind = _CARRIERS.get(type(values))
+    return values if kind is None else kind(values)
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply a function to whatever is not a dict, tuple or list, and keep the structure and facts."""
+    if isinstance(value, Facts) and not isinstance(value, np.ndarray):
+        plain = next(kind(value) for kind in _CARRIERS if isinstance(value, kind))
+        result = type(value)(map_leaves(function, plain))  # type: ignore[call-arg]
+        vars(result).update(vars(value))
+        return result
+    kind = type(value)
+    if kind is dict:
+        return {key: map_leaves(function, item) for key, item in value.items()}
+    if kind is list and value and isinstance(value[0], str):
+        return value
+    if kind is list or kind is tuple:
+        return kind([map_leaves(function, item) for item in value])
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make([map_leaves(function, item) for item in value])
+    return function(value)

@@ -1,0 +1,198 @@
+"""Packs as batches in which no document can see another.
+
+Transformers keeps documents apart when the positions restart, ``use_cache`` is False and there is
+no ``attention_mask``; a 2D mask would undo it. Flash attention reads the four ``cu_seq_lens`` and
+``max_length`` keys instead, which span the flattened batch, padding included.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from packhorse.arrays import IGNORE, TOKENS, Array, Ints
+from packhorse.collate.base import Collated, Collator, padding_row
+from packhorse.collate.batch import Batch
+from packhorse.columns import Visit
+from packhorse.errors import PipelineError, require
+from packhorse.jit import kernel
+from packhorse.plan.plan import PackPlan, Plan
+from packhorse.sources.base import Source, changed_underneath
+
+PACK_COLUMNS = (TOKENS, "labels", "position_ids")
+
+
+class PackedBatch(Batch):
+    """A batch of packs, which can also describe its documents to models that need a mask."""
+
+    def segment_ids(self) -> Any:
+        """B x L: the number of each token's document within its row, from 1, and 0 on padding."""
+        positions = self["position_ids"]
+        if isinstance(positions, np.ndarray):
+            real = np.arange(positions.shape[1]) < self.lengths[:, None]
+        else:
+            columns = require("torch", "A tensor").arange(positions.shape[1])
+            real = (columns < self.lengths[:, None]).to(positions.device)
+        return (positions == 0).cumsum(1) * real
+
+    def dense_mask(self, dtype: Any = None) -> Any:
+        """B x 1 x L x L: causal within each document. Padding sees only padding.
+
+        It is additive, 0 where attention is allowed, which every Transformers backend reads rightly;
+        a boolean mask is silently misread by the eager one. ``dtype=bool`` gives True where allowed.
+        """
+        segments = self.segment_ids()
+        allowed = (segments[:, :, None] == segments[:, None, :])[:, None]
+        if isinstance(allowed, np.ndarray):
+            dtype = np.dtype(dtype or np.float32)
+            allowed = np.tril(allowed)
+            return allowed if dtype.kind == "b" else np.where(allowed, 0, np.finfo(dtype).min)
+        torch = require("torch", "A tensor")
+        allowed = allowed.tril()
+        if dtype in (bool, torch.bool):
+            return allowed
+        blocked = torch.finfo(dtype or torch.float32).min
+        return torch.full_like(allowed, blocked, dtype=dtype or torch.float32).masked_fill(
+            allowed, 0
+        )
+
+    def flex_mask(self) -> Any:
+        """The same mask as a FlexAttention ``BlockMask``, on the batch's device."""
+        segments = self.segment_ids()
+        if isinstance(segments, np.ndarray):
+            raise PipelineError('FlexAttention takes tensors. Use tensors="torch".')
+        flex = require("torch.nn.attention.flex_attention", "A FlexAttention mask")
+
+        def allowed(row: Any, head: Any, query: Any, key: Any) -> Any:
+            return (query >= key) & (segments[row, query] == segments[row, key])
+
+        rows, length = segments.shape
+        return flex.create_block_mask(allowed, rows, None, length, length, device=segments.device)
+
+
+@dataclass(frozen=True)
+class Packs(Collator):
+    """One row a pack, or with ``flat`` all packs in a single row that has no padding."""
+
+    length: int
+    flat: bool
+    pad_id: int
+
+    kind = PackedBatch
+
+    def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
+        assert isinstance(plan, PackPlan)
+        runs, rows = source.locate(plan.rows, visit)
+        if self.flat:
+            shape, bounds = (1, int(plan.lengths.sum())), np.array([0, len(rows)])
+        else:
+            shape, bounds = (len(plan), self.length), plan.bounds
+        ids, labels = np.empty(shape, np.int64), np.empty(shape, np.int64)
+        positions, used = np.empty(shape, np.int64), np.empty(shape[0], np.int64)
+        edges = np.empty(len(rows) + shape[0] + 1, np.int32)
+        spans = (rows, plan.starts, plan.lengths, bounds)
+        segments, longest, tokens = _fill(
+            runs.values, runs.offsets, *spans, self.pad_id, ids, labels, positions, edges, used
+        )
+        if segments < 0:
+            raise changed_underneath()
+        values = _with_bounds(
+            {TOKENS: ids, "labels": labels}, positions, edges[: segments + 1], longest
+        )
+        if tokens == len(rows):  # Documents of one token have no labels, and a mean of none is NaN.
+            values["num_items_in_batch"] = 1
+        return Collated(values, used, tokens, ids.size)
+
+    def filler(self, source: Source, visit: Visit) -> Collated:
+        values = padding_row(source, self.length, "labels")
+        edges = np.array([0, self.length], np.int32)
+        positions = np.arange(self.length)[None]
+        return Collated(_with_bounds(values, positions, edges, self.length), np.zeros(1, np.int64))
+
+    def tokens(self, source: Source, plan: Plan) -> Ints:
+        assert isinstance(plan, PackPlan)
+        return plan.lengths
+
+    def targets(self, source: Source, plan: Plan) -> Ints:
+        return self.tokens(source, plan) - 1
+
+
+@dataclass(frozen=True)
+class SinglePack(Packs):
+    """One pack as a row, for a pipeline that has no ``.batch()``."""
+
+    kind = Batch  # type: ignore[assignment]
+
+    def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
+        return _as_row(super().__call__(source, plan, visit))
+
+    def filler(self, source: Source, visit: Visit) -> Collated:
+        return _as_row(super().filler(source, visit))
+
+
+def _as_row(batch: Collated) -> Collated:
+    return replace(batch, values={name: batch.values[name][0] for name in PACK_COLUMNS})
+
+
+def _with_bounds(
+    values: dict[str, Any], positions: Ints, edges: Array, longest: int
+) -> dict[str, Any]:
+    values["position_ids"] = positions
+    values["cu_seq_lens_q"], values["cu_seq_lens_k"] = edges, edges.copy()
+    values["max_length_q"] = values["max_length_k"] = longest
+    values["use_cache"] = False
+    return values
+
+
+@kernel
+def _fill(
+    values: Array,
+    offsets: Ints,
+    rows: Ints,
+    starts: Ints,
+    lengths: Ints,
+    bounds: Ints,
+    pad_id: int,
+    ids: Ints,
+    labels: Ints,
+    positions: Ints,
+    edges: Array,
+    used: Ints,
+) -> tuple[int, int, int]:
+    """Returns the number of segments, or -1 if a span is out of bounds; the longest; the tokens."""
+    width = ids.shape[1]
+    segments = longest = tokens = 0
+    edges[0] = 0
+    for pack in range(len(bounds) - 1):
+        at = 0
+        for span in range(bounds[pack] - bounds[0], bounds[pack + 1] - bounds[0]):
+            row, length = rows[span], lengths[span]
+            begin = offsets[row] + starts[span]
+            if not 0 <= begin < begin + length <= min(offsets[row + 1], len(values)):
+                return -1, 0, 0
+            if at + length > width:
+                return -1, 0, 0
+            source = values[begin : begin + length]
+            into, targets = ids[pack, at : at + length], labels[pack, at : at + length]
+            places = positions[pack, at : at + length]
+            for i in range(length):
+                token = np.int64(source[i])
+                into[i] = token
+                targets[i] = token
+                places[i] = i
+            targets[0] = IGNORE
+            at += length
+            segments += 1
+            edges[segments] = pack * width + at
+            longest = max(longest, length)
+        used[pack] = at
+        tokens += at
+        if at < width:
+            for i in range(width - at):
+                ids[pack, at + i] = pad_id
+                labels[pack, at + i] = IGNORE
+                positions[pack, at + i] = i
+            segments += 1
+            edges[segments] = (pack + 1) * width
+            longest = max(longest, width - at)
+    return segments, longest, tokens

@@ -1,0 +1,71 @@
+"""Errors and warnings. A message gives the place, the rule, the value and the way out."""
+
+import importlib
+import os
+import sys
+import warnings
+from types import FrameType, ModuleType
+
+
+class PackhorseError(Exception):
+    """The base of every error that Packhorse raises on purpose."""
+
+
+class DataError(PackhorseError, ValueError):
+    """A file, a row or a value can't be used as it is."""
+
+
+class PipelineError(PackhorseError, ValueError):
+    """An argument, or the order of the operators, makes no sense."""
+
+
+class OutOfRangeError(PackhorseError, IndexError):
+    """A row or a step does not exist."""
+
+
+class TokenizerError(PackhorseError):
+    """A tokenizer can't be found, loaded or run."""
+
+
+class StoreError(PackhorseError):
+    """A store is damaged, is too new, or can't be written."""
+
+
+class StateError(PackhorseError):
+    """A loader state is not for this pipeline or this release."""
+
+
+class MissingExtraError(PackhorseError, ImportError):
+    """An optional dependency is not installed."""
+
+
+class ContractError(PackhorseError, AssertionError):
+    """A check in ``packhorse.testing`` has failed."""
+
+
+class PackhorseWarning(UserWarning):
+    """Something is allowed, but is probably not what was meant."""
+
+
+def warn(message: str) -> None:
+    """Warn at the caller's own line, however deep in the library the cause was found."""
+    package = os.path.dirname(__file__) + os.sep
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, PackhorseWarning, stacklevel=level)
+
+
+def require(module: str, purpose: str, otherwise: str = "") -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        package = module.partition(".")[0]
+        if (error.name or "").partition(".")[0] != package:
+            raise
+        raise MissingExtraError(
+            f"{purpose} needs {package}, which is not installed. "
+            f"Run `pip install {package}`{otherwise}."
+        ) from None

@@ -1,0 +1,174 @@
+"""Dealing: an epoch's units cut into batches for the ranks, and the cursor that resumes it.
+
+A *group* is the batches of one optimiser step: one for each rank and accumulation step. Batches are
+cut a *stretch* at a time, which is about a window of whole groups. One whole group is always held
+back for the next stretch, so the end of the epoch can be levelled without counting ahead.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from packhorse.arrays import Ints, offsets_of
+from packhorse.errors import StateError
+from packhorse.plan.batchers import LeftOut
+from packhorse.plan.epoch import Epoch
+from packhorse.plan.level import level
+from packhorse.plan.plan import Plan
+
+
+@dataclass(frozen=True)
+class Dealing:
+    """How units are cut into batches: ``size`` to a batch, and ``group`` batches to a group."""
+
+    size: int
+    group: int
+    drop_last: bool
+
+    def groups(self, units: int) -> int:
+        """How many groups so many units make."""
+        whole, rest = divmod(units, self.size * self.group)
+        return whole + (rest > 0 and not self.drop_last)
+
+    def batches_before(self, unit: int) -> int:
+        """The number that the batch at ``unit`` takes, if a group begins there."""
+        return -(-unit // (self.size * self.group)) * self.group
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """A position in an epoch, the same on all ranks.
+
+    ``window`` and ``offset`` locate the epoch's ``unit``-th unit, where a group begins. Since then
+    ``batches`` batches with ``units`` units have been handed over, cut by ``dealing``. The same
+    dealing cuts them again and skips the batches; any other skips the units.
+    """
+
+    epoch: int
+    window: int = 0
+    offset: int = 0
+    unit: int = 0
+    batches: int = 0
+    units: int = 0
+    dealing: Dealing | None = None
+
+    def under(self, dealing: Dealing, world_size: int) -> "Cursor":
+        """The same position for a run that deals by ``dealing`` to ``world_size`` ranks."""
+        if dealing == self.dealing and self.batches % world_size == 0:
+            return self
+        offset, unit = self.offset + self.units, self.unit + self.units
+        return Cursor(self.epoch, self.window, offset, unit, dealing=dealing)
+
+    def step(self, dealing: Dealing, world_size: int) -> int:
+        """The number of the step that comes next."""
+        here = self.under(dealing, world_size)
+        return (dealing.batches_before(here.unit) + here.batches) // world_size
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Whole groups of batches. Batch ``i`` is units ``cuts[i] .. cuts[i + 1]`` of ``plan``."""
+
+    epoch: int
+    dealing: Dealing
+    plan: Plan
+    cuts: Ints
+    unit: int
+    """How many units of the epoch come before ``plan``."""
+    marks: list[tuple[int, int]]
+    """Each window that ``plan`` draws on, and the index in ``plan`` of that window's first unit."""
+    left_out: dict[int, LeftOut]
+    """What the windows that were planned for this stretch leave out."""
+    last: bool = False
+    levelled: int | None = None
+    """The first batch of the first group that levelling has changed."""
+
+    def __len__(self) -> int:
+        return len(self.cuts) - 1
+
+    def cursor(self, batches: int) -> Cursor:
+        """The position after the first ``batches`` batches of the stretch."""
+        if self.last and batches == len(self):
+            return Cursor(self.epoch + 1)
+        anchor = batches - batches % self.dealing.group
+        if self.levelled is not None:
+            anchor = min(anchor, self.levelled)
+        index = int(self.cuts[anchor])
+        window, begins = next(mark for mark in reversed(self.marks) if mark[1] <= index)
+        units = int(self.cuts[batches]) - index
+        return Cursor(
+            self.epoch,
+            window,
+            index - begins,
+            self.unit + index,
+            batches - anchor,
+            units,
+            self.dealing,
+        )
+
+
+def stretches(epoch: Epoch, start: Cursor, dealing: Dealing) -> Iterator[Stretch]:
+    """The stretches from the group at ``start`` to the end of the epoch. The last may be empty."""
+    per_group = dealing.size * dealing.group
+    unit, held = start.unit, -start.offset
+    plans: list[Plan] = []
+    marks: list[tuple[int, int]] = []
+    left_out: dict[int, LeftOut] = {}
+    for window in range(start.window, epoch.windows):
+        plan, left_out[window] = epoch.plan(window)
+        marks.append((window, held))
+        plans.append(plan.cut(min(max(0, -held), len(plan)), len(plan)))
+        held += len(plan)
+        ready = (held // per_group - 1) * per_group
+        if ready > 0 and window + 1 < epoch.windows:
+            joined = _join(plans)
+            cuts = np.arange(0, ready + 1, dealing.size)
+            yield Stretch(epoch.number, dealing, joined, cuts, unit, marks, left_out)
+            plans, left_out = [joined.cut(ready, held)], {}
+            unit, held = unit + ready, held - ready
+            spent = sum(begins <= ready for _, begins in marks) - 1
+            marks = [(number, begins - ready) for number, begins in marks[spent:]]
+    if held < 0 or not plans:
+        raise StateError("The state points past the end of its epoch, so it has been damaged.")
+    cuts = np.append(np.arange(0, held, dealing.size), held)
+    yield _finish(Stretch(epoch.number, dealing, _join(plans), cuts, unit, marks, left_out, True))
+
+
+def _join(plans: list[Plan]) -> Plan:
+    return plans[0] if len(plans) == 1 else plans[0].join(plans)
+
+
+def _finish(stretch: Stretch) -> Stretch:
+    """Level the epoch's last stretch, or drop its incomplete group."""
+    group = stretch.dealing.group
+    if stretch.dealing.drop_last:
+        kept = stretch.dealing.groups(len(stretch.plan)) * group
+        return replace(stretch, cuts=stretch.cuts[: kept + 1])
+    if len(stretch) % group == 0:
+        return stretch
+    first = max(0, len(stretch) // group - 1) * group
+    before = np.diff(stretch.cuts[first:]).tolist()
+    after = level(before, group)
+    cuts = np.append(stretch.cuts[:first], stretch.cuts[first] + offsets_of(np.array(after)))
+    untouched = group if before[:group] == after[:group] else 0
+    return replace(stretch, cuts=cuts, levelled=first + untouched)
+
+
+def seek(epoch: Epoch, origin: Cursor, dealing: Dealing, batch: int) -> Cursor:
+    """The position just before the epoch's ``batch``-th batch, which must exist.
+
+    Groups are counted from ``origin``, which is where the run began, or from the beginning of the
+    epoch for a batch before that.
+    """
+    unit = origin.unit if batch >= dealing.batches_before(origin.unit) else 0
+    batch -= dealing.batches_before(unit)
+    # Begin a group early, since levelling may have moved units from that group into this one.
+    groups = max(0, batch // dealing.group - 1)
+    unit += groups * dealing.group * dealing.size
+    batch -= groups * dealing.group
+    for stretch in stretches(epoch, Cursor(epoch.number, *epoch.locate(unit), unit), dealing):
+        if batch < len(stretch):
+            break
+        batch -= len(stretch)
+    return stretch.cursor(batch)

@@ -1,0 +1,63 @@
+"""One epoch as a sequence of units, planned a window at a time."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from packhorse.arrays import Ints, offsets_of
+from packhorse.plan.batchers import Batcher, LeftOut
+from packhorse.plan.keys import derive
+from packhorse.plan.order import Order
+from packhorse.plan.plan import Plan
+
+
+class Epoch:
+    """The units of epoch ``number``. Each window is seeded by itself, so any can be planned first."""
+
+    def __init__(
+        self,
+        number: int,
+        rows: int,
+        order: Order,
+        batcher: Batcher,
+        lengths_of: Callable[[Ints], Ints],
+    ) -> None:
+        self.number = number
+        self.windows = max(1, -(-rows // batcher.window))
+        self._rows = rows
+        self._order = order
+        self.rows_at = order.epoch(rows, number)
+        self._batcher = batcher
+        self._lengths_of = lengths_of
+        self._latest: tuple[int, tuple[Plan, LeftOut]] | None = None
+
+    def plan(self, window: int) -> tuple[Plan, LeftOut]:
+        """The plan of one window, and what it leaves out."""
+        latest = self._latest
+        if latest is None or latest[0] != window:
+            size, order = self._batcher.window, self._order
+            draws = np.arange(window * size, min((window + 1) * size, self._rows))
+            key = derive(order.seed, "window", self.number, window) if order.shuffled else None
+            planned = self._batcher.plan(Plan(self.rows_at(draws), draws), self._lengths_of, key)
+            latest = self._latest = (window, planned)
+        return latest[1]
+
+    @property
+    def units(self) -> int:
+        """How many units the epoch has. For packs this plans every window, once."""
+        known = self._batcher.count(self._rows)
+        return int(self._units_before[-1]) if known is None else known
+
+    def locate(self, unit: int) -> tuple[int, int]:
+        """The window that holds a unit, and the unit's offset in it."""
+        if self._batcher.count(self._rows) is not None:
+            return divmod(unit, self._batcher.window)
+        window = int(np.searchsorted(self._units_before, unit, side="right")) - 1
+        return window, unit - int(self._units_before[window])
+
+    @cached_property
+    def _units_before(self) -> Ints:
+        # Backwards, so that the plan left at hand is the one that iterating starts with.
+        counts = [len(self.plan(window)[0]) for window in reversed(range(self.windows))]
+        return offsets_of(np.array(counts[::-1]))

@@ -1,0 +1,57 @@
+"""Orders: which row stands at each position of an epoch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from packhorse.arrays import Ints
+from packhorse.plan.keys import derive
+from packhorse.plan.permutation import Permutation
+
+
+@dataclass(frozen=True)
+class Order:
+    """The rows as they lie, in every epoch. Other orders derive from it."""
+
+    seed: int = 0
+
+    @property
+    def shuffled(self) -> bool:
+        """Whether the order changes from epoch to epoch."""
+        return False
+
+    def epoch(self, size: int, epoch: int) -> Callable[[Ints], Ints]:
+        """The function from positions to rows for one epoch of ``size`` rows."""
+        return lambda positions: positions
+
+    def describe(self) -> dict[str, Any]:
+        """What a loader state must agree with."""
+        return {"order": "none"}
+
+
+@dataclass(frozen=True)
+class Shuffle(Order):
+    """A new permutation in each epoch.
+
+    ``prearranged`` says that the rows already lie in the order of epoch 0, as they do in a subset
+    that was taken after the shuffle.
+    """
+
+    prearranged: bool = False
+
+    @property
+    def shuffled(self) -> bool:
+        return True
+
+    def permutation(self, size: int, epoch: int) -> Permutation:
+        """The permutation of one epoch."""
+        return Permutation(size, derive(self.seed, "shuffle", epoch, size))
+
+    def epoch(self, size: int, epoch: int) -> Callable[[Ints], Ints]:
+        if epoch == 0 and self.prearranged:
+            return super().epoch(size, epoch)
+        return self.permutation(size, epoch)
+
+    def describe(self) -> dict[str, Any]:
+        name = "shuffle, then subset" if self.prearranged else "shuffle"
+        return {"order": name, "seed": self.seed}

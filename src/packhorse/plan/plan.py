@@ -1,0 +1,80 @@
+"""The Plan: which spans of which rows make each unit. A unit is a row, or a pack of spans."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from packhorse.arrays import Ints, offsets_of
+
+
+@dataclass(slots=True)
+class Plan:
+    """A run of units that are whole rows. Its arrays are never written to.
+
+    ``draws`` holds each row's position in the epoch's order, which names that visit of the row.
+    """
+
+    rows: Ints
+    draws: Ints
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def cut(self, start: int, stop: int) -> "Plan":
+        """Units ``start .. stop``, as views."""
+        return Plan(self.rows[start:stop], self.draws[start:stop])
+
+    def spans_before(self, units: Ints) -> Ints:
+        """How many entries of ``rows`` come before each of the given units."""
+        return units
+
+    @classmethod
+    def join(cls, plans: Sequence["Plan"]) -> "Plan":
+        """The plans end to end."""
+        return Plan(_joined(plans, "rows"), _joined(plans, "draws"))
+
+
+@dataclass(slots=True)
+class PackPlan(Plan):
+    """A run of packs. Span ``i`` is ``lengths[i]`` tokens of ``rows[i]``, from ``starts[i]``.
+
+    Pack ``p`` holds the spans from ``bounds[p] - bounds[0]`` up to ``bounds[p + 1] - bounds[0]``.
+    """
+
+    starts: Ints
+    lengths: Ints
+    bounds: Ints
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def cut(self, start: int, stop: int) -> "PackPlan":
+        bounds = self.bounds
+        first = bounds.item(0)
+        spans = slice(bounds.item(start) - first, bounds.item(stop) - first)
+        return PackPlan(
+            self.rows[spans],
+            self.draws[spans],
+            self.starts[spans],
+            self.lengths[spans],
+            bounds[start : stop + 1],
+        )
+
+    def spans_before(self, units: Ints) -> Ints:
+        return self.bounds[units] - self.bounds[:1]
+
+    @classmethod
+    def join(cls, plans: Sequence[Plan]) -> "PackPlan":
+        sizes = [np.diff(plan.bounds) for plan in plans if isinstance(plan, PackPlan)]
+        return PackPlan(
+            _joined(plans, "rows"),
+            _joined(plans, "draws"),
+            _joined(plans, "starts"),
+            _joined(plans, "lengths"),
+            offsets_of(np.concatenate(sizes)),
+        )
+
+
+def _joined(plans: Sequence[Plan], field: str) -> Ints:
+    return np.concatenate([getattr(plan, field) for plan in plans])

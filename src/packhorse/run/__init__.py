@@ -1,0 +1,1 @@
+"""Delivering batches: the Loader, its state, and its ranks."""

@@ -1,0 +1,113 @@
+"""One rank's share of a pipeline: the plan of each of its batches, from any cursor on."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from packhorse.arrays import offsets_of
+from packhorse.errors import OutOfRangeError
+from packhorse.messages import count
+from packhorse.pipeline import Pipeline
+from packhorse.plan import deal
+from packhorse.plan.batchers import LeftOut
+from packhorse.plan.deal import Cursor, Dealing, Stretch
+from packhorse.plan.epoch import Epoch
+from packhorse.plan.plan import Plan
+
+
+@dataclass(slots=True)
+class Task:
+    """One batch to be made. ``dealt`` batches of ``stretch`` are gone once its step is taken."""
+
+    plan: Plan
+    epoch: int
+    step: int
+    targets: int | None
+    stretch: Stretch
+    dealt: int
+    last: bool
+
+
+class Schedule:
+    """Plans the steps of one rank. It holds no position."""
+
+    def __init__(self, pipeline: Pipeline, rank: int, world_size: int, accumulate: int) -> None:
+        self.rank = rank
+        self.world_size = world_size
+        self._pipeline = pipeline
+        self._dealing = Dealing(pipeline.size or 1, world_size * accumulate, pipeline.drop_last)
+        self._epochs: dict[int, Epoch] = {}
+
+    def _epoch(self, number: int) -> Epoch:
+        if number not in self._epochs:
+            self._epochs = {n: epoch for n, epoch in self._epochs.items() if abs(n - number) == 1}
+            self._epochs[number] = self._pipeline.epoch(number)
+        return self._epochs[number]
+
+    def step(self, cursor: Cursor) -> int:
+        """The number of the step that comes next at a cursor."""
+        return cursor.step(self._dealing, self.world_size)
+
+    def steps(self, origin: Cursor) -> int:
+        """The full number of steps of the epoch in which a run began at ``origin``."""
+        dealing, unit = self._dealing, origin.under(self._dealing, self.world_size).unit
+        groups = dealing.groups(self._epoch(origin.epoch).units - unit)
+        return (dealing.batches_before(unit) + groups * dealing.group) // self.world_size
+
+    def seek(self, origin: Cursor, step: int) -> Cursor:
+        """The cursor just before a step of that epoch. Negative steps count from the end."""
+        steps = self.steps(origin)
+        if not -steps <= step < steps:
+            raise OutOfRangeError(
+                f"There is no step {step:,}: epoch {origin.epoch:,} has {count(steps, 'step')}."
+            )
+        origin = origin.under(self._dealing, self.world_size)
+        batch = step % steps * self.world_size
+        return deal.seek(self._epoch(origin.epoch), origin, self._dealing, batch)
+
+    def tasks(self, cursor: Cursor) -> Iterator[Task]:
+        """This rank's batches from a cursor to the end of its epoch."""
+        world, group = self.world_size, self._dealing.group
+        cursor = cursor.under(self._dealing, world)
+        epoch, step, skipped = cursor.epoch, self.step(cursor), cursor.batches
+        for stretch in deal.stretches(self._epoch(epoch), cursor, self._dealing):
+            cut, size, targets = stretch.plan.cut, len(stretch), self._targets(stretch)
+            mine = slice(skipped + self.rank, size, world)
+            starts, stops = stretch.cuts[mine].tolist(), stretch.cuts[1:][mine].tolist()
+            for first, start, stop in zip(range(skipped, size, world), starts, stops, strict=True):
+                dealt = first + world
+                last = stretch.last and dealt == size
+                yield Task(
+                    cut(start, stop), epoch, step, targets[first // group], stretch, dealt, last
+                )
+                step += 1
+            skipped = max(0, skipped - size)
+
+    def _targets(self, stretch: Stretch) -> list[int | None]:
+        """The number of labels in each group of a stretch."""
+        group = self._dealing.group
+        each = self._pipeline.collator.targets(self._pipeline.source, stretch.plan)
+        if each is None:
+            return [None] * (len(stretch) // group)
+        before = offsets_of(each)[stretch.plan.spans_before(stretch.cuts[::group])]
+        return list(np.diff(before).tolist())
+
+    def left_out(self, stretch: Stretch) -> dict[object, LeftOut]:
+        """What a stretch leaves out on all ranks together, under keys that are unique in its epoch."""
+        source = self._pipeline.source
+        found: dict[object, LeftOut] = {"source": source.left_out}
+        found.update(stretch.left_out.items())
+        if stretch.last:
+            rest = stretch.plan.cut(int(stretch.cuts[-1]), len(stretch.plan))
+            tokens = self._pipeline.collator.tokens(source, rest)
+            dropped = 0 if tokens is None else int(tokens.sum())
+            found["end"] = Counter(dropped_rows=len(rest.rows), dropped_tokens=dropped)
+        return found
+
+    def leftovers(self, cursor: Cursor) -> dict[object, LeftOut]:
+        """What is left out of an epoch that has no batch from a cursor on."""
+        cursor = cursor.under(self._dealing, self.world_size)
+        *_, last = deal.stretches(self._epoch(cursor.epoch), cursor, self._dealing)
+        return self.left_out(last)

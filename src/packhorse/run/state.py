@@ -1,0 +1,88 @@
+"""The loader state: one JSON string under one key, which every checkpoint format keeps whole."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from packhorse import plan
+from packhorse.errors import StateError
+from packhorse.hashing import digest
+from packhorse.messages import printable, show
+from packhorse.plan.deal import Cursor
+
+KEY = "packhorse"
+VERSION = 1
+_LONGEST = 1 << 20
+
+
+class _Versions(msgspec.Struct):
+    version: int
+    planner: int = 0
+
+
+class _State(msgspec.Struct):
+    version: int
+    planner: int
+    lanes: int
+    pipeline: dict[str, str | int | bool]
+    cursor: Cursor
+    check: str = ""
+
+    def checksum(self) -> str:
+        fields = msgspec.to_builtins(self)
+        del fields["check"]
+        return digest(fields)[:8]
+
+
+def dump(pipeline: dict[str, Any], cursor: Cursor) -> dict[str, str]:
+    """The state of a pipeline, given by its description, at a cursor."""
+    state = _State(VERSION, plan.VERSION, 1, pipeline, cursor)
+    state.check = state.checksum()
+    return {KEY: msgspec.json.encode(state).decode()}
+
+
+def load(saved: object, pipeline: dict[str, Any]) -> Cursor:
+    """The cursor of a state, if the state is one of this pipeline."""
+    text = saved.get(KEY) if isinstance(saved, Mapping) else None
+    if not isinstance(text, str) or len(text) > _LONGEST:
+        raise StateError(
+            f'This is not a Packhorse loader state: expected {{"{KEY}": "..."}}, found '
+            f"{show(saved)}. Pass what loader.state_dict() returned."
+        )
+    try:
+        versions = msgspec.json.decode(text, type=_Versions)
+        if versions.version > VERSION or versions.planner > plan.VERSION:
+            raise StateError(
+                f"The state is from a newer Packhorse (format {versions.version}, planner "
+                f"{versions.planner}; this one reads up to {VERSION} and {plan.VERSION}). "
+                "Upgrade Packhorse."
+            )
+        state = msgspec.json.decode(text, type=_State)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise _damaged(error) from None
+    if state.check != state.checksum():
+        raise _damaged("it does not match its checksum")
+    if state.pipeline != pipeline:
+        raise StateError(
+            f"The state is from another pipeline: {'; '.join(_differences(state.pipeline, pipeline))}. "
+            "Build the pipeline as it was, or go on without the state."
+        )
+    return state.cursor
+
+
+def _damaged(how: object) -> StateError:
+    return StateError(f"The state is damaged: {printable(how)}. Load an earlier checkpoint.")
+
+
+def _differences(then: Mapping[str, object], now: Mapping[str, object]) -> list[str]:
+    def said(value: object) -> str:
+        return "not set" if value is None else show(value)
+
+    return [
+        "the data differs, in its contents, its tokenizer or the rows chosen"
+        if name == "data"
+        else f"{printable(name)} was {said(then.get(name))} and is now {said(now.get(name))}"
+        for name in {**then, **now}
+        if then.get(name) != now.get(name)
+    ]

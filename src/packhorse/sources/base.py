@@ -1,0 +1,242 @@
+"""The Source: a length, a read of many rows at once, and a fingerprint."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from packhorse.arrays import TOKENS, Ints, Ragged
+from packhorse.columns import Columns, Visit, Vocabulary
+from packhorse.errors import DataError
+from packhorse.messages import listing, show
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from packhorse.store.manifest import About
+    from packhorse.store.parts import Part, Position
+
+SCAN_ROWS = 1 << 18
+
+
+class Source(ABC):
+    """Rows that can be read in any order. Row numbers that reach a source are always in range."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def column_names(self) -> list[str]:
+        """The columns, in order."""
+
+    @abstractmethod
+    def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
+        """The given columns, or all, of the given rows. The result belongs to the caller."""
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """What a loader state knows the data by. It does not change when the data is moved."""
+
+    @property
+    def identity(self) -> str | None:
+        """A cache key that changes whenever a row does, or None if there can be none."""
+        return None
+
+    @property
+    def about(self) -> "About":
+        """What a store of these rows says of them."""
+        from packhorse.store.manifest import About
+
+        return About(self.label, self.vocabulary)
+
+    @property
+    def label(self) -> str:
+        """A name for the data in progress lines and listings."""
+        return "data in memory"
+
+    @property
+    def root(self) -> "Source":
+        """The source that the operators beneath this one began with."""
+        return self
+
+    @property
+    def choice(self) -> object:
+        """Which rows of ``root`` these are, as something to compare that costs no reading."""
+        return None
+
+    @property
+    def counts(self) -> Counter[str]:
+        """What was counted while the data was read or tokenized."""
+        return Counter()
+
+    @property
+    def left_out(self) -> Counter[str]:
+        """What this source leaves out of every epoch."""
+        return Counter()
+
+    def numbers(self, rows: Ints) -> Ints:
+        """The rows' numbers in the data as it was opened, before any selection."""
+        return rows
+
+    @property
+    def file_names(self) -> Sequence[str]:
+        """The files that the rows came from."""
+        return ()
+
+    def origin(self, row: int) -> str | None:
+        """The file and line that a row came from, if that is known."""
+        return None
+
+    def place(self, row: int) -> str:
+        """Where a row is, for an error message."""
+        return self.origin(row) or f"Row {self.numbers(np.array([row]))[0]:,}"
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        """What is known of the tokenizer."""
+        return Vocabulary()
+
+    def runs(self, column: str = TOKENS) -> Ragged | None:
+        """Every row's token ids, if they lie end to end in one read-only array."""
+        return None
+
+    @property
+    def has_lengths(self) -> bool:
+        """Whether the rows are documents whose lengths are known without reading them."""
+        return self.runs() is not None
+
+    def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
+        """How many tokens each of the rows has."""
+        return self._runs(column).lengths(rows)
+
+    def locate(self, rows: Ints, visit: Visit, column: str = TOKENS) -> tuple[Ragged, Ints]:
+        """Token ids without a copy: read-only runs, and which of them is each row's."""
+        return self._runs(column), rows
+
+    def _runs(self, column: str) -> Ragged:
+        runs = self.runs(column)
+        if runs is None:
+            raise no_tokens(self, column)
+        return runs
+
+    def scan_lengths(self) -> Iterator[tuple[int, Ints]]:
+        """Every row's length, in bounded memory: a first row, and the lengths from it on."""
+        for start in range(0, len(self), SCAN_ROWS):
+            yield start, self.lengths(np.arange(start, min(start + SCAN_ROWS, len(self))))
+
+    def sizes(self, rows: Ints) -> Ints:
+        """About how many bytes each of the rows takes."""
+        return np.full(len(rows), 32 << 10)
+
+    def table(self, rows: Ints) -> "pa.Table":
+        """The rows in the form in which they are stored, with their origins if they have any."""
+        from packhorse.sources.convert import table_of
+
+        return table_of(self.read(rows, None, Visit(0, 0, rows)))
+
+    def parts(self, position: "Position") -> "Iterator[Part]":
+        """All rows from a position on, in parts of bounded size."""
+        from packhorse.sources.convert import parts_of
+
+        return parts_of(self, position)
+
+
+def no_tokens(source: Source, column: str = TOKENS) -> DataError:
+    """The error for data that has no token ids where they are needed."""
+    if column in source.column_names:
+        return DataError(f"Column {show(column)} must hold a list of whole numbers in each row.")
+    return DataError(
+        f'This needs token ids, and there is no column "{TOKENS}". The columns are: '
+        f"{listing(source.column_names)}. Call .tokenize(tokenizer) first."
+    )
+
+
+def changed_underneath() -> DataError:
+    """The error for tokens that are not where the plan has them."""
+    return DataError(
+        "The token ids are not where they were when the batch was planned: their store is damaged, "
+        "or their arrays were changed. ph.read(folder, verify=True) checks a store."
+    )
+
+
+class Operator(Source):
+    """A source on top of another. Unless it says otherwise, it has the same rows and columns."""
+
+    def __init__(self, inner: Source) -> None:
+        self.inner = inner
+
+    def beneath(self, rows: Ints) -> Ints:
+        """The rows of the inner source that the given rows stand for."""
+        return rows
+
+    def __len__(self) -> int:
+        return len(self.inner)
+
+    @property
+    def column_names(self) -> list[str]:
+        return self.inner.column_names
+
+    def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
+        return self.inner.read(self.beneath(rows), columns, visit)
+
+    @property
+    def fingerprint(self) -> str:
+        return self.inner.fingerprint
+
+    @property
+    def about(self) -> "About":
+        return self.inner.about
+
+    @property
+    def label(self) -> str:
+        return self.inner.label
+
+    @property
+    def root(self) -> Source:
+        return self.inner.root
+
+    @property
+    def choice(self) -> object:
+        return self.inner.choice
+
+    @property
+    def counts(self) -> Counter[str]:
+        return self.inner.counts
+
+    @property
+    def left_out(self) -> Counter[str]:
+        return self.inner.left_out
+
+    def numbers(self, rows: Ints) -> Ints:
+        return self.inner.numbers(self.beneath(rows))
+
+    @property
+    def file_names(self) -> Sequence[str]:
+        return self.inner.file_names
+
+    def origin(self, row: int) -> str | None:
+        return self.inner.origin(int(self.beneath(np.array([row]))[0]))
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.inner.vocabulary
+
+    @property
+    def has_lengths(self) -> bool:
+        return self.inner.has_lengths
+
+    def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
+        return self.inner.lengths(self.beneath(rows), column)
+
+    def locate(self, rows: Ints, visit: Visit, column: str = TOKENS) -> tuple[Ragged, Ints]:
+        return self.inner.locate(self.beneath(rows), visit, column)
+
+    def sizes(self, rows: Ints) -> Ints:
+        return self.inner.sizes(self.beneath(rows))
+
+    def table(self, rows: Ints) -> "pa.Table":
+        return self.inner.table(self.beneath(rows))

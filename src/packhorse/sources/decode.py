@@ -1,0 +1,182 @@
+"""A file as people save it, to clean UTF-8 that is cut into whole records."""
+
+import bz2
+import codecs
+import contextlib
+import gzip
+import lzma
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+
+from packhorse.errors import DataError
+from packhorse.messages import byte_size, printable
+from packhorse.sources.discover import File, unreadable
+
+BLOCK_BYTES = 1 << 20
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF8, "utf-8"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_OPENERS: dict[str | None, Callable[[IO[bytes]], Any]] = {
+    None: contextlib.nullcontext,
+    "gzip": gzip.open,
+    "bz2": bz2.open,
+    "xz": lzma.open,
+    "zstd": lambda raw: pa.CompressedInputStream(raw, "zstd"),
+}
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How the bytes of a file become text."""
+
+    encoding: str | None
+    keep_line_ends: bool
+    max_row_bytes: int
+
+
+@dataclass(frozen=True)
+class Records:
+    """Consecutive records of a file, without their separators. They may not be valid UTF-8."""
+
+    records: list[bytes]
+    line: int
+    """The line on which the first begins, counted from 1."""
+    size: int
+    done: int
+    """How many bytes of the file, as it lies on the disk, have been read."""
+
+
+def read_records(
+    file: File, decoding: Decoding, split: Callable[[bytes], list[bytes]] | None
+) -> Iterator[Records]:
+    """A file's records, a block at a time. ``split`` cuts from the left; None makes one record."""
+    line, waiting, size, searched = 1, [], 0, 0
+    done, limit = 0, decoding.max_row_bytes
+    if split is None and file.compression is None and file.size > limit:
+        raise _too_long(file, line, limit)
+    for chunk, done in _chunks(file, decoding):
+        waiting.append(chunk)
+        size += len(chunk)
+        # A long record is searched again only when it has doubled, which keeps the cost linear.
+        if split is not None and (size >= 2 * searched or size > limit) and done < file.size:
+            text = b"".join(waiting)
+            *records, rest = split(text)
+            if records:
+                yield _checked(file, Records(records, line, size - len(rest), done), limit)
+                line += _line_ends(text, len(text) - len(rest))
+            waiting, size, searched = [rest], len(rest), len(rest)
+        if size > limit and (split is None or done < file.size):
+            raise _too_long(file, line, limit)
+    text = b"".join(waiting)
+    waiting.clear()
+    yield _checked(file, Records(split(text) if split else [text], line, size, done), limit)
+
+
+def _line_ends(text: bytes, stop: int) -> int:
+    return int(np.count_nonzero(np.frombuffer(text, np.uint8, stop) == 10))
+
+
+def _checked(file: File, block: Records, limit: int) -> Records:
+    if block.size > limit and max(map(len, block.records)) > limit:
+        raise _too_long(file, block.line, limit)
+    return block
+
+
+def _too_long(file: File, line: int, limit: int) -> DataError:
+    return DataError(
+        f"{printable(file.name)}, from line {line:,}: a row may have at most {byte_size(limit)}. "
+        'Cut text into rows with rows="line", rows="paragraph" or separator=, or raise '
+        "max_row_bytes=."
+    )
+
+
+def _chunks(file: File, decoding: Decoding) -> Iterator[tuple[bytes, int]]:
+    """The file's text, with no byte-order mark and with plain line ends."""
+    try:
+        with open(file.real, "rb") as raw, _OPENERS[file.compression](raw) as stream:
+            chunk = stream.read(max(BLOCK_BYTES, 4096))
+            encoding = _encoding(file, chunk, decoding.encoding)
+            if encoding == "utf-8":
+                chunk = chunk.removeprefix(codecs.BOM_UTF8)
+            decoder = None if encoding == "utf-8" else _Recoder(file, encoding)
+            held = b""
+            while chunk:
+                following = stream.read(BLOCK_BYTES)
+                if decoder is not None:
+                    chunk = decoder.recode(chunk, final=not following)
+                if not decoding.keep_line_ends and (held or b"\r" in chunk):
+                    chunk = held + chunk
+                    held = b"\r" if following and chunk.endswith(b"\r") else b""
+                    chunk = chunk.removesuffix(held).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+                yield chunk, min(raw.tell(), file.size - 1) if following else file.size
+                chunk = following
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
+        raise unreadable(file.name, error) from None
+
+
+def _encoding(file: File, start: bytes, declared: str | None) -> str:
+    for mark, encoding in _MARKS:
+        if start.startswith(mark):
+            return encoding
+    if declared is not None:
+        return declared
+    head = start[:4096]
+    if head.count(0) > max(2, len(head) // 20):
+        order = "le" if head[1::2].count(0) > head[::2].count(0) else "be"
+        raise DataError(
+            f"{printable(file.name)} is full of zero bytes, so it is binary, or UTF-16 with no "
+            f'byte-order mark. Leave it out, or pass encoding="utf-16-{order}".'
+        )
+    return "utf-8"
+
+
+class _Recoder:
+    """Turns another encoding into UTF-8, chunk by chunk."""
+
+    def __init__(self, file: File, encoding: str) -> None:
+        self._file = file
+        self._encoding = encoding
+        self._decoder = codecs.getincrementaldecoder(encoding)()
+        self._line = 1
+
+    def recode(self, chunk: bytes, final: bool) -> bytes:
+        try:
+            text = self._decoder.decode(chunk, final)
+        except UnicodeDecodeError as error:
+            before = error.object[: error.start].decode(
+                error.encoding.replace("charmap", "latin-1"), "replace"
+            )
+            raise not_text(
+                self._file, self._line + before.count("\n"), error, self._encoding
+            ) from None
+        except UnicodeError as error:
+            raise unreadable(self._file.name, error) from None
+        self._line += text.count("\n")
+        return text.encode(errors="surrogatepass")
+
+
+def decoded(file: File, record: bytes, line: int) -> str:
+    """A record that begins on ``line`` as text, or an error that says where it is not UTF-8."""
+    try:
+        return record.decode()
+    except UnicodeDecodeError as error:
+        raise not_text(file, line + record.count(b"\n", 0, error.start), error, "UTF-8") from None
+
+
+def not_text(file: File, line: int, error: UnicodeDecodeError, encoding: str) -> DataError:
+    """The error for bytes that are not in the encoding."""
+    return DataError(
+        f"{printable(file.name)}, line {line:,}: expected {encoding} text, found the byte "
+        f"0x{error.object[error.start]:02X}. If the file has another encoding, name it, as in "
+        'encoding="cp1252".'
+    )

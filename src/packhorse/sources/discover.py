@@ -1,0 +1,175 @@
+"""From what the user typed to a list of files in a fixed order, and the format that they have."""
+
+import glob
+import os
+import re
+import stat
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+from packhorse.errors import DataError, warn
+from packhorse.messages import count, listing, printable, show
+
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
+
+_FORMATS = {
+    "jsonl": ".jsonl .ndjson .jsonlines .json",
+    "parquet": ".parquet .parq .pq",
+    # Not text, even where they would decode as text.
+    "other": """.csv .tsv .xlsx .xls .ods .arrow .feather .ipc .npy .npz .bin .idx .mds .tar .tgz
+        .zip .7z .pdf .doc .docx .odt .epub .jpg .jpeg .png .gif .webp .bmp .tif .tiff .wav .flac
+        .ogg .mp3 .mp4 .nii .nrrd .mha .mhd .dcm .pt .pkl .h5 .safetensors .pyc .so .sqlite .db""",
+}
+_FORMAT_OF = {ending: name for name, endings in _FORMATS.items() for ending in endings.split()}
+_SYSTEM = re.compile(
+    r"\..*|~\$.*|.*~|thumbs\.db|desktop\.ini|icon\r|__macosx|__pycache__|\$recycle\.bin"
+    r"|_success|_temporary|_(common_)?metadata|_(started|committed)_\d+",
+    re.IGNORECASE | re.DOTALL,
+)
+_NOTE = re.compile(r"(readme|licen[cs]e|notice|copying|citation)(\.\w+)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class File:
+    """A file as it was when it was found."""
+
+    name: str
+    size: int
+    modified: int
+    real: str
+
+    @property
+    def compression(self) -> str | None:
+        """The compression that the name's ending stands for."""
+        return COMPRESSIONS.get(os.path.splitext(self.name)[1].lower())
+
+
+def spelled(paths: Any) -> list[str]:
+    """One path or several, as a list of strings."""
+    several = [paths] if isinstance(paths, str | os.PathLike) else paths
+    try:
+        ordered = sorted(several) if isinstance(several, set | frozenset) else several
+        return [os.path.expanduser(os.fsdecode(path)) for path in ordered]
+    except TypeError:
+        raise DataError(
+            f"Expected a file, a folder, a pattern or a list of them, found {show(paths)}. "
+            "For data in memory, use ph.from_dict()."
+        ) from None
+
+
+def format_of(name: str) -> str:
+    """The format that a file's name suggests. Whatever is not known to be otherwise is text."""
+    stem, ending = os.path.splitext(name.lower())
+    return _FORMAT_OF.get(os.path.splitext(stem)[1] if ending in COMPRESSIONS else ending, "text")
+
+
+def discover(paths: list[str], wanted: str | None) -> tuple[list[File], str]:
+    """The files that the paths name, and their one format."""
+    names = [name for path in paths for name in _expand(path, wanted)]
+    if not names:
+        raise DataError("No file was given: the list of paths is empty.")
+    files = list(map(_stat, names))
+    for real, times in Counter(file.real for file in files).items():
+        if times > 1:
+            raise DataError(
+                f"{printable(real)} is named {times} times, which would repeat its rows. "
+                "Name each file once."
+            )
+    if wanted is not None:
+        return files, wanted
+    examples = {format_of(name): name for name in reversed(names)}
+    if "other" in examples:
+        raise DataError(
+            f"{printable(examples['other'])}: the formats that can be read are text, JSON Lines "
+            'and Parquet. If this is one of them, name it, as in format="text".'
+        )
+    if len(examples) > 1:
+        raise DataError(
+            f"The files must have one format, found {listing(examples.values())}. Choose with a "
+            'pattern such as "*.jsonl", or with format=.'
+        )
+    return files, examples.popitem()[0]
+
+
+def _expand(path: str, wanted: str | None) -> list[str]:
+    if os.path.isdir(path):
+        found = _walk(path, set())
+    elif os.path.lexists(path):
+        return [path]
+    elif "://" in path:
+        raise DataError("Only local files can be read, found a URL. Download the data first.")
+    else:
+        found = []
+        for match in glob.glob(path, recursive=True):
+            added = PurePath(match).parts[len(PurePath(re.split(r"[*?[]", path)[0]).parts) :]
+            if not any(map(_SYSTEM.fullmatch, (*added, os.path.basename(match)))):
+                found += _walk(match, set()) if os.path.isdir(match) else [match]
+    if not found:
+        where = "" if os.path.isabs(path) else f" in {printable(os.getcwd())}"
+        raise DataError(f"No file matches {show(path)}{where}. Check the path or the pattern.")
+    # By code point, folder by folder, so that the order is the same on every system.
+    found = sorted({os.path.normpath(name) for name in found}, key=lambda name: name.split(os.sep))
+    return _without_strays(path, found, wanted)
+
+
+def _walk(folder: str, above: set[str]) -> list[str]:
+    real = os.path.realpath(folder)
+    if real in above:  # A link back up the tree.
+        return []
+    try:
+        with os.scandir(folder) as scan:
+            entries = [entry for entry in scan if not _SYSTEM.fullmatch(entry.name)]
+    except OSError as error:
+        raise unreadable(folder, error) from None
+    return [
+        name
+        for entry in entries
+        for name in (_walk(entry.path, above | {real}) if entry.is_dir() else [entry.path])
+    ]
+
+
+def _without_strays(path: str, names: list[str], wanted: str | None) -> list[str]:
+    """Leave out what lies beside a folder's data and is not data, saying so unless it is a note."""
+    if wanted is None:
+        formats = {format_of(name) for name in names if not _is_note(name)}
+        wanted = formats.pop() if len(formats) == 1 else None
+    kept = [name for name in names if format_of(name) == wanted] or names
+    strays = [name for name in set(names).difference(kept) if not _is_note(name)]
+    if strays:
+        warn(
+            f"{printable(path)}: left out {count(len(strays), 'file')} in another format than "
+            f"{wanted}: {listing(sorted(strays), 3)}."
+        )
+    return kept
+
+
+def _is_note(name: str) -> bool:
+    return _NOTE.fullmatch(os.path.basename(name)) is not None
+
+
+def _stat(name: str) -> File:
+    try:
+        found = os.stat(name)
+    except OSError as error:
+        raise unreadable(name, error) from None
+    if not stat.S_ISREG(found.st_mode):
+        raise DataError(f"{printable(name)} is not a regular file. Save its contents to one.")
+    return File(name, found.st_size, found.st_mtime_ns, os.path.abspath(name))
+
+
+def check_unchanged(file: File) -> None:
+    """Refuse a file that is no longer as it was found."""
+    now = _stat(file.real)
+    if (now.size, now.modified) != (file.size, file.modified):
+        raise DataError(
+            f"{printable(file.name)} has changed since ph.read() found it. "
+            "Wait until it is complete, then read it again."
+        )
+
+
+def unreadable(name: str, error: Exception) -> DataError:
+    """The error for a file that the system or a decoder has refused."""
+    cause = getattr(error, "strerror", None) or str(error).strip().rstrip(".")
+    return DataError(f"{printable(name)} can't be read: {printable(cause)}.")

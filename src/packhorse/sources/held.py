@@ -1,0 +1,205 @@
+"""Whole columns that rows are taken from: Arrow arrays, the user's own arrays, and objects."""
+
+import copy
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from packhorse.arrays import TOKENS, Array, Ints, Ragged, is_array, read_only
+from packhorse.columns import Column, Gappy, Loose
+from packhorse.errors import DataError
+from packhorse.messages import show
+from packhorse.sources.convert import stored_form
+from packhorse.store import layout
+from packhorse.store.types import holds_ids, is_list, keeps_type
+from packhorse.store.values import is_json, to_python
+
+
+class Held(ABC):
+    """One column of a table."""
+
+    numbers: Array | Ragged | None = None
+    """The column as NumPy sees it, if it has nothing but numbers."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @cached_property
+    def runs(self) -> Ragged | None:
+        """The column as documents of token ids, if it can be that."""
+        numbers = self.numbers
+        if isinstance(numbers, np.ndarray) and numbers.ndim == 2:
+            offsets = np.arange(len(numbers) + 1) * numbers.shape[1]
+            numbers = Ragged(numbers.reshape(-1), offsets)
+        if not isinstance(numbers, Ragged) or numbers.values.ndim > 1:
+            return None
+        if numbers.values.dtype.kind not in "iu":
+            return None
+        return Ragged(read_only(numbers.values), read_only(numbers.offsets))
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def take(self, rows: Ints) -> Column:
+        """A copy of the given rows."""
+
+    @abstractmethod
+    def contents(self) -> Iterator[Array | None]:
+        """Arrays that together hold every value, to be hashed. None stands for what can't be."""
+
+    def stored(self, rows: Ints) -> tuple[pa.Field, pa.Array]:
+        """The given rows in the form in which they are stored."""
+        return stored_form(self.name, self.take(rows))
+
+    def sizes(self, rows: Ints) -> Ints | int:
+        """About how many bytes each of the rows takes."""
+        if isinstance(self.numbers, Ragged):
+            return self.numbers.lengths(rows) * self.numbers.values[:1].nbytes
+        return 32 << 10 if self.numbers is None else self.numbers[:1].nbytes
+
+
+def _take(numbers: Array | Ragged, rows: Ints) -> Array | Ragged:
+    return numbers.take(rows) if isinstance(numbers, Ragged) else numbers.take(rows, axis=0)
+
+
+class ArrayColumn(Held):
+    """The user's own array, which is not copied."""
+
+    numbers: Array | Ragged
+
+    def __init__(self, name: str, numbers: Array | Ragged) -> None:
+        super().__init__(name)
+        self.numbers = numbers
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def take(self, rows: Ints) -> Column:
+        return _take(self.numbers, rows)
+
+    def contents(self) -> Iterator[Array | None]:
+        numbers = self.numbers
+        yield from (numbers.offsets, numbers.values) if isinstance(numbers, Ragged) else (numbers,)
+
+
+class ArrowColumn(Held):
+    """An Arrow array of a canonical type. ``check`` is called before Arrow follows its offsets."""
+
+    def __init__(
+        self, field: pa.Field, array: pa.Array, check: Callable[[], None] | None = None
+    ) -> None:
+        super().__init__(field.name)
+        self._field = field
+        self._array = array
+        self._check = check
+        self._own = keeps_type(field)
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    @cached_property
+    def numbers(self) -> Array | Ragged | None:  # type: ignore[override]
+        if self.name == TOKENS:
+            return _token_runs(self._array)
+        return _numbers(self._checked)
+
+    @cached_property
+    def _checked(self) -> pa.Array:
+        if self._check is not None:
+            self._check()
+        return self._array
+
+    def take(self, rows: Ints) -> Column:
+        if self.numbers is not None:
+            numbers = _take(self.numbers, rows)
+            return numbers if self._own else Loose(numbers)
+        try:
+            values = to_python(self.stored(rows)[1])
+        except (ValueError, OverflowError) as error:
+            raise DataError(f"Column {show(self.name)} can't be read: {error}.") from None
+        kind = self._array.type
+        while is_list(kind):
+            kind = kind.value_type
+        if not layout.is_number(kind):
+            return values
+        if self._own:
+            dtype = kind.to_pandas_dtype()
+            values = [None if value is None else np.array(value, dtype)[()] for value in values]
+        return Gappy(values)
+
+    def stored(self, rows: Ints) -> tuple[pa.Field, pa.Array]:
+        if len(rows) > 1 and rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all():
+            return self._field, self._checked.slice(rows[0], len(rows))
+        return self._field, self._checked.take(rows)
+
+    def sizes(self, rows: Ints) -> Ints | int:
+        if types.is_large_string(self._array.type) or types.is_large_binary(self._array.type):
+            offsets = layout.offsets_in(self._array)
+            return offsets[rows + 1] - offsets[rows]
+        if self.numbers is None:
+            return int(self._array.nbytes // max(1, len(self._array)))
+        return super().sizes(rows)
+
+    def contents(self) -> Iterator[Array | None]:
+        return (piece for _, piece in layout.flatten(self._array, ""))
+
+
+def _numbers(array: pa.Array) -> Array | Ragged | None:
+    """A view of an array of numbers or lists of them. Lists of one length make one more axis."""
+    if array.null_count:
+        return None
+    if layout.is_number(array.type):
+        return array.to_numpy(zero_copy_only=False)  # type: ignore[no-any-return]
+    items = _numbers(layout.items_in(array)) if is_list(array.type) else None
+    if items is None or isinstance(items, Ragged) or not len(array):
+        return None
+    width, rest = divmod(len(items), len(array))
+    if types.is_large_list(array.type):
+        offsets = layout.offsets_in(array)
+        if rest or (np.diff(offsets) != width).any():
+            return Ragged(items, offsets - offsets[0] if offsets[0] else offsets)
+    return items.reshape(len(array), width, *items.shape[1:])
+
+
+def _token_runs(array: pa.Array) -> Ragged | None:
+    """A view of an array of documents, in which a null is an empty document."""
+    if types.is_null(array.type) or array.type == pa.large_list(pa.null()):
+        array = array.cast(pa.large_list(pa.int64()))
+    if not holds_ids(array.type):
+        return None
+    array = array.cast(pa.large_list(array.type.value_type))
+    if array.values.null_count:
+        return None
+    return Ragged(array.values.to_numpy(), layout.offsets_in(array))
+
+
+class ObjectColumn(Held):
+    """A list of Python objects. Containers and arrays are copied as they are taken."""
+
+    def __init__(self, name: str, values: list[Any]) -> None:
+        super().__init__(name)
+        self._values = values
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def take(self, rows: Ints) -> Column:
+        return [
+            copy.deepcopy(value) if isinstance(value, dict | list) or is_array(value) else value
+            for value in map(self._values.__getitem__, rows.tolist())
+        ]
+
+    def contents(self) -> Iterator[Array | None]:
+        if all(map(is_json, self._values)):
+            yield np.frombuffer(json.dumps(self._values).encode(), np.uint8)
+        elif all(map(is_array, self._values)):
+            yield from map(np.asarray, self._values)
+        else:
+            yield None

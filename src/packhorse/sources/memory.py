@@ -1,0 +1,208 @@
+"""Data that is already in memory: columns, tables of other libraries, and token ids."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from packhorse import checks
+from packhorse.arrays import TOKENS, Array, Ragged, id_type, is_array, offsets_of
+from packhorse.columns import Vocabulary
+from packhorse.errors import DataError
+from packhorse.hashing import WHOLE_BYTES, digest, digest_bytes, digest_sample
+from packhorse.messages import count, listing, show
+from packhorse.sources.held import ArrayColumn, ArrowColumn, Held, ObjectColumn
+from packhorse.sources.table import Table
+from packhorse.store import layout
+from packhorse.store.types import concat, field_of
+from packhorse.store.values import typed
+
+
+class Memory(Table):
+    """Columns of one length."""
+
+    def __init__(self, columns: list[Held], vocabulary: Vocabulary | None = None) -> None:
+        if not columns:
+            raise DataError("A dataset needs at least one column, found none.")
+        for column in columns:
+            if len(column) != len(columns[0]):
+                raise DataError(
+                    f"Column {show(column.name)} has {count(len(column), 'row')} and column "
+                    f"{show(columns[0].name)} has {len(columns[0]):,}. All must have as many."
+                )
+        self._columns = {column.name: column for column in columns}
+        self._rows = len(columns[0])
+        self._vocabulary = vocabulary or Vocabulary()
+
+    def __len__(self) -> int:
+        return self._rows
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(self._columns)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self._vocabulary
+
+    def held(self, name: str) -> Held:
+        return self._columns[name]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        def quick(array: Array) -> str:
+            return digest_bytes(array) if array.nbytes <= WHOLE_BYTES else digest_sample(array)
+
+        return digest(self._rows, self._digests(quick))
+
+    @property
+    def identity(self) -> str | None:
+        digests = self._digests(digest_bytes)
+        if any(None in pieces for pieces in digests.values()):
+            return None
+        forms = [str(column.stored(np.arange(min(1, len(self))))[0]) for column in self._held]
+        kept = [isinstance(column, ArrayColumn) for column in self._held]
+        return digest(self._rows, digests, forms, kept, vars(self._vocabulary))
+
+    @property
+    def _held(self) -> list[Held]:
+        return list(self._columns.values())
+
+    def _digests(self, hashed: Callable[[Array], str]) -> dict[str, list[object]]:
+        return {
+            column.name: [
+                None if piece is None else (piece.dtype.str, piece.shape, hashed(piece))
+                for piece in column.contents()
+            ]
+            for column in self._held
+        }
+
+
+def from_columns(columns: Any) -> Memory:
+    """A source of a mapping of columns, or of a pandas, Polars or Arrow table."""
+    if isinstance(columns, Mapping):
+        return Memory([_held(name, values) for name, values in columns.items()])
+    if not hasattr(columns, "__arrow_c_stream__"):
+        raise DataError(
+            f"from_dict takes a dict of columns or a table, found {show(columns)}. For a list of "
+            "rows, pass {name: [row[name] for row in rows] for name in rows[0]}."
+        )
+    try:
+        if type(columns).__module__.partition(".")[0] == "pandas":
+            table = pa.Table.from_pandas(columns, preserve_index=False)
+        else:
+            table = pa.table(columns)
+    except (pa.ArrowException, ValueError) as error:
+        raise DataError(f"The table can't be read: {error}.") from None
+    return Memory(_arrow_columns(table))
+
+
+def _arrow_columns(table: pa.Table) -> list[Held]:
+    if len(set(table.column_names)) < table.num_columns:
+        raise DataError(f"Column names must differ, found {listing(table.column_names)}.")
+    table = concat([table])
+    return [ArrowColumn(field, layout.single(table[field.name])) for field in table.schema]
+
+
+def _held(name: object, values: Any) -> Held:
+    if not isinstance(name, str):
+        raise DataError(f"A column's name must be text, found {show(name)}.")
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return _arrow_columns(pa.table({name: values}))[0]
+    if isinstance(values, str | bytes | Mapping | set) or not _has_length(values):
+        raise DataError(
+            f"Column {show(name)} must be a list or an array with one value a row, found "
+            f"{show(values)}. For a single row, put the value in a list."
+        )
+    if is_array(values):
+        array = _as_numpy(name, values)
+        if array.dtype.kind in "biufc":
+            if name == TOKENS and array.ndim == 2:
+                offsets = np.arange(len(array) + 1) * array.shape[1]
+                return ArrayColumn(name, _runs(array.reshape(-1), offsets))
+            return ArrayColumn(name, array)
+        values = list(array) if array.dtype.kind in "mM" else array.tolist()
+    values = list(values)
+    if name == TOKENS and all(map(_is_document, values)):
+        return ArrayColumn(name, _joined(values))
+    try:
+        simple = typed(values)
+    except UnicodeEncodeError as error:
+        row = next(row for row, value in enumerate(values) if value == error.object)
+        raise DataError(
+            f"Row {row:,}, column {show(name)}: the text has half of a surrogate pair, which is "
+            'not valid Unicode. Mend it with text.encode("utf-8", "replace").decode().'
+        ) from None
+    if simple is None:
+        return ObjectColumn(name, values)
+    return ArrowColumn(field_of(name, simple.type, any(map(is_array, values[:1]))), simple)
+
+
+def _has_length(values: Any) -> bool:
+    return hasattr(values, "__len__") and getattr(values, "ndim", 1) > 0
+
+
+def _is_document(value: Any) -> bool:
+    if is_array(value):
+        return bool(value.ndim == 1)
+    return isinstance(value, list | tuple | range) and not any(map(_has_length, value[:1]))
+
+
+def _as_numpy(name: str, values: Any) -> Array:
+    try:
+        array = np.asarray(values.detach() if hasattr(values, "detach") else values)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise DataError(f"Column {show(name)} can't be used as a NumPy array: {error}") from None
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def from_ids(ids: Any, offsets: Any, pad_id: int) -> Memory:
+    """A source of one document, a list of documents, or flat ids and their offsets."""
+    if isinstance(ids, str | bytes | Mapping) or not _has_length(ids):
+        raise DataError(
+            f"from_tokens takes token ids, found {show(ids)}. For text, use "
+            'ph.from_dict({"text": [...]}).tokenize(tokenizer).'
+        )
+    column: Held
+    if offsets is None and (getattr(ids, "ndim", 1) > 1 or any(map(_has_length, ids[:1]))):
+        column = _held(TOKENS, ids)
+        if column.runs is None:
+            raise DataError("from_tokens takes documents that are flat lists of whole numbers.")
+    else:
+        flat = _as_numpy(TOKENS, ids)
+        bounds = [0, len(flat)] if offsets is None else offsets
+        column = ArrayColumn(TOKENS, _runs(flat, checks.integers("offsets", bounds)))
+    return Memory([column], Vocabulary(pad_id=checks.whole("pad_id", pad_id, least=0)))
+
+
+def _joined(documents: list[Any]) -> Ragged:
+    arrays = [_as_numpy(TOKENS, document) for document in documents if len(document)]
+    flat = np.concatenate(arrays) if arrays else np.empty(0, np.uint8)
+    runs = _runs(flat, offsets_of(np.fromiter(map(len, documents), np.int64, len(documents))))
+    return Ragged(runs.values.astype(id_type(int(flat.max(initial=0)))), runs.offsets)
+
+
+def _runs(ids: Array, offsets: Array) -> Ragged:
+    """Check flat ids and their offsets, and hold them without a copy."""
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise DataError(
+            f"Token ids must be a flat list of whole numbers, found {ids.dtype} of shape {ids.shape}."
+        )
+    if not len(offsets) or offsets[0] != 0 or offsets[-1] != len(ids):
+        raise DataError(
+            f"offsets must begin with 0 and end with the number of ids, {len(ids):,}; found "
+            f"{show(offsets[:1].tolist())} and {show(offsets[-1:].tolist())}. "
+            "From lengths, pass np.cumsum([0, *lengths])."
+        )
+    if (falls := offsets[1:] < offsets[:-1]).any():
+        raise DataError(f"offsets must not fall, and do after entry {np.argmax(falls):,}.")
+    # A very large array may be a file, which is not worth reading twice.
+    checked = ids if ids.nbytes <= 16 * WHOLE_BYTES else ids[: WHOLE_BYTES // 8]
+    if ids.dtype.kind == "i" and checked.min(initial=0) < 0:
+        at = int(np.argmax(checked < 0))
+        row = np.searchsorted(offsets, at, side="right") - 1
+        raise DataError(f"Row {row:,}: a token id must not be negative, found {ids[at]}.")
+    values = np.ascontiguousarray(ids if ids.size else np.empty(0, np.uint8))
+    return Ragged(values, offsets)

@@ -1,0 +1,117 @@
+"""Some rows of a source, and some of its columns."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from packhorse.arrays import TOKENS, Ints, Ragged
+from packhorse.columns import Columns, Visit
+from packhorse.hashing import digest, digest_bytes
+from packhorse.plan.permutation import Permutation
+from packhorse.sources.base import Operator, Source, no_tokens
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+class Selected(Operator):
+    """The rows of ``inner`` that ``index`` names. A range or a permutation takes no memory."""
+
+    def __init__(self, inner: Source, index: range | Permutation | Ints) -> None:
+        super().__init__(inner)
+        self._index = index
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def beneath(self, rows: Ints) -> Ints:
+        index = self._index
+        if isinstance(index, range):
+            return index.start + rows * index.step
+        return index(rows) if isinstance(index, Permutation) else index[rows]
+
+    @cached_property
+    def _choice(self) -> object:
+        index = self._index
+        if isinstance(index, range):
+            return "range", index.start, len(index), index.step
+        if isinstance(index, Permutation):
+            return "permutation", index.size, index.key
+        return digest_bytes(index)
+
+    @property
+    def choice(self) -> object:
+        return self.inner.choice, self._choice
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self.inner.fingerprint, self._choice)
+
+    @property
+    def identity(self) -> str | None:
+        inner = self.inner.identity
+        return None if inner is None else digest(inner, self._choice)
+
+    @property
+    def counts(self) -> Counter[str]:
+        return Counter()  # They are of all the rows.
+
+    def runs(self, column: str = TOKENS) -> Ragged | None:
+        index, runs = self._index, self.inner.runs(column)
+        if runs is None or not isinstance(index, range) or index.step != 1:
+            return None
+        return Ragged(runs.values, runs.offsets[index.start : index.start + len(index) + 1])
+
+
+class Projected(Operator):
+    """The columns of ``inner`` that are the values of ``names``, under the names that are its keys."""
+
+    def __init__(self, inner: Source, names: dict[str, str]) -> None:
+        super().__init__(inner)
+        self._names = names
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(self._names)
+
+    def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
+        names = self._names if columns is None else {name: self._names[name] for name in columns}
+        found = self.inner.read(rows, list(names.values()), visit)
+        return {new: found[old] for new, old in names.items()}
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self.inner.fingerprint, self._names)
+
+    @property
+    def identity(self) -> str | None:
+        inner = self.inner.identity
+        return None if inner is None else digest(inner, list(self._names.items()))
+
+    def runs(self, column: str = TOKENS) -> Ragged | None:
+        return self.inner.runs(self._names[column]) if column in self._names else None
+
+    @property
+    def has_lengths(self) -> bool:
+        return (
+            self.inner.has_lengths if self._names.get(TOKENS) == TOKENS else self.runs() is not None
+        )
+
+    def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
+        return self.inner.lengths(rows, self._old(column))
+
+    def locate(self, rows: Ints, visit: Visit, column: str = TOKENS) -> tuple[Ragged, Ints]:
+        return self.inner.locate(rows, visit, self._old(column))
+
+    def _old(self, column: str) -> str:
+        if column not in self._names:
+            raise no_tokens(self, column)
+        return self._names[column]
+
+    def table(self, rows: Ints) -> "pa.Table":
+        from packhorse.store.manifest import ORIGIN
+
+        table = self.inner.table(rows)
+        names = self._names | {name: name for name in ORIGIN if name in table.column_names}
+        return table.select(list(names.values())).rename_columns(list(names))

@@ -1,0 +1,42 @@
+"""A source of whole columns, in memory or mapped."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from packhorse.arrays import TOKENS, Ints, Ragged
+from packhorse.columns import Columns, Visit
+from packhorse.sources.base import Source
+from packhorse.sources.convert import table_from
+from packhorse.sources.held import Held
+
+
+class Table(Source):
+    """Reads rows by taking them from each column."""
+
+    @abstractmethod
+    def held(self, name: str) -> Held:
+        """One column."""
+
+    @property
+    def stored_names(self) -> list[str]:
+        """The columns, and any hidden ones that are stored with them."""
+        return self.column_names
+
+    def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
+        names = self.column_names if columns is None else columns
+        return {name: self.held(name).take(rows) for name in names}
+
+    def runs(self, column: str = TOKENS) -> Ragged | None:
+        return self.held(column).runs if column in self.column_names else None
+
+    def sizes(self, rows: Ints) -> Ints:
+        total = np.zeros(len(rows), np.int64)
+        for name in self.column_names:
+            total += self.held(name).sizes(rows)
+        return total
+
+    def table(self, rows: Ints) -> pa.Table:
+        return table_from([self.held(name).stored(rows) for name in self.stored_names])

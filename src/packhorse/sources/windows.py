@@ -1,0 +1,164 @@
+"""Token windows as the rows of a source.
+
+Over documents that lie end to end, a window is found by arithmetic. Over any others, and within
+documents, there is one table with an entry a document. Nothing grows as the stride shrinks.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from packhorse.arrays import IGNORE, TOKENS, Array, Ints, Ragged, offsets_of, read_only, runs
+from packhorse.columns import Columns, Visit, Vocabulary
+from packhorse.errors import DataError
+from packhorse.hashing import digest
+from packhorse.jit import kernel
+from packhorse.messages import count
+from packhorse.plan import windows as arithmetic
+from packhorse.sources.base import Source, changed_underneath
+
+
+@dataclass(frozen=True)
+class WindowShape:
+    """The arguments of ``Dataset.windows``."""
+
+    length: int
+    stride: int
+    pad: bool
+    labels: bool
+    within_documents: bool
+
+    @property
+    def second(self) -> str:
+        """The name of the column beside ``input_ids``."""
+        return "labels" if self.labels else "targets"
+
+
+class Windows(Source):
+    """One row a window."""
+
+    def __init__(self, documents: Source, shape: WindowShape) -> None:
+        self._documents = documents
+        self.shape = shape
+        self._pad_id = documents.vocabulary.pad_id
+        flat = documents.runs()
+        if flat is None:
+            lengths = [lengths for _, lengths in documents.scan_lengths()]
+            self._ends = offsets_of(np.concatenate([np.empty(0, np.int64), *lengths]))
+        else:
+            self._ends = flat.offsets
+        self._values = None if flat is None else flat.values
+        self._first, self._last = int(self._ends[0]), int(self._ends[-1])
+
+        tokens = np.diff(self._ends if shape.within_documents else self._ends[[0, -1]])
+        counts = arithmetic.counts(tokens, shape.length, shape.stride, shape.pad)
+        self._before = offsets_of(counts)
+        covered = arithmetic.covered(tokens, counts, shape.length, shape.stride)
+        self._uncovered = self._last - self._first - int(covered.sum())
+        if not len(self):
+            longest = count(int(tokens.max(initial=0)), "token")
+            whose = "The longest document" if shape.within_documents else "The data"
+            needed = 2 if shape.pad else shape.length + 1
+            raise DataError(
+                f"{whose} has {longest}, and a window of {shape.length:,} needs {needed:,}. "
+                + ("Add data." if shape.pad else 'Use a shorter window, or pass tail="pad".')
+            )
+
+    def __len__(self) -> int:
+        return int(self._before[-1])
+
+    @property
+    def column_names(self) -> list[str]:
+        return [TOKENS, self.shape.second]
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self._documents.fingerprint, vars(self.shape))
+
+    @property
+    def root(self) -> Source:
+        return self._documents.root
+
+    @property
+    def choice(self) -> object:
+        return self._documents.choice, self.shape
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self._documents.vocabulary
+
+    @property
+    def left_out(self) -> Counter[str]:
+        return Counter(dropped_tokens=self._uncovered)
+
+    def origin(self, row: int) -> str | None:
+        begins, _ = self._spans(np.array([row]))
+        return self._documents.origin(int(np.searchsorted(self._ends, begins[0], "right")) - 1)
+
+    def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
+        """How many of each window's inputs, or of its targets, are not padding."""
+        begins, ends = self._spans(rows)
+        tokens: Ints = ends - begins
+        if column == TOKENS:
+            return np.minimum(tokens, self.shape.length)
+        return np.minimum(tokens - 1, self.shape.length - self.shape.labels)
+
+    def _spans(self, rows: Ints) -> tuple[Ints, Ints]:
+        """Where each window begins among the joined documents, and where its tokens run out."""
+        if not self.shape.within_documents:
+            return self._first + rows * self.shape.stride, np.full(len(rows), self._last)
+        document = np.searchsorted(self._before, rows, "right") - 1
+        begins = self._ends[document] + (rows - self._before[document]) * self.shape.stride
+        return begins, self._ends[document + 1]
+
+    def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
+        shape = self.shape
+        begins, ends = self._spans(rows)
+        values = self._values
+        if values is None:
+            values, begins, ends = self._gather(begins, ends, visit)
+        inputs = np.empty((len(rows), shape.length), np.int64)
+        second = np.empty((len(rows), shape.length), np.int64)
+        if not _fill(values, begins, ends, int(not shape.labels), self._pad_id, inputs, second):
+            raise changed_underneath()
+        both: Columns = {TOKENS: inputs, self.shape.second: second}
+        return both if columns is None else {name: both[name] for name in columns}
+
+    def _gather(self, begins: Ints, ends: Ints, visit: Visit) -> tuple[Array, Ints, Ints]:
+        """The windows' tokens end to end, copied from wherever their documents are."""
+        ends = np.minimum(ends, begins + self.shape.length + 1)
+        first = np.searchsorted(self._ends, begins, "right") - 1
+        spans = np.searchsorted(self._ends, ends, "left") - first
+        documents = runs(first, spans)
+        starts = np.maximum(np.repeat(begins, spans), self._ends[documents])
+        stops = np.minimum(np.repeat(ends, spans), self._ends[documents + 1])
+        visit = Visit(visit.seed, visit.epoch, np.repeat(visit.draws, spans))
+        found, index = self._documents.locate(documents, visit)
+        sources = found.offsets[index] + starts - self._ends[documents]
+        # Every other run is a span, and the rest are the gaps between them.
+        pieces = Ragged(found.values, np.stack([sources, sources + stops - starts], 1).ravel())
+        bounds = offsets_of(ends - begins)
+        gathered = pieces.take(np.arange(len(documents)) * 2).values
+        return read_only(gathered), bounds[:-1], bounds[1:]
+
+
+@kernel
+def _fill(
+    values: Array, begins: Ints, ends: Ints, shift: int, pad_id: int, inputs: Array, second: Array
+) -> bool:
+    length = inputs.shape[1]
+    for row in range(len(begins)):
+        begin, end = begins[row], ends[row]
+        if not 0 <= begin < end <= len(values):
+            return False
+        for out, start, padding in (
+            (inputs[row], begin, pad_id),
+            (second[row], begin + shift, IGNORE),
+        ):
+            tokens = values[start : min(end, start + length)]
+            for i in range(len(tokens)):
+                out[i] = tokens[i]
+            out[len(tokens) :] = padding
+    return True

@@ -1,0 +1,132 @@
+"""Building a store once: under a lock, from finished parts if there are any, and atomically."""
+
+import logging
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pyarrow as pa
+
+from packhorse.errors import StoreError
+from packhorse.messages import count, listing, printable
+from packhorse.progress import Progress
+from packhorse.store import manifest as mf
+from packhorse.store.files import writing
+from packhorse.store.lock import beside, locked
+from packhorse.store.parts import Part, Parts, Position
+from packhorse.store.read import Store
+from packhorse.store.types import common_schema, narrow_ids
+from packhorse.store.write import write_store
+
+_log = logging.getLogger("packhorse")
+
+
+@dataclass(frozen=True)
+class Build:
+    """What to build.
+
+    ``recipe`` has a digest of everything that decides the result, by name. It is None where that
+    includes code that can't be identified; such a result is never taken for another's.
+    """
+
+    verb: str
+    recipe: dict[str, str] | None
+    parts: Callable[[Position], Iterator[Part]]
+    about: mf.About
+    file_names: Sequence[str]
+
+
+def build_at(folder: Path, build: Build, *, overwrite: bool = False, why: str = "") -> Store:
+    """The store that ``build`` describes in ``folder``, built unless it is there already."""
+    folder = Path(os.path.realpath(folder))
+    if (store := _finished(folder, build, overwrite)) is not None:
+        return store
+    with locked(folder):
+        if (store := _finished(folder, build, overwrite)) is not None:
+            return store
+        return build_locked(folder, build, why)
+
+
+def _finished(folder: Path, build: Build, overwrite: bool) -> Store | None:
+    """The wanted store if it is there, and None if the place is free for it."""
+    if not mf.is_store(folder):
+        taken = folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
+        # Another process may have finished the store between the two looks.
+        if taken and not mf.is_store(folder):
+            raise StoreError(
+                f"{printable(folder)} exists and is not a store. Choose a new or empty folder."
+            )
+        return None
+    try:
+        store = Store(folder)
+    except StoreError:
+        if not overwrite:
+            raise
+    else:
+        if build.recipe is not None and store.manifest.recipe == build.recipe:
+            return store
+    if not overwrite:
+        raise StoreError(
+            f"{printable(folder)} holds a store that was made from something else. Choose another "
+            "folder, or replace it with overwrite=True (--overwrite on the command line)."
+        )
+    names = [name for name in os.listdir(folder) if not name.startswith(".")]
+    if others := [name for name in names if name != mf.NAME and not mf.is_piece(name)]:
+        raise StoreError(
+            f"{printable(folder)} also holds {listing(others)}, which replacing the store would "
+            "remove. Move them out, or choose another folder."
+        )
+    return None
+
+
+def build_locked(folder: Path, build: Build, why: str = "") -> Store:
+    """Build a store whose lock is held. Only a kill or an interrupt leaves parts behind."""
+    staging = beside(folder, "building")
+    try:
+        with writing(folder):
+            parts = Parts(staging, build.recipe)
+        if parts.written:
+            why = f"going on after {count(parts.written, 'finished part')}"
+        title = f"{build.verb} {build.about.source}" + (f" ({why})" if why else "")
+        _log.info("%s", printable(title))
+        with Progress(title) as progress:
+            for part in build.parts(parts.position):
+                table = narrow_ids(part.table, build.about.vocabulary.size)
+                with writing(folder):
+                    parts.add(replace(part, table=table))
+                progress.update(part.share)
+        with writing(folder):
+            _commit(parts, build, staging, folder)
+    except Exception:
+        shutil.rmtree(staging, ignore_errors=True)
+        raise
+    shutil.rmtree(staging, ignore_errors=True)
+    return Store(folder)
+
+
+def _commit(parts: Parts, build: Build, staging: Path, folder: Path) -> None:
+    new, old = staging / "new", staging / "old"
+    for leftover in (new, old):
+        shutil.rmtree(leftover, ignore_errors=True)
+    schema = common_schema(parts.schemas)
+    with Progress(f"Writing the store of {build.about.source}") as progress:
+
+        def tables() -> Iterator[pa.Table]:
+            for number, table in enumerate(parts.tables()):
+                progress.update(number / (parts.written + 1))
+                yield table
+
+        write_store(
+            new,
+            schema,
+            tables(),
+            about=build.about,
+            file_names=build.file_names,
+            counts=parts.counts,
+            recipe=build.recipe,
+        )
+    if folder.exists():
+        folder.rename(old)
+    new.rename(folder)

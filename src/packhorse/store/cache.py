@@ -1,0 +1,122 @@
+"""The cache: stores that Packhorse names, finds again and can remove."""
+
+import contextlib
+import os
+import re
+import shutil
+import uuid
+import weakref
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+from packhorse.errors import StoreError
+from packhorse.hashing import digest
+from packhorse.store import manifest as mf
+from packhorse.store.build import Build, build_at, build_locked
+from packhorse.store.files import writing
+from packhorse.store.lock import beside, locked
+from packhorse.store.read import Store
+
+# Nothing else in the cache folder is ever listed or removed.
+_ENTRY = re.compile(r"\.?((?:store|temporary)-[0-9a-f]{24})(?:\.building|\.lock)?")
+
+
+def cache_folder() -> Path:
+    """Where the cache is: ``PACKHORSE_CACHE``, or the user's cache folder."""
+    chosen = os.environ.get("PACKHORSE_CACHE")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("packhorse", False)
+
+
+def cached(build: Build) -> Store:
+    """The store that ``build`` describes. Without a recipe it lasts only while it is in use."""
+    if build.recipe is None:
+        return _temporary(build)
+    folder = cache_folder() / f"store-{digest(mf.VERSION, build.recipe)[:24]}"
+    return build_at(folder, build, why="" if folder.exists() else _changes(build))
+
+
+def _changes(build: Build) -> str:
+    """What differs from the closest store that was built from the same place."""
+    recipe, differences = build.recipe or {}, []
+    for name in _names():
+        with contextlib.suppress(StoreError):
+            old = mf.read_manifest(cache_folder() / name)
+            if (
+                old.about.source == build.about.source
+                and old.recipe
+                and set(old.recipe) == set(recipe)
+            ):
+                differences.append([key for key in recipe if recipe[key] != old.recipe[key]])
+    closest = min(differences, key=len, default=[])
+    return f"the {' and the '.join(closest)} changed" if closest else ""
+
+
+def _temporary(build: Build) -> Store:
+    for name in _names():
+        if name.startswith("temporary"):
+            remove(name)  # Only that of a dead process is unlocked.
+    folder = (cache_folder() / f"temporary-{uuid.uuid4().hex[:24]}").absolute()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(locked(folder))
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        store = build_locked(folder, build)
+        weakref.finalize(store, _release, stack.pop_all(), os.getpid())
+    return store
+
+
+def _release(stack: contextlib.ExitStack, owner: int) -> None:
+    if os.getpid() == owner:
+        stack.close()
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One store in the cache. ``status`` is "ready", "unfinished" or "damaged"."""
+
+    name: str
+    status: str
+    bytes: int
+    modified: float
+    manifest: mf.Manifest | None
+
+
+def _names() -> list[str]:
+    try:
+        matches = map(_ENTRY.fullmatch, os.listdir(cache_folder()))
+    except OSError:
+        return []
+    return sorted({match[1] for match in matches if match})
+
+
+def entries() -> list[Entry]:
+    """Everything in the cache, the oldest first."""
+    found = []
+    for name in _names():
+        folder = cache_folder() / name
+        status, manifest = "ready", None
+        if not folder.exists():
+            status, folder = "unfinished", beside(folder, "building")
+        else:
+            try:
+                manifest = Store(folder).manifest
+            except StoreError:
+                status = "damaged"
+        with contextlib.suppress(FileNotFoundError):  # It was finished or removed meanwhile.
+            size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+            found.append(Entry(name, status, size, folder.stat().st_mtime, manifest))
+    return sorted(found, key=lambda entry: entry.modified)
+
+
+def remove(name: str) -> bool:
+    """Remove an entry and its parts, unless a running process holds its lock."""
+    folder = cache_folder() / name
+    staging = beside(folder, "building")
+    with locked(folder, wait=False) as held, writing(folder):
+        if held:
+            shutil.rmtree(staging, ignore_errors=True)
+            if folder.exists():
+                folder.rename(staging)  # At once, so that no reader finds half of it.
+                shutil.rmtree(staging)
+    return held

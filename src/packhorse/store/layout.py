@@ -1,0 +1,145 @@
+"""An Arrow array as a few flat NumPy arrays, and back without a copy.
+
+=================  ==============================================================================
+``STEM.valid``     one bool a value; only where some value is null
+``STEM.offsets``   int64, one more than there are values; for text, bytes and lists
+``STEM.values``    numbers as they are; uint8 for text, bytes and any other type of fixed width
+=================  ==============================================================================
+
+A list of numbers keeps its numbers in ``STEM.values``. The items of any other list are an array
+of their own under ``STEM.item``, and the fields of a struct under ``STEM.0``, ``STEM.1`` and so on.
+"""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from packhorse.arrays import Array
+from packhorse.store.types import is_list
+
+VALID, OFFSETS, VALUES = ".valid", ".offsets", ".values"
+
+
+def is_number(kind: pa.DataType) -> bool:
+    """Whether NumPy has the same type."""
+    return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind))
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    return bool(types.is_large_string(kind) or types.is_large_binary(kind))
+
+
+def _item_stems(stem: str, kind: pa.DataType) -> tuple[str, str]:
+    return stem if is_number(kind.value_type) else stem + ".item", stem + ".item"
+
+
+def offsets_in(array: pa.Array) -> Array:
+    """The offsets of an array of text or lists, as a view."""
+    if not len(array):
+        return np.zeros(1, np.int64)
+    return np.frombuffer(array.buffers()[1], np.int64, len(array) + 1, array.offset * 8)
+
+
+def bytes_in(array: pa.Array) -> Array:
+    """The bytes of an array of text, end to end, as a view."""
+    offsets = offsets_in(array)
+    return np.frombuffer(array.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]]
+
+
+def items_in(array: pa.Array) -> pa.Array:
+    """The items of an array of lists, end to end, as a view."""
+    if types.is_fixed_size_list(array.type):
+        width = array.type.list_size
+        return array.values.slice(array.offset * width, len(array) * width)
+    offsets = offsets_in(array)
+    return array.values.slice(offsets[0], offsets[-1] - offsets[0])
+
+
+def flatten(array: pa.Array, stem: str, valid_stem: str = "") -> Iterator[tuple[str, Array]]:
+    """The named pieces of an array of a canonical type.
+
+    Offsets come as lengths, so that pieces can be appended. Validity always comes, as a broadcast
+    ``True`` where nothing is null.
+    """
+    if isinstance(array, pa.ExtensionArray):
+        array = array.storage
+    kind = array.type
+    if types.is_null(kind):
+        return
+    valid = np.broadcast_to(True, len(array))
+    if array.null_count:
+        valid = array.is_valid().to_numpy(zero_copy_only=False)
+    yield (valid_stem or stem) + VALID, valid
+
+    if _is_text(kind) or types.is_large_list(kind):
+        yield stem + OFFSETS, np.diff(offsets_in(array))
+    if _is_text(kind):
+        yield stem + VALUES, bytes_in(array)
+    elif is_list(kind):
+        yield from flatten(items_in(array), *_item_stems(stem, kind))
+    elif types.is_struct(kind):
+        for number, field in enumerate(array.flatten()):
+            yield from flatten(field, f"{stem}.{number}")
+    elif types.is_boolean(kind):
+        yield stem + VALUES, array.fill_null(False).to_numpy(zero_copy_only=False)
+    else:
+        width = kind.byte_width
+        data = array.buffers()[1] or b""
+        raw = np.frombuffer(data, np.uint8)[array.offset * width :][: len(array) * width]
+        if array.null_count:  # What lies under a null is undefined, and would change the hash.
+            raw = raw * np.repeat(valid, width)
+        yield stem + VALUES, raw.view(kind.to_pandas_dtype()) if is_number(kind) else raw
+
+
+def assemble(
+    kind: pa.DataType,
+    length: int,
+    find: Callable[[str], Array | None],
+    stem: str,
+    valid_stem: str = "",
+) -> pa.Array:
+    """The array whose pieces ``find`` gives by name. Raises ValueError where they don't fit."""
+    if isinstance(kind, pa.BaseExtensionType):
+        storage = assemble(kind.storage_type, length, find, stem, valid_stem)
+        return pa.ExtensionArray.from_storage(kind, storage)
+    if types.is_null(kind):
+        return pa.nulls(length)
+
+    def piece(name: str, size: int) -> Array:
+        found = find(name)
+        if found is None or found.nbytes != size:
+            raise ValueError(f"{name} does not have the size that its column needs")
+        return found
+
+    def bits(name: str) -> Array:
+        return np.packbits(piece(name, length), bitorder="little")
+
+    validity = (valid_stem or stem) + VALID
+    buffers = [None if find(validity) is None else bits(validity)]
+    children = None
+    if _is_text(kind) or types.is_large_list(kind):
+        offsets = piece(stem + OFFSETS, 8 * (length + 1)).view(np.int64)
+        buffers.append(offsets)
+        items = int(offsets[-1])
+    elif types.is_fixed_size_list(kind):
+        items = length * kind.list_size
+
+    if _is_text(kind):
+        buffers.append(piece(stem + VALUES, items))
+    elif is_list(kind):
+        children = [assemble(kind.value_type, items, find, *_item_stems(stem, kind))]
+    elif types.is_struct(kind):
+        children = [assemble(f.type, length, find, f"{stem}.{n}") for n, f in enumerate(kind)]
+    elif types.is_boolean(kind):
+        buffers.append(bits(stem + VALUES))
+    else:
+        buffers.append(piece(stem + VALUES, length * kind.byte_width))
+    wrapped = [None if buffer is None else pa.py_buffer(buffer) for buffer in buffers]
+    return pa.Array.from_buffers(kind, length, wrapped, children=children)
+
+
+def single(column: pa.ChunkedArray) -> pa.Array:
+    """A column as one array, without a copy if it has one chunk."""
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()

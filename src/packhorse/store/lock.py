@@ -1,0 +1,38 @@
+"""The lock on one store, which dies with the process that holds it."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from packhorse.progress import QUIET_SECONDS, notify
+from packhorse.store.files import writing
+
+
+def beside(folder: Path, ending: str) -> Path:
+    """The hidden neighbour of a store's folder that has the given ending."""
+    return folder.with_name(f".{folder.name}.{ending}")
+
+
+@contextlib.contextmanager
+def locked(folder: Path, *, wait: bool = True) -> Iterator[bool]:
+    """Hold the lock on a store. Gives False at once if it is taken and ``wait`` is not set."""
+    path = beside(folder, "lock")
+    lock = filelock.FileLock(path, thread_local=False)
+    with writing(folder):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(timeout=QUIET_SECONDS if wait else 0)
+        except filelock.Timeout:
+            if wait:
+                notify(f"waiting for another process to build {folder}")
+                lock.acquire()
+    try:
+        yield lock.is_locked
+    finally:
+        if lock.is_locked:
+            # A waiter notices that the file it has locked is gone, and locks a new one.
+            with contextlib.suppress(OSError):
+                path.unlink()
+            lock.release()

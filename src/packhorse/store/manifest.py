@@ -1,0 +1,120 @@
+"""The manifest: what a store holds, and how to tell that it is whole."""
+
+from pathlib import Path
+from typing import Annotated, Literal, TypeAlias
+
+import msgspec
+
+from packhorse.columns import Vocabulary
+from packhorse.errors import StoreError
+from packhorse.messages import printable
+
+NAME = "manifest.json"
+FORMAT = "packhorse-store"
+VERSION = 1
+
+HEADER_BYTES = 128
+"""The size of the header of every ``.npy`` file in a store."""
+
+SCHEMA, FILE_NAMES = "packhorse.schema", "packhorse.files"
+ORIGIN = FILE, LINE = "packhorse.file", "packhorse.line"
+"""Two hidden columns that say where each row came from. They are no part of the fingerprint."""
+
+Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+Stem: TypeAlias = Annotated[str, msgspec.Meta(pattern=r"\A[a-z0-9_][a-z0-9_.\-]*\Z")]
+
+
+class About(msgspec.Struct, frozen=True):
+    """What a store says of its rows, beside the rows themselves."""
+
+    source: str
+    vocabulary: Vocabulary = Vocabulary()
+    origin_unit: Literal["file", "line", "row"] = "file"
+
+
+class Column(msgspec.Struct, frozen=True):
+    """A column. The schema holds its exact type; ``type`` is for people."""
+
+    name: str
+    stem: Stem
+    type: str
+
+
+class File(msgspec.Struct, frozen=True):
+    """A flat array. Both digests are of the bytes after the header."""
+
+    dtype: Annotated[str, msgspec.Meta(pattern=r"\A(\|[biu]1|<[iuf][248])\Z")]
+    length: Count
+    checksum: str
+    sample: str
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    """The contents of ``manifest.json``."""
+
+    format: str
+    version: int
+    rows: Count
+    fingerprint: str
+    about: About
+    counts: dict[str, Count]
+    recipe: dict[str, str] | None
+    columns: list[Column]
+    files: dict[Stem, File]
+
+
+class _Header(msgspec.Struct):
+    format: str
+    version: int
+
+
+def header(file: File) -> bytes:
+    """The ``.npy`` header of a flat array."""
+    fields = f"{{'descr': '{file.dtype}', 'fortran_order': False, 'shape': ({file.length},), }}"
+    size = HEADER_BYTES - 10
+    return b"\x93NUMPY\x01\x00" + size.to_bytes(2, "little") + f"{fields:{size - 1}}\n".encode()
+
+
+def is_store(folder: Path) -> bool:
+    """Whether a folder is meant to be a store, even if it is a damaged one."""
+    if (folder / f"{SCHEMA}.npy").is_file():
+        return True
+    try:
+        with open(folder / NAME, "rb") as file:
+            return FORMAT.encode() in file.read(100)
+    except OSError:
+        return False
+
+
+def is_piece(name: str) -> bool:
+    """Whether a file has a name that stores give to their flat arrays."""
+    return name.endswith(
+        (".valid.npy", ".offsets.npy", ".values.npy", f"{SCHEMA}.npy", f"{FILE_NAMES}.npy")
+    )
+
+
+def damaged(folder: Path, how: object) -> StoreError:
+    """The error for a store that is not whole."""
+    return StoreError(
+        f"The store in {printable(folder)} is damaged: {printable(how)}. "
+        "Remove the folder, then build or copy it again."
+    )
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """The manifest of a store, checked for its form."""
+    try:
+        text = (folder / NAME).read_bytes()
+        found = msgspec.json.decode(text, type=_Header)
+        if found.format != FORMAT or found.version < 1:
+            raise damaged(folder, f"{NAME} is not a Packhorse manifest")
+        if found.version > VERSION:
+            raise StoreError(
+                f"The store in {printable(folder)} has format version {found.version}, and this "
+                f"release reads up to version {VERSION}. Upgrade Packhorse."
+            )
+        return msgspec.json.decode(text, type=Manifest)
+    except OSError as error:
+        raise damaged(folder, f"{NAME} can't be read ({error.strerror})") from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise damaged(folder, f"{NAME} is broken ({error})") from None

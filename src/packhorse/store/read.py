@@ -1,0 +1,97 @@
+"""Opening a store. It costs one mapping a file, and a check that does not grow with the store."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from packhorse.arrays import Array
+from packhorse.hashing import WHOLE_BYTES, digest_bytes, digest_sample
+from packhorse.store import layout
+from packhorse.store import manifest as mf
+from packhorse.store.files import map_file
+
+
+class Store:
+    """A finished store, mapped read-only.
+
+    A small store is checked against its checksums when it is opened, and a large one against
+    samples; ``verify`` checks every byte of either.
+    """
+
+    def __init__(self, folder: Path, *, verify: bool = False) -> None:
+        self.folder = folder.absolute()
+        self.manifest = mf.read_manifest(folder)
+        self.size = store_size(self.manifest)
+        whole = verify or self.size <= WHOLE_BYTES
+        self._arrays = {
+            name: self._map(f"{name}.npy", file, whole)
+            for name, file in self.manifest.files.items()
+        }
+        try:
+            self.schema = pa.ipc.read_schema(pa.py_buffer(self._arrays[mf.SCHEMA]))
+        except (KeyError, OSError, pa.ArrowException):
+            raise mf.damaged(folder, "its schema can't be read") from None
+        self._stems = {column.name: column.stem for column in self.manifest.columns}
+        if self.schema.names != list(self._stems):
+            raise mf.damaged(folder, "its manifest and its schema name different columns")
+
+    def _map(self, name: str, file: mf.File, whole: bool) -> Array:
+        try:
+            data = map_file(self.folder / name)
+        except OSError:
+            raise mf.damaged(self.folder, f"{name} is missing or can't be read") from None
+        size = mf.HEADER_BYTES + file.length * np.dtype(file.dtype).itemsize
+        if len(data) != size:
+            raise mf.damaged(self.folder, f"{name} has {len(data):,} bytes instead of {size:,}")
+        body = data[mf.HEADER_BYTES :]
+        intact = (
+            digest_bytes(body) == file.checksum if whole else digest_sample(body) == file.sample
+        )
+        if not intact or data[: mf.HEADER_BYTES].tobytes() != mf.header(file):
+            raise mf.damaged(self.folder, f"{name} does not match its checksum")
+        return body.view(file.dtype)
+
+    def column(self, name: str) -> pa.Array:
+        """One column, as a view of its files."""
+        kind = self.schema.field(name).type
+        try:
+            return layout.assemble(kind, self.manifest.rows, self._piece, self._stems[name])
+        except (ValueError, TypeError, OverflowError, pa.ArrowException) as error:
+            raise mf.damaged(self.folder, error) from None
+
+    def _piece(self, name: str) -> Array | None:
+        return self._arrays.get(name)
+
+    def check_offsets(self, name: str) -> None:
+        """Check a column's offsets, which Arrow would follow out of bounds if they were wrong."""
+        for piece, array in self._arrays.items():
+            if piece.startswith(self._stems[name] + ".") and piece.endswith(layout.OFFSETS):
+                offsets = array.view(np.int64)
+                for start in range(0, len(offsets), 1 << 22):
+                    run = offsets[start : start + (1 << 22) + 1]
+                    if run[0] < 0 or (run[1:] < run[:-1]).any():
+                        raise mf.damaged(self.folder, f"{piece}.npy does not ascend")
+
+    @cached_property
+    def file_names(self) -> list[str]:
+        """The files that the rows came from."""
+        names = self._arrays.get(mf.FILE_NAMES, np.empty(0, np.uint8)).tobytes()
+        return names.decode(errors="replace").split("\0") if names else []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self.folder, self.manifest.fingerprint)
+
+
+def _reopen(folder: Path, fingerprint: str) -> Store:
+    store = Store(folder)
+    if store.manifest.fingerprint != fingerprint:
+        raise mf.damaged(folder, "it was replaced with other data while it was in use")
+    return store
+
+
+def store_size(manifest: mf.Manifest) -> int:
+    """The bytes of data in a store."""
+    return sum(file.length * np.dtype(file.dtype).itemsize for file in manifest.files.values())

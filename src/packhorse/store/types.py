@@ -1,0 +1,138 @@
+"""The Arrow types that a store holds, and the one type that parts of different types share."""
+
+from collections.abc import Iterable, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+
+from packhorse.arrays import TOKENS, id_type
+from packhorse.errors import DataError
+from packhorse.messages import show
+from packhorse.store.values import JSON, as_json, is_json, to_python
+
+_KEEP_TYPE = b"packhorse.keep_type"
+
+
+def canonical(kind: pa.DataType) -> pa.DataType:
+    """The type that values of ``kind`` are stored as: 64-bit offsets, and no dictionaries."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return JSON if kind == JSON else canonical(kind.storage_type)
+    if types.is_dictionary(kind):
+        return canonical(kind.value_type)
+    if types.is_string(kind) or types.is_string_view(kind):
+        return pa.large_string()
+    if types.is_binary(kind) or types.is_binary_view(kind):
+        return pa.large_binary()
+    if types.is_map(kind):
+        entry = [("key", canonical(kind.key_type)), ("value", canonical(kind.item_type))]
+        return pa.large_list(pa.struct(entry))
+    if types.is_fixed_size_list(kind):
+        return pa.list_(canonical(kind.value_type), kind.list_size)
+    if types.is_struct(kind):
+        return pa.struct([(field.name, canonical(field.type)) for field in kind])
+    if hasattr(kind, "value_field"):
+        return pa.large_list(canonical(kind.value_type))
+    return kind
+
+
+def is_list(kind: pa.DataType) -> bool:
+    """Whether a canonical type is a list, of fixed length or not."""
+    return bool(types.is_large_list(kind) or types.is_fixed_size_list(kind))
+
+
+def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType:
+    """The type that holds the values of two canonical types unchanged; at worst, JSON text."""
+    if first == second or types.is_null(second):
+        return first
+    if types.is_null(first):
+        return second
+    if is_list(first) and is_list(second):
+        inner = common_type(first.value_type, second.value_type)
+        return JSON if inner == JSON else pa.large_list(inner)
+    for family in (types.is_integer, types.is_floating, types.is_timestamp, types.is_decimal):
+        if family(first) and family(second):
+            schemas = [pa.schema([("", first)]), pa.schema([("", second)])]
+            try:
+                return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+            except pa.ArrowException:
+                break
+    return JSON
+
+
+def common_schema(schemas: Iterable[pa.Schema]) -> pa.Schema:
+    """Every column of the schemas, in order of first appearance, each with its common type."""
+    found: dict[str, pa.DataType] = {}
+    kept = set()
+    for schema in schemas:
+        for field in schema:
+            found[field.name] = common_type(found.get(field.name, pa.null()), canonical(field.type))
+            if keeps_type(field):
+                kept.add(field.name)
+    return pa.schema([field_of(name, kind, name in kept) for name, kind in found.items()])
+
+
+def field_of(name: str, kind: pa.DataType, keep_type: bool) -> pa.Field:
+    """A field, marked if it came as the user's own array and is to reach the model in its type."""
+    return pa.field(name, kind, metadata={_KEEP_TYPE: b"1"} if keep_type else None)
+
+
+def keeps_type(field: pa.Field) -> bool:
+    """Whether ``field_of`` has marked a field."""
+    return _KEEP_TYPE in (field.metadata or {})
+
+
+def holds_ids(kind: pa.DataType) -> bool:
+    """Whether a canonical type is a list of whole numbers."""
+    return is_list(kind) and types.is_integer(kind.value_type)
+
+
+def narrow_ids(table: pa.Table, vocabulary_size: int | None) -> pa.Table:
+    """The table with its token ids in the narrowest type for them and for their vocabulary."""
+    if TOKENS not in table.column_names or not holds_ids(table[TOKENS].type):
+        return table
+    ids = pc.list_flatten(table[TOKENS])
+    extremes = pc.min_max(ids).as_py()
+    if (extremes["min"] or 0) < 0:
+        return table
+    largest = max(extremes["max"] or 0, (vocabulary_size or 1) - 1)
+    kind = pa.large_list(pa.from_numpy_dtype(id_type(largest)))
+    narrowed = table[TOKENS].cast(kind, safe=False)
+    return table.set_column(table.column_names.index(TOKENS), TOKENS, narrowed)
+
+
+def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """The table with the schema's columns and types. A column that it lacks is null."""
+    if table.schema == schema:
+        return table
+    present = set(table.column_names)
+    columns = [
+        pa.chunked_array([_cast(chunk, field) for chunk in table[field.name].chunks], field.type)
+        if field.name in present
+        else pa.nulls(len(table), field.type)
+        for field in schema
+    ]
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+def _cast(array: pa.Array, field: pa.Field) -> pa.Array:
+    if array.type == field.type:
+        return array
+    try:
+        if field.type != JSON:
+            return array.cast(field.type)
+        values = to_python(array)
+        if all(map(is_json, values)):
+            return as_json(values)
+    except pa.ArrowException:
+        pass
+    raise DataError(
+        f"Column {show(field.name)} holds {array.type} in some rows and another type in others, "
+        "and no one type keeps both. Read the files apart, or leave the column out with columns=."
+    )
+
+
+def concat(tables: Sequence[pa.Table]) -> pa.Table:
+    """Tables of any columns and types, end to end."""
+    schema = common_schema(dict.fromkeys(table.schema.remove_metadata() for table in tables))
+    return pa.concat_tables([conform(table, schema) for table in tables])

@@ -1,0 +1,128 @@
+"""Python values to Arrow arrays and back, with no value changed by its neighbours.
+
+A column whose values all have one simple type gets that type. Any other column is kept as JSON
+text, so ``1`` stays an integer beside ``2.5``, and an absent key stays absent.
+"""
+
+import datetime
+import decimal
+import json
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from packhorse.arrays import Array, Ragged, is_array, offsets_of
+from packhorse.errors import DataError
+from packhorse.messages import listing, show
+
+JSON = pa.json_(pa.large_string())
+
+_SCALARS = {str: pa.large_string(), bytes: pa.large_binary(), bool: pa.bool_()}
+_NUMBERS = {int: pa.int64(), float: pa.float64()}
+_INFERRED = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal)
+_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+
+def typed(values: Sequence[Any]) -> pa.Array | None:
+    """The values as an array, if they are all of one simple type or None."""
+    kinds = set(map(type, values)) - {type(None)}
+    if len(kinds) != 1:
+        return None if kinds else pa.nulls(len(values))
+    kind = kinds.pop()
+    try:
+        if kind in _SCALARS or kind in _NUMBERS:
+            return pa.array(values, (_SCALARS | _NUMBERS)[kind])
+        if kind is list:
+            inner = set(map(type, chain.from_iterable(filter(None, values))))
+            if len(inner) <= 1 and inner <= _NUMBERS.keys():
+                return pa.array(
+                    values, pa.large_list(_NUMBERS[inner.pop()] if inner else pa.null())
+                )
+        if issubclass(kind, np.number | np.bool_):
+            return pa.array(values, pa.from_numpy_dtype(np.dtype(kind)))
+    except (OverflowError, pa.ArrowNotImplementedError):
+        pass
+    return None
+
+
+def as_json(values: Sequence[Any]) -> pa.Array:
+    """The values as JSON text."""
+    texts = [None if value is None else _to_json(value) for value in values]
+    return pa.ExtensionArray.from_storage(JSON, pa.array(texts, pa.large_string()))
+
+
+def to_python(array: pa.Array) -> list[Any]:
+    """The values of an array, as they were given."""
+    values: list[Any] = array.to_pylist()
+    if array.type == JSON:
+        return [None if text is None else json.loads(text) for text in values]
+    return values
+
+
+def from_numpy(column: Array | Ragged) -> pa.Array:
+    """An array of any shape, or ragged rows of one, without a copy where the layout allows."""
+    if isinstance(column, Ragged):
+        return pa.LargeListArray.from_arrays(pa.array(column.offsets), from_numpy(column.values))
+    array = pa.array(np.ascontiguousarray(column).reshape(-1))
+    for width in reversed(column.shape[1:]):
+        array = pa.FixedSizeListArray.from_arrays(array, width)
+    return array
+
+
+def to_arrow(name: str, column: Array | Ragged | list[Any]) -> pa.Array:
+    """Any column as an array that gives the same values back. Tuples come back as lists."""
+    try:
+        if not isinstance(column, list):
+            return from_numpy(column)
+        array = typed(column)
+        if array is None and all(map(is_array, column)):
+            array = _stacked(list(map(np.asarray, column)))
+        if array is None and all(map(is_json, column)):
+            array = as_json(column)
+        if array is None:
+            array = _inferred(column)
+    except (pa.ArrowException, UnicodeEncodeError, RecursionError, OverflowError) as error:
+        raise DataError(f"Column {show(name)} can't be stored: {error}.") from None
+    if array is None:
+        kinds = sorted({type(value).__name__ for value in column})
+        raise DataError(
+            f"Column {show(name)} can't be stored as it is: it holds {listing(kinds)}. A column "
+            "must hold JSON values, bytes, dates, or arrays of one type and number of axes. "
+            "Convert it, or leave it out with .remove_columns()."
+        )
+    return array
+
+
+def _stacked(arrays: list[Array]) -> pa.Array | None:
+    if len({(array.dtype, array.ndim) for array in arrays}) > 1:
+        return None
+    if len({array.shape for array in arrays}) == 1 and arrays[0].size:
+        return from_numpy(np.stack(arrays))
+    lengths = offsets_of(np.array(list(map(len, arrays))))
+    if len({array.shape[1:] for array in arrays}) == 1:
+        return from_numpy(Ragged(np.concatenate(arrays), lengths))
+    inner = _stacked(list(chain.from_iterable(arrays)))
+    return None if inner is None else pa.LargeListArray.from_arrays(pa.array(lengths), inner)
+
+
+def is_json(value: object) -> bool:
+    """Whether JSON holds a value as it is."""
+    if isinstance(value, dict):
+        return all(type(key) is str for key in value) and all(map(is_json, value.values()))
+    if isinstance(value, list | tuple):
+        return all(map(is_json, value))
+    return value is None or isinstance(value, str | int | float)
+
+
+def _inferred(values: list[Any]) -> pa.Array | None:
+    """Arrow's own choice of type, where that loses nothing."""
+    if not all(value is None or isinstance(value, (dict, list, *_INFERRED)) for value in values):
+        return None
+    array = pa.array(values)
+    try:
+        return array if array.to_pylist() == values else None
+    except ValueError:  # Arrays within the values have no single truth value.
+        return None

@@ -1,0 +1,11 @@
+"""Checks that users can run on their own data, pipelines and models.
+
+Each returns quietly or raises ``ContractError``, which is also an ``AssertionError``.
+"""
+
+from packhorse.testing.guarantees import check_pipeline
+from packhorse.testing.isolation import check_isolation
+from packhorse.testing.suite import check_source
+from packhorse.testing.values import same_batch
+
+__all__ = ["check_isolation", "check_pipeline", "check_source", "same_batch"]

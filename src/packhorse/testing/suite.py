@@ -1,0 +1,145 @@
+"""The contract suite: random pipelines over one source, against plain Python and the guarantees."""
+
+import tempfile
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from packhorse.arrays import TOKENS
+from packhorse.dataset import Dataset
+from packhorse.errors import PackhorseWarning, require
+from packhorse.testing import reference
+from packhorse.testing.guarantees import check_pipeline, ranks, run
+from packhorse.testing.operators import ROW_OPERATORS, Case, windows
+from packhorse.testing.values import expect, frozen
+
+MOST_ROWS = 48
+OPERATORS = (*ROW_OPERATORS, "windows", "pack", "batch")
+"""Every operator that the suite draws. A test holds this to the methods of ``Dataset``."""
+
+
+def _pack(case: Case) -> Callable[[list[Any]], None]:
+    documents = [[int(token) for token in row[TOKENS]] for row in case.rows]
+    longest = max(1, *map(len, documents))
+    overflow = case.choose("split", "truncate", "drop", "error")
+    length = case.number(longest if overflow == "error" else longest // 4 + 1, 2 * longest)
+    numbers = _numbers(case.data)
+    wanted = Counter(
+        (number, tuple(piece))
+        for number, document in zip(numbers, documents, strict=True)
+        for piece in reference.pieces(document, length, overflow)
+    )
+    case.data = case.data.pack(
+        length,
+        method=case.choose("ffd", "greedy"),
+        overflow=overflow,
+        window=case.choose(1, 3, 7, 1000),
+        layout=case.choose("rows", "flat"),
+    )
+
+    def check(batches: list[Any]) -> None:
+        given = Counter(
+            (number, tuple(piece))
+            for batch in batches
+            for number, piece in zip(batch.rows.tolist(), reference.unpack(batch), strict=True)
+        )
+        expect(given == wanted, "Exactly once: the packs do not hold every token once.")
+
+    return check
+
+
+def _numbers(data: Dataset) -> list[int]:
+    """The source's number for each row that the data shows."""
+    return list(data._pipeline.source.numbers(data._rows_at(np.arange(len(data)))).tolist())
+
+
+def _batch(case: Case, check: Callable[[list[Any]], None] | None) -> None:
+    numbers = [] if check else _numbers(case.data)
+    size, world_size, accumulate = case.number(1, 6), case.number(2, 4), case.number(1, 2)
+    labels = case.documents and not case.has("labels") and case.choose(False, True)
+    batches = case.data.batch(size, labels=labels)
+    dealt = run(ranks(batches, world_size, accumulate=accumulate))
+    if check is not None:
+        check(dealt)
+    else:
+        real = [(batch, index) for batch in dealt for index in range(len(batch.rows))]
+        expect([b.rows[i] for b, i in real] == numbers, "Exactly once: the rows are not as shown.")
+        for (batch, index), row in zip(real, case.rows, strict=True):
+            found = frozen(reference.unstack(batch, index, row), exact=False)
+            expect(found == frozen(row, exact=False), f"Row {batch.rows[index]} has other values.")
+    group = world_size * accumulate
+    for start in (
+        range(0, len(dealt), group) if dealt and dealt[0]._step_targets is not None else ()
+    ):
+        step = dealt[start : start + group]
+        total = sum(map(reference.count_targets, step))
+        expect(all(batch.step_targets == total for batch in step), "step_targets is wrong.")
+    if case.choose(False, False, True):
+        batches = case.data.batch(size, drop_last=True) if case.choose(False, True) else case.data
+    check_pipeline(batches, world_sizes=[world_size], accumulate=accumulate, **case.options)
+
+
+def _apply(case: Case, names: list[str]) -> None:
+    for name in names:
+        ROW_OPERATORS[name](case)
+        case.steps.append(name)
+        _check_rows(case)
+
+
+def _check_rows(case: Case) -> None:
+    wanted, after = frozen(case.rows, exact=False), f"after {case.steps}"
+    expect(len(case.data) == len(case.rows), f"The length is wrong {after}.")
+    expect(frozen(list(case.data), exact=False) == wanted, f"The rows are wrong {after}.")
+    index = case.number(0, len(case.rows) - 1)
+    expect(frozen(case.data[index], exact=False) == wanted[index], f"Row {index} is wrong {after}.")
+
+
+def _run_case(case: Case) -> None:
+    _apply(case, [case.choose(*ROW_OPERATORS) for _ in range(case.number(0, 3))])
+    _apply(case, ["tokenize"] * case.choose(1, 1, 0) + ["shuffle"] * case.choose(1, 0))
+    shape = case.choose("pack", "windows", None) if case.documents else None
+    if shape == "windows":
+        windows(case)
+        _apply(
+            case,
+            [case.choose("select", "take", "skip", "shuffle") for _ in range(case.number(0, 2))],
+        )
+    check = _pack(case) if shape == "pack" else None
+    case.steps += ["pack"] * (shape == "pack")
+    _batch(case, check)
+
+
+def check_source(data: Dataset, *, examples: int = 25, seed: int = 0, **options: Any) -> None:
+    """Check every guarantee on random pipelines over the first rows of ``data``. Needs Hypothesis.
+
+    Pass the rows alone, with no order or batches. ``options`` go to the loaders under test.
+    """
+    hypothesis = require("hypothesis", "check_source")
+    strategies = require("hypothesis.strategies", "check_source")
+    small = data if len(data) <= MOST_ROWS else data.take(MOST_ROWS)
+    rows = [small[index] for index in range(len(small))]
+    expect(rows, "The data has no rows to check.")
+
+    def check(source: Any) -> None:
+        with (
+            tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+            warnings.catch_warnings(),
+        ):
+            warnings.simplefilter("ignore", PackhorseWarning)
+            steps = ["shuffle"] * small._pipeline.order.shuffled
+            case = Case(small, rows, rows, source, Path(folder), options, steps)
+            _check_rows(case)
+            _run_case(case)
+
+    settings = hypothesis.settings(
+        max_examples=examples,
+        deadline=None,
+        database=None,
+        report_multiple_bugs=False,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    hypothesis.seed(seed)(settings(hypothesis.given(strategies.data())(check)))()

@@ -1,0 +1,146 @@
+"""The Encoder, and the two kinds that need no tokenizer file: bytes, and a user's own object."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import chain, pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from packhorse import checks
+from packhorse.arrays import Ragged, offsets_of
+from packhorse.errors import TokenizerError
+from packhorse.hashing import digest
+from packhorse.messages import show
+from packhorse.store.layout import bytes_in, offsets_in
+
+
+class Encoder(ABC):
+    """Turns texts into ids. The ids that go around each document are left to the caller."""
+
+    name: str
+    identity: str | None
+    """A digest of all that decides the ids, or None if that can't be known."""
+    size: int | None = None
+    prefix: tuple[int, ...] = ()
+    suffix: tuple[int, ...] = ()
+    """What the tokenizer itself puts after a document."""
+    ends_itself: bool = False
+    """Whether ``encode`` already ends each document with the end token."""
+    pad_id: int | None = None
+    specials: dict[int, str]
+    """The spelling of each special token."""
+
+    @abstractmethod
+    def encode(self, texts: pa.Array) -> Ragged:
+        """The ids of each text. The texts are ``large_string``, and none is null."""
+
+    @abstractmethod
+    def end_id(self) -> int | None:
+        """The tokenizer's end token, if it has one."""
+
+    def token_id(self, token: str) -> int | None:
+        """The id of one token, if there is such a token."""
+        return next((id for id, spelling in self.specials.items() if spelling == token), None)
+
+
+def joined(documents: Sequence[Sequence[int]], dtype: type[np.integer] = np.uint32) -> Ragged:
+    """Lists of ids, end to end."""
+    offsets = offsets_of(np.fromiter(map(len, documents), np.int64, len(documents)))
+    return Ragged(np.fromiter(chain.from_iterable(documents), dtype, offsets[-1]), offsets)
+
+
+def concatenated(pieces: Iterable[Ragged]) -> Ragged:
+    """The documents of several runs, in order."""
+    runs = [joined([]), *pieces]
+    lengths = np.concatenate([run.lengths() for run in runs])
+    return Ragged(np.concatenate([run.values for run in runs]), offsets_of(lengths))
+
+
+def in_slices(texts: pa.Array, size: int) -> list[pa.Array]:
+    """The texts in slices of about ``size`` bytes, which bounds what a tokenizer holds at once."""
+    offsets = offsets_in(texts)
+    starts = np.unique(np.searchsorted(offsets[:-1], np.arange(offsets[0], offsets[-1] + 1, size)))
+    bounds = [*starts[starts < len(texts)].tolist(), len(texts)]
+    return [texts[start:stop] for start, stop in pairwise(bounds)]
+
+
+class Bytes(Encoder):
+    """Each byte of UTF-8 is its own id, and 256 is the end token."""
+
+    def __init__(self) -> None:
+        self.name = self.identity = "bytes"
+        self.size = 257
+        self.specials = {}
+
+    def encode(self, texts: pa.Array) -> Ragged:
+        offsets = offsets_in(texts)
+        return Ragged(bytes_in(texts), offsets - offsets[0])
+
+    def end_id(self) -> int:
+        return 256
+
+
+class Foreign(Encoder):
+    """Any object with ``encode``. It is user code, so only ``version`` can vouch for it."""
+
+    def __init__(self, tokenizer: Any, version: str | None) -> None:
+        kind = type(tokenizer)
+        self.name = kind.__name__
+        self.size = _number(tokenizer, "n_vocab", "vocab_size")
+        self.pad_id = _number(tokenizer, "pad_token_id", "pad_id")
+        self.specials = {}
+        self._end_id = _number(tokenizer, "eos_token_id", "eos_id", "eot_token")
+        self._encode = tokenizer.encode
+        if hasattr(tokenizer, "encode_ordinary"):  # tiktoken
+            self._encode = tokenizer.encode_ordinary
+            spellings = sorted(getattr(tokenizer, "special_tokens_set", ()))
+            self.specials = {tokenizer.encode_single_token(text): text for text in spellings}
+        elif hasattr(tokenizer, "split_special_tokens"):  # A Transformers tokenizer in Python.
+            self._encode = partial(tokenizer.encode, split_special_tokens=True, verbose=False)
+            self.size = len(tokenizer)
+            ids, spellings = tokenizer.all_special_ids, tokenizer.all_special_tokens
+            self.specials = dict(zip(ids, spellings, strict=False))
+        # Asked of two texts, since an ordinary id may happen to be the end token's.
+        probes = (
+            self.encode(pa.array(["a", "e e"], pa.large_string()))
+            if self._end_id is not None
+            else None
+        )
+        self.ends_itself = probes is not None and all(
+            ids[-1:].tolist() == [self._end_id] for ids in probes.split()
+        )
+        self.identity = None if version is None else digest(kind.__qualname__, version, self.size)
+
+    def encode(self, texts: pa.Array) -> Ragged:
+        return concatenated(map(self._encode_slice, in_slices(texts, 1 << 20)))
+
+    def _encode_slice(self, texts: pa.Array) -> Ragged:
+        documents = [self._encode(text) if text else () for text in texts.to_pylist()]
+        try:
+            lists = [getattr(ids, "ids", ids) for ids in documents]
+            offsets = offsets_of(np.fromiter(map(len, lists), np.int64))
+            values = checks.integers("ids", list(chain.from_iterable(lists)))
+            if values.min(initial=0) >= 0:
+                return Ragged(values, offsets)
+        except (TypeError, ValueError):
+            pass
+        raise TokenizerError(
+            f"{self.name}.encode must return a list of whole numbers, none of them negative; "
+            f"found {show(next(filter(lambda ids: not isinstance(ids, tuple), documents), ()))}."
+        )
+
+    def end_id(self) -> int | None:
+        return self._end_id
+
+
+def _number(tokenizer: Any, *names: str) -> int | None:
+    """The first of the attributes, or methods, that gives a number. SentencePiece has -1 for none."""
+    for name in names:
+        value = getattr(tokenizer, name, None)
+        value = value() if callable(value) else value
+        if isinstance(value, int | np.integer) and value >= 0:
+            return int(value)
+    return None

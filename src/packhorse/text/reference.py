@@ -1,0 +1,65 @@
+"""Encoding with ``tokenizers``, which defines the ids, on all cores and in bounded memory."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from packhorse.arrays import Ragged, offsets_of
+from packhorse.errors import TokenizerError
+from packhorse.messages import printable
+from packhorse.text.encoder import concatenated, in_slices, joined
+
+PIECE_CHARACTERS = 1 << 16
+_SLICE_BYTES = 1 << 20
+_CONTEXT = 256
+_BETWEEN_WORDS = re.compile(r"(?<=\S)(?= \w)|(?<=\S\n)(?=\w)")
+
+
+class Reference:
+    """``tokenizers`` holds about 100 bytes a token, so it is given a megabyte of text at a time."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    def encode(self, texts: pa.Array) -> Ragged:
+        """The ids of each text, with no special tokens."""
+        return concatenated(map(self._encode_slice, in_slices(texts, _SLICE_BYTES)))
+
+    def lists(self, texts: list[str]) -> list[list[int]]:
+        """The same for a few short texts."""
+        try:
+            encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        except Exception as error:  # The library raises nothing narrower.
+            raise TokenizerError(f"The tokenizer has failed: {printable(error)}.") from None
+        return [encoding.ids for encoding in encodings]
+
+    def _encode_slice(self, texts: pa.Array) -> Ragged:
+        strings = texts.to_pylist()
+        if max(map(len, strings)) <= 2 * PIECE_CHARACTERS:
+            return joined(self.lists(strings))
+        cut = [list(self._pieces(text)) for text in strings]
+        pieces = pa.array([piece for text in cut for piece in text], pa.large_string())
+        ids = concatenated(
+            joined(self.lists(some.to_pylist())) for some in in_slices(pieces, _SLICE_BYTES)
+        )
+        return Ragged(ids.values, ids.offsets[offsets_of(np.array(list(map(len, cut))))])
+
+    def _pieces(self, text: str) -> Iterator[str]:
+        """A long text, cut only where the tokenizer is seen to give the same ids with the cut."""
+        start = 0
+        for near in range(PIECE_CHARACTERS, len(text) - PIECE_CHARACTERS, PIECE_CHARACTERS):
+            for match in islice(
+                _BETWEEN_WORDS.finditer(text, near, near + PIECE_CHARACTERS // 2), 4
+            ):
+                at = match.start()
+                before, after = text[max(0, at - _CONTEXT) : at], text[at : at + _CONTEXT]
+                left, right, both = self.lists([before, after, before + after])
+                if left + right == both:
+                    yield text[start:at]
+                    start = at
+                    break
+        yield text[start:]

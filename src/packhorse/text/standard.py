@@ -1,0 +1,112 @@
+"""Tokenizers in the ``tokenizer.json`` format."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import msgspec
+import pyarrow as pa
+import tokenizers
+
+from packhorse.arrays import Ragged
+from packhorse.errors import TokenizerError
+from packhorse.hashing import digest, digest_bytes
+from packhorse.messages import listing, printable, show
+from packhorse.text.encoder import Encoder
+from packhorse.text.fast import Fast
+from packhorse.text.plain import make_plain
+from packhorse.text.reference import Reference
+
+_END_SPELLINGS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]", "<|eos|>")
+
+
+@dataclass(frozen=True)
+class Roles:
+    """Which tokens end and pad a document. ``tokenizer.json`` does not say."""
+
+    eos: str | None = None
+    pad: str | None = None
+    model_eos_ids: Callable[[], list[int]] = list
+    """The model's own idea of its end token, which is looked up only if it is needed."""
+
+
+class Engine:
+    """The loaded form of one tokenizer file. ``also_special`` are special though not so marked."""
+
+    def __init__(self, text: bytes, also_special: tuple[str, ...]) -> None:
+        spec = msgspec.json.decode(text)
+        added = spec.get("added_tokens") or []
+        chosen = [t for t in added if t.get("special") or t["content"] in also_special]
+        self.specials: dict[int, str] = {token["id"]: token["content"] for token in chosen}
+        self.added = [token["content"] for token in added if token["id"] not in self.specials]
+        self.identity = digest(digest_bytes(text), sorted(self.specials))
+        make_plain(spec, self.specials, self.identity)
+        self._spec = msgspec.json.encode(spec)
+        self.tokenizer = tokenizers.Tokenizer.from_buffer(self._spec)
+        self._lock = threading.Lock()
+
+        vocabulary = spec["model"]["vocab"]
+        largest = len(vocabulary) - 1 if isinstance(vocabulary, list) else max(vocabulary.values())
+        self.size: int = 1 + max([largest, *(token["id"] for token in added)])
+
+        marker = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 2**31}, unk_token="a"))
+        ids = self.tokenizer.post_process(marker.encode("a")).ids
+        self.prefix, self.suffix = ids[: ids.index(2**31)], ids[ids.index(2**31) + 1 :]
+
+    @cached_property
+    def fast(self) -> Fast:
+        """Loaded at first need, which a cached corpus never has."""
+        return Fast(self._spec, Reference(self.tokenizer), self.added)
+
+    def encode(self, texts: pa.Array) -> Ragged:
+        """The ids of each text, with no special tokens."""
+        with self._lock:
+            return self.fast.encode(texts)
+
+
+_engine = lru_cache(maxsize=2)(Engine)
+
+
+class Standard(Encoder):
+    """A ``tokenizer.json`` and what its neighbours say about it."""
+
+    def __init__(self, name: str, text: bytes, roles: Roles) -> None:
+        try:
+            self.engine = _engine(text.removeprefix(b"\xef\xbb\xbf"), (roles.eos or "",))
+        except Exception as error:  # tokenizers raises nothing narrower.
+            raise TokenizerError(
+                f"{show(name)} is not a tokenizer in the tokenizer.json format "
+                f"({type(error).__name__}: {printable(error)[:200]})."
+            ) from None
+        self.name = name
+        self.identity = self.engine.identity
+        self.size = self.engine.size
+        self.specials = self.engine.specials
+        self.prefix, self.suffix = tuple(self.engine.prefix), tuple(self.engine.suffix)
+        pads = ("<pad>", "[PAD]") if roles.pad is None else (roles.pad,)
+        self.pad_id = next((id for id in map(self.token_id, pads) if id is not None), None)
+        self._roles = roles
+
+    def encode(self, texts: pa.Array) -> Ragged:
+        return self.engine.encode(texts)
+
+    def token_id(self, token: str) -> int | None:
+        special = super().token_id(token)
+        return self.engine.tokenizer.token_to_id(token) if special is None else special
+
+    def end_id(self) -> int | None:
+        if self._roles.eos is not None and (named := self.token_id(self._roles.eos)) is not None:
+            return named
+        if len(self.specials) != 1 or next(iter(self.specials.values())) not in _END_SPELLINGS:
+            # A model's settings often keep the default of another vocabulary.
+            for id in self._roles.model_eos_ids():
+                if id in self.specials:
+                    return id
+        known = {text: id for id, text in self.specials.items() if text in _END_SPELLINGS}
+        if len(known) > 1:
+            raise TokenizerError(
+                f"The tokenizer {show(self.name)} does not say which of {listing(known)} is its "
+                f"end token. Name it, as in eos={show(next(iter(known)))}, or pass eos=False."
+            )
+        return next(iter(known.values()), None)

@@ -1,0 +1,180 @@
+"""Tokenizing a source into a store, once."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from packhorse import checks
+from packhorse.arrays import TOKENS, Array, Ints, Ragged, id_type, offsets_of, read_only
+from packhorse.columns import Vocabulary
+from packhorse.errors import DataError, TokenizerError, warn
+from packhorse.hashing import digest
+from packhorse.jit import kernel
+from packhorse.messages import count, show
+from packhorse.sources.base import Source
+from packhorse.sources.stored import Stored, origin_in
+from packhorse.store.build import Build, build_at
+from packhorse.store.cache import cached
+from packhorse.store.layout import offsets_in, single
+from packhorse.store.manifest import ORIGIN
+from packhorse.store.parts import Part, Position
+from packhorse.store.types import canonical
+from packhorse.store.values import from_numpy, to_python
+from packhorse.text.encoder import Encoder
+
+_RULES = 1
+"""Raised when the same text and tokenizer come to give other ids, so that the cache is rebuilt."""
+
+
+def tokenize(
+    source: Source, encoder: Encoder, column: str, eos: object, out: Path | None, overwrite: bool
+) -> Stored:
+    """The source with ``column`` replaced by its token ids, in ``out`` or else in the cache."""
+    suffix, end_id = _ending(encoder, eos)
+    pad_id = next(id for id in (encoder.pad_id, end_id, 0) if id is not None)
+    size = None if encoder.size is None else max(encoder.size, 1 + (end_id or 0))
+    vocabulary = Vocabulary(size, end_id, pad_id, encoder.name)
+    job = _Job(source, encoder, column, suffix, vocabulary)
+
+    recipe, identity = None, source.identity
+    if identity is not None and encoder.identity is not None:
+        options = digest(_RULES, column, suffix, pad_id)
+        recipe = {"input": identity, "tokenizer": encoder.identity, "options": options}
+    about = msgspec.structs.replace(source.about, vocabulary=vocabulary)
+    build = Build("Tokenizing", recipe, job.parts, about, source.file_names)
+    store = cached(build) if out is None else build_at(out, build, overwrite=overwrite)
+    result = Stored(store, source)
+    _report(result, encoder.specials.get(-1 if end_id is None else end_id))
+    return result
+
+
+def _ending(encoder: Encoder, eos: object) -> tuple[tuple[int, ...], int | None]:
+    """The ids that go after each document, and which token is the end token."""
+    own = encoder.suffix[-1] if encoder.suffix else None
+    if encoder.ends_itself:
+        own = encoder.end_id()
+    if eos is None or eos is False or (eos is True and own is not None):
+        return encoder.suffix, own
+    if eos is True:
+        end_id = encoder.end_id()
+    elif isinstance(eos, str):
+        end_id = encoder.token_id(eos)
+        if end_id is None:
+            raise TokenizerError(
+                f"eos must be one token of {show(encoder.name)}, found {show(eos)}. "
+                "Pass the token's id instead."
+            )
+    else:
+        end_id = checks.whole("eos", eos, least=0, most=2**32 - 1)
+    return encoder.suffix + (() if end_id in (None, own) else (end_id or 0,)), end_id
+
+
+@dataclass(frozen=True)
+class _Job:
+    source: Source
+    encoder: Encoder
+    column: str
+    suffix: tuple[int, ...]
+    vocabulary: Vocabulary
+
+    def parts(self, position: Position) -> Iterator[Part]:
+        for part in self.source.parts(position):
+            names = [name for name in part.table.column_names if name not in ORIGIN]
+            if not position:
+                checks.has_column(self.column, names, "Name the one with the text, with column=.")
+            texts = self._texts(part.table, position)
+            counts = Counter(null_documents=texts.null_count)
+            if texts.null_count:
+                texts = texts.fill_null("")
+            filled = np.diff(offsets_in(texts)) > 0
+            counts["empty_documents"] = int(len(texts) - filled.sum()) - counts["null_documents"]
+            counts.update(self._spelled_tokens(texts))
+
+            ids = self._framed(self.encoder.encode(texts), filled)
+            others = part.table.drop_columns([n for n in {self.column, TOKENS} if n in names])
+            table = pa.Table.from_arrays(
+                [from_numpy(ids), *others.columns],
+                schema=others.schema.insert(0, pa.field(TOKENS, from_numpy(ids).type)),
+            )
+            yield replace(part, table=table, counts=part.counts + counts)
+            position = part.next or ()
+
+    def _texts(self, table: pa.Table, position: Position) -> pa.Array:
+        if self.column not in table.column_names:
+            return pa.nulls(len(table), pa.large_string())
+        array = single(table[self.column])
+        if canonical(array.type) in (pa.large_string(), pa.null()):
+            return array.cast(pa.large_string())
+        values = to_python(array)
+        for row, value in enumerate(values):
+            if isinstance(value, bytes) and value.decode(errors="ignore").encode() == value:
+                values[row] = value.decode()
+            elif not (value is None or isinstance(value, str)):
+                place = origin_in(table, row, self.source) or self.source.place(sum(position) + row)
+                raise DataError(
+                    f"{place}, column {show(self.column)}: expected text, found {show(value)}. "
+                    "Mend the row, or name another column with column=."
+                )
+        return pa.array(values, pa.large_string())
+
+    def _spelled_tokens(self, texts: pa.Array) -> dict[str, int]:
+        """How many documents spell a special token, and how many the end token."""
+        specials = self.encoder.specials
+        if not specials:
+            return {}
+        pattern = "|".join(
+            "".join(f"\\x{{{ord(c):x}}}" for c in text) for text in specials.values()
+        )
+        spelling = texts.filter(pc.match_substring_regex(texts, pattern))
+        end = specials.get(-1 if self.vocabulary.eos_id is None else self.vocabulary.eos_id)
+        ends = 0 if end is None else pc.match_substring(spelling, end).true_count
+        return {"special_token_text": len(spelling), "end_token_text": ends}
+
+    def _framed(self, ids: Ragged, filled: Array) -> Ragged:
+        """Each document between the ids that go around it. An empty one has no ids at all."""
+        prefix, suffix = np.array(self.encoder.prefix, np.int64), np.array(self.suffix, np.int64)
+        largest = max(int(ids.values.max(initial=0)), *prefix.tolist(), *suffix.tolist(), 0)
+        offsets = offsets_of((ids.lengths() + len(prefix) + len(suffix)) * filled)
+        values = np.empty(offsets[-1], id_type(max(largest, (self.vocabulary.size or 1) - 1)))
+        _frame(read_only(ids.values), read_only(ids.offsets), prefix, suffix, offsets, values)
+        return Ragged(values, offsets)
+
+
+@kernel
+def _frame(ids: Array, bounds: Ints, prefix: Ints, suffix: Ints, offsets: Ints, out: Array) -> None:
+    for row in range(len(offsets) - 1):
+        document = out[offsets[row] : offsets[row + 1]]
+        if len(document):
+            for i in range(len(prefix)):
+                document[i] = prefix[i]
+            body, tokens = document[len(prefix) :], ids[bounds[row] : bounds[row + 1]]
+            for i in range(len(tokens)):
+                body[i] = tokens[i]
+            for i in range(len(suffix)):
+                body[len(tokens) + i] = suffix[i]
+
+
+def _report(result: Stored, end_token: str | None) -> None:
+    counts, label = result.counts, result.label
+    if counts["end_token_text"]:
+        warn(
+            f"{label}: the end token, {show(end_token)}, is spelled in "
+            f"{count(counts['end_token_text'], 'document')}, and is tokenized as ordinary text. If "
+            f"it separates documents in text files, read them with separator={show(end_token)}."
+        )
+    elif counts["special_token_text"]:
+        warn(
+            f"{label}: a special token is spelled in "
+            f"{count(counts['special_token_text'], 'document')}, and is tokenized as ordinary text."
+        )
+    if counts["empty_documents"] or counts["null_documents"]:
+        warn(
+            f"{label}: of {count(len(result), 'document')}, {counts['empty_documents']:,} empty and "
+            f"{counts['null_documents']:,} null. They keep their rows, and have no tokens."
+        )

@@ -1,0 +1,133 @@
+"""Looking at a pipeline without a Loader: its length, and its rows in the order of epoch 0."""
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from packhorse import checks
+from packhorse.arrays import Ints
+from packhorse.collate.packs import PACK_COLUMNS
+from packhorse.columns import Columns, Loose, Visit, rows_of, values_of
+from packhorse.errors import OutOfRangeError, PipelineError
+from packhorse.messages import count, show
+from packhorse.pipeline import Pipeline
+from packhorse.plan.deal import Dealing
+
+_ROWS_AT_ONCE = 256
+
+
+class View:
+    """The part of a Dataset that reads. The operators are in ``Dataset`` itself."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+
+    def __len__(self) -> int:
+        """The number of rows, windows or packs; after ``.batch()``, of batches on one rank."""
+        pipeline = self._pipeline
+        return Dealing(pipeline.size or 1, 1, pipeline.drop_last).groups(pipeline.first_epoch.units)
+
+    @property
+    def column_names(self) -> list[str]:
+        """The columns, in order."""
+        return list(PACK_COLUMNS if self._pipeline.packed else self._pipeline.source.column_names)
+
+    @property
+    def num_tokens(self) -> int:
+        """How many token ids the rows hold, end tokens included."""
+        source = self._pipeline.source
+        if (runs := source.runs()) is not None:
+            return int(runs.offsets[-1] - runs.offsets[0])
+        return sum(int(lengths.sum()) for _, lengths in source.scan_lengths())
+
+    @property
+    def vocab_size(self) -> int | None:
+        """One more than the tokenizer's largest id, if that is known."""
+        return self._pipeline.source.vocabulary.size
+
+    @property
+    def eos_id(self) -> int | None:
+        """The id that ends each document, if there is one."""
+        return self._pipeline.source.vocabulary.eos_id
+
+    @property
+    def pad_id(self) -> int:
+        """The id that pads batches: the tokenizer's own, else its end token, else 0."""
+        return self._pipeline.source.vocabulary.pad_id
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """What reading and tokenizing have counted, such as ``empty_documents``."""
+        return dict(+self._pipeline.source.counts)
+
+    def origin(self, index: int) -> str | None:
+        """The file and line that a row came from, or None if it came from no file."""
+        if self._pipeline.packed or self._pipeline.size is not None:
+            raise PipelineError("Ask the data as it was before .pack() or .batch() for origins.")
+        return self._pipeline.source.origin(int(self._rows_at(self._positions([index]))[0]))
+
+    def __getitem__(self, key: Any) -> Any:
+        """A row for a number, a column for a name, and columns for a slice or a list of numbers."""
+        self._refuse_batches()
+        if isinstance(key, str):
+            checks.has_column(key, self.column_names)
+            return self._as_columns(np.arange(len(self)), [key])[key]
+        if isinstance(key, slice):
+            return self._as_columns(np.arange(*key.indices(len(self))), None)
+        try:
+            index = operator.index(key)
+        except TypeError:
+            return self._as_columns(self._positions(key), None)
+        return rows_of(self._read(self._positions([index]), None))[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        self._refuse_batches()
+        return self._iterate()
+
+    def _iterate(self) -> Iterator[Any]:
+        total = len(self)
+        for start in range(0, total, _ROWS_AT_ONCE):
+            yield from rows_of(
+                self._read(np.arange(start, min(start + _ROWS_AT_ONCE, total)), None)
+            )
+
+    def _refuse_batches(self) -> None:
+        if self._pipeline.size is not None:
+            raise PipelineError(
+                "Batches come from a Loader, which counts the epochs: "
+                "`for batch in ph.Loader(batches)`, or `ph.Loader(batches)[step]`."
+            )
+
+    def _positions(self, indices: Any) -> Ints:
+        """Row numbers, checked, with negative ones counted from the end."""
+        positions, total = checks.integers("The row numbers", indices), len(self)
+        outside = (positions < -total) | (positions >= total)
+        if outside.any():
+            raise OutOfRangeError(
+                f"There is no row {show(int(positions[outside][0]))}: the data has "
+                f"{count(total, 'row')}."
+            )
+        return np.where(positions < 0, positions + total, positions)
+
+    def _rows_at(self, positions: Ints) -> Ints:
+        return self._pipeline.first_epoch.rows_at(positions)
+
+    def _read(self, positions: Ints, columns: list[str] | None) -> Columns:
+        pipeline = self._pipeline
+        if not pipeline.packed:
+            visit = Visit(pipeline.order.seed, 0, positions)
+            return pipeline.source.read(self._rows_at(positions), columns, visit)
+        epoch, packs = pipeline.first_epoch, []
+        for window, offset in map(epoch.locate, positions.tolist()):
+            packs.append(pipeline.make(epoch.plan(window)[0].cut(offset, offset + 1), 0).values)
+        return {name: [pack[name] for pack in packs] for name in columns or PACK_COLUMNS}
+
+    def _as_columns(self, positions: Ints, columns: list[str] | None) -> dict[str, Any]:
+        """Numbers of one shape as an array, and anything else as a list."""
+        found = {}
+        for name, column in self._read(positions, columns).items():
+            numbers = column.numbers if isinstance(column, Loose) else column
+            found[name] = numbers if isinstance(numbers, np.ndarray) else values_of(name, column)
+        return found
