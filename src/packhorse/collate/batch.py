@@ -20,9 +20,15 @@ class Facts:
     """The batch's number in its epoch, on this rank."""
     filler: bool = False
     """Whether the batch holds no data, and is there only to keep the ranks in step."""
-    lengths: Any = None
-    """For padded or packed tokens, how many in each row are not padding. It stays on the CPU."""
+    _lengths: Ints | None = None
+    _from_numpy: Callable[[Ints], Any] | None = None
     _step_targets: int | None = None
+
+    @property
+    def lengths(self) -> Any:
+        """For padded or packed tokens, how many in each row are not padding. It stays on the CPU."""
+        lengths, convert = self._lengths, self._from_numpy
+        return lengths if lengths is None or convert is None else convert(lengths)
 
     @property
     def step_targets(self) -> int:

@@ -15,7 +15,7 @@ from packhorse.collate.base import Collated, Collator, padding_row
 from packhorse.collate.batch import Batch
 from packhorse.columns import Visit
 from packhorse.errors import PipelineError, require
-from packhorse.jit import kernel
+from packhorse.jit import kernel, prefetch
 from packhorse.plan.plan import PackPlan, Plan
 from packhorse.sources.base import Source, changed_underneath
 
@@ -138,7 +138,7 @@ def _with_bounds(
     values: dict[str, Any], positions: Ints, edges: Array, longest: int
 ) -> dict[str, Any]:
     values["position_ids"] = positions
-    values["cu_seq_lens_q"], values["cu_seq_lens_k"] = edges, edges.copy()
+    values["cu_seq_lens_q"] = values["cu_seq_lens_k"] = edges
     values["max_length_q"] = values["max_length_k"] = longest
     values["use_cache"] = False
     return values
@@ -163,9 +163,17 @@ def _fill(
     width = ids.shape[1]
     segments = longest = tokens = 0
     edges[0] = 0
+    for row in rows:
+        prefetch(offsets, row, row + 1)
+    for span in range(len(rows)):
+        begin = offsets[rows[span]] + starts[span]
+        prefetch(values, begin, begin + 64)
     for pack in range(len(bounds) - 1):
         at = 0
         for span in range(bounds[pack] - bounds[0], bounds[pack + 1] - bounds[0]):
+            if span + 2 < len(rows):
+                begin = offsets[rows[span + 2]] + starts[span + 2]
+                prefetch(values, begin, begin + min(lengths[span + 2], 2048))
             row, length = rows[span], lengths[span]
             begin = offsets[row] + starts[span]
             if not 0 <= begin < begin + length <= min(offsets[row + 1], len(values)):

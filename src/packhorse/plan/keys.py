@@ -1,18 +1,18 @@
 """The planner's own random numbers: 64-bit keys from the SplitMix64 mixing function."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 Words = npt.NDArray[np.uint64]
-Word = TypeVar("Word", int, npt.NDArray[Any])
 
 _MASK = 2**64 - 1
 _STEP = 0x9E3779B97F4A7C15
 
 
-def _mix(word: Word) -> Word:
+def _mix(word: Any) -> Any:
+    """Mix an int, or each of an array of words."""
     word = (word ^ (word >> 30)) * 0xBF58476D1CE4E5B9 & _MASK
     word = (word ^ (word >> 27)) * 0x94D049BB133111EB & _MASK
     return word ^ (word >> 31)
@@ -32,4 +32,5 @@ def derive(seed: int, stage: str, *numbers: int) -> int:
 
 def words(key: int, count: int) -> Words:
     """The first ``count`` random words of a key. No two are equal, as every step can be undone."""
-    return _mix(_mix(np.arange(1, count + 1, dtype=np.uint64) * _STEP) ^ key)
+    mixed: Words = _mix(_mix(np.arange(1, count + 1, dtype=np.uint64) * _STEP) ^ key)
+    return mixed

@@ -23,25 +23,27 @@ class Delivery:
             self._from_numpy = require("torch", "A Loader", ', or pass tensors="numpy"').from_numpy
 
     def __call__(self, task: Task, collated: Collated) -> Any:
-        values, lengths, plan = collated.values, collated.lengths, task.plan
+        values, rows, from_numpy = collated.values, task.plan.rows, self._from_numpy
         if type(values) is dict:
             batch: Any = self._kind(values)
-            if self._from_numpy is not None:
+            if from_numpy is not None:
+                array = tensor = None
                 for name, value in values.items():
                     if type(value) is np.ndarray:
-                        batch[name] = self._tensor(value)
+                        if value is not array:
+                            array, tensor = value, self._tensor(value)
+                        batch[name] = tensor
                     elif not isinstance(value, int):
                         batch[name] = map_leaves(self._leaf, value)
         else:
-            batch = carrier(values if self._from_numpy is None else map_leaves(self._leaf, values))
+            batch = carrier(values if from_numpy is None else map_leaves(self._leaf, values))
         facts = {
-            "rows": self._numbers(plan.rows.copy()),
+            "rows": self._numbers(rows.copy()),
             "epoch": task.epoch,
             "step": task.step,
-            "filler": not len(plan.rows),
-            "lengths": lengths
-            if lengths is None or self._from_numpy is None
-            else self._tensor(lengths),
+            "filler": not len(rows),
+            "_lengths": collated.lengths,
+            "_from_numpy": from_numpy,
             "_step_targets": task.targets,
         }
         if isinstance(batch, Facts):
@@ -65,8 +67,8 @@ class Delivery:
 
 def _attach(batch: Any, facts: dict[str, Any]) -> None:
     """Give the facts to an object of another class, as far as it takes them and has none of its own."""
-    targets = facts.pop("_step_targets")
-    for name, value in (facts | ({} if targets is None else {"step_targets": targets})).items():
-        with contextlib.suppress(AttributeError):
-            if not hasattr(batch, name):
+    facts["step_targets"] = facts["_step_targets"]
+    for name, value in facts.items():
+        if not name.startswith("_") and value is not None and not hasattr(batch, name):
+            with contextlib.suppress(AttributeError):
                 setattr(batch, name, value)

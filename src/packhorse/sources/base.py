@@ -111,7 +111,7 @@ class Source(ABC):
 
     def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
         """How many tokens each of the rows has."""
-        return self._runs(column).lengths(rows)
+        return sound_lengths(self._runs(column), rows)
 
     def locate(self, rows: Ints, visit: Visit, column: str = TOKENS) -> tuple[Ragged, Ints]:
         """Token ids without a copy: read-only runs, and which of them is each row's."""
@@ -155,10 +155,19 @@ def no_tokens(source: Source, column: str = TOKENS) -> DataError:
     )
 
 
+def sound_lengths(runs: Ragged, rows: Ints) -> Ints:
+    """The lengths of some rows, whose offsets are checked here as they were too many to at first."""
+    starts, stops = runs.offsets[rows], runs.offsets[1:][rows]
+    lengths = stops - starts
+    if len(rows) and (min(starts.min(), lengths.min()) < 0 or stops.max() > len(runs.values)):
+        raise changed_underneath()
+    return lengths
+
+
 def changed_underneath() -> DataError:
     """The error for tokens that are not where the plan has them."""
     return DataError(
-        "The token ids are not where they were when the batch was planned: their store is damaged, "
+        "The token ids are not where they should be: their store is damaged, "
         "or their arrays were changed. ph.read(folder, verify=True) checks a store."
     )
 

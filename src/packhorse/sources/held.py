@@ -15,6 +15,7 @@ from packhorse.arrays import TOKENS, Array, Ints, Ragged, is_array, read_only
 from packhorse.columns import Column, Gappy, Loose
 from packhorse.errors import DataError
 from packhorse.messages import show
+from packhorse.sources.base import sound_lengths
 from packhorse.sources.convert import stored_form
 from packhorse.store import layout
 from packhorse.store.types import holds_ids, is_list, keeps_type
@@ -66,7 +67,10 @@ class Held(ABC):
 
 
 def _take(numbers: Array | Ragged, rows: Ints) -> Array | Ragged:
-    return numbers.take(rows) if isinstance(numbers, Ragged) else numbers.take(rows, axis=0)
+    if not isinstance(numbers, Ragged):
+        return numbers.take(rows, axis=0)
+    sound_lengths(numbers, rows)
+    return numbers.take(rows)
 
 
 class ArrayColumn(Held):

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -30,7 +31,14 @@ class Table(Source):
         return {name: self.held(name).take(rows) for name in names}
 
     def runs(self, column: str = TOKENS) -> Ragged | None:
-        return self.held(column).runs if column in self.column_names else None
+        known = self._known_runs
+        if column not in known:
+            known[column] = self.held(column).runs if column in self.column_names else None
+        return known[column]
+
+    @cached_property
+    def _known_runs(self) -> dict[str, Ragged | None]:
+        return {}
 
     def sizes(self, rows: Ints) -> Ints:
         total = np.zeros(len(rows), np.int64)

@@ -14,7 +14,7 @@ from packhorse.arrays import IGNORE, TOKENS, Array, Ints, Ragged, offsets_of, re
 from packhorse.columns import Columns, Visit, Vocabulary
 from packhorse.errors import DataError
 from packhorse.hashing import digest
-from packhorse.jit import kernel
+from packhorse.jit import kernel, prefetch
 from packhorse.messages import count
 from packhorse.plan import windows as arithmetic
 from packhorse.sources.base import Source, changed_underneath
@@ -50,13 +50,13 @@ class Windows(Source):
         else:
             self._ends = flat.offsets
         self._values = None if flat is None else flat.values
-        self._first, self._last = int(self._ends[0]), int(self._ends[-1])
+        self._first, self._end = int(self._ends[0]), self._ends[-1:].copy()
 
         tokens = np.diff(self._ends if shape.within_documents else self._ends[[0, -1]])
         counts = arithmetic.counts(tokens, shape.length, shape.stride, shape.pad)
         self._before = offsets_of(counts)
         covered = arithmetic.covered(tokens, counts, shape.length, shape.stride)
-        self._uncovered = self._last - self._first - int(covered.sum())
+        self._uncovered = int(tokens.sum() - covered.sum())
         if not len(self):
             longest = count(int(tokens.max(initial=0)), "token")
             whose = "The longest document" if shape.within_documents else "The data"
@@ -106,9 +106,13 @@ class Windows(Source):
         return np.minimum(tokens - 1, self.shape.length - self.shape.labels)
 
     def _spans(self, rows: Ints) -> tuple[Ints, Ints]:
-        """Where each window begins among the joined documents, and where its tokens run out."""
+        """Where each window begins among the joined documents, and where its tokens run out.
+
+        If they run out at the same place for all, there is one number.
+        """
         if not self.shape.within_documents:
-            return self._first + rows * self.shape.stride, np.full(len(rows), self._last)
+            begins = rows * self.shape.stride
+            return begins + self._first if self._first else begins, self._end
         document = np.searchsorted(self._before, rows, "right") - 1
         begins = self._ends[document] + (rows - self._before[document]) * self.shape.stride
         return begins, self._ends[document + 1]
@@ -121,9 +125,9 @@ class Windows(Source):
             values, begins, ends = self._gather(begins, ends, visit)
         inputs = np.empty((len(rows), shape.length), np.int64)
         second = np.empty((len(rows), shape.length), np.int64)
-        if not _fill(values, begins, ends, int(not shape.labels), self._pad_id, inputs, second):
+        if not _fill(values, begins, ends, 0 if shape.labels else 1, self._pad_id, inputs, second):
             raise changed_underneath()
-        both: Columns = {TOKENS: inputs, self.shape.second: second}
+        both: Columns = {TOKENS: inputs, shape.second: second}
         return both if columns is None else {name: both[name] for name in columns}
 
     def _gather(self, begins: Ints, ends: Ints, visit: Visit) -> tuple[Array, Ints, Ints]:
@@ -149,16 +153,21 @@ def _fill(
     values: Array, begins: Ints, ends: Ints, shift: int, pad_id: int, inputs: Array, second: Array
 ) -> bool:
     length = inputs.shape[1]
+    for begin in begins:
+        prefetch(values, begin, begin + 1)
     for row in range(len(begins)):
-        begin, end = begins[row], ends[row]
+        if row + 1 < len(begins):
+            prefetch(values, begins[row + 1], begins[row + 1] + min(length + 1, 2048))
+        begin, end = begins[row], ends[min(row, len(ends) - 1)]
         if not 0 <= begin < end <= len(values):
             return False
-        for out, start, padding in (
-            (inputs[row], begin, pad_id),
-            (second[row], begin + shift, IGNORE),
-        ):
-            tokens = values[start : min(end, start + length)]
-            for i in range(len(tokens)):
-                out[i] = tokens[i]
-            out[len(tokens) :] = padding
+        into, beside = inputs[row], second[row]
+        tokens = values[begin : min(end, begin + length)]
+        moved = values[begin + shift : min(end, begin + shift + length)]
+        for i in range(len(moved)):
+            into[i] = tokens[i]
+            beside[i] = moved[i]
+        for i in range(len(moved), length):
+            into[i] = tokens[i] if i < len(tokens) else pad_id
+            beside[i] = IGNORE
     return True

@@ -7,6 +7,7 @@ import msgspec
 
 from packhorse.columns import Vocabulary
 from packhorse.errors import StoreError
+from packhorse.hashing import digest
 from packhorse.messages import printable
 
 NAME = "manifest.json"
@@ -75,6 +76,17 @@ def header(file: File) -> bytes:
     return b"\x93NUMPY\x01\x00" + size.to_bytes(2, "little") + f"{fields:{size - 1}}\n".encode()
 
 
+def fingerprint_of(rows: int, columns: list[Column], files: dict[str, File]) -> str:
+    """A hash of the values alone: not of where they came from, or the parts they came in."""
+    names = {column.stem: column.name for column in columns if column.name not in ORIGIN}
+    contents: dict[str, dict[str, tuple[str, str]]] = {name: {} for name in names.values()}
+    for name, file in files.items():
+        stem, _, piece = name.partition(".")
+        if stem in names:
+            contents[names[stem]][piece] = (file.dtype, file.checksum)
+    return digest(rows, contents)
+
+
 def is_store(folder: Path) -> bool:
     """Whether a folder is meant to be a store, even if it is a damaged one."""
     if (folder / f"{SCHEMA}.npy").is_file():
@@ -113,8 +125,11 @@ def read_manifest(folder: Path) -> Manifest:
                 f"The store in {printable(folder)} has format version {found.version}, and this "
                 f"release reads up to version {VERSION}. Upgrade Packhorse."
             )
-        return msgspec.json.decode(text, type=Manifest)
+        manifest = msgspec.json.decode(text, type=Manifest)
     except OSError as error:
         raise damaged(folder, f"{NAME} can't be read ({error.strerror})") from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise damaged(folder, f"{NAME} is broken ({error})") from None
+    if manifest.fingerprint != fingerprint_of(manifest.rows, manifest.columns, manifest.files):
+        raise damaged(folder, f"{NAME} does not match its fingerprint")
+    return manifest

@@ -36,7 +36,7 @@ def typed(values: Sequence[Any]) -> pa.Array | None:
         if kind in _SCALARS or kind in _NUMBERS:
             return pa.array(values, (_SCALARS | _NUMBERS)[kind])
         if kind is list:
-            inner = set(map(type, chain.from_iterable(filter(None, values))))
+            inner = set(map(type, chain.from_iterable(filter(None, values)))) - {type(None)}
             if len(inner) <= 1 and inner <= _NUMBERS.keys():
                 return pa.array(
                     values, pa.large_list(_NUMBERS[inner.pop()] if inner else pa.null())

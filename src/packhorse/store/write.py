@@ -10,7 +10,7 @@ import pyarrow as pa
 import xxhash
 
 from packhorse.arrays import Array
-from packhorse.hashing import bytes_of, digest, digest_sample
+from packhorse.hashing import bytes_of, digest_sample
 from packhorse.store import layout
 from packhorse.store import manifest as mf
 from packhorse.store.files import map_file, sync
@@ -106,7 +106,7 @@ def write_store(
         format=mf.FORMAT,
         version=mf.VERSION,
         rows=rows,
-        fingerprint=_fingerprint(rows, columns, files),
+        fingerprint=mf.fingerprint_of(rows, columns, files),
         about=about,
         counts={name: number for name, number in counts.items() if number},
         recipe=recipe,
@@ -120,14 +120,3 @@ def write_store(
 def _stem(name: str, number: int) -> str:
     """A file name for a column that is safe on every system."""
     return name if name in mf.ORIGIN or _PLAIN_NAME.fullmatch(name) else f"column-{number}"
-
-
-def _fingerprint(rows: int, columns: list[mf.Column], files: dict[str, mf.File]) -> str:
-    """A hash of the values alone: not of where they came from, or the parts they came in."""
-    names = {column.stem: column.name for column in columns if column.name not in mf.ORIGIN}
-    contents: dict[str, dict[str, tuple[str, str]]] = {name: {} for name in names.values()}
-    for name, file in files.items():
-        stem, _, piece = name.partition(".")
-        if stem in names:
-            contents[names[stem]][piece] = (file.dtype, file.checksum)
-    return digest(rows, contents)

@@ -113,10 +113,13 @@ def _run_case(case: Case) -> None:
     _batch(case, check)
 
 
-def check_source(data: Dataset, *, examples: int = 25, seed: int = 0, **options: Any) -> None:
+def check_source(
+    data: Dataset, *, examples: int = 25, seed: int = 0, shrink: bool = True, **options: Any
+) -> None:
     """Check every guarantee on random pipelines over the first rows of ``data``. Needs Hypothesis.
 
-    Pass the rows alone, with no order or batches. ``options`` go to the loaders under test.
+    Pass the rows alone, with no order or batches. A failure is reduced to its simplest form,
+    unless ``shrink`` is False. ``options`` go to the loaders under test.
     """
     hypothesis = require("hypothesis", "check_source")
     strategies = require("hypothesis.strategies", "check_source")
@@ -137,6 +140,7 @@ def check_source(data: Dataset, *, examples: int = 25, seed: int = 0, **options:
 
     settings = hypothesis.settings(
         max_examples=examples,
+        phases=[hypothesis.Phase.generate, *[hypothesis.Phase.shrink] * shrink],
         deadline=None,
         database=None,
         report_multiple_bugs=False,

@@ -1,0 +1,1 @@
+"""Packhorse beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,34 @@
+import argparse
+import importlib
+import os
+import platform
+import sysconfig
+import tempfile
+from pathlib import Path
+
+BENCHMARKS = ("raw_text", "packed", "windows", "prepare_memory")
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("names", nargs="*", help=f"any of: {', '.join(BENCHMARKS)} (default: all)")
+    parser.add_argument("--texts", type=Path, help="a folder of texts (default: Python's modules)")
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(BENCHMARKS):
+        parser.error(f"no such benchmark: {', '.join(sorted(unknown))}")
+    stdlib = Path(sysconfig.get_path("stdlib"))
+    options.texts = sorted(options.texts.iterdir() if options.texts else stdlib.glob("*.py"))
+
+    print(f"Python {platform.python_version()}, {platform.machine()}, {os.cpu_count()} cores")
+    with tempfile.TemporaryDirectory() as folder:
+        options.folder = Path(folder)
+        os.environ["PACKHORSE_CACHE"] = str(options.folder / "cache")
+        os.environ["PACKHORSE_PROGRESS"] = "0"
+        os.environ["HF_DATASETS_DISABLE_PROGRESS_BARS"] = "1"
+        for name in options.names or BENCHMARKS:
+            importlib.import_module(f"benchmarks.{name}").run(options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""Timing contenders in turn, in one process, so that noise falls on all of them alike."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Contender:
+    """``run`` does the work and returns how much it did. ``prepare`` runs before it, untimed."""
+
+    name: str
+    run: Callable[[], float]
+    setting: str = ""
+    prepare: Callable[[], object] = lambda: None
+    rates: list[float] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+
+    def measure(self):
+        self.prepare()
+        gc.collect()
+        began = time.perf_counter()
+        amount = self.run()
+        self.seconds.append(time.perf_counter() - began)
+        self.rates.append(amount / self.seconds[-1])
+
+
+def race(title, unit, contenders, rounds):
+    """Print and return the median rate for each name, at the best of its settings.
+
+    A first round warms everything up and picks the settings, and is not counted.
+    """
+    print(f"\n{title}")
+    for contender in contenders:
+        contender.measure()
+    best = {}
+    for name in dict.fromkeys(contender.name for contender in contenders):
+        settings = [contender for contender in contenders if contender.name == name]
+        # The first to run has paid for the imports, so those that are close run again.
+        fastest = max(contender.rates[0] for contender in settings)
+        for index, contender in enumerate(settings):
+            if len(settings) > 1 and (index == 0 or contender.rates[0] > 0.7 * fastest):
+                contender.measure()
+        best[name] = max(settings, key=lambda contender: max(contender.rates))
+        best[name].rates, best[name].seconds = [], []
+    for _ in range(rounds):
+        for contender in best.values():
+            contender.measure()
+
+    medians = {name: statistics.median(contender.rates) for name, contender in best.items()}
+    for name, contender in best.items():
+        spread = (max(contender.rates) - min(contender.rates)) / medians[name] / 2
+        print(
+            f"  {name:36}{medians[name]:15,.0f} {unit}/s ±{spread:<4.0%}"
+            f"{statistics.median(contender.seconds):8.3f} s  {contender.setting}"
+        )
+    return medians
+
+
+def bar(what, value, *, least=None, most=None, form="{:.2f}×"):
+    """Print a figure, and whether it meets its bar if it has one."""
+    verdict = ""
+    if least is not None:
+        verdict = f"at least {form.format(least)}: {'met' if value >= least else 'MISSED'}"
+    if most is not None:
+        verdict = f"at most {form.format(most)}: {'met' if value <= most else 'MISSED'}"
+    print(f"  > {what:50}{form.format(value):>10}  {verdict}")
+
+
+def count_batches(batches):
+    return sum(1 for _ in batches)

@@ -1,0 +1,23 @@
+"""Shared by the tests and by the examples in docstrings."""
+
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+os.environ["OMP_NUM_THREADS"] = "1"  # The tests themselves run in parallel.
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    """An empty cache for each test, and no launcher's variables."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("PACKHORSE_CACHE", str(folder))
+    for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "PACKHORSE_PROGRESS"):
+        monkeypatch.delenv(name, raising=False)
+    return folder

@@ -1,0 +1,106 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from helpers import hub, ids_in, output_of, python, real, write_jsonl
+
+import packhorse as ph
+from packhorse.cli.main import main
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs the command line in this process, and gives its exit code and two outputs."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["packhorse", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code or 0, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    return write_jsonl(tmp_path / "a.jsonl", [{"text": "abc"}] * 5)
+
+
+def test_load_prints_what_an_epoch_held(command, corpus):
+    arguments = ("load", corpus, "--tokenizer", "bytes", "--pack", 8, "--batch", 2)
+    code, out, _ = command(*arguments, "--json")
+    facts = json.loads(out)
+    assert (code, facts["documents"], facts["tokens"], facts["steps"]) == (0, 5, 20, 2)
+    assert facts["padding"] == pytest.approx(4 / 24)
+    assert facts["tokens_per_second"] > 0
+    assert "padding            16.67%" in command(*arguments)[1]
+
+
+def test_load_on_the_real_corpus_in_a_process_of_its_own():
+    options = [
+        "--tokenizer",
+        hub("openai-community/gpt2"),
+        "--pack",
+        "2048",
+        "--batch",
+        "8",
+        "--json",
+    ]
+    facts = json.loads(
+        output_of([sys.executable, "-m", "packhorse", "load", real("text/peps"), *options])
+    )
+    assert (facts["documents"], facts["tokens"]) == (694, 3_929_500)
+    assert facts["padding"] < 0.01
+
+
+def test_prepare_makes_a_store_that_read_and_load_open(command, corpus, tmp_path):
+    prepare = ("prepare", corpus, "--tokenizer", "bytes", "--out", tmp_path / "s")
+    assert command(*prepare)[0] == command(*prepare)[0] == 0
+    assert ids_in(ph.read(tmp_path / "s")) == [[97, 98, 99, 256]] * 5
+    assert "--overwrite" in command(*prepare, "--eos", "none")[2]
+    assert command(*prepare, "--eos", "none", "--overwrite")[0] == 0
+    assert json.loads(command("load", tmp_path / "s", "--json")[1])["tokens"] == 15
+
+
+def test_cache_lists_and_clears_only_what_it_made(command, corpus, cache):
+    (cache / "mine.txt").write_text("keep")
+    command("prepare", corpus, "--tokenizer", "bytes")
+    assert f"5 rows of {corpus}, tokenized with bytes" in command("cache")[1]
+    first, _ = json.loads(command("cache", "list", "--json")[1])["entries"]
+    assert command("cache", "clear", "mine.txt")[0] == 1
+    assert "Removed 1 store" in command("cache", "clear", first["name"])[1]
+    assert "Removed 1 store" in command("cache", "clear")[1]
+    assert [path.name for path in cache.iterdir()] == ["mine.txt"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["load", "no\x1b[2J\nthing"], r'No file matches "no\x1b[2J\nthing"'),
+        (["load", "{}"], "Pass --tokenizer"),
+        (["load", "{}", "--tokenizer", "./none"], "no tokenizer file"),
+        (["load", "{}", "--tokenizer", "bytes", "--column", "body"], "with --column."),
+        (["load", "{}", "--batch", "0"], "--batch must be a whole number of at least 1"),
+        (["load", "{}", "--pack", "many"], "--pack"),
+        (["lode"], "No such command"),
+    ],
+)
+def test_a_mistake_is_one_line_and_a_non_zero_exit(command, corpus, arguments, message):
+    code, out, err = command(*(argument.format(corpus) for argument in arguments))
+    assert code != 0
+    assert (out, err.count("\n")) == ("", 1)
+    assert err.startswith("packhorse: error: ")
+    assert message in err
+
+
+def test_the_demo_needs_no_torch_and_no_network():
+    code = """
+        import socket, sys
+        sys.modules["torch"] = sys.modules["huggingface_hub"] = socket.socket.connect = None
+        from packhorse.cli.main import main
+        main()
+    """
+    done = subprocess.run(python(code, "demo"), capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "every token once" in done.stdout

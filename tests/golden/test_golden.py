@@ -1,0 +1,88 @@
+"""Files that earlier releases wrote. They are never changed: a new format gets new files beside them.
+
+If one of these tests fails, users' stores no longer open, or their runs resume to other batches.
+"""
+
+import hashlib
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import documents, loader, numbers
+
+import packhorse as ph
+
+HERE = Path(__file__).parent
+ROWS = [
+    {"text": "golden", "n": 1, "score": 0.5, "name": "ক", "meta": {"a": [1]}, "tags": [1, 2]},
+    {"text": "a store", "n": None, "score": 1.5, "name": None, "meta": {"b": None}, "tags": []},
+    {"text": "é", "n": 3, "score": -2.0, "name": "", "meta": None, "tags": [3]},
+]
+LENGTHS = [n * n % 23 for n in range(60)]
+
+PIPELINES = {
+    "rows": lambda: numbers(50).shuffle(seed=7).batch(4),
+    "many rows": lambda: numbers(150_001).shuffle(seed=2**63).batch(5000),
+    "subset": lambda: numbers(70_000).shuffle(seed=1).skip(69_960).select(range(30)).batch(3),
+    "ffd": lambda: documents(LENGTHS).shuffle(seed=0).pack(16, window=25).batch(2),
+    "ffd in order": lambda: documents(LENGTHS).pack(24, layout="flat").batch(3, drop_last=True),
+    "greedy": lambda: (
+        documents(LENGTHS).shuffle(seed=5).pack(16, method="greedy", overflow="truncate").batch(2)
+    ),
+    "windows": lambda: documents(LENGTHS).windows(8, stride=5, tail="pad").shuffle(seed=3).batch(4),
+    "lists": lambda: (
+        ph.from_dict({"a": list("abcdefghi"), "input_ids": [[1, 2]] * 9}).shuffle().batch(2)
+    ),
+    "store": lambda: ph.read(HERE / "store-v1").shuffle(seed=0).pack(2).batch(1),
+    "tokenized": lambda: (
+        ph.from_dict({"text": ["some", "text"] * 4}).tokenize("bytes").shuffle().batch(1)
+    ),
+}
+
+
+def record(batches):
+    """The first rows of each batch, and a digest of all its rows and token ids."""
+
+    def digest(batch):
+        values = [batch.rows.tolist(), np.asarray(batch.get("input_ids", [])).tolist()]
+        return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:8]
+
+    return [
+        f"{batch.epoch}.{batch.step} {batch.rows[:3].tolist()} {digest(batch)}" for batch in batches
+    ]
+
+
+@pytest.fixture(params=PIPELINES)
+def case(request):
+    golden = json.loads((HERE / "plans-v1.json").read_text())[request.param]
+    return loader(PIPELINES[request.param](), rank=1, world_size=3), golden
+
+
+def test_the_plans_are_those_of_version_1(case):
+    source, golden = case
+    assert record(source.take(len(golden["batches"]))) == golden["batches"]
+
+
+def test_states_of_version_1_resume_to_the_same_batches(case):
+    source, golden = case
+    for step, state in golden["states"].items():
+        rest = golden["batches"][int(step) :]
+        source.load_state_dict({"packhorse": state})
+        assert record(source.take(len(rest))) == rest
+
+
+def test_a_store_of_version_1_opens_whole():
+    store = ph.read(HERE / "store-v1", verify=True)
+    rows = [row | {"input_ids": row["input_ids"].tolist()} for row in store]
+    assert [bytes(row.pop("input_ids")[:-1]).decode() for row in rows] == [
+        row["text"] for row in ROWS
+    ]
+    assert rows == [{name: row[name] for name in row if name != "text"} for row in ROWS]
+    assert (store.eos_id, store.origin(2)) == (256, "golden.jsonl, line 3")
+
+
+def test_the_same_rows_still_get_the_fingerprint_of_version_1(tmp_path):
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
+    rebuilt, golden = ph.read(tmp_path / "a.jsonl").tokenize("bytes"), ph.read(HERE / "store-v1")
+    assert loader(rebuilt).state_dict() == loader(golden).state_dict()

@@ -1,0 +1,94 @@
+import json
+import math
+
+import pytest
+from helpers import ids_in, loader, real, write_jsonl
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import packhorse as ph
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2), inner, max_size=2)
+    ),
+    max_leaves=5,
+)
+
+
+@settings(max_examples=120)
+@given(st.lists(st.lists(VALUES, min_size=1, max_size=3), min_size=1, max_size=4))
+def test_a_value_comes_back_as_written_whatever_its_neighbours(tmp_path_factory, tiny_parts, files):
+    folder = tmp_path_factory.mktemp("values")
+    for number, values in enumerate(files):
+        write_jsonl(folder / f"{number}.jsonl", [{"v": value} for value in values])
+    # As JSON text, in which 1, 1.0 and true differ, and NaN equals itself.
+    found = [row["v"] for row in ph.read(folder)]
+    assert json.dumps(found) == json.dumps([value for values in files for value in values])
+
+
+def test_what_arrow_would_change_is_kept(tmp_path):
+    rows = [
+        {"date": "2024-01-02", "big": 2**70, "mixed": 1, "tool": {"a": 1}, "word": "null"},
+        {"date": "2024-01-03", "big": 1, "mixed": 2.5, "tool": {"b": None}, "word": "NA"},
+    ]
+    assert repr(list(ph.read(write_jsonl(tmp_path / "a.jsonl", rows)))) == repr(rows)
+
+
+def test_files_with_different_columns_give_the_same_rows_in_either_order(tmp_path, tiny_parts):
+    first = write_jsonl(tmp_path / "a.jsonl", [{"tags": [], "meta": None}] * 500)
+    second = write_jsonl(tmp_path / "b.jsonl", [{"tags": [{"x": 1}], "meta": {}, "extra": 3}])
+    forwards, backwards = list(ph.read([first, second])), list(ph.read([second, first]))
+    assert forwards[0] == backwards[1] == {"tags": [], "meta": None, "extra": None}
+    assert forwards[-1] == backwards[0] == {"tags": [{"x": 1}], "meta": {}, "extra": 3}
+
+
+def test_marks_blank_lines_and_any_line_end_change_nothing(tmp_path):
+    path = tmp_path / "a.NDJSON"
+    path.write_bytes('\ufeff{"a": 1}\r\n\r\n  \r\ufeff{"a": 2}\n{"a": NaN} '.encode())
+    data = ph.read(path)
+    assert data["a"][:2] == [1, 2]
+    assert math.isnan(data[2]["a"])
+    assert data.origin(1) == f"{path}, line 4"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b'{"text": "cut', r"expected one JSON object on each line.*Unterminated string"),
+        (b'{"text": "a"} {"text": "b"}', "Extra data at character 15"),
+        (b'["a"]', r"expected one JSON object on each line, found \['a'\]"),
+        (b"[", "one object on each line"),
+        (b'{"text": "\xff"}', "expected UTF-8 text, found the byte 0xFF"),
+        (b'{"text": "\\ud83d"}', "half of a surrogate pair"),
+        (b'{"a":' + b"[" * 100_000 + b"]" * 100_000 + b"}", "nested too deeply"),
+        (b"\x1b[2J", r"\\x1b\[2J"),
+    ],
+    ids=range(8),
+)
+def test_a_broken_line_is_named(tmp_path, cache, tiny_parts, line, message):
+    path = tmp_path / "a.jsonl"
+    path.write_bytes(b'{"text": "fine"}\n' * 1203 + line + b"\n")
+    with pytest.raises(ph.DataError, match=rf"a\.jsonl, line 1,204: .*{message}"):
+        ph.read(path).tokenize("bytes")
+    assert not list(cache.iterdir())
+
+
+def test_columns_are_chosen_in_order_and_a_missing_one_lists_those_there_are(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"a": 1, "b": 2, "c": 3}])
+    assert list(ph.read(path, columns=["c", "a"])[0].items()) == [("c", 3), ("a", 1)]
+    with pytest.raises(ph.DataError, match='no column "d". The columns are: "a", "b", "c"'):
+        ph.read(path, columns=["a", "d"])
+
+
+def test_token_ids_in_a_file_can_be_packed(tmp_path):
+    rows = [{"input_ids": [1, 70_000]}, {"input_ids": None}, {"input_ids": []}, {"input_ids": [3]}]
+    data = ph.read(write_jsonl(tmp_path / "a.jsonl", rows))
+    assert ids_in(data) == [[1, 70_000], [], [], [3]]
+    assert loader(data.pack(3).batch(1))[0]["input_ids"].tolist() == [[1, 70_000, 3]]
+
+
+def test_real_chats_equal_what_json_reads():
+    path = real("chat/messages/tool_calls.jsonl")
+    assert list(ph.read(path)) == [json.loads(line) for line in path.read_text().splitlines()]

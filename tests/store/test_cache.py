@@ -1,0 +1,141 @@
+import errno
+import gc
+import logging
+import os
+import subprocess
+
+import pytest
+from helpers import ids_in, output_of, python, write_jsonl
+
+import packhorse as ph
+from packhorse import progress
+from packhorse.store import cache as caches
+
+# Logs each text that it encodes, and dies at the one that argv[3] names.
+BUILD = """
+    import os, sys, time
+    import packhorse as ph
+    from packhorse.sources import decode, files
+    from packhorse.store import parts
+    decode.BLOCK_BYTES, parts.PART_BYTES, files._SMALL_BYTES = 500, 9000, 0
+
+    class Logging:
+        def encode(self, text):
+            if text == sys.argv[3]:
+                os._exit(9)
+            with open(sys.argv[2], "a") as log:
+                print(text, file=log)
+            time.sleep(0.001)
+            return [int(text)]
+
+    docs = ph.read(sys.argv[1]).tokenize(Logging(), version=1)
+    assert [int(row["input_ids"][0]) for row in docs] == list(range(1000))
+"""
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    return write_jsonl(tmp_path / "a.jsonl", [{"text": str(n)} for n in range(1000)])
+
+
+def test_only_a_change_rebuilds_and_the_reason_is_given(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "packhorse")
+    path = tmp_path / "a.txt"
+
+    def tokenized(**options):
+        caplog.clear()
+        return ids_in(ph.read(path).tokenize("bytes", **options)), caplog.messages
+
+    path.write_text("a")
+    assert tokenized() == ([[97, 256]], [f"Reading {path}", f"Tokenizing {path}"])
+    assert tokenized() == ([[97, 256]], [])
+    assert tokenized(eos=False) == ([[97]], [f"Tokenizing {path} (the options changed)"])
+    before = path.stat()
+    path.write_text("b")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    ids, messages = tokenized()
+    assert (ids, messages[-1]) == ([[98, 256]], f"Tokenizing {path} (the input changed)")
+
+
+def test_different_selections_and_values_never_share_an_entry():
+    data = ph.from_dict({"text": ["a", "b"], "other": ["c", "d"]})
+    variants = [data.take(1), data.skip(1), data.select([1, 0]), ph.from_dict({"text": ["e"]})]
+    variants.append(data.rename_columns({"text": "other", "other": "text"}))
+    assert [ids_in(each.tokenize("bytes"))[0][0] for each in variants] == list(b"abbec")
+
+
+def test_processes_that_start_at_once_build_once(tmp_path, corpus, cache):
+    started = [subprocess.Popen(python(BUILD, corpus, tmp_path / "log", "-")) for _ in range(3)]
+    assert [process.wait(120) for process in started] == [0, 0, 0]
+    assert (tmp_path / "log").read_text().split() == [str(n) for n in range(1000)]
+    assert len(list(cache.iterdir())) == 1
+
+
+def test_a_killed_build_goes_on_from_its_finished_parts(tmp_path, corpus, cache):
+    assert subprocess.run(python(BUILD, corpus, tmp_path / "first", "800")).returncode == 9
+    assert [entry.status for entry in caches.entries()] == ["unfinished"]
+    output_of(python(BUILD, corpus, tmp_path / "second", "-"))
+    assert 700 < int((tmp_path / "second").read_text().split()[0]) <= 800
+    assert len(list(cache.iterdir())) == 1
+
+
+def test_a_file_size_limit_is_a_clear_error_and_leaves_nothing(corpus, cache):
+    code = """
+        import resource, sys, packhorse as ph
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+        try:
+            ph.read(sys.argv[1])
+        except ph.StoreError as error:
+            print(error)
+    """
+    assert "the disk is full" in output_of(python(code, corpus))
+    assert not list(cache.iterdir())
+
+
+@pytest.mark.parametrize("failing", [0, 5, 29])
+def test_a_full_disk_at_any_point_leaves_nothing(corpus, cache, tiny_parts, monkeypatch, failing):
+    calls = iter(range(1000))
+
+    def fsync(_):
+        if next(calls) == failing:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(ph.StoreError, match=r"the disk is full.*PACKHORSE_CACHE"):
+        ph.read(corpus).tokenize("bytes")
+    assert not list(cache.iterdir())
+
+
+def test_a_cache_that_can_not_be_made_is_a_clear_error(corpus, monkeypatch):
+    monkeypatch.setenv("PACKHORSE_CACHE", str(corpus / "cache"))
+    with pytest.raises(ph.StoreError, match="Can't write the store"):
+        ph.read(corpus)
+
+
+def test_the_output_of_unversioned_code_lasts_only_while_it_is_used(cache):
+    class Scaled:
+        def __init__(self, factor):
+            self.encode = lambda text: [len(text) * factor]
+
+    data = ph.from_dict({"text": ["ab"]})
+    first, second = data.tokenize(Scaled(1)), data.tokenize(Scaled(2))
+    assert (ids_in(first), ids_in(second)) == ([[2]], [[4]])
+    assert not any(caches.remove(entry.name) for entry in caches.entries())
+    del first, second
+    gc.collect()
+    assert not list(cache.iterdir())
+
+
+def test_data_in_use_outlives_its_entry(corpus):
+    docs = ph.read(corpus).tokenize("bytes")
+    assert all([caches.remove(entry.name) for entry in caches.entries()])  # noqa: C419
+    assert ids_in(docs)[999] == [*b"999", 256]
+
+
+def test_progress_is_shown_only_for_long_work(corpus, tiny_parts, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 1000)
+    ph.read(corpus).tokenize("bytes")
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    ph.read(corpus).tokenize("bytes", eos=False)
+    assert f"packhorse: Tokenizing {corpus} (the options changed): 2" in capsys.readouterr().err

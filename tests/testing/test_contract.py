@@ -1,0 +1,81 @@
+import inspect
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from helpers import documents, numbers, write_jsonl
+
+import packhorse as ph
+from packhorse.collate import packs
+from packhorse.plan import deal
+from packhorse.sources.selected import Selected
+from packhorse.testing.suite import OPERATORS
+
+TEXTS = ["é" * (n * 7 % 11) + "x" * (n % 3) for n in range(1, 30)]
+ROWS = [{"text": text, "n": n, "meta": {"k": [n]}} for n, text in enumerate(TEXTS)]
+
+
+def text_file(folder):
+    (folder / "a.txt").write_text("\n".join(TEXTS), encoding="utf-8")
+    return ph.read(folder, rows="line")
+
+
+def parquet_file(folder):
+    pq.write_table(pa.Table.from_pylist(ROWS), folder / "a.parquet", row_group_size=7)
+    return ph.read(folder)
+
+
+SOURCES = {
+    "read text": text_file,
+    "read jsonl": lambda folder: ph.read(write_jsonl(folder / "a.jsonl", ROWS)),
+    "read parquet": parquet_file,
+    "read store": lambda folder: documents([5, 1, 9, 2] * 5).save(folder / "s"),
+    "from_tokens": lambda _: documents([3, 0, 17, 1, 1, 8, 2, 0, 30, 5, 5, 4]),
+    "from_dict": lambda _: ph.from_dict(
+        {
+            "x": np.arange(38.0).reshape(19, 2),
+            "y": [n / 7 for n in range(19)],
+            "z": [[1] * n for n in range(19)],
+        }
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_every_source_keeps_every_guarantee(tmp_path, name):
+    ph.testing.check_source(SOURCES[name](tmp_path), examples=60 if name == "from_tokens" else 25)
+
+
+def test_every_operator_and_source_is_in_the_suite():
+    methods = {name for name, value in vars(ph.Dataset).items() if inspect.isfunction(value)}
+    assert {name for name in methods if not name.startswith("_")} == set(OPERATORS)
+    makers = [name for name in ph.__all__ if inspect.isfunction(getattr(ph, name))]
+    makers = [name for name in makers if getattr(ph, name).__annotations__["return"] is ph.Dataset]
+    assert set(makers) == {name.split()[0] for name in SOURCES}
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault"),
+    [
+        (deal, "level", lambda real: lambda sizes, group: sizes + [0] * (-len(sizes) % group)),
+        (
+            deal.Stretch,
+            "cursor",
+            lambda real: lambda self, n: real(self, n if n == len(self) else n - n % 2),
+        ),
+        (packs.Packs, "targets", lambda real: packs.Packs.tokens),
+        (Selected, "beneath", lambda real: lambda self, rows: real(self, rows)[::-1].copy()),
+    ],
+    ids=["needless fillers", "a resume that repeats", "wrong step_targets", "wrong rows"],
+)
+def test_the_suite_finds_a_planted_fault(monkeypatch, owner, name, fault):
+    monkeypatch.setattr(owner, name, fault(getattr(owner, name)))
+    with pytest.raises(ph.ContractError):
+        ph.testing.check_source(documents([3, 9, 1, 4, 4, 2, 7]), examples=60, shrink=False)
+
+
+def test_user_code_with_a_state_of_its_own_is_found():
+    calls = iter(range(10**6))
+    with pytest.raises(AssertionError, match="Same batches"):
+        ph.testing.check_pipeline(numbers(6).batch(2, collate=lambda rows: {"n": next(calls)}))
