@@ -22,7 +22,7 @@ def test_pretraining_resumes_to_the_same_losses():
     assert "has the same losses" in out
 
 
-@pytest.mark.parametrize("page", filter(blocks_in, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(blocks_in, PAGES)), ids=lambda page: page.name)
 def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
     """A page's blocks share their names, and may use `model` and the files in `corpus/`."""
     if "openai-community/gpt2" in "".join(blocks_in(page)):
