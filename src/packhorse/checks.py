@@ -1,7 +1,9 @@
 """Checks of arguments, worded the same way everywhere."""
 
 import operator
+import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -51,6 +53,13 @@ def has_column(name: object, names: Iterable[str], remedy: str = "") -> None:
         raise DataError(
             f"There is no column {show(name)}. The columns are: {listing(names)}. {remedy}".strip()
         )
+
+
+def folder(name: str, value: Any) -> Path:
+    """Return the path of a folder that is to be written."""
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise PipelineError(f"{name} must be the path of a folder, found {show(value)}.")
+    return Path(value).expanduser()
 
 
 def names(name: str, value: Any) -> list[str]:

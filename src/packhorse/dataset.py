@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Literal
 
 from packhorse import checks
@@ -130,7 +129,7 @@ class Dataset(View):
 
         self._check_place("tokenize(tokenizer)")
         encoder = resolve(tokenizer, None if version is None else str(version))
-        folder = None if out is None else Path(out).expanduser()
+        folder = None if out is None else checks.folder("out", out)
         return self._with(
             source=tokenize(self._pipeline.source, encoder, column, eos, folder, overwrite)
         )
@@ -143,7 +142,7 @@ class Dataset(View):
         from packhorse.sources.stored import save
 
         self._check_place("save(path)")
-        return Dataset(Pipeline(save(self._as_shown(), Path(path).expanduser(), overwrite)))
+        return Dataset(Pipeline(save(self._as_shown(), checks.folder("path", path), overwrite)))
 
     def shuffle(self, seed: int = 0) -> "Dataset":
         """Every row once an epoch, in an order that depends only on the seed and the epoch."""

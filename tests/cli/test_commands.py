@@ -55,7 +55,7 @@ def test_load_on_the_real_corpus_in_a_process_of_its_own():
 
 
 def test_prepare_makes_a_store_that_read_and_load_open(command, corpus, tmp_path):
-    prepare = ("prepare", corpus, "--tokenizer", "bytes", "--out", tmp_path / "s")
+    prepare = ("prepare", corpus.parent, "--tokenizer", "bytes", "--out", tmp_path / "s")
     assert command(*prepare)[0] == command(*prepare)[0] == 0
     assert ids_in(ph.read(tmp_path / "s")) == [[97, 98, 99, 256]] * 5
     assert "--overwrite" in command(*prepare, "--eos", "none")[2]

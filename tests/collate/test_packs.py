@@ -82,8 +82,9 @@ def test_labels_or_padding_that_packing_would_lose_are_refused():
     with pytest.raises(ph.DataError, match=r'remove_columns\("labels"\)'):
         labelled.pack(6)
     assert ids_in(labelled.remove_columns("labels").pack(6)) == [[1] * 6]
-    with pytest.raises(ph.DataError, match="the padding would be learned"):
-        ph.from_dict({"input_ids": ids, "attention_mask": [[1, 1, 1], [1, 1, 0]]}).windows(2)
+    masks = [[1, 1], [1, 0]] + [[1, 1]] * 2000
+    with pytest.raises(ph.DataError, match="Row 1: .*the padding would be learned"):
+        ph.from_dict({"input_ids": [[1, 2]] * 2002, "attention_mask": masks}).windows(2)
 
 
 def test_the_masks_agree_with_each_other():

@@ -86,7 +86,7 @@ def test_facts_survive_moving_and_pickling_and_a_batch_can_be_rebuilt():
     batch = ph.Loader(documents([2, 2]).pack(2).batch(1), epoch=3)[1]
     moved = batch.to("meta")
     assert (moved["labels"].device.type, batch["labels"].device.type) == ("meta", "cpu")
-    for other in (moved, pickle.loads(pickle.dumps(batch))):
+    for other in (moved, batch.copy(), batch | {"more": 1}, pickle.loads(pickle.dumps(batch))):
         assert (other.epoch, other.step, other.step_targets, other.lengths.tolist()) == (
             3,
             1,

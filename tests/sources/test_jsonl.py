@@ -89,6 +89,13 @@ def test_token_ids_in_a_file_can_be_packed(tmp_path):
     assert loader(data.pack(3).batch(1))[0]["input_ids"].tolist() == [[1, 70_000, 3]]
 
 
+@pytest.mark.parametrize("ids", [[1, -100], [1, None], [1.5], "text"])
+def test_bad_token_ids_in_a_file_are_named(tmp_path, ids):
+    data = ph.read(write_jsonl(tmp_path / "a.jsonl", [{"input_ids": [1]}, {"input_ids": ids}]))
+    with pytest.raises(ph.DataError, match='line 2, column "input_ids": expected a list of whole'):
+        data.pack(4)
+
+
 def test_real_chats_equal_what_json_reads():
     path = real("chat/messages/tool_calls.jsonl")
     assert list(ph.read(path)) == [json.loads(line) for line in path.read_text().splitlines()]

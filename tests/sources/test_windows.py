@@ -47,6 +47,16 @@ def test_labels_are_not_shifted():
     assert batch.step_targets == 4
 
 
+@given(st.integers(5, 30), st.integers(1, 6), st.sampled_from(["drop", "pad"]))
+def test_with_labels_every_token_is_given_or_counted(tokens, stride, tail):
+    batches = loader(
+        documents([tokens]).windows(4, stride=stride, tail=tail, labels=True).batch(99)
+    )
+    (batch,) = batches
+    given_out = set(batch["labels"].ravel()) - {-100}
+    assert len(given_out) + batches.stats().dropped_tokens == tokens
+
+
 def test_shuffle_on_either_side_shuffles_the_windows():
     docs = documents([30, 30, 30])
     before, after = docs.shuffle(seed=1).windows(4), docs.windows(4).shuffle(seed=1)

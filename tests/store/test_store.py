@@ -83,7 +83,7 @@ def test_save_replaces_nothing_without_being_told(tmp_path):
     folder = tmp_path / "s"
     documents([1]).save(folder)
     written = (folder / "manifest.json").stat().st_mtime_ns
-    documents([1]).save(folder)
+    documents([1]).save(folder).save(folder)
     assert (folder / "manifest.json").stat().st_mtime_ns == written
     with pytest.raises(ph.StoreError, match="overwrite=True"):
         documents([2]).save(folder)

@@ -94,6 +94,12 @@ def test_a_file_a_folder_and_objects_all_give_the_same_ids(tmp_path):
     assert tokenized(TEXTS, plain) == [[*ids, 2] for ids in expected]
 
 
+def test_a_unigram_object_breaks_ties_as_it_does_by_itself():
+    theirs = transformers.AutoTokenizer.from_pretrained(hub("google-t5/t5-small"))
+    texts = ["-" * n for n in range(1, 30)] + TEXTS
+    assert tokenized(texts, theirs) == theirs(texts)["input_ids"]
+
+
 def test_the_end_token_can_be_chosen():
     tokenizer = trained(specials=["<s>", "</s>", END])
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
@@ -102,6 +108,7 @@ def test_the_end_token_can_be_chosen():
         tokenized(["a"], tokenizer)
     for eos, ending in (("</s>", [1]), (70_000, [70_000]), (0, [0]), (False, []), (None, [])):
         assert tokenized(["a"], tokenizer, eos=eos) == [ids + ending]
+    assert tokenized(["a"], "bytes", eos="\n") == [[97, 10]]
     with pytest.raises(ph.TokenizerError, match="must be one token"):
         tokenized(["a"], tokenizer, eos="no such token")
 

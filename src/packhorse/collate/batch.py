@@ -1,5 +1,6 @@
 """The batch that the caller gets: its values, and the facts about it as attributes."""
 
+import copy
 import sys
 from collections.abc import Callable
 from typing import Any, Self
@@ -35,9 +36,9 @@ class Facts:
         """The number of labels in the whole optimiser step: all ranks, and all accumulated batches."""
         if self._step_targets is None:
             raise PipelineError(
-                "The plan does not know how many labels these batches have. It does for .pack(), "
-                ".windows() and .batch(labels=...), without collate= or a map. Count them in the "
-                "training loop."
+                "The plan does not know how many labels these batches have. It does for packs, and "
+                "for windows and .batch(labels=True) unless your own code makes the rows. Count "
+                "them in the training loop."
             )
         return self._step_targets
 
@@ -59,6 +60,14 @@ class Facts:
 
 class Batch(Facts, dict[str, Any]):
     """A dict that can go straight into a model. It belongs to the caller, to keep or to change."""
+
+    def copy(self) -> Self:
+        return copy.copy(self)
+
+    def __or__(self, other: dict[str, Any]) -> Self:  # type: ignore[override]
+        merged = self.copy()
+        merged.update(other)
+        return merged
 
 
 class TupleBatch(Facts, tuple[Any, ...]):

@@ -18,8 +18,9 @@ class Windowed(Collator):
 
     def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
         cells = len(plan) * self.shape.length
-        tokens = int(source.lengths(plan.rows).sum()) if self.shape.pad else cells
-        return Collated(source.read(plan.rows, None, visit), None, tokens, cells)
+        lengths = source.lengths(plan.rows) if self.shape.pad else None
+        tokens = cells if lengths is None else int(lengths.sum())
+        return Collated(source.read(plan.rows, None, visit), lengths, tokens, cells)
 
     def filler(self, source: Source, visit: Visit) -> Collated:
         return Collated(padding_row(source, self.shape.length, self.shape.second))

@@ -17,20 +17,24 @@ def window_count(tokens: int, length: int, stride: int | None = None) -> int:
     tokens = checks.whole("tokens", tokens, least=0)
     length = checks.whole("length", length)
     stride = length if stride is None else checks.whole("stride", stride)
-    return int(counts(np.array([tokens]), length, stride, pad=False)[0])
+    return int(counts(np.array([tokens]), length, stride)[0])
 
 
-def counts(tokens: Ints, length: int, stride: int, pad: bool) -> Ints:
-    """The number of windows in each run. ``pad`` adds one where it would hold a new target."""
+def counts(tokens: Ints, length: int, stride: int, pad_span: int | None = None) -> Ints:
+    """The number of windows in each run.
+
+    With ``pad_span``, the number of tokens that a window uses, there is one more wherever it would
+    hold a new token and a label.
+    """
     complete = np.maximum(0, 1 + (tokens - (length + 1)) // stride)
-    if not pad:
+    if pad_span is None:
         return complete
-    reached = np.where(complete > 0, (complete - 1) * stride + length + 1, 0)
+    reached = np.where(complete > 0, (complete - 1) * stride + pad_span, 0)
     padded: Ints = complete + ((reached < tokens) & (complete * stride + 1 < tokens))
     return padded
 
 
-def covered(tokens: Ints, windows: Ints, length: int, stride: int) -> Ints:
-    """How many tokens of each run are in one of its windows, as input or as target."""
-    last = np.minimum(length + 1, tokens - (windows - 1) * stride)
-    return np.where(windows > 0, (windows - 1) * min(stride, length + 1) + last, 0)
+def covered(tokens: Ints, windows: Ints, span: int, stride: int) -> Ints:
+    """How many tokens of each run are in one of its windows, each of which uses ``span``."""
+    last = np.minimum(span, tokens - (windows - 1) * stride)
+    return np.where(windows > 0, (windows - 1) * min(stride, span) + last, 0)

@@ -42,6 +42,11 @@ class Source(ABC):
         """What a loader state knows the data by. It does not change when the data is moved."""
 
     @property
+    def user_code(self) -> bool:
+        """Whether reading runs code of the user's."""
+        return False
+
+    @property
     def identity(self) -> str | None:
         """A cache key that changes whenever a row does, or None if there can be none."""
         return None
@@ -195,6 +200,10 @@ class Operator(Source):
     @property
     def fingerprint(self) -> str:
         return self.inner.fingerprint
+
+    @property
+    def user_code(self) -> bool:
+        return self.inner.user_code
 
     @property
     def about(self) -> "About":

@@ -6,11 +6,13 @@ import re
 import stat
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from packhorse.errors import DataError, warn
 from packhorse.messages import count, listing, printable, show
+from packhorse.store.manifest import NAME as MANIFEST
+from packhorse.store.manifest import is_store
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
 
@@ -123,6 +125,8 @@ def _walk(folder: str, above: set[str]) -> list[str]:
             entries = [entry for entry in scan if not _SYSTEM.fullmatch(entry.name)]
     except OSError as error:
         raise unreadable(folder, error) from None
+    if above and any(entry.name == MANIFEST for entry in entries) and is_store(Path(folder)):
+        return []  # Made from this data, most likely, and no part of it.
     return [
         name
         for entry in entries

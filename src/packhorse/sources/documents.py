@@ -1,17 +1,22 @@
 """Whether a source's rows can be cut into windows or packed, checked before the first step."""
 
+from collections.abc import Iterator
+from itertools import islice
+
 import numpy as np
 
-from packhorse.columns import Visit, values_of
+from packhorse.arrays import TOKENS, Ints, Ragged
+from packhorse.columns import Column, Loose, Visit, values_of
 from packhorse.errors import DataError
+from packhorse.messages import show
 from packhorse.sources.base import Source
 
-_LOOKED_AT = 64
+_STRETCHES, _STRETCH, _STRETCH_BYTES = 64, 1024, 4 << 20
 
 
 def check_documents(source: Source, limit: int | None = None) -> None:
     """Refuse rows that have no token ids, that say more than their ids, or that exceed ``limit``."""
-    source.lengths(np.empty(0, np.int64))
+    _check_ids(source)
     _check_ids_are_all(source)
     if limit is None:
         return
@@ -24,25 +29,60 @@ def check_documents(source: Source, limit: int | None = None) -> None:
             )
 
 
+def _looked_at(source: Source, name: str) -> Iterator[tuple[Ints, Column]]:
+    """A column of all rows, or of evenly spaced stretches if they are many or costly."""
+    size, number = (1, 4) if source.user_code else (_STRETCH, _STRETCHES)
+    for start in range(0, len(source), max(size, -(-len(source) // number))):
+        rows = np.arange(start, min(start + size, len(source)))
+        rows = rows[np.cumsum(source.sizes(rows)) <= _STRETCH_BYTES]
+        yield rows, source.read(rows, [name], Visit(0, 0, rows))[name]
+
+
+def _first_below(name: str, column: Column, least: int) -> int | None:
+    """The first row whose list has anything but whole numbers from ``least`` on."""
+    numbers = column.numbers if isinstance(column, Loose) else column
+    values = numbers.values if isinstance(numbers, Ragged) else numbers
+    if isinstance(values, np.ndarray) and values.dtype.kind in "biu" and (values >= least).all():
+        return None
+    for row, value in enumerate(values_of(name, column)):
+        items = value.tolist() if hasattr(value, "tolist") else value
+        if not isinstance(items, list | tuple | None):
+            return row
+        if not all(isinstance(item, int) and item >= least for item in items or ()):
+            return row
+    return None
+
+
+def _check_ids(source: Source) -> None:
+    stored = not source.user_code and TOKENS in source.column_names
+    # Ids that are held as unsigned numbers need no look.
+    if stored and not (source.has_lengths and _is_unsigned(source)):
+        for rows, column in _looked_at(source, TOKENS):
+            if (bad := _first_below(TOKENS, column, 0)) is not None:
+                raise DataError(
+                    f'{source.place(int(rows[bad]))}, column "{TOKENS}": expected a list of whole '
+                    f"numbers, none negative, found {show(values_of(TOKENS, column)[bad])}."
+                )
+    source.lengths(np.empty(0, np.int64))
+
+
+def _is_unsigned(source: Source) -> bool:
+    none = np.empty(0, np.int64)
+    return source.locate(none, Visit(0, 0, none))[0].values.dtype.kind == "u"
+
+
 def _check_ids_are_all(source: Source) -> None:
     """Only the ids are used, so padding among them, or labels beside them, would be lost."""
-    names = [name for name in ("attention_mask", "labels") if name in source.column_names]
-    if not names:
-        return
-    rows = np.unique(
-        np.linspace(0, len(source), min(len(source), _LOOKED_AT), False, dtype=np.int64)
-    )
-    for name, column in source.read(rows, names, Visit(0, 0, rows)).items():
-        for row, value in zip(rows.tolist(), values_of(name, column), strict=True):
-            if not isinstance(value, list | np.ndarray):
-                continue
-            if name == "labels":
-                raise DataError(
-                    'Windows and packs learn every token, and would ignore the column "labels". Use '
-                    '.batch() to keep it, or .remove_columns("labels") to do without.'
-                )
-            if not np.all(value):
-                raise DataError(
-                    f'{source.place(row)}: its "attention_mask" has zeros, so the token ids are '
-                    "padded, and the padding would be learned. Tokenize without padding."
-                )
+    names = source.column_names
+    for _, column in islice(_looked_at(source, "labels"), "labels" in names):
+        if any(np.ndim(value) for value in values_of("labels", column)[:_STRETCHES]):
+            raise DataError(
+                'Windows and packs learn every token, and would ignore the column "labels". Use '
+                '.batch() to keep it, or .remove_columns("labels") to do without.'
+            )
+    for rows, column in _looked_at(source, "attention_mask") if "attention_mask" in names else ():
+        if (bad := _first_below("attention_mask", column, 1)) is not None:
+            raise DataError(
+                f'{source.place(int(rows[bad]))}: its "attention_mask" is not all ones, so the token '
+                "ids are padded, and the padding would be learned. Tokenize without padding."
+            )

@@ -160,7 +160,7 @@ def _as_numpy(name: str, values: Any) -> Array:
 
 def from_ids(ids: Any, offsets: Any, pad_id: int) -> Memory:
     """A source of one document, a list of documents, or flat ids and their offsets."""
-    if isinstance(ids, str | bytes | Mapping) or not _has_length(ids):
+    if isinstance(ids, str | bytes | Mapping | set) or not _has_length(ids):
         raise DataError(
             f"from_tokens takes token ids, found {show(ids)}. For text, use "
             'ph.from_dict({"text": [...]}).tokenize(tokenizer).'

@@ -1,5 +1,6 @@
 """A store as a source, and a source into a store."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ import pyarrow as pa
 
 from packhorse.arrays import Ints
 from packhorse.columns import Vocabulary
+from packhorse.errors import StoreError
 from packhorse.hashing import digest
 from packhorse.messages import printable
 from packhorse.sources.base import Source
@@ -115,4 +117,7 @@ def copy_of(source: Source, verb: str) -> Build:
 
 def save(source: Source, folder: Path, overwrite: bool) -> Stored:
     """Write a source's rows to a folder, unless just those are there already."""
+    with contextlib.suppress(StoreError):
+        if mf.is_store(folder) and (there := Stored(Store(folder))).identity == source.identity:
+            return there
     return Stored(build_at(folder, copy_of(source, "Saving"), overwrite=overwrite))

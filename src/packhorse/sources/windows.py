@@ -53,9 +53,10 @@ class Windows(Source):
         self._first, self._end = int(self._ends[0]), self._ends[-1:].copy()
 
         tokens = np.diff(self._ends if shape.within_documents else self._ends[[0, -1]])
-        counts = arithmetic.counts(tokens, shape.length, shape.stride, shape.pad)
+        span = shape.length + (not shape.labels)
+        counts = arithmetic.counts(tokens, shape.length, shape.stride, span if shape.pad else None)
         self._before = offsets_of(counts)
-        covered = arithmetic.covered(tokens, counts, shape.length, shape.stride)
+        covered = arithmetic.covered(tokens, counts, span, shape.stride)
         self._uncovered = int(tokens.sum() - covered.sum())
         if not len(self):
             longest = count(int(tokens.max(initial=0)), "token")

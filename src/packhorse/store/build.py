@@ -69,8 +69,9 @@ def _finished(folder: Path, build: Build, overwrite: bool) -> Store | None:
             return store
     if not overwrite:
         raise StoreError(
-            f"{printable(folder)} holds a store that was made from something else. Choose another "
-            "folder, or replace it with overwrite=True (--overwrite on the command line)."
+            f"{printable(folder)} holds a store of other data, or of files that have changed "
+            "since. Choose another folder, or replace it with overwrite=True (--overwrite on the "
+            "command line)."
         )
     names = [name for name in os.listdir(folder) if not name.startswith(".")]
     if others := [name for name in names if name != mf.NAME and not mf.is_piece(name)]:

@@ -27,7 +27,7 @@ def windows(
                     "labels" if labels else "targets": second + [IGNORE] * (length - len(second)),
                 }
             )
-            reached, start = start + length + 1, start + stride
+            reached, start = start + length + (not labels), start + stride
     return found
 
 

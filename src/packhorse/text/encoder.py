@@ -118,7 +118,13 @@ class Foreign(Encoder):
         return concatenated(map(self._encode_slice, in_slices(texts, 1 << 20)))
 
     def _encode_slice(self, texts: pa.Array) -> Ragged:
-        documents = [self._encode(text) if text else () for text in texts.to_pylist()]
+        documents = []
+        for text in texts.to_pylist():
+            try:
+                documents.append(self._encode(text) if text else ())
+            except Exception as error:
+                error.add_note(f"In {self.name}.encode, of the text {show(text)}.")
+                raise
         try:
             lists = [getattr(ids, "ids", ids) for ids in documents]
             offsets = offsets_of(np.fromiter(map(len, lists), np.int64))

@@ -44,7 +44,7 @@ def resolve(tokenizer: Any, version: str | None = None) -> Encoder:
             return Foreign(tokenizer, version)
         eos, pad = (getattr(tokenizer, role, None) for role in ("eos_token", "pad_token"))
         name = str(getattr(tokenizer, "name_or_path", "") or type(tokenizer).__name__)
-        return Standard(name, text, Roles(eos and str(eos), pad and str(pad)))
+        return Standard(name, text, Roles(eos and str(eos), pad and str(pad)), live=True)
     if not isinstance(tokenizer, type) and callable(getattr(tokenizer, "encode", None)):
         return Foreign(tokenizer, version)
     raise TokenizerError(

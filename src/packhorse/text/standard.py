@@ -32,21 +32,30 @@ class Roles:
 
 
 class Engine:
-    """The loaded form of one tokenizer file. ``also_special`` are special though not so marked."""
+    """The loaded form of one tokenizer file. ``also_special`` are special though not so marked.
 
-    def __init__(self, text: bytes, also_special: tuple[str, ...]) -> None:
+    ``live`` says that the text was written from an object. ``tokenizers`` may read a score back one
+    bit off, which changes how a Unigram model breaks ties, so the scores are then set again.
+    """
+
+    def __init__(self, text: bytes, also_special: tuple[str, ...], live: bool) -> None:
         spec = msgspec.json.decode(text)
         added = spec.get("added_tokens") or []
         chosen = [t for t in added if t.get("special") or t["content"] in also_special]
         self.specials: dict[int, str] = {token["id"]: token["content"] for token in chosen}
         self.added = [token["content"] for token in added if token["id"] not in self.specials]
-        self.identity = digest(digest_bytes(text), sorted(self.specials))
+        model = spec["model"]
+        rescored = live and model.get("type") == "Unigram"
+        self.identity = digest(digest_bytes(text), sorted(self.specials), rescored)
         make_plain(spec, self.specials, self.identity)
         self._spec = msgspec.json.encode(spec)
         self.tokenizer = tokenizers.Tokenizer.from_buffer(self._spec)
+        if rescored:
+            pieces, fallback = list(map(tuple, model["vocab"])), model.get("byte_fallback", False)
+            self.tokenizer.model = tokenizers.models.Unigram(pieces, model["unk_id"], fallback)
         self._lock = threading.Lock()
 
-        vocabulary = spec["model"]["vocab"]
+        vocabulary = model["vocab"]
         largest = len(vocabulary) - 1 if isinstance(vocabulary, list) else max(vocabulary.values())
         self.size: int = 1 + max([largest, *(token["id"] for token in added)])
 
@@ -71,9 +80,9 @@ _engine = lru_cache(maxsize=2)(Engine)
 class Standard(Encoder):
     """A ``tokenizer.json`` and what its neighbours say about it."""
 
-    def __init__(self, name: str, text: bytes, roles: Roles) -> None:
+    def __init__(self, name: str, text: bytes, roles: Roles, *, live: bool = False) -> None:
         try:
-            self.engine = _engine(text.removeprefix(b"\xef\xbb\xbf"), (roles.eos or "",))
+            self.engine = _engine(text.removeprefix(b"\xef\xbb\xbf"), (roles.eos or "",), live)
         except Exception as error:  # tokenizers raises nothing narrower.
             raise TokenizerError(
                 f"{show(name)} is not a tokenizer in the tokenizer.json format "

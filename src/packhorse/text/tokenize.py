@@ -66,6 +66,9 @@ def _ending(encoder: Encoder, eos: object) -> tuple[tuple[int, ...], int | None]
     elif isinstance(eos, str):
         end_id = encoder.token_id(eos)
         if end_id is None:
+            ids = encoder.encode(pa.array([eos], pa.large_string())).values
+            end_id = int(ids[0]) if len(ids) == 1 else None
+        if end_id is None:
             raise TokenizerError(
                 f"eos must be one token of {show(encoder.name)}, found {show(eos)}. "
                 "Pass the token's id instead."
@@ -87,7 +90,9 @@ class _Job:
         for part in self.source.parts(position):
             names = [name for name in part.table.column_names if name not in ORIGIN]
             if not position:
-                checks.has_column(self.column, names, "Name the one with the text, with column=.")
+                remedy = "Name the one with the text, with column=."
+                done = "The data is tokenized already."
+                checks.has_column(self.column, names, done if TOKENS in names else remedy)
             texts = self._texts(part.table, position)
             counts = Counter(null_documents=texts.null_count)
             if texts.null_count:
