@@ -6,13 +6,24 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-BENCHMARKS = ("raw_text", "packed", "windows", "prepare_memory")
+BENCHMARKS = (
+    "raw_text",
+    "packed",
+    "windows",
+    "prepare_memory",
+    "light",
+    "heavy",
+    "sleepy",
+    "images",
+    "paths_memory",
+)
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("names", nargs="*", help=f"any of: {', '.join(BENCHMARKS)} (default: all)")
     parser.add_argument("--texts", type=Path, help="a folder of texts (default: Python's modules)")
+    parser.add_argument("--images", type=Path, help="a folder of JPEG photos (default: made up)")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):

@@ -15,6 +15,7 @@ class Contender:
     run: Callable[[], float]
     setting: str = ""
     prepare: Callable[[], object] = lambda: None
+    chosen: bool = False
     rates: list[float] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
 
@@ -44,7 +45,7 @@ def race(title, unit, contenders, rounds):
             if len(settings) > 1 and (index == 0 or contender.rates[0] > 0.7 * fastest):
                 contender.measure()
         best[name] = max(settings, key=lambda contender: max(contender.rates))
-        best[name].rates, best[name].seconds = [], []
+        best[name].chosen, best[name].rates, best[name].seconds = True, [], []
     for _ in range(rounds):
         for contender in best.values():
             contender.measure()
@@ -71,3 +72,16 @@ def bar(what, value, *, least=None, most=None, form="{:.2f}×"):
 
 def count_batches(batches):
     return sum(1 for _ in batches)
+
+
+def count_rows(loader, epochs):
+    """Run a loader of (inputs, labels) batches for some epochs, close it, and count its rows."""
+    rows = sum(len(labels) for _ in range(epochs) for _, labels in loader)
+    getattr(loader, "close", lambda: None)()
+    return rows
+
+
+def private_bytes(process):
+    """Resident memory that no file backs."""
+    memory = process.memory_info()
+    return memory.rss - memory.shared

@@ -8,13 +8,7 @@ import time
 import numpy as np
 import psutil
 
-from benchmarks.harness import bar
-
-
-def private_bytes(process):
-    """Resident memory that no file backs."""
-    memory = process.memory_info()
-    return memory.rss - memory.shared
+from benchmarks.harness import bar, private_bytes
 
 
 def write_corpus(path, texts, size):

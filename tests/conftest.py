@@ -1,4 +1,9 @@
+import gc
+import tempfile
+import threading
+
 import pytest
+from helpers import eventually, workers_of
 
 from packhorse.sources import decode, files
 from packhorse.store import parts
@@ -10,3 +15,17 @@ def tiny_parts(monkeypatch):
     monkeypatch.setattr(decode, "BLOCK_BYTES", 61)
     monkeypatch.setattr(parts, "PART_BYTES", 9000)
     monkeypatch.setattr(files, "_SMALL_BYTES", 0)
+
+
+@pytest.fixture(params=["native", "portable"])
+def route(request, monkeypatch, tmp_path_factory):
+    """Each way of running worker processes. Afterwards nothing of them may be left."""
+    monkeypatch.setenv("PACKHORSE_PORTABLE_WORKERS", str(int(request.param == "portable")))
+    folder = tmp_path_factory.mktemp("temporary")
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    yield request.param
+    gc.collect()
+    assert workers_of() == []
+    assert [thread for thread in threading.enumerate() if thread.name.endswith("-receive")] == []
+    eventually(lambda: not list(folder.glob("packhorse-*")))

@@ -1,11 +1,14 @@
+import contextlib
 import json
 import os
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import packhorse as ph
@@ -69,3 +72,32 @@ def output_of(command, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def workers_of(process=None):
+    """The living worker processes beneath a process, by default this one."""
+    found = []
+    for child in (process or psutil.Process()).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if "packhorse-worker" in child.cmdline():
+                found.append(child)
+    return found
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def same_batches(first, second):
+    first, second = list(first), list(second)
+    return len(first) == len(second) > 0 and all(map(ph.testing.same_batch, first, second))

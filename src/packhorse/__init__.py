@@ -14,6 +14,7 @@ from packhorse.errors import (
     StateError,
     StoreError,
     TokenizerError,
+    WorkerError,
 )
 
 if TYPE_CHECKING:
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
     from packhorse.collate.batch import Batch
     from packhorse.collate.packs import PackedBatch
     from packhorse.dataset import Dataset
-    from packhorse.inputs import from_dict, from_tokens, read
+    from packhorse.inputs import from_dataset, from_dict, from_tokens, read
+    from packhorse.integrations.dataloader import DataLoader as DataLoader
     from packhorse.plan.packers import pack_lengths
     from packhorse.plan.windows import window_count
     from packhorse.run.loader import Loader
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
+# DataLoader is not listed, as it needs torch and `import *` must not.
 __all__ = [
     "Batch",
     "ContractError",
@@ -45,6 +48,8 @@ __all__ = [
     "Stats",
     "StoreError",
     "TokenizerError",
+    "WorkerError",
+    "from_dataset",
     "from_dict",
     "from_tokens",
     "pack_lengths",
@@ -56,10 +61,12 @@ __all__ = [
 # A name is imported at its first use, so that a worker process loads only what it runs.
 _HOMES = {
     "Batch": "collate.batch",
+    "DataLoader": "integrations.dataloader",
     "Dataset": "dataset",
     "Loader": "run.loader",
     "PackedBatch": "collate.packs",
     "Stats": "run.stats",
+    "from_dataset": "inputs",
     "from_dict": "inputs",
     "from_tokens": "inputs",
     "pack_lengths": "plan.packers",
@@ -78,4 +85,4 @@ if not TYPE_CHECKING:
         return globals()[name]
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+        return sorted({*globals(), *__all__, *_HOMES})

@@ -47,6 +47,11 @@ def is_array(value: object) -> bool:
     return hasattr(value, "__array__") and hasattr(value, "shape") and hasattr(value, "dtype")
 
 
+def as_numpy(value: Any) -> Array:
+    """An array or a CPU tensor as a NumPy array, without a copy."""
+    return np.asarray(value.detach() if hasattr(value, "detach") else value)
+
+
 def read_only(array: Array) -> Array:
     """A plain view that can't be written to."""
     view = np.asarray(array).view()

@@ -1,6 +1,6 @@
 """Rows in flight: what a source gives a collator."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -27,6 +27,8 @@ class Gappy(list[Any]):
 
 Column: TypeAlias = Array | Ragged | Loose | list[Any]
 Columns: TypeAlias = dict[str, Column]
+Fetched: TypeAlias = Columns | list[Any]
+"""Rows as columns, or as a list of whatever the user's code has made."""
 
 
 @dataclass(frozen=True)
@@ -40,12 +42,34 @@ class Vocabulary:
 
 
 @dataclass(slots=True)
+class Trace:
+    """What the engine learns while one batch is made.
+
+    ``mark[0]`` is the draw that the user's code is at, or -1. In a worker process it is shared
+    memory, and so can be read when the worker has died. ``alone`` is False on a worker thread, which
+    must leave the global generators be.
+    """
+
+    mark: Any = field(default_factory=lambda: [-1])
+    alone: bool = True
+    times: dict[str, float] = field(default_factory=dict)
+
+    def leave(self, stage: str, seconds: float) -> None:
+        """A stage of the user's code has finished."""
+        self.mark[0] = -1
+        self.times[stage] = self.times.get(stage, 0.0) + seconds
+
+
+@dataclass(slots=True)
 class Visit:
     """Which visit of some rows this is: each row's position in the order of one epoch."""
 
     seed: int
     epoch: int
     draws: Ints
+    trace: Trace | None = None
+    resizable: bool = False
+    """Whether the reader can take another number of rows than it asked for."""
 
 
 def values_of(name: str, column: Column) -> list[Any]:
@@ -61,7 +85,20 @@ def values_of(name: str, column: Column) -> list[Any]:
     return numbers.tolist() if isinstance(column, Loose) else list(numbers)
 
 
-def rows_of(columns: Columns) -> list[dict[str, Any]]:
-    """One dict for each row."""
-    values = [values_of(name, column) for name, column in columns.items()]
-    return [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]
+def shown(name: str, column: Column) -> Array | list[Any]:
+    """A column as the user sees it: numbers of one shape as an array, and all else as a list."""
+    numbers = column.numbers if isinstance(column, Loose) else column
+    return numbers if isinstance(numbers, np.ndarray) else values_of(name, column)
+
+
+def count_of(fetched: Fetched) -> int:
+    """The number of rows."""
+    return len(fetched if isinstance(fetched, list) else next(iter(fetched.values()), ()))
+
+
+def rows_of(fetched: Fetched) -> list[Any]:
+    """The rows in a list. Columns make one dict for each."""
+    if isinstance(fetched, list):
+        return fetched
+    values = [values_of(name, column) for name, column in fetched.items()]
+    return [dict(zip(fetched, row, strict=True)) for row in zip(*values, strict=True)]

@@ -17,8 +17,12 @@ from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import OVERFLOWS, WINDOW, Packer
 from packhorse.plan.order import Shuffle
 from packhorse.plan.packers import METHODS
-from packhorse.sources.base import Source, no_tokens
+from packhorse.run import passes
+from packhorse.run.workers.runner import Workers
+from packhorse.sources.base import Call, Source, no_tokens
+from packhorse.sources.code import name_of, outline
 from packhorse.sources.documents import check_documents
+from packhorse.sources.mapped import Mapped
 from packhorse.sources.selected import Projected, Selected
 from packhorse.sources.windows import Windows, WindowShape
 from packhorse.view import View
@@ -37,6 +41,73 @@ class Dataset(View):
     >>> len(docs.shuffle(seed=0).pack(3).batch(2))
     1
     """
+
+    @property
+    def num_tokens(self) -> int:
+        """How many token ids the rows hold. Rows that your own code makes are made, to count them."""
+        source = self._pipeline.source
+        if (runs := source.runs()) is not None:
+            return int(runs.offsets[-1] - runs.offsets[0])
+        if source.user_code and not source.has_lengths:
+            return int(passes.measure(source).sum())
+        return sum(int(lengths.sum()) for _, lengths in source.scan_lengths())
+
+    def map(
+        self,
+        function: Callable[..., Any],
+        *,
+        batched: bool = False,
+        random: bool = False,
+        remove_columns: str | Iterable[str] | None = None,
+        version: str | int | None = None,
+    ) -> "Dataset":
+        """Run a function on each row whenever it is read. A dict that it returns updates the row.
+
+        With ``batched``, it takes and returns a dict of columns. With ``random``, it also takes a NumPy
+        generator that belongs to this visit of the row. What ``cache`` and ``tokenize`` make of its
+        output is kept between runs only under a ``version``.
+
+        >>> import packhorse as ph
+        >>> ph.from_dict({"x": [1, 2]}).map(lambda row: {"y": 10 * row["x"]})[1]
+        {'x': 2, 'y': 20}
+        """
+        self._check_place("map(function)", after_windows=True)
+        removed = () if remove_columns is None else checks.names("remove_columns", remove_columns)
+        key = None if version is None else f"{version}:{outline(function)}"
+        call = Call(
+            function, self._stage(function), bool(batched), bool(random), tuple(removed), key
+        )
+        return self._with(source=Mapped(self._pipeline.source, call))
+
+    def filter(
+        self, function: Callable[[Any], Any], *, batched: bool = False, workers: Workers = "auto"
+    ) -> "Dataset":
+        """The rows for which a function is true. It makes one pass now, and keeps an index.
+
+        With ``batched``, it takes a dict of columns and returns one bool a row.
+
+        >>> import packhorse as ph
+        >>> len(ph.from_dict({"x": range(10)}).filter(lambda row: row["x"] % 2))
+        5
+        """
+        self._check_place("filter(function)", after_windows=True)
+        source, call = self._pipeline.source, Call(function, self._stage(function), bool(batched))
+        return self._with(source=Selected(source, passes.kept_by(source, call, workers)))
+
+    def cache(self, *, workers: Workers = "auto") -> "Dataset":
+        """Run what is above once, in parallel where that is faster, and keep the rows in the cache."""
+        from packhorse.sources.stored import cache
+
+        self._check_place("cache()")
+        return self._with(source=cache(passes.evaluated(self._pipeline.source, "cache", workers)))
+
+    def _stage(self, function: object) -> str:
+        """A name for a function that no map above has."""
+        if not callable(function):
+            raise PipelineError(f"Expected a function, found {show(function)}.")
+        name = name_of(function)
+        uses = sum(name_of(call.function) == name for call in self._pipeline.source.calls)
+        return f"{name} ({uses + 1})" if uses else name
 
     def select(self, indices: Iterable[int]) -> "Dataset":
         """The rows with the given numbers, in that order. After a shuffle, of epoch 0."""
@@ -128,11 +199,10 @@ class Dataset(View):
         from packhorse.text.tokenize import tokenize
 
         self._check_place("tokenize(tokenizer)")
+        source = passes.evaluated(self._pipeline.source, "tokenize", "auto")
         encoder = resolve(tokenizer, None if version is None else str(version))
         folder = None if out is None else checks.folder("out", out)
-        return self._with(
-            source=tokenize(self._pipeline.source, encoder, column, eos, folder, overwrite)
-        )
+        return self._with(source=tokenize(source, encoder, column, eos, folder, overwrite))
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> "Dataset":
         """Write the rows, as iterating gives them, to a store that ``ph.read(path)`` opens.
@@ -142,7 +212,15 @@ class Dataset(View):
         from packhorse.sources.stored import save
 
         self._check_place("save(path)")
-        return Dataset(Pipeline(save(self._as_shown(), checks.folder("path", path), overwrite)))
+        return Dataset(
+            Pipeline(
+                save(
+                    passes.evaluated(self._as_shown(), "save", "auto"),
+                    checks.folder("path", path),
+                    overwrite,
+                )
+            )
+        )
 
     def shuffle(self, seed: int = 0) -> "Dataset":
         """Every row once an epoch, in an order that depends only on the seed and the epoch."""
@@ -160,6 +238,7 @@ class Dataset(View):
         tail: Literal["drop", "pad"] = "drop",
         labels: bool = False,
         within_documents: bool = False,
+        lengths: Iterable[int] | None = None,
     ) -> "Dataset":
         """Cut the documents, joined end to end, into rows of ``length`` tokens, ``stride`` apart.
 
@@ -176,7 +255,7 @@ class Dataset(View):
         checks.one_of("tail", tail, ("drop", "pad"))
         checks.one_of("labels", labels, (False, True))
         shape = WindowShape(length, stride, tail == "pad", bool(labels), bool(within_documents))
-        source, order = self._pipeline.source, self._pipeline.order
+        source, order = passes.planned(self._pipeline.source, lengths), self._pipeline.order
         check_documents(source)
         if isinstance(order, Shuffle):
             order = replace(order, prearranged=False)
@@ -190,11 +269,13 @@ class Dataset(View):
         overflow: Literal["split", "truncate", "drop", "error"] = "split",
         window: int = WINDOW,
         layout: Literal["rows", "flat"] = "rows",
+        lengths: Iterable[int] | None = None,
     ) -> "Dataset":
         """Fill rows of ``length`` tokens with documents that can't attend to each other.
 
         ``overflow`` says what becomes of a longer document. ``window`` documents are packed at a
         time. ``layout="flat"`` puts a batch's packs into a single row, with no padding.
+        Documents that your own code makes are measured first, unless you give their ``lengths``.
 
         >>> import packhorse as ph
         >>> ph.from_tokens([[1, 2], [3, 4, 5]]).pack(6)[0]["position_ids"]
@@ -206,9 +287,10 @@ class Dataset(View):
         checks.one_of("overflow", overflow, OVERFLOWS)
         checks.one_of("layout", layout, ("rows", "flat"))
         window = checks.whole("window", window)
-        source = self._pipeline.source
+        source = passes.planned(self._pipeline.source, lengths)
         check_documents(source, length if overflow == "error" else None)
         return self._with(
+            source=source,
             batcher=Packer(window=window, length=length, method=method, overflow=overflow),
             collator=SinglePack(length, layout == "flat", source.vocabulary.pad_id),
         )
@@ -288,7 +370,9 @@ class Dataset(View):
     def __repr__(self) -> str:
         pipeline = self._pipeline
         facts = [count(len(pipeline.source), "row" if pipeline.windows is None else "window")]
-        facts.append(f"columns {listing(pipeline.source.column_names)}")
+        if not pipeline.source.user_code:  # Its columns are known only by running it.
+            facts.append(f"columns {listing(pipeline.source.column_names)}")
+        facts += [f"mapped by {call.stage}" for call in pipeline.source.calls]
         if pipeline.order.shuffled:
             facts.append(f"shuffled with seed {pipeline.order.seed}")
         if isinstance(pipeline.batcher, Packer):

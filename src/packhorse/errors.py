@@ -39,6 +39,10 @@ class MissingExtraError(PackhorseError, ImportError):
     """An optional dependency is not installed."""
 
 
+class WorkerError(PackhorseError):
+    """Workers can't be started, keep dying, or are stuck."""
+
+
 class ContractError(PackhorseError, AssertionError):
     """A check in ``packhorse.testing`` has failed."""
 

@@ -57,6 +57,22 @@ def from_dict(columns: Any) -> Dataset:
     return Dataset(Pipeline(from_columns(columns)))
 
 
+def from_dataset(dataset: Any, *, fingerprint: str | int | None = None) -> Dataset:
+    """A dataset of anything with ``__len__`` and ``__getitem__``, such as a torch Dataset.
+
+    Rows may be dicts, tuples, dataclasses or arrays. ``fingerprint`` names this version of the data:
+    a state of another is refused, and what is cached from it is kept between runs.
+
+    >>> from_dataset([(1, "a"), (2, "b")])[1]
+    (2, 'b')
+    """
+    from packhorse.sources.user import UserRows
+
+    if isinstance(dataset, Dataset):
+        return dataset
+    return Dataset(Pipeline(UserRows(dataset, None if fingerprint is None else str(fingerprint))))
+
+
 def from_tokens(ids: Any, offsets: Any = None, *, pad_id: int = 0) -> Dataset:
     """A dataset of token ids: one document, a list of documents, or flat ids and ``offsets``.
 

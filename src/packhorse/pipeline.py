@@ -1,20 +1,25 @@
 """A pipeline: rows, order, shape, batches. It says what the batches are, not how they arrive."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 import numpy as np
 
 from packhorse.collate.base import Collated, Collator
-from packhorse.collate.rows import Custom, only_row
-from packhorse.columns import Visit
+from packhorse.collate.rows import SingleRow
+from packhorse.columns import Trace, Visit
 from packhorse.plan.batchers import Batcher, Packer
 from packhorse.plan.epoch import Epoch
+from packhorse.plan.keys import derive
 from packhorse.plan.order import Order
 from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source
+from packhorse.sources.randomness import seeded
 from packhorse.sources.windows import WindowShape
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,7 @@ class Pipeline:
     order: Order = Order()  # noqa: RUF009
     windows: WindowShape | None = None
     batcher: Batcher = Batcher()  # noqa: RUF009
-    collator: Collator = Custom(only_row)  # noqa: RUF009
+    collator: Collator = SingleRow()  # noqa: RUF009
     size: int | None = None
     drop_last: bool = False
 
@@ -43,13 +48,30 @@ class Pipeline:
         """Epoch 0, which is what a dataset shows when it is looked at without a Loader."""
         return self.epoch(0)
 
-    def make(self, plan: Plan, epoch: int) -> Collated:
-        """The batch that a plan describes. An empty plan makes a filler."""
+    @cached_property
+    def user_code(self) -> bool:
+        """Whether making a batch runs code of the user's."""
+        return self.source.user_code or self.collator.user_code
+
+    def make(self, plan: Plan, epoch: int, trace: Trace | None = None, model: int = 0) -> Collated:
+        """The batch that a plan describes. An empty plan makes a filler like row ``model``."""
+        seed = self.order.seed
         if len(plan.rows):
-            return self.collator(self.source, plan, Visit(self.order.seed, epoch, plan.draws))
-        return self.collator.filler(
-            self.source, Visit(self.order.seed, epoch, np.zeros(1, np.int64))
-        )
+            visit = Visit(seed, epoch, plan.draws, trace)
+            if not self.user_code:
+                return self.collator(self.source, plan, visit)
+            work = partial(self.collator, self.source, plan, visit)
+        else:
+            visit = Visit(seed, epoch, np.array([model]), trace)
+            work = partial(self.collator.filler, self.source, visit)
+        return self.repeatably(work, visit)
+
+    def repeatably(self, work: Callable[[], T], visit: Visit) -> T:
+        """Do the work of one visit with the global generators seeded by it, if it may use them."""
+        if not self.user_code or (visit.trace is not None and not visit.trace.alone):
+            return work()
+        draws = visit.draws.tolist()
+        return seeded(derive(visit.seed, "globals", visit.epoch, *draws[:1], *draws[-1:]), work)
 
     @cached_property
     def description(self) -> dict[str, Any]:

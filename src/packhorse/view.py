@@ -1,7 +1,7 @@
 """Looking at a pipeline without a Loader: its length, and its rows in the order of epoch 0."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from packhorse import checks
 from packhorse.arrays import Ints
 from packhorse.collate.packs import PACK_COLUMNS
-from packhorse.columns import Columns, Loose, Visit, rows_of, values_of
+from packhorse.columns import Fetched, Visit, rows_of, shown
 from packhorse.errors import OutOfRangeError, PipelineError
 from packhorse.messages import count, show
 from packhorse.pipeline import Pipeline
@@ -33,14 +33,6 @@ class View:
     def column_names(self) -> list[str]:
         """The columns, in order."""
         return list(PACK_COLUMNS if self._pipeline.packed else self._pipeline.source.column_names)
-
-    @property
-    def num_tokens(self) -> int:
-        """How many token ids the rows hold, end tokens included."""
-        source = self._pipeline.source
-        if (runs := source.runs()) is not None:
-            return int(runs.offsets[-1] - runs.offsets[0])
-        return sum(int(lengths.sum()) for _, lengths in source.scan_lengths())
 
     @property
     def vocab_size(self) -> int | None:
@@ -80,7 +72,7 @@ class View:
             index = operator.index(key)
         except TypeError:
             return self._as_columns(self._positions(key), None)
-        return rows_of(self._read(self._positions([index]), None))[0]
+        return rows_of(self._fetch(self._positions([index])))[0]
 
     def __iter__(self) -> Iterator[Any]:
         self._refuse_batches()
@@ -88,10 +80,9 @@ class View:
 
     def _iterate(self) -> Iterator[Any]:
         total = len(self)
-        for start in range(0, total, _ROWS_AT_ONCE):
-            yield from rows_of(
-                self._read(np.arange(start, min(start + _ROWS_AT_ONCE, total)), None)
-            )
+        size = 1 if self._pipeline.user_code else _ROWS_AT_ONCE
+        for start in range(0, total, size):
+            yield from rows_of(self._fetch(np.arange(start, min(start + size, total))))
 
     def _refuse_batches(self) -> None:
         if self._pipeline.size is not None:
@@ -114,20 +105,23 @@ class View:
     def _rows_at(self, positions: Ints) -> Ints:
         return self._pipeline.first_epoch.rows_at(positions)
 
-    def _read(self, positions: Ints, columns: list[str] | None) -> Columns:
+    def _fetch(self, positions: Ints, columns: list[str] | None = None) -> Fetched:
         pipeline = self._pipeline
         if not pipeline.packed:
-            visit = Visit(pipeline.order.seed, 0, positions)
-            return pipeline.source.read(self._rows_at(positions), columns, visit)
+            rows, visit = self._rows_at(positions), Visit(pipeline.order.seed, 0, positions)
+            if columns is None:
+                return pipeline.repeatably(lambda: pipeline.source.fetch(rows, visit), visit)
+            return pipeline.repeatably(lambda: pipeline.source.read(rows, columns, visit), visit)
         epoch, packs = pipeline.first_epoch, []
         for window, offset in map(epoch.locate, positions.tolist()):
             packs.append(pipeline.make(epoch.plan(window)[0].cut(offset, offset + 1), 0).values)
         return {name: [pack[name] for pack in packs] for name in columns or PACK_COLUMNS}
 
-    def _as_columns(self, positions: Ints, columns: list[str] | None) -> dict[str, Any]:
-        """Numbers of one shape as an array, and anything else as a list."""
-        found = {}
-        for name, column in self._read(positions, columns).items():
-            numbers = column.numbers if isinstance(column, Loose) else column
-            found[name] = numbers if isinstance(numbers, np.ndarray) else values_of(name, column)
-        return found
+    def _as_columns(self, positions: Ints, columns: list[str] | None) -> Any:
+        """A dict of columns, or a list of rows that have none."""
+        found = self._fetch(positions, columns)
+        if isinstance(found, list):
+            if found and not isinstance(found[0], Mapping):
+                return found
+            found = self._pipeline.source.columns_of(found, self._rows_at(positions))
+        return {name: shown(name, column) for name, column in found.items()}

@@ -1,3 +1,4 @@
+import dataclasses
 import inspect
 
 import numpy as np
@@ -16,6 +17,12 @@ TEXTS = ["é" * (n * 7 % 11) + "x" * (n % 3) for n in range(1, 30)]
 ROWS = [{"text": text, "n": n, "meta": {"k": [n]}} for n, text in enumerate(TEXTS)]
 
 
+@dataclasses.dataclass
+class Sample:
+    x: np.ndarray
+    y: int
+
+
 def text_file(folder):
     (folder / "a.txt").write_text("\n".join(TEXTS), encoding="utf-8")
     return ph.read(folder, rows="line")
@@ -32,6 +39,16 @@ SOURCES = {
     "read parquet": parquet_file,
     "read store": lambda folder: documents([5, 1, 9, 2] * 5).save(folder / "s"),
     "from_tokens": lambda _: documents([3, 0, 17, 1, 1, 8, 2, 0, 30, 5, 5, 4]),
+    "from_dataset dicts": lambda _: ph.from_dataset(
+        [{"input_ids": [n] * (n % 7), "n": n} for n in range(15)]
+    ),
+    "from_dataset tuples": lambda _: ph.from_dataset(
+        [(np.full(2, n), n, str(n)) for n in range(9)]
+    ),
+    "from_dataset dataclasses": lambda _: ph.from_dataset(
+        [Sample(np.full(2, n), n) for n in range(9)]
+    ),
+    "from_dataset arrays": lambda _: ph.from_dataset(np.arange(18).reshape(9, 2)),
     "from_dict": lambda _: ph.from_dict(
         {
             "x": np.arange(38.0).reshape(19, 2),
@@ -45,6 +62,14 @@ SOURCES = {
 @pytest.mark.parametrize("name", SOURCES)
 def test_every_source_keeps_every_guarantee(tmp_path, name):
     ph.testing.check_source(SOURCES[name](tmp_path), examples=60 if name == "from_tokens" else 25)
+
+
+@pytest.mark.parametrize(("executor", "examples"), [("threads", 10), ("processes", 3)])
+@pytest.mark.parametrize("name", ["read jsonl", "from_dataset dicts"])
+def test_workers_equal_the_inline_reference(tmp_path, name, executor, examples):
+    ph.testing.check_source(
+        SOURCES[name](tmp_path), examples=examples, seed=1, workers=2, executor=executor
+    )
 
 
 def test_every_operator_and_source_is_in_the_suite():

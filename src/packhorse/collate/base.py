@@ -21,12 +21,22 @@ class Collated:
     lengths: Ints | None = None
     tokens: int = 0
     cells: int = 0
+    seconds: float = 0.0
+    times: dict[str, float] | None = None
+    """The part of ``seconds`` spent in each stage of the user's code."""
+    skipped: dict[int, str] | None = None
+    """The draws that were left out because they failed, and why."""
 
 
 class Collator(ABC):
     """Turns the plan of one batch into arrays. It holds no state, so any worker can run it."""
 
     kind: ClassVar[type[Batch]] = Batch
+
+    @property
+    def user_code(self) -> bool:
+        """Whether collating runs code of the user's."""
+        return False
 
     @abstractmethod
     def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:

@@ -1,8 +1,10 @@
 """The batch that the caller gets: its values, and the facts about it as attributes."""
 
 import copy
+import dataclasses
+import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -86,27 +88,63 @@ _CARRIERS: dict[type, type] = {dict: Batch, tuple: TupleBatch, list: ListBatch}
 
 
 def carrier(values: Any) -> Any:
-    """The values in a form that takes attributes."""
+    """The values in a form that takes attributes, where there is one."""
     if type(values) is np.ndarray:
         return values.view(ArrayBatch)
-    kind = _CARRIERS.get(type(values))
-    return values if kind is None else kind(values)
+    if type(values) in _CARRIERS:
+        return _CARRIERS[type(values)](values)
+    if isinstance(values, tuple) and hasattr(values, "_make"):
+        return _named_carrier(type(values))._make(values)
+    return values
 
 
-def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    """Apply a function to whatever is not a dict, tuple or list, and keep the structure and facts."""
-    if isinstance(value, Facts) and not isinstance(value, np.ndarray):
-        plain = next(kind(value) for kind in _CARRIERS if isinstance(value, kind))
-        result = type(value)(map_leaves(function, plain))  # type: ignore[call-arg]
-        vars(result).update(vars(value))
-        return result
+@functools.cache
+def _named_carrier(kind: Any) -> Any:
+    """A named tuple's class with the facts added. A copy or a pickle of it is the plain tuple."""
+    members = {"__reduce__": lambda self: (kind._make, (tuple(self),))}
+    return kind if issubclass(kind, Facts) else type(kind.__name__, (kind, Facts), members)
+
+
+def size_of(value: Any) -> int:
+    """About how many bytes a batch takes."""
+    if hasattr(value, "nbytes"):
+        return int(value.nbytes)
+    if isinstance(value, str | bytes):
+        return len(value) + 50
+    if isinstance(value, Mapping):
+        return sum(map(size_of, value.values()))
+    if isinstance(value, list | tuple):
+        return sum(map(size_of, value))
+    if hasattr(value, "getbands"):  # An image.
+        return int(value.width * value.height * len(value.getbands()))
+    if dataclasses.is_dataclass(value):
+        return sum(size_of(getattr(value, field.name)) for field in dataclasses.fields(value))
+    attributes = getattr(value, "__dict__", {}).values()
+    return 32 + sum(int(getattr(attribute, "nbytes", 0)) for attribute in attributes)
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any, *, lists: bool = True) -> Any:
+    """Apply a function to whatever is no dict, tuple, list or dataclass. The structure stays."""
     kind = type(value)
     if kind is dict:
-        return {key: map_leaves(function, item) for key, item in value.items()}
-    if kind is list and value and isinstance(value[0], str):
-        return value
-    if kind is list or kind is tuple:
-        return kind([map_leaves(function, item) for item in value])
+        return {key: map_leaves(function, item, lists=lists) for key, item in value.items()}
+    if kind is tuple or (kind is list and lists):
+        if value and kind is list and isinstance(value[0], str):
+            return value
+        return kind([map_leaves(function, item, lists=lists) for item in value])
     if isinstance(value, tuple) and hasattr(value, "_make"):
-        return value._make([map_leaves(function, item) for item in value])
-    return function(value)
+        result = value._make([map_leaves(function, item, lists=lists) for item in value])
+    elif isinstance(value, Batch | TupleBatch | ListBatch):
+        plain = next(base(value) for base in _CARRIERS if isinstance(value, base))
+        result = kind(map_leaves(function, plain, lists=lists))
+    elif hasattr(kind, "__dataclass_fields__"):
+        result = copy.copy(value)
+        for name in (field.name for field in dataclasses.fields(value)):
+            object.__setattr__(
+                result, name, map_leaves(function, getattr(value, name), lists=lists)
+            )
+    else:
+        return function(value)
+    if isinstance(value, Facts):
+        vars(result).update(vars(value))
+    return result

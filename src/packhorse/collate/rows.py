@@ -1,20 +1,24 @@
 """Rows as batches: each column stacked, and token ids padded to the longest."""
 
-from collections.abc import Callable
+import copy
+import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from packhorse import checks
-from packhorse.arrays import IGNORE, TOKENS, Array, Ints, Ragged
+from packhorse.arrays import IGNORE, TOKENS, Ints, Ragged
 from packhorse.collate.base import Collated, Collator
-from packhorse.collate.stack import Place, numbers_of, padded
-from packhorse.columns import Visit, rows_of
+from packhorse.collate.batch import map_leaves
+from packhorse.collate.stack import Place, numbers_of, pad_ragged, padded, stack_rows
+from packhorse.columns import Fetched, Visit, rows_of
 from packhorse.errors import DataError
 from packhorse.messages import show
 from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source, no_tokens
+from packhorse.sources.code import name_of
 
 _PER_TOKEN = {"attention_mask": 0, "token_type_ids": 0, "position_ids": 0, "labels": IGNORE}
 """Columns that Transformers takes beside token ids, and what pads each. They get no mask."""
@@ -27,16 +31,17 @@ class Stacked(Collator):
     labels: bool | str = False
 
     def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
-        def place(row: int) -> str:
-            return source.place(int(plan.rows[row]))
-
-        wanted = None
-        if isinstance(self.labels, str) and TOKENS in source.column_names:
-            inputs = [TOKENS, *(name for name in _PER_TOKEN if name != "labels"), self.labels]
-            wanted = [name for name in source.column_names if name in inputs]
-        columns = source.read(plan.rows, wanted, visit)
+        place = places(source, plan)
+        if isinstance(self.labels, str) and not source.user_code:
+            fetched: Fetched = source.read(plan.rows, self._wanted(source.column_names), visit)
+        else:
+            fetched = source.fetch(plan.rows, visit)
+        if isinstance(fetched, list) and not isinstance(fetched[0], Mapping) and not self.labels:
+            return Collated(stack_rows(fetched, place))
+        columns = source.columns_of(fetched, plan.rows)
         if isinstance(self.labels, str):
             checks.has_column(self.labels, columns)
+            columns = {name: columns[name] for name in self._wanted(list(columns))}
         values = {name: numbers_of(name, column, place) for name, column in columns.items()}
         if isinstance(self.labels, str):
             values["labels"] = values.pop(self.labels)
@@ -45,12 +50,17 @@ class Stacked(Collator):
                     f"{place(0)}, column {show(self.labels)}: labels must be numbers, found "
                     f"{show(values['labels'][0])}. Give each class a number."
                 )
-        if TOKENS in values:
+        if self.labels is True or (TOKENS in values and getattr(values[TOKENS], "ndim", 2) == 2):
             return self._with_tokens(source, values, place)
-        return Collated(_pad_ragged(values))
+        return Collated(pad_ragged(values))
+
+    def _wanted(self, names: list[str]) -> list[str]:
+        """The columns that a classifier takes."""
+        inputs = [TOKENS, *(name for name in _PER_TOKEN if name != "labels"), self.labels]
+        return [name for name in names if name in inputs or TOKENS not in names]
 
     def _with_tokens(self, source: Source, values: dict[str, Any], place: Place) -> Collated:
-        runs = _as_runs(values.pop(TOKENS))
+        runs = _as_runs(values.pop(TOKENS, None))
         if runs is None:
             raise no_tokens(source)
         lengths = runs.lengths()
@@ -73,7 +83,7 @@ class Stacked(Collator):
                     "out with .remove_columns()."
                 )
             del values[name]
-        out |= _pad_ragged(values)
+        out |= pad_ragged(values)
         if self.labels is True:
             out["labels"] = np.where(out["attention_mask"] > 0, ids, IGNORE)
             out["labels"][:, 0] = IGNORE
@@ -83,9 +93,10 @@ class Stacked(Collator):
         return Collated(out, lengths, int(lengths.sum()), ids.size)
 
     def filler(self, source: Source, visit: Visit) -> Collated:
-        values = self(source, Plan(visit.draws, visit.draws), visit).values
-        if TOKENS not in values:
-            return Collated({name: column[:0] for name, column in values.items()})
+        real = self(source, Plan(visit.draws, visit.draws), visit)
+        values = real.values
+        if real.lengths is None:
+            return Collated(emptied(values))
         values[TOKENS][:] = source.vocabulary.pad_id
         values["attention_mask"][:] = 0
         if "labels" in values and not isinstance(values["labels"], list):
@@ -116,34 +127,45 @@ def _as_runs(column: object) -> Ragged | None:
     return Ragged(column.values.astype(np.int64, copy=False), column.offsets)
 
 
-def _pad_ragged(values: dict[str, Any]) -> dict[str, Array | list[Any]]:
-    out: dict[str, Array | list[Any]] = {}
-    for name, column in values.items():
-        if not isinstance(column, Ragged):
-            out[name] = column
-        elif f"{name}_mask" in values:
-            raise DataError(
-                f"Column {show(name)} is padded, and its mask would replace the column "
-                f"{show(name + '_mask')}. Rename one with .rename_columns()."
-            )
-        else:
-            out[name], out[f"{name}_mask"] = padded(column, 0)
-    return out
+def emptied(values: Any) -> Any:
+    """A batch of the same form with no rows."""
+    return map_leaves(lambda column: column[:0], values, lists=False)
+
+
+def places(source: Source, plan: Plan) -> Place:
+    """Names the rows of a batch, for error messages."""
+    return lambda row: source.place(int(plan.rows[row]))
 
 
 @dataclass(frozen=True)
 class Custom(Collator):
-    """The user's function, given a list of rows. Its filler is a copy of the first row."""
+    """The user's function, given a list of rows. Its filler is a copy of a row."""
 
     function: Callable[[list[Any]], Any]
 
+    @property
+    def user_code(self) -> bool:
+        return True
+
     def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
-        return Collated(self.function(rows_of(source.read(plan.rows, None, visit))))
+        rows, began = rows_of(source.fetch(plan.rows, visit)), time.perf_counter()
+        batch = self.function(rows)
+        if visit.trace is not None:
+            visit.trace.leave(name_of(self.function), time.perf_counter() - began)
+        return Collated(batch)
 
     def filler(self, source: Source, visit: Visit) -> Collated:
         return self(source, Plan(visit.draws, visit.draws), visit)
 
 
-def only_row(rows: list[Any]) -> Any:
-    """The collate function of a pipeline that has no ``.batch()``."""
-    return rows[0]
+@dataclass(frozen=True)
+class SingleRow(Collator):
+    """One row as it is, for a pipeline that has no ``.batch()``. Its filler is a copy of a row."""
+
+    def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
+        (row,) = rows_of(source.fetch(plan.rows, visit))
+        # The user's code may give the very objects that it holds.
+        return Collated(copy.deepcopy(row) if source.user_code else row)
+
+    def filler(self, source: Source, visit: Visit) -> Collated:
+        return self(source, Plan(visit.draws, visit.draws), visit)

@@ -1,11 +1,15 @@
 """One column of a batch as an array: stacked, or padded where its rows differ in length."""
 
-from collections.abc import Callable
+import contextlib
+import copy
+import dataclasses
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from packhorse.arrays import Array, Ragged, is_array, offsets_of
+from packhorse.arrays import TOKENS, Array, Ragged, is_array, offsets_of
 from packhorse.columns import Column, Gappy, Loose
 from packhorse.errors import DataError
 from packhorse.messages import show
@@ -14,7 +18,7 @@ Place = Callable[[int], str]
 """Names a row of the batch, for an error message."""
 
 
-def numbers_of(name: str, column: Column, place: Place) -> Array | Ragged | list[Any]:
+def numbers_of(name: str, column: Column, place: Place) -> Any:
     """A column as numbers of the type that the model gets, or as a list if it is not numbers."""
     if isinstance(column, Loose):
         numbers = column.numbers
@@ -70,8 +74,102 @@ def _has_gap(value: Any) -> bool:
     return value is None or (isinstance(value, list | tuple) and any(map(_has_gap, value)))
 
 
-def _from_values(name: str, values: list[Any], place: Place) -> Array | Ragged | list[Any]:
-    if not isinstance(values, Gappy) and not _is_numeric(_leaf(values)):
+def _stacked_at_once(values: list[Any]) -> Any:
+    """Arrays or tensors of one shape and type, stacked by their own library; else None."""
+    first, torch = values[0], sys.modules.get("torch")
+    try:
+        if torch is not None and isinstance(first, torch.Tensor):
+            stacked = torch.stack(values)
+            # NumPy has no such type, device or gradient, so then it stays a tensor.
+            with contextlib.suppress(TypeError, RuntimeError):
+                return stacked.numpy()
+            return stacked
+        if isinstance(first, np.ndarray | np.generic) and set(map(type, values)) == {type(first)}:
+            array = np.array(values)
+            return array if array.dtype.kind in "biufc" else None
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    return None
+
+
+def stack_rows(rows: list[Any], place: Place, name: str = "") -> Any:
+    """Rows that are tuples, dataclasses or bare values, as one such row of stacked parts."""
+    first = rows[0]
+    if dataclasses.is_dataclass(first):
+        batch = copy.copy(first)
+        for field in dataclasses.fields(first):
+            parts = [getattr(row, field.name) for row in rows]
+            object.__setattr__(batch, field.name, stack_rows(parts, place, f"{name}.{field.name}"))
+        return batch
+    if isinstance(first, Mapping):
+        _check_parts(
+            rows, place, lambda row: isinstance(row, Mapping) and row.keys() == first.keys()
+        )
+        columns = {key: [row[key] for row in rows] for key in first}
+        return pad_ragged({key: numbers_of(key, column, place) for key, column in columns.items()})
+    if isinstance(first, tuple) or (isinstance(first, list) and _is_record(first)):
+        _check_parts(rows, place, lambda row: type(row) is type(first) and len(row) == len(first))
+        parts = [
+            stack_rows(list(part), place, f"{name}[{n}]")
+            for n, part in enumerate(zip(*rows, strict=True))
+        ]
+        return first._make(parts) if hasattr(first, "_make") else tuple(parts)
+    stacked = numbers_of(name or "row", rows, place)
+    if isinstance(stacked, Ragged):
+        lengths = stacked.lengths()
+        number = int(np.argmax(lengths != lengths[0]))
+        raise DataError(
+            f"{place(number)}: row{name} has length {lengths[number]:,}, and another row's has "
+            f"{lengths[0]:,}. Only the columns of dict rows are padded, since each needs a mask. "
+            "Make the rows dicts, or pass collate= to .batch()."
+        )
+    return stacked
+
+
+def _check_parts(rows: list[Any], place: Place, alike: Callable[[Any], bool]) -> None:
+    if not all(map(alike, rows)):
+        number = list(map(alike, rows)).index(False)
+        raise DataError(
+            f"{place(number)}: expected the same parts as in another row, {show(rows[0])}, found "
+            f"{show(rows[number])}. Give the rows one form, or pass collate= to .batch()."
+        )
+
+
+def _is_record(row: list[Any]) -> bool:
+    """Whether a list is a tuple in all but name, as ``[image, label]`` is."""
+    return len({(type(item) is str, np.shape(item) if is_array(item) else ()) for item in row}) > 1
+
+
+def pad_ragged(values: dict[str, Any]) -> dict[str, Any]:
+    """The columns with each ragged one padded, and followed by its mask."""
+    out: dict[str, Any] = {}
+    for name, column in values.items():
+        if not isinstance(column, Ragged):
+            out[name] = column
+        elif f"{name}_mask" in values:
+            raise DataError(
+                f"Column {show(name)} is padded, and its mask would replace the column "
+                f"{show(name + '_mask')}. Rename one with .rename_columns()."
+            )
+        else:
+            out[name], out[f"{name}_mask"] = padded(column, 0)
+    return out
+
+
+def _holds_arrays(value: Any) -> bool:
+    if dataclasses.is_dataclass(value):
+        return True
+    if isinstance(value, Mapping):
+        return any(is_array(item) or _holds_arrays(item) for item in value.values())
+    return isinstance(value, tuple) and any(is_array(item) and item.shape for item in value)
+
+
+def _from_values(name: str, values: list[Any], place: Place) -> Any:
+    if (stacked := _stacked_at_once(values)) is not None:
+        return stacked
+    if _holds_arrays(values[0]):
+        return stack_rows(values, place, name)
+    if not (isinstance(values, Gappy) or name == TOKENS or _is_numeric(_leaf(values))):
         return values
     arrays = []
     if set(map(type, values)) <= {int, float, bool}:

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 from packhorse.arrays import TOKENS, Ints
 from packhorse.collate.base import Collated, Collator, padding_row
-from packhorse.columns import Visit
+from packhorse.collate.rows import emptied, places
+from packhorse.collate.stack import stack_rows
+from packhorse.columns import Visit, rows_of
 from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source
 from packhorse.sources.windows import WindowShape
@@ -20,13 +22,22 @@ class Windowed(Collator):
         cells = len(plan) * self.shape.length
         lengths = source.lengths(plan.rows) if self.shape.pad else None
         tokens = cells if lengths is None else int(lengths.sum())
-        return Collated(source.read(plan.rows, None, visit), lengths, tokens, cells)
+        if source.has_lengths:
+            return Collated(source.read(plan.rows, None, visit), lengths, tokens, cells)
+        # A map has had the windows, and may have made anything of them.
+        fetched = source.fetch(plan.rows, visit)
+        return Collated(stack_rows(rows_of(fetched), places(source, plan)), lengths, tokens, cells)
 
     def filler(self, source: Source, visit: Visit) -> Collated:
-        return Collated(padding_row(source, self.shape.length, self.shape.second))
+        padding = padding_row(source, self.shape.length, self.shape.second)
+        if source.has_lengths:
+            return Collated(padding)
+        real = self(source, Plan(visit.draws, visit.draws), visit).values
+        kept = isinstance(real, dict) and {TOKENS, self.shape.second} <= real.keys()
+        return Collated(real | padding if kept else emptied(real))
 
     def tokens(self, source: Source, plan: Plan) -> Ints:
         return source.lengths(plan.rows, TOKENS)
 
-    def targets(self, source: Source, plan: Plan) -> Ints:
-        return source.lengths(plan.rows, self.shape.second)
+    def targets(self, source: Source, plan: Plan) -> Ints | None:
+        return source.lengths(plan.rows, self.shape.second) if source.has_lengths else None

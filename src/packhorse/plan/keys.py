@@ -1,5 +1,6 @@
 """The planner's own random numbers: 64-bit keys from the SplitMix64 mixing function."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -24,13 +25,26 @@ def derive(seed: int, stage: str, *numbers: int) -> int:
     >>> derive(0, "shuffle", 1) == derive(1, "shuffle", 0)
     False
     """
+    key = _stage_key(seed, stage)
+    for number in numbers:
+        key = _mix(((key + _STEP) ^ number) & _MASK)
+    return key
+
+
+@functools.lru_cache(maxsize=64)
+def _stage_key(seed: int, stage: str) -> int:
     key = 0
-    for part in (seed, len(stage), *stage.encode(), *numbers):
+    for part in (seed, len(stage), *stage.encode()):
         key = _mix(((key + _STEP) ^ part) & _MASK)
     return key
 
 
 def words(key: int, count: int) -> Words:
     """The first ``count`` random words of a key. No two are equal, as every step can be undone."""
-    mixed: Words = _mix(_mix(np.arange(1, count + 1, dtype=np.uint64) * _STEP) ^ key)
+    return words_at(key, np.arange(count))
+
+
+def words_at(key: int, positions: npt.NDArray[np.int64]) -> Words:
+    """The random words of a key at the given positions."""
+    mixed: Words = _mix(_mix((positions + 1).view(np.uint64) * _STEP) ^ key)
     return mixed

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from packhorse.arrays import Ints, offsets_of
+from packhorse.arrays import Array, Ints, offsets_of
 
 
 @dataclass(slots=True)
@@ -24,6 +24,10 @@ class Plan:
     def cut(self, start: int, stop: int) -> "Plan":
         """Units ``start .. stop``, as views."""
         return Plan(self.rows[start:stop], self.draws[start:stop])
+
+    def only(self, kept: Array) -> "Plan":
+        """The same with only the entries of ``rows`` that a mask keeps."""
+        return Plan(self.rows[kept], self.draws[kept])
 
     def spans_before(self, units: Ints) -> Ints:
         """How many entries of ``rows`` come before each of the given units."""
@@ -60,6 +64,12 @@ class PackPlan(Plan):
             self.lengths[spans],
             bounds[start : stop + 1],
         )
+
+    def only(self, kept: Array) -> "PackPlan":
+        bounds = np.unique(offsets_of(kept)[self.bounds - self.bounds[0]])
+        spans = (self.rows, self.draws, self.starts, self.lengths)
+        rows, draws, starts, lengths = (field[kept] for field in spans)
+        return PackPlan(rows, draws, starts, lengths, bounds)
 
     def spans_before(self, units: Ints) -> Ints:
         return self.bounds[units] - self.bounds[:1]

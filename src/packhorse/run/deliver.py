@@ -1,49 +1,97 @@
 """From collated arrays to the batch that the caller gets."""
 
 import contextlib
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import numpy as np
 
 from packhorse.collate.base import Collated
 from packhorse.collate.batch import Facts, carrier, map_leaves
-from packhorse.errors import require
+from packhorse.errors import PipelineError, require
 from packhorse.pipeline import Pipeline
+from packhorse.run.device import mover_for
 from packhorse.run.schedule import Task
 
 
 class Delivery:
-    """Turns arrays into tensors, without a copy, and attaches the facts."""
+    """Turns arrays into tensors without a copy, moves them, and attaches the facts."""
 
-    def __init__(self, pipeline: Pipeline, tensors: str) -> None:
+    def __init__(self, pipeline: Pipeline, tensors: str, device: Any) -> None:
         self._kind = pipeline.collator.kind
-        self._numbers = pipeline.source.numbers
+        self._source = pipeline.source
+        self._arguments = pipeline, tensors, device
         self._from_numpy = None
         if tensors == "torch":
             self._from_numpy = require("torch", "A Loader", ', or pass tensors="numpy"').from_numpy
+        elif device is not None:
+            raise PipelineError(
+                'NumPy arrays have no device. Leave out device= or tensors="numpy".'
+            )
+        self._mover = None if device is None else mover_for(device)
 
-    def __call__(self, task: Task, collated: Collated) -> Any:
-        values, rows, from_numpy = collated.values, task.plan.rows, self._from_numpy
-        if type(values) is dict:
-            batch: Any = self._kind(values)
-            if from_numpy is not None:
-                array = tensor = None
-                for name, value in values.items():
-                    if type(value) is np.ndarray:
-                        if value is not array:
-                            array, tensor = value, self._tensor(value)
-                        batch[name] = tensor
-                    elif not isinstance(value, int):
-                        batch[name] = map_leaves(self._leaf, value)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Delivery, self._arguments
+
+    def one(self, task: Task, collated: Collated) -> Any:
+        """One batch."""
+        values = self._convert(collated.values)
+        return self._finish(
+            task, collated, values if self._mover is None else self._mover.move(values)
+        )
+
+    def all(
+        self, made: Iterator[tuple[Task, Collated]]
+    ) -> Generator[tuple[Task, Collated, Any], None, None]:
+        """Each task with what was made for it, and its batch."""
+        if self._mover is None:
+            for task, collated in made:
+                yield task, collated, self._finish(task, collated, self._convert(collated.values))
         else:
-            batch = carrier(values if from_numpy is None else map_leaves(self._leaf, values))
+            converted = ((task, each, self._convert(each.values)) for task, each in made)
+            for task, collated, values in self._mover.stream(converted):
+                yield task, collated, self._finish(task, collated, values)
+
+    def _convert(self, values: Any) -> Any:
+        if self._from_numpy is None:
+            return map_leaves(_as_array, values) if self._source.user_code else values
+        if type(values) is not dict:
+            return map_leaves(self._leaf, values)
+        batch, array, tensor = self._kind(values), None, None
+        for name, value in values.items():
+            if type(value) is np.ndarray:
+                if value is not array:
+                    array, tensor = value, self._leaf(value)
+                batch[name] = tensor
+            elif not isinstance(value, int):
+                batch[name] = map_leaves(self._leaf, value)
+        return batch
+
+    def _leaf(self, value: Any) -> Any:
+        if not isinstance(value, np.ndarray):
+            return value
+        assert self._from_numpy is not None
+        try:
+            return self._from_numpy(value)
+        except TypeError:  # Text, dates and objects have no tensor type.
+            return value
+        except ValueError:  # Its strides are negative, or its bytes are in another order.
+            return self._from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
+
+    def _finish(self, task: Task, collated: Collated, values: Any) -> Any:
+        batch = values
+        if not isinstance(values, Facts):
+            batch = self._kind(values) if type(values) is dict else carrier(values)
+        plan = task.plan
+        if collated.skipped:
+            plan = plan.only(~np.isin(plan.draws, list(collated.skipped)))
         facts = {
-            "rows": self._numbers(rows.copy()),
+            "rows": self._source.numbers(plan.rows.copy()),
             "epoch": task.epoch,
             "step": task.step,
-            "filler": not len(rows),
+            "filler": not len(plan.rows),
             "_lengths": collated.lengths,
-            "_from_numpy": from_numpy,
+            "_from_numpy": self._from_numpy,
             "_step_targets": task.targets,
         }
         if isinstance(batch, Facts):
@@ -52,17 +100,12 @@ class Delivery:
             _attach(batch, facts)
         return batch
 
-    def _leaf(self, value: Any) -> Any:
-        return self._tensor(value) if isinstance(value, np.ndarray) else value
 
-    def _tensor(self, array: Any) -> Any:
-        assert self._from_numpy is not None
-        try:
-            return self._from_numpy(array)
-        except TypeError:  # Text, dates and objects have no tensor type.
-            return array
-        except ValueError:  # Its strides are negative, or its bytes are in another order.
-            return self._from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))
+def _as_array(value: Any) -> Any:
+    """A tensor as an array, where NumPy has its type."""
+    with contextlib.suppress(TypeError, RuntimeError):
+        return value.numpy() if hasattr(value, "detach") else value
+    return value
 
 
 def _attach(batch: Any, facts: dict[str, Any]) -> None:
@@ -70,5 +113,5 @@ def _attach(batch: Any, facts: dict[str, Any]) -> None:
     facts["step_targets"] = facts["_step_targets"]
     for name, value in facts.items():
         if not name.startswith("_") and value is not None and not hasattr(batch, name):
-            with contextlib.suppress(AttributeError):
-                setattr(batch, name, value)
+            with contextlib.suppress(AttributeError, TypeError):
+                object.__setattr__(batch, name, value)

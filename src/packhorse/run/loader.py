@@ -1,28 +1,33 @@
 """The Loader: deals a pipeline's batches to one rank, and owns the cursor."""
 
+import time
 from collections.abc import Iterator, Mapping
-from itertools import islice
 from typing import Any, Literal, Self
 
 from packhorse import checks
-from packhorse.dataset import Dataset
+from packhorse.columns import Trace
 from packhorse.errors import DataError, PipelineError, warn
 from packhorse.messages import show
 from packhorse.plan.deal import Cursor
 from packhorse.run import state as states
+from packhorse.run.batches import Batches
 from packhorse.run.deliver import Delivery
+from packhorse.run.feed import Feed
 from packhorse.run.position import Position
 from packhorse.run.ranks import find_rank
 from packhorse.run.replay import ReplayWatch
-from packhorse.run.schedule import Schedule
+from packhorse.run.schedule import Schedule, Task
 from packhorse.run.stats import Stats, Tally
+from packhorse.run.workers.runner import PREFETCH_BYTES, Executor, Runner, Settings, Workers
+from packhorse.view import View
 
 
 class Loader:
     """Gives one rank its batches, an epoch for each loop, and resumes exactly.
 
     The rank and the world size come from the process group or the environment unless they are
-    given. ``accumulate`` is the number of batches to an optimiser step.
+    given. ``accumulate`` is the number of batches to an optimiser step. Workers, prefetch (in bytes)
+    and device never change a batch; by default, workers are started only where they are seen to win.
 
     >>> import packhorse as ph
     >>> loader = ph.Loader(ph.from_dict({"x": range(5)}).batch(2), tensors="numpy")
@@ -32,18 +37,25 @@ class Loader:
 
     def __init__(
         self,
-        batches: Dataset,
+        batches: View,
         *,
+        workers: Workers = "auto",
+        executor: Executor = "auto",
+        prefetch: int = PREFETCH_BYTES,
         rank: int | None = None,
         world_size: int | None = None,
         accumulate: int = 1,
         epoch: int | None = None,
+        device: Any = None,
         tensors: Literal["torch", "numpy"] = "torch",
+        on_error: Literal["raise", "skip"] = "raise",
+        max_skipped: int = 100,
+        timeout: float | None = None,
     ) -> None:
-        if not isinstance(batches, Dataset):
+        if not isinstance(batches, View):
             raise PipelineError(
                 f"A Loader takes a Packhorse dataset, found {show(batches)}. Begin with ph.read(), "
-                "ph.from_dict() or ph.from_tokens()."
+                "ph.from_dict(), or ph.from_dataset() for a dataset of your own."
             )
         checks.one_of("tensors", tensors, ("torch", "numpy"))
         self._pipeline = batches._pipeline
@@ -57,8 +69,11 @@ class Loader:
         self._watch = ReplayWatch(self._pipeline, placed=epoch is not None)
         self._position = Position(checks.whole("epoch", epoch or 0, least=0), self._watch)
         self._origin = self._position.start
-        self._deliver = Delivery(self._pipeline, tensors)
-        self._tally = Tally()
+        checks.one_of("on_error", on_error, ("raise", "skip"))
+        job = Batches(self._pipeline, on_error == "skip")
+        runner = Runner(job, Settings(workers, executor, prefetch, timeout))
+        self._feed = Feed(runner, Delivery(self._pipeline, tensors, device))
+        self._tally = Tally(checks.whole("max_skipped", max_skipped, least=0))
         self._known_schedule: Schedule | None = None
         self._counted = False
 
@@ -97,7 +112,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         """The rest of one epoch, from its beginning or from a position that was loaded."""
-        iterator = self._epoch(going_on=False)
+        iterator = self._loop(None)
         self._position.opened(iterator)
         return iterator
 
@@ -105,43 +120,70 @@ class Loader:
         """So many batches, going on from the last one handed over, and across epochs."""
         steps = checks.whole("steps", steps, least=0)
         self._position.opened(None)
-        return islice(self._endless(), steps)
+        return self._loop(steps) if steps else iter(())
 
-    def _endless(self) -> Iterator[Any]:
-        while True:
-            yield from self._epoch(going_on=True)
-
-    def _epoch(self, *, going_on: bool) -> Iterator[Any]:
-        position, tally, schedule = self._position, self._tally, self._schedule
+    def _loop(self, steps: int | None) -> Iterator[Any]:
+        """One epoch, or so many steps. Leaving it early, or an error, ends the workers."""
+        position, tally, feed, clock = self._position, self._tally, self._feed, time.perf_counter
+        began, schedule, going_on = clock(), self._schedule, steps is not None
         cursor = position.begin(going_on=going_on)
-        start, moves, handed, stretch = position.start, position.moves, position.handed, None
-        for task in schedule.tasks(cursor):
-            collated = self._pipeline.make(task.plan, task.epoch)
-            batch = self._deliver(task, collated)
-            if task.stretch is not stretch:
-                stretch = task.stretch
-                tally.leave_out(task.epoch, schedule.left_out(stretch))
-            tally.count(len(task.plan.rows), collated)
-            handed += 1
-            position.advance(task, handed)
-            if handed == 1 and not going_on:
+        start, moves, handed = position.start, position.moves, position.handed
+        me, stretch, done = object(), None, False
+        batches = feed.open(me, schedule, cursor)
+        try:
+            while not done:
+                made = next(batches, None)
+                if made is None:
+                    feed.close()
+                    self._end_empty(position.now, going_on)
+                    done = not going_on
+                    batches = feed.open(me, schedule, position.now)
+                    continue
+                task, collated, batch = made
+                if task.stretch is not stretch:
+                    stretch = task.stretch
+                    tally.leave_out(task.epoch, schedule.left_out(stretch))
+                tally.count(task, collated)
+                handed += 1
+                position.advance(task, handed)
+                feed.latest = task
                 # A trainer that counts steps leaves an epoch of one batch just as a peek does.
-                if not (task.last and task.step == 0 and self._counted):
+                peek = handed == 1 and not going_on
+                if peek and not (task.last and task.step == 0 and self._counted):
                     position.may_be_peek(start)
+                steps = None if steps is None else steps - 1
+                done = task.last if steps is None else steps == 0
+
+                ended = clock()
+                tally.waited += ended - began
                 yield batch
-                position.no_peek()
-                self._watch.under_way((schedule.rank, schedule.world_size))
-            else:
-                if handed == 2:
+                began = clock()
+                tally.stepped += began - ended
+
+                del made, collated, batch
+                if peek:
+                    position.no_peek()
+                if handed <= 2:
                     self._watch.under_way((schedule.rank, schedule.world_size))
-                yield batch
-            if position.moves != moves and not task.last:
-                raise PipelineError(
-                    "The loader was moved by set_epoch(), seek() or load_state_dict() in the "
-                    "middle of this loop. Begin a new loop after moving it."
-                )
-        if stretch is None:
-            self._end_empty(cursor, going_on)
+                handed *= not task.last
+                if (feed.reader is not me or position.moves != moves) and not done:
+                    batches = feed.open(me, schedule, self._own_cursor(task, moves, going_on))
+        except BaseException:
+            if feed.reader is me and not done:
+                feed.close()
+            raise
+
+    def _own_cursor(self, latest: Task, moves: int, going_on: bool) -> Cursor:
+        """Where a loop goes on after something else has used the loader."""
+        position = self._position
+        if position.moves != moves:
+            raise PipelineError(
+                "The loader was moved by set_epoch(), seek() or load_state_dict() in the middle of "
+                "this loop. Begin a new loop after moving it."
+            )
+        if going_on and not position.peeking:
+            return position.now
+        return latest.stretch.cursor(latest.dealt)
 
     def _end_empty(self, cursor: Cursor, going_on: bool) -> None:
         """Move past an epoch that has no batch left. One that never had any is a mistake."""
@@ -160,7 +202,7 @@ class Loader:
         schedule = self._schedule
         cursor = schedule.seek(self._epoch_origin, checks.whole("step", step, least=-(2**62)))
         task = next(schedule.tasks(cursor))
-        return self._deliver(task, self._pipeline.make(task.plan, task.epoch))
+        return self._feed.delivery.one(task, self._feed.runner.job(task, Trace()))
 
     def seek(self, step: int) -> None:
         """Make a step of the current epoch the next. ``seek(len(loader))`` ends the epoch."""
@@ -198,12 +240,15 @@ class Loader:
         self._position.place(self._origin)
 
     def stats(self) -> Stats:
-        """What has been handed over and left out so far."""
-        return self._tally.stats()
+        """Whether the model is waiting for data, and what has been handed over and left out."""
+        return self._tally.stats(self._feed.runner)
 
     def close(self) -> None:
-        """Let go of the plans that the loader holds. It keeps its position, and can be used again."""
-        self._known_schedule = None
+        """End the workers. The loader keeps its position, and starts them again if it is used."""
+        self._feed.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_known_schedule": None}
 
     def __enter__(self) -> Self:
         return self

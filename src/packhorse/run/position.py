@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from packhorse.plan.deal import Cursor
+from packhorse.plan.deal import Cursor, Stretch
 from packhorse.run.replay import ReplayWatch
 from packhorse.run.schedule import Task
 
@@ -23,15 +23,17 @@ class Position:
         self.handed = 0
         """How many batches lie between ``start`` and ``now``."""
         self._watch = watch
-        self._latest: Task | None = None
+        self._latest: tuple[Stretch, int] | None = None
         self._peeked: Cursor | None = None
         self._peeker: weakref.ref[Iterator[Any]] | None = None
 
     @property
     def now(self) -> Cursor:
         """The cursor that a state holds. It is worked out on demand, to keep each step cheap."""
-        task = self._latest
-        return self.start if task is None else task.stretch.cursor(task.dealt)
+        return self.start if self._latest is None else self._latest[0].cursor(self._latest[1])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_peeker": None}
 
     def place(self, cursor: Cursor) -> None:
         """Put the cursor where the user says."""
@@ -59,11 +61,16 @@ class Position:
         if task.last:
             self.finish(task.epoch)
         else:
-            self._latest, self.handed, self._peeked = task, handed, None
+            self._latest, self.handed, self._peeked = (task.stretch, task.dealt), handed, None
 
     def may_be_peek(self, start: Cursor) -> None:
         """The batch just handed over, from ``start``, is the only one that its iterator has given."""
         self._peeked = start
+
+    @property
+    def peeking(self) -> bool:
+        """Whether the last batch handed over may have been a peek."""
+        return self._peeked is not None
 
     def no_peek(self) -> None:
         """The caller has shown that it means to keep the batch."""
@@ -80,7 +87,8 @@ class Position:
         """The cursor for an iterator's first batch: after the last one handed over, or at ``start``."""
         if self._peeked is not None:
             self._go_to(self._peeked)
-            self._watch.restarted(self.start.epoch, 0 if going_on else 1)
+            if not going_on:
+                self._watch.peeked()
         elif not going_on:
             self._watch.restarted(self.start.epoch, self.handed)
             self._go_to(self.start)

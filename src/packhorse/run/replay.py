@@ -3,6 +3,7 @@
 import weakref
 
 from packhorse.errors import warn
+from packhorse.messages import count
 from packhorse.pipeline import Pipeline
 from packhorse.sources.base import Source
 
@@ -30,15 +31,18 @@ class ReplayWatch:
         self._peeks = 0
 
     def restarted(self, epoch: int, handed: int) -> None:
-        """An iterator goes back over ``handed`` batches."""
-        self._peeks += handed == 1
-        if handed > 1:
+        """An iterator goes back over ``handed`` batches, which were no peek."""
+        if handed:
             self._warn(
-                f"Epoch {epoch} begins again after {handed:,} batches, in the same order. To go on "
-                "from where the last loop stopped, use loader.take(steps); for a new order, call "
-                "loader.set_epoch(loader.epoch + 1)."
+                f"Epoch {epoch} begins again after {count(handed, 'step')}, in the same order. To go "
+                "on from where the last loop stopped, use loader.take(steps); for a new order, call "
+                "loader.set_epoch(loader.epoch + 1); to look at a batch, use loader[loader.step]."
             )
-        elif self._peeks >= _PEEKS:
+
+    def peeked(self) -> None:
+        """An iterator goes back over a peek."""
+        self._peeks += 1
+        if self._peeks >= _PEEKS:
             self._warn(
                 "next(iter(loader)) is a peek, and gives the same batch every time. For one batch "
                 "after another, use `for batch in loader` or loader.take(steps)."

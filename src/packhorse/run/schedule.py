@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -28,6 +29,10 @@ class Task:
     stretch: Stretch
     dealt: int
     last: bool
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A worker needs only the plan, and the stretch is as large as a window.
+        return Task, (self.plan, self.epoch, self.step, None, None, 0, False)
 
 
 class Schedule:
@@ -84,6 +89,17 @@ class Schedule:
                 )
                 step += 1
             skipped = max(0, skipped - size)
+
+    def endless(self, cursor: Cursor) -> Iterator[Task]:
+        """The same, and those of every later epoch, up to the first that has none."""
+        task: Task | None = None
+        while True:
+            before = task
+            for task in self.tasks(cursor):
+                yield task
+            if task is before:
+                return
+            cursor = Cursor(cursor.epoch + 1)
 
     def _targets(self, stretch: Stretch) -> list[int | None]:
         """The number of labels in each group of a stretch."""

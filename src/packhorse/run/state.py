@@ -17,8 +17,9 @@ _LONGEST = 1 << 20
 
 
 class _Versions(msgspec.Struct):
-    version: int
+    version: int = 0
     planner: int = 0
+    dataloader: int = 0
 
 
 class _State(msgspec.Struct):
@@ -44,14 +45,11 @@ def dump(pipeline: dict[str, Any], cursor: Cursor) -> dict[str, str]:
 
 def load(saved: object, pipeline: dict[str, Any]) -> Cursor:
     """The cursor of a state, if the state is one of this pipeline."""
-    text = saved.get(KEY) if isinstance(saved, Mapping) else None
-    if not isinstance(text, str) or len(text) > _LONGEST:
-        raise StateError(
-            f'This is not a Packhorse loader state: expected {{"{KEY}": "..."}}, found '
-            f"{show(saved)}. Pass what loader.state_dict() returned."
-        )
+    text = text_of(saved)
     try:
         versions = msgspec.json.decode(text, type=_Versions)
+        if versions.dataloader:
+            raise StateError("The state is a ph.DataLoader's, and this is a ph.Loader.")
         if versions.version > VERSION or versions.planner > plan.VERSION:
             raise StateError(
                 f"The state is from a newer Packhorse (format {versions.version}, planner "
@@ -60,9 +58,9 @@ def load(saved: object, pipeline: dict[str, Any]) -> Cursor:
             )
         state = msgspec.json.decode(text, type=_State)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise _damaged(error) from None
+        raise damaged(error) from None
     if state.check != state.checksum():
-        raise _damaged("it does not match its checksum")
+        raise damaged("it does not match its checksum")
     if state.pipeline != pipeline:
         raise StateError(
             f"The state is from another pipeline: {'; '.join(_differences(state.pipeline, pipeline))}. "
@@ -71,7 +69,19 @@ def load(saved: object, pipeline: dict[str, Any]) -> Cursor:
     return state.cursor
 
 
-def _damaged(how: object) -> StateError:
+def text_of(saved: object) -> str:
+    """The JSON in a state."""
+    text = saved.get(KEY) if isinstance(saved, Mapping) else None
+    if not isinstance(text, str) or len(text) > _LONGEST:
+        raise StateError(
+            f'This is not a Packhorse loader state: expected {{"{KEY}": "..."}}, found '
+            f"{show(saved)}. Pass what loader.state_dict() returned."
+        )
+    return text
+
+
+def damaged(how: object) -> StateError:
+    """The error for a state that is not whole."""
     return StateError(f"The state is damaged: {printable(how)}. Load an earlier checkpoint.")
 
 

@@ -1,20 +1,32 @@
-"""What a loader has handed over, and what it has left out."""
+"""Whether the model is waiting for data, and what a loader has handed over and left out."""
 
+import logging
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import numpy as np
+
 from packhorse.collate.base import Collated
+from packhorse.errors import DataError
+from packhorse.messages import count, printable
 from packhorse.plan.batchers import LeftOut
+from packhorse.run.schedule import Task
+from packhorse.run.workers.runner import Runner
+
+_log = logging.getLogger("packhorse")
+
+OWN_WORK = "reading and collating"
+_NOTICEABLE = 0.05
 
 
 @dataclass(frozen=True)
 class Stats:
     """Totals since the loader was made.
 
-    What was handed over is counted for this rank. What was left out belongs to no rank, so it is
-    counted for all ranks together, as each window is reached.
+    What was handed over is counted for this rank. What the plan leaves out belongs to no rank, so it
+    is counted for all ranks together, as each window is reached.
     """
 
     batches: int = 0
@@ -27,44 +39,140 @@ class Stats:
     truncated_rows: int = 0
     empty_rows: int = 0
     dropped_tokens: int = 0
+    skipped_rows: int = 0
+    wait_seconds: float = 0.0
+    """The time that the loop has waited for batches."""
+    step_seconds: float = 0.0
+    """The time in the body of the loop."""
+    waiting: float = 0.0
+    """The share of the two that was waiting."""
+    stages: dict[str, float] = field(default_factory=dict)
+    """The seconds in each function, over all workers, the longest first."""
+    executor: str = "inline"
+    workers: int = 0
+    reason: str = ""
+    """Why it is that executor."""
+    replaced_workers: int = 0
+
+    @property
+    def advice(self) -> str:
+        """One line on what to do."""
+        if not self.batches:
+            return "Nothing has been loaded yet."
+        if self.waiting < _NOTICEABLE:
+            if self.padding > 0.2:
+                return f"The model is not waiting, but {self.padding:.0%} is padding: try .pack()."
+            return "The model is not waiting for data."
+        waits = f"The model waits for data {self.waiting:.0%} of the time"
+        if self.step_seconds < 1e-4 * self.batches:
+            return (
+                "The loop does next to nothing with its batches, so this is the loader's top speed."
+            )
+        slowest = next(iter(self.stages), OWN_WORK)
+        if slowest == OWN_WORK:
+            return f"{waits}, mostly for {OWN_WORK}: read fewer columns, or from a faster disk."
+        cause = f" It runs inline because {self.reason}." if self.executor == "inline" else ""
+        return f"{waits}, mostly for {slowest}: speed it up, or .cache() it if not random.{cause}"
 
     def to_dict(self) -> dict[str, Any]:
-        """The same as plain values."""
-        return asdict(self)
+        """The same as plain values, the advice included."""
+        return asdict(self) | {"advice": self.advice}
 
     def __str__(self) -> str:
-        return "\n".join(
-            f"{name.replace('_', ' '):16}{value:{'.3%' if name == 'padding' else ','}}"
-            for name, value in self.to_dict().items()
-        )
+        executor = f"{self.workers} {self.executor}" if self.workers else self.executor
+        lines = {
+            "batches": f"{self.batches:,} ({count(self.rows, 'row')})",
+            "waiting": f"{self.wait_seconds:.2f} s ({self.waiting:.1%})",
+            "training step": f"{self.step_seconds:.2f} s",
+            "executor": f"{executor} ({self.reason})",
+        }
+        lines |= {f"  {stage}": f"{seconds:.2f} s" for stage, seconds in self.stages.items()}
+        if self.tokens:
+            lines["tokens"] = f"{self.tokens:,} ({self.padding:.2%} padding)"
+        for name, value in vars(self).items():
+            if value and name.startswith(
+                ("fillers", "dropped", "trunc", "empty", "skipped", "replaced")
+            ):
+                lines[name.replace("_", " ")] = f"{value:,}"
+        width = max(map(len, lines)) + 2
+        rows = [f"{name:{width}}{value}" for name, value in lines.items()]
+        return "\n".join(map(printable, [*rows, self.advice]))
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
 
 
 class Tally:
-    """The running counts behind ``Stats``."""
+    """The running counts behind ``Stats``. At most ``budget`` rows may be skipped in an epoch."""
 
-    def __init__(self) -> None:
-        self.batches = self.fillers = self.rows = self.tokens = self.cells = 0
+    def __init__(self, budget: int) -> None:
+        self.waited = self.stepped = self._seconds = 0.0
+        self._budget = budget
+        self._batches = self._fillers = self._rows = self._tokens = self._cells = 0
+        self._times: dict[str, float] = {}
+        self._skipped = 0
         self._left_out: LeftOut = Counter()
         self._epoch = -1
         self._counted: set[object] = set()
+        self._holes: set[int] = set()
 
-    def count(self, rows: int, collated: Collated) -> None:
-        """Count a batch that is handed over."""
-        self.batches += 1
-        self.fillers += not rows
-        self.rows += rows
-        self.tokens += collated.tokens
-        self.cells += collated.cells
+    def count(self, task: Task, collated: Collated) -> None:
+        """Count a batch that is about to be handed over."""
+        rows = len(task.plan.rows)
+        if collated.skipped:
+            self._skip(task, collated.skipped)
+            rows -= int(np.isin(task.plan.draws, list(collated.skipped)).sum())
+        self._batches += 1
+        self._fillers += not rows
+        self._rows += rows
+        self._tokens += collated.tokens
+        self._cells += collated.cells
+        self._seconds += collated.seconds
+        for stage, seconds in collated.times.items() if collated.times else ():
+            self._times[stage] = self._times.get(stage, 0.0) + seconds
+
+    def _skip(self, task: Task, skipped: dict[int, str]) -> None:
+        self._enter(task.epoch)
+        new = skipped.keys() - self._holes
+        if len(self._holes) + len(new) > self._budget:
+            raise DataError(
+                f"More than {count(self._budget, 'row')} failed in epoch {task.epoch:,}, the latest "
+                f"in step {task.step:,}: {skipped[max(new)]}. Mend the cause, or raise max_skipped=."
+            )
+        for draw in sorted(new):
+            _log.warning("Skipped in step %d of epoch %d: %s", task.step, task.epoch, skipped[draw])
+        self._holes |= new
+        self._skipped += len(new)
+
+    def _enter(self, epoch: int) -> None:
+        if epoch != self._epoch:
+            self._epoch, self._counted, self._holes = epoch, set(), set()
 
     def leave_out(self, epoch: int, found: Mapping[object, LeftOut]) -> None:
-        """Count what is left out, but not again if an epoch is begun again."""
-        if epoch != self._epoch:
-            self._epoch, self._counted = epoch, set()
+        """Count what the plan leaves out, but not again if an epoch is begun again."""
+        self._enter(epoch)
         for key in found.keys() - self._counted:
             self._left_out.update(found[key])
             self._counted.add(key)
 
-    def stats(self) -> Stats:
+    def stats(self, runner: Runner) -> Stats:
         """The counts as they are now."""
-        padding = 1 - self.tokens / self.cells if self.cells else 0.0
-        return Stats(self.batches, self.fillers, self.rows, self.tokens, padding, **self._left_out)
+        times = self._times | {OWN_WORK: max(0.0, self._seconds - sum(self._times.values()))}
+        left_out: dict[str, Any] = dict(self._left_out)
+        return Stats(
+            batches=self._batches,
+            fillers=self._fillers,
+            rows=self._rows,
+            tokens=self._tokens,
+            padding=1 - self._tokens / self._cells if self._cells else 0.0,
+            skipped_rows=self._skipped,
+            wait_seconds=self.waited,
+            step_seconds=self.stepped,
+            waiting=self.waited / (self.waited + self.stepped or 1),
+            stages=dict(sorted(times.items(), key=lambda stage: -stage[1])),
+            executor=runner.executor,
+            workers=runner.workers,
+            reason=runner.reason,
+            replaced_workers=runner.replaced,
+            **left_out,
+        )

@@ -2,15 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from packhorse.arrays import TOKENS, Ints, Ragged
-from packhorse.columns import Columns, Visit, Vocabulary
+from packhorse.columns import Columns, Fetched, Visit, Vocabulary
 from packhorse.errors import DataError
-from packhorse.messages import listing, show
+from packhorse.messages import listing, printable, show
+from packhorse.plan.permutation import Permutation
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -19,6 +21,28 @@ if TYPE_CHECKING:
     from packhorse.store.parts import Part, Position
 
 SCAN_ROWS = 1 << 18
+
+Index: TypeAlias = range | Permutation | Ints
+"""A selection of rows. A range or a permutation takes no memory."""
+
+
+def pick(index: Index, rows: Ints) -> Ints:
+    """The entries of a selection at the given positions."""
+    if isinstance(index, range):
+        return index.start + rows * index.step
+    return index(rows) if isinstance(index, Permutation) else index[rows]
+
+
+@dataclass(frozen=True)
+class Call:
+    """A user's function, and how it is to be called. ``key`` vouches for it between runs."""
+
+    function: Callable[..., Any]
+    stage: str
+    batched: bool
+    random: bool = False
+    removed: tuple[str, ...] = ()
+    key: str | None = None
 
 
 class Source(ABC):
@@ -36,6 +60,30 @@ class Source(ABC):
     def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
         """The given columns, or all, of the given rows. The result belongs to the caller."""
 
+    def fetch(self, rows: Ints, visit: Visit) -> Fetched:
+        """The whole of the given rows, which need not be dicts."""
+        return self.read(rows, None, visit)
+
+    def columns_of(self, fetched: Fetched, rows: Ints) -> Columns:
+        """Rows that were fetched, as columns. They must be dicts with the same keys."""
+        if isinstance(fetched, dict):
+            return fetched
+        names = fetched[0].keys() if fetched and isinstance(fetched[0], Mapping) else {}.keys()
+        for number, row in enumerate(fetched):
+            if (type(row) is dict or isinstance(row, Mapping)) and row.keys() == names:
+                continue
+            place = self.place(int(rows[min(number, len(rows) - 1)]))
+            if isinstance(row, Mapping):
+                raise DataError(
+                    f"{place}: its keys are {listing(row)}, and another row's are {listing(names)}. "
+                    "Give every row the same keys."
+                )
+            raise DataError(
+                f"{place}: this needs rows that are dicts, found {show(row)}. Name the parts, as in "
+                '.map(lambda row: {"x": row[0], "y": row[1]}).'
+            )
+        return {name: [row[name] for row in fetched] for name in names}
+
     @property
     @abstractmethod
     def fingerprint(self) -> str:
@@ -45,6 +93,11 @@ class Source(ABC):
     def user_code(self) -> bool:
         """Whether reading runs code of the user's."""
         return False
+
+    @property
+    def calls(self) -> tuple[Call, ...]:
+        """The maps that reading runs, the first first."""
+        return ()
 
     @property
     def identity(self) -> str | None:
@@ -83,8 +136,15 @@ class Source(ABC):
         """What this source leaves out of every epoch."""
         return Counter()
 
+    @property
+    def numbering(self) -> tuple[Index, ...]:
+        """The selections between these rows and the data as it was opened, the last first."""
+        return ()
+
     def numbers(self, rows: Ints) -> Ints:
-        """The rows' numbers in the data as it was opened, before any selection."""
+        """The rows' numbers in the data as it was opened."""
+        for index in self.numbering:
+            rows = pick(index, rows)
         return rows
 
     @property
@@ -92,9 +152,24 @@ class Source(ABC):
         """The files that the rows came from."""
         return ()
 
+    def origins(self, rows: Ints) -> "pa.Table | None":
+        """The two hidden columns that say where the rows came from, if there are any."""
+        return None
+
     def origin(self, row: int) -> str | None:
         """The file and line that a row came from, if that is known."""
-        return None
+        origins = self.origins(np.array([row]))
+        return None if origins is None else self.origin_in(origins, 0)
+
+    def origin_in(self, table: "pa.Table", row: int) -> str | None:
+        """The same for a row of a table that came from this source."""
+        from packhorse.store.manifest import FILE, LINE
+
+        file = table[FILE][row].as_py() if FILE in table.column_names else None
+        if file is None:
+            return None
+        name, unit = printable(self.file_names[file]), self.about.origin_unit
+        return name if unit == "file" else f"{name}, {unit} {table[LINE][row].as_py():,}"
 
     def place(self, row: int) -> str:
         """Where a row is, for an error message."""
@@ -137,11 +212,11 @@ class Source(ABC):
         """About how many bytes each of the rows takes."""
         return np.full(len(rows), 32 << 10)
 
-    def table(self, rows: Ints) -> "pa.Table":
+    def table(self, rows: Ints, visit: Visit) -> "pa.Table":
         """The rows in the form in which they are stored, with their origins if they have any."""
         from packhorse.sources.convert import table_of
 
-        return table_of(self.read(rows, None, Visit(0, 0, rows)))
+        return table_of(self.read(rows, None, visit), self.origins(rows))
 
     def parts(self, position: "Position") -> "Iterator[Part]":
         """All rows from a position on, in parts of bounded size."""
@@ -206,6 +281,13 @@ class Operator(Source):
         return self.inner.user_code
 
     @property
+    def calls(self) -> tuple[Call, ...]:
+        return self.inner.calls
+
+    def fetch(self, rows: Ints, visit: Visit) -> Fetched:
+        return self.inner.fetch(self.beneath(rows), visit)
+
+    @property
     def about(self) -> "About":
         return self.inner.about
 
@@ -229,15 +311,16 @@ class Operator(Source):
     def left_out(self) -> Counter[str]:
         return self.inner.left_out
 
-    def numbers(self, rows: Ints) -> Ints:
-        return self.inner.numbers(self.beneath(rows))
+    @property
+    def numbering(self) -> tuple[Index, ...]:
+        return self.inner.numbering
 
     @property
     def file_names(self) -> Sequence[str]:
         return self.inner.file_names
 
-    def origin(self, row: int) -> str | None:
-        return self.inner.origin(int(self.beneath(np.array([row]))[0]))
+    def origins(self, rows: Ints) -> "pa.Table | None":
+        return self.inner.origins(self.beneath(rows))
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -256,5 +339,5 @@ class Operator(Source):
     def sizes(self, rows: Ints) -> Ints:
         return self.inner.sizes(self.beneath(rows))
 
-    def table(self, rows: Ints) -> "pa.Table":
-        return self.inner.table(self.beneath(rows))
+    def table(self, rows: Ints, visit: Visit) -> "pa.Table":
+        return self.inner.table(self.beneath(rows), visit)

@@ -1,25 +1,21 @@
 """Any source's rows as the Arrow tables that a store is built from."""
 
 from collections.abc import Iterator
-from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
 
 from packhorse.arrays import Ints, is_array
-from packhorse.columns import Column, Columns, Loose
+from packhorse.columns import Column, Columns, Loose, Visit
+from packhorse.errors import DataError
+from packhorse.messages import show
+from packhorse.sources.base import Source
 from packhorse.store import parts
 from packhorse.store.parts import Part, Position
 from packhorse.store.types import field_of
 from packhorse.store.values import to_arrow
 
 _MOST_ROWS = 1 << 18
-
-
-class _Rows(Protocol):
-    def __len__(self) -> int: ...
-    def sizes(self, rows: Ints) -> Ints: ...
-    def table(self, rows: Ints) -> pa.Table: ...
 
 
 def stored_form(name: str, column: Column) -> tuple[pa.Field, pa.Array]:
@@ -38,12 +34,19 @@ def table_from(columns: list[tuple[pa.Field, pa.Array]]) -> pa.Table:
     return pa.Table.from_arrays([array for _, array in columns], schema=schema)
 
 
-def table_of(columns: Columns) -> pa.Table:
-    """Columns as a table."""
-    return table_from([stored_form(name, column) for name, column in columns.items()])
+def table_of(columns: Columns, origins: pa.Table | None) -> pa.Table:
+    """Columns as a table, with their rows' origins if they are still as many."""
+    for name in columns:
+        if not isinstance(name, str):
+            raise DataError(f"A column's name must be text, found {show(name)}.")
+    table = table_from([stored_form(name, column) for name, column in columns.items()])
+    if origins is not None and len(origins) == len(table):
+        for name in origins.column_names:
+            table = table.append_column(name, origins[name])
+    return table
 
 
-def spans_of(source: _Rows, start: int) -> Iterator[Ints]:
+def spans_of(source: Source, start: int) -> Iterator[Ints]:
     """The rows from ``start`` on, in runs that each make one part. There is always one run."""
     total = len(source)
     while True:
@@ -62,7 +65,7 @@ def part_of(table: pa.Table, rows: Ints, total: int) -> Part:
     return Part(table, (stop,) if stop < total else None, stop / max(1, total))
 
 
-def parts_of(source: _Rows, position: Position) -> Iterator[Part]:
+def parts_of(source: Source, position: Position) -> Iterator[Part]:
     """A source's rows from a position on, in parts of bounded size."""
     for rows in spans_of(source, position[0] if position else 0):
-        yield part_of(source.table(rows), rows, len(source))
+        yield part_of(source.table(rows, Visit(0, 0, rows)), rows, len(source))

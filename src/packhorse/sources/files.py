@@ -6,17 +6,18 @@ Tokenizing takes its parts straight from the files, so a large corpus is never c
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from packhorse import checks
-from packhorse.arrays import TOKENS, Ints, Ragged
+from packhorse.arrays import TOKENS, Ragged
 from packhorse.columns import Vocabulary
 from packhorse.errors import DataError
 from packhorse.hashing import digest, digest_stream
 from packhorse.messages import printable
-from packhorse.sources.base import Operator, Source
+from packhorse.sources.base import Call, Index, Operator, Source
 from packhorse.sources.discover import File, check_unchanged, unreadable
 from packhorse.sources.formats import Format, Parsed
 from packhorse.sources.stored import Stored, copy_of
@@ -80,8 +81,20 @@ class Files(Operator):
     def file_names(self) -> Sequence[str]:
         return [file.name for file in self._files]
 
-    def numbers(self, rows: Ints) -> Ints:
-        return rows
+    @property
+    def numbering(self) -> tuple[Index, ...]:
+        return ()
+
+    @property
+    def user_code(self) -> bool:
+        return False
+
+    @property
+    def calls(self) -> tuple[Call, ...]:
+        return ()
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return self.inner.__reduce__()
 
     def runs(self, column: str = TOKENS) -> Ragged | None:
         return self.inner.runs(column)

@@ -44,6 +44,15 @@ class Held(ABC):
             return None
         return Ragged(read_only(numbers.values), read_only(numbers.offsets))
 
+    def __getstate__(self) -> dict[str, Any]:
+        # Views that were cached would be sent as copies.
+        cached = {
+            name
+            for name in vars(self)
+            if isinstance(getattr(type(self), name, None), cached_property)
+        }
+        return {name: value for name, value in vars(self).items() if name not in cached}
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -141,7 +150,11 @@ class ArrowColumn(Held):
     def stored(self, rows: Ints) -> tuple[pa.Field, pa.Array]:
         if len(rows) > 1 and rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all():
             return self._field, self._checked.slice(rows[0], len(rows))
-        return self._field, self._checked.take(rows)
+        # From a buffer, since converting an array would have Arrow import pandas.
+        buffers = [None, pa.py_buffer(np.ascontiguousarray(rows))]
+        return self._field, self._checked.take(
+            pa.Array.from_buffers(pa.int64(), len(rows), buffers)
+        )
 
     def sizes(self, rows: Ints) -> Ints | int:
         if types.is_large_string(self._array.type) or types.is_large_binary(self._array.type):

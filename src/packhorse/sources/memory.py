@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from packhorse import checks
-from packhorse.arrays import TOKENS, Array, Ragged, id_type, is_array, offsets_of
+from packhorse.arrays import TOKENS, Array, Ragged, as_numpy, id_type, is_array, offsets_of
 from packhorse.columns import Vocabulary
 from packhorse.errors import DataError
 from packhorse.hashing import WHOLE_BYTES, digest, digest_bytes, digest_sample
@@ -152,7 +152,7 @@ def _is_document(value: Any) -> bool:
 
 def _as_numpy(name: str, values: Any) -> Array:
     try:
-        array = np.asarray(values.detach() if hasattr(values, "detach") else values)
+        array = as_numpy(values)
     except (TypeError, ValueError, RuntimeError) as error:
         raise DataError(f"Column {show(name)} can't be used as a NumPy array: {error}") from None
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))

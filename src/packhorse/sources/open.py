@@ -47,7 +47,7 @@ def open_paths(
 
     if len(names) == 1 and is_store(Path(names[0])):
         _refuse("a store", format=format, rows=rows, separator=separator, encoding=encoding)
-        store = Stored(Store(Path(names[0]), verify=verify))
+        store = Stored(Store(Path(names[0]), verify=verify or None))
         for name in wanted or ():
             checks.has_column(name, store.column_names)
         return store if wanted is None else Projected(store, {name: name for name in wanted})

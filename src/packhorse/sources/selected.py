@@ -2,23 +2,24 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from packhorse.arrays import TOKENS, Ints, Ragged
-from packhorse.columns import Columns, Visit
+from packhorse.columns import Columns, Fetched, Visit
 from packhorse.hashing import digest, digest_bytes
 from packhorse.plan.permutation import Permutation
-from packhorse.sources.base import Operator, Source, no_tokens
+from packhorse.sources.base import Index, Operator, Source, no_tokens, pick
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 
 class Selected(Operator):
-    """The rows of ``inner`` that ``index`` names. A range or a permutation takes no memory."""
+    """The rows of ``inner`` that ``index`` names."""
 
-    def __init__(self, inner: Source, index: range | Permutation | Ints) -> None:
+    def __init__(self, inner: Source, index: Index) -> None:
         super().__init__(inner)
         self._index = index
 
@@ -26,10 +27,20 @@ class Selected(Operator):
         return len(self._index)
 
     def beneath(self, rows: Ints) -> Ints:
-        index = self._index
-        if isinstance(index, range):
-            return index.start + rows * index.step
-        return index(rows) if isinstance(index, Permutation) else index[rows]
+        return pick(self._index, rows)
+
+    @property
+    def numbering(self) -> tuple[Index, ...]:
+        return (self._index, *self.inner.numbering)
+
+    def fetch(self, rows: Ints, visit: Visit) -> Fetched:
+        return super().fetch(rows, _exact(visit))
+
+    def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
+        return super().read(rows, columns, _exact(visit))
+
+    def table(self, rows: Ints, visit: Visit) -> "pa.Table":
+        return super().table(rows, _exact(visit))
 
     @cached_property
     def _choice(self) -> object:
@@ -64,6 +75,11 @@ class Selected(Operator):
         return Ragged(runs.values, runs.offsets[index.start : index.start + len(index) + 1])
 
 
+def _exact(visit: Visit) -> Visit:
+    """Rows are chosen by number, so no map beneath may change how many there are."""
+    return replace(visit, resizable=False) if visit.resizable else visit
+
+
 class Projected(Operator):
     """The columns of ``inner`` that are the values of ``names``, under the names that are its keys."""
 
@@ -79,6 +95,9 @@ class Projected(Operator):
         names = self._names if columns is None else {name: self._names[name] for name in columns}
         found = self.inner.read(rows, list(names.values()), visit)
         return {new: found[old] for new, old in names.items()}
+
+    def fetch(self, rows: Ints, visit: Visit) -> Fetched:
+        return self.read(rows, None, visit)
 
     @property
     def fingerprint(self) -> str:
@@ -109,9 +128,11 @@ class Projected(Operator):
             raise no_tokens(self, column)
         return self._names[column]
 
-    def table(self, rows: Ints) -> "pa.Table":
+    def table(self, rows: Ints, visit: Visit) -> "pa.Table":
         from packhorse.store.manifest import ORIGIN
 
-        table = self.inner.table(rows)
+        if self.user_code:  # The columns that are left out may be such as can't be stored.
+            return Source.table(self, rows, visit)
+        table = self.inner.table(rows, visit)
         names = self._names | {name: name for name in ORIGIN if name in table.column_names}
         return table.select(list(names.values())).rename_columns(list(names))

@@ -14,22 +14,23 @@ from packhorse.arrays import Ints
 from packhorse.columns import Vocabulary
 from packhorse.errors import StoreError
 from packhorse.hashing import digest
-from packhorse.messages import printable
-from packhorse.sources.base import Source
+from packhorse.sources.base import Index, Source
+from packhorse.sources.convert import table_from
 from packhorse.sources.held import ArrowColumn, Held
 from packhorse.sources.table import Table
 from packhorse.store import manifest as mf
 from packhorse.store.build import Build, build_at
+from packhorse.store.cache import cached
 from packhorse.store.parts import Part, Position
 from packhorse.store.read import Store
 
 
 class Stored(Table):
-    """The rows of a store. ``selection`` is the source that they were made from, row for row."""
+    """The rows of a store. ``numbering`` is that of the source that they were made from."""
 
-    def __init__(self, store: Store, selection: Source | None = None) -> None:
+    def __init__(self, store: Store, numbering: tuple[Index, ...] = ()) -> None:
         self.store = store
-        self._selection = selection
+        self._numbering = numbering
         self._names = [name for name in store.schema.names if name not in mf.ORIGIN]
         self._held: dict[str, Held] = {}
 
@@ -77,18 +78,18 @@ class Stored(Table):
     def counts(self) -> Counter[str]:
         return Counter(self.store.manifest.counts)
 
-    def numbers(self, rows: Ints) -> Ints:
-        return rows if self._selection is None else self._selection.numbers(rows)
+    @property
+    def numbering(self) -> tuple[Index, ...]:
+        return self._numbering
 
     @property
     def file_names(self) -> Sequence[str]:
         return self.store.file_names
 
-    def origin(self, row: int) -> str | None:
+    def origins(self, rows: Ints) -> pa.Table | None:
         if mf.FILE not in self.stored_names:
             return None
-        origins = pa.table({name: self.store.column(name).slice(row, 1) for name in mf.ORIGIN})
-        return origin_in(origins, 0, self)
+        return table_from([self.held(name).stored(rows) for name in mf.ORIGIN])
 
     def parts(self, position: Position) -> Iterator[Part]:
         for part in super().parts(position):
@@ -96,16 +97,7 @@ class Stored(Table):
             yield replace(part, counts=self.counts) if part.next is None else part
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Stored, (self.store, self._selection)
-
-
-def origin_in(table: pa.Table, row: int, source: Source) -> str | None:
-    """The file and line of one row of a table that came from ``source``, if the table has them."""
-    if mf.FILE not in table.column_names:
-        return None
-    file, line = table[mf.FILE][row].as_py(), table[mf.LINE][row].as_py()
-    name, unit = printable(source.file_names[file]), source.about.origin_unit
-    return name if unit == "file" else f"{name}, {unit} {line:,}"
+        return Stored, (self.store, self._numbering)
 
 
 def copy_of(source: Source, verb: str) -> Build:
@@ -113,6 +105,19 @@ def copy_of(source: Source, verb: str) -> Build:
     identity = source.identity
     recipe = None if identity is None else {"input": identity}
     return Build(verb, recipe, source.parts, source.about, source.file_names)
+
+
+def made_from(source: Source, store: Store) -> Stored:
+    """A store whose rows keep the numbers of their source, unless a map has changed their count."""
+    numbering = (
+        source.numbering
+    )  # Asked first: the length of large files would cost converting them.
+    return Stored(store, numbering if numbering and store.manifest.rows == len(source) else ())
+
+
+def cache(source: Source) -> Stored:
+    """A source's rows in the cache."""
+    return made_from(source, cached(copy_of(source, "Caching")))
 
 
 def save(source: Source, folder: Path, overwrite: bool) -> Stored:

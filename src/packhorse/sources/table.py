@@ -31,14 +31,11 @@ class Table(Source):
         return {name: self.held(name).take(rows) for name in names}
 
     def runs(self, column: str = TOKENS) -> Ragged | None:
-        known = self._known_runs
-        if column not in known:
-            known[column] = self.held(column).runs if column in self.column_names else None
-        return known[column]
+        return self.held(column).runs if column in self._present else None
 
     @cached_property
-    def _known_runs(self) -> dict[str, Ragged | None]:
-        return {}
+    def _present(self) -> frozenset[str]:
+        return frozenset(self.column_names)
 
     def sizes(self, rows: Ints) -> Ints:
         total = np.zeros(len(rows), np.int64)
@@ -46,5 +43,5 @@ class Table(Source):
             total += self.held(name).sizes(rows)
         return total
 
-    def table(self, rows: Ints) -> pa.Table:
+    def table(self, rows: Ints, visit: Visit) -> pa.Table:
         return table_from([self.held(name).stored(rows) for name in self.stored_names])

@@ -6,7 +6,8 @@ documents, there is one table with an entry a document. Nothing grows as the str
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,7 +18,12 @@ from packhorse.hashing import digest
 from packhorse.jit import kernel, prefetch
 from packhorse.messages import count
 from packhorse.plan import windows as arithmetic
-from packhorse.sources.base import Source, changed_underneath
+from packhorse.sources.base import Call, Source, changed_underneath
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from packhorse.store.manifest import About
 
 
 @dataclass(frozen=True)
@@ -79,6 +85,18 @@ class Windows(Source):
         return digest(self._documents.fingerprint, vars(self.shape))
 
     @property
+    def user_code(self) -> bool:
+        return self._documents.user_code
+
+    @property
+    def calls(self) -> tuple[Call, ...]:
+        return self._documents.calls
+
+    @property
+    def has_lengths(self) -> bool:
+        return True
+
+    @property
     def root(self) -> Source:
         return self._documents.root
 
@@ -94,9 +112,27 @@ class Windows(Source):
     def left_out(self) -> Counter[str]:
         return Counter(dropped_tokens=self._uncovered)
 
-    def origin(self, row: int) -> str | None:
-        begins, _ = self._spans(np.array([row]))
-        return self._documents.origin(int(np.searchsorted(self._ends, begins[0], "right")) - 1)
+    @property
+    def about(self) -> "About":
+        return self._documents.about
+
+    @property
+    def file_names(self) -> Sequence[str]:
+        return self._documents.file_names
+
+    def origins(self, rows: Ints) -> "pa.Table | None":
+        begins, _ = self._spans(rows)
+        return self._documents.origins(np.searchsorted(self._ends, begins, "right") - 1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Views of a store would be sent as copies.
+        flat = self._values is not None
+        return vars(self) | {"_values": None, "_ends": None if flat else self._ends}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if (flat := self._documents.runs()) is not None:
+            self._values, self._ends = flat.values, flat.offsets
 
     def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
         """How many of each window's inputs, or of its targets, are not padding."""
@@ -139,7 +175,7 @@ class Windows(Source):
         documents = runs(first, spans)
         starts = np.maximum(np.repeat(begins, spans), self._ends[documents])
         stops = np.minimum(np.repeat(ends, spans), self._ends[documents + 1])
-        visit = Visit(visit.seed, visit.epoch, np.repeat(visit.draws, spans))
+        visit = replace(visit, draws=np.repeat(visit.draws, spans))
         found, index = self._documents.locate(documents, visit)
         sources = found.offsets[index] + starts - self._ends[documents]
         # Every other run is a span, and the rest are the gaps between them.

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from packhorse.errors import StoreError
+from packhorse.errors import StoreError, warn
 from packhorse.messages import count, listing, printable
 from packhorse.progress import Progress
 from packhorse.store import manifest as mf
@@ -21,6 +21,12 @@ from packhorse.store.types import common_schema, narrow_ids
 from packhorse.store.write import write_store
 
 _log = logging.getLogger("packhorse")
+
+_UNKEPT = (
+    "this will be done again in every run, because it depends on code that has no version. To keep "
+    "the result, pass version= to each .map() above it and to a tokenizer of your own, and "
+    "fingerprint= to ph.from_dataset()."
+)
 
 
 @dataclass(frozen=True)
@@ -82,7 +88,7 @@ def _finished(folder: Path, build: Build, overwrite: bool) -> Store | None:
     return None
 
 
-def build_locked(folder: Path, build: Build, why: str = "") -> Store:
+def build_locked(folder: Path, build: Build, why: str = "", *, temporary: bool = False) -> Store:
     """Build a store whose lock is held. Only a kill or an interrupt leaves parts behind."""
     staging = beside(folder, "building")
     try:
@@ -92,12 +98,16 @@ def build_locked(folder: Path, build: Build, why: str = "") -> Store:
             why = f"going on after {count(parts.written, 'finished part')}"
         title = f"{build.verb} {build.about.source}" + (f" ({why})" if why else "")
         _log.info("%s", printable(title))
+        unkept = temporary
         with Progress(title) as progress:
             for part in build.parts(parts.position):
                 table = narrow_ids(part.table, build.about.vocabulary.size)
                 with writing(folder):
                     parts.add(replace(part, table=table))
                 progress.update(part.share)
+                if unkept and progress.long:
+                    unkept = False
+                    warn(f"{title}: {_UNKEPT}")
         with writing(folder):
             _commit(parts, build, staging, folder)
     except Exception:

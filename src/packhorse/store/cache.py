@@ -61,7 +61,7 @@ def _temporary(build: Build) -> Store:
     with contextlib.ExitStack() as stack:
         stack.enter_context(locked(folder))
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        store = build_locked(folder, build)
+        store = build_locked(folder, build, temporary=True)
         weakref.finalize(store, _release, stack.pop_all(), os.getpid())
     return store
 

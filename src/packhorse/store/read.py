@@ -18,14 +18,14 @@ class Store:
     """A finished store, mapped read-only.
 
     A small store is checked against its checksums when it is opened, and a large one against
-    samples; ``verify`` checks every byte of either.
+    samples; ``verify`` says which, whatever the size.
     """
 
-    def __init__(self, folder: Path, *, verify: bool = False) -> None:
+    def __init__(self, folder: Path, *, verify: bool | None = None) -> None:
         self.folder = folder.absolute()
         self.manifest = mf.read_manifest(folder)
         self.size = store_size(self.manifest)
-        whole = verify or self.size <= WHOLE_BYTES
+        whole = self.size <= WHOLE_BYTES if verify is None else verify
         self._arrays = {
             name: self._map(f"{name}.npy", file, whole)
             for name, file in self.manifest.files.items()
@@ -86,7 +86,7 @@ class Store:
 
 
 def _reopen(folder: Path, fingerprint: str) -> Store:
-    store = Store(folder)
+    store = Store(folder, verify=False)
     if store.manifest.fingerprint != fingerprint:
         raise mf.damaged(folder, "it was replaced with other data while it was in use")
     return store

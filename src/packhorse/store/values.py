@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from packhorse.arrays import Array, Ragged, is_array, offsets_of
+from packhorse.arrays import Array, Ragged, as_numpy, is_array, offsets_of
 from packhorse.errors import DataError
 from packhorse.messages import listing, show
 
@@ -79,7 +79,7 @@ def to_arrow(name: str, column: Array | Ragged | list[Any]) -> pa.Array:
             return from_numpy(column)
         array = typed(column)
         if array is None and all(map(is_array, column)):
-            array = _stacked(list(map(np.asarray, column)))
+            array = _stacked(list(map(as_numpy, column)))
         if array is None and all(map(is_json, column)):
             array = as_json(column)
         if array is None:

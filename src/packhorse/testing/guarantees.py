@@ -35,7 +35,7 @@ def check_pipeline(
 
 def ranks(batches: Dataset, world_size: int, state: Any = None, **options: Any) -> list[Loader]:
     """One loader for each rank."""
-    options = {"tensors": "numpy", "epoch": 0, **options}
+    options = {"tensors": "numpy", "epoch": 0, "workers": 0, **options}
     loaders = [Loader(batches, rank=r, world_size=world_size, **options) for r in range(world_size)]
     for loader in loaders if state is not None else ():
         loader.load_state_dict(state)

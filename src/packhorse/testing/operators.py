@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from packhorse.arrays import TOKENS
+from packhorse.compare import frozen
 from packhorse.dataset import Dataset
 from packhorse.errors import require
 from packhorse.testing import reference
-from packhorse.testing.values import expect, frozen
+from packhorse.testing.values import expect
 
 
 @dataclass
@@ -97,6 +98,37 @@ def _tokenize(case: Case) -> None:
         case.becomes(case.data.tokenize("bytes", out=case.folder / f"{len(case.steps)}"), change)
 
 
+def _map(case: Case) -> None:
+    if isinstance(case.rows[0], dict):
+        name, batched = f"mark_{len(case.steps)}", case.choose(False, True)
+
+        def add(row: dict[str, Any]) -> dict[str, Any]:
+            return {name: [7] * len(next(iter(row.values()))) if batched else 7}
+
+        case.becomes(case.data.map(add, batched=batched), lambda row: row | {name: 7})
+    else:
+        case.becomes(case.data.map(lambda row: row), lambda row: row)
+
+
+def _filter(case: Case) -> None:
+    unwanted = frozen(case.choose(*case.rows), exact=False)
+
+    def wanted(row: Any) -> bool:
+        return bool(frozen(row, exact=False) != unwanted)
+
+    if any(map(wanted, case.rows)):
+        case.data, case.lying = case.data.filter(wanted), list(filter(wanted, case.lying))
+        shown, kept = list(case.data), list(filter(wanted, case.rows))
+        expect(counted(shown) == counted(kept), "filter() kept other rows than it must.")
+        case.rows = shown if "shuffle" in case.steps else kept
+
+
+def _cache(case: Case) -> None:
+    if isinstance(case.rows[0], dict):
+        # Under a map with no version, so that nothing stays in the user's cache.
+        case.data = case.data.map(dict).cache()
+
+
 def _save(case: Case) -> None:
     if isinstance(case.rows[0], dict):
         case.narrows(case.data.save(case.folder / f"{len(case.steps)}"), case.rows)
@@ -148,5 +180,8 @@ ROW_OPERATORS: dict[str, Callable[[Case], None]] = {
     "remove_columns": _remove_columns,
     "rename_columns": _rename_columns,
     "tokenize": _tokenize,
+    "map": _map,
+    "filter": _filter,
+    "cache": _cache,
     "save": _save,
 }

@@ -1,5 +1,6 @@
 """What windows, packs and batches must hold, in plain Python that shares nothing with the planner."""
 
+import dataclasses
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
@@ -72,6 +73,11 @@ def unstack(batch: Any, index: int, like: Any) -> Any:
             if mask in batch and mask not in like:
                 row[name] = row[name][batch[mask][index].astype(bool)]
         return row
+    if dataclasses.is_dataclass(like):
+        names = [field.name for field in dataclasses.fields(like)]
+        return {name: unstack(getattr(batch, name), index, getattr(like, name)) for name in names}
+    if isinstance(batch, tuple):
+        return [unstack(part, index, value) for part, value in zip(batch, like, strict=True)]
     return batch[index]
 
 

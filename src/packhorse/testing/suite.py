@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from packhorse.arrays import TOKENS
+from packhorse.compare import frozen
 from packhorse.dataset import Dataset
 from packhorse.errors import PackhorseWarning, require
 from packhorse.testing import reference
 from packhorse.testing.guarantees import check_pipeline, ranks, run
 from packhorse.testing.operators import ROW_OPERATORS, Case, windows
-from packhorse.testing.values import expect, frozen
+from packhorse.testing.values import expect
 
 MOST_ROWS = 48
 OPERATORS = (*ROW_OPERATORS, "windows", "pack", "batch")
@@ -73,7 +74,9 @@ def _batch(case: Case, check: Callable[[list[Any]], None] | None) -> None:
             expect(found == frozen(row, exact=False), f"Row {batch.rows[index]} has other values.")
     group = world_size * accumulate
     for start in (
-        range(0, len(dealt), group) if dealt and dealt[0]._step_targets is not None else ()
+        range(0, len(dealt), group)
+        if dealt and getattr(dealt[0], "_step_targets", None) is not None
+        else ()
     ):
         step = dealt[start : start + group]
         total = sum(map(reference.count_targets, step))
@@ -106,7 +109,10 @@ def _run_case(case: Case) -> None:
         windows(case)
         _apply(
             case,
-            [case.choose("select", "take", "skip", "shuffle") for _ in range(case.number(0, 2))],
+            [
+                case.choose("select", "take", "skip", "shuffle", "map", "filter")
+                for _ in range(case.number(0, 2))
+            ],
         )
     check = _pack(case) if shape == "pack" else None
     case.steps += ["pack"] * (shape == "pack")

@@ -1,12 +1,8 @@
-"""Batches and rows as plain values that can be compared and counted."""
+"""Comparing batches, and failing a check."""
 
-import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from packhorse.arrays import is_array
+from packhorse.compare import frozen
 from packhorse.errors import ContractError
 
 
@@ -14,29 +10,6 @@ def expect(holds: object, otherwise: str) -> None:
     """Fail the check unless something holds."""
     if not holds:
         raise ContractError(otherwise)
-
-
-def frozen(value: Any, *, exact: bool = True) -> Any:
-    """A hashable form in which NaN equals NaN.
-
-    Without ``exact``, arrays equal lists, and numbers are equal if they reach a model equal.
-    """
-    if is_array(value):
-        array = np.asarray(value.cpu() if hasattr(value, "cpu") else value)
-        if exact and array.dtype.kind != "O":
-            return array.dtype.str, array.shape, array.tobytes()
-        return frozen(array.tolist(), exact=exact)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        return frozenset((key, frozen(item, exact=exact)) for key, item in value.items())
-    if isinstance(value, list | tuple):
-        return tuple(frozen(item, exact=exact) for item in value)
-    if isinstance(value, float):
-        return "nan" if value != value else value if exact else float(np.float32(value))
-    if hasattr(value, "__array_interface__"):  # Such as an image.
-        return frozen(np.asarray(value), exact=exact)
-    return value
 
 
 def summary(batch: Any) -> Any:

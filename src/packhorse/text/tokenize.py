@@ -18,7 +18,7 @@ from packhorse.hashing import digest
 from packhorse.jit import kernel
 from packhorse.messages import count, show
 from packhorse.sources.base import Source
-from packhorse.sources.stored import Stored, origin_in
+from packhorse.sources.stored import Stored, made_from
 from packhorse.store.build import Build, build_at
 from packhorse.store.cache import cached
 from packhorse.store.layout import offsets_in, single
@@ -49,7 +49,7 @@ def tokenize(
     about = msgspec.structs.replace(source.about, vocabulary=vocabulary)
     build = Build("Tokenizing", recipe, job.parts, about, source.file_names)
     store = cached(build) if out is None else build_at(out, build, overwrite=overwrite)
-    result = Stored(store, source)
+    result = made_from(source, store)
     _report(result, encoder.specials.get(-1 if end_id is None else end_id))
     return result
 
@@ -121,7 +121,7 @@ class _Job:
             if isinstance(value, bytes) and value.decode(errors="ignore").encode() == value:
                 values[row] = value.decode()
             elif not (value is None or isinstance(value, str)):
-                place = origin_in(table, row, self.source) or self.source.place(sum(position) + row)
+                place = self.source.origin_in(table, row) or self.source.place(sum(position) + row)
                 raise DataError(
                     f"{place}, column {show(self.column)}: expected text, found {show(value)}. "
                     "Mend the row, or name another column with column=."

@@ -1,0 +1,38 @@
+"""Batches and rows as plain values that can be compared and counted."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from packhorse.arrays import as_numpy, is_array
+
+
+def frozen(value: Any, *, exact: bool = True) -> Any:
+    """A hashable form in which NaN equals NaN.
+
+    Without ``exact``, arrays equal lists, and numbers are equal if they reach a model equal.
+    """
+    if is_array(value):
+        try:
+            array = as_numpy(value.cpu() if hasattr(value, "cpu") else value)
+        except TypeError:  # A tensor of a type that NumPy lacks.
+            array = as_numpy(value.cpu().float())
+        if exact and array.dtype.kind != "O":
+            return array.dtype.str, array.shape, array.tobytes()
+        return frozen(array.tolist(), exact=exact)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return frozenset((key, frozen(item, exact=exact)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return tuple(frozen(item, exact=exact) for item in value)
+    if isinstance(value, float):
+        return "nan" if value != value else value if exact else float(np.float32(value))
+    if hasattr(value, "__array_interface__"):  # Such as an image.
+        return frozen(np.asarray(value), exact=exact)
+    by_identity = all("__eq__" not in vars(base) for base in type(value).__mro__[:-1])
+    if by_identity and hasattr(value, "__dict__") and not callable(value):
+        return type(value).__name__, frozen(vars(value), exact=exact)
+    return value

@@ -1,0 +1,1 @@
+"""Packhorse in the shape of other libraries."""

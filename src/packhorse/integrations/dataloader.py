@@ -1,0 +1,265 @@
+"""``torch.utils.data.DataLoader``, with Packhorse's workers and a state."""
+
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import chain, count, islice
+from typing import Any, Self
+
+from packhorse.errors import PipelineError, StateError, require, warn
+from packhorse.run.workers import machine
+from packhorse.run.workers.job import Job
+from packhorse.run.workers.runner import Executor, Runner, Settings
+
+torch = require("torch", "ph.DataLoader")
+
+from packhorse.integrations import torch_state as states  # noqa: E402
+from packhorse.integrations.torch_jobs import Indexed, Iterated  # noqa: E402
+
+_NO_LIMIT = 2**62
+
+
+@dataclass
+class _Epoch:
+    """One ``iter()``: what it began from, and how far it has come."""
+
+    generators: list[bytes]
+    shared: states.Shared
+    seed: int = 0
+    indices: Iterator[Any] = field(default_factory=lambda: iter(()))
+    steps: int = 0
+    latest: Any = None
+    over: bool = False
+
+
+class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc]
+    """Takes torch's arguments, and gives torch's batches in torch's order.
+
+    Workers need no main guard and no shared-memory quota, and run lambdas. ``num_workers="auto"``
+    starts them only where they win. Random transforms give the same batches on any number of them.
+
+    >>> list(DataLoader(range(5), batch_size=3))
+    [tensor([0, 1, 2]), tensor([3, 4])]
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Any = None,
+        batch_sampler: Any = None,
+        num_workers: int | str = 0,
+        collate_fn: Any = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Any = None,
+        multiprocessing_context: Any = None,
+        generator: Any = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+    ) -> None:
+        arguments = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
+        self._auto = isinstance(num_workers, str)
+        if self._auto and num_workers != "auto":
+            raise PipelineError(f'num_workers must be a number or "auto", found "{num_workers}".')
+        method = getattr(
+            multiprocessing_context, "get_start_method", lambda: multiprocessing_context
+        )
+        if method() == "fork":
+            raise PipelineError(
+                "Workers are never forked from the trainer, as that hangs once a library has started "
+                "threads. Leave out multiprocessing_context=: lambdas and closures work without it."
+            )
+        if isinstance(dataset, torch.utils.data.IterDataPipe | torch.utils.data.MapDataPipe):
+            raise PipelineError(
+                "DataPipes are seeded and sharded by torch's own loader. Keep that one for them."
+            )
+        super().__init__(
+            **arguments | {"num_workers": machine.cores() if self._auto else num_workers}
+        )
+        self._iterable = isinstance(dataset, torch.utils.data.IterableDataset)
+        self._idle: Runner | None = None
+        self._epoch: _Epoch | None = None
+        self._loaded: states.State | None = None
+
+    def check_worker_number_rationality(self) -> None:
+        """More workers than cores is no mistake for data that sleeps."""
+
+    @property
+    def _workers(self) -> Any:
+        # Whatever tells workers apart has to have them from the first batch on.
+        if self._auto and not self._iterable and self.worker_init_fn is None:
+            return "auto"
+        return 0 if self._auto and self._iterable else self.num_workers
+
+    def __iter__(self) -> "_Iterator":
+        loaded, self._loaded = self._loaded, None
+        if loaded is not None:
+            for generator, encoded in zip(self._generators, loaded.generators, strict=True):
+                states.set_to(generator, states.decode(encoded))
+        if loaded is None or loaded.steps is None:
+            self._epoch = self._begin()
+        else:
+            self._epoch = self._resume(loaded, loaded.steps)
+        return _Iterator(self, self._batches(self._epoch))
+
+    def _begin(self) -> _Epoch:
+        """Draw from the generators just as torch does, so that one seed gives its order."""
+        epoch = _Epoch(list(map(states.bytes_of, self._generators)), states.shared_now())
+        if not self._iterable:
+            epoch.indices = iter(self._index_sampler)
+        epoch.seed = int(torch.empty((), dtype=torch.int64).random_(generator=self.generator))
+        return epoch
+
+    def _resume(self, state: states.State, steps: int) -> _Epoch:
+        with states.shared_set_to(states.decode_shared(state.shared)):
+            epoch = self._begin()
+            epoch.latest = next(islice(epoch.indices, steps - 1, None), None) if steps else None
+            # A sampler may draw its seed only when it is first asked.
+            epoch.indices = chain(list(islice(epoch.indices, 1)), epoch.indices)
+        if states.checksum(epoch.latest) != state.check:
+            raise StateError(
+                "The sampler does not give the order that it gave before the state was saved. Call "
+                "its set_epoch() first if it has one, or seed the generator that it uses."
+            )
+        epoch.seed, epoch.steps = state.seed, steps
+        return epoch
+
+    def _batches(self, epoch: _Epoch) -> Generator[Any, None, None]:
+        runner, pin = self._runner(), self._pins()
+        made = self._iterated(runner, epoch) if self._iterable else self._indexed(runner, epoch)
+        try:
+            for batch in made:
+                epoch.steps += 1
+                yield torch.utils.data._utils.pin_memory.pin_memory(batch) if pin else batch
+        except BaseException as error:
+            # A trainer that counts steps leaves after the last batch, without asking for more.
+            if not (isinstance(error, GeneratorExit) and self._is_complete(epoch)):
+                runner.stop()
+                raise
+        epoch.over, self._idle = True, runner
+
+    def _is_complete(self, epoch: _Epoch) -> bool:
+        try:
+            return not self._iterable and epoch.steps == len(self)
+        except TypeError:
+            return False
+
+    def _indexed(self, runner: Runner, epoch: _Epoch) -> Iterator[Any]:
+        numbered = enumerate(epoch.indices, epoch.steps)
+        for (_, _, epoch.latest), batch in runner.run((epoch.seed, *item) for item in numbered):
+            yield batch
+
+    def _iterated(self, runner: Runner, epoch: _Epoch) -> Iterator[Any]:
+        """Each worker's batches in turn. Those that were handed over before a resume are made again."""
+        alive = list(range(self._workers or 1))
+
+        def items() -> Iterator[tuple[int, int, int]]:
+            for number in count():
+                if not alive:
+                    return
+                yield from ((epoch.seed, number, worker) for worker in list(alive))
+
+        def batches() -> Iterator[Any]:
+            for (_, _, worker), batch in runner.run(items()):
+                if not batch and worker in alive:
+                    alive.remove(worker)
+                yield from batch
+
+        return islice(batches(), epoch.steps, None)
+
+    def _runner(self) -> Runner:
+        """The workers of the last epoch; unless they are persistent, with the dataset as it is now."""
+        runner, self._idle = self._idle, None
+        if runner is not None and self.persistent_workers:
+            return runner
+        common = (self.dataset, self.collate_fn, self._auto_collation, self.worker_init_fn)
+        job: Job = Indexed(*common)
+        if self._iterable:
+            job = Iterated(*common, size=self.batch_size or 1, drop_last=self.drop_last)
+        settings = Settings(self._workers, "auto", _NO_LIMIT, None, self.prefetch_factor or 2)
+        if self._workers != 0:
+            executor: Executor = "auto" if self.worker_init_fn is None else "processes"
+            settings = replace(settings, executor=executor, timeout=self.timeout or None)
+        if runner is None or runner.settings != settings:
+            return Runner(job, settings)
+        runner.replace_job(job)
+        return runner
+
+    def _pins(self) -> bool:
+        if not self.pin_memory:
+            return False
+        accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
+        if not accelerator or accelerator.type == "mps":
+            warn("pin_memory=True has no effect, as there is no accelerator that pins memory.")
+            return False
+        return True
+
+    @property
+    def _generators(self) -> list[Any]:
+        samplers = (self.sampler, getattr(self.batch_sampler, "sampler", None), self.batch_sampler)
+        found = [self.generator, *(getattr(sampler, "generator", None) for sampler in samplers)]
+        return list(
+            {id(each): each for each in found if isinstance(each, torch.Generator)}.values()
+        )
+
+    @property
+    def _setting(self) -> dict[str, int | bool | None]:
+        return {
+            "the number of rows": len(self.dataset) if hasattr(self.dataset, "__len__") else None,
+            "batch_size": self.batch_size,
+            "drop_last": bool(self.drop_last),
+            "the number of generators": len(self._generators),
+            "num_workers": self._workers if self._iterable else None,
+        }
+
+    def state_dict(self) -> dict[str, str]:
+        """The position after the last batch that the latest iterator has handed over."""
+        if self._loaded is not None:
+            return states.dump(self._loaded)
+        epoch = self._epoch
+        if epoch is not None and self._is_complete(epoch):
+            epoch.over = next(epoch.indices, epoch) is epoch  # A sampler may draw as it ends.
+        if epoch is None or epoch.over:
+            now = [states.encode(states.bytes_of(generator)) for generator in self._generators]
+            return states.dump(states.State(states.VERSION, self._setting, now))
+        generators, shared = (
+            list(map(states.encode, epoch.generators)),
+            states.encode_shared(epoch.shared),
+        )
+        position = (epoch.seed, epoch.steps, states.checksum(epoch.latest))
+        return states.dump(
+            states.State(states.VERSION, self._setting, generators, shared, *position)
+        )
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Have the next ``iter()`` go on from a state."""
+        self._loaded = states.load(state, self._setting)
+
+    def close(self) -> None:
+        """End the workers that are kept between epochs."""
+        if self._idle is not None:
+            self._idle.stop()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_idle": None, "_epoch": None}
+
+
+class _Iterator:
+    """An epoch's batches. It has a length, as torch's iterator does."""
+
+    def __init__(self, loader: DataLoader, batches: Generator[Any, None, None]) -> None:
+        self._loader, self._batches = loader, batches
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+    def __len__(self) -> int:
+        return len(self._loader)

@@ -1,0 +1,159 @@
+"""What the workers of a DataLoader do: the same as torch's, with a seed for each batch."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils.data._utils import collate as torch_collate
+from torch.utils.data._utils import worker as torch_worker
+
+from packhorse.columns import Trace
+from packhorse.messages import listing, show
+from packhorse.plan.keys import derive
+from packhorse.run.workers.job import Job
+from packhorse.sources.randomness import seeded
+
+
+class _WorkerInfo:
+    """What ``get_worker_info()`` gives. It notes whether anything has asked which worker this is."""
+
+    rng, worker_method = None, "multiprocessing"
+
+    def __init__(self, id: int, num_workers: int, dataset: Any) -> None:
+        self.asked, self.seed, self.num_workers = False, 0, num_workers
+        self._id, self._dataset = id, dataset
+
+    @property
+    def id(self) -> int:
+        self.asked = True
+        return self._id
+
+    @property
+    def dataset(self) -> Any:
+        self.asked = True  # A worker_init_fn is given the id, and reaches the dataset through this.
+        return self._dataset
+
+    def __repr__(self) -> str:
+        return f"WorkerInfo(id={self._id}, num_workers={self.num_workers}, seed={self.seed})"
+
+
+def _stack_privately(batch: list[Any], **_: Any) -> Any:
+    """torch's own way of stacking, but for its use of /dev/shm whenever it is in a worker."""
+    info, torch_worker._worker_info = torch_worker._worker_info, None
+    try:
+        return torch_collate.collate_tensor_fn(batch)
+    finally:
+        torch_worker._worker_info = info
+
+
+@dataclass
+class _TorchJob(Job):
+    """An item is an epoch's seed, a batch's number, and what the kind of dataset needs."""
+
+    dataset: Any
+    collate: Callable[[Any], Any]
+    batched: bool
+    init: Callable[[int], object] | None
+    info: _WorkerInfo | None = None
+    initialised: bool = False
+
+    @property
+    def user_code(self) -> bool:
+        return True
+
+    def begin(self, worker: int, workers: int) -> None:
+        torch_worker._worker_info = self.info = _WorkerInfo(worker, workers, self.dataset)
+        if torch_collate.default_collate_fn_map[torch.Tensor] is torch_collate.collate_tensor_fn:
+            torch_collate.default_collate_fn_map[torch.Tensor] = _stack_privately
+
+    def _initialise(self, seed: int) -> None:
+        """In a worker, before its first batch: what torch does as a worker starts."""
+        if self.info is not None and not self.initialised:
+            self.info.seed = seed + self.info._id
+            torch.default_generator.manual_seed(self.info.seed)
+            if self.init is not None:
+                self.init(self.info._id)
+            self.initialised = True
+
+
+@dataclass
+class Indexed(_TorchJob):
+    """A map-style dataset. The item's last part is an index, or a list of them."""
+
+    def __call__(self, item: tuple[int, int, Any], trace: Trace) -> Any:
+        seed, number, _ = item
+        self._initialise(seed)
+        try:
+            return seeded(derive(seed, "", number), lambda: self._fetch(item[2], trace.mark))
+        except Exception as error:
+            error.add_note(f"{self.where(item, trace.mark[0])}.")
+            raise
+
+    def _fetch(self, indices: Any, mark: Any) -> Any:
+        dataset, mark[0] = self.dataset, -1
+        if not self.batched:
+            return self.collate(dataset[indices])
+        if getattr(dataset, "__getitems__", None):
+            return self.collate(dataset.__getitems__(indices))
+        rows = [dataset[index] for mark[0], index in enumerate(indices)]
+        mark[0] = -1
+        return self.collate(rows)
+
+    def where(self, item: tuple[int, int, Any], draw: int) -> str:
+        _, number, indices = item
+        if not self.batched or draw >= 0:
+            return (
+                f"Row {show(list(indices)[draw] if self.batched else indices)}, in step {number:,}"
+            )
+        return f"Rows {listing(indices)}, in step {number:,}"
+
+
+@dataclass
+class Iterated(_TorchJob):
+    """An IterableDataset. The item's last part is the worker; a result is a list of one batch or none.
+
+    A worker that finds itself behind, having replaced one that died, makes the earlier batches again.
+    """
+
+    size: int = 1
+    drop_last: bool = False
+    rows: Iterator[Any] | None = None
+    seed: int | None = None
+    made: int = 0
+    silent: bool = False
+
+    def owner(self, item: tuple[int, int, int]) -> int:
+        return item[2]
+
+    def __call__(self, item: tuple[int, int, int], trace: Trace) -> list[Any]:
+        seed, number, worker = item
+        if (
+            self.info is None and worker
+        ):  # There are no workers after all, so the first does it all.
+            return []
+        self._initialise(seed)
+        if seed != self.seed or number < self.made:
+            self.rows, self.seed, self.made = None, seed, 0
+        batch: list[Any] = []
+        while self.made <= number and not self.silent:
+            batch = seeded(derive(seed, "", self.made, worker), self._next, repeatable=False)
+            self.made += 1
+            if self.info is not None and not self.info.asked:
+                # Every worker would give the same rows, so the first gives them, as the only one.
+                self.silent, self.info.num_workers = worker > 0, 1
+        return [] if self.silent else batch
+
+    def _next(self) -> list[Any]:
+        if self.rows is None:
+            self.rows = iter(self.dataset)
+        rows = list(islice(self.rows, self.size))
+        if len(rows) < self.size:
+            self.rows = iter(())
+            if not rows or self.drop_last:
+                return []
+        return [self.collate(rows if self.batched else rows[0])]
+
+    def where(self, item: tuple[int, int, int], draw: int) -> str:
+        return f"Batch {item[1]:,} of worker {item[2]}"

@@ -1,0 +1,134 @@
+"""The state of a DataLoader: the generators as its epoch began, and how far it has come.
+
+A sampler is the user's code, so its order is found again by running it from the same generators.
+"""
+
+import base64
+import contextlib
+import random
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+
+from packhorse.errors import StateError
+from packhorse.messages import show
+from packhorse.run.state import KEY, damaged, text_of
+
+VERSION = 1
+
+
+class State(msgspec.Struct):
+    """``generators`` are the loader's and the sampler's own, and ``shared`` the global ones.
+
+    With ``steps`` of None no epoch is under way, and ``generators`` are as the next will find them.
+    """
+
+    dataloader: int
+    setting: dict[str, int | bool | None]
+    generators: list[str]
+    shared: list[str] = []
+    seed: int = 0
+    steps: int | None = None
+    check: int = 0
+    """A checksum of the indices in the last batch that was handed over."""
+
+
+class _Version(msgspec.Struct):
+    dataloader: int = 0
+
+
+def dump(state: State) -> dict[str, str]:
+    """The state as one JSON string under one key."""
+    return {KEY: msgspec.json.encode(state).decode()}
+
+
+def load(saved: object, setting: Mapping[str, object]) -> State:
+    """The state that ``dump`` gave, if it is one of a loader with this setting."""
+    text = text_of(saved)
+    try:
+        version = msgspec.json.decode(text, type=_Version).dataloader
+        if not version:
+            raise StateError("The state is a ph.Loader's, and this is a ph.DataLoader.")
+        if version > VERSION:
+            raise StateError(f"The state is from a newer Packhorse (format {version}). Upgrade it.")
+        state = msgspec.json.decode(text, type=State)
+        for encoded in state.generators + state.shared:
+            decode(encoded)
+    except (ValueError, zlib.error, RecursionError) as error:
+        raise damaged(error) from None
+    for name, value in setting.items():
+        if state.setting.get(name) != value:
+            raise StateError(
+                f"The state is from another loader: {name} was {show(state.setting.get(name))} and "
+                f"is now {show(value)}. Make the loader as it was, or go on without the state."
+            )
+    return state
+
+
+def encode(data: bytes) -> str:
+    """Bytes as short text."""
+    return base64.b64encode(zlib.compress(data)).decode()
+
+
+def decode(text: str) -> bytes:
+    """The bytes that ``encode`` was given."""
+    return zlib.decompressobj().decompress(base64.b64decode(text), 1 << 16)
+
+
+def checksum(indices: Any) -> int:
+    """A checksum of one batch's indices."""
+    return zlib.crc32(repr(indices).encode())
+
+
+def bytes_of(generator: Any) -> bytes:
+    """The state of a torch generator."""
+    return bytes(generator.get_state().numpy())
+
+
+def set_to(generator: Any, data: bytes) -> None:
+    """Put a torch generator into a state."""
+    generator.set_state(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+
+
+Shared = tuple[Any, Any, bytes]
+
+
+def shared_now() -> Shared:
+    """The global generators of ``random``, NumPy and torch."""
+    return random.getstate(), np.random.get_state(legacy=False), bytes_of(torch.default_generator)
+
+
+def encode_shared(shared: Shared) -> list[str]:
+    """The global generators as text."""
+    as_json = [
+        msgspec.json.encode(part, enc_hook=lambda array: array.tolist()) for part in shared[:2]
+    ]
+    return [encode(data) for data in (*as_json, shared[2])]
+
+
+def decode_shared(encoded: list[str]) -> Shared:
+    """What ``encode_shared`` was given."""
+    python, numpy, torch_state = map(decode, encoded)
+    version, words, normal = msgspec.json.decode(python)
+    return (version, tuple(words), normal), msgspec.json.decode(numpy), torch_state
+
+
+@contextlib.contextmanager
+def shared_set_to(shared: Shared) -> Iterator[None]:
+    """Run with the global generators as they once were, and put them back."""
+    now = shared_now()
+    try:
+        _set_shared(shared)
+        yield
+    finally:
+        _set_shared(now)
+
+
+def _set_shared(shared: Shared) -> None:
+    random.setstate(shared[0])
+    np.random.set_state(shared[1])
+    set_to(torch.default_generator, shared[2])

@@ -1,0 +1,97 @@
+"""The job of a Loader's workers: a planned batch to arrays, around rows that fail if asked to."""
+
+import contextlib
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from packhorse.collate.base import Collated
+from packhorse.columns import Trace
+from packhorse.messages import listing, printable
+from packhorse.pipeline import Pipeline
+from packhorse.plan.plan import Plan
+from packhorse.run.schedule import Task
+from packhorse.run.workers.job import Job
+
+_MODELS = 32
+"""How many rows are tried as the model for a filler."""
+
+
+@dataclass(frozen=True)
+class Batches(Job):
+    """With ``skip``, a row that fails is left out of its batch, and no other batch changes."""
+
+    pipeline: Pipeline
+    skip: bool
+
+    @property
+    def user_code(self) -> bool:
+        return self.pipeline.user_code
+
+    def __call__(self, item: Task, trace: Trace) -> Collated:
+        began = time.perf_counter()
+        try:
+            if self.skip:
+                collated = self._around_failures(item.plan, item.epoch, trace)
+            else:
+                collated = self.pipeline.make(item.plan, item.epoch, trace)
+        except Exception as error:
+            error.add_note(f"While making step {item.step:,} of epoch {item.epoch:,}.")
+            raise
+        collated.seconds = time.perf_counter() - began
+        if trace.times:
+            collated.times, trace.times = trace.times, {}
+        return collated
+
+    def _around_failures(self, plan: Plan, epoch: int, trace: Trace) -> Collated:
+        skipped: dict[int, str] = {}
+        while len(plan.rows):
+            trace.mark[0] = -1
+            try:
+                collated = self.pipeline.make(plan, epoch, trace)
+                break
+            except Exception as error:
+                draw = int(trace.mark[0])
+                failed = {draw: error} if draw in plan.draws else self._failing(plan, epoch, trace)
+                if not failed:  # The fault is in no one row.
+                    raise
+            for draw, cause in failed.items():
+                place = self._place(plan, draw)
+                skipped[draw] = f"{place}: {printable(f'{type(cause).__name__}: {cause}')[:300]}"
+            plan = plan.only(~np.isin(plan.draws, list(failed)))
+        else:
+            collated = self._filler(plan, epoch, trace)
+        collated.skipped = skipped or None
+        return collated
+
+    def _failing(self, plan: Plan, epoch: int, trace: Trace) -> dict[int, Exception]:
+        """The draws that fail by themselves."""
+        failed = {}
+        for draw in np.unique(plan.draws).tolist():
+            try:
+                self.pipeline.make(plan.only(plan.draws == draw), epoch, trace)
+            except Exception as error:
+                failed[draw] = error
+        return failed
+
+    def _filler(self, empty: Plan, epoch: int, trace: Trace) -> Collated:
+        rows = len(self.pipeline.source)
+        *others, last = range(0, rows, -(-rows // _MODELS))
+        for model in others:
+            with contextlib.suppress(Exception):
+                return self.pipeline.make(empty, epoch, trace, model)
+        return self.pipeline.make(empty, epoch, trace, last)
+
+    def _place(self, plan: Plan, draw: int) -> str:
+        return self.pipeline.source.place(int(plan.rows[np.argmax(plan.draws == draw)]))
+
+    def where(self, item: Task, draw: int) -> str:
+        plan, step = item.plan, f"step {item.step:,} of epoch {item.epoch:,}"
+        if draw in plan.draws:
+            return f"{self._place(plan, draw)}, in {step}"
+        return f"Rows {listing(self.pipeline.source.numbers(plan.rows).tolist())}, in {step}"
+
+    def essence(self, result: Collated) -> Any:
+        return result.values

@@ -1,0 +1,88 @@
+"""Moving batches to a device: on CUDA through pinned memory and a side stream, one batch ahead."""
+
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from packhorse.collate.batch import map_leaves
+from packhorse.errors import PipelineError, require
+from packhorse.messages import printable, show
+
+
+class Mover:
+    """A plain move, which is all that devices other than CUDA get."""
+
+    def __init__(self, torch: Any, device: Any) -> None:
+        self._torch = torch
+        self._device = device
+
+    def _on_tensors(self, function: Any, values: Any) -> Any:
+        def visit(leaf: Any) -> Any:
+            if isinstance(leaf, self._torch.Tensor):
+                return function(leaf)
+            # Such as the BatchEncoding that a collate function returns.
+            return leaf.to(self._device) if callable(getattr(leaf, "to", None)) else leaf
+
+        return map_leaves(visit, values)
+
+    def move(self, values: Any) -> Any:
+        """The values on the device, ready to use."""
+        return self._on_tensors(lambda tensor: tensor.to(self._device), values)
+
+    def stream(
+        self, made: Iterator[tuple[Any, Any, Any]]
+    ) -> Generator[tuple[Any, Any, Any], None, None]:
+        """The same for many. Each comes as two things that are passed on, and its values."""
+        for task, collated, values in made:
+            yield task, collated, self.move(values)
+
+
+class CudaMover(Mover):
+    """The next batch is copied while the model works on this one."""
+
+    def stream(
+        self, made: Iterator[tuple[Any, Any, Any]]
+    ) -> Generator[tuple[Any, Any, Any], None, None]:
+        side = self._torch.cuda.Stream(self._device)
+        ahead = self._stage(made, side)
+        while ahead is not None:
+            task, collated, values, copied = ahead
+            failure = None
+            try:
+                ahead = self._stage(made, side)
+            except Exception as error:  # It belongs to the next step.
+                failure = error
+            current = self._torch.cuda.current_stream(self._device)
+            current.wait_event(copied)
+            # The memory came from the side stream, and must not go back before the model is done.
+            self._on_tensors(lambda tensor, stream=current: tensor.record_stream(stream), values)
+            yield task, collated, values
+            if failure is not None:
+                raise failure
+
+    def _stage(self, made: Iterator[tuple[Any, Any, Any]], side: Any) -> tuple[Any, ...] | None:
+        def copy(tensor: Any) -> Any:
+            pinned = tensor.pin_memory() if tensor.is_cpu else tensor
+            return pinned.to(self._device, non_blocking=True)
+
+        for task, collated, values in made:
+            with self._torch.cuda.stream(side):
+                return task, collated, self._on_tensors(copy, values), side.record_event()
+        return None
+
+
+def mover_for(device: Any) -> Mover:
+    """The mover for a device, which must exist."""
+    torch = require("torch", "device=")
+    try:
+        device = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise PipelineError(
+            f"device must name a device, found {show(device)}: {printable(error)}"
+        ) from None
+    if device.type != "cuda":
+        return Mover(torch, device)
+    if not torch.cuda.is_available():
+        raise PipelineError(
+            f"device is {device}, but this PyTorch sees no CUDA device. Leave out device=."
+        )
+    return CudaMover(torch, device)

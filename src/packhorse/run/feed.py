@@ -1,0 +1,48 @@
+"""The batches that are under way, which outlast any one loop over them."""
+
+from collections.abc import Generator
+from typing import Any
+
+from packhorse.collate.base import Collated
+from packhorse.plan.deal import Cursor
+from packhorse.run.deliver import Delivery
+from packhorse.run.schedule import Schedule, Task
+from packhorse.run.workers.runner import Runner
+
+
+class Feed:
+    """Runs on over the ends of epochs. A loop that begins where the last one ended goes on with it."""
+
+    def __init__(self, runner: Runner, delivery: Delivery) -> None:
+        self.runner = runner
+        self.delivery = delivery
+        self.reader: object = None
+        """The loop that has the feed."""
+        self.latest: Task | None = None
+        self._schedule: Schedule | None = None
+        self._batches: Generator[tuple[Task, Collated, Any], None, None] | None = None
+
+    def open(
+        self, reader: object, schedule: Schedule, cursor: Cursor
+    ) -> Generator[tuple[Task, Collated, Any], None, None]:
+        """The batches from a cursor on."""
+        latest = self.latest
+        there = latest is not None and latest.stretch.cursor(latest.dealt) == cursor
+        if self._batches is None or schedule is not self._schedule or not there:
+            self._drop()
+            self._batches = self.delivery.all(self.runner.run(schedule.endless(cursor)))
+        self.reader, self._schedule = reader, schedule
+        return self._batches
+
+    def _drop(self) -> None:
+        batches, self._batches, self.reader, self.latest = self._batches, None, None, None
+        if batches is not None and not batches.gi_running:  # type: ignore[attr-defined]
+            batches.close()
+
+    def close(self) -> None:
+        """Drop what is under way, and end the workers."""
+        self._drop()
+        self.runner.stop()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Feed, (self.runner, self.delivery)

@@ -1,0 +1,209 @@
+"""One pass over all rows of a source that runs the user's code: to store, filter or measure them."""
+
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from packhorse import checks
+from packhorse.arrays import TOKENS, Ints
+from packhorse.columns import Trace, Visit
+from packhorse.errors import DataError, PipelineError
+from packhorse.messages import count, listing, show
+from packhorse.plan.keys import derive
+from packhorse.progress import Progress
+from packhorse.run.workers.job import Job
+from packhorse.run.workers.runner import Runner, Settings, Workers
+from packhorse.sources.base import Call, Operator, Source, no_tokens
+from packhorse.sources.mapped import Mapped
+from packhorse.sources.planned import Planned, runs_of
+from packhorse.sources.randomness import seeded, snapshot
+
+if TYPE_CHECKING:
+    from packhorse.store.parts import Part, Position
+
+_ROWS, _BATCHED_ROWS = 64, 1024
+"""How many rows are made at once. It is fixed, since a batched map's output may depend on it."""
+
+_PART_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class _Pass(Job):
+    """An item is the first of some rows. ``verb`` names the operator that wants no randomness."""
+
+    source: Source
+    make: Callable[[Ints, Visit], Any]
+    then: Callable[[Any, Ints, Visit], Any] | None
+    verb: str | None
+    size: int
+
+    @property
+    def user_code(self) -> bool:
+        return True
+
+    def rows(self, first: int) -> Ints:
+        return np.arange(first, min(first + self.size, len(self.source)))
+
+    def __call__(self, item: int, trace: Trace) -> Any:
+        rows = self.rows(item)
+        visit = Visit(0, 0, rows, trace, resizable=self.then is None)
+
+        def work() -> tuple[Any, bool]:
+            before = snapshot()
+            made = self.make(rows, visit)
+            drew = snapshot() != before
+            return made if self.then is None else self.then(made, rows, visit), drew
+
+        result, drew = seeded(derive(0, "pass", item), work)
+        if drew and self.verb is not None:
+            raise _random(
+                "Your code draws from the global generator of random, NumPy or torch", self.verb
+            )
+        return result
+
+    def where(self, item: int, draw: int) -> str:
+        if draw >= 0:
+            return self.source.place(draw)
+        return f"Rows {listing(self.source.numbers(self.rows(item)).tolist(), 5)}"
+
+
+def _random(what: str, verb: str) -> PipelineError:
+    return PipelineError(
+        f"{what}, so .{verb}() would fix one draw for every epoch. Put the random step after "
+        f".{verb}(), as a .map()."
+    )
+
+
+def _check_not_random(source: Source, verb: str) -> None:
+    for call in source.calls:
+        if call.random:
+            raise _random(f"The map {call.stage} is random", verb)
+
+
+def _size(*calls: Call) -> int:
+    return _BATCHED_ROWS if any(call.batched for call in calls) else _ROWS
+
+
+def _run(job: _Pass, start: int, workers: Workers) -> Generator[tuple[int, Any], None, None]:
+    runner = Runner(job, Settings(workers))
+    try:
+        yield from runner.run(iter(range(start, len(job.source), job.size)))
+    finally:
+        runner.stop()
+
+
+def _gather(title: str, job: _Pass, workers: Workers) -> Ints:
+    pieces = [np.empty(0, np.int64)]
+    with (
+        Progress(f"{title} {job.source.label}") as progress,
+        closing(_run(job, 0, workers)) as results,
+    ):
+        for first, piece in results:
+            pieces.append(piece)
+            progress.update(first / len(job.source))
+    return np.concatenate(pieces)
+
+
+def kept_by(source: Source, call: Call, workers: Workers) -> Ints:
+    """The rows for which a function is true."""
+    _check_not_random(source, "filter")
+    judge = partial(_judge, Mapped(source, call), call)
+    return _gather(
+        "Filtering",
+        _Pass(source, source.fetch, judge, "filter", _size(*source.calls, call)),
+        workers,
+    )
+
+
+def _judge(mapped: Mapped, call: Call, given: Any, rows: Ints, visit: Visit) -> Ints:
+    _, answers = mapped.apply(given, rows, visit)
+    if not call.batched:
+        # A dict is the answer of a function that was written for .map().
+        answers = [answer if isinstance(answer, dict) else bool(answer) for answer in answers]
+    kept = np.asarray(answers)
+    if kept.shape != rows.shape or kept.dtype.kind not in "biu":
+        raise DataError(
+            f"{call.stage} must return true or false for each of the {count(len(rows), 'row')} that "
+            f"it is given, found {show(answers)}."
+        )
+    chosen: Ints = rows[kept.astype(bool)]
+    return chosen
+
+
+def measure(source: Source) -> Ints:
+    """How many tokens each row has."""
+    if TOKENS not in source.column_names:
+        raise no_tokens(source)
+    make = partial(_lengths, source)
+    return _gather("Measuring", _Pass(source, make, _as_is, None, _size(*source.calls)), "auto")
+
+
+def _lengths(source: Source, rows: Ints, visit: Visit) -> Ints:
+    return runs_of(source, source.read(rows, [TOKENS], visit)[TOKENS], rows).lengths()
+
+
+def _as_is(made: Any, rows: Ints, visit: Visit) -> Any:
+    return made
+
+
+def planned(source: Source, lengths: Any) -> Source:
+    """A source whose documents have known lengths: given, or those beneath its maps, or measured."""
+    if lengths is not None:
+        known = checks.integers("lengths", lengths).copy()
+        if len(known) != len(source) or known.min(initial=0) < 0:
+            raise PipelineError(
+                f"lengths must have one number, not negative, for each of the {len(source):,} rows; "
+                f"found {len(known):,}, of which the least is {known.min(initial=0):,}."
+            )
+        return Planned(source, known)
+    if not source.user_code or source.has_lengths:
+        return source
+    try:
+        source.lengths(np.empty(0, np.int64))
+    except DataError:
+        return Planned(source, measure(source))
+    return Planned(source, None)
+
+
+def evaluated(source: Source, verb: str, workers: Workers) -> Source:
+    """The same rows, for a store to be built from, with the user's code run in parallel."""
+    Settings(workers)
+    _check_not_random(source, verb)
+    return _Evaluated(source, verb, workers) if source.user_code else source
+
+
+class _Evaluated(Operator):
+    def __init__(self, inner: Source, verb: str, workers: Workers) -> None:
+        super().__init__(inner)
+        self._job = _Pass(inner, inner.table, None, verb, _size(*inner.calls))
+        self._workers = workers
+
+    @property
+    def identity(self) -> str | None:
+        return self.inner.identity
+
+    def parts(self, position: "Position") -> "Iterator[Part]":
+        from packhorse.sources.convert import part_of
+        from packhorse.store import parts
+        from packhorse.store.types import concat
+
+        if not len(self):
+            raise DataError(
+                "There are no rows to run your code on, so their columns can't be known."
+            )
+        tables, size, began = [], 0, time.monotonic()
+        with closing(_run(self._job, position[0] if position else 0, self._workers)) as results:
+            for first, table in results:
+                tables.append(table)
+                size += table.nbytes + 4096
+                rows = self._job.rows(first)
+                # Slow code ends a part by the clock, for its progress to show and to outlast a kill.
+                full = size >= parts.PART_BYTES or time.monotonic() - began > _PART_SECONDS
+                if full or rows[-1] + 1 == len(self):
+                    yield part_of(concat(tables), rows, len(self))
+                    tables, size, began = [], 0, time.monotonic()

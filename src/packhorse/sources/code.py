@@ -1,0 +1,82 @@
+"""Naming a user's function, for people and for cache keys."""
+
+import dis
+import functools
+import os
+from collections.abc import Iterator
+from pathlib import PurePath
+from types import CodeType
+from typing import Any
+
+from packhorse.hashing import digest
+
+
+def name_of(function: Any) -> str:
+    """A function's name; for a lambda, with the place where it is written."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    name = getattr(function, "__name__", type(function).__name__)
+    if name == "<lambda>":
+        code = function.__code__
+        return f"lambda at {os.path.basename(code.co_filename)}:{code.co_firstlineno}"
+    return str(name)
+
+
+def outline(function: Any) -> str:
+    """A digest of a function's own code and of the plain values that it is given or refers to.
+
+    It can't see into what the function calls, which is why a version is needed. It keeps apart
+    different functions, or one with different settings, that were given the same version.
+    """
+    return digest(_describe(function, 3))
+
+
+def _describe(value: Any, depth: int) -> Any:
+    if value is None or isinstance(value, bool | int | float | str | bytes | PurePath):
+        return repr(value)
+    if isinstance(value, tuple):
+        return [_describe(item, depth) for item in value]
+    if isinstance(value, frozenset):
+        return sorted(str(_describe(item, depth)) for item in value)
+    if isinstance(value, CodeType):
+        return [value.co_code.hex(), value.co_names, _describe(value.co_consts, depth)]
+    if not depth or not callable(value) or isinstance(value, type):
+        return None  # Lists and dicts may be results as well as settings.
+    parts: tuple[Any, ...]
+    if isinstance(value, functools.partial):
+        parts = (value.func, value.args, tuple(sorted(value.keywords.items())))
+    elif hasattr(value, "__func__"):
+        parts = (value.__func__, _attributes(value.__self__))
+    elif hasattr(value, "__code__"):
+        defaults = (value.__defaults__, tuple((value.__kwdefaults__ or {}).items()))
+        parts = (value.__code__, defaults, tuple(_referred_to(value)))
+    else:
+        parts = (name_of(value), type(value).__call__, _attributes(value))
+    return _describe(parts, depth - 1)
+
+
+def _attributes(instance: Any) -> tuple[Any, ...]:
+    return tuple(getattr(instance, "__dict__", {}).items())
+
+
+def _referred_to(function: Any) -> Iterator[Any]:
+    """The values of the outer names that a function reads and does not write."""
+    code = function.__code__
+    steps = [step for nested in _nested(code) for step in dis.get_instructions(nested)]
+    written = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
+    for step in steps:
+        if step.opname == "LOAD_GLOBAL" and step.argval not in written:
+            yield function.__globals__.get(step.argval)
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        if name not in written:
+            try:
+                yield cell.cell_contents
+            except ValueError:  # It is not assigned yet.
+                yield None
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)

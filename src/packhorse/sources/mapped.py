@@ -1,0 +1,139 @@
+"""A lazy map."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from packhorse import checks
+from packhorse.arrays import TOKENS, Ints, Ragged
+from packhorse.columns import Columns, Fetched, Visit, count_of, rows_of, shown
+from packhorse.errors import DataError
+from packhorse.hashing import digest
+from packhorse.messages import count, show
+from packhorse.plan.keys import derive
+from packhorse.sources.base import Call, Operator, Source
+from packhorse.sources.randomness import generators
+from packhorse.sources.user import UserCode
+
+
+class Mapped(UserCode, Operator):
+    """A function of each row, or of many rows at once, that is run whenever they are read."""
+
+    def __init__(self, inner: Source, call: Call) -> None:
+        Operator.__init__(self, inner)
+        self._call = call
+        self.stage = call.stage
+        self._depth = len(inner.calls)
+
+    @property
+    def calls(self) -> tuple[Call, ...]:
+        return (*self.inner.calls, self._call)
+
+    @property
+    def identity(self) -> str | None:
+        call = self._call
+        inner = None if call.key is None else self.inner.identity
+        return None if inner is None else digest(inner, call.key, call.batched, call.removed)
+
+    def fetch(self, rows: Ints, visit: Visit) -> Fetched:
+        given = self.inner.fetch(rows, visit)
+        if not count_of(given):
+            return given
+        inputs, results = self.apply(given, rows, visit)
+        if self._call.batched:
+            return self._merge_columns(given, inputs, results, rows, visit)
+        return self._merge_rows(given, inputs, results, rows)
+
+    def locate(self, rows: Ints, visit: Visit, column: str = TOKENS) -> tuple[Ragged, Ints]:
+        raise AssertionError(
+            "The ids beneath a map are not its own; it must be read through Planned."
+        )
+
+    def apply(self, given: Fetched, rows: Ints, visit: Visit) -> tuple[Any, Any]:
+        """What the function is given and what it returns: one batch, or lists of rows."""
+        call, size = self._call, count_of(given)
+        if size != len(rows):  # An earlier map has changed their number, so none can be named.
+            rows = np.repeat(rows[:1], size)
+            visit = Visit(visit.seed, visit.epoch, rows, visit.trace)
+        extra = []
+        if call.random:
+            key = derive(visit.seed, "map", self._depth, visit.epoch)
+            extra.append(generators(key, visit.draws[:1] if call.batched else visit.draws))
+        if call.batched:
+            columns = self.columns_of(given, rows)
+            batch = {name: shown(name, column) for name, column in columns.items()}
+            arguments = (batch, *(each[0] for each in extra))
+            return batch, self._once(call.function, arguments, rows, visit)
+        inputs = rows_of(given)
+        if isinstance(given, list):  # The user's dataset may hold the very dicts that it gives.
+            inputs = [dict(row) if type(row) is dict else row for row in inputs]
+        return inputs, self._each(call.function, zip(inputs, *extra, strict=True), rows, visit)
+
+    def _merge_rows(
+        self, given: Fetched, inputs: list[Any], results: list[Any], rows: Ints
+    ) -> Fetched:
+        merged = []
+        for number, (row, result) in enumerate(zip(inputs, results, strict=True)):
+            if result is None:
+                raise DataError(
+                    f"{self.place(int(rows[min(number, len(rows) - 1)]))}: {self.stage} returned "
+                    "None. Return the row, or a dict of the columns that change. To leave rows "
+                    "out, use .filter()."
+                )
+            update = result is not row and isinstance(row, Mapping) and isinstance(result, Mapping)
+            merged.append({**row, **result} if update else result)
+        if not isinstance(merged[0], Mapping) and not self._call.removed:
+            return merged
+        columns = self.columns_of(merged, rows)
+        written = set().union(*results)
+        if isinstance(given, dict):
+            # A column that passes through stays what it was, such as ragged in every batch.
+            columns |= {name: given[name] for name in given if name in columns.keys() - written}
+        fresh = set() if results[0] is inputs[0] else written
+        return self._without_removed(columns, fresh, given[0] if isinstance(given, list) else given)
+
+    def _merge_columns(
+        self, given: Fetched, batch: Any, result: Any, rows: Ints, visit: Visit
+    ) -> Columns:
+        if not isinstance(result, Mapping):
+            raise DataError(
+                f"With batched=True, {self.stage} must return a dict of columns, found {show(result)}."
+            )
+        made = {name: self._as_column(name, values) for name, values in result.items()}
+        before = self.columns_of(given, rows)
+        if result is batch:
+            columns = self._without_removed(made, set(), before)
+        else:
+            columns = self._without_removed(before | made, set(made), before)
+        size = len(next(iter(columns.values()), ())) if visit.resizable else len(rows)
+        for name, column in columns.items():
+            if len(column) != size:
+                raise DataError(
+                    f"{self.stage} was given {count(count_of(given), 'row')}, and column {show(name)} "
+                    f"now has {len(column):,} instead of {size:,}. A map that changes the number "
+                    "of rows needs .cache() straight after it, and remove_columns= for the columns "
+                    "that it does not return."
+                )
+        return columns
+
+    def _as_column(self, name: str, values: Any) -> Any:
+        if isinstance(values, np.ndarray) and values.ndim and values.dtype.kind in "biufc":
+            return values
+        if (
+            isinstance(values, str | bytes | Mapping)
+            or not isinstance(values, Iterable)
+            or getattr(values, "ndim", 1) == 0
+        ):
+            raise DataError(
+                f"With batched=True, {self.stage} must return one value a row in column "
+                f"{show(name)}, found {show(values)}."
+            )
+        return values.tolist() if isinstance(values, np.ndarray) else list(values)
+
+    def _without_removed(self, columns: Columns, fresh: set[str], before: Iterable[str]) -> Columns:
+        """Leave out ``remove_columns``, except one that the function has made anew."""
+        for name in self._call.removed:
+            checks.has_column(name, before)
+        gone = set(self._call.removed) - fresh
+        return {name: column for name, column in columns.items() if name not in gone}

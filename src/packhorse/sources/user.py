@@ -1,0 +1,136 @@
+"""Sources that run the user's code, and the plainest of them: a dataset of the user's own."""
+
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from packhorse import checks
+from packhorse.arrays import Ints
+from packhorse.columns import Columns, Fetched, Trace, Visit, count_of, rows_of
+from packhorse.errors import DataError
+from packhorse.hashing import digest
+from packhorse.messages import listing, show
+from packhorse.sources.base import Source
+from packhorse.sources.randomness import seeded
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+class UserCode(Source):
+    """Its rows are whatever the code gives. They have columns only if they are dicts."""
+
+    stage: str
+    """The name under which the code's time and errors are reported."""
+
+    @abstractmethod
+    def fetch(self, rows: Ints, visit: Visit) -> Fetched: ...
+
+    @property
+    def user_code(self) -> bool:
+        return True
+
+    @property
+    def has_lengths(self) -> bool:
+        return False
+
+    @cached_property
+    def column_names(self) -> list[str]:
+        """The keys of the first row, which has to be made to know them."""
+        first = np.arange(min(1, len(self)))
+        rows = rows_of(seeded(0, lambda: self.fetch(first, Visit(0, 0, first, resizable=True))))
+        return list(rows[0]) if rows and isinstance(rows[0], Mapping) else []
+
+    def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
+        found = self.columns_of(self.fetch(rows, visit), rows)
+        if columns is None or not count_of(found):
+            return found if columns is None else {name: [] for name in columns}
+        for name in columns:
+            checks.has_column(name, found)
+        return {name: found[name] for name in columns}
+
+    def table(self, rows: Ints, visit: Visit) -> "pa.Table":
+        return Source.table(self, rows, visit)
+
+    def _each(
+        self,
+        function: Callable[..., Any],
+        calls: Iterable[tuple[Any, ...]],
+        rows: Ints,
+        visit: Visit,
+    ) -> list[Any]:
+        """Call a function for each row, and leave word of which row it is at."""
+        trace, began = visit.trace or Trace(), time.perf_counter()
+        mark, results = trace.mark, []
+        try:
+            for mark[0], arguments in zip(visit.draws.tolist(), calls, strict=False):
+                results.append(function(*arguments))
+        except Exception as error:
+            error.add_note(f"{self.place(int(rows[len(results)]))}: raised in {self.stage}.")
+            raise
+        trace.leave(self.stage, time.perf_counter() - began)
+        return results
+
+    def _once(
+        self, function: Callable[..., Any], arguments: tuple[Any, ...], rows: Ints, visit: Visit
+    ) -> Any:
+        """Call a function for all the rows together."""
+        began = time.perf_counter()
+        try:
+            result = function(*arguments)
+        except Exception as error:
+            error.add_note(f"Rows {listing(self.numbers(rows).tolist())}: raised in {self.stage}.")
+            raise
+        (visit.trace or Trace()).leave(self.stage, time.perf_counter() - began)
+        return result
+
+
+class UserRows(UserCode):
+    """Anything with ``__len__`` and ``__getitem__``. Its length is asked once."""
+
+    def __init__(self, dataset: Any, fingerprint: str | None) -> None:
+        kind = type(dataset)
+        if not (hasattr(kind, "__len__") and hasattr(kind, "__getitem__")):
+            raise DataError(
+                f"from_dataset takes an object with __len__ and __getitem__, found {show(dataset)}."
+            )
+        if isinstance(dataset, dict | str | bytes):
+            raise DataError(
+                f"from_dataset takes an object that is indexed by row, found {show(dataset)}. "
+                "Use ph.from_dict() for columns, and ph.read() for a path."
+            )
+        self._dataset = dataset
+        self._rows = len(dataset)
+        self._fingerprint = fingerprint
+        self.stage = kind.__name__
+
+    def __len__(self) -> int:
+        return self._rows
+
+    @property
+    def label(self) -> str:
+        return self.stage
+
+    @property
+    def fingerprint(self) -> str:
+        return digest("opaque", self._rows, self._fingerprint)
+
+    @property
+    def identity(self) -> str | None:
+        return None if self._fingerprint is None else digest(self.stage, self.fingerprint)
+
+    def fetch(self, rows: Ints, visit: Visit) -> Fetched:
+        many = getattr(self._dataset, "__getitems__", None)
+        if many is None or not len(rows):
+            return self._each(self._dataset.__getitem__, zip(rows.tolist()), rows, visit)
+        found = self._once(many, (rows.tolist(),), rows, visit)
+        if not isinstance(found, list) or len(found) != len(rows):
+            raise DataError(
+                f"{self.stage}.__getitems__ must return a list of one row for each of the "
+                f"{len(rows):,} indices, found {show(found)}."
+            )
+        return found

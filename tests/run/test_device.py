@@ -1,0 +1,75 @@
+import contextlib
+import types
+
+import pytest
+import torch
+from helpers import documents, numbers, same_batches
+
+import packhorse as ph
+from packhorse.run.device import CudaMover
+
+
+def test_a_batch_arrives_on_the_device_with_its_lengths_on_the_cpu():
+    source = ph.Loader(documents([2, 3]).pack(4).batch(1), device="meta")
+    for batch in (source[0], *source):
+        assert (batch["labels"].device.type, batch.lengths.device.type) == ("meta", "cpu")
+
+
+@pytest.mark.parametrize("options", [{"device": "abacus"}, {"device": "cpu", "tensors": "numpy"}])
+def test_a_device_that_makes_no_sense_is_refused(options):
+    with pytest.raises(ph.PipelineError, match="device"):
+        ph.Loader(numbers(2), **options)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_cuda_batches_equal_those_on_the_cpu():
+    batches = documents(range(100)).shuffle().pack(64).batch(4)
+    on_cuda, on_cpu = ph.Loader(batches, device="cuda", epoch=0), ph.Loader(batches, epoch=0)
+    assert same_batches(on_cuda.take(30), on_cpu.take(30))
+    assert on_cuda.state_dict() == on_cpu.state_dict()
+
+
+def test_on_cuda_the_next_copy_starts_first_and_an_error_waits_for_its_step():
+    """Against a stand-in for torch.cuda, which records the calls."""
+    calls = []
+
+    class Tensor:
+        is_cpu = True
+
+        def __init__(self, number):
+            self.number = number
+
+        def pin_memory(self):
+            return calls.append(f"pin {self.number}") or self
+
+        def to(self, device, non_blocking):
+            return calls.append(f"copy {self.number} {non_blocking}") or self
+
+        def record_stream(self, stream):
+            calls.append(f"record {self.number}")
+
+    cuda = types.SimpleNamespace(
+        Stream=lambda device: types.SimpleNamespace(record_event=lambda: calls[-1]),
+        stream=contextlib.nullcontext,
+        current_stream=lambda device: types.SimpleNamespace(
+            wait_event=lambda e: calls.append(f"wait for {e}")
+        ),
+    )
+
+    def made():
+        yield from ((None, None, {"x": Tensor(number)}) for number in range(2))
+        raise KeyError
+
+    stream = CudaMover(types.SimpleNamespace(Tensor=Tensor, cuda=cuda), "cuda").stream(made())
+    next(stream)
+    assert calls == [
+        "pin 0",
+        "copy 0 True",
+        "pin 1",
+        "copy 1 True",
+        "wait for copy 0 True",
+        "record 0",
+    ]
+    assert next(stream)[2]["x"].number == 1
+    with pytest.raises(KeyError):
+        next(stream)

@@ -1,0 +1,190 @@
+import gc
+import os
+import re
+import signal
+import subprocess
+import threading
+import time
+import traceback
+
+import numpy as np
+import psutil
+import pytest
+from helpers import (
+    documents,
+    eventually,
+    is_gone,
+    loader,
+    numbers,
+    python,
+    rows_in,
+    same_batches,
+    workers_of,
+)
+
+import packhorse as ph
+
+
+class BadRowError(Exception):
+    def __init__(self, row, why):
+        super().__init__(f"{row} is {why}")
+        self.lock = threading.Lock() if why == "locked" else None
+
+
+def failing_at(rows, why="bad"):
+    def check(row):
+        if row["x"] in rows:
+            raise BadRowError(row["x"], why)
+        return row
+
+    return check
+
+
+@pytest.mark.parametrize("why", ["bad", "locked"])
+@pytest.mark.parametrize("executor", ["threads", "processes"])
+def test_an_exception_keeps_its_type_and_traceback_and_comes_at_its_turn(route, executor, why):
+    source = loader(numbers(20).map(failing_at({7}, why)).batch(2), workers=2, executor=executor)
+    given = []
+    with pytest.raises(BadRowError, match=f"7 is {why}") as error:
+        given.extend(source)
+    assert (len(given), source.step) == (3, 3)
+    assert error.value.__notes__ == ["Row 7: raised in check.", "While making step 3 of epoch 0."]
+    assert traceback.extract_tb(error.value.__traceback__)[-1].name == "check"
+
+
+def test_a_worker_that_is_killed_is_replaced_and_no_batch_changes(route):
+    batches = (
+        numbers(60)
+        .map(lambda row, rng: {"r": rng.random(), "pid": os.getpid()}, random=True)
+        .batch(2)
+    )
+    given = []
+    with loader(batches, workers=2) as source:
+        for batch in source:
+            pid = int(batch.pop("pid")[0])
+            if batch.step in (3, 18) and psutil.pid_exists(pid):
+                os.kill(pid, signal.SIGKILL)
+            given.append(batch)
+    assert same_batches(
+        given, [batch.pop("pid") is None or batch for batch in loader(batches, workers=0)]
+    )
+    assert source.stats().replaced_workers >= 1
+
+
+@pytest.mark.parametrize(
+    ("crash", "how"), [(lambda: os._exit(3), "exit status 3"), (os.abort, "killed by SIGABRT")]
+)
+def test_a_row_that_keeps_killing_workers_is_named(route, crash, how):
+    source = loader(
+        numbers(20).map(lambda row: crash() if row["x"] == 13 else row).batch(4), workers=2
+    )
+    with pytest.raises(
+        ph.WorkerError, match=rf"Row 13, in step 3 of epoch 0: .* 3 times \({how}\)"
+    ):
+        list(source)
+    assert source.step == 3
+
+
+@pytest.mark.parametrize("options", [{}, {"workers": 2}, {"executor": "threads"}])
+def test_a_timeout_names_the_row_that_is_stuck(route, options):
+    stuck = numbers(20).map(lambda row: time.sleep(4 * (row["x"] == 9)) or row)
+    with pytest.raises(ph.WorkerError, match=r"Row 9, in step 2 of epoch 0: no result after 1 s"):
+        list(loader(stuck.batch(4), timeout=1, **options))
+
+
+def test_a_timeout_needs_a_worker():
+    with pytest.raises(ph.PipelineError, match="Pass workers=1"):
+        loader(numbers(2), timeout=1, workers=0)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_skipped_row_is_a_logged_hole_that_shifts_nothing(caplog, workers):
+    data = numbers(12).map(failing_at({0, 1, 2, 7}))
+    with loader(data.batch(3), on_error="skip", workers=workers) as source:
+        batches = list(source)
+    assert (
+        rows_in(batches)
+        == [batch["x"].tolist() for batch in batches]
+        == [[], [3, 4, 5], [6, 8], [9, 10, 11]]
+    )
+    assert batches[0].filler
+    assert (source.stats().skipped_rows, source.stats().rows) == (4, 8)
+    assert caplog.messages[-1] == "Skipped in step 2 of epoch 0: Row 7: BadRowError: 7 is bad"
+
+
+def test_rows_are_skipped_from_batched_maps_bad_values_and_packs():
+    def batched(columns):
+        return {"y": [1 / int(x) for x in columns["x"]]}
+
+    def picky(row):
+        return row if len(row["input_ids"]) != 2 else 1 / 0
+
+    for batches in (numbers(3).map(batched, batched=True), ph.from_dict({"x": [None, 1, 2]})):
+        assert rows_in(loader(batches.batch(3), on_error="skip")) == [[1, 2]]
+    packs = documents([3, 2, 1, 2]).map(picky).pack(3, method="greedy").batch(3)
+    assert loader(packs, on_error="skip")[0]["input_ids"].tolist() == [[1, 2, 3], [6, 0, 0]]
+
+
+def test_skipping_has_a_budget_for_each_epoch_and_hides_no_fault_of_the_whole_batch():
+    batches = numbers(10).map(failing_at({1, 5, 9})).batch(2)
+    assert len(list(loader(batches, on_error="skip", max_skipped=3).take(15))) == 15
+    with pytest.raises(
+        ph.DataError, match="More than 2 rows failed in epoch 0.*Row 9.*max_skipped="
+    ):
+        list(loader(batches, on_error="skip", max_skipped=2))
+    with pytest.raises(ph.DataError, match="its shape is"):
+        loader(ph.from_dataset([np.ones((1, 1)), np.ones((1, 2))]).batch(2), on_error="skip")[0]
+
+
+@pytest.mark.parametrize("ending", ["break", "error", "close", "garbage"])
+def test_nothing_outlives_the_loop_or_the_loader(route, ending):
+    source = loader(numbers(20).map(dict).batch(2), workers=2)
+    if ending in ("break", "error"):
+        iterator = iter(source)
+        next(iterator)
+        assert workers_of()
+        if ending == "error":
+            with pytest.raises(KeyboardInterrupt):
+                iterator.throw(KeyboardInterrupt)
+        del iterator
+    else:
+        list(source)
+        assert workers_of()
+        if ending == "close":
+            source.close()
+        else:
+            del source
+            gc.collect()
+    assert workers_of() == []
+
+
+def test_no_thread_outlives_the_loader():
+    before = set(threading.enumerate())
+    with loader(numbers(20).batch(2), workers=3) as source:
+        list(source)
+        assert len(set(threading.enumerate()) - before) == 3
+    assert set(threading.enumerate()) <= before
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL])
+def test_workers_that_are_stuck_end_with_their_trainer(route, sent):
+    code = """
+        import re, sys, time, packhorse as ph
+        def stuck(row):
+            if row["x"] and sys.argv[1] == "native":
+                re.match("(a*)*b", "a" * 100)  # It never lets another thread run.
+            time.sleep(1000 * row["x"])
+            return row
+        batches = ph.from_dict({"x": range(9)}).map(stuck).batch(1)
+        for batch in ph.Loader(batches, workers=2, tensors="numpy"):
+            print("running", flush=True)
+    """
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with psutil.Popen(python(code, route), start_new_session=True, **pipes) as trainer:
+        assert trainer.stdout.readline() == "running\n"
+        workers = workers_of(trainer)
+        os.killpg(trainer.pid, sent)
+        errors = trainer.communicate(timeout=60)[1]
+    assert len(workers) >= 2
+    eventually(lambda: all(map(is_gone, workers)))
+    assert len(re.findall("KeyboardInterrupt", errors)) == (sent == signal.SIGINT)
