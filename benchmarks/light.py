@@ -13,7 +13,7 @@ def compare(dataset, rounds):
         return count_rows(ph.Loader(ph.from_dataset(dataset).shuffle().batch(SIZE)), EPOCHS)
 
     rates = race(
-        f"{ROWS:,} light samples ({type(dataset.features).__name__}), batches of {SIZE}, {EPOCHS} epochs",
+        f"{ROWS:,} light {type(dataset.features).__name__}s, batches of {SIZE}, {EPOCHS} epochs",
         "rows",
         [
             Contender("ph.Loader", ours),

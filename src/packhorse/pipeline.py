@@ -70,8 +70,9 @@ class Pipeline:
         """Do the work of one visit with the global generators seeded by it, if it may use them."""
         if not self.user_code or (visit.trace is not None and not visit.trace.alone):
             return work()
-        draws = visit.draws.tolist()
-        return seeded(derive(visit.seed, "globals", visit.epoch, *draws[:1], *draws[-1:]), work)
+        draws = visit.draws
+        ends = (draws.item(0) << 32) ^ draws.item(-1) if len(draws) else 0
+        return seeded(derive(visit.seed, "globals", visit.epoch, ends), work)
 
     @cached_property
     def description(self) -> dict[str, Any]:

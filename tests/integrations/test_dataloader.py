@@ -114,6 +114,29 @@ def test_workers_give_what_torchs_workers_give(dataset, options):
     )
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [(np.ones(2, np.int8), "a", (1, 2.5)), (np.ones(2, np.int8), "b", (2, 0.5))],
+        [np.ones(2, np.int64), np.ones(2, np.float32)],
+        [{"n": 1, "empty": ()}, {"n": 0.5, "empty": ()}],
+        [np.array(1), np.array(2)],
+        [np.ones(2), np.ones(3)],
+        [np.array(["a"]), np.array(["b"])],
+        [(1, 2), (1,)],
+        [1, 2**70],
+    ],
+)
+def test_awkward_rows_collate_or_fail_as_in_torch(rows):
+    def outcome(kind):
+        try:
+            return repr(list(kind(rows, batch_size=2)))
+        except Exception as error:
+            return type(error)
+
+    assert outcome(ph.DataLoader) == outcome(theirs.DataLoader)
+
+
 def test_an_iterable_that_never_asks_for_its_worker_is_not_duplicated():
     class Late(theirs.IterableDataset):
         def __iter__(self):

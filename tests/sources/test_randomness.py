@@ -6,6 +6,8 @@ import torch
 from helpers import loader, numbers, output_of, python, same_batches
 from scipy import stats
 
+from packhorse.sources import twisters
+
 
 def own(row, rng):
     return {"r": rng.random(dtype=np.float32) * np.ones(1)}
@@ -61,7 +63,12 @@ def test_global_generators_repeat_inline_in_processes_and_over_a_resume(route):
 
 @pytest.mark.parametrize("bits", [np.random.MT19937, np.random.PCG64])
 @pytest.mark.parametrize("normals", [1, 2])
-def test_the_trainers_generators_are_left_as_they_were(bits, normals):
+@pytest.mark.parametrize("known_layout", [True, False])
+def test_the_trainers_generators_are_left_as_they_were(monkeypatch, bits, normals, known_layout):
+    if not known_layout:
+        monkeypatch.setattr(twisters, "_python_memory", lambda: None)
+        monkeypatch.setattr(twisters, "_numpy_memory", lambda bits: None)
+
     def train(batches):
         random.seed(1)
         torch.manual_seed(1)

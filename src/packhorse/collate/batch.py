@@ -126,6 +126,8 @@ def size_of(value: Any) -> int:
 def map_leaves(function: Callable[[Any], Any], value: Any, *, lists: bool = True) -> Any:
     """Apply a function to whatever is no dict, tuple, list or dataclass. The structure stays."""
     kind = type(value)
+    if kind is np.ndarray:
+        return function(value)
     if kind is dict:
         return {key: map_leaves(function, item, lists=lists) for key, item in value.items()}
     if kind is tuple or (kind is list and lists):

@@ -1,10 +1,9 @@
 """One column of a batch as an array: stacked, or padded where its rows differ in length."""
 
-import contextlib
 import copy
 import dataclasses
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -74,27 +73,41 @@ def _has_gap(value: Any) -> bool:
     return value is None or (isinstance(value, list | tuple) and any(map(_has_gap, value)))
 
 
-def _stacked_at_once(values: list[Any]) -> Any:
-    """Arrays or tensors of one shape and type, stacked by their own library; else None."""
-    first, torch = values[0], sys.modules.get("torch")
+def _stacked_at_once(values: Sequence[Any]) -> Any:
+    """Whole numbers, or arrays or tensors of one shape, stacked in one call; else None."""
+    kind, torch = type(values[0]), sys.modules.get("torch")
     try:
-        if torch is not None and isinstance(first, torch.Tensor):
+        if torch is not None and issubclass(kind, torch.Tensor):
             stacked = torch.stack(values)
-            # NumPy has no such type, device or gradient, so then it stays a tensor.
-            with contextlib.suppress(TypeError, RuntimeError):
+            try:
                 return stacked.numpy()
-            return stacked
-        if isinstance(first, np.ndarray | np.generic) and set(map(type, values)) == {type(first)}:
+            except (TypeError, RuntimeError):  # NumPy has no such type, device or gradient.
+                return stacked
+        if kind is int and len(set(map(type, values))) == 1:
+            return np.fromiter(values, np.int64, len(values))
+        if issubclass(kind, np.ndarray | np.generic) and len(set(map(type, values))) == 1:
             array = np.array(values)
             return array if array.dtype.kind in "biufc" else None
-    except (TypeError, ValueError, RuntimeError):
+    except (TypeError, ValueError, RuntimeError, OverflowError):
         pass
     return None
 
 
-def stack_rows(rows: list[Any], place: Place, name: str = "") -> Any:
+def stack_rows(rows: Sequence[Any], place: Place, name: str = "") -> Any:
     """Rows that are tuples, dataclasses or bare values, as one such row of stacked parts."""
     first = rows[0]
+    if isinstance(first, tuple) or (isinstance(first, list) and _is_record(first)):
+        if len(set(map(type, rows))) > 1 or len(set(map(len, rows))) > 1:
+            _check_parts(
+                rows, place, lambda row: type(row) is type(first) and len(row) == len(first)
+            )
+        parts: list[Any] = []
+        for part in zip(*rows, strict=False):
+            at_once = _stacked_at_once(part)
+            parts.append(
+                stack_rows(part, place, f"{name}[{len(parts)}]") if at_once is None else at_once
+            )
+        return first._make(parts) if hasattr(first, "_make") else tuple(parts)
     if dataclasses.is_dataclass(first):
         batch = copy.copy(first)
         for field in dataclasses.fields(first):
@@ -107,14 +120,7 @@ def stack_rows(rows: list[Any], place: Place, name: str = "") -> Any:
         )
         columns = {key: [row[key] for row in rows] for key in first}
         return pad_ragged({key: numbers_of(key, column, place) for key, column in columns.items()})
-    if isinstance(first, tuple) or (isinstance(first, list) and _is_record(first)):
-        _check_parts(rows, place, lambda row: type(row) is type(first) and len(row) == len(first))
-        parts = [
-            stack_rows(list(part), place, f"{name}[{n}]")
-            for n, part in enumerate(zip(*rows, strict=True))
-        ]
-        return first._make(parts) if hasattr(first, "_make") else tuple(parts)
-    stacked = numbers_of(name or "row", rows, place)
+    stacked = numbers_of(name or "row", list(rows), place)
     if isinstance(stacked, Ragged):
         lengths = stacked.lengths()
         number = int(np.argmax(lengths != lengths[0]))
@@ -126,7 +132,7 @@ def stack_rows(rows: list[Any], place: Place, name: str = "") -> Any:
     return stacked
 
 
-def _check_parts(rows: list[Any], place: Place, alike: Callable[[Any], bool]) -> None:
+def _check_parts(rows: Sequence[Any], place: Place, alike: Callable[[Any], bool]) -> None:
     if not all(map(alike, rows)):
         number = list(map(alike, rows)).index(False)
         raise DataError(

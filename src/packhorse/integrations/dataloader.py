@@ -13,7 +13,7 @@ from packhorse.run.workers.runner import Executor, Runner, Settings
 torch = require("torch", "ph.DataLoader")
 
 from packhorse.integrations import torch_state as states  # noqa: E402
-from packhorse.integrations.torch_jobs import Indexed, Iterated  # noqa: E402
+from packhorse.integrations.torch_jobs import Indexed, Iterated, quick_collate  # noqa: E402
 
 _NO_LIMIT = 2**62
 
@@ -177,7 +177,12 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
         runner, self._idle = self._idle, None
         if runner is not None and self.persistent_workers:
             return runner
-        common = (self.dataset, self.collate_fn, self._auto_collation, self.worker_init_fn)
+        collate = (
+            quick_collate
+            if self.collate_fn is torch.utils.data.default_collate
+            else self.collate_fn
+        )
+        common = (self.dataset, collate, self._auto_collation, self.worker_init_fn)
         job: Job = Indexed(*common)
         if self._iterable:
             job = Iterated(*common, size=self.batch_size or 1, drop_last=self.drop_last)

@@ -1,10 +1,11 @@
 """What the workers of a DataLoader do: the same as torch's, with a seed for each batch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data._utils import collate as torch_collate
 from torch.utils.data._utils import worker as torch_worker
@@ -46,6 +47,27 @@ def _stack_privately(batch: list[Any], **_: Any) -> Any:
         return torch_collate.collate_tensor_fn(batch)
     finally:
         torch_worker._worker_info = info
+
+
+def quick_collate(rows: Sequence[Any]) -> Any:
+    """What ``default_collate`` gives, with its commonest cases done a column at a time."""
+    kind = type(rows[0])
+    if kind in (tuple, int, np.ndarray) and len(set(map(type, rows))) == 1:
+        try:
+            if kind is int:
+                return torch.from_numpy(np.fromiter(rows, np.int64, len(rows)))
+            if kind is tuple and len(set(map(len, rows))) == 1:
+                return [quick_collate(part) for part in zip(*rows, strict=False)]
+            if kind is np.ndarray and len({row.dtype for row in rows}) == 1:
+                return torch.from_numpy(np.array(rows))
+        except (TypeError, ValueError, OverflowError):  # torch has its own words for these.
+            pass
+    if kind is dict:
+        return {key: quick_collate([row[key] for row in rows]) for key in rows[0]}
+    if kind is torch.Tensor:
+        table = torch_collate.default_collate_fn_map
+        return table[kind](rows, collate_fn_map=table)
+    return torch_collate.default_collate(rows)
 
 
 @dataclass

@@ -68,7 +68,10 @@ class Mapped(UserCode, Operator):
         inputs = rows_of(given)
         if isinstance(given, list):  # The user's dataset may hold the very dicts that it gives.
             inputs = [dict(row) if type(row) is dict else row for row in inputs]
-        return inputs, self._each(call.function, zip(inputs, *extra, strict=True), rows, visit)
+        if not extra:
+            return inputs, self._each(call.function, inputs, rows, visit)
+        pairs = zip(inputs, *extra, strict=True)
+        return inputs, self._each(lambda pair: call.function(*pair), pairs, rows, visit)
 
     def _merge_rows(
         self, given: Fetched, inputs: list[Any], results: list[Any], rows: Ints

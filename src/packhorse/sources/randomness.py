@@ -1,6 +1,5 @@
 """Random numbers for the user's code, which depend on the visit and never on the worker."""
 
-import ctypes
 import random
 import sys
 from collections.abc import Callable
@@ -11,12 +10,9 @@ from numpy.random.bit_generator import ISpawnableSeedSequence
 
 from packhorse.arrays import Array, Ints
 from packhorse.plan.keys import words_at
+from packhorse.sources import twisters
 
 T = TypeVar("T")
-
-_legacy: Any = np.random  # Its type stubs lack two public functions.
-_MERSENNE_BYTES = 625 * 4
-"""NumPy's ``mt19937_state``: 624 words and a position."""
 
 
 class _Seed(ISpawnableSeedSequence):
@@ -41,34 +37,6 @@ def generators(key: int, draws: Ints) -> list[np.random.Generator]:
     return [np.random.Generator(np.random.PCG64(_Seed(seed))) for seed in seeds]  # type: ignore[arg-type]
 
 
-def _numpy_snapshot() -> Any:
-    """The bit generator's state. ``get_state`` would take 50 microseconds, and this takes one."""
-    bits = _legacy.get_bit_generator()
-    if type(bits) is not np.random.MT19937:
-        return repr(bits.state)
-    return ctypes.string_at(bits.ctypes.state_address, _MERSENNE_BYTES)
-
-
-def _hold_numpy() -> Callable[[], object]:
-    """A function that puts NumPy's global generator back as it is now."""
-    bits = _legacy.get_bit_generator()
-    if type(bits) is not np.random.MT19937:
-        state = np.random.get_state(legacy=False)
-        return lambda: np.random.set_state(state)
-    before = _numpy_snapshot()
-    # Normals are made in pairs. If this one moves no bits, it is one that was being kept.
-    normal = np.random.standard_normal()
-    if _numpy_snapshot() == before:
-        words = np.frombuffer(before, np.uint32)
-        return lambda: np.random.set_state(("MT19937", words[:-1], int(words[-1]), 1, normal))
-
-    def restore() -> None:
-        _legacy.set_bit_generator(bits)  # Forgets any normal that is being kept.
-        ctypes.memmove(bits.ctypes.state_address, before, _MERSENNE_BYTES)
-
-    return restore
-
-
 def _torch_generator() -> Any:
     # Only the CPU's: torch.manual_seed would also visit every kind of accelerator.
     return getattr(sys.modules.get("torch"), "default_generator", None)
@@ -81,7 +49,7 @@ def seeded(key: int, work: Callable[[], T], *, repeatable: bool = True) -> T:
     again if it is ``repeatable``.
     """
     torch = _torch_generator()
-    python_state, restore_numpy = random.getstate(), _hold_numpy()
+    python_state, numpy_state = twisters.save_python(), twisters.save_numpy()
     torch_state = None if torch is None else torch.get_state()
     try:
         random.seed(key)
@@ -91,8 +59,8 @@ def seeded(key: int, work: Callable[[], T], *, repeatable: bool = True) -> T:
             torch.manual_seed(key >> 32)
         result = work()
     finally:
-        random.setstate(python_state)
-        restore_numpy()
+        twisters.restore_python(python_state)
+        twisters.restore_numpy(numpy_state)
         if torch is not None:
             torch.set_state(torch_state)
     if torch is None and repeatable and _torch_generator() is not None:
@@ -102,6 +70,7 @@ def seeded(key: int, work: Callable[[], T], *, repeatable: bool = True) -> T:
 
 def snapshot() -> tuple[object, ...]:
     """Something that changes whenever a global generator is drawn from."""
-    torch = _torch_generator()
+    torch, numpy_state = _torch_generator(), twisters.save_numpy()
+    twisters.restore_numpy(numpy_state)
     torch_state = None if torch is None else torch.get_state().numpy().tobytes()
-    return random.getstate(), _numpy_snapshot(), torch_state
+    return twisters.save_python(), numpy_state, torch_state

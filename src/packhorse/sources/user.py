@@ -57,20 +57,17 @@ class UserCode(Source):
         return Source.table(self, rows, visit)
 
     def _each(
-        self,
-        function: Callable[..., Any],
-        calls: Iterable[tuple[Any, ...]],
-        rows: Ints,
-        visit: Visit,
+        self, function: Callable[[Any], Any], arguments: Iterable[Any], rows: Ints, visit: Visit
     ) -> list[Any]:
         """Call a function for each row, and leave word of which row it is at."""
         trace, began = visit.trace or Trace(), time.perf_counter()
-        mark, results = trace.mark, []
+        mark, draws = trace.mark, visit.draws.tolist()
+        calls = zip(draws, arguments, strict=True)
         try:
-            for mark[0], arguments in zip(visit.draws.tolist(), calls, strict=False):
-                results.append(function(*arguments))
+            results = [function(argument) for mark[0], argument in calls]
         except Exception as error:
-            error.add_note(f"{self.place(int(rows[len(results)]))}: raised in {self.stage}.")
+            row = rows[len(draws) - 1 - sum(1 for _ in calls)]
+            error.add_note(f"{self.place(int(row))}: raised in {self.stage}.")
             raise
         trace.leave(self.stage, time.perf_counter() - began)
         return results
@@ -126,7 +123,7 @@ class UserRows(UserCode):
     def fetch(self, rows: Ints, visit: Visit) -> Fetched:
         many = getattr(self._dataset, "__getitems__", None)
         if many is None or not len(rows):
-            return self._each(self._dataset.__getitem__, zip(rows.tolist()), rows, visit)
+            return self._each(self._dataset.__getitem__, rows.tolist(), rows, visit)
         found = self._once(many, (rows.tolist(),), rows, visit)
         if not isinstance(found, list) or len(found) != len(rows):
             raise DataError(

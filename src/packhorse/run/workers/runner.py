@@ -21,7 +21,7 @@ from packhorse.messages import show
 from packhorse.run.workers import machine
 from packhorse.run.workers.job import Job, Pool, Ticket, Unavailable
 from packhorse.run.workers.threads import Threads
-from packhorse.run.workers.tuner import Tuner
+from packhorse.run.workers.tuner import LIGHT_SECONDS, Tuner
 
 Workers: TypeAlias = int | Literal["auto"]
 Executor: TypeAlias = Literal["auto", "threads", "processes"]
@@ -94,17 +94,20 @@ class Runner:
 
     def _run_inline(self, rest: deque[Any], items: Iterator[Any]) -> Generator[Any, None, bool]:
         job, clock = self.job, time.perf_counter
-        # Asking for the CPU time is a system call, which the library's own work is too quick for.
-        cpu_clock = time.thread_time if job.user_code else clock
-        ended, step, trace = clock(), 0.0, Trace()
+        ended, cost, trace = clock(), 1.0, Trace()
+        self.executor, self.workers = "inline", 0
         while (item := rest.popleft() if rest else next(items, _END)) is not _END:
-            self.executor, self.workers = "inline", 0
-            began, cpu = clock(), cpu_clock()
+            # Asking for the CPU time is a system call, and light work stays inline whatever it is.
+            timed = cost > LIGHT_SECONDS / 2 and job.user_code
+            cpu, began = time.thread_time() if timed else 0.0, clock()
             result, step = job(item, trace), began - ended
+            cost = clock() - began
             if self._trial is not None:
                 self._judge_trial()
-            elif not self._barred and self._tuner.due(clock() - began, cpu_clock() - cpu, step):
-                self._consider(item, result)
+            elif not self._barred:
+                busy = time.thread_time() - cpu if timed else cost
+                if self._tuner.due(cost, busy, step):
+                    self._consider(item, result)
             ended = clock()
             yield item, result
             del result

@@ -7,7 +7,7 @@ from collections import deque
 PATIENCE_SECONDS = 0.05
 """How long the caller must have waited in all, so that a short run never starts a worker."""
 
-_LIGHT_SECONDS = 0.001
+LIGHT_SECONDS = 0.001
 _BYTES_PER_SECOND = 5e8
 _NEGLIGIBLE = 0.02
 _MOST_SLEEPERS = 16
@@ -38,7 +38,7 @@ class Tuner:
         cost, busy, _ = map(statistics.median_low, zip(*self._recent, strict=True))
         step = statistics.median_low(step for _, _, step in list(self._recent)[1:])
         computing = busy > 0.25 * cost
-        if cost < _LIGHT_SECONDS + size / _BYTES_PER_SECOND:
+        if cost < LIGHT_SECONDS + size / _BYTES_PER_SECOND:
             self.reason = "a batch is made faster than a worker could hand it over"
         elif cost < _NEGLIGIBLE * (cost + step):
             self.reason = "the training step takes nearly all the time"
