@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+import warnings
 from functools import partial
 
 import numpy as np
@@ -52,7 +53,7 @@ def with_grain(photos, threads):
 
 CONTENDERS = {
     "Packhorse": (with_packhorse, "", [0]),
-    "torch": (with_torch, "num_workers={}", [0, 2, 3, 4]),
+    "torch": (with_torch, "num_workers={}", [2, 3, 4]),
     "SPDL": (with_spdl, "{} threads", [2, 4]),
     "Grain": (with_grain, "{} threads", [2, 4]),
 }
@@ -82,6 +83,7 @@ def peak_memory(name, setting, paths):
 
 
 def run(options):
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     paths = sorted(map(str, (options.images or made_up(options.folder)).rglob("*.jpg")))
     contenders = {
         (name, setting): Contender(
@@ -109,4 +111,5 @@ def run(options):
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore")
     CONTENDERS[sys.argv[1]][0](Photos(sys.argv[3:]), int(sys.argv[2]))

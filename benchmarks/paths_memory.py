@@ -21,5 +21,4 @@ def run(options):
                 if batch.step % 500 == 499:
                     tree = [psutil.Process(), *psutil.Process().children(recursive=True)]
                     sizes.append(sum(process.memory_full_info().uss for process in tree) / 1e6)
-        bar(f"{name}: after a tenth of the epoch", sizes[0], form="{:.0f} MB")
-        bar(f"{name}: most growth after that", max(sizes) - sizes[0], form="{:.0f} MB")
+        bar(f"{name}: most growth after the first tenth", max(sizes) - sizes[0], form="{:.0f} MB")

@@ -24,6 +24,7 @@ def route(request, monkeypatch, tmp_path_factory):
     folder = tmp_path_factory.mktemp("temporary")
     monkeypatch.setenv("TMPDIR", str(folder))
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    gc.collect()  # The loaders of earlier tests.
     yield request.param
     gc.collect()
     assert workers_of() == []

@@ -336,7 +336,7 @@ class Dataset(View):
         if pipeline.windows is not None:
             if labels:
                 raise PipelineError("Ask for labels in .windows(length, labels=True) instead.")
-            return Windowed(pipeline.windows)
+            return Windowed(pipeline.windows, mapped=not pipeline.source.has_lengths)
         if isinstance(labels, str):
             checks.has_column(labels, self.column_names)
         elif labels:

@@ -1,7 +1,7 @@
 """A pipeline: rows, order, shape, batches. It says what the batches are, not how they arrive."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -88,4 +88,4 @@ class Pipeline:
         }
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "first_epoch"}
+        return {field.name: getattr(self, field.name) for field in fields(self)}

@@ -56,6 +56,20 @@ def shard(worker):
     info.dataset.start, info.dataset.step = worker, info.num_workers
 
 
+class Drawn(theirs.IterableDataset):
+    """Shards by draws that all workers must make alike."""
+
+    def __iter__(self):
+        info = theirs.get_worker_info()
+        random.seed(0)
+        order = np.random.default_rng(torch.initial_seed() - info.id).permutation(20)
+        return (row for row in order if random.randrange(info.num_workers) == info.id)
+
+
+def shard_by_argument(worker):
+    Plain.start, Plain.step = worker, 2
+
+
 def epochs(kind, dataset, options, **more):
     torch.manual_seed(0)
     source = kind(dataset, **options(), **more)
@@ -105,8 +119,10 @@ def test_one_seed_gives_torchs_batches_with_their_structure_and_types(name, monk
         (Rows(), OPTIONS["shuffle"]),
         (Sharded(), lambda: {"batch_size": 2, "drop_last": True}),
         (Plain(), lambda: {"batch_size": None, "worker_init_fn": shard}),
+        (Plain(), lambda: {"batch_size": 2, "worker_init_fn": shard_by_argument}),
+        (Drawn(), lambda: {"batch_size": 2}),
     ],
-    ids=["indexed", "sharded", "sharded by init"],
+    ids=["indexed", "sharded", "sharded by init", "sharded by its argument", "sharded by draws"],
 )
 def test_workers_give_what_torchs_workers_give(dataset, options):
     assert epochs(ph.DataLoader, dataset, options, num_workers=2) == epochs(
@@ -144,8 +160,10 @@ def test_an_iterable_that_never_asks_for_its_worker_is_not_duplicated():
             info = theirs.get_worker_info()
             yield from range(4 + info.id, 13, info.num_workers)
 
-    for dataset in (Plain(), Late()):
-        source = ph.DataLoader(dataset, batch_size=4, num_workers=2, persistent_workers=True)
+    for dataset, init in ((Plain(), None), (Late(), None), (Plain(), random.seed)):
+        source = ph.DataLoader(
+            dataset, 4, num_workers=2, persistent_workers=True, worker_init_fn=init
+        )
         assert torch.cat([*source, *source]).tolist() == list(range(13)) * 2
 
 
@@ -159,26 +177,26 @@ def test_random_transforms_differ_by_epoch_and_not_by_worker_count(route):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
-def test_workers_see_a_changed_dataset_unless_persistent_and_read_no_epoch_ahead(
-    tmp_path, persistent
-):
+def test_workers_are_kept_see_a_changed_dataset_and_read_no_epoch_ahead(tmp_path, persistent):
     class Logged(Rows):
         def __getitem__(self, index):
             with open(tmp_path / "log", "a") as log:
                 print(index, file=log)
             return index * self.scale, os.getpid(), theirs.get_worker_info().num_workers
 
+    before = set(workers_of())
     source = ph.DataLoader(Logged(), batch_size=11, num_workers=1, persistent_workers=persistent)
     (first,) = source
     time.sleep(0.1)
     assert len((tmp_path / "log").read_text().split()) == 11
     source.dataset.scale = 2
     (second,) = source
-    assert second[0][1] == (1 if persistent else 2)
+    assert second[0][1] == 2
     assert (first[1][0], first[2][0]) == (second[1][0], 1)
     assert not first[0].is_shared()
+    assert (source.stats().batches, source.stats().executor) == (2, "processes")
     source.close()
-    assert workers_of() == []
+    assert set(workers_of()) <= before
 
 
 @pytest.mark.parametrize("name", ["shuffle", "generator", "weighted", "unbatched"])
@@ -207,11 +225,31 @@ def test_a_state_resumes_at_every_step_in_another_run(name):
         )
 
 
-def test_an_iterable_resumes_by_replaying():
-    source, resumed = (ph.DataLoader(Plain(), batch_size=5) for _ in range(2))
-    next(iter(source))
-    resumed.load_state_dict(source.state_dict())
-    assert torch.cat(list(resumed)).tolist() == list(range(5, 13))
+def test_an_iterable_resumes_by_replaying_and_notices_other_rows():
+    class Shuffled(theirs.IterableDataset):
+        def __iter__(self):
+            rows = list(range(13))
+            return (rows.pop(random.randrange(len(rows))) for _ in range(13))
+
+    source, resumed, other = (ph.DataLoader(kind(), 5) for kind in (Shuffled, Shuffled, Plain))
+    iterator = iter(source)
+    next(iterator)
+    for each in (resumed, other):
+        each.load_state_dict(source.state_dict())
+    assert repr(list(resumed)) == repr(list(iterator))
+    with pytest.raises(ph.StateError, match="does not give the batches"):
+        list(other)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loop_that_catches_an_error_goes_on(workers):
+    iterator = iter(
+        ph.DataLoader(range(5), collate_fn=lambda rows: 1 / (rows[0] - 1), num_workers=workers)
+    )
+    assert next(iterator) == -1
+    with pytest.raises(ZeroDivisionError):
+        next(iterator)
+    assert list(iterator) == [1, 1 / 2, 1 / 3]
 
 
 def test_a_state_of_version_1_resumes_to_the_same_batches():
@@ -243,11 +281,12 @@ def test_faults_name_the_row():
         def __getitem__(self, index):
             return time.sleep(30) if index == 7 else 1 / index
 
+    before = set(workers_of())
     with pytest.raises(ZeroDivisionError, match="Row 0, in step 0"):
         list(ph.DataLoader(Faulty(range(9)), batch_size=2))
     with pytest.raises(ph.WorkerError, match="Row 7, in step 1: no result after 1 s"):
         list(ph.DataLoader(Faulty(range(9)), batch_sampler=[[1], [6, 7]], num_workers=1, timeout=1))
-    assert workers_of() == []
+    assert set(workers_of()) <= before
 
 
 def test_what_can_not_be_honoured_is_said():

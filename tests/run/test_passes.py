@@ -36,7 +36,7 @@ def test_a_filter_that_returns_no_answers_is_refused():
 
 def test_a_cache_is_made_in_parallel_and_equals_the_lazy_rows(route):
     def make(row):
-        return {"image": torch.full((2, 3), int(row["x"]), dtype=torch.uint8), "pid": os.getpid()}
+        return {"image": torch.full((2, 3), int(row["x"]), dtype=torch.int16), "pid": os.getpid()}
 
     data = numbers(300).map(make)
     cached = data.cache(workers=2)
@@ -104,8 +104,33 @@ def test_other_functions_or_settings_under_one_version_are_kept_apart():
         Scale(7),
     ]
     functions += [functools.partial(scale, by=8), functools.partial(scale, by=9)]
+    functions += [closure(np.int64(10)), closure(np.int64(11))]
+    functions += [(lambda table: lambda row: {"x": table["by"]})({"by": by}) for by in (12, 13)]
     data = ph.from_dict({"x": [1]})
-    assert [data.map(f, version=1).cache()[0]["x"] for f in functions] == list(range(1, 10))
+    assert [data.map(f, version=1).cache()[0]["x"] for f in functions] == list(range(1, 14))
+
+
+def test_what_a_function_writes_is_no_part_of_its_key():
+    calls, counts = [], {"n": 0}
+
+    def counted(row):
+        calls.append(row)
+        counts["n"] += 1
+        return row
+
+    for _ in range(2):
+        numbers(3).map(counted, version=1).cache()
+    assert len(calls) == counts["n"] == 3
+
+
+def test_two_splits_of_one_version_are_kept_apart():
+    class Split(list):
+        def __init__(self, split):
+            super().__init__([{"split": split}])
+            self.split = split
+
+    cached = [ph.from_dataset(Split(name), fingerprint=1).cache() for name in ("train", "test")]
+    assert [each[0]["split"] for each in cached] == ["train", "test"]
 
 
 def test_a_dataset_of_ones_own_is_kept_only_under_a_fingerprint():

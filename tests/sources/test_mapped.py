@@ -21,6 +21,11 @@ def test_columns_can_be_dropped_replaced_and_renamed():
     assert data.map(lambda row: {"y": 2}, remove_columns="name")[0] == {"x": 1, "y": 2}
     assert data.map(lambda row: {"x": 2}, remove_columns=["x", "name"])[0] == {"x": 2}
     assert data.map(lambda row: row.pop("name") and row)[0] == {"x": 1}
+    for batched in (False, True):
+        assert data.map(lambda row: {"y": row.pop("x")}, batched=batched)[0] == {
+            "name": "a",
+            "y": 1,
+        }
     assert data.map(lambda row: (row["x"], row["name"]))[0] == (1, "a")
     assert data.map(lambda row: {"y": 2}).rename_columns({"y": "z"}).remove_columns("x")[0] == {
         "name": "a",

@@ -89,6 +89,7 @@ def test_the_users_own_objects_are_never_written_to():
 
     def change(row):
         row["y"] = 1
+        row["x"] += 1
         return row
 
     ph.Loader(ph.from_dataset(rows).map(change))[0]["x"][0] = 5

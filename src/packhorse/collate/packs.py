@@ -86,7 +86,7 @@ class Packs(Collator):
         if self.flat:
             shape, bounds = (1, int(plan.lengths.sum())), np.array([0, len(rows)])
         else:
-            shape, bounds = (len(plan), self.length), plan.bounds
+            shape, bounds = (len(plan.bounds) - 1, self.length), plan.bounds
         ids, labels = np.empty(shape, np.int64), np.empty(shape, np.int64)
         positions, used = np.empty(shape, np.int64), np.empty(shape[0], np.int64)
         edges = np.empty(len(rows) + shape[0] + 1, np.int32)

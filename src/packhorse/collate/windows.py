@@ -17,12 +17,13 @@ class Windowed(Collator):
     """``input_ids`` with ``targets``, or with ``labels``."""
 
     shape: WindowShape
+    mapped: bool
 
     def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
-        cells = len(plan) * self.shape.length
+        cells = len(plan.rows) * self.shape.length
         lengths = source.lengths(plan.rows) if self.shape.pad else None
         tokens = cells if lengths is None else int(lengths.sum())
-        if source.has_lengths:
+        if not self.mapped:
             return Collated(source.read(plan.rows, None, visit), lengths, tokens, cells)
         # A map has had the windows, and may have made anything of them.
         fetched = source.fetch(plan.rows, visit)
@@ -30,7 +31,7 @@ class Windowed(Collator):
 
     def filler(self, source: Source, visit: Visit) -> Collated:
         padding = padding_row(source, self.shape.length, self.shape.second)
-        if source.has_lengths:
+        if not self.mapped:
             return Collated(padding)
         real = self(source, Plan(visit.draws, visit.draws), visit).values
         kept = isinstance(real, dict) and {TOKENS, self.shape.second} <= real.keys()
@@ -40,4 +41,4 @@ class Windowed(Collator):
         return source.lengths(plan.rows, TOKENS)
 
     def targets(self, source: Source, plan: Plan) -> Ints | None:
-        return source.lengths(plan.rows, self.shape.second) if source.has_lengths else None
+        return None if self.mapped else source.lengths(plan.rows, self.shape.second)

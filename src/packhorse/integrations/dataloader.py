@@ -1,11 +1,15 @@
 """``torch.utils.data.DataLoader``, with Packhorse's workers and a state."""
 
+import time
+from collections import deque
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import chain, count, islice
 from typing import Any, Self
 
-from packhorse.errors import PipelineError, StateError, require, warn
+from packhorse.compare import frozen
+from packhorse.errors import DataError, PipelineError, StateError, require, warn
+from packhorse.run.stats import Stats, Tally
 from packhorse.run.workers import machine
 from packhorse.run.workers.job import Job
 from packhorse.run.workers.runner import Executor, Runner, Settings
@@ -27,7 +31,12 @@ class _Epoch:
     seed: int = 0
     indices: Iterator[Any] = field(default_factory=lambda: iter(()))
     steps: int = 0
+    waiting: deque[Any] = field(default_factory=deque)
+    """The indices of the batches that are under way."""
     latest: Any = None
+    """The indices of the last batch that was handed over, or for an iterable a sample of its values."""
+    expected: int | None = None
+    """Its checksum, until a resumed iterable has been read that far."""
     over: bool = False
 
 
@@ -83,6 +92,8 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
         )
         self._iterable = isinstance(dataset, torch.utils.data.IterableDataset)
         self._idle: Runner | None = None
+        self._latest_runner: Runner | None = None
+        self._tally = Tally(0)
         self._epoch: _Epoch | None = None
         self._loaded: states.State | None = None
 
@@ -105,7 +116,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
             self._epoch = self._begin()
         else:
             self._epoch = self._resume(loaded, loaded.steps)
-        return _Iterator(self, self._batches(self._epoch))
+        return _Iterator(self, self._epoch)
 
     def _begin(self) -> _Epoch:
         """Draw from the generators just as torch does, so that one seed gives its order."""
@@ -121,7 +132,9 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
             epoch.latest = next(islice(epoch.indices, steps - 1, None), None) if steps else None
             # A sampler may draw its seed only when it is first asked.
             epoch.indices = chain(list(islice(epoch.indices, 1)), epoch.indices)
-        if states.checksum(epoch.latest) != state.check:
+        if self._iterable:
+            epoch.expected = state.check
+        elif states.checksum(epoch.latest) != state.check:
             raise StateError(
                 "The sampler does not give the order that it gave before the state was saved. Call "
                 "its set_epoch() first if it has one, or seed the generator that it uses."
@@ -132,10 +145,18 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
     def _batches(self, epoch: _Epoch) -> Generator[Any, None, None]:
         runner, pin = self._runner(), self._pins()
         made = self._iterated(runner, epoch) if self._iterable else self._indexed(runner, epoch)
+        began = time.perf_counter()
+        self._latest_runner = runner
         try:
             for batch in made:
                 epoch.steps += 1
-                yield torch.utils.data._utils.pin_memory.pin_memory(batch) if pin else batch
+                if pin:
+                    batch = torch.utils.data._utils.pin_memory.pin_memory(batch)
+                ended = time.perf_counter()
+                self._tally.count_time(ended - began)
+                yield batch
+                began = time.perf_counter()
+                self._tally.stepped += began - ended
         except BaseException as error:
             # A trainer that counts steps leaves after the last batch, without asking for more.
             if not (isinstance(error, GeneratorExit) and self._is_complete(epoch)):
@@ -150,9 +171,23 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
             return False
 
     def _indexed(self, runner: Runner, epoch: _Epoch) -> Iterator[Any]:
-        numbered = enumerate(epoch.indices, epoch.steps)
-        for (_, _, epoch.latest), batch in runner.run((epoch.seed, *item) for item in numbered):
-            yield batch
+        def items() -> Iterator[tuple[int, int, Any]]:
+            steps, earlier = epoch.steps, list(epoch.waiting)
+            yield from ((epoch.seed, *item) for item in enumerate(earlier, steps))
+            for number, indices in enumerate(epoch.indices, steps + len(earlier)):
+                epoch.waiting.append(indices)
+                yield epoch.seed, number, indices
+
+        try:
+            for _, batch in runner.run(items()):
+                epoch.latest = epoch.waiting.popleft()
+                yield batch
+        except Exception:
+            if (
+                epoch.waiting
+            ):  # As in torch, a caller that catches this goes on with the next batch.
+                epoch.latest, epoch.steps = epoch.waiting.popleft(), epoch.steps + 1
+            raise
 
     def _iterated(self, runner: Runner, epoch: _Epoch) -> Iterator[Any]:
         """Each worker's batches in turn. Those that were handed over before a resume are made again."""
@@ -165,17 +200,39 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
                 yield from ((epoch.seed, number, worker) for worker in list(alive))
 
         def batches() -> Iterator[Any]:
-            for (_, _, worker), batch in runner.run(items()):
-                if not batch and worker in alive:
+            first, copies = None, set()
+            for (_, number, worker), (batch, asked) in runner.run(items()):
+                # A worker_init_fn may shard by its argument alone, so only the batches can tell.
+                if number == 0 and not asked and len(alive) > 1:
+                    first = frozen(batch) if worker == 0 else first
+                    copies |= {worker} if worker and frozen(batch) == first else set()
+                if asked and copies and self.worker_init_fn is not None:
+                    raise DataError(
+                        "The workers began with the same rows, so one of them went on alone; and now "
+                        "the dataset shards. Call get_worker_info() at the start of __iter__."
+                    )
+                if (not batch or worker in copies) and worker in alive:
                     alive.remove(worker)
-                yield from batch
+                yield from () if worker in copies else batch
 
-        return islice(batches(), epoch.steps, None)
+        rest = batches()
+        for batch in islice(rest, epoch.steps):
+            epoch.latest = states.sample_of(batch)
+        if epoch.expected not in (None, states.checksum(epoch.latest)):
+            raise StateError(
+                "The dataset does not give the batches that it gave before the state was saved. Call "
+                "its set_epoch() first if it has one, or seed the generator that it uses."
+            )
+        epoch.expected = None
+        for batch in rest:
+            epoch.latest = states.sample_of(batch)
+            yield batch
 
     def _runner(self) -> Runner:
-        """The workers of the last epoch; unless they are persistent, with the dataset as it is now."""
+        """The workers of the last epoch. They begin afresh, unless persistent with the same dataset."""
         runner, self._idle = self._idle, None
         if runner is not None and self.persistent_workers:
+            runner.refresh()  # Where torch's workers would see a change through shared memory.
             return runner
         collate = (
             quick_collate
@@ -236,7 +293,8 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
             list(map(states.encode, epoch.generators)),
             states.encode_shared(epoch.shared),
         )
-        position = (epoch.seed, epoch.steps, states.checksum(epoch.latest))
+        check = states.checksum(epoch.latest) if epoch.expected is None else epoch.expected
+        position = (epoch.seed, epoch.steps, check)
         return states.dump(
             states.State(states.VERSION, self._setting, generators, shared, *position)
         )
@@ -245,26 +303,38 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
         """Have the next ``iter()`` go on from a state."""
         self._loaded = states.load(state, self._setting)
 
+    def stats(self) -> Stats:
+        """Whether the model is waiting for data, and where batches are made and why."""
+        return self._tally.stats(self._latest_runner)
+
     def close(self) -> None:
         """End the workers that are kept between epochs."""
         if self._idle is not None:
             self._idle.stop()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_idle": None, "_epoch": None}
+        return vars(self) | {"_idle": None, "_latest_runner": None, "_epoch": None}
 
 
 class _Iterator:
-    """An epoch's batches. It has a length, as torch's iterator does."""
+    """An epoch's batches. Like torch's iterator, it has a length and goes on after an error."""
 
-    def __init__(self, loader: DataLoader, batches: Generator[Any, None, None]) -> None:
-        self._loader, self._batches = loader, batches
+    def __init__(self, loader: DataLoader, epoch: _Epoch) -> None:
+        self._loader, self._epoch = loader, epoch
+        self._batches = loader._batches(epoch)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        return next(self._batches)
+        try:
+            return next(self._batches)
+        except StopIteration:
+            raise
+        except Exception:
+            # An iterable is read again up to the same batch, so its error is never taken for its end.
+            self._batches = self._loader._batches(self._epoch)
+            raise
 
     def __len__(self) -> int:
         return len(self._loader)

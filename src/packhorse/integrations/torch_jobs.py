@@ -1,5 +1,6 @@
-"""What the workers of a DataLoader do: the same as torch's, with a seed for each batch."""
+"""What the workers of a DataLoader do: the same as torch's, with seeds of their own."""
 
+import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -14,7 +15,7 @@ from packhorse.columns import Trace
 from packhorse.messages import listing, show
 from packhorse.plan.keys import derive
 from packhorse.run.workers.job import Job
-from packhorse.sources.randomness import seeded
+from packhorse.sources import randomness
 
 
 class _WorkerInfo:
@@ -81,6 +82,8 @@ class _TorchJob(Job):
     info: _WorkerInfo | None = None
     initialised: bool = False
 
+    remedy = "pass num_workers=0"
+
     @property
     def user_code(self) -> bool:
         return True
@@ -91,13 +94,16 @@ class _TorchJob(Job):
             torch_collate.default_collate_fn_map[torch.Tensor] = _stack_privately
 
     def _initialise(self, seed: int) -> None:
-        """In a worker, before its first batch: what torch does as a worker starts."""
-        if self.info is not None and not self.initialised:
-            self.info.seed = seed + self.info._id
-            torch.default_generator.manual_seed(self.info.seed)
-            if self.init is not None:
-                self.init(self.info._id)
-            self.initialised = True
+        """Seed the global generators and call ``worker_init_fn``, as torch does as a worker starts."""
+        worker = 0 if self.info is None else self.info._id
+        random.seed(seed + worker)
+        np.random.seed(derive(seed, "numpy", worker) >> 32)
+        torch.default_generator.manual_seed(seed + worker)
+        if self.info is not None:
+            self.info.seed = seed + worker
+            if self.init is not None and not self.initialised:
+                self.init(worker)
+        self.initialised = True
 
 
 @dataclass
@@ -106,9 +112,12 @@ class Indexed(_TorchJob):
 
     def __call__(self, item: tuple[int, int, Any], trace: Trace) -> Any:
         seed, number, _ = item
-        self._initialise(seed)
+        if self.info is not None and not self.initialised:
+            self._initialise(seed)
         try:
-            return seeded(derive(seed, "", number), lambda: self._fetch(item[2], trace.mark))
+            return randomness.seeded(
+                derive(seed, "", number), lambda: self._fetch(item[2], trace.mark)
+            )
         except Exception as error:
             error.add_note(f"{self.where(item, trace.mark[0])}.")
             raise
@@ -134,14 +143,17 @@ class Indexed(_TorchJob):
 
 @dataclass
 class Iterated(_TorchJob):
-    """An IterableDataset. The item's last part is the worker; a result is a list of one batch or none.
+    """An IterableDataset. The item's last part is the worker.
 
+    A result is a list of one batch or none, and whether the dataset has asked for its worker. An
+    iterator's draws depend on its earlier ones, so it is seeded once and keeps generators of its own.
     A worker that finds itself behind, having replaced one that died, makes the earlier batches again.
     """
 
     size: int = 1
     drop_last: bool = False
     rows: Iterator[Any] | None = None
+    generators: Any = None
     seed: int | None = None
     made: int = 0
     silent: bool = False
@@ -149,20 +161,31 @@ class Iterated(_TorchJob):
     def owner(self, item: tuple[int, int, int]) -> int:
         return item[2]
 
-    def __call__(self, item: tuple[int, int, int], trace: Trace) -> list[Any]:
+    def __call__(self, item: tuple[int, int, int], trace: Trace) -> tuple[list[Any], bool]:
         seed, number, worker = item
         if (
             self.info is None and worker
         ):  # There are no workers after all, so the first does it all.
-            return []
-        self._initialise(seed)
-        if seed != self.seed or number < self.made:
-            self.rows, self.seed, self.made = None, seed, 0
+            return [], True
+        outer = randomness.save()
+        try:
+            if seed != self.seed or number < self.made:
+                self.rows, self.seed, self.made = None, seed, 0
+                self._initialise(seed)
+            else:
+                randomness.restore(self.generators)
+            batch = self._catch_up(number, worker)
+        finally:
+            self.generators = randomness.save()
+            randomness.restore(outer)
+        return batch, self.info is None or self.info.asked
+
+    def _catch_up(self, number: int, worker: int) -> list[Any]:
         batch: list[Any] = []
         while self.made <= number and not self.silent:
-            batch = seeded(derive(seed, "", self.made, worker), self._next, repeatable=False)
+            batch = self._next()
             self.made += 1
-            if self.info is not None and not self.info.asked:
+            if self.info is not None and not self.info.asked and self.init is None:
                 # Every worker would give the same rows, so the first gives them, as the only one.
                 self.silent, self.info.num_workers = worker > 0, 1
         return [] if self.silent else batch

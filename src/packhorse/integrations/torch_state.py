@@ -5,6 +5,7 @@ A sampler is the user's code, so its order is found again by running it from the
 
 import base64
 import contextlib
+import math
 import random
 import zlib
 from collections.abc import Iterator, Mapping
@@ -14,6 +15,8 @@ import msgspec
 import numpy as np
 import torch
 
+from packhorse.arrays import is_array
+from packhorse.collate.batch import map_leaves
 from packhorse.errors import StateError
 from packhorse.messages import show
 from packhorse.run.state import KEY, damaged, text_of
@@ -79,8 +82,24 @@ def decode(text: str) -> bytes:
     return zlib.decompressobj().decompress(base64.b64decode(text), 1 << 16)
 
 
+def sample_of(batch: Any) -> list[Any]:
+    """A few values from each part of a batch, by which to know it again."""
+    found: list[Any] = []
+
+    def note(leaf: Any) -> None:
+        if is_array(leaf):
+            found.append(leaf.reshape(-1)[:: max(1, math.prod(leaf.shape) // 16)].tolist())
+        elif isinstance(leaf, str | bytes | int | float | list):
+            found.append(repr(leaf)[:200])
+
+    map_leaves(
+        note, batch, lists=not (isinstance(batch, list) and all(type(s) is str for s in batch))
+    )
+    return found
+
+
 def checksum(indices: Any) -> int:
-    """A checksum of one batch's indices."""
+    """A checksum of one batch's indices, or of its sample."""
     return zlib.crc32(repr(indices).encode())
 
 

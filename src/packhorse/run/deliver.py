@@ -20,6 +20,9 @@ class Delivery:
     def __init__(self, pipeline: Pipeline, tensors: str, device: Any) -> None:
         self._kind = pipeline.collator.kind
         self._source = pipeline.source
+        self._selected = bool(pipeline.source.numbering)
+        self._plain = pipeline.packed or (pipeline.windows is not None and not pipeline.user_code)
+        """Whether every array is the library's own making, and so has a tensor type."""
         self._arguments = pipeline, tensors, device
         self._from_numpy = None
         if tensors == "torch":
@@ -58,12 +61,14 @@ class Delivery:
         if type(values) is not dict:
             return map_leaves(self._leaf, values)
         batch, array, tensor = self._kind(values), None, None
+        convert = self._from_numpy if self._plain else self._leaf
         for name, value in values.items():
-            if type(value) is np.ndarray:
+            kind = type(value)
+            if kind is np.ndarray:
                 if value is not array:
-                    array, tensor = value, self._leaf(value)
+                    array, tensor = value, convert(value)
                 batch[name] = tensor
-            elif not isinstance(value, int):
+            elif kind is not int and kind is not bool:
                 batch[name] = map_leaves(self._leaf, value)
         return batch
 
@@ -86,7 +91,7 @@ class Delivery:
         if collated.skipped:
             plan = plan.only(~np.isin(plan.draws, list(collated.skipped)))
         facts = {
-            "rows": self._source.numbers(plan.rows.copy()),
+            "rows": self._source.numbers(plan.rows) if self._selected else plan.rows.copy(),
             "epoch": task.epoch,
             "step": task.step,
             "filler": not len(plan.rows),

@@ -28,7 +28,9 @@ class Feed:
         """The batches from a cursor on."""
         latest = self.latest
         there = latest is not None and latest.stretch.cursor(latest.dealt) == cursor
-        if self._batches is None or schedule is not self._schedule or not there:
+        # Such as by dataset.set_epoch(), which inline code would see.
+        changed = cursor.unit + cursor.units == 0 and self.runner.refresh()
+        if self._batches is None or schedule is not self._schedule or not there or changed:
             self._drop()
             self._batches = self.delivery.all(self.runner.run(schedule.endless(cursor)))
         self.reader, self._schedule = reader, schedule

@@ -155,7 +155,7 @@ class Loader:
                 done = task.last if steps is None else steps == 0
 
                 ended = clock()
-                tally.waited += ended - began
+                tally.count_time(ended - began)
                 yield batch
                 began = clock()
                 tally.stepped += began - ended

@@ -68,7 +68,7 @@ class Stats:
             return (
                 "The loop does next to nothing with its batches, so this is the loader's top speed."
             )
-        slowest = next(iter(self.stages), OWN_WORK)
+        slowest = next(iter(self.stages), "the dataset")
         if slowest == OWN_WORK:
             return f"{waits}, mostly for {OWN_WORK}: read fewer columns, or from a faster disk."
         cause = f" It runs inline because {self.reason}." if self.executor == "inline" else ""
@@ -81,7 +81,7 @@ class Stats:
     def __str__(self) -> str:
         executor = f"{self.workers} {self.executor}" if self.workers else self.executor
         lines = {
-            "batches": f"{self.batches:,} ({count(self.rows, 'row')})",
+            "batches": f"{self.batches:,}" + (f" ({count(self.rows, 'row')})" if self.rows else ""),
             "waiting": f"{self.wait_seconds:.2f} s ({self.waiting:.1%})",
             "training step": f"{self.step_seconds:.2f} s",
             "executor": f"{executor} ({self.reason})",
@@ -106,7 +106,7 @@ class Tally:
     """The running counts behind ``Stats``. At most ``budget`` rows may be skipped in an epoch."""
 
     def __init__(self, budget: int) -> None:
-        self.waited = self.stepped = self._seconds = 0.0
+        self._waited = self.stepped = self._seconds = 0.0
         self._budget = budget
         self._batches = self._fillers = self._rows = self._tokens = self._cells = 0
         self._times: dict[str, float] = {}
@@ -122,7 +122,6 @@ class Tally:
         if collated.skipped:
             self._skip(task, collated.skipped)
             rows -= int(np.isin(task.plan.draws, list(collated.skipped)).sum())
-        self._batches += 1
         self._fillers += not rows
         self._rows += rows
         self._tokens += collated.tokens
@@ -130,6 +129,11 @@ class Tally:
         self._seconds += collated.seconds
         for stage, seconds in collated.times.items() if collated.times else ():
             self._times[stage] = self._times.get(stage, 0.0) + seconds
+
+    def count_time(self, waited: float) -> None:
+        """A batch is handed over, after so long a wait."""
+        self._batches += 1
+        self._waited += waited
 
     def _skip(self, task: Task, skipped: dict[int, str]) -> None:
         self._enter(task.epoch)
@@ -155,10 +159,19 @@ class Tally:
             self._left_out.update(found[key])
             self._counted.add(key)
 
-    def stats(self, runner: Runner) -> Stats:
+    def stats(self, runner: Runner | None) -> Stats:
         """The counts as they are now."""
-        times = self._times | {OWN_WORK: max(0.0, self._seconds - sum(self._times.values()))}
-        left_out: dict[str, Any] = dict(self._left_out)
+        times = dict(self._times)
+        if self._seconds:
+            times[OWN_WORK] = max(0.0, self._seconds - sum(times.values()))
+        known: dict[str, Any] = dict(self._left_out)
+        if runner is not None:
+            known |= {
+                "executor": runner.executor,
+                "workers": runner.workers,
+                "reason": runner.reason,
+            }
+            known["replaced_workers"] = runner.replaced
         return Stats(
             batches=self._batches,
             fillers=self._fillers,
@@ -166,13 +179,9 @@ class Tally:
             tokens=self._tokens,
             padding=1 - self._tokens / self._cells if self._cells else 0.0,
             skipped_rows=self._skipped,
-            wait_seconds=self.waited,
+            wait_seconds=self._waited,
             step_seconds=self.stepped,
-            waiting=self.waited / (self.waited + self.stepped or 1),
+            waiting=self._waited / (self._waited + self.stepped or 1),
             stages=dict(sorted(times.items(), key=lambda stage: -stage[1])),
-            executor=runner.executor,
-            workers=runner.workers,
-            reason=runner.reason,
-            replaced_workers=runner.replaced,
-            **left_out,
+            **known,
         )

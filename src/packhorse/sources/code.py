@@ -4,11 +4,17 @@ import dis
 import functools
 import os
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import PurePath
 from types import CodeType
 from typing import Any
 
-from packhorse.hashing import digest
+import numpy as np
+
+from packhorse.hashing import digest, digest_sample
+
+_MOST_ITEMS = 1000
+_CHANGING = {"add", "append", "extend", "insert", "pop", "setdefault", "update"}
 
 
 def name_of(function: Any) -> str:
@@ -28,20 +34,25 @@ def outline(function: Any) -> str:
     It can't see into what the function calls, which is why a version is needed. It keeps apart
     different functions, or one with different settings, that were given the same version.
     """
-    return digest(_describe(function, 3))
+    return digest(_describe(function, 4))
 
 
 def _describe(value: Any, depth: int) -> Any:
     if value is None or isinstance(value, bool | int | float | str | bytes | PurePath):
         return repr(value)
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        return [value.dtype.str, value.shape, digest_sample(np.atleast_1d(value))]
     if isinstance(value, tuple):
         return [_describe(item, depth) for item in value]
-    if isinstance(value, frozenset):
+    if isinstance(value, list | dict) and depth:
+        items = value.items() if isinstance(value, dict) else value
+        return [len(value), _describe(tuple(islice(items, _MOST_ITEMS)), depth - 1)]
+    if isinstance(value, set | frozenset):
         return sorted(str(_describe(item, depth)) for item in value)
     if isinstance(value, CodeType):
         return [value.co_code.hex(), value.co_names, _describe(value.co_consts, depth)]
     if not depth or not callable(value) or isinstance(value, type):
-        return None  # Lists and dicts may be results as well as settings.
+        return None
     parts: tuple[Any, ...]
     if isinstance(value, functools.partial):
         parts = (value.func, value.args, tuple(sorted(value.keywords.items())))
@@ -64,6 +75,11 @@ def _referred_to(function: Any) -> Iterator[Any]:
     code = function.__code__
     steps = [step for nested in _nested(code) for step in dis.get_instructions(nested)]
     written = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
+    for step, second, third in zip(steps, steps[1:], steps[2:], strict=False):
+        stored = third.opname in ("STORE_SUBSCR", "COPY") and second.opname.startswith("LOAD")
+        called = second.opname in ("LOAD_ATTR", "LOAD_METHOD") and second.argval in _CHANGING
+        if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") and (stored or called):
+            written.add(step.argval)
     for step in steps:
         if step.opname == "LOAD_GLOBAL" and step.argval not in written:
             yield function.__globals__.get(step.argval)

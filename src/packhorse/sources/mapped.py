@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from packhorse import checks
-from packhorse.arrays import TOKENS, Ints, Ragged
+from packhorse.arrays import TOKENS, Ints, Ragged, is_array
 from packhorse.columns import Columns, Fetched, Visit, count_of, rows_of, shown
 from packhorse.errors import DataError
 from packhorse.hashing import digest
@@ -15,6 +15,18 @@ from packhorse.plan.keys import derive
 from packhorse.sources.base import Call, Operator, Source
 from packhorse.sources.randomness import generators
 from packhorse.sources.user import UserCode
+
+
+def _own_copy(value: Any) -> Any:
+    """A row that a map may change in place. The user's dataset may hold the very one that it gave."""
+    kind = type(value)
+    if kind is dict:
+        return {key: _own_copy(item) for key, item in value.items()}
+    if kind is tuple or (kind is list and value and not isinstance(value[0], int | float | str)):
+        return kind(map(_own_copy, value))
+    if kind is list or isinstance(value, np.ndarray):
+        return value.copy()
+    return value.clone() if is_array(value) and hasattr(value, "clone") else value
 
 
 class Mapped(UserCode, Operator):
@@ -61,13 +73,14 @@ class Mapped(UserCode, Operator):
             key = derive(visit.seed, "map", self._depth, visit.epoch)
             extra.append(generators(key, visit.draws[:1] if call.batched else visit.draws))
         if call.batched:
-            columns = self.columns_of(given, rows)
+            owned = isinstance(given, dict) or self._depth
+            columns = self.columns_of(given if owned else list(map(_own_copy, given)), rows)
             batch = {name: shown(name, column) for name, column in columns.items()}
             arguments = (batch, *(each[0] for each in extra))
             return batch, self._once(call.function, arguments, rows, visit)
         inputs = rows_of(given)
-        if isinstance(given, list):  # The user's dataset may hold the very dicts that it gives.
-            inputs = [dict(row) if type(row) is dict else row for row in inputs]
+        if isinstance(given, list) and not self._depth:
+            inputs = list(map(_own_copy, inputs))
         if not extra:
             return inputs, self._each(call.function, inputs, rows, visit)
         pairs = zip(inputs, *extra, strict=True)
@@ -108,7 +121,9 @@ class Mapped(UserCode, Operator):
         if result is batch:
             columns = self._without_removed(made, set(), before)
         else:
-            columns = self._without_removed(before | made, set(made), before)
+            columns = self._without_removed(
+                {n: before[n] for n in before if n in batch} | made, set(made), before
+            )
         size = len(next(iter(columns.values()), ())) if visit.resizable else len(rows)
         for name, column in columns.items():
             if len(column) != size:

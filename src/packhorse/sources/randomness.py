@@ -42,15 +42,23 @@ def _torch_generator() -> Any:
     return getattr(sys.modules.get("torch"), "default_generator", None)
 
 
-def seeded(key: int, work: Callable[[], T], *, repeatable: bool = True) -> T:
-    """Do some work with the global generators of ``random``, NumPy and torch seeded by ``key``.
-
-    They are put back afterwards. Work that imports torch has drawn from it unseeded, and is done
-    again if it is ``repeatable``.
-    """
+def save() -> tuple[Any, Any, Any]:
+    """The global generators of ``random``, NumPy and torch. It must be followed by a ``restore``."""
     torch = _torch_generator()
-    python_state, numpy_state = twisters.save_python(), twisters.save_numpy()
-    torch_state = None if torch is None else torch.get_state()
+    return twisters.save_python(), twisters.save_numpy(), torch and torch.get_state()
+
+
+def restore(state: tuple[Any, Any, Any]) -> None:
+    """Put back what ``save`` gave."""
+    twisters.restore_python(state[0])
+    twisters.restore_numpy(state[1])
+    if state[2] is not None:
+        _torch_generator().set_state(state[2])
+
+
+def seeded(key: int, work: Callable[[], T]) -> T:
+    """Do some work with the global generators seeded by ``key``, and put them back afterwards."""
+    torch, before = _torch_generator(), save()
     try:
         random.seed(key)
         np.random.seed(key & 0xFFFFFFFF)
@@ -59,18 +67,13 @@ def seeded(key: int, work: Callable[[], T], *, repeatable: bool = True) -> T:
             torch.manual_seed(key >> 32)
         result = work()
     finally:
-        twisters.restore_python(python_state)
-        twisters.restore_numpy(numpy_state)
-        if torch is not None:
-            torch.set_state(torch_state)
-    if torch is None and repeatable and _torch_generator() is not None:
-        return seeded(key, work)
+        restore(before)
+    if torch is None and _torch_generator() is not None:
+        return seeded(key, work)  # It has imported torch, and so has drawn from it unseeded.
     return result
 
 
 def snapshot() -> tuple[object, ...]:
     """Something that changes whenever a global generator is drawn from."""
-    torch, numpy_state = _torch_generator(), twisters.save_numpy()
-    twisters.restore_numpy(numpy_state)
-    torch_state = None if torch is None else torch.get_state().numpy().tobytes()
-    return twisters.save_python(), numpy_state, torch_state
+    restore(state := save())
+    return state[0], state[1], None if state[2] is None else state[2].numpy().tobytes()

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -31,11 +32,18 @@ class Table(Source):
         return {name: self.held(name).take(rows) for name in names}
 
     def runs(self, column: str = TOKENS) -> Ragged | None:
-        return self.held(column).runs if column in self._present else None
+        return self.held(column).runs if column in self.column_names else None
+
+    def locate(self, rows: Ints, visit: Visit, column: str = TOKENS) -> tuple[Ragged, Ints]:
+        return self._token_runs if column == TOKENS else self._runs(column), rows
 
     @cached_property
-    def _present(self) -> frozenset[str]:
-        return frozenset(self.column_names)
+    def _token_runs(self) -> Ragged:
+        return self._runs(TOKENS)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A view would be sent as a copy.
+        return {name: value for name, value in vars(self).items() if name != "_token_runs"}
 
     def sizes(self, rows: Ints) -> Ints:
         total = np.zeros(len(rows), np.int64)

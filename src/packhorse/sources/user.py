@@ -1,5 +1,6 @@
 """Sources that run the user's code, and the plainest of them: a dataset of the user's own."""
 
+import os
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -95,7 +96,7 @@ class UserRows(UserCode):
             raise DataError(
                 f"from_dataset takes an object with __len__ and __getitem__, found {show(dataset)}."
             )
-        if isinstance(dataset, dict | str | bytes):
+        if isinstance(dataset, dict | str | bytes) or hasattr(kind, "iterrows"):
             raise DataError(
                 f"from_dataset takes an object that is indexed by row, found {show(dataset)}. "
                 "Use ph.from_dict() for columns, and ph.read() for a path."
@@ -118,7 +119,12 @@ class UserRows(UserCode):
 
     @property
     def identity(self) -> str | None:
-        return None if self._fingerprint is None else digest(self.stage, self.fingerprint)
+        if self._fingerprint is None:
+            return None
+        # Such as split="train", which one version of the data has in common with its other splits.
+        attributes = getattr(self._dataset, "__dict__", {}).items()
+        named = {name: str(v) for name, v in attributes if isinstance(v, str | bool | os.PathLike)}
+        return digest(self.stage, self.fingerprint, named)
 
     def fetch(self, rows: Ints, visit: Visit) -> Fetched:
         many = getattr(self._dataset, "__getitems__", None)

@@ -37,7 +37,7 @@ def test_code_that_can_not_be_sent_stays_and_stats_say_why():
     assert "cannot pickle" in str(source.stats())
 
 
-def test_code_that_would_differ_in_a_process_is_not_moved(tmp_path, monkeypatch):
+def test_code_that_would_differ_in_a_process_is_not_moved(route, tmp_path, monkeypatch):
     (tmp_path / "settings_of_a_user.py").write_text(
         "import time\nSCALE = 1\ndef scale(row):\n    time.sleep(0.01)\n    return {'y': SCALE}"
     )

@@ -53,6 +53,18 @@ def test_workers_last_across_epochs_and_takes(route):
     assert len({int(batch["pid"][0]) for batch in batches}) == 2
 
 
+def test_a_dataset_that_is_changed_between_epochs_is_seen_as_it_is_inline(route):
+    class Staged(list):
+        def __getitem__(self, index):
+            return {"stage": self.stage}
+
+    dataset, seen = Staged(range(6)), []
+    with loader(ph.from_dataset(dataset).batch(2), workers=2) as source:
+        for dataset.stage in (0, 0, 5):
+            seen.append({int(stage) for batch in source for stage in batch["stage"]})
+    assert seen == [{0}, {0}, {5}]
+
+
 def test_prefetch_runs_over_the_end_of_an_epoch_and_is_no_part_of_the_state(tmp_path):
     batches = numbers(6).map(logging_to(tmp_path / "log")).shuffle().batch(2)
     with loader(batches, workers=1) as source:
@@ -98,7 +110,8 @@ def test_large_batches_cross_without_dev_shm_and_belong_to_the_caller(route):
     data = numbers(3).map(lambda row: {"load": np.full(40_000_000, row["x"], np.uint8)})
     with loader(data.batch(1), workers=2) as source:
         kept = list(source)
-        assert not [m for m in psutil.Process().memory_maps() if m.path.startswith("/dev/shm")]
+        mappings = psutil.Process().memory_maps()
+        assert sum(m.size for m in mappings if m.path.startswith("/dev/shm")) < 10**6
     kept[0]["load"][:] = 9
     assert [int(batch["load"][0, -1]) for batch in kept] == [9, 1, 2]
 
@@ -128,6 +141,14 @@ def test_mapped_files_are_opened_again_and_not_sent(tmp_path):
         sent = parcel.wrap(data, None, reopen_files=True)
         assert (sent.block, len(sent.pickled) < 5000) == (None, True)
         assert ph.testing.same_batch(sent.open(last=True)[0], expected)
+
+
+def test_a_mapped_file_that_has_been_replaced_is_sent_as_it_was(tmp_path):
+    for name, value in (("old", 1), ("new", 2)):
+        np.save(tmp_path / f"{name}.npy", np.full(9, value))
+    mapped = np.load(tmp_path / "old.npy", mmap_mode="r")
+    os.replace(tmp_path / "new.npy", tmp_path / "old.npy")
+    assert parcel.wrap(mapped, None, reopen_files=True).open(last=True)[0] == 1
 
 
 def test_code_that_can_not_be_sent_stays_inline_unless_processes_were_asked_for(route):

@@ -49,7 +49,9 @@ def test_an_exception_keeps_its_type_and_traceback_and_comes_at_its_turn(route, 
         given.extend(source)
     assert (len(given), source.step) == (3, 3)
     assert error.value.__notes__ == ["Row 7: raised in check.", "While making step 3 of epoch 0."]
-    assert traceback.extract_tb(error.value.__traceback__)[-1].name == "check"
+    frame = traceback.extract_tb(error.value.__traceback__)[-1]
+    assert (frame.name, frame.filename) == ("check", __file__)
+    assert frame.line.startswith("raise BadRowError")
 
 
 def test_a_worker_that_is_killed_is_replaced_and_no_batch_changes(route):

@@ -11,6 +11,9 @@ from packhorse.errors import WorkerError
 class Job(ABC):
     """A function from items to results that can be sent to a worker."""
 
+    remedy = 'pass executor="threads" if the code is thread-safe'
+    """What else to do if it can't be sent."""
+
     @property
     @abstractmethod
     def user_code(self) -> bool:
@@ -56,6 +59,10 @@ class Pool(ABC):
         self.job = job
         self.size = size
         self.replaced = 0
+
+    def is_stale(self) -> bool:
+        """Whether the job has changed here since the workers were given their copies of it."""
+        return False
 
     def replace_job(self, job: Job) -> None:
         """Have the items that are submitted from now on run by another job."""

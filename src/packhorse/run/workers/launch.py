@@ -20,6 +20,12 @@ _BOOT = (
     "from packhorse.run.workers.worker import main; main(setup)"
 )
 _ONE_THREAD = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
+_KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+}
+"""Without these, glibc hands each batch's memory back to the kernel and faults it in again."""
+
 _FORK_SAFE = {"torch": "torch", "torchvision": "torchvision", "PIL": "PIL.Image"}
 """Large libraries that start no thread and open no file when they are imported."""
 
@@ -72,7 +78,7 @@ class Group:
             self._start(setup, stdin=subprocess.DEVNULL, pass_fds=[handle, lifeline, *sockets])
 
     def _start(self, setup: dict[str, Any], **options: Any) -> "subprocess.Popen[bytes]":
-        environment = os.environ | dict.fromkeys(_ONE_THREAD, "1")
+        environment = _KEEP_FREED_MEMORY | dict(os.environ) | dict.fromkeys(_ONE_THREAD, "1")
         environment["PACKHORSE_WORKER"] = json.dumps(setup)
         # Apart from the terminal's group, so that Ctrl-C reaches only the trainer.
         apart: dict[str, Any] = {"start_new_session": True}

@@ -7,17 +7,19 @@ is not copied at all: the receiver opens the file.
 import contextlib
 import functools
 import io
+import marshal
 import mmap
 import os
 import pickle
 import sys
 from dataclasses import dataclass, field
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
+from packhorse.hashing import digest_sample
 from packhorse.run.workers import shared
 
 _LARGE_BYTES = 32 << 10
@@ -53,8 +55,8 @@ class Parcel:
             shared.release(block)
 
 
-def wrap(value: Any, folder: str | None, *, reopen_files: bool = False) -> Parcel:
-    """Pickle a value, lambdas and all. ``folder`` is for the portable route."""
+def pickled(value: Any, *, reopen_files: bool) -> tuple[bytes, list[memoryview], set[str]]:
+    """A pickle, lambdas and all; the large arrays that it leaves out; and the modules that it names."""
     by_value: list[ModuleType] = []
     try:
         while True:
@@ -64,7 +66,7 @@ def wrap(value: Any, folder: str | None, *, reopen_files: bool = False) -> Parce
             registered = cloudpickle.list_registry_pickle_by_value()
             strangers = [name for name in pickler.modules - registered if not _importable(name)]
             if not strangers:
-                break
+                return stream.getvalue(), buffers, pickler.modules
             for name in strangers:
                 cloudpickle.register_pickle_by_value(sys.modules[name])
                 by_value.append(sys.modules[name])
@@ -72,13 +74,17 @@ def wrap(value: Any, folder: str | None, *, reopen_files: bool = False) -> Parce
         for module in by_value:
             cloudpickle.unregister_pickle_by_value(module)
 
+
+def wrap(value: Any, folder: str | None, *, reopen_files: bool = False) -> Parcel:
+    """A value, ready to be sent. ``folder`` is for the portable route."""
+    data, buffers, modules = pickled(value, reopen_files=reopen_files)
     spans, end = [], 0
     for buffer in buffers:
         spans.append((-(-end // _ALIGNMENT) * _ALIGNMENT, buffer.nbytes))
         end = sum(spans[-1])
     pieces = [(start, buffer) for (start, _), buffer in zip(spans, buffers, strict=True)]
     block = shared.create(pieces, end, folder) if pieces else None
-    return Parcel(stream.getvalue(), spans, block, pickler.modules)
+    return Parcel(data, spans, block, modules)
 
 
 @functools.cache
@@ -123,6 +129,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self.modules.add("torch")
                 with contextlib.suppress(TypeError, RuntimeError):  # NumPy lacks some types.
                     return _tensor, (value.numpy(),)
+        elif isinstance(value, CodeType):
+            # cloudpickle leaves out the file's name, which a traceback needs. Version 2 has no
+            # back-references, so the same code always gives the same bytes.
+            return marshal.loads, (marshal.dumps(value, 2),)
         elif isinstance(value, ModuleType):
             self.modules.add(value.__name__)
         elif isinstance(value, type | FunctionType) and isinstance(value.__module__, str):
@@ -145,13 +155,11 @@ def _as_view_of_file(array: Any) -> tuple[Any, ...] | None:
     if not mapped or root.mode == "c" or not array.size or not os.path.isfile(root.filename or ""):
         return None
     offset = root.offset + array.ctypes.data - root.ctypes.data
-    return _view_of_file, (
-        os.fspath(root.filename),
-        offset,
-        array.dtype,
-        array.shape,
-        array.strides,
-    )
+    place = (os.fspath(root.filename), offset, array.dtype, array.shape, array.strides)
+    with contextlib.suppress(OSError, TypeError, ValueError):
+        if digest_sample(_view_of_file(*place)) == digest_sample(array):
+            return _view_of_file, place
+    return None  # Another file has taken its name.
 
 
 def _view_of_file(path: str, offset: int, dtype: Any, shape: Any, strides: Any) -> Any:

@@ -17,7 +17,7 @@ from packhorse.run.workers.channel import Kind, Message
 from packhorse.run.workers.job import Job, Pool, Ticket, Unavailable
 from packhorse.run.workers.launch import Group, preloads
 from packhorse.run.workers.machine import spare_memory
-from packhorse.run.workers.parcel import Parcel, wrap
+from packhorse.run.workers.parcel import Parcel, pickled, wrap
 from packhorse.run.workers.worker import DRAW
 
 MOST_DEATHS = 3
@@ -98,6 +98,14 @@ class Processes(Pool):
             raise Unavailable(f"it can't be sent to a process ({_brief(error)})") from error
         self.job, self._parcel = job, parcel
         self._sent.append(parcel)
+
+    def is_stale(self) -> bool:
+        try:
+            return pickled(self.job, reopen_files=True)[0] != self._parcel.pickled
+        except (
+            Exception
+        ):  # It has come to hold an open file, which the workers open for themselves.
+            return False
 
     def replace_job(self, job: Job) -> None:
         self.collect(0)

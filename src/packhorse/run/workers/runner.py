@@ -10,6 +10,7 @@ import weakref
 from collections import deque
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Literal, TypeAlias
 
 from packhorse import checks
@@ -27,6 +28,7 @@ Workers: TypeAlias = int | Literal["auto"]
 Executor: TypeAlias = Literal["auto", "threads", "processes"]
 
 PREFETCH_BYTES = 256 << 20
+_UNWATCHED = 7
 _END = object()
 
 
@@ -94,24 +96,28 @@ class Runner:
 
     def _run_inline(self, rest: deque[Any], items: Iterator[Any]) -> Generator[Any, None, bool]:
         job, clock = self.job, time.perf_counter
-        ended, cost, trace = clock(), 1.0, Trace()
+        ended, trace, unwatched = clock(), Trace(), 0
         self.executor, self.workers = "inline", 0
-        while (item := rest.popleft() if rest else next(items, _END)) is not _END:
-            # Asking for the CPU time is a system call, and light work stays inline whatever it is.
-            timed = cost > LIGHT_SECONDS / 2 and job.user_code
-            cpu, began = time.thread_time() if timed else 0.0, clock()
+        for item in chain(iter(lambda: rest.popleft() if rest else _END, _END), items):
+            if unwatched:
+                result, unwatched = job(item, trace), unwatched - 1
+                ended = ended if unwatched else clock()
+                yield item, result
+                continue
+            cpu, began = time.thread_time(), clock()
             result, step = job(item, trace), began - ended
             cost = clock() - began
             if self._trial is not None:
                 self._judge_trial()
-            elif not self._barred:
-                busy = time.thread_time() - cpu if timed else cost
-                if self._tuner.due(cost, busy, step):
-                    self._consider(item, result)
+            elif not self._barred and self._tuner.due(cost, time.thread_time() - cpu, step):
+                self._consider(item, result)
             ended = clock()
             yield item, result
             del result
-            if self._pool is not None and self._trial is None:
+            if self._pool is None:
+                # Watching has a cost of its own, which light work would feel.
+                unwatched = _UNWATCHED if cost < LIGHT_SECONDS / 2 else 0
+            elif self._trial is None:
                 return True
         return False
 
@@ -163,7 +169,7 @@ class Runner:
             self.stop()
             raise WorkerError(
                 f"The pipeline needs workers, but {error}. Open files and locks inside the function "
-                'that uses them, or pass executor="threads" if the code is thread-safe.'
+                f"that uses them, or {self.job.remedy}."
             ) from error.__cause__
         self._bar(str(error))
         if self._eager:
@@ -237,6 +243,13 @@ class Runner:
                 self._pool.replace_job(job)
             except Unavailable as error:
                 self._give_up(error)
+
+    def refresh(self) -> bool:
+        """Send the workers the job again if the user has changed it, and say whether that was so."""
+        stale = self._pool is not None and self.job.user_code and self._pool.is_stale()
+        if stale:
+            self.replace_job(self.job)
+        return stale
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Runner, (self.job, self.settings)
