@@ -148,21 +148,24 @@ class Windows(Source):
         If they run out at the same place for all, there is one number.
         """
         if not self.shape.within_documents:
-            begins = rows * self.shape.stride
-            return begins + self._first if self._first else begins, self._end
+            return self._first + rows * self.shape.stride, self._end
         document = np.searchsorted(self._before, rows, "right") - 1
         begins = self._ends[document] + (rows - self._before[document]) * self.shape.stride
         return begins, self._ends[document + 1]
 
     def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
-        shape = self.shape
-        begins, ends = self._spans(rows)
-        values = self._values
+        shape, values = self.shape, self._values
         if values is None:
-            values, begins, ends = self._gather(begins, ends, visit)
-        inputs = np.empty((len(rows), shape.length), np.int64)
-        second = np.empty((len(rows), shape.length), np.int64)
-        if not _fill(values, begins, ends, 0 if shape.labels else 1, self._pad_id, inputs, second):
+            values, begins, ends = self._gather(*self._spans(rows), visit)
+            where = (0, begins, 1, ends)
+        elif shape.within_documents:
+            begins, ends = self._spans(rows)
+            where = (0, begins, 1, ends)
+        else:
+            where = (self._first, rows, shape.stride, self._end)
+        size = (len(rows), shape.length)
+        inputs, second = np.empty(size, np.int64), np.empty(size, np.int64)
+        if not _fill(values, *where, 0 if shape.labels else 1, self._pad_id, inputs, second):
             raise changed_underneath()
         both: Columns = {TOKENS: inputs, shape.second: second}
         return both if columns is None else {name: both[name] for name in columns}
@@ -187,24 +190,36 @@ class Windows(Source):
 
 @kernel
 def _fill(
-    values: Array, begins: Ints, ends: Ints, shift: int, pad_id: int, inputs: Array, second: Array
+    values: Array,
+    first: int,
+    steps: Ints,
+    stride: int,
+    ends: Ints,
+    shift: int,
+    pad_id: int,
+    inputs: Array,
+    second: Array,
 ) -> bool:
+    """Window ``r`` begins at ``first + steps[r] * stride``. False if one is out of bounds."""
     length = inputs.shape[1]
-    for begin in begins:
-        prefetch(values, begin, begin + 1)
-    for row in range(len(begins)):
-        if row + 1 < len(begins):
-            prefetch(values, begins[row + 1], begins[row + 1] + min(length + 1, 2048))
-        begin, end = begins[row], ends[min(row, len(ends) - 1)]
+    for step in steps:
+        prefetch(values, first + step * stride, first + step * stride + 1)
+    for row in range(len(steps)):
+        begin, end = first + steps[row] * stride, ends[min(row, len(ends) - 1)]
         if not 0 <= begin < end <= len(values):
             return False
-        into, beside = inputs[row], second[row]
-        tokens = values[begin : min(end, begin + length)]
-        moved = values[begin + shift : min(end, begin + shift + length)]
-        for i in range(len(moved)):
-            into[i] = tokens[i]
-            beside[i] = moved[i]
-        for i in range(len(moved), length):
-            into[i] = tokens[i] if i < len(tokens) else pad_id
-            beside[i] = IGNORE
+        following = first + steps[min(row + 1, len(steps) - 1)] * stride
+        whole = min(length, end - begin - shift)
+        # The next window is fetched bit by bit, since asking for it all at once stalls the copy.
+        for start in range(0, whole, 256):
+            stop = min(start + 256, whole)
+            prefetch(values, following + start, following + stop)
+            into, beside = inputs[row, start:stop], second[row, start:stop]
+            tokens, moved = values[begin + start :], values[begin + start + shift :]
+            for i in range(len(into)):
+                into[i] = tokens[i]
+                beside[i] = moved[i]
+        for i in range(whole, length):
+            inputs[row, i] = values[begin + i] if begin + i < end else pad_id
+            second[row, i] = IGNORE
     return True
