@@ -25,6 +25,10 @@ class Gappy(list[Any]):
     """Values from a column of numbers that has missing ones, though these rows may have none."""
 
 
+class Uneven(list[Any]):
+    """Values from a ragged column, which has a mask even where these rows are of one length."""
+
+
 Column: TypeAlias = Array | Ragged | Loose | list[Any]
 Columns: TypeAlias = dict[str, Column]
 Fetched: TypeAlias = Columns | list[Any]

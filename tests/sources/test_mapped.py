@@ -42,8 +42,22 @@ def test_a_batched_map_is_called_once_a_batch():
 
 
 def test_a_ragged_column_that_passes_through_has_its_mask_in_every_batch():
-    data = ph.from_dict({"tags": [[1], [2, 3]]}).map(lambda row: {"y": 1})
-    assert all("tags_mask" in batch for batch in loader(data.batch(1)))
+    data = ph.from_dict({"tags": [[1], [2, 3], []], "score": [0.5, 1.5, 2.5]})
+    for mapped in (data.map(lambda row: {"y": 1}), data.map(lambda columns: columns, batched=True)):
+        for batch in loader(mapped.batch(1)):
+            assert (batch["tags_mask"].shape, batch["score"].dtype) == (
+                batch["tags"].shape,
+                np.float32,
+            )
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_change_to_the_row_counts_though_only_other_columns_are_returned(batched):
+    def change(row):
+        row["x"] = row["x"] + 5
+        return {"y": row["x"]}
+
+    assert numbers(2).map(change, batched=batched)[1] == {"x": 6, "y": 6}
 
 
 @pytest.mark.parametrize(

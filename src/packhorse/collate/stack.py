@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from packhorse.arrays import TOKENS, Array, Ragged, is_array, offsets_of
-from packhorse.columns import Column, Gappy, Loose
+from packhorse.columns import Column, Gappy, Loose, Uneven
 from packhorse.errors import DataError
 from packhorse.messages import show
 
@@ -171,11 +171,14 @@ def _holds_arrays(value: Any) -> bool:
 
 
 def _from_values(name: str, values: list[Any], place: Place) -> Any:
-    if (stacked := _stacked_at_once(values)) is not None:
+    uneven = isinstance(values, Uneven) and hasattr(values[0], "__len__")
+    if not uneven and (stacked := _stacked_at_once(values)) is not None:
         return stacked
     if _holds_arrays(values[0]):
         return stack_rows(values, place, name)
-    if not (isinstance(values, Gappy) or name == TOKENS or _is_numeric(_leaf(values))):
+    leaf = _leaf(values)
+    known = isinstance(values, Gappy | Uneven) or name == TOKENS
+    if not (_is_numeric(leaf) or (known and leaf is None)):
         return values
     arrays = []
     if set(map(type, values)) <= {int, float, bool}:
@@ -196,7 +199,7 @@ def _from_values(name: str, values: list[Any], place: Place) -> Any:
                 "Fill it in, or leave the column out with .remove_columns()."
             )
         arrays.append(array if is_array(_leaf(value)) else _model_type(name, array))
-    if len({array.shape for array in arrays}) == 1:
+    if not uneven and len({array.shape for array in arrays}) == 1:
         return np.array(arrays)
     for row, array in enumerate(arrays):
         if array.ndim != arrays[0].ndim or array.shape[1:] != arrays[0].shape[1:]:
@@ -206,5 +209,5 @@ def _from_values(name: str, values: list[Any], place: Place) -> Any:
                 "pass collate= to .batch()."
             )
     # An empty list has no type of its own, and must not turn whole numbers into floats.
-    joined = np.concatenate([array for array in arrays if len(array)])
+    joined = np.concatenate([array for array in arrays if len(array)] or arrays)
     return Ragged(joined, offsets_of(np.array(list(map(len, arrays)))))

@@ -153,7 +153,8 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
                 if pin:
                     batch = torch.utils.data._utils.pin_memory.pin_memory(batch)
                 ended = time.perf_counter()
-                self._tally.count_time(ended - began)
+                self._tally.batches += 1
+                self._tally.waited += ended - began
                 yield batch
                 began = time.perf_counter()
                 self._tally.stepped += began - ended

@@ -155,7 +155,8 @@ class Loader:
                 done = task.last if steps is None else steps == 0
 
                 ended = clock()
-                tally.count_time(ended - began)
+                tally.batches += 1
+                tally.waited += ended - began
                 yield batch
                 began = clock()
                 tally.stepped += began - ended

@@ -106,9 +106,9 @@ class Tally:
     """The running counts behind ``Stats``. At most ``budget`` rows may be skipped in an epoch."""
 
     def __init__(self, budget: int) -> None:
-        self._waited = self.stepped = self._seconds = 0.0
+        self.waited = self.stepped = self._seconds = 0.0
         self._budget = budget
-        self._batches = self._fillers = self._rows = self._tokens = self._cells = 0
+        self.batches = self._fillers = self._rows = self._tokens = self._cells = 0
         self._times: dict[str, float] = {}
         self._skipped = 0
         self._left_out: LeftOut = Counter()
@@ -127,13 +127,9 @@ class Tally:
         self._tokens += collated.tokens
         self._cells += collated.cells
         self._seconds += collated.seconds
-        for stage, seconds in collated.times.items() if collated.times else ():
-            self._times[stage] = self._times.get(stage, 0.0) + seconds
-
-    def count_time(self, waited: float) -> None:
-        """A batch is handed over, after so long a wait."""
-        self._batches += 1
-        self._waited += waited
+        if collated.times:
+            for stage, seconds in collated.times.items():
+                self._times[stage] = self._times.get(stage, 0.0) + seconds
 
     def _skip(self, task: Task, skipped: dict[int, str]) -> None:
         self._enter(task.epoch)
@@ -173,15 +169,15 @@ class Tally:
             }
             known["replaced_workers"] = runner.replaced
         return Stats(
-            batches=self._batches,
+            batches=self.batches,
             fillers=self._fillers,
             rows=self._rows,
             tokens=self._tokens,
             padding=1 - self._tokens / self._cells if self._cells else 0.0,
             skipped_rows=self._skipped,
-            wait_seconds=self._waited,
+            wait_seconds=self.waited,
             step_seconds=self.stepped,
-            waiting=self._waited / (self._waited + self.stepped or 1),
+            waiting=self.waited / (self.waited + self.stepped or 1),
             stages=dict(sorted(times.items(), key=lambda stage: -stage[1])),
             **known,
         )

@@ -7,7 +7,18 @@ import numpy as np
 
 from packhorse import checks
 from packhorse.arrays import TOKENS, Ints, Ragged, is_array
-from packhorse.columns import Columns, Fetched, Visit, count_of, rows_of, shown
+from packhorse.columns import (
+    Column,
+    Columns,
+    Fetched,
+    Gappy,
+    Loose,
+    Uneven,
+    Visit,
+    count_of,
+    rows_of,
+    shown,
+)
 from packhorse.errors import DataError
 from packhorse.hashing import digest
 from packhorse.messages import count, show
@@ -27,6 +38,18 @@ def _own_copy(value: Any) -> Any:
     if kind is list or isinstance(value, np.ndarray):
         return value.copy()
     return value.clone() if is_array(value) and hasattr(value, "clone") else value
+
+
+def _like(before: Column, now: Column) -> Column:
+    """A column that has passed through a map, with what was known of it: ragged, or of loose type."""
+    numbers = before.numbers if isinstance(before, Loose) else before
+    if now is numbers:
+        return before
+    if not isinstance(now, list):
+        return now
+    if isinstance(numbers, Ragged):
+        return Uneven(now)
+    return Gappy(now) if isinstance(before, Gappy) else now
 
 
 class Mapped(UserCode, Operator):
@@ -104,8 +127,8 @@ class Mapped(UserCode, Operator):
         columns = self.columns_of(merged, rows)
         written = set().union(*results)
         if isinstance(given, dict):
-            # A column that passes through stays what it was, such as ragged in every batch.
-            columns |= {name: given[name] for name in given if name in columns.keys() - written}
+            for name in (given.keys() & columns.keys()) - written:
+                columns[name] = _like(given[name], columns[name])
         fresh = set() if results[0] is inputs[0] else written
         return self._without_removed(columns, fresh, given[0] if isinstance(given, list) else given)
 
@@ -116,14 +139,12 @@ class Mapped(UserCode, Operator):
             raise DataError(
                 f"With batched=True, {self.stage} must return a dict of columns, found {show(result)}."
             )
-        made = {name: self._as_column(name, values) for name, values in result.items()}
         before = self.columns_of(given, rows)
-        if result is batch:
-            columns = self._without_removed(made, set(), before)
-        else:
-            columns = self._without_removed(
-                {n: before[n] for n in before if n in batch} | made, set(made), before
-            )
+        columns = {name: self._as_column(name, v) for name, v in {**batch, **result}.items()}
+        fresh = set() if result is batch else set(result)
+        for name in (before.keys() & columns.keys()) - fresh:
+            columns[name] = _like(before[name], columns[name])
+        columns = self._without_removed(columns, fresh, before)
         size = len(next(iter(columns.values()), ())) if visit.resizable else len(rows)
         for name, column in columns.items():
             if len(column) != size:

@@ -82,23 +82,23 @@ class Runner:
 
     def run(self, items: Iterator[Any]) -> Generator[tuple[Any, Any], None, None]:
         """Each item with its result. An item's error is raised at its turn. One run at a time."""
-        rest: deque[Any] = deque()
+        rest: list[Any] = []  # What workers were given before it turned out that they can't run.
         while True:
             if self._eager and self._pool is None and not self._barred:
                 workers = self.settings.workers
                 self._start(machine.cores() if workers == "auto" else int(workers))
             if self._pool is None or self._trial is not None:
-                more = yield from self._run_inline(rest, items)
+                more = yield from self._run_inline(chain(rest, items) if rest else items)
             else:
                 more = yield from self._run_pool(self._pool, rest, items)
             if not more:
                 return
 
-    def _run_inline(self, rest: deque[Any], items: Iterator[Any]) -> Generator[Any, None, bool]:
+    def _run_inline(self, items: Iterator[Any]) -> Generator[Any, None, bool]:
         job, clock = self.job, time.perf_counter
         ended, trace, unwatched = clock(), Trace(), 0
         self.executor, self.workers = "inline", 0
-        for item in chain(iter(lambda: rest.popleft() if rest else _END, _END), items):
+        for item in items:
             if unwatched:
                 result, unwatched = job(item, trace), unwatched - 1
                 ended = ended if unwatched else clock()
@@ -180,7 +180,7 @@ class Runner:
         self._barred = reason
 
     def _run_pool(
-        self, pool: Pool, rest: deque[Any], items: Iterator[Any]
+        self, pool: Pool, rest: list[Any], items: Iterator[Any]
     ) -> Generator[Any, None, bool]:
         tickets: deque[Ticket] = deque()
         clock, leaving, ended = time.perf_counter, False, time.perf_counter()
