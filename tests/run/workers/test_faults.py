@@ -16,6 +16,7 @@ from helpers import (
     is_gone,
     loader,
     numbers,
+    output_of,
     python,
     rows_in,
     same_batches,
@@ -158,6 +159,25 @@ def test_nothing_outlives_the_loop_or_the_loader(route, ending):
             del source
             gc.collect()
     assert workers_of() == []
+
+
+def test_a_fork_of_the_trainer_gets_an_error_and_leaves_the_workers_be():
+    code = """
+        import os, packhorse as ph
+        batches = ph.from_dataset(range(40)).batch(1)
+        loader = ph.Loader(batches, workers=1, tensors="numpy")
+        list(loader.take(1))
+        if os.fork() == 0:
+            try:
+                list(loader.take(9))
+            except ph.WorkerError as error:
+                print(error, flush=True)
+            os._exit(0)
+        os.wait()
+        print(len(list(loader.take(30))), loader.stats().replaced_workers)
+    """
+    error, after = output_of(python(code)).splitlines()
+    assert ("Make the loader after the fork" in error, after) == (True, "30 0")
 
 
 def test_no_thread_outlives_the_loader():

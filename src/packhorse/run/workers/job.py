@@ -1,5 +1,6 @@
 """What an executor runs, and what a pool of workers offers."""
 
+import os
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
@@ -59,6 +60,7 @@ class Pool(ABC):
         self.job = job
         self.size = size
         self.replaced = 0
+        self.owner = os.getpid()
 
     def is_stale(self) -> bool:
         """Whether the job has changed here since the workers were given their copies of it."""

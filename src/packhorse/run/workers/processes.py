@@ -73,7 +73,6 @@ class Processes(Pool):
 
     def __init__(self, job: Job, size: int, *, within_memory: bool = False) -> None:
         super().__init__(job, size)
-        self._owner = os.getpid()
         self._folder = tempfile.mkdtemp(prefix="packhorse-") if shared.portable() else None
         self._events: _Events = queue.SimpleQueue()
         self._groups: list[Group] = []
@@ -205,7 +204,7 @@ class Processes(Pool):
         )
 
     def close(self) -> None:
-        if os.getpid() != self._owner:  # A fork of the trainer has no say over its workers.
+        if os.getpid() != self.owner:  # A fork of the trainer has no say over its workers.
             return
         groups, workers, self._groups, self._workers = self._groups, self._workers, [], {}
         for group in groups:

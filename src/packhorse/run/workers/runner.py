@@ -5,6 +5,7 @@ them makes a batch that was also made inline, and the two must be equal. That ca
 depends on something that only the trainer's process has, such as a module's changed setting.
 """
 
+import os
 import time
 import weakref
 from collections import deque
@@ -221,6 +222,11 @@ class Runner:
 
     def _wait(self, pool: Pool, ticket: Ticket) -> None:
         timeout, since = self.settings.timeout, time.monotonic()
+        if pool.owner != os.getpid():
+            raise WorkerError(
+                "This process was forked from the one that started the loader's workers, and can't "
+                "reach them. Make the loader after the fork."
+            )
         pool.collect(0)
         while not ticket.done:
             pool.collect(0.1)
