@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import time
 from typing import TYPE_CHECKING, Self
 
@@ -33,6 +34,10 @@ class Progress:
         self._due = self._began + QUIET_SECONDS
         self._bar: rich.progress.Progress | None = None
         self._shown = False
+        self._lock = threading.Lock()
+        # The first update may be minutes away, as with a slow tokenizer.
+        self._timer = threading.Timer(QUIET_SECONDS, self._show)
+        self._timer.daemon = True
 
     @property
     def long(self) -> bool:
@@ -43,19 +48,29 @@ class Progress:
         """Say that ``share`` of the work, from 0 to 1, is done."""
         if time.monotonic() < self._due or not _enabled():
             return
-        if not self._shown and sys.stderr.isatty():
-            self._bar = _start_bar(self._title)
-        self._shown = True
+        self._show()
         if self._bar is not None:
             self._bar.update(self._bar.task_ids[0], completed=share)
         else:
             notify(f"{self._title}: {share:.0%}")
             self._due = time.monotonic() + LOG_SECONDS
 
+    def _show(self) -> None:
+        with self._lock:
+            if not self._shown and _enabled():
+                self._shown = True
+                if sys.stderr.isatty():
+                    self._bar = _start_bar(self._title)
+                else:
+                    notify(self._title)
+
     def __enter__(self) -> Self:
+        self._timer.start()
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
+        self._timer.cancel()
+        self._timer.join()
         if self._bar is not None:
             self._bar.stop()
         if self._shown and kind is None:

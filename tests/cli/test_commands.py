@@ -14,6 +14,7 @@ def command(monkeypatch, capsys):
     """Runs the command line in this process, and gives its exit code and two outputs."""
 
     def run(*arguments):
+        monkeypatch.setenv("PACKHORSE_PROGRESS", "0")
         monkeypatch.setattr(sys, "argv", ["packhorse", *map(str, arguments)])
         with pytest.raises(SystemExit) as exit:
             main()
@@ -94,13 +95,14 @@ def test_a_mistake_is_one_line_and_a_non_zero_exit(command, corpus, arguments, m
     assert message in err
 
 
-def test_the_demo_needs_no_torch_and_no_network():
+def test_the_demo_needs_no_torch_and_no_network(monkeypatch):
     code = """
         import socket, sys
         sys.modules["torch"] = sys.modules["huggingface_hub"] = socket.socket.connect = None
         from packhorse.cli.main import main
         main()
     """
+    monkeypatch.setenv("PACKHORSE_PROGRESS", "0")
     done = subprocess.run(python(code, "demo"), capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert "every token once" in done.stdout

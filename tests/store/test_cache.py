@@ -5,7 +5,7 @@ import os
 import subprocess
 
 import pytest
-from helpers import ids_in, output_of, python, write_jsonl
+from helpers import eventually, ids_in, output_of, python, write_jsonl
 
 import packhorse as ph
 from packhorse import progress
@@ -130,6 +130,16 @@ def test_data_in_use_outlives_its_entry(corpus):
     docs = ph.read(corpus).tokenize("bytes")
     assert all([caches.remove(entry.name) for entry in caches.entries()])  # noqa: C419
     assert ids_in(docs)[999] == [*b"999", 256]
+
+
+def test_slow_work_is_announced_before_its_first_part_is_done(monkeypatch, capsys):
+    class Slow:
+        def encode(self, text):
+            eventually(lambda: "Tokenizing data in memory" in capsys.readouterr().err)
+            return [1]
+
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0.01)
+    assert ids_in(ph.from_dict({"text": ["a"]}).tokenize(Slow())) == [[1]]
 
 
 def test_progress_is_shown_only_for_long_work(corpus, tiny_parts, monkeypatch, capsys):
