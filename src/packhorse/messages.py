@@ -27,6 +27,11 @@ def show(value: object) -> str:
     return printable(_brief.repr(value))
 
 
+def described(error: BaseException) -> str:
+    """An exception's type and the start of its message."""
+    return printable(f"{type(error).__name__}: {error}")[:300]
+
+
 def listing(values: Iterable[object], most: int = 20) -> str:
     """The first few values, and how many more there are."""
     items = list(values)

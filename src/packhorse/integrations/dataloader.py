@@ -184,9 +184,8 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
                 epoch.latest = epoch.waiting.popleft()
                 yield batch
         except Exception:
-            if (
-                epoch.waiting
-            ):  # As in torch, a caller that catches this goes on with the next batch.
+            # As in torch, a caller that catches this goes on with the next batch.
+            if epoch.waiting:
                 epoch.latest, epoch.steps = epoch.waiting.popleft(), epoch.steps + 1
             raise
 

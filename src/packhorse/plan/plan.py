@@ -1,6 +1,6 @@
 """The Plan: which spans of which rows make each unit. A unit is a row, or a pack of spans."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,6 +28,10 @@ class Plan:
     def only(self, kept: Array) -> "Plan":
         """The same with only the entries of ``rows`` that a mask keeps."""
         return Plan(self.rows[kept], self.draws[kept])
+
+    def without(self, draws: Iterable[int]) -> "Plan":
+        """The same with the given draws left out."""
+        return self.only(~np.isin(self.draws, list(draws)))
 
     def spans_before(self, units: Ints) -> Ints:
         """How many entries of ``rows`` come before each of the given units."""

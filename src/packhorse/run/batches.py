@@ -9,7 +9,7 @@ import numpy as np
 
 from packhorse.collate.base import Collated
 from packhorse.columns import Trace
-from packhorse.messages import listing, printable
+from packhorse.messages import described, listing
 from packhorse.pipeline import Pipeline
 from packhorse.plan.plan import Plan
 from packhorse.run.schedule import Task
@@ -58,9 +58,8 @@ class Batches(Job):
                 if not failed:  # The fault is in no one row.
                     raise
             for draw, cause in failed.items():
-                place = self._place(plan, draw)
-                skipped[draw] = f"{place}: {printable(f'{type(cause).__name__}: {cause}')[:300]}"
-            plan = plan.only(~np.isin(plan.draws, list(failed)))
+                skipped[draw] = f"{self._place(plan, draw)}: {described(cause)}"
+            plan = plan.without(failed)
         else:
             collated = self._filler(plan, epoch, trace)
         collated.skipped = skipped or None

@@ -87,9 +87,7 @@ class Delivery:
         batch = values
         if not isinstance(values, Facts):
             batch = self._kind(values) if type(values) is dict else carrier(values)
-        plan = task.plan
-        if collated.skipped:
-            plan = plan.only(~np.isin(plan.draws, list(collated.skipped)))
+        plan = task.plan.without(collated.skipped) if collated.skipped else task.plan
         facts = {
             "rows": self._source.numbers(plan.rows) if self._selected else plan.rows.copy(),
             "epoch": task.epoch,

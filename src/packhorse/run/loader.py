@@ -166,7 +166,8 @@ class Loader:
                     position.no_peek()
                 if handed <= 2:
                     self._watch.under_way((schedule.rank, schedule.world_size))
-                handed *= not task.last
+                if task.last:
+                    handed = 0
                 if (feed.reader is not me or position.moves != moves) and not done:
                     batches = feed.open(me, schedule, self._own_cursor(task, moves, going_on))
         except BaseException:

@@ -41,6 +41,7 @@ class _Pass(Job):
     then: Callable[[Any, Ints, Visit], Any] | None
     verb: str | None
     size: int
+    resizable: bool = False
 
     @property
     def user_code(self) -> bool:
@@ -51,7 +52,7 @@ class _Pass(Job):
 
     def __call__(self, item: int, trace: Trace) -> Any:
         rows = self.rows(item)
-        visit = Visit(0, 0, rows, trace, resizable=self.then is None)
+        visit = Visit(0, 0, rows, trace, resizable=self.resizable)
 
         def work() -> tuple[Any, bool]:
             before = snapshot()
@@ -140,15 +141,11 @@ def measure(source: Source) -> Ints:
     if TOKENS not in source.column_names:
         raise no_tokens(source)
     make = partial(_lengths, source)
-    return _gather("Measuring", _Pass(source, make, _as_is, None, _size(*source.calls)), "auto")
+    return _gather("Measuring", _Pass(source, make, None, None, _size(*source.calls)), "auto")
 
 
 def _lengths(source: Source, rows: Ints, visit: Visit) -> Ints:
     return runs_of(source, source.read(rows, [TOKENS], visit)[TOKENS], rows).lengths()
-
-
-def _as_is(made: Any, rows: Ints, visit: Visit) -> Any:
-    return made
 
 
 def planned(source: Source, lengths: Any) -> Source:
@@ -180,7 +177,7 @@ def evaluated(source: Source, verb: str, workers: Workers) -> Source:
 class _Evaluated(Operator):
     def __init__(self, inner: Source, verb: str, workers: Workers) -> None:
         super().__init__(inner)
-        self._job = _Pass(inner, inner.table, None, verb, _size(*inner.calls))
+        self._job = _Pass(inner, inner.table, None, verb, _size(*inner.calls), resizable=True)
         self._workers = workers
 
     @property

@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-import numpy as np
-
 from packhorse.collate.base import Collated
 from packhorse.errors import DataError
 from packhorse.messages import count, printable
@@ -121,7 +119,7 @@ class Tally:
         rows = len(task.plan.rows)
         if collated.skipped:
             self._skip(task, collated.skipped)
-            rows -= int(np.isin(task.plan.draws, list(collated.skipped)).sum())
+            rows = len(task.plan.without(collated.skipped).rows)
         self._fillers += not rows
         self._rows += rows
         self._tokens += collated.tokens

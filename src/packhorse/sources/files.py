@@ -81,6 +81,8 @@ class Files(Operator):
     def file_names(self) -> Sequence[str]:
         return [file.name for file in self._files]
 
+    # These are answered here, since asking ``inner`` would convert the files.
+
     @property
     def numbering(self) -> tuple[Index, ...]:
         return ()

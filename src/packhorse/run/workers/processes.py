@@ -11,7 +11,7 @@ from collections import deque
 from typing import Any
 
 from packhorse.errors import WorkerError
-from packhorse.messages import printable
+from packhorse.messages import described
 from packhorse.run.workers import shared
 from packhorse.run.workers.channel import Kind, Message
 from packhorse.run.workers.job import Job, Pool, Ticket, Unavailable
@@ -94,16 +94,15 @@ class Processes(Pool):
         try:
             parcel = wrap(job, self._folder, reopen_files=True)
         except Exception as error:
-            raise Unavailable(f"it can't be sent to a process ({_brief(error)})") from error
+            raise Unavailable(f"it can't be sent to a process ({described(error)})") from error
         self.job, self._parcel = job, parcel
         self._sent.append(parcel)
 
     def is_stale(self) -> bool:
         try:
             return pickled(self.job, reopen_files=True)[0] != self._parcel.pickled
-        except (
-            Exception
-        ):  # It has come to hold an open file, which the workers open for themselves.
+        except Exception:
+            # It has come to hold an open file, which the workers open for themselves.
             return False
 
     def replace_job(self, job: Job) -> None:
@@ -124,7 +123,7 @@ class Processes(Pool):
             try:
                 group = Group(ids, self.size, preload, self._folder)
             except OSError as error:
-                raise Unavailable(f"a process can't be started ({_brief(error)})") from error
+                raise Unavailable(f"a process can't be started ({described(error)})") from error
             self._groups.append(group)
             for index, number in enumerate(ids):
                 self._workers[number] = _Worker(number, group, index, self._events)
@@ -158,7 +157,7 @@ class Processes(Pool):
             self._failed_starts = 0
         elif message.kind == Kind.BROKEN:
             error = message.parcel.open(last=True)
-            raise Unavailable(f"a process can't load it ({_brief(error)})") from error
+            raise Unavailable(f"a process can't load it ({described(error)})") from error
         else:
             ticket = worker.tickets.popleft()
             try:
@@ -220,10 +219,6 @@ class Processes(Pool):
                 message.parcel.release()
         if self._folder is not None:
             shutil.rmtree(self._folder, ignore_errors=True)
-
-
-def _brief(error: BaseException) -> str:
-    return printable(f"{type(error).__name__}: {error}")[:300]
 
 
 def _ending(status: int) -> str:

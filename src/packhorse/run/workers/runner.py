@@ -72,7 +72,11 @@ class Runner:
         self._tuner = Tuner()
         self._barred = "workers=0" if settings.workers == 0 else ""
         self._size = 0
-        self._eager = settings != Settings("auto", "auto", settings.prefetch, None, settings.depth)
+        self._eager = (settings.workers, settings.executor, settings.timeout) != (
+            "auto",
+            "auto",
+            None,
+        )
 
     @property
     def reason(self) -> str:

@@ -21,8 +21,8 @@ from packhorse.run.workers import shared
 from packhorse.run.workers.channel import Channel, Kind, Message
 from packhorse.run.workers.parcel import Parcel, wrap
 
-DRAW, PID, STATUS, SLOT = range(4)
-"""A worker's three numbers in the memory that it shares with the trainer, and their count."""
+DRAW, STATUS, SLOT = range(3)
+"""A worker's two numbers in the memory that it shares with the trainer, and their count."""
 
 
 def main(setup: dict[str, Any]) -> NoReturn:
@@ -74,7 +74,6 @@ def _hold_lifeline(descriptor: int) -> None:
 
 def _serve(channel: Channel, slot: Any, number: int, setup: dict[str, Any]) -> NoReturn:
     folder, status = setup["folder"], 1
-    slot[PID] = os.getpid()
     inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(channel, inbox, folder), daemon=True).start()
     try:
