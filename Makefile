@@ -1,7 +1,7 @@
 # Each target makes the virtual environment that it needs.
 PYTHON ?= python3
 
-.PHONY: demo test test-bounds test-install lint bench
+.PHONY: demo test test-bounds test-install test-vision lint bench
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/packhorse demo
@@ -12,7 +12,12 @@ test: .venv/.installed
 # Kernels check no array bounds, so the tests that reach them run once more with the checks on.
 test-bounds: .venv/.installed
 	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$(CURDIR)/.venv/checked-kernels .venv/bin/pytest -q -n 2 \
-		tests/plan tests/sources tests/store/test_store.py tests/text tests/collate tests/testing
+		tests/plan tests/sources tests/store/test_store.py tests/text tests/collate tests/front tests/testing
+
+# torchvision needs another build of torch than the other tests use.
+test-vision: .venv-vision/.installed
+	.venv-vision/bin/python -c "import torchvision.transforms.v2"
+	.venv-vision/bin/pytest -q tests/vision
 
 test-install:
 	PYTHON=$(PYTHON) .ci/install-check
@@ -27,6 +32,7 @@ bench: .venv-bench/.installed
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 .venv/.installed: GROUPS = --group test --group lint
+.venv-vision/.installed: GROUPS = --group vision
 .venv-bench/.installed: GROUPS = --group peers
 %/.installed: pyproject.toml
 	$(PYTHON) -m venv $*

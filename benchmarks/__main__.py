@@ -11,6 +11,9 @@ BENCHMARKS = (
     "packed",
     "windows",
     "prepare_memory",
+    "tables",
+    "first_read",
+    "buckets",
     "light",
     "heavy",
     "sleepy",
@@ -24,6 +27,7 @@ def main():
     parser.add_argument("names", nargs="*", help=f"any of: {', '.join(BENCHMARKS)} (default: all)")
     parser.add_argument("--texts", type=Path, help="a folder of texts (default: Python's modules)")
     parser.add_argument("--images", type=Path, help="a folder of JPEG photos (default: made up)")
+    parser.add_argument("--gsm8k", type=Path, help="GSM8K's train.jsonl (default: made up)")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):

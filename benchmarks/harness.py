@@ -2,9 +2,12 @@
 
 import gc
 import statistics
+import subprocess
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+
+import psutil
 
 
 @dataclass
@@ -85,3 +88,13 @@ def private_bytes(process):
     """Resident memory that no file backs."""
     memory = process.memory_info()
     return memory.rss - memory.shared
+
+
+def watched(command):
+    """Run a command, and return the peak of its private memory."""
+    process, peak = psutil.Popen(command, stdout=subprocess.DEVNULL), 0
+    while process.poll() is None:
+        peak = max(peak, private_bytes(process))
+        time.sleep(0.01)
+    assert process.returncode == 0
+    return peak

@@ -1,14 +1,12 @@
 """The private memory of `packhorse prepare`, as the corpus grows. Needs Linux."""
 
 import json
-import subprocess
 import sys
 import time
 
 import numpy as np
-import psutil
 
-from benchmarks.harness import bar, private_bytes
+from benchmarks.harness import bar, watched
 
 
 def write_corpus(path, texts, size):
@@ -33,12 +31,8 @@ def run(options):
     ):
         write_corpus(corpus, texts, size)
         command = [sys.executable, "-m", "packhorse", "prepare", corpus, "--tokenizer", tokenizer]
-        began, peak = time.perf_counter(), 0
-        process = psutil.Popen(command, stdout=subprocess.DEVNULL)
-        while process.poll() is None:
-            peak = max(peak, private_bytes(process))
-            time.sleep(0.01)
-        assert process.returncode == 0
+        began = time.perf_counter()
+        peak = watched(command)
         rate = size / (time.perf_counter() - began) / 1e6
         name = tokenizer.partition("/")[2]
         bar(

@@ -6,6 +6,7 @@ import pytest
 from helpers import eventually, workers_of
 
 from packhorse.sources import decode, files
+from packhorse.sources.tabular import delimited, scan
 from packhorse.store import parts
 
 
@@ -15,6 +16,8 @@ def tiny_parts(monkeypatch):
     monkeypatch.setattr(decode, "BLOCK_BYTES", 61)
     monkeypatch.setattr(parts, "PART_BYTES", 9000)
     monkeypatch.setattr(files, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(delimited, "_SAMPLE_BYTES", 600)
+    monkeypatch.setattr(scan, "SMALL_BYTES", 0)
 
 
 @pytest.fixture(params=["native", "portable"])

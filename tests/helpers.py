@@ -101,3 +101,14 @@ def eventually(condition, seconds=30):
 def same_batches(first, second):
     first, second = list(first), list(second)
     return len(first) == len(second) > 0 and all(map(ph.testing.same_batch, first, second))
+
+
+def photos(folder, classes):
+    """Class folders of plain pictures. The n-th of a class is 12 + n wide, and has 10 n of red."""
+    from PIL import Image
+
+    for name, size in classes.items():
+        (folder / name).mkdir(parents=True)
+        for n in range(size):
+            Image.new("RGB", (12 + n, 8), (10 * n, 0, 255)).save(folder / name / f"{n}.png")
+    return folder

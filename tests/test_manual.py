@@ -1,12 +1,15 @@
 """The examples run, and so does every Python block in the manual."""
 
 import re
+import runpy
 import sys
 
+import numpy as np
 import pytest
+import soundfile
 import torch
 import transformers
-from helpers import ROOT, hub, output_of, write_jsonl
+from helpers import ROOT, hub, output_of, photos, real, write_jsonl
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -22,9 +25,26 @@ def test_pretraining_resumes_to_the_same_losses():
     assert "has the same losses" in out
 
 
+@pytest.mark.parametrize(
+    ("name", "data", "least"),
+    [
+        ("wine", None, 0.85),
+        ("topics", None, 0.95),
+        ("photos", None, 0.85),
+        ("wine", "tables/wine/winequality-red.csv", 0.70),
+        ("topics", "text/sib200/ben_Beng", 0.50),
+        ("photos", "images/clothing", 0.25),
+    ],
+)
+def test_an_example_reaches_its_stated_accuracy(name, data, least, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [name, *([str(real(data))] if data else [])])
+    runpy.run_path(f"{ROOT}/examples/{name}.py", run_name="__main__")
+    assert float(capsys.readouterr().out.split()[-1]) >= least
+
+
 @pytest.mark.parametrize("page", list(filter(blocks_in, PAGES)), ids=lambda page: page.name)
 def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
-    """A page's blocks share their names, and may use `model` and the files in `corpus/`."""
+    """A page's blocks share their names, and may use `model` and the files that are made here."""
     if "openai-community/gpt2" in "".join(blocks_in(page)):
         hub("openai-community/gpt2")
     monkeypatch.chdir(tmp_path)
@@ -33,6 +53,14 @@ def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
         tmp_path / "corpus/a.jsonl",
         [{"text": f"Text number {n}. " * (n % 5 + 1)} for n in range(100)],
     )
+    orders = (f"{n},{n % 7 or ''},{n}.5,{'ab'[n % 5 == 0]},c{n % 20},it is ok" for n in range(100))
+    (tmp_path / "orders.csv").write_text(
+        "\n".join(["id,count,price,status,customer,note", *orders])
+    )
+    photos(tmp_path / "photos", {"cat": 5, "dog": 5})
+    (tmp_path / "labels.csv").write_text("file,age\nphotos/cat/0.png,3\n")
+    (tmp_path / "clips").mkdir()
+    soundfile.write(tmp_path / "clips/a.wav", np.zeros(800), 8000)
     config = transformers.GPT2Config(n_embd=4, n_layer=1, n_head=1, n_positions=2048)
     model = transformers.GPT2LMHeadModel(config)
     names = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), lr=0.01)}

@@ -22,18 +22,24 @@ if TYPE_CHECKING:
     from packhorse.collate.batch import Batch
     from packhorse.collate.packs import PackedBatch
     from packhorse.dataset import Dataset
+    from packhorse.fitted.classes import Classes, class_weights
+    from packhorse.fitted.standardizer import Standardizer
+    from packhorse.fitted.vocab import Vocab
     from packhorse.inputs import from_dataset, from_dict, from_tokens, read
     from packhorse.integrations.dataloader import DataLoader as DataLoader
+    from packhorse.masks import masked_mean
     from packhorse.plan.packers import pack_lengths
     from packhorse.plan.windows import window_count
     from packhorse.run.loader import Loader
     from packhorse.run.stats import Stats
+    from packhorse.text.normalize import normalize
 
 __version__ = "0.1.0"
 
 # DataLoader is not listed, as it needs torch and `import *` must not.
 __all__ = [
     "Batch",
+    "Classes",
     "ContractError",
     "DataError",
     "Dataset",
@@ -44,14 +50,19 @@ __all__ = [
     "PackhorseError",
     "PackhorseWarning",
     "PipelineError",
+    "Standardizer",
     "StateError",
     "Stats",
     "StoreError",
     "TokenizerError",
+    "Vocab",
     "WorkerError",
+    "class_weights",
     "from_dataset",
     "from_dict",
     "from_tokens",
+    "masked_mean",
+    "normalize",
     "pack_lengths",
     "read",
     "testing",
@@ -61,14 +72,20 @@ __all__ = [
 # A name is imported at its first use, so that a worker process loads only what it runs.
 _HOMES = {
     "Batch": "collate.batch",
+    "Classes": "fitted.classes",
     "DataLoader": "integrations.dataloader",
     "Dataset": "dataset",
     "Loader": "run.loader",
     "PackedBatch": "collate.packs",
+    "Standardizer": "fitted.standardizer",
     "Stats": "run.stats",
+    "Vocab": "fitted.vocab",
+    "class_weights": "fitted.classes",
     "from_dataset": "inputs",
     "from_dict": "inputs",
     "from_tokens": "inputs",
+    "masked_mean": "masks",
+    "normalize": "text.normalize",
     "pack_lengths": "plan.packers",
     "read": "inputs",
     "window_count": "plan.windows",

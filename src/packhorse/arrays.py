@@ -15,6 +15,9 @@ IGNORE = -100
 TOKENS = "input_ids"
 """The column that holds token ids."""
 
+PLAIN_MODES = ("RGB", "L", "RGBA", "F")
+"""The modes of a Pillow image whose pixels are all that there is to it."""
+
 
 def offsets_of(lengths: Array) -> Ints:
     """Where each run begins when the runs lie end to end, and where the last one ends.

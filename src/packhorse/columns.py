@@ -1,11 +1,12 @@
 """Rows in flight: what a source gives a collator."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from packhorse.arrays import TOKENS, Array, Ints, Ragged
+from packhorse.arrays import TOKENS, Array, Ints, Ragged, offsets_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,10 +23,21 @@ class Loose:
 
 
 class Gappy(list[Any]):
-    """Values from a column of numbers that has missing ones, though these rows may have none."""
+    """Values from a column of numbers that may have missing ones, though these rows may have none.
+
+    ``dtype`` is the type of the whole column, where that is loose and these rows may not show it.
+    """
+
+    def __init__(self, values: Iterable[Any] = (), dtype: np.dtype[Any] | None = None) -> None:
+        super().__init__(values)
+        self.dtype = dtype
 
 
-class Uneven(list[Any]):
+class Wordy(list[Any]):
+    """Values from a column that is known to hold no numbers, though these rows may all be missing."""
+
+
+class Uneven(Gappy):
     """Values from a ragged column, which has a mask even where these rows are of one length."""
 
 
@@ -74,6 +86,8 @@ class Visit:
     trace: Trace | None = None
     resizable: bool = False
     """Whether the reader can take another number of rows than it asked for."""
+    raw: bool = False
+    """Whether the reader wants paths and class names, and not what is made of them."""
 
 
 def values_of(name: str, column: Column) -> list[Any]:
@@ -93,6 +107,38 @@ def shown(name: str, column: Column) -> Array | list[Any]:
     """A column as the user sees it: numbers of one shape as an array, and all else as a list."""
     numbers = column.numbers if isinstance(column, Loose) else column
     return numbers if isinstance(numbers, np.ndarray) else values_of(name, column)
+
+
+def labels_in(column: Column) -> list[Any]:
+    """One plain Python value for each row, as a dict takes for a key."""
+    numbers = column.numbers if isinstance(column, Loose) else column
+    if isinstance(numbers, np.ndarray):
+        return list(numbers.tolist())
+    values = numbers.split() if isinstance(numbers, Ragged) else numbers
+    if any(hasattr(kind, "tolist") for kind in set(map(type, values))):
+        return [value.tolist() if hasattr(value, "tolist") else value for value in values]
+    return values
+
+
+def missing_in(column: Column) -> Array:
+    """Which rows are None or NaN, or have such a thing among their numbers."""
+    numbers = column.numbers if isinstance(column, Loose) else column
+    if isinstance(numbers, Ragged):
+        gaps = offsets_of(missing_in(numbers.values))
+        return np.asarray(np.diff(gaps[numbers.offsets]) > 0)
+    if isinstance(numbers, np.ndarray):
+        return np.asarray((numbers != numbers).any(axis=tuple(range(1, numbers.ndim))))
+    if set(map(type, numbers)) <= {int, float, bool, str, type(None)}:
+        cells = np.array(numbers, object)
+        return np.asarray(np.equal(cells, None) | (cells != cells))  # type: ignore[call-overload]
+    return np.fromiter(map(has_gap, labels_in(numbers)), bool, len(numbers))
+
+
+def has_gap(value: Any) -> bool:
+    """Whether a value is missing, or is a list in which one is."""
+    if isinstance(value, list | tuple):
+        return any(map(has_gap, value))
+    return value is None or (isinstance(value, float) and value != value)
 
 
 def count_of(fetched: Fetched) -> int:

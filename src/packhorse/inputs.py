@@ -1,19 +1,37 @@
 """The ways to begin a pipeline."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from packhorse.dataset import Dataset
+from packhorse.fitted.classes import Classes, with_ids
+from packhorse.front.columns import Fit, Mode, Size
 from packhorse.pipeline import Pipeline
+from packhorse.sources.base import Source
 
 PathLike = str | os.PathLike[str]
+Format = Literal[
+    "text",
+    "jsonl",
+    "json",
+    "csv",
+    "tsv",
+    "xlsx",
+    "parquet",
+    "arrow",
+    "npy",
+    "npz",
+    "images",
+    "audio",
+]
+Markers = str | float | Iterable[str | float]
 
 
 def read(
     paths: PathLike | Iterable[PathLike],
     *,
-    format: Literal["text", "jsonl", "parquet"] | None = None,
+    format: Format | None = None,
     columns: str | Iterable[str] | None = None,
     rows: Literal["file", "line", "paragraph"] | None = None,
     separator: str | None = None,
@@ -21,31 +39,54 @@ def read(
     line_ends: Literal["unify", "keep"] = "unify",
     max_row_bytes: int = 1_000_000_000,
     verify: bool = False,
+    delimiter: str | None = None,
+    quote: str | None = "auto",
+    header: Literal["auto"] | bool | int | Iterable[str] | None = "auto",
+    types: str | type | Mapping[str, str | type] | None = None,
+    missing: Markers | Mapping[str, Markers] | None = None,
+    decimal: Literal[".", ","] | None = None,
+    sheet: str | int | None = None,
+    classes: Iterable[str] | None = None,
+    size: Size | None = None,
+    mode: Mode = "RGB",
+    fit: Fit = "crop",
+    rate: int | None = None,
+    mono: bool = True,
 ) -> Dataset:
     """Open a file, a folder, a pattern or a list of them; or a store that was saved.
 
     The format comes from the files' names unless ``format`` gives it. Text has the column ``text``
     and one row a file, unless ``rows`` or ``separator`` cuts it finer. ``verify`` checks every byte
     of a store, however large.
-    """
-    from packhorse.sources.open import open_paths
 
-    source = open_paths(
-        paths,
-        format=format,
-        columns=columns,
-        rows=rows,
-        separator=separator,
-        encoding=encoding,
-        line_ends=line_ends,
-        max_row_bytes=max_row_bytes,
-        verify=verify,
-    )
-    return Dataset(Pipeline(source))
+    A table's dialect, header and types are found unless the options from ``delimiter`` to ``sheet``
+    give them. Folders of images or sound have a ``label`` from each file's folder, numbered by
+    ``classes``, and take the options of ``Dataset.images`` or ``Dataset.audio``.
+    """
+    options = dict(locals())
+    from packhorse.sources.open import Asked, open_paths
+
+    asked = Asked(**{name: value for name, value in options.items() if name != "paths"})
+    source, found = open_paths(paths, asked)
+    if found not in ("images", "audio"):
+        return Dataset(Pipeline(source))
+    data, root = Dataset(Pipeline(_labelled(source, classes))), source.root.folder  # type: ignore[attr-defined]
+    if found == "images" and "image" in data.column_names:
+        return data.images(size=size, mode=mode, fit=fit, root=root)
+    return data.audio(rate=rate, mono=mono, root=root) if "audio" in data.column_names else data
+
+
+def _labelled(source: Source, classes: Any) -> Source:
+    """Folders with ids for the names of their classes."""
+    if classes is not None:
+        return Classes(classes)._applied(source)
+    if "label" not in source.column_names:
+        return source
+    return with_ids(source, source, "label", "Read the one with classes=other.classes.")
 
 
 def from_dict(columns: Any) -> Dataset:
-    """A dataset of a dict of arrays, tensors or lists; or of a pandas, Polars or Arrow table.
+    """A dict of arrays, tensors or lists; or a table of pandas, Polars, Arrow or ``datasets``.
 
     Arrays and tensors are not copied, and keep their type.
 

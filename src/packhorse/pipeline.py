@@ -1,5 +1,6 @@
 """A pipeline: rows, order, shape, batches. It says what the batches are, not how they arrive."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
@@ -7,9 +8,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from packhorse.arrays import Ints
 from packhorse.collate.base import Collated, Collator
 from packhorse.collate.rows import SingleRow
 from packhorse.columns import Trace, Visit
+from packhorse.hashing import digest_bytes
 from packhorse.plan.batchers import Batcher, Packer
 from packhorse.plan.epoch import Epoch
 from packhorse.plan.keys import derive
@@ -20,11 +23,16 @@ from packhorse.sources.randomness import seeded
 from packhorse.sources.windows import WindowShape
 
 T = TypeVar("T")
+_HELD_OUT = re.compile(r"(?<![a-z])(val(id(ation)?)?|test(ing)?|dev|eval(uation)?)(?![a-z])", re.I)
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    """``size`` is None until there is a ``.batch()``; till then each unit comes by itself."""
+    """``size`` is None until there is a ``.batch()``; till then each unit comes by itself.
+
+    ``costs`` are the lengths that rows are batched by, where they are not those of token ids.
+    ``whole`` is the data that a subset was first taken from, and ``split`` the name of a part.
+    """
 
     source: Source
     order: Order = Order()  # noqa: RUF009
@@ -33,15 +41,24 @@ class Pipeline:
     collator: Collator = SingleRow()  # noqa: RUF009
     size: int | None = None
     drop_last: bool = False
+    costs: Ints | None = None
+    whole: Source | None = None
+    split: str | None = None
 
     @property
     def packed(self) -> bool:
         """Whether the units are packs."""
         return isinstance(self.batcher, Packer)
 
+    @property
+    def held_out(self) -> bool:
+        """Whether the rows are a split whose name says that they are for evaluation."""
+        return _HELD_OUT.search(self.split or "") is not None
+
     def epoch(self, number: int) -> Epoch:
         """The units of one epoch."""
-        return Epoch(number, len(self.source), self.order, self.batcher, self.source.lengths)
+        lengths = self.source.lengths if self.costs is None else self.costs.__getitem__
+        return Epoch(number, len(self.source), self.order, self.batcher, lengths)
 
     @cached_property
     def first_epoch(self) -> Epoch:
@@ -85,7 +102,8 @@ class Pipeline:
             **windows,
             **self.order.describe(),
             **self.batcher.describe(),
+            **({} if self.costs is None else {"lengths": digest_bytes(self.costs)[:16]}),
         }
 
     def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {field.name: getattr(self, field.name) for field in fields(self)} | {"whole": None}

@@ -1,9 +1,10 @@
 import json
+import re
 import subprocess
 import sys
 
 import pytest
-from helpers import hub, ids_in, output_of, python, real, write_jsonl
+from helpers import hub, ids_in, output_of, photos, python, real, write_jsonl
 
 import packhorse as ph
 from packhorse.cli.main import main
@@ -106,3 +107,35 @@ def test_the_demo_needs_no_torch_and_no_network(monkeypatch):
     done = subprocess.run(python(code, "demo"), capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert "every token once" in done.stdout
+
+
+def test_inspect_shows_what_was_understood(tmp_path, command):
+    path = tmp_path / "t.csv"
+    path.write_text("Orders\n\nid;pri\x1b[2Jce;note\n007;1,5;NA\n8;;[b]x\x1b\n", encoding="utf-16")
+    code, out, _ = command("inspect", path, "--json", "--head", 1)
+    facts = json.loads(out)
+    assert (code, facts["format"], facts["rows"]) == (0, "csv", 2)
+    expected = {"encoding": "utf-16", "delimiter": ";", "decimal": ",", "header_line": 3}
+    assert facts["dialect"].items() >= expected.items()
+    kinds = [(column["type"], column["missing"]) for column in facts["columns"]]
+    assert kinds == [("string", 0), ("float", 1), ("string", 0)]
+    assert facts["head"] == [{"id": "007", "pri\x1b[2Jce": 1.5, "note": "NA"}]
+    code, out, _ = command("inspect", path, "--types", "id=int", "--missing", "NA")
+    assert (code, "\x1b" in out) == (0, False)
+    assert re.search(r"id +int +0\n.*float +1\nnote +string +1\n", out)
+
+
+def test_an_ambiguous_table_names_the_flag_that_settles_it(tmp_path, command):
+    (tmp_path / "t.csv").write_text("5,2\n3,4\n")
+    code, _, error = command("inspect", tmp_path)
+    assert (code, "--header none" in error) == (1, True)
+    for flag, name in (("none", "column_1"), ("a,b", "a"), ("0", "5")):
+        out = command("inspect", tmp_path, "--header", flag, "--json")[1]
+        assert json.loads(out)["columns"][0]["name"] == name
+
+
+def test_inspect_counts_the_classes_of_a_folder_without_decoding(tmp_path, command):
+    (photos(tmp_path, {"cat": 2, "dog": 1}) / "dog/0.png").write_bytes(b"broken")
+    facts = json.loads(command("inspect", tmp_path, "--json")[1])
+    assert facts["columns"][1]["classes"] == {"cat": 2, "dog": 1}
+    assert facts["head"][2] == {"image": "dog/0.png", "label": "dog"}

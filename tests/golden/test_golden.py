@@ -39,6 +39,26 @@ PIPELINES = {
         ph.from_dict({"text": ["some", "text"] * 4}).tokenize("bytes").shuffle().batch(1)
     ),
 }
+TABLE = {
+    "x": range(70),
+    "y": [n % 7 // 3 for n in range(70)],
+    "g": [f"g{n // 4}" for n in range(70)],
+}
+HALVES = {"a": 0.6, "b": 0.4}
+TABLE_PIPELINES = {
+    "balanced": lambda: ph.from_dict(TABLE).sample(balance="y", seed=1).batch(8),
+    "balanced once": lambda: ph.from_dict(TABLE).sample(balance="y", replace=False).batch(8),
+    "weighted once": lambda: ph.from_dict(TABLE).sample(weights="x", replace=False).batch(8),
+    "buckets": lambda: documents(LENGTHS).shuffle(seed=4).bucket(7, window=25),
+    "token buckets": lambda: documents(LENGTHS).shuffle(seed=4).bucket(max_tokens=90, pad_to=4),
+    "split": lambda: ph.from_dict(TABLE).split(HALVES, seed=2)["b"].batch(4),
+    "stratified": lambda: ph.from_dict(TABLE).split(HALVES, stratify="y")["b"].batch(4),
+    "grouped": lambda: ph.from_dict(TABLE).folds(3, stratify="y", group="g")[1]["val"].batch(4),
+    "stable": lambda: ph.from_dict(TABLE).split(HALVES, stable=True)["b"].batch(4),
+    "stable groups": lambda: (
+        ph.from_dict(TABLE).split(HALVES, group="g", stable=True)["b"].batch(4)
+    ),
+}
 
 
 def record(batches):
@@ -53,10 +73,11 @@ def record(batches):
     ]
 
 
-@pytest.fixture(params=PIPELINES)
+@pytest.fixture(params=PIPELINES | TABLE_PIPELINES)
 def case(request):
-    golden = json.loads((HERE / "plans-v1.json").read_text())[request.param]
-    return loader(PIPELINES[request.param](), rank=1, world_size=3), golden
+    name = "plans-v1.json" if request.param in PIPELINES else "table-plans-v1.json"
+    golden = json.loads((HERE / name).read_text())[request.param]
+    return loader((PIPELINES | TABLE_PIPELINES)[request.param](), rank=1, world_size=3), golden
 
 
 def test_the_plans_are_those_of_version_1(case):
@@ -86,3 +107,18 @@ def test_the_same_rows_still_get_the_fingerprint_of_version_1(tmp_path):
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
     rebuilt, golden = ph.read(tmp_path / "a.jsonl").tokenize("bytes"), ph.read(HERE / "store-v1")
     assert loader(rebuilt).state_dict() == loader(golden).state_dict()
+
+
+def test_fitted_things_of_version_1_open_whole():
+    vocab = ph.Vocab.load(HERE / "vocab-v1.json")
+    assert vocab.encode("হ\u09df। The ۱۲ می\u200cرود, cat") == [2, 3, 4, 5, 6, 1, 1]
+    classes = ph.Classes.load(HERE / "classes-v1.json")
+    scaler = ph.Standardizer.load(HERE / "standardizer-v1.json")
+    row = ph.from_dict({"topic": ["খেলা"], "x": [7], "v": [[1, 1]]}).apply(classes, scaler)[0]
+    assert row == {"topic": 1, "x": 2, "v": [1, -0.5]}
+
+
+def test_a_store_of_images_and_classes_of_version_1_opens_whole():
+    store = ph.read(HERE / "images-v1", verify=True)
+    assert (store.classes.names, store["label"].tolist()) == (["cat", "dog"], [0, 1])
+    assert loader(store.batch(2))[0]["image"][1, :, 0, 0].tolist() == [0, 0, 1]

@@ -10,6 +10,7 @@ from helpers import eventually, ids_in, output_of, python, write_jsonl
 import packhorse as ph
 from packhorse import progress
 from packhorse.store import cache as caches
+from packhorse.store import parts
 
 # Logs each text that it encodes, and dies at the one that argv[3] names.
 BUILD = """
@@ -71,6 +72,30 @@ def test_processes_that_start_at_once_build_once(tmp_path, corpus, cache):
     assert len(list(cache.iterdir())) == 1
 
 
+@pytest.mark.parametrize("torn", [False, True])
+def test_a_build_whose_types_widen_goes_on_unless_its_files_are_torn(
+    tmp_path, cache, tiny_parts, monkeypatch, torn
+):
+    rows = [{"x": n if n < 30 else [n, None][n % 2] if n < 60 else str(n)} for n in range(120)]
+    path, add, added = write_jsonl(tmp_path / "a.jsonl", rows), parts.Parts.add, []
+
+    def interrupted(self, part):
+        added.append(len(part.table))
+        if len(added) == 8:
+            raise KeyboardInterrupt
+        add(self, part)
+
+    path.write_text(path.read_text().replace("}", " " * 60 + "}"))
+    monkeypatch.setattr(parts.Parts, "add", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        len(ph.read(path))
+    before = sum(added)
+    for file in cache.glob(".*.building/*/x.values.npy") if torn else ():
+        file.write_bytes(file.read_bytes()[:-1])
+    assert list(ph.read(path)) == rows
+    assert (sum(added) - before == 120) == torn
+
+
 def test_a_killed_build_goes_on_from_its_finished_parts(tmp_path, corpus, cache):
     assert subprocess.run(python(BUILD, corpus, tmp_path / "first", "800")).returncode == 9
     assert [entry.status for entry in caches.entries()] == ["unfinished"]
@@ -92,7 +117,7 @@ def test_a_file_size_limit_is_a_clear_error_and_leaves_nothing(corpus, cache):
     assert not list(cache.iterdir())
 
 
-@pytest.mark.parametrize("failing", [0, 5, 29])
+@pytest.mark.parametrize("failing", [0, 3, 6])
 def test_a_full_disk_at_any_point_leaves_nothing(corpus, cache, tiny_parts, monkeypatch, failing):
     calls = iter(range(1000))
 

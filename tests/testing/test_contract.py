@@ -5,7 +5,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import documents, numbers, write_jsonl
+from helpers import documents, numbers, photos, write_jsonl
 
 import packhorse as ph
 from packhorse.collate import packs
@@ -33,10 +33,20 @@ def parquet_file(folder):
     return ph.read(folder)
 
 
+def csv_file(folder):
+    lines = [f"{n};{text};{n},5" for n, text in enumerate(TEXTS)]
+    (folder / "a.csv").write_text("\n".join(["n;text;x", *lines]), encoding="utf-8")
+    return ph.read(folder)
+
+
 SOURCES = {
     "read text": text_file,
     "read jsonl": lambda folder: ph.read(write_jsonl(folder / "a.jsonl", ROWS)),
     "read parquet": parquet_file,
+    "read csv": csv_file,
+    "read images": lambda folder: ph.read(photos(folder, {"a": 4, "b": 5}), size=2).map(
+        lambda row: {"image": np.array(row["image"])}
+    ),
     "read store": lambda folder: documents([5, 1, 9, 2] * 5).save(folder / "s"),
     "from_tokens": lambda _: documents([3, 0, 17, 1, 1, 8, 2, 0, 30, 5, 5, 4]),
     "from_dataset dicts": lambda _: ph.from_dataset(
@@ -73,7 +83,7 @@ def test_workers_equal_the_inline_reference(tmp_path, name, executor, examples):
 
 
 def test_every_operator_and_source_is_in_the_suite():
-    methods = {name for name, value in vars(ph.Dataset).items() if inspect.isfunction(value)}
+    methods = {name for name, _ in inspect.getmembers(ph.Dataset, inspect.isfunction)} - {"origin"}
     assert {name for name in methods if not name.startswith("_")} == set(OPERATORS)
     makers = [name for name in ph.__all__ if inspect.isfunction(getattr(ph, name))]
     makers = [name for name in makers if getattr(ph, name).__annotations__["return"] is ph.Dataset]

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from packhorse.cli.data import Json
+from packhorse.cli.options import Json
 from packhorse.errors import StoreError
 from packhorse.messages import byte_size, count, printable, show
 from packhorse.store import cache

@@ -2,46 +2,28 @@
 
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, cast
 
-from typer import Argument, Option
+from typer import Option
 
 import packhorse as ph
 from packhorse import checks
 from packhorse.arrays import TOKENS
+from packhorse.cli.options import Json, Read, reads
 from packhorse.cli.output import report
 from packhorse.plan.batchers import OVERFLOWS
 from packhorse.store.cache import cache_folder
 
-Paths = Annotated[list[str], Argument(help="Files, folders or patterns; or a store.")]
-Tokenizer = Annotated[str | None, Option(help='A Hub name, a file or folder, or "bytes".')]
-Column = Annotated[str, Option(help="The column that holds the text.")]
-Columns = Annotated[
-    list[str] | None, Option(help="A column to read; repeat for more. [default: all]")
+Tokenizer = Annotated[
+    str | None, Option(help='A Hub name, a file or folder, a saved Vocab, or "bytes".')
 ]
+Column = Annotated[str, Option(help="The column that holds the text.")]
 Eos = Annotated[str | None, Option(help='The end token, its id, or "none". [default: its own]')]
-Format = Annotated[str | None, Option(help="text, jsonl or parquet. [default: by the names]")]
-Rows = Annotated[str | None, Option(help="What a row of text is: file, line or paragraph.")]
-Separator = Annotated[str | None, Option(help="The text that stands between documents.")]
-Encoding = Annotated[str | None, Option(help="The files' encoding. [default: UTF-8, or as marked]")]
-LineEnds = Annotated[str, Option(help="unify or keep.")]
-MaxRowBytes = Annotated[int, Option(help="The size of the largest row.")]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
-
-_READING = (
-    "paths",
-    "format",
-    "columns",
-    "rows",
-    "separator",
-    "encoding",
-    "line_ends",
-    "max_row_bytes",
-)
 
 
+@reads
 def load(
-    paths: Paths,
+    read: Read,
     tokenizer: Tokenizer = None,
     pack: Annotated[int, Option(help="Tokens in a pack.")] = 2048,
     batch: Annotated[int, Option(help="Packs in a batch.")] = 8,
@@ -49,31 +31,23 @@ def load(
     seed: Annotated[int, Option(help="The seed of the shuffle.")] = 0,
     column: Column = "text",
     eos: Eos = None,
-    format: Format = None,
-    columns: Columns = None,
-    rows: Rows = None,
-    separator: Separator = None,
-    encoding: Encoding = None,
-    line_ends: LineEnds = "unify",
-    max_row_bytes: MaxRowBytes = 1_000_000_000,
     as_json: Json = False,
 ) -> None:
     """Tokenize, shuffle and pack the data, run through one epoch, and say what it held."""
-    options = locals()
     # Before the tokenizing, which may take hours.
     checks.whole("--pack", pack)
     checks.whole("--batch", batch)
     checks.whole("--seed", seed, least=0)
     checks.one_of("--overflow", overflow, OVERFLOWS)
     began = time.perf_counter()
-    docs = ph.read(**{name: options[name] for name in _READING})
+    docs = read()
     if tokenizer is not None:
         docs = docs.tokenize(tokenizer, column=column, eos=_end_token(eos))
     elif TOKENS not in docs.column_names:
         raise ph.PipelineError(
             "The data has no token ids. Pass --tokenizer, with a Hub name, a file or bytes."
         )
-    batches = docs.shuffle(seed).pack(pack, overflow=options["overflow"]).batch(batch)
+    batches = docs.shuffle(seed).pack(pack, overflow=cast(Any, overflow)).batch(batch)
     with ph.Loader(batches, rank=0, world_size=1, tensors="numpy") as loader:
         if len(loader):
             loader[0]  # The first batch loads the compiled kernels, which is part of starting.
@@ -93,8 +67,9 @@ def load(
     report(facts | _noted(docs, lost, as_json), as_json)
 
 
+@reads
 def prepare(
-    paths: Paths,
+    read: Read,
     out: Annotated[
         Path | None, Option(help="The folder for the store. [default: the cache]")
     ] = None,
@@ -104,18 +79,10 @@ def prepare(
     ] = False,
     column: Column = "text",
     eos: Eos = None,
-    format: Format = None,
-    columns: Columns = None,
-    rows: Rows = None,
-    separator: Separator = None,
-    encoding: Encoding = None,
-    line_ends: LineEnds = "unify",
-    max_row_bytes: MaxRowBytes = 1_000_000_000,
     as_json: Json = False,
 ) -> None:
     """Read and tokenize the data ahead of training. If it is stopped, run it again to go on."""
-    options = locals()
-    data = ph.read(**{name: options[name] for name in _READING})
+    data = read()
     if tokenizer is not None:
         data = data.tokenize(
             tokenizer, column=column, eos=_end_token(eos), out=out, overwrite=overwrite

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import packhorse
-from packhorse.cli import cache, data, demo
+from packhorse.cli import cache, data, demo, inspect
 from packhorse.cli.output import complain
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(inspect.inspect)
 app.command()(data.load)
 app.command()(data.prepare)
 app.add_typer(cache.app, name="cache")

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from packhorse.messages import printable
 
 _ARGUMENT = re.compile(
-    r'(?<![\w"-])(format|columns?|rows|separator|encoding|max_row_bytes|overflow|eos|line_ends)='
-    r'("[^"]*"|False)?'
+    r'(?<![\w"-])(format|columns?|rows|separator|encoding|max_row_bytes|overflow|eos|line_ends'
+    r"|delimiter|quote|header|types|missing|decimal|sheet|rate)="
+    r'("[^"]*"|False|None|\d+|\{"[^"]*": "\w+"\})?'
 )
 
 
@@ -19,7 +20,9 @@ def complain(kind: str, message: object) -> None:
 
 
 def _flag(match: re.Match[str]) -> str:
-    value = "none" if match[2] == "False" else match[2]
+    value = "none" if match[2] in ("False", "None") else match[2]
+    if value and value.startswith("{"):
+        value = value[1:-1].replace('": "', "=")
     return "--" + match[1].replace("_", "-") + (f" {value}" if value else "")
 
 

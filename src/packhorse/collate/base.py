@@ -21,6 +21,8 @@ class Collated:
     lengths: Ints | None = None
     tokens: int = 0
     cells: int = 0
+    cut: tuple[int, int] | None = None
+    """How many rows were cut to ``max_length``, and how much they lost."""
     seconds: float = 0.0
     times: dict[str, float] | None = None
     """The part of ``seconds`` spent in each stage of the user's code."""

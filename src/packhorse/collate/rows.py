@@ -4,6 +4,7 @@ import copy
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,17 @@ from packhorse import checks
 from packhorse.arrays import IGNORE, TOKENS, Ints, Ragged
 from packhorse.collate.base import Collated, Collator
 from packhorse.collate.batch import map_leaves
-from packhorse.collate.stack import Place, numbers_of, pad_ragged, padded, stack_rows
+from packhorse.collate.images import stack_images
+from packhorse.collate.padding import Padding, pad_ragged
+from packhorse.collate.stack import numbers_of, stack_rows
 from packhorse.columns import Fetched, Visit, rows_of
 from packhorse.errors import DataError
 from packhorse.messages import show
 from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source, no_tokens
 from packhorse.sources.code import name_of
+from packhorse.sources.derived import Place
+from packhorse.sources.planned import check_lengths
 
 _PER_TOKEN = {"attention_mask": 0, "token_type_ids": 0, "position_ids": 0, "labels": IGNORE}
 """Columns that Transformers takes beside token ids, and what pads each. They get no mask."""
@@ -26,76 +31,120 @@ _PER_TOKEN = {"attention_mask": 0, "token_type_ids": 0, "position_ids": 0, "labe
 
 @dataclass(frozen=True)
 class Stacked(Collator):
-    """``labels`` is True to learn the tokens themselves, or the column that holds the labels."""
+    """``labels`` is True to learn the tokens themselves, or the column that holds the labels.
+
+    With ``images``, Pillow images become arrays. With ``planned``, the batch was planned by its
+    documents' lengths, and they are held to them.
+    """
 
     labels: bool | str = False
+    padding: Padding = Padding()  # noqa: RUF009
+    images: bool = False
+    planned: bool = False
 
     def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
-        place = places(source, plan)
         if isinstance(self.labels, str) and not source.user_code:
             fetched: Fetched = source.read(plan.rows, self._wanted(source.column_names), visit)
         else:
             fetched = source.fetch(plan.rows, visit)
+        if self._bare and type(fetched) is dict and TOKENS not in fetched:
+            for column in fetched.values():
+                if type(column) is not np.ndarray:
+                    break
+            else:
+                return Collated(fetched)
+        place = places(source, plan)
         if isinstance(fetched, list) and not isinstance(fetched[0], Mapping) and not self.labels:
-            return Collated(stack_rows(fetched, place))
+            parts = stack_rows(fetched, place)
+            return Collated(stack_images(parts, place) if self.images else parts)
         columns = source.columns_of(fetched, plan.rows)
         if isinstance(self.labels, str):
             checks.has_column(self.labels, columns)
             columns = {name: columns[name] for name in self._wanted(list(columns))}
         values = {name: numbers_of(name, column, place) for name, column in columns.items()}
+        if self.images:
+            values = stack_images(values, place)
         if isinstance(self.labels, str):
             values["labels"] = values.pop(self.labels)
             if isinstance(values["labels"], list):
                 raise DataError(
-                    f"{place(0)}, column {show(self.labels)}: labels must be numbers, found "
-                    f"{show(values['labels'][0])}. Give each class a number."
+                    f"{place(0)}, column {show(self.labels)}: labels must be numbers or the names of "
+                    f"classes, found {show(values['labels'][0])}. Give each row one class."
                 )
         if self.labels is True or (TOKENS in values and getattr(values[TOKENS], "ndim", 2) == 2):
-            return self._with_tokens(source, values, place)
-        return Collated(pad_ragged(values))
+            return self._with_tokens(source, plan, values, place)
+        return self._padded(values, place)
+
+    @cached_property
+    def _bare(self) -> bool:
+        """Whether columns that are arrays already make the batch as they are."""
+        return self.labels is False and self.padding.column is None
 
     def _wanted(self, names: list[str]) -> list[str]:
         """The columns that a classifier takes."""
         inputs = [TOKENS, *(name for name in _PER_TOKEN if name != "labels"), self.labels]
         return [name for name in names if name in inputs or TOKENS not in names]
 
-    def _with_tokens(self, source: Source, values: dict[str, Any], place: Place) -> Collated:
+    def _padded(self, values: dict[str, Any], place: Place) -> Collated:
+        """The batch of columns that are not token ids. Its lengths are of the one that is limited."""
+        padding = self.padding
+        name = padding.column
+        if name is None or name == TOKENS:
+            return Collated(pad_ragged(values, padding))
+        name = "labels" if name == self.labels else name
+        runs = _as_ragged(values.get(name))
+        if runs is None:
+            return Collated(pad_ragged(values, padding))
+        values[name], cut = padding.limited(name, runs, place)
+        out, lengths = pad_ragged(values, padding, name), values[name].lengths()
+        return Collated(out, lengths, int(lengths.sum()), out[f"{name}_mask"].size, cut)
+
+    def _with_tokens(
+        self, source: Source, plan: Plan, values: dict[str, Any], place: Place
+    ) -> Collated:
         runs = _as_runs(values.pop(TOKENS, None))
         if runs is None:
             raise no_tokens(source)
-        lengths = runs.lengths()
-        width = int(lengths.max(initial=1))
-        ids, real = padded(runs, source.vocabulary.pad_id, width)
+        whole = runs.lengths()
+        if self.planned:
+            check_lengths(source, plan.rows, whole)
+        padding = self.padding if self.padding.column in (None, TOKENS) else self.padding.plain
+        runs, cut = padding.limited(TOKENS, runs, place)
+        width = padding.width(int(whole.max(initial=1)))
+        ids, real = padding.padded(runs, source.vocabulary.pad_id, width)
         out: dict[str, Any] = {TOKENS: ids, "attention_mask": real.astype(np.int64)}
         for name, fill in _PER_TOKEN.items():
             beside = _as_runs(values.get(name))
             if beside is None:
                 continue
-            if np.array_equal(beside.lengths(), lengths):
-                out[name] = padded(beside, fill, width)[0]
+            if np.array_equal(beside.lengths(), whole):
+                out[name] = padding.padded(padding.limited(name, beside, place)[0], fill, width)[0]
             elif name == "labels":  # Such as a translation, which has lengths of its own.
-                out[name] = padded(beside, fill)[0]
+                out[name] = Padding().padded(beside, fill)[0]
             else:
-                row = int(np.argmax(beside.lengths() != lengths))
+                row = int(np.argmax(beside.lengths() != whole))
                 raise DataError(
                     f"{place(row)}, column {show(name)}: expected one value for each of the "
-                    f"{lengths[row]:,} tokens, found {beside.lengths()[row]:,}. Leave the column "
+                    f"{whole[row]:,} tokens, found {beside.lengths()[row]:,}. Leave the column "
                     "out with .remove_columns()."
                 )
             del values[name]
-        out |= pad_ragged(values)
+        others = self._padded(values, place)
+        out |= others.values
+        seen = out["attention_mask"] > 0
         if self.labels is True:
-            out["labels"] = np.where(out["attention_mask"] > 0, ids, IGNORE)
-            out["labels"][:, 0] = IGNORE
-            if width == 1:  # There are no labels, and a mean of none is NaN.
+            # Nothing comes before a document's first token to predict it from.
+            out["labels"] = np.full(ids.shape, IGNORE, np.int64)
+            np.copyto(out["labels"][:, 1:], ids[:, 1:], where=seen[:, 1:] & seen[:, :-1])
+            if min(whole.max(), width) <= 1:  # There are no labels, and a mean of none is NaN.
                 out["num_items_in_batch"] = 1
-        lengths = np.count_nonzero(out["attention_mask"], axis=1)
-        return Collated(out, lengths, int(lengths.sum()), ids.size)
+        lengths = np.count_nonzero(seen, axis=1)
+        return Collated(out, lengths, int(lengths.sum()), ids.size, cut or others.cut)
 
     def filler(self, source: Source, visit: Visit) -> Collated:
         real = self(source, Plan(visit.draws, visit.draws), visit)
         values = real.values
-        if real.lengths is None:
+        if real.lengths is None or TOKENS not in values:
             return Collated(emptied(values))
         values[TOKENS][:] = source.vocabulary.pad_id
         values["attention_mask"][:] = 0
@@ -112,15 +161,23 @@ class Stacked(Collator):
     def targets(self, source: Source, plan: Plan) -> Ints | None:
         if self.labels is True:
             tokens = self.tokens(source, plan)
-            return None if tokens is None else np.maximum(tokens - 1, 0)
+            limit = self.padding.limit if self.padding.column == TOKENS else None
+            return None if tokens is None else np.clip(tokens, 1, limit) - 1
         return None
 
 
-def _as_runs(column: object) -> Ragged | None:
+def _as_ragged(column: object) -> Ragged | None:
+    """A column of lists or arrays as runs, even if they are all of one length."""
+    if isinstance(column, np.ndarray) and column.ndim > 1:
+        flat = column.reshape(column.shape[0] * column.shape[1], *column.shape[2:])
+        return Ragged(flat, np.arange(len(column) + 1) * column.shape[1])
+    return column if isinstance(column, Ragged) else None
+
+
+def _as_runs(values: object) -> Ragged | None:
     """A column of lists of whole numbers as int64 runs, or None for any other column."""
-    if isinstance(column, np.ndarray) and column.ndim == 2:
-        column = Ragged(column.reshape(-1), np.arange(len(column) + 1) * column.shape[1])
-    if not isinstance(column, Ragged) or column.values.ndim != 1:
+    column = _as_ragged(values)
+    if column is None or column.values.ndim != 1:
         return None
     if column.values.size and column.values.dtype.kind not in "biu":
         return None

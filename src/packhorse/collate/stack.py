@@ -9,34 +9,31 @@ from typing import Any
 import numpy as np
 
 from packhorse.arrays import TOKENS, Array, Ragged, is_array, offsets_of
-from packhorse.columns import Column, Gappy, Loose, Uneven
+from packhorse.collate.padding import pad_ragged
+from packhorse.columns import Column, Gappy, Loose, Uneven, has_gap, missing_in
 from packhorse.errors import DataError
 from packhorse.messages import show
+from packhorse.sources.derived import Place
+from packhorse.sources.features import missing_value
 
-Place = Callable[[int], str]
-"""Names a row of the batch, for an error message."""
+_MODEL_TYPES = frozenset(map(np.dtype, (np.float32, np.int64)))
 
 
 def numbers_of(name: str, column: Column, place: Place) -> Any:
     """A column as numbers of the type that the model gets, or as a list if it is not numbers."""
     if isinstance(column, Loose):
         numbers = column.numbers
-        if isinstance(numbers, Ragged):
-            return Ragged(_model_type(name, numbers.values), numbers.offsets)
-        return _model_type(name, numbers)
+        values = numbers.values if isinstance(numbers, Ragged) else numbers
+        if values.dtype.kind == "f" and values.size and np.isnan(values.min()):
+            raise missing_value(place(int(missing_in(column).argmax())), name)
+        values = _model_type(name, values)
+        return Ragged(values, numbers.offsets) if isinstance(numbers, Ragged) else values
     return _from_values(name, column, place) if isinstance(column, list) else column
 
 
-def padded(ragged: Ragged, fill: int, width: int | None = None) -> tuple[Array, Array]:
-    """Rows padded at their end, to the longest by default, and the mask of what is not padding."""
-    lengths = ragged.lengths()
-    mask = np.arange(lengths.max(initial=0) if width is None else width) < lengths[:, None]
-    out = np.full(mask.shape + ragged.values.shape[1:], fill, ragged.values.dtype)
-    out[mask] = ragged.values
-    return out, mask
-
-
 def _model_type(name: str, array: Array) -> Array:
+    if array.dtype in _MODEL_TYPES:
+        return array
     kind = array.dtype.kind
     try:
         if kind == "f":
@@ -67,10 +64,6 @@ def _is_numeric(value: Any) -> bool:
     if is_array(value):
         return getattr(value.dtype, "kind", "f") in "biufc"
     return isinstance(value, int | float)
-
-
-def _has_gap(value: Any) -> bool:
-    return value is None or (isinstance(value, list | tuple) and any(map(_has_gap, value)))
 
 
 def _stacked_at_once(values: Sequence[Any]) -> Any:
@@ -146,22 +139,6 @@ def _is_record(row: list[Any]) -> bool:
     return len({(type(item) is str, np.shape(item) if is_array(item) else ()) for item in row}) > 1
 
 
-def pad_ragged(values: dict[str, Any]) -> dict[str, Any]:
-    """The columns with each ragged one padded, and followed by its mask."""
-    out: dict[str, Any] = {}
-    for name, column in values.items():
-        if not isinstance(column, Ragged):
-            out[name] = column
-        elif f"{name}_mask" in values:
-            raise DataError(
-                f"Column {show(name)} is padded, and its mask would replace the column "
-                f"{show(name + '_mask')}. Rename one with .rename_columns()."
-            )
-        else:
-            out[name], out[f"{name}_mask"] = padded(column, 0)
-    return out
-
-
 def _holds_arrays(value: Any) -> bool:
     if dataclasses.is_dataclass(value):
         return True
@@ -170,16 +147,29 @@ def _holds_arrays(value: Any) -> bool:
     return isinstance(value, tuple) and any(is_array(item) and item.shape for item in value)
 
 
+def _as_type(stacked: Any, dtype: np.dtype[Any]) -> Any:
+    """Numbers in the type of their whole column. A map may have made floats of whole ones."""
+    if isinstance(stacked, Ragged):
+        return Ragged(_as_type(stacked.values, dtype), stacked.offsets)
+    hidden = isinstance(stacked, np.ndarray) and (dtype.kind == "f" or not stacked.size)
+    return stacked.astype(dtype, copy=False) if hidden else stacked
+
+
 def _from_values(name: str, values: list[Any], place: Place) -> Any:
     uneven = isinstance(values, Uneven) and hasattr(values[0], "__len__")
+    if isinstance(values, Gappy) and values.dtype is not None:
+        if (gaps := missing_in(values)).any():
+            raise missing_value(place(int(gaps.argmax())), name)
+        stacked = _from_values(name, Uneven(values) if uneven else Gappy(values), place)
+        return _as_type(stacked, _model_type(name, np.empty(0, values.dtype)).dtype)
     if not uneven and (stacked := _stacked_at_once(values)) is not None:
         return stacked
     if _holds_arrays(values[0]):
         return stack_rows(values, place, name)
     leaf = _leaf(values)
-    known = isinstance(values, Gappy | Uneven) or name == TOKENS
+    known = isinstance(values, Gappy) or name == TOKENS
     if not (_is_numeric(leaf) or (known and leaf is None)):
-        return values
+        return list(values)
     arrays = []
     if set(map(type, values)) <= {int, float, bool}:
         whole = np.array(values)
@@ -192,12 +182,9 @@ def _from_values(name: str, values: list[Any], place: Place) -> Any:
         except ValueError:
             array = None
         if array is None or array.dtype.kind not in "biufc":
-            if not _has_gap(value):
+            if not has_gap(value):
                 return list(values)
-            raise DataError(
-                f"{place(row)}, column {show(name)}: expected numbers, found a missing value. "
-                "Fill it in, or leave the column out with .remove_columns()."
-            )
+            raise missing_value(place(row), name)
         arrays.append(array if is_array(_leaf(value)) else _model_type(name, array))
     if not uneven and len({array.shape for array in arrays}) == 1:
         return np.array(arrays)

@@ -21,23 +21,30 @@ LeftOut: TypeAlias = Counter[str]
 
 @dataclass(frozen=True, kw_only=True)
 class Batcher:
-    """Every row is a unit. Other batchers derive from it."""
+    """Every row is a unit, unless it is longer than ``limit``. Other batchers derive from it."""
 
     window: int = WINDOW
+    limit: int | None = None
 
     def plan(
         self, drawn: Plan, lengths_of: Callable[[Ints], Ints], key: int | None
     ) -> tuple[Plan, LeftOut]:
         """Plan the rows of one window. ``key`` seeds it, and is None for unshuffled data."""
-        return drawn, Counter()
+        if self.limit is None:
+            return drawn, Counter()
+        lengths = lengths_of(drawn.rows)
+        long = lengths > self.limit
+        dropped = Counter(dropped_rows=int(long.sum()), dropped_tokens=int(lengths[long].sum()))
+        return drawn.only(~long), dropped
 
     def count(self, rows: int) -> int | None:
         """How many units so many rows make, where that is known without planning them."""
-        return rows
+        return rows if self.limit is None else None
 
     def describe(self) -> dict[str, Any]:
         """What a loader state must agree with."""
-        return {"units": "rows", "planning window": self.window}
+        limit = {} if self.limit is None else {"longest row": self.limit}
+        return {"units": "rows", "planning window": self.window, **limit}
 
 
 @dataclass(frozen=True, kw_only=True)

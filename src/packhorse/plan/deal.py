@@ -15,7 +15,7 @@ from packhorse.errors import StateError
 from packhorse.plan.batchers import LeftOut
 from packhorse.plan.epoch import Epoch
 from packhorse.plan.level import level
-from packhorse.plan.plan import Plan
+from packhorse.plan.plan import BucketPlan, Plan
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,9 @@ class Cursor:
     ``window`` and ``offset`` locate the epoch's ``unit``-th unit, where a group begins. Since then
     ``batches`` batches with ``units`` units have been handed over, cut by ``dealing``. The same
     dealing cuts them again and skips the batches; any other skips the units.
+
+    Levelling may split a bucket, so a position can lie within one: ``spent`` rows of the unit at
+    ``unit`` were gone before the group began, and ``begun`` rows of the unit that comes next are.
     """
 
     epoch: int
@@ -52,13 +55,15 @@ class Cursor:
     batches: int = 0
     units: int = 0
     dealing: Dealing | None = None
+    spent: int = 0
+    begun: int = 0
 
     def under(self, dealing: Dealing, world_size: int) -> "Cursor":
         """The same position for a run that deals by ``dealing`` to ``world_size`` ranks."""
         if dealing == self.dealing and self.batches % world_size == 0:
             return self
         offset, unit = self.offset + self.units, self.unit + self.units
-        return Cursor(self.epoch, self.window, offset, unit, dealing=dealing)
+        return Cursor(self.epoch, self.window, offset, unit, 0, 0, dealing, self.begun, self.begun)
 
     def step(self, dealing: Dealing, world_size: int) -> int:
         """The number of the step that comes next."""
@@ -83,6 +88,10 @@ class Stretch:
     last: bool = False
     levelled: int | None = None
     """The first batch of the first group that levelling has changed."""
+    spent: int = 0
+    """How many rows of its first bucket ``plan`` lacks."""
+    buckets: Ints | None = None
+    """If levelling has split buckets, and so changed the units of ``plan``: the bounds before."""
 
     def __len__(self) -> int:
         return len(self.cuts) - 1
@@ -96,22 +105,28 @@ class Stretch:
             anchor = min(anchor, self.levelled)
         index = int(self.cuts[anchor])
         window, begins = next(mark for mark in reversed(self.marks) if mark[1] <= index)
-        units = int(self.cuts[batches]) - index
+        reached, begun = int(self.cuts[batches]), 0
+        if self.buckets is not None:
+            row = int(self.plan.spans_before(self.cuts[batches : batches + 1])[0])
+            reached = int(np.searchsorted(self.buckets, row, side="right")) - 1
+            begun = row - int(self.buckets[reached])
         return Cursor(
             self.epoch,
             window,
             index - begins,
             self.unit + index,
             batches - anchor,
-            units,
+            reached - index,
             self.dealing,
+            0 if index else self.spent,
+            begun + (0 if reached else self.spent),
         )
 
 
 def stretches(epoch: Epoch, start: Cursor, dealing: Dealing) -> Iterator[Stretch]:
     """The stretches from the group at ``start`` to the end of the epoch. The last may be empty."""
     per_group = dealing.size * dealing.group
-    unit, held = start.unit, -start.offset
+    unit, held, spent = start.unit, -start.offset, start.spent
     plans: list[Plan] = []
     marks: list[tuple[int, int]] = []
     left_out: dict[int, LeftOut] = {}
@@ -122,21 +137,25 @@ def stretches(epoch: Epoch, start: Cursor, dealing: Dealing) -> Iterator[Stretch
         held += len(plan)
         ready = (held // per_group - 1) * per_group
         if ready > 0 and window + 1 < epoch.windows:
-            joined = _join(plans)
+            joined = _join(plans, spent)
             cuts = np.arange(0, ready + 1, dealing.size)
-            yield Stretch(epoch.number, dealing, joined, cuts, unit, marks, left_out)
-            plans, left_out = [joined.cut(ready, held)], {}
+            yield Stretch(epoch.number, dealing, joined, cuts, unit, marks, left_out, spent=spent)
+            plans, left_out, spent = [joined.cut(ready, held)], {}, 0
             unit, held = unit + ready, held - ready
-            spent = sum(begins <= ready for _, begins in marks) - 1
-            marks = [(number, begins - ready) for number, begins in marks[spent:]]
+            gone = sum(begins <= ready for _, begins in marks) - 1
+            marks = [(number, begins - ready) for number, begins in marks[gone:]]
     if held < 0 or not plans:
         raise StateError("The state points past the end of its epoch, so it has been damaged.")
     cuts = np.append(np.arange(0, held, dealing.size), held)
-    yield _finish(Stretch(epoch.number, dealing, _join(plans), cuts, unit, marks, left_out, True))
+    joined = _join(plans, spent)
+    yield _finish(
+        Stretch(epoch.number, dealing, joined, cuts, unit, marks, left_out, True, spent=spent)
+    )
 
 
-def _join(plans: list[Plan]) -> Plan:
-    return plans[0] if len(plans) == 1 else plans[0].join(plans)
+def _join(plans: list[Plan], spent: int) -> Plan:
+    joined = plans[0] if len(plans) == 1 else plans[0].join(plans)
+    return joined.after(spent) if spent and isinstance(joined, BucketPlan) else joined
 
 
 def _finish(stretch: Stretch) -> Stretch:
@@ -148,11 +167,16 @@ def _finish(stretch: Stretch) -> Stretch:
     if len(stretch) % group == 0:
         return stretch
     first = max(0, len(stretch) // group - 1) * group
-    before = np.diff(stretch.cuts[first:]).tolist()
+    plan = stretch.plan
+    cuts = plan.spans_before(stretch.cuts) if isinstance(plan, BucketPlan) else stretch.cuts
+    before = np.diff(cuts[first:]).tolist()
     after = level(before, group)
-    cuts = np.append(stretch.cuts[:first], stretch.cuts[first] + offsets_of(np.array(after)))
-    untouched = group if before[:group] == after[:group] else 0
-    return replace(stretch, cuts=cuts, levelled=first + untouched)
+    levelled = np.append(cuts[:first], cuts[first] + offsets_of(np.array(after)))
+    stretch = replace(stretch, levelled=first + (group if before[:group] == after[:group] else 0))
+    if isinstance(plan, BucketPlan):
+        finer = BucketPlan(plan.rows, plan.draws, levelled)
+        return replace(stretch, plan=finer, cuts=np.arange(len(levelled)), buckets=cuts)
+    return replace(stretch, cuts=levelled)
 
 
 def seek(epoch: Epoch, origin: Cursor, dealing: Dealing, batch: int) -> Cursor:
@@ -161,13 +185,16 @@ def seek(epoch: Epoch, origin: Cursor, dealing: Dealing, batch: int) -> Cursor:
     Groups are counted from ``origin``, which is where the run began, or from the beginning of the
     epoch for a batch before that.
     """
-    unit = origin.unit if batch >= dealing.batches_before(origin.unit) else 0
+    resumed = batch >= dealing.batches_before(origin.unit)
+    unit = origin.unit if resumed else 0
     batch -= dealing.batches_before(unit)
     # Begin a group early, since levelling may have moved units from that group into this one.
     groups = max(0, batch // dealing.group - 1)
     unit += groups * dealing.group * dealing.size
     batch -= groups * dealing.group
-    for stretch in stretches(epoch, Cursor(epoch.number, *epoch.locate(unit), unit), dealing):
+    spent = origin.spent if resumed and not groups else 0
+    start = Cursor(epoch.number, *epoch.locate(unit), unit, spent=spent)
+    for stretch in stretches(epoch, start, dealing):
         if batch < len(stretch):
             break
         batch -= len(stretch)

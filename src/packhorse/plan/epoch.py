@@ -24,8 +24,8 @@ class Epoch:
         lengths_of: Callable[[Ints], Ints],
     ) -> None:
         self.number = number
-        self.windows = max(1, -(-rows // batcher.window))
-        self._rows = rows
+        self._draws = order.length(rows)
+        self.windows = max(1, -(-self._draws // batcher.window))
         self._order = order
         self.rows_at = order.epoch(rows, number)
         self._batcher = batcher
@@ -37,7 +37,7 @@ class Epoch:
         latest = self._latest
         if latest is None or latest[0] != window:
             size, order = self._batcher.window, self._order
-            draws = np.arange(window * size, min((window + 1) * size, self._rows))
+            draws = np.arange(window * size, min((window + 1) * size, self._draws))
             key = derive(order.seed, "window", self.number, window) if order.shuffled else None
             planned = self._batcher.plan(Plan(self.rows_at(draws), draws), self._lengths_of, key)
             latest = self._latest = (window, planned)
@@ -45,13 +45,13 @@ class Epoch:
 
     @property
     def units(self) -> int:
-        """How many units the epoch has. For packs this plans every window, once."""
-        known = self._batcher.count(self._rows)
+        """How many units the epoch has. For packs and buckets this plans every window, once."""
+        known = self._batcher.count(self._draws)
         return int(self._units_before[-1]) if known is None else known
 
     def locate(self, unit: int) -> tuple[int, int]:
         """The window that holds a unit, and the unit's offset in it."""
-        if self._batcher.count(self._rows) is not None:
+        if self._batcher.count(self._draws) is not None:
             return divmod(unit, self._batcher.window)
         window = int(np.searchsorted(self._units_before, unit, side="right")) - 1
         return window, unit - int(self._units_before[window])

@@ -20,6 +20,10 @@ class Order:
         """Whether the order changes from epoch to epoch."""
         return False
 
+    def length(self, rows: int) -> int:
+        """How many positions an epoch over so many rows has."""
+        return rows
+
     def epoch(self, size: int, epoch: int) -> Callable[[Ints], Ints]:
         """The function from positions to rows for one epoch of ``size`` rows."""
         return lambda positions: positions

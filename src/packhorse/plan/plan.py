@@ -1,4 +1,4 @@
-"""The Plan: which spans of which rows make each unit. A unit is a row, or a pack of spans."""
+"""The Plan: which spans of which rows make each unit. A unit is a row, a pack or a bucket."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -80,14 +80,49 @@ class PackPlan(Plan):
 
     @classmethod
     def join(cls, plans: Sequence[Plan]) -> "PackPlan":
-        sizes = [np.diff(plan.bounds) for plan in plans if isinstance(plan, PackPlan)]
         return PackPlan(
             _joined(plans, "rows"),
             _joined(plans, "draws"),
             _joined(plans, "starts"),
             _joined(plans, "lengths"),
-            offsets_of(np.concatenate(sizes)),
+            _joined_bounds(plans),
         )
+
+
+@dataclass(slots=True)
+class BucketPlan(Plan):
+    """A run of buckets: batches of whole rows, which levelling may split.
+
+    Bucket ``b`` holds the rows from ``bounds[b] - bounds[0]`` up to ``bounds[b + 1] - bounds[0]``.
+    """
+
+    bounds: Ints
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def cut(self, start: int, stop: int) -> "BucketPlan":
+        bounds = self.bounds
+        first = bounds.item(0)
+        rows = slice(bounds.item(start) - first, bounds.item(stop) - first)
+        return BucketPlan(self.rows[rows], self.draws[rows], bounds[start : stop + 1])
+
+    def after(self, rows: int) -> "BucketPlan":
+        """The same without some first rows of its first bucket."""
+        bounds = np.append(self.bounds[0] + rows, self.bounds[1:])
+        return BucketPlan(self.rows[rows:], self.draws[rows:], bounds)
+
+    def spans_before(self, units: Ints) -> Ints:
+        return self.bounds[units] - self.bounds[:1]
+
+    @classmethod
+    def join(cls, plans: Sequence[Plan]) -> "BucketPlan":
+        return BucketPlan(_joined(plans, "rows"), _joined(plans, "draws"), _joined_bounds(plans))
+
+
+def _joined_bounds(plans: Sequence[Plan]) -> Ints:
+    sizes = [np.diff(plan.bounds) for plan in plans if isinstance(plan, PackPlan | BucketPlan)]
+    return offsets_of(np.concatenate(sizes))
 
 
 def _joined(plans: Sequence[Plan], field: str) -> Ints:

@@ -80,7 +80,8 @@ def _random(what: str, verb: str) -> PipelineError:
     )
 
 
-def _check_not_random(source: Source, verb: str) -> None:
+def check_not_random(source: Source, verb: str) -> None:
+    """Refuse an operator that would keep one draw of a random map."""
     for call in source.calls:
         if call.random:
             raise _random(f"The map {call.stage} is random", verb)
@@ -98,6 +99,15 @@ def _run(job: _Pass, start: int, workers: Workers) -> Generator[tuple[int, Any],
         runner.stop()
 
 
+def each_run(
+    source: Source, make: Callable[[Ints, Visit], Any]
+) -> Generator[tuple[Ints, Any], None, None]:
+    """Every run of rows, with what a function makes of it."""
+    job = _Pass(source, make, None, None, _size(*source.calls))
+    with closing(_run(job, 0, "auto")) as results:
+        yield from ((job.rows(first), made) for first, made in results)
+
+
 def _gather(title: str, job: _Pass, workers: Workers) -> Ints:
     pieces = [np.empty(0, np.int64)]
     with (
@@ -112,7 +122,7 @@ def _gather(title: str, job: _Pass, workers: Workers) -> Ints:
 
 def kept_by(source: Source, call: Call, workers: Workers) -> Ints:
     """The rows for which a function is true."""
-    _check_not_random(source, "filter")
+    check_not_random(source, "filter")
     judge = partial(_judge, Mapped(source, call), call)
     return _gather(
         "Filtering",
@@ -148,16 +158,21 @@ def _lengths(source: Source, rows: Ints, visit: Visit) -> Ints:
     return runs_of(source, source.read(rows, [TOKENS], visit)[TOKENS], rows).lengths()
 
 
+def given_lengths(source: Source, lengths: Any) -> Ints:
+    """A copy of one length for each row."""
+    known = checks.integers("lengths", lengths).copy()
+    if len(known) != len(source) or known.min(initial=0) < 0:
+        raise PipelineError(
+            f"lengths must have one number, not negative, for each of the {len(source):,} rows; "
+            f"found {len(known):,}, of which the least is {known.min(initial=0):,}."
+        )
+    return known
+
+
 def planned(source: Source, lengths: Any) -> Source:
     """A source whose documents have known lengths: given, or those beneath its maps, or measured."""
     if lengths is not None:
-        known = checks.integers("lengths", lengths).copy()
-        if len(known) != len(source) or known.min(initial=0) < 0:
-            raise PipelineError(
-                f"lengths must have one number, not negative, for each of the {len(source):,} rows; "
-                f"found {len(known):,}, of which the least is {known.min(initial=0):,}."
-            )
-        return Planned(source, known)
+        return Planned(source, given_lengths(source, lengths))
     if not source.user_code or source.has_lengths:
         return source
     try:
@@ -170,7 +185,7 @@ def planned(source: Source, lengths: Any) -> Source:
 def evaluated(source: Source, verb: str, workers: Workers) -> Source:
     """The same rows, for a store to be built from, with the user's code run in parallel."""
     Settings(workers)
-    _check_not_random(source, verb)
+    check_not_random(source, verb)
     return _Evaluated(source, verb, workers) if source.user_code else source
 
 

@@ -33,6 +33,10 @@ class _State(msgspec.Struct):
     def checksum(self) -> str:
         fields = msgspec.to_builtins(self)
         del fields["check"]
+        # A state that is not within a bucket may lack these two.
+        for name in ("spent", "begun"):
+            if not fields["cursor"].get(name):
+                fields["cursor"].pop(name, None)
         return digest(fields)[:8]
 
 

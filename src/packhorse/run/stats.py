@@ -23,8 +23,8 @@ _NOTICEABLE = 0.05
 class Stats:
     """Totals since the loader was made.
 
-    What was handed over is counted for this rank. What the plan leaves out belongs to no rank, so it
-    is counted for all ranks together, as each window is reached.
+    What was handed over, or cut to ``max_length``, is counted for this rank. What the plan leaves
+    out belongs to no rank, so it is counted for all ranks together, as each window is reached.
     """
 
     batches: int = 0
@@ -59,7 +59,10 @@ class Stats:
             return "Nothing has been loaded yet."
         if self.waiting < _NOTICEABLE:
             if self.padding > 0.2:
-                return f"The model is not waiting, but {self.padding:.0%} is padding: try .pack()."
+                return (
+                    f"The model is not waiting, but {self.padding:.0%} is padding: "
+                    "try .bucket() or .pack()."
+                )
             return "The model is not waiting for data."
         waits = f"The model waits for data {self.waiting:.0%} of the time"
         if self.step_seconds < 1e-4 * self.batches:
@@ -125,6 +128,8 @@ class Tally:
         self._tokens += collated.tokens
         self._cells += collated.cells
         self._seconds += collated.seconds
+        if collated.cut:
+            self._left_out.update(truncated_rows=collated.cut[0], dropped_tokens=collated.cut[1])
         if collated.times:
             for stage, seconds in collated.times.items():
                 self._times[stage] = self._times.get(stage, 0.0) + seconds

@@ -116,6 +116,10 @@ class Source(ABC):
         """A name for the data in progress lines and listings."""
         return "data in memory"
 
+    def described(self) -> dict[str, Any]:
+        """The format, the number of files and the dialect of a source that ``ph.read`` has opened."""
+        return {"format": "store", "files": len(self.file_names), "dialect": {}}
+
     @property
     def root(self) -> "Source":
         """The source that the operators beneath this one began with."""

@@ -1,21 +1,14 @@
 """A file as people save it, to clean UTF-8 that is cut into whole records."""
 
-import bz2
 import codecs
-import contextlib
-import gzip
-import lzma
-import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import IO, Any
 
 import numpy as np
-import pyarrow as pa
 
 from packhorse.errors import DataError
 from packhorse.messages import byte_size, printable
-from packhorse.sources.discover import File, unreadable
+from packhorse.sources.opening import File, streamed, unreadable
 
 BLOCK_BYTES = 1 << 20
 
@@ -26,13 +19,6 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_OPENERS: dict[str | None, Callable[[IO[bytes]], Any]] = {
-    None: contextlib.nullcontext,
-    "gzip": gzip.open,
-    "bz2": bz2.open,
-    "xz": lzma.open,
-    "zstd": lambda raw: pa.CompressedInputStream(raw, "zstd"),
-}
 
 
 @dataclass(frozen=True)
@@ -57,14 +43,16 @@ class Records:
 
 
 def read_records(
-    file: File, decoding: Decoding, split: Callable[[bytes], list[bytes]] | None
+    file: File,
+    chunks: Iterator[tuple[bytes, int]],
+    limit: int,
+    split: Callable[[bytes], list[bytes]] | None,
 ) -> Iterator[Records]:
     """A file's records, a block at a time. ``split`` cuts from the left; None makes one record."""
-    line, waiting, size, searched = 1, [], 0, 0
-    done, limit = 0, decoding.max_row_bytes
+    line, waiting, size, searched, done = 1, [], 0, 0, 0
     if split is None and file.compression is None and file.size > limit:
         raise _too_long(file, line, limit)
-    for chunk, done in _chunks(file, decoding):
+    for chunk, done in chunks:
         waiting.append(chunk)
         size += len(chunk)
         # A long record is searched again only when it has doubled, which keeps the cost linear.
@@ -100,28 +88,31 @@ def _too_long(file: File, line: int, limit: int) -> DataError:
     )
 
 
-def _chunks(file: File, decoding: Decoding) -> Iterator[tuple[bytes, int]]:
-    """The file's text, with no byte-order mark and with plain line ends."""
-    try:
-        with open(file.real, "rb") as raw, _OPENERS[file.compression](raw) as stream:
-            chunk = stream.read(max(BLOCK_BYTES, 4096))
-            encoding = _encoding(file, chunk, decoding.encoding)
-            if encoding == "utf-8":
-                chunk = chunk.removeprefix(codecs.BOM_UTF8)
-            decoder = None if encoding == "utf-8" else _Recoder(file, encoding)
-            held = b""
-            while chunk:
-                following = stream.read(BLOCK_BYTES)
-                if decoder is not None:
-                    chunk = decoder.recode(chunk, final=not following)
-                if not decoding.keep_line_ends and (held or b"\r" in chunk):
-                    chunk = held + chunk
-                    held = b"\r" if following and chunk.endswith(b"\r") else b""
-                    chunk = chunk.removesuffix(held).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-                yield chunk, min(raw.tell(), file.size - 1) if following else file.size
-                chunk = following
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
-        raise unreadable(file.name, error) from None
+def chunks_of(file: File, decoding: Decoding) -> Iterator[tuple[bytes, int]]:
+    """The file's text, with no byte-order mark and with plain line ends, and how much is read."""
+    with streamed(file) as (stream, tell):
+        chunk = stream.read(max(BLOCK_BYTES, 4096))
+        encoding = _encoding(file, chunk, decoding.encoding)
+        if encoding == "utf-8":
+            chunk = chunk.removeprefix(codecs.BOM_UTF8)
+        decoder = None if encoding == "utf-8" else _Recoder(file, encoding)
+        held = b""
+        while chunk:
+            following = stream.read(BLOCK_BYTES)
+            if decoder is not None:
+                chunk = decoder.recode(chunk, final=not following)
+            if not decoding.keep_line_ends and (held or b"\r" in chunk):
+                chunk = held + chunk
+                held = b"\r" if following and chunk.endswith(b"\r") else b""
+                chunk = chunk.removesuffix(held).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+            yield chunk, min(tell(), file.size - 1) if following else file.size
+            chunk = following
+
+
+def encoding_of(file: File, decoding: Decoding) -> str:
+    """The encoding in which a file is read."""
+    with streamed(file) as (stream, _):
+        return _encoding(file, stream.read(4096), decoding.encoding)
 
 
 def _encoding(file: File, start: bytes, declared: str | None) -> str:

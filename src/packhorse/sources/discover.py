@@ -3,27 +3,31 @@
 import glob
 import os
 import re
-import stat
 from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
 from packhorse.errors import DataError, warn
 from packhorse.messages import count, listing, printable, show
+from packhorse.sources.opening import COMPRESSIONS, File, exists, find, members_of, unreadable
 from packhorse.store.manifest import NAME as MANIFEST
 from packhorse.store.manifest import is_store
 
-COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
-
 _FORMATS = {
     "jsonl": ".jsonl .ndjson .jsonlines .json",
+    "csv": ".csv .tsv .tab .psv",
+    "xlsx": ".xlsx .xlsm .xlsb .xls .ods",
     "parquet": ".parquet .parq .pq",
+    "arrow": ".arrow .arrows .feather .ipc",
+    "npy": ".npy .npz",
+    "images": ".jpg .jpeg .jfif .png .gif .webp .avif .bmp .tif .tiff .pbm .pgm .ppm",
+    "audio": ".wav .flac .ogg .oga .opus .mp3 .aif .aiff .au",
     # Not text, even where they would decode as text.
-    "other": """.csv .tsv .xlsx .xls .ods .arrow .feather .ipc .npy .npz .bin .idx .mds .tar .tgz
-        .zip .7z .pdf .doc .docx .odt .epub .jpg .jpeg .png .gif .webp .bmp .tif .tiff .wav .flac
-        .ogg .mp3 .mp4 .nii .nrrd .mha .mhd .dcm .pt .pkl .h5 .safetensors .pyc .so .sqlite .db""",
+    "other": """.bin .idx .mds .tar .tgz .zip .7z .pdf .doc .docx .odt .epub .heic .m4a .mp4 .nii
+        .nrrd .mha .mhd .dcm .pt .pkl .h5 .safetensors .pyc .so .sqlite .db""",
 }
+FORMATS = ("text", *(name for name in _FORMATS if name != "other"))
+MEDIA = ("images", "audio")
 _FORMAT_OF = {ending: name for name, endings in _FORMATS.items() for ending in endings.split()}
 _SYSTEM = re.compile(
     r"\..*|~\$.*|.*~|thumbs\.db|desktop\.ini|icon\r|__macosx|__pycache__|\$recycle\.bin"
@@ -31,21 +35,6 @@ _SYSTEM = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _NOTE = re.compile(r"(readme|licen[cs]e|notice|copying|citation)(\.\w+)?", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class File:
-    """A file as it was when it was found."""
-
-    name: str
-    size: int
-    modified: int
-    real: str
-
-    @property
-    def compression(self) -> str | None:
-        """The compression that the name's ending stands for."""
-        return COMPRESSIONS.get(os.path.splitext(self.name)[1].lower())
 
 
 def spelled(paths: Any) -> list[str]:
@@ -72,7 +61,7 @@ def discover(paths: list[str], wanted: str | None) -> tuple[list[File], str]:
     names = [name for path in paths for name in _expand(path, wanted)]
     if not names:
         raise DataError("No file was given: the list of paths is empty.")
-    files = list(map(_stat, names))
+    files = list(map(find, names))
     for real, times in Counter(file.real for file in files).items():
         if times > 1:
             raise DataError(
@@ -84,8 +73,8 @@ def discover(paths: list[str], wanted: str | None) -> tuple[list[File], str]:
     examples = {format_of(name): name for name in reversed(names)}
     if "other" in examples:
         raise DataError(
-            f"{printable(examples['other'])}: the formats that can be read are text, JSON Lines "
-            'and Parquet. If this is one of them, name it, as in format="text".'
+            f"{printable(examples['other'])}: the formats that can be read are {listing(FORMATS)}. "
+            'If this is one of them, name it, as in format="text".'
         )
     if len(examples) > 1:
         raise DataError(
@@ -98,8 +87,10 @@ def discover(paths: list[str], wanted: str | None) -> tuple[list[File], str]:
 def _expand(path: str, wanted: str | None) -> list[str]:
     if os.path.isdir(path):
         found = _walk(path, set())
-    elif os.path.lexists(path):
-        return [path]
+    elif exists(path):
+        if not _is_archive(path):
+            return [path]
+        found = [path]
     elif "://" in path:
         raise DataError("Only local files can be read, found a URL. Download the data first.")
     else:
@@ -108,12 +99,28 @@ def _expand(path: str, wanted: str | None) -> list[str]:
             added = PurePath(match).parts[len(PurePath(re.split(r"[*?[]", path)[0]).parts) :]
             if not any(map(_SYSTEM.fullmatch, (*added, os.path.basename(match)))):
                 found += _walk(match, set()) if os.path.isdir(match) else [match]
+    found = [member for name in found for member in _unzipped(name)]
     if not found:
         where = "" if os.path.isabs(path) else f" in {printable(os.getcwd())}"
         raise DataError(f"No file matches {show(path)}{where}. Check the path or the pattern.")
     # By code point, folder by folder, so that the order is the same on every system.
     found = sorted({os.path.normpath(name) for name in found}, key=lambda name: name.split(os.sep))
     return _without_strays(path, found, wanted)
+
+
+def _is_archive(name: str) -> bool:
+    return name.lower().endswith(".zip") and os.path.isfile(name)
+
+
+def _unzipped(name: str) -> list[str]:
+    if not _is_archive(name):
+        return [name]
+    members = members_of(name)
+    return [
+        os.path.join(name, member)
+        for member in members
+        if not any(map(_SYSTEM.fullmatch, member.split(os.sep)))
+    ]
 
 
 def _walk(folder: str, above: set[str]) -> list[str]:
@@ -137,8 +144,10 @@ def _walk(folder: str, above: set[str]) -> list[str]:
 def _without_strays(path: str, names: list[str], wanted: str | None) -> list[str]:
     """Leave out what lies beside a folder's data and is not data, saying so unless it is a note."""
     if wanted is None:
-        formats = {format_of(name) for name in names if not _is_note(name)}
-        wanted = formats.pop() if len(formats) == 1 else None
+        formats = Counter(format_of(name) for name in names if not _is_note(name))
+        usual = max(formats, key=formats.__getitem__, default=None)
+        if len(formats) == 1 or (usual in MEDIA and formats[usual] >= 0.9 * formats.total()):
+            wanted = usual
     kept = [name for name in names if format_of(name) == wanted] or names
     strays = [name for name in set(names).difference(kept) if not _is_note(name)]
     if strays:
@@ -151,29 +160,3 @@ def _without_strays(path: str, names: list[str], wanted: str | None) -> list[str
 
 def _is_note(name: str) -> bool:
     return _NOTE.fullmatch(os.path.basename(name)) is not None
-
-
-def _stat(name: str) -> File:
-    try:
-        found = os.stat(name)
-    except OSError as error:
-        raise unreadable(name, error) from None
-    if not stat.S_ISREG(found.st_mode):
-        raise DataError(f"{printable(name)} is not a regular file. Save its contents to one.")
-    return File(name, found.st_size, found.st_mtime_ns, os.path.abspath(name))
-
-
-def check_unchanged(file: File) -> None:
-    """Refuse a file that is no longer as it was found."""
-    now = _stat(file.real)
-    if (now.size, now.modified) != (file.size, file.modified):
-        raise DataError(
-            f"{printable(file.name)} has changed since ph.read() found it. "
-            "Wait until it is complete, then read it again."
-        )
-
-
-def unreadable(name: str, error: Exception) -> DataError:
-    """The error for a file that the system or a decoder has refused."""
-    cause = getattr(error, "strerror", None) or str(error).strip().rstrip(".")
-    return DataError(f"{printable(name)} can't be read: {printable(cause)}.")

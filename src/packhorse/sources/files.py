@@ -3,8 +3,10 @@
 Tokenizing takes its parts straight from the files, so a large corpus is never copied as text.
 """
 
-from collections import Counter
+import os
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
 
@@ -12,47 +14,56 @@ import numpy as np
 import pyarrow as pa
 
 from packhorse import checks
-from packhorse.arrays import TOKENS, Ragged
+from packhorse.arrays import TOKENS, Ragged, offsets_of
 from packhorse.columns import Vocabulary
 from packhorse.errors import DataError
 from packhorse.hashing import digest, digest_stream
 from packhorse.messages import printable
 from packhorse.sources.base import Call, Index, Operator, Source
-from packhorse.sources.discover import File, check_unchanged, unreadable
-from packhorse.sources.formats import Format, Parsed
-from packhorse.sources.stored import Stored, copy_of
+from packhorse.sources.formats import Block, Format, Misfit, Parsed
+from packhorse.sources.opening import File, check_unchanged, open_raw, reading
+from packhorse.sources.stored import Stored, copy_of, noted
 from packhorse.store import manifest as mf
 from packhorse.store import parts
 from packhorse.store.cache import cached
-from packhorse.store.parts import Part, Position
+from packhorse.store.parts import Part, Position, StartOver
 from packhorse.store.types import concat
 
-_READERS = 1
+_READERS = 2
 """Raised when a reader's results change, so that what the old one cached is not used."""
 
 _SMALL_BYTES = 32 << 20
 _SMALL_FILES = 2000
 _FILE_OVERHEAD = 4096
+_THREADS = 8
 
 
 class Files(Operator):
     """The rows of some files of one format, in order."""
 
     def __init__(
-        self, label: str, files: list[File], format: Format, columns: tuple[str, ...] | None
+        self,
+        label: str,
+        files: list[File],
+        name: str,
+        format: Format,
+        columns: tuple[str, ...] | None,
     ) -> None:
         self._label = label
         self._files = files
+        self._name = name
         self._format = format
         self._columns = columns
+        self._base = base_of(files)
         self._bytes = sum(file.size for file in files)
         self._small = self._bytes <= _SMALL_BYTES and len(files) <= _SMALL_FILES
+        self._sure = self._small
         if self._small:  # It costs little, and a mistake is then raised by the line that made it.
             len(self)
 
     @cached_property
     def inner(self) -> Stored:  # type: ignore[override]
-        return Stored(cached(copy_of(self, "Reading")))
+        return noted(Stored(cached(copy_of(self, "Reading"))))
 
     @cached_property
     def identity(self) -> str:
@@ -63,7 +74,7 @@ class Files(Operator):
 
     @property
     def about(self) -> mf.About:
-        return mf.About(self._label, origin_unit=self._format.unit)
+        return mf.About(self._label, origin_unit=self._format.unit, base=self._base)
 
     @property
     def label(self) -> str:
@@ -108,24 +119,42 @@ class Files(Operator):
             return self.inner.parts(position)
         return self._read_parts(position)
 
+    def described(self) -> dict[str, Any]:
+        format = self._format.settled(self._files, self._columns, self._sure)
+        dialect = format.dialect(self._files[0])
+        return {"format": self._name, "files": len(self._files), "dialect": dialect}
+
     def _read_parts(self, position: Position) -> Iterator[Part]:
-        first_file, first_block = position or (0, 0)
-        done = sum(file.size for file in self._files[:first_file])
+        *start, sure = position or (0, 0, self._sure)
+        format = self._format.settled(self._files, self._columns, bool(sure))
+        done = offsets_of(np.array([file.size for file in self._files])).tolist()
         gathered: list[tuple[int, Parsed]] = []
         size, first, share = 0, not position, 0.0
-        for number, file in enumerate(self._files[first_file:], first_file):
-            for index, block in enumerate(self._format.blocks(file, self._columns)):
-                if (number, index) < (first_file, first_block):
-                    continue
+        try:
+            for number, index, block, parsed in _parsed(
+                self._blocks(format, start), format.parallel
+            ):
                 if size >= parts.PART_BYTES:
-                    yield self._part(gathered, (number, index), share, first)
+                    yield self._part(gathered, (number, index, int(sure)), share, first)
                     gathered, size, first = [], 0, False
-                gathered.append((number, block.parse()))
-                size += max(block.size, gathered[-1][1].table.nbytes) + _FILE_OVERHEAD
-                share = (done + block.done) / max(1, self._bytes)
-            check_unchanged(file)
-            done += file.size
+                gathered.append((number, parsed))
+                size += max(block.size, parsed.table.nbytes) + _FILE_OVERHEAD
+                share = (done[number] + block.done) / max(1, self._bytes)
+        except Misfit:
+            if sure:
+                raise DataError(
+                    f"{self._label} changed while it was read. Wait until it is complete."
+                ) from None
+            self._sure = True
+            raise StartOver from None
         yield self._part(gathered, None, 1.0, first)
+
+    def _blocks(self, format: Format, start: list[int]) -> Iterator[tuple[int, int, Block]]:
+        for number, file in enumerate(self._files[start[0] :], start[0]):
+            for index, block in enumerate(format.blocks(file, self._columns)):
+                if [number, index] >= start:
+                    yield number, index, block
+            check_unchanged(file)
 
     def _part(
         self, gathered: list[tuple[int, Parsed]], next: Position | None, share: float, first: bool
@@ -153,12 +182,37 @@ class Files(Operator):
                 checks.has_column(name, dict.fromkeys(names + unread))
             names = list(self._columns or names)
         counts = sum((parsed.counts for _, parsed in gathered), Counter[str]())
-        return Part(table.select([*names, *mf.ORIGIN]), next, share, counts)
+        notes = tuple(dict.fromkeys(note for _, parsed in gathered for note in parsed.notes))
+        return Part(table.select([*names, *mf.ORIGIN]), next, share, counts, notes)
+
+
+def base_of(files: Sequence[File]) -> str:
+    """The folder that the files' names are relative to, if any is."""
+    return "" if all(os.path.isabs(file.name) for file in files) else os.getcwd()
+
+
+def _parsed(
+    blocks: Iterator[tuple[int, int, Block]], parallel: bool
+) -> Iterator[tuple[int, int, Block, Parsed]]:
+    """Each block with its rows. Threads keep about a part ahead, so they work while one is written."""
+    if not parallel:
+        yield from ((*found, found[2].parse()) for found in blocks)
+        return
+    ahead: deque[tuple[tuple[int, int, Block], Future[Parsed]]] = deque()
+    pool, size = ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1), "packhorse-parse"), 0
+    try:
+        for found in blocks:
+            ahead.append((found, pool.submit(found[2].parse)))
+            size += found[2].size + _FILE_OVERHEAD
+            while size > parts.PART_BYTES:
+                found, future = ahead.popleft()
+                size -= found[2].size + _FILE_OVERHEAD
+                yield *found, future.result()
+        yield from ((*found, future.result()) for found, future in ahead)
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _digest_file(file: File) -> str:
-    try:
-        with open(file.real, "rb") as stream:
-            return digest_stream(stream)
-    except OSError as error:
-        raise unreadable(file.name, error) from None
+    with reading(file.name), open_raw(file.real) as stream:
+        return digest_stream(stream)

@@ -4,22 +4,26 @@ import copy
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import types
 
 from packhorse.arrays import TOKENS, Array, Ints, Ragged, is_array, read_only
-from packhorse.columns import Column, Gappy, Loose
+from packhorse.columns import Column, Gappy, Loose, Wordy
 from packhorse.errors import DataError
 from packhorse.messages import show
 from packhorse.sources.base import sound_lengths
 from packhorse.sources.convert import stored_form
+from packhorse.sources.gather import taker
 from packhorse.store import layout
 from packhorse.store.types import holds_ids, is_list, keeps_type
-from packhorse.store.values import is_json, to_python
+from packhorse.store.values import JSON, is_json, to_python
+
+_NUMBERS = r"^([-+0-9.e,\[\]]|null|NaN|Infinity)*$"
 
 
 class Held(ABC):
@@ -43,6 +47,13 @@ class Held(ABC):
         if numbers.values.dtype.kind not in "iu":
             return None
         return Ragged(read_only(numbers.values), read_only(numbers.offsets))
+
+    @cached_property
+    def _take_numbers(self) -> Callable[[Ints], Array | Ragged]:
+        assert self.numbers is not None
+        if isinstance(self.numbers, Ragged):
+            return partial(_take_runs, self.numbers)
+        return taker(self.numbers)
 
     def __getstate__(self) -> dict[str, Any]:
         # Views that were cached would be sent as copies.
@@ -75,9 +86,7 @@ class Held(ABC):
         return 32 << 10 if self.numbers is None else self.numbers[:1].nbytes
 
 
-def _take(numbers: Array | Ragged, rows: Ints) -> Array | Ragged:
-    if not isinstance(numbers, Ragged):
-        return numbers.take(rows, axis=0)
+def _take_runs(numbers: Ragged, rows: Ints) -> Ragged:
     sound_lengths(numbers, rows)
     return numbers.take(rows)
 
@@ -95,7 +104,7 @@ class ArrayColumn(Held):
         return len(self.numbers)
 
     def take(self, rows: Ints) -> Column:
-        return _take(self.numbers, rows)
+        return self._take_numbers(rows)
 
     def contents(self) -> Iterator[Array | None]:
         numbers = self.numbers
@@ -131,21 +140,32 @@ class ArrowColumn(Held):
 
     def take(self, rows: Ints) -> Column:
         if self.numbers is not None:
-            numbers = _take(self.numbers, rows)
+            numbers = self._take_numbers(rows)
             return numbers if self._own else Loose(numbers)
         try:
             values = to_python(self.stored(rows)[1])
         except (ValueError, OverflowError) as error:
             raise DataError(f"Column {show(self.name)} can't be read: {error}.") from None
+        if (dtype := self._number_type) is None:
+            return values if self._array.type in (JSON, pa.null()) else Wordy(values)
+        if self._own:
+            return Gappy(None if value is None else np.array(value, dtype)[()] for value in values)
+        return Gappy(values, dtype)
+
+    @cached_property
+    def _number_type(self) -> np.dtype[Any] | None:
+        """The type of the column's numbers, if it has nothing else."""
         kind = self._array.type
+        if kind == JSON:  # Such as 1 beside 2.5, which must be a float in every batch.
+            texts = self._checked.storage
+            for some in (texts[:64], texts):
+                if not pc.all(pc.match_substring_regex(some, _NUMBERS), min_count=0).as_py():
+                    return None
+            floats = pc.any(pc.match_substring_regex(texts, "[.eNI]")).as_py()
+            return np.dtype(np.float64) if floats else None
         while is_list(kind):
             kind = kind.value_type
-        if not layout.is_number(kind):
-            return values
-        if self._own:
-            dtype = kind.to_pandas_dtype()
-            values = [None if value is None else np.array(value, dtype)[()] for value in values]
-        return Gappy(values)
+        return np.dtype(kind.to_pandas_dtype()) if layout.is_number(kind) else None
 
     def stored(self, rows: Ints) -> tuple[pa.Field, pa.Array]:
         if len(rows) > 1 and rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all():

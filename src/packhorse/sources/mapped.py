@@ -15,6 +15,7 @@ from packhorse.columns import (
     Loose,
     Uneven,
     Visit,
+    Wordy,
     count_of,
     rows_of,
     shown,
@@ -47,9 +48,23 @@ def _like(before: Column, now: Column) -> Column:
         return before
     if not isinstance(now, list):
         return now
+    if isinstance(before, Wordy):
+        return Wordy(now)
+    if isinstance(before, Gappy):
+        return type(before)(now, before.dtype)
     if isinstance(numbers, Ragged):
-        return Uneven(now)
-    return Gappy(now) if isinstance(before, Gappy) else now
+        return Uneven(now, numbers.values.dtype if isinstance(before, Loose) else None)
+    return Gappy(now, before.numbers.dtype) if isinstance(before, Loose) else now  # type: ignore[union-attr]
+
+
+def _still_uneven(before: Column, now: Column) -> Column:
+    """Sound that a map has changed keeps its mask, even in a batch of one row."""
+    sound = (
+        isinstance(before, Uneven)
+        and isinstance(now, list)
+        and all(map(is_array, (now[0], before[0])))
+    )
+    return Uneven(now) if sound and now[0].ndim == before[0].ndim else now  # type: ignore[arg-type, index]
 
 
 class Mapped(UserCode, Operator):
@@ -129,6 +144,8 @@ class Mapped(UserCode, Operator):
         if isinstance(given, dict):
             for name in (given.keys() & columns.keys()) - written:
                 columns[name] = _like(given[name], columns[name])
+            for name in given.keys() & columns.keys() & written:
+                columns[name] = _still_uneven(given[name], columns[name])
         fresh = set() if results[0] is inputs[0] else written
         return self._without_removed(columns, fresh, given[0] if isinstance(given, list) else given)
 

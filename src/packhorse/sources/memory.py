@@ -1,6 +1,6 @@
 """Data that is already in memory: columns, tables of other libraries, and token ids."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -13,17 +13,25 @@ from packhorse.columns import Vocabulary
 from packhorse.errors import DataError
 from packhorse.hashing import WHOLE_BYTES, digest, digest_bytes, digest_sample
 from packhorse.messages import count, listing, show
+from packhorse.sources.base import Source
 from packhorse.sources.held import ArrayColumn, ArrowColumn, Held, ObjectColumn
+from packhorse.sources.stored import Stored
 from packhorse.sources.table import Table
-from packhorse.store import layout
+from packhorse.store import layout, parts
+from packhorse.store.build import Build
+from packhorse.store.cache import cached
+from packhorse.store.manifest import About
 from packhorse.store.types import concat, field_of
 from packhorse.store.values import typed
+
+_LABEL = "data in memory"
+_JOINED_BYTES = 256 << 20
 
 
 class Memory(Table):
     """Columns of one length."""
 
-    def __init__(self, columns: list[Held], vocabulary: Vocabulary | None = None) -> None:
+    def __init__(self, columns: list[Held], about: About | None = None) -> None:
         if not columns:
             raise DataError("A dataset needs at least one column, found none.")
         for column in columns:
@@ -34,7 +42,7 @@ class Memory(Table):
                 )
         self._columns = {column.name: column for column in columns}
         self._rows = len(columns[0])
-        self._vocabulary = vocabulary or Vocabulary()
+        self._about = about or About(_LABEL)
 
     def __len__(self) -> int:
         return self._rows
@@ -45,7 +53,15 @@ class Memory(Table):
 
     @property
     def vocabulary(self) -> Vocabulary:
-        return self._vocabulary
+        return self._about.vocabulary
+
+    @property
+    def about(self) -> About:
+        return self._about
+
+    @property
+    def label(self) -> str:
+        return self._about.source
 
     def held(self, name: str) -> Held:
         return self._columns[name]
@@ -64,7 +80,7 @@ class Memory(Table):
             return None
         forms = [str(column.stored(np.arange(min(1, len(self))))[0]) for column in self._held]
         kept = [isinstance(column, ArrayColumn) for column in self._held]
-        return digest(self._rows, digests, forms, kept, vars(self._vocabulary))
+        return digest(self._rows, digests, forms, kept, vars(self.vocabulary), self._about.classes)
 
     @property
     def _held(self) -> list[Held]:
@@ -80,8 +96,11 @@ class Memory(Table):
         }
 
 
-def from_columns(columns: Any) -> Memory:
-    """A source of a mapping of columns, or of a pandas, Polars or Arrow table."""
+def from_columns(columns: Any) -> Source:
+    """A source of a mapping of columns, or of another library's table."""
+    library = type(columns).__module__.partition(".")[0]
+    if library == "datasets":
+        return _from_datasets(columns)
     if isinstance(columns, Mapping):
         return Memory([_held(name, values) for name, values in columns.items()])
     if not hasattr(columns, "__arrow_c_stream__"):
@@ -90,18 +109,49 @@ def from_columns(columns: Any) -> Memory:
             "rows, pass {name: [row[name] for row in rows] for name in rows[0]}."
         )
     try:
-        if type(columns).__module__.partition(".")[0] == "pandas":
+        if library == "pandas":
             table = pa.Table.from_pandas(columns, preserve_index=False)
         else:
             table = pa.table(columns)
     except (pa.ArrowException, ValueError) as error:
         raise DataError(f"The table can't be read: {error}.") from None
-    return Memory(_arrow_columns(table))
+    return _from_table(table, About(_LABEL))
+
+
+def _from_datasets(dataset: Any) -> Source:
+    if isinstance(dataset, Mapping):
+        raise DataError(f"Choose one of the splits {listing(dataset)}, as in data[name].")
+    if not hasattr(dataset, "__len__"):
+        raise DataError(f"from_dict takes a table that has a length, found {show(dataset)}.")
+    features = dataset.features.items()
+    classes = {name: list(kind.names) for name, kind in features if hasattr(kind, "str2int")}
+    # A selection is kept as an index beside the whole table, which this applies.
+    return _from_table(dataset.with_format("arrow")[:], About(_LABEL, classes=classes))
+
+
+def _from_table(table: pa.Table, about: About) -> Source:
+    """A table in one piece is used as it is. Pieces are joined: if they are large, in the cache."""
+    if len(set(table.column_names)) < table.num_columns:
+        raise DataError(f"Column names must differ, found {listing(table.column_names)}.")
+    if sum(column.nbytes for column in table.columns if column.num_chunks > 1) <= _JOINED_BYTES:
+        return Memory(_arrow_columns(table), about=about)
+    rows = max(1, parts.PART_BYTES * len(table) // table.nbytes)
+
+    def pieces(position: parts.Position) -> Iterator[parts.Part]:
+        for start in range(position[0] if position else 0, len(table), rows):
+            following = (start + rows,) if start + rows < len(table) else None
+            yield parts.Part(concat([table[start : start + rows]]), following, start / len(table))
+
+    contents = [
+        digest_bytes(np.frombuffer(batch.serialize(), np.uint8))
+        for part in pieces(())
+        for batch in part.table.to_batches()
+    ]
+    recipe = {"input": digest(str(table.schema.remove_metadata()), contents, about.classes)}
+    return Stored(cached(Build("Storing", recipe, pieces, about, ())))
 
 
 def _arrow_columns(table: pa.Table) -> list[Held]:
-    if len(set(table.column_names)) < table.num_columns:
-        raise DataError(f"Column names must differ, found {listing(table.column_names)}.")
     table = concat([table])
     return [ArrowColumn(field, layout.single(table[field.name])) for field in table.schema]
 
@@ -174,7 +224,8 @@ def from_ids(ids: Any, offsets: Any, pad_id: int) -> Memory:
         flat = _as_numpy(TOKENS, ids)
         bounds = [0, len(flat)] if offsets is None else offsets
         column = ArrayColumn(TOKENS, _runs(flat, checks.integers("offsets", bounds)))
-    return Memory([column], Vocabulary(pad_id=checks.whole("pad_id", pad_id, least=0)))
+    vocabulary = Vocabulary(pad_id=checks.whole("pad_id", pad_id, least=0))
+    return Memory([column], About(_LABEL, vocabulary))
 
 
 def _joined(documents: list[Any]) -> Ragged:

@@ -33,15 +33,20 @@ class Planned(Operator):
 
     def locate(self, rows: Ints, visit: Visit, column: str = TOKENS) -> tuple[Ragged, Ints]:
         found = runs_of(self.inner, self.inner.read(rows, [column], visit)[column], rows)
-        planned, real = self.lengths(rows, column), found.lengths()
-        if (changed := np.flatnonzero(planned != real)).size:
-            at = changed[0]
-            raise DataError(
-                f"{self.place(int(rows[at]))}: it was planned with {count(planned[at], 'token')}, "
-                f"and has {real[at]:,}. A lazy map must keep each document's length. Put .cache() "
-                "after the map, or pass the right lengths=."
-            )
+        check_lengths(self, rows, found.lengths())
         return found, np.arange(len(rows))
+
+
+def check_lengths(source: Source, rows: Ints, real: Ints) -> None:
+    """Refuse documents that do not have the lengths that they were planned with."""
+    planned = source.lengths(rows)
+    if (changed := np.flatnonzero(planned != real)).size:
+        at = changed[0]
+        raise DataError(
+            f"{source.place(int(rows[at]))}: it was planned with {count(planned[at], 'token')}, "
+            f"and has {real[at]:,}. A lazy map must keep each document's length. Put .cache() "
+            "after the map, or pass the right lengths=."
+        )
 
 
 def runs_of(source: Source, column: Column, rows: Ints) -> Ragged:

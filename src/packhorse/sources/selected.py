@@ -15,6 +15,8 @@ from packhorse.sources.base import Index, Operator, Source, no_tokens, pick
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from packhorse.store.manifest import About
+
 
 class Selected(Operator):
     """The rows of ``inner`` that ``index`` names."""
@@ -90,6 +92,10 @@ class Projected(Operator):
     @property
     def column_names(self) -> list[str]:
         return list(self._names)
+
+    @property
+    def about(self) -> "About":
+        return self.inner.about.renamed(self._names)
 
     def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
         names = self._names if columns is None else {name: self._names[name] for name in columns}

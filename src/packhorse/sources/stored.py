@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from packhorse.arrays import Ints
 from packhorse.columns import Vocabulary
-from packhorse.errors import StoreError
+from packhorse.errors import StoreError, warn
 from packhorse.hashing import digest
 from packhorse.sources.base import Index, Source
 from packhorse.sources.convert import table_from
@@ -60,7 +60,7 @@ class Stored(Table):
     def identity(self) -> str:
         manifest = self.store.manifest
         checksums = {name: file.checksum for name, file in manifest.files.items()}
-        return digest(checksums, vars(self.vocabulary))
+        return digest(checksums, vars(self.vocabulary), self.about.classes, self.about.rates)
 
     @property
     def about(self) -> mf.About:
@@ -109,10 +109,16 @@ def copy_of(source: Source, verb: str) -> Build:
 
 def made_from(source: Source, store: Store) -> Stored:
     """A store whose rows keep the numbers of their source, unless a map has changed their count."""
-    numbering = (
-        source.numbering
-    )  # Asked first: the length of large files would cost converting them.
-    return Stored(store, numbering if numbering and store.manifest.rows == len(source) else ())
+    numbering = source.numbering  # First, as the length of large files costs converting them.
+    kept = numbering if numbering and store.manifest.rows == len(source) else ()
+    return noted(Stored(store, kept))
+
+
+def noted(source: Stored) -> Stored:
+    """Warn of what was noted when the rows were read from their files, on every run."""
+    for note in source.about.notes:
+        warn(note)
+    return source
 
 
 def cache(source: Source) -> Stored:
@@ -125,4 +131,4 @@ def save(source: Source, folder: Path, overwrite: bool) -> Stored:
     with contextlib.suppress(StoreError):
         if mf.is_store(folder) and (there := Stored(Store(folder))).identity == source.identity:
             return there
-    return Stored(build_at(folder, copy_of(source, "Saving"), overwrite=overwrite))
+    return noted(Stored(build_at(folder, copy_of(source, "Saving"), overwrite=overwrite)))

@@ -34,6 +34,13 @@ class Table(Source):
     def runs(self, column: str = TOKENS) -> Ragged | None:
         return self.held(column).runs if column in self.column_names else None
 
+    def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
+        other = column != TOKENS and column in self.column_names
+        numbers = self.held(column).numbers if other else None
+        return (
+            numbers.lengths(rows) if isinstance(numbers, Ragged) else super().lengths(rows, column)
+        )
+
     def locate(self, rows: Ints, visit: Visit, column: str = TOKENS) -> tuple[Ragged, Ints]:
         return self._token_runs if column == TOKENS else self._runs(column), rows
 

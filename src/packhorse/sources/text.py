@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -13,16 +13,23 @@ import pyarrow.compute as pc
 
 from packhorse import checks
 from packhorse.arrays import Ints, offsets_of
-from packhorse.sources.decode import Decoding, Records, decoded, read_records
-from packhorse.sources.discover import File
-from packhorse.sources.formats import Block, Parsed
+from packhorse.sources.decode import (
+    Decoding,
+    Records,
+    chunks_of,
+    decoded,
+    encoding_of,
+    read_records,
+)
+from packhorse.sources.formats import Block, Format, Parsed
+from packhorse.sources.opening import File
 
 COLUMN = "text"
 _BLANK_LINE = re.compile(rb"\n[ \t]*\n")
 
 
 @dataclass(frozen=True)
-class Text:
+class Text(Format):
     """``separator`` is None for whole files. For paragraphs it stands for any blank line."""
 
     decoding: Decoding
@@ -41,8 +48,12 @@ class Text:
             split = (
                 _BLANK_LINE.split if self.paragraphs else partial(bytes.split, sep=self.separator)
             )
-        for block in read_records(file, self.decoding, split):
+        chunks = chunks_of(file, self.decoding)
+        for block in read_records(file, chunks, self.decoding.max_row_bytes, split):
             yield Block(block.size, block.done, partial(self._parse, file, block))
+
+    def dialect(self, file: File) -> dict[str, Any]:
+        return {"encoding": encoding_of(file, self.decoding)}
 
     def _parse(self, file: File, block: Records) -> Parsed:
         raw = pa.array(block.records, pa.large_binary())

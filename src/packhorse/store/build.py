@@ -7,21 +7,19 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import pyarrow as pa
-
 from packhorse.errors import StoreError, warn
 from packhorse.messages import count, listing, printable
 from packhorse.progress import Progress
 from packhorse.store import manifest as mf
 from packhorse.store.files import writing
 from packhorse.store.lock import beside, locked
-from packhorse.store.parts import Part, Parts, Position
+from packhorse.store.parts import Part, Parts, Position, StartOver
 from packhorse.store.read import Store
-from packhorse.store.types import common_schema, narrow_ids
-from packhorse.store.write import write_store
+from packhorse.store.types import narrow_ids
 
 _log = logging.getLogger("packhorse")
 
+_MOST_NOTES = 20
 _UNKEPT = (
     "this will be done again in every run, because it depends on code that has no version. To keep "
     "the result, pass version= to each .map() above it and to a tokenizer of your own, and "
@@ -110,6 +108,9 @@ def build_locked(folder: Path, build: Build, why: str = "", *, temporary: bool =
                     warn(f"{title}: {_UNKEPT}")
         with writing(folder):
             _commit(parts, build, staging, folder)
+    except StartOver:
+        shutil.rmtree(staging)
+        return build_locked(folder, build, "again, as a column's type changes", temporary=temporary)
     except Exception:
         shutil.rmtree(staging, ignore_errors=True)
         raise
@@ -118,26 +119,10 @@ def build_locked(folder: Path, build: Build, why: str = "", *, temporary: bool =
 
 
 def _commit(parts: Parts, build: Build, staging: Path, folder: Path) -> None:
-    new, old = staging / "new", staging / "old"
-    for leftover in (new, old):
-        shutil.rmtree(leftover, ignore_errors=True)
-    schema = common_schema(parts.schemas)
     with Progress(f"Writing the store of {build.about.source}") as progress:
-
-        def tables() -> Iterator[pa.Table]:
-            for number, table in enumerate(parts.tables()):
-                progress.update(number / (parts.written + 1))
-                yield table
-
-        write_store(
-            new,
-            schema,
-            tables(),
-            about=build.about,
-            file_names=build.file_names,
-            counts=parts.counts,
-            recipe=build.recipe,
-        )
+        writer = parts.joined(progress.update)
+        about = build.about.changed(notes=tuple(parts.notes[:_MOST_NOTES]))
+        writer.finish(about, build.file_names, parts.counts, build.recipe)
     if folder.exists():
-        folder.rename(old)
-    new.rename(folder)
+        folder.rename(staging / "old")
+    writer.folder.rename(folder)

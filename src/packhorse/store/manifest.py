@@ -1,7 +1,7 @@
 """The manifest: what a store holds, and how to tell that it is whole."""
 
 from pathlib import Path
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
 
@@ -25,12 +25,33 @@ Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 Stem: TypeAlias = Annotated[str, msgspec.Meta(pattern=r"\A[a-z0-9_][a-z0-9_.\-]*\Z")]
 
 
-class About(msgspec.Struct, frozen=True):
+class About(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a store says of its rows, beside the rows themselves."""
 
     source: str
     vocabulary: Vocabulary = Vocabulary()
     origin_unit: Literal["file", "line", "row"] = "file"
+    base: str = ""
+    """The folder that the names of the rows' files are relative to."""
+    notes: tuple[str, ...] = ()
+    """What the reader of the files has warned of."""
+    classes: dict[str, list[str | int | float | bool]] = {}
+    """For each column of class ids, the names."""
+    rates: dict[str, int] = {}
+    """For each column of sound, the samples in a second."""
+    images: bool = False
+    """Whether a column was decoded into images."""
+
+    def changed(self, **changes: Any) -> "About":
+        """A copy with other values."""
+        return msgspec.structs.replace(self, **changes)
+
+    def renamed(self, names: dict[str, str]) -> "About":
+        """The same of the columns that are the values of ``names``, under its keys."""
+        return self.changed(
+            classes={new: self.classes[old] for new, old in names.items() if old in self.classes},
+            rates={new: self.rates[old] for new, old in names.items() if old in self.rates},
+        )
 
 
 class Column(msgspec.Struct, frozen=True):

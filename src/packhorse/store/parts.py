@@ -1,17 +1,26 @@
-"""The finished parts of a build, from which it goes on after a kill."""
+"""The finished parts of a build, from which it goes on after a kill.
 
-import json
+Parts are appended to the store's own files, and a journal notes their lengths and checksums. A part
+that needs a wider type begins another *segment*. Only then are the rows written a second time, when
+the segments are joined.
+"""
+
 import os
 import shutil
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
 
+import msgspec
 import pyarrow as pa
 
-from packhorse.store.files import sync
+from packhorse.errors import StoreError
+from packhorse.store.manifest import About
+from packhorse.store.read import Store
+from packhorse.store.types import common_schema
+from packhorse.store.write import Mark, Writer
 
 PART_BYTES = 32 << 20
 """About how much input makes one part, which bounds the memory of a build."""
@@ -28,67 +37,102 @@ class Part:
     next: Position | None
     share: float
     counts: Counter[str] = field(default_factory=Counter)
+    notes: tuple[str, ...] = ()
+
+
+class StartOver(Exception):
+    """A source takes back the parts that it has given, and is to be read again from its beginning."""
+
+
+class _Journal(msgspec.Struct):
+    recipe: dict[str, str] | None
+    position: Position = ()
+    counts: dict[str, int] = {}
+    notes: list[str] = []
+    segments: list[list[int]] = []
+    """The number of rows in each part of each segment."""
+    schema: bytes = b""
+    mark: Mark | None = None
 
 
 class Parts:
-    """The parts so far. Each but the last is an Arrow file that is either whole or absent."""
+    """The parts so far."""
 
     def __init__(self, folder: Path, recipe: dict[str, str] | None) -> None:
-        self.position: Position = ()
-        self.counts: Counter[str] = Counter()
-        self.schemas: dict[pa.Schema, None] = {}
-        self.written = 0
         self._folder = folder
-        self._last: pa.Table | None = None
-
-        # Parts of another recipe, or of code that can't be identified, are of no use.
-        note, wanted = folder / "recipe.json", json.dumps(recipe, sort_keys=True).encode()
-        if recipe is None or not note.is_file() or note.read_bytes() != wanted:
+        self._writer: Writer | None = None
+        try:
+            self._journal = self._recovered(recipe)
+        except (OSError, ValueError, StoreError, msgspec.DecodeError):
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(parents=True)
-            note.write_bytes(wanted)
-        while (part := self._read(self.written)) is not None:
-            self._count(part)
+            self._journal = _Journal(recipe)
+
+    def _recovered(self, recipe: dict[str, str] | None) -> _Journal:
+        journal = msgspec.json.decode((self._folder / "journal").read_bytes(), type=_Journal)
+        if recipe is None or journal.recipe != recipe:
+            raise ValueError("the parts are of other data, or of code that can't be identified")
+        *closed, last = (self._folder / str(number) for number in range(len(journal.segments)))
+        for path in self._folder.iterdir():
+            if path.is_dir() and path not in (*closed, last):
+                shutil.rmtree(path)
+        for path in closed:
+            Store(path)
+        self._writer = Writer(last, pa.ipc.read_schema(pa.py_buffer(journal.schema)), journal.mark)
+        return journal
+
+    @property
+    def position(self) -> Position:
+        """Where the source is to go on."""
+        return self._journal.position
+
+    @property
+    def written(self) -> int:
+        """How many parts there are."""
+        return sum(map(len, self._journal.segments))
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """What the parts have counted."""
+        return self._journal.counts
+
+    @property
+    def notes(self) -> list[str]:
+        """What they have warned of."""
+        return self._journal.notes
 
     def add(self, part: Part) -> None:
         """Keep one more part."""
-        if part.next is None:
-            self._last = part.table
-        else:
-            facts = json.dumps({"next": part.next, "counts": part.counts})
-            table = part.table.replace_schema_metadata({"packhorse": facts})
-            unfinished = self._folder / "unfinished"
-            with open(unfinished, "wb") as file, pa.ipc.new_file(file, table.schema) as writer:
-                writer.write_table(table)
-            sync(unfinished)
-            os.replace(unfinished, self._path(self.written))
-        self._count(part)
-
-    def tables(self) -> Iterator[pa.Table]:
-        """Every part's rows, in order."""
-        for number in range(self.written):
-            yield self._table(number)
-        if self._last is not None:
-            yield self._last
-
-    def _count(self, part: Part) -> None:
-        self.counts.update(part.counts)
-        self.schemas[part.table.schema.remove_metadata()] = None
+        journal, writer = self._journal, self._writer
+        schema = common_schema([*([] if writer is None else [writer.schema]), part.table.schema])
+        if writer is None or not schema.equals(writer.schema, check_metadata=True):
+            if writer is not None:
+                writer.finish(About("a segment"))
+            writer = self._writer = Writer(self._folder / str(len(journal.segments)), schema)
+            journal.segments.append([])
+            journal.schema = schema.serialize().to_pybytes()
+        writer.add(part.table)
+        journal.segments[-1].append(len(part.table))
+        journal.counts = dict(Counter(journal.counts) + part.counts)
+        journal.notes = list(dict.fromkeys([*journal.notes, *part.notes]))
         if part.next is not None:
-            self.position = part.next
-            self.written += 1
+            journal.position, journal.mark = part.next, writer.mark()
+            (unfinished := self._folder / "unfinished").write_bytes(msgspec.json.encode(journal))
+            os.replace(unfinished, self._folder / "journal")
 
-    def _path(self, number: int) -> Path:
-        return self._folder / f"{number:08d}.arrow"
-
-    def _table(self, number: int) -> pa.Table:
-        with pa.memory_map(os.fspath(self._path(number))) as file:
-            return pa.ipc.open_file(file).read_all()
-
-    def _read(self, number: int) -> Part | None:
-        try:
-            table = self._table(number)
-        except (OSError, pa.ArrowException):
-            return None
-        facts = json.loads(table.schema.metadata[b"packhorse"])
-        return Part(table, tuple(facts["next"]), 0.0, Counter(facts["counts"]))
+    def joined(self, progress: Callable[[float], None]) -> Writer:
+        """A writer that holds every part, and is still to be finished."""
+        assert self._writer is not None
+        if len(self._journal.segments) == 1:
+            return self._writer
+        self._writer.finish(About("a segment"))
+        writer, done = Writer(self._folder / "joined", self._writer.schema), 0
+        for number, sizes in enumerate(self._journal.segments):
+            store, start = Store(self._folder / str(number), verify=False), 0
+            columns = list(map(store.column, store.schema.names))
+            table = pa.Table.from_arrays(columns, schema=store.schema)
+            for size in sizes:
+                writer.add(table.slice(start, size))
+                start, done = start + size, done + 1
+                progress(done / self.written)
+        return writer

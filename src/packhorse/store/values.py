@@ -14,12 +14,21 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from packhorse.arrays import Array, Ragged, as_numpy, is_array, offsets_of
+from packhorse.arrays import PLAIN_MODES, Array, Ragged, as_numpy, is_array, offsets_of
 from packhorse.errors import DataError
 from packhorse.messages import listing, show
 
 JSON = pa.json_(pa.large_string())
 
+IMAGE = pa.struct(
+    {
+        "packhorse.mode": pa.large_string(),
+        "width": pa.int64(),
+        "height": pa.int64(),
+        "pixels": pa.large_binary(),
+    }
+)
+"""A Pillow image, not compressed."""
 _SCALARS = {str: pa.large_string(), bytes: pa.large_binary(), bool: pa.bool_()}
 _NUMBERS = {int: pa.int64(), float: pa.float64()}
 _INFERRED = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal)
@@ -59,6 +68,11 @@ def to_python(array: pa.Array) -> list[Any]:
     values: list[Any] = array.to_pylist()
     if array.type == JSON:
         return [None if text is None else json.loads(text) for text in values]
+    if array.type == IMAGE:
+        from PIL import Image
+
+        parts = (tuple(value.values()) for value in values)
+        return [Image.frombytes(mode, (width, height), data) for mode, width, height, data in parts]
     return values
 
 
@@ -80,6 +94,8 @@ def to_arrow(name: str, column: Array | Ragged | list[Any]) -> pa.Array:
         array = typed(column)
         if array is None and all(map(is_array, column)):
             array = _stacked(list(map(as_numpy, column)))
+        if array is None and all(getattr(image, "mode", 0) in PLAIN_MODES for image in column):
+            array = pa.array([(i.mode, *i.size, i.tobytes()) for i in column], IMAGE)
         if array is None and all(map(is_json, column)):
             array = as_json(column)
         if array is None:
@@ -90,7 +106,7 @@ def to_arrow(name: str, column: Array | Ragged | list[Any]) -> pa.Array:
         kinds = sorted({type(value).__name__ for value in column})
         raise DataError(
             f"Column {show(name)} can't be stored as it is: it holds {listing(kinds)}. A column "
-            "must hold JSON values, bytes, dates, or arrays of one type and number of axes. "
+            "must hold JSON values, bytes, dates, images, or arrays of one type and number of axes. "
             "Convert it, or leave it out with .remove_columns()."
         )
     return array

@@ -1,7 +1,8 @@
 """Writing a store: tables in, one flat file for each piece of each column out."""
 
+import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import msgspec
@@ -20,15 +21,27 @@ _PLAIN_NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d|packhorse)\Z)[a-z][a-
 _CHUNK = 1 << 24
 
 
+class Mark(msgspec.Struct):
+    """How far a writer has come: each file's type, length and checksum, and each piece's total."""
+
+    rows: int
+    totals: dict[str, int]
+    files: dict[str, tuple[str, int, str]]
+
+
 class _FlatFile:
     """A ``.npy`` file that grows. It is closed between writes, as a table may have thousands."""
 
-    def __init__(self, path: Path, dtype: np.dtype[np.generic]) -> None:
+    def __init__(self, path: Path, dtype: np.dtype[np.generic], kept: int | None = None) -> None:
         self._path = path
         self._dtype = dtype
         self._hash = xxhash.xxh3_128()
-        self._length = 0
-        path.write_bytes(bytes(mf.HEADER_BYTES))
+        self._length = kept or 0
+        if kept is None:
+            path.write_bytes(bytes(mf.HEADER_BYTES))
+        else:
+            os.truncate(path, mf.HEADER_BYTES + kept * dtype.itemsize)
+            self._hash.update(map_file(path)[mf.HEADER_BYTES :].data)
 
     def append(self, values: Array) -> None:
         with open(self._path, "ab") as file:
@@ -38,24 +51,51 @@ class _FlatFile:
                 self._hash.update(data)
         self._length += len(values)
 
+    def mark(self) -> tuple[str, int, str]:
+        return self._dtype.str, self._length, self._hash.hexdigest()
+
     def finish(self) -> mf.File:
-        sample = digest_sample(map_file(self._path)[mf.HEADER_BYTES :])
-        entry = mf.File(self._dtype.str, self._length, self._hash.hexdigest(), sample)
+        entry = mf.File(*self.mark(), digest_sample(map_file(self._path)[mf.HEADER_BYTES :]))
         with open(self._path, "r+b") as file:
             file.write(mf.header(entry))
         sync(self._path)
         return entry
 
 
-class _Pieces:
-    """The flat files of one store."""
+class Writer:
+    """Writes tables end to end into a folder. With a ``mark``, it goes on from there.
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    Raises ValueError or OSError if the files are not as they were at the mark.
+    """
+
+    def __init__(self, folder: Path, schema: pa.Schema, mark: Mark | None = None) -> None:
+        self.folder = folder
+        self.schema = schema
+        self._columns = [
+            mf.Column(field.name, _stem(field.name, number), str(field.type))
+            for number, field in enumerate(schema)
+        ]
         self._files: dict[str, _FlatFile] = {}
-        self._totals: dict[str, int] = {}
+        self._rows, self._totals = (0, {}) if mark is None else (mark.rows, dict(mark.totals))
+        if mark is None:
+            folder.mkdir()
+            return
+        for path in folder.iterdir():
+            if (kept := mark.files.get(path.stem)) is None:
+                path.unlink()
+            else:
+                self._files[path.stem] = _FlatFile(path, np.dtype(kept[0]), kept[1])
+        if self.mark() != mark:
+            raise ValueError("the files have changed")
 
-    def append(self, name: str, values: Array) -> None:
+    def add(self, table: pa.Table) -> None:
+        """Append rows whose types the schema holds."""
+        self._rows += len(table)
+        for column, values in zip(self._columns, conform(table, self.schema).columns, strict=True):
+            for name, piece in layout.flatten(layout.single(values), column.stem):
+                self._append(name, piece)
+
+    def _append(self, name: str, values: Array) -> None:
         before = self._totals.get(name, 0)
         if name.endswith(layout.OFFSETS):
             values = before + np.cumsum(values)
@@ -67,54 +107,41 @@ class _Pieces:
         if name not in self._files:
             if name.endswith(layout.VALID) and (values.strides == (0,) or values.all()):
                 return
-            self._files[name] = _FlatFile(self._folder / f"{name}.npy", values.dtype)
+            self._files[name] = _FlatFile(self.folder / f"{name}.npy", values.dtype)
             self._files[name].append(lead)
         self._files[name].append(values)
 
-    def finish(self) -> dict[str, mf.File]:
-        return {name: file.finish() for name, file in sorted(self._files.items())}
+    def mark(self) -> Mark:
+        """What has been written so far."""
+        files = {name: file.mark() for name, file in self._files.items()}
+        return Mark(self._rows, dict(self._totals), files)
 
-
-def write_store(
-    folder: Path,
-    schema: pa.Schema,
-    tables: Iterable[pa.Table],
-    *,
-    about: mf.About,
-    file_names: Sequence[str],
-    counts: Mapping[str, int],
-    recipe: dict[str, str] | None,
-) -> None:
-    """Write the tables, end to end, into a new folder. The manifest comes last."""
-    folder.mkdir()
-    columns = [
-        mf.Column(field.name, _stem(field.name, number), str(field.type))
-        for number, field in enumerate(schema)
-    ]
-    pieces, rows = _Pieces(folder), 0
-    for table in tables:
-        rows += len(table)
-        for column, values in zip(columns, conform(table, schema).columns, strict=True):
-            for name, piece in layout.flatten(layout.single(values), column.stem):
-                pieces.append(name, piece)
-    pieces.append(mf.SCHEMA, np.frombuffer(schema.serialize(), np.uint8))
-    names = "\0".join(file_names).encode(errors="backslashreplace")
-    pieces.append(mf.FILE_NAMES, np.frombuffer(names, np.uint8))
-    files = pieces.finish()
-
-    manifest = mf.Manifest(
-        format=mf.FORMAT,
-        version=mf.VERSION,
-        rows=rows,
-        fingerprint=mf.fingerprint_of(rows, columns, files),
-        about=about,
-        counts={name: number for name, number in counts.items() if number},
-        recipe=recipe,
-        columns=columns,
-        files=files,
-    )
-    (folder / mf.NAME).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
-    sync(folder / mf.NAME)
+    def finish(
+        self,
+        about: mf.About,
+        file_names: Sequence[str] = (),
+        counts: Mapping[str, int] | None = None,
+        recipe: dict[str, str] | None = None,
+    ) -> None:
+        """Make the folder a store. The manifest comes last."""
+        self._append(mf.SCHEMA, np.frombuffer(self.schema.serialize(), np.uint8))
+        names = "\0".join(file_names).encode(errors="backslashreplace")
+        self._append(mf.FILE_NAMES, np.frombuffer(names, np.uint8))
+        files = {name: file.finish() for name, file in sorted(self._files.items())}
+        manifest = mf.Manifest(
+            format=mf.FORMAT,
+            version=mf.VERSION,
+            rows=self._rows,
+            fingerprint=mf.fingerprint_of(self._rows, self._columns, files),
+            about=about,
+            counts={name: number for name, number in (counts or {}).items() if number},
+            recipe=recipe,
+            columns=self._columns,
+            files=files,
+        )
+        path = self.folder / mf.NAME
+        path.write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+        sync(path)
 
 
 def _stem(name: str, number: int) -> str:

@@ -1,5 +1,7 @@
 """Each operator on rows, applied with drawn arguments to a dataset and to a plain list."""
 
+import importlib.util
+import struct
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,10 +9,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from packhorse.arrays import TOKENS
 from packhorse.compare import frozen
 from packhorse.dataset import Dataset
 from packhorse.errors import require
+from packhorse.fitted.classes import Classes
 from packhorse.testing import reference
 from packhorse.testing.values import expect
 
@@ -143,6 +148,91 @@ def _shuffle(case: Case) -> None:
         case.rows = shown
 
 
+def _sample(case: Case) -> None:
+    if "shuffle" in case.steps or "sample" in case.steps:
+        return
+    weights = [case.number(0, 3) for _ in case.rows[:-1]] + [1]
+    kind, again = case.choose("weights", "balance"), case.choose(False, True)
+    size = case.choose(None, case.number(1, 2 * len(weights) if again else sum(map(bool, weights))))
+    options: dict[str, Any] = {kind: weights}
+    case.data = case.data.sample(**options, size=size, replace=again, seed=case.number(0, 9))
+    pairs = zip(case.rows, weights, strict=True)
+    allowed = counted([row for row, weight in pairs if weight or kind == "balance"])
+    case.rows = list(case.data)
+    drawn = counted(case.rows)
+    expect(size in (None, len(case.rows)), "sample() must draw as many rows as it is asked for.")
+    expect(drawn.keys() <= allowed.keys() if again else drawn <= allowed, "sample() drew amiss.")
+
+
+def _split_options(case: Case) -> dict[str, Any]:
+    """Options under which two parts can be made, or none if no two can."""
+    if len(case.rows) < 4 or "windows" in case.steps:
+        return {}
+    keys = [number % 2 for number in range(len(case.rows))]
+    return {"seed": case.number(0, 9), **case.choose({}, {"stratify": keys}, {"group": keys})}
+
+
+def _partition(case: Case, parts: dict[str, Dataset]) -> None:
+    rows = [row for part in parts.values() for row in part]
+    expect(counted(rows) == counted(case.rows), "The parts of a split must hold every row once.")
+    part = case.choose(*parts.values())
+    case.narrows(part, list(part))
+
+
+def _split(case: Case) -> None:
+    if options := _split_options(case):
+        _partition(case, case.data.split({"a": 0.6, "b": 0.4}, **options))
+
+
+def _folds(case: Case) -> None:
+    if options := _split_options(case):
+        _partition(case, case.choose(*case.data.folds(2, **options)))
+
+
+def _with_column(case: Case, value: Any) -> str | None:
+    """Add a column that has one value in every row, and give its name."""
+    if not isinstance(case.rows[0], dict):
+        return None
+    name = f"extra_{len(case.steps)}"
+    case.data = case.data.map(lambda row: {name: value})
+    return name
+
+
+def _stack(case: Case) -> None:
+    if name := _with_column(case, 2):
+        case.becomes(case.data.stack(name, into=f"{name}_x"), lambda row: row | {f"{name}_x": [2]})
+
+
+def _fill_missing(case: Case) -> None:
+    if name := _with_column(case, None):
+        case.becomes(case.data.fill_missing({name: 4}), lambda row: row | {name: 4})
+
+
+def _drop_missing(case: Case) -> None:
+    if name := _with_column(case, 1):
+        case.becomes(case.data.drop_missing(name), lambda row: row | {name: 1})
+        shown = list(case.data)
+        expect(counted(shown) == counted(case.rows), "drop_missing() dropped a complete row.")
+        case.rows = shown
+
+
+def _apply(case: Case) -> None:
+    if name := _with_column(case, "b"):
+        case.becomes(case.data.apply(Classes(["a", "b"], name)), lambda row: row | {name: 1})
+
+
+def _images(case: Case) -> None:
+    if name := _with_column(case, b"P5 2 1 255 \x00\xff"):
+        data = case.data.images(name, mode="L").map(lambda row: {name: np.array(row[name])})
+        case.becomes(data, lambda row: row | {name: [[0, 255]]})
+
+
+def _audio(case: Case) -> None:
+    sound = struct.pack(">4s5I2h", b".snd", 24, 4, 3, 8000, 1, 2**14, -(2**13))
+    if importlib.util.find_spec("soundfile") and (name := _with_column(case, sound)):
+        case.becomes(case.data.audio(name, rate=8000), lambda row: row | {name: [0.5, -0.25]})
+
+
 def windows(case: Case) -> None:
     """Cut the documents into windows, if they are long enough for one."""
     documents = [[int(token) for token in row[TOKENS]] for row in case.lying]
@@ -184,4 +274,13 @@ ROW_OPERATORS: dict[str, Callable[[Case], None]] = {
     "filter": _filter,
     "cache": _cache,
     "save": _save,
+    "split": _split,
+    "folds": _folds,
+    "stack": _stack,
+    "fill_missing": _fill_missing,
+    "drop_missing": _drop_missing,
+    "apply": _apply,
+    "images": _images,
+    "audio": _audio,
 }
+ORDERS: dict[str, Callable[[Case], None]] = {"shuffle": _shuffle, "sample": _sample}

@@ -15,11 +15,11 @@ from packhorse.dataset import Dataset
 from packhorse.errors import PackhorseWarning, require
 from packhorse.testing import reference
 from packhorse.testing.guarantees import check_pipeline, ranks, run
-from packhorse.testing.operators import ROW_OPERATORS, Case, windows
+from packhorse.testing.operators import ORDERS, ROW_OPERATORS, Case, windows
 from packhorse.testing.values import expect
 
 MOST_ROWS = 48
-OPERATORS = (*ROW_OPERATORS, "windows", "pack", "batch")
+OPERATORS = (*ROW_OPERATORS, *ORDERS, "windows", "pack", "batch", "bucket")
 """Every operator that the suite draws. A test holds this to the methods of ``Dataset``."""
 
 
@@ -62,16 +62,30 @@ def _batch(case: Case, check: Callable[[list[Any]], None] | None) -> None:
     numbers = [] if check else _numbers(case.data)
     size, world_size, accumulate = case.number(1, 6), case.number(2, 4), case.number(1, 2)
     labels = case.documents and not case.has("labels") and case.choose(False, True)
-    batches = case.data.batch(size, labels=labels)
+    bucketed = case.documents and case.choose(False, True)
+    side: Any = case.choose("right", "left") if case.documents else "right"
+    if bucketed:
+        cells = max(1, *(len(row[TOKENS]) for row in case.rows)) * case.number(1, 4)
+        limits = case.choose({"size": size}, {"max_tokens": cells})
+        window = case.choose(5, 1000)
+        batches = case.data.bucket(**limits, window=window, labels=labels, side=side)
+    else:
+        batches = case.data.batch(size, labels=labels, side=side)
     dealt = run(ranks(batches, world_size, accumulate=accumulate))
     if check is not None:
         check(dealt)
     else:
         real = [(batch, index) for batch in dealt for index in range(len(batch.rows))]
-        expect([b.rows[i] for b, i in real] == numbers, "Exactly once: the rows are not as shown.")
-        for (batch, index), row in zip(real, case.rows, strict=True):
+        shown = list(zip(numbers, case.rows, strict=True))
+        if bucketed:
+            real.sort(key=lambda at: at[0].rows[at[1]])
+            shown.sort(key=lambda pair: pair[0])
+        given = [batch.rows[index] for batch, index in real]
+        expect(given == [n for n, _ in shown], "Exactly once: the rows are not as shown.")
+        for (batch, index), (_, row) in zip(real, shown, strict=True):
             found = frozen(reference.unstack(batch, index, row), exact=False)
             expect(found == frozen(row, exact=False), f"Row {batch.rows[index]} has other values.")
+
     group = world_size * accumulate
     for start in (
         range(0, len(dealt), group)
@@ -88,7 +102,7 @@ def _batch(case: Case, check: Callable[[list[Any]], None] | None) -> None:
 
 def _apply(case: Case, names: list[str]) -> None:
     for name in names:
-        ROW_OPERATORS[name](case)
+        (ROW_OPERATORS | ORDERS)[name](case)
         case.steps.append(name)
         _check_rows(case)
 
@@ -103,8 +117,10 @@ def _check_rows(case: Case) -> None:
 
 def _run_case(case: Case) -> None:
     _apply(case, [case.choose(*ROW_OPERATORS) for _ in range(case.number(0, 3))])
-    _apply(case, ["tokenize"] * case.choose(1, 1, 0) + ["shuffle"] * case.choose(1, 0))
-    shape = case.choose("pack", "windows", None) if case.documents else None
+    order = case.choose(["shuffle"], ["shuffle"], ["sample"], [])
+    _apply(case, ["tokenize"] * case.choose(1, 1, 0) + order)
+    shapes = ["pack", None] + ["windows"] * (order != ["sample"])
+    shape = case.choose(*shapes) if case.documents else None
     if shape == "windows":
         windows(case)
         _apply(

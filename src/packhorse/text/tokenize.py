@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -46,7 +45,7 @@ def tokenize(
     if identity is not None and encoder.identity is not None:
         options = digest(_RULES, column, suffix, pad_id)
         recipe = {"input": identity, "tokenizer": encoder.identity, "options": options}
-    about = msgspec.structs.replace(source.about, vocabulary=vocabulary)
+    about = source.about.changed(vocabulary=vocabulary)
     build = Build("Tokenizing", recipe, job.parts, about, source.file_names)
     store = cached(build) if out is None else build_at(out, build, overwrite=overwrite)
     result = made_from(source, store)

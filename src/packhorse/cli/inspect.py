@@ -1,0 +1,157 @@
+"""``packhorse inspect``: what was understood of some data."""
+
+import json
+import math
+import warnings
+from collections import Counter
+from typing import Annotated, Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+from typer import Option
+
+from packhorse import checks
+from packhorse.cli.options import Json, Read, reads
+from packhorse.cli.output import complain, report
+from packhorse.columns import Visit, Wordy, labels_in, missing_in, rows_of
+from packhorse.errors import PackhorseWarning
+from packhorse.messages import count, listing, printable, show
+from packhorse.run.scans import scan
+from packhorse.sources.base import Source
+from packhorse.sources.tabular.cells import MARKERS
+from packhorse.store.types import is_list
+from packhorse.store.values import IMAGE, JSON
+
+_WIDTH = 60
+
+
+@reads
+def inspect(
+    read: Read,
+    head: Annotated[int, Option(help="How many rows to show.")] = 5,
+    as_json: Json = False,
+) -> None:
+    """Show how the data is read: format, dialect, columns, types, missing values, first rows."""
+    checks.whole("--head", head, least=0)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", PackhorseWarning)
+        source = read()._pipeline.source
+        facts = {**source.root.described(), "rows": len(source), **+source.counts}
+    notes = list(dict.fromkeys(str(each.message) for each in caught))
+    for note in notes:
+        complain("warning", note)
+    rows = np.arange(min(head, len(source)))
+    first = rows_of(source.read(rows, None, Visit(0, 0, rows, raw=True)))
+    columns = _columns(source)
+    if as_json:
+        print(json.dumps(facts | {"columns": columns, "head": _plain(first), "warnings": notes}))
+        return
+    dialect = facts.pop("dialect")
+    report(facts | {name: _said(value) for name, value in dialect.items()}, False)
+    _print_columns(columns)
+    for number, row in enumerate(first):
+        print(f"\n{source.place(number)}")
+        _print_table([["", name, _short(show(_plain(value)))] for name, value in row.items()])
+
+
+def _said(value: object) -> str:
+    return (
+        "none"
+        if value is None
+        else "yes"
+        if value is True
+        else "no"
+        if value is False
+        else show(value)
+    )
+
+
+def _columns(source: Source) -> list[dict[str, Any]]:
+    about, names = source.about, source.column_names
+    missing, marked = Counter[str](), Counter[str]()
+    classes = {name: Counter[Any]() for name in about.classes if name in names}
+    for _, found in scan(source, names, "Counting", raw=True):
+        for name, cells in found.items():
+            missing[name] += int(missing_in(cells).sum())
+            if name in classes:
+                classes[name].update(labels_in(cells))
+            elif isinstance(cells, Wordy):
+                marked[name] += sum(map(cells.count, ("", *MARKERS)))
+    columns = []
+    for name in names:
+        column: dict[str, Any] = {
+            "name": name,
+            "type": _type_of(source, name),
+            "missing": missing[name],
+        }
+        if marked[name]:
+            column["like_missing"] = marked[name]
+        if name in classes:
+            sizes = classes[name]
+            known = enumerate(about.classes[name])
+            column["classes"] = {str(k): sizes[k] if k in sizes else sizes[id] for id, k in known}
+        columns.append(column)
+    return columns
+
+
+def _type_of(source: Source, name: str) -> str:
+    about = source.about
+    if name in about.classes:
+        return "class"
+    if name in about.rates:
+        return f"audio at {about.rates[name]} Hz"
+    if about.images and name == "image":
+        return "image"
+    none = np.empty(0, np.int64)
+    return _named(source.root.table(none, Visit(0, 0, none)).field(name).type)
+
+
+def _named(kind: pa.DataType) -> str:
+    if is_list(kind):
+        size = f"{kind.list_size} " if types.is_fixed_size_list(kind) else ""
+        return f"list of {size}{_named(kind.value_type)}"
+    if types.is_integer(kind) or types.is_floating(kind):
+        return "int" if types.is_integer(kind) else "float"
+    names = {JSON: "json", IMAGE: "image", pa.null(): "empty", pa.large_binary(): "bytes"}
+    return next((v for k, v in names.items() if k == kind), str(kind).replace("large_", ""))
+
+
+def _print_columns(columns: list[dict[str, Any]]) -> None:
+    lines = [["column", "type", "missing", ""]]
+    for column in columns:
+        remark = ""
+        if "like_missing" in column:
+            remark = f"{count(column['like_missing'], 'text')} such as NA or empty; see --missing"
+        if "classes" in column:
+            remark = listing((f"{name}: {n:,}" for name, n in column["classes"].items()), 10)
+        lines.append([column["name"], column["type"], f"{column['missing']:,}", remark])
+    print()
+    _print_table(lines)
+
+
+def _print_table(lines: list[list[str]]) -> None:
+    lines = [list(map(printable, line)) for line in lines]
+    widths = [min(_WIDTH, max(map(len, cells))) for cells in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= 2 * _WIDTH else text[: 2 * _WIDTH] + "..."
+
+
+def _plain(value: Any) -> Any:
+    """A value as strict JSON holds it."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, bytes):
+        return f"<{count(len(value), 'byte')}>"
+    if hasattr(value, "getbands"):
+        return f"<{value.mode} image, {value.height} by {value.width}>"
+    finite = not isinstance(value, float) or math.isfinite(value)
+    return value if isinstance(value, str | int | float | None) and finite else str(value)

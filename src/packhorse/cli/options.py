@@ -1,0 +1,71 @@
+"""The options that commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, TypeAlias
+
+from typer import Argument, Option
+
+import packhorse as ph
+
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Read: TypeAlias = "Callable[[], ph.Dataset]"
+_Several = list[str] | None
+
+
+def _read(
+    paths: Annotated[list[str], Argument(help="Files, folders or patterns; or a store.")],
+    format: Annotated[
+        str | None,
+        Option(
+            help="text, jsonl, csv, xlsx, parquet, arrow, npy, images or audio. [default: by the names]"
+        ),
+    ] = None,
+    columns: Annotated[_Several, Option(help="A column to read; repeat for more.")] = None,
+    rows: Annotated[str | None, Option(help="A row of text: file, line or paragraph.")] = None,
+    separator: Annotated[str | None, Option(help="The text that stands between documents.")] = None,
+    encoding: Annotated[
+        str | None, Option(help="The encoding. [default: UTF-8, or as marked]")
+    ] = None,
+    line_ends: Annotated[str, Option(help="unify or keep.")] = "unify",
+    max_row_bytes: Annotated[int, Option(help="The size of the largest row.")] = 1_000_000_000,
+    delimiter: Annotated[str | None, Option(help='What stands between values, or "tab".')] = None,
+    quote: Annotated[str, Option(help='What stands around values, or "none".')] = "auto",
+    header: Annotated[
+        str, Option(help='How many lines are above the header; "none"; or names, as in a,b,c.')
+    ] = "auto",
+    types: Annotated[
+        _Several, Option(help="int, float, bool or string, or COLUMN=TYPE; repeat for more.")
+    ] = None,
+    missing: Annotated[
+        _Several, Option(help="What marks a missing value; repeat for more.")
+    ] = None,
+    decimal: Annotated[str | None, Option(help="The decimal mark: . or ,")] = None,
+    sheet: Annotated[str | None, Option(help="The name of the sheet.")] = None,
+    rate: Annotated[int | None, Option(help="The rate to resample sound to.")] = None,
+) -> "ph.Dataset":
+    options: dict[str, Any] = dict(locals())
+    options["quote"] = None if quote.lower() == "none" else quote
+    if header != "auto":
+        listed = False if header.lower() == "none" else header.split(",")
+        options["header"] = int(header) if header.isdecimal() else listed
+    pairs = [each.rpartition("=") for each in types or ()]
+    options["types"] = {name or None: kind for name, _, kind in pairs} or None
+    options["missing"] = missing or None
+    return ph.read(**options)
+
+
+def reads(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the options of ``ph.read``. Its first argument then reads the data."""
+    paths, *shared = inspect.signature(_read).parameters.values()
+    _, *own = inspect.signature(command).parameters.values()
+
+    @functools.wraps(command)
+    def run(**options: Any) -> None:
+        reading = {each.name: options.pop(each.name) for each in (paths, *shared)}
+        command(functools.partial(_read, **reading), **options)
+
+    run.__signature__ = inspect.Signature([paths, *own, *shared])  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in (paths, *own, *shared)}
+    return run

@@ -1,0 +1,38 @@
+"""Pillow images as one array: float32, batch by channels by height by width, from 0 to 1."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from packhorse.arrays import PLAIN_MODES
+from packhorse.collate.batch import map_leaves
+from packhorse.errors import DataError
+from packhorse.sources.derived import Place
+
+
+def stack_images(values: Any, place: Place) -> Any:
+    """A batch with each of its lists of images stacked."""
+    return map_leaves(partial(_stacked, place), values, lists=False)
+
+
+def _stacked(place: Place, images: Any) -> Any:
+    if not isinstance(images, list) or not all(hasattr(image, "getbands") for image in images):
+        return images
+    first = images[0]
+    out = np.empty((len(images), len(first.getbands()), first.height, first.width), np.float32)
+    for row, image in enumerate(images):
+        if image.size != first.size:
+            raise DataError(
+                f"{place(row)}: the image is {image.height} high and {image.width} wide, and another "
+                f"is {first.height} by {first.width}. Pass size= where the images are read, or "
+                "resize them in a .map()."
+            )
+        if image.mode != first.mode or image.mode not in PLAIN_MODES:
+            raise DataError(
+                f'{place(row)}: a map has left the image in mode "{image.mode}". Give all one of '
+                f"the modes {', '.join(PLAIN_MODES)}."
+            )
+        pixels = np.atleast_3d(image).transpose(2, 0, 1)
+        np.divide(pixels, np.float32(1 if image.mode == "F" else 255), out=out[row])
+    return out

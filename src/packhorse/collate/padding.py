@@ -1,0 +1,81 @@
+"""Rows of different lengths as one array, with a mask that is made from their lengths."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from packhorse.arrays import Array, Ragged, offsets_of, runs
+from packhorse.errors import DataError
+from packhorse.messages import show
+from packhorse.sources.derived import Place
+
+
+@dataclass(frozen=True)
+class Padding:
+    """``column`` is padded to a ``multiple``, and is no longer than ``limit``. ``left`` is for all."""
+
+    column: str | None = None
+    multiple: int = 1
+    limit: int | None = None
+    truncate: bool = True
+    left: bool = False
+
+    @property
+    def plain(self) -> "Padding":
+        """The padding of the other columns."""
+        return Padding(left=self.left)
+
+    def width(self, longest: int) -> int:
+        """The width of a batch whose longest row is so long."""
+        width = -(-max(longest, self.multiple > 1) // self.multiple) * self.multiple
+        return width if self.limit is None else min(width, self.limit)
+
+    def limited(
+        self, name: str, rows: Ragged, place: Place
+    ) -> tuple[Ragged, tuple[int, int] | None]:
+        """The rows within the limit. If any was cut: how many, and how much they lost."""
+        if self.limit is None or (lengths := rows.lengths()).max() <= self.limit:
+            return rows, None
+        if not self.truncate:
+            row = int(np.argmax(lengths > self.limit))
+            raise too_long(place(row), name, self.limit, int(lengths[row]))
+        kept = np.minimum(lengths, self.limit)
+        cut = int(np.count_nonzero(kept < lengths)), int((lengths - kept).sum())
+        return Ragged(rows.values[runs(rows.offsets[:-1], kept)], offsets_of(kept)), cut
+
+    def padded(self, rows: Ragged, fill: int, width: int | None = None) -> tuple[Array, Array]:
+        """The rows padded, and the mask of what is not padding."""
+        lengths = rows.lengths()
+        columns = np.arange(self.width(int(lengths.max(initial=0))) if width is None else width)
+        mask = (columns[::-1] if self.left else columns) < lengths[:, None]
+        out = np.full(mask.shape + rows.values.shape[1:], fill, rows.values.dtype)
+        out[mask] = rows.values
+        return out, mask
+
+
+def too_long(place: str, name: str, limit: int, length: int) -> DataError:
+    """The error for a row that is longer than ``max_length``."""
+    return DataError(
+        f"{place}, column {show(name)}: a row may have a length of at most {limit:,}, found "
+        f'{length:,}. Raise max_length=, or pass overflow="truncate" or "drop".'
+    )
+
+
+def pad_ragged(
+    values: dict[str, Any], padding: Padding | None = None, limited: str | None = None
+) -> dict[str, Any]:
+    """The columns with each ragged one padded, and followed by its mask."""
+    out: dict[str, Any] = {}
+    for name, column in values.items():
+        if not isinstance(column, Ragged):
+            out[name] = column
+        elif f"{name}_mask" in values:
+            raise DataError(
+                f"Column {show(name)} is padded, and its mask would replace the column "
+                f"{show(name + '_mask')}. Rename one with .rename_columns()."
+            )
+        else:
+            own = Padding() if padding is None else padding if name == limited else padding.plain
+            out[name], out[f"{name}_mask"] = own.padded(column, 0)
+    return out

@@ -1,0 +1,1 @@
+"""What is fitted on one split, saved, and applied to the others."""

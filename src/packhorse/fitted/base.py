@@ -1,0 +1,110 @@
+"""What fitted things share: a versioned JSON file, and a check of what they are fitted on."""
+
+import contextlib
+import json
+import os
+import uuid
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import msgspec
+
+from packhorse.errors import DataError, PackhorseError, PipelineError, warn
+from packhorse.messages import printable, show
+from packhorse.sources.base import Source
+from packhorse.view import View
+
+PathLike = str | os.PathLike[str]
+VERSION = 1
+_MOST_BYTES = 1 << 30
+
+
+class Fitted(ABC):
+    """Its file is one JSON object: ``format``, ``version``, and the fields of ``saved``."""
+
+    format: ClassVar[str]
+    saved: ClassVar[type[msgspec.Struct]]
+
+    @abstractmethod
+    def _fields(self) -> dict[str, Any]:
+        """What is saved."""
+
+    @classmethod
+    @abstractmethod
+    def _from_fields(cls, fields: Any) -> Self:
+        """The object for a ``saved``."""
+
+    def save(self, path: PathLike) -> None:
+        """Write a JSON file, whole or not at all."""
+        contents = {"format": self.format, "version": VERSION, **self._fields()}
+        target = Path(path).expanduser()
+        unfinished = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            text = json.dumps(contents, ensure_ascii=False, indent=1) + "\n"
+            unfinished.write_text(text, encoding="utf-8", newline="\n")
+            os.replace(unfinished, target)
+        except OSError as error:
+            unfinished.unlink(missing_ok=True)
+            raise DataError(f"Can't write {printable(target)}: {error.strerror}.") from None
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        """Read what ``save`` wrote."""
+        name = printable(os.fspath(path))
+        try:
+            with open(Path(path).expanduser(), "rb") as file:
+                contents = json.loads(file.read(_MOST_BYTES))
+            if not isinstance(contents, dict) or contents.get("format") != cls.format:
+                raise ValueError(f"it is not what {cls.__name__}.save() writes")
+            if not isinstance(contents.get("version"), int) or contents["version"] > VERSION:
+                raise ValueError(
+                    f"it has format version {show(contents.get('version'))}, and this release "
+                    f"reads up to {VERSION}. Upgrade Packhorse"
+                )
+            return cls._from_fields(msgspec.convert(contents, cls.saved))
+        except (OSError, ValueError, RecursionError, msgspec.MsgspecError, PackhorseError) as error:
+            cause = printable(getattr(error, "strerror", None) or error).rstrip(".")
+            raise DataError(f"{name} can't be read: {cause}.") from None
+
+    @classmethod
+    def is_saved_at(cls, path: object) -> bool:
+        """Whether something is the path of a file that ``save`` wrote."""
+        if not isinstance(path, str | os.PathLike) or not os.path.isfile(path):
+            return False
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            return cls.format.encode() in file.read(100)
+        return False
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and other._fields() == self._fields()
+
+    def __hash__(self) -> int:
+        return hash(json.dumps(self._fields()))
+
+
+def rows_to_read(data: View, call: str) -> Source:
+    """The rows of a dataset that has no shape and no batches yet."""
+    if not isinstance(data, View):
+        raise PipelineError(
+            f"{call} takes a Packhorse dataset, found {show(data)}. Begin with ph.read() or "
+            "ph.from_dict()."
+        )
+    pipeline = data._pipeline
+    if pipeline.packed or pipeline.size is not None:
+        raise PipelineError(f"{call} takes rows. Pass the data as it was before its batches.")
+    return pipeline.source
+
+
+def rows_to_fit(data: View, call: str) -> Source:
+    """The same for fitting, which is not for data that is held out."""
+    source = rows_to_read(data, call)
+    if not len(source):
+        raise DataError(f"{call} needs at least one row, found none.")
+    if data._pipeline.held_out:
+        warn(
+            f"{call} is given the split {show(data._pipeline.split)}, which then no longer tests "
+            "the model on data that it has not seen. Fit on the training split."
+        )
+    return source

@@ -1,0 +1,129 @@
+"""Means and deviations of columns."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+
+from packhorse import checks
+from packhorse.arrays import Array
+from packhorse.errors import DataError, PipelineError
+from packhorse.fitted.base import Fitted, rows_to_fit
+from packhorse.messages import listing, show
+from packhorse.run.scans import place_in, scan
+from packhorse.sources.base import Source
+from packhorse.sources.derived import Derived
+from packhorse.sources.features import Scale, numbers_in
+from packhorse.view import View
+
+
+class _Saved(msgspec.Struct):
+    mean: dict[str, Any]
+    std: dict[str, Any]
+
+
+class Standardizer(Fitted):
+    """Moves and scales columns to a mean of 0 and a standard deviation of 1.
+
+    >>> import packhorse as ph
+    >>> data = ph.from_dict({"x": [1.0, 3.0]})
+    >>> data.apply(Standardizer.fit(data, "x"))["x"].tolist()
+    [-1.0, 1.0]
+    """
+
+    format = "packhorse-standardizer"
+    saved = _Saved
+
+    def __init__(self, mean: Mapping[str, Any], std: Mapping[str, Any]) -> None:
+        try:
+            self.mean = {name: np.array(value, np.float64) for name, value in mean.items()}
+            self.std = {name: np.array(std[name], np.float64) for name in mean}
+            sound = all(
+                centre.shape == spread.shape
+                and np.isfinite(centre + spread).all()
+                and spread.min() > 0
+                for centre, spread in zip(self.mean.values(), self.std.values(), strict=True)
+            )
+        except (AttributeError, KeyError, TypeError, ValueError):
+            sound = False
+        if not sound or not mean:
+            raise PipelineError(
+                "A Standardizer needs a finite mean, and a deviation above 0, for each column. "
+                "Make one with Standardizer.fit(data, columns)."
+            )
+
+    @classmethod
+    def fit(cls, data: View, columns: str | Iterable[str]) -> Self:
+        """Measure columns of numbers or of vectors, passing over missing values.
+
+        What never varies gets a deviation of 1, and so becomes 0.
+        """
+        source = rows_to_fit(data, "Standardizer.fit()")
+        moments = {name: _Moments(name) for name in checks.names("columns", columns)}
+        for rows, found in scan(source, list(moments), "Measuring"):
+            place = partial(place_in, source, rows)
+            for name, column in found.items():
+                moments[name].add(numbers_in(name, column, place).astype(np.float64), place)
+        results = {name: each.result() for name, each in moments.items()}
+        return cls({k: v[0] for k, v in results.items()}, {k: v[1] for k, v in results.items()})
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns that it was fitted on."""
+        return list(self.mean)
+
+    def inverse(self, column: str, values: Any) -> Any:
+        """Standardized values, such as predictions, in the column's own units."""
+        checks.has_column(column, self.mean)
+        convert = getattr(values, "new_tensor", np.asarray)
+        return values * convert(self.std[column]) + convert(self.mean[column])
+
+    def __repr__(self) -> str:
+        return f"<Standardizer of {listing(self.mean, 10)}>"
+
+    def _applied(self, source: Source) -> Source:
+        return Derived(source, Scale((*self.mean,), (*self.mean.values(),), (*self.std.values(),)))
+
+    def _fields(self) -> dict[str, Any]:
+        return {
+            key: {name: value.tolist() for name, value in values.items()}
+            for key, values in (("mean", self.mean), ("std", self.std))
+        }
+
+    @classmethod
+    def _from_fields(cls, fields: _Saved) -> Self:
+        return cls(fields.mean, fields.std)
+
+
+class _Moments:
+    """Runs are merged by their means, since sums of squares lose a small spread far from zero."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._shape: tuple[int, ...] | None = None
+        self._count: Any = 0
+        self._mean: Any = 0.0
+        self._squares: Any = 0.0
+
+    def add(self, values: Array, place: Any) -> None:
+        self._shape = values.shape[1:] if self._shape is None else self._shape
+        endless = np.isinf(values).reshape(len(values), -1).any(axis=1)
+        if values.shape[1:] != self._shape or endless.any():
+            raise DataError(
+                f"{place(int(endless.argmax()))}, column {show(self._name)}: expected finite numbers, "
+                "as many in every row. Mend or leave out the row."
+            )
+        count = np.count_nonzero(values == values, axis=0)
+        mean = np.nansum(values, axis=0) / np.maximum(count, 1)
+        total, gap = self._count + count, mean - self._mean
+        share = count / np.maximum(total, 1)
+        self._squares += np.nansum((values - mean) ** 2, axis=0) + gap**2 * self._count * share
+        self._mean, self._count = self._mean + gap * share, total
+
+    def result(self) -> tuple[Array, Array]:
+        if not np.all(self._count):
+            raise DataError(f"Column {show(self._name)} has only missing values. Leave it out.")
+        std = np.sqrt(self._squares / self._count)
+        return self._mean, np.where(std > 1e-13 * np.abs(self._mean), std, 1.0)

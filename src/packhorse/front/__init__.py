@@ -1,0 +1,1 @@
+"""The operators of a Dataset, by topic. Each checks its place and its arguments."""

@@ -1,0 +1,295 @@
+"""Operators that make batches."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from numbers import Real
+from typing import Any, Literal, Self, TypeAlias
+
+import numpy as np
+
+from packhorse import checks
+from packhorse.arrays import TOKENS, Ints, Ragged, is_array
+from packhorse.collate.packs import Packs, SinglePack
+from packhorse.collate.padding import Padding, too_long
+from packhorse.collate.rows import Custom, Stacked
+from packhorse.collate.windows import Windowed
+from packhorse.columns import Column, Loose, Uneven, Visit, labels_in
+from packhorse.errors import DataError, PipelineError
+from packhorse.fitted.classes import with_ids
+from packhorse.front.chain import LONGEST, Chain
+from packhorse.messages import listing, show
+from packhorse.pipeline import Pipeline
+from packhorse.plan.batchers import WINDOW, Batcher
+from packhorse.plan.buckets import Bucketer
+from packhorse.run import passes, scans
+from packhorse.sources.base import Source, no_tokens
+from packhorse.sources.planned import Planned
+from packhorse.sources.randomness import seeded
+
+Collate: TypeAlias = Callable[[list[Any]], Any]
+PadTo: TypeAlias = int | Literal["max_length"] | None
+Side: TypeAlias = Literal["right", "left"]
+Overflow: TypeAlias = Literal["truncate", "drop", "error"]
+_SORTED_ROWS = 1 << 22
+
+
+class BatchOperators(Chain):
+    """They end a pipeline."""
+
+    def batch(
+        self,
+        size: int,
+        *,
+        drop_last: bool = False,
+        collate: Collate | None = None,
+        labels: bool | str | None = None,
+        pad_to: PadTo = None,
+        side: Side = "right",
+        max_length: int | None = None,
+        overflow: Overflow = "truncate",
+    ) -> Self:
+        """Group rows, windows or packs into batches of ``size`` for each rank.
+
+        For documents, ``labels=True`` adds ``labels`` for a language model, and ``labels="topic"``
+        makes that column the ``labels``. ``collate`` takes a list of rows and makes the batch itself.
+
+        Rows are padded on one ``side`` to the batch's longest, to a multiple of ``pad_to``, or with
+        ``pad_to="max_length"`` to that. ``overflow`` says what becomes of a longer row.
+        """
+        pipeline = self._unbatched()
+        size = checks.whole("size", size, most=LONGEST)
+        padding = _padding(pad_to, side, max_length, overflow)
+        if pipeline.packed or pipeline.windows is not None:
+            pipeline = _shaped(pipeline, size, collate, labels or False, padding)
+        else:
+            if padding != padding.plain:
+                padding = replace(padding, column=_sequence(pipeline.source))
+            if overflow != "truncate" and padding.limit is not None:
+                pipeline = _limited(_costed(pipeline, padding.column), padding, overflow)
+            pipeline = _stacked(pipeline, collate, labels or False, padding)
+        return type(self)(replace(pipeline, size=size, drop_last=bool(drop_last)))
+
+    def bucket(
+        self,
+        size: int | None = None,
+        *,
+        max_tokens: int | None = None,
+        jitter: float = 1.0,
+        lengths: str | Iterable[int] | None = None,
+        window: int | None = None,
+        drop_last: bool = False,
+        collate: Collate | None = None,
+        labels: bool | str | None = None,
+        pad_to: PadTo = None,
+        side: Side = "right",
+        max_length: int | None = None,
+        overflow: Overflow = "truncate",
+    ) -> Self:
+        """Batches of rows of similar length: ``size`` rows, or ``max_tokens`` cells once padded.
+
+        Unshuffled rows are sorted by length. Shuffled ones move up to ``jitter`` batches from their
+        sorted place, and the batches come in random order. ``window`` rows are sorted at a time.
+        ``lengths`` names the column to sort by, or gives the lengths. The rest is as for ``batch``.
+
+        >>> import packhorse as ph
+        >>> rows = ph.from_tokens([[7] * length for length in (12, 5, 9, 3)])
+        >>> [batch.lengths.tolist() for batch in ph.Loader(rows.bucket(2), tensors="numpy")]
+        [[3, 5], [9, 12]]
+        """
+        pipeline = self._unbatched()
+        if pipeline.packed or pipeline.windows is not None:
+            raise PipelineError("Packs and windows have one length already. Use .batch(size).")
+        if size is None and max_tokens is None:
+            raise PipelineError("Pass a size or max_tokens=, as in .bucket(32).")
+        size = None if size is None else checks.whole("size", size, most=LONGEST)
+        cells = None if max_tokens is None else checks.whole("max_tokens", max_tokens, most=2**40)
+        if (
+            isinstance(jitter, bool)
+            or not isinstance(jitter, Real)
+            or not 0 <= float(jitter) <= 1000
+        ):
+            raise PipelineError(f"jitter must be from 0 to 1,000 batches, found {show(jitter)}.")
+        usual = WINDOW if pipeline.order.shuffled else _SORTED_ROWS
+        window = checks.whole("window", usual if window is None else window, most=2**28)
+
+        padding = _padding(pad_to, side, max_length, overflow)
+        named = lengths if isinstance(lengths, str) else None
+        column = named or _sequence(pipeline.source, needed=lengths is None)
+        pipeline = _costed(pipeline, column, None if named else lengths)
+        if named and not _is_sequence(_first(pipeline.source, [named])[named]):
+            column = _sequence(pipeline.source, needed=False)  # The column holds the lengths.
+        padding = replace(padding, column=column)
+        pipeline = _limited(pipeline, padding, overflow)
+        bucketer = Bucketer(
+            window=window + -window % (size or 1),
+            limit=pipeline.batcher.limit,
+            size=size,
+            max_tokens=cells,
+            jitter=float(jitter),
+            multiple=padding.multiple,
+            widest=padding.limit,
+            drop_last=bool(drop_last),
+        )
+        if cells is not None:
+            _check_fit(pipeline, bucketer, cells)
+        pipeline = _stacked(pipeline, collate, labels or False, padding)
+        return type(self)(replace(pipeline, batcher=bucketer, size=1, drop_last=bool(drop_last)))
+
+    def _unbatched(self) -> Pipeline:
+        if self._pipeline.size is not None:
+            raise PipelineError("The data is batched already. Keep one .batch(size).")
+        return self._pipeline
+
+
+def _padding(pad_to: PadTo, side: Side, max_length: int | None, overflow: Overflow) -> Padding:
+    checks.one_of("side", side, ("right", "left"))
+    checks.one_of("overflow", overflow, ("truncate", "drop", "error"))
+    limit = None if max_length is None else checks.whole("max_length", max_length, most=LONGEST)
+    if limit is None and (pad_to == "max_length" or overflow != "truncate"):
+        option = 'pad_to="max_length"' if pad_to == "max_length" else "overflow="
+        raise PipelineError(f"{option} needs max_length= too.")
+    multiple = limit if pad_to == "max_length" else 1 if pad_to is None else pad_to
+    multiple = checks.whole('pad_to, if not "max_length",', multiple, most=LONGEST)
+    return Padding(None, multiple, limit, overflow == "truncate", side == "left")
+
+
+def _shaped(
+    pipeline: Pipeline, size: int, collate: Collate | None, labels: bool | str, padding: Padding
+) -> Pipeline:
+    """The pipeline with the collator for packs or windows."""
+    if padding != Padding():
+        raise PipelineError(
+            "Packs and windows have one length already, so leave out pad_to=, side= and max_length=."
+        )
+    single = pipeline.collator
+    if collate is not None:
+        return replace(pipeline, collator=_custom(pipeline, collate, labels))
+    if isinstance(single, SinglePack):
+        if isinstance(labels, str):
+            raise PipelineError("A pack's labels are its tokens, so leave out labels=.")
+        checks.whole("size times the pack length", size * single.length, most=LONGEST)
+        return replace(pipeline, collator=Packs(single.length, single.flat, single.pad_id))
+    if labels:
+        raise PipelineError("Ask for labels in .windows(length, labels=True) instead.")
+    assert pipeline.windows is not None
+    return replace(pipeline, collator=Windowed(pipeline.windows, not pipeline.source.has_lengths))
+
+
+def _custom(pipeline: Pipeline, collate: Collate, labels: bool | str) -> Custom:
+    if not callable(collate):
+        raise PipelineError(f"collate must be a function, found {show(collate)}.")
+    if pipeline.packed or labels:
+        made = "Packs are collated by .pack()" if pipeline.packed else "labels= is given"
+        raise PipelineError(f"{made}, so leave out collate=. Change the batch in your loop.")
+    return Custom(collate)
+
+
+def _stacked(
+    pipeline: Pipeline, collate: Collate | None, labels: bool | str, padding: Padding
+) -> Pipeline:
+    """The pipeline with the collator for rows."""
+    source = pipeline.source
+    if collate is not None:
+        if padding.multiple > 1 or padding.left or (padding.limit and padding.truncate):
+            raise PipelineError(
+                "collate= makes the batch itself, so it must pad and cut too. Leave out pad_to= and "
+                'side=, and give max_length= only with overflow="drop" or "error".'
+            )
+        return replace(pipeline, collator=_custom(pipeline, collate, labels))
+    if isinstance(labels, str):
+        checks.has_column(labels, source.column_names)
+        if _has_text(source, labels):
+            whole = pipeline.whole
+            known = whole is not None and labels in whole.column_names and _has_text(whole, labels)
+            remedy = "Fit ph.Classes on the training split, and .apply() it to each."
+            source = with_ids(source, whole if whole and known else source, labels, remedy)
+    elif labels:
+        if TOKENS not in source.column_names:
+            raise no_tokens(source)
+        if "labels" in source.column_names:
+            raise PipelineError('There is a column "labels" already, so leave out labels=True.')
+    labels = labels if isinstance(labels, str) else bool(labels)
+    planned = isinstance(pipeline.source, Planned)
+    return replace(
+        pipeline, source=source, collator=Stacked(labels, padding, source.about.images, planned)
+    )
+
+
+def _first(source: Source, columns: list[str] | None) -> dict[str, Column]:
+    """Columns of the first row, which show their kind."""
+    rows = np.arange(min(1, len(source)))
+    return seeded(0, lambda: source.read(rows, columns, Visit(0, 0, rows)))
+
+
+def _has_text(source: Source, name: str) -> bool:
+    return any(isinstance(value, str) for value in labels_in(_first(source, [name])[name]))
+
+
+def _is_sequence(column: Column) -> bool:
+    values = column.numbers if isinstance(column, Loose) else column
+    if isinstance(values, Ragged | Uneven):
+        return True
+    return any(isinstance(v, list) or (is_array(v) and v.ndim > 0) for v in values[:1])
+
+
+def _sequence(source: Source, needed: bool = True) -> str | None:
+    """The column whose lengths matter: the token ids, else the sound, else the one that is ragged."""
+    names = source.column_names
+    if found := [name for name in (TOKENS, *source.about.rates) if name in names]:
+        return found[0]
+    columns = _first(source, None) if names else {}
+    found = [name for name, column in columns.items() if _is_sequence(column)]
+    ragged = [n for n in found if isinstance(getattr(columns[n], "numbers", columns[n]), Ragged)]
+    if len(ragged or found) == 1:
+        return (ragged or found)[0]
+    if not needed:
+        return None
+    raise DataError(
+        f"This needs one column of sequences, found {listing(found)}. For text, call "
+        ".tokenize(tokenizer) first. To choose a column, or to give the lengths, use "
+        ".bucket(size, lengths=)."
+    )
+
+
+def _costed(pipeline: Pipeline, column: str | None, given: Any = None) -> Pipeline:
+    """The pipeline with the lengths that it is planned by."""
+    source = pipeline.source
+    if column == TOKENS and (given is None or source.user_code):
+        source = passes.planned(source, given)
+        source.lengths(np.empty(0, np.int64))
+        return replace(pipeline, source=source)
+    if given is not None:
+        return replace(pipeline, costs=passes.given_lengths(source, given))
+    assert column is not None
+    checks.has_column(column, source.column_names)
+    return replace(pipeline, costs=passes.given_lengths(source, scans.lengths_of(source, column)))
+
+
+def _first_over(pipeline: Pipeline, limit: int) -> tuple[str, int] | None:
+    """The place and the length of the first row that is longer."""
+    source, costs = pipeline.source, pipeline.costs
+    runs: Iterable[tuple[int, Ints]] = source.scan_lengths() if costs is None else [(0, costs)]
+    for start, lengths in runs:
+        if (long := np.flatnonzero(lengths > limit)).size:
+            return source.place(start + int(long[0])), int(lengths[long[0]])
+    return None
+
+
+def _limited(pipeline: Pipeline, padding: Padding, overflow: Overflow) -> Pipeline:
+    """The pipeline that drops the rows over the limit, or an error for the first."""
+    if overflow == "drop":
+        return replace(pipeline, batcher=Batcher(limit=padding.limit))
+    if overflow == "error" and padding.limit and (found := _first_over(pipeline, padding.limit)):
+        raise too_long(found[0], padding.column or "lengths", padding.limit, found[1])
+    return pipeline
+
+
+def _check_fit(pipeline: Pipeline, bucketer: Bucketer, cells: int) -> None:
+    if bucketer.widest is not None and bucketer.widest <= cells:
+        return
+    longest = cells - cells % bucketer.multiple
+    if found := _first_over(pipeline, longest if longest else -1):
+        raise DataError(
+            f"{found[0]}: its length is {found[1]:,}, which once padded does not fit "
+            f"max_tokens={cells}. Raise that, or pass a max_length= that fits."
+        )

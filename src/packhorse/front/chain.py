@@ -1,0 +1,51 @@
+"""What every operator needs: a check of its place, and the next link of the chain."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+from packhorse.errors import PipelineError
+from packhorse.messages import show
+from packhorse.plan.sample import Sample
+from packhorse.sources.code import name_of
+from packhorse.view import View
+
+LONGEST = 2**31 - 1
+"""Flash attention counts a batch's tokens in 32 bits."""
+
+
+class Chain(View):
+    """A pipeline that operators extend."""
+
+    def _with(self, **changes: Any) -> Self:
+        return type(self)(replace(self._pipeline, **changes))
+
+    def _stage(self, function: object) -> str:
+        """A name for a function that no map above has."""
+        if not callable(function):
+            raise PipelineError(f"Expected a function, found {show(function)}.")
+        name = name_of(function)
+        uses = sum(name_of(call.function) == name for call in self._pipeline.source.calls)
+        return f"{name} ({uses + 1})" if uses else name
+
+    def _check_place(
+        self, call: str, *, after_windows: bool = False, after_sample: bool = True
+    ) -> None:
+        """Refuse an operator that stands after a later stage, and show the sequence that works."""
+        pipeline = self._pipeline
+        later = [] if after_windows or pipeline.windows is None else ["windows(length)"]
+        later += ["sample(...)"] * (isinstance(pipeline.order, Sample) and not after_sample)
+        later += ["pack(length)"] * pipeline.packed + ["batch(size)"] * (pipeline.size is not None)
+        if not later:
+            return
+        name, first = call.partition("(")[0], later[0].partition("(")[0]
+        if {name, first} <= {"windows", "pack"}:
+            raise PipelineError(
+                f".{name}() can't follow .{first}(): a pipeline has one shape. Keep one of them."
+            )
+        steps = " For a number of steps, use loader.take(steps)." if name == "take" else ""
+        if first == "sample" and name in ("split", "folds"):
+            steps = " Otherwise one row would be drawn into both parts."
+        raise PipelineError(
+            f".{name}() can't follow .{first}(): a pipeline is rows, order, shape, batches. "
+            f"Write data.{'.'.join([call, *later])}.{steps}"
+        )

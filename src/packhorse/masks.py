@@ -1,0 +1,33 @@
+"""Using a batch's masks in a model."""
+
+from typing import Any
+
+import numpy as np
+
+from packhorse.errors import PipelineError
+
+
+def masked_mean(values: Any, mask: Any) -> Any:
+    """The mean over each row's real positions: B x T x ... and a mask of B x T give B x ....
+
+    What lies in the padding has no effect, even NaN, and a row that is all padding gives 0.
+    It takes tensors, through which gradients flow, or NumPy arrays.
+
+    >>> masked_mean(np.array([[1.0, 3.0, 99.0]]), np.array([[1, 1, 0]])).tolist()
+    [2.0]
+    """
+    if len(mask.shape) != 2 or tuple(mask.shape) != tuple(values.shape[:2]):
+        raise PipelineError(
+            f"The mask must have the first two axes of the values, {tuple(values.shape[:2])}, "
+            f"found {tuple(mask.shape)}."
+        )
+    real = (mask != 0).reshape(*mask.shape, *[1] * (len(values.shape) - 2))
+    counts = real.sum(1).clip(min=1)
+    if isinstance(values, np.ndarray):
+        sums = np.where(real, values, 0).sum(1, np.promote_types(values.dtype, np.float32))
+        return (sums / counts).astype(values.dtype if values.dtype.kind == "f" else sums.dtype)
+    kept = values.masked_fill(~real, 0)
+    if not kept.is_floating_point():
+        return kept.sum(1) / counts
+    # A sum in half precision overflows long before the mean does.
+    return ((kept.float() if kept.element_size() < 4 else kept).sum(1) / counts).to(kept.dtype)

@@ -1,0 +1,149 @@
+"""What decoding images and sound have in common: finding each row's bytes."""
+
+import io
+import os
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import IO, Any, ClassVar
+
+import numpy as np
+
+from packhorse.arrays import Ints
+from packhorse.columns import Column, Columns, Visit, values_of
+from packhorse.errors import DataError
+from packhorse.hashing import digest
+from packhorse.messages import printable, show
+from packhorse.sources.base import Source
+from packhorse.sources.derived import Place, Step
+from packhorse.sources.opening import exists, find, open_raw
+
+_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class Decoder(Step):
+    """A relative path is taken from ``root``, or else from the folder of the file that names it."""
+
+    inputs: tuple[str]
+    root: str | None
+
+    optional = True
+    noun: ClassVar[str]
+
+    @abstractmethod
+    def decode(self, stream: IO[bytes]) -> Any:
+        """One file. Whatever this raises is the file's fault."""
+
+    def adopt(self, value: Any) -> Any:
+        """A value that is decoded already, or None if it is no such thing."""
+        return None
+
+    def gathered(self, values: list[Any]) -> Column:
+        """The column of some decoded values."""
+        return values
+
+    def __call__(self, columns: Columns, source: Source, rows: Ints, place: Place) -> Columns:
+        ((name, column),) = columns.items()
+        decoded = []
+        for number, item in enumerate(self.located(column, source, rows)):
+            try:
+                decoded.append(self._one(item))
+            except MemoryError:
+                raise
+            except Exception as error:  # Decoders raise every kind for a damaged file.
+                raise self._failure(place(number), item, error) from None
+        return {name: self.gathered(decoded)}
+
+    def _one(self, item: Any) -> Any:
+        if isinstance(item, str | bytes):
+            with opened(item) as stream:
+                return self.decode(stream)
+        if (value := self.adopt(item)) is None:
+            raise ValueError(f"expected a path or a file's bytes, found {show(item)}")
+        return value
+
+    def _failure(self, place: str, item: Any, error: Exception) -> DataError:
+        cause = getattr(error, "strerror", None) or getattr(error, "error_string", None) or error
+        what = f"the {self.noun}"
+        if isinstance(item, str) and not item.endswith(os.path.basename(place)):
+            place, what = f"{place}, column {show(self.inputs[0])}", show(item)
+        remedy = 'Mend or remove it, or pass on_error="skip" to the Loader.'
+        if isinstance(error, FileNotFoundError):
+            remedy = "If the paths are relative to another folder, name it with root=."
+        elif isinstance(error, DataError):
+            return DataError(f"{place}: {error}")
+        return DataError(f"{place}: {what} can't be read: {printable(cause).rstrip('.')}. {remedy}")
+
+    def located(self, column: Column, source: Source, rows: Ints) -> list[Any]:
+        """Each row's bytes, or its full path, or else the value as it is."""
+        items = list(map(_content, values_of(self.inputs[0], column)))
+        if not any(isinstance(item, str) for item in items):
+            return items
+        folders = [self.root] * len(items) if self.root is not None else _folders(source, rows)
+        folders += folders[-1:] * (len(items) - len(folders))
+        return [
+            _joined(folder, item) if isinstance(item, str) else item
+            for folder, item in zip(folders, items, strict=False)
+        ]
+
+    def items(self, source: Source, rows: Ints) -> Iterator[list[Any]]:
+        """The same for many rows, some at a time."""
+
+        for start in range(0, len(rows), _ROWS):
+            some = rows[start : start + _ROWS]
+            column = source.read(some, self.inputs, Visit(0, 0, some))[self.inputs[0]]
+            yield self.located(column, source, some)
+
+    def identity(self, source: Source) -> object:
+        if source.user_code:  # The files can't be known without running it.
+            return None
+        runs = self.items(source, np.arange(len(source)))
+        return super().identity(source), [digest(list(map(_state, run))) for run in runs]
+
+
+def opened(item: str | bytes) -> IO[bytes]:
+    """A file's bytes, to seek in."""
+    if isinstance(item, bytes):
+        return io.BytesIO(item)
+    if "://" in item:
+        raise ValueError("only local files can be read, so download it first")
+    if os.path.isfile(item):
+        return open(item, "rb")
+    if os.path.exists(item):  # Such as a pipe, which would block.
+        raise ValueError("it is not a regular file")
+    with open_raw(item) as member:
+        return io.BytesIO(member.read())
+
+
+def _content(value: Any) -> Any:
+    if isinstance(value, Mapping) and {"bytes", "path"} >= value.keys():  # As `datasets` has them.
+        value = value.get("bytes") or value.get("path")
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _folders(source: Source, rows: Ints) -> list[str]:
+    origins = source.origins(rows)
+    if origins is None:
+        return [""] * len(rows)
+    base, names = source.about.base, source.file_names
+    return [
+        "" if file is None else os.path.dirname(os.path.join(base, names[file]))
+        for file in origins.column(0).to_pylist()
+    ]
+
+
+def _joined(folder: str, name: str) -> str:
+    if "://" in name:
+        return name
+    path = os.path.join(folder, os.path.expanduser(name))
+    # A table that was written on Windows, or by hand.
+    mended = os.path.join(folder, name.strip().replace("\\", "/"))
+    return path if mended == path or exists(path) or not exists(mended) else mended
+
+
+def _state(item: Any) -> object:
+    try:
+        return vars(find(item)) if isinstance(item, str) else None
+    except DataError:
+        return item

@@ -1,0 +1,54 @@
+"""Taking scattered rows of a large array. Each is a miss of the cache, so all are asked for first."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from packhorse.arrays import Array, Ints, read_only
+from packhorse.jit import kernel, prefetch
+from packhorse.plan.permutation import SORTED_UP_TO
+
+_FEW_ROWS = 16
+_WIDE_BYTES = 1024
+_AHEAD = 256
+
+
+def taker(array: Array) -> Callable[[Ints], Array]:
+    """The fastest function that copies some rows of an array."""
+    size = array[:1].nbytes
+    # Smaller data is shuffled with no kernel, and is not worth loading Numba for.
+    large = len(array) > SORTED_UP_TO and array.flags.c_contiguous and array.flags.aligned
+    if not large or not 8 < size <= _WIDE_BYTES or array.itemsize > 8:
+        return functools.partial(array.take, axis=0)
+    word = np.dtype(f"u{array.itemsize}")
+    words, rest = read_only(array.reshape(len(array), -1).view(word)), array.shape[1:]
+
+    def take(rows: Ints) -> Array:
+        if len(rows) >= _FEW_ROWS:
+            out = np.empty((len(rows), words.shape[1]), word)
+            if _gather(words, rows, out):
+                return (
+                    out.view(array.dtype)
+                    if len(rest) == 1
+                    else out.view(array.dtype).reshape(-1, *rest)
+                )
+        return array.take(rows, axis=0)
+
+    return take
+
+
+@kernel
+def _gather(array: Array, rows: Ints, out: Array) -> bool:
+    """False if a row is out of bounds."""
+    width, flat = array.shape[1], array.reshape(-1)
+    for first in range(0, len(rows), _AHEAD):
+        for i in range(first, min(first + _AHEAD, len(rows))):
+            if not 0 <= rows[i] < len(array):
+                return False
+            prefetch(flat, rows[i] * width, (rows[i] + 1) * width - 1 + 64 // flat.itemsize)
+        for i in range(first, min(first + _AHEAD, len(rows))):
+            row = np.uint64(rows[i])  # Unsigned, which spares the check for a negative index.
+            for j in range(width):
+                out[i, j] = array[row, j]
+    return True

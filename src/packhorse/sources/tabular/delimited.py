@@ -1,0 +1,187 @@
+"""CSV and TSV, cut into cells.
+
+Arrow reads a block whose quotes are regular and whose rows have one width. It would pass over a
+stray quote, and it gives no line numbers, so any other block goes to the strict ``csv`` module.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import csv
+
+from packhorse.errors import DataError
+from packhorse.messages import byte_size, printable
+from packhorse.sources.decode import Decoding, chunks_of, decoded, encoding_of
+from packhorse.sources.formats import Block, Parsed
+from packhorse.sources.opening import File
+from packhorse.sources.tabular.cells import is_exact
+from packhorse.sources.tabular.dialect import Dialect, records_of, sniff
+from packhorse.sources.tabular.grid import Grid, Hints, columns_of, tidied
+from packhorse.sources.tabular.header import Header, Layout, Record, find_layout
+from packhorse.sources.tabular.scan import Rows, scan
+from packhorse.store.layout import single
+
+_SAMPLE_BYTES = 256 << 10
+_SAMPLE_ROWS = 3
+_LINE_END = re.compile(rb"\r\n?|\n")
+
+
+@dataclass(frozen=True)
+class Delimited(Grid):
+    """``delimiter`` is None and ``quote`` is "auto" where they are to be found."""
+
+    decoding: Decoding
+    delimiter: str | None
+    quote: str | None
+    header: Header
+
+    unit = "line"
+
+    def open(
+        self, file: File, hints: Mapping[str, Hints]
+    ) -> tuple[dict[str, Any], Iterator[Block]]:
+        chunks = chunks_of(file, self.decoding)
+        text, done, wanted = b"", 0, _SAMPLE_BYTES
+        while True:
+            while len(text) <= wanted and (chunk := next(chunks, None)):
+                text, done = text + chunk[0], chunk[1]
+            whole = len(text) <= wanted
+            sample = text if whole else text[: _whole_lines(text[:wanted])]
+            dialect, records = sniff(
+                file.name, decoded(file, sample, 1), whole, self.delimiter, self.quote
+            )
+            if whole or len(records) >= _SAMPLE_ROWS or wanted > self.decoding.max_row_bytes:
+                break
+            wanted *= 4
+        layout = find_layout(file.name, records, self.header)
+        if not layout.names and text.strip():
+            _Reader(file, dialect, layout).strictly(sample, 1, True)  # It names the cause.
+        facts = {
+            "encoding": encoding_of(file, self.decoding),
+            **vars(dialect),
+            "header_line": layout.header,
+            "title_lines": layout.titles,
+        }
+        first = min(layout.first, records[-1][0] + 1 + _ends_in(records[-1][1])) if records else 1
+        rest = chain([(text[_line_start(text, first) :], done)], chunks)
+        return facts, _Reader(file, dialect, layout, hints.get(dialect.delimiter)).blocks(
+            rest, first, self.decoding.max_row_bytes
+        )
+
+
+def _ends_in(cells: list[str]) -> int:
+    return len(_LINE_END.findall(",".join(cells).encode()))
+
+
+def _whole_lines(text: bytes) -> int:
+    """How many bytes are in complete lines. A last carriage return may be half of a line end."""
+    newline = text.rfind(b"\n")
+    return max(newline, text.rfind(b"\r", newline + 1, -1)) + 1
+
+
+def _line_start(text: bytes, line: int) -> int:
+    """Where a line begins, counted from 1."""
+    ends = (match.end() for match in _LINE_END.finditer(text))
+    return next((at for number, at in enumerate(chain([0], ends), 1) if number == line), len(text))
+
+
+@dataclass(frozen=True)
+class _Reader:
+    file: File
+    dialect: Dialect
+    layout: Layout
+    hints: Hints | None = None
+
+    def blocks(self, chunks: Iterator[tuple[bytes, int]], line: int, limit: int) -> Iterator[Block]:
+        waiting, size, searched = [], 0, 0
+        for chunk, done in chunks:
+            waiting.append(chunk)
+            size += len(chunk)
+            # A long row is searched again only when it has doubled, which keeps the cost linear.
+            if size >= 2 * searched or size > limit:
+                text = b"".join(waiting)
+                block, lines = self._block(text, _whole_lines(text), line, done, False)
+                if block.size:
+                    yield block
+                waiting, line = [text[block.size :]], line + lines
+                size = searched = len(waiting[0])
+            if size > limit:
+                raise DataError(
+                    f"{printable(self.file.name)}, line {line:,}: a row may have at most "
+                    f"{byte_size(limit)}. Close its quote, or raise max_row_bytes=."
+                )
+        text = b"".join([*waiting, b"\n"])
+        yield self._block(text, len(text), line, self.file.size, True)[0]
+
+    def _block(self, text: bytes, size: int, line: int, done: int, last: bool) -> tuple[Block, int]:
+        """The block of the complete rows among ``size`` bytes of lines, and how many lines it takes."""
+        rows = scan(text, size, self.dialect)
+        if rows is None or (last and rows.size < size):
+            records, stop = self.strictly(text[:size], line, last)
+            size = size if stop is None else _line_start(text, stop - line + 1)
+            lines = len(_LINE_END.findall(text, 0, size))
+            return Block(size, done, partial(self._from_records, records)), lines
+        return Block(rows.size, done, partial(self._quickly, text, rows, line)), rows.lines
+
+    def _quickly(self, text: bytes, rows: Rows, line: int) -> Parsed:
+        names, hints, lines = self.layout.names, self.hints, line + rows.begins
+        if hints is not None:
+            suspect = rows.spelled
+            types = {
+                str(number): hints.types[name]
+                for number, name in enumerate(names)
+                if name in hints.types and not suspect[number : number + 1].any()
+            }
+            cells = self._read(text, rows, replace(hints, types=types)) if types else None
+            if cells is not None and all(map(is_exact, cells)):
+                parsed = tidied(self.file, "line", cells, lines, self.layout)
+                if len(parsed.lines) == len(lines):  # Or else it may be markers that seem blank.
+                    return parsed
+        cells = self._read(text, rows, Hints({}, (), "."))
+        if cells is None:
+            return self._from_records(self.strictly(text[: rows.size], line, True)[0])
+        return tidied(self.file, "line", cells, lines, self.layout)
+
+    def _read(self, text: bytes, rows: Rows, hints: Hints) -> list[pa.Array] | None:
+        names, dialect = list(map(str, range(len(self.layout.names)))), self.dialect
+        try:
+            table = csv.read_csv(
+                pa.py_buffer(text)[: rows.size],
+                csv.ReadOptions(use_threads=False, block_size=rows.size + 1, column_names=names),
+                csv.ParseOptions(
+                    delimiter=dialect.delimiter,
+                    quote_char=dialect.quote or False,
+                    newlines_in_values=False,  # There is one block, so none has to be cut.
+                ),
+                csv.ConvertOptions(
+                    column_types=dict.fromkeys(names, pa.large_string()) | hints.types,
+                    null_values=["", *hints.markers],
+                    decimal_point=hints.mark,
+                ),
+            )
+        except (pa.ArrowInvalid, OverflowError):
+            return None
+        return (
+            list(map(single, table.columns)) if names and len(table) == len(rows.begins) else None
+        )
+
+    def strictly(self, text: bytes, line: int, last: bool) -> tuple[list[Record], int | None]:
+        """The complete rows, and the line on which an incomplete one begins."""
+        records, fault = records_of(decoded(self.file, text, line), self.dialect, line)
+        if fault is not None and (last or not fault.unclosed):
+            found = "one that is never closed" if fault.unclosed else "text after a closing one"
+            raise DataError(
+                f"{printable(self.file.name)}, line {fault.line:,}: expected quotes around whole "
+                f"values, found {found}. Mend the line, or pass quote=None if quotes are ordinary "
+                "text in this file."
+            )
+        return records, None if fault is None else fault.line
+
+    def _from_records(self, records: list[Record]) -> Parsed:
+        cells, lines = columns_of(self.file, "line", records, self.layout)
+        return tidied(self.file, "line", cells, lines, self.layout)

@@ -1,0 +1,80 @@
+"""Where the rows of some delimited text are, and whether Arrow can be trusted to read them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from packhorse.arrays import Array, Ints
+from packhorse.jit import kernel
+from packhorse.sources.tabular.dialect import Dialect
+
+SMALL_BYTES = 32 << 10
+"""Text up to this size is read sooner by the ``csv`` module than Numba is loaded."""
+_WIDEST = 1 << 17
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The complete rows, which take ``size`` bytes and so many ``lines``."""
+
+    size: int
+    lines: int
+    begins: Ints
+    """The line, from 0, on which each row that is not empty begins."""
+    spelled: Array
+    """For each column, whether a cell begins with a padding zero, a plus or a space."""
+
+
+def scan(text: bytes, size: int, dialect: Dialect) -> Rows | None:
+    """The rows in ``size`` bytes that end with a line. None unless every quote is around a value."""
+    odd = dialect.spaced or b"\r" in text or text.startswith(b"\xef\xbb\xbf")
+    if odd or size <= SMALL_BYTES:
+        return None
+    data = np.frombuffer(text, np.uint8, size)
+    begins, spelled = np.empty(size // 2 + 1, np.int64), np.zeros(min(size, _WIDEST), bool)
+    quote = -1 if dialect.quote is None else ord(dialect.quote)
+    rows, size, lines = _scan(data, ord(dialect.delimiter), quote, begins, spelled)
+    return None if rows < 0 else Rows(size, lines, begins[:rows].copy(), spelled)
+
+
+@kernel
+def _scan(
+    data: Array, delimiter: int, quote: int, begins: Ints, spelled: Array
+) -> tuple[int, Any, int]:
+    """``data`` ends with a newline, which stops every search but that for a closing quote."""
+    one, end = np.uint64(1), np.uint64(len(data))  # Unsigned, which spares checks of the index.
+    at = start = np.uint64(0)
+    rows = line = lines = column = 0
+    while at < end:
+        quoted = data[at] == quote
+        at += np.uint64(quoted)
+        first = data[at]
+        digit = at + np.uint64(first == 45)
+        after = data[min(digit + one, end - one)]
+        padded = (data[digit] == 48) & (after >= 48) & (after != delimiter)
+        blank = (first == 32) | ((first == 9) & (quoted | (delimiter != 9)))
+        if padded | blank | (first == 43):
+            spelled[min(column, len(spelled) - 1)] = True
+        while quoted:
+            while at < end and data[at] != quote:
+                line += data[at] == 10
+                at += one
+            if at == end:
+                return rows, np.int64(start), lines
+            at += one
+            quoted = data[at] == quote
+            if not quoted and data[at] != delimiter and data[at] != 10:
+                return -1, 0, 0
+            at += np.uint64(quoted)
+        while data[at] != delimiter and data[at] != 10:
+            at += one
+        column += 1
+        if data[at] == 10:
+            if at > start:
+                begins[rows] = lines
+                rows += 1
+            line += 1
+            start, lines, column = at + one, line, 0
+        at += one
+    return rows, np.int64(start), lines

@@ -1,0 +1,124 @@
+"""Spreadsheets, cut into cells. A sheet is held in memory whole, as calamine reads it."""
+
+import datetime
+import re
+import zipfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from packhorse.errors import DataError
+from packhorse.messages import byte_size, listing, printable, show
+from packhorse.sources.formats import Block, Parsed
+from packhorse.sources.opening import File, unpacked, unreadable
+from packhorse.sources.tabular.grid import Grid, Hints, columns_of, tidied
+from packhorse.sources.tabular.header import Header, Layout, Record, extent, find_layout
+
+MOST_BYTES = 4_000_000_000
+MOST_CELLS = 200_000_000
+_ROWS = 4096
+_DIMENSION = re.compile(rb'<dimension ref="[A-Z]+\d+:([A-Z]+)(\d+)"')
+
+
+@dataclass(frozen=True)
+class Sheets(Grid):
+    """``sheet`` is a name, a number from 0, or None for the only sheet that holds a table."""
+
+    sheet: str | int | None
+    header: Header
+
+    unit = "row"
+
+    def open(
+        self, file: File, hints: Mapping[str, Hints]
+    ) -> tuple[dict[str, Any], Iterator[Block]]:
+        import python_calamine as calamine
+
+        try:
+            with unpacked(file) as path:
+                _check_size(file, path)
+                with open(path, "rb") as stream, calamine.load_workbook(stream) as book:
+                    sheet = self._choose(file, book, calamine)
+        except calamine.CalamineError as error:
+            raise unreadable(file.name, error) from None
+        sample = list(islice(_records(sheet), 1000))
+        layout = find_layout(file.name, sample, self.header)
+        facts = {"sheet": sheet.name, "header_row": layout.header, "title_rows": layout.titles}
+        return facts, _blocks(file, sheet, layout)
+
+    def _choose(self, file: File, book: Any, calamine: Any) -> Any:
+        names = book.sheet_names
+        if self.sheet is not None:
+            if self.sheet not in [*names, *range(len(names))]:
+                raise DataError(
+                    f"{printable(file.name)} has no sheet {show(self.sheet)}. "
+                    f"Its sheets are: {listing(names)}."
+                )
+            return book.get_sheet_by_name(self.sheet if self.sheet in names else names[self.sheet])
+        sheets = [
+            book.get_sheet_by_name(about.name)
+            for about in book.sheets_metadata
+            if about.typ == calamine.SheetTypeEnum.WorkSheet
+            and about.visible == calamine.SheetVisibleEnum.Visible
+        ]
+        filled = [sheet for sheet in sheets if sheet.height]
+        # A few lines in one column are notes.
+        tables = [sheet for sheet in filled if sheet.width > 1 or sheet.height > 10] or filled
+        if len(tables) > 1:
+            raise DataError(
+                f"{printable(file.name)} has tables on the sheets "
+                f"{listing(sheet.name for sheet in tables)}. Choose one, as in "
+                f"sheet={show(tables[0].name)}."
+            )
+        return tables[0] if tables else book.get_sheet_by_index(0)
+
+
+def _check_size(file: File, path: str) -> None:
+    """Refuse a workbook that would take all memory, as one stray cell far from the table does."""
+    if not zipfile.is_zipfile(path):
+        return
+    with zipfile.ZipFile(path) as archive:
+        if sum(member.file_size for member in archive.infolist()) > MOST_BYTES:
+            raise DataError(
+                f"{printable(file.name)}: a workbook may hold at most {byte_size(MOST_BYTES)}. "
+                "Save the table as CSV."
+            )
+        for name in filter(re.compile(r"xl/worksheets/[^/]+").fullmatch, archive.namelist()):
+            with archive.open(name) as stream:
+                corner = _DIMENSION.search(stream.read(4096))
+            letters, rows = (corner[1], int(corner[2][:12])) if corner else (b"", 0)
+            columns = sum((code - 64) * 26**place for place, code in enumerate(letters[::-1]))
+            if columns * rows > MOST_CELLS:
+                raise DataError(
+                    f"{printable(file.name)}: a sheet may span at most {MOST_CELLS:,} cells, and one "
+                    f"reaches {letters.decode()}{rows}. Delete the rows and columns beyond the "
+                    "table, or save it as CSV."
+                )
+
+
+def _text(value: Any) -> str:
+    """A cell as a delimited file would have it. A date has no spelling of its own, so it gets ISO's."""
+    if isinstance(value, float):
+        return str(int(value)) if value.is_integer() and abs(value) < 2**53 else repr(value)
+    if isinstance(value, datetime.datetime):
+        return value.isoformat(" ")
+    return str(value)
+
+
+def _records(sheet: Any) -> Iterator[Record]:
+    if sheet.height:
+        for line, row in enumerate(sheet.iter_rows(), 1):
+            yield line, list(map(_text, row))
+
+
+def _blocks(file: File, sheet: Any, layout: Layout) -> Iterator[Block]:
+    def parse(records: list[Record]) -> Parsed:
+        return tidied(file, "row", *columns_of(file, "row", records, layout), layout)
+
+    rows = (record for record in _records(sheet) if record[0] >= layout.first and extent(record[1]))
+    while records := list(islice(rows, _ROWS)):
+        done = file.size * min(records[-1][0], sheet.height) // sheet.height
+        yield Block(8 * len(records) * sheet.width, done, partial(parse, records))
+    yield Block(0, file.size, partial(parse, []))

@@ -1,0 +1,87 @@
+"""One spelling for what reads as one word."""
+
+import functools
+import sys
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import repeat
+from typing import Any, Literal, TypeAlias
+
+from packhorse import checks
+from packhorse.errors import DataError
+from packhorse.messages import show
+
+Form: TypeAlias = Literal["NFC", "NFD", "NFKC", "NFKD"]
+Letters: TypeAlias = bool | Literal["persian", "arabic"]
+_ARABIC_YEH, _PERSIAN_YEH, _ALEF_MAKSURA = "\u064a", "\u06cc", "\u0649"
+_ARABIC_KAF, _PERSIAN_KAF = "\u0643", "\u06a9"
+_TO_PERSIAN = {_ARABIC_YEH: _PERSIAN_YEH, _ALEF_MAKSURA: _PERSIAN_YEH, _ARABIC_KAF: _PERSIAN_KAF}
+_TO_ARABIC = {_PERSIAN_YEH: _ARABIC_YEH, _PERSIAN_KAF: _ARABIC_KAF}
+
+
+@dataclass(frozen=True)
+class Normalizer:
+    """The options of ``normalize``."""
+
+    form: Form = "NFC"
+    lower: bool = False
+    digits: bool = False
+    yeh_kaf: Letters = False
+    tatweel: bool = False
+    joiners: bool = False
+
+    def __post_init__(self) -> None:
+        checks.one_of("form", self.form, ("NFC", "NFD", "NFKC", "NFKD"))
+        checks.one_of("yeh_kaf", self.yeh_kaf, (False, True, "persian", "arabic"))
+        for name in ("lower", "digits", "tatweel", "joiners"):
+            checks.one_of(name, getattr(self, name), (False, True))
+
+    def __call__(self, texts: Iterable[str]) -> list[str]:
+        texts = map(unicodedata.normalize, repeat(self.form), texts)
+        table = _folds(self.digits, self.yeh_kaf, self.tatweel, self.joiners)
+        if not table and not self.lower:
+            return list(texts)
+        texts = map(str.lower, texts) if self.lower else texts
+        texts = map(str.translate, texts, repeat(table)) if table else texts
+        # Folding may bring together what composes.
+        return list(map(unicodedata.normalize, repeat(self.form), texts))
+
+
+@functools.cache
+def _folds(digits: bool, yeh_kaf: Letters, tatweel: bool, joiners: bool) -> dict[int, str]:
+    folds = dict.fromkeys("\u0640" * tatweel + "\u200c\u200d" * joiners, "")
+    if digits:
+        others = filter(str.isdecimal, map(chr, range(128, sys.maxunicode + 1)))
+        folds |= {digit: str(int(digit)) for digit in others}
+    if yeh_kaf:
+        folds |= _TO_ARABIC if yeh_kaf == "arabic" else _TO_PERSIAN
+    return {ord(old): new for old, new in folds.items()}
+
+
+def normalize(
+    text: str | Iterable[str],
+    *,
+    form: Form = "NFC",
+    lower: bool = False,
+    digits: bool = False,
+    yeh_kaf: Letters = False,
+    tatweel: bool = False,
+    joiners: bool = False,
+) -> Any:
+    r"""A text, or each of several, in one Unicode form. The other foldings lose something.
+
+    ``digits`` makes the digits of every script 0 to 9. ``yeh_kaf`` gives those two letters their
+    Persian forms, or their Arabic ones with ``"arabic"``. ``tatweel`` removes the stroke that
+    stretches Arabic words. ``joiners`` removes U+200C and U+200D, which some words are spelled with.
+
+    >>> normalize("\u09df") == normalize("\u09af\u09bc")
+    True
+    >>> normalize("২০২৪", digits=True)
+    '2024'
+    """
+    normalizer = Normalizer(form, lower, digits, yeh_kaf, tatweel, joiners)
+    try:
+        return normalizer([text])[0] if isinstance(text, str) else normalizer(text)
+    except TypeError:
+        raise DataError(f"Expected a text or a list of texts, found {show(text)}.") from None
