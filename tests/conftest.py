@@ -5,9 +5,15 @@ import threading
 import pytest
 from helpers import eventually, workers_of
 
+from packhorse.fitted import classes
 from packhorse.sources import decode, files
 from packhorse.sources.tabular import delimited, scan
 from packhorse.store import parts
+
+
+@pytest.fixture(autouse=True)
+def _no_classes_of_earlier_tests():
+    classes._unfitted.clear()
 
 
 @pytest.fixture

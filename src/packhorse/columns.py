@@ -134,6 +134,14 @@ def missing_in(column: Column) -> Array:
     return np.fromiter(map(has_gap, labels_in(numbers)), bool, len(numbers))
 
 
+def blank_in(column: Column) -> Array:
+    """The same, and those that are empty text, as an empty cell of a file is."""
+    gaps = missing_in(column)
+    if isinstance(column, list) and str in set(map(type, column)):
+        gaps |= np.fromiter((type(cell) is str and not cell for cell in column), bool, len(column))
+    return gaps
+
+
 def has_gap(value: Any) -> bool:
     """Whether a value is missing, or is a list in which one is."""
     if isinstance(value, list | tuple):

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from packhorse.arrays import as_numpy, is_array
 
@@ -36,3 +37,23 @@ def frozen(value: Any, *, exact: bool = True) -> Any:
     if by_identity and hasattr(value, "__dict__") and not callable(value):
         return type(value).__name__, frozen(vars(value), exact=exact)
     return value
+
+
+def spelled(value: Any) -> str | None:
+    """A value as text that is the same in every process, or None if it can't be had. 7.0 is 7."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    if isinstance(value, dict):
+        value = sorted(((str(key), item) for key, item in value.items()), key=lambda pair: pair[0])
+    if isinstance(value, list | tuple):
+        items = list(map(spelled, value))
+        return None if None in items else "[" + "\x1f".join(map(str, items)) + "]"
+    if is_array(value):
+        form = frozen(value)
+        return spelled(form[-1] if isinstance(form, tuple) and form else form)
+    if hasattr(value, "tobytes") or isinstance(value, bytes):
+        return xxhash.xxh3_128_hexdigest(value if isinstance(value, bytes) else value.tobytes())
+    text = str(value)
+    return None if isinstance(value, set | frozenset) or " at 0x" in text else text

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from packhorse.dataset import Dataset
+from packhorse.errors import PipelineError
 from packhorse.fitted.classes import Classes, with_ids
 from packhorse.front.columns import Fit, Mode, Size
 from packhorse.pipeline import Pipeline
@@ -78,10 +79,15 @@ def read(
 
 def _labelled(source: Source, classes: Any) -> Source:
     """Folders with ids for the names of their classes."""
+    if "label" not in source.column_names:
+        if classes is not None:
+            raise PipelineError(
+                f"{source.label} has no folders of classes, so leave out classes=, or read the "
+                "folder above it."
+            )
+        return source
     if classes is not None:
         return Classes(classes)._applied(source)
-    if "label" not in source.column_names:
-        return source
     return with_ids(source, source, "label", "Read the one with classes=other.classes.")
 
 

@@ -38,7 +38,7 @@ def test_names_as_labels_have_the_same_ids_in_every_part():
 
 def test_files_whose_classes_would_get_other_ids_are_noticed():
     train = topics("law", "pets", "war").batch(2, labels="topic")
-    with pytest.warns(ph.PackhorseWarning, match=r'"war" has the id 1 here, and 2 .*ph\.Classes'):
+    with pytest.warns(ph.PackhorseWarning, match=r'id 1 is "war" here, and "pets" .*ph\.Classes'):
         topics("law", "war").batch(2, labels="topic")
     assert len(train.classes) == 3
 
@@ -56,3 +56,24 @@ def test_fitting_on_held_out_data_warns():
     for kind, column in ((ph.Vocab, "text"), (ph.Classes, "text"), (ph.Standardizer, "x")):
         with pytest.warns(ph.PackhorseWarning, match='is given the split "test"'):
             kind.fit(test, column)
+
+
+def test_names_that_are_changed_after_a_split_are_numbered_as_they_are_then():
+    data = topics("A", "B", "A", "C")
+    lower = [
+        part.map(lambda row: {"topic": row["topic"].lower()})
+        for part in (data.take(2), data.skip(2))
+    ]
+    first = lower[0].batch(2, labels="topic")
+    with pytest.warns(ph.PackhorseWarning, match='id 1 is "c" here, and "b"'):
+        lower[1].batch(2, labels="topic")
+    assert first.classes.names == ["a", "b"]
+
+
+def test_an_empty_cell_is_no_class():
+    with pytest.raises(ph.DataError, match=r'Row 1, column "topic".*missing value'):
+        topics("a", "").batch(2, labels="topic")
+    assert topics("a", "").drop_missing()["topic"] == ["a"]
+    assert topics("a", "").fill_missing("b")["topic"] == ["a", "b"]
+    with pytest.warns(ph.PackhorseWarning, match=r'"NA" is taken for a class.*missing='):
+        ph.Classes.fit(topics("a", "NA"), "topic")

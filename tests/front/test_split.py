@@ -139,3 +139,13 @@ def test_keys_may_be_given_for_rows_that_have_no_columns():
 def test_a_split_that_can_not_be_made_is_refused(split, message):
     with pytest.raises(ph.PackhorseError, match=message):
         split(ph.from_dict({"x": range(40), "y": [0, 1] * 20, "gap": ["a", None] * 20}))
+
+
+@pytest.mark.filterwarnings("ignore:.*among numbers")
+@pytest.mark.parametrize("cell", ["", "true", "1.10", "NA"])
+def test_a_stable_split_outlasts_a_column_that_turns_into_text(tmp_path, cell):
+    text, held_out = "x,note\n" + "".join(f"{n},{cell}\n" for n in range(100)), []
+    for more in ("", "100,a word\n"):
+        (tmp_path / "t.csv").write_text(text + more)
+        held_out.append(set(ph.read(tmp_path).split(TWO, stable=True)["val"]["x"]) - {100})
+    assert held_out[0] == held_out[1]

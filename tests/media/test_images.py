@@ -48,7 +48,7 @@ def test_an_archive_a_pattern_and_a_moved_folder_are_the_same_data(tmp_path):
 
 def test_a_folder_that_lacks_a_class_is_noticed(tmp_path):
     train = ph.read(photos(tmp_path / "train", {"ant": 1, "bee": 1, "fly": 1}))
-    with pytest.warns(ph.PackhorseWarning, match='"fly" has the id 0 here, and 2.*classes='):
+    with pytest.warns(ph.PackhorseWarning, match='id 0 is "fly" here, and "ant".*classes='):
         ph.read(photos(tmp_path / "val", {"fly": 1}))
     assert ph.read(tmp_path / "val", classes=train.classes)["label"].tolist() == [2]
     with pytest.raises(ph.DataError, match="look like splits"):

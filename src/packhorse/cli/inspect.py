@@ -56,6 +56,8 @@ def inspect(
 
 
 def _said(value: object) -> str:
+    if value == '"':
+        return "'\"'"
     return (
         "none"
         if value is None

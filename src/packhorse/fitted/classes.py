@@ -19,6 +19,7 @@ from packhorse.sources.features import ToIds
 from packhorse.view import View
 
 Name = str | int | float | bool
+_MARKERS = ("NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null")
 _unfitted: "weakref.WeakSet[ToIds]" = weakref.WeakSet()
 """The steps in use whose classes nobody has chosen."""
 
@@ -102,7 +103,13 @@ class Classes(Fitted):
 
 def names_in(source: Source, column: str) -> list[Name]:
     """The classes in a column, with a warning if two look like one."""
-    names = classes_of(source, "column", column)[1]
+    codes, names = classes_of(source, "column", column)
+    if marker := next((name for name in names if name in _MARKERS), None):
+        warn(
+            f"{source.place(int(np.argmax(codes == names.index(marker))))}, column {show(column)}: "
+            f"{show(marker)} is taken for a class. If it marks a missing value, read the file with "
+            f"missing=[{show(marker)}]."
+        )
     spellings: dict[str, Name] = {}
     for name in names:
         plain = unicodedata.normalize("NFKC", str(name)).casefold().strip().rstrip(".")
@@ -122,16 +129,20 @@ def with_ids(source: Source, whole: Source, column: str, remedy: str) -> Source:
 
     Two files that are read apart may not have the same classes, so that is watched for.
     """
-    step = ToIds((column,), Classes(names_in(whole, column), column)._ids)
+    names = names_in(whole, column)
+    if whole is not source and source.calls != whole.calls:  # A later map may have changed them.
+        own = names_in(source, column)
+        names = names if set(own) <= set(names) else own
+    step = ToIds((column,), Classes(names, column)._ids)
     for other in list(_unfitted):
         fewer, more = sorted((step.ids, other.ids), key=len)
-        related = other.inputs == step.inputs and 2 * len(fewer.keys() & more.keys()) > len(fewer)
-        moved = [name for name in fewer if fewer[name] != more.get(name, fewer[name])]
+        related = other.inputs == step.inputs and 2 * len(fewer.keys() & more.keys()) >= len(fewer)
+        moved = [pair for pair in zip(step.ids, other.ids, strict=False) if pair[0] != pair[1]]
         if related and moved:
             warn(
-                f"Column {show(column)}: the class {show(moved[0])} has the id {step.ids[moved[0]]} "
-                f"here, and {other.ids[moved[0]]} in other data that is in use, since they do not "
-                f"have the same classes. {remedy}"
+                f"Column {show(column)}: the id {step.ids[moved[0][0]]} is {show(moved[0][0])} here, "
+                f"and {show(moved[0][1])} in other data that is in use, since they do not have the "
+                f"same classes. {remedy}"
             )
             break
     _unfitted.add(step)

@@ -62,6 +62,10 @@ class Images(Decoder):
         if size is not None:
             image = self._resized(image, size)
         image = image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
+        if self.shape is not None and image.size != self.shape[::-1]:
+            height, width = self.shape
+            image, picture = Image.new(image.mode, (width, height)), image
+            image.paste(picture, ((width - picture.width) // 2, (height - picture.height) // 2))
         # A plain image, with no file behind it and no tag that would have it turned again.
         plain = image.copy() if type(image) is not Image.Image else image
         plain.info = {}
@@ -81,12 +85,7 @@ class Images(Decoder):
             left = max(0.0, (image.width - size[0] * scale) / 2)
             top = max(0.0, (image.height - size[1] * scale) / 2)
             return image.resize(size, smooth, (left, top, image.width - left, image.height - top))
-        image = image.resize(self._scaled(image.size, size), smooth)
-        if image.size == size:
-            return image
-        canvas = Image.new(image.mode, size)
-        canvas.paste(image, ((size[0] - image.width) // 2, (size[1] - image.height) // 2))
-        return canvas
+        return image.resize(self._scaled(image.size, size), smooth)
 
     def about(self, about: "About") -> "About":
         return about.changed(images=True)

@@ -1,11 +1,10 @@
 """What splitting, sampling and fitting need of a column: one pass over it, in bounded memory."""
 
-import operator
+import re
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,8 @@ import xxhash
 from packhorse import checks
 from packhorse.arrays import Array, Ints, Ragged, as_numpy, is_array
 from packhorse.collate.batch import size_of
-from packhorse.columns import Column, Columns, Loose, Visit, labels_in, missing_in
+from packhorse.columns import Column, Columns, Loose, Visit, blank_in, labels_in, missing_in
+from packhorse.compare import spelled
 from packhorse.errors import DataError, PipelineError
 from packhorse.messages import count, show
 from packhorse.plan.keys import Words
@@ -23,6 +23,9 @@ from packhorse.run import passes
 from packhorse.sources.base import Source
 from packhorse.sources.features import missing_value, numbers_in
 
+_NUMBER = re.compile(r"[-+]?(\d{1,99}[.,]?\d*|[.,]\d+)([eE][-+]?\d\d?)?", re.ASCII)
+_TRUTHS = {"true": True, "false": False}
+_MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None", "\\N")
 _FIRST_ROWS, _MOST_ROWS, _BYTES = 16, 16384, 16 << 20
 
 
@@ -85,10 +88,11 @@ def classes_of(source: Source, name: str, what: Any) -> tuple[Ints, list[Any]]:
     pieces = [np.empty(0, np.int64)]
     for rows, column, where in _runs_of(source, name, what, "Counting"):
         values = labels_in(column)
-        if not set(map(type, values)) <= {str, int, bool} and (row := _unfit(values)) is not None:
+        plain = set(map(type, values)) <= {str, int, bool} and "" not in values
+        if not plain and (row := _unfit(values)) is not None:
             raise DataError(
                 f"{source.place(int(rows[row]))}, {where}: expected one name or number, found "
-                f"{'a missing value' if missing_in([values[row]])[0] else show(values[row])}. "
+                f"{'a missing value' if blank_in([values[row]])[0] else show(values[row])}. "
                 "Fill it in with .fill_missing(), or leave such rows out with .drop_missing()."
             )
         new = [value for value in dict.fromkeys(values) if value not in seen]
@@ -107,7 +111,7 @@ def _unfit(values: list[Any]) -> int | None:
     """The first value that is missing, or is more than one."""
     if any(kind.__hash__ is None for kind in set(map(type, values))):
         return next(i for i, value in enumerate(values) if type(value).__hash__ is None)
-    gaps = missing_in(values)
+    gaps = blank_in(values)
     return int(gaps.argmax()) if gaps.any() else None
 
 
@@ -136,26 +140,26 @@ def place_in(source: Source, rows: Ints, number: int) -> str:
 
 
 def keys_of(values: Sequence[Any]) -> Words:
-    """A hash of each value that is the same in every release. 7, 7.0 and "7" are one key."""
-    spellings = values if set(map(type, values)) <= {str} else map(_spelled, values)
-    encoded = map(partial(str.encode, errors="surrogatepass"), spellings)
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, encoded), np.uint64, len(values))
+    """A hash of each value that is the same in every release, and 0 for one that is missing.
+
+    More rows may turn a column of a file into text, so 7.5 and "7.50" are one key.
+    """
+    return np.fromiter(map(_key, values), np.uint64, len(values))
 
 
-def _spelled(value: Any) -> str:
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
-    if isinstance(value, dict):
-        return _spelled(sorted((str(key), _spelled(item)) for key, item in value.items()))
-    if isinstance(value, list | tuple):
-        return "[" + "\x1f".join(map(_spelled, value)) + "]"
-    if hasattr(value, "tobytes") or isinstance(value, bytes):
-        return xxhash.xxh3_128_hexdigest(value if isinstance(value, bytes) else value.tobytes())
-    if str(value) == object.__repr__(value):  # It would hold an address.
+def _key(value: Any) -> int:
+    if isinstance(value, str):
+        text = value.strip()
+        value = _TRUTHS.get(text.lower(), text) if text and text not in _MISSING else None
+        if _NUMBER.fullmatch(text):
+            value = int(text) if text.isdecimal() else float(text.replace(",", "."))
+    if value is None:
+        return 0
+    if (spelling := spelled(value)) is None:
         raise PipelineError(
             f"A stable split can't know a row by {show(value)}. Name a column of ids with group=."
         )
-    return str(value)
+    return xxhash.xxh3_64_intdigest(spelling.encode(errors="surrogatepass"))
 
 
 def row_keys(source: Source) -> Words:
@@ -170,9 +174,7 @@ def row_keys(source: Source) -> Words:
     for rows, columns in scan(source, names, "Hashing", raw=True):
         keys = np.zeros(len(rows), np.uint64)
         for name, column in columns.items():
-            values = labels_in(column)
-            present = np.fromiter(map(operator.is_not, values, repeat(None)), bool, len(values))
-            keys += keys_of(values) * (keys_of([name]) | np.uint64(1)) * present
+            keys += keys_of(labels_in(column)) * (keys_of([name]) | np.uint64(1))
         pieces.append(keys)
     return np.concatenate(pieces)
 
@@ -181,7 +183,7 @@ def complete_rows(source: Source, columns: Sequence[str]) -> Ints:
     """The rows that have no missing value in the given columns."""
     pieces = [np.empty(0, np.int64)]
     for rows, found in scan(source, columns, "Checking", raw=True):
-        pieces.append(rows[~np.any([missing_in(column) for column in found.values()], axis=0)])
+        pieces.append(rows[~np.any([blank_in(column) for column in found.values()], axis=0)])
     return np.concatenate(pieces)
 
 

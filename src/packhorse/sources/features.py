@@ -8,7 +8,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from packhorse.arrays import Array, Ints, Ragged, is_array
-from packhorse.columns import Column, Columns, Gappy, Loose, Uneven, Wordy, labels_in, missing_in
+from packhorse.columns import (
+    Column,
+    Columns,
+    Gappy,
+    Loose,
+    Uneven,
+    Wordy,
+    blank_in,
+    labels_in,
+    missing_in,
+)
 from packhorse.errors import DataError
 from packhorse.messages import listing, show
 from packhorse.sources.base import Source
@@ -123,8 +133,9 @@ class Fill(Step):
 
 def _filled(column: Column, value: float | str) -> Column:
     if isinstance(value, str):
-        text = isinstance(column, list) and not isinstance(column, Gappy)
-        return [value if cell is None else cell for cell in column] if text else column  # type: ignore[union-attr]
+        if not isinstance(column, list) or isinstance(column, Gappy):
+            return column
+        return [value if gap else cell for cell, gap in zip(column, blank_in(column), strict=True)]
     numbers = column.numbers if isinstance(column, Loose) else column
     if isinstance(numbers, list):
         loose = isinstance(column, Gappy) or set(map(type, numbers)) <= _NUMBERS

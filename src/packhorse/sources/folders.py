@@ -23,7 +23,9 @@ from packhorse.sources.opening import File
 from packhorse.store import manifest as mf
 
 LABEL = "label"
-_SPLITS = re.compile(r"train(ing)?|val(id(ation)?)?|dev|test(ing)?|eval", re.IGNORECASE)
+_SPLITS = re.compile(
+    r"(?i)(.*[^a-z])?(train(ing)?|val(id(ation)?)?|dev|test(ing)?|eval|pred)([^a-z].*)?"
+)
 
 
 class Folders(Memory):

@@ -110,12 +110,17 @@ def from_columns(columns: Any) -> Source:
         )
     try:
         if library == "pandas":
-            table = pa.Table.from_pandas(columns, preserve_index=False)
+            table = pa.Table.from_pandas(columns, preserve_index=_has_named_index(columns))
         else:
             table = pa.table(columns)
     except (pa.ArrowException, ValueError) as error:
         raise DataError(f"The table can't be read: {error}.") from None
     return _from_table(table, About(_LABEL))
+
+
+def _has_named_index(frame: Any) -> bool:
+    names = getattr(getattr(frame, "index", None), "names", [None])
+    return all(name is not None and name not in frame for name in names)
 
 
 def _from_datasets(dataset: Any) -> Source:

@@ -57,6 +57,7 @@ SAVED = {
     "cr": CLEAN.replace("\n", "\r"),
     "no last line end": CLEAN[:-1],
     "title": "Orders, as of 2024\n\n" + CLEAN,
+    "title as wide as the table": "Orders,of,the,year\n\n" + CLEAN,
     "title of cells": "Orders,,,\n,,,\n" + CLEAN,
     "comments": "# exported\n# by hand\n" + CLEAN,
     "sep line": "sep=;\n" + SEMICOLONS,
@@ -181,6 +182,19 @@ def test_quotes_that_are_ordinary_text_stay(tmp_path, tiny_parts):
             {"decimal": ","},
             {"a": "x", "b": 1.234},
         ),
+        ("Reviews, 2024\n\na,b\nx,y\n", "header=0 .*header=2", {"header": 2}, {"a": "x", "b": "y"}),
+        (
+            "a,,\nx,y,z\nu,v,w\n",
+            "header=0 ",
+            {"header": 0},
+            {"a": "x", "column_2": "y", "column_3": "z"},
+        ),
+        (
+            'a\tb\n"I\tx\nam"\ty\n',
+            "quote=None",
+            {"quote": None, "format": "tsv"},
+            {"a": '"I', "b": "x"},
+        ),
         ('a,b\nx,"1,234"\n', "decimals or thousands", {"decimal": "."}, {"a": "x", "b": 1234}),
         (
             b"a,b\ncaf\xe9,1\n",
@@ -244,6 +258,8 @@ def test_a_stray_word_among_numbers_is_reported_on_every_run(tmp_path):
     [
         ("a,b\nx,1\ny,2\nTotal,3\n", "line 4: the last row begins"),
         ("a\tb\nx\t8,20\n", "took its comma for a decimal mark"),
+        ("a;b\n2,5;48.137\n", "took its point to mark thousands"),
+        ("a,b\nx,$12.50\ny,$3\n", "12.50.* read as text"),
         ("a;b\nx;1.234\ny;987\n", "took its point for a decimal mark"),
     ],
 )
@@ -301,3 +317,10 @@ def test_real_tables_equal_what_pandas_reads(name, delimiter):
     theirs = pd.read_csv(real(name), sep=delimiter)
     ours = pd.DataFrame(list(ph.read(real(name), missing="NA")))
     pd.testing.assert_frame_equal(ours, theirs, rtol=1e-15, atol=0)
+
+
+def test_files_without_rows_and_rows_without_values(tmp_path):
+    for contents in ("", "\n\n", "a,b\n"):
+        with pytest.raises(ph.DataError, match="has no rows"):
+            read(tmp_path, contents)
+    assert read(tmp_path, 'y\n1.5\n""\n\n-999.0\n', missing=-999)["y"] == [1.5, None, None]

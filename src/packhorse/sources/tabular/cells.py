@@ -86,7 +86,7 @@ class Reading:
         return low
 
 
-def without(cells: pa.Array, markers: Collection[str]) -> pa.Array:
+def without(cells: pa.Array, markers: Collection[str | float]) -> pa.Array:
     """The cells, with the markers made null."""
     marked = pc.is_in(cells, pa.array(markers, cells.type))
     return pc.if_else(marked, None, cells) if marked.true_count else cells

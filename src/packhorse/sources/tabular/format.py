@@ -94,9 +94,10 @@ class Tabular(Format):
         whole = block.parse()
         parsed, notes = _chosen(whole, columns), self.types.notes
         arrays = {
-            name: self._column(file, delimiter, name, parsed) for name in parsed.table.column_names
+            name: self.options.unmarked(name, self._column(file, delimiter, name, parsed))
+            for name in parsed.table.column_names
         }
-        if len(whole.lines) and block.done >= file.size:
+        if len(whole.table) and block.done >= file.size:
             last = whole.table.column(0)[-1].as_py()
             if _TOTAL.fullmatch(str(last)) and whole.table.num_columns > 1:
                 notes += (

@@ -68,6 +68,7 @@ def columns_of(
 def tidied(file: File, unit: str, cells: list[pa.Array], lines: Ints, layout: Layout) -> Parsed:
     """The named columns, without blank rows and without the header where it is repeated."""
     named = {}
+    lines = lines if cells else lines[:0]
     for number, (name, column) in enumerate(zip(layout.names, cells, strict=True)):
         if name is not None:
             named[name] = column
@@ -77,6 +78,8 @@ def tidied(file: File, unit: str, cells: list[pa.Array], lines: Ints, layout: La
                 f"name, and holds {show(column[filled[0]].as_py())}. Name it in the header."
             )
     blank = _rows_like(named, dict.fromkeys(named, ""))
+    if len(cells) == 1 and len(blank):  # There, a missing value is written as two quotes.
+        blank = blank[np.diff(offsets_in(cells[0]))[blank] > 0]
     again = blank[:0]
     if layout.header is not None and len(named) > 1:  # As in files that were joined.
         again = _rows_like(named, {name: name for name in named})

@@ -103,17 +103,20 @@ def _below_titles(name: str, rows: list[Record]) -> int:
         ),
         0,
     )
-    if at == 0:
+    gap = len(rows) > 2 and rows[1][0] > rows[0][0] + 1 and rows[2][0] == rows[1][0] + 1
+    if at == 0 and not (gap and "\n" not in "".join(rows[0][1])):
         return 0
-    (line, cells), (above, title) = rows[at], rows[at - 1]
-    sentence = len(title) == 1 and not re.fullmatch(r"\s*\w+\s*", title[0])
-    apart = line > above + 1 or (len(title) == len(cells) and max(filled[:at]) == 1)
-    labelled = any(not _NUMBER.fullmatch(cells[i]) for i in _numeric(rows[at + 1 :], len(cells)))
-    if not (apart or labelled or sentence):
+    (line, cells), (above, title) = rows[max(at, 1)], rows[max(at, 1) - 1]
+    numeric = _numeric(rows[max(at, 1) + 1 :], len(cells))
+    labelled = any(cells[i].strip() and not _NUMBER.fullmatch(cells[i]) for i in numeric)
+    if at == 0 and numeric:  # An empty line stands under the first, which is as wide as the rest.
+        return int(all(not _NUMBER.fullmatch(cells[i]) for i in numeric))
+    sentence = extent(title) == 1 and not re.fullmatch(r"\s*\w+\s*", title[0])
+    if at == 0 or not (line > above + 1 or labelled or sentence):
         raise DataError(
             f"{printable(name)}, line {rows[0][0]:,}: {listing(rows[0][1], 3)} may be the header or "
-            f"a title, since line {line:,} has more values. If line {line:,} is the header, pass "
-            f"header={line - 1}. If the values are not cut where they should be, pass delimiter=."
+            f"a title. Pass header={rows[0][0] - 1} if it is the header, or header={line - 1} if "
+            f"line {line:,} is. If the values are not cut where they should be, pass delimiter=."
         )
     return at
 

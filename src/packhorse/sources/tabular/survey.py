@@ -1,5 +1,6 @@
 """The type of each column, from all its cells in all files: the first that every cell fits."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,7 @@ from packhorse.store.layout import bytes_in, single
 _INT, _FLOAT, _BOOL = Reading("int"), Reading("float"), Reading("bool")
 _COMMA_INT, _COMMA_FLOAT = Reading("int", ","), Reading("float", ",")
 _NUMBER_LIKE = r"^\s*[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?\s*$"
+_AMOUNT = r"^\s*-?(\p{Sc} ?-?\d[\d.,]*|\d[\d.,]*.?[%\p{Sc}])\s*$"
 _CODE = r"^\s*[-+]?(0\d[\d.]*|\d{7,}|\d+(,\d+){2,}|\d+(\.\d+){2,}|\d+[eE]\d{3,})\s*$"
 
 
@@ -36,6 +38,12 @@ class Options:
         """The cells with the user's markers made null, and what else is missing among numbers."""
         markers = self.missing.get(name, self.missing.get(None))
         return (cells, MARKERS) if markers is None else (without(cells, markers), markers)
+
+    def unmarked(self, name: str, values: pa.Array) -> pa.Array:
+        """Floats with the markers that are numbers made null, however they were spelled."""
+        markers = self.missing.get(name, self.missing.get(None, ()))
+        numbers = [float(each) for each in markers if re.fullmatch(r"-?\d+(\.\d*)?", each)]
+        return without(values, numbers) if numbers and values.type == pa.float64() else values
 
 
 @dataclass
@@ -108,7 +116,7 @@ class Survey:
             seen.values += len(values) - values.null_count
             return
         filled = without(cells, ["", *markers]).drop_null()
-        numbers = pc.match_substring_regex(filled, _NUMBER_LIKE).true_count
+        numbers = pc.match_substring_regex(filled, f"{_NUMBER_LIKE}|{_AMOUNT}").true_count
         row = max(reading.first_misfit(cells, markers) for reading in before)
         code = pc.match_substring_regex(cells[row : row + 1], _NUMBER_LIKE).true_count
         code = code and pc.match_substring_regex(cells, _CODE).true_count
@@ -157,6 +165,11 @@ class Survey:
                 notes.append(
                     f'{examples[","]}, and took its comma for a decimal mark. Pass decimal="," if '
                     'it is one, or decimal="." to keep the column as text.'
+                )
+            elif votes["1.234"]:
+                notes.append(
+                    f"{examples['1.234']}, and took its point to mark thousands, as other columns "
+                    'have decimal commas. Pass decimal="," if it does, or decimal="." if not.'
                 )
             return ","
         if not votes["."] and votes["1,234"]:
