@@ -7,12 +7,12 @@ demo: .venv-demo/.installed
 	.venv-demo/bin/packhorse demo
 
 test: .venv/.installed
-	.venv/bin/pytest -q -n 2
+	.venv/bin/pytest -q -n 3
 
 # Kernels check no array bounds, so the tests that reach them run once more with the checks on.
 test-bounds: .venv/.installed
 	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$(CURDIR)/.venv/checked-kernels .venv/bin/pytest -q -n 2 \
-		tests/plan tests/sources tests/store/test_store.py tests/text tests/collate tests/front tests/testing
+		tests/plan tests/sources tests/store/test_store.py tests/text tests/collate tests/front tests/streams/test_mix.py tests/testing
 
 # torchvision needs another build of torch than the other tests use.
 test-vision: .venv-vision/.installed
@@ -28,7 +28,9 @@ lint: .venv/.installed
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
+# LitData brings a torchvision that does not load beside this torch, and does not need it.
 bench: .venv-bench/.installed
+	.venv-bench/bin/python -m pip uninstall --quiet --yes torchvision
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 .venv/.installed: GROUPS = --group test --group lint

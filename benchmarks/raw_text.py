@@ -24,6 +24,34 @@ from packhorse.text import resolve, standard
 MODEL, LENGTH, SIZE = "openai-community/gpt2", 2048, 8
 
 
+def with_zephon(folder, tokenizer, documents, tokens, runner, parallelism):
+    source = ZephonDataset.from_path("train", str(folder))
+    work = StaticMixtureWorkSource(
+        [source],
+        MixtureSpec({"train": 1.0}),
+        chunk_size=documents,
+        shuffle_within_shard=True,
+    )
+    pipeline = (
+        zephon.Pipeline(work)
+        .tokenize(
+            tokenizer,
+            field="text",
+            add_attention_mask=False,
+            max_length=LENGTH,
+            split_long_samples=True,
+            special_tokens="eos",
+            parallelism=parallelism,
+        )
+        .pack_flat(LENGTH, num_bins=64, pad_token_id=tokenizer.eos_token_id)
+        .batch(SIZE, drop_last=False)
+        .options(runner=runner, auto_validation="off")
+    )
+    cells = sum(batch.to_training(return_labels=True)["input_ids"].numel() for batch in pipeline)
+    assert 0.98 * tokens < cells < 1.1 * tokens, (cells, tokens)
+    return tokens
+
+
 def run(options):
     folder = options.folder / "corpus"
     folder.mkdir()
@@ -65,35 +93,7 @@ def run(options):
             pass
         return tokens
 
-    def with_zephon(runner, parallelism):
-        source = ZephonDataset.from_path("train", str(folder))
-        work = StaticMixtureWorkSource(
-            [source],
-            MixtureSpec({"train": 1.0}),
-            chunk_size=len(options.texts),
-            shuffle_within_shard=True,
-        )
-        pipeline = (
-            zephon.Pipeline(work)
-            .tokenize(
-                tokenizer,
-                field="text",
-                add_attention_mask=False,
-                max_length=LENGTH,
-                split_long_samples=True,
-                special_tokens="eos",
-                parallelism=parallelism,
-            )
-            .pack_flat(LENGTH, num_bins=64, pad_token_id=tokenizer.eos_token_id)
-            .batch(SIZE, drop_last=False)
-            .options(runner=runner, auto_validation="off")
-        )
-        cells = sum(
-            batch.to_training(return_labels=True)["input_ids"].numel() for batch in pipeline
-        )
-        assert 0.98 * tokens < cells < 1.1 * tokens, (cells, tokens)
-        return tokens
-
+    peer = partial(with_zephon, folder, tokenizer, len(options.texts), tokens)
     rates = race(
         f"Raw text to the end of a packed epoch: {len(options.texts):,} documents, {tokens:,} tokens",
         "tokens",
@@ -105,7 +105,7 @@ def run(options):
                 for n in (None, 2)
             ),
             *(
-                Contender("Zephon", partial(with_zephon, runner, n), f"{runner}, parallelism={n}")
+                Contender("Zephon", partial(peer, runner, n), f"{runner}, parallelism={n}")
                 for runner, n in (("inline", 1), ("threads", 1), ("threads", 2))
             ),
         ],

@@ -7,10 +7,12 @@ from packhorse.errors import (
     ContractError,
     DataError,
     MissingExtraError,
+    NoLengthError,
     OutOfRangeError,
     PackhorseError,
     PackhorseWarning,
     PipelineError,
+    RemoteError,
     StateError,
     StoreError,
     TokenizerError,
@@ -25,13 +27,15 @@ if TYPE_CHECKING:
     from packhorse.fitted.classes import Classes, class_weights
     from packhorse.fitted.standardizer import Standardizer
     from packhorse.fitted.vocab import Vocab
-    from packhorse.inputs import from_dataset, from_dict, from_tokens, read
+    from packhorse.inputs import from_dataset, from_dict, from_generator, from_tokens, read, stream
     from packhorse.integrations.dataloader import DataLoader as DataLoader
     from packhorse.masks import masked_mean
+    from packhorse.mixing import mix
     from packhorse.plan.packers import pack_lengths
     from packhorse.plan.windows import window_count
     from packhorse.run.loader import Loader
     from packhorse.run.stats import Stats
+    from packhorse.streaming import Stream
     from packhorse.text.normalize import normalize
 
 __version__ = "0.1.0"
@@ -45,26 +49,32 @@ __all__ = [
     "Dataset",
     "Loader",
     "MissingExtraError",
+    "NoLengthError",
     "OutOfRangeError",
     "PackedBatch",
     "PackhorseError",
     "PackhorseWarning",
     "PipelineError",
+    "RemoteError",
     "Standardizer",
     "StateError",
     "Stats",
     "StoreError",
+    "Stream",
     "TokenizerError",
     "Vocab",
     "WorkerError",
     "class_weights",
     "from_dataset",
     "from_dict",
+    "from_generator",
     "from_tokens",
     "masked_mean",
+    "mix",
     "normalize",
     "pack_lengths",
     "read",
+    "stream",
     "testing",
     "window_count",
 ]
@@ -79,15 +89,19 @@ _HOMES = {
     "PackedBatch": "collate.packs",
     "Standardizer": "fitted.standardizer",
     "Stats": "run.stats",
+    "Stream": "streaming",
     "Vocab": "fitted.vocab",
     "class_weights": "fitted.classes",
     "from_dataset": "inputs",
     "from_dict": "inputs",
+    "from_generator": "inputs",
     "from_tokens": "inputs",
     "masked_mean": "masks",
+    "mix": "mixing",
     "normalize": "text.normalize",
     "pack_lengths": "plan.packers",
     "read": "inputs",
+    "stream": "inputs",
     "window_count": "plan.windows",
 }
 

@@ -92,3 +92,11 @@ class Ragged:
         """One view for each row."""
         bounds = self.offsets.tolist()
         return list(map(self.values.__getitem__, map(slice, bounds, bounds[1:])))
+
+
+def as_ragged(rows: Array | Ragged) -> Ragged:
+    """An array of two axes or more as rows that happen to have one length."""
+    if isinstance(rows, Ragged):
+        return rows
+    flat = rows.reshape(rows.shape[0] * rows.shape[1], *rows.shape[2:])
+    return Ragged(flat, np.arange(len(rows) + 1) * rows.shape[1])

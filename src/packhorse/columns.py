@@ -1,12 +1,13 @@
 """Rows in flight: what a source gives a collator."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from packhorse.arrays import TOKENS, Array, Ints, Ragged, offsets_of
+from packhorse.arrays import TOKENS, Array, Ints, Ragged, as_ragged, offsets_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,6 +148,73 @@ def has_gap(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return any(map(has_gap, value))
     return value is None or (isinstance(value, float) and value != value)
+
+
+def take_rows(column: Column, rows: Ints) -> Column:
+    """Some rows of a column, of the same kind."""
+    if isinstance(column, Loose):
+        return Loose(take_rows(column.numbers, rows))  # type: ignore[arg-type]
+    if isinstance(column, np.ndarray):
+        return column.take(rows, axis=0)
+    if isinstance(column, Ragged):
+        return column.take(rows)
+    values = map(column.__getitem__, rows.tolist())
+    return type(column)(values, column.dtype) if isinstance(column, Gappy) else type(column)(values)
+
+
+def join_columns(name: str, columns: Sequence[Column]) -> Column:
+    """Columns end to end, with every value as it was."""
+    if len(columns) < 2:
+        return columns[0] if columns else []
+    numbers: list[Any] = [each.numbers if isinstance(each, Loose) else each for each in columns]
+    loose = {isinstance(each, Loose) for each in columns}
+    if (whole := _joined_numbers(numbers, name == TOKENS)) is not None:
+        if loose == {True}:
+            return Loose(whole)
+        if loose == {False} or name == TOKENS:
+            return whole
+    values = list(chain.from_iterable(values_of(name, column) for column in columns))
+    known = [each for each in columns if type(each) is not list or any(v is not None for v in each)]
+    if known and all(isinstance(each, Wordy) for each in known):
+        return Wordy(values)
+    if not known or not all(isinstance(each, Loose | Gappy | Ragged) for each in known):
+        return values
+    arrays = [
+        getattr(each, "values", each)
+        for each, c in zip(numbers, columns, strict=True)
+        if isinstance(c, Loose | Gappy)
+    ]
+    dtypes = [each.dtype for each in arrays if each.dtype is not None]
+    kind = Uneven if any(isinstance(each, Ragged | Uneven) for each in numbers) else Gappy
+    return kind(values, np.result_type(*dtypes) if dtypes else None)
+
+
+def _joined_numbers(parts: list[Any], tokens: bool) -> Array | Ragged | None:
+    """None unless they are all arrays, with one kind of number and rows that can be joined."""
+    if not all(isinstance(part, np.ndarray | Ragged) for part in parts):
+        return None
+    flat = [part.values if isinstance(part, Ragged) else part for part in parts]
+    kinds = {array.dtype.kind.replace("u", "i") if tokens else array.dtype.kind for array in flat}
+    if len(kinds) > 1:
+        return None
+    if {type(part) for part in parts} == {np.ndarray} and len({p.shape[1:] for p in parts}) == 1:
+        return np.concatenate(parts)
+    if any(isinstance(part, np.ndarray) and part.ndim < 2 for part in parts):
+        return None
+    ragged = [as_ragged(part) for part in parts]
+    if len({each.values.shape[1:] for each in ragged}) > 1:
+        return None
+    values = np.concatenate([each.values[each.offsets[0] : each.offsets[-1]] for each in ragged])
+    return Ragged(values, offsets_of(np.concatenate([each.lengths() for each in ragged])))
+
+
+def bulk_of(column: Column) -> int:
+    """How many numbers a column holds, or characters or bytes. Any other value counts as one."""
+    numbers = column.numbers if isinstance(column, Loose) else column
+    if not isinstance(numbers, list):
+        return int(numbers.values.size if isinstance(numbers, Ragged) else numbers.size)
+    sized = set(map(type, numbers)) <= {str, bytes, type(None)}
+    return sum(map(len, filter(None, numbers))) if sized else len(numbers)
 
 
 def count_of(fetched: Fetched) -> int:

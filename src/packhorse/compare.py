@@ -39,8 +39,8 @@ def frozen(value: Any, *, exact: bool = True) -> Any:
     return value
 
 
-def spelled(value: Any) -> str | None:
-    """A value as text that is the same in every process, or None if it can't be had. 7.0 is 7."""
+def spelled(value: Any, unknown: str | None = None) -> str | None:
+    """A value as text that is the same in every process, or else ``unknown``. 7.0 is 7."""
     if isinstance(value, str):
         return value
     if isinstance(value, float) and value.is_integer():
@@ -48,12 +48,12 @@ def spelled(value: Any) -> str | None:
     if isinstance(value, dict):
         value = sorted(((str(key), item) for key, item in value.items()), key=lambda pair: pair[0])
     if isinstance(value, list | tuple):
-        items = list(map(spelled, value))
+        items = [spelled(item, unknown) for item in value]
         return None if None in items else "[" + "\x1f".join(map(str, items)) + "]"
     if is_array(value):
         form = frozen(value)
-        return spelled(form[-1] if isinstance(form, tuple) and form else form)
+        return spelled(form[-1] if isinstance(form, tuple) and form else form, unknown)
     if hasattr(value, "tobytes") or isinstance(value, bytes):
         return xxhash.xxh3_128_hexdigest(value if isinstance(value, bytes) else value.tobytes())
     text = str(value)
-    return None if isinstance(value, set | frozenset) or " at 0x" in text else text
+    return unknown if isinstance(value, set | frozenset) or " at 0x" in text else text

@@ -3,30 +3,29 @@
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from packhorse import checks
 from packhorse.collate.packs import SinglePack
 from packhorse.errors import PipelineError
+from packhorse.front import arguments
 from packhorse.front.batches import BatchOperators
-from packhorse.front.chain import LONGEST
 from packhorse.front.columns import ColumnOperators
 from packhorse.front.orders import OrderOperators
 from packhorse.front.subsets import SubsetOperators
 from packhorse.messages import count, listing
 from packhorse.pipeline import Pipeline
-from packhorse.plan.batchers import OVERFLOWS, WINDOW, Packer
-from packhorse.plan.buckets import Bucketer
+from packhorse.plan.batchers import WINDOW
 from packhorse.plan.order import Shuffle
-from packhorse.plan.packers import METHODS
 from packhorse.plan.sample import Sample
 from packhorse.run import passes
 from packhorse.run.workers.runner import Workers
-from packhorse.sources.base import Call
-from packhorse.sources.code import outline
 from packhorse.sources.documents import check_documents
 from packhorse.sources.mapped import Mapped
-from packhorse.sources.windows import Windows, WindowShape
+from packhorse.sources.windows import Windows
+
+if TYPE_CHECKING:
+    from packhorse.streaming import Stream
 
 
 class Dataset(ColumnOperators, SubsetOperators, OrderOperators, BatchOperators):
@@ -70,11 +69,7 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, BatchOperators):
         {'x': 2, 'y': 20}
         """
         self._check_place("map(function)", after_windows=True)
-        removed = () if remove_columns is None else checks.names("remove_columns", remove_columns)
-        key = None if version is None else f"{version}:{outline(function)}"
-        call = Call(
-            function, self._stage(function), bool(batched), bool(random), tuple(removed), key
-        )
+        call = self._call(function, batched, random, remove_columns, version)
         return self._with(source=Mapped(self._pipeline.source, call))
 
     def cache(self, *, workers: Workers = "auto") -> Self:
@@ -112,19 +107,11 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, BatchOperators):
         >>> ph.from_dict({"text": ["hi"]}).tokenize("bytes")[0]
         {'input_ids': array([104, 105, 256])}
         """
-        from packhorse.fitted.vocab import Vocab
-        from packhorse.text.encoder import Encoder
-        from packhorse.text.resolve import resolve
         from packhorse.text.tokenize import tokenize
 
         self._check_place("tokenize(tokenizer)")
         source = passes.evaluated(self._pipeline.source, "tokenize", "auto")
-        if Vocab.is_saved_at(tokenizer):
-            tokenizer = Vocab.load(tokenizer)
-        if isinstance(tokenizer, Vocab):
-            encoder: Encoder = tokenizer._encoder()
-        else:
-            encoder = resolve(tokenizer, None if version is None else str(version))
+        encoder = arguments.encoder_for(tokenizer, version)
         folder = None if out is None else checks.folder("out", out)
         return self._with(source=tokenize(source, encoder, column, eos, folder, overwrite))
 
@@ -139,6 +126,26 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, BatchOperators):
         source = passes.evaluated(self._as_shown(), "save", "auto")
         saved = save(source, checks.folder("path", path), overwrite)
         return type(self)(Pipeline(saved, split=self._pipeline.split))
+
+    def stream(self, shards: int = 1) -> "Stream":
+        """The rows as a Stream of so many equal shards."""
+        from packhorse.flows.shards import Ranges
+        from packhorse.streaming import Stream
+
+        self._check_place("stream(shards)")
+        if self._pipeline.order.shuffled:
+            raise PipelineError(
+                "A stream has an order of its own. Write data.stream().shuffle(seed)."
+            )
+        shards = checks.whole("shards", shards, most=max(1, len(self)))
+        return Stream._of(Ranges(self._pipeline.source, shards))
+
+    def repeat(self, times: int | None = None) -> "Stream":
+        """So many passes over the rows in each epoch, or no end of them, each in a new order."""
+        from packhorse.streaming import Stream
+
+        self._check_place("repeat(times)", after_windows=True)
+        return Stream._of(self._pipeline).repeat(times)
 
     def windows(
         self,
@@ -160,11 +167,9 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, BatchOperators):
         {'input_ids': array([12, 13]), 'targets': array([13, 14])}
         """
         self._check_place("windows(length)", after_sample=False)
-        length = checks.whole("length", length, most=LONGEST)
-        stride = length if stride is None else checks.whole("stride", stride, most=2**48)
-        checks.one_of("tail", tail, ("drop", "pad"))
-        checks.one_of("labels", labels, (False, True))
-        shape = WindowShape(length, stride, tail == "pad", bool(labels), bool(within_documents))
+        shape = arguments.shape_of(length, stride, tail, labels, within_documents)
+        if self._pipeline.source.blocks is not None:
+            raise PipelineError(arguments.in_place("windows"))
         source, order = passes.planned(self._pipeline.source, lengths), self._pipeline.order
         check_documents(source)
         if isinstance(order, Shuffle):
@@ -192,17 +197,13 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, BatchOperators):
         array([0, 1, 2, 0, 1, 0])
         """
         self._check_place("pack(length)")
-        length = checks.whole("length", length, most=LONGEST)
-        checks.one_of("method", method, METHODS)
-        checks.one_of("overflow", overflow, OVERFLOWS)
-        checks.one_of("layout", layout, ("rows", "flat"))
-        window = checks.whole("window", window)
+        packer = arguments.packer_of(length, method, overflow, window, layout)
         source = passes.planned(self._pipeline.source, lengths)
         check_documents(source, length if overflow == "error" else None)
         return self._with(
             source=source,
-            batcher=Packer(window=window, length=length, method=method, overflow=overflow),
-            collator=SinglePack(length, layout == "flat", source.vocabulary.pad_id),
+            batcher=packer,
+            collator=SinglePack(packer.length, layout == "flat", source.vocabulary.pad_id),
         )
 
     def __repr__(self) -> str:
@@ -210,15 +211,4 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, BatchOperators):
         facts = [count(len(pipeline.source), "row" if pipeline.windows is None else "window")]
         if not pipeline.source.user_code:  # Its columns are known only by running it.
             facts.append(f"columns {listing(pipeline.source.column_names)}")
-        facts += [f"mapped by {call.stage}" for call in pipeline.source.calls]
-        if pipeline.order.shuffled:
-            verb = "sampled" if isinstance(pipeline.order, Sample) else "shuffled"
-            facts.append(f"{verb} with seed {pipeline.order.seed}")
-        if isinstance(pipeline.batcher, Packer):
-            facts.append(f"packed into {pipeline.batcher.length:,} tokens")
-        if isinstance(pipeline.batcher, Bucketer):
-            size, cells = pipeline.batcher.size, pipeline.batcher.max_tokens
-            facts.append(f"in buckets of {size:,}" if size else f"in buckets of {cells:,} tokens")
-        elif pipeline.size is not None:
-            facts.append(f"in batches of {pipeline.size:,}")
-        return f"<Dataset: {'; '.join(facts)}>"
+        return f"<Dataset: {'; '.join([*facts, *self._stages_said()])}>"

@@ -35,6 +35,14 @@ class StateError(PackhorseError):
     """A loader state is not for this pipeline or this release."""
 
 
+class RemoteError(PackhorseError):
+    """A remote file is absent, is refused, has changed, or stays out of reach."""
+
+
+class NoLengthError(PipelineError, TypeError):
+    """A stream is asked for its length. It is a TypeError, as ``list`` and trainers expect."""
+
+
 class MissingExtraError(PackhorseError, ImportError):
     """An optional dependency is not installed."""
 

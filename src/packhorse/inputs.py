@@ -1,15 +1,23 @@
 """The ways to begin a pipeline."""
 
 import os
-from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal
 
+from packhorse import checks
 from packhorse.dataset import Dataset
 from packhorse.errors import PipelineError
 from packhorse.fitted.classes import Classes, with_ids
 from packhorse.front.columns import Fit, Mode, Size
+from packhorse.messages import show
 from packhorse.pipeline import Pipeline
 from packhorse.sources.base import Source
+from packhorse.streaming import Stream
+
+if TYPE_CHECKING:
+    from packhorse.sources.open import Asked, Found
+
+_SHARDS = 256
 
 PathLike = str | os.PathLike[str]
 Format = Literal[
@@ -23,6 +31,7 @@ Format = Literal[
     "arrow",
     "npy",
     "npz",
+    "tar",
     "images",
     "audio",
 ]
@@ -53,6 +62,15 @@ def read(
     fit: Fit = "crop",
     rate: int | None = None,
     mono: bool = True,
+    cache: bool = True,
+    max_block_bytes: int = 2_000_000_000,
+    storage_options: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None = None,
+    retries: int = 6,
+    timeout: float = 60.0,
+    disk_cache: int = 0,
+    split: str | None = None,
+    config: str | None = None,
+    revision: str | None = None,
 ) -> Dataset:
     """Open a file, a folder, a pattern or a list of them; or a store that was saved.
 
@@ -63,18 +81,84 @@ def read(
     A table's dialect, header and types are found unless the options from ``delimiter`` to ``sheet``
     give them. Folders of images or sound have a ``label`` from each file's folder, numbered by
     ``classes``, and take the options of ``Dataset.images`` or ``Dataset.audio``.
+
+    With ``cache=False``, Parquet is read in place. The options from ``storage_options`` on are for
+    URLs, and the last three for datasets on the Hub.
     """
     options = dict(locals())
-    from packhorse.sources.open import Asked, open_paths
+    from packhorse.sources.open import Asked, find_paths
 
     asked = Asked(**{name: value for name, value in options.items() if name != "paths"})
-    source, found = open_paths(paths, asked)
-    if found not in ("images", "audio"):
+    return _dataset(find_paths(paths, asked), asked)
+
+
+def _dataset(found: "Found", asked: "Asked") -> Dataset:
+    from packhorse.sources.open import source_of
+
+    source = source_of(found, asked)
+    if found.format not in ("images", "audio"):
         return Dataset(Pipeline(source))
-    data, root = Dataset(Pipeline(_labelled(source, classes))), source.root.folder  # type: ignore[attr-defined]
-    if found == "images" and "image" in data.column_names:
-        return data.images(size=size, mode=mode, fit=fit, root=root)
-    return data.audio(rate=rate, mono=mono, root=root) if "audio" in data.column_names else data
+    data = Dataset(Pipeline(_labelled(source, asked.classes)))
+    root = source.root.folder  # type: ignore[attr-defined]
+    if "image" in data.column_names:
+        return data.images(size=asked.size, mode=asked.mode, fit=asked.fit, root=root)
+    if "audio" in data.column_names:
+        return data.audio(rate=asked.rate, mono=asked.mono, root=root)
+    return data
+
+
+def stream(paths: Any, *, fingerprint: str | int | None = None, **options: Any) -> Stream:
+    """Read files as they are needed, with the options of ``read``; or anything that can be iterated.
+
+    ``fingerprint`` names this version of an iterable's data: a state of another is refused.
+    """
+    from packhorse.flows.files import FileShards
+    from packhorse.flows.shards import iterable_shards
+    from packhorse.sources.open import Asked, find_paths
+
+    if isinstance(paths, Stream | Dataset):
+        return paths if isinstance(paths, Stream) else paths.stream()
+    several = paths if isinstance(paths, list | tuple | set | frozenset) else [paths]
+    if not all(isinstance(path, str | os.PathLike) for path in several):
+        if options:
+            raise PipelineError(f"{next(iter(options))}= is for files. Leave it out.")
+        return Stream._of(iterable_shards(paths, None if fingerprint is None else str(fingerprint)))
+    for name in options:
+        checks.one_of("An option of ph.stream()", name, vars(Asked()).keys() - {"cache"})
+    asked = Asked(**options)
+    found = find_paths(paths, asked)
+    if found.reader is None:  # Its rows can be read in any order, and are copied nowhere.
+        data = _dataset(found, asked)
+        return data.stream(max(1, min(len(data), _SHARDS)))
+    return Stream._of(FileShards(found.label, found.files, found.reader, found.columns))
+
+
+def from_generator(
+    function: Callable[..., Iterable[Any]],
+    shards: int | Iterable[Any] | None = None,
+    *,
+    fingerprint: str | int | None = None,
+) -> Stream:
+    """A stream of what ``function(shard)`` yields for each of ``shards``, or ``function()`` does.
+
+    A number of shards stands for ``range(shards)``. The function must yield the same rows each time.
+
+    >>> list(from_generator(lambda shard: [{"x": shard}], shards=["a", "b"]))
+    [{'x': 'a'}, {'x': 'b'}]
+    """
+    from packhorse.flows.shards import Generated
+
+    if not callable(function):
+        raise PipelineError(
+            f"from_generator takes a function, found {show(function)}. Pass it without calling it."
+        )
+    if shards is not None:
+        listed = isinstance(shards, Iterable) and not isinstance(shards, str | set | frozenset)
+        shards = list(shards) if listed else range(checks.whole("shards, if not a list,", shards))  # type: ignore[arg-type]
+        checks.whole("The number of shards", len(shards))
+    return Stream._of(
+        Generated(function, shards, None if fingerprint is None else str(fingerprint))
+    )
 
 
 def _labelled(source: Source, classes: Any) -> Source:

@@ -14,9 +14,10 @@ from packhorse.collate.rows import SingleRow
 from packhorse.columns import Trace, Visit
 from packhorse.hashing import digest_bytes
 from packhorse.plan.batchers import Batcher, Packer
+from packhorse.plan.blocks import OPEN_BLOCKS, BlockShuffle
 from packhorse.plan.epoch import Epoch
 from packhorse.plan.keys import derive
-from packhorse.plan.order import Order
+from packhorse.plan.order import Order, Shuffle
 from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source
 from packhorse.sources.randomness import seeded
@@ -32,6 +33,8 @@ class Pipeline:
 
     ``costs`` are the lengths that rows are batched by, where they are not those of token ids.
     ``whole`` is the data that a subset was first taken from, and ``split`` the name of a part.
+    A stream finds each window's costs in ``cost_column``, and ``overflows`` has the rules of a
+    mixture's sources. ``lanes`` is set by the Loader.
     """
 
     source: Source
@@ -44,6 +47,9 @@ class Pipeline:
     costs: Ints | None = None
     whole: Source | None = None
     split: str | None = None
+    cost_column: str | None = None
+    overflows: tuple[tuple[str, str], ...] = ()
+    lanes: int = 1
 
     @property
     def packed(self) -> bool:
@@ -55,10 +61,21 @@ class Pipeline:
         """Whether the rows are a split whose name says that they are for evaluation."""
         return _HELD_OUT.search(self.split or "") is not None
 
+    @cached_property
+    def ordering(self) -> Order:
+        """The order as it applies: a shuffle of data in blocks keeps few of them open."""
+        order, bounds = self.order, self.source.blocks
+        if not isinstance(order, Shuffle) or bounds is None or len(bounds) < 2:
+            return order
+        width, size = order.open_blocks or OPEN_BLOCKS, self.size if self.lanes > 1 else 1
+        return BlockShuffle(
+            seed=order.seed, bounds=bounds, open_blocks=width, lanes=self.lanes, size=size or 1
+        )
+
     def epoch(self, number: int) -> Epoch:
         """The units of one epoch."""
         lengths = self.source.lengths if self.costs is None else self.costs.__getitem__
-        return Epoch(number, len(self.source), self.order, self.batcher, lengths)
+        return Epoch(number, len(self.source), self.ordering, self.batcher, lengths)
 
     @cached_property
     def first_epoch(self) -> Epoch:
@@ -100,7 +117,7 @@ class Pipeline:
             "data": self.source.fingerprint,
             "rows": len(self.source),
             **windows,
-            **self.order.describe(),
+            **self.ordering.describe(),
             **self.batcher.describe(),
             **({} if self.costs is None else {"lengths": digest_bytes(self.costs)[:16]}),
         }

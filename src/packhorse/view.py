@@ -18,16 +18,11 @@ from packhorse.plan.deal import Dealing
 _ROWS_AT_ONCE = 256
 
 
-class View:
-    """The part of a Dataset that reads. The operators are in ``Dataset`` itself."""
+class Described:
+    """What a Dataset and a Stream both say of themselves."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
-
-    def __len__(self) -> int:
-        """The number of rows, windows or packs; after ``.batch()``, of batches on one rank."""
-        pipeline = self._pipeline
-        return Dealing(pipeline.size or 1, 1, pipeline.drop_last).groups(pipeline.first_epoch.units)
 
     @property
     def column_names(self) -> list[str]:
@@ -48,6 +43,15 @@ class View:
     def pad_id(self) -> int:
         """The id that pads batches: the tokenizer's own, else its end token, else 0."""
         return self._pipeline.source.vocabulary.pad_id
+
+
+class View(Described):
+    """The part of a Dataset that reads. The operators are in ``Dataset`` itself."""
+
+    def __len__(self) -> int:
+        """The number of rows, windows or packs; after ``.batch()``, of batches on one rank."""
+        pipeline = self._pipeline
+        return Dealing(pipeline.size or 1, 1, pipeline.drop_last).groups(pipeline.first_epoch.units)
 
     @property
     def counts(self) -> dict[str, int]:

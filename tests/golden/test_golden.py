@@ -60,6 +60,23 @@ TABLE_PIPELINES = {
     ),
 }
 
+STREAM_PIPELINES = {
+    "shards": lambda: (
+        documents(LENGTHS).stream(7).shuffle(2, buffer=12, open_blocks=3).pack(32).batch(2)
+    ),
+    "generator": lambda: (
+        ph.from_generator(lambda n: ({"input_ids": [n] * k} for k in LENGTHS), 2)
+        .filter(lambda row: len(row["input_ids"]) > 1)
+        .shuffle(1, buffer=25)
+        .windows(16)
+        .batch(9)
+    ),
+    "files": lambda: ph.stream(HERE / "stream-v1.jsonl").shuffle(5, buffer=8).repeat(2).batch(3),
+    "mixture": lambda: ph.mix(
+        {"a": documents(LENGTHS), "b": documents([4, 9]).stream(2)}, by="tokens", stop="all", seed=9
+    ).batch(14),
+}
+
 
 def record(batches):
     """The first rows of each batch, and a digest of all its rows and token ids."""
@@ -73,11 +90,14 @@ def record(batches):
     ]
 
 
-@pytest.fixture(params=PIPELINES | TABLE_PIPELINES)
+FILES = {"plans": PIPELINES, "table-plans": TABLE_PIPELINES, "stream-plans": STREAM_PIPELINES}
+
+
+@pytest.fixture(params=[(file, name) for file in FILES for name in FILES[file]], ids="-".join)
 def case(request):
-    name = "plans-v1.json" if request.param in PIPELINES else "table-plans-v1.json"
-    golden = json.loads((HERE / name).read_text())[request.param]
-    return loader((PIPELINES | TABLE_PIPELINES)[request.param](), rank=1, world_size=3), golden
+    file, name = request.param
+    golden = json.loads((HERE / f"{file}-v1.json").read_text())[name]
+    return loader(FILES[file][name](), rank=1, world_size=3), golden
 
 
 def test_the_plans_are_those_of_version_1(case):

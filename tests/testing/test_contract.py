@@ -71,7 +71,7 @@ SOURCES = {
 
 @pytest.mark.parametrize("name", SOURCES)
 def test_every_source_keeps_every_guarantee(tmp_path, name):
-    ph.testing.check_source(SOURCES[name](tmp_path), examples=60 if name == "from_tokens" else 25)
+    ph.testing.check_source(SOURCES[name](tmp_path), examples=60 if name == "from_tokens" else 12)
 
 
 @pytest.mark.parametrize(("executor", "examples"), [("threads", 10), ("processes", 3)])

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from packhorse import checks
-from packhorse.arrays import IGNORE, TOKENS, Ints, Ragged
+from packhorse.arrays import IGNORE, TOKENS, Ints, Ragged, as_ragged
 from packhorse.collate.base import Collated, Collator
 from packhorse.collate.batch import map_leaves
 from packhorse.collate.images import stack_images
@@ -168,10 +168,8 @@ class Stacked(Collator):
 
 def _as_ragged(column: object) -> Ragged | None:
     """A column of lists or arrays as runs, even if they are all of one length."""
-    if isinstance(column, np.ndarray) and column.ndim > 1:
-        flat = column.reshape(column.shape[0] * column.shape[1], *column.shape[2:])
-        return Ragged(flat, np.arange(len(column) + 1) * column.shape[1])
-    return column if isinstance(column, Ragged) else None
+    rows = isinstance(column, Ragged) or (isinstance(column, np.ndarray) and column.ndim > 1)
+    return as_ragged(column) if rows else None  # type: ignore[arg-type]
 
 
 def _as_runs(values: object) -> Ragged | None:

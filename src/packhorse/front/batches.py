@@ -23,6 +23,7 @@ from packhorse.plan.batchers import WINDOW, Batcher
 from packhorse.plan.buckets import Bucketer
 from packhorse.run import passes, scans
 from packhorse.sources.base import Source, no_tokens
+from packhorse.sources.documents import check_fit
 from packhorse.sources.planned import Planned
 from packhorse.sources.randomness import seeded
 
@@ -130,8 +131,8 @@ class BatchOperators(Chain):
             widest=padding.limit,
             drop_last=bool(drop_last),
         )
-        if cells is not None:
-            _check_fit(pipeline, bucketer, cells)
+        for start, run in _all_lengths(pipeline) if cells is not None else ():
+            check_fit(pipeline.source, run, bucketer, start)
         pipeline = _stacked(pipeline, collate, labels or False, padding)
         return type(self)(replace(pipeline, batcher=bucketer, size=1, drop_last=bool(drop_last)))
 
@@ -198,9 +199,9 @@ def _stacked(
         return replace(pipeline, collator=_custom(pipeline, collate, labels))
     if isinstance(labels, str):
         checks.has_column(labels, source.column_names)
-        if _has_text(source, labels):
+        if has_text(source, labels):
             whole = pipeline.whole
-            known = whole is not None and labels in whole.column_names and _has_text(whole, labels)
+            known = whole is not None and labels in whole.column_names and has_text(whole, labels)
             remedy = "Fit ph.Classes on the training split, and .apply() it to each."
             source = with_ids(source, whole if whole and known else source, labels, remedy)
     elif labels:
@@ -221,7 +222,8 @@ def _first(source: Source, columns: list[str] | None) -> dict[str, Column]:
     return seeded(0, lambda: source.read(rows, columns, Visit(0, 0, rows)))
 
 
-def _has_text(source: Source, name: str) -> bool:
+def has_text(source: Source, name: str) -> bool:
+    """Whether a column begins with text."""
     return any(isinstance(value, str) for value in labels_in(_first(source, [name])[name]))
 
 
@@ -253,7 +255,7 @@ def _sequence(source: Source, needed: bool = True) -> str | None:
 
 def _costed(pipeline: Pipeline, column: str | None, given: Any = None) -> Pipeline:
     """The pipeline with the lengths that it is planned by."""
-    source = pipeline.source
+    source, pipeline = pipeline.source, replace(pipeline, cost_column=column)
     if column == TOKENS and (given is None or source.user_code):
         source = passes.planned(source, given)
         source.lengths(np.empty(0, np.int64))
@@ -265,31 +267,16 @@ def _costed(pipeline: Pipeline, column: str | None, given: Any = None) -> Pipeli
     return replace(pipeline, costs=passes.given_lengths(source, scans.lengths_of(source, column)))
 
 
-def _first_over(pipeline: Pipeline, limit: int) -> tuple[str, int] | None:
-    """The place and the length of the first row that is longer."""
-    source, costs = pipeline.source, pipeline.costs
-    runs: Iterable[tuple[int, Ints]] = source.scan_lengths() if costs is None else [(0, costs)]
-    for start, lengths in runs:
-        if (long := np.flatnonzero(lengths > limit)).size:
-            return source.place(start + int(long[0])), int(lengths[long[0]])
-    return None
+def _all_lengths(pipeline: Pipeline) -> Iterable[tuple[int, Ints]]:
+    return pipeline.source.scan_lengths() if pipeline.costs is None else [(0, pipeline.costs)]
 
 
 def _limited(pipeline: Pipeline, padding: Padding, overflow: Overflow) -> Pipeline:
     """The pipeline that drops the rows over the limit, or an error for the first."""
     if overflow == "drop":
         return replace(pipeline, batcher=Batcher(limit=padding.limit))
-    if overflow == "error" and padding.limit and (found := _first_over(pipeline, padding.limit)):
-        raise too_long(found[0], padding.column or "lengths", padding.limit, found[1])
+    for start, lengths in _all_lengths(pipeline) if overflow == "error" else ():
+        if padding.limit and (long := np.flatnonzero(lengths > padding.limit)).size:
+            place = pipeline.source.place(start + int(long[0]))
+            raise too_long(place, padding.column or "lengths", padding.limit, int(lengths[long[0]]))
     return pipeline
-
-
-def _check_fit(pipeline: Pipeline, bucketer: Bucketer, cells: int) -> None:
-    if bucketer.widest is not None and bucketer.widest <= cells:
-        return
-    longest = cells - cells % bucketer.multiple
-    if found := _first_over(pipeline, longest if longest else -1):
-        raise DataError(
-            f"{found[0]}: its length is {found[1]:,}, which once padded does not fit "
-            f"max_tokens={cells}. Raise that, or pass a max_length= that fits."
-        )

@@ -3,17 +3,21 @@
 from dataclasses import replace
 from typing import Any, Self
 
+from packhorse import checks
 from packhorse.errors import PipelineError
 from packhorse.messages import show
+from packhorse.plan.batchers import Packer
+from packhorse.plan.buckets import Bucketer
 from packhorse.plan.sample import Sample
-from packhorse.sources.code import name_of
-from packhorse.view import View
+from packhorse.sources.base import Call
+from packhorse.sources.code import name_of, outline
+from packhorse.view import Described
 
 LONGEST = 2**31 - 1
 """Flash attention counts a batch's tokens in 32 bits."""
 
 
-class Chain(View):
+class Chain(Described):
     """A pipeline that operators extend."""
 
     def _with(self, **changes: Any) -> Self:
@@ -26,6 +30,31 @@ class Chain(View):
         name = name_of(function)
         uses = sum(name_of(call.function) == name for call in self._pipeline.source.calls)
         return f"{name} ({uses + 1})" if uses else name
+
+    def _call(
+        self, function: Any, batched: bool, random: bool, remove_columns: Any, version: Any
+    ) -> Call:
+        """The arguments of ``map``."""
+        removed = () if remove_columns is None else checks.names("remove_columns", remove_columns)
+        key = None if version is None else f"{version}:{outline(function)}"
+        stage = self._stage(function)
+        return Call(function, stage, bool(batched), bool(random), tuple(removed), key)
+
+    def _stages_said(self) -> list[str]:
+        """The maps, the order, the shape and the batches, for a ``repr``."""
+        pipeline = self._pipeline
+        facts = [f"mapped by {call.stage}" for call in pipeline.source.calls]
+        if pipeline.order.shuffled:
+            verb = "sampled" if isinstance(pipeline.order, Sample) else "shuffled"
+            facts.append(f"{verb} with seed {pipeline.order.seed}")
+        if isinstance(pipeline.batcher, Packer):
+            facts.append(f"packed into {pipeline.batcher.length:,} tokens")
+        if isinstance(pipeline.batcher, Bucketer):
+            size, cells = pipeline.batcher.size, pipeline.batcher.max_tokens
+            facts.append(f"in buckets of {size:,}" if size else f"in buckets of {cells:,} tokens")
+        elif pipeline.size is not None:
+            facts.append(f"in batches of {pipeline.size:,}")
+        return facts
 
     def _check_place(
         self, call: str, *, after_windows: bool = False, after_sample: bool = True

@@ -141,7 +141,7 @@ class ColumnOperators(Chain):
             sides = size if isinstance(size, tuple | list) and len(size) == 2 else (size, size)
             height, width = (checks.whole("size", side, most=2**14) for side in sides)
             shape = height, width
-        return self._derive(Images((column,), _root(root), mode, shape, fit))
+        return self._derive(Images((column,), _root(root), mode, shape, fit, remote=self._remote))
 
     def audio(
         self,
@@ -156,7 +156,7 @@ class ColumnOperators(Chain):
         Files are resampled to ``rate``; without it they must all have one rate. Their channels are
         averaged, unless ``mono`` is False.
         """
-        from packhorse.media.audio import audio_step
+        from packhorse.media.audio import Audio, audio_step
 
         self._check_place("audio(column)")
         rate = None if rate is None else checks.whole("rate", rate, most=2**22)
@@ -165,11 +165,19 @@ class ColumnOperators(Chain):
             raise PipelineError(
                 f"Column {show(column)} is decoded already. Pass rate= where it is read."
             )
-        return self._derive(audio_step(source, column, _root(root), rate, bool(mono)))
+        probe = Audio((column,), _root(root), 1, True, bool(mono), remote=self._remote)
+        return self._derive(audio_step(source, probe, rate))
+
+    @property
+    def _remote(self) -> Any:
+        """What fetches the files of remote folders of media."""
+        return getattr(self._pipeline.source.root, "remote", None)
 
     def _derive(self, step: Step) -> Self:
         return self._with(source=Derived(self._pipeline.source, step))
 
 
 def _root(root: str | os.PathLike[str] | None) -> str | None:
-    return None if root is None else os.path.abspath(checks.folder("root", root))
+    if root is None or (isinstance(root, str) and "://" in root):
+        return root
+    return os.path.abspath(checks.folder("root", root))

@@ -8,13 +8,16 @@ import numpy as np
 from packhorse import checks
 from packhorse.arrays import Array
 from packhorse.errors import PipelineError, warn
+from packhorse.front.arguments import in_place, shuffle_of
 from packhorse.front.chain import Chain
 from packhorse.front.splits import Keys, drawable
 from packhorse.hashing import digest_bytes
 from packhorse.messages import show
+from packhorse.plan.blocks import OPEN_BLOCKS
 from packhorse.plan.order import Shuffle
 from packhorse.plan.sample import Sample
 from packhorse.run import scans
+from packhorse.view import View
 
 _ONE_ORDER = (
     "A pipeline has one order, and .sample() draws in a random one already. Leave out .shuffle(), "
@@ -22,18 +25,26 @@ _ONE_ORDER = (
 )
 
 
-class OrderOperators(Chain):
+class OrderOperators(Chain, View):
     """A pipeline has one of them."""
 
-    def shuffle(self, seed: int = 0) -> Self:
-        """Every row once an epoch, in an order that depends only on the seed and the epoch."""
+    def shuffle(
+        self, seed: int = 0, *, open_blocks: int | None = None, lanes: int | None = None
+    ) -> Self:
+        """Every row once an epoch, in an order that depends only on the seed and the epoch.
+
+        Data that is read in place is drawn from ``open_blocks`` (10) blocks at a time, in each of
+        ``lanes`` runs that ranks read apart. Other data gets a full shuffle, and ignores both.
+        """
         self._check_place("shuffle(seed)", after_windows=True)
         order = self._pipeline.order
         if isinstance(order, Sample):
             raise PipelineError(_ONE_ORDER)
         if order.shuffled and not (isinstance(order, Shuffle) and order.prearranged):
             raise PipelineError("The data is shuffled already. Keep one .shuffle(seed).")
-        return self._with(order=Shuffle(checks.whole("seed", seed, least=0, most=2**64 - 1)))
+        shuffle = shuffle_of(seed, None, open_blocks, lanes)
+        self._pipeline.source.root.keep_open((shuffle.open_blocks or OPEN_BLOCKS) + 2)
+        return self._with(order=shuffle)
 
     def sample(
         self,
@@ -60,6 +71,8 @@ class OrderOperators(Chain):
             raise PipelineError("The data is sampled already. Keep one .sample().")
         if order.shuffled:
             raise PipelineError(_ONE_ORDER)
+        if source.blocks is not None:
+            raise PipelineError(in_place("sample"))
         if (balance is None) == (weights is None):
             raise PipelineError(
                 'Pass one of balance= and weights=, as in .sample(balance="label").'

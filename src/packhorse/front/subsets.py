@@ -12,15 +12,17 @@ from packhorse.arrays import Ints
 from packhorse.front import splits
 from packhorse.front.chain import Chain
 from packhorse.front.splits import Keys
+from packhorse.plan.blocks import BlockShuffle
 from packhorse.plan.order import Shuffle
 from packhorse.plan.sample import Sample
 from packhorse.run import passes, scans
 from packhorse.run.workers.runner import Workers
 from packhorse.sources.base import Call, Source
 from packhorse.sources.selected import Selected
+from packhorse.view import View
 
 
-class SubsetOperators(Chain):
+class SubsetOperators(Chain, View):
     """They choose now, and keep an index."""
 
     def filter(
@@ -145,17 +147,22 @@ class SubsetOperators(Chain):
         return self._subset(np.flatnonzero(chosen))._with(split=name)
 
     def _subset(self, index: range | Ints) -> Self:
-        order = self._pipeline.order
-        if isinstance(order, Shuffle):
+        order, source = self._pipeline.order, self._as_shown()
+        if isinstance(self._pipeline.ordering, BlockShuffle):  # The rows stay in their blocks.
+            source, index = (
+                self._pipeline.source,
+                np.sort(self._rows_at(np.asarray(index, np.int64))),
+            )
+        elif isinstance(order, Shuffle):
             order = replace(order, prearranged=True)
         whole = self._pipeline.source if self._pipeline.whole is None else self._pipeline.whole
-        return self._with(source=Selected(self._as_shown(), index), order=order, whole=whole)
+        return self._with(source=Selected(source, index), order=order, whole=whole)
 
     def _as_shown(self) -> Source:
         """The source with its rows in the order of epoch 0."""
         source, order = self._pipeline.source, self._pipeline.order
+        if isinstance(self._pipeline.ordering, Sample | BlockShuffle):
+            return Selected(source, self._rows_at(np.arange(len(self))))
         if isinstance(order, Shuffle) and not order.prearranged:
             return Selected(source, order.permutation(len(source), 0))
-        if isinstance(order, Sample):
-            return Selected(source, self._rows_at(np.arange(len(self))))
         return source

@@ -2,7 +2,8 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from packhorse.arrays import Array, Ints
 from packhorse.columns import Column, Uneven, Visit
 from packhorse.errors import DataError, require
-from packhorse.media.decoder import Decoder, opened
+from packhorse.media.decoder import Decoder
 from packhorse.messages import count
 from packhorse.progress import Progress
 from packhorse.sources.base import Source
@@ -81,7 +82,7 @@ class Audio(Decoder):
             ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as pool,
         ):
             for items in self.items(source, rows):
-                found += pool.map(_header, items)
+                found += pool.map(partial(_header, self), items)
                 progress.update(len(found) / len(rows))
         return np.array(found, np.int64).reshape(-1, 2)
 
@@ -98,27 +99,24 @@ class Audio(Decoder):
                 raise DataError(f"{source.place(int(rows[row]))}: {error}") from None
 
 
-def audio_step(
-    source: Source, column: str, root: str | None, rate: int | None, mono: bool
-) -> Audio:
+def audio_step(source: Source, probe: Audio, rate: int | None) -> Audio:
     """The step for a rate, or for the files' own. That is checked now on a sample of them."""
     if rate is not None:
-        return Audio((column,), root, rate, True, mono)
+        return replace(probe, rate=rate)
     rows = np.arange(0, len(source), max(1, len(source) // _CHECKED_ROWS))
-    probe = Audio((column,), root, 1, True, mono)
     rates = probe.headers(source, rows)[:, 1]
     if len(rows) and not rates.any():  # Decoding says what is wrong.
-        Derived(source, probe).read(rows[:1], [column], Visit(0, 0, rows[:1]))
-    step = Audio((column,), root, int(next(iter(rates[rates > 0]), 1)), False, mono)
+        Derived(source, probe).read(rows[:1], probe.inputs, Visit(0, 0, rows[:1]))
+    step = replace(probe, rate=int(next(iter(rates[rates > 0]), 1)), resample=False)
     step._check_rates(source, rows, rates)
     return step
 
 
-def _header(item: Any) -> tuple[int, int]:
+def _header(step: Audio, item: Any) -> tuple[int, int]:
     import soundfile
 
     try:
-        with opened(item) as stream, soundfile.SoundFile(stream) as file:
+        with step.opened(item) as stream, soundfile.SoundFile(stream) as file:
             return file.frames, file.samplerate
     except (OSError, TypeError, ValueError, RuntimeError):
         return 0, 0

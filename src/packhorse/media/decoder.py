@@ -4,19 +4,23 @@ import io
 import os
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import IO, Any, ClassVar
+from dataclasses import dataclass, field
+from functools import partial
+from typing import IO, TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from packhorse.arrays import Ints
 from packhorse.columns import Column, Columns, Visit, values_of
-from packhorse.errors import DataError
+from packhorse.errors import DataError, RemoteError
 from packhorse.hashing import digest
 from packhorse.messages import printable, show
 from packhorse.sources.base import Source
 from packhorse.sources.derived import Place, Step
-from packhorse.sources.opening import exists, find, open_raw
+from packhorse.sources.opening import exists, find, open_local
+
+if TYPE_CHECKING:
+    from packhorse.sources.remote.client import Remote
 
 _ROWS = 4096
 
@@ -27,6 +31,8 @@ class Decoder(Step):
 
     inputs: tuple[str]
     root: str | None
+    remote: "Remote | None" = field(default=None, kw_only=True)
+    """What fetches the files, if ``root`` is a URL."""
 
     optional = True
     noun: ClassVar[str]
@@ -49,7 +55,7 @@ class Decoder(Step):
         for number, item in enumerate(self.located(column, source, rows)):
             try:
                 decoded.append(self._one(item))
-            except MemoryError:
+            except (MemoryError, RemoteError):
                 raise
             except Exception as error:  # Decoders raise every kind for a damaged file.
                 raise self._failure(place(number), item, error) from None
@@ -57,7 +63,7 @@ class Decoder(Step):
 
     def _one(self, item: Any) -> Any:
         if isinstance(item, str | bytes):
-            with opened(item) as stream:
+            with self.opened(item) as stream:
                 return self.decode(stream)
         if (value := self.adopt(item)) is None:
             raise ValueError(f"expected a path or a file's bytes, found {show(item)}")
@@ -99,21 +105,25 @@ class Decoder(Step):
         if source.user_code:  # The files can't be known without running it.
             return None
         runs = self.items(source, np.arange(len(source)))
-        return super().identity(source), [digest(list(map(_state, run))) for run in runs]
+        own = {name: value for name, value in vars(self).items() if name != "remote"}
+        return self.noun, repr(own), [digest(list(map(_state, run))) for run in runs]
 
-
-def opened(item: str | bytes) -> IO[bytes]:
-    """A file's bytes, to seek in."""
-    if isinstance(item, bytes):
-        return io.BytesIO(item)
-    if "://" in item:
-        raise ValueError("only local files can be read, so download it first")
-    if os.path.isfile(item):
-        return open(item, "rb")
-    if os.path.exists(item):  # Such as a pipe, which would block.
-        raise ValueError("it is not a regular file")
-    with open_raw(item) as member:
-        return io.BytesIO(member.read())
+    def opened(self, item: str | bytes) -> IO[bytes]:
+        """A file's bytes, to seek in."""
+        if isinstance(item, bytes):
+            return io.BytesIO(item)
+        if "://" in item:
+            if self.remote is None:
+                raise ValueError("a URL in a column is not fetched, so download it first")
+            return io.BytesIO(
+                self.remote.patiently(item, partial(self.remote.ask, item, "cat_file"))
+            )
+        if os.path.isfile(item):
+            return open(item, "rb")
+        if os.path.exists(item):  # Such as a pipe, which would block.
+            raise ValueError("it is not a regular file")
+        with open_local(item) as member:
+            return io.BytesIO(member.read())
 
 
 def _content(value: Any) -> Any:
@@ -144,6 +154,6 @@ def _joined(folder: str, name: str) -> str:
 
 def _state(item: Any) -> object:
     try:
-        return vars(find(item)) if isinstance(item, str) else None
+        return repr(find(item)) if isinstance(item, str) else None
     except DataError:
         return item

@@ -7,6 +7,7 @@ back for the next stretch, so the end of the epoch can be levelled without count
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 
@@ -62,8 +63,8 @@ class Cursor:
         """The same position for a run that deals by ``dealing`` to ``world_size`` ranks."""
         if dealing == self.dealing and self.batches % world_size == 0:
             return self
-        offset, unit = self.offset + self.units, self.unit + self.units
-        return Cursor(self.epoch, self.window, offset, unit, 0, 0, dealing, self.begun, self.begun)
+        gone = {"offset": self.offset + self.units, "unit": self.unit + self.units}
+        return replace(self, **gone, batches=0, units=0, dealing=dealing, spent=self.begun)
 
     def step(self, dealing: Dealing, world_size: int) -> int:
         """The number of the step that comes next."""
@@ -123,20 +124,29 @@ class Stretch:
         )
 
 
-def stretches(epoch: Epoch, start: Cursor, dealing: Dealing) -> Iterator[Stretch]:
+class Windows(Protocol):
+    """An epoch as it is dealt, which needs no knowledge of its length."""
+
+    number: int
+
+    def plans(self, first: int) -> Iterator[tuple[int, Plan, LeftOut, bool]]:
+        """As ``Epoch.plans``."""
+
+
+def stretches(epoch: Windows, start: Cursor, dealing: Dealing) -> Iterator[Stretch]:
     """The stretches from the group at ``start`` to the end of the epoch. The last may be empty."""
     per_group = dealing.size * dealing.group
     unit, held, spent = start.unit, -start.offset, start.spent
     plans: list[Plan] = []
     marks: list[tuple[int, int]] = []
     left_out: dict[int, LeftOut] = {}
-    for window in range(start.window, epoch.windows):
-        plan, left_out[window] = epoch.plan(window)
+    for window, plan, lost, last in epoch.plans(start.window):
+        left_out[window] = lost
         marks.append((window, held))
         plans.append(plan.cut(min(max(0, -held), len(plan)), len(plan)))
         held += len(plan)
         ready = (held // per_group - 1) * per_group
-        if ready > 0 and window + 1 < epoch.windows:
+        if ready > 0 and not last:
             joined = _join(plans, spent)
             cuts = np.arange(0, ready + 1, dealing.size)
             yield Stretch(epoch.number, dealing, joined, cuts, unit, marks, left_out, spent=spent)

@@ -1,6 +1,6 @@
 """One epoch as a sequence of units, planned a window at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import numpy as np
@@ -42,6 +42,11 @@ class Epoch:
             planned = self._batcher.plan(Plan(self.rows_at(draws), draws), self._lengths_of, key)
             latest = self._latest = (window, planned)
         return latest[1]
+
+    def plans(self, first: int) -> Iterator[tuple[int, Plan, LeftOut, bool]]:
+        """Each window from one on: its number, its plan, what it leaves out, and if it is the last."""
+        for window in range(first, self.windows):
+            yield window, *self.plan(window), window + 1 == self.windows
 
     @property
     def units(self) -> int:

@@ -38,10 +38,13 @@ class Shuffle(Order):
     """A new permutation in each epoch.
 
     ``prearranged`` says that the rows already lie in the order of epoch 0, as they do in a subset
-    that was taken after the shuffle.
+    that was taken after the shuffle. The rest is for streams, and for data in blocks.
     """
 
     prearranged: bool = False
+    buffer: int | None = None
+    open_blocks: int | None = None
+    lanes: int | None = None
 
     @property
     def shuffled(self) -> bool:

@@ -2,18 +2,20 @@
 
 import contextlib
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from packhorse.collate.base import Collated
 from packhorse.columns import Trace
+from packhorse.errors import RemoteError
 from packhorse.messages import described, listing
 from packhorse.pipeline import Pipeline
 from packhorse.plan.plan import Plan
 from packhorse.run.schedule import Task
 from packhorse.run.workers.job import Job
+from packhorse.sources.base import Source
 
 _MODELS = 32
 """How many rows are tried as the model for a filler."""
@@ -25,12 +27,32 @@ class Batches(Job):
 
     pipeline: Pipeline
     skip: bool
+    known: dict[int, Source] | None = None
+    """For a stream, the datasets that its rows refer to."""
 
     @property
     def user_code(self) -> bool:
         return self.pipeline.user_code
 
     def __call__(self, item: Task, trace: Trace) -> Collated:
+        if self.known is None:
+            return self._make(item, trace)
+        # A slot whose lane has ended is made elsewhere, if it turns out to be needed.
+        return Collated(None) if item.root is None else self._over(item.root)._make(item, trace)
+
+    def _over(self, root: Any) -> "Batches":
+        """The job for some rows of a stream. The latest is kept, as many batches share them."""
+        latest = vars(self).get("_latest")
+        if latest is None or latest[0] is not root:
+            root.bind(self.known)
+            pipeline = replace(self.pipeline, source=self.pipeline.source.rebased(root))
+            latest = vars(self)["_latest"] = root, Batches(pipeline, self.skip)
+        return latest[1]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Batches, (self.pipeline, self.skip, self.known)
+
+    def _make(self, item: Task, trace: Trace) -> Collated:
         began = time.perf_counter()
         try:
             if self.skip:
@@ -52,6 +74,8 @@ class Batches(Job):
             try:
                 collated = self.pipeline.make(plan, epoch, trace)
                 break
+            except RemoteError:  # It may pass, and must not change a batch.
+                raise
             except Exception as error:
                 draw = int(trace.mark[0])
                 failed = {draw: error} if draw in plan.draws else self._failing(plan, epoch, trace)
@@ -87,6 +111,8 @@ class Batches(Job):
         return self.pipeline.source.place(int(plan.rows[np.argmax(plan.draws == draw)]))
 
     def where(self, item: Task, draw: int) -> str:
+        if self.known is not None:
+            return self._over(item.root).where(item, draw)
         plan, step = item.plan, f"step {item.step:,} of epoch {item.epoch:,}"
         if draw in plan.draws:
             return f"{self._place(plan, draw)}, in {step}"

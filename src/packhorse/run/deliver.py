@@ -88,7 +88,7 @@ class Delivery:
         if not isinstance(values, Facts):
             batch = self._kind(values) if type(values) is dict else carrier(values)
         plan = task.plan.without(collated.skipped) if collated.skipped else task.plan
-        facts = {
+        facts: dict[str, Any] = {
             "rows": self._source.numbers(plan.rows) if self._selected else plan.rows.copy(),
             "epoch": task.epoch,
             "step": task.step,
@@ -97,6 +97,8 @@ class Delivery:
             "_from_numpy": self._from_numpy,
             "_step_targets": task.targets,
         }
+        if task.root is not None:
+            facts |= {"rows": task.root.numbers(plan.rows), "sources": task.root.sources(plan.rows)}
         if isinstance(batch, Facts):
             batch.__dict__ = facts
         else:

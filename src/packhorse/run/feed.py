@@ -32,7 +32,7 @@ class Feed:
         changed = cursor.unit + cursor.units == 0 and self.runner.refresh()
         if self._batches is None or schedule is not self._schedule or not there or changed:
             self._drop()
-            self._batches = self.delivery.all(self.runner.run(schedule.endless(cursor)))
+            self._batches = self.delivery.all(schedule.made(self.runner, cursor))
         self.reader, self._schedule = reader, schedule
         return self._batches
 

@@ -9,17 +9,16 @@ from packhorse.columns import Trace
 from packhorse.errors import DataError, PipelineError, warn
 from packhorse.messages import show
 from packhorse.plan.deal import Cursor
-from packhorse.run import state as states
-from packhorse.run.batches import Batches
 from packhorse.run.deliver import Delivery
 from packhorse.run.feed import Feed
+from packhorse.run.kinds import kind_of
 from packhorse.run.position import Position
 from packhorse.run.ranks import find_rank
 from packhorse.run.replay import ReplayWatch
 from packhorse.run.schedule import Schedule, Task
 from packhorse.run.stats import Stats, Tally
 from packhorse.run.workers.runner import PREFETCH_BYTES, Executor, Runner, Settings, Workers
-from packhorse.view import View
+from packhorse.view import Described
 
 
 class Loader:
@@ -37,7 +36,7 @@ class Loader:
 
     def __init__(
         self,
-        batches: View,
+        batches: Described,
         *,
         workers: Workers = "auto",
         executor: Executor = "auto",
@@ -52,7 +51,7 @@ class Loader:
         max_skipped: int = 100,
         timeout: float | None = None,
     ) -> None:
-        if not isinstance(batches, View):
+        if not isinstance(batches, Described):
             raise PipelineError(
                 f"A Loader takes a Packhorse dataset, found {show(batches)}. Begin with ph.read(), "
                 "ph.from_dict(), or ph.from_dataset() for a dataset of your own."
@@ -70,10 +69,13 @@ class Loader:
         self._position = Position(checks.whole("epoch", epoch or 0, least=0), self._watch)
         self._origin = self._position.start
         checks.one_of("on_error", on_error, ("raise", "skip"))
-        job = Batches(self._pipeline, on_error == "skip")
-        runner = Runner(job, Settings(workers, executor, prefetch, timeout))
+        settings, skip = Settings(workers, executor, prefetch, timeout), on_error == "skip"
+        budget = checks.whole("max_skipped", max_skipped, least=0)
+        self._kind = kind_of(self._pipeline, (settings, skip, budget))
+        self._lanes: int | None = None
+        runner = Runner(self._kind.job(), settings)
         self._feed = Feed(runner, Delivery(self._pipeline, tensors, device))
-        self._tally = Tally(checks.whole("max_skipped", max_skipped, least=0))
+        self._tally = Tally(budget)
         self._known_schedule: Schedule | None = None
         self._counted = False
 
@@ -82,9 +84,8 @@ class Loader:
         rank, world_size = find_rank(self._rank, self._world_size)
         known = self._known_schedule
         if known is None or (known.rank, known.world_size) != (rank, world_size):
-            known = self._known_schedule = Schedule(
-                self._pipeline, rank, world_size, self._accumulate
-            )
+            place = rank, world_size, self._accumulate
+            known = self._known_schedule = self._kind.schedule(place, self._lanes)
         return known
 
     @property
@@ -104,8 +105,8 @@ class Loader:
 
     def __len__(self) -> int:
         """The full number of steps in the current epoch. It is the same on every rank."""
-        self._counted = True
-        return self._schedule.steps(self._epoch_origin)
+        steps, self._counted = self._schedule.steps(self._epoch_origin), True
+        return steps
 
     def __bool__(self) -> bool:
         return True
@@ -232,13 +233,22 @@ class Loader:
         else:
             self._position.confirm()
 
-    def state_dict(self) -> dict[str, str]:
-        """The position after the last batch handed over. It is the same on every rank."""
-        return states.dump(self._pipeline.description, self._position.now)
+    def state_dict(self, *, gather: bool = False) -> dict[str, str]:
+        """The position after the last batch handed over.
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a state, which may be from another world size or another batch size."""
-        self._origin = states.load(state, self._pipeline.description)
+        It is the same on every rank, except for a stream on several lanes. There, ``gather=True`` on
+        every rank gives one state from which no rank has to read another's finished shards.
+        """
+        return self._kind.dump(lambda: self._schedule, self._position.now, gather)
+
+    def load_state_dict(self, state: Mapping[str, Any], *, remix: bool = False) -> None:
+        """Go on from a state, which may be from another world size or another batch size.
+
+        With ``remix``, a mixture may have other weights and more sources than it had then.
+        """
+        self._lanes, self._origin = self._kind.load(state, remix)
+        if self._known_schedule is not None and self._known_schedule.lanes != self._lanes:
+            self._known_schedule = None
         self._position.place(self._origin)
 
     def stats(self) -> Stats:

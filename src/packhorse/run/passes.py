@@ -13,13 +13,13 @@ from packhorse import checks
 from packhorse.arrays import TOKENS, Ints
 from packhorse.columns import Trace, Visit
 from packhorse.errors import DataError, PipelineError
-from packhorse.messages import count, listing, show
+from packhorse.messages import listing
 from packhorse.plan.keys import derive
 from packhorse.progress import Progress
 from packhorse.run.workers.job import Job
 from packhorse.run.workers.runner import Runner, Settings, Workers
 from packhorse.sources.base import Call, Operator, Source, no_tokens
-from packhorse.sources.mapped import Mapped
+from packhorse.sources.mapped import Mapped, kept_rows
 from packhorse.sources.planned import Planned, runs_of
 from packhorse.sources.randomness import seeded, snapshot
 
@@ -123,27 +123,12 @@ def _gather(title: str, job: _Pass, workers: Workers) -> Ints:
 def kept_by(source: Source, call: Call, workers: Workers) -> Ints:
     """The rows for which a function is true."""
     check_not_random(source, "filter")
-    judge = partial(_judge, Mapped(source, call), call)
+    judge = partial(kept_rows, Mapped(source, call))
     return _gather(
         "Filtering",
         _Pass(source, source.fetch, judge, "filter", _size(*source.calls, call)),
         workers,
     )
-
-
-def _judge(mapped: Mapped, call: Call, given: Any, rows: Ints, visit: Visit) -> Ints:
-    _, answers = mapped.apply(given, rows, visit)
-    if not call.batched:
-        # A dict is the answer of a function that was written for .map().
-        answers = [answer if isinstance(answer, dict) else bool(answer) for answer in answers]
-    kept = np.asarray(answers)
-    if kept.shape != rows.shape or kept.dtype.kind not in "biu":
-        raise DataError(
-            f"{call.stage} must return true or false for each of the {count(len(rows), 'row')} that "
-            f"it is given, found {show(answers)}."
-        )
-    chosen: Ints = rows[kept.astype(bool)]
-    return chosen
 
 
 def measure(source: Source) -> Ints:
@@ -173,6 +158,8 @@ def planned(source: Source, lengths: Any) -> Source:
     """A source whose documents have known lengths: given, or those beneath its maps, or measured."""
     if lengths is not None:
         return Planned(source, given_lengths(source, lengths))
+    if source.blocks is not None and not source.has_lengths:
+        return Planned(source, measure(source))
     if not source.user_code or source.has_lengths:
         return source
     try:

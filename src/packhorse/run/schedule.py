@@ -1,8 +1,8 @@
 """One rank's share of a pipeline: the plan of each of its batches, from any cursor on."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ from packhorse.plan.batchers import LeftOut
 from packhorse.plan.deal import Cursor, Dealing, Stretch
 from packhorse.plan.epoch import Epoch
 from packhorse.plan.plan import Plan
+from packhorse.run.workers.runner import Runner
+from packhorse.sources.base import Source
 
 
 @dataclass(slots=True)
@@ -29,10 +31,19 @@ class Task:
     stretch: Stretch
     dealt: int
     last: bool
+    root: Any = None
+    """For a stream, the rows that the plan numbers."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A worker needs only the plan, and the stretch is as large as a window.
-        return Task, (self.plan, self.epoch, self.step, None, None, 0, False)
+        # A worker needs only the plan and its rows, and the stretch is as large as a window.
+        plan, root = self.plan, self.root
+        if root is not None:
+            rows, places = np.unique(plan.rows, return_inverse=True)
+            plan, root = (
+                replace(plan, rows=places),
+                root.narrowed(rows if len(rows) else np.arange(1)),
+            )
+        return Task, (plan, self.epoch, self.step, None, None, 0, False, root)
 
 
 class Schedule:
@@ -41,6 +52,7 @@ class Schedule:
     def __init__(self, pipeline: Pipeline, rank: int, world_size: int, accumulate: int) -> None:
         self.rank = rank
         self.world_size = world_size
+        self.lanes = pipeline.lanes
         self._pipeline = pipeline
         self._dealing = Dealing(pipeline.size or 1, world_size * accumulate, pipeline.drop_last)
         self._epochs: dict[int, Epoch] = {}
@@ -72,12 +84,13 @@ class Schedule:
         batch = step % steps * self.world_size
         return deal.seek(self._epoch(origin.epoch), origin, self._dealing, batch)
 
-    def tasks(self, cursor: Cursor) -> Iterator[Task]:
+    def tasks(self, cursor: Cursor) -> Generator[Task, None, None]:
         """This rank's batches from a cursor to the end of its epoch."""
         world, group = self.world_size, self._dealing.group
         cursor = cursor.under(self._dealing, world)
         epoch, step, skipped = cursor.epoch, self.step(cursor), cursor.batches
-        for stretch in deal.stretches(self._epoch(epoch), cursor, self._dealing):
+        for stretch in self._stretches(cursor):
+            root = self._sources(stretch)[1]
             cut, size, targets = stretch.plan.cut, len(stretch), self._targets(stretch)
             mine = slice(skipped + self.rank, size, world)
             starts, stops = stretch.cuts[mine].tolist(), stretch.cuts[1:][mine].tolist()
@@ -85,13 +98,31 @@ class Schedule:
                 dealt = first + world
                 last = stretch.last and dealt == size
                 yield Task(
-                    cut(start, stop), epoch, step, targets[first // group], stretch, dealt, last
+                    cut(start, stop),
+                    epoch,
+                    step,
+                    targets[first // group],
+                    stretch,
+                    dealt,
+                    last,
+                    root,
                 )
                 step += 1
             skipped = max(0, skipped - size)
 
-    def endless(self, cursor: Cursor) -> Iterator[Task]:
-        """The same, and those of every later epoch, up to the first that has none."""
+    def _stretches(self, cursor: Cursor) -> Iterator[Stretch]:
+        return deal.stretches(self._epoch(cursor.epoch), cursor, self._dealing)
+
+    def _sources(self, stretch: Stretch) -> tuple[Source, Any]:
+        """The source whose rows a stretch numbers, and for a stream the rows beneath that."""
+        return self._pipeline.source, None
+
+    def made(self, runner: Runner, cursor: Cursor) -> Iterator[tuple[Task, Any]]:
+        """Each task from a cursor on, with what a runner makes of it, over the ends of epochs."""
+        return runner.run(self._endless(cursor))
+
+    def _endless(self, cursor: Cursor) -> Iterator[Task]:
+        """The tasks of every epoch, up to the first that has none."""
         task: Task | None = None
         while True:
             before = task
@@ -104,7 +135,9 @@ class Schedule:
     def _targets(self, stretch: Stretch) -> list[int | None]:
         """The number of labels in each group of a stretch."""
         group = self._dealing.group
-        each = self._pipeline.collator.targets(self._pipeline.source, stretch.plan)
+        if not len(stretch):
+            return []
+        each = self._pipeline.collator.targets(self._sources(stretch)[0], stretch.plan)
         if each is None:
             return [None] * (len(stretch) // group)
         before = offsets_of(each)[stretch.plan.spans_before(stretch.cuts[::group])]
@@ -112,12 +145,12 @@ class Schedule:
 
     def left_out(self, stretch: Stretch) -> dict[object, LeftOut]:
         """What a stretch leaves out on all ranks together, under keys that are unique in its epoch."""
-        source = self._pipeline.source
+        source = self._sources(stretch)[0]
         found: dict[object, LeftOut] = {"source": source.left_out}
         found.update(stretch.left_out.items())
         if stretch.last:
             rest = stretch.plan.cut(int(stretch.cuts[-1]), len(stretch.plan))
-            tokens = self._pipeline.collator.tokens(source, rest)
+            tokens = self._pipeline.collator.tokens(source, rest) if len(rest) else None
             dropped = 0 if tokens is None else int(tokens.sum())
             found["end"] = Counter(dropped_rows=len(rest.rows), dropped_tokens=dropped)
         return found

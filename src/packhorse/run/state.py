@@ -13,13 +13,14 @@ from packhorse.plan.deal import Cursor
 
 KEY = "packhorse"
 VERSION = 1
-_LONGEST = 1 << 20
+_LONGEST = 64 << 20
 
 
 class _Versions(msgspec.Struct):
     version: int = 0
     planner: int = 0
     dataloader: int = 0
+    stream: int = 0
 
 
 class _State(msgspec.Struct):
@@ -40,20 +41,22 @@ class _State(msgspec.Struct):
         return digest(fields)[:8]
 
 
-def dump(pipeline: dict[str, Any], cursor: Cursor) -> dict[str, str]:
+def dump(pipeline: dict[str, Any], lanes: int, cursor: Cursor) -> dict[str, str]:
     """The state of a pipeline, given by its description, at a cursor."""
-    state = _State(VERSION, plan.VERSION, 1, pipeline, cursor)
+    state = _State(VERSION, plan.VERSION, lanes, pipeline, cursor)
     state.check = state.checksum()
     return {KEY: msgspec.json.encode(state).decode()}
 
 
-def load(saved: object, pipeline: dict[str, Any]) -> Cursor:
-    """The cursor of a state, if the state is one of this pipeline."""
+def parse(saved: object) -> _State:
+    """A state, checked for its form."""
     text = text_of(saved)
     try:
         versions = msgspec.json.decode(text, type=_Versions)
         if versions.dataloader:
             raise StateError("The state is a ph.DataLoader's, and this is a ph.Loader.")
+        if versions.stream:
+            raise StateError("The state is a stream's. Build the pipeline as it was.")
         if versions.version > VERSION or versions.planner > plan.VERSION:
             raise StateError(
                 f"The state is from a newer Packhorse (format {versions.version}, planner "
@@ -65,12 +68,15 @@ def load(saved: object, pipeline: dict[str, Any]) -> Cursor:
         raise damaged(error) from None
     if state.check != state.checksum():
         raise damaged("it does not match its checksum")
-    if state.pipeline != pipeline:
-        raise StateError(
-            f"The state is from another pipeline: {'; '.join(_differences(state.pipeline, pipeline))}. "
-            "Build the pipeline as it was, or go on without the state."
-        )
-    return state.cursor
+    return state
+
+
+def another_pipeline(then: Mapping[str, object], now: Mapping[str, object]) -> StateError:
+    """The error for a state whose description is not this pipeline's."""
+    return StateError(
+        f"The state is from another pipeline: {'; '.join(_differences(then, now))}. "
+        "Build the pipeline as it was, or go on without the state."
+    )
 
 
 def text_of(saved: object) -> str:

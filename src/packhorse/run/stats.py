@@ -38,6 +38,8 @@ class Stats:
     empty_rows: int = 0
     dropped_tokens: int = 0
     skipped_rows: int = 0
+    skipped_shards: int = 0
+    """Shards of a stream that were left unfinished because of a fault."""
     wait_seconds: float = 0.0
     """The time that the loop has waited for batches."""
     step_seconds: float = 0.0
@@ -177,7 +179,7 @@ class Tally:
             rows=self._rows,
             tokens=self._tokens,
             padding=1 - self._tokens / self._cells if self._cells else 0.0,
-            skipped_rows=self._skipped,
+            skipped_rows=self._skipped + known.pop("skipped_rows", 0),
             wait_seconds=self.waited,
             step_seconds=self.stepped,
             waiting=self.waited / (self.waited + self.stepped or 1),

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import IO, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,7 @@ from packhorse import checks
 from packhorse.errors import DataError
 from packhorse.messages import listing, printable, show
 from packhorse.sources.formats import Block, Format, Parsed
-from packhorse.sources.opening import File, unpacked
+from packhorse.sources.opening import File, seekable
 
 BATCH_BYTES = 4 << 20
 
@@ -26,8 +26,10 @@ class Arrow(Format):
         return "row"
 
     def blocks(self, file: File, columns: tuple[str, ...] | None) -> Iterator[Block]:
-        with unpacked(file) as path, pa.memory_map(path) as mapped:
-            if mapped.read_at(6, 0) == b"ARROW1":
+        with seekable(file, ahead=True) as source, _native(source) as mapped:
+            magic = mapped.read(6)
+            mapped.seek(0)
+            if magic == b"ARROW1":
                 reader = pa.ipc.open_file(mapped)
                 batches = map(reader.get_batch, range(reader.num_record_batches))
             else:
@@ -35,6 +37,10 @@ class Arrow(Format):
             names = chosen(file, reader.schema.names, columns)
             tables = _pieces(batches, names, mapped.size())
             yield from blocks_of(file, reader.schema.empty_table().select(names), tables)
+
+
+def _native(source: str | IO[bytes]) -> pa.NativeFile:
+    return pa.memory_map(source) if isinstance(source, str) else pa.PythonFile(source, "r")
 
 
 def _pieces(
@@ -61,10 +67,9 @@ def chosen(file: File, names: list[str], columns: tuple[str, ...] | None) -> lis
 
 
 def blocks_of(
-    file: File, empty: pa.Table, tables: Iterable[tuple[pa.Table, float]]
+    file: File, empty: pa.Table, tables: Iterable[tuple[pa.Table, float]], start: int = 0
 ) -> Iterator[Block]:
     """The blocks for a file's tables, each of which comes with the share of the file that is read."""
-    start = 0
     for table, share in tables:
         yield Block(
             table.nbytes, int(file.size * min(share, 1)), partial(_parse, file, table, start)

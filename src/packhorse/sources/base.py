@@ -1,5 +1,6 @@
 """The Source: a length, a read of many rows at once, and a fingerprint."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -115,6 +116,22 @@ class Source(ABC):
     def label(self) -> str:
         """A name for the data in progress lines and listings."""
         return "data in memory"
+
+    @property
+    def blocks(self) -> Ints | None:
+        """If rows are decoded a block at a time: where each block begins, and where the last ends."""
+        return None
+
+    def keep_open(self, blocks: int) -> None:  # noqa: B027
+        """Be ready to read from so many blocks in turn."""
+
+    def rebased(self, root: "Source") -> "Source":
+        """The same operators over other rows."""
+        return root
+
+    def sources(self, rows: Ints) -> list[str] | None:
+        """In a mixture, the name of each row's source."""
+        return None
 
     def described(self) -> dict[str, Any]:
         """The format, the number of files and the dialect of a source that ``ph.read`` has opened."""
@@ -268,6 +285,18 @@ class Operator(Source):
 
     def __len__(self) -> int:
         return len(self.inner)
+
+    @property
+    def blocks(self) -> Ints | None:
+        return self.inner.blocks
+
+    def rebased(self, root: Source) -> Source:
+        operator = copy.copy(self)
+        operator.inner = self.inner.rebased(root)
+        return operator
+
+    def numbers(self, rows: Ints) -> Ints:
+        return self.inner.numbers(self.beneath(rows))
 
     @property
     def column_names(self) -> list[str]:

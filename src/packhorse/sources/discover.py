@@ -3,13 +3,27 @@
 import glob
 import os
 import re
+import zipfile
 from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Any
 
+from packhorse.background import side_by_side
 from packhorse.errors import DataError, warn
 from packhorse.messages import count, listing, printable, show
-from packhorse.sources.opening import COMPRESSIONS, File, exists, find, members_of, unreadable
+from packhorse.sources.opening import (
+    COMPRESSIONS,
+    File,
+    exists,
+    find,
+    members_of,
+    open_raw,
+    reading,
+    unreadable,
+)
+from packhorse.sources.remote.client import is_url, public
 from packhorse.store.manifest import NAME as MANIFEST
 from packhorse.store.manifest import is_store
 
@@ -20,10 +34,11 @@ _FORMATS = {
     "parquet": ".parquet .parq .pq",
     "arrow": ".arrow .arrows .feather .ipc",
     "npy": ".npy .npz",
+    "tar": ".tar",
     "images": ".jpg .jpeg .jfif .png .gif .webp .avif .bmp .tif .tiff .pbm .pgm .ppm",
     "audio": ".wav .flac .ogg .oga .opus .mp3 .aif .aiff .au",
     # Not text, even where they would decode as text.
-    "other": """.bin .idx .mds .tar .tgz .zip .7z .pdf .doc .docx .odt .epub .heic .m4a .mp4 .nii
+    "other": """.bin .idx .mds .zip .7z .pdf .doc .docx .odt .epub .heic .m4a .mp4 .nii
         .nrrd .mha .mhd .dcm .pt .pkl .h5 .safetensors .pyc .so .sqlite .db""",
 }
 FORMATS = ("text", *(name for name in _FORMATS if name != "other"))
@@ -53,15 +68,25 @@ def spelled(paths: Any) -> list[str]:
 def format_of(name: str) -> str:
     """The format that a file's name suggests. Whatever is not known to be otherwise is text."""
     stem, ending = os.path.splitext(name.lower())
+    if ending == ".tgz":
+        return "tar"
     return _FORMAT_OF.get(os.path.splitext(stem)[1] if ending in COMPRESSIONS else ending, "text")
 
 
-def discover(paths: list[str], wanted: str | None) -> tuple[list[File], str]:
-    """The files that the paths name, and their one format."""
-    names = [name for path in paths for name in _expand(path, wanted)]
+def discover(
+    paths: list[str], wanted: str | None, afar: Callable[[str], tuple[list[File], str | None]]
+) -> tuple[list[File], str]:
+    """The files that the paths name, and their one format. ``afar`` lists a URL."""
+    if (urls := sum(map(is_url, paths))) and urls < len(paths):
+        raise DataError("The paths must be all local or all URLs. Read them apart, and mix them.")
+    if urls:
+        listed = zip(paths, side_by_side(afar, paths), strict=True)
+        files = [file for url, found in listed for file in _among(url, *found, wanted)]
+    else:
+        files = [find(name) for path in paths for name in _expand(path, wanted)]
+    names = [file.name for file in files]
     if not names:
         raise DataError("No file was given: the list of paths is empty.")
-    files = list(map(find, names))
     for real, times in Counter(file.real for file in files).items():
         if times > 1:
             raise DataError(
@@ -84,6 +109,42 @@ def discover(paths: list[str], wanted: str | None) -> tuple[list[File], str]:
     return files, examples.popitem()[0]
 
 
+def _among(url: str, files: list[File], folder: str | None, wanted: str | None) -> list[File]:
+    """The data among the objects that a URL has given."""
+    if folder is None and not files[0].name.lower().endswith(".zip"):
+        return files
+    start = len(folder or files[0].name)
+    found = {each.name: each for file in files for each in _remote_members(file)}
+    names = [name for name in found if not any(map(_SYSTEM.fullmatch, name[start:].split("/")))]
+    if not names:
+        raise DataError(f"No file matches {show(public(url))}. Check the URL or the pattern.")
+    names = _without_strays(public(url), sorted(names, key=lambda name: name.split("/")), wanted)
+    return [found[name] for name in names]
+
+
+def _remote_members(file: File) -> list[File]:
+    if not file.name.lower().endswith(".zip"):
+        return [file]
+    with reading(file.name), zipfile.ZipFile(open_raw(file, None)) as archive:
+        return [
+            replace(
+                file,
+                name=f"{file.name}/{each.filename}",
+                real=f"{file.real}/{each.filename}",
+                size=each.file_size,
+                member=(each.filename, file.size),
+            )
+            for each in archive.infolist()
+            if not each.is_dir()
+        ]
+
+
+def is_data(name: str) -> bool:
+    """Whether a file's name may be that of data."""
+    hidden = any(map(_SYSTEM.fullmatch, name.split("/")))
+    return not hidden and not _is_note(name) and not name.endswith((".md", ".py", "_infos.json"))
+
+
 def _expand(path: str, wanted: str | None) -> list[str]:
     if os.path.isdir(path):
         found = _walk(path, set())
@@ -91,8 +152,6 @@ def _expand(path: str, wanted: str | None) -> list[str]:
         if not _is_archive(path):
             return [path]
         found = [path]
-    elif "://" in path:
-        raise DataError("Only local files can be read, found a URL. Download the data first.")
     else:
         found = []
         for match in glob.glob(path, recursive=True):

@@ -10,6 +10,7 @@ from packhorse.arrays import TOKENS, Ints, Ragged
 from packhorse.columns import Column, Loose, Visit, values_of
 from packhorse.errors import DataError
 from packhorse.messages import show
+from packhorse.plan.buckets import Bucketer
 from packhorse.sources.base import Source
 from packhorse.sources.randomness import seeded
 
@@ -29,6 +30,19 @@ def check_documents(source: Source, limit: int | None = None) -> None:
                 f"tokens, found {lengths[long[0]]:,}. Use longer packs, or pass "
                 'overflow="split", "truncate" or "drop".'
             )
+
+
+def check_fit(source: Source, lengths: Ints, bucketer: Bucketer, first: int = 0) -> None:
+    """Refuse a row that is over a bucket's budget by itself. ``lengths`` begin at row ``first``."""
+    if bucketer.max_tokens is None:
+        return
+    over = (bucketer.widths(lengths) > bucketer.max_tokens) & (lengths <= (bucketer.limit or 2**62))
+    if over.any():
+        row = int(over.argmax())
+        raise DataError(
+            f"{source.place(first + row)}: its length is {lengths[row]:,}, which once padded does "
+            f"not fit max_tokens={bucketer.max_tokens}. Raise that, or pass a max_length= that fits."
+        )
 
 
 def _looked_at(source: Source, name: str) -> Iterator[tuple[Ints, Column]]:

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from packhorse import checks
-from packhorse.arrays import TOKENS, Ragged, offsets_of
+from packhorse.arrays import TOKENS, Ints, Ragged, offsets_of
 from packhorse.columns import Vocabulary
 from packhorse.errors import DataError
 from packhorse.hashing import digest, digest_stream
@@ -57,7 +57,8 @@ class Files(Operator):
         self._base = base_of(files)
         self._bytes = sum(file.size for file in files)
         self._small = self._bytes <= _SMALL_BYTES and len(files) <= _SMALL_FILES
-        self._sure = self._small
+        self._far = files[0].remote is not None
+        self._sure = self._small and not self._far
         if self._small:  # It costs little, and a mistake is then raised by the line that made it.
             len(self)
 
@@ -69,7 +70,7 @@ class Files(Operator):
     def identity(self) -> str:
         found = [(file.real, file.size, file.modified) for file in self._files]
         # A quick edit can leave both size and time as they were.
-        contents = list(map(_digest_file, self._files)) if self._small else None
+        contents = list(map(_digest_file, self._files)) if self._small and not self._far else None
         return digest(_READERS, found, contents, repr(self._format), self._columns)
 
     @property
@@ -97,6 +98,13 @@ class Files(Operator):
     @property
     def numbering(self) -> tuple[Index, ...]:
         return ()
+
+    @property
+    def blocks(self) -> Ints | None:
+        return None
+
+    def numbers(self, rows: Ints) -> Ints:
+        return rows
 
     @property
     def user_code(self) -> bool:
@@ -154,7 +162,8 @@ class Files(Operator):
             for index, block in enumerate(format.blocks(file, self._columns)):
                 if [number, index] >= start:
                     yield number, index, block
-            check_unchanged(file)
+            if file.remote is None:  # A remote one is checked with each request.
+                check_unchanged(file)
 
     def _part(
         self, gathered: list[tuple[int, Parsed]], next: Position | None, share: float, first: bool
@@ -188,7 +197,7 @@ class Files(Operator):
 
 def base_of(files: Sequence[File]) -> str:
     """The folder that the files' names are relative to, if any is."""
-    return "" if all(os.path.isabs(file.name) for file in files) else os.getcwd()
+    return "" if all(file.remote or os.path.isabs(file.name) for file in files) else os.getcwd()
 
 
 def _parsed(
@@ -214,5 +223,5 @@ def _parsed(
 
 
 def _digest_file(file: File) -> str:
-    with reading(file.name), open_raw(file.real) as stream:
+    with reading(file.name), open_raw(file) as stream:
         return digest_stream(stream)

@@ -1,6 +1,7 @@
 """Folders of images or sound as a table: each file's path, and the class that its folder names."""
 
 import os
+import posixpath
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -32,7 +33,12 @@ class Folders(Memory):
     """``column`` has the paths from ``folder`` on, so the data is the same wherever it is moved."""
 
     def __init__(self, label: str, paths: list[str], files: list[File], column: str) -> None:
-        self.folder = _top(paths, files)
+        self.folder, self.remote = _top(paths, files), files[0].remote
+        if any(file.member or file.url not in ("", file.name) for file in files):
+            raise DataError(
+                f"{label}: remote media must be plain files in folders. Download them first, or "
+                "pack them into WebDataset tars."
+            )
         start = len(os.path.join(self.folder, ""))
         names = [file.real[start:].replace(os.sep, "/") for file in files]
         columns = {column: names}
@@ -48,6 +54,7 @@ class Folders(Memory):
         held: list[Held] = [ArrowColumn(pa.field(k, v.type), v) for k, v in arrays.items()]
         super().__init__(held, mf.About(label, base=base_of(files)))
         self._sizes = digest_bytes(np.array([file.size for file in files]))
+        self._versions = digest([file.modified for file in files])
 
     @cached_property
     def fingerprint(self) -> str:
@@ -56,6 +63,10 @@ class Folders(Memory):
     @property
     def file_names(self) -> Sequence[str]:
         return list(self._names.to_pylist())
+
+    @property
+    def identity(self) -> str:
+        return digest(super().identity, self.folder, self._sizes, self._versions)
 
     def described(self) -> dict[str, Any]:
         format = "images" if self.column_names[0] == "image" else "audio"
@@ -73,6 +84,12 @@ class Folders(Memory):
 
 def _top(paths: list[str], files: list[File]) -> str:
     """The folder whose subfolders are the classes."""
+    if files[0].remote is not None:
+        protocol = files[0].real.partition("://")[0]
+        common = posixpath.commonpath(
+            [posixpath.dirname(f.real.partition("://")[2]) for f in files]
+        )
+        return f"{protocol}://{common}"
     named = [path if os.path.exists(path) else re.split(r"[*?[]", path)[0] + "x" for path in paths]
     whole = [os.path.isdir(path) or path.lower().endswith(".zip") for path in named]
     top = os.path.commonpath(

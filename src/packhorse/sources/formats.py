@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 import pyarrow as pa
 
 from packhorse.arrays import Ints
+from packhorse.errors import DataError
 from packhorse.sources.opening import File
 
 
@@ -32,9 +33,11 @@ class Block:
     size: int
     done: int
     parse: Callable[[], Parsed]
+    apart: Callable[[], Iterator["Block"]] | None = None
+    """One block for each row, if a row can be parsed without its neighbours."""
 
 
-class Misfit(Exception):
+class Misfit(DataError):
     """A value does not fit the types that were guessed from the beginning of the data."""
 
 
@@ -61,6 +64,22 @@ class Format(ABC):
         Unless it is to be ``sure`` it may guess, and parsing raises ``Misfit`` if it was wrong.
         """
         return self
+
+    def begun(self, file: File, columns: tuple[str, ...] | None) -> "Format":
+        """The format for a stream, which goes by the beginning of one file."""
+        return self
+
+    def shards_of(self, files: Sequence[File]) -> list[tuple[File, int]]:
+        """The parts of the files that can be read apart, each with about how much it holds."""
+        return [(file, file.size) for file in files]
+
+    def name_of(self, shard: File) -> str:
+        """What a shard's lines or rows are counted in."""
+        return shard.name
+
+    def must_have_rows(self, shard: File) -> bool:
+        """Whether something is wrong with a shard that has none."""
+        return shard.span is None
 
     def dialect(self, file: File) -> dict[str, Any]:
         """How a file is understood to be written, for people."""

@@ -1,11 +1,12 @@
 """JSON: one object a line, or one array of objects. Each value is kept as it is written."""
 
+import codecs
 import json
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, compress, repeat
+from itertools import chain, compress, pairwise, repeat
 from typing import Any, Literal
 
 import msgspec
@@ -17,7 +18,6 @@ from packhorse.errors import DataError
 from packhorse.messages import printable, show
 from packhorse.sources.decode import (
     Decoding,
-    Records,
     chunks_of,
     decoded,
     encoding_of,
@@ -25,10 +25,11 @@ from packhorse.sources.decode import (
 )
 from packhorse.sources.formats import Block, Format, Parsed
 from packhorse.sources.json_array import items_of
-from packhorse.sources.opening import File
+from packhorse.sources.opening import File, head_of
 from packhorse.store.values import as_json, typed
 
 MOST_COLUMNS = 10_000
+SHARD_BYTES = 16 << 20
 _ARRAY = re.compile(rb"\s*\[")
 
 _decode = msgspec.json.Decoder(dict).decode
@@ -45,16 +46,49 @@ class JsonLines(Format):
         return "line"
 
     def blocks(self, file: File, columns: tuple[str, ...] | None) -> Iterator[Block]:
+        if file.span is not None and not self._has_plain_lines(file):
+            if file.span[0]:  # Its first shard has it all.
+                return
+            file = replace(file, span=None)
         chunks, limit = chunks_of(file, self.decoding), self.decoding.max_row_bytes
         first = next(chunks, (b"", file.size))
-        chunks = chain([first], chunks)
-        if _ARRAY.match(first[0]):
+        chunks, file = chain([first], chunks), replace(file, name=self.name_of(file))
+        if _ARRAY.match(first[0]) and file.span is None:
             for items, lines, done in items_of(file, chunks, limit):
-                parse = partial(_parse, file, items, lines, columns)
-                yield Block(sum(map(len, items)), done, parse)
+                yield _block(file, items, lines, done, columns)
             return
         for block in read_records(file, chunks, limit, partial(bytes.split, sep=b"\n")):
-            yield Block(block.size, block.done, partial(_parse_lines, file, block, columns))
+            filled = list(map(bool, map(bytes.strip, block.records)))
+            records, lines = (
+                list(compress(block.records, filled)),
+                block.line + np.flatnonzero(filled),
+            )
+            yield replace(_block(file, records, lines, block.done, columns), size=block.size)
+
+    def shards_of(self, files: Sequence[File]) -> list[tuple[File, int]]:
+        """A span is a range of bytes, and has the lines that begin in it."""
+        shards = []
+        for file in files:
+            whole = file.compression or file.member or file.name.lower().endswith(".json")
+            if whole or (count := -(-file.size // SHARD_BYTES)) < 2:
+                shards.append((file, file.size))
+                continue
+            cuts = [file.size * number // count for number in range(count + 1)]
+            shards += [(replace(file, span=span), span[1] - span[0]) for span in pairwise(cuts)]
+        return shards
+
+    def name_of(self, shard: File) -> str:
+        return (
+            f"{shard.name} from byte {shard.span[0]:,}"
+            if shard.span and shard.span[0]
+            else shard.name
+        )
+
+    def _has_plain_lines(self, file: File) -> bool:
+        head = head_of(replace(file, span=None))
+        marked = head.startswith((b"\xff\xfe", b"\xfe\xff")) or b"\0" in head
+        array = _ARRAY.match(head.removeprefix(codecs.BOM_UTF8))
+        return not marked and not array and self.decoding.encoding in (None, "utf-8")
 
     def dialect(self, file: File) -> dict[str, Any]:
         array = _ARRAY.match(next(chunks_of(file, self.decoding), [b""])[0])
@@ -64,10 +98,15 @@ class JsonLines(Format):
         }
 
 
-def _parse_lines(file: File, block: Records, columns: tuple[str, ...] | None) -> Parsed:
-    filled = list(map(bool, map(bytes.strip, block.records)))
-    records = list(compress(block.records, filled))
-    return _parse(file, records, block.line + np.flatnonzero(filled), columns)
+def _block(
+    file: File, records: list[bytes], lines: Ints, done: int, columns: tuple[str, ...] | None
+) -> Block:
+    def apart() -> Iterator[Block]:
+        return (_block(file, [each], lines[[i]], done, columns) for i, each in enumerate(records))
+
+    return Block(
+        sum(map(len, records)), done, partial(_parse, file, records, lines, columns), apart
+    )
 
 
 def _parse(

@@ -29,13 +29,13 @@ from packhorse.sources.randomness import generators
 from packhorse.sources.user import UserCode
 
 
-def _own_copy(value: Any) -> Any:
+def own_copy(value: Any) -> Any:
     """A row that a map may change in place. The user's dataset may hold the very one that it gave."""
     kind = type(value)
     if kind is dict:
-        return {key: _own_copy(item) for key, item in value.items()}
+        return {key: own_copy(item) for key, item in value.items()}
     if kind is tuple or (kind is list and value and not isinstance(value[0], int | float | str)):
-        return kind(map(_own_copy, value))
+        return kind(map(own_copy, value))
     if kind is list or isinstance(value, np.ndarray):
         return value.copy()
     return value.clone() if is_array(value) and hasattr(value, "clone") else value
@@ -112,13 +112,13 @@ class Mapped(UserCode, Operator):
             extra.append(generators(key, visit.draws[:1] if call.batched else visit.draws))
         if call.batched:
             owned = isinstance(given, dict) or self._depth
-            columns = self.columns_of(given if owned else list(map(_own_copy, given)), rows)
+            columns = self.columns_of(given if owned else list(map(own_copy, given)), rows)
             batch = {name: shown(name, column) for name, column in columns.items()}
             arguments = (batch, *(each[0] for each in extra))
             return batch, self._once(call.function, arguments, rows, visit)
         inputs = rows_of(given)
         if isinstance(given, list) and not self._depth:
-            inputs = list(map(_own_copy, inputs))
+            inputs = list(map(own_copy, inputs))
         if not extra:
             return inputs, self._each(call.function, inputs, rows, visit)
         pairs = zip(inputs, *extra, strict=True)
@@ -193,3 +193,20 @@ class Mapped(UserCode, Operator):
             checks.has_column(name, before)
         gone = set(self._call.removed) - fresh
         return {name: column for name, column in columns.items() if name not in gone}
+
+
+def kept_rows(mapped: Mapped, given: Any, rows: Ints, visit: Visit) -> Ints:
+    """The rows for which the function of a map is true."""
+    call = mapped.calls[-1]
+    _, answers = mapped.apply(given, rows, visit)
+    if not call.batched:
+        # A dict is the answer of a function that was written for .map().
+        answers = [answer if isinstance(answer, dict) else bool(answer) for answer in answers]
+    kept = np.asarray(answers)
+    if kept.shape != rows.shape or kept.dtype.kind not in "biu":
+        raise DataError(
+            f"{call.stage} must return true or false for each of the {count(len(rows), 'row')} that "
+            f"it is given, found {show(answers)}."
+        )
+    chosen: Ints = rows[kept.astype(bool)]
+    return chosen

@@ -15,7 +15,7 @@ from packhorse.errors import DataError
 from packhorse.messages import count, printable, show
 from packhorse.sources.arrow import BATCH_BYTES, blocks_of, chosen
 from packhorse.sources.formats import Block, Format
-from packhorse.sources.opening import File, unpacked, unreadable
+from packhorse.sources.opening import File, seekable, unreadable
 from packhorse.store.values import from_numpy
 
 COLUMN = "x"
@@ -30,9 +30,12 @@ class NumPy(Format):
         return "row"
 
     def blocks(self, file: File, columns: tuple[str, ...] | None) -> Iterator[Block]:
-        with unpacked(file) as path, contextlib.ExitStack() as stack:
-            stream = stack.enter_context(open(path, "rb"))
-            if stream.peek(2)[:2] == b"PK":
+        with seekable(file, ahead=True) as source, contextlib.ExitStack() as stack:
+            path = source if isinstance(source, str) else None
+            stream = stack.enter_context(open(source, "rb")) if isinstance(source, str) else source
+            magic = stream.read(2)
+            stream.seek(0)
+            if magic == b"PK":
                 archive = stack.enter_context(zipfile.ZipFile(stream))
                 arrays = [
                     _Array(file, name.removesuffix(".npy"), stack.enter_context(archive.open(name)))

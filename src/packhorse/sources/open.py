@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
+from urllib.request import url2pathname
 
 from packhorse import checks
 from packhorse.errors import PipelineError
@@ -13,13 +14,18 @@ from packhorse.messages import listing, printable, show
 from packhorse.sources.arrow import Arrow
 from packhorse.sources.base import Source
 from packhorse.sources.decode import Decoding
-from packhorse.sources.discover import FORMATS, MEDIA, discover, spelled
+from packhorse.sources.discover import FORMATS, MEDIA, discover, is_data, spelled
 from packhorse.sources.files import Files
 from packhorse.sources.folders import Folders
 from packhorse.sources.formats import Format
+from packhorse.sources.in_place import InPlace
 from packhorse.sources.jsonl import JsonLines
 from packhorse.sources.npy import NumPy
+from packhorse.sources.opening import File
 from packhorse.sources.parquet import Parquet
+from packhorse.sources.remote.client import Remote, public
+from packhorse.sources.remote.hub import HUB, hub_files
+from packhorse.sources.remote.listing import list_url
 from packhorse.sources.selected import Projected
 from packhorse.sources.stored import Stored
 from packhorse.sources.tabular.cells import TYPES
@@ -28,18 +34,20 @@ from packhorse.sources.tabular.format import Tabular
 from packhorse.sources.tabular.header import Header
 from packhorse.sources.tabular.sheets import Sheets
 from packhorse.sources.tabular.survey import Options
+from packhorse.sources.tar import Tar
 from packhorse.sources.text import Text
 from packhorse.store.manifest import is_store
 from packhorse.store.read import Store
 
-_ALIASES = {"tsv": "csv", "json": "jsonl", "npz": "npy"}
+_ALIASES = {"tsv": "csv", "json": "jsonl", "npz": "npy", "webdataset": "tar"}
 _CELLS = ("header", "types", "missing", "decimal")
 _TAKES = {
     "text": ("text", "rows", "separator", "encoding"),
     "jsonl": ("JSON Lines", "encoding"),
     "csv": ("CSV", "encoding", "delimiter", "quote", *_CELLS),
     "xlsx": ("a spreadsheet", "sheet", *_CELLS),
-    "parquet": ("Parquet",),
+    "parquet": ("Parquet", "cache"),
+    "tar": ("WebDataset tars",),
     "arrow": ("Arrow",),
     "npy": ("NumPy files",),
     "images": ("images", "classes", "size", "mode", "fit"),
@@ -81,6 +89,15 @@ class Asked:
     fit: Any = "crop"
     rate: int | None = None
     mono: bool = True
+    cache: bool = True
+    max_block_bytes: int = 2_000_000_000
+    storage_options: Any = None
+    retries: int = 6
+    timeout: float = 60.0
+    disk_cache: int = 0
+    split: str | None = None
+    config: str | None = None
+    revision: str | None = None
 
     def check_for(self, format: str) -> None:
         """Refuse an option that a format does not take."""
@@ -97,13 +114,26 @@ class Asked:
 
 
 _HINTS = {
+    **{(format, "cache"): "Only Parquet is read in place; use ph.stream()." for format in _TAKES},
     ("csv", "separator"): "What stands between its values is delimiter=.",
     ("text", "delimiter"): 'To read a table, pass format="csv" too.',
 }
 
 
-def open_paths(paths: Any, asked: Asked) -> tuple[Source, str]:
-    """The source for the arguments of ``ph.read``, and its format. Media are not yet decoded."""
+@dataclass(frozen=True)
+class Found:
+    """Files, with the reader for them unless they are media or a store."""
+
+    label: str
+    paths: list[str]
+    files: list[File]
+    format: str
+    reader: Format | None
+    columns: tuple[str, ...] | None
+
+
+def find_paths(paths: Any, asked: Asked) -> Found:
+    """What the arguments of ``ph.read`` or ``ph.stream`` name."""
     checks.one_of("format", asked.format, (None, *FORMATS, *_ALIASES))
     checks.one_of("rows", asked.rows, (None, "file", "line", "paragraph"))
     checks.one_of("line_ends", asked.line_ends, ("unify", "keep"))
@@ -111,23 +141,59 @@ def open_paths(paths: Any, asked: Asked) -> tuple[Source, str]:
     decoding = Decoding(_codec(asked.encoding), asked.line_ends == "keep", limit)
     wanted = None if asked.columns is None else tuple(checks.names("columns", asked.columns))
 
-    names = spelled(paths)
-    if len(names) == 1 and is_store(Path(names[0])):
+    names = [_local(name) for name in spelled(paths)]
+    choice = asked.split, asked.config, asked.revision
+    if any(choice) and not all(map(HUB.fullmatch, names)):
+        raise PipelineError("split=, config= and revision= are for hf://datasets/owner/name.")
+    more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
+    label = printable(public("".join(names[:1])) + more)
+    if stores := [name for name in names if os.path.isdir(name) and is_store(Path(name))]:
+        if len(names) > 1:
+            raise PipelineError(
+                f"A store is read by itself, found {listing(stores)} among other paths."
+            )
         asked.check_for("store")
         if asked.format is not None:
             raise PipelineError("format= does not apply to a store. Leave it out.")
-        return _chosen(Stored(Store(Path(names[0]), verify=asked.verify or None)), wanted), "store"
-    if stores := [name for name in names if os.path.isdir(name) and is_store(Path(name))]:
-        raise PipelineError(
-            f"A store is read by itself, found {listing(stores)} among other paths."
-        )
+        return Found(label, names, [], "store", None, wanted)
 
-    files, format = discover(names, _ALIASES.get(asked.format or "", asked.format))
+    remote = _remote(asked)
+
+    def afar(url: str) -> tuple[list[File], str | None]:
+        if HUB.fullmatch(url):
+            return hub_files(url, remote, choice, is_data), "hf://datasets"
+        return list_url(url, remote)
+
+    files, format = discover(names, _ALIASES.get(asked.format or "", asked.format), afar)
     asked.check_for(format)
-    label = printable(names[0] + (f" and {len(names) - 1:,} more" if len(names) > 1 else ""))
-    if format in MEDIA:
-        return _chosen(Folders(label, names, files, format.removesuffix("s")), wanted), format
-    return Files(label, files, format, _reader(format, decoding, asked), wanted), format
+    reader = None if format in MEDIA else _reader(format, decoding, asked)
+    return Found(label, names, files, format, reader, wanted)
+
+
+def source_of(found: Found, asked: Asked) -> Source:
+    """The source for ``ph.read``. Media are not yet decoded."""
+    label, files, wanted = found.label, found.files, found.columns
+    if found.format == "store":
+        return _chosen(Stored(Store(Path(found.paths[0]), verify=asked.verify or None)), wanted)
+    if found.reader is None:
+        return _chosen(Folders(label, found.paths, files, found.format.removesuffix("s")), wanted)
+    if not asked.cache:
+        return InPlace(label, files, wanted, checks.whole("max_block_bytes", asked.max_block_bytes))
+    return Files(label, files, found.format, found.reader, wanted)
+
+
+def _local(path: str) -> str:
+    return url2pathname(path[7:]) if path.lower().startswith("file://") else path
+
+
+def _remote(asked: Asked) -> Remote:
+    options, timeout = asked.storage_options, asked.timeout
+    if not (options is None or isinstance(options, Mapping) or callable(options)):
+        raise PipelineError("storage_options must be a dict, or a function that gives one.")
+    if not isinstance(timeout, int | float) or not timeout > 0:
+        raise PipelineError(f"timeout must be some seconds, found {show(timeout)}.")
+    retries = checks.whole("retries", asked.retries, least=0)
+    return Remote(options, retries, timeout, checks.whole("disk_cache", asked.disk_cache, least=0))
 
 
 def _chosen(source: Source, wanted: tuple[str, ...] | None) -> Source:
@@ -141,6 +207,8 @@ def _reader(format: str, decoding: Decoding, asked: Asked) -> Format:
         return _text(decoding, asked.rows, asked.separator)
     if format == "jsonl":
         return JsonLines(decoding)
+    if format == "tar":
+        return Tar(decoding.max_row_bytes)
     if format not in ("csv", "xlsx"):
         return {"parquet": Parquet(), "arrow": Arrow(), "npy": NumPy()}[format]
     checks.one_of("decimal", asked.decimal, (None, ".", ","))

@@ -16,15 +16,26 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import IO, Any
+from dataclasses import dataclass, field, replace
+from typing import IO, TYPE_CHECKING, Any
 
 import pyarrow as pa
 
 from packhorse.errors import DataError
 from packhorse.messages import printable
+from packhorse.sources.remote.reader import Reader
 
-COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
+if TYPE_CHECKING:
+    from packhorse.sources.remote.client import Remote
+
+COMPRESSIONS = {
+    ".gz": "gzip",
+    ".tgz": "gzip",
+    ".bz2": "bz2",
+    ".xz": "xz",
+    ".zst": "zstd",
+    ".zstd": "zstd",
+}
 _DECOMPRESSORS: dict[str | None, Callable[[IO[bytes]], Any]] = {
     None: contextlib.nullcontext,
     "gzip": gzip.open,
@@ -34,17 +45,26 @@ _DECOMPRESSORS: dict[str | None, Callable[[IO[bytes]], Any]] = {
 }
 _FAULTS = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
 _ARCHIVE = re.compile(r"\.zip(?=[/\\])", re.IGNORECASE)
+_UNPACKED_BYTES = 256 << 20
 _UTF8_NAME, _ENCRYPTED = 0x800, 0x1
 
 
 @dataclass(frozen=True)
 class File:
-    """A file as it was when it was found."""
+    """A file as it was when it was found. With a ``span``, the part of it that is one shard.
+
+    For a remote one, ``modified`` is its version, or None if it can't change. ``member`` is the name
+    and the archive's size for one that is in a remote archive.
+    """
 
     name: str
     size: int
-    modified: int
+    modified: int | str | None
     real: str
+    span: tuple[int, int] | None = None
+    url: str = field(default="", repr=False)
+    remote: "Remote | None" = field(default=None, repr=False, compare=False)
+    member: tuple[str, int] | None = None
 
     @property
     def compression(self) -> str | None:
@@ -126,7 +146,7 @@ def check_unchanged(file: File) -> None:
         )
 
 
-def open_raw(path: str) -> IO[bytes]:
+def open_local(path: str) -> IO[bytes]:
     """A file's bytes as they are."""
     within = _member(path)
     try:
@@ -135,29 +155,74 @@ def open_raw(path: str) -> IO[bytes]:
         raise OSError(f"{error}, so unpack it first") from None
 
 
+def open_raw(file: File, stop: int | None = 2**62) -> IO[bytes]:
+    """The same for any file. A remote one is read ahead up to ``stop``, or with None not at all."""
+    if file.remote is None:
+        return open_local(file.real)
+    size = file.size if file.member is None else file.member[1]
+    version = None if file.modified is None else str(file.modified)
+    fetch = functools.partial(file.remote.fetch, file.url, size, version)
+    if file.member is not None:
+        return zipfile.ZipFile(Reader(fetch, size, size)).open(file.member[0])
+    return Reader(fetch, size, stop and min(stop, size))  # type: ignore[return-value]
+
+
+def head_of(file: File) -> bytes:
+    """A file's first bytes as they are."""
+    with reading(file.name), open_raw(file, None) as raw:
+        return raw.read(4096)
+
+
 @contextlib.contextmanager
 def streamed(file: File) -> Iterator[tuple[IO[bytes], Callable[[], int]]]:
-    """A file's contents, and a function that tells how much of it, as it lies, has been read."""
-    with (
-        reading(file.name),
-        open_raw(file.real) as raw,
-        _DECOMPRESSORS[file.compression](raw) as stream,
-    ):
-        yield stream, raw.tell
+    """A file's contents, and a function that tells how much of it, as it lies, has been read.
+
+    Of a span of bytes, the contents are the lines that begin in it.
+    """
+    with reading(file.name), open_raw(file, 2**62 if file.span is None else file.span[1]) as raw:
+        if file.span is not None:
+            yield _Lines(raw, *file.span), raw.tell  # type: ignore[misc]
+            return
+        with _DECOMPRESSORS[file.compression](raw) as stream:
+            yield stream, raw.tell
+
+
+class _Lines:
+    def __init__(self, raw: IO[bytes], start: int, stop: int) -> None:
+        self._raw, self._stop, self._open = raw, stop, False
+        raw.seek(max(0, start - 1))
+        while start and raw.tell() < stop and (data := raw.read(1 << 16)):
+            if (end := data.find(b"\n")) >= 0:
+                raw.seek(end + 1 - len(data), os.SEEK_CUR)
+                break
+
+    def read(self, size: int) -> bytes:
+        room = self._stop - self._raw.tell()
+        if room > 0:
+            data = self._raw.read(min(size, room))
+        else:  # Only to finish the last line.
+            data = b"".join(self._raw.read(min(size, 1 << 16) * self._open).partition(b"\n")[:2])
+        self._open = bool(data) and not data.endswith(b"\n")
+        return data
 
 
 @contextlib.contextmanager
-def unpacked(file: File) -> Iterator[str]:
-    """The path of a file's contents, for a reader that seeks. It may be a temporary copy."""
+def seekable(file: File, *, ahead: bool = False) -> Iterator[str | IO[bytes]]:
+    """A file's contents for a reader that seeks: its path, or something open.
+
+    A compressed one is unpacked into memory, or if it is large into a temporary file.
+    """
     with reading(file.name):
-        if file.compression is None and os.path.isfile(file.real):
+        if file.compression is None and file.remote is None and os.path.isfile(file.real):
             yield file.real
-            return
-        with tempfile.TemporaryDirectory(prefix="packhorse-", ignore_cleanup_errors=True) as folder:
-            path = os.path.join(folder, "unpacked")
-            with streamed(file) as (stream, _), open(path, "wb") as copy:
-                shutil.copyfileobj(stream, copy)
-            yield path
+        elif file.compression is None and file.remote is not None and file.member is None:
+            yield open_raw(file, file.size if ahead else None)
+        else:
+            with tempfile.SpooledTemporaryFile(_UNPACKED_BYTES) as copy:
+                with streamed(replace(file, span=None)) as (stream, _):
+                    shutil.copyfileobj(stream, copy)
+                copy.seek(0)
+                yield copy
 
 
 @contextlib.contextmanager

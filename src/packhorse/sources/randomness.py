@@ -56,8 +56,11 @@ def restore(state: tuple[Any, Any, Any]) -> None:
         _torch_generator().set_state(state[2])
 
 
-def seeded(key: int, work: Callable[[], T]) -> T:
-    """Do some work with the global generators seeded by ``key``, and put them back afterwards."""
+def seeded(key: int, work: Callable[[], T], *, again: bool = True) -> T:
+    """Do some work with the global generators seeded by ``key``, and put them back afterwards.
+
+    If the work imports torch it is done once more, unless it can't be done ``again``.
+    """
     torch, before = _torch_generator(), save()
     try:
         random.seed(key)
@@ -68,7 +71,7 @@ def seeded(key: int, work: Callable[[], T]) -> T:
         result = work()
     finally:
         restore(before)
-    if torch is None and _torch_generator() is not None:
+    if again and torch is None and _torch_generator() is not None:
         return seeded(key, work)  # It has imported torch, and so has drawn from it unseeded.
     return result
 

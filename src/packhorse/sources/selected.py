@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from packhorse.arrays import TOKENS, Ints, Ragged
 from packhorse.columns import Columns, Fetched, Visit
 from packhorse.hashing import digest, digest_bytes
@@ -30,6 +32,17 @@ class Selected(Operator):
 
     def beneath(self, rows: Ints) -> Ints:
         return pick(self._index, rows)
+
+    @cached_property
+    def blocks(self) -> Ints | None:
+        """Those of ``inner``, if the rows are still in its order."""
+        index, bounds = self._index, self.inner.blocks
+        if bounds is None or isinstance(index, Permutation):
+            return None
+        if isinstance(index, range):
+            before = np.clip(-(-(bounds - index.start) // index.step), 0, len(index))
+            return np.unique(before) if index.step > 0 else None
+        return None if (index[1:] < index[:-1]).any() else np.unique(np.searchsorted(index, bounds))
 
     @property
     def numbering(self) -> tuple[Index, ...]:

@@ -40,6 +40,8 @@ class Build:
     parts: Callable[[Position], Iterator[Part]]
     about: mf.About
     file_names: Sequence[str]
+    unkept: str = _UNKEPT
+    """What to say if it takes long and can't be kept."""
 
 
 def build_at(folder: Path, build: Build, *, overwrite: bool = False, why: str = "") -> Store:
@@ -105,7 +107,7 @@ def build_locked(folder: Path, build: Build, why: str = "", *, temporary: bool =
                 progress.update(part.share)
                 if unkept and progress.long:
                     unkept = False
-                    warn(f"{title}: {_UNKEPT}")
+                    warn(f"{title}: {build.unkept}")
         with writing(folder):
             _commit(parts, build, staging, folder)
     except StartOver:

@@ -8,13 +8,18 @@ from typing import Any
 from packhorse.dataset import Dataset
 from packhorse.errors import PackhorseWarning
 from packhorse.run.loader import Loader
+from packhorse.streaming import Stream
 from packhorse.testing.values import expect, summary
 
 _MOST_RESUMES = 12
 
 
 def check_pipeline(
-    batches: Dataset, *, world_sizes: Iterable[int] = (2, 3), accumulate: int = 1, **options: Any
+    batches: Dataset | Stream,
+    *,
+    world_sizes: Iterable[int] = (2, 3),
+    accumulate: int = 1,
+    **options: Any,
 ) -> None:
     """Check that a pipeline repeats, is level on any ranks, knows its length, and resumes.
 
@@ -30,10 +35,16 @@ def check_pipeline(
                 expect(_same(run([again]), epoch), "Same batches: two runs gave different batches.")
             expect(again.epoch == 2, f"Epochs: after two loops, the epoch is {again.epoch}.")
         for world_size in (1, *world_sizes):
-            _check_world(batches, epochs[0], world_size, accumulate, options)
+            lanes = ranks(batches, world_size)[0]._schedule.lanes
+            if isinstance(batches, Dataset) and lanes == reference[0]._schedule.lanes:
+                _check_world(batches, epochs[0], world_size, accumulate, options)
+            else:
+                _check_lanes(batches, epochs[0], world_size, accumulate, options)
 
 
-def ranks(batches: Dataset, world_size: int, state: Any = None, **options: Any) -> list[Loader]:
+def ranks(
+    batches: Dataset | Stream, world_size: int, state: Any = None, **options: Any
+) -> list[Loader]:
     """One loader for each rank."""
     options = {"tensors": "numpy", "epoch": 0, "workers": 0, **options}
     loaders = [Loader(batches, rank=r, world_size=world_size, **options) for r in range(world_size)]
@@ -104,6 +115,50 @@ def _check_world(
             -1
         ] as last:
             expect(_same(list(last.take(len(expected))), expected), f"take() goes astray {where}.")
+
+
+def _check_lanes(
+    batches: Dataset | Stream,
+    alone: list[Any],
+    world_size: int,
+    accumulate: int,
+    options: dict[str, Any],
+) -> None:
+    """The same for a stream, or where the world size decides the lanes. Ranks' states may differ."""
+    where = f"on {world_size} ranks with accumulate={accumulate}"
+    loaders = ranks(batches, world_size, accumulate=accumulate)
+    states = [loaders[0].state_dict()]
+    dealt: list[Any] = []
+    for step, given in enumerate(zip(*loaders, strict=True)):
+        dealt += given
+        states.append(loaders[step % world_size].state_dict())
+        expect(
+            all(batch.step == step for batch in given), f"Step {step} has another number {where}."
+        )
+    steps, pipeline = len(states) - 1, batches._pipeline
+    expect(steps % accumulate == 0, f"Any world size: the last optimiser step is short {where}.")
+    expect(all(each.epoch == 1 for each in loaders), f"Epochs: a rank has not moved on {where}.")
+    one_lane = loaders[0]._schedule.lanes == 1
+    # Each lane has windows of its own, and a mixture's lanes end by themselves.
+    comparable = one_lane or (
+        pipeline.windows is None and getattr(alone[0], "sources", None) is None
+    )
+    if comparable and not pipeline.drop_last:
+        order: Any = list if one_lane else sorted
+        expect(
+            order(_rows(dealt)) == order(_rows(alone)), f"Exactly once: the rows differ {where}."
+        )
+    early = range(0, steps, max(1, steps // _MOST_RESUMES))
+    for step in sorted({*early, *range(max(0, steps - 2 * accumulate - 1), steps)}):
+        rest, at = dealt[step * world_size :], f"at step {step} {where}"
+        resumed = ranks(batches, world_size, states[step], accumulate=accumulate)
+        expect(_same(run(resumed), rest), f"Exact resume: the batches differ after a resume {at}.")
+        if not pipeline.drop_last:
+            moved = run(ranks(batches, world_size % 3 + 1, states[step]))
+            expect(_rows(moved) == _rows(rest), f"Exact resume: rows differ on other ranks {at}.")
+    expected = (dealt + run(loaders))[world_size - 1 :: world_size]
+    with ranks(batches, world_size, accumulate=accumulate, **options)[-1] as last:
+        expect(_same(list(last.take(len(expected))), expected), f"take() goes astray {where}.")
 
 
 def _check_dealing(

@@ -233,6 +233,19 @@ def _audio(case: Case) -> None:
         case.becomes(case.data.audio(name, rate=8000), lambda row: row | {name: [0.5, -0.25]})
 
 
+def _stream(case: Case) -> None:
+    """Through each operator of a Stream that keeps rows as they are, and back."""
+    if isinstance(case.rows[0], dict) and not case.data._pipeline.order.shuffled:
+        stream = case.data.stream(case.number(1, len(case.rows))).map(dict).filter(bool)
+        start, size = case.number(0, len(case.rows) - 1), case.number(1, len(case.rows))
+        case.narrows(stream.skip(start).take(size).cache(), case.rows[start:][:size])
+
+
+def _repeat(case: Case) -> None:
+    twice = list(case.data.repeat(2))
+    expect(counted(twice) == counted(case.rows * 2), "repeat(2) must give every row twice.")
+
+
 def windows(case: Case) -> None:
     """Cut the documents into windows, if they are long enough for one."""
     documents = [[int(token) for token in row[TOKENS]] for row in case.lying]
@@ -282,5 +295,7 @@ ROW_OPERATORS: dict[str, Callable[[Case], None]] = {
     "apply": _apply,
     "images": _images,
     "audio": _audio,
+    "stream": _stream,
+    "repeat": _repeat,
 }
 ORDERS: dict[str, Callable[[Case], None]] = {"shuffle": _shuffle, "sample": _sample}

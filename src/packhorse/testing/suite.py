@@ -25,7 +25,7 @@ OPERATORS = (*ROW_OPERATORS, *ORDERS, "windows", "pack", "batch", "bucket")
 
 def _pack(case: Case) -> Callable[[list[Any]], None]:
     documents = [[int(token) for token in row[TOKENS]] for row in case.rows]
-    longest = max(1, *map(len, documents))
+    longest = max(1, *(len(row[TOKENS]) for row in case.lying))
     overflow = case.choose("split", "truncate", "drop", "error")
     length = case.number(longest if overflow == "error" else longest // 4 + 1, 2 * longest)
     numbers = _numbers(case.data)
@@ -65,7 +65,7 @@ def _batch(case: Case, check: Callable[[list[Any]], None] | None) -> None:
     bucketed = case.documents and case.choose(False, True)
     side: Any = case.choose("right", "left") if case.documents else "right"
     if bucketed:
-        cells = max(1, *(len(row[TOKENS]) for row in case.rows)) * case.number(1, 4)
+        cells = max(1, *(len(row[TOKENS]) for row in case.lying)) * case.number(1, 4)
         limits = case.choose({"size": size}, {"max_tokens": cells})
         window = case.choose(5, 1000)
         batches = case.data.bucket(**limits, window=window, labels=labels, side=side)

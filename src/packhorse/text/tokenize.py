@@ -31,19 +31,38 @@ _RULES = 1
 """Raised when the same text and tokenizer come to give other ids, so that the cache is rebuilt."""
 
 
+class Framing:
+    """An encoder, with the ids that go around each document."""
+
+    def __init__(self, encoder: Encoder, eos: object) -> None:
+        self.encoder = encoder
+        self.suffix, end_id = _ending(encoder, eos)
+        pad_id = next(id for id in (encoder.pad_id, end_id, 0) if id is not None)
+        size = None if encoder.size is None else max(encoder.size, 1 + (end_id or 0))
+        self.vocabulary = Vocabulary(size, end_id, pad_id, encoder.name)
+        self.identity = digest(encoder.identity, self.suffix)[:12]
+
+    def ids(self, texts: pa.Array) -> Ragged:
+        """Each document between the ids that go around it. An empty one has no ids at all."""
+        ids, filled = self.encoder.encode(texts), np.diff(offsets_in(texts)) > 0
+        prefix, suffix = np.array(self.encoder.prefix, np.int64), np.array(self.suffix, np.int64)
+        largest = max(int(ids.values.max(initial=0)), *prefix.tolist(), *suffix.tolist(), 0)
+        offsets = offsets_of((ids.lengths() + len(prefix) + len(suffix)) * filled)
+        values = np.empty(offsets[-1], id_type(max(largest, (self.vocabulary.size or 1) - 1)))
+        _frame(read_only(ids.values), read_only(ids.offsets), prefix, suffix, offsets, values)
+        return Ragged(values, offsets)
+
+
 def tokenize(
     source: Source, encoder: Encoder, column: str, eos: object, out: Path | None, overwrite: bool
 ) -> Stored:
     """The source with ``column`` replaced by its token ids, in ``out`` or else in the cache."""
-    suffix, end_id = _ending(encoder, eos)
-    pad_id = next(id for id in (encoder.pad_id, end_id, 0) if id is not None)
-    size = None if encoder.size is None else max(encoder.size, 1 + (end_id or 0))
-    vocabulary = Vocabulary(size, end_id, pad_id, encoder.name)
-    job = _Job(source, encoder, column, suffix, vocabulary)
-
+    framing = Framing(encoder, eos)
+    vocabulary, end_id = framing.vocabulary, framing.vocabulary.eos_id
+    job = _Job(source, framing, column)
     recipe, identity = None, source.identity
     if identity is not None and encoder.identity is not None:
-        options = digest(_RULES, column, suffix, pad_id)
+        options = digest(_RULES, column, framing.suffix, vocabulary.pad_id)
         recipe = {"input": identity, "tokenizer": encoder.identity, "options": options}
     about = source.about.changed(vocabulary=vocabulary)
     build = Build("Tokenizing", recipe, job.parts, about, source.file_names)
@@ -80,10 +99,8 @@ def _ending(encoder: Encoder, eos: object) -> tuple[tuple[int, ...], int | None]
 @dataclass(frozen=True)
 class _Job:
     source: Source
-    encoder: Encoder
+    framing: Framing
     column: str
-    suffix: tuple[int, ...]
-    vocabulary: Vocabulary
 
     def parts(self, position: Position) -> Iterator[Part]:
         for part in self.source.parts(position):
@@ -100,7 +117,7 @@ class _Job:
             counts["empty_documents"] = int(len(texts) - filled.sum()) - counts["null_documents"]
             counts.update(self._spelled_tokens(texts))
 
-            ids = self._framed(self.encoder.encode(texts), filled)
+            ids = self.framing.ids(texts)
             others = part.table.drop_columns([n for n in {self.column, TOKENS} if n in names])
             table = pa.Table.from_arrays(
                 [from_numpy(ids), *others.columns],
@@ -129,25 +146,16 @@ class _Job:
 
     def _spelled_tokens(self, texts: pa.Array) -> dict[str, int]:
         """How many documents spell a special token, and how many the end token."""
-        specials = self.encoder.specials
+        specials, end_id = self.framing.encoder.specials, self.framing.vocabulary.eos_id
         if not specials:
             return {}
         pattern = "|".join(
             "".join(f"\\x{{{ord(c):x}}}" for c in text) for text in specials.values()
         )
         spelling = texts.filter(pc.match_substring_regex(texts, pattern))
-        end = specials.get(-1 if self.vocabulary.eos_id is None else self.vocabulary.eos_id)
+        end = specials.get(-1 if end_id is None else end_id)
         ends = 0 if end is None else pc.match_substring(spelling, end).true_count
         return {"special_token_text": len(spelling), "end_token_text": ends}
-
-    def _framed(self, ids: Ragged, filled: Array) -> Ragged:
-        """Each document between the ids that go around it. An empty one has no ids at all."""
-        prefix, suffix = np.array(self.encoder.prefix, np.int64), np.array(self.suffix, np.int64)
-        largest = max(int(ids.values.max(initial=0)), *prefix.tolist(), *suffix.tolist(), 0)
-        offsets = offsets_of((ids.lengths() + len(prefix) + len(suffix)) * filled)
-        values = np.empty(offsets[-1], id_type(max(largest, (self.vocabulary.size or 1) - 1)))
-        _frame(read_only(ids.values), read_only(ids.offsets), prefix, suffix, offsets, values)
-        return Ragged(values, offsets)
 
 
 @kernel

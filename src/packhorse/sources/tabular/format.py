@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any, Literal
 
 import pyarrow as pa
@@ -23,6 +24,7 @@ from packhorse.sources.tabular.grid import Grid, Hints
 from packhorse.sources.tabular.survey import Options, Survey, Types
 from packhorse.store.layout import single
 
+_FIRST_BLOCKS = 2
 _TOTAL = re.compile(r"\s*(grand )?(totals?|sum):?\s*", re.IGNORECASE)
 _EXPECTED = {"int": "a whole number", "float": "a number", "bool": "true or false"}
 
@@ -58,6 +60,12 @@ class Tabular(Format):
                     sure = True
         for name in named:
             checks.has_column(name, found, "It is named in types= or missing=.")
+        return replace(self, types=survey.types(True))
+
+    def begun(self, file: File, columns: tuple[str, ...] | None) -> Format:
+        survey, (dialect, blocks) = Survey(self.options, self.unit), self.grid.open(file, {})
+        for block in islice(blocks, _FIRST_BLOCKS):
+            survey.add(file.name, dialect.get("delimiter", ""), _chosen(block.parse(), columns))
         return replace(self, types=survey.types(True))
 
     def dialect(self, file: File) -> dict[str, Any]:
@@ -108,28 +116,39 @@ class Tabular(Format):
 
     def _column(self, file: File, delimiter: str, name: str, parsed: Parsed) -> pa.Array:
         assert self.types is not None
-        if (delimiter, name) not in self.types.readings:
-            raise Misfit
-        reading = self.types.readings[delimiter, name]
         cells = single(parsed.table[name])
-        if cells.type != pa.large_string():
-            return cells
+        if cells.type != pa.large_string() or not len(cells):
+            return cells if len(cells) else pa.nulls(0)
+
+        def place(row: int) -> str:
+            return f"{printable(file.name)}, {self.unit} {parsed.lines[row]:,}, column {show(name)}"
+
+        if (delimiter, name) not in self.types.readings:
+            raise Misfit(
+                f"{place(0)}: the first file has no such column, or another delimiter. Name the "
+                "columns to read with columns=, or stream the files apart."
+            )
+        reading = self.types.readings[delimiter, name]
         cells, markers = self.options.marked(name, cells)
         if reading is None:
-            if pc.max(pc.binary_length(pc.utf8_trim(cells, " "))).as_py():
-                raise Misfit
-            return pa.nulls(len(cells))
-        # A separator that the first block did not have may be ambiguous.
-        reading = replace(reading, plain=self.guessed and reading.mark == ".")
-        values = reading.read(cells, markers)
-        if values is not None:
-            return values
-        if self.guessed or not reading.declared:
-            raise Misfit
-        row = reading.first_misfit(cells, markers)
+            filled = pc.indices_nonzero(pc.binary_length(pc.utf8_trim(cells, " ")))
+            if not len(filled):
+                return pa.nulls(len(cells))
+            row, expected = filled[0].as_py(), "nothing"
+        else:
+            # A separator that the first block did not have may be ambiguous.
+            reading = replace(reading, plain=self.guessed and reading.mark == ".")
+            if (values := reading.read(cells, markers)) is not None:
+                return values
+            row, expected = reading.first_misfit(cells, markers), _EXPECTED[reading.kind]
+        found = f"found {show(cells[row].as_py())}"
+        if self.guessed or reading is None or not reading.declared:
+            raise Misfit(
+                f"{place(row)}: expected {expected}, as in the first rows, {found}. Give the column "
+                f'a type that holds both, as in types={{{show(name)}: "string"}}.'
+            )
         raise DataError(
-            f"{printable(file.name)}, {self.unit} {parsed.lines[row]:,}, column {show(name)}: "
-            f"expected {_EXPECTED[reading.kind]}, found {show(cells[row].as_py())}. Pass "
+            f"{place(row)}: expected {expected}, {found}. Pass "
             f'types={{{show(name)}: "string"}} to keep this column as text, or name the value in '
             "missing=."
         )

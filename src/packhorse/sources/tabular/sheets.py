@@ -1,6 +1,7 @@
 """Spreadsheets, cut into cells. A sheet is held in memory whole, as calamine reads it."""
 
 import datetime
+import io
 import re
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -12,7 +13,7 @@ from typing import Any
 from packhorse.errors import DataError
 from packhorse.messages import byte_size, listing, printable, show
 from packhorse.sources.formats import Block, Parsed
-from packhorse.sources.opening import File, unpacked, unreadable
+from packhorse.sources.opening import File, streamed, unreadable
 from packhorse.sources.tabular.grid import Grid, Hints, columns_of, tidied
 from packhorse.sources.tabular.header import Header, Layout, Record, extent, find_layout
 
@@ -37,10 +38,12 @@ class Sheets(Grid):
         import python_calamine as calamine
 
         try:
-            with unpacked(file) as path:
-                _check_size(file, path)
-                with open(path, "rb") as stream, calamine.load_workbook(stream) as book:
-                    sheet = self._choose(file, book, calamine)
+            with streamed(file) as (stream, _):
+                contents = io.BytesIO(stream.read(MOST_BYTES + 1))
+                _check_size(file, contents)
+            contents.seek(0)
+            with calamine.load_workbook(contents) as book:
+                sheet = self._choose(file, book, calamine)
         except calamine.CalamineError as error:
             raise unreadable(file.name, error) from None
         sample = list(islice(_records(sheet), 1000))
@@ -75,11 +78,11 @@ class Sheets(Grid):
         return tables[0] if tables else book.get_sheet_by_index(0)
 
 
-def _check_size(file: File, path: str) -> None:
+def _check_size(file: File, contents: io.BytesIO) -> None:
     """Refuse a workbook that would take all memory, as one stray cell far from the table does."""
-    if not zipfile.is_zipfile(path):
+    if not zipfile.is_zipfile(contents):
         return
-    with zipfile.ZipFile(path) as archive:
+    with zipfile.ZipFile(contents) as archive:
         if sum(member.file_size for member in archive.infolist()) > MOST_BYTES:
             raise DataError(
                 f"{printable(file.name)}: a workbook may hold at most {byte_size(MOST_BYTES)}. "

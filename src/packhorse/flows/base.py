@@ -1,0 +1,217 @@
+"""The Flow, and the stand-in for it that operators are checked against."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from packhorse.arrays import TOKENS, Ints
+from packhorse.columns import Columns, Fetched, Trace, Visit, Vocabulary
+from packhorse.errors import DataError
+from packhorse.flows.rows import Rows
+from packhorse.plan.order import Shuffle
+from packhorse.sources.base import Source
+from packhorse.store.manifest import About
+
+Position: TypeAlias = Any
+"""Where a flow goes on: lists of numbers and texts that only the flow understands. None begins."""
+Pieces: TypeAlias = Generator["Piece", None, None]
+Run: TypeAlias = Callable[[Any, Iterator[Any]], Generator[Any, None, None]]
+"""Gives ``work(item, trace)`` for each item, in order."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Some rows, and the position after them. A flow gives at least one, and flags its last."""
+
+    rows: Rows
+    after: Position
+    last: bool
+    check: str = ""
+    """A digest of the rows as they were read, by which a replay knows them."""
+    left_out: Counter[str] = field(default_factory=Counter)
+    skipped: tuple[str, ...] = ()
+    """Why rows or shards were skipped."""
+    serial: int = 0
+    """In a mixture, the number of its last window that is in this piece."""
+
+
+def inline(work: Any, items: Iterator[Any]) -> Generator[Any, None, None]:
+    """The ``Run`` that uses no workers."""
+    return (work(item, Trace()) for item in items)
+
+
+@dataclass(frozen=True)
+class Context:
+    """Which pass over a flow is wanted, and how it is to be made."""
+
+    epoch: int = 0
+    lane: int = 0
+    lanes: int = 1
+    skip: bool = False
+    run: Run = inline
+    piece: int = 1024
+    """The most rows that a piece of a shard may have."""
+    eras: Sequence[Any] = ()
+    """For a mixture whose weights were changed: its last window under each, with those weights."""
+    kept: Callable[[str, Ints], Ints] | None = None
+    """For a mixture: how many tokens of each document of a source will be trained on."""
+
+
+class Flow(ABC):
+    """It holds no position, and gives the same pieces every time."""
+
+    about: About
+    shards: int = 1
+    user_code: bool = False
+    """Whether making the pieces runs code of the user's."""
+    known: tuple[Source, ...] = ()
+    """The datasets that its pieces refer to."""
+    sized: bool = False
+    """Whether it ends, and can be counted without reading."""
+    endless: bool = False
+    replayable: bool = True
+
+    @abstractmethod
+    def pieces(self, context: Context, position: Position) -> Pieces:
+        """The pieces from a position on."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """What a loader state must agree with."""
+
+    @property
+    def known_by_id(self) -> dict[int, Source]:
+        """The same, as pieces find them again in a worker."""
+        return {id(source): source for source in self.known}
+
+    @property
+    def lazy(self) -> bool:
+        """Whether reading a piece's rows runs code of the user's."""
+        return any(source.user_code for source in self.known)
+
+    @property
+    def code(self) -> list[str]:
+        """An outline of each function of the user's that decides which rows there are."""
+        return []
+
+    def permuted(self, shuffle: Shuffle) -> "Flow":
+        """The same with its shards in a new order each epoch, where it has a say in that."""
+        return self
+
+    def wrapped(self, wrap: Callable[["Flow"], "Flow"]) -> "Flow":
+        """The same with a flow on top of each pass over the data."""
+        return wrap(self)
+
+    @property
+    def needs_buffer(self) -> bool:
+        """Whether permuting it leaves neighbours together."""
+        return True
+
+
+@dataclass(frozen=True, eq=False)
+class Over(Flow):
+    """A flow on top of another. Unless it says otherwise, the same is known of it."""
+
+    inner: Flow
+
+    def __post_init__(self) -> None:
+        for name in ("about", "shards", "user_code", "known", "sized", "endless", "replayable"):
+            vars(self)[name] = getattr(self.inner, name)
+        vars(self).update(self._facts())
+
+    def _facts(self) -> dict[str, Any]:
+        """What is not as it is for ``inner``."""
+        return {}
+
+    def _with_step(self, step: str) -> dict[str, Any]:
+        inner = self.inner.describe()
+        return inner | {"steps": f"{inner.get('steps', '')} {step}".strip()}
+
+    @property
+    def lazy(self) -> bool:
+        return self.inner.lazy
+
+    @property
+    def code(self) -> list[str]:
+        return self.inner.code
+
+    def permuted(self, shuffle: Shuffle) -> Flow:
+        return replace(self, inner=self.inner.permuted(shuffle))
+
+    @property
+    def needs_buffer(self) -> bool:
+        return self.inner.needs_buffer
+
+
+class Preview(Source):
+    """A flow's first rows, read only if an operator asks for them. Each window takes its place."""
+
+    def __init__(self, flow: Flow) -> None:
+        self.flow = flow
+        self._about, self._lazy = flow.about, flow.lazy
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "rows"}
+
+    @cached_property
+    def rows(self) -> Rows:
+        """The first piece that has any."""
+        faults: list[str] = []
+        with closing(self.flow.pieces(Context(skip=True, piece=64), None)) as pieces:
+            for piece in pieces:
+                faults += piece.skipped
+                if len(piece.rows):
+                    return piece.rows
+                if len(faults) > 100:
+                    break
+        raise DataError(faults[0] if faults else f"{self.label} has no rows.")
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def column_names(self) -> list[str]:
+        return self.rows.column_names
+
+    def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
+        return self.rows.read(rows, columns, visit)
+
+    def fetch(self, rows: Ints, visit: Visit) -> Fetched:
+        return self.rows.fetch(rows, visit)
+
+    def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
+        return self.rows.lengths(rows, column)
+
+    def origins(self, rows: Ints) -> Any:
+        return self.rows.origins(rows)
+
+    def origin(self, row: int) -> str | None:
+        return self.rows.origin(row)
+
+    @property
+    def file_names(self) -> Sequence[str]:
+        return self.rows.file_names
+
+    @property
+    def fingerprint(self) -> str:
+        raise AssertionError("A state knows a stream by its flow.")
+
+    @property
+    def user_code(self) -> bool:
+        return self._lazy
+
+    @property
+    def about(self) -> About:
+        return self._about
+
+    @property
+    def label(self) -> str:
+        return self._about.source
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self._about.vocabulary

@@ -1,0 +1,196 @@
+"""Files as shards. Their columns and types are those of their first rows."""
+
+import contextlib
+from collections.abc import Iterator
+from contextlib import closing
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from packhorse import checks
+from packhorse.columns import Column, Columns, Gappy, Loose
+from packhorse.errors import DataError, warn
+from packhorse.flows.rows import Chunk, Trail
+from packhorse.flows.shards import SHARD_BITS, Reading, Shards, Skipped, digest_rows
+from packhorse.hashing import digest
+from packhorse.messages import listing, printable, show
+from packhorse.sources.files import base_of
+from packhorse.sources.formats import Block, Format, Parsed
+from packhorse.sources.held import ArrowColumn
+from packhorse.sources.opening import File, check_unchanged
+from packhorse.store.layout import single
+from packhorse.store.manifest import About
+from packhorse.store.types import concat, is_list
+from packhorse.store.values import JSON, to_python
+
+_FILES_TRIED = 16
+_KINDS = {bool: "true or false", int: "a number", float: "a number", str: "text", bytes: "bytes"}
+_KINDS |= {list: "a list", dict: "an object"}
+
+
+class FileShards(Shards):
+    """Whole files, or the parts of them that their format can read apart."""
+
+    def __init__(
+        self, label: str, files: list[File], format: Format, columns: tuple[str, ...] | None
+    ) -> None:
+        self._files, self._unsettled, self._columns = files, format, columns
+        self._shards, sizes = zip(*format.shards_of(files), strict=True)
+        self.about = About(label, origin_unit=format.unit, base=base_of(files))
+        self.weights = np.array(sizes, np.int64)
+        self.far = files[0].remote is not None
+
+    @cached_property
+    def _head(self) -> tuple[Format, Parsed]:
+        """The format as the first file that has rows settles it, and those rows."""
+        first_error = None
+        for file in self._files[:_FILES_TRIED]:
+            try:
+                format = self._unsettled.begun(file, self._columns)
+                with closing(format.blocks(file, self._columns)) as blocks:  # type: ignore[type-var]
+                    for parsed in (found for block in blocks for found in _sound(block)):
+                        for note in parsed.notes:
+                            warn(note)
+                        return format, parsed
+            except DataError as error:
+                first_error = first_error or error
+        raise first_error or DataError(f"{self.about.source} has no rows.")
+
+    @cached_property
+    def _kinds(self) -> dict[str, tuple[set[str], bool]]:
+        """For each column, the kinds of value that it began with, and whether any was a float."""
+        parsed = self._head[1]
+        table = concat([parsed.table])
+        if self._columns and not set(self._columns) & set(table.column_names):
+            checks.has_column(self._columns[0], [*table.column_names, *parsed.unread])
+        kinds = {name: (set[str](), False) for name in self._columns or table.column_names}
+        for field in table.schema:
+            column = self._column(field, single(table[field.name]))
+            numbers = column.numbers if isinstance(column, Loose) else column
+            dtype = getattr(numbers, "dtype", None)
+            floats = dtype is not None and dtype.kind == "f"
+            kinds[field.name] = set(_kinds_in(single(table[field.name]))) - {""}, floats
+        return kinds
+
+    @cached_property
+    def fingerprint(self) -> str:
+        first = self._chunk(0, self._files[0], self._head[1], 0)
+        sizes = [file.size for file in self._files]
+        return digest(sizes, self.weights.tolist(), digest_rows(first, np.arange(1)))
+
+    def name(self, shard: int) -> str:
+        return printable(self._unsettled.name_of(self._shards[shard]))
+
+    def read(self, shard: int, epoch: int, skip: bool) -> Reading:
+        file, done = self._shards[shard], 0
+        if not self.far:
+            check_unchanged(file)
+        with closing(self._head[0].blocks(file, self._columns)) as blocks:  # type: ignore[type-var]
+            for block in blocks:
+                for found in self._chunks(shard, file, block, done, skip):
+                    done += 1 if isinstance(found, Skipped) else len(found)
+                    yield found
+        if not self.far:
+            check_unchanged(file)
+        if not done and self._unsettled.must_have_rows(file):
+            raise DataError(
+                f'{self.name(shard)} has no rows. Remove it, or pass on_error="skip" to the Loader.'
+            )
+
+    def _chunks(
+        self, shard: int, file: File, block: Block, done: int, skip: bool
+    ) -> Iterator[Chunk | Skipped]:
+        try:
+            yield self._chunk(shard, file, block.parse(), done)
+        except DataError:
+            if not skip or block.apart is None:
+                raise
+        else:
+            return
+        for row in block.apart():
+            try:
+                found: Chunk | Skipped = self._chunk(shard, file, row.parse(), done)
+            except DataError as error:
+                found = Skipped(str(error))
+            done += 1 if isinstance(found, Skipped) else len(found)
+            yield found
+
+    def _chunk(self, shard: int, file: File, parsed: Parsed, done: int) -> Chunk:
+        size, name = len(parsed.lines), self._unsettled.name_of(file)
+        if not size:
+            return Chunk.empty(self.about)
+        numbers = np.arange(size) + ((shard << SHARD_BITS) + done)
+        chunk = Chunk({}, Trail.of(numbers, parsed.lines, name), self.about)
+        table, columns = concat([parsed.table]), Columns()
+        arrays = {field.name: (field, single(table[field.name])) for field in table.schema}
+        for name, (_, array) in arrays.items():
+            self._check(chunk, name, array)
+        for name, (_, floats) in self._kinds.items():
+            column = self._column(*arrays[name]) if name in arrays else [None] * size
+            whole = isinstance(column, Loose) and getattr(column.numbers, "dtype", None) == np.int64
+            if floats and (whole or type(column) is list):  # The batches keep their type.
+                values = to_python(arrays[name][1]) if name in arrays else [None] * size
+                column = Gappy(values, np.dtype(np.float64))
+            columns[name] = column
+        chunk.data = columns
+        return chunk
+
+    @staticmethod
+    def _column(field: pa.Field, array: pa.Array) -> Column:
+        return ArrowColumn(field, array).take(np.arange(len(array)))
+
+    def _check(self, chunk: Chunk, name: str, array: pa.Array) -> None:
+        """Refuse a column that the first rows do not have, or have another kind of value in."""
+        known = self._kinds.get(name, (set(), False))[0]
+        if name in self._kinds and len(known) != 1:
+            return
+        if array.type != JSON and {*_kinds_in(array[:0]), *known} == known:
+            return
+        kinds = _kinds_in(array, each=True)
+        row = next((row for row, kind in enumerate(kinds) if kind and kind not in known), None)
+        if row is None:
+            return
+        if name not in self._kinds:
+            raise DataError(
+                f"{chunk.place(row)}: the column {show(name)} is not among those of the first rows, "
+                f"{listing(self._kinds)}. Name the ones to read with columns=."
+            )
+        raise DataError(
+            f"{chunk.place(row)}, column {show(name)}: expected {min(known)}, as in the first rows, "
+            f"found {show(to_python(array[row : row + 1])[0])}. Mend the file, leave the column out "
+            "with columns=, or use ph.read(), which takes mixed types."
+        )
+
+
+def _sound(block: Block) -> Iterator[Parsed]:
+    """A block's rows if it has any; or if it has a fault, its first row that has none."""
+    try:
+        parts = [block.parse()]
+    except DataError:
+        if block.apart is None:
+            raise
+        parts = []
+        for row in block.apart():
+            with contextlib.suppress(DataError):
+                parts = parts or [found for found in [row.parse()] if len(found.lines)]
+        if not parts:
+            raise
+    yield from (parsed for parsed in parts if len(parsed.lines))
+
+
+def _kinds_in(array: pa.Array, each: bool = False) -> list[str]:
+    """The kind of each value, "" for a missing one. Unless ``each``, one may stand for all."""
+    kind = array.type
+    if kind == JSON:
+        return [_KINDS.get(type(value), "") for value in to_python(array)]
+    if types.is_null(kind):
+        return [""] * len(array) * each
+    name = "a list" if is_list(kind) else "an object" if types.is_struct(kind) else str(kind)
+    name = "a number" if types.is_integer(kind) or types.is_floating(kind) else name
+    name = {"large_string": "text", "large_binary": "bytes", "bool": "true or false"}.get(
+        name, name
+    )
+    name = name.partition("[")[0].partition("(")[0]
+    return [name * valid for valid in array.is_valid().to_pylist()] if each else [name]

@@ -1,0 +1,411 @@
+"""The small sources that a stream is read as. Each can be narrowed, and joined with its like."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from packhorse import checks
+from packhorse.arrays import TOKENS, Array, Ints, Ragged, offsets_of, read_only
+from packhorse.columns import (
+    Columns,
+    Fetched,
+    Loose,
+    Visit,
+    Vocabulary,
+    bulk_of,
+    count_of,
+    join_columns,
+    rows_of,
+    take_rows,
+)
+from packhorse.errors import DataError
+from packhorse.messages import listing, printable
+from packhorse.sources.base import Source
+from packhorse.sources.planned import runs_of
+from packhorse.store.manifest import ORIGIN, About
+
+
+@dataclass(frozen=True)
+class Trail:
+    """Where some rows came from: each one's number, and its line in the file ``names[file]``."""
+
+    numbers: Ints
+    files: Ints
+    lines: Ints
+    names: Sequence[str]
+    sources: Array | None = None
+    """In a mixture, the name of each row's source."""
+
+    @classmethod
+    def of(cls, numbers: Ints, lines: Ints, name: str) -> "Trail":
+        """The trail of rows from one file."""
+        return cls(numbers, np.zeros(len(numbers), np.int64), lines, (name,))
+
+    def take(self, rows: Ints) -> "Trail":
+        """That of some of the rows."""
+        sources = None if self.sources is None else self.sources[rows]
+        return Trail(self.numbers[rows], self.files[rows], self.lines[rows], self.names, sources)
+
+    @classmethod
+    def join(cls, trails: Sequence["Trail"]) -> "Trail":
+        """The trails end to end."""
+        names = {name: None for trail in trails for name in trail.names}
+        places = dict(zip(names, range(len(names)), strict=True))
+        files = [np.array([places[name] for name in t.names])[t.files] for t in trails]
+        sources = [trail.sources for trail in trails if trail.sources is not None]
+        return Trail(
+            np.concatenate([trail.numbers for trail in trails]),
+            np.concatenate(files),
+            np.concatenate([trail.lines for trail in trails]),
+            list(names),
+            np.concatenate(sources) if sources else None,
+        )
+
+
+class Rows(Source):
+    """Some rows of a stream."""
+
+    _about: About
+
+    @abstractmethod
+    def narrowed(self, rows: Ints) -> "Rows":
+        """Some of the rows."""
+
+    @classmethod
+    @abstractmethod
+    def join(cls, parts: Sequence[Any]) -> "Rows":
+        """Several that have rows, end to end."""
+
+    @property
+    @abstractmethod
+    def trail(self) -> Trail:
+        """Where the rows came from."""
+
+    @property
+    def bulk(self) -> int:
+        """How many characters, bytes and numbers it holds in memory."""
+        return 0
+
+    def bind(self, known: Mapping[int, Source]) -> None:
+        """Find the datasets again that were left behind when it was sent to a worker."""
+
+    @property
+    def fingerprint(self) -> str:
+        raise AssertionError("A state knows a stream by its flow.")
+
+    @property
+    def about(self) -> About:
+        return self._about
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self._about.vocabulary
+
+    def numbers(self, rows: Ints) -> Ints:
+        return self.trail.numbers[rows]
+
+    def sources(self, rows: Ints) -> list[str] | None:
+        names = self.trail.sources
+        return None if names is None else list(names[rows].tolist())
+
+
+def joined(parts: Sequence[Rows]) -> Rows:
+    """Any rows of one flow, end to end."""
+    filled = [part for part in parts if len(part)]
+    return type(filled[0]).join(filled) if len(filled) > 1 else (filled or parts)[0]
+
+
+class Chunk(Rows):
+    """Rows in memory: columns, or a list of rows that are no dicts."""
+
+    def __init__(self, data: Fetched, trail: Trail, about: About) -> None:
+        self._trail, self._about = trail, about
+        self.data: Fetched = []
+        if isinstance(data, list) and data and isinstance(data[0], Mapping):
+            data = self.columns_of(data, np.arange(len(data)))
+        self.data = data
+
+    @classmethod
+    def empty(cls, about: About) -> "Chunk":
+        """One with no rows."""
+        none = np.empty(0, np.int64)
+        return cls([], Trail.of(none, none, ""), about)
+
+    def __len__(self) -> int:
+        return len(self._trail.numbers)
+
+    @property
+    def trail(self) -> Trail:
+        return self._trail
+
+    @property
+    def bulk(self) -> int:
+        return sum(map(bulk_of, self.data.values())) if isinstance(self.data, dict) else 0
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(self.data) if isinstance(self.data, dict) else []
+
+    def fetch(self, rows: Ints, visit: Visit) -> Fetched:
+        if isinstance(self.data, dict):
+            return self.read(rows, None, visit)
+        return list(map(self.data.__getitem__, rows.tolist()))
+
+    def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
+        data = self.data
+        if not isinstance(data, dict):
+            return self.columns_of(self.fetch(rows, visit), rows) or {n: [] for n in columns or ()}
+        for name in columns or ():
+            checks.has_column(name, data)
+        return {name: take_rows(data[name], rows) for name in columns or data}
+
+    def narrowed(self, rows: Ints) -> "Chunk":
+        return Chunk(self.fetch(rows, Visit(0, 0, rows)), self._trail.take(rows), self._about)
+
+    @classmethod
+    def join(cls, parts: Sequence["Chunk"]) -> "Chunk":
+        trail, first = Trail.join([part.trail for part in parts]), parts[0]
+        return Chunk(_joined_data(parts, [part.data for part in parts]), trail, first.about)
+
+    def runs(self, column: str = TOKENS) -> Ragged | None:
+        return self._token_runs if column == TOKENS else self._runs_in(column)
+
+    @cached_property
+    def _token_runs(self) -> Ragged | None:
+        if not len(self):
+            return Ragged(read_only(np.empty(0, np.uint8)), read_only(np.zeros(1, np.int64)))
+        return self._runs_in(TOKENS)
+
+    def _runs_in(self, name: str) -> Ragged | None:
+        if not isinstance(self.data, dict) or name not in self.data:
+            return None
+        column = self.data[name]
+        runs = column.numbers if isinstance(column, Loose) else column
+        if isinstance(runs, Ragged) and runs.values.ndim == 1 and runs.values.dtype.kind in "iu":
+            return Ragged(read_only(runs.values), read_only(runs.offsets))
+        return runs_of(self, column, np.arange(len(self))) if name == TOKENS else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_token_runs"}
+
+    @property
+    def file_names(self) -> Sequence[str]:
+        return self._trail.names
+
+    def origins(self, rows: Ints) -> pa.Table:
+        return pa.table([self._trail.files[rows].astype(np.int32), self._trail.lines[rows]], ORIGIN)
+
+    def origin(self, row: int) -> str | None:
+        trail, unit = self._trail, self._about.origin_unit
+        name = printable(trail.names[trail.files[row]])
+        return (
+            None if not name else name if unit == "file" else f"{name}, {unit} {trail.lines[row]:,}"
+        )
+
+
+class Hollow(Chunk):
+    """No rows. It stands beneath a template that is sent to workers."""
+
+    def __init__(self, about: About, user_code: bool) -> None:
+        super().__init__([], Chunk.empty(about).trail, about)
+        self._user_code = user_code
+
+    @property
+    def user_code(self) -> bool:
+        return self._user_code
+
+
+def _joined_data(owners: Sequence[Source], parts: Sequence[Fetched]) -> Fetched:
+    first = parts[0]
+    for owner, part in zip(owners, parts, strict=True):
+        names = [list(each) if isinstance(each, dict) else [] for each in (part, first)]
+        if set(names[0]) != set(names[1]):
+            raise DataError(
+                f"{owner.place(0)}: its columns are {listing(names[0])}, and another row's are "
+                f"{listing(names[1])}. Give all rows the same, as with .select_columns()."
+            )
+    if not isinstance(first, dict):
+        return list(chain.from_iterable(parts))
+    return {name: join_columns(name, [part[name] for part in parts]) for name in first}  # type: ignore[call-overload]
+
+
+class Drawn(Rows):
+    """Rows of a Dataset, which are read when they are needed."""
+
+    def __init__(self, source: Source, rows: Ints, about: About, key: int | None = None) -> None:
+        self.source, self._rows, self._about = source, rows, about
+        self._key = id(source) if key is None else key
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_rows": self._rows, "_about": self._about, "_key": self._key}
+
+    def bind(self, known: Mapping[int, Source]) -> None:
+        if "source" not in vars(self):
+            self.source = known[self._key]
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @cached_property
+    def trail(self) -> Trail:
+        return Trail.of(self.source.numbers(self._rows), self._rows, "")
+
+    def narrowed(self, rows: Ints) -> "Drawn":
+        return Drawn(self.source, self._rows[rows], self._about, self._key)
+
+    @classmethod
+    def join(cls, parts: Sequence["Drawn"]) -> "Drawn":
+        first, rows = parts[0], np.concatenate([part._rows for part in parts])
+        return Drawn(first.source, rows, first.about, first._key)
+
+    @property
+    def column_names(self) -> list[str]:
+        return self.source.column_names
+
+    @property
+    def user_code(self) -> bool:
+        return self.source.user_code
+
+    def fetch(self, rows: Ints, visit: Visit) -> Fetched:
+        return self.source.fetch(self._rows[rows], replace(visit, resizable=False))
+
+    def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
+        return self.source.read(self._rows[rows], columns, replace(visit, resizable=False))
+
+    @property
+    def has_lengths(self) -> bool:
+        return self.source.has_lengths
+
+    def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
+        return self.source.lengths(self._rows[rows], column)
+
+    def locate(self, rows: Ints, visit: Visit, column: str = TOKENS) -> tuple[Ragged, Ints]:
+        return self.source.locate(self._rows[rows], visit, column)
+
+    def origin(self, row: int) -> str | None:
+        return self.source.origin(int(self._rows[row]))
+
+
+class Blend(Rows):
+    """Rows of several sources: row ``i`` is row ``index[i]`` of the ``which[i]``-th of ``parts``."""
+
+    def __init__(self, parts: Mapping[str, Rows], which: Ints, index: Ints, about: About) -> None:
+        self._parts, self._which, self._index, self._about = dict(parts), which, index, about
+
+    def __len__(self) -> int:
+        return len(self._which)
+
+    def _split(self, rows: Ints) -> tuple[list[tuple[Rows, Ints, Ints]], Ints]:
+        """Each part that has any of the rows, which of them and its own numbers; and the way back."""
+        which, index = self._which[rows], self._index[rows]
+        found = [(part, np.flatnonzero(which == n)) for n, part in enumerate(self._parts.values())]
+        order = np.concatenate([at for _, at in found])
+        return [(part, at, index[at]) for part, at in found if len(at)], np.argsort(order)
+
+    @cached_property
+    def trail(self) -> Trail:
+        parts = list(self._parts.values())
+        starts = offsets_of(np.array(list(map(len, parts))))
+        trail = Trail.join([replace(part.trail, sources=None) for part in parts])
+        sources = np.array(list(self._parts), object)[self._which]
+        return replace(trail.take(starts[self._which] + self._index), sources=sources)
+
+    def narrowed(self, rows: Ints) -> "Blend":
+        which, index, parts = self._which[rows], self._index[rows], {}
+        for number, (name, part) in enumerate(self._parts.items()):
+            at = np.flatnonzero(which == number)
+            parts[name], index[at] = part.narrowed(index[at]), np.arange(len(at))
+        return Blend(parts, which, index, self._about)
+
+    @classmethod
+    def join(cls, parts: Sequence["Blend"]) -> "Blend":
+        sizes = np.array([list(map(len, each._parts.values())) for each in parts])
+        starts = np.cumsum(sizes, axis=0) - sizes
+        index = [
+            each._index + start[each._which] for each, start in zip(parts, starts, strict=True)
+        ]
+        sources = {name: joined([each._parts[name] for each in parts]) for name in parts[0]._parts}
+        which = np.concatenate([each._which for each in parts])
+        return Blend(sources, which, np.concatenate(index), parts[0].about)
+
+    def bind(self, known: Mapping[int, Source]) -> None:
+        for part in self._parts.values():
+            part.bind(known)
+
+    @property
+    def bulk(self) -> int:
+        return sum(part.bulk for part in self._parts.values())
+
+    @property
+    def user_code(self) -> bool:
+        return any(part.user_code for part in self._parts.values())
+
+    @cached_property
+    def column_names(self) -> list[str]:
+        """Those that all sources have."""
+        first, *others = [part.column_names for part in self._parts.values() if len(part)] or [[]]
+        return [name for name in first if all(name in names for names in others)]
+
+    def fetch(self, rows: Ints, visit: Visit) -> Fetched:
+        return self._gathered(rows, None, visit)
+
+    def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
+        return self.columns_of(self._gathered(rows, columns, visit), rows)
+
+    def _gathered(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Fetched:
+        found, back = self._split(rows)
+        if not found:
+            return {name: [] for name in columns or ()}
+        pieces = []
+        for part, at, own in found:
+            some = replace(visit, draws=visit.draws[at])
+            got = part.fetch(own, some) if columns is None else part.read(own, columns, some)
+            dicts = isinstance(got, list) and isinstance(got[0], Mapping)
+            pieces.append(part.columns_of(got, own) if dicts else got)
+        data = _joined_data([part for part, _, _ in found], pieces)
+        if isinstance(data, dict):
+            return {name: take_rows(column, back) for name, column in data.items()}
+        return list(map(rows_of(data).__getitem__, back.tolist()))
+
+    @property
+    def has_lengths(self) -> bool:
+        return all(part.has_lengths for part in self._parts.values() if len(part))
+
+    def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
+        lengths = np.empty(len(rows), np.int64)
+        for part, at, own in self._split(rows)[0]:
+            lengths[at] = part.lengths(own, column)
+        return lengths
+
+    def locate(self, rows: Ints, visit: Visit, column: str = TOKENS) -> tuple[Ragged, Ints]:
+        found, back = self._split(rows)
+        pieces: list[Any] = [Ragged(np.empty(0, np.uint8), np.zeros(1, np.int64))]
+        for part, at, own in found:
+            runs, index = part.locate(own, replace(visit, draws=visit.draws[at]), column)
+            pieces.append(runs.take(index))
+        whole = join_columns(TOKENS, pieces[1:] or pieces)
+        assert isinstance(whole, Ragged)
+        return Ragged(read_only(whole.values), read_only(whole.offsets)), back
+
+    def origin(self, row: int) -> str:
+        name, part = list(self._parts.items())[self._which[row]]
+        return f"{printable(name)}: {part.place(int(self._index[row]))}"
+
+
+def evaluated(source: Source, root: Rows, visit: Visit) -> Chunk:
+    """The rows of some operators over ``root``. If their number changes, origins are only near."""
+    rows = np.arange(len(root))
+    fetched = source.fetch(rows, replace(visit, resizable=True))
+    size = count_of(fetched)
+    trail = (
+        root.trail
+        if size == len(rows)
+        else root.trail.take(np.arange(size) * len(rows) // max(1, size))
+    )
+    return Chunk(fetched, trail, source.about)

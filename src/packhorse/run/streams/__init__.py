@@ -1,0 +1,1 @@
+"""Dealing a stream: its lanes, the ranks' turns, and the states that resume them."""

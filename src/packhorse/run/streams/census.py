@@ -1,0 +1,82 @@
+"""How many batches the other ranks' lanes have, which is all that the ranks must agree on.
+
+Each rank posts what it knows of its own lanes in the process group's key-value store, so no
+collective is touched. Without a group, or without an answer, a lane is read here just to count it.
+"""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+PATIENCE_SECONDS = 60.0
+Count = tuple[int, bool]
+"""How many batches a lane is known to have, and whether that is all."""
+
+
+def group_store(world_size: int) -> Any:
+    """The store of the process group, if there is one with so many ranks."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is None or not distributed.is_available() or not distributed.is_initialized():
+        return None
+    if world_size < 2 or distributed.get_world_size() < world_size:
+        return None
+    return distributed.distributed_c10d._get_default_store()
+
+
+class Census:
+    """``count(lane)`` reads a lane, and gives its count as that grows."""
+
+    def __init__(self, store: Any, key: str, count: Callable[[int], Iterator[Count]]) -> None:
+        self._store, self._key, self._count = store, key, count
+        self._known: dict[int, Count] = {}
+        self._counting: dict[int, Iterator[Count]] = {}
+
+    def post(self, lane: int, count: Count) -> None:
+        """Tell the others of a lane of this rank's."""
+        if self._known.get(lane) != count:
+            self._known[lane] = count
+            if self._store is not None:
+                # Ranks that share a lane may be apart, and the one behind must not take back its end.
+                with contextlib.suppress(RuntimeError):
+                    self._store.set(f"{self._key}/{lane}/{count[1]}", str(count[0]))
+
+    def has_any(self, wanted: Mapping[int, int]) -> bool:
+        """Whether any of some lanes has the batch with the given number."""
+        began, pause = time.monotonic(), 0.001
+        while (answer := self._answer(wanted)) is None:
+            waited = time.monotonic() - began
+            asking = self._store is not None and waited < PATIENCE_SECONDS
+            for lane in wanted:
+                if self._answer({lane: wanted[lane]}) is None:
+                    (self._ask if asking else self._read)(lane)
+                    if self._answer({lane: wanted[lane]}):
+                        return True
+            if asking and self._answer(wanted) is None:
+                time.sleep(pause := min(2 * pause, 0.05))
+        return answer
+
+    def _answer(self, wanted: Mapping[int, int]) -> bool | None:
+        counts = [(self._known.get(lane, (0, False)), batch) for lane, batch in wanted.items()]
+        if any(batch < count for (count, _), batch in counts):
+            return True
+        return False if all(final for (_, final), _ in counts) else None
+
+    def _ask(self, lane: int) -> None:
+        try:
+            for final in (True, False):
+                if self._store is not None and self._store.check(
+                    [key := f"{self._key}/{lane}/{final}"]
+                ):
+                    return self._learn(lane, (int(self._store.get(key)), final))
+        except RuntimeError:  # The rank that served it has gone.
+            self._store = None
+
+    def _read(self, lane: int) -> None:
+        if lane not in self._counting:
+            self._counting[lane] = self._count(lane)
+        self._learn(lane, next(self._counting[lane]))
+
+    def _learn(self, lane: int, count: Count) -> None:
+        self._known[lane] = max(count, self._known.get(lane, count))

@@ -1,0 +1,158 @@
+"""Parquet files that are read where they are, a row group at a time."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from concurrent.futures import Future
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from packhorse.arrays import Ints, offsets_of
+from packhorse.columns import Columns, Visit, join_columns, take_rows
+from packhorse.errors import DataError
+from packhorse.hashing import digest
+from packhorse.messages import byte_size, printable
+from packhorse.sources.arrow import chosen
+from packhorse.sources.base import Source
+from packhorse.sources.files import base_of
+from packhorse.sources.held import ArrowColumn
+from packhorse.sources.opening import File, check_unchanged
+from packhorse.sources.parquet import Parquet, footer_of, footers_of
+from packhorse.store import manifest as mf
+from packhorse.store.layout import single
+from packhorse.store.types import common_schema, conform
+
+_Held = dict[str, ArrowColumn]
+
+
+class InPlace(Source):
+    """Keeps the row groups that were read last, decoded. ``limit`` is the most that one may take."""
+
+    def __init__(
+        self, label: str, files: list[File], columns: tuple[str, ...] | None, limit: int
+    ) -> None:
+        self._about = mf.About(label, origin_unit="row", base=base_of(files))
+        self._files, self._limit = files, limit
+        schemas, self._groups, sizes, contents = [], [], [], []
+        for number, (file, footer) in enumerate(zip(files, footers_of(files), strict=True)):
+            schema = footer.schema.to_arrow_schema()
+            schemas.append(pa.schema(map(schema.field, chosen(file, schema.names, columns))))
+            contents.append((file.size, footer.serialized_size, footer.num_rows))
+            for group, rows in Parquet().shards(file, footer):
+                if group.span is not None:
+                    self._groups.append((number, group))
+                    sizes.append(rows)
+                    contents.append(_first_column(footer.row_group(group.span[0])))
+        if not sizes:
+            raise DataError(f"{label} has no rows.")
+        self._schema = common_schema(schemas)
+        self._bounds = offsets_of(np.array(sizes))
+        self._fingerprint = digest(contents, self._schema.names)
+        self._room = 2
+        self.__setstate__({})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_open": None, "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._open: OrderedDict[tuple[int, tuple[str, ...]], Future[_Held]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return int(self._bounds[-1])
+
+    @property
+    def blocks(self) -> Ints:
+        return self._bounds
+
+    def keep_open(self, blocks: int) -> None:
+        self._room = max(self._room, blocks)
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(self._schema.names)
+
+    @property
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    @cached_property
+    def identity(self) -> str:
+        return digest([(file.real, file.modified) for file in self._files], self._fingerprint)
+
+    @property
+    def about(self) -> mf.About:
+        return self._about
+
+    @property
+    def label(self) -> str:
+        return self._about.source
+
+    @property
+    def file_names(self) -> Sequence[str]:
+        return [file.name for file in self._files]
+
+    def origins(self, rows: Ints) -> pa.Table:
+        blocks = np.searchsorted(self._bounds, rows, side="right") - 1
+        touched, which = np.unique(blocks, return_inverse=True)
+        groups = map(self._groups.__getitem__, touched.tolist())
+        starts = [(file, group.span[1]) for file, group in groups if group.span]
+        places = np.array(starts, np.int64).reshape(-1, 2)[which]
+        lines = places[:, 1] + rows - self._bounds[blocks] + 1
+        return pa.table([places[:, 0].astype(np.int32), lines], mf.ORIGIN)
+
+    def sizes(self, rows: Ints) -> Ints:
+        return np.full(len(rows), 1 + 4 * sum(file.size for file in self._files) // len(self))
+
+    def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
+        names = tuple(self.column_names if columns is None else columns)
+        order = np.argsort(rows, kind="stable")
+        ascending = rows[order]
+        cuts = np.searchsorted(ascending, self._bounds)
+        pieces = []
+        for block in np.flatnonzero(np.diff(cuts)).tolist():
+            within = ascending[cuts[block] : cuts[block + 1]] - self._bounds[block]
+            pieces.append({k: held.take(within) for k, held in self._block(block, names).items()})
+        back = np.argsort(order)
+        return {
+            name: take_rows(join_columns(name, [p[name] for p in pieces]), back) for name in names
+        }
+
+    def _block(self, block: int, names: tuple[str, ...]) -> _Held:
+        key, mine = (block, names), Future[_Held]()
+        with self._lock:
+            future = self._open.setdefault(key, mine)
+            self._open.move_to_end(key)
+            while len(self._open) > self._room:
+                self._open.popitem(last=False)
+        if future is mine:
+            try:
+                mine.set_result(self._decoded(self._groups[block][1], names))
+            except BaseException as error:
+                self._open.pop(key, None)
+                mine.set_exception(error)
+        return future.result()
+
+    def _decoded(self, group: File, names: tuple[str, ...]) -> _Held:
+        if group.remote is None:
+            check_unchanged(group)
+        present = tuple(n for n in footer_of(group).schema.to_arrow_schema().names if n in names)
+        tables, size = [], 0
+        for block in Parquet().blocks(group, present or None):
+            tables.append(block.parse().table)
+            if (size := size + block.size) > self._limit:
+                raise DataError(
+                    f"{printable(group.name)}: a row group may take at most {byte_size(self._limit)} "
+                    "once decoded. Read fewer columns, raise max_block_bytes=, or use ph.stream()."
+                )
+        schema = pa.schema(map(self._schema.field, names))
+        table = conform(pa.concat_tables(tables), schema)
+        return {field.name: ArrowColumn(field, single(table[field.name])) for field in schema}
+
+
+def _first_column(group: Any) -> tuple[int, int, int]:
+    return group.num_rows, group.total_byte_size, group.column(0).total_compressed_size

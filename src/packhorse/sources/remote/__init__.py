@@ -1,0 +1,1 @@
+"""Files on other machines, through fsspec."""

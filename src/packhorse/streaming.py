@@ -1,0 +1,280 @@
+"""The Stream: the chainable front of a pipeline that is read as it goes."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
+
+import numpy as np
+
+from packhorse import checks
+from packhorse.collate.packs import SinglePack
+from packhorse.columns import Visit, rows_of
+from packhorse.errors import PipelineError
+from packhorse.flows import build
+from packhorse.flows.base import Context, Flow, Preview
+from packhorse.flows.operators import Cut, Repeated, Spanned, Spans
+from packhorse.flows.reading import BUFFER, Indexed, Reading
+from packhorse.flows.shards import Shards
+from packhorse.flows.stages import Filter, Tokenize
+from packhorse.front import arguments
+from packhorse.front.batches import BatchOperators, has_text
+from packhorse.front.columns import ColumnOperators
+from packhorse.messages import count, listing, printable, show
+from packhorse.pipeline import Pipeline
+from packhorse.plan.batchers import OVERFLOWS
+from packhorse.plan.order import Order, Shuffle
+from packhorse.run.streams.storing import stored
+from packhorse.run.workers.runner import Workers
+from packhorse.sources.base import Call
+from packhorse.sources.mapped import Mapped
+from packhorse.text.encoder import Foreign
+from packhorse.text.tokenize import Framing
+
+if TYPE_CHECKING:
+    from packhorse.dataset import Dataset
+
+Overflow = Literal["split", "truncate", "drop", "error"]
+
+
+class Stream(ColumnOperators, BatchOperators):
+    """Rows that are read in order, a window at a time. All its operators are lazy.
+
+    They take the arguments that a Dataset's do.
+
+    >>> import packhorse as ph
+    >>> rows = ph.from_generator(lambda: ({"x": x} for x in range(9)))
+    >>> [row["x"] for row in rows.filter(lambda row: row["x"] % 2).take(3)]
+    [1, 3, 5]
+    """
+
+    @classmethod
+    def _of(cls, data: Shards | Pipeline) -> Self:
+        """The stream of some shards, or of a Dataset's pipeline in its order."""
+        if isinstance(data, Shards):
+            return cls(Pipeline(Preview(Reading(data))))
+        order = build.Settled(data.order.seed) if data.order.shuffled else Order()
+        return cls(Pipeline(Preview(Indexed(data)), order))
+
+    @property
+    def _flow(self) -> Flow:
+        flow = build.flow_in(self._pipeline)
+        assert flow is not None
+        return flow
+
+    @property
+    def num_shards(self) -> int:
+        """How many parts can be read apart. For a mixture, the most that a source has."""
+        return self._flow.shards
+
+    def __iter__(self) -> Iterator[Any]:
+        """The rows of epoch 0."""
+        if self._pipeline.size is not None:
+            raise PipelineError(
+                "Batches come from a Loader, which counts the epochs: "
+                "`for batch in ph.Loader(batches)`."
+            )
+        if not self._pipeline.packed:
+            return self._rows()
+        from packhorse.run.loader import Loader
+
+        return map(dict, Loader(self, rank=0, world_size=1, epoch=0, tensors="numpy"))
+
+    def _rows(self) -> Iterator[Any]:
+        pipeline, seen = self._pipeline, 0
+        with closing(build.ordered(pipeline).pieces(Context(), None)) as pieces:
+            for piece in pieces:
+                source = pipeline.source.rebased(piece.rows)
+                size = 1 if source.user_code else 256
+                for start in range(0, len(piece.rows), size):
+                    rows = np.arange(start, min(start + size, len(piece.rows)))
+                    visit = Visit(pipeline.order.seed, 0, seen + rows)
+                    yield from rows_of(
+                        pipeline.repeatably(partial(source.fetch, rows, visit), visit)
+                    )
+                seen += len(piece.rows)
+
+    def map(
+        self,
+        function: Callable[..., Any],
+        *,
+        batched: bool = False,
+        random: bool = False,
+        remove_columns: str | Iterable[str] | None = None,
+        version: str | int | None = None,
+    ) -> Self:
+        """Run a function on each row. A batched one may change the number of rows."""
+        self._check_place("map(function)", after_windows=True)
+        call = self._call(function, batched, random, remove_columns, version)
+        pipeline = replace(self._pipeline, source=Mapped(self._pipeline.source, call))
+        return type(self)(build.sealed(pipeline) if batched else pipeline)
+
+    def filter(self, function: Callable[[Any], Any], *, batched: bool = False) -> Self:
+        """The rows for which a function is true."""
+        self._check_place("filter(function)", after_windows=True)
+        stage = Filter(Call(function, self._stage(function), bool(batched)))
+        return type(self)(build.sealed(self._pipeline, stage))
+
+    def tokenize(
+        self, tokenizer: Any, *, column: str = "text", eos: bool | int | str | None = True
+    ) -> Self:
+        """Replace a column of text with ``input_ids``, as the rows are read."""
+        self._check_place("tokenize(tokenizer)")
+        encoder = arguments.encoder_for(tokenizer, None)
+        stage = Tokenize(Framing(encoder, eos), column, isinstance(encoder, Foreign))
+        return type(self)(build.sealed(self._pipeline, stage))
+
+    def take(self, n: int) -> Self:
+        """The first ``n`` rows. After a shuffle, those of epoch 0."""
+        self._check_place("take(n)", after_windows=True)
+        return self._cut(0, checks.whole("n", n, least=0))
+
+    def skip(self, n: int) -> Self:
+        """All rows but the first ``n``: exactly those that ``take(n)`` leaves."""
+        self._check_place("skip(n)", after_windows=True)
+        return self._cut(checks.whole("n", n, least=0), None)
+
+    def _cut(self, start: int, stop: int | None) -> Self:
+        pipeline, order = self._pipeline, self._pipeline.order
+        flow = Cut(build.ordered(pipeline), start, stop)
+        if order.shuffled:
+            order = replace(
+                order if isinstance(order, Shuffle) else Shuffle(order.seed), prearranged=True
+            )
+        return type(self)(replace(build.with_flow(pipeline, flow), order=order))
+
+    def repeat(self, times: int | None = None) -> Self:
+        """So many passes over the rows in each epoch, or no end of them. Each is shuffled anew."""
+        self._check_place("repeat(times)", after_windows=True)
+        if self._source_names() and not isinstance(self._flow, Cut):
+            raise PipelineError(
+                'A mixture repeats its sources itself. Pass stop="never" to ph.mix().'
+            )
+        times = None if times is None else checks.whole("times", times, most=2**31)
+        return type(self)(build.with_flow(self._pipeline, Repeated(self._flow, times)))
+
+    def shuffle(
+        self,
+        seed: int = 0,
+        *,
+        buffer: int | None = None,
+        open_blocks: int | None = None,
+        lanes: int | None = None,
+    ) -> Self:
+        """Permute the shards each epoch, read ``open_blocks`` (10) at once, and mix ``buffer`` rows.
+
+        ``lanes`` is the number of runs of shards that ranks read apart; by default, one for each.
+        """
+        self._check_place("shuffle(seed)", after_windows=True)
+        order = self._pipeline.order
+        if order.shuffled and not (isinstance(order, Shuffle) and order.prearranged):
+            raise PipelineError("The data is shuffled already. Keep one .shuffle(seed).")
+        return self._with(order=arguments.shuffle_of(seed, buffer, open_blocks, lanes))
+
+    def windows(
+        self,
+        length: int,
+        *,
+        stride: int | None = None,
+        tail: Literal["drop", "pad"] = "drop",
+        labels: bool = False,
+        within_documents: bool = False,
+    ) -> Self:
+        """Cut the documents of each lane, joined end to end, into rows of ``length`` tokens."""
+        self._check_place("windows(length)")
+        shape = arguments.shape_of(length, stride, tail, labels, within_documents)
+        flow = type(self)(build.sealed(self._pipeline))._flow
+        flow = flow.wrapped(lambda inner: Spanned(inner, shape))
+        return self._with(source=Spans(Preview(flow), shape), windows=shape)
+
+    def pack(
+        self,
+        length: int,
+        *,
+        method: Literal["ffd", "greedy"] = "ffd",
+        overflow: Overflow | Mapping[str, Overflow] = "split",
+        window: int | None = None,
+        layout: Literal["rows", "flat"] = "rows",
+    ) -> Self:
+        """Fill rows with documents. In a mixture, ``overflow`` may give each source its own rule."""
+        self._check_place("pack(length)")
+        rules = dict(overflow) if isinstance(overflow, Mapping) else {}
+        for name, rule in rules.items():
+            checks.one_of("overflow", rule, OVERFLOWS)
+            if name not in self._source_names():
+                raise PipelineError(
+                    f"overflow= names {show(name)}, and the sources are: "
+                    f"{listing(self._source_names())}."
+                )
+        usual = "split" if isinstance(overflow, Mapping) else overflow
+        packer = arguments.packer_of(length, method, usual, self._window(window), layout)
+        pipeline = build.sealed(self._pipeline)
+        collator = SinglePack(packer.length, layout == "flat", self.pad_id)
+        overflows = tuple(sorted(rules.items()))
+        return type(self)(replace(pipeline, batcher=packer, collator=collator, overflows=overflows))
+
+    def _window(self, given: int | None) -> int:
+        return getattr(self._pipeline.order, "buffer", None) or BUFFER if given is None else given
+
+    def _source_names(self) -> list[str]:
+        flow = self._flow
+        while hasattr(flow, "inner"):
+            flow = flow.inner
+        return list(getattr(flow, "flows", ()))
+
+    def batch(self, size: int, **options: Any) -> Self:
+        """Batches of ``size``, with the options of ``Dataset.batch``."""
+        planned = options.get("overflow", "truncate") != "truncate"
+        return self._ending(planned, BatchOperators.batch, size, options)
+
+    def bucket(self, size: int | None = None, **options: Any) -> Self:
+        """Batches of rows of similar length, with the options of ``Dataset.bucket``."""
+        if not isinstance(options.get("lengths"), str | None):
+            raise PipelineError("A stream's lengths must be in a column. Name it with lengths=.")
+        options["window"] = self._window(options.get("window"))
+        return self._ending(True, BatchOperators.bucket, size, options)
+
+    def _ending(
+        self, planned: bool, operator: Any, size: int | None, options: dict[str, Any]
+    ) -> Self:
+        pipeline, labels = self._unbatched(), options.get("labels")
+        rows = not pipeline.packed and pipeline.windows is None
+        if rows and isinstance(labels, str) and has_text(pipeline.source, labels):
+            raise PipelineError(
+                f"A stream's classes can't be known before it is read. Name them, as in "
+                f".apply(ph.Classes(names, {show(labels)}))."
+            )
+        stream = type(self)(build.sealed(pipeline)) if planned and rows else self
+        ended: Self = operator(stream, size, **options)
+        return ended._with(costs=None)
+
+    def split(self, *_: Any, **__: Any) -> NoReturn:
+        """Refused: the rows of a stream are not known beforehand."""
+        raise PipelineError(
+            "A stream can't be split. Give each part its own files, use .take(n) and .skip(n), or "
+            "split a Dataset before .repeat(), .stream() or ph.mix()."
+        )
+
+    def cache(self, *, workers: Workers = "auto") -> "Dataset":
+        """Read the stream once, into a Dataset that lasts as long as it is in use."""
+        return self._stored("cache()", None, False, workers)
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> "Dataset":
+        """Read the stream once, into a store that ``ph.read(path)`` opens."""
+        return self._stored("save(path)", checks.folder("path", path), overwrite, "auto")
+
+    def _stored(self, call: str, folder: Any, overwrite: bool, workers: Workers) -> "Dataset":
+        self._check_place(call)
+        if self._flow.endless:
+            raise PipelineError(f"The stream has no end. Write stream.take(n).{call}.")
+        flow = build.ordered(build.sealed(self._pipeline))
+        from packhorse.dataset import Dataset
+
+        return Dataset(Pipeline(stored(flow, folder, overwrite, workers)))
+
+    def __repr__(self) -> str:
+        pipeline = self._pipeline
+        facts = [printable(pipeline.source.label), count(self.num_shards, "shard")]
+        return f"<Stream: {'; '.join([*facts, *self._stages_said()])}>"
