@@ -45,6 +45,7 @@ def main():
         options.folder = Path(folder)
         os.environ["PACKHORSE_CACHE"] = str(options.folder / "cache")
         os.environ["PACKHORSE_PROGRESS"] = "0"
+        os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
         os.environ["HF_DATASETS_DISABLE_PROGRESS_BARS"] = "1"
         for name in options.names or BENCHMARKS:
             importlib.import_module(f"benchmarks.{name}").run(options)

@@ -27,8 +27,10 @@ def with_datasets(paths, kind, how):
     rows = rows.shuffle(seed=0, buffer_size=BUFFER)
     if how == "two workers":
         batches = torch.utils.data.DataLoader(rows, SIZE, num_workers=2)
+    elif how == "arrow batches":
+        batches = (table.to_pydict() for table in rows.with_format("arrow").iter(SIZE))
     else:
-        batches = (rows.with_format("arrow") if how == "arrow batches" else rows).iter(SIZE)
+        batches = rows.iter(SIZE)
     return sum(len(batch["text"]) for batch in batches)
 
 

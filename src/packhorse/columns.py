@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -158,7 +159,10 @@ def take_rows(column: Column, rows: Ints) -> Column:
         return column.take(rows, axis=0)
     if isinstance(column, Ragged):
         return column.take(rows)
-    values = map(column.__getitem__, rows.tolist())
+    if len(rows) > 1 and rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all():
+        values: Sequence[Any] = column[rows[0] : rows[-1] + 1]
+    else:
+        values = itemgetter(*rows.tolist())(column) if len(rows) > 1 else [column[i] for i in rows]
     return type(column)(values, column.dtype) if isinstance(column, Gappy) else type(column)(values)
 
 
@@ -173,7 +177,9 @@ def join_columns(name: str, columns: Sequence[Column]) -> Column:
             return Loose(whole)
         if loose == {False} or name == TOKENS:
             return whole
-    values = list(chain.from_iterable(values_of(name, column) for column in columns))
+    values = list(
+        chain.from_iterable(c if isinstance(c, list) else values_of(name, c) for c in columns)
+    )
     known = [each for each in columns if type(each) is not list or any(v is not None for v in each)]
     if known and all(isinstance(each, Wordy) for each in known):
         return Wordy(values)

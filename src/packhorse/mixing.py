@@ -60,7 +60,8 @@ def mix(
     starts = sorted(checks.whole("A count in schedule", start, least=0) for start in steps)
     phases = [(start, _weights(steps[start], names)) for start in starts]
     flows = {name: _flow(name, sources[name], order.seed, by == "tokens") for name in names}
-    if stop != "never" and (all if stop == "first" else any)(f.endless for f in flows.values()):
+    endless = [flows[name].endless for name, weight in phases[-1][1].items() if weight]
+    if stop != "never" and (all if stop == "first" else any)(endless):
         raise PipelineError('A source that has no end never runs out. Pass stop="never".')
     mixed = Mixed(flows, phases, by == "tokens", stop, order.seed, _about(flows))
     return Stream(Pipeline(Preview(mixed), build.Settled(order.seed, order.lanes)))

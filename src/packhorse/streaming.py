@@ -12,7 +12,7 @@ import numpy as np
 from packhorse import checks
 from packhorse.collate.packs import SinglePack
 from packhorse.columns import Visit, rows_of
-from packhorse.errors import PipelineError
+from packhorse.errors import PipelineError, warn
 from packhorse.flows import build
 from packhorse.flows.base import Context, Flow, Preview
 from packhorse.flows.operators import Cut, Repeated, Spanned, Spans
@@ -139,6 +139,12 @@ class Stream(ColumnOperators, BatchOperators):
     def _cut(self, start: int, stop: int | None) -> Self:
         pipeline, order = self._pipeline, self._pipeline.order
         flow = Cut(build.ordered(pipeline), start, stop)
+        stages = [stage for each in self._flows() for stage in getattr(each, "stages", ())]
+        if any(call.random for stage in stages for call in stage.calls):
+            warn(
+                "A random map runs before .take() or .skip() has chosen its rows, so every epoch has "
+                "the draws of epoch 0. Put the map after them."
+            )
         if order.shuffled:
             order = replace(
                 order if isinstance(order, Shuffle) else Shuffle(order.seed), prearranged=True
@@ -171,6 +177,12 @@ class Stream(ColumnOperators, BatchOperators):
         order = self._pipeline.order
         if order.shuffled and not (isinstance(order, Shuffle) and order.prearranged):
             raise PipelineError("The data is shuffled already. Keep one .shuffle(seed).")
+        cuts = [flow for flow in self._flows() if isinstance(flow, Cut) and flow.stop is None]
+        if not order.shuffled and any(cut.inner.shards > 1 for cut in cuts):
+            warn(
+                "After .skip(), the shards are read in their order, and only the buffer is shuffled. "
+                "Write .shuffle(seed).skip(n), or give each part its own files."
+            )
         return self._with(order=arguments.shuffle_of(seed, buffer, open_blocks, lanes))
 
     def windows(
@@ -218,11 +230,15 @@ class Stream(ColumnOperators, BatchOperators):
     def _window(self, given: int | None) -> int:
         return getattr(self._pipeline.order, "buffer", None) or BUFFER if given is None else given
 
+    def _flows(self) -> Iterator[Flow]:
+        """The flow, and each that it is on top of."""
+        flow: Flow | None = self._flow
+        while flow is not None:
+            yield flow
+            flow = getattr(flow, "inner", None)
+
     def _source_names(self) -> list[str]:
-        flow = self._flow
-        while hasattr(flow, "inner"):
-            flow = flow.inner
-        return list(getattr(flow, "flows", ()))
+        return [name for flow in self._flows() for name in getattr(flow, "flows", ())]
 
     def batch(self, size: int, **options: Any) -> Self:
         """Batches of ``size``, with the options of ``Dataset.batch``."""

@@ -88,7 +88,7 @@ def test_a_token_that_expires_is_asked_for_again(server):
 
 def test_credentials_reach_no_state_manifest_log_or_error(server, cache, caplog):
     caplog.set_level(logging.DEBUG, "packhorse")
-    url = f"{server.url.replace('//', '//me:hush1@')}/a.jsonl?signature=hush2"
+    url = f"{server.url.replace('//', '//me:hush1@')}/a.jsonl?name=a b&signature=hush2"
     options = {"storage_options": {"headers": {"X-Key": "hush3"}}, "retries": 1}
     server.faults = iter(["busy"])
     source = loader(ph.stream(url, **options).batch(4))

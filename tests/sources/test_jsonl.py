@@ -99,3 +99,25 @@ def test_bad_token_ids_in_a_file_are_named(tmp_path, ids):
 def test_real_chats_equal_what_json_reads():
     path = real("chat/messages/tool_calls.jsonl")
     assert list(ph.read(path)) == [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        '{"n": 1.0}',
+        '{"n": 1, "x": 2}',
+        '{"n": 18446744073709551616}',
+        '{"n": "1"}',
+        '{"n": 1, "s": 5}',
+        '{"n": 1, "x": NaN}',
+        '{"n": 1, "n": 2}',
+        '{"n": true}',
+        "{}",
+        '{"n": 1, "s": "\\u0000\\ud83d\\ude00"}',
+    ],
+)
+def test_one_odd_row_among_many_flat_ones_stays_as_written(tmp_path, odd):
+    lines = [json.dumps({"n": n, "x": (n + 0.5) / 7e9, "s": "2024-01-31"}) for n in range(400)]
+    (tmp_path / "a.jsonl").write_text("\n".join([*lines, odd]))
+    expected = [dict.fromkeys("nxs") | json.loads(line) for line in [*lines, odd]]
+    assert repr(list(ph.read(tmp_path))) == repr(expected)

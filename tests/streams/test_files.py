@@ -19,7 +19,7 @@ from packhorse.sources import jsonl
 
 ROWS = [{"id": n, "text": f"é {n}\n" * (n % 4 + 1), "x": n / 4} for n in range(300)]
 NESTED = [
-    {"n": [n, n + 0.5, None][n % 3], "ids": [1] * (n // 100), "m": {"a": [n]} if n % 2 else {}}
+    {"n": [n + 0.5, n, None][n % 3], "ids": [1] * (n // 100), "m": {"a": [n]} if n % 2 else {}}
     for n in range(300)
 ]
 
@@ -154,7 +154,7 @@ def damaged(folder, how):
 @pytest.mark.parametrize(
     ("how", "message", "ids", "skipped"),
     [
-        ("type", r'b\.jsonl, line 2, column "id": expected a number.*"4"', [3, 5], (1, 0)),
+        ("type", r'b\.jsonl, line 2, column "id": expected a whole number.*"4"', [3, 5], (1, 0)),
         ("column", r'b\.jsonl, line 2: the column "new".*columns=', [3, 5], (1, 0)),
         ("line", r"b\.jsonl, line 2: expected one JSON object", [3, 5], (1, 0)),
         ("empty", r"b\.jsonl has no rows", [], (0, 1)),
@@ -184,3 +184,13 @@ def test_a_record_past_the_limit_is_refused(tmp_path):
     for name in ("a.jsonl.gz", "a.tar"):
         with pytest.raises(ph.DataError, match=r"at most 5\.0 kB.*max_row_bytes="):
             list(ph.stream(tmp_path / name, max_row_bytes=5000))
+
+
+@pytest.mark.parametrize(("first", "late"), [(1, 1.5), ([1, 2], ["a"]), ("a", {"b": 1}), (True, 1)])
+@pytest.mark.parametrize("ending", ["jsonl", "parquet"])
+def test_a_late_type_would_change_the_batches_and_is_refused(tmp_path, first, late, ending):
+    for name, value in (("a", first), ("b", late)):
+        write_jsonl(tmp_path / f"{name}.jsonl", [{"x": value}])
+        pq.write_table(pa.table({"x": [value]}), tmp_path / f"{name}.parquet")
+    with pytest.raises(ph.DataError, match=rf'b\.{ending}, \w+ 1, column "x": expected'):
+        list(ph.stream(tmp_path / f"*.{ending}"))

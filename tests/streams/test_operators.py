@@ -209,3 +209,24 @@ def test_the_global_generators_are_seeded_for_a_generator():
 def test_what_a_stream_can_not_do_is_refused(use, message):
     with pytest.raises(ph.PackhorseError, match=message):
         use(ph.from_generator(counting, 1))
+
+
+def test_a_datasets_iterable_is_cut_into_shards_only_where_that_keeps_its_rows():
+    plain = datasets.Dataset.from_dict({"x": range(100)}).to_iterable_dataset(num_shards=4)
+    numbered = plain.map(lambda row, index: {"x": -index}, with_indices=True)
+    for theirs in (
+        plain.take(10),
+        plain.skip(10),
+        numbered,
+        plain.filter(lambda row: row["x"] % 2),
+    ):
+        assert xs(ph.stream(theirs)) == xs(theirs)
+    assert ph.stream(theirs).num_shards == 4
+
+
+def test_a_subset_that_would_weaken_the_randomness_warns():
+    stream = ph.from_generator(counting, 2)
+    with pytest.warns(ph.PackhorseWarning, match="only the buffer is shuffled"):
+        stream.skip(5).shuffle()
+    with pytest.warns(ph.PackhorseWarning, match="the draws of epoch 0"):
+        stream.map(lambda row, rng: row, random=True).filter(bool).take(5)

@@ -135,6 +135,8 @@ TRAIN = """
                 break
         return given
 
+    if dist.get_rank() == 0:
+        next(iter(ph.Loader(batches)))
     loader = ph.Loader(batches, accumulate=2)
     epochs = [train(loader), train(loader)]
     first = ph.Loader(batches, accumulate=2, epoch=0)
@@ -179,3 +181,15 @@ def test_real_ranks_end_level_and_gather_one_state(tmp_path):
     rest = sorted(id for epochs, _, _ in results for batch in epochs[0][11:] for id in batch)
     for state in (gathered[0], own[1]):
         assert sorted(ids(run(ranks(batches, 2, state)))) == rest
+
+
+def test_shards_that_have_changed_places_are_refused(tmp_path):
+    state = loader(ph.from_generator(texts, [0, 1, 2])).state_dict()
+    with pytest.raises(ph.StateError, match="the data differs"):
+        loader(ph.from_generator(texts, [0, 2, 1])).load_state_dict(state)
+    for name, value in zip("abc", (1, 2, 3), strict=True):
+        write_jsonl(tmp_path / f"{name}.jsonl", [{"x": value}])
+    state = loader(ph.stream(tmp_path)).state_dict()
+    (tmp_path / "b.jsonl").rename(tmp_path / "d.jsonl")
+    with pytest.raises(ph.StateError, match="the data differs"):
+        loader(ph.stream(tmp_path)).load_state_dict(state)

@@ -53,6 +53,8 @@ class Context:
     lanes: int = 1
     skip: bool = False
     run: Run = inline
+    threads: bool = False
+    """Whether files may be read side by side."""
     piece: int = 1024
     """The most rows that a piece of a shard may have."""
     eras: Sequence[Any] = ()

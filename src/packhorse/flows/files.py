@@ -1,32 +1,38 @@
 """Files as shards. Their columns and types are those of their first rows."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
 from packhorse import checks
+from packhorse.background import side_by_side
 from packhorse.columns import Column, Columns, Gappy, Loose
 from packhorse.errors import DataError, warn
 from packhorse.flows.rows import Chunk, Trail
 from packhorse.flows.shards import SHARD_BITS, Reading, Shards, Skipped, digest_rows
-from packhorse.hashing import digest
+from packhorse.hashing import digest, digest_bytes
 from packhorse.messages import listing, printable, show
 from packhorse.sources.files import base_of
 from packhorse.sources.formats import Block, Format, Parsed
 from packhorse.sources.held import ArrowColumn
-from packhorse.sources.opening import File, check_unchanged
-from packhorse.store.layout import single
+from packhorse.sources.opening import File, check_unchanged, open_raw, reading
+from packhorse.store.layout import is_number, single
 from packhorse.store.manifest import About
 from packhorse.store.types import concat, is_list
 from packhorse.store.values import JSON, to_python
 
 _FILES_TRIED = 16
-_KINDS = {bool: "true or false", int: "a number", float: "a number", str: "text", bytes: "bytes"}
+_SAMPLED_FILES = 128
+_LARGE_BYTES = 256 << 10
+_WHOLE, _NUMBER, _NUMBERS = "a whole number", "a number", "a list of numbers"
+_KINDS = {bool: "true or false", int: _WHOLE, float: _NUMBER, str: "text", bytes: "bytes"}
 _KINDS |= {list: "a list", dict: "an object"}
 
 
@@ -41,6 +47,7 @@ class FileShards(Shards):
         self.about = About(label, origin_unit=format.unit, base=base_of(files))
         self.weights = np.array(sizes, np.int64)
         self.far = files[0].remote is not None
+        self.threaded = sum(file.size for file in files) > _LARGE_BYTES * len(self._shards)
 
     @cached_property
     def _head(self) -> tuple[Format, Parsed]:
@@ -78,7 +85,11 @@ class FileShards(Shards):
     def fingerprint(self) -> str:
         first = self._chunk(0, self._files[0], self._head[1], 0)
         sizes = [file.size for file in self._files]
-        return digest(sizes, self.weights.tolist(), digest_rows(first, np.arange(1)))
+        # Sizes can't tell that two files of one size have changed places.
+        times = Counter(sizes)
+        alike = [file for file in self._files if times[file.size] > 1 and file.member is None]
+        ends = side_by_side(_ending, alike[:: -(-len(alike) // _SAMPLED_FILES) or 1])
+        return digest(sizes, self.weights.tolist(), digest_rows(first, np.arange(1)), ends)
 
     def name(self, shard: int) -> str:
         return printable(self._unsettled.name_of(self._shards[shard]))
@@ -144,9 +155,11 @@ class FileShards(Shards):
     def _check(self, chunk: Chunk, name: str, array: pa.Array) -> None:
         """Refuse a column that the first rows do not have, or have another kind of value in."""
         known = self._kinds.get(name, (set(), False))[0]
-        if name in self._kinds and len(known) != 1:
+        if name in self._kinds and len(known - {_WHOLE} or known) != 1:
             return
-        if array.type != JSON and {*_kinds_in(array[:0]), *known} == known:
+        expected = min(known - {_WHOLE} or known, default="")
+        known = known | {_NUMBER: {_WHOLE}, "a list": {_NUMBERS}}.get(expected, set())
+        if array.type != JSON and set(_kinds_in(array[:0])) <= known:
             return
         kinds = _kinds_in(array, each=True)
         row = next((row for row, kind in enumerate(kinds) if kind and kind not in known), None)
@@ -158,10 +171,16 @@ class FileShards(Shards):
                 f"{listing(self._kinds)}. Name the ones to read with columns=."
             )
         raise DataError(
-            f"{chunk.place(row)}, column {show(name)}: expected {min(known)}, as in the first rows, "
+            f"{chunk.place(row)}, column {show(name)}: expected {expected}, as in the first rows, "
             f"found {show(to_python(array[row : row + 1])[0])}. Mend the file, leave the column out "
             "with columns=, or use ph.read(), which takes mixed types."
         )
+
+
+def _ending(file: File) -> str:
+    with reading(file.name), open_raw(file, None) as raw:
+        raw.seek(max(0, file.size - 4096))
+        return digest_bytes(raw.read())
 
 
 def _sound(block: Block) -> Iterator[Parsed]:
@@ -180,15 +199,29 @@ def _sound(block: Block) -> Iterator[Parsed]:
     yield from (parsed for parsed in parts if len(parsed.lines))
 
 
+def _kind_of(value: Any) -> str:
+    leaf = value
+    while isinstance(leaf, list):
+        leaf = next((item for item in leaf if item is not None), None)
+    if leaf is not value and isinstance(leaf, int | float | None):
+        return "" if leaf is None else _NUMBERS
+    return _KINDS.get(type(value), "")
+
+
 def _kinds_in(array: pa.Array, each: bool = False) -> list[str]:
     """The kind of each value, "" for a missing one. Unless ``each``, one may stand for all."""
     kind = array.type
     if kind == JSON:
-        return [_KINDS.get(type(value), "") for value in to_python(array)]
-    if types.is_null(kind):
+        return list(map(_kind_of, to_python(array)))
+    leaf, name = kind, "an object" if types.is_struct(kind) else str(kind)
+    while is_list(leaf):
+        leaf = leaf.value_type
+    if types.is_null(leaf):
         return [""] * len(array) * each
-    name = "a list" if is_list(kind) else "an object" if types.is_struct(kind) else str(kind)
-    name = "a number" if types.is_integer(kind) or types.is_floating(kind) else name
+    if is_list(kind):
+        name = _NUMBERS if is_number(leaf) else "a list"
+    elif types.is_integer(kind) or types.is_floating(kind):
+        name = _WHOLE if types.is_integer(kind) else _NUMBER
     name = {"large_string": "text", "large_binary": "bytes", "bool": "true or false"}.get(
         name, name
     )

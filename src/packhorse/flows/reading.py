@@ -4,6 +4,7 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
+from urllib.error import URLError
 
 import numpy as np
 
@@ -104,7 +105,8 @@ class _Open:
         self._shards, self._shard, self._share, self._size = shards, shard, share, size
         self._skip = context.skip
         reading = shards.read(shard, context.epoch, context.skip)
-        self._runs: Any = Ahead(reading, _BLOCKS_AHEAD) if shards.far else reading
+        apart = shards.far or (shards.threaded and context.threads)
+        self._runs: Any = Ahead(reading, _BLOCKS_AHEAD if shards.far else 1) if apart else reading
         self._pieces = self._cut()
         self._done, self._check = 0, ""
 
@@ -160,7 +162,8 @@ class _Open:
                         some = rows.narrowed(np.arange(start, start + self._size))
                         yield Piece(some, None, False, left_out=lost, skipped=tuple(skipped))
                         skipped, lost = [], Counter()
-        except (RemoteError, PipelineError):  # Those would not leave out the same rows every time.
+        except (RemoteError, PipelineError, ConnectionError, TimeoutError, URLError):
+            # Those would not leave out the same rows every time.
             raise
         except Exception as error:
             if not self._skip:

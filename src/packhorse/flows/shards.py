@@ -1,6 +1,7 @@
 """Shards: the parts of a stream that can be read apart. Here are those that are not files."""
 
 import itertools
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,12 +22,20 @@ from packhorse.sources.base import Source
 from packhorse.sources.code import name_of, outline
 from packhorse.sources.mapped import own_copy
 from packhorse.sources.randomness import seeded
+from packhorse.sources.remote.client import public
 from packhorse.store.manifest import About
 
 SHARD_BITS = 32
 """A row's number is its shard's, shifted by this, plus its place in the shard."""
 _GENERATED_ROWS = 64
 _KEPT_ROWS = 16_384
+_ROW_BY_ROW = (
+    "MappedExamples",
+    "FilteredExamples",
+    "FormattedExamples",
+    "RebatchedArrowExamples",
+    "SelectColumns",
+)
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,8 @@ class Shards(ABC):
     user_code: bool = False
     far: bool = False
     """Whether reading mostly waits."""
+    threaded: bool = False
+    """Whether reading several at once is faster."""
     replayable: bool = True
     known: tuple[Source, ...] = ()
     code: tuple[str, ...] = ()
@@ -97,7 +108,14 @@ class Generated(Shards):
 
     @property
     def fingerprint(self) -> str:
-        return digest("generated", len(self.weights), self._given)
+        # Of a path only its last part, so that the data may be moved.
+        names = [
+            os.path.basename(public(os.fsdecode(shard)))
+            if isinstance(shard, str | os.PathLike)
+            else spelled(shard, "")
+            for shard in self._shards or ()
+        ]
+        return digest("generated", names, self._given)
 
     def name(self, shard: int) -> str:
         # Not by its value, which may be a URL that holds a secret.
@@ -180,13 +198,23 @@ def iterable_shards(iterable: Any, fingerprint: str | None) -> Shards:
         shards = Generated(_Once(iterable), None, fingerprint, label)
         shards.replayable = False
         return shards
-    if type(iterable).__module__.startswith("datasets.") and count > 1:
+    if type(iterable).__module__.startswith("datasets.") and count > 1 and _is_plain(iterable):
         return Generated(partial(iterable.shard, count), range(count), fingerprint, label)
     if not isinstance(iterable, Iterable):
         raise DataError(
             f"Expected paths or something that can be iterated, found {show(iterable)}."
         )
     return Generated(partial(iter, iterable), None, fingerprint, label)
+
+
+def _is_plain(dataset: Any) -> bool:
+    """Whether its shards hold just its rows. After ``take``, ``skip`` or mixing, they do not."""
+    step = getattr(dataset, "_ex_iterable", None)
+    while type(step).__name__.removesuffix("Iterable") in _ROW_BY_ROW:
+        if getattr(step, "with_indices", False) or getattr(step, "batched", False):
+            return False
+        step = step.ex_iterable  # type: ignore[union-attr]
+    return type(step).__name__ in ("ExamplesIterable", "ArrowExamplesIterable")
 
 
 class Ranges(Shards):

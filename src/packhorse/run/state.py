@@ -102,6 +102,8 @@ def _differences(then: Mapping[str, object], now: Mapping[str, object]) -> list[
     return [
         "the data differs, in its contents, its tokenizer or the rows chosen"
         if name == "data"
+        else "the weights differ"
+        if name == "weights" and isinstance(now.get(name), list)
         else f"{printable(name)} was {said(then.get(name))} and is now {said(now.get(name))}"
         for name in {**then, **now}
         if then.get(name) != now.get(name)

@@ -5,7 +5,7 @@ Tokenizing takes its parts straight from the files, so a large corpus is never c
 
 import os
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from packhorse import checks
 from packhorse.arrays import TOKENS, Ints, Ragged, offsets_of
+from packhorse.background import Ahead
 from packhorse.columns import Vocabulary
 from packhorse.errors import DataError
 from packhorse.hashing import digest, digest_stream
@@ -36,6 +37,7 @@ _SMALL_BYTES = 32 << 20
 _SMALL_FILES = 2000
 _FILE_OVERHEAD = 4096
 _THREADS = 8
+_CUT_AHEAD = 32
 
 
 class Files(Operator):
@@ -157,7 +159,9 @@ class Files(Operator):
             raise StartOver from None
         yield self._part(gathered, None, 1.0, first)
 
-    def _blocks(self, format: Format, start: list[int]) -> Iterator[tuple[int, int, Block]]:
+    def _blocks(
+        self, format: Format, start: list[int]
+    ) -> Generator[tuple[int, int, Block], None, None]:
         for number, file in enumerate(self._files[start[0] :], start[0]):
             for index, block in enumerate(format.blocks(file, self._columns)):
                 if [number, index] >= start:
@@ -201,7 +205,7 @@ def base_of(files: Sequence[File]) -> str:
 
 
 def _parsed(
-    blocks: Iterator[tuple[int, int, Block]], parallel: bool
+    blocks: Generator[tuple[int, int, Block], None, None], parallel: bool
 ) -> Iterator[tuple[int, int, Block, Parsed]]:
     """Each block with its rows. Threads keep about a part ahead, so they work while one is written."""
     if not parallel:
@@ -209,8 +213,9 @@ def _parsed(
         return
     ahead: deque[tuple[tuple[int, int, Block], Future[Parsed]]] = deque()
     pool, size = ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1), "packhorse-parse"), 0
+    cutting = Ahead(blocks, _CUT_AHEAD)
     try:
-        for found in blocks:
+        for found in cutting:
             ahead.append((found, pool.submit(found[2].parse)))
             size += found[2].size + _FILE_OVERHEAD
             while size > parts.PART_BYTES:
@@ -219,6 +224,7 @@ def _parsed(
                 yield *found, future.result()
         yield from ((*found, future.result()) for found, future in ahead)
     finally:
+        cutting.close()
         pool.shutdown(cancel_futures=True)
 
 

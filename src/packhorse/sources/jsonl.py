@@ -12,6 +12,8 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import json as arrow_json
 
 from packhorse.arrays import Ints
 from packhorse.errors import DataError
@@ -30,6 +32,8 @@ from packhorse.store.values import as_json, typed
 
 MOST_COLUMNS = 10_000
 SHARD_BYTES = 16 << 20
+_MANY = 256
+_PLAIN = {str: pa.large_string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 _ARRAY = re.compile(rb"\s*\[")
 
 _decode = msgspec.json.Decoder(dict).decode
@@ -112,6 +116,9 @@ def _block(
 def _parse(
     file: File, records: list[bytes], lines: Ints, columns: tuple[str, ...] | None
 ) -> Parsed:
+    if (table := _flat(records)) is not None:
+        unread = [name for name in table.column_names if columns and name not in columns]
+        return Parsed(table.drop_columns(unread), lines, unread=tuple(unread))
     try:
         rows = list(map(_decode, records))
     except (ValueError, RecursionError):
@@ -132,6 +139,28 @@ def _parse(
     return Parsed(
         pa.table(arrays), lines, unread=tuple(name for name in found if name not in arrays)
     )
+
+
+def _flat(records: list[bytes]) -> pa.Table | None:
+    """Arrow's reading, which is faster, if every row has the plain types of the first."""
+    if len(records) < _MANY:
+        return None
+    try:
+        schema = pa.schema([(name, _PLAIN[type(v)]) for name, v in _decode(records[0]).items()])
+        text = b"\n".join(records)
+        table = arrow_json.read_json(
+            pa.py_buffer(text),
+            arrow_json.ReadOptions(use_threads=False, block_size=len(text) + 1),
+            arrow_json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
+        )
+        table.validate(full=True)
+    except (KeyError, ValueError, RecursionError, OverflowError, pa.ArrowException):
+        return None
+    # A whole number among floats must come back as it was written, and Arrow reads `null` as a row.
+    floats = [column for column in table.columns if column.type == pa.float64()]
+    if len(table) != len(records) or not len(schema) or table.column(0).null_count:
+        return None
+    return None if any(pc.any(pc.equal(pc.floor(c), c)).as_py() for c in floats) else table
 
 
 def _decode_leniently(file: File, record: bytes, line: int) -> dict[str, Any]:

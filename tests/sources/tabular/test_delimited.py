@@ -324,3 +324,12 @@ def test_files_without_rows_and_rows_without_values(tmp_path):
         with pytest.raises(ph.DataError, match="has no rows"):
             read(tmp_path, contents)
     assert read(tmp_path, 'y\n1.5\n""\n\n-999.0\n', missing=-999)["y"] == [1.5, None, None]
+
+
+@pytest.mark.parametrize("cell", ["007", "-01", "0x1F", " 007", "+8801712345678"])
+@pytest.mark.parametrize("first", [False, True])
+def test_a_code_is_noticed_wherever_it_lies_in_a_block(tmp_path, tiny_parts, cell, first):
+    for row in range(700, 712):
+        cells = [cell if n == row else str(n) for n in range(720)]
+        lines = (f"{each},1\n" if first else f"1,{each}\n" for each in cells)
+        assert read(tmp_path, "a,b\n" + "".join(lines), f"{row}.csv")["ba"[first]] == cells

@@ -5,12 +5,14 @@ collective is touched. Without a group, or without an answer, a lane is read her
 """
 
 import contextlib
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 PATIENCE_SECONDS = 60.0
+_log = logging.getLogger("packhorse")
 Count = tuple[int, bool]
 """How many batches a lane is known to have, and whether that is all."""
 
@@ -30,6 +32,7 @@ class Census:
 
     def __init__(self, store: Any, key: str, count: Callable[[int], Iterator[Count]]) -> None:
         self._store, self._key, self._count = store, key, count
+        self._patient = True
         self._known: dict[int, Count] = {}
         self._counting: dict[int, Iterator[Count]] = {}
 
@@ -47,7 +50,10 @@ class Census:
         began, pause = time.monotonic(), 0.001
         while (answer := self._answer(wanted)) is None:
             waited = time.monotonic() - began
-            asking = self._store is not None and waited < PATIENCE_SECONDS
+            if self._store is not None and self._patient and waited >= PATIENCE_SECONDS:
+                _log.warning("No word from the other ranks, so their lanes are read to count them.")
+                self._patient = False
+            asking = self._store is not None and self._patient
             for lane in wanted:
                 if self._answer({lane: wanted[lane]}) is None:
                     (self._ask if asking else self._read)(lane)

@@ -93,14 +93,13 @@ class Lane(Schedule):
         context: Context,
         place: tuple[int, int, int],
         budget: int,
-        ahead: bool,
     ) -> None:
         super().__init__(pipeline, *place)
         self._flow, self._context, self._budget = flow, context, budget
         self.latest_left_out: dict[object, LeftOut] = {}
         """What the latest stretch that had no batch has left out."""
         # The user's code shares the global generators with the trainer, so it can't run beside it.
-        self._ahead = ahead and not flow.user_code and not flow.sized
+        self._ahead = context.threads and not flow.user_code and not flow.sized
 
     def _stretches(self, cursor: Cursor) -> Iterator[Stretch]:
         mark = cursor if isinstance(cursor, Mark) else Mark(cursor.epoch)

@@ -35,8 +35,8 @@ from packhorse.run.workers.runner import Runner, Settings
 
 Made = Generator[tuple[Task, Collated], None, None]
 _NOTHING = Plan(np.empty(0, np.int64), np.empty(0, np.int64))
-_made_before: Counter[str] = Counter()
-"""How many schedules of each description this process has used."""
+_run_before: Counter[str] = Counter()
+"""How many schedules of each name this process has run beyond a peek."""
 
 
 @dataclass(frozen=True)
@@ -93,13 +93,20 @@ class StreamSchedule(Schedule):
         self.flow: Flow = ready(pipeline)
         self._accumulate, self._options = place[2], options
         self._only = self._lane(0, place) if self.lanes == 1 else None
+        self._handed = 0
         self._fresh: dict[object, LeftOut] = {}
         self._steps: tuple[Cursor, int] | None = None
 
     def _lane(self, number: int, place: tuple[int, int, int] = (0, 1, 1)) -> Lane:
         settings, skip, budget = self._options
-        context = Context(lane=number, lanes=self.lanes, skip=skip, run=runs_with(settings))
-        return Lane(self._pipeline, self.flow, context, place, budget, settings.workers != 0)
+        context = Context(
+            lane=number,
+            lanes=self.lanes,
+            skip=skip,
+            run=runs_with(settings),
+            threads=settings.workers != 0,
+        )
+        return Lane(self._pipeline, self.flow, context, place, budget)
 
     @cached_property
     def description(self) -> dict[str, Any]:
@@ -115,11 +122,16 @@ class StreamSchedule(Schedule):
         )
 
     @cached_property
+    def _name(self) -> str:
+        return digest(self.description, self.flow.code, self.lanes, self._options[1])
+
+    @cached_property
     def key(self) -> str:
-        """What the ranks know this schedule by. They make their loaders in the same order."""
-        name = digest(self.description, self.flow.code, self.lanes, self._options[1])
-        _made_before[name] += 1
-        return f"packhorse/{name}/{_made_before[name]}"
+        """What the ranks know this schedule by.
+
+        Two may differ in code that can't be seen into, so they are also counted as they are run.
+        """
+        return f"packhorse/{self._name}/{_run_before[self._name]}"
 
     def step(self, cursor: Cursor) -> int:
         if self._only is not None:
@@ -296,7 +308,8 @@ class StreamSchedule(Schedule):
                     continue
                 if step % self._accumulate == 0:
                     return
-            step += 1
+            step, self._handed = step + 1, self._handed + 1
+            _run_before[self._name] += self._handed == 3
             whole = step % self._accumulate == 0
             turn.steps, turn.last = (
                 step,

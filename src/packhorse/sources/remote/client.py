@@ -36,14 +36,16 @@ def is_url(path: str) -> bool:
     return _URL.match(path) is not None
 
 
-def public(text: str) -> str:
-    """Some text with the users and the queries of its URLs left out.
+def public(path: str) -> str:
+    """A path, or a URL without its user and its query.
 
-    >>> public("https://me:secret@host/a.csv?signature=1")
-    'https://host/a.csv'
+    >>> public("https://me:a secret@host/a b.csv?signature=1")
+    'https://host/a b.csv'
     """
-    text = re.sub(r"(?<=://)[^/\s]*@", "", text)
-    return re.sub(r"(https?://[^\s?#]*)[?#]\S*", r"\1", text, flags=re.IGNORECASE)
+    if not is_url(path):
+        return path
+    web = path.lower().startswith(("http://", "https://"))
+    return re.sub(r"(?<=://)[^/]*@", "", re.split(r"[?#]", path)[0] if web else path, count=1)
 
 
 def version_of(facts: Mapping[str, Any]) -> str:
@@ -135,10 +137,10 @@ class Remote:
         *_, cause = _causes(error)
         if (status := _status(error)) is not None:
             return f"status {status}"
-        text = public(str(cause if str(cause) else error))
+        text = re.sub(r"(?s)\w+://.*", "...", str(cause if str(cause) else error))
         for secret in sorted(self._secrets, key=len, reverse=True):
             text = text.replace(secret, "...")
-        text = re.sub(r"\?\S*=\S*", "", text)
+        text = re.sub(r"(?s)\?\S*=.*", "", text)
         return printable(f"{type(cause).__name__}: {text}")[:200].rstrip(":. ")
 
     def facts(self, url: str) -> dict[str, Any]:

@@ -32,10 +32,38 @@ def scan(text: bytes, size: int, dialect: Dialect) -> Rows | None:
     if odd or size <= SMALL_BYTES:
         return None
     data = np.frombuffer(text, np.uint8, size)
-    begins, spelled = np.empty(size // 2 + 1, np.int64), np.zeros(min(size, _WIDEST), bool)
-    quote = -1 if dialect.quote is None else ord(dialect.quote)
+    quote, spelled = (
+        -1 if dialect.quote is None else ord(dialect.quote),
+        np.zeros(min(size, _WIDEST), bool),
+    )
+    unquoted = size > 2 and (quote < 0 or text.find(quote) < 0)
+    if unquoted and (lines := _plain_lines(data, np.uint8(ord(dialect.delimiter)))):
+        return Rows(size, lines, np.arange(lines), spelled)
+    begins = np.empty(size // 2 + 1, np.int64)
     rows, size, lines = _scan(data, ord(dialect.delimiter), quote, begins, spelled)
     return None if rows < 0 else Rows(size, lines, begins[:rows].copy(), spelled)
+
+
+@kernel
+def _plain_lines(data: Array, delimiter: np.uint8) -> int:
+    """The number of lines, or 0 if one may be empty or have a cell that is spelled.
+
+    It has no branch, and so runs on vectors: ten times as fast as ``_scan``.
+    """
+    u8 = np.uint8
+    lines, odd = 1, u8(data[0] in (9, 10, 32, 43) or (data[0] == 48 and data[1] >= 48))
+    before, here, after = data[:-2], data[1:-1], data[2:]
+    for start in range(0, len(here), 128):
+        count = u8(0)
+        for i in range(np.uint64(start), np.uint64(min(start + 128, len(here)))):
+            a, b, c = before[i], here[i], after[i]
+            begins, newline = (a == delimiter) | (a == u8(10)), b == u8(10)
+            padded = (b == u8(48)) & (c >= u8(48)) & (c != delimiter) & (begins | (a == u8(45)))
+            blank = (b == u8(43)) | (((b == u8(32)) | (b == u8(9))) & (b != delimiter))
+            odd = u8(odd | u8(padded | (begins & blank) | (newline & (a == u8(10)))))
+            count = u8(count + u8(newline))
+        lines += count
+    return 0 if odd or data[-2] == 10 else lines
 
 
 @kernel
