@@ -7,7 +7,7 @@ import sys
 from benchmarks.corpora import paragraphs, write_shards
 from benchmarks.harness import bar, watched
 
-FILES, ROWS = 20, 400_000
+FILES, ROWS = 20, 200_000
 EPOCH = """import sys, time, packhorse as ph
 began = time.perf_counter()
 batches = ph.stream(sys.argv[1]).tokenize("bytes").shuffle().pack(2048).batch(8)

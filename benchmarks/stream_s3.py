@@ -11,7 +11,7 @@ from benchmarks.corpora import paragraphs, write_shards
 from benchmarks.harness import Contender, bar, race
 from tests.servers import free_ports, s3_server
 
-ROWS, FILES, DELAY = 6_000_000, 40, 0.05
+ROWS, FILES, DELAY = 3_000_000, 20, 0.05
 
 
 async def delaying(port, target):
@@ -40,7 +40,6 @@ def ours(path, **options):
 
 
 def run(options):
-    rows = paragraphs(options, ROWS // 10)
     (options.folder / "s3").mkdir()
     with s3_server(options.folder / "s3") as (settings, system):
         (port,), target = free_ports(1), settings["endpoint_url"].rpartition(":")[2]
@@ -50,14 +49,16 @@ def run(options):
                 proxy.stdout.readline()
                 slow = settings | {"endpoint_url": f"http://127.0.0.1:{port}"}
                 for ending in ("parquet", "jsonl.gz"):
-                    compare(options, rows, ending, system, slow)
+                    compare(options, ending, system, slow)
             finally:
                 proxy.kill()
 
 
-def compare(options, rows, ending, system, settings):
+def compare(options, ending, system, settings):
     folder = options.folder / f"s3-{ending}"
-    for path in map(Path, write_shards(folder, rows, ending, FILES // 10)):
+    for path in map(
+        Path, write_shards(folder, paragraphs(options, ROWS // 10), ending, FILES // 10)
+    ):
         for copy in range(1, 10):
             path.with_name(f"{copy}-{path.name}").write_bytes(path.read_bytes())
     system.put(f"{folder}/", f"data/{ending}/", recursive=True)

@@ -12,11 +12,9 @@ from benchmarks.corpora import write_shards
 from benchmarks.harness import Contender, bar, race
 from benchmarks.raw_text import LENGTH, MODEL, SIZE, with_zephon
 
-COPIES = 2
-
 
 def run(options):
-    rows = [{"text": path.read_text()} for path in options.texts] * COPIES
+    rows = [{"text": path.read_text()} for path in options.texts]
     paths = write_shards(folder := options.folder / "stream-text", rows, "jsonl", 8)
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, model_max_length=10**9)
     tokens = ph.read(paths).tokenize(MODEL).num_tokens

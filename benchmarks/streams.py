@@ -1,5 +1,6 @@
 """Shuffled batches of rows, streamed from Parquet and from gzip JSON Lines."""
 
+import gc
 from functools import partial
 
 import datasets
@@ -14,7 +15,7 @@ import packhorse as ph
 from benchmarks.corpora import paragraphs, write_shards
 from benchmarks.harness import Contender, bar, race
 
-ROWS, FILES, SIZE, BUFFER = 400_000, 20, 256, 10_000
+ROWS, FILES, SIZE, BUFFER = 200_000, 10, 256, 10_000
 
 
 def ours(paths):
@@ -65,13 +66,15 @@ def ours_from_tars(paths):
 
 def run(options):
     rows = paragraphs(options, ROWS)
+    gc.freeze()  # Or every collection would walk these rows.
     for ending, kind, least in (("parquet", "parquet", 10), ("jsonl.gz", "json", 3)):
-        paths = write_shards(folder := options.folder / ending, rows, ending, FILES)
+        paths = write_shards(options.folder / ending, rows, ending, FILES)
         contenders = [Contender("Packhorse", partial(ours, paths))]
         for how in ("lists", "arrow batches", "two workers"):
             contenders.append(Contender("datasets", partial(with_datasets, paths, kind, how), how))
-        for runner in ("inline", "threads"):
-            contenders.append(Contender("Zephon", partial(with_zephon, folder, runner), runner))
+        write_shards(few := options.folder / f"few-{ending}", rows[: ROWS // 10], ending, 2)
+        for runner in ("inline", "threads"):  # On a tenth of the rows, as it takes far longer.
+            contenders.append(Contender("Zephon", partial(with_zephon, few, runner), runner))
         if ending == "parquet":
             write_shards(indexed := options.folder / "litdata", rows, ending, FILES)
             litdata.index_parquet_dataset(str(indexed))

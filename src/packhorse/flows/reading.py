@@ -70,7 +70,12 @@ class Reading(Flow):
         active, early = deque(opened(*place) for place in places), deque[_Open]()
         try:
             while True:
-                ahead = self._width + _OPENED_EARLY * shards.far - len(active) - len(early)
+                ahead = (
+                    self._width
+                    + max(self._width, _OPENED_EARLY) * shards.far
+                    - len(active)
+                    - len(early)
+                )
                 early.extend(map(opened, range(begun + len(early), len(shares))[: max(0, ahead)]))
                 while early and len(active) < self._width:
                     active.append(early.popleft())

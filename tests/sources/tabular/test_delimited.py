@@ -326,6 +326,7 @@ def test_files_without_rows_and_rows_without_values(tmp_path):
     assert read(tmp_path, 'y\n1.5\n""\n\n-999.0\n', missing=-999)["y"] == [1.5, None, None]
 
 
+@pytest.mark.filterwarnings("ignore:.*among numbers")
 @pytest.mark.parametrize("cell", ["007", "-01", "0x1F", " 007", "+8801712345678"])
 @pytest.mark.parametrize("first", [False, True])
 def test_a_code_is_noticed_wherever_it_lies_in_a_block(tmp_path, tiny_parts, cell, first):

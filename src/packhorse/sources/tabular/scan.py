@@ -62,7 +62,7 @@ def _plain_lines(data: Array, delimiter: np.uint8) -> int:
             blank = (b == u8(43)) | (((b == u8(32)) | (b == u8(9))) & (b != delimiter))
             odd = u8(odd | u8(padded | (begins & blank) | (newline & (a == u8(10)))))
             count = u8(count + u8(newline))
-        lines += count
+        lines += np.int64(count)  # type: ignore[assignment]
     return 0 if odd or data[-2] == 10 else lines
 
 
