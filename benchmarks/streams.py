@@ -47,7 +47,8 @@ def with_zephon(folder, runner):
 def with_litdata(folder, workers):
     loader = litdata.streaming.item_loader.ParquetLoader(low_memory=False)
     rows = litdata.StreamingDataset(str(folder), item_loader=loader, shuffle=True)
-    batches = litdata.StreamingDataLoader(rows, batch_size=SIZE, num_workers=workers)
+    start = {"num_workers": workers, "multiprocessing_context": "spawn" if workers else None}
+    batches = litdata.StreamingDataLoader(rows, batch_size=SIZE, **start)
     return sum(len(batch["text"]) for batch in batches)
 
 

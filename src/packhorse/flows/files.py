@@ -23,6 +23,7 @@ from packhorse.sources.files import base_of
 from packhorse.sources.formats import Block, Format, Parsed
 from packhorse.sources.held import ArrowColumn
 from packhorse.sources.opening import File, check_unchanged, open_raw, reading
+from packhorse.sources.tar import Tar
 from packhorse.store.layout import is_number, single
 from packhorse.store.manifest import About
 from packhorse.store.types import concat, is_list
@@ -47,7 +48,8 @@ class FileShards(Shards):
         self.about = About(label, origin_unit=format.unit, base=base_of(files))
         self.weights = np.array(sizes, np.int64)
         self.far = files[0].remote is not None
-        self.threaded = sum(file.size for file in files) > _LARGE_BYTES * len(self._shards)
+        large = sum(file.size for file in files) > _LARGE_BYTES * len(self._shards)
+        self.threaded = large and not isinstance(format, Tar)  # That is all Python.
 
     @cached_property
     def _head(self) -> tuple[Format, Parsed]:

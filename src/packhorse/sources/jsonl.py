@@ -20,6 +20,7 @@ from packhorse.errors import DataError
 from packhorse.messages import printable, show
 from packhorse.sources.decode import (
     Decoding,
+    Records,
     chunks_of,
     decoded,
     encoding_of,
@@ -61,13 +62,9 @@ class JsonLines(Format):
             for items, lines, done in items_of(file, chunks, limit):
                 yield _block(file, items, lines, done, columns)
             return
-        for block in read_records(file, chunks, limit, partial(bytes.split, sep=b"\n")):
-            filled = list(map(bool, map(bytes.strip, block.records)))
-            records, lines = (
-                list(compress(block.records, filled)),
-                block.line + np.flatnonzero(filled),
-            )
-            yield replace(_block(file, records, lines, block.done, columns), size=block.size)
+        for block in read_records(file, chunks, limit, partial(_cut, limit)):
+            parse, apart = (partial(each, file, block, columns) for each in (_parse_lines, _apart))
+            yield Block(block.size, block.done, parse, apart)  # type: ignore[arg-type]
 
     def shards_of(self, files: Sequence[File]) -> list[tuple[File, int]]:
         """A span is a range of bytes, and has the lines that begin in it."""
@@ -102,6 +99,37 @@ class JsonLines(Format):
         }
 
 
+def _cut(limit: int, text: bytes) -> list[bytes]:
+    """The whole lines as one record, and the rest. Only a line that may be too long is cut out."""
+    if len(text) > limit:
+        return text.split(b"\n")
+    end = text.rfind(b"\n")
+    return [text] if end < 0 else [text[:end], text[end + 1 :]]
+
+
+def _lines(file: File, block: Records, columns: tuple[str, ...] | None) -> Block:
+    records = b"\n".join(block.records).split(b"\n")
+    filled = list(map(bool, map(bytes.strip, records)))
+    lines = block.line + np.flatnonzero(filled)
+    return _block(file, list(compress(records, filled)), lines, block.done, columns)
+
+
+def _apart(file: File, block: Records, columns: tuple[str, ...] | None) -> Iterator[Block]:
+    apart = _lines(file, block, columns).apart
+    assert apart is not None
+    return apart()
+
+
+def _parse_lines(file: File, block: Records, columns: tuple[str, ...] | None) -> Parsed:
+    if (
+        table := _flat(b"\n".join(block.records if block.records[-1] else block.records[:-1]))
+    ) is None:
+        return _lines(file, block, columns).parse()
+    unread = [name for name in table.column_names if columns and name not in columns]
+    lines = np.arange(block.line, block.line + len(table))
+    return Parsed(table.drop_columns(unread), lines, unread=tuple(unread))
+
+
 def _block(
     file: File, records: list[bytes], lines: Ints, done: int, columns: tuple[str, ...] | None
 ) -> Block:
@@ -116,9 +144,6 @@ def _block(
 def _parse(
     file: File, records: list[bytes], lines: Ints, columns: tuple[str, ...] | None
 ) -> Parsed:
-    if (table := _flat(records)) is not None:
-        unread = [name for name in table.column_names if columns and name not in columns]
-        return Parsed(table.drop_columns(unread), lines, unread=tuple(unread))
     try:
         rows = list(map(_decode, records))
     except (ValueError, RecursionError):
@@ -141,13 +166,19 @@ def _parse(
     )
 
 
-def _flat(records: list[bytes]) -> pa.Table | None:
-    """Arrow's reading, which is faster, if every row has the plain types of the first."""
-    if len(records) < _MANY:
+def _flat(text: bytes) -> pa.Table | None:
+    """Arrow's reading, which is faster, if every line is one object with the first's plain types."""
+    data = np.frombuffer(text, np.uint8)
+    ends = np.flatnonzero(data[:-1] == 10)
+    if (
+        len(ends) < _MANY
+        or (data[ends - 1] != ord("}")).any()
+        or (data[ends + 1] != ord("{")).any()
+    ):
         return None
     try:
-        schema = pa.schema([(name, _PLAIN[type(v)]) for name, v in _decode(records[0]).items()])
-        text = b"\n".join(records)
+        first = _decode(text[: ends[0]])
+        schema = pa.schema([(name, _PLAIN[type(value)]) for name, value in first.items()])
         table = arrow_json.read_json(
             pa.py_buffer(text),
             arrow_json.ReadOptions(use_threads=False, block_size=len(text) + 1),
@@ -158,7 +189,7 @@ def _flat(records: list[bytes]) -> pa.Table | None:
         return None
     # A whole number among floats must come back as it was written, and Arrow reads `null` as a row.
     floats = [column for column in table.columns if column.type == pa.float64()]
-    if len(table) != len(records) or not len(schema) or table.column(0).null_count:
+    if len(table) != len(ends) + 1 or not len(schema) or table.column(0).null_count:
         return None
     return None if any(pc.any(pc.equal(pc.floor(c), c)).as_py() for c in floats) else table
 

@@ -6,7 +6,6 @@ A member's path is the archive's with its own name after it, as if the archive w
 import bz2
 import contextlib
 import functools
-import gzip
 import lzma
 import os
 import re
@@ -20,6 +19,7 @@ from dataclasses import dataclass, field, replace
 from typing import IO, TYPE_CHECKING, Any
 
 import pyarrow as pa
+from isal import igzip, isal_zlib
 
 from packhorse.errors import DataError
 from packhorse.messages import printable
@@ -38,12 +38,20 @@ COMPRESSIONS = {
 }
 _DECOMPRESSORS: dict[str | None, Callable[[IO[bytes]], Any]] = {
     None: contextlib.nullcontext,
-    "gzip": gzip.open,
+    "gzip": igzip.open,
     "bz2": bz2.open,
     "xz": lzma.open,
     "zstd": lambda raw: pa.CompressedInputStream(raw, "zstd"),
 }
-_FAULTS = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
+_FAULTS: tuple[Any, ...] = (
+    OSError,
+    EOFError,
+    zlib.error,
+    isal_zlib.error,
+    lzma.LZMAError,
+    zipfile.BadZipFile,
+    pa.ArrowException,
+)
 _ARCHIVE = re.compile(r"\.zip(?=[/\\])", re.IGNORECASE)
 _UNPACKED_BYTES = 256 << 20
 _UTF8_NAME, _ENCRYPTED = 0x800, 0x1
