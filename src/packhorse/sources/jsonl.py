@@ -63,8 +63,8 @@ class JsonLines(Format):
                 yield _block(file, items, lines, done, columns)
             return
         for block in read_records(file, chunks, limit, partial(_cut, limit)):
-            parse, apart = (partial(each, file, block, columns) for each in (_parse_lines, _apart))
-            yield Block(block.size, block.done, parse, apart)  # type: ignore[arg-type]
+            parse = partial(_parse_lines, file, block, columns)
+            yield Block(block.size, block.done, parse, partial(_apart, file, block, columns))
 
     def shards_of(self, files: Sequence[File]) -> list[tuple[File, int]]:
         """A span is a range of bytes, and has the lines that begin in it."""
@@ -121,9 +121,8 @@ def _apart(file: File, block: Records, columns: tuple[str, ...] | None) -> Itera
 
 
 def _parse_lines(file: File, block: Records, columns: tuple[str, ...] | None) -> Parsed:
-    if (
-        table := _flat(b"\n".join(block.records if block.records[-1] else block.records[:-1]))
-    ) is None:
+    records = block.records if block.records[-1] else block.records[:-1]
+    if (table := _flat(b"\n".join(records))) is None:
         return _lines(file, block, columns).parse()
     unread = [name for name in table.column_names if columns and name not in columns]
     lines = np.arange(block.line, block.line + len(table))
