@@ -21,6 +21,7 @@ from packhorse.errors import (
 
 if TYPE_CHECKING:
     from packhorse import testing
+    from packhorse.assembly import Assembled, Assembler
     from packhorse.collate.batch import Batch
     from packhorse.collate.packs import PackedBatch
     from packhorse.dataset import Dataset
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from packhorse.plan.windows import window_count
     from packhorse.run.loader import Loader
     from packhorse.run.stats import Stats
+    from packhorse.scanning import volumes
     from packhorse.streaming import Stream
     from packhorse.text.normalize import normalize
 
@@ -42,6 +44,8 @@ __version__ = "0.1.0"
 
 # DataLoader is not listed, as it needs torch and `import *` must not.
 __all__ = [
+    "Assembled",
+    "Assembler",
     "Batch",
     "Classes",
     "ContractError",
@@ -76,11 +80,14 @@ __all__ = [
     "read",
     "stream",
     "testing",
+    "volumes",
     "window_count",
 ]
 
 # A name is imported at its first use, so that a worker process loads only what it runs.
 _HOMES = {
+    "Assembled": "assembly",
+    "Assembler": "assembly",
     "Batch": "collate.batch",
     "Classes": "fitted.classes",
     "DataLoader": "integrations.dataloader",
@@ -102,6 +109,7 @@ _HOMES = {
     "pack_lengths": "plan.packers",
     "read": "inputs",
     "stream": "inputs",
+    "volumes": "scanning",
     "window_count": "plan.windows",
 }
 

@@ -1,7 +1,9 @@
 """Rows in flight: what a source gives a collator."""
 
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from operator import itemgetter
 from typing import Any, TypeAlias
@@ -71,6 +73,21 @@ class Trace:
     mark: Any = field(default_factory=lambda: [-1])
     alone: bool = True
     times: dict[str, float] = field(default_factory=dict)
+    lent: dict[int, Any] | None = None
+    """The blocks that the Loader has opened for this batch."""
+    guard: Any = None
+    """A lock to hold in the user's code, and the seconds spent waiting for it."""
+    queued: float = 0.0
+
+    def guarded(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A function of the user's, as this thread may call it."""
+        return function if self.guard is None else partial(self._in_turn, function)
+
+    def _in_turn(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        began = time.perf_counter()
+        with self.guard:
+            self.queued += time.perf_counter() - began
+            return function(*arguments)
 
     def leave(self, stage: str, seconds: float) -> None:
         """A stage of the user's code has finished."""
@@ -90,6 +107,10 @@ class Visit:
     """Whether the reader can take another number of rows than it asked for."""
     raw: bool = False
     """Whether the reader wants paths and class names, and not what is made of them."""
+    stored: bool = False
+    """Whether the reader wants a scan's voxels in their stored type."""
+    mapped: bool = False
+    """Whether the reader is a map, and so may see what the source only ``lends``."""
 
 
 def values_of(name: str, column: Column) -> list[Any]:

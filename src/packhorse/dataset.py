@@ -13,6 +13,7 @@ from packhorse.front.batches import BatchOperators
 from packhorse.front.columns import ColumnOperators
 from packhorse.front.orders import OrderOperators
 from packhorse.front.subsets import SubsetOperators
+from packhorse.front.volumes import VolumeOperators, reshaped
 from packhorse.messages import count, listing
 from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import WINDOW
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     from packhorse.streaming import Stream
 
 
-class Dataset(ColumnOperators, SubsetOperators, OrderOperators, BatchOperators):
+class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators, BatchOperators):
     """Rows that can be read in any order. It never changes: each operator gives a new one.
 
     A pipeline is rows, order, shape, batches, in that sequence:
@@ -57,6 +58,7 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, BatchOperators):
         random: bool = False,
         remove_columns: str | Iterable[str] | None = None,
         version: str | int | None = None,
+        shapes: Any = None,
     ) -> Self:
         """Run a function on each row whenever it is read. A dict that it returns updates the row.
 
@@ -64,13 +66,17 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, BatchOperators):
         generator that belongs to this visit of the row. What ``cache`` and ``tokenize`` make of its
         output is kept between runs only under a ``version``.
 
+        A map that changes the shape of scans declares their ``shapes``: one for all, one for each, or
+        "measure" to have it run on each now.
+
         >>> import packhorse as ph
         >>> ph.from_dict({"x": [1, 2]}).map(lambda row: {"y": 10 * row["x"]})[1]
         {'x': 2, 'y': 20}
         """
         self._check_place("map(function)", after_windows=True)
         call = self._call(function, batched, random, remove_columns, version)
-        return self._with(source=Mapped(self._pipeline.source, call))
+        source = Mapped(self._pipeline.source, call)
+        return self._with(source=source if shapes is None else reshaped(source, shapes))
 
     def cache(self, *, workers: Workers = "auto") -> Self:
         """Run what is above once, in parallel where that is faster, and keep the rows in the cache."""

@@ -6,6 +6,8 @@ import sys
 import warnings
 from types import FrameType, ModuleType
 
+_DISTRIBUTIONS = {"nrrd": "pynrrd"}
+
 
 class PackhorseError(Exception):
     """The base of every error that Packhorse raises on purpose."""
@@ -79,5 +81,5 @@ def require(module: str, purpose: str, otherwise: str = "") -> ModuleType:
             raise
         raise MissingExtraError(
             f"{purpose} needs {package}, which is not installed. "
-            f"Run `pip install {package}`{otherwise}."
+            f"Run `pip install {_DISTRIBUTIONS.get(package, package)}`{otherwise}."
         ) from None

@@ -17,6 +17,13 @@ def prefetch(array: Array, start: int, stop: int) -> None:
     """
 
 
+def copy_tile(source: Array, target: Array, row: int, column: int) -> None:
+    """In a kernel, copy 8 x 8 numbers from a matrix that lies by columns to one that lies by rows.
+
+    They are turned in vector registers, which a compiler does not find by itself, and converted.
+    """
+
+
 def kernel(function: Callable[P, R]) -> Callable[P, R]:
     """Compile ``function`` at its first call, and keep the machine code on disk.
 
@@ -39,7 +46,7 @@ def kernel(function: Callable[P, R]) -> Callable[P, R]:
 
 @functools.cache
 def _numba() -> Any:
-    """Numba, once it knows ``prefetch``."""
+    """Numba, once it knows ``prefetch`` and ``copy_tile``."""
     import numba
     from llvmlite import ir
     from numba.core import cgutils
@@ -60,4 +67,51 @@ def _numba() -> Any:
             line(address)
 
     overload(prefetch, strict=False)(lambda array, start, stop: lines)
+
+    def typed(context: Any, source: Any, target: Any, row: Any, column: Any) -> Any:
+        return numba.void(source, target, numba.intp, numba.intp), _emit_tile
+
+    tile = intrinsic(typed)
+
+    def tiles(source: Any, target: Any, row: Any, column: Any) -> None:
+        tile(source, target, row, column)
+
+    overload(copy_tile, strict=False, inline="always")(lambda source, target, row, column: tiles)
     return numba
+
+
+def _emit_tile(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+    from llvmlite import ir
+    from numba.core import cgutils
+
+    def vector(kind: Any) -> Any:
+        return ir.VectorType(context.get_data_type(kind), 8)
+
+    def lines(which: int, axis: int) -> list[Any]:
+        kind = signature.args[which]
+        array = context.make_array(kind)(context, builder, arguments[which])
+        first = cgutils.get_item_pointer(context, builder, kind, array, arguments[2:])
+        stride, pointer = (
+            builder.extract_value(array.strides, axis),
+            vector(kind.dtype).as_pointer(),
+        )
+        steps = [builder.mul(stride, stride.type(line)) for line in range(8)]
+        return [cgutils.pointer_add(builder, first, step, pointer) for step in steps]
+
+    old, new = (kind.dtype for kind in signature.args[:2])
+    signed, wide = getattr(old, "signed", None), vector(new)
+    extend = builder.sext if signed else builder.zext
+    values = [builder.load(line, align=1) for line in lines(0, 1)]
+    if old.bitwidth == 8 and new.bitwidth > 8:  # Eight bytes fill only half a register.
+        values = [extend(value, ir.VectorType(ir.IntType(16), 8)) for value in values]
+    zips = [[half + lane // 2 + 8 * (lane % 2) for lane in range(8)] for half in (0, 4)]
+    masks = [ir.Constant(ir.VectorType(ir.IntType(32), 8), order) for order in zips]
+    for _ in range(3):
+        pairs = zip(values[:4], values[4:], strict=True)
+        values = [builder.shuffle_vector(*pair, mask) for pair in pairs for mask in masks]
+    if signed is None:
+        convert = builder.fptrunc
+    else:
+        convert = extend if hasattr(new, "signed") else builder.sitofp if signed else builder.uitofp
+    for value, line in zip(values, lines(1, 0), strict=True):
+        builder.store(value if value.type == wide else convert(value, wide), line, align=1)

@@ -14,12 +14,13 @@ from packhorse.collate.rows import SingleRow
 from packhorse.columns import Trace, Visit
 from packhorse.hashing import digest_bytes
 from packhorse.plan.batchers import Batcher, Packer
-from packhorse.plan.blocks import OPEN_BLOCKS, BlockShuffle
+from packhorse.plan.blocks import BlockShuffle
 from packhorse.plan.epoch import Epoch
 from packhorse.plan.keys import derive
 from packhorse.plan.order import Order, Shuffle
 from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source
+from packhorse.sources.cut import Cut
 from packhorse.sources.randomness import seeded
 from packhorse.sources.windows import WindowShape
 
@@ -67,9 +68,14 @@ class Pipeline:
         order, bounds = self.order, self.source.blocks
         if not isinstance(order, Shuffle) or bounds is None or len(bounds) < 2:
             return order
-        width, size = order.open_blocks or OPEN_BLOCKS, self.size if self.lanes > 1 else 1
+        root, several = self.source.root, self.lanes > 1
         return BlockShuffle(
-            seed=order.seed, bounds=bounds, open_blocks=width, lanes=self.lanes, size=size or 1
+            seed=order.seed,
+            bounds=bounds,
+            open_blocks=root.width(order),
+            lanes=self.lanes,
+            size=(self.size or 1) if several else 1,
+            levelled=several and isinstance(root, Cut) and not self.drop_last,
         )
 
     def epoch(self, number: int) -> Epoch:
@@ -87,12 +93,20 @@ class Pipeline:
         """Whether making a batch runs code of the user's."""
         return self.source.user_code or self.collator.user_code
 
+    @cached_property
+    def batch_code(self) -> bool:
+        """The same, but for code that runs when a block is opened."""
+        root = self.source.root
+        if not isinstance(root, Cut):
+            return self.user_code
+        return len(self.source.calls) > len(root.calls) or self.collator.user_code
+
     def make(self, plan: Plan, epoch: int, trace: Trace | None = None, model: int = 0) -> Collated:
         """The batch that a plan describes. An empty plan makes a filler like row ``model``."""
         seed = self.order.seed
         if len(plan.rows):
             visit = Visit(seed, epoch, plan.draws, trace)
-            if not self.user_code:
+            if not self.batch_code:
                 return self.collator(self.source, plan, visit)
             work = partial(self.collator, self.source, plan, visit)
         else:

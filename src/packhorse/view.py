@@ -84,7 +84,11 @@ class View(Described):
 
     def _iterate(self) -> Iterator[Any]:
         total = len(self)
-        size = 1 if self._pipeline.user_code else _ROWS_AT_ONCE
+        size = (
+            1
+            if self._pipeline.user_code
+            else min(_ROWS_AT_ONCE, self._pipeline.source.root.most_rows)
+        )
         for start in range(0, total, size):
             yield from rows_of(self._fetch(np.arange(start, min(start + size, total))))
 

@@ -21,8 +21,10 @@ from packhorse.messages import listing, show
 from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import WINDOW, Batcher
 from packhorse.plan.buckets import Bucketer
+from packhorse.plan.whole import WholeBlocks
 from packhorse.run import passes, scans
 from packhorse.sources.base import Source, no_tokens
+from packhorse.sources.cut import Cut, blocks_under, in_blocks
 from packhorse.sources.documents import check_fit
 from packhorse.sources.planned import Planned
 from packhorse.sources.randomness import seeded
@@ -48,6 +50,7 @@ class BatchOperators(Chain):
         side: Side = "right",
         max_length: int | None = None,
         overflow: Overflow = "truncate",
+        whole_scans: bool = False,
     ) -> Self:
         """Group rows, windows or packs into batches of ``size`` for each rank.
 
@@ -56,6 +59,8 @@ class BatchOperators(Chain):
 
         Rows are padded on one ``side`` to the batch's longest, to a multiple of ``pad_to``, or with
         ``pad_to="max_length"`` to that. ``overflow`` says what becomes of a longer row.
+
+        For evaluating slices or patches, ``whole_scans`` gives all of a scan's rows to one rank.
         """
         pipeline = self._unbatched()
         size = checks.whole("size", size, most=LONGEST)
@@ -68,7 +73,11 @@ class BatchOperators(Chain):
             if overflow != "truncate" and padding.limit is not None:
                 pipeline = _limited(_costed(pipeline, padding.column), padding, overflow)
             pipeline = _stacked(pipeline, collate, labels or False, padding)
-        return type(self)(replace(pipeline, size=size, drop_last=bool(drop_last)))
+        pipeline = replace(pipeline, size=size, drop_last=bool(drop_last))
+        source, root = pipeline.source, pipeline.source.root
+        if isinstance(root, Cut) and size > 1 and not pipeline.batch_code:
+            root.check_one_shape(np.unique(blocks_under(source, root)))
+        return type(self)(_whole_scans(pipeline, size) if whole_scans else pipeline)
 
     def bucket(
         self,
@@ -140,6 +149,23 @@ class BatchOperators(Chain):
         if self._pipeline.size is not None:
             raise PipelineError("The data is batched already. Keep one .batch(size).")
         return self._pipeline
+
+
+def _whole_scans(pipeline: Pipeline, size: int) -> Pipeline:
+    if not isinstance(pipeline.source.root, Cut) or pipeline.batcher != Batcher():
+        raise PipelineError(
+            "whole_scans= is for the rows of .slices() and .patches(). Leave it out."
+        )
+    if pipeline.order.shuffled or pipeline.drop_last:
+        raise PipelineError(
+            "whole_scans= gives every row in order, for evaluation. Leave out .shuffle() and "
+            "drop_last=; shuffled slices keep the ranks' scans apart without it."
+        )
+    source = in_blocks(pipeline.source)
+    assert source.blocks is not None
+    return replace(
+        pipeline, source=source, batcher=WholeBlocks(bounds=source.blocks, size=size), size=1
+    )
 
 
 def _padding(pad_to: PadTo, side: Side, max_length: int | None, overflow: Overflow) -> Padding:

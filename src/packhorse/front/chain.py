@@ -9,6 +9,7 @@ from packhorse.messages import show
 from packhorse.plan.batchers import Packer
 from packhorse.plan.buckets import Bucketer
 from packhorse.plan.sample import Sample
+from packhorse.plan.whole import WholeBlocks
 from packhorse.sources.base import Call
 from packhorse.sources.code import name_of, outline
 from packhorse.view import Described
@@ -52,6 +53,8 @@ class Chain(Described):
         if isinstance(pipeline.batcher, Bucketer):
             size, cells = pipeline.batcher.size, pipeline.batcher.max_tokens
             facts.append(f"in buckets of {size:,}" if size else f"in buckets of {cells:,} tokens")
+        elif isinstance(pipeline.batcher, WholeBlocks):
+            facts.append(f"in batches of {pipeline.batcher.size:,}, by whole scans")
         elif pipeline.size is not None:
             facts.append(f"in batches of {pipeline.size:,}")
         return facts

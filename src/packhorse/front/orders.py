@@ -1,5 +1,6 @@
 """Operators that say in which order the rows come."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Self
 
@@ -13,10 +14,10 @@ from packhorse.front.chain import Chain
 from packhorse.front.splits import Keys, drawable
 from packhorse.hashing import digest_bytes
 from packhorse.messages import show
-from packhorse.plan.blocks import OPEN_BLOCKS
 from packhorse.plan.order import Shuffle
 from packhorse.plan.sample import Sample
 from packhorse.run import scans
+from packhorse.sources.cut import Cut, in_blocks
 from packhorse.view import View
 
 _ONE_ORDER = (
@@ -29,12 +30,18 @@ class OrderOperators(Chain, View):
     """A pipeline has one of them."""
 
     def shuffle(
-        self, seed: int = 0, *, open_blocks: int | None = None, lanes: int | None = None
+        self,
+        seed: int = 0,
+        *,
+        open_blocks: int | None = None,
+        lanes: int | None = None,
+        open_bytes: int | None = None,
     ) -> Self:
         """Every row once an epoch, in an order that depends only on the seed and the epoch.
 
-        Data that is read in place is drawn from ``open_blocks`` (10) blocks at a time, in each of
-        ``lanes`` runs that ranks read apart. Other data gets a full shuffle, and ignores both.
+        Slices of scans, and data that is read in place, are drawn from ``open_blocks`` (10) blocks
+        at a time, in each of ``lanes`` runs that ranks read apart. For scans, ``open_bytes`` limits
+        the memory of open and coming blocks. Other data gets a full shuffle, and ignores all three.
         """
         self._check_place("shuffle(seed)", after_windows=True)
         order = self._pipeline.order
@@ -42,9 +49,15 @@ class OrderOperators(Chain, View):
             raise PipelineError(_ONE_ORDER)
         if order.shuffled and not (isinstance(order, Shuffle) and order.prearranged):
             raise PipelineError("The data is shuffled already. Keep one .shuffle(seed).")
-        shuffle = shuffle_of(seed, None, open_blocks, lanes)
-        self._pipeline.source.root.keep_open((shuffle.open_blocks or OPEN_BLOCKS) + 2)
-        return self._with(order=shuffle)
+        shuffle, source = shuffle_of(seed, None, open_blocks, lanes), self._pipeline.source
+        if open_bytes is not None:
+            if source.blocks is not None and not isinstance(source.root, Cut):
+                raise PipelineError("open_bytes= is for scans. For row groups, pass open_blocks=.")
+            shuffle = dataclasses.replace(
+                shuffle, open_bytes=checks.whole("open_bytes", open_bytes)
+            )
+        source.root.keep_open(source.root.width(shuffle) + 2)
+        return self._with(source=in_blocks(source), order=shuffle)
 
     def sample(
         self,
@@ -71,6 +84,11 @@ class OrderOperators(Chain, View):
             raise PipelineError("The data is sampled already. Keep one .sample().")
         if order.shuffled:
             raise PipelineError(_ONE_ORDER)
+        if isinstance(source.root, Cut):
+            raise PipelineError(
+                ".sample() jumps between rows, so it would decode a scan for each. Put .cache() "
+                "before it, or choose with .slices(only_labelled=True) or .patches(foreground=)."
+            )
         if source.blocks is not None:
             raise PipelineError(in_place("sample"))
         if (balance is None) == (weights is None):

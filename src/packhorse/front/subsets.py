@@ -92,7 +92,8 @@ class SubsetOperators(Chain, View):
 
         ``stratify`` shares out each class alike, and ``group`` keeps rows with one key together. Each
         is a column, or one value a row. With ``stable``, a row's part depends only on its group, or
-        else on its own values, so adding data moves no row.
+        else on its own values, so adding data moves no row. Slices and patches are grouped by scan,
+        unless ``group`` is given.
 
         >>> import packhorse as ph
         >>> parts = ph.from_dict({"x": range(200)}).split({"train": 0.7, "val": 0.15, "test": 0.15})
@@ -137,6 +138,8 @@ class SubsetOperators(Chain, View):
         """The part of each row, in the order in which they are shown."""
         pipeline = self._pipeline
         seed = checks.whole("seed", seed, least=0, most=2**64 - 1)
+        if group is None and (groups := pipeline.source.root.groups(stable)) is not None:
+            group = groups(self._as_shown().numbers(np.arange(len(self))))
         if pipeline.windows is None:
             return splits.of_rows(self._as_shown(), shares, seed, stratify, group, stable)
         given = stratify is not None or group is not None or stable

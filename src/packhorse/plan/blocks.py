@@ -9,6 +9,7 @@ import numpy as np
 
 from packhorse.arrays import Ints, offsets_of, runs
 from packhorse.plan.keys import derive, words
+from packhorse.plan.level import level
 from packhorse.plan.order import Order
 from packhorse.plan.permutation import Permutation
 
@@ -68,12 +69,16 @@ class BlockShuffle(Order):
 
     Within a lane, a *turn* is a stretch of rows during which the same ``open_blocks`` blocks are
     open. One is replaced for each turn, and a block's rows are dealt evenly among its turns.
+
+    With ``levelled``, the last batches have the sizes that levelling gives them on a rank a lane, so
+    that no rank has to open another's blocks for its last step.
     """
 
     bounds: Ints
     open_blocks: int
     lanes: int
     size: int
+    levelled: bool = False
 
     @property
     def shuffled(self) -> bool:
@@ -83,8 +88,13 @@ class BlockShuffle(Order):
         key, lanes, batch = derive(self.seed, "blocks", epoch, size), self.lanes, self.size
         order = Permutation(len(self.bounds) - 1, key)(np.arange(len(self.bounds) - 1))
         starts, line = self.bounds[order], offsets_of(np.diff(self.bounds)[order])
-        rounds, rest = divmod(size, lanes * batch)
-        cuts = offsets_of(rounds * batch + np.clip(rest - np.arange(lanes) * batch, 0, batch))
+        rounds = max(0, size // (lanes * batch) - 1)
+        whole, rest = divmod(size - rounds * lanes * batch, batch)
+        sizes = [batch] * whole + [rest] * (rest > 0)
+        sizes = level(sizes, lanes) if self.levelled else sizes
+        tail = np.array(sizes + [0] * (-len(sizes) % lanes), np.int64).reshape(-1, lanes)
+        cuts, ends = offsets_of(rounds * batch + tail.sum(axis=0)), offsets_of(tail.reshape(-1))
+        before = (np.cumsum(tail, axis=0) - tail).reshape(-1)
 
         @functools.cache
         def lane_at(number: int) -> _Lane:
@@ -97,14 +107,17 @@ class BlockShuffle(Order):
 
         def rows_at(positions: Ints) -> Ints:
             batches, offsets = np.divmod(positions, batch)
-            return _by_group(
-                batches % lanes, batches // lanes * batch + offsets, lambda n, at: lane_at(n)(at)
-            )
+            places, late = batches // lanes * batch + offsets, batches >= rounds * lanes
+            beyond = positions[late] - rounds * lanes * batch
+            batches[late] = last = np.searchsorted(ends, beyond, side="right") - 1
+            places[late] = rounds * batch + before[last] + beyond - ends[last]
+            return _by_group(batches % lanes, places, lambda n, at: lane_at(n)(at))
 
         return rows_at
 
     def describe(self) -> dict[str, Any]:
         size = {"batch size": self.size} if self.lanes > 1 else {}
+        size |= {"drop_last": False} if self.levelled else {}
         return {"order": "blocks", "seed": self.seed, "open_blocks": self.open_blocks, **size}
 
 

@@ -45,6 +45,7 @@ class Shuffle(Order):
     buffer: int | None = None
     open_blocks: int | None = None
     lanes: int | None = None
+    open_bytes: int | None = None
 
     @property
     def shuffled(self) -> bool:

@@ -32,7 +32,7 @@ class Batches(Job):
 
     @property
     def user_code(self) -> bool:
-        return self.pipeline.user_code
+        return self.pipeline.batch_code
 
     def __call__(self, item: Task, trace: Trace) -> Collated:
         if self.known is None:
@@ -53,21 +53,23 @@ class Batches(Job):
         return Batches, (self.pipeline, self.skip, self.known)
 
     def _make(self, item: Task, trace: Trace) -> Collated:
-        began = time.perf_counter()
+        began, trace.lent = time.perf_counter(), item.lent
         try:
             if self.skip:
-                collated = self._around_failures(item.plan, item.epoch, trace)
+                collated = self._around_failures(item.plan, item.epoch, trace, item.model)
             else:
-                collated = self.pipeline.make(item.plan, item.epoch, trace)
+                collated = self.pipeline.make(item.plan, item.epoch, trace, item.model)
         except Exception as error:
             error.add_note(f"While making step {item.step:,} of epoch {item.epoch:,}.")
             raise
+        finally:
+            trace.lent = None
         collated.seconds = time.perf_counter() - began
         if trace.times:
             collated.times, trace.times = trace.times, {}
         return collated
 
-    def _around_failures(self, plan: Plan, epoch: int, trace: Trace) -> Collated:
+    def _around_failures(self, plan: Plan, epoch: int, trace: Trace, model: int) -> Collated:
         skipped: dict[int, str] = {}
         while len(plan.rows):
             trace.mark[0] = -1
@@ -85,7 +87,7 @@ class Batches(Job):
                 skipped[draw] = f"{self._place(plan, draw)}: {described(cause)}"
             plan = plan.without(failed)
         else:
-            collated = self._filler(plan, epoch, trace)
+            collated = self._filler(plan, epoch, trace, model)
         collated.skipped = skipped or None
         return collated
 
@@ -99,9 +101,9 @@ class Batches(Job):
                 failed[draw] = error
         return failed
 
-    def _filler(self, empty: Plan, epoch: int, trace: Trace) -> Collated:
+    def _filler(self, empty: Plan, epoch: int, trace: Trace, first: int) -> Collated:
         rows = len(self.pipeline.source)
-        *others, last = range(0, rows, -(-rows // _MODELS))
+        *others, last = dict.fromkeys([first, *range(0, rows, -(-rows // _MODELS))])
         for model in others:
             with contextlib.suppress(Exception):
                 return self.pipeline.make(empty, epoch, trace, model)

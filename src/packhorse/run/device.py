@@ -43,12 +43,13 @@ class CudaMover(Mover):
         self, made: Iterator[tuple[Any, Any, Any]]
     ) -> Generator[tuple[Any, Any, Any], None, None]:
         side = self._torch.cuda.Stream(self._device)
-        ahead = self._stage(made, side)
-        while ahead is not None:
+        ahead = None
+        while (ahead := ahead or self._stage(made, side)) is not None:
             task, collated, values, copied = ahead
             failure = None
             try:
-                ahead = self._stage(made, side)
+                # The next epoch may begin by opening scans, and may never be asked for.
+                ahead = None if getattr(task, "last", False) else self._stage(made, side)
             except Exception as error:  # It belongs to the next step.
                 failure = error
             current = self._torch.cuda.current_stream(self._device)

@@ -17,7 +17,7 @@ from packhorse.run.ranks import find_rank
 from packhorse.run.replay import ReplayWatch
 from packhorse.run.schedule import Schedule, Task
 from packhorse.run.stats import Stats, Tally
-from packhorse.run.workers.runner import PREFETCH_BYTES, Executor, Runner, Settings, Workers
+from packhorse.run.workers.runner import PREFETCH_BYTES, Executor, Settings, Workers
 from packhorse.view import Described
 
 
@@ -73,8 +73,7 @@ class Loader:
         budget = checks.whole("max_skipped", max_skipped, least=0)
         self._kind = kind_of(self._pipeline, (settings, skip, budget))
         self._lanes: int | None = None
-        runner = Runner(self._kind.job(), settings)
-        self._feed = Feed(runner, Delivery(self._pipeline, tensors, device))
+        self._feed = Feed(self._kind.runner(), Delivery(self._pipeline, tensors, device))
         self._tally = Tally(budget)
         self._known_schedule: Schedule | None = None
         self._counted = False

@@ -82,13 +82,19 @@ def _random(what: str, verb: str) -> PipelineError:
 
 def check_not_random(source: Source, verb: str) -> None:
     """Refuse an operator that would keep one draw of a random map."""
+    if source.root.random:
+        raise PipelineError(
+            f"{source.root.random}, so .{verb}() would fix one draw for every epoch. Leave it out, "
+            "or cut the patches on a grid."
+        )
     for call in source.calls:
         if call.random:
             raise _random(f"The map {call.stage} is random", verb)
 
 
-def _size(*calls: Call) -> int:
-    return _BATCHED_ROWS if any(call.batched for call in calls) else _ROWS
+def _size(source: Source, *more: Call) -> int:
+    batched = any(call.batched for call in (*source.calls, *more))
+    return min(_BATCHED_ROWS if batched else _ROWS, source.root.most_rows)
 
 
 def _run(job: _Pass, start: int, workers: Workers) -> Generator[tuple[int, Any], None, None]:
@@ -103,7 +109,7 @@ def each_run(
     source: Source, make: Callable[[Ints, Visit], Any]
 ) -> Generator[tuple[Ints, Any], None, None]:
     """Every run of rows, with what a function makes of it."""
-    job = _Pass(source, make, None, None, _size(*source.calls))
+    job = _Pass(source, make, None, None, _size(source))
     with closing(_run(job, 0, "auto")) as results:
         yield from ((job.rows(first), made) for first, made in results)
 
@@ -126,7 +132,7 @@ def kept_by(source: Source, call: Call, workers: Workers) -> Ints:
     judge = partial(kept_rows, Mapped(source, call))
     return _gather(
         "Filtering",
-        _Pass(source, source.fetch, judge, "filter", _size(*source.calls, call)),
+        _Pass(source, source.fetch, judge, "filter", _size(source, call)),
         workers,
     )
 
@@ -136,7 +142,7 @@ def measure(source: Source) -> Ints:
     if TOKENS not in source.column_names:
         raise no_tokens(source)
     make = partial(_lengths, source)
-    return _gather("Measuring", _Pass(source, make, None, None, _size(*source.calls)), "auto")
+    return _gather("Measuring", _Pass(source, make, None, None, _size(source)), "auto")
 
 
 def _lengths(source: Source, rows: Ints, visit: Visit) -> Ints:
@@ -179,7 +185,7 @@ def evaluated(source: Source, verb: str, workers: Workers) -> Source:
 class _Evaluated(Operator):
     def __init__(self, inner: Source, verb: str, workers: Workers) -> None:
         super().__init__(inner)
-        self._job = _Pass(inner, inner.table, None, verb, _size(*inner.calls), resizable=True)
+        self._job = _Pass(inner, inner.table, None, verb, _size(inner), resizable=True)
         self._workers = workers
 
     @property

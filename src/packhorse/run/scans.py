@@ -36,7 +36,7 @@ def scan(
     for name in columns:
         checks.has_column(name, source.column_names)
     read = partial(_read, source, list(columns), raw and not source.user_code)
-    runs = passes.each_run(source, read) if source.user_code else _each_run(len(source), read)
+    runs = passes.each_run(source, read) if source.user_code else _each_run(source, read)
     with Progress(f"{title} {source.label}") as progress, closing(runs):
         for rows, found in runs:
             yield rows, found
@@ -48,10 +48,10 @@ def _read(source: Source, columns: list[str], raw: bool, rows: Ints, visit: Visi
 
 
 def _each_run(
-    total: int, read: Callable[[Ints, Visit], Columns]
+    source: Source, read: Callable[[Ints, Visit], Columns]
 ) -> Generator[tuple[Ints, Columns], None, None]:
     """The first few rows show how many can be read at once."""
-    start, size = 0, _FIRST_ROWS
+    start, size, total = 0, min(_FIRST_ROWS, source.root.most_rows), len(source)
     while start < total:
         rows = np.arange(start, min(start + size, total))
         found = read(rows, Visit(0, 0, rows))

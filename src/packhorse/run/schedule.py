@@ -33,6 +33,10 @@ class Task:
     last: bool
     root: Any = None
     """For a stream, the rows that the plan numbers."""
+    model: int = 0
+    """The row that a filler is made like."""
+    lent: dict[int, Any] | None = None
+    """The blocks that the rows are cut from."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A worker needs only the plan and its rows, and the stretch is as large as a window.
@@ -43,7 +47,18 @@ class Task:
                 replace(plan, rows=places),
                 root.narrowed(rows if len(rows) else np.arange(1)),
             )
-        return Task, (plan, self.epoch, self.step, None, None, 0, False, root)
+        return Task, (
+            plan,
+            self.epoch,
+            self.step,
+            None,
+            None,
+            0,
+            False,
+            root,
+            self.model,
+            self.lent,
+        )
 
 
 class Schedule:

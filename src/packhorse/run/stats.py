@@ -8,7 +8,7 @@ from typing import Any
 
 from packhorse.collate.base import Collated
 from packhorse.errors import DataError
-from packhorse.messages import count, printable
+from packhorse.messages import byte_size, count, printable
 from packhorse.plan.batchers import LeftOut
 from packhorse.run.schedule import Task
 from packhorse.run.workers.runner import Runner
@@ -16,6 +16,8 @@ from packhorse.run.workers.runner import Runner
 _log = logging.getLogger("packhorse")
 
 OWN_WORK = "reading and collating"
+DECODING = "decoding scans"
+BACKGROUND = "scans are decoded in the background"
 _NOTICEABLE = 0.05
 
 
@@ -53,6 +55,12 @@ class Stats:
     reason: str = ""
     """Why it is that executor."""
     replaced_workers: int = 0
+    decodes: int = 0
+    """How often this rank has decoded a scan for its slices or patches."""
+    decodes_per_volume: float = 0.0
+    """The same for each scan that it needed in an epoch, which is 1 unless the order jumps about."""
+    peak_bytes: int = 0
+    """The most that its open scans and those being read ahead have taken."""
 
     @property
     def advice(self) -> str:
@@ -74,7 +82,13 @@ class Stats:
         slowest = next(iter(self.stages), "the dataset")
         if slowest == OWN_WORK:
             return f"{waits}, mostly for {OWN_WORK}: read fewer columns, or from a faster disk."
+        if slowest == DECODING:
+            return (
+                f"{waits}, mostly for {DECODING}: give it more workers, or store the scans plain."
+            )
         cause = f" It runs inline because {self.reason}." if self.executor == "inline" else ""
+        if self.reason == BACKGROUND:
+            cause = " It runs on one scan at a time; with workers=, it runs in processes."
         return f"{waits}, mostly for {slowest}: speed it up, or .cache() it if not random.{cause}"
 
     def to_dict(self) -> dict[str, Any]:
@@ -92,6 +106,9 @@ class Stats:
         lines |= {f"  {stage}": f"{seconds:.2f} s" for stage, seconds in self.stages.items()}
         if self.tokens:
             lines["tokens"] = f"{self.tokens:,} ({self.padding:.2%} padding)"
+        if self.decodes:
+            lines["decodes"] = f"{self.decodes:,} ({self.decodes_per_volume:.2f} a volume)"
+            lines["peak of open scans"] = byte_size(self.peak_bytes)
         for name, value in vars(self).items():
             if value and name.startswith(
                 ("fillers", "dropped", "trunc", "empty", "skipped", "replaced")
@@ -165,14 +182,8 @@ class Tally:
         times = dict(self._times)
         if self._seconds:
             times[OWN_WORK] = max(0.0, self._seconds - sum(times.values()))
-        known: dict[str, Any] = dict(self._left_out)
-        if runner is not None:
-            known |= {
-                "executor": runner.executor,
-                "workers": runner.workers,
-                "reason": runner.reason,
-            }
-            known["replaced_workers"] = runner.replaced
+        known: dict[str, Any] = {**self._left_out, **({} if runner is None else runner.facts())}
+        times |= known.pop("stages", {})
         return Stats(
             batches=self.batches,
             fillers=self._fillers,

@@ -13,6 +13,8 @@ from packhorse.arrays import TOKENS, Ints, Ragged
 from packhorse.columns import Columns, Fetched, Visit, Vocabulary
 from packhorse.errors import DataError
 from packhorse.messages import listing, printable, show
+from packhorse.plan.blocks import OPEN_BLOCKS
+from packhorse.plan.order import Shuffle
 from packhorse.plan.permutation import Permutation
 
 if TYPE_CHECKING:
@@ -48,6 +50,13 @@ class Call:
 
 class Source(ABC):
     """Rows that can be read in any order. Row numbers that reach a source are always in range."""
+
+    most_rows = SCAN_ROWS
+    """Of a root: how many rows a pass may read at once, as some are very large."""
+    random: str | None = None
+    """Of a root: what to say if its rows change from epoch to epoch."""
+    lends: str | None = None
+    """Of a root: a column that maps see, and that goes no further."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -122,6 +131,10 @@ class Source(ABC):
         """If rows are decoded a block at a time: where each block begins, and where the last ends."""
         return None
 
+    def width(self, order: Shuffle) -> int:
+        """Of a root: how many blocks a lane has open under a shuffle."""
+        return order.open_blocks or OPEN_BLOCKS
+
     def keep_open(self, blocks: int) -> None:  # noqa: B027
         """Be ready to read from so many blocks in turn."""
 
@@ -194,7 +207,15 @@ class Source(ABC):
 
     def place(self, row: int) -> str:
         """Where a row is, for an error message."""
-        return self.origin(row) or f"Row {self.numbers(np.array([row]))[0]:,}"
+        return self.origin(row) or self.root.name_of(int(self.numbers(np.array([row]))[0]))
+
+    def groups(self, stable: bool) -> Callable[[Ints], list[Any]] | None:
+        """Of a root: the keys by which a split groups rows unless it is told otherwise."""
+        return None
+
+    def name_of(self, number: int) -> str:
+        """Of a root: a row that came from no line of a file."""
+        return f"Row {number:,}"
 
     @property
     def vocabulary(self) -> Vocabulary:

@@ -1,10 +1,7 @@
 """Parquet files that are read where they are, a row group at a time."""
 
-import threading
-from collections import OrderedDict
 from collections.abc import Sequence
-from concurrent.futures import Future
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +18,7 @@ from packhorse.sources.files import base_of
 from packhorse.sources.held import ArrowColumn
 from packhorse.sources.opening import File, check_unchanged
 from packhorse.sources.parquet import Parquet, footer_of, footers_of
+from packhorse.sources.recent import Recent
 from packhorse.store import manifest as mf
 from packhorse.store.layout import single
 from packhorse.store.types import common_schema, conform
@@ -51,16 +49,7 @@ class InPlace(Source):
         self._schema = common_schema(schemas)
         self._bounds = offsets_of(np.array(sizes))
         self._fingerprint = digest(contents, self._schema.names)
-        self._room = 2
-        self.__setstate__({})
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_open": None, "_lock": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._open: OrderedDict[tuple[int, tuple[str, ...]], Future[_Held]] = OrderedDict()
-        self._lock = threading.Lock()
+        self._recent: Recent[_Held] = Recent(2)
 
     def __len__(self) -> int:
         return int(self._bounds[-1])
@@ -70,7 +59,7 @@ class InPlace(Source):
         return self._bounds
 
     def keep_open(self, blocks: int) -> None:
-        self._room = max(self._room, blocks)
+        self._recent.room = max(self._recent.room, blocks)
 
     @property
     def column_names(self) -> list[str]:
@@ -123,19 +112,8 @@ class InPlace(Source):
         }
 
     def _block(self, block: int, names: tuple[str, ...]) -> _Held:
-        key, mine = (block, names), Future[_Held]()
-        with self._lock:
-            future = self._open.setdefault(key, mine)
-            self._open.move_to_end(key)
-            while len(self._open) > self._room:
-                self._open.popitem(last=False)
-        if future is mine:
-            try:
-                mine.set_result(self._decoded(self._groups[block][1], names))
-            except BaseException as error:
-                self._open.pop(key, None)
-                mine.set_exception(error)
-        return future.result()
+        decode = partial(self._decoded, self._groups[block][1], names)
+        return self._recent.get((block, names), decode)
 
     def _decoded(self, group: File, names: tuple[str, ...]) -> _Held:
         if group.remote is None:

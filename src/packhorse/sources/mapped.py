@@ -1,6 +1,7 @@
 """A lazy map."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -87,6 +88,14 @@ class Mapped(UserCode, Operator):
         return None if inner is None else digest(inner, call.key, call.batched, call.removed)
 
     def fetch(self, rows: Ints, visit: Visit) -> Fetched:
+        if (lent := self.root.lends) is None or visit.mapped:
+            return self._fetch(rows, visit)
+        found = self._fetch(rows, replace(visit, mapped=True))
+        if isinstance(found, dict):
+            found.pop(lent, None)
+        return found
+
+    def _fetch(self, rows: Ints, visit: Visit) -> Fetched:
         given = self.inner.fetch(rows, visit)
         if not count_of(given):
             return given

@@ -100,18 +100,18 @@ class Projected(Operator):
 
     def __init__(self, inner: Source, names: dict[str, str]) -> None:
         super().__init__(inner)
-        self._names = names
+        self.names = names
 
     @property
     def column_names(self) -> list[str]:
-        return list(self._names)
+        return list(self.names)
 
     @property
     def about(self) -> "About":
-        return self.inner.about.renamed(self._names)
+        return self.inner.about.renamed(self.names)
 
     def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
-        names = self._names if columns is None else {name: self._names[name] for name in columns}
+        names = self.names if columns is None else {name: self.names[name] for name in columns}
         found = self.inner.read(rows, list(names.values()), visit)
         return {new: found[old] for new, old in names.items()}
 
@@ -120,20 +120,20 @@ class Projected(Operator):
 
     @property
     def fingerprint(self) -> str:
-        return digest(self.inner.fingerprint, self._names)
+        return digest(self.inner.fingerprint, self.names)
 
     @property
     def identity(self) -> str | None:
         inner = self.inner.identity
-        return None if inner is None else digest(inner, list(self._names.items()))
+        return None if inner is None else digest(inner, list(self.names.items()))
 
     def runs(self, column: str = TOKENS) -> Ragged | None:
-        return self.inner.runs(self._names[column]) if column in self._names else None
+        return self.inner.runs(self.names[column]) if column in self.names else None
 
     @property
     def has_lengths(self) -> bool:
         return (
-            self.inner.has_lengths if self._names.get(TOKENS) == TOKENS else self.runs() is not None
+            self.inner.has_lengths if self.names.get(TOKENS) == TOKENS else self.runs() is not None
         )
 
     def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
@@ -143,9 +143,9 @@ class Projected(Operator):
         return self.inner.locate(rows, visit, self._old(column))
 
     def _old(self, column: str) -> str:
-        if column not in self._names:
+        if column not in self.names:
             raise no_tokens(self, column)
-        return self._names[column]
+        return self.names[column]
 
     def table(self, rows: Ints, visit: Visit) -> "pa.Table":
         from packhorse.store.manifest import ORIGIN
@@ -153,5 +153,5 @@ class Projected(Operator):
         if self.user_code:  # The columns that are left out may be such as can't be stored.
             return Source.table(self, rows, visit)
         table = self.inner.table(rows, visit)
-        names = self._names | {name: name for name in ORIGIN if name in table.column_names}
+        names = self.names | {name: name for name in ORIGIN if name in table.column_names}
         return table.select(list(names.values())).rename_columns(list(names))

@@ -62,7 +62,8 @@ class UserCode(Source):
     ) -> list[Any]:
         """Call a function for each row, and leave word of which row it is at."""
         trace, began = visit.trace or Trace(), time.perf_counter()
-        mark, draws = trace.mark, visit.draws.tolist()
+        mark, draws, queued = trace.mark, visit.draws.tolist(), trace.queued
+        function = trace.guarded(function)
         calls = zip(draws, arguments, strict=True)
         try:
             results = [function(argument) for mark[0], argument in calls]
@@ -70,20 +71,21 @@ class UserCode(Source):
             row = rows[len(draws) - 1 - sum(1 for _ in calls)]
             error.add_note(f"{self.place(int(row))}: raised in {self.stage}.")
             raise
-        trace.leave(self.stage, time.perf_counter() - began)
+        trace.leave(self.stage, time.perf_counter() - began - (trace.queued - queued))
         return results
 
     def _once(
         self, function: Callable[..., Any], arguments: tuple[Any, ...], rows: Ints, visit: Visit
     ) -> Any:
         """Call a function for all the rows together."""
-        began = time.perf_counter()
+        trace, began = visit.trace or Trace(), time.perf_counter()
+        queued = trace.queued
         try:
-            result = function(*arguments)
+            result = trace.guarded(function)(*arguments)
         except Exception as error:
             error.add_note(f"Rows {listing(self.numbers(rows).tolist())}: raised in {self.stage}.")
             raise
-        (visit.trace or Trace()).leave(self.stage, time.perf_counter() - began)
+        trace.leave(self.stage, time.perf_counter() - began - (trace.queued - queued))
         return result
 
 

@@ -49,6 +49,8 @@ class Ticket:
     result: Any = None
     error: BaseException | None = None
     deaths: int = 0
+    pool: Any = None
+    """For one from ``Runner.submit``, the pool that has it."""
 
 
 class Pool(ABC):

@@ -5,6 +5,7 @@ them makes a batch that was also made inline, and the two must be equal. That ca
 depends on something that only the trainer's process has, such as a module's changed setting.
 """
 
+import copy
 import os
 import time
 import weakref
@@ -86,18 +87,74 @@ class Runner:
         return "as asked" if self._eager else "loading took a noticeable share of the time"
 
     def run(self, items: Iterator[Any]) -> Generator[tuple[Any, Any], None, None]:
-        """Each item with its result. An item's error is raised at its turn. One run at a time."""
+        """Each item with its result. An item's error is raised at its turn. One run at a time.
+
+        If ``items`` has a method ``ready``, none is taken ahead of its turn unless that says so.
+        """
         rest: list[Any] = []  # What workers were given before it turned out that they can't run.
         while True:
-            if self._eager and self._pool is None and not self._barred:
-                workers = self.settings.workers
-                self._start(machine.cores() if workers == "auto" else int(workers))
+            self._start_as_asked()
             if self._pool is None or self._trial is not None:
                 more = yield from self._run_inline(chain(rest, items) if rest else items)
             else:
                 more = yield from self._run_pool(self._pool, rest, items)
             if not more:
                 return
+
+    def _start_as_asked(self) -> None:
+        if self._eager and self._pool is None and not self._barred:
+            self._start(self.size)
+
+    @property
+    def size(self) -> int:
+        """How many workers were asked for, or have started; 0 if it must stay inline."""
+        if self._barred or self._pool is not None:
+            return 0 if self._pool is None else self._pool.size
+        return machine.cores() if self.settings.workers == "auto" else int(self.settings.workers)
+
+    def submit(self, item: Any) -> Ticket:
+        """Begin one item outside of a run. Without workers it waits for ``finish``."""
+        self._start_as_asked()
+        self.poll()
+        ticket = Ticket(item) if self._pool is None else self._pool.submit(item)
+        ticket.pool = self._pool
+        return ticket
+
+    def poll(self) -> None:
+        """Take in what has been finished."""
+        try:
+            if self._pool is not None:
+                self._pool.collect(0)
+        except Unavailable as error:
+            self._give_up(error)
+
+    def finish(self, ticket: Ticket) -> None:
+        """Wait for the result or the error of what was submitted."""
+        if (pool := self._pool) is not None and ticket.pool is pool:
+            try:
+                self._wait(pool, ticket)
+                self._note(pool)
+            except Unavailable as error:
+                self._give_up(error)
+        if not ticket.done:
+            ticket.done, ticket.pool = True, None
+            try:
+                ticket.result = self.job(ticket.item, Trace())
+            except Exception as error:
+                ticket.error = error
+
+    def _note(self, pool: Pool) -> None:
+        self.executor, self.workers = pool.name, pool.size
+        self.replaced, pool.replaced = self.replaced + pool.replaced, 0
+
+    def facts(self) -> dict[str, Any]:
+        """Its part of ``Stats``."""
+        return {
+            "executor": self.executor,
+            "workers": self.workers,
+            "reason": self.reason,
+            "replaced_workers": self.replaced,
+        }
 
     def _run_inline(self, items: Iterator[Any]) -> Generator[Any, None, bool]:
         job, clock = self.job, time.perf_counter
@@ -131,7 +188,7 @@ class Runner:
         if workers := self._tuner.choose(self._size, machine.cores()):
             self._start(workers)
             if self._pool is not None and self.job.user_code:
-                self._trial = self._pool.submit(item), frozen(self.job.essence(result))
+                self._trial = self._pool.submit(copy.copy(item)), frozen(self.job.essence(result))
 
     def _judge_trial(self) -> None:
         assert self._pool is not None
@@ -145,13 +202,13 @@ class Runner:
             return None
         self._trial = None
         if ticket.error is not None:
-            return self._bar(f"it fails in a process ({show(ticket.error)})")
+            return self.bar(f"it fails in a process ({show(ticket.error)})")
         try:
             same = bool(frozen(self.job.essence(ticket.result)) == expected)
         except (TypeError, ValueError, RuntimeError):
             same = False
         if not same:
-            self._bar("a process makes other batches, so the code has a state of its own")
+            self.bar("a process makes other batches, so the code has a state of its own")
         return None
 
     def _start(self, workers: int) -> None:
@@ -176,13 +233,14 @@ class Runner:
                 f"The pipeline needs workers, but {error}. Open files and locks inside the function "
                 f"that uses them, or {self.job.remedy}."
             ) from error.__cause__
-        self._bar(str(error))
+        self.bar(str(error))
         if self._eager:
             warn(f"The pipeline runs in this process, with no workers and no timeout: {error}.")
 
-    def _bar(self, reason: str) -> None:
+    def bar(self, reason: str) -> None:
+        """Stay inline from now on."""
         self.stop()
-        self._barred = reason
+        self._barred, self.executor, self.workers = reason, "inline", 0
 
     def _run_pool(
         self, pool: Pool, rest: list[Any], items: Iterator[Any]
@@ -190,14 +248,18 @@ class Runner:
         tickets: deque[Ticket] = deque()
         clock, leaving, ended = time.perf_counter, False, time.perf_counter()
 
-        def top_up() -> None:
+        ready = getattr(items, "ready", None)
+
+        def top_up(needed: bool = False) -> None:
             room = self.settings.prefetch // self._size if self._size else pool.size
             while len(tickets) < max(1, min(room, self.settings.depth * pool.size)) and not leaving:
+                if ready is not None and (tickets or not needed) and not ready():
+                    return
                 if (item := next(items, _END)) is _END:
                     return
                 tickets.append(pool.submit(item))
 
-        top_up()
+        top_up(needed=True)
         while tickets:
             began = clock()
             try:
@@ -211,8 +273,7 @@ class Runner:
                 raise ticket.error
             # The estimate follows a larger result at once, and a smaller one slowly.
             self._size = max(size_of(self.job.essence(ticket.result)), self._size * 15 // 16, 1)
-            self.executor, self.workers = pool.name, pool.size
-            self.replaced, pool.replaced = self.replaced + pool.replaced, 0
+            self._note(pool)
             leaving |= not self._eager and self._tuner.lost(
                 clock() - began, began - ended, pool.size
             )
@@ -220,8 +281,10 @@ class Runner:
             ended = clock()
             yield ticket.item, ticket.result
             del ticket
+            if ready is not None:
+                top_up(needed=True)
         if leaving:
-            self._bar(f"{pool.name} were tried, and were slower")
+            self.bar(f"{pool.name} were tried, and were slower")
         return leaving
 
     def _wait(self, pool: Pool, ticket: Ticket) -> None:

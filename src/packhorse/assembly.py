@@ -1,0 +1,184 @@
+"""Predictions for slices or patches, put back into volumes."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from packhorse.arrays import Array, Ints, as_numpy
+from packhorse.dataset import Dataset
+from packhorse.errors import DataError, PipelineError
+from packhorse.media.volumes.geometry import Turn
+from packhorse.media.volumes.header import library
+from packhorse.media.volumes.patches import Patches
+from packhorse.media.volumes.scans import ScanFiles
+from packhorse.media.volumes.slices import Slices
+from packhorse.messages import count, show
+from packhorse.sources.cut import blocks_under
+
+
+@dataclass(frozen=True, eq=False)
+class Assembled:
+    """The prediction for the scan whose id is ``volume``, with its file's voxel order and affine.
+
+    ``array`` has three axes of space, then time if the scan has it, then any channels.
+    """
+
+    volume: int | str
+    array: Array = field(repr=False)
+    affine: Array = field(repr=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a ``.nii`` or ``.nii.gz`` file. Whole numbers take the narrowest type that fits."""
+        if not os.fspath(path).endswith((".nii", ".nii.gz")):
+            raise PipelineError(f"path must end in .nii or .nii.gz, found {show(os.fspath(path))}.")
+        nibabel, array = library("nibabel", "Saving a scan"), self.array
+        if array.dtype.kind != "f":
+            low, high = int(array.min()), int(array.max())
+            kinds = [np.iinfo(kind) for kind in ("uint8", "int16", "int32", "int64")]
+            array = array.astype(next(k.dtype for k in kinds if k.min <= low and high <= k.max))
+        kind = nibabel.Nifti1Image if max(array.shape) < 2**15 else nibabel.Nifti2Image
+        nibabel.save(kind(array, self.affine, dtype=array.dtype), path)
+
+
+@dataclass
+class _Begun:
+    """``sums`` has time, channels and space. ``hits`` counts the overlapping patches at each voxel."""
+
+    sums: Array
+    hits: Array | None
+    seen: Array
+    missing: int
+
+
+class Assembler:
+    """Collects a prediction for each row of slices or of a grid of patches, in any order.
+
+    A scan is given back, and let go of, once its last row is there. Padding, cropping, resizing and
+    ``orientation=`` are undone. Where patches overlap, real numbers are averaged.
+
+    >>> import numpy as np, packhorse as ph
+    >>> slices = ph.volumes([np.ones((4, 5, 3))], load=np.asarray).slices()
+    >>> assembler = ph.Assembler(slices)
+    >>> for batch in ph.Loader(slices.batch(2), tensors="numpy"):
+    ...     print([scan.array.shape for scan in assembler.add(batch, batch["image"][:, 0])])
+    []
+    [(4, 5, 3)]
+    """
+
+    def __init__(self, data: Dataset) -> None:
+        source = data._pipeline.source if isinstance(data, Dataset) else None
+        root = None if source is None else source.root
+        if source is None or not isinstance(root, Slices | Patches) or root.random:
+            raise PipelineError(
+                f"An Assembler takes .slices(), or .patches() on a grid, found {show(data)}."
+            )
+        self._root, self._scans = root, root.supply.scans
+        self._shapes = self._scans.shapes[root.numbers_of_blocks]
+        if (self._shapes != root.supply.shapes[root.rows]).any():
+            raise PipelineError(
+                "A map has changed the scans' shapes, so the files' affines do not fit them. Resize "
+                'with .slices(size=, fit="resize") instead, which can be undone.'
+            )
+        self._wanted = np.bincount(blocks_under(source, root), minlength=len(root.rows))
+        self._begun: dict[int, _Begun] = {}
+
+    @property
+    def unfinished(self) -> list[int | str]:
+        """The scans of which only some rows have been added."""
+        return [self._id(block) for block in self._begun]
+
+    def _id(self, block: int) -> Any:
+        number = int(self._root.numbers_of_blocks[block])
+        return number if self._scans.listing.ids is None else self._scans.listing.ids[number]
+
+    def add(self, batch: Any, predictions: Any) -> list[Assembled]:
+        """Take one prediction for each row of a batch, with or without an axis of channels first.
+
+        Returns the scans that this has completed.
+        """
+        rows = getattr(batch, "rows", None)
+        if not isinstance(rows, np.ndarray):
+            raise PipelineError(f"add takes the batch as the Loader gave it, found {show(batch)}.")
+        if not len(rows):
+            return []
+        root, values = self._root, _as_array(predictions)
+        space = 2 if isinstance(root, Slices) else 3
+        if len(values) != len(rows) or values.ndim - space not in (1, 2):
+            raise DataError(
+                f"Expected a prediction with {space} axes of space for each of the batch's "
+                f"{count(len(rows), 'row')}, found the shape {values.shape}."
+            )
+        bare, done = values.ndim == space + 1, []
+        blocks, pieces, times = root.locate_rows(rows)
+        places = root.places(blocks, pieces, None)
+        for at, (row, block) in enumerate(zip(rows.tolist(), blocks.tolist(), strict=True)):
+            value = values[at, None] if bare else values[at]
+            begun = self._begun.get(block) or self._begin(block, value)
+            if begun.seen[row - root.bounds[block]]:
+                raise DataError(f"{root.name_of(row)} was added twice. Add each batch once.")
+            self._put(begun, block, 0 if times is None else times[at], places[at], value)
+            begun.seen[row - root.bounds[block]], begun.missing = True, begun.missing - 1
+            if not begun.missing:
+                done.append(self._finish(block, bare))
+        return done
+
+    def _begin(self, block: int, value: Array) -> _Begun:
+        root = self._root
+        times, shape = self._scans.times[root.numbers_of_blocks[block]], self._shapes[block]
+        averaged = isinstance(root, Patches) and value.dtype.kind == "f"
+        begun = self._begun[block] = _Begun(
+            np.zeros((times, len(value), *shape), value.dtype),
+            np.zeros((times, 1, *shape), np.int32) if averaged else None,
+            np.zeros(root.bounds[block + 1] - root.bounds[block], bool),
+            int(self._wanted[block]),
+        )
+        return begun
+
+    def _put(self, begun: _Begun, block: int, time: int, place: Ints, value: Array) -> None:
+        root, sums = self._root, begun.sums[time]
+        if isinstance(root, Slices):
+            target = np.moveaxis(sums, root.axes[block] + 1, 0)[place]
+            size = target.shape[1:] if root.fit is None else root.fit.size
+        else:
+            box = tuple(map(slice, place, place + root.size))
+            target, size = sums[:, *box], root.size
+        if value.shape != (len(sums), *size):
+            raise DataError(
+                f"{root.block_name(block)}: expected predictions of shape {(len(sums), *size)}, "
+                f"found {value.shape}. Give them the size in which they were cut."
+            )
+        if isinstance(root, Slices):
+            fit, shape = root.fit, target.shape[1:]
+            target[...] = value if fit is None or size == shape else fit.undo(value, shape)
+        elif begun.hits is None:
+            target[...] = value[*map(slice, target.shape)]
+        else:
+            target += value[*map(slice, target.shape)]
+            begun.hits[time, 0][box] += 1
+
+    def _finish(self, block: int, bare: bool) -> Assembled:
+        begun, scans, number = (
+            self._begun.pop(block),
+            self._scans,
+            self._root.numbers_of_blocks[block],
+        )
+        if begun.hits is not None:
+            begun.sums /= np.maximum(begun.hits, 1)
+        array = begun.sums.transpose(2, 3, 4, 0, 1)
+        array = array[..., slice(None) if scans.timed else 0, 0 if bare else slice(None)]
+        turn, affine = Turn(), np.eye(4)
+        if isinstance(scans, ScanFiles):
+            first = scans.scans[number].first
+            turn, affine = first.turn, first.header.affine.copy()
+        return Assembled(self._id(block), turn.back.array(array), affine)
+
+
+def _as_array(predictions: Any) -> Array:
+    if hasattr(predictions, "cpu"):
+        predictions = predictions.detach().cpu()
+        half = predictions.is_floating_point() and predictions.element_size() < 4
+        predictions = predictions.float() if half else predictions
+    array = np.atleast_1d(as_numpy(predictions))
+    return array.astype(np.float32) if array.dtype == np.float16 else array

@@ -1,0 +1,260 @@
+"""From the arguments of ``ph.volumes`` to each scan's paths, id and other values."""
+
+import glob
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from packhorse import checks
+from packhorse.columns import Visit, has_gap, labels_in
+from packhorse.errors import DataError, PipelineError, warn
+from packhorse.media.volumes.dicom import is_dicom
+from packhorse.messages import count, listing, printable, show
+from packhorse.sources.base import Source
+from packhorse.sources.discover import format_of
+from packhorse.sources.memory import from_columns
+from packhorse.sources.remote.client import is_url
+from packhorse.sources.selected import Projected
+
+IMAGE = "image"
+_ENDING = re.compile(r"\.(nii|hdr|npy|nrrd|nhdr|mha|mhd)(\.gz|\.bz2)?$", re.IGNORECASE)
+_WORD = re.compile(r"\d+|[^\W\d_]+")
+
+
+@dataclass(frozen=True)
+class Listing:
+    """For each column of voxels, each scan's paths: one for each channel."""
+
+    paths: dict[str, list[tuple[Any, ...]]]
+    ids: list[Any] | None
+    tables: tuple[Source, ...]
+    """The other columns."""
+
+    def __len__(self) -> int:
+        return len(next(iter(self.paths.values())))
+
+    def name(self, number: int) -> str:
+        """A scan, for an error message."""
+        return f"Scan {number:,}" if self.ids is None else f"Scan {show(self.ids[number])}"
+
+    def column(self, name: str) -> list[Any]:
+        """One of the other columns."""
+        checks.has_column(name, [each for table in self.tables for each in table.column_names])
+        return values_in(next(table for table in self.tables if name in table.column_names), name)
+
+
+def values_in(source: Source, name: str, rows: Iterable[int] | None = None) -> list[Any]:
+    """A column, or some of its rows, as plain values."""
+    wanted = np.arange(len(source)) if rows is None else np.fromiter(rows, np.int64)
+    return labels_in(source.read(wanted, [name], Visit(0, 0, wanted, raw=True))[name])
+
+
+def listed(
+    paths: Any, named: list[str], channels: list[str], columns: Any, ids: Any, root: Any, keys: bool
+) -> Listing:
+    """``named`` are known to be columns of voxels. With ``keys``, paths go to ``load`` as they are."""
+    table: Source | None = None
+    if isinstance(paths, Mapping):
+        given = {
+            name: each if _is_path(each) else _as_list(name, each) for name, each in paths.items()
+        }
+        others = [n for n, v in given.items() if n not in named and not keys and not _are_paths(v)]
+        table = from_columns({name: paths[name] for name in others}) if others else None
+        given = {name: each for name, each in given.items() if name not in others}
+    elif isinstance(paths, Source) or (
+        hasattr(paths, "__arrow_c_stream__") and _has_columns(paths)
+    ):
+        whole = paths if isinstance(paths, Source) else from_columns(paths)
+        first = range(min(1, len(whole)))
+        names = [
+            n for n in whole.column_names if n in named or _are_scans(values_in(whole, n, first))
+        ]
+        given = {name: values_in(whole, name) for name in names}
+        rest = {name: name for name in whole.column_names if name not in names}
+        table, root = Projected(whole, rest) if rest else None, root or _beside(whole, given)
+    else:
+        given = {IMAGE: paths if _is_path(paths) else _as_list(IMAGE, paths)}
+    if not given:
+        raise DataError("No column holds paths of scans. Name those that do with images=.")
+    found = {
+        name: [(path,) for path in _expand(_path(each, root))]
+        if _is_path(each)
+        else [_channels(name, number, item, root, keys) for number, item in enumerate(each)]
+        for name, each in given.items()
+    }
+    _check_pairs(found, any(map(_is_path, given.values())))
+    if channels:
+        for name in channels:
+            checks.has_column(name, found)
+        if IMAGE in found and IMAGE not in channels:
+            raise PipelineError(
+                f'channels= makes the column "{IMAGE}". List that too, or rename it.'
+            )
+        stacked = [sum(each, ()) for each in zip(*map(found.pop, channels), strict=True)]
+        found = {IMAGE: stacked, **found}
+    more = columns if columns is None or isinstance(columns, Source) else from_columns(columns)
+    made = Listing(found, None, tuple(each for each in (table, more) if each is not None))
+    for each in made.tables:
+        if len(each) != len(made):
+            raise DataError(
+                f"Column {show(each.column_names[0])} has {count(len(each), 'value')}, for "
+                f"{count(len(made), 'scan')}. Give it one for each."
+            )
+    return made if ids is None else Listing(found, _ids(made, ids), made.tables)
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def _has_columns(table: Any) -> bool:
+    return hasattr(table, "columns") or hasattr(table, "column_names")
+
+
+def _as_list(name: Any, values: Any) -> list[Any]:
+    if not isinstance(values, Iterable) or isinstance(values, set | frozenset | Mapping | bytes):
+        raise PipelineError(
+            f"Column {show(name)} must be a list with a path for each scan, a folder or a pattern, "
+            f"found {type(values).__name__}."
+        )
+    return list(values.to_pylist() if hasattr(values, "to_pylist") else values)
+
+
+def _first(values: list[Any]) -> Any:
+    first = values[0] if values else None
+    return _first(list(first)) if isinstance(first, list | tuple | np.ndarray) else first
+
+
+def _are_scans(values: list[Any]) -> bool:
+    first = _first(values)
+    if not isinstance(first, str):
+        return isinstance(first, os.PathLike)
+    folder = "/" in first.replace("\\", "/").strip("/") and os.path.isdir(first)
+    return folder or _ENDING.search(first.strip()) is not None
+
+
+def _are_paths(values: Any) -> bool:
+    if _is_path(values) or not values or _are_scans(values):
+        return True
+    first = _first(values)
+    return isinstance(first, str) and os.path.isfile(first) and first.lower().endswith(".dcm")
+
+
+def _beside(table: Source, given: dict[str, list[Any]]) -> str | None:
+    """The folder of a table's file, if its relative paths begin there."""
+    if not table.file_names or not given or not isinstance(first := _first([*given.values()]), str):
+        return None
+    folder = os.path.dirname(os.path.join(table.about.base, table.file_names[0]))
+    return folder if os.path.exists(_path(first, folder)) else None
+
+
+def _path(given: Any, root: Any) -> str:
+    path = os.fsdecode(given)
+    if is_url(path):
+        raise DataError(
+            "Scans are read from this machine's files, found a URL. Copy them here, or fetch each "
+            "in a function of your own, as load=."
+        )
+    exact = os.path.join(root or "", os.path.expanduser(path))
+    tidied = os.path.join(root or "", os.path.expanduser(path.strip().replace("\\", "/")))
+    return tidied if tidied != exact and not os.path.exists(exact) else exact
+
+
+def _channels(name: str, number: int, item: Any, root: Any, keys: bool) -> tuple[Any, ...]:
+    if keys:
+        return (_path(item, root) if root and _is_path(item) else item,)
+    several = tuple(item) if isinstance(item, list | tuple | np.ndarray) else (item,)
+    if not several or not all(_is_path(each) and os.fspath(each).strip() for each in several):
+        found = "nothing" if has_gap(item) or isinstance(item, str) else type(item).__name__
+        raise DataError(
+            f"Scan {number:,}, column {show(name)}: expected a path, found {found}. Leave the scan "
+            "out; for arrays or other items, pass load=."
+        )
+    return tuple(_path(each, root) for each in several)
+
+
+def _in_order(paths: Iterable[str]) -> list[str]:
+    """With 2 before 10."""
+    return sorted(paths, key=lambda path: (re.sub(r"\d+", lambda n: n[0].zfill(30), path), path))
+
+
+def _expand(path: str) -> list[str]:
+    """The scans that a pattern, a file or a folder stands for."""
+    if not os.path.exists(path):
+        if found := glob.glob(path, recursive=True):
+            return _in_order(found)
+        raise DataError(f"Found no scan at {printable(path)}. Check the path or the pattern.")
+    if not os.path.isdir(path):
+        if format_of(path) in ("csv", "xlsx", "parquet", "jsonl"):
+            raise PipelineError("For a table of paths, write ph.volumes(ph.read(table)).")
+        return [path]
+    inside = [os.path.join(path, n) for n in os.listdir(path) if not n.startswith((".", "__"))]
+    if scans := [name for name in inside if _ENDING.search(name)]:
+        return _in_order(scans)
+    folders = [name for name in inside if os.path.isdir(name)]
+    return _in_order(folders) if folders and not any(map(_is_slice, inside)) else [path]
+
+
+def _is_slice(path: str) -> bool:
+    if not os.path.isfile(path) or os.path.basename(path).upper() == "DICOMDIR":
+        return False
+    with open(path, "rb") as file:
+        return is_dicom(file.read(132))
+
+
+def _telling(paths: list[tuple[Any, ...]]) -> list[frozenset[str]]:
+    """The words and numbers in each path that are not in all."""
+    words = [
+        frozenset(word.lstrip("0") for word in _WORD.findall(_ENDING.sub("", str(each[0])).lower()))
+        for each in paths
+    ]
+    common = frozenset.intersection(*words)
+    return [each - common for each in words]
+
+
+def _check_pairs(found: dict[str, list[tuple[Any, ...]]], expanded: bool) -> None:
+    """Refuse columns that can't be of the same scans."""
+    (first, paths), *others = found.items()
+    if not paths:
+        raise DataError(f"Column {show(first)} has no paths. Check the pattern that listed them.")
+    for name, each in others:
+        if len(each) != len(paths):
+            raise DataError(
+                f"Column {show(name)} has {count(len(each), 'scan')}, and column {show(first)} has "
+                f"{len(paths):,}. Give each one entry a scan; several modalities go in a tuple."
+            )
+        if not all(_is_path(some[0]) for some in (paths[0], each[0])):
+            continue
+        ours, theirs = _telling(paths), _telling(each)
+        alike = [a <= b or b <= a for a, b in zip(ours, theirs, strict=True)]
+        if all(alike):
+            continue
+        where = (
+            f"In columns {listing([first, name])}, the names of scan {alike.index(False):,} differ"
+        )
+        if expanded:
+            raise DataError(f"{where}, so a file is missing. Pass lists, to pair them yourself.")
+        if Counter(ours) == Counter(theirs):
+            warn(f"{where}, though the same names are in both. Check that they are in one order.")
+
+
+def _ids(made: Listing, ids: Any) -> list[Any]:
+    values = made.column(ids) if isinstance(ids, str) else labels_in(_as_list("ids", ids))
+    if len(values) != len(made):
+        raise PipelineError(
+            f"ids has {count(len(values), 'name')}, for {count(len(made), 'scan')}."
+        )
+    if {type(value) for value in values} not in ({str}, {int}) or "" in values:
+        raise DataError("ids must be all text or all whole numbers, with none missing.")
+    value, times = Counter(values).most_common(1)[0]
+    if times > 1:
+        raise DataError(
+            f"ids must differ, and {show(value)} is there {times:,} times. A patient with several "
+            "scans goes in columns=, and in .split(group=)."
+        )
+    return values

@@ -1,0 +1,142 @@
+"""Voxels that lie end to end in a file: mapped if they are plain, and else inflated at once."""
+
+import bz2
+import contextlib
+import math
+import mmap
+import re
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO, Any, Literal, TypeAlias
+
+import numpy as np
+from isal import igzip, isal_zlib
+
+from packhorse.arrays import Array
+from packhorse.media.volumes.header import Fault, Stamp
+
+Packing: TypeAlias = Literal["gzip", "zlib", "bzip2"] | None
+
+GZIP = b"\x1f\x8b\x08"
+_MEMBER = re.compile(re.escape(GZIP) + rb"[\x00-\x1f]")
+_BEST_RATIO = 1032
+"""No deflate stream packs tighter."""
+_CHUNK = 1 << 20
+DAMAGE: tuple[Any, ...] = (EOFError, OSError, isal_zlib.error, zlib.error)
+
+
+@dataclass(frozen=True, slots=True)
+class Raw:
+    """The stream begins at ``start`` in the file, and the voxels at ``skip`` in the unpacked stream.
+
+    The first axis of ``shape`` is the fastest. ``axes`` brings them into the order of a Header's.
+    """
+
+    file: Stamp
+    start: int
+    packing: Packing
+    skip: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    axes: tuple[int, ...] = (0, 1, 2, 3)
+
+    @property
+    def _end(self) -> int:
+        return self.skip + math.prod(self.shape) * self.dtype.itemsize
+
+    def check(self) -> None:
+        """Refuse a file that is too short. It is inflated only if its trailer suggests that."""
+        room = self.file.size - self.start
+        if min(self.start, self.skip) < 0 or (self.packing is None and room < self._end):
+            raise self._short(max(0, room))
+        if self.packing in ("gzip", "zlib") and room * _BEST_RATIO < self._end:
+            raise self._short(None)
+        if self.packing == "gzip" and not self._looks_whole():
+            for _ in self._chunks():
+                pass
+
+    def _looks_whole(self) -> bool:
+        with (
+            open(self.file.path, "rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+        ):
+            last = int.from_bytes(data[-4:], "little")
+            # The trailer of a file with several members has the size of the last one only.
+            return last == self._end % 2**32 or (
+                last < self._end and _MEMBER.search(data, self.start + 1) is not None
+            )
+
+    def _short(self, found: int | None) -> Fault:
+        holds = "can't hold that many" if found is None else f"holds {found:,}"
+        return Fault(
+            f"its header needs {self._end:,} bytes, and the file {holds}, so it is truncated or "
+            "damaged. Copy or export it again."
+        )
+
+    def __call__(self) -> Array:
+        data: Any
+        if self.packing is None:
+            data = np.memmap(self.file.path, np.uint8, "r", self.start, self._end)
+        elif (data := self._at_once()) is None:
+            data, at = np.empty(self._end, np.uint8), 0
+            for chunk in self._chunks():
+                data[at : at + len(chunk)] = np.frombuffer(chunk, np.uint8)
+                at += len(chunk)
+        voxels: Array = np.ndarray(self.shape, self.dtype, data, self.skip, order="F")
+        return voxels.transpose(self.axes)
+
+    def _at_once(self) -> Array | None:
+        """By libdeflate, which is the fastest, but stops without a word after one member."""
+        try:
+            import deflate
+        except ImportError:
+            return None
+        if self.packing == "bzip2":
+            return None
+        inflate = deflate.gzip_decompress if self.packing == "gzip" else deflate.zlib_decompress
+        with open(self.file.path, "rb") as file:
+            file.seek(self.start)
+            packed = file.read()
+        with contextlib.suppress(deflate.DeflateError, OverflowError, ValueError):
+            if len(data := inflate(packed, self._end)) == self._end:
+                return np.frombuffer(data, np.uint8)
+        return None
+
+    def _chunks(self) -> Iterator[bytes]:
+        """The stream up to the last voxel. What follows is read too, to reach the checksum."""
+        at, end = 0, self._end
+        with open(self.file.path, "rb") as file:
+            file.seek(self.start)
+            try:
+                for chunk in unpacked(file, self.packing):
+                    if at < end:
+                        yield chunk[: end - at]
+                    if (at := at + len(chunk)) > 2 * end + _CHUNK:
+                        raise Fault(
+                            f"it holds far more than the {end:,} bytes that its header needs, so "
+                            "the header is damaged. Export it again."
+                        )
+            except DAMAGE:
+                raise Fault(
+                    "its compressed data is truncated or damaged. Copy or export it again."
+                ) from None
+        if at < end:
+            raise self._short(at)
+
+
+def unpacked(file: IO[bytes], packing: Packing, size: int = _CHUNK) -> Iterator[bytes]:
+    """A compressed stream, in pieces of at most ``size`` bytes."""
+    if packing != "zlib":
+        opener: Any = bz2.open if packing == "bzip2" else igzip.open
+        stream = opener(file)
+        while chunk := stream.read(size):
+            yield chunk
+        return
+    inflater = isal_zlib.decompressobj()
+    while not inflater.eof:
+        data = inflater.unconsumed_tail or file.read(size)
+        chunk = inflater.decompress(data, size)
+        if not data and not chunk:
+            raise EOFError
+        yield chunk

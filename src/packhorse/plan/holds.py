@@ -1,0 +1,50 @@
+"""Which blocks a rank must hold for each of its batches, when it can hold only so many."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(slots=True, eq=False)
+class Hold:
+    """One decode of a block. ``uses`` counts the batches that are known to need it yet.
+
+    Once it is ``closed``, no further batch will be given it.
+    """
+
+    block: int
+    uses: int = 0
+    closed: bool = False
+    state: Any = None
+
+
+class Holds:
+    """Gives the batches their holds, in order. ``width`` is how many blocks the order has open.
+
+    Between two uses of a block in a rolling set, fewer than twice ``width`` others are used. So
+    remembering that many gives each such block a single hold, and bounds the memory of any order.
+
+    >>> holds = Holds(1)
+    >>> a, b, c = (holds.take(blocks) for blocks in ([7, 7], [7, 8], [7]))
+    >>> a[7] is b[7], a[7] is c[7]
+    (True, False)
+    """
+
+    def __init__(self, width: int) -> None:
+        self._room = 2 * width - 1
+        self._recent: OrderedDict[int, Hold] = OrderedDict()
+
+    def take(self, blocks: Iterable[int]) -> dict[int, Hold]:
+        """The holds of the next batch."""
+        recent, taken = self._recent, {}
+        for block in dict.fromkeys(blocks):
+            hold = recent.get(block)
+            if hold is None or hold.closed:
+                hold = recent[block] = Hold(block)
+            recent.move_to_end(block)
+            if len(recent) > self._room:
+                recent.popitem(last=False)[1].closed = True
+            hold.uses += 1
+            taken[block] = hold
+        return taken
