@@ -24,6 +24,10 @@ BENCHMARKS = (
     "sleepy",
     "images",
     "paths_memory",
+    "brain_slices",
+    "ct_slices",
+    "slow_scans",
+    "scans_memory",
 )
 
 
@@ -33,6 +37,7 @@ def main():
     parser.add_argument("--texts", type=Path, help="a folder of texts (default: Python's modules)")
     parser.add_argument("--images", type=Path, help="a folder of JPEG photos (default: made up)")
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's train.jsonl (default: made up)")
+    parser.add_argument("--scan", type=Path, help="a .nii.gz of a brain (default: made up)")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):

@@ -1,6 +1,7 @@
 """Timing contenders in turn, in one process, so that noise falls on all of them alike."""
 
 import gc
+import os
 import statistics
 import subprocess
 import time
@@ -21,13 +22,16 @@ class Contender:
     chosen: bool = False
     rates: list[float] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
+    cpu: float = 0.0
+    """The CPU seconds of the latest run for each unit of work, with its finished child processes."""
 
     def measure(self):
         self.prepare()
         gc.collect()
-        began = time.perf_counter()
+        cpu, began = sum(os.times()[:4]), time.perf_counter()
         amount = self.run()
         self.seconds.append(time.perf_counter() - began)
+        self.cpu = (sum(os.times()[:4]) - cpu) / amount
         self.rates.append(amount / self.seconds[-1])
 
 

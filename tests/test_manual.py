@@ -10,6 +10,9 @@ import soundfile
 import torch
 import transformers
 from helpers import ROOT, hub, output_of, photos, real, write_jsonl
+from scans import pairs
+
+import packhorse as ph
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -42,6 +45,14 @@ def test_an_example_reaches_its_stated_accuracy(name, data, least, monkeypatch, 
     assert float(capsys.readouterr().out.split()[-1]) >= least
 
 
+def test_the_segmenter_learns_and_saves_its_files(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["segment", "--out", str(tmp_path)])
+    runpy.run_path(f"{ROOT}/examples/segment.py", run_name="__main__")
+    assert float(capsys.readouterr().out.split()[-1]) >= 0.8
+    assert ph.read(tmp_path / "batch.png")[0]["image"].size == (1000, 540)
+    assert ph.volumes(tmp_path)[0]["image"].max() == 1
+
+
 @pytest.mark.parametrize("page", list(filter(blocks_in, PAGES)), ids=lambda page: page.name)
 def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
     """A page's blocks share their names, and may use `model` and the files that are made here."""
@@ -61,6 +72,10 @@ def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
     (tmp_path / "labels.csv").write_text("file,age\nphotos/cat/0.png,3\n")
     (tmp_path / "clips").mkdir()
     soundfile.write(tmp_path / "clips/a.wav", np.zeros(800), 8000)
+    (tmp_path / "scans").mkdir()
+    pairs(tmp_path / "scans", [6] * 5, (8, 8))
+    cases = (f"scans/ct_{n}.nii.gz,scans/seg_{n}.nii,P{n},{n // 2}" for n in range(5))
+    (tmp_path / "scans.csv").write_text("\n".join(["image,mask,case,patient", *cases]))
     config = transformers.GPT2Config(n_embd=4, n_layer=1, n_head=1, n_positions=2048)
     model = transformers.GPT2LMHeadModel(config)
     names = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), lr=0.01)}

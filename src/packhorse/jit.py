@@ -17,10 +17,11 @@ def prefetch(array: Array, start: int, stop: int) -> None:
     """
 
 
-def copy_tile(source: Array, target: Array, row: int, column: int) -> None:
+def copy_tile(source: Array, target: Array, row: int, column: int, shift: int) -> None:
     """In a kernel, copy 8 x 8 numbers from a matrix that lies by columns to one that lies by rows.
 
     They are turned in vector registers, which a compiler does not find by itself, and converted.
+    They are read ``shift`` bytes further on than ``source`` has them.
     """
 
 
@@ -68,15 +69,15 @@ def _numba() -> Any:
 
     overload(prefetch, strict=False)(lambda array, start, stop: lines)
 
-    def typed(context: Any, source: Any, target: Any, row: Any, column: Any) -> Any:
-        return numba.void(source, target, numba.intp, numba.intp), _emit_tile
+    def typed(context: Any, source: Any, target: Any, row: Any, column: Any, shift: Any) -> Any:
+        return numba.void(source, target, *[numba.intp] * 3), _emit_tile
 
     tile = intrinsic(typed)
 
-    def tiles(source: Any, target: Any, row: Any, column: Any) -> None:
-        tile(source, target, row, column)
+    def tiles(source: Any, target: Any, row: Any, column: Any, shift: Any) -> None:
+        tile(source, target, row, column, shift)
 
-    overload(copy_tile, strict=False, inline="always")(lambda source, target, row, column: tiles)
+    overload(copy_tile, strict=False)(lambda source, target, row, column, shift: tiles)
     return numba
 
 
@@ -90,7 +91,8 @@ def _emit_tile(context: Any, builder: Any, signature: Any, arguments: Any) -> No
     def lines(which: int, axis: int) -> list[Any]:
         kind = signature.args[which]
         array = context.make_array(kind)(context, builder, arguments[which])
-        first = cgutils.get_item_pointer(context, builder, kind, array, arguments[2:])
+        first = cgutils.get_item_pointer(context, builder, kind, array, arguments[2:4])
+        first = first if which else cgutils.pointer_add(builder, first, arguments[4])
         stride, pointer = (
             builder.extract_value(array.strides, axis),
             vector(kind.dtype).as_pointer(),

@@ -78,11 +78,27 @@ STREAM_PIPELINES = {
 }
 
 
+def scans():
+    """One plain NIfTI file, whose voxels count up, five times over."""
+    return ph.volumes({"mask": [HERE / "scan-v1.nii"] * 5}, labels="mask", ids=list("abcde"))
+
+
+SCAN_PIPELINES = {
+    "slices": lambda: scans().slices(1).shuffle(3, open_blocks=2).batch(2),
+    "chosen": lambda: scans().slices(indices={"d": [2, 0], "a": [1, 3, 2]}, size=8).batch(1),
+    "patches": lambda: scans().patches(2, count=5, foreground=0.5).shuffle(open_bytes=999).batch(3),
+    "whole scans": lambda: scans().patches(3).batch(3, whole_scans=True),
+}
+
+
 def record(batches):
     """The first rows of each batch, and a digest of all its rows and token ids."""
 
     def digest(batch):
-        values = [batch.rows.tolist(), np.asarray(batch.get("input_ids", [])).tolist()]
+        values = [
+            batch.rows.tolist(),
+            np.asarray(batch.get("input_ids", batch.get("mask", []))).tolist(),
+        ]
         return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:8]
 
     return [
@@ -90,7 +106,12 @@ def record(batches):
     ]
 
 
-FILES = {"plans": PIPELINES, "table-plans": TABLE_PIPELINES, "stream-plans": STREAM_PIPELINES}
+FILES = {
+    "plans": PIPELINES,
+    "table-plans": TABLE_PIPELINES,
+    "stream-plans": STREAM_PIPELINES,
+    "scan-plans": SCAN_PIPELINES,
+}
 
 
 @pytest.fixture(params=[(file, name) for file in FILES for name in FILES[file]], ids="-".join)

@@ -6,6 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from helpers import documents, numbers, photos, write_jsonl
+from scans import pairs
 
 import packhorse as ph
 from packhorse.collate import packs
@@ -48,6 +49,7 @@ SOURCES = {
         lambda row: {"image": np.array(row["image"])}
     ),
     "read store": lambda folder: documents([5, 1, 9, 2] * 5).save(folder / "s"),
+    "volumes": lambda folder: pairs(folder, (3, 5, 2, 4), (2, 3), columns={"age": range(4)})[0],
     "from_tokens": lambda _: documents([3, 0, 17, 1, 1, 8, 2, 0, 30, 5, 5, 4]),
     "from_dataset dicts": lambda _: ph.from_dataset(
         [{"input_ids": [n] * (n % 7), "n": n} for n in range(15)]

@@ -1,7 +1,6 @@
 import bz2
 import gzip
 import shutil
-import sys
 import traceback
 
 import nibabel
@@ -61,11 +60,13 @@ def test_gzip_of_several_members_is_read_whole_and_not_at_set_up(tmp_path, monke
     data = (tmp_path / "a.nii").read_bytes()
     members = [gzip.compress(data[at : at + 1000]) for at in range(0, len(data), 1000)]
     (tmp_path / "b.nii").write_bytes(b"".join([*members, gzip.compress(b"")]))
-    if not libdeflate:
-        monkeypatch.setitem(sys.modules, "deflate", None)
     with monkeypatch.context() as patch:
         patch.delattr(Raw, "_chunks")
         scans = ph.volumes([tmp_path / "b.nii"])
+    if libdeflate:
+        monkeypatch.delattr(Raw, "_chunks")
+    else:
+        monkeypatch.setattr("packhorse.media.volumes.inflate._library", lambda: None)
     assert np.array_equal(scans[0]["image"][0], voxels(shape=(20, 20, 9)))
 
 

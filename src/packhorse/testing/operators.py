@@ -5,7 +5,7 @@ import struct
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from packhorse.compare import frozen
 from packhorse.dataset import Dataset
 from packhorse.errors import require
 from packhorse.fitted.classes import Classes
+from packhorse.plan.blocks import BlockShuffle
 from packhorse.testing import reference
 from packhorse.testing.values import expect
 
@@ -53,8 +54,18 @@ class Case:
             list(map(change, self.lying)),
         )
 
+    @property
+    def in_blocks(self) -> bool:
+        """Whether its rows are shuffled by blocks, in which a subset then stays."""
+        return isinstance(self.data._pipeline.ordering, BlockShuffle)
+
     def narrows(self, data: Dataset, rows: list[Any]) -> None:
-        self.data, self.rows, self.lying = data, rows, rows
+        self.data = data
+        if self.in_blocks:
+            shown = list(data)
+            expect(counted(shown) == counted(rows), "A subset has other rows than it must.")
+            rows = shown
+        self.rows = self.lying = rows
 
 
 def _select(case: Case) -> None:
@@ -131,7 +142,10 @@ def _filter(case: Case) -> None:
 def _cache(case: Case) -> None:
     if isinstance(case.rows[0], dict):
         # Under a map with no version, so that nothing stays in the user's cache.
-        case.data = case.data.map(dict).cache()
+        in_blocks, case.data = case.in_blocks, case.data.map(dict).cache()
+        if in_blocks:  # They now get a full shuffle.
+            expect(counted(list(case.data)) == counted(case.rows), "cache() changed the rows.")
+            case.rows = list(case.data)
 
 
 def _save(case: Case) -> None:
@@ -151,6 +165,8 @@ def _shuffle(case: Case) -> None:
 def _sample(case: Case) -> None:
     if "shuffle" in case.steps or "sample" in case.steps:
         return
+    if case.data._pipeline.source.root.blocks is not None:
+        _cache(case)
     weights = [case.number(0, 3) for _ in case.rows[:-1]] + [1]
     kind, again = case.choose("weights", "balance"), case.choose(False, True)
     size = case.choose(None, case.number(1, 2 * len(weights) if again else sum(map(bool, weights))))
@@ -169,6 +185,8 @@ def _split_options(case: Case) -> dict[str, Any]:
     if len(case.rows) < 4 or "windows" in case.steps:
         return {}
     keys = [number % 2 for number in range(len(case.rows))]
+    if case.data._pipeline.source.root.groups(False) is not None:  # They may be of one scan.
+        return {"group": keys}
     return {"seed": case.number(0, 9), **case.choose({}, {"stratify": keys}, {"group": keys})}
 
 
@@ -269,6 +287,34 @@ def windows(case: Case) -> None:
         case.steps.append("windows")
 
 
+def _cut(
+    case: Case, data: Dataset, pieces: Callable[[Any], list[tuple[Any, dict[str, Any]]]]
+) -> None:
+    """``pieces`` gives, for a shape, the index of each piece and the columns that go with it."""
+    rows = []
+    for scan in case.rows:
+        voxels = {name: v for name, v in scan.items() if np.ndim(v) > 2}
+        rest = {n: v for n, v in scan.items() if n not in (*voxels, "shape", "spacing", "affine")}
+        for index, own in pieces(scan["shape"]):
+            rows.append({name: v[..., *index] for name, v in voxels.items()} | own | rest)
+    case.narrows(data, rows)
+
+
+def _slices(case: Case) -> None:
+    _cut(case, case.data.slices(), lambda shape: [((z,), {"slice": z}) for z in range(shape[2])])
+
+
+def _patches(case: Case) -> None:
+    size = np.min([row["shape"] for row in case.rows], axis=0)
+
+    def grid(shape: Any) -> list[tuple[Any, dict[str, Any]]]:
+        starts = [sorted({*range(0, n - k, k), n - k}) for n, k in zip(shape, size, strict=True)]
+        corners = map(np.array, product(*starts))
+        return [(tuple(map(slice, at, at + size)), {"corner": at}) for at in corners]
+
+    _cut(case, case.data.patches(tuple(size)), grid)
+
+
 def counted(rows: list[Any]) -> Counter[Any]:
     """The rows, whatever their order."""
     return Counter(frozen(row, exact=False) for row in rows)
@@ -298,4 +344,5 @@ ROW_OPERATORS: dict[str, Callable[[Case], None]] = {
     "stream": _stream,
     "repeat": _repeat,
 }
+CUTS: dict[str, Callable[[Case], None]] = {"slices": _slices, "patches": _patches}
 ORDERS: dict[str, Callable[[Case], None]] = {"shuffle": _shuffle, "sample": _sample}

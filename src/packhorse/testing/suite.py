@@ -13,13 +13,14 @@ from packhorse.arrays import TOKENS
 from packhorse.compare import frozen
 from packhorse.dataset import Dataset
 from packhorse.errors import PackhorseWarning, require
+from packhorse.media.volumes.scans import Scans
 from packhorse.testing import reference
 from packhorse.testing.guarantees import check_pipeline, ranks, run
-from packhorse.testing.operators import ORDERS, ROW_OPERATORS, Case, windows
+from packhorse.testing.operators import CUTS, ORDERS, ROW_OPERATORS, Case, windows
 from packhorse.testing.values import expect
 
 MOST_ROWS = 48
-OPERATORS = (*ROW_OPERATORS, *ORDERS, "windows", "pack", "batch", "bucket")
+OPERATORS = (*ROW_OPERATORS, *CUTS, *ORDERS, "windows", "pack", "batch", "bucket")
 """Every operator that the suite draws. A test holds this to the methods of ``Dataset``."""
 
 
@@ -77,7 +78,7 @@ def _batch(case: Case, check: Callable[[list[Any]], None] | None) -> None:
     else:
         real = [(batch, index) for batch in dealt for index in range(len(batch.rows))]
         shown = list(zip(numbers, case.rows, strict=True))
-        if bucketed:
+        if bucketed or case.in_blocks:  # Lanes have another order than one rank has.
             real.sort(key=lambda at: at[0].rows[at[1]])
             shown.sort(key=lambda pair: pair[0])
         given = [batch.rows[index] for batch, index in real]
@@ -102,7 +103,7 @@ def _batch(case: Case, check: Callable[[list[Any]], None] | None) -> None:
 
 def _apply(case: Case, names: list[str]) -> None:
     for name in names:
-        (ROW_OPERATORS | ORDERS)[name](case)
+        (ROW_OPERATORS | CUTS | ORDERS)[name](case)
         case.steps.append(name)
         _check_rows(case)
 
@@ -116,6 +117,9 @@ def _check_rows(case: Case) -> None:
 
 
 def _run_case(case: Case) -> None:
+    root = case.data._pipeline.source.root
+    if isinstance(root, Scans) and not root.timed and case.has("shape") and not case.steps:
+        _apply(case, [case.choose(*CUTS)])
     _apply(case, [case.choose(*ROW_OPERATORS) for _ in range(case.number(0, 3))])
     order = case.choose(["shuffle"], ["shuffle"], ["sample"], [])
     _apply(case, ["tokenize"] * case.choose(1, 1, 0) + order)

@@ -3,6 +3,7 @@
 import io
 import os
 import tokenize
+import zlib
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,9 @@ def _of_file(path: str) -> Header:
         if packing is not None:
             stream.seek(0)
             try:
-                head = next(unpacked(stream, packing, _HEAD), b"")
+                # A reader of streams would inflate far ahead.
+                quick = zlib.decompressobj(31).decompress(head, 1024) if packing == "gzip" else b""
+                head = quick if len(quick) == 1024 else next(unpacked(stream, packing, _HEAD), b"")
             except DAMAGE:
                 raise Fault("its compressed data is truncated or damaged. Copy it again.") from None
     if packing is None and head[128:132] == b"DICM":

@@ -73,7 +73,7 @@ class Pieces(Cut):
         sizes = counts * scans.times[self.numbers_of_blocks]
         super().__init__(offsets_of(sizes), supply.weights(extras.with_volume)[rows])
         self._ids = take_rows(scans.ids, self.numbers_of_blocks)
-        self._timed = scans.timed
+        self._timed, self._user_code = scans.timed, supply.source.user_code
         self._own = [ID, self.key, *[TIME] * scans.timed]
         self._left = {ID, extras.dropped, *(GEOMETRY[:1] if extras.geometry else GEOMETRY)}
         self.lends = WHOLE if extras.with_volume else None
@@ -91,7 +91,7 @@ class Pieces(Cut):
 
     @property
     def user_code(self) -> bool:
-        return self.supply.source.user_code
+        return self._user_code
 
     @property
     def calls(self) -> tuple[Call, ...]:
@@ -201,6 +201,8 @@ class Pieces(Cut):
         found: Columns = {}
         places = self.places(blocks, pieces, opened)
         if opened is not None:
+            if self._user_code:  # It may give each scan other columns.
+                self.columns_of([dict.fromkeys([*o.volumes, *o.carried]) for o in opened], rows)
             at = [0] * len(rows) if times is None else times.tolist()
             for name in opened[0].volumes:
                 if columns is None or name in columns:
@@ -210,8 +212,7 @@ class Pieces(Cut):
             found[TIME] = times
         for name, column in self._plain.items():
             found[name] = take_rows(column, blocks)
-        if opened is not None and self.user_code:
-            self.columns_of([dict.fromkeys([*o.volumes, *o.carried]) for o in opened], rows)
+        if opened is not None and self._user_code:
             for name in opened[0].carried:
                 # The values of an open scan go into many batches.
                 values = [copy.deepcopy(each.carried[name]) for each in opened]
@@ -229,12 +230,7 @@ class Pieces(Cut):
 
     def _cut(self, name: str, opened: list[Opened], times: list[int], places: list[Any]) -> Any:
         """One array, or a list if the pieces differ in shape."""
-        try:
-            sizes = [self._size(each.volumes[name]) for each in opened]
-        except KeyError:
-            raise PipelineError(
-                f"Only some scans have a column {show(name)}. Give all one."
-            ) from None
+        sizes = [self._size(each.volumes[name]) for each in opened]
         volume, alike = opened[0].volumes[name], sizes.count(sizes[0]) == len(sizes)
         targets: Any
         if alike:

@@ -1,7 +1,6 @@
 """Voxels that lie end to end in a file: mapped if they are plain, and else inflated at once."""
 
 import bz2
-import contextlib
 import math
 import mmap
 import re
@@ -15,6 +14,7 @@ from isal import igzip, isal_zlib
 
 from packhorse.arrays import Array
 from packhorse.media.volumes.header import Fault, Stamp
+from packhorse.media.volumes.inflate import inflated
 
 Packing: TypeAlias = Literal["gzip", "zlib", "bzip2"] | None
 
@@ -75,33 +75,18 @@ class Raw:
         )
 
     def __call__(self) -> Array:
-        data: Any
+        data: Any = None
         if self.packing is None:
             data = np.memmap(self.file.path, np.uint8, "r", self.start, self._end)
-        elif (data := self._at_once()) is None:
+        elif self.packing != "bzip2":
+            data = inflated(self.file.path, self.start, self.packing, self._end)
+        if data is None:
             data, at = np.empty(self._end, np.uint8), 0
             for chunk in self._chunks():
                 data[at : at + len(chunk)] = np.frombuffer(chunk, np.uint8)
                 at += len(chunk)
         voxels: Array = np.ndarray(self.shape, self.dtype, data, self.skip, order="F")
         return voxels.transpose(self.axes)
-
-    def _at_once(self) -> Array | None:
-        """By libdeflate, which is the fastest, but stops without a word after one member."""
-        try:
-            import deflate
-        except ImportError:
-            return None
-        if self.packing == "bzip2":
-            return None
-        inflate = deflate.gzip_decompress if self.packing == "gzip" else deflate.zlib_decompress
-        with open(self.file.path, "rb") as file:
-            file.seek(self.start)
-            packed = file.read()
-        with contextlib.suppress(deflate.DeflateError, OverflowError, ValueError):
-            if len(data := inflate(packed, self._end)) == self._end:
-                return np.frombuffer(data, np.uint8)
-        return None
 
     def _chunks(self) -> Iterator[bytes]:
         """The stream up to the last voxel. What follows is read too, to reach the checksum."""

@@ -14,7 +14,7 @@ from packhorse.hashing import digest_bytes
 from packhorse.media.volumes.fit import Fit
 from packhorse.media.volumes.listing import values_in
 from packhorse.media.volumes.pieces import Extras, Opened, Pieces
-from packhorse.media.volumes.planes import copy_plane
+from packhorse.media.volumes.planes import copy_plane, copy_planes
 from packhorse.media.volumes.supply import Supply
 from packhorse.media.volumes.volume import Volume
 from packhorse.messages import count, listing, show
@@ -114,6 +114,28 @@ class Slices(Pieces):
 
     def _around(self, place: int) -> range:
         return range(place - self._context, place + self._context + 1)
+
+    def _cut(self, name: str, opened: list[Opened], times: list[int], places: list[Any]) -> Any:
+        """Planes that all lie alike, as those of like files do, are copied in one call."""
+        volume, fit = opened[0].volumes[name], self.fit
+        first, plane = volume.layers[0], volume.layers[0].voxels[0, 0]
+        form, origin, _, _ = first.lying
+        if form is None or (fit is not None and fit.size != plane.shape):
+            return super()._cut(name, opened, times, places)
+        shifts, near = [], (0,) if volume.labels else self._around(0)
+        for each, place in zip(opened, places, strict=True):
+            layers = each.volumes[name].layers
+            for layer in layers:
+                own, address, step, planes = layer.lying
+                if own != form or each.places is not None or len(layers) != len(volume.layers):
+                    return super()._cut(name, opened, times, places)
+                for offset in near:
+                    shifts.append(address - origin + step * min(max(0, place + offset), planes - 1))
+        targets = np.empty((len(shifts), *plane.shape), volume.dtype)
+        copy_planes(plane, np.array(shifts), targets)
+        first.to_real(targets)
+        bare = volume.labels and len(volume.layers) == 1
+        return targets if bare else targets.reshape(len(opened), -1, *plane.shape)
 
     def _size(self, volume: Volume) -> tuple[int, ...]:
         layers = volume.layers

@@ -2,25 +2,39 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from packhorse.arrays import Array, Ints, read_only
 from packhorse.media.volumes.header import Fault
-from packhorse.media.volumes.planes import copy_plane
+from packhorse.media.volumes.planes import copy_plane, lies_by_columns
 
 _NEARLY = 0.01
 """A scale that a writer has fitted to the values leaves labels a little off whole numbers."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Layer:
     """One channel. ``voxels`` has an axis of time, which may be 1, and three of space."""
 
     voxels: Array
     slope: float = 1.0
     intercept: float = 0.0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Layer, (self.voxels, self.slope, self.intercept)
+
+    @cached_property
+    def lying(self) -> tuple[object, int, int, int]:
+        """How its planes lie, or None unless by columns; the address of the first plane, the step to
+        the next, and their number. It holds only in this process.
+        """
+        voxels = self.voxels
+        form = voxels.dtype, voxels.shape[2:], voxels.strides[2:], self.slope, self.intercept
+        plain = len(voxels) == 1 and lies_by_columns(voxels[0, 0])
+        return repr(form) if plain else None, voxels.ctypes.data, voxels.strides[1], voxels.shape[1]
 
     def to_real(self, copied: Array) -> None:
         """Scale, in place, float32 values that were copied from here."""
@@ -98,10 +112,10 @@ class Volume:
         for layer in self.layers:
             voxels = np.moveaxis(layer.voxels, axis + 1, 1)
             if planes is not None:
-                voxels = np.stack([voxels[:, plane] for plane in planes.tolist()], 1)
+                voxels = np.stack([voxels[:, plane].mT for plane in planes.tolist()], 1).mT
             elif copies and abs(voxels.strides[1]) < min(map(abs, voxels.strides[2:])):
-                lying, voxels = voxels, np.empty(voxels.shape, voxels.dtype)
-                for source, target in zip(lying, voxels, strict=True):
+                lying, voxels = voxels.mT, np.empty(voxels.mT.shape, voxels.dtype).mT
+                for source, target in zip(lying, voxels.mT, strict=True):
                     copy_box(source, target)
             layers.append(replace(layer, voxels=read_only(voxels)))
         return Volume(tuple(layers), self.labels)
