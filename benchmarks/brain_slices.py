@@ -9,7 +9,7 @@ def run(options):
     work, bars = Work(paths, 2, 8, 8), (4, 0.6)
     settings = slices_race(work, options.rounds, dict.fromkeys(PEERS, WORKERS), bars)
     for axis, batch in [(1, 8), (0, 8), (2, 4), (2, 2), (2, 1)]:
-        near = {name: sorted({0, *best}) for name, best in settings.items()}
+        near = settings | {"Read once, by hand": (0, 2)}
         slices_race(Work(paths, axis, batch, 8), options.rounds, near, bars)
     workers_race(work, options.rounds)
     peaks(work, settings)

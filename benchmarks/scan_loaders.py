@@ -107,10 +107,13 @@ def queue(work, workers):
 
 
 def monai(work, workers):
+    """It runs on a sixth of the scans only, and on two at least."""
     from monai import data, transforms
 
     data.set_track_meta(False)
-    scans = data.Dataset(work.paths, transforms.LoadImage(ensure_channel_first=True))
+    scans = data.Dataset(
+        work.paths[: max(2, len(work.paths) // 6)], transforms.LoadImage(ensure_channel_first=True)
+    )
     patches = data.GridPatchDataset(scans, data.PatchIter(work.plane), with_coordinates=False)
     mixed = data.ShuffleBuffer(patches, buffer_size=work.shape[work.axis] * 2)
     return sum(map(len, DataLoader(Unsharded(mixed), work.batch, num_workers=workers)))

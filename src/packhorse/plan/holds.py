@@ -1,7 +1,6 @@
 """Which blocks a rank must hold for each of its batches, when it can hold only so many."""
 
-from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, MutableSequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,25 +25,25 @@ class Holds:
     remembering that many gives each such block a single hold, and bounds the memory of any order.
 
     >>> holds = Holds(1)
-    >>> a, b, c = (holds.take(blocks) for blocks in ([7, 7], [7, 8], [7]))
+    >>> a, b, c = (holds.take(blocks, []) for blocks in ([7, 7], [7, 8], [7]))
     >>> a[7] is b[7], a[7] is c[7]
     (True, False)
     """
 
     def __init__(self, width: int) -> None:
         self._room = 2 * width - 1
-        self._recent: OrderedDict[int, Hold] = OrderedDict()
+        self._recent: dict[int, Hold] = {}
 
-    def take(self, blocks: Iterable[int]) -> dict[int, Hold]:
-        """The holds of the next batch."""
-        recent, taken = self._recent, {}
-        for block in dict.fromkeys(blocks):
-            hold = recent.get(block)
+    def take(self, blocks: Iterable[int], new: MutableSequence[Hold]) -> dict[int, Hold]:
+        """The holds of the next batch. Those that begin with it are added to ``new``."""
+        recent = self._recent
+        taken: dict[int, Any] = dict.fromkeys(blocks)
+        for block in taken:
+            hold = recent.pop(block, None)
             if hold is None or hold.closed:
-                hold = recent[block] = Hold(block)
-            recent.move_to_end(block)
-            if len(recent) > self._room:
-                recent.popitem(last=False)[1].closed = True
+                new.append(hold := Hold(block))
+                if len(recent) >= self._room:
+                    recent.pop(next(iter(recent))).closed = True
+            recent[block] = taken[block] = hold
             hold.uses += 1
-            taken[block] = hold
         return taken

@@ -188,10 +188,7 @@ class _Lender:
             return False
         rows = task.plan.rows if len(task.plan.rows) else np.array([task.model])
         rows = rows if self._numbers is None else self._numbers(rows)
-        holds = self._holds.take(self._root.blocks_of(rows).tolist())
-        for hold in holds.values():
-            if hold.uses == 1 and hold.state is None:
-                self._waiting.append(hold)
+        holds = self._holds.take(self._root.blocks_of(rows).tolist(), self._waiting)
         self._ahead.append((task, holds))
         self._ended, self._epoch = task.last, task.epoch
         return True

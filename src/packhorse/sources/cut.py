@@ -7,7 +7,7 @@ import numpy as np
 
 from packhorse.arrays import Ints
 from packhorse.columns import Trace, Visit
-from packhorse.errors import PipelineError
+from packhorse.errors import DataError, PipelineError
 from packhorse.messages import byte_size
 from packhorse.plan.order import Shuffle
 from packhorse.sources.base import Source
@@ -24,7 +24,7 @@ class Cut(Source):
     most_rows = 16
 
     def __init__(self, bounds: Ints, weights: Ints) -> None:
-        self.bounds = bounds
+        self.bounds, self._ends = bounds, bounds[1:]
         self.weights = weights
         self.recent: Recent[Any] = Recent(1)
         """For the reads that no Loader has planned."""
@@ -38,7 +38,7 @@ class Cut(Source):
 
     def blocks_of(self, rows: Ints) -> Ints:
         """The block of each row."""
-        return self.bounds[1:].searchsorted(rows, "right")
+        return self._ends.searchsorted(rows, "right")
 
     def keep_open(self, blocks: int) -> None:
         self.recent.room = max(self.recent.room, blocks)
@@ -55,16 +55,18 @@ class Cut(Source):
     def check_one_shape(self, blocks: Ints) -> None:
         """Refuse blocks whose rows are known to be too unlike to be stacked."""
 
-    def opened(self, block: int, visit: Visit) -> Any:
-        """A block as the Loader has lent it, or else as it is decoded now."""
+    def opened(self, blocks: list[int], visit: Visit) -> list[Any]:
+        """Some blocks, as the Loader has lent them, or else as they are decoded now."""
         trace = visit.trace
-        if trace is not None and trace.lent is not None and block in trace.lent:
-            value = trace.lent[block].value
-            if isinstance(value, Exception):
-                raise value
-            return value
+        lent = {} if trace is None or trace.lent is None else trace.lent
+        found = [lent[b].value if b in lent else self._recent(b, visit) for b in blocks]
+        if DataError in map(type, found):
+            raise next(each for each in found if type(each) is DataError)
+        return found
+
+    def _recent(self, block: int, visit: Visit) -> Any:
         key = (block, visit.seed, visit.epoch) if self.user_code or self.random else block
-        alone = Trace(alone=trace is None or trace.alone)
+        alone = Trace(alone=visit.trace is None or visit.trace.alone)
         return self.recent.get(key, lambda: self.open(block, visit.seed, visit.epoch, alone))
 
     def width(self, order: Shuffle) -> int:

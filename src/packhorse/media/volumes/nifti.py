@@ -31,7 +31,9 @@ def header_of(file: Stamp, head: bytes, packing: Packing) -> Header:
     if magic not in (b"n+", b"ni"):
         raise Fault("it is Analyze, which does not say where left is. Convert it to NIfTI.")
     try:
-        fields.check_fix(_SILENT, 40)
+        # Its repairs are slow, and matter only to the qform.
+        if not 0 < fields["sform_code"] < 5 or fields["qform_code"]:
+            fields.check_fix(_SILENT, 40)
         shape, dtype = four_axes(fields.get_data_shape()), fields.get_data_dtype()
         slope, intercept = fields.get_slope_inter()
         offset, affine = int(fields.get_data_offset()), fields.get_best_affine()

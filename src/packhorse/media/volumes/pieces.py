@@ -197,7 +197,7 @@ class Pieces(Cut):
         )
         if not len(rows):
             return {name: [] for name in columns or self.column_names}
-        opened = None if light else [self.opened(block, visit) for block in blocks.tolist()]
+        opened = None if light else self.opened(blocks.tolist(), visit)
         found: Columns = {}
         places = self.places(blocks, pieces, opened)
         if opened is not None:

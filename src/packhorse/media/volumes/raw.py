@@ -57,15 +57,14 @@ class Raw:
                 pass
 
     def _looks_whole(self) -> bool:
-        with (
-            open(self.file.path, "rb") as file,
-            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
-        ):
-            last = int.from_bytes(data[-4:], "little")
+        with open(self.file.path, "rb", buffering=0) as file:
+            file.seek(max(0, self.file.size - 4))
+            last = int.from_bytes(file.read(4), "little")
+            if last >= self._end or last == self._end % 2**32:
+                return last == self._end % 2**32
             # The trailer of a file with several members has the size of the last one only.
-            return last == self._end % 2**32 or (
-                last < self._end and _MEMBER.search(data, self.start + 1) is not None
-            )
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return _MEMBER.search(data, self.start + 1) is not None
 
     def _short(self, found: int | None) -> Fault:
         holds = "can't hold that many" if found is None else f"holds {found:,}"

@@ -119,22 +119,29 @@ class Slices(Pieces):
         """Planes that all lie alike, as those of like files do, are copied in one call."""
         volume, fit = opened[0].volumes[name], self.fit
         first, plane = volume.layers[0], volume.layers[0].voxels[0, 0]
-        form, origin, _, _ = first.lying
+        (form, origin, _, _), count = first.lying, len(volume.layers)
         if form is None or (fit is not None and fit.size != plane.shape):
             return super()._cut(name, opened, times, places)
-        shifts, near = [], (0,) if volume.labels else self._around(0)
-        for each, place in zip(opened, places, strict=True):
-            layers = each.volumes[name].layers
-            for layer in layers:
-                own, address, step, planes = layer.lying
-                if own != form or each.places is not None or len(layers) != len(volume.layers):
-                    return super()._cut(name, opened, times, places)
-                for offset in near:
-                    shifts.append(address - origin + step * min(max(0, place + offset), planes - 1))
+        lying = [
+            layer.lying
+            for each in opened
+            if each.places is None and len(layers := each.volumes[name].layers) == count
+            for layer in layers
+        ]
+        if [each[0] for each in lying].count(form) != len(opened) * count:
+            return super()._cut(name, opened, times, places)
+        pairs = zip(lying, places if count == 1 else np.repeat(places, count).tolist(), strict=True)
+        if self._context and not volume.labels:
+            pairs = [  # type: ignore[assignment]
+                (each, min(max(0, near), each[3] - 1))
+                for each, at in pairs
+                for near in self._around(at)
+            ]
+        shifts = [each[1] - origin + each[2] * at for each, at in pairs]
         targets = np.empty((len(shifts), *plane.shape), volume.dtype)
         copy_planes(plane, np.array(shifts), targets)
         first.to_real(targets)
-        bare = volume.labels and len(volume.layers) == 1
+        bare = volume.labels and count == 1
         return targets if bare else targets.reshape(len(opened), -1, *plane.shape)
 
     def _size(self, volume: Volume) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """One column of one scan, decoded: its voxels in their stored type, and the way to real units."""
 
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -34,7 +35,12 @@ class Layer:
         voxels = self.voxels
         form = voxels.dtype, voxels.shape[2:], voxels.strides[2:], self.slope, self.intercept
         plain = len(voxels) == 1 and lies_by_columns(voxels[0, 0])
-        return repr(form) if plain else None, voxels.ctypes.data, voxels.strides[1], voxels.shape[1]
+        return (
+            sys.intern(repr(form)) if plain else None,
+            voxels.ctypes.data,
+            voxels.strides[1],
+            voxels.shape[1],
+        )
 
     def to_real(self, copied: Array) -> None:
         """Scale, in place, float32 values that were copied from here."""
