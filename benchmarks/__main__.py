@@ -11,6 +11,8 @@ BENCHMARKS = (
     "packed",
     "windows",
     "prepare_memory",
+    "chats",
+    "balanced",
     "tables",
     "first_read",
     "buckets",

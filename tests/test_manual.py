@@ -15,6 +15,10 @@ from scans import pairs
 import packhorse as ph
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MODELS = [
+    "openai-community/gpt2",
+    *(f"HuggingFaceTB/Smol{n}-Instruct" for n in ("LM2-135M", "VLM-256M")),
+]
 
 
 def blocks_in(page):
@@ -53,11 +57,21 @@ def test_the_segmenter_learns_and_saves_its_files(tmp_path, monkeypatch, capsys)
     assert ph.volumes(tmp_path)[0]["image"].max() == 1
 
 
+@pytest.mark.parametrize("name", ["finetune", "image_chat"])
+def test_a_fine_tuning_example_lowers_its_loss(name, monkeypatch, capsys):
+    list(map(hub, MODELS[1:]))
+    monkeypatch.setattr(sys, "argv", [name])
+    runpy.run_path(f"{ROOT}/examples/{name}.py", run_name="__main__")
+    first, last = map(float, re.search(r"from (\S+) to (\S+)", capsys.readouterr().out).groups())
+    assert last < first * 2 / 3
+
+
 @pytest.mark.parametrize("page", list(filter(blocks_in, PAGES)), ids=lambda page: page.name)
 def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
     """A page's blocks share their names, and may use `model` and the files that are made here."""
-    if "openai-community/gpt2" in "".join(blocks_in(page)):
-        hub("openai-community/gpt2")
+    for name in MODELS:
+        if name in "".join(blocks_in(page)):
+            hub(name)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "corpus").mkdir()
     write_jsonl(
@@ -70,6 +84,9 @@ def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
     )
     photos(tmp_path / "photos", {"cat": 5, "dog": 5})
     (tmp_path / "labels.csv").write_text("file,age\nphotos/cat/0.png,3\n")
+    chat = {"question": "What is it?", "answer": "A cat."}
+    write_jsonl(tmp_path / "train.jsonl", [chat] * 9)
+    write_jsonl(tmp_path / "pictured.jsonl", [chat | {"image": "photos/cat/0.png"}])
     (tmp_path / "clips").mkdir()
     soundfile.write(tmp_path / "clips/a.wav", np.zeros(800), 8000)
     (tmp_path / "scans").mkdir()

@@ -1,6 +1,7 @@
 """Predictions for slices or patches, put back into volumes."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -111,8 +112,11 @@ class Assembler:
                 f"{count(len(rows), 'row')}, found the shape {values.shape}."
             )
         bare, done = values.ndim == space + 1, []
+        if rows.max() >= len(root):
+            raise _foreign()
         blocks, pieces, times = root.locate_rows(rows)
         places = root.places(blocks, pieces, None)
+        self._check(batch, blocks, places)
         for at, (row, block) in enumerate(zip(rows.tolist(), blocks.tolist(), strict=True)):
             value = values[at, None] if bare else values[at]
             begun = self._begun.get(block) or self._begin(block, value)
@@ -123,6 +127,15 @@ class Assembler:
             if not begun.missing:
                 done.append(self._finish(block, bare))
         return done
+
+    def _check(self, batch: Any, blocks: Ints, places: Ints) -> None:
+        known = {"volume": list(map(self._id, blocks)), self._root.key: places.tolist()}
+        for name, wanted in known.items():
+            found = batch.get(name, wanted) if isinstance(batch, Mapping) else wanted
+            if (found.tolist() if hasattr(found, "tolist") else found) != wanted:
+                raise _foreign()
+        if not self._wanted[blocks].all():
+            raise _foreign()
 
     def _begin(self, block: int, value: Array) -> _Begun:
         root = self._root
@@ -173,6 +186,12 @@ class Assembler:
             first = scans.scans[number].first
             turn, affine = first.turn, first.header.affine.copy()
         return Assembled(self._id(block), turn.back.array(array), affine)
+
+
+def _foreign() -> DataError:
+    return DataError(
+        "The batch is of other rows than the Assembler was made for. Give both the same."
+    )
 
 
 def _as_array(predictions: Any) -> Array:

@@ -75,6 +75,8 @@ class Trace:
     times: dict[str, float] = field(default_factory=dict)
     lent: dict[int, Any] | None = None
     """The blocks that the Loader has opened for this batch."""
+    needs_image: bool = True
+    """False if it is known that no rank has an image in this step."""
     guard: Any = None
     """A lock to hold in the user's code, and the seconds spent waiting for it."""
     queued: float = 0.0

@@ -3,12 +3,14 @@
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from packhorse import checks
+from packhorse.chat.limits import is_samples
 from packhorse.collate.packs import SinglePack
 from packhorse.errors import PipelineError
-from packhorse.front import arguments
+from packhorse.front import arguments, samples
 from packhorse.front.batches import BatchOperators
 from packhorse.front.columns import ColumnOperators
 from packhorse.front.orders import OrderOperators
@@ -121,6 +123,29 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
         folder = None if out is None else checks.folder("out", out)
         return self._with(source=tokenize(source, encoder, column, eos, folder, overwrite))
 
+    def chat(self, model: Any, **options: Any) -> Self:
+        """Replace records of chats with ``input_ids`` and ``labels``. The work is done now, and once.
+
+        ``model`` is a Hub name, a folder, or a tokenizer or processor of Transformers. The ids are
+        those of its chat template, and the labels those of the assistant's turns. With a processor,
+        rows also get ``images`` and ``image_spans``.
+
+        ``learn`` is "assistant", "last" or "all". ``fields`` and ``roles`` map other names of columns
+        and of roles. ``system`` is a prompt for chats that have none. ``template`` replaces the
+        model's, and gets ``template_options``. With ``special_tokens``, a text may spell those. With
+        ``parse_arguments``, tool calls' arguments are read as JSON. ``image_tag`` stands for an image
+        in a text, and relative paths begin at ``root``. For a model of your own, each image is resized
+        to ``image_size`` and takes ``image_tokens`` of ``image_token``. ``on_error="skip"`` leaves out
+        and counts the rows that have a fault.
+        """
+        from packhorse.chat.stored import chats
+
+        self._check_place("chat(model)", after_sample=False)
+        source = self._pipeline.source
+        passes.check_not_random(source, "chat")
+        encoder = samples.encoder_of(model, **options)
+        return self._with(source=chats(source, partial(passes.runs_from, source), encoder))
+
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Self:
         """Write the rows, as iterating gives them, to a store that ``ph.read(path)`` opens.
 
@@ -186,25 +211,36 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
         self,
         length: int,
         *,
-        method: Literal["ffd", "greedy"] = "ffd",
-        overflow: Literal["split", "truncate", "drop", "error"] = "split",
+        method: Literal["ffd", "greedy", "balanced"] | None = None,
+        overflow: Literal["split", "truncate", "drop", "error"] | None = None,
         window: int = WINDOW,
-        layout: Literal["rows", "flat"] = "rows",
+        layout: Literal["rows", "flat"] | None = None,
         lengths: Iterable[int] | None = None,
+        max_images: int | None = None,
+        images: Iterable[int] | None = None,
+        dummy_image: bool = False,
     ) -> Self:
-        """Fill rows of ``length`` tokens with documents that can't attend to each other.
+        """Fill rows of ``length`` tokens with documents or chats that can't attend to each other.
 
-        ``overflow`` says what becomes of a longer document. ``window`` documents are packed at a
-        time. ``layout="flat"`` puts a batch's packs into a single row, with no padding.
-        Documents that your own code makes are measured first, unless you give their ``lengths``.
+        ``overflow`` says what becomes of a longer one: by default a document is split, and a chat is
+        dropped. ``window`` rows are packed at a time. ``layout="flat"`` puts a batch's packs into a
+        single row, with no padding. ``max_images`` is a second budget for each pack; see
+        ``ph.pack_lengths`` for the methods, and ``batch`` for ``dummy_image``. Rows that your own code
+        makes are measured first, unless you give their ``lengths``, and their numbers of ``images``.
 
         >>> import packhorse as ph
         >>> ph.from_tokens([[1, 2], [3, 4, 5]]).pack(6)[0]["position_ids"]
         array([0, 1, 2, 0, 1, 0])
         """
         self._check_place("pack(length)")
-        packer = arguments.packer_of(length, method, overflow, window, layout)
-        source = passes.planned(self._pipeline.source, lengths)
+        packer = arguments.packer_of(length, method, overflow, window, layout, max_images)
+        source = self._pipeline.source
+        if is_samples(source) or max_images is not None or images is not None or dummy_image:
+            source = passes.planned_samples(source, lengths, images)
+            check_documents(source, labelled=True)
+            pipeline = replace(self._pipeline, source=source)
+            return type(self)(samples.in_packs(pipeline, packer, overflow, layout, dummy_image))
+        source = passes.planned(source, lengths)
         check_documents(source, length if overflow == "error" else None)
         return self._with(
             source=source,

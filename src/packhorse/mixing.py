@@ -89,7 +89,7 @@ def _flow(name: str, data: Dataset | Stream, seed: int, measured: bool) -> Flow:
         pipeline = replace(pipeline, order=Shuffle(derive(seed, f"source {name}")))
     if isinstance(data, Stream):
         return build.ordered(build.sealed(pipeline))
-    flow = Indexed(pipeline)
+    flow, measured = Indexed(pipeline), measured or pipeline.source.about.chat is not None
     return build.ordered(build.sealed(Pipeline(Preview(flow)))) if measured else flow
 
 
@@ -102,6 +102,11 @@ def _about(flows: Mapping[str, Flow]) -> About:
     if len({(each.size, each.eos_id) for each in known.values()}) > 1:
         said = listing(f"{name}: {each.name}" for name, each in known.items())
         raise PipelineError(f"The sources must have one tokenizer and end token, found {said}.")
+    chats = [about.chat for about in abouts.values() if about.chat is not None]
+    if len(seeing := {chat for chat in chats if chat.vision is not None}) > 1:
+        raise PipelineError(
+            "The sources' images must be for one processor, with the same settings."
+        )
     classes: dict[str, Any] = {}
     rates: dict[str, Any] = {}
     for name, about in abouts.items():
@@ -122,4 +127,5 @@ def _about(flows: Mapping[str, Flow]) -> About:
         classes=classes,
         rates=rates,
         images=any(about.images for about in abouts.values()),
+        chat=next(iter([*seeing, *chats]), None),
     )

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from packhorse.arrays import Ints
+from packhorse.chat.limits import Limits
 from packhorse.collate.base import Collated, Collator
 from packhorse.collate.rows import SingleRow
 from packhorse.columns import Trace, Visit
@@ -35,7 +36,7 @@ class Pipeline:
     ``costs`` are the lengths that rows are batched by, where they are not those of token ids.
     ``whole`` is the data that a subset was first taken from, and ``split`` the name of a part.
     A stream finds each window's costs in ``cost_column``, and ``overflows`` has the rules of a
-    mixture's sources. ``lanes`` is set by the Loader.
+    mixture's sources. ``lanes`` is set by the Loader. ``limits`` are for rows with labels or images.
     """
 
     source: Source
@@ -51,6 +52,7 @@ class Pipeline:
     cost_column: str | None = None
     overflows: tuple[tuple[str, str], ...] = ()
     lanes: int = 1
+    limits: Limits | None = None
 
     @property
     def packed(self) -> bool:
@@ -81,7 +83,13 @@ class Pipeline:
     def epoch(self, number: int) -> Epoch:
         """The units of one epoch."""
         lengths = self.source.lengths if self.costs is None else self.costs.__getitem__
-        return Epoch(number, len(self.source), self.ordering, self.batcher, lengths)
+        fit = None if self.fitting is None else partial(self.fitting.fit, self.source)
+        return Epoch(number, len(self.source), self.ordering, self.batcher, lengths, fit)
+
+    @property
+    def fitting(self) -> Limits | None:
+        """The limits, if the plan depends on them."""
+        return None if self.batcher == Batcher() else self.limits
 
     @cached_property
     def first_epoch(self) -> Epoch:
@@ -133,6 +141,7 @@ class Pipeline:
             **windows,
             **self.ordering.describe(),
             **self.batcher.describe(),
+            **({} if self.limits is None else self.limits.describe()),
             **({} if self.costs is None else {"lengths": digest_bytes(self.costs)[:16]}),
         }
 

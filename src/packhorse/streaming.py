@@ -19,7 +19,7 @@ from packhorse.flows.operators import Cut, Repeated, Spanned, Spans
 from packhorse.flows.reading import BUFFER, Indexed, Reading
 from packhorse.flows.shards import Shards
 from packhorse.flows.stages import Filter, Tokenize
-from packhorse.front import arguments
+from packhorse.front import arguments, samples
 from packhorse.front.batches import BatchOperators, has_text
 from packhorse.front.columns import ColumnOperators
 from packhorse.messages import count, listing, printable, show
@@ -126,6 +126,13 @@ class Stream(ColumnOperators, BatchOperators):
         stage = Tokenize(Framing(encoder, eos), column, isinstance(encoder, Foreign))
         return type(self)(build.sealed(self._pipeline, stage))
 
+    def chat(self, model: Any, **options: Any) -> Self:
+        """Replace records of chats with ``input_ids`` and ``labels``, as the rows are read."""
+        from packhorse.flows.chats import Chats
+
+        self._check_place("chat(model)")
+        return type(self)(build.sealed(self._pipeline, Chats(samples.encoder_of(model, **options))))
+
     def take(self, n: int) -> Self:
         """The first ``n`` rows. After a shuffle, those of epoch 0."""
         self._check_place("take(n)", after_windows=True)
@@ -205,12 +212,18 @@ class Stream(ColumnOperators, BatchOperators):
         self,
         length: int,
         *,
-        method: Literal["ffd", "greedy"] = "ffd",
-        overflow: Overflow | Mapping[str, Overflow] = "split",
+        method: Literal["ffd", "greedy", "balanced"] | None = None,
+        overflow: Overflow | Mapping[str, Overflow] | None = None,
         window: int | None = None,
-        layout: Literal["rows", "flat"] = "rows",
+        layout: Literal["rows", "flat"] | None = None,
+        max_images: int | None = None,
+        dummy_image: bool = False,
+        labels: bool = False,
     ) -> Self:
-        """Fill rows with documents. In a mixture, ``overflow`` may give each source its own rule."""
+        """Fill rows with documents. In a mixture, ``overflow`` may give each source its own rule.
+
+        ``labels`` says that rows of your own have a column of them, as chats do.
+        """
         self._check_place("pack(length)")
         rules = dict(overflow) if isinstance(overflow, Mapping) else {}
         for name, rule in rules.items():
@@ -220,12 +233,24 @@ class Stream(ColumnOperators, BatchOperators):
                     f"overflow= names {show(name)}, and the sources are: "
                     f"{listing(self._source_names())}."
                 )
-        usual = "split" if isinstance(overflow, Mapping) else overflow
-        packer = arguments.packer_of(length, method, usual, self._window(window), layout)
-        pipeline = build.sealed(self._pipeline)
+        usual = None if isinstance(overflow, Mapping) else overflow
+        packer = arguments.packer_of(
+            length, method, usual, self._window(window), layout, max_images
+        )
+        pipeline = replace(build.sealed(self._pipeline), overflows=tuple(sorted(rules.items())))
+        if (
+            labels
+            or max_images is not None
+            or dummy_image
+            or pipeline.source.about.chat is not None
+        ):
+            sources = (
+                each for flow in self._flows() for each in getattr(flow, "flows", {}).items()
+            )
+            chats = tuple(name for name, flow in sources if flow.about.chat is not None)
+            return type(self)(samples.in_packs(pipeline, packer, usual, layout, dummy_image, chats))
         collator = SinglePack(packer.length, layout == "flat", self.pad_id)
-        overflows = tuple(sorted(rules.items()))
-        return type(self)(replace(pipeline, batcher=packer, collator=collator, overflows=overflows))
+        return type(self)(replace(pipeline, batcher=packer, collator=collator))
 
     def _window(self, given: int | None) -> int:
         return getattr(self._pipeline.order, "buffer", None) or BUFFER if given is None else given
@@ -242,7 +267,8 @@ class Stream(ColumnOperators, BatchOperators):
 
     def batch(self, size: int, **options: Any) -> Self:
         """Batches of ``size``, with the options of ``Dataset.batch``."""
-        planned = options.get("overflow", "truncate") != "truncate"
+        chats = self._pipeline.source.about.chat is not None
+        planned = chats or options.get("overflow") not in (None, "truncate")
         return self._ending(planned, BatchOperators.batch, size, options)
 
     def bucket(self, size: int | None = None, **options: Any) -> Self:

@@ -123,7 +123,10 @@ class View(Described):
         epoch, packs = pipeline.first_epoch, []
         for window, offset in map(epoch.locate, positions.tolist()):
             packs.append(pipeline.make(epoch.plan(window)[0].cut(offset, offset + 1), 0).values)
-        return {name: [pack[name] for pack in packs] for name in columns or PACK_COLUMNS}
+        return {
+            name: [pack[name] for pack in packs]
+            for name in columns or (packs[0] if len(packs) == 1 else PACK_COLUMNS)
+        }
 
     def _as_columns(self, positions: Ints, columns: list[str] | None) -> Any:
         """A dict of columns, or a list of rows that have none."""

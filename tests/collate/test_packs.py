@@ -78,9 +78,10 @@ def test_many_documents_are_packed_with_next_to_no_padding():
 
 def test_labels_or_padding_that_packing_would_lose_are_refused():
     ids = np.ones((2, 3), int)
-    labelled = ph.from_dict({"input_ids": ids, "labels": ids})
-    with pytest.raises(ph.DataError, match=r'remove_columns\("labels"\)'):
-        labelled.pack(6)
+    labelled = ph.from_dict({"input_ids": ids, "labels": ids[:, :2]})
+    for shape in (labelled.pack, labelled.windows):
+        with pytest.raises(ph.DataError, match=r'remove_columns\("labels"\)'):
+            shape(6)
     assert ids_in(labelled.remove_columns("labels").pack(6)) == [[1] * 6]
     masks = [[1, 1], [1, 0]] + [[1, 1]] * 2000
     with pytest.raises(ph.DataError, match="Row 1: .*the padding would be learned"):

@@ -90,6 +90,18 @@ SCAN_PIPELINES = {
     "whole scans": lambda: scans().patches(3).batch(3, whole_scans=True),
 }
 
+CHAT_PIPELINES = {
+    "two budgets": lambda: (
+        ph.read(HERE / "chats-v1").shuffle(2).pack(70, max_images=2, overflow="truncate").batch(1)
+    ),
+    "padded": lambda: (
+        ph.read(HERE / "chats-v1").shuffle(2).batch(2, max_length=40, overflow="drop")
+    ),
+    "attention": lambda: (
+        documents(LENGTHS).shuffle(1).pack(32, method="balanced", window=25).batch(2)
+    ),
+}
+
 
 def record(batches):
     """The first rows of each batch, and a digest of all its rows and token ids."""
@@ -111,6 +123,7 @@ FILES = {
     "table-plans": TABLE_PIPELINES,
     "stream-plans": STREAM_PIPELINES,
     "scan-plans": SCAN_PIPELINES,
+    "chat-plans": CHAT_PIPELINES,
 }
 
 
@@ -148,6 +161,13 @@ def test_the_same_rows_still_get_the_fingerprint_of_version_1(tmp_path):
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
     rebuilt, golden = ph.read(tmp_path / "a.jsonl").tokenize("bytes"), ph.read(HERE / "store-v1")
     assert loader(rebuilt).state_dict() == loader(golden).state_dict()
+
+
+def test_a_store_of_chats_of_version_1_opens_whole():
+    batch = loader(ph.read(HERE / "chats-v1", verify=True).batch(3))[0]
+    assert batch["pixel_values"].shape == (3, 3, 16, 16)
+    assert np.allclose(batch["pixel_values"][0, :, 0, 0], [1.9303, -1.7521, -1.4802], atol=1e-4)
+    assert (batch["labels"] != -100).sum(1).tolist() == [2, 3, 4]
 
 
 def test_fitted_things_of_version_1_open_whole():

@@ -75,8 +75,11 @@ def test_overlapping_scores_are_averaged(tmp_path):
     assert scan.array[0, 0, :, 0].tolist() == [1, 2, 3]
 
 
-def test_a_batch_that_is_added_twice_is_refused(tmp_path):
-    slices = pairs(tmp_path)[0].slices()
+def test_a_batch_that_is_added_twice_or_is_of_other_scans_is_refused(tmp_path):
+    scans = pairs(tmp_path)[0]
+    slices, other = scans.slices(), loader(scans.skip(1).slices().batch(2))[0]
+    with pytest.raises(ph.DataError, match="of other rows"):
+        ph.Assembler(slices).add(other, other["mask"])
     batch, assembler = loader(slices.batch(2))[0], ph.Assembler(slices)
     assert (assembler.add(batch, batch["mask"]), assembler.unfinished) == ([], ["P0"])
     with pytest.raises(ph.DataError, match='Scan "P0", slice 0 was added twice'):

@@ -150,6 +150,13 @@ def test_one_dicom_file_of_many_compressed_frames(tmp_path, codec):
     expect_as_itk(one(tmp_path / "a.dcm"), image)
 
 
+def test_a_dose_grid_has_its_own_scale_and_offsets():
+    path = pydicom.examples.get_path("rt_dose")
+    file, row = pydicom.dcmread(path), one(path)
+    assert np.allclose(row["image"][0], file.pixel_array.T * float(file.DoseGridScaling))
+    assert row["spacing"].tolist() == [10, 10, 5]
+
+
 def test_real_files():
     for path in [*real("volumes/nifti").glob("*.nii*"), real("volumes/brain_t1.nii.gz")]:
         wanted, row = nibabel.load(path), one(path, fourth="channels")

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import loader
-from scans import made, nifti, pairs, voxels
+from scans import made, nifti, pairs, series, voxels
 
 import packhorse as ph
 
@@ -18,11 +18,46 @@ def test_patterns_and_folders_are_in_natural_order_and_must_pair_up(tmp_path):
     assert [row["mask"].min() for row in scans] == [1000, 2000, 10000]
     assert len(ph.volumes(tmp_path)) == 6
     lists = {name: sorted(tmp_path.glob(name + "*")) for name in ("ct", "seg")}
-    with pytest.warns(ph.PackhorseWarning, match="names of scan 1 differ"):
+    with pytest.warns(ph.PackhorseWarning, match="same names are in another order"):
         ph.volumes(lists)
     (tmp_path / "seg_002.nii").rename(tmp_path / "seg_003.nii")
-    with pytest.raises(ph.DataError, match="names of scan 1 differ, so a file is missing"):
+    with pytest.raises(ph.DataError, match="names don't pair up"):
         ph.volumes(paths, labels="mask")
+
+
+@pytest.mark.parametrize(
+    ("images", "masks", "paired"),
+    [
+        ("P1_ct P1_followup_ct P2_ct", "P1_seg P1_followup_seg P2_seg", True),
+        ("P1 P1_2 P2 P2_2", "P1_seg P1_2_seg P2_seg P2_2_seg", True),
+        ("s1/s1_t1 s2/s2_t1", "s1/seg s2/seg", True),
+        ("c_000_0000 c_001_0000", "c_000 c_001", True),
+        ("s1_t1 s1_t2 s2_t2", "s1_t1 s2_t1 s2_t2", False),
+        ("c_000_0000 c_002_0000", "c_001 c_002", False),
+    ],
+)
+def test_files_are_paired_by_their_names_or_refused(tmp_path, images, masks, paired):
+    for column, names in {"image": images, "mask": masks}.items():
+        for number, name in enumerate(names.split()):
+            (path := tmp_path / column / f"{name}.npy").parent.mkdir(parents=True, exist_ok=True)
+            np.save(path, voxels(number))
+    paths = {column: f"{tmp_path}/{column}/**/*.npy" for column in ("image", "mask")}
+    if paired:
+        assert all(np.array_equal(row["image"], row["mask"]) for row in ph.volumes(paths))
+    else:
+        with pytest.raises(ph.DataError, match="names don't pair up"):
+            ph.volumes(paths)
+
+
+def test_what_would_be_taken_for_other_scans_than_were_meant_is_refused(tmp_path):
+    folder = series(tmp_path / "ct", voxels())
+    with pytest.raises(ph.DataError, match="single slices of one DICOM series"):
+        ph.volumes(f"{folder}/*")
+    mask = nifti(tmp_path / "seg.nii", voxels())
+    with pytest.raises(ph.DataError, match="both DICOM series and other scans"):
+        ph.volumes(tmp_path)
+    with pytest.raises(ph.DataError, match='Scan 0, column "t2": expected a path, found nothing'):
+        ph.volumes(pd.DataFrame({"t1": [mask, mask], "t2": [None, mask]}))
 
 
 @pytest.mark.parametrize("kind", ["pandas", "csv", "dict", "columns"])

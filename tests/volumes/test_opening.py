@@ -157,6 +157,12 @@ def test_a_state_fits_moved_scans_and_no_others(tmp_path):
         batches("b").load_state_dict(state)
 
 
+def test_a_state_knows_what_load_was_given():
+    first, other = (loader(ph.volumes(keys, load=voxels).slices()) for keys in ([0, 1], [7, 5]))
+    with pytest.raises(ph.StateError, match="the data differs"):
+        other.load_state_dict(first.state_dict())
+
+
 def test_rows_chosen_out_of_order_are_still_shuffled_by_scan():
     scans, calls = made([10] * 30)
     rows = np.random.default_rng(0).permutation(300)[:200]
@@ -179,7 +185,7 @@ def test_a_scan_that_fails_does_so_at_its_step_or_is_skipped(options):
         seen.extend(loader(batches, **options))
     assert len(seen) == 2
     assert error.value.__notes__ == ['Scan "c": raised in load.', "While making step 2 of epoch 0."]
-    skipping = loader(batches, on_error="skip", **options)
+    skipping = loader(batches, on_error="skip", max_skipped=1, **options)
     assert flat(skipping) == [*range(8), *range(12, 16)]
     assert (skipping.stats().skipped_rows, skipping.stats().decodes) == (4, 4)
 

@@ -116,6 +116,8 @@ def test_scans_of_different_sizes(tmp_path):
     assert np.array_equal(resized["mask"][0], first.repeat(2, 0).repeat(2, 1))
     wanted = Image.fromarray(second.astype("f4")).resize((8, 12), Image.Resampling.BILINEAR)
     assert np.array_equal(resized["image"][1, 0], wanted)
+    with pytest.raises(ph.DataError, match='no column "masks"'):
+        scans.slices(fill={"masks": -100})
     with pytest.raises(ph.DataError, match="Scan 1.*too large to pad"):
         scans.slices(size=6)
 
@@ -168,6 +170,8 @@ def test_a_split_keeps_each_scan_or_patient_on_one_side(shuffled):
         assert train.isdisjoint(val)
         assert [len(part) for part in parts.values()] == [480, 120]
     assert len(calls) <= 1  # To know the columns.
+    train, val = slices.cache().split({"train": 0.8, "val": 0.2}).values()
+    assert set(train["volume"].tolist()).isdisjoint(val["volume"].tolist())
 
 
 def test_a_stable_split_moves_no_scan_when_one_is_added(tmp_path):

@@ -17,6 +17,7 @@ from packhorse.store.cache import cache_folder
 Tokenizer = Annotated[
     str | None, Option(help='A Hub name, a file or folder, a saved Vocab, or "bytes".')
 ]
+Chat = Annotated[str | None, Option(metavar="MODEL", help="Read chats, for this model.")]
 Column = Annotated[str, Option(help="The column that holds the text.")]
 Eos = Annotated[str | None, Option(help='The end token, its id, or "none". [default: its own]')]
 
@@ -25,9 +26,12 @@ Eos = Annotated[str | None, Option(help='The end token, its id, or "none". [defa
 def load(
     read: Read,
     tokenizer: Tokenizer = None,
+    chat: Chat = None,
     pack: Annotated[int, Option(help="Tokens in a pack.")] = 2048,
     batch: Annotated[int, Option(help="Packs in a batch.")] = 8,
-    overflow: Annotated[str, Option(help="split, truncate, drop or error.")] = "split",
+    overflow: Annotated[
+        str | None, Option(help="split, truncate, drop or error. [default: split; drop for chats]")
+    ] = None,
     seed: Annotated[int, Option(help="The seed of the shuffle.")] = 0,
     column: Column = "text",
     eos: Eos = None,
@@ -38,9 +42,9 @@ def load(
     checks.whole("--pack", pack)
     checks.whole("--batch", batch)
     checks.whole("--seed", seed, least=0)
-    checks.one_of("--overflow", overflow, OVERFLOWS)
+    checks.one_of("--overflow", overflow or "split", OVERFLOWS)
     began = time.perf_counter()
-    docs = read()
+    docs = _chats(read, chat, tokenizer)
     if tokenizer is not None:
         docs = docs.tokenize(tokenizer, column=column, eos=_end_token(eos))
     elif TOKENS not in docs.column_names:
@@ -74,6 +78,7 @@ def prepare(
         Path | None, Option(help="The folder for the store. [default: the cache]")
     ] = None,
     tokenizer: Tokenizer = None,
+    chat: Chat = None,
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace another store in --out.")
     ] = False,
@@ -82,7 +87,7 @@ def prepare(
     as_json: Json = False,
 ) -> None:
     """Read and tokenize the data ahead of training. If it is stopped, run it again to go on."""
-    data = read()
+    data = _chats(read, chat, tokenizer)
     if tokenizer is not None:
         data = data.tokenize(
             tokenizer, column=column, eos=_end_token(eos), out=out, overwrite=overwrite
@@ -94,6 +99,12 @@ def prepare(
         facts["tokens"] = data.num_tokens
     facts["store" if out else "cache"] = str(out or cache_folder())
     report(facts | _noted(data, {}, as_json), as_json)
+
+
+def _chats(read: Read, model: str | None, tokenizer: str | None) -> "ph.Dataset":
+    if model is not None and tokenizer is not None:
+        raise ph.PipelineError("--chat uses the model's own tokenizer, so leave out --tokenizer.")
+    return read() if model is None else read().chat(model)
 
 
 def _end_token(eos: str | None) -> bool | int | str:

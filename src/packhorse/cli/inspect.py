@@ -30,10 +30,17 @@ _WIDTH = 60
 def inspect(
     read: Read,
     head: Annotated[int, Option(help="How many rows to show.")] = 5,
+    chat: Annotated[
+        str | None, Option(metavar="MODEL", help="Show chats, with the learned tokens marked.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Show how the data is read: format, dialect, columns, types, missing values, first rows."""
     checks.whole("--head", head, least=0)
+    if chat is not None:
+        from packhorse.cli.chats import show_chats
+
+        return show_chats(read(), chat, head, as_json)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", PackhorseWarning)
         source = read()._pipeline.source

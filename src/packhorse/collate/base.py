@@ -28,6 +28,7 @@ class Collated:
     """The part of ``seconds`` spent in each stage of the user's code."""
     skipped: dict[int, str] | None = None
     """The draws that were left out because they failed, and why."""
+    dummy_image: bool = False
 
 
 class Collator(ABC):
@@ -54,6 +55,10 @@ class Collator(ABC):
 
     def targets(self, source: Source, plan: Plan) -> Ints | None:
         """How many labels each entry of ``plan.rows`` brings, if that is known without reading."""
+        return None
+
+    def image_counts(self, source: Source, plan: Plan) -> Ints | None:
+        """How many images each entry brings, if ranks must know of each other's."""
         return None
 
 

@@ -23,6 +23,8 @@ class Facts:
     """The batch's number in its epoch, on this rank."""
     filler: bool = False
     """Whether the batch holds no data, and is there only to keep the ranks in step."""
+    dummy_image: bool = False
+    """Whether its last sample is a blank image without labels, as other ranks have images."""
     sources: list[str] | None = None
     """In a mixture, the name of the source of each of ``rows``."""
     _lengths: Ints | None = None

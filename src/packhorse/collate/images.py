@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.arrays import PLAIN_MODES
+from packhorse.arrays import PLAIN_MODES, as_numpy, is_array
 from packhorse.collate.batch import map_leaves
 from packhorse.errors import DataError
 from packhorse.sources.derived import Place
@@ -14,6 +14,12 @@ from packhorse.sources.derived import Place
 def stack_images(values: Any, place: Place) -> Any:
     """A batch with each of its lists of images stacked."""
     return map_leaves(partial(_stacked, place), values, lists=False)
+
+
+def stack_alike(images: list[Any]) -> Any:
+    """Some samples' images as one array, if they are arrays of one shape, and else as they are."""
+    alike = all(map(is_array, images)) and len({tuple(image.shape) for image in images}) == 1
+    return np.stack(list(map(as_numpy, images))) if alike else images or np.empty(0, np.float32)
 
 
 def _stacked(place: Place, images: Any) -> Any:

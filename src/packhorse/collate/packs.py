@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.arrays import IGNORE, TOKENS, Array, Ints
+from packhorse.arrays import IGNORE, TOKENS, Array, Ints, Ragged
 from packhorse.collate.base import Collated, Collator, padding_row
 from packhorse.collate.batch import Batch
 from packhorse.columns import Visit
@@ -20,6 +20,7 @@ from packhorse.plan.plan import PackPlan, Plan
 from packhorse.sources.base import Source, changed_underneath
 
 PACK_COLUMNS = (TOKENS, "labels", "position_ids")
+BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 class PackedBatch(Batch):
@@ -28,6 +29,7 @@ class PackedBatch(Batch):
     def segment_ids(self) -> Any:
         """B x L: the number of each token's document within its row, from 1, and 0 on padding."""
         positions = self["position_ids"]
+        positions = positions[0] if positions.ndim == 3 else positions  # Qwen2-VL has four planes.
         if isinstance(positions, np.ndarray):
             real = np.arange(positions.shape[1]) < self.lengths[:, None]
         else:
@@ -83,25 +85,15 @@ class Packs(Collator):
     def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
         assert isinstance(plan, PackPlan)
         runs, rows = source.locate(plan.rows, visit)
+        width, bounds = self.length, plan.bounds
         if self.flat:
-            shape, bounds = (1, int(plan.lengths.sum())), np.array([0, len(rows)])
-        else:
-            shape, bounds = (len(plan.bounds) - 1, self.length), plan.bounds
-        ids, labels = np.empty(shape, np.int64), np.empty(shape, np.int64)
-        positions, used = np.empty(shape, np.int64), np.empty(shape[0], np.int64)
-        edges = np.empty(len(rows) + shape[0] + 1, np.int32)
-        spans = (rows, plan.starts, plan.lengths, bounds)
-        segments, longest, tokens = _fill(
-            runs.values, runs.offsets, *spans, self.pad_id, ids, labels, positions, edges, used
-        )
-        if segments < 0:
-            raise changed_underneath()
-        values = _with_bounds(
-            {TOKENS: ids, "labels": labels}, positions, edges[: segments + 1], longest
+            width, bounds = int(plan.lengths.sum()), np.array([0, len(rows)])
+        values, used, tokens = packed(
+            runs, rows, plan.starts, plan.lengths, bounds, width, self.pad_id
         )
         if tokens == len(rows):  # Documents of one token have no labels, and a mean of none is NaN.
             values["num_items_in_batch"] = 1
-        return Collated(values, used, tokens, ids.size)
+        return Collated(values, used, tokens, len(used) * width)
 
     def filler(self, source: Source, visit: Visit) -> Collated:
         values = padding_row(source, self.length, "labels")
@@ -128,6 +120,34 @@ class SinglePack(Packs):
 
     def filler(self, source: Source, visit: Visit) -> Collated:
         return _as_row(super().filler(source, visit))
+
+
+def packed(
+    runs: Ragged, rows: Ints, starts: Ints, lengths: Ints, bounds: Ints, width: int, pad_id: int
+) -> tuple[dict[str, Any], Ints, int]:
+    """Spans of some runs in rows of ``width``: the batch's keys, each row's tokens, and their sum."""
+    shape = len(bounds) - 1, width
+    ids, labels = np.empty(shape, np.int64), np.empty(shape, np.int64)
+    positions, used = np.empty(shape, np.int64), np.empty(shape[0], np.int64)
+    edges = np.empty(len(rows) + shape[0] + 1, np.int32)
+    segments, longest, tokens = _fill(
+        runs.values,
+        runs.offsets,
+        rows,
+        starts,
+        lengths,
+        bounds,
+        pad_id,
+        ids,
+        labels,
+        positions,
+        edges,
+        used,
+    )
+    if segments < 0:
+        raise changed_underneath()
+    values = {TOKENS: ids, "labels": labels}
+    return _with_bounds(values, positions, edges[: segments + 1], longest), used, tokens
 
 
 def _as_row(batch: Collated) -> Collated:

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from packhorse import checks
-from packhorse.arrays import IGNORE, TOKENS, Ints, Ragged, as_ragged
+from packhorse.arrays import IGNORE, TOKENS, Ints, Ragged, as_ragged, is_array
 from packhorse.collate.base import Collated, Collator
 from packhorse.collate.batch import map_leaves
-from packhorse.collate.images import stack_images
+from packhorse.collate.images import stack_alike, stack_images
 from packhorse.collate.padding import Padding, pad_ragged
 from packhorse.collate.stack import numbers_of, stack_rows
 from packhorse.columns import Fetched, Visit, rows_of
@@ -61,6 +61,8 @@ class Stacked(Collator):
         if isinstance(self.labels, str):
             checks.has_column(self.labels, columns)
             columns = {name: columns[name] for name in self._wanted(list(columns))}
+        if TOKENS in columns and _has_lists_of_images(columns):
+            return self._with_images(source, plan, dict(columns), place)
         values = {name: numbers_of(name, column, place) for name, column in columns.items()}
         if self.images:
             values = stack_images(values, place)
@@ -74,6 +76,19 @@ class Stacked(Collator):
         if self.labels is True or (TOKENS in values and getattr(values[TOKENS], "ndim", 2) == 2):
             return self._with_tokens(source, plan, values, place)
         return self._padded(values, place)
+
+    def _with_images(self, source: Source, plan: Plan, columns: Any, place: Place) -> Collated:
+        """Samples with any number of images each, which lie end to end as their placeholders do."""
+        images = [image for row in columns.pop("images") for image in row]
+        values = {name: numbers_of(name, column, place) for name, column in columns.items()}
+        batch = self._with_tokens(source, plan, values, place)
+        if batch.cut and images:
+            raise DataError(
+                f"{place(0)}: a sample in its batch can't be truncated, as it is not known where its "
+                'images are. Pass overflow="drop".'
+            )
+        batch.values["images"] = stack_alike(images)
+        return batch
 
     @cached_property
     def _bare(self) -> bool:
@@ -148,6 +163,8 @@ class Stacked(Collator):
             return Collated(emptied(values))
         values[TOKENS][:] = source.vocabulary.pad_id
         values["attention_mask"][:] = 0
+        if "images" in values and "images_mask" not in values:
+            values["images"] = values["images"][:0]
         if "labels" in values and not isinstance(values["labels"], list):
             if values["labels"].dtype.kind in "iu":
                 values["labels"] = np.full(values["labels"].shape, IGNORE, np.int64)
@@ -164,6 +181,13 @@ class Stacked(Collator):
             limit = self.padding.limit if self.padding.column == TOKENS else None
             return None if tokens is None else np.clip(tokens, 1, limit) - 1
         return None
+
+
+def _has_lists_of_images(columns: dict[str, Any]) -> bool:
+    rows = columns.get("images")
+    if not isinstance(rows, list) or not all(isinstance(row, list | tuple) for row in rows):
+        return False
+    return all(is_array(image) or hasattr(image, "getbands") for row in rows for image in row)
 
 
 def _as_ragged(column: object) -> Ragged | None:

@@ -1,6 +1,7 @@
 """The small sources that a stream is read as. Each can be narrowed, and joined with its like."""
 
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -72,6 +73,8 @@ class Rows(Source):
     """Some rows of a stream."""
 
     _about: About
+    lost: Counter[str] | None = None
+    """What the stages that made these rows have left out."""
 
     @abstractmethod
     def narrowed(self, rows: Ints) -> "Rows":
@@ -288,6 +291,9 @@ class Drawn(Rows):
     def locate(self, rows: Ints, visit: Visit, column: str = TOKENS) -> tuple[Ragged, Ints]:
         return self.source.locate(self._rows[rows], visit, column)
 
+    def apart(self, rows: Ints) -> list[tuple[Source, Ints, Ints]]:
+        return self.source.apart(self._rows[rows])
+
     def origin(self, row: int) -> str | None:
         return self.source.origin(int(self._rows[row]))
 
@@ -307,6 +313,13 @@ class Blend(Rows):
         found = [(part, np.flatnonzero(which == n)) for n, part in enumerate(self._parts.values())]
         order = np.concatenate([at for _, at in found])
         return [(part, at, index[at]) for part, at in found if len(at)], np.argsort(order)
+
+    def apart(self, rows: Ints) -> list[tuple[Source, Ints, Ints]]:
+        return [
+            (source, at[some], theirs)
+            for part, at, own in self._split(rows)[0]
+            for source, some, theirs in part.apart(own)
+        ]
 
     @cached_property
     def trail(self) -> Trail:

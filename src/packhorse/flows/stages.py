@@ -37,6 +37,8 @@ class Stage(ABC):
     name: str
     calls: tuple[Call, ...] = ()
     user_code: bool = False
+    stays: bool = False
+    """Whether it can't go to a process, as a tokenizer of ours can't."""
 
     @abstractmethod
     def __call__(self, rows: Rows, visit: Visit) -> Rows:
@@ -82,6 +84,7 @@ class Tokenize(Stage):
 
     def __init__(self, framing: Framing, column: str, user_code: bool) -> None:
         self._framing, self._column, self.user_code = framing, column, user_code
+        self.stays = not user_code
         self.name = f"tokenize({framing.identity})"
 
     def __call__(self, rows: Rows, visit: Visit) -> Rows:
@@ -134,7 +137,9 @@ class Work:
                 raise
             except Exception as error:
                 skipped.append(f"{rows.place(row)}: {described(error)}")
-        return joined(made), tuple(skipped)
+        whole = joined(made)
+        whole.lost = sum((each.lost for each in made if each.lost), Counter())
+        return whole, tuple(skipped)
 
     def _made(self, rows: Rows, epoch: int, draws: Ints, trace: Trace) -> Rows:
         work = partial(self._staged, rows, epoch, draws, trace)
@@ -143,12 +148,16 @@ class Work:
         return seeded(derive(self.seed, "globals", epoch, int(draws[0])), work)
 
     def _staged(self, rows: Rows, epoch: int, draws: Ints, trace: Trace) -> Rows:
+        lost = Counter[str]()
         for number, stage in enumerate(self.stages):
             if not len(rows):
-                return Chunk.empty(self.about)
+                rows = Chunk.empty(self.about)
+                break
             if len(rows) != len(draws):
                 draws = (draws[0] << 20) + np.arange(len(rows))
             rows = stage(rows, Visit(derive(self.seed, "stage", number), epoch, draws, trace))
+            lost, rows.lost = lost + (rows.lost or Counter()), None
+        rows.lost = lost
         return rows
 
 
@@ -182,6 +191,7 @@ class Staged(Over):
         return replace(self, inner=self.inner.permuted(shuffle), seed=shuffle.seed)
 
     def pieces(self, context: Context, position: Position) -> Pieces:
+        barren = position is None
         seen, position = position or (0, None)
         # The seed of a later Staged differs by what lies beneath it.
         seed = derive(self.seed, "stages", len(self.inner.code))
@@ -206,16 +216,22 @@ class Staged(Over):
             for rows, skipped in results:
                 piece = waiting.pop(0)
                 left_out = piece.left_out + Counter(skipped_rows=len(skipped))
+                left_out, rows.lost = left_out + (rows.lost or Counter()), None
+                barren = barren and not len(rows)
+                if barren and piece.last and left_out["empty_rows"] and context.lanes == 1:
+                    raise DataError(
+                        f"{self.about.source}: none of its chats has anything to learn."
+                    )
                 yield replace(piece, rows=rows, left_out=left_out, skipped=piece.skipped + skipped)
 
 
 def staged(flow: Flow, stage: Stage) -> Flow:
-    """A flow with one more stage. A tokenizer of ours stays apart, as it can't go to a process."""
+    """A flow with one more stage. One that can't go to a process stays apart from the user's code."""
 
     def wrap(inner: Flow) -> Flow:
         if isinstance(inner, Staged):
             stages = (*inner.stages, stage)
-            ours = any(isinstance(each, Tokenize) and not each.user_code for each in stages)
+            ours = any(each.stays for each in stages)
             if not ours or not any(each.user_code for each in stages):
                 return replace(inner, stages=stages)
         return Staged(inner, (stage,))

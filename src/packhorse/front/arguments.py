@@ -6,7 +6,7 @@ from packhorse import checks
 from packhorse.front.chain import LONGEST
 from packhorse.plan.batchers import OVERFLOWS, Packer
 from packhorse.plan.order import Shuffle
-from packhorse.plan.packers import METHODS
+from packhorse.plan.packers import method_for
 from packhorse.sources.windows import WindowShape
 
 if TYPE_CHECKING:
@@ -36,14 +36,25 @@ def shape_of(length: int, stride: int | None, tail: str, labels: bool, within: b
     return WindowShape(length, stride, tail == "pad", bool(labels), bool(within))
 
 
-def packer_of(length: int, method: str, overflow: Any, window: int, layout: str) -> Packer:
-    """The batcher for ``pack``."""
+def packer_of(
+    length: int,
+    method: str | None,
+    overflow: Any,
+    window: int,
+    layout: str | None,
+    images: int | None,
+) -> Packer:
+    """The batcher for ``pack``. ``images`` is its ``max_images``."""
     length = checks.whole("length", length, most=LONGEST)
-    checks.one_of("method", method, METHODS)
+    most = None if images is None else checks.whole("max_images", images, least=0, most=LONGEST)
+    method, overflow = (
+        method_for(method, most is not None),
+        "split" if overflow is None else overflow,
+    )
     checks.one_of("overflow", overflow, OVERFLOWS)
-    checks.one_of("layout", layout, ("rows", "flat"))
+    checks.one_of("layout", "rows" if layout is None else layout, ("rows", "flat"))
     window = checks.whole("window", window)
-    return Packer(window=window, length=length, method=method, overflow=overflow)
+    return Packer(window=window, length=length, method=method, overflow=overflow, max_images=most)
 
 
 def encoder_for(tokenizer: Any, version: str | int | None) -> "Encoder":

@@ -9,6 +9,7 @@ import numpy as np
 
 from packhorse import checks
 from packhorse.arrays import TOKENS, Ints, Ragged, is_array
+from packhorse.chat.collate import SingleSamplePack
 from packhorse.collate.packs import Packs, SinglePack
 from packhorse.collate.padding import Padding, too_long
 from packhorse.collate.rows import Custom, Stacked
@@ -16,6 +17,7 @@ from packhorse.collate.windows import Windowed
 from packhorse.columns import Column, Loose, Uneven, Visit, labels_in
 from packhorse.errors import DataError, PipelineError
 from packhorse.fitted.classes import with_ids
+from packhorse.front import samples
 from packhorse.front.chain import LONGEST, Chain
 from packhorse.messages import listing, show
 from packhorse.pipeline import Pipeline
@@ -49,7 +51,8 @@ class BatchOperators(Chain):
         pad_to: PadTo = None,
         side: Side = "right",
         max_length: int | None = None,
-        overflow: Overflow = "truncate",
+        overflow: Overflow | None = None,
+        dummy_image: bool = False,
         whole_scans: bool = False,
     ) -> Self:
         """Group rows, windows or packs into batches of ``size`` for each rank.
@@ -58,15 +61,23 @@ class BatchOperators(Chain):
         makes that column the ``labels``. ``collate`` takes a list of rows and makes the batch itself.
 
         Rows are padded on one ``side`` to the batch's longest, to a multiple of ``pad_to``, or with
-        ``pad_to="max_length"`` to that. ``overflow`` says what becomes of a longer row.
+        ``pad_to="max_length"`` to that. ``overflow`` says what becomes of a longer row: by default
+        it is truncated, but a chat is dropped.
+
+        With ``dummy_image``, a rank that has no image in a step in which another has one gets a blank
+        one without labels, since sharded training hangs otherwise.
 
         For evaluating slices or patches, ``whole_scans`` gives all of a scan's rows to one rank.
         """
         pipeline = self._unbatched()
         size = checks.whole("size", size, most=LONGEST)
+        asked, overflow = overflow, _usual(pipeline, overflow, max_length)
         padding = _padding(pad_to, side, max_length, overflow)
         if pipeline.packed or pipeline.windows is not None:
-            pipeline = _shaped(pipeline, size, collate, labels or False, padding)
+            pipeline = _shaped(pipeline, size, collate, labels or False, padding, dummy_image)
+        elif _pads_chats(pipeline, collate, labels, dummy_image):
+            pipeline = pipeline if max_length is None else _costed(pipeline, TOKENS)
+            pipeline = samples.in_rows(pipeline, padding, asked, dummy_image)
         else:
             if padding != padding.plain:
                 padding = replace(padding, column=_sequence(pipeline.source))
@@ -93,7 +104,8 @@ class BatchOperators(Chain):
         pad_to: PadTo = None,
         side: Side = "right",
         max_length: int | None = None,
-        overflow: Overflow = "truncate",
+        overflow: Overflow | None = None,
+        dummy_image: bool = False,
     ) -> Self:
         """Batches of rows of similar length: ``size`` rows, or ``max_tokens`` cells once padded.
 
@@ -122,14 +134,21 @@ class BatchOperators(Chain):
         usual = WINDOW if pipeline.order.shuffled else _SORTED_ROWS
         window = checks.whole("window", usual if window is None else window, most=2**28)
 
+        asked, overflow = overflow, _usual(pipeline, overflow, max_length)
         padding = _padding(pad_to, side, max_length, overflow)
+        chats = _pads_chats(pipeline, collate, labels, dummy_image)
+        if chats and lengths is not None:
+            raise PipelineError("Chats are sorted by their tokens, so leave out lengths=.")
         named = lengths if isinstance(lengths, str) else None
         column = named or _sequence(pipeline.source, needed=lengths is None)
         pipeline = _costed(pipeline, column, None if named else lengths)
         if named and not _is_sequence(_first(pipeline.source, [named])[named]):
             column = _sequence(pipeline.source, needed=False)  # The column holds the lengths.
         padding = replace(padding, column=column)
-        pipeline = _limited(pipeline, padding, overflow)
+        if chats:
+            pipeline = samples.in_rows(pipeline, padding, asked, dummy_image)
+        else:
+            pipeline = _limited(pipeline, padding, overflow)
         bucketer = Bucketer(
             window=window + -window % (size or 1),
             limit=pipeline.batcher.limit,
@@ -142,13 +161,23 @@ class BatchOperators(Chain):
         )
         for start, run in _all_lengths(pipeline) if cells is not None else ():
             check_fit(pipeline.source, run, bucketer, start)
-        pipeline = _stacked(pipeline, collate, labels or False, padding)
+        pipeline = pipeline if chats else _stacked(pipeline, collate, labels or False, padding)
         return type(self)(replace(pipeline, batcher=bucketer, size=1, drop_last=bool(drop_last)))
 
     def _unbatched(self) -> Pipeline:
         if self._pipeline.size is not None:
             raise PipelineError("The data is batched already. Keep one .batch(size).")
         return self._pipeline
+
+
+def _usual(pipeline: Pipeline, overflow: Overflow | None, max_length: int | None) -> Overflow:
+    chats = pipeline.source.about.chat is not None and max_length is not None
+    return ("drop" if chats else "truncate") if overflow is None else overflow
+
+
+def _pads_chats(pipeline: Pipeline, collate: Any, labels: Any, dummy_image: bool) -> bool:
+    chats = pipeline.source.about.chat is not None or dummy_image
+    return chats and collate is None and not isinstance(labels, str)
 
 
 def _whole_scans(pipeline: Pipeline, size: int) -> Pipeline:
@@ -181,7 +210,12 @@ def _padding(pad_to: PadTo, side: Side, max_length: int | None, overflow: Overfl
 
 
 def _shaped(
-    pipeline: Pipeline, size: int, collate: Collate | None, labels: bool | str, padding: Padding
+    pipeline: Pipeline,
+    size: int,
+    collate: Collate | None,
+    labels: bool | str,
+    padding: Padding,
+    dummy_image: bool,
 ) -> Pipeline:
     """The pipeline with the collator for packs or windows."""
     if padding != Padding():
@@ -191,10 +225,12 @@ def _shaped(
     single = pipeline.collator
     if collate is not None:
         return replace(pipeline, collator=_custom(pipeline, collate, labels))
-    if isinstance(single, SinglePack):
+    if isinstance(single, SinglePack | SingleSamplePack):
         if isinstance(labels, str):
             raise PipelineError("A pack's labels are its tokens, so leave out labels=.")
         checks.whole("size times the pack length", size * single.length, most=LONGEST)
+        if isinstance(single, SingleSamplePack):
+            return replace(pipeline, collator=samples.in_batches(single, dummy_image, pipeline))
         return replace(pipeline, collator=Packs(single.length, single.flat, single.pad_id))
     if labels:
         raise PipelineError("Ask for labels in .windows(length, labels=True) instead.")

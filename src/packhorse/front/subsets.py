@@ -140,6 +140,8 @@ class SubsetOperators(Chain, View):
         seed = checks.whole("seed", seed, least=0, most=2**64 - 1)
         if group is None and (groups := pipeline.source.root.groups(stable)) is not None:
             group = groups(self._as_shown().numbers(np.arange(len(self))))
+        elif group is None and pipeline.source.about.group is not None:
+            group = pipeline.source.about.group
         if pipeline.windows is None:
             return splits.of_rows(self._as_shown(), shares, seed, stratify, group, stable)
         given = stratify is not None or group is not None or stable

@@ -177,9 +177,9 @@ def _sides(name: str, value: Any, axes: int) -> tuple[int, ...]:
 
 def _fill(fill: Any) -> Fill:
     values = fill.values() if isinstance(fill, Mapping) else [fill]
-    if not all(isinstance(value, Real) for value in values):
+    if not all(isinstance(value, Real) and math.isfinite(value) for value in values):
         raise PipelineError(
-            f"fill must be a number, or a dict of them by column, found {show(fill)}."
+            f"fill must be a finite number, or a dict of them by column, found {show(fill)}."
         )
     return {k: float(v) for k, v in fill.items()} if isinstance(fill, Mapping) else float(fill)
 

@@ -3,7 +3,7 @@
 import io
 import os
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import IO, TYPE_CHECKING, Any, ClassVar
@@ -51,15 +51,17 @@ class Decoder(Step):
 
     def __call__(self, columns: Columns, source: Source, rows: Ints, place: Place) -> Columns:
         ((name, column),) = columns.items()
-        decoded = []
-        for number, item in enumerate(self.located(column, source, rows)):
-            try:
-                decoded.append(self._one(item))
-            except (MemoryError, RemoteError):
-                raise
-            except Exception as error:  # Decoders raise every kind for a damaged file.
-                raise self._failure(place(number), item, error) from None
-        return {name: self.gathered(decoded)}
+        items = enumerate(self.located(column, source, rows))
+        return {name: self.gathered([self.decoded(item, partial(place, at)) for at, item in items])}
+
+    def decoded(self, item: Any, place: Callable[[], str]) -> Any:
+        """One full path, file's bytes, or value."""
+        try:
+            return self._one(item)
+        except (MemoryError, RemoteError):
+            raise
+        except Exception as error:  # Decoders raise every kind for a damaged file.
+            raise self._failure(place(), item, error) from None
 
     def _one(self, item: Any) -> Any:
         if isinstance(item, str | bytes):
@@ -86,10 +88,10 @@ class Decoder(Step):
         items = list(map(_content, values_of(self.inputs[0], column)))
         if not any(isinstance(item, str) for item in items):
             return items
-        folders = [self.root] * len(items) if self.root is not None else _folders(source, rows)
+        folders = [self.root] * len(items) if self.root is not None else folders_of(source, rows)
         folders += folders[-1:] * (len(items) - len(folders))
         return [
-            _joined(folder, item) if isinstance(item, str) else item
+            path_in(folder, item) if isinstance(item, str) else item
             for folder, item in zip(folders, items, strict=False)
         ]
 
@@ -132,7 +134,8 @@ def _content(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _folders(source: Source, rows: Ints) -> list[str]:
+def folders_of(source: Source, rows: Ints) -> list[str]:
+    """The folder of the file that each row came from."""
     origins = source.origins(rows)
     if origins is None:
         return [""] * len(rows)
@@ -143,7 +146,8 @@ def _folders(source: Source, rows: Ints) -> list[str]:
     ]
 
 
-def _joined(folder: str, name: str) -> str:
+def path_in(folder: str, name: str) -> str:
+    """A path that a row gives, from a folder on."""
     if "://" in name:
         return name
     path = os.path.join(folder, os.path.expanduser(name))

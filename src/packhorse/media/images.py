@@ -39,11 +39,7 @@ class Images(Decoder):
     noun = "image"
 
     def decode(self, stream: IO[bytes]) -> Image.Image:
-        try:
-            image = Image.open(stream, formats=_FORMATS)
-        except UnidentifiedImageError:
-            raise ValueError(f"it is none of {', '.join(_FORMATS)}") from None
-        return self._prepared(image)
+        return self._prepared(_identified(stream))
 
     def adopt(self, value: Any) -> Image.Image | None:
         return self._prepared(value, draft=False).copy() if isinstance(value, Image.Image) else None
@@ -92,6 +88,21 @@ class Images(Decoder):
 
     def size(self) -> int:
         return 4 << 20 if self.shape is None else 4 * self.shape[0] * self.shape[1]
+
+
+def _identified(stream: IO[bytes]) -> Image.Image:
+    try:
+        return Image.open(stream, formats=_FORMATS)
+    except UnidentifiedImageError:
+        raise ValueError(f"it is none of {', '.join(_FORMATS)}") from None
+
+
+def upright_size(stream: IO[bytes]) -> tuple[int, int]:
+    """The height and the width that a file's image will have, from its header alone."""
+    image = _identified(stream)
+    # A PNG's own method would decode it, and a TIFF's size is turned already.
+    sideways = image.format != "TIFF" and Image.Image.getexif(image).get(_ORIENTATION) in _SIDEWAYS
+    return image.size if sideways else image.size[::-1]
 
 
 def _in_mode(image: Image.Image, mode: str) -> Image.Image:

@@ -2,14 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from packhorse.arrays import Ints, offsets_of, runs
-from packhorse.plan.packers import METHODS
-from packhorse.plan.permutation import Permutation
+from packhorse.arrays import Array, Ints, offsets_of
+from packhorse.plan.packers import fill
 from packhorse.plan.plan import PackPlan, Plan
 
 WINDOW = 1 << 16
@@ -17,6 +16,18 @@ OVERFLOWS = ("split", "truncate", "drop", "error")
 
 LeftOut: TypeAlias = Counter[str]
 """Counts of ``dropped_rows``, ``truncated_rows``, ``empty_rows`` and ``dropped_tokens``."""
+
+
+@dataclass
+class Fit:
+    """Which of some rows are kept under a pipeline's limits, and their tokens and images then."""
+
+    kept: Array
+    lengths: Ints
+    images: Ints
+    left_out: LeftOut
+    unasked: int = 0
+    """How many are dropped only because that is the default."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +48,15 @@ class Batcher:
         dropped = Counter(dropped_rows=int(long.sum()), dropped_tokens=int(lengths[long].sum()))
         return drawn.only(~long), dropped
 
+    def plan_fitted(self, drawn: Plan, fit: Fit, key: int | None) -> tuple[Plan, LeftOut]:
+        """The same for rows that have been held to limits."""
+        kept = np.flatnonzero(fit.kept)
+        plan, left_out = self._plan_kept(Plan(kept, drawn.draws[kept]), fit, key)
+        return replace(plan, rows=drawn.rows[plan.rows]), left_out + fit.left_out
+
+    def _plan_kept(self, kept: Plan, fit: Fit, key: int | None) -> tuple[Plan, LeftOut]:
+        return self.plan(kept, fit.lengths.__getitem__, key)
+
     def count(self, rows: int) -> int | None:
         """How many units so many rows make, where that is known without planning them."""
         return rows if self.limit is None else None
@@ -54,18 +74,23 @@ class Packer(Batcher):
     length: int
     method: str
     overflow: str
+    max_images: int | None = None
 
     def plan(
         self, drawn: Plan, lengths_of: Callable[[Ints], Ints], key: int | None
     ) -> tuple[Plan, LeftOut]:
-        documents, starts, lengths, left_out = self._pieces(lengths_of(drawn.rows))
-        packs = METHODS[self.method](lengths, self.length)
+        return self._packed(drawn, lengths_of(drawn.rows), None, key)
+
+    def _plan_kept(self, kept: Plan, fit: Fit, key: int | None) -> tuple[Plan, LeftOut]:
+        return self._packed(kept, fit.lengths[kept.rows], fit.images[kept.rows], key)
+
+    def _packed(
+        self, drawn: Plan, whole: Ints, images: Ints | None, key: int | None
+    ) -> tuple[Plan, LeftOut]:
+        documents, starts, lengths, left_out = self._pieces(whole)
+        images = None if images is None else images[documents]
+        packs = fill(self.method, lengths, self.length, images, self.max_images, key)
         items, bounds = packs.items, packs.bounds
-        if key is not None and self.method != "greedy":
-            # Otherwise each window would run from the longest documents to the shortest.
-            order = Permutation(len(packs), key)(np.arange(len(packs)))
-            sizes = np.diff(bounds)[order]
-            items, bounds = items[runs(bounds[order], sizes)], offsets_of(sizes)
         documents = documents[items]
         rows, draws = drawn.rows[documents], drawn.draws[documents]
         return PackPlan(rows, draws, starts[items], lengths[items], bounds), left_out
@@ -98,4 +123,5 @@ class Packer(Batcher):
             "pack length": self.length,
             "pack method": self.method,
             "overflow": self.overflow,
+            **({} if self.max_images is None else {"max_images": self.max_images}),
         }

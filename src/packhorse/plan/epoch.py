@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from packhorse.arrays import Ints, offsets_of
-from packhorse.plan.batchers import Batcher, LeftOut
+from packhorse.plan.batchers import Batcher, Fit, LeftOut
 from packhorse.plan.keys import derive
 from packhorse.plan.order import Order
 from packhorse.plan.plan import Plan
@@ -22,6 +22,7 @@ class Epoch:
         order: Order,
         batcher: Batcher,
         lengths_of: Callable[[Ints], Ints],
+        fit: Callable[[Ints], Fit] | None = None,
     ) -> None:
         self.number = number
         self._draws = order.length(rows)
@@ -29,7 +30,7 @@ class Epoch:
         self._order = order
         self.rows_at = order.epoch(rows, number)
         self._batcher = batcher
-        self._lengths_of = lengths_of
+        self._lengths_of, self._fit = lengths_of, fit
         self._latest: tuple[int, tuple[Plan, LeftOut]] | None = None
 
     def plan(self, window: int) -> tuple[Plan, LeftOut]:
@@ -39,7 +40,11 @@ class Epoch:
             size, order = self._batcher.window, self._order
             draws = np.arange(window * size, min((window + 1) * size, self._draws))
             key = derive(order.seed, "window", self.number, window) if order.shuffled else None
-            planned = self._batcher.plan(Plan(self.rows_at(draws), draws), self._lengths_of, key)
+            drawn = Plan(self.rows_at(draws), draws)
+            if self._fit is None:
+                planned = self._batcher.plan(drawn, self._lengths_of, key)
+            else:
+                planned = self._batcher.plan_fitted(drawn, self._fit(drawn.rows), key)
             latest = self._latest = (window, planned)
         return latest[1]
 

@@ -4,15 +4,19 @@ First-fit decreasing costs one stable sort, and for each item one search among t
 lengths. Greedy packing is a single pass.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, overload
 
 import numpy as np
 
 from packhorse import checks
-from packhorse.arrays import Ints
-from packhorse.errors import DataError
+from packhorse.arrays import Ints, offsets_of, runs
+from packhorse.errors import DataError, PipelineError
 from packhorse.jit import kernel
+from packhorse.plan.balanced import even_order, fill_evenly
+from packhorse.plan.permutation import Permutation
+
+METHODS = ("ffd", "greedy", "balanced")
 
 
 class Packs(Sequence[Ints]):
@@ -35,42 +39,102 @@ class Packs(Sequence[Ints]):
         pack = range(len(self))[index]
         return self.items[self.bounds[pack] : self.bounds[pack + 1]]
 
+    def in_order(self, order: Ints) -> "Packs":
+        """The same packs in another order."""
+        sizes = np.diff(self.bounds)[order]
+        return Packs(self.items[runs(self.bounds[order], sizes)], offsets_of(sizes))
+
     def __repr__(self) -> str:
         return f"<{len(self):,} packs of {len(self.items):,} items>"
 
 
-def pack_lengths(lengths: Any, capacity: int, *, method: str = "ffd") -> Packs:
-    """Group items into packs whose lengths add up to at most ``capacity``.
+def method_for(method: str | None, budgeted: bool) -> str:
+    """The method that was asked for, or the usual one with a budget of images or without."""
+    checks.one_of("method", "ffd" if method is None else method, METHODS)
+    if method == "ffd" and budgeted:
+        raise PipelineError(
+            '"ffd" knows only one budget. With max_images=, use "balanced" or "greedy".'
+        )
+    return method or ("balanced" if budgeted else "ffd")
+
+
+def pack_lengths(
+    lengths: Any,
+    capacity: int,
+    *,
+    method: str | None = None,
+    images: Any = None,
+    max_images: int | None = None,
+) -> Packs:
+    """Group items into packs of at most ``capacity`` tokens, and at most ``max_images`` images.
 
     ``"ffd"`` (first-fit decreasing) wastes least. ``"greedy"`` keeps the items in order, and starts
-    a new pack whenever the next one does not fit.
+    a new pack whenever the next one does not fit. ``"balanced"``, the default with ``images``, spreads
+    those evenly, and orders the packs so that any run of them has close to the mean; without images
+    it does that for the sum of squared lengths, which is the cost of attention.
 
     >>> [pack.tolist() for pack in pack_lengths([2, 5, 4, 3], 7)]
     [[1, 0], [2, 3]]
     """
     capacity = checks.whole("capacity", capacity)
-    checks.one_of("method", method, METHODS)
-    sizes = checks.integers("lengths", lengths)
-    if len(sizes) and not 0 <= sizes.min() <= sizes.max() <= capacity:
-        item = int(np.argmax((sizes < 0) | (sizes > capacity)))
+    most = None if max_images is None else checks.whole("max_images", max_images, least=0)
+    if most is not None and images is None:
+        raise PipelineError("max_images needs each item's number of images too. Pass images=.")
+    method = method_for(
+        "balanced" if method is None and images is not None else method, most is not None
+    )
+    sizes = _within(checks.integers("lengths", lengths), capacity, "a length", "the capacity")
+    if images is not None:
+        limit = 2**31 if most is None else most
+        images = _within(checks.integers("images", images), limit, "its images", "max_images")
+        if len(images) != len(sizes):
+            raise PipelineError(
+                f"images must have a number for each of the {len(sizes):,} lengths, found "
+                f"{len(images):,}."
+            )
+    return fill(method, sizes, capacity, images, most, None)
+
+
+def _within(sizes: Ints, limit: int, what: str, name: str) -> Ints:
+    if len(sizes) and not 0 <= sizes.min() <= sizes.max() <= limit:
+        item = int(np.argmax((sizes < 0) | (sizes > limit)))
         raise DataError(
-            f"Item {item:,}: a length must be from 0 to the capacity, {capacity:,}, found "
-            f"{sizes[item]:,}. Leave the item out, cut it, or raise the capacity."
+            f"Item {item:,}: {what} must be from 0 to {name}, {limit:,}, found "
+            f"{sizes[item]:,}. Leave the item out, cut it, or raise {name}."
         )
-    return METHODS[method](sizes, capacity)
+    return sizes
+
+
+def fill(
+    method: str,
+    lengths: Ints,
+    capacity: int,
+    images: Ints | None,
+    most: int | None,
+    key: int | None,
+) -> Packs:
+    """The packs of items that each fit. ``key`` shuffles the packs."""
+    if method == "ffd":
+        packs = _first_fit_decreasing(lengths, capacity)
+        if key is None:
+            return packs
+        # Otherwise each window would run from the longest documents to the shortest.
+        return packs.in_order(Permutation(len(packs), key)(np.arange(len(packs))))
+    images = np.zeros(len(lengths), np.int64) if images is None else images
+    most = int(images.sum()) if most is None else most
+    if method == "greedy":
+        return Packs(np.arange(len(lengths)), _fill_in_order(lengths, capacity, images, most))
+    packs = Packs(*fill_evenly(lengths, images, capacity, most, key or 0))
+    costs = images if images.any() else (lengths >> max(0, capacity.bit_length() - 20)) ** 2
+    return packs.in_order(
+        even_order(np.diff(offsets_of(costs[packs.items])[packs.bounds]), key or 0)
+    )
 
 
 def _first_fit_decreasing(lengths: Ints, capacity: int) -> Packs:
     # The narrowest type gets NumPy's radix sort. Equal lengths keep the order they came in.
     slack = (capacity - lengths).astype(np.min_scalar_type(capacity))
     return Packs(*_fill_largest_first(lengths, np.argsort(slack, kind="stable"), capacity))
-
-
-def _greedy(lengths: Ints, capacity: int) -> Packs:
-    return Packs(np.arange(len(lengths)), _fill_in_order(lengths, capacity))
-
-
-METHODS: dict[str, Callable[[Ints, int], Packs]] = {"ffd": _first_fit_decreasing, "greedy": _greedy}
 
 
 @kernel
@@ -119,12 +183,12 @@ def _fill_largest_first(lengths: Ints, order: Ints, capacity: int) -> tuple[Ints
 
 
 @kernel
-def _fill_in_order(lengths: Ints, capacity: int) -> Ints:
+def _fill_in_order(lengths: Ints, capacity: int, images: Ints, most: int) -> Ints:
     bounds = np.zeros(len(lengths) + 1, np.int64)
-    packs, room = 0, -1
+    packs, room, spare = 0, -1, 0
     for i in range(len(lengths)):
-        if lengths[i] > room:
-            packs, room = packs + 1, capacity
-        room -= lengths[i]
+        if lengths[i] > room or images[i] > spare:
+            packs, room, spare = packs + 1, capacity, most
+        room, spare = room - lengths[i], spare - images[i]
         bounds[packs] = i + 1
     return bounds[: packs + 1]

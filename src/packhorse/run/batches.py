@@ -16,6 +16,7 @@ from packhorse.plan.plan import Plan
 from packhorse.run.schedule import Task
 from packhorse.run.workers.job import Job
 from packhorse.sources.base import Source
+from packhorse.sources.cut import Unopened
 
 _MODELS = 32
 """How many rows are tried as the model for a filler."""
@@ -53,7 +54,7 @@ class Batches(Job):
         return Batches, (self.pipeline, self.skip, self.known)
 
     def _make(self, item: Task, trace: Trace) -> Collated:
-        began, trace.lent = time.perf_counter(), item.lent
+        began, trace.lent, trace.needs_image = time.perf_counter(), item.lent, item.needs_image
         try:
             if self.skip:
                 collated = self._around_failures(item.plan, item.epoch, trace, item.model)
@@ -84,7 +85,10 @@ class Batches(Job):
                 if not failed:  # The fault is in no one row.
                     raise
             for draw, cause in failed.items():
-                skipped[draw] = f"{self._place(plan, draw)}: {described(cause)}"
+                whole = isinstance(cause, Unopened)
+                skipped[draw] = (
+                    str(cause) if whole else f"{self._place(plan, draw)}: {described(cause)}"
+                )
             plan = plan.without(failed)
         else:
             collated = self._filler(plan, epoch, trace, model)

@@ -97,6 +97,8 @@ class Delivery:
             "_from_numpy": self._from_numpy,
             "_step_targets": task.targets,
         }
+        if collated.dummy_image:
+            facts["dummy_image"] = True
         if task.root is not None:
             facts |= {"rows": task.root.numbers(plan.rows), "sources": task.root.sources(plan.rows)}
         if isinstance(batch, Facts):

@@ -26,7 +26,7 @@ from packhorse.run.workers import machine
 from packhorse.run.workers.job import Job, Ticket
 from packhorse.run.workers.lending import Lent
 from packhorse.run.workers.runner import Runner, Settings
-from packhorse.sources.cut import Cut
+from packhorse.sources.cut import Cut, Unopened
 from packhorse.sources.randomness import seeded, snapshot
 
 _MOST_THREADS = 8
@@ -259,7 +259,8 @@ class _Lender:
             if not self._skip or isinstance(error, WorkerError) or not isinstance(error, Exception):
                 error.add_note(f"While making step {task.step:,} of epoch {task.epoch:,}.")
                 raise error
-            state.lent = Lent(DataError(described(error)))
+            named = f"{self._root.block_name(hold.block)}: {described(error)}"
+            state.lent = Lent(Unopened(str(error) if isinstance(error, DataError) else named))
             return state.lent  # type: ignore[no-any-return]
         (opened, times, seconds), ticket.result = ticket.result, None
         opening.times.update(times | {DECODING: max(0.0, seconds - sum(times.values()))})

@@ -11,7 +11,8 @@ import numpy as np
 
 from packhorse import checks
 from packhorse.arrays import TOKENS, Ints
-from packhorse.columns import Trace, Visit
+from packhorse.chat.limits import IMAGES, SPANS, counts_of
+from packhorse.columns import Columns, Trace, Visit
 from packhorse.errors import DataError, PipelineError
 from packhorse.messages import listing
 from packhorse.plan.keys import derive
@@ -30,6 +31,7 @@ _ROWS, _BATCHED_ROWS = 64, 1024
 """How many rows are made at once. It is fixed, since a batched map's output may depend on it."""
 
 _PART_SECONDS = 2.0
+_RUN_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -149,12 +151,12 @@ def _lengths(source: Source, rows: Ints, visit: Visit) -> Ints:
     return runs_of(source, source.read(rows, [TOKENS], visit)[TOKENS], rows).lengths()
 
 
-def given_lengths(source: Source, lengths: Any) -> Ints:
+def given_lengths(source: Source, lengths: Any, name: str = "lengths") -> Ints:
     """A copy of one length for each row."""
-    known = checks.integers("lengths", lengths).copy()
+    known = checks.integers(name, lengths).copy()
     if len(known) != len(source) or known.min(initial=0) < 0:
         raise PipelineError(
-            f"lengths must have one number, not negative, for each of the {len(source):,} rows; "
+            f"{name} must have one number, not negative, for each of the {len(source):,} rows; "
             f"found {len(known):,}, of which the least is {known.min(initial=0):,}."
         )
     return known
@@ -173,6 +175,44 @@ def planned(source: Source, lengths: Any) -> Source:
     except DataError:
         return Planned(source, measure(source))
     return Planned(source, None)
+
+
+def planned_samples(source: Source, lengths: Any, images: Any) -> Source:
+    """The same, with the numbers of their images too. One pass measures both."""
+    counts = None if images is None else given_lengths(source, images, "images")
+    names = source.column_names
+    if counts is None and source.user_code and IMAGES in names and SPANS not in names:
+        job = _Pass(source, partial(_costs, source), None, None, _size(source))
+        measured, counts = _gather("Measuring", job, "auto").reshape(-1, 2).T.copy()
+        lengths = measured if lengths is None else lengths
+    known = planned(source, lengths)
+    return (
+        known if counts is None else Planned(source, known.lengths(np.arange(len(source))), counts)
+    )
+
+
+def _costs(source: Source, rows: Ints, visit: Visit) -> Ints:
+    found = source.read(rows, [TOKENS, IMAGES], visit)
+    lengths = runs_of(source, found[TOKENS], rows).lengths()
+    return np.stack([lengths, counts_of(found[IMAGES])], 1).reshape(-1)
+
+
+def runs_from(source: Source, start: int) -> Iterator[tuple[Ints, Columns]]:
+    """Runs of rows of bounded size, with their columns. The user's code runs in parallel."""
+    from packhorse.sources.convert import spans_of
+
+    if not source.user_code:
+        for span in spans_of(source, start):
+            for rows in np.array_split(span, -(-len(span) // _RUN_ROWS)):
+                yield rows, _columns(source, rows, Visit(0, 0, rows))
+        return
+    job = _Pass(source, partial(_columns, source), None, "chat", _size(source))
+    with closing(_run(job, start, "auto")) as results:
+        yield from ((job.rows(first), columns) for first, columns in results)
+
+
+def _columns(source: Source, rows: Ints, visit: Visit) -> Columns:
+    return source.read(rows, None, visit)
 
 
 def evaluated(source: Source, verb: str, workers: Workers) -> Source:

@@ -37,6 +37,7 @@ class Task:
     """The row that a filler is made like."""
     lent: dict[int, Any] | None = None
     """The blocks that the rows are cut from."""
+    needs_image: bool = True
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A worker needs only the plan and its rows, and the stretch is as large as a window.
@@ -47,18 +48,8 @@ class Task:
                 replace(plan, rows=places),
                 root.narrowed(rows if len(rows) else np.arange(1)),
             )
-        return Task, (
-            plan,
-            self.epoch,
-            self.step,
-            None,
-            None,
-            0,
-            False,
-            root,
-            self.model,
-            self.lent,
-        )
+        extras = root, self.model, self.lent, self.needs_image
+        return Task, (plan, self.epoch, self.step, None, None, 0, False, *extras)
 
 
 class Schedule:
@@ -107,6 +98,7 @@ class Schedule:
         for stretch in self._stretches(cursor):
             root = self._sources(stretch)[1]
             cut, size, targets = stretch.plan.cut, len(stretch), self._targets(stretch)
+            pictured = self._pictured(stretch)
             mine = slice(skipped + self.rank, size, world)
             starts, stops = stretch.cuts[mine].tolist(), stretch.cuts[1:][mine].tolist()
             for first, start, stop in zip(range(skipped, size, world), starts, stops, strict=True):
@@ -121,6 +113,7 @@ class Schedule:
                     dealt,
                     last,
                     root,
+                    needs_image=pictured is None or pictured[first // world],
                 )
                 step += 1
             skipped = max(0, skipped - size)
@@ -157,6 +150,15 @@ class Schedule:
             return [None] * (len(stretch) // group)
         before = offsets_of(each)[stretch.plan.spans_before(stretch.cuts[::group])]
         return list(np.diff(before).tolist())
+
+    def _pictured(self, stretch: Stretch) -> list[bool] | None:
+        """Whether any rank has an image, in each step of a stretch."""
+        source = self._sources(stretch)[0]
+        each = self._pipeline.collator.image_counts(source, stretch.plan) if len(stretch) else None
+        if each is None:
+            return None
+        before = offsets_of(each)[stretch.plan.spans_before(stretch.cuts[:: self.world_size])]
+        return list((np.diff(before) > 0).tolist())
 
     def left_out(self, stretch: Stretch) -> dict[object, LeftOut]:
         """What a stretch leaves out on all ranks together, under keys that are unique in its epoch."""

@@ -135,6 +135,7 @@ class Tally:
         self._epoch = -1
         self._counted: set[object] = set()
         self._holes: set[int] = set()
+        self._causes: set[str | None] = set()
 
     def count(self, task: Task, collated: Collated) -> None:
         """Count a batch that is about to be handed over."""
@@ -156,19 +157,27 @@ class Tally:
     def _skip(self, task: Task, skipped: dict[int, str]) -> None:
         self._enter(task.epoch)
         new = skipped.keys() - self._holes
-        if len(self._holes) + len(new) > self._budget:
+        # All rows of a scan that can't be opened have one cause, and count as one.
+        causes = [
+            cause
+            for cause in dict.fromkeys(map(skipped.get, sorted(new)))
+            if cause not in self._causes
+        ]
+        if len(self._causes) + len(causes) > self._budget:
             raise DataError(
                 f"More than {count(self._budget, 'row')} failed in epoch {task.epoch:,}, the latest "
-                f"in step {task.step:,}: {skipped[max(new)]}. Mend the cause, or raise max_skipped=."
+                f"in step {task.step:,}: {skipped[max(new)].rstrip('.')}. Mend the cause, or raise "
+                "max_skipped=."
             )
-        for draw in sorted(new):
-            _log.warning("Skipped in step %d of epoch %d: %s", task.step, task.epoch, skipped[draw])
+        for cause in causes:
+            _log.warning("Skipped in step %d of epoch %d: %s", task.step, task.epoch, cause)
         self._holes |= new
+        self._causes.update(causes)
         self._skipped += len(new)
 
     def _enter(self, epoch: int) -> None:
         if epoch != self._epoch:
-            self._epoch, self._counted, self._holes = epoch, set(), set()
+            self._epoch, self._counted, self._holes, self._causes = epoch, set(), set(), set()
 
     def leave_out(self, epoch: int, found: Mapping[object, LeftOut]) -> None:
         """Count what the plan leaves out, but not again if an epoch is begun again."""

@@ -146,6 +146,10 @@ class Source(ABC):
         """In a mixture, the name of each row's source."""
         return None
 
+    def apart(self, rows: Ints) -> list[tuple["Source", Ints, Ints]]:
+        """The sources that some rows are really of: each, which of the rows, and its own numbers."""
+        return [(self, np.arange(len(rows)), rows)]
+
     def described(self) -> dict[str, Any]:
         """The format, the number of files and the dialect of a source that ``ph.read`` has opened."""
         return {"format": "store", "files": len(self.file_names), "dialect": {}}

@@ -18,6 +18,10 @@ _MOST_OPEN = 32
 """Under a limit in bytes. More would delay the first batch, and mix little better."""
 
 
+class Unopened(DataError):
+    """A block that has failed, and whose rows are to be skipped. The message names it."""
+
+
 class Cut(Source):
     """Block ``b`` has rows ``bounds[b] .. bounds[b + 1]``, and takes about ``weights[b]`` bytes."""
 
@@ -60,8 +64,8 @@ class Cut(Source):
         trace = visit.trace
         lent = {} if trace is None or trace.lent is None else trace.lent
         found = [lent[b].value if b in lent else self._recent(b, visit) for b in blocks]
-        if DataError in map(type, found):
-            raise next(each for each in found if type(each) is DataError)
+        if Unopened in map(type, found):
+            raise next(each for each in found if type(each) is Unopened).with_traceback(None)
         return found
 
     def _recent(self, block: int, visit: Visit) -> Any:

@@ -17,10 +17,10 @@ from packhorse.sources.randomness import seeded
 _STRETCHES, _STRETCH, _STRETCH_BYTES = 64, 1024, 4 << 20
 
 
-def check_documents(source: Source, limit: int | None = None) -> None:
+def check_documents(source: Source, limit: int | None = None, labelled: bool = False) -> None:
     """Refuse rows that have no token ids, that say more than their ids, or that exceed ``limit``."""
     _check_ids(source)
-    _check_ids_are_all(source)
+    _check_ids_are_all(source, labelled)
     if limit is None:
         return
     for start, lengths in source.scan_lengths():
@@ -87,14 +87,22 @@ def _is_unsigned(source: Source) -> bool:
     return source.locate(none, Visit(0, 0, none))[0].values.dtype.kind == "u"
 
 
-def _check_ids_are_all(source: Source) -> None:
+def _check_ids_are_all(source: Source, labelled: bool) -> None:
     """Only the ids are used, so padding among them, or labels beside them, would be lost."""
     names = source.column_names
-    for _, column in islice(_looked_at(source, "labels"), "labels" in names):
-        if any(np.ndim(value) for value in values_of("labels", column)[:_STRETCHES]):
+    for rows, column in islice(_looked_at(source, "labels"), "labels" in names):
+        values = values_of("labels", column)[:_STRETCHES]
+        if not any(np.ndim(value) for value in values):
+            continue
+        if not labelled:
             raise DataError(
-                'Windows and packs learn every token, and would ignore the column "labels". Use '
-                '.batch() to keep it, or .remove_columns("labels") to do without.'
+                'This would learn every token, and ignore the column "labels". Keep it with .batch(), '
+                'or with .pack(), on a stream with labels=True; or use .remove_columns("labels").'
+            )
+        if list(map(np.size, values)) != source.lengths(rows[:_STRETCHES]).tolist():
+            raise DataError(
+                'Packs need one of "labels" for each token. Use .batch() to keep the column as it '
+                'is, or .remove_columns("labels") to do without.'
             )
     for rows, column in _looked_at(source, "attention_mask") if "attention_mask" in names else ():
         if (bad := _first_below("attention_mask", column, 1)) is not None:

@@ -13,11 +13,14 @@ from packhorse.sources.base import Operator, Source
 
 
 class Planned(Operator):
-    """``lengths`` were given or measured. If None, they are those of the ids beneath the code."""
+    """``lengths`` were given or measured. If None, they are those of the ids beneath the code.
 
-    def __init__(self, inner: Source, lengths: Ints | None) -> None:
+    So were the numbers of ``images``, if there are any.
+    """
+
+    def __init__(self, inner: Source, lengths: Ints | None, images: Ints | None = None) -> None:
         super().__init__(inner)
-        self._lengths = lengths
+        self._lengths, self.images = lengths, images
 
     @property
     def has_lengths(self) -> bool:
@@ -26,7 +29,8 @@ class Planned(Operator):
     @cached_property
     def fingerprint(self) -> str:
         inner = self.inner.fingerprint
-        return inner if self._lengths is None else digest(inner, digest_bytes(self._lengths))
+        costs = [digest_bytes(each) for each in (self._lengths, self.images) if each is not None]
+        return digest(inner, *costs) if costs else inner
 
     def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
         return self.inner.lengths(rows, column) if self._lengths is None else self._lengths[rows]

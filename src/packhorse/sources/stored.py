@@ -60,7 +60,9 @@ class Stored(Table):
     def identity(self) -> str:
         manifest = self.store.manifest
         checksums = {name: file.checksum for name, file in manifest.files.items()}
-        return digest(checksums, vars(self.vocabulary), self.about.classes, self.about.rates)
+        about = self.about
+        chat = [] if about.chat is None else [repr(about.chat)]
+        return digest(checksums, vars(self.vocabulary), about.classes, about.rates, *chat)
 
     @property
     def about(self) -> mf.About:

@@ -25,6 +25,28 @@ Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 Stem: TypeAlias = Annotated[str, msgspec.Meta(pattern=r"\A[a-z0-9_][a-z0-9_.\-]*\Z")]
 
 
+class Vision(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How a family of models takes images, which stand in its text as ``token``.
+
+    ``tokens`` is their number for an image or a tile, or for LLaVA those beside its patches. ``patch``
+    is the side of what makes one token. ``settings`` is the JSON of the image ``processor``.
+    """
+
+    family: str
+    token: int
+    tokens: int
+    patch: int = 1
+    processor: str = ""
+    settings: str = ""
+    size: tuple[int, int] | None = None
+
+
+class Chat(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The rows are chats."""
+
+    vision: Vision | None = None
+
+
 class About(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a store says of its rows, beside the rows themselves."""
 
@@ -41,6 +63,9 @@ class About(msgspec.Struct, frozen=True, omit_defaults=True):
     """For each column of sound, the samples in a second."""
     images: bool = False
     """Whether a column was decoded into images."""
+    chat: Chat | None = None
+    group: str | None = None
+    """The column by which a split keeps rows together, unless it is told otherwise."""
 
     def changed(self, **changes: Any) -> "About":
         """A copy with other values."""
@@ -49,6 +74,7 @@ class About(msgspec.Struct, frozen=True, omit_defaults=True):
     def renamed(self, names: dict[str, str]) -> "About":
         """The same of the columns that are the values of ``names``, under its keys."""
         return self.changed(
+            group=next((new for new, old in names.items() if old == self.group), None),
             classes={new: self.classes[old] for new, old in names.items() if old in self.classes},
             rates={new: self.rates[old] for new, old in names.items() if old in self.rates},
         )

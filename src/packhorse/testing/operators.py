@@ -1,5 +1,6 @@
 """Each operator on rows, applied with drawn arguments to a dataset and to a plain list."""
 
+import functools
 import importlib.util
 import struct
 from collections import Counter
@@ -10,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tokenizers
 
-from packhorse.arrays import TOKENS
+from packhorse.arrays import IGNORE, TOKENS
 from packhorse.compare import frozen
 from packhorse.dataset import Dataset
 from packhorse.errors import require
@@ -114,6 +116,34 @@ def _tokenize(case: Case) -> None:
         case.becomes(case.data.tokenize("bytes", out=case.folder / f"{len(case.steps)}"), change)
 
 
+def _chat(case: Case) -> None:
+    if not case.has("text") or not importlib.util.find_spec("transformers") or case.has("labels"):
+        return
+
+    def change(row: dict[str, Any]) -> dict[str, Any]:
+        answer = [0] * (1 + len(row["text"]) % 5) + [1]
+        return {TOKENS: [0, 1, *answer], "labels": [IGNORE] * 2 + answer}
+
+    def record(row: dict[str, Any]) -> dict[str, Any]:
+        return {"question": "a", "answer": " ".join("a" * (1 + len(row["text"]) % 5))}
+
+    if "sample" in case.steps:
+        return
+    records = case.data.map(record).select_columns(["question", "answer"])
+    case.becomes(records.chat(_chat_model()), change)
+
+
+@functools.cache
+def _chat_model() -> Any:
+    """Each word is 0, and 1 ends a turn."""
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "<end>": 1}, "a"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    template = "{% for message in messages %}{{ message.content }}<end>{% endfor %}"
+    return require("transformers", "").PreTrainedTokenizerFast(
+        tokenizer_object=backend, chat_template=template, eos_token="<end>"
+    )
+
+
 def _map(case: Case) -> None:
     if isinstance(case.rows[0], dict):
         name, batched = f"mark_{len(case.steps)}", case.choose(False, True)
@@ -185,7 +215,8 @@ def _split_options(case: Case) -> dict[str, Any]:
     if len(case.rows) < 4 or "windows" in case.steps:
         return {}
     keys = [number % 2 for number in range(len(case.rows))]
-    if case.data._pipeline.source.root.groups(False) is not None:  # They may be of one scan.
+    source = case.data._pipeline.source
+    if source.about.group or source.root.groups(False):  # They may all be of one scan.
         return {"group": keys}
     return {"seed": case.number(0, 9), **case.choose({}, {"stratify": keys}, {"group": keys})}
 
@@ -345,4 +376,5 @@ ROW_OPERATORS: dict[str, Callable[[Case], None]] = {
     "repeat": _repeat,
 }
 CUTS: dict[str, Callable[[Case], None]] = {"slices": _slices, "patches": _patches}
+TOKENIZERS: dict[str, Callable[[Case], None]] = {"chat": _chat}
 ORDERS: dict[str, Callable[[Case], None]] = {"shuffle": _shuffle, "sample": _sample}

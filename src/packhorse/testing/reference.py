@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
 from packhorse.arrays import IGNORE, TOKENS
 from packhorse.testing.values import expect
 
@@ -38,8 +40,11 @@ def pieces(document: list[int], length: int, overflow: str) -> list[list[int]]:
     return cut if overflow == "split" or len(cut) < 2 else cut[:1] if overflow == "truncate" else []
 
 
-def unpack(batch: Any) -> list[list[int]]:
-    """The documents of a packed batch, after checking that all its keys tell the same story."""
+def unpack(batch: Any, labelled: bool = False) -> list[list[int]]:
+    """The documents of a packed batch, after checking that all its keys tell the same story.
+
+    If they are ``labelled``, each is followed by its labels.
+    """
     ids, labels, positions = (
         batch[key].ravel().tolist() for key in (TOKENS, "labels", "position_ids")
     )
@@ -54,8 +59,9 @@ def unpack(batch: Any) -> list[list[int]]:
         expect(start // width == (stop - 1) // width, "A document runs over the end of its row.")
         expect(positions[start:stop] == list(range(stop - start)), "Positions do not restart.")
         if start % width < batch.lengths[start // width]:
-            documents.append(ids[start:stop])
-            expect(labels[start:stop] == [IGNORE, *ids[start + 1 : stop]], "Labels are wrong.")
+            documents.append(ids[start:stop] + labels[start + 1 : stop] * labelled)
+            rest = labels[start + 1 : stop] if labelled else ids[start + 1 : stop]
+            expect(labels[start:stop] == [IGNORE, *rest], "Labels are wrong.")
         else:
             expect(set(labels[start:stop]) == {IGNORE}, "Padding has labels.")
     return documents
@@ -67,6 +73,9 @@ def unstack(batch: Any, index: int, like: Any) -> Any:
         row = {name: unstack(batch[name], index, value) for name, value in like.items()}
         for name in like:
             per_token = name in (TOKENS, "attention_mask", "token_type_ids", "position_ids")
+            per_token |= (
+                name == "labels" and np.shape(like[name]) == np.shape(like.get(TOKENS, 0)) != ()
+            )
             mask = (
                 "attention_mask" if per_token and "attention_mask" not in like else f"{name}_mask"
             )

@@ -16,28 +16,30 @@ from packhorse.errors import PackhorseWarning, require
 from packhorse.media.volumes.scans import Scans
 from packhorse.testing import reference
 from packhorse.testing.guarantees import check_pipeline, ranks, run
-from packhorse.testing.operators import CUTS, ORDERS, ROW_OPERATORS, Case, windows
+from packhorse.testing.operators import CUTS, ORDERS, ROW_OPERATORS, TOKENIZERS, Case, windows
 from packhorse.testing.values import expect
 
 MOST_ROWS = 48
-OPERATORS = (*ROW_OPERATORS, *CUTS, *ORDERS, "windows", "pack", "batch", "bucket")
+OPERATORS = (*ROW_OPERATORS, *CUTS, *TOKENIZERS, *ORDERS, "windows", "pack", "batch", "bucket")
 """Every operator that the suite draws. A test holds this to the methods of ``Dataset``."""
 
 
 def _pack(case: Case) -> Callable[[list[Any]], None]:
     documents = [[int(token) for token in row[TOKENS]] for row in case.rows]
     longest = max(1, *(len(row[TOKENS]) for row in case.lying))
-    overflow = case.choose("split", "truncate", "drop", "error")
+    rules = ("drop", "error") if case.has("labels") else ("split", "truncate", "drop", "error")
+    overflow = case.choose(*rules)
     length = case.number(longest if overflow == "error" else longest // 4 + 1, 2 * longest)
     numbers = _numbers(case.data)
+    labelled = case.has("labels")
     wanted = Counter(
-        (number, tuple(piece))
-        for number, document in zip(numbers, documents, strict=True)
+        (number, (*piece, *(row["labels"][1:] if labelled else ())))
+        for number, document, row in zip(numbers, documents, case.rows, strict=True)
         for piece in reference.pieces(document, length, overflow)
     )
     case.data = case.data.pack(
         length,
-        method=case.choose("ffd", "greedy"),
+        method=case.choose("ffd", "greedy", "balanced"),
         overflow=overflow,
         window=case.choose(1, 3, 7, 1000),
         layout=case.choose("rows", "flat"),
@@ -47,7 +49,9 @@ def _pack(case: Case) -> Callable[[list[Any]], None]:
         given = Counter(
             (number, tuple(piece))
             for batch in batches
-            for number, piece in zip(batch.rows.tolist(), reference.unpack(batch), strict=True)
+            for number, piece in zip(
+                batch.rows.tolist(), reference.unpack(batch, labelled), strict=True
+            )
         )
         expect(given == wanted, "Exactly once: the packs do not hold every token once.")
 
@@ -103,7 +107,7 @@ def _batch(case: Case, check: Callable[[list[Any]], None] | None) -> None:
 
 def _apply(case: Case, names: list[str]) -> None:
     for name in names:
-        (ROW_OPERATORS | CUTS | ORDERS)[name](case)
+        (ROW_OPERATORS | CUTS | TOKENIZERS | ORDERS)[name](case)
         case.steps.append(name)
         _check_rows(case)
 
@@ -122,8 +126,8 @@ def _run_case(case: Case) -> None:
         _apply(case, [case.choose(*CUTS)])
     _apply(case, [case.choose(*ROW_OPERATORS) for _ in range(case.number(0, 3))])
     order = case.choose(["shuffle"], ["shuffle"], ["sample"], [])
-    _apply(case, ["tokenize"] * case.choose(1, 1, 0) + order)
-    shapes = ["pack", None] + ["windows"] * (order != ["sample"])
+    _apply(case, case.choose(["tokenize"], ["tokenize"], [], ["chat"]) + order)
+    shapes = ["pack", None] + ["windows"] * (order != ["sample"] and not case.has("labels"))
     shape = case.choose(*shapes) if case.documents else None
     if shape == "windows":
         windows(case)

@@ -21,6 +21,7 @@ _log = logging.getLogger("packhorse")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)(?<!\.model)")
 _CHOICES = 'Pass a Hub name such as "openai-community/gpt2", a local file or folder, or "bytes".'
 
+_OPTIONAL = ("special_tokens_map.json", "preprocessor_config.json", "processor_config.json")
 _absent: set[tuple[str, str]] = set()
 """Optional files that were not to be had. The Hub's own cache notes that, but not behind a mirror."""
 
@@ -52,6 +53,13 @@ def resolve(tokenizer: Any, version: str | None = None) -> Encoder:
     )
 
 
+def finder(name: str) -> Finder:
+    """What finds the files of a folder, or else of a model on the Hub."""
+    if name and Path(name).is_dir():
+        return partial(_in_folder, Path(name))
+    return partial(_on_hub, name) if _HUB_NAME.fullmatch(name) else lambda _: None
+
+
 def _by_name(name: str) -> Encoder:
     path = Path(name)
     find: Finder
@@ -62,7 +70,7 @@ def _by_name(name: str) -> Encoder:
     local = bool(name) and path.is_dir()
     if not local and not _HUB_NAME.fullmatch(name):
         raise TokenizerError(f"There is no tokenizer file or folder {show(name)}. {_CHOICES}")
-    find = partial(_in_folder, path) if local else partial(_on_hub, name)
+    find = finder(name)
     if (file := find("tokenizer.json")) is not None:
         return _standard(name, file, find)
     if find("tokenizer_config.json") is None and not (local and find("config.json")):
@@ -121,7 +129,7 @@ def _on_hub(repository: str, name: str) -> Path | None:
             found = huggingface_hub.hf_hub_download(repository, name)
     except Exception as error:  # Its errors have no common base but this.
         _log.info("%s of %s can't be fetched: %s", name, repository, error)
-        if name == "special_tokens_map.json":
+        if name in _OPTIONAL:
             _absent.add((repository, name))
         return None
     return Path(found) if isinstance(found, str) else None

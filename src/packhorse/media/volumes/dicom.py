@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from packhorse.arrays import Array
+from packhorse.hashing import digest
 from packhorse.media.volumes.header import LPS, Fault, Header, Stamp, four_axes, library
 from packhorse.messages import count
 
@@ -19,13 +20,15 @@ _PLACE = {
     "ImageOrientationPatient": "PlaneOrientationSequence",
     "PixelSpacing": "PixelMeasuresSequence",
     "SliceThickness": "PixelMeasuresSequence",
+    "SpacingBetweenSlices": "PixelMeasuresSequence",
     "RescaleSlope": "PixelValueTransformationSequence",
     "RescaleIntercept": "PixelValueTransformationSequence",
 }
 """Tags of each frame, and the group in which a file of many frames has them."""
 _FORM = ["Rows", "Columns", "SamplesPerPixel", "BitsAllocated", "PixelRepresentation"]
 _GROUPS = ["PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence"]
-_TAGS = [*_PLACE, *_FORM, *_GROUPS, "SeriesInstanceUID", "NumberOfFrames", "ImageType"]
+_DOSE = ["DoseGridScaling", "GridFrameOffsetVector"]
+_TAGS = [*_PLACE, *_FORM, *_GROUPS, "SeriesInstanceUID", "NumberOfFrames", *_DOSE]
 _END_OF_PIXELS = b"\xfe\xff\xdd\xe0\0\0\0\0"
 _UNEVEN = 0.1
 """How far a slice may be from its place on an even grid, in slices or pixels."""
@@ -60,7 +63,10 @@ def header_of(path: str) -> Header:
             files.append(file)
             frames += found
     if not frames:
-        raise Fault("it holds no DICOM images. Give a scan's file, or the folder of one series.")
+        raise Fault(
+            "it holds no DICOM images. Give the folder of one series; for other formats, give files, "
+            'or a pattern such as "scans/*/*_t1.nii.gz".'
+        )
     frames, affine = _stacked(frames)
     rows, columns, colours, bits, signed = frames[0].form
     scales = {frame.scale for frame in frames}
@@ -72,7 +78,11 @@ def header_of(path: str) -> Header:
     stamps = tuple(files)
     series = _Series(stamps, places, own, shape, dtype)
     placed = frames[0].position is not None
-    return Header(shape, dtype, series, stamps, LPS @ affine, placed, slope, intercept, colours > 1)
+    uid = frames[0].series and digest(frames[0].series)
+    scale = slope, intercept
+    return Header(
+        shape, dtype, series, stamps, LPS @ affine, placed, *scale, colours > 1, series=uid
+    )
 
 
 def _files_in(folder: str) -> list[str]:
@@ -89,7 +99,9 @@ def _frames_of(file: Stamp, number: int, where: str) -> list[_Frame]:
     damaged = Fault(f"{where} is truncated or damaged. Copy the series again.")
     with open(file.path, "rb") as stream, warnings.catch_warnings(action="ignore"):
         if not is_dicom(head := stream.read(132)):
-            if file.path.lower().endswith((".dcm", ".ima")):
+            name = os.path.basename(file.path).lower()
+            begun = len(head) < 132 and not head[:128].strip(b"\0") and any(map(str.isdigit, name))
+            if begun or name.endswith((".dcm", ".ima")):
                 raise damaged
             return []
         stream.seek(0)
@@ -150,9 +162,14 @@ def _parsed(tags: Any, file: int) -> list[_Frame]:
         position = value("ImagePositionPatient", None)
         axes = np.array(value("ImageOrientationPatient", (1, 0, 0, 0, 1, 0)), float).reshape(2, 3)
         axes *= np.array(value("PixelSpacing", (1, 1)), float)[::-1, None]
-        scale = float(value("RescaleSlope", 1)), float(value("RescaleIntercept", 0))
+        slope = value("RescaleSlope", tags.get("DoseGridScaling") or 1)
+        scale = float(slope), float(value("RescaleIntercept", 0))
         position = None if position is None else np.array(position, float).reshape(3)
-        thickness = float(value("SliceThickness", 1)) or 1.0
+        thickness = float(value("SpacingBetweenSlices", value("SliceThickness", 1))) or 1.0
+        if position is not None and number and not own:  # Only the first frame's is given.
+            offsets, normal = tags.get("GridFrameOffsetVector"), np.cross(*axes)
+            along = offsets[number] - offsets[0] if offsets else number * thickness
+            position = position + normal / np.linalg.norm(normal) * float(along)
         frames.append(_Frame(file, number, series, form, position, axes, thickness, scale))
     return frames
 

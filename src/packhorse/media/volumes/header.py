@@ -43,7 +43,8 @@ class Header:
 
     A stored value times ``slope``, plus ``intercept``, is in real units. ``affine`` takes voxels to
     RAS, and is a mere guess unless ``placed``. ``channels`` says that the fourth axis is known to be
-    such, as colours are. ``doubt`` is something to warn of.
+    such, as colours are. ``doubt`` is something to warn of, and ``series`` is a digest of a DICOM
+    series' id.
     """
 
     shape: tuple[int, int, int, int]
@@ -56,6 +57,7 @@ class Header:
     intercept: float = 0.0
     channels: bool = False
     doubt: str = ""
+    series: str = ""
 
     @property
     def nbytes(self) -> int:

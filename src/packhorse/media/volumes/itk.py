@@ -153,12 +153,12 @@ def nrrd_header(file: Stamp) -> Header:
         kept = [os.fsdecode(line) for line in lines if not re.match(rb"[^:]*:=", line)]
         fields = {key.replace(" ", ""): value for key, value in nrrd.read_header(kept).items()}
         sizes, encoding = [int(size) for size in fields["sizes"]], fields["encoding"].lower()
+        if encoding not in _NRRD_PACKINGS:
+            raise Fault(f"its encoding is {show(encoding)}. Save it as raw or gzip.")
         dtype = _nrrd_type(fields["type"], fields.get("endian"))
         other, channels, affine, placed = _nrrd_space(fields, len(sizes))
     except (nrrd.NRRDError, *_DAMAGE):
         raise _damaged() from None
-    if encoding not in _NRRD_PACKINGS:
-        raise Fault(f"its encoding is {show(encoding)}. Save it as raw or gzip.")
     data, start = (_beside(file, fields["datafile"]), 0) if "datafile" in fields else (file, start)
     with open(data.path, "rb") as stream:
         stream.seek(start)

@@ -14,6 +14,7 @@ from packhorse import checks
 from packhorse.columns import Visit, has_gap, labels_in
 from packhorse.errors import DataError, PipelineError, warn
 from packhorse.media.volumes.dicom import is_dicom
+from packhorse.media.volumes.pairing import matching
 from packhorse.messages import count, listing, printable, show
 from packhorse.sources.base import Source
 from packhorse.sources.discover import format_of
@@ -23,7 +24,6 @@ from packhorse.sources.selected import Projected
 
 IMAGE = "image"
 _ENDING = re.compile(r"\.(nii|hdr|npy|nrrd|nhdr|mha|mhd)(\.gz|\.bz2)?$", re.IGNORECASE)
-_WORD = re.compile(r"\d+|[^\W\d_]+")
 
 
 @dataclass(frozen=True)
@@ -70,10 +70,7 @@ def listed(
         hasattr(paths, "__arrow_c_stream__") and _has_columns(paths)
     ):
         whole = paths if isinstance(paths, Source) else from_columns(paths)
-        first = range(min(1, len(whole)))
-        names = [
-            n for n in whole.column_names if n in named or _are_scans(values_in(whole, n, first))
-        ]
+        names = [n for n in whole.column_names if n in named or _are_scans(values_in(whole, n))]
         given = {name: values_in(whole, name) for name in names}
         rest = {name: name for name in whole.column_names if name not in names}
         table, root = Projected(whole, rest) if rest else None, root or _beside(whole, given)
@@ -87,7 +84,7 @@ def listed(
         else [_channels(name, number, item, root, keys) for number, item in enumerate(each)]
         for name, each in given.items()
     }
-    _check_pairs(found, any(map(_is_path, given.values())))
+    _pair_up(found, [name for name, each in given.items() if _is_path(each)])
     if channels:
         for name in channels:
             checks.has_column(name, found)
@@ -126,7 +123,7 @@ def _as_list(name: Any, values: Any) -> list[Any]:
 
 
 def _first(values: list[Any]) -> Any:
-    first = values[0] if values else None
+    first = next((v for v in values if (v != "" if isinstance(v, str) else not has_gap(v))), None)
     return _first(list(first)) if isinstance(first, list | tuple | np.ndarray) else first
 
 
@@ -194,10 +191,16 @@ def _expand(path: str) -> list[str]:
             raise PipelineError("For a table of paths, write ph.volumes(ph.read(table)).")
         return [path]
     inside = [os.path.join(path, n) for n in os.listdir(path) if not n.startswith((".", "__"))]
-    if scans := [name for name in inside if _ENDING.search(name)]:
-        return _in_order(scans)
-    folders = [name for name in inside if os.path.isdir(name)]
-    return _in_order(folders) if folders and not any(map(_is_slice, inside)) else [path]
+    scans, folders = list(filter(_ENDING.search, inside)), list(filter(os.path.isdir, inside))
+    series = any(map(_is_slice, inside))
+    if scans and (
+        series or any(_is_slice(os.path.join(f, n)) for f in folders for n in os.listdir(f)[:8])
+    ):
+        raise DataError(
+            "The folder holds both DICOM series and other scans. Pass a list of those that you mean, "
+            "or a pattern."
+        )
+    return _in_order(scans or folders) if (scans or folders) and not series else [path]
 
 
 def _is_slice(path: str) -> bool:
@@ -207,40 +210,32 @@ def _is_slice(path: str) -> bool:
         return is_dicom(file.read(132))
 
 
-def _telling(paths: list[tuple[Any, ...]]) -> list[frozenset[str]]:
-    """The words and numbers in each path that are not in all."""
-    words = [
-        frozenset(word.lstrip("0") for word in _WORD.findall(_ENDING.sub("", str(each[0])).lower()))
-        for each in paths
-    ]
-    common = frozenset.intersection(*words)
-    return [each - common for each in words]
-
-
-def _check_pairs(found: dict[str, list[tuple[Any, ...]]], expanded: bool) -> None:
-    """Refuse columns that can't be of the same scans."""
-    (first, paths), *others = found.items()
-    if not paths:
+def _pair_up(found: dict[str, list[tuple[Any, ...]]], expanded: list[str]) -> None:
+    """Put the ``expanded`` columns in the order of the others, and refuse those that don't match."""
+    first = next((name for name in found if name not in expanded), next(iter(found)))
+    if not (paths := found[first]):
         raise DataError(f"Column {show(first)} has no paths. Check the pattern that listed them.")
-    for name, each in others:
+    for name, each in found.items():
         if len(each) != len(paths):
             raise DataError(
                 f"Column {show(name)} has {count(len(each), 'scan')}, and column {show(first)} has "
                 f"{len(paths):,}. Give each one entry a scan; several modalities go in a tuple."
             )
-        if not all(_is_path(some[0]) for some in (paths[0], each[0])):
+        if name == first or not all(_is_path(scan[0]) for scan in (*paths, *each)):
             continue
-        ours, theirs = _telling(paths), _telling(each)
-        alike = [a <= b or b <= a for a, b in zip(ours, theirs, strict=True)]
-        if all(alike):
-            continue
-        where = (
-            f"In columns {listing([first, name])}, the names of scan {alike.index(False):,} differ"
+        order = matching(
+            *([_ENDING.sub("", str(scan[0])) for scan in some] for some in (paths, each))
         )
-        if expanded:
-            raise DataError(f"{where}, so a file is missing. Pass lists, to pair them yourself.")
-        if Counter(ours) == Counter(theirs):
-            warn(f"{where}, though the same names are in both. Check that they are in one order.")
+        where = f"In columns {listing([first, name])}"
+        if name in expanded and order is None:
+            raise DataError(
+                f"{where}, the names don't pair up, so a file may be missing. Pass lists, to pair "
+                "them yourself."
+            )
+        if name in expanded:
+            found[name] = [each[place] for place in order or ()]
+        elif order is not None and order != sorted(order):
+            warn(f"{where}, the same names are in another order. Check that the lists pair up.")
 
 
 def _ids(made: Listing, ids: Any) -> list[Any]:

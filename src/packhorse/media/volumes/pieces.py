@@ -78,6 +78,8 @@ class Pieces(Cut):
         self._left = {ID, extras.dropped, *(GEOMETRY[:1] if extras.geometry else GEOMETRY)}
         self.lends = WHOLE if extras.with_volume else None
         names = self._carried(supply.plain)
+        for name in extras.fill if isinstance(extras.fill, Mapping) and not supply.mapped else ():
+            checks.has_column(name, supply.source.column_names)
         self._plain = supply.source.read(rows, names, Visit(0, 0, rows)) if names else {}
 
     def _carried(self, columns: Any) -> list[str]:
@@ -103,7 +105,7 @@ class Pieces(Cut):
 
     @property
     def about(self) -> "About":
-        return self.supply.source.about
+        return self.supply.source.about.changed(group=ID)
 
     @abstractmethod
     def _options(self) -> list[Any]:

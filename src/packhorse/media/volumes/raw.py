@@ -23,6 +23,7 @@ _MEMBER = re.compile(re.escape(GZIP) + rb"[\x00-\x1f]")
 _BEST_RATIO = 1032
 """No deflate stream packs tighter."""
 _CHUNK = 1 << 20
+_BZIP2_END = 0x177245385090
 DAMAGE: tuple[Any, ...] = (EOFError, OSError, isal_zlib.error, zlib.error)
 
 
@@ -52,12 +53,18 @@ class Raw:
             raise self._short(max(0, room))
         if self.packing in ("gzip", "zlib") and room * _BEST_RATIO < self._end:
             raise self._short(None)
-        if self.packing == "gzip" and not self._looks_whole():
+        if self.packing is None and room - self._end >= max(64, self._end - self.skip):
+            raise self._long()
+        if self.packing in ("gzip", "bzip2") and not self._looks_whole():
             for _ in self._chunks():
                 pass
 
     def _looks_whole(self) -> bool:
         with open(self.file.path, "rb", buffering=0) as file:
+            if self.packing == "bzip2":  # Its end mark and its checksum are not aligned to bytes.
+                file.seek(max(0, self.file.size - 11))
+                bits = int.from_bytes(file.read(), "big")
+                return any(bits >> (32 + spare) & (2**48 - 1) == _BZIP2_END for spare in range(8))
             file.seek(max(0, self.file.size - 4))
             last = int.from_bytes(file.read(4), "little")
             if last >= self._end or last == self._end % 2**32:
@@ -65,6 +72,12 @@ class Raw:
             # The trailer of a file with several members has the size of the last one only.
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 return _MEMBER.search(data, self.start + 1) is not None
+
+    def _long(self) -> Fault:
+        return Fault(
+            f"it holds far more than the {self._end:,} bytes that its header needs, so the header is "
+            "damaged. Export it again."
+        )
 
     def _short(self, found: int | None) -> Fault:
         holds = "can't hold that many" if found is None else f"holds {found:,}"
@@ -97,10 +110,7 @@ class Raw:
                     if at < end:
                         yield chunk[: end - at]
                     if (at := at + len(chunk)) > 2 * end + _CHUNK:
-                        raise Fault(
-                            f"it holds far more than the {end:,} bytes that its header needs, so "
-                            "the header is damaged. Export it again."
-                        )
+                        raise self._long()
             except DAMAGE:
                 raise Fault(
                     "its compressed data is truncated or damaged. Copy or export it again."

@@ -13,6 +13,7 @@ import numpy as np
 from packhorse import checks
 from packhorse.arrays import Array, Ints, as_numpy, is_array
 from packhorse.columns import Columns, Fetched, Visit, labels_in, take_rows
+from packhorse.compare import spelled
 from packhorse.errors import DataError, PipelineError, warn
 from packhorse.hashing import digest, digest_bytes
 from packhorse.media.volumes.header import Fault, Stamp, four_axes, real_type
@@ -126,15 +127,17 @@ class Scans(Source):
         return (lambda rows: labels_in(take_rows(self._keys(), rows))) if stable else None
 
     def _keys(self) -> list[Any]:
-        """What each scan is known by when scans are added or moved: its id, or its path's end."""
+        """What each scan is known by when scans are added or moved: its id, or its file's name."""
         if self.listing.ids is not None:
             return self.listing.ids
-        first = [str(each[0]) for each in next(iter(self.listing.paths.values()))]
-        parts = [os.path.normpath(path).split(os.sep) for path in first]
-        depth = 1
-        while len({tuple(each[-depth:]) for each in parts}) < len(set(map(tuple, parts))):
-            depth += 1
-        return ["/".join(each[-depth:]) for each in parts]
+        paths = [os.path.normpath(str(each[0])) for each in next(iter(self.listing.paths.values()))]
+        names = list(map(os.path.basename, paths))
+        if len(set(names)) < len(set(paths)):
+            raise PipelineError(
+                "A stable split knows a scan by its file's name, and several have one name. Give "
+                "them ids, with ph.volumes(ids=)."
+            )
+        return names
 
 
 def _one(visit: Visit, at: int) -> Visit:
@@ -161,9 +164,21 @@ class ScanFiles(Scans):
         self.affines = np.array([scan.affine for scan in self.scans])
         self.weights = np.array([sum(p.header.nbytes for p in scan.parts) for scan in self.scans])
         self._check_channels()
+        self._check_series()
         if doubts := [part for scan in self.scans for part in scan.parts if part.header.doubt]:
             more = f" The same holds for {count(len(doubts) - 1, 'more file')}." * (len(doubts) > 1)
             warn(f"{doubts[0].where}: {doubts[0].header.doubt}{more}")
+
+    def _check_series(self) -> None:
+        headers = [scan.first.header for scan in self.scans]
+        single = {
+            (each.series, each.files) for each in headers if each.series and each.shape[2] == 1
+        }
+        if len({series for series, _ in single}) < len(single):
+            raise DataError(
+                "Some of the scans are single slices of one DICOM series. Give the folder of each "
+                "series, and not its files."
+            )
 
     def _check_channels(self) -> None:
         for name in self.listing.paths:
@@ -304,7 +319,14 @@ class Loaded(Scans, UserCode):
     @property
     def fingerprint(self) -> str:
         tables = [table.fingerprint for table in self.listing.tables]
-        return self._described(self.shapes.tolist(), tables)
+        keys = [
+            os.path.basename(key) if isinstance(key, str | os.PathLike) else spelled(key)
+            for column in self.listing.paths.values()
+            for scan in column
+            for key in scan
+            if not is_array(key)
+        ]
+        return self._described(self.shapes.tolist(), tables, keys)
 
     @property
     def identity(self) -> str | None:

@@ -209,8 +209,13 @@ def _checked(supply: Supply, row: int, axis: int, value: Any) -> Ints:
         value = [int(number) for number in re.findall(r"\d+", value)]
     elif not _is_list(value) and has_gap(value):
         value = []
-    elif isinstance(value, int | np.integer):
-        value = [value]
+    elif isinstance(value, int | np.integer) or (isinstance(value, float) and value.is_integer()):
+        value = [int(value)]
+    elif isinstance(value, float):
+        raise DataError(
+            f"{supply.name(row)}: its indices were read as the number {value}. Read their column as "
+            'text, with types={column: "string"}.'
+        )
     chosen = checks.integers(f"{supply.name(row)}: its indices", value)
     length = supply.shapes[row, axis]
     if (outside := (chosen < 0) | (chosen >= length)).any():

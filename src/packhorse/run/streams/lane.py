@@ -184,6 +184,15 @@ class _Epoch:
         batcher, order = pipeline.batcher, pipeline.order
         draws = ((number << _WINDOW_BITS) + every) * context.lanes + context.lane
         key = derive(order.seed, "window", self.number, context.lane, number)
+        if len(rows) and (limits := pipeline.fitting) is not None:
+            if isinstance(batcher, Packer):
+                for part, _, _ in rows.apart(every):
+                    check_documents(part, labelled=True)
+            fit = limits.fit(rows, every)
+            limits.note(fit.unasked, "so far")
+            if isinstance(batcher, Bucketer):
+                check_fit(rows, fit.lengths, batcher)
+            return batcher.plan_fitted(Plan(every, draws), fit, key if order.shuffled else None)
         lengths, lost = every, Counter[str]()
         if len(rows) and isinstance(batcher, Packer):
             lengths, lost = _packed_lengths(pipeline, rows)
@@ -200,7 +209,10 @@ class _Epoch:
 
 def _rule(pipeline: Pipeline, source: str) -> str:
     assert isinstance(pipeline.batcher, Packer)
-    return dict(pipeline.overflows).get(source, pipeline.batcher.overflow)
+    limits = pipeline.limits
+    usual = pipeline.batcher.overflow if limits is None else limits.overflow or "split"
+    rule = dict(pipeline.overflows).get(source, usual)
+    return "drop" if rule == "split" and limits is not None and source in limits.chats else rule
 
 
 def _kept(pipeline: Pipeline, source: str, lengths: Ints) -> Ints:

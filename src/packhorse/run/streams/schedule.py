@@ -117,6 +117,7 @@ class StreamSchedule(Schedule):
         return (
             self.flow.describe()
             | pipeline.batcher.describe()
+            | ({} if pipeline.limits is None else pipeline.limits.describe())
             | rules
             | (sizes if self.lanes > 1 else {})
         )

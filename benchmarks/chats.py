@@ -1,0 +1,123 @@
+"""GSM8K from a file that nothing has cached to the end of an epoch; and a tiny Llama on its batches."""
+
+import json
+import os
+import shutil
+import warnings
+from functools import partial
+
+import datasets
+import numpy as np
+import torch
+import transformers
+import trl
+
+import packhorse as ph
+from benchmarks.harness import Contender, bar, race
+from packhorse.chat import tokens
+
+MODEL, LENGTH, SIZE = "HuggingFaceTB/SmolLM2-135M-Instruct", 1024, 8
+
+
+def made_up(path):
+    rng = np.random.default_rng(0)
+
+    def sums(count):
+        return " ".join(f"{a} and {b} make {a + b}." for a, b in rng.integers(0, 99, (count, 2)))
+
+    rows = (
+        {"question": sums(rng.integers(2, 9)), "answer": sums(rng.integers(3, 16))}
+        for _ in range(7473)
+    )
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def tiny_llama(vocabulary):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 4}
+    config = transformers.LlamaConfig(vocab_size=vocabulary, num_attention_heads=4, **sizes)
+    return transformers.LlamaForCausalLM(config)
+
+
+def loading(path, tokenizer, options):
+    their_cache, model = options.folder / "datasets", tiny_llama(16)
+    rows = len(ph.read(path))
+
+    def clear():
+        for cache in (their_cache, os.environ["PACKHORSE_CACHE"]):
+            shutil.rmtree(cache, ignore_errors=True)
+        tokens._tokens.cache_clear()
+
+    def ours():
+        chats = ph.read(path).chat(tokenizer)
+        with ph.Loader(chats.shuffle(seed=0).pack(LENGTH).batch(SIZE)) as loader:
+            return sum(len(batch.rows) for batch in loader)
+
+    def as_chat(row):
+        return {
+            "prompt": [{"role": "user", "content": row["question"]}],
+            "completion": [{"role": "assistant", "content": row["answer"]}],
+        }
+
+    def with_trl(processes):
+        data = datasets.Dataset.from_json(str(path), cache_dir=str(their_cache))
+        settings = trl.SFTConfig(
+            options.folder / "trl",
+            packing=True,
+            max_length=LENGTH,
+            per_device_train_batch_size=SIZE,
+            dataset_num_proc=processes,
+            use_cpu=True,
+            bf16=False,
+            dataloader_pin_memory=False,
+            report_to=[],
+        )
+        data = data.map(as_chat, remove_columns=data.column_names)
+        trainer = trl.SFTTrainer(model, settings, train_dataset=data, processing_class=tokenizer)
+        for _ in trainer.get_train_dataloader():
+            pass
+        return rows
+
+    peers = [
+        Contender("datasets + TRL", partial(with_trl, n), f"num_proc={n}", clear) for n in (None, 2)
+    ]
+    title = f"From {rows:,} questions and answers to the end of a packed epoch"
+    rates = race(title, "chats", [Contender("Packhorse", ours, "", clear), *peers], options.rounds)
+    bar("against datasets + TRL", rates["Packhorse"] / rates["datasets + TRL"], least=4)
+
+
+def training(path, tokenizer, options):
+    """The vocabulary is folded to 2,048, or the last layer would be nearly all of so small a model."""
+    chats, model = ph.read(path).chat(tokenizer).shuffle(seed=0).take(256), tiny_llama(2048)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def epoch(batches):
+        learned = 0
+        for batch in ph.Loader(batches, epoch=0):
+            batch["input_ids"] %= 2048
+            batch["labels"] = torch.where(batch["labels"] < 0, -100, batch["input_ids"])
+            model(**batch).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            learned += batch.step_targets
+        return learned
+
+    forms = {
+        "Padded to 512": chats.batch(16, max_length=512, pad_to="max_length", overflow="drop"),
+        "Padded to the longest": chats.batch(16),
+        "Bucketed": chats.bucket(16),
+        "Packed into 512": chats.pack(512, overflow="drop").batch(7),
+    }
+    contenders = [Contender(name, partial(epoch, batches)) for name, batches in forms.items()]
+    race("Training a tiny Llama on 256 of them", "learned tokens", contenders, options.rounds)
+
+
+def run(options):
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    datasets.disable_progress_bars()
+    path = options.gsm8k or made_up(options.folder / "sums.jsonl")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    loading(path, tokenizer, options)
+    training(path, tokenizer, options)

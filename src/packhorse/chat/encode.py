@@ -1,0 +1,275 @@
+"""Rows of records to rows of ``input_ids`` and ``labels``, with their images."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from packhorse.arrays import IGNORE, TOKENS, Ints, Ragged, id_type, offsets_of, runs
+from packhorse.chat.limits import CHOSEN, IMAGES, LABELS, SPANS
+from packhorse.chat.pictures import pictures_of
+from packhorse.chat.records import Conversation, Fault, Reader
+from packhorse.chat.spans import Finder, Span
+from packhorse.chat.template import Template
+from packhorse.chat.tokens import BREAK, tokens_of
+from packhorse.chat.vision import FAMILIES, OWN
+from packhorse.columns import Columns, Loose, Vocabulary, rows_of
+from packhorse.errors import DataError
+from packhorse.hashing import digest
+from packhorse.media.decoder import folders_of, path_in
+from packhorse.messages import count, listing
+from packhorse.sources.base import Source
+from packhorse.store.manifest import About, Chat
+
+_RULES = 1
+"""Raised when the same records and model come to give other rows, so that the cache is rebuilt."""
+
+_SKIP = ' To leave such rows out, pass on_error="skip" to .chat().'
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of ``chat`` beside those of its Reader."""
+
+    everything: bool
+    template: str | None
+    template_options: Mapping[str, Any]
+    special_tokens: bool
+    image_tokens: int | None
+    image_token: str | None
+    image_size: tuple[int, int]
+    root: str | None
+    skip: bool
+
+
+@dataclass(slots=True)
+class _Side:
+    """One conversation on its way: its text, what is learned in it, and where its images are."""
+
+    row: int
+    chat: Conversation
+    text: str | None = None
+    learned: list[Span] = field(default_factory=list)
+    pictures: list[Span] = field(default_factory=list)
+    images: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass
+class Encoded:
+    """A row that is not ``kept`` has no tokens. ``skipped`` says why, for each that has failed."""
+
+    columns: Columns
+    kept: Ints
+    counts: Counter[str]
+    skipped: list[str]
+
+
+class Encoder:
+    """All that ``chat`` was given."""
+
+    def __init__(self, model: Any, reader: Reader, options: Options) -> None:
+        self.reader, self._options, self._model = reader, options, model
+        tokenizer = getattr(model, "tokenizer", model)
+        self.pictures = pictures = pictures_of(
+            model, options.image_tokens, options.image_token, options.image_size
+        )
+        self._tokens = tokens_of(tokenizer, () if pictures is None else (pictures.token,))
+        inline = pictures.token if pictures is not None and pictures.vision.family == OWN else None
+        self._template = template = Template(
+            model, options.template, options.template_options, self._tokens.specials, inline
+        )
+        self._finder = Finder(template)
+        # A processor adds what its tokenizer would, unless the template has begun with that.
+        bare, framed = (tokenizer("a", add_special_tokens=add)[TOKENS] for add in (False, True))
+        added = model is not tokenizer and framed[:1] != bare[:1]
+        self._begin = tokenizer.convert_ids_to_tokens(framed[0]) if added else ""
+        eos, pad = tokenizer.eos_token_id, tokenizer.pad_token_id
+        pad = next(each for each in (pad, eos, 0) if each is not None)
+        self._vocabulary = Vocabulary(self._tokens.size, eos, pad, template.name)
+        vision = pictures and repr(pictures.vision)
+        given = vars(reader), {**vars(options), "root": None}, tokenizer.special_tokens_map
+        self.identity = {
+            "tokenizer": digest(self._tokens.identity, self._begin, eos, pad, vision),
+            "template": digest(template.source),
+            "options": digest(_RULES, json.dumps(given, sort_keys=True, default=repr)),
+        }
+
+    def root_of(self, source: Source) -> str:
+        """The folder that stored paths begin at: that of the first file."""
+        first = os.path.dirname(next(iter(source.file_names), ""))
+        return self._options.root or os.path.abspath(os.path.join(source.about.base, first))
+
+    def about(self, about: About) -> About:
+        """What is known of the rows afterwards."""
+        chat = Chat(None if self.pictures is None else self.pictures.vision)
+        return about.changed(vocabulary=self._vocabulary, chat=chat, images=False)
+
+    def _folders(self, source: Source, rows: Ints) -> list[str]:
+        root = self._options.root
+        return [root] * len(rows) if root or self.pictures is None else folders_of(source, rows)  # type: ignore[list-item]
+
+    def paths(self, columns: Columns, source: Source, rows: Ints) -> list[str]:
+        """The files of images that some records name."""
+        fields, found = self.reader.columns(list(columns)), []
+        for record, folder in zip(rows_of(columns), self._folders(source, rows), strict=True):
+            try:
+                images = [
+                    image for chat in self.reader.read(record, fields) for image in chat.images
+                ]
+            except Fault:
+                continue
+            found += [path_in(folder, each) for each in images if isinstance(each, str)]
+        return list(map(os.path.abspath, found))
+
+    def __call__(self, columns: Columns, source: Source, rows: Ints) -> Encoded:
+        """Some rows of a source, given their columns."""
+        if TOKENS in columns and source.about.chat is not None:
+            raise DataError("The chats are tokenized already. Keep one .chat(model).")
+        fields, counts = self.reader.columns(list(columns)), Counter[str]()
+        consumed = {name for names in fields.values() for name in names}
+        failed: dict[int, str] = {}
+
+        def fail(row: int, fault: Exception) -> None:
+            cause = f"{source.place(int(rows[row]))}: {fault}"
+            if not self._options.skip:
+                raise DataError(cause + _SKIP) from None
+            failed.setdefault(row, cause)
+
+        sides = []
+        for row, record in enumerate(rows_of({name: columns[name] for name in consumed})):
+            try:
+                chats = self.reader.read(record, fields)
+                if all(chat.messages for chat in chats):
+                    sides += [_Side(row, self._defused(chat, counts)) for chat in chats]
+            except Fault as fault:
+                fail(row, fault)
+        self._render([side for side in sides if side.chat.tools is None])
+        folders, root = self._folders(source, rows), self.root_of(source)
+        for side in sides:
+            try:
+                self._complete(side, folders[side.row], root, counts)
+            except Fault as fault:
+                fail(side.row, fault)
+        empty = {side.row for side in sides if not side.learned}
+        sides = [side for side in sides if side.row not in failed and side.row not in empty]
+        counts["skipped_rows"] = len(failed)
+        kept = np.unique(np.array([side.row for side in sides], np.int64))
+        counts["nothing_to_learn"] = len(rows) - len(failed) - len(kept)
+        made = self._columns(sides, len(rows), "chosen" in fields and "rejected" in fields)
+        others = {n: c for n, c in columns.items() if n not in consumed and n not in made}
+        return Encoded(made | others, kept, +counts, list(failed.values()))
+
+    def _defused(self, chat: Conversation, counts: Counter[str]) -> Conversation:
+        tokens = self._tokens
+        spelled = any(
+            tokens.specials.search(value if type(value) is str else str(value))
+            for value in (chat.tools, *(v for message in chat.messages for v in message.values()))
+            if value
+        )
+        if spelled and not self._options.special_tokens:
+            counts["special_token_text"] += 1
+            chat.messages, chat.tools = tokens.defused(chat.messages), tokens.defused(chat.tools)
+        return chat
+
+    def _render(self, sides: list[_Side]) -> None:
+        """Many at once, which is faster. If any fails, each is rendered when its turn comes."""
+        try:
+            texts = (
+                self._template.many([side.chat.messages for side in sides], None) if sides else []
+            )
+        except Fault:
+            return
+        for side, text in zip(sides, texts, strict=True):
+            side.text = text
+
+    def _complete(self, side: _Side, folder: str, root: str, counts: Counter[str]) -> None:
+        chat, pictures = side.chat, self.pictures
+        if chat.images and pictures is None:
+            raise Fault(
+                f"it has an image, and {type(self._model).__name__} is not a processor that Packhorse "
+                f"can batch images for ({listing(FAMILIES)}). For a model of your own, pass "
+                "image_tokens=."
+            )
+        text = self._template.one(chat.messages, chat.tools) if side.text is None else side.text
+        learned = self._finder.spans(chat, text)
+        if self._options.everything:
+            learned = [(0, len(text))] * bool(text)
+        if not text.isascii():
+            try:
+                text.encode()
+            except UnicodeEncodeError:
+                raise Fault(
+                    "it has half of a surrogate pair, which is not valid text. Mend it."
+                ) from None
+            if BREAK in text:
+                self._tokens.check_defused(text)
+        counts["quoted_arguments"] += any(_quoted(message, text) for message in chat.messages)
+        pieces = [text] if pictures is None else text.split(pictures.token)
+        if len(pieces) != len(chat.images) + 1:
+            raise Fault(
+                f"its rendering has {count(len(pieces) - 1, 'placeholder')} for "
+                f"{count(len(chat.images), 'image')}. The template may show only a user's images."
+            )
+        text = pieces[0] if pieces[0].startswith(self._begin) else self._begin + pieces[0]
+        shifts, at = [(-1, len(text) - len(pieces[0]))], len(pieces[0])
+        for image, after in zip(chat.images, pieces[1:], strict=True):
+            assert pictures is not None
+            stored, expanded = pictures.stored(image, folder, root)
+            side.images.append(stored)
+            side.pictures.append((len(text), len(text) + len(expanded)))
+            shifts.append((at, len(expanded) - len(pictures.token)))
+            text, at = text + expanded + after, at + len(pictures.token) + len(after)
+        if len(shifts) > 1 or shifts[0][1]:
+            moved = [[n + sum(by for at, by in shifts if at < n) for n in span] for span in learned]
+            learned = [(start, stop) for start, stop in moved]
+        side.text, side.learned = text, learned
+
+    def _columns(self, sides: list[_Side], size: int, pairs: bool) -> Columns:
+        """The sides of a pair lie end to end in their row."""
+        texts, spans = [side.text or "" for side in sides], [s.learned + s.pictures for s in sides]
+        ids, places = self._tokens.encode(texts, spans)
+        owners = np.array([side.row for side in sides], np.int64)
+        lengths, firsts = ids.lengths(), ids.offsets[:-1]
+        offsets = offsets_of(np.bincount(owners, lengths, size).astype(np.int64))
+        is_image = runs(0, places.lengths()) >= np.repeat(
+            [len(side.learned) for side in sides], places.lengths()
+        )
+        edges = places.values + np.repeat(firsts, places.lengths())[:, None]
+        learned, pictured = (
+            runs(some[:, 0], some[:, 1] - some[:, 0])
+            for some in (edges[~is_image], edges[is_image])
+        )
+        labels = np.full(len(ids.values), IGNORE, np.int32)
+        labels[learned] = ids.values[learned]
+        labels[pictured] = labels[firsts] = IGNORE
+        values = ids.values.astype(id_type(self._tokens.size - 1))
+        made: Columns = {
+            TOKENS: Loose(Ragged(values, offsets)),
+            LABELS: Loose(Ragged(labels, offsets)),
+        }
+        if pairs:
+            chosen = np.zeros(size, np.int64)
+            chosen[owners[::2]] = lengths[::2]
+            made[CHOSEN] = Loose(chosen)
+        if self.pictures is not None:
+            images: list[list[Any]] = [[] for _ in range(size)]
+            for side in sides:
+                images[side.row] += side.images
+            counts = np.fromiter(map(len, images), np.int64, size)
+            within = edges[is_image] - np.repeat(offsets[:-1], counts)[:, None]
+            made[IMAGES] = images
+            made[SPANS] = Loose(Ragged(within.reshape(-1), 2 * offsets_of(counts)))
+        return made
+
+
+def _quoted(message: dict[str, Any], text: str) -> bool:
+    """Whether the template has written arguments that were JSON text already as a JSON string."""
+    for call in message.get("tool_calls") or ():
+        given = call.get("function", call).get("arguments")
+        if isinstance(given, str) and json.dumps(given, ensure_ascii=False) in text:
+            return True
+    return False

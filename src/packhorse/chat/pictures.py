@@ -1,0 +1,128 @@
+"""What an image costs: the text that its placeholder becomes, known from its header."""
+
+import io
+import os
+from typing import Any
+
+from PIL import Image
+
+from packhorse.chat.records import Fault
+from packhorse.chat.vision import FAMILIES, LLAVA, OWN, QWEN, TILES
+from packhorse.errors import DataError, TokenizerError
+from packhorse.media.decoder import path_in
+from packhorse.media.images import Images, upright_size
+from packhorse.messages import described, printable, show
+from packhorse.store.manifest import Vision
+
+_PLACEHOLDERS = ("<image>", "<|image|>", "<|image_pad|>")
+
+
+class Pictures:
+    """``token`` is what the template writes for an image."""
+
+    def __init__(self, model: Any, vision: Vision, token: str) -> None:
+        self._model, self.vision, self.token = model, vision, token
+        self._texts: dict[Any, str] = {}
+        self._known: dict[tuple[int, int], str] = {}
+        self._decoder = Images(("images",), None, "RGB", None, "stretch")
+
+    def stored(self, image: Any, folder: str, root: str) -> tuple[dict[str, Any], str]:
+        """An image as a store keeps it, and its text. A relative path is kept from ``root`` on."""
+        if isinstance(image, Image.Image):
+            # It is kept upright and as RGB, which is what is made of a file in any case.
+            self._decoder.adopt(image).save(stream := io.BytesIO(), "PNG", compress_level=1)  # type: ignore[union-attr]
+            image = stream.getvalue()
+        item = image if isinstance(image, bytes) else path_in(folder, image)
+        try:
+            with self._decoder.opened(item) as opened:
+                size = upright_size(opened)
+        except MemoryError:
+            raise
+        except Exception as error:  # Decoders raise every kind for a damaged file.
+            cause = printable(getattr(error, "strerror", None) or error).rstrip(".")
+            remedy = "Mend it."
+            if isinstance(error, FileNotFoundError):
+                remedy = "If the paths are relative to another folder, name it with root=."
+            what = "an image's bytes" if isinstance(item, bytes) else f"the image {show(item)}"
+            raise Fault(f"{what} can't be read: {cause}. {remedy}") from None
+        if isinstance(item, bytes):
+            return {"bytes": item, "path": None}, self._text(size)
+        path = item if os.path.isabs(image) else os.path.relpath(item, root).replace(os.sep, "/")
+        return {"bytes": None, "path": path}, self._text(size)
+
+    def _text(self, size: tuple[int, int]) -> str:
+        if self.vision.family == OWN:
+            return self.token * self.vision.tokens
+        if size not in self._known:
+            try:
+                self._known[size] = self._asked(*size)
+            except ValueError as error:
+                raise Fault(
+                    f"the processor refuses an image of {size[0]:,} by {size[1]:,} "
+                    f"({described(error)}). Resize it."
+                ) from None
+        return self._known[size]
+
+    def _asked(self, height: int, width: int) -> str:
+        """The processor runs on one blank image for each way in which it cuts them."""
+        model, family = self._model, self.vision.family
+        cut: Any = None
+        if family != LLAVA:
+            cut = model.image_processor.get_number_of_image_patches(height, width, {})
+        elif not getattr(model.image_processor, "do_center_crop", True):
+            cut = height, width
+        if family == QWEN:
+            return self.token * (int(cut or 0) // self.vision.patch**2)
+        if cut not in self._texts:
+            blank = Image.new("RGB", (width, height))
+            ids = model(text=[self.token], images=[[blank]], add_special_tokens=False)["input_ids"][
+                0
+            ]
+            spellings = model.tokenizer.convert_ids_to_tokens(list(map(int, ids)))
+            self._texts[cut] = model.tokenizer.convert_tokens_to_string(spellings)
+        return self._texts[cut]
+
+
+def pictures_of(model: Any, tokens: int | None, token: str | None, size: Any) -> Pictures | None:
+    """For a processor, or for so many ``tokens`` an image. None if images can't be taken."""
+    tokenizer = getattr(model, "tokenizer", model)
+    family = next(
+        (FAMILIES[k.__name__] for k in type(model).__mro__ if k.__name__ in FAMILIES), None
+    )
+    if tokens is None and family is None:
+        return None
+    added = tokenizer.get_added_vocab()
+    own = getattr(model, "image_token", None)
+    token = token or (
+        str(own) if own else next((t for t in _PLACEHOLDERS if t in added), "<image>")
+    )
+    if token not in added:
+        raise TokenizerError(
+            f"The tokenizer has no token {show(token)} to stand for images. Name one with "
+            f"image_token=, or add it: tokenizer.add_tokens([{show(token)}], special_tokens=True)."
+        )
+    if tokens is not None:
+        return Pictures(model, Vision(OWN, added[token], tokens, size=size), token)
+    processor, patch = model.image_processor, 1
+    if family == TILES:
+        tokens = model.image_seq_len
+    elif family == QWEN:
+        tokens, patch = 0, processor.merge_size
+    elif (patch := model.patch_size) is None:
+        raise DataError(
+            "The processor has no patch_size. Set it to that of the model's vision tower."
+        )
+    else:
+        tokens = model.num_additional_image_tokens - (
+            model.vision_feature_select_strategy == "default"
+        )
+    kind = type(processor)
+    if not kind.__module__.startswith("transformers."):
+        raise TokenizerError(
+            f"{type(processor).__name__} is not one of Transformers' image processors. For a model of "
+            "your own, pass image_tokens=."
+        )
+    settings = processor.to_json_string()
+    return Pictures(
+        model, Vision(str(family), added[token], tokens, patch, kind.__name__, settings), token
+    )

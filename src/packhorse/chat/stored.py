@@ -1,0 +1,154 @@
+"""Chats into a store, once."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from packhorse.arrays import Ints
+from packhorse.chat.encode import Encoder
+from packhorse.chat.limits import IMAGES
+from packhorse.columns import Columns
+from packhorse.errors import DataError, warn
+from packhorse.hashing import digest
+from packhorse.messages import count
+from packhorse.sources.base import Source
+from packhorse.sources.convert import part_of, table_of
+from packhorse.sources.derived import Derived, Place, Step
+from packhorse.sources.selected import Selected
+from packhorse.sources.stored import made_from
+from packhorse.store.build import Build
+from packhorse.store.cache import cached
+from packhorse.store.manifest import About
+from packhorse.store.parts import Part, Position
+
+Runs = Callable[[int], Iterable[tuple[Ints, Columns]]]
+"""Runs of a source's rows with their columns, from a row on."""
+
+_IMAGES = pa.large_list(pa.struct({"bytes": pa.large_binary(), "path": pa.large_string()}))
+_NOTES = {
+    "nothing_to_learn": "left out, with no answer to learn",
+    "skipped_rows": "left out, for a fault",
+    "special_token_text": (
+        "with a special token spelled in a text, which is tokenized as ordinary text unless you pass "
+        "special_tokens=True"
+    ),
+    "quoted_arguments": (
+        "with arguments of tool calls that are JSON text, which the template has quoted once more; "
+        "pass parse_arguments=True"
+    ),
+}
+
+
+class _Learnable(Selected):
+    """The chats that have tokens. The store has the others too, so that rows keep their numbers."""
+
+    @property
+    def counts(self) -> Counter[str]:
+        return self.inner.counts
+
+
+def notes_of(counts: Counter[str]) -> list[str]:
+    """What is worth a warning."""
+    return [
+        f"{count(counts[name], 'chat')} {note}." for name, note in _NOTES.items() if counts[name]
+    ]
+
+
+def chats(source: Source, runs: Runs, encoder: Encoder) -> Source:
+    """The chats of a source, from the cache."""
+    if not len(source):
+        raise DataError(f"{source.label} has no rows to make chats of.")
+    recipe, identity = None, source.identity
+    about = encoder.about(source.about)
+    if identity is not None:
+        recipe = {"input": identity, **encoder.identity}
+        if encoder.pictures is not None:
+            recipe["images"] = _state_of_images(source, runs, encoder, recipe)
+    build = Build(
+        "Tokenizing", recipe, partial(_parts, source, runs, encoder), about, source.file_names
+    )
+    made: Source = made_from(source, cached(build))
+    if made.counts["nothing_to_learn"] + made.counts["skipped_rows"]:
+        kept = [start + np.flatnonzero(lengths) for start, lengths in made.scan_lengths()]
+        made = _Learnable(made, np.concatenate(kept))
+    if not len(made):
+        failed = made.counts["skipped_rows"]
+        raise DataError(
+            f"{source.label}: none of its {count(len(source), 'chat')} has anything to learn"
+            + (
+                f", and {failed:,} have faults. Leave out on_error= to see the first."
+                if failed
+                else '. Check that they have answers, or pass learn="all".'
+            )
+        )
+    for note in notes_of(made.counts):
+        warn(f"{source.label}: {note}")
+    return made if encoder.pictures is None else Derived(made, _Rooted(encoder.root_of(source)))
+
+
+def rooted(column: Any, root: str) -> list[Any]:
+    """Lists of images as a store has them, as lists of full paths and of files' bytes."""
+    return [
+        [each["bytes"] or os.path.normpath(os.path.join(root, each["path"])) for each in row]
+        for row in column
+    ]
+
+
+@dataclass(frozen=True)
+class _Rooted(Step):
+    """The store has relative paths, so that data which is moved stays the same data."""
+
+    root: str
+    inputs = (IMAGES,)
+
+    def __call__(self, columns: Columns, source: Source, rows: Ints, place: Place) -> Columns:
+        return {IMAGES: rooted(columns[IMAGES], self.root)}
+
+
+def _parts(source: Source, runs: Runs, encoder: Encoder, position: Position) -> Iterator[Part]:
+    for rows, columns in runs(position[0] if position else 0):
+        encoded = encoder(columns, source, rows)
+        images: Any = encoded.columns.pop(IMAGES) if encoder.pictures is not None else None
+        table = table_of(encoded.columns, source.origins(rows))
+        if images is not None:
+            table = table.add_column(2, IMAGES, pa.array(images, _IMAGES))
+        part = part_of(table, rows, len(source))
+        notes = tuple(f"Skipped: {cause}" for cause in encoded.skipped[:3])
+        yield Part(part.table, part.next, part.share, encoded.counts, notes)
+
+
+def _state_of_images(source: Source, runs: Runs, encoder: Encoder, recipe: dict[str, str]) -> str:
+    """A digest of the images' sizes and times. Their paths are listed once, and kept."""
+
+    def parts(position: Position) -> Iterator[Part]:
+        for rows, columns in runs(position[0] if position else 0):
+            paths = list(map(os.fsencode, encoder.paths(columns, source, rows)))
+            table = pa.table({"path": pa.array([b"", *paths], pa.large_binary())})
+            yield part_of(table, rows, len(source))
+
+    key = {
+        "input": recipe["input"],
+        "listing": digest(recipe["options"], encoder.root_of(source)),
+    }
+    paths = cached(Build("Listing the images of", key, parts, About(source.label), ())).column(
+        "path"
+    )
+    states = [
+        digest(list(map(_state, paths[start : start + 4096].to_pylist())))
+        for start in range(0, len(paths), 4096)
+    ]
+    return digest(key, states)
+
+
+def _state(path: bytes) -> tuple[int, int] | None:
+    try:
+        found = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return found.st_size, found.st_mtime_ns

@@ -1,0 +1,128 @@
+"""A model's chat template, run by Transformers as it is, and what probing it has shown."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from packhorse.chat.records import Fault, Message
+from packhorse.errors import TokenizerError, require
+from packhorse.messages import described, printable, show
+from packhorse.text.resolve import finder
+
+_PROBE = [("user", "Qq1"), ("assistant", "Aa1"), ("user", "Qq2"), ("assistant", "Aa2")]
+
+
+def load(model: Any) -> Any:
+    """The processor or the tokenizer for a Hub name, a folder, or such an object."""
+    if not isinstance(model, str | os.PathLike):
+        if not callable(getattr(model, "apply_chat_template", None)):
+            raise TokenizerError(
+                f"chat takes a model's name or folder, or a tokenizer or processor of Transformers, "
+                f"found {show(model)}."
+            )
+        return model
+    transformers, name = require("transformers", ".chat()"), os.path.expanduser(os.fsdecode(model))
+    find = finder(name)
+    if not any(map(find, ("tokenizer_config.json", "tokenizer.json"))):
+        raise TokenizerError(
+            f"There is no tokenizer {show(name)} in a folder or on the Hub, or the Hub can't be "
+            "reached. A gated model needs `hf auth login`."
+        )
+    sees = any(map(find, ("preprocessor_config.json", "processor_config.json")))
+    kind = transformers.AutoProcessor if sees else transformers.AutoTokenizer
+    try:
+        return kind.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # Its errors have no common base but this.
+        raise TokenizerError(
+            f"{show(name)} can't be loaded ({described(error)}). Load it yourself, and pass that."
+        ) from error
+
+
+class Template:
+    """``ends`` finds a token that ends the assistant's turn. ``inline`` spells images as that text."""
+
+    def __init__(
+        self,
+        model: Any,
+        source: str | None,
+        options: Mapping[str, Any],
+        specials: re.Pattern[str],
+        inline: str | None,
+    ) -> None:
+        tokenizer = getattr(model, "tokenizer", model)
+        self.name = str(getattr(tokenizer, "name_or_path", "") or type(model).__name__)
+        self.source = source or model.chat_template or tokenizer.chat_template
+        if not self.source:
+            raise TokenizerError(
+                f"{show(self.name)} has no chat template, as base models often don't. Use its "
+                "instruction-tuned version, or pass one as template=."
+            )
+        self._model, self._inline = model, inline
+        self._options = dict(options)
+        if isinstance(self.source, str):
+            self._options["chat_template"] = self.source
+        self._parts = self._probed(True) is not None
+        self._texts = self._probed(False) is not None and (model is tokenizer or not self._parts)
+        if not (self._parts or self._texts):
+            raise TokenizerError(
+                f"The chat template of {show(self.name)} does not show a plain conversation"
+                f"{self._failure}. Pass another as template=."
+            )
+        probe = [{"role": role, "content": text} for role, text in _PROBE]
+        whole = self.one(probe, None)
+        self.prompts = self.one(probe[:1], None, True) != self.one(probe[:1], None)
+        """Whether it can say how the assistant's turn begins."""
+        middle = whole.partition("Aa1")[2].partition("Qq2")[0].lstrip()
+        ends = (specials.match(middle), specials.search(whole.partition("Aa2")[2]))
+        self.ends = re.compile("|".join(re.escape(end[0]) for end in ends if end) or "(?!)")
+
+    def _probed(self, parts: bool) -> str | None:
+        """The probe's rendering, if it shows contents of that form as text."""
+        self._failure = ""
+        messages = [
+            {"role": role, "content": [{"type": "text", "text": text}] if parts else text}
+            for role, text in _PROBE
+        ]
+        try:
+            text = str(self._model.apply_chat_template(messages, tokenize=False, **self._options))
+        except Exception as error:  # A template may raise anything.
+            self._failure = f" ({described(error)})"
+            return None
+        shown = all(each in text for _, each in _PROBE) and not re.search("['\"]Qq1['\"]}", text)
+        return text if shown else None
+
+    def mentions(self, *words: str) -> bool:
+        """Whether its source has any of some words."""
+        return any(word in str(self.source) for word in words)
+
+    def _fitted(self, message: Message) -> Message:
+        """A message with its content in a form that the template takes."""
+        content = message.get("content")
+        if content is None or (self._texts and type(content) is str):
+            return message
+        if not isinstance(content, str) and (self._inline is not None or not self._parts):
+            content = "".join(part.get("text", self._inline or "") for part in content)
+        if isinstance(content, str) and not self._texts:
+            content = [{"type": "text", "text": content}]
+        return message | {"content": content}
+
+    def many(self, chats: list[list[Message]], tools: Any, prompt: bool = False) -> list[str]:
+        """The renderings of some conversations."""
+        fitted = [list(map(self._fitted, messages)) for messages in chats]
+        try:
+            texts: list[str] = self._model.apply_chat_template(
+                fitted, tools=tools, tokenize=False, add_generation_prompt=prompt, **self._options
+            )
+        except Exception as error:  # A template may raise anything.
+            calls = any("tool_calls" in message for messages in chats for message in messages)
+            what = "its tool calls" if calls and not self.mentions("tool_calls") else "it"
+            raise Fault(
+                f"the template of {show(self.name)} can't express {what}: "
+                f"{printable(error)[:200].rstrip('.')}. Change the record, or pass another template=."
+            ) from None
+        return texts
+
+    def one(self, messages: list[Message], tools: Any, prompt: bool = False) -> str:
+        """The rendering of one, with the beginning of the assistant's turn if ``prompt``."""
+        return self.many([messages], tools, prompt)[0]

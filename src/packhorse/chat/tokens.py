@@ -1,0 +1,169 @@
+"""Rendered conversations to ids, and places in their text to places among the ids."""
+
+import functools
+import re
+import threading
+from bisect import bisect_left, bisect_right
+from itertools import chain
+from operator import itemgetter
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import tokenizers
+
+from packhorse.arrays import Ints, Ragged, offsets_of
+from packhorse.chat.records import Fault
+from packhorse.chat.spans import Span
+from packhorse.errors import TokenizerError
+from packhorse.hashing import digest_bytes
+from packhorse.messages import show
+from packhorse.store.layout import offsets_in
+from packhorse.text.encoder import concatenated, joined
+from packhorse.text.fast import Fast
+from packhorse.text.reference import Reference
+
+BREAK = "\ufdd0"
+"""Put inside the spelling of a special token, it makes that ordinary text. It gets no token itself."""
+
+_ROWS = 256
+
+
+class Tokens:
+    """The tokenizer as ``apply_chat_template`` runs it: with its special tokens, and adding none."""
+
+    def __init__(self, text: bytes, also_special: tuple[str, ...]) -> None:
+        self._spec = spec = msgspec.json.decode(text)
+        spec["truncation"] = spec["padding"] = spec["post_processor"] = None
+        if "merges" in spec["model"]:
+            spec["model"]["dropout"] = None
+        self.identity = digest_bytes(msgspec.json.encode(spec))
+        added = spec.get("added_tokens") or []
+        chosen = [t for t in added if t["special"] or t["content"] in also_special]
+        self._ids = np.array([token["id"] for token in chosen], np.int64)
+        spellings = sorted(
+            {t["content"] for t in chosen} | set(also_special), key=len, reverse=True
+        )
+        self.specials = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        vocabulary = spec["model"]["vocab"]
+        largest = len(vocabulary) - 1 if isinstance(vocabulary, list) else max(vocabulary.values())
+        self.size: int = 1 + max([largest, *(token["id"] for token in added)])
+        self._unknown = spec["model"].get("unk_token")
+        self._lock = threading.Lock()
+
+    @functools.cached_property
+    def _reference(self) -> Any:
+        return tokenizers.Tokenizer.from_buffer(msgspec.json.encode(self._spec))
+
+    @functools.cached_property
+    def _breaking(self) -> Any:
+        """Special tokens are looked for before the normalizer takes the breaks out."""
+        spec = dict(self._spec)
+        erase = {"type": "Replace", "pattern": {"String": BREAK}, "content": ""}
+        steps = [erase, *[spec["normalizer"]] * bool(spec.get("normalizer"))]
+        spec["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        spec["added_tokens"] = [
+            token | {"normalized": False} if token["id"] in self._ids else token
+            for token in spec.get("added_tokens") or ()
+        ]
+        return tokenizers.Tokenizer.from_buffer(msgspec.json.encode(spec))
+
+    @functools.cached_property
+    def _fast(self) -> tuple[Fast, Ints] | None:
+        """With each token's length in bytes, which tells where it is, if tokens are such bytes."""
+        spec, added = self._spec, self._spec.get("added_tokens") or []
+        if "merges" not in spec["model"] or "ByteLevel" not in str(spec.get("pre_tokenizer")):
+            return None
+        vocabulary, widths = spec["model"]["vocab"], np.zeros(self.size, np.int64)
+        widths[list(vocabulary.values())] = list(map(len, vocabulary))
+        widths[[token["id"] for token in added]] = [
+            len(token["content"].encode()) for token in added
+        ]
+        spellings = [token["content"] for token in added]
+        fast = Fast(msgspec.json.encode(spec), Reference(self._reference), spellings)
+        return (fast, widths) if fast.active else None
+
+    def defused(self, value: Any) -> Any:
+        """A value in whose texts no special token is spelled."""
+        if isinstance(value, str):
+            return self.specials.sub(lambda found: found[0][0] + BREAK + found[0][1:], value)
+        if isinstance(value, dict):
+            return {self.defused(key): self.defused(item) for key, item in value.items()}
+        return list(map(self.defused, value)) if isinstance(value, list | tuple) else value
+
+    def check_defused(self, text: str) -> None:
+        """Refuse a text whose broken spellings become special tokens all the same."""
+        ids = self._breaking.encode(text, add_special_tokens=False).ids
+        unknown = self._unknown and self._breaking.token_to_id(self._unknown)
+        found = np.isin(ids, self._ids[self._ids != unknown]).sum()
+        if found > len(self.specials.findall(text)):
+            raise Fault(
+                "it spells a special token, which this tokenizer can't take as ordinary text. Remove "
+                "it, or pass special_tokens=True."
+            )
+
+    def encode(self, texts: list[str], spans: list[list[Span]]) -> tuple[Ragged, Ragged]:
+        """Each text's ids, and for each of its spans the tokens that overlap it, as n x 2."""
+        counts = np.fromiter(map(len, spans), np.int64, len(spans))
+        places = Ragged(np.empty((counts.sum(), 2), np.int64), offsets_of(counts))
+        with self._lock:
+            ids, done = self._quickly(texts, spans, places)
+        rest = np.flatnonzero(~done)
+        if not len(rest):
+            return ids, places
+        pieces, choice = [ids], np.arange(len(texts))
+        broken = np.array([BREAK in texts[row] for row in rest.tolist()])
+        for rows, name in ((rest[~broken], "_reference"), (rest[broken], "_breaking")):
+            choice[rows] = sum(map(len, pieces)) + np.arange(len(rows))
+            for start in range(0, len(rows), _ROWS):
+                some = rows[start : start + _ROWS].tolist()
+                found = getattr(self, name).encode_batch([texts[row] for row in some], False, False)
+                pieces.append(joined([each.ids for each in found]))
+                for row, each in zip(some, found, strict=True):
+                    offsets = each.offsets
+                    for at, (first, stop) in enumerate(spans[row], places.offsets[row]):
+                        places.values[at] = (
+                            bisect_right(offsets, first, key=itemgetter(1)),
+                            bisect_left(offsets, stop, key=itemgetter(0)),
+                        )
+        return concatenated(pieces).take(choice), places
+
+    def _quickly(
+        self, texts: list[str], spans: list[list[Span]], places: Ragged
+    ) -> tuple[Ragged, Any]:
+        """The ids, and the texts for which they and ``places`` hold."""
+        if not texts or self._fast is None:
+            return joined([()] * len(texts)), np.zeros(len(texts), bool)
+        (fast, widths), array = self._fast, pa.array(texts, pa.large_string())
+        ids = fast.encode(array)
+        ends = offsets_of(widths[ids.values])
+        edges = chain.from_iterable(
+            chain.from_iterable(own)
+            if text.isascii()
+            else (len(text[:at].encode()) for span in own for at in span)
+            for text, own in zip(texts, spans, strict=True)
+        )
+        firsts = np.repeat(ids.offsets[:-1], places.lengths())
+        bytes_at = (
+            np.fromiter(edges, np.int64, places.values.size).reshape(-1, 2) + ends[firsts, None]
+        )
+        places.values[:, 0] = ends.searchsorted(bytes_at[:, 0], "right") - 1 - firsts
+        places.values[:, 1] = ends.searchsorted(bytes_at[:, 1]) - firsts
+        whole = np.diff(ends[ids.offsets]) == np.diff(offsets_in(array))
+        return ids, whole & np.array([BREAK not in text for text in texts])
+
+
+_tokens = functools.lru_cache(maxsize=2)(Tokens)
+
+
+def tokens_of(tokenizer: Any, also_special: tuple[str, ...]) -> Tokens:
+    """For a tokenizer of Transformers."""
+    try:
+        text = tokenizer.backend_tokenizer.to_str().encode()
+    except Exception:  # It has no such backend, or a component written in Python.
+        raise TokenizerError(
+            f"{show(type(tokenizer).__name__)} can't say where its tokens are in a text. Pass the "
+            "model's fast tokenizer, which has a tokenizer.json."
+        ) from None
+    return _tokens(text, also_special)

@@ -1,0 +1,164 @@
+"""The arguments of ``chat``, and the ends of pipelines whose rows have labels or images."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from packhorse import checks
+from packhorse.chat.collate import SamplePacks, SampleRows, SingleSamplePack
+from packhorse.chat.limits import CHOSEN, IMAGES, Limits
+from packhorse.chat.vision import LLAVA, OWN
+from packhorse.collate.padding import Padding
+from packhorse.errors import PipelineError
+from packhorse.messages import show
+from packhorse.pipeline import Pipeline
+from packhorse.plan.batchers import Packer
+from packhorse.store.manifest import Vision
+
+if TYPE_CHECKING:
+    from packhorse.chat.encode import Encoder
+
+Learn: TypeAlias = Literal["assistant", "last", "all"]
+
+
+def encoder_of(
+    model: Any,
+    *,
+    learn: Learn = "assistant",
+    fields: Mapping[str, str | None] | None = None,
+    roles: Mapping[str, str] | None = None,
+    system: str | None = None,
+    template: str | None = None,
+    template_options: Mapping[str, Any] | None = None,
+    special_tokens: bool = False,
+    parse_arguments: bool = False,
+    image_tag: str | None = "<image>",
+    image_tokens: int | None = None,
+    image_token: str | None = None,
+    image_size: int | tuple[int, int] = 224,
+    root: str | os.PathLike[str] | None = None,
+    on_error: Literal["raise", "skip"] = "raise",
+) -> "Encoder":
+    """The arguments of ``chat``, checked."""
+    from packhorse.chat.encode import Encoder, Options
+    from packhorse.chat.records import Reader
+    from packhorse.chat.template import load
+
+    checks.one_of("learn", learn, ("assistant", "last", "all"))
+    checks.one_of("on_error", on_error, ("raise", "skip"))
+    for name, value in {
+        "fields": fields,
+        "roles": roles,
+        "template_options": template_options,
+    }.items():
+        if not isinstance(value, Mapping | None):
+            raise PipelineError(f"{name} must be a dict, found {show(value)}.")
+    texts = {
+        "system": system,
+        "template": template,
+        "image_tag": image_tag,
+        "image_token": image_token,
+    }
+    for name, text in texts.items():
+        if not isinstance(text, str | None):
+            raise PipelineError(f"{name} must be a text, found {show(text)}.")
+    sides = (
+        image_size
+        if isinstance(image_size, tuple | list) and len(image_size) == 2
+        else [image_size] * 2
+    )
+    height, width = (checks.whole("image_size", side, most=2**14) for side in sides)
+    reader = Reader(
+        dict(fields or {}),
+        dict(roles or {}),
+        system,
+        image_tag,
+        learn == "last",
+        bool(parse_arguments),
+    )
+    options = Options(
+        everything=learn == "all",
+        template=template,
+        template_options=dict(template_options or {}),
+        special_tokens=bool(special_tokens),
+        image_tokens=None
+        if image_tokens is None
+        else checks.whole("image_tokens", image_tokens, most=2**20),
+        image_token=image_token,
+        image_size=(height, width),
+        root=None if root is None else os.path.abspath(checks.folder("root", root)),
+        skip=on_error == "skip",
+    )
+    return Encoder(load(model), reader, options)
+
+
+def _vision(pipeline: Pipeline, dummy_image: bool) -> Vision | None:
+    chat = pipeline.source.about.chat
+    vision = None if chat is None else chat.vision
+    if dummy_image and vision is None:
+        raise PipelineError(
+            "dummy_image= needs to know the model's images. Make the rows with .chat(processor), or "
+            "with .chat(tokenizer, image_tokens=)."
+        )
+    return vision
+
+
+def _checked(pipeline: Pipeline, limits: Limits) -> Pipeline:
+    """A stream's rows are checked as they come."""
+    source = pipeline.source
+    if not hasattr(source.root, "flow"):
+        if limits.overflow == "split":
+            raise PipelineError(
+                'A chat is never split. Pass overflow="drop", "truncate" or "error".'
+            )
+        if limits.overflow == "truncate" and CHOSEN in source.column_names:
+            raise PipelineError(
+                'A pair is never truncated, as that favours one side. Pass overflow="drop".'
+            )
+        limits.check(source)
+    return replace(pipeline, limits=limits)
+
+
+def in_packs(
+    pipeline: Pipeline,
+    packer: Packer,
+    overflow: str | None,
+    layout: str | None,
+    dummy_image: bool,
+    chats: tuple[str, ...] = (),
+) -> Pipeline:
+    """The pipeline that packs samples. What its limits let through whole is a document, to be split."""
+    source, vision = pipeline.source, _vision(pipeline, dummy_image)
+    limits = Limits(packer.length, packer.max_images, overflow, True, pipeline.overflows, chats)
+    flat = layout == "flat" or (layout is None and vision is not None and vision.family == LLAVA)
+    own = (
+        vision.family == OWN
+        if vision
+        else source.about.chat is None and IMAGES in source.column_names
+    )
+    collator = SingleSamplePack(
+        limits, source.vocabulary.pad_id, vision, bool(dummy_image), own, packer.length, flat
+    )
+    packer = replace(packer, overflow="split")
+    return _checked(replace(pipeline, batcher=packer, collator=collator), limits)
+
+
+def in_batches(single: SingleSamplePack, dummy_image: bool, pipeline: Pipeline) -> SamplePacks:
+    """The collator for several packs."""
+    _vision(pipeline, dummy_image)
+    fields: dict[str, Any] = vars(single) | {"dummy_image": single.dummy_image or bool(dummy_image)}
+    return SamplePacks(**fields)
+
+
+def in_rows(
+    pipeline: Pipeline, padding: Padding, overflow: str | None, dummy_image: bool
+) -> Pipeline:
+    """The pipeline that pads chats."""
+    vision, limits = _vision(pipeline, dummy_image), Limits(padding.limit, None, overflow, False)
+    own = vision is not None and vision.family == OWN
+    collator = SampleRows(
+        limits, pipeline.source.vocabulary.pad_id, vision, bool(dummy_image), own, padding
+    )
+    batcher = replace(pipeline.batcher, limit=padding.limit)
+    return _checked(replace(pipeline, batcher=batcher, collator=collator), limits)
