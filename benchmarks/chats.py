@@ -89,7 +89,7 @@ def loading(path, tokenizer, options):
 
 def training(path, tokenizer, options):
     """The vocabulary is folded to 2,048, or the last layer would be nearly all of so small a model."""
-    chats, model = ph.read(path).chat(tokenizer).shuffle(seed=0).take(256), tiny_llama(2048)
+    chats, model = ph.read(path).chat(tokenizer).shuffle(seed=0).take(128), tiny_llama(2048)
     optimizer = torch.optim.AdamW(model.parameters())
 
     def epoch(batches):
@@ -110,7 +110,7 @@ def training(path, tokenizer, options):
         "Packed into 512": chats.pack(512, overflow="drop").batch(7),
     }
     contenders = [Contender(name, partial(epoch, batches)) for name, batches in forms.items()]
-    race("Training a tiny Llama on 256 of them", "learned tokens", contenders, options.rounds)
+    race("Training a tiny Llama on 128 of them", "learned tokens", contenders, options.rounds)
 
 
 def run(options):

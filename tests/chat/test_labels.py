@@ -63,6 +63,9 @@ def test_real_chats_with_smollm2():
     row = one(model, merged)
     expect_ids(row, model, merged)
     assert learned(row, model) == ["\n\n\nHello<|im_end|>", "\n  there<|im_end|>"]
+    lacking = turns("A byte that it has no token for: \x04", "é\x04 and so on")
+    expect_ids(row := one(model, lacking), model, lacking)
+    assert learned(row, model) == ["é and so on<|im_end|>"]
     data = ph.read(real("chat/sharegpt/dummy_conversation.json")).take(60)
     for row, record in zip(data.chat(model), data, strict=True):
         texts = [turn["value"] for turn in record["conversations"]]

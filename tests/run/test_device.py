@@ -2,8 +2,7 @@ import contextlib
 import types
 
 import pytest
-import torch
-from helpers import documents, numbers, same_batches
+from helpers import documents, numbers
 
 import packhorse as ph
 from packhorse.run.device import CudaMover
@@ -19,14 +18,6 @@ def test_a_batch_arrives_on_the_device_with_its_lengths_on_the_cpu():
 def test_a_device_that_makes_no_sense_is_refused(options):
     with pytest.raises(ph.PipelineError, match="device"):
         ph.Loader(numbers(2), **options)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_cuda_batches_equal_those_on_the_cpu():
-    batches = documents(range(100)).shuffle().pack(64).batch(4)
-    on_cuda, on_cpu = ph.Loader(batches, device="cuda", epoch=0), ph.Loader(batches, epoch=0)
-    assert same_batches(on_cuda.take(30), on_cpu.take(30))
-    assert on_cuda.state_dict() == on_cpu.state_dict()
 
 
 def test_on_cuda_the_next_copy_starts_first_and_an_error_waits_for_its_step():

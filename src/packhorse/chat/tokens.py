@@ -75,13 +75,20 @@ class Tokens:
         spec, added = self._spec, self._spec.get("added_tokens") or []
         if "merges" not in spec["model"] or "ByteLevel" not in str(spec.get("pre_tokenizer")):
             return None
-        vocabulary, widths = spec["model"]["vocab"], np.zeros(self.size, np.int64)
+        vocabulary = spec["model"]["vocab"]
+        # gigatoken needs a token for every byte. Those made up for it have no width, so a text that
+        # has one does not add up, and goes to the reference.
+        missing = sorted(set(tokenizers.pre_tokenizers.ByteLevel.alphabet()) - vocabulary.keys())
+        widths, ids = (
+            np.zeros(self.size + len(missing), np.int64),
+            {t["content"]: t["id"] for t in added},
+        )
         widths[list(vocabulary.values())] = list(map(len, vocabulary))
-        widths[[token["id"] for token in added]] = [
-            len(token["content"].encode()) for token in added
-        ]
-        spellings = [token["content"] for token in added]
-        fast = Fast(msgspec.json.encode(spec), Reference(self._reference), spellings)
+        widths[list(ids.values())] = [len(spelling.encode()) for spelling in ids]
+        if missing:
+            vocabulary = vocabulary | ids | {byte: self.size + n for n, byte in enumerate(missing)}
+        text = msgspec.json.encode(spec | {"model": spec["model"] | {"vocab": vocabulary}})
+        fast = Fast(text, Reference(tokenizers.Tokenizer.from_buffer(text)), list(ids))
         return (fast, widths) if fast.active else None
 
     def defused(self, value: Any) -> Any:

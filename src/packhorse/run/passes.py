@@ -31,7 +31,7 @@ _ROWS, _BATCHED_ROWS = 64, 1024
 """How many rows are made at once. It is fixed, since a batched map's output may depend on it."""
 
 _PART_SECONDS = 2.0
-_RUN_ROWS = 4096
+_RUN_ROWS = 1024
 
 
 @dataclass(frozen=True)
