@@ -124,6 +124,26 @@ def test_images_come_in_many_forms_and_are_decoded_only_for_batches(tmp_path, mo
     assert len(next(iter(moved))["images"]) == 3
 
 
+def test_each_image_goes_where_its_record_puts_it(tmp_path):
+    a, b = (str(tmp_path / name) for name in ("a.png", "b.png"))
+    for path in (a, b):
+        picture(0).save(path)
+
+    def images(*texts, **columns):
+        row = own(records({"messages": turns(*texts), **columns}))[0]
+        return row["images"], row["image_spans"][0] > np.flatnonzero(np.array(row["labels"]) > 0)[0]
+
+    indexed = [{"type": "image", "index": n} for n in (1, 0)]
+    assert images(indexed, "A", images=[a, b]) == ([b, a], False)
+    assert images("Q", "A", [{"type": "text", "text": "<image>"}], "B", image=b) == ([b], True)
+    attached = [{"role": "user", "content": "Q", "images": [a]}, *turns("", "A")[1:]]
+    assert own(records({"messages": attached}))[0]["images"] == [a]
+    with pytest.raises(ph.DataError, match="0 placeholders for 1 image"):
+        images([{"type": "image", "path": a}], "A", images=[b])
+    with pytest.raises(ph.DataError, match="could each be the images"):
+        images("Q", "A", images=[a], image=b)
+
+
 def test_a_turned_photo_costs_what_its_upright_form_does():
     exif, stream = Image.Exif(), io.BytesIO()
     exif[0x0112] = 6

@@ -47,7 +47,10 @@ def test_the_answers_and_their_ends_are_learned(template, end, kind):
 def test_a_template_that_renders_the_last_turn_differently():
     model = tokenizer(chats.THINKING)
     messages = turns("a", "<think>Two and two.</think>\n\nFour.", "b", "Five.", "c", "Six.")
-    row = one(model, messages)
+    with pytest.warns(ph.PackhorseWarning, match="1 chat with reasoning in an earlier turn"):
+        row = one(model, messages)
+    with pytest.raises(ph.DataError, match="leaves out the reasoning of message 2"):
+        one(model, messages[:3])
     expect_ids(row, model, messages)
     assert learned(row, model) == [
         t + "<|im_end|>" for t in ("Four.", "Five.", "<think></think>\nSix.")
@@ -235,6 +238,43 @@ def test_a_bad_record_is_named_or_skipped(tmp_path, template, record, message):
         kept = data.chat(tokenizer(template), on_error="skip")
     assert (len(kept), kept.counts) == (1, {"skipped_rows": 1})
     assert "line 2" in str(said[0].message)
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        (
+            {
+                "messages": [
+                    *turns("Q"),
+                    {"role": "assistant", "tool_calls": [CALL] * 2},
+                    {"role": "tool", "content": "add"},
+                ]
+            },
+            'leaves out the call of "add"',
+        ),
+        ({"messages": [{"role": "user", "parts": ["Q"]}]}, 'no content, only "parts"'),
+        ({"messages": [{"role": "assistant", "tool_calls": 5}]}, "must have a name"),
+        (
+            {"messages": {"role": ["user", "assistant"], "content": ["Q"]}},
+            "expected a list of messages",
+        ),
+        (
+            {"instruction": "Q", "input": "a", "context": "b", "output": "A"},
+            "could each be the input",
+        ),
+    ],
+)
+def test_no_part_of_a_record_is_lost_in_silence(record, message):
+    with pytest.raises(ph.DataError, match=f"Row 0: .*{message}"):
+        records(record).chat(tokenizer(chats.HEADERS))
+
+
+def test_messages_take_their_answer_from_a_column_which_stays():
+    model = tokenizer(chats.CHATML.replace("<|im_end|>", "<end_turn></s>"))
+    rows = [{"messages": turns(*each), "answer": "B"} for each in ("PAQ", "QA")]
+    found = [(learned(row, model), row["answer"]) for row in records(*rows).chat(model)]
+    assert found == [(["B<end_turn></s>"], "B"), (["A<end_turn></s>"], "B")]
 
 
 def test_what_is_no_chat_model_or_no_chat_is_refused():

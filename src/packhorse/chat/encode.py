@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from packhorse.arrays import IGNORE, TOKENS, Ints, Ragged, id_type, offsets_of, runs
+from packhorse.chat.contents import Fault
 from packhorse.chat.limits import CHOSEN, IMAGES, LABELS, SPANS
 from packhorse.chat.pictures import pictures_of
-from packhorse.chat.records import Conversation, Fault, Reader
+from packhorse.chat.records import Conversation, Reader
 from packhorse.chat.spans import Finder, Span
 from packhorse.chat.template import Template
 from packhorse.chat.tokens import BREAK, tokens_of
@@ -28,6 +29,7 @@ from packhorse.store.manifest import About, Chat
 _RULES = 1
 """Raised when the same records and model come to give other rows, so that the cache is rebuilt."""
 
+_TABULAR = (".parquet", ".arrow", ".feather")
 _SKIP = ' To leave such rows out, pass on_error="skip" to .chat().'
 
 
@@ -130,7 +132,8 @@ class Encoder:
         if TOKENS in columns and source.about.chat is not None:
             raise DataError("The chats are tokenized already. Keep one .chat(model).")
         fields, counts = self.reader.columns(list(columns)), Counter[str]()
-        consumed = {name for names in fields.values() for name in names}
+        consumed = self.reader.consumed(fields)
+        read = {name: columns[name] for names in fields.values() for name in names}
         failed: dict[int, str] = {}
 
         def fail(row: int, fault: Exception) -> None:
@@ -140,7 +143,7 @@ class Encoder:
             failed.setdefault(row, cause)
 
         sides = []
-        for row, record in enumerate(rows_of({name: columns[name] for name in consumed})):
+        for row, record in enumerate(rows_of(read)):
             try:
                 chats = self.reader.read(record, fields)
                 if all(chat.messages for chat in chats):
@@ -149,9 +152,12 @@ class Encoder:
                 fail(row, fault)
         self._render([side for side in sides if side.chat.tools is None])
         folders, root = self._folders(source, rows), self.root_of(source)
+        as_written = not any(name.endswith(_TABULAR) for name in source.file_names[:1])
         for side in sides:
             try:
-                self._complete(side, folders[side.row], root, counts)
+                self._complete(side, folders[side.row], root, notes := set[str]())
+                # JSON keeps an absent key apart from a null one.
+                counts.update(notes - {"null_arguments"} if as_written else notes)
             except Fault as fault:
                 fail(side.row, fault)
         empty = {side.row for side in sides if not side.learned}
@@ -186,7 +192,7 @@ class Encoder:
         for side, text in zip(sides, texts, strict=True):
             side.text = text
 
-    def _complete(self, side: _Side, folder: str, root: str, counts: Counter[str]) -> None:
+    def _complete(self, side: _Side, folder: str, root: str, notes: set[str]) -> None:
         chat, pictures = side.chat, self.pictures
         if chat.images and pictures is None:
             raise Fault(
@@ -195,7 +201,7 @@ class Encoder:
                 "image_tokens=."
             )
         text = self._template.one(chat.messages, chat.tools) if side.text is None else side.text
-        learned = self._finder.spans(chat, text)
+        learned = self._finder.spans(chat, text, notes)
         if self._options.everything:
             learned = [(0, len(text))] * bool(text)
         if not text.isascii():
@@ -207,7 +213,12 @@ class Encoder:
                 ) from None
             if BREAK in text:
                 self._tokens.check_defused(text)
-        counts["quoted_arguments"] += any(_quoted(message, text) for message in chat.messages)
+        for call in (call for message in chat.messages for call in message.get("tool_calls", ())):
+            given = call.get("function", call).get("arguments")
+            if isinstance(given, str) and json.dumps(given, ensure_ascii=False) in text:
+                notes.add("quoted_arguments")
+            elif isinstance(given, dict) and None in given.values():
+                notes.add("null_arguments")
         pieces = [text] if pictures is None else text.split(pictures.token)
         if len(pieces) != len(chat.images) + 1:
             raise Fault(
@@ -264,12 +275,3 @@ class Encoder:
             made[IMAGES] = images
             made[SPANS] = Loose(Ragged(within.reshape(-1), 2 * offsets_of(counts)))
         return made
-
-
-def _quoted(message: dict[str, Any], text: str) -> bool:
-    """Whether the template has written arguments that were JSON text already as a JSON string."""
-    for call in message.get("tool_calls") or ():
-        given = call.get("function", call).get("arguments")
-        if isinstance(given, str) and json.dumps(given, ensure_ascii=False) in text:
-            return True
-    return False

@@ -6,7 +6,7 @@ from typing import Any
 
 from PIL import Image
 
-from packhorse.chat.records import Fault
+from packhorse.chat.contents import Fault
 from packhorse.chat.vision import FAMILIES, LLAVA, OWN, QWEN, TILES
 from packhorse.errors import DataError, TokenizerError
 from packhorse.media.decoder import path_in
@@ -58,7 +58,7 @@ class Pictures:
                 self._known[size] = self._asked(*size)
             except ValueError as error:
                 raise Fault(
-                    f"the processor refuses an image of {size[0]:,} by {size[1]:,} "
+                    f"the processor refuses an image {size[0]:,} high and {size[1]:,} wide "
                     f"({described(error)}). Resize it."
                 ) from None
         return self._known[size]

@@ -1,17 +1,15 @@
 """The records that people keep chats in, as lists of messages of one form."""
 
-import base64
-import binascii
 import json
 import operator
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from packhorse.chat.contents import Fault, Message, content_of, images_of, text_of, with_images
 from packhorse.columns import has_gap
 from packhorse.errors import DataError, PipelineError
-from packhorse.messages import count, listing, show
+from packhorse.messages import listing, show
 
 _NAMES = {
     "messages": ("messages", "conversations", "conversation", "texts"),
@@ -33,15 +31,11 @@ _ROLES = {
     **dict.fromkeys(("observation", "function", "function_response"), "tool"),
     "human": "user",
 }
-_WEIGHTS = ("weight", "train")
-_TEXT_PARTS = ("text", "input_text", "output_text")
-_IMAGE_PARTS = ("image", "image_url", "input_image")
-
-Message = dict[str, Any]
-
-
-class Fault(Exception):
-    """What is wrong with one record, and the way out. Its file and row go before it."""
+REASONING = ("reasoning_content", "thinking", "reasoning")
+_WEIGHTS = ("weight", "train", "loss")
+_BESIDE = (*REASONING, *_WEIGHTS, "name", "id", "tool_call_id", "images", "refusal", "annotations")
+"""Keys of a message that are not its content under another name."""
+_EXCHANGE = ("system", "user", "assistant")
 
 
 @dataclass(slots=True)
@@ -73,7 +67,7 @@ class Reader:
             raise PipelineError(f"roles must map names to names, found {listing(unknown)}.")
 
     def columns(self, names: list[str]) -> dict[str, list[str]]:
-        """For each field that the data has, its columns. They are all consumed."""
+        """For each field that the data has, its columns."""
         taken, found = set(self.fields.values()), {}
         for field, usual in _NAMES.items():
             if field not in self.fields:
@@ -98,76 +92,80 @@ class Reader:
             )
         return found
 
+    def consumed(self, columns: dict[str, list[str]]) -> set[str]:
+        """Beside a column of messages, one of questions or answers is kept, as it may say more."""
+        kept = ("prompt", "input", "completion") if "messages" in columns else ()
+        return {name for field, names in columns.items() if field not in kept for name in names}
+
     def read(self, row: Mapping[str, Any], columns: dict[str, list[str]]) -> list[Conversation]:
         """One conversation, or the chosen and the rejected one."""
-        record = {}
+        record: dict[str, Any] = {}
+        rivals: dict[str, list[str]] = {}
         for field, names in columns.items():
-            values = {name: row[name] for name in names if not _absent(row[name])}
-            if len(values) > 1 and field in ("prompt", "completion", "messages"):
+            if filled := [name for name in names if not _absent(row[name])]:
+                record[field] = row[filled[0]]
+                rivals |= {field: filled} if len(filled) > 1 else {}
+        pair, prompt = "chosen" in columns and "rejected" in columns, self._prompt(record)
+        answered = "messages" in record and bool(prompt) and prompt[-1]["role"] == "assistant"
+        for field, names in rivals.items():
+            if not (answered and field in ("prompt", "input", "completion")):
                 raise Fault(
-                    f"columns {listing(values)} could each be the {field}. Choose, as in "
-                    f'fields={{"{field}": {show(next(iter(values)))}}}.'
+                    f"columns {listing(names)} could each be the {field}. Choose, as in "
+                    f'fields={{"{field}": {show(names[0])}}}.'
                 )
-            if values:
-                record[field] = next(iter(values.values()))
-        pair = "chosen" in columns and "rejected" in columns
-        if "messages" in record:
-            prompt = self._turns(record["messages"], None)
-        elif "prompt" in record:
-            prompt = self._prompt(record)
-        elif pair:
-            prompt = []
-        else:
-            raise Fault("it has no messages and no prompt. Mend it.")
-        if not pair and "messages" in record:
-            return [self._whole(prompt, 0, self.last_only, record, "images" in columns)]
-        sides = []
-        for side in ("chosen", "rejected") if pair else ("completion",):
-            if pair and side not in record:
-                raise Fault(f"a pair needs both answers, and it has no {side} one. Mend it.")
-            turns = self._turns(record.get(side, ""), "assistant")
-            # An answer may come with its prompt, and then the column of prompts only repeats that.
-            own = pair and any(turn["role"] == "user" for turn in turns)
-            if not own and not prompt:
-                raise Fault("it has no prompt. Give one, or make each answer a whole conversation.")
-            before = [] if own else prompt
-            sides.append((before + turns, len(before)))
         if pair:
-            shared = [*map(operator.eq, sides[0][0], sides[1][0]), False].index(False)
-            sides = [(turns, min(shared, len(turns) - 1)) for turns, _ in sides]
-        return [self._whole(*side, self.last_only, record, "images" in columns) for side in sides]
+            sides = [self._side(record, prompt, side) for side in ("chosen", "rejected")]
+            shared = [*map(operator.eq, *sides), False].index(False)
+            return [
+                self._whole(each, min(shared, len(each) - 1), record, columns) for each in sides
+            ]
+        if "messages" in record and (answered or "completion" not in record):
+            return [self._whole(prompt, 0, record, columns)]
+        if not prompt:
+            raise Fault("it has no messages and no prompt. Mend it.")
+        answer = self._turns(record.get("completion", ""), "assistant")
+        return [self._whole(prompt + answer, len(prompt), record, columns)]
 
     def _prompt(self, record: dict[str, Any]) -> list[Message]:
-        prompt = record["prompt"]
-        if "input" in record and not isinstance(prompt, list):
-            prompt = f"{_text(prompt)}\n\n{_text(record['input'])}"
-        history = self._turns(record.get("history", []), None)
+        history = self._turns(record["history"], None) if "history" in record else []
+        if "messages" in record:
+            return history + self._turns(record["messages"], None)
+        if not record.keys() & {"prompt", "input", "images"}:
+            return history
+        prompt = record.get("prompt", "")
+        if "input" in record:
+            texts = text_of(prompt), text_of(record["input"])
+            prompt = "\n\n".join(filter(None, texts))
         return history + self._turns(prompt, "user")
+
+    def _side(self, record: dict[str, Any], prompt: list[Message], side: str) -> list[Message]:
+        if side not in record:
+            raise Fault(f"a pair needs both answers, and it has no {side} one. Mend it.")
+        turns = self._turns(record[side], "assistant")
+        if any(turn["role"] == "user" for turn in turns):  # The prompt only repeats its beginning.
+            return [t for t in prompt[:1] if t["role"] == "system" != turns[0]["role"]] + turns
+        if not prompt:
+            raise Fault("it has no prompt. Give one, or make each answer a whole conversation.")
+        return prompt + turns
 
     def _turns(self, value: Any, role: str | None) -> list[Message]:
         """With a ``role``, a bare text is one turn of it."""
-        if role is None and isinstance(value, str):
-            value = _parsed(value, "messages")
-        if isinstance(value, Mapping) and role is None:  # A list of each key, as `datasets` had it.
-            if all(isinstance(each, list) for each in value.values()):
-                value = [
-                    dict(zip(value, each, strict=False))
-                    for each in zip(*value.values(), strict=False)
-                ]
-        elif isinstance(value, Mapping):
+        if role is not None and not isinstance(value, list | tuple | dict):
+            return [{"role": role, "content": text_of(value)}]
+        value = _parsed(value, "messages")
+        if isinstance(value, dict) and role is not None:
             value = [value]
-        elif role is not None and not isinstance(value, list | tuple):
-            return [{"role": role, "content": _text(value)}]
+        elif isinstance(value, dict) and _is_table(value):
+            value = [dict(zip(value, e, strict=True)) for e in zip(*value.values(), strict=True)]
         if not isinstance(value, list | tuple):
             raise Fault(f"expected a list of messages, found {show(value)}. Mend it.")
         turns = []
         for item in value:
-            if isinstance(item, Mapping) and {"user", "assistant"} <= item.keys():
-                item = item["user"], item["assistant"]
             if isinstance(item, list | tuple) and len(item) == 2:
-                turns += self._turns(_text(item[0]), "user") + self._turns(
-                    _text(item[1]), "assistant"
-                )
+                item = dict(zip(_EXCHANGE[1:], item, strict=True))
+            if isinstance(item, Mapping) and {"user", "assistant"} <= item.keys():
+                said = [role for role in _EXCHANGE if role != "system" or item.get(role)]
+                turns += [{"role": role, "content": text_of(item[role])} for role in said]
             else:
                 turns.append(self._turn(item))
         return turns
@@ -181,105 +179,93 @@ class Reader:
             for name in (self.fields[key],) if key in self.fields else usual:
                 if name in turn:
                     own.setdefault(key, turn.pop(name))
-        given = own.get("role")
-        role = (
-            self.roles.get(given) or _ROLES.get(given.strip().lower())
-            if type(given) is str
-            else None
-        )
-        if role is None:
-            if given is None:
-                raise Fault(
-                    f"a message has no role, only {listing(item)}. Name its keys, as in "
-                    'fields={"role": "speaker", "content": "text"}.'
-                )
-            raise Fault(
-                f'the role {show(given)} is unknown. Map it, as in roles={{{show(given)}: "user"}}.'
-            )
-        if "content" not in own and any(
-            isinstance(turn.get(key), str) for key in ("text", "message")
-        ):
-            raise Fault('a message has no content. Name its key, as in fields={"content": "text"}.')
-        if given == "function_call":
-            calls = _parsed(own.pop("content", ""), "a function call")
+        role = self._role(own.get("role"), item)
+        if own["role"] == "function_call":
+            turn["function_call"] = _parsed(own.pop("content", ""), "a function call")
+        if (calls := turn.pop("function_call", None)) is not None:
             calls = calls if isinstance(calls, list) else [calls]
             turn["tool_calls"] = [{"type": "function", "function": call} for call in calls]
-        elif "function_call" in turn:
-            turn["tool_calls"] = [{"type": "function", "function": turn.pop("function_call")}]
-        if self.parse_arguments and isinstance(turn.get("tool_calls"), list):
-            turn["tool_calls"] = list(map(_with_arguments, turn["tool_calls"]))
+        if calls := _parsed(turn.pop("tool_calls", None), "tool calls"):
+            turn["tool_calls"] = (
+                [self._call(call) for call in calls] if type(calls) is list else [self._call(calls)]
+            )
+        elif "content" not in own:
+            if others := [
+                k for k, v in turn.items() if k not in _BESIDE and isinstance(v, str | list)
+            ]:
+                raise Fault(
+                    f"a message has no content, only {listing(others)}. Name its key, as in "
+                    f'fields={{"content": {show(others[0])}}}.'
+                )
+            own["content"] = ""
         return own | turn | {"role": role}
 
+    def _role(self, given: Any, item: Mapping[str, Any]) -> str:
+        if given is None:
+            raise Fault(
+                f"a message has no role, only {listing(item)}. Name its keys, as in "
+                'fields={"role": "speaker", "content": "text"}.'
+            )
+        if type(given) is str and (mapped := self.roles.get(given)):
+            return _ROLES.get(mapped.lower(), mapped)
+        if type(given) is str and (known := _ROLES.get(given.strip().lower())):
+            return known
+        raise Fault(
+            f'the role {show(given)} is unknown. Map it, as in roles={{{show(given)}: "user"}}.'
+        )
+
+    def _call(self, call: Any) -> dict[str, Any]:
+        function = call.get("function", call) if isinstance(call, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise Fault(f"a tool call must have a name, found {show(call)}. Mend it.")
+        if self.parse_arguments and "arguments" in function:
+            function = function | {"arguments": _parsed(function["arguments"], "arguments")}
+        return call | {"function": function} if "function" in call else function
+
     def _whole(
-        self, turns: list[Message], prompt: int, last: bool, record: dict[str, Any], tagged: bool
+        self, turns: list[Message], prompt: int, record: dict[str, Any], columns: Mapping[str, Any]
     ) -> Conversation:
-        """The first ``prompt`` turns are not learned. With ``tagged``, texts may hold image tags."""
-        messages, learned = [], []
+        """The first ``prompt`` turns are not learned."""
+        messages, learned, typed = [], [], False
         system = record.get("system", self.system)
         if system is not None and not (turns and turns[0]["role"] in ("system", "developer")):
-            messages, learned = [{"role": "system", "content": _text(system)}], [False]
-        images: list[Any] = []
-        for number, turn in enumerate(turns):
-            turn, counts = dict(turn), number >= prompt and turn["role"] == "assistant"
-            for key in _WEIGHTS:
-                counts = bool(turn.pop(key, True)) and counts
+            messages, learned = [{"role": "system", "content": text_of(system)}], [False]
+        for number, given in enumerate(turns):
+            turn: Message = dict(given)
+            weights = [turn.pop(key) for key in _WEIGHTS if key in turn]
+            off = any(str(weight).lower() in ("0", "0.0", "false") for weight in weights)
             if "content" in turn and type(turn["content"]) is not str:
-                turn["content"] = _content(turn["content"], images, turn["role"])
+                turn["content"] = content_of(turn["content"], turn["role"])
+            if images := turn.pop("images", None):
+                turn["content"] = with_images(
+                    turn, images if isinstance(images, list) else [images]
+                )
+            typed = typed or type(turn.get("content")) is list
             messages.append(turn)
-            learned.append(counts)
-        if last:
-            final = max(
-                (n for n, turn in enumerate(messages) if turn["role"] == "assistant"), default=0
-            )
+            learned.append(number >= prompt and turn["role"] == "assistant" and not off)
+        if self.last_only:
+            final = max((n for n, m in enumerate(messages) if m["role"] == "assistant"), default=0)
             learned = [counts and number == final for number, counts in enumerate(learned)]
-        if tagged or images:
-            images = self._with_images(messages, images, record.get("images", []))
-        tools = record.get("tools")
-        tools = _parsed(tools, "tools") if isinstance(tools, str) else tools
+        tag = self.image_tag if "images" in columns else None
+        found = (
+            images_of(messages, record.get("images", []), tag)
+            if typed or "images" in columns
+            else []
+        )
+        tools = _parsed(record.get("tools"), "tools")
         if not isinstance(tools, list | None):
             raise Fault(f"tools must be a list, found {show(tools)}. Mend it.")
-        return Conversation(messages, learned, tools or None, images)
-
-    def _with_images(self, messages: list[Message], parts: list[Any], given: Any) -> list[Any]:
-        """``parts`` has each image part's own image, or None. Tags become parts."""
-        given = list(given) if isinstance(given, list | tuple) else [given]
-        tag = self.image_tag or ""
-        for turn in messages if tag and not parts else ():
-            if isinstance(text := turn.get("content"), str) and tag in text:
-                turn["content"] = _split(text, tag)
-                parts += [None] * text.count(tag)
-        users = [turn for turn in messages if turn["role"] == "user"]
-        if given and not parts and users:
-            own = users[0].get("content", "")
-            own = [{"type": "text", "text": own}] if isinstance(own, str) else own
-            users[0]["content"], parts = (
-                [{"type": "image"} for _ in given] + own,
-                [None] * len(given),
-            )
-        wanted = sum(part is None for part in parts)
-        if wanted != len(given) and (wanted or len(given) != len(parts)):
-            raise Fault(
-                f"it has {count(wanted, 'placeholder')} for {count(len(given), 'image')}. Mend it; if "
-                f"{show(tag)} is only text here, pass image_tag=None."
-            )
-        rest = iter(given)
-        return [_image(next(rest) if part is None else part) for part in parts]
+        return Conversation(messages, learned, tools or None, found)
 
 
 def _absent(value: Any) -> bool:
-    if isinstance(value, str | list | tuple):
-        return not value
-    return has_gap(value)
+    return not value if isinstance(value, str | list | tuple) else has_gap(value)
 
 
-def _text(value: Any) -> str:
-    value = value.item() if getattr(value, "shape", None) == () else value
-    if isinstance(value, str) or type(value) is int:
-        return str(value)
-    remedy = 'Read its column as text, with types="string".'
-    raise Fault(
-        f"expected a text, found {show(value)}. {remedy if isinstance(value, float) else 'Mend it.'}"
-    )
+def _is_table(value: dict[str, Any]) -> bool:
+    """Whether it has a list for each key of the messages, as ``datasets`` once saved them."""
+    sizes = {len(each) if isinstance(each, list) else None for each in value.values()}
+    return len(sizes) == 1 and None not in sizes
 
 
 def _parsed(text: Any, what: str) -> Any:
@@ -287,66 +273,3 @@ def _parsed(text: Any, what: str) -> Any:
         return json.loads(text) if isinstance(text, str) else text
     except (ValueError, RecursionError):
         raise Fault(f"expected {what} as JSON, found {show(text[:80])}. Save it as JSON.") from None
-
-
-def _with_arguments(call: Any) -> Any:
-    function = call.get("function") if isinstance(call, dict) else None
-    if not isinstance(function, dict) or "arguments" not in function:
-        return call
-    return call | {
-        "function": function | {"arguments": _parsed(function["arguments"], "arguments")}
-    }
-
-
-def _content(value: Any, images: list[Any], role: str) -> Any:
-    if not isinstance(value, list | tuple):
-        tool = role == "tool" and isinstance(value, dict | float | bool)
-        return json.dumps(value, ensure_ascii=False, default=str) if tool else _text(value)
-    parts = []
-    for part in value:
-        part = {"type": "text", "text": part} if isinstance(part, str) else part
-        kind = part.get("type") if isinstance(part, Mapping) else None
-        if kind in _TEXT_PARTS:
-            parts.append({"type": "text", "text": _text(part.get("text"))})
-        elif kind in _IMAGE_PARTS:
-            own = (part.get(key) for key in ("image", "image_url", "url", "path", "bytes"))
-            image = next((each for each in own if each is not None), None)
-            if image is None and part.get("base64") is not None:
-                image = f"data:;base64,{part['base64']}"
-            images.append(image.get("url", image) if isinstance(image, Mapping) else image)
-            parts.append({"type": "image"})
-        else:
-            raise Fault(
-                f"a part of a message must be of type text or image, found {show(kind or part)}. "
-                "Convert it with .map()."
-            )
-    return parts
-
-
-def _split(text: str, tag: str) -> list[dict[str, str]]:
-    """The line break that sets a tag apart goes with it, as templates have their own."""
-    parts, pieces = [], text.split(tag)
-    for number, piece in enumerate(pieces):
-        piece = piece.removeprefix("\n") if number else piece
-        piece = piece.removesuffix("\n") if number == len(pieces) - 2 and not pieces[-1] else piece
-        parts += [{"type": "image"}] * (number > 0) + [{"type": "text", "text": piece}] * bool(
-            piece
-        )
-    return parts
-
-
-def _image(value: Any) -> Any:
-    """A path, a file's bytes, or a Pillow image."""
-    if isinstance(value, Mapping):
-        value = value.get("bytes") or value.get("path")
-    value = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if isinstance(value, str) and value.startswith("data:"):
-        try:
-            return base64.b64decode(value.partition(",")[2])
-        except (binascii.Error, ValueError):
-            raise Fault("an image's base64 is damaged. Mend it.") from None
-    if not (isinstance(value, str | bytes) or hasattr(value, "getbands")):
-        raise Fault(
-            f"an image must be a path, bytes or a Pillow image, found {show(value)}. Mend it."
-        )
-    return value.removeprefix("file://") if isinstance(value, str) else value

@@ -1,35 +1,38 @@
 """Which characters of a rendered conversation are the assistant's.
 
-Every text is found in the final rendering: by searching, if it is long and is there once, and else by
-rendering again with a mark after it. A turn begins where the template's own prompt for it would end,
-counted from the text before it, and ends with its end-of-turn token. So nothing depends on earlier
-turns being rendered the same way once later ones follow.
+Every text and tool call is found in the final rendering: by searching, if it is long and is there
+once, and else by rendering again with a mark after it. A turn begins where the template's own prompt
+for it would end, counted from the text before it, and ends with its end-of-turn token. So nothing
+depends on earlier turns being rendered the same way once later ones follow.
 """
 
+import contextlib
 import operator
 import re
 from dataclasses import dataclass
 from typing import Any
 
-from packhorse.chat.records import Conversation, Fault, Message
+from packhorse.chat.contents import Fault, Message
+from packhorse.chat.records import REASONING, Conversation
 from packhorse.chat.template import Template
 from packhorse.messages import show
 
 _MARK = re.compile("\ufdd1([0-9]+)\ufdd2")  # Unicode keeps these from ever being characters.
+_TAGS = re.compile(r"</?\w+>|\n")
 _SURE = 16
 _PLAIN = {"role", "content"}
-_REASONING = ("reasoning_content", "thinking", "reasoning")
 
 Span = tuple[int, int]
 
 
 @dataclass(slots=True)
 class _Piece:
-    """One text of a message. ``start`` stays -1 if the template has changed its beginning."""
+    """A text of a message, or the name in a ``call``. ``start`` is -1 if it is not there as given."""
 
     message: int
     part: int | None
     text: str
+    call: bool = False
     start: int = -1
     stop: int = -1
 
@@ -41,26 +44,26 @@ class Finder:
         self._template = template
         self._headers: dict[Any, str] = {}
 
-    def spans(self, chat: Conversation, text: str) -> list[Span]:
+    def spans(self, chat: Conversation, text: str, notes: set[str]) -> list[Span]:
         """The learned turns. A turn that the rendering lacks is a fault, whether learned or not."""
         pieces, spans = self._located(chat, text), []
-        for number, message in enumerate(chat.messages):
-            own = [piece for piece in pieces if piece.message == number]
-            if not (chat.learned[number] and own) and message.keys() <= _PLAIN:
-                continue
+        turns = sorted({piece.message for piece in pieces if chat.learned[piece.message]})
+        for number in turns:
+            own = sorted((p for p in pieces if p.message == number), key=lambda piece: piece.stop)
+            if not _thoughts_shown(chat.messages[number], own, text):
+                if number == turns[-1]:
+                    raise self._lost(f"leaves out the reasoning of message {number + 1:,}")
+                notes.add("earlier_thoughts")
             before = next((piece for piece in pieces[::-1] if piece.message < number), None)
-            at = own[-1].stop if own else before.stop if before else 0
+            at = own[-1].stop
             later = [p.start if p.start >= at else p.stop for p in pieces if p.stop > at]
-            bound = min(later, default=len(text))
-            end = self._past_extras(message, number, text, before.stop if before else 0, bound)
-            if chat.learned[number] and (own or end):
-                start = self._start(chat, number, text, before, own[0].start if own else -1)
-                stop = self._stop(chat, number, text, max(at, end), bound)
-                if start >= stop or any(
-                    start < p.stop <= stop for p in pieces if p.message != number
-                ):
-                    raise self._lost("puts other text into the assistant's turn")
-                spans.append((start, stop))
+            start = self._start(chat, number, text, before, -1 if own[0].call else own[0].start)
+            stop = self._stop(chat, number, text, at, min(later, default=len(text)))
+            if start >= stop or any(start < p.stop <= stop for p in pieces if p.message != number):
+                raise self._lost("puts other text into the assistant's turn")
+            if stop == at:
+                notes.add("no_end_token")
+            spans.append((start, stop))
         return spans
 
     def _lost(self, what: str) -> Fault:
@@ -70,26 +73,19 @@ class Finder:
         )
 
     def _located(self, chat: Conversation, text: str) -> list[_Piece]:
-        if chat.tools and not self._template.mentions("tools"):
+        without = None
+        with contextlib.suppress(Fault):
+            without = self._template.one(chat.messages, None) if chat.tools else None
+        if without == text:
             raise Fault(
                 f"the template of {show(self._template.name)} leaves out its tools. Pass another "
                 'template=, or do without them, with fields={"tools": None}.'
             )
-        pieces = []
-        for number, message in enumerate(chat.messages):
-            content = message.get("content", "")
-            texts = (
-                [(None, content)]
-                if type(content) is str
-                else [(part, each.get("text", "")) for part, each in enumerate(content)]
-            )
-            pieces += [
-                _Piece(number, part, own) for part, own in texts if own and not own.isspace()
-            ]
+        pieces = [piece for n, message in enumerate(chat.messages) for piece in _pieces(n, message)]
         unsure, seen = [], set()
         for piece in pieces:
             bare = piece.text.strip()
-            at = text.find(bare) if len(bare) >= _SURE else -1
+            at = text.find(bare) if len(bare) >= _SURE and not piece.call else -1
             if at < 0 or at in seen or text.find(bare, at + 1) >= 0:
                 unsure.append(piece)
             else:
@@ -110,27 +106,11 @@ class Finder:
             if piece.stop < 0:
                 bare = piece.text.strip()
                 piece.start, piece.stop = at - len(bare) if text.endswith(bare, 0, at) else -1, at
-        for piece in pieces:
-            if piece.stop < 0:
-                role = chat.messages[piece.message]["role"]
-                raise self._lost(f"leaves out message {piece.message + 1:,}, of role {show(role)}")
-
-    def _past_extras(self, message: Message, number: int, text: str, start: int, bound: int) -> int:
-        """Where the last name in a message's tool calls ends, or 0 if it has none."""
-        reasons = any(message.get(key) for key in _REASONING)
-        if reasons and not self._template.mentions(*_REASONING):
-            raise self._lost(f"leaves out the reasoning of message {number + 1:,}")
-        end = 0
-        for call in message.get("tool_calls") or ():
-            function = call.get("function", call) if isinstance(call, dict) else None
-            name = function.get("name") if isinstance(function, dict) else None
-            if not isinstance(name, str):
-                raise Fault(f"a tool call must have a name, found {show(call)}. Mend it.")
-            at = text.find(name, end or start, bound)
-            if at < 0 or not self._template.mentions("tool_calls"):
-                raise self._lost(f"leaves out the call of {show(name)} in message {number + 1:,}")
-            end = at + len(name)
-        return end
+        for piece in (piece for piece in pieces if piece.stop < 0):
+            where, role = f"message {piece.message + 1:,}", chat.messages[piece.message]["role"]
+            if piece.call:
+                raise self._lost(f"leaves out the call of {show(piece.text)} in {where}")
+            raise self._lost(f"leaves out {where}, of role {show(role)}")
 
     def _start(
         self, chat: Conversation, number: int, text: str, before: _Piece | None, content: int
@@ -151,7 +131,8 @@ class Finder:
             key = last["role"], before.text[len(before.text.rstrip()) :], after, chat.tools is None
         if key is None or (header := self._headers.get(key)) is None:
             marked = _marked(chat.messages[:number], [before] if before else [])
-            header = _MARK.split(self._template.one(marked, chat.tools, True))[-1] if number else ""
+            rendered = self._template.one(marked, chat.tools, True) if number else ""
+            header = _MARK.sub("", _MARK.split(rendered, 1)[-1])
             if key is not None and len(self._headers) < 4096:
                 self._headers[key] = header
         return header
@@ -169,11 +150,28 @@ class Finder:
         return at + len(tail.rstrip() or tail)
 
 
+def _pieces(number: int, message: Message) -> list[_Piece]:
+    content = message.get("content", "")
+    if type(content) is str:
+        pieces = [_Piece(number, None, content)]
+    else:
+        pieces = [_Piece(number, at, part.get("text", "")) for at, part in enumerate(content)]
+    for at, call in enumerate(message.get("tool_calls", ())):
+        pieces.append(_Piece(number, at, call.get("function", call)["name"], call=True))
+    return [piece for piece in pieces if piece.text and not piece.text.isspace()]
+
+
+def _thoughts_shown(message: Message, own: list[_Piece], text: str) -> bool:
+    """Whether its reasoning is there, be that in a field, or between tags in a text."""
+    changed = [piece.text for piece in own if piece.start < 0 and not piece.call]
+    thoughts = [str(message[key]) for key in REASONING if key in message]
+    return all(line.strip() in text for each in changed + thoughts for line in _TAGS.split(each))
+
+
 def _common(expected: str, text: str, at: int) -> int:
     """How far a text goes on as expected, short of any tag or word in which the two part."""
-    same = expected[
-        : [*map(operator.eq, expected, text[at : at + len(expected)]), False].index(False)
-    ]
+    alike = [*map(operator.eq, expected, text[at : at + len(expected)]), False]
+    same = expected[: alike.index(False)]
     return len(same if same == expected else re.sub(r"(<[^<>\s]*|\w+)\Z", "", same))
 
 
@@ -182,9 +180,16 @@ def _marked(messages: list[Message], pieces: list[_Piece]) -> list[Message]:
     marked = list(messages)
     for number, piece in enumerate(pieces):
         message, bare = marked[piece.message], piece.text.rstrip()
-        content: Any = f"{bare}\ufdd1{number}\ufdd2{piece.text[len(bare) :]}"
+        key = "tool_calls" if piece.call else "content"
+        value: Any = f"{bare}\ufdd1{number}\ufdd2{piece.text[len(bare) :]}"
         if piece.part is not None:
-            text, content = content, list(message["content"])
-            content[piece.part] = {"type": "text", "text": text}
-        marked[piece.message] = message | {"content": content}
+            text, value = value, list(message[key])
+            part = value[piece.part]
+            if not piece.call:
+                value[piece.part] = {"type": "text", "text": text}
+            elif "function" in part:
+                value[piece.part] = part | {"function": part["function"] | {"name": text}}
+            else:
+                value[piece.part] = part | {"name": text}
+        marked[piece.message] = message | {key: value}
     return marked

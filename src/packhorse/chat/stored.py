@@ -38,6 +38,12 @@ _NOTES = {
         "with a special token spelled in a text, which is tokenized as ordinary text unless you pass "
         "special_tokens=True"
     ),
+    "earlier_thoughts": "with reasoning in an earlier turn, which the template leaves out",
+    "no_end_token": "with an answer that the template ends with no token, so no stop is learned",
+    "null_arguments": (
+        "with null arguments of tool calls, which the table may have filled in for other rows' keys; "
+        "store the arguments as JSON text, and pass parse_arguments=True"
+    ),
     "quoted_arguments": (
         "with arguments of tool calls that are JSON text, which the template has quoted once more; "
         "pass parse_arguments=True"

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from packhorse.chat.records import Fault, Message
+from packhorse.chat.contents import Fault, Message
 from packhorse.errors import TokenizerError, require
 from packhorse.messages import described, printable, show
 from packhorse.text.resolve import finder
@@ -58,6 +58,8 @@ class Template:
                 f"{show(self.name)} has no chat template, as base models often don't. Use its "
                 "instruction-tuned version, or pass one as template=."
             )
+        if source is not None and "{" not in source:
+            raise TokenizerError(f"template must be the Jinja text itself, found {show(source)}.")
         self._model, self._inline = model, inline
         self._options = dict(options)
         if isinstance(self.source, str):
@@ -73,9 +75,13 @@ class Template:
         whole = self.one(probe, None)
         self.prompts = self.one(probe[:1], None, True) != self.one(probe[:1], None)
         """Whether it can say how the assistant's turn begins."""
-        middle = whole.partition("Aa1")[2].partition("Qq2")[0].lstrip()
-        ends = (specials.match(middle), specials.search(whole.partition("Aa2")[2]))
-        self.ends = re.compile("|".join(re.escape(end[0]) for end in ends if end) or "(?!)")
+        middle, last = whole.partition("Aa1")[2].partition("Qq2")[0], whole.partition("Aa2")[2]
+        ends = [end[0] for end in (specials.match(middle.lstrip()), specials.search(last)) if end]
+        # Other tags may close the answer before the tokenizer's end token closes the turn.
+        eos = str(tokenizer.eos_token)
+        if eos in middle and eos in last and not specials.sub("", middle.partition(eos)[0]):
+            ends = [eos]
+        self.ends = re.compile("|".join(map(re.escape, ends)) or "(?!)")
 
     def _probed(self, parts: bool) -> str | None:
         """The probe's rendering, if it shows contents of that form as text."""
@@ -91,10 +97,6 @@ class Template:
             return None
         shown = all(each in text for _, each in _PROBE) and not re.search("['\"]Qq1['\"]}", text)
         return text if shown else None
-
-    def mentions(self, *words: str) -> bool:
-        """Whether its source has any of some words."""
-        return any(word in str(self.source) for word in words)
 
     def _fitted(self, message: Message) -> Message:
         """A message with its content in a form that the template takes."""
@@ -116,7 +118,7 @@ class Template:
             )
         except Exception as error:  # A template may raise anything.
             calls = any("tool_calls" in message for messages in chats for message in messages)
-            what = "its tool calls" if calls and not self.mentions("tool_calls") else "it"
+            what = "its tool calls" if calls and "tool_calls" not in str(self.source) else "it"
             raise Fault(
                 f"the template of {show(self.name)} can't express {what}: "
                 f"{printable(error)[:200].rstrip('.')}. Change the record, or pass another template=."

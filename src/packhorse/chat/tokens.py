@@ -14,7 +14,7 @@ import pyarrow as pa
 import tokenizers
 
 from packhorse.arrays import Ints, Ragged, offsets_of
-from packhorse.chat.records import Fault
+from packhorse.chat.contents import Fault
 from packhorse.chat.spans import Span
 from packhorse.errors import TokenizerError
 from packhorse.hashing import digest_bytes

@@ -1,0 +1,121 @@
+"""The contents of messages as text and image parts, and the images that go with those."""
+
+import base64
+import binascii
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from packhorse.messages import count, show
+
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_IMAGE_PARTS = ("image", "image_url", "input_image")
+
+Message = dict[str, Any]
+
+
+class Fault(Exception):
+    """What is wrong with one record, and the way out. Its file and row go before it."""
+
+
+def text_of(value: Any) -> str:
+    """A text, or a whole number as one."""
+    value = value.item() if getattr(value, "shape", None) == () else value
+    if isinstance(value, str) or type(value) is int:
+        return str(value)
+    typed = isinstance(value, float | bool)
+    remedy = 'Read its column as text, with types="string".' if typed else "Mend it."
+    raise Fault(f"expected a text, found {show(value)}. {remedy}")
+
+
+def content_of(value: Any, role: str) -> Any:
+    """A text, or a list of parts. An image part has its ``image``, its place among others, or None."""
+    if not isinstance(value, list | tuple):
+        tool = role == "tool" and isinstance(value, dict | float | bool)
+        return json.dumps(value, ensure_ascii=False, default=str) if tool else text_of(value)
+    parts: list[dict[str, Any]] = []
+    for part in value:
+        part = {"type": "text", "text": part} if isinstance(part, str) else part
+        kind = part.get("type") if isinstance(part, Mapping) else None
+        if kind in _TEXT_PARTS:
+            parts.append({"type": "text", "text": text_of(part.get("text"))})
+        elif kind in _IMAGE_PARTS:
+            own = (part.get(key) for key in ("image", "image_url", "url", "path", "bytes", "index"))
+            image = next((each for each in own if each is not None), None)
+            if image is None and part.get("base64") is not None:
+                image = f"data:;base64,{part['base64']}"
+            image = image.get("url", image) if isinstance(image, Mapping) else image
+            parts.append({"type": "image", "image": image})
+        else:
+            raise Fault(
+                f"a part of a message must be of type text or image, found {show(kind or part)}. "
+                "Convert it with .map()."
+            )
+    return parts
+
+
+def with_images(message: Message, images: Any) -> list[Any]:
+    """A message's content with some images before it."""
+    content = message.get("content", "")
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return [{"type": "image", "image": image} for image in images] + parts
+
+
+def images_of(messages: list[Message], given: Any, tag: str | None) -> list[Any]:
+    """The image of each image part, in order. ``given`` are the record's own. Tags become parts."""
+    given = list(given) if isinstance(given, list | tuple) else [given]
+    if tag and not _image_parts(messages):
+        for message in messages:
+            if tag in str(content := message.get("content", "")):
+                texts = [content] if isinstance(content, str) else [p["text"] for p in content]
+                message["content"] = [part for text in texts for part in _split(text, tag)]
+    user = next((message for message in messages if message["role"] == "user"), None)
+    if given and user is not None and not _image_parts(messages):
+        user["content"] = with_images(user, [None] * len(given))
+    wanted = [part.pop("image") for part in _image_parts(messages)]
+    places = [each for each in wanted if each is None or type(each) is int]
+    places = [at if each is None else each for at, each in enumerate(places)]
+    repeated = not places and all(isinstance(g, str) for g in given) and given == wanted
+    if set(places) != set(range(len(given))) and not repeated:
+        raise Fault(
+            f"it has {count(len(places), 'placeholder')} for {count(len(given), 'image')}. Mend it; "
+            f"if {show(tag)} is only text here, pass image_tag=None."
+        )
+    rest = (given[place] for place in places)
+    return [_image(next(rest) if each is None or type(each) is int else each) for each in wanted]
+
+
+def _image_parts(messages: list[Message]) -> list[dict[str, Any]]:
+    lists = (each["content"] for each in messages if type(each.get("content")) is list)
+    return [part for parts in lists for part in parts if part["type"] == "image"]
+
+
+def _split(text: str, tag: str) -> list[dict[str, Any]]:
+    """The line break that sets a tag apart goes with it, as templates have their own."""
+    parts: list[dict[str, Any]] = []
+    pieces = text.split(tag)
+    for number, piece in enumerate(pieces):
+        if number:
+            parts.append({"type": "image", "image": None})
+            piece = piece.removeprefix("\n")
+        piece = piece.removesuffix("\n") if number == len(pieces) - 2 and not pieces[-1] else piece
+        parts += [{"type": "text", "text": piece}] * bool(piece)
+    return parts
+
+
+def _image(value: Any) -> Any:
+    """A path, a file's bytes, or a Pillow image."""
+    if isinstance(value, Mapping):
+        value = value.get("bytes") or value.get("path")
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(value, str) and value.startswith("data:"):
+        try:
+            return base64.b64decode(value.partition(",")[2])
+        except (binascii.Error, ValueError):
+            raise Fault("an image's base64 is damaged. Mend it.") from None
+    if not (isinstance(value, str | bytes) or hasattr(value, "getbands")):
+        raise Fault(
+            f"an image must be a path, bytes or a Pillow image, found {show(value)}. Mend it."
+        )
+    return value.removeprefix("file://") if isinstance(value, str) else value
