@@ -1,18 +1,22 @@
 # Each target makes the virtual environment that it needs.
 PYTHON ?= python3
 
-.PHONY: demo test test-bounds test-install test-vision lint bench
+.PHONY: demo test test-slow test-bounds test-install test-vision lint bench
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/packhorse demo
 
 test: .venv/.installed
-	.venv/bin/pytest -q -n 3
+	.venv/bin/pytest -q -n 3 -m "not slow"
+
+test-slow: .venv/.installed
+	.venv/bin/pytest -q -n 3 -m slow
 
 # Kernels check no array bounds, so the tests that reach them run once more with the checks on.
 test-bounds: .venv/.installed
-	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$(CURDIR)/.venv/checked-kernels .venv/bin/pytest -q -n 2 \
-		tests/plan tests/sources tests/store/test_store.py tests/text tests/collate tests/front tests/streams/test_mix.py tests/testing
+	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$(CURDIR)/.venv/checked-kernels .venv/bin/pytest -q -n 2 -m "not slow" \
+		tests/plan tests/sources tests/store/test_store.py tests/text tests/collate tests/front tests/streams/test_mix.py \
+		tests/testing tests/chat/test_batches.py tests/volumes/test_formats.py tests/volumes/test_slices.py
 
 # torchvision needs another build of torch than the other tests use.
 test-vision: .venv-vision/.installed

@@ -26,7 +26,7 @@ def tiny_parts(monkeypatch):
     monkeypatch.setattr(scan, "SMALL_BYTES", 0)
 
 
-@pytest.fixture(params=["native", "portable"])
+@pytest.fixture(params=["native", pytest.param("portable", marks=pytest.mark.slow)])
 def route(request, monkeypatch, tmp_path_factory):
     """Each way of running worker processes. Afterwards nothing of them may be left."""
     monkeypatch.setenv("PACKHORSE_PORTABLE_WORKERS", str(int(request.param == "portable")))

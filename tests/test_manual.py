@@ -14,6 +14,8 @@ from scans import pairs
 
 import packhorse as ph
 
+pytestmark = pytest.mark.slow
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODELS = [
     "openai-community/gpt2",

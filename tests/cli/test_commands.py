@@ -39,6 +39,7 @@ def test_load_prints_what_an_epoch_held(command, corpus):
     assert "padding            16.67%" in command(*arguments)[1]
 
 
+@pytest.mark.slow
 def test_load_on_the_real_corpus_in_a_process_of_its_own():
     options = [
         "--tokenizer",

@@ -10,6 +10,7 @@ from servers import SECRET, s3_server
 import packhorse as ph
 
 
+@pytest.mark.slow
 def test_s3_gives_what_the_disk_gives(tmp_path, tmp_path_factory):
     (tables := tmp_path / "tables").mkdir()
     for n in range(3):

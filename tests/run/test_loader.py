@@ -156,6 +156,7 @@ def test_the_rank_is_found_late_from_the_environment(monkeypatch):
 
 
 @pytest.mark.skipif(not torch.distributed.is_gloo_available(), reason="needs gloo")
+@pytest.mark.slow
 def test_real_ranks_take_level_steps_with_an_all_reduce_in_each(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     code = """

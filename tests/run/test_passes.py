@@ -64,6 +64,7 @@ def test_a_cached_map_may_change_the_number_of_rows(tmp_path):
     assert data.map(dict).cache().origin(1).endswith("line 2")
 
 
+@pytest.mark.slow
 def test_between_runs_only_a_versioned_output_is_kept(tmp_path):
     code = """
         import sys, packhorse as ph

@@ -82,6 +82,7 @@ def test_the_trainers_generators_are_left_as_they_were(monkeypatch, bits, normal
         np.random.set_bit_generator(original)
 
 
+@pytest.mark.slow
 def test_code_that_imports_torch_by_itself_is_repeatable_from_its_first_batch():
     code = """
         import packhorse as ph

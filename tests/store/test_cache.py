@@ -96,6 +96,7 @@ def test_a_build_whose_types_widen_goes_on_unless_its_files_are_torn(
     assert (sum(added) - before == 120) == torn
 
 
+@pytest.mark.slow
 def test_a_killed_build_goes_on_from_its_finished_parts(tmp_path, corpus, cache):
     assert subprocess.run(python(BUILD, corpus, tmp_path / "first", "800")).returncode == 9
     assert [entry.status for entry in caches.entries()] == ["unfinished"]

@@ -137,6 +137,7 @@ def test_the_way_back_to_a_dataset(tmp_path):
 
 
 @pytest.mark.parametrize("executor", ["threads", "processes"])
+@pytest.mark.slow
 def test_one_file_keeps_every_worker_busy_and_they_change_nothing(tmp_path, executor):
     def worker(row):
         return {"by": os.getpid() * 1000 + threading.get_ident() % 997}

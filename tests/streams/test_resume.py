@@ -148,6 +148,7 @@ TRAIN = """
 """
 
 
+@pytest.mark.slow
 def test_real_ranks_end_level_and_gather_one_state(tmp_path):
     for shard in range(6):
         write_jsonl(tmp_path / f"{shard}.jsonl", texts(shard))

@@ -71,11 +71,14 @@ SOURCES = {
 }
 
 
-@pytest.mark.parametrize("name", SOURCES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * n.startswith("read")) for n in SOURCES]
+)
 def test_every_source_keeps_every_guarantee(tmp_path, name):
     ph.testing.check_source(SOURCES[name](tmp_path), examples=60 if name == "from_tokens" else 12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("executor", "examples"), [("threads", 10), ("processes", 3)])
 @pytest.mark.parametrize("name", ["read jsonl", "from_dataset dicts"])
 def test_workers_equal_the_inline_reference(tmp_path, name, executor, examples):
