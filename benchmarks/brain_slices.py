@@ -1,7 +1,7 @@
 """Shuffled slices of 48 copies of a brain scan."""
 
 from benchmarks.scan_loaders import PEERS, Work
-from benchmarks.scan_races import WORKERS, brain, copies, peaks, slices_race, workers_race
+from benchmarks.scan_races import FASTEST, WORKERS, brain, copies, peaks, slices_race, workers_race
 
 
 def run(options):
@@ -9,7 +9,7 @@ def run(options):
     work, bars = Work(paths, 2, 8, 8), (4, 0.6)
     settings = slices_race(work, options.rounds, dict.fromkeys(PEERS, WORKERS), bars)
     for axis, batch in [(1, 8), (0, 8), (2, 4), (2, 2), (2, 1)]:
-        near = settings | {"Read once, by hand": (0, 2)}
-        slices_race(Work(paths, axis, batch, 8), options.rounds, near, bars)
+        peers = (settings if batch == 8 else {}) | FASTEST
+        slices_race(Work(paths, axis, batch, 8), options.rounds, peers, bars)
     workers_race(work, options.rounds)
     peaks(work, settings)

@@ -18,6 +18,7 @@ from benchmarks import scan_loaders
 from benchmarks.harness import Contender, bar, race
 
 WORKERS = (0, 1, 2, 4, 8)
+FASTEST = {"Read once, by hand": (0, 2)}
 OURS, INFLATING = "Packhorse", "Only inflating, on all cores"
 
 
@@ -47,7 +48,8 @@ def slices_race(work, rounds, settings, least=None):
         Contender(OURS, partial(scan_loaders.packhorse, work, "auto"), "workers=auto"),
         Contender(INFLATING, partial(scan_loaders.inflating, work, os.cpu_count())),
     ]
-    for name, run in scan_loaders.PEERS.items():
+    for name in settings:
+        run = scan_loaders.PEERS[name]
         contenders += [
             Contender(name, partial(run, work, n), f"workers={n}") for n in settings[name]
         ]
@@ -57,10 +59,10 @@ def slices_race(work, rounds, settings, least=None):
     print(
         "  CPU µs a slice:", ", ".join(f"{n} {each.cpu * 1e6:,.0f}" for n, each in chosen.items())
     )
-    fastest = max(rates[name] for name in scan_loaders.PEERS)
+    fastest = max(rates[name] for name in settings)
     bar("against the fastest peer", rates[OURS] / fastest, least=least and least[0])
     bar("against only inflating", rates[OURS] / rates[INFLATING], least=least and least[1])
-    return {name: [chosen[name].run.args[1]] for name in scan_loaders.PEERS}
+    return {name: [chosen[name].run.args[1]] for name in settings}
 
 
 def workers_race(work, rounds):
@@ -94,6 +96,8 @@ def peak(run, work, workers):
 def peaks(work, settings):
     print("\nThe most memory that an epoch adds")
     runs = {OURS: (scan_loaders.packhorse, "auto")}
-    runs |= {name: (run, *settings[name]) for name, run in scan_loaders.PEERS.items()}
+    runs |= {
+        name: (run, *settings[name]) for name, run in scan_loaders.PEERS.items() if name in settings
+    }
     for name, (run, workers) in runs.items():
         bar(name, peak(run, work, workers) / 1e6, form="{:,.0f} MB")

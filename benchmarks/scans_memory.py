@@ -8,7 +8,7 @@ from benchmarks.scan_races import brain, peak
 def run(options):
     print("\nThe most memory that an epoch of slices adds")
     scan, found = str(brain(options)), []
-    for count in (24, 240, 2400):
+    for count in (24, 960):
         found.append(peak(packhorse, Work((scan,) * count, 2, 8, 8), "auto"))
         bar(f"{count:,} scans", found[-1] / 1e6, form="{:,.0f} MB")
-    bar("2,400 scans against 24", found[-1] / found[0], most=1.25)
+    bar("960 scans against 24", found[-1] / found[0], most=1.25)

@@ -1,14 +1,13 @@
 """Five chosen slices of each scan, from a function that sleeps for 0.2 s."""
 
 import time
-from functools import partial
 
 import numpy as np
 
 import packhorse as ph
 from benchmarks.harness import Contender, bar, race
 
-SCANS, SHAPE = 64, (128, 128, 64)
+SCANS, SHAPE = 32, (128, 128, 64)
 
 
 def load(number):
@@ -16,16 +15,20 @@ def load(number):
     return np.full(SHAPE, number, np.int16)
 
 
-def epoch(workers, executor):
+def contender(workers, executor):
+    """The second epoch is timed, as the first also starts the workers."""
     scans = ph.volumes(range(SCANS), load=load, shapes=SHAPE)
     slices = scans.slices(indices=[[45, 62, 32, 7, 20]] * SCANS).shuffle(open_blocks=8)
-    with ph.Loader(slices.batch(8), workers=workers, executor=executor, epoch=0) as loader:
+    loader = ph.Loader(slices.batch(8), workers=workers, executor=executor, epoch=0)
+
+    def epoch():
         return sum(len(batch.rows) for batch in loader)
+
+    return Contender(f"{executor}: {workers}", epoch, prepare=lambda: loader.epoch or epoch())
 
 
 def run(options):
-    runs = [Contender(f"{n} processes", partial(epoch, n, "processes")) for n in (1, 2, 4, 8)]
-    runs.append(Contender("8 threads", partial(epoch, 8, "threads")))
+    runs = [*(contender(n, "processes") for n in (1, 2, 4, 8)), contender(8, "threads")]
     rates = race("Five slices a scan, from a slow load", "slices", runs, options.rounds)
     for name in list(rates)[1:]:
-        bar(f"{name} against one", rates[name] / rates["1 processes"])
+        bar(f"{name} against one", rates[name] / rates["processes: 1"])
