@@ -67,6 +67,7 @@ def test_packed_and_padded_loss_equal_that_of_each_sample_alone(family, attentio
         assert (len(batch := ph.Loader(packs[2])[0]), len(batch["labels"])) == (5, 1)
 
 
+@pytest.mark.slow
 def test_the_real_smolvlm_processor_on_photos():
     name = hub("HuggingFaceTB/SmolVLM-256M-Instruct")
     seer, photos = transformers.AutoProcessor.from_pretrained(name), real("images/clothing")

@@ -97,6 +97,7 @@ def test_a_mistake_is_one_line_and_a_non_zero_exit(command, corpus, arguments, m
     assert message in err
 
 
+@pytest.mark.slow
 def test_the_demo_needs_no_torch_and_no_network(monkeypatch):
     code = """
         import socket, sys

@@ -153,6 +153,7 @@ def test_awkward_rows_collate_or_fail_as_in_torch(rows):
     assert outcome(ph.DataLoader) == outcome(theirs.DataLoader)
 
 
+@pytest.mark.slow
 def test_an_iterable_that_never_asks_for_its_worker_is_not_duplicated():
     class Late(theirs.IterableDataset):
         def __iter__(self):
@@ -242,6 +243,7 @@ def test_an_iterable_resumes_by_replaying_and_notices_other_rows():
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.slow
 def test_a_loop_that_catches_an_error_goes_on(workers):
     iterator = iter(
         ph.DataLoader(range(5), collate_fn=lambda rows: 1 / (rows[0] - 1), num_workers=workers)

@@ -34,6 +34,7 @@ def test_a_filter_that_returns_no_answers_is_refused():
             numbers(4).filter(function, batched=batched)
 
 
+@pytest.mark.slow
 def test_a_cache_is_made_in_parallel_and_equals_the_lazy_rows(route):
     def make(row):
         return {"image": torch.full((2, 3), int(row["x"]), dtype=torch.int16), "pid": os.getpid()}

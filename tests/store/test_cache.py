@@ -65,6 +65,7 @@ def test_different_selections_and_values_never_share_an_entry():
     assert [ids_in(each.tokenize("bytes"))[0][0] for each in variants] == list(b"abbec")
 
 
+@pytest.mark.slow
 def test_processes_that_start_at_once_build_once(tmp_path, corpus, cache):
     started = [subprocess.Popen(python(BUILD, corpus, tmp_path / "log", "-")) for _ in range(3)]
     assert [process.wait(120) for process in started] == [0, 0, 0]

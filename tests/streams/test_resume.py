@@ -44,6 +44,7 @@ def ids(batches):
     ],
     ids=["rows", "packs", "buckets", "windows", "subset", "in order"],
 )
+@pytest.mark.slow
 def test_a_stream_keeps_every_guarantee(batches):
     ph.testing.check_pipeline(batches(), world_sizes=[2, 4], accumulate=2)
 

@@ -87,6 +87,7 @@ def test_prefetch_is_bounded_in_bytes(tmp_path, executor):
     assert len((tmp_path / "log").read_text().split()) == 12
 
 
+@pytest.mark.slow
 def test_a_script_with_no_main_guard_runs_once_and_its_workers_import_no_torch(route, tmp_path):
     (tmp_path / "helper.py").write_text("def triple(x): return 3 * x")
     (tmp_path / "train.py").write_text(
