@@ -146,15 +146,29 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
         encoder = samples.encoder_of(model, **options)
         return self._with(source=chats(source, partial(passes.runs_from, source), encoder))
 
-    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Self:
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        format: Literal["store", "megatron"] = "store",
+        overwrite: bool = False,
+    ) -> Self:
         """Write the rows, as iterating gives them, to a store that ``ph.read(path)`` opens.
 
         A folder that holds just these rows is left as it is. Returns the saved data.
+
+        With ``format="megatron"``, the token ids alone go into ``path.bin`` and ``path.idx``.
         """
         from packhorse.sources.stored import save
 
         self._check_place("save(path)")
+        checks.one_of("format", format, ("store", "megatron"))
         source = passes.evaluated(self._as_shown(), "save", "auto")
+        if format == "megatron":
+            from packhorse.sources.foreign.megatron_write import write_megatron
+
+            write_megatron(source, checks.folder("path", path), overwrite=overwrite)
+            return self
         saved = save(source, checks.folder("path", path), overwrite)
         return type(self)(Pipeline(saved, split=self._pipeline.split))
 

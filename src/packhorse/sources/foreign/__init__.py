@@ -1,0 +1,1 @@
+"""Files that other training tools have written, read where they are."""
