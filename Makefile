@@ -10,7 +10,7 @@ test: .venv/.installed
 	.venv/bin/pytest -q -n 3 -m "not slow"
 
 test-slow: .venv/.installed
-	.venv/bin/pytest -q -n 3 -m slow
+	.venv/bin/pytest -q -n 3 --dist loadgroup -m slow
 
 # Kernels check no array bounds, so the tests that reach them run once more with the checks on.
 test-bounds: .venv/.installed

@@ -22,6 +22,7 @@ from packhorse.plan.batchers import WINDOW
 from packhorse.plan.order import Shuffle
 from packhorse.plan.sample import Sample
 from packhorse.run import passes
+from packhorse.run.meeting import together
 from packhorse.run.workers.runner import Workers
 from packhorse.sources.documents import check_documents
 from packhorse.sources.mapped import Mapped
@@ -86,7 +87,8 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
 
         self._check_place("cache()")
         source = self._pipeline.source
-        kept = cache(passes.evaluated(source, "cache", workers))
+        with together():
+            kept = cache(passes.evaluated(source, "cache", workers))
         if isinstance(self._pipeline.order, Sample) and len(kept) != len(source):
             raise PipelineError(
                 "A map has changed the number of rows, which .sample() has weighed already. "
@@ -121,7 +123,8 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
         source = passes.evaluated(self._pipeline.source, "tokenize", "auto")
         encoder = arguments.encoder_for(tokenizer, version)
         folder = None if out is None else checks.folder("out", out)
-        return self._with(source=tokenize(source, encoder, column, eos, folder, overwrite))
+        with together():
+            return self._with(source=tokenize(source, encoder, column, eos, folder, overwrite))
 
     def chat(self, model: Any, **options: Any) -> Self:
         """Replace records of chats with ``input_ids`` and ``labels``. The work is done now, and once.
@@ -144,7 +147,8 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
         source = self._pipeline.source
         passes.check_not_random(source, "chat")
         encoder = samples.encoder_of(model, **options)
-        return self._with(source=chats(source, partial(passes.runs_from, source), encoder))
+        with together():
+            return self._with(source=chats(source, partial(passes.runs_from, source), encoder))
 
     def save(
         self,
@@ -165,10 +169,11 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
         checks.one_of("format", format, ("store", "megatron"))
         source = passes.evaluated(self._as_shown(), "save", "auto")
         if format == "megatron":
+            from packhorse.sources.foreign.megatron import written
             from packhorse.sources.foreign.megatron_write import write_megatron
 
-            write_megatron(source, checks.folder("path", path), overwrite=overwrite)
-            return self
+            write_megatron(source, prefix := checks.folder("path", path), overwrite=overwrite)
+            return type(self)(Pipeline(written(prefix), split=self._pipeline.split))
         saved = save(source, checks.folder("path", path), overwrite)
         return type(self)(Pipeline(saved, split=self._pipeline.split))
 
@@ -213,7 +218,7 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
         """
         self._check_place("windows(length)", after_sample=False)
         shape = arguments.shape_of(length, stride, tail, labels, within_documents)
-        if self._pipeline.source.blocks is not None:
+        if self._pipeline.source.blocks is not None and not self._pipeline.source.root.has_lengths:
             raise PipelineError(arguments.in_place("windows"))
         source, order = passes.planned(self._pipeline.source, lengths), self._pipeline.order
         check_documents(source)

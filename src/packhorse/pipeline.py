@@ -18,6 +18,7 @@ from packhorse.plan.batchers import Batcher, Packer
 from packhorse.plan.blocks import BlockShuffle
 from packhorse.plan.epoch import Epoch
 from packhorse.plan.keys import derive
+from packhorse.plan.laned import BlockRuns, LanedEpoch
 from packhorse.plan.order import Order, Shuffle
 from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source
@@ -71,7 +72,7 @@ class Pipeline:
         if not isinstance(order, Shuffle) or bounds is None or len(bounds) < 2:
             return order
         root, several = self.source.root, self.lanes > 1
-        return BlockShuffle(
+        return (BlockRuns if self.packed and root.packs_by_block else BlockShuffle)(
             seed=order.seed,
             bounds=bounds,
             open_blocks=root.width(order),
@@ -84,7 +85,8 @@ class Pipeline:
         """The units of one epoch."""
         lengths = self.source.lengths if self.costs is None else self.costs.__getitem__
         fit = None if self.fitting is None else partial(self.fitting.fit, self.source)
-        return Epoch(number, len(self.source), self.ordering, self.batcher, lengths, fit)
+        kind = LanedEpoch if isinstance(self.ordering, BlockRuns) else Epoch
+        return kind(number, len(self.source), self.ordering, self.batcher, lengths, fit)
 
     @property
     def fitting(self) -> Limits | None:

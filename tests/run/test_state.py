@@ -76,7 +76,7 @@ def test_a_foreign_newer_or_damaged_state_is_refused_and_moves_nothing():
         ({"_index_sampler_state": 3}, "not a Packhorse loader state"),
         (text, "not a Packhorse loader state"),
         (None, "not a Packhorse loader state"),
-        ({"packhorse": '{"version": 2, "cursor": []}'}, "newer Packhorse"),
+        ({"packhorse": '{"version": 3, "cursor": []}'}, "newer Packhorse"),
         ({"packhorse": text.replace('"planner":1', '"planner":2')}, "newer Packhorse"),
         ({"packhorse": text[:-9]}, "damaged"),
         ({"packhorse": text.replace('"offset":4', '"offset":5')}, "damaged"),

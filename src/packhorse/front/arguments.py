@@ -72,6 +72,6 @@ def encoder_for(tokenizer: Any, version: str | int | None) -> "Encoder":
 def in_place(operator: str) -> str:
     """Why an operator is refused for data that is read by blocks."""
     return (
-        f".{operator}() jumps between rows, so it would decode a block for each. Leave out "
-        "cache=False, or put .cache() before it."
+        f".{operator}() jumps between rows, so it would decode a block for each. Put .cache() "
+        "before it, or for Parquet leave out cache=False."
     )

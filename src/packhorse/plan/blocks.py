@@ -84,6 +84,11 @@ class BlockShuffle(Order):
     def shuffled(self) -> bool:
         return True
 
+    @property
+    def most_open(self) -> int:
+        """How many blocks a lane may need at a time."""
+        return self.open_blocks + 2
+
     def epoch(self, size: int, epoch: int) -> Callable[[Ints], Ints]:
         key, lanes, batch = derive(self.seed, "blocks", epoch, size), self.lanes, self.size
         order = Permutation(len(self.bounds) - 1, key)(np.arange(len(self.bounds) - 1))

@@ -129,7 +129,7 @@ class Windows(Protocol):
 
     number: int
 
-    def plans(self, first: int) -> Iterator[tuple[int, Plan, LeftOut, bool]]:
+    def plans(self, first: int, unit: int) -> Iterator[tuple[int, Plan, LeftOut, bool]]:
         """As ``Epoch.plans``."""
 
 
@@ -140,7 +140,7 @@ def stretches(epoch: Windows, start: Cursor, dealing: Dealing) -> Iterator[Stret
     plans: list[Plan] = []
     marks: list[tuple[int, int]] = []
     left_out: dict[int, LeftOut] = {}
-    for window, plan, lost, last in epoch.plans(start.window):
+    for window, plan, lost, last in epoch.plans(start.window, start.unit - start.offset):
         left_out[window] = lost
         marks.append((window, held))
         plans.append(plan.cut(min(max(0, -held), len(plan)), len(plan)))

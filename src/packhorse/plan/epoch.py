@@ -37,19 +37,25 @@ class Epoch:
         """The plan of one window, and what it leaves out."""
         latest = self._latest
         if latest is None or latest[0] != window:
-            size, order = self._batcher.window, self._order
-            draws = np.arange(window * size, min((window + 1) * size, self._draws))
-            key = derive(order.seed, "window", self.number, window) if order.shuffled else None
-            drawn = Plan(self.rows_at(draws), draws)
-            if self._fit is None:
-                planned = self._batcher.plan(drawn, self._lengths_of, key)
-            else:
-                planned = self._batcher.plan_fitted(drawn, self._fit(drawn.rows), key)
-            latest = self._latest = (window, planned)
+            latest = self._latest = (window, self._window(window))
         return latest[1]
 
-    def plans(self, first: int) -> Iterator[tuple[int, Plan, LeftOut, bool]]:
-        """Each window from one on: its number, its plan, what it leaves out, and if it is the last."""
+    def _window(self, window: int) -> tuple[Plan, LeftOut]:
+        size, order = self._batcher.window, self._order
+        draws = np.arange(window * size, min((window + 1) * size, self._draws))
+        key = derive(order.seed, "window", self.number, window) if order.shuffled else None
+        return self._batched(Plan(self.rows_at(draws), draws), key)
+
+    def _batched(self, drawn: Plan, key: int | None) -> tuple[Plan, LeftOut]:
+        if self._fit is None:
+            return self._batcher.plan(drawn, self._lengths_of, key)
+        return self._batcher.plan_fitted(drawn, self._fit(drawn.rows), key)
+
+    def plans(self, first: int, unit: int) -> Iterator[tuple[int, Plan, LeftOut, bool]]:
+        """Each window from one on: its number, its plan, what it leaves out, and if it is the last.
+
+        ``unit`` units come before the first.
+        """
         for window in range(first, self.windows):
             yield window, *self.plan(window), window + 1 == self.windows
 

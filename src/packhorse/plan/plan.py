@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from packhorse.arrays import Array, Ints, offsets_of
+from packhorse.arrays import Array, Ints, offsets_of, runs
 
 
 @dataclass(slots=True)
@@ -74,6 +74,14 @@ class PackPlan(Plan):
         spans = (self.rows, self.draws, self.starts, self.lengths)
         rows, draws, starts, lengths = (field[kept] for field in spans)
         return PackPlan(rows, draws, starts, lengths, bounds)
+
+    def in_order(self, packs: Ints) -> "PackPlan":
+        """The given packs."""
+        sizes = np.diff(self.bounds)[packs]
+        spans = runs(self.spans_before(packs), sizes)
+        fields = (self.rows, self.draws, self.starts, self.lengths)
+        rows, draws, starts, lengths = (field[spans] for field in fields)
+        return PackPlan(rows, draws, starts, lengths, offsets_of(sizes))
 
     def spans_before(self, units: Ints) -> Ints:
         return self.bounds[units] - self.bounds[:1]

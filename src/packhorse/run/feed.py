@@ -1,6 +1,6 @@
 """The batches that are under way, which outlast any one loop over them."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from typing import Any
 
 from packhorse.collate.base import Collated
@@ -19,6 +19,9 @@ class Feed:
         self.reader: object = None
         """The loop that has the feed."""
         self.latest: Task | None = None
+        self.handed: Task | None = None
+        self.holes: Iterable[int] = ()
+        """The last batch that the caller got, and the draws that were left out of it."""
         self._schedule: Schedule | None = None
         self._batches: Generator[tuple[Task, Collated, Any], None, None] | None = None
 

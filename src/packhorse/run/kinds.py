@@ -13,13 +13,17 @@ from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import Batcher
 from packhorse.plan.blocks import OPEN_BLOCKS, BlockShuffle, lanes_for
 from packhorse.plan.deal import Cursor
+from packhorse.plan.laned import BlockRuns
 from packhorse.plan.whole import WholeBlocks
 from packhorse.run import state as states
 from packhorse.run.batches import Batches
 from packhorse.run.opening import Opening
 from packhorse.run.schedule import Schedule, Task
+from packhorse.run.skips import Saved
 from packhorse.run.workers.runner import Runner, Settings
 from packhorse.sources.cut import Cut
+
+_MOST_OPEN = 512
 
 Place = tuple[int, int, int]
 """The rank, the world size, and the batches to an optimiser step."""
@@ -42,40 +46,43 @@ class Indexed:
 
     @property
     def _blocks(self) -> BlockShuffle | None:
-        """The order, if it can have lanes: that needs batches of a known number of rows."""
+        """The order, if it can have lanes: that needs rows in batches of one size, or such packs."""
         order = self.pipeline.ordering
-        return (
-            order
-            if isinstance(order, BlockShuffle) and self.pipeline.batcher == Batcher()
-            else None
-        )
+        even = self.pipeline.batcher == Batcher() or isinstance(order, BlockRuns)
+        return order if isinstance(order, BlockShuffle) and even else None
 
     def _with_lanes(self, lanes: int) -> Pipeline:
         return self.pipeline if lanes == 1 else replace(self.pipeline, lanes=lanes)
 
     def schedule(self, place: Place, lanes: int | None) -> Schedule:
         """The schedule of one rank, with the lanes of a state or else the usual ones."""
+        root, bounds = self.pipeline.source.root, self.pipeline.source.blocks
         if (order := self._blocks) is None:
+            if bounds is not None and root.packs_by_block:  # A window's rows come in any order.
+                spanned = self.pipeline.batcher.window * len(bounds) // max(1, int(bounds[-1]))
+                root.keep_open(min(_MOST_OPEN, 2 * (spanned + OPEN_BLOCKS)))
             return Schedule(self.pipeline, *place)
         asked = getattr(self.pipeline.order, "lanes", None)
         lanes = lanes or asked or lanes_for(place[1], len(order.bounds) - 1)
         own = lanes // math.gcd(lanes, place[1])
-        self.pipeline.source.root.keep_open(own * (order.open_blocks + 2))
+        root.keep_open(own * order.most_open)
         return Schedule(self._with_lanes(lanes), *place)
 
-    def dump(self, schedule: Callable[[], Any], cursor: Cursor, gather: bool) -> dict[str, str]:
+    def dump(
+        self, schedule: Callable[[], Any], cursor: Cursor, skipped: Saved, gather: bool
+    ) -> dict[str, str]:
         """The state at a cursor."""
         lanes = 1 if self._blocks is None else schedule().lanes
-        return states.dump(self._with_lanes(lanes).description, lanes, cursor)
+        return states.dump(self._with_lanes(lanes).description, lanes, cursor, skipped)
 
-    def load(self, saved: object, remix: bool) -> tuple[int | None, Cursor]:
-        """The lanes and the cursor of a state of this pipeline."""
+    def load(self, saved: object, remix: bool) -> tuple[int | None, Cursor, Saved]:
+        """The lanes, the cursor and the skipped steps of a state of this pipeline."""
         state = states.parse(saved)
         description = self._with_lanes(state.lanes).description
         self._check_lanes(state.lanes)
         if state.pipeline != description:
             raise states.another_pipeline(state.pipeline, description)
-        return state.lanes, state.cursor
+        return state.lanes, state.cursor, state.skipped
 
     def _check_lanes(self, lanes: int) -> None:
         asked = getattr(self.pipeline.order, "lanes", None)
@@ -149,12 +156,14 @@ class WholeScans(Cutting):
         schedule.lanes, schedule.width = place[1], 1
         return schedule
 
-    def dump(self, schedule: Callable[[], Any], cursor: Cursor, gather: bool) -> dict[str, str]:
-        return states.dump(self.pipeline.description, schedule().lanes, cursor)
+    def dump(
+        self, schedule: Callable[[], Any], cursor: Cursor, skipped: Saved, gather: bool
+    ) -> dict[str, str]:
+        return states.dump(self.pipeline.description, schedule().lanes, cursor, skipped)
 
-    def load(self, saved: object, remix: bool) -> tuple[int | None, Cursor]:
-        lanes, cursor = super().load(saved, remix)
-        return lanes if cursor.unit + cursor.units else None, cursor
+    def load(self, saved: object, remix: bool) -> tuple[int | None, Cursor, Saved]:
+        lanes, cursor, skipped = super().load(saved, remix)
+        return lanes if cursor.unit + cursor.units else None, cursor, skipped
 
 
 class Streamed(Indexed):
@@ -179,17 +188,21 @@ class Streamed(Indexed):
             lanes = asked or lanes_for(place[1], ordered(self.pipeline).shards)
         return StreamSchedule(self._with_lanes(lanes or 1), place, self.options)
 
-    def dump(self, schedule: Callable[[], Any], cursor: Cursor, gather: bool) -> dict[str, str]:
+    def dump(
+        self, schedule: Callable[[], Any], cursor: Cursor, skipped: Saved, gather: bool
+    ) -> dict[str, str]:
         from packhorse.run.streams import state
 
-        return state.dump(schedule(), state.gathered(schedule(), cursor) if gather else cursor)
+        cursor = state.gathered(schedule(), cursor) if gather else cursor
+        return state.dump(schedule(), cursor, skipped)
 
-    def load(self, saved: object, remix: bool) -> tuple[int, Cursor]:
+    def load(self, saved: object, remix: bool) -> tuple[int, Cursor, Saved]:
         from packhorse.run.streams import state
 
         parsed = state.parse(saved)
         self._check_lanes(parsed.lanes)
-        return parsed.lanes, state.cursor_of(parsed, self.schedule((0, 1, 1), parsed.lanes), remix)
+        cursor = state.cursor_of(parsed, self.schedule((0, 1, 1), parsed.lanes), remix)
+        return parsed.lanes, cursor, parsed.skipped
 
 
 def kind_of(pipeline: Pipeline, options: tuple[Settings, bool, int]) -> Indexed:

@@ -1,7 +1,10 @@
 """The Loader: deals a pipeline's batches to one rank, and owns the cursor."""
 
 import time
+import weakref
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, Self
 
 from packhorse import checks
@@ -9,13 +12,15 @@ from packhorse.columns import Trace
 from packhorse.errors import DataError, PipelineError, warn
 from packhorse.messages import show
 from packhorse.plan.deal import Cursor
+from packhorse.run import meeting
 from packhorse.run.deliver import Delivery
 from packhorse.run.feed import Feed
 from packhorse.run.kinds import kind_of
 from packhorse.run.position import Position
-from packhorse.run.ranks import find_rank
+from packhorse.run.ranks import find_rank, place_in
 from packhorse.run.replay import ReplayWatch
 from packhorse.run.schedule import Schedule, Task
+from packhorse.run.skips import Skips
 from packhorse.run.stats import Stats, Tally
 from packhorse.run.workers.runner import PREFETCH_BYTES, Executor, Settings, Workers
 from packhorse.view import Described
@@ -25,7 +30,8 @@ class Loader:
     """Gives one rank its batches, an epoch for each loop, and resumes exactly.
 
     The rank and the world size come from the process group or the environment unless they are
-    given. ``accumulate`` is the number of batches to an optimiser step. Workers, prefetch (in bytes)
+    given, or come from ``group``: a DeviceMesh, or the process group of the data-parallel ranks.
+    ``accumulate`` is the number of batches to an optimiser step. Workers, prefetch (in bytes)
     and device never change a batch; by default, workers are started only where they are seen to win.
 
     >>> import packhorse as ph
@@ -50,6 +56,8 @@ class Loader:
         on_error: Literal["raise", "skip"] = "raise",
         max_skipped: int = 100,
         timeout: float | None = None,
+        group: Any = None,
+        check_ranks: bool = True,
     ) -> None:
         if not isinstance(batches, Described):
             raise PipelineError(
@@ -58,6 +66,13 @@ class Loader:
             )
         checks.one_of("tensors", tensors, ("torch", "numpy"))
         self._pipeline = batches._pipeline
+        self._members: list[int] | None = None
+        if group is not None:
+            if rank is not None or world_size is not None:
+                raise PipelineError("group= gives the rank, so leave out rank= and world_size=.")
+            rank, world_size, self._members = place_in(group)
+        alone = world_size == 1 and group is None
+        self._meeting = meeting.occasion() if check_ranks and not alone else None
         self._rank = None if rank is None else checks.whole("rank", rank, least=0)
         self._world_size = (
             None if world_size is None else checks.whole("world_size", world_size, most=2**20)
@@ -77,6 +92,7 @@ class Loader:
         self._tally = Tally(budget)
         self._known_schedule: Schedule | None = None
         self._counted = False
+        self._skips = Skips()
 
     @property
     def _schedule(self) -> Schedule:
@@ -85,6 +101,8 @@ class Loader:
         if known is None or (known.rank, known.world_size) != (rank, world_size):
             place = rank, world_size, self._accumulate
             known = self._known_schedule = self._kind.schedule(place, self._lanes)
+            if self._skips:  # By a proxy, so that the schedule is freed with its last user.
+                known.unwanted = partial(self._skips.has, weakref.proxy(known))
         return known
 
     @property
@@ -127,6 +145,9 @@ class Loader:
         position, tally, feed, clock = self._position, self._tally, self._feed, time.perf_counter
         began, schedule, going_on = clock(), self._schedule, steps is not None
         cursor = position.begin(going_on=going_on)
+        if self._meeting is not None:
+            self._meet(schedule, cursor)
+        skips, expected = self._skips, schedule.step(cursor)
         start, moves, handed = position.start, position.moves, position.handed
         me, stretch, done = object(), None, False
         batches = feed.open(me, schedule, cursor)
@@ -137,16 +158,26 @@ class Loader:
                     feed.close()
                     self._end_empty(position.now, going_on)
                     done = not going_on
-                    batches = feed.open(me, schedule, position.now)
+                    batches, expected = feed.open(me, schedule, position.now), 0
                     continue
                 task, collated, batch = made
                 if task.stretch is not stretch:
                     stretch = task.stretch
                     tally.leave_out(task.epoch, schedule.left_out(stretch))
+                if skips:
+                    passed = skips.has(schedule, task.epoch, task.step)
+                    tally.skipped_steps += max(0, task.step - expected) + passed
+                expected = 0 if task.last else task.step + 1
+                if skips and passed:
+                    position.advance(task, handed)
+                    feed.latest, done = task, task.last and not going_on
+                    handed *= not task.last
+                    continue
                 tally.count(task, collated)
                 handed += 1
                 position.advance(task, handed)
-                feed.latest = task
+                feed.latest = feed.handed = task
+                feed.holes = collated.skipped or ()
                 # A trainer that counts steps leaves an epoch of one batch just as a peek does.
                 peek = handed == 1 and not going_on
                 if peek and not (task.last and task.step == 0 and self._counted):
@@ -175,6 +206,24 @@ class Loader:
                 feed.close()
             raise
 
+    def _meet(self, schedule: Schedule, cursor: Cursor) -> None:
+        """Check, once, that the other ranks are about to deal the same batches."""
+        key, self._meeting = self._meeting or "", None
+
+        def facts() -> dict[str, Any]:
+            return schedule.description | {
+                "batch size": self._pipeline.size,
+                "drop_last": self._pipeline.drop_last,
+                "accumulate": self._accumulate,
+                "world size": schedule.world_size,
+                "lanes": schedule.lanes,
+                "epoch": cursor.epoch,
+                "step": schedule.step(cursor),
+                "skipped": str(self.skipped),
+            }
+
+        meeting.agree(key, self._members, facts)
+
     def _own_cursor(self, latest: Task, moves: int, going_on: bool) -> Cursor:
         """Where a loop goes on after something else has used the loader."""
         position = self._position
@@ -201,10 +250,53 @@ class Loader:
 
     def __getitem__(self, step: int) -> Any:
         """This rank's batch at a step of the current epoch. The loader does not move."""
+        task = self._task(step)
+        return self._feed.delivery.one(task, self._feed.runner.job(task, Trace()))
+
+    def _task(self, step: int) -> Task:
         schedule = self._schedule
         cursor = schedule.seek(self._epoch_origin, checks.whole("step", step, least=-(2**62)))
-        task = next(schedule.tasks(cursor))
-        return self._feed.delivery.one(task, self._feed.runner.job(task, Trace()))
+        return next(schedule.tasks(cursor))
+
+    def origins(self, step: int | None = None) -> list[str]:
+        """The file and line of each of a batch's ``rows``: at a step, or of the last handed over.
+
+        A row that came from no file is given by its number.
+        """
+        if step is not None:
+            return self._schedule.origins(self._task(step))
+        if (task := self._feed.handed) is None:
+            raise PipelineError("No batch has been handed over yet. Pass a step.")
+        return self._schedule.origins(replace(task, plan=task.plan.without(self._feed.holes)))
+
+    def skip(self, start: int, stop: int, *, epoch: int | None = None) -> None:
+        """Pass over the steps from ``start`` up to ``stop``, of the current epoch or of another.
+
+        The other steps keep their batches and their numbers, and the state keeps the range.
+
+        >>> import packhorse as ph
+        >>> loader = ph.Loader(ph.from_dict({"x": range(10)}).batch(2), tensors="numpy")
+        >>> loader.skip(1, 3)
+        >>> [batch.step for batch in loader]
+        [0, 3, 4]
+        """
+        start = checks.whole("start", start, least=0, most=2**40)
+        stop = checks.whole("stop", stop, least=start + 1, most=2**40)
+        if start % self._accumulate or stop % self._accumulate:
+            raise PipelineError(
+                f"Whole optimiser steps are skipped, so start and stop must be multiples of "
+                f"accumulate={self._accumulate}, found {start:,} and {stop:,}."
+            )
+        epoch = self.epoch if epoch is None else checks.whole("epoch", epoch, least=0)
+        schedule = self._schedule
+        anchor = self._position.now if epoch == self.epoch else Cursor(epoch)
+        self._skips.add(schedule, anchor, range(start, stop))
+        schedule.unwanted = partial(self._skips.has, weakref.proxy(schedule))
+
+    @property
+    def skipped(self) -> list[tuple[int, range]]:
+        """The steps that are passed over, each range with its epoch."""
+        return self._skips.steps(self._schedule) if self._skips else []
 
     def seek(self, step: int) -> None:
         """Make a step of the current epoch the next. ``seek(len(loader))`` ends the epoch."""
@@ -238,16 +330,20 @@ class Loader:
         It is the same on every rank, except for a stream on several lanes. There, ``gather=True`` on
         every rank gives one state from which no rank has to read another's finished shards.
         """
-        return self._kind.dump(lambda: self._schedule, self._position.now, gather)
+        now = self._position.now
+        skipped = self._skips.dump(self._schedule, now) if self._skips else []
+        return self._kind.dump(lambda: self._schedule, now, skipped, gather)
 
     def load_state_dict(self, state: Mapping[str, Any], *, remix: bool = False) -> None:
         """Go on from a state, which may be from another world size or another batch size.
 
         With ``remix``, a mixture may have other weights and more sources than it had then.
         """
-        self._lanes, self._origin = self._kind.load(state, remix)
-        if self._known_schedule is not None and self._known_schedule.lanes != self._lanes:
+        self._lanes, self._origin, skipped = self._kind.load(state, remix)
+        known = self._known_schedule
+        if skipped or self._skips or (known is not None and known.lanes != self._lanes):
             self._known_schedule = None
+        self._skips.load(skipped, self._origin)
         self._position.place(self._origin)
 
     def stats(self) -> Stats:

@@ -166,7 +166,7 @@ def planned(source: Source, lengths: Any) -> Source:
     """A source whose documents have known lengths: given, or those beneath its maps, or measured."""
     if lengths is not None:
         return Planned(source, given_lengths(source, lengths))
-    if source.blocks is not None and not source.has_lengths:
+    if source.blocks is not None and not (source.has_lengths or source.root.has_lengths):
         return Planned(source, measure(source))
     if not source.user_code or source.has_lengths:
         return source

@@ -1,10 +1,43 @@
 """Which rank this process is. It is asked late, as launchers set it up after loaders are made."""
 
 import os
+import re
 import sys
+from typing import Any
 
 from packhorse import checks
 from packhorse.errors import PipelineError
+from packhorse.messages import listing, show
+
+_DATA_AXIS = re.compile(r"(dp|ddp|[fh]sdp|data|batch)(_\w+)?|replicate|shard", re.IGNORECASE)
+_MODEL_AXIS = re.compile(
+    r"[tcps]p|(tensor|context|pipeline|pipe|sequence|model)(_parallel)?", re.IGNORECASE
+)
+
+
+def place_in(group: Any) -> tuple[int, int, list[int]]:
+    """The data-parallel rank and world size in a DeviceMesh or a process group, and its members."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and isinstance(group, distributed.ProcessGroup):
+        members = distributed.get_process_group_ranks(group)
+        return distributed.get_rank(group), len(members), members
+    if not hasattr(group, "get_coordinate") or (place := group.get_coordinate()) is None:
+        raise PipelineError(
+            f"group must be a DeviceMesh or a process group that this rank is in, found {show(group)}."
+        )
+    names = group.mesh_dim_names or [""] * group.ndim
+    data = [bool(_DATA_AXIS.fullmatch(name)) for name in names]
+    known = all(_DATA_AXIS.fullmatch(name) or _MODEL_AXIS.fullmatch(name) for name in names)
+    if not known and group.ndim > 1:
+        raise PipelineError(
+            f"The mesh's axes are {listing(names)}, and it is not known which of them have data of "
+            'their own. Pass just that one, as in group=mesh["dp"].'
+        )
+    rank, size = 0, 1
+    for axis, at in enumerate(place):
+        if data[axis] or not known:
+            rank, size = rank * group.size(axis) + at, size * group.size(axis)
+    return rank, size, sorted(group.mesh.flatten().tolist())
 
 
 def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """One rank's share of a pipeline: the plan of each of its batches, from any cursor on."""
 
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -58,10 +58,19 @@ class Schedule:
     def __init__(self, pipeline: Pipeline, rank: int, world_size: int, accumulate: int) -> None:
         self.rank = rank
         self.world_size = world_size
+        self.accumulate = accumulate
+        self.step_units = world_size * (pipeline.size or 1)
         self.lanes = pipeline.lanes
+        self.unwanted: Callable[[int, int], bool] | None = None
+        """Whether a step of an epoch will not be handed over, and so need not be made."""
         self._pipeline = pipeline
         self._dealing = Dealing(pipeline.size or 1, world_size * accumulate, pipeline.drop_last)
         self._epochs: dict[int, Epoch] = {}
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """All that decides the batches, by the name that an error would give it."""
+        return self._pipeline.description
 
     def _epoch(self, number: int) -> Epoch:
         if number not in self._epochs:
@@ -118,6 +127,13 @@ class Schedule:
                 step += 1
             skipped = max(0, skipped - size)
 
+    def origins(self, task: Task) -> list[str]:
+        """Where each row of a batch came from."""
+        source = self._pipeline.source
+        return (source if task.root is None else source.rebased(task.root)).place_each(
+            task.plan.rows
+        )
+
     def _stretches(self, cursor: Cursor) -> Iterator[Stretch]:
         return deal.stretches(self._epoch(cursor.epoch), cursor, self._dealing)
 
@@ -135,7 +151,8 @@ class Schedule:
         while True:
             before = task
             for task in self.tasks(cursor):
-                yield task
+                if self.unwanted is None or task.last or not self.unwanted(task.epoch, task.step):
+                    yield task
             if task is before:
                 return
             cursor = Cursor(cursor.epoch + 1)

@@ -10,9 +10,11 @@ from packhorse.errors import StateError
 from packhorse.hashing import digest
 from packhorse.messages import printable, show
 from packhorse.plan.deal import Cursor
+from packhorse.run.skips import Saved
 
 KEY = "packhorse"
-VERSION = 1
+VERSION = 2
+"""A state without skipped steps is written as version 1."""
 _LONGEST = 64 << 20
 
 
@@ -23,17 +25,18 @@ class _Versions(msgspec.Struct):
     stream: int = 0
 
 
-class _State(msgspec.Struct):
+class _State(msgspec.Struct, omit_defaults=True):
     version: int
     planner: int
     lanes: int
     pipeline: dict[str, str | int | bool]
     cursor: Cursor
     check: str = ""
+    skipped: Saved = []
 
     def checksum(self) -> str:
         fields = msgspec.to_builtins(self)
-        del fields["check"]
+        fields.pop("check", None)
         # A state that is not within a bucket may lack these two.
         for name in ("spent", "begun"):
             if not fields["cursor"].get(name):
@@ -41,9 +44,11 @@ class _State(msgspec.Struct):
         return digest(fields)[:8]
 
 
-def dump(pipeline: dict[str, Any], lanes: int, cursor: Cursor) -> dict[str, str]:
+def dump(pipeline: dict[str, Any], lanes: int, cursor: Cursor, skipped: Saved) -> dict[str, str]:
     """The state of a pipeline, given by its description, at a cursor."""
-    state = _State(VERSION, plan.VERSION, lanes, pipeline, cursor)
+    state = _State(
+        VERSION if skipped else 1, plan.VERSION, lanes, pipeline, cursor, skipped=skipped
+    )
     state.check = state.checksum()
     return {KEY: msgspec.json.encode(state).decode()}
 
@@ -74,7 +79,7 @@ def parse(saved: object) -> _State:
 def another_pipeline(then: Mapping[str, object], now: Mapping[str, object]) -> StateError:
     """The error for a state whose description is not this pipeline's."""
     return StateError(
-        f"The state is from another pipeline: {'; '.join(_differences(then, now))}. "
+        f"The state is from another pipeline: {'; '.join(differences(then, now))}. "
         "Build the pipeline as it was, or go on without the state."
     )
 
@@ -95,7 +100,11 @@ def damaged(how: object) -> StateError:
     return StateError(f"The state is damaged: {printable(how)}. Load an earlier checkpoint.")
 
 
-def _differences(then: Mapping[str, object], now: Mapping[str, object]) -> list[str]:
+def differences(
+    then: Mapping[str, object], now: Mapping[str, object], form: str = "was {} and is now {}"
+) -> list[str]:
+    """What is not the same in two descriptions, in words."""
+
     def said(value: object) -> str:
         return "not set" if value is None else show(value)
 
@@ -104,7 +113,7 @@ def _differences(then: Mapping[str, object], now: Mapping[str, object]) -> list[
         if name == "data"
         else "the weights differ"
         if name == "weights" and isinstance(now.get(name), list)
-        else f"{printable(name)} was {said(then.get(name))} and is now {said(now.get(name))}"
+        else f"{printable(name)} {form.format(said(then.get(name)), said(now.get(name)))}"
         for name in {**then, **now}
         if then.get(name) != now.get(name)
     ]

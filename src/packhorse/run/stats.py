@@ -61,6 +61,8 @@ class Stats:
     """The same for each scan that it needed in an epoch, which is 1 unless the order jumps about."""
     peak_bytes: int = 0
     """The most that its open scans and those being read ahead have taken."""
+    skipped_steps: int = 0
+    """The steps that ``Loader.skip`` has passed over."""
 
     @property
     def advice(self) -> str:
@@ -130,7 +132,7 @@ class Tally:
         self._budget = budget
         self.batches = self._fillers = self._rows = self._tokens = self._cells = 0
         self._times: dict[str, float] = {}
-        self._skipped = 0
+        self._skipped = self.skipped_steps = 0
         self._left_out: LeftOut = Counter()
         self._epoch = -1
         self._counted: set[object] = set()
@@ -200,6 +202,7 @@ class Tally:
             tokens=self._tokens,
             padding=1 - self._tokens / self._cells if self._cells else 0.0,
             skipped_rows=self._skipped + known.pop("skipped_rows", 0),
+            skipped_steps=self.skipped_steps,
             wait_seconds=self.waited,
             step_seconds=self.stepped,
             waiting=self.waited / (self.waited + self.stepped or 1),

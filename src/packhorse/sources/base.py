@@ -57,6 +57,8 @@ class Source(ABC):
     """Of a root: what to say if its rows change from epoch to epoch."""
     lends: str | None = None
     """Of a root: a column that maps see, and that goes no further."""
+    packs_by_block = False
+    """Of a root: whether its blocks are cut so that each makes many packs."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -212,6 +214,12 @@ class Source(ABC):
     def place(self, row: int) -> str:
         """Where a row is, for an error message."""
         return self.origin(row) or self.root.name_of(int(self.numbers(np.array([row]))[0]))
+
+    def place_each(self, rows: Ints) -> list[str]:
+        """The same for many rows."""
+        origins = self.origins(rows) if len(rows) else None
+        known = (origins and self.origin_in(origins, at) for at in range(len(rows)))
+        return [each or self.place(row) for each, row in zip(known, rows.tolist(), strict=True)]
 
     def groups(self, stable: bool) -> Callable[[Ints], list[Any]] | None:
         """Of a root: the keys by which a split groups rows unless it is told otherwise."""

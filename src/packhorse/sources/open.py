@@ -1,6 +1,7 @@
 """Choosing the reader for some paths and options."""
 
 import codecs
+import functools
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
@@ -8,26 +9,37 @@ from pathlib import Path
 from typing import Any
 from urllib.request import url2pathname
 
+import numpy as np
+
 from packhorse import checks
+from packhorse.background import side_by_side
 from packhorse.errors import PipelineError
 from packhorse.messages import listing, printable, show
 from packhorse.sources.arrow import Arrow
 from packhorse.sources.base import Source
 from packhorse.sources.decode import Decoding
-from packhorse.sources.discover import FORMATS, MEDIA, discover, is_data, spelled
+from packhorse.sources.discover import FORMATS, MEDIA, discover, format_of, is_data, spelled
+from packhorse.sources.far_store import FarStored, store_files
 from packhorse.sources.files import Files
 from packhorse.sources.folders import Folders
+from packhorse.sources.foreign import layouts
+from packhorse.sources.foreign.base import can_map
+from packhorse.sources.foreign.flat import Flat
+from packhorse.sources.foreign.mds import Finder, open_mds
+from packhorse.sources.foreign.megatron import Megatron
+from packhorse.sources.foreign.saved import open_saved
+from packhorse.sources.foreign.tars import Tars
 from packhorse.sources.formats import Format
 from packhorse.sources.in_place import InPlace
 from packhorse.sources.jsonl import JsonLines
 from packhorse.sources.npy import NumPy
 from packhorse.sources.opening import File
 from packhorse.sources.parquet import Parquet
-from packhorse.sources.remote.client import Remote, public
+from packhorse.sources.remote.client import Remote, is_url, public
 from packhorse.sources.remote.hub import HUB, hub_files
 from packhorse.sources.remote.listing import list_url
 from packhorse.sources.selected import Projected
-from packhorse.sources.stored import Stored
+from packhorse.sources.stored import Stored, cache
 from packhorse.sources.tabular.cells import TYPES
 from packhorse.sources.tabular.delimited import Delimited
 from packhorse.sources.tabular.format import Tabular
@@ -40,6 +52,9 @@ from packhorse.store.manifest import is_store
 from packhorse.store.read import Store
 
 _ALIASES = {"tsv": "csv", "json": "jsonl", "npz": "npy", "webdataset": "tar"}
+_ALIASES |= {"nanogpt": "bin", "llm.c": "bin"}
+_BARE = {"bin", "other"}
+"""What the names of files may suggest, for dtype= alone to say that they hold token ids."""
 _CELLS = ("header", "types", "missing", "decimal")
 _TAKES = {
     "text": ("text", "rows", "separator", "encoding"),
@@ -47,7 +62,11 @@ _TAKES = {
     "csv": ("CSV", "encoding", "delimiter", "quote", *_CELLS),
     "xlsx": ("a spreadsheet", "sheet", *_CELLS),
     "parquet": ("Parquet", "cache"),
-    "tar": ("WebDataset tars",),
+    "tar": ("WebDataset tars", "cache"),
+    "megatron": ("Megatron's files", "rows", "cache"),
+    "bin": ("the files of nanoGPT and llm.c", "dtype", "eos", "eos_at", "cache"),
+    "mds": ("MDS", "cache"),
+    "datasets": ("a folder of datasets", "cache"),
     "arrow": ("Arrow",),
     "npy": ("NumPy files",),
     "images": ("images", "classes", "size", "mode", "fit"),
@@ -89,7 +108,10 @@ class Asked:
     fit: Any = "crop"
     rate: int | None = None
     mono: bool = True
-    cache: bool = True
+    dtype: Any = None
+    eos: int | None = None
+    eos_at: str | None = None
+    cache: bool | None = None
     max_block_bytes: int = 2_000_000_000
     storage_options: Any = None
     retries: int = 6
@@ -108,13 +130,17 @@ class Asked:
             given = value is not field.default and not (
                 isinstance(value, str) and value == field.default
             )
+            given = given and not (field.name == "cache" and value)  # Anything can be cached.
             if special and given and field.name not in taken:
                 hint = _HINTS.get((format, field.name), "Leave it out.")
                 raise PipelineError(f"{field.name}= does not apply to {what}. {hint}")
 
 
 _HINTS = {
-    **{(format, "cache"): "Only Parquet is read in place; use ph.stream()." for format in _TAKES},
+    **{(format, "cache"): "It is not read in place; use ph.stream()." for format in _TAKES},
+    **{("megatron", name): "Its .idx says that." for name in ("dtype", "eos", "eos_at")},
+    ("text", "dtype"): 'If the file holds token ids, pass format="bin" too.',
+    ("bin", "rows"): "The token that marks their documents is eos=.",
     ("csv", "separator"): "What stands between its values is delimiter=.",
     ("text", "delimiter"): 'To read a table, pass format="csv" too.',
 }
@@ -122,7 +148,7 @@ _HINTS = {
 
 @dataclass(frozen=True)
 class Found:
-    """Files, with the reader for them unless they are media or a store."""
+    """Files, with the reader for them unless they are only read in place."""
 
     label: str
     paths: list[str]
@@ -130,21 +156,29 @@ class Found:
     format: str
     reader: Format | None
     columns: tuple[str, ...] | None
+    indexes: list[tuple[File, Finder]] | None = None
+    """Of MDS: each folder's index, and the way to its shards."""
 
 
 def find_paths(paths: Any, asked: Asked) -> Found:
     """What the arguments of ``ph.read`` or ``ph.stream`` name."""
     checks.one_of("format", asked.format, (None, *FORMATS, *_ALIASES))
-    checks.one_of("rows", asked.rows, (None, "file", "line", "paragraph"))
     checks.one_of("line_ends", asked.line_ends, ("unify", "keep"))
     limit = checks.whole("max_row_bytes", asked.max_row_bytes)
     decoding = Decoding(_codec(asked.encoding), asked.line_ends == "keep", limit)
     wanted = None if asked.columns is None else tuple(checks.names("columns", asked.columns))
 
     names = [_local(name) for name in spelled(paths)]
+    given = _ALIASES.get(asked.format or "", asked.format)
+    urls = bool(names) and all(map(is_url, names))
+    folders = None if urls or not names else layouts.folders_in(names, given)
     choice = asked.split, asked.config, asked.revision
-    if any(choice) and not all(map(HUB.fullmatch, names)):
-        raise PipelineError("split=, config= and revision= are for hf://datasets/owner/name.")
+    saved = folders is not None and folders[0] == "datasets"
+    if any(choice[saved:]) and not all(map(HUB.fullmatch, names)):
+        raise PipelineError(
+            "split=, config= and revision= are for hf://datasets/owner/name, and split= also for "
+            "the folder of a DatasetDict."
+        )
     more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
     label = printable(public("".join(names[:1])) + more)
     if stores := [name for name in names if os.path.isdir(name) and is_store(Path(name))]:
@@ -156,30 +190,102 @@ def find_paths(paths: Any, asked: Asked) -> Found:
         if asked.format is not None:
             raise PipelineError("format= does not apply to a store. Leave it out.")
         return Found(label, names, [], "store", None, wanted)
+    if folders is not None:
+        asked.check_for(folders[0])
+        indexes = None if saved else list(map(layouts.local_mds, folders[1]))
+        return Found(label, folders[1], [], folders[0], None, wanted, indexes)
 
     remote = _remote(asked)
 
+    @functools.cache
     def afar(url: str) -> tuple[list[File], str | None]:
         if HUB.fullmatch(url):
             return hub_files(url, remote, choice, is_data), "hf://datasets"
         return list_url(url, remote)
 
-    files, format = discover(names, _ALIASES.get(asked.format or "", asked.format), afar)
+    far = len(names) == 1 and is_url(names[0]) and not HUB.fullmatch(names[0])
+    if far and asked.format is None and (own := store_files(names[0], remote, afar)):
+        asked.check_for("store")
+        return Found(label, names, own, "store", None, wanted)
+
+    if urls and given in ("bin", "megatron", "datasets"):
+        raise layouts.on_a_disk(names[0], given)
+    looked = urls and given in (None, "mds")
+    if looked and (indexes := layouts.remote_mds(names, list(side_by_side(afar, names)), given)):
+        asked.check_for("mds")
+        return Found(label, names, [], "mds", None, wanted, indexes)
+
+    tokens = given == "megatron" or (given is None and asked.dtype is not None)
+    files, format = discover(layouts.with_prefixes(names, given), "bin" if tokens else given, afar)
+    if format == "bin":
+        if given is None and (other := {format_of(file.name) for file in files} - _BARE):
+            asked.check_for(min(other))
+        format, files = layouts.token_files(files, given)
     asked.check_for(format)
-    reader = None if format in MEDIA else _reader(format, decoding, asked)
+    reader = None if format in (*MEDIA, "bin", "megatron") else _reader(format, decoding, asked)
     return Found(label, names, files, format, reader, wanted)
 
 
 def source_of(found: Found, asked: Asked) -> Source:
     """The source for ``ph.read``. Media are not yet decoded."""
     label, files, wanted = found.label, found.files, found.columns
+    if found.format == "store" and files:
+        limit = checks.whole("max_block_bytes", asked.max_block_bytes)
+        return _chosen(FarStored(files, limit, bool(asked.verify)), wanted)
     if found.format == "store":
         return _chosen(Stored(Store(Path(found.paths[0]), verify=asked.verify or None)), wanted)
+    if (foreign := _foreign(found, asked)) is not None:
+        return cache(foreign) if asked.cache else foreign
     if found.reader is None:
         return _chosen(Folders(label, found.paths, files, found.format.removesuffix("s")), wanted)
-    if not asked.cache:
+    if found.format == "parquet" and asked.cache is not None and not asked.cache:
         return InPlace(label, files, wanted, checks.whole("max_block_bytes", asked.max_block_bytes))
     return Files(label, files, found.format, found.reader, wanted)
+
+
+def _foreign(found: Found, asked: Asked) -> Source | None:
+    """The source that reads another tool's files in place, if they are such."""
+    label, files, wanted = found.label, found.files, found.columns
+    if found.indexes is not None:
+        limit = checks.whole("max_block_bytes", asked.max_block_bytes)
+        return open_mds(label, found.indexes, wanted, limit)
+    if found.format == "datasets":
+        return open_saved(label, found.paths, wanted, asked.split)
+    if found.format == "megatron":
+        checks.one_of("rows", asked.rows, (None, "document", "sequence"))
+        pairs = list(zip(files[::2], files[1::2], strict=True))
+        return Megatron(label, pairs, wanted, asked.rows == "sequence")
+    if found.format == "bin":
+        checks.one_of("eos_at", asked.eos_at, (None, "start", "end"))
+        if asked.eos is None and asked.eos_at is not None:
+            raise PipelineError("eos_at= says where the token eos= stands, so pass that too.")
+        eos = None if asked.eos is None else checks.whole("eos", asked.eos, least=0)
+        return Flat(label, files, wanted, _id_type(asked.dtype), eos, asked.eos_at)
+    if found.format != "tar" or asked.cache:
+        return None
+    if (other := next((file for file in files if not can_map(file)), None)) is None:
+        return Tars(label, files, wanted, asked.max_row_bytes)
+    if asked.cache is not None:
+        raise PipelineError(
+            f"{printable(other.name)} is compressed or not on a disk, so it can't be read in place. "
+            "Leave out cache=False, or use ph.stream()."
+        )
+    return None
+
+
+def _id_type(dtype: Any) -> str | None:
+    if dtype is None:
+        return None
+    try:
+        found = np.dtype(dtype)
+    except (TypeError, ValueError, SyntaxError):
+        found = None
+    if found is None or found.kind not in "iu" or found.byteorder == ">":
+        raise PipelineError(
+            'dtype must be a little-endian type of whole numbers, such as "uint16", found '
+            f"{show(dtype)}."
+        )
+    return found.str
 
 
 def _local(path: str) -> str:
@@ -204,6 +310,7 @@ def _chosen(source: Source, wanted: tuple[str, ...] | None) -> Source:
 
 def _reader(format: str, decoding: Decoding, asked: Asked) -> Format:
     if format == "text":
+        checks.one_of("rows", asked.rows, (None, "file", "line", "paragraph"))
         return _text(decoding, asked.rows, asked.separator)
     if format == "jsonl":
         return JsonLines(decoding)

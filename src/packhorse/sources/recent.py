@@ -20,6 +20,9 @@ class Recent(Generic[T]):
     def __reduce__(self) -> tuple[Any, ...]:
         return Recent, (self.room,)
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._open
+
     def get(self, key: Hashable, decode: Callable[[], T]) -> T:
         """A block, decoded now unless it is at hand."""
         mine = Future[T]()

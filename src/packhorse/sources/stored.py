@@ -58,11 +58,7 @@ class Stored(Table):
 
     @property
     def identity(self) -> str:
-        manifest = self.store.manifest
-        checksums = {name: file.checksum for name, file in manifest.files.items()}
-        about = self.about
-        chat = [] if about.chat is None else [repr(about.chat)]
-        return digest(checksums, vars(self.vocabulary), about.classes, about.rates, *chat)
+        return identity_of(self.store.manifest)
 
     @property
     def about(self) -> mf.About:
@@ -100,6 +96,16 @@ class Stored(Table):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Stored, (self.store, self._numbering)
+
+
+def identity_of(manifest: mf.Manifest) -> str:
+    """The cache key of a store's rows, wherever it lies."""
+    checksums, about = (
+        {name: file.checksum for name, file in manifest.files.items()},
+        manifest.about,
+    )
+    chat = [] if about.chat is None else [repr(about.chat)]
+    return digest(checksums, vars(about.vocabulary), about.classes, about.rates, *chat)
 
 
 def copy_of(source: Source, verb: str) -> Build:

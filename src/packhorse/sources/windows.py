@@ -7,6 +7,7 @@ documents, there is one table with an entry a document. Nothing grows as the str
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -95,6 +96,16 @@ class Windows(Source):
     @property
     def has_lengths(self) -> bool:
         return True
+
+    @cached_property
+    def blocks(self) -> Ints | None:
+        """A window is in the block in which it begins."""
+        if (bounds := self._documents.blocks) is None:
+            return None
+        if self.shape.within_documents:
+            return np.unique(self._before[bounds])
+        before = -(-(self._ends[bounds] - self._first) // self.shape.stride)
+        return np.unique(np.minimum(before, len(self)))
 
     @property
     def root(self) -> Source:

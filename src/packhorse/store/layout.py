@@ -95,49 +95,53 @@ def flatten(array: pa.Array, stem: str, valid_stem: str = "") -> Iterator[tuple[
 
 def assemble(
     kind: pa.DataType,
-    length: int,
-    find: Callable[[str], Array | None],
+    start: int,
+    stop: int,
+    find: Callable[[str, int, int], Array | None],
     stem: str,
     valid_stem: str = "",
 ) -> pa.Array:
-    """The array whose pieces ``find`` gives by name. Raises ValueError where they don't fit."""
+    """Some rows of an array. ``find`` gives a piece by name, from one byte up to another.
+
+    Raises ValueError where the pieces don't fit.
+    """
     if isinstance(kind, pa.BaseExtensionType):
-        storage = assemble(kind.storage_type, length, find, stem, valid_stem)
+        storage = assemble(kind.storage_type, start, stop, find, stem, valid_stem)
         return pa.ExtensionArray.from_storage(kind, storage)
     if types.is_null(kind):
-        return pa.nulls(length)
+        return pa.nulls(stop - start)
 
-    def piece(name: str, size: int) -> Array:
-        found = find(name)
+    def fitting(name: str, found: Array | None, size: int) -> Array:
         if found is None or found.nbytes != size:
             raise ValueError(f"{name} does not have the size that its column needs")
         return found
 
-    def bits(name: str) -> Array:
-        return np.packbits(piece(name, length), bitorder="little")
+    def piece(name: str, first: int, end: int) -> Array:
+        return fitting(name, find(name, first, end), end - first)
 
-    validity = (valid_stem or stem) + VALID
-    buffers = [None if find(validity) is None else bits(validity)]
+    buffers: list[Array | None] = [None]
+    if (valid := find(name := (valid_stem or stem) + VALID, start, stop)) is not None:
+        buffers = [np.packbits(fitting(name, valid, stop - start), bitorder="little")]
     children = None
     if _is_text(kind) or types.is_large_list(kind):
-        offsets = piece(stem + OFFSETS, 8 * (length + 1)).view(np.int64)
-        buffers.append(offsets)
-        items = int(offsets[-1])
+        offsets = piece(stem + OFFSETS, 8 * start, 8 * (stop + 1)).view(np.int64)
+        items = int(offsets[0]) if start else 0, int(offsets[-1])
+        buffers.append(offsets - items[0] if items[0] else offsets)
     elif types.is_fixed_size_list(kind):
-        items = length * kind.list_size
+        items = start * kind.list_size, stop * kind.list_size
 
     if _is_text(kind):
-        buffers.append(piece(stem + VALUES, items))
+        buffers.append(piece(stem + VALUES, *items))
     elif is_list(kind):
-        children = [assemble(kind.value_type, items, find, *_item_stems(stem, kind))]
+        children = [assemble(kind.value_type, *items, find, *_item_stems(stem, kind))]
     elif types.is_struct(kind):
-        children = [assemble(f.type, length, find, f"{stem}.{n}") for n, f in enumerate(kind)]
+        children = [assemble(f.type, start, stop, find, f"{stem}.{n}") for n, f in enumerate(kind)]
     elif types.is_boolean(kind):
-        buffers.append(bits(stem + VALUES))
+        buffers.append(np.packbits(piece(stem + VALUES, start, stop), bitorder="little"))
     else:
-        buffers.append(piece(stem + VALUES, length * kind.byte_width))
+        buffers.append(piece(stem + VALUES, start * kind.byte_width, stop * kind.byte_width))
     wrapped = [None if buffer is None else pa.py_buffer(buffer) for buffer in buffers]
-    return pa.Array.from_buffers(kind, length, wrapped, children=children)
+    return pa.Array.from_buffers(kind, stop - start, wrapped, children=children)
 
 
 def single(column: pa.ChunkedArray) -> pa.Array:

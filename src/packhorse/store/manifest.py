@@ -13,6 +13,8 @@ from packhorse.messages import printable
 NAME = "manifest.json"
 FORMAT = "packhorse-store"
 VERSION = 1
+LONGEST = 256 << 20
+"""The most bytes that a manifest at a URL may have."""
 
 HEADER_BYTES = 128
 """The size of the header of every ``.npy`` file in a store."""
@@ -96,6 +98,11 @@ class File(msgspec.Struct, frozen=True):
     checksum: str
     sample: str
 
+    @property
+    def nbytes(self) -> int:
+        """Its size without the header."""
+        return self.length * int(self.dtype[2:])
+
 
 class Manifest(msgspec.Struct, frozen=True):
     """The contents of ``manifest.json``."""
@@ -152,7 +159,7 @@ def is_piece(name: str) -> bool:
     )
 
 
-def damaged(folder: Path, how: object) -> StoreError:
+def damaged(folder: Path | str, how: object) -> StoreError:
     """The error for a store that is not whole."""
     return StoreError(
         f"The store in {printable(folder)} is damaged: {printable(how)}. "
@@ -160,10 +167,27 @@ def damaged(folder: Path, how: object) -> StoreError:
     )
 
 
+def check_size(folder: Path | str, name: str, file: File, size: int | None) -> None:
+    """Refuse a file that is absent, or that does not have the size of its array."""
+    if size is None:
+        raise damaged(folder, f"{name} is missing or can't be read")
+    if size != HEADER_BYTES + file.nbytes:
+        raise damaged(
+            folder, f"{name} has {size:,} bytes instead of {HEADER_BYTES + file.nbytes:,}"
+        )
+
+
 def read_manifest(folder: Path) -> Manifest:
     """The manifest of a store, checked for its form."""
     try:
-        text = (folder / NAME).read_bytes()
+        return parse_manifest(folder, (folder / NAME).read_bytes())
+    except OSError as error:
+        raise damaged(folder, f"{NAME} can't be read ({error.strerror})") from None
+
+
+def parse_manifest(folder: Path | str, text: bytes) -> Manifest:
+    """The same from its text."""
+    try:
         found = msgspec.json.decode(text, type=_Header)
         if found.format != FORMAT or found.version < 1:
             raise damaged(folder, f"{NAME} is not a Packhorse manifest")
@@ -173,8 +197,6 @@ def read_manifest(folder: Path) -> Manifest:
                 f"release reads up to version {VERSION}. Upgrade Packhorse."
             )
         manifest = msgspec.json.decode(text, type=Manifest)
-    except OSError as error:
-        raise damaged(folder, f"{NAME} can't be read ({error.strerror})") from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise damaged(folder, f"{NAME} is broken ({error})") from None
     if manifest.fingerprint != fingerprint_of(manifest.rows, manifest.columns, manifest.files):

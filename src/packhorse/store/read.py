@@ -30,22 +30,15 @@ class Store:
             name: self._map(f"{name}.npy", file, whole)
             for name, file in self.manifest.files.items()
         }
-        try:
-            self.schema = pa.ipc.read_schema(pa.py_buffer(self._arrays[mf.SCHEMA]))
-        except (KeyError, OSError, pa.ArrowException):
-            raise mf.damaged(folder, "its schema can't be read") from None
-        self._stems = {column.name: column.stem for column in self.manifest.columns}
-        if self.schema.names != list(self._stems):
-            raise mf.damaged(folder, "its manifest and its schema name different columns")
+        self.schema, self._stems = schema_in(folder, self.manifest, self._arrays.get(mf.SCHEMA))
 
     def _map(self, name: str, file: mf.File, whole: bool) -> Array:
         try:
             data = map_file(self.folder / name)
         except OSError:
-            raise mf.damaged(self.folder, f"{name} is missing or can't be read") from None
-        size = mf.HEADER_BYTES + file.length * np.dtype(file.dtype).itemsize
-        if len(data) != size:
-            raise mf.damaged(self.folder, f"{name} has {len(data):,} bytes instead of {size:,}")
+            data = None
+        mf.check_size(self.folder, name, file, None if data is None else len(data))
+        assert data is not None
         body = data[mf.HEADER_BYTES :]
         intact = (
             digest_bytes(body) == file.checksum if whole else digest_sample(body) == file.sample
@@ -58,11 +51,12 @@ class Store:
         """One column, as a view of its files."""
         kind = self.schema.field(name).type
         try:
-            return layout.assemble(kind, self.manifest.rows, self._piece, self._stems[name])
+            return layout.assemble(kind, 0, self.manifest.rows, self._piece, self._stems[name])
         except (ValueError, TypeError, OverflowError, pa.ArrowException) as error:
             raise mf.damaged(self.folder, error) from None
 
-    def _piece(self, name: str) -> Array | None:
+    def _piece(self, name: str, start: int, stop: int) -> Array | None:
+        """A column that is read whole takes the whole of each of its pieces."""
         return self._arrays.get(name)
 
     def check_offsets(self, name: str) -> None:
@@ -78,11 +72,32 @@ class Store:
     @cached_property
     def file_names(self) -> list[str]:
         """The files that the rows came from."""
-        names = self._arrays.get(mf.FILE_NAMES, np.empty(0, np.uint8)).tobytes()
-        return names.decode(errors="replace").split("\0") if names else []
+        return names_in(self._arrays.get(mf.FILE_NAMES))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self.folder, self.manifest.fingerprint)
+
+
+def schema_in(
+    folder: Path | str, manifest: mf.Manifest, data: Array | None
+) -> tuple[pa.Schema, dict[str, str]]:
+    """A store's schema from its bytes, and the stem of each column's files."""
+    try:
+        schema = pa.ipc.read_schema(pa.py_buffer(b"" if data is None else data))
+        names = schema.names
+    except (OSError, ValueError, pa.ArrowException):
+        raise mf.damaged(folder, "its schema can't be read") from None
+    stems = {column.name: column.stem for column in manifest.columns}
+    if names != list(stems):
+        raise mf.damaged(folder, "its manifest and its schema name different columns")
+    return schema, stems
+
+
+def names_in(data: Array | None) -> list[str]:
+    """The names of the source files, from their bytes."""
+    return (
+        [] if data is None or not len(data) else data.tobytes().decode(errors="replace").split("\0")
+    )
 
 
 def _reopen(folder: Path, fingerprint: str) -> Store:
@@ -94,4 +109,4 @@ def _reopen(folder: Path, fingerprint: str) -> Store:
 
 def store_size(manifest: mf.Manifest) -> int:
     """The bytes of data in a store."""
-    return sum(file.length * np.dtype(file.dtype).itemsize for file in manifest.files.values())
+    return sum(file.nbytes for file in manifest.files.values())

@@ -6,7 +6,6 @@ collective is touched. Without a group, or without an answer, a lane is read her
 
 import contextlib
 import logging
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -15,16 +14,6 @@ PATIENCE_SECONDS = 60.0
 _log = logging.getLogger("packhorse")
 Count = tuple[int, bool]
 """How many batches a lane is known to have, and whether that is all."""
-
-
-def group_store(world_size: int) -> Any:
-    """The store of the process group, if there is one with so many ranks."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is None or not distributed.is_available() or not distributed.is_initialized():
-        return None
-    if world_size < 2 or distributed.get_world_size() < world_size:
-        return None
-    return distributed.distributed_c10d._get_default_store()
 
 
 class Census:

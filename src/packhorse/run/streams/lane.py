@@ -140,7 +140,9 @@ class _Epoch:
         self._pipeline, self._context, self._mark, self._budget = pipeline, context, mark, budget
         self._skipped = 0
 
-    def plans(self, first: int) -> Generator[tuple[int, Plan, LeftOut, bool], None, None]:
+    def plans(
+        self, first: int, unit: int
+    ) -> Generator[tuple[int, Plan, LeftOut, bool], None, None]:
         before, since, start, mark = self._mark.position, 0, 0, self._mark
         for number, piece in enumerate(self.pieces, first):
             ends_early = piece.last and number < mark.reached

@@ -27,8 +27,9 @@ from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import LeftOut
 from packhorse.plan.deal import Cursor
 from packhorse.plan.plan import Plan
+from packhorse.run.meeting import group_store
 from packhorse.run.schedule import Schedule, Task
-from packhorse.run.streams.census import Census, Count, group_store
+from packhorse.run.streams.census import Census, Count
 from packhorse.run.streams.lane import Lane, Mark
 from packhorse.run.streams.work import runs_with
 from packhorse.run.workers.runner import Runner, Settings
@@ -91,7 +92,7 @@ class StreamSchedule(Schedule):
     ) -> None:
         super().__init__(pipeline, *place)
         self.flow: Flow = ready(pipeline)
-        self._accumulate, self._options = place[2], options
+        self._options = options
         self._only = self._lane(0, place) if self.lanes == 1 else None
         self._handed = 0
         self._fresh: dict[object, LeftOut] = {}
@@ -307,11 +308,11 @@ class StreamSchedule(Schedule):
             if not turn.seen and not any_between(first, turn.slots):
                 if turn.more or any_between(first, 2**62):
                     continue
-                if step % self._accumulate == 0:
+                if step % self.accumulate == 0:
                     return
             step, self._handed = step + 1, self._handed + 1
             _run_before[self._name] += self._handed == 3
-            whole = step % self._accumulate == 0
+            whole = step % self.accumulate == 0
             turn.steps, turn.last = (
                 step,
                 whole and not turn.more and not any_between(turn.slots, 2**62),

@@ -13,14 +13,16 @@ from packhorse.flows.mixed import SOURCE, WEIGHTS
 from packhorse.hashing import digest
 from packhorse.plan.deal import Cursor
 from packhorse.run import state as states
-from packhorse.run.streams.census import group_store
+from packhorse.run.meeting import group_store
+from packhorse.run.skips import Saved
 from packhorse.run.streams.lane import Mark
 from packhorse.run.streams.schedule import Spread, StreamSchedule
 
-VERSION = 1
+VERSION = 2
+"""A state without skipped steps is written as version 1."""
 
 
-class _State(msgspec.Struct):
+class _State(msgspec.Struct, omit_defaults=True):
     stream: int
     planner: int
     lanes: int
@@ -28,9 +30,10 @@ class _State(msgspec.Struct):
     epoch: int
     mark: Mark | None
     spread: Spread | None
+    skipped: Saved = []
 
 
-def dump(schedule: StreamSchedule, cursor: Cursor) -> dict[str, str]:
+def dump(schedule: StreamSchedule, cursor: Cursor, skipped: Saved) -> dict[str, str]:
     """The state at a cursor."""
     if not schedule.flow.replayable:
         raise StateError(
@@ -39,9 +42,8 @@ def dump(schedule: StreamSchedule, cursor: Cursor) -> dict[str, str]:
         )
     mark = cursor if isinstance(cursor, Mark) else None
     spread = cursor if isinstance(cursor, Spread) else None
-    state = _State(
-        VERSION, plan.VERSION, schedule.lanes, schedule.description, cursor.epoch, mark, spread
-    )
+    head = VERSION if skipped else 1, plan.VERSION, schedule.lanes, schedule.description
+    state = _State(*head, cursor.epoch, mark, spread, skipped)
     fields = json.loads(msgspec.json.encode(state))
     return {states.KEY: json.dumps(fields | {"check": digest(fields)[:8]}, separators=(",", ":"))}
 

@@ -1,0 +1,133 @@
+"""Ranks that tell each other something through the process group's key-value store.
+
+No collective is used, so nothing here has a time limit, and a rank that is alone goes on after a
+short wait. Ranks know a meeting by the lines of the program that led to it.
+"""
+
+import contextlib
+import json
+import os
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from packhorse.errors import PipelineError
+from packhorse.hashing import digest
+from packhorse.progress import notify
+from packhorse.run.state import differences
+
+GRACE_SECONDS = 2.0
+"""How long a rank waits for others that have not come."""
+_SILENCE_SECONDS = 60.0
+_FRAMES = 3
+_met: Counter[str] = Counter()
+
+
+def group_store(world_size: int) -> Any:
+    """The store of the process group, if there is one with so many ranks."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is None or not distributed.is_available() or not distributed.is_initialized():
+        return None
+    if world_size < 2 or distributed.get_world_size() < world_size:
+        return None
+    return distributed.distributed_c10d._get_default_store()
+
+
+def occasion() -> str:
+    """A name for this call that ranks share if they came to it by the same lines, equally often."""
+    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
+    frame: FrameType | None = sys._getframe()
+    lines: list[tuple[str, int]] = []
+    while frame is not None and len(lines) < _FRAMES:
+        if not frame.f_code.co_filename.startswith(package):
+            lines.append((frame.f_code.co_qualname, frame.f_lineno))
+        frame = frame.f_back
+    _met[name := digest(lines)[:16]] += 1
+    # A launcher's store may outlive a restart of its ranks.
+    return f"packhorse/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}/{_met[name]}"
+
+
+def _until(done: Callable[[], bool]) -> None:
+    pause = 0.001
+    while not done():
+        time.sleep(pause := min(2 * pause, 0.2))
+
+
+def agree(key: str, members: list[int] | None, facts: Callable[[], dict[str, Any]]) -> None:
+    """Refuse to go on if another of some ranks, by default all, has other facts than this one."""
+    if (store := group_store(2)) is None:
+        return
+    distributed = sys.modules["torch.distributed"]
+    expected = distributed.get_world_size() if members is None else len(members)
+    key, mine = f"{key}/{digest(members)[:8]}", json.dumps([distributed.get_rank(), facts()])
+    try:
+        first = json.loads(store.compare_set(f"{key}/first", "", mine))
+        if first[1] != json.loads(mine)[1]:
+            store.compare_set(f"{key}/other", "", mine)
+        store.add(f"{key}/here", 1)
+        deadline = time.monotonic() + GRACE_SECONDS
+        _until(lambda: store.add(f"{key}/here", 0) >= expected or time.monotonic() > deadline)
+        if not store.check([f"{key}/other"]):
+            return
+        other = json.loads(store.get(f"{key}/other"))
+    except RuntimeError:  # The rank that served the store has gone.
+        return
+    (low, theirs), (high, others) = sorted([first, other])
+    said = differences(theirs, others, f"is {{}} on rank {low} and {{}} on rank {high}")
+    raise PipelineError(
+        f"Ranks {low} and {high} do not have the same loader: {'; '.join(said)}. Each rank takes its "
+        "own share, so give all the same data, seed and state. For a rank that is to have data of "
+        "its own, pass world_size=1; for groups of ranks, group= or check_ranks=False."
+    )
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """Leave some long work only when the ranks that are at the same work have done it too.
+
+    Otherwise a rank whose disk has the result already would time out in its next collective.
+    """
+    if (store := group_store(2)) is None:
+        yield
+        return
+    key, ended = occasion(), threading.Event()
+
+    def bump(name: str, by: int = 1) -> int:
+        try:
+            return int(store.add(f"{key}/{name}", by))
+        except RuntimeError:
+            return 0
+
+    def beat() -> None:
+        while not ended.wait(_SILENCE_SECONDS / 10):
+            bump("beats")
+
+    bump("begun")
+    began = heard = time.monotonic()
+    threading.Thread(target=beat, name="packhorse-beat", daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        bump("done")
+    world, beats, said = int(sys.modules["torch.distributed"].get_world_size()), -1, False
+
+    def all_done() -> bool:
+        nonlocal beats, heard, said
+        done, now = bump("done", 0), time.monotonic()
+        if beats != (beats := bump("beats", 0)):
+            heard = now
+        if done >= world or now - began < GRACE_SECONDS:
+            return done >= world
+        if done >= bump("begun", 0) or now - heard > _SILENCE_SECONDS:
+            return True
+        if not said:
+            notify("waiting for other ranks to prepare the same data")
+        said = True
+        return False
+
+    _until(all_done)

@@ -1,0 +1,263 @@
+"""A store at a URL as a source, whose rows are fetched a block at a time."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+import pyarrow as pa
+
+from packhorse.arrays import TOKENS, Ints, Ragged, as_ragged, offsets_of, read_only
+from packhorse.background import side_by_side
+from packhorse.columns import Column, Columns, Loose, Visit, Vocabulary, join_columns, take_rows
+from packhorse.errors import DataError, RemoteError
+from packhorse.messages import byte_size, printable
+from packhorse.sources.base import Source, no_tokens
+from packhorse.sources.convert import table_from
+from packhorse.sources.held import ArrowColumn
+from packhorse.sources.opening import File, open_raw
+from packhorse.sources.recent import Recent
+from packhorse.sources.remote.client import Remote, public, version_of
+from packhorse.sources.remote.listing import remote_file
+from packhorse.sources.stored import identity_of
+from packhorse.store import layout
+from packhorse.store import manifest as mf
+from packhorse.store.far import FarStore
+from packhorse.store.types import holds_ids
+
+BLOCK_BYTES = 2 << 20
+_BLOCK_ROWS = 1 << 14
+
+
+@dataclass(frozen=True)
+class _Objects:
+    """The files of a store by name, as they were when it was opened."""
+
+    files: dict[str, File]
+
+    def __call__(self, name: str, start: int, stop: int) -> bytes:
+        with open_raw(self.files[name], None) as raw:
+            raw.seek(start)
+            return raw.read(stop - start)
+
+
+def store_files(
+    url: str, remote: Remote, listed: Callable[[str], tuple[list[File], str | None]]
+) -> list[File] | None:
+    """The files of the store that a URL names, or None if it names something else."""
+    base = url.rstrip("/")
+    if not url.lower().startswith(("http://", "https://")):
+        files, folder = listed(url)
+        depth = base.partition("://")[2].strip("/").count("/") + 1
+        own = [f for f in files if f.name.partition("://")[2].strip("/").count("/") == depth]
+        marked = any(file.name.endswith(f"/{mf.SCHEMA}.npy") for file in own)
+        return own if folder == base and marked else None
+    if base == url:  # A web server lists nothing, so only a final slash says that it is a folder.
+        return None
+
+    def found(name: str) -> File:
+        facts = remote.facts(f"{base}/{name}")
+        return remote_file(f"{base}/{name}", facts.get("size") or 0, version_of(facts), remote)
+
+    try:
+        manifest = found(mf.NAME)
+    except RemoteError:
+        return None
+    text = _Objects({mf.NAME: manifest})(mf.NAME, 0, min(manifest.size, mf.LONGEST))
+    names = [f"{name}.npy" for name in mf.parse_manifest(public(base), text).files]
+    return [manifest, *side_by_side(found, names)]
+
+
+class FarStored(Source):
+    """Keeps the blocks that were read last, for each column. One may take ``limit`` bytes."""
+
+    packs_by_block = True
+
+    def __init__(self, files: list[File], limit: int, verify: bool) -> None:
+        named = {file.name.rpartition("/")[2]: file for file in files}
+        sizes = {name: file.size for name, file in named.items()}
+        self._store = FarStore(files[0].name.rpartition("/")[0], sizes, _Objects(named))
+        self._limit = limit
+        self._recent = {name: Recent[ArrowColumn](2) for name in self._store.stems}
+        self._uniform: dict[str, bool] = {}
+        if verify:
+            self._store.verify()
+
+    def __len__(self) -> int:
+        return self._store.manifest.rows
+
+    @property
+    def column_names(self) -> list[str]:
+        return [name for name in self._store.stems if name not in mf.ORIGIN]
+
+    @property
+    def fingerprint(self) -> str:
+        return self._store.manifest.fingerprint
+
+    @property
+    def identity(self) -> str:
+        return identity_of(self._store.manifest)
+
+    @property
+    def about(self) -> mf.About:
+        return self._store.manifest.about
+
+    @property
+    def label(self) -> str:
+        return self.about.source
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.about.vocabulary
+
+    @property
+    def counts(self) -> Counter[str]:
+        return Counter(self._store.manifest.counts)
+
+    @property
+    def file_names(self) -> Sequence[str]:
+        return self._store.file_names
+
+    @cached_property
+    def _row_bytes(self) -> int:
+        """Of only what the fingerprint covers, since the blocks and so the order follow from it."""
+        stems, files = {self._store.stems[n] for n in self.column_names}, self._store.manifest.files
+        size = sum(file.nbytes for name, file in files.items() if name.partition(".")[0] in stems)
+        return 1 + size // max(1, len(self))
+
+    @cached_property
+    def blocks(self) -> Ints:
+        """Runs of equal numbers of tokens, or else of rows."""
+        rows = max(1, min(_BLOCK_ROWS, BLOCK_BYTES // self._row_bytes))
+        cuts = np.arange(0, len(self), rows)
+        if self.has_lengths and len(self):
+            offsets = self._offsets(TOKENS)
+            tokens = max(1, int(offsets[-1]) * rows // len(self))
+            cuts = np.searchsorted(offsets[:-1], np.arange(0, max(1, offsets[-1]), tokens))
+        return np.unique(np.append(cuts, [0, len(self)]))
+
+    def keep_open(self, blocks: int) -> None:
+        for recent in self._recent.values():
+            recent.room = max(recent.room, blocks)
+
+    def _holds_runs(self, column: str) -> bool:
+        if column not in self.column_names:
+            return False
+        kind = self._store.schema.field(column).type
+        return holds_ids(kind) and bool(pa.types.is_large_list(kind))
+
+    def _offsets(self, column: str) -> Ints:
+        known = column in self.column_names
+        listed = known and pa.types.is_large_list(self._store.schema.field(column).type)
+        if not listed or (offsets := self._store.offsets(column)) is None:
+            raise no_tokens(self, column)
+        return offsets
+
+    @property
+    def has_lengths(self) -> bool:
+        return self._holds_runs(TOKENS)
+
+    def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
+        offsets = self._offsets(column)
+        lengths: Ints = offsets[1:][rows] - offsets[rows]
+        if lengths.min(initial=0) < 0:
+            raise mf.damaged(self._store.url, f"the offsets of {column} do not ascend")
+        return lengths
+
+    def sizes(self, rows: Ints) -> Ints:
+        return np.full(len(rows), self._row_bytes)
+
+    def _pieces(self, name: str, rows: Ints) -> tuple[list[tuple[ArrowColumn, Ints]], Ints]:
+        """The blocks that hold some rows, each with its own; and how to put those back in order."""
+        order = np.argsort(rows, kind="stable")
+        ascending, bounds = rows[order], self.blocks
+        touched, firsts = np.unique(np.searchsorted(bounds, ascending, "right") - 1, True)
+
+        def piece(wanted: tuple[int, Ints]) -> tuple[ArrowColumn, Ints]:
+            block, own = wanted
+            start, stop = bounds[block : block + 2].tolist()
+            # A window that runs on from the block before needs only the first rows of this one.
+            head = own[0] == start and own[-1] - start < min(len(own), (stop - start) // 2)
+            if head and block not in self._recent[name]:
+                return self._fetched(name, start, int(own[-1]) + 1), own - start
+            fetch = partial(self._fetched, name, start, stop)
+            return self._recent[name].get(block, fetch), own - start
+
+        if not len(rows):
+            return [(self._fetched(name, 0, 0), rows)], rows
+        wanted = list(zip(touched.tolist(), np.split(ascending, firsts[1:]), strict=True))
+        at_hand = all(block in self._recent[name] for block, _ in wanted)
+        pieces = list(map(piece, wanted)) if at_hand else side_by_side(piece, wanted, 16)
+        return pieces, np.argsort(order)
+
+    def _fetched(self, name: str, start: int, stop: int) -> ArrowColumn:
+        store = self._store
+        if name == TOKENS and self.has_lengths:
+            offsets, kind = self._offsets(name), store.schema.field(name).type
+            if (offsets[stop] - offsets[start]) * kind.value_type.byte_width > self._limit:
+                raise DataError(
+                    f"{printable(store.url)}, row {stop:,}: a block may take at most "
+                    f"{byte_size(self._limit)}. Copy the store to a disk, or raise max_block_bytes=."
+                )
+        held = ArrowColumn(store.schema.field(name), store.rows(name, start, stop))
+        if name != TOKENS and self._has_nulls(name):
+            held.numbers = None  # As for the whole column, though these rows may have none.
+        return held
+
+    def _has_nulls(self, name: str) -> bool:
+        stem, files = self._store.stems[name] + ".", self._store.manifest.files
+        return any(each.startswith(stem) and each.endswith(layout.VALID) for each in files)
+
+    def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
+        return {name: self._column(name, rows) for name in columns or self.column_names}
+
+    def _column(self, name: str, rows: Ints) -> Column:
+        pieces, back = self._pieces(name, rows)
+        column = take_rows(join_columns(name, [held.take(own) for held, own in pieces]), back)
+        numbers = column.numbers if isinstance(column, Loose) else column
+        if isinstance(numbers, np.ndarray) and self._is_ragged(name):
+            # Rows that happen to have one length must give the batch the same keys as others do.
+            return Loose(as_ragged(numbers)) if isinstance(column, Loose) else as_ragged(numbers)
+        return column
+
+    def _is_ragged(self, name: str) -> bool:
+        if not pa.types.is_large_list(self._store.schema.field(name).type):
+            return False
+        if name not in self._uniform:
+            width = self.lengths(np.arange(min(1, len(self))), name).sum()
+            self._uniform[name] = all(
+                (
+                    self.lengths(np.arange(start, min(start + (1 << 20), len(self))), name) == width
+                ).all()
+                for start in range(0, len(self), 1 << 20)
+            )
+        return not self._uniform[name]
+
+    def locate(self, rows: Ints, visit: Visit, column: str = TOKENS) -> tuple[Ragged, Ints]:
+        if not self._holds_runs(column):
+            raise no_tokens(self, column)
+        pieces, back = self._pieces(column, rows)
+        taken = []
+        for held, own in pieces:
+            if held.runs is not None:
+                taken.append(held.runs.take(own))
+            elif len(own):
+                raise no_tokens(self, column)
+        values = np.concatenate([each.values for each in taken] or [np.empty(0, np.uint8)])
+        lengths = np.concatenate([np.empty(0, np.int64), *(each.lengths() for each in taken)])
+        return Ragged(read_only(values), read_only(offsets_of(lengths))), back
+
+    def _stored(self, names: Sequence[str], rows: Ints) -> pa.Table:
+        columns = []
+        for name in names:
+            pieces, back = self._pieces(name, rows)
+            array = pa.concat_arrays([held.stored(own)[1] for held, own in pieces])
+            columns.append((self._store.schema.field(name), array.take(back)))
+        return table_from(columns)
+
+    def origins(self, rows: Ints) -> pa.Table | None:
+        return self._stored(mf.ORIGIN, rows) if mf.FILE in self._store.stems else None
+
+    def table(self, rows: Ints, visit: Visit) -> pa.Table:
+        return self._stored(list(self._store.stems), rows)
