@@ -1,0 +1,57 @@
+"""Accelerate. Its own ``prepare`` passes a Loader through, with no device and no checkpoint."""
+
+from typing import Any
+
+from packhorse.errors import PipelineError
+from packhorse.integrations.evaluation import Evaluation
+from packhorse.integrations.rounds import Rounds
+
+
+def prepare(accelerator: Any, data: Any, *, steps: int | None = None) -> Rounds:
+    """Training batches on the accelerator's device, which ``save_state`` and ``load_state`` keep.
+
+    ``len`` is this rank's, so a prepared scheduler is made to move once for each optimiser step,
+    not once for each process.
+    """
+    accumulate = accelerator.gradient_accumulation_steps
+    rounds = _Accelerated(data, steps=steps, accumulate=accumulate, **placement(accelerator))
+    rounds.accelerator = accelerator
+    accelerator.register_for_checkpointing(rounds)
+    return rounds
+
+
+def prepare_evaluation(accelerator: Any, data: Any) -> Evaluation:
+    """Batches for evaluation. Use its ``gather`` in place of ``gather_for_metrics``."""
+    return Evaluation(data, **placement(accelerator))
+
+
+def placement(accelerator: Any, tensor_parallel: int | None = None) -> dict[str, Any]:
+    """A Loader's rank, world size and device. Peers that share a batch are neighbours in the mesh."""
+    config: Any = getattr(accelerator, "parallelism_config", None)
+    if getattr(config, "sp_size", 1) > 1:
+        raise PipelineError(
+            "DeepSpeed's sequence parallelism deals batches in its own way, which Packhorse does not "
+            f"follow, found sp_size={config.sp_size}. Use context parallelism (cp_size=)."
+        )
+    if tensor_parallel is None:
+        mesh: Any = getattr(accelerator.state, "ds_device_mesh", None)
+        in_deepspeed = mesh is not None and "tp" in mesh.mesh_dim_names
+        tensor_parallel = mesh["tp"].size() if in_deepspeed else getattr(config, "tp_size", 1)
+    peers = tensor_parallel * getattr(config, "cp_size", 1)
+    return {
+        "rank": accelerator.process_index // peers,
+        "world_size": accelerator.num_processes // peers,
+        "device": accelerator.device,
+    }
+
+
+class _Accelerated(Rounds):
+    accelerator: Any
+
+    def _begin(self) -> int:
+        # Here, so that the scheduler may be prepared before or after the data.
+        for scheduler in self.accelerator._schedulers:
+            scheduler.split_batches = True
+        # Its count says when to step, and may be from a run with another accumulation.
+        self.accelerator.step -= (self.accelerator.step - self.loader.step) % self.accumulate
+        return super()._begin()

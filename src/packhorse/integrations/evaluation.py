@@ -1,0 +1,78 @@
+"""Evaluation: the same whole pass each time, and its results from all ranks with each row once."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from packhorse.arrays import IGNORE
+from packhorse.collate.batch import map_leaves
+from packhorse.errors import PipelineError, warn
+from packhorse.integrations.serving import Served
+from packhorse.plan.deal import Cursor
+
+
+class Evaluation(Served):
+    """Gives every loop the same epoch from its beginning, however the last loop ended.
+
+    ``data`` is a pipeline or a Loader, and the options are the Loader's.
+
+    >>> import packhorse as ph
+    >>> rows = ph.from_dict({"x": range(3)}).shuffle().batch(3)
+    >>> held_out = Evaluation(ph.Loader(rows, tensors="numpy"))
+    >>> [batch.epoch for _ in range(2) for batch in held_out]
+    [0, 0]
+    """
+
+    def __init__(self, data: Any, **options: Any) -> None:
+        super().__init__(data, **options)
+        if self.loader._pipeline.drop_last:
+            warn(
+                "drop_last=True leaves rows out of this evaluation, and more of them on more ranks. "
+                "Leave it out: the last batches are levelled without it."
+            )
+
+    def __len__(self) -> int:
+        """The number of steps, which is the same on every rank. A stream has none."""
+        return self.loader._schedule.steps(Cursor(0))
+
+    def __iter__(self) -> Iterator[Any]:
+        self.loader.set_epoch(0)
+        self.loader.seek(0)
+        yield from self.loader
+
+    def gather(self, batch: Any, values: Any) -> Any:
+        """Tensors with a row for each of the batch's, from all ranks, in the order of the data.
+
+        Every rank calls it at every step. Fillers give no rows, and ranks that share a batch give
+        it once. Rows of different widths are padded with -100.
+        """
+        filler = bool(getattr(batch, "filler", False))
+        return map_leaves(lambda tensor: _gathered(tensor, self.rank, filler), values)
+
+
+def _gathered(tensor: Any, rank: int, filler: bool) -> Any:
+    if tensor is None:
+        return None
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(tensor, torch.Tensor):
+        raise PipelineError(f"gather() takes tensors, found a {type(tensor).__name__}.")
+    tensor = torch.atleast_1d(tensor.detach())[: 0 if filler else None]
+    distributed = torch.distributed
+    if not distributed.is_available() or not distributed.is_initialized():
+        return tensor
+
+    def from_all(mine: Any) -> list[Any]:
+        found = [torch.empty_like(mine) for _ in range(distributed.get_world_size())]
+        distributed.all_gather(found, mine)
+        return found
+
+    heads = torch.stack(from_all(torch.tensor([rank, *tensor.shape], device=tensor.device))).cpu()
+    real = heads[heads[:, 1] > 0, 1:]
+    if not len(real):
+        return tensor
+    padded = tensor.new_full(real.amax(0).tolist(), IGNORE if tensor.is_signed() else 0)
+    if len(tensor):
+        padded[tuple(map(slice, tensor.shape))] = tensor
+    parts = zip(heads.tolist(), from_all(padded), strict=True)
+    by_rank = {head[0]: part[: head[1]] for head, part in parts}
+    return torch.cat([by_rank[number] for number in sorted(by_rank)])

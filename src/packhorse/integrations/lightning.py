@@ -1,0 +1,252 @@
+"""Lightning: a DataModule for its Trainer, and two calls for Fabric."""
+
+import importlib.util
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from packhorse.errors import PipelineError, StateError, require, warn
+from packhorse.integrations.evaluation import Evaluation
+from packhorse.integrations.rounds import Rounds
+from packhorse.integrations.serving import with_facts
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, LightningDataModule
+else:
+    # It is published under two names, whose classes don't mix.
+    _older = "lightning" not in sys.modules and (
+        "pytorch_lightning" in sys.modules
+        or (
+            not importlib.util.find_spec("lightning")
+            and importlib.util.find_spec("pytorch_lightning")
+        )
+    )
+    _lightning = require("pytorch_lightning" if _older else "lightning.pytorch", "The DataModule")
+    Callback, LightningDataModule = _lightning.Callback, _lightning.LightningDataModule
+
+
+def setup(
+    fabric: Any, data: Any, *, steps: int | None = None, accumulate: int | None = None
+) -> Rounds:
+    """Training batches on Fabric's device. Put them in the state of ``fabric.save`` and ``load``."""
+    options = _placement(fabric.strategy)
+    return Rounds(data, steps=steps, accumulate=accumulate, device=fabric.device, **options)
+
+
+def setup_evaluation(fabric: Any, data: Any) -> Evaluation:
+    """Batches for evaluation on Fabric's device."""
+    return Evaluation(data, device=fabric.device, **_placement(fabric.strategy))
+
+
+def _placement(strategy: Any) -> dict[str, Any]:
+    """The data-parallel rank, which under tensor parallelism is not the process's."""
+    found = getattr(strategy, "distributed_sampler_kwargs", None) or {"rank": 0, "num_replicas": 1}
+    return {"rank": found["rank"], "world_size": found["num_replicas"]}
+
+
+class DataModule(LightningDataModule):  # type: ignore[misc]
+    """Pipelines or Loaders for the Trainer. All but ``train`` may be lists.
+
+    Each of the Trainer's epochs has ``steps`` batches, by default as many as epoch 0. With
+    ``resume=False``, a checkpoint restores all but the data, which begins anew. A subclass may set
+    ``self.train`` and the others in ``setup``.
+    """
+
+    def __init__(
+        self,
+        train: Any = None,
+        val: Any = None,
+        test: Any = None,
+        predict: Any = None,
+        *,
+        steps: int | None = None,
+        resume: bool = True,
+    ) -> None:
+        super().__init__()
+        self.train, self.val, self.test, self.predict = train, val, test, predict
+        self._steps, self._resume = steps, resume
+        self._rounds: _Counted | None = None
+        self._loaded: Mapping[str, Any] | None = None
+        self._evaluations: list[_Checked] = []
+
+    def train_dataloader(self) -> Rounds:
+        if self._rounds is None or self._rounds.trainer is not self.trainer:
+            options = self._options("train")
+            if self.trainer.lightning_module.automatic_optimization:
+                options["accumulate"] = self.trainer.accumulate_grad_batches
+            rounds = _Counted(self.train, steps=self._steps, **options)
+            len(rounds)  # Lightning would take a stream's lack of one for an endless epoch.
+            rounds.trainer, rounds.handed, rounds.placed = self.trainer, _queue(), not self._resume
+            self._rounds = rounds
+            self._restore()
+        return self._rounds
+
+    def val_dataloader(self) -> Any:
+        return [] if self.val is None else self._evaluation("val")
+
+    def test_dataloader(self) -> Any:
+        return self._evaluation("test")
+
+    def predict_dataloader(self) -> Any:
+        return self._evaluation("predict")
+
+    def _evaluation(self, name: str) -> list[Evaluation]:
+        data, options = getattr(self, name), self._options(name)
+        made = [
+            _Checked(each, **options)
+            for each in (data if isinstance(data, list | tuple) else [data])
+        ]
+        self._evaluations += made
+        return list(made)
+
+    def _options(self, name: str) -> dict[str, Any]:
+        trainer = self.trainer
+        if getattr(self, name) is None:
+            raise PipelineError(f"The DataModule has no data for this. Pass {name}=.")
+        if trainer is None:
+            raise PipelineError(
+                "The DataModule gets its rank from the Trainer, so pass it as datamodule=. To look "
+                "at a batch, use ph.Loader(batches)[0]."
+            )
+        if not any(isinstance(callback, _Keeper) for callback in trainer.callbacks):
+            trainer.callbacks = [_Keeper(), *trainer.callbacks]
+        return _placement(trainer.strategy)
+
+    def state_dict(self) -> dict[str, Any]:
+        if self.train is not None and self.trainer is not None and self.trainer.state.fn == "fit":
+            self.train_dataloader()  # The Tuner saves before its trial steps, to undo them.
+        return dict(self._loaded or {}) if self._rounds is None else self._rounds.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # Testing the best checkpoint must not move the training data.
+        if self._resume and (self.trainer is None or self.trainer.state.fn == "fit"):
+            self._loaded = state_dict
+            self._restore()
+
+    def _restore(self) -> None:
+        """Strategies differ in whether the checkpoint or the loader comes first."""
+        rounds = self._rounds
+        if self._loaded is not None and rounds is not None and rounds.trainer is self.trainer:
+            Rounds.load_state_dict(rounds, self._loaded)
+            self._loaded, rounds.placed = None, True
+
+    def teardown(self, stage: str) -> None:
+        for served in filter(None, [self._rounds, *self._evaluations]):
+            served.close()
+        self._evaluations = []
+
+
+def _queue() -> deque[Any]:
+    """The batches whose step is still to come. Without a length, Lightning reads one ahead."""
+    return deque(maxlen=2)
+
+
+def _noted(batches: Iterator[Any], handed: deque[Any]) -> Iterator[Any]:
+    handed.clear()
+    for batch in batches:
+        handed.append(batch)
+        yield batch
+
+
+class _Counted(Rounds):
+    """The Trainer counts an epoch's steps itself, and may end it early."""
+
+    trainer: Any
+    handed: deque[Any]
+    placed: bool
+    sampler = None
+
+    def __iter__(self) -> Iterator[Any]:
+        return _noted(super().__iter__(), self.handed)
+
+    def _begin(self) -> int:
+        done = self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        self.round, self._step, self._out_of = self.trainer.current_epoch, done, len(self)
+        return max(0, int(self.trainer.num_training_batches) - done)
+
+    def load_state_dict(self, state: Mapping[str, Any], *, remix: bool = False) -> None:
+        """Left to the DataModule, since Lightning calls this only for some checkpoints."""
+
+    def check(self) -> None:
+        """Before the first step: that the position is known, and that optimiser steps are whole."""
+        trainer, loop = self.trainer, self.trainer.fit_loop
+        if trainer.ckpt_path is not None and not self.placed:
+            raise StateError(
+                f"{trainer.ckpt_path} has no state of this DataModule, so the data's position is not "
+                "known. To resume the model and begin the data anew, pass resume=False to it."
+            )
+        progress, steps = loop.epoch_loop.batch_progress.current, trainer.num_training_batches
+        if steps % self.accumulate:
+            warn(
+                f"limit_train_batches gives {steps:,} batches, which is no multiple of "
+                f"accumulate_grad_batches={self.accumulate:,}, so batch.step_targets will not count "
+                "the batches of the Trainer's optimiser steps. Make it a multiple."
+            )
+        elif loop.restarting and progress.ready < steps:
+            # The count may be from a run with another accumulation.
+            progress.increment_by(-((progress.ready - self.loader.step) % self.accumulate))
+
+
+class _Checked(Evaluation):
+    def __init__(self, data: Any, **options: Any) -> None:
+        super().__init__(data, **options)
+        self.handed = _queue()
+
+    def __iter__(self) -> Iterator[Any]:
+        return _noted(super().__iter__(), self.handed)
+
+
+class _Keeper(Callback):  # type: ignore[misc]
+    """Gives a batch its attributes again after Lightning or torch has rebuilt it.
+
+    The precision plugins do that before the hooks, and DDP and FSDP on a GPU after them.
+    """
+
+    _hook: Any = None
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        if isinstance(trainer.train_dataloader, _Counted):
+            trainer.train_dataloader.check()
+
+    def _keep(self, trainer: Any, module: Any, batch: Any, loaders: Any, index: int) -> None:
+        self._unhook()
+        loader = loaders[index] if isinstance(loaders, list) else loaders
+        if not isinstance(loader, _Counted | _Checked) or not loader.handed:
+            return
+        original = loader.handed.popleft()
+        if type(batch) is type(original):
+            with_facts(batch, original)
+
+        def before_step(_: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+            self._unhook()
+            return (with_facts(args[0], batch), *args[1:]) if args else args
+
+        if trainer.strategy.model is not module:  # Its wrapper calls the step as `forward`.
+            self._hook = module.register_forward_pre_hook(before_step)
+
+    def _unhook(self, *_: Any, **__: Any) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+            self._hook = None
+
+    on_train_batch_end = on_validation_batch_end = on_test_batch_end = _unhook
+    on_predict_batch_end = on_exception = _unhook
+
+    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
+        self._keep(trainer, module, batch, trainer.train_dataloader, 0)
+
+    def on_validation_batch_start(
+        self, trainer: Any, module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._keep(trainer, module, batch, trainer.val_dataloaders, dataloader_idx)
+
+    def on_test_batch_start(
+        self, trainer: Any, module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._keep(trainer, module, batch, trainer.test_dataloaders, dataloader_idx)
+
+    def on_predict_batch_start(
+        self, trainer: Any, module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._keep(trainer, module, batch, trainer.predict_dataloaders, dataloader_idx)

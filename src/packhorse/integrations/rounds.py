@@ -1,0 +1,153 @@
+"""Rounds: a fixed number of steps for each of a trainer's epochs, with the data's epochs beneath.
+
+Trainers read ``len`` once, while packed epochs differ by a step or two. Held to one count, a longer
+epoch would lose its last packs. So a round takes its batches from wherever the last one ended.
+"""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from packhorse import checks
+from packhorse.errors import NoLengthError, PipelineError, StateError
+from packhorse.hashing import digest
+from packhorse.integrations.serving import Served
+from packhorse.plan.deal import Cursor
+from packhorse.run import state as states
+
+KEY = "packhorse_rounds"
+VERSION = 1
+
+
+class _Version(msgspec.Struct):
+    version: int
+
+
+class _State(msgspec.Struct):
+    """``step`` of the ``steps`` of a round are done. At its beginning, both are 0."""
+
+    version: int
+    round: int
+    step: int
+    steps: int
+    loader: str
+    check: str = ""
+
+    def checksum(self) -> str:
+        return digest([self.version, self.round, self.step, self.steps, self.loader])[:8]
+
+
+class Rounds(Served):
+    """Serves ``steps`` batches to each loop, by default as many as epoch 0 has, and loses none.
+
+    ``data`` is a pipeline or a Loader, and the other options are the Loader's. It is no torch
+    DataLoader, so no trainer shards it again.
+
+    >>> import packhorse as ph
+    >>> rounds = Rounds(ph.Loader(ph.from_dict({"x": range(3)}).batch(1), tensors="numpy"), steps=2)
+    >>> [[(batch.epoch, batch["x"].item()) for batch in rounds] for _ in range(2)]
+    [[(0, 0), (0, 1)], [(0, 2), (1, 0)]]
+    """
+
+    def __init__(self, data: Any, *, steps: int | None = None, **options: Any) -> None:
+        super().__init__(data, **options)
+        if steps is None and isinstance(data, Rounds):
+            steps = data._asked
+        self._asked: int | None = None if steps is None else checks.whole("steps", steps)
+        if (self._asked or 0) % self.accumulate:
+            raise PipelineError(
+                f"steps counts batches, and must be a multiple of the {self.accumulate:,} that make "
+                f"an optimiser step, found {steps:,}."
+            )
+        self.round = 0
+        """The current round, from 0. Handing over its last batch moves it on."""
+        self._step = self._out_of = 0
+
+    @cached_property
+    def _steps(self) -> int:
+        try:
+            # Epoch 0 whatever the position, so that a resumed run has the rounds that it had.
+            return self._asked or self.loader._schedule.steps(Cursor(0))
+        except NoLengthError:
+            raise NoLengthError(
+                "A stream has no length, so say how many batches make a round with steps=."
+            ) from None
+
+    def __len__(self) -> int:
+        """The number of steps in every round. It is fixed when it is first needed."""
+        return self._steps
+
+    @property
+    def step(self) -> int:
+        """How many batches of the current round have been handed over."""
+        if self._step and self._out_of != len(self):
+            # The state is from another number of ranks, so as large a part of the round is done.
+            step = self._step * len(self) // self._out_of
+            step = step - step % self.accumulate + self.loader.step % self.accumulate
+            self._step, self._out_of = step, len(self)
+        return self._step
+
+    def __iter__(self) -> Iterator[Any]:
+        """The rest of the current round. Nothing happens before the first batch is asked for."""
+        steps = len(self)
+        # An epoch with no batches is the Loader's to explain.
+        for batch in self.loader.take(self._begin() if steps else 1):
+            self._step, self._out_of = self._step + 1, steps
+            if self._step >= steps:
+                self.round, self._step = self.round + 1, 0
+            yield batch
+
+    def _begin(self) -> int:
+        """How many batches a loop gets. A trainer that keeps its own count is asked here."""
+        return len(self) - self.step
+
+    @property
+    def sampler(self) -> Any:
+        """Only to stop Lightning, which looks here, and would not restore every checkpoint."""
+        return _NoSampler()
+
+    def state_dict(self, *, gather: bool = True) -> dict[str, str]:
+        """The loader's state and the place in the round, as one string.
+
+        For a stream on several ranks, call it on every rank, or else pass ``gather=False``.
+        """
+        loader = self.loader.state_dict(gather=gather)[states.KEY]
+        state = _State(VERSION, self.round, self._step, self._step and self._out_of, loader)
+        state.check = state.checksum()
+        return {KEY: msgspec.json.encode(state).decode()}
+
+    def load_state_dict(self, state: Mapping[str, Any], *, remix: bool = False) -> None:
+        """Go on from a state, on any world size. A Loader's own state begins round 0."""
+        place = 0, 0, 0
+        if isinstance(state, Mapping) and KEY in state:
+            saved = _parse(state[KEY])
+            place, state = (saved.round, saved.step, saved.steps), {states.KEY: saved.loader}
+        self.loader.load_state_dict(state, remix=remix)
+        self.round, self._step, self._out_of = place
+
+
+class _NoSampler:
+    def set_epoch(self, epoch: int) -> None:
+        raise PipelineError(
+            "Rounds have no sampler, and need no set_epoch(). Under Lightning's Trainer, use "
+            "packhorse.integrations.lightning.DataModule(batches), which resumes exactly."
+        )
+
+
+def _parse(saved: object) -> _State:
+    text = states.text_of({states.KEY: saved})
+    try:
+        version = msgspec.json.decode(text, type=_Version).version
+        if version > VERSION:
+            raise StateError(
+                f"The state is from a newer Packhorse (format {version}; this one reads up to "
+                f"{VERSION}). Upgrade Packhorse."
+            )
+        state = msgspec.json.decode(text, type=_State)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise states.damaged(error) from None
+    if state.check != state.checksum():
+        raise states.damaged("it does not match its checksum")
+    return state
