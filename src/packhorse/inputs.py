@@ -11,6 +11,7 @@ from packhorse.fitted.classes import Classes, with_ids
 from packhorse.front.columns import Fit, Mode, Size
 from packhorse.messages import show
 from packhorse.pipeline import Pipeline
+from packhorse.plan.blocks import OPEN_BLOCKS
 from packhorse.sources.base import Source
 from packhorse.streaming import Stream
 
@@ -32,6 +33,13 @@ Format = Literal[
     "npy",
     "npz",
     "tar",
+    "webdataset",
+    "megatron",
+    "bin",
+    "nanogpt",
+    "llm.c",
+    "mds",
+    "datasets",
     "images",
     "audio",
 ]
@@ -43,7 +51,7 @@ def read(
     *,
     format: Format | None = None,
     columns: str | Iterable[str] | None = None,
-    rows: Literal["file", "line", "paragraph"] | None = None,
+    rows: Literal["file", "line", "paragraph", "document", "sequence"] | None = None,
     separator: str | None = None,
     encoding: str | None = None,
     line_ends: Literal["unify", "keep"] = "unify",
@@ -62,7 +70,10 @@ def read(
     fit: Fit = "crop",
     rate: int | None = None,
     mono: bool = True,
-    cache: bool = True,
+    dtype: Any = None,
+    eos: int | None = None,
+    eos_at: Literal["start", "end"] | None = None,
+    cache: bool | None = None,
     max_block_bytes: int = 2_000_000_000,
     storage_options: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None = None,
     retries: int = 6,
@@ -82,8 +93,12 @@ def read(
     give them. Folders of images or sound have a ``label`` from each file's folder, numbered by
     ``classes``, and take the options of ``Dataset.images`` or ``Dataset.audio``.
 
-    With ``cache=False``, Parquet is read in place. The options from ``storage_options`` on are for
-    URLs, and the last three for datasets on the Hub.
+    The files of Megatron, nanoGPT, llm.c, ``save_to_disk``, MDS and WebDataset are read in place,
+    unless ``cache=True``; with ``cache=False``, Parquet is too. A ``.bin`` with no header needs its
+    ``dtype``. The token ``eos`` marks its documents, at their start or their end as ``eos_at`` says.
+
+    The options from ``storage_options`` on are for URLs, and the last three for datasets on the Hub.
+    ``split`` also chooses from a saved DatasetDict.
     """
     options = dict(locals())
     from packhorse.sources.open import Asked, find_paths
@@ -129,7 +144,12 @@ def stream(paths: Any, *, fingerprint: str | int | None = None, **options: Any) 
     found = find_paths(paths, asked)
     if found.reader is None:  # Its rows can be read in any order, and are copied nowhere.
         data = _dataset(found, asked)
-        return data.stream(max(1, min(len(data), _SHARDS)))
+        source = data._pipeline.source
+        if found.format != "mds" or source.blocks is None:
+            return data.stream(max(1, min(len(data), _SHARDS)))
+        # An open shard of the stream may be at the end of one block and the start of the next.
+        source.keep_open(2 * OPEN_BLOCKS + 2)
+        return data.stream(max(1, min(len(source.blocks) - 1, _SHARDS)))
     return Stream._of(FileShards(found.label, found.files, found.reader, found.columns))
 
 

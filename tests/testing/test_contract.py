@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 from helpers import documents, numbers, photos, write_jsonl
 from scans import pairs
+from sources.foreign.writers import TOKEN_FORMATS, in_format
 
 import packhorse as ph
 from packhorse.collate import packs
@@ -49,6 +50,10 @@ SOURCES = {
         lambda row: {"image": np.array(row["image"])}
     ),
     "read store": lambda folder: documents([5, 1, 9, 2] * 5).save(folder / "s"),
+    **{
+        f"read {name}": lambda folder, name=name: in_format(name, folder, 24)[1]
+        for name in TOKEN_FORMATS
+    },
     "volumes": lambda folder: pairs(folder, (3, 5, 2, 4), (2, 3), columns={"age": range(4)})[0],
     "from_tokens": lambda _: documents([3, 0, 17, 1, 1, 8, 2, 0, 30, 5, 5, 4]),
     "from_dataset dicts": lambda _: ph.from_dataset(

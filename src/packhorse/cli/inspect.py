@@ -12,6 +12,7 @@ from pyarrow import types
 from typer import Option
 
 from packhorse import checks
+from packhorse.arrays import TOKENS, Ints
 from packhorse.cli.options import Json, Read, reads
 from packhorse.cli.output import complain, report
 from packhorse.columns import Visit, Wordy, labels_in, missing_in, rows_of
@@ -19,11 +20,13 @@ from packhorse.errors import PackhorseWarning
 from packhorse.messages import count, listing, printable, show
 from packhorse.run.scans import scan
 from packhorse.sources.base import Source
+from packhorse.sources.foreign.tokens import Tokens
 from packhorse.sources.tabular.cells import MARKERS
 from packhorse.store.types import is_list
 from packhorse.store.values import IMAGE, JSON
 
 _WIDTH = 60
+_MOST_IDS = 1 << 16
 
 
 @reads
@@ -49,7 +52,7 @@ def inspect(
     for note in notes:
         complain("warning", note)
     rows = np.arange(min(head, len(source)))
-    first = rows_of(source.read(rows, None, Visit(0, 0, rows, raw=True)))
+    first = _first_rows(source, rows)
     columns = _columns(source)
     if as_json:
         print(json.dumps(facts | {"columns": columns, "head": _plain(first), "warnings": notes}))
@@ -60,6 +63,23 @@ def inspect(
     for number, row in enumerate(first):
         print(f"\n{source.place(number)}")
         _print_table([["", name, _short(show(_plain(value)))] for name, value in row.items()])
+
+
+def _first_rows(source: Source, rows: Ints) -> list[Any]:
+    visit = Visit(0, 0, rows, raw=True)
+    if not _is_bare(source, TOKENS) or source.lengths(rows).max(initial=0) <= _MOST_IDS:
+        return rows_of(source.read(rows, None, visit))
+    runs, index = source.locate(rows, visit)
+    starts = runs.offsets[index]
+    stops = np.minimum(runs.offsets[index + 1], starts + _MOST_IDS)
+    others = source.read(rows, [name for name in source.column_names if name != TOKENS], visit)
+    ids = [runs.values[start:stop] for start, stop in zip(starts, stops, strict=True)]
+    return rows_of({TOKENS: ids, **others})
+
+
+def _is_bare(source: Source, name: str) -> bool:
+    """Whether a column is a file of token ids. It has no gaps, and one row may be all of it."""
+    return name == TOKENS and isinstance(source, Tokens) and source.has_lengths
 
 
 def _said(value: object) -> str:
@@ -80,7 +100,8 @@ def _columns(source: Source) -> list[dict[str, Any]]:
     about, names = source.about, source.column_names
     missing, marked = Counter[str](), Counter[str]()
     classes = {name: Counter[Any]() for name in about.classes if name in names}
-    for _, found in scan(source, names, "Counting", raw=True):
+    counted = [name for name in names if not _is_bare(source, name)]
+    for _, found in scan(source, counted, "Counting", raw=True) if counted else ():
         for name, cells in found.items():
             missing[name] += int(missing_in(cells).sum())
             if name in classes:

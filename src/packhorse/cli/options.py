@@ -19,11 +19,15 @@ def _read(
     format: Annotated[
         str | None,
         Option(
-            help="text, jsonl, csv, xlsx, parquet, arrow, npy, images or audio. [default: by the names]"
+            help="text, jsonl, csv, xlsx, parquet, arrow, npy, tar, images, audio, bin, megatron, mds "
+            "or datasets. [default: by the names]"
         ),
     ] = None,
     columns: Annotated[_Several, Option(help="A column to read; repeat for more.")] = None,
-    rows: Annotated[str | None, Option(help="A row of text: file, line or paragraph.")] = None,
+    rows: Annotated[
+        str | None,
+        Option(help="A row of text: file, line or paragraph. Of Megatron: document or sequence."),
+    ] = None,
     separator: Annotated[str | None, Option(help="The text that stands between documents.")] = None,
     encoding: Annotated[
         str | None, Option(help="The encoding. [default: UTF-8, or as marked]")
@@ -44,6 +48,16 @@ def _read(
     decimal: Annotated[str | None, Option(help="The decimal mark: . or ,")] = None,
     sheet: Annotated[str | None, Option(help="The name of the sheet.")] = None,
     rate: Annotated[int | None, Option(help="The rate to resample sound to.")] = None,
+    split: Annotated[str | None, Option(help="The split of a DatasetDict, or on the Hub.")] = None,
+    dtype: Annotated[str | None, Option(help="The type of a .bin with no header: uint16.")] = None,
+    eos: Annotated[str | None, Option(help="The id that marks the documents of a .bin.")] = None,
+    eos_at: Annotated[
+        str | None,
+        Option(help="Where it stands in a document: start or end. [default: by the file]"),
+    ] = None,
+    cache: Annotated[
+        bool, Option("--cache", help="Copy into the cache what would be read in place.")
+    ] = False,
 ) -> "ph.Dataset":
     options: dict[str, Any] = dict(locals())
     options["quote"] = None if quote.lower() == "none" else quote
@@ -53,6 +67,8 @@ def _read(
     pairs = [each.rpartition("=") for each in types or ()]
     options["types"] = {name or None: kind for name, _, kind in pairs} or None
     options["missing"] = missing or None
+    options["eos"] = int(eos) if eos and eos.isdecimal() else eos
+    options["cache"] = cache or None
     return ph.read(**options)
 
 
@@ -60,10 +76,15 @@ def reads(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command the options of ``ph.read``. Its first argument then reads the data."""
     paths, *shared = inspect.signature(_read).parameters.values()
     _, *own = inspect.signature(command).parameters.values()
+    ends_texts = any(each.name == "eos" for each in own)
+    shared = [each for each in shared if not (ends_texts and each.name == "eos")]
 
     @functools.wraps(command)
     def run(**options: Any) -> None:
         reading = {each.name: options.pop(each.name) for each in (paths, *shared)}
+        # With nothing to tokenize, the command's own --eos is the one that is in the files.
+        if ends_texts and options.get("tokenizer") is None and options.get("chat") is None:
+            reading["eos"] = options["eos"] if (options["eos"] or "").isdecimal() else None
         command(functools.partial(_read, **reading), **options)
 
     run.__signature__ = inspect.Signature([paths, *own, *shared])  # type: ignore[attr-defined]

@@ -9,14 +9,15 @@ from packhorse.messages import printable
 
 _ARGUMENT = re.compile(
     r'(?<![\w"-])(format|columns?|rows|separator|encoding|max_row_bytes|overflow|eos|line_ends'
-    r"|delimiter|quote|header|types|missing|decimal|sheet|rate)="
+    r"|delimiter|quote|header|types|missing|decimal|sheet|rate|split|dtype|eos_at)="
     r'("[^"]*"|False|None|\d+|\{"[^"]*": "\w+"\})?'
 )
 
 
 def complain(kind: str, message: object) -> None:
     """One line on standard error, with the arguments that it names spelled as flags."""
-    print(f"packhorse: {kind}: {printable(_ARGUMENT.sub(_flag, str(message)))}", file=sys.stderr)
+    text = _ARGUMENT.sub(_flag, str(message)).replace("cache=True", "--cache")
+    print(f"packhorse: {kind}: {printable(text)}", file=sys.stderr)
 
 
 def _flag(match: re.Match[str]) -> str:

@@ -35,13 +35,14 @@ _FORMATS = {
     "arrow": ".arrow .arrows .feather .ipc",
     "npy": ".npy .npz",
     "tar": ".tar",
+    "bin": ".bin .idx",
     "images": ".jpg .jpeg .jfif .png .gif .webp .avif .bmp .tif .tiff .pbm .pgm .ppm",
     "audio": ".wav .flac .ogg .oga .opus .mp3 .aif .aiff .au",
     # Not text, even where they would decode as text.
-    "other": """.bin .idx .mds .zip .7z .pdf .doc .docx .odt .epub .heic .m4a .mp4 .nii
+    "other": """.mds .zip .7z .pdf .doc .docx .odt .epub .heic .m4a .mp4 .nii
         .nrrd .mha .mhd .dcm .pt .pkl .h5 .safetensors .pyc .so .sqlite .db""",
 }
-FORMATS = ("text", *(name for name in _FORMATS if name != "other"))
+FORMATS = ("text", *(name for name in _FORMATS if name != "other"), "megatron", "mds", "datasets")
 MEDIA = ("images", "audio")
 _FORMAT_OF = {ending: name for name, endings in _FORMATS.items() for ending in endings.split()}
 _SYSTEM = re.compile(
@@ -49,6 +50,7 @@ _SYSTEM = re.compile(
     r"|_success|_temporary|_(common_)?metadata|_(started|committed)_\d+",
     re.IGNORECASE | re.DOTALL,
 )
+_MDS = re.compile(r"\.mds(\.(zstd|gz|bz2|br|snappy))?\Z")
 _NOTE = re.compile(r"(readme|licen[cs]e|notice|copying|citation)(\.\w+)?", re.IGNORECASE)
 
 
@@ -96,6 +98,11 @@ def discover(
     if wanted is not None:
         return files, wanted
     examples = {format_of(name): name for name in reversed(names)}
+    if shard := next((name for name in names if _MDS.search(name)), None):
+        raise DataError(
+            f"{printable(shard)} is a shard of MDS, which is read through its index.json. Name the "
+            'folder that has that file, or several such, as in "data/*".'
+        )
     if "other" in examples:
         raise DataError(
             f"{printable(examples['other'])}: the formats that can be read are {listing(FORMATS)}. "

@@ -137,7 +137,13 @@ class Asked:
 
 
 _HINTS = {
-    **{(format, "cache"): "It is not read in place; use ph.stream()." for format in _TAKES},
+    **{
+        (
+            format,
+            "cache",
+        ): "Only Parquet and other training tools' files are read in place; use ph.stream()."
+        for format in _TAKES
+    },
     **{("megatron", name): "Its .idx says that." for name in ("dtype", "eos", "eos_at")},
     ("text", "dtype"): 'If the file holds token ids, pass format="bin" too.',
     ("bin", "rows"): "The token that marks their documents is eos=.",
@@ -285,7 +291,7 @@ def _id_type(dtype: Any) -> str | None:
             'dtype must be a little-endian type of whole numbers, such as "uint16", found '
             f"{show(dtype)}."
         )
-    return found.str
+    return str(found.str)
 
 
 def _local(path: str) -> str:

@@ -3,7 +3,8 @@
 import io
 import json
 import tarfile
-from collections.abc import Iterator
+import tokenize
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import IO, Any, Literal
@@ -20,6 +21,14 @@ from packhorse.store.values import to_arrow
 
 KEY = "__key__"
 _LONGEST_HEADER = 1 << 20
+_HEADER_FAULTS = (OverflowError, SyntaxError, TypeError, tokenize.TokenError)
+"""What NumPy lets through from the header of an array."""
+_KINDS = {
+    **dict.fromkeys(("txt", "text", "transcript"), "text"),
+    **dict.fromkeys(("cls", "cls2", "index", "inx", "id"), "int"),
+    **dict.fromkeys(("json", "jsn"), "json"),
+    "npy": "array",
+}
 
 
 class _Member(tarfile.TarInfo):
@@ -35,7 +44,7 @@ class _Member(tarfile.TarInfo):
             raise tarfile.ReadError(f"it is cut short or damaged ({error})") from None
 
     def _proc_member(self, archive: tarfile.TarFile) -> Any:
-        if self.type in b"xXgLK" and self.size > _LONGEST_HEADER:
+        if self.type in b"xXgLK" and not 0 <= self.size <= _LONGEST_HEADER:
             raise tarfile.ReadError("a member's header is too long")
         return super()._proc_member(archive)  # type: ignore[misc]
 
@@ -55,7 +64,7 @@ class Tar(Format):
         size = done = 0
         with streamed(file) as (stream, tell):
             try:
-                for row in self._rows(file, stream):
+                for row in rows_in(file, stream, "r|", self.max_row_bytes, _contents):
                     rows.append(row)
                     size += 512 + sum(map(len, row.values()))
                     if size >= decode.BLOCK_BYTES:
@@ -66,34 +75,47 @@ class Tar(Format):
                 raise unreadable(f"{file.name}, after row {done + len(rows):,},", error) from None
         yield _block(file, rows, done, size, file.size, columns)
 
-    def _rows(self, file: File, stream: IO[bytes]) -> Iterator[dict[str, Any]]:
-        row: dict[str, Any] = {}
-        size = 0
-        with tarfile.open(fileobj=stream, mode="r|", tarinfo=_Member, bufsize=1 << 16) as archive:
-            while (member := archive.next()) is not None:
-                archive.members.clear()  # type: ignore[attr-defined]
-                folder, slash, name = member.name.removeprefix("./").rpartition("/")
-                stem, _, field = name.partition(".")
-                top = (folder or name).partition("/")[0]
-                special = top == "__MACOSX" or (top.startswith("__") and top.endswith("__"))
-                if not member.isreg() or not stem or not field or special:
-                    continue
-                if row.get(KEY) != folder + slash + stem:
-                    if row:
-                        yield row
-                    row, size = {KEY: printable(folder + slash + stem)}, 0
-                size += member.size
-                if field.lower() in row or size > self.max_row_bytes:
-                    rule = (
-                        f"a row may have at most {byte_size(self.max_row_bytes)} (max_row_bytes=)"
-                    )
-                    raise DataError(
-                        f"{printable(file.name)}, member {show(member.name)}: "
-                        f"{'its row has that field already' if field.lower() in row else rule}."
-                    )
-                row[printable(field.lower())] = archive.extractfile(member).read()  # type: ignore[union-attr]
-        if row:
-            yield row
+
+def rows_in(
+    file: File,
+    stream: IO[bytes],
+    mode: Literal["r|", "r:"],
+    limit: int,
+    entry: Callable[[tarfile.TarFile, tarfile.TarInfo, str], Any],
+) -> Iterator[dict[str, Any]]:
+    """Each row's key, and what ``entry`` makes of the member of each of its columns."""
+    row: dict[str, Any] = {}
+    size = 0
+    with tarfile.open(fileobj=stream, mode=mode, tarinfo=_Member, bufsize=1 << 16) as archive:
+        while (member := archive.next()) is not None:
+            archive.members.clear()  # type: ignore[attr-defined]
+            if member.size < 0:  # It would lead back to an earlier member, for ever.
+                raise tarfile.ReadError("a member's size is negative")
+            folder, slash, name = member.name.removeprefix("./").rpartition("/")
+            stem, _, field = name.partition(".")
+            top = (folder or name).partition("/")[0]
+            special = top == "__MACOSX" or (top.startswith("__") and top.endswith("__"))
+            if not member.isreg() or not stem or not field or special:
+                continue
+            key, field = printable(folder + slash + stem), printable(field.lower())
+            if row.get(KEY) != key:
+                if row:
+                    yield row
+                row, size = {KEY: key}, 0
+            size += member.size
+            if field in row or size > limit:
+                rule = f"a row may have at most {byte_size(limit)} (max_row_bytes=)"
+                raise DataError(
+                    f"{printable(file.name)}, member {show(member.name)}: "
+                    f"{'its row has that field already' if field in row else rule}."
+                )
+            row[field] = entry(archive, member, field)
+    if row:
+        yield row
+
+
+def _contents(archive: tarfile.TarFile, member: tarfile.TarInfo, field: str) -> bytes:
+    return archive.extractfile(member).read()  # type: ignore[union-attr]
 
 
 def _block(
@@ -111,27 +133,32 @@ def _parse(file: File, rows: list[Any], start: int, columns: tuple[str, ...] | N
     for name in found:
         if columns is None or name in columns:
             values = [
-                _value(file, start + i + 1, name, row.get(name)) for i, row in enumerate(rows)
+                value_of(file, start + i + 1, name, row.get(name)) for i, row in enumerate(rows)
             ]
             arrays[name] = to_arrow(name, values)
     lines = np.arange(start + 1, start + 1 + len(rows))
     return Parsed(pa.table(arrays), lines, unread=tuple(found.keys() - arrays.keys()))
 
 
-def _value(file: File, row: int, name: str, data: Any) -> Any:
+def kind_of(name: str) -> str:
+    """What a field is decoded as: "text", "int", "json" or "array"; or else "bytes"."""
+    return _KINDS.get(name.rpartition(".")[2], "bytes")
+
+
+def value_of(file: File, row: int, name: str, data: Any) -> Any:
     """Text, numbers, JSON and arrays are decoded. All else, media too, stays bytes."""
-    ending = name.rpartition(".")[2]
+    kind = kind_of(name)
     try:
         if data is None or name == KEY:
             return data
-        if ending in ("txt", "text", "transcript"):
+        if kind == "text":
             return data.decode("utf-8-sig")
-        if ending in ("cls", "cls2", "index", "inx", "id"):
+        if kind == "int":
             return int(data)
-        if ending == "npy":
+        if kind == "array":
             return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
-        return json.loads(data) if ending in ("json", "jsn") else data
-    except (ValueError, RecursionError, MemoryError) as error:
+        return json.loads(data) if kind == "json" else data
+    except (ValueError, RecursionError, MemoryError, *_HEADER_FAULTS) as error:
         raise DataError(
             f"{printable(file.name)}, row {row:,}, column {show(name)} can't be read: "
             f"{described(error)}. Mend the row, or leave the column out with columns=."

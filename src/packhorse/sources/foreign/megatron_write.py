@@ -9,6 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from packhorse.arrays import TOKENS, Array, Ints, Ragged, offsets_of
 from packhorse.errors import DataError, StoreError
@@ -19,7 +20,7 @@ from packhorse.sources.held import ArrowColumn
 from packhorse.store.files import map_file, sync, writing
 from packhorse.store.layout import single
 from packhorse.store.lock import beside, locked
-from packhorse.store.types import common_schema, conform
+from packhorse.store.types import common_schema, conform, is_list
 
 MAGIC = b"MMIDIDX\0\0"
 HEADER = struct.Struct("<9sQBQQ")
@@ -27,6 +28,7 @@ HEADER = struct.Struct("<9sQBQQ")
 TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f4", 8: "<u2"}
 
 _LONGEST_SEQUENCE = 2**31 - 1
+_MASK = "attention_mask"
 _AT_ONCE = 1 << 22
 
 
@@ -93,7 +95,7 @@ def _documents(source: Source) -> Iterator[tuple[Ints, Array, float]]:
     """Some documents at a time: their lengths, their ids end to end, and the share that is done."""
     if not source.user_code and (runs := source.runs()) is not None:
         _check_columns(source.column_names)
-        if "attention_mask" not in source.column_names:
+        if _MASK not in source.column_names:
             for start in range(0, len(runs), SCAN_ROWS):
                 rows = np.arange(start, min(start + SCAN_ROWS, len(runs)))
                 lengths = sound_lengths(runs, rows)
@@ -113,15 +115,13 @@ def _documents(source: Source) -> Iterator[tuple[Ints, Array, float]]:
 
 
 def _runs_in(source: Source, table: pa.Table) -> Ragged:
-    def runs(name: str) -> Ragged | None:
-        some = table.select([name])
-        some = conform(some, common_schema([some.schema]))
-        return ArrowColumn(some.field(0), single(some[0])).runs
-
-    if TOKENS not in table.column_names or (found := runs(TOKENS)) is None:
+    used = table.select([name for name in (TOKENS, _MASK) if name in table.column_names])
+    used = conform(used, common_schema([used.schema]))
+    has_ids = TOKENS in used.column_names
+    if not has_ids or (found := ArrowColumn(used.field(0), single(used[0])).runs) is None:
         raise no_tokens(source)
-    mask = runs("attention_mask") if "attention_mask" in table.column_names else None
-    if mask is not None and not mask.values.all():
+    masked = _MASK in used.column_names and is_list(used[_MASK].type)
+    if masked and not pc.list_flatten(used[_MASK]).to_numpy().all():
         raise DataError(
             f'{source.label}: its "attention_mask" is not all ones, so the token ids are padded, '
             "and Megatron would learn the padding. Tokenize without padding."

@@ -1,0 +1,62 @@
+"""Files of bare token ids, with offsets that say where the documents are."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from packhorse.arrays import TOKENS, Array, Ints, Ragged
+from packhorse.columns import Column, Loose, Visit, Vocabulary
+from packhorse.errors import DataError
+from packhorse.messages import printable
+from packhorse.sources.foreign.base import Foreign
+from packhorse.sources.foreign.scattered import Scattered
+from packhorse.sources.opening import File
+
+
+class Tokens(Foreign):
+    """``documents`` is the column ``input_ids``."""
+
+    documents: Scattered
+    dtype: np.dtype[Any]
+
+    def column(self, name: str, rows: Ints) -> Column:
+        return Loose(self.documents.take(rows))
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.about.vocabulary
+
+    def _are_documents(self, column: str) -> bool:
+        return column == TOKENS and column in self.column_names
+
+    def runs(self, column: str = TOKENS) -> Ragged | None:
+        return self.documents.runs if self._are_documents(column) else None
+
+    @property
+    def has_lengths(self) -> bool:
+        return self._are_documents(TOKENS)
+
+    def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
+        if self._are_documents(column):
+            return self.documents.lengths(rows)
+        return super().lengths(rows, column)
+
+    def locate(self, rows: Ints, visit: Visit, column: str = TOKENS) -> tuple[Ragged, Ints]:
+        if self._are_documents(column):
+            return self.documents.locate(rows)
+        return super().locate(rows, visit, column)
+
+    def sizes(self, rows: Ints) -> Ints:
+        return self.documents.lengths(rows) * self.dtype.itemsize
+
+
+def one_type(files: Sequence[File], ids: Sequence[Array]) -> np.dtype[Any]:
+    """The type that the ids of all the files have."""
+    for file, some in zip(files, ids, strict=True):
+        if some.dtype != ids[0].dtype:
+            raise DataError(
+                f"{printable(file.name)} holds {some.dtype}, and {printable(files[0].name)} holds "
+                f"{ids[0].dtype}. Read them apart, and join them with ph.mix()."
+            )
+    return ids[0].dtype
