@@ -164,3 +164,14 @@ def test_inspect_marks_what_is_learned(tmp_path):
     assert "a.jsonl, line 1: " in out
     loaded = json.loads(CliRunner().invoke(app, ["load", *command, "--json"]).output)
     assert (loaded["documents"], loaded["steps"]) == (1, 1)
+
+
+def test_an_option_that_could_not_be_honoured_is_refused():
+    with pytest.raises(ph.PipelineError, match="never split"):
+        list(loader(records(*ROWS).stream(2).chat(MODEL).pack(12, overflow="split").batch(2)))
+    pair = {"prompt": "Q", "chosen": "y" * 40, "rejected": "n"}
+    with pytest.raises(ph.PipelineError, match="never truncated"):
+        list(loader(records(pair).stream(1).chat(MODEL).pack(30, overflow="truncate").batch(2)))
+    for data, options in [(documents([3]).pack(4), {}), (documents([3]), {"collate": list})]:
+        with pytest.raises(ph.PipelineError, match="dummy_image= needs"):
+            data.batch(1, dummy_image=True, **options)

@@ -9,7 +9,7 @@ import numpy as np
 
 from packhorse.arrays import IGNORE, Array, Ints, Ragged, offsets_of
 from packhorse.columns import Column, Loose, Visit, values_of
-from packhorse.errors import DataError, warn
+from packhorse.errors import DataError, PipelineError, warn
 from packhorse.jit import kernel
 from packhorse.messages import count, show
 from packhorse.plan.batchers import Fit
@@ -146,8 +146,9 @@ class Limits:
             )
         if plain and rule in (None, "split") and self.packed:
             return kept, lengths, images
+        check_rule(rule, chosen is not None)
         lengths[over] = 0
-        if rule == "truncate" and chosen is None:
+        if rule == "truncate":
             lengths[over], images[over] = (
                 (limit, 0) if plain else _cut(source, rows[over], limit, most)
             )
@@ -174,6 +175,16 @@ class Limits:
                 f"Samples with more than {count(self.tokens or 0, 'token')}{images} are dropped: "
                 f'{dropped:,} {among}. Raise the limit, or pass overflow="truncate" or "drop".'
             )
+
+
+def check_rule(overflow: str | None, pairs: bool) -> None:
+    """Refuse a rule that can't be applied to samples."""
+    if overflow == "split":
+        raise PipelineError('A chat is never split. Pass overflow="drop", "truncate" or "error".')
+    if overflow == "truncate" and pairs:
+        raise PipelineError(
+            'A pair is never truncated, as that favours one side. Pass overflow="drop".'
+        )
 
 
 def _cut(source: Source, rows: Ints, limit: int, most: int) -> tuple[Ints, Ints]:

@@ -73,6 +73,7 @@ class BatchOperators(Chain):
         size = checks.whole("size", size, most=LONGEST)
         asked, overflow = overflow, _usual(pipeline, overflow, max_length)
         padding = _padding(pad_to, side, max_length, overflow)
+        _check_dummy(pipeline, dummy_image, collate, labels)
         if pipeline.packed or pipeline.windows is not None:
             pipeline = _shaped(pipeline, size, collate, labels or False, padding, dummy_image)
         elif _pads_chats(pipeline, collate, labels, dummy_image):
@@ -136,6 +137,7 @@ class BatchOperators(Chain):
 
         asked, overflow = overflow, _usual(pipeline, overflow, max_length)
         padding = _padding(pad_to, side, max_length, overflow)
+        _check_dummy(pipeline, dummy_image, collate, labels)
         chats = _pads_chats(pipeline, collate, labels, dummy_image)
         if chats and lengths is not None:
             raise PipelineError("Chats are sorted by their tokens, so leave out lengths=.")
@@ -173,6 +175,16 @@ class BatchOperators(Chain):
 def _usual(pipeline: Pipeline, overflow: Overflow | None, max_length: int | None) -> Overflow:
     chats = pipeline.source.about.chat is not None and max_length is not None
     return ("drop" if chats else "truncate") if overflow is None else overflow
+
+
+def _check_dummy(pipeline: Pipeline, dummy_image: bool, collate: Any, labels: Any) -> None:
+    samples.vision_of(pipeline, dummy_image)
+    if dummy_image and (collate is not None or isinstance(labels, str)):
+        other = "labels=" if collate is None else "collate="
+        raise PipelineError(
+            f"dummy_image= adds to the batch that is made for the chats' model, and {other} makes "
+            "another. Leave one of them out."
+        )
 
 
 def _pads_chats(pipeline: Pipeline, collate: Any, labels: Any, dummy_image: bool) -> bool:
@@ -230,7 +242,7 @@ def _shaped(
             raise PipelineError("A pack's labels are its tokens, so leave out labels=.")
         checks.whole("size times the pack length", size * single.length, most=LONGEST)
         if isinstance(single, SingleSamplePack):
-            return replace(pipeline, collator=samples.in_batches(single, dummy_image, pipeline))
+            return replace(pipeline, collator=samples.in_batches(single, dummy_image))
         return replace(pipeline, collator=Packs(single.length, single.flat, single.pad_id))
     if labels:
         raise PipelineError("Ask for labels in .windows(length, labels=True) instead.")

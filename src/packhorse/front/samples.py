@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from packhorse import checks
 from packhorse.chat.collate import SamplePacks, SampleRows, SingleSamplePack
-from packhorse.chat.limits import CHOSEN, IMAGES, Limits
+from packhorse.chat.limits import CHOSEN, IMAGES, Limits, check_rule
 from packhorse.chat.vision import LLAVA, OWN
 from packhorse.collate.padding import Padding
 from packhorse.errors import PipelineError
@@ -93,7 +93,8 @@ def encoder_of(
     return Encoder(load(model), reader, options)
 
 
-def _vision(pipeline: Pipeline, dummy_image: bool) -> Vision | None:
+def vision_of(pipeline: Pipeline, dummy_image: bool) -> Vision | None:
+    """How the rows' model takes images, which ``dummy_image`` needs to know."""
     chat = pipeline.source.about.chat
     vision = None if chat is None else chat.vision
     if dummy_image and vision is None:
@@ -108,14 +109,7 @@ def _checked(pipeline: Pipeline, limits: Limits) -> Pipeline:
     """A stream's rows are checked as they come."""
     source = pipeline.source
     if not hasattr(source.root, "flow"):
-        if limits.overflow == "split":
-            raise PipelineError(
-                'A chat is never split. Pass overflow="drop", "truncate" or "error".'
-            )
-        if limits.overflow == "truncate" and CHOSEN in source.column_names:
-            raise PipelineError(
-                'A pair is never truncated, as that favours one side. Pass overflow="drop".'
-            )
+        check_rule(limits.overflow, CHOSEN in source.column_names)
         limits.check(source)
     return replace(pipeline, limits=limits)
 
@@ -129,7 +123,7 @@ def in_packs(
     chats: tuple[str, ...] = (),
 ) -> Pipeline:
     """The pipeline that packs samples. What its limits let through whole is a document, to be split."""
-    source, vision = pipeline.source, _vision(pipeline, dummy_image)
+    source, vision = pipeline.source, vision_of(pipeline, dummy_image)
     limits = Limits(packer.length, packer.max_images, overflow, True, pipeline.overflows, chats)
     flat = layout == "flat" or (layout is None and vision is not None and vision.family == LLAVA)
     own = (
@@ -144,9 +138,8 @@ def in_packs(
     return _checked(replace(pipeline, batcher=packer, collator=collator), limits)
 
 
-def in_batches(single: SingleSamplePack, dummy_image: bool, pipeline: Pipeline) -> SamplePacks:
+def in_batches(single: SingleSamplePack, dummy_image: bool) -> SamplePacks:
     """The collator for several packs."""
-    _vision(pipeline, dummy_image)
     fields: dict[str, Any] = vars(single) | {"dummy_image": single.dummy_image or bool(dummy_image)}
     return SamplePacks(**fields)
 
@@ -155,7 +148,7 @@ def in_rows(
     pipeline: Pipeline, padding: Padding, overflow: str | None, dummy_image: bool
 ) -> Pipeline:
     """The pipeline that pads chats."""
-    vision, limits = _vision(pipeline, dummy_image), Limits(padding.limit, None, overflow, False)
+    vision, limits = vision_of(pipeline, dummy_image), Limits(padding.limit, None, overflow, False)
     own = vision is not None and vision.family == OWN
     collator = SampleRows(
         limits, pipeline.source.vocabulary.pad_id, vision, bool(dummy_image), own, padding
