@@ -21,6 +21,8 @@ BENCHMARKS = (
     "stream_s3",
     "stream_memory",
     "stream_shuffle",
+    "store_s3",
+    "thousand_ranks",
     "light",
     "heavy",
     "sleepy",

@@ -1,6 +1,7 @@
 """A stream from S3 on loopback, with 50 ms added to each request, beside the same from the disk."""
 
 import asyncio
+import contextlib
 import subprocess
 import sys
 from functools import partial
@@ -39,19 +40,25 @@ def ours(path, **options):
         return sum(len(batch["text"]) for batch in loader)
 
 
-def run(options):
-    (options.folder / "s3").mkdir()
-    with s3_server(options.folder / "s3") as (settings, system):
+@contextlib.contextmanager
+def slow_s3(folder):
+    """The options for a server behind the delay, and a file system that has no delay."""
+    folder.mkdir()
+    with s3_server(folder) as (settings, system):
         (port,), target = free_ports(1), settings["endpoint_url"].rpartition(":")[2]
         command = [sys.executable, "-m", "benchmarks.stream_s3", str(port), target]
         with subprocess.Popen(command, stdout=subprocess.PIPE) as proxy:
             try:
                 proxy.stdout.readline()
-                slow = settings | {"endpoint_url": f"http://127.0.0.1:{port}"}
-                for ending in ("parquet", "jsonl.gz"):
-                    compare(options, ending, system, slow)
+                yield settings | {"endpoint_url": f"http://127.0.0.1:{port}"}, system
             finally:
                 proxy.kill()
+
+
+def run(options):
+    with slow_s3(options.folder / "s3") as (slow, system):
+        for ending in ("parquet", "jsonl.gz"):
+            compare(options, ending, system, slow)
 
 
 def compare(options, ending, system, settings):

@@ -69,33 +69,32 @@ class LanedEpoch(Epoch):
         affordable = _MOST_ROWS * blocks // (order.lanes * max(1, self._draws))
         self._each = min(order.open_blocks, max(2, affordable))
         self.windows = max(1, blocks // (order.lanes * self._each))
-        self._packed: tuple[int, PackPlan, LeftOut] | None = None
 
     def _packs(self, window: int) -> tuple[PackPlan, LeftOut]:
         """A window's packs in the order of its blocks."""
-        if (known := self._packed) is None or known[0] != window:
-            first, stop = (self._blocks * each // self.windows for each in (window, window + 1))
-            key = derive(self._order.seed, "window", self.number, window)
-            plans, left_out = [], Counter[str]()
-            for number, drawn in enumerate(self._packings(first, stop, key)):
-                plan, lost = self._batched(drawn, derive(key, "packing", number))
-                plans.append(plan)
-                left_out.update(lost)
-            known = self._packed = window, PackPlan.join(plans), left_out
-        return known[1:]
+        first, stop = (self._blocks * each // self.windows for each in (window, window + 1))
+        key = derive(self._order.seed, "window", self.number, window)
+        plans, left_out = [], Counter[str]()
+        for number, drawn in enumerate(self._packings(first, stop, key)):
+            # Only balancing needs a key for more than the order, which dealing decides here.
+            keyed = self._batcher.method == "balanced"
+            plan, lost = self._batched(drawn, derive(key, "packing", number) if keyed else None)
+            plans.append(plan)
+            left_out.update(lost)
+        return PackPlan.join(plans), left_out
 
     def _packings(self, first: int, stop: int, key: int) -> Iterator[Plan]:
         """The rows that are packed together, shuffled."""
-        begun, tokens = first, 0
-        for block in range(first, stop):
-            rows = self.rows_at(np.arange(self._line[block], self._line[block + 1]))
-            tokens += int(self._lengths_of(rows).sum())
-            enough = tokens >= _LEAST_PACKS * self._batcher.length
-            if enough or block + 1 in (stop, begun + self._each):
-                start, size = self._line[begun], self._line[block + 1] - self._line[begun]
-                draws = start + np.argsort(words(derive(key, "rows", block), size))
-                yield Plan(self.rows_at(draws), draws)
-                begun, tokens = block + 1, 0
+        line = self._line[first : stop + 1] - self._line[first]
+        draws = self._line[first] + np.arange(line[-1])
+        rows, luck = self.rows_at(draws), words(key, len(draws))
+        tokens = offsets_of(self._lengths_of(rows))[line].tolist()
+        begun, least = 0, _LEAST_PACKS * self._batcher.length
+        for end in range(1, len(line)):
+            if tokens[end] - tokens[begun] >= least or end in (len(line) - 1, begun + self._each):
+                order = line[begun] + np.argsort(luck[line[begun] : line[end]])
+                yield Plan(rows[order], draws[order])
+                begun = end
 
     def _dealt(self, window: int, unit: int) -> tuple[Plan, LeftOut]:
         packs, left_out = self._packs(window)
@@ -116,6 +115,7 @@ class LanedEpoch(Epoch):
             plan, left_out = self._dealt(window, unit)
             yield window, plan, left_out, window + 1 == self.windows
             unit += len(plan)
+            del plan
 
     @cached_property
     def _units_before(self) -> Ints:

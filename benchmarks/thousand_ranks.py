@@ -1,0 +1,126 @@
+"""One of 1,024 ranks plans packs of a billion documents, and reads no token. Needs Linux and 8 GB.
+
+The index is a real mapped file. Each measurement is a process of its own.
+"""
+
+import itertools
+import json
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import psutil
+
+import packhorse as ph
+from benchmarks.harness import private_bytes
+from packhorse.pipeline import Pipeline
+from packhorse.sources.base import Source
+from packhorse.sources.far_store import BLOCK_BYTES
+
+DOCUMENTS, RANKS, RANK, STEPS = 10**9, 1024, 517, 1500
+ID_BYTES, PAGE = 2, 4096
+
+
+class Index(Source):
+    """A store without its tokens: on a disk, or with the blocks that it has at a URL."""
+
+    column_names, fingerprint, has_lengths = ("input_ids",), "index", True
+
+    def __init__(self, path, far):
+        self.offsets, self.packs_by_block = np.asarray(np.memmap(path, np.int64, "r")), far
+        cuts = np.arange(0, self.offsets[-1], BLOCK_BYTES // ID_BYTES) if far else []
+        self._blocks = np.unique(np.append(np.searchsorted(self.offsets, cuts), len(self)))
+        self.pages = None
+
+    def __len__(self):
+        return len(self.offsets) - 1
+
+    @property
+    def blocks(self):
+        return self._blocks if self.packs_by_block else None
+
+    def lengths(self, rows, column="input_ids"):
+        if self.pages is not None:
+            self.pages[rows * 8 // PAGE] = True
+        return self.offsets[1:][rows] - self.offsets[rows]
+
+    def locate(self, rows, visit, column="input_ids"):
+        return ph.from_tokens(np.zeros(1, np.uint16))._pipeline.source.locate(rows, visit)
+
+    def read(self, rows, columns, visit):
+        raise NotImplementedError
+
+
+def write_index(path):
+    generator, total, size = np.random.default_rng(0), 0, 10**7
+    lengths = generator.lognormal(6.3, 1.1, 2 * size).astype(np.int64) + 1  # A mean of 1,000.
+    with open(path, "wb") as file:
+        file.write(bytes(8))
+        for start in generator.integers(0, size, DOCUMENTS // size):
+            ends = total + np.cumsum(lengths[start : start + size])
+            file.write(ends.data)
+            total = ends[-1]
+
+
+def measure(path, far, state):
+    """With a state, a resume; else the beginning of the epoch, and then its length."""
+    list(ph.Loader(ph.from_tokens([[1]]).shuffle().pack(2).batch(1), tensors="numpy"))  # Kernels.
+    process = psutil.Process()
+    peak = [before := private_bytes(process)]
+
+    def watch():
+        while True:
+            peak[0] = max(peak[0], private_bytes(process))
+            time.sleep(0.02)
+
+    threading.Thread(target=watch, daemon=True).start()
+    began, source = time.perf_counter(), Index(path, far)
+    source.pages = np.zeros(len(source) * 8 // PAGE + 1, bool)
+    batches = ph.Dataset(Pipeline(source)).shuffle().pack(2048).batch(8)
+    loader = ph.Loader(batches, rank=RANK, world_size=RANKS, tensors="numpy")
+    if state:
+        loader.load_state_dict({"packhorse": state})
+    tasks = loader._schedule.tasks(loader._position.now)
+    next(tasks)
+    found = {"first": time.perf_counter() - began, "index": int(source.pages.sum()) * PAGE}
+    if state:
+        return found
+    began, tokens, blocks, source.pages = time.perf_counter(), 0, set(), None
+    for task in itertools.islice(tasks, STEPS):
+        tokens += int(task.plan.lengths.sum())
+        if far:
+            blocks.update(np.searchsorted(source.blocks, task.plan.rows, "right").tolist())
+    found |= {"step": (time.perf_counter() - began) / STEPS, "memory": peak[0] - before}
+    found |= {"used": tokens * ID_BYTES, "fetched": len(blocks) * BLOCK_BYTES}
+    found["padding"] = 1 - tokens / (STEPS * 8 * 2048)
+    began = time.perf_counter()
+    found |= {"steps": len(loader), "len": time.perf_counter() - began}
+    loader.seek(found["steps"] * 9 // 10)
+    return found | {"state": loader.state_dict()["packhorse"]}
+
+
+def run(options):
+    write_index(path := options.folder / "offsets")
+
+    def child(*arguments):
+        command = [sys.executable, "-m", "benchmarks.thousand_ranks", path, *arguments]
+        return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+    for where in ("disk", "URL"):
+        start = child(where, "")
+        late = child(where, start["state"])
+        print(f"\nOne of {RANKS:,} ranks, {DOCUMENTS:,} documents, 8 × 2,048 packs: {where}")
+        print(f"  first batch {start['first']:.2f} s, {start['index'] / 1e6:,.0f} MB of the index")
+        print(f"  after a resume at 90%: {late['first']:.2f} s, {late['index'] / 1e6:,.0f} MB")
+        print(f"  each step {start['step'] * 1e3:.1f} ms, padding {start['padding']:.2%}")
+        print(f"  private memory {start['memory'] / 1e6:,.0f} MB, state {len(start['state'])} B")
+        print(f"  len: {start['steps']:,} steps in {start['len']:.0f} s")
+        print(f"  {STEPS:,} steps use {start['used'] / 1e6:,.0f} MB of tokens", end="")
+        print(f" in blocks of {start['fetched'] / 1e6:,.0f} MB" if where == "URL" else "")
+    path.unlink()
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(sys.argv[1], sys.argv[2] == "URL", sys.argv[3])))
