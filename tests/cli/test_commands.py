@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from helpers import hub, ids_in, output_of, photos, python, real, write_jsonl
 
@@ -66,6 +67,33 @@ def test_prepare_makes_a_store_that_read_and_load_open(command, corpus, tmp_path
     assert json.loads(command("load", tmp_path / "s", "--json")[1])["tokens"] == 15
 
 
+def test_prepare_in_parts_says_whether_the_store_is_finished(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("packhorse.preparing.cuts.LEAST_BYTES", 1)
+    paths = [write_jsonl(tmp_path / f"{text}.jsonl", [{"text": text}]) for text in "ab"]
+    prepare = ("prepare", *paths, "--tokenizer", "bytes", "--out", tmp_path / "s", "--json")
+    assert json.loads(command(*prepare, "--part", "1/2")[1]) == {"part": "1/2", "finished": False}
+    facts = json.loads(command(*prepare, "--part", "0/2")[1])
+    assert (facts["finished"], facts["tokens"]) == (True, 4)
+    assert ids_in(ph.read(tmp_path / "s")) == [[97, 256], [98, 256]]
+
+
+def test_prepare_writes_megatron_and_can_name_both_formats(command, corpus, tmp_path):
+    ids = np.array([97, 98, 99, 256] * 5, "<u2").tobytes()
+    prepare = ("prepare", corpus, "--tokenizer", "bytes", "--format", "megatron", "--out")
+    assert command(*prepare, tmp_path / "p")[0] == 0
+    assert (tmp_path / "p.bin").read_bytes() == ids
+    assert "--overwrite" in command(*prepare, tmp_path / "p")[2]
+    assert command(*prepare, tmp_path / "p", "--overwrite")[0] == 0
+
+    odd = corpus.rename(tmp_path / "a.txt")
+    both = ("--format", "jsonl", "--out-format", "megatron", "--out", tmp_path / "q")
+    assert command("prepare", odd, "--tokenizer", "bytes", *both)[0] == 0
+    assert (tmp_path / "q.bin").read_bytes() == ids
+    back = ("--format", "megatron", "--out-format", "store", "--out", tmp_path / "s")
+    assert command("prepare", tmp_path / "q", *back)[0] == 0
+    assert ids_in(ph.read(tmp_path / "s")) == [[97, 98, 99, 256]] * 5
+
+
 def test_cache_lists_and_clears_only_what_it_made(command, corpus, cache):
     (cache / "mine.txt").write_text("keep")
     command("prepare", corpus, "--tokenizer", "bytes")
@@ -86,6 +114,11 @@ def test_cache_lists_and_clears_only_what_it_made(command, corpus, cache):
         (["load", "{}", "--tokenizer", "bytes", "--column", "body"], "with --column."),
         (["load", "{}", "--batch", "0"], "--batch must be a whole number of at least 1"),
         (["load", "{}", "--pack", "many"], "--pack"),
+        (["prepare", "{}", "--part", "0/2"], "need --out"),
+        (["prepare", "{}", "--out", "{}.s", "--part", "2/2"], "counted from 0"),
+        (["prepare", "{}", "--out", "{}.s", "--out-format", "npy"], "--out-format must be one of"),
+        (["prepare", "{}", "--out", "{}.s", "--format", "megatron"], "token ids"),
+        (["prepare", "{}", "--out", "memory://a/b", "--format", "megatron"], "a store first"),
         (["lode"], "No such command"),
     ],
 )

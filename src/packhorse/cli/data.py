@@ -1,7 +1,6 @@
-"""``packhorse load`` and ``packhorse prepare``."""
+"""``packhorse load``, and what ``packhorse prepare`` shares with it."""
 
 import time
-from pathlib import Path
 from typing import Annotated, Any, cast
 
 from typer import Option
@@ -12,7 +11,6 @@ from packhorse.arrays import TOKENS
 from packhorse.cli.options import Json, Read, reads
 from packhorse.cli.output import report
 from packhorse.plan.batchers import OVERFLOWS
-from packhorse.store.cache import cache_folder
 
 Tokenizer = Annotated[
     str | None, Option(help='A Hub name, a file or folder, a saved Vocab, or "bytes".')
@@ -44,10 +42,8 @@ def load(
     checks.whole("--seed", seed, least=0)
     checks.one_of("--overflow", overflow or "split", OVERFLOWS)
     began = time.perf_counter()
-    docs = _chats(read, chat, tokenizer)
-    if tokenizer is not None:
-        docs = docs.tokenize(tokenizer, column=column, eos=_end_token(eos))
-    elif TOKENS not in docs.column_names:
+    docs = tokenized(read, tokenizer, chat, column, eos)
+    if TOKENS not in docs.column_names:
         raise ph.PipelineError(
             "The data has no token ids. Pass --tokenizer, with a Hub name, a file or bytes."
         )
@@ -68,51 +64,33 @@ def load(
         "tokens_per_second": round(stats.tokens / seconds),
         "start_seconds": ready - began,
     }
-    report(facts | _noted(docs, lost, as_json), as_json)
+    report(facts | noted(docs, lost, as_json), as_json)
 
 
-@reads
-def prepare(
-    read: Read,
-    out: Annotated[
-        Path | None, Option(help="The folder for the store. [default: the cache]")
-    ] = None,
-    tokenizer: Tokenizer = None,
-    chat: Chat = None,
-    overwrite: Annotated[
-        bool, Option("--overwrite", help="Replace another store in --out.")
-    ] = False,
-    column: Column = "text",
-    eos: Eos = None,
-    as_json: Json = False,
-) -> None:
-    """Read and tokenize the data ahead of training. If it is stopped, run it again to go on."""
-    data = _chats(read, chat, tokenizer)
-    if tokenizer is not None:
-        data = data.tokenize(
-            tokenizer, column=column, eos=_end_token(eos), out=out, overwrite=overwrite
-        )
-    elif out is not None:
-        data = data.save(out, overwrite=overwrite)
-    facts: dict[str, object] = {"documents": len(data)}
-    if TOKENS in data.column_names:
-        facts["tokens"] = data.num_tokens
-    facts["store" if out else "cache"] = str(out or cache_folder())
-    report(facts | _noted(data, {}, as_json), as_json)
-
-
-def _chats(read: Read, model: str | None, tokenizer: str | None) -> "ph.Dataset":
-    if model is not None and tokenizer is not None:
+def check_one_model(tokenizer: str | None, chat: str | None) -> None:
+    """Refuse a tokenizer beside a model for chats."""
+    if chat is not None and tokenizer is not None:
         raise ph.PipelineError("--chat uses the model's own tokenizer, so leave out --tokenizer.")
-    return read() if model is None else read().chat(model)
 
 
-def _end_token(eos: str | None) -> bool | int | str:
+def tokenized(
+    read: Read, tokenizer: str | None, chat: str | None, column: str, eos: str | None
+) -> "ph.Dataset":
+    """The data as the flags ask for it, in the cache."""
+    check_one_model(tokenizer, chat)
+    if tokenizer is not None:
+        return read().tokenize(tokenizer, column=column, eos=end_token(eos))
+    return read() if chat is None else read().chat(chat)
+
+
+def end_token(eos: str | None) -> bool | int | str:
+    """What ``--eos`` stands for."""
     if eos is None:
         return True
     return False if eos.lower() == "none" else int(eos) if eos.isdecimal() else eos
 
 
-def _noted(data: "ph.Dataset", more: dict[str, int], with_zeros: bool) -> dict[str, int]:
+def noted(data: "ph.Dataset", more: dict[str, int], with_zeros: bool) -> dict[str, int]:
+    """The counts that are worth printing."""
     counts = {"empty_documents": 0, "null_documents": 0} | data.counts | more
     return {name: number for name, number in counts.items() if number or with_zeros}

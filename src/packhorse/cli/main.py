@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import packhorse
-from packhorse.cli import cache, data, demo, inspect
+from packhorse.cli import cache, data, demo, inspect, prepare
 from packhorse.cli.output import complain
 
 app = typer.Typer(
@@ -19,7 +19,7 @@ app = typer.Typer(
 )
 app.command()(inspect.inspect)
 app.command()(data.load)
-app.command()(data.prepare)
+app.command()(prepare.prepare)
 app.add_typer(cache.app, name="cache")
 app.command()(demo.demo)
 

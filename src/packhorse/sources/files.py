@@ -52,16 +52,17 @@ class Files(Operator):
         columns: tuple[str, ...] | None,
     ) -> None:
         self._label = label
-        self._files = files
+        self.files = files
         self._name = name
-        self._format = format
-        self._columns = columns
+        self.format = format
+        self.columns = columns
         self._base = base_of(files)
         self._bytes = sum(file.size for file in files)
-        self._small = self._bytes <= _SMALL_BYTES and len(files) <= _SMALL_FILES
+        self.small = self._bytes <= _SMALL_BYTES and len(files) <= _SMALL_FILES
         self._far = files[0].remote is not None
-        self._sure = self._small and not self._far
-        if self._small:  # It costs little, and a mistake is then raised by the line that made it.
+        self.sure = self.small and not self._far
+        self._settled: dict[bool, Format] = {}
+        if self.small:  # It costs little, and a mistake is then raised by the line that made it.
             len(self)
 
     @cached_property
@@ -70,14 +71,14 @@ class Files(Operator):
 
     @cached_property
     def identity(self) -> str:
-        found = [(file.real, file.size, file.modified) for file in self._files]
+        found = [(file.real, file.size, file.modified) for file in self.files]
         # A quick edit can leave both size and time as they were.
-        contents = list(map(_digest_file, self._files)) if self._small and not self._far else None
-        return digest(_READERS, found, contents, repr(self._format), self._columns)
+        contents = list(map(_digest_file, self.files)) if self.small and not self._far else None
+        return digest(_READERS, found, contents, repr(self.format), self.columns)
 
     @property
     def about(self) -> mf.About:
-        return mf.About(self._label, origin_unit=self._format.unit, base=self._base)
+        return mf.About(self._label, origin_unit=self.format.unit, base=self._base)
 
     @property
     def label(self) -> str:
@@ -93,7 +94,7 @@ class Files(Operator):
 
     @property
     def file_names(self) -> Sequence[str]:
-        return [file.name for file in self._files]
+        return [file.name for file in self.files]
 
     # These are answered here, since asking ``inner`` would convert the files.
 
@@ -125,19 +126,24 @@ class Files(Operator):
     def parts(self, position: Position) -> Iterator[Part]:
         # Small files are always in the store, and large ones always read afresh, so that a
         # position means one thing.
-        if self._small and "inner" in vars(self):
+        if self.small and "inner" in vars(self):
             return self.inner.parts(position)
         return self._read_parts(position)
 
     def described(self) -> dict[str, Any]:
-        format = self._format.settled(self._files, self._columns, self._sure)
-        dialect = format.dialect(self._files[0])
-        return {"format": self._name, "files": len(self._files), "dialect": dialect}
+        dialect = self.settled(self.sure).dialect(self.files[0])
+        return {"format": self._name, "files": len(self.files), "dialect": dialect}
+
+    def settled(self, sure: bool) -> Format:
+        """The format with what holds for all the files: for ``sure``, or by their beginning."""
+        if sure not in self._settled:
+            self._settled[sure] = self.format.settled(self.files, self.columns, sure)
+        return self._settled[sure]
 
     def _read_parts(self, position: Position) -> Iterator[Part]:
-        *start, sure = position or (0, 0, self._sure)
-        format = self._format.settled(self._files, self._columns, bool(sure))
-        done = offsets_of(np.array([file.size for file in self._files])).tolist()
+        *start, sure = position or (0, 0, self.sure)
+        format = self.settled(bool(sure))
+        done = offsets_of(np.array([file.size for file in self.files])).tolist()
         gathered: list[tuple[int, Parsed]] = []
         size, first, share = 0, not position, 0.0
         try:
@@ -150,20 +156,23 @@ class Files(Operator):
                 gathered.append((number, parsed))
                 size += max(block.size, parsed.table.nbytes) + _FILE_OVERHEAD
                 share = (done[number] + block.done) / max(1, self._bytes)
-        except Misfit:
+        except Misfit as misfit:
             if sure:
                 raise DataError(
                     f"{self._label} changed while it was read. Wait until it is complete."
                 ) from None
-            self._sure = True
-            raise StartOver from None
+            raise self._guessed_wrong(misfit) from None
         yield self._part(gathered, None, 1.0, first)
+
+    def _guessed_wrong(self, misfit: Misfit) -> Exception:
+        self.sure = True
+        return StartOver()
 
     def _blocks(
         self, format: Format, start: list[int]
     ) -> Generator[tuple[int, int, Block], None, None]:
-        for number, file in enumerate(self._files[start[0] :], start[0]):
-            for index, block in enumerate(format.blocks(file, self._columns)):
+        for number, file in enumerate(self.files[start[0] :], start[0]):
+            for index, block in enumerate(format.blocks(file, self.columns)):
                 if [number, index] >= start:
                     yield number, index, block
             if file.remote is None:  # A remote one is checked with each request.
@@ -182,7 +191,7 @@ class Files(Operator):
         for file, parsed in gathered:
             if set(mf.ORIGIN).intersection(parsed.table.column_names):
                 raise DataError(
-                    f"{printable(self._files[file].name)}: the column names {mf.FILE} and "
+                    f"{printable(self.files[file].name)}: the column names {mf.FILE} and "
                     f"{mf.LINE} are reserved. Leave them out with columns=."
                 )
         table = concat(tables)
@@ -191,12 +200,54 @@ class Files(Operator):
             if next is None and not len(table):
                 raise DataError(f"{printable(self._label)} has no rows.")
             unread = [name for _, parsed in gathered for name in parsed.unread]
-            for name in self._columns or ():
+            for name in self.columns or ():
                 checks.has_column(name, dict.fromkeys(names + unread))
-            names = list(self._columns or names)
+            names = list(self.columns or names)
         counts = sum((parsed.counts for _, parsed in gathered), Counter[str]())
         notes = tuple(dict.fromkeys(note for _, parsed in gathered for note in parsed.notes))
         return Part(table.select([*names, *mf.ORIGIN]), next, share, counts, notes)
+
+
+class Excerpt(Files):
+    """Some files of larger data, or shards of one, which are read as they are in the whole.
+
+    ``format`` is settled for the whole, and ``leading`` are the columns that the whole begins with.
+    It can be read once, in parts. Misfit means that the whole must be settled for sure.
+    """
+
+    identity = None  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        about: mf.About,
+        shards: list[File],
+        format: Format,
+        columns: tuple[str, ...] | None,
+        leading: Sequence[str],
+        sure: bool,
+    ) -> None:
+        self._label, self._base, self._bytes = about.source, about.base, 0
+        self.files, self.format, self.columns = shards, format, columns
+        self.small, self.sure, self._settled = False, sure, {sure: format}
+        self._leading = pa.table(dict.fromkeys(leading, pa.nulls(0)))
+        self.last_line = 0
+        """The line of the last row that has been read."""
+
+    @property
+    def file_names(self) -> Sequence[str]:
+        return list(map(self.format.name_of, self.files))
+
+    def _guessed_wrong(self, misfit: Misfit) -> Exception:
+        return misfit  # To start over would settle the types on these files alone.
+
+    def _part(
+        self, gathered: list[tuple[int, Parsed]], next: Position | None, share: float, first: bool
+    ) -> Part:
+        nothing = 0, Parsed(self._leading, np.zeros(0, np.int64))
+        part = super()._part([nothing, *gathered], next, 0.0, False)
+        if len(part.table):
+            self.last_line = part.table[mf.LINE][-1].as_py()
+        return part
 
 
 def base_of(files: Sequence[File]) -> str:

@@ -1,5 +1,6 @@
 """Building a store once: under a lock, from finished parts if there are any, and atomically."""
 
+import contextlib
 import logging
 import os
 import shutil
@@ -19,7 +20,7 @@ from packhorse.store.types import narrow_ids
 
 _log = logging.getLogger("packhorse")
 
-_MOST_NOTES = 20
+MOST_NOTES = 20
 _UNKEPT = (
     "this will be done again in every run, because it depends on code that has no version. To keep "
     "the result, pass version= to each .map() above it and to a tokenizer of your own, and "
@@ -42,28 +43,30 @@ class Build:
     file_names: Sequence[str]
     unkept: str = _UNKEPT
     """What to say if it takes long and can't be kept."""
+    via: str = ""
+    """Where there are several ways to one result, which this is. Each has positions of its own."""
+    quiet: bool = False
+    """Whether it is a step of some work that reports its own progress."""
 
 
 def build_at(folder: Path, build: Build, *, overwrite: bool = False, why: str = "") -> Store:
     """The store that ``build`` describes in ``folder``, built unless it is there already."""
     folder = Path(os.path.realpath(folder))
-    if (store := _finished(folder, build, overwrite)) is not None:
+    if (store := finished(folder, build.recipe, overwrite)) is not None:
         return store
     with locked(folder):
-        if (store := _finished(folder, build, overwrite)) is not None:
+        if (store := finished(folder, build.recipe, overwrite)) is not None:
             return store
         return build_locked(folder, build, why)
 
 
-def _finished(folder: Path, build: Build, overwrite: bool) -> Store | None:
+def finished(folder: Path, recipe: dict[str, str] | None, overwrite: bool) -> Store | None:
     """The wanted store if it is there, and None if the place is free for it."""
     if not mf.is_store(folder):
         taken = folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
         # Another process may have finished the store between the two looks.
         if taken and not mf.is_store(folder):
-            raise StoreError(
-                f"{printable(folder)} exists and is not a store. Choose a new or empty folder."
-            )
+            raise not_a_store(folder)
         return None
     try:
         store = Store(folder)
@@ -71,35 +74,48 @@ def _finished(folder: Path, build: Build, overwrite: bool) -> Store | None:
         if not overwrite:
             raise
     else:
-        if build.recipe is not None and store.manifest.recipe == build.recipe:
+        if recipe is not None and store.manifest.recipe == recipe:
             return store
+    check_replaceable(folder, os.listdir(folder), overwrite)
+    return None
+
+
+def not_a_store(folder: Path | str) -> StoreError:
+    """The error for a place that holds something else."""
+    return StoreError(
+        f"{printable(folder)} exists and is not a store. Choose a new or empty folder."
+    )
+
+
+def check_replaceable(folder: Path | str, names: Sequence[str], overwrite: bool) -> None:
+    """Refuse to replace a store unasked, or one that has other files among its ``names``."""
     if not overwrite:
         raise StoreError(
             f"{printable(folder)} holds a store of other data, or of files that have changed "
             "since. Choose another folder, or replace it with overwrite=True (--overwrite on the "
             "command line)."
         )
-    names = [name for name in os.listdir(folder) if not name.startswith(".")]
+    names = [name for name in names if not name.startswith(".")]
     if others := [name for name in names if name != mf.NAME and not mf.is_piece(name)]:
         raise StoreError(
             f"{printable(folder)} also holds {listing(others)}, which replacing the store would "
             "remove. Move them out, or choose another folder."
         )
-    return None
 
 
 def build_locked(folder: Path, build: Build, why: str = "", *, temporary: bool = False) -> Store:
     """Build a store whose lock is held. Only a kill or an interrupt leaves parts behind."""
     staging = beside(folder, "building")
+    key = build.recipe and build.recipe | ({"via": build.via} if build.via else {})
     try:
         with writing(folder):
-            parts = Parts(staging, build.recipe)
+            parts = Parts(staging, key)
         if parts.written:
             why = f"going on after {count(parts.written, 'finished part')}"
         title = f"{build.verb} {build.about.source}" + (f" ({why})" if why else "")
         _log.info("%s", printable(title))
-        unkept = temporary
-        with Progress(title) as progress:
+        unkept = temporary and not build.quiet
+        with _progress(build, title) as progress:
             for part in build.parts(parts.position):
                 table = narrow_ids(part.table, build.about.vocabulary.size)
                 with writing(folder):
@@ -120,10 +136,19 @@ def build_locked(folder: Path, build: Build, why: str = "", *, temporary: bool =
     return Store(folder)
 
 
+class _Unseen(Progress):
+    def update(self, share: float) -> None:
+        pass
+
+
+def _progress(build: Build, title: str) -> contextlib.AbstractContextManager[Progress]:
+    return contextlib.nullcontext(_Unseen(title)) if build.quiet else Progress(title)
+
+
 def _commit(parts: Parts, build: Build, staging: Path, folder: Path) -> None:
-    with Progress(f"Writing the store of {build.about.source}") as progress:
+    with _progress(build, f"Writing the store of {build.about.source}") as progress:
         writer = parts.joined(progress.update)
-        about = build.about.changed(notes=tuple(parts.notes[:_MOST_NOTES]))
+        about = build.about.changed(notes=tuple(parts.notes[:MOST_NOTES]))
         writer.finish(about, build.file_names, parts.counts, build.recipe)
     if folder.exists():
         folder.rename(staging / "old")

@@ -8,7 +8,7 @@ the segments are joined.
 import os
 import shutil
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
@@ -17,7 +17,7 @@ import msgspec
 import pyarrow as pa
 
 from packhorse.errors import StoreError
-from packhorse.store.manifest import About
+from packhorse.store.manifest import ORIGIN, About
 from packhorse.store.read import Store
 from packhorse.store.types import common_schema
 from packhorse.store.write import Mark, Writer
@@ -42,6 +42,11 @@ class Part:
 
 class StartOver(Exception):
     """A source takes back the parts that it has given, and is to be read again from its beginning."""
+
+
+def schema_of(schemas: Iterable[pa.Schema]) -> pa.Schema:
+    """The schema of a store of such parts. The origins come last, wherever the parts were cut."""
+    return pa.schema(sorted(common_schema(schemas), key=lambda column: column.name in ORIGIN))
 
 
 class _Journal(msgspec.Struct):
@@ -104,7 +109,7 @@ class Parts:
     def add(self, part: Part) -> None:
         """Keep one more part."""
         journal, writer = self._journal, self._writer
-        schema = common_schema([*([] if writer is None else [writer.schema]), part.table.schema])
+        schema = schema_of([*([] if writer is None else [writer.schema]), part.table.schema])
         if writer is None or not schema.equals(writer.schema, check_metadata=True):
             if writer is not None:
                 writer.finish(About("a segment"))

@@ -2,8 +2,10 @@
 
 import os
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Protocol
 
 import msgspec
 import numpy as np
@@ -27,6 +29,16 @@ class Mark(msgspec.Struct):
     rows: int
     totals: dict[str, int]
     files: dict[str, tuple[str, int, str]]
+
+
+class Growing(Protocol):
+    """A flat array that is being written."""
+
+    def append(self, values: Array) -> None: ...
+
+    def mark(self) -> tuple[str, int, str]: ...
+
+    def finish(self) -> mf.File: ...
 
 
 class _FlatFile:
@@ -62,31 +74,24 @@ class _FlatFile:
         return entry
 
 
-class Writer:
-    """Writes tables end to end into a folder. With a ``mark``, it goes on from there.
+class Flattener(ABC):
+    """Turns tables, end to end, into the flat arrays and the manifest of a store."""
 
-    Raises ValueError or OSError if the files are not as they were at the mark.
-    """
-
-    def __init__(self, folder: Path, schema: pa.Schema, mark: Mark | None = None) -> None:
-        self.folder = folder
+    def __init__(self, schema: pa.Schema) -> None:
         self.schema = schema
         self._columns = [
-            mf.Column(field.name, _stem(field.name, number), str(field.type))
+            mf.Column(field.name, stem_of(field.name, number), str(field.type))
             for number, field in enumerate(schema)
         ]
-        self._files: dict[str, _FlatFile] = {}
-        self._rows, self._totals = (0, {}) if mark is None else (mark.rows, dict(mark.totals))
-        if mark is None:
-            folder.mkdir()
-            return
-        for path in folder.iterdir():
-            if (kept := mark.files.get(path.stem)) is None:
-                path.unlink()
-            else:
-                self._files[path.stem] = _FlatFile(path, np.dtype(kept[0]), kept[1])
-        if self.mark() != mark:
-            raise ValueError("the files have changed")
+        self._files: dict[str, Growing] = {}
+        self._rows = 0
+        self._totals: dict[str, int] = {}
+
+    @abstractmethod
+    def _begin(self, name: str, dtype: np.dtype[np.generic]) -> Growing: ...
+
+    @abstractmethod
+    def _publish(self, manifest: bytes) -> None: ...
 
     def add(self, table: pa.Table) -> None:
         """Append rows whose types the schema holds."""
@@ -107,7 +112,7 @@ class Writer:
         if name not in self._files:
             if name.endswith(layout.VALID) and (values.strides == (0,) or values.all()):
                 return
-            self._files[name] = _FlatFile(self.folder / f"{name}.npy", values.dtype)
+            self._files[name] = self._begin(name, values.dtype)
             self._files[name].append(lead)
         self._files[name].append(values)
 
@@ -123,10 +128,9 @@ class Writer:
         counts: Mapping[str, int] | None = None,
         recipe: dict[str, str] | None = None,
     ) -> None:
-        """Make the folder a store. The manifest comes last."""
-        self._append(mf.SCHEMA, np.frombuffer(self.schema.serialize(), np.uint8))
-        names = "\0".join(file_names).encode(errors="backslashreplace")
-        self._append(mf.FILE_NAMES, np.frombuffer(names, np.uint8))
+        """Make the arrays a store. The manifest comes last."""
+        for name, values in own_arrays(self.schema, file_names).items():
+            self._append(name, values)
         files = {name: file.finish() for name, file in sorted(self._files.items())}
         manifest = mf.Manifest(
             format=mf.FORMAT,
@@ -139,11 +143,47 @@ class Writer:
             columns=self._columns,
             files=files,
         )
-        path = self.folder / mf.NAME
-        path.write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
-        sync(path)
+        self._publish(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
 
 
-def _stem(name: str, number: int) -> str:
+class Writer(Flattener):
+    """Writes a store into a folder. With a ``mark``, it goes on from there.
+
+    Raises ValueError or OSError if the files are not as they were at the mark.
+    """
+
+    def __init__(self, folder: Path, schema: pa.Schema, mark: Mark | None = None) -> None:
+        super().__init__(schema)
+        self.folder = folder
+        if mark is None:
+            folder.mkdir()
+            return
+        self._rows, self._totals = mark.rows, dict(mark.totals)
+        for path in folder.iterdir():
+            if (kept := mark.files.get(path.stem)) is None:
+                path.unlink()
+            else:
+                self._files[path.stem] = _FlatFile(path, np.dtype(kept[0]), kept[1])
+        if self.mark() != mark:
+            raise ValueError("the files have changed")
+
+    def _begin(self, name: str, dtype: np.dtype[np.generic]) -> Growing:
+        return _FlatFile(self.folder / f"{name}.npy", dtype)
+
+    def _publish(self, manifest: bytes) -> None:
+        (self.folder / mf.NAME).write_bytes(manifest)
+        sync(self.folder / mf.NAME)
+
+
+def own_arrays(schema: pa.Schema, file_names: Sequence[str]) -> dict[str, Array]:
+    """The arrays that a store has beside those of its columns."""
+    names = "\0".join(file_names).encode(errors="backslashreplace")
+    return {
+        mf.SCHEMA: np.frombuffer(schema.serialize(), np.uint8),
+        mf.FILE_NAMES: np.frombuffer(names, np.uint8),
+    }
+
+
+def stem_of(name: str, number: int) -> str:
     """A file name for a column that is safe on every system."""
     return name if name in mf.ORIGIN or _PLAIN_NAME.fullmatch(name) else f"column-{number}"

@@ -21,7 +21,7 @@ from packhorse.sources.stored import Stored, made_from
 from packhorse.store.build import Build, build_at
 from packhorse.store.cache import cached
 from packhorse.store.layout import offsets_in, single
-from packhorse.store.manifest import ORIGIN
+from packhorse.store.manifest import ORIGIN, Manifest
 from packhorse.store.parts import Part, Position
 from packhorse.store.types import canonical
 from packhorse.store.values import from_numpy, to_python
@@ -58,18 +58,28 @@ def tokenize(
 ) -> Stored:
     """The source with ``column`` replaced by its token ids, in ``out`` or else in the cache."""
     framing = Framing(encoder, eos)
-    vocabulary, end_id = framing.vocabulary, framing.vocabulary.eos_id
-    job = _Job(source, framing, column)
+    build = tokenizing(source, framing, column)
+    store = cached(build) if out is None else build_at(out, build, overwrite=overwrite)
+    result = made_from(source, store)
+    report(store.manifest, framing)
+    return result
+
+
+def tokenizing(source: Source, framing: Framing, column: str) -> Build:
+    """The build that stores a source's rows with ``column`` replaced by its token ids."""
+    encoder, vocabulary, job = framing.encoder, framing.vocabulary, _Job(source, framing, column)
     recipe, identity = None, source.identity
     if identity is not None and encoder.identity is not None:
         options = digest(_RULES, column, framing.suffix, vocabulary.pad_id)
         recipe = {"input": identity, "tokenizer": encoder.identity, "options": options}
     about = source.about.changed(vocabulary=vocabulary)
-    build = Build("Tokenizing", recipe, job.parts, about, source.file_names)
-    store = cached(build) if out is None else build_at(out, build, overwrite=overwrite)
-    result = made_from(source, store)
-    _report(result, encoder.specials.get(-1 if end_id is None else end_id))
-    return result
+    return Build("Tokenizing", recipe, job.parts, about, source.file_names)
+
+
+def check_text_column(column: str, names: list[str]) -> None:
+    """Refuse data whose first rows lack the column that is to be tokenized."""
+    remedy, done = "Name the one with the text, with column=.", "The data is tokenized already."
+    checks.has_column(column, names, done if TOKENS in names else remedy)
 
 
 def _ending(encoder: Encoder, eos: object) -> tuple[tuple[int, ...], int | None]:
@@ -106,9 +116,7 @@ class _Job:
         for part in self.source.parts(position):
             names = [name for name in part.table.column_names if name not in ORIGIN]
             if not position:
-                remedy = "Name the one with the text, with column=."
-                done = "The data is tokenized already."
-                checks.has_column(self.column, names, done if TOKENS in names else remedy)
+                check_text_column(self.column, names)
             texts = self._texts(part.table, position)
             counts = Counter(null_documents=texts.null_count)
             if texts.null_count:
@@ -172,8 +180,14 @@ def _frame(ids: Array, bounds: Ints, prefix: Ints, suffix: Ints, offsets: Ints, 
                 body[len(tokens) + i] = suffix[i]
 
 
-def _report(result: Stored, end_token: str | None) -> None:
-    counts, label = result.counts, result.label
+def report(manifest: Manifest, framing: Framing) -> None:
+    """Warn of what was counted while a store's rows were tokenized."""
+    counts, label, end_id = (
+        Counter(manifest.counts),
+        manifest.about.source,
+        framing.vocabulary.eos_id,
+    )
+    end_token = framing.encoder.specials.get(-1 if end_id is None else end_id)
     if counts["end_token_text"]:
         warn(
             f"{label}: the end token, {show(end_token)}, is spelled in "
@@ -187,6 +201,6 @@ def _report(result: Stored, end_token: str | None) -> None:
         )
     if counts["empty_documents"] or counts["null_documents"]:
         warn(
-            f"{label}: of {count(len(result), 'document')}, {counts['empty_documents']:,} empty and "
+            f"{label}: of {count(manifest.rows, 'document')}, {counts['empty_documents']:,} empty and "
             f"{counts['null_documents']:,} null. They keep their rows, and have no tokens."
         )

@@ -1,0 +1,5 @@
+"""Preparing a store in pieces, on many machines, in a shared folder or at a URL."""
+
+from packhorse.preparing.front import prepare
+
+__all__ = ["prepare"]

@@ -1,0 +1,110 @@
+"""Ray, as something that builds pieces. What is finished is known from the shelf, not from Ray."""
+
+import contextlib
+import functools
+import logging
+import pickle
+from collections.abc import Generator, Iterator
+from itertools import islice
+from typing import Any
+
+import cloudpickle
+
+from packhorse.errors import PackhorseError, PipelineError, WorkerError, require
+from packhorse.messages import described, show
+from packhorse.preparing.cuts import Piece
+from packhorse.preparing.pieces import Job
+from packhorse.sources.remote.client import public
+
+TRIES = 5
+_UNDER_WAY = 4096
+# There is a task for each core, and a tokenizer would start a thread for each core in each task.
+_ONE_THREAD = {"RAYON_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+
+
+class Cluster(contextlib.ExitStack):
+    """Connects when there is first something to build, unless the program has connected already."""
+
+    def __init__(self, address: str) -> None:
+        super().__init__()
+        self._address = address
+        self._ray: Any = require("ray", "Preparing on a cluster")
+
+    def _connect(self) -> None:
+        if self._ray.is_initialized():
+            return
+        try:
+            self._ray.init(self._address, logging_level=logging.ERROR, log_to_driver=False)
+        except (ConnectionError, ValueError, RuntimeError, ImportError) as error:
+            address = public(self._address)
+            cause = described(error) if address == self._address else type(error).__name__
+            raise WorkerError(
+                f"The Ray cluster at {show(address)} can't be reached ({cause}). Give the address "
+                'that `ray start --head` has printed, or "auto" on one of its nodes.'
+            ) from None
+        self.callback(self._ray.shutdown)
+
+    def build(self, job: Job, pieces: list[Piece]) -> Generator[Piece, None, None]:
+        """Each piece when it is finished. The first error ends the others."""
+        self._connect()
+        ray, sent = self._ray, self._ray.put(_packed(job))
+        task = ray.remote(
+            num_cpus=1,
+            max_retries=TRIES - 1,
+            scheduling_strategy="SPREAD",
+            runtime_env={"env_vars": _ONE_THREAD},
+        )(build_piece)
+        waiting: Iterator[Piece] = iter(pieces)
+        running: dict[Any, Piece] = {}
+        try:
+            while True:
+                for piece in islice(waiting, _UNDER_WAY - len(running)):
+                    running[task.remote(sent, piece)] = piece
+                if not running:
+                    return
+                (ended,), _ = ray.wait(list(running))
+                self._check(ended, piece := running.pop(ended))
+                yield piece
+        finally:
+            for each in running:
+                ray.cancel(each)
+
+    def _check(self, ended: Any, piece: Piece) -> None:
+        try:
+            error = self._ray.get(ended)
+        except self._ray.exceptions.RayTaskError as failure:  # It is in the user's own code.
+            failure.add_note(f"On a Ray worker, in {piece}.")
+            raise
+        except self._ray.exceptions.RayError as failure:
+            raise WorkerError(
+                f"Ray has given up on {piece} ({type(failure).__name__}), which is tried {TRIES} "
+                "times if its worker is lost. See Ray's logs for the cause, and run this again to "
+                "go on from the finished pieces."
+            ) from None
+        if error is not None:
+            raise error
+
+
+def _packed(job: Job) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(job))
+    except (TypeError, pickle.PicklingError) as error:
+        raise PipelineError(
+            f"The work can't be sent to Ray's workers ({described(error)}). Name the tokenizer by "
+            "its folder, and let storage_options hold plain values or be a function."
+        ) from None
+
+
+@functools.lru_cache(maxsize=1)
+def _unpacked(packed: bytes) -> Job:
+    job: Job = pickle.loads(packed)
+    return job
+
+
+def build_piece(packed: bytes, piece: Piece) -> Exception | None:
+    """The task. It returns an error of ours, which Ray would otherwise wrap and log."""
+    try:
+        _unpacked(packed)(piece)
+    except PackhorseError as error:
+        return error
+    return None

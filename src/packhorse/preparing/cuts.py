@@ -1,0 +1,100 @@
+"""Cutting the input into pieces, from its sizes alone, so that every machine finds the same ones."""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+
+from packhorse.arrays import offsets_of
+from packhorse.messages import printable
+from packhorse.sources.base import Source
+from packhorse.sources.files import Files
+from packhorse.sources.formats import Format
+from packhorse.sources.jsonl import JsonLines
+from packhorse.sources.opening import File
+from packhorse.sources.parquet import Parquet
+
+LEAST_BYTES, MOST_BYTES = 16 << 20, 256 << 20
+"""The size of a piece lies between these, and as near as it can to a 1,024th of the input."""
+
+_WANTED = 1024
+_FILE_OVERHEAD = 4096
+_SAMPLED_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A run of files, or of rows if the source is not read from files.
+
+    Of one large file, it is share number ``share`` of ``shares``.
+    """
+
+    number: int
+    start: int
+    stop: int
+    share: int = 0
+    shares: int = 1
+    files: tuple[File, ...] = ()
+
+    def __str__(self) -> str:
+        if not self.files:
+            return f"rows {self.start:,} to {self.stop - 1:,}"
+        name = printable(self.files[0].name)
+        if self.shares > 1:
+            return f"share {self.share + 1:,} of {self.shares:,} of {name}"
+        return name + (f" and {len(self.files) - 1:,} more" if len(self.files) > 1 else "")
+
+    def shards(self, format: Format) -> list[File]:
+        """What is to be read. A share of a Parquet file is the row groups that begin in it."""
+        if self.shares == 1:
+            return list(self.files)
+        (file,) = self.files
+        if isinstance(format, JsonLines):
+            start, stop = (file.size * n // self.shares for n in (self.share, self.share + 1))
+            return [replace(file, span=(start, stop))]
+        groups, rows = zip(*format.shards_of([file]), strict=True)
+        *starts, total = offsets_of(np.array(rows)).tolist()
+        owners = [start * self.shares // max(1, total) for start in starts]
+        return [group for group, owner in zip(groups, owners, strict=True) if owner == self.share]
+
+
+def cut(source: Source) -> list[Piece]:
+    """The pieces of a source, in order. There is at least one."""
+    if not isinstance(source, Files):
+        return _by_rows(source)
+    size = _piece_bytes(sum(file.size + _FILE_OVERHEAD for file in source.files))
+    runs: list[tuple[int, int, int, int]] = []
+    room = 0
+    for number, file in enumerate(source.files):
+        if file.size > size and _divisible(source.format, file):
+            shares, room = -(-file.size // size), 0
+            runs += [(number, number + 1, share, shares) for share in range(shares)]
+            continue
+        if file.size + _FILE_OVERHEAD > room:
+            runs.append((number, number, 0, 1))
+            room = size
+        runs[-1] = runs[-1][0], number + 1, 0, 1
+        room -= file.size + _FILE_OVERHEAD
+    return [
+        Piece(number, *run, files=tuple(source.files[run[0] : run[1]]))
+        for number, run in enumerate(runs)
+    ]
+
+
+def _piece_bytes(total: int) -> int:
+    return min(max(total // _WANTED, LEAST_BYTES), MOST_BYTES)
+
+
+def _divisible(format: Format, file: File) -> bool:
+    if isinstance(format, JsonLines):
+        return len(format.shards_of([file])) > 1
+    return isinstance(format, Parquet) and not (file.compression or file.member)
+
+
+def _by_rows(source: Source) -> list[Piece]:
+    rows = len(source)
+    sample = np.arange(0, rows, max(1, rows // _SAMPLED_ROWS))
+    total = int(source.sizes(sample).sum()) * rows // max(1, len(sample))
+    pieces = max(1, min(rows, -(-total // _piece_bytes(total))))
+    bounds = [rows * number // pieces for number in range(pieces + 1)]
+    return [Piece(number, *run) for number, run in enumerate(pairwise(bounds))]

@@ -1,0 +1,134 @@
+"""``ph.prepare``."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from packhorse import checks, inputs
+from packhorse.dataset import Dataset
+from packhorse.errors import PipelineError
+from packhorse.messages import show
+
+if TYPE_CHECKING:
+    from packhorse.preparing.work import Asked
+
+StorageOptions: TypeAlias = Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None
+_RETRIES, _TIMEOUT = 6, 60.0
+
+
+def prepare(
+    paths: inputs.PathLike | Iterable[inputs.PathLike],
+    out: str | os.PathLike[str],
+    *,
+    tokenizer: Any = None,
+    chat: Any = None,
+    column: str = "text",
+    eos: bool | int | str | None = True,
+    version: str | int | None = None,
+    chat_options: Mapping[str, Any] | None = None,
+    ray: str | bool | None = None,
+    part: tuple[int, int] | str | None = None,
+    overwrite: bool = False,
+    storage_options: StorageOptions = None,
+    out_options: StorageOptions = None,
+    **options: Any,
+) -> Dataset | None:
+    """Read files, tokenize them, and make a store in ``out``, a folder or a URL such as ``s3://``.
+
+    ``tokenizer``, ``column``, ``eos`` and ``version`` are those of ``Dataset.tokenize``; ``chat`` and
+    ``chat_options`` are the model and the options of ``Dataset.chat``; the rest are those of ``read``.
+    ``out_options`` replace ``storage_options`` for ``out``.
+
+    ``ray`` is the address of a cluster to spread the work over, or True for the one at hand. With
+    ``part=(i, n)`` this is process ``i`` of ``n``, counted from 0, and the last to finish makes the
+    store. However it is made, the store is the same, and a run that is stopped goes on when it is
+    started again. Returns the store's rows, or None from a part that has left it to another.
+    """
+    from packhorse.preparing.work import Asked
+
+    asked = Asked(tokenizer, column, eos, version, chat, chat_options or {})
+    for name, value in (("storage_options", storage_options), ("out_options", out_options)):
+        if not (value is None or isinstance(value, Mapping) or callable(value)):
+            raise PipelineError(f"{name} must be a dict, or a function that gives one.")
+    access: dict[str, Any] = {
+        "storage_options": storage_options if out_options is None else out_options,
+        **{name: options[name] for name in ("retries", "timeout") if name in options},
+    }
+
+    if tokenizer is None and chat is None and not isinstance(eos, bool | None):
+        options["eos"] = eos  # With nothing to tokenize, it is the one that is in the files.
+
+    def read() -> Dataset:
+        return inputs.read(paths, storage_options=storage_options, **options)
+
+    return prepared(read, out, asked, ray=ray, part=part, overwrite=overwrite, **access)
+
+
+def prepared(
+    read: Callable[[], Dataset],
+    out: Any,
+    asked: "Asked",
+    *,
+    ray: str | bool | None,
+    part: tuple[int, int] | str | None,
+    overwrite: bool,
+    storage_options: StorageOptions = None,
+    retries: int = _RETRIES,
+    timeout: float = _TIMEOUT,
+) -> Dataset | None:
+    """The same for whatever ``read`` opens. The arguments are checked before it is called."""
+    from packhorse.preparing.cluster import Cluster
+    from packhorse.preparing.places import Folder, Prefix, place_of
+    from packhorse.preparing.spread import Spread, in_turn
+
+    if asked.chat is not None and asked.tokenizer is not None:
+        raise PipelineError("chat= uses the model's own tokenizer, so leave out tokenizer=.")
+    if asked.chat is None and asked.chat_options:
+        raise PipelineError("chat_options= are for chats. Name the model with chat=.")
+    if not isinstance(ray, str | bool | None) or ray == "":
+        raise PipelineError(f"ray must be the address of a cluster, or True, found {show(ray)}.")
+    share, place = _part_of(part), place_of(out, storage_options, retries, timeout)
+    cluster = Cluster("auto" if ray is True else ray) if ray else None
+    source, work = read()._pipeline.source, asked.load()
+    spread = Spread(source, work, place, overwrite, share)
+    if isinstance(place, Folder) and cluster is None and share is None and not spread.begun:
+        anew = overwrite or not place.names()
+        work.alone(source, place.path, overwrite)
+        if anew:  # Any pieces are of input that has been mended since.
+            place.beside("pieces").clear()
+    else:
+        with cluster or contextlib.nullcontext():
+            manifest = spread.run(in_turn if cluster is None else cluster.build)
+        if manifest is None:
+            return None
+        work.report(manifest)
+    if isinstance(place, Prefix):
+        return inputs.read(
+            place.url, storage_options=storage_options, retries=retries, timeout=timeout
+        )
+    assert isinstance(place, Folder)
+    return inputs.read(place.path)
+
+
+def _part_of(part: object) -> tuple[int, int] | None:
+    if part is None:
+        return None
+    given = part
+    if isinstance(part, str) and (found := re.fullmatch(r"(\d{1,9})/(\d{1,9})", part)):
+        part = int(found[1]), int(found[2])
+    if not isinstance(part, tuple | list) or len(part) != 2:
+        raise PipelineError(
+            f'part must be an index and a number of parts, as in "0/8", found {show(given)}.'
+        )
+    index, parts = (
+        checks.whole("A part's index", part[0], least=0),
+        checks.whole("The number of parts", part[1]),
+    )
+    if index >= parts:
+        raise PipelineError(
+            f"Parts are counted from 0, so the last of {parts:,} is {parts - 1}/{parts}, found "
+            f"{index}/{parts}. In SLURM, use --array=0-{parts - 1}."
+        )
+    return index, parts

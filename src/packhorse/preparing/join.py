@@ -1,0 +1,134 @@
+"""Joining finished pieces into the store that one process would have made."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Generator, Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from packhorse.errors import StoreError
+from packhorse.preparing.cuts import Piece
+from packhorse.preparing.lines import relocated
+from packhorse.preparing.pieces import Shelf
+from packhorse.preparing.places import Folder, Place, Prefix
+from packhorse.preparing.upload import Extents, Upload, extents_of, tables_of
+from packhorse.preparing.work import Work
+from packhorse.progress import Progress
+from packhorse.sources.base import Source
+from packhorse.sources.files import Files
+from packhorse.sources.jsonl import JsonLines
+from packhorse.store import manifest as mf
+from packhorse.store.build import MOST_NOTES, Build, build_at
+from packhorse.store.parts import Part, Position, schema_of
+from packhorse.store.read import Store
+from packhorse.store.types import conform
+
+
+class Join:
+    """It holds one piece at a time."""
+
+    def __init__(self, source: Source, pieces: list[Piece], shelf: Shelf, work: Work) -> None:
+        self._source, self._pieces, self._shelf = source, pieces, shelf
+        self._receipts = receipts = shelf.receipts(pieces)
+        rows = sum(receipt.rows for receipt in receipts)
+        work.check_whole(source.label, rows, [receipt.found for receipt in receipts])
+        self._schemas = {
+            text: pa.ipc.read_schema(pa.py_buffer(text))
+            for text in dict.fromkeys(receipt.schema for receipt in receipts)
+        }
+        self._schema = schema_of(self._schemas.values())
+        self._lines_before = [0]
+        for piece, earlier in zip(pieces[1:], receipts, strict=False):
+            self._lines_before.append(self._lines_before[-1] + earlier.lines if piece.share else 0)
+
+    def into(self, out: Place, build: Build, overwrite: bool) -> None:
+        """Make the store that ``build`` describes."""
+        if isinstance(out, Folder):
+            via = str(self._shelf.place)
+            joining = replace(build, verb="Joining the pieces of", parts=self._parts, via=via)
+            build_at(out.path, joining, overwrite=overwrite)
+            return
+        assert isinstance(out, Prefix)
+        old = out.read(mf.NAME)  # Before the look, as one that comes later is another join's.
+        if out.finished(build.recipe, overwrite) is None:
+            if old is not None:  # So that nobody opens a store that is half replaced.
+                out.remove([mf.NAME])
+            self._upload(out, build)
+
+    def _upload(self, out: Prefix, build: Build) -> None:
+        counts, notes = Counter[str](), dict[str, None]()
+        with Progress(f"Joining the pieces of {build.about.source}") as progress:
+            extents = list(map(self._extents, self._pieces))
+            upload = Upload(out, self._schema, extents, build.file_names)
+            try:
+                with contextlib.closing(self._parts(())) as parts:
+                    for part in parts:
+                        upload.add(part.table)
+                        counts += part.counts
+                        notes |= dict.fromkeys(part.notes)
+                        progress.update(part.share)
+                about = build.about.changed(notes=tuple(notes)[:MOST_NOTES])
+                upload.finish(about, build.file_names, counts, build.recipe)
+            finally:
+                upload.abandon()
+
+    def _extents(self, piece: Piece) -> Extents:
+        """A piece is fetched for this only if the whole has other columns or types than it has."""
+        receipt = self._receipts[piece.number]
+        if self._schemas[receipt.schema].equals(self._schema):
+            return receipt.extents
+        with self._opened(piece) as store:
+            return extents_of(store, self._schema)
+
+    @contextlib.contextmanager
+    def _opened(self, piece: Piece) -> Iterator[Store]:
+        with contextlib.ExitStack() as stack:
+            try:
+                store = stack.enter_context(self._shelf.of(piece).store())
+            except StoreError as error:
+                if isinstance(error.__cause__, OSError):  # It is this machine's disk.
+                    raise
+                raise self._shelf.spoiled(piece) from None
+            if store.manifest.fingerprint != self._receipts[piece.number].fingerprint:
+                raise self._shelf.spoiled(piece)
+            yield store
+
+    def _parts(self, position: Position) -> Generator[Part, None, None]:
+        first, start = position or (0, 0)
+        for piece in self._pieces[first:]:
+            with self._opened(piece) as store:
+                for table, stop in tables_of(store, start):
+                    table = self._placed(conform(table, self._schema), piece)
+                    part = Part(table, (piece.number, stop), piece.number / len(self._pieces))
+                    yield part if stop < store.manifest.rows else self._last(part, piece, store)
+            start = 0
+
+    def _last(self, part: Part, piece: Piece, store: Store) -> Part:
+        """A piece's last part has what was counted and noted."""
+        source, following = self._source, piece.number + 1
+        counts, notes = Counter(store.manifest.counts), store.manifest.about.notes
+        if not isinstance(source, Files):
+            if following == len(self._pieces) and source.root is source:
+                counts += source.counts
+        elif piece.share and isinstance(format := source.format, JsonLines):
+            before = partial(self._lines_before.__getitem__, piece.number)
+            notes = tuple(relocated(n, format, piece.shards(format)[0], before) for n in notes)
+        if isinstance(source, Files) and source.small:  # Those were given when it was opened.
+            notes = tuple(note for note in notes if note not in source.inner.about.notes)
+        next = (following, 0) if following < len(self._pieces) else None
+        return Part(part.table, next, following / len(self._pieces), counts, notes)
+
+    def _placed(self, table: pa.Table, piece: Piece) -> pa.Table:
+        """The rows with their files and lines numbered as in the whole."""
+        if not piece.files:
+            return table
+        files, lines = (table[name].to_numpy() for name in mf.ORIGIN)
+        # A share of a file has counted each of its row groups as a file.
+        files = files + piece.start if piece.shares == 1 else np.full_like(files, piece.start)
+        for name, values in ((mf.FILE, files), (mf.LINE, lines + self._lines_before[piece.number])):
+            at = table.schema.get_field_index(name)
+            table = table.set_column(at, table.field(at), pa.array(values, table.field(at).type))
+        return table

@@ -1,0 +1,56 @@
+"""Line numbers in a span of JSON Lines, which counts from its own beginning."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+from packhorse.messages import printable
+from packhorse.sources.decode import chunks_of
+from packhorse.sources.jsonl import JsonLines
+from packhorse.sources.opening import File
+
+_TAIL_BYTES = 64 << 10
+
+
+def lines_in(format: JsonLines, span: File, last_row: int) -> int:
+    """How many lines begin in a span, given the line of its last row, or 0 if it has none.
+
+    Only blank lines follow that row, so the end of the span is usually all that is read again.
+    """
+    assert span.span is not None
+    start, stop = span.span
+    if format.dialect(replace(span, span=None)) != {"encoding": "utf-8", "layout": "lines"}:
+        return 0  # The first span has the whole file.
+    tail = _TAIL_BYTES
+    while last_row and tail < stop - start:
+        chunks = chunks_of(replace(span, span=(stop - tail, stop)), format.decoding)
+        text = b"".join(chunk for chunk, _ in chunks)
+        if filled := text.rstrip():
+            return last_row - 1 + text.count(b"\n", len(filled))
+        tail *= 16
+    return _line_ends(format, span)
+
+
+def lines_before(format: JsonLines, span: File) -> int:
+    """How many lines the file has before a span. It reads them all."""
+    assert span.span is not None
+    return _line_ends(format, replace(span, span=(0, span.span[0])))
+
+
+def _line_ends(format: JsonLines, span: File) -> int:
+    return sum(chunk.count(b"\n") for chunk, _ in chunks_of(span, format.decoding))
+
+
+def relocated(message: str, format: JsonLines, span: File, before: Callable[[], int]) -> str:
+    """A message about a span, with the place that it names as one in the whole file."""
+    own, whole = printable(format.name_of(span)), printable(span.name)
+    if own == whole:
+        return message
+
+    def place(found: re.Match[str]) -> str:
+        if found[1] is None:
+            return whole
+        return f"{whole}{found[1]}{before() + int(found[2].replace(',', '')):,}"
+
+    pattern = re.escape(own) + r"(?:(, (?:from )?line )(\d+(?:,\d{3})*))?"
+    return re.sub(pattern, place, message, count=1)

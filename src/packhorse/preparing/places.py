@@ -1,0 +1,295 @@
+"""Where a store and its pieces are kept: a folder, or a prefix of some URL.
+
+A file appears whole or not at all. That is all that the machines need to work together, so there is
+no lock that a shared disk or an object store could lack.
+"""
+
+import contextlib
+import os
+import shutil
+import tempfile
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self, TypeVar
+from urllib.request import url2pathname
+
+from packhorse import checks
+from packhorse.background import side_by_side
+from packhorse.errors import PipelineError, RemoteError, StoreError
+from packhorse.messages import printable, show
+from packhorse.sources.remote.client import REQUEST_BYTES, Remote, is_url, public
+from packhorse.store import manifest as mf
+from packhorse.store.build import check_replaceable, finished, not_a_store
+from packhorse.store.files import sync, writing
+from packhorse.store.lock import beside
+from packhorse.store.read import Store
+
+T = TypeVar("T")
+_AT_ONCE = 8
+
+
+class Place(ABC):
+    """A folder that need not exist yet. Its ``str`` is fit for a message."""
+
+    @abstractmethod
+    def __truediv__(self, name: str) -> Self: ...
+
+    @abstractmethod
+    def beside(self, ending: str) -> Self:
+        """Its hidden neighbour that has the given ending."""
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """What it holds now."""
+
+    @abstractmethod
+    def read(self, name: str) -> bytes | None:
+        """A small file, if it is there."""
+
+    @abstractmethod
+    def write(self, name: str, data: bytes) -> None:
+        """Make or replace a small file."""
+
+    @abstractmethod
+    def create(self, name: str, data: bytes) -> None:
+        """Make a small file unless it is there, as far as the storage can tell."""
+
+    @abstractmethod
+    def put(self, folder: Path) -> None:
+        """Copy a local folder's files in."""
+
+    @abstractmethod
+    def store(self) -> contextlib.AbstractContextManager[Store]:
+        """The store that it holds, on this machine, with every byte checked."""
+
+    @abstractmethod
+    def remove(self, names: list[str]) -> None:
+        """Remove some files."""
+
+    @abstractmethod
+    def clear(self) -> None:
+        """Remove it, with all that it holds. Others may be doing the same."""
+
+    @abstractmethod
+    def finished(self, recipe: dict[str, str] | None, overwrite: bool) -> mf.Manifest | None:
+        """The wanted store's manifest if it is here, and None if the place is free for it."""
+
+
+@dataclass(frozen=True)
+class Folder(Place):
+    """A folder of this machine, which the others may share."""
+
+    path: Path
+
+    def __str__(self) -> str:
+        return printable(self.path)
+
+    def __truediv__(self, name: str) -> Self:
+        return replace(self, path=self.path / name)
+
+    def beside(self, ending: str) -> Self:
+        return replace(self, path=beside(self.path, ending))
+
+    def names(self) -> list[str]:
+        with writing(self.path), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return os.listdir(self.path)
+        return []
+
+    def read(self, name: str) -> bytes | None:
+        with writing(self.path), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return (self.path / name).read_bytes()
+        return None
+
+    @contextlib.contextmanager
+    def _making(self, name: str) -> Iterator[Path]:
+        unfinished = self.path / f".{uuid.uuid4().hex}"
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                yield unfinished
+                sync(unfinished)
+                os.replace(unfinished, self.path / name)
+            finally:
+                unfinished.unlink(missing_ok=True)
+
+    def write(self, name: str, data: bytes) -> None:
+        with self._making(name) as path:
+            path.write_bytes(data)
+
+    def create(self, name: str, data: bytes) -> None:
+        with (
+            writing(self.path),
+            contextlib.suppress(FileExistsError),
+            open(self.path / name, "xb") as file,
+        ):
+            file.write(data)
+
+    def put(self, folder: Path) -> None:
+        for file in folder.iterdir():
+            with self._making(file.name) as path:
+                shutil.copyfile(file, path)
+
+    def store(self) -> contextlib.AbstractContextManager[Store]:
+        return contextlib.nullcontext(Store(self.path, verify=True))
+
+    def remove(self, names: list[str]) -> None:
+        with writing(self.path):
+            for name in names:
+                (self.path / name).unlink(missing_ok=True)
+
+    def clear(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    def finished(self, recipe: dict[str, str] | None, overwrite: bool) -> mf.Manifest | None:
+        store = finished(self.path, recipe, overwrite)
+        return None if store is None else store.manifest
+
+
+@dataclass(frozen=True, repr=False)
+class Prefix(Place):
+    """The objects under a URL. ``hasty`` has the options of ``remote``, and tries nothing again."""
+
+    url: str
+    remote: Remote
+    hasty: Remote
+
+    def __str__(self) -> str:
+        return printable(public(self.url))
+
+    def __truediv__(self, name: str) -> Self:
+        return replace(self, url=f"{self.url}/{name}")
+
+    def beside(self, ending: str) -> Self:
+        above, _, name = self.url.rpartition("/")
+        return replace(self, url=f"{above}/.{name}.{ending}")
+
+    def change(self, request: Callable[[Any], T], *, again: bool = True) -> T:
+        """Make a request that writes, given the file system. Not all can be made ``again``."""
+        remote = self.remote if again else self.hasty
+        try:
+            return remote.patiently(self.url, lambda: request(remote.system(self.url)))
+        except RemoteError as error:
+            raise RemoteError(str(error).replace(" can't be read:", " can't be written:")) from None
+
+    def _ask(self, url: str, method: str, **options: Any) -> Any:
+        """What the server says now, or None if there is no such thing."""
+
+        def request() -> Any:
+            self.remote.system(url).invalidate_cache()
+            with contextlib.suppress(FileNotFoundError):
+                return self.remote.ask(url, method, **options)
+
+        return self.remote.patiently(url, request)
+
+    def names(self) -> list[str]:
+        found = self._ask(self.url, "ls", detail=False) or []
+        # Some tools mark a folder with an empty object of its name.
+        return [path.rpartition("/")[2] for path in found if not path.endswith("/")]
+
+    def read(self, name: str) -> bytes | None:
+        data: bytes | None = self._ask(f"{self.url}/{name}", "cat_file")
+        return data
+
+    def _make_room(self) -> None:
+        """Make the folder, on a file system that has real ones. A bucket is never made."""
+        if not self.remote.system(self.url).async_impl:
+            self.change(lambda system: system.makedirs(self.url, exist_ok=True))
+
+    def write(self, name: str, data: bytes) -> None:
+        self._make_room()
+        self.change(lambda system: system.pipe_file(f"{self.url}/{name}", data))
+
+    def create(self, name: str, data: bytes) -> None:
+        if self.read(name) is None:
+            # Servers refuse the loser in different ways, and some refuse the condition itself.
+            with contextlib.suppress(RemoteError):
+                url = f"{self.url}/{name}"
+                self.change(lambda system: system.pipe_file(url, data, mode="create"), again=False)
+
+    def put(self, folder: Path) -> None:
+        def one(file: Path) -> None:
+            self.change(lambda system: system.put_file(str(file), f"{self.url}/{file.name}"))
+
+        self._make_room()
+        side_by_side(one, folder.iterdir(), _AT_ONCE)
+
+    def fetch(self, name: str, size: int, start: int, stop: int) -> bytes:
+        """Some bytes of a file of the given size."""
+        return self.remote.fetch(f"{self.url}/{name}", size, None, start, stop)
+
+    @contextlib.contextmanager
+    def store(self) -> Iterator[Store]:
+        text = self.read(mf.NAME) or b""
+        files, step = mf.parse_manifest(str(self), text).files, 4 * REQUEST_BYTES
+
+        def one(stem: str) -> None:
+            name, size = f"{stem}.npy", mf.HEADER_BYTES + files[stem].nbytes
+            mf.check_size(str(self), name, files[stem], sizes.get(name))
+            with writing(folder), open(folder / name, "wb") as file:
+                for start in range(0, size, step):
+                    file.write(self.fetch(name, size, start, start + step))
+
+        sizes = self._sizes()
+        with tempfile.TemporaryDirectory(prefix="packhorse-", ignore_cleanup_errors=True) as made:
+            with writing(folder := Path(made)):
+                (folder / mf.NAME).write_bytes(text)
+            side_by_side(one, files, _AT_ONCE)
+            yield Store(folder, verify=True)
+
+    def _sizes(self) -> dict[str, int]:
+        found = self._ask(self.url, "ls", detail=True) or []
+        return {each["name"].rpartition("/")[2]: each["size"] for each in found}
+
+    def remove(self, names: list[str]) -> None:
+        def request(system: Any) -> None:
+            for name in names:
+                with contextlib.suppress(FileNotFoundError):
+                    system.rm_file(f"{self.url}/{name}")
+
+        self.change(request)
+
+    def clear(self) -> None:
+        if self.names():
+            with contextlib.suppress(RemoteError):
+                self.change(lambda system: system.rm(self.url, recursive=True))
+
+    def finished(self, recipe: dict[str, str] | None, overwrite: bool) -> mf.Manifest | None:
+        names, text = self.names(), self.read(mf.NAME)
+        if text is None or mf.FORMAT.encode() not in text[:100]:
+            # Arrays without a manifest are what a join has left that was stopped, or is under way.
+            others = [name for name in names if not (name.startswith(".") or mf.is_piece(name))]
+            if others and (text is not None or others != [mf.NAME]):
+                raise not_a_store(str(self))
+            return None
+        try:
+            manifest, sizes = mf.parse_manifest(str(self), text), self._sizes()
+            for stem, file in manifest.files.items():
+                mf.check_size(str(self), f"{stem}.npy", file, sizes.get(f"{stem}.npy"))
+        except StoreError:
+            if not overwrite:
+                raise
+        else:
+            if recipe is not None and manifest.recipe == recipe:
+                return manifest
+        check_replaceable(str(self), names, overwrite)
+        return None
+
+
+def place_of(out: Any, options: Any, retries: int, timeout: float) -> Place:
+    """The place that a user has named."""
+    if isinstance(out, str) and out.lower().startswith("file://"):
+        out = url2pathname(out[7:])
+    if not (isinstance(out, str) and is_url(out)):
+        return Folder(Path(os.path.realpath(checks.folder("out", out))))
+    protocol, _, rest = out.partition("://")
+    if protocol.lower() in ("http", "https", "hf") or "/" not in rest.strip("/"):
+        raise PipelineError(
+            'out must be a folder, or one in a bucket, as in "s3://bucket/store", found '
+            f"{show(public(out))}."
+        )
+    if any(mark in rest for mark in "*?["):
+        raise PipelineError("out has a *, a ? or a [, so its URL would be read as a pattern.")
+    return Prefix(out.rstrip("/"), *(Remote(options, n, timeout, 0) for n in (retries, 0)))

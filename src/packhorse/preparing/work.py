@@ -1,0 +1,204 @@
+"""What is done to the rows: nothing, tokenizing, or making chats of them."""
+
+import contextlib
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from packhorse.chat import stored as chat_store
+from packhorse.errors import DataError, StoreError, warn
+from packhorse.front import arguments, samples
+from packhorse.hashing import digest
+from packhorse.messages import listing
+from packhorse.run import passes
+from packhorse.sources.base import Source
+from packhorse.sources.derived import Derived
+from packhorse.sources.files import Files
+from packhorse.sources.selected import Selected
+from packhorse.sources.stored import Stored, copy_of, save
+from packhorse.store import manifest as mf
+from packhorse.store.build import Build, build_at, finished
+from packhorse.store.cache import cached
+from packhorse.store.parts import Part, Position
+from packhorse.store.read import Store
+from packhorse.text import tokenize
+
+_OPTIONAL_FIELDS = {"system", "tools", "images", "input"}
+
+
+@dataclass(frozen=True)
+class Asked:
+    """The arguments as the user gave them. Unlike a loaded tokenizer, they can be sent."""
+
+    tokenizer: Any = None
+    column: str = "text"
+    eos: object = True
+    version: str | int | None = None
+    chat: Any = None
+    chat_options: Mapping[str, Any] = field(default_factory=dict)
+
+    def load(self) -> "Work":
+        """The work, with its tokenizer loaded."""
+        if self.chat is not None:
+            return _Chats(self)
+        return Work(self) if self.tokenizer is None else _Tokens(self)
+
+    def for_elsewhere(self) -> "Asked":
+        """The same for a process that has another working folder."""
+        options = dict(self.chat_options)
+        if options.get("root") is not None:
+            options["root"] = _anchored(options["root"])
+        tokenizer = self.tokenizer if self.tokenizer == "bytes" else _anchored(self.tokenizer)
+        return replace(self, tokenizer=tokenizer, chat=_anchored(self.chat), chat_options=options)
+
+
+def _anchored(name: Any) -> Any:
+    local = isinstance(name, str | os.PathLike) and os.path.exists(os.path.expanduser(name))
+    return os.path.abspath(os.path.expanduser(name)) if local else name
+
+
+def scratch(build: Build) -> Store:
+    """A store on this machine's disk that lasts while it is in use."""
+    return cached(replace(build, recipe=None, quiet=True))
+
+
+class Work:
+    """Stores the rows as they are."""
+
+    identity = ""
+    """A digest of what was loaded, which must be the same on every machine."""
+
+    def __init__(self, asked: Asked) -> None:
+        self.asked = asked
+
+    def build(self, source: Source) -> Build:
+        """The build of the whole in one process. A join makes just the same store."""
+        return copy_of(source, "Saving")
+
+    def alone(self, source: Source, folder: Path, overwrite: bool) -> None:
+        """Make the store in this process, without pieces, and warn of what was found."""
+        save(source, folder, overwrite)
+
+    def piece(self, source: Source) -> tuple[Store, list[str]]:
+        """A piece's store, and whatever ``check_whole`` needs to know of it."""
+        return scratch(replace(self.build(source), file_names=())), []
+
+    def check_beginning(self, names: list[str]) -> None:
+        """Refuse data by the columns of its first rows."""
+
+    def check_whole(self, label: str, rows: int, found: Sequence[list[str]]) -> None:
+        """Refuse pieces that together are not what one process would have made."""
+
+    def report(self, manifest: mf.Manifest) -> None:
+        """Warn of what was found, on every run."""
+        for note in manifest.about.notes:
+            warn(note)
+
+
+class _Tokens(Work):
+    def __init__(self, asked: Asked) -> None:
+        super().__init__(asked)
+        encoder = arguments.encoder_for(asked.tokenizer, asked.version)
+        self._framing = tokenize.Framing(encoder, asked.eos)
+        self.identity = digest(self._framing.identity, self._framing.vocabulary.size)
+
+    def build(self, source: Source) -> Build:
+        return tokenize.tokenizing(source, self._framing, self.asked.column)
+
+    def alone(self, source: Source, folder: Path, overwrite: bool) -> None:
+        self.report(build_at(folder, self.build(source), overwrite=overwrite).manifest)
+
+    def check_beginning(self, names: list[str]) -> None:
+        tokenize.check_text_column(self.asked.column, names)
+
+    def report(self, manifest: mf.Manifest) -> None:
+        super().report(manifest)
+        tokenize.report(manifest, self._framing)
+
+
+class _Chats(Work):
+    """The store has only the chats that have something to learn, and counts the others."""
+
+    def __init__(self, asked: Asked) -> None:
+        super().__init__(asked)
+        self._encoder = samples.encoder_of(asked.chat, **asked.chat_options)
+        self.identity = digest(self._encoder.identity)
+
+    def build(self, source: Source) -> Build:
+        encoder, identity = self._encoder, source.identity
+        recipe = None if identity is None else {"input": identity, **encoder.identity}
+        parts = partial(chat_store._parts, source, partial(passes.runs_from, source), encoder)
+        return Build("Tokenizing", recipe, parts, encoder.about(source.about), source.file_names)
+
+    def alone(self, source: Source, folder: Path, overwrite: bool) -> None:
+        with contextlib.suppress(StoreError):  # It may have been made in pieces.
+            if (there := finished(folder, self.build(source).recipe, False)) is not None:
+                self.report(there.manifest)
+                return
+        made = chat_store.chats(source, partial(passes.runs_from, source), self._encoder)
+        build_at(folder, _counted(made, made.counts, ()), overwrite=overwrite)
+
+    def piece(self, source: Source) -> tuple[Store, list[str]]:
+        notes: tuple[str, ...] = ()
+        if isinstance(source, Files):
+            source = Stored(scratch(copy_of(source, "Reading")))
+            notes = source.about.notes
+        if not len(source):
+            return _empty(source.about, Counter(), notes), []
+        every = Stored(scratch(self.build(source)))
+        kept = [start + np.flatnonzero(lengths) for start, lengths in every.scan_lengths()]
+        made: Source = Selected(every, np.concatenate(kept))
+        notes += every.about.notes
+        if self._encoder.pictures is not None:
+            if not len(made):  # With no rows to go by, its images would get another type.
+                return _empty(source.about, every.counts, notes), source.column_names
+            made = Derived(made, chat_store._Rooted(self._encoder.root_of(source)))
+        return scratch(_counted(made, every.counts, notes)), source.column_names
+
+    def check_beginning(self, names: list[str]) -> None:
+        self._encoder.reader.columns(names)
+
+    def check_whole(self, label: str, rows: int, found: Sequence[list[str]]) -> None:
+        if not rows:
+            raise DataError(
+                f"{label}: none of its chats has anything to learn. Check that they have answers, "
+                'or pass learn="all".'
+            )
+        fields_of = self._encoder.reader.columns
+        whole = fields_of(list(dict.fromkeys(name for names in found for name in names)))
+        for names in dict.fromkeys(map(tuple, filter(None, found))):
+            own = fields_of(list(names))
+            if whole.keys() - own.keys() - _OPTIONAL_FIELDS or any(
+                not set(columns) <= set(whole.get(name, ())) for name, columns in own.items()
+            ):
+                raise DataError(
+                    f"{label}: some of its chats have the fields {listing(own)}, and others have "
+                    f"{listing(whole)}. Prepare the two forms apart, or choose one with columns=."
+                )
+
+    def report(self, manifest: mf.Manifest) -> None:
+        super().report(manifest)
+        for note in chat_store.notes_of(Counter(manifest.counts)):
+            warn(f"{manifest.about.source}: {note}")
+
+
+def _counted(source: Source, counts: Counter[str], notes: tuple[str, ...]) -> Build:
+    """The copy of some rows that keeps what was counted and noted of those that are left out too."""
+
+    def parts(position: Position) -> Iterator[Part]:
+        for part in source.parts(position):
+            yield replace(part, counts=counts, notes=notes) if part.next is None else part
+
+    return replace(copy_of(source, "Saving"), parts=parts)
+
+
+def _empty(about: mf.About, counts: Counter[str], notes: tuple[str, ...]) -> Store:
+    part = Part(pa.table({}), None, 1.0, counts, notes)
+    return scratch(Build("Saving", None, lambda _: iter([part]), about, ()))
