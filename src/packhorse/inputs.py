@@ -11,7 +11,6 @@ from packhorse.fitted.classes import Classes, with_ids
 from packhorse.front.columns import Fit, Mode, Size
 from packhorse.messages import show
 from packhorse.pipeline import Pipeline
-from packhorse.plan.blocks import OPEN_BLOCKS
 from packhorse.sources.base import Source
 from packhorse.streaming import Stream
 
@@ -127,8 +126,10 @@ def stream(paths: Any, *, fingerprint: str | int | None = None, **options: Any) 
 
     ``fingerprint`` names this version of an iterable's data: a state of another is refused.
     """
+    from packhorse.flows.blocks import BlockShards
     from packhorse.flows.files import FileShards
     from packhorse.flows.shards import iterable_shards
+    from packhorse.sources.foreign.mds import Mds
     from packhorse.sources.open import Asked, find_paths
 
     if isinstance(paths, Stream | Dataset):
@@ -145,11 +146,9 @@ def stream(paths: Any, *, fingerprint: str | int | None = None, **options: Any) 
     if found.reader is None:  # Its rows can be read in any order, and are copied nowhere.
         data = _dataset(found, asked)
         source = data._pipeline.source
-        if found.format != "mds" or source.blocks is None:
-            return data.stream(max(1, min(len(data), _SHARDS)))
-        # An open shard of the stream may be at the end of one block and the start of the next.
-        source.keep_open(2 * OPEN_BLOCKS + 2)
-        return data.stream(max(1, min(len(source.blocks) - 1, _SHARDS)))
+        if isinstance(source, Mds) and source.blocks is not None and len(source):
+            return Stream._of(BlockShards(source, source.blocks))
+        return data.stream(max(1, min(len(data), _SHARDS)))
     return Stream._of(FileShards(found.label, found.files, found.reader, found.columns))
 
 

@@ -131,20 +131,56 @@ def test_text_is_not_taken_for_token_ids(tmp_path):
         ph.read(mds(tmp_path, {"input_ids": "str"}, [{"input_ids": "a"}])).pack(4)
 
 
-@pytest.mark.parametrize("streamed", [False, True])
-def test_a_rank_unpacks_about_its_share_of_the_shards(tmp_path, monkeypatch, streamed):
+def test_a_negative_id_reaches_no_pack(tmp_path):
+    mds(tmp_path, {"input_ids": "ndarray:int32"}, [{"input_ids": [1]}, {"input_ids": [2, -3]}])
+    with pytest.raises(ph.DataError, match=r"row 2.*must not be negative, found -3"):
+        ph.read(tmp_path).pack(4)[0]
+
+
+# With no process group, a rank would read a stream's other lanes to count them.
+@pytest.mark.parametrize(("streamed", "world"), [(False, 2), (True, 1)])
+def test_a_rank_unpacks_about_its_share_of_the_shards(tmp_path, monkeypatch, streamed, world):
     unpacked, real_unpacked = [], reader._unpacked
     monkeypatch.setattr(reader, "_KEPT_BYTES", 0)
     monkeypatch.setattr(reader, "_unpacked", lambda s: unpacked.append(s) or real_unpacked(s))
     mds(tmp_path, {"n": "int"}, [{"n": n} for n in range(3000)], each=50, zstd=True)
     seen = []
-    for rank in range(2):
+    for rank in range(world):
         unpacked.clear()
         data = ph.stream(tmp_path).shuffle(buffer=200) if streamed else ph.read(tmp_path).shuffle()
-        for batch in loader(data.batch(25), rank=rank, world_size=2, workers=0):
+        for batch in loader(data.batch(25), rank=rank, world_size=world, workers=0):
             seen += batch["n"].tolist()
-        assert 30 <= len(unpacked) <= 34
+        assert 60 // world <= len(unpacked) <= 60 // world + 4
     assert sorted(seen) == list(range(3000))
+
+
+def test_packs_are_made_from_few_shards_at_a_time(tmp_path, monkeypatch):
+    unpacked, real_unpacked = [], reader._unpacked
+    monkeypatch.setattr(reader, "_KEPT_BYTES", 0)
+    monkeypatch.setattr(reader, "_unpacked", lambda s: unpacked.append(s) or real_unpacked(s))
+    rows = [{"input_ids": [n + 1] * (n % 7 + 1)} for n in range(6000)]
+    mds(tmp_path, {"input_ids": "ndarray:int32"}, rows, each=100, zstd=True)
+    stream = ph.stream(tmp_path).shuffle(buffer=100, open_blocks=2).pack(8, window=100).batch(4)
+    next(iter(loader(stream, workers=0)))
+    assert len(unpacked) < 12
+    data = ph.read(tmp_path)
+    assert data.num_tokens == sum(len(row["input_ids"]) for row in rows)
+    unpacked.clear()
+    list(loader(data.shuffle().pack(8).batch(16), rank=0, world_size=2, workers=0))
+    assert len(unpacked) < 45
+
+
+def test_a_stream_can_skip_a_bad_row_and_a_bad_shard_and_resume(tmp_path):
+    rows = [{"n": n, "text": b"\xff" if n == 3 else "a"} for n in range(15)]
+    mds(tmp_path, {"n": "int", "text": "str"}, rows, zstd=True)
+    shard = tmp_path / "shard.00001.mds.zstd"
+    ph.testing.check_pipeline(ph.stream(tmp_path, columns="n").shuffle(buffer=4).batch(2))
+    shard.write_bytes(bytes(shard.stat().st_size))
+    with pytest.raises(ph.DataError, match=r'00000\.mds\.zstd, row 4, column "text"'):
+        list(ph.stream(tmp_path))
+    own = loader(ph.stream(tmp_path).batch(2), on_error="skip")
+    assert [n for batch in own for n in batch["n"].tolist()] == [0, 1, 2, 4, *range(10, 15)]
+    assert (own.stats().skipped_rows, own.stats().skipped_shards) == (1, 1)
 
 
 def test_a_state_goes_on_after_mosaic_has_unpacked_shards(tmp_path):

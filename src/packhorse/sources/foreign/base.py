@@ -163,7 +163,19 @@ class Foreign(Source):
         found = self._ragged(column, rows) if form is not None and len(rows) else form
         if found is None or not _are_ids(found):
             raise no_tokens(self, column)
-        return Ragged(read_only(found.values), read_only(found.offsets)), np.arange(len(rows))
+        values = self._unsigned(found, rows) if column == TOKENS else found.values
+        return Ragged(read_only(values), read_only(found.offsets)), np.arange(len(rows))
+
+    def _unsigned(self, ids: Ragged, rows: Ints) -> Array:
+        """Ids that are checked here spare a look at rows all over the data, and so at many blocks."""
+        values = ids.values if len(rows) else ids.values[:0]
+        if values.dtype.kind == "u":
+            return values
+        if values.min(initial=0) < 0:
+            at = int(np.argmax(values < 0))
+            row = rows[np.searchsorted(ids.offsets, at, "right") - 1]
+            raise self.fault(row, TOKENS, f"a token id must not be negative, found {values[at]}")
+        return values.astype(np.uint32) if values.max(initial=0) < 2**32 else values
 
     def _form(self, name: str) -> Ragged | None:
         """The first row, if the column has lists of numbers; for token ids, of whole ones."""

@@ -151,6 +151,7 @@ class Mds(Foreign):
     """Keeps the shards that were read last."""
 
     format = "mds"
+    packs_by_block = True
 
     def __init__(
         self, label: str, shards: list[Shard], layout: _Layout, wanted: Sequence[str] | None
@@ -268,6 +269,10 @@ class Mds(Foreign):
             spans = np.stack([stops - sizes[:, number], stops], 1).ravel()
             cells[name] = Ragged(data, spans).take(even)
         return cells
+
+    def check_file(self, number: int) -> None:
+        """Refuse a shard that is damaged as a whole."""
+        self._data(number)
 
     def _data(self, number: int) -> Array:
         return self._recent.get(number, partial(self._opened, self._shards[number]))
