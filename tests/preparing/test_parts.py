@@ -1,13 +1,15 @@
 import json
 import os
 import shutil
+import tarfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import cloudpickle
 import fsspec
 import numpy as np
 import pytest
-from helpers import ROOT, ids_in, output_of, photos
+from helpers import ROOT, ids_in, output_of, photos, python
 from preparing import corpora
 from preparing.corpora import CORPORA, files_in, in_one_process, in_parts, made, warned
 
@@ -106,7 +108,7 @@ def test_pieces_of_other_input_or_ids_are_not_mixed_in(simple, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["a.jsonl", "s"]
 
 
-@pytest.fixture(params=["folder", "url"])
+@pytest.fixture(params=["folder", pytest.param("url", marks=pytest.mark.slow)])
 def out(request, tmp_path):
     return str(tmp_path / "s") if request.param == "folder" else f"memory://{tmp_path.name}/s"
 
@@ -194,6 +196,7 @@ def test_an_error_in_a_row_is_that_of_one_process(simple, tmp_path, row):
     assert str(caught.value) == str(alone.value)
 
 
+@pytest.mark.slow
 def test_a_store_or_a_folder_of_images_is_cut_by_rows(tmp_path, tiny_pieces):
     folder, options = made(corpora.texts, tmp_path)
     (folder / "z.txt").write_text("many lines\n" * 4000)
@@ -278,4 +281,32 @@ def test_other_tools_files_are_cut_by_rows(tmp_path, tiny_pieces):
     np.tile(np.array([1, 2, 3, 9], "<u2"), 5000).tofile(tmp_path / "a.bin")
     ph.read(tmp_path / "a.bin", dtype="uint16", eos=9).save(tmp_path / "one")
     in_parts(tmp_path / "a.bin", tmp_path / "s", dtype="uint16", eos=9)
+    assert files_in(tmp_path / "s") == files_in(tmp_path / "one")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["photos", "a.bin", "raw", "a.tar"])
+def test_work_that_is_sent_needs_neither_the_drivers_folder_nor_its_cache(
+    kind, tmp_path, monkeypatch, tiny_pieces, cache
+):
+    monkeypatch.chdir(tmp_path)
+    photos(tmp_path / "photos", {"cat": 4, "dog": 3})
+    np.tile(np.array([1, 2, 3, 9], "<u2"), 5000).tofile("a.bin")
+    ph.from_dict({"x": np.arange(5000)}).save("raw")
+    with tarfile.open("a.tar", "w") as archive:
+        archive.add("photos")
+    options = {"a.bin": {"dtype": "uint16", "eos": 9}}.get(kind, {})
+    ph.read(kind, **options).save("one")
+
+    def elsewhere(job, missing):
+        (tmp_path / "sent").write_bytes(cloudpickle.dumps((job, missing)))
+        code = "import pickle, sys; job, some = pickle.load(open(sys.argv[1], 'rb')); [*map(job, some)]"
+        hidden = cache.rename(cache.with_suffix(".hidden"))
+        env = os.environ | {"PACKHORSE_CACHE": str(tmp_path / "other")}
+        output_of(python(code, tmp_path / "sent"), cwd=tmp_path / "photos", env=env)
+        hidden.rename(cache)
+        yield from missing
+
+    monkeypatch.setattr(spread, "in_turn", elsewhere)
+    prepare(kind, "s", part="0/1", **options)
     assert files_in(tmp_path / "s") == files_in(tmp_path / "one")

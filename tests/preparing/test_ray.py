@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import socket
 import subprocess
 import tempfile
 from pathlib import Path
@@ -208,7 +209,7 @@ def test_from_s3_to_s3_in_a_program_that_has_connected(nodes, s3, simple, tmp_pa
     system.invalidate_cache()
     for name, data in files_in(tmp_path / "one").items():
         assert system.cat_file(f"data/ray/s/{name}") == data
-    assert not system.find("data/ray/.s.pieces")
+    assert not system.du("data/ray/.s.pieces")  # SeaweedFS keeps empty folders for a while.
     logs = Path(nodes.env["RAY_TMPDIR"], "ray/session_latest/logs").glob("worker-*")
     assert not any(SECRET in log.read_text(errors="replace") for log in logs)
 
@@ -218,6 +219,16 @@ def test_megatron_through_a_cluster(nodes, simple, tmp_path):
     output_of(corpora.command(*flags, tmp_path / "far/p", "--ray", nodes.address), env=nodes.env)
     output_of(corpora.command(*flags, tmp_path / "near/p"))
     assert files_in(tmp_path / "far") == files_in(tmp_path / "near")
+
+
+def test_an_address_where_nothing_listens_is_one_line_and_no_long_wait(nodes, simple, tmp_path):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        command = corpora.command(simple, "--out", tmp_path / "s", "--ray", address)
+        done = subprocess.run(command, env=nodes.env, capture_output=True, text=True, timeout=90)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert f'"{address}" can\'t be reached' in done.stderr
 
 
 def test_storage_that_the_nodes_do_not_share_is_named(nodes, simple):

@@ -85,9 +85,10 @@ def prepare(
         )
     elif out_format != _MEGATRON:
         if (made := store(out, overwrite=overwrite)) is None:
-            report({"part": part, "finished": False}, as_json)
+            report({"part": part, "finished": False if as_json else "no"}, as_json)
         else:
-            _report(made, {"store": public(out), **({"finished": True} if part else {})}, as_json)
+            finished = {} if part is None else {"finished": True if as_json else "yes"}
+            _report(made, {"store": public(out), **finished}, as_json)
     else:
         from packhorse.sources.foreign.megatron_write import files_of, write_megatron
 

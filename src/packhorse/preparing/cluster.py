@@ -4,9 +4,12 @@ import contextlib
 import functools
 import logging
 import pickle
+import socket
+import time
 from collections.abc import Generator, Iterator
 from itertools import islice
 from typing import Any
+from urllib.parse import urlsplit
 
 import cloudpickle
 
@@ -18,6 +21,7 @@ from packhorse.sources.remote.client import public
 
 TRIES = 5
 _UNDER_WAY = 4096
+_PATIENCE_SECONDS = 10.0
 # There is a task for each core, and a tokenizer would start a thread for each core in each task.
 _ONE_THREAD = {"RAYON_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
@@ -34,8 +38,9 @@ class Cluster(contextlib.ExitStack):
         if self._ray.is_initialized():
             return
         try:
+            self._knock()
             self._ray.init(self._address, logging_level=logging.ERROR, log_to_driver=False)
-        except (ConnectionError, ValueError, RuntimeError, ImportError) as error:
+        except (OSError, ValueError, RuntimeError, ImportError) as error:
             address = public(self._address)
             cause = described(error) if address == self._address else type(error).__name__
             raise WorkerError(
@@ -43,6 +48,22 @@ class Cluster(contextlib.ExitStack):
                 'that `ray start --head` has printed, or "auto" on one of its nodes.'
             ) from None
         self.callback(self._ray.shutdown)
+
+    def _knock(self) -> None:
+        """Raise OSError if nothing listens at the address, which Ray would try for many minutes."""
+        address = urlsplit(self._address if "://" in self._address else f"//{self._address}")
+        if (host := address.hostname) is None or address.port is None:
+            return
+        if host in ("localhost", "127.0.0.1", "::1") and not address.scheme:
+            host = self._ray.util.get_node_ip_address()  # As Ray reads it.
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            try:
+                return socket.create_connection((host, address.port), _PATIENCE_SECONDS).close()
+            except OSError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.5)  # It may be starting.
 
     def build(self, job: Job, pieces: list[Piece]) -> Generator[Piece, None, None]:
         """Each piece when it is finished. The first error ends the others."""
