@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,7 @@ else:
     _Mixed, _Trainer = object, _transformers.Trainer
 
 STATE_FILE = "packhorse_state.json"
+_PREPARED = "_is_accelerate_prepared"
 
 
 class _Counted(Rounds):
@@ -228,36 +230,44 @@ class TrainerMixin(_Mixed):  # type: ignore[misc]
         if not isinstance(dataloader, _Scored):
             return super().evaluation_loop(dataloader, *args, **kwargs)
         dataloader.sums = torch.zeros(3, dtype=torch.float64)
+        prepared = (
+            hasattr(self.model, _PREPARED) or self.is_fsdp_enabled or self.is_deepspeed_enabled
+        )
+        step = partial(self._scored_step, self.prediction_step)  # Around a subclass's own, too.
         self.accelerator.gradient_state._add_dataloader(dataloader)
         try:
             with (
                 dataloader,
                 _swapped(self, "_scoring", dataloader),
                 _swapped(self, "gather_function", dataloader.collect),
+                _swapped(self, "prediction_step", step),
             ):
                 output = super().evaluation_loop(dataloader, *args, **kwargs)
         finally:
             self.accelerator.gradient_state._remove_dataloader(dataloader)
+            if not prepared and self.model_wrapped is self.model:
+                # Or else a later train() takes it for wrapped in DDP, and each rank trains alone.
+                self.model.__dict__.pop(_PREPARED, None)
         # As bytes, since not every device has float64.
         mine = dataloader.sums.view(torch.uint8)[None].to(self.args.device)
-        sums = dataloader.gather(None, mine).cpu().view(torch.float64)
+        # From peers too, as under context parallelism each has the loss of a part of the batch.
+        sums = self.accelerator.gather(mine).cpu().view(torch.float64)
         loss, labels, rows = sums.sum(0).tolist()
         name = f"{kwargs.get('metric_key_prefix', args[3] if len(args) > 3 else 'eval')}_loss"
         if labels:
             output.metrics[name] = loss / labels
-        return output._replace(num_samples=int(rows))
+        return output._replace(num_samples=int(rows) * dataloader.world_size // len(sums))
 
-    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def _scored_step(self, step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         scoring = self._scoring
-        if scoring is None:
-            return super().prediction_step(model, inputs, *args, **kwargs)
+        assert scoring is not None
         if _is_filler(inputs):
             inputs, rows, labels = _runnable(inputs, scoring), 0, 0
         else:
             rows, labels = _rows(inputs), self._labels_in(inputs)
         # Each batch's own mean, with nothing from other ranks, as it is weighted here.
         with _swapped(self.args, "average_tokens_across_devices", False):
-            loss, *rest = super().prediction_step(model, inputs, *args, **kwargs)
+            loss, *rest = step(model, inputs, *args, **kwargs)
         labels = 0 if loss is None else labels
         scoring.sums += scoring.sums.new_tensor([labels and loss.item() * labels, labels, rows])
         scoring.loss = loss

@@ -1,0 +1,145 @@
+import importlib
+import os
+
+import pytest
+import torch
+from helpers import documents, output_of, python
+from integrations import stacks
+
+import packhorse as ph
+from packhorse.integrations import Rounds
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def runs():
+    before = dict(os.environ)
+    yield importlib.import_module("integrations.lightning_runs")
+    os.environ.clear()
+    os.environ.update(before)
+
+
+def documents_of(run):
+    return [each["documents"] for each in run["notes"]]
+
+
+def first_batches(steps):
+    loader = ph.Loader(stacks.training(), accumulate=stacks.ACCUMULATE, epoch=0)
+    return [stacks.documents_in(batch) for batch in loader.take(steps)]
+
+
+def test_the_trainer_and_fabric_on_two_ranks(runs, tmp_path):
+    ranks = stacks.run_ranks(runs.__file__, tmp_path, launch=False)
+    loss = stacks.held_out_loss(stacks.check_stack(ranks, stacks.Bigram(), runs.SAVED))
+    stacks.check_every_token_once([rank["limited"]["notes"] for rank in ranks])
+    # Lightning keeps its count of batches in the epoch, so the run is bounded by its steps.
+    options = {"accumulate_grad_batches": 4, "max_steps": 18, "max_epochs": -1}
+    alone = runs.fit(tmp_path, "batch-14", **options)
+    stacks.check_goes_on_alone(ranks, 14, alone)
+    for run in (rank["straight"] for rank in ranks):
+        assert run["scores"] == pytest.approx([loss, loss], abs=1e-4)
+
+    assert [rank["peers"] for rank in ranks] == [first_batches(4)] * 2
+
+    ranks = [rank["fabric"] for rank in ranks]
+    stacks.check_stack(ranks, stacks.Bigram(), runs.FABRIC_SAVED)
+    alone = runs.fit_fabric(tmp_path, "fabric-16", devices=1, accumulate=4)
+    stacks.check_goes_on_alone(ranks, 16, alone)
+    assert len(alone["ids"]) == 7
+    assert all(torch.equal(rank["straight"]["ids"], alone["ids"]) for rank in ranks)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"limit_train_batches": 4},
+        {"limit_train_batches": 4, "limit_val_batches": 0},
+        {"limit_train_batches": 0.25, "val_check_interval": 2, "max_epochs": 2},
+        {"limit_train_batches": 4, "max_steps": 6, "max_epochs": -1},
+        {"limit_train_batches": 4, "max_steps": 6, "max_epochs": -1, "limit_val_batches": 0},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("module", ["Module", "Unhurried"])
+def test_every_kind_of_checkpoint_resumes_exactly(runs, tmp_path, options, module):
+    options = options | {"module": getattr(runs, module)}
+    straight = runs.fit(tmp_path, **options)
+    assert documents_of(straight) == first_batches(12)
+    saved = [path.name for path in tmp_path.iterdir() if not path.name.endswith("-12")]
+    assert {"batch-2", "batch-4"} < set(saved)
+    for name in saved:
+        resumed, done = runs.fit(tmp_path, name, **options), int(name.partition("-")[2])
+        assert documents_of(resumed) == documents_of(straight)[done:], name
+        assert torch.equal(resumed["weights"], straight["weights"]), name
+
+
+def test_model_checkpoint_s_own_files_resume(runs, tmp_path):
+    options = {"enable_checkpointing": True, "default_root_dir": tmp_path, "callbacks": []}
+    runs.fit(tmp_path, max_epochs=1, **options)
+    resumed = runs.fit(tmp_path, "checkpoints/epoch=0-step=12.ckpt", max_epochs=2)
+    assert documents_of(resumed) == first_batches(48)[24:]
+
+
+@pytest.mark.parametrize("rebuilder", ["precision", "wrapper"])
+def test_a_batch_keeps_its_attributes_when_it_is_rebuilt(runs, tmp_path, rebuilder):
+    options = (
+        {"precision": "64-true"} if rebuilder == "precision" else {"strategy": runs.Scattering()}
+    )
+    # Of a stream, Lightning reads one batch ahead.
+    data = runs.DataModule(stacks.training(), documents([9] * 3).stream().pack(16).batch(1))
+    run = runs.fit(tmp_path, data=data, max_epochs=2, callbacks=[], **options)
+    assert [each["epoch"] for each in run["notes"]] == [0] * 24 + [1] * 24
+    assert documents_of(run) == first_batches(48)
+    assert run["checked"] == [[0], [1]] + [[0], [1], [2]] * 2
+
+
+def test_tuning_and_testing_do_not_move_the_training_data(runs, tmp_path):
+    from lightning.pytorch.tuner import Tuner
+
+    rows, module = documents([9] * 3).pack(16).batch(2), runs.Unhurried()
+    data = runs.DataModule(stacks.training(), test=rows, predict=rows, steps=4)
+    trainer = runs.trainer_for(max_epochs=2, default_root_dir=tmp_path)
+    Tuner(trainer).lr_find(module, datamodule=data, num_training=3, update_attr=False)
+    module.notes.clear()
+    trainer.fit(module, datamodule=data)
+    trainer.save_checkpoint(tmp_path / "early")
+    trainer.fit_loop.max_epochs = 3
+    trainer.fit(module, datamodule=data)
+    trainer.test(module, datamodule=data, ckpt_path=tmp_path / "early", verbose=False)
+    assert module.checked == trainer.predict(module, datamodule=data) == [[0, 1], [2]]
+    assert documents_of(vars(module)) == first_batches(12)
+    assert data.train_dataloader().loader.step == 12
+
+
+def test_a_checkpoint_without_the_state_is_refused(runs, tmp_path):
+    options = {"limit_train_batches": 2, "max_epochs": 2}
+    runs.fit(tmp_path, **options)
+    saved = torch.load(tmp_path / "epoch-2")
+    del saved["DataModule"]
+    torch.save(saved, tmp_path / "bare")
+    with pytest.raises(ph.StateError, match="no state of this DataModule.*resume=False"):
+        runs.fit(tmp_path, "bare", **options)
+    for name in ("bare", "epoch-2"):
+        anew = runs.fit(tmp_path, name, runs.DataModule(stacks.training(), resume=False), **options)
+        assert documents_of(anew) == first_batches(2)
+
+
+def test_the_package_s_other_name_works_too():
+    code = """
+        import pytorch_lightning
+        from packhorse.integrations.lightning import DataModule
+        print(isinstance(DataModule(), pytorch_lightning.LightningDataModule))
+    """
+    assert output_of(python(code)) == "True\n"
+
+
+def test_mistakes_get_a_clear_word(runs, tmp_path):
+    with pytest.raises(ph.NoLengthError, match="steps="):
+        runs.fit(tmp_path, data=runs.DataModule(documents([3]).stream().pack(4).batch(1)))
+    with pytest.warns(ph.PackhorseWarning, match="no multiple of accumulate_grad_batches=2"):
+        runs.fit(tmp_path, limit_train_batches=3, max_epochs=1)
+    with pytest.raises(ph.PipelineError, match="DataModule"):
+        runs.trainer_for().fit(runs.Module(), Rounds(stacks.training()))
+    with pytest.raises(ph.PipelineError, match="Pass test="):
+        runs.trainer_for().test(runs.Module(), datamodule=runs.DataModule(stacks.training()))
