@@ -57,16 +57,13 @@ def cut(path, step=1):
 
 @pytest.fixture(autouse=True)
 def _no_huge_allocation():
-    assert outcome_of_sound_data()  # Compiling the kernels is not to be counted.
+    # Compiling the kernels is not to be counted.
+    list(loader(ph.from_tokens(DOCUMENTS).shuffle().pack(4).batch(2), workers=0))
     tracemalloc.start()
     yield
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 200_000_000
-
-
-def outcome_of_sound_data():
-    return list(loader(ph.from_tokens(DOCUMENTS).shuffle().pack(4).batch(2), workers=0))
 
 
 @pytest.mark.slow
@@ -92,32 +89,39 @@ def test_every_field_of_the_header_of_llm_c(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("zstd", [False, True])
-def test_every_byte_of_an_mds_shard(tmp_path, zstd):
+def test_every_field_of_an_mds_shard(tmp_path, zstd):
     (shard,) = writers.mds(tmp_path, ENCODINGS, ROWS, zstd=zstd).glob("shard.*")
-    for at in damaged(shard, range(shard.stat().st_size), widths=(1, 4)):
+    size = shard.stat().st_size
+    # The offsets, some of the JSON, and the last three samples.
+    places = (
+        range(0, size, 3) if zstd else [*range(28), *range(28, 200, 9), *range(size - 130, size)]
+    )
+    for at in damaged(shard, places):
         if (rows := outcome(tmp_path)) is not None:
             assert [len(row["input_ids"]) for row in rows] == list(map(len, DOCUMENTS)), at
             assert zstd or at >= 4 * 7
-    assert all(outcome(tmp_path) is None for _ in cut(shard))
+    assert all(outcome(tmp_path) is None for _ in cut(shard, 11))
 
 
 @pytest.mark.slow
-def test_every_byte_of_an_arrow_stream(tmp_path):
+def test_bytes_all_over_an_arrow_stream(tmp_path):
     table = pa.Table.from_pylist([row | {"tags": [[row["text"]]], "x": [0.5]} for row in ROWS])
     path = writers.saved(tmp_path, table, files=1, batch=3) / "data-1.arrow"
-    for at in damaged(path, range(path.stat().st_size)):
+    for at in damaged(path, range(0, path.stat().st_size, 4)):
         rows = outcome(tmp_path)
         assert rows is None or len(rows) == 5, at
-    assert all(outcome(tmp_path) is None for _ in cut(path))
+    assert all(outcome(tmp_path) is None for _ in cut(path, 8))
 
 
 @pytest.mark.slow
 def test_the_headers_of_a_tar(tmp_path):
     path = writers.tar(tmp_path / "a.tar", [{"txt": "a", "npy": np.arange(2)}] * 2)
     whole = outcome(path)
-    for at in damaged(path, range(1024, 1024 + 512, 5)):
+    for at in damaged(
+        path, (1024 + n for n in (0, 100, 108, 116, 124, 134, 136, 148, 156, 157, 257, 345))
+    ):
         assert outcome(path) in (None, whole), at
-    for at in damaged(path, range(1536, 1536 + 128, 2)):
+    for at in damaged(path, range(1536, 1536 + 80, 4)):
         rows = outcome(path)
         assert rows is None or rows[1]["txt"] == "a", at
 

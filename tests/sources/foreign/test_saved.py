@@ -118,6 +118,16 @@ def test_a_stream_that_stops_between_two_batches_is_not_taken_for_whole(tmp_path
         ph.read(tmp_path / "b")
 
 
+def test_the_names_of_classes_are_kept_or_refused(tmp_path):
+    def read(kind):
+        features = {"y": {"_type": kind, "names": ["z", "a"]}}
+        return ph.read(saved(tmp_path, pa.table({"y": [1, 0]}), features=features))
+
+    assert ph.Classes.fit(read("ClassLabel"), "y").names == ["z", "a"]
+    with pytest.raises(ph.DataError, match='"y" has the type "classlabel"'):
+        read("classlabel")
+
+
 def test_text_that_is_not_utf8_is_named(tmp_path):
     path = (
         saved(tmp_path, pa.table({"text": ["a", "b", "wrong"], "n": [1, 2, 3]}), 1) / "data-1.arrow"

@@ -1,4 +1,5 @@
 import gzip
+import io
 import tarfile
 
 import numpy as np
@@ -121,6 +122,17 @@ def test_a_tar_that_is_cut_short_is_refused(tmp_path, size):
     path.write_bytes(path.read_bytes()[:size])
     with pytest.raises(ph.DataError, match=r"a\.tar, after row \d, can't be read"):
         ph.read(path)
+
+
+def test_a_sparse_member_is_refused_with_the_way_out(tmp_path):
+    member = tarfile.TarInfo("a.bin")
+    member.size = 2
+    member.pax_headers = {"GNU.sparse.map": "3,2", "GNU.sparse.realsize": "5"}
+    with tarfile.open(tmp_path / "a.tar", "w") as archive:
+        archive.addfile(member, io.BytesIO(b"ab"))
+    with pytest.raises(ph.DataError, match="is sparse.*cache=True"):
+        ph.read(tmp_path)
+    assert ph.read(tmp_path, cache=True)[0]["bin"] == b"\0\0\0ab"
 
 
 def test_a_negative_size_does_not_lead_round_for_ever(tmp_path):

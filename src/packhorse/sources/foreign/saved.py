@@ -89,12 +89,16 @@ def _split_of(folder: str, split: str | None) -> str:
 
 def _features_in(info: File) -> tuple[list[str] | None, dict[str, list[Any]]]:
     """The columns, and the names of the classes of those that have them."""
-    features, classes = json_in(info, _Info).features, {}
+    features = json_in(info, _Info).features
+    classes: dict[str, Any] = {}
     for name, feature in (features or {}).items():
-        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
-            names = feature.get("names")
-            if not isinstance(names, list) or not all(isinstance(n, str | int) for n in names):
-                raise damaged(info, f"the classes of {show(name)} are {show(names)}")
+        kind, names = map((feature if isinstance(feature, dict) else {}).get, ("_type", "names"))
+        named = isinstance(names, list) and all(isinstance(each, str | int) for each in names)
+        if named != (kind == "ClassLabel"):
+            raise damaged(
+                info, f"{show(name)} has the type {show(kind)} and the classes {show(names)}"
+            )
+        if named:
             classes[name] = names
     return None if features is None else sorted(features), classes
 
