@@ -16,6 +16,7 @@ import psutil
 import packhorse as ph
 from benchmarks.harness import private_bytes
 from packhorse.pipeline import Pipeline
+from packhorse.plan.deal import Cursor
 from packhorse.sources.base import Source
 from packhorse.sources.far_store import BLOCK_BYTES
 
@@ -64,8 +65,8 @@ def write_index(path):
             total = ends[-1]
 
 
-def measure(path, far, state):
-    """With a state, a resume; else the beginning of the epoch, and then its length."""
+def measure(path, far, late):
+    """The beginning of the epoch, or a resume from a state at nine tenths of its windows."""
     list(ph.Loader(ph.from_tokens([[1]]).shuffle().pack(2).batch(1), tensors="numpy"))  # Kernels.
     process = psutil.Process()
     peak = [before := private_bytes(process)]
@@ -80,13 +81,14 @@ def measure(path, far, state):
     source.pages = np.zeros(len(source) * 8 // PAGE + 1, bool)
     batches = ph.Dataset(Pipeline(source)).shuffle().pack(2048).batch(8)
     loader = ph.Loader(batches, rank=RANK, world_size=RANKS, tensors="numpy")
-    if state:
-        loader.load_state_dict({"packhorse": state})
+    if late:
+        cursor = Cursor(0, loader._schedule._epoch(0).windows * 9 // 10, 0, RANKS * 8 * 50_000)
+        loader.load_state_dict(loader._kind.dump(lambda: loader._schedule, cursor, [], False))
     tasks = loader._schedule.tasks(loader._position.now)
     next(tasks)
     found = {"first": time.perf_counter() - began, "index": int(source.pages.sum()) * PAGE}
-    if state:
-        return found
+    if late:
+        return found | {"state": loader.state_dict()["packhorse"]}
     began, tokens, blocks, source.pages = time.perf_counter(), 0, set(), None
     for task in itertools.islice(tasks, STEPS):
         tokens += int(task.plan.lengths.sum())
@@ -95,10 +97,7 @@ def measure(path, far, state):
     found |= {"step": (time.perf_counter() - began) / STEPS, "memory": peak[0] - before}
     found |= {"used": tokens * ID_BYTES, "fetched": len(blocks) * BLOCK_BYTES}
     found["padding"] = 1 - tokens / (STEPS * 8 * 2048)
-    began = time.perf_counter()
-    found |= {"steps": len(loader), "len": time.perf_counter() - began}
-    loader.seek(found["steps"] * 9 // 10)
-    return found | {"state": loader.state_dict()["packhorse"]}
+    return found | {"steps": int(source.offsets[-1] / (tokens / STEPS * RANKS))}
 
 
 def run(options):
@@ -110,13 +109,13 @@ def run(options):
 
     for where in ("disk", "URL"):
         start = child(where, "")
-        late = child(where, start["state"])
+        late = child(where, "late")
         print(f"\nOne of {RANKS:,} ranks, {DOCUMENTS:,} documents, 8 × 2,048 packs: {where}")
         print(f"  first batch {start['first']:.2f} s, {start['index'] / 1e6:,.0f} MB of the index")
         print(f"  after a resume at 90%: {late['first']:.2f} s, {late['index'] / 1e6:,.0f} MB")
         print(f"  each step {start['step'] * 1e3:.1f} ms, padding {start['padding']:.2%}")
-        print(f"  private memory {start['memory'] / 1e6:,.0f} MB, state {len(start['state'])} B")
-        print(f"  len: {start['steps']:,} steps in {start['len']:.0f} s")
+        print(f"  private memory {start['memory'] / 1e6:,.0f} MB, state {len(late['state'])} B")
+        print(f"  at that rate, all {start['steps']:,} steps: {start['steps'] * start['step']:.0f} s")
         print(f"  {STEPS:,} steps use {start['used'] / 1e6:,.0f} MB of tokens", end="")
         print(f" in blocks of {start['fetched'] / 1e6:,.0f} MB" if where == "URL" else "")
     path.unlink()

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from packhorse.mixing import mix
     from packhorse.plan.packers import pack_lengths
     from packhorse.plan.windows import window_count
+    from packhorse.preparing import prepare
     from packhorse.run.loader import Loader
     from packhorse.run.stats import Stats
     from packhorse.scanning import volumes
@@ -77,6 +78,7 @@ __all__ = [
     "mix",
     "normalize",
     "pack_lengths",
+    "prepare",
     "read",
     "stream",
     "testing",
@@ -107,6 +109,7 @@ _HOMES = {
     "mix": "mixing",
     "normalize": "text.normalize",
     "pack_lengths": "plan.packers",
+    "prepare": "preparing",
     "read": "inputs",
     "stream": "inputs",
     "volumes": "scanning",

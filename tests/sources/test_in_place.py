@@ -44,7 +44,10 @@ def test_each_block_is_decoded_once_but_at_the_lanes_ends(folder, decoded, world
     def batches():
         return ph.read(folder, cache=False).shuffle(open_blocks=4).batch(10)
 
-    given = [list(loader(batches(), rank=r, world_size=world_size)) for r in range(world_size)]
+    # Workers would read on into the next epoch.
+    given = [
+        list(loader(batches(), rank=r, world_size=world_size, workers=0)) for r in range(world_size)
+    ]
     assert sorted(np.concatenate([b["x"] for rank in given for b in rank])) == list(range(1230))
     assert 25 <= decoded.total() <= 25 + world_size - 1
     assert np.mean([len(set(batch["x"] // 50)) for batch in given[0]]) > 3
