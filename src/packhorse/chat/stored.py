@@ -77,7 +77,7 @@ def chats(source: Source, runs: Runs, encoder: Encoder) -> Source:
         if encoder.pictures is not None:
             recipe["images"] = _state_of_images(source, runs, encoder, recipe)
     build = Build(
-        "Tokenizing", recipe, partial(_parts, source, runs, encoder), about, source.file_names
+        "Tokenizing", recipe, partial(parts_of, source, runs, encoder), about, source.file_names
     )
     made: Source = made_from(source, cached(build))
     if made.counts["nothing_to_learn"] + made.counts["skipped_rows"]:
@@ -95,7 +95,7 @@ def chats(source: Source, runs: Runs, encoder: Encoder) -> Source:
         )
     for note in notes_of(made.counts):
         warn(f"{source.label}: {note}")
-    return made if encoder.pictures is None else Derived(made, _Rooted(encoder.root_of(source)))
+    return made if encoder.pictures is None else Derived(made, Rooted(encoder.root_of(source)))
 
 
 def rooted(column: Any, root: str) -> list[Any]:
@@ -107,7 +107,7 @@ def rooted(column: Any, root: str) -> list[Any]:
 
 
 @dataclass(frozen=True)
-class _Rooted(Step):
+class Rooted(Step):
     """The store has relative paths, so that data which is moved stays the same data."""
 
     root: str
@@ -117,7 +117,8 @@ class _Rooted(Step):
         return {IMAGES: rooted(columns[IMAGES], self.root)}
 
 
-def _parts(source: Source, runs: Runs, encoder: Encoder, position: Position) -> Iterator[Part]:
+def parts_of(source: Source, runs: Runs, encoder: Encoder, position: Position) -> Iterator[Part]:
+    """The parts of a store of chats, from a position on."""
     for rows, columns in runs(position[0] if position else 0):
         encoded = encoder(columns, source, rows)
         images: Any = encoded.columns.pop(IMAGES) if encoder.pictures is not None else None

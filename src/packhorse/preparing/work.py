@@ -134,7 +134,7 @@ class _Chats(Work):
     def build(self, source: Source) -> Build:
         encoder, identity = self._encoder, source.identity
         recipe = None if identity is None else {"input": identity, **encoder.identity}
-        parts = partial(chat_store._parts, source, partial(passes.runs_from, source), encoder)
+        parts = partial(chat_store.parts_of, source, partial(passes.runs_from, source), encoder)
         return Build("Tokenizing", recipe, parts, encoder.about(source.about), source.file_names)
 
     def alone(self, source: Source, folder: Path, overwrite: bool) -> None:
@@ -159,7 +159,7 @@ class _Chats(Work):
         if self._encoder.pictures is not None:
             if not len(made):  # With no rows to go by, its images would get another type.
                 return _empty(source.about, every.counts, notes), source.column_names
-            made = Derived(made, chat_store._Rooted(self._encoder.root_of(source)))
+            made = Derived(made, chat_store.Rooted(self._encoder.root_of(source)))
         return scratch(_counted(made, every.counts, notes)), source.column_names
 
     def check_beginning(self, names: list[str]) -> None:
