@@ -74,6 +74,17 @@ def test_every_kind_of_checkpoint_resumes_exactly(runs, tmp_path, options, modul
         assert torch.equal(resumed["weights"], straight["weights"]), name
 
 
+def test_a_stream_resumes(runs, tmp_path):
+    def data():
+        stream = documents(stacks.LENGTHS).stream(shards=2).shuffle(buffer=5)
+        return runs.DataModule(stream.pack(16).batch(2), steps=6)
+
+    straight = runs.fit(tmp_path, data=data())["notes"]
+    assert (len(straight), straight[-1]["epoch"]) == (18, 1)
+    for name, done in {"batch-4": 4, "epoch-12": 12}.items():
+        assert runs.fit(tmp_path, name, data())["notes"] == straight[done:]
+
+
 def test_model_checkpoint_s_own_files_resume(runs, tmp_path):
     options = {"enable_checkpointing": True, "default_root_dir": tmp_path, "callbacks": []}
     runs.fit(tmp_path, max_epochs=1, **options)

@@ -208,6 +208,20 @@ def test_dropout_resumes_too_and_a_checkpoint_without_the_state_is_refused(tmp_p
     assert [each["documents"] for each in anew] == [each["documents"] for each in whole[:2]]
 
 
+def test_steps_are_skipped_on_resuming(tmp_path):
+    from transformers import TrainerCallback
+
+    class Skipping(TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            trainer.get_train_dataloader().loader.skip(4, 6)
+
+    whole = fit(tmp_path, max_steps=4, save_strategy="steps")["notes"]
+    parts = {"callbacks": [Skipping()]}
+    trainer = trainer_for(tmp_path, llama(), stacks.training(), parts=parts, max_steps=3)
+    trainer.train(f"{tmp_path}/checkpoint-2")
+    assert [e["documents"] for e in trainer.notes] == [e["documents"] for e in whole[6:]]
+
+
 def test_a_checkpoint_on_a_signal_does_not_count_the_unfinished_step(tmp_path, monkeypatch):
     from transformers import TrainerCallback
 
