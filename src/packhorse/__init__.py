@@ -22,6 +22,8 @@ from packhorse.errors import (
 if TYPE_CHECKING:
     from packhorse import testing
     from packhorse.assembly import Assembled, Assembler
+    from packhorse.auditing.audit import audit
+    from packhorse.auditing.findings import Audit, Finding
     from packhorse.collate.batch import Batch
     from packhorse.collate.packs import PackedBatch
     from packhorse.dataset import Dataset
@@ -47,11 +49,13 @@ __version__ = "0.1.0"
 __all__ = [
     "Assembled",
     "Assembler",
+    "Audit",
     "Batch",
     "Classes",
     "ContractError",
     "DataError",
     "Dataset",
+    "Finding",
     "Loader",
     "MissingExtraError",
     "NoLengthError",
@@ -69,6 +73,7 @@ __all__ = [
     "TokenizerError",
     "Vocab",
     "WorkerError",
+    "audit",
     "class_weights",
     "from_dataset",
     "from_dict",
@@ -90,16 +95,19 @@ __all__ = [
 _HOMES = {
     "Assembled": "assembly",
     "Assembler": "assembly",
+    "Audit": "auditing.findings",
     "Batch": "collate.batch",
     "Classes": "fitted.classes",
     "DataLoader": "integrations.dataloader",
     "Dataset": "dataset",
+    "Finding": "auditing.findings",
     "Loader": "run.loader",
     "PackedBatch": "collate.packs",
     "Standardizer": "fitted.standardizer",
     "Stats": "run.stats",
     "Stream": "streaming",
     "Vocab": "fitted.vocab",
+    "audit": "auditing.audit",
     "class_weights": "fitted.classes",
     "from_dataset": "inputs",
     "from_dict": "inputs",

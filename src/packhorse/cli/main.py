@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import packhorse
-from packhorse.cli import cache, data, demo, inspect, prepare
+from packhorse.cli import audit, cache, data, demo, inspect, prepare
 from packhorse.cli.output import complain
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(inspect.inspect)
+app.command()(audit.audit)
 app.command()(data.load)
 app.command()(prepare.prepare)
 app.add_typer(cache.app, name="cache")

@@ -1,0 +1,144 @@
+"""``ph.audit``: one pass over each split, and then every check."""
+
+from collections.abc import Iterable, Mapping
+from numbers import Real
+from typing import Any
+
+from packhorse import checks
+from packhorse.auditing import text
+from packhorse.auditing.classes import Classes, of_evaluation
+from packhorse.auditing.findings import Audit, Finding, Summary
+from packhorse.auditing.repeats import Repeats, near_sample
+from packhorse.auditing.roles import Roles, roles_of
+from packhorse.auditing.splits import Split, splits_of
+from packhorse.auditing.survey import Survey
+from packhorse.auditing.tokens import limit_of
+from packhorse.dataset import Dataset
+from packhorse.errors import PipelineError
+from packhorse.fitted.vocab import Vocab
+from packhorse.messages import show
+from packhorse.streaming import Stream
+
+
+def audit(
+    data: Dataset | Stream | Mapping[str, Dataset | Stream],
+    *,
+    column: str | Iterable[str] | None = None,
+    label: str | None = None,
+    group: str | None = None,
+    tokenizer: Any = None,
+    max_length: int | None = None,
+    vocab: Vocab | None = None,
+    near: float | None = 0.7,
+    sample: int = 200_000,
+) -> Audit:
+    """Find what is wrong with a dataset, or with its splits, given with the training split first.
+
+    Rows are compared by ``column``, one or several. It is guessed unless it is given, and so are the
+    ``label`` and the ``group``. With a ``tokenizer``, text is also checked as tokens, of which a row
+    may have ``max_length``. Unknown words are those not in ``vocab``, or else not in training.
+
+    Texts are near-duplicates from a similarity of ``near``; None leaves that check out. It looks at up
+    to ``sample`` rows of each split, the checks of spelling at a tenth as many, and all others at
+    every row. Of a stream, only the first ``sample`` rows are read.
+
+    >>> import packhorse as ph
+    >>> train, test = ph.from_dict({"text": ["a b", "c"]}), ph.from_dict({"text": ["d", " a  b"]})
+    >>> ph.audit({"train": train, "test": test}).leaks
+    [Leak(split='test', row=1, earlier_split='train', earlier_row=0, kind='normalized')]
+    """
+    columns = None if column is None else checks.names("column", column)
+    limit = None if max_length is None else checks.whole("max_length", max_length)
+    sample = checks.whole("sample", sample, least=10)
+    if near is not None and not (isinstance(near, Real) and 0.5 <= near <= 1):
+        raise PipelineError(f"near must be from 0.5 to 1, or None, found {show(near)}.")
+    splits = splits_of(data, sample)
+    surveys = [
+        Survey(
+            split,
+            roles_of(split, columns, label, group)
+            if len(split)
+            else Roles([], [], [], None, None, False),
+            0 if near is None else sample,
+            limit or limit_of(split.pipeline),
+        )
+        for split in splits
+    ]
+    known = {name for each in surveys for name in each.columns.types}
+    for name in filter(None, (label, group)):
+        checks.has_column(name, sorted(known))
+    if tokenizer is not None:
+        surveys = [_with_tokens(each, tokenizer, limit) for each in surveys]
+    if limit is not None and known and all(each.tokens.lengths is None for each in surveys):
+        raise PipelineError(
+            "max_length= counts tokens, and the data has none. Pass tokenizer= too."
+        )
+
+    repeats, classes = Repeats(surveys, near or 0), list(map(Classes, surveys))
+    training = next((each for each in classes if not each.split.evaluated), classes[0])
+    findings = list(repeats.findings)
+    for survey, own in zip(surveys, classes, strict=True):
+        split = survey.split
+        findings += [*own.findings(training), *survey.columns.findings(split), *_of_none(split)]
+        findings += [*of_evaluation(split), *survey.tokens.findings(survey.tokenized or split)]
+    summaries = {
+        each.split.name: _summary(each, own) for each, own in zip(surveys, classes, strict=True)
+    }
+
+    spelling = text.check(
+        [(each.split, each.roles.texts) for each in surveys],
+        training.split,
+        vocab or (tokenizer if isinstance(tokenizer, Vocab) else None),
+        sample // 10,
+    )
+    for name, rate in spelling.unknown_rates.items():
+        summaries[name].unknown_rate = rate
+    limits = [
+        f"Of {show(each.name)}, only {each.sampled} were read." for each in splits if each.sampled
+    ]
+    if said := near_sample(surveys):
+        limits.append(f"Near-duplicates were looked for in a sample: {said}.")
+    return Audit(
+        [*findings, *spelling.findings],
+        summaries,
+        [*limits, *spelling.limits],
+        repeats.leaks,
+        repeats.near_leaks,
+        repeats.group_leaks,
+    )
+
+
+def _with_tokens(survey: Survey, tokenizer: Any, limit: int | None) -> Survey:
+    """The survey with the counts of its text's tokens."""
+    texts, split = survey.roles.texts, survey.split
+    if len(split):
+        if len(texts) != 1 and "text" not in texts:
+            raise PipelineError("tokenizer= needs one column of text. Name it with column=.")
+        column = "text" if "text" in texts else texts[0]
+        rows = Dataset(type(split.pipeline)(split.source)).select_columns([column])
+        tokenized = Split(split.name, rows.tokenize(tokenizer, column=column), len(split))
+        tokenized.sampled = split.sampled
+        survey.tokens = Survey(tokenized, Roles([], [], [], None, None, False), 0, limit).tokens
+        survey.tokenized = tokenized
+    return survey
+
+
+def _of_none(split: Split) -> list[Finding]:
+    message = f"{show(split.name)} has no rows."
+    remedy = "Check its share of the split, and any .filter() above it."
+    return [] if len(split) else [split.finding("no-rows", "serious", message, remedy, [])]
+
+
+def _summary(survey: Survey, classes: Classes) -> Summary:
+    counts, lengths = survey.columns, survey.tokens.lengths
+    return Summary(
+        rows=len(survey.split),
+        columns={name: kind.replace("large_", "") for name, kind in counts.types.items()},
+        missing={name: each.count for name, each in counts.missing.items() if each.count},
+        compared=[] if survey.cut else survey.roles.compared,
+        texts=survey.roles.texts,
+        label=survey.roles.label,
+        classes=classes.sizes,
+        tokens=None if lengths is None else int(lengths.sum()),
+        lengths=survey.tokens.spread(),
+    )

@@ -1,0 +1,138 @@
+"""Labels, and how each split is ordered and drawn."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from packhorse.auditing.findings import Finding
+from packhorse.auditing.splits import Split
+from packhorse.auditing.survey import MOST_CLASSES, Survey
+from packhorse.messages import count, listing, show
+from packhorse.plan.sample import Sample
+
+_LOPSIDED = 10
+_SHIFT = 0.15
+"""The share of rows that would have to change class to make two splits alike."""
+
+
+class Classes:
+    """The classes of one split by name, the largest first. There are none if the label is no class."""
+
+    def __init__(self, survey: Survey) -> None:
+        self._survey, self.split, self.label = survey, survey.split, survey.roles.label
+        self.sizes: dict[str, int] = {}
+        self._keys: dict[str, int] = {}
+        values = survey.names.values()
+        if not 0 < len(values) <= MOST_CLASSES or any(isinstance(v, list | dict) for v in values):
+            return
+        if any(isinstance(value, float) and not value.is_integer() for value in values):
+            return
+        named = self.split.source.about.classes.get(self.label or "")
+        keys, sizes = np.unique(survey.hashes("label"), return_counts=True)
+        found = []
+        for key, size in zip(keys.tolist(), sizes.tolist(), strict=True):
+            value = survey.names[key]
+            if named and isinstance(value, int) and 0 <= value < len(named):
+                value = named[value]
+            if key:
+                found.append((-size, str(int(value) if isinstance(value, float) else value), key))
+        for size, name, key in sorted(found):
+            self.sizes[name], self._keys[name] = -size, key
+
+    def _rows(self, names: Sequence[str]) -> list[int]:
+        keys = np.array([self._keys[name] for name in names], np.uint64)
+        return list(np.flatnonzero(np.isin(self._survey.hashes("label"), keys)))
+
+    def findings(self, training: "Classes") -> Iterator[Finding]:
+        """What is wrong with them, by themselves and beside those of the training split."""
+        split, sizes = self.split, self.sizes
+        if len(sizes) > 1 and not split.evaluated:
+            yield from self._of_training()
+        if self is training or not sizes or not training.sizes:
+            return
+        if absent := [name for name in sizes if name not in training.sizes]:
+            rows = self._rows(absent)
+            yield split.finding(
+                "absent-classes",
+                "serious",
+                f"{count(len(rows), 'row')} of {show(split.name)}: of a class that "
+                f"{show(training.split.name)} does not have: {listing(absent, 8)}.",
+                "They can't be predicted. Check their spelling, or split with "
+                f"stratify={self.label!r}.",
+                rows,
+                self.label,
+                sampled=split.sampled or training.split.sampled,
+            )
+        names = list(sizes | training.sizes)
+        own, theirs = (np.array([each.sizes.get(n, 0) for n in names]) for each in (self, training))
+        gaps = np.abs(own / own.sum() - theirs / theirs.sum())
+        chance = np.sqrt(len(names) * (1 / own.sum() + 1 / theirs.sum()))
+        if gaps.sum() / 2 > max(_SHIFT, chance):
+            at = int(gaps.argmax())
+            yield split.finding(
+                "class-shift",
+                "warning",
+                f"The classes have other shares than in {show(training.split.name)}: "
+                f"{show(names[at])} is {own[at] / own.sum():.0%} here and "
+                f"{theirs[at] / theirs.sum():.0%} there.",
+                f"Unless that is meant, split with stratify={self.label!r}.",
+                self._rows([names[at] if own[at] else next(iter(sizes))]),
+                self.label,
+            )
+
+    def _of_training(self) -> Iterator[Finding]:
+        split, sizes, order = self.split, self.sizes, self.split.pipeline.order
+        (top, most), *_, (rarest, least) = sizes.items()
+        if most >= _LOPSIDED * least and not isinstance(order, Sample):
+            rare = [name for name, size in sizes.items() if most >= _LOPSIDED * size]
+            yield split.finding(
+                "class-balance",
+                "warning",
+                f"{show(top)} has {count(most, 'row')}, and {show(rarest)} has {least:,}. "
+                f"{len(rare):,} of {len(sizes):,} classes have a tenth of the largest or less.",
+                f"Draw them evenly with .sample(balance={self.label!r}), or weigh the loss with "
+                "ph.class_weights; and measure each class, not only accuracy.",
+                self._rows(rare),
+                self.label,
+            )
+        labels, shares = self._survey.hashes("label"), np.array(list(sizes.values())) / len(split)
+        changes = np.flatnonzero(labels[1:] != labels[:-1])
+        expected = len(split) * (1 - (shares**2).sum())
+        sorted_like = len(changes) < len(sizes) and expected >= 3 * len(changes) + 2
+        if not order.shuffled and (sorted_like or len(changes) < expected / 5 - 2):
+            yield split.finding(
+                "sorted",
+                "warning" if split.pipeline.size is None else "serious",
+                f"The rows are sorted by {show(self.label)}, and are not shuffled: it changes "
+                f"{count(len(changes), 'time')}, where a shuffle would give about {expected:,.0f}.",
+                "Each batch would hold one class, and the model would end on the last. Add "
+                ".shuffle(seed); on a stream, with a buffer= that spans the classes.",
+                [0, *(changes + 1).tolist()[:2]],
+                self.label,
+                count=len(split),
+            )
+
+
+def of_evaluation(split: Split) -> Iterator[Finding]:
+    """What makes a metric on a split change from run to run, or describe other data."""
+    if not split.evaluated or not len(split):
+        return
+    name, rows = show(split.name), split.spread(3)
+    if split.random:
+        yield split.finding(
+            "augmented-evaluation",
+            "serious",
+            f"The rows of {name} are changed by {split.random}.",
+            "Split first, and then augment only the training split.",
+            rows,
+            count=len(split),
+        )
+    if isinstance(split.pipeline.order, Sample):
+        yield split.finding(
+            "resampled-evaluation",
+            "serious",
+            f"The rows of {name} are drawn by .sample(), so some count twice and some never.",
+            "Sample only the training split.",
+            rows,
+            count=len(split),
+        )

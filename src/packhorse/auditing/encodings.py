@@ -1,0 +1,79 @@
+"""Text that is not what its author saw: decoded wrongly, or typed for a font that fakes a script."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from packhorse.arrays import Array
+from packhorse.auditing.findings import Finding
+from packhorse.auditing.sample import Sample
+from packhorse.messages import count, show
+
+_LOST = r"\x{FFFD}|\?{3,} \?{3,} \?{2,}"
+_ACCENTS = r"[\x{C0}-\x{FF}]{5,}"
+"""A run that no language has. Arabic or Russian of one byte a letter, read as Latin-1, is all such."""
+_SHAPES = r"[\x{FB50}-\x{FD3D}\x{FE70}-\x{FEFC}]{2,}"
+_STRAY = r"(^|\s)[\x{93F}\x{9BF}\x{9C7}\x{9C8}][\p{Bengali}\p{Devanagari}]"
+"""A vowel sign before its letter, where it is drawn and must not be stored."""
+_PRIVATE = r"\p{Co}{3,}"
+_SUSPECT = r"[\x{C2}-\x{F4}√‚][^\x00-\x7F]|Ã |[РС][\x{80}-\x{BF}\x{402}-\x{40F}\x{452}-\x{45F}]"
+"""How the first bytes of UTF-8 look in Latin-1, in Mac Roman and in Windows-1251."""
+_BIJOY = r"[†‡‰ˆ][A-Za-z]"
+
+
+def _mojibake(sample: Sample) -> Array:
+    """The texts that ftfy can show to be UTF-8 that was read as something else."""
+    import ftfy
+
+    found = sample.having(_SUSPECT).copy()
+    texts = [sample.strings[number] for number in np.flatnonzero(found).tolist()]
+    found[found] = [ftfy.fix_encoding(text) != text for text in texts]
+    return found
+
+
+def garbled(samples: Sequence[Sample]) -> Iterator[Finding]:
+    """Wrong decoding."""
+    for sample in samples:
+        if len(at := np.flatnonzero(_mojibake(sample) | sample.having(f"{_LOST}|{_ACCENTS}"))):
+            yield sample.finding(
+                "garbled",
+                "serious" if 20 * len(at) > len(sample.rows) else "warning",
+                f"{count(len(at), 'row')} of column {show(sample.column)}: decoded with a wrong "
+                "encoding at some time.",
+                "Read the original file with its encoding=. Failing that, ftfy.fix_encoding mends "
+                "most, though not what has become U+FFFD or question marks.",
+                at,
+                rf"{_LOST}|[\x{{C2}}-\x{{F4}}][^\x00-\x7F]",
+            )
+
+
+def _faked(sample: Sample) -> Array:
+    """Bijoy puts Bangla's commonest vowel signs on v and w, and Kruti Dev Hindi's on k."""
+    letters = sample.count("[A-Za-z]")
+    dense = (sample.count("[vw]") > 0.13 * letters) | (sample.count("k") > 0.17 * letters)
+    # Words that no one could say, which have capitals within them.
+    odd = (sample.count("[aeiouAEIOU]") < 0.3 * letters) & sample.having(r"[a-z][A-Z]|[A-Z]k")
+    words, daggers = sample.count(r"\S*[A-Za-z]\S*"), sample.count(_BIJOY)
+    prose = (words >= 4) & (letters >= 15) & (letters < 10 * words)
+    return np.asarray(prose & ((dense & odd) | ((daggers >= 2) & (10 * daggers > words))))
+
+
+def legacy_fonts(samples: Sequence[Sample]) -> Iterator[Finding]:
+    """Shapes that were stored in place of letters, as by old fonts and by copying from a PDF."""
+    for sample in samples:
+        pattern = f"{_SHAPES}|{_STRAY}|{_PRIVATE}"
+        if len(at := np.flatnonzero(_faked(sample) | sample.having(pattern))):
+            yield sample.finding(
+                "legacy-font",
+                "serious" if 20 * len(at) > len(sample.rows) else "warning",
+                f"{count(len(at), 'row')} of column {show(sample.column)}: typed for a font such as "
+                "Bijoy or Kruti Dev, or stored as shapes and not as letters.",
+                "Convert them to Unicode with a converter for that font, or leave them out. Arabic "
+                "shapes "
+                'become letters with ph.normalize(text, form="NFKC").',
+                at,
+                pattern,
+            )
+
+
+CHECKS = (garbled, legacy_fonts)

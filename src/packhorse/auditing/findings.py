@@ -1,0 +1,196 @@
+"""What an audit gives."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, NamedTuple, TypeAlias, overload
+
+import numpy as np
+
+from packhorse.arrays import Ints
+from packhorse.messages import count, printable, show
+
+Severity: TypeAlias = Literal["serious", "warning", "note"]
+SEVERITIES = ("serious", "warning", "note")
+EXAMPLES = 3
+KINDS = ("exact", "normalized", "near", "image", "group")
+_LISTED = 10_000
+
+
+@dataclass(frozen=True)
+class Example:
+    """A row, by its position in its split before any shuffle. ``text`` is as the user wrote it."""
+
+    split: str | None
+    row: int
+    origin: str | None
+    text: str
+    remark: str = ""
+
+    @property
+    def place(self) -> str:
+        """Its file and line, or else its split and row."""
+        return self.origin or f"{self.split or ''} row {self.row:,}".strip()
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that is wrong. ``sampled`` says what was looked at, unless that was every row."""
+
+    check: str
+    severity: Severity
+    count: int
+    message: str
+    remedy: str
+    split: str | None = None
+    column: str | None = None
+    examples: tuple[Example, ...] = ()
+    sampled: str | None = None
+
+    def __str__(self) -> str:
+        where = "" if self.split is None else f" in {show(self.split)}"
+        lines = [f"{self.severity}: {self.check}{where}", f"  {self.message}"]
+        lines += [f"  This is from a sample: {self.sampled}."] if self.sampled else []
+        for each in self.examples:
+            lines.append(f"    {each.place}: {show(each.text)} {each.remark}".rstrip())
+        return "\n".join(map(printable, [*lines, f"  Remedy: {self.remedy}"]))
+
+
+class Leak(NamedTuple):
+    """A row of a later split, and the first row of an earlier split that it repeats."""
+
+    split: str
+    row: int
+    earlier_split: str
+    earlier_row: int
+    kind: str
+
+
+class Leaks(Sequence[Leak]):
+    """A list that is held as numbers, since a leak may be millions of rows."""
+
+    def __init__(self, splits: Sequence[str] = (), pieces: Iterable[Ints] = ()) -> None:
+        self._splits = list(splits)
+        self._table = np.concatenate([np.empty((0, 5), np.int64), *pieces])
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    @overload
+    def __getitem__(self, index: int) -> Leak: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Leaks": ...
+    def __getitem__(self, index: int | slice) -> "Leak | Leaks":
+        if isinstance(index, slice):
+            return Leaks(self._splits, [self._table[index]])
+        split, row, earlier, first, kind = self._table[index].tolist()
+        return Leak(self._splits[split], row, self._splits[earlier], first, KINDS[kind])
+
+    def rows(self, split: str) -> Ints:
+        """The rows of one split that leak."""
+        number = self._splits.index(split) if split in self._splits else -1
+        return self._table[self._table[:, 0] == number, 1]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and len(self) == len(other) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        return f"{list(self[:5])}" + (f" and {len(self) - 5:,} more" if len(self) > 5 else "")
+
+
+@dataclass
+class Summary:
+    """What was measured of a split. ``lengths`` has percentiles of its rows' numbers of tokens."""
+
+    rows: int
+    columns: dict[str, str] = field(default_factory=dict)
+    missing: dict[str, int] = field(default_factory=dict)
+    compared: list[str] = field(default_factory=list)
+    """The columns by which rows were taken to be the same."""
+    texts: list[str] = field(default_factory=list)
+    label: str | None = None
+    classes: dict[str, int] = field(default_factory=dict)
+    tokens: int | None = None
+    lengths: dict[str, int] = field(default_factory=dict)
+    unknown_rate: float | None = None
+    """The share of its words that the vocabulary lacks."""
+
+    def __str__(self) -> str:
+        lines = [count(self.rows, "row")]
+        if self.classes:
+            sizes = [f"{show(name)} {size:,}" for name, size in list(self.classes.items())[:12]]
+            more = f" and {len(self.classes) - 12:,} more" * (len(self.classes) > 12)
+            lines.append(f"  classes of {show(self.label)}: {', '.join(sizes)}{more}")
+        if self.tokens is not None:
+            spread = ", ".join(f"{name} {length:,}" for name, length in self.lengths.items())
+            lines.append(f"  {count(self.tokens, 'token')}; in a row: {spread}")
+        if self.unknown_rate is not None:
+            lines.append(f"  unknown words: {self.unknown_rate:.1%}")
+        return "\n".join(lines)
+
+
+class Audit:
+    """Findings, the most serious first. ``audit["leaks"]`` gives those of one check."""
+
+    def __init__(
+        self,
+        findings: Iterable[Finding],
+        splits: dict[str, Summary] | None = None,
+        limits: Iterable[str] = (),
+        leaks: Leaks | None = None,
+        near_leaks: Leaks | None = None,
+        group_leaks: Leaks | None = None,
+    ) -> None:
+        self.findings = sorted(findings, key=lambda each: SEVERITIES.index(each.severity))
+        self.splits = splits or {}
+        self.limits = list(dict.fromkeys(limits))
+        """Each check that looked only at a sample, or that could not be made."""
+        self.leaks = leaks or Leaks()
+        self.near_leaks = near_leaks or Leaks()
+        self.group_leaks = group_leaks or Leaks()
+
+    @property
+    def ok(self) -> bool:
+        """Whether no finding is serious."""
+        return all(each.severity != "serious" for each in self.findings)
+
+    def __iter__(self) -> Iterator[Finding]:
+        return iter(self.findings)
+
+    def __len__(self) -> int:
+        return len(self.findings)
+
+    def __getitem__(self, check: str) -> list[Finding]:
+        return [each for each in self.findings if each.check == check]
+
+    def __contains__(self, check: object) -> bool:
+        return any(check in (each, each.check) for each in self.findings)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The same as plain values, with the first 10,000 leaks of each kind."""
+        lists = {name: getattr(self, name) for name in ("leaks", "near_leaks", "group_leaks")}
+        return {
+            "ok": self.ok,
+            "findings": list(map(asdict, self.findings)),
+            "splits": {name: asdict(summary) for name, summary in self.splits.items()},
+            "limits": self.limits,
+            **{name: [leak._asdict() for leak in all[:_LISTED]] for name, all in lists.items()},
+        }
+
+    @property
+    def verdict(self) -> str:
+        """One line on how many findings there are."""
+        sizes = [sum(each.severity == severity for each in self) for severity in SEVERITIES]
+        nouns = ("serious finding", "warning", "note")
+        said = [count(size, noun) for size, noun in zip(sizes, nouns, strict=True) if size]
+        return ", ".join(said) + "." if said else "Nothing was found."
+
+    def __str__(self) -> str:
+        splits = "\n".join(f"{printable(name)}: {each}" for name, each in self.splits.items())
+        parts = [splits, *map(str, self.findings), "\n".join(map(printable, self.limits))]
+        return "\n\n".join(filter(None, [*parts, self.verdict]))
+
+    def __repr__(self) -> str:
+        return f"<Audit: {self.verdict}>"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))

@@ -1,0 +1,170 @@
+"""Two 64-bit hashes of each value of an Arrow array: as it is, and with its texts normalized.
+
+Normalizing is NFKD, with invisible marks dropped, runs of white space made one space, and the ends
+stripped. It is done by table as the text is hashed, so no normalized text is ever made. A value that
+is missing or blank hashes to 0.
+"""
+
+import functools
+import unicodedata
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from packhorse.arrays import Array, Ints
+from packhorse.jit import kernel
+from packhorse.plan.keys import Words, words, words_at
+from packhorse.store import layout
+from packhorse.store.types import canonical, is_list
+
+_FACTOR = 0x9E3779B97F4A7C15
+_CHANGING = (range(0x20000), range(0x2F800, 0x2FA20))
+"""No other code point has a decomposition, a case, or a combining class."""
+_INVISIBLE = [0xAD, 0x200B, 0x200E, 0x200F, *range(0x202A, 0x202F), 0x2060, *range(0x2066, 0x206A)]
+_CODE_POINTS = 1 << 21
+"""Any four bytes decode to less, so a damaged text can't lead a kernel out of its tables."""
+
+
+@functools.cache
+def _tables() -> tuple[Words, Words]:
+    """Each code point takes a hash ``h`` to ``h * factor + term``. A factor of 0 is white space."""
+    factors = np.full(_CODE_POINTS, _FACTOR, np.uint64)
+    terms = np.resize(words(1, 1 << 18), _CODE_POINTS)
+    terms[1 << 18 :] += np.arange(1 << 18, _CODE_POINTS, dtype=np.uint64)
+    characters = list(map(chr, chain(*_CHANGING)))
+    # Marks only add, so their order does not count.
+    factors[list(map(ord, filter(unicodedata.combining, characters)))] = 1
+    for character in filter(unicodedata.decomposition, characters):
+        factors[ord(character)], terms[ord(character)] = _joined(character, factors, terms)
+    first, count = 0xAC00, 11172  # Hangul's syllables decompose by arithmetic.
+    lead, rest = np.divmod(np.arange(count), 588)
+    vowel, tail = np.divmod(rest, 28)
+    two, step = (
+        terms[0x1100 + lead] * np.uint64(_FACTOR) + terms[0x1161 + vowel],
+        np.uint64(_FACTOR),
+    )
+    terms[first : first + count] = np.where(tail, two * step + terms[0x11A7 + tail], two)
+    powers = np.array([_FACTOR**2 % 2**64, _FACTOR**3 % 2**64], np.uint64)
+    factors[first : first + count] = powers[np.minimum(tail, 1)]
+    factors[list(map(ord, filter(str.isspace, characters)))] = 0
+    factors[[*_INVISIBLE, 0xFEFF]], terms[[*_INVISIBLE, 0xFEFF]] = 1, 0
+    return factors, terms
+
+
+def _joined(character: str, factors: Words, terms: Words) -> tuple[int, int]:
+    factor, term = 1, 0
+    for part in map(ord, unicodedata.normalize("NFKD", character)):
+        own = int(factors[part])
+        factor, term = factor * own % 2**64, (term * own + int(terms[part])) % 2**64
+    return factor, term
+
+
+def hashes(array: pa.Array) -> tuple[Words, Words]:
+    """The exact and the normalized hash of each value. A number has one hash whatever its type."""
+    if isinstance(array, pa.ExtensionArray):
+        array = array.storage
+    kind = canonical(array.type)
+    array = array.cast(kind)
+    if types.is_null(kind):
+        return np.zeros(len(array), np.uint64), np.zeros(len(array), np.uint64)
+    if types.is_large_string(kind):
+        exact, loose = _texts(*spans(array), *_tables())
+    elif types.is_large_binary(kind):
+        exact = loose = _runs(*spans(array))
+    elif layout.is_number(kind):
+        exact = loose = words_at(2, _whole(array).astype(np.int64))
+    elif types.is_struct(kind) and kind.num_fields:
+        exact, loose = map(combined, zip(*map(hashes, array.flatten()), strict=True))
+    elif is_list(kind):
+        items, bounds = layout.items_in(array), bounds_of(array)
+        if layout.is_number(items.type):
+            exact = loose = _runs(_whole(items), bounds)
+        else:
+            exact, loose = (_runs(each.view(np.int64), bounds) for each in hashes(items))
+    else:
+        return hashes(pa.array([v and repr(v) for v in array.to_pylist()], pa.large_string()))
+    if array.null_count:
+        valid = array.is_valid().to_numpy(zero_copy_only=False)
+        return exact * valid, loose * valid
+    return exact, loose
+
+
+def combined(columns: "tuple[Words, ...] | list[Words]") -> Words:
+    """One hash of each row of some columns of hashes. It is 0 only if they all are."""
+    if len(columns) == 1:
+        return columns[0]
+    rows = np.stack(columns, axis=1)
+    bounds = np.arange(len(rows) + 1) * len(columns)
+    return np.asarray(_runs(rows.view(np.int64).reshape(-1), bounds) * rows.any(axis=1))
+
+
+def spans(array: pa.Array) -> tuple[Array, Ints]:
+    """The bytes of some texts, and the bounds of each among them."""
+    return layout.bytes_in(array), bounds_of(array)
+
+
+def bounds_of(array: pa.Array) -> Ints:
+    """Where each text or list begins, from 0, and where the last ends."""
+    if types.is_fixed_size_list(array.type):
+        return np.arange(len(array) + 1) * int(array.type.list_size)
+    offsets = layout.offsets_in(array)
+    return np.asarray(offsets - offsets[0])
+
+
+def _whole(array: pa.Array) -> Array:
+    """Numbers as integers: themselves if they are whole, and else their bits."""
+    if array.null_count:
+        array = array.cast(pa.float64(), safe=False).fill_null(np.nan)
+    values: Array = array.to_numpy(zero_copy_only=False)
+    if values.dtype.kind != "f":
+        return values.view(np.uint8) if values.dtype.kind == "b" else values
+    values = values.astype(np.float64)
+    whole = (np.abs(values) < 2**62) & (values == np.floor(values))
+    return np.where(whole, np.where(whole, values, 0).astype(np.int64), values.view(np.int64))
+
+
+@kernel
+def _runs(values: Array, bounds: Ints) -> Words:
+    found = np.zeros(len(bounds) - 1, np.uint64)
+    for row in range(len(found)):
+        total = np.uint64(0)
+        for value in values[bounds[row] : bounds[row + 1]]:
+            total = (total + np.uint64(value) + np.uint64(0x2545F4914F6CDD1D)) * np.uint64(_FACTOR)
+            total ^= total >> np.uint64(29)
+        found[row] = total
+    return found
+
+
+@kernel
+def _texts(data: Array, bounds: Ints, factors: Words, terms: Words) -> tuple[Words, Words]:
+    exact, loose = np.zeros(len(bounds) - 1, np.uint64), np.zeros(len(bounds) - 1, np.uint64)
+    zero, step, space = np.uint64(0), np.uint64(_FACTOR), terms[32]
+    for row in range(len(exact)):
+        text = data[bounds[row] : bounds[row + 1]]
+        plain = total = kept = zero
+        at, spaced = np.uint64(0), True
+        end = np.uint64(len(text))
+        while at < end:
+            code = np.uint64(text[at])
+            at += np.uint64(1)
+            if code >= 0xC0:
+                more = 1 if code < 0xE0 else 2 if code < 0xF0 else 3
+                code &= np.uint64(0x3F >> more)
+                for _ in range(more):
+                    if at < end:
+                        code = code << np.uint64(6) | np.uint64(text[at] & 0x3F)
+                        at += np.uint64(1)
+            plain = (plain + code + np.uint64(1)) * step
+            factor, term = factors[code], terms[code]
+            # Without a branch, since where the spaces fall can't be foreseen.
+            blank = factor == zero
+            factor = (np.uint64(1) if spaced else step) if blank else factor
+            added = (zero if spaced else space) if blank else term
+            total = total * factor + added
+            seen = not blank and term != zero
+            kept = total if seen else kept
+            spaced = blank or (spaced and not seen)
+        exact[row], loose[row] = plain, kept
+    return exact, loose

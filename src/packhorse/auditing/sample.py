@@ -1,0 +1,83 @@
+"""Some texts of one column of a split, for the checks that are too slow for all."""
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from packhorse.arrays import Array, Ints
+from packhorse.auditing.findings import EXAMPLES, Example, Finding, Severity
+from packhorse.auditing.splits import Split
+from packhorse.columns import Visit, values_of
+from packhorse.messages import count
+from packhorse.sources.randomness import seeded
+
+_CHARACTERS, _LEAST = 20_000_000, 2000
+"""How many characters a sample may have; but so many of each text are looked at in any case."""
+_AT_ONCE, _AROUND = 64, 50
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """``texts[i]`` is of ``rows[i]``."""
+
+    split: Split
+    column: str
+    rows: Ints
+    texts: pa.Array
+    sampled: str | None
+
+    @cached_property
+    def strings(self) -> list[str]:
+        """The texts as Python's."""
+        return list(self.texts.to_pylist())
+
+    def count(self, pattern: str) -> Array:
+        """How often each text has a pattern of RE2."""
+        return np.asarray(pc.count_substring_regex(self.texts, pattern))
+
+    def having(self, pattern: str) -> Array:
+        """Which texts have it."""
+        return np.asarray(pc.match_substring_regex(self.texts, pattern))
+
+    def finding(
+        self, check: str, severity: Severity, message: str, remedy: str, at: Ints, pattern: str = ""
+    ) -> Finding:
+        """A finding about some of the texts, which are shown around the pattern if there is one."""
+
+        def example(number: int) -> Example:
+            text, row = self.strings[number], int(self.rows[number])
+            byte = pc.find_substring_regex(self.texts[number], pattern).as_py() if pattern else 0
+            start = max(0, len(text.encode()[: max(0, byte)].decode()) - _AROUND)
+            stop = start + 3 * _AROUND
+            shown = "..." * (start > 0) + text[start:stop] + "..." * (stop < len(text))
+            return Example(self.split.name, row, self.split.source.origin(row), shown)
+
+        examples = tuple(map(example, at[:EXAMPLES].tolist()))
+        return self.split.finding(
+            check,
+            severity,
+            message,
+            remedy,
+            at,
+            self.column,
+            examples=examples,
+            sampled=self.sampled,
+        )
+
+
+def sample_of(split: Split, column: str, most: int) -> Sample:
+    """Up to so many evenly spaced texts."""
+    rows, source = split.spread(most), split.source
+    room, texts, cut = max(_LEAST, _CHARACTERS // max(1, len(rows))), [], False
+    for some in np.array_split(rows, -(-len(rows) // _AT_ONCE)):
+        found = seeded(0, partial(source.read, some, [column], Visit(0, 0, some)))[column]
+        whole = [value if isinstance(value, str) else "" for value in values_of(column, found)]
+        texts += [text[:room] for text in whole]
+        cut = cut or max(map(len, whole)) > room
+    said = [f"{len(rows):,} evenly spaced rows of {len(split):,}"] * (len(rows) < len(split))
+    said += [f"the first {count(room, 'character')} of each text"] * cut
+    sampled = ", and ".join(filter(None, [split.sampled, *said])) or None
+    return Sample(split, column, rows, pa.array(texts, pa.large_string()), sampled)

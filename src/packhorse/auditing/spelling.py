@@ -1,0 +1,182 @@
+"""One thing that is written in two ways, so that a model has to learn it twice.
+
+Each check takes the samples of one column in all splits, since the two ways may be one in each.
+"""
+
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from packhorse.auditing.findings import Finding
+from packhorse.auditing.sample import Sample
+from packhorse.messages import count, show
+
+_INDIC = r"[\p{Bengali}\p{Devanagari}\p{Gurmukhi}\p{Oriya}]"
+_CJK = r"[\p{Han}\p{Hiragana}\p{Katakana}]"
+_ARABIC = r"[\x{621}-\x{64A}\x{671}-\x{6D3}]"
+_MARKS = (
+    (_INDIC + " ?", ("।", "৷", "|", ".")),
+    (_ARABIC + " ?", ("؟", "?")),
+    (_ARABIC + " ?", ("،", ",")),
+    (_ARABIC + " ?", ("؛", ";")),
+    (_ARABIC + " ?", ("۔", ".")),
+    (_CJK, ("。", "．", ".")),
+    (_CJK, ("，", ",")),
+)
+"""What a mark must follow, and the marks that do one job there."""
+_LETTERS = (("\u064a", "\u06cc"), ("\u0643", "\u06a9"))
+
+_ENGLISH = "the of and to in is a that for it was with on as are be by this from at or an not you i"
+_ROMANIZED = {
+    "Bengali": "ami amar amra tumi tomar apni apnar ebong kintu khub bhalo valo ache achi nei hobe hoy "
+    "kore korte korbo theke jonno ekta kemon keno kothay onek shob ekhon aaj chilo tara oi ei na",
+    "Devanagari": "hai hain nahi nahin aur kya mein mujhe bahut tha thi kaise kyun yeh woh hum tum "
+    "aap ka ki ke ko se bhi lekin accha",
+    "Arabic": "kheili khoob khub hast nist baraye mikonam mishe chetori salam ast az dar va ra ke "
+    "ana enta mesh msh kteer habibi shu leh fi ala hai hain nahi aur kya mein",
+    "Cyrillic": "chto eto kak ochen privet spasibo tozhe bylo net ya ne da je su nije sam koji",
+    "Greek": "kai einai den gia tha apo poly pou sto sthn",
+}
+"""Common words of the languages of each script, as people type them in Latin letters."""
+
+
+def _rows(at: np.ndarray) -> str:
+    return count(len(at), "row")
+
+
+def unicode_forms(samples: Sequence[Sample]) -> Iterator[Finding]:
+    """Words that look the same and have other code points."""
+    pieces = [pc.split_pattern_regex(each.texts, r"[^\pL\pM\x{200C}\x{200D}]+") for each in samples]
+    counted = pc.value_counts(pa.concat_arrays([each.flatten() for each in pieces]))
+    counted = counted.filter(pc.invert(pc.string_is_ascii(counted.field("values"))))
+    forms: dict[str, Counter[str]] = defaultdict(Counter)
+    for word, times in zip(*(each.to_pylist() for each in counted.flatten()), strict=True):
+        forms[unicodedata.normalize("NFC", word)][word] = times
+    rarer = [word for each in forms.values() for word, _ in each.most_common()[1:]]
+    for sample, words in zip(samples, pieces, strict=True):
+        odd = pc.is_in(words.flatten(), pa.array(rarer, pa.large_string()))
+        at = np.unique(pc.list_parent_indices(words).filter(odd))
+        if len(at):
+            found = Counter(words.flatten().filter(odd).to_pylist())
+            word = found.most_common(1)[0][0]
+            usual = forms[unicodedata.normalize("NFC", word)].most_common(1)[0][0]
+            yield sample.finding(
+                "unicode-forms",
+                "warning",
+                f"{count(len(found), 'word')} in {_rows(at)} of column {show(sample.column)}: spelled "
+                f"elsewhere with other code points. {show(word)} has {_apart(word, usual)} here, and "
+                f"{_apart(usual, word)} there.",
+                "Each spelling gets other ids. Map the texts through ph.normalize, for training and "
+                "for inference; ph.Vocab does so itself.",
+                at,
+                "|".join(f"\\Q{each}\\E" for each, _ in found.most_common(200)),
+            )
+
+
+def _apart(word: str, other: str) -> str:
+    own = [c for c in word if word.count(c) > other.count(c)] or list(word)
+    return " ".join(f"U+{ord(c):04X}" for c in dict.fromkeys(own))
+
+
+def _rivals(
+    samples: Sequence[Sample], ways: dict[str, str]
+) -> Iterator[tuple[Sample, np.ndarray, str, str]]:
+    """Where any but the commonest of some patterns is used: the texts, the counts, and the patterns."""
+    counts = {name: [each.count(pattern) for each in samples] for name, pattern in ways.items()}
+    totals = Counter({name: int(sum(map(np.sum, found))) for name, found in counts.items()})
+    used = (+totals).most_common()
+    said = ", ".join(f"{name} {count(times, 'time')}" for name, times in used)
+    said += " in all splits" * (len(samples) > 1)
+    for number, sample in enumerate(samples if len(used) > 1 else ()):
+        if len(at := np.flatnonzero(sum(counts[name][number] for name, _ in used[1:]))):
+            yield sample, at, said, "|".join(ways[name] for name, _ in used[1:])
+
+
+def digits(samples: Sequence[Sample]) -> Iterator[Finding]:
+    """Digits of more than one script."""
+    zeros = {48}
+    for each in samples:
+        others = pc.replace_substring_regex(each.texts, r"[\P{Nd}0-9]+", "").to_pylist()
+        zeros |= {ord(c) - int(c) for c in set("".join(others)) if c.isdecimal()}
+    ways = {f"{chr(zero)} to {chr(zero + 9)}": f"[{chr(zero)}-{chr(zero + 9)}]" for zero in zeros}
+    for sample, at, said, pattern in _rivals(samples, dict(sorted(ways.items()))):
+        yield sample.finding(
+            "mixed-digits",
+            "warning",
+            f"Column {show(sample.column)} mixes digits: {said}. The rarer are in {_rows(at)}.",
+            "Make them one with ph.normalize(text, digits=True), or ph.Vocab.fit(data, digits=True).",
+            at,
+            pattern,
+        )
+
+
+def letters(samples: Sequence[Sample]) -> Iterator[Finding]:
+    """The Arabic and the Persian forms of yeh and kaf, which look the same within a word."""
+    arabic, persian = ("[" + "".join(each) + "]" for each in zip(*_LETTERS, strict=True))
+    ways = {"Arabic (U+064A, U+0643)": arabic, "Persian (U+06CC, U+06A9)": persian}
+    for sample, at, said, pattern in _rivals(samples, ways):
+        to = "True" if said.startswith("Persian") else '"arabic"'
+        yield sample.finding(
+            "mixed-letters",
+            "warning",
+            f"Column {show(sample.column)} has two forms of yeh and kaf: {said}. The rarer is in "
+            f"{_rows(at)}.",
+            f"If it is one language, make them one with ph.normalize(text, yeh_kaf={to}).",
+            at,
+            pattern,
+        )
+
+
+def marks(samples: Sequence[Sample]) -> Iterator[Finding]:
+    """Two marks for one job. A full stop counts only at a text's end: elsewhere it may abbreviate."""
+    for before, rivals in _MARKS:
+        ways = {show(m): before + re.escape(m) + (r"\s*$" if m == "." else "") for m in rivals}
+        if not any(each.having(before).any() for each in samples):
+            continue
+        for sample, at, said, pattern in _rivals(samples, ways):
+            yield sample.finding(
+                "mixed-marks",
+                "note",
+                f"Column {show(sample.column)} has several marks for one job: {said}. The rarer are in "
+                f"{_rows(at)}.",
+                "Replace them by one in a .map(), or the model can tell sources apart by their marks.",
+                at,
+                pattern,
+            )
+
+
+def scripts(samples: Sequence[Sample]) -> Iterator[Finding]:
+    """Rows in Latin letters whose language is elsewhere in its own script."""
+
+    def any_of(words: str) -> str:
+        return rf"(?i)\b({words.replace(' ', '|')})\b"
+
+    latin = [each.count(r"\p{Latin}+") for each in samples]
+    for script, words in _ROMANIZED.items():
+        if not any(each.having(rf"\p{{{script}}}").any() for each in samples):
+            continue
+        own = [each.count(rf"\p{{{script}}}[\p{{{script}}}\pM]*") for each in samples]
+        native = sum(int((mine > theirs).sum()) for mine, theirs in zip(own, latin, strict=True))
+        mostly = 2 * native > sum(map(len, latin))
+        for sample, mine, theirs in zip(samples, own, latin, strict=True) if native else ():
+            typical, english = sample.count(any_of(words)), sample.count(any_of(_ENGLISH))
+            sure = (typical >= 2) & (typical > english) & (5 * typical >= theirs)
+            likely = mostly & (theirs >= 5) & (english == 0)
+            if len(at := np.flatnonzero((theirs > 4 * mine) & (sure | likely))):
+                yield sample.finding(
+                    "two-scripts",
+                    "warning",
+                    f"{_rows(at)} of column {show(sample.column)}: in Latin letters, but not English, "
+                    f"beside {count(native, 'row')} in the {script} script.",
+                    "One language in two scripts shares no tokens. Transliterate those rows, or keep "
+                    "enough of both in every split.",
+                    at,
+                )
+
+
+CHECKS = (unicode_forms, digits, letters, marks, scripts)

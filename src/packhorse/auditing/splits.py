@@ -1,0 +1,220 @@
+"""One split as an audit sees it: its rows beneath any order, shape and randomness."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from packhorse.arrays import Ints, is_array
+from packhorse.auditing.findings import EXAMPLES, Example, Finding, Severity
+from packhorse.columns import Visit, rows_of
+from packhorse.dataset import Dataset
+from packhorse.errors import PipelineError
+from packhorse.messages import count, show
+from packhorse.pipeline import Pipeline
+from packhorse.plan.keys import derive
+from packhorse.progress import Progress
+from packhorse.run import passes
+from packhorse.sources.base import Operator, Source
+from packhorse.sources.randomness import seeded
+from packhorse.sources.selected import Selected
+from packhorse.store.manifest import ORIGIN
+from packhorse.streaming import Stream
+from packhorse.view import Described
+
+_FIRST_ROWS, _MOST_ROWS, _BYTES = 8, 1 << 16, 16 << 20
+_SHOWN = 160
+_TRIED_ROWS = 16
+
+
+class Split:
+    """``pipeline`` is what the user gave. Of a stream, ``source`` has only the first ``most`` rows."""
+
+    def __init__(self, name: str, data: Described, most: int) -> None:
+        self.name, self.pipeline = name, data._pipeline
+        self.sampled: str | None = None
+        """What ``source`` is, unless it is the whole split."""
+        source = self.pipeline.source
+        self.random = _declared(source)
+        """What makes its rows differ from one epoch to the next, if anything does."""
+        if isinstance(data, Stream):
+            source = _first_rows(data, most)
+            if len(source) == most:
+                self.sampled = f"the first {count(most, 'row')} of the stream"
+        else:
+            source = _named(source)
+            if self.random is None and _varies(source):
+                self.random = "your code, which draws random numbers"
+            source = _steady(source) if self.random else source
+        self.source = source
+        self.evaluated = False
+        """Whether it is for validation or testing."""
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def tables(self) -> Iterator[tuple[Ints, pa.Table]]:
+        """Every row, in runs of bounded size."""
+        source = self.source
+        make = partial(_table, source)
+        runs = passes.each_run(source, make) if source.user_code else self._in_runs()
+        with Progress(f"Auditing {source.label}") as progress:
+            for rows, table in runs:
+                yield rows, table
+                progress.update(int(rows[-1]) / len(source))
+
+    def _in_runs(self) -> Iterator[tuple[Ints, pa.Table]]:
+        start, size, source = 0, _FIRST_ROWS, self.source
+        while start < len(source):
+            rows = np.arange(start, min(start + min(size, source.root.most_rows), len(source)))
+            if source.root is source or not source.about.images:
+                rows = rows[: max(1, np.searchsorted(np.cumsum(source.sizes(rows)), 2 * _BYTES))]
+            yield rows, (table := _table(source, rows, Visit(0, 0, rows)))
+            start += len(rows)
+            size = min(_MOST_ROWS, 8 * size, 1 + _BYTES * len(rows) // (table.nbytes + 1))
+
+    def spread(self, most: int) -> Ints:
+        """All rows, or so many that are evenly spaced."""
+        size = min(most, len(self))
+        return np.arange(size) * len(self) // max(1, size)
+
+    def table(self, rows: Ints) -> pa.Table:
+        """Some rows."""
+        return seeded(0, lambda: _table(self.source, rows, Visit(0, 0, rows)))
+
+    @cached_property
+    def peek(self) -> pa.Table:
+        """A few rows, which show what kind of thing each column holds."""
+        light = self.source.root.most_rows > _MOST_ROWS and not self.source.about.images
+        rows = self.spread(200 if light else 2)
+        sizes = np.cumsum(self.source.sizes(rows))
+        return self.table(rows[: max(1, np.searchsorted(sizes, _BYTES))])
+
+    def example(self, row: int, columns: Iterable[str] = (), remark: str = "") -> Example:
+        """A row, shown by some of its columns or by all."""
+        rows, source = np.array([row]), self.source
+        visit = Visit(0, 0, rows, raw=not source.user_code)
+        values = rows_of(seeded(0, lambda: source.read(rows, list(columns) or None, visit)))[0]
+        texts = [_brief(v) if len(values) == 1 else f"{k}: {_brief(v)}" for k, v in values.items()]
+        text = "; ".join(texts)
+        text = text if len(text) <= _SHOWN else text[:_SHOWN] + "..."
+        return Example(self.name, int(row), source.origin(int(row)), text, remark)
+
+    def finding(
+        self,
+        check: str,
+        severity: Severity,
+        message: str,
+        remedy: str,
+        rows: Ints | list[int],
+        column: str | None = None,
+        **more: Any,
+    ) -> Finding:
+        """A finding about some rows, the first of which are its examples. ``more`` overrides."""
+        shown = [] if "examples" in more else list(rows[:EXAMPLES])
+        examples = tuple(self.example(row, () if column is None else [column]) for row in shown)
+        found = Finding(check, severity, len(rows), message, remedy, self.name, column, examples)
+        more.setdefault("sampled", self.sampled)
+        return replace(found, **more)
+
+
+def splits_of(data: Any, most: int) -> list[Split]:
+    """The splits in their order, and which are held out: by their names, else all but the first."""
+    named = data if isinstance(data, Mapping) else {None: data}
+    if not named or not all(isinstance(each, Described) for each in named.values()):
+        raise PipelineError(
+            f"Expected a Packhorse dataset, or a dict of them by split, found {show(data)}. Begin "
+            "with ph.read(), ph.from_dict() or ph.from_dataset()."
+        )
+    splits = [
+        Split((each._pipeline.split or "data") if name is None else str(name), each, most)
+        for name, each in named.items()
+    ]
+    held = [replace(each.pipeline, split=each.name).held_out for each in splits]
+    for number, split in enumerate(splits):
+        split.evaluated = held[number] or (
+            number > 0 and not any(held) and not re.search("train", split.name, re.IGNORECASE)
+        )
+    return splits
+
+
+def _table(source: Source, rows: Ints, visit: Visit) -> pa.Table:
+    table = source.table(rows, visit)
+    return table.drop_columns([name for name in ORIGIN if name in table.column_names])
+
+
+def _brief(value: Any) -> str:
+    if is_array(value) and value.ndim > 1:
+        return f"<array of {' x '.join(map(str, value.shape))}>"
+    if hasattr(value, "getbands"):
+        return f"<image of {value.height} x {value.width}>"
+    if isinstance(value, bytes):
+        return f"<{count(len(value), 'byte')}>"
+    if is_array(value):
+        value = (value[:_SHOWN] if value.ndim else value).tolist()
+    return str(value[: _SHOWN + 1] if isinstance(value, str | list) else value)
+
+
+def _first_rows(stream: Stream, most: int) -> Source:
+    pipeline = stream._pipeline
+    if pipeline.windows is not None:
+        raise PipelineError("Audit a stream as it is before .windows().")
+    source = pipeline.source
+    while isinstance(source, Operator) and any(call.random for call in source.calls):
+        source = source.inner
+    return Stream(Pipeline(source, pipeline.order)).take(most).cache()._pipeline.source
+
+
+def _parts_named(row: Any) -> dict[str, Any]:
+    if not isinstance(row, tuple | list):
+        return dict(vars(row)) if hasattr(row, "__dataclass_fields__") else {"x": row}
+    if len(row) == 2 and np.ndim(row[1]) == 0:
+        return {"x": row[0], "label": row[1].item() if is_array(row[1]) else row[1]}
+    return {str(number): part for number, part in enumerate(row)}
+
+
+def _named(source: Source) -> Source:
+    """The same with rows that are dicts. A torch Dataset's are mostly (x, label)."""
+    rows = np.arange(1)
+    if not source.user_code or not len(source):
+        return source
+    first = rows_of(seeded(0, lambda: source.fetch(rows, Visit(0, 0, rows))))[0]
+    if isinstance(first, Mapping):
+        return source
+    return Dataset(Pipeline(source)).map(_parts_named)._pipeline.source
+
+
+def _declared(source: Source) -> str | None:
+    random = [f"the random map {call.stage}" for call in source.calls if call.random]
+    return "random patches" if source.root.random else next(iter(random), None)
+
+
+def _varies(source: Source) -> bool:
+    """Whether the user's code gives other rows under another seed of the global generators."""
+    if not source.user_code or not len(source):
+        return False
+    rows = np.unique(np.arange(_TRIED_ROWS) * len(source) // _TRIED_ROWS)[: source.root.most_rows]
+
+    def made(epoch: int) -> list[bytes]:
+        from packhorse.auditing.keys import hashes
+        from packhorse.store.layout import single
+
+        work = partial(_table, source, rows, Visit(0, epoch, rows))
+        table = seeded(derive(0, "audit", epoch), work)
+        return [hashes(single(column))[0].tobytes() for column in table.columns]
+
+    return made(0) != made(1)
+
+
+def _steady(source: Source) -> Source:
+    """The rows beneath the maps that are random, since no two visits of one would be found equal."""
+    rows, below = np.arange(len(source)), source
+    while isinstance(below, Operator):
+        rows, below = below.beneath(rows), below.inner
+        if not any(call.random for call in below.calls) and not _varies(_named(below)):
+            return Selected(_named(below), rows)
+    return source

@@ -1,0 +1,149 @@
+"""Token ids: their lengths, what a limit would cost, rows that teach nothing, a doubled start."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from packhorse.arrays import IGNORE, TOKENS, Array, Ints, offsets_of
+from packhorse.auditing.columns import Marked
+from packhorse.auditing.findings import Finding
+from packhorse.auditing.keys import bounds_of
+from packhorse.auditing.splits import Split
+from packhorse.messages import count
+from packhorse.pipeline import Pipeline
+from packhorse.plan.batchers import Packer
+from packhorse.store.layout import items_in
+from packhorse.store.types import holds_ids
+
+_PERCENTILES = {"least": 0, "median": 50, "90%": 90, "99%": 99, "most": 100}
+
+
+def limit_of(pipeline: Pipeline) -> int | None:
+    """The length beyond which a pipeline loses tokens. Splitting a document loses none."""
+    batcher = pipeline.batcher
+    if pipeline.limits is not None and pipeline.source.about.chat is not None:
+        return pipeline.limits.tokens
+    if isinstance(batcher, Packer):
+        return None if batcher.overflow == "split" else batcher.length
+    return batcher.limit or getattr(getattr(pipeline.collator, "padding", None), "limit", None)
+
+
+class TokenCounts:
+    """What has been seen of the token ids, if there are any."""
+
+    def __init__(self, limit: int | None) -> None:
+        self._limit = limit
+        self._lengths: list[Array] = []
+        self._mute, self._cut_mute = Marked(), Marked()
+        self._starts, self._repeated = Counter[int](), set[int]()
+        self._doubled: dict[int, Marked] = defaultdict(Marked)
+
+    def add(self, rows: Ints, table: dict[str, pa.Array]) -> None:
+        """Look at some rows."""
+        if TOKENS not in table or not holds_ids(table[TOKENS].type):
+            return
+        bounds = bounds_of(table[TOKENS])
+        starts, lengths = bounds[:-1], np.diff(bounds)
+        self._lengths.append(lengths)
+        labels = table.get("labels")
+        if labels is not None and holds_ids(labels.type):
+            edges = bounds_of(labels)
+            # Nothing predicts the first token of a row.
+            firsts = np.minimum(edges[:-1] + np.array_equal(edges, bounds), edges[1:])
+            before = offsets_of(np.asarray(items_in(labels)) != IGNORE)
+            mute = before[edges[1:]] == before[firsts]
+            if self._limit is not None:
+                stops = np.minimum(edges[1:], edges[:-1] + self._limit)
+                self._cut_mute.add(rows, ~mute & (before[stops] == before[firsts]))
+            self._mute.add(rows, mute)
+        else:
+            self._mute.add(rows, lengths == 0)
+        self._look_at_starts(rows, np.asarray(items_in(table[TOKENS])), starts, lengths)
+
+    def _look_at_starts(self, rows: Ints, ids: Array, starts: Ints, lengths: Ints) -> None:
+        """A start token begins most rows, and is nowhere else seen twice running."""
+        rows, starts, lengths = (each[lengths > 1] for each in (rows, starts, lengths))
+        if not len(rows):
+            return
+        firsts, twice = ids[starts], np.append(ids[1:] == ids[:-1], False)
+        values, sizes = np.unique(firsts, return_counts=True)
+        self._starts.update(dict(zip(values.tolist(), sizes.tolist(), strict=True)))
+        doubled = twice[starts]
+        for value in np.unique(firsts[doubled]).tolist():
+            self._doubled[value].add(rows, doubled & (firsts == value))
+        twice[
+            np.concatenate([starts, starts + 1, starts + lengths - 1, starts[starts > 0] - 1])
+        ] = 0
+        self._repeated.update(np.unique(ids[twice]).tolist())
+
+    @property
+    def lengths(self) -> Array | None:
+        """Of every row."""
+        if len(self._lengths) > 1:
+            self._lengths = [np.concatenate(self._lengths)]
+        return self._lengths[0] if self._lengths else None
+
+    def spread(self) -> dict[str, int]:
+        """Some percentiles of the lengths."""
+        if (lengths := self.lengths) is None:
+            return {}
+        found = np.percentile(lengths, list(_PERCENTILES.values()), method="inverted_cdf")
+        return dict(zip(_PERCENTILES, map(int, found), strict=True))
+
+    def findings(self, split: Split) -> Iterator[Finding]:
+        """What is wrong with them."""
+        if (lengths := self.lengths) is None:
+            return
+        limit, total = self._limit, int(lengths.sum())
+        if limit is not None and len(long := np.flatnonzero(lengths > limit)):
+            dropped = int(lengths[long].sum())
+            cut = dropped - limit * len(long)
+            yield split.finding(
+                "over-limit",
+                "serious" if 2 * cut > total else "warning",
+                f"{count(len(long), 'row')} ({len(long) / len(lengths):.1%}) would be over "
+                f"{count(limit, 'token')}. Cutting them loses {count(cut, 'token')} "
+                f"({cut / total:.1%}), and dropping them {dropped:,} ({dropped / total:.1%}).",
+                f"A limit of {self.spread()['99%']:,} keeps 99% of the rows whole. Documents lose "
+                'nothing to .pack(length, overflow="split").',
+                long,
+                TOKENS,
+            )
+        if self._mute.count:
+            yield split.finding(
+                "nothing-to-learn",
+                "serious" if 10 * self._mute.count > len(lengths) else "warning",
+                f"No token has a label in {count(self._mute.count, 'row')}.",
+                "A batch of only such rows has a loss of NaN. Check how the labels were made, and "
+                "leave these rows out with .filter().",
+                self._mute.first,
+                TOKENS,
+                count=self._mute.count,
+            )
+        if self._cut_mute.count:
+            yield split.finding(
+                "nothing-to-learn",
+                "warning",
+                f"In {count(self._cut_mute.count, 'row')}, every label lies beyond the first "
+                f"{count(limit or 0, 'token')}.",
+                "Raise the limit. Such a chat is dropped and counted, even under truncation.",
+                self._cut_mute.first,
+                TOKENS,
+                count=self._cut_mute.count,
+            )
+        for start, size in self._starts.most_common(1):
+            doubled = self._doubled[start]
+            usual = size >= 0.9 * self._starts.total() and split.source.vocabulary.name != "bytes"
+            if doubled.count and usual and start not in self._repeated:
+                yield split.finding(
+                    "doubled-start",
+                    "serious",
+                    f"The start token, id {start}, is there twice in {count(doubled.count, 'row')}.",
+                    "A template has written it, and the tokenizer has added another. Tokenize rendered "
+                    "text with add_special_tokens=False, or use .chat(model).",
+                    doubled.first,
+                    TOKENS,
+                    count=doubled.count,
+                )

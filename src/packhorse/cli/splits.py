@@ -1,0 +1,65 @@
+"""The splits that a command's paths name."""
+
+import glob
+import os
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import packhorse as ph
+from packhorse.cli.options import Read
+from packhorse.errors import warn
+from packhorse.messages import listing
+from packhorse.sources.discover import is_data
+from packhorse.store.manifest import is_store
+
+_NAMED = re.compile(r"([\w-]+)=(.+)", re.DOTALL)
+_USUAL = ("train", "training", "dev", "val", "valid", "validation", "eval", "test", "testing")
+_SCAN = re.compile(r"\.(nii(\.gz)?|nrrd|nhdr|mh[ad]|dcm)\Z", re.IGNORECASE)
+
+
+def splits_read(read: Read, chat: str | None = None) -> "dict[str, ph.Dataset]":
+    """By NAME=PATH; else by words such as train and test in the names; else the one split "data"."""
+    reader: Any = read
+    splits = {}
+    for name, paths in _grouped(reader.keywords["paths"]).items():
+        scans = reader.keywords["format"] is None and _are_scans(paths[0])
+        data = ph.volumes(paths[0] if len(paths) == 1 else paths) if scans else reader(paths=paths)
+        splits[name] = data if chat is None else data.chat(chat)
+    return splits
+
+
+def _grouped(paths: list[str]) -> dict[str, list[str]]:
+    named = [None if os.path.exists(path) else _NAMED.fullmatch(path) for path in paths]
+    groups = defaultdict(list)
+    if any(named):
+        for path, match in zip(paths, named, strict=True):
+            if match is None:
+                raise ph.PipelineError(
+                    f"Name the split of {listing([path])} too, as in train=PATH test=PATH."
+                )
+            groups[match[1]].append(match[2])
+        return groups
+    entries = paths
+    if len(paths) == 1 and os.path.isdir(paths[0]) and not is_store(Path(paths[0])):
+        entries = [os.path.join(paths[0], n) for n in sorted(os.listdir(paths[0])) if is_data(n)]
+    for path in entries:
+        words = re.findall("[a-z]+", os.path.basename(os.path.normpath(path)).lower())
+        found = [word for word in words if word in _USUAL]
+        groups[found[0] if len(found) == 1 else ""].append(path)
+    others = groups.pop("", [])
+    # A folder of texts may well have one called test.txt.
+    if len(groups) < 2 or len(others) > (3 if entries is not paths else 0):
+        return {"data": paths}
+    if others := [path for path in others if not path.endswith("dataset_dict.json")]:
+        warn(f"These are in no split, and are left out: {listing(others)}.")
+    return {name: groups[name] for name in _USUAL if name in groups}
+
+
+def _are_scans(path: str) -> bool:
+    pattern = os.path.join(glob.escape(path), "**", "*.*") if os.path.isdir(path) else path
+    names = (
+        name for name in glob.iglob(pattern, recursive=True) if is_data(os.path.basename(name))
+    )
+    return any(_SCAN.search(name) for _, name in zip(range(20), names, strict=False))
