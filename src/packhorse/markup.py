@@ -1,0 +1,51 @@
+"""The one way to put users' text into HTML."""
+
+import html
+from collections.abc import Iterable
+
+from packhorse.messages import _ESCAPES
+
+_SPELLED = {code: spelled for code, spelled in _ESCAPES.items() if chr(code) not in "\n\t"}
+
+
+class Html(str):
+    """Markup of our own making, which `table` takes as it is. Whatever is added to it is plain again."""
+
+    __slots__ = ()
+
+
+def text(value: object) -> str:
+    r"""A value as text, fit for an element or a quoted attribute. Line breaks and tabs are kept.
+
+    >>> text('<b title="x">\x1b[2J\r\n')
+    '&lt;b title=&quot;x&quot;&gt;\\x1b[2J\n'
+    """
+    return html.escape(str(value).replace("\r\n", "\n").translate(_SPELLED))
+
+
+def isolated(value: object) -> str:
+    """The same, set in its own direction, which can't disturb what stands around it.
+
+    >>> isolated("a < b")
+    '<bdi dir="auto">a &lt; b</bdi>'
+    """
+    return Html(f'<bdi dir="auto">{text(value)}</bdi>')
+
+
+def table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
+    """A table. Every cell is `isolated`, unless it is `Html`. An empty header is left out.
+
+    >>> table([], [["<i>", Html("<hr>")]])
+    '<table><tbody><tr><td><bdi dir="auto">&lt;i&gt;</bdi></td><td><hr></td></tr></tbody></table>'
+    """
+    names = _cells("th", header)
+    head = f"<thead><tr>{names}</tr></thead>" if names else ""
+    body = "".join(f"<tr>{_cells('td', row)}</tr>" for row in rows)
+    return Html(f"<table>{head}<tbody>{body}</tbody></table>")
+
+
+def _cells(tag: str, values: Iterable[object]) -> str:
+    return "".join(
+        f"<{tag}>{value if isinstance(value, Html) else isolated(value)}</{tag}>"
+        for value in values
+    )
