@@ -10,6 +10,9 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+# They have no examples to run, and importing their libraries takes long.
+collect_ignore = [f"src/packhorse/integrations/{name}.py" for name in ("lightning", "transformers")]
+
 os.environ["OMP_NUM_THREADS"] = "1"  # The tests themselves run in parallel.
 
 

@@ -168,3 +168,19 @@ def _seaweed(stack, folder):
     process = stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log, cwd=folder))
     stack.callback(process.kill)
     return ports[0]
+
+
+def quiet_ray(home):
+    """The environment in which Ray stays on loopback.
+
+    Even with usage reporting off, it asks the clouds' metadata addresses where it is running, unless
+    the home folder has a cluster's configuration; and a cluster reports that reporting is off.
+    """
+    (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+    return {
+        "HOME": str(home),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "nowhere",  # No URL, so no request.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Its address is then 127.0.0.1, with no probe.
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }

@@ -163,22 +163,6 @@ def save(folder, rank, results):
     torch.save(results, f"{folder}/rank-{rank}.pt")
 
 
-def quiet_ray(folder):
-    """The environment in which Ray stays on loopback.
-
-    Even with usage reporting off, it asks the clouds' metadata addresses where it is running, unless
-    the home folder has a cluster's configuration.
-    """
-    (folder / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-    return {
-        "HOME": str(folder),
-        "RAY_ADDRESS": "local",
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Its address is then 127.0.0.1, with no probe.
-        "AWS_EC2_METADATA_DISABLED": "true",
-    }
-
-
 def check_loss_falls(output):
     first, last = map(float, re.search(r"from (\d\S+) to (\d+\.\d+)", output).groups())
     assert last < 0.8 * first

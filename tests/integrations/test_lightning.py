@@ -154,3 +154,11 @@ def test_mistakes_get_a_clear_word(runs, tmp_path):
         runs.trainer_for().fit(runs.Module(), Rounds(stacks.training()))
     with pytest.raises(ph.PipelineError, match="Pass test="):
         runs.trainer_for().test(runs.Module(), datamodule=runs.DataModule(stacks.training()))
+
+
+def test_a_bare_loader_is_told_where_to_go(runs):
+    loader = ph.Loader(stacks.training(), epoch=0)
+    with pytest.warns(ph.PackhorseWarning, match="lightning.DataModule"):
+        runs.trainer_for(accumulate_grad_batches=1, max_steps=1).fit(runs.Unhurried(), loader)
+    with pytest.raises(ph.PipelineError, match="transformers.Trainer"):
+        next(iter(torch.utils.data.DataLoader(loader, 2)))

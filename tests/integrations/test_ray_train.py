@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import ROOT
 from integrations import stacks
+from servers import quiet_ray
 
 import packhorse as ph
 
@@ -51,13 +52,13 @@ def train(config):
 
 
 def test_ray_train_restarts_from_its_checkpoint(tmp_path):
-    quiet = stacks.quiet_ray(tmp_path)
+    quiet = quiet_ray(tmp_path) | {"RAY_ADDRESS": "local"}
     ranks = stacks.run_ranks(__file__, tmp_path, launch=False, environment=quiet)
     stacks.check_stack(ranks, stacks.Bigram(), {"resumed": DONE})
 
 
 def test_the_example(tmp_path):
-    quiet = stacks.quiet_ray(tmp_path)
+    quiet = quiet_ray(tmp_path) | {"RAY_ADDRESS": "local"}
     stacks.run_ranks(ROOT / "examples/with_ray.py", tmp_path, launch=False, environment=quiet)
     stacks.check_loss_falls((tmp_path / "log").read_text())
 

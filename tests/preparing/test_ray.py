@@ -13,11 +13,11 @@ import pytest
 from helpers import eventually, output_of, python
 from preparing import corpora
 from preparing.corpora import files_in, in_one_process, made, warned
-from servers import SECRET
+from servers import SECRET, quiet_ray
 
 import packhorse as ph
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
 
 CLUSTER = """
     import sys
@@ -77,18 +77,13 @@ class Nodes:
 @pytest.fixture(scope="module")
 def nodes():
     with tempfile.TemporaryDirectory(prefix="r", ignore_cleanup_errors=True) as home:
-        # Without this file, Ray asks the clouds' metadata servers where it is, even with reports off.
-        Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-        env = os.environ | {
-            "HOME": home,
+        own = {
             "RAY_TMPDIR": home,  # Short, as it holds sockets.
             "PACKHORSE_CACHE": f"{home}/cache",
             "PACKHORSE_PROGRESS": "0",
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Its address is 127.0.0.1, with no probe.
             "RAY_AUTH_MODE": "token",
-            "AWS_EC2_METADATA_DISABLED": "true",
         }
+        env = os.environ | quiet_ray(Path(home)) | own
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen(python(CLUSTER), env=env, cwd=home, **pipes) as process:
             try:

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal, NoReturn, Self
 
 from packhorse import checks
 from packhorse.columns import Trace
@@ -353,6 +353,24 @@ class Loader:
     def close(self) -> None:
         """End the workers. The loader keeps its position, and starts them again if it is used."""
         self._feed.close()
+
+    @property
+    def sampler(self) -> NoReturn:
+        """There is none. Lightning's Trainer looks for one, which is the chance to warn."""
+        message = (
+            "A Loader has no sampler, as it deals to the ranks itself. Under Lightning's Trainer, "
+            "which would cut or replay its epochs, use "
+            "packhorse.integrations.lightning.DataModule(batches). Elsewhere, use it as it is."
+        )
+        warn(message)
+        raise AttributeError(message)
+
+    def __getitems__(self, steps: object) -> NoReturn:
+        """What a torch DataLoader calls when it is about to batch these batches again."""
+        raise PipelineError(
+            "A Loader gives whole batches, so it is no dataset for a DataLoader. Loop over it; for "
+            "Transformers, use packhorse.integrations.transformers.Trainer."
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_known_schedule": None}
