@@ -23,6 +23,7 @@ BENCHMARKS = (
     "stream_shuffle",
     "store_s3",
     "thousand_ranks",
+    "audit",
     "light",
     "heavy",
     "sleepy",

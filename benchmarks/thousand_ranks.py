@@ -115,7 +115,9 @@ def run(options):
         print(f"  after a resume at 90%: {late['first']:.2f} s, {late['index'] / 1e6:,.0f} MB")
         print(f"  each step {start['step'] * 1e3:.1f} ms, padding {start['padding']:.2%}")
         print(f"  private memory {start['memory'] / 1e6:,.0f} MB, state {len(late['state'])} B")
-        print(f"  at that rate, all {start['steps']:,} steps: {start['steps'] * start['step']:.0f} s")
+        print(
+            f"  at that rate, all {start['steps']:,} steps: {start['steps'] * start['step']:.0f} s"
+        )
         print(f"  {STEPS:,} steps use {start['used'] / 1e6:,.0f} MB of tokens", end="")
         print(f" in blocks of {start['fetched'] / 1e6:,.0f} MB" if where == "URL" else "")
     path.unlink()

@@ -115,8 +115,10 @@ def bounds_of(array: pa.Array) -> Ints:
 
 def _whole(array: pa.Array) -> Array:
     """Numbers as integers: themselves if they are whole, and else their bits."""
-    if array.null_count:
-        array = array.cast(pa.float64(), safe=False).fill_null(np.nan)
+    if array.null_count and types.is_floating(array.type):
+        array = array.cast(pa.float64()).fill_null(np.nan)
+    elif array.null_count:
+        array = array.cast(pa.int64(), safe=False).fill_null(-(2**63))
     values: Array = array.to_numpy(zero_copy_only=False)
     if values.dtype.kind != "f":
         return values.view(np.uint8) if values.dtype.kind == "b" else values
