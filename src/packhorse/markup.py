@@ -9,7 +9,7 @@ _SPELLED = {code: spelled for code, spelled in _ESCAPES.items() if chr(code) not
 
 
 class Html(str):
-    """Markup of our own making, which `table` takes as it is. Whatever is added to it is plain again."""
+    """Our own markup, which `table` takes as it is. Adding to it gives a plain string again."""
 
     __slots__ = ()
 

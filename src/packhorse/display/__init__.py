@@ -1,0 +1,1 @@
+"""Batches and values as HTML, for notebooks and reports."""

@@ -1,0 +1,1 @@
+"""Pictures and pages of what a model will be fed."""

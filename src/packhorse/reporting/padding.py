@@ -1,0 +1,295 @@
+"""Five ways of batching the same rows under the same limit, and which of them to use."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from packhorse import checks
+from packhorse.arrays import TOKENS
+from packhorse.auditing.roles import roles_of
+from packhorse.auditing.splits import Split, _first_rows
+from packhorse.chat.limits import IMAGES, image_counts, is_samples, runs_in
+from packhorse.dataset import Dataset
+from packhorse.errors import DataError, PipelineError
+from packhorse.front.chain import LONGEST
+from packhorse.messages import count, show
+from packhorse.pipeline import Pipeline
+from packhorse.plan.batchers import WINDOW
+from packhorse.reporting import padding_drawing
+from packhorse.reporting.padding_plans import Strategy, measure
+from packhorse.run import passes
+from packhorse.sources.base import Source, no_tokens
+from packhorse.sources.selected import Selected
+from packhorse.streaming import Stream
+from packhorse.view import Described
+
+_MOST_ROWS, _MOST_MADE = 16 * WINDOW, WINDOW
+"""How many rows are planned: where their lengths are known, and where rows must be made for that."""
+_USUAL_MOST = 8192
+_WORTH = 0.02
+"""A strategy must win by so much of the ranks' time to be chosen over a simpler one."""
+_SIMPLEST_FIRST = ("longest", "fixed", "buckets", "best", "greedy")
+_PACKS = ("greedy", "best")
+
+_Call: TypeAlias = tuple[str, int, dict[str, Any]]
+
+
+@dataclass(frozen=True, repr=False)
+class Padding:
+    """The comparison. ``padding["buckets"]`` is one of its ``strategies``."""
+
+    strategies: tuple[Strategy, ...]
+    length: int
+    batch_size: int
+    world_size: int
+    max_images: int | None
+    rows: int
+    """The rows in an epoch, or of a stream those that were read."""
+    sampled: str | None
+    """What the figures are from, unless that is every row."""
+
+    @property
+    def recommended(self) -> Strategy:
+        """The strategy to use. Its ``reason`` says why."""
+        return next(each for each in self.strategies if each.reason)
+
+    @property
+    def reason(self) -> str:
+        """Why that one."""
+        return self.recommended.reason or ""
+
+    @property
+    def code(self) -> str:
+        """The line that makes its batches of ``data``."""
+        return self.recommended.code
+
+    def __getitem__(self, name: str) -> Strategy:
+        named = {each.name: each for each in self.strategies}
+        checks.one_of("The strategy", name, named)
+        return named[name]
+
+    def html(self) -> str:
+        """The picture as a fragment that needs nothing else, and takes the colour of its page."""
+        return padding_drawing.html(self)
+
+    def figure(self) -> Any:
+        """The picture as a Matplotlib ``Figure``, which pyplot knows nothing of."""
+        from packhorse.reporting.padding_figure import figure
+
+        return figure(self)
+
+    def __str__(self) -> str:
+        return padding_drawing.text(self)
+
+    def __repr__(self) -> str:
+        return f"<Padding: {self.recommended.title.lower()} is recommended>"
+
+    def _repr_html_(self) -> str:
+        return self.html()
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+
+def padding(
+    data: Described,
+    length: int | None = None,
+    batch_size: int = 8,
+    *,
+    world_size: int = 8,
+    seed: int = 0,
+    labels: bool | str | None = None,
+    packing: bool = True,
+    overflow: Literal["truncate", "drop"] | None = None,
+    max_images: int | None = None,
+) -> Padding:
+    """Compare padding to the longest, a fixed length, buckets, greedy packing and best packing.
+
+    No row or pack has more than ``length`` tokens: by default the power of two that holds the longest
+    row, up to 8,192. ``overflow`` gives all five one rule for longer rows, in place of their defaults.
+
+    Packing is not recommended where ``labels`` is a column of classes, which is guessed unless it is
+    given as for ``batch``; nor with ``packing=False``, for a model that lets documents see each other.
+
+    >>> import packhorse as ph
+    >>> found = padding(ph.from_tokens([[7] * n for n in (1, 7, 2, 6)] * 8), 8, 2, world_size=2)
+    >>> found["fixed"].waste, found["best"].waste, found.code
+    (0.5, 0.0, 'data.shuffle(seed=0).pack(8).batch(2)')
+    """
+    if not isinstance(data, Described):
+        raise PipelineError(
+            f"Expected a Packhorse dataset, found {show(data)}. Begin with ph.read(), and "
+            ".tokenize(tokenizer) or .chat(model)."
+        )
+    size = checks.whole("batch_size", batch_size, most=LONGEST)
+    world_size = checks.whole("world_size", world_size, most=2**20)
+    seed = checks.whole("seed", seed, least=0, most=2**64 - 1)
+    checks.one_of("overflow", overflow, (None, "truncate", "drop"))
+    given = data._pipeline
+    rows, total, sampled = _rows_of(data, seed)
+    source = rows._pipeline.source
+    samples = is_samples(source)
+    label = None if samples and not isinstance(labels, str) else _label(rows, given, labels)
+
+    lengths = source.lengths(np.arange(len(source)))
+    length = getattr(given.batcher, "length", None) if length is None else length
+    if length is None:
+        length = min(_USUAL_MOST, 1 << max(0, int(lengths.max()) - 1).bit_length())
+    length = checks.whole("length", length, most=LONGEST)
+    most = getattr(given.batcher, "max_images", None) if max_images is None else max_images
+    over = bool(sampled) or lengths.max() > length
+    if samples and IMAGES in source.column_names:
+        images = image_counts(source, np.arange(len(source)))
+        if most is None and images.any():
+            # No sample is lost to it, and a pack has room for half as many again as its share.
+            most = int(max(images.max(), np.ceil(1.5 * length * images.sum() / lengths.sum())))
+        over = over or (most is not None and images.max() > checks.whole("max_images", most, 0))
+    elif most is not None:
+        raise PipelineError("max_images= is for chats with images, and these rows have none.")
+
+    rule = overflow or ("drop" if samples else None)
+    limit = {"overflow": rule} if rule and over else {}
+    learn = {"labels": label or True} if label or not (samples or labels is False) else {}
+    order = "" if given.order.shuffled else f".shuffle(seed={seed})"
+    strategies = []
+    for name, (title, calls) in _ways(length, size, limit, learn, most).items():
+        batches = rows
+        for operator, number, options in calls:  # Labels change no plan, and classes cost a pass.
+            batches = getattr(batches, operator)(
+                number, **{key: value for key, value in options.items() if key != "labels"}
+            )
+        code = "data" + order + "".join(map(_spelled, calls))
+        found = measure(name, title, code, batches._pipeline, world_size)
+        strategies.append(_scaled(found, total / len(rows)))
+    if not any(each.tokens for each in strategies):
+        raise DataError(
+            f"No row has tokens that fit into {length:,}: the shortest has {lengths.min():,}, and "
+            f"the longest {lengths.max():,}. Raise length=."
+        )
+    best = _recommended(strategies, label, bool(packing))
+    chosen = tuple(best if each.name == best.name else each for each in strategies)
+    return Padding(chosen, length, size, world_size, most, total, sampled)
+
+
+def _rows_of(data: Described, seed: int) -> tuple[Dataset, int, str | None]:
+    """The rows beneath any packs and batches, in an order; how many they stand for; and a caveat."""
+    given, sampled = data._pipeline, None
+    if given.windows is not None:
+        raise PipelineError("Windows have no padding. Pass the data as it is before .windows().")
+    if isinstance(data, Stream):
+        rows = Dataset(Pipeline(_first_rows(data, _MOST_MADE)))
+        first = "the first" if len(rows) == _MOST_MADE else "all"
+        sampled = f"{first} {count(len(rows), 'row')} of the stream, planned as a Dataset's epoch"
+    else:
+        rows = Dataset(Pipeline(given.source, given.order))
+    source, total = rows._pipeline.source, len(rows)
+    if not total:
+        raise DataError("The data has no rows, so there is nothing to compare.")
+    if TOKENS not in source.column_names:
+        raise no_tokens(source)
+    rows = rows if rows._pipeline.order.shuffled else rows.shuffle(seed)
+    most = _MOST_ROWS if source.has_lengths and IMAGES not in source.column_names else _MOST_MADE
+    if total > most:
+        drawn = np.sort(rows._rows_at(np.arange(most)))
+        rows = Dataset(Pipeline(Selected(source, drawn))).shuffle(seed)
+        sampled = f"{most:,} random rows of {total:,}, with the counts scaled up to all"
+    source = rows._pipeline.source
+    source = passes.planned_samples(source, None, None)
+    _check_unpadded(source)
+    return rows._with(source=source), total, sampled
+
+
+def _check_unpadded(source: Source) -> None:
+    mask = "attention_mask"
+    if mask in source.column_names:
+        some = Dataset(Pipeline(source)).take(1000).select_columns([mask])[mask]
+        if not runs_in(mask, some).values.all():
+            raise DataError(
+                f'The rows are padded already: their "{mask}" has zeros. Tokenize them without '
+                "padding."
+            )
+
+
+def _label(rows: Dataset, given: Pipeline, labels: bool | str | None) -> str | None:
+    """The column of classes, if that is what is learned."""
+    if labels is None:
+        labels = True if given.packed else getattr(given.collator, "labels", None) or None
+    if isinstance(labels, str):
+        checks.has_column(labels, rows.column_names)
+        return labels
+    if labels is not None:
+        checks.one_of("labels, if not a column,", labels, (True, False))
+        return None
+    if "labels" in rows.column_names:
+        return "labels"
+    return roles_of(Split("data", rows, _MOST_MADE), None, None, None).label
+
+
+def _ways(
+    length: int, size: int, limit: dict[str, Any], learn: dict[str, Any], images: int | None
+) -> dict[str, tuple[str, list[_Call]]]:
+    """Each strategy's title and operators. They are both run and printed, so the two can't differ."""
+    padded = {"max_length": length, **limit, **learn}
+    packed = limit if images is None else {"max_images": images, **limit}
+    batch: _Call = ("batch", size, {})
+    return {
+        "longest": ("Padding to the longest", [("batch", size, padded)]),
+        "fixed": ("A fixed length", [("batch", size, {"pad_to": "max_length", **padded})]),
+        "buckets": ("Buckets", [("bucket", size, padded)]),
+        "greedy": ("Greedy packing", [("pack", length, {"method": "greedy", **packed}), batch]),
+        "best": ("Best packing", [("pack", length, packed), batch]),
+    }
+
+
+def _spelled(call: _Call) -> str:
+    def literal(value: object) -> str:
+        plain = isinstance(value, str) and not {"'", '"'} & set(value)
+        return f'"{repr(value)[1:-1]}"' if plain else repr(value)
+
+    operator, number, options = call
+    arguments = [str(number), *(f"{key}={literal(value)}" for key, value in options.items())]
+    return f".{operator}({', '.join(arguments)})"
+
+
+def _scaled(found: Strategy, by: float) -> Strategy:
+    names = ("steps", "tokens", "dropped_rows", "truncated_rows", "dropped_tokens")
+    counts: dict[str, Any] = {name: round(getattr(found, name) * by) for name in names}
+    return replace(found, **counts)
+
+
+def _recommended(strategies: list[Strategy], label: str | None, packing: bool) -> Strategy:
+    """Of those that suit the model and lose least, the simplest that is about as fast as any."""
+    named = {each.name: each for each in strategies}
+    suited = [named[n] for n in _SIMPLEST_FIRST if n not in _PACKS or (packing and label is None)]
+    least = min(each.dropped_tokens for each in suited)
+    whole = [each for each in suited if each.dropped_tokens == least]
+    top = max(each.useful for each in whole)
+    best, plain = next(each for each in whole if each.useful >= top - _WORTH), named["longest"]
+
+    said = [f"{best.useful:.0%} of the ranks' time goes to real tokens"]
+    if best is plain:
+        said[0] += ", and nothing that suits the data does much better."
+    else:
+        said[0] += f", against {plain.useful:.0%} with padding to the longest."
+    if plain.dropped_tokens > least:
+        said.append(f"It keeps {count(plain.dropped_tokens - least, 'token')} that padding loses.")
+    if label is not None:
+        said.append(
+            f"Packing is ruled out: {show(label)} looks like the label, and a pack has no place for "
+            "one class a document. For a language model, pass labels=True."
+        )
+    elif not packing:
+        said.append("Packing is ruled out, as the model lets documents see each other.")
+    elif best.name in _PACKS:
+        said.append(
+            "The model must keep a pack's documents apart, as Llama does and BERT, BLOOM and Mamba "
+            "do not; for those, pass packing=False."
+        )
+    elif (more := named["best"].dropped_tokens - least) > 0:
+        said.append(f"Packing is ruled out, as it loses {more:,} more of the tokens.")
+    if least:
+        said.append(
+            f"It still loses {count(least, 'token')} to the limit; raise that to keep them."
+        )
+    return replace(best, reason=" ".join(said))

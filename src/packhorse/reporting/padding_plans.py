@@ -1,0 +1,169 @@
+"""What one way of batching costs in an epoch, from its plan. No token is read."""
+
+from collections import Counter
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from packhorse.arrays import Ints, offsets_of
+from packhorse.chat.collate import SampleRows
+from packhorse.chat.limits import CHOSEN, IMAGES, _planned_by, image_counts
+from packhorse.columns import values_of
+from packhorse.display.grid import LINES, Grid
+from packhorse.pipeline import Pipeline
+from packhorse.plan.deal import Cursor, Stretch
+from packhorse.plan.plan import PackPlan
+from packhorse.run.kinds import kind_of
+from packhorse.run.workers.runner import PREFETCH_BYTES, Settings
+
+_DRAWN = 3
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """One way of batching, over epoch 0 on all ranks. ``code`` makes it of ``data``."""
+
+    name: str
+    title: str
+    code: str
+    waste: float
+    """The share of the room for tokens that is padding."""
+    steps: int
+    balance: float
+    """The mean rank's tokens and padding over the busiest rank's, each summed over the steps."""
+    image_balance: float | None
+    """The same for images, if there are any."""
+    tokens: int
+    dropped_rows: int
+    truncated_rows: int
+    dropped_tokens: int
+    batches: tuple[Grid, ...]
+    """The first that are dealt."""
+    reason: str | None = None
+    """Why it is recommended, if it is."""
+
+    @property
+    def useful(self) -> float:
+        """The share of the ranks' time that goes to real tokens, if every cell takes the same."""
+        return (1 - self.waste) * self.balance
+
+    def __repr__(self) -> str:
+        return f"<Strategy: {self.title}, {self.waste:.1%} wasted>"
+
+
+@dataclass(frozen=True)
+class _Laid:
+    """A stretch's batches: ``batches`` cuts ``rows`` into batches, and ``rows`` cuts the documents."""
+
+    lengths: Ints
+    images: Ints
+    rows: Ints
+    batches: Ints
+    widths: Ints | None
+    cut: Counter[str]
+
+    def totals(self, each: Ints) -> Ints:
+        return np.diff(offsets_of(each)[self.rows[self.batches]])
+
+    @property
+    def cells(self) -> Ints:
+        if self.widths is None:
+            return self.totals(self.lengths)
+        return np.diff(self.batches) * self.widths
+
+    def grids(self) -> list[Grid]:
+        found: list[Grid] = []
+        for batch in np.flatnonzero(np.diff(self.batches))[:_DRAWN].tolist():
+            start, stop = self.batches[batch : batch + 2].tolist()
+            if found and sum(len(grid.rows) for grid in found) + stop - start > LINES:
+                break
+            spans = list(pairwise(self.rows[start : min(stop, start + LINES) + 1].tolist()))
+            lengths, images = (
+                [each[a:b].tolist() for a, b in spans] for each in (self.lengths, self.images)
+            )
+            width = None if self.widths is None else int(self.widths[batch])
+            found.append(Grid(lengths, width, images if self.images.any() else None))
+        return found
+
+
+def measure(name: str, title: str, code: str, pipeline: Pipeline, world_size: int) -> Strategy:
+    """Go through the schedule that a Loader would have."""
+    kind = kind_of(pipeline, (Settings(0, "auto", PREFETCH_BYTES, None), False, 0))
+    schedule = kind.schedule((0, world_size, 1), None)
+    sums: Counter[str] = Counter()
+    left_out, grids = {}, []
+    for stretch in schedule._stretches(Cursor(0)):
+        left_out |= schedule.left_out(stretch)
+        if not len(stretch):
+            continue
+        laid = (_packed if pipeline.packed else _padded)(pipeline, stretch)
+        grids = grids or laid.grids()
+        sums.update(laid.cut, steps=len(stretch) // world_size, tokens=int(laid.lengths.sum()))
+        for what, each in {"cells": laid.cells, "images": laid.totals(laid.images)}.items():
+            sums[what] += int(each.sum())
+            sums[f"most {what}"] += int(each.reshape(-1, world_size).max(axis=1).sum()) * world_size
+    for lost in left_out.values():
+        sums.update(lost)
+    return Strategy(
+        name,
+        title,
+        code,
+        waste=1 - sums["tokens"] / sums["cells"] if sums["cells"] else 0.0,
+        steps=sums["steps"],
+        balance=sums["cells"] / sums["most cells"] if sums["cells"] else 1.0,
+        image_balance=sums["images"] / sums["most images"] if sums["images"] else None,
+        tokens=sums["tokens"],
+        dropped_rows=sums["dropped_rows"],
+        truncated_rows=sums["truncated_rows"],
+        dropped_tokens=sums["dropped_tokens"],
+        batches=tuple(grids),
+    )
+
+
+def _dealt(pipeline: Pipeline, stretch: Stretch) -> tuple[Any, Ints]:
+    """The part of a stretch's plan that is in its batches, and the images of each entry."""
+    plan, source = stretch.plan.cut(0, int(stretch.cuts[-1])), pipeline.source
+    if IMAGES not in source.column_names:
+        return plan, np.zeros(len(plan.rows), np.int64)
+    if pipeline.limits is None:
+        return plan, image_counts(source, plan.rows)
+    return plan, pipeline.limits.fit(source, plan.rows).images
+
+
+def _packed(pipeline: Pipeline, stretch: Stretch) -> _Laid:
+    collator: Any = pipeline.collator
+    plan, images = _dealt(pipeline, stretch)
+    assert isinstance(plan, PackPlan)
+    widths = None if collator.flat else np.full(len(stretch), collator.length)
+    return _Laid(
+        plan.lengths, images, plan.bounds - plan.bounds[0], stretch.cuts, widths, Counter()
+    )
+
+
+def _padded(pipeline: Pipeline, stretch: Stretch) -> _Laid:
+    collator: Any = pipeline.collator
+    source, padding = pipeline.source, collator.padding
+    plan, images = _dealt(pipeline, stretch)
+    batches, cut = plan.spans_before(stretch.cuts), Counter[str]()
+    if isinstance(collator, SampleRows):
+        lengths = collator.tokens(source, plan)
+        assert lengths is not None
+        if (chosen := _planned_by(source, plan.rows, CHOSEN)) is not None:
+            # Each side of a pair is a row, and a batch has its chosen sides first.
+            first = np.array(values_of(CHOSEN, chosen), np.int64)
+            owners = np.repeat(np.arange(len(stretch)), np.diff(batches))
+            order = np.argsort(np.tile(owners, 2), kind="stable")
+            lengths, batches = np.append(first, lengths - first)[order], 2 * batches
+            images = np.append(images // 2, images - images // 2)[order]
+    else:
+        whole = source.lengths(plan.rows)
+        lengths = np.minimum(whole, padding.limit)
+        cut["truncated_rows"] = int(np.count_nonzero(lengths < whole))
+        cut["dropped_tokens"] = int((whole - lengths).sum())
+    longest, filled = np.ones(len(stretch), np.int64), np.diff(batches) > 0
+    longest[filled] = np.maximum(1, np.maximum.reduceat(lengths, batches[:-1][filled]))
+    distinct, which = np.unique(longest, return_inverse=True)
+    widths = np.array([padding.width(each) for each in distinct.tolist()])[which]
+    return _Laid(lengths, images, np.arange(len(lengths) + 1), batches, widths, cut)
