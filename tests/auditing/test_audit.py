@@ -262,6 +262,18 @@ def test_validation_that_is_augmented_or_resampled_and_still_leaks(changed, chec
     assert ph.audit(leaky).leaks == [("val", 0, "train", 10, "exact")]
 
 
+def test_a_dataset_that_augments_by_itself_is_said_to_hide_its_leaks():
+    class Noisy:
+        def __len__(self):
+            return 5
+
+        def __getitem__(self, row):
+            return {"x": row + random.random()}
+
+    (said,) = ph.audit({"train": ph.from_dataset(Noisy()), "test": numbers(3)}).limits
+    assert said.startswith('The rows of "train" differ each time')
+
+
 def test_a_torch_dataset_of_pairs():
     def part(start, stop):
         x = torch.arange(start, stop)[:, None] * torch.ones(3)

@@ -96,6 +96,12 @@ def audit(
     limits = [
         f"Of {show(each.name)}, only {each.sampled} were read." for each in splits if each.sampled
     ]
+    limits += [
+        f"The rows of {show(each.split.name)} differ each time that they are made, so copies of them "
+        "can't be found. Audit the data without its augmentation too."
+        for each in surveys
+        if not each.split.steady and not each.cut
+    ]
     if said := near_sample(surveys):
         limits.append(f"Near-duplicates were looked for in a sample: {said}.")
     return Audit(

@@ -41,6 +41,8 @@ class Split:
         source = self.pipeline.source
         self.random = _declared(source)
         """What makes its rows differ from one epoch to the next, if anything does."""
+        self.steady = True
+        """Whether a row of ``source`` is the same each time that it is read."""
         if isinstance(data, Stream):
             source = _first_rows(data, most)
             if len(source) == most:
@@ -49,7 +51,8 @@ class Split:
             source = _named(source)
             if self.random is None and _varies(source):
                 self.random = "your code, which draws random numbers"
-            source = _steady(source) if self.random else source
+            beneath = _steady(source) if self.random else source
+            source, self.steady = source if beneath is None else beneath, beneath is not None
         self.source = source
         self.evaluated = False
         """Whether it is for validation or testing."""
@@ -210,11 +213,11 @@ def _varies(source: Source) -> bool:
     return made(0) != made(1)
 
 
-def _steady(source: Source) -> Source:
+def _steady(source: Source) -> Source | None:
     """The rows beneath the maps that are random, since no two visits of one would be found equal."""
     rows, below = np.arange(len(source)), source
     while isinstance(below, Operator):
         rows, below = below.beneath(rows), below.inner
         if not any(call.random for call in below.calls) and not _varies(_named(below)):
             return Selected(_named(below), rows)
-    return source
+    return None
