@@ -2,6 +2,7 @@
 
 import operator
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -59,6 +60,11 @@ def folder(name: str, value: Any) -> Path:
     """Return the path of a folder that is to be written."""
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise PipelineError(f"{name} must be the path of a folder, found {show(value)}.")
+    if re.match(r"\w{2,}://", os.fspath(value)):
+        raise PipelineError(
+            f"{name} must be a folder on a disk, found a URL. To write a store under one, save it to a "
+            "disk, and then call ph.prepare(folder, url)."
+        )
     return Path(value).expanduser()
 
 

@@ -3,7 +3,7 @@ import os
 
 import pytest
 import torch
-from helpers import documents, output_of, python
+from helpers import documents, numbers, output_of, python
 from integrations import stacks
 
 import packhorse as ph
@@ -162,3 +162,45 @@ def test_a_bare_loader_is_told_where_to_go(runs):
         runs.trainer_for(accumulate_grad_batches=1, max_steps=1).fit(runs.Unhurried(), loader)
     with pytest.raises(ph.PipelineError, match="transformers.Trainer"):
         next(iter(torch.utils.data.DataLoader(loader, 2)))
+
+
+def counting(runs, fail_at=None):
+    class Counting(runs.lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
+
+        def training_step(self, batch):
+            if len(self.seen) == fail_at:
+                raise KeyError("planted")
+            self.seen.append((batch.epoch, int(batch["x"])))
+            return self.weight * batch["x"]
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    return Counting()
+
+
+def test_the_batch_of_a_step_that_failed_comes_again(runs, tmp_path):
+    saving = runs.lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, save_on_exception=True)
+    options = {"max_epochs": 1, "accumulate_grad_batches": 1, "enable_checkpointing": True}
+    with pytest.raises(KeyError):
+        runs.trainer_for(callbacks=[saving], **options).fit(
+            counting(runs, 3), runs.DataModule(numbers(6).batch(1))
+        )
+    options["enable_checkpointing"], (saved,) = False, tmp_path.glob("*.ckpt")
+    trainer, module = runs.trainer_for(**options), counting(runs)
+    trainer.fit(module, runs.DataModule(numbers(6).batch(1)), ckpt_path=saved)
+    assert module.seen == [(0, 3), (0, 4), (0, 5)]
+
+
+def test_data_that_is_set_anew_is_served_and_the_same_data_goes_on(runs):
+    class Changing(runs.DataModule):
+        def train_dataloader(self):
+            self.train = numbers(2 if self.trainer.current_epoch < 2 else 1).batch(1)
+            return super().train_dataloader()
+
+    options = {"accumulate_grad_batches": 1, "reload_dataloaders_every_n_epochs": 1}
+    runs.trainer_for(max_epochs=3, **options).fit(module := counting(runs), Changing())
+    assert module.seen == [(0, 0), (0, 1), (1, 0), (1, 1), (0, 0)]

@@ -98,9 +98,9 @@ def test_tensor_parallel_peers_get_the_same_batches(saw, job):
         assert 'group=mesh["dp"]' in own["unnamed"]
 
 
-def test_ranks_that_differ_are_all_told_before_their_first_batch(saw):
+def test_ranks_that_differ_are_all_told_at_the_start(saw):
     for told in saw("disagreeing", 2):
-        assert told["same"] is told["own"] is told["unchecked"] is None
+        assert told["same"] is told["previewed"] is told["own"] is told["unchecked"] is None
         assert "seed is 0 on rank 0 and 1 on rank 1" in told["seed"]
         assert "seed is 0 on rank 0 and 1 on rank 1" in told["stream"]
         assert "step is 0 on rank 0 and 3 on rank 1" in told["step"]

@@ -146,11 +146,16 @@ def refusal(work):
 def disagreeing(folder):
     rank = dist.get_rank()
     resumed = ph.Loader(packed())
+    next(iter(resumed))
     resumed.seek(3 * rank)
+    previewed = ph.Loader(packed())
     if rank == 0:  # One rank's look at other data is no disagreement.
         next(iter(ph.Loader(packed(7))))
+        list(previewed.take(3))
+    previewed.seek(5)
     loaders = {
         "same": ph.Loader(packed()),
+        "previewed": previewed,
         "seed": ph.Loader(packed(rank)),
         "data": ph.Loader(ph.from_dict({"x": [rank] * 8}).batch(2)),
         "stream": ph.Loader(documents().stream(2).shuffle(rank).batch(2)),
@@ -161,7 +166,7 @@ def disagreeing(folder):
     found = {}
     for name, loader in loaders.items():
         dist.barrier()
-        found[name] = refusal(lambda loader=loader: next(iter(loader)))
+        found[name] = refusal(lambda loader=loader: list(loader.take(2)))
     return found
 
 

@@ -5,6 +5,7 @@ import pytest
 from helpers import documents, loader, numbers, rows_in, write_jsonl
 
 import packhorse as ph
+from packhorse.integrations import Rounds
 
 LENGTHS = [n * n % 23 + 1 for n in range(200)]
 PIPELINES = {
@@ -73,14 +74,26 @@ def test_the_same_rows_are_skipped_on_another_world_size(world, accumulate, gone
     assert sorted(rows) == [row for row in range(8, 96) if row not in gone]
 
 
-def test_a_state_replaces_the_ranges():
-    own = loader(numbers(8).batch(2))
-    state = own.state_dict()
-    own.skip(1, 3)
-    assert own.skipped == [(0, range(1, 3))]
+def test_a_state_replaces_the_ranges_of_a_state_and_not_the_users_own():
+    first, own = loader(numbers(12).batch(2), epoch=3), loader(numbers(12).batch(2))
+    plain = first.state_dict()
+    first.skip(0, 2)
+    own.skip(3, 5)
+    own.load_state_dict(first.state_dict())
+    assert own.skipped == [(3, range(2)), (3, range(3, 5))]
     next(iter(own))
-    own.load_state_dict(state)
-    assert (own.skipped, len(list(own))) == ([], 4)
+    own.load_state_dict(plain)
+    assert [batch.step for batch in own] == [0, 1, 2, 5]
+
+
+def test_steps_are_those_of_a_world_size_that_is_known_later():
+    (own := loader(numbers(24).batch(2))).skip(2, 4)
+    assert [batch.step for batch in Rounds(own, rank=0, world_size=2, steps=4)] == [0, 1, 4, 5]
+
+
+def test_a_window_is_placed_by_its_first_token():
+    own = loader(documents([7, 9]).windows(3).skip(1).batch(3))
+    assert own.origins(0) == [f"Row {row}, from token {at}" for row, at in [(0, 3), (0, 6), (1, 2)]]
 
 
 def test_part_of_an_optimiser_step_is_not_skipped():
@@ -116,3 +129,4 @@ def test_rows_without_a_file_are_numbered_and_those_that_failed_are_left_out():
     with pytest.raises(ph.PipelineError, match="No batch"):
         own.origins()
     assert (next(iter(own)).rows.tolist(), own.origins()) == ([3, 5], ["Row 3", "Row 5"])
+    assert own.origins(0) == own.origins()

@@ -160,3 +160,12 @@ def test_a_pickled_store_is_opened_again_and_not_copied(tmp_path):
     saved = documents([100_000]).save(tmp_path / "s")
     assert len(pickle.dumps(saved)) < 2000
     assert pickle.loads(pickle.dumps(saved)).num_tokens == 100_000
+
+
+def test_a_url_is_not_taken_for_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    docs = ph.from_tokens([[1, 2]])
+    with pytest.raises(ph.PipelineError, match="found a URL"):
+        docs.save("memory://saved/store")
+    docs.save("store")
+    assert ph.prepare("store", "memory://saved/store").num_tokens == 2

@@ -1,5 +1,6 @@
 """Lightning: a DataModule for its Trainer, and two calls for Fabric."""
 
+import contextlib
 import importlib.util
 import sys
 from collections import deque
@@ -10,6 +11,7 @@ from packhorse.errors import PipelineError, StateError, require, warn
 from packhorse.integrations.evaluation import Evaluation
 from packhorse.integrations.rounds import Rounds
 from packhorse.integrations.serving import with_facts
+from packhorse.plan.deal import Cursor
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, LightningDataModule
@@ -71,14 +73,20 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         self._evaluations: list[_Checked] = []
 
     def train_dataloader(self) -> Rounds:
-        if self._rounds is None or self._rounds.trainer is not self.trainer:
+        before = self._rounds if self._rounds and self._rounds.trainer is self.trainer else None
+        if self._rounds is None or before is None or before.given is not self.train:
             options = self._options("train")
             if self.trainer.lightning_module.automatic_optimization:
                 options["accumulate"] = self.trainer.accumulate_grad_batches
             rounds = _Counted(self.train, steps=self._steps, **options)
             len(rounds)  # Lightning would take a stream's lack of one for an endless epoch.
             rounds.trainer, rounds.handed, rounds.placed = self.trainer, _queue(), not self._resume
-            self._rounds = rounds
+            self._rounds, rounds.given = rounds, self.train
+            if before is not None:
+                before.close()
+                rounds.placed = before.placed
+                with contextlib.suppress(StateError):  # The same data, built again, goes on.
+                    Rounds.load_state_dict(rounds, before.state_dict())
             self._restore()
         return self._rounds
 
@@ -154,11 +162,22 @@ class _Counted(Rounds):
 
     trainer: Any
     handed: deque[Any]
+    given: Any
     placed: bool
     sampler = None
+    _before: Cursor | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        return _noted(super().__iter__(), self.handed)
+        self._before = self.loader._position.now
+        for batch in _noted(super().__iter__(), self.handed):
+            yield batch
+            self._before = self.loader._position.now
+
+    def take_back(self) -> None:
+        """After an exception: a batch whose step did not end is to come again."""
+        progress = self.trainer.fit_loop.epoch_loop.batch_progress.current
+        if self._before is not None and progress.ready > progress.processed:
+            self.loader._position.place(self._before)
 
     def _begin(self) -> int:
         done = self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
@@ -231,7 +250,12 @@ class _Keeper(Callback):  # type: ignore[misc]
             self._hook = None
 
     on_train_batch_end = on_validation_batch_end = on_test_batch_end = _unhook
-    on_predict_batch_end = on_exception = _unhook
+    on_predict_batch_end = _unhook
+
+    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        self._unhook()
+        if isinstance(trainer.train_dataloader, _Counted):
+            trainer.train_dataloader.take_back()
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         self._keep(trainer, module, batch, trainer.train_dataloader, 0)

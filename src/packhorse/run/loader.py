@@ -12,10 +12,10 @@ from packhorse.columns import Trace
 from packhorse.errors import DataError, PipelineError, warn
 from packhorse.messages import show
 from packhorse.plan.deal import Cursor
-from packhorse.run import meeting
 from packhorse.run.deliver import Delivery
 from packhorse.run.feed import Feed
 from packhorse.run.kinds import kind_of
+from packhorse.run.meeting import Agreement
 from packhorse.run.position import Position
 from packhorse.run.ranks import find_rank, place_in
 from packhorse.run.replay import ReplayWatch
@@ -66,13 +66,13 @@ class Loader:
             )
         checks.one_of("tensors", tensors, ("torch", "numpy"))
         self._pipeline = batches._pipeline
-        self._members: list[int] | None = None
+        members = None
         if group is not None:
             if rank is not None or world_size is not None:
                 raise PipelineError("group= gives the rank, so leave out rank= and world_size=.")
-            rank, world_size, self._members = place_in(group)
+            rank, world_size, members = place_in(group)
         alone = world_size == 1 and group is None
-        self._meeting = meeting.occasion() if check_ranks and not alone else None
+        self._meeting = Agreement(members) if check_ranks and not alone else None
         self._rank = None if rank is None else checks.whole("rank", rank, least=0)
         self._world_size = (
             None if world_size is None else checks.whole("world_size", world_size, most=2**20)
@@ -101,8 +101,7 @@ class Loader:
         if known is None or (known.rank, known.world_size) != (rank, world_size):
             place = rank, world_size, self._accumulate
             known = self._known_schedule = self._kind.schedule(place, self._lanes)
-            if self._skips:  # By a proxy, so that the schedule is freed with its last user.
-                known.unwanted = partial(self._skips.has, weakref.proxy(known))
+            self._tell_skips()
         return known
 
     @property
@@ -145,8 +144,9 @@ class Loader:
         position, tally, feed, clock = self._position, self._tally, self._feed, time.perf_counter
         began, schedule, going_on = clock(), self._schedule, steps is not None
         cursor = position.begin(going_on=going_on)
+        self._skips.begin(cursor.epoch)
         if self._meeting is not None:
-            self._meet(schedule, cursor)
+            self._meeting.on_pipeline(partial(self._pipeline_facts, schedule))
         skips, expected = self._skips, schedule.step(cursor)
         start, moves, handed = position.start, position.moves, position.handed
         me, stretch, done = object(), None, False
@@ -196,6 +196,8 @@ class Loader:
                 if peek:
                     position.no_peek()
                 if handed <= 2:
+                    if self._meeting is not None:
+                        self._meeting.on_position(moves, partial(self._position_facts, task))
                     self._watch.under_way((schedule.rank, schedule.world_size))
                 if task.last:
                     handed = 0
@@ -206,23 +208,17 @@ class Loader:
                 feed.close()
             raise
 
-    def _meet(self, schedule: Schedule, cursor: Cursor) -> None:
-        """Check, once, that the other ranks are about to deal the same batches."""
-        key, self._meeting = self._meeting or "", None
+    def _pipeline_facts(self, schedule: Schedule) -> dict[str, Any]:
+        return schedule.description | {
+            "batch size": self._pipeline.size,
+            "drop_last": self._pipeline.drop_last,
+            "accumulate": self._accumulate,
+            "world size": schedule.world_size,
+        }
 
-        def facts() -> dict[str, Any]:
-            return schedule.description | {
-                "batch size": self._pipeline.size,
-                "drop_last": self._pipeline.drop_last,
-                "accumulate": self._accumulate,
-                "world size": schedule.world_size,
-                "lanes": schedule.lanes,
-                "epoch": cursor.epoch,
-                "step": schedule.step(cursor),
-                "skipped": str(self.skipped),
-            }
-
-        meeting.agree(key, self._members, facts)
+    def _position_facts(self, task: Task) -> dict[str, Any]:
+        lanes, skipped = self._schedule.lanes, str(self.skipped)
+        return {"epoch": task.epoch, "step": task.step, "lanes": lanes, "skipped": skipped}
 
     def _own_cursor(self, latest: Task, moves: int, going_on: bool) -> Cursor:
         """Where a loop goes on after something else has used the loader."""
@@ -263,11 +259,13 @@ class Loader:
 
         A row that came from no file is given by its number.
         """
+        task, holes = self._feed.handed, self._feed.holes
         if step is not None:
-            return self._schedule.origins(self._task(step))
-        if (task := self._feed.handed) is None:
+            task, skipping = self._task(step), self._kind.options[1]
+            holes = (self._feed.runner.job(task, Trace()).skipped or ()) if skipping else ()
+        if task is None:
             raise PipelineError("No batch has been handed over yet. Pass a step.")
-        return self._schedule.origins(replace(task, plan=task.plan.without(self._feed.holes)))
+        return self._schedule.origins(replace(task, plan=task.plan.without(holes)))
 
     def skip(self, start: int, stop: int, *, epoch: int | None = None) -> None:
         """Pass over the steps from ``start`` up to ``stop``, of the current epoch or of another.
@@ -287,11 +285,15 @@ class Loader:
                 f"Whole optimiser steps are skipped, so start and stop must be multiples of "
                 f"accumulate={self._accumulate}, found {start:,} and {stop:,}."
             )
+        floating = epoch is None and not self._tally.batches
         epoch = self.epoch if epoch is None else checks.whole("epoch", epoch, least=0)
-        schedule = self._schedule
-        anchor = self._position.now if epoch == self.epoch else Cursor(epoch)
-        self._skips.add(schedule, anchor, range(start, stop))
-        schedule.unwanted = partial(self._skips.has, weakref.proxy(schedule))
+        self._skips.add(epoch, range(start, stop), floating)
+        self._tell_skips()
+
+    def _tell_skips(self) -> None:
+        if self._skips and (known := self._known_schedule) is not None:
+            # By a proxy, so that the schedule is freed with its last user.
+            known.unwanted = partial(self._skips.has, weakref.proxy(known))
 
     @property
     def skipped(self) -> list[tuple[int, range]]:

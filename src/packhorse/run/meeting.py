@@ -57,32 +57,57 @@ def _until(done: Callable[[], bool]) -> None:
         time.sleep(pause := min(2 * pause, 0.2))
 
 
-def agree(key: str, members: list[int] | None, facts: Callable[[], dict[str, Any]]) -> None:
-    """Refuse to go on if another of some ranks, by default all, has other facts than this one."""
-    if (store := group_store(2)) is None:
-        return
-    distributed = sys.modules["torch.distributed"]
-    expected = distributed.get_world_size() if members is None else len(members)
-    key, mine = f"{key}/{digest(members)[:8]}", json.dumps([distributed.get_rank(), facts()])
-    try:
-        first = json.loads(store.compare_set(f"{key}/first", "", mine))
-        if first[1] != json.loads(mine)[1]:
-            store.compare_set(f"{key}/other", "", mine)
-        store.add(f"{key}/here", 1)
-        deadline = time.monotonic() + GRACE_SECONDS
-        _until(lambda: store.add(f"{key}/here", 0) >= expected or time.monotonic() > deadline)
-        if not store.check([f"{key}/other"]):
-            return
-        other = json.loads(store.get(f"{key}/other"))
-    except RuntimeError:  # The rank that served the store has gone.
-        return
-    (low, theirs), (high, others) = sorted([first, other])
-    said = differences(theirs, others, f"is {{}} on rank {low} and {{}} on rank {high}")
-    raise PipelineError(
-        f"Ranks {low} and {high} do not have the same loader: {'; '.join(said)}. Each rank takes its "
-        "own share, so give all the same data, seed and state. For a rank that is to have data of "
-        "its own, pass world_size=1; for groups of ranks, group= or check_ranks=False."
-    )
+class Agreement:
+    """Checks that the loaders of some ranks, by default of all, deal the same batches."""
+
+    def __init__(self, members: list[int] | None) -> None:
+        self._key, self._members = f"{occasion()}/{digest(members)[:8]}", members
+        self._met = self._placed = False
+        self._tried: int | None = None
+
+    def on_pipeline(self, facts: Callable[[], dict[str, Any]]) -> None:
+        """Before the first batch. A pipeline never changes, so ranks may come at any time."""
+        if not self._met:
+            self._met = True
+            self._compare(f"{self._key}/pipeline", facts, lasting=True)
+
+    def on_position(self, moves: int, facts: Callable[[], dict[str, Any]]) -> None:
+        """After it. A rank that is alone may still load a state, so all must be there at once."""
+        if not self._placed and self._tried != moves:
+            self._tried = moves
+            self._placed = self._compare(f"{self._key}/position", facts, lasting=False)
+
+    def _compare(self, key: str, facts: Callable[[], dict[str, Any]], lasting: bool) -> bool:
+        """Raises if they differ. Returns whether all have come."""
+        if (store := group_store(2)) is None:
+            return False
+        distributed = sys.modules["torch.distributed"]
+        expected = len(self._members or range(distributed.get_world_size()))
+        mine, deadline = json.dumps([distributed.get_rank(), facts()]), time.monotonic()
+        deadline += GRACE_SECONDS
+        try:
+            first = json.loads(store.compare_set(f"{key}/first", "", mine))
+            if first[1] != json.loads(mine)[1]:
+                store.compare_set(f"{key}/other", "", json.dumps(sorted([first, json.loads(mine)])))
+            store.add(f"{key}/here", 1)
+            _until(lambda: store.add(f"{key}/here", 0) >= expected or time.monotonic() > deadline)
+            if not lasting and store.add(f"{key}/here", 0) < expected:
+                store.add(f"{key}/here", -1)
+                for name in ("first", "other"):
+                    store.delete_key(f"{key}/{name}")
+                return False
+            # Unlike get(), this does not wait for a key that is absent.
+            if not (found := store.compare_set(f"{key}/other", "?", "?").strip(b"?")):
+                return True
+        except RuntimeError:  # The rank that served the store has gone.
+            return False
+        (low, theirs), (high, others) = json.loads(found)
+        said = differences(theirs, others, f"is {{}} on rank {low} and {{}} on rank {high}")
+        raise PipelineError(
+            f"Ranks {low} and {high} do not have the same loader: {'; '.join(said)}. Each rank takes "
+            "its own share, so give all the same data, seed and state. For a rank that is to have data "
+            "of its own, pass world_size=1; for groups of ranks, group= or check_ranks=False."
+        )
 
 
 @contextlib.contextmanager

@@ -1,10 +1,10 @@
 """Ranges of steps that a Loader passes over.
 
-A range is held in units from a cursor, and not in steps, so that it names the same rows on another
-world size. Where its ends then fall within an optimiser step, the whole of that step is passed over.
+A state holds a range in units from its cursor, and not in steps, so that it names the same rows on
+another world size. Where a range ends within an optimiser step, the whole of that step is passed over.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeAlias
 
 from packhorse.plan.deal import Cursor
@@ -18,18 +18,25 @@ Saved: TypeAlias = list[tuple[int, int, int]]
 
 @dataclass(frozen=True)
 class _Range:
-    anchor: Cursor
+    """``first`` and ``stop`` are steps; or with an ``anchor``, units from that cursor."""
+
+    epoch: int
     first: int
     stop: int
+    anchor: Cursor | None = None
+    floating: bool = False
+    """Whether it is of whichever epoch the run begins in."""
 
     def steps(self, schedule: "Schedule") -> range:
-        at, each, whole = schedule.step(self.anchor), schedule.step_units, schedule.accumulate
-        first, stop = max(0, at + self.first // each), max(0, at - (-self.stop // each))
+        first, stop, whole = self.first, self.stop, schedule.accumulate
+        if self.anchor is not None:
+            at, each = schedule.step(self.anchor), schedule.step_units
+            first, stop = max(0, at + first // each), max(0, at - (-stop // each))
         return range(first - first % whole, stop + -stop % whole)
 
 
 class Skips:
-    """They are made steps only when the world size is known."""
+    """They need no world size until they are used, as a trainer may set that late."""
 
     def __init__(self) -> None:
         self._ranges: list[_Range] = []
@@ -37,21 +44,27 @@ class Skips:
     def __bool__(self) -> bool:
         return bool(self._ranges)
 
-    def add(self, schedule: "Schedule", anchor: Cursor, steps: range) -> None:
-        """Pass over some steps of the anchor's epoch."""
-        at, each = schedule.step(anchor), schedule.step_units
-        self._ranges.append(_Range(anchor, (steps.start - at) * each, (steps.stop - at) * each))
+    def add(self, epoch: int, steps: range, floating: bool) -> None:
+        """Pass over some steps of an epoch."""
+        self._ranges.append(_Range(epoch, steps.start, steps.stop, floating=floating))
+
+    def begin(self, epoch: int) -> None:
+        """A loop begins in an epoch."""
+        self._ranges = [
+            replace(each, epoch=epoch, floating=False) if each.floating else each
+            for each in self._ranges
+        ]
 
     def steps(self, schedule: "Schedule") -> list[tuple[int, range]]:
         """Each range's epoch, and its steps under a schedule."""
-        found = {(each.anchor.epoch, each.steps(schedule)) for each in self._ranges}
+        found = {(each.epoch, each.steps(schedule)) for each in self._ranges}
         return sorted(
             (each for each in found if each[1]), key=lambda e: (e[0], e[1].start, e[1].stop)
         )
 
     def has(self, schedule: "Schedule", epoch: int, step: int) -> bool:
         """Whether a step is passed over."""
-        return any(e.anchor.epoch == epoch and step in e.steps(schedule) for e in self._ranges)
+        return any(e.epoch == epoch and step in e.steps(schedule) for e in self._ranges)
 
     def dump(self, schedule: "Schedule", now: Cursor) -> Saved:
         """The ranges of this epoch and of later ones."""
@@ -63,8 +76,12 @@ class Skips:
         return saved
 
     def load(self, saved: Saved, cursor: Cursor) -> None:
-        """Take a state's ranges in place of these."""
+        """Take a state's ranges in place of an earlier state's. The user's own stay."""
         self._ranges = [
-            _Range(cursor if epoch == cursor.epoch else Cursor(epoch), first, stop)
+            replace(each, epoch=cursor.epoch) if each.floating else each
+            for each in self._ranges
+            if each.anchor is None
+        ] + [
+            _Range(epoch, first, stop, cursor if epoch == cursor.epoch else Cursor(epoch))
             for epoch, first, stop in saved
         ]

@@ -388,6 +388,9 @@ class Operator(Source):
     def origins(self, rows: Ints) -> "pa.Table | None":
         return self.inner.origins(self.beneath(rows))
 
+    def place_each(self, rows: Ints) -> list[str]:
+        return self.inner.place_each(self.beneath(rows))
+
     @property
     def vocabulary(self) -> Vocabulary:
         return self.inner.vocabulary

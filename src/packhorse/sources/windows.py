@@ -135,6 +135,12 @@ class Windows(Source):
         begins, _ = self._spans(rows)
         return self._documents.origins(np.searchsorted(self._ends, begins, "right") - 1)
 
+    def place_each(self, rows: Ints) -> list[str]:
+        begins, _ = self._spans(rows)
+        documents = np.searchsorted(self._ends, begins, "right") - 1
+        places, within = self._documents.place_each(documents), begins - self._ends[documents]
+        return [f"{place}, from token {at:,}" for place, at in zip(places, within, strict=True)]
+
     def __getstate__(self) -> dict[str, Any]:
         # Views of a store would be sent as copies.
         flat = self._values is not None

@@ -110,7 +110,7 @@ def _listed(files: dict[str, File], folder: str, name: str) -> File | None:
 
 def on_a_disk(path: str, format: str) -> DataError:
     """The error for data that is only read from a disk, and is elsewhere."""
-    other = ' Or read its files into the cache, with format="arrow".' * (format == "datasets")
+    other = ' Or read "data-*.arrow" in it into the cache.' * (format == "datasets")
     return DataError(
         f"{printable(public(path))}: the format {show(format)} is read in place, from plain files "
         f"on a disk. Download or unpack it first, or mount its bucket.{other}"
