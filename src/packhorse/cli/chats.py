@@ -1,8 +1,6 @@
 """``packhorse inspect --chat``: samples, with what is learned in them marked."""
 
 import json
-import re
-from itertools import groupby
 from typing import Any
 
 import packhorse as ph
@@ -10,15 +8,15 @@ from packhorse.arrays import IGNORE, TOKENS
 from packhorse.chat.template import load
 from packhorse.cli.output import report
 from packhorse.messages import count, printable
-
-_REPEATED = re.compile(r"(<[^<>\s]{1,40}>)\1{3,}")
+from packhorse.reporting.decoding import Decode, decoder_of, folded, runs_of
 
 
 def show_chats(data: ph.Dataset, model: str, head: int, as_json: bool) -> None:
     """Print the first chats, and the counts of all."""
     loaded = load(model)
-    chats, tokenizer = data.chat(loaded), getattr(loaded, "tokenizer", loaded)
-    samples = [_sample(chats, number, tokenizer) for number in range(min(head, len(chats)))]
+    chats, decode = data.chat(loaded), decoder_of(loaded)
+    assert decode is not None
+    samples = [_sample(chats, number, decode) for number in range(min(head, len(chats)))]
     facts = {"chats": len(chats), "tokens": chats.num_tokens, **chats.counts}
     if as_json:
         print(json.dumps(facts | {"head": samples}))
@@ -32,24 +30,16 @@ def show_chats(data: ph.Dataset, model: str, head: int, as_json: bool) -> None:
         text = "".join(
             f"[[{run['text']}]]" if run["learned"] else run["text"] for run in sample["runs"]
         )
-        text = _REPEATED.sub(lambda run: f"{run[1]} x {len(run[0]) // len(run[1])}", text)
-        for line in text.removesuffix("\n").split("\n"):
+        for line in folded(text).removesuffix("\n").split("\n"):
             print(f"  {printable(line)}")
 
 
-def _sample(chats: ph.Dataset, number: int, tokenizer: Any) -> dict[str, Any]:
+def _sample(chats: ph.Dataset, number: int, decode: Decode) -> dict[str, Any]:
     row = chats[number]
-    pairs = zip(row[TOKENS].tolist(), row["labels"], strict=True)
-    runs = [
-        {
-            "learned": learned,
-            "text": tokenizer.decode([id for id, _ in run], clean_up_tokenization_spaces=False),
-        }
-        for learned, run in groupby(pairs, lambda pair: pair[1] != IGNORE)
-    ]
+    runs = runs_of(row[TOKENS], row["labels"], decode)
     return {
         "origin": chats.origin(number) or f"Row {number:,}",
         "tokens": len(row[TOKENS]),
         "learned": len(row[TOKENS]) - row["labels"].count(IGNORE),
-        "runs": runs,
+        "runs": [run._asdict() for run in runs],
     }

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import packhorse
-from packhorse.cli import audit, cache, data, demo, inspect, prepare
+from packhorse.cli import audit, cache, data, demo, inspect, prepare, report
 from packhorse.cli.output import complain
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app = typer.Typer(
 )
 app.command()(inspect.inspect)
 app.command()(audit.audit)
+app.command()(report.report)
 app.command()(data.load)
 app.command()(prepare.prepare)
 app.add_typer(cache.app, name="cache")

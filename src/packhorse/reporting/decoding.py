@@ -1,0 +1,123 @@
+"""Token ids as text again, in runs of what is learned and what is not."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import tokenizers
+
+from packhorse.arrays import IGNORE
+from packhorse.columns import Vocabulary
+from packhorse.errors import TokenizerError
+from packhorse.fitted.vocab import Vocab
+from packhorse.text.resolve import resolve
+from packhorse.text.standard import Standard
+
+Decode: TypeAlias = Callable[[list[int]], str]
+_REPEATED = re.compile(r"(<[^<>\s]{1,40}>)\1{3,}")
+_LONGEST_CHARACTER = 4
+
+
+class Run(NamedTuple):
+    """Text whose tokens all have labels, or none."""
+
+    learned: bool
+    text: str
+
+
+def decoder_of(tokenizer: Any) -> Decode | None:
+    """What undoes a tokenizer, in any form that ``.tokenize()`` or ``.chat()`` takes, if it can be."""
+    if isinstance(tokenizer, str) and tokenizer == "bytes":
+        return _from_bytes
+    if Vocab.is_saved_at(tokenizer):
+        tokenizer = Vocab.load(tokenizer)
+    if isinstance(tokenizer, str | os.PathLike):
+        encoder = resolve(tokenizer)
+        assert isinstance(encoder, Standard)
+        return partial(_from_file, encoder)
+    if isinstance(tokenizer, tokenizers.Tokenizer):
+        return partial(tokenizer.decode, skip_special_tokens=False)
+    if hasattr(tokenizer, "apply_chat_template"):
+        decode = getattr(tokenizer, "tokenizer", tokenizer).decode
+        return partial(decode, clean_up_tokenization_spaces=False)
+    return getattr(tokenizer, "decode", None)
+
+
+def known_decoder(vocabulary: Vocabulary) -> Decode | None:
+    """The same for the tokenizer that data names, if it is on this machine.
+
+    The name may be just that of a class, so the Hub is not asked for it.
+    """
+    import huggingface_hub
+
+    name = vocabulary.name
+    if name is None or name == "bytes":
+        return None if name is None else _from_bytes
+    try:
+        if not os.path.exists(name):
+            cached = huggingface_hub.try_to_load_from_cache(name, "tokenizer.json")
+            name = cached if isinstance(cached, str) else None
+        encoder = None if name is None else resolve(name)
+    except (TokenizerError, ValueError):
+        return None
+    # Another size is another tokenizer, which has taken the name since.
+    same = isinstance(encoder, Standard) and encoder.size == vocabulary.size
+    return partial(_from_file, encoder) if same else None  # type: ignore[arg-type]
+
+
+def _from_bytes(ids: list[int]) -> str:
+    spelled = (
+        bytes([id]) if 0 <= id < 256 else b"<end>" if id == 256 else b"<%d>" % id for id in ids
+    )
+    return b"".join(spelled).decode(errors="replace")
+
+
+def _from_file(encoder: Standard, ids: list[int]) -> str:
+    text = encoder.engine.tokenizer.decode(ids, skip_special_tokens=False)
+    # The engine has spellings of its own for special tokens, so that no text can make them.
+    unspoken = rf"<{encoder.identity}(\d+)>"
+    return re.sub(unspoken, lambda match: encoder.specials[int(match[1])], text)
+
+
+def runs_of(ids: Sequence[int], labels: Sequence[int], decode: Decode) -> list[Run]:
+    """The text of some ids, cut where labels begin and end.
+
+    A character may take several tokens, and is learned if any of them is.
+
+    >>> runs_of([97, 195, 169, 98], [-100, -100, 169, 98], decoder_of("bytes"))
+    [Run(learned=False, text='a'), Run(learned=True, text='éb')]
+    """
+    ids, learned = np.asarray(ids).tolist(), np.asarray(labels) != IGNORE
+    whole, runs, begun = decode(ids), list[Run](), 0
+    stops = [*(np.flatnonzero(learned[1:] != learned[:-1]) + 1).tolist(), len(ids)]
+    for stop in stops if ids else ():
+        kept = bool(learned[stop - 1])
+        end = len(whole) if stop == len(ids) else _end_of(ids[:stop], kept, whole, decode)
+        if end > begun:
+            before = runs.pop().text if runs and runs[-1].learned == kept else ""
+            runs.append(Run(kept, before + whole[begun:end]))
+            begun = end
+    return runs
+
+
+def _end_of(ids: list[int], learned: bool, whole: str, decode: Decode) -> int:
+    """Where the text of the first ids ends in the text of all."""
+    text = decode(ids)
+    if whole.startswith(text):
+        return len(text)
+    # Some decoders give up on a whole run of bytes if its last character is unfinished.
+    shorter = (decode(ids[:-back]) for back in range(1, _LONGEST_CHARACTER))
+    agreed = max(len(os.path.commonprefix([each, whole])) for each in (text, *shorter))  # noqa: RUF071
+    return agreed + (learned and text.endswith("\ufffd"))
+
+
+def folded(text: str) -> str:
+    """A text with each long run of one placeholder counted.
+
+    >>> folded("<image>" * 64)
+    '<image> x 64'
+    """
+    return _REPEATED.sub(lambda run: f"{run[1]} x {len(run[0]) // len(run[1])}", text)

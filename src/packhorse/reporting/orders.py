@@ -1,0 +1,233 @@
+"""Batches of a real order as row numbers, and what a full shuffle would put in their place."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from packhorse.arrays import Array, Ints, offsets_of
+from packhorse.auditing.splits import Split
+from packhorse.columns import Visit, labels_in
+from packhorse.pipeline import Pipeline
+from packhorse.plan.batchers import Batcher
+from packhorse.plan.deal import Cursor
+from packhorse.plan.order import Shuffle
+from packhorse.reporting.parts import Part
+from packhorse.run.kinds import kind_of
+from packhorse.run.workers.runner import Settings
+from packhorse.sources.base import Source
+from packhorse.sources.cut import Cut
+from packhorse.sources.randomness import seeded
+from packhorse.store.manifest import FILE
+
+DOTS = 2400
+TENTHS, CLASSES = "tenths of the data", "classes"
+_BATCHES, _ROWS, _WINDOWS = 300, 20_000, 6
+_SECONDS = 5
+
+
+@dataclass(eq=False)
+class Drawn:
+    """Some batches: ``rows`` end to end, and how many each has. Dots are from 0 to 1.
+
+    ``distinct`` has, for each kind of thing, how many of them a batch holds on average.
+    """
+
+    title: str
+    rows: Ints
+    sizes: Ints
+    steps: Array
+    places: Array
+    distinct: dict[str, float] = field(default_factory=dict)
+
+    def measure(self, name: str, values: Array) -> None:
+        """Count the different values, of which each of the rows has one, in each batch."""
+        codes = np.unique(values, return_inverse=True)[1]
+        batches = np.repeat(np.arange(len(self.sizes)), self.sizes)
+        self.distinct[name] = len(np.unique(batches * len(values) + codes)) / len(self.sizes)
+
+
+def orders_of(part: Part, label: str | None, batch_size: int) -> tuple[list[Drawn], list[str]]:
+    """The pipeline's order in epoch 0, that of ``.shuffle()`` if it has none, and a full shuffle.
+
+    With them come notes on what they are of.
+    """
+    pipeline = part.pipeline
+    pipeline = pipeline if pipeline.size else replace(pipeline, size=batch_size)
+    pipelines = {"As given": pipeline}
+    if not pipeline.order.shuffled:
+        pipelines = {"As given: not shuffled": pipeline}
+        if part.streamed or pipeline.source.blocks is not None:
+            pipelines["With .shuffle()"] = replace(pipeline, order=Shuffle())
+    return (_of_stream if part.streamed else _of_dataset)(part, pipelines, label)
+
+
+def _evenly(total: int, most: int) -> Ints:
+    size = min(total, most)
+    return np.arange(size) * total // max(1, size)
+
+
+def _scattered(total: int, most: int) -> Ints:
+    """Places at no fixed stride, which could fall in step with the blocks or the batches."""
+    return np.sort(Shuffle(1).permutation(total, 0)(np.arange(min(total, most))))
+
+
+def _batches(title: str, rows: Ints, cuts: Ints, total: int, most: int) -> Drawn:
+    """Evenly spaced batches of those that lie between the cuts, as many as have ``most`` rows."""
+    sizes = np.diff(cuts)
+    chosen = _evenly(len(sizes), min(_BATCHES, max(3, int(most / sizes.mean()))))
+    taken = np.concatenate([rows[cuts[at] : cuts[at + 1]] for at in chosen])
+    dots = _scattered(len(rows), DOTS)
+    steps = (np.searchsorted(cuts, dots, "right") - 0.5) / len(sizes)
+    return Drawn(title, taken, sizes[chosen], steps, (rows[dots] + 0.5) / total)
+
+
+def _planned(title: str, pipeline: Pipeline, most: int) -> Drawn | None:
+    epoch, size, total = pipeline.epoch(0), pipeline.size or 1, len(pipeline.source)
+    draws = pipeline.ordering.length(total)
+    if pipeline.batcher == Batcher():  # Any batch can be had without planning those before it.
+        steps = -(-draws // size)
+        starts = size * _evenly(steps, min(_BATCHES, max(3, most // size)))
+        sizes = np.minimum(size, draws - starts)
+        positions = np.repeat(starts - offsets_of(sizes)[:-1], sizes) + np.arange(sizes.sum())
+        dots = _scattered(draws, DOTS)
+        places = (epoch.rows_at(dots) + 0.5) / total
+        return Drawn(title, epoch.rows_at(positions), sizes, (dots // size + 0.5) / steps, places)
+    rows, sizes_of = [], []
+    for window in _evenly(epoch.windows, _WINDOWS).tolist():
+        plan = epoch.plan(window)[0]
+        cuts = plan.spans_before(np.append(np.arange(0, len(plan), size), len(plan)))
+        rows.append(plan.rows[: cuts[-1]])
+        sizes_of.append(np.diff(cuts))
+    sizes = np.concatenate(sizes_of)
+    if not sizes.any():
+        return None
+    drawn = _batches(title, np.concatenate(rows), offsets_of(sizes[sizes > 0]), total, most)
+    if epoch.windows > _WINDOWS:  # A window is then too narrow for its inner order to show.
+        dots = _scattered(draws, DOTS)
+        drawn.steps, drawn.places = (dots + 0.5) / draws, (epoch.rows_at(dots) + 0.5) / total
+    return drawn
+
+
+def _fully_shuffled(like: Drawn, total: int, given: bool) -> Drawn:
+    """Batches of the same sizes. With no order given, they are those that ``.shuffle()`` gives."""
+    at = Shuffle(2 if given else 0).permutation(total, 0)
+    dots, rows = _scattered(total, DOTS), at(np.arange(len(like.rows)) % total)
+    steps = like.steps if len(like.steps) == len(dots) else (dots + 0.5) / total
+    return Drawn("A full shuffle", rows, like.sizes, steps, (at(dots) + 0.5) / total)
+
+
+def _of_dataset(
+    part: Part, pipelines: dict[str, Pipeline], label: str | None
+) -> tuple[list[Drawn], list[str]]:
+    source = part.pipeline.source
+    total, most = len(source), _ROWS
+    if source.user_code and label is not None:  # Reading its class then makes the whole row.
+        most = min(most, int(part.rate * _SECONDS / 4))
+    planned = (_planned(title, pipeline, most) for title, pipeline in pipelines.items())
+    orders = [each for each in planned if each is not None]
+    if not orders:
+        return [], ["The epoch has no batches."]
+    orders.append(_fully_shuffled(orders[0], total, part.pipeline.order.shuffled))
+    rows, back = np.unique(np.concatenate([each.rows for each in orders]), return_inverse=True)
+    kinds: dict[str, Array | None] = {TENTHS: rows * 10 // total}
+    if label is not None:
+        # Of a dataset of tuples, only the Split has named the parts.
+        named = part.split.source if part.chosen is None else Split("", part.data, 1).source
+        kinds[CLASSES] = _in_time(partial(_labels, named, label), rows)
+    if len(source.file_names) > 1 and source.about.origin_unit != "file":
+        kinds["files"] = _in_time(partial(_files, source), rows)
+    if isinstance(source.root, Cut):
+        kinds["scans"] = source.root.blocks_of(source.numbers(rows))
+    elif source.blocks is not None and len(source.blocks) > 2:
+        kinds["blocks"] = np.searchsorted(source.blocks, rows, "right")
+    ends = offsets_of(np.array([len(each.rows) for each in orders]))
+    notes = [f"The numbers are means over {len(orders[0].sizes):,} batches, from all of the epoch."]
+    for name, values in kinds.items():
+        notes += [f"The rows' {name} took too long to read."] * (values is None)
+        for at, each in enumerate(orders if values is not None else ()):
+            each.measure(name, np.asarray(values)[back[ends[at] : ends[at + 1]]])
+    return orders, notes
+
+
+def _labels(source: Source, label: str, rows: Ints) -> Array:
+    found = seeded(0, partial(source.read, rows, [label], Visit(0, 0, rows)))
+    return np.array(list(map(str, labels_in(found[label]))), object)
+
+
+def _files(source: Source, rows: Ints) -> Array:
+    origins = source.origins(rows)
+    return np.zeros(len(rows)) if origins is None else np.asarray(origins[FILE].fill_null(-1))
+
+
+def _in_time(read: Any, rows: Ints) -> Array | None:
+    deadline, found = time.monotonic() + _SECONDS, []
+    for start in range(0, len(rows), 64):
+        if time.monotonic() > deadline:
+            return None
+        found.append(read(rows[start : start + 64]))
+    return np.concatenate(found)
+
+
+def _read(pipeline: Pipeline, label: str | None, most: int) -> Iterator[dict[str, Array]]:
+    """For each batch of a stream, what is known of its rows."""
+    schedule = kind_of(pipeline, (Settings(0), False, 0)).schedule((0, 1, 1), 1)
+    deadline, seen, root, known = 0.0, 0, None, dict[str, Array]()
+    with closing(schedule.tasks(Cursor(0))) as tasks:
+        for task in tasks:
+            deadline = deadline or time.monotonic() + _SECONDS
+            if task.root is not root:
+                root, trail = task.root, task.root.trail
+                known = {
+                    "numbers": trail.numbers,
+                    "files": np.array(trail.names, object)[trail.files],
+                }
+                known |= {} if trail.sources is None else {"sources": trail.sources}
+            rows = task.plan.rows
+            if len(rows):
+                batch = {name: values[rows] for name, values in known.items()}
+                if label is not None:
+                    batch[CLASSES] = _labels(pipeline.source.rebased(root), label, rows)
+                yield batch
+            seen += len(rows)
+            if seen >= most or time.monotonic() > deadline:
+                return
+
+
+def _of_stream(
+    part: Part, pipelines: dict[str, Pipeline], label: str | None
+) -> tuple[list[Drawn], list[str]]:
+    # The class of a row of tuples has no name to be read by, and a pack's rows may have lost it.
+    label = label if label in part.pipeline.source.column_names else None
+    most = len(part.split) if part.sampled else 2**62
+    orders, counts = list[Drawn](), []
+    for title, pipeline in pipelines.items():
+        if not (batches := list(_read(pipeline, label, most))):
+            return [], ["The epoch has no batches."]
+        known = {name: np.concatenate([each[name] for each in batches]) for name in batches[0]}
+        cuts = offsets_of(np.array([len(each["numbers"]) for each in batches]))
+        sources = np.unique(known.get("sources", np.zeros(cuts[-1])), return_inverse=True)[1]
+        keys = np.stack([sources, known.pop("numbers")], axis=1)
+        _, firsts, rows = np.unique(keys, axis=0, return_index=True, return_inverse=True)
+        known = {name: values[firsts] for name, values in known.items()}
+        known = {TENTHS: np.arange(len(firsts)) * 10 // len(firsts)} | {
+            name: values for name, values in known.items() if 1 < len(set(values)) < len(values)
+        }
+        fresh = [_batches(title, rows.ravel(), cuts, len(firsts), _ROWS)]
+        if len(orders) + 1 == len(pipelines):
+            fresh.append(_fully_shuffled(fresh[0], len(firsts), True))
+        for each in fresh:
+            for name, values in known.items():
+                each.measure(name, values[each.rows])
+        orders += fresh
+        counts.append(int(cuts[-1]))
+    if not part.sampled and min(counts) >= len(part.split):
+        return orders, [f"The numbers are means over {len(orders[0].sizes):,} batches."]
+    return orders, [
+        f"Only the first {min(counts):,} rows of the stream were read. Places and tenths are among "
+        "those, and the full shuffle is of those alone, so a whole epoch may mix less than this shows."
+    ]

@@ -1,0 +1,200 @@
+"""A split, and as much of it as there is time to look at."""
+
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from packhorse.arrays import Ints
+from packhorse.auditing.audit import audit
+from packhorse.auditing.findings import Audit, Example, Leaks
+from packhorse.auditing.splits import Split, splits_of
+from packhorse.collate.batch import size_of
+from packhorse.columns import Visit
+from packhorse.dataset import Dataset
+from packhorse.errors import PipelineError
+from packhorse.flows.build import flow_in
+from packhorse.messages import count, show
+from packhorse.pipeline import Pipeline
+from packhorse.sources.base import Source
+from packhorse.sources.randomness import seeded
+from packhorse.sources.selected import Selected
+from packhorse.streaming import Stream
+from packhorse.view import Described
+
+_PROBE_SECONDS, _PROBE_BYTES = 0.25, 16 << 20
+_ROWS_A_SECOND, _BYTES_A_SECOND, _PIXEL_BYTES_A_SECOND = 100_000, 20e6, 200e6
+"""What an audit gets through, where reading costs nothing."""
+_LEAST_ROWS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """``data`` is what the user gave, and ``split`` has the rows of it that are looked at.
+
+    Those are the rows ``chosen``, unless they are all, or the first of a stream. ``rate`` is the
+    number of rows that can be read in a second.
+    """
+
+    data: Dataset | Stream
+    split: Split
+    chosen: Ints | None
+    rate: float
+
+    @property
+    def name(self) -> str:
+        """The split's."""
+        return self.split.name
+
+    @property
+    def pipeline(self) -> Pipeline:
+        """As it was given."""
+        return self.data._pipeline
+
+    @property
+    def streamed(self) -> bool:
+        """Whether it is a Stream."""
+        return isinstance(self.data, Stream)
+
+    @property
+    def sampled(self) -> str | None:
+        """Which rows are looked at, unless they are all."""
+        if self.chosen is None:
+            return self.split.sampled
+        how = "evenly spaced" if self.pipeline.source.blocks is None else "in evenly spaced runs"
+        return f"{len(self.chosen):,} of its {count(len(self.pipeline.source), 'row')}, {how}"
+
+    @property
+    def size(self) -> str:
+        """Its number of rows, as far as that is known."""
+        if self.streamed:
+            return f"{len(self.split):,}" + " or more" * bool(self.sampled)
+        return f"{len(self.pipeline.source):,}"
+
+    @cached_property
+    def rows(self) -> Dataset:
+        """The rows that are looked at, with no order and no shape."""
+        return Dataset(Pipeline(self.split.source))
+
+
+def parts_of(data: Any, sample: int, seconds: float | None) -> tuple[list[Part], int]:
+    """The splits, cut down to what an audit reads in so long; and the most rows of a stream."""
+    named = data if isinstance(data, Mapping) else {None: data}
+    if not named or not all(isinstance(each, Described) for each in named.values()):
+        splits_of(data, sample)  # It has the words for that.
+    share = math.inf if seconds is None else seconds / len(named)
+    given, chosen, rates = {}, [], []
+    for name, each in named.items():
+        pipeline, rows = each._pipeline, None
+        if isinstance(each, Stream):
+            rate, pace = _rates_of_stream(each)
+            # It is read for the audit, for the rest, and for its order.
+            sample = min(sample, max(16, _rounded(share * pace / 3, sample)))
+        else:
+            rate, pace = _rates(Split("", each, sample).source)
+            total = len(pipeline.source)
+            if (most := _rounded(share * pace, total)) < total:
+                rows = _spaced(pipeline.source, most)
+                each = Dataset(replace(pipeline, source=Selected(pipeline.source, rows)))
+        given[name] = each
+        chosen.append(rows)
+        rates.append(rate)
+    splits = splits_of(given, sample)
+    if len({split.name for split in splits}) < len(splits):
+        raise PipelineError(f"Each split needs a name of its own, found {show(list(named))}.")
+    return list(map(Part, named.values(), splits, chosen, rates)), sample
+
+
+def _rounded(rows: float, total: int) -> int:
+    """All rows or a power of two, so that the clock seldom changes the sample."""
+    return total if rows >= total else 1 << (max(_LEAST_ROWS, int(rows)).bit_length() - 1)
+
+
+def _rates(source: Source) -> tuple[float, float]:
+    """How many rows are read in a second, and how many are audited."""
+    done, size, nbytes, spent = 0, 1, 0, 0.0
+    while done < len(source) and spent < _PROBE_SECONDS and nbytes < _PROBE_BYTES:
+        rows = np.arange(done, min(len(source), done + min(size, source.root.most_rows)))
+        began = time.perf_counter()
+        nbytes += seeded(0, lambda: source.table(rows, Visit(0, 0, rows))).nbytes  # noqa: B023
+        spent += (time.perf_counter() - began) * (done > 0)  # The first read loads what it needs.
+        done, size = done + len(rows), 2 * size
+    rate = (done - 1) / spent if spent else _ROWS_A_SECOND
+    pixels = source.about.images or source.about.rates or source.root.most_rows < 1000
+    by_bytes = (_PIXEL_BYTES_A_SECOND if pixels else _BYTES_A_SECOND) * (done or 1) / (nbytes or 1)
+    return rate, min(rate / 2, by_bytes, _ROWS_A_SECOND)
+
+
+def _rates_of_stream(stream: Stream) -> tuple[float, float]:
+    pipeline = stream._pipeline
+    flow = flow_in(pipeline)
+    if flow is not None and not flow.replayable:
+        raise PipelineError(
+            "The stream can be read only once, so a report would use it up. Report on "
+            "stream.take(n).cache(), or make it with ph.from_generator(function)."
+        )
+    rows = iter(Stream(Pipeline(pipeline.source)))
+    done, nbytes, began, spent = 0, 0, 0.0, 0.0
+    try:
+        for done, row in enumerate(rows):
+            began = began or time.perf_counter()
+            spent = time.perf_counter() - began
+            nbytes += size_of(row)
+            if (done and spent > _PROBE_SECONDS) or nbytes > _PROBE_BYTES:
+                break
+    finally:
+        rows.close()  # type: ignore[attr-defined]
+    rate = done / spent if done and spent else _ROWS_A_SECOND
+    return rate, min(rate, _BYTES_A_SECOND * (done + 1) / (nbytes or 1))
+
+
+def _spaced(source: Source, most: int) -> Ints:
+    """So many rows from all over the source. Those of blocks are runs, which open few of them."""
+    total, bounds = len(source), source.blocks
+    if bounds is None:
+        return np.arange(most) * total // most
+    runs = min(most, max(2, most * (len(bounds) - 1) // total))
+    starts = np.arange(runs) * total // runs
+    return (starts[:, None] + np.arange(most // runs)).ravel()
+
+
+def audit_of(parts: list[Part], **options: Any) -> Audit:
+    """The audit of the rows that are looked at, by their numbers in the whole splits."""
+    data = {
+        part.name: part.data if part.chosen is None else Dataset(part.split.pipeline)
+        for part in parts
+    }
+    found = audit(data, **options)
+    cut = {part.name: part for part in parts if part.chosen is not None}
+    if not cut:
+        return found
+    numbers = {name: np.asarray(part.chosen) for name, part in cut.items()}
+
+    def placed(example: Example) -> Example:
+        rows = numbers.get(example.split or "")
+        return example if rows is None else replace(example, row=int(rows[example.row]))
+
+    def renumbered(leaks: Leaks) -> Leaks:
+        table = leaks._table.copy()
+        for number, name in enumerate(leaks._splits):
+            for column in (0, 2) if name in numbers else ():
+                mine = table[:, column] == number
+                table[mine, column + 1] = numbers[name][table[mine, column + 1]]
+        return Leaks(leaks._splits, [table])
+
+    findings = []
+    for each in found:
+        own = cut[each.split].sampled if each.split in cut else None
+        sampled = ", and of those ".join(filter(None, [own, each.sampled])) or None
+        findings.append(replace(each, examples=tuple(map(placed, each.examples)), sampled=sampled))
+    limits = [
+        f"Of {show(name)}, only {part.sampled}, were read, so leaks and duplicates among the others "
+        "were not looked for. ph.audit and `packhorse audit` read every row."
+        for name, part in cut.items()
+    ]
+    leaks = map(renumbered, (found.leaks, found.near_leaks, found.group_leaks))
+    return Audit(findings, found.splits, [*limits, *found.limits], *leaks)

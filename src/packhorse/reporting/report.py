@@ -1,0 +1,191 @@
+"""``ph.report``: what a model will be fed, and what is wrong with it, on one page."""
+
+import html
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from packhorse import checks
+from packhorse.arrays import TOKENS
+from packhorse.auditing.findings import Audit
+from packhorse.auditing.tokens import limit_of
+from packhorse.dataset import Dataset
+from packhorse.errors import PipelineError
+from packhorse.messages import printable, show
+from packhorse.plan.batchers import Packer
+from packhorse.reporting import (
+    batching,
+    classes,
+    findings,
+    lengths,
+    mixing,
+    page,
+    rows,
+    saving,
+    timing,
+)
+from packhorse.reporting.datasheet import OWNERS, datasheet
+from packhorse.reporting.decoding import decoder_of, known_decoder
+from packhorse.reporting.lineage import lineage_of
+from packhorse.reporting.padding import Padding
+from packhorse.reporting.parts import Part, audit_of, parts_of
+from packhorse.reporting.wording import clipped, without_credentials
+from packhorse.streaming import Stream
+
+PathLike = str | os.PathLike[str]
+_BATCH_SIZE = 8
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Report:
+    """``html`` is the page, and ``datasheet`` is Markdown. Data without text has no ``padding``."""
+
+    title: str
+    html: str
+    datasheet: str
+    audit: Audit
+    padding: Padding | None
+    _inputs: list[str] = field(default_factory=list)
+
+    def save(self, path: PathLike) -> Path:
+        """Write the page, whole or not at all. A file of the data is never replaced."""
+        saving.write(target := saving.destination(path, self._inputs), self.html)
+        return target
+
+    def save_datasheet(self, path: PathLike) -> Path:
+        """The same for the datasheet. If the file is an earlier one, the owner's answers are kept."""
+        target, text = saving.destination(path, self._inputs), self.datasheet
+        if OWNERS in (earlier := saving.read(target)):
+            text = text.partition(OWNERS)[0] + OWNERS + earlier.partition(OWNERS)[2]
+        saving.write(target, text)
+        return target
+
+    def __repr__(self) -> str:
+        return f"<Report of {show(self.title)}: {self.audit.verdict}>"
+
+    def _repr_html_(self) -> str:
+        # In such a frame, a link to a section would load the notebook's own address.
+        inner = self.html.replace("</style>", "nav { display: none; }</style>", 1)
+        return (
+            f'<iframe sandbox="" title="Report" srcdoc="{html.escape(inner)}" '
+            'style="width:100%;height:80vh;min-height:30rem;border:1px solid #8884"></iframe>'
+        )
+
+
+def report(
+    data: Dataset | Stream | Mapping[str, Dataset | Stream],
+    path: PathLike | None = None,
+    *,
+    tokenizer: Any = None,
+    column: str | Iterable[str] | None = None,
+    label: str | None = None,
+    group: str | None = None,
+    max_length: int | None = None,
+    batch_size: int | None = None,
+    world_size: int = 8,
+    labels: bool | str | None = None,
+    packing: bool = True,
+    title: str | None = None,
+    loader: Any = None,
+    loader_seconds: float = 2.0,
+    audit_seconds: float | None = 60.0,
+    sample: int = 200_000,
+) -> Report:
+    """Describe a dataset, or its splits with the training split first; and save the page at ``path``.
+
+    ``tokenizer`` measures text, and decodes token ids. ``column``, ``label``, ``group`` and ``sample``
+    are as for ``ph.audit``. ``max_length`` and ``batch_size`` are the pipeline's unless they are given;
+    they, ``world_size``, ``labels`` and ``packing`` are for the padding picture.
+
+    Data that would take more than about ``audit_seconds`` to audit is sampled; with None, it is not.
+    The time is that of your ``loader``, which is not moved, or else of a run of ``loader_seconds``.
+
+    >>> import packhorse as ph
+    >>> report(ph.from_dict({"x": [1, 2, 3]}), title="Three", loader_seconds=0)
+    <Report of "Three": Nothing was found.>
+    """
+    limit = None if max_length is None else checks.whole("max_length", max_length)
+    size = None if batch_size is None else checks.whole("batch_size", batch_size, most=2**20)
+    world_size = checks.whole("world_size", world_size, most=2**20)
+    _check_seconds("loader_seconds", loader_seconds)
+    _check_seconds("audit_seconds", 0 if audit_seconds is None else audit_seconds)
+    if loader is not None and not callable(getattr(loader, "stats", None)):
+        raise PipelineError(f"loader must be a ph.Loader or a ph.DataLoader, found {show(loader)}.")
+    decode = None if tokenizer is None else decoder_of(tokenizer)
+    parts, sample = parts_of(data, checks.whole("sample", sample, least=10), audit_seconds)
+    lineages = [lineage_of(part.pipeline) for part in parts]
+    inputs = [each for lineage in lineages for each in lineage.paths]
+    if path is not None:  # Before the work, which may take a minute.
+        saving.destination(path, inputs)
+
+    tokenized = any(len(p.split) and TOKENS in p.split.peek.column_names for p in parts)
+    audit = audit_of(
+        parts,
+        column=column,
+        label=label,
+        group=group,
+        tokenizer=None if tokenized else tokenizer,
+        max_length=limit if tokenized or tokenizer is not None else None,
+        sample=sample,
+    )
+    summaries = audit.splits
+    training = next((part for part in parts if not part.split.evaluated), parts[0])
+    label, size = summaries[training.name].label, size or _batch_size_of(training)
+    limit = limit or _length_of(training)
+    measured = {p.name: lengths.lengths_of(p, summaries[p.name], tokenizer) for p in parts}
+
+    def sample_of(part: Part) -> str:
+        known = measured[part.name]
+        ids = (
+            known.data._pipeline.source
+            if known and known.unit == "token" and not tokenized
+            else None
+        )
+        own = decode or known_decoder(part.split.source.vocabulary)
+        return rows.html(part, summaries[part.name], own, ids)
+
+    options = {"batch_size": size, "world_size": world_size, "labels": labels, "packing": packing}
+    padding, picture = batching.section(measured[training.name], label, limit, **options)
+    title = _title_of([each.source for each in lineages]) if title is None else str(title)
+    title = without_credentials(printable(title))
+    markdown = datasheet(title, parts, lineages, audit)
+    sections = {
+        "Data": page.overview(parts, lineages, audit, list(map(sample_of, parts))),
+        "Lengths": lengths.html(list(filter(None, measured.values())), limit),
+        "Classes": classes.html(parts, summaries),
+        "Padding": picture,
+        "Order": mixing.html(training, label, size),
+        "Audit": findings.html(audit),
+        "Time": timing.html(training, size, loader, loader_seconds),
+        "Datasheet": page.sheet(markdown),
+    }
+    made = Report(title, page.page(title, audit, sections), markdown, audit, padding, inputs)
+    if path is not None:
+        made.save(path)
+    return made
+
+
+def _check_seconds(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= 1e9:
+        raise PipelineError(f"{name} must be a number of seconds, found {show(value)}.")
+
+
+def _batch_size_of(part: Part) -> int:
+    """That of the pipeline. A bucket is a unit, so its size is the batcher's."""
+    pipeline = part.pipeline
+    return getattr(pipeline.batcher, "size", pipeline.size) or _BATCH_SIZE
+
+
+def _length_of(part: Part) -> int | None:
+    batcher = part.pipeline.batcher
+    return batcher.length if isinstance(batcher, Packer) else limit_of(part.pipeline)
+
+
+def _title_of(sources: list[str]) -> str:
+    """The one source, or the folder of them all."""
+    names = list(dict.fromkeys(sources))
+    folder = os.path.dirname(os.path.commonprefix(names))  # noqa: RUF071
+    return clipped(os.path.basename(folder) or ", ".join(names) if names[1:] else names[0], 120)

@@ -1,0 +1,280 @@
+"""Some rows of each split, as the model is fed them."""
+
+import json
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from packhorse.arrays import IGNORE, TOKENS, Array, is_array
+from packhorse.auditing.findings import Summary
+from packhorse.columns import Visit, rows_of
+from packhorse.errors import PackhorseError
+from packhorse.markup import Html, isolated, table, text
+from packhorse.media.images import Images
+from packhorse.media.volumes.patches import Patches
+from packhorse.media.volumes.scans import ID, Scans
+from packhorse.messages import count
+from packhorse.reporting import thumbnails
+from packhorse.reporting.decoding import Decode, Run, folded, runs_of
+from packhorse.reporting.parts import Part
+from packhorse.reporting.wording import clipped, note, passage, scrolling
+from packhorse.sources.base import Source
+from packhorse.sources.randomness import seeded
+from packhorse.store.manifest import About
+
+_SECONDS = 5
+_COLUMNS, _TOKENS, _CHARACTERS, _CELL, _RUNS, _ITEMS = 40, 8192, 600, 60, 12, 8
+
+
+@dataclass(frozen=True)
+class Field:
+    """``kind`` is "picture", "long" or "short"."""
+
+    name: str
+    kind: str
+    html: str
+
+
+def html(part: Part, summary: Summary, decode: Decode | None, tokens: Source | None) -> str:
+    """Evenly spaced rows. ``tokens`` has the same rows as ids, if they are text."""
+    split = part.split
+    if not len(split):
+        return note("It has no rows.")
+    # A Split lies beneath the random maps, but a model sees what they make.
+    source = split.source if part.streamed else split.pipeline.source
+    pictured = source.about.images or source.about.group == ID or isinstance(source.root, Scans)
+    wanted = min(len(split), (10 if pictured else 6) // (1 + split.evaluated))
+    shown, deadline = [], time.monotonic() + _SECONDS
+    for row in ((2 * np.arange(wanted) + 1) * len(split) // (2 * wanted)).tolist():
+        values = _read(source, row)
+        fields = list(_fields(values, source, summary.texts, decode))
+        if tokens is not None:
+            fields += _as_tokens(_read(tokens, row)[TOKENS], values, decode)
+        number = row if part.chosen is None else int(part.chosen[row])
+        shown.append((source.origin(row) or f"row {number:,}", fields))
+        if time.monotonic() > deadline:
+            break
+    kinds = {field.kind for _, fields in shown for field in fields}
+    notes = [f"Only the first {_COLUMNS} columns are shown."] * (len(values) > _COLUMNS)
+    if split.random:
+        notes += [f"These rows are {'before' if part.streamed else 'one draw of'} {split.random}."]
+    names = [[field.name for field in fields] for _, fields in shown]
+    if kinds == {"short"} and all(each == names[0] for each in names):
+        lines = [[*(Html(field.html) for field in fields), place] for place, fields in shown]
+        body = scrolling(table([*names[0], "from"], lines), "cells")
+    else:
+        cards = "".join(_card(place, fields) for place, fields in shown)
+        body = f'<div class="cards{" pictured" * ("long" not in kinds)}">{cards}</div>'
+    return body + "".join(map(note, notes))
+
+
+def _read(source: Source, row: int) -> dict[Any, Any]:
+    rows = np.array([row])
+    visit = Visit(0, 0, rows)
+    if source.has_lengths and not source.user_code and source.lengths(rows)[0] > 1 << 20:
+        runs, index = source.locate(rows, visit)  # One row may be a whole file of ids.
+        return {TOKENS: runs.values[runs.offsets[index[0]] : runs.offsets[index[0] + 1]]}
+    found = rows_of(seeded(row, partial(source.fetch, rows, visit)))[0]
+    if isinstance(found, Mapping):
+        return dict(found)
+    if isinstance(found, tuple | list):
+        return dict(zip(getattr(found, "_fields", range(len(found))), found, strict=True))
+    return dict(vars(found)) if hasattr(found, "__dataclass_fields__") else {"x": found}
+
+
+def _card(place: str, fields: list[Field]) -> str:
+    pictures = "".join(field.html for field in fields if field.kind == "picture")
+    long = "".join(
+        f'<div class="field"><span class="name">{isolated(field.name)}</span>{field.html}</div>'
+        for field in fields
+        if field.kind == "long"
+    )
+    short = "".join(
+        f'<span><span class="name">{isolated(field.name)}</span> {field.html}</span>'
+        for field in fields
+        if field.kind == "short"
+    )
+    return (
+        f'<figure class="card">{pictures}{long}<div class="facts">{short}</div>'
+        f"<figcaption>{isolated(place)}</figcaption></figure>"
+    )
+
+
+def _fields(
+    row: dict[Any, Any], source: Source, texts: list[str], decode: Decode | None
+) -> Iterator[Field]:
+    about = source.about
+    row = {str(name): _plain(value) for name, value in list(row.items())[:_COLUMNS]}
+    if isinstance(source.root, Scans) or about.group == ID:
+        yield from _of_scan(row, isinstance(source.root, Scans | Patches))
+    if (ids := _ids(row.get(TOKENS))) is not None:
+        labels = _ids(row.get("labels"))
+        labels = labels if labels is not None and len(labels) == len(ids) else None
+        for name in (TOKENS, "image_spans", *["labels"] * (labels is not None)):
+            row.pop(name, None)
+        yield from _of_tokens(ids, labels, decode)
+    for name, value in row.items():
+        yield from _of_value(name, value, about, name in texts)
+
+
+def _plain(value: Any) -> Any:
+    """A tensor as an array, and a single number as Python's."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = value.float() if value.is_floating_point() and value.element_size() < 4 else value
+    if is_array(value) or isinstance(value, np.generic):
+        value = np.asarray(value)
+        return value if value.ndim else value.item()
+    return value
+
+
+def _ids(value: Any) -> Array | None:
+    if isinstance(value, list) and all(isinstance(id, int) for id in value[:_TOKENS]):
+        value = np.array(value, np.int64)
+    whole = isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "iu"
+    return value if whole else None
+
+
+def _spelled(ids: list[int]) -> str:
+    return "".join(f"{id} " for id in ids)
+
+
+def _of_tokens(ids: Array, labels: Array | None, decode: Decode | None) -> Iterator[Field]:
+    first = ids[:_TOKENS].astype(np.int64)
+    marks = np.full(len(first), IGNORE) if labels is None else labels[:_TOKENS]
+    try:
+        runs = runs_of(first.tolist(), marks.tolist(), decode or _spelled)
+    except Exception:  # An id that the tokenizer lacks, for which each library has its own error.
+        runs = runs_of(first.tolist(), marks.tolist(), _spelled)
+    room = _CHARACTERS * 2 // max(2, min(len(runs), 4)) // (1 if decode else 3)
+    shown = [Run(learned, _shortened(folded(each), room)) for learned, each in runs[:_RUNS]]
+    shown += [Run(False, " ...")] * (len(runs) > _RUNS or len(ids) > _TOKENS)
+    yield Field(TOKENS, "long", passage(shown))
+    yield Field("tokens", "short", f"{len(ids):,}")
+    if labels is not None:
+        yield Field("learned", "short", f"{np.count_nonzero(labels != IGNORE):,}")
+
+
+def _shortened(run: str, room: int) -> str:
+    """Both ends of a run, which is where a template or an end token would be wrong."""
+    start, end = clipped(run, room), "\n".join(run[-60:].split("\n")[-3:])
+    return run if len(start) + len(end) >= len(run) else f"{start} {end}"
+
+
+def _as_tokens(ids: Array, row: dict[Any, Any], decode: Decode | None) -> list[Field]:
+    """The number of a text's tokens, and what they spell if that is not the text."""
+    decoded, size = _of_tokens(ids, None, decode)
+    spelled = "" if decode is None else decode(ids[:_TOKENS].tolist())
+    texts = (each[:_CHARACTERS].strip() for each in row.values() if isinstance(each, str))
+    same = max(texts, key=len, default="") in spelled
+    return [size] if decode is None or same else [decoded, size]
+
+
+def _of_scan(row: dict[str, Any], solid: bool) -> Iterator[Field]:
+    """Pictures of the columns of voxels, which are taken out of the row."""
+    row.pop("affine", None)
+    voxels = {n: v for n, v in row.items() if isinstance(v, np.ndarray) and v.ndim > 1 and v.size}
+    masks = {name: each for name, each in voxels.items() if each.dtype.kind in "iub"}
+    images = {name: each for name, each in voxels.items() if name not in masks} or masks
+    for name, image in images.items():
+        fitting = {
+            other: each
+            for other, each in masks.items()
+            if other != name and each.shape[-2:] == image.shape[-2:]
+        }
+        # After .cache() only the number of axes tells a patch from a slice.
+        axes = min(image.ndim, 3 if solid or (image.ndim > 3 and "slice" not in row) else 2)
+        values, said = _middle(image, axes), [f"{name}: {_described(image)}"]
+        overlays = [_middle(each, axes) for each in fitting.values() if each.ndim >= axes]
+        overlays = [each for each in overlays if each.shape == values.shape]
+        mask = np.max(overlays, axis=0).astype(np.int64) if overlays else None
+        spacing, aspect = row.get("spacing"), 1.0
+        if axes == 3:
+            at = thumbnails.plane_of(values.shape, mask)
+            values, mask = values[..., at], None if mask is None else mask[..., at]
+            said.append(f"Slice {at} of the last axis")
+            if isinstance(spacing, np.ndarray) and spacing.shape == (3,) and spacing.min() > 0:
+                aspect = float(spacing[1] / spacing[0])
+        if mask is not None:
+            labels = count(len(np.unique(mask[mask > 0])), "label")
+            said.append(f"In colour, {', '.join(fitting)}: {labels} here")
+        yield _picture(name, thumbnails.of_slice(values, mask, aspect, name), *said)
+        for each in (name, *(fitting if mask is not None else ())):
+            row.pop(each, None)
+
+
+def _middle(array: Array, axes: int) -> Array:
+    """The middle channel, which with ``context=`` is the slice itself."""
+    return np.asarray(array[tuple(size // 2 for size in array.shape[:-axes])])
+
+
+def _picture(name: str, tag: str, *said: str) -> Field:
+    lines = "".join(f'<span class="name">{isolated(line)}</span>' for line in said)
+    return Field(name, "picture", f'<div class="picture">{tag}{lines}</div>')
+
+
+def _described(array: Array) -> str:
+    shape = f"{' × '.join(map(str, array.shape))}, {array.dtype}"
+    if not array.size or array.dtype.kind not in "iuf":
+        return shape
+    return f"{shape}, from {_number(array.min().item())} to {_number(array.max().item())}"
+
+
+def _number(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def _of_value(name: str, value: Any, about: About, prose: bool) -> Iterator[Field]:
+    classes = about.classes.get(name, [])
+    if type(value) is int and 0 <= value < len(classes):
+        value = f"{classes[value]} ({value})"
+    if name == "images" and about.chat is not None and about.chat.vision is not None:
+        for each in value[:4]:
+            yield from _of_value(name, _opened(each), About(""), False)
+    elif isinstance(value, Image.Image):
+        said = f"{name}: {value.height} × {value.width}, {value.mode}"
+        yield _picture(name, thumbnails.of_image(value, name), said)
+    elif name in about.rates and value is not None and len(samples := np.asarray(value)):
+        rate, channels = about.rates[name], count(samples[0].size, "channel")
+        said = f"{name}: {len(samples) / rate:.2f} s at {rate:,} Hz, {channels}"
+        yield _picture(
+            name, thumbnails.of_sound(samples), said, f"peak {np.abs(samples).max():.2f}"
+        )
+    elif isinstance(value, np.ndarray) and value.ndim > 1:
+        tag = thumbnails.of_array(value, name) if value.dtype.kind in "iufb" else None
+        said = _described(value)
+        yield _picture(name, tag, f"{name}: {said}") if tag else Field(name, "short", text(said))
+    else:
+        written = _written(value)
+        if prose or len(written) > _CELL or "\n" in written:
+            yield Field(name, "long", passage(clipped(written, _CHARACTERS)))
+        else:
+            yield Field(name, "short", "<em>missing</em>" if value is None else isolated(written))
+
+
+def _opened(item: Any) -> Any:
+    try:
+        return Images(("images",), None, "RGB", None, "crop").decoded(item, lambda: "An image")
+    except PackhorseError as error:
+        return str(error)
+
+
+def _written(value: Any) -> str:
+    if isinstance(value, bytes):
+        return f"<{count(len(value), 'byte')}>"
+    if isinstance(value, list | tuple | np.ndarray):
+        items = list(map(_plain, value[:_ITEMS]))
+        more = [f"... {len(value):,} in all"] * (len(value) > _ITEMS)
+        if items and all(isinstance(item, Mapping) for item in items):  # Such as a chat's turns.
+            turns = (", ".join(f"{k}: {_written(v)}" for k, v in each.items()) for each in items)
+            return "\n".join([*(clipped(turn, _CHARACTERS // 3, 3) for turn in turns), *more])
+        return f"[{', '.join([*(clipped(_written(item), _CELL, 1) for item in items), *more])}]"
+    if isinstance(value, Mapping):
+        plain = {str(key): item for key, item in value.items()}
+        return json.dumps(plain, ensure_ascii=False, skipkeys=True, default=_written)
+    return _number(value)

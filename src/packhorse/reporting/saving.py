@@ -1,0 +1,63 @@
+"""Writing a report's files: whole or not at all, and never over the data."""
+
+import contextlib
+import os
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from packhorse.errors import DataError, PipelineError
+from packhorse.messages import printable, show
+from packhorse.store.manifest import is_store
+
+_OWN = (".html", ".htm", ".md", ".markdown")
+
+
+def destination(path: Any, inputs: Iterable[str]) -> Path:
+    """The file to write, once it is known to be none of the inputs."""
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "://" in os.fsdecode(path):
+        raise PipelineError("A report is written to a local file. Name one, such as report.html.")
+    target = Path(os.path.realpath(os.path.expanduser(os.fsdecode(path))))
+    name = printable(os.fsdecode(path))
+    if os.path.isdir(target):
+        raise PipelineError(f"{name} is a folder. Name a file in it, such as report.html.")
+    if os.path.isdir(target.parent) and is_store(target.parent):
+        raise PipelineError(f"{name} is in a store, which is never changed. Choose another folder.")
+    if not os.path.exists(target):
+        return target
+    if any(os.path.exists(each) and os.path.samefile(each, target) for each in inputs):
+        raise PipelineError(
+            f"{name} is part of the data, which is never changed. Choose another name."
+        )
+    # Data may name further files, such as images, and a user's own code may read any.
+    if not target.is_file() or (target.suffix.lower() not in _OWN and target.stat().st_size):
+        raise PipelineError(
+            f"{name} exists and may be data: only a file that ends in .html or .md is replaced, found "
+            f"{show(target.suffix)}. Choose another name."
+        )
+    return target
+
+
+def write(target: Path, text: str) -> None:
+    """Put the text in the file's place."""
+    unfinished = target.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        unfinished.write_text(text, encoding="utf-8", newline="\n")
+        os.replace(unfinished, target)
+    except OSError as error:
+        raise DataError(f"Can't write {printable(target)}: {error.strerror}.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            unfinished.unlink()
+
+
+def read(target: Path) -> str:
+    """What the file holds now, which is nothing if it is not there."""
+    try:
+        return target.read_text(encoding="utf-8")
+    except FileNotFoundError:
+        return ""
+    except (OSError, UnicodeError) as error:
+        raise DataError(f"Can't read {printable(target)}, to keep its answers: {error}.") from None

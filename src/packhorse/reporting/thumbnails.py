@@ -1,0 +1,100 @@
+"""Images, scans and sound as small pictures that need no file."""
+
+import base64
+import io
+
+import numpy as np
+from PIL import Image
+
+from packhorse.arrays import Array
+from packhorse.markup import text
+
+SIDE = 320
+"""Twice the size at which they are shown, for dense screens."""
+_COLOURS = np.array(
+    [(230, 159, 0), (86, 180, 233), (0, 200, 130), (240, 228, 66), (255, 80, 60), (220, 120, 220)]
+)
+_WAVE = 160
+
+
+def _tag(image: Image.Image, said: str, *, photo: bool = False) -> str:
+    buffer, kind = io.BytesIO(), "jpeg" if photo else "png"
+    # Only the pixels: a photo's own tags may say where it was taken.
+    Image.frombytes(image.mode, image.size, image.tobytes()).save(buffer, kind, quality=85)
+    encoded = base64.b64encode(buffer.getvalue()).decode()
+    return f'<img alt="{text(said)}" src="data:image/{kind};base64,{encoded}">'
+
+
+def _size(width: float, height: float) -> tuple[int, int]:
+    scale = SIDE / max(width, height)
+    return max(1, round(width * scale)), max(1, round(height * scale))
+
+
+def of_image(image: Image.Image, said: str) -> str:
+    """A Pillow image, in any mode."""
+    if image.mode == "F" or image.mode.startswith("I"):
+        image = Image.fromarray(_levels(np.asarray(image)))
+    image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    small = max(image.size) < SIDE // 3
+    how = Image.Resampling.NEAREST if small else Image.Resampling.LANCZOS
+    image = image.resize(_size(*image.size), how)
+    return _tag(image, said, photo=not small and image.mode == "RGB")
+
+
+def _levels(values: Array) -> Array:
+    """Numbers as bytes, over their own range but for the outermost."""
+    if values.dtype == np.uint8 and values.max() > 32:
+        return values
+    values = np.abs(values) if values.dtype.kind == "c" else values.astype(np.float64)
+    finite = values[np.isfinite(values)]
+    low, high = np.percentile(finite, [0.5, 99.5]) if len(finite) else (0, 0)
+    if low == high and len(finite):
+        low, high = finite.min(), finite.max()
+    scaled = np.nan_to_num((values - low) / ((high - low) or 1))
+    return np.asarray(255 * scaled.clip(0, 1)).astype(np.uint8)
+
+
+def of_array(values: Array, said: str) -> str | None:
+    """An array that has the shape of an image, with its channels first or last."""
+    if values.ndim == 3 and values.shape[0] in (1, 3, 4):
+        values = np.moveaxis(values, 0, -1)
+    if values.ndim == 3 and values.shape[-1] == 1:
+        values = values[..., 0]
+    if min(values.shape[:2]) < 8 or values.shape[2:] not in ((), (3,), (4,)):
+        return None
+    return of_image(Image.fromarray(np.ascontiguousarray(_levels(values))), said)
+
+
+def plane_of(shape: tuple[int, ...], mask: Array | None) -> int:
+    """The slice of a volume that shows most of its mask, or else the middle one."""
+    marked = np.zeros(1) if mask is None else (mask > 0).reshape(-1, shape[-1]).sum(axis=0)
+    return int(marked.argmax()) if marked.any() else shape[-1] // 2
+
+
+def of_slice(values: Array, mask: Array | None, aspect: float, said: str) -> str:
+    """A slice with its first axis across and its second upwards. Each label has a colour."""
+    size = _size(values.shape[0], values.shape[1] * aspect)
+    grey = Image.fromarray(np.ascontiguousarray(np.rot90(_levels(values))))
+    grey = grey.resize(size, Image.Resampling.BILINEAR)
+    if mask is None:
+        return _tag(grey, said)
+    labels = Image.fromarray(np.ascontiguousarray(np.rot90(mask)).astype(np.int32))
+    ids = np.asarray(labels.resize(size, Image.Resampling.NEAREST))
+    edge = np.zeros(ids.shape, bool)
+    for shift, axis in ((1, 0), (-1, 0), (1, 1), (-1, 1)):
+        edge |= ids != np.roll(ids, shift, axis)
+    cover = np.where(ids > 0, np.where(edge, 1.0, 0.4), 0.0)[..., None]
+    pixels = np.asarray(grey)[..., None] * (1 - cover) + _COLOURS[(ids - 1) % len(_COLOURS)] * cover
+    return _tag(Image.fromarray(pixels.astype(np.uint8)), said)
+
+
+def of_sound(samples: Array) -> str:
+    """The outline of a wave, scaled to its peak."""
+    heights = np.nan_to_num(np.abs(samples.reshape(len(samples), -1)).max(axis=1))
+    heights = np.maximum.reduceat(heights, np.arange(_WAVE) * len(heights) // _WAVE)
+    heights = 0.3 + 19 * heights / (heights.max() or 1)
+    path = "".join(f"M{x} {20 - height:.1f}v{2 * height:.1f}" for x, height in enumerate(heights))
+    return (
+        f'<svg class="wave" viewBox="0 0 {_WAVE} 40" preserveAspectRatio="none" role="img" '
+        f'aria-label="The outline of the sound"><path d="{path}"/></svg>'
+    )

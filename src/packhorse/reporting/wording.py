@@ -1,0 +1,97 @@
+"""Users' text on the page: in its own direction, of bounded length, and without credentials."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
+
+from packhorse.markup import Html, text
+from packhorse.reporting.decoding import Run
+
+_TAG = re.compile(r"(<[!-;=?-~]{1,40}>)")
+_IN_QUOTES = re.compile(r'("[^"]*")')
+_URL = re.compile(r"""://[^\s<>"]+""")
+_USER = re.compile(r"\A://[^/?#]*@|\A://[^/?#:]+:[^/?#\d][^/?#]*(?=\.\.\.\Z)")
+_SECRET = re.compile(
+    r"([?&;#][\w.-]{0,40}?(?:sig|token|key|secret|credential|passw|auth)[\w.-]{0,40}=)[^&#]+", re.I
+)
+
+
+def without_credentials(written: str) -> str:
+    """A text whose URLs have no users, keys or signatures.
+
+    >>> without_credentials("at https://me:pw@host/a?size=2&X-Amz-Signature=f00 and")
+    'at https://***@host/a?size=2&X-Amz-Signature=*** and'
+    """
+    return _URL.sub(lambda url: _SECRET.sub(r"\1***", _USER.sub("://***@", url[0])), written)
+
+
+def clipped(value: str, most: int, lines: int = 12) -> str:
+    """The start of a text, which does not end between a letter and its marks.
+
+    >>> clipped("abcdef", 4)
+    'abcd...'
+    """
+    end = len("\n".join(value[:most].split("\n")[:lines]))
+    if end >= len(value):
+        return value
+    while end > max(1, most - 8) and unicodedata.category(value[end]).startswith("M"):
+        end -= 1
+    return value[:end] + "..."
+
+
+def direction(line: str) -> str:
+    """That of most of its letters. A browser would go by the first, which may be of a foreign name.
+
+    >>> direction("CNN این خبر را تایید کرد"), direction("The word سلام")
+    ('rtl', 'ltr')
+    """
+    kinds = Counter(map(unicodedata.bidirectional, _TAG.sub("", line)))
+    return "rtl" if kinds["R"] + kinds["AL"] > kinds["L"] else "ltr"
+
+
+def passage(runs: str | Iterable[Run]) -> Html:
+    """A text, each line in its own direction, with what is learned marked."""
+    lines: list[list[Run]] = [[]]
+    for learned, whole in [Run(False, runs)] if isinstance(runs, str) else runs:
+        for number, piece in enumerate(whole.replace("\r\n", "\n").split("\n")):
+            lines += [[]] * (number > 0)
+            lines[-1].append(Run(learned, piece))
+    while len(lines) > 1 and not any(run.text for run in lines[-1]):
+        lines.pop()
+    return Html(f'<div class="passage">{"".join(map(_line, lines))}</div>')
+
+
+def _line(runs: list[Run]) -> str:
+    way, pieces = direction("".join(run.text for run in runs)), []
+    for learned, piece in runs:
+        # A special token would have its brackets mirrored among letters that run the other way.
+        parts = _TAG.split(piece) if way == "rtl" else [piece]
+        shown = "".join(
+            f'<bdi dir="ltr">{text(part)}</bdi>' if at % 2 else text(part)
+            for at, part in enumerate(parts)
+        )
+        pieces.append(f"<mark>{shown}</mark>" if learned and shown else shown)
+    return f'<div dir="{way}">{"".join(pieces)}</div>'
+
+
+def sentence(message: str) -> Html:
+    """One of our messages. The values that it quotes can't change the order of its words."""
+    parts = enumerate(_IN_QUOTES.split(message))
+    return Html("".join(f"<bdi>{text(part)}</bdi>" if at % 2 else text(part) for at, part in parts))
+
+
+def note(message: str) -> str:
+    """A paragraph in small print."""
+    return f'<p class="note">{sentence(message)}</p>'
+
+
+def scrolling(table: str, kind: str = "") -> str:
+    """A table that may be wider than the page."""
+    return f'<div class="scroll {kind}" tabindex="0">{table}</div>'
+
+
+def bar(share: float, label: str) -> Html:
+    """A cell with a bar, and some numbers beside it."""
+    length = f'<span class="track"><i style="width:{100 * share:.1f}%"></i></span>'
+    return Html(f'<span class="bar">{length}<span>{text(label)}</span></span>')
