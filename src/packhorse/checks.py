@@ -29,6 +29,14 @@ def whole(name: str, value: Any, least: int = 1, most: int = 2**62) -> int:
     return number
 
 
+def sides(name: str, value: Any, axes: int, most: int) -> tuple[int, ...]:
+    """Return a size that is one number for all axes, or one for each."""
+    found = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else None
+    if found is not None and len(found) != axes:
+        raise PipelineError(f"{name} must be one number or {axes}, found {show(value)}.")
+    return tuple(whole(name, side, most=most) for side in found or [value] * axes)
+
+
 def one_of(name: str, value: object, choices: Iterable[object]) -> None:
     """Refuse a value that is not among the choices."""
     choices = tuple(choices)

@@ -57,6 +57,10 @@ class ContractError(PackhorseError, AssertionError):
     """A check in ``packhorse.testing`` has failed."""
 
 
+class Fault(Exception):
+    """What is wrong, and the way out. Whoever knows the file and the row makes a DataError of it."""
+
+
 class PackhorseWarning(UserWarning):
     """Something is allowed, but is probably not what was meant."""
 

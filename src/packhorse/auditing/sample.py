@@ -1,7 +1,7 @@
 """Some texts of one column of a split, for the checks that are too slow for all."""
 
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -10,9 +10,8 @@ import pyarrow.compute as pc
 from packhorse.arrays import Array, Ints
 from packhorse.auditing.findings import EXAMPLES, Example, Finding, Severity
 from packhorse.auditing.splits import Split
-from packhorse.columns import Visit, values_of
+from packhorse.columns import values_of
 from packhorse.messages import count
-from packhorse.sources.randomness import seeded
 
 _CHARACTERS, _LEAST = 20_000_000, 2000
 """How many characters a sample may have; but so many of each text are looked at in any case."""
@@ -73,7 +72,7 @@ def sample_of(split: Split, column: str, most: int) -> Sample:
     rows, source = split.spread(most), split.source
     room, texts, cut = max(_LEAST, _CHARACTERS // max(1, len(rows))), [], False
     for some in np.array_split(rows, -(-len(rows) // _AT_ONCE)):
-        found = seeded(0, partial(source.read, some, [column], Visit(0, 0, some)))[column]
+        found = source.look(some, [column])[column]
         whole = [value if isinstance(value, str) else "" for value in values_of(column, found)]
         texts += [text[:room] for text in whole]
         cut = cut or max(map(len, whole)) > room

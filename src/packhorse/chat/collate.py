@@ -12,7 +12,7 @@ from packhorse.chat.limits import IMAGES, LABELS, Limits, targets_of
 from packhorse.chat.vision import LLAVA, OWN, QWEN, Pixels, dummy, laid_out, rope_positions
 from packhorse.collate.base import Collated, Collator
 from packhorse.collate.batch import Batch
-from packhorse.collate.packs import BOUNDS, PackedBatch, packed
+from packhorse.collate.packs import BOUNDS, PackedBatch, packed, segments_of
 from packhorse.collate.padding import Padding, pad_ragged
 from packhorse.collate.rows import places
 from packhorse.collate.stack import numbers_of
@@ -125,8 +125,7 @@ class SamplePacks(Samples):
             # These hand the text's bounds on to their vision towers. One row needs none.
             values = {name: value for name, value in values.items() if name not in BOUNDS}
         if self.own:
-            real = np.arange(width) < used[:, None]
-            values["segment_ids"] = (values["position_ids"] == 0).cumsum(1) * real
+            values["segment_ids"] = segments_of(values["position_ids"], used)
         return Collated(values, used, tokens, values[TOKENS].size, dummy_image=added)
 
     def tokens(self, source: Source, plan: Plan) -> Ints:

@@ -7,16 +7,13 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from packhorse.errors import Fault
 from packhorse.messages import count, show
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
 
 Message = dict[str, Any]
-
-
-class Fault(Exception):
-    """What is wrong with one record, and the way out. Its file and row go before it."""
 
 
 def text_of(value: Any) -> str:

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from packhorse.arrays import IGNORE, TOKENS, Ints, Ragged, id_type, offsets_of, runs
-from packhorse.chat.contents import Fault
 from packhorse.chat.limits import CHOSEN, IMAGES, LABELS, SPANS
 from packhorse.chat.pictures import pictures_of
 from packhorse.chat.records import Conversation, Reader
@@ -19,7 +18,7 @@ from packhorse.chat.template import Template
 from packhorse.chat.tokens import BREAK, tokens_of
 from packhorse.chat.vision import FAMILIES, OWN
 from packhorse.columns import Columns, Loose, Vocabulary, rows_of
-from packhorse.errors import DataError
+from packhorse.errors import DataError, Fault
 from packhorse.hashing import digest
 from packhorse.media.decoder import folders_of, path_in
 from packhorse.messages import count, listing

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from packhorse.arrays import TOKENS, Ints, Ragged, offsets_of, runs
-from packhorse.chat.limits import CHOSEN, IMAGES, LABELS, SPANS, image_counts, runs_in
+from packhorse.chat.limits import CHOSEN, IMAGES, LABELS, SPANS, image_counts
 from packhorse.chat.vision import Pixels, pixels_of
 from packhorse.columns import Columns, Visit, values_of
 from packhorse.errors import DataError
 from packhorse.messages import count
 from packhorse.sources.base import Source
-from packhorse.sources.planned import Planned, check_lengths, runs_of
+from packhorse.sources.planned import Planned, check_lengths, runs_in, runs_of
 from packhorse.store.manifest import Chat
 
 OWN_COLUMNS = (TOKENS, LABELS, IMAGES, SPANS, CHOSEN)

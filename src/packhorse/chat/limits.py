@@ -2,38 +2,20 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from packhorse.arrays import IGNORE, Array, Ints, Ragged, offsets_of
-from packhorse.columns import Column, Loose, Visit, values_of
+from packhorse.arrays import IGNORE, Array, Ints
+from packhorse.columns import Column, Visit, values_of
 from packhorse.errors import DataError, PipelineError, warn
 from packhorse.jit import kernel
-from packhorse.messages import count, show
+from packhorse.messages import count
 from packhorse.plan.batchers import Fit
 from packhorse.sources.base import SCAN_ROWS, Operator, Source
-from packhorse.sources.planned import Planned
-from packhorse.sources.randomness import seeded
+from packhorse.sources.planned import Planned, runs_in
 
 LABELS, IMAGES, SPANS, CHOSEN = "labels", "images", "image_spans", "chosen_length"
-
-
-def runs_in(name: str, column: Column) -> Ragged:
-    """A column of lists of whole numbers, in whatever form it came."""
-    numbers = column.numbers if isinstance(column, Loose) else column
-    if (
-        isinstance(numbers, Ragged)
-        and numbers.values.ndim == 1
-        and numbers.values.dtype.kind in "iu"
-    ):
-        return numbers
-    rows = [np.asarray(() if row is None else row) for row in values_of(name, column)]
-    if any(row.ndim != 1 or (row.size and row.dtype.kind not in "iu") for row in rows):
-        raise DataError(f"Column {show(name)} must hold a flat list of whole numbers in each row.")
-    values = np.concatenate([np.empty(0), *rows], dtype=np.int64, casting="unsafe")
-    return Ragged(values, offsets_of(np.fromiter(map(len, rows), np.int64, len(rows))))
 
 
 def is_samples(source: Source) -> bool:
@@ -44,17 +26,12 @@ def is_samples(source: Source) -> bool:
     found = [name for name in (LABELS, IMAGES) if name in names]
     if not found or not len(source):
         return False
-    first = _read(source, np.zeros(1, np.int64), found)
+    first = source.look(np.zeros(1, np.int64), found)
     return any(
         isinstance(value, list | tuple) or np.ndim(value) > 0 or (name == IMAGES and value is None)
         for name in found
         for value in values_of(name, first[name])
     )
-
-
-def _read(source: Source, rows: Ints, names: list[str]) -> dict[str, Column]:
-    work = partial(source.read, rows, names, Visit(0, 0, rows))
-    return seeded(0, work) if source.user_code else work()
 
 
 def _planned_by(source: Source, rows: Ints, name: str) -> Column | None:
@@ -64,7 +41,7 @@ def _planned_by(source: Source, rows: Ints, name: str) -> Column | None:
     return (
         None
         if source.user_code or name not in source.column_names
-        else _read(source, rows, [name])[name]
+        else source.look(rows, [name])[name]
     )
 
 
@@ -146,7 +123,8 @@ class Limits:
             )
         if plain and rule in (None, "split") and self.packed:
             return kept, lengths, images
-        check_rule(rule, chosen is not None)
+        if not (self.chats and rule == "split"):  # In a mixture, that rule is for the documents.
+            check_rule(rule, chosen is not None)
         lengths[over] = 0
         if rule == "truncate":
             lengths[over], images[over] = (
@@ -198,7 +176,7 @@ def _cut(source: Source, rows: Ints, limit: int, most: int) -> tuple[Ints, Ints]
             f"{source.place(int(rows[pictured.argmax()]))}: it can't be truncated, as it is not known "
             'where its images are. Pass overflow="drop".'
         )
-    labels = _read(source, rows, [LABELS])[LABELS] if labels is None else labels
+    labels = source.look(rows, [LABELS])[LABELS] if labels is None else labels
     starts = [np.empty(0)] * len(rows) if spans is None else runs_in(SPANS, spans).split()
     lengths, images = np.zeros(len(rows), np.int64), np.zeros(len(rows), np.int64)
     for at, (own, edges) in enumerate(zip(runs_in(LABELS, labels).split(), starts, strict=True)):
@@ -220,7 +198,7 @@ def targets_of(source: Source, rows: Ints, lengths: Ints) -> Ints | None:
                 labels, index = part.locate(own, Visit(0, 0, own), LABELS)
             except DataError:  # They are lists, and do not lie end to end.
                 labels, index = (
-                    runs_in(LABELS, _read(part, own, [LABELS])[LABELS]),
+                    runs_in(LABELS, part.look(own, [LABELS])[LABELS]),
                     np.arange(len(own)),
                 )
             targets[at] = _count(labels.values, labels.offsets, index, lengths[at])

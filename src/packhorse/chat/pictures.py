@@ -6,9 +6,8 @@ from typing import Any
 
 from PIL import Image
 
-from packhorse.chat.contents import Fault
 from packhorse.chat.vision import FAMILIES, LLAVA, OWN, QWEN, TILES
-from packhorse.errors import DataError, TokenizerError
+from packhorse.errors import DataError, Fault, TokenizerError
 from packhorse.media.decoder import path_in
 from packhorse.media.images import Images, upright_size
 from packhorse.messages import described, printable, show

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from packhorse.chat.contents import Fault, Message, content_of, images_of, text_of, with_images
+from packhorse.chat.contents import Message, content_of, images_of, text_of, with_images
 from packhorse.columns import has_gap
-from packhorse.errors import DataError, PipelineError
+from packhorse.errors import DataError, Fault, PipelineError
 from packhorse.messages import listing, show
 
 _NAMES = {

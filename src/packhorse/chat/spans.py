@@ -12,9 +12,10 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from packhorse.chat.contents import Fault, Message
+from packhorse.chat.contents import Message
 from packhorse.chat.records import REASONING, Conversation
 from packhorse.chat.template import Template
+from packhorse.errors import Fault
 from packhorse.messages import show
 
 _MARK = re.compile("\ufdd1([0-9]+)\ufdd2")  # Unicode keeps these from ever being characters.

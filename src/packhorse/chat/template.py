@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from packhorse.chat.contents import Fault, Message
-from packhorse.errors import TokenizerError, require
+from packhorse.chat.contents import Message
+from packhorse.errors import Fault, TokenizerError, require
 from packhorse.messages import described, printable, show
 from packhorse.text.resolve import finder
 
@@ -64,8 +64,8 @@ class Template:
         self._options = dict(options)
         if isinstance(self.source, str):
             self._options["chat_template"] = self.source
-        self._parts = self._probed(True) is not None
-        self._texts = self._probed(False) is not None and (model is tokenizer or not self._parts)
+        self._parts = self._shows(parts=True)
+        self._texts = self._shows(parts=False) and (model is tokenizer or not self._parts)
         if not (self._parts or self._texts):
             raise TokenizerError(
                 f"The chat template of {show(self.name)} does not show a plain conversation"
@@ -83,8 +83,8 @@ class Template:
             ends = [eos]
         self.ends = re.compile("|".join(map(re.escape, ends)) or "(?!)")
 
-    def _probed(self, parts: bool) -> str | None:
-        """The probe's rendering, if it shows contents of that form as text."""
+    def _shows(self, *, parts: bool) -> bool:
+        """Whether the probe's rendering shows contents of that form as text."""
         self._failure = ""
         messages = [
             {"role": role, "content": [{"type": "text", "text": text}] if parts else text}
@@ -94,9 +94,8 @@ class Template:
             text = str(self._model.apply_chat_template(messages, tokenize=False, **self._options))
         except Exception as error:  # A template may raise anything.
             self._failure = f" ({described(error)})"
-            return None
-        shown = all(each in text for _, each in _PROBE) and not re.search("['\"]Qq1['\"]}", text)
-        return text if shown else None
+            return False
+        return all(each in text for _, each in _PROBE) and not re.search("['\"]Qq1['\"]}", text)
 
     def _fitted(self, message: Message) -> Message:
         """A message with its content in a form that the template takes."""

@@ -14,9 +14,8 @@ import pyarrow as pa
 import tokenizers
 
 from packhorse.arrays import Ints, Ragged, offsets_of
-from packhorse.chat.contents import Fault
 from packhorse.chat.spans import Span
-from packhorse.errors import TokenizerError
+from packhorse.errors import Fault, TokenizerError
 from packhorse.hashing import digest_bytes
 from packhorse.messages import show
 from packhorse.store.layout import offsets_in

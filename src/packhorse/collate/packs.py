@@ -23,6 +23,16 @@ PACK_COLUMNS = (TOKENS, "labels", "position_ids")
 BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
+def segments_of(positions: Any, lengths: Any) -> Any:
+    """Each token's document, counted from 1 in its row, and 0 on padding. Arrays or tensors."""
+    if isinstance(positions, np.ndarray):
+        real = np.arange(positions.shape[1]) < lengths[:, None]
+    else:
+        columns = require("torch", "A tensor").arange(positions.shape[1])
+        real = (columns < lengths[:, None]).to(positions.device)
+    return (positions == 0).cumsum(1) * real
+
+
 class PackedBatch(Batch):
     """A batch of packs, which can also describe its documents to models that need a mask."""
 
@@ -30,12 +40,7 @@ class PackedBatch(Batch):
         """B x L: the number of each token's document within its row, from 1, and 0 on padding."""
         positions = self["position_ids"]
         positions = positions[0] if positions.ndim == 3 else positions  # Qwen2-VL has four planes.
-        if isinstance(positions, np.ndarray):
-            real = np.arange(positions.shape[1]) < self.lengths[:, None]
-        else:
-            columns = require("torch", "A tensor").arange(positions.shape[1])
-            real = (columns < self.lengths[:, None]).to(positions.device)
-        return (positions == 0).cumsum(1) * real
+        return segments_of(positions, self.lengths)
 
     def dense_mask(self, dtype: Any = None) -> Any:
         """B x 1 x L x L: causal within each document. Padding sees only padding.

@@ -14,7 +14,7 @@ from packhorse.collate.packs import Packs, SinglePack
 from packhorse.collate.padding import Padding, too_long
 from packhorse.collate.rows import Custom, Stacked
 from packhorse.collate.windows import Windowed
-from packhorse.columns import Column, Loose, Uneven, Visit, labels_in
+from packhorse.columns import Column, Loose, Uneven, labels_in
 from packhorse.errors import DataError, PipelineError
 from packhorse.fitted.classes import with_ids
 from packhorse.front import samples
@@ -29,7 +29,6 @@ from packhorse.sources.base import Source, no_tokens
 from packhorse.sources.cut import Cut, blocks_under, in_blocks
 from packhorse.sources.documents import check_fit
 from packhorse.sources.planned import Planned
-from packhorse.sources.randomness import seeded
 
 Collate: TypeAlias = Callable[[list[Any]], Any]
 PadTo: TypeAlias = int | Literal["max_length"] | None
@@ -292,8 +291,7 @@ def _stacked(
 
 def _first(source: Source, columns: list[str] | None) -> dict[str, Column]:
     """Columns of the first row, which show their kind."""
-    rows = np.arange(min(1, len(source)))
-    return seeded(0, lambda: source.read(rows, columns, Visit(0, 0, rows)))
+    return source.look(np.arange(min(1, len(source))), columns)
 
 
 def has_text(source: Source, name: str) -> bool:

@@ -138,8 +138,7 @@ class ColumnOperators(Chain):
         checks.one_of("fit", fit, FITS)
         shape = None
         if size is not None:
-            sides = size if isinstance(size, tuple | list) and len(size) == 2 else (size, size)
-            height, width = (checks.whole("size", side, most=2**14) for side in sides)
+            height, width = checks.sides("size", size, 2, 2**14)
             shape = height, width
         return self._derive(Images((column,), _root(root), mode, shape, fit, remote=self._remote))
 

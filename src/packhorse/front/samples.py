@@ -63,12 +63,7 @@ def encoder_of(
     for name, text in texts.items():
         if not isinstance(text, str | None):
             raise PipelineError(f"{name} must be a text, found {show(text)}.")
-    sides = (
-        image_size
-        if isinstance(image_size, tuple | list) and len(image_size) == 2
-        else [image_size] * 2
-    )
-    height, width = (checks.whole("image_size", side, most=2**14) for side in sides)
+    height, width = checks.sides("image_size", image_size, 2, 2**14)
     reader = Reader(
         dict(fields or {}),
         dict(roles or {}),

@@ -166,10 +166,7 @@ def reshaped(source: Source, shapes: Any) -> Source:
 
 
 def _sides(name: str, value: Any, axes: int) -> tuple[int, ...]:
-    sides = list(value) if isinstance(value, Iterable) else [value] * axes
-    if len(sides) != axes:
-        raise PipelineError(f"{name} must be one number or {axes}, found {show(value)}.")
-    whole = tuple(checks.whole(name, side, most=2**20) for side in sides)
+    whole = checks.sides(name, value, axes, 2**20)
     if name == "size":
         checks.whole("The number of voxels in size", math.prod(whole), most=2**31)
     return whole

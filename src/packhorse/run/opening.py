@@ -11,6 +11,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ from packhorse.run.workers.job import Job, Ticket
 from packhorse.run.workers.lending import Lent
 from packhorse.run.workers.runner import Runner, Settings
 from packhorse.sources.cut import Cut, Unopened
-from packhorse.sources.randomness import seeded, snapshot
+from packhorse.sources.randomness import drawing, seeded
 
 _MOST_THREADS = 8
 _FARTHEST = 1 << 16
@@ -103,13 +104,9 @@ class Opening(Runner):
             return self.decoders.submit((block, epoch))
         ticket = Ticket((block, epoch), done=True)
 
-        def first() -> bool:
-            before = snapshot()
-            ticket.result = self.decoders.job(ticket.item, Trace(alone=False))
-            return snapshot() != before
-
+        first = partial(self.decoders.job, ticket.item, Trace(alone=False))
         try:
-            drew = seeded(0, first, again=False)
+            ticket.result, drew = seeded(0, partial(drawing, first), again=False)
         except Exception as error:
             ticket.error = error
             return ticket

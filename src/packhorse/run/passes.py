@@ -22,7 +22,7 @@ from packhorse.run.workers.runner import Runner, Settings, Workers
 from packhorse.sources.base import Call, Operator, Source, no_tokens
 from packhorse.sources.mapped import Mapped, kept_rows
 from packhorse.sources.planned import Planned, runs_of
-from packhorse.sources.randomness import seeded, snapshot
+from packhorse.sources.randomness import drawing, seeded
 
 if TYPE_CHECKING:
     from packhorse.store.parts import Part, Position
@@ -57,9 +57,7 @@ class _Pass(Job):
         visit = Visit(0, 0, rows, trace, resizable=self.resizable)
 
         def work() -> tuple[Any, bool]:
-            before = snapshot()
-            made = self.make(rows, visit)
-            drew = snapshot() != before
+            made, drew = drawing(partial(self.make, rows, visit))
             return made if self.then is None else self.then(made, rows, visit), drew
 
         result, drew = seeded(derive(0, "pass", item), work)

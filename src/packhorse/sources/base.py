@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -16,6 +17,7 @@ from packhorse.messages import listing, printable, show
 from packhorse.plan.blocks import OPEN_BLOCKS
 from packhorse.plan.order import Shuffle
 from packhorse.plan.permutation import Permutation
+from packhorse.sources.randomness import seeded
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -75,6 +77,11 @@ class Source(ABC):
     def fetch(self, rows: Ints, visit: Visit) -> Fetched:
         """The whole of the given rows, which need not be dicts."""
         return self.read(rows, None, visit)
+
+    def look(self, rows: Ints, columns: Sequence[str] | None = None) -> Columns:
+        """A read outside any batch. The user's code leaves the global generators as they were."""
+        read = partial(self.read, rows, columns, Visit(0, 0, rows))
+        return seeded(0, read) if self.user_code else read()
 
     def columns_of(self, fetched: Fetched, rows: Ints) -> Columns:
         """Rows that were fetched, as columns. They must be dicts with the same keys."""

@@ -1,7 +1,6 @@
 """Whether a source's rows can be cut into windows or packed, checked before the first step."""
 
 from collections.abc import Iterator
-from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -12,7 +11,6 @@ from packhorse.errors import DataError
 from packhorse.messages import show
 from packhorse.plan.buckets import Bucketer
 from packhorse.sources.base import Source
-from packhorse.sources.randomness import seeded
 
 _STRETCHES, _STRETCH, _STRETCH_BYTES = 64, 1024, 4 << 20
 
@@ -51,7 +49,7 @@ def _looked_at(source: Source, name: str) -> Iterator[tuple[Ints, Column]]:
     for start in range(0, len(source), max(size, -(-len(source) // number))):
         rows = np.arange(start, min(start + size, len(source)))
         rows = rows[np.cumsum(source.sizes(rows)) <= _STRETCH_BYTES]
-        yield rows, seeded(0, partial(source.read, rows, [name], Visit(0, 0, rows)))[name]
+        yield rows, source.look(rows, [name])[name]
 
 
 def _first_below(name: str, column: Column, least: int) -> int | None:

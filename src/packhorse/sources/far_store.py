@@ -1,6 +1,5 @@
 """A store at a URL as a source, whose rows are fetched a block at a time."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -10,17 +9,17 @@ import pyarrow as pa
 
 from packhorse.arrays import TOKENS, Ints, Ragged, as_ragged, offsets_of, read_only
 from packhorse.background import side_by_side
-from packhorse.columns import Column, Columns, Loose, Visit, Vocabulary, join_columns, take_rows
+from packhorse.columns import Column, Columns, Loose, Visit, join_columns, take_rows
 from packhorse.errors import DataError, RemoteError
 from packhorse.messages import byte_size, printable
-from packhorse.sources.base import Source, no_tokens
+from packhorse.sources.base import no_tokens
 from packhorse.sources.convert import table_from
 from packhorse.sources.held import ArrowColumn
 from packhorse.sources.opening import File, open_raw
 from packhorse.sources.recent import Recent
 from packhorse.sources.remote.client import Remote, public, version_of
 from packhorse.sources.remote.listing import remote_file
-from packhorse.sources.stored import identity_of
+from packhorse.sources.stored import Manifested
 from packhorse.store import layout
 from packhorse.store import manifest as mf
 from packhorse.store.far import FarStore
@@ -69,7 +68,7 @@ def store_files(
     return [manifest, *side_by_side(found, names)]
 
 
-class FarStored(Source):
+class FarStored(Manifested):
     """Keeps the blocks that were read last, for each column. One may take ``limit`` bytes."""
 
     packs_by_block = True
@@ -84,36 +83,13 @@ class FarStored(Source):
         if verify:
             self._store.verify()
 
-    def __len__(self) -> int:
-        return self._store.manifest.rows
+    @property
+    def manifest(self) -> mf.Manifest:
+        return self._store.manifest
 
     @property
     def column_names(self) -> list[str]:
         return [name for name in self._store.stems if name not in mf.ORIGIN]
-
-    @property
-    def fingerprint(self) -> str:
-        return self._store.manifest.fingerprint
-
-    @property
-    def identity(self) -> str:
-        return identity_of(self._store.manifest)
-
-    @property
-    def about(self) -> mf.About:
-        return self._store.manifest.about
-
-    @property
-    def label(self) -> str:
-        return self.about.source
-
-    @property
-    def vocabulary(self) -> Vocabulary:
-        return self.about.vocabulary
-
-    @property
-    def counts(self) -> Counter[str]:
-        return Counter(self._store.manifest.counts)
 
     @property
     def file_names(self) -> Sequence[str]:

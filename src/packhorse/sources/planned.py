@@ -1,11 +1,12 @@
 """Documents that the user's code makes, held to the lengths that their batches were planned by."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
 
-from packhorse.arrays import TOKENS, Ints, Ragged, as_numpy, offsets_of, read_only
-from packhorse.columns import Column, Visit, values_of
+from packhorse.arrays import TOKENS, Array, Ints, Ragged, as_numpy, as_ragged, offsets_of, read_only
+from packhorse.columns import Column, Loose, Visit, values_of
 from packhorse.errors import DataError
 from packhorse.hashing import digest, digest_bytes
 from packhorse.messages import count, show
@@ -53,17 +54,39 @@ def check_lengths(source: Source, rows: Ints, real: Ints) -> None:
         )
 
 
+def runs_in(name: str, column: Column, place: Callable[[int], str] | None = None) -> Ragged:
+    """A column of lists of whole numbers, in whatever form it came. ``place`` names one of its rows."""
+    numbers = column.numbers if isinstance(column, Loose) else column
+    if isinstance(numbers, np.ndarray) and numbers.ndim == 2:
+        numbers = as_ragged(numbers)
+    if isinstance(numbers, Ragged) and _are_whole(numbers.values):
+        return numbers
+    values = values_of(name, column)
+    rows = [as_numpy(() if value is None else value) for value in values]
+    if (
+        bad := next((at for at, row in enumerate(rows) if not _are_whole(row, 0)), None)
+    ) is not None:
+        raise _not_whole(name, values[bad], None if place is None else place(bad))
+    flat = np.concatenate([np.empty(0), *rows], dtype=np.int64, casting="unsafe")
+    return Ragged(flat, offsets_of(np.fromiter(map(len, rows), np.int64, len(rows))))
+
+
+def _are_whole(values: Array, or_size: int = -1) -> bool:
+    return values.ndim == 1 and (values.dtype.kind in "iu" or values.size == or_size)
+
+
+def _not_whole(name: str, value: object, place: str | None) -> DataError:
+    where = "Column" if place is None else f"{place}, column"
+    rule = "a flat list of whole numbers" + ", none negative" * (name == TOKENS)
+    return DataError(f"{where} {show(name)}: expected {rule}, found {show(value)}.")
+
+
 def runs_of(source: Source, column: Column, rows: Ints) -> Ragged:
-    """Token ids in any form that the user's code gives them, end to end."""
-    documents = []
-    for row, value in zip(rows.tolist(), values_of(TOKENS, column), strict=True):
-        ids = as_numpy(() if value is None else value)
-        if ids.ndim != 1 or (ids.size and (ids.dtype.kind not in "iu" or ids.min() < 0)):
-            raise DataError(
-                f'{source.place(row)}, column "{TOKENS}": expected a flat list of whole numbers, '
-                f"none negative, found {show(value)}."
-            )
-        documents.append(ids)
-    values = np.concatenate([np.empty(0), *documents], dtype=np.int64, casting="unsafe")
-    offsets = offsets_of(np.fromiter(map(len, documents), np.int64, len(documents)))
-    return Ragged(read_only(values), read_only(offsets))
+    """Token ids in any form that the user's code gives them, end to end from 0, as int64."""
+    runs = runs_in(TOKENS, column, lambda at: source.place(int(rows[at])))
+    first, offsets = runs.offsets[0], runs.offsets - runs.offsets[0]
+    values = runs.values[first : runs.offsets[-1]].astype(np.int64, copy=False)
+    if values.min(initial=0) < 0:
+        at = int(np.searchsorted(offsets, np.argmax(values < 0), "right")) - 1
+        raise _not_whole(TOKENS, values_of(TOKENS, column)[at], source.place(int(rows[at])))
+    return Ragged(read_only(np.ascontiguousarray(values)), read_only(offsets))

@@ -76,6 +76,12 @@ def seeded(key: int, work: Callable[[], T], *, again: bool = True) -> T:
     return result
 
 
+def drawing(work: Callable[[], T]) -> tuple[T, bool]:
+    """What some work gives, and whether it has drawn from a global generator."""
+    before = snapshot()
+    return work(), snapshot() != before
+
+
 def snapshot() -> tuple[object, ...]:
     """Something that changes whenever a global generator is drawn from."""
     restore(state := save())

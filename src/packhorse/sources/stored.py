@@ -1,6 +1,7 @@
 """A store as a source, and a source into a store."""
 
 import contextlib
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -25,7 +26,46 @@ from packhorse.store.parts import Part, Position
 from packhorse.store.read import Store
 
 
-class Stored(Table):
+class Manifested(Source):
+    """What a store's manifest says of its rows, wherever the store lies."""
+
+    @property
+    @abstractmethod
+    def manifest(self) -> mf.Manifest:
+        """The store's."""
+
+    def __len__(self) -> int:
+        return self.manifest.rows
+
+    @property
+    def fingerprint(self) -> str:
+        return self.manifest.fingerprint
+
+    @property
+    def identity(self) -> str:
+        checksums = {name: file.checksum for name, file in self.manifest.files.items()}
+        about = self.about
+        chat = [] if about.chat is None else [repr(about.chat)]
+        return digest(checksums, vars(about.vocabulary), about.classes, about.rates, *chat)
+
+    @property
+    def about(self) -> mf.About:
+        return self.manifest.about
+
+    @property
+    def label(self) -> str:
+        return self.about.source
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.about.vocabulary
+
+    @property
+    def counts(self) -> Counter[str]:
+        return Counter(self.manifest.counts)
+
+
+class Stored(Manifested, Table):
     """The rows of a store. ``numbering`` is that of the source that they were made from."""
 
     def __init__(self, store: Store, numbering: tuple[Index, ...] = ()) -> None:
@@ -34,8 +74,9 @@ class Stored(Table):
         self._names = [name for name in store.schema.names if name not in mf.ORIGIN]
         self._held: dict[str, Held] = {}
 
-    def __len__(self) -> int:
-        return self.store.manifest.rows
+    @property
+    def manifest(self) -> mf.Manifest:
+        return self.store.manifest
 
     @property
     def column_names(self) -> list[str]:
@@ -51,30 +92,6 @@ class Stored(Table):
             check = partial(store.check_offsets, name)
             self._held[name] = ArrowColumn(store.schema.field(name), store.column(name), check)
         return self._held[name]
-
-    @property
-    def fingerprint(self) -> str:
-        return self.store.manifest.fingerprint
-
-    @property
-    def identity(self) -> str:
-        return identity_of(self.store.manifest)
-
-    @property
-    def about(self) -> mf.About:
-        return self.store.manifest.about
-
-    @property
-    def label(self) -> str:
-        return self.about.source
-
-    @property
-    def vocabulary(self) -> Vocabulary:
-        return self.about.vocabulary
-
-    @property
-    def counts(self) -> Counter[str]:
-        return Counter(self.store.manifest.counts)
 
     @property
     def numbering(self) -> tuple[Index, ...]:
@@ -96,16 +113,6 @@ class Stored(Table):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Stored, (self.store, self._numbering)
-
-
-def identity_of(manifest: mf.Manifest) -> str:
-    """The cache key of a store's rows, wherever it lies."""
-    checksums, about = (
-        {name: file.checksum for name, file in manifest.files.items()},
-        manifest.about,
-    )
-    chat = [] if about.chat is None else [repr(about.chat)]
-    return digest(checksums, vars(about.vocabulary), about.classes, about.rates, *chat)
 
 
 def copy_of(source: Source, verb: str) -> Build:

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from packhorse.arrays import Array
+from packhorse.errors import Fault
 from packhorse.hashing import digest
-from packhorse.media.volumes.header import LPS, Fault, Header, Stamp, four_axes, library
+from packhorse.media.volumes.header import LPS, Header, Stamp, four_axes, library
 from packhorse.messages import count
 
 _PLACE = {

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from packhorse.errors import Fault
 from packhorse.media.volumes import dicom, itk, nifti
-from packhorse.media.volumes.header import Fault, Header, Stamp, four_axes, real_type
+from packhorse.media.volumes.header import Header, Stamp, four_axes, real_type
 from packhorse.media.volumes.raw import DAMAGE, GZIP, Packing, Raw, unpacked
 from packhorse.messages import byte_size
 

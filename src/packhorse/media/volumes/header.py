@@ -10,14 +10,10 @@ from typing import Any
 import numpy as np
 
 from packhorse.arrays import Array
-from packhorse.errors import require
+from packhorse.errors import Fault, require
 
 LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 """From the patient's coordinates of DICOM and ITK to those of NIfTI, which are RAS."""
-
-
-class Fault(Exception):
-    """What is wrong with a file, and the way out. It names no file: the scan's name goes before it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from packhorse.arrays import Array
-from packhorse.media.volumes.header import LPS, Fault, Header, Stamp, four_axes, library
+from packhorse.errors import Fault
+from packhorse.media.volumes.header import LPS, Header, Stamp, four_axes, library
 from packhorse.media.volumes.raw import GZIP, Packing, Raw
 from packhorse.messages import show
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from packhorse.errors import Fault
 from packhorse.media.volumes.geometry import TOLERANCE, drift
-from packhorse.media.volumes.header import Fault, Header, Stamp, four_axes, library, real_type
+from packhorse.media.volumes.header import Header, Stamp, four_axes, library, real_type
 from packhorse.media.volumes.raw import GZIP, Packing, Raw
 
 _SIZES = {size.to_bytes(4, order): size for size in (348, 540) for order in ("little", "big")}

@@ -13,7 +13,8 @@ import numpy as np
 from isal import igzip, isal_zlib
 
 from packhorse.arrays import Array
-from packhorse.media.volumes.header import Fault, Stamp
+from packhorse.errors import Fault
+from packhorse.media.volumes.header import Stamp
 from packhorse.media.volumes.inflate import inflated
 
 Packing: TypeAlias = Literal["gzip", "zlib", "bzip2"] | None

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from packhorse.arrays import Array
-from packhorse.errors import DataError
+from packhorse.errors import DataError, Fault
 from packhorse.media.volumes import formats
 from packhorse.media.volumes.geometry import TOLERANCE, Turn, drift, turn_to
-from packhorse.media.volumes.header import Fault, Header, Stamp
+from packhorse.media.volumes.header import Header, Stamp
 from packhorse.media.volumes.volume import Layer, Volume
 from packhorse.messages import printable, show
 

@@ -14,9 +14,9 @@ from packhorse import checks
 from packhorse.arrays import Array, Ints, as_numpy, is_array
 from packhorse.columns import Columns, Fetched, Visit, labels_in, take_rows
 from packhorse.compare import spelled
-from packhorse.errors import DataError, PipelineError, warn
+from packhorse.errors import DataError, Fault, PipelineError, warn
 from packhorse.hashing import digest, digest_bytes
-from packhorse.media.volumes.header import Fault, Stamp, four_axes, real_type
+from packhorse.media.volumes.header import Stamp, four_axes, real_type
 from packhorse.media.volumes.listing import IMAGE, Listing
 from packhorse.media.volumes.scan import Rules, Scan, blaming, check_fourth, five_axes
 from packhorse.media.volumes.volume import Volume

@@ -8,10 +8,10 @@ import numpy as np
 
 from packhorse.arrays import Array, Ints, as_numpy, is_array
 from packhorse.columns import Columns, Visit
-from packhorse.errors import DataError, PipelineError
+from packhorse.errors import DataError, Fault, PipelineError
 from packhorse.hashing import digest, digest_bytes
 from packhorse.media.volumes.geometry import PLANES, turn_to
-from packhorse.media.volumes.header import Fault, real_type
+from packhorse.media.volumes.header import real_type
 from packhorse.media.volumes.scan import blaming
 from packhorse.media.volumes.scans import ScanFiles, Scans
 from packhorse.media.volumes.volume import Volume

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from packhorse.arrays import Array, Ints, read_only
-from packhorse.media.volumes.header import Fault
+from packhorse.errors import Fault
 from packhorse.media.volumes.planes import copy_plane, lies_by_columns
 
 _NEARLY = 0.01
