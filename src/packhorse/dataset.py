@@ -16,7 +16,7 @@ from packhorse.front.columns import ColumnOperators
 from packhorse.front.orders import OrderOperators
 from packhorse.front.subsets import SubsetOperators
 from packhorse.front.volumes import VolumeOperators, reshaped
-from packhorse.messages import count, listing
+from packhorse.messages import byte_size, count, listing
 from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import WINDOW
 from packhorse.plan.order import Shuffle
@@ -267,8 +267,24 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
             collator=SinglePack(packer.length, layout == "flat", source.vocabulary.pad_id),
         )
 
+    def _unread(self) -> str | None:
+        """The files, if they are large and are still to be converted."""
+        root = self._pipeline.source.root
+        files = getattr(root, "files", ())
+        if getattr(root, "small", True) or "inner" in vars(root):
+            return None
+        size = byte_size(sum(file.size for file in files))
+        return f"{count(len(files), 'file')} of {size}, not read yet"
+
+    def _repr_html_(self) -> str | None:
+        from packhorse.front.showing import data_html
+
+        return data_html(self)
+
     def __repr__(self) -> str:
         pipeline = self._pipeline
+        if unread := self._unread():  # Counting their rows would convert them.
+            return f"<Dataset: {'; '.join([unread, *self._stages_said()])}>"
         facts = [count(len(pipeline.source), "row" if pipeline.windows is None else "window")]
         if not pipeline.source.user_code:  # Its columns are known only by running it.
             facts.append(f"columns {listing(pipeline.source.column_names)}")

@@ -316,6 +316,11 @@ class Stream(ColumnOperators, BatchOperators):
 
         return Dataset(Pipeline(stored(flow, folder, overwrite, workers)))
 
+    def _repr_html_(self) -> str | None:
+        from packhorse.front.showing import data_html
+
+        return data_html(self)
+
     def __repr__(self) -> str:
         pipeline = self._pipeline
         facts = [printable(pipeline.source.label), count(self.num_shards, "shard")]

@@ -88,7 +88,7 @@ class Leaks(Sequence[Leak]):
     def rows(self, split: str) -> Ints:
         """The rows of one split that leak."""
         number = self._splits.index(split) if split in self._splits else -1
-        return self._table[self._table[:, 0] == number, 1]
+        return np.asarray(self._table[self._table[:, 0] == number, 1])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and len(self) == len(other) and list(self) == list(other)
@@ -191,6 +191,11 @@ class Audit:
 
     def __repr__(self) -> str:
         return f"<Audit: {self.verdict}>"
+
+    def _repr_html_(self) -> str | None:
+        from packhorse.auditing.showing import audit_html
+
+        return audit_html(self)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))

@@ -63,6 +63,11 @@ class Facts:
         moved: Self = map_leaves(move, self)
         return moved
 
+    def _repr_html_(self) -> str | None:
+        from packhorse.display.batches import batch_html
+
+        return batch_html(self)
+
 
 class Batch(Facts, dict[str, Any]):
     """A dict that can go straight into a model. It belongs to the caller, to keep or to change."""

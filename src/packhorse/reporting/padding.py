@@ -9,7 +9,7 @@ from packhorse import checks
 from packhorse.arrays import TOKENS
 from packhorse.auditing.roles import roles_of
 from packhorse.auditing.splits import Split, _first_rows
-from packhorse.chat.limits import IMAGES, image_counts, is_samples, runs_in
+from packhorse.chat.limits import IMAGES, image_counts, is_samples
 from packhorse.dataset import Dataset
 from packhorse.errors import DataError, PipelineError
 from packhorse.front.chain import LONGEST
@@ -204,7 +204,7 @@ def _check_unpadded(source: Source) -> None:
     mask = "attention_mask"
     if mask in source.column_names:
         some = Dataset(Pipeline(source)).take(1000).select_columns([mask])[mask]
-        if not runs_in(mask, some).values.all():
+        if not all(map(np.all, some)):
             raise DataError(
                 f'The rows are padded already: their "{mask}" has zeros. Tokenize them without '
                 "padding."

@@ -93,7 +93,8 @@ def measure(name: str, title: str, code: str, pipeline: Pipeline, world_size: in
     kind = kind_of(pipeline, (Settings(0, "auto", PREFETCH_BYTES, None), False, 0))
     schedule = kind.schedule((0, world_size, 1), None)
     sums: Counter[str] = Counter()
-    left_out, grids = {}, []
+    left_out: dict[object, Counter[str]] = {}
+    grids: list[Grid] = []
     for stretch in schedule._stretches(Cursor(0)):
         left_out |= schedule.left_out(stretch)
         if not len(stretch):

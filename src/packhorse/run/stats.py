@@ -97,7 +97,7 @@ class Stats:
         """The same as plain values, the advice included."""
         return asdict(self) | {"advice": self.advice}
 
-    def __str__(self) -> str:
+    def _lines(self) -> dict[str, str]:
         executor = f"{self.workers} {self.executor}" if self.workers else self.executor
         lines = {
             "batches": f"{self.batches:,}" + (f" ({count(self.rows, 'row')})" if self.rows else ""),
@@ -116,9 +116,19 @@ class Stats:
                 ("fillers", "dropped", "trunc", "empty", "skipped", "replaced")
             ):
                 lines[name.replace("_", " ")] = f"{value:,}"
+        return lines
+
+    def __str__(self) -> str:
+        lines = self._lines()
         width = max(map(len, lines)) + 2
         rows = [f"{name:{width}}{value}" for name, value in lines.items()]
         return "\n".join(map(printable, [*rows, self.advice]))
+
+    def _repr_html_(self) -> str:
+        from packhorse import markup
+        from packhorse.display.frame import framed
+
+        return framed("Stats", self.advice, markup.table([], self._lines().items()))
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))

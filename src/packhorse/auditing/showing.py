@@ -1,0 +1,35 @@
+"""An Audit as a notebook shows it."""
+
+from typing import TYPE_CHECKING
+
+from packhorse import markup
+from packhorse.display.cells import cell
+from packhorse.display.frame import framed, note, or_repr
+
+if TYPE_CHECKING:
+    from packhorse.auditing.findings import Audit, Finding
+
+
+@or_repr
+def audit_html(audit: "Audit") -> str:
+    """The splits, each finding with its examples, and what was not looked at."""
+    splits = [(name, str(each).replace("\n  ", "\n")) for name, each in audit.splits.items()]
+    return framed(
+        "Audit",
+        audit.verdict,
+        markup.table([], splits) if splits else "",
+        *map(_finding, audit.findings),
+        *map(note, audit.limits),
+    )
+
+
+def _finding(found: "Finding") -> str:
+    where = "" if found.split is None else f" in {markup.isolated(found.split)}"
+    examples = [(each.place, cell(each.text), each.remark) for each in found.examples]
+    return (
+        f'<div class="ph-finding ph-{markup.text(found.severity)}">'
+        f"<p><b>{markup.text(f'{found.severity}: {found.check}')}</b>{where}</p>"
+        f"<p>{markup.text(found.message)}</p>{markup.table([], examples) if examples else ''}"
+        f"{note(f'This is from a sample: {found.sampled}.' if found.sampled else '')}"
+        f"<p><b>Remedy:</b> {markup.text(found.remedy)}</p></div>"
+    )

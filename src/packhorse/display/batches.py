@@ -1,0 +1,90 @@
+"""A batch as a notebook shows it: shapes and types, and where its documents and padding lie."""
+
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from packhorse import markup
+from packhorse.arrays import TOKENS, is_array
+from packhorse.display import cells, grid
+from packhorse.display.frame import framed, note, or_repr
+from packhorse.messages import count
+
+_MOST_PARTS = 40
+
+
+@or_repr
+def batch_html(batch: Any) -> str | None:
+    """None for what was only computed from a batch, and has none of its facts."""
+    if "rows" not in vars(batch):
+        return None
+    size = "a filler" if batch.filler else count(len(batch.rows), "row")
+    parts = list(islice(_parts("", batch), _MOST_PARTS + 1))
+    rows = [
+        (name, cells.shape_of(value), cells.type_of(value), _beginning(value))
+        for name, value in parts[:_MOST_PARTS]
+    ]
+    return framed(
+        "Batch",
+        f"step {batch.step:,} of epoch {batch.epoch:,}; {size}",
+        markup.table(["", "shape", "type", "begins with"], rows),
+        note(f"These are its first {_MOST_PARTS} parts." * (len(parts) > _MOST_PARTS)),
+        _drawn(batch),
+    )
+
+
+def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _parts(f"{name}.{key}" if name else str(key), item)
+    elif isinstance(value, tuple):
+        yield from _parts(
+            name, dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+        )
+    elif not name and isinstance(value, list) and len(value) <= 4:
+        yield from _parts(name, tuple(value))
+    else:
+        yield name, value
+
+
+def _beginning(value: Any) -> str:
+    if not is_array(value) or not value.ndim:
+        return cells.cell(value)
+    pictures = "".join(map(cells.thumbnail, value[: cells.PICTURES])) if value.ndim > 2 else ""
+    return markup.Html(pictures) if pictures else markup.isolated(cells.first_numbers(value))
+
+
+def _drawn(batch: Any) -> str:
+    """The grid of packed or padded tokens, unless the caller has changed what it is known from."""
+    lengths = batch._lengths
+    ids = batch.get(TOKENS) if isinstance(batch, Mapping) and lengths is not None else None
+    if ids is None or not is_array(ids) or ids.ndim != 2 or len(ids) != len(lengths):
+        return ""
+    width, shown = ids.shape[1], lengths[: grid.LINES].tolist()
+    if lengths.max() > width:
+        return ""
+    if "attention_mask" in batch:
+        first = cells.on_host(batch["attention_mask"][: grid.LINES, 0]).tolist()
+        left = any(length and not real for length, real in zip(shown, first, strict=True))
+        drawn = grid.Grid([[length] for length in shown], width, left=left)
+    elif "position_ids" in batch:
+        positions = batch["position_ids"]
+        positions = cells.on_host(
+            (positions[0] if positions.ndim == 3 else positions)[: grid.LINES]
+        )
+        rows = [
+            np.diff(np.flatnonzero(row[:length] == 0), append=length).tolist()
+            for row, length in zip(positions, shown, strict=True)
+        ]
+        drawn = grid.Grid(rows, width)
+    else:
+        return ""
+    tokens = int(lengths.sum())
+    said = f"{count(tokens, 'token')}, and {1 - tokens / (len(lengths) * width):.1%} padding."
+    said += f" The first {grid.LINES} rows are drawn." * (len(lengths) > grid.LINES)
+    picture = grid.svg([drawn], width, said)
+    return (
+        f'<div class="ph-grid">{picture}</div><p class="ph-faint">{grid.legend([drawn])}{said}</p>'
+    )
