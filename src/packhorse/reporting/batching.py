@@ -33,8 +33,8 @@ def section(
         data = Dataset(replace(given, source=data._pipeline.source, order=order))
     if lengths.unit == "byte":
         notes.append(
-            "No tokenizer was given, so each byte counts as a token. The shares will be about the same "
-            "with yours, but not the lengths: pass tokenizer= or --tokenizer before you use the code."
+            "No tokenizer was given, so each byte counts as a token. For the lengths and the code that "
+            "suit your model, pass tokenizer= or --tokenizer."
         )
     if lengths.column != TOKENS:
         notes.append(f"In the code, data is the split after .tokenize() of {show(lengths.column)}.")

@@ -8,6 +8,7 @@ import packhorse
 from packhorse.auditing.findings import Audit, Summary
 from packhorse.messages import count, printable
 from packhorse.reporting import classes
+from packhorse.reporting.columns import Column, columns_of
 from packhorse.reporting.lineage import Lineage
 from packhorse.reporting.parts import Part
 from packhorse.reporting.wording import clipped, without_credentials
@@ -24,7 +25,7 @@ _QUESTIONS = {
     "Upkeep": "Who keeps it, how are faults reported, and will it change?",
 }
 _MOST_FILES, _MOST_COLUMNS, _MOST_FINDINGS = 10, 100, 100
-_ENTITIES = {ord(mark): f"&#{ord(mark)};" for mark in string.punctuation}
+_MARKS = re.compile(rf"[{re.escape(string.punctuation)}]|\A\s|\s\Z")
 
 
 def literal(value: object) -> str:
@@ -36,7 +37,7 @@ def literal(value: object) -> str:
     text = clipped(without_credentials(printable(value)), 500)
     # Renderers disagree on a bar within code in a table, and entities end nothing in any of them.
     if re.search(r"[|`]|\A\s|[\s\\]\Z", text):
-        return text.translate(_ENTITIES)
+        return _MARKS.sub(lambda mark: f"&#{ord(mark[0])};", text)
     return f"`{text}`" if text else ""
 
 
@@ -53,13 +54,13 @@ def datasheet(title: str, parts: list[Part], lineages: list[Lineage], audit: Aud
         f"All but the last section was measured by Packhorse {packhorse.__version__}.",
         "## Splits",
         _table(
-            ["Split", "Rows", "Tokens", "Classes", "Fingerprint"], splits(parts, lineages, audit)
+            ["Split", "Rows", "Tokens", "Classes", "Fingerprint"], _splits(parts, lineages, audit)
         ),
         *(f"Of {literal(p.name)}, only {p.sampled}, were read." for p in parts if p.sampled),
         "## Sources and steps",
         *(block for each in zip(parts, lineages, strict=True) for block in _source(*each)),
         "## Columns",
-        *_columns(summaries),
+        *_columns(columns_of(parts, audit)),
         *_classes(summaries),
         "## Audit",
         audit.verdict,
@@ -83,14 +84,22 @@ def datasheet(title: str, parts: list[Part], lineages: list[Lineage], audit: Aud
     return "\n\n".join(blocks) + "\n" + "\n".join([OWNERS, *questions])
 
 
-def splits(parts: list[Part], lineages: list[Lineage], audit: Audit) -> list[list[str]]:
+def _splits(parts: list[Part], lineages: list[Lineage], audit: Audit) -> list[list[str]]:
     """For each split: its name, rows, tokens, classes and fingerprint."""
     lines = []
     for part, lineage in zip(parts, lineages, strict=True):
         summary, read = audit.splits[part.name], " in the rows read" * bool(part.sampled)
         tokens = "" if summary.tokens is None else f"{summary.tokens:,}{read}"
         kinds = f"{len(summary.classes):,}{read}" if summary.classes else ""
-        lines.append([literal(part.name), part.size, tokens, kinds, literal(lineage.fingerprint)])
+        lines.append(
+            [
+                literal(part.name),
+                part.size,
+                tokens or "-",
+                kinds or "-",
+                literal(lineage.fingerprint),
+            ]
+        )
     return lines
 
 
@@ -109,24 +118,9 @@ def _source(part: Part, lineage: Lineage) -> list[str]:
     return [f"### {literal(part.name)}", "\n".join(lines)]
 
 
-def columns(summaries: dict[str, Summary]) -> dict[str, tuple[str, int]]:
-    """Each column's types and its number of missing values, over all splits."""
-    names = dict.fromkeys(name for each in summaries.values() for name in each.columns)
-    return {
-        name: (
-            " or ".join(
-                dict.fromkeys(s.columns[name] for s in summaries.values() if name in s.columns)
-            ),
-            sum(each.missing.get(name, 0) for each in summaries.values()),
-        )
-        for name in names
-    }
-
-
-def _columns(summaries: dict[str, Summary]) -> list[str]:
-    known = list(columns(summaries).items())
+def _columns(known: list[Column]) -> list[str]:
     lines = [
-        [literal(name), literal(kind), f"{gaps:,}"] for name, (kind, gaps) in known[:_MOST_COLUMNS]
+        [literal(name), literal(kind), f"{gaps:,}"] for name, kind, gaps in known[:_MOST_COLUMNS]
     ]
     more = [f"There are {len(known) - _MOST_COLUMNS:,} more."] * (len(known) > _MOST_COLUMNS)
     return [_table(["Column", "Type", "Missing"], lines), *more] if known else ["There are none."]

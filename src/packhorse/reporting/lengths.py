@@ -4,11 +4,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from packhorse.arrays import TOKENS, Array, Ints
+from packhorse.arrays import TOKENS, Array, Ints, offsets_of
 from packhorse.auditing.findings import Summary
+from packhorse.auditing.splits import Split
 from packhorse.dataset import Dataset
 from packhorse.errors import DataError
+from packhorse.inputs import from_dict
 from packhorse.markup import isolated, text
 from packhorse.messages import count, show
 from packhorse.reporting.parts import Part
@@ -54,18 +58,27 @@ def lengths_of(part: Part, summary: Summary, tokenizer: Any) -> Lengths | None:
         return Lengths(part, data, values, "second", column, rate)
     elif column is None:
         return None
+    elif tokenizer is None:
+        data, unit = _as_bytes(data, column, summary.label), "byte"
     else:
-        texts = data.select_columns([column, *{summary.label or column} - {column}])
-        if tokenizer is None:
-            data, unit = texts.tokenize("bytes", column=column, eos=False), "byte"
-        else:
-            data = texts.tokenize(tokenizer, column=column)
+        kept = [column, *{summary.label or column} - {column}]
+        data = data.select_columns(kept).tokenize(tokenizer, column=column)
     source = passes.planned(data._pipeline.source, None)
     values = np.concatenate([each for _, each in source.scan_lengths()])
     return Lengths(part, data._with(source=source), values, unit, column)
 
 
-def html(measured: list[Lengths], limit: int | None) -> str:
+def _as_bytes(data: Dataset, column: str, label: str | None) -> Dataset:
+    """Rows of zeros that are as long as the texts. Tokenizing would leave a copy in the cache."""
+    tables = Split("", data.select_columns([column]), len(data)).tables()
+    sizes = [pc.binary_length(table[column].cast(pa.large_string())) for _, table in tables]
+    offsets = offsets_of(np.concatenate([np.asarray(each.fill_null(0)) for each in sizes]))
+    ids = pa.LargeListArray.from_arrays(offsets, np.zeros(offsets[-1], np.uint8))
+    classes = {} if label is None else {label: np.zeros(len(data), np.int8)}
+    return from_dict(pa.table({**classes, TOKENS: ids}))
+
+
+def html(measured: list[Lengths], limit: int | None, texts: list[str]) -> str:
     """A histogram for each split, all with the same bins."""
     if not measured:
         return note("The rows have no tokens, text or sound, so they have no length to show.")
@@ -74,6 +87,8 @@ def html(measured: list[Lengths], limit: int | None) -> str:
     edges, log = _edges(np.concatenate([each.values for each in measured]))
     said = f"{first.unit.capitalize()}s in each row of {show(first.column)}"
     said += ", on a logarithmic scale." if log else "."
+    if first.column != TOKENS and len(texts) > 1:
+        said += " To measure another column of text, pass column= or --column."
     if first.unit == "byte":
         said += " No tokenizer was given, so these are bytes of UTF-8."
     limit = None if first.unit == "second" else limit
@@ -123,6 +138,6 @@ def _figure(lengths: Lengths, edges: Ints, limit: int | None) -> str:
     return (
         f'<figure><h3>{isolated(part.name)}</h3><span class="name">The highest bar is '
         f'{count(int(sizes.max()), "row")}</span><div class="histogram" role="img" '
-        f'aria-label="{text(facts)}">{bars}</div><div class="axis">{axis}</div>'
+        f'aria-label="{text(facts)}">{bars}</div><div class="axis ticks">{axis}</div>'
         f"<figcaption>{text(facts)}</figcaption></figure>"
     )

@@ -50,6 +50,8 @@ def lineage_of(pipeline: Pipeline) -> Lineage:
         found.files, found.paths = list(map(public, first.file_names)), _paths_of(first)
         if isinstance(first, Scans):
             found.format = "scans"
+            # Ids are given to keep paths out of sight, which may hold patients' names.
+            found.files = list(map(public, found.paths)) if first.listing.ids is None else []
         elif isinstance(first, Stored):
             found.format = "store"
         elif found.files and (facts := first.described())["format"] != "store":

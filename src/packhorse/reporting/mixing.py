@@ -4,7 +4,7 @@ import numpy as np
 
 from packhorse.markup import table, text
 from packhorse.messages import show
-from packhorse.reporting.orders import CLASSES, Drawn, orders_of
+from packhorse.reporting.orders import CLASSES, TENTHS, Drawn, orders_of
 from packhorse.reporting.parts import Part
 from packhorse.reporting.wording import note, scrolling, sentence
 
@@ -39,13 +39,14 @@ def _verdict(part: Part, orders: list[Drawn]) -> str:
     given, full = orders[0].distinct, orders[-1].distinct
     poor = [name for name in full if given.get(name, 1) < _POOR * full[name]]
     name = CLASSES if CLASSES in poor else poor[-1] if poor else None
+    things = "of the source's ten equal parts" if name == TENTHS else name
     gap = name and (
-        f"A batch has rows from {given.get(name, 1):.1f} {name} on average, where a full shuffle "
+        f"On average a batch has rows from {given.get(name, 1):.1f} {things}, where a full shuffle "
         f"gives {full[name]:.1f}."
     )
     if not part.pipeline.order.shuffled:
-        gives = "as shown" if len(orders) > 2 else "with a full shuffle"
-        advice = f"Add .shuffle(seed), which mixes it {gives}."
+        gives = "the second picture" if len(orders) > 2 else "a full shuffle"
+        advice = f"To train on it, add .shuffle(seed), which gives {gives}."
         advice = "That is right for evaluation." if part.split.evaluated else advice
         return " ".join(filter(None, ["The data is not shuffled.", gap, advice]))
     if not gap:

@@ -25,7 +25,7 @@ from packhorse.sources.randomness import seeded
 from packhorse.store.manifest import FILE
 
 DOTS = 2400
-TENTHS, CLASSES = "tenths of the data", "classes"
+TENTHS, CLASSES = "tenths of the source", "classes"
 _BATCHES, _ROWS, _WINDOWS = 300, 20_000, 6
 _SECONDS = 5
 
@@ -201,8 +201,6 @@ def _read(pipeline: Pipeline, label: str | None, most: int) -> Iterator[dict[str
 def _of_stream(
     part: Part, pipelines: dict[str, Pipeline], label: str | None
 ) -> tuple[list[Drawn], list[str]]:
-    # The class of a row of tuples has no name to be read by, and a pack's rows may have lost it.
-    label = label if label in part.pipeline.source.column_names else None
     most = len(part.split) if part.sampled else 2**62
     orders, counts = list[Drawn](), []
     for title, pipeline in pipelines.items():

@@ -5,12 +5,12 @@ from importlib import resources
 
 import packhorse
 from packhorse.auditing.findings import Audit
-from packhorse.markup import isolated, table, text
-from packhorse.messages import count
-from packhorse.reporting.datasheet import columns
+from packhorse.markup import Html, isolated, table, text
+from packhorse.messages import count, show
+from packhorse.reporting.columns import columns_of
 from packhorse.reporting.lineage import Lineage
 from packhorse.reporting.parts import Part
-from packhorse.reporting.wording import clipped, note, scrolling, without_credentials
+from packhorse.reporting.wording import clipped, note, scrolling, sentence, without_credentials
 
 POLICY = (
     "default-src 'none'; img-src data:; style-src 'unsafe-inline'; "
@@ -49,22 +49,31 @@ def overview(parts: list[Part], lineages: list[Lineage], audit: Audit, rows: lis
         tokens = "" if summary.tokens is None else f"{summary.tokens:,}"
         tokens += " in the rows read" * bool(tokens and part.sampled)
         source = clipped(lineage.source, 200) + f" ({count(len(files), 'file')})" * (len(files) > 1)
-        lines.append([part.name, part.size, tokens, source, "; ".join(lineage.steps)])
+        steps = sentence("; ".join(lineage.steps))
+        lines.append(
+            [
+                part.name,
+                part.size,
+                tokens,
+                Html(f'<span class="path">{isolated(source)}</span>'),
+                steps,
+            ]
+        )
     header = ["Split", "Rows", "Tokens", "Source", "Steps"]
     used = [at for at in range(len(header)) if any(line[at] for line in lines)]
     splits = table([header[at] for at in used], ([line[at] for at in used] for line in lines))
-    known = list(columns(audit.splits).items())
+    known = columns_of(parts, audit)
     kinds = "".join(
         f'<span>{isolated(name)} <span class="name">{isolated(clipped(kind, 60))}'
         f"{f', {gaps:,} missing' * bool(gaps)}</span></span>"
-        for name, (kind, gaps) in known[:_MOST_COLUMNS]
+        for name, kind, gaps in known[:_MOST_COLUMNS]
     )
     kinds += f"<span>and {len(known) - _MOST_COLUMNS:,} more</span>" * (len(known) > _MOST_COLUMNS)
     samples = "".join(
         f"<h3>Rows of {isolated(part.name)}</h3>{_MARKED * ('<mark>' in html)}{html}"
         for part, html in zip(parts, rows, strict=True)
     )
-    cut = (note(f'Of "{p.name}", only {p.sampled}, were read.') for p in parts if p.sampled)
+    cut = (note(f"Of {show(p.name)}, only {p.sampled}, were read.") for p in parts if p.sampled)
     return (
         f"{scrolling(splits, 'splits')}{''.join(cut)}"
         f'<h3>Columns</h3><div class="facts">{kinds or "None."}</div>{samples}'

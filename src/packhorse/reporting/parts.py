@@ -30,6 +30,7 @@ _PROBE_SECONDS, _PROBE_BYTES = 0.25, 16 << 20
 _ROWS_A_SECOND, _BYTES_A_SECOND, _PIXEL_BYTES_A_SECOND = 100_000, 20e6, 200e6
 """What an audit gets through, where reading costs nothing."""
 _LEAST_ROWS = 4
+_LONGEST, _WINDOW = 1 << 24, 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,13 +38,15 @@ class Part:
     """``data`` is what the user gave, and ``split`` has the rows of it that are looked at.
 
     Those are the rows ``chosen``, unless they are all, or the first of a stream. ``rate`` is the
-    number of rows that can be read in a second.
+    number of rows that can be read in a second. Where the rows of the ``given`` pipeline are too long
+    to be read, ``data`` has windows of them.
     """
 
     data: Dataset | Stream
     split: Split
     chosen: Ints | None
     rate: float
+    given: Pipeline
 
     @property
     def name(self) -> str:
@@ -52,7 +55,7 @@ class Part:
 
     @property
     def pipeline(self) -> Pipeline:
-        """As it was given."""
+        """That of ``data``."""
         return self.data._pipeline
 
     @property
@@ -63,17 +66,24 @@ class Part:
     @property
     def sampled(self) -> str | None:
         """Which rows are looked at, unless they are all."""
-        if self.chosen is None:
+        total = None if self.streamed else len(self.pipeline.source)
+        if self.given is not self.pipeline:
+            return f"{len(self.split):,} of its {count(total or 0, 'window')} of {_WINDOW:,} tokens"
+        if self.chosen is None or total is None:
             return self.split.sampled
         how = "evenly spaced" if self.pipeline.source.blocks is None else "in evenly spaced runs"
-        return f"{len(self.chosen):,} of its {count(len(self.pipeline.source), 'row')}, {how}"
+        return f"{len(self.chosen):,} of its {count(total, 'row')}, {how}"
 
     @property
     def size(self) -> str:
         """Its number of rows, as far as that is known."""
         if self.streamed:
             return f"{len(self.split):,}" + " or more" * bool(self.sampled)
-        return f"{len(self.pipeline.source):,}"
+        return f"{len(self.given.source):,}"
+
+    def among(self, row: int) -> int:
+        """The number of a row of the whole split among those that are looked at."""
+        return row if self.chosen is None else int(np.searchsorted(self.chosen, row))
 
     @cached_property
     def rows(self) -> Dataset:
@@ -87,6 +97,8 @@ def parts_of(data: Any, sample: int, seconds: float | None) -> tuple[list[Part],
     if not named or not all(isinstance(each, Described) for each in named.values()):
         splits_of(data, sample)  # It has the words for that.
     share = math.inf if seconds is None else seconds / len(named)
+    pipelines = [each._pipeline for each in named.values()]
+    named = {name: _readable(each) for name, each in named.items()}
     given, chosen, rates = {}, [], []
     for name, each in named.items():
         pipeline, rows = each._pipeline, None
@@ -106,7 +118,18 @@ def parts_of(data: Any, sample: int, seconds: float | None) -> tuple[list[Part],
     splits = splits_of(given, sample)
     if len({split.name for split in splits}) < len(splits):
         raise PipelineError(f"Each split needs a name of its own, found {show(list(named))}.")
-    return list(map(Part, named.values(), splits, chosen, rates)), sample
+    return list(map(Part, named.values(), splits, chosen, rates, pipelines)), sample
+
+
+def _readable(data: Any) -> Any:
+    """Windows of the data if a row is as long as a file of ids with no marks between documents."""
+    source, order = data._pipeline.source, data._pipeline.order
+    if isinstance(data, Stream) or source.user_code or not source.has_lengths or not len(source):
+        return data
+    if source.lengths(np.arange(min(len(source), 64))).max() <= _LONGEST:
+        return data
+    windows = Dataset(Pipeline(source, split=data._pipeline.split)).windows(_WINDOW, labels=True)
+    return windows.shuffle(order.seed) if order.shuffled else windows
 
 
 def _rounded(rows: float, total: int) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 
 from packhorse import checks
 from packhorse.arrays import TOKENS
-from packhorse.auditing.findings import Audit
+from packhorse.auditing.findings import Audit, Example
 from packhorse.auditing.tokens import limit_of
 from packhorse.dataset import Dataset
 from packhorse.errors import PipelineError
@@ -116,7 +116,7 @@ def report(
         raise PipelineError(f"loader must be a ph.Loader or a ph.DataLoader, found {show(loader)}.")
     decode = None if tokenizer is None else decoder_of(tokenizer)
     parts, sample = parts_of(data, checks.whole("sample", sample, least=10), audit_seconds)
-    lineages = [lineage_of(part.pipeline) for part in parts]
+    lineages = [lineage_of(part.given) for part in parts]
     inputs = [each for lineage in lineages for each in lineage.paths]
     if path is not None:  # Before the work, which may take a minute.
         saving.destination(path, inputs)
@@ -137,15 +137,16 @@ def report(
     limit = limit or _length_of(training)
     measured = {p.name: lengths.lengths_of(p, summaries[p.name], tokenizer) for p in parts}
 
-    def sample_of(part: Part) -> str:
-        known = measured[part.name]
-        ids = (
-            known.data._pipeline.source
-            if known and known.unit == "token" and not tokenized
-            else None
-        )
-        own = decode or known_decoder(part.split.source.vocabulary)
-        return rows.html(part, summaries[part.name], own, ids)
+    decoders = {p.name: decode or known_decoder(p.split.source.vocabulary) for p in parts}
+    ids = {name: m.data._pipeline.source for name, m in measured.items() if m and m.unit == "token"}
+    samples = [
+        rows.html(p, summaries[p.name], decoders[p.name], None if tokenized else ids.get(p.name))
+        for p in parts
+    ]
+
+    def spell(example: Example) -> str | None:
+        part = next((p for p in parts if p.name == example.split and p.name in ids), None)
+        return part and rows.opening(ids[part.name], part.among(example.row), decoders[part.name])
 
     options = {"batch_size": size, "world_size": world_size, "labels": labels, "packing": packing}
     padding, picture = batching.section(measured[training.name], label, limit, **options)
@@ -153,12 +154,14 @@ def report(
     title = without_credentials(printable(title))
     markdown = datasheet(title, parts, lineages, audit)
     sections = {
-        "Data": page.overview(parts, lineages, audit, list(map(sample_of, parts))),
-        "Lengths": lengths.html(list(filter(None, measured.values())), limit),
+        "Data": page.overview(parts, lineages, audit, samples),
+        "Lengths": lengths.html(
+            list(filter(None, measured.values())), limit, summaries[training.name].texts
+        ),
         "Classes": classes.html(parts, summaries),
         "Padding": picture,
         "Order": mixing.html(training, label, size),
-        "Audit": findings.html(audit),
+        "Audit": findings.html(audit, spell),
         "Time": timing.html(training, size, loader, loader_seconds),
         "Datasheet": page.sheet(markdown),
     }
@@ -185,7 +188,9 @@ def _length_of(part: Part) -> int | None:
 
 
 def _title_of(sources: list[str]) -> str:
-    """The one source, or the folder of them all."""
+    """The name of the one source, or of the folder of them all."""
     names = list(dict.fromkeys(sources))
-    folder = os.path.dirname(os.path.commonprefix(names))  # noqa: RUF071
-    return clipped(os.path.basename(folder) or ", ".join(names) if names[1:] else names[0], 120)
+    shared = os.path.dirname(os.path.commonprefix(names)) if names[1:] else names[0]  # noqa: RUF071
+    plain = os.path.exists(shared) or "://" in shared
+    name = os.path.basename(os.path.abspath(shared)) if plain else ""
+    return clipped(name or ", ".join(names), 120)

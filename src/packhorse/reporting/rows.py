@@ -22,7 +22,7 @@ from packhorse.messages import count
 from packhorse.reporting import thumbnails
 from packhorse.reporting.decoding import Decode, Run, folded, runs_of
 from packhorse.reporting.parts import Part
-from packhorse.reporting.wording import clipped, note, passage, scrolling
+from packhorse.reporting.wording import clipped, note, passage, place, scrolling
 from packhorse.sources.base import Source
 from packhorse.sources.randomness import seeded
 from packhorse.store.manifest import About
@@ -61,14 +61,21 @@ def html(part: Part, summary: Summary, decode: Decode | None, tokens: Source | N
             break
     kinds = {field.kind for _, fields in shown for field in fields}
     notes = [f"Only the first {_COLUMNS} columns are shown."] * (len(values) > _COLUMNS)
+    if decode is None and any(field.name == TOKENS for field in fields):
+        notes += [
+            "The tokenizer is not at hand. To see the ids as text, pass tokenizer= or --tokenizer."
+        ]
     if split.random:
         notes += [f"These rows are {'before' if part.streamed else 'one draw of'} {split.random}."]
     names = [[field.name for field in fields] for _, fields in shown]
     if kinds == {"short"} and all(each == names[0] for each in names):
-        lines = [[*(Html(field.html) for field in fields), place] for place, fields in shown]
+        lines = [
+            [*(Html(field.html) for field in fields), Html(place(origin))]
+            for origin, fields in shown
+        ]
         body = scrolling(table([*names[0], "from"], lines), "cells")
     else:
-        cards = "".join(_card(place, fields) for place, fields in shown)
+        cards = "".join(_card(origin, fields) for origin, fields in shown)
         body = f'<div class="cards{" pictured" * ("long" not in kinds)}">{cards}</div>'
     return body + "".join(map(note, notes))
 
@@ -87,7 +94,7 @@ def _read(source: Source, row: int) -> dict[Any, Any]:
     return dict(vars(found)) if hasattr(found, "__dataclass_fields__") else {"x": found}
 
 
-def _card(place: str, fields: list[Field]) -> str:
+def _card(origin: str, fields: list[Field]) -> str:
     pictures = "".join(field.html for field in fields if field.kind == "picture")
     long = "".join(
         f'<div class="field"><span class="name">{isolated(field.name)}</span>{field.html}</div>'
@@ -101,7 +108,7 @@ def _card(place: str, fields: list[Field]) -> str:
     )
     return (
         f'<figure class="card">{pictures}{long}<div class="facts">{short}</div>'
-        f"<figcaption>{isolated(place)}</figcaption></figure>"
+        f"<figcaption>{place(origin)}</figcaption></figure>"
     )
 
 
@@ -144,16 +151,21 @@ def _spelled(ids: list[int]) -> str:
     return "".join(f"{id} " for id in ids)
 
 
-def _of_tokens(ids: Array, labels: Array | None, decode: Decode | None) -> Iterator[Field]:
-    first = ids[:_TOKENS].astype(np.int64)
-    marks = np.full(len(first), IGNORE) if labels is None else labels[:_TOKENS]
+def _decoded(ids: Array, labels: Array | None, decode: Decode | None) -> list[Run]:
+    first = ids[:_TOKENS].tolist()
+    marks = [IGNORE] * len(first) if labels is None else labels[:_TOKENS].tolist()
     try:
-        runs = runs_of(first.tolist(), marks.tolist(), decode or _spelled)
+        runs = runs_of(first, marks, decode or _spelled)
     except Exception:  # An id that the tokenizer lacks, for which each library has its own error.
-        runs = runs_of(first.tolist(), marks.tolist(), _spelled)
+        runs = runs_of(first, marks, _spelled)
+    return runs or [Run(False, "")]
+
+
+def _of_tokens(ids: Array, labels: Array | None, decode: Decode | None) -> Iterator[Field]:
+    runs = _decoded(ids, labels, decode)
     room = _CHARACTERS * 2 // max(2, min(len(runs), 4)) // (1 if decode else 3)
     shown = [Run(learned, _shortened(folded(each), room)) for learned, each in runs[:_RUNS]]
-    shown += [Run(False, " ...")] * (len(runs) > _RUNS or len(ids) > _TOKENS)
+    shown += [Run(False, " [...]")] * (len(runs) > _RUNS or len(ids) > _TOKENS)
     yield Field(TOKENS, "long", passage(shown))
     yield Field("tokens", "short", f"{len(ids):,}")
     if labels is not None:
@@ -163,13 +175,23 @@ def _of_tokens(ids: Array, labels: Array | None, decode: Decode | None) -> Itera
 def _shortened(run: str, room: int) -> str:
     """Both ends of a run, which is where a template or an end token would be wrong."""
     start, end = clipped(run, room), "\n".join(run[-60:].split("\n")[-3:])
-    return run if len(start) + len(end) >= len(run) else f"{start} {end}"
+    return run if len(start) + len(end) >= len(run) else f"{start.removesuffix('...')} [...] {end}"
+
+
+def opening(source: Source, row: int, decode: Decode | None) -> str | None:
+    """How a row of token ids begins, if they can be decoded."""
+    ids = _ids(_plain(_read(source, row).get(TOKENS)))
+    if ids is None or decode is None:
+        return None
+    return (
+        clipped(folded(_decoded(ids[:_CHARACTERS], None, decode)[0].text), 160) if len(ids) else ""
+    )
 
 
 def _as_tokens(ids: Array, row: dict[Any, Any], decode: Decode | None) -> list[Field]:
     """The number of a text's tokens, and what they spell if that is not the text."""
     decoded, size = _of_tokens(ids, None, decode)
-    spelled = "" if decode is None else decode(ids[:_TOKENS].tolist())
+    spelled = _decoded(ids, None, decode)[0].text
     texts = (each[:_CHARACTERS].strip() for each in row.values() if isinstance(each, str))
     same = max(texts, key=len, default="") in spelled
     return [size] if decode is None or same else [decoded, size]
@@ -202,7 +224,7 @@ def _of_scan(row: dict[str, Any], solid: bool) -> Iterator[Field]:
                 aspect = float(spacing[1] / spacing[0])
         if mask is not None:
             labels = count(len(np.unique(mask[mask > 0])), "label")
-            said.append(f"In colour, {', '.join(fitting)}: {labels} here")
+            said.append(f"{', '.join(fitting)}: {labels} here, in colour")
         yield _picture(name, thumbnails.of_slice(values, mask, aspect, name), *said)
         for each in (name, *(fitting if mask is not None else ())):
             row.pop(each, None)

@@ -5,9 +5,10 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 
-from packhorse.markup import Html, text
+from packhorse.markup import Html, isolated, text
 from packhorse.reporting.decoding import Run
 
+_PLACE = 40
 _TAG = re.compile(r"(<[!-;=?-~]{1,40}>)")
 _IN_QUOTES = re.compile(r'("[^"]*")')
 _URL = re.compile(r"""://[^\s<>"]+""")
@@ -79,6 +80,13 @@ def sentence(message: str) -> Html:
     """One of our messages. The values that it quotes can't change the order of its words."""
     parts = enumerate(_IN_QUOTES.split(message))
     return Html("".join(f"<bdi>{text(part)}</bdi>" if at % 2 else text(part) for at, part in parts))
+
+
+def place(origin: str) -> str:
+    """Where a row is, by the end of its path. The whole of it shows on hovering."""
+    *above, name = re.split("(?<=/)", origin) if len(origin) > _PLACE else [origin]
+    short = f".../{above[-1]}{name}" if len(above) > 2 else origin
+    return f'<span title="{text(origin)}">{isolated(short)}</span>'
 
 
 def note(message: str) -> str:
