@@ -88,7 +88,14 @@ def test_an_input_is_never_replaced_whatever_it_is_called(how, tmp_path, monkeyp
     assert source.read_text() == "Some text."
 
 
-def test_nor_is_what_may_be_data(tmp_path):
+@pytest.mark.parametrize("opened", [ph.read, ph.stream])
+def test_a_page_in_the_folder_that_is_read_is_warned_of(opened, corpus):
+    with pytest.warns(ph.PackhorseWarning, match="may be taken for data"):
+        report(opened(corpus.parent), corpus.parent / "r.html", loader_seconds=0)
+    report(opened(corpus.parent / "*.jsonl"), corpus.parent / "r.html", loader_seconds=0)
+
+
+def test_what_may_be_data_is_not_replaced(tmp_path):
     made = report(numbers(3), loader_seconds=0)
     numbers(3).save(tmp_path / "store")
     photos(tmp_path, {"cat": 1})

@@ -176,7 +176,15 @@ def test_photos_are_thumbnails_with_the_names_of_their_classes(tmp_path):
         [0, 0, 255],
     ]
     assert "dog (1)" in said(made, "data")
-    assert "single rows" in said(made, "time")  # They are of different widths.
+    assert "a single row" in said(made, "time")  # They are of different widths.
+
+
+def test_a_cell_has_its_value_as_written_and_a_files_bytes_are_a_picture():
+    data = ph.from_dict({"id": [7], "a": [1234567.125], "b": np.float32([0.1]), "c": [None]})
+    assert cells(section(report(data), "data"))["7"][:3] == ["1234567.125", "0.1", "missing"]
+    Image.new("RGB", (8, 8), (1, 2, 3)).save(file := io.BytesIO(), "png")
+    (picture,) = pictures(report(ph.from_dict({"png": [file.getvalue()], "other": [b"abc"]})))
+    assert picture[0, 0].tolist() == [1, 2, 3]
 
 
 def test_a_thumbnail_has_none_of_its_photos_tags(tmp_path):
@@ -208,7 +216,7 @@ def test_sound_is_described_and_measured_in_seconds(tmp_path):
     for n in (1, 2, 6):
         soundfile.write(tmp_path / f"{n}.wav", np.full(2000 * n, 0.5), 8000)
     made = report(ph.read(tmp_path))
-    assert "1.50 s at 8,000 Hz, 1 channel" in said(made, "data")
+    assert "1.50 s at 8,000 Hz" in said(made, "data")
     assert "From 0.25 to 1.50" in said(made, "lengths")
 
 
@@ -278,14 +286,15 @@ def test_a_users_loader_is_not_moved(steps):
 
 def test_large_data_is_sampled_says_so_and_keeps_its_row_numbers(monkeypatch):
     monkeypatch.setattr(parts, "_ROWS_A_SECOND", 1)
-    texts = [f"text {n}" for n in range(1024)]
-    data = {"train": ph.from_dict({"text": texts}), "test": ph.from_dict({"text": texts[512:]})}
+    rows = ph.from_dict({"text": [f"text {n // 128}" for n in range(1024)], "label": [0, 1] * 512})
+    data = {"train": rows, "test": rows.skip(512)}
     made = report(data, audit_seconds=16)
-    assert [(leak.row, leak.earlier_row) for leak in made.audit.leaks] == [
-        (row, row + 512) for row in (0, 128, 256, 384)
-    ]
+    pairs = [(leak.row // 128, leak.earlier_row // 128) for leak in made.audit.leaks]
+    assert pairs == [(n // 2, 4 + n // 2) for n in range(8)]
     example = made.audit["leaks"][0].examples[-1]
-    assert example.text == data[example.split][example.row]["text"]
+    earlier = int(re.fullmatch(r"\(see train row (\d+)\)", example.remark)[1])
+    assert example.text == data["test"][example.row]["text"] == rows[earlier]["text"]
+    assert len(made.audit.splits["train"].classes) == 2
     for id in ("data", "lengths", "padding", "audit", "datasheet"):
         assert "8 of its 1,024 rows" in said(made, id)
     assert len(report(data, audit_seconds=None).audit.leaks) == 512
@@ -362,8 +371,10 @@ ANY = {
 }
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seconds", [None, 0], ids=["whole", "sampled"])
 @pytest.mark.parametrize("name", ANY)
-def test_any_pipeline_gives_a_well_formed_page(name, tmp_path):
+def test_any_pipeline_gives_a_well_formed_page(name, seconds, tmp_path):
     opened = []
 
     class Nesting(HTMLParser):
@@ -373,7 +384,7 @@ def test_any_pipeline_gives_a_well_formed_page(name, tmp_path):
         def handle_endtag(self, tag):
             assert opened.pop() == tag
 
-    made = report(ANY[name](tmp_path), loader_seconds=0.002, sample=200)
+    made = report(ANY[name](tmp_path), loader_seconds=0.002, audit_seconds=seconds, sample=200)
     Nesting().feed(made.html)
     assert opened == []
     assert re.findall(r'<section id="(\w+)"', made.html) == SECTIONS

@@ -58,6 +58,7 @@ def datasheet(title: str, parts: list[Part], lineages: list[Lineage], audit: Aud
         ),
         *(f"Of {literal(p.name)}, only {p.sampled}, were read." for p in parts if p.sampled),
         "## Sources and steps",
+        "Steps that came before the rows were tokenized, cached or stored are not known.",
         *(block for each in zip(parts, lineages, strict=True) for block in _source(*each)),
         "## Columns",
         *_columns(columns_of(parts, audit)),

@@ -61,6 +61,8 @@ def lineage_of(pipeline: Pipeline) -> Lineage:
                 if value
             ]
             found.format = ", ".join([facts["format"], *dialect])
+    if os.path.isdir(first.label):
+        found.paths.append(os.path.realpath(first.label))
     if (vocabulary := first.vocabulary).name is not None:
         verb = "tokenized by" if first.about.chat is None else "made into chats for"
         ids = "" if vocabulary.size is None else f", of {count(vocabulary.size, 'id')}"

@@ -10,7 +10,7 @@ from packhorse.messages import count, show
 from packhorse.reporting.columns import columns_of
 from packhorse.reporting.lineage import Lineage
 from packhorse.reporting.parts import Part
-from packhorse.reporting.wording import clipped, note, scrolling, sentence, without_credentials
+from packhorse.reporting.wording import clipped, note, scrolling, without_credentials
 
 POLICY = (
     "default-src 'none'; img-src data:; style-src 'unsafe-inline'; "
@@ -49,17 +49,10 @@ def overview(parts: list[Part], lineages: list[Lineage], audit: Audit, rows: lis
         tokens = "" if summary.tokens is None else f"{summary.tokens:,}"
         tokens += " in the rows read" * bool(tokens and part.sampled)
         source = clipped(lineage.source, 200) + f" ({count(len(files), 'file')})" * (len(files) > 1)
-        steps = sentence("; ".join(lineage.steps))
         lines.append(
-            [
-                part.name,
-                part.size,
-                tokens,
-                Html(f'<span class="path">{isolated(source)}</span>'),
-                steps,
-            ]
+            [part.name, part.size, tokens, Html(f'<p class="path">{isolated(source)}</p>')]
         )
-    header = ["Split", "Rows", "Tokens", "Source", "Steps"]
+    header = ["Split", "Rows", "Tokens", "Source"]
     used = [at for at in range(len(header)) if any(line[at] for line in lines)]
     splits = table([header[at] for at in used], ([line[at] for at in used] for line in lines))
     known = columns_of(parts, audit)
@@ -70,12 +63,15 @@ def overview(parts: list[Part], lineages: list[Lineage], audit: Audit, rows: lis
     )
     kinds += f"<span>and {len(known) - _MOST_COLUMNS:,} more</span>" * (len(known) > _MOST_COLUMNS)
     samples = "".join(
-        f"<h3>Rows of {isolated(part.name)}</h3>{_MARKED * ('<mark>' in html)}{html}"
-        for part, html in zip(parts, rows, strict=True)
+        f"<h3>Rows of {isolated(part.name)}</h3>"
+        + note(f"Steps: {'; '.join(lineage.steps)}.") * bool(lineage.steps)
+        + _MARKED * ("<mark>" in html)
+        + html
+        for part, lineage, html in zip(parts, lineages, rows, strict=True)
     )
     cut = (note(f"Of {show(p.name)}, only {p.sampled}, were read.") for p in parts if p.sampled)
     return (
-        f"{scrolling(splits, 'splits')}{''.join(cut)}"
+        f"{scrolling(splits)}{''.join(cut)}"
         f'<h3>Columns</h3><div class="facts">{kinds or "None."}</div>{samples}'
     )
 
@@ -85,6 +81,7 @@ def sheet(markdown: str) -> str:
     encoded = base64.b64encode(markdown.encode()).decode()
     link = f'<a download="datasheet.md" href="data:text/markdown;charset=utf-8;base64,{encoded}">'
     return (
-        f"<p>It is Markdown, to keep beside the data: {link}datasheet.md</a>. Its last section has "
+        f"<p>It is Markdown, to keep and to pass on with the data: {link}datasheet.md</a>. Its last "
+        "section has "
         f'the questions that only the owner can answer.</p><pre class="sheet">{text(markdown)}</pre>'
     )

@@ -1,6 +1,7 @@
 """A split, and as much of it as there is time to look at."""
 
 import math
+import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from packhorse.errors import PipelineError
 from packhorse.flows.build import flow_in
 from packhorse.messages import count, show
 from packhorse.pipeline import Pipeline
+from packhorse.plan.keys import words
 from packhorse.sources.base import Source
 from packhorse.sources.randomness import seeded
 from packhorse.sources.selected import Selected
@@ -30,6 +32,9 @@ _PROBE_SECONDS, _PROBE_BYTES = 0.25, 16 << 20
 _ROWS_A_SECOND, _BYTES_A_SECOND, _PIXEL_BYTES_A_SECOND = 100_000, 20e6, 200e6
 """What an audit gets through, where reading costs nothing."""
 _LEAST_ROWS = 4
+_SEE = re.compile(r"\A\(see (.*) row ([\d,]+)\)\Z", re.DOTALL)
+_ACROSS = ("leaks", "near-leaks", "group-leaks", "absent-classes", "class-shift")
+"""The checks that compare one split with others."""
 _LONGEST, _WINDOW = 1 << 24, 2048
 
 
@@ -71,7 +76,7 @@ class Part:
             return f"{len(self.split):,} of its {count(total or 0, 'window')} of {_WINDOW:,} tokens"
         if self.chosen is None or total is None:
             return self.split.sampled
-        how = "evenly spaced" if self.pipeline.source.blocks is None else "in evenly spaced runs"
+        how = "from all over it" if self.pipeline.source.blocks is None else "in evenly spaced runs"
         return f"{len(self.chosen):,} of its {count(total, 'row')}, {how}"
 
     @property
@@ -179,7 +184,9 @@ def _spaced(source: Source, most: int) -> Ints:
     """So many rows from all over the source. Those of blocks are runs, which open few of them."""
     total, bounds = len(source), source.blocks
     if bounds is None:
-        return np.arange(most) * total // most
+        # One from each equal stretch. A fixed stride would see one class of rows that take turns.
+        starts = np.arange(most + 1) * total // most
+        return starts[:-1] + (words(0, most) >> 1).astype(np.int64) % np.diff(starts)
     runs = min(most, max(2, most * (len(bounds) - 1) // total))
     starts = np.arange(runs) * total // runs
     return (starts[:, None] + np.arange(most // runs)).ravel()
@@ -197,9 +204,14 @@ def audit_of(parts: list[Part], **options: Any) -> Audit:
         return found
     numbers = {name: np.asarray(part.chosen) for name, part in cut.items()}
 
+    def other(match: re.Match[str]) -> str:
+        name, row = match[1], int(match[2].replace(",", ""))
+        return f"(see {name} row {numbers[name][row]:,})" if name in numbers else match[0]
+
     def placed(example: Example) -> Example:
         rows = numbers.get(example.split or "")
-        return example if rows is None else replace(example, row=int(rows[example.row]))
+        row = example.row if rows is None else int(rows[example.row])
+        return replace(example, row=row, remark=_SEE.sub(other, example.remark))
 
     def renumbered(leaks: Leaks) -> Leaks:
         table = leaks._table.copy()
@@ -213,6 +225,8 @@ def audit_of(parts: list[Part], **options: Any) -> Audit:
     for each in found:
         own = cut[each.split].sampled if each.split in cut else None
         sampled = ", and of those ".join(filter(None, [own, each.sampled])) or None
+        if sampled is None and each.check in _ACROSS:
+            sampled = "; ".join(f"of {show(name)}, {part.sampled}" for name, part in cut.items())
         findings.append(replace(each, examples=tuple(map(placed, each.examples)), sampled=sampled))
     limits = [
         f"Of {show(name)}, only {part.sampled}, were read, so leaks and duplicates among the others "

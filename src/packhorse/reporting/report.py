@@ -52,7 +52,8 @@ class Report:
 
     def save(self, path: PathLike) -> Path:
         """Write the page, whole or not at all. A file of the data is never replaced."""
-        saving.write(target := saving.destination(path, self._inputs), self.html)
+        target = saving.destination(path, self._inputs)
+        saving.write(target, self.html, self._inputs)
         return target
 
     def save_datasheet(self, path: PathLike) -> Path:
@@ -60,7 +61,7 @@ class Report:
         target, text = saving.destination(path, self._inputs), self.datasheet
         if OWNERS in (earlier := saving.read(target)):
             text = text.partition(OWNERS)[0] + OWNERS + earlier.partition(OWNERS)[2]
-        saving.write(target, text)
+        saving.write(target, text, self._inputs)
         return target
 
     def __repr__(self) -> str:
@@ -146,7 +147,9 @@ def report(
 
     def spell(example: Example) -> str | None:
         part = next((p for p in parts if p.name == example.split and p.name in ids), None)
-        return part and rows.opening(ids[part.name], part.among(example.row), decoders[part.name])
+        if part is None:
+            return None
+        return rows.opening(ids[part.name], part.among(example.row), decoders[part.name])
 
     options = {"batch_size": size, "world_size": world_size, "labels": labels, "packing": packing}
     padding, picture = batching.section(measured[training.name], label, limit, **options)

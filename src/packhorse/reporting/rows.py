@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -47,11 +47,16 @@ def html(part: Part, summary: Summary, decode: Decode | None, tokens: Source | N
         return note("It has no rows.")
     # A Split lies beneath the random maps, but a model sees what they make.
     source = split.source if part.streamed else split.pipeline.source
-    pictured = source.about.images or source.about.group == ID or isinstance(source.root, Scans)
+    pictured = (
+        source.about.images
+        or source.about.rates
+        or source.about.group == ID
+        or isinstance(source.root, Scans)
+    )
     wanted = min(len(split), (10 if pictured else 6) // (1 + split.evaluated))
     shown, deadline = [], time.monotonic() + _SECONDS
     for row in ((2 * np.arange(wanted) + 1) * len(split) // (2 * wanted)).tolist():
-        values = _read(source, row)
+        values = _read(source, row, list(summary.columns))
         fields = list(_fields(values, source, summary.texts, decode))
         if tokens is not None:
             fields += _as_tokens(_read(tokens, row)[TOKENS], values, decode)
@@ -80,7 +85,8 @@ def html(part: Part, summary: Summary, decode: Decode | None, tokens: Source | N
     return body + "".join(map(note, notes))
 
 
-def _read(source: Source, row: int) -> dict[Any, Any]:
+def _read(source: Source, row: int, names: Sequence[str] = ()) -> dict[Any, Any]:
+    """A row as a dict. The parts of a tuple get the ``names`` that the audit has given them."""
     rows = np.array([row])
     visit = Visit(0, 0, rows)
     if source.has_lengths and not source.user_code and source.lengths(rows)[0] > 1 << 20:
@@ -90,7 +96,9 @@ def _read(source: Source, row: int) -> dict[Any, Any]:
     if isinstance(found, Mapping):
         return dict(found)
     if isinstance(found, tuple | list):
-        return dict(zip(getattr(found, "_fields", range(len(found))), found, strict=True))
+        return dict(
+            zip(names if len(names) == len(found) else range(len(found)), found, strict=True)
+        )
     return dict(vars(found)) if hasattr(found, "__dataclass_fields__") else {"x": found}
 
 
@@ -136,7 +144,8 @@ def _plain(value: Any) -> Any:
         value = value.float() if value.is_floating_point() and value.element_size() < 4 else value
     if is_array(value) or isinstance(value, np.generic):
         value = np.asarray(value)
-        return value if value.ndim else value.item()
+        if not value.ndim:  # By its shortest spelling, a float32 gains no digits.
+            return float(str(value)) if value.dtype.kind == "f" else value.item()
     return value
 
 
@@ -244,17 +253,14 @@ def _described(array: Array) -> str:
     shape = f"{' × '.join(map(str, array.shape))}, {array.dtype}"
     if not array.size or array.dtype.kind not in "iuf":
         return shape
-    return f"{shape}, from {_number(array.min().item())} to {_number(array.max().item())}"
-
-
-def _number(value: Any) -> str:
-    return f"{value:.6g}" if isinstance(value, float) else str(value)
+    return f"{shape}, from {array.min():.6g} to {array.max():.6g}"
 
 
 def _of_value(name: str, value: Any, about: About, prose: bool) -> Iterator[Field]:
     classes = about.classes.get(name, [])
     if type(value) is int and 0 <= value < len(classes):
         value = f"{classes[value]} ({value})"
+    value = _if_image(value)
     if name == "images" and about.chat is not None and about.chat.vision is not None:
         for each in value[:4]:
             yield from _of_value(name, _opened(each), About(""), False)
@@ -263,9 +269,12 @@ def _of_value(name: str, value: Any, about: About, prose: bool) -> Iterator[Fiel
         yield _picture(name, thumbnails.of_image(value, name), said)
     elif name in about.rates and value is not None and len(samples := np.asarray(value)):
         rate, channels = about.rates[name], count(samples[0].size, "channel")
-        said = f"{name}: {len(samples) / rate:.2f} s at {rate:,} Hz, {channels}"
+        said = f"{name}: {len(samples) / rate:.2f} s at {rate:,} Hz"
         yield _picture(
-            name, thumbnails.of_sound(samples), said, f"peak {np.abs(samples).max():.2f}"
+            name,
+            thumbnails.of_sound(samples),
+            said,
+            f"{channels}, peak {np.abs(samples).max():.2f}",
         )
     elif isinstance(value, np.ndarray) and value.ndim > 1:
         tag = thumbnails.of_array(value, name) if value.dtype.kind in "iufb" else None
@@ -276,7 +285,8 @@ def _of_value(name: str, value: Any, about: About, prose: bool) -> Iterator[Fiel
         if prose or len(written) > _CELL or "\n" in written:
             yield Field(name, "long", passage(clipped(written, _CHARACTERS)))
         else:
-            yield Field(name, "short", "<em>missing</em>" if value is None else isolated(written))
+            absent = "missing" if value is None else "" if written else "empty"
+            yield Field(name, "short", f"<em>{absent}</em>" if absent else isolated(written))
 
 
 def _opened(item: Any) -> Any:
@@ -284,6 +294,13 @@ def _opened(item: Any) -> Any:
         return Images(("images",), None, "RGB", None, "crop").decoded(item, lambda: "An image")
     except PackhorseError as error:
         return str(error)
+
+
+def _if_image(value: Any) -> Any:
+    """The image in a file's bytes, as tar shards and ``datasets`` keep them; else the value."""
+    content = value.get("bytes") if isinstance(value, Mapping) else value
+    image = _opened(content) if isinstance(content, bytes) else None
+    return image if isinstance(image, Image.Image) else value
 
 
 def _written(value: Any) -> str:
@@ -299,4 +316,4 @@ def _written(value: Any) -> str:
     if isinstance(value, Mapping):
         plain = {str(key): item for key, item in value.items()}
         return json.dumps(plain, ensure_ascii=False, skipkeys=True, default=_written)
-    return _number(value)
+    return str(value)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from packhorse.errors import DataError, PipelineError
+from packhorse.errors import DataError, PipelineError, warn
 from packhorse.messages import printable, show
 from packhorse.store.manifest import is_store
 
@@ -39,8 +39,13 @@ def destination(path: Any, inputs: Iterable[str]) -> Path:
     return target
 
 
-def write(target: Path, text: str) -> None:
+def write(target: Path, text: str, inputs: Iterable[str]) -> None:
     """Put the text in the file's place."""
+    if folders := set(map(str, target.parents)).intersection(inputs):
+        warn(
+            f"{printable(target.name)} is written into {printable(min(folders))}, and may be taken for "
+            "data when that folder is next read. Keep it elsewhere, or read the data by a pattern."
+        )
     unfinished = target.with_name(f".{uuid.uuid4().hex}.part")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

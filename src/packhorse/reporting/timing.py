@@ -52,7 +52,7 @@ def _tried(part: Part, batch_size: int, loader: Any, seconds: float) -> Timing:
         return _run(data.batch(batch_size), settings, seconds, said)
     except (DataError, PipelineError) as error:
         said = (
-            f"This is a run over single rows of {name}, since .batch({batch_size}) fails: {error}"
+            f"Each batch here is a single row of {name}, since .batch({batch_size}) fails: {error}"
         )
         return _run(data, settings, seconds, said)
 
@@ -75,6 +75,7 @@ def _run(data: Described, settings: Settings, seconds: float, said: str) -> Timi
     stages = {name: spent - start.stages.get(name, 0) for name, spent in end.stages.items()}
     totals = {name: getattr(end, name) - getattr(start, name) for name in _TOTALS}
     stages = dict(sorted(stages.items(), key=lambda stage: -stage[1]))
+    said += " The rows have just been read, so a disk or a network may be slower than this shows."
     return Timing(replace(end, stages=stages, **totals), said, start.wait_seconds)
 
 
