@@ -1,0 +1,137 @@
+"""An audit of any loader: rows that workers duplicate, and an order or random numbers that repeat."""
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from packhorse import checks
+from packhorse.auditing.findings import Audit, Summary
+from packhorse.auditing.loader_epochs import across_epochs
+from packhorse.auditing.loader_runs import Run, can_be_watched, run
+from packhorse.auditing.loader_series import FEWEST
+from packhorse.auditing.loader_workers import Alone, across_workers
+from packhorse.errors import DataError, PipelineError
+from packhorse.messages import count, show
+from packhorse.run.loader import Loader
+from packhorse.sources import randomness
+
+
+def audit_loader(
+    make_loader: Callable[..., Any],
+    *,
+    max_batches: int = 200,
+    epochs: int = 2,
+    set_epoch: Callable[[Any, int], object] | None = None,
+    workers: int = 2,
+) -> Audit:
+    """Run a loader as a training loop would, for at most ``max_batches`` of each of some ``epochs``.
+
+    ``set_epoch(loader, epoch)`` is whatever your loop does before each epoch. If ``make_loader`` must
+    be given a number of workers, it is given ``workers``; it may also be called with 0, to compare.
+
+    >>> import random
+    >>> def make_loader():
+    ...     yield from random.Random(0).sample(range(100), 100)
+    >>> [finding.check for finding in audit_loader(make_loader)]
+    ['repeated-shuffle']
+    """
+    if not callable(make_loader):
+        raise PipelineError(
+            f"Expected a function that makes the loader, found {show(make_loader)}. Write "
+            "ph.audit_loader(lambda: DataLoader(...))."
+        )
+    if set_epoch is not None and not callable(set_epoch):
+        raise PipelineError(
+            f"set_epoch must be a function of the loader and the epoch, found {show(set_epoch)}."
+        )
+    size = (
+        checks.whole("epochs", epochs, 2, 100),
+        checks.whole("max_batches", max_batches, 2, 10**6),
+    )
+    make, without = _makers(make_loader, checks.whole("workers", workers, 0, 1024))
+    with _generators_kept():
+        made = [make()]
+        watched, ours = can_be_watched(made[0]), isinstance(made[0], Loader)
+        # Only a DataLoader is kept: the workers within another may end only when it is let go.
+        found = run(made[0] if watched else made.pop(), make, set_epoch, size)
+        if not all(epoch.rows for epoch in found.epochs[:1]):
+            raise DataError("The loader gave no rows, so there is nothing to audit.")
+        alone: Alone = None
+        if watched:  # One worker and not none, as a dataset may count on get_worker_info().
+            alone = functools.cache(lambda: run(made[0], make, set_epoch, (1, size[1]), workers=1))
+        elif without is not None and not ours:
+            alone = functools.cache(lambda: run(without(), without, set_epoch, (2, size[1])))
+        findings = [*across_workers(found, alone), *across_epochs(found, alone)]
+    sampled = None
+    if not all(epoch.whole for epoch in found.epochs):
+        sampled = f"the first {size[1]:,} batches of each of {size[0]} epochs"
+    return Audit(
+        (replace(each, sampled=sampled) for each in findings),
+        {f"epoch {number}": Summary(epoch.rows) for number, epoch in enumerate(found.epochs)},
+        _limits(found, sampled, ours, alone is not None),
+    )
+
+
+def _makers(
+    make_loader: Callable[..., Any], workers: int
+) -> tuple[Callable[[], Any], Callable[[], Any] | None]:
+    """What makes the loader, and what makes it without workers if it takes their number."""
+    try:
+        every = inspect.signature(make_loader).parameters.values()
+    except (TypeError, ValueError):
+        return make_loader, None
+    named = [each for each in every if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    needed = [each for each in named if each.default is each.empty]
+    if len(needed) > 1:
+        raise PipelineError(
+            f"make_loader may take a number of workers and nothing else, but needs {len(needed)} "
+            "arguments. Wrap it in a lambda."
+        )
+    number = next(iter(needed or [each for each in named if each.name.endswith("workers")]), None)
+    if number is None:
+        return make_loader, None
+
+    def given(workers: int) -> Callable[[], Any]:
+        if number.kind == number.POSITIONAL_ONLY:
+            return functools.partial(make_loader, workers)
+        return functools.partial(make_loader, **{number.name: workers})
+
+    return given(workers) if needed else make_loader, given(0)
+
+
+@contextlib.contextmanager
+def _generators_kept() -> Iterator[None]:
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    on_gpus = cuda.get_rng_state_all() if cuda is not None and cuda.is_initialized() else None
+    randomness.restore(state := randomness.save())
+    try:
+        yield
+    finally:
+        randomness.restore(state)
+        if cuda is not None and on_gpus is not None:
+            cuda.set_rng_state_all(on_gpus)
+
+
+def _limits(found: Run, sampled: str | None, ours: bool, compared: bool) -> Iterator[str]:
+    first = found.epochs[0]
+    if sampled:
+        yield f"It stopped early, after {sampled}. Raise max_batches= to see more."
+    if not all(epoch.rows for epoch in found.epochs):
+        yield "A later epoch had no rows, so epochs could not be compared: is an iterator used up?"
+    if first.rows < 2 * FEWEST:
+        yield f"With only {count(first.rows, 'row')}, a repeat can't be told from chance."
+    elif found.watched and min(len(worker.batches) for worker in first.workers) < 2:
+        yield "A worker made only one batch, which is too few to see what it draws."
+    if found.watched and found.workers in (0, 1):
+        yield f"The loader has {count(found.workers, 'worker')}, so none could repeat another."
+    if not found.watched and not ours:
+        yield (
+            "It is no DataLoader, so only its batches were seen. Random numbers show only where they "
+            "are in a batch as they were drawn."
+            + " Let make_loader take the number of workers, to tell more."
+            * (not compared)
+        )
