@@ -24,6 +24,8 @@ BENCHMARKS = (
     "store_s3",
     "thousand_ranks",
     "audit",
+    "scale",
+    "extremes",
     "light",
     "heavy",
     "sleepy",

@@ -1,9 +1,11 @@
 """Timing contenders in turn, in one process, so that noise falls on all of them alike."""
 
 import gc
+import json
 import os
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -102,3 +104,29 @@ def watched(command):
         time.sleep(0.01)
     assert process.returncode == 0
     return peak
+
+
+def in_a_process(module, *arguments):
+    """Run a module that prints a line when it is warm, and then JSON.
+
+    Returns that, and the most private memory that it added after the line.
+    """
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    with psutil.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        process.stdout.readline()
+        peak = before = private_bytes(process)
+        process.stdin.close()
+        while process.poll() is None:
+            peak = max(peak, private_bytes(process))
+            time.sleep(0.01)
+        assert process.returncode == 0
+        return json.loads(process.stdout.read()), peak - before
+
+
+def when_told(work):
+    """The other side of ``in_a_process``: do some work, and print its result and its seconds."""
+    gc.collect()
+    print(flush=True)
+    sys.stdin.read()
+    began, result = time.perf_counter(), work()
+    print(json.dumps([result, time.perf_counter() - began]))

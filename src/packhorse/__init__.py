@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from packhorse.assembly import Assembled, Assembler
     from packhorse.auditing.audit import audit
     from packhorse.auditing.findings import Audit, Finding
+    from packhorse.auditing.loaders import audit_loader
     from packhorse.collate.batch import Batch
     from packhorse.collate.packs import PackedBatch
     from packhorse.dataset import Dataset
@@ -37,6 +38,8 @@ if TYPE_CHECKING:
     from packhorse.plan.packers import pack_lengths
     from packhorse.plan.windows import window_count
     from packhorse.preparing import prepare
+    from packhorse.reporting.padding import Padding, padding
+    from packhorse.reporting.report import Report, report
     from packhorse.run.loader import Loader
     from packhorse.run.stats import Stats
     from packhorse.scanning import volumes
@@ -63,8 +66,10 @@ __all__ = [
     "PackedBatch",
     "PackhorseError",
     "PackhorseWarning",
+    "Padding",
     "PipelineError",
     "RemoteError",
+    "Report",
     "Standardizer",
     "StateError",
     "Stats",
@@ -74,6 +79,7 @@ __all__ = [
     "Vocab",
     "WorkerError",
     "audit",
+    "audit_loader",
     "class_weights",
     "from_dataset",
     "from_dict",
@@ -83,8 +89,10 @@ __all__ = [
     "mix",
     "normalize",
     "pack_lengths",
+    "padding",
     "prepare",
     "read",
+    "report",
     "stream",
     "testing",
     "volumes",
@@ -103,11 +111,14 @@ _HOMES = {
     "Finding": "auditing.findings",
     "Loader": "run.loader",
     "PackedBatch": "collate.packs",
+    "Padding": "reporting.padding",
+    "Report": "reporting.report",
     "Standardizer": "fitted.standardizer",
     "Stats": "run.stats",
     "Stream": "streaming",
     "Vocab": "fitted.vocab",
     "audit": "auditing.audit",
+    "audit_loader": "auditing.loaders",
     "class_weights": "fitted.classes",
     "from_dataset": "inputs",
     "from_dict": "inputs",
@@ -117,8 +128,10 @@ _HOMES = {
     "mix": "mixing",
     "normalize": "text.normalize",
     "pack_lengths": "plan.packers",
+    "padding": "reporting.padding",
     "prepare": "preparing",
     "read": "inputs",
+    "report": "reporting.report",
     "stream": "inputs",
     "volumes": "scanning",
     "window_count": "plan.windows",

@@ -1,0 +1,180 @@
+"""Every source and batcher at one size and at ten times it: the time of an epoch, and its memory.
+
+Each is a new process with an empty cache, which has run the same on a little data. Needs Linux.
+"""
+
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+from PIL import Image
+
+import packhorse as ph
+from benchmarks.harness import bar, in_a_process, when_told
+from tests.sources.foreign import writers
+
+ROWS, SLOW_ROWS, FILES = 500_000, 20_000, 1000
+WARM = 0.01
+
+
+def tokens(rows):
+    """Documents of about 60 ids, each of which ends in 0."""
+    generator = np.random.default_rng(0)
+    offsets = np.cumsum(np.append(0, generator.integers(10, 110, rows)))
+    ids = np.resize(generator.integers(1, 50_000, 10**6 + 3, dtype=np.uint16), offsets[-1])
+    ids[offsets[1:] - 1] = 0
+    return ids, offsets
+
+
+def store(path, rows):
+    ph.from_tokens(*tokens(rows)).save(path)
+
+
+def table(rows):
+    numbers = pa.array(np.arange(rows))
+    texts = pa.compute.binary_join_element_wise("A line of text. " * 8, numbers.cast("string"), "")
+    return pa.table({"n": numbers, "x": np.arange(rows) / 7, "text": texts})
+
+
+def in_folder(name, write):
+    def made(path, rows):
+        path.mkdir()
+        write(path / name, rows)
+
+    return made
+
+
+def lines(form):
+    def write(path, rows):
+        with open(path, "w") as file:
+            file.writelines(form % (f"{'A line of text. ' * 8}{n}") for n in range(rows))
+
+    return write
+
+
+def listed(rows):
+    ids, offsets = tokens(rows)
+    return pa.table({"input_ids": pa.ListArray.from_arrays(offsets.astype(np.int32), ids)})
+
+
+def mds(path, rows):
+    documents = [{"text": f"Text {n}", "n": n} for n in range(rows)]
+    writers.mds(path, {"text": "str", "n": "int"}, documents, each=2000, zstd=True)
+
+
+def photos(path, rows):
+    for n in range(rows):
+        (folder := path / str(n % 10)).mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (32, 32), (n % 256, 0, 0)).save(folder / f"{n}.jpg")
+
+
+class Own:
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return self.rows
+
+    def __getitem__(self, row):
+        return {"x": row}
+
+
+WRITERS = {
+    "store": (ROWS, store),
+    "jsonl": (ROWS, in_folder("a.jsonl", lines('{"text": "%s"}\n'))),
+    "text": (ROWS, in_folder("a.txt", lines("%s\n"))),
+    "csv": (ROWS, in_folder("a.csv", lambda path, rows: pa.csv.write_csv(table(rows), path))),
+    "parquet": (ROWS, in_folder("a.parquet", lambda p, n: pq.write_table(table(n), p, 10_000))),
+    "npy": (ROWS, in_folder("a.npy", lambda p, n: np.save(p, np.ones((n, 32), np.float32)))),
+    "bin": (ROWS, in_folder("a.bin", lambda path, rows: tokens(rows)[0].tofile(path))),
+    "megatron": (
+        ROWS,
+        in_folder("a", lambda p, n: ph.from_tokens(*tokens(n)).save(p, format="megatron")),
+    ),
+    "datasets": (ROWS, lambda path, rows: writers.saved(path, listed(rows), batch=1000)),
+    "mds": (SLOW_ROWS, mds),
+    "tar": (
+        SLOW_ROWS,
+        in_folder("a.tar", lambda path, rows: writers.tar(path, [{"txt": b"Text"}] * rows)),
+    ),
+    "images": (FILES, photos),
+    "nothing": (ROWS, lambda path, rows: path.mkdir()),
+}
+
+
+def packed(data, **options):
+    return data.shuffle().pack(2048, **options).batch(8)
+
+
+def rows_of(data):
+    return data.shuffle().batch(256)
+
+
+CASES = {
+    "A store, in rows": ("store", lambda p, n: rows_of(ph.read(p))),
+    "A store, in buckets": ("store", lambda p, n: ph.read(p).shuffle().bucket(256)),
+    "A store, packed": ("store", lambda p, n: packed(ph.read(p))),
+    "A store, packed greedily": ("store", lambda p, n: packed(ph.read(p), method="greedy")),
+    "A store, in balanced packs": ("store", lambda p, n: packed(ph.read(p), method="balanced")),
+    "A store, in windows": ("store", lambda p, n: ph.read(p).windows(2048).shuffle().batch(8)),
+    "A store, sampled": ("store", lambda p, n: ph.read(p).sample(weights=np.ones(n)).batch(256)),
+    "A store, split": ("store", lambda p, n: packed(ph.read(p).split({"a": 0.9, "b": 0.1})["a"])),
+    "A store at a URL, packed": ("store", lambda p, n: packed(ph.read(f"local://{p}"))),
+    "A mixture, packed": (
+        "store",
+        lambda p, n: ph.mix({"a": ph.read(p), "b": ph.read(p)}, stop="all").pack(2048).batch(8),
+    ),
+    "JSON Lines, tokenized": ("jsonl", lambda p, n: packed(ph.read(p).tokenize("bytes"))),
+    "JSON Lines, streamed": ("jsonl", lambda p, n: packed(ph.stream(p).tokenize("bytes"))),
+    "Lines of text": ("text", lambda p, n: rows_of(ph.read(p, rows="line"))),
+    "CSV": ("csv", lambda p, n: rows_of(ph.read(p))),
+    "Parquet": ("parquet", lambda p, n: rows_of(ph.read(p))),
+    "Parquet, in place": ("parquet", lambda p, n: rows_of(ph.read(p, cache=False))),
+    "Parquet, streamed": ("parquet", lambda p, n: rows_of(ph.stream(p))),
+    "NumPy": ("npy", lambda p, n: rows_of(ph.read(p))),
+    "nanoGPT": ("bin", lambda p, n: packed(ph.read(p, dtype="uint16", eos=0))),
+    "Megatron": ("megatron", lambda p, n: packed(ph.read(p))),
+    "save_to_disk": ("datasets", lambda p, n: packed(ph.read(p))),
+    "MDS, compressed": ("mds", lambda p, n: rows_of(ph.read(p))),
+    "WebDataset": ("tar", lambda p, n: rows_of(ph.read(p))),
+    "Class folders": ("images", lambda p, n: rows_of(ph.read(p))),
+    "A dataset of your own": ("nothing", lambda p, n: rows_of(ph.from_dataset(Own(n)))),
+    "A generator": (
+        "nothing",
+        lambda p, n: rows_of(ph.from_generator(lambda: ({"x": x} for x in range(n // 5)))),
+    ),
+}
+
+
+def epoch(name, folder, times):
+    kind, build = CASES[name]
+    batches = build(Path(folder) / f"{kind}-{times}", int(WRITERS[kind][0] * times))
+    with ph.Loader(batches, tensors="numpy", workers=0) as loader:
+        return sum(len(batch.rows) for batch in loader)
+
+
+def run(options):
+    print("\nAn epoch at one size and at ten times it: seconds, and private memory added")
+    (folder := options.folder / "scale").mkdir()
+    for kind, (rows, write) in WRITERS.items():
+        for times in (WARM, 1, 10):
+            write(folder / f"{kind}-{times}", int(rows * times))
+        for name in (name for name, case in CASES.items() if case[0] == kind):
+            ((few, short), low), ((many, long), high) = (
+                in_a_process("benchmarks.scale", name, folder, times) for times in (1, 10)
+            )
+            assert 9.9 < many / few < 10.1
+            shutil.rmtree(options.folder / "cache", ignore_errors=True)
+            sizes = f"{short:.2f} → {long:.2f} s, {low / 1e6:.0f} → {high / 1e6:.0f} MB"
+            bar(f"{name}: {sizes}".ljust(66), long / short, most=12, form="{:.1f}×")
+        for path in folder.iterdir():
+            shutil.rmtree(path)
+
+
+if __name__ == "__main__":
+    epoch(*sys.argv[1:3], WARM)
+    when_told(lambda: epoch(*sys.argv[1:3], int(sys.argv[3])))
