@@ -2,7 +2,6 @@
 
 import html
 import re
-import shutil
 from collections import Counter
 from xml.etree import ElementTree
 
@@ -301,27 +300,11 @@ def test_the_figure_needs_neither_pyplot_nor_a_display(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not installed")
-def test_it_fits_a_phone_and_takes_the_pages_colour(tmp_path):
-    import os
-
-    script = """
-        const box = document.querySelector("main"), edge = box.getBoundingClientRect().right;
-        const all = [...box.querySelectorAll("p, figure, svg, b, span, pre, code")];
-        const colours = new Set(all.map(each => getComputedStyle(each).color));
-        const over = all.filter(each => each.getBoundingClientRect().right > edge).length;
-        document.title = `${all.length > 30} ${over} ${[...colours]}`;
-    """
+def test_it_fits_a_phone_and_takes_the_pages_colour(browser, tmp_path):
     fragment = padding(documents(LENGTHS), 32, packing=False).html()
-    page = tmp_path / "a.html"
-    page.write_text(
-        f'<!doctype html><main style="width:344px;color:rgb(221,221,221)">{fragment}</main>'
-        f"<script>{script}</script>"
-    )
-    flags = (
-        "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-    )
-    flags += "--disable-component-update --disable-sync --dump-dom"
-    flags += " --no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    out = output_of(["chromium", *flags.split(), f"--user-data-dir={tmp_path}/u", page.as_uri()])
-    assert "<title>true 0 rgb(221, 221, 221)</title>" in out
+    (page := tmp_path / "a.html").write_text(f'<!doctype html><body style="color:#ddd">{fragment}')
+    browser.open(page, width=360)
+    each = '[...document.querySelectorAll("p, figure, svg, b, span, pre, code")].map(each => {})'
+    assert set(browser.value(each.format("getComputedStyle(each).color"))) == {"rgb(221, 221, 221)"}
+    assert max(browser.value(each.format("each.getBoundingClientRect().right"))) <= 360
+    assert browser.requests == [page.as_uri()]

@@ -182,7 +182,7 @@ def run(
     found, used, sampler = Run(), loader, None
     if can_be_watched(loader):
         used, sampler = _watched(loader, found, workers)
-    else:
+    elif not isinstance(loader, Loader):
         found.shuffles = _shuffles(getattr(loader, "sampler", None))
     ours = isinstance(loader, Loader)
     start = loader.epoch if ours else 0
