@@ -21,7 +21,7 @@ LENGTHS = np.random.default_rng(0).geometric(1 / 14, 203) - 1
 
 
 def made(code, data):
-    return eval(code, {"data": data})
+    return eval(code, {"data": data, "ph": ph})
 
 
 def documents_in(batch):
@@ -218,6 +218,15 @@ def test_an_endless_stream_is_read_only_so_far(monkeypatch):
     found = padding(data, 32, world_size=2)
     assert "the first 300 rows of the stream" in found.sampled
     assert next(iter(loader(made(found.code, data))))["input_ids"].shape == (8, 32)
+
+
+def test_the_line_runs_on_a_stream_of_named_classes_and_on_a_mixture():
+    named = ph.from_dict({"input_ids": [[1], [2, 3], [4]], "topic": ["b", "a", "b"]}).stream()
+    batch = next(iter(loader(made(padding(named, world_size=1).code, named))))
+    assert sorted(batch["labels"].tolist()) == [0, 1, 1]
+    mixed = ph.mix({"a": documents([3] * 40), "b": documents([13] * 40)}, weights={"a": 1, "b": 1})
+    batch = next(iter(loader(made(padding(mixed, world_size=1).code, mixed))))
+    assert batch["input_ids"].shape == (8, 16)
 
 
 @pytest.mark.parametrize(

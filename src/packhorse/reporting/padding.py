@@ -152,6 +152,10 @@ def padding(
     limit = {"overflow": rule} if rule and over else {}
     learn = {"labels": label or True} if label or not (samples or labels is False) else {}
     order = "" if given.order.shuffled else f".shuffle(seed={seed})"
+    if label is not None and isinstance(data, Stream):
+        # A stream must be told its classes. One that the sample lacks is refused when it comes.
+        names = sorted({name for name in rows[label] if isinstance(name, str)})
+        order = f".apply(ph.Classes({names!r}, {label!r}))" * bool(names) + order
     strategies = []
     for name, (title, calls) in _ways(length, size, limit, learn, most).items():
         batches = rows
