@@ -226,7 +226,7 @@ def test_the_line_runs_on_a_stream_of_named_classes_and_on_a_mixture():
     assert sorted(batch["labels"].tolist()) == [0, 1, 1]
     mixed = ph.mix({"a": documents([3] * 40), "b": documents([13] * 40)}, weights={"a": 1, "b": 1})
     batch = next(iter(loader(made(padding(mixed, world_size=1).code, mixed))))
-    assert batch["input_ids"].shape == (8, 16)
+    assert batch["attention_mask"].all()  # Two lengths make buckets without padding.
 
 
 @pytest.mark.parametrize(
