@@ -2,8 +2,11 @@ import json
 import random
 import shutil
 import unicodedata
+from datetime import timedelta
+from decimal import Decimal
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from helpers import numbers, photos, real, write_jsonl
@@ -358,3 +361,80 @@ def test_users_text_does_not_act_on_the_terminal(tmp_path):
     for out in (str(found), run(f"train={path}", f"test={path}").stdout):
         assert out.count(r"\x1b[2J\x07\u202e[bold]\rx") > 5
         assert not set(out) & set("\x1b\x07\u202e\r")
+
+
+def test_splits_are_compared_by_the_columns_that_they_share():
+    train = ph.from_dict({"RowId": [1, 2], "a": [1, 2], "b": [3, 4], "price": [5, 6]})
+    test = ph.from_dict({"b": [9, 4], "a": [9, 2], "RowId": [3, 4]})
+    assert ph.audit({"train": train, "test": test}).leaks == [("test", 1, "train", 1, "exact")]
+    found = ph.audit({"train": texts(["a b"]).tokenize("bytes"), "test": texts(["a b"])})
+    assert only(found, "not-compared").split == "test"
+    assert "spelling and its near-duplicates were not checked" in found.limits[0]
+    assert "not-compared" in ph.audit({"train": train, "test": test}, group="price")
+    with pytest.raises(ph.PipelineError, match="split must be one of"):
+        found.leaks.rows("tset")
+
+
+def test_records_of_chats_are_checked_as_text():
+    def chat(question, answer):
+        return [{"role": "user", "content": question}, {"content": answer, "role": "assistant"}]
+
+    train = ph.from_dict({"messages": [chat("A?", "B"), chat("C?", " "), chat("cafÃ© bon?", "D")]})
+    copy = [{"content": "A? ", "role": "user"}, {"role": "assistant", "content": "B"}]
+    found = ph.audit({"train": train, "test": ph.from_dict({"messages": [copy]})})
+    assert {(each.check, *rows_of(each)) for each in found} == {
+        ("leaks", 0),
+        ("empty-rows", 1),
+        ("garbled", 2),
+    }
+
+
+def test_scans_are_known_by_their_files(tmp_path):
+    pairs(tmp_path, (4, 5), (2, 3))
+    first, second = (ph.volumes(tmp_path / f"ct_{n}.nii.gz") for n in (0, 1))
+    assert len(ph.audit({"train": first.slices(), "test": second.slices()})) == 0
+    assert "group-leaks" in ph.audit({"train": first.slices(), "test": first})
+
+
+def test_a_stream_that_is_augmented_or_hardly_shuffled_or_mixed():
+    noisy = numbers(9).stream().map(lambda row: {"x": row["x"] + random.random()})
+    assert "augmented-evaluation" in ph.audit({"test": noisy})
+    assert len(ph.audit({"test": numbers(9).stream().map(lambda row: {"x": -row["x"]})})) == 0
+    data = labelled([0] * 300 + [1] * 300).stream()
+    assert "sorted" in ph.audit(data.shuffle(buffer=10))
+    assert "sorted" not in ph.audit(data.shuffle(buffer=600))
+    assert "first epoch" in ph.audit(ph.mix({"a": numbers(50), "b": numbers(5)})).limits[0]
+
+
+def test_rows_of_unusual_kinds():
+    boxes = [(torch.full((2,), n).bfloat16(), {"boxes": torch.ones(1, 4) * n}) for n in range(4)]
+    both = {"train": ph.from_dataset(boxes[:3]), "test": ph.from_dataset(boxes[2:])}
+    assert ph.audit(both).leaks == [("test", 0, "train", 2, "exact")]
+    odd = {"cost": [Decimal(n) for n in (0, 1, 0)], "took": [timedelta(n) for n in (0, 1, 0)]}
+    assert rows_of(only(ph.audit(ph.from_dict(pa.table(odd))), "duplicates")) == [2]
+    nested = ph.from_dict({"x": [{"a": "NaN", "b": 1}, {"a": "x", "b": float("nan")}]})
+    assert rows_of(only(ph.audit(nested), "non-finite")) == [1]
+    assert only(ph.audit(ph.from_dict({"review": ["ok", "cafÃ© bon"]})), "garbled")
+    padded = ph.from_tokens([[1, 1, n, 1, 1, 1] for n in range(2, 9)])
+    assert only(ph.audit(padded), "doubled-start").count == 7
+
+
+def test_only_classes_are_taken_for_classes():
+    quantity = ph.from_dict({"x": range(99), "target": range(0, 990, 10)})
+    assert len(ph.audit(quantity.split({"train": 0.8, "test": 0.2}))) == 0
+    train = labelled([0.0, 1.0] * 9)
+    for labels in ([-1] * 4, [False, True] * 2):
+        assert len(ph.audit({"train": train, "test": labelled(labels, 50)})) == 0
+    assert "absent-classes" in ph.audit({"train": train, "test": labelled([2.0, 1.0], 50)})
+    coarse = ph.from_dict({"a": [n % 3 for n in range(90)], "b": [n % 2 for n in range(90)]})
+    assert ph.audit(coarse.split({"train": 0.8, "test": 0.2})).ok
+
+
+def test_the_command_merges_no_splits_in_silence(tmp_path):
+    for name in ("train", "test"):
+        write_jsonl(tmp_path / f"{name}.jsonl", [{"text": "a"}])
+    assert run(tmp_path / "t*.jsonl").exit_code == 3
+    for name in "abcd":
+        write_jsonl(tmp_path / f"{name}.jsonl", [{"text": name * 2}])
+    with pytest.warns(ph.PackhorseWarning, match="All is read as one split"):
+        run(tmp_path)

@@ -1,22 +1,23 @@
 """``ph.audit``: one pass over each split, and then every check."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from numbers import Real
 from typing import Any
 
 from packhorse import checks
+from packhorse.arrays import TOKENS
 from packhorse.auditing import text
 from packhorse.auditing.classes import Classes, of_evaluation
 from packhorse.auditing.findings import Audit, Finding, Summary
 from packhorse.auditing.repeats import Repeats, near_sample
-from packhorse.auditing.roles import Roles, roles_of
+from packhorse.auditing.roles import Roles, aligned, roles_of
 from packhorse.auditing.splits import Split, splits_of
 from packhorse.auditing.survey import Survey
 from packhorse.auditing.tokens import limit_of
 from packhorse.dataset import Dataset
 from packhorse.errors import PipelineError
 from packhorse.fitted.vocab import Vocab
-from packhorse.messages import show
+from packhorse.messages import listing, show
 from packhorse.streaming import Stream
 
 
@@ -53,16 +54,10 @@ def audit(
     if near is not None and not (isinstance(near, Real) and 0.5 <= near <= 1):
         raise PipelineError(f"near must be from 0.5 to 1, or None, found {show(near)}.")
     splits = splits_of(data, sample)
+    own = [roles_of(each, columns, label, group) if len(each) else Roles() for each in splits]
     surveys = [
-        Survey(
-            split,
-            roles_of(split, columns, label, group)
-            if len(split)
-            else Roles([], [], [], None, None, False),
-            0 if near is None else sample,
-            limit or limit_of(split.pipeline),
-        )
-        for split in splits
+        Survey(split, roles, 0 if near is None else sample, limit or limit_of(split.pipeline))
+        for split, roles in zip(splits, aligned(own), strict=True)
     ]
     known = {name for each in surveys for name in each.columns.types}
     for name in filter(None, (label, group)):
@@ -76,42 +71,78 @@ def audit(
 
     repeats, classes = Repeats(surveys, near or 0), list(map(Classes, surveys))
     training = next((each for each in classes if not each.split.evaluated), classes[0])
-    findings = list(repeats.findings)
-    for survey, own in zip(surveys, classes, strict=True):
+    findings = [*repeats.findings, *_not_compared(surveys, group)]
+    for survey, found in zip(surveys, classes, strict=True):
         split = survey.split
-        findings += [*own.findings(training), *survey.columns.findings(split), *_of_none(split)]
+        findings += [*found.findings(training), *survey.columns.findings(split), *_of_none(split)]
         findings += [*of_evaluation(split), *survey.tokens.findings(survey.tokenized or split)]
     summaries = {
-        each.split.name: _summary(each, own) for each, own in zip(surveys, classes, strict=True)
+        each.split.name: _summary(each, found) for each, found in zip(surveys, classes, strict=True)
     }
 
     spelling = text.check(
-        [(each.split, each.roles.texts) for each in surveys],
+        [(each.split, each.roles) for each in surveys],
         training.split,
         vocab or (tokenizer if isinstance(tokenizer, Vocab) else None),
         sample // 10,
     )
     for name, rate in spelling.unknown_rates.items():
         summaries[name].unknown_rate = rate
-    limits = [
-        f"Of {show(each.name)}, only {each.sampled} were read." for each in splits if each.sampled
-    ]
-    limits += [
-        f"The rows of {show(each.split.name)} differ each time that they are made, so copies of them "
-        "can't be found. Audit the data without its augmentation too."
-        for each in surveys
-        if not each.split.steady and not each.cut
-    ]
-    if said := near_sample(surveys):
-        limits.append(f"Near-duplicates were looked for in a sample: {said}.")
     return Audit(
         [*findings, *spelling.findings],
         summaries,
-        [*limits, *spelling.limits],
+        [*_limits(surveys), *spelling.limits],
         repeats.leaks,
         repeats.near_leaks,
         repeats.group_leaks,
     )
+
+
+def _limits(surveys: list[Survey]) -> Iterator[str]:
+    """What was looked at only in part, or not at all."""
+    for survey in surveys:
+        split, roles, name = survey.split, survey.roles, show(survey.split.name)
+        if split.sampled:
+            yield f"Of {name}, only {split.sampled} were read."
+        if not split.steady and not survey.cut:
+            yield (
+                f"The rows of {name} differ each time that they are made, so copies of them can't be "
+                "found. Audit the data without its augmentation too."
+            )
+        if TOKENS in survey.columns.types and not (roles.texts or roles.chats):
+            yield (
+                f"{name} has token ids and no text, so its spelling and its near-duplicates were not "
+                "checked. Audit it as it is before tokenizing too."
+            )
+    if said := near_sample(surveys):
+        yield f"Near-duplicates were looked for in a sample: {said}."
+
+
+def _not_compared(surveys: list[Survey], group: str | None) -> Iterator[Finding]:
+    """The splits in which a leak can't be seen."""
+    first, *later = [each for each in surveys if len(each.split)] or surveys[:1]
+    for survey in later:
+        name, earlier = show(survey.split.name), show(first.split.name)
+        if survey.roles.compared != first.roles.compared:
+            yield survey.split.finding(
+                "not-compared",
+                "warning",
+                f"Leaks into {name} can't be found: its rows have {listing(survey.roles.compared, 6)}, "
+                f"and those of {earlier} have {listing(first.roles.compared, 6)}.",
+                "Give both in the same form, and name the column with column=.",
+                [0],
+                count=len(survey.split),
+            )
+    for survey in [first, *later] if group is not None else ():
+        if survey.roles.group is None:
+            yield survey.split.finding(
+                "not-compared",
+                "warning",
+                f"{show(survey.split.name)} has no column {show(group)}, so its groups are not known.",
+                "Give every split that column.",
+                [0],
+                count=len(survey.split),
+            )
 
 
 def _with_tokens(survey: Survey, tokenizer: Any, limit: int | None) -> Survey:
@@ -124,7 +155,7 @@ def _with_tokens(survey: Survey, tokenizer: Any, limit: int | None) -> Survey:
         rows = Dataset(type(split.pipeline)(split.source)).select_columns([column])
         tokenized = Split(split.name, rows.tokenize(tokenizer, column=column), len(split))
         tokenized.sampled = split.sampled
-        survey.tokens = Survey(tokenized, Roles([], [], [], None, None, False), 0, limit).tokens
+        survey.tokens = Survey(tokenized, Roles(), 0, limit).tokens
         survey.tokenized = tokenized
     return survey
 

@@ -10,7 +10,7 @@ from packhorse.auditing.survey import MOST_CLASSES, Survey
 from packhorse.messages import count, listing, show
 from packhorse.plan.sample import Sample
 
-_LOPSIDED = 10
+_LOPSIDED, _FEW = 10, 20
 _SHIFT = 0.15
 """The share of rows that would have to change class to make two splits alike."""
 
@@ -27,6 +27,15 @@ class Classes:
             return
         if any(isinstance(value, float) and not value.is_integer() for value in values):
             return
+        guessed = "label" not in survey.roles.named
+        if (
+            guessed
+            and len(values) > _FEW
+            and (len(values) > len(self.split) / 5 or (self.label or "").lower() in ("target", "y"))
+        ):
+            return  # It is a quantity or a free text.
+        if self.split.evaluated and list(values) == [-1]:
+            return  # Its labels are withheld.
         named = self.split.source.about.classes.get(self.label or "")
         keys, sizes = np.unique(survey.hashes("label"), return_counts=True)
         found = []
@@ -35,7 +44,9 @@ class Classes:
             if named and isinstance(value, int) and 0 <= value < len(named):
                 value = named[value]
             if key:
-                found.append((-size, str(int(value) if isinstance(value, float) else value), key))
+                found.append(
+                    (-size, str(int(value) if isinstance(value, float | bool) else value), key)
+                )
         for size, name, key in sorted(found):
             self.sizes[name], self._keys[name] = -size, key
 
@@ -99,11 +110,13 @@ class Classes:
         changes = np.flatnonzero(labels[1:] != labels[:-1])
         expected = len(split) * (1 - (shares**2).sum())
         sorted_like = len(changes) < len(sizes) and expected >= 3 * len(changes) + 2
-        if not order.shuffled and (sorted_like or len(changes) < expected / 5 - 2):
+        if (split.streamed or not order.shuffled) and (
+            sorted_like or len(changes) < expected / 5 - 2
+        ):
             yield split.finding(
                 "sorted",
                 "warning" if split.pipeline.size is None else "serious",
-                f"The rows are sorted by {show(self.label)}, and are not shuffled: it changes "
+                f"The rows are sorted by {show(self.label)}, and are not shuffled through: it changes "
                 f"{count(len(changes), 'time')}, where a shuffle would give about {expected:,.0f}.",
                 "Each batch would hold one class, and the model would end on the last. Add "
                 ".shuffle(seed); on a stream, with a buffer= that spans the classes.",

@@ -46,6 +46,8 @@ class ColumnCounts:
         self._roles = roles
         self.types: dict[str, str] = {}
         self.missing: dict[str, Marked] = defaultdict(Marked)
+        self.mute: dict[str, Marked] = defaultdict(Marked)
+        """The chats that have an empty answer."""
         self._infinite: dict[str, Marked] = defaultdict(Marked)
         self._only: dict[str, int | None] = {}
 
@@ -57,7 +59,7 @@ class ColumnCounts:
             if self.types.get(name, "null") == "null":
                 self.types[name] = "json" if array.type == JSON else str(canonical(array.type))
             gaps = array.is_null().to_numpy(zero_copy_only=False)
-            if name in self._roles.texts:
+            if name in (*self._roles.texts, *self._roles.chats):
                 gaps = hashed(name)[1] == 0
             elif is_string(array.type):
                 marks = pa.array(["", *MARKERS], pa.large_string())
@@ -80,6 +82,16 @@ class ColumnCounts:
             said = f"Column {show(name)}"
             if gaps.count:
                 yield self._gaps(split, name, gaps)
+            if (mute := self.mute[name]).count:
+                yield split.finding(
+                    "empty-rows",
+                    "warning",
+                    f"{said} has an empty answer in {count(mute.count, 'row')}.",
+                    "They teach the model to say nothing. Leave them out with .filter().",
+                    mute.first,
+                    name,
+                    count=mute.count,
+                )
             if bad.count:
                 yield split.finding(
                     "non-finite",
@@ -124,9 +136,15 @@ class ColumnCounts:
 
 def _not_finite(array: pa.Array) -> Array | None:
     """Which rows hold NaN or infinity, or None for a type that can't."""
-    if array.type == JSON:  # Such as 1 beside 2.5.
-        found = pc.match_substring_regex(array.storage, r'^[^"]*(NaN|Infinity)')
-        return np.asarray(found.fill_null(False))
+    if array.type == JSON:
+        texts, word = array.storage.fill_null(""), "NaN|Infinity"
+        if pc.any(pc.match_substring_regex(texts, word)).as_py():
+            bare = pc.replace_substring_regex(texts, r'"([^"\\]|\\.)*"', "")
+            return np.asarray(pc.match_substring_regex(bare, word))
+        return None
+    if types.is_struct(array.type):
+        found = [each for each in map(_not_finite, array.flatten()) if each is not None]
+        return np.asarray(np.any(found, axis=0)) if found else None
     if types.is_floating(array.type):
         values = array.to_numpy(zero_copy_only=False)
         return np.asarray(~np.isfinite(values) & np.asarray(array.is_valid()))

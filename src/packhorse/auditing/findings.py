@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, overload
 
 import numpy as np
 
+from packhorse import checks
 from packhorse.arrays import Ints
 from packhorse.messages import count, printable, show
 
@@ -87,7 +88,8 @@ class Leaks(Sequence[Leak]):
 
     def rows(self, split: str) -> Ints:
         """The rows of one split that leak."""
-        number = self._splits.index(split) if split in self._splits else -1
+        checks.one_of("split", split, self._splits)
+        number = self._splits.index(split)
         return np.asarray(self._table[self._table[:, 0] == number, 1])
 
     def __eq__(self, other: object) -> bool:
@@ -144,9 +146,10 @@ class Audit:
         self.splits = splits or {}
         self.limits = list(dict.fromkeys(limits))
         """Each check that looked only at a sample, or that could not be made."""
-        self.leaks = leaks or Leaks()
-        self.near_leaks = near_leaks or Leaks()
-        self.group_leaks = group_leaks or Leaks()
+        self.leaks, self.near_leaks, self.group_leaks = (
+            Leaks(list(self.splits)) if each is None else each
+            for each in (leaks, near_leaks, group_leaks)
+        )
 
     @property
     def ok(self) -> bool:

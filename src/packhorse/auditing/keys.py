@@ -84,7 +84,9 @@ def hashes(array: pa.Array) -> tuple[Words, Words]:
         else:
             exact, loose = (_runs(each.view(np.int64), bounds) for each in hashes(items))
     else:
-        return hashes(pa.array([v and repr(v) for v in array.to_pylist()], pa.large_string()))
+        return hashes(
+            pa.array([None if v is None else str(v) for v in array.to_pylist()], pa.large_string())
+        )
     if array.null_count:
         valid = array.is_valid().to_numpy(zero_copy_only=False)
         return exact * valid, loose * valid

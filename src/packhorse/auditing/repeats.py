@@ -1,5 +1,6 @@
 """Rows that occur more than once: in two splits, which is a leak, or in one."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,10 +11,12 @@ from packhorse.arrays import Array, Ints, offsets_of
 from packhorse.auditing import minhash
 from packhorse.auditing.findings import EXAMPLES, KINDS, Example, Finding, Leaks, Severity
 from packhorse.auditing.survey import Survey
+from packhorse.media.volumes.pieces import Pieces
+from packhorse.media.volumes.scans import ScanFiles, Scans
 from packhorse.messages import count, listing, show
 from packhorse.plan.keys import Words
 from packhorse.run.scans import keys_of
-from packhorse.sources.cut import Cut, blocks_under
+from packhorse.sources.cut import blocks_under
 
 _EXACT, _NORMALIZED, _NEAR, _IMAGE, _GROUP = range(len(KINDS))
 
@@ -54,7 +57,7 @@ class Repeats:
         self.findings += self._of_leaks(leaked, same, kinds)
         for survey in surveys:
             self.findings += _within(survey)
-        self.near_leaks = self._near(near, leaked) if near else Leaks()
+        self.near_leaks = self._near(near, leaked) if near else Leaks(self._names)
         self.group_leaks = self._groups()
 
     def _joined(self, kind: str) -> Words:
@@ -112,7 +115,10 @@ class Repeats:
 
     def _of_leaks(self, leaked: Array, firsts: Ints, kinds: Ints) -> Iterator[Finding]:
         ways = {_EXACT: "exactly", _NORMALIZED: "after normalizing", _IMAGE: "as identical images"}
+        first = firsts[: self._bounds[1]]
+        coarse = 2 * int(np.count_nonzero(first != np.arange(len(first)))) > len(first)
         for survey, rows in self._by_split(leaked):
+            chance = coarse and survey.roles.features
             sizes = np.bincount(kinds[rows], minlength=len(KINDS))
             how = ", ".join(f"{sizes[kind]:,} {way}" for kind, way in ways.items() if sizes[kind])
             compared = survey.roles.compared
@@ -122,8 +128,9 @@ class Repeats:
                 firsts,
                 compared,
                 "leaks",
-                "serious",
-                f"also in OTHERS ({how}), going by {listing(compared, 6)}",
+                "warning" if chance else "serious",
+                f"also in OTHERS ({how}), going by {listing(compared, 6)}"
+                + ", in which most rows repeat anyway, so it may be chance" * chance,
                 "A metric on them measures memory. Leave out the rows that .leaks lists, or split "
                 "again with group= or stable=True, which keep equal rows together.",
             )
@@ -135,7 +142,7 @@ class Repeats:
             for rows, signed in survey.signatures()
         ]
         if not pieces:
-            return Leaks()
+            return Leaks(self._names)
         rows, signed = (np.concatenate(each) for each in zip(*pieces, strict=True))
         del pieces
         firsts = np.arange(len(leaked))
@@ -173,7 +180,9 @@ class Repeats:
         leaked = self._leaked(firsts)
         for survey, rows in self._by_split(leaked):
             name = survey.roles.group
-            severity: Severity = "serious" if survey.roles.sure or name is None else "warning"
+            severity: Severity = (
+                "serious" if "group" in survey.roles.named or name is None else "warning"
+            )
             whose = "scan" if name is None else show(name)
             self.findings.append(
                 self._finding(
@@ -193,12 +202,26 @@ class Repeats:
 
 def _group_keys(survey: Survey) -> Words:
     source = survey.split.source
-    if survey.has("group"):
+    root: Any = source.root
+    # Their column "volume" may be only a position, which another split's scans have too.
+    if survey.has("group") and not (isinstance(root, Pieces) and survey.roles.group == "volume"):
         return survey.hashes("group")
-    if not isinstance(root := source.root, Cut):
+    if isinstance(root, Pieces):
+        scans, numbers = (
+            root.supply.scans,
+            root.supply.numbers[root.rows[blocks_under(source, root)]],
+        )
+    elif isinstance(root, Scans):
+        scans, numbers = root, source.numbers(np.arange(len(source)))
+    else:
         return np.zeros(len(source), np.uint64)
-    blocks, which = np.unique(blocks_under(source, root), return_inverse=True)
-    return np.asarray(keys_of([f"scan {root.block_name(block)}" for block in blocks])[which])
+    numbers, which = np.unique(numbers, return_inverse=True)
+    if isinstance(scans, ScanFiles):
+        paths = next(iter(scans.listing.paths.values()))
+        names = [os.path.realpath(paths[number][0]) for number in numbers]
+    else:  # Nothing says that another's scan of that number is the same.
+        names = [f"{id(scans)}/{number}" for number in numbers]
+    return np.asarray(keys_of(names)[which])
 
 
 def near_sample(surveys: Sequence[Survey]) -> str | None:

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packhorse.arrays import Array, Ints
+from packhorse.auditing import chats
 from packhorse.auditing.findings import EXAMPLES, Example, Finding, Severity
 from packhorse.auditing.splits import Split
 from packhorse.columns import values_of
@@ -73,7 +74,7 @@ def sample_of(split: Split, column: str, most: int) -> Sample:
     room, texts, cut = max(_LEAST, _CHARACTERS // max(1, len(rows))), [], False
     for some in np.array_split(rows, -(-len(rows) // _AT_ONCE)):
         found = source.look(some, [column])[column]
-        whole = [value if isinstance(value, str) else "" for value in values_of(column, found)]
+        whole = list(map(chats.text_of, values_of(column, found)))
         texts += [text[:room] for text in whole]
         cut = cut or max(map(len, whole)) > room
     said = [f"{len(rows):,} evenly spaced rows of {len(split):,}"] * (len(rows) < len(split))

@@ -1,5 +1,6 @@
 """One split as an audit sees it: its rows beneath any order, shape and randomness."""
 
+import contextlib
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -9,19 +10,24 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from packhorse.arrays import Ints, is_array
+from packhorse.arrays import Ints, as_numpy, is_array
 from packhorse.auditing.findings import EXAMPLES, Example, Finding, Severity
+from packhorse.auditing.keys import hashes
 from packhorse.columns import Visit, rows_of
+from packhorse.compare import frozen
 from packhorse.dataset import Dataset
-from packhorse.errors import PipelineError
+from packhorse.errors import DataError, PipelineError
+from packhorse.flows.build import flow_in
 from packhorse.messages import count, show
 from packhorse.pipeline import Pipeline
 from packhorse.plan.keys import derive
 from packhorse.progress import Progress
 from packhorse.run import passes
+from packhorse.run.loader import Loader
 from packhorse.sources.base import Operator, Source
 from packhorse.sources.randomness import seeded
 from packhorse.sources.selected import Selected
+from packhorse.store.layout import single
 from packhorse.store.manifest import ORIGIN
 from packhorse.streaming import Stream
 from packhorse.view import Described
@@ -29,6 +35,7 @@ from packhorse.view import Described
 _FIRST_ROWS, _MOST_ROWS, _BYTES = 8, 1 << 16, 16 << 20
 _SHOWN = 160
 _TRIED_ROWS = 16
+_DRAWS = "your code, which draws random numbers"
 
 
 class Split:
@@ -43,14 +50,20 @@ class Split:
         """What makes its rows differ from one epoch to the next, if anything does."""
         self.steady = True
         """Whether a row of ``source`` is the same each time that it is read."""
+        self.streamed = isinstance(data, Stream)
+        """Then ``source`` is in the order of epoch 0."""
         if isinstance(data, Stream):
+            if self.random is None and _stream_varies(data):
+                self.random, self.steady = _DRAWS, False
             source = _first_rows(data, most)
             if len(source) == most:
                 self.sampled = f"the first {count(most, 'row')} of the stream"
+            elif data._source_names():
+                self.sampled = "the rows of the mixture's first epoch"
         else:
             source = _named(source)
             if self.random is None and _varies(source):
-                self.random = "your code, which draws random numbers"
+                self.random = _DRAWS
             beneath = _steady(source) if self.random else source
             source, self.steady = source if beneath is None else beneath, beneath is not None
         self.source = source
@@ -172,21 +185,56 @@ def _first_rows(stream: Stream, most: int) -> Source:
     return Stream(Pipeline(source, pipeline.order)).take(most).cache()._pipeline.source
 
 
+def _stream_varies(stream: Stream) -> bool:
+    """Whether the user's code gives other rows in another epoch."""
+    rows = Stream(Pipeline(stream._pipeline.source))
+    flow = flow_in(rows._pipeline)
+    plain = flow is not None and flow.replayable and not rows._source_names()
+    if not plain or not stream._pipeline.source.calls:
+        return False
+
+    def first(epoch: int) -> Any:
+        with Loader(
+            rows.take(_TRIED_ROWS), epoch=epoch, world_size=1, workers=0, tensors="numpy"
+        ) as own:
+            return sorted(
+                hash(frozen(dict(row) if isinstance(row, Mapping) else row)) for row in own
+            )
+
+    return bool(first(0) != first(1))
+
+
+def _storable(value: Any, within: bool = False) -> Any:
+    """A value that a column can hold: an array of NumPy's, or containers with lists for arrays."""
+    if hasattr(value, "__dataclass_fields__"):
+        value = vars(value)
+    if isinstance(value, Mapping):
+        return {str(key): _storable(item, True) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_storable(item, True) for item in value]
+    if not is_array(value):
+        return value
+    array = as_numpy(value.float() if "bfloat" in str(value.dtype) else value)
+    return array.tolist() if within or not array.ndim else array
+
+
 def _parts_named(row: Any) -> dict[str, Any]:
-    if not isinstance(row, tuple | list):
-        return dict(vars(row)) if hasattr(row, "__dataclass_fields__") else {"x": row}
-    if len(row) == 2 and np.ndim(row[1]) == 0:
-        return {"x": row[0], "label": row[1].item() if is_array(row[1]) else row[1]}
-    return {str(number): part for number, part in enumerate(row)}
+    if isinstance(row, Mapping) or hasattr(row, "__dataclass_fields__"):
+        items = (row if isinstance(row, Mapping) else vars(row)).items()
+        return {name: _storable(value) for name, value in items}
+    parts = list(map(_storable, row if isinstance(row, tuple | list) else [row]))
+    if len(parts) == 2 and isinstance(parts[1], str | int | float):
+        return {"x": parts[0], "label": parts[1]}
+    return {str(number): part for number, part in enumerate(parts)}
 
 
 def _named(source: Source) -> Source:
-    """The same with rows that are dicts. A torch Dataset's are mostly (x, label)."""
+    """The same with rows that are dicts of columns. A torch Dataset's are mostly (x, label)."""
     rows = np.arange(1)
     if not source.user_code or not len(source):
         return source
-    first = rows_of(seeded(0, lambda: source.fetch(rows, Visit(0, 0, rows))))[0]
-    if isinstance(first, Mapping):
+    with contextlib.suppress(DataError, TypeError):
+        seeded(0, partial(_table, source, rows, Visit(0, 0, rows)))
         return source
     return Dataset(Pipeline(source)).map(_parts_named)._pipeline.source
 
@@ -203,9 +251,6 @@ def _varies(source: Source) -> bool:
     rows = np.unique(np.arange(_TRIED_ROWS) * len(source) // _TRIED_ROWS)[: source.root.most_rows]
 
     def made(epoch: int) -> list[bytes]:
-        from packhorse.auditing.keys import hashes
-        from packhorse.store.layout import single
-
         work = partial(_table, source, rows, Visit(0, epoch, rows))
         table = seeded(derive(0, "audit", epoch), work)
         return [hashes(single(column))[0].tobytes() for column in table.columns]

@@ -1,5 +1,6 @@
 """The one pass over a split, which keeps some numbers for each row and none of its values."""
 
+import contextlib
 from collections import defaultdict
 from typing import Any
 
@@ -8,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packhorse.arrays import Array, Ints
-from packhorse.auditing import minhash
+from packhorse.auditing import chats, minhash
 from packhorse.auditing.columns import ColumnCounts
 from packhorse.auditing.keys import combined, hashes
 from packhorse.auditing.roles import Roles, is_string
@@ -45,6 +46,11 @@ class Survey:
     def _add(self, rows: Ints, table: dict[str, pa.Array]) -> None:
         roles, here, known = self.roles, slice(rows[0], rows[-1] + 1), {}
 
+        for spoken in set(roles.chats).intersection(table):
+            self.columns.types.setdefault(spoken, "json")
+            table[spoken], mute = chats.as_texts(table[spoken])
+            self.columns.mute[spoken].add(rows, mute)
+
         def of(name: str) -> tuple[Words, Words]:
             if name not in known:
                 known[name] = hashes(table.get(name, pa.nulls(len(rows))))
@@ -67,7 +73,11 @@ class Survey:
 
     def _sign(self, rows: Ints, table: dict[str, pa.Array]) -> None:
         names = self.roles.compared
-        if not self.near_rows or not names or not set(names) <= set(self.roles.texts):
+        if (
+            not self.near_rows
+            or not names
+            or not set(names) <= {*self.roles.texts, *self.roles.chats}
+        ):
             return
         parts = [_as_text(table.get(name, pa.nulls(len(rows)))).fill_null("") for name in names]
         if self._wanted is not None:
@@ -93,5 +103,8 @@ class Survey:
 
 def _as_text(array: pa.Array) -> pa.Array:
     array = array.storage if isinstance(array, pa.ExtensionArray) else array
+    if pa.types.is_boolean(array.type) or pa.types.is_floating(array.type):
+        with contextlib.suppress(pa.ArrowException):  # True is 1, and so is 1.0.
+            array = array.cast(pa.int64())
     plain = is_string(array.type) or pa.types.is_primitive(array.type) or array.type == pa.null()
     return array.cast(pa.large_string()) if plain else array

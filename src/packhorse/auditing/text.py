@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from packhorse.auditing import encodings, spelling
 from packhorse.auditing.findings import Finding
+from packhorse.auditing.roles import Roles
 from packhorse.auditing.sample import Sample, sample_of
 from packhorse.auditing.splits import Split
 from packhorse.fitted.vocab import Vocab
@@ -31,16 +32,21 @@ class Checked:
 
 
 def check(
-    columns: Sequence[tuple[Split, list[str]]], training: Split, vocab: Vocab | None, most: int
+    columns: Sequence[tuple[Split, Roles]], training: Split, vocab: Vocab | None, most: int
 ) -> Checked:
     """Check up to ``most`` rows of each split's columns of text."""
-    samples = [sample_of(split, name, most) for split, names in columns for name in names]
+    samples = [
+        sample_of(split, name, most)
+        for split, roles in columns
+        for name in (*roles.texts, *roles.chats, *roles.short)
+    ]
+    short = {name for _, roles in columns for name in roles.short}
     checked = Checked()
     for name in dict.fromkeys(each.column for each in samples):
         own = [each for each in samples if each.column == name]
         for finder in (*spelling.CHECKS, *encodings.CHECKS):
             checked.findings += finder(own)
-    _unknown_words(samples, training, vocab, checked)
+    _unknown_words([each for each in samples if each.column not in short], training, vocab, checked)
     for each in samples:
         if each.sampled:
             checked.limits.append(

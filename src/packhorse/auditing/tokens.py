@@ -73,9 +73,12 @@ class TokenCounts:
         doubled = twice[starts]
         for value in np.unique(firsts[doubled]).tolist():
             self._doubled[value].add(rows, doubled & (firsts == value))
-        twice[
-            np.concatenate([starts, starts + 1, starts + lengths - 1, starts[starts > 0] - 1])
-        ] = 0
+        lasts = np.zeros(len(ids), bool)
+        lasts[starts + lengths - 1] = lasts[starts[starts > 0] - 1] = True
+        twice[lasts] = twice[starts] = twice[starts + 1] = False
+        # A run that ends its row is padding.
+        ends, within = np.flatnonzero(~twice), np.flatnonzero(twice)
+        twice[within[lasts[ends[np.searchsorted(ends, within)]]]] = False
         self._repeated.update(np.unique(ids[twice]).tolist())
 
     @property

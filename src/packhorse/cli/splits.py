@@ -41,8 +41,14 @@ def _grouped(paths: list[str]) -> dict[str, list[str]]:
                 )
             groups[match[1]].append(match[2])
         return groups
-    entries = paths
+    entries = [
+        found
+        for path in paths
+        for found in ([] if os.path.exists(path) else sorted(glob.glob(path))) or [path]
+    ]
+    inside = False
     if len(paths) == 1 and os.path.isdir(paths[0]) and not is_store(Path(paths[0])):
+        inside = True
         entries = [os.path.join(paths[0], n) for n in sorted(os.listdir(paths[0])) if is_data(n)]
     for path in entries:
         words = re.findall("[a-z]+", os.path.basename(os.path.normpath(path)).lower())
@@ -50,7 +56,12 @@ def _grouped(paths: list[str]) -> dict[str, list[str]]:
         groups[found[0] if len(found) == 1 else ""].append(path)
     others = groups.pop("", [])
     # A folder of texts may well have one called test.txt.
-    if len(groups) < 2 or len(others) > (3 if entries is not paths else 0):
+    if len(groups) < 2 or len(others) > (3 if inside else 0):
+        if len(groups) > 1:
+            warn(
+                f"All is read as one split, since {listing(others, 3)} belong to none. To look for "
+                "leaks, name the splits, as in train=PATH test=PATH."
+            )
         return {"data": paths}
     if others := [path for path in others if not path.endswith("dataset_dict.json")]:
         warn(f"These are in no split, and are left out: {listing(others)}.")
