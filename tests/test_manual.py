@@ -107,3 +107,12 @@ def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", page.read_text(encoding="utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_api_page_has_every_public_name():
+    page = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    names = [f"`ph.{name}`" for name in ph.__all__]
+    names += [
+        f"`.{name}`" for kind in (ph.Dataset, ph.Loader) for name in dir(kind) if name[0] != "_"
+    ]
+    assert [name for name in names if name not in page] == ["`.sampler`"]  # It is only a warning.
