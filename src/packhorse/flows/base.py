@@ -8,10 +8,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
+import msgspec
+
 from packhorse.arrays import TOKENS, Ints
 from packhorse.columns import Columns, Fetched, Trace, Visit, Vocabulary
-from packhorse.errors import DataError
+from packhorse.errors import DataError, StateError
 from packhorse.flows.rows import Rows
+from packhorse.messages import printable
 from packhorse.plan.order import Shuffle
 from packhorse.sources.base import Source
 from packhorse.store.manifest import About
@@ -21,6 +24,22 @@ Position: TypeAlias = Any
 Pieces: TypeAlias = Generator["Piece", None, None]
 Run: TypeAlias = Callable[[Any, Iterator[Any]], Generator[Any, None, None]]
 """Gives ``work(item, trace)`` for each item, in order."""
+
+
+def unpack(position: Position, form: Any, beginning: Any) -> Any:
+    """A position, which may come from a state, checked for the form that its flow gives it."""
+    try:
+        return beginning if position is None else msgspec.convert(position, form)
+    except msgspec.ValidationError as error:
+        raise misplaced(error) from None
+
+
+def misplaced(how: object) -> StateError:
+    """The error for a position that the flow can't have given."""
+    return StateError(
+        f"The state is damaged: its position is not in this stream ({printable(how)}). "
+        "Load an earlier checkpoint."
+    )
 
 
 @dataclass(frozen=True)

@@ -4,19 +4,20 @@ import itertools
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
+import msgspec
 import numpy as np
 
 from packhorse.arrays import Ints, offsets_of
-from packhorse.flows.base import Context, Flow, Piece, Pieces, Position
+from packhorse.flows.base import Context, Flow, Piece, Pieces, Position, unpack
 from packhorse.flows.operators import merged, no_rows
 from packhorse.flows.rows import Blend, Chunk, Rows, joined
 from packhorse.hashing import digest
 from packhorse.messages import show
 from packhorse.plan.keys import derive
 from packhorse.plan.mix import draw, loosened
-from packhorse.store.manifest import About
+from packhorse.store.manifest import About, Count
 
 Phases: TypeAlias = Sequence[tuple[int, Mapping[str, int]]]
 """Whole weights, each with the number of rows or tokens from which they hold."""
@@ -24,6 +25,10 @@ WINDOW = 1024
 SOURCE, WEIGHTS = "source ", "weights"
 """How the description begins the key of a source, and the key of the weights."""
 _EMPTY_PASSES = 3
+_Credit = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+_POSITION = tuple[Count, Count, str, dict[str, tuple[Count, Any, Count, _Credit]]]
+ERAS = list[tuple[Count, list[tuple[Count, dict[str, Count]]]]]
+"""The form of the phases that a mixture had before, each with its last window."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +68,7 @@ class Mixed(Flow):
         return {**sources, WEIGHTS: phases, "by": by, "stop": self.stop, "mix seed": self.seed}
 
     def pieces(self, context: Context, position: Position) -> Pieces:
-        first, drawn, held, places = position or (0, 0, "", dict[str, Any]())
+        first, drawn, held, places = unpack(position, _POSITION, (0, 0, "", {}))
         with ExitStack() as stack:
             taps = [
                 _Tap(name, flow, context, self.by_tokens, places.get(name))
@@ -135,7 +140,12 @@ class _Tap:
     """One source. Its place is its pass, the position before its piece, and the rows taken of that."""
 
     def __init__(
-        self, name: str, flow: Flow, context: Context, by_tokens: bool, place: list[Any] | None
+        self,
+        name: str,
+        flow: Flow,
+        context: Context,
+        by_tokens: bool,
+        place: Sequence[Any] | None,
     ) -> None:
         self.name, self._flow, self._context, self._by_tokens = name, flow, context, by_tokens
         self._pass, self._before, self.offset = (place or [0, None, 0])[:3]

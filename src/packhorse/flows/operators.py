@@ -12,7 +12,7 @@ import numpy as np
 from packhorse.arrays import TOKENS, Ints, Ragged, offsets_of, runs
 from packhorse.columns import Visit
 from packhorse.errors import DataError
-from packhorse.flows.base import Context, Flow, Over, Piece, Pieces, Position
+from packhorse.flows.base import Context, Flow, Over, Piece, Pieces, Position, misplaced, unpack
 from packhorse.flows.rows import Chunk, Rows, joined
 from packhorse.hashing import digest
 from packhorse.plan import windows as arithmetic
@@ -22,6 +22,7 @@ from packhorse.plan.permutation import Permutation
 from packhorse.sources.base import Source
 from packhorse.sources.documents import check_documents
 from packhorse.sources.windows import Windows, WindowShape
+from packhorse.store.manifest import Count
 
 BULK = 64 << 20
 """A window of the default size also ends at so many characters, bytes or numbers."""
@@ -53,7 +54,7 @@ class Gathered(Over):
         return self._with_step("shuffle") | {"seed": self.shuffle.seed, "buffer": self.size}
 
     def pieces(self, context: Context, position: Position) -> Pieces:
-        number, position = position or (0, None)
+        number, position = unpack(position, tuple[Count, Any], (0, None))
         shuffle, held, size, bulk = self.shuffle, [], 0, 0
         if shuffle is not None and shuffle.prearranged and context.epoch == 0:
             shuffle = None
@@ -96,7 +97,7 @@ class Cut(Over):
         return True
 
     def pieces(self, context: Context, position: Position) -> Pieces:
-        seen, position = position or (0, None)
+        seen, position = unpack(position, tuple[Count, Any], (0, None))
         stop = 2**62 if self.stop is None else self.stop
         first = replace(context, epoch=0, lane=0, lanes=1, piece=Context.piece)
         with closing(self.inner.pieces(first, position)) as pieces:
@@ -127,7 +128,9 @@ class Repeated(Over):
         return replace(self, inner=self.inner.wrapped(wrap))
 
     def pieces(self, context: Context, position: Position) -> Pieces:
-        first, position = position or (0, None)
+        first, position = unpack(position, tuple[Count, Any], (0, None))
+        if self.times is not None and first >= self.times:
+            raise misplaced(f"there is no pass {first + 1:,}")
         empty = 0
         for number in itertools.count(first):
             epoch = context.epoch * (self.times or 1 << 32) + number
@@ -171,7 +174,7 @@ class Spanned(Over):
         return True
 
     def pieces(self, context: Context, position: Position) -> Pieces:
-        begin, position, known = position or (0, None, 0)
+        begin, position, known = unpack(position, tuple[Count, Any, Count], (0, None, 0))
         held: list[
             tuple[Position, Piece, int]
         ] = []  # Each with the position before it, and its size.

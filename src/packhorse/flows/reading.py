@@ -10,7 +10,7 @@ import numpy as np
 
 from packhorse.background import Ahead
 from packhorse.errors import DataError, PipelineError, RemoteError, StateError
-from packhorse.flows.base import Context, Flow, Piece, Pieces, Position
+from packhorse.flows.base import Context, Flow, Piece, Pieces, Position, misplaced, unpack
 from packhorse.flows.rows import Chunk, Drawn, Rows, joined
 from packhorse.flows.shards import Shards, Skipped
 from packhorse.hashing import digest
@@ -20,6 +20,7 @@ from packhorse.plan.blocks import OPEN_BLOCKS, WHOLE, in_share, lane_shares
 from packhorse.plan.keys import derive
 from packhorse.plan.order import Shuffle
 from packhorse.plan.permutation import Permutation
+from packhorse.store.manifest import Count
 
 BUFFER = 10_000
 _OPENED_EARLY, _BLOCKS_AHEAD = 4, 4
@@ -66,7 +67,9 @@ class Reading(Flow):
             shard, low, high = shares[at]
             return _Open(shards, context, int(order[shard]), (low, high), size, [at, done, check])
 
-        begun, places = position or (0, [])
+        begun, places = unpack(position, tuple[Count, list[tuple[Count, Count, str]]], (0, []))
+        if begun > len(shares) or any(at >= begun for at, _, _ in places):
+            raise misplaced(f"the lane has {len(shares):,} of the shards")
         active, early = deque(opened(*place) for place in places), deque[_Open]()
         try:
             while True:
@@ -200,7 +203,7 @@ class Indexed(Flow):
         return dict(self.pipeline.description)
 
     def pieces(self, context: Context, position: Position) -> Pieces:
-        source, start = self.pipeline.source, position or 0
+        source, start = self.pipeline.source, unpack(position, Count, 0)
         draws = range(context.lane, self.pipeline.order.length(len(source)), context.lanes)
         rows_at = self.pipeline.epoch(context.epoch).rows_at
         size = _DRAWN_ROWS if context.piece >= Context.piece else context.piece

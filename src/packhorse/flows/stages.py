@@ -15,7 +15,7 @@ from packhorse import checks
 from packhorse.arrays import TOKENS, Ints
 from packhorse.columns import Loose, Trace, Visit, labels_in
 from packhorse.errors import DataError, RemoteError
-from packhorse.flows.base import Context, Flow, Over, Piece, Pieces, Position
+from packhorse.flows.base import Context, Flow, Over, Piece, Pieces, Position, unpack
 from packhorse.flows.operators import Gathered
 from packhorse.flows.rows import Chunk, Rows, evaluated, joined
 from packhorse.messages import described, show
@@ -25,7 +25,7 @@ from packhorse.sources.base import Call, Source
 from packhorse.sources.code import outline
 from packhorse.sources.mapped import Mapped, kept_rows
 from packhorse.sources.randomness import seeded
-from packhorse.store.manifest import About
+from packhorse.store.manifest import About, Count
 from packhorse.text.tokenize import Framing
 
 _FEW_ROWS = 64
@@ -192,7 +192,7 @@ class Staged(Over):
 
     def pieces(self, context: Context, position: Position) -> Pieces:
         barren = position is None
-        seen, position = position or (0, None)
+        seen, position = unpack(position, tuple[Count, Any], (0, None))
         # The seed of a later Staged differs by what lies beneath it.
         seed = derive(self.seed, "stages", len(self.inner.code))
         work = Work(self.stages, self.known_by_id, seed, context.skip, self.about)

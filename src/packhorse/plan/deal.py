@@ -165,7 +165,11 @@ def stretches(epoch: Windows, start: Cursor, dealing: Dealing) -> Iterator[Stret
 
 def _join(plans: list[Plan], spent: int) -> Plan:
     joined = plans[0] if len(plans) == 1 else plans[0].join(plans)
-    return joined.after(spent) if spent and isinstance(joined, BucketPlan) else joined
+    if not spent or not isinstance(joined, BucketPlan):
+        return joined
+    if not len(joined) or spent > len(joined.cut(0, 1).rows):
+        raise StateError("The state points past the end of a bucket, so it has been damaged.")
+    return joined.after(spent)
 
 
 def _finish(stretch: Stretch) -> Stretch:

@@ -1,6 +1,6 @@
 """The loader state: one JSON string under one key, which every checkpoint format keeps whole."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -16,6 +16,7 @@ KEY = "packhorse"
 VERSION = 2
 """A state without skipped steps is written as version 1."""
 _LONGEST = 64 << 20
+_MOST, _MOST_LANES = 2**62, 2**20
 
 
 class _Versions(msgspec.Struct):
@@ -73,7 +74,26 @@ def parse(saved: object) -> _State:
         raise damaged(error) from None
     if state.check != state.checksum():
         raise damaged("it does not match its checksum")
+    check_numbers(state.lanes, [state.cursor], state.skipped)
     return state
+
+
+def check_numbers(lanes: int, cursors: Iterable[Cursor], skipped: Saved) -> None:
+    """Refuse numbers that no loader saves, and that the planner would follow out of its arrays."""
+    check_range("lanes", lanes, 1, _MOST_LANES)
+    for cursor in cursors:
+        for name in ("epoch", "window", "offset", "unit", "batches", "units", "spent", "begun"):
+            check_range(name, getattr(cursor, name))
+    for epoch, *ends in skipped:
+        check_range("epoch of skipped steps", epoch)
+        for end in ends:
+            check_range("end of skipped steps", end, -_MOST)
+
+
+def check_range(name: str, value: int, least: int = 0, most: int = _MOST) -> None:
+    """Refuse one such number."""
+    if not least <= value <= most:
+        raise damaged(f"its {name} must be from {least:,} to {most:,}, found {show(value)}")
 
 
 def another_pipeline(then: Mapping[str, object], now: Mapping[str, object]) -> StateError:

@@ -213,7 +213,7 @@ class Source(ABC):
         from packhorse.store.manifest import FILE, LINE
 
         file = table[FILE][row].as_py() if FILE in table.column_names else None
-        if file is None:
+        if file is None or not 0 <= file < len(self.file_names):  # The names may be damaged.
             return None
         name, unit = printable(self.file_names[file]), self.about.origin_unit
         return name if unit == "file" else f"{name}, {unit} {table[LINE][row].as_py():,}"

@@ -30,6 +30,7 @@ from packhorse.sources.documents import check_documents, check_fit
 
 _log = logging.getLogger("packhorse")
 _WINDOW_BITS = 24
+MOST_WINDOWS = 1 << (62 - _WINDOW_BITS)
 
 
 @dataclass(frozen=True)

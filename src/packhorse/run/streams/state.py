@@ -9,13 +9,14 @@ import msgspec
 
 from packhorse import plan
 from packhorse.errors import StateError
-from packhorse.flows.mixed import SOURCE, WEIGHTS
+from packhorse.flows.base import unpack
+from packhorse.flows.mixed import ERAS, SOURCE, WEIGHTS
 from packhorse.hashing import digest
 from packhorse.plan.deal import Cursor
 from packhorse.run import state as states
 from packhorse.run.meeting import group_store
 from packhorse.run.skips import Saved
-from packhorse.run.streams.lane import Mark
+from packhorse.run.streams.lane import MOST_WINDOWS, Mark
 from packhorse.run.streams.schedule import Spread, StreamSchedule
 
 VERSION = 2
@@ -59,9 +60,22 @@ def parse(saved: object) -> _State:
             raise StateError("The state is from a newer Packhorse. Upgrade Packhorse.")
         if fields.pop("check") != digest(fields)[:8]:
             raise states.damaged("it does not match its checksum")
-        return msgspec.json.decode(text, type=_State)
+        state = msgspec.json.decode(text, type=_State)
     except (ValueError, KeyError, TypeError, RecursionError, msgspec.MsgspecError) as error:
         raise states.damaged(error) from None
+    _check_numbers(state)
+    return state
+
+
+def _check_numbers(state: _State) -> None:
+    spread, marks = state.spread or Spread(state.epoch), [state.mark] if state.mark else []
+    marks += spread.marks.values()
+    states.check_numbers(state.lanes, [Cursor(state.epoch), spread, *marks], state.skipped)
+    for steps in (spread.steps, *spread.ended.values()):
+        states.check_range("number of steps", steps)
+    for mark in marks:
+        states.check_range("window", mark.window, most=MOST_WINDOWS)
+        unpack(mark.eras, ERAS, [])
 
 
 def cursor_of(state: _State, schedule: StreamSchedule, remix: bool) -> Cursor:
