@@ -207,3 +207,9 @@ def test_loops_that_overlap_each_get_their_own_batches():
     source.set_epoch(9)
     outer = source.take(3)
     assert [batch.step for batch in (next(outer), *source.take(2), *outer)] == [0, 1, 2, 3, 4]
+
+
+def test_processes_run_on_a_python_that_is_built_without_memfd(monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    with loader(numbers(6).map(lambda row: row).batch(2), workers=1, executor="processes") as own:
+        assert [batch["x"].tolist() for batch in own] == [[0, 1], [2, 3], [4, 5]]

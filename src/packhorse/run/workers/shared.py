@@ -18,6 +18,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 Handle: TypeAlias = int | str
+_CLOSE_ON_EXEC = 1
 
 
 def portable() -> bool:
@@ -25,11 +26,20 @@ def portable() -> bool:
     return sys.platform != "linux" or os.environ.get("PACKHORSE_PORTABLE_WORKERS") == "1"
 
 
+def _anonymous() -> int:
+    """A file with no name. Conda's Python is built without ``os.memfd_create``, so libc is asked."""
+    call = getattr(_libc(), "memfd_create", None)
+    if call is not None and (descriptor := int(call(b"packhorse", _CLOSE_ON_EXEC))) >= 0:
+        return descriptor
+    with tempfile.TemporaryFile(prefix="packhorse-") as file:
+        return os.dup(file.fileno())
+
+
 def create(pieces: Sequence[tuple[int, Any]], size: int, folder: str | None) -> Handle:
     """New memory with each piece at its offset. ``folder`` is for the portable route."""
     name = None
     if folder is None:
-        descriptor = os.memfd_create("packhorse")
+        descriptor = _anonymous()
     else:
         descriptor, name = tempfile.mkstemp(dir=folder)
     try:
