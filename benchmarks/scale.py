@@ -170,7 +170,7 @@ def run(options):
             assert 9.9 < many / few < 10.1
             shutil.rmtree(options.folder / "cache", ignore_errors=True)
             sizes = f"{short:.2f} → {long:.2f} s, {low / 1e6:.0f} → {high / 1e6:.0f} MB"
-            bar(f"{name}: {sizes}".ljust(66), long / short, most=12, form="{:.1f}×")
+            bar(f"{name}: {sizes}".ljust(66), long / short, most=10, form="{:.1f}×")
         for path in folder.iterdir():
             shutil.rmtree(path)
 
