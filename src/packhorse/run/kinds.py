@@ -1,7 +1,5 @@
 """Which kind of data a pipeline is, to a Loader."""
 
-
-
 from packhorse.pipeline import Pipeline
 from packhorse.plan.whole import WholeBlocks
 from packhorse.run.cutting import Cutting, WholeScans
