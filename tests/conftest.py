@@ -1,4 +1,5 @@
 import gc
+import sys
 import tempfile
 import threading
 
@@ -39,3 +40,19 @@ def route(request, monkeypatch, tmp_path_factory):
     assert workers_of() == []
     assert [thread for thread in threading.enumerate() if thread.name.endswith("-receive")] == []
     eventually(lambda: not list(folder.glob("packhorse-*")))
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs the command line in this process, and gives its exit code and two outputs."""
+
+    from packhorse.cli.main import main
+
+    def run(*arguments):
+        monkeypatch.setenv("PACKHORSE_PROGRESS", "0")
+        monkeypatch.setattr(sys, "argv", ["packhorse", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code or 0, *capsys.readouterr()
+
+    return run

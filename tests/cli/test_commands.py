@@ -8,21 +8,6 @@ import pytest
 from helpers import hub, ids_in, output_of, photos, python, real, write_jsonl
 
 import packhorse as ph
-from packhorse.cli.main import main
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """Runs the command line in this process, and gives its exit code and two outputs."""
-
-    def run(*arguments):
-        monkeypatch.setenv("PACKHORSE_PROGRESS", "0")
-        monkeypatch.setattr(sys, "argv", ["packhorse", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit:
-            main()
-        return exit.value.code or 0, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture

@@ -1,29 +1,19 @@
 """The command, and the files that it and ``save`` write."""
 
 import os
-import sys
 
 import pytest
 import scans
 from helpers import numbers, photos, write_jsonl
 
 import packhorse as ph
-from packhorse.cli.main import main
 from packhorse.reporting.report import report
 
 
 @pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
-    def run(*arguments):
-        monkeypatch.setenv("PACKHORSE_PROGRESS", "0")
-        monkeypatch.chdir(tmp_path)
-        line = ["packhorse", "report", *map(str, arguments), "--loader-seconds", "0"]
-        monkeypatch.setattr(sys, "argv", line)
-        with pytest.raises(SystemExit) as exit:
-            main()
-        return exit.value.code or 0, *capsys.readouterr()
-
-    return run
+def command(command, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    return lambda *arguments: command("report", *arguments, "--loader-seconds", "0")
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from packhorse.arrays import Array
-from packhorse.auditing.findings import Finding
+from packhorse.auditing.findings import Finding, Severity
 from packhorse.auditing.sample import Sample
 from packhorse.messages import count, show
 
@@ -31,13 +31,17 @@ def _mojibake(sample: Sample) -> Array:
     return found
 
 
+def _severity(sample: Sample, at: Array) -> Severity:
+    return "serious" if 20 * len(at) > len(sample.rows) else "warning"
+
+
 def garbled(samples: Sequence[Sample]) -> Iterator[Finding]:
     """Wrong decoding."""
     for sample in samples:
         if len(at := np.flatnonzero(_mojibake(sample) | sample.having(f"{_LOST}|{_ACCENTS}"))):
             yield sample.finding(
                 "garbled",
-                "serious" if 20 * len(at) > len(sample.rows) else "warning",
+                _severity(sample, at),
                 f"{count(len(at), 'row')} of column {show(sample.column)}: decoded with a wrong "
                 "encoding at some time.",
                 "Read the original file with its encoding=. Failing that, ftfy.fix_encoding mends "
@@ -65,12 +69,11 @@ def legacy_fonts(samples: Sequence[Sample]) -> Iterator[Finding]:
         if len(at := np.flatnonzero(_faked(sample) | sample.having(pattern))):
             yield sample.finding(
                 "legacy-font",
-                "serious" if 20 * len(at) > len(sample.rows) else "warning",
+                _severity(sample, at),
                 f"{count(len(at), 'row')} of column {show(sample.column)}: typed for a font such as "
                 "Bijoy or Kruti Dev, or stored as shapes and not as letters.",
                 "Convert them to Unicode with a converter for that font, or leave them out. Arabic "
-                "shapes "
-                'become letters with ph.normalize(text, form="NFKC").',
+                'shapes become letters with ph.normalize(text, form="NFKC").',
                 at,
                 pattern,
             )

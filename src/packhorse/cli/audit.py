@@ -7,7 +7,7 @@ import typer
 from typer import Option
 
 import packhorse as ph
-from packhorse.cli.data import Chat, Tokenizer
+from packhorse.cli.data import Chat, Tokenizer, check_one_model
 from packhorse.cli.options import Json, Read, reads
 from packhorse.cli.splits import splits_read
 
@@ -43,8 +43,7 @@ def audit(
     as_json: Json = False,
 ) -> None:
     """Find leaks and other faults. Give splits as train=PATH test=PATH. Exits with 3 if serious."""
-    if chat is not None and tokenizer is not None:
-        raise ph.PipelineError("--chat uses the model's own tokenizer, so leave out --tokenizer.")
+    check_one_model(tokenizer, chat)
     found = ph.audit(
         splits_read(read, chat),
         column=column or None,

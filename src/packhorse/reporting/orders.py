@@ -11,7 +11,7 @@ import numpy as np
 
 from packhorse.arrays import Array, Ints, offsets_of
 from packhorse.auditing.splits import Split
-from packhorse.columns import Visit, labels_in
+from packhorse.columns import labels_in
 from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import Batcher
 from packhorse.plan.deal import Cursor
@@ -21,7 +21,6 @@ from packhorse.run.kinds import kind_of
 from packhorse.run.workers.runner import Settings
 from packhorse.sources.base import Source
 from packhorse.sources.cut import Cut
-from packhorse.sources.randomness import seeded
 from packhorse.store.manifest import FILE
 
 DOTS = 2400
@@ -155,7 +154,7 @@ def _of_dataset(
 
 
 def _labels(source: Source, label: str, rows: Ints) -> Array:
-    found = seeded(0, partial(source.read, rows, [label], Visit(0, 0, rows)))
+    found = source.look(rows, [label])
     return np.array(list(map(str, labels_in(found[label]))), object)
 
 

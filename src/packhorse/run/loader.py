@@ -164,11 +164,12 @@ class Loader:
                 if task.stretch is not stretch:
                     stretch = task.stretch
                     tally.leave_out(task.epoch, schedule.left_out(stretch))
+                passed = False
                 if skips:
                     passed = skips.has(schedule, task.epoch, task.step)
                     tally.skipped_steps += max(0, task.step - expected) + passed
                 expected = 0 if task.last else task.step + 1
-                if skips and passed:
+                if passed:
                     position.advance(task, handed)
                     feed.latest, done = task, task.last and not going_on
                     handed *= not task.last

@@ -298,9 +298,14 @@ def no_tokens(source: Source, column: str = TOKENS) -> DataError:
 
 def sound_lengths(runs: Ragged, rows: Ints) -> Ints:
     """The lengths of some rows, whose offsets are checked here as they were too many to at first."""
-    starts, stops = runs.offsets[rows], runs.offsets[1:][rows]
-    lengths = stops - starts
-    if len(rows) and (min(starts.min(), lengths.min()) < 0 or stops.max() > len(runs.values)):
+    return lengths_in(runs.offsets, rows, len(runs.values))
+
+
+def lengths_in(offsets: Ints, rows: Ints, total: int) -> Ints:
+    """The same by offsets alone, which must lie within ``total`` values."""
+    starts, stops = offsets[rows], offsets[1:][rows]
+    lengths: Ints = stops - starts
+    if len(rows) and (min(starts.min(), lengths.min()) < 0 or stops.max() > total):
         raise changed_underneath()
     return lengths
 

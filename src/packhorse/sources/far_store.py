@@ -117,16 +117,15 @@ class FarStored(Manifested):
         for recent in self._recent.values():
             recent.room = max(recent.room, blocks)
 
+    def _holds_lists(self, column: str) -> bool:
+        known = column in self.column_names
+        return known and bool(pa.types.is_large_list(self._store.schema.field(column).type))
+
     def _holds_runs(self, column: str) -> bool:
-        if column not in self.column_names:
-            return False
-        kind = self._store.schema.field(column).type
-        return holds_ids(kind) and bool(pa.types.is_large_list(kind))
+        return self._holds_lists(column) and holds_ids(self._store.schema.field(column).type)
 
     def _offsets(self, column: str) -> Ints:
-        known = column in self.column_names
-        listed = known and pa.types.is_large_list(self._store.schema.field(column).type)
-        if not listed or (offsets := self._store.offsets(column)) is None:
+        if not self._holds_lists(column) or (offsets := self._store.offsets(column)) is None:
             raise no_tokens(self, column)
         return offsets
 
@@ -198,7 +197,7 @@ class FarStored(Manifested):
         return column
 
     def _is_ragged(self, name: str) -> bool:
-        if not pa.types.is_large_list(self._store.schema.field(name).type):
+        if not self._holds_lists(name):
             return False
         if name not in self._uniform:
             width = self.lengths(np.arange(min(1, len(self))), name).sum()

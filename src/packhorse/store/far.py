@@ -9,7 +9,6 @@ import pyarrow as pa
 import xxhash
 
 from packhorse.arrays import Array, Ints
-from packhorse.hashing import digest_bytes
 from packhorse.store import layout, parts
 from packhorse.store import manifest as mf
 from packhorse.store.build import Build
@@ -49,28 +48,23 @@ class FarStore:
         return np.frombuffer(data, np.uint8)
 
     def _chunks(self, name: str) -> Iterator[Any]:
-        size, step = self.manifest.files[name].nbytes, parts.PART_BYTES // 8 * 8
-        for first in range(0, size, step):
-            yield self.piece(name, first, min(first + step, size))
-
-    def _check(self, name: str, checksum: str) -> None:
-        if checksum != self.manifest.files[name].checksum:
-            raise mf.damaged(self.url, f"{name}.npy does not match its checksum")
+        """All of a flat array. The last chunk comes only if the whole matches its checksum."""
+        file, step, total = self.manifest.files[name], parts.PART_BYTES // 8 * 8, xxhash.xxh3_128()
+        for first in range(0, max(1, file.nbytes), step):
+            chunk: Any = self.piece(name, first, min(first + step, file.nbytes))
+            total.update(chunk.data)
+            if first + step >= file.nbytes and total.hexdigest() != file.checksum:
+                raise mf.damaged(self.url, f"{name}.npy does not match its checksum")
+            yield chunk
 
     def _whole(self, name: str) -> Array | None:
-        if name not in self.manifest.files:
-            return None
-        data = np.concatenate([np.empty(0, np.uint8), *self._chunks(name)])
-        self._check(name, digest_bytes(data))
-        return data
+        return np.concatenate(list(self._chunks(name))) if name in self.manifest.files else None
 
     def verify(self) -> None:
         """Fetch every byte, and check it."""
         for name in self.manifest.files:
-            total = xxhash.xxh3_128()
-            for chunk in self._chunks(name):
-                total.update(chunk.data)
-            self._check(name, total.hexdigest())
+            for _ in self._chunks(name):
+                pass
 
     @cached_property
     def file_names(self) -> list[str]:
@@ -100,12 +94,9 @@ class FarStore:
         """It begins anew whatever the position, as the checksum is of the whole."""
         if position:
             raise StartOver
-        size, done, total = self.manifest.files[name].nbytes, 0, xxhash.xxh3_128()
+        size, done = self.manifest.files[name].nbytes, 0
         for chunk in self._chunks(name):
             done += len(chunk)
-            total.update(chunk.data)
-            if done == size:
-                self._check(name, total.hexdigest())
             table = pa.table({"at": chunk.view(np.int64)})
             yield Part(table, (done,) if done < size else None, done / size)
 

@@ -16,11 +16,10 @@ from packhorse.columns import Column, Columns, Loose, Visit
 from packhorse.errors import DataError
 from packhorse.hashing import WHOLE_BYTES, digest, digest_bytes, digest_sample
 from packhorse.messages import byte_size, printable, show
-from packhorse.sources.base import Source, no_tokens
+from packhorse.sources.base import Source, lengths_in, no_tokens
 from packhorse.sources.convert import stored_form, table_from
 from packhorse.sources.files import base_of
 from packhorse.sources.foreign.indexes import offsets_by
-from packhorse.sources.foreign.scattered import lengths_in
 from packhorse.sources.opening import File, check_unchanged, open_raw, reading
 from packhorse.sources.planned import runs_of
 from packhorse.store import manifest as mf

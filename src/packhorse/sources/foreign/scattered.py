@@ -7,7 +7,7 @@ import numpy as np
 
 from packhorse.arrays import Array, Ints, Ragged, offsets_of, read_only
 from packhorse.jit import kernel, prefetch
-from packhorse.sources.base import changed_underneath, sound_lengths
+from packhorse.sources.base import changed_underneath, lengths_in, sound_lengths
 
 
 class _Stretch:
@@ -78,15 +78,6 @@ class Scattered:
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a view of mapped files can't be pickled")
-
-
-def lengths_in(offsets: Ints, rows: Ints, total: int) -> Ints:
-    """The lengths of some rows, by offsets that may have been damaged in the cache."""
-    starts, stops = offsets[rows], offsets[1:][rows]
-    lengths: Ints = stops - starts
-    if len(rows) and (min(starts.min(), lengths.min()) < 0 or stops.max() > total):
-        raise changed_underneath()
-    return lengths
 
 
 @kernel
