@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 
 import msgspec
 
+from packhorse import limits
 from packhorse.errors import DataError, PackhorseError, PipelineError, warn
 from packhorse.messages import printable, show
 from packhorse.sources.base import Source
@@ -17,7 +18,6 @@ from packhorse.view import View
 
 PathLike = str | os.PathLike[str]
 VERSION = 1
-_MOST_BYTES = 1 << 30
 
 
 class Fitted(ABC):
@@ -55,7 +55,9 @@ class Fitted(ABC):
         name = printable(os.fspath(path))
         try:
             with open(Path(path).expanduser(), "rb") as file:
-                contents = json.loads(file.read(_MOST_BYTES))
+                if os.fstat(file.fileno()).st_size > (limit := limits.INDEX_BYTES).value:
+                    raise ValueError(f"it may have at most {limit} (see {limit.variable})")
+                contents = json.loads(file.read(limit.value))
             if not isinstance(contents, dict) or contents.get("format") != cls.format:
                 raise ValueError(f"it is not what {cls.__name__}.save() writes")
             if not isinstance(contents.get("version"), int) or contents["version"] > VERSION:

@@ -8,6 +8,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
+from packhorse import limits
 from packhorse.arrays import Array, Ints
 from packhorse.columns import Column, Uneven, Visit
 from packhorse.errors import DataError, require
@@ -20,7 +21,6 @@ from packhorse.sources.derived import Derived
 if TYPE_CHECKING:
     from packhorse.store.manifest import About
 
-MOST_SAMPLES = 2**30
 _CHECKED_ROWS = 1000
 _THREADS = 8
 
@@ -39,8 +39,11 @@ class Audio(Decoder):
         with require("soundfile", "Audio").SoundFile(stream) as file:
             rate, frames = file.samplerate, file.frames
             self._check_rate(rate)
-            if max(frames, self._length(frames, rate)) * file.channels > MOST_SAMPLES:
-                raise ValueError(f"a row may have at most {MOST_SAMPLES:,} samples, so cut it up")
+            limit = limits.AUDIO_SAMPLES
+            if max(frames, self._length(frames, rate)) * file.channels > limit.value:
+                raise ValueError(
+                    f"a row may have at most {limit} samples, so cut it up or set {limit.variable}"
+                )
             _check_whole(file)
             samples: Array = file.read(dtype="float32", always_2d=True)
         if len(samples) < frames - rate // 4:  # An MP3's header is right only to a frame or so.
@@ -89,7 +92,8 @@ class Audio(Decoder):
     def lengths(self, source: Source, rows: Ints) -> Ints:
         frames, rates = self.headers(source, rows).T
         self._check_rates(source, rows, rates)
-        return np.asarray(self._length(np.minimum(frames, MOST_SAMPLES), np.maximum(rates, 1)))
+        frames = np.minimum(frames, limits.AUDIO_SAMPLES.value)
+        return np.asarray(self._length(frames, np.maximum(rates, 1)))
 
     def _check_rates(self, source: Source, rows: Ints, rates: Ints) -> None:
         for row in np.flatnonzero((rates != self.rate) & (rates > 0))[:1].tolist():

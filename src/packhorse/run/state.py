@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from packhorse import plan
+from packhorse import limits, plan
 from packhorse.errors import StateError
 from packhorse.hashing import digest
 from packhorse.messages import printable, show
@@ -15,7 +15,6 @@ from packhorse.run.skips import Saved
 KEY = "packhorse"
 VERSION = 2
 """A state without skipped steps is written as version 1."""
-_LONGEST = 64 << 20
 _MOST, _MOST_LANES = 2**62, 2**20
 
 
@@ -107,11 +106,13 @@ def another_pipeline(then: Mapping[str, object], now: Mapping[str, object]) -> S
 def text_of(saved: object) -> str:
     """The JSON in a state."""
     text = saved.get(KEY) if isinstance(saved, Mapping) else None
-    if not isinstance(text, str) or len(text) > _LONGEST:
+    if not isinstance(text, str):
         raise StateError(
             f'This is not a Packhorse loader state: expected {{"{KEY}": "..."}}, found '
             f"{show(saved)}. Pass what loader.state_dict() returned."
         )
+    if len(text) > (limit := limits.STATE_BYTES).value:
+        raise StateError(f"A loader state may have at most {limit}. {limit.remedy}")
     return text
 
 

@@ -63,7 +63,8 @@ def store_files(
         manifest = found(mf.NAME)
     except RemoteError:
         return None
-    text = _Objects({mf.NAME: manifest})(mf.NAME, 0, min(manifest.size, mf.LONGEST))
+    mf.check_length(public(base), manifest.size)
+    text = _Objects({mf.NAME: manifest})(mf.NAME, 0, manifest.size)
     names = [f"{name}.npy" for name in mf.parse_manifest(public(base), text).files]
     return [manifest, *side_by_side(found, names)]
 

@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import json as arrow_json
 
+from packhorse import limits
 from packhorse.arrays import Ints
 from packhorse.errors import DataError
 from packhorse.messages import printable, show
@@ -31,7 +32,6 @@ from packhorse.sources.json_array import items_of
 from packhorse.sources.opening import File, head_of
 from packhorse.store.values import as_json, typed
 
-MOST_COLUMNS = 10_000
 SHARD_BYTES = 16 << 20
 _MANY = 256
 _PLAIN = {str: pa.large_string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
@@ -150,10 +150,10 @@ def _parse(
 
     found = dict.fromkeys(chain.from_iterable(rows))
     names = [name for name in found if columns is None or name in columns]
-    if len(names) > MOST_COLUMNS:
+    if len(names) > (limit := limits.JSON_KEYS).value:
         raise DataError(
             f"{printable(file.name)}, from line {lines[0]:,}: found {len(names):,} different "
-            f"keys, and at most {MOST_COLUMNS:,} become columns. Choose some with columns=."
+            f"keys, and at most {limit} become columns. Choose some with columns=. {limit.remedy}"
         )
     arrays = {}
     for name in names:

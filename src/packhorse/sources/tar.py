@@ -12,6 +12,7 @@ from typing import IO, Any, Literal
 import numpy as np
 import pyarrow as pa
 
+from packhorse import limits
 from packhorse.errors import DataError
 from packhorse.messages import byte_size, described, printable, show
 from packhorse.sources import decode
@@ -20,7 +21,6 @@ from packhorse.sources.opening import File, streamed, unreadable
 from packhorse.store.values import to_arrow
 
 KEY = "__key__"
-_LONGEST_HEADER = 1 << 20
 _HEADER_FAULTS = (OverflowError, SyntaxError, TypeError, tokenize.TokenError)
 """What NumPy lets through from the header of an array."""
 _KINDS = {
@@ -44,8 +44,10 @@ class _Member(tarfile.TarInfo):
             raise tarfile.ReadError(f"it is cut short or damaged ({error})") from None
 
     def _proc_member(self, archive: tarfile.TarFile) -> Any:
-        if self.type in b"xXgLK" and not 0 <= self.size <= _LONGEST_HEADER:
-            raise tarfile.ReadError("a member's header is too long")
+        if self.type in b"xXgLK" and not 0 <= self.size <= (limit := limits.TAR_HEADER_BYTES).value:
+            raise tarfile.ReadError(
+                f"a member's header is too long: at most {limit}, or set {limit.variable}"
+            )
         return super()._proc_member(archive)  # type: ignore[misc]
 
 

@@ -26,8 +26,9 @@ class FarStore:
     def __init__(self, url: str, sizes: dict[str, int], fetch: Fetch) -> None:
         self.url, self._fetch = url, fetch
         self._offsets: dict[str, tuple[Store, Ints]] = {}
-        if not 0 < sizes.get(mf.NAME, 0) <= mf.LONGEST:
+        if not sizes.get(mf.NAME):
             raise mf.damaged(url, f"{mf.NAME} is missing, so it may still be being written")
+        mf.check_length(url, sizes[mf.NAME])
         self.manifest = mf.parse_manifest(url, fetch(mf.NAME, 0, sizes[mf.NAME]))
         for name, file in self.manifest.files.items():
             mf.check_size(url, f"{name}.npy", file, sizes.get(f"{name}.npy"))

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
 
+from packhorse import limits
 from packhorse.columns import Vocabulary
 from packhorse.errors import StoreError
 from packhorse.hashing import digest
@@ -13,8 +14,6 @@ from packhorse.messages import printable
 NAME = "manifest.json"
 FORMAT = "packhorse-store"
 VERSION = 1
-LONGEST = 256 << 20
-"""The most bytes that a manifest at a URL may have."""
 
 HEADER_BYTES = 128
 """The size of the header of every ``.npy`` file in a store."""
@@ -177,9 +176,16 @@ def check_size(folder: Path | str, name: str, file: File, size: int | None) -> N
         )
 
 
+def check_length(folder: Path | str, size: int) -> None:
+    """Refuse a manifest that is too large to parse."""
+    if size > (limit := limits.INDEX_BYTES).value:
+        raise StoreError(f"{printable(folder)}: {NAME} may have at most {limit}. {limit.remedy}")
+
+
 def read_manifest(folder: Path) -> Manifest:
     """The manifest of a store, checked for its form."""
     try:
+        check_length(folder, (folder / NAME).stat().st_size)
         return parse_manifest(folder, (folder / NAME).read_bytes())
     except OSError as error:
         raise damaged(folder, f"{NAME} can't be read ({error.strerror})") from None

@@ -125,7 +125,7 @@ def test_another_name_needs_the_format(tmp_path):
 
 
 def test_a_wrong_token_can_not_have_whole_shards_copied(tmp_path, monkeypatch):
-    monkeypatch.setattr(flat, "_MOST_JOINED_BYTES", 100)
+    monkeypatch.setenv("PACKHORSE_MAX_JOINED_BYTES", "100")
     with pytest.raises(ph.DataError, match=r"at most 100 B.*Check eos="):
         ph.read(llm_c_shards(tmp_path, [range(1, 99)], 20), eos=3)
 

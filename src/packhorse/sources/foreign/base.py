@@ -10,12 +10,12 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from packhorse import checks
+from packhorse import checks, limits
 from packhorse.arrays import TOKENS, Array, Ints, Ragged, as_ragged, offsets_of, read_only
 from packhorse.columns import Column, Columns, Loose, Visit
 from packhorse.errors import DataError
 from packhorse.hashing import WHOLE_BYTES, digest, digest_bytes, digest_sample
-from packhorse.messages import byte_size, printable, show
+from packhorse.messages import printable, show
 from packhorse.sources.base import Source, lengths_in, no_tokens
 from packhorse.sources.convert import stored_form, table_from
 from packhorse.sources.files import base_of
@@ -30,7 +30,6 @@ T = TypeVar("T")
 _FEW_FILES = 16
 _SAMPLE_BYTES = 4096
 _MOST_MAPS = 8192
-_LARGEST_JSON = 1_000_000_000
 _MEASURED_ROWS, _MEASURED_BYTES = 1 << 16, 32 << 20
 
 
@@ -271,8 +270,10 @@ def sampled(files: Sequence[File]) -> list[tuple[int, str]]:
 
 def json_in(file: File, kind: type[T]) -> T:
     """A file of JSON, checked for its form."""
-    if file.size > _LARGEST_JSON:
-        raise damaged(file, f"it may have at most {byte_size(_LARGEST_JSON)}")
+    if file.size > (limit := limits.INDEX_BYTES).value:
+        raise DataError(
+            f"{printable(file.name)}: an index may have at most {limit}. {limit.remedy}"
+        )
     with reading(file.name), open_raw(file) as stream:
         text = stream.read()
     try:

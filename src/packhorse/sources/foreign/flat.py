@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from packhorse import limits
 from packhorse.arrays import TOKENS, Array, Ints, offsets_of, read_only
 from packhorse.columns import Vocabulary
 from packhorse.errors import DataError
@@ -19,7 +20,6 @@ _HEADER_BYTES = 1024
 _HEADERS = {20240520: (1, "<u2"), 20240801: (7, "<u4")}
 """For each magic number, the version and the type."""
 _AT_ONCE = 1 << 25
-_MOST_JOINED_BYTES = 1_000_000_000
 
 
 class Flat(Tokens):
@@ -91,11 +91,11 @@ class Flat(Tokens):
         rows = np.searchsorted(offsets, inner, "right") - 1
         rows = np.unique(rows[offsets[rows] < inner])
         size = int((offsets[rows + 1] - offsets[rows]).sum()) * self.dtype.itemsize
-        if size > _MOST_JOINED_BYTES:
+        if size > (limit := limits.JOINED_BYTES).value:
             raise DataError(
                 f"{self.label}: the documents that go on from one file to the next may have at most "
-                f"{byte_size(_MOST_JOINED_BYTES)}, found {byte_size(size)}. Check eos=, or leave it "
-                "out for one row a file."
+                f"{limit}, found {byte_size(size)}. Check eos=, or leave it "
+                f"out for one row a file. {limit.remedy}"
             )
 
         def between(start: int, stop: int) -> list[Array]:

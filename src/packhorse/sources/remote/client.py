@@ -13,16 +13,16 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
+from packhorse import limits
 from packhorse.background import side_by_side
 from packhorse.errors import DataError, MissingExtraError, RemoteError, require
 from packhorse.hashing import digest
-from packhorse.messages import byte_size, printable
+from packhorse.messages import printable
 from packhorse.sources.remote.cache import DiskCache
 
 T = TypeVar("T")
 REQUEST_BYTES = 8 << 20
 FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.25, 20.0
-_WHOLE_BYTES = 1_000_000_000
 _CLIENTS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
 _CLIENTS |= {"http": "aiohttp", "https": "aiohttp"}
 _VERSIONS = ("ETag", "etag", "generation", "Last-Modified", "mtime")
@@ -185,10 +185,10 @@ class Remote:
                 self.check_unchanged(url, size, version)  # It may have become shorter.
             raise
         if len(data) == size > stop - start:  # The server does not take ranges.
-            if size > _WHOLE_BYTES:
+            if size > (limit := limits.DOWNLOAD_BYTES).value:
                 raise RemoteError(
                     f"{printable(public(url))}: the server sends only whole files, and one may then "
-                    f"have at most {byte_size(_WHOLE_BYTES)}. Download it first."
+                    f"have at most {limit}. Download it first. {limit.remedy}"
                 )
             self._whole = dict([*list(self._whole.items())[-15:], (url, data)])
             return data[start:stop]

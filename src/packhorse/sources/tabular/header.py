@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from packhorse import limits
 from packhorse.errors import DataError
 from packhorse.messages import count, listing, printable, show
 
 Header: TypeAlias = Literal["auto"] | bool | int | tuple[str, ...]
 Record: TypeAlias = tuple[int, list[str]]
 """The line on which a row begins, and its cells."""
-MOST_COLUMNS = 100_000
 _NUMBER = re.compile(r"\s*[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?\s*")
 _MOST_TITLES = 50
 
@@ -45,10 +45,10 @@ def find_layout(name: str, sample: list[Record], header: Header) -> Layout:
     rows = [record for record in sample if extent(record[1])]
     if not rows:
         return Layout((), 1, None)
-    if max(len(cells) for _, cells in rows) > MOST_COLUMNS:
+    if max(len(cells) for _, cells in rows) > (limit := limits.COLUMNS).value:
         raise DataError(
-            f"{printable(name)}: a table may have at most {MOST_COLUMNS:,} columns. If its lines "
-            'are not rows of a table, pass format="text".'
+            f"{printable(name)}: a table may have at most {limit} columns. If its lines "
+            f'are not rows of a table, pass format="text". {limit.remedy}'
         )
     if header is False or isinstance(header, tuple):
         given, width = header or (), max(extent(cells) for _, cells in rows)

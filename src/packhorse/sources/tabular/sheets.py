@@ -10,15 +10,14 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+from packhorse import limits
 from packhorse.errors import DataError
-from packhorse.messages import byte_size, listing, printable, show
+from packhorse.messages import listing, printable, show
 from packhorse.sources.formats import Block, Parsed
 from packhorse.sources.opening import File, streamed, unreadable
 from packhorse.sources.tabular.grid import Grid, Hints, columns_of, tidied
 from packhorse.sources.tabular.header import Header, Layout, Record, extent, find_layout
 
-MOST_BYTES = 4_000_000_000
-MOST_CELLS = 200_000_000
 _ROWS = 4096
 _DIMENSION = re.compile(rb'<dimension ref="[A-Z]+\d+:([A-Z]+)(\d+)"')
 
@@ -37,9 +36,10 @@ class Sheets(Grid):
     ) -> tuple[dict[str, Any], Iterator[Block]]:
         import python_calamine as calamine
 
+        _check_bytes(file, file.size)
         try:
             with streamed(file) as (stream, _):
-                contents = io.BytesIO(stream.read(MOST_BYTES + 1))
+                contents = io.BytesIO(stream.read(limits.WORKBOOK_BYTES.value + 1))
                 _check_size(file, contents)
             contents.seek(0)
             with calamine.load_workbook(contents) as book:
@@ -80,25 +80,30 @@ class Sheets(Grid):
 
 def _check_size(file: File, contents: io.BytesIO) -> None:
     """Refuse a workbook that would take all memory, as one stray cell far from the table does."""
+    _check_bytes(file, contents.seek(0, io.SEEK_END))
     if not zipfile.is_zipfile(contents):
         return
     with zipfile.ZipFile(contents) as archive:
-        if sum(member.file_size for member in archive.infolist()) > MOST_BYTES:
-            raise DataError(
-                f"{printable(file.name)}: a workbook may hold at most {byte_size(MOST_BYTES)}. "
-                "Save the table as CSV."
-            )
+        _check_bytes(file, sum(member.file_size for member in archive.infolist()))
         for name in filter(re.compile(r"xl/worksheets/[^/]+").fullmatch, archive.namelist()):
             with archive.open(name) as stream:
                 corner = _DIMENSION.search(stream.read(4096))
             letters, rows = (corner[1], int(corner[2][:12])) if corner else (b"", 0)
             columns = sum((code - 64) * 26**place for place, code in enumerate(letters[::-1]))
-            if columns * rows > MOST_CELLS:
+            if columns * rows > (limit := limits.SHEET_CELLS).value:
                 raise DataError(
-                    f"{printable(file.name)}: a sheet may span at most {MOST_CELLS:,} cells, and one "
+                    f"{printable(file.name)}: a sheet may span at most {limit} cells, and one "
                     f"reaches {letters.decode()}{rows}. Delete the rows and columns beyond the "
-                    "table, or save it as CSV."
+                    f"table, or save it as CSV. {limit.remedy}"
                 )
+
+
+def _check_bytes(file: File, size: int) -> None:
+    if size > (limit := limits.WORKBOOK_BYTES).value:
+        raise DataError(
+            f"{printable(file.name)}: a workbook may hold at most {limit}. Save the table as CSV. "
+            f"{limit.remedy}"
+        )
 
 
 def _text(value: Any) -> str:

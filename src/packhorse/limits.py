@@ -1,0 +1,59 @@
+"""The limits of size that no argument sets. An environment variable raises each.
+
+A limit is there so that a damaged or mistaken input is refused before it fills the memory.
+"""
+
+import os
+from dataclasses import dataclass
+
+from packhorse.errors import PipelineError
+from packhorse.messages import byte_size, show
+
+
+@dataclass(frozen=True)
+class Limit:
+    """The most that something may have. In a message it reads as a number or a size.
+
+    >>> f"at most {COLUMNS}. {COLUMNS.remedy}"
+    'at most 100,000. To allow more, set PACKHORSE_MAX_COLUMNS.'
+    """
+
+    name: str
+    default: int
+
+    @property
+    def variable(self) -> str:
+        return f"PACKHORSE_MAX_{self.name}"
+
+    @property
+    def value(self) -> int:
+        text = os.environ.get(self.variable, "").strip()
+        try:
+            value = int(text or self.default)
+        except ValueError:
+            value = 0
+        if not 0 < value <= 2**62:
+            raise PipelineError(
+                f"{self.variable} must be a whole number from 1 to 2**62, found {show(text)}."
+            )
+        return value
+
+    @property
+    def remedy(self) -> str:
+        return f"To allow more, set {self.variable}."
+
+    def __str__(self) -> str:
+        return byte_size(self.value) if self.name.endswith("BYTES") else f"{self.value:,}"
+
+
+AUDIO_SAMPLES = Limit("AUDIO_SAMPLES", 2**30)
+COLUMNS = Limit("COLUMNS", 100_000)
+JSON_KEYS = Limit("JSON_KEYS", 10_000)
+WORKBOOK_BYTES = Limit("WORKBOOK_BYTES", 4_000_000_000)
+SHEET_CELLS = Limit("SHEET_CELLS", 200_000_000)
+TAR_HEADER_BYTES = Limit("TAR_HEADER_BYTES", 1 << 20)
+JOINED_BYTES = Limit("JOINED_BYTES", 1_000_000_000)
+DOWNLOAD_BYTES = Limit("DOWNLOAD_BYTES", 1_000_000_000)
+INDEX_BYTES = Limit("INDEX_BYTES", 1 << 30)
+"""Of a file of JSON that is parsed whole: a manifest, another tool's index, a fitted file."""
+STATE_BYTES = Limit("STATE_BYTES", 64 << 20)
