@@ -88,6 +88,8 @@ def test_a_loader_keeps_its_own_settings_and_gets_the_rest():
     assert len(Rounds(ph.Loader(numbers(9).batch(1), world_size=1), rank=1, world_size=2)) == 9
     with pytest.raises(ph.PipelineError, match="multiple of the 2"):
         rounds_on(steps=5)
+    with pytest.raises(ph.PipelineError, match="accumulate=2, but the trainer takes 3"):
+        Rounds(ph.Loader(numbers(9).batch(1), accumulate=2), accumulate=3)
     with pytest.raises(ph.DataError, match="no batches"):
         list(Rounds(numbers(1).batch(2, drop_last=True)))
 

@@ -8,7 +8,6 @@ from packhorse.arrays import IGNORE
 from packhorse.collate.batch import map_leaves
 from packhorse.errors import PipelineError, warn
 from packhorse.integrations.serving import Served
-from packhorse.plan.deal import Cursor
 
 
 class Evaluation(Served):
@@ -25,7 +24,7 @@ class Evaluation(Served):
 
     def __init__(self, data: Any, **options: Any) -> None:
         super().__init__(data, **options)
-        if self.loader._pipeline.drop_last:
+        if self._controls.pipeline.drop_last:
             warn(
                 "drop_last=True leaves rows out of this evaluation, and more of them on more ranks. "
                 "Leave it out: the last batches are levelled without it."
@@ -33,7 +32,7 @@ class Evaluation(Served):
 
     def __len__(self) -> int:
         """The number of steps, which is the same on every rank. A stream has none."""
-        return self.loader._schedule.steps(Cursor(0))
+        return self._controls.first_length()
 
     def __iter__(self) -> Iterator[Any]:
         self.loader.set_epoch(0)

@@ -168,16 +168,16 @@ class _Counted(Rounds):
     _before: Cursor | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        self._before = self.loader._position.now
+        self._before = self._controls.mark()
         for batch in _noted(super().__iter__(), self.handed):
             yield batch
-            self._before = self.loader._position.now
+            self._before = self._controls.mark()
 
     def take_back(self) -> None:
         """After an exception: a batch whose step did not end is to come again."""
         progress = self.trainer.fit_loop.epoch_loop.batch_progress.current
         if self._before is not None and progress.ready > progress.processed:
-            self.loader._position.place(self._before)
+            self._controls.go_back(self._before)
 
     def _begin(self) -> int:
         done = self.trainer.fit_loop.epoch_loop.batch_progress.current.ready

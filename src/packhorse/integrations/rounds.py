@@ -14,7 +14,6 @@ from packhorse import checks
 from packhorse.errors import NoLengthError, PipelineError, StateError
 from packhorse.hashing import digest
 from packhorse.integrations.serving import Served
-from packhorse.plan.deal import Cursor
 from packhorse.run import state as states
 
 KEY = "packhorse_rounds"
@@ -69,7 +68,7 @@ class Rounds(Served):
     def _steps(self) -> int:
         try:
             # Epoch 0 whatever the position, so that a resumed run has the rounds that it had.
-            return self._asked or self.loader._schedule.steps(Cursor(0))
+            return self._asked or self._controls.first_length()
         except NoLengthError:
             raise NoLengthError(
                 "A stream has no length, so say how many batches make a round with steps=."

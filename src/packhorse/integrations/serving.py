@@ -2,11 +2,10 @@
 
 from typing import Any, Self
 
-from packhorse import checks
 from packhorse.collate.batch import Facts, carrier
-from packhorse.errors import PipelineError
-from packhorse.run.deliver import Delivery
-from packhorse.run.loader import Loader
+from packhorse.pipeline import Pipeline
+from packhorse.run.loader import Controls, Loader
+from packhorse.view import Described
 
 
 class Served:
@@ -24,22 +23,23 @@ class Served:
         loader = data.loader if isinstance(data, Served) else data
         self.loader: Loader = loader if isinstance(loader, Loader) else Loader(loader, epoch=0)
         """The Loader beneath, for its ``epoch``, its ``stats()`` and looking at a batch."""
-        _complete(self.loader, rank, world_size, accumulate, device)
+        self._controls = Controls(self.loader)
+        self._controls.complete(rank, world_size, accumulate, device)
 
     @property
     def rank(self) -> int:
         """This process's rank among those that get different batches."""
-        return self.loader._schedule.rank
+        return self._controls.seat.found()[0]
 
     @property
     def world_size(self) -> int:
         """The number of ranks that get different batches."""
-        return self.loader._schedule.world_size
+        return self._controls.seat.found()[1]
 
     @property
     def accumulate(self) -> int:
         """The number of batches to an optimiser step."""
-        return self.loader._accumulate
+        return self._controls.seat.accumulate
 
     def __bool__(self) -> bool:
         return True
@@ -55,28 +55,10 @@ class Served:
         self.close()
 
 
-def _complete(
-    loader: Loader, rank: int | None, world_size: int | None, accumulate: int | None, device: Any
-) -> None:
-    """Give a Loader the settings that it lacks."""
-    before = loader._rank, loader._world_size, loader._accumulate
-    if accumulate is not None:
-        if loader._accumulate not in (1, accumulate):
-            raise PipelineError(
-                f"The Loader has accumulate={loader._accumulate:,}, but the trainer takes "
-                f"{accumulate:,} to an optimiser step. Leave it out of the Loader."
-            )
-        loader._accumulate = checks.whole("accumulate", accumulate, most=2**20)
-    if before[:2] == (None, None):
-        loader._rank = None if rank is None else checks.whole("rank", rank, least=0)
-        if world_size is not None:
-            loader._world_size = checks.whole("world_size", world_size, most=2**20)
-    if before != (loader._rank, loader._world_size, loader._accumulate):
-        loader._known_schedule = None
-    pipeline, tensors, own = loader._feed.delivery._arguments
-    if device is not None and own is None:
-        loader.close()
-        loader._feed.delivery = Delivery(pipeline, tensors, device)
+def pipeline_of(data: Described | Loader | Served) -> Pipeline:
+    """The pipeline in anything that a trainer may be given."""
+    data = data.loader if isinstance(data, Served) else data
+    return Controls(data).pipeline if isinstance(data, Loader) else data._pipeline
 
 
 def with_facts(rebuilt: Any, batch: Any) -> Any:

@@ -13,7 +13,7 @@ from packhorse.errors import NoLengthError, PipelineError, StateError, require, 
 from packhorse.integrations.accelerate import placement
 from packhorse.integrations.evaluation import Evaluation
 from packhorse.integrations.rounds import KEY, Rounds
-from packhorse.integrations.serving import Served, with_facts
+from packhorse.integrations.serving import Served, pipeline_of, with_facts
 from packhorse.messages import printable
 from packhorse.run.loader import Loader
 from packhorse.view import Described
@@ -92,7 +92,7 @@ class TrainerMixin(_Mixed):  # type: ignore[misc]
 
     def _placement(self, data: Any) -> dict[str, Any]:
         """Where batches go, once it is clear that this Trainer can take them."""
-        pipeline = getattr(data, "loader", data)._pipeline
+        pipeline = pipeline_of(data)
         if not hasattr(_Trainer, "get_resumed_dataloader"):
             raise PipelineError(
                 f"The Trainer of Transformers {_transformers.__version__} can't resume without "
@@ -190,7 +190,7 @@ class TrainerMixin(_Mixed):  # type: ignore[misc]
     def num_examples(self, dataloader: Any) -> Any:
         if not isinstance(dataloader, _Counted | _Scored):
             return super().num_examples(dataloader)
-        return len(dataloader) * dataloader.world_size * (dataloader.loader._pipeline.size or 1)
+        return len(dataloader) * dataloader.world_size * (pipeline_of(dataloader).size or 1)
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         return with_facts(super()._prepare_inputs(inputs), inputs)
@@ -309,7 +309,7 @@ def _uncounted(batch: Any) -> Any:
 def _runnable(filler: Any, served: Served) -> Any:
     """A filler on which any model has a finite loss, to be thrown away: NaN would spread."""
     if not _rows(filler):
-        with Loader(Described(served.loader._pipeline), world_size=1, epoch=0, workers=0) as loader:
+        with Loader(Described(pipeline_of(served)), world_size=1, epoch=0, workers=0) as loader:
             values = dict(next(loader.take(1)))
     else:
         values = {name: value for name, value in filler.items() if name != "num_items_in_batch"}

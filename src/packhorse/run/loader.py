@@ -11,15 +11,17 @@ from packhorse import checks
 from packhorse.columns import Trace
 from packhorse.errors import DataError, PipelineError, warn
 from packhorse.messages import show
+from packhorse.pipeline import Pipeline
 from packhorse.plan.deal import Cursor
 from packhorse.run.deliver import Delivery
 from packhorse.run.feed import Feed
 from packhorse.run.kinds import kind_of
 from packhorse.run.meeting import Agreement
 from packhorse.run.position import Position
-from packhorse.run.ranks import find_rank, place_in
+from packhorse.run.ranks import place_in
 from packhorse.run.replay import ReplayWatch
 from packhorse.run.schedule import Schedule, Task
+from packhorse.run.seat import Seat
 from packhorse.run.skips import Skips
 from packhorse.run.stats import Stats, Tally
 from packhorse.run.workers.runner import PREFETCH_BYTES, Executor, Settings, Workers
@@ -73,13 +75,7 @@ class Loader:
             rank, world_size, members = place_in(group)
         alone = world_size == 1 and group is None
         self._meeting = Agreement(members) if check_ranks and not alone else None
-        self._rank = None if rank is None else checks.whole("rank", rank, least=0)
-        self._world_size = (
-            None if world_size is None else checks.whole("world_size", world_size, most=2**20)
-        )
-        if rank is not None and world_size is not None:
-            find_rank(self._rank, self._world_size)
-        self._accumulate = checks.whole("accumulate", accumulate, most=2**20)
+        self._seat = Seat.of(rank, world_size, accumulate)
         self._watch = ReplayWatch(self._pipeline, placed=epoch is not None)
         self._position = Position(checks.whole("epoch", epoch or 0, least=0), self._watch)
         self._origin = self._position.start
@@ -89,6 +85,7 @@ class Loader:
         self._kind = kind_of(self._pipeline, (settings, skip, budget))
         self._lanes: int | None = None
         self._feed = Feed(self._kind.runner(), Delivery(self._pipeline, tensors, device))
+        self._tensors, self._device = tensors, device
         self._tally = Tally(budget)
         self._known_schedule: Schedule | None = None
         self._counted = False
@@ -96,10 +93,10 @@ class Loader:
 
     @property
     def _schedule(self) -> Schedule:
-        rank, world_size = find_rank(self._rank, self._world_size)
+        rank, world_size = self._seat.found()
         known = self._known_schedule
         if known is None or (known.rank, known.world_size) != (rank, world_size):
-            place = rank, world_size, self._accumulate
+            place = rank, world_size, self._seat.accumulate
             known = self._known_schedule = self._kind.schedule(place, self._lanes)
             self._tell_skips()
         return known
@@ -213,7 +210,7 @@ class Loader:
         return schedule.description | {
             "batch size": self._pipeline.size,
             "drop_last": self._pipeline.drop_last,
-            "accumulate": self._accumulate,
+            "accumulate": self._seat.accumulate,
             "world size": schedule.world_size,
         }
 
@@ -281,10 +278,11 @@ class Loader:
         """
         start = checks.whole("start", start, least=0, most=2**40)
         stop = checks.whole("stop", stop, least=start + 1, most=2**40)
-        if start % self._accumulate or stop % self._accumulate:
+        accumulate = self._seat.accumulate
+        if start % accumulate or stop % accumulate:
             raise PipelineError(
                 f"Whole optimiser steps are skipped, so start and stop must be multiples of "
-                f"accumulate={self._accumulate}, found {start:,} and {stop:,}."
+                f"accumulate={accumulate}, found {start:,} and {stop:,}."
             )
         floating = epoch is None and not self._tally.batches
         epoch = self.epoch if epoch is None else checks.whole("epoch", epoch, least=0)
@@ -383,3 +381,43 @@ class Loader:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class Controls:
+    """What the adapters for trainers need of a Loader beyond its public names."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def complete(
+        self, rank: int | None, world_size: int | None, accumulate: int | None, device: Any
+    ) -> None:
+        """Give it the settings that it lacks. It keeps whatever the user has set."""
+        loader = self._loader
+        seat = loader._seat.completed(rank, world_size, accumulate)
+        if device is not None and loader._device is None:
+            loader.close()
+            loader._feed.delivery = Delivery(loader._pipeline, loader._tensors, device)
+            loader._device = device
+        if seat != loader._seat:
+            loader._seat, loader._known_schedule = seat, None
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return self._loader._pipeline
+
+    @property
+    def seat(self) -> Seat:
+        return self._loader._seat
+
+    def first_length(self) -> int:
+        """The number of steps in epoch 0, whatever the position."""
+        return self._loader._schedule.steps(Cursor(0))
+
+    def mark(self) -> Cursor:
+        """The position, far more cheaply than as a state."""
+        return self._loader._position.now
+
+    def go_back(self, mark: Cursor) -> None:
+        """Have the batches since a mark come again."""
+        self._loader._position.place(mark)
