@@ -1,0 +1,83 @@
+"""The manual's pages and their blocks, and the files that the blocks may take for granted."""
+
+import re
+from dataclasses import dataclass, replace
+
+import numpy as np
+import soundfile
+from helpers import ROOT, photos, write_jsonl
+from markdown_it import MarkdownIt
+from scans import pairs
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+MODELS = [
+    "openai-community/gpt2",
+    *(f"HuggingFaceTB/Smol{n}-Instruct" for n in ("LM2-135M", "VLM-256M")),
+]
+
+
+@dataclass(frozen=True)
+class Block:
+    language: str
+    code: str
+    line: int
+    output: str = ""
+
+    @property
+    def script(self):
+        """The file that a block of Python is saved as, if its first line names one."""
+        named = re.match(r"# (\w+\.py)\n", self.code)
+        return named and named[1]
+
+
+def tokens_in(page):
+    return MarkdownIt("commonmark").enable("table").parse(page.read_text(encoding="utf-8"))
+
+
+def blocks_in(page):
+    """Every block, fenced or indented. One of text directly after another is that one's output."""
+    blocks, previous = [], None
+    for token in tokens_in(page):
+        if token.info == "text" and previous.type == "fence" and previous.info != "text":
+            blocks[-1] = replace(blocks[-1], output=token.content)
+        elif token.type in ("fence", "code_block"):
+            language = "windows" if "\\Scripts\\" in token.content else token.info
+            blocks.append(Block(language, token.content, token.map[0] + 1))
+        previous = token
+    return blocks
+
+
+def furnish(folder):
+    """Write the data that the pages name."""
+    for name in ("corpus", "data", "clips", "scans"):
+        (folder / name).mkdir()
+    texts = [{"text": f"Text number {n}. " * (n % 5 + 1)} for n in range(100)]
+    write_jsonl(folder / "corpus/a.jsonl", texts)
+    (folder / "menu.txt").write_text("tea\nmilk\nwater\ncafé\n", encoding="cp1252")
+
+    orders = (f"{n},{n % 7 or ''},{n}.5,{'ab'[n % 5 == 0]},c{n % 20},it is ok" for n in range(100))
+    _table(folder / "orders.csv", "id,count,price,status,customer,note", orders)
+
+    # The splits in data/ are sound. Those beside it have one leak.
+    rows = [f"Row {n} of the splits.\t{'ab'[n % 2]}" for n in range(700)]
+    train, test = rows[:500], rows[500:]
+    _table(folder / "data/train.tsv", "text\ttopic", train)
+    _table(folder / "data/test.tsv", "text\ttopic", test)
+    train[400], test[16] = "The ferry leaves at noon.\ta", "The ferry leaves  at noon.\ta"
+    _table(folder / "train.tsv", "text\ttopic", train)
+    _table(folder / "test.tsv", "text\ttopic", test)
+
+    photos(folder / "photos", {"cat": 5, "dog": 5})
+    _table(folder / "labels.csv", "file,age", ["photos/cat/0.png,3"])
+    chat = {"question": "What is it?", "answer": "A cat."}
+    write_jsonl(folder / "train.jsonl", [chat] * 9)
+    write_jsonl(folder / "pictured.jsonl", [chat | {"image": "photos/cat/0.png"}])
+    soundfile.write(folder / "clips/a.wav", np.zeros(800), 8000)
+
+    pairs(folder / "scans", [6] * 5, (8, 8))
+    cases = (f"scans/ct_{n}.nii.gz,scans/seg_{n}.nii,P{n},{n // 2}" for n in range(5))
+    _table(folder / "scans.csv", "image,mask,case,patient", cases)
+
+
+def _table(path, header, rows):
+    path.write_text("\n".join([header, *rows, ""]))

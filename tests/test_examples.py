@@ -1,0 +1,68 @@
+"""The examples run, and do what they say."""
+
+import re
+import runpy
+import sys
+
+import pytest
+from helpers import ROOT, hub, output_of, real
+from manual import MODELS
+
+import packhorse as ph
+
+LEARNERS = {"wine": 0.85, "topics": 0.95, "photos": 0.85}
+FINE_TUNERS = ["finetune", "image_chat"]
+
+
+def test_every_example_is_run_by_a_test():
+    from integrations.test_examples import test_an_example_learns_and_finds_its_checkpoint as test
+
+    (stacks,) = (mark.args[1] for mark in test.pytestmark if mark.name == "parametrize")
+    sources = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("tests/**/test_*.py"))
+    names = [*LEARNERS, *FINE_TUNERS, *(f"with_{stack}" for stack in stacks)]
+    names += re.findall(r"ROOT\W+examples/(\w+)\.py", sources)
+    found = {path.name for path in (ROOT / "examples").iterdir()} - {"__pycache__"}
+    assert found == {f"{name}.py" for name in names}
+
+
+@pytest.mark.slow
+def test_pretraining_resumes_to_the_same_losses():
+    out = output_of([sys.executable, ROOT / "examples/pretrain.py"])
+    first, last = map(float, re.search(r"from (\S+) to (\S+)", out).groups())
+    assert last < 0.7 * first
+    assert "has the same losses" in out
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "least"),
+    [
+        *((name, None, least) for name, least in LEARNERS.items()),
+        ("wine", "tables/wine/winequality-red.csv", 0.70),
+        ("topics", "text/sib200/ben_Beng", 0.50),
+        ("photos", "images/clothing", 0.25),
+    ],
+)
+@pytest.mark.slow
+def test_an_example_reaches_its_stated_accuracy(name, data, least, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [name, *([str(real(data))] if data else [])])
+    runpy.run_path(f"{ROOT}/examples/{name}.py", run_name="__main__")
+    assert float(capsys.readouterr().out.split()[-1]) >= least
+
+
+@pytest.mark.slow
+def test_the_segmenter_learns_and_saves_its_files(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["segment", "--out", str(tmp_path)])
+    runpy.run_path(f"{ROOT}/examples/segment.py", run_name="__main__")
+    assert float(capsys.readouterr().out.split()[-1]) >= 0.8
+    assert ph.read(tmp_path / "batch.png")[0]["image"].size == (1000, 540)
+    assert ph.volumes(tmp_path)[0]["image"].max() == 1
+
+
+@pytest.mark.parametrize("name", FINE_TUNERS)
+@pytest.mark.slow
+def test_a_fine_tuning_example_lowers_its_loss(name, monkeypatch, capsys):
+    list(map(hub, MODELS[1:]))
+    monkeypatch.setattr(sys, "argv", [name])
+    runpy.run_path(f"{ROOT}/examples/{name}.py", run_name="__main__")
+    first, last = map(float, re.search(r"from (\S+) to (\S+)", capsys.readouterr().out).groups())
+    assert last < first * 2 / 3
