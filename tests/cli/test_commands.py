@@ -129,6 +129,25 @@ def test_the_demo_needs_no_torch_and_no_network(monkeypatch):
     assert "every token once" in done.stdout
 
 
+def test_a_command_imports_no_other():
+    code = """
+        import atexit, sys
+        atexit.register(lambda: print(*sys.modules))
+        from packhorse.cli.main import main
+        main()
+    """
+    modules = set(output_of(python(code, "load", "--help")).split())
+    assert "packhorse.cli.load" in modules
+    assert not modules & {"packhorse.cli.inspect", "packhorse.cli.audit", "pyarrow", "numba"}
+
+
+def test_a_misspelled_command_is_refused_and_help_lists_all(command):
+    assert command("lod")[0] == 2
+    listed = command("--help")[1].partition("Commands:")[2].strip().splitlines()
+    names = "inspect audit report load prepare demo cache"
+    assert [line.split()[0] for line in listed] == names.split()
+
+
 def test_inspect_shows_what_was_understood(tmp_path, command):
     path = tmp_path / "t.csv"
     path.write_text("Orders\n\nid;pri\x1b[2Jce;note\n007;1,5;NA\n8;;[b]x\x1b\n", encoding="utf-16")

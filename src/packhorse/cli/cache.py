@@ -9,27 +9,25 @@ import typer
 from packhorse.cli.options import Json
 from packhorse.errors import StoreError
 from packhorse.messages import byte_size, count, printable, show
-from packhorse.store import cache
+from packhorse.store.cache import Entry, cache_folder, entries, remove
 
-app = typer.Typer(help="List or clear the cache.", rich_markup_mode=None)
+cache = typer.Typer(help="List or clear the cache.", add_completion=False, rich_markup_mode=None)
 
 
-@app.callback(invoke_without_command=True)
+@cache.callback(invoke_without_command=True)
 def _default(context: typer.Context, as_json: Json = False) -> None:
     if context.invoked_subcommand is None:
         list_entries(as_json)
 
 
-@app.command("list")
+@cache.command("list")
 def list_entries(as_json: Json = False) -> None:
     """List what is cached. This is the default."""
-    entries = cache.entries()
+    found = entries()
     if as_json:
-        print(
-            json.dumps({"folder": str(cache.cache_folder()), "entries": list(map(_facts, entries))})
-        )
+        print(json.dumps({"folder": str(cache_folder()), "entries": list(map(_facts, found))}))
         return
-    for entry in entries:
+    for entry in found:
         made = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.modified))
         what = entry.status
         if entry.manifest is not None:
@@ -37,11 +35,11 @@ def list_entries(as_json: Json = False) -> None:
             what = f"{count(entry.manifest.rows, 'row')} of {about.source}"
             what += f", tokenized with {about.vocabulary.name}" if about.vocabulary.name else ""
         print(f"{entry.name}  {made}  {byte_size(entry.bytes):>9}  {printable(what)}")
-    total = byte_size(sum(entry.bytes for entry in entries))
-    print(f"{count(len(entries), 'store')}, {total}, in {printable(cache.cache_folder())}")
+    total = byte_size(sum(entry.bytes for entry in found))
+    print(f"{count(len(found), 'store')}, {total}, in {printable(cache_folder())}")
 
 
-def _facts(entry: cache.Entry) -> dict[str, object]:
+def _facts(entry: Entry) -> dict[str, object]:
     manifest = entry.manifest
     return {
         "name": entry.name,
@@ -53,19 +51,19 @@ def _facts(entry: cache.Entry) -> dict[str, object]:
     }
 
 
-@app.command()
+@cache.command()
 def clear(
     names: Annotated[
         list[str] | None, typer.Argument(help="Stores to remove. [default: all]")
     ] = None,
 ) -> None:
     """Remove stores from the cache, except those that a running process is building."""
-    sizes = {entry.name: entry.bytes for entry in cache.entries()}
+    sizes = {entry.name: entry.bytes for entry in entries()}
     for name in names or ():
         if name not in sizes:
             raise StoreError(f"The cache has no store {show(name)}. `packhorse cache` lists them.")
     chosen = list(dict.fromkeys(names or sizes))
-    removed = [name for name in chosen if cache.remove(name)]
+    removed = [name for name in chosen if remove(name)]
     print(
         f"Removed {count(len(removed), 'store')}, {byte_size(sum(map(sizes.__getitem__, removed)))}."
     )
