@@ -1,5 +1,6 @@
 """WebDataset tars: consecutive members with one key are a row. Nothing is unpacked or unpickled."""
 
+import codecs
 import io
 import json
 import tarfile
@@ -7,17 +8,18 @@ import tokenize
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import count, repeat
 from typing import IO, Any, Literal
 
 import numpy as np
 import pyarrow as pa
 
-from packhorse import limits
 from packhorse.errors import DataError
 from packhorse.messages import byte_size, described, printable, show
 from packhorse.sources import decode
 from packhorse.sources.formats import Block, Format, Parsed
 from packhorse.sources.opening import File, streamed, unreadable
+from packhorse.sources.tar_archive import Archive, Forward
 from packhorse.store.values import to_arrow
 
 KEY = "__key__"
@@ -29,26 +31,6 @@ _KINDS = {
     **dict.fromkeys(("json", "jsn"), "json"),
     "npy": "array",
 }
-
-
-class _Member(tarfile.TarInfo):
-    """``tarfile`` takes a header that is cut short or damaged for the end of the archive."""
-
-    @classmethod
-    def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
-        try:
-            return super().fromtarfile(archive)
-        except tarfile.HeaderError as error:
-            if type(error).__name__ == "EOFHeaderError":
-                raise
-            raise tarfile.ReadError(f"it is cut short or damaged ({error})") from None
-
-    def _proc_member(self, archive: tarfile.TarFile) -> Any:
-        if self.type in b"xXgLK" and not 0 <= self.size <= (limit := limits.TAR_HEADER_BYTES).value:
-            raise tarfile.ReadError(
-                f"a member's header is too long: at most {limit}, or set {limit.variable}"
-            )
-        return super()._proc_member(archive)  # type: ignore[misc]
 
 
 @dataclass(frozen=True)
@@ -88,18 +70,15 @@ def rows_in(
     """Each row's key, and what ``entry`` makes of the member of each of its columns."""
     row: dict[str, Any] = {}
     size = 0
-    with tarfile.open(fileobj=stream, mode=mode, tarinfo=_Member, bufsize=1 << 16) as archive:
-        while (member := archive.next()) is not None:
-            archive.members.clear()  # type: ignore[attr-defined]
-            if member.size < 0:  # It would lead back to an earlier member, for ever.
-                raise tarfile.ReadError("a member's size is negative")
-            folder, slash, name = member.name.removeprefix("./").rpartition("/")
+    with Archive(fileobj=Forward(stream) if mode == "r|" else stream) as archive:
+        for member in iter(archive.next, None):
+            folder, slash, name = printable(member.name).removeprefix("./").rpartition("/")
             stem, _, field = name.partition(".")
             top = (folder or name).partition("/")[0]
             special = top == "__MACOSX" or (top.startswith("__") and top.endswith("__"))
             if not member.isreg() or not stem or not field or special:
                 continue
-            key, field = printable(folder + slash + stem), printable(field.lower())
+            key, field = folder + slash + stem, field.lower()
             if row.get(KEY) != key:
                 if row:
                     yield row
@@ -134,9 +113,9 @@ def _parse(file: File, rows: list[Any], start: int, columns: tuple[str, ...] | N
     arrays = {}
     for name in found:
         if columns is None or name in columns:
-            values = [
-                value_of(file, start + i + 1, name, row.get(name)) for i, row in enumerate(rows)
-            ]
+            values = list(map(dict.get, rows, repeat(name)))
+            if kind_of(name) != "bytes":
+                values = list(map(value_of, repeat(file), count(start + 1), repeat(name), values))
             arrays[name] = to_arrow(name, values)
     lines = np.arange(start + 1, start + 1 + len(rows))
     return Parsed(pa.table(arrays), lines, unread=tuple(found.keys() - arrays.keys()))
@@ -151,10 +130,10 @@ def value_of(file: File, row: int, name: str, data: Any) -> Any:
     """Text, numbers, JSON and arrays are decoded. All else, media too, stays bytes."""
     kind = kind_of(name)
     try:
-        if data is None or name == KEY:
+        if data is None:
             return data
         if kind == "text":
-            return data.decode("utf-8-sig")
+            return data.removeprefix(codecs.BOM_UTF8).decode()
         if kind == "int":
             return int(data)
         if kind == "array":

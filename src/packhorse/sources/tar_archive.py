@@ -1,0 +1,139 @@
+"""A tar's members in their order.
+
+``tarfile`` takes far longer over a header than a small member takes to read. So the usual header,
+that of a plain file, is read here, and every other is left to ``tarfile``.
+"""
+
+import io
+import re
+import tarfile
+import zlib
+from typing import IO, Any
+
+from packhorse import limits
+
+_BLOCK = tarfile.BLOCKSIZE
+_READ_BYTES = 1 << 16
+_HEADER = re.compile(
+    rb"(?P<name>.{100}).{24}(?P<size>[0-7]{11})[\0 ].{12}(?P<sum>[0-7]{6})\0 (?P<type>[0x]).{188}"
+    rb"(?P<folder>.{155}).{12}",
+    re.DOTALL,
+)
+_TIMES = re.compile(rb"(?:\d\d [acm]time=[\d.]+\n)+")
+"""An extended header that says nothing of the name or the contents. Python writes one for each."""
+
+
+class _Member(tarfile.TarInfo):
+    """``tarfile`` takes a header that is cut short or damaged for the end of the archive."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            if type(error).__name__ == "EOFHeaderError":
+                raise
+            raise tarfile.ReadError(f"it is cut short or damaged ({error})") from None
+
+    def _proc_member(self, archive: tarfile.TarFile) -> Any:
+        if self.type in b"xXgLK" and not 0 <= self.size <= (limit := limits.TAR_HEADER_BYTES).value:
+            raise tarfile.ReadError(
+                f"a member's header is too long: at most {limit}, or set {limit.variable}"
+            )
+        return super()._proc_member(archive)  # type: ignore[misc]
+
+
+class Archive(tarfile.TarFile):
+    """It keeps no list of its members. Of a plain one, only the name, size and place are known."""
+
+    tarinfo = _Member
+    fileobj: IO[bytes]
+    firstmember: tarfile.TarInfo | None
+    members: list[tarfile.TarInfo]
+
+    def next(self) -> tarfile.TarInfo | None:
+        """The next member."""
+        # A global header may say anything of the members after it.
+        if self.firstmember is None and not self.pax_headers and (plain := self._plain()):
+            return plain
+        self.fileobj.seek(self.offset)
+        member = super().next()
+        self.members.clear()
+        if (
+            member is not None and member.size < 0
+        ):  # It would lead back to an earlier one, for ever.
+            raise tarfile.ReadError("a member's size is negative")
+        return member
+
+    def _plain(self) -> tarfile.TarInfo | None:
+        self.fileobj.seek(self.offset)
+        data = self.fileobj.read(3 * _BLOCK)
+        header = _header(data, 0)
+        if header and header["type"] == b"x":
+            size = int(header["size"], 8)
+            timed = size <= _BLOCK and _TIMES.fullmatch(data, _BLOCK, _BLOCK + size)
+            header = _header(data, 2 * _BLOCK) if timed else None
+        if header is None or header["type"] != b"0":
+            return None
+        name, folder = header["name"].partition(b"\0")[0], header["folder"].partition(b"\0")[0]
+        path = folder + b"/" + name if folder else name
+        member = tarfile.TarInfo(path.decode(self.encoding or "utf-8", self.errors))
+        member.size, member.offset_data = int(header["size"], 8), self.offset + header.end()
+        self.offset = member.offset_data + -(-member.size // _BLOCK) * _BLOCK
+        return member
+
+    def extractfile(self, member: Any) -> IO[bytes] | None:
+        """The contents of the latest member."""
+        if member.sparse is not None:
+            return super().extractfile(member)
+        self.fileobj.seek(member.offset_data)
+        if len(data := self.fileobj.read(member.size)) < member.size:
+            raise tarfile.ReadError("unexpected end of data")
+        return io.BytesIO(data)
+
+
+def _header(data: bytes, start: int) -> re.Match[bytes] | None:
+    """The header there, if it has the usual form and the right checksum."""
+    header = _HEADER.match(data, start)
+    if header is None:
+        return None
+    # The low half of Adler's checksum is the sum of the bytes. The field itself counts as spaces.
+    total = (zlib.adler32(header[0], 0) & 0xFFFF) - sum(header["sum"]) + 7 * ord(" ")
+    return header if total == int(header["sum"], 8) else None
+
+
+class Forward(io.RawIOBase):
+    """A stream as a file that can seek ahead, and back to where its latest read began."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, self._data = stream, b""
+        self._start = self._at = 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._at
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        if offset < self._start:
+            raise tarfile.ReadError("a member leads back to an earlier one")
+        self._at = offset
+        return offset
+
+    def read(self, size: int = -1) -> bytes:
+        begin = self._at - self._start
+        if begin + size > len(self._data):
+            self._fill(size)
+            begin = 0
+        data = self._data[begin : begin + size]
+        self._at += len(data)
+        return data
+
+    def _fill(self, size: int) -> None:
+        parts, end = [self._data[self._at - self._start :]], self._start + len(self._data)
+        while end < self._at + size and (data := self._stream.read(_READ_BYTES)):
+            if end + len(data) > self._at:
+                parts.append(data[max(0, self._at - end) :])
+            end += len(data)
+        self._data, self._start = b"".join(parts), self._at
