@@ -10,8 +10,8 @@ import msgspec
 import numpy as np
 
 from packhorse.arrays import Ints, offsets_of
-from packhorse.flows.base import Context, Flow, Piece, Pieces, Position, unpack
-from packhorse.flows.operators import merged, no_rows
+from packhorse.flows.base import Context, Flow, Piece, Pieces, Position, misplaced, unpack
+from packhorse.flows.operators import EMPTY_PASSES, merged, no_rows
 from packhorse.flows.rows import Blend, Chunk, Rows, joined
 from packhorse.hashing import digest
 from packhorse.messages import show
@@ -24,7 +24,6 @@ Phases: TypeAlias = Sequence[tuple[int, Mapping[str, int]]]
 WINDOW = 1024
 SOURCE, WEIGHTS = "source ", "weights"
 """How the description begins the key of a source, and the key of the weights."""
-_EMPTY_PASSES = 3
 _Credit = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 _POSITION = tuple[Count, Count, str, dict[str, tuple[Count, Any, Count, _Credit]]]
 ERAS = list[tuple[Count, list[tuple[Count, dict[str, Count]]]]]
@@ -82,11 +81,8 @@ class Mixed(Flow):
                 which, filled, ended = np.empty(WINDOW, np.int64), 0, False
                 while filled < WINDOW and not ended:
                     weights, room = self._in_force(phases, drawn * context.lanes)
-                    if (
-                        name := digest(
-                            {k: v for k, v in zip(self.flows, weights.tolist(), strict=True) if v}
-                        )[:8]
-                    ) != held:
+                    named = zip(self.flows, weights.tolist(), strict=True)
+                    if (name := digest({k: v for k, v in named if v})[:8]) != held:
                         held, credits[:] = name, 0
                     room = -(-room // context.lanes)
                     count, spent, ended = self._some(taps, weights, credits, which[filled:], room)
@@ -189,13 +185,15 @@ class _Tap:
             if piece.last:
                 self.close()
                 self._pass, self._empty = self._pass + 1, self._empty + 1
-                if self._empty > _EMPTY_PASSES:
+                if self._empty > EMPTY_PASSES:
                     raise no_rows(f"The source {show(self.name)}", context)
         if self._pieces is None:
             epoch = (context.epoch << 32) + self._pass
             own = replace(context, epoch=epoch, eras=(), kept=None, piece=Context.piece)
             self._pieces = self._flow.pieces(own, self._before)
         self._piece = piece = next(self._pieces)
+        if self.offset > len(piece.rows):
+            raise misplaced(f"{show(self.name)} has no row {self.offset:,} there")
         self._met += [piece] * (not self.offset)
         every = np.arange(len(piece.rows))
         self.costs = np.ones(len(every), np.int64)

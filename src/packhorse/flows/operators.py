@@ -26,7 +26,8 @@ from packhorse.store.manifest import Count
 
 BULK = 64 << 20
 """A window of the default size also ends at so many characters, bytes or numbers."""
-_EMPTY_PASSES = 3
+EMPTY_PASSES = 3
+"""After so many passes in a row without a row, repeating is given up."""
 
 
 def merged(pieces: list[Piece], rows: Rows | None = None) -> Piece:
@@ -142,7 +143,7 @@ class Repeated(Over):
                     yield replace(piece, after=after, last=piece.last and number + 1 == self.times)
             if number + 1 == self.times:
                 return
-            if self.times is None and empty > _EMPTY_PASSES:
+            if self.times is None and empty > EMPTY_PASSES:
                 raise no_rows(self.about.source, context)
             position = None
 
@@ -175,9 +176,8 @@ class Spanned(Over):
 
     def pieces(self, context: Context, position: Position) -> Pieces:
         begin, position, known = unpack(position, tuple[Count, Any, Count], (0, None, 0))
-        held: list[
-            tuple[Position, Piece, int]
-        ] = []  # Each with the position before it, and its size.
+        # Each with the position before it, and its size.
+        held: list[tuple[Position, Piece, int]] = []
         fresh: list[Piece] = []
         with closing(self.inner.pieces(context, position)) as pieces:
             for piece in pieces:
@@ -185,7 +185,11 @@ class Spanned(Over):
                 size = int(documents.lengths(np.arange(len(documents))).sum())
                 held.append((position, replace(piece, rows=documents), size))
                 position = piece.after
+                if begin > held[0][2] + self.shape.stride:
+                    raise misplaced(f"no window begins {begin:,} tokens on")
                 if len(held) <= known:  # It was used before the state was saved.
+                    if sum(each[2] for each in held) - begin > self.shape.length + 1:
+                        raise misplaced("it holds back the tokens of a whole window")
                     continue
                 fresh.append(piece)
                 rows, begin, lost = self._spans(

@@ -13,8 +13,8 @@ import numpy as np
 from packhorse.arrays import Ints
 from packhorse.background import Ahead
 from packhorse.errors import DataError, StateError
-from packhorse.flows.base import Context, Flow, Piece, Position
-from packhorse.flows.rows import Rows, joined
+from packhorse.flows.base import Context, Flow, Piece, Position, misplaced
+from packhorse.flows.rows import Chunk, Rows, joined
 from packhorse.messages import count
 from packhorse.pipeline import Pipeline
 from packhorse.plan import deal
@@ -111,7 +111,7 @@ class Lane(Schedule):
         epoch = _Epoch(self._pipeline, context, mark, self._budget)
         with closing(Ahead(pieces, 1) if self._ahead else pieces) as epoch.pieces:
             for stretch in deal.stretches(epoch, cursor, self._dealing):
-                root, first = epoch.rows_from(stretch.marks[0][0])
+                root, first = epoch.rows_for(stretch)
                 fields: dict[str, Any] = vars(stretch) | {
                     "plan": replace(stretch.plan, rows=stretch.plan.rows - first)
                 }
@@ -144,7 +144,7 @@ class _Epoch:
     def plans(
         self, first: int, unit: int
     ) -> Generator[tuple[int, Plan, LeftOut, bool], None, None]:
-        before, since, start, mark = self._mark.position, 0, 0, self._mark
+        before, since, start, units, mark = self._mark.position, 0, 0, 0, self._mark
         for number, piece in enumerate(self.pieces, first):
             ends_early = piece.last and number < mark.reached
             if ends_early or (number == mark.reached and piece.check != mark.check):
@@ -158,6 +158,9 @@ class _Epoch:
             self.windows[number] = _Window(before, since, piece.check, piece.serial)
             self._rows[number] = piece.rows, start
             plan, left_out = self._plan(piece.rows, number)
+            units += len(plan)
+            if number >= mark.reached and units < mark.offset + mark.units:
+                raise misplaced(f"its windows have {units:,} units, and it lies beyond them")
             yield (
                 number,
                 replace(plan, rows=plan.rows + start),
@@ -166,11 +169,19 @@ class _Epoch:
             )
             before, since, start = piece.after, piece.serial, start + len(piece.rows)
 
-    def rows_from(self, window: int) -> tuple[Rows, int]:
-        """The rows of that window and those after it, and the first's number. The rest are let go."""
+    def rows_for(self, stretch: Stretch) -> tuple[Rows, int]:
+        """The rows that a stretch draws on, and the first's number. Earlier windows are let go."""
+        window = stretch.marks[0][0]
         self.windows = {number: each for number, each in self.windows.items() if number >= window}
         self._rows = {number: self._rows[number] for number in self.windows}
-        return joined([rows for rows, _ in self._rows.values()]), self._rows[window][1]
+        (rows, first), *later = self._rows.values()
+        # To join is to copy, and mostly a few rows of the first window are left. One stays, for
+        # the kinds of its columns. The last stretch keeps all: a filler is modelled on the first.
+        if later and isinstance(rows, Chunk) and not stretch.last:
+            gone = min(int(stretch.plan.rows.min()) - first, len(rows) - 1)
+            if gone > len(rows) // 2:
+                rows, first = rows.narrowed(np.arange(gone, len(rows))), first + gone
+        return joined([rows, *(each for each, _ in later)]), first
 
     def _note(self, skipped: tuple[str, ...]) -> None:
         for cause in skipped:

@@ -213,14 +213,15 @@ class StreamSchedule(Schedule):
             cursor, marks=marks, ended={n: cursor.ended[n] for n in own if n in cursor.ended}
         )
 
-    def is_gathered(self, cursor: Spread) -> bool:
-        """Whether a cursor has every lane as it is now."""
+    def current_lanes(self, cursor: Spread) -> list[int]:
+        """The lanes that a cursor has as they are now."""
         lane = self._lane(0)
-        return all(
-            number in cursor.ended
-            or lane.step(cursor.marks.get(number, Cursor(0))) == self._before(cursor.unit, number)
+        return [
+            number
             for number in range(self.lanes)
-        )
+            if number in cursor.ended
+            or lane.step(cursor.marks.get(number, Cursor(0))) == self._before(cursor.unit, number)
+        ]
 
     def _before(self, slots: int, lane: int) -> int:
         """How many of the first slots are a lane's."""

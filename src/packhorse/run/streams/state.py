@@ -76,14 +76,28 @@ def _check_numbers(state: _State) -> None:
     for mark in marks:
         states.check_range("window", mark.window, most=MOST_WINDOWS)
         unpack(mark.eras, ERAS, [])
+        # A stream is read up to these, and may have no end at which they would be found wrong.
+        size, group = (mark.dealing.size, mark.dealing.group) if mark.dealing else (0, 0)
+        states.check_range("offset", mark.offset, most=mark.unit)
+        states.check_range("batches", mark.batches, most=2 * group)
+        states.check_range("units", mark.units, most=mark.batches * size)
 
 
 def cursor_of(state: _State, schedule: StreamSchedule, remix: bool) -> Cursor:
     """A state's cursor, if it is of this pipeline. With ``remix``, a mixture may have changed."""
     then, now = state.pipeline, json.loads(json.dumps(schedule.description))
     cursor = state.mark or state.spread or Cursor(state.epoch)
-    if then == now:
-        return cursor
+    if then != now:
+        cursor = _remixed(cursor, then, now, schedule, remix)
+    # The lanes of the rank that saved it were up to date, and those of an endless flow never end.
+    if isinstance(cursor, Spread) and schedule.flow.endless and not schedule.current_lanes(cursor):
+        raise states.damaged("its number of steps is that of none of its lanes")
+    return cursor
+
+
+def _remixed(
+    cursor: Cursor, then: dict[str, Any], now: dict[str, Any], schedule: StreamSchedule, remix: bool
+) -> Cursor:
     changes = {
         k: v for k, v in now.items() if k == WEIGHTS or (k.startswith(SOURCE) and k not in then)
     }
@@ -99,7 +113,7 @@ def cursor_of(state: _State, schedule: StreamSchedule, remix: bool) -> Cursor:
         return replace(mark, eras=[*mark.eras, [mark.serial, then[WEIGHTS]]])
 
     if isinstance(cursor, Spread):
-        if not schedule.is_gathered(cursor):
+        if len(schedule.current_lanes(cursor)) < schedule.lanes:
             raise StateError(
                 "A mixture on several lanes can be changed only from a state that knows them all. "
                 "Load this one as it is, take a step, and save state_dict(gather=True)."
