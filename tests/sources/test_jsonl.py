@@ -116,8 +116,11 @@ def test_real_chats_equal_what_json_reads():
         '{"n": 1, "s": "\\u0000\\ud83d\\ude00"}',
     ],
 )
-def test_one_odd_row_among_many_flat_ones_stays_as_written(tmp_path, odd):
-    lines = [json.dumps({"n": n, "x": (n + 0.5) / 7e9, "s": "2024-01-31"}) for n in range(400)]
+@pytest.mark.parametrize(
+    ("rows", "text"), [(400, "2024-01-31"), (9, "é\n" * 9000)], ids=["short", "long"]
+)
+def test_one_odd_row_among_many_flat_ones_stays_as_written(tmp_path, odd, rows, text):
+    lines = [json.dumps({"n": n, "x": (n + 0.5) / 7e9, "s": text}) for n in range(rows)]
     (tmp_path / "a.jsonl").write_text("\n".join([*lines, odd]))
     expected = [dict.fromkeys("nxs") | json.loads(line) for line in [*lines, odd]]
     assert repr(list(ph.read(tmp_path))) == repr(expected)

@@ -33,7 +33,8 @@ from packhorse.sources.opening import File, head_of
 from packhorse.store.values import as_json, typed
 
 SHARD_BYTES = 16 << 20
-_MANY = 256
+_MANY, _LONG_BYTES = 256, 256 << 10
+"""Arrow is worth its start for so many lines, or for a few that are so long together."""
 _PLAIN = {str: pa.large_string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 _ARRAY = re.compile(rb"\s*\[")
 
@@ -169,11 +170,9 @@ def _flat(text: bytes) -> pa.Table | None:
     """Arrow's reading, which is faster, if every line is one object with the first's plain types."""
     data = np.frombuffer(text, np.uint8)
     ends = np.flatnonzero(data[:-1] == 10)
-    if (
-        len(ends) < _MANY
-        or (data[ends - 1] != ord("}")).any()
-        or (data[ends + 1] != ord("{")).any()
-    ):
+    if len(ends) < (_MANY if len(text) < _LONG_BYTES else 4):
+        return None
+    if (data[ends - 1] != ord("}")).any() or (data[ends + 1] != ord("{")).any():
         return None
     try:
         first = _decode(text[: ends[0]])
