@@ -1,3 +1,4 @@
+import random
 import unicodedata
 
 import numpy as np
@@ -30,6 +31,18 @@ def test_texts_have_one_hash_just_if_they_normalize_alike(texts):
         for second, other in enumerate(texts):
             assert (exact[first] == exact[second]) == (text == other)
             assert (loose[first] == loose[second]) == (plain(text) == plain(other))
+
+
+def test_long_texts_hash_alike_wherever_their_blocks_of_eight_fall():
+    generator = random.Random(0)
+    letters = ["a", "B", "~", "\x7f", "\x01", " ", "\n", "\x1f", "\u200b", "é"]
+    weights = [20, 20, 2, 1, 1, 8, 2, 1, 0.3, 0.3]
+    texts = ["".join(generator.choices(letters, weights, k=n % 70)) for n in range(3000)]
+    others = [" " * (n % 9) + plain(text) + "\t" * (n % 2) for n, text in enumerate(texts)]
+    exact, loose = keys(texts)
+    assert keys(others)[1] == loose == keys(["\u200b".join(text) for text in texts])[1]
+    assert len(set(exact)) == len(set(texts))
+    assert len(set(loose)) == len(set(map(plain, texts)))
 
 
 def test_every_character_hashes_as_its_decomposition():
@@ -69,3 +82,19 @@ def test_signatures_estimate_the_share_of_common_runs():
         errors.append((signed[0] == signed[1]).mean() - len(one & two) / len(one | two))
     assert abs(np.mean(errors)) < 0.025
     assert np.std(errors) < 0.06
+
+
+def test_a_signature_is_compared_with_both_ends_of_its_buckets():
+    generator = np.random.default_rng(0)
+    signed = (generator.random((400, minhash.WIDTH)) < 0.4).astype(np.uint8)
+    alike = (signed[:, None] == signed).sum(axis=2) >= 75
+    expected = list(range(400))
+    for band in np.split(signed, 20, axis=1):
+        buckets = {}
+        for row, key in enumerate(map(bytes, band)):
+            bucket = buckets.setdefault(key, [])
+            found = [other for other in bucket[:4] + bucket[-4:] if alike[row, other]]
+            expected[row] = min([expected[row], *found])
+            bucket.append(row)
+    assert 100 < len(set(expected)) < 300
+    assert minhash.nearest(signed, 0.62).tolist() == expected

@@ -32,6 +32,8 @@ def _said(turn: Any) -> str:
 
 def text_of(chat: Any) -> str:
     """The turns, one on each line."""
+    if isinstance(chat, str):
+        return chat
     return "\n".join(map(_said, chat if isinstance(chat, list) else [chat]))
 
 

@@ -1,6 +1,7 @@
 """Text that is not what its author saw: decoded wrongly, or typed for a font that fakes a script."""
 
 from collections.abc import Iterator, Sequence
+from string import ascii_letters
 
 import numpy as np
 
@@ -23,9 +24,11 @@ _BIJOY = r"[†‡‰ˆ][A-Za-z]"
 
 def _mojibake(sample: Sample) -> Array:
     """The texts that ftfy can show to be UTF-8 that was read as something else."""
+    found = sample.having(_SUSPECT, sample.foreign).copy()
+    if not found.any():
+        return found
     import ftfy
 
-    found = sample.having(_SUSPECT).copy()
     texts = [sample.strings[number] for number in np.flatnonzero(found).tolist()]
     found[found] = [ftfy.fix_encoding(text) != text for text in texts]
     return found
@@ -53,20 +56,21 @@ def garbled(samples: Sequence[Sample]) -> Iterator[Finding]:
 
 def _faked(sample: Sample) -> Array:
     """Bijoy puts Bangla's commonest vowel signs on v and w, and Kruti Dev Hindi's on k."""
-    letters = sample.count("[A-Za-z]")
-    dense = (sample.count("[vw]") > 0.13 * letters) | (sample.count("k") > 0.17 * letters)
+    letters, vowels, vw, k = map(sample.count_ascii, (ascii_letters, "aeiouAEIOU", "vw", "k"))
+    dense = (vw > 0.13 * letters) | (k > 0.17 * letters)
     # Words that no one could say, which have capitals within them.
-    odd = (sample.count("[aeiouAEIOU]") < 0.3 * letters) & sample.having(r"[a-z][A-Z]|[A-Z]k")
-    words, daggers = sample.count(r"\S*[A-Za-z]\S*"), sample.count(_BIJOY)
+    odd = sample.having(r"[a-z][A-Z]|[A-Z]k", dense & (vowels < 0.3 * letters))
+    daggers = sample.count(_BIJOY, sample.foreign)
+    words = sample.count(r"\S*[A-Za-z]\S*", odd | (daggers >= 2))
     prose = (words >= 4) & (letters >= 15) & (letters < 10 * words)
-    return np.asarray(prose & ((dense & odd) | ((daggers >= 2) & (10 * daggers > words))))
+    return np.asarray(prose & (odd | ((daggers >= 2) & (10 * daggers > words))))
 
 
 def legacy_fonts(samples: Sequence[Sample]) -> Iterator[Finding]:
     """Shapes that were stored in place of letters, as by old fonts and by copying from a PDF."""
     for sample in samples:
         pattern = f"{_SHAPES}|{_STRAY}|{_PRIVATE}"
-        if len(at := np.flatnonzero(_faked(sample) | sample.having(pattern))):
+        if len(at := np.flatnonzero(_faked(sample) | sample.having(pattern, sample.foreign))):
             yield sample.finding(
                 "legacy-font",
                 _severity(sample, at),

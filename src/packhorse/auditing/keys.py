@@ -23,13 +23,17 @@ _FACTOR = 0x9E3779B97F4A7C15
 _CHANGING = (range(0x20000), range(0x2F800, 0x2FA20))
 """No other code point has a decomposition, a case, or a combining class."""
 _INVISIBLE = [0xAD, 0x200B, 0x200E, 0x200F, *range(0x202A, 0x202F), 0x2060, *range(0x2066, 0x206A)]
+_BLOCK_FACTOR = _FACTOR**8 % 2**64
 _CODE_POINTS = 1 << 21
 """Any four bytes decode to less, so a damaged text can't lead a kernel out of its tables."""
 
 
 @functools.cache
-def _tables() -> tuple[Words, Words]:
-    """Each code point takes a hash ``h`` to ``h * factor + term``. A factor of 0 is white space."""
+def _tables() -> tuple[Words, Words, Words]:
+    """Each code point takes a hash ``h`` to ``h * factor + term``. A factor of 0 is white space.
+
+    The third table has what an ASCII character adds from each place in a block of eight.
+    """
     factors = np.full(_CODE_POINTS, _FACTOR, np.uint64)
     terms = np.resize(words(1, 1 << 18), _CODE_POINTS)
     terms[1 << 18 :] += np.arange(1 << 18, _CODE_POINTS, dtype=np.uint64)
@@ -50,7 +54,9 @@ def _tables() -> tuple[Words, Words]:
     factors[first : first + count] = powers[np.minimum(tail, 1)]
     factors[list(map(ord, filter(str.isspace, characters)))] = 0
     factors[[*_INVISIBLE, 0xFEFF]], terms[[*_INVISIBLE, 0xFEFF]] = 1, 0
-    return factors, terms
+    single = np.where(factors[:128] == 0, terms[32], terms[:128])
+    places = np.array([_FACTOR**power % 2**64 for power in range(7, -1, -1)], np.uint64)
+    return factors, terms, np.outer(places, single).ravel()
 
 
 def _joined(character: str, factors: Words, terms: Words) -> tuple[int, int]:
@@ -142,33 +148,51 @@ def _runs(values: Array, bounds: Ints) -> Words:
 
 
 @kernel
-def _texts(data: Array, bounds: Ints, factors: Words, terms: Words) -> tuple[Words, Words]:
+def _texts(
+    data: Array, bounds: Ints, factors: Words, terms: Words, blocks: Words
+) -> tuple[Words, Words]:
     exact, loose = np.zeros(len(bounds) - 1, np.uint64), np.zeros(len(bounds) - 1, np.uint64)
-    zero, step, space = np.uint64(0), np.uint64(_FACTOR), terms[32]
+    zero, one, eight = np.uint64(0), np.uint64(1), np.uint64(8)
+    step, space, high = np.uint64(_FACTOR), terms[32], np.uint64(0x8080808080808080)
     for row in range(len(exact)):
-        text = data[bounds[row] : bounds[row + 1]]
-        plain = total = kept = zero
-        at, spaced = np.uint64(0), True
-        end = np.uint64(len(text))
+        at, end = np.uint64(bounds[row]), np.uint64(bounds[row + 1])
+        plain = total = zero
+        spaced = True
         while at < end:
-            code = np.uint64(text[at])
-            at += np.uint64(1)
-            if code >= 0xC0:
-                more = 1 if code < 0xE0 else 2 if code < 0xF0 else 3
-                code &= np.uint64(0x3F >> more)
-                for _ in range(more):
-                    if at < end:
-                        code = code << np.uint64(6) | np.uint64(text[at] & 0x3F)
-                        at += np.uint64(1)
-            plain = (plain + code + np.uint64(1)) * step
-            factor, term = factors[code], terms[code]
-            # Without a branch, since where the spaces fall can't be foreseen.
-            blank = factor == zero
-            factor = (np.uint64(1) if spaced else step) if blank else factor
-            added = (zero if spaced else space) if blank else term
-            total = total * factor + added
-            seen = not blank and term != zero
-            kept = total if seen else kept
-            spaced = blank or (spaced and not seen)
-        exact[row], loose[row] = plain, kept
+            if at + eight <= end:
+                word = zero
+                for place in range(8):
+                    word |= np.uint64(data[at + np.uint64(place)]) << np.uint64(8 * place)
+                # The high bit of each byte that may be white space.
+                low = ~(word + np.uint64(0x5F5F5F5F5F5F5F5F)) & high
+                if not (word & high) | low & (low << eight | np.uint64(128 * spaced)):
+                    # Eight of ASCII with no run of spaces are added at once, to the same sum.
+                    total *= np.uint64(_BLOCK_FACTOR)
+                    for place in range(8):
+                        total += blocks[np.uint64(128 * place) + data[at + np.uint64(place)]]
+                    plain = (plain + word + one) * step
+                    plain ^= plain >> np.uint64(29)
+                    at, spaced = at + eight, factors[word >> np.uint64(56)] == zero
+                    continue
+            # Text in another script seldom has such a block, so it is left alone for longer.
+            stop = min(end, at + (eight if data[at] < 0x80 else np.uint64(512)))
+            while at < stop:
+                code = np.uint64(data[at])
+                at += one
+                if code >= 0xC0:
+                    more = 1 if code < 0xE0 else 2 if code < 0xF0 else 3
+                    code &= np.uint64(0x3F >> more)
+                    for _ in range(more):
+                        if at < end:
+                            code = code << np.uint64(6) | np.uint64(data[at] & 0x3F)
+                            at += one
+                plain = (plain + code + one) * step
+                factor, term = factors[code], terms[code]
+                # Without a branch, since where the spaces fall can't be foreseen.
+                blank = factor == zero
+                factor = (one if spaced else step) if blank else factor
+                total = total * factor + ((zero if spaced else space) if blank else term)
+                spaced = blank or (spaced and term == zero)
+        # Each text ends in one space, which is as good as stripping it.
+        exact[row], loose[row] = plain, total if spaced else total * step + space
     return exact, loose

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packhorse.arrays import Array, Ints
-from packhorse.auditing.keys import spans
+from packhorse.auditing.keys import bounds_of, spans
 from packhorse.jit import kernel
 from packhorse.plan.keys import words
 
@@ -23,7 +23,10 @@ _NEIGHBOURS = 4
 
 def signatures(texts: pa.Array) -> tuple[Ints, Array]:
     """Which texts are long enough, and their signatures. Case and spacing do not count."""
-    texts = pc.utf8_lower(pc.utf8_slice_codeunits(texts.fill_null(""), 0, LONGEST))
+    texts = texts.fill_null("")
+    if np.diff(bounds_of(texts)).max(initial=0) > LONGEST:
+        texts = pc.utf8_slice_codeunits(texts, 0, LONGEST)
+    texts = pc.utf8_lower(texts)
     rows = np.flatnonzero(pc.utf8_length(texts).to_numpy() >= SHORTEST)
     return rows, _sign(*spans(texts), rows, _KEYS[0], _KEYS[1])
 
@@ -32,11 +35,8 @@ def nearest(signed: Array, threshold: float) -> Ints:
     """For each signature, the first one before it that was found to be as similar, or itself."""
     found = np.arange(len(signed))
     least = int(np.ceil(WIDTH * (threshold + (1 - threshold) / 256)))  # Bytes agree by chance too.
-    keys = np.zeros((len(signed), 8), np.uint8)
     for band in range(_BANDS):
-        keys[:, :_BAND] = signed[:, band * _BAND : (band + 1) * _BAND]
-        flat = keys.view(np.uint64)[:, 0]
-        _compare(signed, flat, np.argsort(flat, kind="stable"), least, found)
+        _compare(signed, band, least, found)
     return found
 
 
@@ -44,9 +44,9 @@ def nearest(signed: Array, threshold: float) -> Ints:
 def _sign(data: Array, bounds: Ints, rows: Ints, factors: Array, terms: Array) -> Array:
     signed = np.empty((len(rows), WIDTH), np.uint8)
     least = np.empty(WIDTH, np.uint32)
+    shingles = np.empty(4 * LONGEST, np.uint32)
     for number in range(len(rows)):
-        text = data[bounds[rows[number]] : bounds[rows[number] + 1]]
-        least[:] = 0xFFFFFFFF
+        text = data[bounds[rows[number]] : bounds[rows[number] + 1]][: 4 * LONGEST]
         window = code = np.uint64(0)
         seen, spaced = 0, True
         for at in range(len(text)):
@@ -57,32 +57,53 @@ def _sign(data: Array, bounds: Ints, rows: Ints, factors: Array, terms: Array) -
             if not (blank and spaced):
                 # Twelve bits for each of the last five characters.
                 window = (window << np.uint64(12) | code % np.uint64(4093)) & np.uint64(2**60 - 1)
+                mixed = window * np.uint64(0x9E3779B97F4A7C15)
+                mixed = (mixed ^ mixed >> np.uint64(32)) * np.uint64(0xBF58476D1CE4E5B9)
+                shingles[seen] = np.uint32(mixed >> np.uint64(32))
                 seen += 1
-                if seen >= 5:
-                    mixed = window * np.uint64(0x9E3779B97F4A7C15)
-                    mixed = (mixed ^ mixed >> np.uint64(32)) * np.uint64(0xBF58476D1CE4E5B9)
-                    shingle = np.uint32(mixed >> np.uint64(32))
-                    for i in range(WIDTH):
-                        least[i] = min(least[i], np.uint32(shingle * factors[i] + terms[i]))
             code, spaced = np.uint64(0), blank
+        least[:] = 0xFFFFFFFF
+        # Four at a time, so that the minima are stored less often. The first four are not yet runs.
+        for at in range(4, seen, 4):
+            a, b = shingles[at], shingles[min(at + 1, seen - 1)]
+            c, d = shingles[min(at + 2, seen - 1)], shingles[min(at + 3, seen - 1)]
+            for i in range(WIDTH):
+                factor, term = factors[i], terms[i]
+                first = min(np.uint32(a * factor + term), np.uint32(b * factor + term))
+                second = min(np.uint32(c * factor + term), np.uint32(d * factor + term))
+                least[i] = min(least[i], first, second)
         for i in range(WIDTH):
             signed[number, i] = np.uint32(least[i] * np.uint32(0x85EBCA6B)) >> np.uint32(24)
     return signed
 
 
 @kernel
-def _compare(signed: Array, keys: Array, order: Ints, least: int, found: Ints) -> None:
+def _compare(signed: Array, band: int, least: int, found: Ints) -> None:
     """Each is compared with the first few of its bucket and the last few before it, not with all."""
-    first = 0
-    for at in range(len(order)):
-        row = order[at]
-        if keys[row] != keys[order[first]]:
-            first = at
-        for turn in range(min(at - first, 2 * _NEIGHBOURS)):
-            other = order[first + turn if turn < _NEIGHBOURS else at - 1 - (turn - _NEIGHBOURS)]
-            if other < found[row]:
-                same = 0
-                for i in range(WIDTH):
-                    same += signed[row, i] == signed[other, i]
-                if same >= least:
-                    found[row] = other
+    bits = 1
+    while 1 << bits < 2 * len(signed):
+        bits += 1
+    # A hash table of each bucket's first row. A bucket is a ring, so its last is before its first.
+    firsts, keys = np.full(1 << bits, -1, np.int64), np.zeros(len(signed), np.uint64)
+    before, after = np.arange(len(signed)), np.arange(len(signed))
+    for row in range(len(signed)):
+        for at in range(_BAND):
+            keys[row] |= np.uint64(signed[row, band * _BAND + at]) << np.uint64(8 * at)
+    for row in range(len(signed)):
+        slot = np.int64(keys[row] * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(64 - bits))
+        while firsts[slot] >= 0 and keys[firsts[slot]] != keys[row]:
+            slot = (slot + 1) % len(firsts)
+        if firsts[slot] < 0:
+            firsts[slot] = row
+            continue
+        first, last = firsts[slot], before[firsts[slot]]
+        for other, links in ((first, after), (last, before)):
+            for _ in range(_NEIGHBOURS):
+                if other < found[row]:
+                    same = np.uint8(0)
+                    for i in range(WIDTH):
+                        same = np.uint8(same + (signed[row, i] == signed[other, i]))
+                    if same >= least:
+                        found[row] = other
+                other = links[other]
+        before[row], after[row], after[last], before[first] = last, first, row, row

@@ -23,13 +23,17 @@ _EXACT, _NORMALIZED, _NEAR, _IMAGE, _GROUP = range(len(KINDS))
 
 def firsts_of(keys: Words) -> Ints:
     """For each key, the place of the first that equals it. A key of 0 equals no other."""
-    firsts, ordered = np.arange(len(keys)), np.sort(keys)
-    twice = np.unique(ordered[1:][(ordered[1:] == ordered[:-1]) & (ordered[1:] != 0)])
+    firsts, some = np.arange(len(keys)), np.flatnonzero(keys)
+    keys = keys[some]
+    ordered = np.sort(keys)
+    twice = ordered[1:][ordered[1:] == ordered[:-1]]
     if len(twice):  # Most keys occur once, and sorting values is far faster than sorting places.
-        sieve = np.zeros(1 << 24, bool)
-        sieve[twice >> np.uint64(40)] = True
-        some = np.flatnonzero(sieve[keys >> np.uint64(40)] & (keys != 0))
-        _, first, which = np.unique(keys[some], return_index=True, return_inverse=True)
+        bits = min(24, len(twice).bit_length() + 8)
+        sieve, shift = np.zeros(1 << bits, bool), np.uint64(64 - bits)
+        sieve[twice >> shift] = True
+        likely = sieve[(keys >> shift).view(np.int64)]
+        _, first, which = np.unique(keys[likely], return_index=True, return_inverse=True)
+        some = some[likely]
         firsts[some] = some[first[which]]
     return firsts
 
@@ -43,7 +47,10 @@ class Repeats:
         self.findings: list[Finding] = []
         same = firsts_of(self._joined("row"))
         leaked = self._leaked(same)
-        exact = firsts_of(self._joined("exact row")) if leaked.any() else same
+        # Only these can be equal in a stricter sense, or within a split.
+        again = same != np.arange(len(same))
+        again[same[again]] = True
+        exact = firsts_of(self._joined("exact row") * again) if leaked.any() else same
         verbatim = self._leaked(exact) & leaked
         kinds, same = np.where(verbatim, _EXACT, _NORMALIZED), np.where(verbatim, exact, same)
         if any(each.roles.images for each in surveys):
@@ -55,8 +62,8 @@ class Repeats:
             leaked |= pictured
         self.leaks = self._listed(leaked, same, kinds)
         self.findings += self._of_leaks(leaked, same, kinds)
-        for survey in surveys:
-            self.findings += _within(survey)
+        for survey, own in zip(surveys, np.split(again, self._bounds[1:-1]), strict=True):
+            self.findings += _within(survey, own)
         self.near_leaks = self._near(near, leaked) if near else Leaks(self._names)
         self.group_leaks = self._groups()
 
@@ -231,11 +238,11 @@ def near_sample(surveys: Sequence[Survey]) -> str | None:
     return ", ".join(said) or None
 
 
-def _within(survey: Survey) -> Iterator[Finding]:
+def _within(survey: Survey, again: Array) -> Iterator[Finding]:
     if not survey.has("row"):
         return
     split, roles = survey.split, survey.roles
-    firsts = firsts_of(survey.hashes("row"))
+    firsts = firsts_of(survey.hashes("row") * again)
     copies = np.flatnonzero(firsts != np.arange(len(firsts)))
     if not len(copies):
         return

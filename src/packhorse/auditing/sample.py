@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +11,7 @@ import pyarrow.compute as pc
 from packhorse.arrays import Array, Ints
 from packhorse.auditing import chats
 from packhorse.auditing.findings import EXAMPLES, Example, Finding, Severity
+from packhorse.auditing.keys import spans
 from packhorse.auditing.splits import Split
 from packhorse.columns import values_of
 from packhorse.messages import count
@@ -34,13 +36,33 @@ class Sample:
         """The texts as Python's."""
         return list(self.texts.to_pylist())
 
-    def count(self, pattern: str) -> Array:
-        """How often each text has a pattern of RE2."""
-        return np.asarray(pc.count_substring_regex(self.texts, pattern))
+    @cached_property
+    def foreign(self) -> Array:
+        """Which texts are not all ASCII."""
+        return ~np.asarray(pc.string_is_ascii(self.texts))
 
-    def having(self, pattern: str) -> Array:
+    def count(self, pattern: str, among: Array | None = None) -> Array:
+        """How often each text has a pattern of RE2. Those that are not ``among`` get 0."""
+        return self._each(pc.count_substring_regex, pattern, among)
+
+    def having(self, pattern: str, among: Array | None = None) -> Array:
         """Which texts have it."""
-        return np.asarray(pc.match_substring_regex(self.texts, pattern))
+        return self._each(pc.match_substring_regex, pattern, among)
+
+    def _each(self, search: Any, pattern: str, among: Array | None) -> Array:
+        if among is None or among.all():
+            return np.asarray(search(self.texts, pattern))
+        some = np.asarray(search(self.texts.filter(among), pattern))
+        found = np.zeros(len(among), some.dtype)
+        found[among] = some
+        return found
+
+    def count_ascii(self, letters: str) -> Ints:
+        """How many of some ASCII letters each text has. RE2 would begin anew after each."""
+        data, bounds = spans(self.texts)
+        table = bytes(chr(code) in letters for code in range(256))
+        places = np.flatnonzero(np.frombuffer(data.tobytes().translate(table), bool))
+        return np.diff(np.searchsorted(places, bounds))
 
     def finding(
         self, check: str, severity: Severity, message: str, remedy: str, at: Ints, pattern: str = ""

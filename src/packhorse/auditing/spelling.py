@@ -51,7 +51,8 @@ def _rows(at: np.ndarray) -> str:
 
 def unicode_forms(samples: Sequence[Sample]) -> Iterator[Finding]:
     """Words that look the same and have other code points."""
-    pieces = [pc.split_pattern_regex(each.texts, r"[^\pL\pM\x{200C}\x{200D}]+") for each in samples]
+    gap = r"[^\pL\pM\x{200C}\x{200D}]+"
+    pieces = [pc.split_pattern_regex(each.texts.filter(each.foreign), gap) for each in samples]
     counted = pc.value_counts(pa.concat_arrays([each.flatten() for each in pieces]))
     counted = counted.filter(pc.invert(pc.string_is_ascii(counted.field("values"))))
     forms: dict[str, Counter[str]] = defaultdict(Counter)
@@ -60,7 +61,7 @@ def unicode_forms(samples: Sequence[Sample]) -> Iterator[Finding]:
     rarer = [word for each in forms.values() for word, _ in each.most_common()[1:]]
     for sample, words in zip(samples, pieces, strict=True):
         odd = pc.is_in(words.flatten(), pa.array(rarer, pa.large_string()))
-        at = np.unique(pc.list_parent_indices(words).filter(odd))
+        at = np.flatnonzero(sample.foreign)[np.unique(pc.list_parent_indices(words).filter(odd))]
         if len(at):
             found = Counter(words.flatten().filter(odd).to_pylist())
             word = found.most_common(1)[0][0]
@@ -87,12 +88,14 @@ def _rivals(
     samples: Sequence[Sample], ways: dict[str, str]
 ) -> Iterator[tuple[Sample, np.ndarray, str, str]]:
     """Where any but the commonest of some patterns is used: the texts, the counts, and the patterns."""
+    if sum(any(each.having(way).any() for each in samples) for way in ways.values()) < 2:
+        return
     counts = {name: [each.count(pattern) for each in samples] for name, pattern in ways.items()}
     totals = Counter({name: int(sum(map(np.sum, found))) for name, found in counts.items()})
     used = (+totals).most_common()
     said = ", ".join(f"{name} {count(times, 'time')}" for name, times in used)
     said += " in all splits" * (len(samples) > 1)
-    for number, sample in enumerate(samples if len(used) > 1 else ()):
+    for number, sample in enumerate(samples):
         if len(at := np.flatnonzero(sum(counts[name][number] for name, _ in used[1:]))):
             yield sample, at, said, "|".join(ways[name] for name, _ in used[1:])
 
@@ -101,7 +104,8 @@ def digits(samples: Sequence[Sample]) -> Iterator[Finding]:
     """Digits of more than one script."""
     zeros = {48}
     for each in samples:
-        others = pc.replace_substring_regex(each.texts, r"[\P{Nd}0-9]+", "").to_pylist()
+        texts = each.texts.filter(each.foreign)
+        others = pc.replace_substring_regex(texts, r"[\P{Nd}0-9]+", "").to_pylist()
         zeros |= {ord(c) - int(c) for c in set("".join(others)) if c.isdecimal()}
     ways = {f"{chr(zero)} to {chr(zero + 9)}": f"[{chr(zero)}-{chr(zero + 9)}]" for zero in zeros}
     for sample, at, said, pattern in _rivals(samples, dict(sorted(ways.items()))):
@@ -134,11 +138,13 @@ def letters(samples: Sequence[Sample]) -> Iterator[Finding]:
 
 def marks(samples: Sequence[Sample]) -> Iterator[Finding]:
     """Two marks for one job. A full stop counts only at a text's end: elsewhere it may abbreviate."""
+    used = {
+        before: any(each.having(before, each.foreign).any() for each in samples)
+        for before in dict(_MARKS)
+    }
     for before, rivals in _MARKS:
         ways = {show(m): before + re.escape(m) + (r"\s*$" if m == "." else "") for m in rivals}
-        if not any(each.having(before).any() for each in samples):
-            continue
-        for sample, at, said, pattern in _rivals(samples, ways):
+        for sample, at, said, pattern in _rivals(samples, ways) if used[before] else ():
             yield sample.finding(
                 "mixed-marks",
                 "note",
@@ -156,18 +162,21 @@ def scripts(samples: Sequence[Sample]) -> Iterator[Finding]:
     def any_of(words: str) -> str:
         return rf"(?i)\b({words.replace(' ', '|')})\b"
 
-    latin = [each.count(r"\p{Latin}+") for each in samples]
+    latin: list[np.ndarray] = []
     for script, words in _ROMANIZED.items():
-        if not any(each.having(rf"\p{{{script}}}").any() for each in samples):
+        if not any(each.having(rf"\p{{{script}}}", each.foreign).any() for each in samples):
             continue
-        own = [each.count(rf"\p{{{script}}}[\p{{{script}}}\pM]*") for each in samples]
+        word = rf"\p{{{script}}}[\p{{{script}}}\pM]*"
+        own = [each.count(word, each.foreign) for each in samples]
+        latin = latin or [each.count(r"\p{Latin}+") for each in samples]
         native = sum(int((mine > theirs).sum()) for mine, theirs in zip(own, latin, strict=True))
         mostly = 2 * native > sum(map(len, latin))
         for sample, mine, theirs in zip(samples, own, latin, strict=True) if native else ():
-            typical, english = sample.count(any_of(words)), sample.count(any_of(_ENGLISH))
+            roman = theirs > 4 * mine
+            typical, english = (sample.count(any_of(each), roman) for each in (words, _ENGLISH))
             sure = (typical >= 2) & (typical > english) & (5 * typical >= theirs)
             likely = mostly & (theirs >= 5) & (english == 0)
-            if len(at := np.flatnonzero((theirs > 4 * mine) & (sure | likely))):
+            if len(at := np.flatnonzero(roman & (sure | likely))):
                 yield sample.finding(
                     "two-scripts",
                     "warning",
