@@ -1,6 +1,7 @@
 """A fuzzer's bytes as a few edits to something valid, so that most inputs get past the first check."""
 
 import json
+import random
 
 NUMBERS = [-1, 0, 1, 2, 3, 7, 255, 2**16, 2**31 - 1, 2**31, 2**32 - 1, 2**40, 2**62, 2**63 - 1]
 NUMBERS += [2**63, 2**64, 10**30, -(2**31), -(2**63)]
@@ -21,6 +22,26 @@ _OTHERS = [
     "[0,0]",
     '{"0":0}',
 ]
+
+
+class Chance(random.Random):
+    """Makes the choices that atheris would, at random."""
+
+    ConsumeIntInRange = random.Random.randint
+    PickValueInList = random.Random.choice
+    ConsumeBytes = random.Random.randbytes
+
+    def ConsumeBool(self):
+        return self.random() < 0.5
+
+
+class Untouched(Chance):
+    """Chooses an input, and no edit to it."""
+
+
+def edits(choose):
+    """One turn for each edit that an input gets."""
+    return range(0 if isinstance(choose, Untouched) else choose.ConsumeIntInRange(1, 3))
 
 
 def edited_bytes(choose, data):

@@ -1,7 +1,6 @@
 """Fuzz one parser: ``python -m faults.fuzz TARGET --seconds N``. The exit status is 1 on a fault."""
 
 import argparse
-import contextlib
 import faulthandler
 import gc
 import os
@@ -20,7 +19,9 @@ from types import FunctionType
 
 import atheris
 
-TARGETS = ("state", "stream", "store", "megatron", "llmc", "mds", "tar")
+from faults import TARGETS, target
+from faults.edits import Untouched
+
 _HANG_SECONDS, _MOST_BYTES = 5, 4 << 30
 # Numba can't compile instrumented code, so no module here may have a kernel.
 _TRACED = [
@@ -38,6 +39,11 @@ _TRACED = [
     "sources.foreign.flat",
     "sources.foreign.mds",
     "sources.foreign.tars",
+    "sources.foreign.saved",
+    "sources.foreign.indexes",
+    "integrations",
+    "fitted",
+    "preparing",
 ]
 
 
@@ -55,12 +61,9 @@ def _target(name, folder):
     kernels = Path(tempfile.gettempdir()) / f"packhorse-bounds-{os.getuid()}"
     os.environ.update(NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=str(kernels))
     os.environ.update(PACKHORSE_CACHE=str(folder / "cache"), PACKHORSE_PROGRESS="0")
-    from faults import targets
-
-    run = getattr(targets, name)(folder)
+    run = target(name, folder)
     for seed in range(20):  # For the imports that are made late.
-        with contextlib.suppress(Exception):
-            list(run(atheris.FuzzedDataProvider(bytes([seed, 0, 0, 1, 1, seed]))))
+        list(run(Untouched(seed)))
     traced = tuple(f"packhorse.{module}" for module in _TRACED)
     for function in [each for each in gc.get_objects() if type(each) is FunctionType]:
         if str(function.__globals__.get("__name__")).startswith(traced):
@@ -85,7 +88,10 @@ def main():
     faulthandler.enable()
     counts, faults, end = Counter(), set(), time.monotonic() + asked.seconds
 
+    print(f"After a crash, the --replay argument is in {folder / 'latest'}", flush=True)
+
     def one(data):
+        (folder / "latest").write_text(data.hex())
         steps = run(atheris.FuzzedDataProvider(data))
         what = next(steps)
         try:

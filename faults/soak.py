@@ -45,10 +45,10 @@ def descendants():
 class Run:
     """One trainer, and what it has told."""
 
-    def __init__(self, corpus, folder, workers, most_bytes=0):
+    def __init__(self, pipeline, corpus, folder, workers, most_bytes=0):
         places = {"PACKHORSE_CACHE": str(folder / "cache"), "TMPDIR": str(folder / "temporary")}
         (folder / "temporary").mkdir(parents=True, exist_ok=True)
-        arguments = map(str, (corpus, folder / "checkpoint", workers, most_bytes))
+        arguments = map(str, (pipeline, corpus, folder / "checkpoint", workers, most_bytes))
         self.process = subprocess.Popen(
             [sys.executable, "-m", "faults.trainer", *arguments],
             stdout=subprocess.PIPE,
@@ -111,13 +111,13 @@ def disturb(run, cache, chance):
                 yield "worker killed", phase
 
 
-def soak(corpus, folder, expected, chance, counts, enough):
+def soak(pipeline, corpus, folder, expected, chance, counts, enough):
     """One training, from an empty cache to its last batch, however many runs that takes."""
     seen, finished = {}, False
     while not finished:
         calm = enough()
-        full = not calm and chance.random() < (0.1 if seen else 0.4)
-        run = Run(corpus, folder, 2, chance.randrange(1, 300_000) if full else 0)
+        full = not calm and pipeline == "stored" and chance.random() < (0.1 if seen else 0.4)
+        run = Run(pipeline, corpus, folder, 2, chance.randrange(1, 300_000) if full else 0)
         done = [] if calm else list(disturb(run, folder / "cache", chance))
         batches, causes = run.end(), {name for name, _ in done} | ({"full disk"} if full else set())
         counts.update(["runs", *(f"{name} in {phase}" for name, phase in done)])
@@ -152,7 +152,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--pipeline", choices=("stored", "streamed"), default="stored")
+    parser.add_argument(
+        "--portable", action="store_true", help="run workers as on macOS and Windows"
+    )
     asked = parser.parse_args()
+    os.environ["PACKHORSE_PORTABLE_WORKERS"] = str(int(asked.portable))
     require(not ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0), "can't adopt orphans")
     chance, counts, shared = random.Random(asked.seed), Counter(), set(os.listdir("/dev/shm"))
 
@@ -162,10 +167,11 @@ def main():
     with tempfile.TemporaryDirectory(prefix="packhorse-soak-") as top:
         try:
             corpus = write_corpus(Path(top, "corpus"), chance)
-            expected = (run := Run(corpus, Path(top, "undisturbed"), 0)).end()
+            expected = (run := Run(asked.pipeline, corpus, Path(top, "undisturbed"), 0)).end()
             require(run.told[-1] == ["finished"], f"the undisturbed run told {run.told[-1]}")
             while not enough():
-                soak(corpus, Path(top, str(counts["trainings"])), expected, chance, counts, enough)
+                folder = Path(top, str(counts["trainings"]))
+                soak(asked.pipeline, corpus, folder, expected, chance, counts, enough)
                 counts["trainings"] += 1
         finally:
             for process in descendants():

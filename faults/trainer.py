@@ -1,4 +1,4 @@
-"""The run that the soak disturbs. It builds two stores, loads from its checkpoint on, and tells all."""
+"""The run that the soak disturbs. It builds its data, loads from its checkpoint on, and tells all."""
 
 import json
 import os
@@ -26,15 +26,17 @@ def checksum(batch):
     return digest({k: (v.dtype.str, v.shape, digest_bytes(v)) for k, v in arrays.items()})
 
 
-def train(corpus, checkpoint, workers, most_bytes):
-    def shouted(row):
-        time.sleep(0.0005)
-        return {"text": row["text"].upper()}
+def shouted(row):
+    time.sleep(0.0005)
+    return {"text": row["text"].upper()}
 
-    def jittered(row, generator):
-        time.sleep(0.002)
-        return {"input_ids": row["input_ids"] ^ int(generator.integers(2))}
 
+def jittered(row, generator):
+    time.sleep(0.002)
+    return {"input_ids": row["input_ids"] ^ int(generator.integers(2))}
+
+
+def stored(corpus, workers, most_bytes):
     # A small corpus is built in many parts, as a large one is.
     decode.BLOCK_BYTES, parts.PART_BYTES, files._SMALL_BYTES = 4096, 8192, 0
     tell("building")
@@ -48,7 +50,16 @@ def train(corpus, checkpoint, workers, most_bytes):
     len(documents)
     resource.setrlimit(resource.RLIMIT_FSIZE, usual)
 
-    batches = documents.map(jittered, random=True).shuffle(seed=0).pack(512, window=256).batch(4)
+    return documents.map(jittered, random=True).shuffle(seed=0).pack(512, window=256).batch(4)
+
+
+def streamed(corpus, workers, most_bytes):
+    documents = ph.stream(corpus).map(shouted).tokenize("bytes").map(jittered, random=True)
+    return documents.shuffle(seed=0, buffer=128, open_blocks=2).pack(512).batch(4)
+
+
+def train(pipeline, corpus, checkpoint, workers, most_bytes):
+    batches = {"stored": stored, "streamed": streamed}[pipeline](corpus, workers, most_bytes)
     options = {"workers": workers, "executor": "processes"} if workers else {"workers": 0}
     with ph.Loader(batches, tensors="numpy", epoch=0, **options) as loader:
         done = 0
@@ -66,7 +77,7 @@ def train(corpus, checkpoint, workers, most_bytes):
 
 if __name__ == "__main__":
     try:
-        train(Path(sys.argv[1]), Path(sys.argv[2]), *map(int, sys.argv[3:]))
+        train(sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]), *map(int, sys.argv[4:]))
     except ph.PackhorseError as error:
         tell("refused", type(error).__name__, str(error))
     else:
