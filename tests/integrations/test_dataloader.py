@@ -13,6 +13,7 @@ from helpers import ROOT, numbers, workers_of
 from torch.utils import data as theirs
 
 import packhorse as ph
+from packhorse.integrations import torch_state
 
 Pair = collections.namedtuple("Pair", "a b")
 
@@ -259,6 +260,33 @@ def test_a_state_of_version_1_resumes_to_the_same_batches():
     source = ph.DataLoader(range(10), batch_size=3, shuffle=True)
     source.load_state_dict(golden["state"])
     assert [batch.tolist() for batch in source] == golden["batches"]
+
+
+def numpy_at(position):
+    words = {"key": [1] * 624, "pos": position}
+    state = {"bit_generator": "MT19937", "state": words, "has_gauss": 0, "gauss": 0.0}
+    return torch_state.encode(json.dumps(state).encode())
+
+
+@pytest.mark.parametrize(
+    ("changed", "message"),
+    [
+        (lambda _: {"steps": -1}, "steps must be from 0"),
+        (lambda _: {"seed": 2**64}, "seed must be from 0"),
+        (lambda _: {"shared": []}, "can't be restored"),
+        (lambda _: {"generators": []}, "can't be restored"),
+        (lambda _: {"generators": [torch_state.encode(b"short")]}, "can't be restored"),
+        (lambda shared: {"shared": [shared[0], numpy_at(10**9), shared[2]]}, "from 0 to 624"),
+    ],
+)
+def test_a_damaged_state_is_refused_as_it_is_loaded_and_moves_no_generator(changed, message):
+    source = ph.DataLoader(range(20), 3, shuffle=True, generator=torch.Generator())
+    list(islice(source, 2))
+    ((key, text),) = source.state_dict().items()
+    fields, before = json.loads(text), source.generator.get_state()
+    with pytest.raises(ph.StateError, match=message):
+        source.load_state_dict({key: json.dumps(fields | changed(fields["shared"]))})
+    assert torch.equal(source.generator.get_state(), before)
 
 
 def test_a_state_that_does_not_fit_is_refused():

@@ -8,6 +8,7 @@ from helpers import ROOT, documents, loader, numbers, rows_in
 from integrations import stacks
 
 import packhorse as ph
+from packhorse.hashing import digest
 from packhorse.integrations import Evaluation, Rounds
 
 
@@ -94,6 +95,18 @@ def test_a_loader_keeps_its_own_settings_and_gets_the_rest():
         list(Rounds(numbers(1).batch(2, drop_last=True)))
 
 
+def at_step(text, step, steps):
+    fields = json.loads(text) | {"step": step, "steps": steps}
+    fields["check"] = digest([1, fields["round"], step, steps, fields["loader"]])[:8]
+    return {"packhorse_rounds": json.dumps(fields)}
+
+
+def test_a_state_at_the_very_end_of_a_round_begins_the_next():
+    rounds = Rounds(numbers(3).batch(1))
+    rounds.load_state_dict(at_step(*rounds.state_dict().values(), 3, 3))
+    assert (rounds.round, rows_in(rounds)) == (1, [[0], [1], [2]])
+
+
 def test_a_loader_s_own_state_is_taken_and_a_bad_state_moves_nothing():
     plain, rounds = loader(numbers(6).batch(1)), Rounds(numbers(6).batch(1))
     list(plain.take(2))
@@ -101,6 +114,7 @@ def test_a_loader_s_own_state_is_taken_and_a_bad_state_moves_nothing():
     ((key, text),) = rounds.state_dict().items()
     assert rows_in(islice(rounds, 1)) == [[2]]
     for bad, message in [
+        (at_step(text, -1, 6), "step must be from 0"),
         ({key: text.replace('"round":0', '"round":1')}, "checksum"),
         ({key: text[:-9]}, "damaged"),
         ({key: '{"version": 2}'}, "Upgrade"),

@@ -301,7 +301,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next ``iter()`` go on from a state."""
-        self._loaded = states.load(state, self._setting)
+        self._loaded = states.load(state, self._setting, self._generators)
 
     def stats(self) -> Stats:
         """Whether the model is waiting for data, and where batches are made and why."""

@@ -123,6 +123,8 @@ class Rounds(Served):
         if isinstance(state, Mapping) and KEY in state:
             saved = _parse(state[KEY])
             place, state = (saved.round, saved.step, saved.steps), {states.KEY: saved.loader}
+            if saved.step and saved.step >= saved.steps:  # Or every loop would be empty.
+                place = saved.round + 1, 0, 0
         self.loader.load_state_dict(state, remix=remix)
         self.round, self._step, self._out_of = place
 
@@ -149,4 +151,6 @@ def _parse(saved: object) -> _State:
         raise states.damaged(error) from None
     if state.check != state.checksum():
         raise states.damaged("it does not match its checksum")
+    for name in ("round", "step", "steps"):
+        states.check_range(name, getattr(state, name))
     return state

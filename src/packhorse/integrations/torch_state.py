@@ -18,8 +18,8 @@ import torch
 from packhorse.arrays import is_array
 from packhorse.collate.batch import map_leaves
 from packhorse.errors import StateError
-from packhorse.messages import show
-from packhorse.run.state import KEY, damaged, text_of
+from packhorse.messages import described, show
+from packhorse.run.state import KEY, check_range, damaged, text_of
 
 VERSION = 1
 
@@ -49,8 +49,8 @@ def dump(state: State) -> dict[str, str]:
     return {KEY: msgspec.json.encode(state).decode()}
 
 
-def load(saved: object, setting: Mapping[str, object]) -> State:
-    """The state that ``dump`` gave, if it is one of a loader with this setting."""
+def load(saved: object, setting: Mapping[str, object], generators: list[Any]) -> State:
+    """The state that ``dump`` gave, if it is one of a loader with this setting and such generators."""
     text = text_of(saved)
     try:
         version = msgspec.json.decode(text, type=_Version).dataloader
@@ -59,9 +59,7 @@ def load(saved: object, setting: Mapping[str, object]) -> State:
         if version > VERSION:
             raise StateError(f"The state is from a newer Packhorse (format {version}). Upgrade it.")
         state = msgspec.json.decode(text, type=State)
-        for encoded in state.generators + state.shared:
-            decode(encoded)
-    except (ValueError, zlib.error, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise damaged(error) from None
     for name, value in setting.items():
         if state.setting.get(name) != value:
@@ -69,7 +67,27 @@ def load(saved: object, setting: Mapping[str, object]) -> State:
                 f"The state is from another loader: {name} was {show(state.setting.get(name))} and "
                 f"is now {show(value)}. Make the loader as it was, or go on without the state."
             )
+    check_range("seed", state.seed, most=2**63 - 1)
+    check_range("steps", state.steps or 0)
+    _check_generators(state, generators)
     return state
+
+
+def _check_generators(state: State, generators: list[Any]) -> None:
+    """Try them now, so that a damaged state is refused before it has moved anything."""
+    try:
+        for generator, encoded in zip(generators, state.generators, strict=True):
+            set_to(generator.clone_state(), decode(encoded))
+        if state.steps is not None:
+            shared = decode_shared(state.shared)
+            # NumPy takes any position, and then reads its words from there.
+            check_range("NumPy generator's position", shared[1]["state"].get("pos", 0), most=624)
+            with shared_set_to(shared):
+                pass
+    except StateError:
+        raise
+    except Exception as error:  # Three libraries parse these, each with errors of its own.
+        raise damaged(f"a generator can't be restored ({described(error)})") from None
 
 
 def encode(data: bytes) -> str:
