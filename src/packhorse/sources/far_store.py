@@ -109,7 +109,7 @@ class FarStored(Manifested):
         rows = max(1, min(_BLOCK_ROWS, BLOCK_BYTES // self._row_bytes))
         cuts = np.arange(0, len(self), rows)
         if self.has_lengths and len(self):
-            offsets = self._offsets(TOKENS)
+            offsets = self.offsets(TOKENS)
             tokens = max(1, int(offsets[-1]) * rows // len(self))
             cuts = np.searchsorted(offsets[:-1], np.arange(0, max(1, offsets[-1]), tokens))
         return np.unique(np.append(cuts, [0, len(self)]))
@@ -125,7 +125,8 @@ class FarStored(Manifested):
     def _holds_runs(self, column: str) -> bool:
         return self._holds_lists(column) and holds_ids(self._store.schema.field(column).type)
 
-    def _offsets(self, column: str) -> Ints:
+    def offsets(self, column: str = TOKENS) -> Ints:
+        """Where each row of a column of lists begins, and where the last ends."""
         if not self._holds_lists(column) or (offsets := self._store.offsets(column)) is None:
             raise no_tokens(self, column)
         return offsets
@@ -135,7 +136,7 @@ class FarStored(Manifested):
         return self._holds_runs(TOKENS)
 
     def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
-        offsets = self._offsets(column)
+        offsets = self.offsets(column)
         lengths: Ints = offsets[1:][rows] - offsets[rows]
         if lengths.min(initial=0) < 0:
             raise mf.damaged(self._store.url, f"the offsets of {column} do not ascend")
@@ -170,7 +171,7 @@ class FarStored(Manifested):
     def _fetched(self, name: str, start: int, stop: int) -> ArrowColumn:
         store = self._store
         if name == TOKENS and self.has_lengths:
-            offsets, kind = self._offsets(name), store.schema.field(name).type
+            offsets, kind = self.offsets(name), store.schema.field(name).type
             if (offsets[stop] - offsets[start]) * kind.value_type.byte_width > self._limit:
                 raise DataError(
                     f"{printable(store.url)}, row {stop:,}: a block may take at most "

@@ -1,18 +1,19 @@
 """Token windows as the rows of a source.
 
-Over documents that lie end to end, a window is found by arithmetic. Over any others, and within
-documents, there is one table with an entry a document. Nothing grows as the stride shrinks.
+Over documents that lie end to end, a window is found by arithmetic. Over any others it is gathered
+by a table with an entry a document: the source's own if it has one, and else 8 bytes a document of
+memory. Windows within documents take 8 more. Nothing grows as the stride shrinks.
 """
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from packhorse.arrays import IGNORE, TOKENS, Array, Ints, Ragged, offsets_of, read_only, runs
+from packhorse.arrays import IGNORE, TOKENS, Array, Ints, offsets_of, read_only
 from packhorse.columns import Columns, Visit, Vocabulary
 from packhorse.errors import DataError
 from packhorse.hashing import digest
@@ -24,6 +25,7 @@ from packhorse.sources.base import Call, Source, changed_underneath
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from packhorse.sources.foreign.scattered import Scattered
     from packhorse.store.manifest import About
 
 
@@ -43,6 +45,16 @@ class WindowShape:
         return "labels" if self.labels else "targets"
 
 
+@runtime_checkable
+class _InPieces(Protocol):
+    def scattered(self) -> "Scattered | None": ...
+
+
+@runtime_checkable
+class _Indexed(Protocol):
+    def offsets(self) -> Ints: ...
+
+
 class Windows(Source):
     """One row a window."""
 
@@ -50,13 +62,7 @@ class Windows(Source):
         self._documents = documents
         self.shape = shape
         self._pad_id = documents.vocabulary.pad_id
-        flat = documents.runs()
-        if flat is None:
-            lengths = [lengths for _, lengths in documents.scan_lengths()]
-            self._ends = offsets_of(np.concatenate([np.empty(0, np.int64), *lengths]))
-        else:
-            self._ends = flat.offsets
-        self._values = None if flat is None else flat.values
+        self._lay_out(None)
         self._first, self._end = int(self._ends[0]), self._ends[-1:].copy()
 
         tokens = np.diff(self._ends if shape.within_documents else self._ends[[0, -1]])
@@ -72,6 +78,22 @@ class Windows(Source):
             raise DataError(
                 f"{whose} has {longest}, and a window of {shape.length:,} needs {needed:,}. "
                 + ("Add data." if shape.pad else 'Use a shorter window, or pass tail="pad".')
+            )
+
+    def _lay_out(self, counted: Ints | None) -> None:
+        """Find the tokens and the documents' ends. Those are counted if the source has no table."""
+        documents = self._documents
+        flat = documents.runs()
+        scattered = documents.scattered() if isinstance(documents, _InPieces) else None
+        self._values = None if flat is None else flat.values
+        self._pieces, self._counted = scattered, None
+        if (listed := scattered if flat is None else flat) is not None:
+            self._ends = listed.offsets
+        elif isinstance(documents, _Indexed):
+            self._ends = documents.offsets()
+        else:
+            self._ends = self._counted = read_only(
+                _ends_of(documents) if counted is None else counted
             )
 
     def __len__(self) -> int:
@@ -143,13 +165,11 @@ class Windows(Source):
 
     def __getstate__(self) -> dict[str, Any]:
         # Views of a store would be sent as copies.
-        flat = self._values is not None
-        return vars(self) | {"_values": None, "_ends": None if flat else self._ends}
+        return vars(self) | dict.fromkeys(("_values", "_pieces", "_ends"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if (flat := self._documents.runs()) is not None:
-            self._values, self._ends = flat.values, flat.offsets
+        self._lay_out(self._counted)
 
     def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
         """How many of each window's inputs, or of its targets, are not padding."""
@@ -188,21 +208,76 @@ class Windows(Source):
         return both if columns is None else {name: both[name] for name in columns}
 
     def _gather(self, begins: Ints, ends: Ints, visit: Visit) -> tuple[Array, Ints, Ints]:
-        """The windows' tokens end to end, copied from wherever their documents are."""
-        ends = np.minimum(ends, begins + self.shape.length + 1)
-        first = np.searchsorted(self._ends, begins, "right") - 1
-        spans = np.searchsorted(self._ends, ends, "left") - first
-        documents = runs(first, spans)
-        starts = np.maximum(np.repeat(begins, spans), self._ends[documents])
-        stops = np.minimum(np.repeat(ends, spans), self._ends[documents + 1])
-        visit = replace(visit, draws=np.repeat(visit.draws, spans))
-        found, index = self._documents.locate(documents, visit)
-        sources = found.offsets[index] + starts - self._ends[documents]
-        # Every other run is a span, and the rest are the gaps between them.
-        pieces = Ragged(found.values, np.stack([sources, sources + stops - starts], 1).ravel())
-        bounds = offsets_of(ends - begins)
-        gathered = pieces.take(np.arange(len(documents)) * 2).values
-        return read_only(gathered), bounds[:-1], bounds[1:]
+        """Tokens, and where each window begins and ends in them. They are copied only if need be."""
+        span = self.shape.length + 1
+        if self._pieces is not None and (spans := self._pieces.spans(begins, ends, span)):
+            return spans
+        cuts, bounds = _cut(self._ends, begins, ends, span)
+        found, index = self._documents.locate(cuts[0], replace(visit, draws=visit.draws[cuts[3]]))
+        tokens = np.empty(bounds[-1], found.values.dtype)
+        if not _copy(found.values, found.offsets, index, cuts, tokens):
+            raise changed_underneath()
+        tokens.flags.writeable = False  # Like a store's, or the kernel would be compiled again.
+        return tokens, bounds[:-1], bounds[1:]
+
+
+def _ends_of(documents: Source) -> Ints:
+    ends = np.zeros(len(documents) + 1, np.int64)
+    for start, lengths in documents.scan_lengths():
+        ends[start + 1 : start + 1 + len(lengths)] = ends[start] + np.cumsum(lengths)
+    return ends
+
+
+@kernel
+def _cut(table: Ints, begins: Ints, ends: Ints, span: int) -> tuple[Ints, Ints]:
+    """Windows of up to ``span`` tokens as cuts of documents, and their bounds once they are joined.
+
+    The four rows of the cuts hold the document, the start in it, the length and the window.
+    """
+    firsts, width = np.zeros(len(begins), np.int64), len(table) - 1
+    while (
+        width > 1
+    ):  # All searches take each step together, so that their waits for memory overlap.
+        half = width >> 1
+        for row in range(len(begins)):
+            firsts[row] += half * (table[firsts[row] + half] <= begins[row])
+        width -= half
+    lasts, bounds = firsts.copy(), np.zeros(len(begins) + 1, np.int64)
+    for row in range(len(begins)):
+        size = max(0, min(span, ends[min(row, len(ends) - 1)] - begins[row]))
+        bounds[row + 1] = bounds[row] + size
+        while lasts[row] < len(table) - 1 and table[lasts[row]] < begins[row] + size:
+            lasts[row] += 1
+    cuts, at = np.empty((4, (lasts - firsts).sum()), np.int64), 0
+    for row in range(len(begins)):
+        end = begins[row] + bounds[row + 1] - bounds[row]
+        for document in range(firsts[row], lasts[row]):
+            start = max(begins[row], table[document])
+            cuts[0, at], cuts[1, at] = document, start - table[document]
+            cuts[2, at], cuts[3, at] = min(end, table[document + 1]) - start, row
+            at += 1
+    return cuts, bounds
+
+
+@kernel
+def _copy(values: Array, offsets: Ints, index: Ints, cuts: Ints, out: Array) -> bool:
+    """The cuts end to end. False if one is not within its run, or if they don't fill ``out``."""
+    starts = np.empty(len(index), np.int64)
+    for i in range(len(index)):
+        first, last = offsets[index[i]], min(offsets[index[i] + 1], len(values))
+        starts[i] = first + cuts[1, i]
+        if not (0 <= first <= starts[i] <= last and 0 <= cuts[2, i] <= last - starts[i]):
+            return False
+        prefetch(values, starts[i], starts[i] + 1)
+    at = 0
+    for i in range(len(index)):
+        if i + 1 < len(index):
+            prefetch(values, starts[i + 1], starts[i + 1] + min(cuts[2, i + 1], 2048))
+        into, tokens = out[at : at + cuts[2, i]], values[starts[i] :]
+        for j in range(len(into)):
+            into[j] = tokens[j]
+        at += cuts[2, i]
+    return at == len(out)
 
 
 @kernel

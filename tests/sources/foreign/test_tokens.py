@@ -12,7 +12,7 @@ from sources.foreign.writers import EOS, TOKEN_FORMATS, in_format, megatron, som
 
 import packhorse as ph
 from packhorse.sources.foreign import indexes
-from packhorse.sources.foreign.scattered import Scattered
+from packhorse.sources.foreign.scattered import Pieces, Scattered
 
 every_format = pytest.mark.parametrize("name", TOKEN_FORMATS)
 MAPPED = [name for name in TOKEN_FORMATS if name != "mds zstd"]
@@ -151,3 +151,45 @@ def test_an_archive_is_refused_with_the_way_out(tmp_path):
     megatron(tmp_path / "in" / "a", [[1]])
     with pytest.raises(ph.DataError, match="unpack it first"):
         ph.read(shutil.make_archive(tmp_path / "a", "zip", tmp_path / "in"))
+
+
+@pytest.mark.parametrize(
+    "whole",
+    [
+        lambda runs: runs.values.max(),
+        lambda runs: runs.values + 1,
+        lambda runs: runs.values[:],
+        lambda runs: runs.values[np.arange(3)],
+        lambda runs: runs.values.tobytes(),
+        lambda runs: np.concatenate([runs.values]),
+        lambda runs: list(runs.values),
+        lambda runs: runs.split(),
+        lambda runs: runs.take(np.array([1])),
+        pickle.dumps,
+    ],
+)
+def test_what_lies_between_two_pieces_is_not_read(whole):
+    memory = np.arange(10)
+    runs, index = Scattered([memory[:2], memory[8:]], np.array([0, 2, 4])).locate(np.arange(2))
+    with pytest.raises((TypeError, AttributeError, pickle.PicklingError)):
+        whole(runs)
+    assert runs.take(index).values.tolist() == [0, 1, 8, 9]
+    assert runs.values[runs.offsets[2] : runs.offsets[3]].tolist() == [8, 9]
+    assert "<int64 in 2 pieces>" in repr(runs)
+
+
+@pytest.mark.parametrize(("start", "stop"), [(1, 3), (-1, 1), (3, 5), (3, 2)])
+def test_a_span_that_is_not_within_one_piece_is_refused(start, stop):
+    with pytest.raises(ph.DataError, match="not where they should be"):
+        Pieces([np.arange(2), np.arange(2)]).take(np.array([start]), np.array([stop]))
+
+
+@pytest.mark.parametrize("name", ["megatron shards", "llm.c shards", "datasets"])
+@pytest.mark.parametrize("options", [{}, {"within_documents": True}, {"labels": True}])
+def test_windows_are_the_same_within_a_piece_and_over_its_end(tmp_path, name, options):
+    documents, data = in_format(name, tmp_path)
+    ours, plain = (
+        each.windows(5, stride=3, tail="pad", **options).batch(1)
+        for each in (data, ph.from_tokens(documents))
+    )
+    assert same_batches(loader(pickle.loads(pickle.dumps(ours))), loader(plain))

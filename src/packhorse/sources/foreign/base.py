@@ -20,6 +20,7 @@ from packhorse.sources.base import Source, lengths_in, no_tokens
 from packhorse.sources.convert import stored_form, table_from
 from packhorse.sources.files import base_of
 from packhorse.sources.foreign.indexes import offsets_by
+from packhorse.sources.foreign.scattered import Scattered
 from packhorse.sources.opening import File, check_unchanged, open_raw, reading
 from packhorse.sources.planned import runs_of
 from packhorse.store import manifest as mf
@@ -141,12 +142,22 @@ class Foreign(Source):
             "Copy or write the file again, or leave the column out with columns=."
         )
 
+    def scattered(self, column: str = TOKENS) -> Scattered | None:
+        """A column as documents, if its ids can be used where they lie."""
+        return None
+
+    def runs(self, column: str = TOKENS) -> Ragged | None:
+        found = self.scattered(column)
+        return None if found is None else found.runs
+
     @property
     def has_lengths(self) -> bool:
-        return self._form(TOKENS) is not None
+        return self.scattered() is not None or self._form(TOKENS) is not None
 
     def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
-        """The files do not list them, so they are measured once, and cached."""
+        """Where the files do not list them, they are measured once, and cached."""
+        if (documents := self.scattered(column)) is not None:
+            return documents.lengths(rows)
         if self._form(column) is None:
             raise no_tokens(self, column)
         if not len(rows):
@@ -157,6 +168,8 @@ class Foreign(Source):
         return lengths_in(offsets, rows, int(offsets[-1]))
 
     def locate(self, rows: Ints, visit: Visit, column: str = TOKENS) -> tuple[Ragged, Ints]:
+        if (documents := self.scattered(column)) is not None:
+            return documents.locate(rows)
         form = self._form(column)
         found = self._ragged(column, rows) if form is not None and len(rows) else form
         if found is None or not _are_ids(found):

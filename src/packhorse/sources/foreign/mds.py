@@ -19,7 +19,7 @@ from packhorse.hashing import digest, digest_sample
 from packhorse.messages import byte_size, count, listing, printable, show
 from packhorse.sources.foreign.base import Foreign, damaged, json_in, mapped, sampled, within
 from packhorse.sources.foreign.mds_values import BadValue, Encoding, encoding_of
-from packhorse.sources.foreign.scattered import spanning
+from packhorse.sources.foreign.scattered import Pieces
 from packhorse.sources.opening import File, open_raw, reading
 from packhorse.sources.recent import Recent
 
@@ -247,8 +247,8 @@ class Mds(Foreign):
         """A copy of the bytes of some columns. ``_data`` has checked where the samples are."""
         files = self.files_of(rows)
         touched, which = np.unique(files, return_inverse=True)
-        data, firsts = spanning(list(map(self._data, touched.tolist())))
-        firsts = firsts[which]
+        data = Pieces(list(map(self._data, touched.tolist())))
+        firsts = data.bounds[which]
         edges = _words(data, firsts + 4 + 4 * (rows - self.bounds[files]), 2) + firsts[:, None]
         starts, lengths = edges[:, 0], edges[:, 1] - edges[:, 0]
         declared = self._layout.column_sizes
@@ -262,12 +262,11 @@ class Mds(Foreign):
                 f"{self.place(int(rows[at]))} is damaged: it has {count(lengths[at], 'byte')}, and "
                 f"its columns take {ends[at, -1]:,}. Copy or write the file again."
             )
-        cells, even = {}, np.arange(len(rows)) * 2
+        cells = {}
         for name in names:
             number = self._layout.column_names.index(name)
             stops = starts + ends[:, number]
-            spans = np.stack([stops - sizes[:, number], stops], 1).ravel()
-            cells[name] = Ragged(data, spans).take(even)
+            cells[name] = data.take(stops - sizes[:, number], stops)
         return cells
 
     def check_file(self, number: int) -> None:
@@ -303,10 +302,10 @@ class Mds(Foreign):
         return data
 
 
-def _words(data: Array, places: Ints, number: int) -> Ints:
+def _words(data: Pieces, places: Ints, number: int) -> Ints:
     """So many uint32 from each of the places on, which need not be aligned."""
-    found: Array = data[places[:, None] + np.arange(4 * number)]
-    return found.view("<u4").astype(np.int64)
+    found = data.take(places, places + 4 * number).values
+    return found.view("<u4").astype(np.int64).reshape(len(places), number)
 
 
 def _unpacked(shard: Shard) -> Array:

@@ -10,14 +10,14 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from packhorse.arrays import TOKENS, Array, Ints, Ragged, offsets_of
+from packhorse.arrays import TOKENS, Array, Ints, offsets_of
 from packhorse.columns import Column, Loose, Visit
 from packhorse.errors import DataError, PipelineError
 from packhorse.messages import listing, printable, show
 from packhorse.sources.arrow import chosen
 from packhorse.sources.foreign import indexes
 from packhorse.sources.foreign.base import Foreign, damaged, json_in, mapped, sampled, within
-from packhorse.sources.foreign.scattered import Scattered, spanning
+from packhorse.sources.foreign.scattered import Pieces, Scattered
 from packhorse.sources.foreign.witnesses import Witnesses, after
 from packhorse.sources.opening import File, find
 from packhorse.store.layout import is_number
@@ -158,20 +158,8 @@ class Saved(Foreign):
     def stored(self, rows: Ints, visit: Visit) -> list[tuple[pa.Field, pa.Array]]:
         return [(column.field, column.gathered(rows)) for column in self._columns.values()]
 
-    def _documents(self, name: str) -> Scattered | None:
-        return self._columns[name].documents if name in self._columns else None
-
-    def runs(self, column: str = TOKENS) -> Ragged | None:
-        found = self._documents(column)
-        return None if found is None else found.runs
-
-    def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
-        found = self._documents(column)
-        return super().lengths(rows, column) if found is None else found.lengths(rows)
-
-    def locate(self, rows: Ints, visit: Visit, column: str = TOKENS) -> tuple[Ragged, Ints]:
-        found = self._documents(column)
-        return super().locate(rows, visit, column) if found is None else found.locate(rows)
+    def scattered(self, column: str = TOKENS) -> Scattered | None:
+        return self._columns[column].documents if column in self._columns else None
 
 
 def _batches_in(file: File) -> tuple[pa.Schema, list[tuple[pa.RecordBatch, int]]]:
@@ -227,10 +215,9 @@ class _Column:
     def take(self, rows: Ints) -> Column:
         """A copy of some rows."""
         if self._name == TOKENS and self.documents is not None:
-            return Loose(self.documents.take(rows))
+            return Loose(self.documents.copy(rows))
         if self._numbers is not None:
-            values, shifts = self._numbers
-            return Loose(values[rows + shifts[self._source.batches_of(rows)]])
+            return Loose(self._numbers.at(rows))
         shown = self._witnesses
         return after(len(shown), self.field, self.gathered(np.concatenate([shown, rows])))
 
@@ -267,8 +254,8 @@ class _Column:
             self._check_text(array[len(rows) // 2 :], rows[len(rows) // 2 :])
 
     @cached_property
-    def _numbers(self) -> tuple[Array, Ints] | None:
-        """Of plain numbers with no gap: all of them, and how far each chunk's are from their rows."""
+    def _numbers(self) -> Pieces | None:
+        """The column, if it has plain numbers and no gap."""
         chunks = self._chunks
         if not chunks or not (
             types.is_integer(chunks[0].type) or types.is_floating(chunks[0].type)
@@ -276,8 +263,7 @@ class _Column:
             return None
         if any(chunk.null_count for chunk in chunks):
             return None
-        values, starts = spanning([chunk.to_numpy() for chunk in chunks])
-        return values, starts - self._source.firsts[:-1]
+        return Pieces([chunk.to_numpy() for chunk in chunks])
 
     @cached_property
     def documents(self) -> Scattered | None:

@@ -1,7 +1,11 @@
-"""Many arrays behind one, so that NumPy and the kernels reach any of them without a copy."""
+"""Many arrays as if they lay end to end, so that NumPy and the kernels reach any without a copy.
+
+Beneath is one array from the first of them in memory to the last. What lies between them may be
+unmapped, so every index is checked against its own piece, and that array leaves only as ``_Fenced``.
+"""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -9,75 +13,143 @@ from packhorse.arrays import Array, Ints, Ragged, offsets_of, read_only
 from packhorse.jit import kernel, prefetch
 from packhorse.sources.base import changed_underneath, lengths_in, sound_lengths
 
+_FACTS = frozenset({"__class__", "__dict__", "dtype", "flags", "itemsize", "ndim", "shape"})
 
-class _Stretch:
-    """Memory as NumPy takes it. It keeps the arrays that lie in it alive."""
 
-    def __init__(self, pieces: list[Array], address: int, length: int) -> None:
-        self.pieces = pieces
+def _refuse(*arguments: Any, **options: Any) -> NoReturn:
+    raise TypeError("these values lie apart in memory, so they must be taken row by row")
+
+
+class _Memory:
+    """Addresses as NumPy takes them. It keeps the arrays that lie there alive."""
+
+    def __init__(self, arrays: list[Array], address: int, length: int) -> None:
+        self.arrays = arrays
         self.__array_interface__ = {
             "version": 3,
-            "typestr": pieces[0].dtype.str,
+            "typestr": arrays[0].dtype.str,
             "shape": (length,),
             "data": (address, True),
         }
 
 
-def spanning(pieces: Sequence[Array]) -> tuple[Array, Ints]:
-    """One read-only array from the first of some flat arrays in memory to the last, and their starts.
+class _Fenced(np.ndarray[Any, Any]):
+    """An array to a kernel. To Python it gives its type and slices of one piece, and nothing else."""
 
-    What lies between them may be unmapped. So the array is never read as a whole, or pickled, and an
-    index into it is first checked against its own piece.
+    def __getattribute__(self, name: str) -> Any:
+        if name not in _FACTS:
+            raise AttributeError(f"values that lie apart in memory have no {name}")
+        return super().__getattribute__(name)
 
-    >>> values, starts = spanning([np.array([1, 2]), np.array([3])])
-    >>> values[starts].tolist()
-    [1, 3]
+    def __getitem__(self, span: Any) -> Any:
+        if not isinstance(span, slice) or span.step is not None:
+            _refuse()
+        start, stop, _ = span.indices(len(self))
+        memory, starts, stops = vars(self)["pieces"]
+        if start < stop and not ((starts <= start) & (stop <= stops)).any():
+            _refuse()
+        return memory[start:stop]
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype} in {len(vars(self)['pieces'][1]):,} pieces>"
+
+    __str__ = __repr__
+    __array_ufunc__ = __array_function__ = __iter__ = __contains__ = __buffer__ = _refuse
+
+
+class Pieces:
+    """Flat arrays of one type, indexed as if they were joined. ``bounds`` says where each begins.
+
+    >>> pieces = Pieces([np.array([1, 2]), np.array([3, 4, 5])])
+    >>> pieces.at(np.array([4, 0])), pieces.take(np.array([2, 1]), np.array([4, 2])).split()
+    (array([5, 1]), [array([3, 4]), array([2])])
     """
-    held = [np.require(piece, pieces[0].dtype, ["C", "A"]) for piece in pieces]
-    sizes = np.fromiter(map(len, held), np.int64, len(held))
-    if len(held) == 1 or not sizes.any():
-        return read_only(held[0]), np.zeros(len(held), np.int64)
-    addresses = np.array([piece.__array_interface__["data"][0] for piece in held], np.int64)
-    first = int(addresses[sizes > 0].min())
-    starts = np.where(sizes > 0, (addresses - first) // held[0].itemsize, 0)
-    return np.asarray(_Stretch(held, first, int((starts + sizes).max()))), starts
+
+    def __init__(self, arrays: Sequence[Array]) -> None:
+        held = [np.require(array, arrays[0].dtype, ["C", "A"]) for array in arrays]
+        sizes = np.fromiter(map(len, held), np.int64, len(held))
+        self.bounds = read_only(offsets_of(sizes))
+        if len(held) == 1 or not sizes.any():
+            self._memory, starts = read_only(held[0]), np.zeros(len(held), np.int64)
+        else:
+            addresses = np.array([each.__array_interface__["data"][0] for each in held], np.int64)
+            first = int(addresses[sizes > 0].min())
+            starts = np.where(sizes > 0, (addresses - first) // held[0].itemsize, 0)
+            self._memory = np.asarray(_Memory(held, first, int((starts + sizes).max())))
+        self._shifts = starts - self.bounds[:-1]
+
+    def _shifts_of(self, starts: Ints, stops: Ints) -> Ints:
+        """How far some spans lie from their places in memory. Each must be within one piece."""
+        pieces = np.searchsorted(self.bounds[1:-1], starts, "right")
+        if ((starts < 0) | (stops < starts) | (stops > self.bounds[pieces + 1])).any():
+            raise changed_underneath()
+        return self._shifts[pieces]
+
+    def at(self, places: Ints) -> Array:
+        """A copy of single values."""
+        return self._memory[places + self._shifts_of(places, places + 1)]
+
+    def take(self, starts: Ints, stops: Ints) -> Ragged:
+        """A copy of some spans."""
+        shifts = self._shifts_of(starts, stops)
+        edges = np.stack([starts + shifts, stops + shifts], 1).ravel()
+        return Ragged(self._memory, edges).take(np.arange(0, len(edges), 2))
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a view of mapped files can't be pickled")
 
 
-class Scattered:
-    """Documents whose ``offsets`` count through some pieces in turn. None lies in two of them."""
+class Scattered(Pieces):
+    """Documents whose ``offsets`` count through the pieces. None lies in two of them."""
 
-    def __init__(self, pieces: Sequence[Array], offsets: Ints) -> None:
-        pieces = [piece for piece in pieces if len(piece)] or pieces[:1]
+    def __init__(self, arrays: Sequence[Array], offsets: Ints) -> None:
+        arrays = [array for array in arrays if len(array)] or arrays[:1]
+        super().__init__(arrays)
         self.offsets = offsets
-        self._values, starts = spanning(pieces)
-        self._bounds = offsets_of(np.fromiter(map(len, pieces), np.int64, len(pieces)))
-        self._shifts = starts - self._bounds[:-1]
-        self.runs = Ragged(self._values, offsets) if len(pieces) == 1 else None
+        self.runs = Ragged(self._memory, offsets) if len(arrays) == 1 else None
         """All the documents, if they lie end to end."""
+        self._fenced = self._memory.view(_Fenced)
+        ends = self.bounds[:-1] + self._shifts, self.bounds[1:] + self._shifts
+        vars(self._fenced)["pieces"] = self._memory, *ends
 
     def lengths(self, rows: Ints) -> Ints:
         """How many tokens each of the rows has."""
-        return lengths_in(self.offsets, rows, int(self._bounds[-1]))
+        return lengths_in(self.offsets, rows, int(self.bounds[-1]))
 
     def locate(self, rows: Ints) -> tuple[Ragged, Ints]:
-        """As ``Source.locate``. Of several pieces, every other run is a row, and the rest are gaps."""
+        """As ``Source.locate``."""
         if self.runs is not None:
             return self.runs, rows
         edges = np.zeros(max(1, 2 * len(rows)), np.int64)
-        if not _place(self.offsets, rows, self._bounds, self._shifts, edges):
+        if not _place(self.offsets, rows, self.bounds, self._shifts, edges):
             raise changed_underneath()
         # Read-only like a store's, or the kernels would be compiled a second time.
         edges.flags.writeable = False
-        return Ragged(self._values, edges), np.arange(0, 2 * len(rows), 2)
+        return _Located(self._fenced, edges), np.arange(0, 2 * len(rows), 2)
 
-    def take(self, rows: Ints) -> Ragged:
+    def spans(self, begins: Ints, ends: Ints, most: int) -> tuple[Array, Ints, Ints] | None:
+        """For a kernel: the values, and where some spans of up to ``most`` begin and end in them.
+
+        One end may stand for all. None if a span is not within one piece.
+        """
+        starts, stops = np.empty_like(begins), np.empty_like(begins)
+        placed = _place_spans(begins, ends, most, self.bounds, self._shifts, starts, stops)
+        return (self._fenced, starts, stops) if placed else None
+
+    def copy(self, rows: Ints) -> Ragged:
         """A copy of the given rows."""
         runs, index = self.locate(rows)
         sound_lengths(runs, index)
         return runs.take(index)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        raise TypeError("a view of mapped files can't be pickled")
+
+class _Located(Ragged):
+    """Every other run is a row, and the rest are gaps."""
+
+    def take(self, rows: Ints) -> Ragged:
+        if ((rows < 0) | (rows % 2 == 1)).any():
+            _refuse()
+        return Ragged(vars(self.values)["pieces"][0], self.offsets).take(rows)
 
 
 @kernel
@@ -93,4 +165,17 @@ def _place(offsets: Ints, rows: Ints, bounds: Ints, shifts: Ints, edges: Ints) -
         if not 0 <= start <= stop <= bounds[piece + 1]:
             return False
         edges[2 * i], edges[2 * i + 1] = start + shifts[piece], stop + shifts[piece]
+    return True
+
+
+@kernel
+def _place_spans(
+    begins: Ints, ends: Ints, most: int, bounds: Ints, shifts: Ints, starts: Ints, stops: Ints
+) -> bool:
+    for i in range(len(begins)):
+        start, stop = begins[i], min(ends[min(i, len(ends) - 1)], begins[i] + most)
+        piece = min(np.searchsorted(bounds, start, side="right"), len(shifts)) - 1
+        if not 0 <= start <= stop <= bounds[piece + 1]:
+            return False
+        starts[i], stops[i] = start + shifts[piece], stop + shifts[piece]
     return True

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.arrays import TOKENS, Array, Ints, Ragged
-from packhorse.columns import Column, Loose, Visit, Vocabulary
+from packhorse.arrays import TOKENS, Array, Ints
+from packhorse.columns import Column, Loose, Vocabulary
 from packhorse.errors import DataError
 from packhorse.messages import printable
 from packhorse.sources.foreign.base import Foreign
@@ -21,31 +21,14 @@ class Tokens(Foreign):
     dtype: np.dtype[Any]
 
     def column(self, name: str, rows: Ints) -> Column:
-        return Loose(self.documents.take(rows))
+        return Loose(self.documents.copy(rows))
 
     @property
     def vocabulary(self) -> Vocabulary:
         return self.about.vocabulary
 
-    def _are_documents(self, column: str) -> bool:
-        return column == TOKENS and column in self.column_names
-
-    def runs(self, column: str = TOKENS) -> Ragged | None:
-        return self.documents.runs if self._are_documents(column) else None
-
-    @property
-    def has_lengths(self) -> bool:
-        return self._are_documents(TOKENS)
-
-    def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
-        if self._are_documents(column):
-            return self.documents.lengths(rows)
-        return super().lengths(rows, column)
-
-    def locate(self, rows: Ints, visit: Visit, column: str = TOKENS) -> tuple[Ragged, Ints]:
-        if self._are_documents(column):
-            return self.documents.locate(rows)
-        return super().locate(rows, visit, column)
+    def scattered(self, column: str = TOKENS) -> Scattered | None:
+        return self.documents if column == TOKENS and column in self.column_names else None
 
     def sizes(self, rows: Ints) -> Ints:
         return self.documents.lengths(rows) * self.dtype.itemsize
