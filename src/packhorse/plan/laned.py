@@ -6,18 +6,19 @@ that lane's batches. Neighbouring lanes share the block in which a cut falls.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from itertools import pairwise
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from packhorse.arrays import Ints, offsets_of
+from packhorse.arrays import Array, Ints, offsets_of, runs
 from packhorse.plan.batchers import LeftOut, Packer
 from packhorse.plan.blocks import BlockShuffle
 from packhorse.plan.epoch import Epoch
-from packhorse.plan.keys import derive, words
+from packhorse.plan.keys import derive, words_at
 from packhorse.plan.permutation import Permutation
 from packhorse.plan.plan import PackPlan, Plan
 
@@ -25,6 +26,27 @@ _MOST_ROWS = 1 << 22
 """A window has fewer blocks for each lane where it would have more rows than this."""
 _LEAST_PACKS = 128
 """Blocks that make fewer are packed together, since each packing leaves one pack part empty."""
+_AT_ONCE = 32
+"""A window is worked on by so many blocks or packings, as it may have millions of rows."""
+
+_Packed: TypeAlias = tuple[Array, list[Array]]
+"""How many spans some packs have; and their rows, draws, starts and lengths in narrow types."""
+
+
+@dataclass(frozen=True)
+class _Line:
+    """Blocks end to end: the first row of each, and the position at which it begins."""
+
+    starts: Ints
+    positions: Ints
+
+    def __call__(self, positions: Ints) -> Ints:
+        blocks = np.searchsorted(self.positions, positions, side="right") - 1
+        return np.asarray(self.starts[blocks] + positions - self.positions[blocks])
+
+    def rows(self, first: int, stop: int) -> Ints:
+        """All the rows of some blocks."""
+        return runs(self.starts[first:stop], np.diff(self.positions[first : stop + 1]))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -36,20 +58,10 @@ class BlockRuns(BlockShuffle):
         # A window may be nearly twice the usual, and a run may begin and end within a packing.
         return 4 * self.open_blocks
 
-    def line(self, epoch: int) -> tuple[Ints, Ints]:
-        """The first row of each block in an epoch's order, and the position at which it begins."""
+    def epoch(self, size: int, epoch: int) -> _Line:
         blocks = len(self.bounds) - 1
         order = Permutation(blocks, derive(self.seed, "runs", epoch, blocks))(np.arange(blocks))
-        return self.bounds[order], offsets_of(np.diff(self.bounds)[order])
-
-    def epoch(self, size: int, epoch: int) -> Callable[[Ints], Ints]:
-        starts, line = self.line(epoch)
-
-        def rows_at(positions: Ints) -> Ints:
-            blocks = np.searchsorted(line, positions, side="right") - 1
-            return np.asarray(starts[blocks] + positions - line[blocks])
-
-        return rows_at
+        return _Line(self.bounds[order], offsets_of(np.diff(self.bounds)[order]))
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"order": "packed blocks"}
@@ -60,52 +72,76 @@ class LanedEpoch(Epoch):
 
     _order: BlockRuns
     _batcher: Packer
+    rows_at: _Line
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         order = self._order
-        self._line = order.line(self.number)[1]
-        self._blocks = blocks = len(self._line) - 1
+        self._blocks = blocks = len(order.bounds) - 1
         affordable = _MOST_ROWS * blocks // (order.lanes * max(1, self._draws))
         self._each = min(order.open_blocks, max(2, affordable))
         self.windows = max(1, blocks // (order.lanes * self._each))
+        self._counted: dict[int, tuple[list[_Packed], LeftOut]] = {}
 
-    def _packs(self, window: int) -> tuple[PackPlan, LeftOut]:
+    def _packs(self, window: int) -> tuple[list[_Packed], LeftOut]:
         """A window's packs in the order of its blocks."""
         first, stop = (self._blocks * each // self.windows for each in (window, window + 1))
         key = derive(self._order.seed, "window", self.number, window)
-        plans, left_out = [], Counter[str]()
-        for number, drawn in enumerate(self._packings(first, stop, key)):
-            # Only balancing needs a key for more than the order, which dealing decides here.
-            keyed = self._batcher.method == "balanced"
-            plan, lost = self._batched(drawn, derive(key, "packing", number) if keyed else None)
-            plans.append(plan)
-            left_out.update(lost)
-        return PackPlan.join(plans), left_out
+        cuts, line = list(self._cuts(first, stop)), self.rows_at
+        packed, left_out = [], Counter[str]()
+        for done in range(0, len(cuts) - 1, _AT_ONCE):
+            blocks, plans = cuts[done : done + _AT_ONCE + 1], []
+            rows, bounds = line.rows(blocks[0], blocks[-1]), line.positions[blocks]
+            luck = words_at(key, np.arange(bounds[0], bounds[-1]) - line.positions[first])
+            for number, (begin, end) in enumerate(pairwise((bounds - bounds[0]).tolist()), done):
+                order = begin + np.argsort(luck[begin:end])
+                # Only balancing needs a key for more than the order, which dealing decides here.
+                own = derive(key, "packing", number) if self._batcher.method == "balanced" else None
+                plan, lost = self._batched(Plan(rows[order], bounds[0] + order), own)
+                plans.append(plan)
+                left_out.update(lost)
+            packs = PackPlan.join(plans)
+            fields = packs.rows, packs.draws, packs.starts, packs.lengths
+            packed.append((_narrow(np.diff(packs.bounds)), list(map(_narrow, fields))))
+        return packed, left_out
 
-    def _packings(self, first: int, stop: int, key: int) -> Iterator[Plan]:
-        """The rows that are packed together, shuffled."""
-        line = self._line[first : stop + 1] - self._line[first]
-        draws = self._line[first] + np.arange(line[-1])
-        rows, luck = self.rows_at(draws), words(key, len(draws))
-        tokens = offsets_of(self._lengths_of(rows))[line].tolist()
-        begun, least = 0, _LEAST_PACKS * self._batcher.length
-        for end in range(1, len(line)):
-            if tokens[end] - tokens[begun] >= least or end in (len(line) - 1, begun + self._each):
-                order = line[begun] + np.argsort(luck[line[begun] : line[end]])
-                yield Plan(rows[order], draws[order])
-                begun = end
+    def _cuts(self, first: int, stop: int) -> Iterator[int]:
+        """The first of each run of blocks that are packed together, and then ``stop``."""
+        line, least = self.rows_at, _LEAST_PACKS * self._batcher.length
+        yield (begun := first)
+        tokens = 0
+        for start in range(first, stop, _AT_ONCE):
+            bounds = line.positions[start : min(start + _AT_ONCE, stop) + 1]
+            before = offsets_of(self._lengths_of(line.rows(start, start + len(bounds) - 1)))
+            for end, more in enumerate(np.diff(before[bounds - bounds[0]]).tolist(), start + 1):
+                if (tokens := tokens + more) >= least or end in (stop, begun + self._each):
+                    yield (begun := end)
+                    tokens = 0
+
+    def _places(self, window: int, unit: int, count: int) -> Ints:
+        """Where each pack goes: to each lane's places in a random order, one lane after the other."""
+        order, key = self._order, derive(self._order.seed, "places", self.number, window)
+        lanes = _narrow(np.arange(unit, unit + count) // order.size % order.lanes)
+        places = np.argsort(lanes, kind="stable")
+        for own in np.split(places, np.cumsum(np.bincount(lanes))[:-1]):
+            own[:] = own[np.argsort(words_at(key, own))]
+        return places
 
     def _dealt(self, window: int, unit: int) -> tuple[Plan, LeftOut]:
-        packs, left_out = self._packs(window)
-        order, count = self._order, len(packs)
-        lanes = (unit + np.arange(count)) // order.size % order.lanes
-        # Each lane's places in a random order, one lane after the other.
-        luck = words(derive(order.seed, "places", self.number, window), count)
-        places = np.lexsort((luck, lanes))
-        chosen = np.empty(count, np.int64)
-        chosen[places] = np.arange(count)
-        return packs.in_order(chosen), left_out
+        packed, left_out = self._counted.pop(window, None) or self._packs(window)
+        counts = offsets_of(np.array([len(sizes) for sizes, _ in packed]))
+        places = np.split(self._places(window, unit, counts[-1]), counts[1:-1])
+        bounds = np.zeros(counts[-1] + 1, np.int64)
+        for own, (sizes, _) in zip(places, packed, strict=True):
+            bounds[1:][own] = sizes
+        np.cumsum(bounds, out=bounds)
+        rows, draws, starts, lengths = fields = [np.empty(bounds[-1], np.int64) for _ in range(4)]
+        while packed:
+            sizes, narrow = packed.pop()
+            spans = runs(bounds[places.pop()], sizes.astype(np.int64))
+            for field, values in zip(fields, narrow, strict=True):
+                field[spans] = values
+        return PackPlan(rows, draws, starts, lengths, bounds), left_out
 
     def _window(self, window: int) -> tuple[Plan, LeftOut]:
         return self._dealt(window, int(self._units_before[window]) if self._order.lanes > 1 else 0)
@@ -119,5 +155,14 @@ class LanedEpoch(Epoch):
 
     @cached_property
     def _units_before(self) -> Ints:
-        counts = [len(self._packs(window)[0]) for window in reversed(range(self.windows))]
-        return offsets_of(np.array(counts[::-1]))
+        # Backwards, so that the packs left at hand are those that iterating starts with.
+        counts = np.empty(self.windows, np.int64)
+        for window in reversed(range(self.windows)):
+            packed, left_out = self._packs(window)
+            counts[window] = sum(len(sizes) for sizes, _ in packed)
+        self._counted = {0: (packed, left_out)}
+        return offsets_of(counts)
+
+
+def _narrow(values: Ints) -> Array:
+    return values.astype(np.min_scalar_type(values.max(initial=0)))
