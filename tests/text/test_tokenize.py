@@ -21,7 +21,7 @@ from tokenizers import (
 
 import packhorse as ph
 from packhorse.arrays import Ragged
-from packhorse.text import fast, reference, standard
+from packhorse.text import fast, reference, standard, wordwise
 from packhorse.text.resolve import resolve
 
 GPT2 = "openai-community/gpt2"
@@ -181,6 +181,48 @@ def test_gigatoken_and_tokenizers_give_the_same_ids(kind):
 
     check()
     assert encoder.engine.fast.active
+
+
+SPACED = st.sampled_from(
+    [*"\t\x0b\x0c\x00\x1c\x85\xa0\u0301\u0600\u200d\u3000\ufeffΣ中.-", "word", "x" * 120, "\n  "]
+)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "google-bert/bert-base-uncased",
+        "google-t5/t5-small",
+        pytest.param("FacebookAI/xlm-roberta-base", marks=pytest.mark.slow),
+    ],
+)
+def test_word_by_word_gives_the_same_ids(name, monkeypatch):
+    monkeypatch.setattr(wordwise, "_SLICE_BYTES", 150)
+    theirs = Tokenizer.from_pretrained(hub(name))
+    encoder = resolve(theirs)
+    parts = st.lists(TRICKY | SPACED | st.text(max_size=4), max_size=12)
+
+    @settings(max_examples=100)
+    @given(st.lists(parts.map("".join), min_size=1))
+    def check(texts):
+        found = encoder.encode(pa.array(["before", *texts], pa.large_string())[1:]).split()
+        expected = [theirs.encode(text, add_special_tokens=False).ids for text in texts]
+        assert [ids.tolist() for ids in found] == expected
+
+    check()
+    assert encoder.engine.fast.active
+
+
+@pytest.mark.parametrize("across", ["added token", "normalizer", "no split"])
+def test_a_tokenizer_that_looks_across_a_space_is_not_taken_word_by_word(across):
+    tokenizer = Tokenizer(models.WordLevel({"?": 0, "new": 1, "york": 2, "new york": 3}, "?"))
+    tokenizer.pre_tokenizer = None if across == "no split" else pre_tokenizers.Whitespace()
+    if across == "added token":
+        tokenizer.add_tokens(["new york"])
+    if across == "normalizer":
+        tokenizer.normalizer = normalizers.Replace("new york", "york")
+    assert not wordwise.goes_by_words(json.loads(tokenizer.to_str()))
+    assert tokenized(["new york"], tokenizer, eos=False) == [tokenizer.encode("new york").ids]
 
 
 def test_a_rare_character_that_no_sample_meets_still_gets_the_right_ids():

@@ -1,13 +1,16 @@
-"""Encoding with gigatoken, for as long as it is seen to agree with the reference.
+"""Encoding by a faster way than the reference, for as long as it is seen to agree with that.
 
+The way is gigatoken, or else each distinct word once.
 It is checked on probe strings, on excerpts of each part, and on every character that it has not met
-before. The last matters because the two libraries know different versions of Unicode, and so
+before. The last matters because gigatoken and ``tokenizers`` know different versions of Unicode, and so
 disagree on whether a recently added character is a letter. Documents with such a character go to
 the reference; after any other disagreement, everything does.
 """
 
 import logging
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +21,9 @@ from packhorse.jit import kernel
 from packhorse.store.layout import bytes_in, offsets_in
 from packhorse.text.encoder import concatenated
 from packhorse.text.reference import Reference
+from packhorse.text.wordwise import Wordwise
+
+Way: TypeAlias = Callable[[pa.Array], Ragged]
 
 _log = logging.getLogger("packhorse")
 
@@ -43,20 +49,23 @@ _FRESH_AFTER_BYTES = 128 << 20
 class Fast:
     """Gives the reference's ids, faster where it can."""
 
-    def __init__(self, spec: bytes, reference: Reference, added: list[str]) -> None:
+    def __init__(
+        self, spec: bytes, reference: Reference, added: list[str], by_words: bool = False
+    ) -> None:
         self._spec = spec
         self._reference = reference
         self._met = np.zeros(0x110000, np.bool_)
         self._disputed: list[int] = []
         self._encoded = 0
-        self._engine = _load(spec)
+        self._by_words = by_words
+        self._engine = self._load()
         around = [f"a{token}b {token} \n{token}{token}" for token in added[:200]]
         if self._engine is not None and self._differing(_PROBES + around):
             self._give_up("probe strings")
 
     @property
     def active(self) -> bool:
-        """Whether gigatoken is in use."""
+        """Whether a faster way is in use."""
         return self._engine is not None
 
     def encode(self, texts: pa.Array) -> Ragged:
@@ -76,10 +85,10 @@ class Fast:
 
     def _check(self, texts: pa.Array) -> None:
         data = bytes_in(texts)
-        # gigatoken remembers every distinct word, without limit.
+        # Either way remembers every distinct word, without limit.
         if self._encoded >= _FRESH_AFTER_BYTES:
             self._engine, self._encoded = None, 0
-            self._engine = _load(self._spec)
+            self._engine = self._load()
         self._encoded += len(data)
 
         met = self._met.copy()
@@ -106,33 +115,41 @@ class Fast:
         return [index for index, ids in enumerate(ours) if ids.tolist() != theirs[index]]
 
     def _give_up(self, where: str) -> None:
-        _log.info("gigatoken disagrees with tokenizers on %s, so it is not used", where)
+        _log.info("The faster way disagrees with tokenizers on %s, so it is not used", where)
         self._engine = None
 
+    def _load(self) -> Way | None:
+        return _gigatoken(self._spec) or (Wordwise(self._reference) if self._by_words else None)
+
     def _run(self, texts: pa.Array) -> Ragged:
-        import awkward as ak
-
-        offsets = offsets_in(texts)
-        strings = ak.contents.ListOffsetArray(
-            ak.index.Index64(offsets - offsets[0]),
-            ak.contents.NumpyArray(bytes_in(texts), parameters={"__array__": "char"}),
-            parameters={"__array__": "string"},
-        )
-        result = self._engine.encode_batch(ak.Array(strings)).layout
-        return Ragged(np.asarray(result.content.data), np.asarray(result.offsets.data))
+        assert self._engine is not None
+        return self._engine(texts)
 
 
-def _load(spec: bytes) -> Any:
+def _gigatoken(spec: bytes) -> Way | None:
     try:
         import gigatoken
 
-        return gigatoken.Tokenizer.from_json(spec)
+        return partial(_encode_with, gigatoken.Tokenizer.from_json(spec))
     except BaseException as error:
         # A panic in Rust is no Exception.
         if isinstance(error, KeyboardInterrupt | SystemExit):
             raise
         _log.info("gigatoken can't load this tokenizer: %s", str(error).partition("\n")[0])
         return None
+
+
+def _encode_with(engine: Any, texts: pa.Array) -> Ragged:
+    import awkward as ak
+
+    offsets = offsets_in(texts)
+    strings = ak.contents.ListOffsetArray(
+        ak.index.Index64(offsets - offsets[0]),
+        ak.contents.NumpyArray(bytes_in(texts), parameters={"__array__": "char"}),
+        parameters={"__array__": "string"},
+    )
+    result = engine.encode_batch(ak.Array(strings)).layout
+    return Ragged(np.asarray(result.content.data), np.asarray(result.offsets.data))
 
 
 @kernel

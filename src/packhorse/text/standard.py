@@ -17,6 +17,7 @@ from packhorse.text.encoder import Encoder
 from packhorse.text.fast import Fast
 from packhorse.text.plain import make_plain
 from packhorse.text.reference import Reference
+from packhorse.text.wordwise import goes_by_words
 
 _END_SPELLINGS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]", "<|eos|>")
 
@@ -53,6 +54,7 @@ class Engine:
         if rescored:
             pieces, fallback = list(map(tuple, model["vocab"])), model.get("byte_fallback", False)
             self.tokenizer.model = tokenizers.models.Unigram(pieces, model["unk_id"], fallback)
+        self._by_words = goes_by_words(spec)
         self._lock = threading.Lock()
 
         vocabulary = model["vocab"]
@@ -66,7 +68,7 @@ class Engine:
     @cached_property
     def fast(self) -> Fast:
         """Loaded at first need, which a cached corpus never has."""
-        return Fast(self._spec, Reference(self.tokenizer), self.added)
+        return Fast(self._spec, Reference(self.tokenizer), self.added, self._by_words)
 
     def encode(self, texts: pa.Array) -> Ragged:
         """The ids of each text, with no special tokens."""

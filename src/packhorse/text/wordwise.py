@@ -1,0 +1,87 @@
+"""Encoding each distinct word once, for tokenizers that never look across a space.
+
+Those of BERT, T5 and XLM-R first split at white space and drop it, so a text's ids are its words'
+ids end to end. It costs one hash for each word, and the reference for each distinct one.
+"""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from packhorse.arrays import Array, Ints, Ragged
+from packhorse.jit import kernel
+from packhorse.store.layout import bytes_in, offsets_in
+from packhorse.text.encoder import concatenated, in_slices, joined
+from packhorse.text.reference import Reference
+
+_SLICE_BYTES = 16 << 20
+_SPLITTERS = {"BertPreTokenizer", "Whitespace", "WhitespaceSplit"}
+_WITHIN_WORDS = {"Digits", "Metaspace", "Punctuation", *_SPLITTERS}
+_BY_LETTER = {"BertNormalizer", "Lowercase", "Precompiled", "StripAccents"}
+_BY_LETTER |= {"NFC", "NFD", "NFKC", "NFKD"}
+
+
+def goes_by_words(spec: dict[str, Any]) -> bool:
+    """Whether every stage of a ``tokenizer.json`` is known to take each word by itself."""
+    splits = _stages(spec.get("pre_tokenizer"), "pretokenizers")
+    added = [token["content"] for token in spec.get("added_tokens") or ()]
+    return (
+        bool(splits)
+        and splits[0]["type"] in _SPLITTERS
+        and all(stage["type"] in _WITHIN_WORDS for stage in splits)
+        and all(stage.get("prepend_scheme") != "first" for stage in splits)
+        and all(s["type"] in _BY_LETTER for s in _stages(spec.get("normalizer"), "normalizers"))
+        # Beyond ASCII, a normalizer may make a space of a character.
+        and all(text.isascii() and text.isprintable() and " " not in text for text in added)
+    )
+
+
+def _stages(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+    return [] if stage is None else stage.get(key, [stage])
+
+
+class Wordwise:
+    """Gives the ids of each text, with no special tokens. It remembers every word that it meets."""
+
+    def __init__(self, reference: Reference) -> None:
+        self._reference = reference
+        self._known, self._ids = pa.array([], pa.large_string()), joined([])
+
+    def __call__(self, texts: pa.Array) -> Ragged:
+        return concatenated(map(self._of_texts, in_slices(texts, _SLICE_BYTES)))
+
+    def _of_texts(self, texts: pa.Array) -> Ragged:
+        data, bounds = bytes_in(texts), offsets_in(texts)
+        cuts, firsts = _words(data, bounds - bounds[0])
+        words = pa.LargeStringArray.from_buffers(len(cuts) - 1, *map(pa.py_buffer, (cuts, data)))
+        # One text may be longer than a slice.
+        ids = concatenated(map(self._of_words, in_slices(words, _SLICE_BYTES)))
+        return Ragged(ids.values, ids.offsets[firsts])
+
+    def _of_words(self, words: pa.Array) -> Ragged:
+        # Arrow numbers values as they first come, so those that are known keep their numbers.
+        coded, known = pa.concat_arrays([self._known, words]).dictionary_encode(), len(self._known)
+        new = self._reference.encode(coded.dictionary[known:])
+        self._known, self._ids = coded.dictionary, concatenated([self._ids, new])
+        return self._ids.take(coded.indices.to_numpy()[known:])
+
+
+@kernel
+def _words(data: Array, bounds: Ints) -> tuple[Ints, Ints]:
+    """Where each word begins, with the space before it, and each text's first word."""
+    most = len(bounds)
+    for byte in data:
+        most += (byte == 32) | (byte == 10)
+    cuts, firsts = np.empty(most, np.int64), np.empty(len(bounds), np.int64)
+    words = 0
+    for text in range(len(bounds) - 1):
+        firsts[text], first, stop = words, bounds[text], min(bounds[text + 1], len(data))
+        for at in range(first, stop):
+            byte, before, after = data[at], data[max(first, at - 1)], data[min(stop - 1, at + 1)]
+            # An indent is a word of its own, or each depth of it would make other words.
+            begins = ((byte == 32) & (after > 32)) | (((byte == 32) | (byte == 10)) & (before > 32))
+            cuts[words] = at
+            words += begins | (at == first)
+    firsts[-1], cuts[words] = words, len(data)
+    return cuts[: words + 1], firsts
