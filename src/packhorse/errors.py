@@ -3,7 +3,9 @@
 import importlib
 import os
 import sys
+import traceback
 import warnings
+from collections.abc import Iterator
 from types import FrameType, ModuleType
 
 _DISTRIBUTIONS = {"nrrd": "pynrrd"}
@@ -65,14 +67,17 @@ class PackhorseWarning(UserWarning):
     """Something is allowed, but is probably not what was meant."""
 
 
+def callers() -> Iterator[tuple[int, FrameType]]:
+    """The frames that led here and are not the library's, each with its depth below the caller."""
+    package = os.path.dirname(__file__) + os.sep
+    for level, (frame, _) in enumerate(traceback.walk_stack(sys._getframe(1)), 1):
+        if not frame.f_code.co_filename.startswith(package):
+            yield level, frame
+
+
 def warn(message: str) -> None:
     """Warn at the caller's own line, however deep in the library the cause was found."""
-    package = os.path.dirname(__file__) + os.sep
-    frame: FrameType | None = sys._getframe()
-    level = 1
-    while frame is not None and frame.f_code.co_filename.startswith(package):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, PackhorseWarning, stacklevel=level)
+    warnings.warn(message, PackhorseWarning, stacklevel=next(callers(), (1,))[0])
 
 
 def require(module: str, purpose: str, otherwise: str = "") -> ModuleType:

@@ -7,17 +7,17 @@ short wait. Ranks know a meeting by the lines of the program that led to it.
 import contextlib
 import json
 import os
-import sys
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from types import FrameType
+from itertools import islice
 from typing import Any
 
-from packhorse.errors import PipelineError
+from packhorse.errors import PipelineError, callers
 from packhorse.hashing import digest
 from packhorse.progress import notify
+from packhorse.run.ranks import process_group
 from packhorse.run.state import differences
 
 GRACE_SECONDS = 2.0
@@ -29,23 +29,15 @@ _met: Counter[str] = Counter()
 
 def group_store(world_size: int) -> Any:
     """The store of the process group, if there is one with so many ranks."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is None or not distributed.is_available() or not distributed.is_initialized():
-        return None
-    if world_size < 2 or distributed.get_world_size() < world_size:
+    distributed = process_group()
+    if distributed is None or not 2 <= world_size <= distributed.get_world_size():
         return None
     return distributed.distributed_c10d._get_default_store()
 
 
 def occasion() -> str:
     """A name for this call that ranks share if they came to it by the same lines, equally often."""
-    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
-    frame: FrameType | None = sys._getframe()
-    lines: list[tuple[str, int]] = []
-    while frame is not None and len(lines) < _FRAMES:
-        if not frame.f_code.co_filename.startswith(package):
-            lines.append((frame.f_code.co_qualname, frame.f_lineno))
-        frame = frame.f_back
+    lines = [(frame.f_code.co_qualname, frame.f_lineno) for _, frame in islice(callers(), _FRAMES)]
     _met[name := digest(lines)[:16]] += 1
     # A launcher's store may outlive a restart of its ranks.
     return f"packhorse/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}/{_met[name]}"
@@ -81,7 +73,7 @@ class Agreement:
         """Raises if they differ. Returns whether all have come."""
         if (store := group_store(2)) is None:
             return False
-        distributed = sys.modules["torch.distributed"]
+        distributed = process_group()
         expected = len(self._members or range(distributed.get_world_size()))
         mine, deadline = json.dumps([distributed.get_rank(), facts()]), time.monotonic()
         deadline += GRACE_SECONDS
@@ -139,7 +131,7 @@ def together() -> Iterator[None]:
     finally:
         ended.set()
         bump("done")
-    world, beats, said = int(sys.modules["torch.distributed"].get_world_size()), -1, False
+    world, beats, said = int(process_group().get_world_size()), -1, False
 
     def all_done() -> bool:
         nonlocal beats, heard, said

@@ -62,9 +62,15 @@ def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
     return rank, world_size
 
 
-def _launched() -> tuple[int | None, int]:
+def process_group() -> Any:
+    """``torch.distributed`` if its process group has been started, and else None."""
     distributed = sys.modules.get("torch.distributed")
-    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+    started = distributed and distributed.is_available() and distributed.is_initialized()
+    return distributed if started else None
+
+
+def _launched() -> tuple[int | None, int]:
+    if (distributed := process_group()) is not None:
         return distributed.get_rank(), distributed.get_world_size()
     world_size = _variable("WORLD_SIZE", least=1) or 1
     return 0 if world_size == 1 else _variable("RANK", least=0), world_size
