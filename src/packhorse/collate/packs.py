@@ -18,6 +18,7 @@ from packhorse.errors import PipelineError, require
 from packhorse.jit import kernel, prefetch
 from packhorse.plan.plan import PackPlan, Plan
 from packhorse.sources.base import Source, changed_underneath
+from packhorse.store import paging
 
 PACK_COLUMNS = (TOKENS, "labels", "position_ids")
 BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
@@ -131,6 +132,8 @@ def packed(
     runs: Ragged, rows: Ints, starts: Ints, lengths: Ints, bounds: Ints, width: int, pad_id: int
 ) -> tuple[dict[str, Any], Ints, int]:
     """Spans of some runs in rows of ``width``: the batch's keys, each row's tokens, and their sum."""
+    if paging.crowded():
+        paging.expect(runs.values, runs.offsets[rows] + starts, lengths)
     shape = len(bounds) - 1, width
     ids, labels = np.empty(shape, np.int64), np.empty(shape, np.int64)
     positions, used = np.empty(shape, np.int64), np.empty(shape[0], np.int64)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, count, islice
 from typing import Any, Self
 
+from packhorse import machine
 from packhorse.compare import frozen
 from packhorse.errors import DataError, PipelineError, StateError, require, warn
 from packhorse.run.stats import Stats, Tally
-from packhorse.run.workers import machine
 from packhorse.run.workers.job import Job
 from packhorse.run.workers.runner import Executor, Runner, Settings
 

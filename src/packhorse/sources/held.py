@@ -19,7 +19,7 @@ from packhorse.messages import show
 from packhorse.sources.base import sound_lengths
 from packhorse.sources.convert import stored_form
 from packhorse.sources.gather import taker
-from packhorse.store import layout
+from packhorse.store import layout, paging
 from packhorse.store.types import holds_ids, is_list, keeps_type
 from packhorse.store.values import JSON, is_json, to_python
 
@@ -139,6 +139,8 @@ class ArrowColumn(Held):
         return self._array
 
     def take(self, rows: Ints) -> Column:
+        if paging.crowded():
+            _expect(self._array if self.name == TOKENS else self._checked, rows, rows + 1)
         if self.numbers is not None:
             numbers = self._take_numbers(rows)
             return numbers if self._own else Loose(numbers)
@@ -186,6 +188,27 @@ class ArrowColumn(Held):
 
     def contents(self) -> Iterator[Array | None]:
         return (piece for _, piece in layout.flatten(self._array, ""))
+
+
+def _expect(array: pa.Array, starts: Ints, stops: Ints) -> None:
+    """Have the values of some runs of rows read from the disk."""
+    array = array.storage if isinstance(array, pa.ExtensionArray) else array
+    kind, text = array.type, array.type in (pa.large_string(), pa.large_binary())
+    if text or types.is_large_list(kind):
+        offsets = layout.offsets_in(array)
+        starts, stops = (offsets.take(ends, mode="clip") - offsets[0] for ends in (starts, stops))
+    elif types.is_fixed_size_list(kind):
+        starts, stops = starts * kind.list_size, stops * kind.list_size
+    if text:
+        paging.expect(layout.bytes_in(array), starts, stops - starts)
+    elif is_list(kind):
+        _expect(layout.items_in(array), starts, stops)
+    elif types.is_struct(kind):
+        for number in range(kind.num_fields):
+            _expect(array.field(number), starts, stops)
+    elif types.is_integer(kind) or types.is_floating(kind):
+        values = np.frombuffer(array.buffers()[1] or b"", f"V{kind.byte_width}")
+        paging.expect(values[array.offset :], starts, stops - starts)
 
 
 def _numbers(array: pa.Array) -> Array | Ragged | None:

@@ -12,12 +12,15 @@ import pyarrow as pa
 from packhorse.arrays import Array
 from packhorse.errors import StoreError
 from packhorse.messages import printable
+from packhorse.store import paging
 
 
 def map_file(path: Path) -> Array:
     """A file's bytes, read-only. The mapping outlives the descriptor, and on POSIX the file."""
     with pa.memory_map(os.fspath(path)) as file:
-        return np.frombuffer(file.read_buffer(), np.uint8)
+        data = np.frombuffer(file.read_buffer(), np.uint8)
+    paging.note(data)
+    return data
 
 
 def sync(path: Path) -> None:

@@ -6,7 +6,7 @@ import time
 import pytest
 from helpers import loader, numbers, rows_in, workers_of
 
-from packhorse.run.workers import machine
+from packhorse import machine
 from packhorse.run.workers.tuner import Tuner
 
 

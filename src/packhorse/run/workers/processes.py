@@ -11,12 +11,12 @@ from collections import deque
 from typing import Any
 
 from packhorse.errors import WorkerError
+from packhorse.machine import spare_memory
 from packhorse.messages import described
 from packhorse.run.workers import shared
 from packhorse.run.workers.channel import Kind, Message
 from packhorse.run.workers.job import Job, Pool, Ticket, Unavailable
 from packhorse.run.workers.launch import Group, preloads
-from packhorse.run.workers.machine import spare_memory
 from packhorse.run.workers.parcel import Parcel, pickled, wrap
 from packhorse.run.workers.worker import DRAW
 

@@ -15,13 +15,12 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Literal, TypeAlias
 
-from packhorse import checks
+from packhorse import checks, machine
 from packhorse.collate.batch import size_of
 from packhorse.columns import Trace
 from packhorse.compare import frozen
 from packhorse.errors import PipelineError, WorkerError, warn
 from packhorse.messages import show
-from packhorse.run.workers import machine
 from packhorse.run.workers.job import Job, Pool, Ticket, Unavailable
 from packhorse.run.workers.threads import Threads
 from packhorse.run.workers.tuner import LIGHT_SECONDS, Tuner

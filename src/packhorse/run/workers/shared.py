@@ -6,7 +6,6 @@ Elsewhere it is a temporary file, passed by name.
 
 import contextlib
 import ctypes
-import functools
 import mmap
 import os
 import sys
@@ -16,6 +15,8 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+
+from packhorse.machine import libc
 
 Handle: TypeAlias = int | str
 _CLOSE_ON_EXEC = 1
@@ -28,7 +29,7 @@ def portable() -> bool:
 
 def _anonymous() -> int:
     """A file with no name. Conda's Python is built without ``os.memfd_create``, so libc is asked."""
-    call = getattr(_libc(), "memfd_create", None)
+    call = getattr(libc(), "memfd_create", None)
     if call is not None and (descriptor := int(call(b"packhorse", _CLOSE_ON_EXEC))) >= 0:
         return descriptor
     with tempfile.TemporaryFile(prefix="packhorse-") as file:
@@ -80,19 +81,10 @@ def release(handle: Handle) -> None:
         os.close(handle) if isinstance(handle, int) else os.unlink(handle)
 
 
-@functools.cache
-def _libc() -> Any:
-    libc = ctypes.CDLL(None, use_errno=True)
-    libc.mmap.restype = ctypes.c_ssize_t
-    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-    return libc
-
-
 def _map(descriptor: int, size: int, private: bool) -> memoryview:
     # Python's own mmap keeps a descriptor open, and a caller may keep thousands of batches.
     sharing = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
-    address = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, sharing, descriptor, 0)
+    address = libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, sharing, descriptor, 0)
     if address == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return np.asarray(_Mapping(address, size)).data
@@ -103,4 +95,4 @@ class _Mapping:
 
     def __init__(self, address: int, size: int) -> None:
         self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1"}
-        weakref.finalize(self, _libc().munmap, address, size).atexit = False
+        weakref.finalize(self, libc().munmap, address, size).atexit = False

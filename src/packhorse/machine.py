@@ -1,11 +1,14 @@
 """This process's share of the machine."""
 
 import contextlib
+import ctypes
+import functools
 import math
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
@@ -23,13 +26,30 @@ def cores() -> int:
 
 def spare_memory() -> int:
     """The bytes that this rank could still take, or a great many if that is not known."""
+    return free_memory() // _local_ranks()
+
+
+def free_memory() -> int:
+    """The same for all ranks on this machine together, or for its page cache."""
     spare = [2**62]
     with contextlib.suppress(OSError, ValueError, StopIteration):
         lines = Path("/proc/meminfo").read_text().splitlines()
         spare.append(1024 * int(next(line for line in lines if "MemAvailable" in line).split()[1]))
     for words in _settings("memory.max", "memory/memory.limit_in_bytes"):
         spare += [int(word) for word in words if word.isdecimal()]
-    return min(spare) // _local_ranks()
+    return min(spare)
+
+
+@functools.cache
+def libc() -> Any:
+    """The C library, for what Python's ``mmap`` does not offer. Windows has none."""
+    library = ctypes.CDLL(None, use_errno=True)
+    span = [ctypes.c_void_p, ctypes.c_size_t]
+    library.mmap.restype = ctypes.c_ssize_t
+    library.mmap.argtypes = [*span, *[ctypes.c_int] * 3, ctypes.c_int64]
+    library.munmap.argtypes = span
+    library.madvise.argtypes = [*span, ctypes.c_int]
+    return library
 
 
 def _local_ranks() -> int:

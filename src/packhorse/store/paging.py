@@ -1,0 +1,52 @@
+"""Scattered reads of mapped files that are too large for the page cache.
+
+The kernel answers a page fault by reading up to megabytes around it. That soon has a small file in
+memory, but of a large one it reads hundreds of times what a batch needs, one fault after another.
+So once the mapped files are too many to keep, it is told a batch's pages first. It then reads just
+those, all at once.
+"""
+
+import functools
+import mmap
+import sys
+import weakref
+from collections import deque
+from itertools import repeat
+
+import numpy as np
+
+from packhorse import machine
+from packhorse.arrays import Array, Ints
+
+_SMALL_BYTES = 1 << 16
+_NEAR_BYTES = 128 << 20
+"""Reads that lie this close together gain from the kernel's own reading ahead."""
+
+_mapped: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
+
+
+def note(data: Array) -> None:
+    """Count a file that has been mapped, for as long as it is."""
+    if data.nbytes > _SMALL_BYTES:
+        _mapped[id(data)] = data
+        crowded.cache_clear()
+
+
+@functools.cache
+def crowded() -> bool:
+    """Whether this process has mapped more than half of what the page cache can hold."""
+    size = sum(getattr(each(), "nbytes", 0) for each in _mapped.valuerefs())
+    return sys.platform == "linux" and size > _NEAR_BYTES and 2 * size > machine.free_memory()
+
+
+def expect(array: Array, starts: Ints, lengths: Ints | int) -> None:
+    """Have the kernel begin to read some runs of an array's rows. Any numbers are harmless."""
+    step = array.strides[0]
+    if not len(starts) or int(np.ptp(starts)) * step < _NEAR_BYTES:
+        return
+    firsts = array.ctypes.data + starts.clip(0, len(array)) * step
+    stops = array.ctypes.data + (starts + lengths).clip(0, len(array)) * step
+    firsts -= firsts % mmap.PAGESIZE
+    sizes = np.maximum(stops - firsts, 0)
+    calls = map(machine.libc().madvise, firsts.tolist(), sizes.tolist(), repeat(mmap.MADV_WILLNEED))
+    deque(calls, maxlen=0)
