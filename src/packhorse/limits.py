@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from packhorse.errors import PipelineError
 from packhorse.messages import byte_size, show
 
+DEEPER = "To allow deeper values, call sys.setrecursionlimit()."
+"""The way out for nesting, which has no limit but Python's."""
+
 
 @dataclass(frozen=True)
 class Limit:
@@ -47,6 +50,9 @@ class Limit:
 
 
 AUDIO_SAMPLES = Limit("AUDIO_SAMPLES", 2**30)
+IMAGE_PIXELS = Limit("IMAGE_PIXELS", 178_956_970)
+"""Pillow's own, which it checks itself."""
+SCAN_HEADER_BYTES = Limit("SCAN_HEADER_BYTES", 4 << 20)
 COLUMNS = Limit("COLUMNS", 100_000)
 JSON_KEYS = Limit("JSON_KEYS", 10_000)
 WORKBOOK_BYTES = Limit("WORKBOOK_BYTES", 4_000_000_000)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from packhorse import limits
 from packhorse.arrays import TOKENS, Array, Ragged, is_array, offsets_of
 from packhorse.collate.padding import pad_ragged
 from packhorse.columns import Column, Gappy, Loose, Uneven, has_gap, missing_in
@@ -28,7 +29,13 @@ def numbers_of(name: str, column: Column, place: Place) -> Any:
             raise missing_value(place(int(missing_in(column).argmax())), name)
         values = _model_type(name, values)
         return Ragged(values, numbers.offsets) if isinstance(numbers, Ragged) else values
-    return _from_values(name, column, place) if isinstance(column, list) else column
+    try:
+        return _from_values(name, column, place) if isinstance(column, list) else column
+    except RecursionError:
+        raise DataError(
+            f"Column {show(name)} has a value that is nested too deeply. Leave it out with "
+            f".remove_columns(). {limits.DEEPER}"
+        ) from None
 
 
 def _model_type(name: str, array: Array) -> Array:

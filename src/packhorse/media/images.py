@@ -1,11 +1,13 @@
 """Images: upright, in one mode, and of one size if that is asked for."""
 
+import os
 from dataclasses import dataclass
 from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
+from packhorse import limits
 from packhorse.errors import DataError
 from packhorse.media.decoder import Decoder
 
@@ -91,8 +93,13 @@ class Images(Decoder):
 
 
 def _identified(stream: IO[bytes]) -> Image.Image:
+    limit = limits.IMAGE_PIXELS
+    if limit.variable in os.environ:  # Unlike a script's setting, the variable reaches workers.
+        Image.MAX_IMAGE_PIXELS = limit.value / 2  # type: ignore[assignment]  # It refuses at twice.
     try:
         return Image.open(stream, formats=_FORMATS)
+    except Image.DecompressionBombError as error:
+        raise ValueError(f"{error} {limit.remedy}") from None
     except UnidentifiedImageError:
         raise ValueError(f"it is none of {', '.join(_FORMATS)}") from None
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from packhorse import limits
 from packhorse.arrays import Array
 from packhorse.errors import Fault
 from packhorse.media.volumes.header import LPS, Header, Stamp, four_axes, library
 from packhorse.media.volumes.raw import GZIP, Packing, Raw
 from packhorse.messages import show
 
-_HEADER_BYTES = 1 << 22
 _META = re.compile(rb"^\s*(ObjectType|NDims)\s*=", re.MULTILINE)
 _META_END = re.compile(rb"^[ \t]*ElementDataFile[ \t]*=[^\n]*\n?", re.MULTILINE)
 _SIZES = {"char": 1, "short": 2, "int": 4, "long": 4, "long_long": 8}
@@ -37,6 +37,11 @@ _DAMAGE = (KeyError, ValueError, IndexError, TypeError, StopIteration)
 def is_meta(head: bytes) -> bool:
     """Whether a file begins as a MetaImage does."""
     return _META.search(head) is not None
+
+
+def _check_length(size: int) -> None:
+    if size > (limit := limits.SCAN_HEADER_BYTES).value:
+        raise Fault(f"its header has no end within {limit}. {limit.remedy}")
 
 
 def _damaged() -> Fault:
@@ -92,8 +97,10 @@ def meta_header(file: Stamp) -> Header:
     with open(file.path, "rb") as stream:
         text = stream.read(1 << 14)
         if (end := _META_END.search(text)) is None or end.end() == len(text):
-            text += stream.read(_HEADER_BYTES)
-    if (end := _META_END.search(text)) is None:
+            text += stream.read(min(limits.SCAN_HEADER_BYTES.value, file.size))
+    end = _META_END.search(text)
+    _check_length(len(text) if end is None else end.end())
+    if end is None:
         raise _damaged()
     lines = os.fsdecode(text[: end.end()]).removeprefix("\ufeff").splitlines()
     fields = {key.strip(): value.strip() for key, _, value in (s.partition("=") for s in lines)}
@@ -142,14 +149,14 @@ def meta_header(file: Stamp) -> Header:
 def nrrd_header(file: Stamp) -> Header:
     """The header of an ``.nrrd`` or ``.nhdr`` file."""
     nrrd = library("nrrd", "Reading NRRD")
+    most = limits.SCAN_HEADER_BYTES.value
     try:
         with open(file.path, "rb") as stream:
             lines = []
-            while (line := stream.readline(_HEADER_BYTES)).strip():
-                if stream.tell() > _HEADER_BYTES:
-                    raise _damaged()
+            while (line := stream.readline(most)).strip():
+                _check_length(stream.tell())
                 lines.append(line)
-            start = stream.tell()
+            _check_length(start := stream.tell())
         # The pairs with ":=" are free text, in any encoding.
         kept = [os.fsdecode(line) for line in lines if not re.match(rb"[^:]*:=", line)]
         fields = {key.replace(" ", ""): value for key, value in nrrd.read_header(kept).items()}
@@ -163,8 +170,8 @@ def nrrd_header(file: Stamp) -> Header:
     data, start = (_beside(file, fields["datafile"]), 0) if "datafile" in fields else (file, start)
     with open(data.path, "rb") as stream:
         stream.seek(start)
-        for _ in range(min(fields.get("lineskip", 0), _HEADER_BYTES)):
-            start += len(stream.readline(_HEADER_BYTES))
+        for _ in range(min(fields.get("lineskip", 0), most)):
+            start += len(stream.readline(most))
     packing, skip = _NRRD_PACKINGS[encoding], fields.get("byteskip", 0)
     raw = _raw(data, start, packing, skip, dtype, sizes, other)
     return _header(file, raw, affine, placed, channels)
