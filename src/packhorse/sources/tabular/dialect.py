@@ -15,10 +15,11 @@ from dataclasses import dataclass, replace
 
 from packhorse.errors import DataError
 from packhorse.messages import printable, show
-from packhorse.sources.tabular.header import Record, extent
+from packhorse.sources.tabular.header import Record, check_width, extent
 
 _DELIMITERS = "\t;|,"
 _DECLARED = re.compile(r'"?sep=(.)"?[\t;,]*\r?\n', re.IGNORECASE)
+_UNQUOTED = re.compile(rb"[^\"'\r\n]{0,%d}" % (16 << 20))
 _ROWS = 1000
 _limit_lock = threading.RLock()
 
@@ -75,6 +76,14 @@ def records_of(
         except csv.Error as error:
             return records, BadQuote(begins, "end of data" in str(error))
     return records, None
+
+
+def check_first_line(name: str, text: bytes, delimiter: str | None) -> None:
+    """Refuse a line that plainly has too many values, before each becomes an object."""
+    plain = _UNQUOTED.match(text)[0]  # type: ignore[index]
+    counts = [plain.count(each.encode()) for each in delimiter or _DELIMITERS]
+    if sum(counts) == max(counts):  # With two candidates, one may be text.
+        check_width(name, max(counts))
 
 
 def sniff(

@@ -40,16 +40,21 @@ def extent(cells: Sequence[str]) -> int:
     return next((len(cells) - i for i, cell in enumerate(reversed(cells)) if cell.strip()), 0)
 
 
+def check_width(name: str, columns: int) -> None:
+    """Refuse a table of too many columns."""
+    if columns > (limit := limits.COLUMNS).value:
+        raise DataError(
+            f"{printable(name)}: a table may have at most {limit} columns. If its lines "
+            f'are not rows of a table, pass format="text". {limit.remedy}'
+        )
+
+
 def find_layout(name: str, sample: list[Record], header: Header) -> Layout:
     """The layout of a file that begins with the rows of ``sample``."""
     rows = [record for record in sample if extent(record[1])]
     if not rows:
         return Layout((), 1, None)
-    if max(len(cells) for _, cells in rows) > (limit := limits.COLUMNS).value:
-        raise DataError(
-            f"{printable(name)}: a table may have at most {limit} columns. If its lines "
-            f'are not rows of a table, pass format="text". {limit.remedy}'
-        )
+    check_width(name, max(len(cells) for _, cells in rows))
     if header is False or isinstance(header, tuple):
         given, width = header or (), max(extent(cells) for _, cells in rows)
         if given and not width <= len(given) <= max(len(cells) for _, cells in rows):

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import IO, Any
 
 from packhorse import limits
 from packhorse.errors import DataError
@@ -19,7 +19,8 @@ from packhorse.sources.tabular.grid import Grid, Hints, columns_of, tidied
 from packhorse.sources.tabular.header import Header, Layout, Record, extent, find_layout
 
 _ROWS = 4096
-_DIMENSION = re.compile(rb'<dimension ref="[A-Z]+\d+:([A-Z]+)(\d+)"')
+_DIMENSION = re.compile(rb'<dimension ref="[A-Z]+\d+:([A-Z]+)(\d{1,12})')
+_ROW, _FAR_COLUMN = re.compile(rb'row r="(\d{1,12})"'), re.compile(rb'c r="([A-Z]{2,6})\d+"')
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,9 @@ class Sheets(Grid):
         _check_bytes(file, file.size)
         try:
             with streamed(file) as (stream, _):
-                contents = io.BytesIO(stream.read(limits.WORKBOOK_BYTES.value + 1))
+                contents = io.BytesIO()
+                while contents.write(stream.read(1 << 20)):
+                    _check_bytes(file, contents.tell())
                 _check_size(file, contents)
             contents.seek(0)
             with calamine.load_workbook(contents) as book:
@@ -80,15 +83,13 @@ class Sheets(Grid):
 
 def _check_size(file: File, contents: io.BytesIO) -> None:
     """Refuse a workbook that would take all memory, as one stray cell far from the table does."""
-    _check_bytes(file, contents.seek(0, io.SEEK_END))
     if not zipfile.is_zipfile(contents):
         return
     with zipfile.ZipFile(contents) as archive:
         _check_bytes(file, sum(member.file_size for member in archive.infolist()))
         for name in filter(re.compile(r"xl/worksheets/[^/]+").fullmatch, archive.namelist()):
             with archive.open(name) as stream:
-                corner = _DIMENSION.search(stream.read(4096))
-            letters, rows = (corner[1], int(corner[2][:12])) if corner else (b"", 0)
+                letters, rows = _corner(stream)
             columns = sum((code - 64) * 26**place for place, code in enumerate(letters[::-1]))
             if columns * rows > (limit := limits.SHEET_CELLS).value:
                 raise DataError(
@@ -96,6 +97,18 @@ def _check_size(file: File, contents: io.BytesIO) -> None:
                     f"reaches {letters.decode()}{rows}. Delete the rows and columns beyond the "
                     f"table, or save it as CSV. {limit.remedy}"
                 )
+
+
+def _corner(sheet: IO[bytes]) -> tuple[bytes, int]:
+    """The last column and row. The sheet's header may be wrong or absent, so its cells count too."""
+    text = sheet.read(1 << 20)
+    declared = _DIMENSION.search(text, 0, 4096)
+    columns, rows = ({declared[1]}, int(declared[2])) if declared else ({b"Z"}, 0)
+    while text:
+        columns.update(_FAR_COLUMN.findall(text))
+        rows = max([rows, *map(int, _ROW.findall(text))])
+        text = (more := sheet.read(1 << 20)) and text[-32:] + more
+    return max(columns, key=lambda letters: (len(letters), letters)), rows
 
 
 def _check_bytes(file: File, size: int) -> None:
