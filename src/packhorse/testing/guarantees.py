@@ -2,8 +2,11 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
-from itertools import chain
+from dataclasses import dataclass
+from itertools import chain, zip_longest
 from typing import Any
+
+import numpy as np
 
 from packhorse.dataset import Dataset
 from packhorse.errors import PackhorseWarning
@@ -35,11 +38,10 @@ def check_pipeline(
                 expect(_same(run([again]), epoch), "Same batches: two runs gave different batches.")
             expect(again.epoch == 2, f"Epochs: after two loops, the epoch is {again.epoch}.")
         for world_size in (1, *world_sizes):
-            lanes = ranks(batches, world_size)[0]._schedule.lanes
-            if isinstance(batches, Dataset) and lanes == reference[0]._schedule.lanes:
-                _check_world(batches, epochs[0], world_size, accumulate, options)
-            else:
-                _check_lanes(batches, epochs[0], world_size, accumulate, options)
+            world = _World(batches, world_size, accumulate, options)
+            lanes = world.loaders()[0]._schedule.lanes
+            level = isinstance(batches, Dataset) and lanes == reference[0]._schedule.lanes
+            (_check_level if level else _check_lanes)(world, epochs[0])
 
 
 def ranks(
@@ -69,96 +71,98 @@ def _rows(batches: Iterable[Any]) -> list[int]:
     return [row for batch in batches for row in batch.rows.tolist()]
 
 
-def _check_world(
-    batches: Dataset, alone: list[Any], world_size: int, accumulate: int, options: dict[str, Any]
-) -> None:
-    where = f"on {world_size} ranks with accumulate={accumulate}"
-    loaders = ranks(batches, world_size, accumulate=accumulate)
-    length, states = len(loaders[0]), [loaders[0].state_dict()]
-    dealt: list[Any] = []
-    for step, given in enumerate(zip(*loaders, strict=True)):
-        dealt += given
-        now = [loader.state_dict() for loader in loaders]
-        expect(now.count(now[0]) == world_size, f"Exact resume: the states differ {where}.")
-        expect(
-            all(batch.step == step for batch in given), f"Step {step} has another number {where}."
-        )
-        states.append(now[0])
-    steps = len(states) - 1
-    expect(length == steps, f"Exact length: len is {length}, but there were {steps} steps {where}.")
-    expect(steps % accumulate == 0, f"Any world size: the last optimiser step is short {where}.")
-    _check_dealing(batches, alone, dealt, world_size * accumulate, where)
+@dataclass(frozen=True)
+class _World:
+    """A pipeline on some ranks. ``options`` are those of the loaders under test."""
 
-    # The end of the epoch is where levelling makes a resume hard, so none of it is passed over.
-    early = range(0, steps, max(1, steps // _MOST_RESUMES))
-    following = run(loaders)
-    for step in sorted({*early, *range(max(0, steps - 2 * accumulate - 1), steps)}):
-        rest, at = dealt[step * world_size :], f"at step {step} {where}"
-        resumed = ranks(batches, world_size, states[step], accumulate=accumulate)
-        expect(len(resumed[0]) == steps, f"Exact length: len changes with a resume {at}.")
-        expect(
-            _same([each[step] for each in resumed], rest[:world_size]),
-            f"loader[step] differs {at}.",
-        )
+    batches: Any
+    size: int
+    accumulate: int
+    options: dict[str, Any]
+
+    def __str__(self) -> str:
+        return f"on {self.size} ranks with accumulate={self.accumulate}"
+
+    def loaders(self, state: Any = None, **options: Any) -> list[Loader]:
+        return ranks(self.batches, self.size, state, accumulate=self.accumulate, **options)
+
+    def epoch(self, loaders: list[Loader]) -> tuple[list[Any], list[list[Any]]]:
+        """The batches as they are dealt, and every rank's state before each step and after the last."""
+        dealt: list[Any] = []
+        states = [[loader.state_dict() for loader in loaders]]
+        for step, given in enumerate(zip_longest(*loaders)):
+            ended = any(batch is None for batch in given)
+            expect(not ended, f"Any world size: only some ranks took step {step} {self}.")
+            numbered = all(batch.step == step for batch in given)
+            expect(numbered, f"Step {step} has another number {self}.")
+            dealt += given
+            states.append([loader.state_dict() for loader in loaders])
+        short = (len(states) - 1) % self.accumulate
+        expect(not short, f"Any world size: the last optimiser step is short {self}.")
+        expect(all(each.epoch == 1 for each in loaders), f"Epochs: a rank has not moved on {self}.")
+        return dealt, states
+
+    def stops(self, steps: int) -> list[int]:
+        """Where to resume. Levelling makes that hard at the end, so none of it is passed over."""
+        early = range(0, steps, max(1, steps // _MOST_RESUMES))
+        return sorted({*early, *range(max(0, steps - 2 * self.accumulate - 1), steps)})
+
+    def check_rest(self, resumed: list[Loader], state: Any, rest: list[Any], at: str) -> None:
+        """Loaders that have loaded a state give the rest, and so do other ranks with that state."""
         expect(_same(run(resumed), rest), f"Exact resume: the batches differ after a resume {at}.")
+        if not self.batches._pipeline.drop_last:
+            moved = run(ranks(self.batches, self.size % 3 + 1, state))
+            expect(_rows(moved) == _rows(rest), f"Exact resume: rows differ on other ranks {at}.")
+
+    def check_take(self, state: Any, dealt: list[Any]) -> None:
+        """The last rank goes on from a state into the next epoch."""
+        expected = dealt[self.size - 1 :: self.size]
+        with self.loaders(state, **self.options)[-1] as last:
+            expect(_same(list(last.take(len(expected))), expected), f"take() goes astray {self}.")
+
+
+def _check_level(world: _World, alone: list[Any]) -> None:
+    """A Dataset that has the lanes, and so the order, that it has on a single rank."""
+    loaders = world.loaders()
+    length = len(loaders[0])
+    dealt, states = world.epoch(loaders)
+    equal = all(each.count(each[0]) == world.size for each in states)
+    expect(equal, f"Exact resume: the states differ {world}.")
+    steps = len(states) - 1
+    expect(length == steps, f"Exact length: len is {length}, but there were {steps} steps {world}.")
+    _check_dealing(world.batches, alone, dealt, world.size * world.accumulate, str(world))
+
+    following = run(loaders)
+    for step in world.stops(steps):
+        state, rest, at = states[step][0], dealt[step * world.size :], f"at step {step} {world}"
+        resumed = world.loaders(state)
+        expect(len(resumed[0]) == steps, f"Exact length: len changes with a resume {at}.")
+        asked = [each[step] for each in resumed]
+        expect(_same(asked, rest[: world.size]), f"loader[step] differs {at}.")
+        world.check_rest(resumed, state, rest, at)
         for loader in resumed:
             loader.set_epoch(0)
             loader.seek(step)
-        expect(resumed[0].state_dict() == states[step], f"seek() and iterating disagree {at}.")
-        if not batches._pipeline.drop_last:
-            moved = run(ranks(batches, world_size % 3 + 1, states[step]))
-            expect(_rows(moved) == _rows(rest), f"Exact resume: rows differ on other ranks {at}.")
+        expect(resumed[0].state_dict() == state, f"seek() and iterating disagree {at}.")
     if steps and following:
-        middle = steps // 2
-        expected = (dealt[middle * world_size :] + following)[world_size - 1 :: world_size]
-        with ranks(batches, world_size, states[middle], accumulate=accumulate, **options)[
-            -1
-        ] as last:
-            expect(_same(list(last.take(len(expected))), expected), f"take() goes astray {where}.")
+        world.check_take(states[steps // 2][0], dealt[steps // 2 * world.size :] + following)
 
 
-def _check_lanes(
-    batches: Dataset | Stream,
-    alone: list[Any],
-    world_size: int,
-    accumulate: int,
-    options: dict[str, Any],
-) -> None:
-    """The same for a stream, or where the world size decides the lanes. Ranks' states may differ."""
-    where = f"on {world_size} ranks with accumulate={accumulate}"
-    loaders = ranks(batches, world_size, accumulate=accumulate)
-    states = [loaders[0].state_dict()]
-    dealt: list[Any] = []
-    for step, given in enumerate(zip(*loaders, strict=True)):
-        dealt += given
-        states.append(loaders[step % world_size].state_dict())
-        expect(
-            all(batch.step == step for batch in given), f"Step {step} has another number {where}."
-        )
-    steps, pipeline = len(states) - 1, batches._pipeline
-    expect(steps % accumulate == 0, f"Any world size: the last optimiser step is short {where}.")
-    expect(all(each.epoch == 1 for each in loaders), f"Epochs: a rank has not moved on {where}.")
+def _check_lanes(world: _World, alone: list[Any]) -> None:
+    """A stream, or a Dataset whose lanes the world size decides. Ranks' states may differ."""
+    loaders, pipeline = world.loaders(), world.batches._pipeline
+    dealt, states = world.epoch(loaders)
     one_lane = loaders[0]._schedule.lanes == 1
     # Each lane has windows of its own, and a mixture's lanes end by themselves.
-    comparable = one_lane or (
-        pipeline.windows is None and getattr(alone[0], "sources", None) is None
-    )
-    if comparable and not pipeline.drop_last:
+    mixed = any(getattr(batch, "sources", None) is not None for batch in alone[:1])
+    if (one_lane or (pipeline.windows is None and not mixed)) and not pipeline.drop_last:
         order: Any = list if one_lane else sorted
-        expect(
-            order(_rows(dealt)) == order(_rows(alone)), f"Exactly once: the rows differ {where}."
-        )
-    early = range(0, steps, max(1, steps // _MOST_RESUMES))
-    for step in sorted({*early, *range(max(0, steps - 2 * accumulate - 1), steps)}):
-        rest, at = dealt[step * world_size :], f"at step {step} {where}"
-        resumed = ranks(batches, world_size, states[step], accumulate=accumulate)
-        expect(_same(run(resumed), rest), f"Exact resume: the batches differ after a resume {at}.")
-        if not pipeline.drop_last:
-            moved = run(ranks(batches, world_size % 3 + 1, states[step]))
-            expect(_rows(moved) == _rows(rest), f"Exact resume: rows differ on other ranks {at}.")
-    expected = (dealt + run(loaders))[world_size - 1 :: world_size]
-    with ranks(batches, world_size, accumulate=accumulate, **options)[-1] as last:
-        expect(_same(list(last.take(len(expected))), expected), f"take() goes astray {where}.")
+        same = order(_rows(dealt)) == order(_rows(alone))
+        expect(same, f"Exactly once: the rows differ {world}.")
+    for step in world.stops(len(states) - 1):
+        state, rest = states[step][(step - 1) % world.size], dealt[step * world.size :]
+        world.check_rest(world.loaders(state), state, rest, f"at step {step} {world}")
+    world.check_take(None, dealt + run(loaders))
 
 
 def _check_dealing(
@@ -184,8 +188,4 @@ def _check_dealing(
 
 
 def _ends(batches: list[Any]) -> set[int]:
-    ends, total = set(), 0
-    for batch in batches:
-        total += len(batch.rows)
-        ends.add(total)
-    return ends
+    return set(np.cumsum([len(batch.rows) for batch in batches]).tolist())

@@ -10,6 +10,7 @@ from packhorse.run.loader import Loader
 
 _LENGTHS = (9, 14, 7, 12, 11)
 _PACK = 32
+_REMEDY = "Use padded batches, .batch(size, labels=True), or give the model batch.dense_mask()."
 
 
 def check_isolation(
@@ -73,6 +74,3 @@ def check_isolation(
             f"{_REMEDY}"
         )
     return difference
-
-
-_REMEDY = "Use padded batches, .batch(size, labels=True), or give the model batch.dense_mask()."
