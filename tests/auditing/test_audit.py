@@ -389,6 +389,20 @@ def test_records_of_chats_are_checked_as_text():
     }
 
 
+def test_only_a_sample_that_was_taken_for_near_duplicates_is_reported():
+    def says_so(data):
+        return any("Near-duplicates" in limit for limit in ph.audit(data, sample=10).limits)
+
+    chats = [[{"role": "user", "content": text}] for text in sentences(20)]
+    assert says_so(ph.from_dict({"messages": chats}))
+    assert not says_so(ph.from_dict({"note": sentences(20), **dict.fromkeys("abcde", range(20))}))
+
+
+def test_two_splits_of_one_name_are_refused():
+    with pytest.raises(ph.PipelineError, match="a name of its own"):
+        ph.audit({1: numbers(3), "1": numbers(3)})
+
+
 def test_scans_are_known_by_their_files(tmp_path):
     pairs(tmp_path, (4, 5), (2, 3))
     first, second = (ph.volumes(tmp_path / f"ct_{n}.nii.gz") for n in (0, 1))

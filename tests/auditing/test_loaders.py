@@ -514,3 +514,11 @@ def test_what_could_not_be_seen_is_said():
 def test_refusals(make, options, said):
     with pytest.raises(ph.PackhorseError, match=said):
         audit_loader(make, **options)
+
+
+def test_the_examples_of_a_repeated_shuffle_are_of_the_epochs_that_repeat():
+    seeds = iter([0, 1, 1])
+    found = audit_loader(lambda: iter(random.Random(next(seeds)).sample(range(N), N)), epochs=3)
+    first, second = found[SHUFFLE][0].examples
+    assert (first.place, second.place) == ("epoch 1, batch 0", "epoch 2, batch 0")
+    assert first.text == second.text

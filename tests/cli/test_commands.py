@@ -178,3 +178,10 @@ def test_inspect_counts_the_classes_of_a_folder_without_decoding(tmp_path, comma
     facts = json.loads(command("inspect", tmp_path, "--json")[1])
     assert facts["columns"][1]["classes"] == {"cat": 2, "dog": 1}
     assert facts["head"][2] == {"image": "dog/0.png", "label": "dog"}
+
+
+def test_inspect_counts_classes_whose_names_are_numbers(tmp_path, command):
+    data = ph.from_dict({"stars": [1, 2, 2, 3, 3, 3]})
+    data.apply(ph.Classes([1, 2, 3], "stars")).save(tmp_path / "store")
+    (column,) = json.loads(command("inspect", tmp_path / "store", "--json")[1])["columns"]
+    assert column["classes"] == {"1": 1, "2": 2, "3": 3}

@@ -44,7 +44,7 @@ class Page(HTMLParser):
             self.rows[-1].append("")
             self._in = tag
         elif tag == "img":
-            data = base64.b64decode(attributes["src"].removeprefix("data:image/jpeg;base64,"))
+            data = base64.b64decode(attributes["src"].partition(";base64,")[2])
             self.pictures.append(np.asarray(Image.open(io.BytesIO(data))).astype(int))
         elif tag == "path":
             found = re.findall(r"M(\d+) (\S+?)h(\d+)", attributes["d"])
@@ -197,6 +197,11 @@ def test_a_packed_batch_is_drawn(tensors):
 def test_a_padded_batch_is_drawn_with_its_padding_on_its_side():
     assert Page(loader(documents([2, 5]).batch(2))[0]).boxes["padding"] == [(0, 2, 3)]
     assert Page(loader(documents([2, 5]).batch(2, side="left"))[0]).boxes["padding"] == [(0, 0, 3)]
+
+
+def test_an_array_begins_with_its_first_values():
+    batch = loader(ph.from_dict({"x": np.arange(24).reshape(2, 3, 4)}).batch(2))[0]
+    assert Page(batch).rows[1][3] == "0, 1, 2, 3, …"
 
 
 def test_batches_of_other_forms():

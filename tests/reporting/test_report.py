@@ -294,6 +294,10 @@ def test_large_data_is_sampled_says_so_and_keeps_its_row_numbers(monkeypatch):
     example = made.audit["leaks"][0].examples[-1]
     earlier = int(re.fullmatch(r"\(see train row (\d+)\)", example.remark)[1])
     assert example.text == data["test"][example.row]["text"] == rows[earlier]["text"]
+    copy = made.audit["duplicates"][0].examples[-1]
+    assert copy.text == data["test"][int(re.findall(r"\d+", copy.remark)[0])]["text"]
+    (long, _) = report(data, audit_seconds=16, tokenizer="bytes", max_length=2).audit["over-limit"]
+    assert [each.row // 128 for each in long.examples] == [0, 1, 2]
     assert len(made.audit.splits["train"].classes) == 2
     for id in ("data", "lengths", "padding", "audit", "datasheet"):
         assert "8 of its 1,024 rows" in said(made, id)

@@ -11,14 +11,17 @@ from packhorse.auditing.classes import Classes, of_evaluation
 from packhorse.auditing.findings import Audit, Finding, Summary
 from packhorse.auditing.repeats import Repeats, near_sample
 from packhorse.auditing.roles import Roles, aligned, roles_of
-from packhorse.auditing.splits import Split, splits_of
+from packhorse.auditing.splits import Split, named_splits, with_evaluated
 from packhorse.auditing.survey import Survey
 from packhorse.auditing.tokens import limit_of
 from packhorse.dataset import Dataset
 from packhorse.errors import PipelineError
 from packhorse.fitted.vocab import Vocab
 from packhorse.messages import listing, show
+from packhorse.pipeline import Pipeline
 from packhorse.streaming import Stream
+
+_NEAR = 0.7
 
 
 def audit(
@@ -30,7 +33,7 @@ def audit(
     tokenizer: Any = None,
     max_length: int | None = None,
     vocab: Vocab | None = None,
-    near: float | None = 0.7,
+    near: float | None = _NEAR,
     sample: int = 200_000,
 ) -> Audit:
     """Find what is wrong with a dataset, or with its splits, given with the training split first.
@@ -53,7 +56,24 @@ def audit(
     sample = checks.whole("sample", sample, least=10)
     if near is not None and not (isinstance(near, Real) and 0.5 <= near <= 1):
         raise PipelineError(f"near must be from 0.5 to 1, or None, found {show(near)}.")
-    splits = splits_of(data, sample)
+    splits = with_evaluated(
+        [Split(name, each, sample) for name, each in named_splits(data).items()]
+    )
+    return audit_splits(splits, columns, label, group, tokenizer, limit, sample, vocab, near)
+
+
+def audit_splits(
+    splits: list[Split],
+    columns: list[str] | None,
+    label: str | None,
+    group: str | None,
+    tokenizer: Any,
+    limit: int | None,
+    sample: int,
+    vocab: Vocab | None = None,
+    near: float | None = _NEAR,
+) -> Audit:
+    """The same, with arguments that have been checked."""
     own = [roles_of(each, columns, label, group) if len(each) else Roles() for each in splits]
     surveys = [
         Survey(split, roles, 0 if near is None else sample, limit or limit_of(split.pipeline))
@@ -152,8 +172,9 @@ def _with_tokens(survey: Survey, tokenizer: Any, limit: int | None) -> Survey:
         if len(texts) != 1 and "text" not in texts:
             raise PipelineError("tokenizer= needs one column of text. Name it with column=.")
         column = "text" if "text" in texts else texts[0]
-        rows = Dataset(type(split.pipeline)(split.source)).select_columns([column])
-        tokenized = Split(split.name, rows.tokenize(tokenizer, column=column), len(split))
+        rows = Dataset(Pipeline(split.source)).select_columns([column])
+        rows = rows.tokenize(tokenizer, column=column)
+        tokenized = Split(split.name, rows, len(split), split.chosen)
         tokenized.sampled = split.sampled
         survey.tokens = Survey(tokenized, Roles(), 0, limit).tokens
         survey.tokenized = tokenized

@@ -1,7 +1,7 @@
 """Whether an epoch repeats the order of the one before, or its random numbers."""
 
 from collections.abc import Iterator
-from itertools import pairwise, product
+from itertools import product
 
 import numpy as np
 
@@ -35,13 +35,14 @@ _SEEDED = (
 def across_epochs(run: Run, alone: Alone) -> Iterator[Finding]:
     """What any epoch has in common with the next."""
     found: dict[tuple[str, str], Finding] = {}
-    for first, second in pairwise(run.epochs):
-        for each in _between(run, first, second, alone):
+    for number in range(len(run.epochs) - 1):
+        for each in _between(run, number, alone):
             found.setdefault((each.check, each.message), each)
     yield from found.values()
 
 
-def _between(run: Run, first: Epoch, second: Epoch, alone: Alone) -> Iterator[Finding]:
+def _between(run: Run, number: int, alone: Alone) -> Iterator[Finding]:
+    first, second = run.epochs[number : number + 2]
     shared = [name for name in first.fields if name in second.fields]
     # What workers repeat among themselves would look like a pattern, so one of them is taken.
     one, *others = in_step(first)
@@ -49,7 +50,7 @@ def _between(run: Run, first: Epoch, second: Epoch, alone: Alone) -> Iterator[Fi
     same = [name for name in shared if alike(one.fields[name], later.fields[name])]
     kept = _keeps_order(first, second, shared, same)
     if kept:
-        yield _order(run, first, same)
+        yield _order(run, number, same)
     severity: Severity = "serious" if first.ended else "warning"
     repeated = [
         name
@@ -84,8 +85,10 @@ def _between(run: Run, first: Epoch, second: Epoch, alone: Alone) -> Iterator[Fi
         ]
     if drawn:
         said = f"Each epoch gives the same series of random values in {listing(drawn)}."
-        more = {"column": drawn[0], "examples": _beginnings(first, second)}
-        yield Finding("random-across-epochs", severity, first.rows, said, _OWN, **more)  # type: ignore[arg-type]
+        examples = _beginnings(run, number)
+        yield Finding(
+            "random-across-epochs", severity, first.rows, said, _OWN, None, drawn[0], examples
+        )
 
 
 def _keeps_order(first: Epoch, second: Epoch, shared: list[str], same: list[str]) -> bool | None:
@@ -105,7 +108,8 @@ def _keeps_order(first: Epoch, second: Epoch, shared: list[str], same: list[str]
     return first.whole or not ids or any(first.kind(name) != REAL for name in same)
 
 
-def _order(run: Run, epoch: Epoch, same: list[str]) -> Finding:
+def _order(run: Run, number: int, same: list[str]) -> Finding:
+    epoch = run.epochs[number]
     if epoch.indices is not None:
         shuffled = scrambled(epoch.indices) if run.shuffles is None else run.shuffles
     else:
@@ -128,7 +132,7 @@ def _order(run: Run, epoch: Epoch, same: list[str]) -> Finding:
         epoch.rows,
         "The rows are shuffled, but each epoch has the same order, and so the same batches.",
         _RESHUFFLE,
-        examples=_beginnings(*run.epochs[:2]),
+        examples=_beginnings(run, number),
     )
 
 
@@ -152,8 +156,9 @@ def _is_permuted(epoch: Epoch, name: str) -> bool:
     return epoch.kind(name) == WHOLE and names_rows(values) and bool(dense) and scrambled(once)
 
 
-def _beginnings(*epochs: Epoch) -> tuple[Example, ...]:
+def _beginnings(run: Run, first: int) -> tuple[Example, ...]:
+    """The first rows of an epoch and of the next."""
     return tuple(
-        Example(None, 0, f"epoch {number}, batch 0", epoch.batches[0].first)
-        for number, epoch in enumerate(epochs)
+        Example(None, 0, f"epoch {number}, batch 0", run.epochs[number].batches[0].first)
+        for number in (first, first + 1)
     )

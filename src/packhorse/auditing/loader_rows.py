@@ -13,6 +13,7 @@ import xxhash
 from packhorse.arrays import Ints, is_array
 from packhorse.auditing.loader_generators import State
 from packhorse.compare import spelled
+from packhorse.display.values import on_host
 
 _MOST_FIELDS, _MOST_PARTS, _DEEPEST = 64, 8, 5
 _SHOWN = 120
@@ -101,13 +102,10 @@ def _fields(
 
 
 def _on_host(value: Any) -> Any:
+    """A tensor in NumPy, or a nested one as its rows. Any other value stays as it is."""
     if not hasattr(value, "detach"):
         return value
-    value = value.detach().cpu()
-    if value.is_nested:
-        return value.unbind()
-    value = value.to_dense()
-    return (value.float() if value.is_floating_point() and value.itemsize < 4 else value).numpy()
+    return value.unbind() if value.is_nested else on_host(value)
 
 
 def _kind(value: Any) -> str:

@@ -207,5 +207,7 @@ def _again(epoch: Epoch, names: list[str]) -> tuple[Example, ...]:
             found.append(Example(None, row, f"batch {number:,}", batch.first, remark))
             if len(found) == EXAMPLES:
                 break
-        first, row = dict.fromkeys(values, number) | first, row + batch.size
+        for value in values:
+            first.setdefault(value, number)
+        row += batch.size
     return tuple(found)

@@ -19,6 +19,8 @@ from packhorse.run.scans import keys_of
 from packhorse.sources.cut import blocks_under
 
 _EXACT, _NORMALIZED, _NEAR, _IMAGE, _GROUP = range(len(KINDS))
+_Words = tuple[str, Severity, str, str]
+"""A check, its severity, what is said of the rows, and the remedy. OTHERS stands for some splits."""
 
 
 def firsts_of(keys: Words) -> Ints:
@@ -79,13 +81,21 @@ class Repeats:
         return np.asarray(firsts < np.repeat(self._bounds[:-1], np.diff(self._bounds)))
 
     def _place(self, rows: Any) -> tuple[Any, Any]:
+        """The split of each row, and its place in that."""
         splits = np.searchsorted(self._bounds, rows, side="right") - 1
         return splits, rows - self._bounds[splits]
+
+    def _numbered(self, rows: Ints) -> tuple[Ints, Ints]:
+        """The same, with the rows as the user knows them."""
+        splits, rows = self._place(rows)
+        for number, survey in enumerate(self._surveys):
+            rows[splits == number] = survey.split.numbers(rows[splits == number])
+        return splits, rows
 
     def _listed(self, chosen: Array, firsts: Ints, kinds: Ints | int) -> Leaks:
         rows = np.flatnonzero(chosen)
         kind = np.broadcast_to(kinds, len(chosen))[rows]
-        columns = [*self._place(rows), *self._place(firsts[rows]), kind]
+        columns = [*self._numbered(rows), *self._numbered(firsts[rows]), kind]
         return Leaks(self._names, [np.stack(columns, axis=1)])
 
     def _by_split(self, chosen: Array) -> Iterator[tuple[Survey, Ints]]:
@@ -95,15 +105,13 @@ class Repeats:
                 yield survey, rows
 
     def _finding(
-        self, survey: Survey, rows: Ints, firsts: Ints, shown: list[str], *words: Any, **more: Any
+        self, survey: Survey, rows: Ints, firsts: Ints, shown: list[str], words: _Words
     ) -> Finding:
-        """``words`` are the check, its severity, what is said of the rows, and the remedy."""
         check, severity, said, remedy = words
 
         def example(row: int) -> Example:
             number, first = self._place(firsts[row])
-            earlier = self._surveys[number].split
-            place = Example(earlier.name, int(first), earlier.source.origin(int(first)), "").place
+            place = self._surveys[number].split.quoted(first).place
             return survey.split.example(int(self._place(row)[1]), shown, f"(see {place})")
 
         others = listing(self._names[n] for n in np.unique(self._place(firsts[rows])[0]).tolist())
@@ -117,7 +125,7 @@ class Repeats:
             rows,
             shown[0] if len(shown) == 1 else None,
             examples=tuple(map(example, rows[:EXAMPLES].tolist())),
-            **{"sampled": next(samples, None)} | more,
+            sampled=next(samples, None),
         )
 
     def _of_leaks(self, leaked: Array, firsts: Ints, kinds: Ints) -> Iterator[Finding]:
@@ -129,11 +137,7 @@ class Repeats:
             sizes = np.bincount(kinds[rows], minlength=len(KINDS))
             how = ", ".join(f"{sizes[kind]:,} {way}" for kind, way in ways.items() if sizes[kind])
             compared = survey.roles.compared
-            yield self._finding(
-                survey,
-                rows,
-                firsts,
-                compared,
+            words: _Words = (
                 "leaks",
                 "warning" if chance else "serious",
                 f"also in OTHERS ({how}), going by {listing(compared, 6)}"
@@ -141,6 +145,7 @@ class Repeats:
                 "A metric on them measures memory. Leave out the rows that .leaks lists, or split "
                 "again with group= or stable=True, which keep equal rows together.",
             )
+            yield self._finding(survey, rows, firsts, compared, words)
 
     def _near(self, threshold: float, leaked: Array) -> Leaks:
         pieces = [
@@ -157,27 +162,24 @@ class Repeats:
         across = self._leaked(firsts) & ~leaked
         keys = self._joined("row")
         within = ~self._leaked(firsts) & (keys[firsts] != keys) & ~leaked
-        more = {"sampled": sample} if (sample := near_sample(self._surveys)) else {}
         alike = f"about {threshold:.0%} or more of its runs of five characters"
-        for chosen, *words in (
-            (
-                across,
-                "near-leaks",
-                "warning",
-                f"nearly the same as a row in OTHERS, sharing {alike}",
-                "Read the examples. If they are copies, leave out the rows that .near_leaks lists.",
-            ),
-            (
-                within,
-                "near-duplicates",
-                "note",
-                f"nearly the same as another of its rows, sharing {alike}",
-                "Read the examples. Copies weigh more in the loss, and leak if the data is split.",
-            ),
-        ):
+        leaks: _Words = (
+            "near-leaks",
+            "warning",
+            f"nearly the same as a row in OTHERS, sharing {alike}",
+            "Read the examples. If they are copies, leave out the rows that .near_leaks lists.",
+        )
+        copies: _Words = (
+            "near-duplicates",
+            "note",
+            f"nearly the same as another of its rows, sharing {alike}",
+            "Read the examples. Copies weigh more in the loss, and leak if the data is split.",
+        )
+        sample = near_sample(self._surveys)
+        for chosen, words in ((across, leaks), (within, copies)):
             for survey, some in self._by_split(chosen):
-                shown = survey.roles.compared
-                self.findings.append(self._finding(survey, some, firsts, shown, *words, **more))
+                found = self._finding(survey, some, firsts, survey.roles.compared, words)
+                self.findings.append(replace(found, sampled=sample or found.sampled))
         return self._listed(across, firsts, _NEAR)
 
     def _groups(self) -> Leaks:
@@ -191,19 +193,14 @@ class Repeats:
                 "serious" if "group" in survey.roles.named or name is None else "warning"
             )
             whose = "scan" if name is None else show(name)
-            self.findings.append(
-                self._finding(
-                    survey,
-                    rows,
-                    firsts,
-                    [name] if name else [],
-                    "group-leaks",
-                    severity,
-                    f"of a group that is also in OTHERS ({len(np.unique(keys[rows])):,} by {whose})",
-                    "Rows of one group resemble each other, so the metric will be too good. Split with "
-                    + ("the scans kept whole." if name is None else f"group={name!r}."),
-                )
+            words: _Words = (
+                "group-leaks",
+                severity,
+                f"of a group that is also in OTHERS ({len(np.unique(keys[rows])):,} by {whose})",
+                "Rows of one group resemble each other, so the metric will be too good. Split with "
+                + ("the scans kept whole." if name is None else f"group={name!r}."),
             )
+            self.findings.append(self._finding(survey, rows, firsts, [name] if name else [], words))
         return self._listed(leaked, firsts, _GROUP)
 
 
@@ -233,7 +230,7 @@ def _group_keys(survey: Survey) -> Words:
 
 def near_sample(surveys: Sequence[Survey]) -> str | None:
     """What was compared by MinHash, unless that was every row."""
-    some = [each for each in surveys if 0 < each.near_rows < len(each.split) and each.roles.texts]
+    some = [each for each in surveys if 0 < each.near_rows < len(each.split)]
     said = (f"{s.near_rows:,} evenly spaced rows of {show(s.split.name)}" for s in some)
     return ", ".join(said) or None
 
@@ -249,9 +246,7 @@ def _within(survey: Survey, again: Array) -> Iterator[Finding]:
 
     def examples(rows: Ints, shown: list[str]) -> tuple[Example, ...]:
         return tuple(
-            replace(
-                split.example(row, shown), remark=f"(see {split.example(firsts[row], shown).place})"
-            )
+            split.example(row, shown, f"(see {split.quoted(firsts[row]).place})")
             for row in rows[:EXAMPLES].tolist()
         )
 

@@ -75,7 +75,7 @@ class Sample:
             start = max(0, len(text.encode()[: max(0, byte)].decode()) - _AROUND)
             stop = start + 3 * _AROUND
             shown = "..." * (start > 0) + text[start:stop] + "..." * (stop < len(text))
-            return Example(self.split.name, row, self.split.source.origin(row), shown)
+            return self.split.quoted(row, shown)
 
         examples = tuple(map(example, at[:EXAMPLES].tolist()))
         return self.split.finding(

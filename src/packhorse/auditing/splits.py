@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from packhorse.arrays import Ints, as_numpy, is_array
+from packhorse.arrays import Ints, is_array
 from packhorse.auditing.findings import EXAMPLES, Example, Finding, Severity
 from packhorse.auditing.keys import hashes
 from packhorse.columns import Visit, rows_of
 from packhorse.compare import frozen
 from packhorse.dataset import Dataset
+from packhorse.display.values import on_host
 from packhorse.errors import DataError, PipelineError
 from packhorse.flows.build import flow_in
 from packhorse.messages import count, show
@@ -39,10 +40,13 @@ _DRAWS = "your code, which draws random numbers"
 
 
 class Split:
-    """``pipeline`` is what the user gave. Of a stream, ``source`` has only the first ``most`` rows."""
+    """``pipeline`` is what the user gave. Of a stream, ``source`` has only the first ``most`` rows.
 
-    def __init__(self, name: str, data: Described, most: int) -> None:
-        self.name, self.pipeline = name, data._pipeline
+    If ``data`` is only the rows ``chosen`` of a larger split, findings go by their numbers in that.
+    """
+
+    def __init__(self, name: str, data: Described, most: int, chosen: Ints | None = None) -> None:
+        self.name, self.pipeline, self.chosen = name, data._pipeline, chosen
         self.sampled: str | None = None
         """What ``source`` is, unless it is the whole split."""
         source = self.pipeline.source
@@ -55,7 +59,7 @@ class Split:
         if isinstance(data, Stream):
             if self.random is None and _stream_varies(data):
                 self.random, self.steady = _DRAWS, False
-            source = _first_rows(data, most)
+            source = first_rows(data, most)
             if len(source) == most:
                 self.sampled = f"the first {count(most, 'row')} of the stream"
             elif data._source_names():
@@ -93,10 +97,13 @@ class Split:
             start += len(rows)
             size = min(_MOST_ROWS, 8 * size, 1 + _BYTES * len(rows) // (table.nbytes + 1))
 
+    def numbers(self, rows: Any) -> Any:
+        """What the user knows a row by, or each of some."""
+        return rows if self.chosen is None else self.chosen[rows]
+
     def spread(self, most: int) -> Ints:
         """All rows, or so many that are evenly spaced."""
-        size = min(most, len(self))
-        return np.arange(size) * len(self) // max(1, size)
+        return evenly(len(self), most)
 
     def table(self, rows: Ints) -> pa.Table:
         """Some rows."""
@@ -118,7 +125,12 @@ class Split:
         texts = [_brief(v) if len(values) == 1 else f"{k}: {_brief(v)}" for k, v in values.items()]
         text = "; ".join(texts)
         text = text if len(text) <= _SHOWN else text[:_SHOWN] + "..."
-        return Example(self.name, int(row), source.origin(int(row)), text, remark)
+        return self.quoted(row, text, remark)
+
+    def quoted(self, row: int, text: str = "", remark: str = "") -> Example:
+        """A row, shown by the given text."""
+        origin = self.source.origin(int(row))
+        return Example(self.name, int(self.numbers(row)), origin, text, remark)
 
     def finding(
         self,
@@ -138,18 +150,35 @@ class Split:
         return replace(found, **more)
 
 
-def splits_of(data: Any, most: int) -> list[Split]:
-    """The splits in their order, and which are held out: by their names, else all but the first."""
-    named = data if isinstance(data, Mapping) else {None: data}
-    if not named or not all(isinstance(each, Described) for each in named.values()):
+def evenly(total: int, most: int) -> Ints:
+    """All numbers below ``total``, or ``most`` that are evenly spaced.
+
+    >>> evenly(10, 4).tolist()
+    [0, 2, 5, 7]
+    """
+    size = min(total, most)
+    return np.arange(size) * total // max(1, size)
+
+
+def named_splits(data: Any) -> dict[str, Any]:
+    """A dataset, or a dict of them, by the name of each split."""
+    given = data if isinstance(data, Mapping) else {None: data}
+    if not given or not all(isinstance(each, Described) for each in given.values()):
         raise PipelineError(
             f"Expected a Packhorse dataset, or a dict of them by split, found {show(data)}. Begin "
             "with ph.read(), ph.from_dict() or ph.from_dataset()."
         )
-    splits = [
-        Split((each._pipeline.split or "data") if name is None else str(name), each, most)
-        for name, each in named.items()
-    ]
+    named = {
+        (each._pipeline.split or "data") if name is None else str(name): each
+        for name, each in given.items()
+    }
+    if len(named) < len(given):
+        raise PipelineError(f"Each split needs a name of its own, found {show(list(given))}.")
+    return named
+
+
+def with_evaluated(splits: list[Split]) -> list[Split]:
+    """The splits, once they know which are held out: by their names, else all but the first."""
     held = [replace(each.pipeline, split=each.name).held_out for each in splits]
     for number, split in enumerate(splits):
         split.evaluated = held[number] or (
@@ -175,7 +204,8 @@ def _brief(value: Any) -> str:
     return str(value[: _SHOWN + 1] if isinstance(value, str | list) else value)
 
 
-def _first_rows(stream: Stream, most: int) -> Source:
+def first_rows(stream: Stream, most: int) -> Source:
+    """So many rows of a stream's epoch 0, beneath its random maps, in the cache."""
     pipeline = stream._pipeline
     if pipeline.windows is not None:
         raise PipelineError("Audit a stream as it is before .windows().")
@@ -214,7 +244,7 @@ def _storable(value: Any, within: bool = False) -> Any:
         return [_storable(item, True) for item in value]
     if not is_array(value):
         return value
-    array = as_numpy(value.float() if "bfloat" in str(value.dtype) else value)
+    array = on_host(value)
     return array.tolist() if within or not array.ndim else array
 
 
@@ -248,7 +278,7 @@ def _varies(source: Source) -> bool:
     """Whether the user's code gives other rows under another seed of the global generators."""
     if not source.user_code or not len(source):
         return False
-    rows = np.unique(np.arange(_TRIED_ROWS) * len(source) // _TRIED_ROWS)[: source.root.most_rows]
+    rows = evenly(len(source), _TRIED_ROWS)[: source.root.most_rows]
 
     def made(epoch: int) -> list[bytes]:
         work = partial(_table, source, rows, Visit(0, epoch, rows))

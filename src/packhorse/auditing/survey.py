@@ -24,7 +24,7 @@ MOST_CLASSES = 50_000
 
 
 class Survey:
-    """``near_rows`` of the rows get a MinHash signature, and ``limit`` is the most tokens in a row."""
+    """``near_rows`` of text get a MinHash signature, and ``limit`` is the most tokens in a row."""
 
     def __init__(self, split: Split, roles: Roles, near_rows: int, limit: int | None) -> None:
         self.split, self.roles = split, roles
@@ -34,7 +34,8 @@ class Survey:
         """The split that ``tokens`` is of, if that is another."""
         self.names: dict[int, Any] = {}
         """Each label by its hash, unless they are too many to be classes."""
-        self.near_rows = min(near_rows, len(split))
+        wordy = roles.compared and {*roles.compared} <= {*roles.texts, *roles.chats}
+        self.near_rows = min(near_rows, len(split)) if wordy else 0
         self.cut = isinstance(split.source.root, Cut)
         """Pieces of scans are not compared, as empty ones are equal in all patients."""
         self._hashes: dict[str, Words] = defaultdict(lambda: np.zeros(len(split), np.uint64))
@@ -69,16 +70,11 @@ class Survey:
             self.names.update(zip(keys.tolist(), values, strict=True))
         self.columns.add(rows, table, of)
         self.tokens.add(rows, table)
-        self._sign(rows, table)
+        if self.near_rows:
+            self._sign(rows, table)
 
     def _sign(self, rows: Ints, table: dict[str, pa.Array]) -> None:
         names = self.roles.compared
-        if (
-            not self.near_rows
-            or not names
-            or not set(names) <= {*self.roles.texts, *self.roles.chats}
-        ):
-            return
         parts = [_as_text(table.get(name, pa.nulls(len(rows)))).fill_null("") for name in names]
         if self._wanted is not None:
             chosen = self._wanted[slice(*np.searchsorted(self._wanted, [rows[0], rows[-1] + 1]))]

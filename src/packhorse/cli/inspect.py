@@ -16,6 +16,7 @@ from packhorse.arrays import TOKENS, Ints
 from packhorse.cli.options import Json, Read, reads
 from packhorse.cli.output import complain, report
 from packhorse.columns import Visit, Wordy, labels_in, missing_in, rows_of
+from packhorse.display.values import clipped
 from packhorse.errors import PackhorseWarning
 from packhorse.messages import count, listing, printable, show
 from packhorse.run.scans import scan
@@ -62,7 +63,7 @@ def inspect(
     _print_columns(columns)
     for number, row in enumerate(first):
         print(f"\n{source.place(number)}")
-        _print_table([["", name, _short(show(_plain(value)))] for name, value in row.items()])
+        _print_table([["", name, _cell(value)] for name, value in row.items()])
 
 
 def _first_rows(source: Source, rows: Ints) -> list[Any]:
@@ -83,17 +84,9 @@ def _is_bare(source: Source, name: str) -> bool:
 
 
 def _said(value: object) -> str:
-    if value == '"':
-        return "'\"'"
-    return (
-        "none"
-        if value is None
-        else "yes"
-        if value is True
-        else "no"
-        if value is False
-        else show(value)
-    )
+    if value is None or isinstance(value, bool):
+        return {None: "none", True: "yes", False: "no"}[value]
+    return "'\"'" if value == '"' else show(value)
 
 
 def _columns(source: Source) -> list[dict[str, Any]]:
@@ -118,9 +111,12 @@ def _columns(source: Source) -> list[dict[str, Any]]:
         if marked[name]:
             column["like_missing"] = marked[name]
         if name in classes:
+            # A column has names or ids. A name that is a number is another class's id.
             sizes = classes[name]
-            known = enumerate(about.classes[name])
-            column["classes"] = {str(k): sizes[k] if k in sizes else sizes[id] for id, k in known}
+            column["classes"] = {
+                str(known): sizes[id] + (sizes[known] if isinstance(known, str) else 0)
+                for id, known in enumerate(about.classes[name])
+            }
         columns.append(column)
     return columns
 
@@ -167,8 +163,8 @@ def _print_table(lines: list[list[str]]) -> None:
         print("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
-def _short(text: str) -> str:
-    return text if len(text) <= 2 * _WIDTH else text[: 2 * _WIDTH] + "..."
+def _cell(value: Any) -> str:
+    return clipped(show(_plain(value)), 2 * _WIDTH)
 
 
 def _plain(value: Any) -> Any:

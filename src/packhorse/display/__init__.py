@@ -1,1 +1,1 @@
-"""Batches and values as HTML, for notebooks and reports."""
+"""Batches and values as people see them, in notebooks, reports and findings."""

@@ -10,6 +10,7 @@ from packhorse import markup
 from packhorse.arrays import TOKENS, is_array
 from packhorse.display import cells, grid
 from packhorse.display.frame import framed, note, or_repr
+from packhorse.display.values import on_host
 from packhorse.messages import count
 
 _MOST_PARTS = 40
@@ -66,14 +67,12 @@ def _drawn(batch: Any) -> str:
     if lengths.max() > width:
         return ""
     if "attention_mask" in batch:
-        first = cells.on_host(batch["attention_mask"][: grid.LINES, 0]).tolist()
+        first = on_host(batch["attention_mask"][: grid.LINES, 0]).tolist()
         left = any(length and not real for length, real in zip(shown, first, strict=True))
         drawn = grid.Grid([[length] for length in shown], width, left=left)
     elif "position_ids" in batch:
         positions = batch["position_ids"]
-        positions = cells.on_host(
-            (positions[0] if positions.ndim == 3 else positions)[: grid.LINES]
-        )
+        positions = on_host((positions[0] if positions.ndim == 3 else positions)[: grid.LINES])
         rows = [
             np.diff(np.flatnonzero(row[:length] == 0), append=length).tolist()
             for row, length in zip(positions, shown, strict=True)

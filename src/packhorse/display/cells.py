@@ -1,6 +1,5 @@
 """Any value as a cell of bounded size: text in its direction, and pictures as thumbnails."""
 
-import base64
 import io
 import math
 import reprlib
@@ -10,12 +9,14 @@ import numpy as np
 from PIL import Image
 
 from packhorse import markup
-from packhorse.arrays import Array, is_array
+from packhorse.arrays import is_array
+from packhorse.display import thumbnails
+from packhorse.display.values import clipped, on_host
 from packhorse.messages import byte_size, count
 
 PICTURES = 6
 """The most thumbnails in a cell."""
-_SIDE, _LEAST_SIDE = 96, 8
+_SIDE = 96
 _CHARACTERS, _LINES, _NUMBERS = 300, 8, 8
 _SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff")
 _MOST_PIXELS = 50_000_000
@@ -51,8 +52,7 @@ def _said(value: Any) -> str:
 
 
 def _short(text: str) -> str:
-    kept = "\n".join(text[:_CHARACTERS].split("\n")[:_LINES])
-    return kept + "…" * (len(kept) < len(text))
+    return clipped(text, _CHARACTERS, _LINES)
 
 
 def _faint(words: str) -> str:
@@ -83,21 +83,10 @@ def form(value: Any) -> str:
     return f"{shape_of(value)} {type_of(value)}"
 
 
-def on_host(array: Any) -> Array:
-    """A small part of an array or a tensor, in NumPy."""
-    if isinstance(array, np.ndarray):
-        return np.asarray(array)
-    array = array.detach().cpu()
-    return np.asarray(array.float() if str(array.dtype) == "torch.bfloat16" else array)
-
-
 def first_numbers(array: Any) -> str:
-    """An array's first values, as far as they go."""
-    corner = on_host(
-        array[(slice(_NUMBERS),) * min(2, array.ndim) + (slice(1),) * (array.ndim - 2)]
-    )
+    """All of a small array's values, or else the first along its last axis."""
     whole = math.prod(array.shape) <= _NUMBERS
-    values = (on_host(array) if whole else corner[(0,) * (array.ndim > 1)]).ravel().tolist()
+    values = on_host(array if whole else array[(0,) * (array.ndim - 1)][:_NUMBERS]).ravel().tolist()
     words = [f"{each:.4g}" if type(each) is float else _short(str(each)) for each in values]
     return ", ".join(words + ["…"] * (not whole))
 
@@ -113,44 +102,7 @@ def thumbnail(value: Any) -> str:
             value.load()
         except (OSError, Image.DecompressionBombError):
             return ""
-    if isinstance(value, Image.Image) and value.mode[0] in "IF":  # Converting would clip them.
-        value = np.asarray(value)
     if is_array(value):
-        value = _as_image(value)
-    if not isinstance(value, Image.Image) or not min(value.size):
-        return ""
-    width, height = (max(1, side * _SIDE // max(value.size)) for side in value.size)
-    how = Image.Resampling.BOX if width < value.width else Image.Resampling.NEAREST
-    small, out = value.resize((width, height), how).convert("RGB"), io.BytesIO()
-    small.info = {}
-    small.save(out, "JPEG", quality=85)
-    source = f"data:image/jpeg;base64,{base64.b64encode(out.getvalue()).decode()}"
-    return f'<img alt="thumbnail" width="{width}" height="{height}" src="{source}">'
-
-
-def _as_image(array: Any) -> Image.Image | None:
-    """Channels may be first or last. Of any further axis, such as a scan's, the middle is taken."""
-    if array.ndim < 2 or not math.prod(array.shape):
-        return None
-    last = array.ndim == 3 and array.shape[2] in (1, 3, 4) and array.shape[0] > 4
-    if not last:
-        while array.ndim > 3 and array.shape[0] <= 4 and array.shape[-3] != 3:
-            array = array[0]
-        if array.ndim == 3 and min(array.shape) >= 2 * _LEAST_SIDE:
-            array = array[:, :, array.shape[2] // 2]
-        while array.ndim > 2 and array.shape[:-2] != (3,):
-            array = array[array.shape[0] // 2]
-    sides = array.shape[:2] if last else array.shape[-2:]
-    if min(sides) < _LEAST_SIDE:
-        return None
-    every = slice(None, None, max(1, max(sides) // (2 * _SIDE)))
-    pixels = on_host(array[every, every] if last else array[..., every, every])
-    if pixels.dtype.kind not in "biuf":
-        return None
-    if pixels.ndim == 3:
-        pixels = pixels if last else np.moveaxis(pixels, 0, 2)
-        pixels = pixels[..., 0] if pixels.shape[2] == 1 else pixels[..., :3]
-    if pixels.dtype != np.uint8 or pixels.ndim == 2:  # A mask's few classes would all be black.
-        pixels = np.nan_to_num(pixels.astype(np.float64), posinf=0, neginf=0)
-        pixels = (pixels - pixels.min()) * (255 / (np.ptp(pixels) or 1))
-    return Image.fromarray(np.ascontiguousarray(pixels, np.uint8))
+        return thumbnails.of_array(value, "thumbnail", _SIDE)
+    pictured = isinstance(value, Image.Image) and min(value.size)
+    return thumbnails.of_image(value, "thumbnail", _SIDE) if pictured else ""

@@ -3,11 +3,12 @@
 from collections import Counter
 
 from packhorse.auditing.findings import Summary
+from packhorse.display.values import clipped
 from packhorse.markup import Html, table
 from packhorse.messages import show
 from packhorse.plan.sample import Sample
 from packhorse.reporting.parts import Part
-from packhorse.reporting.wording import bar, clipped, note, scrolling
+from packhorse.reporting.wording import bar, note, scrolling
 
 MOST = 30
 

@@ -6,12 +6,13 @@ from collections.abc import Iterable
 
 import packhorse
 from packhorse.auditing.findings import Audit, Summary
+from packhorse.display.values import clipped
 from packhorse.messages import count, printable
 from packhorse.reporting import classes
 from packhorse.reporting.columns import Column, columns_of
 from packhorse.reporting.lineage import Lineage
 from packhorse.reporting.parts import Part
-from packhorse.reporting.wording import clipped, without_credentials
+from packhorse.reporting.wording import without_credentials
 
 OWNERS = "\n## Questions for the owner\n"
 _QUESTIONS = {

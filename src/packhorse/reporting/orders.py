@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.arrays import Array, Ints, offsets_of
-from packhorse.auditing.splits import Split
+from packhorse.arrays import Array, Ints, offsets_of, runs
+from packhorse.auditing.splits import Split, evenly
 from packhorse.columns import labels_in
 from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import Batcher
@@ -65,11 +65,6 @@ def orders_of(part: Part, label: str | None, batch_size: int) -> tuple[list[Draw
     return (_of_stream if part.streamed else _of_dataset)(part, pipelines, label)
 
 
-def _evenly(total: int, most: int) -> Ints:
-    size = min(total, most)
-    return np.arange(size) * total // max(1, size)
-
-
 def _scattered(total: int, most: int) -> Ints:
     """Places at no fixed stride, which could fall in step with the blocks or the batches."""
     return np.sort(Shuffle(1).permutation(total, 0)(np.arange(min(total, most))))
@@ -78,7 +73,7 @@ def _scattered(total: int, most: int) -> Ints:
 def _batches(title: str, rows: Ints, cuts: Ints, total: int, most: int) -> Drawn:
     """Evenly spaced batches of those that lie between the cuts, as many as have ``most`` rows."""
     sizes = np.diff(cuts)
-    chosen = _evenly(len(sizes), min(_BATCHES, max(3, int(most / sizes.mean()))))
+    chosen = evenly(len(sizes), min(_BATCHES, max(3, int(most / sizes.mean()))))
     taken = np.concatenate([rows[cuts[at] : cuts[at + 1]] for at in chosen])
     dots = _scattered(len(rows), DOTS)
     steps = (np.searchsorted(cuts, dots, "right") - 0.5) / len(sizes)
@@ -90,14 +85,14 @@ def _planned(title: str, pipeline: Pipeline, most: int) -> Drawn | None:
     draws = pipeline.ordering.length(total)
     if pipeline.batcher == Batcher():  # Any batch can be had without planning those before it.
         steps = -(-draws // size)
-        starts = size * _evenly(steps, min(_BATCHES, max(3, most // size)))
+        starts = size * evenly(steps, min(_BATCHES, max(3, most // size)))
         sizes = np.minimum(size, draws - starts)
-        positions = np.repeat(starts - offsets_of(sizes)[:-1], sizes) + np.arange(sizes.sum())
+        positions = runs(starts, sizes)
         dots = _scattered(draws, DOTS)
         places = (epoch.rows_at(dots) + 0.5) / total
         return Drawn(title, epoch.rows_at(positions), sizes, (dots // size + 0.5) / steps, places)
     rows, sizes_of = [], []
-    for window in _evenly(epoch.windows, _WINDOWS).tolist():
+    for window in evenly(epoch.windows, _WINDOWS).tolist():
         plan = epoch.plan(window)[0]
         cuts = plan.spans_before(np.append(np.arange(0, len(plan), size), len(plan)))
         rows.append(plan.rows[: cuts[-1]])
@@ -136,7 +131,7 @@ def _of_dataset(
     kinds: dict[str, Array | None] = {TENTHS: rows * 10 // total}
     if label is not None:
         # Of a dataset of tuples, only the Split has named the parts.
-        named = part.split.source if part.chosen is None else Split("", part.data, 1).source
+        named = part.split.source if part.split.chosen is None else Split("", part.data, 1).source
         kinds[CLASSES] = _in_time(partial(_labels, named, label), rows)
     if len(source.file_names) > 1 and source.about.origin_unit != "file":
         kinds["files"] = _in_time(partial(_files, source), rows)

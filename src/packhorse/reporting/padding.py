@@ -8,7 +8,7 @@ import numpy as np
 from packhorse import checks
 from packhorse.arrays import TOKENS
 from packhorse.auditing.roles import roles_of
-from packhorse.auditing.splits import Split, _first_rows
+from packhorse.auditing.splits import Split, first_rows
 from packhorse.chat.limits import IMAGES, image_counts, is_samples
 from packhorse.dataset import Dataset
 from packhorse.errors import DataError, PipelineError
@@ -182,7 +182,7 @@ def _rows_of(data: Described, seed: int) -> tuple[Dataset, int, str | None]:
     if given.windows is not None:
         raise PipelineError("Windows have no padding. Pass the data as it is before .windows().")
     if isinstance(data, Stream):
-        rows = Dataset(Pipeline(_first_rows(data, _MOST_MADE)))
+        rows = Dataset(Pipeline(first_rows(data, _MOST_MADE)))
         first = "the first" if len(rows) == _MOST_MADE else "all"
         sampled = f"{first} {count(len(rows), 'row')} of the stream, planned as a Dataset's epoch"
     else:

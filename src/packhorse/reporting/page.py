@@ -5,12 +5,13 @@ from importlib import resources
 
 import packhorse
 from packhorse.auditing.findings import Audit
+from packhorse.display.values import clipped
 from packhorse.markup import Html, isolated, table, text
 from packhorse.messages import count, show
 from packhorse.reporting.columns import columns_of
 from packhorse.reporting.lineage import Lineage
 from packhorse.reporting.parts import Part
-from packhorse.reporting.wording import clipped, note, scrolling, without_credentials
+from packhorse.reporting.wording import note, scrolling, without_credentials
 
 POLICY = (
     "default-src 'none'; img-src data:; style-src 'unsafe-inline'; "

@@ -1,9 +1,7 @@
 """A split, and as much of it as there is time to look at."""
 
 import math
-import re
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -11,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from packhorse.arrays import Ints
-from packhorse.auditing.audit import audit
-from packhorse.auditing.findings import Audit, Example, Leaks
-from packhorse.auditing.splits import Split, splits_of
+from packhorse.auditing.audit import audit_splits
+from packhorse.auditing.findings import Audit
+from packhorse.auditing.splits import Split, named_splits, with_evaluated
 from packhorse.collate.batch import size_of
 from packhorse.columns import Visit
 from packhorse.dataset import Dataset
@@ -26,13 +24,11 @@ from packhorse.sources.base import Source
 from packhorse.sources.randomness import seeded
 from packhorse.sources.selected import Selected
 from packhorse.streaming import Stream
-from packhorse.view import Described
 
 _PROBE_SECONDS, _PROBE_BYTES = 0.25, 16 << 20
 _ROWS_A_SECOND, _BYTES_A_SECOND, _PIXEL_BYTES_A_SECOND = 100_000, 20e6, 200e6
 """What an audit gets through, where reading costs nothing."""
 _LEAST_ROWS = 4
-_SEE = re.compile(r"\A\(see (.*) row ([\d,]+)\)\Z", re.DOTALL)
 _ACROSS = ("leaks", "near-leaks", "group-leaks", "absent-classes", "class-shift")
 """The checks that compare one split with others."""
 _LONGEST, _WINDOW = 1 << 24, 2048
@@ -42,14 +38,12 @@ _LONGEST, _WINDOW = 1 << 24, 2048
 class Part:
     """``data`` is what the user gave, and ``split`` has the rows of it that are looked at.
 
-    Those are the rows ``chosen``, unless they are all, or the first of a stream. ``rate`` is the
-    number of rows that can be read in a second. Where the rows of the ``given`` pipeline are too long
-    to be read, ``data`` has windows of them.
+    ``rate`` is the number of rows that can be read in a second. Where the rows of the ``given``
+    pipeline are too long to be read, ``data`` has windows of them.
     """
 
     data: Dataset | Stream
     split: Split
-    chosen: Ints | None
     rate: float
     given: Pipeline
 
@@ -74,10 +68,10 @@ class Part:
         total = None if self.streamed else len(self.pipeline.source)
         if self.given is not self.pipeline:
             return f"{len(self.split):,} of its {count(total or 0, 'window')} of {_WINDOW:,} tokens"
-        if self.chosen is None or total is None:
+        if self.split.chosen is None or total is None:
             return self.split.sampled
         how = "from all over it" if self.pipeline.source.blocks is None else "in evenly spaced runs"
-        return f"{len(self.chosen):,} of its {count(total, 'row')}, {how}"
+        return f"{len(self.split):,} of its {count(total, 'row')}, {how}"
 
     @property
     def size(self) -> str:
@@ -88,7 +82,8 @@ class Part:
 
     def among(self, row: int) -> int:
         """The number of a row of the whole split among those that are looked at."""
-        return row if self.chosen is None else int(np.searchsorted(self.chosen, row))
+        chosen = self.split.chosen
+        return row if chosen is None else int(np.searchsorted(chosen, row))
 
     @cached_property
     def rows(self) -> Dataset:
@@ -98,32 +93,27 @@ class Part:
 
 def parts_of(data: Any, sample: int, seconds: float | None) -> tuple[list[Part], int]:
     """The splits, cut down to what an audit reads in so long; and the most rows of a stream."""
-    named = data if isinstance(data, Mapping) else {None: data}
-    if not named or not all(isinstance(each, Described) for each in named.values()):
-        splits_of(data, sample)  # It has the words for that.
-    share = math.inf if seconds is None else seconds / len(named)
-    pipelines = [each._pipeline for each in named.values()]
-    named = {name: _readable(each) for name, each in named.items()}
-    given, chosen, rates = {}, [], []
+    given = named_splits(data)
+    share = math.inf if seconds is None else seconds / len(given)
+    named = {name: _readable(each) for name, each in given.items()}
+    looked_at, rates = [], []
     for name, each in named.items():
-        pipeline, rows = each._pipeline, None
+        pipeline, chosen = each._pipeline, None
         if isinstance(each, Stream):
             rate, pace = _rates_of_stream(each)
-            # It is read for the audit, for the rest, and for its order.
+            # It is read for its rows, and for each of up to two orders.
             sample = min(sample, max(16, _rounded(share * pace / 3, sample)))
         else:
-            rate, pace = _rates(Split("", each, sample).source)
+            rate, pace = _rates(Split(name, each, sample).source)
             total = len(pipeline.source)
             if (most := _rounded(share * pace, total)) < total:
-                rows = _spaced(pipeline.source, most)
-                each = Dataset(replace(pipeline, source=Selected(pipeline.source, rows)))
-        given[name] = each
-        chosen.append(rows)
+                chosen = _spaced(pipeline.source, most)
+                each = Dataset(replace(pipeline, source=Selected(pipeline.source, chosen)))
+        looked_at.append((name, each, chosen))
         rates.append(rate)
-    splits = splits_of(given, sample)
-    if len({split.name for split in splits}) < len(splits):
-        raise PipelineError(f"Each split needs a name of its own, found {show(list(named))}.")
-    return list(map(Part, named.values(), splits, chosen, rates, pipelines)), sample
+    splits = with_evaluated([Split(name, each, sample, rows) for name, each, rows in looked_at])
+    pipelines = [each._pipeline for each in given.values()]
+    return list(map(Part, named.values(), splits, rates, pipelines)), sample
 
 
 def _readable(data: Any) -> Any:
@@ -193,45 +183,22 @@ def _spaced(source: Source, most: int) -> Ints:
 
 
 def audit_of(parts: list[Part], **options: Any) -> Audit:
-    """The audit of the rows that are looked at, by their numbers in the whole splits."""
-    data = {
-        part.name: part.data if part.chosen is None else Dataset(part.split.pipeline)
-        for part in parts
-    }
-    found = audit(data, **options)
-    cut = {part.name: part for part in parts if part.chosen is not None}
+    """The audit of the rows that are looked at, which says so where they are not all."""
+    found = audit_splits([part.split for part in parts], **options)
+    cut = {part.name: part for part in parts if part.split.chosen is not None}
     if not cut:
         return found
-    numbers = {name: np.asarray(part.chosen) for name, part in cut.items()}
-
-    def other(match: re.Match[str]) -> str:
-        name, row = match[1], int(match[2].replace(",", ""))
-        return f"(see {name} row {numbers[name][row]:,})" if name in numbers else match[0]
-
-    def placed(example: Example) -> Example:
-        rows = numbers.get(example.split or "")
-        row = example.row if rows is None else int(rows[example.row])
-        return replace(example, row=row, remark=_SEE.sub(other, example.remark))
-
-    def renumbered(leaks: Leaks) -> Leaks:
-        table = leaks._table.copy()
-        for number, name in enumerate(leaks._splits):
-            for column in (0, 2) if name in numbers else ():
-                mine = table[:, column] == number
-                table[mine, column + 1] = numbers[name][table[mine, column + 1]]
-        return Leaks(leaks._splits, [table])
-
     findings = []
     for each in found:
         own = cut[each.split].sampled if each.split in cut else None
         sampled = ", and of those ".join(filter(None, [own, each.sampled])) or None
         if sampled is None and each.check in _ACROSS:
             sampled = "; ".join(f"of {show(name)}, {part.sampled}" for name, part in cut.items())
-        findings.append(replace(each, examples=tuple(map(placed, each.examples)), sampled=sampled))
+        findings.append(replace(each, sampled=sampled))
     limits = [
         f"Of {show(name)}, only {part.sampled}, were read, so leaks and duplicates among the others "
         "were not looked for. ph.audit and `packhorse audit` read every row."
         for name, part in cut.items()
     ]
-    leaks = map(renumbered, (found.leaks, found.near_leaks, found.group_leaks))
+    leaks = found.leaks, found.near_leaks, found.group_leaks
     return Audit(findings, found.splits, [*limits, *found.limits], *leaks)

@@ -13,6 +13,7 @@ from packhorse.arrays import TOKENS
 from packhorse.auditing.findings import Audit, Example
 from packhorse.auditing.tokens import limit_of
 from packhorse.dataset import Dataset
+from packhorse.display.values import clipped
 from packhorse.errors import PipelineError
 from packhorse.messages import printable, show
 from packhorse.plan.batchers import Packer
@@ -32,7 +33,7 @@ from packhorse.reporting.decoding import decoder_of, known_decoder
 from packhorse.reporting.lineage import lineage_of
 from packhorse.reporting.padding import Padding
 from packhorse.reporting.parts import Part, audit_of, parts_of
-from packhorse.reporting.wording import clipped, without_credentials
+from packhorse.reporting.wording import without_credentials
 from packhorse.streaming import Stream
 
 PathLike = str | os.PathLike[str]
@@ -108,6 +109,7 @@ def report(
     >>> report(ph.from_dict({"x": [1, 2, 3]}), title="Three", loader_seconds=0)
     <Report of "Three": Nothing was found.>
     """
+    columns = None if column is None else checks.names("column", column)
     limit = None if max_length is None else checks.whole("max_length", max_length)
     size = None if batch_size is None else checks.whole("batch_size", batch_size, most=2**20)
     world_size = checks.whole("world_size", world_size, most=2**20)
@@ -125,11 +127,11 @@ def report(
     tokenized = any(len(p.split) and TOKENS in p.split.peek.column_names for p in parts)
     audit = audit_of(
         parts,
-        column=column,
+        columns=columns,
         label=label,
         group=group,
         tokenizer=None if tokenized else tokenizer,
-        max_length=limit if tokenized or tokenizer is not None else None,
+        limit=limit if tokenized or tokenizer is not None else None,
         sample=sample,
     )
     summaries = audit.splits

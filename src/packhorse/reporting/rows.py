@@ -13,16 +13,17 @@ from PIL import Image
 from packhorse.arrays import IGNORE, TOKENS, Array, is_array
 from packhorse.auditing.findings import Summary
 from packhorse.columns import Visit, rows_of
+from packhorse.display import thumbnails
+from packhorse.display.values import clipped, on_host
 from packhorse.errors import PackhorseError
 from packhorse.markup import Html, isolated, table, text
 from packhorse.media.images import Images
 from packhorse.media.volumes.patches import Patches
 from packhorse.media.volumes.scans import ID, Scans
 from packhorse.messages import count
-from packhorse.reporting import thumbnails
 from packhorse.reporting.decoding import Decode, Run, folded, runs_of
 from packhorse.reporting.parts import Part
-from packhorse.reporting.wording import clipped, note, passage, place, scrolling
+from packhorse.reporting.wording import note, passage, place, scrolling
 from packhorse.sources.base import Source
 from packhorse.sources.randomness import seeded
 from packhorse.store.manifest import About
@@ -60,8 +61,7 @@ def html(part: Part, summary: Summary, decode: Decode | None, tokens: Source | N
         fields = list(_fields(values, source, summary.texts, decode))
         if tokens is not None:
             fields += _as_tokens(_read(tokens, row)[TOKENS], values, decode)
-        number = row if part.chosen is None else int(part.chosen[row])
-        shown.append((source.origin(row) or f"row {number:,}", fields))
+        shown.append((source.origin(row) or f"row {split.numbers(row):,}", fields))
         if time.monotonic() > deadline:
             break
     kinds = {field.kind for _, fields in shown for field in fields}
@@ -139,11 +139,8 @@ def _fields(
 
 def _plain(value: Any) -> Any:
     """A tensor as an array, and a single number as Python's."""
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        value = value.float() if value.is_floating_point() and value.element_size() < 4 else value
-    if is_array(value) or isinstance(value, np.generic):
-        value = np.asarray(value)
+    if is_array(value):
+        value = on_host(value)
         if not value.ndim:  # By its shortest spelling, a float32 gains no digits.
             return float(str(value)) if value.dtype.kind == "f" else value.item()
     return value
@@ -277,7 +274,7 @@ def _of_value(name: str, value: Any, about: About, prose: bool) -> Iterator[Fiel
             f"{channels}, peak {np.abs(samples).max():.2f}",
         )
     elif isinstance(value, np.ndarray) and value.ndim > 1:
-        tag = thumbnails.of_array(value, name) if value.dtype.kind in "iufb" else None
+        tag = thumbnails.of_array(value, name)
         said = _described(value)
         yield _picture(name, tag, f"{name}: {said}") if tag else Field(name, "short", text(said))
     else:

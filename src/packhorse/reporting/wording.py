@@ -1,4 +1,4 @@
-"""Users' text on the page: in its own direction, of bounded length, and without credentials."""
+"""Users' text on the page: in its own direction, and without credentials."""
 
 import re
 import unicodedata
@@ -25,20 +25,6 @@ def without_credentials(written: str) -> str:
     'at https://***@host/a?size=2&X-Amz-Signature=*** and'
     """
     return _URL.sub(lambda url: _SECRET.sub(r"\1***", _USER.sub("://***@", url[0])), written)
-
-
-def clipped(value: str, most: int, lines: int = 12) -> str:
-    """The start of a text, which does not end between a letter and its marks.
-
-    >>> clipped("abcdef", 4)
-    'abcd...'
-    """
-    end = len("\n".join(value[:most].split("\n")[:lines]))
-    if end >= len(value):
-        return value
-    while end > max(1, most - 8) and unicodedata.category(value[end]).startswith("M"):
-        end -= 1
-    return value[:end] + "..."
 
 
 def direction(line: str) -> str:

@@ -2,15 +2,19 @@
 
 import base64
 import io
+import math
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from packhorse.arrays import Array
+from packhorse.display.values import on_host
 from packhorse.markup import text
 
 SIDE = 320
-"""Twice the size at which they are shown, for dense screens."""
+"""Twice the size at which a report shows them, for dense screens."""
+_LEAST_SIDE = 8
 _COLOURS = np.array(
     [(230, 159, 0), (86, 180, 233), (0, 200, 130), (240, 228, 66), (255, 80, 60), (220, 120, 220)]
 )
@@ -22,22 +26,23 @@ def _tag(image: Image.Image, said: str, *, photo: bool = False) -> str:
     # Only the pixels: a photo's own tags may say where it was taken.
     Image.frombytes(image.mode, image.size, image.tobytes()).save(buffer, kind, quality=85)
     encoded = base64.b64encode(buffer.getvalue()).decode()
-    return f'<img alt="{text(said)}" src="data:image/{kind};base64,{encoded}">'
+    size = f'width="{image.width}" height="{image.height}"'
+    return f'<img alt="{text(said)}" {size} src="data:image/{kind};base64,{encoded}">'
 
 
-def _size(width: float, height: float) -> tuple[int, int]:
-    scale = SIDE / max(width, height)
+def _size(width: float, height: float, side: int = SIDE) -> tuple[int, int]:
+    scale = side / max(width, height)
     return max(1, round(width * scale)), max(1, round(height * scale))
 
 
-def of_image(image: Image.Image, said: str) -> str:
+def of_image(image: Image.Image, said: str, side: int = SIDE) -> str:
     """A Pillow image, in any mode."""
     if image.mode == "F" or image.mode.startswith("I"):
         image = Image.fromarray(_levels(np.asarray(image)))
     image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-    small = max(image.size) < SIDE // 3
+    small = max(image.size) < side // 3
     how = Image.Resampling.NEAREST if small else Image.Resampling.LANCZOS
-    image = image.resize(_size(*image.size), how)
+    image = image.resize(_size(*image.size, side), how)
     return _tag(image, said, photo=not small and image.mode == "RGB")
 
 
@@ -54,15 +59,32 @@ def _levels(values: Array) -> Array:
     return np.asarray(255 * scaled.clip(0, 1)).astype(np.uint8)
 
 
-def of_array(values: Array, said: str) -> str | None:
-    """An array that has the shape of an image, with its channels first or last."""
-    if values.ndim == 3 and values.shape[0] in (1, 3, 4):
-        values = np.moveaxis(values, 0, -1)
-    if values.ndim == 3 and values.shape[-1] == 1:
-        values = values[..., 0]
-    if min(values.shape[:2]) < 8 or values.shape[2:] not in ((), (3,), (4,)):
-        return None
-    return of_image(Image.fromarray(np.ascontiguousarray(_levels(values))), said)
+def of_array(array: Any, said: str, side: int = SIDE) -> str:
+    """An array or a tensor that can be an image, with its channels first or last; else nothing.
+
+    Of any further axis, such as a scan's, the middle is taken.
+    """
+    if array.ndim < 2 or not math.prod(array.shape):
+        return ""
+    last = array.ndim == 3 and array.shape[2] in (1, 3, 4) and array.shape[0] > 4
+    if not last:
+        while array.ndim > 3 and array.shape[0] <= 4 and array.shape[-3] != 3:
+            array = array[0]
+        if array.ndim == 3 and min(array.shape) >= 2 * _LEAST_SIDE:
+            array = array[:, :, array.shape[2] // 2]
+        while array.ndim > 2 and array.shape[:-2] not in ((3,), (4,)):
+            array = array[array.shape[0] // 2]
+    sides = array.shape[:2] if last else array.shape[-2:]
+    if min(sides) < _LEAST_SIDE:
+        return ""
+    every = slice(None, None, max(1, max(sides) // (2 * side)))
+    pixels = on_host(array[every, every] if last else array[..., every, every])
+    if pixels.dtype.kind not in "biuf":
+        return ""
+    if pixels.ndim == 3:  # A fourth channel need not be transparency, so it is left out.
+        pixels = pixels if last else np.moveaxis(pixels, 0, 2)
+        pixels = pixels[..., 0] if pixels.shape[2] == 1 else pixels[..., :3]
+    return of_image(Image.fromarray(np.ascontiguousarray(_levels(pixels))), said, side)
 
 
 def plane_of(shape: tuple[int, ...], mask: Array | None) -> int:

@@ -1,0 +1,31 @@
+"""Users' values as they are needed for looking at them: on the host, and of bounded length."""
+
+import unicodedata
+from typing import Any
+
+import numpy as np
+
+from packhorse.arrays import Array
+
+
+def on_host(array: Any) -> Array:
+    """An array, or a tensor from any device, in NumPy. Floats that NumPy lacks become float32."""
+    if hasattr(array, "detach"):
+        array = array.detach().cpu().to_dense()
+        if array.is_floating_point() and array.element_size() < 4:
+            array = array.float()
+    return np.asarray(array)
+
+
+def clipped(value: str, most: int, lines: int = 12) -> str:
+    """The start of a text, which does not end between a letter and its marks.
+
+    >>> clipped("abcdef", 4)
+    'abcd...'
+    """
+    end = len("\n".join(value[:most].split("\n")[:lines]))
+    if end >= len(value):
+        return value
+    while end > max(1, most - 8) and unicodedata.category(value[end]).startswith("M"):
+        end -= 1
+    return value[:end] + "..."
