@@ -1,5 +1,6 @@
 import bz2
 import gzip
+import itertools
 import shutil
 import traceback
 
@@ -14,7 +15,7 @@ from scans import nifti, series, voxels
 
 import packhorse as ph
 from packhorse.columns import Trace
-from packhorse.media.volumes.planes import copy_plane
+from packhorse.media.volumes.planes import copy_box, copy_plane
 from packhorse.media.volumes.raw import Raw
 
 OBLIQUE = np.array([[0, -3, 0.2, 9], [2, 0, 0, -7], [0, 0.15, 4, 5], [0, 0, 0, 1]])
@@ -299,9 +300,19 @@ def test_labels_are_whole_numbers_however_they_are_stored(tmp_path):
 )
 def test_planes_are_copied_as_numpy_copies_them(old, new):
     rng = np.random.default_rng(0)
-    for shape in [(8, 131), (33, 32), (71, 65), (7, 200)]:
+    for shape in [(8, 131), (33, 32), (71, 65), (7, 200), (259, 261)]:
         source = rng.integers(-(2**31), 2**31, shape[::-1]).astype(old).T
         for view in (source, source[::-1], source[:, ::-1], source[::2]):
             target = np.zeros((view.shape[0], view.shape[1] + 3), new)
             copy_plane(view, target[:, 1:-2])
             assert np.array_equal(target, np.pad(view.astype(new), [(0, 0), (1, 2)]))
+
+
+@pytest.mark.parametrize("axes", list(itertools.permutations(range(3))))
+def test_boxes_are_copied_as_numpy_copies_them_however_they_lie(axes):
+    source = np.random.default_rng(0).integers(0, 256, (35, 33, 41), np.uint8).transpose(axes)
+    for steps in itertools.product((1, -1), repeat=3):
+        view = source[*(slice(None, None, step) for step in steps)]
+        target = np.zeros(np.add(view.shape, 2), np.float32)
+        copy_box(view, target[1:-1, 1:-1, 1:-1])
+        assert np.array_equal(target, np.pad(view, 1))

@@ -9,8 +9,9 @@ from packhorse.arrays import Array, Ints, offsets_of
 from packhorse.columns import Visit
 from packhorse.errors import DataError
 from packhorse.media.volumes.pieces import Extras, Opened, Pieces
+from packhorse.media.volumes.planes import copy_box
 from packhorse.media.volumes.supply import Supply
-from packhorse.media.volumes.volume import Volume, copy_box
+from packhorse.media.volumes.volume import Volume
 from packhorse.plan.keys import derive, words
 
 
