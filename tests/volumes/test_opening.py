@@ -6,9 +6,11 @@ import shutil
 import sqlite3
 import threading
 import time
+import tracemalloc
 import weakref
 from collections import Counter
 
+import nibabel
 import numpy as np
 import pytest
 from helpers import loader, rows_in, same_batches
@@ -18,6 +20,7 @@ from scans import made, pairs, voxels
 
 import packhorse as ph
 from packhorse.media.volumes.raw import Raw
+from packhorse.sources import spares
 
 
 def flat(batches):
@@ -233,3 +236,38 @@ def test_a_loader_of_slices_can_be_pickled_and_slices_can_be_repeated(tmp_path):
     list(first.take(2))
     assert same_batches(pickle.loads(pickle.dumps(first)).take(9), first.take(9))
     assert Counter(flat(loader(slices.repeat(2).batch(4)))) == dict.fromkeys(range(25), 2)
+
+
+def test_a_spare_buffer_is_given_out_again_only_when_its_last_view_has_gone():
+    with spares.Spares().used():
+        first = spares.empty((600, 1000), np.int16)
+        first[:] = 7
+        view = np.ndarray((10,), np.int16, first, 64)[::-1]
+        del first
+        second = spares.empty((600, 1000), np.int16)
+        second[:] = 8
+        assert (view == 7).all()
+        del view
+        assert (spares.empty((550, 1000), np.int16) == 7).all()
+        assert spares.empty((700, 1000), np.int16).shape == (700, 1000)
+
+
+@pytest.mark.parametrize(("axis", "workers"), [(2, 0), (0, 2)])
+def test_large_scans_share_buffers_within_an_epoch_and_leave_none(tmp_path, axis, workers):
+    scans = [np.add.outer(np.arange(40 + n % 3), voxels(n, (128, 128))) for n in range(12)]
+    scans = [np.moveaxis(scan.astype(np.int16), 0, axis) for scan in scans]
+    for n, scan in enumerate(scans):
+        nibabel.save(nibabel.Nifti1Image(scan, np.eye(4)), tmp_path / f"{n}.nii.gz")
+    slices = ph.volumes(tmp_path).slices(axis).shuffle(open_blocks=2)
+    batches = loader(slices.batch(8), workers=workers)
+    batches[0]  # The kernels are loaded.
+    tracemalloc.start()
+    try:
+        for batch in batches:
+            for image, n, at in zip(batch["image"], batch["volume"], batch["slice"], strict=True):
+                assert np.array_equal(image[0], np.moveaxis(scans[n], axis, 0)[at])
+        left, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert left < scans[0].nbytes
+    assert peak < (5 + 3 * workers) * scans[0].nbytes

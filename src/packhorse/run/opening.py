@@ -12,10 +12,11 @@ from collections import Counter, deque
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from packhorse import machine
 from packhorse.columns import Trace
 from packhorse.errors import DataError, WorkerError, warn
 from packhorse.messages import byte_size, described
@@ -23,21 +24,24 @@ from packhorse.plan.holds import Hold, Holds
 from packhorse.run.batches import Batches
 from packhorse.run.schedule import Task
 from packhorse.run.stats import BACKGROUND, DECODING
-from packhorse.run.workers import machine
 from packhorse.run.workers.job import Job, Ticket
 from packhorse.run.workers.lending import Lent
 from packhorse.run.workers.runner import Runner, Settings
 from packhorse.sources.cut import Cut, Unopened
 from packhorse.sources.randomness import drawing, seeded
+from packhorse.sources.spares import Spares
 
 _MOST_THREADS = 8
 _FARTHEST = 1 << 16
 """How many batches ahead a block's next use is looked for."""
 
+_Item: TypeAlias = tuple[int, int, Spares]
+"""A block, its epoch, and the buffers that the epoch's earlier blocks have left."""
+
 
 @dataclass(frozen=True)
 class _Open(Job):
-    """An item is a block and an epoch. With a ``guard``, threads take turns in the user's code."""
+    """With a ``guard``, threads take turns in the user's code."""
 
     root: Cut
     seed: int
@@ -47,15 +51,17 @@ class _Open(Job):
     def user_code(self) -> bool:
         return self.root.user_code
 
-    def __call__(self, item: tuple[int, int], trace: Trace) -> tuple[Any, dict[str, float], float]:
+    def __call__(self, item: _Item, trace: Trace) -> tuple[Any, dict[str, float], float]:
         own, began = Trace(trace.mark, trace.alone, guard=self.guard), time.perf_counter()
-        opened = self.root.open(item[0], self.seed, item[1], own)
+        block, epoch, spares = item
+        with spares.used():
+            opened = self.root.open(block, self.seed, epoch, own)
         return opened, own.times, time.perf_counter() - began - own.queued
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Open, (self.root, self.seed)
 
-    def where(self, item: tuple[int, int], draw: int) -> str:
+    def where(self, item: _Item, draw: int) -> str:
         return self.root.block_name(item[0])
 
 
@@ -97,13 +103,12 @@ class Opening(Runner):
                 lender.done(task)
                 yield task, collated
 
-    def begin(self, block: int, epoch: int) -> Ticket:
+    def begin(self, item: _Item) -> Ticket:
         """Have a block decoded."""
         self.counts["decodes"] += 1
         if not self._untried:
-            return self.decoders.submit((block, epoch))
-        ticket = Ticket((block, epoch), done=True)
-
+            return self.decoders.submit(item)
+        ticket = Ticket(item, done=True)
         first = partial(self.decoders.job, ticket.item, Trace(alone=False))
         try:
             ticket.result, drew = seeded(0, partial(drawing, first), again=False)
@@ -172,6 +177,7 @@ class _Lender:
         self._holds, self._seen = Holds(width), set[int]()
         self._ended, self._epoch = True, 0
         self._live = self._bytes = 0
+        self._spares = Spares()
         self._excess = 1.0
         """How much larger than planned a block has turned out."""
 
@@ -194,7 +200,8 @@ class _Lender:
         hold, counts = self._waiting.popleft(), self._opening.counts
         counts["volumes"] += hold.block not in self._seen
         self._seen.add(hold.block)
-        hold.state = _Decode(self._opening.begin(hold.block, self._epoch), self._weight(hold))
+        ticket = self._opening.begin((hold.block, self._epoch, self._spares))
+        hold.state = _Decode(ticket, self._weight(hold))
         self._live, self._bytes = self._live + 1, self._bytes + hold.state.nbytes
 
     def _weight(self, hold: Hold) -> int:
@@ -282,5 +289,7 @@ class _Lender:
             if not hold.uses:
                 self._live, self._bytes = self._live - 1, self._bytes - hold.state.nbytes
                 hold.closed, hold.state, freed = True, None, True
+        if task.last:
+            self._spares = Spares()
         if freed:
             self._read_ahead()

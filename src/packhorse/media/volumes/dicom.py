@@ -15,6 +15,7 @@ from packhorse.errors import Fault
 from packhorse.hashing import digest
 from packhorse.media.volumes.header import LPS, Header, Stamp, four_axes, library
 from packhorse.messages import count
+from packhorse.sources import spares
 
 _PLACE = {
     "ImagePositionPatient": "PlanePositionSequence",
@@ -240,7 +241,7 @@ class _Series:
 
     def __call__(self) -> Array:
         columns, rows, slices, colours = self.shape
-        voxels = np.empty((colours, slices, rows, columns), self.dtype)
+        voxels = spares.empty((colours, slices, rows, columns), self.dtype)
         for number, file in enumerate(self.files):
             mine = np.flatnonzero(self.places[:, 0] == number)
             try:

@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 
 from packhorse.arrays import Array
+from packhorse.media.volumes.header import Stamp
+from packhorse.sources import spares
 
 
 @functools.cache
@@ -32,11 +34,14 @@ def _library() -> Any:
     return library
 
 
-def inflated(path: str, start: int, packing: str, size: int) -> Array | None:
+def inflated(file: Stamp, start: int, packing: str, size: int) -> Array | None:
     """A file's "gzip" or "zlib" stream. None unless it is sound and fills just ``size`` bytes."""
     if (library := _library()) is None:
         return None
-    packed, out = np.fromfile(path, np.uint8, offset=start), np.empty(size, np.uint8)
+    packed, out = spares.empty((file.size - start,)), spares.empty((size,))
+    with open(file.path, "rb") as stream:
+        stream.seek(start)
+        packed = packed[: stream.readinto(packed.data)]
     function = getattr(library, f"libdeflate_{packing}_decompress_ex")
     if not (state := library.libdeflate_alloc_decompressor()):
         raise MemoryError

@@ -16,6 +16,7 @@ from packhorse.arrays import Array
 from packhorse.errors import Fault
 from packhorse.media.volumes.header import Stamp
 from packhorse.media.volumes.inflate import inflated
+from packhorse.sources import spares
 
 Packing: TypeAlias = Literal["gzip", "zlib", "bzip2"] | None
 
@@ -92,9 +93,9 @@ class Raw:
         if self.packing is None:
             data = np.memmap(self.file.path, np.uint8, "r", self.start, self._end)
         elif self.packing != "bzip2":
-            data = inflated(self.file.path, self.start, self.packing, self._end)
+            data = inflated(self.file, self.start, self.packing, self._end)
         if data is None:
-            data, at = np.empty(self._end, np.uint8), 0
+            data, at = spares.empty((self._end,)), 0
             for chunk in self._chunks():
                 data[at : at + len(chunk)] = np.frombuffer(chunk, np.uint8)
                 at += len(chunk)

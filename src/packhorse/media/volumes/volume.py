@@ -10,7 +10,8 @@ import numpy as np
 
 from packhorse.arrays import Array, Ints, read_only
 from packhorse.errors import Fault
-from packhorse.media.volumes.planes import copy_plane, lies_by_columns
+from packhorse.media.volumes.planes import copy_box, lies_by_columns
+from packhorse.sources import spares
 
 _NEARLY = 0.01
 """A scale that a writer has fitted to the values leaves labels a little off whole numbers."""
@@ -100,7 +101,7 @@ class Volume:
 
     def whole(self, timed: bool, dtype: Any = None) -> Array:
         """A copy in real units: time if ``timed``, channels unless it is one of labels, and space."""
-        out = np.empty((self.times, len(self.layers), *self.shape), dtype or self.dtype)
+        out = spares.empty((self.times, len(self.layers), *self.shape), dtype or self.dtype)
         for layer, channel in zip(self.layers, out.swapaxes(0, 1), strict=True):
             for time, target in enumerate(channel):
                 copy_box(layer.voxels[time % len(layer.voxels)], target)
@@ -120,7 +121,7 @@ class Volume:
             if planes is not None:
                 voxels = np.stack([voxels[:, plane].mT for plane in planes.tolist()], 1).mT
             elif copies and abs(voxels.strides[1]) < min(map(abs, voxels.strides[2:])):
-                lying, voxels = voxels.mT, np.empty(voxels.mT.shape, voxels.dtype).mT
+                lying, voxels = voxels.mT, spares.empty(voxels.mT.shape, voxels.dtype).mT
                 for source, target in zip(lying, voxels.mT, strict=True):
                     copy_box(source, target)
             layers.append(replace(layer, voxels=read_only(voxels)))
@@ -133,18 +134,6 @@ class Volume:
         for more in found:
             marked |= more
         return marked
-
-
-def copy_box(source: Array, target: Array) -> None:
-    """Copy three axes, by planes that hold the fastest axis of each array."""
-    strides = [abs(stride) for stride in source.strides]
-    if strides[2] == source.itemsize or source.size < 1 << 15:
-        np.copyto(target, source, "unsafe")
-        return
-    if strides[0] < strides[1]:
-        source, target = source.swapaxes(0, 1), target.swapaxes(0, 1)
-    for plane, place in zip(source, target, strict=True):
-        copy_plane(plane, place)
 
 
 def _plain(voxels: Array) -> Array:
