@@ -63,6 +63,3 @@ DOWNLOAD_BYTES = Limit("DOWNLOAD_BYTES", 1_000_000_000)
 INDEX_BYTES = Limit("INDEX_BYTES", 1 << 30)
 """Of a file of JSON that is parsed whole: a manifest, another tool's index, a fitted file."""
 STATE_BYTES = Limit("STATE_BYTES", 64 << 20)
-SCAN_HEADER_BYTES = Limit("SCAN_HEADER_BYTES", 1 << 22)
-"""Of the text at the start of an NRRD or MetaImage file."""
-DICOM_FRAMES = Limit("DICOM_FRAMES", 1 << 20)
