@@ -178,18 +178,28 @@ class Remote:
         return data
 
     def _range(self, url: str, size: int, version: str | None, start: int, stop: int) -> bytes:
+        def check_whole(length: int | None) -> None:
+            limit = limits.DOWNLOAD_BYTES
+            if length == size > max(stop - start, limit.value):
+                raise RemoteError(
+                    f"{printable(public(url))}: the server sends only whole files, and one may then "
+                    f"have at most {limit}. Download it first. {limit.remedy}"
+                )
+
+        async def check_headers(
+            response: Any,
+        ) -> None:  # aiohttp calls it before it reads the body.
+            check_whole(response.content_length)
+
+        early = {"raise_for_status": check_headers} if url.lower().startswith("http") else {}
         try:
-            data: bytes = self.ask(url, "cat_file", start=start, end=stop)
+            data: bytes = self.ask(url, "cat_file", start=start, end=stop, **early)
         except Exception as error:
             if _kind_of(error) == "refused" and _status(error) not in (401, 403):
                 self.check_unchanged(url, size, version)  # It may have become shorter.
             raise
         if len(data) == size > stop - start:  # The server does not take ranges.
-            if size > (limit := limits.DOWNLOAD_BYTES).value:
-                raise RemoteError(
-                    f"{printable(public(url))}: the server sends only whole files, and one may then "
-                    f"have at most {limit}. Download it first. {limit.remedy}"
-                )
+            check_whole(size)
             self._whole = dict([*list(self._whole.items())[-15:], (url, data)])
             return data[start:stop]
         if len(data) != stop - start:
