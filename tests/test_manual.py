@@ -66,7 +66,7 @@ class Reader:
         environment = os.environ | self.environment | variables
         environment |= {
             "PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"],
-            "PYTHONPATH": str(ROOT),  # For faults/.
+            "PYTHONPATH": os.pathsep.join([*filter(None, [os.getenv("PYTHONPATH")]), str(ROOT)]),
             "PET_MASTER_ADDR": "127.0.0.1",
             "PET_MASTER_PORT": str(free_ports(1)[0]),
             "GLOO_SOCKET_IFNAME": "lo",
