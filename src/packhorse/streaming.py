@@ -15,10 +15,11 @@ from packhorse.columns import Visit, rows_of
 from packhorse.errors import PipelineError, warn
 from packhorse.flows import build
 from packhorse.flows.base import Context, Flow, Preview
-from packhorse.flows.operators import Cut, Repeated, Spanned, Spans
+from packhorse.flows.operators import Cut, Repeated
 from packhorse.flows.reading import BUFFER, Indexed, Reading
 from packhorse.flows.shards import Shards
 from packhorse.flows.stages import Filter, Tokenize
+from packhorse.flows.windows import Spanned, Spans
 from packhorse.front import arguments, samples
 from packhorse.front.batches import BatchOperators, has_text
 from packhorse.front.columns import ColumnOperators

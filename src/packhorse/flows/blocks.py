@@ -8,7 +8,7 @@ from packhorse.arrays import Ints
 from packhorse.columns import Visit
 from packhorse.errors import DataError
 from packhorse.flows.rows import Chunk, Trail
-from packhorse.flows.shards import Reading, Shards, Skipped
+from packhorse.flows.shards import Runs, Shards, Skipped
 from packhorse.messages import printable
 from packhorse.sources.foreign.mds import Mds
 
@@ -31,7 +31,7 @@ class BlockShards(Shards):
     def name(self, shard: int) -> str:
         return printable(self._source.file_names[self._files[shard]])
 
-    def read(self, shard: int, epoch: int, skip: bool) -> Reading:
+    def read(self, shard: int, epoch: int, skip: bool) -> Runs:
         rows = np.arange(*self._bounds[shard : shard + 2])
         if skip:  # A fault of the whole block is not to be counted for each of its rows.
             self._source.check_file(int(self._files[shard]))

@@ -1,6 +1,7 @@
 """Files as shards. Their columns and types are those of their first rows."""
 
 import contextlib
+import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
@@ -16,7 +17,7 @@ from packhorse.background import side_by_side
 from packhorse.columns import Column, Columns, Gappy, Loose
 from packhorse.errors import DataError, warn
 from packhorse.flows.rows import Chunk, Trail
-from packhorse.flows.shards import SHARD_BITS, Reading, Shards, Skipped, digest_rows
+from packhorse.flows.shards import SHARD_BITS, Runs, Shards, Skipped, digest_rows
 from packhorse.hashing import digest, digest_bytes
 from packhorse.messages import listing, printable, show
 from packhorse.sources.files import base_of
@@ -35,6 +36,8 @@ _LARGE_BYTES = 256 << 10
 _WHOLE, _NUMBER, _NUMBERS = "a whole number", "a number", "a list of numbers"
 _KINDS = {bool: "true or false", int: _WHOLE, float: _NUMBER, str: "text", bytes: "bytes"}
 _KINDS |= {list: "a list", dict: "an object"}
+_finding_head = threading.Lock()
+"""From Python 3.12 on a ``cached_property`` has no lock, and each shard's thread would read it."""
 
 
 class FileShards(Shards):
@@ -96,11 +99,13 @@ class FileShards(Shards):
     def name(self, shard: int) -> str:
         return printable(self._unsettled.name_of(self._shards[shard]))
 
-    def read(self, shard: int, epoch: int, skip: bool) -> Reading:
+    def read(self, shard: int, epoch: int, skip: bool) -> Runs:
         file, done = self._shards[shard], 0
         if not self.far:
             check_unchanged(file)
-        with closing(self._head[0].blocks(file, self._columns)) as blocks:  # type: ignore[type-var]
+        with contextlib.nullcontext() if "_head" in vars(self) else _finding_head:
+            format = self._head[0]
+        with closing(format.blocks(file, self._columns)) as blocks:  # type: ignore[type-var]
             for block in blocks:
                 for found in self._chunks(shard, file, block, done, skip):
                     done += 1 if isinstance(found, Skipped) else len(found)

@@ -11,8 +11,9 @@ import numpy as np
 
 from packhorse.arrays import Ints, offsets_of
 from packhorse.flows.base import Context, Flow, Piece, Pieces, Position, misplaced, unpack
+from packhorse.flows.blend import Blend
 from packhorse.flows.operators import EMPTY_PASSES, merged, no_rows
-from packhorse.flows.rows import Blend, Chunk, Rows, joined
+from packhorse.flows.rows import Chunk, Rows, joined
 from packhorse.hashing import digest
 from packhorse.messages import show
 from packhorse.plan.keys import derive

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from packhorse import limits
 from packhorse.arrays import Ints
 from packhorse.columns import Visit, rows_of
 from packhorse.compare import spelled
@@ -45,7 +46,7 @@ class Skipped:
     cause: str
 
 
-Reading = Generator[Rows | Skipped, None, None]
+Runs = Generator[Rows | Skipped, None, None]
 
 
 class Shards(ABC):
@@ -74,7 +75,7 @@ class Shards(ABC):
         """A shard's name in a message."""
 
     @abstractmethod
-    def read(self, shard: int, epoch: int, skip: bool) -> Reading:
+    def read(self, shard: int, epoch: int, skip: bool) -> Runs:
         """A shard's rows, in runs of any length. Only with ``skip`` may a row be ``Skipped``."""
 
     def check(self, rows: Rows) -> str:
@@ -85,7 +86,10 @@ class Shards(ABC):
 def digest_rows(rows: Rows, chosen: Ints) -> str:
     """A digest of the values of some rows, as far as they can be spelled."""
     values = rows_of(rows.fetch(chosen, Visit(0, 0, chosen)))
-    return digest(list(map(partial(spelled, unknown=""), values)))
+    try:
+        return digest(list(map(partial(spelled, unknown=""), values)))
+    except RecursionError:
+        raise DataError(f"A row has a value that is nested too deeply. {limits.DEEPER}") from None
 
 
 class Generated(Shards):
@@ -130,7 +134,7 @@ class Generated(Shards):
             raise PipelineError(f"{self.name(shard)} must yield rows, and returned {show(made)}.")
         yield from made
 
-    def read(self, shard: int, epoch: int, skip: bool) -> Reading:
+    def read(self, shard: int, epoch: int, skip: bool) -> Runs:
         rows, name = self._rows(shard), self.name(shard)
 
         def some() -> tuple[list[Any], Exception | None]:
@@ -235,7 +239,7 @@ class Ranges(Shards):
     def check(self, rows: Rows) -> str:
         return ""
 
-    def read(self, shard: int, epoch: int, skip: bool) -> Reading:
+    def read(self, shard: int, epoch: int, skip: bool) -> Runs:
         start, stop = self._bounds[shard : shard + 2]
         for first in range(start, stop, 8192):
             yield Drawn(self._source, np.arange(first, min(first + 8192, stop)), self.about)

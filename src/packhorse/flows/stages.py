@@ -13,11 +13,11 @@ import pyarrow as pa
 
 from packhorse import checks
 from packhorse.arrays import TOKENS, Ints
-from packhorse.columns import Loose, Trace, Visit, labels_in
+from packhorse.columns import Loose, Trace, Visit, count_of, labels_in
 from packhorse.errors import DataError, RemoteError
 from packhorse.flows.base import Context, Flow, Over, Piece, Pieces, Position, unpack
 from packhorse.flows.operators import Gathered
-from packhorse.flows.rows import Chunk, Rows, evaluated, joined
+from packhorse.flows.rows import Chunk, Rows, joined
 from packhorse.messages import described, show
 from packhorse.plan.keys import derive
 from packhorse.plan.order import Shuffle
@@ -59,7 +59,11 @@ class Evaluate(Stage):
         self.calls, self.user_code = template.calls, template.user_code
 
     def __call__(self, rows: Rows, visit: Visit) -> Rows:
-        return evaluated(self._template.rebased(rows), rows, visit)
+        source, every, trail = self._template.rebased(rows), np.arange(len(rows)), rows.trail
+        fetched = source.fetch(every, replace(visit, resizable=True))
+        if (size := count_of(fetched)) != len(rows):  # The origins can then only be near.
+            trail = trail.take(np.arange(size) * len(rows) // max(1, size))
+        return Chunk(fetched, trail, source.about)
 
     def about(self, about: About) -> About:
         return self._template.about
