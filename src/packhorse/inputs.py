@@ -15,7 +15,8 @@ from packhorse.sources.base import Source
 from packhorse.streaming import Stream
 
 if TYPE_CHECKING:
-    from packhorse.sources.open import Asked, Found
+    from packhorse.sources.asked import Asked
+    from packhorse.sources.open import Found
 
 _SHARDS = 256
 
@@ -100,7 +101,8 @@ def read(
     ``split`` also chooses from a saved DatasetDict.
     """
     options = dict(locals())
-    from packhorse.sources.open import Asked, find_paths
+    from packhorse.sources.asked import Asked
+    from packhorse.sources.open import find_paths
 
     asked = Asked(**{name: value for name, value in options.items() if name != "paths"})
     return _dataset(find_paths(paths, asked), asked)
@@ -129,8 +131,9 @@ def stream(paths: Any, *, fingerprint: str | int | None = None, **options: Any) 
     from packhorse.flows.blocks import BlockShards
     from packhorse.flows.files import FileShards
     from packhorse.flows.shards import iterable_shards
+    from packhorse.sources.asked import Asked
     from packhorse.sources.foreign.mds import Mds
-    from packhorse.sources.open import Asked, find_paths
+    from packhorse.sources.open import find_paths
 
     if isinstance(paths, Stream | Dataset):
         return paths if isinstance(paths, Stream) else paths.stream()

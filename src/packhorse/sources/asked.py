@@ -1,0 +1,88 @@
+"""The options of ``ph.read``, and which formats take them."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from packhorse.errors import PipelineError
+
+_CELLS = ("header", "types", "missing", "decimal")
+_TAKES = {
+    "text": ("text", "rows", "separator", "encoding"),
+    "jsonl": ("JSON Lines", "encoding"),
+    "csv": ("CSV", "encoding", "delimiter", "quote", *_CELLS),
+    "xlsx": ("a spreadsheet", "sheet", *_CELLS),
+    "parquet": ("Parquet", "cache"),
+    "tar": ("WebDataset tars", "cache"),
+    "megatron": ("Megatron's files", "rows", "cache"),
+    "bin": ("the files of nanoGPT and llm.c", "dtype", "eos", "eos_at", "cache"),
+    "mds": ("MDS", "cache"),
+    "datasets": ("a folder of datasets", "cache"),
+    "arrow": ("Arrow",),
+    "npy": ("NumPy files",),
+    "images": ("images", "classes", "size", "mode", "fit"),
+    "audio": ("audio", "classes", "rate", "mono"),
+    "store": ("a store",),
+}
+"""For each format, its name in messages and the options that only some formats take."""
+_IN_PLACE = "Only Parquet and other training tools' files are read in place; use ph.stream()."
+_HINTS = {
+    **{(format, "cache"): _IN_PLACE for format in _TAKES},
+    **{("megatron", name): "Its .idx says that." for name in ("dtype", "eos", "eos_at")},
+    ("text", "dtype"): 'If the file holds token ids, pass format="bin" too.',
+    ("bin", "rows"): "The token that marks their documents is eos=.",
+    ("csv", "separator"): "What stands between its values is delimiter=.",
+    ("text", "delimiter"): 'To read a table, pass format="csv" too.',
+}
+
+
+@dataclass(frozen=True)
+class Asked:
+    """The options of ``ph.read``."""
+
+    format: str | None = None
+    columns: Any = None
+    line_ends: str = "unify"
+    max_row_bytes: int = 1_000_000_000
+    verify: bool = False
+    rows: str | None = None
+    separator: str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    quote: str | None = "auto"
+    header: Any = "auto"
+    types: Any = None
+    missing: Any = None
+    decimal: Any = None
+    sheet: str | int | None = None
+    classes: Any = None
+    size: Any = None
+    mode: Any = "RGB"
+    fit: Any = "crop"
+    rate: int | None = None
+    mono: bool = True
+    dtype: Any = None
+    eos: int | None = None
+    eos_at: str | None = None
+    cache: bool | None = None
+    max_block_bytes: int = 2_000_000_000
+    storage_options: Any = None
+    retries: int = 6
+    timeout: float = 60.0
+    disk_cache: int = 0
+    split: str | None = None
+    config: str | None = None
+    revision: str | None = None
+
+    def check_for(self, format: str) -> None:
+        """Refuse an option that a format does not take."""
+        what, *taken = _TAKES[format]
+        for field in fields(self):
+            special = any(field.name in options[1:] for options in _TAKES.values())
+            value = getattr(self, field.name)
+            given = value is not field.default and not (
+                isinstance(value, str) and value == field.default
+            )
+            given = given and not (field.name == "cache" and value)  # Anything can be cached.
+            if special and given and field.name not in taken:
+                hint = _HINTS.get((format, field.name), "Leave it out.")
+                raise PipelineError(f"{field.name}= does not apply to {what}. {hint}")
