@@ -42,6 +42,30 @@ class Records:
     """How many bytes of the file, as it lies on the disk, have been read."""
 
 
+class Uncut:
+    """Text that has been read, and is not yet cut into rows. One may have ``limit`` bytes."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self.keep(b"")
+
+    def add(self, chunk: bytes) -> bool:
+        """Whether it is time to cut. A long row must double first, which keeps the cost linear."""
+        self._chunks.append(chunk)
+        self.size += len(chunk)
+        return self.size >= 2 * self._searched or self.size > self._limit
+
+    def take(self) -> bytes:
+        """All of it."""
+        text = b"".join(self._chunks)
+        self.keep(b"")
+        return text
+
+    def keep(self, rest: bytes) -> None:
+        """Begin again with what is left after the last whole row."""
+        self._chunks, self.size, self._searched = [rest] if rest else [], len(rest), len(rest)
+
+
 def read_records(
     file: File,
     chunks: Iterator[tuple[bytes, int]],
@@ -49,25 +73,24 @@ def read_records(
     split: Callable[[bytes], list[bytes]] | None,
 ) -> Iterator[Records]:
     """A file's records, a block at a time. ``split`` cuts from the left; None makes one record."""
-    line, waiting, size, searched, done = 1, [], 0, 0, 0
+    line, uncut, done = 1, Uncut(limit), 0
     if split is None and file.compression is None and file.size > limit:
         raise _too_long(file, line, limit)
     for chunk, done in chunks:
-        waiting.append(chunk)
-        size += len(chunk)
-        # A long record is searched again only when it has doubled, which keeps the cost linear.
-        if split is not None and (size >= 2 * searched or size > limit) and done < file.size:
-            text = b"".join(waiting)
+        if uncut.add(chunk) and split is not None and done < file.size:
+            text = uncut.take()
             *records, rest = split(text)
+            size = len(text) - len(rest)
+            lines = _line_ends(text, size)
+            uncut.keep(rest)
+            del chunk, text  # A stream waits below, in each of its open shards.
             if records:
-                yield _checked(file, Records(records, line, size - len(rest), done), limit)
-                line += _line_ends(text, len(text) - len(rest))
-            waiting, size, searched = [rest], len(rest), len(rest)
-        if size > limit and (split is None or done < file.size):
+                yield _checked(file, Records(records, line, size, done), limit)
+                line += lines
+        if uncut.size > limit and (split is None or done < file.size):
             raise _too_long(file, line, limit)
-    text = b"".join(waiting)
-    waiting.clear()
-    yield _checked(file, Records(split(text) if split else [text], line, size, done), limit)
+    text = uncut.take()
+    yield _checked(file, Records(split(text) if split else [text], line, len(text), done), limit)
 
 
 def _line_ends(text: bytes, stop: int) -> int:

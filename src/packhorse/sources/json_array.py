@@ -8,6 +8,7 @@ from packhorse.arrays import Array, Ints
 from packhorse.errors import DataError
 from packhorse.jit import kernel
 from packhorse.messages import byte_size, printable, show
+from packhorse.sources.decode import Uncut
 from packhorse.sources.opening import File
 
 _OPENING, _EXPECTING, _AFTER, _CLOSED = range(4)
@@ -17,21 +18,20 @@ def items_of(
     file: File, chunks: Iterator[tuple[bytes, int]], limit: int
 ) -> Iterator[tuple[list[bytes], Ints, int]]:
     """Runs of the array's objects, the line on which each begins, and how much has been read."""
-    waiting, size, searched, line, state = [], 0, 0, 1, _OPENING
+    uncut, line, state = Uncut(limit), 1, _OPENING
     for chunk, done in chunks:
-        waiting.append(chunk)
-        size += len(chunk)
-        # A long item is searched again only when it has doubled, which keeps the cost linear.
-        if size < 2 * searched and size <= limit and done < file.size:
+        if not uncut.add(chunk) and done < file.size:
             continue
-        text = b"".join(waiting)
+        text = uncut.take()
         data = np.frombuffer(text, np.uint8)
-        spans, stop, state, wrong = _scan(data, state)
+        spans, stop, state, wrong = _scan(data, state, text.count(b"}"))
+        if (long := spans[spans[:, 1] - spans[:, 0] > limit]).size:
+            raise _too_long(file, line + text.count(b"\n", 0, long[0, 0]), limit)
         newlines = np.flatnonzero(data[:stop] == 10)
         items = list(map(text.__getitem__, map(slice, *spans.T.tolist())))
         yield items, line + np.searchsorted(newlines, spans[:, 0]), done
-        waiting, line = [text[stop:]], line + len(newlines)
-        size = searched = len(text) - stop
+        uncut.keep(text[stop:])
+        line += len(newlines)
         place = f"{printable(file.name)}, line {line:,}"
         if wrong:
             found = show(text[stop : stop + 40].decode(errors="replace").partition("\n")[0])
@@ -40,10 +40,8 @@ def items_of(
                 f"{place}: expected {expected}, found {found}. A file must be one array of JSON "
                 'objects, as in [{"text": "..."}], or have one object on each line.'
             )
-        if size > limit:
-            raise DataError(
-                f"{place}: a row may have at most {byte_size(limit)}. Raise max_row_bytes=."
-            )
+        if uncut.size > limit:
+            raise _too_long(file, line, limit)
     if state != _CLOSED:
         raise DataError(
             f"{printable(file.name)}, line {line:,}: the file ends before its array does. "
@@ -51,10 +49,17 @@ def items_of(
         )
 
 
+def _too_long(file: File, line: int, limit: int) -> DataError:
+    return DataError(
+        f"{printable(file.name)}, line {line:,}: a row may have at most {byte_size(limit)}. "
+        "Raise max_row_bytes=."
+    )
+
+
 @kernel
-def _scan(data: Array, state: int) -> tuple[Ints, int, int, bool]:
+def _scan(data: Array, state: int, braces: int) -> tuple[Ints, int, int, bool]:
     """The spans of the whole objects; where it stopped, in what state; whether at a wrong byte."""
-    spans = np.empty((len(data) // 2 + 1, 2), np.int64)
+    spans = np.empty((braces, 2), np.int64)
     items = depth = begun = 0
     quoted = escaped = False
     for at in range(len(data)):

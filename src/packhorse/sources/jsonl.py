@@ -58,8 +58,10 @@ class JsonLines(Format):
             file = replace(file, span=None)
         chunks, limit = chunks_of(file, self.decoding), self.decoding.max_row_bytes
         first = next(chunks, (b"", file.size))
-        chunks, file = chain([first], chunks), replace(file, name=self.name_of(file))
-        if _ARRAY.match(first[0]) and file.span is None:
+        array = bool(_ARRAY.match(first[0])) and file.span is None
+        chunks, file = chain(iter([first]), chunks), replace(file, name=self.name_of(file))
+        del first  # Or each open shard of a stream would hold it to the end.
+        if array:
             for items, lines, done in items_of(file, chunks, limit):
                 yield _block(file, items, lines, done, columns)
             return
@@ -175,7 +177,8 @@ def _flat(text: bytes) -> pa.Table | None:
     if (data[ends - 1] != ord("}")).any() or (data[ends + 1] != ord("{")).any():
         return None
     try:
-        first = _decode(text[: ends[0]])
+        if len(first := _decode(text[: ends[0]])) > limits.JSON_KEYS.value:
+            return None
         schema = pa.schema([(name, _PLAIN[type(value)]) for name, value in first.items()])
         table = arrow_json.read_json(
             pa.py_buffer(text),
@@ -218,7 +221,7 @@ def _decode_leniently(file: File, record: bytes, line: int) -> dict[str, Any]:
     except (ValueError, RecursionError):
         raise DataError(
             f"{place}: a value is nested too deeply, or a number has too many digits. "
-            "Mend or remove the line."
+            f"Mend or remove the line. {limits.DEEPER} For more digits, set PYTHONINTMAXSTRDIGITS."
         ) from None
     if not isinstance(row, dict):
         raise DataError(

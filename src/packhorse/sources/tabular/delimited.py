@@ -16,17 +16,17 @@ from pyarrow import csv
 
 from packhorse.errors import DataError
 from packhorse.messages import byte_size, printable
-from packhorse.sources.decode import Decoding, chunks_of, decoded, encoding_of
+from packhorse.sources.decode import Decoding, Uncut, chunks_of, decoded, encoding_of
 from packhorse.sources.formats import Block, Parsed
 from packhorse.sources.opening import File
 from packhorse.sources.tabular.cells import is_exact
-from packhorse.sources.tabular.dialect import Dialect, records_of, sniff
+from packhorse.sources.tabular.dialect import Dialect, check_first_line, records_of, sniff
 from packhorse.sources.tabular.grid import Grid, Hints, columns_of, tidied
 from packhorse.sources.tabular.header import Header, Layout, Record, find_layout
 from packhorse.sources.tabular.scan import Rows, scan
 from packhorse.store.layout import single
 
-_SAMPLE_BYTES = 256 << 10
+_SAMPLE_BYTES, _LONGEST_SAMPLE = 256 << 10, 16 << 20
 _SAMPLE_ROWS = 3
 _LINE_END = re.compile(rb"\r\n?|\n")
 
@@ -48,8 +48,8 @@ class Delimited(Grid):
         chunks = chunks_of(file, self.decoding)
         text, done, wanted = b"", 0, _SAMPLE_BYTES
         while True:
-            while len(text) <= wanted and (chunk := next(chunks, None)):
-                text, done = text + chunk[0], chunk[1]
+            text, done = _extended(text, done, chunks, wanted)
+            check_first_line(file.name, text, self.delimiter)
             whole = len(text) <= wanted
             sample = text if whole else text[: _whole_lines(text[:wanted])]
             dialect, records = sniff(
@@ -57,7 +57,9 @@ class Delimited(Grid):
             )
             if whole or len(records) >= _SAMPLE_ROWS or wanted > self.decoding.max_row_bytes:
                 break
-            wanted *= 4
+            if records and wanted >= _LONGEST_SAMPLE:  # A quote may be open to the file's end.
+                break
+            wanted = min(4 * wanted, self.decoding.max_row_bytes + 1)
         layout = find_layout(file.name, records, self.header)
         if not layout.names and text.strip():
             _Reader(file, dialect, layout).strictly(sample, 1, True)  # It names the cause.
@@ -72,6 +74,17 @@ class Delimited(Grid):
         return facts, _Reader(file, dialect, layout, hints.get(dialect.delimiter)).blocks(
             rest, first, self.decoding.max_row_bytes
         )
+
+
+def _extended(
+    text: bytes, done: int, chunks: Iterator[tuple[bytes, int]], wanted: int
+) -> tuple[bytes, int]:
+    """The text with more chunks, until it is longer than ``wanted``; and how much is then read."""
+    parts, size = [text], len(text)
+    while size <= wanted and (chunk := next(chunks, None)):
+        parts.append(chunk[0])
+        size, done = size + len(chunk[0]), chunk[1]
+    return b"".join(parts), done
 
 
 def _ends_in(cells: list[str]) -> int:
@@ -98,25 +111,37 @@ class _Reader:
     hints: Hints | None = None
 
     def blocks(self, chunks: Iterator[tuple[bytes, int]], line: int, limit: int) -> Iterator[Block]:
-        waiting, size, searched = [], 0, 0
+        uncut = Uncut(limit)
         for chunk, done in chunks:
-            waiting.append(chunk)
-            size += len(chunk)
-            # A long row is searched again only when it has doubled, which keeps the cost linear.
-            if size >= 2 * searched or size > limit:
-                text = b"".join(waiting)
+            if uncut.add(chunk):
+                text = uncut.take()
+                if len(text) > limit:
+                    self._check_lines(text, line, limit)
                 block, lines = self._block(text, _whole_lines(text), line, done, False)
                 if block.size:
                     yield block
-                waiting, line = [text[block.size :]], line + lines
-                size = searched = len(waiting[0])
-            if size > limit:
-                raise DataError(
-                    f"{printable(self.file.name)}, line {line:,}: a row may have at most "
-                    f"{byte_size(limit)}. Close its quote, or raise max_row_bytes=."
-                )
-        text = b"".join([*waiting, b"\n"])
+                uncut.keep(text[block.size :])
+                line += lines
+            if uncut.size > limit:
+                raise self._too_long(line, limit)
+        uncut.add(b"\n")
+        text = uncut.take()
         yield self._block(text, len(text), line, self.file.size, True)[0]
+
+    def _check_lines(self, text: bytes, line: int, limit: int) -> None:
+        """Refuse a line that is too long, though it may end within the text."""
+        start = 0
+        while len(text) - start > limit:
+            end = max(text.rfind(mark, start, start + limit + 1) for mark in b"\n\r")
+            if end < 0:
+                raise self._too_long(line + text.count(b"\n", 0, start), limit)
+            start = end + 1
+
+    def _too_long(self, line: int, limit: int) -> DataError:
+        return DataError(
+            f"{printable(self.file.name)}, line {line:,}: a row may have at most "
+            f"{byte_size(limit)}. Close its quote, or raise max_row_bytes=."
+        )
 
     def _block(self, text: bytes, size: int, line: int, done: int, last: bool) -> tuple[Block, int]:
         """The block of the complete rows among ``size`` bytes of lines, and how many lines it takes."""
