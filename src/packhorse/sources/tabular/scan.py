@@ -12,6 +12,8 @@ from packhorse.sources.tabular.dialect import Dialect
 SMALL_BYTES = 32 << 10
 """Text up to this size is read sooner by the ``csv`` module than Numba is loaded."""
 _WIDEST = 1 << 17
+_TILE_BYTES = 256 << 10
+"""Masks of this size stay in the processor's cache, and are not given back to the system."""
 
 
 @dataclass(frozen=True)
@@ -31,39 +33,35 @@ def scan(text: bytes, size: int, dialect: Dialect) -> Rows | None:
     odd = dialect.spaced or b"\r" in text or text.startswith(b"\xef\xbb\xbf")
     if odd or size <= SMALL_BYTES:
         return None
-    data = np.frombuffer(text, np.uint8, size)
-    quote, spelled = (
-        -1 if dialect.quote is None else ord(dialect.quote),
-        np.zeros(min(size, _WIDEST), bool),
-    )
+    quote = -1 if dialect.quote is None else ord(dialect.quote)
+    spelled = np.zeros(min(size, _WIDEST), bool)
     unquoted = size > 2 and (quote < 0 or text.find(quote) < 0)
-    if unquoted and (lines := _plain_lines(data, np.uint8(ord(dialect.delimiter)))):
+    if unquoted and (lines := _plain_lines(text, size, ord(dialect.delimiter))):
         return Rows(size, lines, np.arange(lines), spelled)
-    begins = np.empty(size // 2 + 1, np.int64)
+    data, begins = np.frombuffer(text, np.uint8, size), np.empty(size // 2 + 1, np.int64)
     rows, size, lines = _scan(data, ord(dialect.delimiter), quote, begins, spelled)
     return None if rows < 0 else Rows(size, lines, begins[:rows].copy(), spelled)
 
 
-@kernel
-def _plain_lines(data: Array, delimiter: np.uint8) -> int:
+def _plain_lines(text: bytes, size: int, delimiter: int) -> int:
     """The number of lines, or 0 if one may be empty or have a cell that is spelled.
 
-    It has no branch, and so runs on vectors: ten times as fast as ``_scan``.
+    It is faster than ``_scan``, and spares such a table the second that Numba takes to load.
     """
-    u8 = np.uint8
-    lines, odd = 1, u8(data[0] in (9, 10, 32, 43) or (data[0] == 48 and data[1] >= 48))
-    before, here, after = data[:-2], data[1:-1], data[2:]
-    for start in range(0, len(here), 128):
-        count = u8(0)
-        for i in range(np.uint64(start), np.uint64(min(start + 128, len(here)))):
-            a, b, c = before[i], here[i], after[i]
-            begins, newline = (a == delimiter) | (a == u8(10)), b == u8(10)
-            padded = (b == u8(48)) & (c >= u8(48)) & (c != delimiter) & (begins | (a == u8(45)))
-            blank = (b == u8(43)) | (((b == u8(32)) | (b == u8(9))) & (b != delimiter))
-            odd = u8(odd | u8(padded | (begins & blank) | (newline & (a == u8(10)))))
-            count = u8(count + u8(newline))
-        lines += np.int64(count)  # type: ignore[assignment]
-    return 0 if odd or data[-2] == 10 else lines
+    if text[0] in b"\t\n +" or (text[0] == ord("0") and text[1] >= ord("0")):
+        return 0
+    blanks, lines = [byte for byte in b"\t +" if byte != delimiter and byte in text], 0
+    for start in range(0, size, _TILE_BYTES):
+        data = np.frombuffer(text, np.uint8, min(_TILE_BYTES + 2, size - start), start)
+        ends = data == ord("\n")
+        lines += int(np.count_nonzero(ends[:_TILE_BYTES]))
+        empty = (ends[:-1] & ends[1:]).any()
+        ends |= data == delimiter
+        padded = (ends[:-2] | (data[:-2] == ord("-"))) & (data[1:-1] == ord("0"))
+        padded &= (data[2:] >= ord("0")) & ~ends[2:]
+        if empty or padded.any() or any((ends[:-1] & (data[1:] == b)).any() for b in blanks):
+            return 0
+    return lines
 
 
 @kernel

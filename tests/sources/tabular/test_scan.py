@@ -1,0 +1,15 @@
+import pytest
+
+from packhorse.sources.tabular import scan
+from packhorse.sources.tabular.dialect import Dialect
+
+
+@pytest.mark.parametrize("cell", ["07", "-07", "+7", " 7", "\t7", "0", "0.7", "70", "7 7"])
+def test_a_spelled_cell_is_seen_wherever_a_tile_ends(monkeypatch, cell):
+    monkeypatch.setattr(scan, "SMALL_BYTES", 0)
+    texts = [f"1,2\n3,{cell}\n5,6\n", f"1,2\n{cell},4\n5,6\n", f"{cell},2\n3,4\n5,6\n"]
+    for size in range(1, 14):
+        monkeypatch.setattr(scan, "_TILE_BYTES", size)
+        for text in map(str.encode, texts):
+            rows = scan.scan(text, len(text), Dialect(","))
+            assert (rows.lines, rows.spelled.any()) == (3, cell not in ("0", "0.7", "70", "7 7"))
