@@ -37,7 +37,9 @@ class Parquet(Format):
 
     def blocks(self, file: File, columns: tuple[str, ...] | None) -> Iterator[Block]:
         far = file.remote is not None  # Its columns are then fetched in few, large requests.
-        footer = None if file.span is None else footer_of(file)
+        # A stream has the footer already. Without a version, a kept one might be another file's.
+        kept = far and file.modified != "" and not (file.compression or file.member)
+        footer = footer_of(file) if kept or file.span is not None else None
         with (
             seekable(file) as source,
             pq.ParquetFile(
