@@ -11,8 +11,9 @@ from packhorse.dataset import Dataset
 from packhorse.errors import PipelineError
 from packhorse.media.volumes.geometry import frame_of
 from packhorse.media.volumes.listing import IMAGE, listed
+from packhorse.media.volumes.loaded import Loaded
 from packhorse.media.volumes.scan import Rules
-from packhorse.media.volumes.scans import Loaded, ScanFiles, shapes_of
+from packhorse.media.volumes.scans import ScanFiles, shapes_of
 from packhorse.messages import show
 from packhorse.pipeline import Pipeline
 from packhorse.run.surveys import survey

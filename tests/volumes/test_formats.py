@@ -2,6 +2,7 @@ import bz2
 import gzip
 import itertools
 import shutil
+import time
 import traceback
 
 import nibabel
@@ -316,3 +317,12 @@ def test_boxes_are_copied_as_numpy_copies_them_however_they_lie(axes):
         target = np.zeros(np.add(view.shape, 2), np.float32)
         copy_box(view, target[1:-1, 1:-1, 1:-1])
         assert np.array_equal(target, np.pad(view, 1))
+
+
+def test_a_dicom_file_too_short_for_its_frames_is_refused_before_they_are_parsed(tmp_path):
+    array = voxels(0, (4, 4, 1)).astype(np.int16)
+    series(tmp_path, array, edit=lambda file, _: setattr(file, "NumberOfFrames", 1_000_000))
+    began = time.process_time()
+    with pytest.raises(ph.DataError, match="truncated or damaged"):
+        ph.volumes([tmp_path])
+    assert time.process_time() - began < 5

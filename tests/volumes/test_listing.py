@@ -150,6 +150,7 @@ def test_load_without_shapes_is_measured_once_and_kept_under_a_fingerprint(tmp_p
         ({"image": ["a.nii"], "mask": []}, {"labels": "mask"}, "has 0 scans"),
         (["a.nii"], {"labels": "mask"}, 'no column "mask"'),
         (["a.nii"] * 2, {"ids": ["P1", "P1"]}, "ids must differ"),
+        (["a.nii"], {"ids": [10**20]}, "must fit int64.*as text"),
         (["a.nii"], {"columns": {"age": [1, 2]}}, "has 2 values, for 1 scan"),
         (["a.nii"], {"columns": {"volume": [1.5]}}, 'two columns "volume"'),
         (["a.nii"], {"orientation": "RLS"}, "orientation must be"),

@@ -97,7 +97,6 @@ class Decoder(Step):
 
     def items(self, source: Source, rows: Ints) -> Iterator[list[Any]]:
         """The same for many rows, some at a time."""
-
         for start in range(0, len(rows), _ROWS):
             some = rows[start : start + _ROWS]
             column = source.read(some, self.inputs, Visit(0, 0, some))[self.inputs[0]]

@@ -14,6 +14,7 @@ from packhorse.arrays import Array
 from packhorse.errors import Fault
 from packhorse.hashing import digest
 from packhorse.media.volumes.header import LPS, Header, Stamp, four_axes, library
+from packhorse.media.volumes.raw import BEST_RATIO
 from packhorse.messages import count
 from packhorse.sources import spares
 
@@ -115,22 +116,28 @@ def _frames_of(file: Stamp, number: int, where: str) -> list[_Frame]:
                     raise damaged
                 return []
             syntax = tags.file_meta.get("TransferSyntaxUID")
-            frames = _parsed(tags, number)
+            form, total = _form_of(tags), int(tags.get("NumberOfFrames") or 1)
         except Exception:  # pydicom raises whatever it meets, with the value that it met.
             raise damaged from None
-        rows, columns, colours, bits, _ = frames[0].form
+        rows, columns, colours, bits, _ = form
+        room = file.size - stream.tell()
         if syntax is not None and syntax.is_transfer_syntax and syntax.is_compressed:
             _check_decoder(syntax)
             stream.seek(max(stream.tell(), file.size - (1 << 16)))
-            whole = _END_OF_PIXELS in stream.read()
+            whole = total <= room // 8 and _END_OF_PIXELS in stream.read()
         else:
             # Colours may be stored at half their resolution.
-            needed = len(frames) * rows * columns * min(colours, 2) * bits // 8
-            deflated = syntax == pydicom.uid.DeflatedExplicitVRLittleEndian
-            whole = deflated or file.size - stream.tell() >= needed + 8
-    if not whole:
-        raise damaged
-    return frames
+            needed = total * rows * columns * min(colours, 2) * bits // 8
+            if syntax == pydicom.uid.DeflatedExplicitVRLittleEndian:
+                room = file.size * BEST_RATIO
+            whole = room >= needed + 8
+        # The frames are parsed one by one, so their number is held to the file's size first.
+        if not whole or min(rows, columns, colours, bits) < 1 or not 0 < total < 1 << 20:
+            raise damaged
+        try:
+            return _parsed(tags, number, form, total)
+        except Exception:
+            raise damaged from None
 
 
 def _check_decoder(syntax: Any) -> None:
@@ -145,14 +152,14 @@ def _check_decoder(syntax: Any) -> None:
         )
 
 
-def _parsed(tags: Any, file: int) -> list[_Frame]:
+def _form_of(tags: Any) -> tuple[int, ...]:
+    """Only floating-point pixels have no representation."""
+    return tuple(int(tags.get(name, 1 if name == "SamplesPerPixel" else 2)) for name in _FORM)
+
+
+def _parsed(tags: Any, file: int, form: tuple[int, ...], total: int) -> list[_Frame]:
     own, shared = (tags.get(name) or [] for name in _GROUPS)
-    # Only floating-point pixels have no representation.
-    form = tuple(int(tags.get(name, 1 if name == "SamplesPerPixel" else 2)) for name in _FORM)
     series, frames = str(tags.get("SeriesInstanceUID", "")), []
-    total = int(tags.get("NumberOfFrames") or 1)
-    if not 0 < total < 1 << 20:
-        raise ValueError
     for number in range(total):
         groups = [*own[number : number + 1], *shared]
 

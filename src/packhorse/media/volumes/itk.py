@@ -148,8 +148,7 @@ def meta_header(file: Stamp) -> Header:
 
 def nrrd_header(file: Stamp) -> Header:
     """The header of an ``.nrrd`` or ``.nhdr`` file."""
-    nrrd = library("nrrd", "Reading NRRD")
-    most = limits.SCAN_HEADER_BYTES.value
+    nrrd, most = library("nrrd", "Reading NRRD"), limits.SCAN_HEADER_BYTES.value
     try:
         with open(file.path, "rb") as stream:
             lines = []

@@ -246,6 +246,11 @@ def _ids(made: Listing, ids: Any) -> list[Any]:
         )
     if {type(value) for value in values} not in ({str}, {int}) or "" in values:
         raise DataError("ids must be all text or all whole numbers, with none missing.")
+    if type(values[0]) is int and not -(2**63) <= min(values) <= max(values) < 2**63:
+        raise DataError(
+            f"ids that are numbers must fit int64, found {show(max(values, key=abs))}. Give them as "
+            "text."
+        )
     value, times = Counter(values).most_common(1)[0]
     if times > 1:
         raise DataError(

@@ -22,7 +22,7 @@ Packing: TypeAlias = Literal["gzip", "zlib", "bzip2"] | None
 
 GZIP = b"\x1f\x8b\x08"
 _MEMBER = re.compile(re.escape(GZIP) + rb"[\x00-\x1f]")
-_BEST_RATIO = 1032
+BEST_RATIO = 1032
 """No deflate stream packs tighter."""
 _CHUNK = 1 << 20
 _BZIP2_END = 0x177245385090
@@ -53,7 +53,7 @@ class Raw:
         room = self.file.size - self.start
         if min(self.start, self.skip) < 0 or (self.packing is None and room < self._end):
             raise self._short(max(0, room))
-        if self.packing in ("gzip", "zlib") and room * _BEST_RATIO < self._end:
+        if self.packing in ("gzip", "zlib") and room * BEST_RATIO < self._end:
             raise self._short(None)
         if self.packing is None and room - self._end >= max(64, self._end - self.skip):
             raise self._long()
