@@ -9,6 +9,17 @@ def topics(*names):
     return ph.from_dict({"text": ["x"] * len(names), "topic": list(names)})
 
 
+def test_a_folder_s_name_that_is_not_utf_8_is_saved_as_it_is(tmp_path):
+    ph.Classes(["caf\udce9", "é"]).save(tmp_path / "c.json")
+    assert ph.Classes.load(tmp_path / "c.json").names == ["caf\udce9", "é"]
+
+
+def test_a_raised_limit_of_size_takes_no_memory(tmp_path, monkeypatch):
+    ph.Classes(["a"]).save(tmp_path / "c.json")
+    monkeypatch.setenv("PACKHORSE_MAX_INDEX_BYTES", str(2**62))
+    assert ph.Classes.load(tmp_path / "c.json").names == ["a"]
+
+
 def test_classes_are_fitted_on_one_split_saved_and_applied_to_another(tmp_path):
     ph.Classes.fit(topics("sport", "art", "news"), "topic").save(tmp_path / "c.json")
     classes = ph.Classes.load(tmp_path / "c.json")

@@ -6,6 +6,11 @@ from helpers import loader
 import packhorse as ph
 
 
+def test_a_number_too_large_for_a_float_is_refused():
+    with pytest.raises(ph.PipelineError, match="finite mean"):
+        ph.Standardizer({"x": 10**400}, {"x": 1})
+
+
 def test_it_is_fitted_on_one_split_saved_and_applied_to_another(tmp_path):
     rng = np.random.default_rng(0)
     x, v = 1e9 + rng.normal(size=40_000), rng.normal(5, 3, (40_000, 2))

@@ -107,3 +107,8 @@ def test_real_sentences_equal_a_plain_reference(language):
     assert set(vocab.tokens[2:]) == {word for word, times in counts.items() if times >= 2}
     ids = [id for row in ids_in(test.tokenize(vocab)) for id in row]
     assert vocab.unknown_rate(test) == ids.count(1) / len(ids)
+
+
+def test_a_word_with_half_a_surrogate_pair_is_refused():
+    with pytest.raises(ph.PipelineError, match="valid Unicode"):
+        ph.Vocab(["a", "\ud800"])

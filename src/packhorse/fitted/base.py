@@ -43,7 +43,8 @@ class Fitted(ABC):
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             text = json.dumps(contents, ensure_ascii=False, indent=1) + "\n"
-            unfinished.write_text(text, encoding="utf-8", newline="\n")
+            # A name from a file system may hold half a surrogate pair. Escaped, that is JSON too.
+            unfinished.write_text(text, "utf-8", "backslashreplace", newline="\n")
             os.replace(unfinished, target)
         except OSError as error:
             unfinished.unlink(missing_ok=True)
@@ -55,9 +56,10 @@ class Fitted(ABC):
         name = printable(os.fspath(path))
         try:
             with open(Path(path).expanduser(), "rb") as file:
-                if os.fstat(file.fileno()).st_size > (limit := limits.INDEX_BYTES).value:
+                size, limit = os.fstat(file.fileno()).st_size, limits.INDEX_BYTES
+                if size > limit.value:
                     raise ValueError(f"it may have at most {limit} (see {limit.variable})")
-                contents = json.loads(file.read(limit.value))
+                contents = json.loads(file.read(size or limit.default))  # A pipe has no size.
             if not isinstance(contents, dict) or contents.get("format") != cls.format:
                 raise ValueError(f"it is not what {cls.__name__}.save() writes")
             if not isinstance(contents.get("version"), int) or contents["version"] > VERSION:

@@ -46,7 +46,7 @@ class Standardizer(Fitted):
                 and spread.min() > 0
                 for centre, spread in zip(self.mean.values(), self.std.values(), strict=True)
             )
-        except (AttributeError, KeyError, TypeError, ValueError):
+        except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
             sound = False
         if not sound or not mean:
             raise PipelineError(

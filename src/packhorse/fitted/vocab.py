@@ -45,9 +45,11 @@ class Vocab(Fitted):
     def __init__(self, words: Iterable[str], **normalize: Any) -> None:
         self._normalizer = _normalizer(normalize)
         self._tokens = [PAD, UNKNOWN, *words]
-        self._ids = {word: id for id, word in enumerate(self._tokens) if isinstance(word, str)}
+        self._ids = {word: id for id, word in enumerate(self._tokens) if _is_text(word)}
         if len(self._ids) < len(self._tokens):
-            raise PipelineError(f"A Vocab's words must be texts that differ, found {show(words)}.")
+            raise PipelineError(
+                f"A Vocab's words must be texts that differ, in valid Unicode, found {show(words)}."
+            )
 
     @classmethod
     def fit(
@@ -80,7 +82,7 @@ class Vocab(Fitted):
 
     def words(self, text: str) -> list[str]:
         """A text as it is normalized and cut, whether its words are known or not."""
-        if not isinstance(text, str) or text.encode(errors="ignore").decode() != text:
+        if not _is_text(text):
             raise DataError(f"Expected one text of valid Unicode, found {show(text)}.")
         return list(words_of(pa.array([text], pa.large_string()), self._normalizer)[0].to_pylist())
 
@@ -132,6 +134,11 @@ class Vocab(Fitted):
         if fields.tokens[:2] != [PAD, UNKNOWN]:
             raise ValueError(f"its tokens must begin with {PAD} and {UNKNOWN}")
         return cls(fields.tokens[2:], **vars(fields.normalize))
+
+
+def _is_text(value: object) -> bool:
+    """Half of a surrogate pair makes a string that Arrow refuses."""
+    return isinstance(value, str) and value.encode(errors="ignore").decode() == value
 
 
 def _normalizer(options: dict[str, Any]) -> Normalizer:
