@@ -91,9 +91,9 @@ class Packer(Batcher):
         images = None if images is None else images[documents]
         packs = fill(self.method, lengths, self.length, images, self.max_images, key)
         items, bounds = packs.items, packs.bounds
-        documents = documents[items]
-        rows, draws = drawn.rows[documents], drawn.draws[documents]
-        return PackPlan(rows, draws, starts[items], lengths[items], bounds), left_out
+        documents = documents.take(items)
+        rows, draws = drawn.rows.take(documents), drawn.draws.take(documents)
+        return PackPlan(rows, draws, starts.take(items), lengths.take(items), bounds), left_out
 
     def _pieces(self, lengths: Ints) -> tuple[Ints, Ints, Ints, LeftOut]:
         """The document, start and length of each piece that is to be packed."""
@@ -108,8 +108,8 @@ class Packer(Batcher):
             pieces = np.where(long, 0, np.minimum(lengths, 1))
             left_out["dropped_rows"] = int(long.sum())
         documents = np.repeat(np.arange(len(lengths)), pieces)
-        starts = (np.arange(len(documents)) - offsets_of(pieces)[documents]) * self.length
-        kept = np.minimum(lengths[documents] - starts, self.length)
+        starts = (np.arange(len(documents)) - offsets_of(pieces).take(documents)) * self.length
+        kept = np.minimum(lengths.take(documents) - starts, self.length)
         left_out["dropped_tokens"] = int(lengths.sum() - kept.sum())
         return documents, starts, kept, left_out
 

@@ -1,7 +1,8 @@
 """The Plan: which spans of which rows make each unit. A unit is a row, a pack or a bucket."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self, cast
 
 import numpy as np
 
@@ -21,9 +22,13 @@ class Plan:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def cut(self, start: int, stop: int) -> "Plan":
+    def cut(self, start: int, stop: int) -> Self:
         """Units ``start .. stop``, as views."""
-        return Plan(self.rows[start:stop], self.draws[start:stop])
+        return cast(Self, next(self.cuts(np.array([start]), np.array([stop]))))
+
+    def cuts(self, starts: Ints, stops: Ints) -> Iterator["Plan"]:
+        """Many such cuts, at less than the cost of a call for each."""
+        return map(Plan, *_views(starts, stops, self.rows, self.draws))
 
     def only(self, kept: Array) -> "Plan":
         """The same with only the entries of ``rows`` that a mask keeps."""
@@ -57,17 +62,10 @@ class PackPlan(Plan):
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
-    def cut(self, start: int, stop: int) -> "PackPlan":
-        bounds = self.bounds
-        first = bounds.item(0)
-        spans = slice(bounds.item(start) - first, bounds.item(stop) - first)
-        return PackPlan(
-            self.rows[spans],
-            self.draws[spans],
-            self.starts[spans],
-            self.lengths[spans],
-            bounds[start : stop + 1],
-        )
+    def cuts(self, starts: Ints, stops: Ints) -> Iterator["PackPlan"]:
+        fields = self.rows, self.draws, self.starts, self.lengths
+        spans = _views(self.spans_before(starts), self.spans_before(stops), *fields)
+        return map(PackPlan, *spans, *_views(starts, stops + 1, self.bounds))
 
     def only(self, kept: Array) -> "PackPlan":
         bounds = np.unique(offsets_of(kept)[self.bounds - self.bounds[0]])
@@ -109,11 +107,9 @@ class BucketPlan(Plan):
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
-    def cut(self, start: int, stop: int) -> "BucketPlan":
-        bounds = self.bounds
-        first = bounds.item(0)
-        rows = slice(bounds.item(start) - first, bounds.item(stop) - first)
-        return BucketPlan(self.rows[rows], self.draws[rows], bounds[start : stop + 1])
+    def cuts(self, starts: Ints, stops: Ints) -> Iterator["BucketPlan"]:
+        rows = _views(self.spans_before(starts), self.spans_before(stops), self.rows, self.draws)
+        return map(BucketPlan, *rows, *_views(starts, stops + 1, self.bounds))
 
     def after(self, rows: int) -> "BucketPlan":
         """The same without some first rows of its first bucket."""
@@ -126,6 +122,12 @@ class BucketPlan(Plan):
     @classmethod
     def join(cls, plans: Sequence[Plan]) -> "BucketPlan":
         return BucketPlan(_joined(plans, "rows"), _joined(plans, "draws"), _joined_bounds(plans))
+
+
+def _views(starts: Ints, stops: Ints, *arrays: Ints) -> list[Iterator[Ints]]:
+    """For each array, its views between the bounds."""
+    slices = list(map(slice, starts.tolist(), stops.tolist()))
+    return [map(array.__getitem__, slices) for array in arrays]
 
 
 def _joined_bounds(plans: Sequence[Plan]) -> Ints:

@@ -73,8 +73,9 @@ class Sample(Order):
     @cached_property
     def _ends(self) -> Ints:
         weights = self.weights
-        scaled = weights / weights.max() * 2.0 ** (62 - len(weights).bit_length())
-        return np.cumsum(np.maximum(scaled.astype(np.int64), weights > 0))
+        scale, ends = 2.0 ** (62 - len(weights).bit_length()), np.empty(len(weights), np.int64)
+        np.multiply(weights / weights.max(), scale, out=ends, casting="unsafe")
+        return np.cumsum(np.maximum(ends, weights > 0, out=ends), out=ends)
 
     def _draw(self, random: Words) -> Ints:
         points = _scaled(random, int(self._ends[-1]))

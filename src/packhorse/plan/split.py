@@ -12,6 +12,7 @@ from packhorse.plan.keys import Words, derive, words, words_at
 from packhorse.plan.permutation import Permutation
 
 _TRIES, _TRIED_GROUPS = 8, 1 << 16
+_AT_ONCE = 1 << 16
 
 
 def apportion(total: int, shares: Sequence[Fraction]) -> list[int]:
@@ -34,7 +35,11 @@ def _shuffled(size: int, key: int) -> Ints:
 def at_random(rows: int, shares: Sequence[Fraction], seed: int) -> Ints:
     """Each row's part, with the sizes of ``apportion``."""
     ends = np.cumsum(apportion(rows, shares))
-    return np.searchsorted(ends, _shuffled(rows, derive(seed, "split", rows)), side="right")
+    places, parts = Permutation(rows, derive(seed, "split", rows)), np.empty(rows, np.int64)
+    for start in range(0, rows, _AT_ONCE):
+        some = places(np.arange(start, min(start + _AT_ONCE, rows)))
+        parts[start : start + _AT_ONCE] = np.searchsorted(ends, some, side="right")
+    return parts
 
 
 def stratified(classes: Ints, shares: Sequence[Fraction], seed: int) -> Ints:
