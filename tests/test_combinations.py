@@ -216,3 +216,45 @@ def test_workers_change_none_of_these_batches(executor):
         options = {"rank": 1, "world_size": 3, "on_error": "skip"}
         with loader(batches, workers=2, executor=executor, **options) as parallel:
             assert same_batches(parallel.take(8), loader(batches, workers=0, **options).take(8))
+
+
+def unless_even(row):
+    if row["x"] % 2 == 0:
+        raise ValueError("a bad row")
+    return {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_streams_batch_that_loses_every_row_is_the_same_filler_in_a_process(mixed):
+    rows = ph.mix({"a": numbers(6)}) if mixed else numbers(6).stream()
+    batches = rows.map(unless_even).batch(1)
+    inline = list(loader(batches, on_error="skip", workers=0))
+    with loader(batches, on_error="skip", workers=1, executor="processes") as apart:
+        assert same_batches(apart, inline)
+        assert apart.stats().skipped_rows == sum(batch.filler for batch in inline) == 3
+
+
+@pytest.mark.parametrize("kind", ["text", "chats"])
+@pytest.mark.parametrize("shape", ["pack", "bucket", "batch"])
+def test_a_map_that_fails_on_the_first_row_is_skipped_there_too(kind, shape):
+    rows = [{"messages": chats.turns("Why?", "So."), "x": x} for x in range(6)]
+    texts = ph.from_dict({"text": ["abc"] * 6, "x": range(6)})
+    data = (
+        texts.tokenize("bytes") if kind == "text" else chats.records(*rows).chat(chats.tokenizer())
+    )
+    data = data.map(unless_even)
+    batches = data.pack(64).batch(2) if shape == "pack" else getattr(data, shape)(2)
+    assert sorted(row for b in loader(batches, on_error="skip") for row in b.rows) == [1, 3, 5]
+    with pytest.raises(ValueError, match="a bad row"):
+        list(loader(batches))
+
+
+def test_a_random_map_before_windows_warns_and_its_advice_keeps_every_token():
+    def scrambled(row, rng):
+        return {"input_ids": rng.permutation(row["input_ids"])}
+
+    with pytest.warns(ph.PackhorseWarning, match="draws anew for each window"):
+        documents([41]).map(scrambled, random=True).windows(8)
+    windows = documents([41]).stream().map(scrambled, random=True).windows(8)
+    assert len({token for row in windows for token in row["input_ids"].tolist()}) == 40

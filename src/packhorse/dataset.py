@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from packhorse import checks
 from packhorse.chat.limits import is_samples
 from packhorse.collate.packs import SinglePack
-from packhorse.errors import PipelineError
+from packhorse.errors import PipelineError, warn
 from packhorse.front import arguments, samples
 from packhorse.front.batches import BatchOperators
 from packhorse.front.columns import ColumnOperators
@@ -222,6 +222,12 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
             raise PipelineError(arguments.in_place("windows"))
         source, order = passes.planned(self._pipeline.source, lengths), self._pipeline.order
         check_documents(source)
+        if any(call.random for call in source.calls):
+            warn(
+                "A random map before .windows() draws anew for each window, so one that moves a "
+                "document's tokens would lose some and repeat others. Put the map after .windows(), "
+                "or for one draw a document write data.stream().map(function).windows(length)."
+            )
         if isinstance(order, Shuffle):
             order = replace(order, prearranged=False)
         return self._with(source=Windows(source, shape), order=order, windows=shape)

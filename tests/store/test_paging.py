@@ -47,7 +47,7 @@ def docs(tmp_path):
     ids=["packs", "windows", "windows of a subset", "rows"],
 )
 def test_just_the_pages_of_a_batch_are_asked_for(docs, asked, shape):
-    batches = loader(shape(docs).shuffle(seed=0).batch(8))
+    batches = loader(shape(docs.shuffle(seed=0)).batch(8))
     asked.clear()
     ids, values = batches[0]["input_ids"], docs._pipeline.source.runs().values
     needed = set(((values.ctypes.data + ids.ravel() * values.itemsize) // mmap.PAGESIZE).tolist())

@@ -29,6 +29,8 @@ class Collated:
     skipped: dict[int, str] | None = None
     """The draws that were left out because they failed, and why."""
     dummy_image: bool = False
+    wants_filler: bool = False
+    """Whether no row is left, and the worker had no other to make a filler like."""
 
 
 class Collator(ABC):

@@ -291,7 +291,7 @@ def _stacked(
 
 def _first(source: Source, columns: list[str] | None) -> dict[str, Column]:
     """Columns of the first row, which show their kind."""
-    return source.look(np.arange(min(1, len(source))), columns)
+    return source.glance(lambda row: source.look(row, columns))
 
 
 def has_text(source: Source, name: str) -> bool:

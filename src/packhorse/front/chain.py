@@ -27,7 +27,8 @@ class Chain(Described):
     def _stage(self, function: object) -> str:
         """A name for a function that no map above has."""
         if not callable(function):
-            raise PipelineError(f"Expected a function, found {show(function)}.")
+            fitted = " What is fitted goes into .apply()." * hasattr(function, "_applied")
+            raise PipelineError(f"Expected a function, found {show(function)}.{fitted}")
         name = name_of(function)
         uses = sum(name_of(call.function) == name for call in self._pipeline.source.calls)
         return f"{name} ({uses + 1})" if uses else name

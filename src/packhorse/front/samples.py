@@ -11,7 +11,7 @@ from packhorse.chat.limits import CHOSEN, IMAGES, Limits, check_rule
 from packhorse.chat.vision import LLAVA, OWN
 from packhorse.collate.padding import Padding
 from packhorse.errors import PipelineError
-from packhorse.messages import show
+from packhorse.messages import listing, show
 from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import Packer
 from packhorse.store.manifest import Vision
@@ -39,12 +39,18 @@ def encoder_of(
     image_size: int | tuple[int, int] = 224,
     root: str | os.PathLike[str] | None = None,
     on_error: Literal["raise", "skip"] = "raise",
+    **unknown: Any,
 ) -> "Encoder":
     """The arguments of ``chat``, checked."""
     from packhorse.chat.encode import Encoder, Options
     from packhorse.chat.records import Reader
     from packhorse.chat.template import load
 
+    if unknown:
+        raise TypeError(
+            f"chat() has no option {listing(unknown)}. To change a processor's settings, load it "
+            "with them, and pass it in place of its name."
+        )
     checks.one_of("learn", learn, ("assistant", "last", "all"))
     checks.one_of("on_error", on_error, ("raise", "skip"))
     for name, value in {

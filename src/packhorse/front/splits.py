@@ -110,6 +110,8 @@ def _checked(parts: Ints, shares: dict[str, Fraction], units: str) -> Ints:
         raise DataError(
             f"The part {show(list(shares)[sizes.argmin()])} would be empty, as the data has only "
             f"{units}. Give it a larger share, or make fewer parts."
+            + " To split one long text, cut it first, with .windows()."
+            * (units == "1 row")
         )
     return parts
 

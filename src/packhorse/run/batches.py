@@ -57,7 +57,7 @@ class Batches(Job):
         began, trace.lent, trace.needs_image = time.perf_counter(), item.lent, item.needs_image
         try:
             if self.skip:
-                collated = self._around_failures(item.plan, item.epoch, trace, item.model)
+                collated = self._around_failures(item, trace)
             else:
                 collated = self.pipeline.make(item.plan, item.epoch, trace, item.model)
         except Exception as error:
@@ -70,7 +70,8 @@ class Batches(Job):
             collated.times, trace.times = trace.times, {}
         return collated
 
-    def _around_failures(self, plan: Plan, epoch: int, trace: Trace, model: int) -> Collated:
+    def _around_failures(self, item: Task, trace: Trace) -> Collated:
+        plan, epoch = item.plan, item.epoch
         skipped: dict[int, str] = {}
         while len(plan.rows):
             trace.mark[0] = -1
@@ -91,7 +92,10 @@ class Batches(Job):
                 )
             plan = plan.without(failed)
         else:
-            collated = self._filler(plan, epoch, trace, model)
+            if item.narrowed:
+                collated = Collated(None, wants_filler=True)
+            else:
+                collated = self._filler(plan, epoch, trace, item.model)
         collated.skipped = skipped or None
         return collated
 

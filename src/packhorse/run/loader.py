@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn, Self
 from packhorse import checks
 from packhorse.columns import Trace
 from packhorse.errors import DataError, PipelineError, warn
-from packhorse.messages import show
+from packhorse.messages import printable, show
 from packhorse.pipeline import Pipeline
 from packhorse.plan.deal import Cursor
 from packhorse.run.deliver import Delivery
@@ -372,6 +372,9 @@ class Loader:
             "A Loader gives whole batches, so it is no dataset for a DataLoader. Loop over it; for "
             "Transformers, use packhorse.integrations.transformers.Trainer."
         )
+
+    def __repr__(self) -> str:
+        return f"<Loader: {printable(self._pipeline.source.label)}; epoch {self.epoch:,}>"
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_known_schedule": None}

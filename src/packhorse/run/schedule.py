@@ -38,6 +38,8 @@ class Task:
     lent: dict[int, Any] | None = None
     """The blocks that the rows are cut from."""
     needs_image: bool = True
+    narrowed: bool = False
+    """Whether it was sent to a process, with no rows of its stream but its own."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A worker needs only the plan and its rows, and the stretch is as large as a window.
@@ -48,7 +50,7 @@ class Task:
                 replace(plan, rows=places),
                 root.narrowed(rows if len(rows) else np.arange(1)),
             )
-        extras = root, self.model, self.lent, self.needs_image
+        extras = root, self.model, self.lent, self.needs_image, root is not None
         return Task, (plan, self.epoch, self.step, None, None, 0, False, *extras)
 
 
@@ -106,24 +108,16 @@ class Schedule:
         epoch, step, skipped = cursor.epoch, self.step(cursor), cursor.batches
         for stretch in self._stretches(cursor):
             root = self._sources(stretch)[1]
-            cut, size, targets = stretch.plan.cut, len(stretch), self._targets(stretch)
-            pictured = self._pictured(stretch)
+            size, targets, pictured = len(stretch), self._targets(stretch), self._pictured(stretch)
             mine = slice(skipped + self.rank, size, world)
-            starts, stops = stretch.cuts[mine].tolist(), stretch.cuts[1:][mine].tolist()
-            for first, start, stop in zip(range(skipped, size, world), starts, stops, strict=True):
+            plans = stretch.plan.cuts(stretch.cuts[mine], stretch.cuts[1:][mine])
+            for first, plan in zip(range(skipped, size, world), plans, strict=True):
                 dealt = first + world
-                last = stretch.last and dealt == size
-                yield Task(
-                    cut(start, stop),
-                    epoch,
-                    step,
-                    targets[first // group],
-                    stretch,
-                    dealt,
-                    last,
-                    root,
-                    needs_image=pictured is None or pictured[first // world],
-                )
+                last = dealt == size and stretch.last
+                task = Task(plan, epoch, step, targets[first // group], stretch, dealt, last, root)
+                if pictured is not None:
+                    task.needs_image = pictured[first // world]
+                yield task
                 step += 1
             skipped = max(0, skipped - size)
 

@@ -1,12 +1,13 @@
 """The Source: a length, a read of many rows at once, and a fingerprint."""
 
+import contextlib
 import copy
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -25,7 +26,9 @@ if TYPE_CHECKING:
     from packhorse.store.manifest import About
     from packhorse.store.parts import Part, Position
 
+T = TypeVar("T")
 SCAN_ROWS = 1 << 18
+_GLANCES = 8
 
 Index: TypeAlias = range | Permutation | Ints
 """A selection of rows. A range or a permutation takes no memory."""
@@ -82,6 +85,19 @@ class Source(ABC):
         """A read outside any batch. The user's code leaves the global generators as they were."""
         read = partial(self.read, rows, columns, Visit(0, 0, rows))
         return seeded(0, read) if self.user_code else read()
+
+    def glance(self, read: Callable[[Ints], T]) -> T:
+        """What ``read`` gives for the first row, to show what rows are like.
+
+        If the user's code fails there, the next few are tried: that row may be one to be skipped.
+        """
+        try:
+            return read(np.arange(min(1, len(self))))
+        except Exception:
+            for row in range(1, min(len(self), _GLANCES) if self.user_code else 0):
+                with contextlib.suppress(Exception):
+                    return read(np.array([row]))
+            raise
 
     def columns_of(self, fetched: Fetched, rows: Ints) -> Columns:
         """Rows that were fetched, as columns. They must be dicts with the same keys."""

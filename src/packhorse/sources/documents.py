@@ -49,7 +49,13 @@ def _looked_at(source: Source, name: str) -> Iterator[tuple[Ints, Column]]:
     for start in range(0, len(source), max(size, -(-len(source) // number))):
         rows = np.arange(start, min(start + size, len(source)))
         rows = rows[np.cumsum(source.sizes(rows)) <= _STRETCH_BYTES]
-        yield rows, source.look(rows, [name])[name]
+        try:
+            found = source.look(rows, [name])[name]
+        except Exception:
+            if not source.user_code:
+                raise
+            continue  # Its batch will raise that, or skip the row.
+        yield rows, found
 
 
 def _first_below(name: str, column: Column, least: int) -> int | None:

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from packhorse import checks
 from packhorse.arrays import Ints
 from packhorse.columns import Columns, Fetched, Trace, Visit, count_of, rows_of
@@ -42,8 +40,11 @@ class UserCode(Source):
     @cached_property
     def column_names(self) -> list[str]:
         """The keys of the first row, which has to be made to know them."""
-        first = np.arange(min(1, len(self)))
-        rows = rows_of(seeded(0, lambda: self.fetch(first, Visit(0, 0, first, resizable=True))))
+
+        def made(row: Ints) -> Fetched:
+            return seeded(0, lambda: self.fetch(row, Visit(0, 0, row, resizable=True)))
+
+        rows = rows_of(self.glance(made))
         return list(rows[0]) if rows and isinstance(rows[0], Mapping) else []
 
     def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:

@@ -183,6 +183,9 @@ class StreamSchedule(Schedule):
                 for task, collated in made:
                     if task.last:
                         made.close()
+                    if collated.wants_filler:
+                        filler = runner.job(replace(task, plan=task.plan.cut(0, 0)), Trace())
+                        collated = replace(filler, skipped=collated.skipped)
                     yield task, collated
             if task is None or not task.last:
                 return
