@@ -128,7 +128,8 @@ class LanedEpoch(Epoch):
         return places
 
     def _dealt(self, window: int, unit: int) -> tuple[Plan, LeftOut]:
-        packed, left_out = self._counted.pop(window, None) or self._packs(window)
+        counted, self._counted = self._counted, {}
+        packed, left_out = counted[window] if window in counted else self._packs(window)
         counts = offsets_of(np.array([len(sizes) for sizes, _ in packed]))
         places = np.split(self._places(window, unit, counts[-1]), counts[1:-1])
         bounds = np.zeros(counts[-1] + 1, np.int64)
@@ -136,9 +137,8 @@ class LanedEpoch(Epoch):
             bounds[1:][own] = sizes
         np.cumsum(bounds, out=bounds)
         rows, draws, starts, lengths = fields = [np.empty(bounds[-1], np.int64) for _ in range(4)]
-        while packed:
-            sizes, narrow = packed.pop()
-            spans = runs(bounds[places.pop()], sizes.astype(np.int64))
+        for own, (sizes, narrow) in zip(places, packed, strict=True):
+            spans = runs(bounds[own], sizes.astype(np.int64))
             for field, values in zip(fields, narrow, strict=True):
                 field[spans] = values
         return PackPlan(rows, draws, starts, lengths, bounds), left_out
