@@ -162,6 +162,25 @@ def test_a_web_server_serves_a_store_whose_url_ends_in_a_slash(tmp_path):
         assert far.origin(48) == f"{tmp_path / 'a.jsonl'}, line 49"
 
 
+def test_a_web_server_is_asked_for_the_manifest_once(tmp_path, monkeypatch):
+    documents([3, 4]).save(tmp_path / "s")
+    asked, real = [], Remote._range
+    monkeypatch.setattr(Remote, "_range", lambda *args: asked.append(args[1]) or real(*args))
+    with serving(Handler) as server:
+        server.files = {f"s/{path.name}": path.read_bytes() for path in (tmp_path / "s").iterdir()}
+        assert len(pickle.loads(pickle.dumps(ph.read(f"{server.url}/s/")))) == 2
+    assert asked.count(f"{server.url}/s/manifest.json") == 1
+
+
+def test_windows_and_packs_in_order_are_those_on_a_disk_and_hold_no_table(tmp_path):
+    near = documents([0, 0, *range(300), 0, 9000, 0, 0]).save(tmp_path / "store")
+    far = ph.read(uploaded(tmp_path / "store"))
+    for shaped in (lambda d: d.windows(700, tail="pad"), lambda d: d.pack(500, method="greedy")):
+        assert same_batches(loader(shaped(far).batch(3)), loader(shaped(near).batch(3)))
+    sent = pickle.dumps(far.windows(700))
+    assert len(sent) < len(pickle.dumps(far)) + 8 * len(far) / 2
+
+
 def test_streams_and_mixtures_take_it(tmp_path):
     local = documents(range(1, 200)).save(tmp_path / "store")
     url = uploaded(tmp_path / "store")

@@ -1,8 +1,9 @@
 """A store at a URL as a source, whose rows are fetched a block at a time."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,9 +17,10 @@ from packhorse.sources.base import no_tokens
 from packhorse.sources.convert import table_from
 from packhorse.sources.held import ArrowColumn
 from packhorse.sources.opening import File, open_raw
-from packhorse.sources.recent import Recent
+from packhorse.sources.recent import Recent, by_block
 from packhorse.sources.remote.client import Remote, public, version_of
 from packhorse.sources.remote.listing import remote_file
+from packhorse.sources.scattered import Scattered
 from packhorse.sources.stored import Manifested
 from packhorse.store import layout
 from packhorse.store import manifest as mf
@@ -28,6 +30,16 @@ from packhorse.store.types import holds_ids
 BLOCK_BYTES = 2 << 20
 _BLOCK_ROWS = 1 << 14
 
+_Piece = tuple[int, ArrowColumn, Ints]
+"""A block's number, one of its columns, and the rows of it that are wanted."""
+
+
+@dataclass(frozen=True)
+class _Fetched(File):
+    """A file that had to be read to find the others."""
+
+    text: bytes = field(default=b"", repr=False)
+
 
 @dataclass(frozen=True)
 class _Objects:
@@ -36,7 +48,9 @@ class _Objects:
     files: dict[str, File]
 
     def __call__(self, name: str, start: int, stop: int) -> bytes:
-        with open_raw(self.files[name], None) as raw:
+        if isinstance(file := self.files[name], _Fetched):
+            return file.text[start:stop]
+        with open_raw(file, None) as raw:
             raw.seek(start)
             return raw.read(stop - start)
 
@@ -66,7 +80,7 @@ def store_files(
     mf.check_length(public(base), manifest.size)
     text = _Objects({mf.NAME: manifest})(mf.NAME, 0, manifest.size)
     names = [f"{name}.npy" for name in mf.parse_manifest(public(base), text).files]
-    return [manifest, *side_by_side(found, names)]
+    return [_Fetched(**vars(manifest), text=text), *side_by_side(found, names)]
 
 
 class FarStored(Manifested):
@@ -81,8 +95,12 @@ class FarStored(Manifested):
         self._limit = limit
         self._recent = {name: Recent[ArrowColumn](2) for name in self._store.stems}
         self._uniform: dict[str, bool] = {}
+        self._located: dict[str, Scattered] = {}
         if verify:
             self._store.verify()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_located": {}}
 
     @property
     def manifest(self) -> mf.Manifest:
@@ -145,28 +163,23 @@ class FarStored(Manifested):
     def sizes(self, rows: Ints) -> Ints:
         return np.full(len(rows), self._row_bytes)
 
-    def _pieces(self, name: str, rows: Ints) -> tuple[list[tuple[ArrowColumn, Ints]], Ints]:
+    def _pieces(self, name: str, rows: Ints) -> tuple[list[_Piece], Ints]:
         """The blocks that hold some rows, each with its own; and how to put those back in order."""
-        order = np.argsort(rows, kind="stable")
-        ascending, bounds = rows[order], self.blocks
-        touched, firsts = np.unique(np.searchsorted(bounds, ascending, "right") - 1, True)
+        bounds, recent = self.blocks, self._recent[name]
 
-        def piece(wanted: tuple[int, Ints]) -> tuple[ArrowColumn, Ints]:
+        def piece(wanted: tuple[int, Ints]) -> _Piece:
             block, own = wanted
-            start, stop = bounds[block : block + 2].tolist()
+            start, stop = bounds.item(block), bounds.item(block + 1)
             # A window that runs on from the block before needs only the first rows of this one.
-            head = own[0] == start and own[-1] - start < min(len(own), (stop - start) // 2)
-            if head and block not in self._recent[name]:
-                return self._fetched(name, start, int(own[-1]) + 1), own - start
-            fetch = partial(self._fetched, name, start, stop)
-            return self._recent[name].get(block, fetch), own - start
+            if block not in recent and not own[0] and own[-1] < min(len(own), (stop - start) // 2):
+                return block, self._fetched(name, start, start + own.item(-1) + 1), own
+            return block, recent.get(block, partial(self._fetched, name, start, stop)), own
 
         if not len(rows):
-            return [(self._fetched(name, 0, 0), rows)], rows
-        wanted = list(zip(touched.tolist(), np.split(ascending, firsts[1:]), strict=True))
-        at_hand = all(block in self._recent[name] for block, _ in wanted)
-        pieces = list(map(piece, wanted)) if at_hand else side_by_side(piece, wanted, 16)
-        return pieces, np.argsort(order)
+            return [(0, self._fetched(name, 0, 0), rows)], rows
+        wanted, back = by_block(bounds, rows)
+        one_by_one = sum(block not in recent for block, _ in wanted) <= 1
+        return list(map(piece, wanted)) if one_by_one else side_by_side(piece, wanted, 16), back
 
     def _fetched(self, name: str, start: int, stop: int) -> ArrowColumn:
         store = self._store
@@ -187,11 +200,12 @@ class FarStored(Manifested):
         return any(each.startswith(stem) and each.endswith(layout.VALID) for each in files)
 
     def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
-        return {name: self._column(name, rows) for name in columns or self.column_names}
+        names = self.column_names if columns is None else columns
+        return {name: self._column(name, rows) for name in names}
 
     def _column(self, name: str, rows: Ints) -> Column:
         pieces, back = self._pieces(name, rows)
-        column = take_rows(join_columns(name, [held.take(own) for held, own in pieces]), back)
+        column = take_rows(join_columns(name, [held.take(own) for _, held, own in pieces]), back)
         numbers = column.numbers if isinstance(column, Loose) else column
         if isinstance(numbers, np.ndarray) and self._is_ragged(name):
             # Rows that happen to have one length must give the batch the same keys as others do.
@@ -212,24 +226,32 @@ class FarStored(Manifested):
         return not self._uniform[name]
 
     def locate(self, rows: Ints, visit: Visit, column: str = TOKENS) -> tuple[Ragged, Ints]:
+        known = self._located.get(column)
+        if known is not None and (found := known.find(rows)) is not None:
+            return found
         if not self._holds_runs(column):
             raise no_tokens(self, column)
-        pieces, back = self._pieces(column, rows)
-        taken = []
-        for held, own in pieces:
-            if held.runs is not None:
-                taken.append(held.runs.take(own))
-            elif len(own):
-                raise no_tokens(self, column)
-        values = np.concatenate([each.values for each in taken] or [np.empty(0, np.uint8)])
-        lengths = np.concatenate([np.empty(0, np.int64), *(each.lengths() for each in taken)])
-        return Ragged(read_only(values), read_only(offsets_of(lengths))), back
+        if not len(rows):  # It is asked for the type alone.
+            kind = self._store.schema.field(column).type.value_type.to_pandas_dtype()
+            return Ragged(read_only(np.empty(0, kind)), read_only(offsets_of(rows))), rows
+        wanted = {block: held for block, held, _ in self._pieces(column, rows)[0]}
+        blocks = sorted((self._recent[column].at_hand() | wanted).items())
+        runs = {block: held.runs for block, held in blocks if held.runs is not None}
+        if wanted.keys() - runs.keys():
+            raise no_tokens(self, column)
+        offsets = self.offsets(column)
+        firsts = offsets[self.blocks[list(runs)]] - [each.offsets[0] for each in runs.values()]
+        # The next batches are mostly of the same blocks, and then cost one kernel.
+        known = self._located[column] = Scattered(
+            [r.values for r in runs.values()], offsets, firsts
+        )
+        return known.locate(rows)
 
     def _stored(self, names: Sequence[str], rows: Ints) -> pa.Table:
         columns = []
         for name in names:
             pieces, back = self._pieces(name, rows)
-            array = pa.concat_arrays([held.stored(own)[1] for held, own in pieces])
+            array = pa.concat_arrays([held.stored(own)[1] for _, held, own in pieces])
             columns.append((self._store.schema.field(name), array.take(back)))
         return table_from(columns)
 

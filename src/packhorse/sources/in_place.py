@@ -18,7 +18,7 @@ from packhorse.sources.files import base_of
 from packhorse.sources.held import ArrowColumn
 from packhorse.sources.opening import File, check_unchanged
 from packhorse.sources.parquet import Parquet, footer_of, footers_of
-from packhorse.sources.recent import Recent
+from packhorse.sources.recent import Recent, by_block
 from packhorse.store import manifest as mf
 from packhorse.store.layout import single
 from packhorse.store.types import common_schema, conform
@@ -99,14 +99,11 @@ class InPlace(Source):
 
     def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
         names = tuple(self.column_names if columns is None else columns)
-        order = np.argsort(rows, kind="stable")
-        ascending = rows[order]
-        cuts = np.searchsorted(ascending, self._bounds)
-        pieces = []
-        for block in np.flatnonzero(np.diff(cuts)).tolist():
-            within = ascending[cuts[block] : cuts[block + 1]] - self._bounds[block]
-            pieces.append({k: held.take(within) for k, held in self._block(block, names).items()})
-        back = np.argsort(order)
+        blocks, back = by_block(self._bounds, rows)
+        pieces = [
+            {name: held.take(own) for name, held in self._block(block, names).items()}
+            for block, own in blocks
+        ]
         return {
             name: take_rows(join_columns(name, [p[name] for p in pieces]), back) for name in names
         }

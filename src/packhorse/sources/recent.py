@@ -1,12 +1,32 @@
-"""The blocks that were read last, kept decoded."""
+"""Reading by block: which rows each one has, and the latest of them, kept decoded."""
 
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
+from itertools import pairwise
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
+from packhorse.arrays import Ints
+
 T = TypeVar("T")
+
+
+def by_block(bounds: Ints, rows: Ints) -> tuple[list[tuple[int, Ints]], Ints]:
+    """The blocks that hold some rows, each with its own, counted from its first; and their way back.
+
+    >>> by_block(np.array([0, 10, 20, 30]), np.array([25, 3, 21]))
+    ([(0, array([3])), (2, array([1, 5]))], array([2, 0, 1]))
+    """
+    order = np.argsort(rows, kind="stable")
+    ascending = rows[order]
+    blocks = np.searchsorted(bounds, ascending, "right") - 1
+    within = ascending - bounds[blocks]
+    cuts = [0, *(np.flatnonzero(blocks[1:] != blocks[:-1]) + 1).tolist(), len(rows)]
+    found = [(blocks.item(a), within[a:b]) for a, b in pairwise(cuts) if a < b]
+    return found, np.argsort(order)
 
 
 class Recent(Generic[T]):
@@ -25,19 +45,26 @@ class Recent(Generic[T]):
 
     def get(self, key: Hashable, decode: Callable[[], T]) -> T:
         """A block, decoded now unless it is at hand."""
-        mine = Future[T]()
         with self._lock:
-            future = self._open.setdefault(key, mine)
+            mine = None
+            if (future := self._open.get(key)) is None:
+                future = mine = self._open[key] = Future()
             self._open.move_to_end(key)
             while len(self._open) > self.room:
                 self._open.popitem(last=False)
-        if future is mine:
+        if mine is not None:
             try:
                 mine.set_result(decode())
             except BaseException as error:
-                self._open.pop(key, None)
+                with self._lock:
+                    self._open.pop(key, None)
                 mine.set_exception(error)
         return future.result()
+
+    def at_hand(self) -> dict[Any, T]:
+        """Those that are decoded."""
+        with self._lock:
+            return {k: f.result() for k, f in self._open.items() if f.done() and not f.exception()}
 
     def clear(self) -> None:
         """Let go of them all."""

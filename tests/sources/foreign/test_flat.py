@@ -9,6 +9,7 @@ from sources.foreign.writers import EOS, llm_c, llm_c_shards, some_documents
 import packhorse as ph
 from packhorse.cli.main import main
 from packhorse.sources.foreign import flat
+from packhorse.store import parts
 
 
 def bare(path, ids):
@@ -144,3 +145,20 @@ def test_the_command_line(tmp_path, monkeypatch, capsys):
     assert "list of int" in run("inspect", path, "--dtype", "uint16", "--eos", 0).out
     facts = json.loads(run("load", path, "--dtype", "uint16", "--eos", 0, "--json").out)
     assert (facts["documents"], facts["tokens"]) == (2, 120000)
+
+
+def test_an_index_that_was_begun_in_other_steps_is_begun_again(tmp_path, monkeypatch):
+    np.array([1, 2, 0] * 20, np.uint16).tofile(tmp_path / "a.bin")
+    real = parts.Parts.add
+
+    def interrupted(self, part):
+        real(self, part)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(flat, "_AT_ONCE", 30)
+        patch.setattr(parts.Parts, "add", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            ph.read(tmp_path / "a.bin", dtype="uint16", eos=0)
+    monkeypatch.setattr(flat, "_AT_ONCE", 6)
+    assert len(ph.read(tmp_path / "a.bin", dtype="uint16", eos=0)) == 20

@@ -12,7 +12,7 @@ from sources.foreign.writers import EOS, TOKEN_FORMATS, in_format, megatron, som
 
 import packhorse as ph
 from packhorse.sources.foreign import indexes
-from packhorse.sources.foreign.scattered import Pieces, Scattered
+from packhorse.sources.scattered import Pieces, Scattered
 
 every_format = pytest.mark.parametrize("name", TOKEN_FORMATS)
 MAPPED = [name for name in TOKEN_FORMATS if name != "mds zstd"]

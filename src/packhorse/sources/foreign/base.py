@@ -20,9 +20,9 @@ from packhorse.sources.base import Source, lengths_in, no_tokens
 from packhorse.sources.convert import stored_form, table_from
 from packhorse.sources.files import base_of
 from packhorse.sources.foreign.indexes import offsets_by
-from packhorse.sources.foreign.scattered import Scattered
 from packhorse.sources.opening import File, check_unchanged, open_raw, reading
 from packhorse.sources.planned import runs_of
+from packhorse.sources.scattered import Scattered
 from packhorse.store import manifest as mf
 from packhorse.store.files import map_file
 

@@ -12,14 +12,14 @@ from packhorse.errors import DataError
 from packhorse.messages import byte_size, count, printable
 from packhorse.sources.foreign.base import damaged, mapped, sampled
 from packhorse.sources.foreign.indexes import offsets_by
-from packhorse.sources.foreign.scattered import Scattered
 from packhorse.sources.foreign.tokens import Tokens, one_type
 from packhorse.sources.opening import File
+from packhorse.sources.scattered import Scattered
 
 _HEADER_BYTES = 1024
 _HEADERS = {20240520: (1, "<u2"), 20240801: (7, "<u4")}
 """For each magic number, the version and the type."""
-_AT_ONCE = 1 << 25
+_AT_ONCE = 1 << 22
 
 
 class Flat(Tokens):

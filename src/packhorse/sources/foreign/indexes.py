@@ -23,10 +23,12 @@ Step = Callable[[int, int], Ints]
 """From its number and the last offset so far to where the next documents end."""
 
 
-def index_of(label: str, key: object, parts: Callable[[Position], Iterator[Part]]) -> Store:
+def index_of(
+    label: str, key: object, parts: Callable[[Position], Iterator[Part]], via: str = ""
+) -> Store:
     """An index, built unless the cache has it. ``key`` is all that decides its contents."""
     recipe = {"files": digest(key), "index version": str(VERSION)}
-    return cached(Build("Making", recipe, parts, About(f"the index of {label}"), ()))
+    return cached(Build("Making", recipe, parts, About(f"the index of {label}"), (), via=via))
 
 
 def offsets_by(step: Step, steps: int, label: str, key: object | None) -> Ints:
@@ -46,4 +48,5 @@ def offsets_by(step: Step, steps: int, label: str, key: object | None) -> Ints:
 
     if key is None:
         return read_only(np.concatenate([ends for _, ends in pieces(0, 0)]))
-    return read_only(index_of(label, key, parts).column("offsets").to_numpy())
+    # A position counts steps, so a build that was cut into others must not be gone on with.
+    return read_only(index_of(label, key, parts, f"{steps} steps").column("offsets").to_numpy())

@@ -19,9 +19,9 @@ from packhorse.hashing import digest, digest_sample
 from packhorse.messages import byte_size, count, listing, printable, show
 from packhorse.sources.foreign.base import Foreign, damaged, json_in, mapped, sampled, within
 from packhorse.sources.foreign.mds_values import BadValue, Encoding, encoding_of
-from packhorse.sources.foreign.scattered import Pieces
 from packhorse.sources.opening import File, open_raw, reading
-from packhorse.sources.recent import Recent
+from packhorse.sources.recent import Recent, by_block
+from packhorse.sources.scattered import Pieces
 
 INDEX = "index.json"
 _CODECS = {"zstd": "zstd", "gz": "gzip", "bz2": "bz2", "br": "brotli", "snappy": "snappy"}
@@ -221,17 +221,15 @@ class Mds(Foreign):
 
     def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
         names = self.column_names if columns is None else list(columns)
-        files = self.files_of(rows)
         # Blocks are taken in turn, so that only those that are kept are in memory.
-        groups = files if self._in_blocks else files // _MOST_KEPT
-        if not len(rows):
+        bounds = self.bounds[:: 1 if self._in_blocks else _MOST_KEPT]
+        groups, back = by_block(bounds, rows)
+        if not groups:
             cells = {name: Ragged(np.empty(0, np.uint8), np.zeros(1, np.int64)) for name in names}
-        elif groups.min() == groups.max():
+        elif len(groups) == 1:
             cells = self._cells(rows, names)
         else:
-            order = np.argsort(groups, kind="stable")
-            apart = np.split(rows[order], np.flatnonzero(np.diff(groups[order])) + 1)
-            pieces, back = [self._cells(some, names) for some in apart], np.argsort(order)
+            pieces = [self._cells(bounds[group] + own, names) for group, own in groups]
             cells = {n: take_rows(join_columns("", [p[n] for p in pieces]), back) for n in names}  # type: ignore[misc]
         return {name: self._decoded(name, cells[name], rows) for name in names}
 

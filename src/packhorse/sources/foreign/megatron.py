@@ -14,12 +14,13 @@ from packhorse.messages import count, printable
 from packhorse.sources.foreign import indexes
 from packhorse.sources.foreign.base import damaged, mapped, sampled
 from packhorse.sources.foreign.megatron_write import HEADER, MAGIC, TYPES, files_of
-from packhorse.sources.foreign.scattered import Scattered
 from packhorse.sources.foreign.tokens import Tokens, one_type
 from packhorse.sources.opening import File, find
+from packhorse.sources.recent import by_block
+from packhorse.sources.scattered import Scattered
 
 LENGTHS, MODES = "sequence_lengths", "sequence_modes"
-_AT_ONCE = 1 << 22
+_AT_ONCE = 1 << 17
 
 
 class _Pair:
@@ -164,18 +165,17 @@ class Megatron(Tokens):
     def column(self, name: str, rows: Ints) -> Column:
         if name == TOKENS:
             return super().column(name, rows)
-        files = self.files_of(rows)
-        order = np.argsort(files, kind="stable")
+        files, back = by_block(self.bounds, rows)
         values: list[Array] = [np.empty(0, np.int32)]
         counts = [np.empty(0, np.int64)]
-        for number in np.unique(files).tolist():
-            pair, own = self._pairs[number], rows[files == number] - self.bounds[number]
+        for number, own in files:
+            pair = self._pairs[number]
             firsts = pair.firsts(own)
             counts.append(pair.firsts(own + 1) - firsts)
             every = pair.lengths if name == LENGTHS or pair.modes is None else pair.modes
             values.append(every[runs(firsts, counts[-1])])
         found = Ragged(np.concatenate(values), offsets_of(np.concatenate(counts)))
-        return Loose(found.take(np.argsort(order)))
+        return Loose(found.take(back))
 
 
 def written(prefix: Path) -> Megatron:

@@ -17,16 +17,16 @@ from packhorse.messages import listing, printable, show
 from packhorse.sources.arrow import chosen
 from packhorse.sources.foreign import indexes
 from packhorse.sources.foreign.base import Foreign, damaged, json_in, mapped, sampled, within
-from packhorse.sources.foreign.scattered import Pieces, Scattered
 from packhorse.sources.foreign.witnesses import Witnesses, after
 from packhorse.sources.opening import File, find
+from packhorse.sources.scattered import Pieces, Scattered
 from packhorse.store.layout import is_number
 from packhorse.store.types import canonical
 from packhorse.store.values import JSON
 
 STATE, INFO, SPLITS = "state.json", "dataset_info.json", "dataset_dict.json"
 _END = b"\xff\xff\xff\xff\0\0\0\0"
-_BATCHES_AT_ONCE = 1024
+_BATCHES_AT_ONCE = 128
 
 
 class _DataFile(msgspec.Struct):
@@ -215,7 +215,7 @@ class _Column:
     def take(self, rows: Ints) -> Column:
         """A copy of some rows."""
         if self._name == TOKENS and self.documents is not None:
-            return Loose(self.documents.copy(rows))
+            return Loose(self.documents.take(rows))
         if self._numbers is not None:
             return Loose(self._numbers.at(rows))
         shown = self._witnesses

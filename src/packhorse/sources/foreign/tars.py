@@ -31,7 +31,7 @@ from packhorse.store.types import concat
 from packhorse.store.values import to_arrow
 
 _START, _SIZE, _FACTS = "start of ", "size of ", "facts of "
-_ROWS_A_PART = 1 << 16
+_ROWS_A_PART = 1 << 13
 
 
 class Tars(Foreign):

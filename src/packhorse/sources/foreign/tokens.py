@@ -10,8 +10,8 @@ from packhorse.columns import Column, Loose, Vocabulary
 from packhorse.errors import DataError
 from packhorse.messages import printable
 from packhorse.sources.foreign.base import Foreign
-from packhorse.sources.foreign.scattered import Scattered
 from packhorse.sources.opening import File
+from packhorse.sources.scattered import Scattered
 
 
 class Tokens(Foreign):
@@ -21,7 +21,7 @@ class Tokens(Foreign):
     dtype: np.dtype[Any]
 
     def column(self, name: str, rows: Ints) -> Column:
-        return Loose(self.documents.copy(rows))
+        return Loose(self.documents.take(rows))
 
     @property
     def vocabulary(self) -> Vocabulary:

@@ -33,6 +33,18 @@ class _Memory:
         }
 
 
+def _spanning(arrays: Sequence[Array]) -> tuple[Array, Ints]:
+    """A read-only array from the first of some flat arrays in memory to the last; their starts."""
+    held = [np.require(array, arrays[0].dtype, ["C", "A"]) for array in arrays]
+    sizes = np.fromiter(map(len, held), np.int64, len(held))
+    if len(held) == 1 or not sizes.any():
+        return read_only(held[0]), np.zeros(len(held), np.int64)
+    addresses = np.array([array.__array_interface__["data"][0] for array in held], np.int64)
+    first = int(addresses[sizes > 0].min())
+    starts = np.where(sizes > 0, (addresses - first) // held[0].itemsize, 0)
+    return np.asarray(_Memory(held, first, int((starts + sizes).max()))), starts
+
+
 class _Fenced(np.ndarray[Any, Any]):
     """An array to a kernel. To Python it gives its type and slices of one piece, and nothing else."""
 
@@ -66,16 +78,8 @@ class Pieces:
     """
 
     def __init__(self, arrays: Sequence[Array]) -> None:
-        held = [np.require(array, arrays[0].dtype, ["C", "A"]) for array in arrays]
-        sizes = np.fromiter(map(len, held), np.int64, len(held))
-        self.bounds = read_only(offsets_of(sizes))
-        if len(held) == 1 or not sizes.any():
-            self._memory, starts = read_only(held[0]), np.zeros(len(held), np.int64)
-        else:
-            addresses = np.array([each.__array_interface__["data"][0] for each in held], np.int64)
-            first = int(addresses[sizes > 0].min())
-            starts = np.where(sizes > 0, (addresses - first) // held[0].itemsize, 0)
-            self._memory = np.asarray(_Memory(held, first, int((starts + sizes).max())))
+        self.bounds = offsets_of(np.fromiter(map(len, arrays), np.int64, len(arrays)))
+        self._memory, starts = _spanning(arrays)
         self._shifts = starts - self.bounds[:-1]
 
     def _shifts_of(self, starts: Ints, stops: Ints) -> Ints:
@@ -87,7 +91,7 @@ class Pieces:
 
     def at(self, places: Ints) -> Array:
         """A copy of single values."""
-        return self._memory[places + self._shifts_of(places, places + 1)]
+        return self._memory.take(places + self._shifts_of(places, places + 1))
 
     def take(self, starts: Ints, stops: Ints) -> Ragged:
         """A copy of some spans."""
@@ -95,37 +99,47 @@ class Pieces:
         edges = np.stack([starts + shifts, stops + shifts], 1).ravel()
         return Ragged(self._memory, edges).take(np.arange(0, len(edges), 2))
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a view of mapped files can't be pickled")
+    __reduce__ = _refuse
 
 
-class Scattered(Pieces):
-    """Documents whose ``offsets`` count through the pieces. None lies in two of them."""
+class Scattered:
+    """Documents whose ``offsets`` count through the pieces. None lies in two of them.
 
-    def __init__(self, arrays: Sequence[Array], offsets: Ints) -> None:
-        arrays = [array for array in arrays if len(array)] or arrays[:1]
-        super().__init__(arrays)
+    If only some pieces are at hand, ``firsts`` says at which offset each begins. They must ascend.
+    """
+
+    def __init__(self, arrays: Sequence[Array], offsets: Ints, firsts: Ints | None = None) -> None:
+        sizes = np.fromiter(map(len, arrays), np.int64, len(arrays))
+        filled = np.flatnonzero(sizes) if sizes.any() else np.arange(1)
+        memory, starts = _spanning([arrays[number] for number in filled.tolist()])
         self.offsets = offsets
-        self.runs = Ragged(self._memory, offsets) if len(arrays) == 1 else None
+        self.runs = Ragged(memory, offsets) if len(filled) == 1 and firsts is None else None
         """All the documents, if they lie end to end."""
-        self._fenced = self._memory.view(_Fenced)
-        ends = self.bounds[:-1] + self._shifts, self.bounds[1:] + self._shifts
-        vars(self._fenced)["pieces"] = self._memory, *ends
+        firsts, sizes = (offsets_of(sizes) if firsts is None else firsts)[filled], sizes[filled]
+        self._table = np.stack([firsts, firsts + sizes, starts - firsts])
+        self._fenced = memory.view(_Fenced)
+        vars(self._fenced)["pieces"] = memory, starts, starts + sizes
 
     def lengths(self, rows: Ints) -> Ints:
         """How many tokens each of the rows has."""
-        return lengths_in(self.offsets, rows, int(self.bounds[-1]))
+        return lengths_in(self.offsets, rows, self._table.item(1, -1))
 
-    def locate(self, rows: Ints) -> tuple[Ragged, Ints]:
-        """As ``Source.locate``."""
+    def find(self, rows: Ints) -> tuple[Ragged, Ints] | None:
+        """As ``Source.locate``, or None if a row is not within one piece."""
         if self.runs is not None:
             return self.runs, rows
         edges = np.zeros(max(1, 2 * len(rows)), np.int64)
-        if not _place(self.offsets, rows, self.bounds, self._shifts, edges):
-            raise changed_underneath()
+        if not _place(self.offsets, rows, self._table, edges):
+            return None
         # Read-only like a store's, or the kernels would be compiled a second time.
         edges.flags.writeable = False
         return _Located(self._fenced, edges), np.arange(0, 2 * len(rows), 2)
+
+    def locate(self, rows: Ints) -> tuple[Ragged, Ints]:
+        """The same for rows that must be there."""
+        if (found := self.find(rows)) is None:
+            raise changed_underneath()
+        return found
 
     def spans(self, begins: Ints, ends: Ints, most: int) -> tuple[Array, Ints, Ints] | None:
         """For a kernel: the values, and where some spans of up to ``most`` begin and end in them.
@@ -133,14 +147,16 @@ class Scattered(Pieces):
         One end may stand for all. None if a span is not within one piece.
         """
         starts, stops = np.empty_like(begins), np.empty_like(begins)
-        placed = _place_spans(begins, ends, most, self.bounds, self._shifts, starts, stops)
+        placed = _place_spans(begins, ends, most, self._table, starts, stops)
         return (self._fenced, starts, stops) if placed else None
 
-    def copy(self, rows: Ints) -> Ragged:
+    def take(self, rows: Ints) -> Ragged:
         """A copy of the given rows."""
         runs, index = self.locate(rows)
         sound_lengths(runs, index)
         return runs.take(index)
+
+    __reduce__ = _refuse
 
 
 class _Located(Ragged):
@@ -153,16 +169,19 @@ class _Located(Ragged):
 
 
 @kernel
-def _place(offsets: Ints, rows: Ints, bounds: Ints, shifts: Ints, edges: Ints) -> bool:
-    """False if a row is not within one piece."""
+def _place(offsets: Ints, rows: Ints, table: Ints, edges: Ints) -> bool:
+    """False if a row is not within one piece. ``table`` has where those begin, end and are moved."""
+    firsts, lasts, shifts = table[0], table[1], table[2]
     for row in rows:
         prefetch(offsets, row, row + 1)
     for i in range(len(rows)):
         if not 0 <= rows[i] < len(offsets) - 1:
             return False
         start, stop = offsets[rows[i]], offsets[rows[i] + 1]
-        piece = min(np.searchsorted(bounds, start, side="right"), len(shifts)) - 1
-        if not 0 <= start <= stop <= bounds[piece + 1]:
+        if start == stop:  # It needs no piece.
+            continue
+        piece = max(0, np.searchsorted(firsts, start, side="right") - 1)
+        if not firsts[piece] <= start < stop <= lasts[piece]:
             return False
         edges[2 * i], edges[2 * i + 1] = start + shifts[piece], stop + shifts[piece]
     return True
@@ -170,12 +189,13 @@ def _place(offsets: Ints, rows: Ints, bounds: Ints, shifts: Ints, edges: Ints) -
 
 @kernel
 def _place_spans(
-    begins: Ints, ends: Ints, most: int, bounds: Ints, shifts: Ints, starts: Ints, stops: Ints
+    begins: Ints, ends: Ints, most: int, table: Ints, starts: Ints, stops: Ints
 ) -> bool:
+    firsts, lasts, shifts = table[0], table[1], table[2]
     for i in range(len(begins)):
         start, stop = begins[i], min(ends[min(i, len(ends) - 1)], begins[i] + most)
-        piece = min(np.searchsorted(bounds, start, side="right"), len(shifts)) - 1
-        if not 0 <= start <= stop <= bounds[piece + 1]:
+        piece = max(0, np.searchsorted(firsts, start, side="right") - 1)
+        if not firsts[piece] <= start < stop <= lasts[piece]:
             return False
         starts[i], stops[i] = start + shifts[piece], stop + shifts[piece]
     return True
