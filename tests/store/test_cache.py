@@ -2,15 +2,16 @@ import errno
 import gc
 import logging
 import os
+import pickle
 import subprocess
 
 import pytest
-from helpers import eventually, ids_in, output_of, python, write_jsonl
+from helpers import eventually, ids_in, output_of, python, same_batches, write_jsonl
 
 import packhorse as ph
 from packhorse import progress
 from packhorse.store import cache as caches
-from packhorse.store import parts
+from packhorse.store import manifest, parts
 
 # Logs each text that it encodes, and dies at the one that argv[3] names.
 BUILD = """
@@ -176,3 +177,40 @@ def test_progress_is_shown_only_for_long_work(corpus, tiny_parts, monkeypatch, c
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     ph.read(corpus).tokenize("bytes", eos=False)
     assert f"packhorse: Tokenizing {corpus} (the options changed): 2" in capsys.readouterr().err
+
+
+def test_an_entry_that_is_removed_while_in_use_is_said_to_be_so(corpus):
+    def batches():
+        return ph.Loader(ph.read(corpus).tokenize("bytes").shuffle().batch(9), tensors="numpy")
+
+    first = batches()
+    list(first.take(2))
+    state, sent = first.state_dict(), pickle.dumps(ph.read(corpus).tokenize("bytes"))
+    for entry in caches.entries():
+        caches.remove(entry.name)
+    with pytest.raises(ph.StoreError, match=r"was removed while it was in use\. .* run this again"):
+        pickle.loads(sent)  # As a worker that starts does.
+    (again := batches()).load_state_dict(state)
+    assert same_batches(again.take(3), first.take(3))
+
+
+def test_an_entry_that_is_removed_while_it_is_opened_is_built_again(corpus, monkeypatch):
+    ph.read(corpus).cache()
+    real = manifest.read_manifest
+
+    def removing(folder):
+        monkeypatch.setattr(manifest, "read_manifest", real)
+        found = real(folder)
+        caches.remove(folder.name)
+        return found
+
+    monkeypatch.setattr(manifest, "read_manifest", removing)
+    assert len(ph.read(corpus).cache()) == 1000
+    assert manifest.read_manifest is real
+
+
+def test_a_store_that_is_replaced_while_in_use_is_not_called_damaged(tmp_path):
+    sent = pickle.dumps(ph.from_tokens([[1]]).save(tmp_path / "s"))
+    ph.from_tokens([[2]]).save(tmp_path / "s", overwrite=True)
+    with pytest.raises(ph.StoreError, match=r"s was replaced with other data .* Put the old one"):
+        pickle.loads(sent)

@@ -223,25 +223,26 @@ class Prefix(Place):
     @contextlib.contextmanager
     def store(self) -> Iterator[Store]:
         text = self.read(mf.NAME) or b""
-        files, step = mf.parse_manifest(str(self), text).files, 4 * REQUEST_BYTES
+        files, step = self._whole(text).files, 4 * REQUEST_BYTES
 
         def one(stem: str) -> None:
             name, size = f"{stem}.npy", mf.HEADER_BYTES + files[stem].nbytes
-            mf.check_size(str(self), name, files[stem], sizes.get(name))
             with writing(folder), open(folder / name, "wb") as file:
                 for start in range(0, size, step):
                     file.write(self.fetch(name, size, start, start + step))
 
-        sizes = self._sizes()
         with tempfile.TemporaryDirectory(prefix="packhorse-", ignore_cleanup_errors=True) as made:
             with writing(folder := Path(made)):
                 (folder / mf.NAME).write_bytes(text)
             side_by_side(one, files, _AT_ONCE)
             yield Store(folder, verify=True)
 
-    def _sizes(self) -> dict[str, int]:
-        found = self._ask(self.url, "ls", detail=True) or []
-        return {each["name"].rpartition("/")[2]: each["size"] for each in found}
+    def _whole(self, text: bytes) -> mf.Manifest:
+        """A manifest, if all its files are here."""
+        manifest, found = mf.parse_manifest(str(self), text), self._ask(self.url, "ls", detail=True)
+        sizes = {each["name"].rpartition("/")[2]: each["size"] for each in found or []}
+        mf.check_sizes(str(self), manifest, sizes)
+        return manifest
 
     def remove(self, names: list[str]) -> None:
         def request(system: Any) -> None:
@@ -265,9 +266,7 @@ class Prefix(Place):
                 raise not_a_store(str(self))
             return None
         try:
-            manifest, sizes = mf.parse_manifest(str(self), text), self._sizes()
-            for stem, file in manifest.files.items():
-                mf.check_size(str(self), f"{stem}.npy", file, sizes.get(f"{stem}.npy"))
+            manifest = self._whole(text)
         except StoreError:
             if not overwrite:
                 raise

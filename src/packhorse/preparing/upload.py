@@ -34,8 +34,7 @@ _HELD_BYTES = 1 << 20
 
 def tables_of(store: Store, start: int = 0) -> Iterator[tuple[pa.Table, int]]:
     """A store's rows as views of bounded size, each with the row that follows. There is always one."""
-    columns = list(map(store.column, store.schema.names))
-    table = pa.Table.from_arrays(columns, schema=store.schema)
+    table = store.table()
     for rows in spans_of(Stored(store), start):
         yield table.slice(start, len(rows)), start + len(rows)
         start += len(rows)

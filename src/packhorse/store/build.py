@@ -71,6 +71,8 @@ def finished(folder: Path, recipe: dict[str, str] | None, overwrite: bool) -> St
     try:
         store = Store(folder)
     except StoreError:
+        if not folder.exists():  # It was removed between the two looks.
+            return None
         if not overwrite:
             raise
     else:

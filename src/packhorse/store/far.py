@@ -30,8 +30,7 @@ class FarStore:
             raise mf.damaged(url, f"{mf.NAME} is missing, so it may still be being written")
         mf.check_length(url, sizes[mf.NAME])
         self.manifest = mf.parse_manifest(url, fetch(mf.NAME, 0, sizes[mf.NAME]))
-        for name, file in self.manifest.files.items():
-            mf.check_size(url, f"{name}.npy", file, sizes.get(f"{name}.npy"))
+        mf.check_sizes(url, self.manifest, sizes)
         self.schema, self.stems = schema_in(url, self.manifest, self._whole(mf.SCHEMA))
 
     def __getstate__(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The manifest: what a store holds, and how to tell that it is whole."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
 
@@ -174,6 +175,12 @@ def check_size(folder: Path | str, name: str, file: File, size: int | None) -> N
         raise damaged(
             folder, f"{name} has {size:,} bytes instead of {HEADER_BYTES + file.nbytes:,}"
         )
+
+
+def check_sizes(folder: Path | str, manifest: Manifest, sizes: Mapping[str, int]) -> None:
+    """The same for all of a store's files, given the size of each that is there."""
+    for stem, file in manifest.files.items():
+        check_size(folder, f"{stem}.npy", file, sizes.get(f"{stem}.npy"))
 
 
 def check_length(folder: Path | str, size: int) -> None:

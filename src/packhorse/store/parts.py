@@ -133,9 +133,7 @@ class Parts:
         self._writer.finish(About("a segment"))
         writer, done = Writer(self._folder / "joined", self._writer.schema), 0
         for number, sizes in enumerate(self._journal.segments):
-            store, start = Store(self._folder / str(number), verify=False), 0
-            columns = list(map(store.column, store.schema.names))
-            table = pa.Table.from_arrays(columns, schema=store.schema)
+            table, start = Store(self._folder / str(number), verify=False).table(), 0
             for size in sizes:
                 writer.add(table.slice(start, size))
                 start, done = start + size, done + 1

@@ -1,5 +1,6 @@
 """Opening a store. It costs one mapping a file, and a check that does not grow with the store."""
 
+import os
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from packhorse.arrays import Array
+from packhorse.errors import StoreError
 from packhorse.hashing import WHOLE_BYTES, digest_bytes, digest_sample
+from packhorse.messages import printable
 from packhorse.store import layout
 from packhorse.store import manifest as mf
 from packhorse.store.files import map_file
@@ -23,13 +26,22 @@ class Store:
 
     def __init__(self, folder: Path, *, verify: bool | None = None) -> None:
         self.folder = folder.absolute()
-        self.manifest = mf.read_manifest(folder)
-        self.size = store_size(self.manifest)
-        whole = self.size <= WHOLE_BYTES if verify is None else verify
-        self._arrays = {
-            name: self._map(f"{name}.npy", file, whole)
-            for name, file in self.manifest.files.items()
-        }
+        try:
+            self.manifest = mf.read_manifest(folder)
+            self.size = store_size(self.manifest)
+            whole = self.size <= WHOLE_BYTES if verify is None else verify
+            self._arrays = {
+                name: self._map(f"{name}.npy", file, whole)
+                for name, file in self.manifest.files.items()
+            }
+        except StoreError:
+            if os.path.exists(folder):
+                raise
+            raise StoreError(
+                f"The store in {printable(folder)} was removed while it was in use. Put it back, or "
+                "run this again if it was in the cache, which then builds it anew. A saved state "
+                "still resumes."
+            ) from None
         self.schema, self._stems = schema_in(folder, self.manifest, self._arrays.get(mf.SCHEMA))
 
     def _map(self, name: str, file: mf.File, whole: bool) -> Array:
@@ -54,6 +66,10 @@ class Store:
             return layout.assemble(kind, 0, self.manifest.rows, self._piece, self._stems[name])
         except (ValueError, TypeError, OverflowError, pa.ArrowException) as error:
             raise mf.damaged(self.folder, error) from None
+
+    def table(self) -> pa.Table:
+        """All columns, the hidden ones too."""
+        return pa.Table.from_arrays(list(map(self.column, self.schema.names)), schema=self.schema)
 
     def _piece(self, name: str, start: int, stop: int) -> Array | None:
         """A column that is read whole takes the whole of each of its pieces."""
@@ -103,7 +119,10 @@ def names_in(data: Array | None) -> list[str]:
 def _reopen(folder: Path, fingerprint: str) -> Store:
     store = Store(folder, verify=False)
     if store.manifest.fingerprint != fingerprint:
-        raise mf.damaged(folder, "it was replaced with other data while it was in use")
+        raise StoreError(
+            f"The store in {printable(folder)} was replaced with other data while it was in use. "
+            "Put the old one back, or read the new one and begin again."
+        )
     return store
 
 
