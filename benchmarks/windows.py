@@ -1,4 +1,4 @@
-"""Shuffled windows with their targets, from a file of 100 million tokens."""
+"""Shuffled windows with their targets, from 100 million tokens in one file or in many."""
 
 from functools import partial
 
@@ -8,7 +8,7 @@ import torch
 import packhorse as ph
 from benchmarks.harness import Contender, bar, count_batches, race
 
-TOKENS, LENGTH, SIZE = 100_000_000, 1024, 32
+TOKENS, LENGTH, SIZE, SHARDS, DOCUMENT = 100_000_000, 1024, 32, 100, 1000
 
 
 class Windows(torch.utils.data.Dataset):
@@ -28,7 +28,13 @@ def run(options):
     docs = ph.from_tokens(ids).save(options.folder / "windows")
     tokens = np.asarray(np.load(options.folder / "windows/input_ids.values.npy", mmap_mode="r"))
 
-    def ours():
+    many = options.folder / "windows-shards"
+    for number, part in enumerate(np.split(ids, SHARDS)):
+        shard = ph.from_tokens(part, np.arange(0, len(part) + 1, DOCUMENT))
+        shard.save(many / f"{number:03}", format="megatron")
+    shards = ph.read(many)
+
+    def ours(docs):
         with ph.Loader(docs.windows(LENGTH).shuffle(seed=0).batch(SIZE), epoch=0) as loader:
             return count_batches(loader)
 
@@ -51,7 +57,8 @@ def run(options):
         f"Shuffled windows of {SIZE} × {LENGTH:,}, one epoch of {TOKENS:,} tokens",
         "batches",
         [
-            Contender("Packhorse", ours),
+            Contender("Packhorse", partial(ours, docs)),
+            Contender("Packhorse, in shards", partial(ours, shards), f"{SHARDS} of Megatron's"),
             Contender("NumPy by hand", lambda: count_batches(by_hand(True)), "strided view"),
             Contender("NumPy by hand", lambda: count_batches(by_hand(False)), "index matrix"),
             *(
@@ -63,3 +70,4 @@ def run(options):
     )
     bar("against torch's DataLoader", rates["Packhorse"] / rates["torch DataLoader"], least=10)
     bar("against NumPy by hand", rates["Packhorse"] / rates["NumPy by hand"], least=1)
+    bar("in shards, against one file", rates["Packhorse, in shards"] / rates["Packhorse"])
