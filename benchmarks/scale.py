@@ -1,16 +1,24 @@
 """Every source and batcher at one size and at ten times it: the time of an epoch, and its memory.
 
 Each is a new process with an empty cache, which has run the same on a little data. Needs Linux.
+``python -m benchmarks.scale scans chats`` runs only the cases whose names have one of those words.
 """
 
+import json
+import os
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
+import nibabel
 import numpy as np
+import openpyxl
 import pyarrow as pa
 import pyarrow.csv
+import pyarrow.feather
 import pyarrow.parquet as pq
+import soundfile
 from PIL import Image
 
 import packhorse as ph
@@ -18,6 +26,7 @@ from benchmarks.harness import bar, in_a_process, when_told
 from tests.sources.foreign import writers
 
 ROWS, SLOW_ROWS, FILES = 500_000, 20_000, 1000
+SCANS = 100
 WARM = 0.01
 
 
@@ -72,6 +81,54 @@ def photos(path, rows):
         Image.new("RGB", (32, 32), (n % 256, 0, 0)).save(folder / f"{n}.jpg")
 
 
+def copies(ending, write):
+    """A folder of like files, and a table that names them."""
+
+    def made(path, rows):
+        (path / "files").mkdir(parents=True)
+        names = [f"files/{n}.{ending}" for n in range(rows)]
+        write(path / names[0])
+        for name in names[1:]:
+            shutil.copyfile(path / names[0], path / name)
+        pq.write_table(pa.table({"path": names}), path / "a.parquet")
+
+    return made
+
+
+def scan(path):
+    voxels = np.random.default_rng(0).integers(0, 100, (48, 48, 32), np.int16)
+    nibabel.save(nibabel.Nifti1Image(voxels, np.eye(4)), path)
+
+
+def scans(path):
+    return ph.volumes(path / "files")
+
+
+def sheet(path, rows):
+    book = openpyxl.Workbook(write_only=True)
+    cells = book.create_sheet()
+    cells.append(["n", "x", "text"])
+    for n in range(rows):
+        cells.append([n, n / 7, f"Text {n}"])
+    book.save(path)
+
+
+def talks(path, rows):
+    """Chats, and a small tokenizer with a template beside them."""
+    from tests import chats
+
+    path.mkdir()
+    chats.tokenizer().save_pretrained(path / "model")
+    with open(path / "a.jsonl", "w") as file:
+        for n in range(rows):
+            turns = chats.turns(f"What is the sum of {n} and two?", "The sum is. " * (1 + n % 9))
+            print(json.dumps({"messages": turns}), file=file)
+
+
+def chatted(path):
+    return ph.read(path / "a.jsonl").chat(str(path / "model"))
+
+
 class Own:
     def __init__(self, rows):
         self.rows = rows
@@ -102,6 +159,12 @@ WRITERS = {
         in_folder("a.tar", lambda path, rows: writers.tar(path, [{"txt": b"Text"}] * rows)),
     ),
     "images": (FILES, photos),
+    "photos": (FILES // 2, copies("jpg", lambda path: Image.new("RGB", (64, 48)).save(path))),
+    "sounds": (FILES // 2, copies("wav", lambda p: soundfile.write(p, np.zeros(2000), 8000))),
+    "scans": (SCANS, copies("nii.gz", scan)),
+    "xlsx": (SLOW_ROWS // 2, in_folder("a.xlsx", sheet)),
+    "chats": (SLOW_ROWS // 4, talks),
+    "arrow": (ROWS, in_folder("a.arrow", lambda p, n: pa.feather.write_feather(table(n), p))),
     "nothing": (ROWS, lambda path, rows: path.mkdir()),
 }
 
@@ -142,6 +205,30 @@ CASES = {
     "MDS, compressed": ("mds", lambda p, n: rows_of(ph.read(p))),
     "WebDataset": ("tar", lambda p, n: rows_of(ph.read(p))),
     "Class folders": ("images", lambda p, n: rows_of(ph.read(p))),
+    "Images in a table": (
+        "photos",
+        lambda p, n: rows_of(ph.read(p / "a.parquet").images("path", size=32)),
+    ),
+    "Audio in a folder": ("sounds", lambda p, n: rows_of(ph.read(p / "files"))),
+    "Audio in buckets": (
+        "sounds",
+        lambda p, n: (
+            ph.read(p / "a.parquet").audio("path", rate=16_000).shuffle().bucket(32, lengths="path")
+        ),
+    ),
+    "Scans, whole": ("scans", lambda p, n: scans(p).shuffle().batch(2)),
+    "Scans, in slices": ("scans", lambda p, n: scans(p).slices().shuffle().batch(8)),
+    "Scans, a batch from one": ("scans", lambda p, n: scans(p).slices().batch(8, whole_scans=True)),
+    "Scans, in a grid of patches": ("scans", lambda p, n: scans(p).patches(24).shuffle().batch(8)),
+    "Scans, in random patches": (
+        "scans",
+        lambda p, n: scans(p).patches(24, count=8).shuffle().batch(8),
+    ),
+    "A spreadsheet": ("xlsx", lambda p, n: rows_of(ph.read(p))),
+    "Chats, packed": ("chats", lambda p, n: packed(chatted(p))),
+    "Chats, under a budget": ("chats", lambda p, n: chatted(p).shuffle().bucket(max_tokens=8192)),
+    "Arrow": ("arrow", lambda p, n: rows_of(ph.read(p))),
+    "Columns in memory": ("nothing", lambda p, n: rows_of(ph.from_dict({"x": np.arange(n)}))),
     "A dataset of your own": ("nothing", lambda p, n: rows_of(ph.from_dataset(Own(n)))),
     "A generator": (
         "nothing",
@@ -157,24 +244,42 @@ def epoch(name, folder, times):
         return sum(len(batch.rows) for batch in loader)
 
 
-def run(options):
+def measure(root, names):
     print("\nAn epoch at one size and at ten times it: seconds, and private memory added")
-    (folder := options.folder / "scale").mkdir()
-    for kind, (rows, write) in WRITERS.items():
+    (folder := root / "scale").mkdir()
+    for kind in dict.fromkeys(CASES[name][0] for name in names):
+        rows, write = WRITERS[kind]
         for times in (WARM, 1, 10):
             write(folder / f"{kind}-{times}", int(rows * times))
-        for name in (name for name, case in CASES.items() if case[0] == kind):
+        for name in (name for name in names if CASES[name][0] == kind):
             ((few, short), low), ((many, long), high) = (
-                in_a_process("benchmarks.scale", name, folder, times) for times in (1, 10)
+                in_a_process("benchmarks.scale", "--epoch", name, folder, times)
+                for times in (1, 10)
             )
             assert 9.9 < many / few < 10.1
-            shutil.rmtree(options.folder / "cache", ignore_errors=True)
+            shutil.rmtree(root / "cache", ignore_errors=True)
             sizes = f"{short:.2f} → {long:.2f} s, {low / 1e6:.0f} → {high / 1e6:.0f} MB"
             bar(f"{name}: {sizes}".ljust(66), long / short, most=10, form="{:.1f}×")
         for path in folder.iterdir():
             shutil.rmtree(path)
 
 
+def run(options):
+    measure(options.folder, CASES)
+
+
+def chosen(words):
+    names = [name for name in CASES if any(word.lower() in name.lower() for word in words)]
+    if not names:
+        sys.exit(f"Name some of these cases: {'; '.join(CASES)}")
+    with tempfile.TemporaryDirectory() as root:
+        os.environ |= {"PACKHORSE_CACHE": f"{root}/cache", "PACKHORSE_PROGRESS": "0"}
+        measure(Path(root), names)
+
+
 if __name__ == "__main__":
-    epoch(*sys.argv[1:3], WARM)
-    when_told(lambda: epoch(*sys.argv[1:3], int(sys.argv[3])))
+    if sys.argv[1:2] == ["--epoch"]:
+        epoch(*sys.argv[2:4], WARM)
+        when_told(lambda: epoch(*sys.argv[2:4], int(sys.argv[4])))
+    else:
+        chosen(sys.argv[1:])
