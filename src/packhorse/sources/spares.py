@@ -67,4 +67,4 @@ def empty(shape: tuple[int, ...], dtype: Any = np.uint8) -> Array:
     spares, size = _current.get(), math.prod(shape) * np.dtype(dtype).itemsize
     if spares is None or size < _SMALL:
         return np.empty(shape, dtype)
-    return spares._take(size).view(dtype).reshape(shape)
+    return np.ndarray(shape, dtype, spares._take(size))

@@ -113,8 +113,10 @@ class Supply:
     def open(
         self, row: int, visit: Visit, only: Sequence[str] | None = None
     ) -> tuple[dict[str, Volume], Columns]:
-        """A scan's volumes, and its other columns. ``only`` spares decoding the others, if it can."""
+        """A scan's volumes, and columns that code made. ``only`` spares the others, if it can."""
         rows = np.array([row])
+        if only is None and not self.source.user_code:
+            only = [name for name in self.source.column_names if name not in self.plain]
         if not self.mapped:
             found: Any = self.source.read(rows, only, replace(visit, stored=True))
             kept = {n: c[0] for n, c in found.items() if type(c) is list and type(c[0]) is Volume}
