@@ -22,6 +22,25 @@ def expect_ids(row, model, messages, **options):
     assert row["input_ids"].tolist() == model.apply_chat_template(messages, **options)["input_ids"]
 
 
+def test_each_of_many_chats_keeps_its_own_text_around_faults_and_tools():
+    model, rows = tokenizer(chats.HEADERS), []
+    for n in range(300):
+        tools = [{"name": "add"}] if n % 7 == 0 else None
+        rows.append({"messages": turns("a", f"answer {n}") if n % 100 else 5, "tools": tools})
+    with pytest.warns(ph.PackhorseWarning):
+        made = records(*rows).chat(model, on_error="skip")
+    found = [learned(row, model) for row in made]
+    assert found == [[f"answer {n}<|eot|>"] for n in range(300) if n % 100]
+
+
+@pytest.mark.slow
+def test_a_unigram_tokenizer_breaks_ties_as_it_does_by_itself():
+    model = transformers.AutoTokenizer.from_pretrained(hub("google-t5/t5-small"))
+    model.chat_template = chats.PLAIN
+    messages = turns("a", " ".join("-" * n for n in range(1, 30)))
+    expect_ids(one(model, messages), model, messages)
+
+
 @pytest.mark.parametrize("kind", ["bytes", "pieces"])
 @pytest.mark.parametrize(
     ("template", "end"),

@@ -106,7 +106,8 @@ class SamplePacks(Samples):
             width, bounds = len(segments.ids.values), np.array([0, count])
         spans = np.arange(count), np.zeros(count, np.int64), lengths, bounds
         values, used, _ = packed(segments.ids, *spans, width, self.pad_id)
-        values[LABELS] = packed(segments.labels, *spans, width, IGNORE)[0][LABELS]
+        values[LABELS][np.arange(width) < used[:, None]] = segments.labels.values
+        values[LABELS].put(values["cu_seq_lens_q"][:-1], IGNORE)  # Where each segment begins.
         edges = bounds.tolist()
         rows = [
             [image for images in segments.images[start:stop] for image in images]
@@ -166,7 +167,7 @@ class SampleRows(Samples):
             segments = segments.take(np.argsort(segments.rejected, kind="stable"))
         batch, place = self._batch(segments, visit), places(source, plan)
         # A dummy's row has the other columns of the first.
-        entries = np.append(segments.entries, np.zeros(batch.dummy_image + 0, np.int64))
+        entries = np.append(segments.entries, np.zeros(int(batch.dummy_image), np.int64))
         others = {
             name: numbers_of(name, take_rows(column, entries), lambda at: place(entries[at]))
             for name, column in segments.others.items()

@@ -3,8 +3,8 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,9 @@ from packhorse.store.manifest import About, Chat
 _RULES = 1
 """Raised when the same records and model come to give other rows, so that the cache is rebuilt."""
 
+_AT_ONCE = 128
+"""How many records are held as messages. Many more would set off collections of the whole heap."""
+
 _TABULAR = (".parquet", ".arrow", ".feather")
 _SKIP = ' To leave such rows out, pass on_error="skip" to .chat().'
 
@@ -49,14 +52,13 @@ class Options:
 
 @dataclass(slots=True)
 class _Side:
-    """One conversation on its way: its text, what is learned in it, and where its images are."""
+    """One conversation of a row: its text, what is learned in it, and where its images are."""
 
     row: int
-    chat: Conversation
-    text: str | None = None
-    learned: list[Span] = field(default_factory=list)
-    pictures: list[Span] = field(default_factory=list)
-    images: list[dict[str, Any]] = field(default_factory=list)
+    text: str
+    learned: tuple[Span, ...]
+    pictures: tuple[Span, ...]
+    images: tuple[dict[str, Any], ...]
 
 
 @dataclass
@@ -111,7 +113,9 @@ class Encoder:
 
     def _folders(self, source: Source, rows: Ints) -> list[str]:
         root = self._options.root
-        return [root] * len(rows) if root or self.pictures is None else folders_of(source, rows)  # type: ignore[list-item]
+        if root or self.pictures is None:
+            return [root or ""] * len(rows)
+        return folders_of(source, rows)
 
     def paths(self, columns: Columns, source: Source, rows: Ints) -> list[str]:
         """The files of images that some records name."""
@@ -141,24 +145,16 @@ class Encoder:
                 raise DataError(cause + _SKIP) from None
             failed.setdefault(row, cause)
 
-        sides = []
-        for row, record in enumerate(rows_of(read)):
-            try:
-                chats = self.reader.read(record, fields)
-                if all(chat.messages for chat in chats):
-                    sides += [_Side(row, self._defused(chat, counts)) for chat in chats]
-            except Fault as fault:
-                fail(row, fault)
-        self._render([side for side in sides if side.chat.tools is None])
         folders, root = self._folders(source, rows), self.root_of(source)
         as_written = not any(name.endswith(_TABULAR) for name in source.file_names[:1])
-        for side in sides:
+        sides = []
+        for row, chat, text in self._rendered(rows_of(read), fields, counts, fail):
             try:
-                self._complete(side, folders[side.row], root, notes := set[str]())
-                # JSON keeps an absent key apart from a null one.
-                counts.update(notes - {"null_arguments"} if as_written else notes)
+                sides.append(self._side(row, chat, text, folders[row], root, notes := set[str]()))
+                if notes:  # JSON keeps an absent key apart from a null one.
+                    counts.update(notes - {"null_arguments"} if as_written else notes)
             except Fault as fault:
-                fail(side.row, fault)
+                fail(row, fault)
         empty = {side.row for side in sides if not side.learned}
         sides = [side for side in sides if side.row not in failed and side.row not in empty]
         counts["skipped_rows"] = len(failed)
@@ -180,26 +176,48 @@ class Encoder:
             chat.messages, chat.tools = tokens.defused(chat.messages), tokens.defused(chat.tools)
         return chat
 
-    def _render(self, sides: list[_Side]) -> None:
-        """Many at once, which is faster. If any fails, each is rendered when its turn comes."""
-        try:
-            texts = (
-                self._template.many([side.chat.messages for side in sides], None) if sides else []
-            )
-        except Fault:
-            return
-        for side, text in zip(sides, texts, strict=True):
-            side.text = text
+    def _rendered(
+        self,
+        records: list[Any],
+        fields: dict[str, list[str]],
+        counts: Counter[str],
+        fail: Callable[[int, Fault], None],
+    ) -> Iterator[tuple[int, Conversation, str | None]]:
+        """Each conversation with its row, and its text if that could be made with those of others."""
+        for first in range(0, len(records), _AT_ONCE):
+            found = []
+            for row, record in enumerate(records[first : first + _AT_ONCE], first):
+                try:
+                    chats = self.reader.read(record, fields)
+                    if all(chat.messages for chat in chats):
+                        found += [(row, self._defused(chat, counts)) for chat in chats]
+                except Fault as fault:
+                    fail(row, fault)
+            plain = [chat.messages for _, chat in found if chat.tools is None]
+            try:
+                texts = iter(self._template.many(plain, None) if plain else ())
+            except Fault:  # It is raised again when that conversation is rendered alone.
+                texts = iter(())
+            for row, chat in found:
+                yield row, chat, next(texts, None) if chat.tools is None else None
 
-    def _complete(self, side: _Side, folder: str, root: str, notes: set[str]) -> None:
-        chat, pictures = side.chat, self.pictures
+    def _side(
+        self,
+        row: int,
+        chat: Conversation,
+        text: str | None,
+        folder: str,
+        root: str,
+        notes: set[str],
+    ) -> _Side:
+        pictures = self.pictures
         if chat.images and pictures is None:
             raise Fault(
                 f"it has an image, and {type(self._model).__name__} is not a processor that Packhorse "
                 f"can batch images for ({listing(FAMILIES)}). For a model of your own, pass "
                 "image_tokens=."
             )
-        text = self._template.one(chat.messages, chat.tools) if side.text is None else side.text
+        text = self._template.one(chat.messages, chat.tools) if text is None else text
         learned = self._finder.spans(chat, text, notes)
         if self._options.everything:
             learned = [(0, len(text))] * bool(text)
@@ -212,12 +230,7 @@ class Encoder:
                 ) from None
             if BREAK in text:
                 self._tokens.check_defused(text)
-        for call in (call for message in chat.messages for call in message.get("tool_calls", ())):
-            given = call.get("function", call).get("arguments")
-            if isinstance(given, str) and json.dumps(given, ensure_ascii=False) in text:
-                notes.add("quoted_arguments")
-            elif isinstance(given, dict) and None in given.values():
-                notes.add("null_arguments")
+        _note_arguments(chat, text, notes)
         pieces = [text] if pictures is None else text.split(pictures.token)
         if len(pieces) != len(chat.images) + 1:
             raise Fault(
@@ -226,21 +239,22 @@ class Encoder:
             )
         text = pieces[0] if pieces[0].startswith(self._begin) else self._begin + pieces[0]
         shifts, at = [(-1, len(text) - len(pieces[0]))], len(pieces[0])
+        images, places = [], []
         for image, after in zip(chat.images, pieces[1:], strict=True):
             assert pictures is not None
             stored, expanded = pictures.stored(image, folder, root)
-            side.images.append(stored)
-            side.pictures.append((len(text), len(text) + len(expanded)))
+            images.append(stored)
+            places.append((len(text), len(text) + len(expanded)))
             shifts.append((at, len(expanded) - len(pictures.token)))
             text, at = text + expanded + after, at + len(pictures.token) + len(after)
         if len(shifts) > 1 or shifts[0][1]:
             moved = [[n + sum(by for at, by in shifts if at < n) for n in span] for span in learned]
             learned = [(start, stop) for start, stop in moved]
-        side.text, side.learned = text, learned
+        return _Side(row, text, tuple(learned), tuple(places), tuple(images))
 
     def _columns(self, sides: list[_Side], size: int, pairs: bool) -> Columns:
         """The sides of a pair lie end to end in their row."""
-        texts, spans = [side.text or "" for side in sides], [s.learned + s.pictures for s in sides]
+        texts, spans = [side.text for side in sides], [s.learned + s.pictures for s in sides]
         ids, places = self._tokens.encode(texts, spans)
         owners = np.array([side.row for side in sides], np.int64)
         lengths, firsts = ids.lengths(), ids.offsets[:-1]
@@ -274,3 +288,14 @@ class Encoder:
             made[IMAGES] = images
             made[SPANS] = Loose(Ragged(within.reshape(-1), 2 * offsets_of(counts)))
         return made
+
+
+def _note_arguments(chat: Conversation, text: str, notes: set[str]) -> None:
+    """What looks wrong in the arguments of tool calls."""
+    for message in chat.messages:
+        for call in message.get("tool_calls", ()):
+            given = call.get("function", call).get("arguments")
+            if isinstance(given, str) and json.dumps(given, ensure_ascii=False) in text:
+                notes.add("quoted_arguments")
+            elif isinstance(given, dict) and None in given.values():
+                notes.add("null_arguments")

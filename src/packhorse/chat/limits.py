@@ -1,12 +1,13 @@
 """What samples cost, and what becomes of those over a budget. A sample has labels or images."""
 
+import contextlib
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from packhorse.arrays import IGNORE, Array, Ints
+from packhorse.arrays import IGNORE, Array, Ints, Ragged
 from packhorse.columns import Column, Visit, values_of
 from packhorse.errors import DataError, PipelineError, warn
 from packhorse.jit import kernel
@@ -26,7 +27,7 @@ def is_samples(source: Source) -> bool:
     found = [name for name in (LABELS, IMAGES) if name in names]
     if not found or not len(source):
         return False
-    first = source.look(np.zeros(1, np.int64), found)
+    first = source.glance(lambda row: source.look(row, found))
     return any(
         isinstance(value, list | tuple) or np.ndim(value) > 0 or (name == IMAGES and value is None)
         for name in found
@@ -34,15 +35,24 @@ def is_samples(source: Source) -> bool:
     )
 
 
-def _planned_by(source: Source, rows: Ints, name: str) -> Column | None:
-    """A column as it is beneath any maps, which must keep it."""
+def _beneath_maps(source: Source, rows: Ints, name: str) -> tuple[Source, Ints] | None:
+    """Where a column is found without the user's code. Any maps above must keep it."""
     while source.user_code and isinstance(source, Operator):
         rows, source = source.beneath(rows), source.inner
-    return (
-        None
-        if source.user_code or name not in source.column_names
-        else source.look(rows, [name])[name]
-    )
+    return None if source.user_code or name not in source.column_names else (source, rows)
+
+
+def _planned_by(source: Source, rows: Ints, name: str) -> Column | None:
+    found = _beneath_maps(source, rows, name)
+    return None if found is None else found[0].look(found[1], [name])[name]
+
+
+def _labels_of(source: Source, rows: Ints) -> tuple[Ragged, Ints]:
+    """Runs of labels, and which of them the rows have. Stored ones are not copied."""
+    if not source.user_code:
+        with contextlib.suppress(DataError):  # They are lists, and do not lie end to end.
+            return source.locate(rows, Visit(0, 0, rows), LABELS)
+    return runs_in(LABELS, source.look(rows, [LABELS])[LABELS]), np.arange(len(rows))
 
 
 def counts_of(column: Column) -> Ints:
@@ -170,20 +180,33 @@ def _cut(source: Source, rows: Ints, limit: int, most: int) -> tuple[Ints, Ints]
 
     No token of an image is a label, so every image stays whole or goes.
     """
-    spans, labels = _planned_by(source, rows, SPANS), _planned_by(source, rows, LABELS)
+    spans = _planned_by(source, rows, SPANS)
     if spans is None and (pictured := image_counts(source, rows) > 0).any():
         raise DataError(
             f"{source.place(int(rows[pictured.argmax()]))}: it can't be truncated, as it is not known "
             'where its images are. Pass overflow="drop".'
         )
-    labels = source.look(rows, [LABELS])[LABELS] if labels is None else labels
-    starts = [np.empty(0)] * len(rows) if spans is None else runs_in(SPANS, spans).split()
+    labels, index = _labels_of(*_beneath_maps(source, rows, LABELS) or (source, rows))
+    none = np.zeros(len(rows) + 1, np.int64)
+    edges = Ragged(none, none) if spans is None else runs_in(SPANS, spans)
+    return _ends(labels.values, labels.offsets, index, edges.values, edges.offsets, limit, most)
+
+
+@kernel
+def _ends(
+    labels: Array, offsets: Ints, rows: Ints, edges: Array, bounds: Ints, limit: int, most: int
+) -> tuple[Ints, Ints]:
     lengths, images = np.zeros(len(rows), np.int64), np.zeros(len(rows), np.int64)
-    for at, (own, edges) in enumerate(zip(runs_in(LABELS, labels).split(), starts, strict=True)):
-        end = min([limit, *edges[::2][most:][:1].tolist()])
-        if len(learned := np.flatnonzero(own[1:end] != IGNORE)):
-            lengths[at] = learned[-1] + 2
-            images[at] = np.count_nonzero(edges[::2] < lengths[at])
+    for at in range(len(rows)):
+        own = labels[offsets[rows[at]] : offsets[rows[at] + 1]]
+        starts = edges[bounds[at] : bounds[at + 1] : 2]
+        end = min(limit, len(own), np.int64(starts[most]) if len(starts) > most else limit)
+        while end > 1 and own[end - 1] == IGNORE:
+            end -= 1
+        if end > 1:
+            lengths[at] = end
+            for start in starts:
+                images[at] += start < end
     return lengths, images
 
 
@@ -194,13 +217,7 @@ def targets_of(source: Source, rows: Ints, lengths: Ints) -> Ints | None:
         if LABELS in part.column_names:
             if part.user_code:
                 return None
-            try:
-                labels, index = part.locate(own, Visit(0, 0, own), LABELS)
-            except DataError:  # They are lists, and do not lie end to end.
-                labels, index = (
-                    runs_in(LABELS, part.look(own, [LABELS])[LABELS]),
-                    np.arange(len(own)),
-                )
+            labels, index = _labels_of(part, own)
             targets[at] = _count(labels.values, labels.offsets, index, lengths[at])
     return targets
 

@@ -6,7 +6,6 @@ for it would end, counted from the text before it, and ends with its end-of-turn
 depends on earlier turns being rendered the same way once later ones follow.
 """
 
-import contextlib
 import operator
 import re
 from dataclasses import dataclass
@@ -21,12 +20,13 @@ from packhorse.messages import show
 _MARK = re.compile("\ufdd1([0-9]+)\ufdd2")  # Unicode keeps these from ever being characters.
 _TAGS = re.compile(r"</?\w+>|\n")
 _SURE = 16
+_STOP = operator.attrgetter("stop")
 _PLAIN = {"role", "content"}
 
 Span = tuple[int, int]
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Piece:
     """A text of a message, or the name in a ``call``. ``start`` is -1 if it is not there as given."""
 
@@ -48,14 +48,18 @@ class Finder:
     def spans(self, chat: Conversation, text: str, notes: set[str]) -> list[Span]:
         """The learned turns. A turn that the rendering lacks is a fault, whether learned or not."""
         pieces, spans = self._located(chat, text), []
-        turns = sorted({piece.message for piece in pieces if chat.learned[piece.message]})
-        for number in turns:
-            own = sorted((p for p in pieces if p.message == number), key=lambda piece: piece.stop)
+        turns: dict[int, list[_Piece]] = {}
+        for piece in pieces:
+            if chat.learned[piece.message]:
+                turns.setdefault(piece.message, []).append(piece)
+        for number, own in turns.items():
+            first = pieces.index(own[0])
+            before = pieces[first - 1] if first else None
+            own.sort(key=_STOP)
             if not _thoughts_shown(chat.messages[number], own, text):
-                if number == turns[-1]:
+                if number == max(turns):
                     raise self._lost(f"leaves out the reasoning of message {number + 1:,}")
                 notes.add("earlier_thoughts")
-            before = next((piece for piece in pieces[::-1] if piece.message < number), None)
             at = own[-1].stop
             later = [p.start if p.start >= at else p.stop for p in pieces if p.stop > at]
             start = self._start(chat, number, text, before, -1 if own[0].call else own[0].start)
@@ -74,10 +78,7 @@ class Finder:
         )
 
     def _located(self, chat: Conversation, text: str) -> list[_Piece]:
-        without = None
-        with contextlib.suppress(Fault):
-            without = self._template.one(chat.messages, None) if chat.tools else None
-        if without == text:
+        if chat.tools and self._without_tools(chat) == text:
             raise Fault(
                 f"the template of {show(self._template.name)} leaves out its tools. Pass another "
                 'template=, or do without them, with fields={"tools": None}.'
@@ -95,6 +96,12 @@ class Finder:
         if unsure:
             self._by_marks(chat, text, unsure)
         return pieces
+
+    def _without_tools(self, chat: Conversation) -> str | None:
+        try:
+            return self._template.one(chat.messages, None)
+        except Fault:
+            return None
 
     def _by_marks(self, chat: Conversation, text: str, pieces: list[_Piece]) -> None:
         parts = _MARK.split(self._template.one(_marked(chat.messages, pieces), chat.tools))
@@ -153,6 +160,8 @@ class Finder:
 
 def _pieces(number: int, message: Message) -> list[_Piece]:
     content = message.get("content", "")
+    if type(content) is str and "tool_calls" not in message:
+        return [_Piece(number, None, content)] if content and not content.isspace() else []
     if type(content) is str:
         pieces = [_Piece(number, None, content)]
     else:
@@ -164,9 +173,10 @@ def _pieces(number: int, message: Message) -> list[_Piece]:
 
 def _thoughts_shown(message: Message, own: list[_Piece], text: str) -> bool:
     """Whether its reasoning is there, be that in a field, or between tags in a text."""
-    changed = [piece.text for piece in own if piece.start < 0 and not piece.call]
-    thoughts = [str(message[key]) for key in REASONING if key in message]
-    return all(line.strip() in text for each in changed + thoughts for line in _TAGS.split(each))
+    thoughts = [piece.text for piece in own if piece.start < 0 and not piece.call]
+    if message.keys() != _PLAIN:
+        thoughts += [str(message[key]) for key in REASONING if key in message]
+    return not thoughts or all(line.strip() in text for t in thoughts for line in _TAGS.split(t))
 
 
 def _common(expected: str, text: str, at: int) -> int:

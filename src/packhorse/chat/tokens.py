@@ -27,13 +27,34 @@ BREAK = "\ufdd0"
 """Put inside the spelling of a special token, it makes that ordinary text. It gets no token itself."""
 
 _ROWS = 256
+_Members = dict[str, msgspec.Raw]
+
+
+def _spec_of(text: bytes) -> dict[str, Any]:
+    """A tokenizer's JSON, with its merges left as text.
+
+    They are only passed on, and so many small lists set off a collection of the whole heap.
+    """
+    spec: dict[str, Any] = msgspec.json.decode(text, type=_Members)
+    model = msgspec.json.decode(spec["model"], type=_Members)
+    model = {k: raw if k == "merges" else msgspec.json.decode(raw) for k, raw in model.items()}
+    return {k: model if k == "model" else msgspec.json.decode(raw) for k, raw in spec.items()}
+
+
+def _loaded(spec: dict[str, Any]) -> Any:
+    tokenizer, model = tokenizers.Tokenizer.from_buffer(msgspec.json.encode(spec)), spec["model"]
+    if model.get("type") == "Unigram":
+        # A score may be read back one bit off, which changes how ties are broken.
+        pieces, fallback = list(map(tuple, model["vocab"])), model.get("byte_fallback", False)
+        tokenizer.model = tokenizers.models.Unigram(pieces, model["unk_id"], fallback)
+    return tokenizer
 
 
 class Tokens:
     """The tokenizer as ``apply_chat_template`` runs it: with its special tokens, and adding none."""
 
     def __init__(self, text: bytes, also_special: tuple[str, ...]) -> None:
-        self._spec = spec = msgspec.json.decode(text)
+        self._spec = spec = _spec_of(text)
         spec["truncation"] = spec["padding"] = spec["post_processor"] = None
         if "merges" in spec["model"]:
             spec["model"]["dropout"] = None
@@ -53,7 +74,7 @@ class Tokens:
 
     @functools.cached_property
     def _reference(self) -> Any:
-        return tokenizers.Tokenizer.from_buffer(msgspec.json.encode(self._spec))
+        return _loaded(self._spec)
 
     @functools.cached_property
     def _breaking(self) -> Any:
@@ -66,7 +87,7 @@ class Tokens:
             token | {"normalized": False} if token["id"] in self._ids else token
             for token in spec.get("added_tokens") or ()
         ]
-        return tokenizers.Tokenizer.from_buffer(msgspec.json.encode(spec))
+        return _loaded(spec)
 
     @functools.cached_property
     def _fast(self) -> tuple[Fast, Ints] | None:
@@ -109,7 +130,7 @@ class Tokens:
                 "it, or pass special_tokens=True."
             )
 
-    def encode(self, texts: list[str], spans: list[list[Span]]) -> tuple[Ragged, Ragged]:
+    def encode(self, texts: list[str], spans: list[tuple[Span, ...]]) -> tuple[Ragged, Ragged]:
         """Each text's ids, and for each of its spans the tokens that overlap it, as n x 2."""
         counts = np.fromiter(map(len, spans), np.int64, len(spans))
         places = Ragged(np.empty((counts.sum(), 2), np.int64), offsets_of(counts))
@@ -136,7 +157,7 @@ class Tokens:
         return concatenated(pieces).take(choice), places
 
     def _quickly(
-        self, texts: list[str], spans: list[list[Span]], places: Ragged
+        self, texts: list[str], spans: list[tuple[Span, ...]], places: Ragged
     ) -> tuple[Ragged, Any]:
         """The ids, and the texts for which they and ``places`` hold."""
         if not texts or self._fast is None:
