@@ -8,8 +8,10 @@ from pathlib import Path
 
 BENCHMARKS = (
     "raw_text",
+    "cold_start",
     "packed",
     "windows",
+    "beyond_memory",
     "prepare_memory",
     "chats",
     "balanced",

@@ -44,7 +44,7 @@ def free_memory() -> int:
 def libc() -> Any:
     """The C library, for what Python's ``mmap`` does not offer. Windows has none."""
     library = ctypes.CDLL(None, use_errno=True)
-    span = [ctypes.c_void_p, ctypes.c_size_t]
+    span: list[Any] = [ctypes.c_void_p, ctypes.c_size_t]
     library.mmap.restype = ctypes.c_ssize_t
     library.mmap.argtypes = [*span, *[ctypes.c_int] * 3, ctypes.c_int64]
     library.munmap.argtypes = span
