@@ -13,7 +13,17 @@ from packhorse.arrays import Array, Ints, Ragged, offsets_of, read_only
 from packhorse.jit import kernel, prefetch
 from packhorse.sources.base import changed_underneath, lengths_in, sound_lengths
 
-_FACTS = frozenset({"__class__", "__dict__", "dtype", "flags", "itemsize", "ndim", "shape"})
+_FACTS = {
+    "__class__",
+    "__dict__",
+    "ctypes",
+    "dtype",
+    "flags",
+    "itemsize",
+    "ndim",
+    "shape",
+    "strides",
+}
 
 
 def _refuse(*arguments: Any, **options: Any) -> NoReturn:

@@ -1,8 +1,10 @@
 """What holds for token ids in every format."""
 
+import functools
 import os
 import pickle
 import shutil
+import sys
 
 import numpy as np
 import psutil
@@ -13,6 +15,7 @@ from sources.foreign.writers import EOS, TOKEN_FORMATS, in_format, megatron, som
 import packhorse as ph
 from packhorse.sources.foreign import indexes
 from packhorse.sources.scattered import Pieces, Scattered
+from packhorse.store import paging
 
 every_format = pytest.mark.parametrize("name", TOKEN_FORMATS)
 MAPPED = [name for name in TOKEN_FORMATS if name != "mds zstd"]
@@ -193,3 +196,12 @@ def test_windows_are_the_same_within_a_piece_and_over_its_end(tmp_path, name, op
         for each in (data, ph.from_tokens(documents))
     )
     assert same_batches(loader(pickle.loads(pickle.dumps(ours))), loader(plain))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux is told of pages")
+def test_shards_beyond_the_page_cache_give_the_same_batches(tmp_path, monkeypatch):
+    documents, data = in_format("megatron shards", tmp_path)
+    monkeypatch.setattr(paging, "crowded", functools.cache(lambda: True))
+    monkeypatch.setattr(paging, "_NEAR_BYTES", 0)
+    for shaped in SHAPES[:2]:
+        assert same_batches(loader(shaped(data)), loader(shaped(ph.from_tokens(documents))))
