@@ -88,6 +88,8 @@ class Join:
         with contextlib.ExitStack() as stack:
             try:
                 store = stack.enter_context(self._shelf.of(piece).store())
+                for name in store.schema.names:
+                    store.sound_column(name)
             except StoreError as error:
                 if isinstance(error.__cause__, OSError):  # It is this machine's disk.
                     raise

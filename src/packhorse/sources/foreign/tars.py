@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -24,6 +25,7 @@ from packhorse.sources.foreign.indexes import index_of
 from packhorse.sources.foreign.witnesses import Witnesses, after
 from packhorse.sources.opening import File, check_unchanged, reading, unreadable
 from packhorse.sources.stored import Stored
+from packhorse.store import manifest as mf
 from packhorse.store.layout import single
 from packhorse.store.parts import Part, Position
 from packhorse.store.read import Store
@@ -32,6 +34,7 @@ from packhorse.store.values import to_arrow
 
 _START, _SIZE, _FACTS = "start of ", "size of ", "facts of "
 _ROWS_A_PART = 1 << 13
+_read_facts = msgspec.json.Decoder(list[tuple[str, int]]).decode
 
 
 class Tars(Foreign):
@@ -102,10 +105,13 @@ class Tars(Foreign):
     def _shown(self, name: str) -> list[Any]:
         """The values of a field's witnesses."""
         if name not in self._witnesses:
-            column, seen = self._index.column(_FACTS + name), Witnesses()
+            column, seen = self._index.sound_column(_FACTS + name), Witnesses()
             rows = pc.indices_nonzero(column.is_valid())
             found = zip(rows.to_pylist(), column.take(rows).to_pylist(), strict=True)
-            needed = [row for row, facts in found if seen.admit(json.loads(facts))]
+            try:
+                needed = [row for row, facts in found if seen.admit(_read_facts(facts))]
+            except (msgspec.DecodeError, TypeError) as error:
+                raise mf.damaged(self._index.folder, error) from None
             gap = [None] * bool(self._index.column(_START + name).null_count)
             self._witnesses[name] = self._values(name, np.array(needed, np.int64)) + gap
         return self._witnesses[name]
