@@ -10,6 +10,7 @@ import nibabel
 import numpy as np
 import pytest
 import scans
+import tokenizers
 from helpers import documents, loader, numbers, same_batches
 from servers import Handler, s3_server, serving
 
@@ -258,3 +259,82 @@ def test_a_random_map_before_windows_warns_and_its_advice_keeps_every_token():
         documents([41]).map(scrambled, random=True).windows(8)
     windows = documents([41]).stream().map(scrambled, random=True).windows(8)
     assert len({token for row in windows for token in row["input_ids"].tolist()}) == 40
+
+
+def talks_and_texts(**columns):
+    tokenizer = chats.tokenizer()
+    talks = [chats.turns(f"What is {n}?", "The sum is" + " four" * (n % 4)) for n in range(12)]
+    talk = ph.from_dict({"messages": talks, "n": range(12), **columns}).chat(tokenizer)
+    text = ph.from_dict({"text": ["two and" + " two" * n for n in range(12)], "n": range(100, 112)})
+    return ph.mix({"chat": talk, "text": text.tokenize(tokenizer)})
+
+
+def test_windows_never_learn_the_prompts_of_a_mixture():
+    with pytest.raises(ph.DataError, match='ignore the column "labels"'):
+        list(loader(talks_and_texts().windows(8).batch(2)))
+
+
+def test_packs_of_a_mixture_never_lose_one_sources_own_labels():
+    own = ph.from_dict({"input_ids": [[1, 2, 3]] * 4, "labels": [[-100, -100, 3]] * 4})
+    mixture = ph.mix({"own": own, "plain": documents([3] * 4)})
+    with pytest.raises(ph.DataError, match="labels=True"):
+        list(loader(mixture.pack(6).batch(1)))
+    labels = np.concatenate([b["labels"] for b in loader(mixture.pack(3, labels=True).batch(1))])
+    assert labels.tolist().count([-100, -100, 3]) == 4
+
+
+def test_a_map_after_mixing_chats_and_text_is_told_to_go_before_it():
+    with pytest.raises(ph.DataError, match="map, filter or cache each source before ph.mix"):
+        list(loader(talks_and_texts().map(lambda row: {}).pack(48).batch(2)))
+
+
+@pytest.mark.parametrize("size", [1, 5])
+def test_every_batch_of_a_mixture_has_the_columns_that_its_sources_share(size):
+    for batch in loader(talks_and_texts(grade=range(12)).bucket(size)):
+        assert set(batch) == {"input_ids", "attention_mask", "labels", "n"}
+        firsts = np.array([100 * (source == "text") for source in batch.sources])
+        assert batch["n"].tolist() == (firsts + batch.rows).tolist()
+
+
+def test_pairs_are_not_mixed_with_plain_chats_but_their_chosen_answers_are():
+    tokenizer = chats.tokenizer()
+    pairs = ph.from_dict({"prompt": ["Why?"] * 4, "chosen": ["So."] * 4, "rejected": ["No."] * 4})
+    plain = ph.from_dict({"messages": [chats.turns("Why?", "So.")] * 4}).chat(tokenizer)
+    with pytest.raises(ph.PipelineError, match='"pairs" has pairs .* and "plain" does not'):
+        list(loader(ph.mix({"pairs": pairs.chat(tokenizer), "plain": plain}).batch(2)))
+    chosen = pairs.chat(tokenizer, fields={"completion": "chosen", "rejected": None})
+    (batch,) = loader(ph.mix({"pairs": chosen, "plain": plain}).batch(8))
+    assert batch["input_ids"].tolist() == [plain[0]["input_ids"].tolist()] * 8
+
+
+def word_level(words):
+    model = tokenizers.models.WordLevel(dict(zip(words, range(4), strict=True)), unk_token="a")
+    return tokenizers.Tokenizer(model)
+
+
+@pytest.mark.parametrize("make", [ph.Vocab, word_level])
+def test_two_vocabularies_of_one_size_are_not_mixed(make, tmp_path):
+    texts = ph.from_dict({"text": ["b", "c"]})
+    first, again, other = (texts.tokenize(make(list(words))) for words in ("abcd", "abcd", "acbd"))
+    first.save(tmp_path / "store")
+    assert len(list(ph.mix({"a": ph.read(tmp_path / "store"), "b": again}))) == 4
+    with pytest.raises(ph.PipelineError, match="the same ids to different tokens"):
+        ph.mix({"a": ph.read(tmp_path / "store"), "b": other})
+
+
+def test_scans_that_come_the_wrong_way_are_shown_the_right_one(tmp_path):
+    scans.pairs(tmp_path)
+    for opening in (ph.read, ph.stream):
+        with pytest.raises(ph.DataError, match=r"is a scan. Open scans with ph.volumes"):
+            opening(tmp_path / "ct_*")
+    stream = ph.volumes(tmp_path / "ct_*").stream()
+    for cutting in (stream.slices, stream.patches):
+        with pytest.raises(ph.PipelineError, match="put .stream.. after that"):
+            cutting(2)
+
+
+def test_a_dict_of_splits_is_not_taken_for_its_keys(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train").write_text("the wrong file")
+    with pytest.raises(ph.DataError, match="Read each split by itself"):
+        ph.read({"train": "a.txt"})

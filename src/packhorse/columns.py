@@ -59,6 +59,8 @@ class Vocabulary:
     eos_id: int | None = None
     pad_id: int = 0
     name: str | None = None
+    sample: str | None = None
+    """A digest of some of its tokens, which tells two of one size apart."""
 
 
 @dataclass(slots=True)

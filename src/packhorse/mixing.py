@@ -102,6 +102,12 @@ def _about(flows: Mapping[str, Flow]) -> About:
     if len({(each.size, each.eos_id) for each in known.values()}) > 1:
         said = listing(f"{name}: {each.name}" for name, each in known.items())
         raise PipelineError(f"The sources must have one tokenizer and end token, found {said}.")
+    sampled = {each.sample: name for name, each in known.items() if each.sample is not None}
+    if len(sampled) > 1:
+        raise PipelineError(
+            f"The sources must have one tokenizer, and {listing(sampled.values())} give the same ids "
+            "to different tokens. Tokenize them with one."
+        )
     chats = [about.chat for about in abouts.values() if about.chat is not None]
     if len(seeing := {chat for chat in chats if chat.vision is not None}) > 1:
         raise PipelineError(

@@ -300,6 +300,15 @@ class Stream(ColumnOperators, BatchOperators):
             "split a Dataset before .repeat(), .stream() or ph.mix()."
         )
 
+    def slices(self, *_: Any, **__: Any) -> NoReturn:
+        """Refused, as ``patches`` is: scans are cut by a plan, which needs all their shapes."""
+        raise PipelineError(
+            "A stream can't be cut into slices or patches. Cut the Dataset of ph.volumes(), which "
+            "opens only a few scans at a time, and put .stream() after that."
+        )
+
+    patches = slices
+
     def cache(self, *, workers: Workers = "auto") -> "Dataset":
         """Read the stream once, into a Dataset that lasts as long as it is in use."""
         return self._stored("cache()", None, False, workers)

@@ -92,7 +92,9 @@ class Encoder:
         self._begin = tokenizer.convert_ids_to_tokens(framed[0]) if added else ""
         eos, pad = tokenizer.eos_token_id, tokenizer.pad_token_id
         pad = next(each for each in (pad, eos, 0) if each is not None)
-        self._vocabulary = Vocabulary(self._tokens.size, eos, pad, template.name)
+        self._vocabulary = Vocabulary(
+            self._tokens.size, eos, pad, template.name, self._tokens.sample
+        )
         vision = pictures and repr(pictures.vision)
         given = vars(reader), {**vars(options), "root": None}, tokenizer.special_tokens_map
         self.identity = {

@@ -8,7 +8,7 @@ import numpy as np
 from packhorse.arrays import TOKENS, Ints, Ragged, offsets_of, runs
 from packhorse.chat.limits import CHOSEN, IMAGES, LABELS, SPANS, image_counts
 from packhorse.chat.vision import Pixels, pixels_of
-from packhorse.columns import Columns, Visit, values_of
+from packhorse.columns import Columns, Visit, join_columns, take_rows, values_of
 from packhorse.errors import DataError
 from packhorse.messages import count
 from packhorse.sources.base import Source
@@ -64,18 +64,26 @@ def gather(
     source: Source, rows: Ints, starts: Ints, lengths: Ints, visit: Visit, others: bool
 ) -> Segments:
     """So many tokens of some rows, in their order. A pair is always whole."""
-    found = []
+    found, places = [], []
     for part, at, own in source.apart(rows):
+        places.append(at)
         some = (
             visit
             if len(at) == len(rows)
             else Visit(visit.seed, visit.epoch, visit.draws[at], visit.trace)
         )
         found.append(_part(part, at, own, starts[at], lengths[at], some, others))
+    if others and source.sources(rows[:1]) is not None:  # A mixture has the columns of all.
+        for each in found:
+            each.others = {n: each.others[n] for n in source.column_names if n in each.others}
     if len(found) == 1:
         return found[0]
-    whole = Segments.join(found)
-    whole.others = {}
+    whole, back = Segments.join(found), np.argsort(np.concatenate(places))
+    whole.others = {
+        name: take_rows(join_columns(name, [each.others[name] for each in found]), back)
+        for name in whole.others
+        if all(name in each.others for each in found)
+    }
     return whole.take(np.argsort(whole.entries, kind="stable"))
 
 

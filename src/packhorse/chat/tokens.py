@@ -22,43 +22,23 @@ from packhorse.store.layout import offsets_in
 from packhorse.text.encoder import concatenated, joined
 from packhorse.text.fast import Fast
 from packhorse.text.reference import Reference
+from packhorse.text.spec import is_unigram, loaded, sample_of, size_of, spec_of
 
 BREAK = "\ufdd0"
 """Put inside the spelling of a special token, it makes that ordinary text. It gets no token itself."""
 
 _ROWS = 256
-_Members = dict[str, msgspec.Raw]
-
-
-def _spec_of(text: bytes) -> dict[str, Any]:
-    """A tokenizer's JSON, with its merges left as text.
-
-    They are only passed on, and so many small lists set off a collection of the whole heap.
-    """
-    spec: dict[str, Any] = msgspec.json.decode(text, type=_Members)
-    model = msgspec.json.decode(spec["model"], type=_Members)
-    model = {k: raw if k == "merges" else msgspec.json.decode(raw) for k, raw in model.items()}
-    return {k: model if k == "model" else msgspec.json.decode(raw) for k, raw in spec.items()}
-
-
-def _loaded(spec: dict[str, Any]) -> Any:
-    tokenizer, model = tokenizers.Tokenizer.from_buffer(msgspec.json.encode(spec)), spec["model"]
-    if model.get("type") == "Unigram":
-        # A score may be read back one bit off, which changes how ties are broken.
-        pieces, fallback = list(map(tuple, model["vocab"])), model.get("byte_fallback", False)
-        tokenizer.model = tokenizers.models.Unigram(pieces, model["unk_id"], fallback)
-    return tokenizer
 
 
 class Tokens:
     """The tokenizer as ``apply_chat_template`` runs it: with its special tokens, and adding none."""
 
     def __init__(self, text: bytes, also_special: tuple[str, ...]) -> None:
-        self._spec = spec = _spec_of(text)
+        self._spec = spec = spec_of(text)
         spec["truncation"] = spec["padding"] = spec["post_processor"] = None
         if "merges" in spec["model"]:
             spec["model"]["dropout"] = None
-        self.identity = digest_bytes(msgspec.json.encode(spec))
+        self.identity = digest_bytes(msgspec.json.encode(spec) + b"rescored" * is_unigram(spec))
         added = spec.get("added_tokens") or []
         chosen = [t for t in added if t["special"] or t["content"] in also_special]
         self._ids = np.array([token["id"] for token in chosen], np.int64)
@@ -66,15 +46,13 @@ class Tokens:
             {t["content"] for t in chosen} | set(also_special), key=len, reverse=True
         )
         self.specials = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
-        vocabulary = spec["model"]["vocab"]
-        largest = len(vocabulary) - 1 if isinstance(vocabulary, list) else max(vocabulary.values())
-        self.size: int = 1 + max([largest, *(token["id"] for token in added)])
+        self.size, self.sample = size_of(spec), sample_of(spec)
         self._unknown = spec["model"].get("unk_token")
         self._lock = threading.Lock()
 
     @functools.cached_property
     def _reference(self) -> Any:
-        return _loaded(self._spec)
+        return loaded(self._spec)
 
     @functools.cached_property
     def _breaking(self) -> Any:
@@ -87,7 +65,7 @@ class Tokens:
             token | {"normalized": False} if token["id"] in self._ids else token
             for token in spec.get("added_tokens") or ()
         ]
-        return _loaded(spec)
+        return loaded(spec)
 
     @functools.cached_property
     def _fast(self) -> tuple[Fast, Ints] | None:

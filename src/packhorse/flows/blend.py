@@ -16,10 +16,15 @@ from packhorse.columns import (
     rows_of,
     take_rows,
 )
-from packhorse.flows.rows import Rows, Trail, joined, joined_data
+from packhorse.flows.rows import SAME_COLUMNS, Rows, Trail, joined, joined_data
 from packhorse.messages import printable
 from packhorse.sources.base import Source
 from packhorse.store.manifest import About
+
+_FOR_CHATS = (
+    "Chats need their labels, so map, filter or cache each source before ph.mix(), and follow that "
+    "with .pack(), .batch() or .bucket()."
+)
 
 
 class Blend(Rows):
@@ -105,7 +110,8 @@ class Blend(Rows):
             got = part.fetch(own, some) if columns is None else part.read(own, columns, some)
             dicts = isinstance(got, list) and isinstance(got[0], Mapping)
             pieces.append(part.columns_of(got, own) if dicts else got)
-        data = joined_data([part for part, _, _ in found], pieces)
+        remedy = _FOR_CHATS if self._about.chat is not None else SAME_COLUMNS
+        data = joined_data([part for part, _, _ in found], pieces, remedy)
         if isinstance(data, dict):
             return {name: take_rows(column, back) for name, column in data.items()}
         return list(map(rows_of(data).__getitem__, back.tolist()))

@@ -10,6 +10,8 @@ import msgspec
 import numpy as np
 
 from packhorse.arrays import Ints, offsets_of
+from packhorse.chat.limits import CHOSEN
+from packhorse.errors import PipelineError
 from packhorse.flows.base import Context, Flow, Piece, Pieces, Position, misplaced, unpack
 from packhorse.flows.blend import Blend
 from packhorse.flows.operators import EMPTY_PASSES, merged, no_rows
@@ -128,9 +130,22 @@ class Mixed(Flow):
             parts[tap.name], pieces = tap.drain()
             index[which == number] = np.arange(len(parts[tap.name]))
             met += pieces
+        if self.about.chat is not None:
+            _check_pairs(parts)
         rows = Blend(parts, which, index, self.about)
         piece = merged(met, rows) if met else Piece(rows, None, False)
         return replace(piece, check=digest([tap.check for tap in taps if len(parts[tap.name])])[:8])
+
+
+def _check_pairs(parts: Mapping[str, Rows]) -> None:
+    """A batch of pairs is taken apart into its halves, which one row without a rival would shift."""
+    names = {CHOSEN in part.column_names: name for name, part in parts.items() if len(part)}
+    if len(names) > 1:
+        raise PipelineError(
+            f"The source {show(names[True])} has pairs of a chosen and a rejected answer, and "
+            f"{show(names[False])} does not. Give each its own Loader, or keep only the chosen "
+            'answers, with .chat(model, fields={"completion": "chosen", "rejected": None}).'
+        )
 
 
 class _Tap:

@@ -29,6 +29,8 @@ from packhorse.sources.base import Source
 from packhorse.sources.planned import runs_of
 from packhorse.store.manifest import ORIGIN, About
 
+SAME_COLUMNS = "Give all rows the same, as with .select_columns()."
+
 
 @dataclass(frozen=True)
 class Trail:
@@ -222,7 +224,9 @@ class Hollow(Chunk):
         return self._user_code
 
 
-def joined_data(owners: Sequence[Source], parts: Sequence[Fetched]) -> Fetched:
+def joined_data(
+    owners: Sequence[Source], parts: Sequence[Fetched], remedy: str = SAME_COLUMNS
+) -> Fetched:
     """What has been fetched from each of ``owners``, end to end. All must have the same columns."""
     first = parts[0]
     for owner, part in zip(owners, parts, strict=True):
@@ -230,7 +234,7 @@ def joined_data(owners: Sequence[Source], parts: Sequence[Fetched]) -> Fetched:
         if set(names[0]) != set(names[1]):
             raise DataError(
                 f"{owner.place(0)}: its columns are {listing(names[0])}, and another row's are "
-                f"{listing(names[1])}. Give all rows the same, as with .select_columns()."
+                f"{listing(names[1])}. {remedy}"
             )
     if not isinstance(first, dict):
         return list(chain.from_iterable(parts))

@@ -14,7 +14,7 @@ from packhorse.flows.operators import merged
 from packhorse.flows.rows import Chunk, Rows, joined
 from packhorse.plan import windows as arithmetic
 from packhorse.sources.base import Source
-from packhorse.sources.documents import check_documents
+from packhorse.sources.documents import check_parts
 from packhorse.sources.windows import Windows, WindowShape
 from packhorse.store.manifest import Count
 
@@ -96,7 +96,7 @@ def _documents(rows: Rows) -> Chunk:
     every = np.arange(len(rows))
     if not len(rows):
         return Chunk.empty(rows.about)
-    check_documents(rows)
+    check_parts(rows)
     tokens, index = rows.locate(every, Visit(0, 0, every))
     return Chunk({TOKENS: tokens.take(index)}, rows.trail, rows.about)
 

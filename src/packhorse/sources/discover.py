@@ -5,7 +5,7 @@ import os
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Any
@@ -51,12 +51,18 @@ _SYSTEM = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _MDS = re.compile(r"\.mds(\.(zstd|gz|bz2|br|snappy))?\Z")
+_SCAN = re.compile(r"\.(nii(\.gz)?|nrrd|mha|mhd|dcm)\Z", re.IGNORECASE)
 _NOTE = re.compile(r"(readme|licen[cs]e|notice|copying|citation)(\.\w+)?", re.IGNORECASE)
 
 
 def spelled(paths: Any) -> list[str]:
     """One path or several, as a list of strings."""
     several = [paths] if isinstance(paths, str | os.PathLike) else paths
+    if isinstance(paths, Mapping):  # Its keys would be taken for the paths.
+        raise DataError(
+            f"Expected paths, found the dict {show(paths)}. Read each split by itself; for data in "
+            "memory, use ph.from_dict()."
+        )
     try:
         ordered = sorted(several) if isinstance(several, set | frozenset) else several
         return [os.path.expanduser(os.fsdecode(path)) for path in ordered]
@@ -103,6 +109,8 @@ def discover(
             f"{printable(shard)} is a shard of MDS, which is read through its index.json. Name the "
             'folder that has that file, or several such, as in "data/*".'
         )
+    if scan := next((name for name in names if _SCAN.search(name)), None):
+        raise DataError(f"{printable(scan)} is a scan. Open scans with ph.volumes(paths).")
     if "other" in examples:
         raise DataError(
             f"{printable(examples['other'])}: the formats that can be read are {listing(FORMATS)}. "

@@ -30,6 +30,12 @@ def check_documents(source: Source, limit: int | None = None, labelled: bool = F
             )
 
 
+def check_parts(rows: Source, labelled: bool = False) -> None:
+    """The same for each source of a stream's window, as a mixture shows only the columns of all."""
+    for part, _, _ in rows.apart(np.arange(len(rows))):
+        check_documents(part, labelled=labelled)
+
+
 def check_fit(source: Source, lengths: Ints, bucketer: Bucketer, first: int = 0) -> None:
     """Refuse a row that is over a bucket's budget by itself. ``lengths`` begin at row ``first``."""
     if bucketer.max_tokens is None:

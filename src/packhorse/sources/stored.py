@@ -46,7 +46,8 @@ class Manifested(Source):
         checksums = {name: file.checksum for name, file in self.manifest.files.items()}
         about = self.about
         chat = [] if about.chat is None else [repr(about.chat)]
-        return digest(checksums, vars(about.vocabulary), about.classes, about.rates, *chat)
+        vocabulary = {k: v for k, v in vars(about.vocabulary).items() if k != "sample"}
+        return digest(checksums, vocabulary, about.classes, about.rates, *chat)
 
     @property
     def about(self) -> mf.About:

@@ -24,6 +24,8 @@ class Encoder(ABC):
     identity: str | None
     """A digest of all that decides the ids, or None if that can't be known."""
     size: int | None = None
+    sample: str | None = None
+    """A digest of some tokens, as ``Vocabulary`` keeps it."""
     prefix: tuple[int, ...] = ()
     suffix: tuple[int, ...] = ()
     """What the tokenizer itself puts after a document."""

@@ -17,6 +17,7 @@ from packhorse.text.encoder import Encoder
 from packhorse.text.fast import Fast
 from packhorse.text.plain import make_plain
 from packhorse.text.reference import Reference
+from packhorse.text.spec import is_unigram, loaded, sample_of, size_of, spec_of
 from packhorse.text.wordwise import goes_by_words
 
 _END_SPELLINGS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]", "<|eos|>")
@@ -35,31 +36,21 @@ class Roles:
 class Engine:
     """The loaded form of one tokenizer file. ``also_special`` are special though not so marked.
 
-    ``live`` says that the text was written from an object. ``tokenizers`` may read a score back one
-    bit off, which changes how a Unigram model breaks ties, so the scores are then set again.
+    ``live`` says that the text was written from an object, whose scores it is to keep exactly.
     """
 
     def __init__(self, text: bytes, also_special: tuple[str, ...], live: bool) -> None:
-        spec = msgspec.json.decode(text)
+        spec = spec_of(text)
         added = spec.get("added_tokens") or []
         chosen = [t for t in added if t.get("special") or t["content"] in also_special]
         self.specials: dict[int, str] = {token["id"]: token["content"] for token in chosen}
         self.added = [token["content"] for token in added if token["id"] not in self.specials]
-        model = spec["model"]
-        rescored = live and model.get("type") == "Unigram"
-        self.identity = digest(digest_bytes(text), sorted(self.specials), rescored)
+        self.size, self.sample = size_of(spec), sample_of(spec)
+        self.identity = digest(digest_bytes(text), sorted(self.specials), live and is_unigram(spec))
         make_plain(spec, self.specials, self.identity)
-        self._spec = msgspec.json.encode(spec)
-        self.tokenizer = tokenizers.Tokenizer.from_buffer(self._spec)
-        if rescored:
-            pieces, fallback = list(map(tuple, model["vocab"])), model.get("byte_fallback", False)
-            self.tokenizer.model = tokenizers.models.Unigram(pieces, model["unk_id"], fallback)
+        self._spec, self.tokenizer = msgspec.json.encode(spec), loaded(spec, rescored=live)
         self._by_words = goes_by_words(spec)
         self._lock = threading.Lock()
-
-        vocabulary = model["vocab"]
-        largest = len(vocabulary) - 1 if isinstance(vocabulary, list) else max(vocabulary.values())
-        self.size: int = 1 + max([largest, *(token["id"] for token in added)])
 
         marker = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 2**31}, unk_token="a"))
         ids = self.tokenizer.post_process(marker.encode("a")).ids
@@ -92,7 +83,7 @@ class Standard(Encoder):
             ) from None
         self.name = name
         self.identity = self.engine.identity
-        self.size = self.engine.size
+        self.size, self.sample = self.engine.size, self.engine.sample
         self.specials = self.engine.specials
         self.prefix, self.suffix = tuple(self.engine.prefix), tuple(self.engine.suffix)
         pads = ("<pad>", "[PAD]") if roles.pad is None else (roles.pad,)

@@ -39,7 +39,7 @@ class Framing:
         self.suffix, end_id = _ending(encoder, eos)
         pad_id = next(id for id in (encoder.pad_id, end_id, 0) if id is not None)
         size = None if encoder.size is None else max(encoder.size, 1 + (end_id or 0))
-        self.vocabulary = Vocabulary(size, end_id, pad_id, encoder.name)
+        self.vocabulary = Vocabulary(size, end_id, pad_id, encoder.name, encoder.sample)
         self.identity = digest(encoder.identity, self.suffix)[:12]
 
     def ids(self, texts: pa.Array) -> Ragged:

@@ -41,6 +41,7 @@ class Words(Encoder):
         self.pad_id = 0
         self.specials = {}
         self.identity = digest(RULES, tokens, vars(normalizer))
+        self.sample = digest(tokens)[:12]
         self._tokens = pa.array(tokens, pa.large_string())
         self._normalizer = normalizer
 

@@ -14,6 +14,7 @@ from packhorse.arrays import Ints
 from packhorse.background import Ahead
 from packhorse.errors import DataError, StateError
 from packhorse.flows.base import Context, Flow, Piece, Position, misplaced
+from packhorse.flows.blend import Blend
 from packhorse.flows.rows import Chunk, Rows, joined
 from packhorse.messages import count
 from packhorse.pipeline import Pipeline
@@ -26,7 +27,7 @@ from packhorse.plan.plan import Plan
 from packhorse.run import scans
 from packhorse.run.schedule import Schedule
 from packhorse.sources.base import Source
-from packhorse.sources.documents import check_documents, check_fit
+from packhorse.sources.documents import check_documents, check_fit, check_parts
 
 _log = logging.getLogger("packhorse")
 _WINDOW_BITS = 24
@@ -200,8 +201,7 @@ class _Epoch:
         key = derive(order.seed, "window", self.number, context.lane, number)
         if len(rows) and (limits := pipeline.fitting) is not None:
             if isinstance(batcher, Packer):
-                for part, _, _ in rows.apart(every):
-                    check_documents(part, labelled=True)
+                check_parts(rows, labelled=True)
             fit = limits.fit(rows, every)
             limits.note(fit.unasked, "so far")
             if isinstance(batcher, Bucketer):
@@ -242,6 +242,8 @@ def _packed_lengths(pipeline: Pipeline, rows: Rows) -> tuple[Ints, LeftOut]:
     """The lengths to pack, after the sources' own rules for overflow, and what those leave out."""
     assert isinstance(pipeline.batcher, Packer)
     limit, every, lost = pipeline.batcher.length, np.arange(len(rows)), Counter[str]()
+    if isinstance(rows, Blend):
+        check_parts(rows)
     check_documents(rows, limit if pipeline.batcher.overflow == "error" else None)
     lengths = rows.lengths(every)
     for name, rule in pipeline.overflows:

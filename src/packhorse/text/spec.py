@@ -1,0 +1,58 @@
+"""The contents of a ``tokenizer.json``: reading them, what they say, and the tokenizer for them."""
+
+from typing import Any, TypeAlias
+
+import msgspec
+import tokenizers
+
+from packhorse.hashing import digest
+
+Spec: TypeAlias = dict[str, Any]
+_Members = dict[str, msgspec.Raw]
+_SAMPLED = 64
+
+
+def spec_of(text: bytes) -> Spec:
+    """The JSON, with the merges left as text.
+
+    They are only passed on, and so many small lists set off a collection of the whole heap.
+    """
+    spec: Spec = msgspec.json.decode(text, type=_Members)
+    model = msgspec.json.decode(spec["model"], type=_Members)
+    model = {k: raw if k == "merges" else msgspec.json.decode(raw) for k, raw in model.items()}
+    return {k: model if k == "model" else msgspec.json.decode(raw) for k, raw in spec.items()}
+
+
+def size_of(spec: Spec) -> int:
+    """One more than the largest id."""
+    vocabulary = spec["model"]["vocab"]
+    largest = len(vocabulary) - 1 if isinstance(vocabulary, list) else max(vocabulary.values())
+    return int(1 + max([largest, *(token["id"] for token in spec.get("added_tokens") or ())]))
+
+
+def sample_of(spec: Spec) -> str:
+    """A digest of evenly spaced tokens from the middle half of the ids.
+
+    Special tokens lie at the ends, and a tuned model may give them other spellings than its base.
+    """
+    vocabulary, size = spec["model"]["vocab"], size_of(spec)
+    ids = set(range(size // 4, size - size // 4, max(1, size // (2 * _SAMPLED))))
+    if isinstance(vocabulary, list):
+        tokens = {id: vocabulary[id][0] for id in ids if id < len(vocabulary)}
+    else:
+        tokens = {id: token for token, id in vocabulary.items() if id in ids}
+    return digest(sorted(tokens.items()))[:12]
+
+
+def is_unigram(spec: Spec) -> bool:
+    """Whether its model has scores, which ``tokenizers`` may read back one bit off."""
+    return bool(spec["model"].get("type") == "Unigram")
+
+
+def loaded(spec: Spec, *, rescored: bool = True) -> Any:
+    """The tokenizer. A score that is off changes how ties are broken, so they are set again."""
+    tokenizer, model = tokenizers.Tokenizer.from_buffer(msgspec.json.encode(spec)), spec["model"]
+    if rescored and is_unigram(spec):
+        pieces, fallback = list(map(tuple, model["vocab"])), model.get("byte_fallback", False)
+        tokenizer.model = tokenizers.models.Unigram(pieces, model["unk_id"], fallback)
+    return tokenizer
