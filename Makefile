@@ -1,7 +1,7 @@
 # Each target makes the virtual environment that it needs.
 PYTHON ?= python3
 
-.PHONY: demo test test-slow test-bounds test-install test-vision lint bench
+.PHONY: demo test test-slow test-bounds test-install test-vision test-no-torch lint bench
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/packhorse demo
@@ -23,6 +23,10 @@ test-vision: .venv-vision/.installed
 	.venv-vision/bin/python -c "import torchvision.transforms.v2"
 	.venv-vision/bin/pytest -q tests/vision
 
+# With the newest Python that is at hand: make test-no-torch PYTHON=python3.14
+test-no-torch: .venv-no-torch/.installed
+	.venv-no-torch/bin/pytest -q -n 3 -m "not slow" -p without_torch tests --ignore tests/integrations --ignore tests/vision
+
 test-install:
 	PYTHON=$(PYTHON) .ci/install-check
 
@@ -38,6 +42,7 @@ bench: .venv-bench/.installed
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 .venv/.installed: GROUPS = --group test --group lint
+.venv-no-torch/.installed: GROUPS = --group no-torch
 .venv-vision/.installed: GROUPS = --group vision
 .venv-bench/.installed: GROUPS = --group peers
 %/.installed: pyproject.toml

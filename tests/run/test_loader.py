@@ -100,12 +100,12 @@ def test_moving_the_loader_within_a_loop_is_an_error(batches):
     [
         (lambda source, _: list(islice(source, 2)), r"loader\.take\(steps\)"),
         (lambda source, _: next(iter(source)), "is a peek"),
-        (lambda _, batches: list(ph.Loader(batches)), "Another Loader"),
+        (lambda _, batches: list(ph.Loader(batches, tensors="numpy")), "Another Loader"),
     ],
 )
 def test_replaying_a_shuffled_epoch_warns_once(batches, mistake, message):
     def repeat(batches):
-        source = ph.Loader(batches)
+        source = ph.Loader(batches, tensors="numpy")
         for _ in range(5):
             mistake(source, batches)
 

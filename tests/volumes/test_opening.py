@@ -270,4 +270,5 @@ def test_large_scans_share_buffers_within_an_epoch_and_leave_none(tmp_path, axis
     finally:
         tracemalloc.stop()
     assert left < scans[0].nbytes
-    assert peak < (5 + 3 * workers) * scans[0].nbytes
+    packed = max(path.stat().st_size for path in tmp_path.iterdir())  # It depends on the zlib.
+    assert peak < (5 + 3 * workers) * scans[0].nbytes + packed
