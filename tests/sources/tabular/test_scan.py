@@ -13,3 +13,11 @@ def test_a_spelled_cell_is_seen_wherever_a_tile_ends(monkeypatch, cell):
         for text in map(str.encode, texts):
             rows = scan.scan(text, len(text), Dialect(","))
             assert (rows.lines, rows.spelled.any()) == (3, cell not in ("0", "0.7", "70", "7 7"))
+
+
+def test_more_rows_than_usual_are_all_found(monkeypatch):
+    monkeypatch.setattr(scan, "SMALL_BYTES", 0)
+    monkeypatch.setattr(scan, "_USUAL_ROWS", 2)
+    text = b'"a"\n\n"b\nc"\nd\n"e\n'
+    rows = scan.scan(text, len(text), Dialect(","))
+    assert (rows.begins.tolist(), rows.size, rows.lines) == ([0, 2, 4], 13, 5)

@@ -12,6 +12,8 @@ from packhorse.sources.tabular.dialect import Dialect
 SMALL_BYTES = 32 << 10
 """Text up to this size is read sooner by the ``csv`` module than Numba is loaded."""
 _WIDEST = 1 << 17
+_USUAL_ROWS = 1 << 20
+"""Text that has more rows is scanned twice: first to count them."""
 _TILE_BYTES = 256 << 10
 """Masks of this size stay in the processor's cache, and are not given back to the system."""
 
@@ -38,8 +40,10 @@ def scan(text: bytes, size: int, dialect: Dialect) -> Rows | None:
     unquoted = size > 2 and (quote < 0 or text.find(quote) < 0)
     if unquoted and (lines := _plain_lines(text, size, ord(dialect.delimiter))):
         return Rows(size, lines, np.arange(lines), spelled)
-    data, begins = np.frombuffer(text, np.uint8, size), np.empty(size // 2 + 1, np.int64)
+    data, begins = np.frombuffer(text, np.uint8, size), np.empty(_USUAL_ROWS, np.int64)
     rows, size, lines = _scan(data, ord(dialect.delimiter), quote, begins, spelled)
+    if rows > len(begins):
+        _scan(data, ord(dialect.delimiter), quote, begins := np.empty(rows, np.int64), spelled)
     return None if rows < 0 else Rows(size, lines, begins[:rows].copy(), spelled)
 
 
@@ -98,7 +102,8 @@ def _scan(
         column += 1
         if data[at] == 10:
             if at > start:
-                begins[rows] = lines
+                if rows < len(begins):
+                    begins[rows] = lines
                 rows += 1
             line += 1
             start, lines, column = at + one, line, 0
