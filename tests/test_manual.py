@@ -180,7 +180,7 @@ def reader_of(code, folder, request):
         request.getfixturevalue("hub_data")
     if WEB in code:
         reader.spellings[WEB] = request.getfixturevalue("web").url
-    assert "ray=" not in code  # Only the command line is led to the cluster.
+    assert not re.search(r"\bray=", code)  # Only the command line is led to the cluster.
     if "--ray" in code:
         monkeypatch.setenv("HF_HUB_CACHE", constants.HF_HUB_CACHE)  # HOME moves.
         cluster = request.getfixturevalue("nodes")
