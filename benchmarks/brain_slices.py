@@ -6,7 +6,7 @@ from benchmarks.scan_races import FASTEST, WORKERS, brain, copies, peaks, slices
 
 def run(options):
     paths = copies(brain(options), options.folder / "brains", 48)
-    work, bars = Work(paths, 2, 8, 8), (4, 0.6)
+    work, bars = Work(paths, 2, 8, 8), (4, 0.8)
     settings = slices_race(work, options.rounds, dict.fromkeys(PEERS, WORKERS), bars)
     for axis, batch in [(1, 8), (0, 8), (2, 4), (2, 2), (2, 1)]:
         peers = (settings if batch == 8 else {}) | FASTEST

@@ -58,7 +58,7 @@ def in_memory(matrix, rounds):
         2 * rounds,
     )
     bar("against torch's DataLoader", rates["Packhorse"] / rates["torch DataLoader"], least=50)
-    bar("against bare NumPy take", rates["Packhorse"] / rates["Bare NumPy take"], least=0.7)
+    bar("against bare NumPy take", rates["Packhorse"] / rates["Bare NumPy take"], least=1)
 
 
 def from_parquet(layout, path, options):
