@@ -42,6 +42,7 @@ def test_the_named_tokenizer_decodes_as_transformers_does(name):
     expected = transformers.AutoTokenizer.from_pretrained(name).decode(ids)
     assert known_decoder(vocabulary)(ids) == expected
     assert known_decoder(Vocabulary(size=7, name=name)) is None
+    assert known_decoder(Vocabulary(vocabulary.size, name=name, sample="another")) is None
 
 
 @pytest.mark.parametrize("name", ["Tokenizer", "Vocab", "no/such/folder", ""])

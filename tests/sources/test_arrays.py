@@ -76,6 +76,9 @@ def test_arrays_that_are_no_table_are_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:-8])
     with pytest.raises(ph.DataError, match="shorter than its header"):
         ph.read(path)
+    path.write_bytes(path.read_bytes().replace(b"(50,)", b"((50,"))
+    with pytest.raises(ph.DataError, match="header is damaged"):
+        ph.read(path)
 
 
 @pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame, pa.table, datasets.Dataset.from_dict])

@@ -278,6 +278,16 @@ def test_empty_and_null_documents_are_counted_and_reported(tmp_path):
     assert docs.counts == {"empty_documents": 1, "null_documents": 2}
 
 
+def test_text_that_is_stored_as_bytes_is_text_everywhere():
+    data = ph.from_dict({"text": ["é a".encode(), b"a"]})
+    expected = [[*"é a".encode(), 256], [97, 256]]
+    assert ids_in(data.tokenize("bytes")) == expected
+    assert ids_in(data.stream().tokenize("bytes").cache()) == expected
+    assert list(ph.Vocab.fit(data, min_freq=1).tokens[2:]) == ["a", "é"]
+    with pytest.raises(ph.DataError, match="Row 1.*expected text"):
+        ph.Vocab.fit(ph.from_dict({"text": [b"a", b"\xff"]}))
+
+
 def test_a_column_that_is_missing_or_not_text_is_named(tmp_path):
     data = ph.read(write_jsonl(tmp_path / "a.jsonl", [{"body": "a"}, {"body": 12}]))
     with pytest.raises(ph.DataError, match='no column "text". The columns are: "body".*column='):

@@ -42,7 +42,8 @@ def _beneath_maps(source: Source, rows: Ints, name: str) -> tuple[Source, Ints] 
     return None if source.user_code or name not in source.column_names else (source, rows)
 
 
-def _planned_by(source: Source, rows: Ints, name: str) -> Column | None:
+def planned_by(source: Source, rows: Ints, name: str) -> Column | None:
+    """A column as it is beneath any lazy map, which is how the planner knows it."""
     found = _beneath_maps(source, rows, name)
     return None if found is None else found[0].look(found[1], [name])[name]
 
@@ -64,9 +65,9 @@ def image_counts(source: Source, rows: Ints) -> Ints:
     """The same, without running the user's code."""
     if isinstance(source, Planned) and source.images is not None:
         return source.images[rows]
-    if (spans := _planned_by(source, rows, SPANS)) is not None:
+    if (spans := planned_by(source, rows, SPANS)) is not None:
         return runs_in(SPANS, spans).lengths() // 2
-    images = _planned_by(source, rows, IMAGES)
+    images = planned_by(source, rows, IMAGES)
     return np.zeros(len(rows), np.int64) if images is None else counts_of(images)
 
 
@@ -113,7 +114,7 @@ class Limits:
         self, source: Source, rows: Ints, rule: str | None, lost: Counter[str]
     ) -> tuple[Array, Ints, Ints]:
         whole, images = source.lengths(rows), image_counts(source, rows)
-        lengths, chosen = whole.copy(), _planned_by(source, rows, CHOSEN)
+        lengths, chosen = whole.copy(), planned_by(source, rows, CHOSEN)
         if chosen is not None and not self.packed:
             first = np.array(values_of(CHOSEN, chosen))
             lengths = np.maximum(first, whole - first)
@@ -180,7 +181,7 @@ def _cut(source: Source, rows: Ints, limit: int, most: int) -> tuple[Ints, Ints]
 
     No token of an image is a label, so every image stays whole or goes.
     """
-    spans = _planned_by(source, rows, SPANS)
+    spans = planned_by(source, rows, SPANS)
     if spans is None and (pictured := image_counts(source, rows) > 0).any():
         raise DataError(
             f"{source.place(int(rows[pictured.argmax()]))}: it can't be truncated, as it is not known "

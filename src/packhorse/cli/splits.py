@@ -11,12 +11,11 @@ import packhorse as ph
 from packhorse.cli.options import Read
 from packhorse.errors import warn
 from packhorse.messages import listing
-from packhorse.sources.discover import is_data
+from packhorse.sources.discover import SCAN, is_data
 from packhorse.store.manifest import is_store
 
 _NAMED = re.compile(r"([\w-]+)=(.+)", re.DOTALL)
 _USUAL = ("train", "training", "dev", "val", "valid", "validation", "eval", "test", "testing")
-_SCAN = re.compile(r"\.(nii(\.gz)?|nrrd|nhdr|mh[ad]|dcm)\Z", re.IGNORECASE)
 
 
 def splits_read(read: Read, chat: str | None = None) -> "dict[str, ph.Dataset]":
@@ -73,4 +72,4 @@ def _are_scans(path: str) -> bool:
     names = (
         name for name in glob.iglob(pattern, recursive=True) if is_data(os.path.basename(name))
     )
-    return any(_SCAN.search(name) for _, name in zip(range(20), names, strict=False))
+    return any(SCAN.search(name) for _, name in zip(range(20), names, strict=False))

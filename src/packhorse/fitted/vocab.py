@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, Self
 
 import msgspec
@@ -9,13 +10,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packhorse import checks
+from packhorse.arrays import Ints
 from packhorse.columns import labels_in
 from packhorse.errors import DataError, OutOfRangeError, PipelineError
 from packhorse.fitted.base import Fitted, rows_to_fit, rows_to_read
 from packhorse.messages import count, show
 from packhorse.run.scans import scan
 from packhorse.sources.base import Source
-from packhorse.text.encoder import in_slices
+from packhorse.text.encoder import in_slices, texts_of
 from packhorse.text.normalize import Normalizer
 from packhorse.text.words import PAD, RULES, UNKNOWN, Words, words_of
 from packhorse.view import View
@@ -147,18 +149,16 @@ def _normalizer(options: dict[str, Any]) -> Normalizer:
     return Normalizer(**options)
 
 
+def _place(source: Source, rows: Ints, at: int) -> str:
+    return source.place(int(rows[at]))
+
+
 def _counted(source: Source, column: str, normalizer: Normalizer) -> Counter[str]:
     checks.has_column(column, source.column_names, "Name the one with the text, with column=.")
     counts: Counter[str] = Counter()
     for rows, found in scan(source, [column], "Counting the words of"):
-        texts = labels_in(found[column])
-        if not set(map(type, texts)) <= {str, type(None)}:
-            row = next(i for i, text in enumerate(texts) if not isinstance(text, str | None))
-            raise DataError(
-                f"{source.place(int(rows[row]))}, column {show(column)}: expected text, found "
-                f"{show(texts[row])}. Mend the row, or name another column with column=."
-            )
-        for some in in_slices(pa.array(texts, pa.large_string()).fill_null(""), 4 << 20):
+        texts = texts_of(labels_in(found[column]), column, partial(_place, source, rows))
+        for some in in_slices(texts.fill_null(""), 4 << 20):
             words, times = pc.value_counts(words_of(some, normalizer)[0]).flatten()
             counts.update(dict(zip(words.to_pylist(), times.to_pylist(), strict=True)))
     return counts

@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from packhorse import checks
 from packhorse.arrays import TOKENS, Ints
@@ -18,7 +17,7 @@ from packhorse.errors import DataError, RemoteError
 from packhorse.flows.base import Context, Flow, Over, Piece, Pieces, Position, unpack
 from packhorse.flows.operators import Gathered
 from packhorse.flows.rows import Chunk, Rows, joined
-from packhorse.messages import described, show
+from packhorse.messages import described
 from packhorse.plan.keys import derive
 from packhorse.plan.order import Shuffle
 from packhorse.sources.base import Call, Source
@@ -26,6 +25,7 @@ from packhorse.sources.code import outline
 from packhorse.sources.mapped import Mapped, kept_rows
 from packhorse.sources.randomness import seeded
 from packhorse.store.manifest import About, Count
+from packhorse.text.encoder import texts_of
 from packhorse.text.tokenize import Framing
 
 _FEW_ROWS = 64
@@ -94,14 +94,8 @@ class Tokenize(Stage):
     def __call__(self, rows: Rows, visit: Visit) -> Rows:
         columns = rows.read(np.arange(len(rows)), None, visit)
         checks.has_column(self._column, columns, "Name the one with the text, with column=.")
-        texts = labels_in(columns.pop(self._column))
-        if not set(map(type, texts)) <= {str, type(None)}:
-            row = next(i for i, text in enumerate(texts) if not isinstance(text, str | None))
-            raise DataError(
-                f"{rows.place(row)}, column {show(self._column)}: expected text, found "
-                f"{show(texts[row])}. Mend the row, or name another column with column=."
-            )
-        ids = self._framing.ids(pa.array(texts, pa.large_string()).fill_null(""))
+        texts = texts_of(labels_in(columns.pop(self._column)), self._column, rows.place)
+        ids = self._framing.ids(texts.fill_null(""))
         columns.pop(TOKENS, None)
         return Chunk({TOKENS: Loose(ids), **columns}, rows.trail, self.about(rows.about))
 

@@ -63,9 +63,10 @@ def known_decoder(vocabulary: Vocabulary) -> Decode | None:
         encoder = None if name is None else resolve(name)
     except (TokenizerError, ValueError):
         return None
-    # Another size is another tokenizer, which has taken the name since.
-    same = isinstance(encoder, Standard) and encoder.size == vocabulary.size
-    return partial(_from_file, encoder) if same else None  # type: ignore[arg-type]
+    # Another tokenizer may have taken the name since.
+    if not isinstance(encoder, Standard) or encoder.size != vocabulary.size:
+        return None
+    return partial(_from_file, encoder) if vocabulary.sample in (None, encoder.sample) else None
 
 
 def _from_bytes(ids: list[int]) -> str:

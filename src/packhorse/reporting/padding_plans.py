@@ -9,7 +9,7 @@ import numpy as np
 
 from packhorse.arrays import Ints, offsets_of
 from packhorse.chat.collate import SampleRows
-from packhorse.chat.limits import CHOSEN, IMAGES, _planned_by, image_counts
+from packhorse.chat.limits import CHOSEN, IMAGES, image_counts, planned_by
 from packhorse.columns import values_of
 from packhorse.display.grid import LINES, Grid
 from packhorse.pipeline import Pipeline
@@ -151,7 +151,7 @@ def _padded(pipeline: Pipeline, stretch: Stretch) -> _Laid:
     if isinstance(collator, SampleRows):
         lengths = collator.tokens(source, plan)
         assert lengths is not None
-        if (chosen := _planned_by(source, plan.rows, CHOSEN)) is not None:
+        if (chosen := planned_by(source, plan.rows, CHOSEN)) is not None:
             # Each side of a pair is a row, and a batch has its chosen sides first.
             first = np.array(values_of(CHOSEN, chosen), np.int64)
             owners = np.repeat(np.arange(len(stretch)), np.diff(batches))

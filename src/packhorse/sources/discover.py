@@ -51,7 +51,7 @@ _SYSTEM = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _MDS = re.compile(r"\.mds(\.(zstd|gz|bz2|br|snappy))?\Z")
-_SCAN = re.compile(r"\.(nii(\.gz)?|nrrd|mha|mhd|dcm)\Z", re.IGNORECASE)
+SCAN = re.compile(r"\.(nii(\.gz)?|nrrd|nhdr|mh[ad]|dcm)\Z", re.IGNORECASE)
 _NOTE = re.compile(r"(readme|licen[cs]e|notice|copying|citation)(\.\w+)?", re.IGNORECASE)
 
 
@@ -109,7 +109,7 @@ def discover(
             f"{printable(shard)} is a shard of MDS, which is read through its index.json. Name the "
             'folder that has that file, or several such, as in "data/*".'
         )
-    if scan := next((name for name in names if _SCAN.search(name)), None):
+    if scan := next((name for name in names if SCAN.search(name)), None):
         raise DataError(f"{printable(scan)} is a scan. Open scans with ph.volumes(paths).")
     if "other" in examples:
         raise DataError(

@@ -2,10 +2,11 @@
 
 import contextlib
 import math
+import tokenize
 import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import IO, Literal
+from typing import IO, Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +20,8 @@ from packhorse.sources.opening import File, seekable, unreadable
 from packhorse.store.values import from_numpy
 
 COLUMN = "x"
+HEADER_FAULTS = (OverflowError, SyntaxError, TypeError, tokenize.TokenError)
+"""What NumPy lets through from the header of an array."""
 
 
 @dataclass(frozen=True)
@@ -50,19 +53,23 @@ class NumPy(Format):
             yield from blocks_of(file, pa.table({}), _pieces(arrays, names))
 
 
+def header_in(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """An array's shape, whether it lies by columns, and its type. Any fault is a ValueError."""
+    npy = np.lib.format
+    try:
+        first = npy.read_magic(stream) == (1, 0)
+        return (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(stream)
+    except HEADER_FAULTS:
+        raise ValueError("its header is damaged") from None
+
+
 class _Array:
     """An array that is read from its beginning on."""
 
     def __init__(self, file: File, name: str, stream: IO[bytes], path: str | None = None) -> None:
         self._file, self._name, self._stream, self._path = file, name, stream, path
         try:
-            first = np.lib.format.read_magic(stream) == (1, 0)
-            read = (
-                np.lib.format.read_array_header_1_0
-                if first
-                else np.lib.format.read_array_header_2_0
-            )
-            self.shape, self._fortran, self._dtype = read(stream)
+            self.shape, self._fortran, self._dtype = header_in(stream)
         except ValueError as error:
             raise unreadable(file.name, error) from None
         self.names = list(self._dtype.names or [name])

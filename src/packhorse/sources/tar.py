@@ -4,7 +4,6 @@ import codecs
 import io
 import json
 import tarfile
-import tokenize
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -18,13 +17,12 @@ from packhorse.errors import DataError
 from packhorse.messages import byte_size, described, printable, show
 from packhorse.sources import decode
 from packhorse.sources.formats import Block, Format, Parsed
+from packhorse.sources.npy import HEADER_FAULTS
 from packhorse.sources.opening import File, streamed, unreadable
 from packhorse.sources.tar_archive import Archive, Forward
 from packhorse.store.values import to_arrow
 
 KEY = "__key__"
-_HEADER_FAULTS = (OverflowError, SyntaxError, TypeError, tokenize.TokenError)
-"""What NumPy lets through from the header of an array."""
 _KINDS = {
     **dict.fromkeys(("txt", "text", "transcript"), "text"),
     **dict.fromkeys(("cls", "cls2", "index", "inx", "id"), "int"),
@@ -139,7 +137,7 @@ def value_of(file: File, row: int, name: str, data: Any) -> Any:
         if kind == "array":
             return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
         return json.loads(data) if kind == "json" else data
-    except (ValueError, RecursionError, MemoryError, *_HEADER_FAULTS) as error:
+    except (ValueError, RecursionError, MemoryError, *HEADER_FAULTS) as error:
         raise DataError(
             f"{printable(file.name)}, row {row:,}, column {show(name)} can't be read: "
             f"{described(error)}. Mend the row, or leave the column out with columns=."

@@ -1,7 +1,7 @@
 """The Encoder, and the two kinds that need no tokenizer file: bytes, and a user's own object."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import chain, pairwise
 from typing import Any
@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from packhorse import checks
 from packhorse.arrays import Ragged, offsets_of
-from packhorse.errors import TokenizerError
+from packhorse.errors import DataError, TokenizerError
 from packhorse.hashing import digest
 from packhorse.messages import show
 from packhorse.store.layout import bytes_in, offsets_in
@@ -59,6 +59,19 @@ def concatenated(pieces: Iterable[Ragged]) -> Ragged:
     runs = [joined([]), *pieces]
     lengths = np.concatenate([run.lengths() for run in runs])
     return Ragged(np.concatenate([run.values for run in runs]), offsets_of(lengths))
+
+
+def texts_of(values: list[Any], column: str, place: Callable[[int], str]) -> pa.Array:
+    """A column's values as text. Bytes pass if they are UTF-8, as some Parquet files hold text."""
+    if not set(map(type, values)) <= {str, type(None)}:
+        for row, value in enumerate(values):
+            sound = isinstance(value, bytes) and value.decode(errors="ignore").encode() == value
+            if not (sound or isinstance(value, str | None)):
+                raise DataError(
+                    f"{place(row)}, column {show(column)}: expected text, found {show(value)}. "
+                    "Mend the row, or name another column with column=."
+                )
+    return pa.array(values, pa.large_string())
 
 
 def in_slices(texts: pa.Array, size: int) -> list[pa.Array]:

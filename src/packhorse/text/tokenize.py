@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from packhorse import checks
 from packhorse.arrays import TOKENS, Array, Ints, Ragged, id_type, offsets_of, read_only
 from packhorse.columns import Vocabulary
-from packhorse.errors import DataError, TokenizerError, warn
+from packhorse.errors import TokenizerError, warn
 from packhorse.hashing import digest
 from packhorse.jit import kernel
 from packhorse.messages import count, show
@@ -25,7 +25,7 @@ from packhorse.store.manifest import ORIGIN, Manifest
 from packhorse.store.parts import Part, Position
 from packhorse.store.types import canonical
 from packhorse.store.values import from_numpy, to_python
-from packhorse.text.encoder import Encoder
+from packhorse.text.encoder import Encoder, texts_of
 
 _RULES = 1
 """Raised when the same text and tokenizer come to give other ids, so that the cache is rebuilt."""
@@ -140,17 +140,12 @@ class _Job:
         array = single(table[self.column])
         if canonical(array.type) in (pa.large_string(), pa.null()):
             return array.cast(pa.large_string())
-        values = to_python(array)
-        for row, value in enumerate(values):
-            if isinstance(value, bytes) and value.decode(errors="ignore").encode() == value:
-                values[row] = value.decode()
-            elif not (value is None or isinstance(value, str)):
-                place = self.source.origin_in(table, row) or self.source.place(sum(position) + row)
-                raise DataError(
-                    f"{place}, column {show(self.column)}: expected text, found {show(value)}. "
-                    "Mend the row, or name another column with column=."
-                )
-        return pa.array(values, pa.large_string())
+        source, first = self.source, sum(position)
+        return texts_of(
+            to_python(array),
+            self.column,
+            lambda row: source.origin_in(table, row) or source.place(first + row),
+        )
 
     def _spelled_tokens(self, texts: pa.Array) -> dict[str, int]:
         """How many documents spell a special token, and how many the end token."""

@@ -2,9 +2,7 @@
 
 import io
 import os
-import tokenize
 import zlib
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +11,7 @@ from packhorse.media.volumes import dicom, itk, nifti
 from packhorse.media.volumes.header import Header, Stamp, four_axes, real_type
 from packhorse.media.volumes.raw import DAMAGE, GZIP, Packing, Raw, unpacked
 from packhorse.messages import byte_size
+from packhorse.sources.npy import header_in
 
 _HEAD = 4096
 _OTHERS = {
@@ -74,12 +73,9 @@ def _of_file(path: str) -> Header:
 
 
 def _npy_header(file: Stamp, head: bytes, packing: Packing) -> Header:
-    stream, npy = io.BytesIO(head), np.lib.format
     try:
-        first = npy.read_magic(stream) == (1, 0)
-        read: Any = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
-        sizes, by_columns, dtype = read(stream)
-    except (ValueError, SyntaxError, tokenize.TokenError):
+        sizes, by_columns, dtype = header_in(stream := io.BytesIO(head))
+    except ValueError:
         raise Fault("its header is truncated or damaged. Save it again.") from None
     shape = four_axes(sizes)
     lying, axes = (shape, (0, 1, 2, 3)) if by_columns else (shape[::-1], (3, 2, 1, 0))
