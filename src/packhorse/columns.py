@@ -79,6 +79,8 @@ class Trace:
     """The blocks that the Loader has opened for this batch."""
     needs_image: bool = True
     """False if it is known that no rank has an image in this step."""
+    apart: bool = False
+    """Whether the global generators are seeded for each row, and not once for the batch."""
     guard: Any = None
     """A lock to hold in the user's code, and the seconds spent waiting for it."""
     queued: float = 0.0

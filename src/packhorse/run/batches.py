@@ -64,7 +64,7 @@ class Batches(Job):
             error.add_note(f"While making step {item.step:,} of epoch {item.epoch:,}.")
             raise
         finally:
-            trace.lent = None
+            trace.lent, trace.apart = None, False
         collated.seconds = time.perf_counter() - began
         if trace.times:
             collated.times, trace.times = trace.times, {}
@@ -83,8 +83,15 @@ class Batches(Job):
             except Exception as error:
                 draw = int(trace.mark[0])
                 failed = {draw: error} if draw in plan.draws else self._failing(plan, epoch, trace)
-                if not failed:  # The fault is in no one row.
+                if not failed:
+                    error.add_note(
+                        'No row fails by itself, so on_error="skip" has none to leave out.'
+                    )
                     raise
+                if skipped and not trace.apart and self._by_chance(plan, draw, epoch, trace):
+                    # Each row would inherit the random numbers that the one before it failed on.
+                    trace.apart = True
+                    continue
             for draw, cause in failed.items():
                 whole = isinstance(cause, Unopened)
                 skipped[draw] = (
@@ -98,6 +105,10 @@ class Batches(Job):
                 collated = self._filler(plan, epoch, trace, item.model)
         collated.skipped = skipped or None
         return collated
+
+    def _by_chance(self, plan: Plan, draw: int, epoch: int, trace: Trace) -> bool:
+        """Whether a draw that has failed in its batch passes by itself."""
+        return draw in plan.draws and not self._failing(plan.only(plan.draws == draw), epoch, trace)
 
     def _failing(self, plan: Plan, epoch: int, trace: Trace) -> dict[int, Exception]:
         """The draws that fail by themselves."""

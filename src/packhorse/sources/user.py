@@ -4,7 +4,7 @@ import os
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from packhorse import checks
@@ -13,6 +13,7 @@ from packhorse.columns import Columns, Fetched, Trace, Visit, count_of, rows_of
 from packhorse.errors import DataError
 from packhorse.hashing import digest
 from packhorse.messages import listing, show
+from packhorse.plan.keys import derive
 from packhorse.sources.base import Source
 from packhorse.sources.randomness import seeded
 
@@ -65,6 +66,9 @@ class UserCode(Source):
         trace, began = visit.trace or Trace(), time.perf_counter()
         mark, draws, queued = trace.mark, visit.draws.tolist(), trace.queued
         function = trace.guarded(function)
+        if trace.apart and trace.alone:
+            key = partial(derive, visit.seed, "row's globals", len(self.calls), visit.epoch)
+            function = partial(_seeded_by_draw, function, key, mark)
         calls = zip(draws, arguments, strict=True)
         try:
             results = [function(argument) for mark[0], argument in calls]
@@ -88,6 +92,12 @@ class UserCode(Source):
             raise
         trace.leave(self.stage, time.perf_counter() - began - (trace.queued - queued))
         return result
+
+
+def _seeded_by_draw(
+    function: Callable[[Any], Any], key: Callable[[int], int], mark: Any, argument: Any
+) -> Any:
+    return seeded(key(int(mark[0])), partial(function, argument), again=False)
 
 
 class UserRows(UserCode):

@@ -1,5 +1,6 @@
 import gc
 import os
+import random
 import re
 import signal
 import subprocess
@@ -126,6 +127,40 @@ def test_rows_are_skipped_from_batched_maps_bad_values_and_packs():
         assert rows_in(loader(batches.batch(3), on_error="skip")) == [[1, 2]]
     packs = documents([3, 2, 1, 2]).map(picky).pack(3, method="greedy").batch(3)
     assert loader(packs, on_error="skip")[0]["input_ids"].tolist() == [[1, 2, 3], [6, 0, 0]]
+
+
+def unlucky(row):
+    if (drawn := random.random()) < 0.05:
+        raise ValueError("The crop is outside the image.")
+    return {"drawn": drawn}
+
+
+def test_a_bad_draw_from_a_global_generator_is_not_passed_on_to_the_next_row():
+    batches = numbers(1280).map(unlucky).map(unlucky).shuffle(seed=1).batch(64)
+    options = {"on_error": "skip", "max_skipped": 1280}
+    found = list(loader(batches, workers=0, **options))
+    drawn = np.concatenate([batch["drawn"] for batch in found])
+    # 0.95 twice is 0.90, and the row that failed before the batch was made again stays out too.
+    assert 0.85 < len(set(drawn.tolist())) / 1280 == len(drawn) / 1280 < 0.92
+    with loader(batches, workers=2, executor="processes", **options) as source:
+        assert same_batches(found, list(source))
+
+
+def test_rows_that_always_fail_leave_the_others_global_draws_to_the_batchs_seed():
+    def noisy(row):
+        return {"drawn": random.random()}
+
+    whole = loader(numbers(6).map(noisy).batch(6))[0]
+    holed = loader(numbers(6).map(failing_at({1, 2, 4})).map(noisy).batch(6), on_error="skip")[0]
+    assert holed["drawn"].tolist() == whole["drawn"][:3].tolist()
+
+
+def test_a_batched_map_that_fails_on_no_one_row_says_why_nothing_is_skipped():
+    def crowded(columns):
+        return {"y": columns["x"] * (1 / (len(columns["x"]) - 3))}
+
+    with pytest.raises(ZeroDivisionError, match="No row fails by itself"):
+        loader(numbers(3).map(crowded, batched=True).batch(3), on_error="skip")[0]
 
 
 def test_skipping_has_a_budget_for_each_epoch_and_hides_no_fault_of_the_whole_batch():
