@@ -59,6 +59,16 @@ def test_only_a_change_rebuilds_and_the_reason_is_given(tmp_path, caplog):
     assert (ids, messages[-1]) == ([[98, 256]], f"Tokenizing {path} (the input changed)")
 
 
+def test_other_data_in_memory_is_not_called_a_change(caplog):
+    caplog.set_level(logging.INFO, "packhorse")
+    first, second = ph.from_dict({"text": ["a"]}), ph.from_dict({"text": ["b"]})
+    first.tokenize(ph.Vocab.fit(first, min_freq=1), eos=False)
+    caplog.clear()
+    second.tokenize("bytes")
+    (message,) = caplog.messages
+    assert "changed" not in message
+
+
 def test_different_selections_and_values_never_share_an_entry():
     data = ph.from_dict({"text": ["a", "b"], "other": ["c", "d"]})
     variants = [data.take(1), data.skip(1), data.select([1, 0]), ph.from_dict({"text": ["e"]})]

@@ -83,7 +83,10 @@ class Stats:
             )
         slowest = next(iter(self.stages), "the dataset")
         if slowest == OWN_WORK:
-            return f"{waits}, mostly for {OWN_WORK}: read fewer columns, or from a faster disk."
+            return (
+                f"{waits}, mostly for {OWN_WORK}: read less, such as fewer columns or smaller "
+                "images, or from a faster disk."
+            )
         if slowest == DECODING:
             return (
                 f"{waits}, mostly for {DECODING}: give it more workers, or store the scans plain."

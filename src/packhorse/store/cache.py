@@ -50,7 +50,8 @@ def _changes(build: Build) -> str:
             ):
                 differences.append([key for key in recipe if recipe[key] != old.recipe[key]])
     closest = min(differences, key=len, default=[])
-    return f"the {' and the '.join(closest)} changed" if closest else ""
+    unrelated = len(closest) == len(recipe) > 1  # All data in memory has one name.
+    return f"the {' and the '.join(closest)} changed" if closest and not unrelated else ""
 
 
 def _temporary(build: Build) -> Store:
