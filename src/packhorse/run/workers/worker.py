@@ -27,7 +27,10 @@ DRAW, STATUS, SLOT = range(3)
 
 def main(setup: dict[str, Any]) -> NoReturn:
     """Run the workers that ``launch`` has described."""
-    slots = shared.attach(setup["slots"], 8 * SLOT * len(setup["ids"]), private=False).cast("q")
+    try:
+        slots = shared.attach(setup["slots"], 8 * SLOT * len(setup["ids"]), private=False).cast("q")
+    except FileNotFoundError:  # The trainer has ended its workers while this one was starting.
+        os._exit(1)
     if setup["folder"] is not None:
         # The pipes are ours, and what the user's code prints goes to standard error.
         channel = Channel(open(os.dup(0), "rb", 0), open(os.dup(1), "wb", 0))  # noqa: SIM115

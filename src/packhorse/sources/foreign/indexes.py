@@ -9,7 +9,7 @@ from packhorse.arrays import Ints, read_only
 from packhorse.hashing import digest
 from packhorse.store.build import Build
 from packhorse.store.cache import cached
-from packhorse.store.manifest import About
+from packhorse.store.manifest import About, damaged
 from packhorse.store.parts import Part, Position
 from packhorse.store.read import Store
 
@@ -49,4 +49,7 @@ def offsets_by(step: Step, steps: int, label: str, key: object | None) -> Ints:
     if key is None:
         return read_only(np.concatenate([ends for _, ends in pieces(0, 0)]))
     # A position counts steps, so a build that was cut into others must not be gone on with.
-    return read_only(index_of(label, key, parts, f"{steps} steps").column("offsets").to_numpy())
+    index = index_of(label, key, parts, f"{steps} steps")
+    if not index.schema.equals(pa.schema({"offsets": pa.int64()})):
+        raise damaged(index.folder, "it has other columns than an index of offsets")
+    return read_only(index.column("offsets").to_numpy())
