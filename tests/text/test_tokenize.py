@@ -198,6 +198,7 @@ SPACED = st.sampled_from(
 )
 def test_word_by_word_gives_the_same_ids(name, monkeypatch):
     monkeypatch.setattr(wordwise, "_SLICE_BYTES", 150)
+    monkeypatch.setattr(reference, "_WORDS_A_GROUP", 3)
     theirs = Tokenizer.from_pretrained(hub(name))
     encoder = resolve(theirs)
     parts = st.lists(TRICKY | SPACED | st.text(max_size=4), max_size=12)

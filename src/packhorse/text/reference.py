@@ -1,7 +1,7 @@
 """Encoding with ``tokenizers``, which defines the ids, on all cores and in bounded memory."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -16,6 +16,7 @@ from packhorse.text.encoder import concatenated, in_slices, joined
 PIECE_CHARACTERS = 1 << 16
 _SLICE_BYTES = 1 << 20
 _CONTEXT = 256
+_WORDS_A_GROUP = 256
 _BETWEEN_WORDS = re.compile(r"(?<=\S)(?= \w)|(?<=\S\n)(?=\w)")
 
 
@@ -29,13 +30,24 @@ class Reference:
         """The ids of each text, with no special tokens."""
         return concatenated(map(self._encode_slice, in_slices(texts, _SLICE_BYTES)))
 
+    def encode_words(self, words: pa.Array) -> Ragged:
+        """The same for many very short texts, which go in groups to spare an object for each."""
+        return concatenated(map(self._encode_groups, in_slices(words, _SLICE_BYTES)))
+
     def lists(self, texts: list[str]) -> list[list[int]]:
         """The same for a few short texts."""
-        try:
-            encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        except Exception as error:  # The library raises nothing narrower.
-            raise TokenizerError(f"The tokenizer has failed: {printable(error)}.") from None
-        return [encoding.ids for encoding in encodings]
+        return [encoding.ids for encoding in _encodings(self._tokenizer.encode_batch_fast, texts)]
+
+    def _encode_groups(self, texts: pa.Array) -> Ragged:
+        words, firsts = texts.to_pylist(), range(0, len(texts), _WORDS_A_GROUP)
+        if max(map(len, words)) > 2 * PIECE_CHARACTERS:
+            return self._encode_slice(texts)
+        groups = [words[first : first + _WORDS_A_GROUP] for first in firsts]
+        encodings = _encodings(self._tokenizer.encode_batch, groups, is_pretokenized=True)
+        places = joined([encoding.word_ids for encoding in encodings], np.int64)
+        owners = places.values + np.repeat(firsts, places.lengths())
+        ids = joined([encoding.ids for encoding in encodings])
+        return Ragged(ids.values, offsets_of(np.bincount(owners, minlength=len(words))))
 
     def _encode_slice(self, texts: pa.Array) -> Ragged:
         strings = texts.to_pylist()
@@ -63,3 +75,10 @@ class Reference:
                     start = at
                     break
         yield text[start:]
+
+
+def _encodings(encode: Callable[..., list[Any]], texts: list[Any], **options: bool) -> list[Any]:
+    try:
+        return encode(texts, add_special_tokens=False, **options)
+    except Exception as error:  # The library raises nothing narrower.
+        raise TokenizerError(f"The tokenizer has failed: {printable(error)}.") from None

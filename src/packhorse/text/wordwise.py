@@ -62,7 +62,7 @@ class Wordwise:
     def _of_words(self, words: pa.Array) -> Ragged:
         # Arrow numbers values as they first come, so those that are known keep their numbers.
         coded, known = pa.concat_arrays([self._known, words]).dictionary_encode(), len(self._known)
-        new = self._reference.encode(coded.dictionary[known:])
+        new = self._reference.encode_words(coded.dictionary[known:])
         self._known, self._ids = coded.dictionary, concatenated([self._ids, new])
         return self._ids.take(coded.indices.to_numpy()[known:])
 
