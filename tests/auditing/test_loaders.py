@@ -278,6 +278,17 @@ def test_a_generator_that_the_dataset_holds(kind):
 
 
 @slow
+def test_a_worker_that_lags_on_a_shared_sequence_does_not_repeat_an_epoch():
+    def lagging(self, n):
+        return PIXELS[n] + self.rng.random(1 + td.get_worker_info().id).sum()
+
+    def make():
+        return torchs(Rows(lagging, np.random.default_rng(0)), persistent_workers=True)
+
+    assert alarms(make) == {WORKERS}
+
+
+@slow
 def test_the_generator_is_named():
     found = audit_loader(lambda: torchs(HELD["flip"]()))
     assert found[WORKERS][0].message == "Workers draw the same random numbers from dataset.rng."

@@ -1,12 +1,12 @@
 """Whether an epoch repeats the order of the one before, or its random numbers."""
 
 from collections.abc import Iterator
-from itertools import product
+from itertools import combinations, product
 
 import numpy as np
 
 from packhorse.auditing.findings import Example, Finding, Severity
-from packhorse.auditing.loader_generators import GLOBALS
+from packhorse.auditing.loader_generators import GLOBALS, Drawn
 from packhorse.auditing.loader_rows import REAL, WHOLE
 from packhorse.auditing.loader_runs import Epoch, Run
 from packhorse.auditing.loader_series import FEWEST, alike, distinct, moved, names_rows, scrambled
@@ -53,12 +53,7 @@ def _between(run: Run, number: int, alone: Alone) -> Iterator[Finding]:
         yield _order(run, number, same)
     severity: Severity = "serious" if first.ended else "warning"
     repeated = [
-        name
-        for name, each in first.drawn.items()
-        if any(
-            a.overlaps(b)
-            for a, b in product(each[:_COMPARED], second.drawn.get(name, [])[:_COMPARED])
-        )
+        name for name, each in first.drawn.items() if _drawn_again(each, second.drawn.get(name, []))
     ]
     for name in repeated:
         said = f"Each epoch draws the same random numbers from {name}."
@@ -89,6 +84,15 @@ def _between(run: Run, number: int, alone: Alone) -> Iterator[Finding]:
         yield Finding(
             "random-across-epochs", severity, first.rows, said, _OWN, None, drawn[0], examples
         )
+
+
+def _drawn_again(first: list[Drawn], second: list[Drawn]) -> bool:
+    """Whether workers draw numbers that were drawn in the epoch before."""
+    first, second = first[:_COMPARED], second[:_COMPARED]
+    # On one sequence, a worker that lags goes over the other's numbers. That has its own finding.
+    shared = any(a.overlaps(b) for a, b in combinations(first, 2))
+    pairs = zip(first, second, strict=False) if shared else product(first, second)
+    return any(a.overlaps(b) for a, b in pairs)
 
 
 def _keeps_order(first: Epoch, second: Epoch, shared: list[str], same: list[str]) -> bool | None:
