@@ -1,12 +1,12 @@
 """Whether an epoch repeats the order of the one before, or its random numbers."""
 
 from collections.abc import Iterator
-from itertools import combinations, product
+from itertools import product
 
 import numpy as np
 
 from packhorse.auditing.findings import Example, Finding, Severity
-from packhorse.auditing.loader_generators import GLOBALS, Drawn
+from packhorse.auditing.loader_generators import GLOBALS, Drawn, any_overlap
 from packhorse.auditing.loader_rows import REAL, WHOLE
 from packhorse.auditing.loader_runs import Epoch, Run
 from packhorse.auditing.loader_series import FEWEST, alike, distinct, moved, names_rows, scrambled
@@ -90,8 +90,7 @@ def _drawn_again(first: list[Drawn], second: list[Drawn]) -> bool:
     """Whether workers draw numbers that were drawn in the epoch before."""
     first, second = first[:_COMPARED], second[:_COMPARED]
     # On one sequence, a worker that lags goes over the other's numbers. That has its own finding.
-    shared = any(a.overlaps(b) for a, b in combinations(first, 2))
-    pairs = zip(first, second, strict=False) if shared else product(first, second)
+    pairs = zip(first, second, strict=False) if any_overlap(first) else product(first, second)
     return any(a.overlaps(b) for a, b in pairs)
 
 

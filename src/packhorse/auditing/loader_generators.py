@@ -12,7 +12,7 @@ import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import combinations, islice
 from typing import Any
 
 import numpy as np
@@ -87,6 +87,11 @@ class Drawn:
         ahead = self.first.next(_AHEAD).tobytes()
         begins, ends = ahead.find(other.first.mark), ahead.find(self.last.mark)
         return begins >= 0 and (ends < 0 or begins < ends)
+
+
+def any_overlap(drawn: Sequence[Drawn]) -> bool:
+    """Whether any two drew some of the same numbers."""
+    return any(a.overlaps(b) for a, b in combinations(drawn, 2))
 
 
 class Nudges:

@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from itertools import combinations, groupby
+from itertools import groupby
 
 import numpy as np
 
 from packhorse.auditing.findings import EXAMPLES, Example, Finding, Severity
-from packhorse.auditing.loader_generators import GLOBALS
+from packhorse.auditing.loader_generators import GLOBALS, any_overlap
 from packhorse.auditing.loader_rows import REAL, WHOLE
 from packhorse.auditing.loader_runs import Epoch, Run
 from packhorse.auditing.loader_series import FEWEST, alike, distinct, names_rows, telling
@@ -41,11 +41,7 @@ def across_workers(run: Run, alone: Alone) -> Iterator[Finding]:
     """The findings of the first epoch."""
     epoch = run.epochs[0]
     workers = epoch.workers if run.watched else in_step(epoch)
-    shared = [
-        name
-        for name, each in epoch.drawn.items()
-        if any(a.overlaps(b) for a, b in combinations(each[:_COMPARED], 2))
-    ]
+    shared = [name for name, each in epoch.drawn.items() if any_overlap(each[:_COMPARED])]
     same = [
         name
         for name, values in (workers[0].fields.items() if len(workers) > 1 else ())
