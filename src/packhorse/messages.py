@@ -3,6 +3,9 @@
 import reprlib
 from collections.abc import Iterable
 
+IN_MEMORY = "data in memory"
+"""The label of all data that has no name of its own."""
+
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 70
 
@@ -17,7 +20,8 @@ def printable(text: object) -> str:
     >>> printable("a\x1b[2Jb")
     'a\\x1b[2Jb'
     """
-    return str(text).translate(_ESCAPES)
+    spelled = str(text)
+    return spelled if spelled.isprintable() else spelled.translate(_ESCAPES)
 
 
 def show(value: object) -> str:

@@ -61,12 +61,19 @@ def test_only_a_change_rebuilds_and_the_reason_is_given(tmp_path, caplog):
 
 def test_other_data_in_memory_is_not_called_a_change(caplog):
     caplog.set_level(logging.INFO, "packhorse")
-    first, second = ph.from_dict({"text": ["a"]}), ph.from_dict({"text": ["b"]})
-    first.tokenize(ph.Vocab.fit(first, min_freq=1), eos=False)
-    caplog.clear()
-    second.tokenize("bytes")
-    (message,) = caplog.messages
-    assert "changed" not in message
+    for text, eos in (("a", True), ("b", True), ("b", False)):
+        ph.from_dict({"text": [text]}).tokenize("bytes", eos=eos)
+    reasons = [message.removeprefix("Tokenizing data in memory") for message in caplog.messages]
+    assert reasons == ["", "", " (the options changed)"]
+
+
+def test_a_file_has_its_reason_when_everything_changes(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "packhorse")
+    (path := tmp_path / "a.txt").write_text("a")
+    ph.read(path).tokenize("bytes")
+    path.write_text("other words")
+    ph.read(path).tokenize(ph.Vocab.fit(ph.read(path), min_freq=1), eos=False)
+    assert caplog.messages[-1].endswith("(the input and the tokenizer and the options changed)")
 
 
 def test_different_selections_and_values_never_share_an_entry():

@@ -14,7 +14,7 @@ import numpy as np
 from packhorse.arrays import TOKENS, Ints, Ragged
 from packhorse.columns import Columns, Fetched, Visit, Vocabulary
 from packhorse.errors import DataError
-from packhorse.messages import listing, printable, show
+from packhorse.messages import IN_MEMORY, listing, printable, show
 from packhorse.plan.blocks import OPEN_BLOCKS
 from packhorse.plan.order import Shuffle
 from packhorse.plan.permutation import Permutation
@@ -149,7 +149,7 @@ class Source(ABC):
     @property
     def label(self) -> str:
         """A name for the data in progress lines and listings."""
-        return "data in memory"
+        return IN_MEMORY
 
     @property
     def blocks(self) -> Ints | None:
@@ -319,7 +319,7 @@ def sound_lengths(runs: Ragged, rows: Ints) -> Ints:
 
 def lengths_in(offsets: Ints, rows: Ints, total: int) -> Ints:
     """The same by offsets alone, which must lie within ``total`` values."""
-    starts, stops = offsets[rows], offsets[1:][rows]
+    starts, stops = offsets.take(rows), offsets[1:].take(rows)
     lengths: Ints = stops - starts
     if len(rows) and (min(starts.min(), lengths.min()) < 0 or stops.max() > total):
         raise changed_underneath()

@@ -12,7 +12,7 @@ from packhorse.arrays import TOKENS, Array, Ragged, as_numpy, id_type, is_array,
 from packhorse.columns import Vocabulary
 from packhorse.errors import DataError
 from packhorse.hashing import WHOLE_BYTES, digest, digest_bytes, digest_sample
-from packhorse.messages import count, listing, show
+from packhorse.messages import IN_MEMORY, count, listing, show
 from packhorse.sources.base import Source
 from packhorse.sources.held import ArrayColumn, ArrowColumn, Held, ObjectColumn
 from packhorse.sources.stored import Stored
@@ -24,7 +24,6 @@ from packhorse.store.manifest import About
 from packhorse.store.types import concat, field_of
 from packhorse.store.values import typed
 
-_LABEL = "data in memory"
 _JOINED_BYTES = 256 << 20
 
 
@@ -42,7 +41,7 @@ class Memory(Table):
                 )
         self._columns = {column.name: column for column in columns}
         self._rows = len(columns[0])
-        self._about = about or About(_LABEL)
+        self._about = about or About(IN_MEMORY)
 
     def __len__(self) -> int:
         return self._rows
@@ -115,7 +114,7 @@ def from_columns(columns: Any) -> Source:
             table = pa.table(columns)
     except (pa.ArrowException, ValueError) as error:
         raise DataError(f"The table can't be read: {error}.") from None
-    return _from_table(table, About(_LABEL))
+    return _from_table(table, About(IN_MEMORY))
 
 
 def _has_named_index(frame: Any) -> bool:
@@ -131,7 +130,7 @@ def _from_datasets(dataset: Any) -> Source:
     features = dataset.features.items()
     classes = {name: list(kind.names) for name, kind in features if hasattr(kind, "str2int")}
     # A selection is kept as an index beside the whole table, which this applies.
-    return _from_table(dataset.with_format("arrow")[:], About(_LABEL, classes=classes))
+    return _from_table(dataset.with_format("arrow")[:], About(IN_MEMORY, classes=classes))
 
 
 def _from_table(table: pa.Table, about: About) -> Source:
@@ -230,7 +229,7 @@ def from_ids(ids: Any, offsets: Any, pad_id: int) -> Memory:
         bounds = [0, len(flat)] if offsets is None else offsets
         column = ArrayColumn(TOKENS, _runs(flat, checks.integers("offsets", bounds)))
     vocabulary = Vocabulary(pad_id=checks.whole("pad_id", pad_id, least=0))
-    return Memory([column], About(_LABEL, vocabulary))
+    return Memory([column], About(IN_MEMORY, vocabulary))
 
 
 def _joined(documents: list[Any]) -> Ragged:

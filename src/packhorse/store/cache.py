@@ -13,6 +13,7 @@ import platformdirs
 
 from packhorse.errors import StoreError
 from packhorse.hashing import digest
+from packhorse.messages import IN_MEMORY
 from packhorse.store import manifest as mf
 from packhorse.store.build import Build, build_at, build_locked
 from packhorse.store.files import writing
@@ -38,20 +39,17 @@ def cached(build: Build) -> Store:
 
 
 def _changes(build: Build) -> str:
-    """What differs from the closest store that was built from the same place."""
-    recipe, differences = build.recipe or {}, []
+    """What differs from the closest store that was built from the same data or the same place."""
+    recipe, source, differences = build.recipe or {}, build.about.source, []
     for name in _names():
         with contextlib.suppress(StoreError):
             old = mf.read_manifest(cache_folder() / name)
-            if (
-                old.about.source == build.about.source
-                and old.recipe
-                and set(old.recipe) == set(recipe)
-            ):
+            if old.about.source == source and old.recipe and set(old.recipe) == set(recipe):
                 differences.append([key for key in recipe if recipe[key] != old.recipe[key]])
+    if source == IN_MEMORY:  # That is no place, so other input is other data.
+        differences = [keys for keys in differences if "input" not in keys]
     closest = min(differences, key=len, default=[])
-    unrelated = len(closest) == len(recipe) > 1  # All data in memory has one name.
-    return f"the {' and the '.join(closest)} changed" if closest and not unrelated else ""
+    return f"the {' and the '.join(closest)} changed" if closest else ""
 
 
 def _temporary(build: Build) -> Store:
