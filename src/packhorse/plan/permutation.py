@@ -15,6 +15,9 @@ from packhorse.plan.keys import words
 
 SORTED_UP_TO = 1 << 16
 _ROUNDS = 8
+"""Even, so that the halves end where they began."""
+_AT_ONCE = 2048
+"""So many values stay in the first-level cache through all the rounds."""
 
 
 class Permutation:
@@ -36,13 +39,7 @@ class Permutation:
         if self.size <= SORTED_UP_TO:
             return self._table[positions]
         low_bits = (self.size - 1).bit_length() // 2
-        high_size = ((self.size - 1) >> low_bits) + 1
-        values = _scramble(positions, low_bits, high_size, self._round_keys)
-        outside = np.flatnonzero(values >= self.size)
-        while len(outside):
-            values[outside] = _scramble(values[outside], low_bits, high_size, self._round_keys)
-            outside = outside[values[outside] >= self.size]
-        return values
+        return _walk(positions, self.size, low_bits, self._round_keys)
 
     @cached_property
     def _table(self) -> Ints:
@@ -55,22 +52,34 @@ class Permutation:
 
 
 @kernel
-def _scramble(values: Ints, low_bits: int, high_size: int, keys: Array) -> Ints:
-    """Permute ``0 .. (high_size << low_bits) - 1``: each half in turn moves by the other's hash."""
-    u32 = np.uint32
-    moved = (values & ((1 << low_bits) - 1)).astype(u32)
-    fixed = (values >> low_bits).astype(u32)
-    size, other_size = u32(1 << low_bits), u32(high_size)
-    for turn in range(len(keys)):
-        first, second = keys[turn, 0], keys[turn, 1]
-        for i in range(len(values)):
-            # Narrowing after each step keeps the loop in 32-bit vector instructions.
-            h = u32(u32(fixed[i] ^ first) * u32(0x9E3779B1))
-            h = u32(u32(h ^ u32(h >> u32(15)) ^ second) * u32(0x85EBCA6B))
-            h = u32(u32(h ^ u32(h >> u32(13))) * u32(0xC2B2AE35))
-            total = u32(moved[i] + u32((np.uint64(h) * np.uint64(size)) >> np.uint64(32)))
-            moved[i] = u32(total - size) if total >= size else total
-        moved, fixed = fixed, moved
-        size, other_size = other_size, size
-    joined: Ints = (fixed.astype(np.int64) << low_bits) | moved.astype(np.int64)
-    return joined
+def _walk(positions: Ints, count: int, low_bits: int, keys: Array) -> Ints:
+    """Each half of a value in turn moves by the other's hash, and again until it is below ``count``."""
+    u32, mask = np.uint32, (1 << low_bits) - 1
+    values, places = np.empty(len(positions), np.int64), np.empty(_AT_ONCE, np.int64)
+    low, high = np.empty(_AT_ONCE, u32), np.empty(_AT_ONCE, u32)
+    for start in range(0, len(positions), _AT_ONCE):
+        given, out = positions[start : start + _AT_ONCE], values[start : start + _AT_ONCE]
+        left = len(given)
+        for i in range(left):
+            low[i], high[i], places[i] = given[i] & mask, given[i] >> low_bits, i
+        while left:
+            moved, fixed = low, high
+            size, other_size = u32(1 << low_bits), u32(((count - 1) >> low_bits) + 1)
+            for turn in range(len(keys)):
+                first, second = keys[turn, 0], keys[turn, 1]
+                for i in range(left):
+                    # Narrowing after each step keeps the loop in 32-bit vector instructions.
+                    h = u32(u32(fixed[i] ^ first) * u32(0x9E3779B1))
+                    h = u32(u32(h ^ u32(h >> u32(15)) ^ second) * u32(0x85EBCA6B))
+                    h = u32(u32(h ^ u32(h >> u32(13))) * u32(0xC2B2AE35))
+                    total = u32(moved[i] + u32((np.uint64(h) * np.uint64(size)) >> np.uint64(32)))
+                    moved[i] = u32(total - size) if total >= size else total
+                moved, fixed = fixed, moved
+                size, other_size = other_size, size
+            walked, left = left, 0
+            for i in range(walked):
+                value = out[np.uint64(places[i])] = (np.int64(high[i]) << low_bits) | low[i]
+                if value >= count:
+                    low[left], high[left], places[left] = low[i], high[i], places[i]
+                    left += 1
+    return values
