@@ -118,3 +118,12 @@ def sparse_in(make, name):
 
 def nested(depth, opening="[", closing="]"):
     return '{"x":' + opening * depth + "1" + closing * depth + "}"
+
+
+def deep_parquet(depth):
+    """Returns the one value of its one column: so many lists, each within the last."""
+    value = 1
+    for _ in range(depth):
+        value = [value]
+    pq.write_table(pa.table({"x": [value]}), "a.parquet", store_schema=False)
+    return value

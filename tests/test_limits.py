@@ -84,6 +84,12 @@ def a_sample(way, request):
     return 5000, rows("a.tar", getattr(ph, way))
 
 
+@case("PACKHORSE_MAX_PARQUET_DEPTH")
+def a_schema(request):
+    oversized.deep_parquet(55)
+    return 112, rows("a.parquet", cache=False)
+
+
 @case("max_block_bytes=")
 def a_row_group(request):
     schema = pa.schema([pa.field("x", pa.int64(), nullable=False)])
@@ -273,6 +279,15 @@ def test_json_nests_as_deep_as_the_recursion_limit_allows(way, brackets):
         sys.setrecursionlimit(usual)
 
 
+@pytest.mark.parametrize("depth", [64, 70])
+def test_lists_too_deep_for_an_array_or_a_store_are_streamed_as_lists(depth, monkeypatch):
+    monkeypatch.setenv("PACKHORSE_MAX_PARQUET_DEPTH", "200")
+    value = oversized.deep_parquet(depth)
+    with pytest.raises(ph.DataError, match=r'"x" is nested too deeply for a store.*ph\.stream'):
+        ph.read("a.parquet")[0]
+    assert [batch["x"] for batch in loader(ph.stream("a.parquet").batch(1))] == [[value]]
+
+
 def test_a_whole_number_has_as_many_digits_as_python_allows():
     write("a.jsonl", '{"x": ' + "1" * 4301 + "}")
     with pytest.raises(ph.DataError, match="PYTHONINTMAXSTRDIGITS"):
@@ -294,6 +309,7 @@ def far(name, path, make, *arguments, code="ph.read(path)[0]", room=0):
 ROW, TEXT, DEEP = "max_row_bytes=", b"a" * 5000, "sys.setrecursionlimit"
 SCAN, IN_PLACE = "ph.volumes([path])", "ph.read(path, cache=False)[0]"
 FAR = {
+    "deep schema": far("PARQUET_DEPTH", "a.parquet", oversized.deep_parquet, 300),
     "sparse text": far(ROW, "a.txt", sparse, "a.txt", TEXT),
     "sparse line": far(ROW, "a.jsonl", sparse, "a.jsonl", b'{"x": "' + TEXT, room=2e9),
     "text bomb": far(ROW, "a.txt.gz", bomb, "a.txt.gz", b"", room=2e9),

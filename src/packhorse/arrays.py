@@ -12,6 +12,9 @@ Ints: TypeAlias = npt.NDArray[np.int64]
 IGNORE = -100
 """The label that PyTorch's losses leave out."""
 
+MOST_AXES = 64
+"""NumPy's own bound. Lists that are nested more deeply stay lists."""
+
 TOKENS = "input_ids"
 """The column that holds token ids."""
 

@@ -1,4 +1,4 @@
-"""The limits of size that no argument sets. An environment variable raises each.
+"""The limits of size and depth that no argument sets. An environment variable raises each.
 
 A limit is there so that a damaged or mistaken input is refused before it fills the memory.
 """
@@ -10,7 +10,7 @@ from packhorse.errors import PipelineError
 from packhorse.messages import byte_size, show
 
 DEEPER = "To allow deeper values, call sys.setrecursionlimit()."
-"""The way out for nesting, which has no limit but Python's."""
+"""The way out for nested values, which have no limit but Python's."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,8 @@ COLUMNS = Limit("COLUMNS", 100_000)
 JSON_KEYS = Limit("JSON_KEYS", 10_000)
 WORKBOOK_BYTES = Limit("WORKBOOK_BYTES", 4_000_000_000)
 SHEET_CELLS = Limit("SHEET_CELLS", 200_000_000)
+PARQUET_DEPTH = Limit("PARQUET_DEPTH", 100)
+"""Arrow's own, which it checks itself."""
 TAR_HEADER_BYTES = Limit("TAR_HEADER_BYTES", 1 << 20)
 JOINED_BYTES = Limit("JOINED_BYTES", 1_000_000_000)
 DOWNLOAD_BYTES = Limit("DOWNLOAD_BYTES", 1_000_000_000)

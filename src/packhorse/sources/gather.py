@@ -22,17 +22,14 @@ def taker(array: Array) -> Callable[[Ints], Array]:
     if not large or not 8 < size <= _WIDE_BYTES or array.itemsize > 8:
         return functools.partial(array.take, axis=0)
     word = np.dtype(f"u{array.itemsize}")
-    words, rest = read_only(array.reshape(len(array), -1).view(word)), array.shape[1:]
+    words = read_only(array.reshape(len(array), -1).view(word))
+    width, dtype, shape = words.shape[1], array.dtype, (-1, *array.shape[1:])
 
     def take(rows: Ints) -> Array:
-        if len(rows) >= _FEW_ROWS:
-            out = np.empty((len(rows), words.shape[1]), word)
-            if _gather(words, rows, out):
-                return (
-                    out.view(array.dtype)
-                    if len(rest) == 1
-                    else out.view(array.dtype).reshape(-1, *rest)
-                )
+        if len(rows) >= _FEW_ROWS and _gather(
+            words, rows, out := np.empty((len(rows), width), word)
+        ):
+            return out.view(dtype) if len(shape) == 2 else out.view(dtype).reshape(shape)
         return array.take(rows, axis=0)
 
     return take

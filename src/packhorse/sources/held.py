@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from packhorse.arrays import TOKENS, Array, Ints, Ragged, is_array, read_only
+from packhorse.arrays import MOST_AXES, TOKENS, Array, Ints, Ragged, is_array, read_only
 from packhorse.columns import Column, Gappy, Loose, Wordy
 from packhorse.errors import DataError
 from packhorse.messages import show
@@ -71,6 +71,11 @@ class Held(ABC):
     def take(self, rows: Ints) -> Column:
         """A copy of the given rows."""
 
+    @property
+    def taker(self) -> Callable[[Ints], Column]:
+        """``take``, by the shortest way."""
+        return self.take
+
     @abstractmethod
     def contents(self) -> Iterator[Array | None]:
         """Arrays that together hold every value, to be hashed. None stands for what can't be."""
@@ -105,6 +110,10 @@ class ArrayColumn(Held):
 
     def take(self, rows: Ints) -> Column:
         return self._take_numbers(rows)
+
+    @property
+    def taker(self) -> Callable[[Ints], Column]:
+        return self._take_numbers
 
     def contents(self) -> Iterator[Array | None]:
         numbers = self.numbers
@@ -218,7 +227,7 @@ def _numbers(array: pa.Array) -> Array | Ragged | None:
     if layout.is_number(array.type):
         return array.to_numpy(zero_copy_only=False)  # type: ignore[no-any-return]
     items = _numbers(layout.items_in(array)) if is_list(array.type) else None
-    if items is None or isinstance(items, Ragged) or not len(array):
+    if items is None or isinstance(items, Ragged) or not len(array) or items.ndim >= MOST_AXES:
         return None
     width, rest = divmod(len(items), len(array))
     if types.is_large_list(array.type):

@@ -1,17 +1,23 @@
 """Parquet files, a few megabytes at a time however large their row groups are."""
 
 import functools
+import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import IO, Any, Literal
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from packhorse import limits
 from packhorse.background import side_by_side
 from packhorse.sources.arrow import BATCH_BYTES, blocks_of, chosen
 from packhorse.sources.formats import Block, Format
 from packhorse.sources.opening import File, seekable
+
+_LIMITS_DEPTH = "schema_depth_limit" in inspect.signature(pq.ParquetFile).parameters
+_FEW_COLUMNS = 4
+"""Arrow's threads take a column each, and for so few the handing over costs more than they gain."""
 
 
 @dataclass(frozen=True)
@@ -40,12 +46,8 @@ class Parquet(Format):
         # A stream has the footer already. Without a version, a kept one might be another file's.
         kept = far and file.modified != "" and not (file.compression or file.member)
         footer = footer_of(file) if kept or file.span is not None else None
-        with (
-            seekable(file) as source,
-            pq.ParquetFile(
-                source, metadata=footer, buffer_size=0 if far else 1 << 20, pre_buffer=far
-            ) as reader,
-        ):
+        options = {"metadata": footer, "buffer_size": 0 if far else 1 << 20, "pre_buffer": far}
+        with seekable(file) as source, _reader(source, **options) as reader:
             schema = reader.schema_arrow
             names = chosen(file, schema.names, columns)
             groups = range(reader.num_row_groups) if file.span is None else file.span[:1]
@@ -60,8 +62,21 @@ def footer_of(file: File) -> pq.FileMetaData:
 
 @functools.lru_cache(maxsize=512)
 def _footer(file: File) -> pq.FileMetaData:
-    with seekable(file) as source:
-        return pq.read_metadata(source)
+    with seekable(file) as source, _reader(source) as reader:
+        return reader.metadata
+
+
+def _reader(source: str | IO[bytes], **options: Any) -> pq.ParquetFile:
+    limit = limits.PARQUET_DEPTH
+    if limit.value != limit.default and _LIMITS_DEPTH:
+        options["schema_depth_limit"] = min(limit.value, 2**31 - 1)
+    try:
+        return pq.ParquetFile(source, **options)
+    except OSError as error:
+        if "too deeply nested" not in str(error):
+            raise
+        remedy = limit.remedy if _LIMITS_DEPTH else "To allow more, upgrade PyArrow."
+        raise OSError(f"its schema may have at most {limit} levels. {remedy[:-1]}") from None
 
 
 def footers_of(files: Sequence[File]) -> Iterator[pq.FileMetaData]:
@@ -79,6 +94,7 @@ def _pieces(
         group = reader.metadata.row_group(number)
         rows = BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)
         # The footer gives encoded sizes, and a repeated value is far larger once decoded.
-        for batch in reader.iter_batches(min(max(1, rows), 8192), [number], names):
+        size, threads = min(max(1, rows), 8192), len(names) > _FEW_COLUMNS
+        for batch in reader.iter_batches(size, [number], names, use_threads=threads):
             done += len(batch)
             yield pa.Table.from_batches([batch]).select(names), done / reader.metadata.num_rows

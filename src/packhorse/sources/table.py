@@ -1,7 +1,7 @@
 """A source of whole columns, in memory or mapped."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from packhorse.arrays import TOKENS, Ints, Ragged
-from packhorse.columns import Columns, Visit
+from packhorse.columns import Column, Columns, Visit
 from packhorse.sources.base import Source
 from packhorse.sources.convert import table_from
 from packhorse.sources.held import Held
@@ -28,8 +28,19 @@ class Table(Source):
         return self.column_names
 
     def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
-        names = self.column_names if columns is None else columns
-        return {name: self.held(name).take(rows) for name in names}
+        if columns is None:
+            return self.fetch(rows, visit)
+        return {name: self.held(name).take(rows) for name in columns}
+
+    def fetch(self, rows: Ints, visit: Visit) -> Columns:
+        found = {}
+        for name, take in self._takers:
+            found[name] = take(rows)
+        return found
+
+    @cached_property
+    def _takers(self) -> list[tuple[str, Callable[[Ints], Column]]]:
+        return [(name, self.held(name).taker) for name in self.column_names]
 
     def runs(self, column: str = TOKENS) -> Ragged | None:
         return self.held(column).runs if column in self.column_names else None
@@ -49,8 +60,8 @@ class Table(Source):
         return self._runs(TOKENS)
 
     def __getstate__(self) -> dict[str, Any]:
-        # A view would be sent as a copy.
-        return {name: value for name, value in vars(self).items() if name != "_token_runs"}
+        # Views would be sent as copies.
+        return {k: value for k, value in vars(self).items() if k not in ("_token_runs", "_takers")}
 
     def sizes(self, rows: Ints) -> Ints:
         total = np.zeros(len(rows), np.int64)

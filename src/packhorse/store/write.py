@@ -13,7 +13,9 @@ import pyarrow as pa
 import xxhash
 
 from packhorse.arrays import Array
+from packhorse.errors import DataError
 from packhorse.hashing import bytes_of, digest_sample
+from packhorse.messages import show
 from packhorse.store import layout
 from packhorse.store import manifest as mf
 from packhorse.store.files import map_file, sync
@@ -21,6 +23,8 @@ from packhorse.store.types import conform
 
 _PLAIN_NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d|packhorse)\Z)[a-z][a-z0-9_]{0,39}")
 _CHUNK = 1 << 24
+_LONGEST_NAME = 255 - len(".npy")
+"""What file systems allow. Each level of a column's nesting makes its files' names longer."""
 
 
 class Mark(msgspec.Struct):
@@ -98,6 +102,11 @@ class Flattener(ABC):
         self._rows += len(table)
         for column, values in zip(self._columns, conform(table, self.schema).columns, strict=True):
             for name, piece in layout.flatten(layout.single(values), column.stem):
+                if len(name) > _LONGEST_NAME:
+                    raise DataError(
+                        f"Column {show(column.name)} is nested too deeply for a store. Leave it out "
+                        "with columns=, or use ph.stream(), which makes none."
+                    )
                 self._append(name, piece)
 
     def _append(self, name: str, values: Array) -> None:
