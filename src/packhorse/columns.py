@@ -3,9 +3,9 @@
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 from itertools import chain
-from operator import itemgetter
+from operator import iadd, itemgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -186,7 +186,7 @@ def take_rows(column: Column, rows: Ints) -> Column:
         return column.take(rows, axis=0)
     if isinstance(column, Ragged):
         return column.take(rows)
-    if len(rows) > 1 and rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all():
+    if len(rows) > 1 and rows[-1] - rows[0] == len(rows) - 1 and (rows[1:] > rows[:-1]).all():
         values: Sequence[Any] = column[rows[0] : rows[-1] + 1]
     else:
         values = itemgetter(*rows.tolist())(column) if len(rows) > 1 else [column[i] for i in rows]
@@ -197,6 +197,8 @@ def join_columns(name: str, columns: Sequence[Column]) -> Column:
     """Columns end to end, with every value as it was."""
     if len(columns) < 2:
         return columns[0] if columns else []
+    if set(map(type, columns)) == {Wordy}:  # Each copy of a list touches every value.
+        return reduce(iadd, columns, Wordy())
     numbers: list[Any] = [each.numbers if isinstance(each, Loose) else each for each in columns]
     loose = {isinstance(each, Loose) for each in columns}
     if (whole := _joined_numbers(numbers, name == TOKENS)) is not None:

@@ -43,7 +43,7 @@ def spelled(value: Any, unknown: str | None = None) -> str | None:
     """A value as text that is the same in every process, or else ``unknown``. 7.0 is 7."""
     if isinstance(value, str):
         return value
-    if isinstance(value, float) and value.is_integer():
+    if type(value) is int or (isinstance(value, float) and value.is_integer()):
         return str(int(value))
     if isinstance(value, dict):
         value = sorted(((str(key), item) for key, item in value.items()), key=lambda pair: pair[0])

@@ -26,13 +26,14 @@ def written(format, mtime, **options):
 
 def listed(archive, every=1):
     """Of the members, only one in so many is read."""
+    read = getattr(archive, "contents", lambda member: archive.extractfile(member).read())
     files = (member for member in iter(archive.next, None) if member.isreg())
     return [
         (
             member.name,
             member.size,
             member.offset_data,
-            n % every or archive.extractfile(member).read(),
+            n % every or read(member),
         )
         for n, member in enumerate(files)
     ]

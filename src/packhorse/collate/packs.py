@@ -211,10 +211,12 @@ def _fill(
             source = values[begin : begin + length]
             into, targets = ids[pack, at : at + length], labels[pack, at : at + length]
             places = positions[pack, at : at + length]
+            # A loop for each, as stores to three places in turn are a tenth slower.
             for i in range(length):
-                token = np.int64(source[i])
-                into[i] = token
-                targets[i] = token
+                into[i] = source[i]
+            for i in range(length):
+                targets[i] = source[i]
+            for i in range(length):
                 places[i] = i
             targets[0] = IGNORE
             at += length

@@ -51,7 +51,12 @@ class Trail:
     def take(self, rows: Ints) -> "Trail":
         """That of some of the rows."""
         sources = None if self.sources is None else self.sources[rows]
-        return Trail(self.numbers[rows], self.files[rows], self.lines[rows], self.names, sources)
+        numbers, files, lines = (
+            self.numbers.take(rows),
+            self.files.take(rows),
+            self.lines.take(rows),
+        )
+        return Trail(numbers, files, lines, self.names, sources)
 
     @classmethod
     def join(cls, trails: Sequence["Trail"]) -> "Trail":

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from packhorse.arrays import Array, Ints, offsets_of
+from packhorse.arrays import Array, Ints, runs
 from packhorse.plan.packers import fill
 from packhorse.plan.plan import PackPlan, Plan
 
@@ -97,20 +97,25 @@ class Packer(Batcher):
 
     def _pieces(self, lengths: Ints) -> tuple[Ints, Ints, Ints, LeftOut]:
         """The document, start and length of each piece that is to be packed."""
-        left_out = Counter(empty_rows=int(np.count_nonzero(lengths == 0)))
-        long = lengths > self.length
+        empty, long = np.flatnonzero(lengths == 0), np.flatnonzero(lengths > self.length)
+        # Most documents are one piece, so only the others are worked on.
+        pieces, whole = np.ones(len(lengths), np.int64), lengths[long]
+        left_out, pieces[empty] = Counter(empty_rows=len(empty), dropped_tokens=0), 0
         if self.overflow == "split":
-            pieces = (lengths + (self.length - 1)) // self.length
+            pieces[long] = -(-whole // self.length)
         elif self.overflow == "truncate":
-            pieces = np.minimum(lengths, 1)
-            left_out["truncated_rows"] = int(long.sum())
+            lost = int(whole.sum()) - len(long) * self.length
+            left_out.update(truncated_rows=len(long), dropped_tokens=lost)
         else:
-            pieces = np.where(long, 0, np.minimum(lengths, 1))
-            left_out["dropped_rows"] = int(long.sum())
-        documents = np.repeat(np.arange(len(lengths)), pieces)
-        starts = (np.arange(len(documents)) - offsets_of(pieces).take(documents)) * self.length
-        kept = np.minimum(lengths.take(documents) - starts, self.length)
-        left_out["dropped_tokens"] = int(lengths.sum() - kept.sum())
+            left_out.update(dropped_rows=len(long), dropped_tokens=int(whole.sum()))
+            pieces[long] = 0
+        documents = np.arange(len(lengths))
+        if len(empty) or len(long):
+            documents = documents.repeat(pieces)
+        starts, kept = np.zeros(len(documents), np.int64), lengths.take(documents)
+        cut = runs(documents.searchsorted(long), pieces[long])
+        starts[cut] = runs(0, pieces[long]) * self.length
+        kept[cut] = np.minimum(kept[cut] - starts[cut], self.length)
         return documents, starts, kept, left_out
 
     def count(self, rows: int) -> int | None:

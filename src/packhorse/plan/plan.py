@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import tee
 from typing import Self, cast
 
 import numpy as np
@@ -125,9 +126,9 @@ class BucketPlan(Plan):
 
 
 def _views(starts: Ints, stops: Ints, *arrays: Ints) -> list[Iterator[Ints]]:
-    """For each array, its views between the bounds."""
-    slices = list(map(slice, starts.tolist(), stops.tolist()))
-    return [map(array.__getitem__, slices) for array in arrays]
+    """For each array, its views between the bounds. A list of slices would set off the collector."""
+    slices = tee(map(slice, starts.tolist(), stops.tolist()), len(arrays))
+    return [map(array.__getitem__, own) for array, own in zip(arrays, slices, strict=True)]
 
 
 def _joined_bounds(plans: Sequence[Plan]) -> Ints:

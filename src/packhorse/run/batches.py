@@ -36,24 +36,9 @@ class Batches(Job):
         return self.pipeline.batch_code
 
     def __call__(self, item: Task, trace: Trace) -> Collated:
-        if self.known is None:
-            return self._make(item, trace)
-        # A slot whose lane has ended is made elsewhere, if it turns out to be needed.
-        return Collated(None) if item.root is None else self._over(item.root)._make(item, trace)
-
-    def _over(self, root: Any) -> "Batches":
-        """The job for some rows of a stream. The latest is kept, as many batches share them."""
-        latest = vars(self).get("_latest")
-        if latest is None or latest[0] is not root:
-            root.bind(self.known)
-            pipeline = replace(self.pipeline, source=self.pipeline.source.rebased(root))
-            latest = vars(self)["_latest"] = root, Batches(pipeline, self.skip)
-        return latest[1]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Batches, (self.pipeline, self.skip, self.known)
-
-    def _make(self, item: Task, trace: Trace) -> Collated:
+        if self.known is not None:
+            # A slot whose lane has ended is made elsewhere, if it turns out to be needed.
+            return Collated(None) if item.root is None else self._over(item.root)(item, trace)
         began, trace.lent, trace.needs_image = time.perf_counter(), item.lent, item.needs_image
         try:
             if self.skip:
@@ -69,6 +54,18 @@ class Batches(Job):
         if trace.times:
             collated.times, trace.times = trace.times, {}
         return collated
+
+    def _over(self, root: Any) -> "Batches":
+        """The job for some rows of a stream. The latest is kept, as many batches share them."""
+        latest = vars(self).get("_latest")
+        if latest is None or latest[0] is not root:
+            root.bind(self.known)
+            pipeline = replace(self.pipeline, source=self.pipeline.source.rebased(root))
+            latest = vars(self)["_latest"] = root, Batches(pipeline, self.skip)
+        return latest[1]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Batches, (self.pipeline, self.skip, self.known)
 
     def _around_failures(self, item: Task, trace: Trace) -> Collated:
         plan, epoch = item.plan, item.epoch

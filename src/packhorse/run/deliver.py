@@ -21,8 +21,6 @@ class Delivery:
         self._kind = pipeline.collator.kind
         self._source = pipeline.source
         self._selected = bool(pipeline.source.numbering)
-        self._plain = pipeline.packed or (pipeline.windows is not None and not pipeline.user_code)
-        """Whether every array is the library's own making, and so has a tensor type."""
         self._arguments = pipeline, tensors, device
         self._from_numpy = None
         if tensors == "torch":
@@ -61,12 +59,14 @@ class Delivery:
         if type(values) is not dict:
             return map_leaves(self._leaf, values)
         batch, array, tensor = self._kind(values), None, None
-        convert = self._from_numpy if self._plain else self._leaf
         for name, value in values.items():
             kind = type(value)
             if kind is np.ndarray:
                 if value is not array:
-                    array, tensor = value, convert(value)
+                    try:
+                        array, tensor = value, self._from_numpy(value)
+                    except (TypeError, ValueError):
+                        array, tensor = value, self._leaf(value)
                 batch[name] = tensor
             elif kind is not int and kind is not bool:
                 batch[name] = map_leaves(self._leaf, value)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import filterfalse
 from typing import TYPE_CHECKING, ClassVar
 
 from packhorse import checks
@@ -60,7 +61,7 @@ class Derived(Operator):
     def __init__(self, inner: Source, step: Step) -> None:
         super().__init__(inner)
         self.step = step
-        self._touched = {*step.inputs, *step.outputs}
+        self._inputs, self._touched = set(step.inputs), {*step.inputs, *step.outputs}
         if TOKENS in self._touched:
             raise PipelineError(f'"{TOKENS}" holds token ids, which only .map() can change.')
         for name in step.inputs:
@@ -70,8 +71,12 @@ class Derived(Operator):
         step = self.step
         if step.outputs == step.inputs:
             return list(names)
-        first = min(map(list(names).index, step.inputs))
-        return [*names[:first], *step.outputs, *(n for n in names[first:] if n not in step.inputs)]
+        first = next(at for at, name in enumerate(names) if name in self._inputs)
+        return [
+            *names[:first],
+            *step.outputs,
+            *filterfalse(self._inputs.__contains__, names[first:]),
+        ]
 
     @cached_property
     def column_names(self) -> list[str]:

@@ -47,6 +47,8 @@ class JsonLines(Format):
 
     decoding: Decoding
 
+    parallel = True
+
     @property
     def unit(self) -> Literal["line"]:
         return "line"

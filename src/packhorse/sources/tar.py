@@ -63,7 +63,7 @@ def rows_in(
     stream: IO[bytes],
     mode: Literal["r|", "r:"],
     limit: int,
-    entry: Callable[[tarfile.TarFile, tarfile.TarInfo, str], Any],
+    entry: Callable[[Archive, tarfile.TarInfo, str], Any],
 ) -> Iterator[dict[str, Any]]:
     """Each row's key, and what ``entry`` makes of the member of each of its columns."""
     row: dict[str, Any] = {}
@@ -93,8 +93,8 @@ def rows_in(
         yield row
 
 
-def _contents(archive: tarfile.TarFile, member: tarfile.TarInfo, field: str) -> bytes:
-    return archive.extractfile(member).read()  # type: ignore[union-attr]
+def _contents(archive: Archive, member: tarfile.TarInfo, field: str) -> bytes:
+    return archive.contents(member)
 
 
 def _block(

@@ -8,6 +8,7 @@ import io
 import re
 import tarfile
 import zlib
+from functools import cached_property
 from typing import IO, Any
 
 from packhorse import limits
@@ -52,7 +53,7 @@ class Archive(tarfile.TarFile):
     members: list[tarfile.TarInfo]
 
     def next(self) -> tarfile.TarInfo | None:
-        """The next member."""
+        """The next member. It may be the same object as the one before."""
         # A global header may say anything of the members after it.
         if self.firstmember is None and not self.pax_headers and (plain := self._plain()):
             return plain
@@ -77,19 +78,24 @@ class Archive(tarfile.TarFile):
             return None
         name, folder = header["name"].partition(b"\0")[0], header["folder"].partition(b"\0")[0]
         path = folder + b"/" + name if folder else name
-        member = tarfile.TarInfo(path.decode(self.encoding or "utf-8", self.errors))
+        member = self._latest
+        member.name = path.decode(self.encoding or "utf-8", self.errors)
         member.size, member.offset_data = int(header["size"], 8), self.offset + header.end()
         self.offset = member.offset_data + -(-member.size // _BLOCK) * _BLOCK
         return member
 
-    def extractfile(self, member: Any) -> IO[bytes] | None:
+    @cached_property
+    def _latest(self) -> tarfile.TarInfo:
+        return tarfile.TarInfo()
+
+    def contents(self, member: tarfile.TarInfo) -> bytes:
         """The contents of the latest member."""
         if member.sparse is not None:
-            return super().extractfile(member)
+            return self.extractfile(member).read()  # type: ignore[union-attr]
         self.fileobj.seek(member.offset_data)
         if len(data := self.fileobj.read(member.size)) < member.size:
             raise tarfile.ReadError("unexpected end of data")
-        return io.BytesIO(data)
+        return data
 
 
 def _header(data: bytes, start: int) -> re.Match[bytes] | None:

@@ -315,6 +315,7 @@ def _fill(
             tokens, moved = values[begin + start :], values[begin + start + shift :]
             for i in range(len(into)):
                 into[i] = tokens[i]
+            for i in range(len(into)):
                 beside[i] = moved[i]
         for i in range(whole, length):
             inputs[row, i] = values[begin + i] if begin + i < end else pad_id

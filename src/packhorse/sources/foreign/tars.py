@@ -25,6 +25,7 @@ from packhorse.sources.foreign.indexes import index_of
 from packhorse.sources.foreign.witnesses import Witnesses, after
 from packhorse.sources.opening import File, check_unchanged, reading, unreadable
 from packhorse.sources.stored import Stored
+from packhorse.sources.tar_archive import Archive
 from packhorse.store import manifest as mf
 from packhorse.store.layout import single
 from packhorse.store.parts import Part, Position
@@ -149,7 +150,7 @@ def index_parts(label: str, files: list[File], limit: int, position: Position) -
 
 
 def _rows_of(file: File, limit: int, seen: dict[str, Witnesses]) -> Iterator[dict[str, Any]]:
-    def entry(archive: tarfile.TarFile, member: tarfile.TarInfo, name: str) -> dict[str, Any]:
+    def entry(archive: Archive, member: tarfile.TarInfo, name: str) -> dict[str, Any]:
         if member.issparse():
             raise DataError(
                 f"{printable(file.name)}, member {show(member.name)} is sparse, so it can't be read "
@@ -157,7 +158,7 @@ def _rows_of(file: File, limit: int, seen: dict[str, Witnesses]) -> Iterator[dic
             )
         found: dict[str, Any] = {_START + name: member.offset_data, _SIZE + name: member.size}
         if tar.kind_of(name) not in ("text", "bytes"):
-            facts = _facts(file, name, archive.extractfile(member).read())  # type: ignore[union-attr]
+            facts = _facts(file, name, archive.contents(member))
             needed = seen.setdefault(name, Witnesses()).admit(facts)
             found[_FACTS + name] = json.dumps(facts) if needed else None
         return found
