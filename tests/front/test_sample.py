@@ -112,3 +112,21 @@ def test_sampling_held_out_data_warns():
 def test_draws_that_make_no_sense_are_refused(make, message):
     with pytest.raises(ph.PackhorseError, match=message):
         make()
+
+
+def test_many_rows_are_drawn_as_few_are(monkeypatch):
+    weights = np.random.default_rng(0).random(70_001) * (np.arange(70_001) % 3 == 1)
+
+    def drawn():
+        return epochs(ph.from_dict({"x": weights}).sample(weights="x"), 1)[0]
+
+    rows = drawn()
+    assert set(rows % 3) == {1}
+    monkeypatch.setattr(sample, "SORTED_UP_TO", 10**6)
+    monkeypatch.setattr(sample, "_AT_ONCE", 10**6)
+    assert np.array_equal(drawn(), rows)
+
+
+def test_a_point_at_the_end_of_a_row_is_in_the_next_that_has_weight():
+    ends = np.array([0, 2, 2, 3, 7, 7])
+    assert sample._search(ends, np.arange(7)).tolist() == [1, 1, 3, 4, 4, 4, 4]

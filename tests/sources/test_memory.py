@@ -85,3 +85,14 @@ def test_writing_to_a_row_changes_nothing():
     row["meta"]["tags"].append("b")
     row["x"][0] = row["input_ids"][0] = 7
     assert (data[0]["meta"], data[0]["x"][0], data[0]["input_ids"][0]) == ({"tags": ["a"]}, 0, 1)
+
+
+@pytest.mark.parametrize("width", [None, 3])
+def test_many_ragged_rows_are_taken_whole(width):
+    offsets = np.cumsum(np.append(0, np.arange(70_000) % 5))
+    values = pa.array(np.arange(offsets[-1] * (width or 1)))
+    values = values if width is None else pa.FixedSizeListArray.from_arrays(values, width)
+    column = pa.LargeListArray.from_arrays(offsets, values)
+    for batch in loader(ph.from_dict({"x": column}).shuffle().batch(500)).take(3):
+        found = [row[mask].tolist() for row, mask in zip(batch["x"], batch["x_mask"], strict=True)]
+        assert found == column.take(batch.rows).to_pylist()

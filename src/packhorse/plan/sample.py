@@ -1,4 +1,4 @@
-"""Weighted draws. They take 8 bytes a row, and one binary search a draw.
+"""Weighted draws. They take 16 bytes a row, and one binary search a draw.
 
 Weights become integers, so a draw is exact however many rows there are. Draws without replacement
 need a logarithm, which is made here from the four basic operations: those round the same way on
@@ -13,9 +13,12 @@ from typing import Any
 import numpy as np
 
 from packhorse.arrays import Array, Ints, offsets_of, runs
+from packhorse.jit import kernel, prefetch
 from packhorse.plan.keys import Words, derive, words, words_at
 from packhorse.plan.order import Order
-from packhorse.plan.permutation import Permutation
+from packhorse.plan.permutation import SORTED_UP_TO, Permutation
+
+_AT_ONCE = 1 << 16
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -74,15 +77,22 @@ class Sample(Order):
     def _ends(self) -> Ints:
         weights = self.weights
         scale, ends = 2.0 ** (62 - len(weights).bit_length()), np.empty(len(weights), np.int64)
-        np.multiply(weights / weights.max(), scale, out=ends, casting="unsafe")
-        return np.cumsum(np.maximum(ends, weights > 0, out=ends), out=ends)
+        largest = weights.max()
+        for start in range(0, len(weights), _AT_ONCE):
+            some, into = weights[start : start + _AT_ONCE], ends[start : start + _AT_ONCE]
+            np.multiply(some / largest, scale, out=into, casting="unsafe")
+            np.maximum(into, some > 0, out=into)
+        return np.cumsum(ends, out=ends)
 
     def _draw(self, random: Words) -> Ints:
-        points = _scaled(random, int(self._ends[-1]))
-        # In ascending order, one search leaves in the cache what the next needs.
-        order, rows = np.argsort(points), np.empty(len(points), np.int64)
-        rows[order] = np.searchsorted(self._ends, points[order], side="right")
-        return rows
+        ends = self._ends
+        points = _scaled(random, int(ends[-1]))
+        # Smaller data fits the processor's cache, and is not worth loading Numba for.
+        return (
+            _search(ends, points)
+            if len(ends) > SORTED_UP_TO
+            else ends.searchsorted(points, "right")
+        )
 
     def _by_weight(self, random: Words, count: int, key: int) -> Ints:
         """Each row waits an exponential time at the rate of its weight, and the first are taken."""
@@ -128,6 +138,21 @@ def equal_shares(sizes: Ints, total: int, ties: Array) -> Ints:
     roomy = np.flatnonzero(sizes > low)
     shares[roomy[np.argsort(ties[roomy])[: total - int(shares.sum())]]] += 1
     return shares
+
+
+@kernel
+def _search(ends: Ints, points: Ints) -> Ints:
+    """How many ends each point has reached. Searches go in step, so that their waits overlap."""
+    found = np.zeros(len(points), np.int64)
+    for start in range(0, len(points), 128):
+        rows, some, width = found[start : start + 128], points[start : start + 128], len(ends)
+        while width > 1:
+            half = width >> 1
+            width -= half
+            for i in range(len(rows)):
+                rows[i] += half * (ends[rows[i] + half - 1] <= some[i])
+                prefetch(ends, rows[i] + (width >> 1) - 1, rows[i] + (width >> 1))
+    return found
 
 
 def _scaled(random: Words, total: int) -> Ints:

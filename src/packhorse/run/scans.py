@@ -117,7 +117,7 @@ def _unfit(values: list[Any]) -> int | None:
 
 def weights_of(source: Source, what: Any) -> Array:
     """One weight for each row."""
-    pieces = [np.empty(0)]
+    every = np.empty(len(source))
     for rows, column, where in _runs_of(source, "weights", what, "Weighing"):
         name = what if isinstance(what, str) else "weights"
         weights = numbers_in(name, column, partial(place_in, source, rows)).astype(np.float64)
@@ -130,8 +130,8 @@ def weights_of(source: Source, what: Any) -> Array:
                 f"{place_in(source, rows, row)}, {where}: a weight must be one finite number, not "
                 f"negative, found {show(weights[row].tolist())}."
             )
-        pieces.append(weights)
-    return np.concatenate(pieces)
+        every[rows] = weights
+    return every
 
 
 def place_in(source: Source, rows: Ints, number: int) -> str:

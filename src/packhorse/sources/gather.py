@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from packhorse.arrays import Array, Ints, read_only
+from packhorse.arrays import Array, Ints, Ragged, offsets_of, read_only
 from packhorse.jit import kernel, prefetch
 from packhorse.plan.permutation import SORTED_UP_TO
+from packhorse.sources.base import changed_underneath, sound_lengths
 
 _FEW_ROWS = 16
 _WIDE_BYTES = 1024
@@ -33,6 +34,42 @@ def taker(array: Array) -> Callable[[Ints], Array]:
         return array.take(rows, axis=0)
 
     return take
+
+
+def runs_taker(runs: Ragged) -> Callable[[Ints], Ragged]:
+    """The same for rows of different lengths, whose offsets are checked as they are used."""
+    values, size = runs.values, runs.values[:1].nbytes
+    large = len(runs) > SORTED_UP_TO and values.flags.c_contiguous and size > 0
+    data = read_only(values.reshape(-1).view(np.uint8)) if large else None
+
+    def take(rows: Ints) -> Ragged:
+        lengths = sound_lengths(runs, rows)
+        if data is None or len(rows) < _FEW_ROWS:
+            return runs.take(rows)
+        offsets = offsets_of(lengths)
+        out = np.empty((offsets[-1], *values.shape[1:]), values.dtype)
+        if not _gather_runs(
+            data, runs.offsets.take(rows), offsets, size, out.reshape(-1).view(np.uint8)
+        ):
+            raise changed_underneath()
+        return Ragged(out, offsets)
+
+    return take
+
+
+@kernel
+def _gather_runs(data: Array, starts: Ints, offsets: Ints, size: int, out: Array) -> bool:
+    """``starts`` and ``offsets`` count values of ``size`` bytes. False if a run is out of bounds."""
+    for i in range(len(starts)):
+        length = (offsets[i + 1] - offsets[i]) * size
+        if not 0 <= starts[i] * size <= len(data) - length:
+            return False
+        prefetch(data, starts[i] * size, starts[i] * size + min(length, 256))
+    for i in range(len(starts)):
+        into, run = out[offsets[i] * size : offsets[i + 1] * size], data[starts[i] * size :]
+        for j in range(len(into)):
+            into[j] = run[j]
+    return True
 
 
 @kernel

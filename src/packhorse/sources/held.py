@@ -4,7 +4,7 @@ import copy
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,8 @@ from packhorse.arrays import MOST_AXES, TOKENS, Array, Ints, Ragged, is_array, r
 from packhorse.columns import Column, Gappy, Loose, Wordy
 from packhorse.errors import DataError
 from packhorse.messages import show
-from packhorse.sources.base import sound_lengths
 from packhorse.sources.convert import stored_form
-from packhorse.sources.gather import taker
+from packhorse.sources.gather import runs_taker, taker
 from packhorse.store import layout, paging
 from packhorse.store.types import holds_ids, is_list, keeps_type
 from packhorse.store.values import JSON, is_json, to_python
@@ -51,9 +50,7 @@ class Held(ABC):
     @cached_property
     def _take_numbers(self) -> Callable[[Ints], Array | Ragged]:
         assert self.numbers is not None
-        if isinstance(self.numbers, Ragged):
-            return partial(_take_runs, self.numbers)
-        return taker(self.numbers)
+        return runs_taker(self.numbers) if isinstance(self.numbers, Ragged) else taker(self.numbers)
 
     def __getstate__(self) -> dict[str, Any]:
         # Views that were cached would be sent as copies.
@@ -89,11 +86,6 @@ class Held(ABC):
         if isinstance(self.numbers, Ragged):
             return self.numbers.lengths(rows) * self.numbers.values[:1].nbytes
         return 32 << 10 if self.numbers is None else self.numbers[:1].nbytes
-
-
-def _take_runs(numbers: Ragged, rows: Ints) -> Ragged:
-    sound_lengths(numbers, rows)
-    return numbers.take(rows)
 
 
 class ArrayColumn(Held):

@@ -187,10 +187,18 @@ def _place(offsets: Ints, rows: Ints, table: Ints, edges: Ints) -> bool:
     for i in range(len(rows)):
         if not 0 <= rows[i] < len(offsets) - 1:
             return False
-        start, stop = offsets[rows[i]], offsets[rows[i] + 1]
+        edges[2 * i] = offsets[rows[i]]
+    pieces, width = np.zeros(len(rows), np.int64), len(firsts)
+    while width > 1:  # The searches go in step, so that none waits for the one before.
+        half = width >> 1
+        for i in range(len(rows)):
+            pieces[i] += half * (firsts[pieces[i] + half] <= edges[2 * i])
+        width -= half
+    for i in range(len(rows)):
+        start, stop, edges[2 * i] = edges[2 * i], offsets[rows[i] + 1], 0
         if start == stop:  # It needs no piece.
             continue
-        piece = max(0, np.searchsorted(firsts, start, side="right") - 1)
+        piece = pieces[i]
         if not firsts[piece] <= start < stop <= lasts[piece]:
             return False
         edges[2 * i], edges[2 * i + 1] = start + shifts[piece], stop + shifts[piece]
