@@ -8,7 +8,7 @@ from collections import Counter, deque
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -147,15 +147,15 @@ class Files(Operator):
         gathered: list[tuple[int, Parsed]] = []
         size, first, share = 0, not position, 0.0
         try:
-            for number, index, block, parsed in _parsed(
+            for (number, index, length, reached), parsed in _parsed(
                 self._blocks(format, start), format.parallel
             ):
                 if size >= parts.PART_BYTES:
                     yield self._part(gathered, (number, index, int(sure)), share, first)
                     gathered, size, first = [], 0, False
                 gathered.append((number, parsed))
-                size += max(block.size, parsed.table.nbytes) + _FILE_OVERHEAD
-                share = (done[number] + block.done) / max(1, self._bytes)
+                size += max(length, parsed.table.nbytes) + _FILE_OVERHEAD
+                share = (done[number] + reached) / max(1, self._bytes)
         except Misfit as misfit:
             if sure:
                 raise DataError(
@@ -255,25 +255,32 @@ def base_of(files: Sequence[File]) -> str:
     return "" if all(file.remote or os.path.isabs(file.name) for file in files) else os.getcwd()
 
 
+_Found: TypeAlias = tuple[int, int, int, int]
+"""A block's file, its number there, its size, and how far into the file it reaches."""
+
+
 def _parsed(
     blocks: Generator[tuple[int, int, Block], None, None], parallel: bool
-) -> Iterator[tuple[int, int, Block, Parsed]]:
-    """Each block with its rows. Threads keep about a part ahead, so they work while one is written."""
+) -> Iterator[tuple[_Found, Parsed]]:
+    """Each block's rows. Threads keep about a part ahead, so they work while one is written.
+
+    No block is kept once it is parsed, as its text or its cells may take far more room than its rows.
+    """
     if not parallel:
-        yield from ((*found, found[2].parse()) for found in blocks)
+        yield from (((n, i, block.size, block.done), block.parse()) for n, i, block in blocks)
         return
-    ahead: deque[tuple[tuple[int, int, Block], Future[Parsed]]] = deque()
+    ahead: deque[tuple[_Found, Future[Parsed]]] = deque()
     pool, size = ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1), "packhorse-parse"), 0
     cutting = Ahead(blocks, _CUT_AHEAD)
     try:
-        for found in cutting:
-            ahead.append((found, pool.submit(found[2].parse)))
-            size += found[2].size + _FILE_OVERHEAD
+        for number, index, block in cutting:
+            ahead.append(((number, index, block.size, block.done), pool.submit(block.parse)))
+            size += block.size + _FILE_OVERHEAD
             while size > parts.PART_BYTES:
                 found, future = ahead.popleft()
-                size -= found[2].size + _FILE_OVERHEAD
-                yield *found, future.result()
-        yield from ((*found, future.result()) for found, future in ahead)
+                size -= found[2] + _FILE_OVERHEAD
+                yield found, future.result()
+        yield from ((found, future.result()) for found, future in ahead)
     finally:
         cutting.close()
         pool.shutdown(cancel_futures=True)

@@ -5,7 +5,7 @@ stray quote, and it gives no line numbers, so any other block goes to the strict
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -87,7 +87,7 @@ def _extended(
     return b"".join(parts), done
 
 
-def _ends_in(cells: list[str]) -> int:
+def _ends_in(cells: Sequence[str]) -> int:
     return len(_LINE_END.findall(",".join(cells).encode()))
 
 

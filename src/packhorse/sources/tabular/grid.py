@@ -58,7 +58,7 @@ def columns_of(
                     f"found {len(cells):,}, beginning with {show(cells[0][:40])}. Mend the {unit}, "
                     "or pass delimiter= or header= if the file is misread."
                 )
-            cells = (cells + [""] * width)[:width]
+            cells = [*cells, *[""] * width][:width]
         rows.append(cells)
         lines.append(line)
     columns = zip(*rows, strict=True) if rows else [()] * width

@@ -11,7 +11,7 @@ from packhorse.errors import DataError
 from packhorse.messages import count, listing, printable, show
 
 Header: TypeAlias = Literal["auto"] | bool | int | tuple[str, ...]
-Record: TypeAlias = tuple[int, list[str]]
+Record: TypeAlias = tuple[int, Sequence[str]]
 """The line on which a row begins, and its cells."""
 _NUMBER = re.compile(r"\s*[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?\s*")
 _MOST_TITLES = 50
@@ -76,7 +76,7 @@ def find_layout(name: str, sample: list[Record], header: Header) -> Layout:
     return Layout(_names(cells, rows[at + 1 :]), first, line, at)
 
 
-def _names(cells: list[str], rows: list[Record]) -> tuple[str | None, ...]:
+def _names(cells: Sequence[str], rows: list[Record]) -> tuple[str | None, ...]:
     names: list[str | None] = []
     taken = {cell.strip(" \t\n\r\xa0\ufeff") for cell in cells}
     seen: Counter[str] = Counter()

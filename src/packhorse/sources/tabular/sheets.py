@@ -131,7 +131,8 @@ def _text(value: Any) -> str:
 def _records(sheet: Any) -> Iterator[Record]:
     if sheet.height:
         for line, row in enumerate(sheet.iter_rows(), 1):
-            yield line, list(map(_text, row))
+            # The collector leaves tuples of text alone, and many rows wait to be parsed.
+            yield line, tuple(map(_text, row))
 
 
 def _blocks(file: File, sheet: Any, layout: Layout) -> Iterator[Block]:
