@@ -1,5 +1,7 @@
 import argparse
+import compileall
 import importlib
+import importlib.util
 import os
 import platform
 import sysconfig
@@ -54,6 +56,8 @@ def main():
     stdlib = Path(sysconfig.get_path("stdlib"))
     options.texts = sorted(options.texts.iterdir() if options.texts else stdlib.glob("*.py"))
 
+    # As pip has done for the peers. Without it, each new process may compile the source again.
+    compileall.compile_dir(Path(importlib.util.find_spec("packhorse").origin).parent, quiet=1)
     print(f"Python {platform.python_version()}, {platform.machine()}, {os.cpu_count()} cores")
     with tempfile.TemporaryDirectory() as folder:
         options.folder = Path(folder)

@@ -1,6 +1,7 @@
 """Every source and batcher at one size and at ten times it: the time of an epoch, and its memory.
 
-Each is a new process with an empty cache, which has run the same on a little data. Needs Linux.
+Each is a new process with an empty cache, which has run the same on a little data, and has loaded
+the kernel that shuffles large data. The time is the least of three runs. Needs Linux.
 ``python -m benchmarks.scale scans chats`` runs only the cases whose names have one of those words.
 """
 
@@ -28,6 +29,7 @@ from tests.sources.foreign import writers
 ROWS, SLOW_ROWS, FILES = 500_000, 20_000, 1000
 SCANS = 100
 WARM = 0.01
+RUNS = 3
 
 
 def tokens(rows):
@@ -244,6 +246,14 @@ def epoch(name, folder, times):
         return sum(len(batch.rows) for batch in loader)
 
 
+def once(root, name, times):
+    (rows, seconds), added = in_a_process(
+        "benchmarks.scale", "--epoch", name, root / "scale", times
+    )
+    shutil.rmtree(root / "cache", ignore_errors=True)
+    return seconds, added, rows
+
+
 def measure(root, names):
     print("\nAn epoch at one size and at ten times it: seconds, and private memory added")
     (folder := root / "scale").mkdir()
@@ -252,12 +262,9 @@ def measure(root, names):
         for times in (WARM, 1, 10):
             write(folder / f"{kind}-{times}", int(rows * times))
         for name in (name for name in names if CASES[name][0] == kind):
-            ((few, short), low), ((many, long), high) = (
-                in_a_process("benchmarks.scale", "--epoch", name, folder, times)
-                for times in (1, 10)
-            )
+            runs = [[once(root, name, times) for times in (1, 10)] for _ in range(RUNS)]
+            (short, low, few), (long, high, many) = map(min, zip(*runs, strict=True))
             assert 9.9 < many / few < 10.1
-            shutil.rmtree(root / "cache", ignore_errors=True)
             sizes = f"{short:.2f} → {long:.2f} s, {low / 1e6:.0f} → {high / 1e6:.0f} MB"
             bar(f"{name}: {sizes}".ljust(66), long / short, most=10, form="{:.1f}×")
         for path in folder.iterdir():
@@ -280,6 +287,7 @@ def chosen(words):
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--epoch"]:
         epoch(*sys.argv[2:4], WARM)
+        ph.from_dict({"x": np.arange(ROWS)}).shuffle()[0]
         when_told(lambda: epoch(*sys.argv[2:4], int(sys.argv[4])))
     else:
         chosen(sys.argv[1:])
