@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -168,11 +169,8 @@ class Encoder:
 
     def _defused(self, chat: Conversation, counts: Counter[str]) -> Conversation:
         tokens = self._tokens
-        spelled = any(
-            tokens.specials.search(value if type(value) is str else str(value))
-            for value in (chat.tools, *(v for message in chat.messages for v in message.values()))
-            if value
-        )
+        values = [chat.tools, *chain.from_iterable(map(dict.values, chat.messages))]
+        spelled = any(map(tokens.specials.search, map(str, filter(None, values))))
         if spelled and not self._options.special_tokens:
             counts["special_token_text"] += 1
             chat.messages, chat.tools = tokens.defused(chat.messages), tokens.defused(chat.tools)

@@ -232,8 +232,10 @@ class Reader:
             messages, learned = [{"role": "system", "content": text_of(system)}], [False]
         for number, given in enumerate(turns):
             turn: Message = dict(given)
-            weights = [turn.pop(key) for key in _WEIGHTS if key in turn]
-            off = any(str(weight).lower() in ("0", "0.0", "false") for weight in weights)
+            off = False
+            if not given.keys().isdisjoint(_WEIGHTS):
+                weights = [turn.pop(key) for key in _WEIGHTS if key in turn]
+                off = any(str(weight).lower() in ("0", "0.0", "false") for weight in weights)
             if "content" in turn and type(turn["content"]) is not str:
                 turn["content"] = content_of(turn["content"], turn["role"])
             if images := turn.pop("images", None):

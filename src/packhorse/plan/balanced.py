@@ -112,11 +112,12 @@ def _fill(
             for _ in range(_TRIES if item < 0 else 0):
                 state = (state * 1103515245 + 12345) & (2**31 - 1)
                 drawn = pool[state * (count - placed) >> 31]
-                rest = need - images[drawn]
-                if rest >= 0 and lengths[drawn] + max(rest * dearest, capacity // 64) <= room:
-                    off = abs(rest * goal - share * (goal - used - lengths[drawn]))
-                    if off < nearest:
-                        item, nearest = drawn, off
+                # Without a branch, which the processor could not foresee.
+                rest, length = need - images[drawn], lengths[drawn]
+                off = abs(rest * goal - share * (goal - used - length))
+                fits = (rest >= 0) & (length + max(rest * dearest, capacity // 64) <= room)
+                better = fits & (off < nearest)
+                item, nearest = drawn if better else item, off if better else nearest
             for kind in range(kinds - 1, -1, -1):
                 if item < 0 and images[classes[kind]] <= need:
                     item = longest(kind, room)

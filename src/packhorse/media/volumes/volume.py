@@ -34,7 +34,7 @@ class Layer:
         the next, and their number. It holds only in this process.
         """
         voxels = self.voxels
-        form = voxels.dtype, voxels.shape[2:], voxels.strides[2:], self.slope, self.intercept
+        form = voxels.dtype.str, voxels.shape[2:], voxels.strides[2:], self.slope, self.intercept
         plain = len(voxels) == 1 and lies_by_columns(voxels[0, 0])
         return (
             sys.intern(repr(form)) if plain else None,
