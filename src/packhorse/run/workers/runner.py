@@ -12,6 +12,7 @@ import weakref
 from collections import deque
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from typing import Any, Literal, TypeAlias
 
@@ -109,7 +110,12 @@ class Runner:
         """How many workers were asked for, or have started; 0 if it must stay inline."""
         if self._barred or self._pool is not None:
             return 0 if self._pool is None else self._pool.size
-        return machine.cores() if self.settings.workers == "auto" else int(self.settings.workers)
+        return self._cores if self.settings.workers == "auto" else int(self.settings.workers)
+
+    @cached_property
+    def _cores(self) -> int:
+        """Asked once: it reads several files, and after each it waits for any thread that is busy."""
+        return machine.cores()
 
     def submit(self, item: Any) -> Ticket:
         """Begin one item outside of a run. Without workers it waits for ``finish``."""
@@ -184,7 +190,7 @@ class Runner:
 
     def _consider(self, item: Any, result: Any) -> None:
         self._size = size_of(self.job.essence(result))
-        if workers := self._tuner.choose(self._size, machine.cores()):
+        if workers := self._tuner.choose(self._size, self._cores):
             self._start(workers)
             if self._pool is not None and self.job.user_code:
                 self._trial = self._pool.submit(copy.copy(item)), frozen(self.job.essence(result))
