@@ -17,7 +17,7 @@ import packhorse as ph
 from benchmarks.harness import private_bytes
 from packhorse.pipeline import Pipeline
 from packhorse.plan.deal import Cursor
-from packhorse.sources.base import Source
+from packhorse.sources.base import Source, lengths_in
 from packhorse.sources.far_store import BLOCK_BYTES
 
 DOCUMENTS, RANKS, RANK, STEPS = 10**9, 1024, 517, 1500
@@ -45,7 +45,7 @@ class Index(Source):
     def lengths(self, rows, column="input_ids"):
         if self.pages is not None:
             self.pages[rows * 8 // PAGE] = True
-        return self.offsets[1:][rows] - self.offsets[rows]
+        return lengths_in(self.offsets, rows, self.offsets[-1])
 
     def locate(self, rows, visit, column="input_ids"):
         return ph.from_tokens(np.zeros(1, np.uint16))._pipeline.source.locate(rows, visit)

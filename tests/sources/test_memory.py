@@ -6,6 +6,7 @@ import torch
 from helpers import ids_in, loader
 
 import packhorse as ph
+from packhorse.sources.base import lengths_in
 
 
 @pytest.mark.parametrize(
@@ -96,3 +97,17 @@ def test_many_ragged_rows_are_taken_whole(width):
     for batch in loader(ph.from_dict({"x": column}).shuffle().batch(500)).take(3):
         found = [row[mask].tolist() for row, mask in zip(batch["x"], batch["x_mask"], strict=True)]
         assert found == column.take(batch.rows).to_pylist()
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_the_lengths_of_many_rows_are_right_and_checked(step):
+    generator = np.random.default_rng(0)
+    lengths = generator.integers(0, 9, 10_000)
+    offsets = np.append(0, lengths.cumsum()).repeat(step)[::step]
+    rows, total = generator.permutation(len(lengths)), int(lengths.sum())
+    assert lengths_in(offsets, rows, total).tolist() == lengths[rows].tolist()
+    with pytest.raises(ph.DataError, match="not where they should be"):
+        lengths_in(offsets, rows, total - 1)
+    offsets[5000] = 0
+    with pytest.raises(ph.DataError, match="not where they should be"):
+        lengths_in(offsets, rows, total)

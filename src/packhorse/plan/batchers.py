@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from packhorse.arrays import Array, Ints, runs
+from packhorse.arrays import Array, Ints
+from packhorse.jit import kernel
 from packhorse.plan.packers import fill
 from packhorse.plan.plan import PackPlan, Plan
 
@@ -97,26 +98,17 @@ class Packer(Batcher):
 
     def _pieces(self, lengths: Ints) -> tuple[Ints, Ints, Ints, LeftOut]:
         """The document, start and length of each piece that is to be packed."""
-        empty, long = np.flatnonzero(lengths == 0), np.flatnonzero(lengths > self.length)
-        # Most documents are one piece, so only the others are worked on.
-        pieces, whole = np.ones(len(lengths), np.int64), lengths[long]
-        left_out, pieces[empty] = Counter(empty_rows=len(empty), dropped_tokens=0), 0
+        long = lengths[lengths > self.length]
+        left_out = Counter(empty_rows=int(np.count_nonzero(lengths == 0)), dropped_tokens=0)
         if self.overflow == "split":
-            pieces[long] = -(-whole // self.length)
+            pieces = -(-long // self.length)
         elif self.overflow == "truncate":
-            lost = int(whole.sum()) - len(long) * self.length
+            pieces, lost = np.ones_like(long), int(long.sum()) - len(long) * self.length
             left_out.update(truncated_rows=len(long), dropped_tokens=lost)
         else:
-            left_out.update(dropped_rows=len(long), dropped_tokens=int(whole.sum()))
-            pieces[long] = 0
-        documents = np.arange(len(lengths))
-        if len(empty) or len(long):
-            documents = documents.repeat(pieces)
-        starts, kept = np.zeros(len(documents), np.int64), lengths.take(documents)
-        cut = runs(documents.searchsorted(long), pieces[long])
-        starts[cut] = runs(0, pieces[long]) * self.length
-        kept[cut] = np.minimum(kept[cut] - starts[cut], self.length)
-        return documents, starts, kept, left_out
+            pieces = np.zeros_like(long)
+            left_out.update(dropped_rows=len(long), dropped_tokens=int(long.sum()))
+        return *_cut(lengths, self.length, pieces), left_out
 
     def count(self, rows: int) -> int | None:
         return None
@@ -130,3 +122,23 @@ class Packer(Batcher):
             "overflow": self.overflow,
             **({} if self.max_images is None else {"max_images": self.max_images}),
         }
+
+
+@kernel
+def _cut(lengths: Ints, capacity: int, pieces: Ints) -> tuple[Ints, Ints, Ints]:
+    """``pieces`` says how many are kept of each document that is longer than ``capacity``."""
+    most = len(lengths) + pieces.sum()
+    documents, starts = np.empty(most, np.int64), np.zeros(most, np.int64)
+    kept = np.empty(most, np.int64)
+    made = long = 0
+    for document, length in enumerate(lengths):
+        if length <= capacity:
+            documents[made], kept[made] = document, length
+            made += length != 0
+            continue
+        for start in range(0, pieces[long] * capacity, capacity):
+            documents[made], starts[made] = document, start
+            kept[made] = min(length - start, capacity)
+            made += 1
+        long += 1
+    return documents[:made], starts[:made], kept[:made]

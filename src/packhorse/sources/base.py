@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 SCAN_ROWS = 1 << 18
 _GLANCES = 8
+_MANY_ROWS = 4096
 
 Index: TypeAlias = range | Permutation | Ints
 """A selection of rows. A range or a permutation takes no memory."""
@@ -319,7 +320,12 @@ def sound_lengths(runs: Ragged, rows: Ints) -> Ints:
 
 def lengths_in(offsets: Ints, rows: Ints, total: int) -> Ints:
     """The same by offsets alone, which must lie within ``total`` values."""
-    starts, stops = offsets.take(rows), offsets[1:].take(rows)
+    if len(rows) > _MANY_ROWS and offsets.dtype == np.int64 and offsets.flags.c_contiguous:
+        # A row's two offsets are fetched as one 16-byte number, so that it misses the cache once.
+        pairs = np.ndarray(len(offsets) - 1, np.complex128, offsets, strides=(8,))
+        starts, stops = pairs[rows].view(np.int64).reshape(-1, 2).T
+    else:
+        starts, stops = offsets.take(rows), offsets[1:].take(rows)
     lengths: Ints = stops - starts
     if len(rows) and (min(starts.min(), lengths.min()) < 0 or stops.max() > total):
         raise changed_underneath()
