@@ -5,11 +5,15 @@ import queue
 import threading
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
+from itertools import pairwise
 from typing import Any, Generic, Self, TypeVar
+
+from packhorse import machine
 
 T = TypeVar("T")
 _END = object()
 _GRACE_SECONDS = 1.0
+_MOST_CORES, _LEAST_ROWS = 8, 256
 
 
 def later(function: Callable[..., T], *arguments: Any) -> "Future[T]":
@@ -37,6 +41,13 @@ def side_by_side(function: Callable[[Any], T], items: Iterable[Any], most: int =
             futures[-most].result()
         futures.append(later(function, item))
     return [future.result() for future in futures]
+
+
+def on_cores(function: Callable[[int, int], T], rows: int) -> list[T]:
+    """The results for runs of some rows, each from a start up to a stop, with a core for each."""
+    parts = min(machine.cores(), _MOST_CORES) if rows >= _MOST_CORES * _LEAST_ROWS else 1
+    cuts = [rows * part // parts for part in range(parts + 1)]
+    return side_by_side(lambda ends: function(*ends), pairwise(cuts))
 
 
 class Ahead(Generic[T]):

@@ -6,6 +6,7 @@ import pyarrow as pa
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from packhorse import machine
 from packhorse.auditing import minhash
 from packhorse.auditing.keys import hashes
 
@@ -98,3 +99,14 @@ def test_a_signature_is_compared_with_both_ends_of_its_buckets():
             bucket.append(row)
     assert 100 < len(set(expected)) < 300
     assert minhash.nearest(signed, 0.62).tolist() == expected
+
+
+def test_hashes_and_signatures_are_the_same_on_any_number_of_cores(monkeypatch):
+    strings = [None if n % 11 == 0 else f"Text {n} é " * (n % 9) for n in range(5001)]
+    texts = pa.array(strings, pa.large_string())[3:]
+    found = []
+    for cores in (1, 3):
+        monkeypatch.setattr(machine, "cores", lambda cores=cores: cores)
+        found.append([each.tolist() for each in (*hashes(texts), *minhash.signatures(texts))])
+    assert found[0] == found[1]
+    assert found[0][0][::50] == keys(texts.to_pylist()[::50])[0]

@@ -14,6 +14,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from packhorse.arrays import Array, Ints
+from packhorse.background import on_cores
 from packhorse.jit import kernel
 from packhorse.plan.keys import Words, words, words_at
 from packhorse.store import layout
@@ -76,7 +77,9 @@ def hashes(array: pa.Array) -> tuple[Words, Words]:
     if types.is_null(kind):
         return np.zeros(len(array), np.uint64), np.zeros(len(array), np.uint64)
     if types.is_large_string(kind):
-        exact, loose = _texts(*spans(array), *_tables())
+        (data, bounds), tables = spans(array), _tables()
+        parts = on_cores(lambda a, b: _texts(data, bounds[a : b + 1], *tables), len(array))
+        exact, loose = np.concatenate(parts, axis=1)
     elif types.is_large_binary(kind):
         exact = loose = _runs(*spans(array))
     elif layout.is_number(kind):

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from packhorse.arrays import Array, Ints
 from packhorse.auditing.keys import bounds_of, spans
+from packhorse.background import on_cores
 from packhorse.jit import kernel
 from packhorse.plan.keys import words
 
@@ -28,7 +29,9 @@ def signatures(texts: pa.Array) -> tuple[Ints, Array]:
         texts = pc.utf8_slice_codeunits(texts, 0, LONGEST)
     texts = pc.utf8_lower(texts)
     rows = np.flatnonzero(pc.utf8_length(texts).to_numpy() >= SHORTEST)
-    return rows, _sign(*spans(texts), rows, _KEYS[0], _KEYS[1])
+    data, bounds = spans(texts)
+    parts = on_cores(lambda a, b: _sign(data, bounds, rows[a:b], _KEYS[0], _KEYS[1]), len(rows))
+    return rows, np.concatenate(parts)
 
 
 def nearest(signed: Array, threshold: float) -> Ints:
