@@ -1,5 +1,6 @@
 """What one of several ranks fetches of a store in S3, with 50 ms added to each request."""
 
+import shutil
 import time
 
 import numpy as np
@@ -17,6 +18,9 @@ def run(options):
     offsets = np.cumsum([0, *generator.lognormal(6.3, 1.1, DOCUMENTS).astype(np.int64) + 1])
     ids = generator.integers(0, 50_000, offsets[-1], dtype=np.uint16)
     ph.from_tokens(ids, offsets).save(options.folder / "store")
+    # Importing torch and loading the kernels would take longer than the epoch.
+    next(iter(ph.Loader(ph.read(f"local://{options.folder}/store").shuffle().pack(2048).batch(8))))
+    shutil.rmtree(options.folder / "cache")
     fetched, real = [], Remote._range
 
     def counted(self, url, size, version, start, stop):
