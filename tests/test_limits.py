@@ -279,6 +279,19 @@ def test_json_nests_as_deep_as_the_recursion_limit_allows(way, brackets):
         sys.setrecursionlimit(usual)
 
 
+@pytest.mark.parametrize("way", [ph.read, ph.stream])
+def test_json_just_within_the_recursion_limit_is_refused_with_the_remedy(way):
+    for depth in range(sys.getrecursionlimit() - 70, sys.getrecursionlimit()):
+        write(f"{depth}.jsonl", nested(depth, "[", "]"))
+        with pytest.raises(ph.DataError, match="sys.setrecursionlimit"):
+            next(iter(loader(way(f"{depth}.jsonl").batch(1))))
+
+
+def test_a_store_holds_the_deepest_lists_that_parquet_has_by_default():
+    value = oversized.deep_parquet(49)
+    assert np.asarray(ph.read("a.parquet")[0]["x"]).tolist() == value
+
+
 @pytest.mark.parametrize("depth", [64, 70])
 def test_lists_too_deep_for_an_array_or_a_store_are_streamed_as_lists(depth, monkeypatch):
     monkeypatch.setenv("PACKHORSE_MAX_PARQUET_DEPTH", "200")

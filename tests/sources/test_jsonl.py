@@ -1,5 +1,7 @@
 import json
 import math
+import subprocess
+import sys
 
 import pytest
 from helpers import ids_in, loader, real, write_jsonl
@@ -124,3 +126,34 @@ def test_one_odd_row_among_many_flat_ones_stays_as_written(tmp_path, odd, rows, 
     (tmp_path / "a.jsonl").write_text("\n".join([*lines, odd]))
     expected = [dict.fromkeys("nxs") | json.loads(line) for line in [*lines, odd]]
     assert repr(list(ph.read(tmp_path))) == repr(expected)
+
+
+def test_of_two_faults_the_earlier_is_named(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"t": 1}\n' * 5 + "{bad\n")
+    (tmp_path / "b.jsonl").write_text('[{"t": 1},')
+    with pytest.raises(ph.DataError, match=r"a\.jsonl, line 6"):
+        ph.read(tmp_path)
+
+
+@pytest.mark.parametrize("after", [0, 300_000])
+def test_a_row_that_is_too_long_is_named_by_its_own_line(tmp_path, after):
+    write_jsonl(tmp_path / "a.jsonl", [{"t": "a"}] * 2 + [{"t": "a" * 2000}] + [{"t": "a"}] * after)
+    with pytest.raises(ph.DataError, match="from line 3: a row may have at most"):
+        ph.read(tmp_path, max_row_bytes=1000)
+
+
+def test_a_thread_reads_after_the_main_one_has_ended(tmp_path):
+    for name in "ab":
+        write_jsonl(tmp_path / f"{name}.jsonl", [{"t": name}])
+    script = """
+import threading, packhorse as ph
+ph.read("a.jsonl")
+def late():
+    threading.main_thread().join()
+    print(ph.read("b.jsonl")[0])
+threading.Thread(target=late).start()
+"""
+    ran = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert ran.stdout == "{'t': 'b'}\n", ran.stderr

@@ -73,7 +73,7 @@ def test_a_file_has_its_reason_when_everything_changes(tmp_path, caplog):
     ph.read(path).tokenize("bytes")
     path.write_text("other words")
     ph.read(path).tokenize(ph.Vocab.fit(ph.read(path), min_freq=1), eos=False)
-    assert caplog.messages[-1].endswith("(the input and the tokenizer and the options changed)")
+    assert caplog.messages[-1].endswith("(the input and the tokenizer changed)")
 
 
 def test_different_selections_and_values_never_share_an_entry():

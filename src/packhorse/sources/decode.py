@@ -83,24 +83,27 @@ def read_records(
             size = len(text) - len(rest)
             lines = _line_ends(text, size)
             uncut.keep(rest)
+            _check_sizes(file, text, records, line, limit)
             del chunk, text  # A stream waits below, in each of its open shards.
             if records:
-                yield _checked(file, Records(records, line, size, done), limit)
+                yield Records(records, line, size, done)
                 line += lines
         if uncut.size > limit and (split is None or done < file.size):
             raise _too_long(file, line, limit)
     text = uncut.take()
-    yield _checked(file, Records(split(text) if split else [text], line, len(text), done), limit)
+    records = split(text) if split else [text]
+    _check_sizes(file, text, records, line, limit)
+    yield Records(records, line, len(text), done)
 
 
 def _line_ends(text: bytes, stop: int) -> int:
     return int(np.count_nonzero(np.frombuffer(text, np.uint8, stop) == 10))
 
 
-def _checked(file: File, block: Records, limit: int) -> Records:
-    if block.size > limit and max(map(len, block.records)) > limit:
-        raise _too_long(file, block.line, limit)
-    return block
+def _check_sizes(file: File, text: bytes, records: list[bytes], line: int, limit: int) -> None:
+    if len(text) > limit and max(map(len, records), default=0) > limit:
+        long = next(record for record in records if len(record) > limit)
+        raise _too_long(file, line + _line_ends(text, max(0, text.find(long))), limit)
 
 
 def _too_long(file: File, line: int, limit: int) -> DataError:

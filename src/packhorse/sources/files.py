@@ -5,8 +5,8 @@ Tokenizing takes its parts straight from the files, so a large corpus is never c
 
 import os
 from collections import Counter, deque
-from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -269,18 +269,30 @@ def _parsed(
     if not parallel:
         yield from (((n, i, block.size, block.done), block.parse()) for n, i, block in blocks)
         return
-    ahead: deque[tuple[_Found, Future[Parsed]]] = deque()
+    ahead: deque[tuple[_Found, Callable[[], Parsed]]] = deque()
     pool, size = ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1), "packhorse-parse"), 0
     cutting = Ahead(blocks, _CUT_AHEAD)
     try:
-        for number, index, block in cutting:
-            ahead.append(((number, index, block.size, block.done), pool.submit(block.parse)))
+        while True:
+            try:
+                number, index, block = next(cutting)
+            except StopIteration:
+                break
+            except Exception:
+                for _, parse in ahead:  # A fault in an earlier block comes first.
+                    parse()
+                raise
+            try:
+                parse = pool.submit(block.parse).result
+            except RuntimeError:  # Pools take no work once the main thread has ended.
+                parse = block.parse
+            ahead.append(((number, index, block.size, block.done), parse))
             size += block.size + _FILE_OVERHEAD
             while size > parts.PART_BYTES:
-                found, future = ahead.popleft()
+                found, parse = ahead.popleft()
                 size -= found[2] + _FILE_OVERHEAD
-                yield found, future.result()
-        yield from ((found, future.result()) for found, future in ahead)
+                yield found, parse()
+        yield from ((found, parse()) for found, parse in ahead)
     finally:
         cutting.close()
         pool.shutdown(cancel_futures=True)

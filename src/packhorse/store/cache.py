@@ -49,6 +49,8 @@ def _changes(build: Build) -> str:
     if source == IN_MEMORY:  # That is no place, so other input is other data.
         differences = [keys for keys in differences if "input" not in keys]
     closest = min(differences, key=len, default=[])
+    if "tokenizer" in closest:  # The options hold its special ids, so they change with it.
+        closest = [key for key in closest if key != "options"]
     return f"the {' and the '.join(closest)} changed" if closest else ""
 
 

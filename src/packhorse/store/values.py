@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from packhorse import limits
 from packhorse.arrays import PLAIN_MODES, Array, Ragged, as_numpy, is_array, offsets_of
 from packhorse.errors import DataError
 from packhorse.messages import listing, show
@@ -59,7 +60,10 @@ def typed(values: Sequence[Any]) -> pa.Array | None:
 
 def as_json(values: Sequence[Any]) -> pa.Array:
     """The values as JSON text."""
-    texts = [None if value is None else _to_json(value) for value in values]
+    try:
+        texts = [None if value is None else _to_json(value) for value in values]
+    except RecursionError:
+        raise _too_deep() from None
     return pa.ExtensionArray.from_storage(JSON, pa.array(texts, pa.large_string()))
 
 
@@ -67,13 +71,20 @@ def to_python(array: pa.Array) -> list[Any]:
     """The values of an array, as they were given."""
     values: list[Any] = array.to_pylist()
     if array.type == JSON:
-        return [None if text is None else json.loads(text) for text in values]
+        try:
+            return [None if text is None else json.loads(text) for text in values]
+        except RecursionError:  # It was parsed with fewer calls under way, or a higher limit.
+            raise _too_deep() from None
     if array.type == IMAGE:
         from PIL import Image
 
         parts = (tuple(value.values()) for value in values)
         return [Image.frombytes(mode, (width, height), data) for mode, width, height, data in parts]
     return values
+
+
+def _too_deep() -> DataError:
+    return DataError(f"A JSON value is nested too deeply. {limits.DEEPER}")
 
 
 def from_numpy(column: Array | Ragged) -> pa.Array:

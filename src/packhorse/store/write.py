@@ -102,14 +102,9 @@ class Flattener(ABC):
         self._rows += len(table)
         for column, values in zip(self._columns, conform(table, self.schema).columns, strict=True):
             for name, piece in layout.flatten(layout.single(values), column.stem):
-                if len(name) > _LONGEST_NAME:
-                    raise DataError(
-                        f"Column {show(column.name)} is nested too deeply for a store. Leave it out "
-                        "with columns=, or use ph.stream(), which makes none."
-                    )
-                self._append(name, piece)
+                self._append(name, piece, column.name)
 
-    def _append(self, name: str, values: Array) -> None:
+    def _append(self, name: str, values: Array, column: str = "") -> None:
         before = self._totals.get(name, 0)
         if name.endswith(layout.OFFSETS):
             values = before + np.cumsum(values)
@@ -121,6 +116,11 @@ class Flattener(ABC):
         if name not in self._files:
             if name.endswith(layout.VALID) and (values.strides == (0,) or values.all()):
                 return
+            if len(name) > _LONGEST_NAME:
+                raise DataError(
+                    f"Column {show(column)} is nested too deeply for a store. Leave it out "
+                    "with columns=, or use ph.stream(), which makes none."
+                )
             self._files[name] = self._begin(name, values.dtype)
             self._files[name].append(lead)
         self._files[name].append(values)
