@@ -13,7 +13,7 @@ from packhorse import machine
 T = TypeVar("T")
 _END = object()
 _GRACE_SECONDS = 1.0
-_MOST_CORES, _LEAST_ROWS = 8, 256
+_MOST_CORES, _LEAST_ROWS = 8, 2048
 
 
 def later(function: Callable[..., T], *arguments: Any) -> "Future[T]":
@@ -45,7 +45,7 @@ def side_by_side(function: Callable[[Any], T], items: Iterable[Any], most: int =
 
 def on_cores(function: Callable[[int, int], T], rows: int) -> list[T]:
     """The results for runs of some rows, each from a start up to a stop, with a core for each."""
-    parts = min(machine.cores(), _MOST_CORES) if rows >= _MOST_CORES * _LEAST_ROWS else 1
+    parts = min(machine.cores(), _MOST_CORES) if rows >= _LEAST_ROWS else 1
     cuts = [rows * part // parts for part in range(parts + 1)]
     return side_by_side(lambda ends: function(*ends), pairwise(cuts))
 

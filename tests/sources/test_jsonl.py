@@ -1,10 +1,8 @@
 import json
 import math
-import subprocess
-import sys
 
 import pytest
-from helpers import ids_in, loader, real, write_jsonl
+from helpers import ids_in, loader, output_of, python, real, write_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -153,7 +151,4 @@ def late():
     print(ph.read("b.jsonl")[0])
 threading.Thread(target=late).start()
 """
-    ran = subprocess.run(
-        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert ran.stdout == "{'t': 'b'}\n", ran.stderr
+    assert output_of(python(script), cwd=tmp_path) == "{'t': 'b'}\n"
