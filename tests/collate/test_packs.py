@@ -17,6 +17,7 @@ def test_a_packed_batch_has_exactly_these_keys():
         "input_ids": [[1, 2, 9, 3, 9, 9], [4, 5, 6, 9, 9, 9]],
         "labels": [[-100, 2, 9, -100, 9, -100], [-100, 5, 6, 9, -100, -100]],
         "position_ids": [[0, 1, 2, 0, 1, 0], [0, 1, 2, 3, 0, 1]],
+        "seq_idx": [[0, 0, 0, 1, 1, 2], [3, 3, 3, 3, 4, 4]],
         "cu_seq_lens_q": [0, 3, 5, 6, 10, 12],
         "cu_seq_lens_k": [0, 3, 5, 6, 10, 12],
         "max_length_q": 4,
@@ -37,6 +38,21 @@ def test_the_flat_layout_is_one_row_without_padding():
     batch = loader(documents([3, 2, 4]).pack(6, method="greedy", layout="flat").batch(2))[0]
     assert batch["input_ids"].tolist() == [list(range(1, 10))]
     assert batch["cu_seq_lens_q"].tolist() == [0, 3, 5, 9]
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+def test_seq_idx_is_that_of_transformers_in_batches_rows_and_fillers(labelled):
+    from transformers import DataCollatorWithFlattening
+
+    rows = [{"input_ids": ids} for ids in ([1, 2, 3], [4, 5], [6, 7, 8, 9])]
+    expected = DataCollatorWithFlattening(return_seq_idx=True)(rows)["seq_idx"]
+    ids = [row["input_ids"] for row in rows]
+    data = ph.from_dict({"input_ids": ids} | ({"labels": ids} if labelled else {}))
+    batches = data.pack(6, method="greedy", layout="flat").batch(2)
+    torch.testing.assert_close(ph.Loader(batches)[0]["seq_idx"], expected)
+    assert data.pack(6, method="greedy")[0]["seq_idx"].tolist() == [0, 0, 0, 1, 1, 2]
+    (filler,) = ph.Loader(data.pack(9).batch(1), rank=1, world_size=2)
+    torch.testing.assert_close(filler["seq_idx"], torch.zeros(1, 9, dtype=torch.int32))
 
 
 @pytest.mark.parametrize(

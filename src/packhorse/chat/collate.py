@@ -145,7 +145,7 @@ class SingleSamplePack(SamplePacks):
         for name, value in batch.values.items():
             if name == "position_ids":
                 row[name] = value[..., 0, :]
-            elif name in (TOKENS, LABELS, "segment_ids", "mm_token_type_ids"):
+            elif name in (TOKENS, LABELS, "seq_idx", "segment_ids", "mm_token_type_ids"):
                 row[name] = value[0]
             elif name not in (*BOUNDS, "use_cache", "num_items_in_batch"):
                 row[name] = value

@@ -2,7 +2,8 @@
 
 Transformers keeps documents apart when the positions restart, ``use_cache`` is False and there is
 no ``attention_mask``; a 2D mask would undo it. Flash attention reads the four ``cu_seq_lens`` and
-``max_length`` keys instead, which span the flattened batch, padding included.
+``max_length`` keys instead, which span the flattened batch, padding included. Convolutions
+and state-space layers read ``seq_idx``, which numbers the stretches between those bounds.
 """
 
 from dataclasses import dataclass, replace
@@ -20,7 +21,7 @@ from packhorse.plan.plan import PackPlan, Plan
 from packhorse.sources.base import Source, changed_underneath
 from packhorse.store import paging
 
-PACK_COLUMNS = (TOKENS, "labels", "position_ids")
+PACK_COLUMNS = (TOKENS, "labels", "position_ids", "seq_idx")
 BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
@@ -105,6 +106,7 @@ class Packs(Collator):
         values = padding_row(source, self.length, "labels")
         edges = np.array([0, self.length], np.int32)
         positions = np.arange(self.length)[None]
+        values["seq_idx"] = np.zeros((1, self.length), np.int32)
         return Collated(_with_bounds(values, positions, edges, self.length), np.zeros(1, np.int64))
 
     def tokens(self, source: Source, plan: Plan) -> Ints:
@@ -137,7 +139,7 @@ def packed(
     shape = len(bounds) - 1, width
     ids, labels = np.empty(shape, np.int64), np.empty(shape, np.int64)
     positions, used = np.empty(shape, np.int64), np.empty(shape[0], np.int64)
-    edges = np.empty(len(rows) + shape[0] + 1, np.int32)
+    numbers, edges = np.empty(shape, np.int32), np.empty(len(rows) + shape[0] + 1, np.int32)
     segments, longest, tokens = _fill(
         runs.values,
         runs.offsets,
@@ -149,12 +151,13 @@ def packed(
         ids,
         labels,
         positions,
+        numbers,
         edges,
         used,
     )
     if segments < 0:
         raise changed_underneath()
-    values = {TOKENS: ids, "labels": labels}
+    values = {TOKENS: ids, "labels": labels, "seq_idx": numbers}
     return _with_bounds(values, positions, edges[: segments + 1], longest), used, tokens
 
 
@@ -184,6 +187,7 @@ def _fill(
     ids: Ints,
     labels: Ints,
     positions: Ints,
+    numbers: Array,
     edges: Array,
     used: Ints,
 ) -> tuple[int, int, int]:
@@ -210,14 +214,16 @@ def _fill(
                 return -1, 0, 0
             source = values[begin : begin + length]
             into, targets = ids[pack, at : at + length], labels[pack, at : at + length]
-            places = positions[pack, at : at + length]
-            # A loop for each, as stores to three places in turn are a tenth slower.
+            places, owners = positions[pack, at : at + length], numbers[pack, at : at + length]
+            # A loop for each, as stores to several places in turn are a tenth slower.
             for i in range(length):
                 into[i] = source[i]
             for i in range(length):
                 targets[i] = source[i]
             for i in range(length):
                 places[i] = i
+            for i in range(length):
+                owners[i] = segments
             targets[0] = IGNORE
             at += length
             segments += 1
@@ -230,6 +236,7 @@ def _fill(
                 ids[pack, at + i] = pad_id
                 labels[pack, at + i] = IGNORE
                 positions[pack, at + i] = i
+                numbers[pack, at + i] = segments
             segments += 1
             edges[segments] = (pack + 1) * width
             longest = max(longest, width - at)
