@@ -58,9 +58,21 @@ class Vocabulary:
     size: int | None = None
     eos_id: int | None = None
     pad_id: int = 0
+    """The padding token, else the end token, whether or not documents end with it, else 0."""
     name: str | None = None
     sample: str | None = None
     """A digest of some of its tokens, which tells two of one size apart."""
+    splitting: str | None = None
+    """A digest of the ids of some fixed texts, which tells two with the same tokens apart."""
+    closing: tuple[int, ...] = ()
+    """The ids that the tokenizer itself ends each document with, such as BERT's ``[SEP]``."""
+    model: dict[str, Any] = field(default_factory=dict, hash=False)
+    """What the ``config.json`` beside the tokenizer says of the architecture, under its own keys."""
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """The facts that go into cache keys. The others are taken afresh from the tokenizer."""
+        return {"size": self.size, "eos_id": self.eos_id, "pad_id": self.pad_id, "name": self.name}
 
 
 @dataclass(slots=True)

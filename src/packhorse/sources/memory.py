@@ -79,7 +79,8 @@ class Memory(Table):
             return None
         forms = [str(column.stored(np.arange(min(1, len(self))))[0]) for column in self._held]
         kept = [isinstance(column, ArrayColumn) for column in self._held]
-        return digest(self._rows, digests, forms, kept, vars(self.vocabulary), self._about.classes)
+        vocabulary = self.vocabulary.identity | {"sample": self.vocabulary.sample}
+        return digest(self._rows, digests, forms, kept, vocabulary, self._about.classes)
 
     @property
     def _held(self) -> list[Held]:

@@ -1,6 +1,7 @@
 """A store as a source, and a source into a store."""
 
 import contextlib
+import uuid
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 
 from packhorse.arrays import Ints
@@ -22,6 +24,7 @@ from packhorse.sources.table import Table
 from packhorse.store import manifest as mf
 from packhorse.store.build import Build, build_at
 from packhorse.store.cache import cached
+from packhorse.store.files import sync
 from packhorse.store.parts import Part, Position
 from packhorse.store.read import Store
 
@@ -46,8 +49,7 @@ class Manifested(Source):
         checksums = {name: file.checksum for name, file in self.manifest.files.items()}
         about = self.about
         chat = [] if about.chat is None else [repr(about.chat)]
-        vocabulary = {k: v for k, v in vars(about.vocabulary).items() if k != "sample"}
-        return digest(checksums, vocabulary, about.classes, about.rates, *chat)
+        return digest(checksums, about.vocabulary.identity, about.classes, about.rates, *chat)
 
     @property
     def about(self) -> mf.About:
@@ -67,10 +69,17 @@ class Manifested(Source):
 
 
 class Stored(Manifested, Table):
-    """The rows of a store. ``numbering`` is that of the source that they were made from."""
+    """The rows of a store. ``numbering`` is that of the source that they were made from.
 
-    def __init__(self, store: Store, numbering: tuple[Index, ...] = ()) -> None:
+    ``vocabulary`` is what is known of their tokenizer now. Models that share a tokenizer share a
+    store in the cache, whose manifest speaks only of the first.
+    """
+
+    def __init__(
+        self, store: Store, numbering: tuple[Index, ...] = (), vocabulary: Vocabulary | None = None
+    ) -> None:
         self.store = store
+        self._about = _updated(store.manifest.about, vocabulary)
         self._numbering = numbering
         self._names = [name for name in store.schema.names if name not in mf.ORIGIN]
         self._held: dict[str, Held] = {}
@@ -78,6 +87,10 @@ class Stored(Manifested, Table):
     @property
     def manifest(self) -> mf.Manifest:
         return self.store.manifest
+
+    @property
+    def about(self) -> mf.About:
+        return self._about
 
     @property
     def column_names(self) -> list[str]:
@@ -113,7 +126,29 @@ class Stored(Manifested, Table):
             yield replace(part, counts=self.counts) if part.next is None else part
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Stored, (self.store, self._numbering)
+        return Stored, (self.store, self._numbering, self.vocabulary)
+
+
+def _updated(about: mf.About, vocabulary: Vocabulary | None) -> mf.About:
+    """The tokenizer keeps its first name, which is part of the keys of what is made from the rows."""
+    if vocabulary is None:
+        return about
+    old = about.vocabulary
+    model = vocabulary.model or (old.model if vocabulary.name == old.name else {})
+    return about.changed(vocabulary=replace(vocabulary, name=old.name, model=model))
+
+
+def restate(store: Store, vocabulary: Vocabulary) -> None:
+    """Bring what a folder's manifest says of its tokenizer up to date, for those who only read it."""
+    about = _updated(store.manifest.about, vocabulary)
+    if about == store.manifest.about:
+        return
+    manifest = msgspec.structs.replace(store.manifest, about=about)
+    written = store.folder / f".{mf.NAME}.{uuid.uuid4().hex}"
+    with contextlib.suppress(OSError):  # The folder may be read-only.
+        written.write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+        sync(written)
+        written.replace(store.folder / mf.NAME)
 
 
 def copy_of(source: Source, verb: str) -> Build:
@@ -123,11 +158,11 @@ def copy_of(source: Source, verb: str) -> Build:
     return Build(verb, recipe, source.parts, source.about, source.file_names)
 
 
-def made_from(source: Source, store: Store) -> Stored:
+def made_from(source: Source, store: Store, vocabulary: Vocabulary | None = None) -> Stored:
     """A store whose rows keep the numbers of their source, unless a map has changed their count."""
     numbering = source.numbering  # First, as the length of large files costs converting them.
     kept = numbering if numbering and store.manifest.rows == len(source) else ()
-    return noted(Stored(store, kept))
+    return noted(Stored(store, kept, vocabulary))
 
 
 def noted(source: Stored) -> Stored:
@@ -139,12 +174,15 @@ def noted(source: Stored) -> Stored:
 
 def cache(source: Source) -> Stored:
     """A source's rows in the cache."""
-    return made_from(source, cached(copy_of(source, "Caching")))
+    return made_from(source, cached(copy_of(source, "Caching")), source.vocabulary)
 
 
 def save(source: Source, folder: Path, overwrite: bool) -> Stored:
     """Write a source's rows to a folder, unless just those are there already."""
     with contextlib.suppress(StoreError):
-        if mf.is_store(folder) and (there := Stored(Store(folder))).identity == source.identity:
-            return there
-    return noted(Stored(build_at(folder, copy_of(source, "Saving"), overwrite=overwrite)))
+        if mf.is_store(folder) and Stored(there := Store(folder)).identity == source.identity:
+            restate(there, source.vocabulary)
+            return Stored(there, (), source.vocabulary)
+    store = build_at(folder, copy_of(source, "Saving"), overwrite=overwrite)
+    restate(store, source.vocabulary)
+    return noted(Stored(store, (), source.vocabulary))

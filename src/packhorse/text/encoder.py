@@ -15,6 +15,7 @@ from packhorse.errors import DataError, TokenizerError
 from packhorse.hashing import digest
 from packhorse.messages import show
 from packhorse.store.layout import bytes_in, offsets_in
+from packhorse.text.splitting import splitting_of
 
 
 class Encoder(ABC):
@@ -26,11 +27,15 @@ class Encoder(ABC):
     size: int | None = None
     sample: str | None = None
     """A digest of some tokens, as ``Vocabulary`` keeps it."""
+    splitting: str | None = None
+    """A digest of the ids of some fixed texts, likewise."""
     prefix: tuple[int, ...] = ()
     suffix: tuple[int, ...] = ()
     """What the tokenizer itself puts after a document."""
     ends_itself: bool = False
     """Whether ``encode`` already ends each document with the end token."""
+    closing: tuple[int, ...] = ()
+    """The special tokens that end each document, whether in ``suffix`` or from ``encode``."""
     pad_id: int | None = None
     specials: dict[int, str]
     """The spelling of each special token."""
@@ -42,6 +47,14 @@ class Encoder(ABC):
     @abstractmethod
     def end_id(self) -> int | None:
         """The tokenizer's end token, if it has one."""
+
+    def likely_end_id(self) -> int | None:
+        """The same, or one of the candidates if the tokenizer does not say which it is."""
+        return self.end_id()
+
+    def model(self) -> dict[str, Any]:
+        """What the settings beside the tokenizer say of the architecture of its model."""
+        return {}
 
     def token_id(self, token: str) -> int | None:
         """The id of one token, if there is such a token."""
@@ -101,8 +114,8 @@ class Bytes(Encoder):
 class Foreign(Encoder):
     """Any object with ``encode``. It is user code, so only ``version`` can vouch for it."""
 
-    def __init__(self, tokenizer: Any, version: str | None) -> None:
-        kind = type(tokenizer)
+    def __init__(self, tokenizer: Any, version: str | None, model: dict[str, Any]) -> None:
+        kind, self._model = type(tokenizer), model
         self.name = kind.__name__
         self.size = _number(tokenizer, "n_vocab", "vocab_size")
         self.pad_id = _number(tokenizer, "pad_token_id", "pad_id")
@@ -113,11 +126,15 @@ class Foreign(Encoder):
             self._encode = tokenizer.encode_ordinary
             spellings = sorted(getattr(tokenizer, "special_tokens_set", ()))
             self.specials = {tokenizer.encode_single_token(text): text for text in spellings}
+            self.splitting = splitting_of(lambda texts: list(map(self._encode, texts)))
         elif hasattr(tokenizer, "split_special_tokens"):  # A Transformers tokenizer in Python.
             self._encode = partial(tokenizer.encode, split_special_tokens=True, verbose=False)
             self.size = len(tokenizer)
             ids, spellings = tokenizer.all_special_ids, tokenizer.all_special_tokens
             self.specials = dict(zip(ids, spellings, strict=False))
+            bare = partial(self._encode, add_special_tokens=False)
+            self.splitting = splitting_of(lambda texts: list(map(bare, texts)))
+            self.closing = _after(bare("a"), self._encode("a"))
         # Asked of two texts, since an ordinary id may happen to be the end token's.
         probes = (
             self.encode(pa.array(["a", "e e"], pa.large_string()))
@@ -127,6 +144,8 @@ class Foreign(Encoder):
         self.ends_itself = probes is not None and all(
             ids[-1:].tolist() == [self._end_id] for ids in probes.split()
         )
+        if self.ends_itself and not self.closing:
+            self.closing = (self._end_id or 0,)
         self.identity = None if version is None else digest(kind.__qualname__, version, self.size)
 
     def encode(self, texts: pa.Array) -> Ragged:
@@ -155,6 +174,15 @@ class Foreign(Encoder):
 
     def end_id(self) -> int | None:
         return self._end_id
+
+    def model(self) -> dict[str, Any]:
+        return self._model
+
+
+def _after(bare: list[int], framed: list[int]) -> tuple[int, ...]:
+    """The ids that follow ``bare`` in ``framed``."""
+    stops = (at + len(bare) for at in range(len(framed)) if framed[at : at + len(bare)] == bare)
+    return tuple(framed[next(stops, len(framed)) :]) if bare else ()
 
 
 def _number(tokenizer: Any, *names: str) -> int | None:

@@ -21,6 +21,9 @@ _log = logging.getLogger("packhorse")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)(?<!\.model)")
 _CHOICES = 'Pass a Hub name such as "openai-community/gpt2", a local file or folder, or "bytes".'
 
+_ARCHITECTURE = ["model_type", "architectures", "is_encoder_decoder", "is_decoder", "alibi"]
+_ARCHITECTURE += ["sliding_window", "use_sliding_window"]
+
 _OPTIONAL = ("special_tokens_map.json", "preprocessor_config.json", "processor_config.json")
 _absent: set[tuple[str, str]] = set()
 """Optional files that were not to be had. The Hub's own cache notes that, but not behind a mirror."""
@@ -38,16 +41,18 @@ def resolve(tokenizer: Any, version: str | None = None) -> Encoder:
     # A class of the user's own may do more in encode than the backend that it wraps.
     library = str(getattr(getattr(type(tokenizer), "encode", None), "__module__", None) or "")
     ours = backend is tokenizer or library.startswith(("transformers.", "tokenizers."))
+    model = model_of(tokenizer)
     if isinstance(backend, tokenizers.Tokenizer) and ours:
         try:
             text = backend.to_str().encode()
         except Exception:  # It has a component written in Python.
-            return Foreign(tokenizer, version)
+            return Foreign(tokenizer, version, model)
         eos, pad = (getattr(tokenizer, role, None) for role in ("eos_token", "pad_token"))
         name = str(getattr(tokenizer, "name_or_path", "") or type(tokenizer).__name__)
-        return Standard(name, text, Roles(eos and str(eos), pad and str(pad)), live=True)
+        roles = Roles(eos and str(eos), pad and str(pad), model=model.copy)
+        return Standard(name, text, roles, live=True)
     if not isinstance(tokenizer, type) and callable(getattr(tokenizer, "encode", None)):
-        return Foreign(tokenizer, version)
+        return Foreign(tokenizer, version, model)
     raise TokenizerError(
         f"Expected a tokenizer or an object with an encode method, found {show(tokenizer)}. {_CHOICES}"
     )
@@ -58,6 +63,30 @@ def finder(name: str) -> Finder:
     if name and Path(name).is_dir():
         return partial(_in_folder, Path(name))
     return partial(_on_hub, name) if _HUB_NAME.fullmatch(name) else lambda _: None
+
+
+def model_of(tokenizer: Any) -> dict[str, Any]:
+    """What is known of the architecture of the model that a tokenizer object was loaded from."""
+    name = getattr(tokenizer, "name_or_path", None)
+    return _model(finder(name)) if isinstance(name, str) and name else {}
+
+
+def _model(find: Finder) -> dict[str, Any]:
+    """The part of a ``config.json`` that bears on attention. No id depends on it, so it may lack."""
+    try:
+        config = _settings(find("config.json"))
+    except TokenizerError:
+        return {}
+    return _architecture(config) if "model_type" in config else {}
+
+
+def _architecture(config: dict[str, Any]) -> dict[str, Any]:
+    facts = {key: config[key] for key in _ARCHITECTURE if config.get(key) is not None}
+    if isinstance(kinds := config.get("layer_types"), list):
+        facts["layer_types"] = sorted(set(map(str, kinds)))
+    if isinstance(text := config.get("text_config"), dict):
+        facts["text_config"] = _architecture(text)
+    return facts
 
 
 def _by_name(name: str) -> Encoder:
@@ -98,7 +127,7 @@ def _standard(name: str, file: Path, find: Finder) -> Standard:
         return [id for id in (found if isinstance(found, list) else [found]) if isinstance(id, int)]
 
     eos, pad = (_spelling(settings.get(role)) for role in ("eos_token", "pad_token"))
-    return Standard(name, text, Roles(eos, pad, model_eos_ids))
+    return Standard(name, text, Roles(eos, pad, model_eos_ids, partial(_model, find)))
 
 
 def _spelling(token: object) -> str | None:

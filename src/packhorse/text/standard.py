@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import Any
 
 import msgspec
 import pyarrow as pa
@@ -18,6 +19,7 @@ from packhorse.text.fast import Fast
 from packhorse.text.plain import make_plain
 from packhorse.text.reference import Reference
 from packhorse.text.spec import is_unigram, loaded, sample_of, size_of, spec_of
+from packhorse.text.splitting import splitting_of
 from packhorse.text.wordwise import goes_by_words
 
 _END_SPELLINGS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]", "<|eos|>")
@@ -31,6 +33,8 @@ class Roles:
     pad: str | None = None
     model_eos_ids: Callable[[], list[int]] = list
     """The model's own idea of its end token, which is looked up only if it is needed."""
+    model: Callable[[], dict[str, Any]] = dict
+    """The same for its architecture."""
 
 
 class Engine:
@@ -49,6 +53,7 @@ class Engine:
         self.identity = digest(digest_bytes(text), sorted(self.specials), live and is_unigram(spec))
         make_plain(spec, self.specials, self.identity)
         self._spec, self.tokenizer = msgspec.json.encode(spec), loaded(spec, rescored=live)
+        self.splitting = splitting_of(Reference(self.tokenizer).lists)
         self._by_words = goes_by_words(spec)
         self._lock = threading.Lock()
 
@@ -86,6 +91,7 @@ class Standard(Encoder):
         self.size, self.sample = self.engine.size, self.engine.sample
         self.specials = self.engine.specials
         self.prefix, self.suffix = tuple(self.engine.prefix), tuple(self.engine.suffix)
+        self.splitting, self.closing = self.engine.splitting, self.suffix
         pads = ("<pad>", "[PAD]") if roles.pad is None else (roles.pad,)
         self.pad_id = next((id for id in map(self.token_id, pads) if id is not None), None)
         self._roles = roles
@@ -97,18 +103,28 @@ class Standard(Encoder):
         special = super().token_id(token)
         return self.engine.tokenizer.token_to_id(token) if special is None else special
 
+    def model(self) -> dict[str, Any]:
+        return self._roles.model()
+
     def end_id(self) -> int | None:
+        if len(ids := self._end_ids()) > 1:
+            known = [self.specials[id] for id in ids]
+            raise TokenizerError(
+                f"The tokenizer {show(self.name)} does not say which of {listing(known)} is its "
+                f"end token. Name it, as in eos={show(known[0])}, or pass eos=False."
+            )
+        return next(iter(ids), None)
+
+    def likely_end_id(self) -> int | None:
+        return next(iter(self._end_ids()), None)
+
+    def _end_ids(self) -> list[int]:
+        """The end token, or else all that may be it."""
         if self._roles.eos is not None and (named := self.token_id(self._roles.eos)) is not None:
-            return named
+            return [named]
         if len(self.specials) != 1 or next(iter(self.specials.values())) not in _END_SPELLINGS:
             # A model's settings often keep the default of another vocabulary.
             for id in self._roles.model_eos_ids():
                 if id in self.specials:
-                    return id
-        known = {text: id for id, text in self.specials.items() if text in _END_SPELLINGS}
-        if len(known) > 1:
-            raise TokenizerError(
-                f"The tokenizer {show(self.name)} does not say which of {listing(known)} is its "
-                f"end token. Name it, as in eos={show(next(iter(known)))}, or pass eos=False."
-            )
-        return next(iter(known.values()), None)
+                    return [id]
+        return [id for id, text in self.specials.items() if text in _END_SPELLINGS]

@@ -17,7 +17,7 @@ from packhorse.hashing import digest
 from packhorse.jit import kernel
 from packhorse.messages import count, show
 from packhorse.sources.base import Source
-from packhorse.sources.stored import Stored, made_from
+from packhorse.sources.stored import Stored, made_from, restate
 from packhorse.store.build import Build, build_at
 from packhorse.store.cache import cached
 from packhorse.store.layout import offsets_in, single
@@ -37,9 +37,16 @@ class Framing:
     def __init__(self, encoder: Encoder, eos: object) -> None:
         self.encoder = encoder
         self.suffix, end_id = _ending(encoder, eos)
-        pad_id = next(id for id in (encoder.pad_id, end_id, 0) if id is not None)
-        size = None if encoder.size is None else max(encoder.size, 1 + (end_id or 0))
-        self.vocabulary = Vocabulary(size, end_id, pad_id, encoder.name, encoder.sample)
+        self.vocabulary = Vocabulary(
+            size=None if encoder.size is None else max(encoder.size, 1 + (end_id or 0)),
+            eos_id=end_id,
+            pad_id=_padding(encoder, end_id),
+            name=encoder.name,
+            sample=encoder.sample,
+            splitting=encoder.splitting,
+            closing=encoder.closing and encoder.closing + self.suffix[len(encoder.suffix) :],
+            model=encoder.model(),
+        )
         self.identity = digest(encoder.identity, self.suffix)[:12]
 
     def ids(self, texts: pa.Array) -> Ragged:
@@ -60,7 +67,9 @@ def tokenize(
     framing = Framing(encoder, eos)
     build = tokenizing(source, framing, column)
     store = cached(build) if out is None else build_at(out, build, overwrite=overwrite)
-    result = made_from(source, store)
+    if out is not None:
+        restate(store, framing.vocabulary)
+    result = made_from(source, store, framing.vocabulary)
     report(store.manifest, framing)
     return result
 
@@ -70,7 +79,9 @@ def tokenizing(source: Source, framing: Framing, column: str) -> Build:
     encoder, vocabulary, job = framing.encoder, framing.vocabulary, _Job(source, framing, column)
     recipe, identity = None, source.identity
     if identity is not None and encoder.identity is not None:
-        options = digest(_RULES, column, framing.suffix, vocabulary.pad_id)
+        # The padding changes no id, but it is part of the recipes that folders have been saved with.
+        padding = (vocabulary.eos_id or 0) if encoder.pad_id is None else encoder.pad_id
+        options = digest(_RULES, column, framing.suffix, padding)
         recipe = {"input": identity, "tokenizer": encoder.identity, "options": options}
     about = source.about.changed(vocabulary=vocabulary)
     return Build("Tokenizing", recipe, job.parts, about, source.file_names)
@@ -104,6 +115,13 @@ def _ending(encoder: Encoder, eos: object) -> tuple[tuple[int, ...], int | None]
     else:
         end_id = checks.whole("eos", eos, least=0, most=2**32 - 1)
     return encoder.suffix + (() if end_id in (None, own) else (end_id or 0,)), end_id
+
+
+def _padding(encoder: Encoder, end_id: int | None) -> int:
+    """The padding token, else the end token. A classification head finds a row's end by it."""
+    if encoder.pad_id is not None:
+        return encoder.pad_id
+    return (encoder.likely_end_id() or 0) if end_id is None else end_id
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,7 @@ class Words(Encoder):
         self.specials = {}
         self.identity = digest(RULES, tokens, vars(normalizer))
         self.sample = digest(tokens)[:12]
+        self.splitting = self.identity[:12]
         self._tokens = pa.array(tokens, pa.large_string())
         self._normalizer = normalizer
 
