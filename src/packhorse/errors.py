@@ -8,11 +8,16 @@ import warnings
 from collections.abc import Iterator
 from types import FrameType, ModuleType
 
+from packhorse.messages import redacted
+
 _DISTRIBUTIONS = {"nrrd": "pynrrd"}
 
 
 class PackhorseError(Exception):
-    """The base of every error that Packhorse raises on purpose."""
+    """The base of every error that Packhorse raises on purpose. It shows no credentials."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redacted(each) if isinstance(each, str) else each for each in args))
 
 
 class DataError(PackhorseError, ValueError):
@@ -77,7 +82,7 @@ def callers() -> Iterator[tuple[int, FrameType]]:
 
 def warn(message: str) -> None:
     """Warn at the caller's own line, however deep in the library the cause was found."""
-    warnings.warn(message, PackhorseWarning, stacklevel=next(callers(), (1,))[0])
+    warnings.warn(redacted(message), PackhorseWarning, stacklevel=next(callers(), (1,))[0])
 
 
 def require(module: str, purpose: str, otherwise: str = "") -> ModuleType:

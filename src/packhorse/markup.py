@@ -3,7 +3,7 @@
 import html
 from collections.abc import Iterable
 
-from packhorse.messages import _ESCAPES
+from packhorse.messages import _ESCAPES, redacted
 
 _SPELLED = {code: spelled for code, spelled in _ESCAPES.items() if chr(code) not in "\n\t"}
 
@@ -20,7 +20,7 @@ def text(value: object) -> str:
     >>> text('<b title="x">\x1b[2J\r\n')
     '&lt;b title=&quot;x&quot;&gt;\\x1b[2J\n'
     """
-    return html.escape(str(value).replace("\r\n", "\n").translate(_SPELLED))
+    return html.escape(redacted(str(value)).replace("\r\n", "\n").translate(_SPELLED))
 
 
 def isolated(value: object) -> str:

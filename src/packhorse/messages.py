@@ -1,12 +1,62 @@
-"""Users' text, made safe and short enough to stand in a message."""
+"""Users' text, made safe to stand in a message: short, printable and without credentials."""
 
+import re
 import reprlib
 from collections.abc import Iterable
+from typing import Any
 
 IN_MEMORY = "data in memory"
 """The label of all data that has no name of its own."""
 
-_brief = reprlib.Repr()
+# pathlib leaves a URL one slash, and JSON may escape them.
+_SCHEME = r"(?<=[a-z0-9]{2}):(?:\\{0,4}/){1,2}(?!\\{0,4}/)"
+# A colon before anything but a port begins a password, which may hold any mark or be cut short.
+_PASSWORD = r'[^\s/:@"\[]*:(?!\d*[.,:;)]*(?:[\s/?#"\'\\]|\Z))'
+_USER = re.compile(
+    rf'({_SCHEME})(?:[^\s/?#"]*@|{_PASSWORD}(?:(?:(?!://)[^\n"@]){{0,200}}@(?:[^\s/"]*@)?|[^\s"]*))',
+    re.IGNORECASE,
+)
+_QUERY = re.compile(rf'({_SCHEME}[^\s"?#]{{0,2000}})([?#][^\s"<>]*[^\s"\'<>.,:;)\]}}\\])', re.I)
+_VALUE = re.compile(r"(?<==)(?!\d{1,4}(?:&|\Z))[^&]+|(?<=[?&])[\w%+-]{8,}(?:\.[\w-]{8,})*(?=&|\Z)")
+_SECRET = re.compile(
+    r"([?&][\w.-]{0,40}?(?:sig|token|key|secret|credential|passw|auth)[\w.-]{0,40}=)"
+    r"""[^\s&"<>]*[^\s&"'<>.,:;)\]}\\]""",
+    re.IGNORECASE,
+)
+
+
+def redacted(text: str) -> str:
+    """Hide the user of each URL in a text, and every value in its query but a short number.
+
+    Whatever shortens a text calls this first, as half a URL may not be recognized.
+
+    >>> redacted("at https://me:pw@host/a?size=2&se=2030-01&sig=f00: status 403")
+    'at https://***@host/a?size=2&se=***&sig=***: status 403'
+    """
+    if ":/" in text or ":\\" in text:
+        text = _QUERY.sub(
+            lambda url: url[1] + _VALUE.sub("***", url[2]), _USER.sub(r"\1***@", text)
+        )
+    return _SECRET.sub(r"\1***", text) if "=" in text else text
+
+
+class Brief(reprlib.Repr):
+    """A ``repr`` of bounded size, without credentials."""
+
+    def repr_str(self, x: str, level: int) -> str:
+        return super().repr_str(redacted(x), level)
+
+    def repr_instance(self, x: Any, level: int) -> str:
+        try:
+            text = redacted(repr(x))
+        except Exception:
+            return super().repr_instance(x, level)
+        head = (self.maxother - 3) // 2
+        tail = self.maxother - 3 - head
+        return text if len(text) <= self.maxother else f"{text[:head]}...{text[-tail:]}"
+
+
+_brief = Brief()
 _brief.maxstring = _brief.maxother = 70
 
 # Control codes and the marks that reorder a line. Joiners stay: some scripts are spelled with them.
@@ -15,19 +65,20 @@ _ESCAPES = {code: ascii(chr(code))[1:-1] for code in [*_UNSAFE, *range(0xD800, 0
 
 
 def printable(text: object) -> str:
-    r"""Spell out whatever would act on a terminal.
+    r"""Spell out whatever would act on a terminal, and hide credentials.
 
     >>> printable("a\x1b[2Jb")
     'a\\x1b[2Jb'
     """
-    spelled = str(text)
+    spelled = redacted(str(text))
     return spelled if spelled.isprintable() else spelled.translate(_ESCAPES)
 
 
 def show(value: object) -> str:
     """A short rendering of a value, with text in double quotes."""
     if isinstance(value, str):
-        return '"' + printable(value if len(value) <= 200 else value[:200] + "...") + '"'
+        start = redacted(value[:2000])
+        return '"' + printable(start[:200]) + "..." * (len(start) > 200 or len(value) > 2000) + '"'
     return printable(_brief.repr(value))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from packhorse import checks
 from packhorse.arrays import Ints
-from packhorse.messages import count, printable, show
+from packhorse.messages import count, printable, redacted, show
 
 Severity: TypeAlias = Literal["serious", "warning", "note"]
 SEVERITIES = ("serious", "warning", "note")
@@ -19,7 +19,7 @@ _LISTED = 10_000
 
 @dataclass(frozen=True)
 class Example:
-    """A row, by its position in its split before any shuffle. ``text`` is as the user wrote it."""
+    """A row, by its position in its split before any shuffle. ``text`` shows no credentials."""
 
     split: str | None
     row: int
@@ -171,10 +171,13 @@ class Audit:
     def to_dict(self) -> dict[str, Any]:
         """The same as plain values, with the first 10,000 leaks of each kind."""
         lists = {name: getattr(self, name) for name in ("leaks", "near_leaks", "group_leaks")}
+        splits = {name: asdict(summary) for name, summary in self.splits.items()}
+        for each in splits.values():
+            each["classes"] = {redacted(name): size for name, size in each["classes"].items()}
         return {
             "ok": self.ok,
             "findings": list(map(asdict, self.findings)),
-            "splits": {name: asdict(summary) for name, summary in self.splits.items()},
+            "splits": splits,
             "limits": self.limits,
             **{name: [leak._asdict() for leak in all[:_LISTED]] for name, all in lists.items()},
         }

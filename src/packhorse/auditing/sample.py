@@ -14,7 +14,7 @@ from packhorse.auditing.findings import EXAMPLES, Example, Finding, Severity
 from packhorse.auditing.keys import spans
 from packhorse.auditing.splits import Split
 from packhorse.columns import values_of
-from packhorse.messages import count
+from packhorse.messages import count, redacted
 
 _CHARACTERS, _LEAST = 20_000_000, 2000
 """How many characters a sample may have; but so many of each text are looked at in any case."""
@@ -70,8 +70,8 @@ class Sample:
         """A finding about some of the texts, which are shown around the pattern if there is one."""
 
         def example(number: int) -> Example:
-            text, row = self.strings[number], int(self.rows[number])
-            byte = pc.find_substring_regex(self.texts[number], pattern).as_py() if pattern else 0
+            text, row = redacted(self.strings[number]), int(self.rows[number])
+            byte = pc.find_substring_regex(text, pattern).as_py() if pattern else 0
             start = max(0, len(text.encode()[: max(0, byte)].decode()) - _AROUND)
             stop = start + 3 * _AROUND
             shown = "..." * (start > 0) + text[start:stop] + "..." * (stop < len(text))

@@ -19,7 +19,7 @@ from packhorse.dataset import Dataset
 from packhorse.display.values import on_host
 from packhorse.errors import DataError, PipelineError
 from packhorse.flows.build import flow_in
-from packhorse.messages import count, show
+from packhorse.messages import count, redacted, show
 from packhorse.pipeline import Pipeline
 from packhorse.plan.keys import derive
 from packhorse.progress import Progress
@@ -123,14 +123,14 @@ class Split:
         visit = Visit(0, 0, rows, raw=not source.user_code)
         values = rows_of(seeded(0, lambda: source.read(rows, list(columns) or None, visit)))[0]
         texts = [_brief(v) if len(values) == 1 else f"{k}: {_brief(v)}" for k, v in values.items()]
-        text = "; ".join(texts)
+        text = redacted("; ".join(texts))
         text = text if len(text) <= _SHOWN else text[:_SHOWN] + "..."
         return self.quoted(row, text, remark)
 
     def quoted(self, row: int, text: str = "", remark: str = "") -> Example:
         """A row, shown by the given text."""
         origin = self.source.origin(int(row))
-        return Example(self.name, int(self.numbers(row)), origin, text, remark)
+        return Example(self.name, int(self.numbers(row)), origin, redacted(text), remark)
 
     def finding(
         self,

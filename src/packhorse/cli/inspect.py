@@ -18,7 +18,7 @@ from packhorse.cli.output import complain, report
 from packhorse.columns import Visit, Wordy, labels_in, missing_in, rows_of
 from packhorse.display.values import clipped
 from packhorse.errors import PackhorseWarning
-from packhorse.messages import count, listing, printable, show
+from packhorse.messages import count, listing, printable, redacted, show
 from packhorse.run.scans import scan
 from packhorse.sources.base import Source
 from packhorse.sources.foreign.tokens import Tokens
@@ -56,7 +56,11 @@ def inspect(
     first = _first_rows(source, rows)
     columns = _columns(source)
     if as_json:
-        print(json.dumps(facts | {"columns": columns, "head": _plain(first), "warnings": notes}))
+        print(
+            json.dumps(
+                facts | {"columns": _plain(columns), "head": _plain(first), "warnings": notes}
+            )
+        )
         return
     dialect = facts.pop("dialect")
     report(facts | {name: _said(value) for name, value in dialect.items()}, False)
@@ -172,12 +176,14 @@ def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {redacted(str(key)): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
+    if isinstance(value, str):
+        return redacted(value)
     if isinstance(value, bytes):
         return f"<{count(len(value), 'byte')}>"
     if hasattr(value, "getbands"):
         return f"<{value.mode} image, {value.height} by {value.width}>"
     finite = not isinstance(value, float) or math.isfinite(value)
-    return value if isinstance(value, str | int | float | None) and finite else str(value)
+    return value if isinstance(value, int | float | None) and finite else str(value)

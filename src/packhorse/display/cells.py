@@ -2,7 +2,6 @@
 
 import io
 import math
-import reprlib
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from packhorse import markup
 from packhorse.arrays import is_array
 from packhorse.display import thumbnails
 from packhorse.display.values import clipped, on_host
-from packhorse.messages import byte_size, count
+from packhorse.messages import Brief, byte_size, count
 
 PICTURES = 6
 """The most thumbnails in a cell."""
@@ -21,7 +20,7 @@ _CHARACTERS, _LINES, _NUMBERS = 300, 8, 8
 _SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff")
 _MOST_PIXELS = 50_000_000
 
-_brief = reprlib.Repr()
+_brief = Brief()
 _brief.maxstring, _brief.maxlist, _brief.maxtuple, _brief.maxdict = 120, _NUMBERS, _NUMBERS, 6
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from packhorse.arrays import Array
+from packhorse.messages import redacted
 
 
 def on_host(array: Any) -> Array:
@@ -23,6 +24,7 @@ def clipped(value: str, most: int, lines: int = 12) -> str:
     >>> clipped("abcdef", 4)
     'abcd...'
     """
+    value = redacted(value[: most + 2000]) + value[most + 2000 :][:most]
     end = len("\n".join(value[:most].split("\n")[:lines]))
     if end >= len(value):
         return value

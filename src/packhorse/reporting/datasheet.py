@@ -12,7 +12,6 @@ from packhorse.reporting import classes
 from packhorse.reporting.columns import Column, columns_of
 from packhorse.reporting.lineage import Lineage
 from packhorse.reporting.parts import Part
-from packhorse.reporting.wording import without_credentials
 
 OWNERS = "\n## Questions for the owner\n"
 _QUESTIONS = {
@@ -35,7 +34,7 @@ def literal(value: object) -> str:
     >>> literal("<b>x</b>"), literal("a|b")
     ('`<b>x</b>`', 'a&#124;b')
     """
-    text = clipped(without_credentials(printable(value)), 500)
+    text = clipped(printable(value), 500)
     # Renderers disagree on a bar within code in a table, and entities end nothing in any of them.
     if re.search(r"[|`]|\A\s|[\s\\]\Z", text):
         return _MARKS.sub(lambda mark: f"&#{ord(mark[0])};", text)

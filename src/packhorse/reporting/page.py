@@ -11,7 +11,7 @@ from packhorse.messages import count, show
 from packhorse.reporting.columns import columns_of
 from packhorse.reporting.lineage import Lineage
 from packhorse.reporting.parts import Part
-from packhorse.reporting.wording import note, scrolling, without_credentials
+from packhorse.reporting.wording import note, scrolling
 
 POLICY = (
     "default-src 'none'; img-src data:; style-src 'unsafe-inline'; "
@@ -31,7 +31,7 @@ def page(title: str, audit: Audit, sections: dict[str, str]) -> str:
         for heading, id in ids.items()
     )
     tone = audit.findings[0].severity if len(audit) else "note"
-    return without_credentials(
+    return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">\n'
         f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'

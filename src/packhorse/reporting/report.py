@@ -33,7 +33,6 @@ from packhorse.reporting.decoding import decoder_of, known_decoder
 from packhorse.reporting.lineage import lineage_of
 from packhorse.reporting.padding import Padding
 from packhorse.reporting.parts import Part, audit_of, parts_of
-from packhorse.reporting.wording import without_credentials
 from packhorse.streaming import Stream
 
 PathLike = str | os.PathLike[str]
@@ -156,7 +155,7 @@ def report(
     options = {"batch_size": size, "world_size": world_size, "labels": labels, "packing": packing}
     padding, picture = batching.section(measured[training.name], label, limit, **options)
     title = _title_of([each.source for each in lineages]) if title is None else str(title)
-    title = without_credentials(printable(title))
+    title = printable(title)
     markdown = datasheet(title, parts, lineages, audit)
     sections = {
         "Data": page.overview(parts, lineages, audit, samples),

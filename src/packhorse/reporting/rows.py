@@ -20,7 +20,7 @@ from packhorse.markup import Html, isolated, table, text
 from packhorse.media.images import Images
 from packhorse.media.volumes.patches import Patches
 from packhorse.media.volumes.scans import ID, Scans
-from packhorse.messages import count
+from packhorse.messages import count, redacted
 from packhorse.reporting.decoding import Decode, Run, folded, runs_of
 from packhorse.reporting.parts import Part
 from packhorse.reporting.wording import note, passage, place, scrolling
@@ -180,6 +180,7 @@ def _of_tokens(ids: Array, labels: Array | None, decode: Decode | None) -> Itera
 
 def _shortened(run: str, room: int) -> str:
     """Both ends of a run, which is where a template or an end token would be wrong."""
+    run = redacted(run)
     start, end = clipped(run, room), "\n".join(run[-60:].split("\n")[-3:])
     return run if len(start) + len(end) >= len(run) else f"{start.removesuffix('...')} [...] {end}"
 

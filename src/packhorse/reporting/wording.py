@@ -1,4 +1,4 @@
-"""Users' text on the page: in its own direction, and without credentials."""
+"""Users' text on the page, in its own direction."""
 
 import re
 import unicodedata
@@ -11,20 +11,6 @@ from packhorse.reporting.decoding import Run
 _PLACE = 40
 _TAG = re.compile(r"(<[!-;=?-~]{1,40}>)")
 _IN_QUOTES = re.compile(r'("[^"]*")')
-_URL = re.compile(r"""://[^\s<>"]+""")
-_USER = re.compile(r"\A://[^/?#]*@|\A://[^/?#:]+:[^/?#\d][^/?#]*(?=\.\.\.\Z)")
-_SECRET = re.compile(
-    r"([?&;#][\w.-]{0,40}?(?:sig|token|key|secret|credential|passw|auth)[\w.-]{0,40}=)[^&#]+", re.I
-)
-
-
-def without_credentials(written: str) -> str:
-    """A text whose URLs have no users, keys or signatures.
-
-    >>> without_credentials("at https://me:pw@host/a?size=2&X-Amz-Signature=f00 and")
-    'at https://***@host/a?size=2&X-Amz-Signature=*** and'
-    """
-    return _URL.sub(lambda url: _SECRET.sub(r"\1***", _USER.sub("://***@", url[0])), written)
 
 
 def direction(line: str) -> str:

@@ -44,8 +44,10 @@ def public(path: str) -> str:
     """
     if not is_url(path):
         return path
-    web = path.lower().startswith(("http://", "https://"))
-    return re.sub(r"(?<=://)[^/]*@", "", re.split(r"[?#]", path)[0] if web else path, count=1)
+    # Elsewhere a question mark is a pattern's, unless a name and a value follow it.
+    query = r"[?#]" if path.lower().startswith(("http://", "https://")) else r"\?[\w.-]+="
+    user = r"(?<=://)(?:[^/?#]*@|[^/:@\[]*:(?!\d*(?:[/?#]|\Z))[^@]*@)"
+    return re.split(query, re.sub(user, "", path, count=1))[0]
 
 
 def version_of(facts: Mapping[str, Any]) -> str:
