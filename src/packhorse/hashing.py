@@ -1,7 +1,13 @@
-"""Digests for cache keys, checksums and fingerprints. They detect accidents, not forgery."""
+"""Digests for cache keys, checksums and fingerprints. They detect accidents, not forgery.
+
+A key that has come to cover more than it once did is written ``new~old``. A digest of such keys has
+the same two parts, so what an earlier release stored under the old part is still recognised.
+"""
 
 import json
-from typing import IO
+import re
+from collections.abc import Mapping
+from typing import IO, Any
 
 import numpy as np
 import xxhash
@@ -13,11 +19,48 @@ WHOLE_BYTES = 64 << 20
 
 _SAMPLES = 64
 _SAMPLE_BYTES = 4096
+_NEW_PART = re.compile(r"[0-9a-f]{16,32}~(?=[0-9a-f]{16})")
 
 
 def digest(*values: object) -> str:
     """A digest of values that JSON can hold."""
-    return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True).encode())
+    text = json.dumps(values, sort_keys=True)
+    whole = xxhash.xxh3_128_hexdigest(text.encode())
+    if "~" not in text or (old := _NEW_PART.sub("", text)) == text:
+        return whole
+    return f"{whole}~{xxhash.xxh3_128_hexdigest(old.encode())}"
+
+
+def stronger(key: str, more: object) -> str:
+    """A key that also covers ``more``, unless that is None.
+
+    >>> old = digest("rows")
+    >>> same_keys({"data": digest(old, 1)}, {"data": digest(stronger(old, "a"), 1)})
+    True
+    >>> same_keys({"data": stronger(old, "a")}, {"data": stronger(old, "b")})
+    False
+    """
+    return key if more is None else f"{digest(key, more)[:32]}~{key[-32:]}"
+
+
+def shortened(key: str) -> str:
+    """A key with 16 digits in each of its parts."""
+    return "~".join(part[:16] for part in key.split("~"))
+
+
+def as_stored(then: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    """``now``, with the old part alone of each key that ``then`` has in that form."""
+    return {
+        name: then[name]
+        if isinstance(value, str) and _NEW_PART.sub("", value) == then.get(name)
+        else value
+        for name, value in now.items()
+    }
+
+
+def same_keys(then: Mapping[str, Any] | None, now: Mapping[str, Any] | None) -> bool:
+    """Whether keys that were stored, perhaps by an earlier release, are these. None equals none."""
+    return then is not None and now is not None and then == as_stored(then, now)
 
 
 def digest_bytes(data: bytes | Array) -> str:

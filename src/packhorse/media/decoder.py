@@ -6,6 +6,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from typing import IO, TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -101,6 +102,11 @@ class Decoder(Step):
             some = rows[start : start + _ROWS]
             column = source.read(some, self.inputs, Visit(0, 0, some))[self.inputs[0]]
             yield self.located(column, source, some)
+
+    def paths(self, source: Source, rows: Ints) -> Iterator[object]:
+        first = chain.from_iterable(self.items(source, rows[:1]))
+        if any(isinstance(item, str) for item in first):  # Bytes are not worth reading.
+            yield from chain.from_iterable(self.items(source, rows))
 
     def identity(self, source: Source) -> object:
         if source.user_code:  # The files can't be known without running it.

@@ -23,6 +23,7 @@ from packhorse.sources.base import Call, Operator, Source, no_tokens
 from packhorse.sources.mapped import Mapped, kept_rows
 from packhorse.sources.planned import Planned, runs_of
 from packhorse.sources.randomness import drawing, seeded
+from packhorse.sources.watch import Watch
 
 if TYPE_CHECKING:
     from packhorse.store.parts import Part, Position
@@ -98,9 +99,14 @@ def _size(source: Source, *more: Call) -> int:
 
 
 def _run(job: _Pass, start: int, workers: Workers) -> Generator[tuple[int, Any], None, None]:
-    runner = Runner(job, Settings(workers))
+    watch, runner = Watch(job.source), Runner(job, Settings(workers))
     try:
-        yield from runner.run(iter(range(start, len(job.source), job.size)))
+        for first, made in runner.run(iter(range(start, len(job.source), job.size))):
+            if first + job.size >= len(job.source):
+                watch.check_all()
+            yield first, made
+            if time.perf_counter() > watch.due:
+                watch.check()
     finally:
         runner.stop()
 

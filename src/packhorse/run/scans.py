@@ -1,6 +1,7 @@
 """What splitting, sampling and fitting need of a column: one pass over it, in bounded memory."""
 
 import re
+import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -22,6 +23,7 @@ from packhorse.progress import Progress
 from packhorse.run import passes
 from packhorse.sources.base import Source
 from packhorse.sources.features import missing_value, numbers_in
+from packhorse.sources.watch import Watch
 
 _NUMBER = re.compile(r"[-+]?(\d{1,99}[.,]?\d*|[.,]\d+)([eE][-+]?\d\d?)?", re.ASCII)
 _TRUTHS = {"true": True, "false": False}
@@ -52,6 +54,7 @@ def _each_run(
 ) -> Generator[tuple[Ints, Columns], None, None]:
     """The first few rows show how many can be read at once."""
     start, size, total = 0, min(_FIRST_ROWS, source.root.most_rows), len(source)
+    watch = Watch(source)
     while start < total:
         rows = np.arange(start, min(start + size, total))
         found = read(rows, Visit(0, 0, rows))
@@ -59,6 +62,9 @@ def _each_run(
             size = min(max(size, _BYTES * size // max(1, size_of(found))), _MOST_ROWS)
         start += len(rows)
         yield rows, found
+        if time.perf_counter() > watch.due:
+            watch.check()
+    watch.check_all()
 
 
 def _runs_of(

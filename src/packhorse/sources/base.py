@@ -23,6 +23,7 @@ from packhorse.sources.randomness import seeded
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from packhorse.sources.watch import Watch
     from packhorse.store.manifest import About
     from packhorse.store.parts import Part, Position
 
@@ -163,6 +164,11 @@ class Source(ABC):
 
     def keep_open(self, blocks: int) -> None:  # noqa: B027
         """Be ready to read from so many blocks in turn."""
+
+    def add_files(self, watch: "Watch") -> None:
+        """Tell a watch the files that reading uses where they lie."""
+        if self.root is not self:
+            self.root.add_files(watch)
 
     def rebased(self, root: "Source") -> "Source":
         """The same operators over other rows."""
@@ -356,6 +362,9 @@ class Operator(Source):
     @property
     def blocks(self) -> Ints | None:
         return self.inner.blocks
+
+    def add_files(self, watch: "Watch") -> None:
+        self.inner.add_files(watch)
 
     def rebased(self, root: Source) -> Source:
         operator = copy.copy(self)

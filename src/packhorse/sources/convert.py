@@ -10,6 +10,7 @@ from packhorse.columns import Column, Columns, Loose, Visit
 from packhorse.errors import DataError
 from packhorse.messages import show
 from packhorse.sources.base import Source
+from packhorse.sources.watch import Watch
 from packhorse.store import parts
 from packhorse.store.parts import Part, Position
 from packhorse.store.types import field_of
@@ -48,7 +49,7 @@ def table_of(columns: Columns, origins: pa.Table | None) -> pa.Table:
 
 def spans_of(source: Source, start: int) -> Iterator[Ints]:
     """The rows from ``start`` on, in runs that each make one part. There is always one run."""
-    total = len(source)
+    total, watch = len(source), Watch(source)
     while True:
         rows = np.arange(start, min(start + _MOST_ROWS, total))
         ends = np.cumsum(source.sizes(rows))
@@ -56,7 +57,9 @@ def spans_of(source: Source, start: int) -> Iterator[Ints]:
         yield rows
         start += len(rows)
         if start == total:
+            watch.check_all()
             return
+        watch.check()
 
 
 def part_of(table: pa.Table, rows: Ints, total: int) -> Part:

@@ -1,21 +1,25 @@
 """Columns that the library makes from other columns, whenever they are read."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import filterfalse
 from typing import TYPE_CHECKING, ClassVar
 
+import numpy as np
+
 from packhorse import checks
 from packhorse.arrays import TOKENS, Ints, Ragged
 from packhorse.columns import Columns, Fetched, Visit, count_of
-from packhorse.errors import PipelineError
+from packhorse.errors import DataError, PipelineError
 from packhorse.hashing import digest
 from packhorse.sources.base import Operator, Source, no_tokens
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from packhorse.sources.watch import Watch
     from packhorse.store.manifest import About
 
 Place = Callable[[int], str]
@@ -49,6 +53,10 @@ class Step(ABC):
     def lengths(self, source: Source, rows: Ints) -> Ints | None:
         """How long the output of each row is, where that is known without making it."""
         return None
+
+    def paths(self, source: Source, rows: Ints) -> Iterable[object]:
+        """The files that it reads for some rows."""
+        return ()
 
     def size(self) -> int:
         """About how many bytes it adds to a row."""
@@ -127,6 +135,18 @@ class Derived(Operator):
     @property
     def about(self) -> "About":
         return self.step.about(self.inner.about)
+
+    def add_files(self, watch: "Watch") -> None:
+        from packhorse.sources.watch import MOST_PATHS
+
+        inner = self.inner
+        inner.add_files(watch)
+        if watch.loop and type(self.step).paths is not Step.paths and not inner.user_code:
+            with contextlib.suppress(DataError):  # The loop reports a bad row, or skips it.
+                # Rows from all over data in blocks would have every block decoded.
+                stride = -(-len(inner) // MOST_PATHS) if inner.blocks is None else 1
+                rows = np.arange(0, min(len(inner), stride * MOST_PATHS), stride or 1)
+                watch.add_paths(self.step.paths(inner, rows))
 
     def runs(self, column: str = TOKENS) -> Ragged | None:
         return None if column in self._touched else self.inner.runs(column)

@@ -77,6 +77,10 @@ class Held(ABC):
     def contents(self) -> Iterator[Array | None]:
         """Arrays that together hold every value, to be hashed. None stands for what can't be."""
 
+    def mapped_paths(self) -> Iterator[str | None]:
+        """The files that the user has mapped read-only, and that hold the column."""
+        return iter(())
+
     def stored(self, rows: Ints) -> tuple[pa.Field, pa.Array]:
         """The given rows in the form in which they are stored."""
         return stored_form(self.name, self.take(rows))
@@ -110,6 +114,13 @@ class ArrayColumn(Held):
     def contents(self) -> Iterator[Array | None]:
         numbers = self.numbers
         yield from (numbers.offsets, numbers.values) if isinstance(numbers, Ragged) else (numbers,)
+
+    def mapped_paths(self) -> Iterator[str | None]:
+        for array in self.contents():
+            while isinstance(array, np.ndarray) and isinstance(array.base, np.ndarray):
+                array = array.base
+            if isinstance(array, np.memmap) and array.mode == "r":
+                yield array.filename
 
 
 class ArrowColumn(Held):

@@ -19,6 +19,7 @@ from packhorse.sources.held import ArrowColumn
 from packhorse.sources.opening import File, check_unchanged
 from packhorse.sources.parquet import Parquet, footer_of, footers_of
 from packhorse.sources.recent import Recent, by_block
+from packhorse.sources.watch import Watch
 from packhorse.store import manifest as mf
 from packhorse.store.layout import single
 from packhorse.store.types import common_schema, conform
@@ -85,6 +86,9 @@ class InPlace(Source):
     def file_names(self) -> Sequence[str]:
         return [file.name for file in self._files]
 
+    def add_files(self, watch: Watch) -> None:
+        watch.add(self._files)
+
     def origins(self, rows: Ints) -> pa.Table:
         blocks = np.searchsorted(self._bounds, rows, side="right") - 1
         touched, which = np.unique(blocks, return_inverse=True)
@@ -124,6 +128,8 @@ class InPlace(Source):
                     f"{printable(group.name)}: a row group may take at most {byte_size(self._limit)} "
                     "once decoded. Read fewer columns, raise max_block_bytes=, or use ph.stream()."
                 )
+        if group.remote is None:
+            check_unchanged(group)
         schema = pa.schema(map(self._schema.field, names))
         table = conform(pa.concat_tables(tables), schema)
         return {field.name: ArrowColumn(field, single(table[field.name])) for field in schema}

@@ -22,6 +22,7 @@ import pyarrow as pa
 from isal import igzip, isal_zlib
 
 from packhorse.errors import DataError
+from packhorse.hashing import digest_bytes
 from packhorse.messages import printable
 from packhorse.sources.remote.reader import Reader
 
@@ -54,6 +55,7 @@ _FAULTS: tuple[Any, ...] = (
 )
 _ARCHIVE = re.compile(r"\.zip(?=[/\\])", re.IGNORECASE)
 _UNPACKED_BYTES = 256 << 20
+_STRETCH, _STRETCHES = 4096, 8
 _UTF8_NAME, _ENCRYPTED = 0x800, 0x1
 
 
@@ -63,6 +65,9 @@ class File:
 
     For a remote one, ``modified`` is its version, or None if it can't change. ``member`` is the name
     and the archive's size for one that is in a remote archive.
+
+    ``touched`` is when a local file's inode last changed. No program can set that back, but a change
+    of owner or permissions moves it too. ``seen`` has a sample of its bytes, once one is taken.
     """
 
     name: str
@@ -73,6 +78,9 @@ class File:
     url: str = field(default="", repr=False)
     remote: "Remote | None" = field(default=None, repr=False, compare=False)
     member: tuple[str, int] | None = None
+    touched: int = field(default=0, repr=False)
+    inode: int = field(default=0, repr=False)
+    seen: list[str] = field(default_factory=list, repr=False, compare=False)
 
     @property
     def compression(self) -> str | None:
@@ -81,8 +89,8 @@ class File:
 
 
 class _Archive:
-    def __init__(self, path: str, modified: int) -> None:
-        self.modified = modified
+    def __init__(self, path: str, modified: int, touched: int) -> None:
+        self.modified, self.touched = modified, touched
         self.zip = zipfile.ZipFile(path)
         self.members: dict[str, zipfile.ZipInfo] = {}
         for member in self.zip.infolist():
@@ -97,13 +105,13 @@ class _Archive:
 
 
 @functools.lru_cache(maxsize=8)
-def _archive_at(path: str, modified: int, size: int, process: int) -> _Archive:
-    return _Archive(path, modified)
+def _archive_at(path: str, modified: int, touched: int, size: int, process: int) -> _Archive:
+    return _Archive(path, modified, touched)
 
 
 def _archive(path: str) -> _Archive:
     found = os.stat(path)
-    return _archive_at(path, found.st_mtime_ns, found.st_size, os.getpid())
+    return _archive_at(path, found.st_mtime_ns, found.st_ctime_ns, found.st_size, os.getpid())
 
 
 def _member(path: str) -> tuple[_Archive, zipfile.ZipInfo] | None:
@@ -137,17 +145,51 @@ def find(name: str) -> File:
     """A file as it is now."""
     with reading(name):
         if (within := _member(name)) is not None:
-            return File(name, within[1].file_size, within[0].modified, os.path.abspath(name))
+            (archive, member), real = within, os.path.abspath(name)
+            return File(name, member.file_size, archive.modified, real, touched=archive.touched)
         found = os.stat(name)
     if not stat.S_ISREG(found.st_mode):
         raise DataError(f"{printable(name)} is not a regular file. Save its contents to one.")
-    return File(name, found.st_size, found.st_mtime_ns, os.path.abspath(name))
+    return as_file(name, found)
 
 
-def check_unchanged(file: File) -> None:
+def as_file(name: str, found: os.stat_result) -> File:
+    """A local file of which the system has said so."""
+    real, touched = os.path.abspath(name), found.st_ctime_ns
+    return File(name, found.st_size, found.st_mtime_ns, real, touched=touched, inode=found.st_ino)
+
+
+def sample_of(file: File, stretches: int = _STRETCHES) -> str:
+    """A digest of evenly spaced stretches of 4 kB, the first and the last among them, or of all."""
+    with reading(file.name), open_raw(file, None) as raw:
+        if file.size <= 2 * stretches * _STRETCH:
+            return digest_bytes(raw.read(file.size))
+        pieces = []
+        for number in range(stretches):
+            raw.seek((file.size - _STRETCH) * number // (stretches - 1))
+            pieces.append(raw.read(_STRETCH))
+    return digest_bytes(b"".join(pieces))
+
+
+def has_changed(file: File, now: tuple[int, object, int], *, sample: bool) -> bool:
+    """Whether a file that ``now`` has this size, ``modified`` and ``touched`` has other bytes.
+
+    With ``sample``, one is kept that tells a later rewrite, which keeps size and time, from a chmod.
+    """
+    if now[:2] != (file.size, file.modified):
+        return True
+    if now[2] != file.touched and file.seen:
+        return sample_of(file) != file.seen[0]
+    if sample and not file.seen and file.inode:  # Seeking in a zip's member would unpack it.
+        with contextlib.suppress(DataError):
+            file.seen.append(sample_of(file))
+    return False
+
+
+def check_unchanged(file: File, *, sample: bool = False) -> None:
     """Refuse a file that is no longer as it was found."""
     now = find(file.real)
-    if (now.size, now.modified) != (file.size, file.modified):
+    if has_changed(file, (now.size, now.modified, now.touched), sample=sample):
         raise DataError(
             f"{printable(file.name)} has changed since ph.read() found it. "
             "Wait until it is complete, then read it again."

@@ -13,6 +13,7 @@ from packhorse.columns import Column, Columns, Visit
 from packhorse.sources.base import Source
 from packhorse.sources.convert import table_from
 from packhorse.sources.held import Held
+from packhorse.sources.watch import Watch
 
 
 class Table(Source):
@@ -41,6 +42,10 @@ class Table(Source):
     @cached_property
     def _takers(self) -> list[tuple[str, Callable[[Ints], Column]]]:
         return [(name, self.held(name).taker) for name in self.column_names]
+
+    def add_files(self, watch: Watch) -> None:
+        for name in self.column_names:
+            watch.add_paths(self.held(name).mapped_paths(), mapped=True)
 
     def runs(self, column: str = TOKENS) -> Ragged | None:
         return self.held(column).runs if column in self.column_names else None

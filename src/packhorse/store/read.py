@@ -26,6 +26,8 @@ class Store:
 
     def __init__(self, folder: Path, *, verify: bool | None = None) -> None:
         self.folder = folder.absolute()
+        self.stats: dict[str, os.stat_result] = {}
+        """What the system said of each file when it was mapped, by its path."""
         try:
             self.manifest = mf.read_manifest(folder)
             self.size = store_size(self.manifest)
@@ -45,7 +47,9 @@ class Store:
         self.schema, self._stems = schema_in(folder, self.manifest, self._arrays.get(mf.SCHEMA))
 
     def _map(self, name: str, file: mf.File, whole: bool) -> Array:
+        path = os.path.join(self.folder, name)
         try:
+            self.stats[path] = os.stat(path)
             data = map_file(self.folder / name)
         except OSError:
             data = None

@@ -23,6 +23,7 @@ from packhorse.sources.foreign.indexes import offsets_by
 from packhorse.sources.opening import File, check_unchanged, open_raw, reading
 from packhorse.sources.planned import runs_of
 from packhorse.sources.scattered import Scattered
+from packhorse.sources.watch import Watch
 from packhorse.store import manifest as mf
 from packhorse.store.files import map_file
 
@@ -119,6 +120,9 @@ class Foreign(Source):
     @cached_property
     def file_names(self) -> Sequence[str]:
         return [file.name for file in self.files]
+
+    def add_files(self, watch: Watch) -> None:
+        watch.add(self.files)
 
     def dialect(self) -> dict[str, Any]:
         """How the files are understood, for people."""

@@ -58,7 +58,7 @@ class Flat(Tokens):
             raise DataError(f"{label} holds {self.dtype}, which has no id {eos}. Check eos=.")
         begins = next((some[0] == eos for some in ids if len(some)), False)
         self._eos_at = eos_at or ("start" if self._header or begins else "end")
-        self._about = self._about.changed(vocabulary=Vocabulary(eos_id=eos))
+        self._about = self._about.changed(vocabulary=Vocabulary(eos_id=eos, pad_id=eos or 0))
         offsets = self._found(ids, before)
         self.bounds = np.searchsorted(offsets[:-1], before)
         self.documents = Scattered(self._pieces(ids, before, offsets), offsets)
