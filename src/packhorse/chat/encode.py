@@ -25,6 +25,7 @@ from packhorse.media.decoder import folders_of, path_in
 from packhorse.messages import count, listing
 from packhorse.sources.base import Source
 from packhorse.store.manifest import About, Chat
+from packhorse.text.resolve import model_of
 
 _RULES = 1
 """Raised when the same records and model come to give other rows, so that the cache is rebuilt."""
@@ -94,7 +95,13 @@ class Encoder:
         eos, pad = tokenizer.eos_token_id, tokenizer.pad_token_id
         pad = next(each for each in (pad, eos, 0) if each is not None)
         self._vocabulary = Vocabulary(
-            self._tokens.size, eos, pad, template.name, self._tokens.sample
+            self._tokens.size,
+            eos,
+            pad,
+            template.name,
+            self._tokens.sample,
+            self._tokens.splitting,
+            model=model_of(tokenizer),
         )
         vision = pictures and repr(pictures.vision)
         given = vars(reader), {**vars(options), "root": None}, tokenizer.special_tokens_map

@@ -79,7 +79,7 @@ def chats(source: Source, runs: Runs, encoder: Encoder) -> Source:
     build = Build(
         "Tokenizing", recipe, partial(parts_of, source, runs, encoder), about, source.file_names
     )
-    made: Source = made_from(source, cached(build))
+    made: Source = made_from(source, cached(build), about.vocabulary)
     if made.counts["nothing_to_learn"] + made.counts["skipped_rows"]:
         kept = [start + np.flatnonzero(lengths) for start, lengths in made.scan_lengths()]
         made = _Learnable(made, np.concatenate(kept))

@@ -23,6 +23,7 @@ from packhorse.text.encoder import concatenated, joined
 from packhorse.text.fast import Fast
 from packhorse.text.reference import Reference
 from packhorse.text.spec import is_unigram, loaded, sample_of, size_of, spec_of
+from packhorse.text.splitting import splitting_of
 
 BREAK = "\ufdd0"
 """Put inside the spelling of a special token, it makes that ordinary text. It gets no token itself."""
@@ -53,6 +54,11 @@ class Tokens:
     @functools.cached_property
     def _reference(self) -> Any:
         return loaded(self._spec)
+
+    @functools.cached_property
+    def splitting(self) -> str | None:
+        """A digest of the ids of some fixed texts, as ``Vocabulary`` keeps it."""
+        return splitting_of(Reference(self._reference).lists)
 
     @functools.cached_property
     def _breaking(self) -> Any:
