@@ -17,6 +17,9 @@ from packhorse.arrays import Array
 WHOLE_BYTES = 64 << 20
 """Data up to this size is hashed whole where larger data is sampled."""
 
+ALL_BYTES = 1 << 30
+"""The same for keys, which are made once in a run and not whenever a store is opened."""
+
 _SAMPLES = 64
 _SAMPLE_BYTES = 4096
 _NEW_PART = re.compile(r"[0-9a-f]{16,32}~(?=[0-9a-f]{16})")
@@ -74,6 +77,16 @@ def digest_sample(array: Array) -> str:
     last = max(0, len(array) - width)
     starts = sorted({last * sample // (_SAMPLES - 1) for sample in range(_SAMPLES)})
     return digest_bytes(np.concatenate([array[start : start + width] for start in starts]))
+
+
+def digest_array(array: Array) -> str:
+    """A digest of every byte, or above 1 GB of samples."""
+    if array.nbytes > ALL_BYTES:
+        return digest_sample(array)
+    total, rows = xxhash.xxh3_128(), max(1, WHOLE_BYTES // max(1, array[:1].nbytes))
+    for start in range(0, len(array), rows):  # In pieces, as one that has gaps is copied.
+        total.update(bytes_of(array[start : start + rows]).data)
+    return total.hexdigest()
 
 
 def bytes_of(array: Array) -> Array:

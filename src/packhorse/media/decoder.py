@@ -14,11 +14,12 @@ import numpy as np
 from packhorse.arrays import Ints
 from packhorse.columns import Column, Columns, Visit, values_of
 from packhorse.errors import DataError, RemoteError
-from packhorse.hashing import digest
+from packhorse.hashing import digest, stronger
 from packhorse.messages import printable, show
 from packhorse.sources.base import Source
+from packhorse.sources.contents import contents_of
 from packhorse.sources.derived import Place, Step
-from packhorse.sources.opening import exists, find, open_local
+from packhorse.sources.opening import File, exists, find, open_local
 
 if TYPE_CHECKING:
     from packhorse.sources.remote.client import Remote
@@ -113,7 +114,7 @@ class Decoder(Step):
             return None
         runs = self.items(source, np.arange(len(source)))
         own = {name: value for name, value in vars(self).items() if name != "remote"}
-        return self.noun, repr(own), [digest(list(map(_state, run))) for run in runs]
+        return self.noun, repr(own), [_key_of(run, len(run) / len(source)) for run in runs]
 
     def opened(self, item: str | bytes) -> IO[bytes]:
         """A file's bytes, to seek in."""
@@ -161,8 +162,16 @@ def path_in(folder: str, name: str) -> str:
     return path if mended == path or exists(path) or not exists(mended) else mended
 
 
-def _state(item: Any) -> object:
+def _key_of(items: list[Any], share: float) -> str:
+    """A key for the files among some items, which are that ``share`` of all."""
+    found = list(map(_file_of, items))
+    key = digest([repr(each) if isinstance(each, File) else each for each in found])
+    files = [each for each in found if isinstance(each, File)]
+    return stronger(key, contents_of(files, share) if files else None)
+
+
+def _file_of(item: Any) -> object:
     try:
-        return repr(find(item)) if isinstance(item, str) else None
+        return find(item) if isinstance(item, str) else None
     except DataError:
         return item

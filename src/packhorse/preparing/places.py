@@ -19,6 +19,7 @@ from urllib.request import url2pathname
 from packhorse import checks
 from packhorse.background import side_by_side
 from packhorse.errors import PipelineError, RemoteError, StoreError
+from packhorse.hashing import same_keys
 from packhorse.messages import printable, show
 from packhorse.sources.remote.client import REQUEST_BYTES, Remote, is_url, public
 from packhorse.store import manifest as mf
@@ -271,7 +272,7 @@ class Prefix(Place):
             if not overwrite:
                 raise
         else:
-            if recipe is not None and manifest.recipe == recipe:
+            if same_keys(manifest.recipe, recipe):
                 return manifest
         check_replaceable(str(self), names, overwrite)
         return None

@@ -141,6 +141,12 @@ class Source(ABC):
         """A cache key that changes whenever a row does, or None if there can be none."""
         return None
 
+    def trial(self, number: int) -> dict[str, str] | None:
+        """Digests of a few rows that the user's code makes now, to check what was cached by."""
+        from packhorse.sources.trials import trial
+
+        return trial(self, number)
+
     @property
     def about(self) -> "About":
         """What a store of these rows says of them."""

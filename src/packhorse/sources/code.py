@@ -14,7 +14,7 @@ import numpy as np
 from packhorse.hashing import digest, digest_sample
 
 _MOST_ITEMS = 1000
-_CHANGING = {"add", "append", "extend", "insert", "pop", "setdefault", "update"}
+CHANGING = {"add", "append", "extend", "insert", "pop", "setdefault", "update"}
 
 
 def name_of(function: Any) -> str:
@@ -31,8 +31,7 @@ def name_of(function: Any) -> str:
 def outline(function: Any) -> str:
     """A digest of a function's own code and of the plain values that it is given or refers to.
 
-    It can't see into what the function calls, which is why a version is needed. It keeps apart
-    different functions, or one with different settings, that were given the same version.
+    Ranks compare it, and stored keys hold it, so it must not change. ``settings_of`` sees further.
     """
     return digest(_describe(function, 4))
 
@@ -73,11 +72,11 @@ def _attributes(instance: Any) -> tuple[Any, ...]:
 def _referred_to(function: Any) -> Iterator[Any]:
     """The values of the outer names that a function reads and does not write."""
     code = function.__code__
-    steps = [step for nested in _nested(code) for step in dis.get_instructions(nested)]
+    steps = [step for each in nested(code) for step in dis.get_instructions(each)]
     written = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
     for step, second, third in zip(steps, steps[1:], steps[2:], strict=False):
         stored = third.opname in ("STORE_SUBSCR", "COPY") and second.opname.startswith("LOAD")
-        called = second.opname in ("LOAD_ATTR", "LOAD_METHOD") and second.argval in _CHANGING
+        called = second.opname in ("LOAD_ATTR", "LOAD_METHOD") and second.argval in CHANGING
         if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") and (stored or called):
             written.add(step.argval)
     for step in steps:
@@ -91,8 +90,9 @@ def _referred_to(function: Any) -> Iterator[Any]:
                 yield None
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested(code: CodeType) -> Iterator[CodeType]:
+    """Some code, and that of every function within it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested(constant)

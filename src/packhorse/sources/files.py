@@ -18,11 +18,12 @@ from packhorse.arrays import TOKENS, Ints, Ragged, offsets_of
 from packhorse.background import Ahead
 from packhorse.columns import Vocabulary
 from packhorse.errors import DataError
-from packhorse.hashing import digest, digest_stream
+from packhorse.hashing import digest, stronger
 from packhorse.messages import printable
 from packhorse.sources.base import Call, Index, Operator, Source
+from packhorse.sources.contents import contents_of, digest_file, samples_of
 from packhorse.sources.formats import Block, Format, Misfit, Parsed
-from packhorse.sources.opening import File, check_unchanged, open_raw, reading
+from packhorse.sources.opening import File, check_unchanged
 from packhorse.sources.stored import Stored, copy_of, noted
 from packhorse.store import manifest as mf
 from packhorse.store import parts
@@ -72,9 +73,12 @@ class Files(Operator):
     @cached_property
     def identity(self) -> str:
         found = [(file.real, file.size, file.modified) for file in self.files]
-        # A quick edit can leave both size and time as they were.
-        contents = list(map(_digest_file, self.files)) if self.small and not self._far else None
-        return digest(_READERS, found, contents, repr(self.format), self.columns)
+        # A quick edit, or a tool that sets times, can leave both size and time as they were.
+        contents = list(map(digest_file, self.files)) if self.small and not self._far else None
+        key = digest(_READERS, found, contents, repr(self.format), self.columns)
+        if self._far:
+            return stronger(key, samples_of([file for file in self.files if file.modified == ""]))
+        return key if self.small else stronger(key, contents_of(self.files))
 
     @property
     def about(self) -> mf.About:
@@ -296,8 +300,3 @@ def _parsed(
     finally:
         cutting.close()
         pool.shutdown(cancel_futures=True)
-
-
-def _digest_file(file: File) -> str:
-    with reading(file.name), open_raw(file) as stream:
-        return digest_stream(stream)

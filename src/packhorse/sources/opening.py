@@ -68,6 +68,7 @@ class File:
 
     ``touched`` is when a local file's inode last changed. No program can set that back, but a change
     of owner or permissions moves it too. ``seen`` has a sample of its bytes, once one is taken.
+    ``checksum`` is the one that a local zip archive lists for it.
     """
 
     name: str
@@ -80,6 +81,7 @@ class File:
     member: tuple[str, int] | None = None
     touched: int = field(default=0, repr=False)
     inode: int = field(default=0, repr=False)
+    checksum: int = field(default=0, repr=False)
     seen: list[str] = field(default_factory=list, repr=False, compare=False)
 
     @property
@@ -145,8 +147,9 @@ def find(name: str) -> File:
     """A file as it is now."""
     with reading(name):
         if (within := _member(name)) is not None:
-            (archive, member), real = within, os.path.abspath(name)
-            return File(name, member.file_size, archive.modified, real, touched=archive.touched)
+            archive, member = within
+            file = File(name, member.file_size, archive.modified, os.path.abspath(name))
+            return replace(file, touched=archive.touched, checksum=member.CRC)
         found = os.stat(name)
     if not stat.S_ISREG(found.st_mode):
         raise DataError(f"{printable(name)} is not a regular file. Save its contents to one.")

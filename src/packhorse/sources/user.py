@@ -11,11 +11,12 @@ from packhorse import checks
 from packhorse.arrays import Ints
 from packhorse.columns import Columns, Fetched, Trace, Visit, count_of, rows_of
 from packhorse.errors import DataError
-from packhorse.hashing import digest
+from packhorse.hashing import digest, stronger
 from packhorse.messages import listing, show
 from packhorse.plan.keys import derive
 from packhorse.sources.base import Source
 from packhorse.sources.randomness import seeded
+from packhorse.sources.settings import settings_of
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -137,7 +138,7 @@ class UserRows(UserCode):
         # Such as split="train", which one version of the data has in common with its other splits.
         attributes = getattr(self._dataset, "__dict__", {}).items()
         named = {name: str(v) for name, v in attributes if isinstance(v, str | bool | os.PathLike)}
-        return digest(self.stage, self.fingerprint, named)
+        return stronger(digest(self.stage, self.fingerprint, named), settings_of(self._dataset))
 
     def fetch(self, rows: Ints, visit: Visit) -> Fetched:
         many = getattr(self._dataset, "__getitems__", None)

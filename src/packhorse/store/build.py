@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from packhorse.errors import StoreError, warn
+from packhorse.hashing import digest, same_keys
 from packhorse.messages import count, listing, printable
 from packhorse.progress import Progress
 from packhorse.store import manifest as mf
@@ -16,6 +17,7 @@ from packhorse.store.files import writing
 from packhorse.store.lock import beside, locked
 from packhorse.store.parts import Part, Parts, Position, StartOver
 from packhorse.store.read import Store
+from packhorse.store.recheck import Trial, begins_alike, passes_trials, trials_of
 from packhorse.store.types import narrow_ids
 
 _log = logging.getLogger("packhorse")
@@ -47,17 +49,46 @@ class Build:
     """Where there are several ways to one result, which this is. Each has positions of its own."""
     quiet: bool = False
     """Whether it is a step of some work that reports its own progress."""
+    trial: Trial = lambda number: None
+    """Its source's, where that may run code of the user's, which no recipe can wholly cover."""
+
+
+class OtherRows(StoreError):
+    """A store has the wanted recipe, and yet other rows."""
 
 
 def build_at(folder: Path, build: Build, *, overwrite: bool = False, why: str = "") -> Store:
     """The store that ``build`` describes in ``folder``, built unless it is there already."""
     folder = Path(os.path.realpath(folder))
-    if (store := finished(folder, build.recipe, overwrite)) is not None:
+    if (store := _current(folder, build, overwrite)) is not None:
         return store
     with locked(folder):
-        if (store := finished(folder, build.recipe, overwrite)) is not None:
+        if (store := _current(folder, build, overwrite)) is not None:
             return store
         return build_locked(folder, build, why)
+
+
+def _current(folder: Path, build: Build, overwrite: bool) -> Store | None:
+    """As ``finished``, but some rows are made afresh and compared, where the recipe leaves a doubt."""
+    from packhorse.store.cache import remembered
+
+    if (store := finished(folder, build.recipe, overwrite)) is None:
+        return None
+    if store.manifest.recipe == build.recipe:
+        same = passes_trials(store, build.trial)
+    else:  # An earlier release has built it, under a weaker key.
+        key = digest(store.manifest.fingerprint, build.recipe, trials_of(build.trial))
+        same = remembered(key, lambda: str(begins_alike(store, build.parts))) == "True"
+    if same:
+        return store
+    if not overwrite:
+        raise OtherRows(
+            f"{printable(folder)} holds other rows than your code and files now give. Choose "
+            "another folder, or replace it with overwrite=True (--overwrite on the command line). "
+            "To use it as it is, open it with ph.read()."
+        )
+    check_replaceable(folder, os.listdir(folder), overwrite)
+    return None
 
 
 def finished(folder: Path, recipe: dict[str, str] | None, overwrite: bool) -> Store | None:
@@ -76,7 +107,7 @@ def finished(folder: Path, recipe: dict[str, str] | None, overwrite: bool) -> St
         if not overwrite:
             raise
     else:
-        if recipe is not None and store.manifest.recipe == recipe:
+        if same_keys(store.manifest.recipe, recipe):
             return store
     check_replaceable(folder, os.listdir(folder), overwrite)
     return None
@@ -126,8 +157,10 @@ def build_locked(folder: Path, build: Build, why: str = "", *, temporary: bool =
                 if unkept and progress.long:
                     unkept = False
                     warn(f"{title}: {build.unkept}")
+        # Afterwards, so that code which keeps a state has made the store's rows undisturbed.
+        trials = [] if build.recipe is None else trials_of(build.trial)
         with writing(folder):
-            _commit(parts, build, staging, folder)
+            _commit(parts, build, trials, staging, folder)
     except StartOver:
         shutil.rmtree(staging)
         return build_locked(folder, build, "again, as a column's type changes", temporary=temporary)
@@ -147,11 +180,13 @@ def _progress(build: Build, title: str) -> contextlib.AbstractContextManager[Pro
     return contextlib.nullcontext(_Unseen(title)) if build.quiet else Progress(title)
 
 
-def _commit(parts: Parts, build: Build, staging: Path, folder: Path) -> None:
+def _commit(
+    parts: Parts, build: Build, trials: list[dict[str, str]], staging: Path, folder: Path
+) -> None:
     with _progress(build, f"Writing the store of {build.about.source}") as progress:
         writer = parts.joined(progress.update)
         about = build.about.changed(notes=tuple(parts.notes[:MOST_NOTES]))
-        writer.finish(about, build.file_names, parts.counts, build.recipe)
+        writer.finish(about, build.file_names, parts.counts, build.recipe, trials)
     if folder.exists():
         folder.rename(staging / "old")
     writer.folder.rename(folder)

@@ -6,6 +6,7 @@ import re
 import shutil
 import uuid
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,13 +16,14 @@ from packhorse.errors import StoreError
 from packhorse.hashing import digest
 from packhorse.messages import IN_MEMORY
 from packhorse.store import manifest as mf
-from packhorse.store.build import Build, build_at, build_locked
+from packhorse.store.build import Build, OtherRows, build_at, build_locked
 from packhorse.store.files import writing
 from packhorse.store.lock import beside, locked
 from packhorse.store.read import Store
 
 # Nothing else in the cache folder is ever listed or removed.
 _ENTRY = re.compile(r"\.?((?:store|temporary)-[0-9a-f]{24})(?:\.building|\.lock)?")
+_ANSWERS = ".digests"
 
 
 def cache_folder() -> Path:
@@ -34,8 +36,27 @@ def cached(build: Build) -> Store:
     """The store that ``build`` describes. Without a recipe it lasts only while it is in use."""
     if build.recipe is None:
         return _temporary(build)
-    folder = cache_folder() / f"store-{digest(mf.VERSION, build.recipe)[:24]}"
-    return build_at(folder, build, why="" if folder.exists() else _changes(build))
+    key, why = digest(mf.VERSION, build.recipe), ""
+    while True:
+        folder = cache_folder() / f"store-{key[:24]}"
+        try:
+            return build_at(folder, build, why=why or ("" if folder.exists() else _changes(build)))
+        except OtherRows:  # That entry stays, as it may be in use, or be wanted again.
+            key, why = digest(key), "your code now gives other rows"
+
+
+def remembered(key: str, find: Callable[[], str]) -> str:
+    """A short answer that is costly to find, from the cache if that can be read and written."""
+    path = cache_folder() / _ANSWERS / key[:32]
+    with contextlib.suppress(OSError, ValueError):
+        answer, check = path.read_text().split()
+        if check == digest(answer)[:8]:  # Another process may be writing it.
+            return answer
+    answer = find()
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{answer} {digest(answer)[:8]}")
+    return answer
 
 
 def _changes(build: Build) -> str:

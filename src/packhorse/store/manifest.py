@@ -104,7 +104,7 @@ class File(msgspec.Struct, frozen=True):
         return self.length * int(self.dtype[2:])
 
 
-class Manifest(msgspec.Struct, frozen=True):
+class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     """The contents of ``manifest.json``."""
 
     format: str
@@ -116,6 +116,8 @@ class Manifest(msgspec.Struct, frozen=True):
     recipe: dict[str, str] | None
     columns: list[Column]
     files: dict[Stem, File]
+    trials: list[dict[str, str]] = []
+    """Digests of a few of the rows that the user's code gave, by column, when it was built."""
 
 
 class _Header(msgspec.Struct):

@@ -136,6 +136,7 @@ class Flattener(ABC):
         file_names: Sequence[str] = (),
         counts: Mapping[str, int] | None = None,
         recipe: dict[str, str] | None = None,
+        trials: Sequence[dict[str, str]] = (),
     ) -> None:
         """Make the arrays a store. The manifest comes last."""
         for name, values in own_arrays(self.schema, file_names).items():
@@ -151,6 +152,7 @@ class Flattener(ABC):
             recipe=recipe,
             columns=self._columns,
             files=files,
+            trials=list(trials),
         )
         self._publish(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
 
