@@ -114,7 +114,7 @@ class Decoder(Step):
             return None
         runs = self.items(source, np.arange(len(source)))
         own = {name: value for name, value in vars(self).items() if name != "remote"}
-        return self.noun, repr(own), [_key_of(run, len(run) / len(source)) for run in runs]
+        return self.noun, repr(own), [key_of_files(run, len(run) / len(source)) for run in runs]
 
     def opened(self, item: str | bytes) -> IO[bytes]:
         """A file's bytes, to seek in."""
@@ -162,7 +162,7 @@ def path_in(folder: str, name: str) -> str:
     return path if mended == path or exists(path) or not exists(mended) else mended
 
 
-def _key_of(items: list[Any], share: float) -> str:
+def key_of_files(items: list[Any], share: float) -> str:
     """A key for the files among some items, which are that ``share`` of all."""
     found = list(map(_file_of, items))
     key = digest([repr(each) if isinstance(each, File) else each for each in found])
