@@ -9,7 +9,7 @@ import numpy as np
 
 from packhorse import checks
 from packhorse.arrays import Ints
-from packhorse.front import splits
+from packhorse.front import leaks, splits
 from packhorse.front.chain import Chain
 from packhorse.front.splits import Keys
 from packhorse.plan.blocks import BlockShuffle
@@ -38,7 +38,7 @@ class SubsetOperators(Chain, View):
         """
         self._check_place("filter(function)", after_windows=True)
         source, call = self._pipeline.source, Call(function, self._stage(function), bool(batched))
-        return self._keep(passes.kept_by(source, call, workers))
+        return self._apart("filter()", self._keep(passes.kept_by(source, call, workers)))
 
     def drop_missing(self, columns: str | Iterable[str] | None = None) -> Self:
         """The rows that have no missing value in the given columns, or in any.
@@ -66,18 +66,30 @@ class SubsetOperators(Chain, View):
         if isinstance(indices, range):
             self._positions([*indices[:1], *indices[-1:]])
             if not indices or min(indices[0], indices[-1]) >= 0:
-                return self._subset(indices)
-        return self._subset(self._positions(indices))
+                return self._apart("select()", self._subset(indices))
+        return self._apart("select()", self._subset(self._positions(indices)))
 
     def take(self, n: int) -> Self:
         """The first ``n`` rows, or all if there are fewer. After a shuffle, of epoch 0."""
         self._check_place("take(n)", after_windows=True, after_sample=False)
-        return self._subset(range(len(self))[: checks.whole("n", n, least=0)])
+        rows = range(len(self))[: checks.whole("n", n, least=0)]
+        return self._apart("take()", self._subset(rows))
 
     def skip(self, n: int) -> Self:
-        """All rows but the first ``n``: exactly those that ``take(n)`` leaves."""
+        """All rows but the first ``n``: exactly those that ``take(n)`` leaves.
+
+        It is refused where the two would share the tokens of windows, or the slices of a scan.
+        """
         self._check_place("skip(n)", after_windows=True, after_sample=False)
-        return self._subset(range(len(self))[checks.whole("n", n, least=0) :])
+        rows, n = range(len(self)), checks.whole("n", n, least=0)
+        # After a shuffle the rest is held out, though it may be taken in another program.
+        rest = self._subset(rows[:n])._pipeline.source if self._pipeline.order.shuffled else None
+        return self._apart("skip()", self._subset(rows[n:]), rest)
+
+    def _apart(self, call: str, subset: Self, rest: Source | None = None) -> Self:
+        """The subset, unless it is one side of a split that leaks."""
+        leaks.check_subset(call, self._pipeline.source, subset._pipeline.source, rest)
+        return subset
 
     def split(
         self,
