@@ -194,7 +194,8 @@ def _labelled(source: Source, classes: Any) -> Source:
         return source
     if classes is not None:
         return Classes(classes)._applied(source)
-    return with_ids(source, source, "label", "Read the one with classes=other.classes.")
+    remedy = "Read both with the same classes=, which is a list of names, or train.classes."
+    return with_ids(source, source, "label", remedy)
 
 
 def from_dict(columns: Any) -> Dataset:

@@ -46,9 +46,9 @@ def test_an_archive_a_pattern_and_a_moved_folder_are_the_same_data(tmp_path):
     assert all(same_batches(first, each) for each in loaders[1:])
 
 
-def test_a_folder_that_lacks_a_class_is_noticed(tmp_path):
+def test_a_folder_that_lacks_a_class_is_refused(tmp_path):
     train = ph.read(photos(tmp_path / "train", {"ant": 1, "bee": 1, "fly": 1}))
-    with pytest.warns(ph.PackhorseWarning, match='id 0 is "fly" here, and "ant".*classes='):
+    with pytest.raises(ph.DataError, match='id 0 is "fly" here, and "ant".*classes='):
         ph.read(photos(tmp_path / "val", {"fly": 1}))
     assert ph.read(tmp_path / "val", classes=train.classes)["label"].tolist() == [2]
     with pytest.raises(ph.DataError, match="look like splits"):

@@ -18,6 +18,7 @@ from packhorse.cli.output import complain, report
 from packhorse.columns import Visit, Wordy, labels_in, missing_in, rows_of
 from packhorse.display.values import clipped
 from packhorse.errors import PackhorseWarning
+from packhorse.fitted.numbering import only_looking
 from packhorse.messages import count, listing, printable, redacted, show
 from packhorse.run.scans import scan
 from packhorse.sources.base import Source
@@ -45,7 +46,7 @@ def inspect(
         from packhorse.cli.chats import show_chats
 
         return show_chats(read(), chat, head, as_json)
-    with warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught, only_looking():
         warnings.simplefilter("always", PackhorseWarning)
         source = read()._pipeline.source
         facts = {**source.root.described(), "rows": len(source), **+source.counts}

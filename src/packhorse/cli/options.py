@@ -47,6 +47,9 @@ def _read(
     ] = None,
     decimal: Annotated[str | None, Option(help="The decimal mark: . or ,")] = None,
     sheet: Annotated[str | None, Option(help="The name of the sheet.")] = None,
+    classes: Annotated[
+        _Several, Option(help="A folder's classes, in the order of their ids; repeat for more.")
+    ] = None,
     rate: Annotated[int | None, Option(help="The rate to resample sound to.")] = None,
     split: Annotated[str | None, Option(help="The split of a DatasetDict, or on the Hub.")] = None,
     dtype: Annotated[str | None, Option(help="The type of a .bin with no header: uint16.")] = None,
@@ -66,7 +69,7 @@ def _read(
         options["header"] = int(header) if header.isdecimal() else listed
     pairs = [each.rpartition("=") for each in types or ()]
     options["types"] = {name or None: kind for name, _, kind in pairs} or None
-    options["missing"] = missing or None
+    options["missing"], options["classes"] = missing or None, classes or None
     options["eos"] = int(eos) if eos and eos.isdecimal() else eos
     options["cache"] = cache or None
     return ph.read(**options)

@@ -10,6 +10,7 @@ from typing import Any
 import packhorse as ph
 from packhorse.cli.options import Read
 from packhorse.errors import warn
+from packhorse.fitted.numbering import only_looking
 from packhorse.messages import listing
 from packhorse.sources.discover import SCAN, is_data
 from packhorse.store.manifest import is_store
@@ -18,6 +19,7 @@ _NAMED = re.compile(r"([\w-]+)=(.+)", re.DOTALL)
 _USUAL = ("train", "training", "dev", "val", "valid", "validation", "eval", "test", "testing")
 
 
+@only_looking()
 def splits_read(read: Read, chat: str | None = None) -> "dict[str, ph.Dataset]":
     """By NAME=PATH; else by words such as train and test in the names; else the one split "data"."""
     reader: Any = read

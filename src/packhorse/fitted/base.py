@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 import msgspec
 
 from packhorse import limits
-from packhorse.errors import DataError, PackhorseError, PipelineError, warn
+from packhorse.errors import DataError, PackhorseError, PipelineError
 from packhorse.messages import printable, show
 from packhorse.sources.base import Source
 from packhorse.view import View
@@ -101,14 +101,15 @@ def rows_to_read(data: View, call: str) -> Source:
     return pipeline.source
 
 
-def rows_to_fit(data: View, call: str) -> Source:
-    """The same for fitting, which is not for data that is held out."""
+def rows_to_fit(data: View, call: str, *, held_out: bool = False) -> Source:
+    """The same for fitting, which is not for data that is held out, unless ``held_out`` allows it."""
     source = rows_to_read(data, call)
     if not len(source):
         raise DataError(f"{call} needs at least one row, found none.")
-    if data._pipeline.held_out:
-        warn(
-            f"{call} is given the split {show(data._pipeline.split)}, which then no longer tests "
-            "the model on data that it has not seen. Fit on the training split."
+    if data._pipeline.held_out and not held_out:
+        raise PipelineError(
+            f"{call} is given the split {show(data._pipeline.split)}, which would then no longer "
+            "test the model on data that it has not seen. Fit on the training split; if this part "
+            "is for training, give it another name in .split()."
         )
     return source

@@ -1,7 +1,6 @@
 """Class names and their ids."""
 
 import unicodedata
-import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
@@ -9,8 +8,9 @@ import msgspec
 import numpy as np
 
 from packhorse.arrays import Array
-from packhorse.errors import DataError, PipelineError, warn
+from packhorse.errors import DataError, PipelineError
 from packhorse.fitted.base import Fitted, rows_to_fit, rows_to_read
+from packhorse.fitted.numbering import Numbering, Numberings, looking
 from packhorse.messages import count, listing, show
 from packhorse.run.scans import classes_of
 from packhorse.sources.base import Source
@@ -20,8 +20,9 @@ from packhorse.view import View
 
 Name = str | int | float | bool
 _MARKERS = ("NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null")
-_unfitted: "weakref.WeakSet[ToIds]" = weakref.WeakSet()
-"""The steps in use whose classes nobody has chosen."""
+_FIT = "Fit ph.Classes on the training split, and .apply() it to each."
+_unfitted = Numberings(maxlen=1024)
+"""What classes that nobody has fitted are checked against."""
 
 
 class _Saved(msgspec.Struct):
@@ -55,9 +56,17 @@ class Classes(Fitted):
     @classmethod
     def fit(cls, data: View, column: str = "label") -> Self:
         """The classes that occur in a column, sorted: numbers by size, and text by code point."""
-        source = rows_to_fit(data, "Classes.fit()")
-        known = source.about.classes.get(column)
-        return cls(names_in(source, column) if known is None else known, column)
+        source = rows_to_fit(data, "Classes.fit()", held_out=True)
+        if (known := source.about.classes.get(column)) is not None:
+            return cls(known, column)
+        names, whole = classes_of(source, "column", column)[1], data._pipeline.whole
+        _check_spelling(source, column, names)
+        own = Numbering.of(source, column, names, False)
+        own.check_against_files(source, _FIT)
+        held_out = whole is not None and data._pipeline.held_out and whole.calls == source.calls
+        if whole is not None and held_out and column in whole.column_names:
+            own.check(classes_of(whole, "column", column)[1], "the data that was split", _FIT)
+        return cls(names, column)
 
     @property
     def names(self) -> list[Name]:
@@ -85,7 +94,9 @@ class Classes(Fitted):
     def _applied(self, source: Source) -> Source:
         known = source.about.classes.get(self.column)
         if known is None:
-            return Derived(source, ToIds((self.column,), self._ids))
+            applied = Derived(source, ToIds((self.column,), self._ids))
+            _unfitted.choose(Numbering.of(source, self.column, self.names, False))
+            return applied
         if known != self.names:
             raise PipelineError(
                 f"Column {show(self.column)} holds the ids of other classes already. For a folder, "
@@ -101,51 +112,50 @@ class Classes(Fitted):
         return cls(fields.names, fields.column)
 
 
-def names_in(source: Source, column: str) -> list[Name]:
-    """The classes in a column, with a warning if two look like one."""
-    codes, names = classes_of(source, "column", column)
-    if marker := next((name for name in names if name in _MARKERS), None):
-        warn(
-            f"{source.place(int(np.argmax(codes == names.index(marker))))}, column {show(column)}: "
-            f"{show(marker)} is taken for a class. If it marks a missing value, read the file with "
-            f"missing=[{show(marker)}]."
-        )
+def _check_spelling(source: Source, column: str, names: list[Name]) -> None:
+    """Refuse a class that may be a missing value, or another spelling of a class."""
+    folders = hasattr(source.root, "folder")  # Nobody makes a folder for what is missing.
+    named = "ph.read(path, classes=names)" if folders else f"ph.Classes(names, {show(column)})"
+    if not folders and (marker := next((name for name in names if name in _MARKERS), None)):
+        codes, own = classes_of(source, "column", column)
+        if marker in own:
+            raise DataError(
+                f"{source.place(int(np.argmax(codes == own.index(marker))))}, column {show(column)}: "
+                f"{show(marker)} may mark a missing value. If so, read the file with "
+                f"missing=[{show(marker)}], and .drop_missing(). If it is a class, list all classes "
+                f"in {named}."
+            )
     spellings: dict[str, Name] = {}
     for name in names:
         plain = unicodedata.normalize("NFKC", str(name)).casefold().strip().rstrip(".")
         # Single letters differ by case on purpose.
         other = spellings.setdefault(plain if len(plain) > 1 else str(name).strip(), name)
         if other is not name:
-            warn(
-                f"Column {show(column)}: {show(other)} and {show(name)} are two classes, and differ "
-                "only in case, spaces or spelling. If they are one, mend them in a .map()."
+            raise DataError(
+                f"{source.label}, column {show(column)}: {show(other)} and {show(name)} differ only "
+                "in case, spaces or spelling. If they are one class, "
+                f"{'join their folders' if folders else 'mend them in a .map()'}. If they are two, "
+                f"list all classes in {named}."
             )
-            break
-    return names
 
 
-def with_ids(source: Source, whole: Source, column: str, remedy: str) -> Source:
+def with_ids(
+    source: Source, whole: Source, column: str, remedy: str, split: bool = False
+) -> Source:
     """A source with ids for the classes of ``whole``, which the user has not fitted.
 
-    Two files that are read apart may not have the same classes, so that is watched for.
+    Two files that are read apart may not have the same classes, so other ids for related data are
+    refused. ``split`` says that the rows are a part that ``.split()`` or ``.folds()`` has made.
     """
-    names = names_in(whole, column)
+    names = own = classes_of(whole, "column", column)[1]
     if whole is not source and source.calls != whole.calls:  # A later map may have changed them.
-        own = names_in(source, column)
+        own = classes_of(source, "column", column)[1]
         names = names if set(own) <= set(names) else own
     step = ToIds((column,), Classes(names, column)._ids)
-    for other in list(_unfitted):
-        fewer, more = sorted((step.ids, other.ids), key=len)
-        related = other.inputs == step.inputs and 2 * len(fewer.keys() & more.keys()) >= len(fewer)
-        moved = [pair for pair in zip(step.ids, other.ids, strict=False) if pair[0] != pair[1]]
-        if related and moved:
-            warn(
-                f"Column {show(column)}: the id {step.ids[moved[0][0]]} is {show(moved[0][0])} here, "
-                f"and {show(moved[0][1])} in other data that is in use, since they do not have the "
-                f"same classes. {remedy}"
-            )
-            break
-    _unfitted.add(step)
+    if not looking.get():
+        _check_spelling(source, column, own)
+        remedy += " Unrelated data can have classes of its own in the same way."
+        _unfitted.admit(Numbering.of(source, column, names, split), source, remedy)
     return Derived(source, step)
 
 

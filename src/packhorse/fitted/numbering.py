@@ -1,0 +1,233 @@
+"""Finding other data that gives the same classes other ids: in this process, or in a file nearby."""
+
+import contextlib
+import os
+import re
+import unicodedata
+import warnings
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from packhorse.columns import labels_in
+from packhorse.errors import DataError, PackhorseError
+from packhorse.messages import show
+from packhorse.run.scans import scan
+from packhorse.sources.base import Operator, Source
+from packhorse.sources.selected import Projected
+
+_SPLIT = re.compile(
+    r"(?<![a-z])(?:(train(?:ing)?)|val(?:id(?:ation)?)?|test(?:ing)?|dev|eval(?:uation)?|holdout)"
+    r"(?:_?set)?(?![a-z])"
+)
+_SHARD = re.compile(r"[-_. ]*\d+(-of-\d+)?|(\.[a-z]\w{0,7}){1,2}\Z")
+_MOST_PATHS = 64
+
+looking = ContextVar("looking", default=False)
+"""Whether data is only being looked at, so that its class ids reach no model."""
+
+
+@contextlib.contextmanager
+def only_looking() -> Iterator[None]:
+    """Number classes without any check, and leave no record of it."""
+    token = looking.set(True)
+    try:
+        yield
+    finally:
+        looking.reset(token)
+
+
+@dataclass(frozen=True)
+class Numbering:
+    """The ids that a column of some data was given. It does not keep the data alive.
+
+    ``family`` is what the data is a part of, if that is known: the files that are for training, or
+    the data that was split. Two families are unrelated, however alike their classes are.
+    """
+
+    column: str
+    names: Sequence[Any]
+    label: str
+    columns: frozenset[str]
+    root: "weakref.ref[Source]"
+    paths: tuple[str, ...]
+    stamps: tuple[object, ...]
+    family: object
+    training: bool
+
+    @classmethod
+    def of(cls, source: Source, column: str, names: Sequence[Any], split: bool) -> "Numbering":
+        """``split`` says that the rows are a part that ``.split()`` or ``.folds()`` has made."""
+        root, paths = weakref.ref(source.root), _paths_of(source.root)
+        files = _training_files(paths[0]) if paths else ()
+        family = files or ((paths or root) if split else None)
+        others = frozenset(source.column_names) - {column}
+        stamps, training = tuple(map(_stamp, paths)), not set(files).isdisjoint(paths)
+        return cls(column, names, source.label, others, root, paths, stamps, family, training)
+
+    def same_data(self, other: "Numbering") -> bool:
+        """Whether both began with the same files, or with the same data in memory."""
+        return self.root == other.root or (bool(self.paths) and self.paths == other.paths)
+
+    def related(self, other: "Numbering") -> bool:
+        """Whether one model is likely to meet both."""
+        if self.column != other.column:
+            return False
+        if self.same_data(other):  # Unless the files have been edited since.
+            return self.stamps == other.stamps and _shared(self.names, other.names) >= 0.5
+        if self.family and other.family:
+            return self.family == other.family and _shared(self.names, other.names) > 0
+        return _shared(self.names, other.names) > 0.5 and _shared(self.columns, other.columns) > 0.5
+
+    def check(self, names: Sequence[Any], whose: str, remedy: str) -> None:
+        """Refuse ids that stand for other classes in other data."""
+        if (id := _first_difference(self.names, names)) is not None:
+            raise DataError(
+                f"{self.label}, column {show(self.column)}: the id {id:,} is {show(self.names[id])} "
+                f"here, and {show(names[id])} in {whose}, so a model would take one class for "
+                f"another. {remedy}"
+            )
+
+    def check_against_files(self, source: Source, remedy: str) -> None:
+        """Refuse held-out data that is numbered otherwise than the training files beside it."""
+        files = self.family
+        if self.training or not isinstance(files, tuple) or files == self.paths:
+            return
+        column = _original(source, self.column)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                names = _classes_in(files, source.root, column)
+            if _first_difference(self.names, names) is None or not _shared(self.names, names):
+                return
+            unchanged = _names_in(source.root, column)
+        except (PackhorseError, OSError):  # What is wrong with the files is for whoever reads them.
+            return
+        # A filter or a map that changes the classes is taken to be the training data's too.
+        if _first_difference(unchanged, names) is not None:
+            self.check(names, files[0], remedy)
+
+
+def _shared(ours: Any, theirs: Any) -> float:
+    """How much of the smaller of two collections is in the larger."""
+    fewer = min(len(ours), len(theirs))
+    return len(set(ours).intersection(theirs)) / fewer if fewer else 1.0
+
+
+def _first_difference(ours: Sequence[Any], theirs: Sequence[Any]) -> int | None:
+    return next((id for id, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), None)
+
+
+def _paths_of(root: Source) -> tuple[str, ...]:
+    """The folder of classes, or the first files."""
+    names = [root.folder] if hasattr(root, "folder") else root.file_names[:_MOST_PATHS]
+    return tuple(
+        name if "://" in name else os.path.abspath(os.path.join(root.about.base, name))
+        for name in map(str, names)
+    )
+
+
+def _stamp(path: str) -> object:
+    with contextlib.suppress(OSError, ValueError):
+        found = os.stat(path)
+        return found.st_size, found.st_mtime_ns
+    return None
+
+
+def _parts(name: str) -> tuple[bool, str, str] | None:
+    """Whether a split's name is for training, and what stands before and after the split's word.
+
+    >>> _parts("Pets_test-00001-of-00004.csv.gz"), _parts("train"), _parts("contest.csv")
+    ((False, 'pets_', ''), (True, '', ''), None)
+    """
+    if (word := _SPLIT.search(name := name.lower())) is None:
+        return None
+    return bool(word[1]), name[: word.start()], _SHARD.sub("", name[word.end() :])
+
+
+def _training_files(path: str) -> tuple[str, ...]:
+    """The files or folders for training that go with a split, by its own name or by its folder's."""
+    folder, name = os.path.split(path)
+    within = ""
+    if _parts(name) is None:
+        within, (folder, name) = name, os.path.split(folder)
+    if (own := _parts(name)) is None:
+        return ()
+    try:
+        beside = {each: _parts(each) for each in sorted(os.listdir(folder))}
+    except (OSError, ValueError):  # Such as a URL, beside which nothing is asked for.
+        return ()
+    for wanted in ((True, *own[1:]), (True, own[1], ""), (True, "", "")):
+        found = [os.path.join(folder, each) for each, parts in beside.items() if parts == wanted]
+        found = [os.path.join(each, within) for each in found] if within else found
+        found = [e for e in found if (os.path.isdir if os.path.isdir(path) else os.path.isfile)(e)]
+        if found:
+            return tuple(found)
+    return ()
+
+
+def _original(source: Source, column: str) -> str:
+    """What a column was called in its file."""
+    while isinstance(source, Operator) and source is not source.root:
+        column = source.names.get(column, column) if isinstance(source, Projected) else column
+        source = source.inner
+    return column
+
+
+def _names_in(source: Source, column: str) -> list[str]:
+    names: set[str] = set()
+    for _, found in scan(source, [column], "Counting"):
+        values = labels_in(found[column])
+        names.update(values if set(map(type, values)) <= {str, type(None)} else ())
+    return sorted(filter(None, names))
+
+
+def _classes_in(paths: tuple[str, ...], like: Source, column: str) -> list[str]:
+    """The classes of some folders, or of some files that are read as ``like`` was."""
+    from packhorse.sources.asked import Asked
+    from packhorse.sources.discover import MEDIA, format_of, is_data
+    from packhorse.sources.files import Files
+    from packhorse.sources.open import find_paths, source_of
+    from packhorse.sources.opening import find
+
+    if os.path.isdir(paths[0]):
+        return sorted(
+            {
+                unicodedata.normalize("NFC", name)
+                for path in paths
+                for name in os.listdir(path)
+                for files in [(f for *_, some in os.walk(os.path.join(path, name)) for f in some)]
+                if not name.startswith((".", "__"))
+                and any(is_data(file) and format_of(file) in MEDIA for file in files)
+            }
+        )
+    kind = format_of(like.file_names[0])
+    alike = [path for path in paths if format_of(path) == kind]
+    if alike and isinstance(like, Files):
+        files = list(map(find, alike))
+        return _names_in(Files(alike[0], files, kind, like.format, (column,)), column)
+    asked = Asked(columns=[column])
+    return _names_in(source_of(find_paths(alike or paths[:1], asked), asked), column)
+
+
+class Numberings(deque[Numbering]):
+    """The latest numberings of this process."""
+
+    def choose(self, new: Numbering) -> None:
+        """Note ids that the user has chosen. They take the place of earlier ones for the same data."""
+        kept = [old for old in list(self) if old.column != new.column or not old.same_data(new)]
+        self.clear()
+        self.extend([*kept, new])
+
+    def admit(self, new: Numbering, source: Source, remedy: str) -> None:
+        """Note ids that nobody has chosen, unless related data has others."""
+        related = [old for old in list(self) if new.related(old)]
+        for old in related:
+            old_name = "other data of this program" if old.label == new.label else old.label
+            new.check(old.names, old_name, remedy)
+        if not any(old.training for old in related):
+            new.check_against_files(source, remedy)
+        if new not in related:
+            self.append(new)
