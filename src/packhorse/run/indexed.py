@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from packhorse.hashing import as_stored
 from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import Batcher
 from packhorse.plan.blocks import OPEN_BLOCKS, BlockShuffle, lanes_for
@@ -71,7 +72,7 @@ class Indexed:
     def load(self, saved: object, remix: bool) -> tuple[int | None, Cursor, Saved]:
         """The lanes, the cursor and the skipped steps of a state of this pipeline."""
         state = states.parse(saved)
-        description = self._with_lanes(state.lanes).description
+        description = as_stored(state.pipeline, self._with_lanes(state.lanes).description)
         self._check_lanes(state.lanes)
         if state.pipeline != description:
             raise states.another_pipeline(state.pipeline, description)

@@ -22,11 +22,12 @@ from packhorse.columns import (
     shown,
 )
 from packhorse.errors import DataError
-from packhorse.hashing import digest
+from packhorse.hashing import digest, stronger
 from packhorse.messages import count, show
 from packhorse.plan.keys import derive
 from packhorse.sources.base import Call, Operator, Source
 from packhorse.sources.randomness import generators
+from packhorse.sources.settings import settings_of
 from packhorse.sources.user import UserCode
 
 
@@ -85,7 +86,10 @@ class Mapped(UserCode, Operator):
     def identity(self) -> str | None:
         call = self._call
         inner = None if call.key is None else self.inner.identity
-        return None if inner is None else digest(inner, call.key, call.batched, call.removed)
+        if inner is None:
+            return None
+        key = digest(inner, call.key, call.batched, call.removed)
+        return stronger(key, settings_of(call.function))
 
     def fetch(self, rows: Ints, visit: Visit) -> Fetched:
         if (lent := self.root.lends) is None or visit.mapped:
