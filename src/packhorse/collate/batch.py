@@ -29,7 +29,12 @@ class Facts:
     """In a mixture, the name of the source of each of ``rows``."""
     _lengths: Ints | None = None
     _from_numpy: Callable[[Ints], Any] | None = None
-    _step_targets: int | None = None
+    _step_targets: int | str | None = None
+    """The count, or why there is none."""
+    _draws: Ints = rows
+    """Where each of ``rows`` stands in the order of the epoch."""
+    _model: dict[str, Any] | None = None
+    """What the config beside the tokenizer says of the model."""
 
     @property
     def lengths(self) -> Any:
@@ -46,6 +51,8 @@ class Facts:
                 "for windows and .batch(labels=True) unless your own code makes the rows. Count "
                 "them in the training loop."
             )
+        if isinstance(self._step_targets, str):
+            raise PipelineError(self._step_targets)
         return self._step_targets
 
     def to(self, device: Any, *, non_blocking: bool = False) -> Self:
