@@ -2,15 +2,9 @@
 
 from typing import Any
 
-import numpy as np
-
-from packhorse.errors import ContractError, PipelineError, require
-from packhorse.inputs import from_tokens
-from packhorse.run.loader import Loader
-
-_LENGTHS = (9, 14, 7, 12, 11)
-_PACK = 32
-_REMEDY = "Use padded batches, .batch(size, labels=True), or give the model batch.dense_mask()."
+from packhorse import checks
+from packhorse.errors import require
+from packhorse.front.isolation import check_model
 
 
 def check_isolation(
@@ -20,57 +14,16 @@ def check_isolation(
     layout: Any = "rows",
     tolerance: float | None = None,
 ) -> float:
-    """Check that ``model(**batch)`` gives each packed document the logits that it has alone.
+    """Check that in ``model(**batch)``, a packed document's logits do not depend on its neighbour.
 
-    Returns the largest difference, as a share of the largest logit. ``tolerance`` defaults to what
-    rounding explains in the model's type. The model runs in evaluation mode, without gradients, on
-    its own device and with its own attention backend; it is left as it was.
+    They must also be those that it has alone. Returns how far the usual token's are from that, as a
+    share of the largest logit; ``tolerance`` is the limit for it, by default what rounding explains
+    in the model's type. The model runs in evaluation mode, without gradients, on its own device and
+    with its own attention backend; it is left as it was.
     """
     torch = require("torch", "check_isolation")
-    if vocab_size is None:
-        config = getattr(model, "config", None)
-        vocab_size = getattr(getattr(config, "text_config", config), "vocab_size", None)
-    if vocab_size is None:
-        raise PipelineError("The model has no config.vocab_size. Pass vocab_size=.")
-    parameter = next(model.parameters())
+    checks.one_of("layout", layout, ("rows", "flat"))
     if tolerance is None:
-        tolerance = 1e-4 if parameter.element_size() >= 4 else 4e-2
-
-    # The low ids are ordinary tokens in nearly every vocabulary, where high ones may be images.
-    generator = np.random.default_rng(0)
-    documents = [generator.integers(0, min(vocab_size, 1000), length) for length in _LENGTHS]
-    packs = from_tokens(documents).pack(_PACK, method="greedy", layout=layout).batch(2)
-    batch = Loader(packs, rank=0, world_size=1)[0].to(parameter.device)
-
-    def logits(**inputs: Any) -> Any:
-        output = model(**inputs)
-        return getattr(output, "logits", output).float()
-
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad():
-            alone = torch.cat(
-                [
-                    logits(input_ids=torch.tensor(ids)[None].to(parameter.device))[0]
-                    for ids in documents
-                ]
-            )
-            try:
-                packed = logits(**batch)[batch.segment_ids() > 0]
-            except Exception as error:
-                raise ContractError(
-                    f"{type(model).__name__} does not take a packed batch: {error!r}. {_REMEDY}"
-                ) from error
-    finally:
-        for module, training in modes:
-            module.training = training
-
-    difference = float((packed - alone).abs().max() / alone.abs().max())
-    if not difference <= tolerance:
-        raise ContractError(
-            f"{type(model).__name__} does not keep packed documents apart: their logits differ from "
-            f"those alone by {difference:.2g} of the largest, and rounding explains {tolerance:.2g}. "
-            f"{_REMEDY}"
-        )
-    return difference
+        exact = all(each.element_size() >= 4 and each.is_cpu for each in model.parameters())
+        tolerance = 1e-4 if exact and not torch.is_autocast_enabled("cpu") else 4e-2
+    return check_model(model, layout == "flat", vocab_size=vocab_size, tolerance=tolerance)
