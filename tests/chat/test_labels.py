@@ -66,12 +66,14 @@ def test_the_answers_and_their_ends_are_learned(template, end, kind):
 def test_a_template_that_renders_the_last_turn_differently():
     model = tokenizer(chats.THINKING)
     messages = turns("a", "<think>Two and two.</think>\n\nFour.", "b", "Five.", "c", "Six.")
-    with pytest.warns(ph.PackhorseWarning, match="1 chat with reasoning in an earlier turn"):
-        row = one(model, messages)
+    with pytest.raises(ph.DataError, match='message 2, .* answer without it. Pass learn="last"'):
+        one(model, messages)
+    row = one(model, messages, learn="last")
+    assert learned(row, model) == ["<think></think>\nSix.<|im_end|>"]
     with pytest.raises(ph.DataError, match="leaves out the reasoning of message 2"):
         one(model, messages[:3])
     expect_ids(row, model, messages)
-    assert learned(row, model) == [
+    assert learned(one(model, turns("a", "Four.", "b", "Five.", "c", "Six.")), model) == [
         t + "<|im_end|>" for t in ("Four.", "Five.", "<think></think>\nSix.")
     ]
     assert learned(one(model, messages[:2]), model) == [
@@ -116,16 +118,6 @@ def test_tool_calls_are_learned_and_their_results_are_not(tmp_path):
         assert learned(row, model) == [call + "<|eom|>", "Four.<|eot|>"]
         record["messages"][-1]["content"] = "Four."
         expect_ids(row, model, record["messages"], tools=record["tools"])
-
-
-def test_arguments_that_are_json_text_stay_so_unless_asked():
-    model = tokenizer(chats.HEADERS)
-    call = {"function": {"name": "add", "arguments": '{"a": 2}'}}
-    messages = [*turns("Add."), {"role": "assistant", "tool_calls": [call]}]
-    with pytest.warns(ph.PackhorseWarning, match="1 chat with arguments.*parse_arguments=True"):
-        expect_ids(one(model, messages), model, messages)
-    parsed = learned(one(model, messages, parse_arguments=True), model)
-    assert parsed == [json.dumps(CALL["function"]) + "<|eom|>"]
 
 
 SYSTEM = [{"role": "system", "content": "S"}]

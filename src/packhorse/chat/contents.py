@@ -4,6 +4,7 @@ import base64
 import binascii
 import json
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,8 +13,37 @@ from packhorse.messages import count, show
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
+_PLACEHOLDER = re.compile(
+    r"(?:^|(?<=[.?!:。？！]) ?(?=<\w+>\s*\Z))<(image|audio|video)>(?![\s\S]*</\1>)"
+    r"|<(img|audio|video)>[^<>\s]+\.\w+</\2>",
+    re.MULTILINE,
+)
+"""A tag that begins a line or follows the last sentence, or that encloses a path, and is not HTML."""
+REASONING = ("reasoning_content", "thinking", "reasoning")
 
 Message = dict[str, Any]
+
+
+class Unlearnable(Fault):
+    """A record is well formed, and says something that ids and labels would get wrong."""
+
+
+def placeholders(text: str) -> set[str]:
+    """The kinds of media that a question leaves a place for: "images", "audios" or "videos"."""
+    return {
+        f"{bare or around}s".replace("img", "image") for bare, around in _PLACEHOLDER.findall(text)
+    }
+
+
+def media_lost(field: str, what: str) -> Unlearnable:
+    """The fault of a chat that would be learned without its images, its sound or its video."""
+    remedy = f"Chats take no {field[:-1]}."
+    if field == "images":
+        remedy = 'Name the column that has the images, as in fields={"images": "photo"}.'
+    return Unlearnable(
+        f"it has {what}, and its answer would be learned without the {field[:-1]}. {remedy} If the "
+        f'text is all that the model needs, pass fields={{"{field}": None}}.'
+    )
 
 
 def text_of(value: Any) -> str:

@@ -2,15 +2,18 @@
 
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from packhorse.arrays import IGNORE, TOKENS, Ints, Ragged, id_type, offsets_of, runs
+from packhorse.chat.contents import Unlearnable
+from packhorse.chat.fields import Found, consumed, overrules
 from packhorse.chat.limits import CHOSEN, IMAGES, LABELS, SPANS
 from packhorse.chat.pictures import pictures_of
 from packhorse.chat.records import Conversation, Reader
@@ -27,13 +30,14 @@ from packhorse.sources.base import Source
 from packhorse.store.manifest import About, Chat
 from packhorse.text.resolve import model_of
 
-_RULES = 1
+_RULES = 2
 """Raised when the same records and model come to give other rows, so that the cache is rebuilt."""
 
 _AT_ONCE = 128
 """How many records are held as messages. Many more would set off collections of the whole heap."""
 
-_TABULAR = (".parquet", ".arrow", ".feather")
+_JSON = re.compile(r"\.(nd)?jsonl?\b", re.IGNORECASE)
+_READING = ("fields", "roles", "system", "image_tag", "last_only", "parse_arguments")
 _SKIP = ' To leave such rows out, pass on_error="skip" to .chat().'
 
 
@@ -54,30 +58,36 @@ class Options:
 
 @dataclass(slots=True)
 class _Side:
-    """One conversation of a row: its text, what is learned in it, and where its images are."""
+    """One conversation of a row: its text, what is learned in it but for holes, and its images."""
 
     row: int
     text: str
     learned: tuple[Span, ...]
+    holes: tuple[Span, ...]
     pictures: tuple[Span, ...]
     images: tuple[dict[str, Any], ...]
 
 
 @dataclass
 class Encoded:
-    """A row that is not ``kept`` has no tokens. ``skipped`` says why, for each that has failed."""
+    """A row that is not ``kept`` has no tokens. ``skipped`` says why, for each that has failed.
+
+    ``revised`` says that the first version of the rules made other rows of these records.
+    """
 
     columns: Columns
     kept: Ints
     counts: Counter[str]
     skipped: list[str]
+    revised: bool
 
 
 class Encoder:
     """All that ``chat`` was given."""
 
     def __init__(self, model: Any, reader: Reader, options: Options) -> None:
-        self.reader, self._options, self._model = reader, options, model
+        self.reader = replace(reader, everything=options.everything)
+        self._options, self._model = options, model
         tokenizer = getattr(model, "tokenizer", model)
         self.pictures = pictures = pictures_of(
             model, options.image_tokens, options.image_token, options.image_size
@@ -87,7 +97,7 @@ class Encoder:
         self._template = template = Template(
             model, options.template, options.template_options, self._tokens.specials, inline
         )
-        self._finder = Finder(template)
+        self._finder = Finder(template, options.everything)
         # A processor adds what its tokenizer would, unless the template has begun with that.
         bare, framed = (tokenizer("a", add_special_tokens=add)[TOKENS] for add in (False, True))
         added = model is not tokenizer and framed[:1] != bare[:1]
@@ -104,12 +114,17 @@ class Encoder:
             model=model_of(tokenizer),
         )
         vision = pictures and repr(pictures.vision)
-        given = vars(reader), {**vars(options), "root": None}, tokenizer.special_tokens_map
-        self.identity = {
+        reading = {name: getattr(reader, name) for name in _READING}
+        reading |= {n: value for n in ("drop_weights", "nulls") if (value := getattr(reader, n))}
+        given = reading, {**vars(options), "root": None}, tokenizer.special_tokens_map
+        arguments = {
             "tokenizer": digest(self._tokens.identity, self._begin, eos, pad, vision),
             "template": digest(template.source),
-            "options": digest(_RULES, json.dumps(given, sort_keys=True, default=repr)),
+            "options": digest(1, json.dumps(given, sort_keys=True, default=repr)),
         }
+        self.name = f"chat({digest(arguments)[:12]})"
+        """What a stream's state knows it by. It outlasts changes of the rules, as most rows do."""
+        self.identity = arguments | {"options": digest(_RULES, arguments["options"])}
 
     def root_of(self, source: Source) -> str:
         """The folder that stored paths begin at: that of the first file."""
@@ -129,12 +144,10 @@ class Encoder:
 
     def paths(self, columns: Columns, source: Source, rows: Ints) -> list[str]:
         """The files of images that some records name."""
-        fields, found = self.reader.columns(list(columns)), []
+        fields, found, read = self.reader.columns(list(columns)), [], self.reader.read
         for record, folder in zip(rows_of(columns), self._folders(source, rows), strict=True):
             try:
-                images = [
-                    image for chat in self.reader.read(record, fields) for image in chat.images
-                ]
+                images = [image for chat in read(record, fields, True) for image in chat.images]
             except Fault:
                 continue
             found += [path_in(folder, each) for each in images if isinstance(each, str)]
@@ -145,24 +158,27 @@ class Encoder:
         if TOKENS in columns and source.about.chat is not None:
             raise DataError("The chats are tokenized already. Keep one .chat(model).")
         fields, counts = self.reader.columns(list(columns)), Counter[str]()
-        consumed = self.reader.consumed(fields)
         read = {name: columns[name] for names in fields.values() for name in names}
         failed: dict[int, str] = {}
+        revised = overrules(self.reader.fields, list(columns))
 
         def fail(row: int, fault: Exception) -> None:
+            nonlocal revised
+            revised |= isinstance(fault, Unlearnable)
             cause = f"{source.place(int(rows[row]))}: {fault}"
             if not self._options.skip:
                 raise DataError(cause + _SKIP) from None
             failed.setdefault(row, cause)
 
         folders, root = self._folders(source, rows), self.root_of(source)
-        as_written = not any(name.endswith(_TABULAR) for name in source.file_names[:1])
+        # JSON keeps an absent key apart from a null one, and a table does not.
+        as_written = all(map(_JSON.search, map(os.path.basename, source.file_names[:1] or [""])))
         sides = []
-        for row, chat, text in self._rendered(rows_of(read), fields, counts, fail):
+        for row, chat, text in self._rendered(rows_of(read), fields, as_written, counts, fail):
             try:
-                sides.append(self._side(row, chat, text, folders[row], root, notes := set[str]()))
-                if notes:  # JSON keeps an absent key apart from a null one.
-                    counts.update(notes - {"null_arguments"} if as_written else notes)
+                if chat.messages:
+                    sides.append(self._side(row, chat, text, folders[row], root))
+                revised |= chat.revised
             except Fault as fault:
                 fail(row, fault)
         empty = {side.row for side in sides if not side.learned}
@@ -171,22 +187,34 @@ class Encoder:
         kept = np.unique(np.array([side.row for side in sides], np.int64))
         counts["nothing_to_learn"] = len(rows) - len(failed) - len(kept)
         made = self._columns(sides, len(rows), "chosen" in fields and "rejected" in fields)
-        others = {n: c for n, c in columns.items() if n not in consumed and n not in made}
-        return Encoded(made | others, kept, +counts, list(failed.values()))
+        gone = consumed(fields) | made.keys()
+        others = {name: column for name, column in columns.items() if name not in gone}
+        return Encoded(made | others, kept, +counts, list(failed.values()), revised)
 
-    def _defused(self, chat: Conversation, counts: Counter[str]) -> Conversation:
-        tokens = self._tokens
-        values = [chat.tools, *chain.from_iterable(map(dict.values, chat.messages))]
+    def _fitted(self, chat: Conversation, counts: Counter[str]) -> Conversation:
+        """The chat as the template is to be given it, with no special token spelled in its texts."""
+        tokens, template = self._tokens, self._template
+        if chat.variables:
+            chat.variables = template.used(chat.variables, bool(chat.images))
+            chat.revised |= bool(chat.variables)
+        for message in chat.messages:
+            if calls := message.get("tool_calls"):
+                message["tool_calls"] = list(map(template.fit_call, calls))
+                chat.revised |= message["tool_calls"] != calls
+        values = [chat.tools, chat.variables, *chain.from_iterable(map(dict.values, chat.messages))]
         spelled = any(map(tokens.specials.search, map(str, filter(None, values))))
         if spelled and not self._options.special_tokens:
             counts["special_token_text"] += 1
-            chat.messages, chat.tools = tokens.defused(chat.messages), tokens.defused(chat.tools)
+            chat.messages, chat.tools, chat.variables, chat.excluded = tokens.defused(
+                [chat.messages, chat.tools, chat.variables, chat.excluded]
+            )
         return chat
 
     def _rendered(
         self,
         records: list[Any],
-        fields: dict[str, list[str]],
+        fields: Found,
+        as_written: bool,
         counts: Counter[str],
         fail: Callable[[int, Fault], None],
     ) -> Iterator[tuple[int, Conversation, str | None]]:
@@ -195,27 +223,22 @@ class Encoder:
             found = []
             for row, record in enumerate(records[first : first + _AT_ONCE], first):
                 try:
-                    chats = self.reader.read(record, fields)
-                    if all(chat.messages for chat in chats):
-                        found += [(row, self._defused(chat, counts)) for chat in chats]
+                    chats = self.reader.read(record, fields, as_written)
+                    if not all(chat.messages for chat in chats):  # A pair needs both sides.
+                        chats = [replace(chats[0], messages=[])]
+                    found += [(row, self._fitted(chat, counts)) for chat in chats]
                 except Fault as fault:
                     fail(row, fault)
-            plain = [chat.messages for _, chat in found if chat.tools is None]
+            plain = [chat.messages for _, chat in found if _is_plain(chat)]
             try:
                 texts = iter(self._template.many(plain, None) if plain else ())
             except Fault:  # It is raised again when that conversation is rendered alone.
                 texts = iter(())
             for row, chat in found:
-                yield row, chat, next(texts, None) if chat.tools is None else None
+                yield row, chat, next(texts, None) if _is_plain(chat) else None
 
     def _side(
-        self,
-        row: int,
-        chat: Conversation,
-        text: str | None,
-        folder: str,
-        root: str,
-        notes: set[str],
+        self, row: int, chat: Conversation, text: str | None, folder: str, root: str
     ) -> _Side:
         pictures = self.pictures
         if chat.images and pictures is None:
@@ -224,10 +247,11 @@ class Encoder:
                 f"can batch images for ({listing(FAMILIES)}). For a model of your own, pass "
                 "image_tokens=."
             )
-        text = self._template.one(chat.messages, chat.tools) if text is None else text
-        learned = self._finder.spans(chat, text, notes)
-        if self._options.everything:
-            learned = [(0, len(text))] * bool(text)
+        if text is None:
+            text = self._template.one(chat.messages, chat.tools, **chat.variables)
+        if closing := self._finder.closing(chat, text):
+            text, chat.revised = text + closing, True
+        learned, holes = self._finder.spans(chat, text)
         if not text.isascii():
             try:
                 text.encode()
@@ -237,7 +261,7 @@ class Encoder:
                 ) from None
             if BREAK in text:
                 self._tokens.check_defused(text)
-        _note_arguments(chat, text, notes)
+        self._check_arguments(chat, text)
         pieces = [text] if pictures is None else text.split(pictures.token)
         if len(pieces) != len(chat.images) + 1:
             raise Fault(
@@ -255,28 +279,40 @@ class Encoder:
             shifts.append((at, len(expanded) - len(pictures.token)))
             text, at = text + expanded + after, at + len(pictures.token) + len(after)
         if len(shifts) > 1 or shifts[0][1]:
-            moved = [[n + sum(by for at, by in shifts if at < n) for n in span] for span in learned]
-            learned = [(start, stop) for start, stop in moved]
-        return _Side(row, text, tuple(learned), tuple(places), tuple(images))
+            learned, holes = _shifted(learned, shifts), _shifted(holes, shifts)
+        return _Side(row, text, tuple(learned), tuple(holes), tuple(places), tuple(images))
+
+    def _check_arguments(self, chat: Conversation, text: str) -> None:
+        """Refuse arguments that are quoted twice, by a template that showed nothing when probed."""
+        for message in chat.messages:
+            for call in message.get("tool_calls", ()):
+                given = call.get("function", call).get("arguments")
+                unknown = isinstance(given, str) and given and not self._template.argument_types
+                if unknown and json.dumps(given, ensure_ascii=False) in text:
+                    raise Unlearnable(
+                        "the arguments of a tool call are JSON text, which the template quotes once "
+                        "more. Pass parse_arguments=True."
+                    )
 
     def _columns(self, sides: list[_Side], size: int, pairs: bool) -> Columns:
         """The sides of a pair lie end to end in their row."""
-        texts, spans = [side.text for side in sides], [s.learned + s.pictures for s in sides]
+        texts = [side.text for side in sides]
+        spans = [side.learned + side.holes + side.pictures for side in sides]
         ids, places = self._tokens.encode(texts, spans)
         owners = np.array([side.row for side in sides], np.int64)
         lengths, firsts = ids.lengths(), ids.offsets[:-1]
         offsets = offsets_of(np.bincount(owners, lengths, size).astype(np.int64))
-        is_image = runs(0, places.lengths()) >= np.repeat(
-            [len(side.learned) for side in sides], places.lengths()
-        )
+        sizes = np.array([(len(s.learned), len(s.holes), len(s.pictures)) for s in sides], np.int64)
+        kinds = np.tile(np.arange(3), len(sides)).repeat(sizes.reshape(-1))
+        is_image = kinds == 2
         edges = places.values + np.repeat(firsts, places.lengths())[:, None]
-        learned, pictured = (
+        learned, hidden = (
             runs(some[:, 0], some[:, 1] - some[:, 0])
-            for some in (edges[~is_image], edges[is_image])
+            for some in (edges[kinds == 0], edges[kinds > 0])
         )
         labels = np.full(len(ids.values), IGNORE, np.int32)
         labels[learned] = ids.values[learned]
-        labels[pictured] = labels[firsts] = IGNORE
+        labels[hidden] = labels[firsts] = IGNORE
         values = ids.values.astype(id_type(self._tokens.size - 1))
         made: Columns = {
             TOKENS: Loose(Ragged(values, offsets)),
@@ -297,12 +333,12 @@ class Encoder:
         return made
 
 
-def _note_arguments(chat: Conversation, text: str, notes: set[str]) -> None:
-    """What looks wrong in the arguments of tool calls."""
-    for message in chat.messages:
-        for call in message.get("tool_calls", ()):
-            given = call.get("function", call).get("arguments")
-            if isinstance(given, str) and json.dumps(given, ensure_ascii=False) in text:
-                notes.add("quoted_arguments")
-            elif isinstance(given, dict) and None in given.values():
-                notes.add("null_arguments")
+def _is_plain(chat: Conversation) -> bool:
+    """Whether it can be rendered in one call with others."""
+    return chat.tools is None and not chat.variables and bool(chat.messages)
+
+
+def _shifted(spans: list[Span], shifts: list[tuple[int, int]]) -> list[Span]:
+    """The spans after each place in ``shifts`` has grown by so many characters."""
+    moved = [[n + sum(by for at, by in shifts if at < n) for n in span] for span in spans]
+    return [(start, stop) for start, stop in moved]

@@ -1,29 +1,30 @@
 """The records that people keep chats in, as lists of messages of one form."""
 
 import json
-import operator
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-from packhorse.chat.contents import Message, content_of, images_of, text_of, with_images
+import numpy as np
+
+from packhorse.chat import flags
+from packhorse.chat.contents import (
+    REASONING,
+    Message,
+    Unlearnable,
+    content_of,
+    images_of,
+    media_lost,
+    placeholders,
+    text_of,
+    with_images,
+)
+from packhorse.chat.fields import CHECKED, NAMES, VARIABLES, Fields, Found, find_columns
 from packhorse.columns import has_gap
-from packhorse.errors import DataError, Fault, PipelineError
+from packhorse.errors import Fault, PipelineError
 from packhorse.messages import listing, show
 
-_NAMES = {
-    "messages": ("messages", "conversations", "conversation", "texts"),
-    "prompt": ("prompt", "instruction", "question", "query", "problem"),
-    "input": ("input", "context"),
-    "completion": ("completion", "output", "response", "answer", "solution"),
-    "chosen": ("chosen",),
-    "rejected": ("rejected",),
-    "system": ("system", "system_prompt"),
-    "history": ("history",),
-    "tools": ("tools",),
-    "images": ("images", "image"),
-}
-"""Each field of a record, and the columns that it is looked for in."""
 _TURN_KEYS = {"role": ("role", "from"), "content": ("content", "value")}
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
@@ -31,100 +32,149 @@ _ROLES = {
     **dict.fromkeys(("observation", "function", "function_response"), "tool"),
     "human": "user",
 }
-REASONING = ("reasoning_content", "thinking", "reasoning")
-_WEIGHTS = ("weight", "train", "loss")
-_BESIDE = (*REASONING, *_WEIGHTS, "name", "id", "tool_call_id", "images", "refusal", "annotations")
+_BESIDE = (*REASONING, *flags.KEYS, "name", "id", "tool_call_id", "images", "image", "annotations")
 """Keys of a message that are not its content under another name."""
 _EXCHANGE = ("system", "user", "assistant")
+_CALL_KEYS = {"tool_calls", "function_call", "function", "arguments"}
+_TOOLS = ("tools", "functions")
+_PROMPTS = ("system", "developer")
+_SOUND_AND_VIDEO = {key: kind for kind in ("audios", "videos") for key in NAMES[kind]}
 
 
 @dataclass(slots=True)
 class Conversation:
-    """A content is a text, or a list of text and image parts. ``images`` has one for each such part."""
+    """A content is a text, or a list of text and image parts. ``images`` has one for each such part.
+
+    ``excluded`` has, by their numbers, the messages whose flags take something out of what would be
+    learned: some parts of their texts, or with None all. ``variables`` are for the template.
+    ``revised`` says that the first version of the rules made another row of it.
+    """
 
     messages: list[Message]
     learned: list[bool]
     tools: list[Any] | None
-    images: list[Any]
+    images: list[Any] = field(default_factory=list)
+    variables: dict[str, Any] = field(default_factory=dict)
+    excluded: dict[int, dict[str, flags.Parts] | None] = field(default_factory=dict)
+    revised: bool = False
 
 
 @dataclass(frozen=True)
 class Reader:
     """The arguments of ``chat`` that say how records are read."""
 
-    fields: Mapping[str, str | None]
+    fields: Fields
     roles: Mapping[str, str]
     system: str | None
     image_tag: str | None
     last_only: bool
     parse_arguments: bool
+    everything: bool = False
+    drop_weights: bool = False
+    nulls: str | None = None
 
     def __post_init__(self) -> None:
-        known = [*_NAMES, *_TURN_KEYS]
+        known = [*NAMES, *_TURN_KEYS, "weight"]
         if unknown := [name for name in self.fields if name not in known]:
-            raise PipelineError(f"fields has {listing(unknown)}, and can map {listing(known)}.")
+            raise PipelineError(
+                f"fields has {listing(unknown)}, and can map {listing(known, len(known))}."
+            )
         if unknown := [role for role in self.roles.values() if not isinstance(role, str)]:
             raise PipelineError(f"roles must map names to names, found {listing(unknown)}.")
 
-    def columns(self, names: list[str]) -> dict[str, list[str]]:
+    @cached_property
+    def _flags(self) -> flags.Flags:
+        named = self.fields.get("weight")
+        return flags.Flags("weight" not in self.fields, named, self.drop_weights)
+
+    def columns(self, names: list[str]) -> Found:
         """For each field that the data has, its columns."""
-        taken, found = set(self.fields.values()), {}
-        for field, usual in _NAMES.items():
-            if field not in self.fields:
-                ranked = [n for each in usual for n in names if n.strip().lower() == each]
-                found[field] = [name for name in ranked if name not in taken]
-            elif (name := self.fields[field]) is not None:
-                if name not in names and field not in ("system", "tools", "images", "input"):
-                    raise DataError(
-                        f"fields names {show(name)}. The columns are: {listing(names)}."
-                    )
-                found[field] = [name] * (name in names)
-        if {"prompt", "completion"} <= {field for field, name in self.fields.items() if name}:
-            found |= {f: [] for f in ("messages", "chosen", "rejected") if f not in self.fields}
-        found = {field: columns for field, columns in found.items() if columns}
-        if "input" in found and not found.keys() & {"prompt", "messages"}:
-            found["prompt"] = found.pop("input")
-        forms = ({"messages"}, {"prompt", "completion"}, {"chosen", "rejected"})
-        if not any(form <= found.keys() for form in forms):
-            raise DataError(
-                f"The columns are {listing(names)}, which is no known form of chat. Name them, as in "
-                'fields={"prompt": "q", "completion": "a"} or fields={"messages": "dialog"}.'
-            )
-        return found
+        return find_columns(self.fields, names)
 
-    def consumed(self, columns: dict[str, list[str]]) -> set[str]:
-        """Beside a column of messages, one of questions or answers is kept, as it may say more."""
-        kept = ("prompt", "input", "completion") if "messages" in columns else ()
-        return {name for field, names in columns.items() if field not in kept for name in names}
+    def read(self, row: Mapping[str, Any], columns: Found, as_written: bool) -> list[Conversation]:
+        """One conversation, or the chosen and the rejected one.
 
-    def read(self, row: Mapping[str, Any], columns: dict[str, list[str]]) -> list[Conversation]:
-        """One conversation, or the chosen and the rejected one."""
+        ``as_written`` says that the row's source keeps an absent key apart from a null one.
+        """
         record: dict[str, Any] = {}
         rivals: dict[str, list[str]] = {}
-        for field, names in columns.items():
-            if filled := [name for name in names if not _absent(row[name])]:
-                record[field] = row[filled[0]]
-                rivals |= {field: filled} if len(filled) > 1 else {}
-        pair, prompt = "chosen" in columns and "rejected" in columns, self._prompt(record)
+        counts, pair = True, "chosen" in columns and "rejected" in columns
+        for kind, names in columns.items():
+            if not (filled := [name for name in names if not _absent(row[name])]):
+                continue
+            if kind in CHECKED:
+                counts &= all([self._allows(kind, name, row, pair) for name in filled])  # noqa: C419
+            else:
+                value = row[filled[0]]
+                record[kind] = value if as_written else self._unfilled(value, kind in _TOOLS)
+                rivals |= {kind: filled} if len(filled) > 1 else {}
+        prompt = self._prompt(record)
         answered = "messages" in record and bool(prompt) and prompt[-1]["role"] == "assistant"
-        for field, names in rivals.items():
-            if not (answered and field in ("prompt", "input", "completion")):
+        named = self.fields.get("completion") and not self.fields.get("messages")
+        if replaced := bool(answered and named and "completion" in record and not pair):
+            prompt, answered = prompt[:-1], False
+        for kind, names in rivals.items():
+            if not (answered and kind in ("prompt", "input", "completion")):
                 raise Fault(
-                    f"columns {listing(names)} could each be the {field}. Choose, as in "
-                    f'fields={{"{field}": {show(names[0])}}}.'
+                    f"columns {listing(names)} could each be the {kind}. Choose, as in "
+                    f'fields={{"{kind}": {show(names[0])}}}.'
                 )
         if pair:
-            sides = [self._side(record, prompt, side) for side in ("chosen", "rejected")]
-            shared = [*map(operator.eq, *sides), False].index(False)
-            return [
-                self._whole(each, min(shared, len(each) - 1), record, columns) for each in sides
-            ]
-        if "messages" in record and (answered or "completion" not in record):
-            return [self._whole(prompt, 0, record, columns)]
-        if not prompt:
+            sides = self._sides(record, prompt)
+            shared = [*map(_same, *sides), False].index(False)
+            chats = [self._whole(s, min(shared, len(s) - 1), record, columns) for s in sides]
+        elif "messages" in record and (answered or "completion" not in record):
+            chats = [self._whole(prompt, 0, record, columns)]
+        elif not prompt:
             raise Fault("it has no messages and no prompt. Mend it.")
-        answer = self._turns(record.get("completion", ""), "assistant")
-        return [self._whole(prompt + answer, len(prompt), record, columns)]
+        else:
+            answer = self._turns(record.get("completion", ""), "assistant")
+            turns = _continued(prompt, answer)
+            replaced |= len(turns) != len(prompt) + len(answer)
+            first = min(len(prompt), len(turns) - 1) if answer else len(prompt)
+            chats = [self._whole(turns, first, record, columns)]
+        for chat in chats:
+            chat.revised |= replaced or not counts
+            if not counts:
+                chat.messages = []
+        return chats
+
+    def _allows(self, kind: str, name: str, row: Mapping[str, Any], pair: bool) -> bool:
+        """Whether a column that is no part of the conversation lets the record be learned."""
+        value = row[name]
+        if kind == "sample_weight":
+            return self._flags.counts(name, value, kind) is not False
+        if kind == "label":
+            if kind in self.fields or not pair:  # A pair says by itself which answer is bad.
+                flags.check_label(name, value)
+        elif kind == "rejected_inputs":
+            if pair and not _same(value, row.get(name.removeprefix("rejected_"))):
+                raise Unlearnable(
+                    f"the sides of a pair share their inputs, and its {show(name)} differ. Put "
+                    "images in each side's own messages with .map(), and remove that column."
+                )
+        elif not (isinstance(value, str) and value == "[]"):
+            raise media_lost(kind, f"a value in {show(name)}")
+        return True
+
+    def _unfilled(self, value: Any, inside: bool) -> Any:
+        """A value of a table, with ``nulls`` applied ``inside`` tools and the arguments of calls."""
+        if isinstance(value, list):
+            return [self._unfilled(each, inside) for each in value]
+        if not isinstance(value, dict) or not (inside or value.keys() & _CALL_KEYS):
+            return value
+        nulls = [key for key, each in value.items() if each is None] if inside else []
+        if nulls and self.nulls is None:
+            raise Unlearnable(
+                f"its tools or their arguments have null for {listing(nulls)}, as a table has for "
+                'the keys of other rows. Pass nulls="drop" to remove all such keys, or nulls="keep" '
+                "if they are meant."
+            )
+        return {
+            key: self._unfilled(each, inside or key == "arguments")
+            for key, each in value.items()
+            if key not in nulls or self.nulls == "keep"
+        }
 
     def _prompt(self, record: dict[str, Any]) -> list[Message]:
         history = self._turns(record["history"], None) if "history" in record else []
@@ -138,21 +188,23 @@ class Reader:
             prompt = "\n\n".join(filter(None, texts))
         return history + self._turns(prompt, "user")
 
-    def _side(self, record: dict[str, Any], prompt: list[Message], side: str) -> list[Message]:
-        if side not in record:
-            raise Fault(f"a pair needs both answers, and it has no {side} one. Mend it.")
-        turns = self._turns(record[side], "assistant")
-        if any(turn["role"] == "user" for turn in turns):  # The prompt only repeats its beginning.
-            return [t for t in prompt[:1] if t["role"] == "system" != turns[0]["role"]] + turns
-        if not prompt:
-            raise Fault("it has no prompt. Give one, or make each answer a whole conversation.")
-        return prompt + turns
+    def _sides(self, record: dict[str, Any], prompt: list[Message]) -> list[list[Message]]:
+        answers = []
+        for side in ("chosen", "rejected"):
+            if side not in record:
+                raise Fault(f"a pair needs both answers, and it has no {side} one. Mend it.")
+            answers.append(self._turns(record[side], "assistant"))
+            if not prompt and not any(turn["role"] == "user" for turn in answers[-1]):
+                raise Fault("it has no prompt. Give one, or make each answer a whole conversation.")
+        if "messages" in record and prompt[-1:] in answers:  # They repeat the chosen answer.
+            prompt = prompt[:-1]
+        return [_continued(prompt, answer) for answer in answers]
 
     def _turns(self, value: Any, role: str | None) -> list[Message]:
         """With a ``role``, a bare text is one turn of it."""
         if role is not None and not isinstance(value, list | tuple | dict):
             return [{"role": role, "content": text_of(value)}]
-        value = _parsed(value, "messages")
+        value = parsed(value, "messages")
         if isinstance(value, dict) and role is not None:
             value = [value]
         elif isinstance(value, dict) and _is_table(value):
@@ -163,9 +215,15 @@ class Reader:
         for item in value:
             if isinstance(item, list | tuple) and len(item) == 2:
                 item = dict(zip(_EXCHANGE[1:], item, strict=True))
-            if isinstance(item, Mapping) and {"user", "assistant"} <= item.keys():
+            exchange = isinstance(item, Mapping) and {"user", "assistant"} <= item.keys()
+            if exchange and self.fields.get("role") not in item:
                 said = [role for role in _EXCHANGE if role != "system" or item.get(role)]
                 turns += [{"role": role, "content": text_of(item[role])} for role in said]
+                # Any images are the question's, and its other keys, such as flags, the answer's.
+                for key in item.keys() - {*_EXCHANGE, *_TURN_KEYS}:
+                    if not _absent(item[key]):
+                        turns[-2 if key in NAMES["images"] else -1][key] = item[key]
+                self._with_calls(turns[-1])
             else:
                 turns.append(self._turn(item))
         return turns
@@ -180,16 +238,12 @@ class Reader:
                 if name in turn:
                     own.setdefault(key, turn.pop(name))
         role = self._role(own.get("role"), item)
-        if own["role"] == "function_call":
-            turn["function_call"] = _parsed(own.pop("content", ""), "a function call")
-        if (calls := turn.pop("function_call", None)) is not None:
-            calls = calls if isinstance(calls, list) else [calls]
-            turn["tool_calls"] = [{"type": "function", "function": call} for call in calls]
-        if calls := _parsed(turn.pop("tool_calls", None), "tool calls"):
-            turn["tool_calls"] = (
-                [self._call(call) for call in calls] if type(calls) is list else [self._call(calls)]
-            )
-        elif "content" not in own:
+        if self.roles.get(own["role"], own["role"]) == "function_call":
+            turn["function_call"] = parsed(own.pop("content", ""), "a function call")
+        calls = bool(turn) and self._with_calls(turn)
+        if not calls and "content" not in own and "refusal" in turn:
+            own["content"] = turn.pop("refusal")
+        elif not calls and "content" not in own:
             if others := [
                 k for k, v in turn.items() if k not in _BESIDE and isinstance(v, str | list)
             ]:
@@ -198,7 +252,16 @@ class Reader:
                     f'fields={{"content": {show(others[0])}}}.'
                 )
             own["content"] = ""
-        return own | turn | {"role": role}
+        return own | turn | own | {"role": role}
+
+    def _with_calls(self, turn: Message) -> bool:
+        """Put a message's tool calls into the one form, and say whether it has any."""
+        if (calls := turn.pop("function_call", None)) is not None:
+            calls = calls if isinstance(calls, list) else [calls]
+            turn["tool_calls"] = [{"type": "function", "function": call} for call in calls]
+        if calls := parsed(turn.pop("tool_calls", None), "tool calls"):
+            turn["tool_calls"] = list(map(self._call, calls if type(calls) is list else [calls]))
+        return bool(calls)
 
     def _role(self, given: Any, item: Mapping[str, Any]) -> str:
         if given is None:
@@ -207,7 +270,9 @@ class Reader:
                 'fields={"role": "speaker", "content": "text"}.'
             )
         if type(given) is str and (mapped := self.roles.get(given)):
-            return _ROLES.get(mapped.lower(), mapped)
+            usual = _ROLES.get(mapped.lower(), mapped)
+            # Templates have several names for a tool's result, so the one that is asked for stays.
+            return mapped.lower() if usual == "tool" else usual
         if type(given) is str and (known := _ROLES.get(given.strip().lower())):
             return known
         raise Fault(
@@ -219,48 +284,118 @@ class Reader:
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise Fault(f"a tool call must have a name, found {show(call)}. Mend it.")
         if self.parse_arguments and "arguments" in function:
-            function = function | {"arguments": _parsed(function["arguments"], "arguments")}
+            function = function | {"arguments": parsed(function["arguments"], "arguments")}
         return call | {"function": function} if "function" in call else function
 
     def _whole(
-        self, turns: list[Message], prompt: int, record: dict[str, Any], columns: Mapping[str, Any]
+        self, turns: list[Message], prompt: int, record: dict[str, Any], columns: Found
     ) -> Conversation:
         """The first ``prompt`` turns are not learned."""
-        messages, learned, typed = [], [], False
+        chat, typed = Conversation([], [], None), False
+        messages, first, stop = chat.messages, prompt, len(turns)
+        if self.last_only:
+            final = max((n for n, m in enumerate(turns) if m["role"] == "assistant"), default=-1)
+            first, stop = max(first, final), final + 1
         system = record.get("system", self.system)
-        if system is not None and not (turns and turns[0]["role"] in ("system", "developer")):
-            messages, learned = [{"role": "system", "content": text_of(system)}], [False]
+        if system is not None and not (turns and turns[0]["role"] in _PROMPTS):
+            messages.append({"role": "system", "content": text_of(system)})
+            chat.learned.append(False)
         for number, given in enumerate(turns):
             turn: Message = dict(given)
-            off = False
-            if not given.keys().isdisjoint(_WEIGHTS):
-                weights = [turn.pop(key) for key in _WEIGHTS if key in turn]
-                off = any(str(weight).lower() in ("0", "0.0", "false") for weight in weights)
-            if "content" in turn and type(turn["content"]) is not str:
-                turn["content"] = content_of(turn["content"], turn["role"])
-            if images := turn.pop("images", None):
-                turn["content"] = with_images(
-                    turn, images if isinstance(images, list) else [images]
-                )
-            typed = typed or type(turn.get("content")) is list
+            learned, asked = turn["role"] == "assistant", first <= number < stop
+            if len(turn) > 2 or type(turn.get("content")) is not str:
+                learned = self._unusual(chat, turn, asked)
+                typed = typed or type(turn.get("content")) is list
+            if turn["role"] == "user" and (typed or "<" in turn.get("content", "")):
+                self._check_tags(turn.get("content", ""), columns)
             messages.append(turn)
-            learned.append(number >= prompt and turn["role"] == "assistant" and not off)
-        if self.last_only:
-            final = max((n for n, m in enumerate(messages) if m["role"] == "assistant"), default=0)
-            learned = [counts and number == final for number, counts in enumerate(learned)]
-        tag = self.image_tag if "images" in columns else None
-        found = (
-            images_of(messages, record.get("images", []), tag)
-            if typed or "images" in columns
-            else []
-        )
-        tools = _parsed(record.get("tools"), "tools")
-        if not isinstance(tools, list | None):
-            raise Fault(f"tools must be a list, found {show(tools)}. Mend it.")
-        return Conversation(messages, learned, tools or None, found)
+            chat.learned.append(learned and asked)
+        if typed or "images" in columns:
+            tag = self.image_tag if "images" in columns else None
+            chat.images = images_of(messages, record.get("images", []), tag)
+        if len(record) > 1:
+            _add_context(chat, record)
+        return chat
+
+    def _unusual(self, chat: Conversation, turn: Message, asked: bool) -> bool:
+        """Put the next message, which is more than a text, into the one form. Is it to be learned?"""
+        answer, keys = turn["role"] == "assistant", set(turn)
+        for key in keys & _SOUND_AND_VIDEO.keys():
+            if _SOUND_AND_VIDEO[key] not in self.fields and not _absent(turn[key]):
+                raise media_lost(_SOUND_AND_VIDEO[key], f"a message with {show(key)}")
+        learned, parts = self._flags.take(turn, answer or self.everything)
+        if self.everything and not learned:
+            chat.excluded[len(chat.messages)] = None
+        elif parts and (asked or self.everything):
+            chat.excluded[len(chat.messages)] = parts
+        learned &= answer or not self.everything
+        chat.revised |= len(chat.messages) in chat.excluded or "image" in keys
+        chat.revised |= learned != answer and not (answer and keys & {*flags.WEIGHTS})
+        for key in keys & {"content", *REASONING}:
+            if key == "content" or isinstance(turn[key], list):
+                turn[key] = content = content_of(turn[key], turn["role"])
+                # Offsets in a text that is learned in part count from one part into the next.
+                if type(content) is list and (key != "content" or key in parts):
+                    texts = [part.get("text") for part in content]
+                    turn[key] = content if None in texts else "".join(texts)
+        for key in NAMES["images"]:
+            if not _absent(images := turn.pop(key, None)):
+                turn["content"] = with_images(turn, images if type(images) is list else [images])
+        return learned
+
+    def _check_tags(self, content: Any, columns: Found) -> None:
+        """Refuse a question that leaves a place for something that will not be there."""
+        parts = content if type(content) is list else [{"text": content}]
+        for text in filter(None, (part.get("text") for part in parts)):
+            kinds = {k for k in ("audios", "videos") if k in columns and f"<{k[:-1]}>" in text}
+            kinds |= placeholders(text)
+            if "images" in columns or self.image_tag is None or any("image" in p for p in parts):
+                kinds.discard("images")
+            for kind in sorted(kinds):
+                if self.fields.get(kind, "") is not None:
+                    raise media_lost(kind, f"a tag for {kind} in {show(text)}")
+
+
+def _add_context(chat: Conversation, record: dict[str, Any]) -> None:
+    """Give a chat what its template takes beside the messages."""
+    given = parsed(record.get("template_options", {}), "chat_template_kwargs")
+    if not isinstance(given, Mapping):
+        raise Fault(f"chat_template_kwargs must be a dict, found {show(given)}. Mend it.")
+    variables = {name: record[name] for name in VARIABLES if name in record}
+    variables |= {name: value for name, value in given.items() if value is not None}
+    inner = variables.pop("tools", None)
+    tools = parsed(record.get("tools", inner), "tools")
+    functions = record.get("functions")
+    if not tools and type(functions) is list and all(map(_is_function, functions)):
+        tools = [{"type": "function", "function": each} for each in functions]
+    if not isinstance(tools, list | None):
+        raise Fault(f"tools must be a list, found {show(tools)}. Mend it.")
+    chat.tools, chat.variables = tools or None, variables
+    chat.revised |= bool(tools) and "tools" not in record
+
+
+def _is_function(value: Any) -> bool:
+    return isinstance(value, dict) and {"name", "parameters"} <= value.keys()
+
+
+def _continued(prompt: list[Message], answer: list[Message]) -> list[Message]:
+    """A prompt with its answer, unless that is a whole conversation, whose beginning it repeats."""
+    said = [turn for turn in answer if turn["role"] not in _PROMPTS]
+    if not any(turn["role"] == "user" for turn in said):
+        return prompt + answer
+    asked = [turn for turn in prompt if turn["role"] not in _PROMPTS]
+    if asked and not (asked[0] in said or asked[-1]["role"] == said[0]["role"] == "user"):
+        return prompt + answer
+    return [turn for turn in prompt[:1] if turn["role"] == "system" != answer[0]["role"]] + answer
+
+
+def _same(one: Any, other: Any) -> bool:
+    return bool(np.array_equal(one, other) if isinstance(one, np.ndarray) else one == other)
 
 
 def _absent(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return not value.size
     return not value if isinstance(value, str | list | tuple) else has_gap(value)
 
 
@@ -270,7 +405,8 @@ def _is_table(value: dict[str, Any]) -> bool:
     return len(sizes) == 1 and None not in sizes
 
 
-def _parsed(text: Any, what: str) -> Any:
+def parsed(text: Any, what: str) -> Any:
+    """The value that a text has as JSON. What is not a text stays as it is."""
     try:
         return json.loads(text) if isinstance(text, str) else text
     except (ValueError, RecursionError):

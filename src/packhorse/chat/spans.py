@@ -11,8 +11,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from packhorse.chat.contents import Message
-from packhorse.chat.records import REASONING, Conversation
+from packhorse.chat.contents import REASONING, Message, Unlearnable
+from packhorse.chat.flags import Parts
+from packhorse.chat.records import Conversation
 from packhorse.chat.template import Template
 from packhorse.errors import Fault
 from packhorse.messages import show
@@ -41,35 +42,112 @@ class _Piece:
 class Finder:
     """It remembers how turns begin, which costs a rendering to learn."""
 
-    def __init__(self, template: Template) -> None:
-        self._template = template
+    def __init__(self, template: Template, everything: bool) -> None:
+        self._template, self._everything = template, everything
         self._headers: dict[Any, str] = {}
 
-    def spans(self, chat: Conversation, text: str, notes: set[str]) -> list[Span]:
-        """The learned turns. A turn that the rendering lacks is a fault, whether learned or not."""
-        pieces, spans = self._located(chat, text), []
+    def _text(self, chat: Conversation, messages: list[Message], prompt: bool = False) -> str:
+        return self._template.one(messages, chat.tools, prompt, **chat.variables)
+
+    def closing(self, chat: Conversation, text: str) -> str:
+        """The token that must follow a rendering, if the model stops at the one that opens a turn."""
+        template = self._template
+        if not (template.opener and chat.learned[-1] and chat.messages[-1]["role"] == "assistant"):
+            return ""
+        if "tool_calls" not in chat.messages[-1]:
+            return template.opener
+        longer = self._text(chat, [*chat.messages, {"role": "tool", "content": "Tt1"}])
+        opener = template.specials.match(longer.removeprefix(text.rstrip()).lstrip())
+        return opener[0] if opener and longer.startswith(text.rstrip()) else template.opener
+
+    def spans(self, chat: Conversation, text: str) -> tuple[list[Span], list[Span]]:
+        """What is learned, and what flags take out of that.
+
+        A turn that the rendering lacks is a fault, whether learned or not.
+        """
+        pieces, spans, holes = self._located(chat, text), [], []
         turns: dict[int, list[_Piece]] = {}
         for piece in pieces:
-            if chat.learned[piece.message]:
+            if chat.learned[piece.message] or piece.message in chat.excluded:
                 turns.setdefault(piece.message, []).append(piece)
         for number, own in turns.items():
-            first = pieces.index(own[0])
+            message, first = chat.messages[number], pieces.index(own[0])
             before = pieces[first - 1] if first else None
             own.sort(key=_STOP)
-            if not _thoughts_shown(chat.messages[number], own, text):
-                if number == max(turns):
-                    raise self._lost(f"leaves out the reasoning of message {number + 1:,}")
-                notes.add("earlier_thoughts")
+            if chat.learned[number] and not _thoughts_shown(message, own, text):
+                raise self._without_thoughts(number, number == max(turns))
             at = own[-1].stop
-            later = [p.start if p.start >= at else p.stop for p in pieces if p.stop > at]
-            start = self._start(chat, number, text, before, -1 if own[0].call else own[0].start)
-            stop = self._stop(chat, number, text, at, min(later, default=len(text)))
+            if message["role"] == "assistant":
+                later = [p.start if p.start >= at else p.stop for p in pieces if p.stop > at]
+                start = self._start(chat, number, text, before, -1 if own[0].call else own[0].start)
+                stop = self._stop(chat, number, text, at, min(later, default=len(text)))
+                if stop == at and number == len(chat.messages) - 1 and not self._everything:
+                    raise Unlearnable(
+                        f"the template of {show(self._template.name)} puts nothing after an answer, "
+                        "so the model would not learn to stop. Pass a template= that ends each with "
+                        "{{ eos_token }}."
+                    )
+            elif (start := own[0].start) < 0:
+                raise self._lost(f"changes message {number + 1:,}, so its flag can't be followed")
+            else:
+                end = None if self._template.opener else _next(self._template.ends, text, at)
+                stop = end or at
             if start >= stop or any(start < p.stop <= stop for p in pieces if p.message != number):
                 raise self._lost("puts other text into the assistant's turn")
-            if stop == at:
-                notes.add("no_end_token")
             spans.append((start, stop))
-        return spans
+            if (excluded := chat.excluded.get(number, {})) is None:
+                holes.append((start, stop))
+            elif excluded:
+                holes += self._holes(number, excluded, own, text, (start, stop))
+        return ([(0, len(text))] * bool(text) if self._everything else spans), holes
+
+    def _holes(
+        self, number: int, texts: dict[str, Parts], own: list[_Piece], text: str, turn: Span
+    ) -> list[Span]:
+        """Where the parts of a turn that are not learned are.
+
+        They are counted back from the end of their text. Where the template has changed that, as it
+        may with thoughts, all that comes before must be learned alike.
+        """
+        holes, ends = [], [piece.stop for piece in own if not piece.call]
+        for key, parts in texts.items():
+            whole = "".join(each for each, _ in parts)
+            if not (bare := whole.strip()):
+                continue
+            if key == "content":
+                end = ends[-1]
+            elif (found := text.find(bare, *turn)) >= 0:
+                end = found + len(bare)
+            else:
+                raise self._lost(
+                    f"changes the reasoning of message {number + 1:,}, which has flags"
+                )
+            size = len(whole.rstrip())
+            changed = size - _alike(whole[:size][::-1], text[turn[0] : end][::-1])
+            shown = size + _alike(whole[size:], text[end : turn[1]])
+            at, before = 0, set()
+            for each, learned in parts:
+                if each[: max(0, changed - at)].strip():
+                    before.add(learned)
+                first, stop = max(at, changed), min(at + len(each), shown)
+                if not learned and first < stop:
+                    holes.append((end - size + first, end - size + stop))
+                at += len(each)
+            if len(before) > 1:
+                raise self._lost(f"changes message {number + 1:,}, so its flags can't be followed")
+            if before == {False}:
+                holes.append((turn[0], end - size + changed))
+        return [(start, stop) for start, stop in holes if start < stop]
+
+    def _without_thoughts(self, number: int, last: bool) -> Fault:
+        what = f"leaves out the reasoning of message {number + 1:,}"
+        if last:
+            return self._lost(what)
+        return Unlearnable(
+            f"the template of {show(self._template.name)} {what}, so the model would learn to answer "
+            'without it. Pass learn="last", or a template= or template_options= that keep it, or '
+            "remove it with .map()."
+        )
 
     def _lost(self, what: str) -> Fault:
         return Fault(
@@ -99,13 +177,14 @@ class Finder:
 
     def _without_tools(self, chat: Conversation) -> str | None:
         try:
-            return self._template.one(chat.messages, None)
+            return self._template.one(chat.messages, None, **chat.variables)
         except Fault:
             return None
 
     def _by_marks(self, chat: Conversation, text: str, pieces: list[_Piece]) -> None:
-        parts = _MARK.split(self._template.one(_marked(chat.messages, pieces), chat.tools))
-        if "".join(parts[::2]) != text:
+        parts = _MARK.split(self._text(chat, _marked(chat.messages, pieces)))
+        plain = "".join(parts[::2])
+        if plain != text and plain + self.closing(chat, plain) != text:
             raise self._lost("changes the texts in a way that can't be followed")
         at = 0
         for before, number in zip(parts[::2], parts[1::2], strict=False):
@@ -129,33 +208,58 @@ class Finder:
         at, header = before.stop if before else 0, self._header(chat, number, before)
         if text.startswith(header, at):
             return at + len(header) if content < 0 else min(content, at + len(header))
-        return content if content >= 0 else at + _common(header, text, at)
+        thinks = any(map(chat.messages[number].get, REASONING))
+        return content if content >= 0 and not thinks else at + _common(header, text, at)
 
     def _header(self, chat: Conversation, number: int, before: _Piece | None) -> str:
         """What the template puts between the text before a turn and the model's first token."""
         key, last = None, chat.messages[number - 1]
         if before is not None and before.message == number - 1 and last.keys() == _PLAIN:
             after = None if before.part is None else repr(last["content"][before.part + 1 :])
-            key = last["role"], before.text[len(before.text.rstrip()) :], after, chat.tools is None
+            key = (
+                last["role"],
+                before.text[len(before.text.rstrip()) :],
+                after,
+                chat.tools is None,
+                repr(chat.variables),
+            )
         if key is None or (header := self._headers.get(key)) is None:
             marked = _marked(chat.messages[:number], [before] if before else [])
-            rendered = self._template.one(marked, chat.tools, True) if number else ""
+            rendered = self._text(chat, marked, True) if number else ""
             header = _MARK.sub("", _MARK.split(rendered, 1)[-1])
             if key is not None and len(self._headers) < 4096:
                 self._headers[key] = header
         return header
 
     def _stop(self, chat: Conversation, number: int, text: str, at: int, bound: int) -> int:
-        if end := self._template.ends.search(text, at, bound):
+        template, following = self._template, chat.messages[number + 1 : number + 2]
+        calls = "tool_calls" in chat.messages[number]
+        # A call may end with a token of its own, and an empty result is no bound for the search.
+        unbounded = calls and following and not _pieces(0, following[0])
+        if not unbounded and (end := template.ends.search(text, at, bound)):
             return end.end()
         # There is no such token, so it ends with what would follow it as the last turn too.
-        closed = self._template.one(chat.messages[: number + 1], chat.tools)
+        closed = self._text(chat, chat.messages[: number + 1])
         anchor = text[max(0, at - _SURE) : at]
         while anchor and anchor not in closed:
             anchor = anchor[1:]
         tail = closed.rpartition(anchor)[2] if anchor else ""
-        tail = tail[: _common(tail, text, at)]
-        return at + len(tail.rstrip() or tail)
+        kept = tail[: _common(tail, text, at)]
+        stop = at + len(kept.rstrip() or kept)
+        # If that is no token, or is another one here, the model stops at the token that comes next.
+        ended = any(m.end() == stop for m in template.specials.finditer(text, at, stop))
+        opens = (
+            template.opener or template.specials.search(tail, len(kept)) or (calls and not ended)
+        )
+        if opens and not any(m["role"] in ("assistant", "system", "developer") for m in following):
+            return _next(template.specials, text, stop) or stop
+        return stop
+
+
+def _next(tokens: re.Pattern[str], text: str, at: int) -> int | None:
+    """The end of one of some tokens, if nothing but space is between a place and it."""
+    found = tokens.search(text, at)
+    return found.end() if found and not text[at : found.start()].strip() else None
 
 
 def _pieces(number: int, message: Message) -> list[_Piece]:
@@ -179,10 +283,14 @@ def _thoughts_shown(message: Message, own: list[_Piece], text: str) -> bool:
     return not thoughts or all(line.strip() in text for t in thoughts for line in _TAGS.split(t))
 
 
+def _alike(one: str, other: str) -> int:
+    """How many characters two texts begin with in common."""
+    return [*map(operator.eq, one, other), False].index(False)
+
+
 def _common(expected: str, text: str, at: int) -> int:
     """How far a text goes on as expected, short of any tag or word in which the two part."""
-    alike = [*map(operator.eq, expected, text[at : at + len(expected)]), False]
-    same = expected[: alike.index(False)]
+    same = expected[: _alike(expected, text[at : at + len(expected)])]
     return len(same if same == expected else re.sub(r"(<[^<>\s]*|\w+)\Z", "", same))
 
 

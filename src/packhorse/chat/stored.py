@@ -12,10 +12,12 @@ import pyarrow as pa
 
 from packhorse.arrays import Ints
 from packhorse.chat.encode import Encoder
+from packhorse.chat.fields import check_named
 from packhorse.chat.limits import IMAGES
-from packhorse.columns import Columns
+from packhorse.columns import Columns, Visit
 from packhorse.errors import DataError, warn
 from packhorse.hashing import digest
+from packhorse.media.decoder import key_of_files
 from packhorse.messages import count
 from packhorse.sources.base import Source
 from packhorse.sources.convert import part_of, table_of
@@ -37,16 +39,6 @@ _NOTES = {
     "special_token_text": (
         "with a special token spelled in a text, which is tokenized as ordinary text unless you pass "
         "special_tokens=True"
-    ),
-    "earlier_thoughts": "with reasoning in an earlier turn, which the template leaves out",
-    "no_end_token": "with an answer that the template ends with no token, so no stop is learned",
-    "null_arguments": (
-        "with null arguments of tool calls, which the table may have filled in for other rows' keys; "
-        "store the arguments as JSON text, and pass parse_arguments=True"
-    ),
-    "quoted_arguments": (
-        "with arguments of tool calls that are JSON text, which the template has quoted once more; "
-        "pass parse_arguments=True"
     ),
 }
 
@@ -70,6 +62,8 @@ def chats(source: Source, runs: Runs, encoder: Encoder) -> Source:
     """The chats of a source, from the cache."""
     if not len(source):
         raise DataError(f"{source.label} has no rows to make chats of.")
+    if not source.user_code:  # The user's code may give each row other columns.
+        check_named(encoder.reader.fields, source.column_names)
     recipe, identity = None, source.identity
     about = encoder.about(source.about)
     if identity is not None:
@@ -77,7 +71,12 @@ def chats(source: Source, runs: Runs, encoder: Encoder) -> Source:
         if encoder.pictures is not None:
             recipe["images"] = _state_of_images(source, runs, encoder, recipe)
     build = Build(
-        "Tokenizing", recipe, partial(parts_of, source, runs, encoder), about, source.file_names
+        "Tokenizing",
+        recipe,
+        partial(parts_of, source, runs, encoder),
+        about,
+        source.file_names,
+        trial=source.trial,
     )
     made: Source = made_from(source, cached(build), about.vocabulary)
     if made.counts["nothing_to_learn"] + made.counts["skipped_rows"]:
@@ -116,6 +115,14 @@ class Rooted(Step):
     def __call__(self, columns: Columns, source: Source, rows: Ints, place: Place) -> Columns:
         return {IMAGES: rooted(columns[IMAGES], self.root)}
 
+    def paths(self, source: Source, rows: Ints) -> list[object]:
+        def images(some: Ints) -> list[object]:
+            column = source.read(some, [IMAGES], Visit(0, 0, some))[IMAGES]
+            return [each for row in rooted(column, self.root) for each in row]
+
+        held = any(isinstance(each, bytes) for each in images(rows[:16]))
+        return [] if held else images(rows)  # Bytes are not worth reading.
+
 
 def parts_of(source: Source, runs: Runs, encoder: Encoder, position: Position) -> Iterator[Part]:
     """The parts of a store of chats, from a position on."""
@@ -143,19 +150,12 @@ def _state_of_images(source: Source, runs: Runs, encoder: Encoder, recipe: dict[
         "input": recipe["input"],
         "listing": digest(recipe["options"], encoder.root_of(source)),
     }
-    paths = cached(Build("Listing the images of", key, parts, About(source.label), ())).column(
-        "path"
-    )
-    states = [
-        digest(list(map(_state, paths[start : start + 4096].to_pylist())))
-        for start in range(0, len(paths), 4096)
-    ]
+    build = Build("Listing the images of", key, parts, About(source.label), (), trial=source.trial)
+    paths = cached(build).column("path")
+    states = []
+    for start in range(0, len(paths), 4096):
+        some = paths[start : start + 4096].to_pylist()
+        states.append(
+            key_of_files(list(map(os.fsdecode, filter(None, some))), len(some) / len(paths))
+        )
     return digest(key, states)
-
-
-def _state(path: bytes) -> tuple[int, int] | None:
-    try:
-        found = os.stat(path)
-    except (OSError, ValueError):
-        return None
-    return found.st_size, found.st_mtime_ns

@@ -1,16 +1,21 @@
 """A model's chat template, run by Transformers as it is, and what probing it has shown."""
 
+import inspect
+import json
 import os
 import re
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
-from packhorse.chat.contents import Message
+from packhorse.chat.contents import Message, Unlearnable
+from packhorse.chat.records import parsed
 from packhorse.errors import Fault, TokenizerError, require
 from packhorse.messages import described, printable, show
 from packhorse.text.resolve import finder
 
 _PROBE = [("user", "Qq1"), ("assistant", "Aa1"), ("user", "Qq2"), ("assistant", "Aa2")]
+_ARGUMENTS = {"Kk1": "Vv1"}
 
 
 def load(model: Any) -> Any:
@@ -40,7 +45,11 @@ def load(model: Any) -> Any:
 
 
 class Template:
-    """``ends`` finds a token that ends the assistant's turn. ``inline`` spells images as that text."""
+    """``ends`` finds a token that ends the assistant's turn. ``inline`` spells images as that text.
+
+    Some templates, such as GLM's, close no turn: the model stops at the token that opens the next
+    one. ``opener`` is then that of the user's turn, and is otherwise empty.
+    """
 
     def __init__(
         self,
@@ -60,7 +69,7 @@ class Template:
             )
         if source is not None and "{" not in source:
             raise TokenizerError(f"template must be the Jinja text itself, found {show(source)}.")
-        self._model, self._inline = model, inline
+        self._model, self._inline, self.specials = model, inline, specials
         self._options = dict(options)
         if isinstance(self.source, str):
             self._options["chat_template"] = self.source
@@ -82,6 +91,60 @@ class Template:
         if eos in middle and eos in last and not specials.sub("", middle.partition(eos)[0]):
             ends = [eos]
         self.ends = re.compile("|".join(map(re.escape, ends)) or "(?!)")
+        opener = specials.match(middle.lstrip())
+        self.opener = opener[0] if opener and not specials.search(last) else ""
+
+    def used(self, variables: dict[str, Any], images: bool) -> dict[str, Any]:
+        """Those of a record's variables that the template reads, and that no argument has set."""
+        for name, value in variables.items():
+            sizes = images and str(name).endswith(("_pixels", "_edge"))
+            if sizes or (value and name in self._parameters):
+                raise Unlearnable(
+                    f"its chat_template_kwargs set {show(name)}, which is no variable of a template, "
+                    "and can't differ between rows. Remove it with .map(), or do without them all, "
+                    'with fields={"template_options": None}.'
+                )
+        names = self._words - self._parameters - self._options.keys()
+        return {name: value for name, value in variables.items() if name in names}
+
+    @cached_property
+    def _words(self) -> set[str]:
+        return set(re.findall(r"\w+", str(self.source)))
+
+    @cached_property
+    def _parameters(self) -> set[str]:
+        """The arguments of ``apply_chat_template`` that are not the record's to give."""
+        own = inspect.signature(self._model.apply_chat_template).parameters
+        return {"messages", *own} - {"documents"}
+
+    @cached_property
+    def argument_types(self) -> tuple[type, ...]:
+        """The forms in which it shows a tool call's arguments rightly: JSON text, a dict, or both."""
+        text = json.dumps(_ARGUMENTS)
+        as_text, as_dict = self._with_call(text), self._with_call(_ARGUMENTS)
+        return (str,) * (text in as_text) + (dict,) * ("Vv1" in as_dict and "{'Kk1'" not in as_dict)
+
+    def _with_call(self, arguments: Any) -> str:
+        function = {"name": "Ff1", "arguments": arguments}
+        call = {"id": "a1b2c3d4e", "type": "function", "function": function}
+        messages: list[Message] = [
+            {"role": "user", "content": "Qq1"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+        ]
+        try:
+            return self.one(messages, None)
+        except Fault:
+            return ""
+
+    def fit_call(self, call: dict[str, Any]) -> dict[str, Any]:
+        """A tool call with its arguments in a form that the template takes."""
+        function = call.get("function", call)
+        given, types = function.get("arguments"), self.argument_types
+        if isinstance(given, str) and types == (dict,):
+            function = function | {"arguments": parsed(given or "{}", "arguments")}
+        elif isinstance(given, dict) and types == (str,):
+            function = function | {"arguments": json.dumps(given, ensure_ascii=False, default=str)}
+        return call | {"function": function} if "function" in call else function
 
     def _shows(self, *, parts: bool) -> bool:
         """Whether the probe's rendering shows contents of that form as text."""
@@ -108,12 +171,19 @@ class Template:
             content = [{"type": "text", "text": content}]
         return message | {"content": content}
 
-    def many(self, chats: list[list[Message]], tools: Any, prompt: bool = False) -> list[str]:
+    def many(
+        self, chats: list[list[Message]], tools: Any, prompt: bool = False, /, **variables: Any
+    ) -> list[str]:
         """The renderings of some conversations."""
         fitted = [list(map(self._fitted, messages)) for messages in chats]
         try:
             texts: list[str] = self._model.apply_chat_template(
-                fitted, tools=tools, tokenize=False, add_generation_prompt=prompt, **self._options
+                fitted,
+                tools=tools,
+                tokenize=False,
+                add_generation_prompt=prompt,
+                **variables,
+                **self._options,
             )
         except Exception as error:  # A template may raise anything.
             calls = any("tool_calls" in message for messages in chats for message in messages)
@@ -124,6 +194,8 @@ class Template:
             ) from None
         return texts
 
-    def one(self, messages: list[Message], tools: Any, prompt: bool = False) -> str:
+    def one(
+        self, messages: list[Message], tools: Any, prompt: bool = False, /, **variables: Any
+    ) -> str:
         """The rendering of one, with the beginning of the assistant's turn if ``prompt``."""
-        return self.many([messages], tools, prompt)[0]
+        return self.many([messages], tools, prompt, **variables)[0]

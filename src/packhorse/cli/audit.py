@@ -7,7 +7,7 @@ import typer
 from typer import Option
 
 import packhorse as ph
-from packhorse.cli.data import Chat, Tokenizer, check_one_model
+from packhorse.cli.data import Chat, ChatOptions, Tokenizer, check_one_model, options_of
 from packhorse.cli.options import Json, Read, reads
 from packhorse.cli.splits import splits_read
 
@@ -30,6 +30,7 @@ def audit(
     group: Group = None,
     tokenizer: Tokenizer = None,
     chat: Chat = None,
+    chat_options: ChatOptions = None,
     max_length: MaxLength = None,
     near: Annotated[
         float, Option(help="How alike near-duplicates are; 0 for no such check.")
@@ -45,7 +46,7 @@ def audit(
     """Find leaks and other faults. Give splits as train=PATH test=PATH. Exits with 3 if serious."""
     check_one_model(tokenizer, chat)
     found = ph.audit(
-        splits_read(read, chat),
+        splits_read(read, chat, **options_of(chat, chat_options)),
         column=column or None,
         label=label,
         group=group,

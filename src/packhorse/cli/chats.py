@@ -11,10 +11,10 @@ from packhorse.messages import count, printable
 from packhorse.reporting.decoding import Decode, decoder_of, folded, runs_of
 
 
-def show_chats(data: ph.Dataset, model: str, head: int, as_json: bool) -> None:
+def show_chats(data: ph.Dataset, model: str, head: int, as_json: bool, /, **options: Any) -> None:
     """Print the first chats, and the counts of all."""
     loaded = load(model)
-    chats, decode = data.chat(loaded), decoder_of(loaded)
+    chats, decode = data.chat(loaded, **options), decoder_of(loaded)
     assert decode is not None
     samples = [_sample(chats, number, decode) for number in range(min(head, len(chats)))]
     facts = {"chats": len(chats), "tokens": chats.num_tokens, **chats.counts}

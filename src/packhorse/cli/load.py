@@ -8,7 +8,7 @@ from typer import Option
 import packhorse as ph
 from packhorse import checks
 from packhorse.arrays import TOKENS
-from packhorse.cli.data import Chat, Column, Eos, Tokenizer, noted, tokenized
+from packhorse.cli.data import Chat, ChatOptions, Column, Eos, Tokenizer, noted, tokenized
 from packhorse.cli.options import Json, Read, reads
 from packhorse.cli.output import report
 from packhorse.plan.batchers import OVERFLOWS
@@ -19,6 +19,7 @@ def load(
     read: Read,
     tokenizer: Tokenizer = None,
     chat: Chat = None,
+    chat_options: ChatOptions = None,
     pack: Annotated[int, Option(help="Tokens in a pack.")] = 2048,
     batch: Annotated[int, Option(help="Packs in a batch.")] = 8,
     overflow: Annotated[
@@ -36,7 +37,7 @@ def load(
     checks.whole("--seed", seed, least=0)
     checks.one_of("--overflow", overflow or "split", OVERFLOWS)
     began = time.perf_counter()
-    docs = tokenized(read, tokenizer, chat, column, eos)
+    docs = tokenized(read, tokenizer, chat, chat_options, column, eos)
     if TOKENS not in docs.column_names:
         raise ph.PipelineError(
             "The data has no token ids. Pass --tokenizer, with a Hub name, a file or bytes."

@@ -12,12 +12,14 @@ from packhorse import checks
 from packhorse.arrays import TOKENS
 from packhorse.cli.data import (
     Chat,
+    ChatOptions,
     Column,
     Eos,
     Tokenizer,
     check_one_model,
     end_token,
     noted,
+    options_of,
     tokenized,
 )
 from packhorse.cli.options import Json, Read, reads
@@ -38,6 +40,7 @@ def prepare(
     ] = None,
     tokenizer: Tokenizer = None,
     chat: Chat = None,
+    chat_options: ChatOptions = None,
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace another store in --out.")
     ] = False,
@@ -73,7 +76,13 @@ def prepare(
     store = functools.partial(
         prepared,
         read,
-        asked=Asked(tokenizer, column, end_token(eos), chat=chat),
+        asked=Asked(
+            tokenizer,
+            column,
+            end_token(eos),
+            chat=chat,
+            chat_options=options_of(chat, chat_options),
+        ),
         ray=ray,
         part=part,
     )
@@ -81,7 +90,9 @@ def prepare(
         if ray is not None or part is not None or out_format == _MEGATRON:
             raise ph.PipelineError("--ray, --part and Megatron's format need --out.")
         _report(
-            tokenized(read, tokenizer, chat, column, eos), {"cache": str(cache_folder())}, as_json
+            tokenized(read, tokenizer, chat, chat_options, column, eos),
+            {"cache": str(cache_folder())},
+            as_json,
         )
     elif out_format != _MEGATRON:
         if (made := store(out, overwrite=overwrite)) is None:
@@ -96,7 +107,7 @@ def prepare(
         ids, index = files_of(prefix)
         between = beside(ids, "store")  # The nodes share the folder, and not the cache.
         data = (
-            tokenized(read, tokenizer, chat, column, eos)
+            tokenized(read, tokenizer, chat, chat_options, column, eos)
             if ray is None
             else store(between, overwrite=True)
         )

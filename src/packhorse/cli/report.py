@@ -6,7 +6,7 @@ from typer import Option
 
 import packhorse as ph
 from packhorse.cli.audit import Columns, Group, Label, MaxLength, Sample
-from packhorse.cli.data import Chat, Tokenizer, check_one_model
+from packhorse.cli.data import Chat, ChatOptions, Tokenizer, check_one_model, options_of
 from packhorse.cli.options import Read, reads
 from packhorse.cli.splits import splits_read
 from packhorse.messages import printable
@@ -27,6 +27,7 @@ def report(
     group: Group = None,
     tokenizer: Tokenizer = None,
     chat: Chat = None,
+    chat_options: ChatOptions = None,
     masks: Annotated[
         str | None, Option(metavar="PATH", help="The masks of scans: a file, folder or pattern.")
     ] = None,
@@ -53,7 +54,7 @@ def report(
     reader: Any = read
     paths = reader.keywords["paths"]
     if masks is None:
-        splits = splits_read(read, chat)
+        splits = splits_read(read, chat, **options_of(chat, chat_options))
     else:
         images = paths[0] if len(paths) == 1 else paths
         splits = {"data": ph.volumes({"image": images, "mask": masks}, labels=["mask"])}

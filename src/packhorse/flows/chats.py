@@ -11,7 +11,6 @@ from packhorse.columns import Visit, take_rows
 from packhorse.errors import warn
 from packhorse.flows.rows import Chunk, Rows
 from packhorse.flows.stages import Stage
-from packhorse.hashing import digest
 from packhorse.store.manifest import About
 
 
@@ -22,7 +21,7 @@ class Chats(Stage):
 
     def __init__(self, encoder: Encoder) -> None:
         self._encoder, self._said = encoder, set[str]()
-        self.name = f"chat({digest(encoder.identity)[:12]})"
+        self.name = encoder.name
 
     def __call__(self, rows: Rows, visit: Visit) -> Rows:
         every, encoder = np.arange(len(rows)), self._encoder

@@ -1,0 +1,131 @@
+"""The flags by which a record, a message or a part of one says whether it is to be learned."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from packhorse.chat.contents import REASONING, Message, Unlearnable, content_of
+from packhorse.messages import show
+
+Parts: TypeAlias = list[tuple[str, bool]]
+"""A text in parts, each with whether it is learned."""
+
+WEIGHTS = ("weight", "train", "loss")
+_OF_ANSWERS = ("loss", "loss_scale")
+"""These are from ms-swift, which reads them only in the assistant's messages."""
+_WEIGHTS = (
+    *WEIGHTS,
+    *("loss_scale", "loss_mask", "loss_weight", "step_loss_mask", "training", "trainable"),
+    *("masked", "mask"),
+)
+_DETAILS = {
+    "train_detail": ("content",),
+    "training_detail": ("content",),
+    "reasoning_training_detail": REASONING,
+}
+"""Axolotl's lists of ranges of characters, and the keys that may hold their text."""
+KEYS = frozenset({*_WEIGHTS, *_DETAILS})
+_BAD = {"false", "0", "0.0", "-1", "-1.0", "undesirable", "rejected"}
+
+
+def check_label(name: str, value: Any) -> None:
+    """Refuse an answer that a record's label calls bad, or a step of which it does."""
+    steps = isinstance(value, list | tuple) and any(each is False for each in value)
+    if steps or str(value).strip().lower() in _BAD:
+        good = f"all(row[{show(name)}])" if steps else f"row[{show(name)}] != {show(value)}"
+        raise Unlearnable(
+            f"its {show(name)} is {show(value)}, which marks a bad answer, as in KTO. Keep the good "
+            f"ones, with .filter(lambda row: {good}) before .chat(). If the column means something "
+            'else, or your own loss reads it, pass fields={"label": None}.'
+        )
+
+
+@dataclass(frozen=True)
+class Flags:
+    """``named`` is the one key that ``fields`` names for a message's weight, if it is not ``usual``."""
+
+    usual: bool
+    named: str | None
+    drop_weights: bool
+
+    def counts(self, key: str, value: Any, field: str) -> bool | None:
+        """Whether a weight lets something be learned, or None if it is missing."""
+        value = value.item() if getattr(value, "size", None) == 1 else value
+        try:
+            weight = float({"true": 1, "false": 0}.get(str(value).strip().lower(), value))
+        except (TypeError, ValueError, OverflowError):
+            weight = -1
+        if value is None or weight != weight:
+            return None
+        if weight in (0, 1) or (weight > 0 and self.drop_weights):
+            return weight > 0
+        remedy = "Mend it."
+        if weight > 0:
+            remedy = "To learn it as if it were 1, pass drop_weights=True."
+        raise Unlearnable(
+            f"a token is either learned or not, so {show(key)} must be 0 or 1, found {show(value)}. "
+            f'{remedy} If it is not meant for the labels, pass fields={{"{field}": None}}.'
+        )
+
+    def _of(self, item: Any, role: str) -> bool | None:
+        """What a message or a part says of itself. Of several flags, one that is off decides."""
+        if not isinstance(item, Mapping):
+            return None
+        found = []
+        for key in _WEIGHTS if self.usual else filter(None, [self.named]):
+            if item.get(key) is None or (self.usual and key in _OF_ANSWERS and role != "assistant"):
+                continue
+            if self.usual and key == "mask":
+                raise Unlearnable(
+                    'a message has a "mask", which some tools set to learn it and others to hide it. '
+                    'If 1 means to learn it, pass fields={"weight": "mask"}; if not, rename it to '
+                    '"masked" with .map().'
+                )
+            if (flag := self.counts(key, item[key], "weight")) is not None:
+                found.append(flag != (self.usual and key == "masked"))
+                if not found[-1]:
+                    break
+        return all(found) if found else None
+
+    def take(self, turn: Message, default: bool) -> tuple[bool, dict[str, Parts]]:
+        """Remove a message's flags. Return whether it is learned, and its texts that are so in part."""
+        own, texts = self._of(turn, turn["role"]), {}
+        default = default if own is None else own
+        for key in ("content", *REASONING):
+            if isinstance(given := turn.get(key), list | tuple):
+                flags = [self._of(part, turn["role"]) for part in given]
+                texts[key] = [
+                    (part.get("text", ""), default if flag is None else flag)
+                    for part, flag in zip(content_of(given, turn["role"]), flags, strict=True)
+                ]
+            elif isinstance(given, str):
+                texts[key] = [(given, default)]
+        for name, keys in _DETAILS.items():
+            if turn.get(name) is not None and len(turn[name]) and (self.usual or self.named):
+                key = next((key for key in keys if key in texts), keys[0])
+                texts[key] = self._ranges(name, turn[name], turn.get(key))
+        for key in (*KEYS, self.named):
+            turn.pop(key, None)  # type: ignore[arg-type]
+        said = [flag for parts in texts.values() for text, flag in parts if text.strip()]
+        learned = any(said) or (default and (not said or "tool_calls" in turn))
+        if own is False or not learned:
+            return False, {}
+        return True, {k: parts for k, parts in texts.items() if not all(f for t, f in parts if t)}
+
+    def _ranges(self, name: str, ranges: Any, text: Any) -> Parts:
+        """Only the ranges that say so are learned. An ``end_offset`` is that of the last character."""
+        parts, at = [], 0
+        try:
+            for each in sorted(ranges, key=lambda each: each["begin_offset"]):
+                begin, end = each["begin_offset"], each["end_offset"] + 1
+                if not (at <= begin < end and isinstance(text, str) and begin < len(text)):
+                    raise ValueError
+                flag = bool(self.counts("train", each["train"], "weight"))
+                parts += [(text[at:begin], False), (text[begin:end], flag)]
+                at = end
+        except (TypeError, KeyError, ValueError):
+            raise Unlearnable(
+                f"{show(name)} must list ranges of a text that do not overlap, each with "
+                f'"begin_offset", "end_offset" and "train", found {show(ranges)}. Mend it.'
+            ) from None
+        return [*parts, (text[at:], False)]
