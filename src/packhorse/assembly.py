@@ -3,20 +3,33 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 import numpy as np
 
-from packhorse.arrays import Array, Ints, as_numpy
+from packhorse.arrays import Array, Ints, as_numpy, is_array
+from packhorse.columns import Visit
 from packhorse.dataset import Dataset
 from packhorse.errors import DataError, PipelineError
 from packhorse.media.volumes.geometry import Turn
 from packhorse.media.volumes.header import library
+from packhorse.media.volumes.loaded import Loaded
+from packhorse.media.volumes.moved import has_moved
 from packhorse.media.volumes.patches import Patches
 from packhorse.media.volumes.scans import ScanFiles
 from packhorse.media.volumes.slices import Slices
 from packhorse.messages import count, show
+from packhorse.sources.base import Operator, Source
 from packhorse.sources.cut import blocks_under
+from packhorse.sources.randomness import seeded
+from packhorse.sources.selected import Projected
+
+_COMPARED = 16
+"""About how many rows of each scan are compared with its file, if there are maps."""
+_UNDONE = (
+    "Crop or resize with .slices(size=, fit=), and turn with orientation=, which can be undone."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,13 +64,16 @@ class _Begun:
     hits: Array | None
     seen: Array
     missing: int
+    samples: dict[int, dict[str, Array]] = field(default_factory=dict)
+    """The voxels of some rows, as the model got them."""
 
 
 class Assembler:
     """Collects a prediction for each row of slices or of a grid of patches, in any order.
 
     A scan is given back, and let go of, once its last row is there. Padding, cropping, resizing and
-    ``orientation=`` are undone. Where patches overlap, real numbers are averaged.
+    ``orientation=`` are undone. Where patches overlap, real numbers are averaged. A map can't be
+    undone, so a scan whose voxels it has moved is refused.
 
     >>> import numpy as np, packhorse as ph
     >>> slices = ph.volumes([np.ones((4, 5, 3))], load=np.asarray).slices()
@@ -79,9 +95,10 @@ class Assembler:
         self._shapes = self._scans.shapes[root.numbers_of_blocks]
         if (self._shapes != root.supply.shapes[root.rows]).any():
             raise PipelineError(
-                "A map has changed the scans' shapes, so the files' affines do not fit them. Resize "
-                'with .slices(size=, fit="resize") instead, which can be undone.'
+                f"A map has changed the scans' shapes, so the files' affines do not fit. {_UNDONE}"
             )
+        self._plain = root.unmapped() if source.calls else None
+        self._origins = _origins(source, root)
         self._wanted = np.bincount(blocks_under(source, root), minlength=len(root.rows))
         self._begun: dict[int, _Begun] = {}
 
@@ -123,6 +140,11 @@ class Assembler:
             if begun.seen[row - root.bounds[block]]:
                 raise DataError(f"{root.name_of(row)} was added twice. Add each batch once.")
             self._put(begun, block, 0 if times is None else times[at], places[at], value)
+            if (
+                self._plain is not None
+                and begun.missing % -(-self._wanted[block] // _COMPARED) == 0
+            ):
+                begun.samples[row] = self._voxels_in(batch, at)
             begun.seen[row - root.bounds[block]], begun.missing = True, begun.missing - 1
             if not begun.missing:
                 done.append(self._finish(block, bare))
@@ -136,6 +158,71 @@ class Assembler:
                 raise _foreign()
         if not self._wanted[blocks].all():
             raise _foreign()
+
+    def _voxels_in(self, batch: Any, at: int) -> dict[str, Array]:
+        """A copy of a row's voxels, by the names that the scans gave them."""
+        origins = self._origins if isinstance(batch, Mapping) else {}
+        return {
+            old: _as_array(batch[new][at]).copy()
+            for new, old in origins.items()
+            if new in batch and is_array(batch[new][at])
+        }
+
+    def _check_unmoved(self, block: int, samples: dict[int, dict[str, Array]]) -> None:
+        """Labels are asked first, as a filter may leave little of an image's edges."""
+        if self._plain is None or not any(samples.values()):
+            return
+        rows, labels = np.array(list(samples)), self._scans.rules.labels
+        before = self._plain.look(rows)
+        # The edge of the padding would be in its place whatever has happened within.
+        root, inner = self._root, tuple(self._shapes[block].tolist())
+        if isinstance(root, Slices):
+            resized = root.fit is not None and root.fit.how == "resize"
+            inner = root.fit.size if root.fit and resized else tuple(root.planes[block].tolist())
+        for name in sorted(samples[rows[0]], key=lambda name: name not in labels):
+            pairs = zip(before[name], (each[name] for each in samples.values()), strict=True)
+            found = [_moved(old, new, inner) for old, new in pairs]
+            if 4 * found.count(True) > found.count(True) + found.count(False):
+                raise DataError(
+                    f"{self._root.block_name(block)}, column {show(name)}: after the maps its voxels "
+                    f"are not where the file has them, so the prediction would not fit. {_UNDONE} "
+                    "If the maps move no voxel, give the Assembler the same cut without them."
+                )
+            if False in found:
+                return
+
+    def _affine(self, block: int, turn: Turn) -> Array:
+        """That of the file, unless the user's code has given the scan another."""
+        scans, supply, number = self._scans, self._root.supply, self._root.numbers_of_blocks[block]
+        shape, own = tuple(self._shapes[block].tolist()), None
+        if isinstance(scans, Loaded):
+            own = scans.affine_of(int(number))
+        if supply.mapped:
+            rows = self._root.rows[block : block + 1]
+            volumes, others = seeded(0, lambda: supply.open(int(rows[0]), Visit(0, 0, rows)))
+            if (mapped := next(iter(volumes.values())).shape) != shape:
+                raise DataError(
+                    f"{self._root.block_name(block)}: a map has changed its shape from {shape} to "
+                    f"{mapped}, so the prediction would not fit the file. {_UNDONE}"
+                )
+            if "affine" in others and not np.array_equal(
+                others["affine"][0], scans.affines[number]
+            ):
+                own = others["affine"][0]
+        if own is None:
+            files = isinstance(scans, ScanFiles)
+            return scans.scans[number].first.header.affine.copy() if files else np.eye(4)  # type: ignore[attr-defined]
+        affine = _as_array(own)
+        if (
+            affine.shape != (4, 4)
+            or affine.dtype.kind not in "iuf"
+            or not np.isfinite(affine).all()
+        ):
+            raise DataError(
+                f'{self._root.block_name(block)}: "affine" must be 4 by 4 finite numbers, found '
+                f"{show(own)}. Mend it, or give that column another name."
+            )
+        return turn.back.affine(affine.astype(np.float64), shape)
 
     def _begin(self, block: int, value: Array) -> _Begun:
         root = self._root
@@ -181,11 +268,48 @@ class Assembler:
             begun.sums /= np.maximum(begun.hits, 1)
         array = begun.sums.transpose(2, 3, 4, 0, 1)
         array = array[..., slice(None) if scans.timed else 0, 0 if bare else slice(None)]
-        turn, affine = Turn(), np.eye(4)
-        if isinstance(scans, ScanFiles):
-            first = scans.scans[number].first
-            turn, affine = first.turn, first.header.affine.copy()
+        turn = scans.scans[number].first.turn if isinstance(scans, ScanFiles) else Turn()
+        affine = self._affine(block, turn)
+        self._check_unmoved(block, begun.samples)
         return Assembled(self._id(block), turn.back.array(array), affine)
+
+
+def _origins(source: Source, root: Slices | Patches) -> dict[str, str]:
+    """What each column of voxels was called among the scans, by its name now."""
+    scans, renamings = root.supply.scans, []
+    for each in (source, root.supply.source):
+        while isinstance(each, Operator):
+            renamings += [each.names] if isinstance(each, Projected) else []
+            each = each.inner
+    names = {name: name for name in (*scans.listing.paths, *scans.rules.labels)}
+    for renaming in reversed(renamings):
+        names = {new: names[old] for new, old in renaming.items() if old in names}
+    return names
+
+
+def _moved(before: Array, after: Array, inner: tuple[int, ...]) -> bool | None:
+    """Whether no channel that a map has left lies as one of the file's does, within ``inner``."""
+    space = len(inner)
+    if (
+        after.shape[-space:] != before.shape[-space:]
+        and after.shape[:space] == before.shape[-space:]
+    ):
+        after = np.moveaxis(after, -1, 0)  # Its channels have been put last.
+    if after.shape[-space:] != before.shape[-space:]:
+        return True
+    # Slices are padded on both sides, and patches at their end.
+    starts = [
+        max(0, size - n) // 2 * (space == 2)
+        for size, n in zip(before.shape[-space:], inner, strict=True)
+    ]
+    box = slice(_COMPARED), *(slice(at, at + n) for at, n in zip(starts, inner, strict=True))
+    olds, news = (each.reshape(-1, *each.shape[-space:])[box] for each in (before, after))
+    found = set()
+    for old, new in product(olds, news):
+        found.add(verdict := has_moved(old, new))
+        if verdict is False:
+            return False
+    return True if True in found else None
 
 
 def _foreign() -> DataError:

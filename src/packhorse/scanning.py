@@ -41,7 +41,8 @@ def volumes(
     ``paths`` is a list, a pattern or a folder; a dict of such by column; or a table with columns of
     paths, which ``images`` names if their endings don't show it. ``labels`` are the columns of masks.
     ``channels`` stacks columns into ``image``, as a tuple of paths for each scan does. ``ids`` names
-    the scans, and ``columns`` adds other values. Only headers are read now, and all are checked.
+    the scans, and ``columns`` adds other values; each id goes to the file that has it in its name.
+    Only headers are read now, and all are checked.
 
     ``fourth`` says what a fourth axis is. ``orientation``, such as "RAS", flips and swaps axes.
     ``align=False`` pairs a mask with its image by shape alone. Relative paths begin at ``root``.
@@ -78,7 +79,7 @@ def volumes(
     )
     folder = None if root is None else str(checks.folder("root", root))
     named = [IMAGE, *masks, *others, *stacked]
-    listing = listed(paths, named, stacked, columns, ids, folder, load is not None)
+    listing = listed(paths, named, stacked, columns, ids, folder, load is not None, rules.align)
     for name in set(others) - set(stacked):
         checks.has_column(name, listing.paths)
     version = None if fingerprint is None else str(fingerprint)

@@ -18,8 +18,13 @@ def test_patterns_and_folders_are_in_natural_order_and_must_pair_up(tmp_path):
     assert [row["mask"].min() for row in scans] == [1000, 2000, 10000]
     assert len(ph.volumes(tmp_path)) == 6
     lists = {name: sorted(tmp_path.glob(name + "*")) for name in ("ct", "seg")}
-    with pytest.warns(ph.PackhorseWarning, match="same names are in another order"):
+    with pytest.raises(ph.DataError, match="same names are in another order.*align=False"):
         ph.volumes(lists)
+    with pytest.warns(ph.PackhorseWarning, match="paired as they are listed"):
+        assert ph.volumes(lists, align=False)[1]["seg"].min() == 2000
+    assert (
+        ph.volumes({"fixed": lists["ct"], "moving": lists["ct"][::-1]})[0]["moving"].min() == 2000
+    )
     (tmp_path / "seg_002.nii").rename(tmp_path / "seg_003.nii")
     with pytest.raises(ph.DataError, match="names don't pair up"):
         ph.volumes(paths, labels="mask")

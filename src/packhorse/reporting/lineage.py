@@ -46,7 +46,7 @@ def lineage_of(pipeline: Pipeline) -> Lineage:
     if isinstance(first, Preview):
         found = _of_flow(first.flow)
     else:
-        found = Lineage(public(first.label), pipeline.source.fingerprint)
+        found = Lineage(public(first.label), pipeline.source.fingerprint[:32])
         found.files, found.paths = list(map(public, first.file_names)), _paths_of(first)
         if isinstance(first, Scans):
             found.format = "scans"
@@ -126,7 +126,7 @@ def _ending(pipeline: Pipeline) -> list[str]:
 def _of_flow(flow: Flow) -> Lineage:
     facts = flow.describe()
     found = Lineage(
-        public(flow.about.source), digest(facts), f"stream of {count(flow.shards, 'shard')}"
+        public(flow.about.source), digest(facts)[:32], f"stream of {count(flow.shards, 'shard')}"
     )
     bottom: Any = flow
     while hasattr(bottom, "inner"):

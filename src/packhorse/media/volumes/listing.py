@@ -4,7 +4,7 @@ import glob
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,16 +14,20 @@ from packhorse import checks
 from packhorse.columns import Visit, has_gap, labels_in
 from packhorse.errors import DataError, PipelineError, warn
 from packhorse.media.volumes.dicom import is_dicom
-from packhorse.media.volumes.pairing import matching
+from packhorse.media.volumes.pairing import matching, named_in
 from packhorse.messages import count, listing, printable, show
 from packhorse.sources.base import Source
 from packhorse.sources.discover import format_of
 from packhorse.sources.memory import from_columns
 from packhorse.sources.remote.client import is_url
-from packhorse.sources.selected import Projected
+from packhorse.sources.selected import Projected, Selected
 
 IMAGE = "image"
 _ENDING = re.compile(r"\.(nii|hdr|npy|nrrd|nhdr|mha|mhd)(\.gz|\.bz2)?$", re.IGNORECASE)
+_BY_ID = (
+    "Give ids= that the names of the scans' files or folders hold; or list the paths, in the order "
+    "of the values."
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class Listing:
     ids: list[Any] | None
     tables: tuple[Source, ...]
     """The other columns."""
+    given: "Listing | None" = None
+    """The ids and the tables in the order in which they came, if they were then paired by id."""
 
     def __len__(self) -> int:
         return len(next(iter(self.paths.values())))
@@ -55,7 +61,14 @@ def values_in(source: Source, name: str, rows: Iterable[int] | None = None) -> l
 
 
 def listed(
-    paths: Any, named: list[str], channels: list[str], columns: Any, ids: Any, root: Any, keys: bool
+    paths: Any,
+    named: list[str],
+    channels: list[str],
+    columns: Any,
+    ids: Any,
+    root: Any,
+    keys: bool,
+    align: bool,
 ) -> Listing:
     """``named`` are known to be columns of voxels. With ``keys``, paths go to ``load`` as they are."""
     table: Source | None = None
@@ -84,7 +97,8 @@ def listed(
         else [_channels(name, number, item, root, keys) for number, item in enumerate(each)]
         for name, each in given.items()
     }
-    _pair_up(found, [name for name, each in given.items() if _is_path(each)])
+    expanded = [name for name, each in given.items() if _is_path(each)]
+    _pair_up(found, expanded, align)
     if channels:
         for name in channels:
             checks.has_column(name, found)
@@ -96,13 +110,112 @@ def listed(
         found = {IMAGE: stacked, **found}
     more = columns if columns is None or isinstance(columns, Source) else from_columns(columns)
     made = Listing(found, None, tuple(each for each in (table, more) if each is not None))
+    values = None
+    if ids is not None:
+        values = _checked(
+            made.column(ids) if isinstance(ids, str) else labels_in(_as_list("ids", ids))
+        )
+    made, column = Listing(found, values, made.tables), ids if isinstance(ids, str) else None
+    if len(expanded) == len(given):
+        made = _by_id(made, made.tables, column, True)
+    else:
+        made = _by_id(made, () if more is None else (more,), column, False)
     for each in made.tables:
         if len(each) != len(made):
             raise DataError(
                 f"Column {show(each.column_names[0])} has {count(len(each), 'value')}, for "
                 f"{count(len(made), 'scan')}. Give it one for each."
             )
-    return made if ids is None else Listing(found, _ids(made, ids), made.tables)
+    if made.ids is not None and len(made.ids) != len(made):
+        raise PipelineError(
+            f"ids has {count(len(made.ids), 'name')}, for {count(len(made), 'scan')}."
+        )
+    return made
+
+
+def _by_id(made: Listing, apart: tuple[Source, ...], column: str | None, found: bool) -> Listing:
+    """Put the ids, and the tables that were given ``apart`` from the paths, in the scans' order.
+
+    ``column`` has the ids, unless they were a list. With ``found``, the scans' order is not the
+    user's, but that of a folder or a pattern.
+    """
+    firsts = [[scan[0] for scan in each] for each in made.paths.values()]
+    paths = [list(map(os.fspath, each)) for each in firsts if all(map(_is_path, each))]
+    if not paths or (column and not any(column in table.column_names for table in apart)):
+        return made
+    names = [[_ENDING.sub("", path) for path in each] for each in paths]
+    if made.ids is None:
+        _check_order(names[0], apart)
+    elif (order := _order_of(made, names, column, found)) is not None:
+        if order == list(range(len(made.ids))):
+            return made
+        rows, size = np.array(order), len(made.ids)
+        tables = [Selected(t, rows) if t in apart and len(t) == size else t for t in made.tables]
+        return Listing(made.paths, [made.ids[row] for row in order], tuple(tables), made)
+    if (
+        found
+        and (apart or made.ids)
+        and paths[0] != sorted(paths[0])
+        and not _keyed(names[0], apart)
+    ):
+        raise DataError(
+            "Nothing says which of the scans each value is for, and their names can be sorted in "
+            f"two ways: with 2 before 10, or after it. {_BY_ID}"
+        )
+    return made
+
+
+def _order_of(
+    made: Listing, names: list[list[str]], column: str | None, found: bool
+) -> list[int] | None:
+    """The place of each scan's id, or None if the ids go by position. No path is shown."""
+    ids = list(map(str, made.ids or ()))
+    places = max((named_in(each, ids) for each in names), key=lambda each: len({*each} - {None}))
+    order = [place for place in places if place is not None]
+    whole = len(set(order)) == len(places)
+    if not found:  # Bare numbers may just count the user's own list.
+        if whole and column and order != sorted(order) and all(map(str.isdecimal, ids)):
+            raise DataError(
+                f"Column {show(column)} has the numbers in the scans' names, in another order. Put "
+                "the paths in the same table, so that each row says what belongs together."
+            )
+        return order if whole and not all(map(str.isdecimal, ids)) else None
+    if whole or (len(ids) == len(places) and (order := matching(names[0], ids) or [])):
+        return order
+    if column or any(place not in (None, at) for at, place in enumerate(places)):
+        lost = next(at for at, place in enumerate(places) if place is None or place in places[:at])
+        unused = [id for place, id in enumerate(made.ids or ()) if place not in places]
+        raise DataError(
+            f"Scan {lost:,}: none of the ids is in its name alone, and the ids without a scan are "
+            f"{listing(unused, 5)}. {_BY_ID}"
+        )
+    return None
+
+
+def _naming(names: list[str], tables: tuple[Source, ...]) -> Iterator[tuple[str, list[Any]]]:
+    """Each column whose values are in the scans' names, with the row for each scan."""
+    for table in (each for each in tables if len(each) >= len(names) > 1 and not each.user_code):
+        for name in table.column_names:
+            values = values_in(table, name)
+            kinds = set(map(type, values))
+            # A few numbers, such as classes, may well be those in the names by chance.
+            if kinds == {str} or (kinds == {int} and len(names) > 3):
+                places = named_in(names, list(map(str, values)))
+                if len({*places} - {None}) == len(names):
+                    yield name, places
+
+
+def _keyed(names: list[str], tables: tuple[Source, ...]) -> bool:
+    return any(places == list(range(len(names))) for _, places in _naming(names, tables))
+
+
+def _check_order(names: list[str], tables: tuple[Source, ...]) -> None:
+    if not _keyed(names, tables):
+        for name, _ in _naming(names, tables):
+            raise DataError(
+                f"Column {show(name)} names the scans, in another order than they have. Pass "
+                f"ids={show(name)} to pair them by it, or put the paths in the same table."
+            )
 
 
 def _is_path(value: Any) -> bool:
@@ -210,7 +323,7 @@ def _is_slice(path: str) -> bool:
         return is_dicom(file.read(132))
 
 
-def _pair_up(found: dict[str, list[tuple[Any, ...]]], expanded: list[str]) -> None:
+def _pair_up(found: dict[str, list[tuple[Any, ...]]], expanded: list[str], align: bool) -> None:
     """Put the ``expanded`` columns in the order of the others, and refuse those that don't match."""
     first = next((name for name in found if name not in expanded), next(iter(found)))
     if not (paths := found[first]):
@@ -234,16 +347,17 @@ def _pair_up(found: dict[str, list[tuple[Any, ...]]], expanded: list[str]) -> No
             )
         if name in expanded:
             found[name] = [each[place] for place in order or ()]
-        elif order is not None and order != sorted(order):
-            warn(f"{where}, the same names are in another order. Check that the lists pair up.")
+        elif order is not None and order != sorted(order) and set(paths) != set(each):
+            problem = f"{where}, the same names are in another order."
+            if align:
+                raise DataError(
+                    f"{problem} Sort the lists alike, or pass patterns. If the files are meant to be "
+                    "paired as they are listed, pass align=False."
+                )
+            warn(f"{problem} As align=False, they are paired as they are listed.")
 
 
-def _ids(made: Listing, ids: Any) -> list[Any]:
-    values = made.column(ids) if isinstance(ids, str) else labels_in(_as_list("ids", ids))
-    if len(values) != len(made):
-        raise PipelineError(
-            f"ids has {count(len(values), 'name')}, for {count(len(made), 'scan')}."
-        )
+def _checked(values: list[Any]) -> list[Any]:
     if {type(value) for value in values} not in ({str}, {int}) or "" in values:
         raise DataError("ids must be all text or all whole numbers, with none missing.")
     if type(values[0]) is int and not -(2**63) <= min(values) <= max(values) < 2**63:

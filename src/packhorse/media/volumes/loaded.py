@@ -12,15 +12,27 @@ from packhorse.arrays import Ints, as_numpy, is_array
 from packhorse.columns import Fetched, Visit
 from packhorse.compare import spelled
 from packhorse.errors import DataError, Fault
+from packhorse.hashing import stronger
 from packhorse.media.volumes.header import four_axes, real_type
 from packhorse.media.volumes.listing import IMAGE, Listing
 from packhorse.media.volumes.scan import Rules, blaming, check_fourth, five_axes
-from packhorse.media.volumes.scans import Scans
+from packhorse.media.volumes.scans import GEOMETRY, Scans
 from packhorse.media.volumes.volume import Volume
 from packhorse.messages import show
 from packhorse.sources.code import name_of, outline
 from packhorse.sources.randomness import seeded
+from packhorse.sources.settings import settings_of
 from packhorse.sources.user import UserCode
+
+
+def _affine_in(value: Any) -> Any:
+    """A dict's ``affine`` or else its ``spacing``; or the attribute of an array such as MONAI's."""
+    if not isinstance(value, Mapping):
+        return getattr(value, "affine", None)
+    if (affine := value.get("affine", getattr(value.get(IMAGE), "affine", None))) is not None:
+        return affine
+    spacing = np.asarray(value.get("spacing", ()))
+    return np.diag([*spacing, 1]) if spacing.shape == (3,) else None
 
 
 class Loaded(Scans, UserCode):
@@ -34,6 +46,8 @@ class Loaded(Scans, UserCode):
         super().__init__(listing, rules, version)
         self._load, self.stage = load, name_of(load)
         self._planned = False
+        self._placed: dict[int, Any] = {}
+        """What ``load`` has said of where each scan lies, for those that this process has loaded."""
 
     def plan(self, shapes: Ints, weights: Ints | None) -> None:
         """Take each scan's four axes, and its size if that was measured."""
@@ -67,6 +81,8 @@ class Loaded(Scans, UserCode):
                 self._each(self._load, [path], np.array([row]), visit)[0]
                 for path in paths[name][row]
             ]
+            if name == next(iter(paths)):
+                self._placed[row] = _affine_in(values[0])
             if isinstance(values[0], Mapping) and len(paths) == len(values) == 1:
                 found = self._of_dict(row, values[0])
             else:
@@ -85,9 +101,17 @@ class Loaded(Scans, UserCode):
                 )
         return found
 
+    def affine_of(self, row: int) -> Any:
+        """The affine that ``load`` gives a scan, if it gives any."""
+        if row not in self._placed:
+            first, rows = list(self.listing.paths)[:1], np.array([row])
+            seeded(0, lambda: self.decode(row, first, Visit(0, 0, rows)))
+        return self._placed[row]
+
     def _of_dict(self, row: int, values: Mapping[str, Any]) -> dict[str, Any]:
         """Its volumes are the image, or else the first array, and arrays of that shape."""
         arrays = {name: tuple(v.shape) for name, v in values.items() if is_array(v) and v.shape}
+        arrays = {name: own for name, own in arrays.items() if name not in GEOMETRY}
         if not arrays or not values.keys().isdisjoint(self.plain):
             raise DataError(
                 f"{self.name_of(row)}: the dict from {self.stage} must hold an array, and none of "
@@ -118,7 +142,7 @@ class Loaded(Scans, UserCode):
 
     @property
     def fingerprint(self) -> str:
-        tables = [table.fingerprint for table in self.listing.tables]
+        tables = [table.fingerprint for table in self._as_given.tables]
         keys = [
             os.path.basename(key) if isinstance(key, str | os.PathLike) else spelled(key)
             for column in self.listing.paths.values()
@@ -135,4 +159,5 @@ class Loaded(Scans, UserCode):
         paths = [
             [list(map(str, each)) for each in column] for column in self.listing.paths.values()
         ]
-        return self._known_by(outline(self._load), paths)
+        key = self._known_by(outline(self._load), paths)
+        return key and stronger(key, settings_of(self._load))

@@ -1,4 +1,4 @@
-"""Which file of one column goes with which of another, by their names."""
+"""Which file of one column goes with which of another, or with which id, by their names."""
 
 import os
 import re
@@ -9,16 +9,20 @@ _WORD = re.compile(r"\d+|[^\W\d_]+")
 Key = tuple[str, ...]
 
 
+def _words(name: str) -> Key:
+    return tuple(word.lstrip("0") for word in _WORD.findall(name.lower()))
+
+
 def _telling(names: list[str]) -> list[Key]:
     """The words and numbers of each name, but for those that all begin or end with."""
-    words = [[w.lstrip("0") for w in _WORD.findall(name.lower())] for name in names]
+    words = list(map(_words, names))
     for _ in range(2):
         shared = next(
             (at for at, each in enumerate(zip(*words, strict=False)) if len(set(each)) > 1), None
         )
         shared = min(map(len, words)) if shared is None else shared
         words = [each[shared:][::-1] for each in words]
-    return list(map(tuple, words))
+    return words
 
 
 def _keys(paths: list[str]) -> list[list[Key]]:
@@ -41,3 +45,28 @@ def matching(ours: list[str], theirs: list[str]) -> list[int] | None:
             if places.keys() == set(keys):
                 return [places[key] for key in keys]
     return None
+
+
+def named_in(paths: list[str], ids: list[str]) -> list[int | None]:
+    """For each path, the place of the id that it spells: the longest, if only one is.
+
+    >>> named_in(["a/case_10_t1", "a/case_2_t1", "a/case_2_b_t1", "a/x"], ["Case-2", "case_10"])
+    [1, 0, 0, None]
+    """
+    exact = {id: place for place, id in enumerate(ids)}
+    places: dict[Key, int | None] = {}
+    for place, words in enumerate(map(_words, ids)):
+        places[words] = None if words in places else place
+    paths = list(map(os.path.normpath, paths))
+    start = len(os.path.dirname(os.path.commonprefix(paths)))  # noqa: RUF071
+    names = [path[start:] for path in paths]
+    # A bare number may also be part of what all names have, as 1 is of "t1".
+    bare = len(paths) > 1 and all(map(str.isdecimal, ids))
+    lengths, found = sorted({len(words) for words in places if words}, reverse=True), []
+    for name, words in zip(names, _telling(names) if bare else map(_words, names), strict=True):
+        spelled: set[int | None] = {exact[part] for part in name.split(os.sep) if part in exact}
+        for length in lengths:
+            runs = (words[at : at + length] for at in range(len(words) - length + 1))
+            spelled = spelled or {places[run] for run in runs if run in places}
+        found.append(spelled.pop() if len(spelled) == 1 else None)
+    return found

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from packhorse.plan.keys import derive
 from packhorse.sources.base import Call
 from packhorse.sources.cut import Cut
 from packhorse.sources.randomness import seeded
+from packhorse.sources.recent import Recent
+from packhorse.sources.selected import Selected
+from packhorse.sources.watch import Watch
 
 if TYPE_CHECKING:
     from packhorse.store.manifest import About
@@ -106,6 +109,17 @@ class Pieces(Cut):
     @property
     def about(self) -> "About":
         return self.supply.source.about.changed(group=ID)
+
+    def add_files(self, watch: Watch) -> None:
+        self.supply.source.add_files(watch)
+
+    def unmapped(self) -> Self:
+        """The same pieces of the scans as they are in their files, before any operator."""
+        plain, supply = copy.copy(self), self.supply
+        plain.supply = Supply(Selected(supply.scans, supply.numbers), "An Assembler")
+        plain.recent, plain._user_code, plain._plain = Recent(1), supply.scans.user_code, {}
+        plain._left = {*self._left, *supply.scans.plain}
+        return plain
 
     @abstractmethod
     def _options(self) -> list[Any]:

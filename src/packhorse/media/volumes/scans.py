@@ -14,7 +14,7 @@ from packhorse import checks
 from packhorse.arrays import Array, Ints
 from packhorse.columns import Columns, Visit, labels_in, take_rows
 from packhorse.errors import DataError, Fault, PipelineError, warn
-from packhorse.hashing import digest, digest_bytes
+from packhorse.hashing import digest, digest_bytes, stronger
 from packhorse.media.volumes.header import Stamp, four_axes
 from packhorse.media.volumes.listing import Listing
 from packhorse.media.volumes.scan import Rules, Scan, blaming
@@ -22,6 +22,9 @@ from packhorse.media.volumes.volume import Volume
 from packhorse.messages import count, show
 from packhorse.progress import Progress
 from packhorse.sources.base import Source
+from packhorse.sources.contents import contents_of
+from packhorse.sources.opening import find
+from packhorse.sources.watch import MOST_PATHS, Watch
 
 ID = "volume"
 GEOMETRY = ("shape", "spacing", "affine")
@@ -113,10 +116,20 @@ class Scans(Source):
         rules = self.rules
         frame = None if rules.frame is None else rules.frame.tolist()
         options = list(self.listing.paths), rules.labels, rules.fourth, frame, rules.align
-        return digest("scans", len(self), options, self.listing.ids, self._version, *more)
+        return digest("scans", len(self), options, self._as_given.ids, self._version, *more)
+
+    @property
+    def _as_given(self) -> Listing:
+        """What a state knows: the pairing follows from it, and moves no scan."""
+        return self.listing.given or self.listing
+
+    def add_files(self, watch: Watch) -> None:
+        paths = [path for column in self.listing.paths.values() for each in column for path in each]
+        watch.add_paths(paths[:: -(-len(paths) // MOST_PATHS) or 1])
 
     def _known_by(self, *more: object) -> str | None:
         tables = [table.identity for table in self.listing.tables]
+        more += () if self.listing.given is None else (self.listing.ids,)
         return None if None in tables else self._described(tables, *more)
 
     def groups(self, stable: bool) -> Callable[[Ints], list[Any]] | None:
@@ -199,15 +212,16 @@ class ScanFiles(Scans):
             with blaming(part.where):
                 ends = sorted(map(_sample, files[:1] + files[1:][-1:]))
             samples.append([sum(file.size for file in files), ends])
-        tables = [table.fingerprint for table in self.listing.tables]
+        tables = [table.fingerprint for table in self._as_given.tables]
         return self._described(samples, self.shapes.tolist(), tables)
 
     @cached_property
     def identity(self) -> str | None:
         files = [part.header.files for scan in self.scans for part in scan.parts]
-        return self._known_by(
+        key = self._known_by(
             [digest([(f.path, f.size, f.modified) for f in each]) for each in files]
         )
+        return key and stronger(key, contents_of([find(f.path) for each in files for f in each]))
 
 
 def _sample(file: Stamp) -> str:

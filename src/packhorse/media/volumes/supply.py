@@ -107,6 +107,12 @@ class Supply:
                     f"{self.name(row)} does not say how it lies in the patient, so it has no "
                     f"{axis} slices. Give axis as a number."
                 )
+            own, mapped = scans.shapes[number].tolist(), self.shapes[row].tolist()
+            if own != mapped and sorted(own) == sorted(mapped):
+                raise DataError(
+                    f"{self.name(row)}: a map has swapped its axes, so its file no longer tells "
+                    f"which slices are {axis}. Give axis as a number."
+                )
             found.append(turn_to(scans.affines[number], np.eye(4)).axes[PLANES[axis]])
         return np.array(found, np.int64)
 
