@@ -13,6 +13,7 @@ from typer import Option
 
 from packhorse import checks
 from packhorse.arrays import TOKENS, Ints
+from packhorse.cli.data import ChatOptions, options_of
 from packhorse.cli.options import Json, Read, reads
 from packhorse.cli.output import complain, report
 from packhorse.columns import Visit, Wordy, labels_in, missing_in, rows_of
@@ -38,14 +39,16 @@ def inspect(
     chat: Annotated[
         str | None, Option(metavar="MODEL", help="Show chats, with the learned tokens marked.")
     ] = None,
+    chat_options: ChatOptions = None,
     as_json: Json = False,
 ) -> None:
     """Show how the data is read: format, dialect, columns, types, missing values, first rows."""
     checks.whole("--head", head, least=0)
+    options = options_of(chat, chat_options)
     if chat is not None:
         from packhorse.cli.chats import show_chats
 
-        return show_chats(read(), chat, head, as_json)
+        return show_chats(read(), chat, head, as_json, **options)
     with warnings.catch_warnings(record=True) as caught, only_looking():
         warnings.simplefilter("always", PackhorseWarning)
         source = read()._pipeline.source

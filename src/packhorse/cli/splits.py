@@ -20,14 +20,14 @@ _USUAL = ("train", "training", "dev", "val", "valid", "validation", "eval", "tes
 
 
 @only_looking()
-def splits_read(read: Read, chat: str | None = None) -> "dict[str, ph.Dataset]":
+def splits_read(read: Read, chat: str | None = None, /, **options: Any) -> "dict[str, ph.Dataset]":
     """By NAME=PATH; else by words such as train and test in the names; else the one split "data"."""
     reader: Any = read
     splits = {}
     for name, paths in _grouped(reader.keywords["paths"]).items():
         scans = reader.keywords["format"] is None and _are_scans(paths[0])
         data = ph.volumes(paths[0] if len(paths) == 1 else paths) if scans else reader(paths=paths)
-        splits[name] = data if chat is None else data.chat(chat)
+        splits[name] = data if chat is None else data.chat(chat, **options)
     return splits
 
 
