@@ -22,7 +22,7 @@ from packhorse.sources.base import Source
 from packhorse.sources.derived import Derived
 from packhorse.sources.files import Files
 from packhorse.sources.selected import Selected
-from packhorse.sources.stored import Stored, copy_of, restate, save
+from packhorse.sources.stored import Stored, copy_of, save
 from packhorse.store import manifest as mf
 from packhorse.store.build import Build, build_at, finished
 from packhorse.store.cache import cached
@@ -113,8 +113,7 @@ class _Tokens(Work):
         return tokenize.tokenizing(source, self._framing, self.asked.column)
 
     def alone(self, source: Source, folder: Path, overwrite: bool) -> None:
-        store = build_at(folder, self.build(source), overwrite=overwrite)
-        restate(store, self._framing.vocabulary)
+        store = tokenize.in_folder(folder, self.build(source), self._framing.encoder, overwrite)
         self.report(store.manifest)
 
     def check_beginning(self, names: list[str]) -> None:

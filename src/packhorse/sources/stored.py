@@ -20,7 +20,9 @@ from packhorse.hashing import digest
 from packhorse.sources.base import Index, Source
 from packhorse.sources.convert import table_from
 from packhorse.sources.held import ArrowColumn, Held
+from packhorse.sources.opening import as_file
 from packhorse.sources.table import Table
+from packhorse.sources.watch import Watch
 from packhorse.store import manifest as mf
 from packhorse.store.build import Build, build_at
 from packhorse.store.cache import cached
@@ -115,6 +117,9 @@ class Stored(Manifested, Table):
     def file_names(self) -> Sequence[str]:
         return self.store.file_names
 
+    def add_files(self, watch: Watch) -> None:
+        watch.add(as_file(path, found) for path, found in self.store.stats.items())
+
     def origins(self, rows: Ints) -> pa.Table | None:
         if mf.FILE not in self.stored_names:
             return None
@@ -155,7 +160,7 @@ def copy_of(source: Source, verb: str) -> Build:
     """The build that stores a source's rows as they are."""
     identity = source.identity
     recipe = None if identity is None else {"input": identity}
-    return Build(verb, recipe, source.parts, source.about, source.file_names)
+    return Build(verb, recipe, source.parts, source.about, source.file_names, trial=source.trial)
 
 
 def made_from(source: Source, store: Store, vocabulary: Vocabulary | None = None) -> Stored:

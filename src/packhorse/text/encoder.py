@@ -1,9 +1,10 @@
 """The Encoder, and the two kinds that need no tokenizer file: bytes, and a user's own object."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import chain, pairwise
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from packhorse.arrays import Ragged, offsets_of
 from packhorse.errors import DataError, TokenizerError
 from packhorse.hashing import digest
 from packhorse.messages import show
+from packhorse.sources.settings import settings_of
 from packhorse.store.layout import bytes_in, offsets_in
 from packhorse.text.splitting import splitting_of
 
@@ -24,6 +26,8 @@ class Encoder(ABC):
     name: str
     identity: str | None
     """A digest of all that decides the ids, or None if that can't be known."""
+    settings: str | None = None
+    """A digest of the attributes of a user's object, which its version may not cover."""
     size: int | None = None
     sample: str | None = None
     """A digest of some tokens, as ``Vocabulary`` keeps it."""
@@ -36,7 +40,13 @@ class Encoder(ABC):
     """Whether ``encode`` already ends each document with the end token."""
     closing: tuple[int, ...] = ()
     """The special tokens that end each document, whether in ``suffix`` or from ``encode``."""
+    rules: int = 1
+    """Raised for the tokenizers whose texts come to get other ids, so that their stores are rebuilt."""
+    plain_file: str | None = None
+    """The ``tokenizer.json`` of a name, if Transformers has given the name other rules than it has."""
     pad_id: int | None = None
+    model: Mapping[str, Any] = MappingProxyType({})
+    """What the settings beside the tokenizer say of the architecture of its model."""
     specials: dict[int, str]
     """The spelling of each special token."""
 
@@ -51,10 +61,6 @@ class Encoder(ABC):
     def likely_end_id(self) -> int | None:
         """The same, or one of the candidates if the tokenizer does not say which it is."""
         return self.end_id()
-
-    def model(self) -> dict[str, Any]:
-        """What the settings beside the tokenizer say of the architecture of its model."""
-        return {}
 
     def token_id(self, token: str) -> int | None:
         """The id of one token, if there is such a token."""
@@ -115,8 +121,9 @@ class Foreign(Encoder):
     """Any object with ``encode``. It is user code, so only ``version`` can vouch for it."""
 
     def __init__(self, tokenizer: Any, version: str | None, model: dict[str, Any]) -> None:
-        kind, self._model = type(tokenizer), model
+        kind, self.model = type(tokenizer), model
         self.name = kind.__name__
+        self.settings = None if version is None else settings_of(tokenizer.encode)
         self.size = _number(tokenizer, "n_vocab", "vocab_size")
         self.pad_id = _number(tokenizer, "pad_token_id", "pad_id")
         self.specials = {}
@@ -174,9 +181,6 @@ class Foreign(Encoder):
 
     def end_id(self) -> int | None:
         return self._end_id
-
-    def model(self) -> dict[str, Any]:
-        return self._model
 
 
 def _after(bare: list[int], framed: list[int]) -> tuple[int, ...]:

@@ -4,7 +4,8 @@ The way is gigatoken, or else each distinct word once.
 It is checked on probe strings, on excerpts of each part, and on every character that it has not met
 before. The last matters because gigatoken and ``tokenizers`` know different versions of Unicode, and so
 disagree on whether a recently added character is a letter. Documents with such a character go to
-the reference; after any other disagreement, everything does.
+the reference; after any other disagreement, everything does. Added tokens are too rare in a text for
+any sample, so ``added.py`` says which documents they put at risk.
 """
 
 import logging
@@ -19,8 +20,10 @@ import pyarrow.compute as pc
 from packhorse.arrays import Array, Ragged
 from packhorse.jit import kernel
 from packhorse.store.layout import bytes_in, offsets_in
+from packhorse.text.added import hazards_of, may_change
 from packhorse.text.encoder import concatenated
 from packhorse.text.reference import Reference
+from packhorse.text.spec import spec_of
 from packhorse.text.wordwise import Wordwise
 
 Way: TypeAlias = Callable[[pa.Array], Ragged]
@@ -58,6 +61,7 @@ class Fast:
         self._disputed: list[int] = []
         self._encoded = 0
         self._by_words = by_words
+        self._hazards = hazards_of(spec_of(spec), set(added))
         self._engine = self._load()
         around = [f"a{token}b {token} \n{token}{token}" for token in added[:200]]
         if self._engine is not None and self._differing(_PROBES + around):
@@ -94,6 +98,9 @@ class Fast:
         met = self._met.copy()
         _mark_characters(data, met)
         new = np.flatnonzero(met & ~self._met).tolist()
+        if self._hazards.unnormalized:
+            self._disputed += [code for code in new if may_change(chr(code))]
+            new = [code for code in new if not may_change(chr(code))]
         trials = [f"a{c}1{c}'s{c}. {c}  {c}A\u0301{c}\u0323\n" for c in map(chr, new)]
         self._disputed += [new[index] for index in self._differing(trials)]
         self._met = met
@@ -119,7 +126,8 @@ class Fast:
         self._engine = None
 
     def _load(self) -> Way | None:
-        return _gigatoken(self._spec) or (Wordwise(self._reference) if self._by_words else None)
+        way = None if self._hazards.always else _gigatoken(self._spec)
+        return way or (Wordwise(self._reference) if self._by_words else None)
 
     def _run(self, texts: pa.Array) -> Ragged:
         assert self._engine is not None

@@ -1,11 +1,8 @@
 """From whatever the user calls a tokenizer to an Encoder."""
 
 import json
-import logging
 import os
-import re
-from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +10,17 @@ import tokenizers
 
 from packhorse.errors import TokenizerError
 from packhorse.messages import printable, show
+from packhorse.text import rebuilt
 from packhorse.text.encoder import Bytes, Encoder, Foreign
+from packhorse.text.hub import HUB_NAME, Finder
 from packhorse.text.standard import Roles, Standard
 
-_log = logging.getLogger("packhorse")
-
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)(?<!\.model)")
 _CHOICES = 'Pass a Hub name such as "openai-community/gpt2", a local file or folder, or "bytes".'
-
+_SETTINGS = ("tokenizer_config.json", "config.json", "special_tokens_map.json", "added_tokens.json")
 _ARCHITECTURE = ["model_type", "architectures", "is_encoder_decoder", "is_decoder", "alibi"]
 _ARCHITECTURE += ["sliding_window", "use_sliding_window"]
 
-_OPTIONAL = ("special_tokens_map.json", "preprocessor_config.json", "processor_config.json")
-_absent: set[tuple[str, str]] = set()
-"""Optional files that were not to be had. The Hub's own cache notes that, but not behind a mirror."""
-
-Finder = Callable[[str], Path | None]
+finder = Finder
 
 
 def resolve(tokenizer: Any, version: str | None = None) -> Encoder:
@@ -49,7 +41,7 @@ def resolve(tokenizer: Any, version: str | None = None) -> Encoder:
             return Foreign(tokenizer, version, model)
         eos, pad = (getattr(tokenizer, role, None) for role in ("eos_token", "pad_token"))
         name = str(getattr(tokenizer, "name_or_path", "") or type(tokenizer).__name__)
-        roles = Roles(eos and str(eos), pad and str(pad), model=model.copy)
+        roles = Roles(eos and str(eos), pad and str(pad), model)
         return Standard(name, text, roles, live=True)
     if not isinstance(tokenizer, type) and callable(getattr(tokenizer, "encode", None)):
         return Foreign(tokenizer, version, model)
@@ -58,26 +50,18 @@ def resolve(tokenizer: Any, version: str | None = None) -> Encoder:
     )
 
 
-def finder(name: str) -> Finder:
-    """What finds the files of a folder, or else of a model on the Hub."""
-    if name and Path(name).is_dir():
-        return partial(_in_folder, Path(name))
-    return partial(_on_hub, name) if _HUB_NAME.fullmatch(name) else lambda _: None
-
-
 def model_of(tokenizer: Any) -> dict[str, Any]:
     """What is known of the architecture of the model that a tokenizer object was loaded from."""
     name = getattr(tokenizer, "name_or_path", None)
-    return _model(finder(name)) if isinstance(name, str) and name else {}
+    return _architecture(_config(Finder(name, fetch=False))) if isinstance(name, str) else {}
 
 
-def _model(find: Finder) -> dict[str, Any]:
-    """The part of a ``config.json`` that bears on attention. No id depends on it, so it may lack."""
+def _config(find: Finder) -> dict[str, Any]:
+    """The model's settings. In a folder of the user's, ``config.json`` may be anything."""
     try:
-        config = _settings(find("config.json"))
+        return _settings(find("config.json"))
     except TokenizerError:
         return {}
-    return _architecture(config) if "model_type" in config else {}
 
 
 def _architecture(config: dict[str, Any]) -> dict[str, Any]:
@@ -91,18 +75,17 @@ def _architecture(config: dict[str, Any]) -> dict[str, Any]:
 
 def _by_name(name: str) -> Encoder:
     path = Path(name)
-    find: Finder
     if path.is_file():
         # Only the standard name ties a file to the settings that lie beside it.
-        find = partial(_in_folder, path.parent) if path.name == "tokenizer.json" else lambda _: None
-        return _standard(name, path, find)
-    local = bool(name) and path.is_dir()
-    if not local and not _HUB_NAME.fullmatch(name):
+        find = Finder(str(path.parent) if path.name == "tokenizer.json" else "")
+        return Standard(name, _read(path), _roles(find))
+    find = Finder(name)
+    local = find.folder is not None
+    if not local and not HUB_NAME.fullmatch(name):
         raise TokenizerError(f"There is no tokenizer file or folder {show(name)}. {_CHOICES}")
-    find = finder(name)
     if (file := find("tokenizer.json")) is not None:
-        return _standard(name, file, find)
-    if find("tokenizer_config.json") is None and not (local and find("config.json")):
+        return _as_served(name, file, find)
+    if find.unreachable or not (find("tokenizer_config.json") or (local and find("config.json"))):
         where = "in that folder" if local else "on the Hub, or the Hub can't be reached"
         login = "" if local else " A gated model needs `hf auth login`."
         raise TokenizerError(f"There is no tokenizer {show(name)} {where}. {_CHOICES}{login}")
@@ -112,22 +95,47 @@ def _by_name(name: str) -> Encoder:
     )
 
 
-def _standard(name: str, file: Path, find: Finder) -> Standard:
+def _as_served(name: str, file: Path, find: Finder) -> Encoder:
+    """The tokenizer of a name or a folder as Transformers loads it, or else as its file has it."""
+    roles = _roles(find)
     settings = _settings(find("tokenizer_config.json"))
+    if not rebuilt.is_installed() or not (settings or roles.model):
+        return Standard(name, _read(file), roles)
+    files = {each.name: _read(each) for each in (file, *map(find, _SETTINGS)) if each}
+    # With no network at all, Transformers too goes by the files that are here.
+    refusal = find.unreachable.get("config.json")
+    if refusal is not None and refusal.overloaded and "tokenizer_class" not in settings:
+        raise refusal
+    answer, version = rebuilt.ask(name, files)
+    if not isinstance(answer, rebuilt.Rebuilt):
+        return Standard(name, _read(file), roles) if answer is None else resolve(answer, version)
+    roles = replace(roles, eos=answer.eos or roles.eos, pad=answer.pad or roles.pad)
+    if answer.text is None:
+        return Standard(name, _read(file), roles)
+    encoder = Standard(name, answer.text, roles, live=True)
+    encoder.plain_file = str(file)
+    return encoder
+
+
+def _roles(find: Finder) -> Roles:
+    settings, config = _settings(find.require("tokenizer_config.json")), _config(find)
+    doubt = None
     if "eos_token" not in settings:
         # Older versions of Transformers saved the roles apart from the other settings.
         settings = _settings(find("special_tokens_map.json")) | settings
+        if "eos_token" not in settings:
+            doubt = next(map(str, find.unreachable.values()), None)
+    eos, pad = (_spelling(settings.get(role)) for role in ("eos_token", "pad_token"))
+    ids = config.get("eos_token_id")
+    ends = tuple(id for id in (ids if isinstance(ids, list) else [ids]) if isinstance(id, int))
+    return Roles(eos, pad, _architecture(config), ends, doubt)
+
+
+def _read(file: Path) -> bytes:
     try:
-        text = file.read_bytes()
+        return file.read_bytes().removeprefix(b"\xef\xbb\xbf")
     except OSError as error:
         raise TokenizerError(f"{printable(file)} can't be read: {error.strerror}.") from None
-
-    def model_eos_ids() -> list[int]:
-        found = _settings(find("config.json")).get("eos_token_id")
-        return [id for id in (found if isinstance(found, list) else [found]) if isinstance(id, int)]
-
-    eos, pad = (_spelling(settings.get(role)) for role in ("eos_token", "pad_token"))
-    return Standard(name, text, Roles(eos, pad, model_eos_ids, partial(_model, find)))
 
 
 def _spelling(token: object) -> str | None:
@@ -136,29 +144,9 @@ def _spelling(token: object) -> str | None:
 
 
 def _settings(file: Path | None) -> dict[str, Any]:
+    text = b"{}" if file is None else _read(file)
     try:
-        text = b"{}" if file is None else file.read_bytes().removeprefix(b"\xef\xbb\xbf")
         found = json.loads(text)
         return {key: value for key, value in found.items() if value is not None}
-    except (OSError, ValueError, AttributeError) as error:
+    except (ValueError, AttributeError) as error:
         raise TokenizerError(f"{printable(file)} can't be read: {printable(error)}.") from None
-
-
-def _in_folder(folder: Path, name: str) -> Path | None:
-    return folder / name if (folder / name).is_file() else None
-
-
-def _on_hub(repository: str, name: str) -> Path | None:
-    """A file of a Hub model. A copy that is here already is used without asking the Hub."""
-    import huggingface_hub
-
-    try:
-        found = huggingface_hub.try_to_load_from_cache(repository, name)
-        if found is None and (repository, name) not in _absent:
-            found = huggingface_hub.hf_hub_download(repository, name)
-    except Exception as error:  # Its errors have no common base but this.
-        _log.info("%s of %s can't be fetched: %s", name, repository, error)
-        if name in _OPTIONAL:
-            _absent.add((repository, name))
-        return None
-    return Path(found) if isinstance(found, str) else None

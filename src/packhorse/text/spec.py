@@ -44,6 +44,22 @@ def sample_of(spec: Spec) -> str:
     return digest(sorted(tokens.items()))[:12]
 
 
+def stages(spec: Spec, kind: str) -> list[Spec]:
+    """The steps of its "normalizer" or its "pre_tokenizer", in order."""
+    if (stage := spec.get(kind)) is None:
+        return []
+    inner = stage.get("normalizers", stage.get("pretokenizers"))
+    return [stage] if inner is None else [s for each in inner for s in stages({kind: each}, kind)]
+
+
+def ends_of(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The ids that a tokenizer puts before a document, and those that it puts after."""
+    marker = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 2**31}, unk_token="a"))
+    encoding, step = marker.encode("a"), tokenizer.post_processor
+    ids = (encoding if step is None else step.process(encoding)).ids
+    return ids[: ids.index(2**31)], ids[ids.index(2**31) + 1 :]
+
+
 def is_unigram(spec: Spec) -> bool:
     """Whether its model has scores, which ``tokenizers`` may read back one bit off."""
     return bool(spec["model"].get("type") == "Unigram")

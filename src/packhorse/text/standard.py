@@ -1,24 +1,23 @@
 """Tokenizers in the ``tokenizer.json`` format."""
 
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
 
 import msgspec
 import pyarrow as pa
-import tokenizers
 
 from packhorse.arrays import Ragged
 from packhorse.errors import TokenizerError
 from packhorse.hashing import digest, digest_bytes
 from packhorse.messages import listing, printable, show
+from packhorse.text.added import hazards_of
 from packhorse.text.encoder import Encoder
 from packhorse.text.fast import Fast
 from packhorse.text.plain import make_plain
 from packhorse.text.reference import Reference
-from packhorse.text.spec import is_unigram, loaded, sample_of, size_of, spec_of
+from packhorse.text.spec import ends_of, is_unigram, loaded, sample_of, size_of, spec_of
 from packhorse.text.splitting import splitting_of
 from packhorse.text.wordwise import goes_by_words
 
@@ -31,10 +30,12 @@ class Roles:
 
     eos: str | None = None
     pad: str | None = None
-    model_eos_ids: Callable[[], list[int]] = list
-    """The model's own idea of its end token, which is looked up only if it is needed."""
-    model: Callable[[], dict[str, Any]] = dict
-    """The same for its architecture."""
+    model: dict[str, Any] = field(default_factory=dict)
+    """What the model's settings say of its architecture."""
+    model_eos_ids: tuple[int, ...] = ()
+    """The model's own idea of its end token."""
+    doubt: str | None = None
+    """The refusal to give, if a file that may name the end token can't be reached."""
 
 
 class Engine:
@@ -56,10 +57,8 @@ class Engine:
         self.splitting = splitting_of(Reference(self.tokenizer).lists)
         self._by_words = goes_by_words(spec)
         self._lock = threading.Lock()
-
-        marker = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 2**31}, unk_token="a"))
-        ids = self.tokenizer.post_process(marker.encode("a")).ids
-        self.prefix, self.suffix = ids[: ids.index(2**31)], ids[ids.index(2**31) + 1 :]
+        self.prefix, self.suffix = ends_of(self.tokenizer)
+        self.rules = 2 if hazards_of(spec, set(self.added)) else 1
 
     @cached_property
     def fast(self) -> Fast:
@@ -80,21 +79,21 @@ class Standard(Encoder):
 
     def __init__(self, name: str, text: bytes, roles: Roles, *, live: bool = False) -> None:
         try:
-            self.engine = _engine(text.removeprefix(b"\xef\xbb\xbf"), (roles.eos or "",), live)
+            self.engine = _engine(text, (roles.eos or "",), live)
         except Exception as error:  # tokenizers raises nothing narrower.
             raise TokenizerError(
                 f"{show(name)} is not a tokenizer in the tokenizer.json format "
                 f"({type(error).__name__}: {printable(error)[:200]})."
             ) from None
         self.name = name
-        self.identity = self.engine.identity
+        self.identity, self.rules = self.engine.identity, self.engine.rules
         self.size, self.sample = self.engine.size, self.engine.sample
         self.specials = self.engine.specials
         self.prefix, self.suffix = tuple(self.engine.prefix), tuple(self.engine.suffix)
         self.splitting, self.closing = self.engine.splitting, self.suffix
         pads = ("<pad>", "[PAD]") if roles.pad is None else (roles.pad,)
         self.pad_id = next((id for id in map(self.token_id, pads) if id is not None), None)
-        self._roles = roles
+        self.model, self._roles = roles.model, roles
 
     def encode(self, texts: pa.Array) -> Ragged:
         return self.engine.encode(texts)
@@ -102,9 +101,6 @@ class Standard(Encoder):
     def token_id(self, token: str) -> int | None:
         special = super().token_id(token)
         return self.engine.tokenizer.token_to_id(token) if special is None else special
-
-    def model(self) -> dict[str, Any]:
-        return self._roles.model()
 
     def end_id(self) -> int | None:
         if len(ids := self._end_ids()) > 1:
@@ -120,11 +116,14 @@ class Standard(Encoder):
 
     def _end_ids(self) -> list[int]:
         """The end token, or else all that may be it."""
+        plain = len(self.specials) == 1 and next(iter(self.specials.values())) in _END_SPELLINGS
+        if self._roles.doubt is not None and not plain:
+            raise TokenizerError(self._roles.doubt)
         if self._roles.eos is not None and (named := self.token_id(self._roles.eos)) is not None:
             return [named]
-        if len(self.specials) != 1 or next(iter(self.specials.values())) not in _END_SPELLINGS:
+        if not plain:
             # A model's settings often keep the default of another vocabulary.
-            for id in self._roles.model_eos_ids():
+            for id in self._roles.model_eos_ids:
                 if id in self.specials:
                     return [id]
         return [id for id, text in self.specials.items() if text in _END_SPELLINGS]

@@ -12,23 +12,21 @@ import pyarrow.compute as pc
 from packhorse import checks
 from packhorse.arrays import TOKENS, Array, Ints, Ragged, id_type, offsets_of, read_only
 from packhorse.columns import Vocabulary
-from packhorse.errors import TokenizerError, warn
-from packhorse.hashing import digest
+from packhorse.errors import StoreError, TokenizerError, warn
+from packhorse.hashing import digest, same_keys, stronger
 from packhorse.jit import kernel
-from packhorse.messages import count, show
+from packhorse.messages import count, printable, show
 from packhorse.sources.base import Source
 from packhorse.sources.stored import Stored, made_from, restate
 from packhorse.store.build import Build, build_at
 from packhorse.store.cache import cached
 from packhorse.store.layout import offsets_in, single
-from packhorse.store.manifest import ORIGIN, Manifest
+from packhorse.store.manifest import ORIGIN, Manifest, is_store, read_manifest
 from packhorse.store.parts import Part, Position
+from packhorse.store.read import Store
 from packhorse.store.types import canonical
 from packhorse.store.values import from_numpy, to_python
 from packhorse.text.encoder import Encoder, texts_of
-
-_RULES = 1
-"""Raised when the same text and tokenizer come to give other ids, so that the cache is rebuilt."""
 
 
 class Framing:
@@ -45,7 +43,7 @@ class Framing:
             sample=encoder.sample,
             splitting=encoder.splitting,
             closing=encoder.closing and encoder.closing + self.suffix[len(encoder.suffix) :],
-            model=encoder.model(),
+            model=dict(encoder.model),
         )
         self.identity = digest(encoder.identity, self.suffix)[:12]
 
@@ -66,12 +64,27 @@ def tokenize(
     """The source with ``column`` replaced by its token ids, in ``out`` or else in the cache."""
     framing = Framing(encoder, eos)
     build = tokenizing(source, framing, column)
-    store = cached(build) if out is None else build_at(out, build, overwrite=overwrite)
-    if out is not None:
-        restate(store, framing.vocabulary)
+    store = cached(build) if out is None else in_folder(out, build, encoder, overwrite)
     result = made_from(source, store, framing.vocabulary)
     report(store.manifest, framing)
     return result
+
+
+def in_folder(folder: Path, build: Build, encoder: Encoder, overwrite: bool) -> Store:
+    """The store of token ids in a folder of the user's, built unless it is there already."""
+    if encoder.plain_file and build.recipe and not overwrite and is_store(folder):
+        there = read_manifest(folder).recipe or {}
+        ours = {name: there.get(name, "") for name in ("tokenizer", "options")}
+        if same_keys(there, build.recipe | ours) and not same_keys(there, build.recipe):
+            raise StoreError(
+                f"{printable(folder)} holds this text with other ids than Transformers gives "
+                f"{show(encoder.name)}, or with other options. To go on with the ids of its "
+                f"tokenizer.json, pass the path of that file: {printable(encoder.plain_file)}. To "
+                "replace them, pass overwrite=True (--overwrite on the command line)."
+            )
+    store = build_at(folder, build, overwrite=overwrite)
+    restate(store, build.about.vocabulary)
+    return store
 
 
 def tokenizing(source: Source, framing: Framing, column: str) -> Build:
@@ -81,10 +94,11 @@ def tokenizing(source: Source, framing: Framing, column: str) -> Build:
     if identity is not None and encoder.identity is not None:
         # The padding changes no id, but it is part of the recipes that folders have been saved with.
         padding = (vocabulary.eos_id or 0) if encoder.pad_id is None else encoder.pad_id
-        options = digest(_RULES, column, framing.suffix, padding)
-        recipe = {"input": identity, "tokenizer": encoder.identity, "options": options}
+        options = digest(encoder.rules, column, framing.suffix, padding)
+        tokenizer = stronger(encoder.identity, encoder.settings)
+        recipe = {"input": identity, "tokenizer": tokenizer, "options": options}
     about = source.about.changed(vocabulary=vocabulary)
-    return Build("Tokenizing", recipe, job.parts, about, source.file_names)
+    return Build("Tokenizing", recipe, job.parts, about, source.file_names, trial=source.trial)
 
 
 def check_text_column(column: str, names: list[str]) -> None:

@@ -14,6 +14,7 @@ from packhorse.jit import kernel
 from packhorse.store.layout import bytes_in, offsets_in
 from packhorse.text.encoder import concatenated, in_slices, joined
 from packhorse.text.reference import Reference
+from packhorse.text.spec import stages
 
 _SLICE_BYTES = 16 << 20
 _SPLITTERS = {"BertPreTokenizer", "Whitespace", "WhitespaceSplit"}
@@ -24,21 +25,17 @@ _BY_LETTER |= {"NFC", "NFD", "NFKC", "NFKD"}
 
 def goes_by_words(spec: dict[str, Any]) -> bool:
     """Whether every stage of a ``tokenizer.json`` is known to take each word by itself."""
-    splits = _stages(spec.get("pre_tokenizer"), "pretokenizers")
+    splits = stages(spec, "pre_tokenizer")
     added = [token["content"] for token in spec.get("added_tokens") or ()]
     return (
         bool(splits)
         and splits[0]["type"] in _SPLITTERS
         and all(stage["type"] in _WITHIN_WORDS for stage in splits)
         and all(stage.get("prepend_scheme") != "first" for stage in splits)
-        and all(s["type"] in _BY_LETTER for s in _stages(spec.get("normalizer"), "normalizers"))
+        and all(s["type"] in _BY_LETTER for s in stages(spec, "normalizer"))
         # Beyond ASCII, a normalizer may make a space of a character.
         and all(text.isascii() and text.isprintable() and " " not in text for text in added)
     )
-
-
-def _stages(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
-    return [] if stage is None else stage.get(key, [stage])
 
 
 class Wordwise:

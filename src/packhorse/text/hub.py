@@ -1,0 +1,118 @@
+"""Finding the files of a tokenizer, in a folder or on the Hub. Absent is not unreachable."""
+
+import contextlib
+import logging
+import re
+import uuid
+from pathlib import Path
+
+from packhorse.errors import TokenizerError
+from packhorse.hashing import digest
+from packhorse.messages import described, show
+from packhorse.store.cache import cache_folder
+
+_log = logging.getLogger("packhorse")
+
+HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)(?<!\.model)")
+
+_absent: set[str] = set()
+
+
+class Unreachable(TokenizerError):
+    """A file that the Hub has neither given nor said to be absent."""
+
+    overloaded = False
+    """Whether the Hub has answered, with an error that should pass."""
+
+
+class Finder:
+    """Finds the files of a folder, or else of a model on the Hub.
+
+    A copy that is here already is used without asking the Hub. Without ``fetch``, only such a copy is.
+    """
+
+    def __init__(self, name: str, *, fetch: bool = True) -> None:
+        self.name, self._fetch = name, fetch
+        self.folder = Path(name) if name and Path(name).is_dir() else None
+        self.unreachable: dict[str, Unreachable] = {}
+        self._failure: Exception | None = None
+
+    def __call__(self, file: str) -> Path | None:
+        """A file, or None if it is absent or can't be reached, which ``unreachable`` then says."""
+        if self.folder is not None:
+            return self.folder / file if (self.folder / file).is_file() else None
+        return self._on_hub(file) if HUB_NAME.fullmatch(self.name) else None
+
+    def require(self, file: str) -> Path | None:
+        """A file, or None if it is known to be absent."""
+        found = self(file)
+        if file in self.unreachable:
+            raise self.unreachable[file]
+        return found
+
+    def _on_hub(self, file: str) -> Path | None:
+        import huggingface_hub
+
+        note = None
+        try:
+            if (found := huggingface_hub.try_to_load_from_cache(self.name, file)) is not None:
+                return Path(found) if isinstance(found, str) else None
+            if not self._fetch:
+                return None
+            # The Hub's own cache notes an absent file too, but not behind a mirror.
+            main = huggingface_hub.try_to_load_from_cache(self.name, "tokenizer.json")
+            note = f"absent-{digest(main, file)[:24]}" if isinstance(main, str) else None
+            if note is not None and (note in _absent or recall(note) is not None):
+                remember(note, b"")
+                return None
+            if self._failure is None:  # Each try that finds no network takes long.
+                return Path(huggingface_hub.hf_hub_download(self.name, file))
+        except Exception as error:  # Its errors have no common base but this.
+            _log.info("%s of %s can't be fetched: %s", file, self.name, error)
+            if _status(error) == 404:
+                if note is not None:
+                    _absent.add(note)
+                    remember(note, b"")
+                return None
+            self._failure = error
+        self.unreachable[file] = self._refusal(file, self._failure)
+        return None
+
+    def _refusal(self, file: str, error: Exception) -> Unreachable:
+        status = _status(error)
+        refusal = Unreachable(
+            f"{show(self.name)}: its {file} is not on this machine, and the Hub can't be reached "
+            f"for it ({f'status {status}' if status else described(error.__cause__ or error)[:80]}"
+            "). That file may change the ids, the end token or the padding. Run this once with the "
+            "Hub in reach (a gated model needs `hf auth login`), or pass the path of a folder with "
+            "the tokenizer's files."
+        )
+        refusal.overloaded = status is not None and (status == 429 or status >= 500)
+        return refusal
+
+
+def _status(error: BaseException | None) -> int | None:
+    """The HTTP status behind an error, if the Hub has answered."""
+    while error is not None:
+        if (status := getattr(getattr(error, "response", None), "status_code", None)) is not None:
+            return int(status)
+        error = error.__cause__
+    return None
+
+
+def recall(name: str) -> bytes | None:
+    """What an earlier run has found out about a tokenizer."""
+    try:
+        return (cache_folder() / "tokenizers" / name).read_bytes()
+    except OSError:
+        return None
+
+
+def remember(name: str, answer: bytes) -> None:
+    """Keep it for later runs, which find it out again if the cache can't be written."""
+    folder = cache_folder() / "tokenizers"
+    with contextlib.suppress(OSError):
+        if recall(name) != answer:
+            folder.mkdir(parents=True, exist_ok=True)
+            (written := folder / f".{uuid.uuid4().hex}").write_bytes(answer)
+            written.replace(folder / name)
