@@ -7,6 +7,7 @@ from numbers import Real
 from typing import Any, Literal
 
 from packhorse import checks
+from packhorse.columns import Vocabulary
 from packhorse.dataset import Dataset
 from packhorse.errors import PipelineError
 from packhorse.flows import build
@@ -93,6 +94,16 @@ def _flow(name: str, data: Dataset | Stream, seed: int, measured: bool) -> Flow:
     return build.ordered(build.sealed(Pipeline(Preview(flow)))) if measured else flow
 
 
+def _shared(vocabularies: list[Vocabulary]) -> Vocabulary:
+    """The first, with the facts that only another has recorded."""
+    return replace(
+        vocabularies[0],
+        splitting=next(filter(None, (each.splitting for each in vocabularies)), None),
+        closing=max((each.closing for each in vocabularies), key=len),
+        model=next(filter(None, (each.model for each in vocabularies)), {}),
+    )
+
+
 def _about(flows: Mapping[str, Flow]) -> About:
     """What holds for all sources. Their ids must mean the same."""
     abouts = {name: flow.about for name, flow in flows.items()}
@@ -107,6 +118,12 @@ def _about(flows: Mapping[str, Flow]) -> About:
         raise PipelineError(
             f"The sources must have one tokenizer, and {listing(sampled.values())} give the same ids "
             "to different tokens. Tokenize them with one."
+        )
+    split = {a.vocabulary.splitting: k for k, a in abouts.items() if a.vocabulary.splitting}
+    if len(split) > 1:
+        raise PipelineError(
+            f"The sources must have one tokenizer, and {listing(split.values())} cut the same text "
+            "into different tokens. Tokenize them all by the model's name, or with one object."
         )
     chats = [about.chat for about in abouts.values() if about.chat is not None]
     if len(seeing := {chat for chat in chats if chat.vision is not None}) > 1:
@@ -128,7 +145,7 @@ def _about(flows: Mapping[str, Flow]) -> About:
                     )
     return About(
         printable(f"a mixture of {', '.join(flows)}"),
-        next(iter(known.values()), next(iter(abouts.values())).vocabulary),
+        _shared([*known.values()] or [next(iter(abouts.values())).vocabulary]),
         next(iter(abouts.values())).origin_unit,
         classes=classes,
         rates=rates,

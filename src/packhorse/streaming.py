@@ -20,7 +20,7 @@ from packhorse.flows.reading import BUFFER, Indexed, Reading
 from packhorse.flows.shards import Shards
 from packhorse.flows.stages import Filter, Tokenize
 from packhorse.flows.windows import Spanned, Spans
-from packhorse.front import arguments, samples
+from packhorse.front import arguments, leaks, samples
 from packhorse.front.batches import BatchOperators, has_text
 from packhorse.front.columns import ColumnOperators
 from packhorse.messages import count, listing, printable, show
@@ -145,6 +145,9 @@ class Stream(ColumnOperators, BatchOperators):
         return self._cut(checks.whole("n", n, least=0), None)
 
     def _cut(self, start: int, stop: int | None) -> Self:
+        leaks.check_stream_cut(
+            self._pipeline, *(("skip", start) if stop is None else ("take", stop))
+        )
         pipeline, order = self._pipeline, self._pipeline.order
         flow = Cut(build.ordered(pipeline), start, stop)
         stages = [stage for each in self._flows() for stage in getattr(each, "stages", ())]

@@ -2,7 +2,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from helpers import documents, loader, same_batches
+from helpers import documents, loader
 
 import packhorse as ph
 
@@ -100,8 +100,7 @@ def test_weights_and_sources_change_on_resume_only_when_that_is_asked_for(stream
         return loader(ph.mix({name: sources[name] for name in weights}, weights).batch(64))
 
     first = mixed(a=1, b=1)
-    given, unchanged = list(first.take(50)), mixed(a=1, b=1)
-    unchanged.load_state_dict(state := first.state_dict())
+    given, state = list(first.take(50)), first.state_dict()
     second = mixed(a=2, b=1)
     with pytest.raises(ph.StateError, match="remix=True"):
         second.load_state_dict(state)
@@ -109,13 +108,12 @@ def test_weights_and_sources_change_on_resume_only_when_that_is_asked_for(stream
     given += second.take(3)
     (again := mixed(a=2, b=1)).load_state_dict(second.state_dict())
     given += again.take(47)
-    assert same_batches(given[50:64], unchanged.take(14))
     (third := mixed(a=2, b=1, c=1)).load_state_dict(again.state_dict(), remix=True)
     given += third.take(60)
 
     names, xs = np.concatenate([b.sources for b in given]), np.concatenate([b["x"] for b in given])
-    assert (names[4096:6400] == "a").mean() == pytest.approx(2 / 3, abs=0.005)
-    assert (names[7168:] == "c").mean() == pytest.approx(1 / 4, abs=0.005)
+    assert (names[3200:6400] == "a").mean() == pytest.approx(2 / 3, abs=0.005)
+    assert (names[6400:] == "c").mean() == pytest.approx(1 / 4, abs=0.005)
     for name, data in sources.items():
         alone = drawn(ph.mix({name: data}), 20_000)["x"]
         assert xs[names == name].tolist() == alone[: (names == name).sum()].tolist()

@@ -14,10 +14,12 @@ from packhorse.arrays import TOKENS, Ints
 from packhorse.columns import Columns, Fetched, Trace, Visit, Vocabulary
 from packhorse.errors import DataError, StateError
 from packhorse.flows.rows import Rows
+from packhorse.flows.used import NO_SPANS, Used
 from packhorse.messages import printable
 from packhorse.plan.order import Shuffle
 from packhorse.sources.base import Source
-from packhorse.store.manifest import About
+from packhorse.sources.watch import Watch
+from packhorse.store.manifest import About, Count
 
 Position: TypeAlias = Any
 """Where a flow goes on: lists of numbers and texts that only the flow understands. None begins."""
@@ -56,6 +58,10 @@ class Piece:
     """Why rows or shards were skipped."""
     serial: int = 0
     """In a mixture, the number of its last window that is in this piece."""
+    drawn: int = 0
+    """How many rows or tokens the mixture had drawn by then."""
+    begun: Ints = field(default_factory=lambda: NO_SPANS)
+    """The spans that are left of rows which were handed over in part before a remix."""
 
 
 def inline(work: Any, items: Iterator[Any]) -> Generator[Any, None, None]:
@@ -76,8 +82,12 @@ class Context:
     """Whether files may be read side by side."""
     piece: int = 1024
     """The most rows that a piece of a shard may have."""
+    phases: Any = None
+    """For a mixture whose window is drawn again to be cut: the weights that it had."""
     eras: Sequence[Any] = ()
-    """For a mixture whose weights were changed: its last window under each, with those weights."""
+    """From a state before version 3: a mixture's last window under earlier weights, with those."""
+    loose: int = 0
+    """Up to this window, a mixture may shuffle a few draws across a change of its weights."""
     kept: Callable[[str, Ints], Ints] | None = None
     """For a mixture: how many tokens of each document of a source will be trained on."""
 
@@ -95,6 +105,8 @@ class Flow(ABC):
     """Whether it ends, and can be counted without reading."""
     endless: bool = False
     replayable: bool = True
+    scheduled: bool = False
+    """Whether it is drawn from a mixture whose weights change."""
 
     @abstractmethod
     def pieces(self, context: Context, position: Position) -> Pieces:
@@ -103,6 +115,13 @@ class Flow(ABC):
     @abstractmethod
     def describe(self) -> dict[str, Any]:
         """What a loader state must agree with."""
+
+    def without(self, context: Context, position: Position, used: Used) -> Position:
+        """A position from which it gives, under any weights, only the rows that are not used.
+
+        It is None if those can't be put back into a mixture's sources.
+        """
+        return None
 
     @property
     def known_by_id(self) -> dict[int, Source]:
@@ -133,6 +152,9 @@ class Flow(ABC):
         return True
 
 
+_FACTS = ("about", "shards", "user_code", "known", "sized", "endless", "replayable", "scheduled")
+
+
 @dataclass(frozen=True, eq=False)
 class Over(Flow):
     """A flow on top of another. Unless it says otherwise, the same is known of it."""
@@ -140,13 +162,18 @@ class Over(Flow):
     inner: Flow
 
     def __post_init__(self) -> None:
-        for name in ("about", "shards", "user_code", "known", "sized", "endless", "replayable"):
+        for name in _FACTS:
             vars(self)[name] = getattr(self.inner, name)
         vars(self).update(self._facts())
 
     def _facts(self) -> dict[str, Any]:
         """What is not as it is for ``inner``."""
         return {}
+
+    def without(self, context: Context, position: Position, used: Used) -> Position:
+        count, position = unpack(position, tuple[Count, Any], (0, None))
+        position = self.inner.without(context, position, used)
+        return position and [count, position]
 
     def _with_step(self, step: str) -> dict[str, Any]:
         inner = self.inner.describe()
@@ -212,6 +239,10 @@ class Preview(Source):
 
     def origin(self, row: int) -> str | None:
         return self.rows.origin(row)
+
+    def add_files(self, watch: Watch) -> None:
+        for source in self.flow.known:  # Streamed files are checked as each block is read.
+            source.add_files(watch)
 
     @property
     def file_names(self) -> Sequence[str]:

@@ -17,6 +17,7 @@ from packhorse.columns import (
     take_rows,
 )
 from packhorse.flows.rows import SAME_COLUMNS, Rows, Trail, joined, joined_data
+from packhorse.flows.used import TURN_BITS
 from packhorse.messages import printable
 from packhorse.sources.base import Source
 from packhorse.store.manifest import About
@@ -28,13 +29,20 @@ _FOR_CHATS = (
 
 
 class Blend(Rows):
-    """Rows of several sources: row ``i`` is row ``index[i]`` of the ``which[i]``-th of ``parts``."""
+    """Rows of several sources: row ``i`` is row ``index[i]`` of the part that its ticket names."""
 
-    def __init__(self, parts: Mapping[str, Rows], which: Ints, index: Ints, about: About) -> None:
-        self._parts, self._which, self._index, self._about = dict(parts), which, index, about
+    def __init__(
+        self, parts: Mapping[str, Rows], tickets: Ints, phases: Ints, index: Ints, about: About
+    ) -> None:
+        self._parts, self._index, self._about = dict(parts), index, about
+        self._tickets, self._phases = tickets, phases
+
+    @cached_property
+    def _which(self) -> Ints:
+        return self._tickets >> TURN_BITS
 
     def __len__(self) -> int:
-        return len(self._which)
+        return len(self._index)
 
     def _split(self, rows: Ints) -> tuple[list[tuple[Rows, Ints, Ints]], Ints]:
         """Each part that has any of the rows, which of them and its own numbers; and the way back."""
@@ -54,16 +62,17 @@ class Blend(Rows):
     def trail(self) -> Trail:
         parts = list(self._parts.values())
         starts = offsets_of(np.array(list(map(len, parts))))
-        trail = Trail.join([replace(part.trail, sources=None) for part in parts])
+        own = [replace(part.trail, sources=None, tickets=None, phases=None) for part in parts]
+        trail = Trail.join(own).take(starts[self._which] + self._index)
         sources = np.array(list(self._parts), object)[self._which]
-        return replace(trail.take(starts[self._which] + self._index), sources=sources)
+        return replace(trail, sources=sources, tickets=self._tickets, phases=self._phases)
 
     def narrowed(self, rows: Ints) -> "Blend":
         which, index, parts = self._which[rows], self._index[rows], {}
         for number, (name, part) in enumerate(self._parts.items()):
             at = np.flatnonzero(which == number)
             parts[name], index[at] = part.narrowed(index[at]), np.arange(len(at))
-        return Blend(parts, which, index, self._about)
+        return Blend(parts, self._tickets[rows], self._phases[rows], index, self._about)
 
     @classmethod
     def join(cls, parts: Sequence["Blend"]) -> "Blend":
@@ -73,8 +82,9 @@ class Blend(Rows):
             each._index + start[each._which] for each, start in zip(parts, starts, strict=True)
         ]
         sources = {name: joined([each._parts[name] for each in parts]) for name in parts[0]._parts}
-        which = np.concatenate([each._which for each in parts])
-        return Blend(sources, which, np.concatenate(index), parts[0].about)
+        tickets = np.concatenate([each._tickets for each in parts])
+        phases = np.concatenate([each._phases for each in parts])
+        return Blend(sources, tickets, phases, np.concatenate(index), parts[0].about)
 
     def bind(self, known: Mapping[int, Source]) -> None:
         for part in self._parts.values():

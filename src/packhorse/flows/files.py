@@ -102,11 +102,13 @@ class FileShards(Shards):
     def read(self, shard: int, epoch: int, skip: bool) -> Runs:
         file, done = self._shards[shard], 0
         if not self.far:
-            check_unchanged(file)
+            check_unchanged(file, sample=True)
         with contextlib.nullcontext() if "_head" in vars(self) else _finding_head:
             format = self._head[0]
         with closing(format.blocks(file, self._columns)) as blocks:  # type: ignore[type-var]
             for block in blocks:
+                if not self.far:
+                    check_unchanged(file)
                 for found in self._chunks(shard, file, block, done, skip):
                     done += 1 if isinstance(found, Skipped) else len(found)
                     yield found

@@ -12,6 +12,7 @@ import numpy as np
 from packhorse.errors import DataError
 from packhorse.flows.base import Context, Flow, Over, Piece, Pieces, Position, misplaced, unpack
 from packhorse.flows.rows import Rows, joined
+from packhorse.flows.used import Used
 from packhorse.hashing import digest
 from packhorse.plan.keys import derive
 from packhorse.plan.order import Shuffle
@@ -32,12 +33,16 @@ def merged(pieces: list[Piece], rows: Rows | None = None) -> Piece:
         check=digest([piece.check for piece in pieces])[:8],
         left_out=sum((piece.left_out for piece in pieces), Counter[str]()),
         skipped=tuple(cause for piece in pieces for cause in piece.skipped),
+        begun=np.concatenate([piece.begun for piece in pieces]),
     )
 
 
 @dataclass(frozen=True, eq=False)
 class Gathered(Over):
-    """Pieces of at least ``size`` rows, or of ``bulk``. With a ``shuffle``, each is permuted."""
+    """Pieces of at least ``size`` rows, or of ``bulk``. With a ``shuffle``, each is permuted.
+
+    No row is moved across a change of a mixture's weights.
+    """
 
     size: int
     bulk: int | None = None
@@ -62,8 +67,13 @@ class Gathered(Over):
                 piece, held, number = merged(held), [], number + 1
                 if shuffle is not None:
                     key = derive(shuffle.seed, "buffer", context.epoch, context.lane, number)
-                    rows = piece.rows.narrowed(Permutation(size, key)(np.arange(size)))
-                    piece = replace(piece, rows=rows)
+                    order = Permutation(size, key)(np.arange(size))
+                    phased = self.scheduled and piece.serial > context.loose
+                    if phased and (phases := piece.rows.trail.phases) is not None:
+                        order = order[
+                            np.argsort(np.maximum.accumulate(phases)[order], kind="stable")
+                        ]
+                    piece = replace(piece, rows=piece.rows.narrowed(order))
                 size = bulk = 0
                 yield replace(piece, after=[number, piece.after])
 
@@ -106,6 +116,20 @@ class Cut(Over):
                 if last:
                     return
 
+    def without(self, context: Context, position: Position, used: Used) -> Position:
+        if self.start or context.lanes > 1:  # Other rows would be skipped, or be another lane's.
+            return None
+        seen, position = unpack(position, tuple[Count, Any], (0, None))
+        first = replace(context, epoch=0, piece=Context.piece)
+        with closing(self.inner.pieces(first, position)) as pieces:
+            for piece in pieces:
+                if (tickets := piece.rows.trail.tickets) is not None:
+                    seen += int(used.is_gone(tickets).sum())
+                if piece.serial >= used.serial:
+                    break
+        position = self.inner.without(first, position, used)
+        return position and [seen, position]
+
 
 @dataclass(frozen=True, eq=False)
 class Repeated(Over):
@@ -121,6 +145,9 @@ class Repeated(Over):
 
     def wrapped(self, wrap: Callable[[Flow], Flow]) -> Flow:
         return replace(self, inner=self.inner.wrapped(wrap))
+
+    def without(self, context: Context, position: Position, used: Used) -> Position:
+        return None
 
     def pieces(self, context: Context, position: Position) -> Pieces:
         first, position = unpack(position, tuple[Count, Any], (0, None))

@@ -42,6 +42,10 @@ class Trail:
     names: Sequence[str]
     sources: Array | None = None
     """In a mixture, the name of each row's source."""
+    tickets: Ints | None = None
+    """In a mixture, what each row is known by, or -1 where a map has lost track of it."""
+    phases: Ints | None = None
+    """In a mixture, a number that grows wherever a schedule changes the weights."""
 
     @classmethod
     def of(cls, numbers: Ints, lines: Ints, name: str) -> "Trail":
@@ -50,13 +54,17 @@ class Trail:
 
     def take(self, rows: Ints) -> "Trail":
         """That of some of the rows."""
-        sources = None if self.sources is None else self.sources[rows]
+        drawn = [None if each is None else each[rows] for each in self._drawn]
         numbers, files, lines = (
             self.numbers.take(rows),
             self.files.take(rows),
             self.lines.take(rows),
         )
-        return Trail(numbers, files, lines, self.names, sources)
+        return Trail(numbers, files, lines, self.names, *drawn)
+
+    @property
+    def _drawn(self) -> tuple[Array | None, ...]:
+        return self.sources, self.tickets, self.phases
 
     @classmethod
     def join(cls, trails: Sequence["Trail"]) -> "Trail":
@@ -64,13 +72,13 @@ class Trail:
         names = {name: None for trail in trails for name in trail.names}
         places = dict(zip(names, range(len(names)), strict=True))
         files = [np.array([places[name] for name in t.names])[t.files] for t in trails]
-        sources = [trail.sources for trail in trails if trail.sources is not None]
+        drawn = [[a for a in each if a is not None] for each in zip(*(t._drawn for t in trails))]  # noqa: B905
         return Trail(
             np.concatenate([trail.numbers for trail in trails]),
             np.concatenate(files),
             np.concatenate([trail.lines for trail in trails]),
             list(names),
-            np.concatenate(sources) if sources else None,
+            *(np.concatenate(each) if each else None for each in drawn),
         )
 
 

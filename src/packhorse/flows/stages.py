@@ -17,6 +17,7 @@ from packhorse.errors import DataError, RemoteError
 from packhorse.flows.base import Context, Flow, Over, Piece, Pieces, Position, unpack
 from packhorse.flows.operators import Gathered
 from packhorse.flows.rows import Chunk, Rows, joined
+from packhorse.flows.used import Used
 from packhorse.messages import described
 from packhorse.plan.keys import derive
 from packhorse.plan.order import Shuffle
@@ -63,6 +64,7 @@ class Evaluate(Stage):
         fetched = source.fetch(every, replace(visit, resizable=True))
         if (size := count_of(fetched)) != len(rows):  # The origins can then only be near.
             trail = trail.take(np.arange(size) * len(rows) // max(1, size))
+            trail = replace(trail, tickets=None if trail.tickets is None else np.full(size, -1))
         return Chunk(fetched, trail, source.about)
 
     def about(self, about: About) -> About:
@@ -187,6 +189,11 @@ class Staged(Over):
 
     def permuted(self, shuffle: Shuffle) -> Flow:
         return replace(self, inner=self.inner.permuted(shuffle), seed=shuffle.seed)
+
+    def without(self, context: Context, position: Position, used: Used) -> Position:
+        seen, position = unpack(position, tuple[Count, Any], (0, None))
+        position = Gathered(self.inner, 1).without(context, position, used)
+        return position and [seen, position]
 
     def pieces(self, context: Context, position: Position) -> Pieces:
         barren = position is None

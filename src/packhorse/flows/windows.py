@@ -12,6 +12,7 @@ from packhorse.columns import Visit
 from packhorse.flows.base import Context, Over, Piece, Pieces, Position, misplaced, unpack
 from packhorse.flows.operators import merged
 from packhorse.flows.rows import Chunk, Rows, joined
+from packhorse.flows.used import NO_SPANS, Used, remaining
 from packhorse.plan import windows as arithmetic
 from packhorse.sources.base import Source
 from packhorse.sources.documents import check_parts
@@ -43,9 +44,10 @@ class Spanned(Over):
         # Each with the position before it, and its size.
         held: list[tuple[Position, Piece, int]] = []
         fresh: list[Piece] = []
+        given = 0
         with closing(self.inner.pieces(context, position)) as pieces:
             for piece in pieces:
-                documents = _documents(piece.rows)
+                documents = _documents(piece)[0]
                 size = int(documents.lengths(np.arange(len(documents))).sum())
                 held.append((position, replace(piece, rows=documents), size))
                 position = piece.after
@@ -57,9 +59,9 @@ class Spanned(Over):
                     continue
                 fresh.append(piece)
                 rows, begin, lost = self._spans(
-                    joined([each[1].rows for each in held]), begin, piece.last
+                    joined([each[1].rows for each in held]), begin, piece.last, given
                 )
-                result = merged(fresh, rows)
+                result, given = replace(merged(fresh, rows), begun=NO_SPANS), given + len(rows)
                 while held and begin >= held[0][2]:
                     begin -= held.pop(0)[2]
                 fresh, known = [], 0
@@ -68,10 +70,41 @@ class Spanned(Over):
                     result, after=after, left_out=result.left_out + Counter(dropped_tokens=lost)
                 )
 
-    def _spans(self, documents: Rows, begin: int, last: bool) -> tuple[Chunk, int, int]:
-        """The windows from ``begin`` on, where the next begins, and how many tokens are in none."""
-        shape, tokens = self.shape, documents.runs()
-        assert tokens is not None
+    def without(self, context: Context, position: Position, used: Used) -> Position:
+        """The documents before the next window are gone, and the one that it is in is begun."""
+        begin, position, _ = unpack(position, tuple[Count, Any, Count], (0, None, 0))
+        count = int(used.tickets[used.gone].max(initial=-1)) + 1
+        if not used.is_gone(np.arange(count)).all():
+            return None
+        held: list[tuple[Chunk, Ints]] = []
+        with closing(self.inner.pieces(context, position)) as pieces:
+            for piece in pieces:
+                held.append(_documents(piece))
+                if piece.serial >= used.serial or piece.last:
+                    documents = joined([each for each, _ in held])
+                    tokens = documents.runs()
+                    assert tokens is not None
+                    starts, _, following, _ = self._layout(tokens, begin, piece.last)
+                    at = int(starts[count]) if count < len(starts) else following
+                    if at <= len(tokens.values):
+                        break
+        tickets, offsets = documents.trail.tickets, tokens.offsets
+        if tickets is None or (tickets < 0).any():
+            return None
+        cut = np.flatnonzero((offsets[:-1] < at) & (at < offsets[1:]))
+        shift = np.concatenate([each for _, each in held])[cut] - offsets[cut]
+        begun = np.stack([tickets[cut], at + shift, offsets[cut + 1] + shift], axis=1)
+        order = np.argsort(tickets)
+        used = Used(tickets[order], (offsets[1:] <= at)[order], begun, piece.serial)
+        position = self.inner.without(context, position, used)
+        return position and [0, position, 0]
+
+    def _layout(self, tokens: Ragged, begin: int, last: bool) -> tuple[Ints, Ints, int, int]:
+        """The starts and lengths of the windows from ``begin`` on, and the start of the next.
+
+        Last comes how many tokens are in none.
+        """
+        shape = self.shape
         span, total = shape.length + (not shape.labels), len(tokens.values)
         firsts, sizes = np.array([begin]), np.array([max(0, total - begin)])
         if shape.within_documents:
@@ -82,23 +115,37 @@ class Spanned(Over):
         )
         starts = np.repeat(firsts, counts) + runs(0, counts) * shape.stride
         lengths = np.minimum(np.repeat(firsts + sizes, counts) - starts, shape.length + 1)
-        spans = Ragged(tokens.values[runs(starts, lengths)], offsets_of(lengths))
-        trail = documents.trail.take(np.searchsorted(tokens.offsets, starts, side="right") - 1)
         lost = int(counts.sum()) * max(0, shape.stride - span)
         if ends:
             lost = int((sizes - arithmetic.covered(sizes, counts, span, shape.stride)).sum())
-        following = total if ends else begin + len(starts) * shape.stride
+        return starts, lengths, total if ends else begin + len(starts) * shape.stride, lost
+
+    def _spans(self, documents: Rows, begin: int, last: bool, given: int) -> tuple[Chunk, int, int]:
+        """Those windows as rows. In a mixture, their tickets count on from the ``given`` before."""
+        tokens = documents.runs()
+        assert tokens is not None
+        starts, lengths, following, lost = self._layout(tokens, begin, last)
+        spans = Ragged(tokens.values[runs(starts, lengths)], offsets_of(lengths))
+        trail = documents.trail.take(np.searchsorted(tokens.offsets, starts, side="right") - 1)
+        if (phases := documents.trail.phases) is not None:
+            lasts = np.searchsorted(tokens.offsets, starts + lengths) - 1
+            trail = replace(trail, tickets=given + np.arange(len(starts)), phases=phases[lasts])
         return Chunk({TOKENS: spans}, trail, self.about), following, lost
 
 
-def _documents(rows: Rows) -> Chunk:
-    """Only the token ids, end to end."""
-    every = np.arange(len(rows))
+def _documents(piece: Piece) -> tuple[Chunk, Ints]:
+    """Only the token ids that are left, end to end, and where in each document they begin."""
+    rows, every = piece.rows, np.arange(len(piece.rows))
     if not len(rows):
-        return Chunk.empty(rows.about)
+        return Chunk.empty(rows.about), every
     check_parts(rows)
     tokens, index = rows.locate(every, Visit(0, 0, every))
-    return Chunk({TOKENS: tokens.take(index)}, rows.trail, rows.about)
+    tokens = tokens.take(index)
+    _, starts, lengths = remaining(rows.trail.tickets, tokens.lengths(), piece.begun)
+    if starts.any():
+        left = tokens.values[runs(tokens.offsets[:-1] + starts, lengths)]
+        tokens = Ragged(left, offsets_of(lengths))
+    return Chunk({TOKENS: tokens}, rows.trail, rows.about), starts
 
 
 class Spans(Windows):

@@ -57,7 +57,11 @@ def draw(
     return len(out), spent, -1
 
 
-def loosened(sources: Ints, key: int) -> Ints:
-    """The same draws, shuffled within small groups, so that no rank always meets one source."""
+def loosened(sources: Ints, phases: Ints, key: int) -> Ints:
+    """The same draws, shuffled within small groups, so that no rank always meets one source.
+
+    No draw leaves its phase of a schedule.
+    """
     noise = (words(key, len(sources)) >> 40).astype(np.int64)
-    return sources[np.argsort((np.arange(len(sources)) // _GROUP << 24) + noise, kind="stable")]
+    groups = np.arange(len(sources)) // _GROUP + phases
+    return sources[np.argsort((groups << 24) + noise, kind="stable")]

@@ -69,5 +69,5 @@ def survey(source: Source, verb: str, look: Callable[[int, Visit], Ints], key: A
                 progress.update(len(results) / len(source))
         return results
     recipe = {"input": identity, "survey": digest(verb, key)}
-    store = cached(Build(verb, recipe, parts, About(source.label), ()))
+    store = cached(Build(verb, recipe, parts, About(source.label), (), trial=source.trial))
     return [np.array(found, np.int64) for found in store.column("found").to_pylist()]

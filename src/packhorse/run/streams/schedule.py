@@ -3,15 +3,18 @@
 With one lane, every rank plans all batches and takes its own, as for a Dataset. With more, the
 epoch is a line of *slots*: slot ``s`` holds the next batch of lane ``s`` mod lanes, and a step gives
 one slot to each rank. A slot whose lane has ended is a filler, and a step of only those is left out.
+
+Each phase of a mixture's schedule is such a line of its own. A lane that has drawn its share of a
+phase gives fillers until all have, so the weights change in one step on all ranks.
 """
 
 import itertools
 import math
-from collections import Counter
-from collections.abc import Generator, Iterator
-from contextlib import closing
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +24,7 @@ from packhorse.columns import Trace
 from packhorse.errors import NoLengthError, OutOfRangeError
 from packhorse.flows.base import Context, Flow
 from packhorse.flows.build import ready
+from packhorse.flows.mixed import PHASES, WEIGHTS
 from packhorse.hashing import digest
 from packhorse.messages import count
 from packhorse.pipeline import Pipeline
@@ -30,7 +34,8 @@ from packhorse.plan.plan import Plan
 from packhorse.run.meeting import group_store
 from packhorse.run.schedule import Schedule, Task
 from packhorse.run.streams.census import Census, Count
-from packhorse.run.streams.lane import Lane, Mark
+from packhorse.run.streams.lane import UNCUT, Lane, Mark
+from packhorse.run.streams.reader import Place, Reader, mark_at
 from packhorse.run.streams.work import runs_with
 from packhorse.run.workers.runner import Runner, Settings
 
@@ -42,15 +47,23 @@ _run_before: Counter[str] = Counter()
 
 @dataclass(frozen=True)
 class Spread(Cursor):
-    """A cursor over several lanes. ``unit`` slots and ``steps`` steps are gone.
+    """A cursor over several lanes. ``steps`` steps are gone, and ``unit`` slots of the ``phase``.
 
     ``marks`` has the latest that is known of a lane, which may be behind the cursor. ``ended`` has
-    the number of batches of each lane that has given its last.
+    the number of batches in this phase of each lane that has given its last.
     """
 
     steps: int = 0
     marks: dict[int, Mark] = field(default_factory=dict)
     ended: dict[int, int] = field(default_factory=dict)
+    phase: int = 0
+    changes: list[tuple[int, int, PHASES]] = field(default_factory=list)
+    """The phase and the slot of each remix in this epoch, and the weights up to there."""
+
+    def entering(self, phase: int) -> "Spread":
+        """The same place as the first slot of a phase. ``units`` counts the slots before it."""
+        ended = dict.fromkeys(self.ended, 0)
+        return replace(self, phase=phase, unit=0, units=self.units + self.unit, ended=ended)
 
 
 @dataclass(slots=True)
@@ -59,7 +72,7 @@ class _Turn:
 
     start: Spread
     slots: int
-    latest: dict[int, Task]
+    places: dict[int, Place | None]
     seen: bool
     """Whether a lane of this rank's has a batch in the step."""
     more: bool
@@ -71,14 +84,13 @@ class _Turn:
         if self.last:
             return Cursor(self.start.epoch + 1)
         marks, ended = dict(self.start.marks), dict(self.start.ended)
-        for lane, task in self.latest.items():
-            mark = task.stretch.cursor(task.dealt)
-            if isinstance(mark, Mark):
+        for lane, place in self.places.items():
+            if place is not None and (mark := mark_at(place)) is not None:
                 marks[lane] = mark
-            else:
-                ended[lane] = task.step + 1
+            elif place is not None:
+                ended[lane] = place[0].step + 1 - place[-1]
                 marks.pop(lane, None)
-        return Spread(self.start.epoch, unit=self.slots, steps=self.steps, marks=marks, ended=ended)
+        return replace(self.start, unit=self.slots, steps=self.steps, marks=marks, ended=ended)
 
 
 class StreamSchedule(Schedule):
@@ -197,11 +209,20 @@ class StreamSchedule(Schedule):
                 yield from runner.run(tasks)
             return
         start = cursor if isinstance(cursor, Spread) else Spread(cursor.epoch)
-        eras = digest([mark.eras for mark in start.marks.values()][:1])[:8]
         store = group_store(self.world_size)
-        census = Census(store, f"{self.key}/{start.epoch}/{eras}", lambda n: self._counts(n, start))
-        with closing(self._turns(start, census)) as turns:
-            yield from self._agreed(runner, turns, start, census)
+        key = f"{self.key}/{start.epoch}/{digest(start.changes)[:8]}"
+        with ExitStack() as stack:
+
+            @cache
+            def reader(lane: int) -> Reader:
+                return stack.enter_context(closing(self._reader(lane, start)))
+
+            following: Spread | None = start
+            while (phase := following) is not None:
+                counts = partial(self._counts, reader, phase)
+                census = Census(store, f"{key}/{phase.phase}", counts)
+                with closing(self._turns(reader, phase, census)) as turns:
+                    following = yield from self._agreed(runner, turns, phase, census)
 
     def own_lanes(self, slots: int) -> list[int]:
         """The lanes that this rank reads, in a run that began after so many slots."""
@@ -230,73 +251,86 @@ class StreamSchedule(Schedule):
         """How many of the first slots are a lane's."""
         return -(-(slots - lane) // self.lanes)
 
-    def _tasks_of(self, lane: int, start: Spread) -> Generator[Task, None, None]:
-        """A lane's batches from the cursor on. Those between its mark and there are only planned."""
-        if lane in start.ended:
-            return
-        schedule = self._lane(lane)
-        with closing(schedule.tasks(start.marks.get(lane, Cursor(start.epoch)))) as tasks:
-            yield from tasks
-        if lane in self.own_lanes(start.unit):
-            self._fresh |= {(lane, key): lost for key, lost in schedule.latest_left_out.items()}
+    def _reader(self, number: int, start: Spread) -> Reader:
+        """A lane from its mark on, once it has been through each remix since then."""
+        lane, mark = self._lane(number), start.marks.get(number, Mark(start.epoch))
+        if number in start.ended:
+            return Reader(lane, None, False, start.phase, start.ended[number])
+        weights = [*(change[2] for change in start.changes), self.description.get(WEIGHTS)]
+        for at in range(mark.changes, len(start.changes)):
+            (phase, slots, _), old = start.changes[at], lane.under(weights[at])
+            with closing(Reader(old, mark, mark.uncut != UNCUT)) as reader:
+                deque(reader.up_to(phase, self._before(slots, number)), maxlen=0)
+            if (reached := reader.mark) is None:
+                return Reader(lane, None, False)
+            mark = old.changed(reached, weights[at + 1])
+            mark = replace(mark, changes=at + 1, phase=0, first=lane.step(mark))
+        return Reader(lane, mark, self.flow.scheduled)
 
-    def _counts(self, lane: int, start: Spread) -> Iterator[Count]:
-        known = start.ended.get(lane, 0)
-        for task in self._tasks_of(lane, start):
-            yield (known := task.step + 1), task.last
-        yield known, True
+    def _counts(self, reader: Callable[[int], Reader], start: Spread, lane: int) -> Iterator[Count]:
+        """Lane ``n + lanes`` stands for the later phases of lane ``n``, and has a batch if they do."""
+        own = reader(lane % self.lanes)
+        deque(own.up_to(start.phase, 0), maxlen=0)
+        while lane < self.lanes:
+            yield own.count
+            own.take()
+        deque(iter(own.take, None), maxlen=0)
+        yield int(not own.ended), True
 
-    def _turns(self, start: Spread, census: Census) -> Generator[Task, None, None]:
+    def _turns(
+        self, reader: Callable[[int], Reader], start: Spread, census: Census
+    ) -> Generator[Task, None, None]:
         """A task for each step, for ever. One whose plan is empty may be a filler, or past the end."""
         world, lanes = self.world_size, self.lanes
-        own = {lane: self._tasks_of(lane, start) for lane in self.own_lanes(start.unit)}
-        latest: dict[int, Task] = {}
-        coming: dict[int, Task | None] = {}
+        own = {lane: reader(lane) for lane in self.own_lanes(start.unit)}
+        told: dict[int, object] = {}
 
-        def advance(lane: int) -> Task | None:
-            task = coming.get(lane)
-            if task is not None:
-                latest[lane] = task
-            coming[lane] = following = next(own[lane], None)
-            if following is None:
-                census.post(lane, (task.step + 1 if task else start.ended.get(lane, 0), True))
-            elif task is None or following.stretch is not task.stretch:
-                stretch = following.stretch
-                known = following.step - following.dealt + 1 + len(stretch)
-                census.post(lane, (known + (not stretch.last), stretch.last))
-                for key, lost in self._lane(lane).left_out(stretch).items():
-                    self._fresh[lane, key] = lost
-            return task
+        def tell(lane: int) -> None:
+            """Tell the other ranks and the stats of each stretch, and of the end."""
+            each = own[lane]
+            stretch = each.coming and each.coming.stretch
+            if lane in told and told[lane] is stretch:
+                return
+            told[lane] = stretch
+            census.post(lane, each.count)
+            if stretch is None and self.flow.scheduled:
+                census.post(lane + lanes, (int(not each.ended), True))
+            lost = each.lane.latest_left_out if stretch is None else each.lane.left_out(stretch)
+            self._fresh |= {(lane, key): counts for key, counts in lost.items()}
 
-        try:
-            for lane in own:
-                advance(lane)
-                while (task := coming[lane]) is not None and task.step < self._before(
-                    start.unit, lane
-                ):
-                    advance(lane)
-            for first in itertools.count(start.unit, world):
-                slots = range(
-                    first + self.rank % (every := lanes // len(own)), first + world, every
-                )
-                found = {slot: coming[slot % lanes] and advance(slot % lanes) for slot in slots}
-                turn: Any = _Turn(
-                    start, first + world, dict(latest), any(found.values()), any(coming.values())
-                )
-                mine = found[first + self.rank]
-                plan, root = (_NOTHING, None) if mine is None else (mine.plan, mine.root)
-                yield Task(plan, start.epoch, first // world, None, turn, 0, False, root)
-        finally:
-            for tasks in own.values():
-                tasks.close()
+        for lane, each in own.items():
+            deque(each.up_to(start.phase, self._before(start.unit, lane)), maxlen=0)
+            tell(lane)
+        for first in itertools.count(start.unit, world):
+            found = {}
+            for slot in range(
+                first + self.rank % (every := lanes // len(own)), first + world, every
+            ):
+                found[slot] = own[slot % lanes].take()
+                tell(slot % lanes)
+            places = {lane: each.place for lane, each in own.items()}
+            more = any(each.coming for each in own.values())
+            turn: Any = _Turn(start, first + world, places, any(found.values()), more)
+            mine = found[first + self.rank]
+            plan, root = (_NOTHING, None) if mine is None else (mine.plan, mine.root)
+            yield Task(plan, start.epoch, first // world, None, turn, 0, False, root)
 
-    def _agreed(self, runner: Runner, turns: Iterator[Task], start: Spread, census: Census) -> Made:
-        """The steps that are kept. Others are asked only now, so that no prefetch waits for a step."""
+    def _agreed(
+        self, runner: Runner, turns: Iterator[Task], start: Spread, census: Census
+    ) -> Generator[tuple[Task, Collated], None, Spread | None]:
+        """The steps of a phase that are kept. It returns the start of the next phase, if any.
+
+        Others are asked only now, so that no prefetch waits for a step.
+        """
         others = set(range(self.lanes)).difference(self.own_lanes(start.unit))
 
         def any_between(first: int, stop: int) -> bool:
             wanted = {lane: self._before(first, lane) for lane in others}
             return census.has_any({k: v for k, v in wanted.items() if v < self._before(stop, k)})
+
+        def any_later() -> bool:
+            later = dict.fromkeys(range(self.lanes, 2 * self.lanes), 0)
+            return self.flow.scheduled and census.has_any(later)
 
         def while_reading() -> Iterator[Task]:
             for task in turns:
@@ -312,16 +346,17 @@ class StreamSchedule(Schedule):
             if not turn.seen and not any_between(first, turn.slots):
                 if turn.more or any_between(first, 2**62):
                     continue
+                if any_later():
+                    return replace(start, unit=first, steps=step).entering(start.phase + 1)
                 if step % self.accumulate == 0:
-                    return
+                    break
             step, self._handed = step + 1, self._handed + 1
             _run_before[self._name] += self._handed == 3
-            whole = step % self.accumulate == 0
-            turn.steps, turn.last = (
-                step,
-                whole and not turn.more and not any_between(turn.slots, 2**62),
-            )
+            may_end = step % self.accumulate == 0 and not turn.more
+            turn.steps = step
+            turn.last = may_end and not any_between(turn.slots, 2**62) and not any_later()
             if task.root is None:
                 collated = self._pipeline.make(_NOTHING, task.epoch, Trace())
             assert collated is not None
             yield replace(task, step=step - 1, last=turn.last), collated
+        return None

@@ -10,17 +10,21 @@ import msgspec
 from packhorse import plan
 from packhorse.errors import StateError
 from packhorse.flows.base import unpack
-from packhorse.flows.mixed import ERAS, SOURCE, WEIGHTS
-from packhorse.hashing import digest
+from packhorse.flows.mixed import ERAS, PHASES, SOURCE, WEIGHTS
+from packhorse.hashing import as_stored, digest
 from packhorse.plan.deal import Cursor
 from packhorse.run import state as states
 from packhorse.run.meeting import group_store
 from packhorse.run.skips import Saved
-from packhorse.run.streams.lane import MOST_WINDOWS, Mark
+from packhorse.run.streams.lane import MOST_WINDOWS, UNCUT, Mark
 from packhorse.run.streams.schedule import Spread, StreamSchedule
 
-VERSION = 2
-"""A state without skipped steps is written as version 1."""
+VERSION = 3
+"""A state is written as the first version that can hold it.
+
+Version 2 has skipped steps. Version 3 has mixtures whose weights change at a step.
+"""
+_SINCE_3 = ("weights", "uncut", "changes", "phase", "first")
 
 
 class _State(msgspec.Struct, omit_defaults=True):
@@ -43,9 +47,15 @@ def dump(schedule: StreamSchedule, cursor: Cursor, skipped: Saved) -> dict[str, 
         )
     mark = cursor if isinstance(cursor, Mark) else None
     spread = cursor if isinstance(cursor, Spread) else None
-    head = VERSION if skipped else 1, plan.VERSION, schedule.lanes, schedule.description
-    state = _State(*head, cursor.epoch, mark, spread, skipped)
-    fields = json.loads(msgspec.json.encode(state))
+    head = 2 if skipped else 1, plan.VERSION, schedule.lanes, schedule.description
+    fields = json.loads(msgspec.json.encode(_State(*head, cursor.epoch, mark, spread, skipped)))
+    if schedule.flow.scheduled or (mark and mark.weights) or (spread and spread.changes):
+        fields["stream"] = VERSION
+    else:
+        several = fields["spread"] or {"marks": {}}
+        for each in (fields["mark"] or {}, several, *several["marks"].values()):
+            for name in _SINCE_3:
+                each.pop(name, None)
     return {states.KEY: json.dumps(fields | {"check": digest(fields)[:8]}, separators=(",", ":"))}
 
 
@@ -73,9 +83,15 @@ def _check_numbers(state: _State) -> None:
     states.check_numbers(state.lanes, [Cursor(state.epoch), spread, *marks], state.skipped)
     for steps in (spread.steps, *spread.ended.values()):
         states.check_range("number of steps", steps)
+    for phase, slots, weights in [*spread.changes, (spread.phase, 0, state.pipeline.get(WEIGHTS))]:
+        states.check_range("phase", phase, most=len(_phases(weights)) - 1)
+        states.check_range("number of slots", slots)
     for mark in marks:
         states.check_range("window", mark.window, most=MOST_WINDOWS)
-        unpack(mark.eras, ERAS, [])
+        for weights in (mark.weights, *(era[1] for era in unpack(mark.eras, ERAS, []))):
+            _phases(weights)
+        for number in (mark.changes, mark.phase, mark.first, mark.uncut[0] + 1, mark.uncut[1]):
+            states.check_range("place among the changes of weights", number)
         # A stream is read up to these, and may have no end at which they would be found wrong.
         size, group = (mark.dealing.size, mark.dealing.group) if mark.dealing else (0, 0)
         states.check_range("offset", mark.offset, most=mark.unit)
@@ -83,21 +99,43 @@ def _check_numbers(state: _State) -> None:
         states.check_range("units", mark.units, most=mark.batches * size)
 
 
+def _phases(weights: Any) -> Any:
+    phases = unpack(weights, PHASES, [(0, {"": 1})])
+    if not phases or phases[0][0] or not all(any(each.values()) for _, each in phases):
+        raise states.damaged("its weights are not those of a mixture")
+    return phases
+
+
 def cursor_of(state: _State, schedule: StreamSchedule, remix: bool) -> Cursor:
     """A state's cursor, if it is of this pipeline. With ``remix``, a mixture may have changed."""
     then, now = state.pipeline, json.loads(json.dumps(schedule.description))
+    now = as_stored(then, now)
     cursor = state.mark or state.spread or Cursor(state.epoch)
     if then != now:
-        cursor = _remixed(cursor, then, now, schedule, remix)
+        _check_remix(then, now, remix)
+    scheduled = schedule.flow.scheduled or len(then.get(WEIGHTS, ())) > 1
     # The lanes of the rank that saved it were up to date, and those of an endless flow never end.
-    if isinstance(cursor, Spread) and schedule.flow.endless and not schedule.current_lanes(cursor):
+    level = schedule.flow.endless and state.stream < 3
+    if level and isinstance(cursor, Spread) and not schedule.current_lanes(cursor):
         raise states.damaged("its number of steps is that of none of its lanes")
+    # What an earlier version had planned is finished as it was, unless the weights change.
+    uncut = scheduled and state.stream < 3
+    if then == now and not uncut:
+        return cursor
+    if isinstance(cursor, Spread):
+        marks = cursor.marks
+        if uncut:
+            lanes = (lane for lane in range(state.lanes) if lane not in cursor.ended)
+            marks = {n: replace(marks.get(n, Mark(cursor.epoch)), uncut=UNCUT) for n in lanes}
+        changes = [*cursor.changes, (cursor.phase, cursor.unit, _phases(then[WEIGHTS]))]
+        return replace(cursor.entering(0), marks=marks, changes=changes)
+    if isinstance(cursor, Mark):
+        cursor = replace(cursor, uncut=UNCUT) if uncut else cursor
+        return replace(cursor, weights=cursor.weights or then[WEIGHTS])
     return cursor
 
 
-def _remixed(
-    cursor: Cursor, then: dict[str, Any], now: dict[str, Any], schedule: StreamSchedule, remix: bool
-) -> Cursor:
+def _check_remix(then: dict[str, Any], now: dict[str, Any], remix: bool) -> None:
     changes = {
         k: v for k, v in now.items() if k == WEIGHTS or (k.startswith(SOURCE) and k not in then)
     }
@@ -106,20 +144,8 @@ def _remixed(
     if not remix:
         raise StateError(
             "The state is from a mixture with other weights, or with fewer sources. To go on under "
-            "the new ones from the next window, pass remix=True to load_state_dict()."
+            "the new ones from the next step, pass remix=True to load_state_dict()."
         )
-
-    def remixed(mark: Mark) -> Mark:
-        return replace(mark, eras=[*mark.eras, [mark.serial, then[WEIGHTS]]])
-
-    if isinstance(cursor, Spread):
-        if len(schedule.current_lanes(cursor)) < schedule.lanes:
-            raise StateError(
-                "A mixture on several lanes can be changed only from a state that knows them all. "
-                "Load this one as it is, take a step, and save state_dict(gather=True)."
-            )
-        return replace(cursor, marks={lane: remixed(mark) for lane, mark in cursor.marks.items()})
-    return remixed(cursor) if isinstance(cursor, Mark) else cursor
 
 
 def gathered(schedule: StreamSchedule, cursor: Cursor) -> Cursor:
@@ -127,7 +153,7 @@ def gathered(schedule: StreamSchedule, cursor: Cursor) -> Cursor:
     store = group_store(schedule.world_size)
     if not isinstance(cursor, Spread) or store is None:
         return cursor
-    key = f"{schedule.key}/state/{cursor.epoch}/{cursor.unit}"
+    key = f"{schedule.key}/state/{cursor.epoch}/{cursor.steps}/{len(cursor.changes)}"
     marks: dict[int, Mark] = {}
     ended: dict[int, int] = {}
     try:

@@ -39,4 +39,5 @@ def stored(flow: Flow, folder: Path | None, overwrite: bool, workers: Workers) -
                 yield Part(table, None if piece.last else (total,), 0.0)
 
     build = Build("Storing", None, pieces, flow.about, (), _UNKEPT)
-    return Stored(cached(build) if folder is None else build_at(folder, build, overwrite=overwrite))
+    store = cached(build) if folder is None else build_at(folder, build, overwrite=overwrite)
+    return Stored(store, (), build.about.vocabulary)
