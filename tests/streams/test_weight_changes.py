@@ -95,8 +95,9 @@ def test_a_remix_takes_effect_at_once_and_loses_nothing(shape, streamed, world_s
         assert not some or all(len(tokens_from(n, some)) for n in weights.keys() - silent)
         state = loaders[-1].state_dict()
     assert [step[0].step for step in given] == list(range(len(given)))
-    assert tokens_from("b", given).tolist() == tokens_of("b", 400).tolist()
-    assert np.diff(tokens_from("a", given)).all()
+    # A lane's last token is in no window if it would be alone there, with no label.
+    assert len(np.setdiff1d(tokens_of("b", 400), tokens_in(given))) <= (shape == "windows")
+    assert np.diff(np.sort(tokens_in(given))).all()
 
 
 @pytest.mark.parametrize(("streamed", "world_size", "accumulate"), PLACES[:3])

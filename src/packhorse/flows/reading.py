@@ -16,7 +16,7 @@ from packhorse.flows.shards import Shards, Skipped
 from packhorse.hashing import digest
 from packhorse.messages import described
 from packhorse.pipeline import Pipeline
-from packhorse.plan.blocks import OPEN_BLOCKS, WHOLE, in_share, lane_shares
+from packhorse.plan.blocks import OPEN_BLOCKS, WHOLE, BlockShuffle, in_share, lane_shares
 from packhorse.plan.keys import derive
 from packhorse.plan.order import Shuffle
 from packhorse.plan.permutation import Permutation
@@ -206,6 +206,8 @@ class Indexed(Flow):
         source, start = self.pipeline.source, unpack(position, Count, 0)
         draws = range(context.lane, self.pipeline.order.length(len(source)), context.lanes)
         rows_at = self.pipeline.epoch(context.epoch).rows_at
+        if isinstance(order := self.pipeline.ordering, BlockShuffle):
+            source.root.keep_open(2 * order.most_open)  # Planning runs ahead of the batches.
         size = _DRAWN_ROWS if context.piece >= Context.piece else context.piece
         while True:
             some = draws[start : start + size]

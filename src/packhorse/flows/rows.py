@@ -255,14 +255,24 @@ def joined_data(
 
 
 class Drawn(Rows):
-    """Rows of a Dataset, which are read when they are needed."""
+    """Rows of a Dataset, which are read when they are needed.
 
-    def __init__(self, source: Source, rows: Ints, about: About, key: int | None = None) -> None:
-        self.source, self._rows, self._about = source, rows, about
+    Token ids whose lengths the Dataset does not know are read once, and then go with the rows.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        rows: Ints,
+        about: About,
+        key: int | None = None,
+        tokens: Ragged | None = None,
+    ) -> None:
+        self.source, self._rows, self._about, self._tokens = source, rows, about, tokens
         self._key = id(source) if key is None else key
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_rows": self._rows, "_about": self._about, "_key": self._key}
+        return {name: vars(self)[name] for name in ("_rows", "_about", "_key", "_tokens")}
 
     def bind(self, known: Mapping[int, Source]) -> None:
         if "source" not in vars(self):
@@ -276,12 +286,15 @@ class Drawn(Rows):
         return Trail.of(self.source.numbers(self._rows), self._rows, "")
 
     def narrowed(self, rows: Ints) -> "Drawn":
-        return Drawn(self.source, self._rows[rows], self._about, self._key)
+        tokens = None if self._tokens is None else self._tokens.take(rows)
+        return Drawn(self.source, self._rows[rows], self._about, self._key, tokens)
 
     @classmethod
     def join(cls, parts: Sequence["Drawn"]) -> "Drawn":
         first, rows = parts[0], np.concatenate([part._rows for part in parts])
-        return Drawn(first.source, rows, first.about, first._key)
+        read = [part._tokens for part in parts if part._tokens is not None]
+        tokens: Any = join_columns(TOKENS, read) if len(read) == len(parts) else None
+        return Drawn(first.source, rows, first.about, first._key, tokens)
 
     @property
     def column_names(self) -> list[str]:
@@ -301,14 +314,31 @@ class Drawn(Rows):
     def has_lengths(self) -> bool:
         return self.source.has_lengths
 
+    @property
+    def _unmeasured(self) -> bool:
+        source = self.source
+        return not (source.has_lengths or source.user_code) and TOKENS in source.column_names
+
+    def runs(self, column: str = TOKENS) -> Ragged | None:
+        if column != TOKENS or not self._unmeasured:
+            return None
+        if self._tokens is None:
+            ids = self.source.look(self._rows, [TOKENS])[TOKENS] if len(self) else []
+            self._tokens = runs_of(self.source, ids, self._rows)
+        return Ragged(read_only(self._tokens.values), read_only(self._tokens.offsets))
+
     def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
-        return self.source.lengths(self._rows[rows], column)
+        if self.runs(column) is None:
+            return self.source.lengths(self._rows[rows], column)
+        return super().lengths(rows, column)
 
     def locate(self, rows: Ints, visit: Visit, column: str = TOKENS) -> tuple[Ragged, Ints]:
-        return self.source.locate(self._rows[rows], visit, column)
+        if (runs := self.runs(column)) is None:
+            return self.source.locate(self._rows[rows], visit, column)
+        return runs, rows
 
     def apart(self, rows: Ints) -> list[tuple[Source, Ints, Ints]]:
-        return self.source.apart(self._rows[rows])
+        return super().apart(rows) if self._unmeasured else self.source.apart(self._rows[rows])
 
     def origin(self, row: int) -> str | None:
         return self.source.origin(int(self._rows[row]))

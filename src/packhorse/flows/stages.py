@@ -18,6 +18,7 @@ from packhorse.flows.base import Context, Flow, Over, Piece, Pieces, Position, u
 from packhorse.flows.operators import Gathered
 from packhorse.flows.rows import Chunk, Rows, joined
 from packhorse.flows.used import Used
+from packhorse.hashing import digest
 from packhorse.messages import described
 from packhorse.plan.keys import derive
 from packhorse.plan.order import Shuffle
@@ -222,6 +223,9 @@ class Staged(Over):
                 piece = waiting.pop(0)
                 left_out = piece.left_out + Counter(skipped_rows=len(skipped))
                 left_out, rows.lost = left_out + (rows.lost or Counter()), None
+                if left_out.pop("revised", 0):
+                    # An earlier release made other rows of these, so its state has no place in them.
+                    piece = replace(piece, check=digest(piece.check, "revised")[:8])
                 barren = barren and not len(rows)
                 if barren and piece.last and left_out["empty_rows"] and context.lanes == 1:
                     raise DataError(

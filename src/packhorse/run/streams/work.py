@@ -29,6 +29,7 @@ class _Stages(Job):
 
     def essence(self, result: Any) -> Any:
         rows = result[0]
+        rows.bind(self.work.known)
         return getattr(rows, "data", None), rows.trail.numbers
 
 
