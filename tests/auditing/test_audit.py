@@ -184,9 +184,8 @@ def test_a_group_on_both_sides():
 def test_slices_of_one_scan_on_both_sides(tmp_path):
     slices = pairs(tmp_path, (4, 4, 4), (2, 3))[0].slices()
     assert len(ph.audit(slices.split({"train": 0.6, "test": 0.4}))) == 0
-    assert (
-        only(ph.audit({"train": slices.take(6), "test": slices.skip(6)}), "group-leaks").count == 2
-    )
+    parts = {"train": slices.take(6), "test": slices.select(range(6, 11))}
+    assert only(ph.audit(parts), "group-leaks").count == 2
 
 
 def test_duplicates_with_conflicting_labels():
@@ -217,8 +216,7 @@ def test_classes_are_compared_by_name_and_not_by_id(tmp_path):
     photos(tmp_path / "train", {"cat": 1, "dog": 1})
     photos(tmp_path / "test", {"ant": 1, "cat": 1})
     train = ph.read(tmp_path / "train")
-    with pytest.warns(ph.PackhorseWarning):
-        test = ph.read(tmp_path / "test")
+    test = ph.read(tmp_path / "test", classes=["ant", "cat"])
     assert '"ant"' in ph.audit({"train": train, "test": test})["absent-classes"][0].message
 
 

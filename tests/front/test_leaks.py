@@ -89,3 +89,16 @@ def test_a_billion_windows_are_not_listed():
     data = ph.from_tokens(np.zeros(2**30, np.uint8)).windows(1024, stride=1).shuffle(0)
     with pytest.raises(ph.PipelineError, match="share tokens"):
         data.skip(1000)
+
+
+def test_streams():
+    documents = ph.from_tokens(DOCUMENTS).stream()
+    for rows in (documents.windows(8, stride=2), made([6] * 8)[0].slices().stream()):
+        with pytest.raises(ph.PipelineError, match=r"this \.skip\(\) share.*Choose the"):
+            rows.shuffle(0).skip(9)
+    rows = documents.windows(8, stride=2)
+    rows.take(9)
+    with pytest.raises(ph.PipelineError, match="share tokens"):
+        rows.skip(9)
+    val, train = (each.windows(8, stride=2) for each in (documents.take(1), documents.skip(1)))
+    assert max(targets(val)) < min(targets(train))

@@ -79,10 +79,12 @@ def test_an_input_is_never_replaced_whatever_it_is_called(how, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize("opened", [ph.read, ph.stream])
-def test_a_page_in_the_folder_that_is_read_is_warned_of(opened, corpus):
-    with pytest.warns(ph.PackhorseWarning, match="may be taken for data"):
-        report(opened(corpus.parent), corpus.parent / "r.html", loader_seconds=0)
-    report(opened(corpus.parent / "*.jsonl"), corpus.parent / "r.html", loader_seconds=0)
+def test_a_page_is_not_written_among_the_texts_that_are_read(opened, tmp_path):
+    (tmp_path / "a.txt").write_text("Some text.")
+    with pytest.raises(ph.PipelineError, match=r"would be taken for data.*by a pattern"):
+        report(opened(tmp_path), tmp_path / "r.html", loader_seconds=0)
+    report(opened(tmp_path / "*.txt"), tmp_path / "r.html", loader_seconds=0)
+    assert [row["text"] for row in opened(tmp_path / "*.txt")] == ["Some text."]
 
 
 def test_what_may_be_data_is_not_replaced(tmp_path):

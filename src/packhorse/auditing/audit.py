@@ -8,16 +8,17 @@ from packhorse import checks
 from packhorse.arrays import TOKENS
 from packhorse.auditing import text
 from packhorse.auditing.classes import Classes, of_evaluation
-from packhorse.auditing.findings import Audit, Finding, Summary
+from packhorse.auditing.findings import EXAMPLES, Audit, Finding, Summary
 from packhorse.auditing.repeats import Repeats, near_sample
 from packhorse.auditing.roles import Roles, aligned, roles_of
 from packhorse.auditing.splits import Split, named_splits, with_evaluated
 from packhorse.auditing.survey import Survey
 from packhorse.auditing.tokens import limit_of
+from packhorse.auditing.unreadable import despite_faults
 from packhorse.dataset import Dataset
 from packhorse.errors import PipelineError
 from packhorse.fitted.vocab import Vocab
-from packhorse.messages import listing, show
+from packhorse.messages import count, listing, show
 from packhorse.pipeline import Pipeline
 from packhorse.streaming import Stream
 
@@ -56,10 +57,13 @@ def audit(
     sample = checks.whole("sample", sample, least=10)
     if near is not None and not (isinstance(near, Real) and 0.5 <= near <= 1):
         raise PipelineError(f"near must be from 0.5 to 1, or None, found {show(near)}.")
-    splits = with_evaluated(
-        [Split(name, each, sample) for name, each in named_splits(data).items()]
-    )
-    return audit_splits(splits, columns, label, group, tokenizer, limit, sample, vocab, near)
+    named = named_splits(data)
+
+    def work(sift: bool) -> Audit:
+        splits = with_evaluated([Split(n, each, sample, sift=sift) for n, each in named.items()])
+        return audit_splits(splits, columns, label, group, tokenizer, limit, sample, vocab, near)
+
+    return despite_faults(work)
 
 
 def audit_splits(
@@ -91,7 +95,8 @@ def audit_splits(
 
     repeats, classes = Repeats(surveys, near or 0), list(map(Classes, surveys))
     training = next((each for each in classes if not each.split.evaluated), classes[0])
-    findings = [*repeats.findings, *_not_compared(surveys, group)]
+    findings = [_of_unreadable(split) for split in splits if split.unreadable]
+    findings += [*repeats.findings, *_not_compared(surveys, group)]
     for survey, found in zip(surveys, classes, strict=True):
         split = survey.split
         findings += [*found.findings(training), *survey.columns.findings(split), *_of_none(split)]
@@ -115,6 +120,7 @@ def audit_splits(
         repeats.leaks,
         repeats.near_leaks,
         repeats.group_leaks,
+        [each for split in splits for each in split.unreadable],
     )
 
 
@@ -181,10 +187,31 @@ def _with_tokens(survey: Survey, tokenizer: Any, limit: int | None) -> Survey:
     return survey
 
 
+def _of_unreadable(split: Split) -> Finding:
+    # All slices of a broken scan have one cause.
+    causes = {each.text: each for each in split.unreadable[::-1]}
+    examples = sorted(causes.values(), key=lambda each: each.row)
+    return split.finding(
+        "unreadable",
+        "serious",
+        f"{count(len(split.unreadable), 'row')} of {show(split.name)} can't be read. The other "
+        "checks are of the rest.",
+        'A loader would stop there. Mend or remove the files, or pass on_error="skip" to the Loader. '
+        ".unreadable lists them all.",
+        [],
+        count=len(split.unreadable),
+        examples=tuple(examples[:EXAMPLES]),
+    )
+
+
 def _of_none(split: Split) -> list[Finding]:
     message = f"{show(split.name)} has no rows."
     remedy = "Check its share of the split, and any .filter() above it."
-    return [] if len(split) else [split.finding("no-rows", "serious", message, remedy, [])]
+    return (
+        []
+        if len(split) or split.unreadable
+        else [split.finding("no-rows", "serious", message, remedy, [])]
+    )
 
 
 def _summary(survey: Survey, classes: Classes) -> Summary:

@@ -141,11 +141,14 @@ class Audit:
         leaks: Leaks | None = None,
         near_leaks: Leaks | None = None,
         group_leaks: Leaks | None = None,
+        unreadable: Iterable[Example] = (),
     ) -> None:
         self.findings = sorted(findings, key=lambda each: SEVERITIES.index(each.severity))
         self.splits = splits or {}
         self.limits = list(dict.fromkeys(limits))
         """Each check that looked only at a sample, or that could not be made."""
+        self.unreadable = list(unreadable)
+        """Each row that can't be read, with its fault as its text."""
         self.leaks, self.near_leaks, self.group_leaks = (
             Leaks(list(self.splits)) if each is None else each
             for each in (leaks, near_leaks, group_leaks)
@@ -179,6 +182,7 @@ class Audit:
             "findings": list(map(asdict, self.findings)),
             "splits": splits,
             "limits": self.limits,
+            "unreadable": list(map(asdict, self.unreadable[:_LISTED])),
             **{name: [leak._asdict() for leak in all[:_LISTED]] for name, all in lists.items()},
         }
 

@@ -13,6 +13,7 @@ import pyarrow as pa
 from packhorse.arrays import Ints, is_array
 from packhorse.auditing.findings import EXAMPLES, Example, Finding, Severity
 from packhorse.auditing.keys import hashes
+from packhorse.auditing.unreadable import Faults, faults_in, readable_rows, reading
 from packhorse.columns import Visit, rows_of
 from packhorse.compare import frozen
 from packhorse.dataset import Dataset
@@ -43,10 +44,19 @@ class Split:
     """``pipeline`` is what the user gave. Of a stream, ``source`` has only the first ``most`` rows.
 
     If ``data`` is only the rows ``chosen`` of a larger split, findings go by their numbers in that.
+    With ``sift``, the rows that can't be read are found first, and are left out.
     """
 
-    def __init__(self, name: str, data: Described, most: int, chosen: Ints | None = None) -> None:
+    def __init__(
+        self, name: str, data: Described, most: int, chosen: Ints | None = None, sift: bool = False
+    ) -> None:
         self.name, self.pipeline, self.chosen = name, data._pipeline, chosen
+        self.partly = chosen is not None
+        """Whether only some of the split's rows were given."""
+        self.unreadable: list[Example] = []
+        """The rows that were left out, each with its fault."""
+        if sift and not isinstance(data, Stream):
+            self._leave_out(faults_in(self.pipeline.source))
         self.sampled: str | None = None
         """What ``source`` is, unless it is the whole split."""
         source = self.pipeline.source
@@ -57,10 +67,13 @@ class Split:
         self.streamed = isinstance(data, Stream)
         """Then ``source`` is in the order of epoch 0."""
         if isinstance(data, Stream):
-            if self.random is None and _stream_varies(data):
-                self.random, self.steady = _DRAWS, False
-            source = first_rows(data, most)
-            if len(source) == most:
+            faults: Faults = []
+            with reading():
+                if self.random is None and not sift and _stream_varies(data):
+                    self.random, self.steady = _DRAWS, False
+                source = first_rows(data, most, faults if sift else None)
+            self.unreadable = [Example(name, row, None, cause) for row, cause in faults]
+            if len(source) + len(faults) >= most:
                 self.sampled = f"the first {count(most, 'row')} of the stream"
             elif data._source_names():
                 self.sampled = "the rows of the mixture's first epoch"
@@ -73,6 +86,17 @@ class Split:
         self.source = source
         self.evaluated = False
         """Whether it is for validation or testing."""
+
+    def _leave_out(self, faults: Faults) -> None:
+        source = self.pipeline.source
+        self.unreadable = [
+            Example(self.name, int(self.numbers(row)), source.origin(row), cause)
+            for row, cause in faults
+        ]
+        if faults:
+            kept = np.delete(np.arange(len(source)), [row for row, _ in faults])
+            self.pipeline = replace(self.pipeline, source=Selected(source, kept))
+            self.chosen = self.numbers(kept)
 
     def __len__(self) -> int:
         return len(self.source)
@@ -188,7 +212,8 @@ def with_evaluated(splits: list[Split]) -> list[Split]:
 
 
 def _table(source: Source, rows: Ints, visit: Visit) -> pa.Table:
-    table = source.table(rows, visit)
+    with reading():
+        table = source.table(rows, visit)
     return table.drop_columns([name for name in ORIGIN if name in table.column_names])
 
 
@@ -204,14 +229,19 @@ def _brief(value: Any) -> str:
     return str(value[: _SHOWN + 1] if isinstance(value, str | list) else value)
 
 
-def first_rows(stream: Stream, most: int) -> Source:
-    """So many rows of a stream's epoch 0, beneath its random maps, in the cache."""
+def first_rows(stream: Stream, most: int, faults: Faults | None = None) -> Source:
+    """So many rows of a stream's epoch 0, beneath its random maps, in the cache.
+
+    If there is a list of ``faults``, the rows that can't be read go there.
+    """
     pipeline = stream._pipeline
     if pipeline.windows is not None:
         raise PipelineError("Audit a stream as it is before .windows().")
     source = pipeline.source
     while isinstance(source, Operator) and any(call.random for call in source.calls):
         source = source.inner
+    if faults is not None:
+        return readable_rows(Pipeline(source, pipeline.order), most, faults)
     return Stream(Pipeline(source, pipeline.order)).take(most).cache()._pipeline.source
 
 

@@ -17,7 +17,12 @@ def html(part: Part, label: str | None, batch_size: int) -> str:
     """A picture of each order, and how varied its batches are."""
     if not len(part.split):
         return note(f"{show(part.name)} has no rows.")
-    orders, notes = orders_of(part, label, batch_size)
+    try:
+        orders, notes = orders_of(part, label, batch_size)
+    except Exception:
+        if not part.split.unreadable:
+            raise
+        return note("The order is not drawn, as some rows can't be read. See the audit.")
     if not orders:
         return "".join(map(note, notes))
     names = dict.fromkeys(name for each in orders for name in each.distinct)

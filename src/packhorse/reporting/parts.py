@@ -1,5 +1,6 @@
 """A split, and as much of it as there is time to look at."""
 
+import contextlib
 import math
 import time
 from dataclasses import dataclass, replace
@@ -68,7 +69,7 @@ class Part:
         total = None if self.streamed else len(self.pipeline.source)
         if self.given is not self.pipeline:
             return f"{len(self.split):,} of its {count(total or 0, 'window')} of {_WINDOW:,} tokens"
-        if self.split.chosen is None or total is None:
+        if not self.split.partly or total is None:
             return self.split.sampled
         how = "from all over it" if self.pipeline.source.blocks is None else "in evenly spaced runs"
         return f"{len(self.split):,} of its {count(total, 'row')}, {how}"
@@ -91,7 +92,7 @@ class Part:
         return Dataset(Pipeline(self.split.source))
 
 
-def parts_of(data: Any, sample: int, seconds: float | None) -> tuple[list[Part], int]:
+def parts_of(data: Any, sample: int, seconds: float | None, sift: bool) -> tuple[list[Part], int]:
     """The splits, cut down to what an audit reads in so long; and the most rows of a stream."""
     given = named_splits(data)
     share = math.inf if seconds is None else seconds / len(given)
@@ -104,14 +105,16 @@ def parts_of(data: Any, sample: int, seconds: float | None) -> tuple[list[Part],
             # It is read for its rows, and for each of up to two orders.
             sample = min(sample, max(16, _rounded(share * pace / 3, sample)))
         else:
-            rate, pace = _rates(Split(name, each, sample).source)
+            rate, pace = _rates(pipeline.source if sift else Split(name, each, sample).source)
             total = len(pipeline.source)
             if (most := _rounded(share * pace, total)) < total:
                 chosen = _spaced(pipeline.source, most)
                 each = Dataset(replace(pipeline, source=Selected(pipeline.source, chosen)))
         looked_at.append((name, each, chosen))
         rates.append(rate)
-    splits = with_evaluated([Split(name, each, sample, rows) for name, each, rows in looked_at])
+    splits = with_evaluated(
+        [Split(name, each, sample, rows, sift) for name, each, rows in looked_at]
+    )
     pipelines = [each._pipeline for each in given.values()]
     return list(map(Part, named.values(), splits, rates, pipelines)), sample
 
@@ -138,7 +141,8 @@ def _rates(source: Source) -> tuple[float, float]:
     while done < len(source) and spent < _PROBE_SECONDS and nbytes < _PROBE_BYTES:
         rows = np.arange(done, min(len(source), done + min(size, source.root.most_rows)))
         began = time.perf_counter()
-        nbytes += seeded(0, lambda: source.table(rows, Visit(0, 0, rows))).nbytes  # noqa: B023
+        with contextlib.suppress(Exception):  # The audit meets the fault too, and tells of it.
+            nbytes += seeded(0, lambda: source.table(rows, Visit(0, 0, rows))).nbytes  # noqa: B023
         spent += (time.perf_counter() - began) * (done > 0)  # The first read loads what it needs.
         done, size = done + len(rows), 2 * size
     rate = (done - 1) / spent if spent else _ROWS_A_SECOND
@@ -164,6 +168,8 @@ def _rates_of_stream(stream: Stream) -> tuple[float, float]:
             nbytes += size_of(row)
             if (done and spent > _PROBE_SECONDS) or nbytes > _PROBE_BYTES:
                 break
+    except Exception:  # The audit meets the fault too, and tells of it.
+        pass
     finally:
         rows.close()  # type: ignore[attr-defined]
     rate = done / spent if done and spent else _ROWS_A_SECOND
@@ -185,7 +191,7 @@ def _spaced(source: Source, most: int) -> Ints:
 def audit_of(parts: list[Part], **options: Any) -> Audit:
     """The audit of the rows that are looked at, which says so where they are not all."""
     found = audit_splits([part.split for part in parts], **options)
-    cut = {part.name: part for part in parts if part.split.chosen is not None}
+    cut = {part.name: part for part in parts if part.split.partly}
     if not cut:
         return found
     findings = []
@@ -201,4 +207,4 @@ def audit_of(parts: list[Part], **options: Any) -> Audit:
         for name, part in cut.items()
     ]
     leaks = found.leaks, found.near_leaks, found.group_leaks
-    return Audit(findings, found.splits, [*limits, *found.limits], *leaks)
+    return Audit(findings, found.splits, [*limits, *found.limits], *leaks, found.unreadable)

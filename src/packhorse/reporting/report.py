@@ -11,7 +11,9 @@ from typing import Any
 from packhorse import checks
 from packhorse.arrays import TOKENS
 from packhorse.auditing.findings import Audit, Example
+from packhorse.auditing.splits import named_splits
 from packhorse.auditing.tokens import limit_of
+from packhorse.auditing.unreadable import despite_faults
 from packhorse.dataset import Dataset
 from packhorse.display.values import clipped
 from packhorse.errors import PipelineError
@@ -53,7 +55,7 @@ class Report:
     def save(self, path: PathLike) -> Path:
         """Write the page, whole or not at all. A file of the data is never replaced."""
         target = saving.destination(path, self._inputs)
-        saving.write(target, self.html, self._inputs)
+        saving.write(target, self.html)
         return target
 
     def save_datasheet(self, path: PathLike) -> Path:
@@ -61,7 +63,7 @@ class Report:
         target, text = saving.destination(path, self._inputs), self.datasheet
         if OWNERS in (earlier := saving.read(target)):
             text = text.partition(OWNERS)[0] + OWNERS + earlier.partition(OWNERS)[2]
-        saving.write(target, text, self._inputs)
+        saving.write(target, text)
         return target
 
     def __repr__(self) -> str:
@@ -117,22 +119,27 @@ def report(
     if loader is not None and not callable(getattr(loader, "stats", None)):
         raise PipelineError(f"loader must be a ph.Loader or a ph.DataLoader, found {show(loader)}.")
     decode = None if tokenizer is None else decoder_of(tokenizer)
-    parts, sample = parts_of(data, checks.whole("sample", sample, least=10), audit_seconds)
-    lineages = [lineage_of(part.given) for part in parts]
+    sample = checks.whole("sample", sample, least=10)
+    lineages = [lineage_of(each._pipeline) for each in named_splits(data).values()]
     inputs = [each for lineage in lineages for each in lineage.paths]
     if path is not None:  # Before the work, which may take a minute.
         saving.destination(path, inputs)
 
-    tokenized = any(len(p.split) and TOKENS in p.split.peek.column_names for p in parts)
-    audit = audit_of(
-        parts,
-        columns=columns,
-        label=label,
-        group=group,
-        tokenizer=None if tokenized else tokenizer,
-        limit=limit if tokenized or tokenizer is not None else None,
-        sample=sample,
-    )
+    def audited(sift: bool) -> tuple[list[Part], bool, Audit]:
+        parts, most = parts_of(data, sample, audit_seconds, sift)
+        tokenized = any(len(p.split) and TOKENS in p.split.peek.column_names for p in parts)
+        found = audit_of(
+            parts,
+            columns=columns,
+            label=label,
+            group=group,
+            tokenizer=None if tokenized else tokenizer,
+            limit=limit if tokenized or tokenizer is not None else None,
+            sample=most,
+        )
+        return parts, tokenized, found
+
+    parts, tokenized, audit = despite_faults(audited)
     summaries = audit.splits
     training = next((part for part in parts if not part.split.evaluated), parts[0])
     label, size = summaries[training.name].label, size or _batch_size_of(training)

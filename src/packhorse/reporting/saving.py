@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from packhorse.errors import DataError, PipelineError, warn
+from packhorse.errors import DataError, PipelineError
 from packhorse.messages import printable, show
+from packhorse.sources.discover import format_of
 from packhorse.store.manifest import is_store
 
 _OWN = (".html", ".htm", ".md", ".markdown")
@@ -24,12 +25,18 @@ def destination(path: Any, inputs: Iterable[str]) -> Path:
         raise PipelineError(f"{name} is a folder. Name a file in it, such as report.html.")
     if os.path.isdir(target.parent) and is_store(target.parent):
         raise PipelineError(f"{name} is in a store, which is never changed. Choose another folder.")
-    if not os.path.exists(target):
-        return target
-    if any(os.path.exists(each) and os.path.samefile(each, target) for each in inputs):
+    inputs, exists = list(inputs), os.path.exists(target)
+    if exists and any(os.path.exists(each) and os.path.samefile(each, target) for each in inputs):
         raise PipelineError(
             f"{name} is part of the data, which is never changed. Choose another name."
         )
+    if (folders := set(map(str, target.parents)).intersection(inputs)) and _are_texts(inputs):
+        raise PipelineError(
+            f"{name} is in {printable(min(folders))}, and would be taken for data when that folder "
+            "is next read. Choose another folder, or read the data by a pattern."
+        )
+    if not exists:
+        return target
     # Data may name further files, such as images, and a user's own code may read any.
     if not target.is_file() or (target.suffix.lower() not in _OWN and target.stat().st_size):
         raise PipelineError(
@@ -39,13 +46,13 @@ def destination(path: Any, inputs: Iterable[str]) -> Path:
     return target
 
 
-def write(target: Path, text: str, inputs: Iterable[str]) -> None:
+def _are_texts(inputs: list[str]) -> bool:
+    """Among files of another format, a page is left out or is refused by the reader."""
+    return any(format_of(each) == "text" and os.path.isfile(each) for each in inputs)
+
+
+def write(target: Path, text: str) -> None:
     """Put the text in the file's place."""
-    if folders := set(map(str, target.parents)).intersection(inputs):
-        warn(
-            f"{printable(target.name)} is written into {printable(min(folders))}, and may be taken for "
-            "data when that folder is next read. Keep it elsewhere, or read the data by a pattern."
-        )
     unfinished = target.with_name(f".{uuid.uuid4().hex}.part")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -36,7 +36,9 @@ def html(part: Part, batch_size: int, loader: Any, seconds: float) -> str:
         return note("No loader was run.")
     try:
         return _drawn(_tried(part, batch_size, loader, seconds))
-    except (DataError, PipelineError) as error:
+    except Exception as error:
+        if not (part.split.unreadable or isinstance(error, DataError | PipelineError)):
+            raise
         return f'<p class="failure">A loader stops with an error: {sentence(str(error))}</p>'
 
 

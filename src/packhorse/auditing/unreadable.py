@@ -1,0 +1,146 @@
+"""Rows that can't be read, such as a broken image. They are a finding, and the rest is audited.
+
+Sound data is read once. Only after a fault does the work begin again, with a pass that finds them.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from packhorse.arrays import Ints
+from packhorse.columns import Visit
+from packhorse.errors import (
+    DataError,
+    PipelineError,
+    RemoteError,
+    StoreError,
+    WorkerError,
+)
+from packhorse.flows import build
+from packhorse.flows.base import Context
+from packhorse.messages import described
+from packhorse.pipeline import Pipeline
+from packhorse.progress import Progress
+from packhorse.run import passes
+from packhorse.sources.base import Source
+from packhorse.sources.cut import Cut
+from packhorse.sources.randomness import seeded
+from packhorse.sources.stored import Stored
+from packhorse.store.build import Build
+from packhorse.store.cache import cached
+from packhorse.store.manifest import ORIGIN
+from packhorse.store.parts import Part, Position
+
+T = TypeVar("T")
+Faults = list[tuple[int, str]]
+"""Rows, each with what is wrong with it."""
+
+_NOTE = "While reading the rows for an audit."
+_NO_ROWS_FAULT = (
+    *(MemoryError, ConnectionError, TimeoutError, ImportError, Warning),
+    *(PipelineError, RemoteError, StoreError, WorkerError),
+)
+_TRIED = 16
+_PIECE = 64
+
+
+@contextlib.contextmanager
+def reading() -> Iterator[None]:
+    """Mark an error as one that some row may have caused."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, _NO_ROWS_FAULT) and _NOTE not in getattr(error, "__notes__", ()):
+            error.add_note(_NOTE)
+        raise
+
+
+def despite_faults(work: Callable[[bool], T]) -> T:
+    """Do some work; and if a row can't be read, do it again and tell it to leave such rows out."""
+    try:
+        return work(False)
+    except Exception as error:
+        if _NOTE not in getattr(error, "__notes__", ()):
+            raise
+    return work(True)
+
+
+def _fault(source: Source, rows: Ints) -> Exception | None:
+    try:
+        seeded(0, partial(source.fetch, rows, Visit(0, 0, rows)))
+    except _NO_ROWS_FAULT:
+        raise
+    except Exception as error:  # The user's own code raises every kind for a damaged file.
+        return error
+    return None
+
+
+def _faults_among(source: Source, rows: Ints, visit: Visit | None = None) -> Faults:
+    if _fault(source, rows) is None:
+        return []
+    root, found, lost = source.root, [], dict[int, Exception | None]()
+    for row in rows[:, None]:
+        error = None
+        if isinstance(root, Cut):  # A broken scan is not decoded again for each of its slices.
+            block = int(root.blocks_of(number := source.numbers(row))[0])
+            error = lost[block] = lost.get(block) or _fault(root, number)
+        if (error := error or _fault(source, row)) is not None:
+            found.append(
+                (int(row[0]), str(error) if type(error) is DataError else described(error))
+            )
+    return found
+
+
+def faults_in(source: Source) -> Faults:
+    """The rows that can't be read. If all of a sample fail, the pipeline's fault is raised."""
+    tried = np.unique(np.arange(_TRIED) * len(source) // _TRIED)[: len(source), None]
+    if len(tried) and all(_fault(source, row) for row in tried):
+        root, error = source.root, _fault(source, tried[0])
+        files = len(root.weights) if isinstance(root, Cut) else len(source)
+        media = source.about.images or source.about.rates or root.most_rows <= _TRIED
+        if error and not (media and isinstance(error, DataError) and files < _TRIED):
+            raise error
+    found: Faults = []
+    with Progress(f"Looking for broken rows in {source.label}") as progress:
+        for rows, faults in passes.each_run(source, partial(_faults_among, source)):
+            found += faults
+            progress.update(int(rows[-1]) / len(source))
+    return found
+
+
+def readable_rows(pipeline: Pipeline, most: int, faults: Faults) -> Source:
+    """Those of a stream's first rows that can be read, in the cache. The others go into ``faults``."""
+
+    def tables() -> Iterator[pa.Table]:
+        done = 0
+        pieces = build.ordered(pipeline).pieces(Context(skip=True, piece=_PIECE), None)
+        with contextlib.closing(pieces):
+            for piece in pieces:
+                faults.extend((done, cause) for cause in piece.skipped)
+                source = pipeline.source.rebased(piece.rows)
+                for start in range(0, min(len(source), most - done), _PIECE):
+                    rows = np.arange(start, min(start + _PIECE, len(source)))[: most - done]
+                    broken = _faults_among(source, rows)
+                    faults.extend((done + row - start, cause) for row, cause in broken)
+                    done += len(rows)
+                    if len(rows := np.setdiff1d(rows, [row for row, _ in broken])):
+                        table = seeded(0, partial(source.table, rows, Visit(0, 0, rows)))
+                        yield table.drop_columns([n for n in ORIGIN if n in table.column_names])
+                if done >= most:
+                    return
+
+    def parts(_: Position) -> Iterator[Part]:
+        faults.clear()
+        ahead = tables()
+        if (table := next(ahead, None)) is None:
+            raise DataError(faults[0][1] if faults else f"{pipeline.source.label} has no rows.")
+        for number, following in enumerate(ahead, 1):
+            yield Part(table, (number,), 0.0)
+            table = following
+        yield Part(table, None, 1.0)
+
+    return Stored(cached(Build("Storing", None, parts, pipeline.source.about, (), quiet=True)))
