@@ -167,7 +167,7 @@ def key_of_files(items: list[Any], share: float) -> str:
     found = list(map(_file_of, items))
     key = digest([repr(each) if isinstance(each, File) else each for each in found])
     files = [each for each in found if isinstance(each, File)]
-    return stronger(key, contents_of(files, share) if files else None)
+    return stronger(key, contents_of(files, share))
 
 
 def _file_of(item: Any) -> object:

@@ -1,26 +1,39 @@
-"""Digests of what files hold, for the keys that sizes and times do not make safe."""
+"""Digests of what files and lists hold, for the keys that sizes and times do not make safe."""
 
+import contextlib
+import dataclasses
+import os
 import time
 from collections.abc import Sequence
+from datetime import date
 from functools import partial
+from itertools import islice
+from numbers import Number
+from typing import Any
 
 from packhorse import hashing
+from packhorse.arrays import is_array
 from packhorse.background import side_by_side
+from packhorse.compare import spelled
 from packhorse.errors import DataError
 from packhorse.hashing import digest, digest_stream
 from packhorse.sources.opening import File, open_raw, reading, sample_of
+from packhorse.sources.remote.client import public
 from packhorse.store.cache import remembered
 
-_SAMPLED_FILES, _STRETCHES = 64, 128
+_SAMPLED_FILES, _STRETCHES, _SAMPLED_VALUES = 64, 128, 256
 _QUICK_BYTES, _QUICK_FILES = 16 << 20, 200
 _TICK, _SLOW_TICK = 50_000_000, 2_000_000_000
 
 
-def contents_of(files: Sequence[File], share: float = 1.0) -> str:
-    """A digest of all bytes of some local files, or above 1 GB of samples of each.
+def contents_of(files: Sequence[File], share: float = 1.0) -> str | None:
+    """A digest of all bytes of some files, or above 1 GB of samples of each.
 
     It is remembered until a file is touched. ``share`` is how much of all the data the files are.
+    Remote files are known by their versions, and by samples only if their server gives none.
     """
+    if not files or files[0].remote is not None:
+        return samples_of([file for file in files if file.modified == ""])
     size = sum(file.size for file in files)
     whole = size <= hashing.ALL_BYTES * share
 
@@ -75,3 +88,24 @@ def _sample(stretches: int, file: File) -> str:
         return sample_of(file, stretches)
     except DataError:
         return ""
+
+
+def sampled_values(values: Sequence[Any]) -> str:
+    """A digest of up to 256 values of any kind, which is the same in every process and place."""
+    return digest(
+        [_plain(value, 4) for value in values[:: -(-len(values) // _SAMPLED_VALUES) or 1]]
+    )
+
+
+def _plain(value: Any, depth: int) -> Any:
+    if isinstance(value, str | os.PathLike):  # Of a path only its last part, as data may be moved.
+        return os.path.basename(public(os.fsdecode(value)))
+    if isinstance(value, bytes | Number | date) or is_array(value) or hasattr(value, "tobytes"):
+        with contextlib.suppress(OSError):  # An image that is damaged is reported with its row.
+            return spelled(value, "")
+    if dataclasses.is_dataclass(value):
+        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    if isinstance(value, dict | list | tuple) and depth:
+        items = map(value.get, sorted(value, key=str)) if isinstance(value, dict) else value
+        return [_plain(item, depth - 1) for item in islice(items, _SAMPLED_VALUES)]
+    return None

@@ -21,7 +21,7 @@ from packhorse.errors import DataError
 from packhorse.hashing import digest, stronger
 from packhorse.messages import printable
 from packhorse.sources.base import Call, Index, Operator, Source
-from packhorse.sources.contents import contents_of, digest_file, samples_of
+from packhorse.sources.contents import contents_of, digest_file
 from packhorse.sources.formats import Block, Format, Misfit, Parsed
 from packhorse.sources.opening import File, check_unchanged
 from packhorse.sources.stored import Stored, copy_of, noted
@@ -76,9 +76,7 @@ class Files(Operator):
         # A quick edit, or a tool that sets times, can leave both size and time as they were.
         contents = list(map(digest_file, self.files)) if self.small and not self._far else None
         key = digest(_READERS, found, contents, repr(self.format), self.columns)
-        if self._far:
-            return stronger(key, samples_of([file for file in self.files if file.modified == ""]))
-        return key if self.small else stronger(key, contents_of(self.files))
+        return key if contents else stronger(key, contents_of(self.files))
 
     @property
     def about(self) -> mf.About:

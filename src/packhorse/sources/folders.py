@@ -14,9 +14,10 @@ import pyarrow as pa
 from packhorse.arrays import Ints
 from packhorse.columns import Visit
 from packhorse.errors import DataError
-from packhorse.hashing import digest, digest_bytes
+from packhorse.hashing import digest, digest_bytes, stronger
 from packhorse.messages import listing, printable
 from packhorse.sources.base import Source
+from packhorse.sources.contents import few_of, samples_of
 from packhorse.sources.files import base_of
 from packhorse.sources.held import ArrowColumn, Held
 from packhorse.sources.memory import Memory
@@ -55,10 +56,11 @@ class Folders(Memory):
         super().__init__(held, mf.About(label, base=base_of(files)))
         self._sizes = digest_bytes(np.array([file.size for file in files]))
         self._versions = digest([file.modified for file in files])
+        self._few = few_of(files)
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest(super().fingerprint, self._sizes)
+        return stronger(digest(super().fingerprint, self._sizes), samples_of(self._few))
 
     @property
     def file_names(self) -> Sequence[str]:

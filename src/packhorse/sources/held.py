@@ -15,7 +15,9 @@ from pyarrow import types
 from packhorse.arrays import MOST_AXES, TOKENS, Array, Ints, Ragged, is_array, read_only
 from packhorse.columns import Column, Gappy, Loose, Wordy
 from packhorse.errors import DataError
+from packhorse.hashing import ALL_BYTES, WHOLE_BYTES, digest_array
 from packhorse.messages import show
+from packhorse.sources.contents import sampled_values
 from packhorse.sources.convert import stored_form
 from packhorse.sources.gather import runs_taker, taker
 from packhorse.store import layout, paging
@@ -76,6 +78,11 @@ class Held(ABC):
     @abstractmethod
     def contents(self) -> Iterator[Array | None]:
         """Arrays that together hold every value, to be hashed. None stands for what can't be."""
+
+    def more_contents(self) -> list[str]:
+        """Digests of the arrays that are too large for a quick look, and not too large to read."""
+        arrays = [array for array in self.contents() if array is not None]
+        return [digest_array(each) for each in arrays if WHOLE_BYTES < each.nbytes <= ALL_BYTES]
 
     def mapped_paths(self) -> Iterator[str | None]:
         """The files that the user has mapped read-only, and that hold the column."""
@@ -275,3 +282,7 @@ class ObjectColumn(Held):
             yield from map(np.asarray, self._values)
         else:
             yield None
+
+    def more_contents(self) -> list[str]:
+        plain = all(map(is_json, self._values)) or all(map(is_array, self._values))
+        return [] if plain else [sampled_values(self._values)]

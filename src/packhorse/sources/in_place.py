@@ -10,10 +10,11 @@ import pyarrow as pa
 from packhorse.arrays import Ints, offsets_of
 from packhorse.columns import Columns, Visit, join_columns, take_rows
 from packhorse.errors import DataError
-from packhorse.hashing import digest
+from packhorse.hashing import digest, stronger
 from packhorse.messages import byte_size, printable
 from packhorse.sources.arrow import chosen
 from packhorse.sources.base import Source
+from packhorse.sources.contents import contents_of, samples_of
 from packhorse.sources.files import base_of
 from packhorse.sources.held import ArrowColumn
 from packhorse.sources.opening import File, check_unchanged
@@ -49,7 +50,7 @@ class InPlace(Source):
             raise DataError(f"{label} has no rows.")
         self._schema = common_schema(schemas)
         self._bounds = offsets_of(np.array(sizes))
-        self._fingerprint = digest(contents, self._schema.names)
+        self._footers = digest(contents, self._schema.names)
         self._recent: Recent[_Held] = Recent(2)
 
     def __len__(self) -> int:
@@ -66,13 +67,14 @@ class InPlace(Source):
     def column_names(self) -> list[str]:
         return list(self._schema.names)
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
-        return self._fingerprint
+        return stronger(self._footers, samples_of(self._files))
 
     @cached_property
     def identity(self) -> str:
-        return digest([(file.real, file.modified) for file in self._files], self._fingerprint)
+        key = digest([(file.real, file.modified) for file in self._files], self.fingerprint)
+        return stronger(key, contents_of(self._files))
 
     @property
     def about(self) -> mf.About:

@@ -11,7 +11,7 @@ from packhorse import checks
 from packhorse.arrays import TOKENS, Array, Ragged, as_numpy, id_type, is_array, offsets_of
 from packhorse.columns import Vocabulary
 from packhorse.errors import DataError
-from packhorse.hashing import WHOLE_BYTES, digest, digest_bytes, digest_sample
+from packhorse.hashing import WHOLE_BYTES, digest, digest_bytes, digest_sample, stronger
 from packhorse.messages import IN_MEMORY, count, listing, show
 from packhorse.sources.base import Source
 from packhorse.sources.held import ArrayColumn, ArrowColumn, Held, ObjectColumn
@@ -70,7 +70,8 @@ class Memory(Table):
         def quick(array: Array) -> str:
             return digest_bytes(array) if array.nbytes <= WHOLE_BYTES else digest_sample(array)
 
-        return digest(self._rows, self._digests(quick))
+        more = {column.name: found for column in self._held if (found := column.more_contents())}
+        return stronger(digest(self._rows, self._digests(quick)), more or None)
 
     @property
     def identity(self) -> str | None:

@@ -1,6 +1,7 @@
 """Sources that run the user's code, and the plainest of them: a dataset of the user's own."""
 
 import os
+import sys
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,6 +16,7 @@ from packhorse.hashing import digest, stronger
 from packhorse.messages import listing, show
 from packhorse.plan.keys import derive
 from packhorse.sources.base import Source
+from packhorse.sources.contents import sampled_values
 from packhorse.sources.randomness import seeded
 from packhorse.sources.settings import settings_of
 
@@ -101,6 +103,18 @@ def _seeded_by_draw(
     return seeded(key(int(mark[0])), partial(function, argument), again=False)
 
 
+def _chosen(dataset: Any) -> object:
+    """Which rows a dataset has, as far as that can be seen without running code of the user's."""
+    if type(dataset) in (list, tuple):
+        return sampled_values(dataset)
+    if (data := sys.modules.get("torch.utils.data")) is not None:
+        if isinstance(dataset, data.Subset):
+            return settings_of(dataset.indices), _chosen(dataset.dataset)
+        if isinstance(dataset, data.ConcatDataset):
+            return [(len(each), _chosen(each)) for each in dataset.datasets]
+    return None
+
+
 class UserRows(UserCode):
     """Anything with ``__len__`` and ``__getitem__``. Its length is asked once."""
 
@@ -129,7 +143,7 @@ class UserRows(UserCode):
 
     @property
     def fingerprint(self) -> str:
-        return digest("opaque", self._rows, self._fingerprint)
+        return stronger(digest("opaque", self._rows, self._fingerprint), _chosen(self._dataset))
 
     @property
     def identity(self) -> str | None:

@@ -14,9 +14,10 @@ from packhorse import checks, limits
 from packhorse.arrays import TOKENS, Array, Ints, Ragged, as_ragged, offsets_of, read_only
 from packhorse.columns import Column, Columns, Loose, Visit
 from packhorse.errors import DataError
-from packhorse.hashing import WHOLE_BYTES, digest, digest_bytes, digest_sample
+from packhorse.hashing import WHOLE_BYTES, digest, digest_bytes, digest_sample, stronger
 from packhorse.messages import printable, show
 from packhorse.sources.base import Source, lengths_in, no_tokens
+from packhorse.sources.contents import contents_of
 from packhorse.sources.convert import stored_form, table_from
 from packhorse.sources.files import base_of
 from packhorse.sources.foreign.indexes import offsets_by
@@ -92,9 +93,19 @@ class Foreign(Source):
     def contents(self) -> object:
         """Sizes and sampled bytes, and the options that decide the rows."""
 
+    def more_contents(self) -> str | None:
+        """A digest of more of the bytes, where ``contents`` has only samples."""
+        large = sum(file.size for file in self.all_files) > WHOLE_BYTES
+        return contents_of(self.all_files) if large else None
+
+    @property
+    def all_files(self) -> list[File]:
+        """The files of the rows, and any others that reading uses."""
+        return self.files
+
     @cached_property
     def _contents(self) -> str:
-        return digest(self.format, self.contents())
+        return stronger(digest(self.format, self.contents()), self.more_contents())
 
     @property
     def fingerprint(self) -> str:
@@ -122,7 +133,7 @@ class Foreign(Source):
         return [file.name for file in self.files]
 
     def add_files(self, watch: Watch) -> None:
-        watch.add(self.files)
+        watch.add(self.all_files)
 
     def dialect(self) -> dict[str, Any]:
         """How the files are understood, for people."""

@@ -15,8 +15,9 @@ import pyarrow as pa
 from packhorse.arrays import TOKENS, Array, Ints, Ragged, as_ragged, offsets_of
 from packhorse.columns import Column, Columns, Visit, join_columns, take_rows
 from packhorse.errors import DataError
-from packhorse.hashing import digest, digest_sample
+from packhorse.hashing import digest, digest_sample, stronger
 from packhorse.messages import byte_size, count, listing, printable, show
+from packhorse.sources.contents import contents_of, samples_of
 from packhorse.sources.foreign.base import Foreign, damaged, json_in, mapped, sampled, within
 from packhorse.sources.foreign.mds_values import BadValue, Encoding, encoding_of
 from packhorse.sources.opening import File, open_raw, reading
@@ -196,6 +197,16 @@ class Mds(Foreign):
         else:
             samples = sampled(self.files)
         return listed, samples, msgspec.structs.astuple(self._layout)
+
+    def more_contents(self) -> str | None:
+        if not self._in_blocks:
+            return super().more_contents()
+        # A compressed shard is the same data once it is unpacked, so its file's bytes can't count.
+        return samples_of([shard.file for shard in self._shards[1:-1] if not shard.listed])
+
+    @property
+    def key(self) -> str:
+        return stronger(super().key, contents_of(self.files) if self._in_blocks else None)
 
     def dialect(self) -> dict[str, Any]:
         return {"compression": next((shard.codec for shard in self._shards if shard.codec), None)}

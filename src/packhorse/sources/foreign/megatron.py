@@ -18,7 +18,6 @@ from packhorse.sources.foreign.tokens import Tokens, one_type
 from packhorse.sources.opening import File, find
 from packhorse.sources.recent import by_block
 from packhorse.sources.scattered import Scattered
-from packhorse.sources.watch import Watch
 
 LENGTHS, MODES = "sequence_lengths", "sequence_modes"
 _AT_ONCE = 1 << 17
@@ -160,8 +159,9 @@ class Megatron(Tokens):
     def key(self) -> str:
         return digest(super().key, [file.modified for file in self._indexes])
 
-    def add_files(self, watch: Watch) -> None:
-        watch.add([*self.files, *self._indexes])
+    @property
+    def all_files(self) -> list[File]:
+        return [*self.files, *self._indexes]
 
     def dialect(self) -> dict[str, Any]:
         return {"dtype": self.dtype.name, "sequences": sum(len(p.lengths) for p in self._pairs)}
