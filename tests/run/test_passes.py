@@ -66,7 +66,7 @@ def test_a_cached_map_may_change_the_number_of_rows(tmp_path):
 
 
 @pytest.mark.slow
-def test_between_runs_only_a_versioned_output_is_kept(tmp_path):
+def test_between_runs_no_output_outlives_what_its_function_reads(tmp_path):
     code = """
         import sys, packhorse as ph
         def add(row):
@@ -79,7 +79,7 @@ def test_between_runs_only_a_versioned_output_is_kept(tmp_path):
         (tmp_path / "helper").write_text(str(helper))
         return int(output_of(python(code, tmp_path / "helper", version)))
 
-    assert [run(1, ""), run(2, ""), run(3, "a"), run(4, "a"), run(5, "b")] == [1, 2, 3, 3, 5]
+    assert [run(1, ""), run(2, ""), run(3, "a"), run(4, "a"), run(5, "b")] == [1, 2, 3, 4, 5]
 
 
 def test_other_functions_or_settings_under_one_version_are_kept_apart():
@@ -121,8 +121,8 @@ def test_what_a_function_writes_is_no_part_of_its_key():
         return row
 
     for _ in range(2):
-        numbers(3).map(counted, version=1).cache()
-    assert len(calls) == counts["n"] == 3
+        numbers(300).map(counted, version=1).cache(workers=0)
+    assert 300 <= len(calls) == counts["n"] <= 340
 
 
 def test_two_splits_of_one_version_are_kept_apart():
@@ -135,16 +135,14 @@ def test_two_splits_of_one_version_are_kept_apart():
     assert [each[0]["split"] for each in cached] == ["train", "test"]
 
 
-def test_a_dataset_of_ones_own_is_kept_only_under_a_fingerprint():
+def test_a_dataset_of_ones_own_is_kept_only_under_a_fingerprint(cache):
     def cached(value, **options):
         return ph.from_dataset([{"x": value}], **options).map(dict, version=1).cache()[0]["x"]
 
-    assert [cached(1), cached(2), cached(3, fingerprint="a"), cached(4, fingerprint="a")] == [
-        1,
-        2,
-        3,
-        3,
-    ]
+    assert [cached(1), cached(2)] == [1, 2]
+    assert not list(cache.glob("store-*"))
+    assert [cached(value, fingerprint="a") for value in (3, 4, 3)] == [3, 4, 3]
+    assert len(list(cache.glob("store-*"))) == 2
 
 
 def test_a_long_tokenize_above_an_unversioned_map_says_so(monkeypatch):

@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from packhorse import checks
 from packhorse.arrays import Ints
 from packhorse.columns import Columns, Fetched, Trace, Visit, count_of, rows_of
 from packhorse.errors import DataError
-from packhorse.hashing import digest, stronger
+from packhorse.hashing import digest, digest_bytes, stronger
 from packhorse.messages import listing, show
 from packhorse.plan.keys import derive
 from packhorse.sources.base import Source
@@ -109,7 +111,9 @@ def _chosen(dataset: Any) -> object:
         return sampled_values(dataset)
     if (data := sys.modules.get("torch.utils.data")) is not None:
         if isinstance(dataset, data.Subset):
-            return settings_of(dataset.indices), _chosen(dataset.dataset)
+            indices = np.asarray(dataset.indices)
+            own = digest_bytes(indices.astype(np.int64)) if indices.dtype.kind in "iu" else None
+            return own, _chosen(dataset.dataset)
         if isinstance(dataset, data.ConcatDataset):
             return [(len(each), _chosen(each)) for each in dataset.datasets]
     return None

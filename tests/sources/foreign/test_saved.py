@@ -90,8 +90,9 @@ def test_several_folders_and_their_splits(tmp_path):
     assert ph.read(tmp_path / "*")["x"] == list("aabb")
     assert ph.read([tmp_path / "b/train", tmp_path / "a/train"])["x"] == list("bbaa")
     (tmp_path / "more.txt").write_text("a")
-    with pytest.warns(ph.PackhorseWarning, match=r"Left out .*more\.txt"):
+    with pytest.raises(ph.DataError, match=r'also .*more\.txt.* pass format="datasets"'):
         ph.read(tmp_path / "*")
+    assert ph.read(tmp_path / "*", format="datasets")["x"] == list("aabb")
     with pytest.raises(ph.DataError, match='has no split "test"'):
         ph.read(tmp_path / "a", split="test")
     with pytest.raises(ph.PipelineError, match="has no splits"):

@@ -4,7 +4,7 @@ import glob
 import os
 from functools import partial
 
-from packhorse.errors import DataError, warn
+from packhorse.errors import DataError
 from packhorse.messages import listing, printable, show
 from packhorse.sources.discover import format_of, is_data
 from packhorse.sources.foreign.base import can_map
@@ -36,12 +36,16 @@ def folders_in(paths: list[str], wanted: str | None) -> tuple[str, list[str]] | 
         )
     if len(set(map(os.path.realpath, folders))) < len(folders):
         raise DataError(f"{listing(named, 3)} name a folder twice. Name each once.")
-    patterns = [path for path in paths if not os.path.exists(path)]
+    patterns = [path for path in paths if wanted is None and not os.path.exists(path)]
     loose = [name for path in patterns for name in glob.glob(path) if os.path.isfile(name)]
     if loose := [
         n for n in loose if is_data(os.path.basename(n)) and not n.endswith((INDEX, SPLITS))
     ]:
-        warn(f"Left out {listing(sorted(loose), 3)}, beside folders of the format {show(format)}.")
+        raise DataError(
+            f"{listing(patterns, 3)} names folders of the format {show(format)}, and also "
+            f"{listing(sorted(loose), 3)}. One read takes one format. To read just the folders, "
+            f"pass format={show(format)}."
+        )
     return format, folders
 
 
