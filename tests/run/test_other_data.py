@@ -13,9 +13,9 @@ from servers import Handler, serving
 import packhorse as ph
 
 
-def parquet(folder, other):
+def parquet(folder, other, rows=1000):
     """Both have the same footer: the same sizes, and the same least and greatest values."""
-    values = np.arange(100_000)[:: -1 if other else 1]
+    values = np.arange(rows)[:: -1 if other else 1]
     options = {"compression": "none", "use_dictionary": False}
     pq.write_table(pa.table({"x": values}), folder / "a.parquet", **options)
     return ph.read(folder, cache=False)
@@ -49,6 +49,7 @@ def subset(folder, other):
 
 KINDS = {
     "parquet": parquet,
+    "large parquet": lambda *both: parquet(*both, rows=600_000),
     "streamed parquet": lambda *both: parquet(*both).stream(2),
     "mixed parquet": lambda *both: ph.mix({"a": parquet(*both), "b": numbers(9)}),
     "images": images,

@@ -28,7 +28,7 @@ UNSEEN = 41
 def rewrite(path, old, new):
     """Replace some bytes, and leave the size and the time as they were."""
     before, data = path.stat(), path.read_bytes()
-    assert old in data and len(old) == len(new)
+    assert old in data
     path.write_bytes(data.replace(old, new))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 

@@ -23,6 +23,7 @@ from packhorse.store.cache import remembered
 
 _SAMPLED_FILES, _STRETCHES, _SAMPLED_VALUES = 64, 128, 256
 _QUICK_BYTES, _QUICK_FILES = 16 << 20, 200
+_FEW_BYTES = 4 << 20
 _TICK, _SLOW_TICK = 50_000_000, 2_000_000_000
 
 
@@ -69,10 +70,10 @@ def few_of(files: Sequence[File]) -> list[File]:
 
 
 def samples_of(files: Sequence[File]) -> str | None:
-    """A digest of 128 stretches of some files. It is the same wherever they lie, a server included."""
+    """A digest of up to 4 MB of some files. It is the same wherever they lie, a server included."""
     if not (few := few_of(files)):
         return None
-    sample = partial(_sample, min(64, _STRETCHES // len(few)))
+    sample = partial(_sample, min(16, _STRETCHES // len(few)), whole=_FEW_BYTES // len(few))
     return digest(side_by_side(sample, few) if few[0].remote else list(map(sample, few)))
 
 
@@ -83,9 +84,9 @@ def _whole(file: File) -> str:
         return ""
 
 
-def _sample(stretches: int, file: File) -> str:
+def _sample(stretches: int, file: File, whole: int = 0) -> str:
     try:
-        return sample_of(file, stretches)
+        return sample_of(file, stretches, whole)
     except DataError:
         return ""
 

@@ -162,10 +162,10 @@ def as_file(name: str, found: os.stat_result) -> File:
     return File(name, found.st_size, found.st_mtime_ns, real, touched=touched, inode=found.st_ino)
 
 
-def sample_of(file: File, stretches: int = _STRETCHES) -> str:
-    """A digest of evenly spaced stretches of 4 kB, the first and the last among them, or of all."""
+def sample_of(file: File, stretches: int = _STRETCHES, whole: int = 0) -> str:
+    """A digest of evenly spaced stretches of 4 kB, or of all of a file that has up to ``whole`` bytes."""
     with reading(file.name), open_raw(file, None) as raw:
-        if file.size <= 2 * stretches * _STRETCH:
+        if file.size <= max(whole, 2 * stretches * _STRETCH):
             return digest_bytes(raw.read(file.size))
         pieces = []
         for number in range(stretches):

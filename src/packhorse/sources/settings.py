@@ -147,8 +147,20 @@ def _as_data(value: Any) -> str | None:
             if not array.dtype.hasobject:
                 return digest(array.dtype.str, array.shape, digest_array(array))
         elif isinstance(value, dict | list | tuple | set | frozenset) and len(value) > _MOST_ITEMS:
-            return digest_bytes(msgspec.msgpack.encode(value, order="deterministic"))
+            items = sorted(value.items()) if isinstance(value, dict) else value
+            return digest_bytes(_encode(items))
     return None
+
+
+def _as_plain(value: Any) -> Any:
+    if isinstance(value, np.generic | PurePath):
+        return str(value)
+    if (data := _as_data(value)) is None:
+        raise TypeError
+    return data
+
+
+_encode = msgspec.msgpack.Encoder(enc_hook=_as_plain, order="deterministic").encode
 
 
 def _items(value: Any) -> list[Any]:

@@ -11,7 +11,7 @@ import pytest
 import scans
 from helpers import loader, numbers, write_jsonl
 from PIL import Image
-from writers import EOS, TOKEN_FORMATS, some_documents
+from sources.foreign.writers import EOS, TOKEN_FORMATS, some_documents
 
 import packhorse as ph
 from packhorse.sources import decode
