@@ -163,7 +163,7 @@ def as_file(name: str, found: os.stat_result) -> File:
 
 
 def sample_of(file: File, stretches: int = _STRETCHES, whole: int = 0) -> str:
-    """A digest of evenly spaced stretches of 4 kB, or of all of a file that has up to ``whole`` bytes."""
+    """A digest of evenly spaced stretches of 4 kB, or of all bytes if they are at most ``whole``."""
     with reading(file.name), open_raw(file, None) as raw:
         if file.size <= max(whole, 2 * stretches * _STRETCH):
             return digest_bytes(raw.read(file.size))

@@ -10,10 +10,10 @@ import pyarrow as pa
 
 from packhorse.compare import spelled
 from packhorse.hashing import digest
+from packhorse.store.layout import single
 from packhorse.store.manifest import ORIGIN
 from packhorse.store.parts import Part, Position
 from packhorse.store.read import Store
-from packhorse.store.types import conform
 from packhorse.store.values import to_python
 
 Digests: TypeAlias = dict[str, str]
@@ -49,25 +49,28 @@ def begins_alike(store: Store, parts: Callable[[Position], Iterator[Part]]) -> b
         except Exception:  # As with a trial that fails, nothing is known.
             return None
 
-    if (table := first()) is None:
+    if (table := first()) is None or not len(table):
         return True
-    size, tables = len(table), iter([table])
+    stored, tables = store.table(), iter([table])
+    rows = np.unique(
+        np.linspace(0, len(table) - 1, min(len(table), _COMPARED_ROWS), dtype=np.int64)
+    )
+    # A later part may have shown that a column of a table which began with numbers is text.
+    texts = {field.name for field in stored.schema if field.type == pa.large_string()}
+    names = [
+        field.name
+        for field in table.schema
+        if field.name not in ORIGIN and (field.name not in texts or field.type == pa.large_string())
+    ]
 
     def digests(table: pa.Table | None) -> Digests | None:
         if table is None:
             return None
-        last = min(size, len(table)) - 1
-        rows = np.unique(np.linspace(0, last, _COMPARED_ROWS * (last >= 0), dtype=np.int64))
-        some = conform(table.take(rows), store.schema)
-        return {
-            name: digest(spelled(to_python(some[name].combine_chunks()), ""))
-            for name in set(some.column_names).difference(ORIGIN)
-        } | dict.fromkeys(set(table.column_names).difference(some.column_names), "new")
+        some = table.take(rows[rows < len(table)])
+        present = set(names).intersection(some.column_names)
+        return {name: digest(spelled(to_python(single(some[name])), "")) for name in present}
 
-    try:
-        return _agrees(digests(store.table()) or {}, lambda: digests(next(tables, None) or first()))
-    except ValueError:  # The values do not fit the store's types.
-        return False
+    return _agrees(digests(stored) or {}, lambda: digests(next(tables, None) or first()))
 
 
 def _agrees(then: Digests, make: Callable[[], Digests | None]) -> bool:
