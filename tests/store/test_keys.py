@@ -134,6 +134,19 @@ def test_every_entry_of_a_large_table_counts(kind):
     assert key(50_001) == key(50_001) != key(50_002)
 
 
+def test_an_object_that_can_not_be_looked_into_hides_no_other_setting():
+    class Closed:
+        __slots__ = ()
+
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+    def key(n, closed=Closed()):  # noqa: B008
+        return settings_of(lambda row: (closed.a, n))
+
+    assert key(1) == key(1) != key(2)
+
+
 @pytest.mark.slow
 def test_settings_are_the_same_in_every_process():
     code = """

@@ -59,7 +59,7 @@ class _Walk:
         self._data: dict[int, tuple[Any, Any]] = {}
 
     def describe(self, value: Any, depth: int) -> Any:
-        if isinstance(value, _PLAIN):
+        if issubclass(type(value), _PLAIN):
             return repr(value)
         if id(value) not in self._data:
             self._data[id(value)] = value, _as_data(value)
@@ -67,8 +67,10 @@ class _Walk:
             return data
         if id(value) not in self.done:
             self.done[id(value)] = value, None
-            parts = [self.describe(part, depth + 1) for part in self._parts(value, depth)]
-            order = sorted(map(str, parts)) if isinstance(value, set | frozenset) else parts
+            parts: list[Any] = []
+            with contextlib.suppress(Exception):  # A proxy may raise anything when it is looked at.
+                parts.extend(self.describe(part, depth + 1) for part in self._parts(value, depth))
+            order = sorted(map(str, parts)) if issubclass(type(value), set | frozenset) else parts
             self.done[id(value)] = value, digest(type(value).__name__, order)
         return self.done[id(value)][1]
 
@@ -136,7 +138,7 @@ class _Walk:
 
 def _as_data(value: Any) -> str | None:
     """A digest of an array, a table or a long container of plain values; else None."""
-    library = type(value).__module__.partition(".")[0]
+    library = str(type(value).__module__).partition(".")[0]
     with contextlib.suppress(Exception):  # What can't be hashed at once is gone through.
         if library == "pandas" and hasattr(value, "iloc"):
             hashes = sys.modules["pandas"].util.hash_pandas_object(value).to_numpy()
