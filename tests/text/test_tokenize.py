@@ -139,8 +139,7 @@ def test_text_that_spells_the_end_token_stays_text():
 def test_special_tokens_within_the_model_itself_are_not_spelled_either(name):
     encoder = resolve(hub(name))
     spelled = {id: text for id, text in encoder.specials.items() if "unk" not in text.lower()}
-    with pytest.warns(ph.PackhorseWarning, match="ordinary text"):
-        (ids,) = tokenized([" ".join(spelled.values())], name)
+    (ids,) = tokenized([" ".join(spelled.values())], name, special_tokens=False)
     assert not set(ids[len(encoder.prefix) : -1]) & set(spelled)
 
 

@@ -26,6 +26,7 @@ def prepare(
     chat: Any = None,
     column: str = "text",
     eos: bool | int | str | None = True,
+    special_tokens: bool | None = None,
     version: str | int | None = None,
     chat_options: Mapping[str, Any] | None = None,
     ray: str | bool | None = None,
@@ -37,9 +38,10 @@ def prepare(
 ) -> Dataset | None:
     """Read files, tokenize them, and make a store in ``out``, a folder or a URL such as ``s3://``.
 
-    ``tokenizer``, ``column``, ``eos`` and ``version`` are those of ``Dataset.tokenize``; ``chat`` and
-    ``chat_options`` are the model and the options of ``Dataset.chat``; the rest are those of ``read``.
-    ``out_options`` replace ``storage_options`` for ``out``.
+    ``tokenizer``, ``column``, ``eos``, ``special_tokens`` and ``version`` are those of
+    ``Dataset.tokenize``; ``chat`` and ``chat_options`` are the model and the options of
+    ``Dataset.chat``; the rest are those of ``read``. ``out_options`` replace ``storage_options`` for
+    ``out``.
 
     ``ray`` is the address of a cluster to spread the work over, or True for the one at hand. With
     ``part=(i, n)`` this is process ``i`` of ``n``, counted from 0, and the last to finish makes the
@@ -48,7 +50,7 @@ def prepare(
     """
     from packhorse.preparing.work import Asked
 
-    asked = Asked(tokenizer, column, eos, version, chat, chat_options or {})
+    asked = Asked(tokenizer, column, eos, version, chat, chat_options or {}, special_tokens)
     for name, value in (("storage_options", storage_options), ("out_options", out_options)):
         if not (value is None or isinstance(value, Mapping) or callable(value)):
             raise PipelineError(f"{name} must be a dict, or a function that gives one.")
@@ -85,6 +87,10 @@ def prepared(
 
     if asked.chat is not None and asked.tokenizer is not None:
         raise PipelineError("chat= uses the model's own tokenizer, so leave out tokenizer=.")
+    if asked.tokenizer is None and asked.special_tokens is not None:
+        raise PipelineError(
+            "special_tokens= goes with tokenizer=. For chats, it is one of the chat_options=."
+        )
     if asked.chat is None and asked.chat_options:
         raise PipelineError("chat_options= are for chats. Name the model with chat=.")
     if not isinstance(ray, str | bool | None) or ray == "":

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from packhorse.chat import stored as chat_store
+from packhorse.chat.fields import OPTIONAL, check_named
 from packhorse.errors import DataError, StoreError, warn
 from packhorse.front import arguments, samples
 from packhorse.hashing import digest
@@ -30,8 +31,6 @@ from packhorse.store.parts import Part, Position
 from packhorse.store.read import Store
 from packhorse.text import tokenize
 
-_OPTIONAL_FIELDS = {"system", "tools", "images", "input"}
-
 
 @dataclass(frozen=True)
 class Asked:
@@ -43,6 +42,7 @@ class Asked:
     version: str | int | None = None
     chat: Any = None
     chat_options: Mapping[str, Any] = field(default_factory=dict)
+    special_tokens: bool | None = None
 
     def load(self) -> "Work":
         """The work, with its tokenizer loaded."""
@@ -106,7 +106,7 @@ class _Tokens(Work):
     def __init__(self, asked: Asked) -> None:
         super().__init__(asked)
         encoder = arguments.encoder_for(asked.tokenizer, asked.version)
-        self._framing = tokenize.Framing(encoder, asked.eos)
+        self._framing = tokenize.Framing(encoder, asked.eos, asked.special_tokens)
         self.identity = digest(self._framing.identity, self._framing.vocabulary.size)
 
     def build(self, source: Source) -> Build:
@@ -173,10 +173,12 @@ class _Chats(Work):
                 'or pass learn="all".'
             )
         fields_of = self._encoder.reader.columns
-        whole = fields_of(list(dict.fromkeys(name for names in found for name in names)))
+        every = list(dict.fromkeys(name for names in found for name in names))
+        check_named(self._encoder.reader.fields, every)
+        whole = fields_of(every)
         for names in dict.fromkeys(map(tuple, filter(None, found))):
             own = fields_of(list(names))
-            if whole.keys() - own.keys() - _OPTIONAL_FIELDS or any(
+            if whole.keys() - own.keys() - OPTIONAL or any(
                 not set(columns) <= set(whole.get(name, ())) for name, columns in own.items()
             ):
                 raise DataError(

@@ -1,5 +1,6 @@
 """The Encoder, and the two kinds that need no tokenizer file: bytes, and a user's own object."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -57,6 +58,10 @@ class Encoder(ABC):
     @abstractmethod
     def end_id(self) -> int | None:
         """The tokenizer's end token, if it has one."""
+
+    def spelling(self) -> "Encoder":
+        """The same tokenizer, but one that gives the spelling of a special token that token's id."""
+        return self
 
     def likely_end_id(self) -> int | None:
         """The same, or one of the candidates if the tokenizer does not say which it is."""
@@ -128,14 +133,16 @@ class Foreign(Encoder):
         self.pad_id = _number(tokenizer, "pad_token_id", "pad_id")
         self.specials = {}
         self._end_id = _number(tokenizer, "eos_token_id", "eos_id", "eot_token")
-        self._encode = tokenizer.encode
+        self._encode = self._spelling = tokenizer.encode
         if hasattr(tokenizer, "encode_ordinary"):  # tiktoken
             self._encode = tokenizer.encode_ordinary
+            self._spelling = partial(tokenizer.encode, allowed_special="all")
             spellings = sorted(getattr(tokenizer, "special_tokens_set", ()))
             self.specials = {tokenizer.encode_single_token(text): text for text in spellings}
             self.splitting = splitting_of(lambda texts: list(map(self._encode, texts)))
         elif hasattr(tokenizer, "split_special_tokens"):  # A Transformers tokenizer in Python.
             self._encode = partial(tokenizer.encode, split_special_tokens=True, verbose=False)
+            self._spelling = partial(self._encode, split_special_tokens=False)
             self.size = len(tokenizer)
             ids, spellings = tokenizer.all_special_ids, tokenizer.all_special_tokens
             self.specials = dict(zip(ids, spellings, strict=False))
@@ -181,6 +188,11 @@ class Foreign(Encoder):
 
     def end_id(self) -> int | None:
         return self._end_id
+
+    def spelling(self) -> Encoder:
+        other = copy.copy(self)
+        other._encode, other.identity = self._spelling, self.identity and digest(self.identity)
+        return other
 
 
 def _after(bare: list[int], framed: list[int]) -> tuple[int, ...]:

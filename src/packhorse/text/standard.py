@@ -2,7 +2,7 @@
 
 import threading
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import msgspec
@@ -41,18 +41,24 @@ class Roles:
 class Engine:
     """The loaded form of one tokenizer file. ``also_special`` are special though not so marked.
 
-    ``live`` says that the text was written from an object, whose scores it is to keep exactly.
+    ``live`` says that the text was written from an object, whose scores it is to keep exactly. With
+    ``spelled``, a text may spell special tokens.
     """
 
-    def __init__(self, text: bytes, also_special: tuple[str, ...], live: bool) -> None:
+    def __init__(
+        self, text: bytes, also_special: tuple[str, ...], live: bool, spelled: bool
+    ) -> None:
         spec = spec_of(text)
         added = spec.get("added_tokens") or []
         chosen = [t for t in added if t.get("special") or t["content"] in also_special]
         self.specials: dict[int, str] = {token["id"]: token["content"] for token in chosen}
-        self.added = [token["content"] for token in added if token["id"] not in self.specials]
+        unspoken = {} if spelled else self.specials
+        self.added = [token["content"] for token in added if token["id"] not in unspoken]
         self.size, self.sample = size_of(spec), sample_of(spec)
         self.identity = digest(digest_bytes(text), sorted(self.specials), live and is_unigram(spec))
-        make_plain(spec, self.specials, self.identity)
+        if spelled:
+            self.identity = digest(self.identity)
+        make_plain(spec, unspoken, self.identity)
         self._spec, self.tokenizer = msgspec.json.encode(spec), loaded(spec, rescored=live)
         self.splitting = splitting_of(Reference(self.tokenizer).lists)
         self._by_words = goes_by_words(spec)
@@ -77,9 +83,11 @@ _engine = lru_cache(maxsize=2)(Engine)
 class Standard(Encoder):
     """A ``tokenizer.json`` and what its neighbours say about it."""
 
-    def __init__(self, name: str, text: bytes, roles: Roles, *, live: bool = False) -> None:
+    def __init__(
+        self, name: str, text: bytes, roles: Roles, *, live: bool = False, spelled: bool = False
+    ) -> None:
         try:
-            self.engine = _engine(text, (roles.eos or "",), live)
+            self.engine = _engine(text, (roles.eos or "",), live, spelled)
         except Exception as error:  # tokenizers raises nothing narrower.
             raise TokenizerError(
                 f"{show(name)} is not a tokenizer in the tokenizer.json format "
@@ -94,9 +102,13 @@ class Standard(Encoder):
         pads = ("<pad>", "[PAD]") if roles.pad is None else (roles.pad,)
         self.pad_id = next((id for id in map(self.token_id, pads) if id is not None), None)
         self.model, self._roles = roles.model, roles
+        self._spelling = partial(Standard, name, text, roles, live=live, spelled=True)
 
     def encode(self, texts: pa.Array) -> Ragged:
         return self.engine.encode(texts)
+
+    def spelling(self) -> Encoder:
+        return self._spelling()
 
     def token_id(self, token: str) -> int | None:
         special = super().token_id(token)

@@ -7,12 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from packhorse import checks
 from packhorse.arrays import TOKENS, Array, Ints, Ragged, id_type, offsets_of, read_only
 from packhorse.columns import Vocabulary
-from packhorse.errors import StoreError, TokenizerError, warn
+from packhorse.errors import DataError, StoreError, TokenizerError, warn
 from packhorse.hashing import digest, same_keys, stronger
 from packhorse.jit import kernel
 from packhorse.messages import count, printable, show
@@ -21,19 +20,30 @@ from packhorse.sources.stored import Stored, made_from, restate
 from packhorse.store.build import Build, build_at
 from packhorse.store.cache import cached
 from packhorse.store.layout import offsets_in, single
-from packhorse.store.manifest import ORIGIN, Manifest, is_store, read_manifest
+from packhorse.store.manifest import FILE, ORIGIN, Manifest, is_store, read_manifest
 from packhorse.store.parts import Part, Position
 from packhorse.store.read import Store
 from packhorse.store.types import canonical
 from packhorse.store.values import from_numpy, to_python
+from packhorse.text import spelled
 from packhorse.text.encoder import Encoder, texts_of
+
+_ROWS_CHECKED = 128
+"""How many rows of each piece of a stream are searched for special tokens."""
+_ROWS_OF_A_FILE = 10
+"""Fewer may be only the end of a file, the rest of which was in another part."""
 
 
 class Framing:
-    """An encoder, with the ids that go around each document."""
+    """An encoder, with the ids that go around each document.
 
-    def __init__(self, encoder: Encoder, eos: object) -> None:
-        self.encoder = encoder
+    ``special_tokens`` says whether a text may spell those, or is None if the user has not said.
+    """
+
+    def __init__(self, encoder: Encoder, eos: object, special_tokens: bool | None = None) -> None:
+        checks.one_of("special_tokens", special_tokens, (None, False, True))
+        self.encoder = encoder = encoder.spelling() if special_tokens else encoder
+        self.special_tokens = special_tokens
         self.suffix, end_id = _ending(encoder, eos)
         self.vocabulary = Vocabulary(
             size=None if encoder.size is None else max(encoder.size, 1 + (end_id or 0)),
@@ -46,25 +56,46 @@ class Framing:
             model=dict(encoder.model),
         )
         self.identity = digest(encoder.identity, self.suffix)[:12]
+        self.end_token = encoder.specials.get(-1 if end_id is None else end_id)
+
+    def spellings(self, texts: pa.Array) -> Counter[str]:
+        """The counts of special tokens that the texts spell, and that become ordinary text."""
+        specials = {} if self.special_tokens else self.encoder.specials
+        return spelled.counts_of(texts, specials, self.vocabulary.eos_id)
+
+    def check(self, texts: pa.Array, label: str) -> None:
+        """Refuse some rows of a stream whose text seems to mean the special tokens that it spells."""
+        if self.special_tokens is None:
+            some = texts[:_ROWS_CHECKED]
+            spelled.refuse_common(label, len(some), self.spellings(some), self.end_token)
 
     def ids(self, texts: pa.Array) -> Ragged:
         """Each document between the ids that go around it. An empty one has no ids at all."""
         ids, filled = self.encoder.encode(texts), np.diff(offsets_in(texts)) > 0
         prefix, suffix = np.array(self.encoder.prefix, np.int64), np.array(self.suffix, np.int64)
         largest = max(int(ids.values.max(initial=0)), *prefix.tolist(), *suffix.tolist(), 0)
-        offsets = offsets_of((ids.lengths() + len(prefix) + len(suffix)) * filled)
+        starts, stops = ids.offsets[:-1], ids.offsets[1:]
+        if self.special_tokens and self.encoder.specials:
+            starts, stops = _bodies(ids, prefix, suffix)
+        offsets = offsets_of((stops - starts + len(prefix) + len(suffix)) * filled)
         values = np.empty(offsets[-1], id_type(max(largest, (self.vocabulary.size or 1) - 1)))
-        _frame(read_only(ids.values), read_only(ids.offsets), prefix, suffix, offsets, values)
+        _frame(read_only(ids.values), read_only(starts), prefix, suffix, offsets, values)
         return Ragged(values, offsets)
 
 
 def tokenize(
-    source: Source, encoder: Encoder, column: str, eos: object, out: Path | None, overwrite: bool
+    source: Source,
+    encoder: Encoder,
+    column: str,
+    eos: object,
+    out: Path | None,
+    overwrite: bool,
+    special_tokens: bool | None = None,
 ) -> Stored:
     """The source with ``column`` replaced by its token ids, in ``out`` or else in the cache."""
-    framing = Framing(encoder, eos)
+    framing = Framing(encoder, eos, special_tokens)
     build = tokenizing(source, framing, column)
-    store = cached(build) if out is None else in_folder(out, build, encoder, overwrite)
+    store = cached(build) if out is None else in_folder(out, build, framing.encoder, overwrite)
     result = made_from(source, store, framing.vocabulary)
     report(store.manifest, framing)
     return result
@@ -152,10 +183,11 @@ class _Job:
             texts = self._texts(part.table, position)
             counts = Counter(null_documents=texts.null_count)
             if texts.null_count:
+                _check_files(self.source, part.table, texts, self.column, sum(position))
                 texts = texts.fill_null("")
             filled = np.diff(offsets_in(texts)) > 0
             counts["empty_documents"] = int(len(texts) - filled.sum()) - counts["null_documents"]
-            counts.update(self._spelled_tokens(texts))
+            counts.update(self.framing.spellings(texts))
 
             ids = self.framing.ids(texts)
             others = part.table.drop_columns([n for n in {self.column, TOKENS} if n in names])
@@ -179,28 +211,41 @@ class _Job:
             lambda row: source.origin_in(table, row) or source.place(first + row),
         )
 
-    def _spelled_tokens(self, texts: pa.Array) -> dict[str, int]:
-        """How many documents spell a special token, and how many the end token."""
-        specials, end_id = self.framing.encoder.specials, self.framing.vocabulary.eos_id
-        if not specials:
-            return {}
-        pattern = "|".join(
-            "".join(f"\\x{{{ord(c):x}}}" for c in text) for text in specials.values()
+
+def _check_files(source: Source, table: pa.Table, texts: pa.Array, column: str, first: int) -> None:
+    """Refuse a file whose rows all lack the text. It most likely has it under another name."""
+    if FILE not in table.column_names:
+        return
+    files, null = table[FILE].fill_null(0).to_numpy(), texts.is_null().to_numpy(False)
+    rows, nulls = np.bincount(files), np.bincount(files, null)
+    for file in np.flatnonzero((rows == nulls) & (rows >= _ROWS_OF_A_FILE))[:1]:
+        row = int(np.argmax(files == file))
+        raise DataError(
+            f"{source.origin_in(table, row) or source.place(first + row)}: column {show(column)} is "
+            f"missing or null in all {rows[file]:,} rows of this file from here, which would get no "
+            "tokens. Leave the file out, or give its rows that column with .map()."
         )
-        spelling = texts.filter(pc.match_substring_regex(texts, pattern))
-        end = specials.get(-1 if end_id is None else end_id)
-        ends = 0 if end is None else pc.match_substring(spelling, end).true_count
-        return {"special_token_text": len(spelling), "end_token_text": ends}
+
+
+def _bodies(ids: Ragged, prefix: Ints, suffix: Ints) -> tuple[Ints, Ints]:
+    """Where each document begins and ends, without the ids around it that its text has spelled."""
+    starts, stops = ids.offsets[:-1].copy(), ids.offsets[1:].copy()
+    for run, edges, sign in ((prefix, starts, 1), (suffix, stops, -1)):
+        rows = np.flatnonzero(stops - starts >= len(run))
+        at = edges[rows, None] + np.arange(len(run)) - (len(run) if sign < 0 else 0)
+        edges[rows[(ids.values[at] == run).all(axis=1)]] += sign * len(run)
+    return starts, stops
 
 
 @kernel
-def _frame(ids: Array, bounds: Ints, prefix: Ints, suffix: Ints, offsets: Ints, out: Array) -> None:
+def _frame(ids: Array, starts: Ints, prefix: Ints, suffix: Ints, offsets: Ints, out: Array) -> None:
     for row in range(len(offsets) - 1):
         document = out[offsets[row] : offsets[row + 1]]
         if len(document):
             for i in range(len(prefix)):
                 document[i] = prefix[i]
-            body, tokens = document[len(prefix) :], ids[bounds[row] : bounds[row + 1]]
+            body = document[len(prefix) :]
+            tokens = ids[starts[row] : starts[row] + len(body) - len(suffix)]
             for i in range(len(tokens)):
                 body[i] = tokens[i]
             for i in range(len(suffix)):
@@ -208,24 +253,12 @@ def _frame(ids: Array, bounds: Ints, prefix: Ints, suffix: Ints, offsets: Ints, 
 
 
 def report(manifest: Manifest, framing: Framing) -> None:
-    """Warn of what was counted while a store's rows were tokenized."""
-    counts, label, end_id = (
-        Counter(manifest.counts),
-        manifest.about.source,
-        framing.vocabulary.eos_id,
-    )
-    end_token = framing.encoder.specials.get(-1 if end_id is None else end_id)
-    if counts["end_token_text"]:
-        warn(
-            f"{label}: the end token, {show(end_token)}, is spelled in "
-            f"{count(counts['end_token_text'], 'document')}, and is tokenized as ordinary text. If "
-            f"it separates documents in text files, read them with separator={show(end_token)}."
-        )
-    elif counts["special_token_text"]:
-        warn(
-            f"{label}: a special token is spelled in "
-            f"{count(counts['special_token_text'], 'document')}, and is tokenized as ordinary text."
-        )
+    """Refuse or warn of what was counted while a store's rows were tokenized."""
+    counts, label = Counter(manifest.counts), manifest.about.source
+    if counts["special_token_text"] and framing.special_tokens is None:
+        spelled.refuse_many(label, manifest.rows, counts, framing.end_token)
+        found, advice = spelled.described(counts, framing.end_token)
+        warn(f"{label}: {found}, and is tokenized as ordinary text.{advice}")
     if counts["empty_documents"] or counts["null_documents"]:
         warn(
             f"{label}: of {count(manifest.rows, 'document')}, {counts['empty_documents']:,} empty and "
