@@ -17,6 +17,9 @@ _ARGUMENT = re.compile(
 def complain(kind: str, message: object) -> None:
     """One line on standard error, with the arguments that it names spelled as flags."""
     text = _ARGUMENT.sub(_flag, str(message)).replace("cache=True", "--cache")
+    if "special_tokens=False" in text:  # A chat's option of that name has no flag.
+        text = text.replace("special_tokens=True", "--special-tokens")
+        text = text.replace("special_tokens=False", "--no-special-tokens")
     print(f"packhorse: {kind}: {printable(text)}", file=sys.stderr)
 
 
