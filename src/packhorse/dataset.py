@@ -25,6 +25,7 @@ from packhorse.run import passes
 from packhorse.run.meeting import together
 from packhorse.run.workers.runner import Workers
 from packhorse.sources.documents import check_documents
+from packhorse.sources.learned import has_masks
 from packhorse.sources.mapped import Mapped
 from packhorse.sources.windows import Windows
 
@@ -139,7 +140,8 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
         ``parse_arguments``, tool calls' arguments are read as JSON. ``image_tag`` stands for an image
         in a text, and relative paths begin at ``root``. For a model of your own, each image is resized
         to ``image_size`` and takes ``image_tokens`` of ``image_token``. ``on_error="skip"`` leaves out
-        and counts the rows that have a fault.
+        and counts the rows that have a fault. With ``drop_weights``, any weight above 0 counts as 1.
+        ``nulls`` is "drop" or "keep", for those in a table's tools and arguments.
         """
         from packhorse.chat.stored import chats
 
@@ -270,7 +272,9 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
         return self._with(
             source=source,
             batcher=packer,
-            collator=SinglePack(packer.length, layout == "flat", source.vocabulary.pad_id),
+            collator=SinglePack(
+                packer.length, layout == "flat", source.vocabulary.pad_id, has_masks(source)
+            ),
         )
 
     def _unread(self) -> str | None:

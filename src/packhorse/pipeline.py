@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from packhorse.arrays import Ints
+from packhorse.arrays import TOKENS, Ints
 from packhorse.chat.limits import Limits
 from packhorse.collate.base import Collated, Collator
 from packhorse.collate.rows import SingleRow
@@ -59,6 +59,17 @@ class Pipeline:
     def packed(self) -> bool:
         """Whether the units are packs."""
         return isinstance(self.batcher, Packer)
+
+    @property
+    def pad_id(self) -> int:
+        """The id that pads token ids: the one that was asked for, else the tokenizer's."""
+        asked: int | None = getattr(self.collator, "pad_id", None)
+        return self.source.vocabulary.pad_id if asked is None else asked
+
+    @property
+    def pads(self) -> bool:
+        """Whether each row of token ids is padded by itself, so that a model may look for the id."""
+        return hasattr(self.collator, "padding") and TOKENS in self.source.column_names
 
     @property
     def held_out(self) -> bool:

@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.arrays import IGNORE, TOKENS, Array, Ints, Ragged
+from packhorse.arrays import IGNORE, TOKENS, Array, Ints, Ragged, as_ragged, offsets_of, runs
 from packhorse.chat.gather import Segments, gather
 from packhorse.chat.limits import IMAGES, LABELS, Limits, targets_of
 from packhorse.chat.vision import LLAVA, OWN, QWEN, Pixels, dummy, laid_out, rope_positions
 from packhorse.collate.base import Collated, Collator
 from packhorse.collate.batch import Batch
+from packhorse.collate.form import Probe, has_sequences
 from packhorse.collate.packs import BOUNDS, PackedBatch, packed, segments_of
-from packhorse.collate.padding import Padding, pad_ragged
+from packhorse.collate.padding import Padding, fill_of, pad_ragged
 from packhorse.collate.rows import places
 from packhorse.collate.stack import numbers_of
 from packhorse.columns import Visit, take_rows
@@ -44,7 +45,10 @@ class Samples(Collator):
 
     def targets(self, source: Source, plan: Plan) -> Ints | None:
         tokens = self.tokens(source, plan)
-        return None if tokens is None else targets_of(source, plan.rows, tokens)
+        if tokens is None:
+            return None
+        starts = plan.starts if isinstance(plan, PackPlan) else np.zeros_like(tokens)
+        return targets_of(source, plan.rows, starts, tokens)
 
     def _with_dummy(self, segments: Segments, visit: Visit) -> tuple[Segments, bool]:
         wanted = self.dummy_image and (visit.trace is None or visit.trace.needs_image)
@@ -157,6 +161,7 @@ class SampleRows(Samples):
     """One row a sample. Of pairs, the chosen sides come first, and then the rejected in that order."""
 
     padding: Padding
+    probe: Probe
 
     def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
         lengths = np.full(len(plan.rows), 2**62)
@@ -173,7 +178,18 @@ class SampleRows(Samples):
             for name, column in segments.others.items()
             if name not in batch.values
         }
-        batch.values |= pad_ragged(others, self.padding)
+        if has_sequences(others):
+            form, width = self.probe.form(source, visit.trace), batch.values[TOKENS].shape[1]
+            form.with_empty_rows(others)
+            for name in form.beside(TOKENS):
+                if name in others:
+                    column = _of_segments(as_ragged(others.pop(name)), segments)
+                    batch.values[name] = self.padding.padded(column, fill_of(name, column), width)[
+                        0
+                    ]
+            others = pad_ragged(others, self.padding)
+            form.steady(others, lambda at: place(entries[at]))
+        batch.values |= others
         return batch
 
     def filler(self, source: Source, visit: Visit) -> Collated:
@@ -201,6 +217,16 @@ class SampleRows(Samples):
         if self.limits.overflow == "truncate":
             return self.limits.fit(source, plan.rows).lengths
         return source.lengths(plan.rows) if source.has_lengths else None
+
+
+def _of_segments(column: Ragged, segments: Segments) -> Ragged:
+    """The part of a value for each token that belongs to each segment. A dummy's row has none."""
+    whole, lengths = column.lengths(), np.zeros(len(column), np.int64)
+    count = len(segments.ids)
+    lengths[:count] = np.minimum(segments.ids.lengths(), whole[:count])
+    starts = column.offsets[:-1].copy()
+    starts[:count] += (whole - lengths)[:count] * segments.rejected
+    return Ragged(column.values[runs(starts, lengths)], offsets_of(lengths))
 
 
 def _wide(runs: Ragged) -> Ragged:

@@ -14,6 +14,7 @@ from packhorse.jit import kernel
 from packhorse.messages import count
 from packhorse.plan.batchers import Fit
 from packhorse.sources.base import SCAN_ROWS, Operator, Source
+from packhorse.sources.learned import count_targets, masks_in
 from packhorse.sources.planned import Planned, runs_in
 
 LABELS, IMAGES, SPANS, CHOSEN = "labels", "images", "image_spans", "chosen_length"
@@ -211,11 +212,13 @@ def _ends(
     return lengths, images
 
 
-def targets_of(source: Source, rows: Ints, lengths: Ints) -> Ints | None:
-    """How many labels the first tokens of some rows have, unless the user's code decides that."""
-    targets = np.maximum(0, lengths - 1)
+def targets_of(source: Source, rows: Ints, starts: Ints, lengths: Ints) -> Ints | None:
+    """How many labels some spans of rows have, unless the user's code decides that."""
+    targets = count_targets(source, rows, starts, lengths)
+    if targets is None:
+        return None
     for part, at, own in source.apart(rows):
-        if LABELS in part.column_names:
+        if LABELS in part.column_names and not masks_in(part.column_names):
             if part.user_code:
                 return None
             labels, index = _labels_of(part, own)

@@ -64,10 +64,10 @@ class Collator(ABC):
         return None
 
 
-def padding_row(source: Source, width: int, labels: str) -> dict[str, Any]:
+def padding_row(pad_id: int, width: int, labels: str) -> dict[str, Any]:
     """One row of padding whose loss is zero, where a mean over no labels would be NaN."""
     return {
-        TOKENS: np.full((1, width), source.vocabulary.pad_id, np.int64),
+        TOKENS: np.full((1, width), pad_id, np.int64),
         labels: np.full((1, width), IGNORE, np.int64),
         "num_items_in_batch": 1,
     }

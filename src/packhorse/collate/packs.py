@@ -6,11 +6,14 @@ no ``attention_mask``; a 2D mask would undo it. Flash attention reads the four `
 and state-space layers read ``seq_idx``, which numbers the stretches between those bounds.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from types import EllipsisType
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from packhorse import checks
 from packhorse.arrays import IGNORE, TOKENS, Array, Ints, Ragged
 from packhorse.collate.base import Collated, Collator, padding_row
 from packhorse.collate.batch import Batch
@@ -19,10 +22,20 @@ from packhorse.errors import PipelineError, require
 from packhorse.jit import kernel, prefetch
 from packhorse.plan.plan import PackPlan, Plan
 from packhorse.sources.base import Source, changed_underneath
+from packhorse.sources.learned import count_targets, marked, unmark
 from packhorse.store import paging
 
 PACK_COLUMNS = (TOKENS, "labels", "position_ids", "seq_idx")
 BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+Window: TypeAlias = int | EllipsisType | None
+
+
+def sliding_window(config: Mapping[str, Any]) -> int | None:
+    """How many tokens some layers see, its own included, by a config of Transformers."""
+    config = config.get("text_config") or config
+    slides = "sliding" in str(config.get("layer_types") or "sliding")
+    window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
+    return window if slides and isinstance(window, int) and window > 0 else None
 
 
 def segments_of(positions: Any, lengths: Any) -> Any:
@@ -44,20 +57,34 @@ class PackedBatch(Batch):
         positions = positions[0] if positions.ndim == 3 else positions  # Qwen2-VL has four planes.
         return segments_of(positions, self.lengths)
 
-    def dense_mask(self, dtype: Any = None) -> Any:
+    def _reach(self, window: Window, length: int) -> int:
+        """How many tokens each may see. A mask takes the place of the model's own window."""
+        if window is not ...:
+            return length if window is None else checks.whole("window", window)
+        if (own := sliding_window(self._model or {})) is not None and own < length:
+            raise PipelineError(
+                f"The config beside the tokenizer has a sliding window of {own:,} tokens, which this "
+                "mask would erase. Give a model of Transformers no mask, as it makes its own. For "
+                f"another, pass window={own}, or window=None for layers that see a whole document."
+            )
+        return length
+
+    def dense_mask(self, dtype: Any = None, *, window: Window = ...) -> Any:
         """B x 1 x L x L: causal within each document. Padding sees only padding.
 
         It is additive, 0 where attention is allowed, which every Transformers backend reads rightly;
         a boolean mask is silently misread by the eager one. ``dtype=bool`` gives True where allowed.
+        With ``window``, a token sees so many, its own included.
         """
         segments = self.segment_ids()
+        reach = self._reach(window, segments.shape[1])
         allowed = (segments[:, :, None] == segments[:, None, :])[:, None]
         if isinstance(allowed, np.ndarray):
             dtype = np.dtype(dtype or np.float32)
-            allowed = np.tril(allowed)
+            allowed = np.triu(np.tril(allowed), 1 - reach)
             return allowed if dtype.kind == "b" else np.where(allowed, 0, np.finfo(dtype).min)
         torch = require("torch", "A tensor")
-        allowed = allowed.tril()
+        allowed = allowed.tril().triu(1 - reach)
         if dtype in (bool, torch.bool):
             return allowed
         blocked = torch.finfo(dtype or torch.float32).min
@@ -65,15 +92,17 @@ class PackedBatch(Batch):
             allowed, 0
         )
 
-    def flex_mask(self) -> Any:
+    def flex_mask(self, *, window: Window = ...) -> Any:
         """The same mask as a FlexAttention ``BlockMask``, on the batch's device."""
         segments = self.segment_ids()
         if isinstance(segments, np.ndarray):
             raise PipelineError('FlexAttention takes tensors. Use tensors="torch".')
         flex = require("torch.nn.attention.flex_attention", "A FlexAttention mask")
+        reach = self._reach(window, segments.shape[1])
 
         def allowed(row: Any, head: Any, query: Any, key: Any) -> Any:
-            return (query >= key) & (segments[row, query] == segments[row, key])
+            near = (query >= key) & (query - key < reach)
+            return near & (segments[row, query] == segments[row, key])
 
         rows, length = segments.shape
         return flex.create_block_mask(allowed, rows, None, length, length, device=segments.device)
@@ -86,24 +115,30 @@ class Packs(Collator):
     length: int
     flat: bool
     pad_id: int
+    masked: bool = True
+    """False if the rows are known to have no masks. A stream's are not known beforehand."""
 
     kind = PackedBatch
 
     def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
         assert isinstance(plan, PackPlan)
-        runs, rows = source.locate(plan.rows, visit)
+        found = marked(source, plan.rows, visit) if self.masked else None
+        runs, rows = found or source.locate(plan.rows, visit)
         width, bounds = self.length, plan.bounds
         if self.flat:
             width, bounds = int(plan.lengths.sum()), np.array([0, len(rows)])
         values, used, tokens = packed(
             runs, rows, plan.starts, plan.lengths, bounds, width, self.pad_id
         )
-        if tokens == len(rows):  # Documents of one token have no labels, and a mean of none is NaN.
+        if found:
+            unmark(values[TOKENS], values["labels"])
+        # Documents of one token have no labels either, and a mean of none is NaN.
+        if values["labels"].max() == IGNORE if found else tokens == len(rows):
             values["num_items_in_batch"] = 1
         return Collated(values, used, tokens, len(used) * width)
 
     def filler(self, source: Source, visit: Visit) -> Collated:
-        values = padding_row(source, self.length, "labels")
+        values = padding_row(self.pad_id, self.length, "labels")
         edges = np.array([0, self.length], np.int32)
         positions = np.arange(self.length)[None]
         values["seq_idx"] = np.zeros((1, self.length), np.int32)
@@ -113,8 +148,11 @@ class Packs(Collator):
         assert isinstance(plan, PackPlan)
         return plan.lengths
 
-    def targets(self, source: Source, plan: Plan) -> Ints:
-        return self.tokens(source, plan) - 1
+    def targets(self, source: Source, plan: Plan) -> Ints | None:
+        assert isinstance(plan, PackPlan)
+        if self.masked:
+            return count_targets(source, plan.rows, plan.starts, plan.lengths)
+        return plan.lengths - 1
 
 
 @dataclass(frozen=True)

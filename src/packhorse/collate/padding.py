@@ -5,10 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.arrays import Array, Ragged, offsets_of, runs
+from packhorse.arrays import IGNORE, Array, Ints, Ragged, offsets_of, runs
 from packhorse.errors import DataError
 from packhorse.messages import show
 from packhorse.sources.derived import Place
+
+LABEL_COLUMNS = ("labels", "shift_labels", "targets")
+"""Beside token ids, these are padded with the label that losses leave out. ``labels`` always is."""
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,12 @@ class Padding:
         return width if self.limit is None else min(width, self.limit)
 
     def limited(
-        self, name: str, rows: Ragged, place: Place
+        self, name: str, rows: Ragged, place: Place, closing: Ints | None = None
     ) -> tuple[Ragged, tuple[int, int] | None]:
-        """The rows within the limit. If any was cut: how many, and how much they lost."""
+        """The rows within the limit. If any was cut: how many, and how much they lost.
+
+        A row keeps its beginning, and so many of its last entries as ``closing`` says.
+        """
         if self.limit is None or (lengths := rows.lengths()).max() <= self.limit:
             return rows, None
         if not self.truncate:
@@ -42,16 +48,25 @@ class Padding:
             raise too_long(place(row), name, self.limit, int(lengths[row]))
         kept = np.minimum(lengths, self.limit)
         cut = int(np.count_nonzero(kept < lengths)), int((lengths - kept).sum())
-        return Ragged(rows.values[runs(rows.offsets[:-1], kept)], offsets_of(kept)), cut
+        index, offsets = runs(rows.offsets[:-1], kept), offsets_of(kept)
+        if closing is not None:
+            index[runs(offsets[1:] - closing, closing)] = runs(rows.offsets[1:] - closing, closing)
+        return Ragged(rows.values[index], offsets), cut
 
     def padded(self, rows: Ragged, fill: int, width: int | None = None) -> tuple[Array, Array]:
         """The rows padded, and the mask of what is not padding."""
         lengths = rows.lengths()
         columns = np.arange(self.width(int(lengths.max(initial=0))) if width is None else width)
         mask = (columns[::-1] if self.left else columns) < lengths[:, None]
-        out = np.full(mask.shape + rows.values.shape[1:], fill, rows.values.dtype)
+        dtype = np.int64 if fill < 0 and rows.values.dtype.kind == "u" else rows.values.dtype
+        out = np.full(mask.shape + rows.values.shape[1:], fill, dtype)
         out[mask] = rows.values
         return out, mask
+
+
+def fill_of(name: str, rows: Ragged, labels: tuple[str, ...] = LABEL_COLUMNS) -> int:
+    """What pads a column."""
+    return IGNORE if name in labels and rows.values.dtype.kind in "iu" else 0
 
 
 def too_long(place: str, name: str, limit: int, length: int) -> DataError:
@@ -63,7 +78,7 @@ def too_long(place: str, name: str, limit: int, length: int) -> DataError:
 
 
 def pad_ragged(
-    values: dict[str, Any], padding: Padding | None = None, limited: str | None = None
+    values: dict[str, Any], padding: Padding | None = None, limited: tuple[str, ...] = ()
 ) -> dict[str, Any]:
     """The columns with each ragged one padded, and followed by its mask."""
     out: dict[str, Any] = {}
@@ -76,6 +91,6 @@ def pad_ragged(
                 f"{show(name + '_mask')}. Rename one with .rename_columns()."
             )
         else:
-            own = Padding() if padding is None else padding if name == limited else padding.plain
-            out[name], out[f"{name}_mask"] = own.padded(column, 0)
+            own = Padding() if padding is None else padding if name in limited else padding.plain
+            out[name], out[f"{name}_mask"] = own.padded(column, fill_of(name, column, ("labels",)))
     return out

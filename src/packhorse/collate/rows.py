@@ -3,18 +3,19 @@
 import copy
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from packhorse import checks
-from packhorse.arrays import IGNORE, TOKENS, Ints, Ragged, as_ragged, is_array
+from packhorse.arrays import IGNORE, TOKENS, Ints, Ragged, as_ragged, is_array, offsets_of
 from packhorse.collate.base import Collated, Collator
-from packhorse.collate.batch import map_leaves
+from packhorse.collate.fillers import emptied, emptied_row, of_collated, of_tokens, within
+from packhorse.collate.form import Form, Probe, has_sequences
 from packhorse.collate.images import stack_alike, stack_images
-from packhorse.collate.padding import Padding, pad_ragged
+from packhorse.collate.padding import Padding, fill_of, pad_ragged
 from packhorse.collate.stack import numbers_of, stack_rows
 from packhorse.columns import Fetched, Visit, rows_of
 from packhorse.errors import DataError
@@ -23,10 +24,22 @@ from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source, no_tokens
 from packhorse.sources.code import name_of
 from packhorse.sources.derived import Place
+from packhorse.sources.learned import (
+    ATTENTION,
+    MASKS,
+    OF_THE_TEXT,
+    count_targets,
+    learned,
+    masks_in,
+    not_per_token,
+)
+from packhorse.sources.mapped import own_copy
 from packhorse.sources.planned import check_lengths
+from packhorse.sources.randomness import seeded
 
-_PER_TOKEN = {"attention_mask": 0, "token_type_ids": 0, "position_ids": 0, "labels": IGNORE}
-"""Columns that Transformers takes beside token ids, and what pads each. They get no mask."""
+_INPUTS = (ATTENTION, "token_type_ids", "position_ids")
+_PER_TOKEN = (*_INPUTS, "labels")
+"""Columns that Transformers takes beside token ids."""
 
 
 @dataclass(frozen=True)
@@ -41,10 +54,15 @@ class Stacked(Collator):
     padding: Padding = Padding()  # noqa: RUF009
     images: bool = False
     planned: bool = False
+    pad_id: int | None = None
+    """The id that pads token ids, if it is not the tokenizer's."""
+    probe: Probe = field(default_factory=Probe)
+    lenient: bool = False
+    """Whether any row may be cut, as only the form of its batch is wanted."""
 
     def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
         if isinstance(self.labels, str) and not source.user_code:
-            fetched: Fetched = source.read(plan.rows, self._wanted(source.column_names), visit)
+            fetched: Fetched = source.read(plan.rows, self.wanted(source.column_names), visit)
         else:
             fetched = source.fetch(plan.rows, visit)
         if self._bare and type(fetched) is dict and TOKENS not in fetched:
@@ -52,42 +70,48 @@ class Stacked(Collator):
                 if type(column) is not np.ndarray:
                     break
             else:
-                return Collated(fetched)
+                if not (self.probe.needed and has_sequences(fetched)):
+                    return Collated(fetched)
         place = places(source, plan)
+        form = partial(self.probe.form, source, visit.trace)
         if isinstance(fetched, list) and not isinstance(fetched[0], Mapping) and not self.labels:
             parts = stack_rows(fetched, place)
+            if has_sequences(parts):
+                form().steady(parts, place)
             return Collated(stack_images(parts, place) if self.images else parts)
-        columns = source.columns_of(fetched, plan.rows)
+        columns = dict(source.columns_of(fetched, plan.rows))
         if isinstance(self.labels, str):
             checks.has_column(self.labels, columns)
-            columns = {name: columns[name] for name in self._wanted(list(columns))}
+            columns = {name: columns[name] for name in self.wanted(list(columns))}
+        images = None
         if TOKENS in columns and _has_lists_of_images(columns):
-            return self._with_images(source, plan, dict(columns), place)
+            images = [image for row in columns.pop("images") for image in row]  # type: ignore[union-attr]
         values = {name: numbers_of(name, column, place) for name, column in columns.items()}
+        listed = (name for name, column in columns.items() if isinstance(column, list))
+        unsure = {name: values[name] for name in (values if self.probe.needed else listed)}
+        steady = has_sequences({n: unsure[n] for n in unsure.keys() - {TOKENS, *_INPUTS}})
         if self.images:
             values = stack_images(values, place)
         if isinstance(self.labels, str):
             values["labels"] = values.pop(self.labels)
-            if isinstance(values["labels"], list):
-                raise DataError(
-                    f"{place(0)}, column {show(self.labels)}: labels must be numbers or the names of "
-                    f"classes, found {show(values['labels'][0])}. Give each row one class."
-                )
-        if self.labels is True or (TOKENS in values and getattr(values[TOKENS], "ndim", 2) == 2):
-            return self._with_tokens(source, plan, values, place)
-        return self._padded(values, place)
-
-    def _with_images(self, source: Source, plan: Plan, columns: Any, place: Place) -> Collated:
-        """Samples with any number of images each, which lie end to end as their placeholders do."""
-        images = [image for row in columns.pop("images") for image in row]
-        values = {name: numbers_of(name, column, place) for name, column in columns.items()}
-        batch = self._with_tokens(source, plan, values, place)
-        if batch.cut and images:
+        if steady:
+            form().with_empty_rows(values)
+        if isinstance(self.labels, str) and isinstance(values["labels"], list):
             raise DataError(
-                f"{place(0)}: a sample in its batch can't be truncated, as it is not known where its "
-                'images are. Pass overflow="drop".'
+                f"{place(0)}, column {show(self.labels)}: labels must be numbers or the names of "
+                f"classes, found {show(values['labels'][0])}. Give each row one class."
             )
-        batch.values["images"] = stack_alike(images)
+        tokens = TOKENS in values and getattr(values[TOKENS], "ndim", 2) == 2
+        if self.labels is not True and not tokens:
+            return self._padded(values, place, form, steady)
+        batch = self._with_tokens(source, plan, values, form, steady)
+        if images is not None:  # They lie end to end, as their placeholders do.
+            if batch.cut and images and not self.lenient:
+                raise DataError(
+                    f"{place(0)}: a sample in its batch can't be truncated, as it is not known where "
+                    'its images are. Pass overflow="drop".'
+                )
+            batch.values["images"] = stack_alike(images)
         return batch
 
     @cached_property
@@ -95,92 +119,187 @@ class Stacked(Collator):
         """Whether columns that are arrays already make the batch as they are."""
         return self.labels is False and self.padding.column is None
 
-    def _wanted(self, names: list[str]) -> list[str]:
-        """The columns that a classifier takes."""
-        inputs = [TOKENS, *(name for name in _PER_TOKEN if name != "labels"), self.labels]
+    def wanted(self, names: list[str]) -> list[str]:
+        """The columns that a classifier takes, and the masks of its labels."""
+        inputs = [TOKENS, *_INPUTS, *MASKS, self.labels]
         return [name for name in names if name in inputs or TOKENS not in names]
 
-    def _padded(self, values: dict[str, Any], place: Place) -> Collated:
+    def _padded(
+        self, values: dict[str, Any], place: Place, form: Callable[[], Form], steady: bool
+    ) -> Collated:
         """The batch of columns that are not token ids. Its lengths are of the one that is limited."""
         padding = self.padding
-        name = padding.column
-        if name is None or name == TOKENS:
-            return Collated(pad_ragged(values, padding))
-        name = "labels" if name == self.labels else name
-        runs = _as_ragged(values.get(name))
-        if runs is None:
-            return Collated(pad_ragged(values, padding))
-        values[name], cut = padding.limited(name, runs, place)
-        out, lengths = pad_ragged(values, padding, name), values[name].lengths()
-        return Collated(out, lengths, int(lengths.sum()), out[f"{name}_mask"].size, cut)
+        name = "labels" if padding.column == self.labels else padding.column
+        runs = None if name is None or name == TOKENS else _as_ragged(values.get(name))
+        if name is None or runs is None:
+            batch, limited = Collated(pad_ragged(values, padding)), tuple[str, ...]()
+        else:
+            others = padding.multiple > 1 or padding.limit is not None
+            others &= sum(_as_ragged(column) is not None for column in values.values()) > 1
+            varies = others and (name,) in form().ragged
+            beside = _beside(values, form().beside(name) if varies else [], runs.lengths(), place)
+            for each, column in (beside | {name: runs}).items():
+                values[each], cut = padding.limited(each, column, place)
+            limited, lengths = (name, *beside), values[name].lengths()
+            out = pad_ragged(values, padding, limited)
+            batch = Collated(out, lengths, int(lengths.sum()), out[f"{name}_mask"].size, cut)
+        if steady:
+            form().steady(batch.values, place, limited)
+        return batch
 
     def _with_tokens(
-        self, source: Source, plan: Plan, values: dict[str, Any], place: Place
+        self,
+        source: Source,
+        plan: Plan,
+        values: dict[str, Any],
+        form: Callable[[], Form],
+        steady: bool,
     ) -> Collated:
-        runs = _as_runs(values.pop(TOKENS, None))
+        runs, place = _as_runs(values.pop(TOKENS, None)), places(source, plan)
         if runs is None:
             raise no_tokens(source)
         whole = runs.lengths()
         if self.planned:
             check_lengths(source, plan.rows, whole)
         padding = self.padding if self.padding.column in (None, TOKENS) else self.padding.plain
-        runs, cut = padding.limited(TOKENS, runs, place)
-        width = padding.width(int(whole.max(initial=1)))
-        ids, real = padding.padded(runs, source.vocabulary.pad_id, width)
-        out: dict[str, Any] = {TOKENS: ids, "attention_mask": real.astype(np.int64)}
-        for name, fill in _PER_TOKEN.items():
-            beside = _as_runs(values.get(name))
-            if beside is None:
-                continue
-            if np.array_equal(beside.lengths(), whole):
-                out[name] = padding.padded(padding.limited(name, beside, place)[0], fill, width)[0]
-            elif name == "labels":  # Such as a translation, which has lengths of its own.
-                out[name] = Padding().padded(beside, fill)[0]
-            else:
-                row = int(np.argmax(beside.lengths() != whole))
-                raise DataError(
-                    f"{place(row)}, column {show(name)}: expected one value for each of the "
-                    f"{whole[row]:,} tokens, found {beside.lengths()[row]:,}. Leave the column "
-                    "out with .remove_columns()."
-                )
-            del values[name]
-        others = self._padded(values, place)
-        out |= others.values
-        seen = out["attention_mask"] > 0
+        columns = {TOKENS: runs} | self._per_token(values, whole, place, form)
+        masks = {name: values[name] for name in masks_in(values)}
+        values = {name: column for name, column in values.items() if name not in columns}
+        if self.labels is True and masks:
+            ids = runs.values[runs.offsets[0] : runs.offsets[-1]]
+            labels = np.where(learned(masks, whole, place), ids, IGNORE)
+            columns["labels"] = Ragged(labels, offsets_of(whole))
+        closing = None
+        if padding.limit is not None and whole.max() > padding.limit:
+            closing = _closing(runs, self._closings(source, columns, form), padding.limit)
+        width, out = padding.width(int(whole.max(initial=1))), dict[str, Any]()
+        for name, column in columns.items():
+            kept, cut = padding.limited(name, column, place, closing)
+            fill = self._pad_id(source) if name == TOKENS else fill_of(name, kept)
+            out[name], real = padding.padded(kept, fill, width)
+            if name == TOKENS:
+                out[ATTENTION] = real.astype(np.int64)
+        if (own := _as_runs(values.get("labels"))) is not None:
+            # Such as a translation, which has lengths of its own.
+            out["labels"] = Padding().padded(own, IGNORE)[0]
+            del values["labels"]
+        ids, seen = out[TOKENS], out[ATTENTION] > 0
         if self.labels is True:
             # Nothing comes before a document's first token to predict it from.
-            out["labels"] = np.full(ids.shape, IGNORE, np.int64)
-            np.copyto(out["labels"][:, 1:], ids[:, 1:], where=seen[:, 1:] & seen[:, :-1])
-            if min(whole.max(), width) <= 1:  # There are no labels, and a mean of none is NaN.
-                out["num_items_in_batch"] = 1
+            given, out["labels"] = out.get("labels", ids), np.full(ids.shape, IGNORE, np.int64)
+            np.copyto(out["labels"][:, 1:], given[:, 1:], where=seen[:, 1:] & seen[:, :-1])
+        elif (
+            "labels" in columns and out["labels"].ndim == 2 and fill_of("labels", columns["labels"])
+        ):
+            for name in masks_in(columns):
+                out["labels"][out[name] == 0] = IGNORE
+        others = self._padded(values, place, form, steady)
+        out |= others.values
+        if self.labels is True and out["labels"].max() == IGNORE:  # A mean of none is NaN.
+            out["num_items_in_batch"] = 1
         lengths = np.count_nonzero(seen, axis=1)
         return Collated(out, lengths, int(lengths.sum()), ids.size, cut or others.cut)
 
+    def _per_token(
+        self, values: dict[str, Any], whole: Ints, place: Place, form: Callable[[], Form]
+    ) -> dict[str, Ragged]:
+        """The columns that have a value for each token."""
+        found = {name: _as_runs(values.get(name)) for name in _PER_TOKEN}
+        known = {name: column for name, column in found.items() if column is not None}
+        others = [n for n in values if n not in known and _as_ragged(values[n]) is not None]
+        if "labels" in known:
+            fits = np.array_equal(known["labels"].lengths(), whole)
+            matters = fits and (masks_in(values) or self.padding != Padding())
+            if not fits or (matters and form().has_own_lengths("labels")):
+                del known["labels"]
+        names = [name for name in form().beside(TOKENS) if name in others] if others else []
+        for name in names if self.labels is True else ():
+            if name.endswith(("mask", "masks")) and name not in (*MASKS, *OF_THE_TEXT):
+                raise DataError(
+                    f"labels=True would learn every token, whatever the column {show(name)} says. If "
+                    f"it has 1 on the tokens to learn, use .rename_columns({{{show(name)}: "
+                    '"completion_mask"}). Else give it a name without "mask", or use '
+                    ".remove_columns()."
+                )
+        return _beside(values | known, [*known, *names], whole, place)
+
+    def _closings(
+        self, source: Source, columns: dict[str, Ragged], form: Callable[[], Form]
+    ) -> list[tuple[int, ...]]:
+        """The ways in which the tokenizer may have closed a row, the longest last."""
+        vocabulary = source.vocabulary
+        if own := vocabulary.closing:
+            return (
+                [own]
+                if vocabulary.eos_id in (None, own[-1])
+                else [own, (*own, vocabulary.eos_id or 0)]
+            )
+        if vocabulary.size is not None or self.labels is True or "labels" in columns:
+            return []
+        # An encoder's tokenizer that the user has called shows itself by its columns, and by the
+        # same two ids around every row.
+        ends = form().ends if columns.keys() & {ATTENTION, "token_type_ids"} else []
+        return [ends[0][1:]] if len(ends) > 1 and len(set(ends)) == 1 else []
+
+    def _pad_id(self, source: Source) -> int:
+        return source.vocabulary.pad_id if self.pad_id is None else self.pad_id
+
     def filler(self, source: Source, visit: Visit) -> Collated:
-        real = self(source, Plan(visit.draws, visit.draws), visit)
+        # The row that it is made like may be one that the plan drops for its length.
+        lenient = replace(self, padding=replace(self.padding, truncate=True), lenient=True)
+        real = lenient(source, Plan(visit.draws, visit.draws), visit)
         values = real.values
         if real.lengths is None or TOKENS not in values:
             return Collated(emptied(values))
-        values[TOKENS][:] = source.vocabulary.pad_id
-        values["attention_mask"][:] = 0
-        if "images" in values and "images_mask" not in values:
-            values["images"] = values["images"][:0]
-        if "labels" in values and not isinstance(values["labels"], list):
-            if values["labels"].dtype.kind in "iu":
-                values["labels"] = np.full(values["labels"].shape, IGNORE, np.int64)
-            values["num_items_in_batch"] = 1
-        return Collated(values, np.zeros(1, np.int64))
+        images = {"images": values.pop("images")[:0]} if _lie_end_to_end(values) else {}
+        if not of_tokens(values, self._pad_id(source)):
+            return Collated(emptied(values) | images)
+        return Collated(values | images, np.zeros(1, np.int64))
 
     def tokens(self, source: Source, plan: Plan) -> Ints | None:
-        known = source.has_lengths and "attention_mask" not in source.column_names
+        known = source.has_lengths and ATTENTION not in source.column_names
         return source.lengths(plan.rows) if known else None
 
     def targets(self, source: Source, plan: Plan) -> Ints | None:
-        if self.labels is True:
-            tokens = self.tokens(source, plan)
-            limit = self.padding.limit if self.padding.column == TOKENS else None
-            return None if tokens is None else np.clip(tokens, 1, limit) - 1
-        return None
+        if self.labels is not True or not source.has_lengths:
+            return None
+        masked = any(masks_in(part.column_names) for part, _, _ in source.apart(plan.rows))
+        whole = source.lengths(plan.rows) if masked else self.tokens(source, plan)
+        if whole is None:
+            return None
+        limit = self.padding.limit if self.padding.column == TOKENS else None
+        kept = np.clip(whole, 1, limit)
+        if masked and source.vocabulary.closing and (kept < whole).any():
+            return None  # Which labels a row keeps then depends on how it ends.
+        return count_targets(source, plan.rows, np.zeros_like(kept), kept) if masked else kept - 1
+
+
+def _lie_end_to_end(values: dict[str, Any]) -> bool:
+    return "images" in values and "images_mask" not in values
+
+
+def _beside(
+    values: dict[str, Any], names: list[str], whole: Ints, place: Place
+) -> dict[str, Ragged]:
+    """Some columns as runs, which must be as long as those of the column that they go with."""
+    found = {name: runs for name in names if (runs := _as_ragged(values.get(name))) is not None}
+    for name, runs in found.items():
+        if (odd := runs.lengths() != whole).any():
+            row = int(odd.argmax())
+            error = not_per_token(place(row), name, int(whole[row]), int(runs.lengths()[row]))
+            own = f" If it has lengths of its own, pass ragged={show(name)}."
+            raise error if name in _PER_TOKEN else DataError(f"{error}{own}")
+    return found
+
+
+def _closing(ids: Ragged, closings: list[tuple[int, ...]], limit: int) -> Ints:
+    """How many closing tokens each row that is over a limit has."""
+    counts, long = np.zeros(len(ids), np.int64), np.flatnonzero(ids.lengths() > limit)
+    for closing in closings:
+        if len(closing) < limit:
+            ends = ids.values[ids.offsets[long + 1, None] + np.arange(-len(closing), 0)]
+            counts[long[(ends == closing).all(1)]] = len(closing)
+    return counts
 
 
 def _has_lists_of_images(columns: dict[str, Any]) -> bool:
@@ -206,11 +325,6 @@ def _as_runs(values: object) -> Ragged | None:
     return Ragged(column.values.astype(np.int64, copy=False), column.offsets)
 
 
-def emptied(values: Any) -> Any:
-    """A batch of the same form with no rows."""
-    return map_leaves(lambda column: column[:0], values, lists=False)
-
-
 def places(source: Source, plan: Plan) -> Place:
     """Names the rows of a batch, for error messages."""
     return lambda row: source.place(int(plan.rows[row]))
@@ -218,9 +332,12 @@ def places(source: Source, plan: Plan) -> Place:
 
 @dataclass(frozen=True)
 class Custom(Collator):
-    """The user's function, given a list of rows. Its filler is a copy of a row."""
+    """The user's function, given a list of rows."""
 
     function: Callable[[list[Any]], Any]
+    column: str | None = None
+    limit: int | None = None
+    """The function is never given a row whose ``column`` is longer."""
 
     @property
     def user_code(self) -> bool:
@@ -234,12 +351,18 @@ class Custom(Collator):
         return Collated(batch)
 
     def filler(self, source: Source, visit: Visit) -> Collated:
-        return self(source, Plan(visit.draws, visit.draws), visit)
+        (row,) = rows_of(source.fetch(visit.draws, visit))
+        row = row if self.limit is None else within(row, self.column, self.limit)
+        # Both calls draw the same random numbers, so that only the number of rows differs.
+        calls = (partial(self.function, list(map(own_copy, [row] * count))) for count in (1, 2))
+        alone = visit.trace is None or visit.trace.alone
+        one, two = (seeded(0, call) if alone else call() for call in calls)
+        return Collated(of_collated(one, two, source.vocabulary.pad_id))
 
 
 @dataclass(frozen=True)
 class SingleRow(Collator):
-    """One row as it is, for a pipeline that has no ``.batch()``. Its filler is a copy of a row."""
+    """One row as it is, for a pipeline that has no ``.batch()``."""
 
     def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
         (row,) = rows_of(source.fetch(plan.rows, visit))
@@ -247,4 +370,4 @@ class SingleRow(Collator):
         return Collated(copy.deepcopy(row) if source.user_code else row)
 
     def filler(self, source: Source, visit: Visit) -> Collated:
-        return self(source, Plan(visit.draws, visit.draws), visit)
+        return Collated(emptied_row(self(source, Plan(visit.draws, visit.draws), visit).values))

@@ -1,15 +1,17 @@
 """Windows as batches. Their source gives them in their final form."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from packhorse.arrays import TOKENS, Ints
+from packhorse.arrays import IGNORE, TOKENS, Ints
 from packhorse.collate.base import Collated, Collator, padding_row
-from packhorse.collate.rows import emptied, places
+from packhorse.collate.fillers import emptied
+from packhorse.collate.rows import places
 from packhorse.collate.stack import stack_rows
 from packhorse.columns import Visit, rows_of
 from packhorse.plan.plan import Plan
-from packhorse.sources.base import Source
-from packhorse.sources.windows import WindowShape
+from packhorse.sources.base import Operator, Source
+from packhorse.sources.windows import Windows, WindowShape
 
 
 @dataclass(frozen=True)
@@ -24,13 +26,20 @@ class Windowed(Collator):
         lengths = source.lengths(plan.rows) if self.shape.pad else None
         tokens = cells if lengths is None else int(lengths.sum())
         if not self.mapped:
-            return Collated(source.read(plan.rows, None, visit), lengths, tokens, cells)
+            values: dict[str, Any] = source.read(plan.rows, None, visit)
+            if (
+                self.shape.labels
+                and _has_masks(source)
+                and values["labels"][:, 1:].max(initial=IGNORE) == IGNORE
+            ):
+                values["num_items_in_batch"] = 1  # A mean over no labels would be NaN.
+            return Collated(values, lengths, tokens, cells)
         # A map has had the windows, and may have made anything of them.
         fetched = source.fetch(plan.rows, visit)
         return Collated(stack_rows(rows_of(fetched), places(source, plan)), lengths, tokens, cells)
 
     def filler(self, source: Source, visit: Visit) -> Collated:
-        padding = padding_row(source, self.shape.length, self.shape.second)
+        padding = padding_row(source.vocabulary.pad_id, self.shape.length, self.shape.second)
         if not self.mapped:
             return Collated(padding)
         real = self(source, Plan(visit.draws, visit.draws), visit).values
@@ -41,4 +50,13 @@ class Windowed(Collator):
         return source.lengths(plan.rows, TOKENS)
 
     def targets(self, source: Source, plan: Plan) -> Ints | None:
-        return None if self.mapped else source.lengths(plan.rows, self.shape.second)
+        if self.mapped or (source.user_code and _has_masks(source)):
+            return None
+        return source.lengths(plan.rows, self.shape.second)
+
+
+def _has_masks(source: Source) -> bool:
+    """Whether the documents beneath some windows say which of their tokens are learned."""
+    while isinstance(source, Operator):
+        source = source.inner
+    return isinstance(source, Windows) and source.masked

@@ -10,6 +10,7 @@ import numpy as np
 from packhorse import checks
 from packhorse.arrays import TOKENS, Ints, Ragged, is_array
 from packhorse.chat.collate import SingleSamplePack
+from packhorse.collate.form import Form, Probe
 from packhorse.collate.packs import Packs, SinglePack
 from packhorse.collate.padding import Padding, too_long
 from packhorse.collate.rows import Custom, Stacked
@@ -17,8 +18,11 @@ from packhorse.collate.windows import Windowed
 from packhorse.columns import Column, Loose, Uneven, labels_in
 from packhorse.errors import DataError, PipelineError
 from packhorse.fitted.classes import with_ids
+from packhorse.flows.base import Preview
+from packhorse.flows.reading import Reading
 from packhorse.front import samples
 from packhorse.front.chain import LONGEST, Chain
+from packhorse.front.isolation import check_packs
 from packhorse.messages import listing, show
 from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import WINDOW, Batcher
@@ -27,7 +31,7 @@ from packhorse.plan.whole import WholeBlocks
 from packhorse.run import passes, scans
 from packhorse.sources.base import Source, no_tokens
 from packhorse.sources.cut import Cut, blocks_under, in_blocks
-from packhorse.sources.documents import check_fit
+from packhorse.sources.documents import check_fit, check_loss_mask, check_none_dropped
 from packhorse.sources.planned import Planned
 
 Collate: TypeAlias = Callable[[list[Any]], Any]
@@ -35,6 +39,8 @@ PadTo: TypeAlias = int | Literal["max_length"] | None
 Side: TypeAlias = Literal["right", "left"]
 Overflow: TypeAlias = Literal["truncate", "drop", "error"]
 _SORTED_ROWS = 1 << 22
+_FAR_LONGER = 8
+"""A translation is never so many times as long as its source, and frames of sound are."""
 
 
 class BatchOperators(Chain):
@@ -51,8 +57,11 @@ class BatchOperators(Chain):
         side: Side = "right",
         max_length: int | None = None,
         overflow: Overflow | None = None,
+        pad_id: int | None = None,
+        ragged: str | Iterable[str] = (),
         dummy_image: bool = False,
         whole_scans: bool = False,
+        model: Any = None,
     ) -> Self:
         """Group rows, windows or packs into batches of ``size`` for each rank.
 
@@ -61,30 +70,39 @@ class BatchOperators(Chain):
 
         Rows are padded on one ``side`` to the batch's longest, to a multiple of ``pad_to``, or with
         ``pad_to="max_length"`` to that. ``overflow`` says what becomes of a longer row: by default
-        it is truncated, but a chat is dropped.
+        it is truncated, but a chat is dropped. ``pad_id`` pads token ids in place of the tokenizer's
+        own. ``ragged`` names columns whose lengths vary, if a sample of the rows does not show that.
 
         With ``dummy_image``, a rank that has no image in a step in which another has one gets a blank
         one without labels, since sharded training hangs otherwise.
 
         For evaluating slices or patches, ``whole_scans`` gives all of a scan's rows to one rank.
+
+        Packs are refused if the config beside the tokenizer is of a model that lets their documents
+        see each other. With ``model``, that model is run on a few packs, and decides.
         """
         pipeline = self._unbatched()
         size = checks.whole("size", size, most=LONGEST)
         asked, overflow = overflow, _usual(pipeline, overflow, max_length)
         padding = _padding(pad_to, side, max_length, overflow)
         _check_dummy(pipeline, dummy_image, collate, labels)
+        pad_id, probe = (
+            _pad_id(pipeline, pad_id, collate),
+            _probe(pipeline, ragged, collate, labels),
+        )
         if pipeline.packed or pipeline.windows is not None:
             pipeline = _shaped(pipeline, size, collate, labels or False, padding, dummy_image)
         elif _pads_chats(pipeline, collate, labels, dummy_image):
             pipeline = pipeline if max_length is None else _costed(pipeline, TOKENS)
-            pipeline = samples.in_rows(pipeline, padding, asked, dummy_image)
+            pipeline = samples.in_rows(pipeline, padding, asked, dummy_image, pad_id, probe)
         else:
             if padding != padding.plain:
                 padding = replace(padding, column=_sequence(pipeline.source))
             if overflow != "truncate" and padding.limit is not None:
                 pipeline = _limited(_costed(pipeline, padding.column), padding, overflow)
-            pipeline = _stacked(pipeline, collate, labels or False, padding)
-        pipeline = replace(pipeline, size=size, drop_last=bool(drop_last))
+            pipeline = _stacked(pipeline, collate, labels or False, padding, pad_id, probe)
+        pipeline = replace(_probed(pipeline), size=size, drop_last=bool(drop_last))
+        check_packs(pipeline, model)
         source, root = pipeline.source, pipeline.source.root
         if isinstance(root, Cut) and size > 1 and not pipeline.batch_code:
             root.check_one_shape(np.unique(blocks_under(source, root)))
@@ -105,6 +123,8 @@ class BatchOperators(Chain):
         side: Side = "right",
         max_length: int | None = None,
         overflow: Overflow | None = None,
+        pad_id: int | None = None,
+        ragged: str | Iterable[str] = (),
         dummy_image: bool = False,
     ) -> Self:
         """Batches of rows of similar length: ``size`` rows, or ``max_tokens`` cells once padded.
@@ -137,9 +157,15 @@ class BatchOperators(Chain):
         asked, overflow = overflow, _usual(pipeline, overflow, max_length)
         padding = _padding(pad_to, side, max_length, overflow)
         _check_dummy(pipeline, dummy_image, collate, labels)
+        pad_id, probe = (
+            _pad_id(pipeline, pad_id, collate),
+            _probe(pipeline, ragged, collate, labels),
+        )
         chats = _pads_chats(pipeline, collate, labels, dummy_image)
         if chats and lengths is not None:
             raise PipelineError("Chats are sorted by their tokens, so leave out lengths=.")
+        if cells is not None and lengths is None and not chats:
+            _check_tokens_cost_most(pipeline.source, probe)
         named = lengths if isinstance(lengths, str) else None
         column = named or _sequence(pipeline.source, needed=lengths is None)
         pipeline = _costed(pipeline, column, None if named else lengths)
@@ -147,7 +173,7 @@ class BatchOperators(Chain):
             column = _sequence(pipeline.source, needed=False)  # The column holds the lengths.
         padding = replace(padding, column=column)
         if chats:
-            pipeline = samples.in_rows(pipeline, padding, asked, dummy_image)
+            pipeline = samples.in_rows(pipeline, padding, asked, dummy_image, pad_id, probe)
         else:
             pipeline = _limited(pipeline, padding, overflow)
         bucketer = Bucketer(
@@ -162,8 +188,14 @@ class BatchOperators(Chain):
         )
         for start, run in _all_lengths(pipeline) if cells is not None else ():
             check_fit(pipeline.source, run, bucketer, start)
-        pipeline = pipeline if chats else _stacked(pipeline, collate, labels or False, padding)
-        return type(self)(replace(pipeline, batcher=bucketer, size=1, drop_last=bool(drop_last)))
+        pipeline = (
+            pipeline
+            if chats
+            else _stacked(pipeline, collate, labels or False, padding, pad_id, probe)
+        )
+        return type(self)(
+            replace(_probed(pipeline), batcher=bucketer, size=1, drop_last=bool(drop_last))
+        )
 
     def _unbatched(self) -> Pipeline:
         if self._pipeline.size is not None:
@@ -174,6 +206,78 @@ class BatchOperators(Chain):
 def _usual(pipeline: Pipeline, overflow: Overflow | None, max_length: int | None) -> Overflow:
     chats = pipeline.source.about.chat is not None and max_length is not None
     return ("drop" if chats else "truncate") if overflow is None else overflow
+
+
+def _is_padded(pipeline: Pipeline, collate: Any) -> bool:
+    return collate is None and not pipeline.packed and pipeline.windows is None
+
+
+def _pad_id(pipeline: Pipeline, pad_id: int | None, collate: Any) -> int | None:
+    if pad_id is None:
+        return None
+    if not _is_padded(pipeline, collate):
+        raise PipelineError(
+            "pad_id= is for rows that are padded here, and not for packs, windows or collate=. "
+            "Leave it out."
+        )
+    if TOKENS not in pipeline.source.column_names:
+        raise no_tokens(pipeline.source)
+    return checks.whole("pad_id", pad_id, least=0, most=2**32 - 1)
+
+
+def _probe(pipeline: Pipeline, ragged: str | Iterable[str], collate: Any, labels: Any) -> Probe:
+    """What finds out which columns get a mask."""
+    names = (
+        tuple(ragged) if isinstance(ragged, Iterable) and not isinstance(ragged, str) else (ragged,)
+    )
+    if not all(isinstance(name, str) for name in names):
+        raise PipelineError(f"ragged must name columns, found {show(ragged)}.")
+    if names and not _is_padded(pipeline, collate):
+        raise PipelineError(
+            "ragged= is for rows that are padded here, and not for packs, windows or collate=. "
+            "Leave it out."
+        )
+    source, streamed = pipeline.source, isinstance(pipeline.source.root, Preview)
+    in_parts = streamed or (not isinstance(source.root, Cut) and source.blocks is not None)
+    needed = bool(names) or in_parts or source.user_code
+    return Probe(names, labels if isinstance(labels, str) else None, needed)
+
+
+def _probed(pipeline: Pipeline) -> Pipeline:
+    """Sample a stream now, as whoever makes one of its batches has no rows but that batch's."""
+    root, probe = pipeline.source.root, getattr(pipeline.collator, "probe", None)
+    if isinstance(root, Preview) and probe is not None and not probe.found:
+        if "rows" in vars(root) or not _has_own_shards(root.flow):
+            probe.form(pipeline.source)
+        else:
+            probe.found.append(Form(probe.declared, sampled=False))
+    return pipeline
+
+
+def _has_own_shards(flow: Any) -> bool:
+    """Whether the user's code opens shards, of which a rank may have only its own at hand."""
+    if isinstance(flow, Reading):
+        return flow.user_code and flow.shards > 1
+    beneath = [flow.inner] if hasattr(flow, "inner") else getattr(flow, "flows", {}).values()
+    return any(map(_has_own_shards, beneath))
+
+
+def _check_tokens_cost_most(source: Source, probe: Probe) -> None:
+    """Refuse to budget by the token ids alone, where a far longer sequence lies beside them."""
+    names = source.column_names
+    if TOKENS not in names:
+        return
+    longer = [name for name in source.about.rates if name in names]
+    if not longer and len(names) > 1:
+        form = probe.form(source)
+        totals = {path: sum(lengths.values()) for path, lengths in form.lengths.items()}
+        most = _FAR_LONGER * totals.get((TOKENS,), 2**62)
+        longer = [n for n in names if (n,) in form.ragged and totals[n,] > most]
+    if longer:
+        raise PipelineError(
+            f"max_tokens= counts one column, and the rows have both token ids and {show(longer[0])}, "
+            f'which is far longer. Pass lengths={show(longer[0])} to count that, or lengths="{TOKENS}".'
+        )
 
 
 def _check_dummy(pipeline: Pipeline, dummy_image: bool, collate: Any, labels: Any) -> None:
@@ -242,7 +346,7 @@ def _shaped(
         checks.whole("size times the pack length", size * single.length, most=LONGEST)
         if isinstance(single, SingleSamplePack):
             return replace(pipeline, collator=samples.in_batches(single, dummy_image))
-        return replace(pipeline, collator=Packs(single.length, single.flat, single.pad_id))
+        return replace(pipeline, collator=Packs(**vars(single)))
     if labels:
         raise PipelineError("Ask for labels in .windows(length, labels=True) instead.")
     assert pipeline.windows is not None
@@ -259,7 +363,12 @@ def _custom(pipeline: Pipeline, collate: Collate, labels: bool | str) -> Custom:
 
 
 def _stacked(
-    pipeline: Pipeline, collate: Collate | None, labels: bool | str, padding: Padding
+    pipeline: Pipeline,
+    collate: Collate | None,
+    labels: bool | str,
+    padding: Padding,
+    pad_id: int | None,
+    probe: Probe,
 ) -> Pipeline:
     """The pipeline with the collator for rows."""
     source = pipeline.source
@@ -269,24 +378,35 @@ def _stacked(
                 "collate= makes the batch itself, so it must pad and cut too. Leave out pad_to= and "
                 'side=, and give max_length= only with overflow="drop" or "error".'
             )
-        return replace(pipeline, collator=_custom(pipeline, collate, labels))
+        custom = _custom(pipeline, collate, labels)
+        return replace(
+            pipeline, collator=replace(custom, column=padding.column, limit=padding.limit)
+        )
     if isinstance(labels, str):
         checks.has_column(labels, source.column_names)
         if has_text(source, labels):
             whole = pipeline.whole
             known = whole is not None and labels in whole.column_names and has_text(whole, labels)
             remedy = "Fit ph.Classes on the training split, and .apply() it to each."
-            source = with_ids(source, whole if whole and known else source, labels, remedy)
+            source = with_ids(
+                source,
+                whole if whole and known else source,
+                labels,
+                remedy,
+                pipeline.split is not None,
+            )
     elif labels:
         if TOKENS not in source.column_names:
             raise no_tokens(source)
         if "labels" in source.column_names:
             raise PipelineError('There is a column "labels" already, so leave out labels=True.')
+        check_loss_mask(source)
     labels = labels if isinstance(labels, str) else bool(labels)
     planned = isinstance(pipeline.source, Planned)
-    return replace(
-        pipeline, source=source, collator=Stacked(labels, padding, source.about.images, planned)
-    )
+    collator = Stacked(labels, padding, source.about.images, planned, pad_id, probe)
+    if isinstance(labels, str) and TOKENS in source.column_names:
+        check_none_dropped(source, collator.wanted(source.column_names))
+    return replace(pipeline, source=source, collator=collator)
 
 
 def _first(source: Source, columns: list[str] | None) -> dict[str, Column]:

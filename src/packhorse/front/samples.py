@@ -9,6 +9,7 @@ from packhorse import checks
 from packhorse.chat.collate import SamplePacks, SampleRows, SingleSamplePack
 from packhorse.chat.limits import CHOSEN, IMAGES, Limits, check_rule
 from packhorse.chat.vision import LLAVA, OWN
+from packhorse.collate.form import Probe
 from packhorse.collate.padding import Padding
 from packhorse.errors import PipelineError
 from packhorse.messages import listing, show
@@ -33,6 +34,8 @@ def encoder_of(
     template_options: Mapping[str, Any] | None = None,
     special_tokens: bool = False,
     parse_arguments: bool = False,
+    drop_weights: bool = False,
+    nulls: Literal["drop", "keep"] | None = None,
     image_tag: str | None = "<image>",
     image_tokens: int | None = None,
     image_token: str | None = None,
@@ -53,6 +56,7 @@ def encoder_of(
         )
     checks.one_of("learn", learn, ("assistant", "last", "all"))
     checks.one_of("on_error", on_error, ("raise", "skip"))
+    checks.one_of("nulls", nulls or "keep", ("drop", "keep"))
     for name, value in {
         "fields": fields,
         "roles": roles,
@@ -77,6 +81,8 @@ def encoder_of(
         image_tag,
         learn == "last",
         bool(parse_arguments),
+        drop_weights=bool(drop_weights),
+        nulls=nulls,
     )
     options = Options(
         everything=learn == "all",
@@ -146,13 +152,17 @@ def in_batches(single: SingleSamplePack, dummy_image: bool) -> SamplePacks:
 
 
 def in_rows(
-    pipeline: Pipeline, padding: Padding, overflow: str | None, dummy_image: bool
+    pipeline: Pipeline,
+    padding: Padding,
+    overflow: str | None,
+    dummy_image: bool,
+    pad_id: int | None,
+    probe: Probe,
 ) -> Pipeline:
     """The pipeline that pads chats."""
     vision, limits = vision_of(pipeline, dummy_image), Limits(padding.limit, None, overflow, False)
     own = vision is not None and vision.family == OWN
-    collator = SampleRows(
-        limits, pipeline.source.vocabulary.pad_id, vision, bool(dummy_image), own, padding
-    )
+    pad_id = pipeline.pad_id if pad_id is None else pad_id
+    collator = SampleRows(limits, pad_id, vision, bool(dummy_image), own, padding, probe)
     batcher = replace(pipeline.batcher, limit=padding.limit)
     return _checked(replace(pipeline, batcher=batcher, collator=collator), limits)

@@ -1,18 +1,26 @@
 """Whether a source's rows can be cut into windows or packed, checked before the first step."""
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import islice
+from numbers import Real
+from typing import Any
 
 import numpy as np
 
-from packhorse.arrays import TOKENS, Ints, Ragged
-from packhorse.columns import Column, Loose, Visit, values_of
+from packhorse.arrays import TOKENS, Array, Ints, Ragged, as_numpy, is_array, runs
+from packhorse.columns import Column, Loose, Visit, rows_of, values_of
 from packhorse.errors import DataError
 from packhorse.messages import show
 from packhorse.plan.buckets import Bucketer
 from packhorse.sources.base import Source
+from packhorse.sources.learned import ATTENTION, MASKS, OF_THE_TEXT, check_unpadded, flags_in
 
 _STRETCHES, _STRETCH, _STRETCH_BYTES = 64, 1024, 4 << 20
+_FIRST_ROWS, _USERS_ROWS = 64, 16
+_PACKED = ("seq_lengths", "seq_start_id")
+"""The columns in which TRL and Megatron list the documents of a row that they have packed."""
 
 
 def check_documents(source: Source, limit: int | None = None, labelled: bool = False) -> None:
@@ -98,7 +106,7 @@ def _is_unsigned(source: Source) -> bool:
 
 
 def _check_ids_are_all(source: Source, labelled: bool) -> None:
-    """Only the ids are used, so padding among them, or labels beside them, would be lost."""
+    """Only the ids and their masks are used, so whatever else a row says of them would be lost."""
     names = source.column_names
     for rows, column in islice(_looked_at(source, "labels"), "labels" in names):
         values = values_of("labels", column)[:_STRETCHES]
@@ -114,9 +122,111 @@ def _check_ids_are_all(source: Source, labelled: bool) -> None:
                 'Packs need one of "labels" for each token. Use .batch() to keep the column as it '
                 'is, or .remove_columns("labels") to do without.'
             )
-    for rows, column in _looked_at(source, "attention_mask") if "attention_mask" in names else ():
-        if (bad := _first_below("attention_mask", column, 1)) is not None:
+    for rows, column in _looked_at(source, ATTENTION) if ATTENTION in names else ():
+        check_unpadded(column, partial(_place, source, rows))
+    for name in set(_PACKED) & set(names):
+        for rows, column in _looked_at(source, name):
+            if (
+                several := flags_in(name, column, partial(_place, source, rows)).lengths() > 1
+            ).any():
+                raise DataError(
+                    f"{_place(source, rows, int(several.argmax()))}, column {show(name)}: the row is "
+                    "a pack already, and its documents would see each other. Give each document a "
+                    f"row, or use .remove_columns({show(name)})."
+                )
+    check_loss_mask(source, packed=labelled)
+    check_none_dropped(source, ("labels", ATTENTION, *MASKS, "images", "image_spans"))
+
+
+def _place(source: Source, rows: Ints, at: int) -> str:
+    return source.place(int(rows[at]))
+
+
+def _first_rows(source: Source, names: list[str], most: int) -> list[dict[str, Any]]:
+    """Some columns of the first rows, without any that the user's code fails on."""
+    rows = np.arange(min(len(source), most, _USERS_ROWS if source.user_code else most))
+    if not source.user_code:
+        return rows_of(source.read(rows, names, Visit(0, 0, rows, raw=True))) if len(rows) else []
+    found = []
+    for row in rows:
+        with contextlib.suppress(Exception):  # Its batch will raise that, or skip the row.
+            found += rows_of(source.look(row[None], names))
+    return found
+
+
+def _length(value: Any) -> int | None:
+    """The length of a list of numbers, or of a list of such lists."""
+    if is_array(value):
+        return len(value) if value.ndim and getattr(value.dtype, "kind", "f") in "biuf" else None
+    if not isinstance(value, list | tuple):
+        return None
+    first = next((item for item in value if item is not None), 0)
+    return len(value) if isinstance(first, Real | np.bool_) or _length(first) else None
+
+
+def check_none_dropped(source: Source, kept: Iterable[str]) -> None:
+    """Refuse to leave out a column that has a value for each token, unless it says nothing."""
+    known = {TOKENS, *kept, *OF_THE_TEXT}
+    names = [name for name in source.column_names if name not in known]
+    if names and (first := _first_rows(source, names, 1)):
+        names = [n for n in names if first[0][n] is None or _length(first[0][n]) is not None]
+    rows = _first_rows(source, [TOKENS, *names], _FIRST_ROWS) if names else []
+    for name in names:
+        sizes = {
+            (_length(row[name]), _length(row[TOKENS])) for row in rows if row[name] is not None
+        }
+        lacks = {None if own is None else tokens - own for own, tokens in sizes if tokens}
+        # A value for each target is one short. Where lengths don't vary, that may be chance.
+        if (lacks == {0} or (lacks == {1} and len(sizes) > 1)) and not _is_default(source, name):
             raise DataError(
-                f'{source.place(int(rows[bad]))}: its "attention_mask" is not all ones, so the token '
-                "ids are padded, and the padding would be learned. Tokenize without padding."
+                f"Column {show(name)} has a value for each token, and the batches would not have it. "
+                f"Use .remove_columns({show(name)}) to do without, or keep it with .batch(size). If "
+                f"it has 1 on the tokens to learn, use .rename_columns({{{show(name)}: "
+                '"completion_mask"}).'
             )
+
+
+def _is_default(source: Source, name: str) -> bool:
+    """Whether a column holds just what a model assumes without it."""
+    if name not in ("token_type_ids", "position_ids"):
+        return False
+    for rows, column in _looked_at(source, name):
+        found = flags_in(name, column, partial(_place, source, rows))
+        if (found.values != (runs(0, found.lengths()) if name == "position_ids" else 0)).any():
+            return False
+    return True
+
+
+def check_loss_mask(source: Source, packed: bool = False) -> None:
+    """Refuse a ``loss_mask`` that seems to lie on the token before each one that is learned.
+
+    Megatron's does, beside labels that are moved on by one, and so does that of verl's single turns.
+    """
+    names = source.column_names
+    if "loss_mask" not in names or ("labels" in names and not packed):
+        return
+    wanted = [name for name in names if name in (TOKENS, ATTENTION, "labels", "loss_mask")]
+    rows = [row for row in _first_rows(source, wanted, _FIRST_ROWS) if _length(row["loss_mask"])]
+    signs = [_seems_shifted({n: as_numpy(value) for n, value in row.items()}) for row in rows]
+    sure = "labels" in names or "position_ids" in names or len(rows) >= _USERS_ROWS
+    if rows and sure and all(signs):
+        gone = '["loss_mask", "labels"]' if "labels" in names else '"loss_mask"'
+        raise DataError(
+            f'{source.place(0)}, column "loss_mask": in this row and the next, it seems to be moved '
+            "by one, with 1 on the token before each that is learned. If so, use .map(lambda row: "
+            f'{{"completion_mask": [0, *row["loss_mask"][:-1]]}}, remove_columns={gone}). If not, '
+            'use .rename_columns({"loss_mask": "completion_mask"}).'
+        )
+
+
+def _seems_shifted(row: dict[str, Array]) -> bool:
+    ids, mask = row[TOKENS], row["loss_mask"]
+    if any(column.shape != ids.shape for column in row.values()):
+        return False
+    if "labels" in row:
+        on = np.flatnonzero(mask[:-1])
+        labels = row["labels"][on]
+        return bool((labels == ids[on + 1]).all() and (labels != ids[on]).any())
+    # The last token has none after it, so such a mask ends just before the row does.
+    real = mask[row[ATTENTION] != 0] if ATTENTION in row else mask
+    return bool(len(real) > 1 and real[-2] and not real[-1])

@@ -21,6 +21,7 @@ from packhorse.jit import kernel, prefetch
 from packhorse.messages import count
 from packhorse.plan import windows as arithmetic
 from packhorse.sources.base import Call, Source, changed_underneath
+from packhorse.sources.learned import Marked, has_masks, masks_in, unmark
 from packhorse.store import paging
 
 if TYPE_CHECKING:
@@ -28,6 +29,9 @@ if TYPE_CHECKING:
 
     from packhorse.sources.scattered import Scattered
     from packhorse.store.manifest import About
+
+_CELLS = 1 << 20
+"""How many targets are counted at once."""
 
 
 @dataclass(frozen=True)
@@ -59,11 +63,15 @@ class _Indexed(Protocol):
 class Windows(Source):
     """One row a window."""
 
+    masked = False
+    """Whether the documents say that some of their tokens are not learned."""
+
     def __init__(self, documents: Source, shape: WindowShape) -> None:
-        self._documents = documents
+        self._documents = Marked(documents) if has_masks(documents) else documents
         self.shape = shape
         self._pad_id = documents.vocabulary.pad_id
         self._lay_out(None)
+        self.masked = self._is_masked()
         self._first, self._end = int(self._ends[0]), self._ends[-1:].copy()
 
         tokens = np.diff(self._ends if shape.within_documents else self._ends[[0, -1]])
@@ -80,6 +88,9 @@ class Windows(Source):
                 f"{whose} has {longest}, and a window of {shape.length:,} needs {needed:,}. "
                 + ("Add data." if shape.pad else 'Use a shorter window, or pass tail="pad".')
             )
+
+    def _is_masked(self) -> bool:
+        return bool(masks_in(self._documents.column_names))
 
     def _lay_out(self, counted: Ints | None) -> None:
         """Find the tokens and the documents' ends. Those are counted if the source has no table."""
@@ -173,7 +184,11 @@ class Windows(Source):
         self._lay_out(self._counted)
 
     def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
-        """How many of each window's inputs, or of its targets, are not padding."""
+        """How many of each window's inputs are not padding, or of its targets are learned."""
+        if self.masked and column == self.shape.second and len(rows):
+            pieces = np.array_split(rows, -(-len(rows) // max(1, _CELLS // self.shape.length)))
+            seconds = (self.look(some)[column][:, int(self.shape.labels) :] for some in pieces)
+            return np.concatenate([np.count_nonzero(each != IGNORE, axis=1) for each in seconds])
         begins, ends = self._spans(rows)
         tokens: Ints = ends - begins
         if column == TOKENS:
@@ -207,6 +222,8 @@ class Windows(Source):
         inputs, second = np.empty(size, np.int64), np.empty(size, np.int64)
         if not _fill(values, *where, 0 if shape.labels else 1, self._pad_id, inputs, second):
             raise changed_underneath()
+        if self.masked:
+            unmark(inputs, second)
         both: Columns = {TOKENS: inputs, shape.second: second}
         return both if columns is None else {name: both[name] for name in columns}
 
