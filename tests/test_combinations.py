@@ -251,11 +251,11 @@ def test_a_map_that_fails_on_the_first_row_is_skipped_there_too(kind, shape):
         list(loader(batches))
 
 
-def test_a_random_map_before_windows_warns_and_its_advice_keeps_every_token():
+def test_a_random_map_before_windows_is_refused_and_its_advice_keeps_every_token():
     def scrambled(row, rng):
         return {"input_ids": rng.permutation(row["input_ids"])}
 
-    with pytest.warns(ph.PackhorseWarning, match="draws anew for each window"):
+    with pytest.raises(ph.PipelineError, match="draws anew for each window"):
         documents([41]).map(scrambled, random=True).windows(8)
     windows = documents([41]).stream().map(scrambled, random=True).windows(8)
     assert len({token for row in windows for token in row["input_ids"].tolist()}) == 40

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from packhorse import checks
 from packhorse.chat.limits import is_samples
 from packhorse.collate.packs import SinglePack
-from packhorse.errors import PipelineError, warn
+from packhorse.errors import PipelineError
 from packhorse.front import arguments, samples
 from packhorse.front.batches import BatchOperators
 from packhorse.front.columns import ColumnOperators
@@ -103,6 +103,7 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
         *,
         column: str = "text",
         eos: bool | int | str | None = True,
+        special_tokens: bool | None = None,
         version: str | int | None = None,
         out: str | os.PathLike[str] | None = None,
         overwrite: bool = False,
@@ -113,6 +114,9 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
         with ``encode``, or ``"bytes"``. Each document ends with the tokenizer's end token, unless
         ``eos`` names another or is False. The ids from an ``encode`` of your own are kept between
         runs only under a ``version``. They go into the cache, or into the folder ``out``.
+
+        ``special_tokens`` says whether a text that spells one means it. Text that does so often is
+        refused until you say.
 
         >>> import packhorse as ph
         >>> ph.from_dict({"text": ["hi"]}).tokenize("bytes")[0]
@@ -125,7 +129,8 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
         encoder = arguments.encoder_for(tokenizer, version)
         folder = None if out is None else checks.folder("out", out)
         with together():
-            return self._with(source=tokenize(source, encoder, column, eos, folder, overwrite))
+            made = tokenize(source, encoder, column, eos, folder, overwrite, special_tokens)
+        return self._with(source=made)
 
     def chat(self, model: Any, **options: Any) -> Self:
         """Replace records of chats with ``input_ids`` and ``labels``. The work is done now, and once.
@@ -225,7 +230,7 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
         source, order = passes.planned(self._pipeline.source, lengths), self._pipeline.order
         check_documents(source)
         if any(call.random for call in source.calls):
-            warn(
+            raise PipelineError(
                 "A random map before .windows() draws anew for each window, so one that moves a "
                 "document's tokens would lose some and repeat others. Put the map after .windows(), "
                 "or for one draw a document write data.stream().map(function).windows(length)."
