@@ -22,7 +22,7 @@ from packhorse.chat.template import Template
 from packhorse.chat.tokens import BREAK, tokens_of
 from packhorse.chat.vision import FAMILIES, OWN
 from packhorse.columns import Columns, Loose, Vocabulary, rows_of
-from packhorse.errors import DataError, Fault
+from packhorse.errors import DataError, Fault, PipelineError
 from packhorse.hashing import digest
 from packhorse.media.decoder import folders_of, path_in
 from packhorse.messages import count, listing
@@ -92,6 +92,11 @@ class Encoder:
         self.pictures = pictures = pictures_of(
             model, options.image_tokens, options.image_token, options.image_size
         )
+        if options.image_tokens is None and options.image_size != (224, 224):
+            raise PipelineError(
+                "image_size= is for a model of your own, so pass image_tokens= with it. To change a "
+                "processor's size, load the processor with that, and pass it in place of its name."
+            )
         self._tokens = tokens_of(tokenizer, () if pictures is None else (pictures.token,))
         inline = pictures.token if pictures is not None and pictures.vision.family == OWN else None
         self._template = template = Template(

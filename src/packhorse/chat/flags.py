@@ -10,14 +10,15 @@ from packhorse.messages import show
 Parts: TypeAlias = list[tuple[str, bool]]
 """A text in parts, each with whether it is learned."""
 
-WEIGHTS = ("weight", "train", "loss")
+FIRST_KEYS = frozenset({"weight", "train", "loss"})
+"""The flags that the first version of the rules knew."""
 _OF_ANSWERS = ("loss", "loss_scale")
 """These are from ms-swift, which reads them only in the assistant's messages."""
 _WEIGHTS = (
-    *WEIGHTS,
-    *("loss_scale", "loss_mask", "loss_weight", "step_loss_mask", "training", "trainable"),
-    *("masked", "mask"),
+    *("train", "training", "trainable", "loss", "loss_mask", "step_loss_mask", "masked", "mask"),
+    *("weight", "loss_scale", "loss_weight"),
 )
+"""Switches come before scales, as the scale of a message that is switched off does not matter."""
 _DETAILS = {
     "train_detail": ("content",),
     "training_detail": ("content",),
@@ -71,6 +72,8 @@ class Flags:
         """What a message or a part says of itself. Of several flags, one that is off decides."""
         if not isinstance(item, Mapping):
             return None
+        if self.usual and item.get("label") is False:  # Other labels say nothing of learning.
+            return False
         found = []
         for key in _WEIGHTS if self.usual else filter(None, [self.named]):
             if item.get(key) is None or (self.usual and key in _OF_ANSWERS and role != "assistant"):
@@ -104,8 +107,8 @@ class Flags:
             if turn.get(name) is not None and len(turn[name]) and (self.usual or self.named):
                 key = next((key for key in keys if key in texts), keys[0])
                 texts[key] = self._ranges(name, turn[name], turn.get(key))
-        for key in (*KEYS, self.named):
-            turn.pop(key, None)  # type: ignore[arg-type]
+        for key in [key for key in turn if key in KEYS or key == self.named]:
+            del turn[key]
         said = [flag for parts in texts.values() for text, flag in parts if text.strip()]
         learned = any(said) or (default and (not said or "tool_calls" in turn))
         if own is False or not learned:

@@ -330,7 +330,7 @@ class Reader:
             chat.excluded[len(chat.messages)] = parts
         learned &= answer or not self.everything
         chat.revised |= len(chat.messages) in chat.excluded or "image" in keys
-        chat.revised |= learned != answer and not (answer and keys & {*flags.WEIGHTS})
+        chat.revised |= learned != answer and not (answer and keys & flags.FIRST_KEYS)
         for key in keys & {"content", *REASONING}:
             if key == "content" or isinstance(turn[key], list):
                 turn[key] = content = content_of(turn[key], turn["role"])
@@ -347,8 +347,8 @@ class Reader:
         """Refuse a question that leaves a place for something that will not be there."""
         parts = content if type(content) is list else [{"text": content}]
         for text in filter(None, (part.get("text") for part in parts)):
-            kinds = {k for k in ("audios", "videos") if k in columns and f"<{k[:-1]}>" in text}
-            kinds |= placeholders(text)
+            kinds = placeholders(text)
+            kinds.update(k for k in ("audios", "videos") if k in columns and f"<{k[:-1]}>" in text)
             if "images" in columns or self.image_tag is None or any("image" in p for p in parts):
                 kinds.discard("images")
             for kind in sorted(kinds):

@@ -38,7 +38,9 @@ class Chats(Stage):
         }
         chunk = Chunk(columns, rows.trail.take(encoded.kept), self.about(rows.about))
         chunk.lost = Counter(
-            empty_rows=counts["nothing_to_learn"], skipped_rows=counts["skipped_rows"]
+            empty_rows=counts["nothing_to_learn"],
+            skipped_rows=counts["skipped_rows"],
+            revised=encoded.revised,
         )
         return chunk
 
