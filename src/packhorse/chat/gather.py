@@ -12,10 +12,11 @@ from packhorse.columns import Columns, Visit, join_columns, take_rows, values_of
 from packhorse.errors import DataError
 from packhorse.messages import count
 from packhorse.sources.base import Source
+from packhorse.sources.learned import ATTENTION, MASKS, masked_labels
 from packhorse.sources.planned import Planned, check_lengths, runs_in, runs_of
 from packhorse.store.manifest import Chat
 
-OWN_COLUMNS = (TOKENS, LABELS, IMAGES, SPANS, CHOSEN)
+OWN_COLUMNS = (TOKENS, LABELS, IMAGES, SPANS, CHOSEN, ATTENTION, *MASKS)
 
 
 @dataclass
@@ -111,6 +112,7 @@ def _part(
             f'{source.place(int(rows[odd[0]]))}, column "{LABELS}": expected one for each of the '
             f"{whole[odd[0]]:,} tokens, found {labels.lengths()[odd[0]]:,}. Use -100 for no label."
         )
+    labels = masked_labels(labels, columns, lambda at: source.place(int(rows[at])))
     lengths, owners = np.minimum(lengths, whole - starts), np.arange(len(rows))
     if CHOSEN in columns:
         first, owners = np.array(values_of(CHOSEN, columns.pop(CHOSEN))), owners.repeat(2)
