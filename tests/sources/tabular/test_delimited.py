@@ -254,18 +254,31 @@ def test_a_stray_word_among_numbers_is_reported_on_every_run(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("contents", "message"),
+    ("contents", "mark", "point", "comma"),
     [
-        ("a,b\nx,1\ny,2\nTotal,3\n", "line 4: the last row begins"),
-        ("a\tb\nx\t8,20\n", "took its comma for a decimal mark"),
-        ("a;b\n2,5;48.137\n", "took its point to mark thousands"),
-        ("a,b\nx,$12.50\ny,$3\n", "12.50.* read as text"),
-        ("a;b\nx;1.234\ny;987\n", "took its point for a decimal mark"),
+        ("a\tb\nx\t8,20\n", "comma", "8,20", 8.2),
+        ("a;b\n2,5;48.137\n", "point", 48.137, 48137),
+        ("a;b\nx;1.234\ny;987\n", "point", 1.234, 1234),
     ],
 )
-def test_a_likely_reading_that_may_be_wrong_warns(tmp_path, contents, message):
-    with pytest.warns(ph.PackhorseWarning, match=message):
+@pytest.mark.filterwarnings("ignore:.*read as text")
+def test_a_decimal_mark_that_rests_on_little_is_asked_for(tmp_path, contents, mark, point, comma):
+    with pytest.raises(ph.DataError, match=f'line 2, column "b".*whose {mark} may mark.*decimal='):
         read(tmp_path, contents)
+    assert [read(tmp_path, contents, decimal=each)[0]["b"] for each in ".,"] == [point, comma]
+
+
+def test_a_row_of_totals_is_refused_and_amounts_are_text(tmp_path):
+    with pytest.raises(ph.DataError, match=r"line 4: the last row begins.*Remove it"):
+        read(tmp_path, "a,b\nx,1\ny,2\nTotal,3\n")
+    assert read(tmp_path, "word,n\nx,5\ny,2\ntotal,30\n")[2] == {"word": "total", "n": 30}
+    with pytest.warns(ph.PackhorseWarning, match=r"12\.50.* read as text"):
+        assert read(tmp_path, "a,b\nx,$12.50\ny,$3\n")[1]["b"] == "$3"
+
+
+def test_a_row_of_totals_is_refused_in_a_file_of_many_blocks(tmp_path, tiny_parts):
+    with pytest.raises(ph.DataError, match="line 402: the last row begins"):
+        len(read(tmp_path, "a,b\n" + "x,2\n" * 400 + "Total,800\n"))
 
 
 def test_declared_types_and_markers(tmp_path, tiny_parts):

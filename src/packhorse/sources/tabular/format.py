@@ -4,6 +4,7 @@ To survey a large table would be to parse it twice. So its types are guessed fro
 and every later cell is held to them. Only if one does not fit is all of it surveyed.
 """
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -25,6 +26,8 @@ from packhorse.sources.tabular.survey import Options, Survey, Types
 from packhorse.store.layout import single
 
 _FIRST_BLOCKS = 2
+_TITLES = 20
+"""A block that begins below this line is taken not to be the first of its file."""
 _TOTAL = re.compile(r"\s*(grand )?(totals?|sum):?\s*", re.IGNORECASE)
 _EXPECTED = {"int": "a whole number", "float": "a number", "bool": "true or false"}
 
@@ -100,19 +103,21 @@ class Tabular(Format):
     ) -> Parsed:
         assert self.types is not None
         whole = block.parse()
-        parsed, notes = _chosen(whole, columns), self.types.notes
+        parsed = _chosen(whole, columns)
         arrays = {
             name: self.options.unmarked(name, self._column(file, delimiter, name, parsed))
             for name in parsed.table.column_names
         }
-        if len(whole.table) and block.done >= file.size:
+        if len(whole.table) and block.done >= file.size and whole.table.num_columns > 1:
             last = whole.table.column(0)[-1].as_py()
-            if _TOTAL.fullmatch(str(last)) and whole.table.num_columns > 1:
-                notes += (
+            sums = (_ends_in_sum(each, whole.lines[0] > _TITLES) for each in arrays.values())
+            if _TOTAL.fullmatch(str(last)) and any(sums):
+                raise DataError(
                     f"{printable(file.name)}, {self.unit} {whole.lines[-1]:,}: the last row begins "
-                    f"with {show(last)}. If it is a row of totals, remove it from the file.",
+                    f"with {show(last)} and adds up the others, so it is no row of the data. Remove "
+                    "it from the file."
                 )
-        return replace(parsed, table=pa.table(arrays), notes=notes)
+        return replace(parsed, table=pa.table(arrays), notes=self.types.notes)
 
     def _column(self, file: File, delimiter: str, name: str, parsed: Parsed) -> pa.Array:
         assert self.types is not None
@@ -152,6 +157,15 @@ class Tabular(Format):
             f'types={{{show(name)}: "string"}} to keep this column as text, or name the value in '
             "missing=."
         )
+
+
+def _ends_in_sum(values: pa.Array, partly: bool) -> bool:
+    """Whether the last number is the sum of the others; or at least that, if they are only some."""
+    if not (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
+        return False
+    numbers = values.cast(pa.float64(), safe=False)
+    last, others = numbers[-1].as_py(), pc.sum(numbers[:-1]).as_py() or 0
+    return bool(last) and (math.isclose(last, others, rel_tol=0.01) or (partly and last >= others))
 
 
 def _chosen(parsed: Parsed, columns: tuple[str, ...] | None) -> Parsed:

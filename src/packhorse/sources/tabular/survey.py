@@ -160,31 +160,22 @@ class Survey:
                 vote = _vote(seen)
                 votes[vote] += 1
                 examples[vote] = seen.example
-        if votes[","] > votes["."] or (votes[","] == votes["."] > 0 and delimiter == ";"):
-            if votes[","] == 1 and delimiter != ";":
-                notes.append(
-                    f'{examples[","]}, and took its comma for a decimal mark. Pass decimal="," if '
-                    'it is one, or decimal="." to keep the column as text.'
-                )
-            elif votes["1.234"]:
-                notes.append(
-                    f"{examples['1.234']}, and took its point to mark thousands, as other columns "
-                    'have decimal commas. Pass decimal="," if it does, or decimal="." if not.'
-                )
-            return ","
-        if not votes["."] and votes["1,234"]:
-            notes.append(
-                f"{examples['1,234']}, whose comma may mark decimals or thousands. Pass "
-                'decimal="," or decimal=".", or keep the column as text with types=.'
-            )
+        comma = votes[","] > votes["."] or (votes[","] == votes["."] > 0 and delimiter == ";")
+        doubt, either = (
+            None,
+            'Pass decimal="," or decimal=".", or keep the column as text with types=.',
+        )
+        if comma and votes[","] == 1 and delimiter != ";":
+            doubt = f"{examples[',']}, whose comma may mark decimals or divide a list. {either}"
+        elif votes["1,234"] and not (comma or votes["."]):
+            doubt = f"{examples['1,234']}, whose comma may mark decimals or thousands. {either}"
+        elif votes["1.234"] and (comma or (delimiter == ";" and not votes["."])):
+            doubt = f"{examples['1.234']}, whose point may mark decimals or thousands. {either}"
+        if doubt is not None:
             if whole:
-                raise DataError(notes[-1])
-        elif not votes["."] and votes["1.234"] and delimiter == ";":
-            notes.append(
-                f"{examples['1.234']}, and took its point for a decimal mark. Pass "
-                'decimal="." if it is one, or decimal="," if it marks thousands.'
-            )
-        return "."
+                raise DataError(doubt)
+            notes.append(doubt)
+        return "," if comma else "."
 
 
 def _vote(seen: _Evidence) -> str:
