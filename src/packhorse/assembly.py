@@ -173,7 +173,7 @@ class Assembler:
         if self._plain is None or not any(samples.values()):
             return
         rows, labels = np.array(list(samples)), self._scans.rules.labels
-        before = self._plain.look(rows)
+        before: Any = self._plain.look(rows)
         # The edge of the padding would be in its place whatever has happened within.
         root, inner = self._root, tuple(self._shapes[block].tolist())
         if isinstance(root, Slices):
@@ -199,6 +199,7 @@ class Assembler:
             own = scans.affine_of(int(number))
         if supply.mapped:
             rows = self._root.rows[block : block + 1]
+            others: Any
             volumes, others = seeded(0, lambda: supply.open(int(rows[0]), Visit(0, 0, rows)))
             if (mapped := next(iter(volumes.values())).shape) != shape:
                 raise DataError(

@@ -1,6 +1,7 @@
 """Errors and warnings. A message gives the place, the rule, the value and the way out."""
 
 import importlib
+import logging
 import os
 import sys
 import traceback
@@ -83,6 +84,15 @@ def callers() -> Iterator[tuple[int, FrameType]]:
 def warn(message: str) -> None:
     """Warn at the caller's own line, however deep in the library the cause was found."""
     warnings.warn(redacted(message), PackhorseWarning, stacklevel=next(callers(), (1,))[0])
+
+
+def _without_credentials(record: logging.LogRecord) -> bool:
+    if (shown := redacted(said := record.getMessage())) != said:
+        record.msg, record.args = shown, ()
+    return True
+
+
+logging.getLogger("packhorse").addFilter(_without_credentials)
 
 
 def require(module: str, purpose: str, otherwise: str = "") -> ModuleType:

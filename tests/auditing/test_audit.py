@@ -448,5 +448,5 @@ def test_the_command_merges_no_splits_in_silence(tmp_path):
     assert run(tmp_path / "t*.jsonl").exit_code == 3
     for name in "abcd":
         write_jsonl(tmp_path / f"{name}.jsonl", [{"text": name * 2}])
-    with pytest.warns(ph.PackhorseWarning, match="All is read as one split"):
-        run(tmp_path)
+    assert "data=PATH" in str(run(tmp_path).exception)
+    assert run(f"data={tmp_path}").exit_code == 0

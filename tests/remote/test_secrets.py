@@ -136,6 +136,7 @@ def test_warnings_logs_reprs_states_and_manifests(server, cache, tmp_path, caplo
     rows = ph.from_dict({"image": [url, url, url]}).images().batch(1)
     with pytest.raises(ph.DataError) as error:
         list(ph.Loader(rows, on_error="skip", max_skipped=1, workers=0, tensors="numpy"))
+    logging.getLogger("packhorse").info("A library has said: %s", OSError(url))
     assert "trying again" in caplog.text
     assert SECRET not in f"{shown} {caplog.text} {traceback.format_exception(error.value)}"
     for file in (*cache.rglob("*"), *tmp_path.rglob("*")):

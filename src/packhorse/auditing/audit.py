@@ -179,7 +179,7 @@ def _with_tokens(survey: Survey, tokenizer: Any, limit: int | None) -> Survey:
             raise PipelineError("tokenizer= needs one column of text. Name it with column=.")
         column = "text" if "text" in texts else texts[0]
         rows = Dataset(Pipeline(split.source)).select_columns([column])
-        rows = rows.tokenize(tokenizer, column=column)
+        rows = rows.tokenize(tokenizer, column=column, special_tokens=False)
         tokenized = Split(split.name, rows, len(split), split.chosen)
         tokenized.sampled = split.sampled
         survey.tokens = Survey(tokenized, Roles(), 0, limit).tokens

@@ -59,9 +59,9 @@ def _grouped(paths: list[str]) -> dict[str, list[str]]:
     # A folder of texts may well have one called test.txt.
     if len(groups) < 2 or len(others) > (3 if inside else 0):
         if len(groups) > 1:
-            warn(
-                f"All is read as one split, since {listing(others, 3)} belong to none. To look for "
-                "leaks, name the splits, as in train=PATH test=PATH."
+            raise ph.PipelineError(
+                f"Some names are those of splits, and {listing(others, 3)} belong to none. Name the "
+                "splits, as in train=PATH test=PATH, or pass data=PATH if all is one split."
             )
         return {"data": paths}
     if others := [path for path in others if not path.endswith("dataset_dict.json")]:

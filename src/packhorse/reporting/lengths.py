@@ -62,7 +62,7 @@ def lengths_of(part: Part, summary: Summary, tokenizer: Any) -> Lengths | None:
         data, unit = _as_bytes(data, column, summary.label), "byte"
     else:
         kept = [column, *{summary.label or column} - {column}]
-        data = data.select_columns(kept).tokenize(tokenizer, column=column)
+        data = data.select_columns(kept).tokenize(tokenizer, column=column, special_tokens=False)
     source = passes.planned(data._pipeline.source, None)
     values = np.concatenate([each for _, each in source.scan_lengths()])
     return Lengths(part, data._with(source=source), values, unit, column)
