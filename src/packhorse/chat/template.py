@@ -12,7 +12,7 @@ from packhorse.chat.contents import Message, Unlearnable
 from packhorse.chat.records import parsed
 from packhorse.errors import Fault, TokenizerError, require
 from packhorse.messages import described, printable, show
-from packhorse.text.resolve import finder
+from packhorse.text.hub import Finder
 
 _PROBE = [("user", "Qq1"), ("assistant", "Aa1"), ("user", "Qq2"), ("assistant", "Aa2")]
 _ARGUMENTS = {"Kk1": "Vv1"}
@@ -28,12 +28,13 @@ def load(model: Any) -> Any:
             )
         return model
     transformers, name = require("transformers", ".chat()"), os.path.expanduser(os.fsdecode(model))
-    find = finder(name)
+    find = Finder(name)
     if not any(map(find, ("tokenizer_config.json", "tokenizer.json"))):
         raise TokenizerError(
             f"There is no tokenizer {show(name)} in a folder or on the Hub, or the Hub can't be "
             "reached. A gated model needs `hf auth login`."
         )
+    find.require("tokenizer_config.json")  # Without it, Transformers would guess the end token.
     sees = any(map(find, ("preprocessor_config.json", "processor_config.json")))
     kind = transformers.AutoProcessor if sees else transformers.AutoTokenizer
     try:

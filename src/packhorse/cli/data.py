@@ -18,6 +18,9 @@ ChatOptions = Annotated[
 ]
 Column = Annotated[str, Option(help="The column that holds the text.")]
 Eos = Annotated[str | None, Option(help='The end token, its id, or "none". [default: its own]')]
+SpecialTokens = Annotated[
+    bool | None, Option(help="Whether a text that spells a special token means that token.")
+]
 
 
 def check_one_model(tokenizer: str | None, chat: str | None) -> None:
@@ -54,12 +57,19 @@ def tokenized(
     chat_options: str | None,
     column: str,
     eos: str | None,
+    special_tokens: bool | None,
 ) -> "ph.Dataset":
     """The data as the flags ask for it, in the cache."""
     check_one_model(tokenizer, chat)
     options = options_of(chat, chat_options)
     if tokenizer is not None:
-        return read().tokenize(tokenizer, column=column, eos=end_token(eos))
+        return read().tokenize(
+            tokenizer, column=column, eos=end_token(eos), special_tokens=special_tokens
+        )
+    if special_tokens is not None:
+        raise ph.PipelineError(
+            "--special-tokens goes with --tokenizer. For chats, use --chat-options."
+        )
     return read() if chat is None else read().chat(chat, **options)
 
 

@@ -8,7 +8,16 @@ from typer import Option
 import packhorse as ph
 from packhorse import checks
 from packhorse.arrays import TOKENS
-from packhorse.cli.data import Chat, ChatOptions, Column, Eos, Tokenizer, noted, tokenized
+from packhorse.cli.data import (
+    Chat,
+    ChatOptions,
+    Column,
+    Eos,
+    SpecialTokens,
+    Tokenizer,
+    noted,
+    tokenized,
+)
 from packhorse.cli.options import Json, Read, reads
 from packhorse.cli.output import report
 from packhorse.plan.batchers import OVERFLOWS
@@ -28,6 +37,7 @@ def load(
     seed: Annotated[int, Option(help="The seed of the shuffle.")] = 0,
     column: Column = "text",
     eos: Eos = None,
+    special_tokens: SpecialTokens = None,
     as_json: Json = False,
 ) -> None:
     """Tokenize, shuffle and pack the data, run through one epoch, and say what it held."""
@@ -37,7 +47,7 @@ def load(
     checks.whole("--seed", seed, least=0)
     checks.one_of("--overflow", overflow or "split", OVERFLOWS)
     began = time.perf_counter()
-    docs = tokenized(read, tokenizer, chat, chat_options, column, eos)
+    docs = tokenized(read, tokenizer, chat, chat_options, column, eos, special_tokens)
     if TOKENS not in docs.column_names:
         raise ph.PipelineError(
             "The data has no token ids. Pass --tokenizer, with a Hub name, a file or bytes."

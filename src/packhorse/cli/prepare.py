@@ -15,6 +15,7 @@ from packhorse.cli.data import (
     ChatOptions,
     Column,
     Eos,
+    SpecialTokens,
     Tokenizer,
     check_one_model,
     end_token,
@@ -62,6 +63,7 @@ def prepare(
     ] = None,
     column: Column = "text",
     eos: Eos = None,
+    special_tokens: SpecialTokens = None,
     as_json: Json = False,
 ) -> None:
     """Read and tokenize the data ahead of training. If it is stopped, run it again to go on."""
@@ -82,6 +84,7 @@ def prepare(
             end_token(eos),
             chat=chat,
             chat_options=options_of(chat, chat_options),
+            special_tokens=special_tokens,
         ),
         ray=ray,
         part=part,
@@ -90,7 +93,7 @@ def prepare(
         if ray is not None or part is not None or out_format == _MEGATRON:
             raise ph.PipelineError("--ray, --part and Megatron's format need --out.")
         _report(
-            tokenized(read, tokenizer, chat, chat_options, column, eos),
+            tokenized(read, tokenizer, chat, chat_options, column, eos, special_tokens),
             {"cache": str(cache_folder())},
             as_json,
         )
@@ -107,7 +110,7 @@ def prepare(
         ids, index = files_of(prefix)
         between = beside(ids, "store")  # The nodes share the folder, and not the cache.
         data = (
-            tokenized(read, tokenizer, chat, chat_options, column, eos)
+            tokenized(read, tokenizer, chat, chat_options, column, eos, special_tokens)
             if ray is None
             else store(between, overwrite=True)
         )
