@@ -27,13 +27,18 @@ SHAPES = [
 ]
 
 
+def in_memory(name, documents):
+    """Files that are read with eos= are padded with it."""
+    return ph.from_tokens(documents, pad_id=EOS if name in ("nanogpt", "llm.c shards") else 0)
+
+
 @pytest.mark.parametrize("name", MAPPED)
 def test_batches_equal_those_of_the_same_ids_in_memory(tmp_path, name):
     documents, data = in_format(name, tmp_path)
     assert [list(row["input_ids"]) for row in data] == documents
     assert data.num_tokens == sum(map(len, documents))
     for shaped in SHAPES:
-        assert same_batches(loader(shaped(data)), loader(shaped(ph.from_tokens(documents))))
+        assert same_batches(loader(shaped(data)), loader(shaped(in_memory(name, documents))))
 
 
 def test_packs_of_compressed_shards_hold_every_token_once(tmp_path):
@@ -193,7 +198,7 @@ def test_windows_are_the_same_within_a_piece_and_over_its_end(tmp_path, name, op
     documents, data = in_format(name, tmp_path)
     ours, plain = (
         each.windows(5, stride=3, tail="pad", **options).batch(1)
-        for each in (data, ph.from_tokens(documents))
+        for each in (data, in_memory(name, documents))
     )
     assert same_batches(loader(pickle.loads(pickle.dumps(ours))), loader(plain))
 
