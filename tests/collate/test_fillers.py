@@ -108,3 +108,18 @@ def test_nor_is_it_given_to_a_collate_function(streamed):
     data = documents([9, 2]).stream() if streamed else documents([9, 2])
     batches = dealt(data.batch(2, max_length=4, overflow="drop", collate=collate), 2)
     assert [batch.shape for batch in batches] == [(1, 4), (0, 4)]
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+def test_the_batch_of_a_transformers_collator_is_emptied_or_becomes_padding(labelled):
+    torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
+
+    def collate(rows):
+        ids = torch.tensor(np.stack([row["input_ids"] for row in rows]))
+        return transformers.BatchEncoding(
+            {"input_ids": ids} | ({"labels": ids} if labelled else {})
+        )
+
+    (filler,) = ph.Loader(documents([2]).batch(1, collate=collate), rank=1, world_size=2)
+    assert (filler.filler, filler["input_ids"].tolist()) == (True, [[0, 0]] * labelled)
+    assert not labelled or filler["labels"].tolist() == [[-100, -100]]

@@ -168,3 +168,10 @@ def test_a_budget_of_tokens_is_not_kept_for_text_alone_beside_sound(tmp_path, de
         data.bucket(max_tokens=1000)
     batches = list(loader(data.bucket(max_tokens=1000, lengths="audio")))
     assert [batch["audio"].shape for batch in batches] == [(2, n) for n in (410, 430, 450, 470)]
+
+
+def test_rows_with_labels_that_are_padded_in_front_count_their_positions_from_their_first_token():
+    docs = ph.from_tokens([[1, 2, 3], [4, 5]])
+    batch = loader(docs.batch(2, labels=True, side="left"))[0]
+    assert batch["position_ids"].tolist() == [[0, 1, 2], [0, 0, 1]]
+    assert "position_ids" not in loader(docs.batch(2, side="left"))[0]

@@ -94,6 +94,14 @@ def test_padded_rows_of_verl_are_learned_by_both_their_masks():
     batch = loader(ph.from_dict(rows | {"loss_mask": [[1, 1, 0, 1, 1]]}).batch(1, labels=True))[0]
     assert (targets(batch), batch.step_targets) == ([7], 1)
 
+    def unpadded(row):
+        return {name: np.compress(row["attention_mask"], column) for name, column in row.items()}
+
+    padded = ph.from_dict(rows | {"loss_mask": [[0, 0, 0, 1, 0]]})
+    with pytest.raises(ph.DataError, match=r"where it is 1 in a \.map"):
+        padded.pack(8)
+    assert learned(padded.map(unpadded).cache().pack(8).batch(1)) == [7]
+
 
 def test_split_and_truncated_rows_count_the_labels_that_they_keep():
     for batches in (masked().pack(4).batch(3), masked().batch(3, labels=True, max_length=4)):

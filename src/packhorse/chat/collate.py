@@ -14,7 +14,7 @@ from packhorse.collate.base import Collated, Collator
 from packhorse.collate.batch import Batch
 from packhorse.collate.form import Probe, has_sequences
 from packhorse.collate.packs import BOUNDS, PackedBatch, packed, segments_of
-from packhorse.collate.padding import Padding, fill_of, pad_ragged
+from packhorse.collate.padding import Padding, fill_of, pad_ragged, positions_of
 from packhorse.collate.rows import places
 from packhorse.collate.stack import numbers_of
 from packhorse.columns import Visit, take_rows
@@ -209,6 +209,8 @@ class SampleRows(Samples):
         targets.values[labels.offsets[:-1][lengths > 0]] = IGNORE
         values: dict[str, Any] = {TOKENS: padded, "attention_mask": real.astype(np.int64)}
         values[LABELS] = self.padding.padded(targets, IGNORE, width)[0]
+        if self.padding.left and self._family != QWEN:  # That one makes its own from the mask.
+            values["position_ids"] = positions_of(real)
         return Collated(
             self._finished(values, rows), lengths, tokens, padded.size, dummy_image=added
         )

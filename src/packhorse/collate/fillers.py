@@ -38,7 +38,9 @@ def within(row: Any, column: str | None, limit: int) -> Any:
     parts = dict(
         row if isinstance(row, Mapping) else enumerate(row if type(row) is tuple else [row])
     )
-    sized = (k for k, part in parts.items() if isinstance(part, list) or getattr(part, "ndim", 0))
+    sized = (
+        k for k, part in parts.items() if isinstance(part, list) or (is_array(part) and part.ndim)
+    )
     lengths = {key: len(parts[key]) for key in sized}
     longest = lengths.get(column, max(lengths.values(), default=0))
     parts |= {key: parts[key][:limit] for key in lengths if lengths[key] == longest}

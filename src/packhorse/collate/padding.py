@@ -64,6 +64,11 @@ class Padding:
         return out, mask
 
 
+def positions_of(mask: Array) -> Ints:
+    """Each token's place in its row without the padding, which a model would otherwise count."""
+    return np.asarray(np.maximum(mask.cumsum(1, dtype=np.int64) - 1, 0))
+
+
 def fill_of(name: str, rows: Ragged, labels: tuple[str, ...] = LABEL_COLUMNS) -> int:
     """What pads a column."""
     return IGNORE if name in labels and rows.values.dtype.kind in "iu" else 0

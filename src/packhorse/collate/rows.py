@@ -15,7 +15,7 @@ from packhorse.collate.base import Collated, Collator
 from packhorse.collate.fillers import emptied, emptied_row, of_collated, of_tokens, within
 from packhorse.collate.form import Form, Probe, has_sequences
 from packhorse.collate.images import stack_alike, stack_images
-from packhorse.collate.padding import Padding, fill_of, pad_ragged
+from packhorse.collate.padding import Padding, fill_of, pad_ragged, positions_of
 from packhorse.collate.stack import numbers_of, stack_rows
 from packhorse.columns import Fetched, Visit, rows_of
 from packhorse.errors import DataError
@@ -193,6 +193,9 @@ class Stacked(Collator):
         ):
             for name in masks_in(columns):
                 out["labels"][out[name] == 0] = IGNORE
+        # Without labels the batch is for generating, and an encoder numbers its tokens its own way.
+        if padding.left and (self.labels or "labels" in columns) and not source.vocabulary.closing:
+            out.setdefault("position_ids", positions_of(seen))
         others = self._padded(values, place, form, steady)
         out |= others.values
         if self.labels is True and out["labels"].max() == IGNORE:  # A mean of none is NaN.

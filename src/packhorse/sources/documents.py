@@ -150,7 +150,7 @@ def _first_rows(source: Source, names: list[str], most: int) -> list[dict[str, A
     found = []
     for row in rows:
         with contextlib.suppress(Exception):  # Its batch will raise that, or skip the row.
-            found += rows_of(source.look(row[None], names))
+            found += rows_of(source.look(np.array([row]), names))
     return found
 
 

@@ -111,7 +111,8 @@ def check_unpadded(column: Column, place: Place) -> None:
         at = int(mask.offsets.searchsorted(np.argmax(mask.values == 0), "right")) - 1
         raise DataError(
             f'{place(at)}: its "{ATTENTION}" is not all ones, so the token ids are padded, and the '
-            "padding would be learned. Tokenize without padding, or use .batch(size, labels=True)."
+            "padding would be learned. Tokenize without padding; or keep the entries where it is 1 "
+            "in a .map(), and put .cache() after that."
         )
 
 

@@ -187,8 +187,8 @@ class Windows(Source):
         """How many of each window's inputs are not padding, or of its targets are learned."""
         if self.masked and column == self.shape.second and len(rows):
             pieces = np.array_split(rows, -(-len(rows) // max(1, _CELLS // self.shape.length)))
-            seconds = (self.look(some)[column][:, int(self.shape.labels) :] for some in pieces)
-            return np.concatenate([np.count_nonzero(each != IGNORE, axis=1) for each in seconds])
+            learned = (np.asarray(self.look(some)[column]) != IGNORE for some in pieces)
+            return np.concatenate([each[:, int(self.shape.labels) :].sum(1) for each in learned])
         begins, ends = self._spans(rows)
         tokens: Ints = ends - begins
         if column == TOKENS:
