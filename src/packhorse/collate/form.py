@@ -64,12 +64,12 @@ class Form:
         """Add the masks that a batch lacks because its rows are of one length, and refuse others."""
         for holder, key, path in list(sequences_in(values)):
             mask: Any = holder.get(f"{key}_mask")
-            if path[0] in settled or not is_array(holder.get(key)):
+            if path[0] in settled:
                 continue
             if path in self.ragged or key in self.declared:
-                if mask is None:
+                if mask is None and is_array(holder.get(key)):
                     holder[f"{key}_mask"] = np.ones(holder[key].shape[:2], bool)
-            elif (path in self.lengths or not self.sampled) and self._is_made(mask, path):
+            elif mask is not None and self._is_unexpected(mask, path):
                 lengths = mask.sum(1)
                 usual = max(self.lengths[path].values()) if self.sampled else lengths[0]
                 if mask.all():
@@ -83,8 +83,10 @@ class Form:
                     ".bucket()."
                 )
 
-    def _is_made(self, mask: Any, path: Path) -> bool:
-        """Whether a column's mask comes from padding, and is no column of the rows."""
+    def _is_unexpected(self, mask: Any, path: Path) -> bool:
+        """Whether a mask comes from padding a column that was taken to have one length."""
+        if self.sampled and path not in self.lengths:
+            return False
         made = isinstance(mask, np.ndarray) and mask.ndim == 2 and mask.dtype == bool
         return made and (*path[:-1], f"{path[-1]}_mask") not in self.lengths
 
@@ -127,13 +129,16 @@ def sequences_in(values: Any, path: Path = ()) -> Iterator[tuple[dict[Any, Any],
     """Each column of a batch that could have a mask: the dict that holds it, its key, its path."""
     if isinstance(values, dict):
         for key, item in values.items():
-            if getattr(item, "ndim", 0) > 1 or isinstance(item, Ragged) or is_blank(item):
+            if type(item) is np.ndarray:
+                if item.ndim > 1:
+                    yield values, key, (*path, key)
+            elif getattr(item, "ndim", 0) > 1 or isinstance(item, Ragged) or is_blank(item):
                 yield values, key, (*path, key)
-            elif not isinstance(item, np.ndarray | list):
+            elif not isinstance(item, list):
                 yield from sequences_in(item, (*path, key))
     elif isinstance(values, tuple):
         for at, item in enumerate(values):
-            if not isinstance(item, np.ndarray | list):
+            if type(item) is not np.ndarray:
                 yield from sequences_in(item, (*path, at))
     elif dataclasses.is_dataclass(values):
         for each in dataclasses.fields(values):

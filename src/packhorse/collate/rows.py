@@ -17,7 +17,7 @@ from packhorse.collate.form import Form, Probe, has_sequences
 from packhorse.collate.images import stack_alike, stack_images
 from packhorse.collate.padding import Padding, fill_of, pad_ragged, positions_of
 from packhorse.collate.stack import numbers_of, stack_rows
-from packhorse.columns import Fetched, Visit, rows_of
+from packhorse.columns import Columns, Fetched, Visit, rows_of
 from packhorse.errors import DataError
 from packhorse.messages import show
 from packhorse.plan.plan import Plan
@@ -87,9 +87,7 @@ class Stacked(Collator):
         if TOKENS in columns and _has_lists_of_images(columns):
             images = [image for row in columns.pop("images") for image in row]  # type: ignore[union-attr]
         values = {name: numbers_of(name, column, place) for name, column in columns.items()}
-        listed = (name for name, column in columns.items() if isinstance(column, list))
-        unsure = {name: values[name] for name in (values if self.probe.needed else listed)}
-        steady = has_sequences({n: unsure[n] for n in unsure.keys() - {TOKENS, *_INPUTS}})
+        steady = self._is_unsure(columns, values)
         if self.images:
             values = stack_images(values, place)
         if isinstance(self.labels, str):
@@ -114,6 +112,16 @@ class Stacked(Collator):
             batch.values["images"] = stack_alike(images)
         return batch
 
+    def _is_unsure(self, columns: Columns, values: dict[str, Any]) -> bool:
+        """Whether any column may be ragged in other batches, whatever it is in this one."""
+        for name, column in columns.items():
+            unsure = self.probe.needed or isinstance(column, list)
+            if unsure and name != TOKENS and name not in _INPUTS:
+                value = values[name]
+                if value.ndim > 1 if type(value) is np.ndarray else has_sequences({name: value}):
+                    return True
+        return False
+
     @cached_property
     def _bare(self) -> bool:
         """Whether columns that are arrays already make the batch as they are."""
@@ -131,8 +139,9 @@ class Stacked(Collator):
         padding = self.padding
         name = "labels" if padding.column == self.labels else padding.column
         runs = None if name is None or name == TOKENS else _as_ragged(values.get(name))
+        limited: tuple[str, ...] = ()
         if name is None or runs is None:
-            batch, limited = Collated(pad_ragged(values, padding)), tuple[str, ...]()
+            batch = Collated(pad_ragged(values, padding))
         else:
             others = padding.multiple > 1 or padding.limit is not None
             others &= sum(_as_ragged(column) is not None for column in values.values()) > 1
@@ -162,17 +171,20 @@ class Stacked(Collator):
         if self.planned:
             check_lengths(source, plan.rows, whole)
         padding = self.padding if self.padding.column in (None, TOKENS) else self.padding.plain
-        columns = {TOKENS: runs} | self._per_token(values, whole, place, form)
-        masks = {name: values[name] for name in masks_in(values)}
-        values = {name: column for name, column in values.items() if name not in columns}
+        columns, masks = {TOKENS: runs}, {}
+        if values:
+            columns |= self._per_token(values, whole, place, form)
+            masks = {name: values[name] for name in masks_in(values)}
+            values = {name: column for name, column in values.items() if name not in columns}
         if self.labels is True and masks:
             ids = runs.values[runs.offsets[0] : runs.offsets[-1]]
             labels = np.where(learned(masks, whole, place), ids, IGNORE)
             columns["labels"] = Ragged(labels, offsets_of(whole))
-        closing = None
-        if padding.limit is not None and whole.max() > padding.limit:
+        closing, longest = None, int(whole.max(initial=1))
+        if padding.limit is not None and longest > padding.limit:
             closing = _closing(runs, self._closings(source, columns, form), padding.limit)
-        width, out = padding.width(int(whole.max(initial=1))), dict[str, Any]()
+        out: dict[str, Any] = {}
+        width = padding.width(longest)
         for name, column in columns.items():
             kept, cut = padding.limited(name, column, place, closing)
             fill = self._pad_id(source) if name == TOKENS else fill_of(name, kept)
@@ -198,7 +210,10 @@ class Stacked(Collator):
             out.setdefault("position_ids", positions_of(seen))
         others = self._padded(values, place, form, steady)
         out |= others.values
-        if self.labels is True and out["labels"].max() == IGNORE:  # A mean of none is NaN.
+        # There may be no labels, and a mean of none is NaN.
+        if self.labels is True and (
+            out["labels"].max() == IGNORE if len(columns) > 1 else min(longest, width) <= 1
+        ):
             out["num_items_in_batch"] = 1
         lengths = np.count_nonzero(seen, axis=1)
         return Collated(out, lengths, int(lengths.sum()), ids.size, cut or others.cut)
