@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from packhorse import checks
 from packhorse.chat.collate import SamplePacks, SampleRows, SingleSamplePack
 from packhorse.chat.limits import CHOSEN, IMAGES, Limits, check_rule
-from packhorse.chat.vision import LLAVA, OWN
+from packhorse.chat.vision import LLAVA, OWN, QWEN
 from packhorse.collate.form import Probe
 from packhorse.collate.padding import Padding
 from packhorse.errors import PipelineError
@@ -132,7 +132,9 @@ def in_packs(
     """The pipeline that packs samples. What its limits let through whole is a document, to be split."""
     source, vision = pipeline.source, vision_of(pipeline, dummy_image)
     limits = Limits(packer.length, packer.max_images, overflow, True, pipeline.overflows, chats)
-    flat = layout == "flat" or (layout is None and vision is not None and vision.family == LLAVA)
+    flat = layout == "flat" or (
+        layout is None and vision is not None and vision.family in (LLAVA, QWEN)
+    )
     own = (
         vision.family == OWN
         if vision
