@@ -4,6 +4,7 @@ import json
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -67,6 +68,15 @@ def test_work_that_was_begun_with_the_files_ids_goes_on_with_the_file(tmp_path, 
         assert [batch["input_ids"].tolist() for batch in resumed] == rest
 
 
+def test_states_of_the_first_release_resume_with_the_file():
+    docs = DATA.tokenize(file_of(SMOL)), DATA.stream().tokenize(file_of(SMOL))
+    states = json.loads((Path(__file__).parents[1] / "golden/named-states-v1.json").read_text())
+    for each, (state, rest) in zip(docs, states, strict=True):
+        resumed = loader(each.pack(16).batch(1))
+        resumed.load_state_dict(state)
+        assert [b["input_ids"][0, : b.lengths.sum()].tolist() for b in resumed] == rest
+
+
 def test_a_tokenizer_that_transformers_leaves_as_it_is_keeps_its_folder(tmp_path):
     name = "openai-community/gpt2"
     made = DATA.tokenize(file_of(name), out=tmp_path / "ids")
@@ -74,11 +84,16 @@ def test_a_tokenizer_that_transformers_leaves_as_it_is_keeps_its_folder(tmp_path
 
 
 @pytest.mark.skipif(transformers.__version__ < "5", reason="it keeps this tokenizer as it is")
-def test_a_mixture_takes_one_tokenization_only():
+def test_a_mixture_takes_one_tokenization_only(tmp_path):
     turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     chats = ph.from_dict({"messages": [turns] * 4}).chat(hub(SMOL))
-    with pytest.raises(ph.PipelineError, match="cut the same text into different tokens"):
-        ph.mix({"text": DATA.tokenize(file_of(SMOL)), "chats": chats})
+    plain = DATA.tokenize(file_of(SMOL), out=tmp_path)
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    manifest["about"]["vocabulary"] |= {"name": SMOL, "splitting": None}  # As in the first release.
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    for text in (plain, ph.read(tmp_path), ph.read(tmp_path).take(5).stream()):
+        with pytest.raises(ph.PipelineError, match="cut the same text into different tokens"):
+            ph.mix({"text": text, "chats": chats})
     mixed = ph.mix({"text": DATA.tokenize(SMOL), "chats": chats})
     assert mixed._pipeline.source.vocabulary.model["model_type"] == "llama"
 

@@ -1,5 +1,6 @@
 """From whatever the user calls a tokenizer to an Encoder."""
 
+import contextlib
 import json
 import os
 from dataclasses import replace
@@ -10,6 +11,8 @@ import tokenizers
 
 from packhorse.errors import TokenizerError
 from packhorse.messages import printable, show
+from packhorse.sources.base import Source
+from packhorse.sources.stored import Manifested
 from packhorse.text import rebuilt
 from packhorse.text.encoder import Bytes, Encoder, Foreign
 from packhorse.text.hub import HUB_NAME, Finder
@@ -19,8 +22,6 @@ _CHOICES = 'Pass a Hub name such as "openai-community/gpt2", a local file or fol
 _SETTINGS = ("tokenizer_config.json", "config.json", "special_tokens_map.json", "added_tokens.json")
 _ARCHITECTURE = ["model_type", "architectures", "is_encoder_decoder", "is_decoder", "alibi"]
 _ARCHITECTURE += ["sliding_window", "use_sliding_window"]
-
-finder = Finder
 
 
 def resolve(tokenizer: Any, version: str | None = None) -> Encoder:
@@ -54,6 +55,19 @@ def model_of(tokenizer: Any) -> dict[str, Any]:
     """What is known of the architecture of the model that a tokenizer object was loaded from."""
     name = getattr(tokenizer, "name_or_path", None)
     return _architecture(_config(Finder(name, fetch=False))) if isinstance(name, str) else {}
+
+
+def splitting_in(source: Source) -> str | None:
+    """How the text of a store that does not say so was cut, if its tokenizer's file is at hand."""
+    root = source.root
+    if not isinstance(root, Manifested) or root.vocabulary.name is None:
+        return None
+    name, recipe = root.vocabulary.name, root.manifest.recipe or {}
+    file = name if os.path.isfile(name) else Finder(name, fetch=False)("tokenizer.json")
+    with contextlib.suppress(TokenizerError):
+        if file is not None and (encoder := resolve(file)).identity == recipe.get("tokenizer"):
+            return encoder.splitting
+    return None
 
 
 def _config(find: Finder) -> dict[str, Any]:
