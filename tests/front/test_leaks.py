@@ -54,6 +54,8 @@ def test_skip_after_a_shuffle_is_refused_and_a_split_shares_nothing(cut):
     data = make().shuffle(0)
     with pytest.raises(ph.PipelineError, match=r"this \.skip\(\) share.*Use \.split\(\)"):
         data.skip(9)
+    with pytest.raises(ph.PipelineError, match=r"this \.select\(\) share"):
+        data.select(range(9, 30))
     for parts in (data.split({"train": 0.75, "val": 0.25}), *data.folds(3)):
         assert seen(parts["val"])
         assert not seen(parts["train"]) & seen(parts["val"])

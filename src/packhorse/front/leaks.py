@@ -40,6 +40,11 @@ _stream_cuts: "weakref.WeakKeyDictionary[Source, set[tuple[str, int]]]" = (
 )
 
 
+def may_leak(source: Source) -> bool:
+    """Whether two rows may share tokens or a scan."""
+    return _reach(_beneath(source)) is not None
+
+
 def check_subset(call: str, whole: Source, subset: Source, rest: Source | None = None) -> None:
     """Refuse a subset that leaks into the ``rest``, or into earlier ones that it completes."""
     cut = _beneath(whole)
@@ -49,7 +54,8 @@ def check_subset(call: str, whole: Source, subset: Source, rest: Source | None =
     others = [earlier[-number:] for number in range(1, len(earlier) + 1)]
     for some in others if rest is None else [[_Subset("take()", len(rest), rest.numbering)]]:
         parts = sorted([*some, own], key=lambda part: part.size)
-        if sum(part.size for part in parts) == len(whole) and _leak(parts, _places(cut), reach):
+        divided = rest is not None or sum(part.size for part in parts) == len(whole)
+        if divided and _leak(parts, _places(cut), reach):
             raise _refusal(call, some[0].call, isinstance(cut, Windows))
     _latest[cut] = [*earlier, own][1 - _MOST_PARTS :]
 
@@ -137,6 +143,6 @@ def _refusal(call: str, other: str, windows: bool, streamed: bool = False) -> Pi
         f"training, call .{cut}() once for each, and .select() or .filter() that."
     )
     return PipelineError(
-        f"The rows of this .{call} share {what} with those of a .{other} that has the rest, since "
+        f"The rows of this .{call} share {what} with those of a .{other} of the other rows, since "
         f"{why}. A model would be tested on what it has learned. {remedy}"
     )

@@ -66,7 +66,8 @@ class SubsetOperators(Chain, View):
         if isinstance(indices, range):
             self._positions([*indices[:1], *indices[-1:]])
             if not indices or min(indices[0], indices[-1]) >= 0:
-                return self._apart("select()", self._subset(indices))
+                skipped = indices.start if indices.step == 1 and len(indices) > 1 else 0
+                return self._apart("select()", self._subset(indices), skipped)
         return self._apart("select()", self._subset(self._positions(indices)))
 
     def take(self, n: int) -> Self:
@@ -82,12 +83,14 @@ class SubsetOperators(Chain, View):
         """
         self._check_place("skip(n)", after_windows=True, after_sample=False)
         rows, n = range(len(self)), checks.whole("n", n, least=0)
-        # After a shuffle the rest is held out, though it may be taken in another program.
-        rest = self._subset(rows[:n])._pipeline.source if self._pipeline.order.shuffled else None
-        return self._apart("skip()", self._subset(rows[n:]), rest)
+        return self._apart("skip()", self._subset(rows[n:]), n)
 
-    def _apart(self, call: str, subset: Self, rest: Source | None = None) -> Self:
+    def _apart(self, call: str, subset: Self, skipped: int = 0) -> Self:
         """The subset, unless it is one side of a split that leaks."""
+        rest = None
+        if skipped and self._pipeline.order.shuffled and leaks.may_leak(self._pipeline.source):
+            # Those rows are held out, though they may be taken in another program.
+            rest = self._subset(range(len(self))[:skipped])._pipeline.source
         leaks.check_subset(call, self._pipeline.source, subset._pipeline.source, rest)
         return subset
 
