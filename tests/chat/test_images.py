@@ -63,8 +63,13 @@ def test_packed_and_padded_loss_equal_that_of_each_sample_alone(family, attentio
     for batches in (*packs, data.batch(6)):
         (batch,) = ph.Loader(batches)
         assert torch.isclose(model(**batch).loss, total / count, atol=1e-5)
-    if family == "llava":  # Flash attention needs one row, as it can't be given the bounds.
-        assert (len(batch := ph.Loader(packs[2])[0]), len(batch["labels"])) == (5, 1)
+    if family in (
+        "llava",
+        "qwen",
+    ):  # Flash attention needs one row, as it can't be given the bounds.
+        batch = ph.Loader(packs[2])[0]
+        assert len(batch["labels"]) == 1
+        assert "cu_seq_lens_q" not in batch
 
 
 @pytest.mark.slow
