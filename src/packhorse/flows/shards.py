@@ -21,7 +21,7 @@ from packhorse.messages import show
 from packhorse.plan.keys import derive
 from packhorse.sources.base import Source
 from packhorse.sources.code import name_of, outline
-from packhorse.sources.mapped import own_copy
+from packhorse.sources.copies import own_copy
 from packhorse.sources.randomness import seeded
 from packhorse.sources.remote.client import public
 from packhorse.store.manifest import About

@@ -1,6 +1,5 @@
 """Whole columns that rows are taken from: Arrow arrays, the user's own arrays, and objects."""
 
-import copy
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -19,6 +18,7 @@ from packhorse.hashing import ALL_BYTES, WHOLE_BYTES, digest_array
 from packhorse.messages import show
 from packhorse.sources.contents import sampled_values
 from packhorse.sources.convert import stored_form
+from packhorse.sources.copies import own_copy
 from packhorse.sources.gather import runs_taker, taker
 from packhorse.store import layout, paging
 from packhorse.store.types import holds_ids, is_list, keeps_type
@@ -270,10 +270,7 @@ class ObjectColumn(Held):
         return len(self._values)
 
     def take(self, rows: Ints) -> Column:
-        return [
-            copy.deepcopy(value) if isinstance(value, dict | list) or is_array(value) else value
-            for value in map(self._values.__getitem__, rows.tolist())
-        ]
+        return [own_copy(self._values[row]) for row in rows.tolist()]
 
     def contents(self) -> Iterator[Array | None]:
         if all(map(is_json, self._values)):

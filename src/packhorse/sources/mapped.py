@@ -26,21 +26,10 @@ from packhorse.hashing import digest, stronger
 from packhorse.messages import count, show
 from packhorse.plan.keys import derive
 from packhorse.sources.base import Call, Operator, Source
+from packhorse.sources.copies import own_copy
 from packhorse.sources.randomness import generators
 from packhorse.sources.settings import settings_of
 from packhorse.sources.user import UserCode
-
-
-def own_copy(value: Any) -> Any:
-    """A row that a map may change in place. The user's dataset may hold the very one that it gave."""
-    kind = type(value)
-    if kind is dict:
-        return {key: own_copy(item) for key, item in value.items()}
-    if kind is tuple or (kind is list and value and not isinstance(value[0], int | float | str)):
-        return kind(map(own_copy, value))
-    if kind is list or isinstance(value, np.ndarray):
-        return value.copy()
-    return value.clone() if is_array(value) and hasattr(value, "clone") else value
 
 
 def _like(before: Column, now: Column) -> Column:
