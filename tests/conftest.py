@@ -7,6 +7,7 @@ import pytest
 from helpers import eventually, workers_of
 
 from packhorse.fitted import classes
+from packhorse.run import replay
 from packhorse.sources import decode, files
 from packhorse.sources.tabular import delimited, scan
 from packhorse.store import parts
@@ -15,6 +16,11 @@ from packhorse.store import parts
 @pytest.fixture(autouse=True)
 def _no_classes_of_earlier_tests():
     classes._unfitted.clear()
+
+
+@pytest.fixture(autouse=True)
+def _no_loaders_of_earlier_tests():
+    replay._given.clear()
 
 
 @pytest.fixture

@@ -79,7 +79,7 @@ def workers_of(process=None):
     found = []
     for child in (process or psutil.Process()).children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            if "packhorse-worker" in child.cmdline():
+            if child.name() == "packhorse" or "packhorse-worker" in child.cmdline():
                 found.append(child)
     return found
 

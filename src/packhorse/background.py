@@ -1,6 +1,7 @@
 """Work ahead on threads. They are daemons, so that a stalled request can't keep the program alive."""
 
 import contextlib
+import os
 import queue
 import threading
 from collections.abc import Callable, Generator, Iterable
@@ -9,6 +10,7 @@ from itertools import pairwise
 from typing import Any, Generic, Self, TypeVar
 
 from packhorse import machine
+from packhorse.errors import WorkerError
 
 T = TypeVar("T")
 _END = object()
@@ -56,7 +58,7 @@ class Ahead(Generic[T]):
     def __init__(self, items: Generator[T, None, None], depth: int) -> None:
         self._ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._room = threading.Semaphore(depth)
-        self._closed = False
+        self._closed, self._owner = False, os.getpid()
         self._thread = threading.Thread(
             target=self._run, args=(items,), name="packhorse-ahead", daemon=True
         )
@@ -77,6 +79,11 @@ class Ahead(Generic[T]):
         return self
 
     def __next__(self) -> T:
+        if self._owner != os.getpid():
+            raise WorkerError(
+                "This process was forked in the middle of a loop, and lacks the thread that was "
+                "reading. Begin a new loop after the fork."
+            )
         item, error = self._ready.get()
         if item is _END:
             self._ready.put((_END, None))
@@ -87,6 +94,7 @@ class Ahead(Generic[T]):
     def close(self) -> None:
         """Stop after the item at hand."""
         self._closed = True
-        self._room.release()
-        if self._thread is not threading.current_thread():
-            self._thread.join(_GRACE_SECONDS)
+        if self._owner == os.getpid():
+            self._room.release()
+            if self._thread is not threading.current_thread():
+                self._thread.join(_GRACE_SECONDS)

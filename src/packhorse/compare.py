@@ -39,6 +39,14 @@ def frozen(value: Any, *, exact: bool = True) -> Any:
     return value
 
 
+def same(first: Any, second: Any) -> bool:
+    """Whether two batches hold the same values. Those that can't be compared do not."""
+    try:
+        return bool(frozen(first) == frozen(second))
+    except (TypeError, ValueError, RuntimeError):
+        return False
+
+
 def spelled(value: Any, unknown: str | None = None) -> str | None:
     """A value as text that is the same in every process, or else ``unknown``. 7.0 is 7."""
     if isinstance(value, str):

@@ -1,8 +1,10 @@
 """Errors and warnings. A message gives the place, the rule, the value and the way out."""
 
+import errno
 import importlib
 import logging
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -71,6 +73,42 @@ class Fault(Exception):
 
 class PackhorseWarning(UserWarning):
     """Something is allowed, but is probably not what was meant."""
+
+
+_NOT_A_ROWS = (RemoteError, WorkerError, ImportError, MemoryError)
+_NETWORK_FAULT = re.compile(
+    "Connect|Timeout|gaierror|IncompleteRead|SSLError|^URLError|Operational"
+)
+"""Each client has classes of its own for these, which share only their names."""
+_MACHINE_FAULTS = {
+    getattr(errno, name)
+    for name in "EIO EBADF ENOMEM EMFILE ENFILE ENOSPC ESTALE ENETDOWN ENETUNREACH EHOSTUNREACH".split()  # noqa: SIM905
+}
+
+
+def is_rows_fault(error: BaseException) -> bool:
+    """Whether an error may be a row's own, so that ``on_error="skip"`` may leave the row out.
+
+    A fault of the network, the machine or the installation would lose rows that are sound.
+    """
+    seen: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause is not None and cause not in seen:
+        seen.append(cause)
+        response = getattr(cause, "response", cause)
+        codes = [getattr(response, name, None) for name in ("status_code", "status")]
+        answered = [code for code in codes if isinstance(code, int)]
+        if (
+            isinstance(cause, _NOT_A_ROWS)
+            or (isinstance(cause, OSError) and cause.errno in _MACHINE_FAULTS)
+            or (
+                not answered and any(_NETWORK_FAULT.search(k.__name__) for k in type(cause).__mro__)
+            )
+            or any(code in (408, 429) or 500 <= code < 600 for code in answered)
+        ):
+            return False
+        cause = cause.__cause__ or (None if cause.__suppress_context__ else cause.__context__)
+    return isinstance(error, Exception)
 
 
 def callers() -> Iterator[tuple[int, FrameType]]:

@@ -115,6 +115,11 @@ class Pipeline:
         return self.source.user_code or self.collator.user_code
 
     @cached_property
+    def may_draw(self) -> bool:
+        """Whether a row may be another at each visit."""
+        return self.user_code or self.source.root.random is not None
+
+    @cached_property
     def batch_code(self) -> bool:
         """The same, but for code that runs when a block is opened."""
         root = self.source.root
@@ -141,7 +146,9 @@ class Pipeline:
             return work()
         draws = visit.draws
         ends = (draws.item(0) << 32) ^ draws.item(-1) if len(draws) else 0
-        return seeded(derive(visit.seed, "globals", visit.epoch, ends), work)
+        key = derive(visit.seed, "globals", visit.epoch, ends)
+        # A read outside a plan may come from a thread that the user's code is waiting for.
+        return seeded(key, work, wait=visit.trace is not None)
 
     @cached_property
     def description(self) -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """The Stream: the chainable front of a pipeline that is read as it goes."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
 
 import numpy as np
@@ -27,6 +29,7 @@ from packhorse.messages import count, listing, printable, show
 from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import OVERFLOWS
 from packhorse.plan.order import Order, Shuffle
+from packhorse.run.streams import torch_share
 from packhorse.run.streams.storing import stored
 from packhorse.run.workers.runner import Workers
 from packhorse.sources.base import Call
@@ -70,28 +73,46 @@ class Stream(ColumnOperators, BatchOperators):
         """How many parts can be read apart. For a mixture, the most that a source has."""
         return self._flow.shards
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Self]:
+        """Become torch's IterableDataset when ``isinstance`` asks, so as never to import torch."""
+        if (data := sys.modules.get("torch.utils.data")) and hasattr(data, "IterableDataset"):
+            data.IterableDataset.register(Stream)
+        return type(self)
+
     def __iter__(self) -> Iterator[Any]:
-        """The rows of epoch 0."""
+        """The rows in the order of epoch 0. A DataLoader gets a new order each time."""
         if self._pipeline.size is not None:
             raise PipelineError(
                 "Batches come from a Loader, which counts the epochs: "
                 "`for batch in ph.Loader(batches)`."
             )
+        share = torch_share.asked_by(sys._getframe(1))
+        if share is None:
+            draws = self._fresh_epoch()
+            fixed = self._pipeline.order.shuffled or self._source_names()
+            share = torch_share.Share(0 if fixed else draws)
+        else:
+            draws = share.epoch
         if not self._pipeline.packed:
-            return self._rows()
+            return self._rows(share, draws)
         from packhorse.run.loader import Loader
 
-        return map(dict, Loader(self, rank=0, world_size=1, epoch=0, tensors="numpy"))
+        packs = Loader(self, rank=0, world_size=1, epoch=share.epoch, tensors="numpy")
+        return map(dict, islice(packs, share.worker, None, share.workers))
 
-    def _rows(self) -> Iterator[Any]:
+    def _rows(self, share: torch_share.Share, draws: int) -> Iterator[Any]:
         pipeline, seen = self._pipeline, 0
-        with closing(build.ordered(pipeline).pieces(Context(), None)) as pieces:
+        with closing(build.ordered(pipeline).pieces(Context(share.epoch), None)) as pieces:
             for piece in pieces:
                 source = pipeline.source.rebased(piece.rows)
                 size = 1 if source.user_code else 256
-                for start in range(0, len(piece.rows), size):
-                    rows = np.arange(start, min(start + size, len(piece.rows)))
-                    visit = Visit(pipeline.order.seed, 0, seen + rows)
+                own = np.arange(
+                    (share.worker - seen) % share.workers, len(piece.rows), share.workers
+                )
+                for start in range(0, len(own), size):
+                    rows = own[start : start + size]
+                    visit = Visit(pipeline.order.seed, draws, seen + rows)
                     yield from rows_of(
                         pipeline.repeatably(partial(source.fetch, rows, visit), visit)
                     )

@@ -1,7 +1,12 @@
-"""Looking at a pipeline without a Loader: its length, and its rows in the order of epoch 0."""
+"""Looking at a pipeline without a Loader: its length, and its rows in the order of epoch 0.
+
+No plan numbers these reads, so each draws its random numbers anew, as in any PyTorch dataset.
+"""
 
 import operator
+import time
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +19,8 @@ from packhorse.errors import OutOfRangeError, PipelineError
 from packhorse.messages import count, show
 from packhorse.pipeline import Pipeline
 from packhorse.plan.deal import Dealing
+from packhorse.sources.randomness import fresh_epoch
+from packhorse.sources.watch import Watch
 
 _ROWS_AT_ONCE = 256
 
@@ -23,6 +30,10 @@ class Described:
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
+
+    def _fresh_epoch(self) -> int:
+        """The epoch whose random numbers a read gets."""
+        return fresh_epoch() if self._pipeline.may_draw else 0
 
     @property
     def column_names(self) -> list[str]:
@@ -41,8 +52,8 @@ class Described:
 
     @property
     def pad_id(self) -> int:
-        """The id that pads batches: the tokenizer's own, else its end token, else 0."""
-        return self._pipeline.source.vocabulary.pad_id
+        """The id that pads batches: ``pad_id=``, else the padding token, the end token or 0."""
+        return self._pipeline.pad_id
 
 
 class View(Described):
@@ -83,14 +94,14 @@ class View(Described):
         return self._iterate()
 
     def _iterate(self) -> Iterator[Any]:
-        total = len(self)
+        total, epoch = len(self), self._fresh_epoch()
         size = (
             1
             if self._pipeline.user_code
             else min(_ROWS_AT_ONCE, self._pipeline.source.root.most_rows)
         )
         for start in range(0, total, size):
-            yield from rows_of(self._fetch(np.arange(start, min(start + size, total))))
+            yield from rows_of(self._fetch(np.arange(start, min(start + size, total)), epoch=epoch))
 
     def _refuse_batches(self) -> None:
         if self._pipeline.size is not None:
@@ -113,16 +124,29 @@ class View(Described):
     def _rows_at(self, positions: Ints) -> Ints:
         return self._pipeline.first_epoch.rows_at(positions)
 
-    def _fetch(self, positions: Ints, columns: list[str] | None = None) -> Fetched:
-        pipeline = self._pipeline
+    @cached_property
+    def _files(self) -> Watch:
+        return Watch(self._pipeline.source, loop=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_files"}
+
+    def _fetch(
+        self, positions: Ints, columns: list[str] | None = None, epoch: int | None = None
+    ) -> Fetched:
+        pipeline, number = self._pipeline, self._fresh_epoch() if epoch is None else epoch
+        if time.perf_counter() > self._files.due:
+            self._files.check()
         if not pipeline.packed:
-            rows, visit = self._rows_at(positions), Visit(pipeline.order.seed, 0, positions)
+            rows, visit = self._rows_at(positions), Visit(pipeline.order.seed, number, positions)
             if columns is None:
                 return pipeline.repeatably(lambda: pipeline.source.fetch(rows, visit), visit)
             return pipeline.repeatably(lambda: pipeline.source.read(rows, columns, visit), visit)
-        epoch, packs = pipeline.first_epoch, []
-        for window, offset in map(epoch.locate, positions.tolist()):
-            packs.append(pipeline.make(epoch.plan(window)[0].cut(offset, offset + 1), 0).values)
+        first, packs = pipeline.first_epoch, []
+        for window, offset in map(first.locate, positions.tolist()):
+            packs.append(
+                pipeline.make(first.plan(window)[0].cut(offset, offset + 1), number).values
+            )
         return {
             name: [pack[name] for pack in packs]
             for name in columns or (packs[0] if len(packs) == 1 else PACK_COLUMNS)

@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import types
 
@@ -20,21 +21,33 @@ def test_a_device_that_makes_no_sense_is_refused(options):
         ph.Loader(numbers(2), **options)
 
 
-def test_on_cuda_the_next_copy_starts_first_and_an_error_waits_for_its_step():
+class Moving:
+    """Moves itself, as the batches of graph libraries do."""
+
+    def __init__(self, x):
+        self.x = x
+
+    def to(self, device):
+        return Moving(self.x.pin_memory().to(device, True))
+
+    def __getitem__(self, name):
+        return self.x
+
+
+@pytest.mark.parametrize("kind", [dict, collections.UserDict, Moving])
+def test_on_cuda_the_next_copy_starts_first_and_an_error_waits_for_its_step(kind):
     """Against a stand-in for torch.cuda, which records the calls."""
     calls = []
 
     class Tensor:
-        is_cpu = True
-
-        def __init__(self, number):
-            self.number = number
+        def __init__(self, number, is_cpu=True):
+            self.number, self.is_cpu = number, is_cpu
 
         def pin_memory(self):
             return calls.append(f"pin {self.number}") or self
 
         def to(self, device, non_blocking):
-            return calls.append(f"copy {self.number} {non_blocking}") or self
+            return calls.append(f"copy {self.number} {non_blocking}") or Tensor(self.number, False)
 
         def record_stream(self, stream):
             calls.append(f"record {self.number}")
@@ -48,7 +61,7 @@ def test_on_cuda_the_next_copy_starts_first_and_an_error_waits_for_its_step():
     )
 
     def made():
-        yield from ((None, None, {"x": Tensor(number)}) for number in range(2))
+        yield from ((None, None, kind(x=Tensor(number))) for number in range(2))
         raise KeyError
 
     stream = CudaMover(types.SimpleNamespace(Tensor=Tensor, cuda=cuda), "cuda").stream(made())

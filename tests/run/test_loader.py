@@ -95,21 +95,12 @@ def test_moving_the_loader_within_a_loop_is_an_error(batches):
         next(iterator)
 
 
-@pytest.mark.parametrize(
-    ("mistake", "message"),
-    [
-        (lambda source, _: list(islice(source, 2)), r"loader\.take\(steps\)"),
-        (lambda source, _: next(iter(source)), "is a peek"),
-        (lambda _, batches: list(ph.Loader(batches, tensors="numpy")), "Another Loader"),
-    ],
-)
-def test_replaying_a_shuffled_epoch_warns_once(batches, mistake, message):
+def test_a_new_loader_for_each_shuffled_epoch_warns_once(batches):
     def repeat(batches):
-        source = ph.Loader(batches, tensors="numpy")
         for _ in range(5):
-            mistake(source, batches)
+            list(ph.Loader(batches, tensors="numpy"))
 
-    with pytest.warns(ph.PackhorseWarning, match=message) as caught:
+    with pytest.warns(ph.PackhorseWarning, match="Another Loader") as caught:
         repeat(batches)
     assert len(caught) == 1
     repeat(numbers(20).batch(3))  # Any warning fails a test.

@@ -36,7 +36,8 @@ def test_two_random_maps_are_independent_and_a_generator_can_spawn():
     data = numbers(3).map(own, random=True).rename_columns({"r": "first"}).map(own, random=True)
     assert all(row["r"] != row["first"] for row in data)
     spawning = numbers(2).map(lambda row, rng: own(row, rng.spawn(1)[0]), random=True)
-    assert spawning[0]["r"] == spawning[0]["r"] != spawning[1]["r"]
+    first, again = (loader(spawning.batch(2))[0]["r"].ravel().tolist() for _ in range(2))
+    assert (first, first[0] != first[1]) == (again, True)
 
 
 def test_a_batched_random_map_differs_from_batch_to_batch():

@@ -4,12 +4,11 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
-from urllib.error import URLError
 
 import numpy as np
 
 from packhorse.background import Ahead
-from packhorse.errors import DataError, PipelineError, RemoteError, StateError
+from packhorse.errors import DataError, PipelineError, StateError, is_rows_fault
 from packhorse.flows.base import Context, Flow, Piece, Pieces, Position, misplaced, unpack
 from packhorse.flows.rows import Chunk, Drawn, Rows, joined
 from packhorse.flows.shards import Shards, Skipped
@@ -170,11 +169,9 @@ class _Open:
                         some = rows.narrowed(np.arange(start, start + self._size))
                         yield Piece(some, None, False, left_out=lost, skipped=tuple(skipped))
                         skipped, lost = [], Counter()
-        except (RemoteError, PipelineError, ConnectionError, TimeoutError, URLError):
-            # Those would not leave out the same rows every time.
-            raise
         except Exception as error:
-            if not self._skip:
+            # Any other fault would not leave out the same rows every time.
+            if not self._skip or isinstance(error, PipelineError) or not is_rows_fault(error):
                 raise
             cause = str(error) if isinstance(error, DataError) else described(error)
             skipped.append(f"the rest of {self._shards.name(self._shard)}: {cause}")

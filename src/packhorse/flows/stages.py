@@ -13,7 +13,7 @@ import numpy as np
 from packhorse import checks
 from packhorse.arrays import TOKENS, Ints
 from packhorse.columns import Loose, Trace, Visit, count_of, labels_in
-from packhorse.errors import DataError, RemoteError
+from packhorse.errors import DataError, is_rows_fault
 from packhorse.flows.base import Context, Flow, Over, Piece, Pieces, Position, unpack
 from packhorse.flows.operators import Gathered
 from packhorse.flows.rows import Chunk, Rows, joined
@@ -127,16 +127,16 @@ class Work:
         try:
             return self._made(rows, epoch, draws, trace), ()
         except Exception as error:
-            if not self.skip or isinstance(error, RemoteError):
+            if not self.skip or not is_rows_fault(error):
                 raise
         made: list[Rows] = [Chunk.empty(self.about)]
         skipped = []
         for row in range(len(rows)):
             try:
                 made.append(self._made(rows.narrowed(np.array([row])), epoch, draws[[row]], trace))
-            except RemoteError:
-                raise
             except Exception as error:
+                if not is_rows_fault(error):
+                    raise
                 skipped.append(f"{rows.place(row)}: {described(error)}")
         whole = joined(made)
         whole.lost = sum((each.lost for each in made if each.lost), Counter())

@@ -1,6 +1,7 @@
 """``torch.utils.data.DataLoader``, with Packhorse's workers and a state."""
 
 import time
+import weakref
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -9,15 +10,20 @@ from typing import Any, Self
 
 from packhorse import machine
 from packhorse.compare import frozen
-from packhorse.errors import DataError, PipelineError, StateError, require, warn
+from packhorse.errors import DataError, PipelineError, StateError, WorkerError, require, warn
+from packhorse.run.peeks import call_site
 from packhorse.run.stats import Stats, Tally
-from packhorse.run.workers.job import Job
 from packhorse.run.workers.runner import Executor, Runner, Settings
 
 torch = require("torch", "ph.DataLoader")
 
 from packhorse.integrations import torch_state as states  # noqa: E402
-from packhorse.integrations.torch_jobs import Indexed, Iterated, quick_collate  # noqa: E402
+from packhorse.integrations.torch_jobs import (  # noqa: E402
+    Indexed,
+    Iterated,
+    TorchJob,
+    quick_collate,
+)
 
 _NO_LIMIT = 2**62
 
@@ -38,6 +44,15 @@ class _Epoch:
     expected: int | None = None
     """Its checksum, until a resumed iterable has been read that far."""
     over: bool = False
+    peek: bool = False
+    """Whether it was made by ``next(iter(loader))``, and so is no part of the state."""
+    iterator: "weakref.ref[_Iterator] | None" = None
+    outer: "_Epoch | None" = None
+    """The epoch that was under way as this one began."""
+
+    @property
+    def running(self) -> bool:
+        return not self.over and self.iterator is not None and self.iterator() is not None
 
 
 class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc]
@@ -75,14 +90,6 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
         self._auto = isinstance(num_workers, str)
         if self._auto and num_workers != "auto":
             raise PipelineError(f'num_workers must be a number or "auto", found "{num_workers}".')
-        method = getattr(
-            multiprocessing_context, "get_start_method", lambda: multiprocessing_context
-        )
-        if method() == "fork":
-            raise PipelineError(
-                "Workers are never forked from the trainer, as that hangs once a library has started "
-                "threads. Leave out multiprocessing_context=: lambdas and closures work without it."
-            )
         if isinstance(dataset, torch.utils.data.IterDataPipe | torch.utils.data.MapDataPipe):
             raise PipelineError(
                 "DataPipes are seeded and sharded by torch's own loader. Keep that one for them."
@@ -108,15 +115,31 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
         return 0 if self._auto and self._iterable else self.num_workers
 
     def __iter__(self) -> "_Iterator":
-        loaded, self._loaded = self._loaded, None
+        loaded = self._loaded
         if loaded is not None:
             for generator, encoded in zip(self._generators, loaded.generators, strict=True):
                 states.set_to(generator, states.decode(encoded))
         if loaded is None or loaded.steps is None:
-            self._epoch = self._begin()
+            epoch = self._begin()
         else:
-            self._epoch = self._resume(loaded, loaded.steps)
-        return _Iterator(self, self._epoch)
+            epoch = self._resume(loaded, loaded.steps)
+        iterator = _Iterator(self, epoch)
+        epoch.iterator, epoch.peek = weakref.ref(iterator), call_site().peeks
+        if not epoch.peek:
+            outer = self._current
+            epoch.outer = outer if outer is not None and outer.running else None
+            self._epoch, self._loaded = epoch, None
+        return iterator
+
+    @property
+    def _current(self) -> _Epoch | None:
+        """The epoch that a state is of. One that was begun and left within a loop is not."""
+        epoch = self._epoch
+        while epoch is not None and epoch.outer is not None and epoch.outer.running:
+            if epoch.running and epoch.steps != 1:
+                break
+            epoch = epoch.outer
+        return epoch
 
     def _begin(self) -> _Epoch:
         """Draw from the generators just as torch does, so that one seed gives its order."""
@@ -145,11 +168,15 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
     def _batches(self, epoch: _Epoch) -> Generator[Any, None, None]:
         runner, pin = self._runner(), self._pins()
         made = self._iterated(runner, epoch) if self._iterable else self._indexed(runner, epoch)
-        began = time.perf_counter()
+        began, first = time.perf_counter(), epoch.steps
         self._latest_runner = runner
         try:
             for batch in made:
                 epoch.steps += 1
+                if not epoch.peek:
+                    self._epoch = epoch
+                elif epoch.steps > first + 1:
+                    self._epoch, self._loaded, epoch.peek = epoch, None, False
                 if pin:
                     batch = torch.utils.data._utils.pin_memory.pin_memory(batch)
                 ended = time.perf_counter()
@@ -159,9 +186,13 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
                 began = time.perf_counter()
                 self._tally.stepped += began - ended
         except BaseException as error:
+            left = isinstance(error, GeneratorExit)
             # A trainer that counts steps leaves after the last batch, without asking for more.
-            if not (isinstance(error, GeneratorExit) and self._is_complete(epoch)):
-                runner.stop()
+            if not (left and self._is_complete(epoch)):
+                if left and self.persistent_workers:
+                    self._idle = runner
+                else:
+                    runner.stop()
                 raise
         epoch.over, self._idle = True, runner
 
@@ -200,8 +231,19 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
                 yield from ((epoch.seed, number, worker) for worker in list(alive))
 
         def batches() -> Iterator[Any]:
-            first, copies = None, set()
+            first, copies, sharded = None, set(), False
             for (_, number, worker), (batch, asked) in runner.run(items()):
+                if sharded and runner.executor == "inline":
+                    raise WorkerError(
+                        f"The workers can't finish their shards, as {runner.reason}. Mend that, or "
+                        "pass num_workers=0."
+                    )
+                sharded = runner.executor != "inline"
+                if batch and (name := runner.change(thorough=False)) is not None:
+                    raise WorkerError(
+                        f"{name} was changed in the middle of a loop, and the workers are iterating "
+                        "over a copy from before. Change it between loops, or pass num_workers=0."
+                    )
                 # A worker_init_fn may shard by its argument alone, so only the batches can tell.
                 if number == 0 and not asked and len(alive) > 1:
                     first = frozen(batch) if worker == 0 else first
@@ -229,27 +271,35 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
             yield batch
 
     def _runner(self) -> Runner:
-        """The workers of the last epoch. They begin afresh, unless persistent with the same dataset."""
+        """The runner of the last epoch, if nothing that it was made from has been replaced."""
         runner, self._idle = self._idle, None
-        if runner is not None and self.persistent_workers:
-            runner.refresh()  # Where torch's workers would see a change through shared memory.
-            return runner
         collate = (
             quick_collate
             if self.collate_fn is torch.utils.data.default_collate
             else self.collate_fn
         )
         common = (self.dataset, collate, self._auto_collation, self.worker_init_fn)
-        job: Job = Indexed(*common)
+        job: TorchJob = Indexed(*common)
         if self._iterable:
             job = Iterated(*common, size=self.batch_size or 1, drop_last=self.drop_last)
         settings = Settings(self._workers, "auto", _NO_LIMIT, None, self.prefetch_factor or 2)
         if self._workers != 0:
+            context = self.multiprocessing_context
             executor: Executor = "auto" if self.worker_init_fn is None else "processes"
-            settings = replace(settings, executor=executor, timeout=self.timeout or None)
-        if runner is None or runner.settings != settings:
+            settings = replace(
+                settings,
+                executor=executor,
+                timeout=self.timeout or None,
+                spawn=context is not None and context.get_start_method() != "fork",
+                persistent=self.persistent_workers,
+                follow=not self._iterable,
+            )
+        if runner is None or runner.settings != settings or not job.is_like(runner.job):
             return Runner(job, settings)
-        runner.replace_job(job)
+        if not self.persistent_workers and settings.workers != "auto":
+            runner.stop()  # Each epoch has a fresh copy of the dataset, as in torch.
+        runner.job.forget_generators()
+        runner.begin_loop()
         return runner
 
     def _pins(self) -> bool:
@@ -283,7 +333,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
         """The position after the last batch that the latest iterator has handed over."""
         if self._loaded is not None:
             return states.dump(self._loaded)
-        epoch = self._epoch
+        epoch = self._current
         if epoch is not None and self._is_complete(epoch):
             epoch.over = next(epoch.indices, epoch) is epoch  # A sampler may draw as it ends.
         if epoch is None or epoch.over:

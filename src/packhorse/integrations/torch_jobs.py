@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -14,7 +15,8 @@ from torch.utils.data._utils import worker as torch_worker
 from packhorse.columns import Trace
 from packhorse.messages import listing, show
 from packhorse.plan.keys import derive
-from packhorse.run.workers.job import Job
+from packhorse.run.workers.job import Job, Unavailable
+from packhorse.run.workers.reach import Reach
 from packhorse.sources import randomness
 
 
@@ -72,7 +74,7 @@ def quick_collate(rows: Sequence[Any]) -> Any:
 
 
 @dataclass
-class _TorchJob(Job):
+class TorchJob(Job):
     """An item is an epoch's seed, a batch's number, and what the kind of dataset needs."""
 
     dataset: Any
@@ -87,6 +89,11 @@ class _TorchJob(Job):
     @property
     def user_code(self) -> bool:
         return True
+
+    def is_like(self, other: Job) -> bool:
+        """Whether another job was made from the very same objects."""
+        names = ("dataset", "collate", "batched", "init")
+        return all(getattr(self, name) is getattr(other, name) for name in names)
 
     def begin(self, worker: int, workers: int) -> None:
         torch_worker._worker_info = self.info = _WorkerInfo(worker, workers, self.dataset)
@@ -107,17 +114,24 @@ class _TorchJob(Job):
 
 
 @dataclass
-class Indexed(_TorchJob):
+class Indexed(TorchJob):
     """A map-style dataset. The item's last part is an index, or a list of them."""
 
+    @property
+    def repeatable(self) -> bool:
+        """Code that tells workers apart is meant to have a state in each."""
+        return self.init is None and not (self.info is not None and self.info.asked)
+
     def __call__(self, item: tuple[int, int, Any], trace: Trace) -> Any:
-        seed, number, _ = item
+        seed, number, indices = item
         if self.info is not None and not self.initialised:
             self._initialise(seed)
+            self.forget_generators()
+        key, work = derive(seed, "", number), partial(self._fetch, indices, trace.mark)
+        if self.generators:
+            work = partial(self.generators.seeded, key, work)
         try:
-            return randomness.seeded(
-                derive(seed, "", number), lambda: self._fetch(item[2], trace.mark)
-            )
+            return randomness.seeded(key, work)
         except Exception as error:
             error.add_note(f"{self.where(item, trace.mark[0])}.")
             raise
@@ -142,7 +156,7 @@ class Indexed(_TorchJob):
 
 
 @dataclass
-class Iterated(_TorchJob):
+class Iterated(TorchJob):
     """An IterableDataset. The item's last part is the worker.
 
     A result is a list of one batch or none, and whether the dataset has asked for its worker. An
@@ -153,10 +167,22 @@ class Iterated(_TorchJob):
     size: int = 1
     drop_last: bool = False
     rows: Iterator[Any] | None = None
-    generators: Any = None
+    drawing: Any = None
+    """The global generators, as the iterator has left them."""
     seed: int | None = None
     made: int = 0
     silent: bool = False
+    inherited: Sequence[tuple[Any, str]] = ()
+    """In a worker, the dataset's own generators, each with the state that it came in."""
+
+    @property
+    def repeatable(self) -> bool:
+        return False
+
+    def begin(self, worker: int, workers: int) -> None:
+        super().begin(worker, workers)
+        own = Reach(self).generators if self.init is None else []
+        self.inherited = [(generator, randomness.state_of(generator)) for generator in own]
 
     def owner(self, item: tuple[int, int, int]) -> int:
         return item[2]
@@ -167,17 +193,25 @@ class Iterated(_TorchJob):
             self.info is None and worker
         ):  # There are no workers after all, so the first does it all.
             return [], True
-        outer = randomness.save()
+        mine, outer = randomness.turns.take(), randomness.save()
         try:
             if seed != self.seed or number < self.made:
                 self.rows, self.seed, self.made = None, seed, 0
                 self._initialise(seed)
             else:
-                randomness.restore(self.generators)
+                randomness.restore(self.drawing)
             batch = self._catch_up(number, worker)
         finally:
-            self.generators = randomness.save()
+            self.drawing = randomness.save()
             randomness.restore(outer)
+            if mine:
+                randomness.turns.give_back()
+        # Such a generator can't be seeded for each worker, since the shards may depend on it.
+        if any(randomness.state_of(generator) != state for generator, state in self.inherited):
+            raise Unavailable(
+                "the dataset draws from a generator that it holds, which every worker and epoch "
+                "would repeat (make it in __iter__)"
+            )
         return batch, self.info is None or self.info.asked
 
     def _catch_up(self, number: int, worker: int) -> list[Any]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from packhorse.arrays import Ints
 from packhorse.columns import Column, Columns, Visit, values_of
-from packhorse.errors import DataError, RemoteError
+from packhorse.errors import DataError, is_rows_fault
 from packhorse.hashing import digest, stronger
 from packhorse.messages import printable, show
 from packhorse.sources.base import Source
@@ -60,9 +60,9 @@ class Decoder(Step):
         """One full path, file's bytes, or value."""
         try:
             return self._one(item)
-        except (MemoryError, RemoteError):
-            raise
         except Exception as error:  # Decoders raise every kind for a damaged file.
+            if not is_rows_fault(error):
+                raise
             raise self._failure(place(), item, error) from None
 
     def _one(self, item: Any) -> Any:

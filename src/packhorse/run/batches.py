@@ -3,15 +3,17 @@
 import contextlib
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from packhorse.collate.base import Collated
 from packhorse.columns import Trace
-from packhorse.errors import RemoteError
+from packhorse.errors import is_rows_fault
 from packhorse.messages import described, listing
 from packhorse.pipeline import Pipeline
+from packhorse.plan.keys import derive
 from packhorse.plan.plan import Plan
 from packhorse.run.schedule import Task
 from packhorse.run.workers.job import Job
@@ -36,9 +38,15 @@ class Batches(Job):
         return self.pipeline.batch_code
 
     def __call__(self, item: Task, trace: Trace) -> Collated:
+        if not self.generators or not trace.alone:
+            return self._made(item, trace)
+        key = derive(self.pipeline.order.seed, "own", item.epoch, *item.plan.draws[:1].tolist())
+        return self.generators.seeded(key, partial(self._made, item, trace))
+
+    def _made(self, item: Task, trace: Trace) -> Collated:
         if self.known is not None:
             # A slot whose lane has ended is made elsewhere, if it turns out to be needed.
-            return Collated(None) if item.root is None else self._over(item.root)(item, trace)
+            return Collated(None) if item.root is None else self._over(item.root)._made(item, trace)
         began, trace.lent, trace.needs_image = time.perf_counter(), item.lent, item.needs_image
         try:
             if self.skip:
@@ -75,9 +83,9 @@ class Batches(Job):
             try:
                 collated = self.pipeline.make(plan, epoch, trace)
                 break
-            except RemoteError:  # It may pass, and must not change a batch.
-                raise
             except Exception as error:
+                if not is_rows_fault(error):
+                    raise
                 draw = int(trace.mark[0])
                 failed = {draw: error} if draw in plan.draws else self._failing(plan, epoch, trace)
                 if not failed:
@@ -114,6 +122,8 @@ class Batches(Job):
             try:
                 self.pipeline.make(plan.only(plan.draws == draw), epoch, trace)
             except Exception as error:
+                if not is_rows_fault(error):
+                    raise
                 failed[draw] = error
         return failed
 
@@ -135,6 +145,12 @@ class Batches(Job):
         if draw in plan.draws:
             return f"{self._place(plan, draw)}, in {step}"
         return f"Rows {listing(self.pipeline.source.numbers(plan.rows).tolist())}, in {step}"
+
+    def ends_epoch(self, item: Task) -> bool:
+        return item.last
+
+    def has_holes(self, result: Collated) -> bool:
+        return bool(result.skipped)
 
     def essence(self, result: Collated) -> Any:
         return result.values

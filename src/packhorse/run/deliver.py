@@ -21,6 +21,7 @@ class Delivery:
         self._kind = pipeline.collator.kind
         self._source = pipeline.source
         self._selected = bool(pipeline.source.numbering)
+        self._model = pipeline.source.vocabulary.model
         self._arguments = pipeline, tensors, device
         self._from_numpy = None
         if tensors == "torch":
@@ -94,6 +95,8 @@ class Delivery:
             "step": task.step,
             "filler": not len(plan.rows),
             "_lengths": collated.lengths,
+            "_draws": plan.draws,
+            "_model": self._model,
             "_from_numpy": self._from_numpy,
             "_step_targets": task.targets,
         }

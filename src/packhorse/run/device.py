@@ -1,6 +1,10 @@
 """Moving batches to a device: on CUDA through pinned memory and a side stream, one batch ahead."""
 
+import copy
+import gc
+from collections import UserDict
 from collections.abc import Generator, Iterator
+from types import FunctionType, ModuleType
 from typing import Any
 
 from packhorse.collate.batch import map_leaves
@@ -19,7 +23,10 @@ class Mover:
         def visit(leaf: Any) -> Any:
             if isinstance(leaf, self._torch.Tensor):
                 return function(leaf)
-            # Such as the BatchEncoding that a collate function returns.
+            if isinstance(leaf, UserDict):  # Such as a BatchEncoding from a collate function.
+                moved = copy.copy(leaf)
+                moved.data = map_leaves(visit, leaf.data)
+                return moved
             return leaf.to(self._device) if callable(getattr(leaf, "to", None)) else leaf
 
         return map_leaves(visit, values)
@@ -55,19 +62,28 @@ class CudaMover(Mover):
             current = self._torch.cuda.current_stream(self._device)
             current.wait_event(copied)
             # The memory came from the side stream, and must not go back before the model is done.
-            self._on_tensors(lambda tensor, stream=current: tensor.record_stream(stream), values)
+            for tensor in self._within(values):
+                tensor.record_stream(current)
             yield task, collated, values
             if failure is not None:
                 raise failure
 
+    def _within(self, value: Any, depth: int = 8) -> Iterator[Any]:
+        """The tensors on the device in a batch, also those of objects that have moved themselves."""
+        if isinstance(value, self._torch.Tensor):
+            yield from [] if value.is_cpu else [value]
+        elif depth and not isinstance(value, type | ModuleType | FunctionType):
+            for part in gc.get_referents(value):
+                yield from self._within(part, depth - 1)
+
     def _stage(self, made: Iterator[tuple[Any, Any, Any]], side: Any) -> tuple[Any, ...] | None:
-        def copy(tensor: Any) -> Any:
+        def send(tensor: Any) -> Any:
             pinned = tensor.pin_memory() if tensor.is_cpu else tensor
             return pinned.to(self._device, non_blocking=True)
 
         for task, collated, values in made:
             with self._torch.cuda.stream(side):
-                return task, collated, self._on_tensors(copy, values), side.record_event()
+                return task, collated, self._on_tensors(send, values), side.record_event()
         return None
 
 

@@ -1,5 +1,6 @@
 """The batches that are under way, which outlast any one loop over them."""
 
+import os
 from collections.abc import Generator, Iterable
 from typing import Any
 
@@ -23,6 +24,7 @@ class Feed:
         self.holes: Iterable[int] = ()
         """The last batch that the caller got, and the draws that were left out of it."""
         self._schedule: Schedule | None = None
+        self._owner = os.getpid()
         self._batches: Generator[tuple[Task, Collated, Any], None, None] | None = None
 
     def open(
@@ -31,9 +33,12 @@ class Feed:
         """The batches from a cursor on."""
         latest = self.latest
         there = latest is not None and latest.stretch.cursor(latest.dealt) == cursor
-        # Such as by dataset.set_epoch(), which inline code would see.
-        changed = cursor.unit + cursor.units == 0 and self.runner.refresh()
-        if self._batches is None or schedule is not self._schedule or not there or changed:
+        if cursor.unit + cursor.units == 0:
+            self.runner.job.forget_generators()
+        self.runner.begin_loop()
+        # In a fork, the threads that were reading ahead are gone.
+        forked, self._owner = self._owner != os.getpid(), os.getpid()
+        if self._batches is None or schedule is not self._schedule or not there or forked:
             self._drop()
             self._batches = self.delivery.all(schedule.made(self.runner, cursor))
         self.reader, self._schedule = reader, schedule

@@ -1,5 +1,6 @@
 """The Loader: deals a pipeline's batches to one rank, and owns the cursor."""
 
+import copy
 import time
 import weakref
 from collections.abc import Iterator, Mapping
@@ -17,14 +18,16 @@ from packhorse.run.deliver import Delivery
 from packhorse.run.feed import Feed
 from packhorse.run.kinds import kind_of
 from packhorse.run.meeting import Agreement
-from packhorse.run.position import Position
+from packhorse.run.peeks import call_site
+from packhorse.run.position import Loop, Position
 from packhorse.run.ranks import place_in
-from packhorse.run.replay import ReplayWatch
+from packhorse.run.replay import note_first_epoch
 from packhorse.run.schedule import Schedule, Task
 from packhorse.run.seat import Seat
 from packhorse.run.skips import Skips
 from packhorse.run.stats import Stats, Tally
 from packhorse.run.workers.runner import PREFETCH_BYTES, Executor, Settings, Workers
+from packhorse.sources.watch import Watch
 from packhorse.view import Described
 
 
@@ -76,17 +79,22 @@ class Loader:
         alone = world_size == 1 and group is None
         self._meeting = Agreement(members) if check_ranks and not alone else None
         self._seat = Seat.of(rank, world_size, accumulate)
-        self._watch = ReplayWatch(self._pipeline, placed=epoch is not None)
-        self._position = Position(checks.whole("epoch", epoch or 0, least=0), self._watch)
-        self._origin = self._position.start
+        self._may_replay = epoch is None and self._pipeline.order.shuffled
         checks.one_of("on_error", on_error, ("raise", "skip"))
         settings, skip = Settings(workers, executor, prefetch, timeout), on_error == "skip"
         budget = checks.whole("max_skipped", max_skipped, least=0)
-        self._kind = kind_of(self._pipeline, (settings, skip, budget))
-        self._lanes: int | None = None
-        self._feed = Feed(self._kind.runner(), Delivery(self._pipeline, tensors, device))
         self._tensors, self._device = tensors, device
-        self._tally = Tally(budget)
+        self._begin(checks.whole("epoch", epoch or 0, least=0), (settings, skip, budget))
+
+    def _begin(self, epoch: int, options: tuple[Settings, bool, int]) -> None:
+        """Stand at the beginning of an epoch, with nothing handed over."""
+        pipeline = self._pipeline
+        self._position = Position(epoch, pipeline.order.shuffled or pipeline.may_draw)
+        self._origin = self._position.start
+        self._kind = kind_of(pipeline, options)
+        self._lanes: int | None = None
+        self._feed = Feed(self._kind.runner(), Delivery(pipeline, self._tensors, self._device))
+        self._tally = Tally(options[2])
         self._known_schedule: Schedule | None = None
         self._counted = False
         self._skips = Skips()
@@ -117,45 +125,53 @@ class Loader:
         return self._schedule.step(self._position.now)
 
     def __len__(self) -> int:
-        """The full number of steps in the current epoch. It is the same on every rank."""
-        steps, self._counted = self._schedule.steps(self._epoch_origin), True
+        """The full number of steps in the current epoch, or after a ``break`` in the next loop.
+
+        It is the same on every rank.
+        """
+        origin = self._position.next_loop or self._epoch_origin
+        steps, self._counted = self._schedule.steps(origin), True
         return steps
 
     def __bool__(self) -> bool:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        """The rest of one epoch, from its beginning or from a position that was loaded."""
-        iterator = self._loop(None)
-        self._position.opened(iterator)
-        return iterator
+        """One epoch, from its beginning or from a position that was loaded.
+
+        After a loop that was left early, it is the next epoch. ``next(iter(loader))`` is a peek.
+        """
+        return self._loop(Loop(call_site()), None)
 
     def take(self, steps: int) -> Iterator[Any]:
         """So many batches, going on from the last one handed over, and across epochs."""
         steps = checks.whole("steps", steps, least=0)
-        self._position.opened(None)
-        return self._loop(steps) if steps else iter(())
+        return self._loop(Loop(), steps) if steps else iter(())
 
-    def _loop(self, steps: int | None) -> Iterator[Any]:
+    def _loop(self, loop: Loop, steps: int | None) -> Iterator[Any]:
         """One epoch, or so many steps. Leaving it early, or an error, ends the workers."""
         position, tally, feed, clock = self._position, self._tally, self._feed, time.perf_counter
         began, schedule, going_on = clock(), self._schedule, steps is not None
-        cursor = position.begin(going_on=going_on)
-        self._skips.begin(cursor.epoch)
-        if self._meeting is not None:
-            self._meeting.on_pipeline(partial(self._pipeline_facts, schedule))
-        skips, expected = self._skips, schedule.step(cursor)
-        start, moves, handed = position.start, position.moves, position.handed
-        me, stretch, done = object(), None, False
-        batches = feed.open(me, schedule, cursor)
+        files, moves, skips = Watch(self._pipeline.source), position.moves, self._skips
+        handed, stretch, done, skipping = 0, None, False, self._kind.options[1]
+        cursor = position.begin(loop)
         try:
+            if cursor.unit + cursor.units == 0 and not loop.quiet:
+                self._origin = Cursor(cursor.epoch)
+            skips.begin(cursor.epoch)
+            if self._meeting is not None:
+                self._meeting.on_pipeline(partial(self._pipeline_facts, schedule))
+            batches, expected = feed.open(loop, schedule, cursor), schedule.step(cursor)
             while not done:
                 made = next(batches, None)
                 if made is None:
                     feed.close()
-                    self._end_empty(position.now, going_on)
+                    cursor = position.now if handed or not loop.quiet else cursor
+                    self._end_empty(cursor, going_on)
+                    if not loop.quiet:
+                        position.finish(cursor.epoch)
                     done = not going_on
-                    batches, expected = feed.open(me, schedule, position.now), 0
+                    batches, expected = feed.open(loop, schedule, position.now), 0
                     continue
                 task, collated, batch = made
                 if task.stretch is not stretch:
@@ -167,21 +183,26 @@ class Loader:
                     tally.skipped_steps += max(0, task.step - expected) + passed
                 expected = 0 if task.last else task.step + 1
                 if passed:
-                    position.advance(task, handed)
+                    position.advance(loop, task)
                     feed.latest, done = task, task.last and not going_on
-                    handed *= not task.last
                     continue
+                steps = None if steps is None else steps - 1
+                if steps == 0 or task.last:
+                    files.check_all()
+                    feed.runner.change(thorough=True)
+                    done = not steps
+                if skipping and task.targets is not None:
+                    batch._step_targets = schedule.targets_left(task, collated.skipped or ())
                 tally.count(task, collated)
                 handed += 1
-                position.advance(task, handed)
+                position.advance(loop, task)
                 feed.latest = feed.handed = task
                 feed.holes = collated.skipped or ()
-                # A trainer that counts steps leaves an epoch of one batch just as a peek does.
-                peek = handed == 1 and not going_on
-                if peek and not (task.last and task.step == 0 and self._counted):
-                    position.may_be_peek(start)
-                steps = None if steps is None else steps - 1
-                done = task.last if steps is None else steps == 0
+                if done:
+                    # A trainer that counts steps leaves an epoch of one batch as a look does.
+                    if handed == 1 and not going_on and self._counted and not loop.quiet:
+                        position.keep(loop, task)
+                    position.end(loop)
 
                 ended = clock()
                 tally.batches += 1
@@ -191,20 +212,32 @@ class Loader:
                 tally.stepped += began - ended
 
                 del made, collated, batch
-                if peek:
-                    position.no_peek()
-                if handed <= 2:
-                    if self._meeting is not None:
-                        self._meeting.on_position(moves, partial(self._position_facts, task))
-                    self._watch.under_way((schedule.rank, schedule.world_size))
-                if task.last:
-                    handed = 0
-                if (feed.reader is not me or position.moves != moves) and not done:
-                    batches = feed.open(me, schedule, self._own_cursor(task, moves, going_on))
+                if handed == 1 and position.moves == moves:
+                    position.keep(loop, task)
+                    self._under_way(task, going_on)
+                if began > files.due:
+                    files.check()
+                if (feed.reader is not loop or position.moves != moves) and not done:
+                    batches = feed.open(loop, schedule, self._own_cursor(task, moves, going_on))
         except BaseException:
-            if feed.reader is me and not done:
+            if feed.reader is loop and not done:
                 feed.close()
             raise
+        finally:
+            position.end(loop)
+
+    def _under_way(self, task: Task, going_on: bool) -> None:
+        """Compare a loop that has gone beyond its first batch with other ranks and earlier loaders."""
+        position, pipeline, schedule = self._position, self._pipeline, self._schedule
+        if self._meeting is not None:
+            left = position.left_early * pipeline.order.shuffled
+            facts = partial(self._position_facts, task)
+            again = pipeline.order.shuffled and not going_on
+            self._meeting.on_position((position.moves, left), facts, left if again else None)
+        if self._may_replay:
+            self._may_replay = False
+            facts = partial(self._pipeline_facts, schedule)
+            note_first_epoch([pipeline.source.label, facts(), schedule.rank])
 
     def _pipeline_facts(self, schedule: Schedule) -> dict[str, Any]:
         return schedule.description | {
@@ -216,7 +249,10 @@ class Loader:
 
     def _position_facts(self, task: Task) -> dict[str, Any]:
         lanes, skipped = self._schedule.lanes, str(self.skipped)
-        return {"epoch": task.epoch, "step": task.step, "lanes": lanes, "skipped": skipped}
+        # Where a loop that is left moves the epoch but no row, ranks need not agree on the epoch.
+        same_rows = self._position.left_early * (not self._pipeline.order.shuffled)
+        epoch = task.epoch - same_rows
+        return {"epoch": epoch, "step": task.step, "lanes": lanes, "skipped": skipped}
 
     def _own_cursor(self, latest: Task, moves: int, going_on: bool) -> Cursor:
         """Where a loop goes on after something else has used the loader."""
@@ -226,12 +262,10 @@ class Loader:
                 "The loader was moved by set_epoch(), seek() or load_state_dict() in the middle of "
                 "this loop. Begin a new loop after moving it."
             )
-        if going_on and not position.peeking:
-            return position.now
-        return latest.stretch.cursor(latest.dealt)
+        return position.now if going_on else latest.stretch.cursor(latest.dealt)
 
     def _end_empty(self, cursor: Cursor, going_on: bool) -> None:
-        """Move past an epoch that has no batch left. One that never had any is a mistake."""
+        """Count what an epoch with no batch left leaves out. One that never had any is a mistake."""
         self._tally.leave_out(cursor.epoch, self._schedule.leftovers(cursor))
         if cursor.unit + cursor.units == 0:
             cause = "there are no rows, or none with tokens that fit"
@@ -240,12 +274,14 @@ class Loader:
             if going_on:
                 raise DataError(f"The epoch has no batches: {cause}.")
             warn(f"The epoch has no batches: {cause}.")
-        self._position.finish(cursor.epoch)
 
     def __getitem__(self, step: int) -> Any:
         """This rank's batch at a step of the current epoch. The loader does not move."""
         task = self._task(step)
-        return self._feed.delivery.one(task, self._feed.runner.job(task, Trace()))
+        collated = self._feed.runner.job(task, Trace())
+        if self._kind.options[1] and task.targets is not None:
+            task.targets = self._schedule.targets_left(task, collated.skipped or ())
+        return self._feed.delivery.one(task, collated)
 
     def _task(self, step: int) -> Task:
         schedule = self._schedule
@@ -314,6 +350,10 @@ class Loader:
             cursor = schedule.seek(origin, step)
             if step < schedule.step(origin):
                 self._origin = cursor
+        self._place(cursor)
+
+    def _place(self, cursor: Cursor) -> None:
+        self._may_replay = False
         self._position.place(cursor)
 
     def set_epoch(self, epoch: int) -> None:
@@ -321,8 +361,9 @@ class Loader:
         epoch = checks.whole("epoch", epoch, least=0)
         if epoch != self.epoch:
             self._origin = Cursor(epoch)
-            self._position.place(self._origin)
+            self._place(self._origin)
         else:
+            self._may_replay = False
             self._position.confirm()
 
     def state_dict(self, *, gather: bool = False) -> dict[str, str]:
@@ -345,7 +386,7 @@ class Loader:
         if skipped or self._skips or (known is not None and known.lanes != self._lanes):
             self._known_schedule = None
         self._skips.load(skipped, self._origin)
-        self._position.place(self._origin)
+        self._place(self._origin)
 
     def stats(self) -> Stats:
         """Whether the model is waiting for data, and what has been handed over and left out."""
@@ -413,6 +454,15 @@ class Controls:
     def seat(self) -> Seat:
         return self._loader._seat
 
+    def replanned(self, pipeline: Pipeline) -> Loader:
+        """A new Loader at epoch 0 over another plan of the same rows, with this one's options."""
+        old, new = self._loader, copy.copy(self._loader)
+        new._pipeline, new._may_replay = pipeline, False
+        new._begin(0, old._kind.options)
+        if old._meeting is not None:
+            new._meeting = Agreement(old._meeting.members)
+        return new
+
     def first_length(self) -> int:
         """The number of steps in epoch 0, whatever the position."""
         return self._loader._schedule.steps(Cursor(0))
@@ -423,4 +473,4 @@ class Controls:
 
     def go_back(self, mark: Cursor) -> None:
         """Have the batches since a mark come again."""
-        self._loader._position.place(mark)
+        self._loader._place(mark)

@@ -24,6 +24,8 @@ GRACE_SECONDS = 2.0
 """How long a rank waits for others that have not come."""
 _SILENCE_SECONDS = 60.0
 _FRAMES = 3
+_MOST_MISSED = 3
+"""After so many loops in a row that the others did not come to, a rank stops waiting for them."""
 _met: Counter[str] = Counter()
 
 
@@ -53,9 +55,10 @@ class Agreement:
     """Checks that the loaders of some ranks, by default of all, deal the same batches."""
 
     def __init__(self, members: list[int] | None) -> None:
-        self._key, self._members = f"{occasion()}/{digest(members)[:8]}", members
-        self._met = self._placed = False
-        self._tried: int | None = None
+        self._key, self.members = f"{occasion()}/{digest(members)[:8]}", members
+        self._met = False
+        self._tried: object = None
+        self._meetings = self._missed = 0
 
     def on_pipeline(self, facts: Callable[[], dict[str, Any]]) -> None:
         """Before the first batch. A pipeline never changes, so ranks may come at any time."""
@@ -63,18 +66,29 @@ class Agreement:
             self._met = True
             self._compare(f"{self._key}/pipeline", facts, lasting=True)
 
-    def on_position(self, moves: int, facts: Callable[[], dict[str, Any]]) -> None:
-        """After it. A rank that is alone may still load a state, so all must be there at once."""
-        if not self._placed and self._tried != moves:
-            self._tried = moves
-            self._placed = self._compare(f"{self._key}/position", facts, lasting=False)
+    def on_position(
+        self, history: object, facts: Callable[[], dict[str, Any]], left_early: int | None
+    ) -> None:
+        """After a loop's first batch. A rank that is alone may still move, so all must be there.
+
+        Until they have met, it is tried once for each ``history`` of the position. From then on they
+        compare, in each loop that gives the number, how many epochs they have ``left_early``.
+        """
+        if not self._meetings:
+            if self._tried != history:
+                self._tried = history
+                self._meetings += self._compare(f"{self._key}/position", facts, lasting=False)
+        elif left_early is not None and self._missed < _MOST_MISSED:
+            left = {"the number of loops that were left early": left_early}
+            met = self._compare(f"{self._key}/loop/{self._meetings}", lambda: left, lasting=False)
+            self._meetings, self._missed = self._meetings + met, 0 if met else self._missed + 1
 
     def _compare(self, key: str, facts: Callable[[], dict[str, Any]], lasting: bool) -> bool:
         """Raises if they differ. Returns whether all have come."""
         if (store := group_store(2)) is None:
             return False
         distributed = process_group()
-        expected = len(self._members or range(distributed.get_world_size()))
+        expected = len(self.members or range(distributed.get_world_size()))
         mine, deadline = json.dumps([distributed.get_rank(), facts()]), time.monotonic()
         deadline += GRACE_SECONDS
         try:
@@ -97,8 +111,10 @@ class Agreement:
         said = differences(theirs, others, f"is {{}} on rank {low} and {{}} on rank {high}")
         raise PipelineError(
             f"Ranks {low} and {high} do not have the same loader: {'; '.join(said)}. Each rank takes "
-            "its own share, so give all the same data, seed and state. For a rank that is to have data "
-            "of its own, pass world_size=1; for groups of ranks, group= or check_ranks=False."
+            "its own share, so give all the same data, seed and state. A loop that is left early ends "
+            "its epoch, so look at batches with loader[step], or call loader.set_epoch() on all ranks. "
+            "For a rank that is to have data of its own, pass world_size=1; for groups of ranks, "
+            "group= or check_ranks=False."
         )
 
 

@@ -18,7 +18,7 @@ import numpy as np
 
 from packhorse import machine
 from packhorse.columns import Trace
-from packhorse.errors import DataError, WorkerError, warn
+from packhorse.errors import DataError, is_rows_fault, warn
 from packhorse.messages import byte_size, described
 from packhorse.plan.holds import Hold, Holds
 from packhorse.run.batches import Batches
@@ -238,7 +238,7 @@ class _Lender:
             if self._ended:
                 self._holds, self._seen, self._ended = Holds(self._width), set(), False
                 self._root.recent.clear()
-                self._opening.decoders.refresh()
+                self._opening.decoders.begin_loop()
             if not self._look():
                 raise StopIteration
         task, holds = self._ahead[0]
@@ -260,7 +260,7 @@ class _Lender:
         ticket, state.ticket = state.ticket, None
         opening.finish(ticket)
         if (error := ticket.error) is not None:
-            if not self._skip or isinstance(error, WorkerError) or not isinstance(error, Exception):
+            if not self._skip or not is_rows_fault(error):
                 error.add_note(f"While making step {task.step:,} of epoch {task.epoch:,}.")
                 raise error
             named = f"{self._root.block_name(hold.block)}: {described(error)}"

@@ -1,7 +1,7 @@
 """One rank's share of a pipeline: the plan of each of its batches, from any cursor on."""
 
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +18,12 @@ from packhorse.plan.epoch import Epoch
 from packhorse.plan.plan import Plan
 from packhorse.run.workers.runner import Runner
 from packhorse.sources.base import Source
+
+_UNCOUNTED = (
+    'With on_error="skip", other batches of this optimiser step may have lost rows, so its labels '
+    "can't be counted beforehand. Count them in the training loop, or leave the bad rows out with "
+    ".filter()."
+)
 
 
 @dataclass(slots=True)
@@ -161,6 +167,25 @@ class Schedule:
             return [None] * (len(stretch) // group)
         before = offsets_of(each)[stretch.plan.spans_before(stretch.cuts[::group])]
         return list(np.diff(before).tolist())
+
+    def targets_left(self, task: Task, holes: Iterable[int]) -> int | str | None:
+        """The labels in a task's optimiser step, where rows that fail are skipped.
+
+        If the step has other batches that may have lost rows, it is the reason why that is not known.
+        """
+        pipeline, source = self._pipeline, self._pipeline.source
+        if self._dealing.group > 1:
+            chat = source.about.chat
+            may_fail = (
+                holes or pipeline.batch_code or (chat is not None and chat.vision is not None)
+            )
+            return _UNCOUNTED if may_fail else task.targets
+        if not holes:
+            return task.targets
+        source = source if task.root is None else source.rebased(task.root)
+        plan = task.plan.without(holes)
+        each = pipeline.collator.targets(source, plan) if len(plan.rows) else np.zeros(1)
+        return None if each is None else int(each.sum())
 
     def _pictured(self, stretch: Stretch) -> list[bool] | None:
         """Whether any rank has an image, in each step of a stretch."""

@@ -32,6 +32,8 @@ class Cut(Source):
         self.weights = weights
         self.recent: Recent[Any] = Recent(1)
         """For the reads that no Loader has planned."""
+        self.drew = False
+        """Whether the code that opens a block has been seen to draw from a global generator."""
 
     def __len__(self) -> int:
         return int(self.bounds[-1])
@@ -69,7 +71,8 @@ class Cut(Source):
         return found
 
     def _recent(self, block: int, visit: Visit) -> Any:
-        key = (block, visit.seed, visit.epoch) if self.user_code or self.random else block
+        varies = self.drew or any(call.random for call in self.calls)
+        key = (block, visit.seed, visit.epoch) if varies else block
         alone = Trace(alone=visit.trace is None or visit.trace.alone)
         return self.recent.get(key, lambda: self.open(block, visit.seed, visit.epoch, alone))
 

@@ -1,18 +1,56 @@
 """Random numbers for the user's code, which depend on the visit and never on the worker."""
 
+import os
+import pickle
 import random
 import sys
-from collections.abc import Callable
+import threading
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.random.bit_generator import ISpawnableSeedSequence
 
 from packhorse.arrays import Array, Ints
-from packhorse.plan.keys import words_at
+from packhorse.hashing import digest_bytes
+from packhorse.plan.keys import derive, words_at
 from packhorse.sources import twisters
 
 T = TypeVar("T")
+_PATIENCE_SECONDS = 10.0
+
+
+class _Turns:
+    """Threads share the global generators, so they take turns in code that has seeded them.
+
+    A thread whose turn outlasts another's patience may be waiting for that very one, so it is not
+    waited for again.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._holder = threading.current_thread()
+        self._slow: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+    def take(self, wait: bool = True) -> bool:
+        """Begin a turn. If the result is true, it must be given back."""
+        if not self._lock.acquire(False):
+            if not wait or (holder := self._holder) in self._slow:
+                return False
+            if not self._lock.acquire(timeout=_PATIENCE_SECONDS):
+                self._slow.add(holder)
+                return False
+        self._holder = threading.current_thread()
+        return True
+
+    def give_back(self) -> None:
+        self._lock.release()
+
+
+turns = _Turns()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=turns.__init__)  # type: ignore[misc]
 
 
 class _Seed(ISpawnableSeedSequence):
@@ -56,11 +94,14 @@ def restore(state: tuple[Any, Any, Any]) -> None:
         _torch_generator().set_state(state[2])
 
 
-def seeded(key: int, work: Callable[[], T], *, again: bool = True) -> T:
+def seeded(key: int, work: Callable[[], T], *, again: bool = True, wait: bool = True) -> T:
     """Do some work with the global generators seeded by ``key``, and put them back afterwards.
 
-    If the work imports torch it is done once more, unless it can't be done ``again``.
+    If the work imports torch it is done once more, unless it can't be done ``again``. If another
+    thread has seeded them and this one is not to ``wait``, the work draws from them as they are.
     """
+    if not (mine := turns.take(wait)) and not wait:
+        return work()
     torch, before = _torch_generator(), save()
     try:
         random.seed(key)
@@ -71,9 +112,88 @@ def seeded(key: int, work: Callable[[], T], *, again: bool = True) -> T:
         result = work()
     finally:
         restore(before)
+        if mine:
+            turns.give_back()
     if again and torch is None and _torch_generator() is not None:
         return seeded(key, work)  # It has imported torch, and so has drawn from it unseeded.
     return result
+
+
+def fresh_epoch() -> int:
+    """A number for a read that no plan has numbered, from torch's global generator or else NumPy's."""
+    if (generator := _torch_generator()) is None:
+        return int(np.random.randint(2**31 - 1))
+    return int(sys.modules["torch"].randint(2**62, (), generator=generator, device="cpu"))
+
+
+def is_own_generator(value: Any) -> bool:
+    """Whether a value is a generator of ``random``, NumPy or torch, other than their global ones."""
+    kinds = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
+    if not issubclass(type(value), (*kinds, getattr(sys.modules.get("torch"), "Generator", ()))):
+        return False
+    shared = (random.random.__self__, np.random.random.__self__, _torch_generator())  # type: ignore[attr-defined]
+    return not isinstance(value, random.SystemRandom) and all(value is not one for one in shared)
+
+
+def _state(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    if isinstance(generator, np.random.Generator | np.random.BitGenerator):
+        return getattr(generator, "bit_generator", generator).state
+    return generator.get_state()
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.Generator | np.random.BitGenerator):
+        getattr(generator, "bit_generator", generator).state = state
+    else:
+        generator.set_state(state)
+
+
+def _seed(generator: Any, key: int) -> None:
+    if isinstance(generator, np.random.Generator | np.random.BitGenerator):
+        bits = getattr(generator, "bit_generator", generator)
+        bits.state = type(bits)(key).state
+    else:  # The generators of NumPy's old kind and of torch use only 32 bits.
+        getattr(generator, "manual_seed", generator.seed)(key >> 32)
+
+
+def state_of(generator: Any) -> str:
+    """A digest of where one of the user's own generators stands."""
+    state = _state(generator)
+    return digest_bytes(state.numpy() if hasattr(state, "numpy") else pickle.dumps(state, 5))
+
+
+class OwnGenerators:
+    """The generators that the user's code has made for itself, treated as the global ones are.
+
+    Each worker has a copy of them, and would draw what the others draw. So they are seeded for each
+    batch, from its key and from the state that the user gave them, and are put back afterwards.
+    """
+
+    def __init__(self, found: Sequence[Any]) -> None:
+        self._found = [(each, int(state_of(each)[:15], 16)) for each in found]
+
+    def __bool__(self) -> bool:
+        return bool(self._found)
+
+    def seeded(self, key: int, work: Callable[[], T]) -> T:
+        """Do some work with them seeded by ``key``."""
+        mine = turns.take()
+        before = [_state(generator) for generator, _ in self._found]
+        try:
+            for number, (generator, start) in enumerate(self._found):
+                _seed(generator, derive(key, "own generator", start, number))
+            return work()
+        finally:
+            for (generator, _), state in zip(self._found, before, strict=True):
+                _set_state(generator, state)
+            if mine:
+                turns.give_back()
 
 
 def drawing(work: Callable[[], T]) -> tuple[T, bool]:

@@ -1,4 +1,3 @@
-import importlib
 import os
 import threading
 import time
@@ -30,24 +29,27 @@ def test_slow_code_starts_inline_and_moves_to_processes_with_no_batch_lost(route
     assert rows_in(given) == rows_in(reference.take(len(given) + 1))[1:]
 
 
-def test_code_that_can_not_be_sent_stays_and_stats_say_why():
+def test_code_that_can_not_be_sent_stays_and_stats_say_why(monkeypatch):
+    monkeypatch.setenv("PACKHORSE_PORTABLE_WORKERS", "1")
     lock = threading.Lock()
     source = loader(numbers(50).map(lambda row: time.sleep(0.01) or {"y": lock.locked()}).batch(1))
     run_until(source, lambda stats: "can't be sent" in stats.reason)
     assert "cannot pickle" in str(source.stats())
 
 
-def test_code_that_would_differ_in_a_process_is_not_moved(route, tmp_path, monkeypatch):
-    (tmp_path / "settings_of_a_user.py").write_text(
-        "import time\nSCALE = 1\ndef scale(row):\n    time.sleep(0.01)\n    return {'y': SCALE}"
-    )
-    monkeypatch.syspath_prepend(tmp_path)
-    module = importlib.import_module("settings_of_a_user")
-    module.SCALE = 2
-    source = loader(numbers(50).map(module.scale).batch(1))
+def test_code_that_would_differ_in_a_process_is_not_moved(route):
+    counts = iter(range(10**6))
+    source = loader(numbers(50).map(lambda row: time.sleep(0.01) or {"y": next(counts)}).batch(1))
     given = run_until(source, lambda stats: "a state of its own" in stats.reason)
-    assert {batch["y"][0] for batch in given} == {2}
+    assert [batch["y"][0] for batch in given] == list(range(len(given)))
     assert workers_of() == []
+
+
+def test_loops_of_one_batch_start_no_process():
+    source = loader(numbers(50).map(lambda row: time.sleep(0.01) or row).batch(1))
+    for _ in range(20):
+        list(source.take(1))
+    assert (source.stats().executor, workers_of()) == ("inline", [])
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ def logging_to(path, size=1):
     def log(row):
         with open(path, "a") as file:
             print(row["x"], file=file)
-        return {"load": np.zeros(size, np.uint8)}
+        return {"load": bytes(size)}
 
     return log
 
@@ -47,10 +47,10 @@ def test_the_librarys_own_work_goes_to_threads_and_the_users_to_processes(route)
     ]
 
 
-def test_workers_last_across_epochs_and_takes(route):
+def test_forks_are_made_for_each_loop_and_new_interpreters_last(route):
     with loader(numbers(8).map(with_pid).batch(1), workers=2) as source:
         batches = [*source, *source, *source.take(3), *source.take(5)]
-    assert len({int(batch["pid"][0]) for batch in batches}) == 2
+    assert len({int(batch["pid"][0]) for batch in batches}) == (8 if route == "native" else 2)
 
 
 def test_a_dataset_that_is_changed_between_epochs_is_seen_as_it_is_inline(route):
@@ -65,11 +65,12 @@ def test_a_dataset_that_is_changed_between_epochs_is_seen_as_it_is_inline(route)
     assert seen == [{0}, {0}, {5}]
 
 
-def test_prefetch_runs_over_the_end_of_an_epoch_and_is_no_part_of_the_state(tmp_path):
+def test_the_users_code_is_not_run_beyond_an_epoch_and_prefetch_is_no_part_of_the_state(tmp_path):
     batches = numbers(6).map(logging_to(tmp_path / "log")).shuffle().batch(2)
     with loader(batches, workers=1) as source:
         list(source)
-        eventually(lambda: len((tmp_path / "log").read_text().split()) == 14)
+        time.sleep(0.1)
+        assert len((tmp_path / "log").read_text().split()) == 6
         inline = loader(batches, workers=0)
         list(inline)
         assert source.state_dict() == inline.state_dict()
@@ -88,7 +89,9 @@ def test_prefetch_is_bounded_in_bytes(tmp_path, executor):
 
 
 @pytest.mark.slow
-def test_a_script_with_no_main_guard_runs_once_and_its_workers_import_no_torch(route, tmp_path):
+def test_a_script_with_no_main_guard_runs_once_and_new_interpreters_import_no_torch(
+    route, tmp_path
+):
     (tmp_path / "helper.py").write_text("def triple(x): return 3 * x")
     (tmp_path / "train.py").write_text(
         """
@@ -99,12 +102,13 @@ class Own:
     def __len__(self): return 4
     def __getitem__(self, i): return {"x": helper.triple(i) + offset}
 heavy = {"torch", "pyarrow", "numba"}
-data = ph.from_dataset(Own()).map(lambda row: {"heavy": len(heavy & set(sys.modules))})
+data = ph.from_dataset(Own()).map(lambda row: {"heavy": bool(heavy & set(sys.modules))})
 for batch in ph.Loader(data.batch(4), workers=2):
     print(batch["x"].tolist(), batch["heavy"].sum().item())
 """
     )
-    assert output_of([sys.executable, tmp_path / "train.py"]) == "started\n[100, 103, 106, 109] 0\n"
+    expected = f"started\n[100, 103, 106, 109] {4 * (route == 'native')}\n"
+    assert output_of([sys.executable, tmp_path / "train.py"]) == expected
 
 
 def test_large_batches_cross_without_dev_shm_and_belong_to_the_caller(route):
@@ -152,7 +156,8 @@ def test_a_mapped_file_that_has_been_replaced_is_sent_as_it_was(tmp_path):
     assert parcel.wrap(mapped, None, reopen_files=True).open(last=True)[0] == 1
 
 
-def test_code_that_can_not_be_sent_stays_inline_unless_processes_were_asked_for(route):
+def test_code_that_can_not_be_sent_stays_inline_unless_processes_were_asked_for(monkeypatch):
+    monkeypatch.setenv("PACKHORSE_PORTABLE_WORKERS", "1")
     lock = threading.Lock()
     batches = numbers(4).map(lambda row: {"y": lock.locked()}).batch(2)
     source = loader(batches, workers=2)
@@ -164,7 +169,9 @@ def test_code_that_can_not_be_sent_stays_inline_unless_processes_were_asked_for(
     assert len(list(loader(batches, executor="threads"))) == 2
 
 
-def test_code_that_a_process_can_not_load_loses_no_batch(route):
+def test_code_that_a_process_can_not_load_loses_no_batch(monkeypatch):
+    monkeypatch.setenv("PACKHORSE_PORTABLE_WORKERS", "1")
+
     class Fussy:
         def __call__(self, row):
             return row

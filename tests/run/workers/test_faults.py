@@ -1,3 +1,5 @@
+import errno
+import faulthandler
 import gc
 import os
 import random
@@ -7,6 +9,7 @@ import subprocess
 import threading
 import time
 import traceback
+import types
 
 import numpy as np
 import psutil
@@ -79,9 +82,11 @@ def test_a_worker_that_is_killed_is_replaced_and_no_batch_changes(route):
     ("crash", "how"), [(lambda: os._exit(3), "exit status 3"), (os.abort, "killed by SIGABRT")]
 )
 def test_a_row_that_keeps_killing_workers_is_named(route, crash, how):
-    source = loader(
-        numbers(20).map(lambda row: crash() if row["x"] == 13 else row).batch(4), workers=2
-    )
+    def crashing(row):
+        faulthandler.disable()  # A fork would print pytest's report of the crash.
+        return crash() if row["x"] == 13 else row
+
+    source = loader(numbers(20).map(crashing).batch(4), workers=2)
     with pytest.raises(
         ph.WorkerError, match=rf"Row 13, in step 3 of epoch 0: .* 3 times \({how}\)"
     ):
@@ -114,6 +119,48 @@ def test_a_skipped_row_is_a_logged_hole_that_shifts_nothing(caplog, workers):
     assert batches[0].filler
     assert (source.stats().skipped_rows, source.stats().rows) == (4, 8)
     assert caplog.messages[-1] == "Skipped in step 2 of epoch 0: Row 7: BadRowError: 7 is bad"
+
+
+class Unanswered(Exception):
+    def __init__(self, status):
+        self.response = types.SimpleNamespace(status_code=status)
+
+
+def wrapped():
+    try:
+        raise ConnectionResetError
+    except OSError as error:
+        raise RuntimeError("The client gave up.") from error
+
+
+@pytest.mark.parametrize(
+    "fault", [ConnectionError(), TimeoutError(), OSError(errno.EIO, ""), Unanswered(503), None]
+)
+def test_a_fault_of_the_network_or_the_machine_is_never_skipped(fault):
+    def fetch(row, fault=fault):
+        if row["x"] == 1:
+            raise fault or wrapped()
+        return row
+
+    for data in (numbers(3).map(fetch), numbers(3).stream().filter(fetch)):
+        with pytest.raises(type(fault) if fault else RuntimeError):
+            list(loader(data.batch(3), on_error="skip"))
+    absent = numbers(3).map(lambda row: fetch(row, Unanswered(404)))
+    assert rows_in(loader(absent.batch(3), on_error="skip")) == [[0, 2]]
+
+
+def test_step_targets_leaves_out_skipped_rows_or_is_refused():
+    def picky(row):
+        return row if len(row["input_ids"]) != 4 else 1 / 0
+
+    data = documents([3, 4, 5, 2])
+    packs = data.map(picky).pack(7, method="greedy").batch(1)
+    source = loader(packs, on_error="skip")
+    assert [batch.step_targets for batch in (source[0], *source)] == [2, 2, 5]
+    with pytest.raises(ph.PipelineError, match=r"leave the bad rows out with .filter\(\)"):
+        _ = loader(packs, on_error="skip", accumulate=2)[1].step_targets
+    sound = data.filter(lambda row: len(row["input_ids"]) != 4).map(picky).pack(7).batch(1)
+    assert loader(sound, accumulate=2)[0].step_targets == 7
 
 
 def test_rows_are_skipped_from_batched_maps_bad_values_and_packs():
@@ -186,7 +233,7 @@ def test_nothing_outlives_the_loop_or_the_loader(route, ending):
                 iterator.throw(KeyboardInterrupt)
         del iterator
     else:
-        list(source)
+        list(source.take(3))
         assert workers_of()
         if ending == "close":
             source.close()
@@ -196,23 +243,19 @@ def test_nothing_outlives_the_loop_or_the_loader(route, ending):
     assert workers_of() == []
 
 
-def test_a_fork_of_the_trainer_gets_an_error_and_leaves_the_workers_be():
+def test_a_fork_of_the_trainer_has_workers_of_its_own_and_leaves_the_others_be():
     code = """
         import os, packhorse as ph
         batches = ph.from_dataset(range(40)).batch(1)
         loader = ph.Loader(batches, workers=1, tensors="numpy")
         list(loader.take(1))
         if os.fork() == 0:
-            try:
-                list(loader.take(9))
-            except ph.WorkerError as error:
-                print(error, flush=True)
+            print(sum(batch.item() for batch in loader.take(9)), flush=True)
             os._exit(0)
         os.wait()
         print(len(list(loader.take(30))), loader.stats().replaced_workers)
     """
-    error, after = output_of(python(code)).splitlines()
-    assert ("Make the loader after the fork" in error, after) == (True, "30 0")
+    assert output_of(python(code)).splitlines() == ["45", "30 0"]
 
 
 def test_no_thread_outlives_the_loader():

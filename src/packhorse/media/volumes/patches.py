@@ -1,6 +1,6 @@
 """Boxes of voxels: on a grid that covers each scan, or at random places in each epoch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from packhorse.media.volumes.planes import copy_box
 from packhorse.media.volumes.supply import Supply
 from packhorse.media.volumes.volume import Volume
 from packhorse.plan.keys import derive, words
+from packhorse.sources.recent import Recent
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Patches(Pieces):
     ) -> None:
         """``how`` is the stride of a grid, or the draws."""
         self.size, self._how = size, how
+        self._corners: Recent[Ints | None] = Recent(1)
         for row in np.flatnonzero((supply.shapes < size).any(axis=1))[: not pad]:
             raise DataError(
                 f"{supply.name(row)}: its shape is {tuple(supply.shapes[row].tolist())}, too small "
@@ -74,6 +76,14 @@ class Patches(Pieces):
         _, ys, zs = self._steps[blocks].T
         cells = np.stack([pieces // (ys * zs), pieces // zs % ys, pieces % zs], 1)
         return np.asarray(np.minimum(cells * self._how, self._room[blocks]))
+
+    def _recent(self, block: int, visit: Visit) -> Opened:
+        """The scan stays open, and its corners are drawn again for each epoch."""
+        opened: Opened = super()._recent(block, visit)
+        own = Visit(visit.seed, visit.epoch, self.numbers_of_blocks[block : block + 1])
+        key = block, visit.seed, visit.epoch
+        corners = self._corners.get(key, lambda: self._arranged(block, opened.volumes, own)[1])
+        return replace(opened, places=corners)
 
     def _arranged(
         self, block: int, volumes: dict[str, Volume], visit: Visit

@@ -21,7 +21,7 @@ from packhorse.messages import show
 from packhorse.plan.keys import derive
 from packhorse.sources.base import Call
 from packhorse.sources.cut import Cut
-from packhorse.sources.randomness import seeded
+from packhorse.sources.randomness import drawing, seeded
 from packhorse.sources.recent import Recent
 from packhorse.sources.selected import Selected
 from packhorse.sources.watch import Watch
@@ -165,7 +165,9 @@ class Pieces(Cut):
         visit = Visit(seed, epoch, self.numbers_of_blocks[block : block + 1], trace)
         work = partial(self.supply.open, row, visit)
         if self.user_code and trace.alone:
-            volumes, others = seeded(derive(seed, "scan", epoch, int(visit.draws[0])), work)
+            key = derive(seed, "scan", epoch, int(visit.draws[0]))
+            (volumes, others), drew = seeded(key, partial(drawing, work))
+            self.drew |= drew
         else:
             volumes, others = work()
         names = [name for name in self._carried([*volumes, *others]) if name in others]

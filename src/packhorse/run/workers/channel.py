@@ -15,7 +15,7 @@ _SIZE = struct.Struct("<Q")
 
 
 class Kind(enum.IntEnum):
-    """The trainer sends JOB and ITEM. A worker answers READY or BROKEN, and DONE or FAILED."""
+    """A worker answers JOB with READY, and ITEM with DONE or FAILED; or BROKEN if it can't work."""
 
     JOB = enum.auto()
     ITEM = enum.auto()

@@ -33,8 +33,6 @@ class Parcel:
     pickled: bytes
     spans: list[tuple[int, int]] = field(default_factory=list)
     block: shared.Handle | None = None
-    modules: set[str] = field(default_factory=set)
-    """The modules that opening it will import, as far as can be seen."""
 
     def open(self, *, last: bool) -> Any:
         """The object. Its arrays can be written to, which no other process will see."""
@@ -55,18 +53,18 @@ class Parcel:
             shared.release(block)
 
 
-def pickled(value: Any, *, reopen_files: bool) -> tuple[bytes, list[memoryview], set[str]]:
-    """A pickle, lambdas and all; the large arrays that it leaves out; and the modules that it names."""
+def _pickled(value: Any, reopen_files: bool) -> tuple[bytes, list[memoryview]]:
+    """A pickle, lambdas and all, and the large arrays that it leaves out."""
     by_value: list[ModuleType] = []
     try:
         while True:
             buffers: list[memoryview] = []
-            pickler = _Pickler(stream := io.BytesIO(), buffers, reopen_files)
+            pickler = Pickler(stream := io.BytesIO(), buffers, reopen_files)
             pickler.dump(value)
             registered = cloudpickle.list_registry_pickle_by_value()
             strangers = [name for name in pickler.modules - registered if not _importable(name)]
             if not strangers:
-                return stream.getvalue(), buffers, pickler.modules
+                return stream.getvalue(), buffers
             for name in strangers:
                 cloudpickle.register_pickle_by_value(sys.modules[name])
                 by_value.append(sys.modules[name])
@@ -77,14 +75,14 @@ def pickled(value: Any, *, reopen_files: bool) -> tuple[bytes, list[memoryview],
 
 def wrap(value: Any, folder: str | None, *, reopen_files: bool = False) -> Parcel:
     """A value, ready to be sent. ``folder`` is for the portable route."""
-    data, buffers, modules = pickled(value, reopen_files=reopen_files)
+    data, buffers = _pickled(value, reopen_files)
     spans, end = [], 0
     for buffer in buffers:
         spans.append((-(-end // _ALIGNMENT) * _ALIGNMENT, buffer.nbytes))
         end = sum(spans[-1])
     pieces = [(start, buffer) for (start, _), buffer in zip(spans, buffers, strict=True)]
     block = shared.create(pieces, end, folder) if pieces else None
-    return Parcel(data, spans, block, modules)
+    return Parcel(data, spans, block)
 
 
 @functools.cache
@@ -106,7 +104,9 @@ def _importable(name: str) -> bool:
     return False
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Puts large arrays into ``buffers``, and notes the modules that the pickle names."""
+
     def __init__(self, stream: io.BytesIO, buffers: list[memoryview], reopen_files: bool) -> None:
         def in_band(buffer: pickle.PickleBuffer) -> bool:
             small = buffer.raw().nbytes < _LARGE_BYTES
@@ -126,7 +126,6 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return reopened
         elif torch is not None and type(value) is getattr(torch, "Tensor", None):
             if value.is_cpu and value.layout == torch.strided and not value.requires_grad:
-                self.modules.add("torch")
                 with contextlib.suppress(TypeError, RuntimeError):  # NumPy lacks some types.
                     return _tensor, (value.numpy(),)
         elif isinstance(value, CodeType):

@@ -12,16 +12,17 @@ from typing import Any
 
 from packhorse.errors import WorkerError
 from packhorse.machine import spare_memory
-from packhorse.messages import described
+from packhorse.messages import described, show
 from packhorse.run.workers import shared
 from packhorse.run.workers.channel import Kind, Message
 from packhorse.run.workers.job import Job, Pool, Ticket, Unavailable
-from packhorse.run.workers.launch import Group, preloads
-from packhorse.run.workers.parcel import Parcel, pickled, wrap
-from packhorse.run.workers.worker import DRAW
+from packhorse.run.workers.launch import Fork, Process, Spawn
+from packhorse.run.workers.parcel import Parcel, wrap
+from packhorse.run.workers.snapshot import Snapshot
 
 MOST_DEATHS = 3
-_ROOM = 12
+_ITEM_BYTES = 500
+"""About what a worker comes to copy for each item of a long list, as it touches their counts."""
 
 _Events = queue.SimpleQueue[tuple["_Worker", Message | None]]
 
@@ -29,13 +30,12 @@ _Events = queue.SimpleQueue[tuple["_Worker", Message | None]]
 class _Worker:
     """The trainer's end of one worker. Two threads move its bytes, so the trainer never blocks."""
 
-    def __init__(self, number: int, group: Group, index: int, events: _Events) -> None:
-        self.number, self.group, self.index = number, group, index
+    def __init__(self, number: int, process: Process, events: _Events) -> None:
+        self.number, self.process = number, process
         self.tickets: deque[Ticket] = deque()
-        self.starting = 0
-        """How many jobs it has been sent and has not loaded yet."""
+        self.starting = self.deadlocked = False
         self.outbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
-        self._channel = group.channels[index]
+        self._channel = process.channel
         self._threads = [
             threading.Thread(target=self._send, name="packhorse-send", daemon=True),
             threading.Thread(
@@ -67,79 +67,103 @@ class _Worker:
 
 
 class Processes(Pool):
-    """An item goes to the worker that has the fewest. Raises Unavailable if the job can't be sent."""
+    """An item goes to the worker that has the fewest. Workers start as they are needed.
+
+    They are forks, unless the system has none that is safe or they are to ``spawn``. Forks are made
+    anew for each loop, unless they are ``persistent``. Workers that outlast a loop are replaced if
+    the user's program has changed. Any method raises Unavailable if processes can't run the job.
+    """
 
     name = "processes"
 
-    def __init__(self, job: Job, size: int, *, within_memory: bool = False) -> None:
+    def __init__(
+        self,
+        job: Job,
+        size: int,
+        *,
+        within_memory: bool = False,
+        spawn: bool = False,
+        persistent: bool = False,
+    ) -> None:
         super().__init__(job, size)
-        self._folder = tempfile.mkdtemp(prefix="packhorse-") if shared.portable() else None
+        spawn = spawn or shared.portable()
+        self._folder = tempfile.mkdtemp(prefix="packhorse-") if spawn else None
+        self._lasting, self._within_memory = spawn or persistent, within_memory
         self._events: _Events = queue.SimpleQueue()
-        self._groups: list[Group] = []
         self._workers: dict[int, _Worker] = {}
         self._failed_starts = 0
-        self._sent: list[Parcel] = []
-        """The current job, and earlier ones that a worker may yet open."""
-        try:
-            self._wrap(job)
-            if within_memory:
-                # Objects take several times the room of their pickle, and each worker has its own.
-                self.size = max(1, min(size, spare_memory() // (_ROOM * len(self._parcel.pickled))))
-            self._launch(list(range(self.size)))
-        except BaseException:
-            self.close()
-            raise
+        self._snapshot = Snapshot(None)
+        self._parcel: Parcel | None = None
+        """The job, as new interpreters are sent it."""
 
-    def _wrap(self, job: Job) -> None:
-        try:
-            parcel = wrap(job, self._folder, reopen_files=True)
-        except Exception as error:
-            raise Unavailable(f"it can't be sent to a process ({described(error)})") from error
-        self.job, self._parcel = job, parcel
-        self._sent.append(parcel)
-
-    def is_stale(self) -> bool:
-        try:
-            return pickled(self.job, reopen_files=True)[0] != self._parcel.pickled
-        except Exception:
-            # It has come to hold an open file, which the workers open for themselves.
-            return False
-
-    def replace_job(self, job: Job) -> None:
-        self.collect(0)
-        while self._sent and not any(worker.starting for worker in self._workers.values()):
-            self._sent.pop().release()
-        self._wrap(job)
-        for worker in self._workers.values():
-            self._send_job(worker)
-
-    def _send_job(self, worker: _Worker) -> None:
-        worker.starting += 1
-        worker.outbox.put(Message(Kind.JOB, self._parcel))
-
-    def _launch(self, numbers: list[int]) -> None:
-        preload = preloads(self._parcel.modules)
-        for ids in [numbers] if self._folder is None else [[number] for number in numbers]:
+    def _start(self) -> None:
+        job = self.job
+        self._snapshot = snapshot = Snapshot(job if job.user_code else None, lasting=self._lasting)
+        for label in snapshot.reach.running:
+            raise Unavailable(f"{label} is a running thread or process, which workers can't share")
+        if self._within_memory:
+            self.size = max(1, min(self.size, spare_memory() // (_ITEM_BYTES * snapshot.items + 1)))
+        if self._folder is not None:
             try:
-                group = Group(ids, self.size, preload, self._folder)
-            except OSError as error:
-                raise Unavailable(f"a process can't be started ({described(error)})") from error
-            self._groups.append(group)
-            for index, number in enumerate(ids):
-                self._workers[number] = _Worker(number, group, index, self._events)
-                self._send_job(self._workers[number])
+                sent = job, snapshot.settings if job.user_code else {}
+                self._parcel = wrap(sent, self._folder, reopen_files=True)
+            except Exception as error:
+                raise Unavailable(f"it can't be sent to a process ({described(error)})") from error
+            for number in range(self.size):  # They take long, so they start side by side.
+                self._launch(number)
+
+    def _launch(self, number: int) -> None:
+        try:
+            if self._folder is None:
+                process: Process = Fork(self.job, self._snapshot, number, self.size)
+            else:
+                process = Spawn(number, self.size, self._folder)
+        except OSError as error:
+            raise Unavailable(f"a process can't be started ({described(error)})") from error
+        worker = self._workers[number] = _Worker(number, process, self._events)
+        if self._parcel is not None:
+            worker.starting = True
+            worker.outbox.put(Message(Kind.JOB, self._parcel))
+
+    def renew(self) -> bool:
+        if not self.job.user_code or (self._workers and self._snapshot.holds()):
+            return False
+        self._end_workers()
+        return True
+
+    def pause(self) -> None:
+        if self.job.user_code and not self._lasting:
+            self._end_workers()
+
+    def change(self, *, thorough: bool) -> str | None:
+        if not self._workers:
+            return None
+        if (name := self._snapshot.quick_change()) is not None:
+            return name
+        if (name := self._snapshot.slow_change(now=thorough)) is not None:
+            raise WorkerError(
+                f"The contents of {show(name)} were changed in the middle of a loop. Worker processes "
+                "have a copy from before, so the latest batches may be out of date. Change it between "
+                f"loops, or {self.job.remedy}."
+            )
+        return None
 
     def submit(self, item: Any) -> Ticket:
+        if not self._workers:
+            self._start()
         ticket = Ticket(item)
         self._assign(ticket)
         return ticket
 
     def _assign(self, ticket: Ticket) -> None:
-        owner = self.job.owner(ticket.item)
-        if owner is None:
-            worker = min(self._workers.values(), key=lambda worker: len(worker.tickets))
-        else:
-            worker = self._workers[owner]
+        workers, number = self._workers, self.job.owner(ticket.item)
+        if number is None:  # One that has not started comes after one that is idle.
+            number = min(
+                range(self.size), key=lambda n: len(workers[n].tickets) if n in workers else 0.5
+            )
+        if number not in workers:
+            self._launch(number)
+        worker = workers[number]
         worker.outbox.put(Message(Kind.ITEM, wrap(ticket.item, self._folder)))
         worker.tickets.append(ticket)
 
@@ -153,11 +177,9 @@ class Processes(Pool):
         if message is None:
             self._replace(worker)
         elif message.kind == Kind.READY:
-            worker.starting -= 1
-            self._failed_starts = 0
+            worker.starting, self._failed_starts = False, 0
         elif message.kind == Kind.BROKEN:
-            error = message.parcel.open(last=True)
-            raise Unavailable(f"a process can't load it ({described(error)})") from error
+            raise message.parcel.open(last=True)
         else:
             ticket = worker.tickets.popleft()
             try:
@@ -170,55 +192,61 @@ class Processes(Pool):
                 )
             ticket.done = True
 
+    def rescue(self) -> None:
+        for worker in self._workers.values():
+            worker.deadlocked = bool(worker.tickets) and worker.process.is_deadlocked()
+            if worker.deadlocked or worker.process.has_ended():
+                worker.process.stop()
+
     def _replace(self, worker: _Worker) -> None:
-        how = _ending(worker.group.status(worker.index))
+        worker.process.stop()
+        how = _ending(worker.process.wait())
         worker.retire()
         del self._workers[worker.number]
-        if all(other.group is not worker.group for other in self._workers.values()):
-            self._groups.remove(worker.group)
-            worker.group.stop()
-            worker.group.wait()
-        self._failed_starts += worker.starting > 0
+        self._failed_starts += worker.starting
         if self._failed_starts >= MOST_DEATHS * self.size:
             raise Unavailable(f"its processes keep ending as they start ({how})")
         if worker.tickets and not worker.starting:
             ticket = worker.tickets[0]
             ticket.deaths += 1
             if ticket.deaths >= MOST_DEATHS:
-                where = self.job.where(ticket.item, worker.group.slots[worker.index][DRAW])
+                if worker.deadlocked:
+                    raise Unavailable("it waits for threads of this process, which a fork lacks")
+                where = self.job.where(ticket.item, worker.process.mark[0])
                 worker.tickets.popleft().done = True
                 ticket.error = WorkerError(
                     f"{where}: a worker has died here {MOST_DEATHS} times ({how}). Leave the row "
                     "out, or pass workers=0 to see the crash in this process."
                 )
         self.replaced += 1
-        self._launch([worker.number])
+        self._launch(worker.number)
         for ticket in worker.tickets:
             self._assign(ticket)
 
     def at_work(self, ticket: Ticket) -> tuple[Ticket, int] | None:
         worker = next(worker for worker in self._workers.values() if ticket in worker.tickets)
-        return (
-            None if worker.starting else (worker.tickets[0], worker.group.slots[worker.index][DRAW])
-        )
+        return None if worker.starting else (worker.tickets[0], worker.process.mark[0])
+
+    def _end_workers(self) -> None:
+        workers, self._workers = self._workers.values(), {}
+        for worker in workers:
+            worker.process.stop()
+        for worker in workers:
+            worker.process.wait()
+            worker.retire()
+        events, self._events = self._events, queue.SimpleQueue()
+        while not events.empty():
+            if (message := events.get()[1]) is not None:
+                message.parcel.release()
+        if self._parcel is not None:
+            self._parcel.release()
+        self._parcel, self._snapshot = None, Snapshot(None)
 
     def close(self) -> None:
-        if os.getpid() != self.owner:  # A fork of the trainer has no say over its workers.
-            return
-        groups, workers, self._groups, self._workers = self._groups, self._workers, [], {}
-        for group in groups:
-            group.stop()
-        for group in groups:
-            group.wait()
-        for worker in workers.values():
-            worker.retire()
-        while self._sent:
-            self._sent.pop().release()
-        while not self._events.empty():
-            if (message := self._events.get()[1]) is not None:
-                message.parcel.release()
-        if self._folder is not None:
-            shutil.rmtree(self._folder, ignore_errors=True)
+        if os.getpid() == self.owner:  # A fork of the trainer has no say over its workers.
+            self._end_workers()
+            if self._folder is not None:
+                shutil.rmtree(self._folder, ignore_errors=True)
 
 
 def _ending(status: int) -> str:

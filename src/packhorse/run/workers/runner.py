@@ -1,8 +1,8 @@
 """The Runner: a job's results in order, from whichever executor is asked for or is seen to win.
 
-The inline executor is the reference. Before ``auto`` moves the user's code to processes, one of
-them makes a batch that was also made inline, and the two must be equal. That catches code which
-depends on something that only the trainer's process has, such as a module's changed setting.
+The inline executor is the reference. Worker processes have a copy of the user's program, so they get
+a new one for each loop, and again if it is seen to change. Before ``auto`` moves the user's code to
+processes, one of them makes a batch that was also made inline, and the two must be equal.
 """
 
 import copy
@@ -19,10 +19,10 @@ from typing import Any, Literal, TypeAlias
 from packhorse import checks, machine
 from packhorse.collate.batch import size_of
 from packhorse.columns import Trace
-from packhorse.compare import frozen
+from packhorse.compare import frozen, same
 from packhorse.errors import PipelineError, WorkerError, warn
 from packhorse.messages import show
-from packhorse.run.workers.job import Job, Pool, Ticket, Unavailable
+from packhorse.run.workers.job import OWN_STATE, Job, Pool, Ticket, Unavailable
 from packhorse.run.workers.threads import Threads
 from packhorse.run.workers.tuner import LIGHT_SECONDS, Tuner
 
@@ -31,18 +31,27 @@ Executor: TypeAlias = Literal["auto", "threads", "processes"]
 
 PREFETCH_BYTES = 256 << 20
 _UNWATCHED = 7
+_MOST_RESTARTS = 3
+"""How often in a row workers may be out of date before they have been of any use."""
 _END = object()
 
 
 @dataclass(frozen=True)
 class Settings:
-    """How results are to be made. ``depth`` is the most that may be under way for each worker."""
+    """How results are to be made. ``depth`` is the most that may be under way for each worker.
+
+    With ``spawn``, processes are new interpreters and not forks. ``persistent`` ones outlast a loop.
+    Without ``follow``, items can't be made again, and the caller has to ask for a ``change``.
+    """
 
     workers: Workers = "auto"
     executor: Executor = "auto"
     prefetch: int = PREFETCH_BYTES
     timeout: float | None = None
     depth: int = 4
+    spawn: bool = False
+    persistent: bool = False
+    follow: bool = True
 
     def __post_init__(self) -> None:
         if not (isinstance(self.workers, str) and self.workers == "auto"):
@@ -72,7 +81,10 @@ class Runner:
         self._trial: tuple[Ticket, Any] | None = None
         self._tuner = Tuner()
         self._barred = "workers=0" if settings.workers == 0 else ""
-        self._size = 0
+        self._size = self._copy = self._restarts = 0
+        self._served = self._fresh = 0
+        """How many results this loop has had, and how many the workers' copy has given."""
+        self._renewing = self._proven = False
         self._eager = (settings.workers, settings.executor, settings.timeout) != (
             "auto",
             "auto",
@@ -91,13 +103,14 @@ class Runner:
 
         If ``items`` has a method ``ready``, none is taken ahead of its turn unless that says so.
         """
-        rest: list[Any] = []  # What workers were given before it turned out that they can't run.
+        waiting: deque[Any] = deque()  # Items that have been taken, and that no worker has.
         while True:
             self._start_as_asked()
             if self._pool is None or self._trial is not None:
-                more = yield from self._run_inline(chain(rest, items) if rest else items)
+                rest = (waiting.popleft() for _ in range(len(waiting)))
+                more = yield from self._run_inline(chain(rest, items) if waiting else items)
             else:
-                more = yield from self._run_pool(self._pool, rest, items)
+                more = yield from self._run_pool(self._pool, waiting, items)
             if not more:
                 return
 
@@ -121,9 +134,15 @@ class Runner:
         """Begin one item outside of a run. Without workers it waits for ``finish``."""
         self._start_as_asked()
         self.poll()
-        ticket = Ticket(item) if self._pool is None else self._pool.submit(item)
-        ticket.pool = self._pool
-        return ticket
+        try:
+            if (pool := self._pool) is not None:
+                self._renew(pool)
+                ticket = pool.submit(item)
+                ticket.pool, ticket.copy = pool, self._copy
+                return ticket
+        except Unavailable as error:
+            self._give_up(error)
+        return Ticket(item)
 
     def poll(self) -> None:
         """Take in what has been finished."""
@@ -137,8 +156,12 @@ class Runner:
         """Wait for the result or the error of what was submitted."""
         if (pool := self._pool) is not None and ticket.pool is pool:
             try:
-                self._wait(pool, ticket)
-                self._note(pool)
+                self._follow(pool)
+                if ticket.copy == self._copy:
+                    self._wait(pool, ticket)
+                    self._note(pool)
+                else:
+                    ticket.done, ticket.error = False, None
             except Unavailable as error:
                 self._give_up(error)
         if not ticket.done:
@@ -150,6 +173,7 @@ class Runner:
 
     def _note(self, pool: Pool) -> None:
         self.executor, self.workers = pool.name, pool.size
+        self._served, self._fresh = self._served + 1, self._fresh + 1
         self.replaced, pool.replaced = self.replaced + pool.replaced, 0
 
     def facts(self) -> dict[str, Any]:
@@ -174,10 +198,14 @@ class Runner:
             cpu, began = time.thread_time(), clock()
             result, step = job(item, trace), began - ended
             cost = clock() - began
-            if self._trial is not None:
-                self._judge_trial()
-            elif not self._barred and self._tuner.due(cost, time.thread_time() - cpu, step):
-                self._consider(item, result)
+            due = not self._barred and self._tuner.due(cost, time.thread_time() - cpu, step)
+            self._served += 1
+            # Processes start anew for each loop, so loops of one batch are better off without.
+            if self._served > 1 or not job.user_code:
+                if self._trial is not None:
+                    self._judge_trial()
+                elif due:
+                    self._consider(item, result)
             ended = clock()
             yield item, result
             del result
@@ -193,13 +221,19 @@ class Runner:
         if workers := self._tuner.choose(self._size, self._cores):
             self._start(workers)
             if self._pool is not None and self.job.user_code:
-                self._trial = self._pool.submit(copy.copy(item)), frozen(self.job.essence(result))
+                try:
+                    ticket = self._pool.submit(copy.copy(item))
+                except Unavailable as error:
+                    return self._give_up(error)
+                self._trial = ticket, frozen(self.job.essence(result))
+        return None
 
     def _judge_trial(self) -> None:
         assert self._pool is not None
         assert self._trial is not None
         ticket, expected = self._trial
         try:
+            self._pool.rescue()
             self._pool.collect(0)
         except Unavailable as error:
             return self._give_up(error)
@@ -208,35 +242,33 @@ class Runner:
         self._trial = None
         if ticket.error is not None:
             return self.bar(f"it fails in a process ({show(ticket.error)})")
-        try:
-            same = bool(frozen(self.job.essence(ticket.result)) == expected)
-        except (TypeError, ValueError, RuntimeError):
-            same = False
-        if not same:
-            self.bar("a process makes other batches, so the code has a state of its own")
+        if not same(frozen(self.job.essence(ticket.result)), expected):
+            return self.bar(OWN_STATE)
+        self._renewing = self._proven = True  # The loop has gone on since that worker began.
         return None
 
     def _start(self, workers: int) -> None:
-        executor = self.settings.executor
-        try:
-            if executor == "threads" or (executor == "auto" and not self.job.user_code):
-                pool: Pool = Threads(self.job, workers)
-            else:
-                from packhorse.run.workers.processes import Processes
-
-                pool = Processes(self.job, workers, within_memory=self.settings.workers == "auto")
-        except Unavailable as error:
-            self._give_up(error)
+        settings, executor = self.settings, self.settings.executor
+        if executor == "threads" or (executor == "auto" and not self.job.user_code):
+            pool: Pool = Threads(self.job, workers)
         else:
-            self._pool, self._closer = pool, weakref.finalize(self, pool.close)
+            from packhorse.run.workers.processes import Processes
+
+            pool = Processes(
+                self.job,
+                workers,
+                within_memory=settings.workers == "auto",
+                spawn=settings.spawn,
+                persistent=settings.persistent,
+            )
+        self._pool, self._closer = pool, weakref.finalize(self, pool.close)
 
     def _give_up(self, error: Unavailable) -> None:
         """Stay inline, unless processes were asked for by name."""
         if self.settings.executor == "processes":
             self.stop()
             raise WorkerError(
-                f"The pipeline needs workers, but {error}. Open files and locks inside the function "
-                f"that uses them, or {self.job.remedy}."
+                f"Worker processes were asked for, but {error}. Mend that, or {self.job.remedy}."
             ) from error.__cause__
         self.bar(str(error))
         if self._eager:
@@ -248,61 +280,134 @@ class Runner:
         self._barred, self.executor, self.workers = reason, "inline", 0
 
     def _run_pool(
-        self, pool: Pool, rest: list[Any], items: Iterator[Any]
+        self, pool: Pool, waiting: deque[Any], items: Iterator[Any]
     ) -> Generator[Any, None, bool]:
         tickets: deque[Ticket] = deque()
-        clock, leaving, ended = time.perf_counter, False, time.perf_counter()
-
-        ready = getattr(items, "ready", None)
+        job, clock, leaving, ended = self.job, time.perf_counter, False, time.perf_counter()
+        ready, follows = getattr(items, "ready", None), job.user_code and self.settings.follow
+        paused = False
 
         def top_up(needed: bool = False) -> None:
+            nonlocal paused
             room = self.settings.prefetch // self._size if self._size else pool.size
-            while len(tickets) < max(1, min(room, self.settings.depth * pool.size)) and not leaving:
-                if ready is not None and (tickets or not needed) and not ready():
-                    return
-                if (item := next(items, _END)) is _END:
-                    return
-                tickets.append(pool.submit(item))
+            while len(tickets) < max(1, min(room, self.settings.depth * pool.size)) and not paused:
+                if not waiting:
+                    if leaving or (ready is not None and (tickets or not needed) and not ready()):
+                        return
+                    if (item := next(items, _END)) is _END:
+                        return
+                    waiting.append(item)
+                tickets.append(pool.submit(waiting[0]))
+                # The user may change the program between epochs, so nothing is made beyond one.
+                paused = job.ends_epoch(waiting.popleft()) and job.user_code
 
-        top_up(needed=True)
-        while tickets:
-            began = clock()
-            try:
-                self._wait(pool, tickets[0])
-            except Unavailable as error:
-                rest.extend(ticket.item for ticket in tickets)
-                self._give_up(error)
-                return True
-            ticket = tickets.popleft()
-            if ticket.error is not None:
-                raise ticket.error
-            # The estimate follows a larger result at once, and a smaller one slowly.
-            self._size = max(size_of(self.job.essence(ticket.result)), self._size * 15 // 16, 1)
-            self._note(pool)
-            leaving |= not self._eager and self._tuner.lost(
-                clock() - began, began - ended, pool.size
-            )
-            top_up()
-            ended = clock()
-            yield ticket.item, ticket.result
-            del ticket
-            if ready is not None:
+        def take_back() -> None:
+            nonlocal paused
+            waiting.extendleft(ticket.item for ticket in reversed(tickets))
+            tickets.clear()
+            paused = False
+
+        try:
+            while True:
+                began = clock()
+                if self._pool is not pool:
+                    take_back()
+                    return True
+                if self._renew(pool):
+                    take_back()
                 top_up(needed=True)
+                if not tickets:
+                    break
+                if follows and self._follow(pool):
+                    take_back()
+                    top_up(needed=True)
+                self._wait(pool, tickets[0])
+                self._prove(pool, tickets[0])
+                ticket = tickets.popleft()
+                if ticket.error is not None:
+                    raise ticket.error
+                # The estimate follows a larger result at once, and a smaller one slowly.
+                self._size = max(size_of(job.essence(ticket.result)), self._size * 15 // 16, 1)
+                self._note(pool)
+                if not self._eager:
+                    leaving |= self._tuner.lost(clock() - began, began - ended, pool.size)
+                try:
+                    top_up()
+                except Unavailable:
+                    tickets.appendleft(ticket)
+                    raise
+                if follows and not tickets and (paused or ready is None):
+                    pool.change(thorough=True)
+                if paused and not tickets:
+                    paused, self._renewing = False, True
+                    pool.pause()
+                ended = clock()
+                yield ticket.item, ticket.result
+                del ticket
+        except Unavailable as error:
+            take_back()
+            self._give_up(error)
+            return True
         if leaving:
             self.bar(f"{pool.name} were tried, and were slower")
         return leaving
 
-    def _wait(self, pool: Pool, ticket: Ticket) -> None:
-        timeout, since = self.settings.timeout, time.monotonic()
+    def _renew(self, pool: Pool) -> bool:
+        """Give the workers a new copy of the user's program, if one is due. It voids their tickets."""
         if pool.owner != os.getpid():
             raise WorkerError(
-                "This process was forked from the one that started the loader's workers, and can't "
-                "reach them. Make the loader after the fork."
+                "This process was forked in the middle of a loop, and can't reach its workers. Begin "
+                "a new loop after the fork."
             )
+        due, self._renewing = self._renewing, False
+        if not due or not pool.renew():
+            return False
+        self._copy, self._fresh = self._copy + 1, 0
+        return True
+
+    def _follow(self, pool: Pool) -> bool:
+        """Renew the workers if the user's program is seen to have changed."""
+        if (name := pool.change(thorough=False)) is None:
+            return False
+        self._restarts = self._restarts + 1 if self._fresh <= 2 * pool.size else 1
+        if self._restarts > _MOST_RESTARTS and self.settings.executor != "processes":
+            raise Unavailable(f"{name} keeps changing during the loop")
+        self.job.forget_generators()
+        self._renewing = True
+        return self._renew(pool)
+
+    def _prove(self, pool: Pool, ticket: Ticket) -> None:
+        """If the processes' first result is a failure, find out whether they are its cause."""
+        if self._proven or pool.name != "processes" or self.settings.executor == "processes":
+            return
+        self._proven, job = True, self.job
+        if isinstance(ticket.error, WorkerError):
+            return
+        if ticket.error is not None or job.has_holes(ticket.result):
+            try:
+                fine = not job.has_holes(job(ticket.item, Trace()))
+            except Exception:
+                return
+            if fine:
+                raise Unavailable(f"it fails in a process ({show(ticket.error or 'in some rows')})")
+
+    def change(self, *, thorough: bool) -> str | None:
+        """Name what has changed in the user's program since the workers got their copy of it."""
+        if self._pool is None or self._trial is not None or self._renewing:
+            return None
+        return self._pool.change(thorough=thorough)
+
+    def _wait(self, pool: Pool, ticket: Ticket) -> None:
+        timeout = self.settings.timeout
+        began = since = time.monotonic()
         pool.collect(0)
         while not ticket.done:
             pool.collect(0.1)
-            if timeout is None or ticket.done:
+            if ticket.done:
+                break
+            if time.monotonic() - began > 0.1:
+                pool.rescue()
+            if timeout is None:
                 continue
             if (busy := pool.at_work(ticket)) is None:
                 since = time.monotonic()
@@ -313,21 +418,18 @@ class Runner:
                     "raise timeout=."
                 )
 
-    def replace_job(self, job: Job) -> None:
-        """Run another job from now on, in the same processes."""
-        self.job = job
-        if self._pool is not None:
-            try:
-                self._pool.replace_job(job)
-            except Unavailable as error:
-                self._give_up(error)
+    def begin_loop(self) -> None:
+        """Have all results from now on come from the user's program as it is now."""
+        pool = self._pool
+        unused = pool is not None and self._trial is None and self._served < 2
+        if pool is not None and (pool.owner != os.getpid() or (unused and self._moved_code)):
+            self.stop()
+        self._renewing, self._served = True, 0
 
-    def refresh(self) -> bool:
-        """Send the workers the job again if the user has changed it, and say whether that was so."""
-        stale = self._pool is not None and self.job.user_code and self._pool.is_stale()
-        if stale:
-            self.replace_job(self.job)
-        return stale
+    @property
+    def _moved_code(self) -> bool:
+        """Whether ``auto`` has moved the user's code to workers."""
+        return not self._eager and self.job.user_code
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Runner, (self.job, self.settings)

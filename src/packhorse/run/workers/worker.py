@@ -1,108 +1,122 @@
-"""The program of a worker process.
-
-On Linux the process that is started is a template: it imports the large libraries that the job
-needs, and forks the workers, which then share those pages and start at once. It has run none of the
-user's code and has no threads, so that is safe, as forking the trainer would not be.
-"""
+"""The program of a worker process."""
 
 import contextlib
-import importlib
 import os
 import queue
 import shutil
-import signal
-import socket
+import sys
 import threading
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from packhorse.columns import Trace
+from packhorse.compare import same
 from packhorse.errors import WorkerError
+from packhorse.messages import described
 from packhorse.run.workers import shared
 from packhorse.run.workers.channel import Channel, Kind, Message
+from packhorse.run.workers.job import OWN_STATE, Job, Unavailable
 from packhorse.run.workers.parcel import Parcel, wrap
+from packhorse.run.workers.snapshot import Settings, Snapshot, other_setting, settings
 
-DRAW, STATUS, SLOT = range(3)
-"""A worker's two numbers in the memory that it shares with the trainer, and their count."""
+_REPEATS = 2
+"""How many items are made twice, once the code is seen to change what it reads."""
+
+
+class Worker:
+    """Answers the trainer's messages, and checks that its results are those of an inline run."""
+
+    def __init__(self, channel: Channel, mark: Any, folder: str | None) -> None:
+        self.channel, self._mark, self._folder = channel, mark, folder
+        self.place = 0, 1
+        self._repeats = _REPEATS
+        self._settings: Settings = {}
+        """In a new interpreter, the trainer's settings, and the modules that are found to agree."""
+        self._compared: set[str] = set()
+
+    def begin(self, job: Job, snapshot: Snapshot, number: int, workers: int) -> None:
+        """Take up a job."""
+        self._job, self._snapshot = job, snapshot
+        job.begin(number, workers)
+
+    def serve(self, messages: Iterable[Message | None]) -> NoReturn:
+        """Answer each message, until the trainer has gone."""
+        folder, status = self._folder, 1
+        try:
+            for message in filter(None, messages):
+                self._mark[0] = -1
+                try:
+                    answer = (
+                        self._load(message) if message.kind == Kind.JOB else self._make(message)
+                    )
+                except BaseException as error:
+                    kind = Kind.BROKEN if isinstance(error, Unavailable) else Kind.FAILED
+                    answer = Message(kind, _wrap_error(error, folder))
+                for stream in (sys.stdout, sys.stderr):  # It may be killed at any time.
+                    with contextlib.suppress(Exception):
+                        stream.flush()
+                self.channel.send(answer)
+                if folder is None:
+                    answer.parcel.release()
+        except OSError:
+            status = 0
+            _tidy(folder)
+        finally:
+            os._exit(status)
+
+    def _load(self, message: Message) -> Message:
+        try:
+            job, self._settings = message.parcel.open(last=False)
+            self.begin(job, Snapshot(job if job.user_code else None), *self.place)
+        except Exception as error:
+            raise Unavailable(f"a process can't load it ({described(error)})") from error
+        self._compare_settings()
+        return Message(Kind.READY, wrap(None, self._folder))
+
+    def _make(self, message: Message) -> Message:
+        job, item = self._job, message.parcel.open(last=True)
+        try:
+            result = job(item, Trace(self._mark))
+        finally:
+            self._compare_settings()  # The code may have imported another module.
+        answer = Message(Kind.DONE, wrap(result, self._folder))
+        if self._repeats and job.user_code and job.repeatable and self._has_moved():
+            self._repeats -= 1
+            with contextlib.suppress(Exception):
+                if same(job.essence(result), job.essence(job(item, Trace(self._mark)))):
+                    return answer
+            answer.parcel.release()
+            raise Unavailable(OWN_STATE)
+        return answer
+
+    def _has_moved(self) -> bool:
+        """Whether the code may have changed something that it reads."""
+        snapshot = self._snapshot
+        return snapshot.reach.iterators or snapshot.drawn() or snapshot.quick_change() is not None
+
+    def _compare_settings(self) -> None:
+        if self._settings and len(sys.modules) != len(self._compared):
+            own = settings(skip=self._compared)
+            if (difference := other_setting(self._settings, own)) is not None:
+                raise Unavailable(difference)
+            self._compared.update(own)
 
 
 def main(setup: dict[str, Any]) -> NoReturn:
-    """Run the workers that ``launch`` has described."""
+    """Run a new interpreter as the worker that ``launch`` has described."""
     try:
-        slots = shared.attach(setup["slots"], 8 * SLOT * len(setup["ids"]), private=False).cast("q")
+        mark = shared.attach(setup["mark"], 8, private=False).cast("q")
     except FileNotFoundError:  # The trainer has ended its workers while this one was starting.
         os._exit(1)
-    if setup["folder"] is not None:
-        # The pipes are ours, and what the user's code prints goes to standard error.
-        channel = Channel(open(os.dup(0), "rb", 0), open(os.dup(1), "wb", 0))  # noqa: SIM115
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.dup2(2, 1)
-        _serve(channel, slots, setup["ids"][0], setup)
-
-    _hold_lifeline(setup["lifeline"])
-    for name in setup["preload"]:
-        with contextlib.suppress(Exception):  # The worker will meet the error, and report it.
-            importlib.import_module(name)
-    signal.signal(signal.SIGIO, signal.SIG_IGN)  # From here on it ends when its children have.
-    children = {}
-    for index, descriptor in enumerate(setup["sockets"]):
-        if (pid := os.fork()) == 0:
-            signal.signal(signal.SIGIO, signal.SIG_DFL)
-            for other in set(setup["sockets"]) - {descriptor}:
-                os.close(other)
-            connection = socket.socket(fileno=descriptor)
-            connection.set_inheritable(False)
-            _serve(Channel.over(connection), slots[SLOT * index :], setup["ids"][index], setup)
-        children[pid] = index
-    while children:
-        pid, status = os.wait()
-        if (index := children.pop(pid, -1)) >= 0:
-            slots[SLOT * index + STATUS] = os.waitstatus_to_exitcode(status)
-            # Shut down, since a process that the worker had forked would keep it open.
-            with (
-                socket.socket(fileno=setup["sockets"][index]) as connection,
-                contextlib.suppress(OSError),
-            ):
-                connection.shutdown(socket.SHUT_RDWR)
-    os._exit(0)
-
-
-def _hold_lifeline(descriptor: int) -> None:
-    """Have the kernel end this group when the trainer is gone, even in code that never yields."""
-    import fcntl
-
-    signal.signal(signal.SIGIO, signal.SIG_DFL)
-    fcntl.fcntl(descriptor, fcntl.F_SETOWN, -os.getpid())
-    fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_ASYNC)
-
-
-def _serve(channel: Channel, slot: Any, number: int, setup: dict[str, Any]) -> NoReturn:
-    folder, status = setup["folder"], 1
+    # The pipes are ours, and what the user's code prints goes to standard error.
+    channel = Channel(open(os.dup(0), "rb", 0), open(os.dup(1), "wb", 0))  # noqa: SIM115
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
     inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(channel, inbox, folder), daemon=True).start()
-    try:
-        job = None
-        while True:
-            message = inbox.get()
-            slot[DRAW], is_job = -1, message.kind == Kind.JOB
-            try:
-                if is_job:
-                    job = message.parcel.open(last=False)
-                    job.begin(number, setup["workers"])
-                    answer = Message(Kind.READY, wrap(None, folder))
-                else:
-                    assert job is not None
-                    result = job(message.parcel.open(last=True), Trace(slot))
-                    answer, result = Message(Kind.DONE, wrap(result, folder)), None
-            except BaseException as error:
-                answer = Message(Kind.BROKEN if is_job else Kind.FAILED, _wrap_error(error, folder))
-            channel.send(answer)
-            if folder is None:
-                answer.parcel.release()
-    except OSError:  # The trainer has gone.
-        status = 0
-        _tidy(folder)
-    finally:
-        os._exit(status)
+    threading.Thread(target=_listen, args=(channel, inbox, setup["folder"]), daemon=True).start()
+    worker = Worker(channel, mark, setup["folder"])
+    worker.place = setup["number"], setup["workers"]
+    worker.serve(iter(inbox.get, None))
 
 
 def _listen(channel: Channel, inbox: "queue.SimpleQueue[Message]", folder: str | None) -> None:
