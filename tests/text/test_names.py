@@ -165,6 +165,15 @@ def test_absent_files_are_remembered_for_a_run_without_the_hub(mirror, monkeypat
     assert end_id() == 2
 
 
+def test_transformers_is_not_asked_while_the_hub_fails_to_give_the_models_type(mirror, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", transformers)
+    mirror.update({"tokenizer_config.json": json.dumps({"eos_token": "<|im_end|>"}), "*": 503})
+    with pytest.raises(ph.TokenizerError, match="its config.json is not on this machine"):
+        end_id()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert end_id() == 3
+
+
 def test_settings_that_name_the_end_token_need_no_other_file(mirror):
     mirror.update({"tokenizer_config.json": json.dumps({"eos_token": "<|im_end|>"}), "*": 503})
     assert end_id() == 3

@@ -36,6 +36,7 @@ class Finder:
         self.folder = Path(name) if name and Path(name).is_dir() else None
         self.unreachable: dict[str, Unreachable] = {}
         self._failure: Exception | None = None
+        self._online = False
 
     def __call__(self, file: str) -> Path | None:
         """A file, or None if it is absent or can't be reached, which ``unreachable`` then says."""
@@ -65,7 +66,13 @@ class Finder:
             if note is not None and (note in _absent or recall(note) is not None):
                 remember(note, b"")
                 return None
-            if self._failure is None:  # Each try that finds no network takes long.
+            if self._failure is None:
+                if note is not None and not self._online:
+                    # A download tries for half a minute, and a machine may have no network by design.
+                    huggingface_hub.get_hf_file_metadata(
+                        huggingface_hub.hf_hub_url(self.name, file)
+                    )
+                self._online = True
                 return Path(huggingface_hub.hf_hub_download(self.name, file))
         except Exception as error:  # Its errors have no common base but this.
             _log.info("%s of %s can't be fetched: %s", file, self.name, error)
