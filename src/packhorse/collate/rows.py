@@ -23,6 +23,7 @@ from packhorse.messages import show
 from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source, no_tokens
 from packhorse.sources.code import name_of
+from packhorse.sources.copies import own_copy
 from packhorse.sources.derived import Place
 from packhorse.sources.learned import (
     ATTENTION,
@@ -33,7 +34,6 @@ from packhorse.sources.learned import (
     masks_in,
     not_per_token,
 )
-from packhorse.sources.mapped import own_copy
 from packhorse.sources.planned import check_lengths
 from packhorse.sources.randomness import seeded
 

@@ -33,7 +33,7 @@ class Task:
     plan: Plan
     epoch: int
     step: int
-    targets: int | None
+    targets: int | str | None
     stretch: Stretch
     dealt: int
     last: bool

@@ -3,6 +3,9 @@
 import dis
 import functools
 import os
+import site
+import sys
+import sysconfig
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import PurePath
@@ -96,3 +99,26 @@ def nested(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from nested(constant)
+
+
+def is_ours(module: object) -> bool:
+    """Whether a module of this name is Packhorse's."""
+    return str(module).partition(".")[0] == "packhorse"
+
+
+def is_users(module: object) -> bool:
+    """Whether a module of this name is the user's, and not an installed library or Python's own."""
+    if not isinstance(module, str) or is_ours(module):
+        return module is None  # Code that was given to exec() has no module.
+    if module == "__main__" or (found := sys.modules.get(module)) is None:
+        return module.partition(".")[0] not in sys.modules or module == "__main__"
+    path = getattr(found, "__dict__", {}).get("__file__")
+    return isinstance(path, str) and path.endswith(".py") and not path.startswith(_installed())
+
+
+@functools.cache
+def _installed() -> tuple[str, ...]:
+    """The folders of Python's own modules and of installed libraries."""
+    folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    folders += [path for path in sys.path if str(path).endswith(("site-packages", "dist-packages"))]
+    return tuple(os.path.join(folder, "") for folder in folders)

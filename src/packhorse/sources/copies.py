@@ -17,7 +17,7 @@ def own_copy(value: Any, *, objects: bool = True) -> Any:
 
     An object that another object refers to, such as a tokenizer, is taken to be shared on purpose.
     """
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _UNCHANGING:
         return value
     if kind is dict:
@@ -35,7 +35,7 @@ def own_copy(value: Any, *, objects: bool = True) -> Any:
     if kind in (set, bytearray) or hasattr(kind, "iloc"):
         return value.copy()
     if isinstance(value, tuple) and hasattr(kind, "_make"):
-        return value._make(own_copy(tuple(value), objects=objects))
+        return kind._make(own_copy(tuple(value), objects=objects))
     # A second object with a finalizer would close what the first still needs.
     plain = objects and not hasattr(kind, "__del__") and not callable(value)
     if isinstance(value, MutableMapping | list) or hasattr(kind, "__dataclass_fields__") or plain:

@@ -135,13 +135,17 @@ def is_own_generator(value: Any) -> bool:
     return not isinstance(value, random.SystemRandom) and all(value is not one for one in shared)
 
 
+def _bits(generator: Any) -> Any:
+    return getattr(generator, "bit_generator", generator)
+
+
 def _state(generator: Any) -> Any:
     if isinstance(generator, random.Random):
         return generator.getstate()
     if isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
     if isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        return getattr(generator, "bit_generator", generator).state
+        return _bits(generator).state
     return generator.get_state()
 
 
@@ -149,14 +153,14 @@ def _set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, random.Random):
         generator.setstate(state)
     elif isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        getattr(generator, "bit_generator", generator).state = state
+        _bits(generator).state = state
     else:
         generator.set_state(state)
 
 
 def _seed(generator: Any, key: int) -> None:
     if isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        bits = getattr(generator, "bit_generator", generator)
+        bits = _bits(generator)
         bits.state = type(bits)(key).state
     else:  # The generators of NumPy's old kind and of torch use only 32 bits.
         getattr(generator, "manual_seed", generator.seed)(key >> 32)

@@ -11,7 +11,6 @@ import functools
 import inspect
 import re
 import sys
-import sysconfig
 from collections.abc import Iterator, Mapping
 from datetime import date, timedelta
 from numbers import Number
@@ -24,7 +23,7 @@ import numpy as np
 
 from packhorse.arrays import as_numpy
 from packhorse.hashing import digest, digest_array, digest_bytes
-from packhorse.sources.code import CHANGING, nested
+from packhorse.sources.code import CHANGING, is_users, nested
 
 _DEEPEST, _MOST_ITEMS = 16, 1000
 _PLAIN = (str, bytes, Number, PurePath, range, date, timedelta, enum.Enum, np.dtype, type(None))
@@ -87,12 +86,12 @@ class _Walk:
             yield from (getattr(value, name, None) for name in ("fget", "__func__", "func"))
         elif isinstance(value, FunctionType):
             yield value.__name__
-            if depth < 2 or _is_users(value.__module__):
+            if depth < 2 or is_users(value.__module__):
                 yield from self._function(value)
             yield vars(value).get("__wrapped__")
         elif isinstance(value, ModuleType | type):
             yield value.__name__
-            if _is_users(value.__name__ if isinstance(value, ModuleType) else value.__module__):
+            if is_users(value.__name__ if isinstance(value, ModuleType) else value.__module__):
                 yield from self._attributes(value)
         elif isinstance(value, re.Pattern):
             yield from (value.pattern, value.flags)
@@ -121,7 +120,7 @@ class _Walk:
             for name in sorted(names) if not isinstance(value, dict) else ():
                 with contextlib.suppress(Exception):
                     yield (name, value[name]) if name in value else None
-        elif hasattr(kind, "__len__") and not _is_users(_module_of(kind, "__getitem__")):
+        elif hasattr(kind, "__len__") and not is_users(_module_of(kind, "__getitem__")):
             names = names | own.keys()  # A library's dataset, whose code is not looked into.
         for name in sorted(names - self.written):
             if name in own:
@@ -132,7 +131,7 @@ class _Walk:
                 found = vars(base)[name]
                 if inspect.ismemberdescriptor(found) and not name.startswith("__"):
                     yield from (name, getattr(value, name, None))
-                elif _is_users(base.__module__):
+                elif is_users(base.__module__):
                     yield from (name, found)
 
 
@@ -176,17 +175,6 @@ def _items(value: Any) -> list[Any]:
 def _module_of(kind: type, name: str) -> str:
     """The module of the class that gives a method, which counts as the user's if there is none."""
     return next((base.__module__ for base in kind.__mro__ if name in vars(base)), "__main__")
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_users(module: str | None) -> bool:
-    """Whether a module is neither Python's own nor installed."""
-    top = (module or "").partition(".")[0]
-    path = getattr(sys.modules.get(module or ""), "__file__", None)
-    if top == "packhorse" or not isinstance(path, str):
-        return top != "packhorse" and top not in sys.stdlib_module_names
-    installed = "site-packages" in path or "dist-packages" in path
-    return not (installed or path.startswith(sysconfig.get_path("stdlib")))
 
 
 def _steps(code: CodeType) -> list[dis.Instruction]:

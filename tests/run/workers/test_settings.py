@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import threadpoolctl
 import torch
 from helpers import loader, numbers, output_of, python
 from PIL import Image, ImageFile
@@ -305,6 +306,17 @@ def test_code_that_waits_for_threads_of_the_trainer_goes_inline_and_does_not_han
         source = loader(numbers(4).map(lambda row: pool.submit(dict, row).result()), workers=1)
         with pytest.warns(ph.PackhorseWarning, match="waits for threads of this process"):
             assert [row["x"] for row in source] == [0, 1, 2, 3]
+
+
+def test_workers_compute_on_one_thread_and_leave_the_trainer_its_own():
+    def threads(row=None):
+        np.ones((99, 99)) @ np.ones((99, 99))
+        pools = threadpoolctl.threadpool_info()
+        return {"y": max(pool["num_threads"] for pool in pools if pool["user_api"] == "blas")}
+
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        assert values(loader(numbers(1).map(threads).batch(1), workers=1)) == [1]
+        assert threads() == {"y": 2}
 
 
 def test_persistent_workers_outlast_a_break():

@@ -1,6 +1,7 @@
 """Start and end worker processes: forks of the trainer on Linux, and new interpreters elsewhere."""
 
 import contextlib
+import functools
 import gc
 import json
 import mmap
@@ -15,6 +16,8 @@ import warnings
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
+
+import threadpoolctl
 
 from packhorse.machine import libc
 from packhorse.run.workers import shared
@@ -75,8 +78,7 @@ class Fork(Process):
         near, far = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
         try:
-            with warnings.catch_warnings(action="ignore"):  # Of the threads, which are seen to.
-                self._pid = os.fork()
+            self._pid = _fork()
         except OSError:
             near.close()
             os.close(self._lifeline)
@@ -132,6 +134,23 @@ class Fork(Process):
             self._asleep = (calls, time.monotonic()) if stuck else None
             return False
         return time.monotonic() - self._asleep[1] > _STILL_SECONDS
+
+
+def _fork() -> int:
+    """Make a fork in which BLAS and OpenMP use one thread, as the workers fill the cores."""
+    with warnings.catch_warnings(action="ignore"):  # Python warns of threads, which are seen to.
+        limits, pid = _thread_pools(len(sys.modules)).limit(limits=1), -1
+        try:
+            return (pid := os.fork())
+        finally:
+            if pid:
+                limits.restore_original_limits()
+
+
+@functools.lru_cache(maxsize=1)
+def _thread_pools(modules: int) -> Any:
+    """The native libraries' pools. Finding them takes long, so it is done after imports only."""
+    return threadpoolctl.ThreadpoolController()
 
 
 def _leave_trainer(lifeline: int, channel: int) -> None:

@@ -12,10 +12,8 @@ import gc
 import io
 import logging
 import os
-import site
 import subprocess
 import sys
-import sysconfig
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -26,6 +24,7 @@ from typing import Any
 
 import numpy as np
 
+from packhorse.sources.code import is_ours, is_users, nested
 from packhorse.sources.randomness import is_own_generator
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -145,7 +144,7 @@ class Reach:
 
     def _module(self, module: ModuleType) -> None:
         name = str(vars(module).get("__name__"))
-        if not _is_ours(name):
+        if not is_ours(name):
             self.namespaces.append(Namespace(f"{name}.", vars(module), foreign=not is_users(name)))
 
     def _class(self, kind: type) -> None:
@@ -184,7 +183,7 @@ class Reach:
         users = is_users(kind.__module__)
         self.iterators |= isinstance(value, Iterator) and not private
         self._add(label, [kind])
-        if _is_ours(kind.__module__):
+        if is_ours(kind.__module__):
             self._add(label, _state_of(value), private=True)
             return
         try:
@@ -224,41 +223,11 @@ def _state_of(value: Any) -> list[Any]:
 def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str], frozenset[str]]:
     """The attributes, the globals and the modules that a function's code names."""
     attributes, globals_, imported = set[str](), set[str](), set[str]()
-    for step in dis.get_instructions(code):
+    for step in chain.from_iterable(map(dis.get_instructions, nested(code))):
         if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             globals_.add(step.argval)
         elif step.opname == "IMPORT_NAME":
             imported.add(step.argval)
-        elif step.opcode in dis.hasname:
-            attributes.add(step.argval)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            for mine, nested in zip(
-                (attributes, globals_, imported), _names_in(constant), strict=True
-            ):
-                mine |= nested
-        elif isinstance(constant, str) and constant.isidentifier():  # It may go to getattr().
-            attributes.add(constant)
+        elif step.opcode in dis.hasname or step.opname == "LOAD_CONST":  # It may go to getattr().
+            attributes.update([step.argval] if isinstance(step.argval, str) else [])
     return frozenset(attributes), frozenset(globals_), frozenset(imported)
-
-
-def _is_ours(module: object) -> bool:
-    return str(module).partition(".")[0] == "packhorse"
-
-
-def is_users(module: object) -> bool:
-    """Whether a module of this name is the user's, and not an installed library or Python's own."""
-    if not isinstance(module, str) or _is_ours(module):
-        return False
-    if module == "__main__" or (found := sys.modules.get(module)) is None:
-        return module.partition(".")[0] not in sys.modules or module == "__main__"
-    path = getattr(found, "__dict__", {}).get("__file__")
-    return isinstance(path, str) and path.endswith(".py") and not path.startswith(_installed())
-
-
-@functools.cache
-def _installed() -> tuple[str, ...]:
-    """The folders of Python's own modules and of installed libraries."""
-    folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    folders += [path for path in sys.path if str(path).endswith(("site-packages", "dist-packages"))]
-    return tuple(os.path.join(folder, "") for folder in folders)

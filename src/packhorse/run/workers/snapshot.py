@@ -1,6 +1,7 @@
 """Notice when the user's program has changed since worker processes got their copy of it."""
 
 import contextlib
+import copy
 import gc
 import mmap
 import os
@@ -10,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from operator import is_
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -20,13 +22,14 @@ import xxhash
 from packhorse.hashing import digest_bytes, digest_sample
 from packhorse.messages import show
 from packhorse.run.workers.parcel import Pickler
-from packhorse.run.workers.reach import SCALARS, Namespace, Reach, is_users
+from packhorse.run.workers.reach import SCALARS, Namespace, Reach
+from packhorse.sources.code import is_users
 from packhorse.sources.randomness import state_of
 
 _QUICK_BYTES = 2 << 20
 """How much is compared before every batch. It takes about a tenth of a millisecond."""
-_ITEM_BYTES, _PROBE_BYTES, _PICKLED_BYTES = 400, 10_000, 10_000
-"""The cost of comparing one value, one probe and one pickled item, as bytes that are hashed."""
+_PROBE_BYTES, _ITEM_BYTES, _EQUAL_BYTES, _PICKLED_BYTES = 10_000, 400, 40, 10_000
+"""The cost of a probe, and of an item that is compared in each of three ways, as bytes hashed."""
 _RESTS = 100
 """The rest is compared after a pause of so many times what that took."""
 _WHOLE_TENSOR_BYTES = 256 << 20
@@ -103,11 +106,15 @@ class Snapshot:
                     yield [label], partial(_contents, value), value.nbytes
                 continue
             self.items += len(value)
-            yield [label], lambda value=value: [len(value)], 0  # type: ignore[misc]
-            if set(map(type, _items(value))) <= SCALARS:
-                yield [label], partial(_items, value), len(value) * _ITEM_BYTES
+            kinds = set(map(type, items := _items(value)))
+            if kinds == {tuple}:  # Such as the paths and classes of a folder of images.
+                kinds = set(map(type, chain.from_iterable(items)))
+            flat = all(kind in SCALARS or issubclass(kind, os.PathLike) for kind in kinds)
+            if flat and type(value) in (list, dict, tuple, set, frozenset):
+                yield [label], partial(_equals, value, copy.copy(value)), len(value) * _EQUAL_BYTES
             else:
-                yield [label], lambda v=value: [_digest(v)], len(value) * _PICKLED_BYTES  # type: ignore[misc]
+                yield [label], partial(_pickled, value), len(value) * _PICKLED_BYTES
+            yield [label], partial(_length, value), 0
 
     def _rest(self, began: float) -> None:
         now = time.perf_counter()
@@ -151,6 +158,21 @@ def _items(container: Any) -> list[Any]:
     if isinstance(container, dict):
         return [*dict.keys(container), *dict.values(container)]
     return list.copy(container) if isinstance(container, list) else list(container)
+
+
+def _length(container: Any) -> list[Any]:
+    return [len(container)]
+
+
+def _equals(container: Any, before: Any) -> list[Any]:
+    """Unlike a walk over the items, this does not write to their pages, which forks share."""
+    with contextlib.suppress(ValueError, RuntimeError):  # An item has become an array.
+        return [container == before]
+    return [False]
+
+
+def _pickled(container: Any) -> list[Any]:
+    return [_digest(container)]
 
 
 def _is_private(array: Any) -> bool:
@@ -203,7 +225,7 @@ def settings(skip: Any = ()) -> Settings:
         if name in skip:
             continue
         values, package = dict(getattr(module, "__dict__", {})), name.partition(".")[0]
-        found[name] = texts = {}
+        texts = found.setdefault(name, {})
         if package in sys.stdlib_module_names or package in (
             "packhorse",
             "__main__",
