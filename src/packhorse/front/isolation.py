@@ -39,7 +39,7 @@ _FAMILIES = """
 """
 _UNLESS_ALL_ATTENTION = ("granitemoehybrid", "lfm2", "lfm2_moe")
 _LAYERS = re.compile("mamba|conv|linear|hybrid|recurrent|compress")
-_FOUR_PLANES = ("qwen2_vl", "qwen2_5_vl", "glm4v", "glm4v_moe")
+_FOUR_PLANES = ("qwen2_vl", "qwen2_5_vl", "qwen2_5_omni", "glm4v", "glm4v_moe", "glm_ocr")
 """These take the bounds of documents only from positions in four planes."""
 
 
@@ -67,7 +67,7 @@ def check_packs(pipeline: Pipeline, model: Any) -> None:
         vocab_size = None if hasattr(model, "config") else pipeline.source.vocabulary.size
         check_model(model, collator.flat, in_planes if planes else dict, vocab_size)
     elif kind := _leaking(pipeline.source.vocabulary.model, planes):
-        chats = " Its chats can be packed after .chat(processor)." if kind in _FOUR_PLANES else ""
+        chats = " Its chats can be packed after .chat(processor)." if kind.endswith("_vl") else ""
         raise PipelineError(
             f"The config beside the tokenizer has the model_type {show(kind)}, which does not keep "
             f"packed documents apart. {REMEDY}{chats} If the packs are for another model, or for one "
@@ -78,7 +78,7 @@ def check_packs(pipeline: Pipeline, model: Any) -> None:
 def _leaking(config: Mapping[str, Any], planes: bool) -> str | None:
     """The type of a model that its config shows to leak."""
     kind, layers = config.get("model_type", ""), config.get("layer_types") or ()
-    if config.get("alibi") or _LAYERS.search(str(layers)) or (kind in _FOUR_PLANES and not planes):
+    if _LAYERS.search(str(layers)) or (kind in _FOUR_PLANES and not planes):
         return str(kind)
     if kind in _FAMILIES.split() and not (layers and kind in _UNLESS_ALL_ATTENTION):
         return str(kind)
