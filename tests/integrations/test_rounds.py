@@ -35,6 +35,19 @@ def test_a_loop_that_is_not_begun_or_is_left_early_loses_nothing():
     assert [rows_in(rounds), rows_in(rounds)] == [[[1], [2], [3]], [[4], [0], [1], [2]]]
 
 
+def test_a_peek_uses_no_batch_up():
+    rounds, seen = Rounds(numbers(5).batch(1), steps=4), []
+    state = rounds.state_dict()
+    first = next(iter(rounds))
+    assert first.rows.tolist() == [0]
+    assert rounds.state_dict() == state
+    for _ in range(2):
+        for batch in rounds:
+            seen += batch.rows.tolist()
+            next(iter(rounds))
+    assert seen == [0, 1, 2, 3, 4, 0, 1, 2]
+
+
 def test_the_rank_is_found_when_the_length_is_first_needed(monkeypatch):
     rounds = Rounds(numbers(12).batch(2))
     rounds.load_state_dict(rounds.state_dict())
@@ -145,11 +158,9 @@ def test_an_evaluation_is_the_same_whole_pass_each_time(streamed):
     assert streamed or len(evaluation) == 4
 
 
-def test_an_evaluation_gathers_no_filler_and_warns_of_dropped_rows():
+def test_an_evaluation_gathers_no_filler():
     evaluation = Evaluation(documents([3]).pack(4).batch(1), rank=1, world_size=2)
     (batch,) = evaluation
     assert evaluation.gather(batch, {"ids": batch["input_ids"]})["ids"].shape == (0, 4)
     with pytest.raises(ph.PipelineError, match="takes tensors, found a float"):
         evaluation.gather(batch, 1.0)
-    with pytest.warns(ph.PackhorseWarning, match="drop_last=True leaves rows out"):
-        Evaluation(numbers(3).batch(2, drop_last=True))

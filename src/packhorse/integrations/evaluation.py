@@ -2,18 +2,25 @@
 
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from packhorse.arrays import IGNORE
 from packhorse.collate.batch import map_leaves
-from packhorse.errors import PipelineError, warn
+from packhorse.errors import PipelineError
 from packhorse.integrations.serving import Served
+from packhorse.pipeline import Pipeline
+from packhorse.plan.buckets import Bucketer
+from packhorse.plan.order import Shuffle
+from packhorse.plan.whole import WholeBlocks
+from packhorse.run.loader import Controls
 
 
 class Evaluation(Served):
     """Gives every loop the same epoch from its beginning, however the last loop ended.
 
-    ``data`` is a pipeline or a Loader, and the options are the Loader's.
+    ``data`` is a pipeline or a Loader, and the options are the Loader's. The rows come in the order of
+    the data on any number of ranks, so buckets keep their limits but are not sorted.
 
     >>> import packhorse as ph
     >>> rows = ph.from_dict({"x": range(3)}).shuffle().batch(3)
@@ -24,11 +31,24 @@ class Evaluation(Served):
 
     def __init__(self, data: Any, **options: Any) -> None:
         super().__init__(data, **options)
-        if self._controls.pipeline.drop_last:
-            warn(
-                "drop_last=True leaves rows out of this evaluation, and more of them on more ranks. "
-                "Leave it out: the last batches are levelled without it."
+        pipeline = given = self._controls.pipeline
+        if pipeline.drop_last:
+            raise PipelineError(
+                "drop_last=True would leave rows out of this evaluation, and more of them on more "
+                "ranks. Leave it out: the last batches are levelled without it."
             )
+        if isinstance(pipeline.batcher, Bucketer) and self._needs_order(pipeline):
+            pipeline = replace(pipeline, batcher=replace(pipeline.batcher, sort=False))
+        in_blocks = hasattr(pipeline.source.root, "flow") or pipeline.source.blocks is not None
+        if isinstance(pipeline.order, Shuffle) and in_blocks and self._needs_order(pipeline):
+            pipeline = replace(pipeline, order=replace(pipeline.order, lanes=1))
+        if pipeline is not given:
+            self.loader = self._controls.replanned(pipeline)
+            self._controls = Controls(self.loader)
+
+    def _needs_order(self, pipeline: Pipeline) -> bool:
+        """Whether the results are known by their order alone."""
+        return True
 
     def __len__(self) -> int:
         """The number of steps, which is the same on every rank. A stream has none."""
@@ -45,6 +65,13 @@ class Evaluation(Served):
         Every rank calls it at every step. Fillers give no rows, and ranks that share a batch give
         it once. Rows of different widths are padded with -100.
         """
+        pipeline = self._controls.pipeline
+        dealt = isinstance(pipeline.batcher, WholeBlocks) and self.world_size > 1
+        if dealt and self._needs_order(pipeline):
+            raise PipelineError(
+                "whole_scans=True gives each rank scans of its own, so a step's rows are not in the "
+                "order of the data. Leave it out to gather rows, or join scans with ph.Assembler."
+            )
         filler = bool(getattr(batch, "filler", False))
         return map_leaves(lambda tensor: _gathered(tensor, self.rank, filler), values)
 

@@ -15,6 +15,7 @@ from packhorse.errors import NoLengthError, PipelineError, StateError
 from packhorse.hashing import digest
 from packhorse.integrations.serving import Served
 from packhorse.run import state as states
+from packhorse.run.peeks import call_site
 
 KEY = "packhorse_rounds"
 VERSION = 1
@@ -90,6 +91,9 @@ class Rounds(Served):
 
     def __iter__(self) -> Iterator[Any]:
         """The rest of the current round. Nothing happens before the first batch is asked for."""
+        return iter(self.loader) if call_site().peeks else self._batches()
+
+    def _batches(self) -> Iterator[Any]:
         steps = len(self)
         # An epoch with no batches is the Loader's to explain.
         for batch in self.loader.take(self._begin() if steps else 1):

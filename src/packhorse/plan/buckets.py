@@ -22,7 +22,7 @@ class Bucketer(Batcher):
     """A unit is a batch of at most ``size`` rows, and at most ``max_tokens`` cells once padded.
 
     A row is padded to a ``multiple``, and cut to ``widest``. When shuffled, it may move ``jitter``
-    batches from its sorted place.
+    batches from its sorted place. Without ``sort``, the rows keep their order.
     """
 
     size: int | None
@@ -31,6 +31,7 @@ class Bucketer(Batcher):
     multiple: int = 1
     widest: int | None = None
     drop_last: bool = False
+    sort: bool = True
 
     def widths(self, lengths: Ints) -> Ints:
         """How many cells a batch has for each row, if a row of this length is its longest."""
@@ -49,7 +50,8 @@ class Bucketer(Batcher):
                 dropped_rows=len(drawn) - kept, dropped_tokens=int(lengths[kept:].sum())
             )
             lengths = lengths[:kept]
-        order = np.argsort(lengths, kind="stable")
+        order = np.argsort(lengths, kind="stable") if self.sort else np.arange(len(lengths))
+        key = key if self.sort else None
         if key is not None and self.jitter:
             order = order[self._jittered(self.widths(lengths[order]), key)]
         if self.max_tokens is None:
@@ -83,6 +85,7 @@ class Bucketer(Batcher):
             "pad_to": self.max_tokens and self.multiple,
             "max_length": self.max_tokens and self.widest,
             "drop_last": self.drop_last,
+            "sorted": None if self.sort else False,
         }
         return super().describe() | {k: v for k, v in settings.items() if v is not None}
 
