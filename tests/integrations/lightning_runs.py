@@ -9,6 +9,7 @@ from integrations import stacks
 from lightning.fabric.strategies import ModelParallelStrategy
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
+import packhorse as ph
 from packhorse.integrations.lightning import DataModule, setup, setup_evaluation
 
 SAVED = {"batch-16": 16, "batch-12": 12, "epoch-12": 12, "epoch-24": 24}
@@ -134,6 +135,44 @@ def fit_fabric(folder, resume=None, devices=2, accumulate=stacks.ACCUMULATE):
     return {"notes": notes, "weights": stacks.weights(model), "ids": ids}
 
 
+class Scoring(lightning.LightningModule):
+    """It takes no care of fillers."""
+
+    def __init__(self):
+        super().__init__()
+        self.rows = torchmetrics.SumMetric()
+
+    def test_step(self, batch):
+        first = batch["input_ids"][:, 0].float()
+        self.rows.update(len(first))
+        self.log("rows", self.rows)
+        self.log_dict({"mean": first.mean()}, sync_dist=True)
+        self.log("least", first.sum(), reduce_fx="min", sync_dist=True)
+
+    def predict_step(self, batch):
+        return batch["input_ids"][:, 0].tolist()
+
+
+class Placing(lightning.pytorch.callbacks.BasePredictionWriter):
+    def write_on_epoch_end(self, trainer, module, predictions, batch_indices):
+        pairs = zip(batch_indices[0], predictions, strict=True)
+        self.placed = [pair for both in pairs for pair in zip(*both, strict=True)]
+
+
+def scored(**options):
+    """Scores and predictions of three rows, and predictions of buckets. Row n begins with n + 1."""
+    docs = ph.from_tokens([[row + 1] * (1 + row * 7 % 23) for row in range(30)])
+    padded, stacked = docs.take(3).batch(1), torch.utils.data.default_collate
+    found, writer = {"scores": [], "placed": []}, Placing("epoch")
+    trainer = trainer_for(callbacks=[writer], **options)
+    for data in (padded, docs.take(3).batch(1, collate=stacked)):
+        found["scores"] += trainer.test(Scoring(), DataModule(test=data), verbose=False)
+    for data in (padded, docs.bucket(max_tokens=60)):
+        found["predicted"] = trainer.predict(Scoring(), DataModule(predict=data))
+        found["placed"].append(writer.placed)
+    return found
+
+
 def batches_of_peers():
     strategy = ModelParallelStrategy(lambda m, _: m, data_parallel_size=1, tensor_parallel_size=2)
     fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy=strategy)
@@ -146,6 +185,7 @@ if __name__ == "__main__":
     two = {"devices": 2, "strategy": "ddp"}
     runs = {name or "straight": fit(folder, name, **two) for name in [None, *SAVED]}
     runs["limited"] = fit(folder, callbacks=[], limit_train_batches=4, max_epochs=9, **two)
+    runs["scored"] = scored(**two)
     runs["fabric"] = {
         name or "straight": fit_fabric(folder, name) for name in [None, *FABRIC_SAVED]
     }

@@ -40,6 +40,12 @@ def test_the_trainer_and_fabric_on_two_ranks(runs, tmp_path):
     for run in (rank["straight"] for rank in ranks):
         assert run["scores"] == pytest.approx([loss, loss], abs=1e-4)
 
+    for rank in (rank["scored"] for rank in ranks):
+        assert rank["scores"] == [{"rows": 3, "mean": 2, "least": 1}] * 2
+    for kind, rows in enumerate((3, 30)):
+        placed = sorted(pair for rank in ranks for pair in rank["scored"]["placed"][kind])
+        assert placed == [(row, row + 1) for row in range(rows)]
+
     assert [rank["peers"] for rank in ranks] == [first_batches(4)] * 2
 
     ranks = [rank["fabric"] for rank in ranks]
@@ -48,6 +54,10 @@ def test_the_trainer_and_fabric_on_two_ranks(runs, tmp_path):
     stacks.check_goes_on_alone(ranks, 16, alone)
     assert len(alone["ids"]) == 7
     assert all(torch.equal(rank["straight"]["ids"], alone["ids"]) for rank in ranks)
+
+
+def test_predictions_over_buckets_come_in_the_order_of_the_data(runs):
+    assert [row for batch in runs.scored()["predicted"] for row in batch] == list(range(1, 31))
 
 
 @pytest.mark.parametrize(
@@ -148,8 +158,10 @@ def test_the_package_s_other_name_works_too():
 def test_mistakes_get_a_clear_word(runs, tmp_path):
     with pytest.raises(ph.NoLengthError, match="steps="):
         runs.fit(tmp_path, data=runs.DataModule(documents([3]).stream().pack(4).batch(1)))
-    with pytest.warns(ph.PackhorseWarning, match="no multiple of accumulate_grad_batches=2"):
+    with pytest.raises(ph.PipelineError, match="no multiple of accumulate_grad_batches=2"):
         runs.fit(tmp_path, limit_train_batches=3, max_epochs=1)
+    with pytest.raises(ph.PipelineError, match=r"overfit_batches .* \.take"):
+        runs.fit(tmp_path, overfit_batches=2)
     with pytest.raises(ph.PipelineError, match="DataModule"):
         runs.trainer_for().fit(runs.Module(), Rounds(stacks.training()))
     with pytest.raises(ph.PipelineError, match="Pass test="):

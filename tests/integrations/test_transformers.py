@@ -92,14 +92,22 @@ class Regressor(torch.nn.Module):
         return {"loss": ((guess - labels) ** 2).mean(), "logits": guess}
 
 
+def encoded(rows):
+    from transformers import BatchEncoding
+
+    columns = torch.utils.data.default_collate(rows)
+    return BatchEncoding({"input_ids": columns["input_ids"].long(), "labels": columns["topic"]})
+
+
 def one_row_kinds():
-    """A model with its one row, for each form of filler: padding, no rows, and a copy."""
+    """A model with its one row, for each form of filler: padding or no rows, ours or collated."""
     text = {"input_ids": [[3, 4, 5]], "topic": [1]}
     point = ph.from_dict({"x": np.float32([2]), "labels": np.float32([1])})
     return {
         "padding": (classifier(), ph.from_dict(text).batch(1, labels="topic")),
+        "encoded": (classifier(), ph.from_dict(text).batch(1, collate=encoded)),
         "empty": (Regressor(), point.batch(1)),
-        "copy": (Regressor(), point.batch(1, collate=torch.utils.data.default_collate)),
+        "collated": (Regressor(), point.batch(1, collate=torch.utils.data.default_collate)),
     }
 
 
@@ -125,6 +133,49 @@ def as_peers(folder):
     return {"notes": trainer.notes, "weights": stacks.weights(trainer.model)} | scores
 
 
+class Echo(torch.nn.Linear):
+    def forward(self, input_ids, labels, **_):
+        return {"loss": self.weight.sum(), "logits": input_ids[:, 0]}
+
+
+def misplaced(folder):
+    """How many of the predictions and labels are not at their row, for each kind of buckets."""
+
+    def count(prediction):
+        parts = prediction.predictions, prediction.label_ids
+        parts = [np.concatenate(part) if isinstance(part, list) else part for part in parts]
+        return {"misplaced": sum(int((part != expected).sum()) for part in parts)}
+
+    ids = [[row + 1] * (1 + row * 7 % 23) for row in range(204)]
+    rows, found = ph.from_dict({"input_ids": ids, "row": range(1, 205)}), []
+    for data in (rows, rows.shuffle(seed=1), rows.stream(shards=4).shuffle(seed=1)):
+        expected, batches = [row["row"] for row in data], data.bucket(max_tokens=99, labels="row")
+        for joined in (True, False):
+            options = {"parts": {"compute_metrics": count}, "eval_do_concat_batches": joined}
+            output = trainer_for(folder, Echo(1, 1), **options).predict(batches)
+            found += [count(output)["misplaced"], output.metrics["test_misplaced"]]
+    return found
+
+
+def sharded(folder):
+    """The verdicts on two models whose weights are dealt out, where one rank has only a filler."""
+    from families import tiny
+    from torch.distributed.fsdp import fully_shard
+
+    verdicts = []
+    for family in ("llama", "bloom"):
+        model = tiny(family)
+        mesh = torch.distributed.init_device_mesh("cpu", (2,))
+        for part in (model.base_model.get_input_embeddings(), model)[family == "bloom" :]:
+            fully_shard(part, mesh=mesh)
+        trainer = trainer_for(folder, model)
+        try:
+            verdicts.append(len(trainer.predict(documents([3, 4]).pack(8).batch(1)).predictions))
+        except ph.PipelineError as error:
+            verdicts.append(str(error).split(":")[0])
+    return verdicts
+
+
 def stream():
     return documents(stacks.LENGTHS).stream(shards=4).shuffle(seed=0, buffer=6).pack(16).batch(1)
 
@@ -137,7 +188,7 @@ def main(folder):
     torch.distributed.barrier()
     runs["stream resumed"] = fit(f"{folder}/stream", "checkpoint-4", stream(), max_steps=9)
     runs |= {"scores": evaluate(folder, llama()), "one row": on_one_row(folder)}
-    runs["peers"] = as_peers(folder)
+    runs |= {"peers": as_peers(folder), "misplaced": misplaced(folder), "sharded": sharded(folder)}
     stacks.save(folder, torch.distributed.get_rank(), runs)
 
 
@@ -148,6 +199,8 @@ def test_the_trainer_on_two_ranks(tmp_path):
     stacks.check_goes_on_alone(ranks, 16, alone)
 
     for rank in ranks:
+        assert rank["misplaced"] == [0] * 12
+        assert rank["sharded"] == [1, "FSDPBloomForCausalLM does not keep packed documents apart"]
         assert len(rank["stream"]["notes"]) == 18
         assert rank["stream resumed"]["notes"] == rank["stream"]["notes"][8:]
 
@@ -174,6 +227,10 @@ def test_the_trainer_on_two_ranks(tmp_path):
         assert (peer["loss"], peer["rows"]) == (pytest.approx(stacks.held_out_loss(llama())), 7)
         plain = stacks.plain_training(llama(), [peer["notes"]])
         torch.testing.assert_close(peer["weights"], stacks.weights(plain))
+
+
+def test_predictions_over_buckets_stand_where_their_rows_do(tmp_path):
+    assert misplaced(tmp_path) == [0] * 12
 
 
 def test_a_look_at_a_batch_and_an_epoch_that_ends_early_lose_nothing(tmp_path):

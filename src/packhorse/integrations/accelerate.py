@@ -1,10 +1,13 @@
 """Accelerate. Its own ``prepare`` passes a Loader through, with no device and no checkpoint."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from packhorse.errors import PipelineError
 from packhorse.integrations.evaluation import Evaluation
+from packhorse.integrations.models import checked_step
 from packhorse.integrations.rounds import Rounds
+from packhorse.integrations.serving import pipeline_of
 
 
 def prepare(accelerator: Any, data: Any, *, steps: int | None = None) -> Rounds:
@@ -22,7 +25,9 @@ def prepare(accelerator: Any, data: Any, *, steps: int | None = None) -> Rounds:
 
 def prepare_evaluation(accelerator: Any, data: Any) -> Evaluation:
     """Batches for evaluation. Use its ``gather`` in place of ``gather_for_metrics``."""
-    return Evaluation(data, **placement(accelerator))
+    evaluation = _Evaluated(data, **placement(accelerator))
+    evaluation.accelerator = accelerator
+    return evaluation
 
 
 def placement(accelerator: Any, tensor_parallel: int | None = None) -> dict[str, Any]:
@@ -45,8 +50,27 @@ def placement(accelerator: Any, tensor_parallel: int | None = None) -> dict[str,
     }
 
 
+def _checking(batches: Iterator[Any], served: "_Accelerated | _Evaluated") -> Iterator[Any]:
+    """The batches. A loop's first step is a check of the models that have been prepared by then."""
+    for batch in batches:
+        with checked_step(served.accelerator._models, pipeline_of(served), batch):
+            yield batch
+        break
+    yield from batches
+
+
+class _Evaluated(Evaluation):
+    accelerator: Any
+
+    def __iter__(self) -> Iterator[Any]:
+        return _checking(super().__iter__(), self)
+
+
 class _Accelerated(Rounds):
     accelerator: Any
+
+    def _batches(self) -> Iterator[Any]:
+        return _checking(super()._batches(), self)
 
     def _begin(self) -> int:
         # Here, so that the scheduler may be prepared before or after the data.

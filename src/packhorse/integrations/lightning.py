@@ -1,16 +1,21 @@
 """Lightning: a DataModule for its Trainer, and two calls for Fabric."""
 
 import contextlib
+import copy
 import importlib.util
+import math
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from packhorse.errors import PipelineError, StateError, require, warn
+from packhorse.errors import PipelineError, StateError, require
 from packhorse.integrations.evaluation import Evaluation
+from packhorse.integrations.models import checked_step
 from packhorse.integrations.rounds import Rounds
-from packhorse.integrations.serving import with_facts
+from packhorse.integrations.serving import pipeline_of, swapped, with_facts
+from packhorse.pipeline import Pipeline
 from packhorse.plan.deal import Cursor
 
 if TYPE_CHECKING:
@@ -76,6 +81,11 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         before = self._rounds if self._rounds and self._rounds.trainer is self.trainer else None
         if self._rounds is None or before is None or before.given is not self.train:
             options = self._options("train")
+            if self.trainer.overfit_batches:
+                raise PipelineError(
+                    "overfit_batches can't hold a pipeline to the same batches. Leave it out, and "
+                    "begin the pipeline with .take(rows)."
+                )
             if self.trainer.lightning_module.automatic_optimization:
                 options["accumulate"] = self.trainer.accumulate_grad_batches
             rounds = _Counted(self.train, steps=self._steps, **options)
@@ -102,7 +112,7 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
     def _evaluation(self, name: str) -> list[Evaluation]:
         data, options = getattr(self, name), self._options(name)
         made = [
-            _Checked(each, **options)
+            _Checked(each, name == "predict", **options)
             for each in (data if isinstance(data, list | tuple) else [data])
         ]
         self._evaluations += made
@@ -166,10 +176,13 @@ class _Counted(Rounds):
     placed: bool
     sampler = None
     _before: Cursor | None = None
+    _miscounted: str | None = None
 
-    def __iter__(self) -> Iterator[Any]:
+    def _batches(self) -> Iterator[Any]:
         self._before = self._controls.mark()
-        for batch in _noted(super().__iter__(), self.handed):
+        for batch in _noted(super()._batches(), self.handed):
+            if self._miscounted and getattr(batch, "_step_targets", None) is not None:
+                batch._step_targets = self._miscounted
             yield batch
             self._before = self._controls.mark()
 
@@ -182,7 +195,14 @@ class _Counted(Rounds):
     def _begin(self) -> int:
         done = self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
         self.round, self._step, self._out_of = self.trainer.current_epoch, done, len(self)
-        return max(0, int(self.trainer.num_training_batches) - done)
+        steps, self._miscounted = int(self.trainer.num_training_batches), None
+        if steps % self.accumulate and not self.trainer.fast_dev_run:
+            self._miscounted = (
+                f"limit_train_batches gives {steps:,} batches, which is no multiple of "
+                f"accumulate_grad_batches={self.accumulate:,}, so batch.step_targets would not count "
+                "the batches of the Trainer's optimiser steps. Make it a multiple."
+            )
+        return max(0, steps - done)
 
     def load_state_dict(self, state: Mapping[str, Any], *, remix: bool = False) -> None:
         """Left to the DataModule, since Lightning calls this only for some checkpoints."""
@@ -196,43 +216,75 @@ class _Counted(Rounds):
                 "known. To resume the model and begin the data anew, pass resume=False to it."
             )
         progress, steps = loop.epoch_loop.batch_progress.current, trainer.num_training_batches
-        if steps % self.accumulate:
-            warn(
-                f"limit_train_batches gives {steps:,} batches, which is no multiple of "
-                f"accumulate_grad_batches={self.accumulate:,}, so batch.step_targets will not count "
-                "the batches of the Trainer's optimiser steps. Make it a multiple."
-            )
-        elif loop.restarting and progress.ready < steps:
+        if steps % self.accumulate == 0 and loop.restarting and progress.ready < steps:
             # The count may be from a run with another accumulation.
             progress.increment_by(-((progress.ready - self.loader.step) % self.accumulate))
 
 
 class _Checked(Evaluation):
-    def __init__(self, data: Any, **options: Any) -> None:
+    def __init__(self, data: Any, predicts: bool, **options: Any) -> None:
+        self._predicts = predicts
         super().__init__(data, **options)
         self.handed = _queue()
+
+    def _needs_order(self, pipeline: Pipeline) -> bool:
+        return self._predicts
 
     def __iter__(self) -> Iterator[Any]:
         return _noted(super().__iter__(), self.handed)
 
 
-class _Keeper(Callback):  # type: ignore[misc]
-    """Gives a batch its attributes again after Lightning or torch has rebuilt it.
+@contextlib.contextmanager
+def _uncounted(module: Any) -> Iterator[None]:
+    """A filler's step. It must run and log as on other ranks, but what it finds has no weight."""
+    kind = require("torchmetrics", "The DataModule").Metric
+    states = [
+        (metric, {name: copy.deepcopy(value) for name, value in metric.metric_state.items()})
+        for metric in module.modules()
+        if isinstance(metric, kind)
+    ]
+    with swapped(module, "log", partial(_log_nothing, module.log, kind)):
+        yield
+    for metric, state in states:
+        vars(metric).update(state, _computed=None)
 
-    The precision plugins do that before the hooks, and DDP and FSDP on a GPU after them.
+
+def _count_in_floats(results: Any) -> None:
+    """Lightning rounds the mean of the ranks' counts of rows down, and here the counts differ."""
+    for logged in (results or {}).values():
+        if hasattr(logged, "cumulated_batch_size"):
+            logged.cumulated_batch_size = logged.cumulated_batch_size.float()
+
+
+def _log_nothing(log: Any, kind: type, name: str, value: Any, *args: Any, **options: Any) -> None:
+    if not isinstance(value, kind):
+        reduce = options.get("reduce_fx", "mean")
+        value = {"max": -math.inf, "min": math.inf}.get(getattr(reduce, "__name__", reduce), 0.0)
+    log(name, value, *args, **options | {"batch_size": 0})
+
+
+class _Keeper(Callback):  # type: ignore[misc]
+    """Checks the model, keeps fillers out of the results, and gives a batch its attributes again.
+
+    The precision plugins rebuild a batch before the hooks, and DDP and FSDP on a GPU after them.
     """
 
     _hook: Any = None
+    _step: contextlib.ExitStack | None = None
+    _filler = False
+    _fillers: list[tuple[int, int]]
+    """The loader and the step of each filler among the predictions."""
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         if isinstance(trainer.train_dataloader, _Counted):
             trainer.train_dataloader.check()
 
-    def _keep(self, trainer: Any, module: Any, batch: Any, loaders: Any, index: int) -> None:
-        self._unhook()
+    def _keep(self, trainer: Any, module: Any, batch: Any, loaders: Any, index: int) -> Any:
+        """Begin a step. Returns the batch as it was handed over, if it is the DataModule's."""
+        self._end_step()
         loader = loaders[index] if isinstance(loaders, list) else loaders
         if not isinstance(loader, _Counted | _Checked) or not loader.handed:
-            return
+            return None
         original = loader.handed.popleft()
         if type(batch) is type(original):
             with_facts(batch, original)
@@ -243,17 +295,31 @@ class _Keeper(Callback):  # type: ignore[misc]
 
         if trainer.strategy.model is not module:  # Its wrapper calls the step as `forward`.
             self._hook = module.register_forward_pre_hook(before_step)
+        self._step, self._filler = contextlib.ExitStack(), getattr(original, "filler", False)
+        self._step.enter_context(checked_step([module], pipeline_of(loader), original))
+        self._step.callback(_count_in_floats, trainer._results)
+        if self._filler and (trainer.evaluating or trainer.sanity_checking):
+            self._step.enter_context(_uncounted(module))
+        return original
 
-    def _unhook(self, *_: Any, **__: Any) -> None:
+    def _unhook(self) -> None:
         if self._hook is not None:
             self._hook.remove()
             self._hook = None
 
-    on_train_batch_end = on_validation_batch_end = on_test_batch_end = _unhook
-    on_predict_batch_end = _unhook
+    def _end_step(self, *_: Any, error: BaseException | None = None, **__: Any) -> None:
+        self._unhook()
+        step, self._step, self._filler = self._step, None, False
+        if step is not None:
+            step.__exit__(None if error is None else type(error), error, None)
+
+    on_train_batch_end = on_validation_batch_end = on_test_batch_end = _end_step
+    on_predict_batch_end = _end_step
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
-        self._unhook()
+        if self._filler:
+            exception.add_note("The batch is a filler, which may have no rows: see batch.filler.")
+        self._end_step(error=exception)
         if isinstance(trainer.train_dataloader, _Counted):
             trainer.train_dataloader.take_back()
 
@@ -273,4 +339,21 @@ class _Keeper(Callback):  # type: ignore[misc]
     def on_predict_batch_start(
         self, trainer: Any, module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._keep(trainer, module, batch, trainer.predict_dataloaders, dataloader_idx)
+        loaders, loop = trainer.predict_dataloaders, trainer.predict_loop
+        original = self._keep(trainer, module, batch, loaders, dataloader_idx)
+        if self._filler:
+            self._fillers.append((dataloader_idx, batch_idx))
+        if hasattr(
+            original, "_draws"
+        ):  # A BasePredictionWriter puts the ranks' rows in place by these.
+            indexed = not hasattr(pipeline_of(loaders[dataloader_idx]).source.root, "flow")
+            loop.current_batch_indices = (original._draws if indexed else original.rows).tolist()
+            if not self._filler:
+                loop.epoch_batch_indices[dataloader_idx].append(loop.current_batch_indices)
+
+    def on_predict_start(self, trainer: Any, module: Any) -> None:
+        self._fillers = []
+
+    def on_predict_epoch_end(self, trainer: Any, module: Any) -> None:
+        for loader, step in reversed(self._fillers):
+            del trainer.predict_loop._predictions[loader][step : step + 1]

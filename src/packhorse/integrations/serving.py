@@ -1,5 +1,7 @@
 """What training and evaluation share: a Loader that is set up as a trainer needs it."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, Self
 
 from packhorse.collate.batch import Facts, carrier
@@ -71,3 +73,16 @@ def with_facts(rebuilt: Any, batch: Any) -> Any:
     if isinstance(rebuilt, Facts):
         rebuilt.__dict__ = vars(batch) | vars(rebuilt)
     return rebuilt
+
+
+@contextlib.contextmanager
+def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """An attribute of one object, for a while."""
+    own = vars(owner)
+    before = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        del own[name]
+        own.update(before)

@@ -8,13 +8,22 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from packhorse.arrays import IGNORE
+from packhorse.chat.limits import CHOSEN
+from packhorse.collate.batch import map_leaves
 from packhorse.errors import NoLengthError, PipelineError, StateError, require, warn
 from packhorse.integrations.accelerate import placement
 from packhorse.integrations.evaluation import Evaluation
+from packhorse.integrations.models import checked_step
 from packhorse.integrations.rounds import KEY, Rounds
-from packhorse.integrations.serving import Served, pipeline_of, with_facts
+from packhorse.integrations.serving import Served, pipeline_of, swapped, with_facts
+from packhorse.integrations.trainer_arguments import check_arguments, check_training_arguments
 from packhorse.messages import printable
+from packhorse.pipeline import Pipeline
+from packhorse.plan.buckets import Bucketer
+from packhorse.plan.whole import WholeBlocks
 from packhorse.run.loader import Loader
 from packhorse.view import Described
 
@@ -56,9 +65,41 @@ class _Scored(Evaluation):
     """The latest batch's, until it has been gathered."""
     sums: Any = None
     """The loss times its labels, the labels, and the rows."""
+    places: list[Any]
+    """Where the rows of each step stand in the data, if they come in another order."""
+
+    def __init__(self, data: Any, joined: bool, **options: Any) -> None:
+        self._joined = joined
+        super().__init__(data, **options)
+
+    def _needs_order(self, pipeline: Pipeline) -> bool:
+        """Buckets save time, so they stay if the results are joined, and are one for each row."""
+        collator = pipeline.collator
+        if not isinstance(pipeline.batcher, Bucketer | WholeBlocks) or not self._joined:
+            return True
+        if collator.user_code or getattr(collator, "dummy_image", False):
+            return True
+        return hasattr(pipeline.source.root, "flow") or CHOSEN in pipeline.source.column_names
+
+    def note_places(self, device: Any) -> None:
+        """Learn from all ranks which rows are in the current step."""
+        if not self._needs_order(pipeline_of(self)):
+            mine = torch.tensor(self.batch._draws, dtype=torch.int64, device=device)
+            self.places.append(self.gather(self.batch, mine).cpu().numpy())
+
+    def in_order(self, results: Any) -> Any:
+        """The joined results of all steps, in the order of the data."""
+        if not self.places:
+            return results
+        order = np.argsort(np.concatenate(self.places))
+
+        def arranged(part: Any) -> Any:
+            return part[order] if part is not None and len(part) == len(order) else part
+
+        return map_leaves(arranged, results)
 
     def __iter__(self) -> Iterator[Any]:
-        batches = super().__iter__()
+        batches, self.places = super().__iter__(), []
         ahead = next(batches, None)
         while ahead is not None:
             self.batch, ahead = ahead, next(batches, None)
@@ -92,27 +133,12 @@ class TrainerMixin(_Mixed):  # type: ignore[misc]
 
     def _placement(self, data: Any) -> dict[str, Any]:
         """Where batches go, once it is clear that this Trainer can take them."""
-        pipeline = pipeline_of(data)
         if not hasattr(_Trainer, "get_resumed_dataloader"):
             raise PipelineError(
                 f"The Trainer of Transformers {_transformers.__version__} can't resume without "
                 'replaying its data. Run `pip install "transformers>=5.27"`.'
             )
-        if pipeline.size is None:
-            raise PipelineError(
-                "The pipeline makes the batches here, and this one has none. End it with "
-                f".batch({self.args.per_device_train_batch_size})."
-            )
-        if self.args.auto_find_batch_size:
-            raise PipelineError(
-                "auto_find_batch_size can't change a pipeline's batches. Leave it out, and set the "
-                "size with .batch()."
-            )
-        if pipeline.packed and self.args.n_gpu > 1:
-            raise PipelineError(
-                f"The Trainer would split each batch over {self.args.n_gpu} GPUs, which breaks the "
-                "bounds of packed documents. Start one process for each GPU with torchrun."
-            )
+        check_arguments(self, pipeline_of(data))
         return placement(self.accelerator, self.get_tp_size())
 
     def get_train_dataloader(self) -> Any:
@@ -122,6 +148,7 @@ class TrainerMixin(_Mixed):  # type: ignore[misc]
         if self._training is None or self._training.data is not data:
             accumulate = self.args.gradient_accumulation_steps
             rounds = _Counted(data, accumulate=accumulate, **self._placement(data))
+            check_training_arguments(self, pipeline_of(data))
             try:
                 len(rounds)
             except NoLengthError:  # The Trainer has made sure of max_steps.
@@ -196,35 +223,38 @@ class TrainerMixin(_Mixed):  # type: ignore[misc]
         return with_facts(super()._prepare_inputs(inputs), inputs)
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: Any) -> Any:
+        count = super()._get_num_items_in_batch(batch_samples, device)
         if self._scoring is not None:
-            count = super()._get_num_items_in_batch(batch_samples, device)
             # It has divided by the peers that share a batch, though it did not add up their counts.
             count = count if count is None else count * self.get_tp_size()
-        elif _is_ours(self.train_dataset):
-            count = super()._get_num_items_in_batch(list(map(_uncounted, batch_samples)), device)
-        else:
-            return super()._get_num_items_in_batch(batch_samples, device)
+        elif not _is_ours(self.train_dataset):
+            return count
         return count + (count == 0) if torch.is_tensor(count) else count  # 0 / 0 is NaN.
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._training is None or not _is_filler(inputs):
+        if self._training is None or self._training.data is not self.train_dataset:
             return super().training_step(model, inputs, *args, **kwargs)
-        # The model must run, to keep the ranks in step. A subclass may have a loss of its own.
-        inputs, loss = _runnable(inputs, self._training.rounds), self.compute_loss
-        with _swapped(self, "compute_loss", lambda *args, **kwargs: loss(*args, **kwargs) * 0):
-            return super().training_step(model, inputs, *args, **kwargs)
+        with checked_step([model], pipeline_of(self._training.rounds), inputs):
+            if not _is_filler(inputs):
+                return super().training_step(model, inputs, *args, **kwargs)
+            # The model must run, to keep the ranks in step. A subclass may have a loss of its own.
+            inputs, loss = _runnable(inputs, self._training.rounds), self.compute_loss
+            with swapped(self, "compute_loss", lambda *args, **kwargs: loss(*args, **kwargs) * 0):
+                return super().training_step(model, inputs, *args, **kwargs)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         data = self.eval_dataset if eval_dataset is None else eval_dataset
         data = self.eval_dataset[data] if isinstance(data, str) else data
         if not _is_ours(data):
             return super().get_eval_dataloader(eval_dataset)
-        return _Scored(data, **self._placement(data))
+        return _Scored(data, self.args.eval_do_concat_batches, **self._placement(data))
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         if not _is_ours(test_dataset):
             return super().get_test_dataloader(test_dataset)
-        return _Scored(test_dataset, **self._placement(test_dataset))
+        return _Scored(
+            test_dataset, self.args.eval_do_concat_batches, **self._placement(test_dataset)
+        )
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(dataloader, _Scored):
@@ -234,13 +264,17 @@ class TrainerMixin(_Mixed):  # type: ignore[misc]
             hasattr(self.model, _PREPARED) or self.is_fsdp_enabled or self.is_deepspeed_enabled
         )
         step = partial(self._scored_step, self.prediction_step)  # Around a subclass's own, too.
+        metrics = self.compute_metrics
+        if metrics is not None and not self.args.batch_eval_metrics:
+            metrics = partial(_metrics_in_order, metrics, dataloader)
         self.accelerator.gradient_state._add_dataloader(dataloader)
         try:
             with (
                 dataloader,
-                _swapped(self, "_scoring", dataloader),
-                _swapped(self, "gather_function", dataloader.collect),
-                _swapped(self, "prediction_step", step),
+                swapped(self, "_scoring", dataloader),
+                swapped(self, "gather_function", dataloader.collect),
+                swapped(self, "prediction_step", step),
+                swapped(self, "compute_metrics", metrics),
             ):
                 output = super().evaluation_loop(dataloader, *args, **kwargs)
         finally:
@@ -256,7 +290,11 @@ class TrainerMixin(_Mixed):  # type: ignore[misc]
         name = f"{kwargs.get('metric_key_prefix', args[3] if len(args) > 3 else 'eval')}_loss"
         if labels:
             output.metrics[name] = loss / labels
-        return output._replace(num_samples=int(rows) * dataloader.world_size // len(sums))
+        return output._replace(
+            predictions=dataloader.in_order(output.predictions),
+            label_ids=dataloader.in_order(output.label_ids),
+            num_samples=int(rows) * dataloader.world_size // len(sums),
+        )
 
     def _scored_step(self, step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         scoring = self._scoring
@@ -266,8 +304,12 @@ class TrainerMixin(_Mixed):  # type: ignore[misc]
         else:
             rows, labels = _rows(inputs), self._labels_in(inputs)
         # Each batch's own mean, with nothing from other ranks, as it is weighted here.
-        with _swapped(self.args, "average_tokens_across_devices", False):
+        with (
+            swapped(self.args, "average_tokens_across_devices", False),
+            checked_step([model], pipeline_of(scoring), inputs),
+        ):
             loss, *rest = step(model, inputs, *args, **kwargs)
+        scoring.note_places(self.args.device)
         labels = 0 if loss is None else labels
         scoring.sums += scoring.sums.new_tensor([labels and loss.item() * labels, labels, rows])
         scoring.loss = loss
@@ -290,20 +332,17 @@ def _is_ours(data: Any) -> bool:
     return isinstance(data, Described | Loader | Served)
 
 
+def _metrics_in_order(metrics: Any, scoring: _Scored, prediction: Any) -> Any:
+    names = "predictions", "label_ids", "inputs", "losses"
+    return metrics(type(prediction)(*(scoring.in_order(getattr(prediction, n)) for n in names)))
+
+
 def _is_filler(batch: Any) -> bool:
     return bool(getattr(batch, "filler", False))
 
 
 def _rows(batch: Any) -> int:
     return int(_transformers.trainer_pt_utils.find_batch_size(batch) or 0)
-
-
-def _uncounted(batch: Any) -> Any:
-    """A filler may be the copy of a row, whose labels must not count."""
-    if not _is_filler(batch):
-        return batch
-    names = [name for name in ("labels", "shift_labels") if torch.is_tensor(batch.get(name))]
-    return {name: torch.full_like(batch[name], IGNORE, dtype=torch.int64) for name in names}
 
 
 def _runnable(filler: Any, served: Served) -> Any:
@@ -320,16 +359,3 @@ def _runnable(filler: Any, served: Served) -> Any:
         if torch.is_tensor(mask) and not mask.any():
             values["attention_mask"] = torch.ones_like(mask)
     return with_facts(values, filler)
-
-
-@contextlib.contextmanager
-def _swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """An attribute of one object, for a while."""
-    own = vars(owner)
-    before = {name: own[name]} if name in own else {}
-    own[name] = value
-    try:
-        yield
-    finally:
-        del own[name]
-        own.update(before)

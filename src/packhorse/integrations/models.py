@@ -1,0 +1,184 @@
+"""Checking a trainer's model against the batches that it gets, in its first step.
+
+Isolation depends on the call as much as on the model: a step may leave out the positions, or add a
+mask. So the probe waits for the first call with a pack, and is given the same arguments. That is
+also where sharded weights can be run, and where every rank is at the same point.
+"""
+
+import contextlib
+import inspect
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from packhorse.arrays import TOKENS
+from packhorse.collate.packs import PackedBatch, sliding_window
+from packhorse.errors import PipelineError, require
+from packhorse.front.isolation import Untestable, check_model, in_planes
+from packhorse.pipeline import Pipeline
+
+_STEPS = 8
+"""How many steps are watched for a call with a pack, which some models never get."""
+_watched: weakref.WeakKeyDictionary[Any, Counter[Any]] = weakref.WeakKeyDictionary()
+"""For each model and form of batch, how many of those steps are over."""
+
+
+@contextlib.contextmanager
+def checked_step(models: Iterable[Any], pipeline: Pipeline, batch: Any) -> Iterator[None]:
+    """One step of a trainer. The first on such batches refuses a model that would misread them."""
+    collator: Any = pipeline.collator
+    form = pipeline.packed, getattr(collator, "flat", None), pipeline.pad_id
+    models = [model for model in models if _watched.setdefault(model, Counter())[form] < _STEPS]
+    if not models:
+        yield
+        return
+    modules = [module for model in models for module in model.modules()]
+    if pipeline.pads and not collator.padding.left:
+        for module in modules:
+            _check_padding(module, pipeline.pad_id, collator.padding.multiple > 1)
+    hooks: dict[Any, Any] = {}
+    traced: list[tuple[Any, ...]] = []
+    if isinstance(batch, PackedBatch):
+        compiler, pack = require("torch", "Checking a model").compiler, batch.copy()
+        check = compiler.disable(lambda *call: _before_call(hooks, pack, collator.flat, *call))
+
+        def hook(*call: Any) -> None:
+            if not compiler.is_compiling():
+                check(*call)
+            elif not traced:  # The check would break the graph, so it waits for the step.
+                traced.append(call)
+
+        hooks |= {
+            module: module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
+            for module in modules
+            if TOKENS in _signature(module).parameters
+        }
+    waiting = len(hooks)
+    try:
+        yield
+        for call in traced:
+            check(*call)
+        for model in models:
+            _watched[model][form] += 1 if 0 < len(hooks) == waiting else _STEPS
+    finally:
+        _unhook(hooks, list(hooks))
+
+
+def _check_padding(module: Any, pad_id: int, always_padded: bool) -> None:
+    """A decoder's classifier pools the last token that is not the padding id of its config."""
+    config = getattr(module, "config", None)
+    pools = hasattr(module, "score") or getattr(config, "model_type", None) == "ctrl"
+    if config is None or not pools or "SequenceClassification" not in type(module).__name__:
+        return
+    wanted = getattr(config.get_text_config(), "pad_token_id", None)
+    if wanted != pad_id and (wanted is not None or always_padded):
+        ours = "" if wanted is None else f"Pass pad_id={wanted} to .batch() or .bucket(), or "
+        raise PipelineError(
+            f"{type(module).__name__} finds the end of a row by its pad_token_id, {wanted}, but the "
+            f"batches are padded with {pad_id}, so it would classify the padding. "
+            f"{ours}{'set' if ours else 'Set'} model.config.pad_token_id = {pad_id}."
+        )
+
+
+def _signature(module: Any) -> inspect.Signature:
+    """Of a compiled model, that of the model in it."""
+    try:
+        return inspect.signature(getattr(module, "_modules", {}).get("_orig_mod", module).forward)
+    except (AttributeError, TypeError, ValueError):
+        return inspect.Signature()
+
+
+def _unhook(hooks: dict[Any, Any], modules: Iterable[Any]) -> None:
+    for module in modules:
+        if module in hooks:
+            hooks.pop(module).remove()
+
+
+def _before_call(
+    hooks: dict[Any, Any],
+    batch: PackedBatch,
+    flat: bool,
+    module: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> None:
+    """Probe a module that is about to be given the pack. Its verdict holds for those within it."""
+    if module not in hooks:  # Compiled code goes on calling a hook that has been removed.
+        return
+    torch = require("torch", "Checking a model")
+    given = dict(zip(_signature(module).parameters, args, strict=False)) | kwargs
+    ids: Any = given.get(TOKENS)
+    if not torch.is_tensor(ids) or not ids.cpu().long().equal(batch[TOKENS].cpu()):
+        return
+    within = {each: hooks.pop(each) for each in module.modules() if each in hooks}
+    try:
+        _check_window(module, given.get("attention_mask"))
+        size = None if hasattr(module, "config") else _embedded(module, torch)
+        compiled = "_orig_mod" in module._modules
+        with torch.compiler.set_stance("force_eager") if compiled else contextlib.nullcontext():
+            check_model(module, flat, partial(_like, given, batch), size)
+    except Untestable:  # It takes more than a pack has. A module within it may not.
+        hooks.update(within)
+        _unhook(hooks, [module])
+    finally:
+        _unhook(within, [each for each in within if each not in hooks])
+
+
+def _embedded(module: Any, torch: Any) -> int | None:
+    """How many ids a model of the user's own is sure to take."""
+    tables = (each for each in module.modules() if isinstance(each, torch.nn.Embedding))
+    return min((table.num_embeddings for table in tables), default=None)
+
+
+def _check_window(module: Any, mask: Any) -> None:
+    """Transformers takes a 4D mask as it is, in place of the one with a layer's window."""
+    config = getattr(module, "config", None)
+    if getattr(mask, "ndim", 0) != 4 or not hasattr(config, "get_text_config"):
+        return
+    assert config is not None
+    window = sliding_window(vars(config.get_text_config()))
+    if window and (mask == 0 if mask.is_floating_point() else mask).tril(-window).any():
+        raise PipelineError(
+            f"{type(module).__name__} has a sliding window of {window:,} tokens, and the "
+            "attention_mask that it is given reaches further. Leave the mask out: the model makes "
+            "one for each layer from position_ids."
+        )
+
+
+def _like(given: Mapping[str, Any], real: PackedBatch, probe: PackedBatch) -> dict[str, Any]:
+    """The arguments for the probe that the model was given for a real batch."""
+    if getattr(given.get("position_ids"), "ndim", 2) == 3:
+        planes = in_planes(probe)["position_ids"][: len(given["position_ids"])]
+    else:
+        planes = probe["position_ids"]
+    known = probe | {"position_ids": planes, "segment_ids": probe.segment_ids()}
+    made: dict[str, Any] = {}
+    for name, value in given.items():
+        if value is None or isinstance(value, bool):
+            made[name] = value
+        elif name in known:
+            made[name] = known[name]
+        elif name == "attention_mask":
+            made[name] = _mask_like(value, probe)
+        elif name == "images":
+            made[name] = value[:0]
+        elif name.startswith(("num_items_in_batch", "pixel_")):
+            continue
+        elif isinstance(value, int | float | str):
+            made[name] = value
+        elif name not in real or "mask" in name:
+            raise Untestable(name)
+    return made
+
+
+def _mask_like(mask: Any, probe: PackedBatch) -> Any:
+    if isinstance(mask, Mapping):
+        return {kind: _mask_like(each, probe) for kind, each in mask.items()}
+    if not hasattr(mask, "ndim"):
+        return probe.flex_mask()
+    if mask.ndim == 2:  # Patched models read the documents' numbers from it, and others leak.
+        return probe.segment_ids().to(mask.dtype)
+    dense = probe.dense_mask(mask.dtype if mask.is_floating_point() else bool).to(mask.dtype)
+    return dense if mask.ndim == 4 else dense[:, 0]

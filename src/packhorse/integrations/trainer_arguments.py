@@ -1,0 +1,100 @@
+"""The settings of Transformers' Trainer that bear on the data. Each is met already, or is refused."""
+
+from typing import Any
+
+from packhorse.arrays import IGNORE
+from packhorse.errors import PipelineError
+from packhorse.pipeline import Pipeline
+from packhorse.plan.buckets import Bucketer
+
+_ONLY_PAD = (
+    "default_data_collator",
+    "DefaultDataCollator",
+    "DataCollatorWithPadding",
+    "DataCollatorForSeq2Seq",
+    "DataCollatorForTokenClassification",
+)
+"""Transformers' collators whose work the pipeline has done."""
+
+
+def check_arguments(trainer: Any, pipeline: Pipeline) -> None:
+    """Refuse what would change any of the batches."""
+    args, collator = trainer.args, trainer.data_collator
+    if pipeline.size is None:
+        raise PipelineError(
+            "The pipeline makes the batches here, and this one has none. End it with "
+            f".batch({args.per_device_train_batch_size})."
+        )
+    if args.auto_find_batch_size:
+        raise PipelineError(
+            "auto_find_batch_size can't change a pipeline's batches. Leave it out, and set the "
+            "size with .batch()."
+        )
+    if pipeline.packed and args.n_gpu > 1:
+        raise PipelineError(
+            f"The Trainer would split each batch over {args.n_gpu} GPUs, which breaks the "
+            "bounds of packed documents. Start one process for each GPU with torchrun."
+        )
+    if not _is_done(collator, pipeline):
+        name = getattr(collator, "__name__", type(collator).__name__)
+        rows = "leave out .pack() and " if pipeline.packed else ""
+        raise PipelineError(
+            f"The pipeline makes the batches here, so the data_collator, {name}, would never run. To "
+            f"have it make them, {rows}pass it to the pipeline: .batch(size, collate=collator). If "
+            "the batches are right as they are, set trainer.data_collator = None."
+        )
+
+
+def _is_done(collator: Any, pipeline: Pipeline) -> bool:
+    """Whether the pipeline's batches are what a Trainer's collator would make."""
+    if collator is None or collator == getattr(pipeline.collator, "function", None):
+        return True
+    kind = collator if hasattr(collator, "__name__") else type(collator)
+    if not str(getattr(kind, "__module__", "")).startswith("transformers."):
+        return False
+    if kind.__name__ == "DataCollatorForLanguageModeling":
+        learned = pipeline.packed or getattr(pipeline.collator, "labels", None) is True
+        return learned and not collator.mlm
+    return kind.__name__ in _ONLY_PAD and getattr(collator, "label_pad_token_id", IGNORE) == IGNORE
+
+
+def check_training_arguments(trainer: Any, pipeline: Pipeline) -> None:
+    """Refuse a size or an order of the training batches that is not the pipeline's."""
+    args, batcher, order = trainer.args, pipeline.batcher, pipeline.order
+    bucketed, strategy = isinstance(batcher, Bucketer), args.train_sampling_strategy
+    size = batcher.size if isinstance(batcher, Bucketer) else pipeline.size
+    asked, seed = args.per_device_train_batch_size, args.data_seed
+    unmet = {
+        # The default can't be told from no argument.
+        f"per_device_train_batch_size={asked}": (
+            asked not in (size, type(args).per_device_train_batch_size),
+            f"end it with .batch({asked})",
+        ),
+        "dataloader_drop_last=True": (
+            args.dataloader_drop_last and not pipeline.drop_last,
+            "pass drop_last=True to its .batch() or .bucket()",
+        ),
+        f"data_seed={seed}": (
+            seed is not None and (not order.shuffled or seed != order.seed),
+            f"give it .shuffle(seed={seed})",
+        ),
+        f'train_sampling_strategy="{strategy}"': (
+            (order.shuffled or bucketed, "give it no .shuffle() or .bucket()")
+            if strategy == "sequential"
+            else (strategy != "random" and not bucketed, "end it with .bucket(size)")
+        ),
+        "split_batches=True": (
+            args.accelerator_config.split_batches and args.world_size > 1,
+            "give its .batch() the size for one rank",
+        ),
+        "The Trainer's own _get_train_sampler": (
+            not trainer._get_train_sampler.__module__.startswith("transformers."),
+            "give it an order with .shuffle() or .sample()",
+        ),
+    }
+    for name, (ignored, remedy) in unmet.items():
+        if ignored:
+            raise PipelineError(
+                f"{name} would have no effect, as the pipeline makes the batches. Leave it out of "
+                f"the Trainer; to have it in the pipeline, {remedy}."
+            )
