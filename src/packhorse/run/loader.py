@@ -160,7 +160,9 @@ class Loader:
                 self._origin = Cursor(cursor.epoch)
             skips.begin(cursor.epoch)
             if self._meeting is not None:
-                self._meeting.on_pipeline(partial(self._pipeline_facts, schedule))
+                self._meeting.on_pipeline(
+                    lambda: self._pipeline_facts(schedule) | schedule.sampled()
+                )
             batches, expected = feed.open(loop, schedule, cursor), schedule.step(cursor)
             while not done:
                 made = next(batches, None)

@@ -80,6 +80,10 @@ class Schedule:
         """All that decides the batches, by the name that an error would give it."""
         return self._pipeline.description
 
+    def sampled(self) -> dict[str, Any]:
+        """What else the ranks must agree on, which only reading the data shows."""
+        return {}
+
     def _epoch(self, number: int) -> Epoch:
         if number not in self._epochs:
             self._epochs = {n: epoch for n, epoch in self._epochs.items() if abs(n - number) == 1}
