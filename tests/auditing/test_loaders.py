@@ -421,7 +421,7 @@ def test_packhorses_dataloader():
     assert alarms(lambda: make(Flow(noisy))) == set()  # It lets one worker go on alone.
     assert alarms(lambda: make(Flow(), worker_init_fn=abs)) == set()
     assert alarms(lambda: make(Flow(noisy, in_turn))) == set()
-    assert WORKERS in alarms(lambda: make(HELD["flip"](), shuffle=True, worker_init_fn=abs))
+    assert alarms(lambda: make(HELD["flip"](), shuffle=True, worker_init_fn=abs)) == set()
     assert workers_of() == []
 
 
@@ -452,7 +452,7 @@ def test_packhorses_loader_with_a_generator_of_the_users():
         batches = ph.from_dataset(dataset).shuffle(seed=0).batch(8)
         return lambda: ph.Loader(batches, workers=2, executor="processes")
 
-    assert WORKERS in alarms(make(HELD["flip"]()))
+    assert alarms(make(HELD["flip"]())) == set()
     assert alarms(make(Rows(noisy, np.random.default_rng(0)))) == set()
     assert workers_of() == []
 

@@ -100,8 +100,6 @@ class Run:
     """Whether its order is meant to be random, if it says."""
     before: dict[str, State] = field(default_factory=dict)
     """The dataset's own generators, before the first epoch."""
-    copied: list[str] = field(default_factory=list)
-    """Of a Packhorse Loader: the generators in use of which each worker has a copy."""
 
 
 class _Collate:
@@ -191,7 +189,7 @@ def run(
             if number and isinstance(used, Iterator):
                 _close(used)
                 loader = used = again()
-            if ours:  # One that is left early would begin the same epoch again.
+            if ours:  # A chosen epoch is not taken for training that a later Loader replays.
                 loader.set_epoch(start + number)
             if set_epoch is not None:
                 set_epoch(loader, number)
@@ -200,7 +198,7 @@ def run(
                 sampler.finish(epoch)
             epoch.ended = epoch.ended or epoch.whole or ours
         if ours:
-            _look_into(loader, found)
+            found.shuffles, found.workers = loader._pipeline.order.shuffled, loader.stats().workers
     finally:
         _close(getattr(used, "_iterator", None))  # torch's persistent workers.
         _close(used)
@@ -260,23 +258,3 @@ def _close(thing: Any) -> None:
     for name in ("_shutdown_workers", "close"):
         if callable(close := getattr(thing, name, None)):
             close()
-
-
-def _look_into(loader: Loader, found: Run) -> None:
-    """A Loader seeds the global generators for each batch, but can't do that for the user's own."""
-    pipeline, stats = loader._pipeline, loader.stats()
-    found.shuffles, found.workers = pipeline.order.shuffled, stats.workers
-    roots: dict[str, Any] = {call.stage: call.function for call in pipeline.source.calls}
-    roots["dataset"] = getattr(pipeline.source.root, "_dataset", None)
-    roots["collate"] = getattr(pipeline.collator, "function", None)
-    held = held_generators(roots)
-    if not held or stats.executor != "processes" or stats.workers < 2:
-        return
-    marks = []
-    for _ in range(2):  # One that is seeded for each row comes to the same state twice.
-        try:
-            loader[0]
-        except PipelineError:  # A stream has no steps to ask for.
-            return
-        marks.append({name: State(generator).mark for name, generator in held.items()})
-    found.copied = [name for name in held if marks[0][name] != marks[1][name]]

@@ -56,7 +56,7 @@ def across_workers(run: Run, alone: Alone) -> Iterator[Finding]:
             doubled = _doubled(epoch, workers, same, alone().epochs[0])
     if doubled is not None:
         yield doubled
-    for name in (*shared, *run.copied):
+    for name in shared:
         # Workers that shuffle alike and then take every n-th row must draw the same numbers.
         ordering = run.watched and epoch.indices is None and doubled is None
         harmless = " That is harmless if they only decide an order that the workers then share out."
@@ -67,7 +67,7 @@ def across_workers(run: Run, alone: Alone) -> Iterator[Finding]:
             f"Workers draw the same random numbers from {name}." + harmless * ordering,
             _SEEDED if name in GLOBALS else _OWN,
         )
-    if same and doubled is None and not shared and not run.copied:
+    if same and doubled is None and not shared:
         yield from _same_values(epoch, workers, same, alone)
 
 

@@ -5,12 +5,14 @@ import math
 import os
 import time
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from packhorse.errors import DataError
 from packhorse.messages import printable
 from packhorse.sources.base import Source
-from packhorse.sources.opening import File, as_file, has_changed
+
+if TYPE_CHECKING:  # It imports Arrow, which a dataset without files does not need.
+    from packhorse.sources.opening import File
 
 MOST_PATHS = 2048
 """How many of the files that rows name, such as images, are watched."""
@@ -33,7 +35,7 @@ class Watch:
         source.add_files(self)
         self.check()
 
-    def add(self, files: Iterable[File]) -> None:
+    def add(self, files: "Iterable[File]") -> None:
         """Watch files that must stay as they were found, and are mapped or checked when opened."""
         self._files += [(file, True) for file in files if file.remote is None]
 
@@ -41,6 +43,8 @@ class Watch:
         """Watch files that must stay as they are now until the loop ends. Other values are ignored."""
         for path in paths if self.loop else ():
             if isinstance(path, str | os.PathLike):
+                from packhorse.sources.opening import as_file
+
                 with contextlib.suppress(OSError, ValueError):
                     self._files.append((as_file(os.fspath(path), os.stat(path)), mapped))
 
@@ -62,7 +66,9 @@ class Watch:
             self._check(file, mapped, sample=False)
 
     @staticmethod
-    def _check(file: File, mapped: bool, sample: bool) -> None:
+    def _check(file: "File", mapped: bool, sample: bool) -> None:
+        from packhorse.sources.opening import has_changed
+
         try:
             now = os.stat(file.real)
         except OSError:  # A mapping outlives the name, and whoever opens the file will say so.

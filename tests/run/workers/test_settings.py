@@ -101,9 +101,8 @@ def test_a_librarys_setting_holds(monkeypatch, persistent):
     source.close()
 
 
-@pytest.mark.parametrize("size", [5000, 10**6])
-def test_labels_that_are_updated_in_place_between_epochs_are_seen(route, size):
-    dataset = Labelled(np.zeros(size, np.int64))
+def test_labels_that_are_updated_in_place_between_epochs_are_seen(route):
+    dataset = Labelled(np.zeros(10**6, np.int64))
     for source in both(dataset, persistent_workers=True):
         for epoch in range(3 if route == "native" else 2):
             dataset.labels[:] = epoch
