@@ -9,7 +9,8 @@ import numpy as np
 
 from packhorse import checks
 from packhorse.arrays import TOKENS, Ints, Ragged, is_array
-from packhorse.chat.collate import SingleSamplePack
+from packhorse.chat.collate import SampleRows, SingleSamplePack
+from packhorse.chat.gather import OWN_COLUMNS
 from packhorse.collate.form import Form, Probe
 from packhorse.collate.packs import Packs, SinglePack
 from packhorse.collate.padding import Padding, too_long
@@ -31,7 +32,8 @@ from packhorse.plan.whole import WholeBlocks
 from packhorse.run import passes, scans
 from packhorse.sources.base import Source, no_tokens
 from packhorse.sources.cut import Cut, blocks_under, in_blocks
-from packhorse.sources.documents import check_fit, check_loss_mask, check_none_dropped
+from packhorse.sources.documents import check_fit, check_loss_mask, check_none_dropped, dropped
+from packhorse.sources.learned import OF_THE_TEXT
 from packhorse.sources.planned import Planned
 
 Collate: TypeAlias = Callable[[list[Any]], Any]
@@ -251,6 +253,11 @@ def _probed(pipeline: Pipeline) -> Pipeline:
             probe.form(pipeline.source)
         else:
             probe.found.append(Form(probe.declared, sampled=False))
+        if isinstance(pipeline.collator, SampleRows) and probe.found[0].sampled:
+            # Padded chats of a mixture keep only the columns that all its sources have.
+            kept = (*pipeline.source.column_names, *OWN_COLUMNS, *OF_THE_TEXT)
+            if lost := [name for name in probe.found[0].beside(TOKENS) if name not in kept]:
+                raise dropped(lost[0])
     return pipeline
 
 

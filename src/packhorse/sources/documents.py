@@ -178,12 +178,17 @@ def check_none_dropped(source: Source, kept: Iterable[str]) -> None:
         lacks = {None if own is None else tokens - own for own, tokens in sizes if tokens}
         # A value for each target is one short. Where lengths don't vary, that may be chance.
         if (lacks == {0} or (lacks == {1} and len(sizes) > 1)) and not _is_default(source, name):
-            raise DataError(
-                f"Column {show(name)} has a value for each token, and the batches would not have it. "
-                f"Use .remove_columns({show(name)}) to do without, or keep it with .batch(size). If "
-                f"it has 1 on the tokens to learn, use .rename_columns({{{show(name)}: "
-                '"completion_mask"}).'
-            )
+            raise dropped(name)
+
+
+def dropped(name: str) -> DataError:
+    """The error for a column with a value for each token that no batch would have."""
+    return DataError(
+        f"Column {show(name)} has a value for each token, and the batches would not have it. Use "
+        f".remove_columns({show(name)}) to do without; a plain .batch(size) keeps a column that all "
+        f"rows have. If it has 1 on the tokens to learn, use .rename_columns({{{show(name)}: "
+        '"completion_mask"}).'
+    )
 
 
 def _is_default(source: Source, name: str) -> bool:
