@@ -140,12 +140,19 @@ class Stream(ColumnOperators, BatchOperators):
         return type(self)(build.sealed(self._pipeline, stage))
 
     def tokenize(
-        self, tokenizer: Any, *, column: str = "text", eos: bool | int | str | None = True
+        self,
+        tokenizer: Any,
+        *,
+        column: str = "text",
+        eos: bool | int | str | None = True,
+        special_tokens: bool | None = None,
     ) -> Self:
         """Replace a column of text with ``input_ids``, as the rows are read."""
         self._check_place("tokenize(tokenizer)")
         encoder = arguments.encoder_for(tokenizer, None)
-        stage = Tokenize(Framing(encoder, eos), column, isinstance(encoder, Foreign))
+        stage = Tokenize(
+            Framing(encoder, eos, special_tokens), column, isinstance(encoder, Foreign)
+        )
         return type(self)(build.sealed(self._pipeline, stage))
 
     def chat(self, model: Any, **options: Any) -> Self:

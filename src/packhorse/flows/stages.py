@@ -13,7 +13,7 @@ import numpy as np
 from packhorse import checks
 from packhorse.arrays import TOKENS, Ints
 from packhorse.columns import Loose, Trace, Visit, count_of, labels_in
-from packhorse.errors import DataError, is_rows_fault
+from packhorse.errors import DataError, PipelineError, is_rows_fault
 from packhorse.flows.base import Context, Flow, Over, Piece, Pieces, Position, unpack
 from packhorse.flows.operators import Gathered
 from packhorse.flows.rows import Chunk, Rows, joined
@@ -98,6 +98,7 @@ class Tokenize(Stage):
         columns = rows.read(np.arange(len(rows)), None, visit)
         checks.has_column(self._column, columns, "Name the one with the text, with column=.")
         texts = texts_of(labels_in(columns.pop(self._column)), self._column, rows.place)
+        self._framing.check(texts, rows.about.source)
         ids = self._framing.ids(texts.fill_null(""))
         columns.pop(TOKENS, None)
         return Chunk({TOKENS: Loose(ids), **columns}, rows.trail, self.about(rows.about))
@@ -127,7 +128,7 @@ class Work:
         try:
             return self._made(rows, epoch, draws, trace), ()
         except Exception as error:
-            if not self.skip or not is_rows_fault(error):
+            if not self.skip or isinstance(error, PipelineError) or not is_rows_fault(error):
                 raise
         made: list[Rows] = [Chunk.empty(self.about)]
         skipped = []

@@ -16,6 +16,7 @@ from packhorse.flows.used import NO_SPANS, Used, remaining
 from packhorse.plan import windows as arithmetic
 from packhorse.sources.base import Source
 from packhorse.sources.documents import check_parts
+from packhorse.sources.learned import Marked
 from packhorse.sources.windows import Windows, WindowShape
 from packhorse.store.manifest import Count
 
@@ -139,7 +140,8 @@ def _documents(piece: Piece) -> tuple[Chunk, Ints]:
     if not len(rows):
         return Chunk.empty(rows.about), every
     check_parts(rows)
-    tokens, index = rows.locate(every, Visit(0, 0, every))
+    # The ids that a mask leaves out stay marked until their windows are read.
+    tokens, index = Marked(rows).locate(every, Visit(0, 0, every))
     tokens = tokens.take(index)
     _, starts, lengths = remaining(rows.trail.tickets, tokens.lengths(), piece.begun)
     if starts.any():
@@ -160,6 +162,9 @@ class Spans(Windows):
         if isinstance(root, Chunk) and len(root):
             Windows.__init__(spans, root, spans.shape)
         return spans
+
+    def _is_masked(self) -> bool:
+        return self._values is not None and bool(self._values.min(initial=0) < 0)
 
     def __len__(self) -> int:
         return len(self._documents)
