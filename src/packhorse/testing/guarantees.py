@@ -35,7 +35,10 @@ def check_pipeline(
         epochs = [run(reference), run(reference)]
         with ranks(batches, 1, **options)[0] as again:
             for epoch in epochs:
-                expect(_same(run([again]), epoch), "Same batches: two runs gave different batches.")
+                expect(
+                    same_batches(run([again]), epoch),
+                    "Same batches: two runs gave different batches.",
+                )
             expect(again.epoch == 2, f"Epochs: after two loops, the epoch is {again.epoch}.")
         for world_size in (1, *world_sizes):
             world = _World(batches, world_size, accumulate, options)
@@ -63,11 +66,13 @@ def run(loaders: Sequence[Loader]) -> list[Any]:
     return list(chain.from_iterable(zip(*given, strict=True)))
 
 
-def _same(first: Sequence[Any], second: Sequence[Any]) -> bool:
+def same_batches(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Whether two runs of batches are equal, one by one."""
     return list(map(summary, first)) == list(map(summary, second))
 
 
-def _rows(batches: Iterable[Any]) -> list[int]:
+def rows_in(batches: Iterable[Any]) -> list[int]:
+    """The numbers of the rows in some batches, in their order."""
     return [row for batch in batches for row in batch.rows.tolist()]
 
 
@@ -109,16 +114,24 @@ class _World:
 
     def check_rest(self, resumed: list[Loader], state: Any, rest: list[Any], at: str) -> None:
         """Loaders that have loaded a state give the rest, and so do other ranks with that state."""
-        expect(_same(run(resumed), rest), f"Exact resume: the batches differ after a resume {at}.")
+        expect(
+            same_batches(run(resumed), rest),
+            f"Exact resume: the batches differ after a resume {at}.",
+        )
         if not self.batches._pipeline.drop_last:
             moved = run(ranks(self.batches, self.size % 3 + 1, state))
-            expect(_rows(moved) == _rows(rest), f"Exact resume: rows differ on other ranks {at}.")
+            expect(
+                rows_in(moved) == rows_in(rest), f"Exact resume: rows differ on other ranks {at}."
+            )
 
     def check_take(self, state: Any, dealt: list[Any]) -> None:
         """The last rank goes on from a state into the next epoch."""
         expected = dealt[self.size - 1 :: self.size]
         with self.loaders(state, **self.options)[-1] as last:
-            expect(_same(list(last.take(len(expected))), expected), f"take() goes astray {self}.")
+            expect(
+                same_batches(list(last.take(len(expected))), expected),
+                f"take() goes astray {self}.",
+            )
 
 
 def _check_level(world: _World, alone: list[Any]) -> None:
@@ -138,7 +151,7 @@ def _check_level(world: _World, alone: list[Any]) -> None:
         resumed = world.loaders(state)
         expect(len(resumed[0]) == steps, f"Exact length: len changes with a resume {at}.")
         asked = [each[step] for each in resumed]
-        expect(_same(asked, rest[: world.size]), f"loader[step] differs {at}.")
+        expect(same_batches(asked, rest[: world.size]), f"loader[step] differs {at}.")
         world.check_rest(resumed, state, rest, at)
         for loader in resumed:
             loader.set_epoch(0)
@@ -157,7 +170,7 @@ def _check_lanes(world: _World, alone: list[Any]) -> None:
     mixed = any(getattr(batch, "sources", None) is not None for batch in alone[:1])
     if (one_lane or (pipeline.windows is None and not mixed)) and not pipeline.drop_last:
         order: Any = list if one_lane else sorted
-        same = order(_rows(dealt)) == order(_rows(alone))
+        same = order(rows_in(dealt)) == order(rows_in(alone))
         expect(same, f"Exactly once: the rows differ {world}.")
     for step in world.stops(len(states) - 1):
         state, rest = states[step][(step - 1) % world.size], dealt[step * world.size :]
@@ -170,12 +183,17 @@ def _check_dealing(
 ) -> None:
     if batches._pipeline.drop_last:
         kept = alone[: len(alone) - len(alone) % group]
-        expect(_same(dealt, kept), f"drop_last must drop just the incomplete group {where}.")
+        expect(same_batches(dealt, kept), f"drop_last must drop just the incomplete group {where}.")
         return
-    expect(_rows(dealt) == _rows(alone), f"Exactly once: the rows or their order differ {where}.")
+    expect(
+        rows_in(dealt) == rows_in(alone), f"Exactly once: the rows or their order differ {where}."
+    )
     expect(len(dealt) == -(-len(alone) // group) * group, f"Too many batches {where}.")
     untouched = max(0, len(alone) // group - 1) * group
-    expect(_same(dealt[:untouched], alone[:untouched]), f"Any world size: batches differ {where}.")
+    expect(
+        same_batches(dealt[:untouched], alone[:untouched]),
+        f"Any world size: batches differ {where}.",
+    )
     expect(_ends(alone) <= _ends(dealt), f"Any world size: batches were merged {where}.")
     expect(all(b.filler == (len(b.rows) == 0) for b in dealt), f"A filler is not flagged {where}.")
     if any(batch.filler for batch in dealt):

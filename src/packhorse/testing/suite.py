@@ -18,6 +18,7 @@ from packhorse.testing import reference
 from packhorse.testing.guarantees import check_pipeline, ranks, run
 from packhorse.testing.operators import CUTS, ORDERS, ROW_OPERATORS, TOKENIZERS, Case, windows
 from packhorse.testing.values import expect
+from packhorse.testing.whole import check_whole
 
 MOST_ROWS = 48
 OPERATORS = (*ROW_OPERATORS, *CUTS, *TOKENIZERS, *ORDERS, "windows", "pack", "batch", "bucket")
@@ -127,6 +128,8 @@ def _run_case(case: Case) -> None:
     _apply(case, [case.choose(*ROW_OPERATORS) for _ in range(case.number(0, 3))])
     order = case.choose(["shuffle"], ["shuffle"], ["sample"], [])
     _apply(case, case.choose(["tokenize"], ["tokenize"], [], ["chat"]) + order)
+    if isinstance(case.rows[0], dict) and order != ["sample"] and case.choose(False, True):
+        return check_whole(case)
     shapes = ["pack", None] + ["windows"] * (order != ["sample"] and not case.has("labels"))
     shape = case.choose(*shapes) if case.documents else None
     if shape == "windows":
