@@ -178,12 +178,6 @@ class Stream(ColumnOperators, BatchOperators):
         )
         pipeline, order = self._pipeline, self._pipeline.order
         flow = Cut(build.ordered(pipeline), start, stop)
-        stages = [stage for each in self._flows() for stage in getattr(each, "stages", ())]
-        if any(call.random for stage in stages for call in stage.calls):
-            warn(
-                "A random map runs before .take() or .skip() has chosen its rows, so every epoch has "
-                "the draws of epoch 0. Put the map after them."
-            )
         if order.shuffled:
             order = replace(
                 order if isinstance(order, Shuffle) else Shuffle(order.seed), prearranged=True

@@ -225,9 +225,28 @@ def test_a_datasets_iterable_is_cut_into_shards_only_where_that_keeps_its_rows()
     assert ph.stream(theirs).num_shards == 4
 
 
-def test_a_subset_that_would_weaken_the_randomness_warns():
-    stream = ph.from_generator(counting, 2)
+def test_a_shuffle_that_cannot_permute_the_shards_warns():
     with pytest.warns(ph.PackhorseWarning, match="only the buffer is shuffled"):
-        stream.skip(5).shuffle()
-    with pytest.warns(ph.PackhorseWarning, match="the draws of epoch 0"):
-        stream.map(lambda row, rng: row, random=True).filter(bool).take(5)
+        ph.from_generator(counting, 2).skip(5).shuffle()
+
+
+@pytest.mark.parametrize(
+    "noisy",
+    [
+        lambda rows: rows.map(lambda row, rng: {"noise": rng.random()}, random=True),
+        lambda rows: rows.map(lambda row: {"noise": np.random.random()}),
+    ],
+    ids=["rng", "global"],
+)
+def test_a_subset_does_not_repeat_the_draws_of_a_map_before_it(noisy):
+    def two_epochs(rows):
+        batches = loader(rows.batch(5), workers=0)
+        return [batch["noise"].tolist() for _ in range(2) for batch in batches]
+
+    stream = ph.from_generator(counting, 2)
+    with pytest.raises(ph.PipelineError, match=r"Put the map after them; .* put \.cache\(\) after"):
+        two_epochs(noisy(stream).filter(bool).take(5))
+    first, second = two_epochs(noisy(stream.filter(bool).take(5)))
+    assert first != second
+    first, second = two_epochs(noisy(stream).filter(bool).take(5).cache())
+    assert first == second

@@ -1,5 +1,6 @@
 import dataclasses
 import inspect
+import random
 
 import numpy as np
 import pyarrow as pa
@@ -11,9 +12,12 @@ from sources.foreign.writers import TOKEN_FORMATS, in_format
 
 import packhorse as ph
 from packhorse.collate import packs
+from packhorse.flows.used import Used
 from packhorse.plan import deal
 from packhorse.sources.selected import Selected
+from packhorse.testing.operators import Case
 from packhorse.testing.suite import OPERATORS
+from packhorse.testing.whole import check_whole
 
 TEXTS = ["é" * (n * 7 % 11) + "x" * (n % 3) for n in range(1, 30)]
 ROWS = [{"text": text, "n": n, "meta": {"k": [n]}} for n, text in enumerate(TEXTS)]
@@ -33,6 +37,12 @@ def text_file(folder):
 def parquet_file(folder):
     pq.write_table(pa.Table.from_pylist(ROWS), folder / "a.parquet", row_group_size=7)
     return ph.read(folder)
+
+
+def tokens_in_place(folder):
+    documents = [[n + 1] * ((9 - n) % 10 + 1) for n in range(30)]
+    pq.write_table(pa.table({"input_ids": documents}), folder / "a.parquet", row_group_size=7)
+    return ph.read(folder, cache=False)
 
 
 def csv_file(folder):
@@ -90,6 +100,50 @@ def test_workers_equal_the_inline_reference(tmp_path, name, executor, examples):
     ph.testing.check_source(
         SOURCES[name](tmp_path), examples=examples, seed=1, workers=2, executor=executor
     )
+
+
+class Seeded(Case):
+    """Draws evenly, where Hypothesis would favour the simplest pipelines."""
+
+    def number(self, least, most):
+        return self.source.randint(least, most)
+
+
+def check_whole_pipelines(folder, seeds, **options):
+    lengths = [(9 - n * 7) % 13 + 1 for n in range(44)]
+    labelled = {
+        "input_ids": [[n] * (k + 1) for n, k in enumerate(lengths[:20])],
+        "labels": [[-100] + [n] * k for n, k in enumerate(lengths[:20])],
+    }
+    sources = [documents(lengths), tokens_in_place(folder), ph.from_dict(labelled)]
+    sources += [
+        SOURCES[name](folder) for name in ("from_tokens", "from_dataset dicts", "from_dict")
+    ]
+    for seed in seeds:
+        rows = list(data := sources[seed % len(sources)])
+        (folder / str(seed)).mkdir()
+        check_whole(Seeded(data, rows, rows, random.Random(seed), folder / str(seed), options))
+
+
+@pytest.mark.filterwarnings("ignore::packhorse.PackhorseWarning")
+@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 180), marks=pytest.mark.slow)])
+def test_whole_pipelines_give_every_row_once_and_resume(tmp_path, seeds):
+    check_whole_pipelines(tmp_path, seeds)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::packhorse.PackhorseWarning")
+@pytest.mark.parametrize(("portable", "seeds"), [("", range(24)), ("1", range(4))])
+def test_whole_pipelines_run_on_worker_processes(monkeypatch, tmp_path, portable, seeds):
+    monkeypatch.setenv("PACKHORSE_PORTABLE_WORKERS", portable)
+    check_whole_pipelines(tmp_path, seeds, workers=1, executor="processes")
+
+
+@pytest.mark.filterwarnings("ignore::packhorse.PackhorseWarning")
+def test_whole_pipelines_find_a_remix_that_repeats_rows(monkeypatch, tmp_path):
+    monkeypatch.setattr(Used, "is_gone", lambda self, tickets: np.zeros(len(tickets), bool))
+    with pytest.raises(ph.ContractError, match="after a remix"):
+        check_whole_pipelines(tmp_path, range(30))
 
 
 def test_every_operator_and_source_is_in_the_suite():

@@ -82,6 +82,8 @@ class Context:
     """Whether files may be read side by side."""
     piece: int = 1024
     """The most rows that a piece of a shard may have."""
+    again: bool = False
+    """Whether the pass is a replay of epoch 0, by which ``take`` or ``skip`` chooses its rows."""
     phases: Any = None
     """For a mixture whose window is drawn again to be cut: the weights that it had."""
     eras: Sequence[Any] = ()
@@ -138,6 +140,10 @@ class Flow(ABC):
         """An outline of each function of the user's that decides which rows there are."""
         return []
 
+    def first_rows(self) -> list[str]:
+        """A digest of the first row of each generator, as nothing else shows what that yields."""
+        return []
+
     def permuted(self, shuffle: Shuffle) -> "Flow":
         """The same with its shards in a new order each epoch, where it has a say in that."""
         return self
@@ -186,6 +192,9 @@ class Over(Flow):
     @property
     def code(self) -> list[str]:
         return self.inner.code
+
+    def first_rows(self) -> list[str]:
+        return self.inner.first_rows()
 
     def permuted(self, shuffle: Shuffle) -> Flow:
         return replace(self, inner=self.inner.permuted(shuffle))

@@ -88,6 +88,9 @@ class Mixed(Flow):
     def code(self) -> list[str]:
         return [each for flow in self.flows.values() for each in flow.code]
 
+    def first_rows(self) -> list[str]:
+        return [each for flow in self.flows.values() for each in flow.first_rows()]
+
     def describe(self) -> dict[str, Any]:
         sources = {
             SOURCE + name: shortened(digest(flow.describe())) for name, flow in self.flows.items()

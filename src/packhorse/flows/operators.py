@@ -105,6 +105,7 @@ class Cut(Over):
         seen, position = unpack(position, tuple[Count, Any], (0, None))
         stop = 2**62 if self.stop is None else self.stop
         first = replace(context, epoch=0, lane=0, lanes=1, piece=Context.piece)
+        first = replace(first, again=context.again or context.epoch > 0)
         with closing(self.inner.pieces(first, position)) as pieces:
             for piece in pieces:
                 at = np.arange(seen, seen + len(piece.rows))

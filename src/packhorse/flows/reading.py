@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from packhorse.background import Ahead
 from packhorse.errors import DataError, PipelineError, StateError, is_rows_fault
 from packhorse.flows.base import Context, Flow, Piece, Pieces, Position, misplaced, unpack
 from packhorse.flows.rows import Chunk, Drawn, Rows, joined
-from packhorse.flows.shards import Shards, Skipped
+from packhorse.flows.shards import Generated, Shards, Skipped, digest_rows
 from packhorse.hashing import digest
 from packhorse.messages import described
 from packhorse.pipeline import Pipeline
@@ -43,6 +44,15 @@ class Reading(Flow):
     @property
     def code(self) -> list[str]:
         return list(self._shards.code)
+
+    def first_rows(self) -> list[str]:
+        if not isinstance(self._shards, Generated):
+            return []
+        with closing(self._shards.read(0, 0, False)) as runs:
+            rows = next(runs)
+        return (
+            [digest_rows(rows, np.arange(min(1, len(rows))))[:8]] if isinstance(rows, Rows) else []
+        )
 
     def describe(self) -> dict[str, Any]:
         facts = {"data": self._shards.fingerprint, "shards": self.shards}

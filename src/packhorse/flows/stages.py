@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,7 +25,7 @@ from packhorse.plan.order import Shuffle
 from packhorse.sources.base import Call, Source
 from packhorse.sources.code import outline
 from packhorse.sources.mapped import Mapped, kept_rows
-from packhorse.sources.randomness import seeded
+from packhorse.sources.randomness import drawing, seeded
 from packhorse.store.manifest import About, Count
 from packhorse.text.encoder import texts_of
 from packhorse.text.tokenize import Framing
@@ -116,6 +116,8 @@ class Work:
     seed: int
     skip: bool
     about: About
+    again: bool = False
+    """Whether the rows are made as in an earlier epoch, so that no map may be random."""
 
     @property
     def user_code(self) -> bool:
@@ -157,9 +159,24 @@ class Work:
                 break
             if len(rows) != len(draws):
                 draws = (draws[0] << 20) + np.arange(len(rows))
-            rows = stage(rows, Visit(derive(self.seed, "stage", number), epoch, draws, trace))
+            work = partial(
+                stage, rows, Visit(derive(self.seed, "stage", number), epoch, draws, trace)
+            )
+            replayed = self.again and isinstance(stage, Evaluate)
+            rows = self._unless_random(stage, work, trace) if replayed else work()
             lost, rows.lost = lost + (rows.lost or Counter()), None
         rows.lost = lost
+        return rows
+
+    def _unless_random(self, stage: Stage, work: Callable[[], Rows], trace: Trace) -> Rows:
+        calls = [*stage.calls, *(call for source in self.known.values() for call in source.calls)]
+        rows, drew = drawing(work) if trace.alone else (work(), False)
+        if drew or any(call.random for call in calls):
+            raise PipelineError(
+                f"{self.about.source}: a random map runs before .take() or .skip() has chosen its "
+                "rows, so this pass would repeat the draws of the first. Put the map after them; or "
+                "to keep one draw, put .cache() after them."
+            )
         return rows
 
 
@@ -202,7 +219,7 @@ class Staged(Over):
         seen, position = unpack(position, tuple[Count, Any], (0, None))
         # The seed of a later Staged differs by what lies beneath it.
         seed = derive(self.seed, "stages", len(self.inner.code))
-        work = Work(self.stages, self.known_by_id, seed, context.skip, self.about)
+        work = Work(self.stages, self.known_by_id, seed, context.skip, self.about, context.again)
         calls = [call for stage in self.stages for call in stage.calls]
         slow = work.user_code and not any(call.batched for call in calls)
         size = _FEW_ROWS if slow else context.piece

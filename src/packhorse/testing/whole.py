@@ -77,6 +77,8 @@ def _source(case: Case, name: str) -> Any:
             lines = (json.dumps({TOKENS: list(map(int, r[TOKENS]))}) for r in rows[shard::shards])
             path.write_text("\n".join(lines))
         data: Any = stream(paths)
+    elif kind == "generator" and not case.documents:  # With shards, it would need ragged=.
+        data = from_generator(lambda: iter(rows))
     elif kind == "generator" and not case.has("labels"):
         data = from_generator(lambda shard: iter(rows[shard::shards]), shards)
     elif kind != "Dataset" and not case.data._pipeline.order.shuffled:
