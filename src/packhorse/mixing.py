@@ -104,6 +104,12 @@ def _shared(vocabularies: list[Vocabulary]) -> Vocabulary:
     )
 
 
+def _splitting_of(flow: Flow) -> str | None:
+    from packhorse.text.resolve import splitting_in
+
+    return next(filter(None, map(splitting_in, flow.known)), None)
+
+
 def _about(flows: Mapping[str, Flow]) -> About:
     """What holds for all sources. Their ids must mean the same."""
     abouts = {name: flow.about for name, flow in flows.items()}
@@ -119,7 +125,12 @@ def _about(flows: Mapping[str, Flow]) -> About:
             f"The sources must have one tokenizer, and {listing(sampled.values())} give the same ids "
             "to different tokens. Tokenize them with one."
         )
-    split = {a.vocabulary.splitting: k for k, a in abouts.items() if a.vocabulary.splitting}
+    split = {
+        splitting: name
+        for name, flow in flows.items()
+        for splitting in [flow.about.vocabulary.splitting or _splitting_of(flow)]
+        if splitting
+    }
     if len(split) > 1:
         raise PipelineError(
             f"The sources must have one tokenizer, and {listing(split.values())} cut the same text "
