@@ -135,10 +135,9 @@ class StreamSchedule(Schedule):
             | (sizes if self.lanes > 1 else {})
         )
 
-    @property
-    def facts(self) -> dict[str, Any]:
+    def sampled(self) -> dict[str, Any]:
         rows = " ".join(self.flow.first_rows())
-        return self.description | ({"the digest of a generator's first row": rows} if rows else {})
+        return {"the digest of a generator's first row": rows} if rows else {}
 
     @cached_property
     def _name(self) -> str:
