@@ -53,7 +53,7 @@ def load(
             "The data has no token ids. Pass --tokenizer, with a Hub name, a file or bytes."
         )
     batches = docs.shuffle(seed).pack(pack, overflow=cast(Any, overflow)).batch(batch)
-    with ph.Loader(batches, rank=0, world_size=1, tensors="numpy") as loader:
+    with ph.Loader(batches, rank=0, world_size=1, epoch=0, tensors="numpy") as loader:
         if len(loader):
             loader[0]  # The first batch loads the compiled kernels, which is part of starting.
         ready = time.perf_counter()

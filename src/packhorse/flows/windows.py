@@ -89,6 +89,7 @@ class Spanned(Over):
                     at = int(starts[count]) if count < len(starts) else following
                     if at <= len(tokens.values):
                         break
+        assert tokens is not None
         tickets, offsets = documents.trail.tickets, tokens.offsets
         if tickets is None or (tickets < 0).any():
             return None

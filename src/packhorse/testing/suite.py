@@ -121,6 +121,17 @@ def _check_rows(case: Case) -> None:
     expect(frozen(case.data[index], exact=False) == wanted[index], f"Row {index} is wrong {after}.")
 
 
+def _without_lookalikes(case: Case) -> None:
+    """Remove the suite's own columns where they could pass for having a value for each token."""
+    if not case.documents or len({len(row[TOKENS]) for row in case.rows} - {0}) > 1:
+        return
+    if added := [name for name in case.rows[0] if name.startswith("extra_")]:
+        case.becomes(
+            case.data.remove_columns(added),
+            lambda row: {name: value for name, value in row.items() if name not in added},
+        )
+
+
 def _run_case(case: Case) -> None:
     root = case.data._pipeline.source.root
     if isinstance(root, Scans) and not root.timed and case.has("shape") and not case.steps:
@@ -128,6 +139,7 @@ def _run_case(case: Case) -> None:
     _apply(case, [case.choose(*ROW_OPERATORS) for _ in range(case.number(0, 3))])
     order = case.choose(["shuffle"], ["shuffle"], ["sample"], [])
     _apply(case, case.choose(["tokenize"], ["tokenize"], [], ["chat"]) + order)
+    _without_lookalikes(case)
     if isinstance(case.rows[0], dict) and order != ["sample"] and case.choose(False, True):
         return check_whole(case)
     shapes = ["pack", None] + ["windows"] * (order != ["sample"] and not case.has("labels"))

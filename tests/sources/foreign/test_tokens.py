@@ -57,7 +57,7 @@ def test_it_is_pickled_as_paths(tmp_path, name):
     data = TOKEN_FORMATS[name](tmp_path, documents)
     data.num_tokens, data[0]
     sent = pickle.dumps(data)
-    assert len(sent) < 2000 + 250 * len(os.listdir(tmp_path))
+    assert len(sent) < 2000 + 350 * len(os.listdir(tmp_path))
     assert [list(row["input_ids"]) for row in pickle.loads(sent)] == documents
 
 

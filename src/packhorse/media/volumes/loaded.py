@@ -63,6 +63,10 @@ class Loaded(Scans, UserCode):
         times, size = max(each.times for each in volumes), sum(each.nbytes for each in volumes)
         return np.array([*volumes[0].shape, times, size])
 
+    def trial(self, number: int) -> dict[str, str] | None:
+        # Measured shapes need none, as each is compared when its scan is loaded.
+        return super().trial(number) if self._planned else None
+
     @cached_property
     def column_names(self) -> list[str]:
         if len(self.listing.paths) > 1:

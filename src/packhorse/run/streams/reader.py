@@ -45,7 +45,7 @@ class Reader:
         self._fetch()
 
     def _fetch(self) -> None:
-        before, self._next = self._next, self._tasks and next(self._tasks, None)
+        before, self._next = self._next, next(self._tasks, None) if self._tasks else None
         if self._next is not None and (before is None or self._next.stretch is not before.stretch):
             self._phases = self._phases_in(self._next.stretch)
             self._within = int(np.searchsorted(self._phases, self._phase, side="right"))

@@ -260,7 +260,10 @@ class StreamSchedule(Schedule):
         lane, mark = self._lane(number), start.marks.get(number, Mark(start.epoch))
         if number in start.ended:
             return Reader(lane, None, False, start.phase, start.ended[number])
-        weights = [*(change[2] for change in start.changes), self.description.get(WEIGHTS)]
+        weights: list[Any] = [
+            *(change[2] for change in start.changes),
+            self.description.get(WEIGHTS),
+        ]
         for at in range(mark.changes, len(start.changes)):
             (phase, slots, _), old = start.changes[at], lane.under(weights[at])
             with closing(Reader(old, mark, mark.uncut != UNCUT)) as reader:
@@ -292,7 +295,7 @@ class StreamSchedule(Schedule):
         def tell(lane: int) -> None:
             """Tell the other ranks and the stats of each stretch, and of the end."""
             each = own[lane]
-            stretch = each.coming and each.coming.stretch
+            stretch = each.coming.stretch if each.coming else None
             if lane in told and told[lane] is stretch:
                 return
             told[lane] = stretch
