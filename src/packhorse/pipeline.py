@@ -165,5 +165,11 @@ class Pipeline:
             **({} if self.costs is None else {"lengths": digest_bytes(self.costs)[:16]}),
         }
 
+    @property
+    def plans_by_labels(self) -> bool:
+        """Whether labels bear on the plan, as a truncated chat is kept only if it has some left."""
+        rules = [rule for _, rule in self.overflows]
+        return self.limits is not None and "truncate" in (self.limits.overflow, *rules)
+
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)} | {"whole": None}

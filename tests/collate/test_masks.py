@@ -205,3 +205,8 @@ def test_worker_processes_honour_the_masks(shape, streamed):
     batches = SHAPES[shape](masked().stream() if streamed else masked())
     with loader(batches, workers=1, executor="processes") as apart:
         assert same_batches(apart, loader(batches, workers=0))
+
+
+def test_a_vector_that_one_row_of_a_window_happens_to_match_is_no_column_of_the_tokens():
+    rows = ph.from_dict({"input_ids": IDS, "vector": [[1.0] * LENGTHS[-1]] * 40}).stream()
+    assert sum(b.lengths.sum() for b in loader(rows.pack(16, window=13).batch(2))) == LENGTHS.sum()

@@ -11,6 +11,7 @@ KEYS = {
     "plain": {},
     "weighted": {"weight": 0},
     "masked": {"loss_mask": 0},
+    "relabelled": {"loss_mask": 0},
 }
 
 
@@ -26,12 +27,14 @@ def model():
 
 
 def batches(folder, kind, opened):
-    """Every third answer has the keys of that kind, and is then the only one of its chat."""
+    """Every third answer has the keys of that kind. Only a relabelled chat has a second one."""
+    second = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "a"}]
     rows = [
         {
             "messages": [
                 {"role": "user", "content": "a " * (1 + n % 5)},
                 {"role": "assistant", "content": "b", **(KEYS[kind] if n % 3 == 0 else {})},
+                *(second if kind == "relabelled" else []),
             ]
         }
         for n in range(30)

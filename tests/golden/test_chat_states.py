@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from golden.chat_states import batches
-from helpers import loader
+from helpers import loader, same_batches
 
 import packhorse as ph
 from packhorse.store.cache import entries
@@ -23,7 +23,19 @@ def test_a_state_over_chats_that_were_right_resumes(tmp_path, kind, opened):
 
 
 @pytest.mark.parametrize("opened", ["read", "stream"])
-def test_a_state_over_chats_that_were_wrong_is_refused_and_a_new_one_resumes(tmp_path, opened):
+def test_a_state_over_chats_whose_labels_were_wrong_resumes_to_the_same_ids(tmp_path, opened):
+    saved, packs = SAVED[f"relabelled {opened}"], batches(tmp_path, "relabelled", opened)
+    (resumed := loader(packs)).load_state_dict(saved["state"])
+    rest = list(resumed)
+    assert [batch["input_ids"].tolist() for batch in rest] == saved["ids"]
+    assert same_batches(rest, list(loader(packs))[2:])
+    assert [batch["labels"].tolist() for batch in rest] != saved["labels"]
+
+
+@pytest.mark.parametrize("opened", ["read", "stream"])
+def test_a_state_over_chats_whose_rows_were_others_is_refused_and_a_new_one_resumes(
+    tmp_path, opened
+):
     packs = batches(tmp_path, "masked", opened)
     with pytest.raises(ph.StateError):  # noqa: PT012
         (resumed := loader(packs)).load_state_dict(SAVED[f"masked {opened}"]["state"])

@@ -217,3 +217,10 @@ def test_states_of_version_1_resume_in_the_middle_of_a_window(name):
     given = steps(ranks(remixed, world_size, state, True))
     tokens = np.sort(np.append(before[before > STRIDE], tokens_in(given)))
     assert tokens.tolist() == tokens_of("b", 400).tolist()
+
+
+@pytest.mark.parametrize("name", OLD)
+def test_states_of_version_3_resume_to_the_same_batches(name):
+    golden = json.loads((ROOT / "tests/golden/mixture-states-v3.json").read_text())[name]
+    given = steps(ranks(old_batches(*OLD[name]), OLD[name][2], {"packhorse": golden["state"]}), 12)
+    assert [digest(batch["input_ids"].tolist())[:8] for batch in flat(given)] == golden["batches"]

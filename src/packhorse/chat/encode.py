@@ -72,14 +72,15 @@ class _Side:
 class Encoded:
     """A row that is not ``kept`` has no tokens. ``skipped`` says why, for each that has failed.
 
-    ``revised`` says that the first version of the rules made other rows of these records.
+    ``since_first`` says whether the first version of the rules made other rows of these records
+    (``revised``), or only other labels (``relabelled``). A state that it saved depends on that.
     """
 
     columns: Columns
     kept: Ints
     counts: Counter[str]
     skipped: list[str]
-    revised: bool
+    since_first: Counter[str]
 
 
 class Encoder:
@@ -178,12 +179,13 @@ class Encoder:
         folders, root = self._folders(source, rows), self.root_of(source)
         # JSON keeps an absent key apart from a null one, and a table does not.
         as_written = all(map(_JSON.search, map(os.path.basename, source.file_names[:1] or [""])))
-        sides = []
+        sides, relabelled = [], set()
         for row, chat, text in self._rendered(rows_of(read), fields, as_written, counts, fail):
             try:
                 if chat.messages:
                     sides.append(self._side(row, chat, text, folders[row], root))
                 revised |= chat.revised
+                relabelled |= {row} if chat.relabelled else set()
             except Fault as fault:
                 fail(row, fault)
         empty = {side.row for side in sides if not side.learned}
@@ -194,7 +196,10 @@ class Encoder:
         made = self._columns(sides, len(rows), "chosen" in fields and "rejected" in fields)
         gone = consumed(fields) | made.keys()
         others = {name: column for name, column in columns.items() if name not in gone}
-        return Encoded(made | others, kept, +counts, list(failed.values()), revised)
+        since = Counter(
+            revised=int(revised or bool(relabelled & empty)), relabelled=len(relabelled)
+        )
+        return Encoded(made | others, kept, +counts, list(failed.values()), +since)
 
     def _fitted(self, chat: Conversation, counts: Counter[str]) -> Conversation:
         """The chat as the template is to be given it, with no special token spelled in its texts."""

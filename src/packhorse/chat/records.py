@@ -47,7 +47,8 @@ class Conversation:
 
     ``excluded`` has, by their numbers, the messages whose flags take something out of what would be
     learned: some parts of their texts, or with None all. ``variables`` are for the template.
-    ``revised`` says that the first version of the rules made another row of it.
+    ``revised`` says that the first version of the rules made another row of it, and ``relabelled``
+    that they learned more of it.
     """
 
     messages: list[Message]
@@ -57,6 +58,7 @@ class Conversation:
     variables: dict[str, Any] = field(default_factory=dict)
     excluded: dict[int, dict[str, flags.Parts] | None] = field(default_factory=dict)
     revised: bool = False
+    relabelled: bool = False
 
 
 @dataclass(frozen=True)
@@ -329,8 +331,9 @@ class Reader:
         elif parts and (asked or self.everything):
             chat.excluded[len(chat.messages)] = parts
         learned &= answer or not self.everything
-        chat.revised |= len(chat.messages) in chat.excluded or "image" in keys
-        chat.revised |= learned != answer and not (answer and keys & flags.FIRST_KEYS)
+        chat.revised |= "image" in keys or (learned and not answer)
+        chat.relabelled |= len(chat.messages) in chat.excluded
+        chat.relabelled |= answer and not learned and not keys & flags.FIRST_KEYS
         for key in keys & {"content", *REASONING}:
             if key == "content" or isinstance(turn[key], list):
                 turn[key] = content = content_of(turn[key], turn["role"])

@@ -134,7 +134,7 @@ def parts_of(source: Source, runs: Runs, encoder: Encoder, position: Position) -
             table = table.add_column(2, IMAGES, pa.array(images, _IMAGES))
         part = part_of(table, rows, len(source))
         notes = tuple(f"Skipped: {cause}" for cause in encoded.skipped[:3])
-        yield Part(part.table, part.next, part.share, encoded.counts, notes)
+        yield Part(part.table, part.next, part.share, encoded.counts + encoded.since_first, notes)
 
 
 def _state_of_images(source: Source, runs: Runs, encoder: Encoder, recipe: dict[str, str]) -> str:

@@ -82,6 +82,8 @@ class Context:
     """Whether files may be read side by side."""
     piece: int = 1024
     """The most rows that a piece of a shard may have."""
+    by_labels: bool = False
+    """Whether the rows' labels decide which rows are kept."""
     again: bool = False
     """Whether the pass is a replay of epoch 0, by which ``take`` or ``skip`` chooses its rows."""
     phases: Any = None

@@ -37,10 +37,8 @@ class Chats(Stage):
             name: take_rows(column, encoded.kept) for name, column in encoded.columns.items()
         }
         chunk = Chunk(columns, rows.trail.take(encoded.kept), self.about(rows.about))
-        chunk.lost = Counter(
-            empty_rows=counts["nothing_to_learn"],
-            skipped_rows=counts["skipped_rows"],
-            revised=encoded.revised,
+        chunk.lost = encoded.since_first + Counter(
+            empty_rows=counts["nothing_to_learn"], skipped_rows=counts["skipped_rows"]
         )
         return chunk
 

@@ -364,3 +364,10 @@ class _Tap:
         pieces, self._pieces = self._pieces, None
         if pieces is not None:
             pieces.close()
+
+
+def has_put_back(position: Position) -> bool:
+    """Whether a position, or one within it, is a mixture's that lists rows from before a remix."""
+    if not isinstance(position, list | tuple):
+        return False
+    return (len(position) == 5 and type(position[4]) is dict) or any(map(has_put_back, position))

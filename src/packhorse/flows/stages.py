@@ -241,7 +241,8 @@ class Staged(Over):
                 piece = waiting.pop(0)
                 left_out = piece.left_out + Counter(skipped_rows=len(skipped))
                 left_out, rows.lost = left_out + (rows.lost or Counter()), None
-                if left_out.pop("revised", 0):
+                relabelled = left_out.pop("relabelled", 0) and context.by_labels
+                if left_out.pop("revised", 0) or relabelled:
                     # An earlier release made other rows of these, so its state has no place in them.
                     piece = replace(piece, check=digest(piece.check, "revised")[:8])
                 barren = barren and not len(rows)

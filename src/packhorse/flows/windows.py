@@ -140,7 +140,7 @@ def _documents(piece: Piece) -> tuple[Chunk, Ints]:
     rows, every = piece.rows, np.arange(len(piece.rows))
     if not len(rows):
         return Chunk.empty(rows.about), every
-    check_parts(rows)
+    check_parts(rows, whole=piece.last and not piece.serial)
     # The ids that a mask leaves out stay marked until their windows are read.
     tokens, index = Marked(rows).locate(every, Visit(0, 0, every))
     tokens = tokens.take(index)

@@ -74,6 +74,11 @@ class Indexed:
         state = states.parse(saved)
         description = as_stored(state.pipeline, self._with_lanes(state.lanes).description)
         self._check_lanes(state.lanes)
+        relabelled = getattr(self.pipeline.source.root, "relabelled", False)
+        then = state.pipeline.get("data")
+        if relabelled and not self.pipeline.plans_by_labels and "~" not in str(then):
+            # The first release's fingerprint covers labels that are no longer made.
+            description["data"] = then
         if state.pipeline != description:
             raise states.another_pipeline(state.pipeline, description)
         return state.lanes, state.cursor, state.skipped

@@ -23,10 +23,17 @@ _PACKED = ("seq_lengths", "seq_start_id")
 """The columns in which TRL and Megatron list the documents of a row that they have packed."""
 
 
-def check_documents(source: Source, limit: int | None = None, labelled: bool = False) -> None:
-    """Refuse rows that have no token ids, that say more than their ids, or that exceed ``limit``."""
+def check_documents(
+    source: Source, limit: int | None = None, labelled: bool = False, whole: bool = True
+) -> None:
+    """Refuse rows that have no token ids, that say more than their ids, or that exceed ``limit``.
+
+    The rows are not ``whole`` if they are one window of a longer stream.
+    """
     _check_ids(source)
     _check_ids_are_all(source, labelled)
+    kept = ("labels", ATTENTION, *MASKS, "images", "image_spans")
+    check_none_dropped(source, kept, whole)
     if limit is None:
         return
     for start, lengths in source.scan_lengths():
@@ -38,10 +45,10 @@ def check_documents(source: Source, limit: int | None = None, labelled: bool = F
             )
 
 
-def check_parts(rows: Source, labelled: bool = False) -> None:
+def check_parts(rows: Source, whole: bool, labelled: bool = False) -> None:
     """The same for each source of a stream's window, as a mixture shows only the columns of all."""
     for part, _, _ in rows.apart(np.arange(len(rows))):
-        check_documents(part, labelled=labelled)
+        check_documents(part, labelled=labelled, whole=whole)
 
 
 def check_fit(source: Source, lengths: Ints, bucketer: Bucketer, first: int = 0) -> None:
@@ -135,7 +142,6 @@ def _check_ids_are_all(source: Source, labelled: bool) -> None:
                     f"row, or use .remove_columns({show(name)})."
                 )
     check_loss_mask(source, packed=labelled)
-    check_none_dropped(source, ("labels", ATTENTION, *MASKS, "images", "image_spans"))
 
 
 def _place(source: Source, rows: Ints, at: int) -> str:
@@ -164,7 +170,7 @@ def _length(value: Any) -> int | None:
     return len(value) if isinstance(first, Real | np.bool_) or _length(first) else None
 
 
-def check_none_dropped(source: Source, kept: Iterable[str]) -> None:
+def check_none_dropped(source: Source, kept: Iterable[str], whole: bool = True) -> None:
     """Refuse to leave out a column that has a value for each token, unless it says nothing."""
     known = {TOKENS, *kept, *OF_THE_TEXT}
     names = [name for name in source.column_names if name not in known]
@@ -176,8 +182,10 @@ def check_none_dropped(source: Source, kept: Iterable[str]) -> None:
             (_length(row[name]), _length(row[TOKENS])) for row in rows if row[name] is not None
         }
         lacks = {None if own is None else tokens - own for own, tokens in sizes if tokens}
-        # A value for each target is one short. Where lengths don't vary, that may be chance.
-        if (lacks == {0} or (lacks == {1} and len(sizes) > 1)) and not _is_default(source, name):
+        # Where lengths don't vary, a few rows may agree by chance. A value for each target is one short.
+        varied = len(sizes) > 1
+        sure = varied or whole or len(rows) >= _USERS_ROWS
+        if ((lacks == {0} and sure) or (lacks == {1} and varied)) and not _is_default(source, name):
             raise dropped(name)
 
 

@@ -16,7 +16,7 @@ import pyarrow as pa
 from packhorse.arrays import Ints
 from packhorse.columns import Vocabulary
 from packhorse.errors import StoreError, warn
-from packhorse.hashing import digest
+from packhorse.hashing import digest, stronger
 from packhorse.sources.base import Index, Source
 from packhorse.sources.convert import table_from
 from packhorse.sources.held import ArrowColumn, Held
@@ -44,7 +44,12 @@ class Manifested(Source):
 
     @property
     def fingerprint(self) -> str:
-        return self.manifest.fingerprint
+        return stronger(self.manifest.fingerprint, "relabelled" if self.relabelled else None)
+
+    @property
+    def relabelled(self) -> bool:
+        """Whether these are chats of which the first release made the same ids, and other labels."""
+        return "relabelled" in self.manifest.counts and "revised" not in self.manifest.counts
 
     @property
     def identity(self) -> str:
@@ -67,7 +72,8 @@ class Manifested(Source):
 
     @property
     def counts(self) -> Counter[str]:
-        return Counter(self.manifest.counts)
+        counts = self.manifest.counts.items()
+        return Counter({name: n for name, n in counts if name not in ("relabelled", "revised")})
 
 
 class Stored(Manifested, Table):

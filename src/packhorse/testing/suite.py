@@ -123,9 +123,11 @@ def _check_rows(case: Case) -> None:
 
 def _without_lookalikes(case: Case) -> None:
     """Remove the suite's own columns where they could pass for having a value for each token."""
-    if not case.documents or len({len(row[TOKENS]) for row in case.rows} - {0}) > 1:
+    if not case.documents or not any(len(row[TOKENS]) in (1, 2) for row in case.rows):
         return
-    if added := [name for name in case.rows[0] if name.startswith("extra_")]:
+    if added := [
+        name for name in case.rows[0] if name.startswith("extra_") and np.ndim(case.rows[0][name])
+    ]:
         case.becomes(
             case.data.remove_columns(added),
             lambda row: {name: value for name, value in row.items() if name not in added},

@@ -284,7 +284,7 @@ class _Epoch:
         """A window is planned in parts, so that no unit moves across a change of weights."""
         pipeline, context, rows = self._pipeline, self.context, piece.rows
         batcher, order = pipeline.batcher, pipeline.order
-        lengths, fit, left_out = self._measured(rows)
+        lengths, fit, left_out = self._measured(rows, whole=piece.last and not number)
         tickets = rows.trail.tickets if len(piece.begun) else None
         at, starts, lengths = remaining(tickets, lengths, piece.begun)
         draws = ((number << _WINDOW_BITS) + at) * context.lanes + context.lane
@@ -310,7 +310,7 @@ class _Epoch:
             plan = replace(plan, rows=at[plan.rows], starts=plan.starts + starts[plan.rows])
         return plan, +left_out
 
-    def _measured(self, rows: Rows) -> tuple[Ints, Fit | None, LeftOut]:
+    def _measured(self, rows: Rows, whole: bool) -> tuple[Ints, Fit | None, LeftOut]:
         """The lengths that rows are planned by, how they fit any limits, and what is left out."""
         pipeline, batcher, every = self._pipeline, self._pipeline.batcher, np.arange(len(rows))
         lengths, fit, lost = every, None, Counter[str]()
@@ -318,12 +318,12 @@ class _Epoch:
             return lengths, fit, lost
         if (limits := pipeline.fitting) is not None:
             if isinstance(batcher, Packer):
-                check_parts(rows, labelled=True)
+                check_parts(rows, whole, labelled=True)
             fit = limits.fit(rows, every)
             limits.note(fit.unasked, "so far")
             lengths, lost = fit.lengths, fit.left_out
         elif isinstance(batcher, Packer):
-            lengths, lost = _packed_lengths(pipeline, rows)
+            lengths, lost = _packed_lengths(pipeline, rows, whole)
         elif pipeline.cost_column is not None:
             lengths = scans.lengths_of(rows, pipeline.cost_column)
         if isinstance(batcher, Bucketer):
@@ -348,18 +348,18 @@ def _kept(pipeline: Pipeline, source: str, lengths: Ints) -> Ints:
     return lengths * (lengths <= limit) if rule == "drop" else lengths
 
 
-def _packed_lengths(pipeline: Pipeline, rows: Rows) -> tuple[Ints, LeftOut]:
+def _packed_lengths(pipeline: Pipeline, rows: Rows, whole: bool) -> tuple[Ints, LeftOut]:
     """The lengths to pack, after the sources' own rules for overflow, and what those leave out."""
     assert isinstance(pipeline.batcher, Packer)
     limit, every, lost = pipeline.batcher.length, np.arange(len(rows)), Counter[str]()
     if isinstance(rows, Blend):
-        check_parts(rows)
-    check_documents(rows, limit if pipeline.batcher.overflow == "error" else None)
+        check_parts(rows, whole)
+    check_documents(rows, limit if pipeline.batcher.overflow == "error" else None, whole=whole)
     lengths = rows.lengths(every)
     for name, rule in pipeline.overflows:
         long = np.flatnonzero((rows.trail.sources == name) & (lengths > limit))
         if rule == "error" and len(long):
-            check_documents(rows.narrowed(long), limit)
+            check_documents(rows.narrowed(long), limit, whole=False)
         elif rule in ("truncate", "drop"):
             kept = _kept(pipeline, name, lengths[long])
             lost["truncated_rows" if rule == "truncate" else "dropped_rows"] += len(long)

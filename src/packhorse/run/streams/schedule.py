@@ -118,6 +118,7 @@ class StreamSchedule(Schedule):
             skip=skip,
             run=runs_with(settings),
             threads=settings.workers != 0,
+            by_labels=self._pipeline.plans_by_labels,
         )
         return Lane(self._pipeline, self.flow, context, place, budget)
 

@@ -10,7 +10,7 @@ import msgspec
 from packhorse import plan
 from packhorse.errors import StateError
 from packhorse.flows.base import unpack
-from packhorse.flows.mixed import ERAS, PHASES, SOURCE, WEIGHTS
+from packhorse.flows.mixed import ERAS, PHASES, SOURCE, WEIGHTS, has_put_back
 from packhorse.hashing import as_stored, digest
 from packhorse.plan.deal import Cursor
 from packhorse.run import state as states
@@ -49,7 +49,8 @@ def dump(schedule: StreamSchedule, cursor: Cursor, skipped: Saved) -> dict[str, 
     spread = cursor if isinstance(cursor, Spread) else None
     head = 2 if skipped else 1, plan.VERSION, schedule.lanes, schedule.description
     fields = json.loads(msgspec.json.encode(_State(*head, cursor.epoch, mark, spread, skipped)))
-    if schedule.flow.scheduled or (mark and mark.weights) or (spread and spread.changes):
+    remixed = mark and (mark.weights or has_put_back(mark.position))
+    if schedule.flow.scheduled or remixed or (spread and spread.changes):
         fields["stream"] = VERSION
     else:
         several = fields["spread"] or {"marks": {}}
