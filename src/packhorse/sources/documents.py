@@ -182,7 +182,8 @@ def check_none_dropped(source: Source, kept: Iterable[str], whole: bool = True) 
             (_length(row[name]), _length(row[TOKENS])) for row in rows if row[name] is not None
         }
         lacks = {None if own is None else tokens - own for own, tokens in sizes if tokens}
-        # Where lengths don't vary, a few rows may agree by chance. A value for each target is one short.
+        # Where lengths don't vary, a few rows may agree by chance. A column that has a value for
+        # each target is one short.
         varied = len(sizes) > 1
         sure = varied or whole or len(rows) >= _USERS_ROWS
         if ((lacks == {0} and sure) or (lacks == {1} and varied)) and not _is_default(source, name):
