@@ -95,6 +95,12 @@ def test_a_flag_is_named_if_it_is_unusual_or_unclear():
     assert texts(messages, fields={"weight": "good"}) == ["A2" + END]
 
 
+@pytest.mark.parametrize("name", ["trian", "Train", "trains"])
+def test_a_misspelled_flag_is_refused(name):
+    with pytest.raises(ph.DataError, match=f'names "{name}", and the data has "train"'):
+        texts(dialog(1, train=False), fields={"weight": name})
+
+
 @pytest.mark.parametrize("kind", ["bytes", "pieces"])
 def test_only_the_parts_and_ranges_that_say_so_are_learned(kind):
     model = tokenizer(kind=kind)

@@ -114,6 +114,16 @@ def test_a_name_that_would_do_nothing_is_refused(fields, message):
         rendered({"messages": turns("Q", "A"), "other": "O"}, fields=fields)
 
 
+def test_a_stream_refuses_a_misspelled_column_and_takes_one_that_is_absent(tmp_path):
+    path = tmp_path / "chats.jsonl"
+    write_jsonl(path, [{"messages": turns("Q", "A"), "persona": "S"}])
+    stream, model = ph.stream(path), tokenizer()
+    with pytest.raises(ph.DataError, match='names "persnoa", and the data has "persona"'):
+        list(stream.chat(model, fields={"system": "persnoa"}))
+    (row,) = stream.chat(model, fields={"system": "rules"})
+    assert model.decode(row["input_ids"]) == chatml(turns("Q", "A"))
+
+
 def test_a_pair_has_its_prompt_once():
     sides = {side: turns("", side, "Q", "A")[1:] for side in ("chosen", "rejected")}
     expected = "".join(chatml(turns("P", side, "Q", "A")) for side in sides)

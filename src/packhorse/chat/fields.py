@@ -1,6 +1,8 @@
 """Which columns of the data hold which field of a chat's record."""
 
 from collections.abc import Mapping
+from difflib import get_close_matches
+from functools import lru_cache
 from typing import TypeAlias
 
 from packhorse.errors import DataError
@@ -89,6 +91,8 @@ def _candidates(fields: Fields, names: list[str]) -> Found:
     taken, found = set(fields.values()), {}
     for field, usual in NAMES.items():
         if field in fields:
+            if (named := fields[field]) and named not in names:
+                check_spelling(named, tuple(name for name in names if name not in taken))
             found[field] = [name for name in names if name == fields[field]]
         else:
             ranked = [n for each in usual for n in names if n.strip().lower() == each]
@@ -101,6 +105,17 @@ def check_named(fields: Fields, names: list[str]) -> None:
     for field, name in fields.items():
         if field in NAMES and name is not None and name not in names:
             raise DataError(f"fields names {show(name)}. The columns are: {listing(names)}.")
+
+
+@lru_cache(256)
+def check_spelling(named: str, others: tuple[str, ...]) -> None:
+    """Refuse a name that a record may lack, where the record has one that is nearly the same."""
+    lowered = {str(name).lower(): name for name in others}
+    if alike := get_close_matches(named.lower(), lowered, 1, 0.75):
+        raise DataError(
+            f"fields names {show(named)}, and the data has {show(lowered[alike[0]])} in its place. "
+            "Correct the name. If they are two things, rename one with .map()."
+        )
 
 
 def consumed(found: Found) -> set[str]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from packhorse.chat.contents import REASONING, Message, Unlearnable, content_of
+from packhorse.chat.fields import check_spelling
 from packhorse.messages import show
 
 Parts: TypeAlias = list[tuple[str, bool]]
@@ -26,6 +27,9 @@ _DETAILS = {
 }
 """Axolotl's lists of ranges of characters, and the keys that may hold their text."""
 KEYS = frozenset({*_WEIGHTS, *_DETAILS})
+_NO_FLAGS = frozenset(
+    {"role", "content", "type", "text", "name", "tool_calls", *REASONING, *_DETAILS}
+)
 _BAD = {"false", "0", "0.0", "-1", "-1.0", "undesirable", "rejected"}
 
 
@@ -74,6 +78,8 @@ class Flags:
             return None
         if self.usual and item.get("label") is False:  # Other labels say nothing of learning.
             return False
+        if self.named and self.named not in item:
+            check_spelling(self.named, tuple(item.keys() - _NO_FLAGS))
         found = []
         for key in _WEIGHTS if self.usual else filter(None, [self.named]):
             if item.get(key) is None or (self.usual and key in _OF_ANSWERS and role != "assistant"):
