@@ -18,7 +18,6 @@ from packhorse.hashing import digest, digest_bytes, stronger
 from packhorse.messages import listing, show
 from packhorse.plan.keys import derive
 from packhorse.sources.base import Source
-from packhorse.sources.contents import sampled_values
 from packhorse.sources.randomness import seeded
 from packhorse.sources.settings import settings_of
 
@@ -108,6 +107,8 @@ def _seeded_by_draw(
 def _chosen(dataset: Any) -> object:
     """Which rows a dataset has, as far as that can be seen without running code of the user's."""
     if type(dataset) in (list, tuple):
+        from packhorse.sources.contents import sampled_values  # Workers do without its PyArrow.
+
         return sampled_values(dataset)
     if (data := sys.modules.get("torch.utils.data")) is not None:
         if isinstance(dataset, data.Subset):

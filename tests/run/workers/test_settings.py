@@ -1,6 +1,7 @@
 """Workers give what an inline run gives, whatever the program has set or goes on to change."""
 
 import argparse
+import array
 import importlib
 import io
 import itertools
@@ -13,6 +14,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import pytest
 import threadpoolctl
 import torch
@@ -127,6 +129,52 @@ def test_a_change_in_mid_loop_is_followed_from_the_next_batch(config, kind):
         if batch.step == 6:
             change()
     assert (found, source.stats().executor) == ([32] * 7 + [64] * 13, "processes")
+
+
+class Held:
+    def __init__(self, kind):
+        self.kind = kind
+        self.data = {
+            "frame": pd.DataFrame({"y": [0], "name": ["a"]}),
+            "series": pd.Series([0]),
+            "array": array.array("i", [0]),
+            "image": Image.new("L", (1, 1)),
+            "environment": None,
+        }[kind]
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        if self.kind == "environment":
+            return {"y": int(os.environ["LABEL"])}
+        return {"y": int(np.asarray(self.data).flat[0])}
+
+    def put(self, value, monkeypatch):
+        if self.kind == "environment":
+            monkeypatch.setenv("LABEL", str(value))
+        elif self.kind == "image":
+            self.data.putpixel((0, 0), value)
+        elif self.kind == "frame":
+            self.data.loc[0, "y"] = value
+        else:
+            self.data[0] = value
+
+
+@pytest.mark.parametrize("kind", ["frame", "series", "array", "image", "environment"])
+def test_other_libraries_data_is_followed_between_loops_and_within_one(kind, monkeypatch):
+    dataset = Held(kind)
+    source = ph.DataLoader(dataset, 2, num_workers=1, persistent_workers=True)
+    for epoch in range(2):
+        dataset.put(epoch, monkeypatch)
+        assert values(source) == [epoch] * 12
+    found = []
+    for batch in source:
+        found += batch["y"].tolist()
+        if len(found) == 4:
+            dataset.put(7, monkeypatch)
+    source.close()
+    assert found == [1] * 4 + [7] * 8
 
 
 def test_a_setting_that_changes_at_every_step_moves_loading_inline():

@@ -6,6 +6,7 @@ the library's code is not read.
 """
 
 import argparse
+import array
 import dis
 import functools
 import gc
@@ -75,6 +76,10 @@ class Reach:
         self.containers: list[tuple[str, Any]] = []
         self.bulk: list[tuple[str, Any]] = []
         """Arrays, tensors, and the containers that are too long to walk."""
+        self.tables: list[tuple[str, Any]] = []
+        """Other libraries' data, such as pandas' tables and Pillow's images, which can't be walked."""
+        self.environment = False
+        """Whether the code reads environment variables."""
         self.records: list[tuple[str, Any]] = []
         """Closures' cells and instances with slots."""
         self.generators: list[Any] = []
@@ -118,6 +123,8 @@ class Reach:
             return
         if issubclass(kind, (np.ndarray, self._tensor)):
             self.bulk.append((label, value))
+        elif _is_table(kind):
+            self.tables += [(label, value)] * (not private)
         elif is_own_generator(value):
             self.generators.append(value)
         elif issubclass(kind, threading.Thread | subprocess.Popen):
@@ -163,6 +170,7 @@ class Reach:
         if users:
             attributes, globals_, imported = _names_in(function.__code__)
             self.names |= attributes
+            self.environment |= not {"environ", "getenv"}.isdisjoint(attributes | globals_)
             self._add(label, [function.__defaults__, function.__kwdefaults__])
             self._add(label, map(sys.modules.get, imported))
             self.namespaces.append(space := Namespace("", function.__globals__, open=False))
@@ -208,6 +216,14 @@ class Reach:
                 )
             self._read(space, [name for name in list(values) if not str(name).startswith("_")])
             self._add(label, list(values.values()), private=True)
+
+
+def _is_table(kind: type) -> bool:
+    """Whether a library's type holds data that can be changed in place, and not in attributes."""
+    package = kind.__module__.partition(".")[0]
+    if package in ("pandas", "polars", "xarray", "PIL"):
+        return hasattr(kind, "__array__") or hasattr(kind, "__array_interface__")
+    return issubclass(kind, array.array | bytearray)
 
 
 def _state_of(value: Any) -> list[Any]:

@@ -344,6 +344,8 @@ class Runner:
                 ended = clock()
                 yield ticket.item, ticket.result
                 del ticket
+        except GeneratorExit:  # At the interpreter's exit, the name below may be gone.
+            raise
         except Unavailable as error:
             take_back()
             self._give_up(error)

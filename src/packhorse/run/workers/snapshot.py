@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import math
 import mmap
 import os
 import pickle
@@ -100,6 +101,10 @@ class Snapshot:
             yield [label], partial(gc.get_referents, record), 0
         for label, value in reach.containers:
             yield [label], partial(_items, value), len(value) * _ITEM_BYTES
+        if reach.environment:
+            yield ["os.environ"], lambda: [*chain(*os.environ.items())], 0
+        for label, value in reach.tables:
+            yield [label], partial(_columns, value), _cost_of(value)
         for label, value in sorted(reach.bulk, key=lambda pair: getattr(pair[1], "nbytes", 0)):
             if hasattr(value, "nbytes"):
                 if _is_private(value):
@@ -173,6 +178,23 @@ def _equals(container: Any, before: Any) -> list[Any]:
 
 def _pickled(container: Any) -> list[Any]:
     return [_digest(container)]
+
+
+def _columns(table: Any) -> list[Any]:
+    """A DataFrame's pickle depends on how pandas has grouped its columns, so they are taken apart."""
+    if hasattr(table, "iloc") and table.ndim == 2:
+        return [_digest(table.index), *(_digest((name, c.array)) for name, c in table.items())]
+    if hasattr(table, "iloc"):
+        return [_digest(table.index), _digest(table.array)]
+    # To pickle an image that is still in its file would decode it.
+    return [None if hasattr(table, "getbands") and getattr(table, "tile", None) else _digest(table)]
+
+
+def _cost_of(table: Any) -> int:
+    if hasattr(table, "getbands"):
+        return int(table.width * table.height * 4)
+    rows, *others = getattr(table, "shape", None) or [sys.getsizeof(table) // 8]
+    return int((rows * _EQUAL_BYTES + _PICKLED_BYTES) * math.prod(others))
 
 
 def _is_private(array: Any) -> bool:
