@@ -1,5 +1,7 @@
 """The keys and the widths of a batch do not depend on which rows it got."""
 
+import json
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -98,6 +100,29 @@ def test_so_has_one_beside_frames():
     assert batch["labels"].tolist() == [[4, -100], [1, 2]]
 
 
+def test_a_vector_that_is_as_long_as_the_ids_is_not_cut_unasked():
+    data = ph.from_dict({"input_ids": np.ones((2, 8), int), "teacher": np.ones((2, 8), "f")})
+    assert loader(data.batch(2))[0]["teacher"].shape == (2, 8)
+    with pytest.raises(ph.DataError, match='ragged="teacher".*"token_teacher"'):
+        loader(data.batch(2, max_length=4))[0]
+    assert loader(data.batch(2, max_length=4, ragged="teacher"))[0]["teacher"].shape == (2, 8)
+    named = data.rename_columns({"teacher": "token_teacher"})
+    assert loader(named.batch(2, max_length=4))[0]["token_teacher"].shape == (2, 4)
+
+
+def test_translations_are_not_cut_whichever_rows_are_sampled():
+    def widths(lengths, **options):
+        data = ph.from_dict({"input_ids": [[5] * 6] * 200, "labels": [[7] * n for n in lengths]})
+        return [
+            batch["labels"].shape[1] for batch in loader(data.batch(1, max_length=4, **options))
+        ]
+
+    assert widths(periodic := [6, 5, 5] * 66 + [6, 5]) == periodic
+    with pytest.raises(ph.DataError, match='ragged="labels"'):
+        widths(rare := [6] * 199 + [5])
+    assert widths(rare, ragged="labels") == rare
+
+
 def test_a_translation_is_not_cut_for_being_as_long_as_its_source():
     data = ph.from_dict({"input_ids": [[1, 2, 3], [4]], "labels": [[7, 8, 9], [6, 5]]})
     assert loader(data.batch(1, max_length=2))[0]["labels"].tolist() == [[7, 8, 9]]
@@ -117,9 +142,14 @@ def bert(closing):
 
 @pytest.mark.parametrize(
     ("how", "closing"),
-    [("tokenize", ["[SEP]"]), ("stream", ["[SEP]", "[END]"]), ("map", ["[SEP]"])],
+    [
+        ("tokenize", ["[SEP]"]),
+        ("stream", ["[SEP]", "[END]"]),
+        ("map", ["[SEP]"]),
+        ("old", ["[SEP]"]),
+    ],
 )
-def test_truncation_keeps_the_closing_tokens_as_the_tokenizer_does(how, closing):
+def test_truncation_keeps_the_closing_tokens_as_the_tokenizer_does(how, closing, tmp_path):
     texts, tokenizer = ["a b b a b", "b", "b a a a"], bert(closing)
     data = ph.from_dict({"text": texts})
 
@@ -131,6 +161,12 @@ def test_truncation_keeps_the_closing_tokens_as_the_tokenizer_does(how, closing)
         data = data.map(encode)
     else:
         data = (data.stream() if how == "stream" else data).tokenize(tokenizer)
+    if how == "old":  # The first release stored less about the tokenizer.
+        data.save(tmp_path / "store")
+        manifest = json.loads((path := tmp_path / "store/manifest.json").read_text())
+        del manifest["about"]["vocabulary"]["closing"], manifest["about"]["vocabulary"]["splitting"]
+        path.write_text(json.dumps(manifest))
+        data = ph.read(tmp_path / "store")
     (batch,) = loader(data.batch(3, max_length=5))
     reference = bert(closing)
     reference.enable_truncation(5)

@@ -5,6 +5,7 @@ agree by chance. So both are read from a sample, which is the same for every wor
 """
 
 import dataclasses
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -27,6 +28,7 @@ from packhorse.sources.randomness import seeded
 Path: TypeAlias = tuple[Any, ...]
 """The keys and indices that lead from a batch to one of its arrays."""
 _ROWS, _USERS_ROWS, _FAULTS, _BYTES = 64, 16, 4, 4 << 20
+_OF_TOKENS = re.compile("token|mask|weight|label|log_?p|advantage", re.IGNORECASE)
 
 
 @dataclass
@@ -55,6 +57,12 @@ class Form:
             if len(path) == 1 and path[0] not in (name, *self.declared)
             if lengths.items() <= own.items() and any(lengths.values())
         ]
+
+    def is_doubtful(self, name: str) -> bool:
+        """Whether a column that is as long as the token ids may as well be a vector of that size."""
+        fixed = len(set(self.lengths.get((name,), {}).values())) == 1 and (name,) not in self.ragged
+        floats = (name,) in self.empty and self.empty[name,].dtype.kind == "f"
+        return fixed and floats and not _OF_TOKENS.search(name)
 
     def has_own_lengths(self, name: str) -> bool:
         """Whether a column was seen not to have one value for each token."""
@@ -175,7 +183,8 @@ class Probe:
         most = _USERS_ROWS if source.user_code else _ROWS
         # Rows far apart show more, unless each would have a block decoded for it.
         step = max(1, total // most) if source.blocks is None else 1
-        for count, number in enumerate(range(0, total, step)[:most]):
+        for count, start in enumerate(range(0, total, step)[:most]):
+            number = start + count * (count + 1) // 2 % step  # Rows may repeat with any period.
             try:
                 row = self._row(source, np.array([number]), trace)
                 form._add(number, row)

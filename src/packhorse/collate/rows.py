@@ -186,6 +186,13 @@ class Stacked(Collator):
         out: dict[str, Any] = {}
         width = padding.width(longest)
         for name, column in columns.items():
+            if name != TOKENS and width != longest and form().is_doubtful(name):
+                raise DataError(
+                    f"Column {show(name)} is as long as the token ids, whose length never varies. If "
+                    f"it is a vector of its own, pass ragged={show(name)} to keep it whole. If it has "
+                    f"a value for each token, rename it to {show('token_' + name)}, and it is cut and "
+                    "padded with them."
+                )
             kept, cut = padding.limited(name, column, place, closing)
             fill = self._pad_id(source) if name == TOKENS else fill_of(name, kept)
             out[name], real = padding.padded(kept, fill, width)
@@ -227,8 +234,9 @@ class Stacked(Collator):
         others = [n for n in values if n not in known and _as_ragged(values[n]) is not None]
         if "labels" in known:
             fits = np.array_equal(known["labels"].lengths(), whole)
-            matters = fits and (masks_in(values) or self.padding != Padding())
-            if not fits or (matters and form().has_own_lengths("labels")):
+            matters = (fits and masks_in(values)) or self.padding != Padding()
+            sure = matters and ("labels",) in form().lengths
+            if form().has_own_lengths("labels") if sure else not fits:
                 del known["labels"]
         names = [name for name in form().beside(TOKENS) if name in others] if others else []
         for name in names if self.labels is True else ():
@@ -252,11 +260,12 @@ class Stacked(Collator):
                 if vocabulary.eos_id in (None, own[-1])
                 else [own, (*own, vocabulary.eos_id or 0)]
             )
-        if vocabulary.size is not None or self.labels is True or "labels" in columns:
+        if vocabulary.splitting is not None or self.labels is True or "labels" in columns:
             return []
         # An encoder's tokenizer that the user has called shows itself by its columns, and by the
-        # same two ids around every row.
-        ends = form().ends if columns.keys() & {ATTENTION, "token_type_ids"} else []
+        # same two ids around every row. A store of the first release shows only the latter.
+        stored = vocabulary.sample is not None
+        ends = form().ends if stored or columns.keys() & {ATTENTION, "token_type_ids"} else []
         return [ends[0][1:]] if len(ends) > 1 and len(set(ends)) == 1 else []
 
     def _pad_id(self, source: Source) -> int:
@@ -306,7 +315,7 @@ def _beside(
             row = int(odd.argmax())
             error = not_per_token(place(row), name, int(whole[row]), int(runs.lengths()[row]))
             own = f" If it has lengths of its own, pass ragged={show(name)}."
-            raise error if name in _PER_TOKEN else DataError(f"{error}{own}")
+            raise error if name in _INPUTS else DataError(f"{error}{own}")
     return found
 
 
