@@ -159,6 +159,22 @@ def test_a_classifier_that_would_pool_the_padding_is_refused(run, tmp_path):
     padded = model.eval()(**ph.Loader(right)[0]).logits[1]
     torch.testing.assert_close(padded, model(torch.tensor([[8]])).logits[0])
 
+    def collate(rows):
+        ids = [torch.tensor(row["input_ids"]) for row in rows]
+        ids = torch.nn.utils.rnn.pad_sequence(ids, batch_first=True, padding_value=3)
+        return {
+            "input_ids": ids,
+            "attention_mask": ids != 3,
+            "labels": torch.zeros(len(ids)).long(),
+        }
+
+    with pytest.raises(ph.PipelineError, match="padded with 3.*Pad with 2"):
+        run(tmp_path, model, rows.batch(2, collate=collate))
+    model.config.pad_token_id = 3
+    run(tmp_path, model, rows.batch(2, collate=collate))
+    with pytest.raises(ph.PipelineError, match="padded with 2"):
+        run(tmp_path, model, right)
+
     # These never look at the id.
     run(tmp_path, model, rows.batch(2, labels="topic", side="left"))
     run(tmp_path, tiny("gpt2", pad_token_id=2), DOCS.batch(2, labels=True))

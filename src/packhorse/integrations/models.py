@@ -19,25 +19,30 @@ from packhorse.errors import PipelineError, require
 from packhorse.front.isolation import Untestable, check_model, in_planes
 from packhorse.pipeline import Pipeline
 
+_PADDED = (TOKENS, "attention_mask")
 _STEPS = 8
 """How many steps are watched for a call with a pack, which some models never get."""
 _watched: weakref.WeakKeyDictionary[Any, Counter[Any]] = weakref.WeakKeyDictionary()
 """For each model and form of batch, how many of those steps are over."""
+_poolers: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
+"""For each model, the names of the modules that find the end of a row by its padding."""
 
 
 @contextlib.contextmanager
 def checked_step(models: Iterable[Any], pipeline: Pipeline, batch: Any) -> Iterator[None]:
     """One step of a trainer. The first on such batches refuses a model that would misread them."""
     collator: Any = pipeline.collator
-    form = pipeline.packed, getattr(collator, "flat", None), pipeline.pad_id
+    form, models = (pipeline.packed, getattr(collator, "flat", None)), list(models)
+    for model in models:
+        if model not in _poolers:
+            _poolers[model] = [name for name, module in model.named_modules() if _pools(module)]
+        for name in _poolers[model]:
+            _check_padding(model.get_submodule(name), pipeline, batch)
     models = [model for model in models if _watched.setdefault(model, Counter())[form] < _STEPS]
     if not models:
         yield
         return
     modules = [module for model in models for module in model.modules()]
-    if pipeline.pads and not collator.padding.left:
-        for module in modules:
-            _check_padding(module, pipeline.pad_id, collator.padding.multiple > 1)
     hooks: dict[Any, Any] = {}
     traced: list[tuple[Any, ...]] = []
     if isinstance(batch, PackedBatch):
@@ -66,19 +71,32 @@ def checked_step(models: Iterable[Any], pipeline: Pipeline, batch: Any) -> Itera
         _unhook(hooks, list(hooks))
 
 
-def _check_padding(module: Any, pad_id: int, always_padded: bool) -> None:
+def _pools(module: Any) -> bool:
     """A decoder's classifier pools the last token that is not the padding id of its config."""
     config = getattr(module, "config", None)
     pools = hasattr(module, "score") or getattr(config, "model_type", None) == "ctrl"
-    if config is None or not pools or "SequenceClassification" not in type(module).__name__:
-        return
-    wanted = getattr(config.get_text_config(), "pad_token_id", None)
-    if wanted != pad_id and (wanted is not None or always_padded):
-        ours = "" if wanted is None else f"Pass pad_id={wanted} to .batch() or .bucket(), or "
+    return config is not None and pools and "SequenceClassification" in type(module).__name__
+
+
+def _check_padding(module: Any, pipeline: Pipeline, batch: Any) -> None:
+    wanted = getattr(module.config.get_text_config(), "pad_token_id", None)
+    collator: Any = pipeline.collator
+    if pipeline.pads:
+        if collator.padding.left or (wanted is None and collator.padding.multiple == 1):
+            return
+        pad_id, ours = pipeline.pad_id, f"Pass pad_id={wanted} to .batch() or .bucket(), or set"
+    else:  # The user's collate= pads, so only its batch can tell.
+        ids, mask = (batch.get(n) if isinstance(batch, Mapping) else None for n in _PADDED)
+        if ids is None or mask is None or mask.ndim != 2 or mask.shape != ids.shape:
+            return
+        if not len(padding := ids[:, -1][(mask[:, -1] == 0) & (mask[:, 0] != 0)]):
+            return
+        pad_id, ours = int(padding[0]), f"Pad with {wanted}, or set"
+    if wanted != pad_id:
         raise PipelineError(
             f"{type(module).__name__} finds the end of a row by its pad_token_id, {wanted}, but the "
             f"batches are padded with {pad_id}, so it would classify the padding. "
-            f"{ours}{'set' if ours else 'Set'} model.config.pad_token_id = {pad_id}."
+            f"{'Set' if wanted is None else ours} model.config.pad_token_id = {pad_id}."
         )
 
 
