@@ -119,7 +119,7 @@ def bucket(tmp_path, tmp_path_factory, monkeypatch):
     """s3://bucket/, which has the corpus."""
     folder = tmp_path_factory.mktemp("s3")
     with s3_server(folder) as (options, system):
-        system.mkdir("bucket")
+        system.makedirs("bucket", exist_ok=True)  # moto keeps its buckets from server to server.
         system.put(str(tmp_path / "corpus/a.jsonl"), "bucket/corpus/a.jsonl")
         keys = f"aws_access_key_id = {KEY}\naws_secret_access_key = {SECRET}\n"
         (folder / "credentials").write_text(f"[default]\n{keys}[training]\n{keys}")

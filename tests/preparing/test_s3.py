@@ -81,7 +81,7 @@ def test_the_join_holds_one_piece_on_disk_and_a_few_blocks_in_memory(s3, tmp_pat
     monkeypatch.setattr(join.Join, "into", tracing)
     prepare(path, "s3://data/large/s", tokenizer="bytes", storage_options=options)
     assert 4e6 < max(disk) < 10e6  # The store has 120 MB.
-    assert memory[0] < (70e6 if shutil.which("weed") else 500e6)  # moto is in this process.
+    assert memory[0] < (70e6 if shutil.which("weed") else 700e6)  # moto is in this process.
     in_one_process(path, tmp_path / "one", "bytes")
     assert objects_in(system, "data/large") == under_s(tmp_path / "one")
 

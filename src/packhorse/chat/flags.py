@@ -39,9 +39,9 @@ def check_label(name: str, value: Any) -> None:
     if steps or str(value).strip().lower() in _BAD:
         good = f"all(row[{show(name)}])" if steps else f"row[{show(name)}] != {show(value)}"
         raise Unlearnable(
-            f"its {show(name)} is {show(value)}, which marks a bad answer, as in KTO. Keep the good "
-            f"ones, with .filter(lambda row: {good}) before .chat(). If the column means something "
-            'else, or your own loss reads it, pass fields={"label": None}.'
+            f"its {show(name)} is {show(value)}, which marks a bad answer in data for KTO. If the "
+            'column is a class, or your own loss reads it, pass fields={"label": None}. If it does '
+            f"mark bad answers, keep the good ones, with .filter(lambda row: {good}) before .chat()."
         )
 
 

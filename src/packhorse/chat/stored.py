@@ -34,7 +34,7 @@ Runs = Callable[[int], Iterable[tuple[Ints, Columns]]]
 
 _IMAGES = pa.large_list(pa.struct({"bytes": pa.large_binary(), "path": pa.large_string()}))
 _NOTES = {
-    "nothing_to_learn": "left out, with no answer to learn",
+    "nothing_to_learn": "left out, with no answer to learn or a weight of 0",
     "skipped_rows": "left out, for a fault",
     "special_token_text": (
         "with a special token spelled in a text, which is tokenized as ordinary text unless you pass "
