@@ -6,6 +6,7 @@ import os
 import platform
 import sysconfig
 import tempfile
+import warnings
 from pathlib import Path
 
 BENCHMARKS = (
@@ -56,6 +57,7 @@ def main():
     stdlib = Path(sysconfig.get_path("stdlib"))
     options.texts = sorted(options.texts.iterdir() if options.texts else stdlib.glob("*.py"))
 
+    warnings.filterwarnings("ignore", "Another Loader")  # Each round makes one, to time that too.
     # As pip has done for the peers. Without it, each new process may compile the source again.
     compileall.compile_dir(Path(importlib.util.find_spec("packhorse").origin).parent, quiet=1)
     print(f"Python {platform.python_version()}, {platform.machine()}, {os.cpu_count()} cores")

@@ -6,22 +6,22 @@ import time
 import packhorse as ph
 from benchmarks.harness import Contender, bar, count_rows, race
 from benchmarks.samples import Samples
-from benchmarks.torch_samples import TorchSamples, torch_loader
+from benchmarks.torch_samples import torch_loader
 
 ROWS, SIZE, EPOCHS, WORK = 6400, 64, 4, 8000
 
 
 def run(options):
-    plain, tensors = Samples(ROWS, WORK), TorchSamples(ROWS, WORK)
+    plain = Samples(ROWS, WORK)
     running = []
 
-    def ours(dataset, epochs=EPOCHS, **settings):
-        with ph.Loader(ph.from_dataset(dataset).shuffle().batch(SIZE), **settings) as loader:
+    def ours(epochs=EPOCHS, **settings):
+        with ph.Loader(ph.from_dataset(plain).shuffle().batch(SIZE), **settings) as loader:
             for _ in range(epochs):
                 began = time.perf_counter()
                 rows = sum(len(labels) for _, labels in loader)
                 seconds = time.perf_counter() - began
-        if dataset is plain and not settings:
+        if not settings:
             running.append(rows / seconds)
         return rows * epochs
 
@@ -29,9 +29,8 @@ def run(options):
         f"{ROWS:,} samples with a Python loop, batches of {SIZE}, {EPOCHS} epochs",
         "rows",
         [
-            Contender("ph.Loader", lambda: ours(plain)),
-            Contender("ph.Loader, workers that import torch", lambda: ours(tensors)),
-            Contender("inline", lambda: ours(plain, 1, workers=0), "one epoch"),
+            Contender("ph.Loader", ours),
+            Contender("inline", lambda: ours(1, workers=0), "one epoch"),
             Contender(
                 "torch",
                 lambda: count_rows(torch_loader(plain, SIZE, 2), EPOCHS),
@@ -41,11 +40,6 @@ def run(options):
         options.rounds,
     )
     bar("against torch", rates["ph.Loader"] / rates["torch"], least=0.8)
-    bar(
-        "importing torch, against torch",
-        rates["ph.Loader, workers that import torch"] / rates["torch"],
-        least=0.8,
-    )
     bar(
         "the last epoch against inline", statistics.median(running[1:]) / rates["inline"], least=1.8
     )

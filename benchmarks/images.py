@@ -19,12 +19,12 @@ from benchmarks.torch_samples import torch_loader
 SIZE, EPOCHS = 32, 20
 
 
-def with_packhorse(photos, _):
-    return count_rows(ph.Loader(ph.from_dataset(photos).shuffle().batch(SIZE)), EPOCHS)
+def with_packhorse(photos, _, epochs=EPOCHS):
+    return count_rows(ph.Loader(ph.from_dataset(photos).shuffle().batch(SIZE)), epochs)
 
 
-def with_torch(photos, workers):
-    return count_rows(torch_loader(photos, SIZE, workers), EPOCHS)
+def with_torch(photos, workers, epochs=EPOCHS):
+    return count_rows(torch_loader(photos, SIZE, workers), epochs)
 
 
 def with_spdl(photos, threads):
@@ -108,6 +108,15 @@ def run(options):
     for name, peak in memory.items():
         bar(f"memory over all processes: {name}", peak / 1e6, form="{:.0f} MB")
     bar("memory against torch", memory["Packhorse"] / memory["torch"], most=1)
+
+    longer = [
+        Contender(name, partial(function, Photos(paths * 10), setting, 2), label.format(setting))
+        for name, (function, label, settings) in CONTENDERS.items()
+        for setting in settings
+        if name in ("Packhorse", "torch")
+    ]
+    rates = race("The same in two epochs of ten times the length", "images", longer, options.rounds)
+    bar("against torch", rates["Packhorse"] / rates["torch"], least=1)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Private memory over an epoch of five million path strings. Needs Linux."""
+"""The memory of all processes over an epoch of five million path strings. Needs Linux."""
 
 import psutil
 
@@ -9,7 +9,9 @@ ROWS = 5_000_000
 
 
 def run(options):
-    print(f"\nPrivate memory of all processes, over an epoch of {ROWS:,} paths with 4 workers")
+    print(
+        f"\nProportional set size of all processes, over an epoch of {ROWS:,} paths with 4 workers"
+    )
     paths = [f"/data/images/{row % 1000:03d}/{row:012d}.jpg" for row in range(ROWS)]
     for name, data in (
         ("from_dict", ph.from_dict({"path": paths}).map(lambda row: {"size": len(row["path"])})),
@@ -18,7 +20,8 @@ def run(options):
         sizes = []
         with ph.Loader(data.shuffle().batch(1000), workers=4, tensors="numpy") as loader:
             for batch in loader:
-                if batch.step % 500 == 499:
+                if batch.step % 500 == 250:
                     tree = [psutil.Process(), *psutil.Process().children(recursive=True)]
-                    sizes.append(sum(process.memory_full_info().uss for process in tree) / 1e6)
-        bar(f"{name}: most growth after the first tenth", max(sizes) - sizes[0], form="{:.0f} MB")
+                    sizes.append(sum(process.memory_full_info().pss for process in tree) / 1e6)
+        bar(f"{name}: after a twentieth of the epoch", sizes[0], form="{:,.0f} MB")
+        bar(f"{name}: at most", max(sizes), form="{:,.0f} MB")
