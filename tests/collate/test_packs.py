@@ -42,6 +42,7 @@ def test_the_flat_layout_is_one_row_without_padding():
 
 @pytest.mark.parametrize("labelled", [False, True])
 def test_seq_idx_is_that_of_transformers_in_batches_rows_and_fillers(labelled):
+    pytest.importorskip("torch")
     from transformers import DataCollatorWithFlattening
 
     rows = [{"input_ids": ids} for ids in ([1, 2, 3], [4, 5], [6, 7, 8, 9])]
