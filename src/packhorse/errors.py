@@ -121,7 +121,13 @@ def callers() -> Iterator[tuple[int, FrameType]]:
 
 def warn(message: str) -> None:
     """Warn at the caller's own line, however deep in the library the cause was found."""
-    warnings.warn(redacted(message), PackhorseWarning, stacklevel=next(callers(), (1,))[0])
+    # A cached property or a context manager of the standard library may lie between.
+    levels = [
+        level
+        for level, frame in list(callers())
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in sys.stdlib_module_names
+    ]
+    warnings.warn(redacted(message), PackhorseWarning, stacklevel=min(levels, default=1))
 
 
 def _without_credentials(record: logging.LogRecord) -> bool:

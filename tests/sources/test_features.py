@@ -84,3 +84,13 @@ def test_penguins_become_a_matrix():
     assert batch["features"][0].tolist() == np.float32([39.1, 18.7, 181, 3750]).tolist()
     assert batches.classes.names == ["Adelie", "Chinstrap", "Gentoo"]
     assert np.bincount(batch["labels"]).tolist() == [151, 68, 123]
+
+
+@pytest.mark.parametrize("column", [[1, 2**24 + 1], np.array([1, 2**24 + 1])])
+def test_stack_refuses_whole_numbers_that_float32_would_merge(column):
+    data = ph.from_dict({"id": column, "x": [2**24, 2**30], "y": [0.5, 1e9 + 0.5]})
+    with pytest.raises(ph.DataError, match='column "id": float32 can.t tell 16,777,217'):
+        data.stack(["x", "id"])["features"]
+    assert data.stack(["x", "y"])["features"][:, 0].tolist() == [2**24, 2**30]
+    scaled = data.apply(ph.Standardizer.fit(data, ["id"]))
+    assert scaled.stack(["id"])["features"].tolist() == [[-1], [1]]

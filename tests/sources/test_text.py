@@ -86,15 +86,57 @@ def test_invalid_utf8_names_the_line_and_the_way_out(tmp_path, cache, rows):
     with pytest.raises(ph.DataError) as error:
         read(tmp_path, data, rows=rows)
     assert str(error.value) == (
-        f"{tmp_path / 'a.txt'}, line 4: expected UTF-8 text, found the byte 0xE9. If the file has "
-        'another encoding, name it, as in encoding="cp1252".'
+        f"{tmp_path / 'a.txt'}, line 4: expected UTF-8 text, found the byte 0xE9. Pass the file's "
+        "encoding as encoding=."
     )
     assert not list(cache.iterdir())
     assert "café" in read(tmp_path, data, rows=rows, encoding="cp1252")[-1]["text"]
 
 
+def test_an_encoding_that_was_named_and_fails_is_not_advised_again(tmp_path):
+    with pytest.raises(ph.DataError, match=r"line 2: expected cp1252 text.* as encoding=\.$"):
+        read(tmp_path, "a\n、\n".encode("shift_jis"), encoding="cp1252")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("train.en", "train.de"),
+        ("questions.txt", "answers.txt"),
+        ("en/a.txt", "de/a.txt"),
+        ("eng_Latn.txt", "ben_Beng.txt"),
+    ],
+)
+@pytest.mark.parametrize("opened", [ph.read, ph.stream])
+def test_the_sides_of_a_parallel_text_are_not_shifted(tmp_path, names, opened):
+    sides = [["one", "", "three", "four", ""], ["eins", "zwei", " ", "vier", "fünf"]]
+    for name, lines in zip(names, sides, strict=True):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+
+    def lines_of(name, **options):
+        return [
+            row["text"] for row in opened(tmp_path / name, format="text", rows="line", **options)
+        ]
+
+    for name, lines in zip(names, sides, strict=True):
+        with pytest.raises(ph.DataError, match='line 2 is blank in only one.*blank_lines="keep"'):
+            lines_of(name)
+        assert lines_of(name, blank_lines="keep") == lines
+        assert lines_of(name, blank_lines="drop") == list(filter(str.strip, lines))
+
+
+@pytest.mark.parametrize("names", [("1.txt", "2.txt"), ("xaa", "xab"), ("train.txt", "test.txt")])
+def test_shards_and_splits_of_one_length_are_no_sides(tmp_path, names):
+    (tmp_path / names[0]).write_text("a\n\nb\nc\n")
+    (tmp_path / names[1]).write_text("d\ne\n\nf\n")
+    assert ph.read(tmp_path / names[1], format="text", rows="line")["text"] == ["d", "e", "f"]
+
+
 def test_utf16_without_a_mark_is_not_taken_for_utf8(tmp_path):
-    with pytest.raises(ph.DataError, match='encoding="utf-16-le"'):
+    with pytest.raises(
+        ph.DataError, match=r"line 1: expected UTF-8 text, found the byte 0x00\. Pass"
+    ):
         read(tmp_path, "some text".encode("utf-16-le"))
     assert read(tmp_path, "some text".encode("utf-16-le"), encoding="utf-16-le")["text"] == [
         "some text"

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, TypeAlias
 
@@ -29,6 +30,7 @@ def _read(
         Option(help="A row of text: file, line or paragraph. Of Megatron: document or sequence."),
     ] = None,
     separator: Annotated[str | None, Option(help="The text that stands between documents.")] = None,
+    blank_lines: Annotated[str | None, Option(help="drop or keep them, among lines.")] = None,
     encoding: Annotated[
         str | None, Option(help="The encoding. [default: UTF-8, or as marked]")
     ] = None,
@@ -37,7 +39,7 @@ def _read(
     delimiter: Annotated[str | None, Option(help='What stands between values, or "tab".')] = None,
     quote: Annotated[str, Option(help='What stands around values, or "none".')] = "auto",
     header: Annotated[
-        str, Option(help='How many lines are above the header; "none"; or names, as in a,b,c.')
+        str, Option(help='Lines above the header, as in 2 or "[0, 1]"; "none"; or names: a,b,c.')
     ] = "auto",
     types: Annotated[
         _Several, Option(help="int, float, bool or string, or COLUMN=TYPE; repeat for more.")
@@ -46,6 +48,9 @@ def _read(
         _Several, Option(help="What marks a missing value; repeat for more.")
     ] = None,
     decimal: Annotated[str | None, Option(help="The decimal mark: . or ,")] = None,
+    extra_rows: Annotated[
+        str | None, Option(help="drop or keep a table's totals, units and notes.")
+    ] = None,
     sheet: Annotated[str | None, Option(help="The name of the sheet.")] = None,
     classes: Annotated[
         _Several, Option(help="A folder's classes, in the order of their ids; repeat for more.")
@@ -65,7 +70,9 @@ def _read(
     options: dict[str, Any] = dict(locals())
     options["quote"] = None if quote.lower() == "none" else quote
     if header != "auto":
-        listed = False if header.lower() == "none" else header.split(",")
+        listed: Any = False if header.lower() == "none" else header.split(",")
+        lines = re.fullmatch(r"\[(\d+(?:, ?\d+)*)\]", header)
+        listed = list(map(int, lines[1].split(","))) if lines else listed
         options["header"] = int(header) if header.isdecimal() else listed
     pairs = [each.rpartition("=") for each in types or ()]
     options["types"] = {name or None: kind for name, _, kind in pairs} or None

@@ -9,8 +9,9 @@ from packhorse.messages import printable
 
 _ARGUMENT = re.compile(
     r'(?<![\w"-])(format|columns?|rows|separator|encoding|max_row_bytes|overflow|eos|line_ends'
-    r"|delimiter|quote|header|types|missing|decimal|sheet|rate|split|dtype|eos_at)="
-    r'("[^"]*"|False|None|\d+|\{"[^"]*": "\w+"\})?'
+    r"|delimiter|quote|header|types|missing|decimal|sheet|rate|split|dtype|eos_at"
+    r"|extra_rows|blank_lines)="
+    r'("[^"]*"|False|None|\d+|\[[\d, ]+\]|\{"[^"]*": "\w+"\})?'
 )
 
 
@@ -27,6 +28,8 @@ def _flag(match: re.Match[str]) -> str:
     value = "none" if match[2] in ("False", "None") else match[2]
     if value and value.startswith("{"):
         value = value[1:-1].replace('": "', "=")
+    elif value and value.startswith("["):
+        value = f'"{value}"'
     return "--" + match[1].replace("_", "-") + (f" {value}" if value else "")
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from packhorse.errors import PipelineError
 
-_CELLS = ("header", "types", "missing", "decimal")
+_CELLS = ("header", "types", "missing", "decimal", "extra_rows")
 _TAKES = {
-    "text": ("text", "rows", "separator", "encoding"),
+    "text": ("text", "rows", "separator", "blank_lines", "encoding"),
     "jsonl": ("JSON Lines", "encoding"),
     "csv": ("CSV", "encoding", "delimiter", "quote", *_CELLS),
     "xlsx": ("a spreadsheet", "sheet", *_CELLS),
@@ -46,6 +46,7 @@ class Asked:
     verify: bool = False
     rows: str | None = None
     separator: str | None = None
+    blank_lines: Any = None
     encoding: str | None = None
     delimiter: str | None = None
     quote: str | None = "auto"
@@ -53,6 +54,7 @@ class Asked:
     types: Any = None
     missing: Any = None
     decimal: Any = None
+    extra_rows: Any = None
     sheet: str | int | None = None
     classes: Any = None
     size: Any = None

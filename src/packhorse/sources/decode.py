@@ -147,13 +147,8 @@ def _encoding(file: File, start: bytes, declared: str | None) -> str:
             return encoding
     if declared is not None:
         return declared
-    head = start[:4096]
-    if head.count(0) > max(2, len(head) // 20):
-        order = "le" if head[1::2].count(0) > head[::2].count(0) else "be"
-        raise DataError(
-            f"{printable(file.name)} is full of zero bytes, so it is binary, or UTF-16 with no "
-            f'byte-order mark. Leave it out, or pass encoding="utf-16-{order}".'
-        )
+    if start.count(0, 0, 4096) > max(2, min(len(start), 4096) // 20):  # They are valid in UTF-8.
+        raise not_text(file, 1 + start.count(b"\n", 0, start.index(0)), 0, "UTF-8")
     return "utf-8"
 
 
@@ -174,7 +169,10 @@ class _Recoder:
                 error.encoding.replace("charmap", "latin-1"), "replace"
             )
             raise not_text(
-                self._file, self._line + before.count("\n"), error, self._encoding
+                self._file,
+                self._line + before.count("\n"),
+                error.object[error.start],
+                self._encoding,
             ) from None
         except UnicodeError as error:
             raise unreadable(self._file.name, error) from None
@@ -187,13 +185,13 @@ def decoded(file: File, record: bytes, line: int) -> str:
     try:
         return record.decode()
     except UnicodeDecodeError as error:
-        raise not_text(file, line + record.count(b"\n", 0, error.start), error, "UTF-8") from None
+        line += record.count(b"\n", 0, error.start)
+        raise not_text(file, line, record[error.start], "UTF-8") from None
 
 
-def not_text(file: File, line: int, error: UnicodeDecodeError, encoding: str) -> DataError:
+def not_text(file: File, line: int, byte: int, encoding: str) -> DataError:
     """The error for bytes that are not in the encoding."""
     return DataError(
         f"{printable(file.name)}, line {line:,}: expected {encoding} text, found the byte "
-        f"0x{error.object[error.start]:02X}. If the file has another encoding, name it, as in "
-        'encoding="cp1252".'
+        f"0x{byte:02X}. Pass the file's encoding as encoding=."
     )

@@ -28,6 +28,10 @@ if TYPE_CHECKING:
     from packhorse.store.manifest import About
 
 
+_EXACT = 2**24
+"""Above this, float32 has one value for several whole numbers."""
+
+
 def missing_value(place: str, name: str) -> DataError:
     """The error for a gap where a number is needed."""
     return DataError(
@@ -92,9 +96,10 @@ class Stack(Step):
             else:
                 flat = [part.reshape(len(part), -1) for part in parts]
                 matrix = np.concatenate(flat, axis=1, dtype=np.float32, casting="unsafe")
-            if not np.isfinite(matrix).all():
+            if not np.abs(matrix).max(initial=0) <= _EXACT - 1:
                 for (name, column), part in zip(columns.items(), parts, strict=True):
                     _check_finite(name, part.reshape(len(part), -1), _is_own(column), place)
+                    _check_whole(name, column, part.reshape(len(part), -1), place)
         return {self.into: matrix}
 
 
@@ -106,6 +111,19 @@ def _check_finite(name: str, part: Array, own: bool, place: Place) -> None:
             f"{place(int(large.argmax()))}, column {show(name)}: the number is too large for "
             "float32. Standardize the column before it is stacked."
         )
+
+
+def _check_whole(name: str, column: Column, part: Array, place: Place) -> None:
+    listed = isinstance(column, list) and np.asarray(column[0]).dtype.kind in "iu"
+    if part.dtype.kind in "iu" or (listed and not (part % 1).any()):
+        lost = (part.astype(np.float32).astype(np.float64) != part) | (np.abs(part) > 2**53)
+        if lost.any():
+            raise DataError(
+                f"{place(int(lost.any(axis=1).argmax()))}, column {show(name)}: float32 can't tell "
+                f"{int(part[lost][0]):,} from the whole numbers beside it. If it is an id, leave it "
+                "out. If it is an amount or a time, standardize the column before it is stacked, or "
+                f'read it with types={{{show(name)}: "float"}}.'
+            )
 
 
 @dataclass(frozen=True)

@@ -76,8 +76,7 @@ class Files(Operator):
         # A quick edit, or a tool that sets times, can leave both size and time as they were.
         contents = list(map(digest_file, self.files)) if self.small and not self._far else None
         key = digest(_READERS, found, contents, repr(self.format), self.columns)
-        # Tables were once converted in spite of a doubtful decimal mark, or a row of totals.
-        key = stronger(key, 1 if self._name in ("csv", "xlsx") else None)
+        key = stronger(key, self.format.revision)
         return key if contents else stronger(key, contents_of(self.files))
 
     @property

@@ -56,6 +56,11 @@ class Format(ABC):
     def blocks(self, file: File, columns: tuple[str, ...] | None) -> Iterator[Block]:
         """The blocks of a file, at least one, with those of the given columns that it has."""
 
+    @property
+    def revision(self) -> object:
+        """What the cache key has beside the ``repr``, which stays as stored states know it."""
+        return None
+
     def settled(
         self, files: Sequence[File], columns: tuple[str, ...] | None, sure: bool
     ) -> "Format":

@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from packhorse import checks
@@ -43,13 +44,17 @@ def reader_for(format: str, decoding: Decoding, asked: Asked) -> Format:
     """The reader of a format that is parsed."""
     if format == "text":
         checks.one_of("rows", asked.rows, (None, "file", "line", "paragraph"))
-        return _text(decoding, asked.rows, asked.separator)
+        checks.one_of("blank_lines", asked.blank_lines, (None, "drop", "keep"))
+        if asked.blank_lines is not None and asked.rows != "line":
+            raise PipelineError('blank_lines= is for rows="line". Leave it out.')
+        return replace(_text(decoding, asked.rows, asked.separator), blank=asked.blank_lines)
     if format == "jsonl":
         return JsonLines(decoding)
     if format == "tar":
         return Tar(decoding.max_row_bytes)
     if format not in ("csv", "xlsx"):
         return {"parquet": Parquet(), "arrow": Arrow(), "npy": NumPy()}[format]
+    checks.one_of("extra_rows", asked.extra_rows, (None, "drop", "keep"))
     checks.one_of("decimal", asked.decimal, (None, ".", ","))
     types, missing, header = _types(asked.types), _markers(asked.missing), _header(asked.header)
     if format == "xlsx":
@@ -58,7 +63,7 @@ def reader_for(format: str, decoding: Decoding, asked: Asked) -> Format:
                 "A spreadsheet's numbers have no decimal mark, so leave out decimal=. Make numbers "
                 "of any cells that are text."
             )
-        return Tabular(Sheets(asked.sheet, header), Options(types, missing, "."))
+        return Tabular(Sheets(asked.sheet, header, asked.extra_rows), Options(types, missing, "."))
     delimiter = "\t" if asked.format == "tsv" and asked.delimiter is None else asked.delimiter
     delimiter = "\t" if delimiter in ("\\t", "tab") else delimiter
     quote = asked.quote or None
@@ -70,7 +75,7 @@ def reader_for(format: str, decoding: Decoding, asked: Asked) -> Format:
             raise PipelineError(
                 f"{name} must be one ASCII character of its own, found {show(mark)}."
             )
-    grid = Delimited(decoding, delimiter, quote, header)
+    grid = Delimited(decoding, delimiter, quote, header, asked.extra_rows)
     return Tabular(grid, Options(types, missing, asked.decimal))
 
 
@@ -82,6 +87,10 @@ def _header(header: Any) -> Header:
         return "auto"
     if isinstance(header, Iterable):
         names = list(header)
+        if names and all(type(each) is int for each in names):
+            if names != list(lines := range(max(0, names[0]), names[0] + len(names))):
+                raise PipelineError(f"A header's rows follow each other, found {listing(names)}.")
+            return lines
         if len(checks.names("header", names)) < len(names):
             raise PipelineError(f"Column names must differ, found {listing(names)}.")
         return tuple(names)

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
@@ -23,6 +23,7 @@ from packhorse.sources.decode import (
 )
 from packhorse.sources.formats import Block, Format, Parsed
 from packhorse.sources.opening import File
+from packhorse.sources.parallel import check_aligned
 
 COLUMN = "text"
 _BLANK_LINE = re.compile(rb"\n[ \t]*\n")
@@ -35,6 +36,12 @@ class Text(Format):
     decoding: Decoding
     separator: bytes | None
     paragraphs: bool = False
+    blank: Literal["drop", "keep"] | None = field(default=None, repr=False)
+    """What is done with blank lines. None drops them, unless that shifts a parallel text."""
+
+    @property
+    def revision(self) -> object:
+        return (1, self.blank) if self.separator == b"\n" else None
 
     @property
     def unit(self) -> Literal["file", "line"]:
@@ -77,9 +84,13 @@ class Text(Format):
             trimmed = pc.replace_substring_regex(texts, r"^([ \t]*\n)+", "", max_replacements=1)
             lines += _line_ends(texts) - _line_ends(trimmed)
             texts = pc.replace_substring_regex(trimmed, r"\n[ \t]*$", "", max_replacements=1)
-        filled = pc.match_substring_regex(texts, r"[^ \t\r\n]").to_numpy(zero_copy_only=False)
+        filled = pc.match_substring_regex(texts, r"[^ \t\r\n]").to_numpy(False, writable=True)
         # What follows the last separator of a file is no document, and neither is a wide gap.
         blank = ~filled[:-1] if block.done == file.size else ~filled
+        if self.blank == "keep":
+            filled[: len(blank)], blank = True, blank[:0]
+        elif self.separator == b"\n" and self.blank is None and file.remote is None and blank.any():
+            check_aligned(file, self.decoding)
         counts = Counter(blank_skipped=0 if self.paragraphs else int(blank.sum()))
         return Parsed(pa.table({COLUMN: texts.filter(filled)}), lines[filled], counts)
 

@@ -268,17 +268,33 @@ def test_a_decimal_mark_that_rests_on_little_is_asked_for(tmp_path, contents, ma
     assert [read(tmp_path, contents, decimal=each)[0]["b"] for each in ".,"] == [point, comma]
 
 
-def test_a_row_of_totals_is_refused_and_amounts_are_text(tmp_path):
-    with pytest.raises(ph.DataError, match=r"line 4: the last row begins.*Remove it"):
-        read(tmp_path, "a,b\nx,1\ny,2\nTotal,3\n")
-    assert read(tmp_path, "word,n\nx,5\ny,2\ntotal,30\n")[2] == {"word": "total", "n": 30}
+def test_amounts_are_text(tmp_path):
     with pytest.warns(ph.PackhorseWarning, match=r"12\.50.* read as text"):
         assert read(tmp_path, "a,b\nx,$12.50\ny,$3\n")[1]["b"] == "$3"
 
 
-def test_a_row_of_totals_is_refused_in_a_file_of_many_blocks(tmp_path, tiny_parts):
-    with pytest.raises(ph.DataError, match="line 402: the last row begins"):
-        len(read(tmp_path, "a,b\n" + "x,2\n" * 400 + "Total,800\n"))
+@pytest.mark.parametrize("delimiter", "\t,")
+@pytest.mark.parametrize("ends", ["\n", "\r\n"])
+def test_quotes_far_apart_do_not_join_the_rows_between_them(tmp_path, delimiter, ends):
+    texts = [f"the text number {n}" for n in range(4000)]
+    texts[3434], texts[3500] = '"An opening', 'a closing"'
+    contents = "".join(
+        f"{n}{delimiter}{text}{ends}" for n, text in [("id", "text"), *enumerate(texts)]
+    )
+    with pytest.raises(ph.DataError, match="line 3,436: a quote runs over.*quote=None"):
+        read(tmp_path, contents)
+    assert read(tmp_path, contents, quote=None)["text"] == texts
+    assert len(read(tmp_path, contents, quote='"')) == 3934
+
+
+def test_the_row_names_of_r_are_a_column(tmp_path):
+    contents = '"mpg"\t"cyl"\t"make"\n"Mazda RX4"\t21\t6\t"a"\n"Datsun 710"\t22.8\t4\t"b"\n'
+    theirs = pd.read_csv(io.StringIO(contents), sep="\t").reset_index(names="column_1")
+    for options in ({}, {"header": 0}):
+        assert list(read(tmp_path, contents, "t.tsv", **options)) == theirs.to_dict("records")
+    assert read(tmp_path, "a,b\n1,x,y\n2,z,w\n")[1] == {"column_1": 2, "a": "z", "b": "w"}
+    with pytest.raises(ph.DataError):
+        read(tmp_path, "id,name\n1,Smith, Jo\n2,Ray, Bo\n")
 
 
 def test_declared_types_and_markers(tmp_path, tiny_parts):

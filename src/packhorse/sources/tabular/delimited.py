@@ -5,12 +5,13 @@ stray quote, and it gives no line numbers, so any other block goes to the strict
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import csv
 
@@ -22,8 +23,8 @@ from packhorse.sources.opening import File
 from packhorse.sources.tabular.cells import is_exact
 from packhorse.sources.tabular.dialect import Dialect, check_first_line, records_of, sniff
 from packhorse.sources.tabular.grid import Grid, Hints, columns_of, tidied
-from packhorse.sources.tabular.header import Header, Layout, Record, find_layout
-from packhorse.sources.tabular.scan import Rows, scan
+from packhorse.sources.tabular.header import Extra, Header, Layout, Record, find_layout
+from packhorse.sources.tabular.scan import Rows, joined_line, scan
 from packhorse.store.layout import single
 
 _SAMPLE_BYTES, _LONGEST_SAMPLE = 256 << 10, 16 << 20
@@ -39,6 +40,7 @@ class Delimited(Grid):
     delimiter: str | None
     quote: str | None
     header: Header
+    extra: Extra = field(repr=False)
 
     unit = "line"
 
@@ -60,7 +62,7 @@ class Delimited(Grid):
             if records and wanted >= _LONGEST_SAMPLE:  # A quote may be open to the file's end.
                 break
             wanted = min(4 * wanted, self.decoding.max_row_bytes + 1)
-        layout = find_layout(file.name, records, self.header)
+        layout = find_layout(file.name, records, self.header, self.extra)
         if not layout.names and text.strip():
             _Reader(file, dialect, layout).strictly(sample, 1, True)  # It names the cause.
         facts = {
@@ -71,9 +73,9 @@ class Delimited(Grid):
         }
         first = min(layout.first, records[-1][0] + 1 + _ends_in(records[-1][1])) if records else 1
         rest = chain([(text[_line_start(text, first) :], done)], chunks)
-        return facts, _Reader(file, dialect, layout, hints.get(dialect.delimiter)).blocks(
-            rest, first, self.decoding.max_row_bytes
-        )
+        doubts = self.quote == "auto" and dialect.quote is not None
+        reader = _Reader(file, dialect, layout, hints.get(dialect.delimiter), doubts)
+        return facts, reader.blocks(rest, first, self.decoding.max_row_bytes)
 
 
 def _extended(
@@ -109,6 +111,8 @@ class _Reader:
     dialect: Dialect
     layout: Layout
     hints: Hints | None = None
+    doubts: bool = False
+    """Whether quotes are only taken to stand around values, as the user has not said so."""
 
     def blocks(self, chunks: Iterator[tuple[bytes, int]], line: int, limit: int) -> Iterator[Block]:
         uncut = Uncut(limit)
@@ -150,10 +154,24 @@ class _Reader:
             records, stop = self.strictly(text[:size], line, last)
             size = size if stop is None else _line_start(text, stop - line + 1)
             lines = len(_LINE_END.findall(text, 0, size))
-            return Block(size, done, partial(self._from_records, records)), lines
-        return Block(rows.size, done, partial(self._quickly, text, rows, line)), rows.lines
+            begins = np.array([at - line for at, cells in records if cells], np.int64)
+            rows = Rows(size, lines, begins, begins[:0])
+            parse = partial(self._from_records, records, done >= self.file.size)
+        else:
+            parse = partial(self._quickly, text, rows, line, done >= self.file.size)
+        return Block(rows.size, done, partial(self._unjoined, text, rows, line, parse)), rows.lines
 
-    def _quickly(self, text: bytes, rows: Rows, line: int) -> Parsed:
+    def _unjoined(self, text: bytes, rows: Rows, line: int, parse: Callable[[], Parsed]) -> Parsed:
+        width = len(self.layout.names) * self.doubts
+        if (joined := joined_line(text, rows, self.dialect.delimiter, width)) is not None:
+            raise DataError(
+                f"{printable(self.file.name)}, line {line + joined:,}: a quote runs over several "
+                "lines, each of which could be a row. Pass quote=None if they are rows, or "
+                "quote='\"' if they are one value."
+            )
+        return parse()
+
+    def _quickly(self, text: bytes, rows: Rows, line: int, last: bool) -> Parsed:
         names, hints, lines = self.layout.names, self.hints, line + rows.begins
         if hints is not None:
             suspect = rows.spelled
@@ -169,7 +187,7 @@ class _Reader:
                     return parsed
         cells = self._read(text, rows, Hints({}, (), "."))
         if cells is None:
-            return self._from_records(self.strictly(text[: rows.size], line, True)[0])
+            return self._from_records(self.strictly(text[: rows.size], line, True)[0], last)
         return tidied(self.file, "line", cells, lines, self.layout)
 
     def _read(self, text: bytes, rows: Rows, hints: Hints) -> list[pa.Array] | None:
@@ -207,6 +225,6 @@ class _Reader:
             )
         return records, None if fault is None else fault.line
 
-    def _from_records(self, records: list[Record]) -> Parsed:
-        cells, lines = columns_of(self.file, "line", records, self.layout)
+    def _from_records(self, records: list[Record], last: bool) -> Parsed:
+        cells, lines = columns_of(self.file, "line", records, self.layout, last)
         return tidied(self.file, "line", cells, lines, self.layout)

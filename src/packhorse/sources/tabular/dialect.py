@@ -110,19 +110,7 @@ def sniff(
             f"{printable(name)}: its values may be separated by {show(first)} or by {show(second)}. "
             f"Say which, as in delimiter={show(first)}."
         )
-    if quote == "auto" and best.dialect.delimiter == "\t" and best.dialect.quote:
-        _check_quoted(name, text, best)
     return best.dialect, best.records
-
-
-def _check_quoted(name: str, text: str, trial: "_Trial") -> None:
-    """Quotations that run over some rows of unquoted text would make one value of those rows."""
-    joined = [line for line, cells in trial.records if any("\n" in c and "\t" in c for c in cells)]
-    if joined and _trial(text, False, "\t", None).score >= trial.score:
-        raise DataError(
-            f"{printable(name)}, line {joined[0]:,}: a quote runs over several lines, each of which "
-            "could be a row. Pass quote=None if they are rows, or quote='\"' if they are one value."
-        )
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,14 @@ To survey a large table would be to parse it twice. So its types are guessed fro
 and every later cell is held to them. Only if one does not fit is all of it surveyed.
 """
 
-import math
-import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any, Literal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -21,14 +21,12 @@ from packhorse.messages import printable, show
 from packhorse.sources.formats import Block, Format, Misfit, Parsed
 from packhorse.sources.opening import File
 from packhorse.sources.tabular.cells import MARKERS, TYPES
+from packhorse.sources.tabular.footer import extra_rows
 from packhorse.sources.tabular.grid import Grid, Hints
 from packhorse.sources.tabular.survey import Options, Survey, Types
 from packhorse.store.layout import single
 
 _FIRST_BLOCKS = 2
-_TITLES = 20
-"""A block that begins below this line is taken not to be the first of its file."""
-_TOTAL = re.compile(r"\s*(grand )?(totals?|sum):?\s*", re.IGNORECASE)
 _EXPECTED = {"int": "a whole number", "float": "a number", "bool": "true or false"}
 
 
@@ -47,12 +45,44 @@ class Tabular(Format):
     def unit(self) -> Literal["line", "row"]:
         return self.grid.unit
 
+    @property
+    def revision(self) -> object:
+        return 2, self.grid.extra
+
+    def _open(self, file: File, hints: dict[str, Hints]) -> tuple[dict[str, Any], Iterator[Block]]:
+        """The grid's dialect and blocks, without the rows at the end that are no data."""
+        dialect, blocks = self.grid.open(file, hints)
+
+        def trimmed() -> Iterator[Block]:
+            for number, block in enumerate(blocks):
+                if block.done >= file.size and self.grid.extra != "keep":
+                    block = replace(block, parse=partial(self._trimmed, file, block, not number))
+                yield block
+
+        return dialect, trimmed()
+
+    def _trimmed(self, file: File, block: Block, whole: bool) -> Parsed:
+        parsed = block.parse()
+        if not (found := extra_rows(parsed, whole)):
+            return parsed
+        if self.grid.extra is None:
+            row = min(found)
+            first = next(filter(None, parsed.table.slice(row, 1).to_pylist()[0].values()), "")
+            raise DataError(
+                f"{printable(file.name)}, {self.unit} {parsed.lines[row]:,}: the row that begins "
+                f"with {show(first)} {found[row]}, so it is no row of the data. Pass "
+                'extra_rows="drop" to leave such rows out, or extra_rows="keep" if it is data.'
+            )
+        kept = ~np.isin(np.arange(len(parsed.lines)), list(found))
+        counts = parsed.counts + Counter(extra_rows=len(found))
+        return Parsed(parsed.table.filter(kept), parsed.lines[kept], counts)
+
     def settled(self, files: Sequence[File], columns: tuple[str, ...] | None, sure: bool) -> Format:
         survey = Survey(self.options, self.unit)
         found: dict[str, None] = {}
         named = [name for name in (*self.options.types, *self.options.missing) if name is not None]
         for file in files:
-            dialect, blocks = self.grid.open(file, {})
+            dialect, blocks = self._open(file, {})
             for block in blocks:
                 cells = block.parse()
                 found |= dict.fromkeys(cells.table.column_names)
@@ -66,7 +96,7 @@ class Tabular(Format):
         return replace(self, types=survey.types(True))
 
     def begun(self, file: File, columns: tuple[str, ...] | None) -> Format:
-        survey, (dialect, blocks) = Survey(self.options, self.unit), self.grid.open(file, {})
+        survey, (dialect, blocks) = Survey(self.options, self.unit), self._open(file, {})
         for block in islice(blocks, _FIRST_BLOCKS):
             survey.add(file.name, dialect.get("delimiter", ""), _chosen(block.parse(), columns))
         return replace(self, types=survey.types(True))
@@ -82,7 +112,7 @@ class Tabular(Format):
         return dialect | {"decimal": "," if "," in marks else "."}
 
     def blocks(self, file: File, columns: tuple[str, ...] | None) -> Iterator[Block]:
-        dialect, blocks = self.grid.open(file, self._hints)
+        dialect, blocks = self._open(file, self._hints)
         for block in blocks:
             parse = partial(self._typed, file, dialect.get("delimiter", ""), block, columns)
             yield replace(block, parse=parse)
@@ -102,21 +132,11 @@ class Tabular(Format):
         self, file: File, delimiter: str, block: Block, columns: tuple[str, ...] | None
     ) -> Parsed:
         assert self.types is not None
-        whole = block.parse()
-        parsed = _chosen(whole, columns)
+        parsed = _chosen(block.parse(), columns)
         arrays = {
             name: self.options.unmarked(name, self._column(file, delimiter, name, parsed))
             for name in parsed.table.column_names
         }
-        if len(whole.table) and block.done >= file.size and whole.table.num_columns > 1:
-            last = whole.table.column(0)[-1].as_py()
-            sums = (_ends_in_sum(each, whole.lines[0] > _TITLES) for each in arrays.values())
-            if _TOTAL.fullmatch(str(last)) and any(sums):
-                raise DataError(
-                    f"{printable(file.name)}, {self.unit} {whole.lines[-1]:,}: the last row begins "
-                    f"with {show(last)} and adds up the others, so it is no row of the data. Remove "
-                    "it from the file."
-                )
         return replace(parsed, table=pa.table(arrays), notes=self.types.notes)
 
     def _column(self, file: File, delimiter: str, name: str, parsed: Parsed) -> pa.Array:
@@ -157,15 +177,6 @@ class Tabular(Format):
             f'types={{{show(name)}: "string"}} to keep this column as text, or name the value in '
             "missing=."
         )
-
-
-def _ends_in_sum(values: pa.Array, partly: bool) -> bool:
-    """Whether the last number is the sum of the others; or at least that, if they are only some."""
-    if not (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
-        return False
-    numbers = values.cast(pa.float64(), safe=False)
-    last, others = numbers[-1].as_py(), pc.sum(numbers[:-1]).as_py() or 0
-    return bool(last) and (math.isclose(last, others, rel_tol=0.01) or (partly and last >= others))
 
 
 def _chosen(parsed: Parsed, columns: tuple[str, ...] | None) -> Parsed:

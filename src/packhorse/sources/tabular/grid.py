@@ -1,5 +1,6 @@
 """A table whose cells are all text."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +16,8 @@ from packhorse.errors import DataError
 from packhorse.messages import count, printable, show
 from packhorse.sources.formats import Block, Parsed
 from packhorse.sources.opening import File
-from packhorse.sources.tabular.header import Layout, Record, extent
+from packhorse.sources.tabular.footer import is_keyed, is_note
+from packhorse.sources.tabular.header import Extra, Layout, Record, extent
 from packhorse.store.layout import bytes_in, offsets_in
 
 _SPACES = " \t\xa0\ufeff"
@@ -34,6 +36,7 @@ class Grid(ABC):
     """A way to cut files into cells: a dataclass, whose ``repr`` is part of the cache key."""
 
     unit: ClassVar[Literal["line", "row"]]
+    extra: Extra
 
     @abstractmethod
     def open(
@@ -43,16 +46,20 @@ class Grid(ABC):
 
 
 def columns_of(
-    file: File, unit: str, records: Sequence[Record], layout: Layout
+    file: File, unit: str, records: Sequence[Record], layout: Layout, last: bool = False
 ) -> tuple[list[pa.Array], Ints]:
-    """Rows that are lists of cells as columns, and their lines. Blank rows are left out."""
+    """Rows that are lists of cells as columns, and their lines. Blank rows are left out.
+
+    If they are a file's ``last``, they may end in notes, which have no delimiters to fill them up.
+    """
     width, rows, lines = len(layout.names), [], []
     least = max((i + 1 for i, name in enumerate(layout.names) if name is not None), default=0)
+    notes = _notes_from(records, width) if last else math.inf
     for line, cells in records:
         if len(cells) != width:
             if not extent(cells):
                 continue
-            if extent(cells) > width or len(cells) < least:
+            if extent(cells) > width or (len(cells) < least and line < notes):
                 raise DataError(
                     f"{printable(file.name)}, {unit} {line:,}: expected {count(least, 'value')}, "
                     f"found {len(cells):,}, beginning with {show(cells[0][:40])}. Mend the {unit}, "
@@ -63,6 +70,18 @@ def columns_of(
         lines.append(line)
     columns = zip(*rows, strict=True) if rows else [()] * width
     return [pa.array(cells, pa.large_string()) for cells in columns], np.array(lines, np.int64)
+
+
+def _notes_from(records: Sequence[Record], width: int) -> float:
+    """The line of the first short row that is a note, if only short ones follow it."""
+    found = math.inf
+    for at in reversed(range(1, len(records))):
+        line, cells = records[at]
+        if extent(cells) > min(2, width - 1):
+            break
+        if extent(cells) and (is_keyed(cells[0]) or not extent(records[at - 1][1])):
+            found = line if is_note(cells[0]) else found
+    return found
 
 
 def tidied(file: File, unit: str, cells: list[pa.Array], lines: Ints, layout: Layout) -> Parsed:

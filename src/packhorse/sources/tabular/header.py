@@ -2,19 +2,24 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal, TypeAlias
 
 from packhorse import limits
 from packhorse.errors import DataError
 from packhorse.messages import count, listing, printable, show
+from packhorse.sources.tabular.likeness import NUMBER, label_in, numeric, value_in
 
-Header: TypeAlias = Literal["auto"] | bool | int | tuple[str, ...]
+Header: TypeAlias = Literal["auto"] | bool | int | range | tuple[str, ...]
+"""A number is how many lines are above the header, and a range has that for each of its rows."""
+Extra: TypeAlias = Literal["drop", "keep"] | None
+"""What is done with rows that seem to be no data. None refuses them."""
 Record: TypeAlias = tuple[int, Sequence[str]]
 """The line on which a row begins, and its cells."""
-_NUMBER = re.compile(r"\s*[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?\s*")
-_MOST_TITLES = 50
+_MOST_TITLES, _MOST_LEVELS = 50, 4
+_SPACES = " \t\n\r\xa0\ufeff"
 
 
 @dataclass(frozen=True)
@@ -49,8 +54,10 @@ def check_width(name: str, columns: int) -> None:
         )
 
 
-def find_layout(name: str, sample: list[Record], header: Header) -> Layout:
-    """The layout of a file that begins with the rows of ``sample``."""
+def find_layout(
+    name: str, sample: list[Record], header: Header, extra: Extra, merged: Collection[int] = ()
+) -> Layout:
+    """The layout of a file that begins with ``sample``. ``merged`` lines have cells over several."""
     rows = [record for record in sample if extent(record[1])]
     if not rows:
         return Layout((), 1, None)
@@ -62,26 +69,129 @@ def find_layout(name: str, sample: list[Record], header: Header) -> Layout:
                 f"{printable(name)}: header= has {count(len(given), 'name')}, and the table has "
                 f"{count(width, 'column')}. Give each column one name."
             )
-        return Layout(_names([*given] or [""] * len(rows[0][1]), rows), 1, None)
+        names = [each.strip(_SPACES) for each in given] or [""] * len(rows[0][1])
+        return Layout(_names(names, rows), 1, None)
     if header == "auto":
-        at = _below_titles(name, rows)
-        _check_is_header(name, rows[at], rows[at + 1 :])
+        at = 0 if _has_row_names(rows, sure=False) else _below_titles(name, rows)
+        at, stop = _levels(name, rows, at, merged)
+        if (value := value_in(rows[at][1], _cells(rows[stop:]))) is not None and stop == at + 1:
+            raise DataError(
+                f"{printable(name)}, line {rows[at][0]:,}: expected the names of the columns, found "
+                f"{show(value)}, which looks like a value. If the table has no header, pass header="
+                f"False or a list of names. If this is its header, pass header={rows[at][0] - 1}."
+            )
     else:
-        above = 0 if header is True else header
-        at = next((i for i, (line, _) in enumerate(rows) if line > above), len(rows))
+        above = header if isinstance(header, range) else [0 if header is True else header]
+        at = next((i for i, (line, _) in enumerate(rows) if line > above[0]), len(rows))
         if at == len(rows):
-            raise DataError(f"{printable(name)}: header={header} lies past the table. Lower it.")
-    line, cells = rows[at]
-    first = next((begins for begins, _ in sample if begins > line), 2**62)
-    return Layout(_names(cells, rows[at + 1 :]), first, line, at)
+            raise DataError(f"{printable(name)}: header={above[0]} lies past the table. Lower it.")
+        stop = max(at + 1, sum(line <= above[-1] + 1 for line, _ in rows))
+    cells = _joined(rows[at:stop], merged)
+    if stop == at + 1 and _has_row_names(rows[at:], sure=header != "auto"):
+        cells = ["", *cells]
+    stop = stop if extra == "keep" else _below_labels(name, rows, at, stop, extra)
+    first = next((begins for begins, _ in sample if begins > rows[stop - 1][0]), 2**62)
+    return Layout(_names(cells, rows[stop:]), first, rows[at][0], at)
+
+
+def _cells(rows: list[Record]) -> list[Sequence[str]]:
+    return [cells for _, cells in rows]
+
+
+def _has_row_names(rows: list[Record], sure: bool) -> bool:
+    """Whether each row has one cell more than the header, which R writes for the row's name."""
+    (line, names), body = rows[0], _cells(rows[1:])
+    if not body or {len(cells) for cells in body} != {len(names) + 1}:
+        return False
+    firsts, lasts = {cells[0].strip() for cells in body}, [cells[-1] for cells in body]
+    # A space after the last delimiter alone shows a comma in a text that lacks its quotes.
+    loose = any(cell[:1] == " " for row in body[:1] for cell in row[1:])
+    if len(firsts - {""}) < len(body) or loose or 2 * sum(map(bool, lasts)) <= len(body):
+        return False
+    if sure:
+        return True
+    named = all(map(str.strip, names)) and (len(names) > 1 or " " not in names[0].strip())
+    below = rows[1][0] == line + 1 and value_in(body[0], body[1:] or body) is not None
+    return named and below and value_in(["", *names], body) is None
+
+
+def _levels(name: str, rows: list[Record], at: int, merged: Collection[int]) -> tuple[int, int]:
+    """The rows of a header in which a name stands over several columns, or else the one row."""
+
+    def repeats(start: int, stop: int) -> bool:
+        names = list(filter(None, _joined(rows[start:stop], merged)))
+        return len(set(names)) < len(names)
+
+    def adjacent(upper: int) -> bool:
+        return 0 <= upper < len(rows) - 1 and rows[upper + 1][0] == rows[upper][0] + 1
+
+    start, stop = at, at + 1
+    while stop - start < _MOST_LEVELS and adjacent(stop - 1) and rows[stop - 1][0] in merged:
+        (above, upper), (line, lower) = rows[stop - 1 : stop + 1]
+        below = _cells(rows[stop + 1 :])
+        pairs = [(a.strip(), b.strip()) for a, b in zip(upper, lower, strict=True) if b.strip()]
+        tall = any(a == b for a, b in pairs)
+        if not tall and value_in(lower, below) is not None:
+            break
+        if not tall and all(a for a, _ in pairs) and label_in(lower, below) is None:
+            raise DataError(
+                f"{printable(name)}, line {line:,}: it stands under merged cells, and may hold names "
+                f"or values. Pass header={list(range(rows[at][0] - 1, line))} if it is a part of the "
+                f"header, or header={above - 1} if not."
+            )
+        stop += 1
+    while stop - start < _MOST_LEVELS and adjacent(start - 1):
+        line, upper = rows[start - 1]
+        if line not in merged and not (repeats(start, stop) and sum(map(bool, upper)) > 1):
+            break
+        start -= 1
+    if stop == start + 1 and repeats(at, stop) and adjacent(at) and not repeats(at, stop + 1):
+        stop += label_in(rows[stop][1], _cells(rows[stop + 1 :])) is not None
+    return start, stop
+
+
+def _joined(levels: list[Record], merged: Collection[int]) -> list[str]:
+    """Each column's name from all rows of a header. In text, merged cells are a name and blanks."""
+    width, rows = max(len(cells) for _, cells in levels), []
+    for number, (line, cells) in enumerate(levels, 1):
+        row = [*(cell.strip(_SPACES) for cell in cells), *[""] * (width - len(cells))]
+        if number < len(levels) and line not in merged:
+            last = max(extent(each) for _, each in levels)
+            for column in range(1, last):
+                row[column] = row[column] or row[column - 1]
+        rows.append(row)
+    return ["_".join(dict.fromkeys(filter(None, parts))) for parts in zip(*rows, strict=True)]
+
+
+def _below_labels(name: str, rows: list[Record], at: int, stop: int, extra: Extra) -> int:
+    """The first row under those of units or other words, which stand over columns of numbers."""
+    gaps = [i for i, (a, b) in enumerate(pairwise(rows[: stop + 8]), 1) if b[0] > a[0] + 1]
+    for start in [stop, *(i for i in gaps if i > stop and "\n" not in "".join(rows[i - 1][1]))]:
+        end, header = start, "".join(rows[at][1])
+        while end + 2 < len(rows) and (word := label_in(rows[end][1], _cells(rows[end + 1 :]))):
+            if "".join(rows[end][1]).strip(_SPACES) == header.strip(_SPACES):
+                break  # The header again is left out wherever it stands.
+            line, end = rows[end][0], end + 1
+            if extra is None or start > stop:
+                both = (
+                    f"header={list(range(rows[at][0] - 1, line))} if all of them make the names; "
+                )
+                raise DataError(
+                    f"{printable(name)}, line {line:,}: found {show(word)} over a column of numbers. "
+                    f"Pass header={line - 1} if this line is the header, and what is above it a note; "
+                    + (both + 'extra_rows="drop" if it holds units; ') * (start == stop)
+                    + 'or extra_rows="keep" if it is data.'
+                )
+        if end > stop == start:
+            return end
+    return stop
 
 
 def _names(cells: Sequence[str], rows: list[Record]) -> tuple[str | None, ...]:
     names: list[str | None] = []
-    taken = {cell.strip(" \t\n\r\xa0\ufeff") for cell in cells}
+    taken = set(cells)
     seen: Counter[str] = Counter()
-    for number, cell in enumerate(cells):
-        name = cell.strip(" \t\n\r\xa0\ufeff")
+    for number, name in enumerate(cells):
         if not name and not any(number < len(row) and row[number].strip() for _, row in rows):
             names.append(None)
             continue
@@ -112,10 +222,10 @@ def _below_titles(name: str, rows: list[Record]) -> int:
     if at == 0 and not (gap and "\n" not in "".join(rows[0][1])):
         return 0
     (line, cells), (above, title) = rows[max(at, 1)], rows[max(at, 1) - 1]
-    numeric = _numeric(rows[max(at, 1) + 1 :], len(cells))
-    labelled = any(cells[i].strip() and not _NUMBER.fullmatch(cells[i]) for i in numeric)
-    if at == 0 and numeric:  # An empty line stands under the first, which is as wide as the rest.
-        return int(all(not _NUMBER.fullmatch(cells[i]) for i in numeric))
+    numbers = numeric(_cells(rows[max(at, 1) + 1 :]), len(cells))
+    labelled = any(cells[i].strip() and not NUMBER.fullmatch(cells[i]) for i in numbers)
+    if at == 0 and numbers:  # An empty line stands under the first, which is as wide as the rest.
+        return int(all(not NUMBER.fullmatch(cells[i]) for i in numbers))
     sentence = extent(title) == 1 and not re.fullmatch(r"\s*\w+\s*", title[0])
     if at == 0 or not (line > above + 1 or labelled or sentence):
         raise DataError(
@@ -124,36 +234,3 @@ def _below_titles(name: str, rows: list[Record]) -> int:
             f"line {line:,} is. If the values are not cut where they should be, pass delimiter=."
         )
     return at
-
-
-def _numeric(rows: list[Record], width: int) -> list[int]:
-    """The columns that mostly hold numbers."""
-    found = []
-    for number in range(min(width, 200)):
-        cells = [row[number] for _, row in rows[:100] if number < len(row) and row[number].strip()]
-        if 2 * sum(_NUMBER.fullmatch(cell) is not None for cell in cells) > len(cells):
-            found.append(number)
-    return found
-
-
-def _check_is_header(name: str, record: Record, rows: list[Record]) -> None:
-    line, cells = record
-    over = [cells[i].strip() for i in _numeric(rows, len(cells)) if cells[i].strip()]
-    # Such as years, or the 0, 1, 2 that pandas writes for columns without names.
-    counted = all(map(str.isdecimal, over)) and len(over) > 1
-    counted = counted and list(map(int, over)) == [*range(int(over[0]), int(over[0]) + len(over))]
-    counted = counted and (int(over[0]) == 0 or 1800 < int(over[0]) < 2200)
-    suspects = [] if counted or not all(map(_NUMBER.fullmatch, over)) else over
-    if not over and len(cells) > 1:
-        others = [row for _, row in rows if row != cells and len(row) == len(cells)]
-        suspects = [
-            cell
-            for i, cell in enumerate(cells[:200])
-            if cell.strip() and 20 * sum(row[i] == cell for row in others) > max(20, len(others))
-        ]
-    if suspects:
-        raise DataError(
-            f"{printable(name)}, line {line:,}: expected the names of the columns, found "
-            f"{show(suspects[0])}, which looks like a value. If the table has no header, pass "
-            f"header=False or a list of names. If this is its header, pass header={line - 1}."
-        )

@@ -47,6 +47,26 @@ def scan(text: bytes, size: int, dialect: Dialect) -> Rows | None:
     return None if rows < 0 else Rows(size, lines, begins[:rows].copy(), spelled)
 
 
+def joined_line(text: bytes, rows: Rows, delimiter: str, width: int) -> int | None:
+    """The first row, as its line from 0, whose quotes hold several lines that could each be a row.
+
+    Two quotes in text that was written without quoting would make one value of the rows between them.
+    Commas and semicolons occur in prose, so it takes more such lines to show that.
+    """
+    least = 2 if delimiter in "\t|" else 10
+    if width < 2 or rows.lines - len(rows.begins) < least - 1:
+        return None
+    data = np.frombuffer(text, np.uint8, rows.size)
+    ends = np.flatnonzero(data == ord("\n"))
+    if len(ends) != rows.lines or not len(rows.begins):  # Its lines end in carriage returns.
+        return None
+    cells = 1 + np.diff(np.searchsorted(np.flatnonzero(data == ord(delimiter)), ends), prepend=0)
+    full, blank = cells == width, np.diff(ends, prepend=-1) <= 1 + (data[ends - 1] == ord("\r"))
+    joined = np.add.reduceat(full, rows.begins, dtype=int) >= least
+    joined &= np.logical_and.reduceat(full | blank, rows.begins)
+    return int(rows.begins[joined.argmax()]) if joined.any() else None
+
+
 def _plain_lines(text: bytes, size: int, delimiter: int) -> int:
     """The number of lines, or 0 if one may be empty or have a cell that is spelled.
 

@@ -5,10 +5,10 @@ import io
 import re
 import zipfile
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 from packhorse import limits
 from packhorse.errors import DataError
@@ -16,9 +16,12 @@ from packhorse.messages import listing, printable, show
 from packhorse.sources.formats import Block, Parsed
 from packhorse.sources.opening import File, streamed, unreadable
 from packhorse.sources.tabular.grid import Grid, Hints, columns_of, tidied
-from packhorse.sources.tabular.header import Header, Layout, Record, extent, find_layout
+from packhorse.sources.tabular.header import Extra, Header, Layout, Record, extent, find_layout
 
-_ROWS = 4096
+Merge: TypeAlias = tuple[tuple[int, int], tuple[int, int]]
+"""The row and the column, from 0, of the first and of the last cell."""
+_ROWS, _LAST_ROWS = 4096, 100
+_SPANNED = re.compile(rb'number-rows-spanned="(?!1")')
 _DIMENSION = re.compile(rb'<dimension ref="[A-Z]+\d+:([A-Z]+)(\d{1,12})')
 _ROW, _FAR_COLUMN = re.compile(rb'row r="(\d{1,12})"'), re.compile(rb'c r="([A-Z]{2,6})\d+"')
 
@@ -29,6 +32,7 @@ class Sheets(Grid):
 
     sheet: str | int | None
     header: Header
+    extra: Extra = field(repr=False)
 
     unit = "row"
 
@@ -44,27 +48,33 @@ class Sheets(Grid):
                 while contents.write(stream.read(1 << 20)):
                     _check_bytes(file, contents.tell())
                 _check_size(file, contents)
+                merges = not _is_open_document(file, contents)
             contents.seek(0)
             with calamine.load_workbook(contents) as book:
-                sheet = self._choose(file, book, calamine)
+                sheet = self._choose(file, book, calamine, merges)
         except calamine.CalamineError as error:
             raise unreadable(file.name, error) from None
-        sample = list(islice(_records(sheet), 1000))
-        layout = find_layout(file.name, sample, self.header)
+        ranges = sheet.merged_cell_ranges if merges else []
+        sample, merged = list(islice(_records(sheet, ranges), 1000)), set()
+        for (top, left), (_, right) in ranges:
+            cells = sample[top][1] if top < len(sample) else ()
+            if right > left and sum(map(bool, cells)) > 1:
+                merged.add(top + 1)
+        layout = find_layout(file.name, sample, self.header, self.extra, merged)
         facts = {"sheet": sheet.name, "header_row": layout.header, "title_rows": layout.titles}
-        return facts, _blocks(file, sheet, layout)
+        return facts, _blocks(file, sheet, ranges, layout)
 
-    def _choose(self, file: File, book: Any, calamine: Any) -> Any:
-        names = book.sheet_names
+    def _choose(self, file: File, book: Any, calamine: Any, merges: bool) -> Any:
+        names, load = book.sheet_names, partial(book.get_sheet_by_name, load_merged_cells=merges)
         if self.sheet is not None:
             if self.sheet not in [*names, *range(len(names))]:
                 raise DataError(
                     f"{printable(file.name)} has no sheet {show(self.sheet)}. "
                     f"Its sheets are: {listing(names)}."
                 )
-            return book.get_sheet_by_name(self.sheet if self.sheet in names else names[self.sheet])
+            return load(self.sheet if self.sheet in names else names[self.sheet])
         sheets = [
-            book.get_sheet_by_name(about.name)
+            load(about.name)
             for about in book.sheets_metadata
             if about.typ == calamine.SheetTypeEnum.WorkSheet
             and about.visible == calamine.SheetVisibleEnum.Visible
@@ -78,7 +88,7 @@ class Sheets(Grid):
                 f"{listing(sheet.name for sheet in tables)}. Choose one, as in "
                 f"sheet={show(tables[0].name)}."
             )
-        return tables[0] if tables else book.get_sheet_by_index(0)
+        return tables[0] if tables else load(names[0])
 
 
 def _check_size(file: File, contents: io.BytesIO) -> None:
@@ -97,6 +107,21 @@ def _check_size(file: File, contents: io.BytesIO) -> None:
                     f"reaches {letters.decode()}{rows}. Delete the rows and columns beyond the "
                     f"table, or save it as CSV. {limit.remedy}"
                 )
+
+
+def _is_open_document(file: File, contents: io.BytesIO) -> bool:
+    """calamine does not tell which cells of such a workbook are merged, so some are refused."""
+    if not zipfile.is_zipfile(contents):
+        return False
+    with zipfile.ZipFile(contents) as archive:
+        if "content.xml" not in archive.namelist():
+            return False
+        if _SPANNED.search(archive.read("content.xml")):
+            raise DataError(
+                f"{printable(file.name)} has cells that are merged over rows, which would be read as "
+                "blanks. Save it as .xlsx, in which they are filled."
+            )
+    return True
 
 
 def _corner(sheet: IO[bytes]) -> tuple[bytes, int]:
@@ -128,19 +153,38 @@ def _text(value: Any) -> str:
     return str(value)
 
 
-def _records(sheet: Any) -> Iterator[Record]:
-    if sheet.height:
-        for line, row in enumerate(sheet.iter_rows(), 1):
-            # The collector leaves tuples of text alone, and many rows wait to be parsed.
-            yield line, tuple(map(_text, row))
+def _records(sheet: Any, merges: list[Merge]) -> Iterator[Record]:
+    """The rows, with a merged cell's value in each of its places, unless it is a title or a note."""
+    if not sheet.height:
+        return
+    waiting, shift = sorted(merges, reverse=True), sheet.start[1]
+    running: list[tuple[int, slice, str]] = []
+    for number, row in enumerate(sheet.iter_rows()):
+        cells = list(map(_text, row))
+        while waiting and waiting[-1][0][0] <= number:
+            (_, left), (bottom, right) = waiting.pop()
+            if 0 <= left - shift < len(cells) and (left == right or sum(map(bool, cells)) > 1):
+                running.append(
+                    (bottom, slice(left - shift, right - shift + 1), cells[left - shift])
+                )
+        for _, span, value in (running := [each for each in running if each[0] >= number]):
+            cells[span] = [value] * len(cells[span])
+        # The collector leaves tuples of text alone, and many rows wait to be parsed.
+        yield number + 1, tuple(cells)
 
 
-def _blocks(file: File, sheet: Any, layout: Layout) -> Iterator[Block]:
+def _blocks(file: File, sheet: Any, merges: list[Merge], layout: Layout) -> Iterator[Block]:
     def parse(records: list[Record]) -> Parsed:
         return tidied(file, "row", *columns_of(file, "row", records, layout), layout)
 
-    rows = (record for record in _records(sheet) if record[0] >= layout.first and extent(record[1]))
-    while records := list(islice(rows, _ROWS)):
-        done = file.size * min(records[-1][0], sheet.height) // sheet.height
-        yield Block(8 * len(records) * sheet.width, done, partial(parse, records))
+    rows = (each for each in _records(sheet, merges) if each[0] >= layout.first and extent(each[1]))
+    records = list(islice(rows, _ROWS))
+    while records:
+        following = list(islice(rows, _ROWS))
+        if len(following) < _LAST_ROWS:  # Totals and notes are told by the rows above them.
+            records, following = records + following, []
+        done = file.size * min(records[-1][0], sheet.height - 1) // sheet.height
+        size = 8 * len(records) * sheet.width
+        yield Block(size, done if following else file.size, partial(parse, records))
+        records = following
     yield Block(0, file.size, partial(parse, []))
