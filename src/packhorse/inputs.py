@@ -99,8 +99,8 @@ def read(
     unless ``cache=True``; with ``cache=False``, Parquet is too. A ``.bin`` with no header needs its
     ``dtype``. The token ``eos`` marks its documents, at their start or their end as ``eos_at`` says.
 
-    The options from ``storage_options`` on are for URLs, and the last three for datasets on the Hub.
-    ``split`` also chooses from a saved DatasetDict.
+    The options from ``storage_options`` to ``disk_cache`` are for URLs, and the last two for datasets
+    on the Hub. Data that holds several splits, such as ``train.csv`` and ``test.csv``, needs ``split``.
     """
     options = dict(locals())
     from packhorse.sources.asked import Asked

@@ -62,6 +62,8 @@ PARQUET_DEPTH = Limit("PARQUET_DEPTH", 100)
 TAR_HEADER_BYTES = Limit("TAR_HEADER_BYTES", 1 << 20)
 JOINED_BYTES = Limit("JOINED_BYTES", 1_000_000_000)
 DOWNLOAD_BYTES = Limit("DOWNLOAD_BYTES", 1_000_000_000)
+BRACE_PATHS = Limit("BRACE_PATHS", 1_000_000)
+RETRY_SECONDS = Limit("RETRY_SECONDS", 1800)
 INDEX_BYTES = Limit("INDEX_BYTES", 1 << 30)
 """Of a file of JSON that is parsed whole: a manifest, another tool's index, a fitted file."""
 STATE_BYTES = Limit("STATE_BYTES", 64 << 20)

@@ -56,7 +56,8 @@ def _read(
         _Several, Option(help="A folder's classes, in the order of their ids; repeat for more.")
     ] = None,
     rate: Annotated[int | None, Option(help="The rate to resample sound to.")] = None,
-    split: Annotated[str | None, Option(help="The split of a DatasetDict, or on the Hub.")] = None,
+    split: Annotated[str | None, Option(help="The split to read, such as train; or all.")] = None,
+    config: Annotated[str | None, Option(help="The config of a dataset on the Hub.")] = None,
     dtype: Annotated[str | None, Option(help="The type of a .bin with no header: uint16.")] = None,
     eos: Annotated[str | None, Option(help="The id that marks the documents of a .bin.")] = None,
     eos_at: Annotated[

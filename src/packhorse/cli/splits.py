@@ -13,6 +13,7 @@ from packhorse.errors import warn
 from packhorse.fitted.numbering import only_looking
 from packhorse.messages import listing
 from packhorse.sources.discover import SCAN, is_data
+from packhorse.sources.splits import ALL, SeveralSplits
 from packhorse.store.manifest import is_store
 
 _NAMED = re.compile(r"([\w-]+)=(.+)", re.DOTALL)
@@ -24,11 +25,19 @@ def splits_read(read: Read, chat: str | None = None, /, **options: Any) -> "dict
     """By NAME=PATH; else by words such as train and test in the names; else the one split "data"."""
     reader: Any = read
     splits = {}
-    for name, paths in _grouped(reader.keywords["paths"]).items():
-        scans = reader.keywords["format"] is None and _are_scans(paths[0])
-        data = ph.volumes(paths[0] if len(paths) == 1 else paths) if scans else reader(paths=paths)
-        splits[name] = data if chat is None else data.chat(chat, **options)
-    return splits
+    given, split = reader.keywords["paths"], reader.keywords["split"]
+    for name, paths in (
+        {split: given} if split and not any(map(_NAMED.fullmatch, given)) else _grouped(given)
+    ).items():
+        if reader.keywords["format"] is None and not split and _are_scans(paths[0]):
+            splits[name] = ph.volumes(paths[0] if len(paths) == 1 else paths)
+            continue
+        try:
+            splits[name] = reader(paths=paths)
+        except SeveralSplits as error:
+            inner = {each: each for each in error.splits} if paths == given else {name: ALL}
+            splits |= {each: reader(paths=paths, split=own) for each, own in inner.items()}
+    return splits if chat is None else {k: v.chat(chat, **options) for k, v in splits.items()}
 
 
 def _grouped(paths: list[str]) -> dict[str, list[str]]:

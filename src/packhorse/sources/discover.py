@@ -13,6 +13,7 @@ from typing import Any
 from packhorse.background import side_by_side
 from packhorse.errors import DataError, warn
 from packhorse.messages import count, listing, printable, show
+from packhorse.sources import splits
 from packhorse.sources.opening import (
     COMPRESSIONS,
     File,
@@ -82,16 +83,20 @@ def format_of(name: str) -> str:
 
 
 def discover(
-    paths: list[str], wanted: str | None, afar: Callable[[str], tuple[list[File], str | None]]
+    paths: list[str],
+    wanted: str | None,
+    afar: Callable[[str], tuple[list[File], str | None]],
+    split: str | None,
 ) -> tuple[list[File], str]:
-    """The files that the paths name, and their one format. ``afar`` lists a URL."""
+    """The files of a split that the paths name, and their one format. ``afar`` lists a URL."""
     if (urls := sum(map(is_url, paths))) and urls < len(paths):
         raise DataError("The paths must be all local or all URLs. Read them apart, and mix them.")
     if urls:
         listed = zip(paths, side_by_side(afar, paths), strict=True)
-        files = [file for url, found in listed for file in _among(url, *found, wanted)]
+        groups = [_among(url, *found, wanted) for url, found in listed]
     else:
-        files = [find(name) for path in paths for name in _expand(path, wanted)]
+        groups = [list(map(find, _expand(path, wanted))) for path in paths]
+    files = _of_split(paths, groups, split)
     names = [file.name for file in files]
     if not names:
         raise DataError("No file was given: the list of paths is empty.")
@@ -122,6 +127,21 @@ def discover(
             'pattern such as "*.jsonl", or with format=.'
         )
     return files, examples.popitem()[0]
+
+
+def _of_split(paths: list[str], groups: list[list[File]], split: str | None) -> list[File]:
+    """The files of a split, from those that each path has given. Single files are taken together."""
+    if split == splits.ALL:
+        return [file for files in groups for file in files]
+    sets = [(public(path), some) for path, some in zip(paths, groups, strict=True) if len(some) > 1]
+    if split is not None and (single := [files[0] for files in groups if len(files) == 1]):
+        sets.append((single[0].name + " and the others" * (len(single) > 1), single))
+    left_out: set[str] = set()
+    for place, files in sets:
+        names = [file.name for file in files]
+        samples = format_of(names[len(names) // 2]) in ("text", *MEDIA)
+        left_out |= set(names).difference(splits.chosen(place, names, split, samples))
+    return [file for files in groups for file in files if file.name not in left_out]
 
 
 def _among(url: str, files: list[File], folder: str | None, wanted: str | None) -> list[File]:

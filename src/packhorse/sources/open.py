@@ -1,6 +1,8 @@
 """From some paths and options to their files, their format and their source."""
 
+import contextlib
 import functools
+import glob
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,10 +14,12 @@ import numpy as np
 
 from packhorse import checks
 from packhorse.background import side_by_side
-from packhorse.errors import PipelineError
+from packhorse.errors import DataError, PipelineError
 from packhorse.messages import listing, printable, show
+from packhorse.sources import splits
 from packhorse.sources.asked import Asked
 from packhorse.sources.base import Source
+from packhorse.sources.braces import expanded
 from packhorse.sources.discover import FORMATS, MEDIA, discover, format_of, is_data, spelled
 from packhorse.sources.far_store import FarStored, store_files
 from packhorse.sources.files import Files
@@ -25,7 +29,7 @@ from packhorse.sources.foreign.base import can_map
 from packhorse.sources.foreign.flat import Flat
 from packhorse.sources.foreign.mds import Finder, open_mds
 from packhorse.sources.foreign.megatron import Megatron
-from packhorse.sources.foreign.saved import open_saved
+from packhorse.sources.foreign.saved import SPLITS, open_saved
 from packhorse.sources.foreign.tars import Tars
 from packhorse.sources.formats import Format
 from packhorse.sources.in_place import InPlace
@@ -57,6 +61,8 @@ class Found:
     columns: tuple[str, ...] | None
     indexes: list[tuple[File, Finder]] | None = None
     """Of MDS: each folder's index, and the way to its shards."""
+    split: str | None = None
+    """The split to take from a DatasetDict."""
 
 
 def find_paths(paths: Any, asked: Asked) -> Found:
@@ -65,17 +71,16 @@ def find_paths(paths: Any, asked: Asked) -> Found:
     decoding = decoding_for(asked)
     wanted = None if asked.columns is None else tuple(checks.names("columns", asked.columns))
 
-    names = [_local(name) for name in spelled(paths)]
+    names = [name for path in spelled(paths) for name in expanded(_local(path))]
     given = _ALIASES.get(asked.format or "", asked.format)
     urls = bool(names) and all(map(is_url, names))
-    folders = None if urls or not names else layouts.folders_in(names, given)
+    folders, split = None, asked.split
+    if names and not urls:
+        folders, split = _folders(names, given, split)
     choice = asked.split, asked.config, asked.revision
     saved = folders is not None and folders[0] == "datasets"
-    if any(choice[saved:]) and not all(map(HUB.fullmatch, names)):
-        raise PipelineError(
-            "split=, config= and revision= are for hf://datasets/owner/name, and split= also for "
-            "the folder of a DatasetDict."
-        )
+    if any(choice[1:]) and not all(map(HUB.fullmatch, names)):
+        raise PipelineError("config= and revision= are for hf://datasets/owner/name.")
     more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
     label = printable(public("".join(names[:1])) + more)
     if stores := [name for name in names if os.path.isdir(name) and is_store(Path(name))]:
@@ -84,13 +89,15 @@ def find_paths(paths: Any, asked: Asked) -> Found:
                 f"A store is read by itself, found {listing(stores)} among other paths."
             )
         asked.check_for("store")
+        _no_split(label, split)
         if asked.format is not None:
             raise PipelineError("format= does not apply to a store. Leave it out.")
         return Found(label, names, [], "store", None, wanted)
     if folders is not None:
         asked.check_for(folders[0])
         indexes = None if saved else list(map(layouts.local_mds, folders[1]))
-        return Found(label, folders[1], [], folders[0], None, wanted, indexes)
+        _no_split(label, None if saved else split)
+        return Found(label, folders[1], [], folders[0], None, wanted, indexes, split)
 
     remote = _remote(asked)
 
@@ -103,6 +110,7 @@ def find_paths(paths: Any, asked: Asked) -> Found:
     far = len(names) == 1 and is_url(names[0]) and not HUB.fullmatch(names[0])
     if far and asked.format is None and (own := store_files(names[0], remote, afar)):
         asked.check_for("store")
+        _no_split(label, split)
         return Found(label, names, own, "store", None, wanted)
 
     if urls and given in ("bin", "megatron", "datasets"):
@@ -110,10 +118,18 @@ def find_paths(paths: Any, asked: Asked) -> Found:
     looked = urls and given in (None, "mds")
     if looked and (indexes := layouts.remote_mds(names, list(side_by_side(afar, names)), given)):
         asked.check_for("mds")
+        _no_split(label, split)
         return Found(label, names, [], "mds", None, wanted, indexes)
 
     tokens = given == "megatron" or (given is None and asked.dtype is not None)
-    files, format = discover(layouts.with_prefixes(names, given), "bin" if tokens else given, afar)
+    if all((hub := HUB.fullmatch(name)) and not hub[3] for name in names):
+        split = splits.ALL  # It has been chosen by the repository's card.
+    named = layouts.with_prefixes(names, given)
+    files, format = discover(named, "bin" if tokens else given, afar, split)
+    if (
+        format in MEDIA and asked.split is not None
+    ):  # The classes are the folders below the split's.
+        names = splits.folders_of([file.name for file in files], asked.split) or names
     if format == "bin":
         if given is None and (other := {format_of(file.name) for file in files} - _BARE):
             asked.check_for(min(other))
@@ -121,6 +137,28 @@ def find_paths(paths: Any, asked: Asked) -> Found:
     asked.check_for(format)
     reader = None if format in (*MEDIA, "bin", "megatron") else reader_for(format, decoding, asked)
     return Found(label, names, files, format, reader, wanted)
+
+
+def _folders(
+    names: list[str], given: str | None, split: str | None
+) -> tuple[tuple[str, list[str]] | None, str | None]:
+    """The folders of MDS or of ``save_to_disk`` that are named, and the split still to choose."""
+    found = None
+    if split is not None and all(map(os.path.isdir, names)) and not layouts.folders_in(names, None):
+        with contextlib.suppress(DataError):  # Then it is a folder of files.
+            found = layouts.folders_in([os.path.join(glob.escape(n), "*") for n in names], given)
+    if (found := found or layouts.folders_in(names, given)) is None:
+        return None, split
+    dicts = any(os.path.isfile(os.path.join(folder, SPLITS)) for folder in found[1])
+    if dicts or found[1] == names or (split is None and len(found[1]) == len(names)):
+        return found, split
+    marked = splits.chosen(names[0], [os.path.join(folder, "") for folder in found[1]], split)
+    return (found[0], list(map(os.path.dirname, marked))), None
+
+
+def _no_split(label: str, split: str | None) -> None:
+    if split is not None:
+        raise PipelineError(f"{label} has no splits, so leave out split=.")
 
 
 def source_of(found: Found, asked: Asked) -> Source:
@@ -147,7 +185,7 @@ def _foreign(found: Found, asked: Asked) -> Source | None:
         limit = checks.whole("max_block_bytes", asked.max_block_bytes)
         return open_mds(label, found.indexes, wanted, limit)
     if found.format == "datasets":
-        return open_saved(label, found.paths, wanted, asked.split)
+        return open_saved(label, found.paths, wanted, found.split)
     if found.format == "megatron":
         checks.one_of("rows", asked.rows, (None, "document", "sequence"))
         pairs = list(zip(files[::2], files[1::2], strict=True))

@@ -44,10 +44,8 @@ def hub_files(
     info = remote.patiently(url, request)
     sizes = {each.rfilename: each.size for each in info.siblings or ()}
     if path:
-        if split or config:
-            raise DataError(
-                f"{printable(url)} names files itself, so leave out split= and config=."
-            )
+        if config:
+            raise DataError(f"{printable(url)} names files itself, so leave out config=.")
         names = _matching(sizes, [path, f"{path}/**"])
     else:
         configs = (info.card_data.to_dict() if info.card_data else {}).get("configs") or []
