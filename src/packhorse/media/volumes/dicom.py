@@ -3,6 +3,7 @@
 Scanners put patients' names into both the other tags and the files' names.
 """
 
+import contextlib
 import os
 import warnings
 from dataclasses import dataclass
@@ -13,41 +14,15 @@ import numpy as np
 from packhorse.arrays import Array
 from packhorse.errors import Fault
 from packhorse.hashing import digest
+from packhorse.media.volumes.dicom_tags import TAGS, Frame, form_of, frames_in
 from packhorse.media.volumes.header import LPS, Header, Stamp, four_axes, library
 from packhorse.media.volumes.raw import BEST_RATIO
 from packhorse.messages import count
 from packhorse.sources import spares
 
-_PLACE = {
-    "ImagePositionPatient": "PlanePositionSequence",
-    "ImageOrientationPatient": "PlaneOrientationSequence",
-    "PixelSpacing": "PixelMeasuresSequence",
-    "SliceThickness": "PixelMeasuresSequence",
-    "SpacingBetweenSlices": "PixelMeasuresSequence",
-    "RescaleSlope": "PixelValueTransformationSequence",
-    "RescaleIntercept": "PixelValueTransformationSequence",
-}
-"""Tags of each frame, and the group in which a file of many frames has them."""
-_FORM = ["Rows", "Columns", "SamplesPerPixel", "BitsAllocated", "PixelRepresentation"]
-_GROUPS = ["PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence"]
-_DOSE = ["DoseGridScaling", "GridFrameOffsetVector"]
-_TAGS = [*_PLACE, *_FORM, *_GROUPS, "SeriesInstanceUID", "NumberOfFrames", *_DOSE]
 _END_OF_PIXELS = b"\xfe\xff\xdd\xe0\0\0\0\0"
 _UNEVEN = 0.1
 """How far a slice may be from its place on an even grid, in slices or pixels."""
-
-
-@dataclass(frozen=True, slots=True)
-class _Frame:
-    file: int
-    number: int
-    series: str
-    form: tuple[int, ...]
-    position: Array | None
-    axes: Array
-    """The steps from one column to the next, and from one row to the next."""
-    thickness: float
-    scale: tuple[float, float]
 
 
 def is_dicom(head: bytes) -> bool:
@@ -55,14 +30,14 @@ def is_dicom(head: bytes) -> bool:
     return head[128:132] == b"DICM" or (head[:2] in (b"\x02\0", b"\x08\0") and head[3:4] == b"\0")
 
 
-def header_of(path: str) -> Header:
+def header_of(path: str, labels: bool) -> Header:
     """The series in a folder, or in a single file."""
     paths = _files_in(path) if os.path.isdir(path) else [path]
     files: list[Stamp] = []
-    frames: list[_Frame] = []
+    frames: list[Frame] = []
     for number, name in enumerate(paths, 1):
         file, where = Stamp.of(name), f"file {number:,} of {len(paths):,}, in order of name,"
-        if found := _frames_of(file, len(files), where):
+        if found := _frames_of(file, len(files), where, labels):
             files.append(file)
             frames += found
     if not frames:
@@ -73,14 +48,17 @@ def header_of(path: str) -> Header:
     frames, affine = _stacked(frames)
     rows, columns, colours, bits, signed = frames[0].form
     scales = {frame.scale for frame in frames}
+    table = frames[0].table
+    colours = 3 if table == "palette" else colours
+    bits, signed = (16, 0) if table else (bits, signed)
     dtype = np.dtype("f4" if len(scales) > 1 or signed > 1 else f"{'ui'[signed]}{-(-bits // 8)}")
     slope, intercept = scales.pop() if len(scales) == 1 else (1.0, 0.0)
     places = np.array([(frame.file, frame.number) for frame in frames], np.int32)
     own = np.array([frame.scale for frame in frames]) if scales else None
     shape = four_axes((columns, rows, len(frames), colours))
     stamps = tuple(files)
-    series = _Series(stamps, places, own, shape, dtype)
-    placed = frames[0].position is not None
+    series = _Series(stamps, places, own, shape, dtype, table)
+    placed = frames[0].position is not None and frames[0].directed
     uid = frames[0].series and digest(frames[0].series)
     scale = slope, intercept
     return Header(
@@ -96,7 +74,7 @@ def _files_in(folder: str) -> list[str]:
     return sorted(paths)
 
 
-def _frames_of(file: Stamp, number: int, where: str) -> list[_Frame]:
+def _frames_of(file: Stamp, number: int, where: str, labels: bool) -> list[Frame]:
     """None for a file that is no image, such as an index or a report."""
     pydicom = library("pydicom", "Reading DICOM")
     damaged = Fault(f"{where} is truncated or damaged. Copy the series again.")
@@ -109,14 +87,14 @@ def _frames_of(file: Stamp, number: int, where: str) -> list[_Frame]:
             return []
         stream.seek(0)
         try:
-            tags = pydicom.dcmread(stream, stop_before_pixels=True, force=True, specific_tags=_TAGS)
+            tags = pydicom.dcmread(stream, stop_before_pixels=True, force=True, specific_tags=TAGS)
             kind = getattr(tags.file_meta.get("MediaStorageSOPClassUID"), "name", "")
             if "Rows" not in tags:
                 if head[128:] == b"DICM" and (not kind or "Image Storage" in kind):
                     raise damaged
                 return []
             syntax = tags.file_meta.get("TransferSyntaxUID")
-            form, total = _form_of(tags), int(tags.get("NumberOfFrames") or 1)
+            form, total = form_of(tags), int(tags.get("NumberOfFrames") or 1)
         except Exception:  # pydicom raises whatever it meets, with the value that it met.
             raise damaged from None
         rows, columns, colours, bits, _ = form
@@ -135,7 +113,9 @@ def _frames_of(file: Stamp, number: int, where: str) -> list[_Frame]:
         if not whole or min(rows, columns, colours, bits) < 1 or not 0 < total < 1 << 20:
             raise damaged
         try:
-            return _parsed(tags, number, form, total)
+            return frames_in(tags, number, total, labels)
+        except Fault:
+            raise
         except Exception:
             raise damaged from None
 
@@ -152,47 +132,22 @@ def _check_decoder(syntax: Any) -> None:
         )
 
 
-def _form_of(tags: Any) -> tuple[int, ...]:
-    """Only floating-point pixels have no representation."""
-    return tuple(int(tags.get(name, 1 if name == "SamplesPerPixel" else 2)) for name in _FORM)
-
-
-def _parsed(tags: Any, file: int, form: tuple[int, ...], total: int) -> list[_Frame]:
-    own, shared = (tags.get(name) or [] for name in _GROUPS)
-    series, frames = str(tags.get("SeriesInstanceUID", "")), []
-    for number in range(total):
-        groups = [*own[number : number + 1], *shared]
-
-        def value(name: str, default: Any, groups: list[Any] = groups) -> Any:
-            places = [*(item for group in groups for item in group.get(_PLACE[name]) or ()), tags]
-            found = (place.get(name) for place in places)
-            return next((each for each in found if each not in (None, "")), default)
-
-        position = value("ImagePositionPatient", None)
-        axes = np.array(value("ImageOrientationPatient", (1, 0, 0, 0, 1, 0)), float).reshape(2, 3)
-        axes *= np.array(value("PixelSpacing", (1, 1)), float)[::-1, None]
-        slope = value("RescaleSlope", tags.get("DoseGridScaling") or 1)
-        scale = float(slope), float(value("RescaleIntercept", 0))
-        position = None if position is None else np.array(position, float).reshape(3)
-        thickness = float(value("SpacingBetweenSlices", value("SliceThickness", 1))) or 1.0
-        if position is not None and number and not own:  # Only the first frame's is given.
-            offsets, normal = tags.get("GridFrameOffsetVector"), np.cross(*axes)
-            along = offsets[number] - offsets[0] if offsets else number * thickness
-            position = position + normal / np.linalg.norm(normal) * float(along)
-        frames.append(_Frame(file, number, series, form, position, axes, thickness, scale))
-    return frames
-
-
-def _stacked(frames: list[_Frame]) -> tuple[list[_Frame], Array]:
+def _stacked(frames: list[Frame]) -> tuple[list[Frame], Array]:
     """The frames in their order along the normal, and their affine."""
     sizes = np.unique([frame.series for frame in frames], return_counts=True)[1].tolist()
-    if len(sizes) > 1:
+    if len(sizes) > 1 and not (max(sizes) == 1 and is_stack([_affine(f) for f in frames])):
         said = ", ".join(f"{size:,}" for size in sorted(sizes, reverse=True)[:10])
         raise Fault(
             f"it holds {len(sizes):,} series, of {said} slices. Give each a folder of its own."
         )
+    if len(segments := {frame.segment for frame in frames}) > 1:
+        raise Fault(
+            f"it is a segmentation with {len(segments):,} segments, each in frames of its own. "
+            "Convert it to one map of labels, in NIfTI or NRRD."
+        )
     first = frames[0]
-    if any(f.form != first.form or np.abs(f.axes - first.axes).max() > 1e-3 for f in frames):
+    kinds = {(frame.form, frame.table) for frame in frames}
+    if len(kinds) > 1 or any(np.abs(frame.axes - first.axes).max() > 1e-3 for frame in frames):
         raise Fault(
             "its slices differ in size, type or direction, as a localizer's do. Move the others out."
         )
@@ -221,6 +176,26 @@ def _stacked(frames: list[_Frame]) -> tuple[list[_Frame], Array]:
     return [frames[number] for number in order], affine
 
 
+def _affine(frame: Frame) -> Array:
+    affine = np.eye(4)
+    affine[:3, :2], affine[:3, 3] = frame.axes.T, 0 if frame.position is None else frame.position
+    return affine
+
+
+def is_stack(affines: list[Array]) -> bool:
+    """Whether three or more single slices lie evenly one above another.
+
+    They are then one series, though some anonymizers give each file an id of its own, or none.
+    """
+    stacked = np.array(affines).reshape(-1, 4, 4)
+    if len(stacked) < 3 or np.abs(stacked[:, :3, :2] - stacked[0, :3, :2]).max() > 1e-3:
+        return False
+    normal, positions = np.cross(*stacked[0, :3, :2].T), stacked[:, :3, 3]
+    steps = np.diff(positions[np.argsort(positions @ normal)], axis=0)
+    slack = _UNEVEN * np.linalg.norm(steps[0])
+    return bool(steps[0] @ normal > 0 and np.abs(steps - steps[0]).max() <= slack)
+
+
 def _check_steps(steps: Array) -> None:
     if (same := steps < 1e-3).any():
         raise Fault(
@@ -245,6 +220,7 @@ class _Series:
     scales: Array | None
     shape: tuple[int, int, int, int]
     dtype: np.dtype[Any]
+    table: str
 
     def __call__(self) -> Array:
         columns, rows, slices, colours = self.shape
@@ -252,7 +228,7 @@ class _Series:
         for number, file in enumerate(self.files):
             mine = np.flatnonzero(self.places[:, 0] == number)
             try:
-                pixels = _pixels(file.path).reshape(len(mine), rows, columns, colours)
+                pixels = _pixels(file.path, self.table).reshape(len(mine), rows, columns, colours)
             except MemoryError:
                 raise
             except Exception:
@@ -268,13 +244,23 @@ class _Series:
         return voxels.T
 
 
-def _pixels(path: str) -> Array:
+def _pixels(path: str, table: str) -> Array:
     pydicom = library("pydicom", "Reading DICOM")
-    try:
-        return np.asarray(pydicom.pixels.pixel_array(path))
-    except Exception:  # Only the slower way reads a file that is deflated, or has no preamble.
-        whole = pydicom.dcmread(path, force=True)
-        if "TransferSyntaxUID" not in whole.file_meta:
-            implicit = whole.original_encoding[0]
-            whole.file_meta.TransferSyntaxUID = "1.2.840.10008.1.2" + ("" if implicit else ".1")
-        return np.asarray(whole.pixel_array)
+    if not table:
+        # Only the slower way reads a file that is deflated, or has no preamble.
+        with contextlib.suppress(Exception):
+            return np.asarray(pydicom.pixels.pixel_array(path))
+    whole = pydicom.dcmread(path, force=True)
+    if "TransferSyntaxUID" not in whole.file_meta:
+        implicit = whole.original_encoding[0]
+        whole.file_meta.TransferSyntaxUID = "1.2.840.10008.1.2" + ("" if implicit else ".1")
+    pixels = whole.pixel_array
+    if table == "palette":
+        if not whole.original_encoding[1]:  # pydicom takes a plain palette as little-endian.
+            for colour in ("Red", "Green", "Blue"):
+                if (data := whole.get(name := f"{colour}PaletteColorLookupTableData")) is not None:
+                    setattr(whole, name, np.frombuffer(data, ">u2").astype("<u2").tobytes())
+        pixels = pydicom.pixels.apply_color_lut(pixels, whole)[..., :3]
+    elif table:
+        pixels = pydicom.pixels.apply_modality_lut(pixels, whole)
+    return np.asarray(pixels)

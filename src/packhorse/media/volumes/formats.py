@@ -21,9 +21,9 @@ _OTHERS = {
 }
 
 
-def header_of(path: str, limit: int) -> Header:
+def header_of(path: str, limit: int, labels: bool) -> Header:
     """The header of a file or a folder, checked against the file's size and a limit in bytes."""
-    header = dicom.header_of(path) if os.path.isdir(path) else _of_file(path)
+    header = dicom.header_of(path, labels) if os.path.isdir(path) else _of_file(path, labels)
     if header.nbytes > limit:
         raise Fault(
             f"its header claims {byte_size(header.nbytes)} of voxels, and a scan may take at most "
@@ -36,7 +36,7 @@ def header_of(path: str, limit: int) -> Header:
     return header
 
 
-def _of_file(path: str) -> Header:
+def _of_file(path: str, labels: bool) -> Header:
     if path.lower().endswith(".img") and os.path.isfile(path[:-3] + "hdr"):
         path = path[:-3] + "hdr"
     file = Stamp.of(path)
@@ -52,7 +52,7 @@ def _of_file(path: str) -> Header:
             except DAMAGE:
                 raise Fault("its compressed data is truncated or damaged. Copy it again.") from None
     if packing is None and head[128:132] == b"DICM":
-        return dicom.header_of(path)
+        return dicom.header_of(path, labels)
     if nifti.is_nifti(head):
         return nifti.header_of(file, head, packing)
     if head.startswith(b"\x93NUMPY"):
@@ -62,7 +62,7 @@ def _of_file(path: str) -> Header:
     if packing is None and itk.is_meta(head):
         return itk.meta_header(file)
     if packing is None and dicom.is_dicom(head):
-        return dicom.header_of(path)
+        return dicom.header_of(path, labels)
     if not head:
         raise Fault("it is empty. Copy it again.")
     if head.startswith(GZIP):

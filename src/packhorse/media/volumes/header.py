@@ -14,6 +14,9 @@ from packhorse.errors import Fault, require
 
 LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 """From the patient's coordinates of DICOM and ITK to those of NIfTI, which are RAS."""
+MILLIMETRES = {"m": 1e3, "cm": 10.0, "mm": 1.0, "um": 1e-3, "µm": 1e-3, "μm": 1e-3, "nm": 1e-6}
+MILLIMETRES |= {"meter": 1e3, "micron": 1e-3, "micrometer": 1e-3, "nanometer": 1e-6}
+"""The length of each unit that a header may name."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,9 +41,9 @@ class Header:
     """``voxels`` decodes an array of ``shape``: three axes of space, and a fourth that may be 1.
 
     A stored value times ``slope``, plus ``intercept``, is in real units. ``affine`` takes voxels to
-    RAS, and is a mere guess unless ``placed``. ``channels`` says that the fourth axis is known to be
-    such, as colours are. ``doubt`` is something to warn of, and ``series`` is a digest of a DICOM
-    series' id.
+    RAS in millimetres, and is a mere guess unless ``placed``. ``channels`` says that the fourth axis
+    is known to be such, as colours are. ``doubt`` is something to warn of. ``series`` is a digest of
+    a DICOM series' id, and None for other formats.
     """
 
     shape: tuple[int, int, int, int]
@@ -53,7 +56,7 @@ class Header:
     intercept: float = 0.0
     channels: bool = False
     doubt: str = ""
-    series: str = ""
+    series: str | None = None
 
     @property
     def nbytes(self) -> int:
@@ -75,6 +78,12 @@ def four_axes(shape: Any) -> tuple[int, int, int, int]:
         raise Fault(f"its shape is {tuple(sizes)}, and a scan has at most four axes. Split it up.")
     x, y, z = [*sizes, 1, 1][:3]
     return x, y, z, beyond[0] if beyond else 1
+
+
+def in_millimetres(affine: Array, units: list[str]) -> Array:
+    """An affine whose axes of space are in the given units. Unknown ones are left as they are."""
+    scales = [MILLIMETRES.get(unit.lower().removesuffix("s"), 1.0) for unit in units]
+    return np.asarray(np.diag([*[*scales, 1.0, 1.0, 1.0][:3], 1.0]) @ affine)
 
 
 def real_type(dtype: np.dtype[Any]) -> np.dtype[Any]:

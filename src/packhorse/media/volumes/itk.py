@@ -3,6 +3,8 @@
 import math
 import os
 import re
+from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ import numpy as np
 from packhorse import limits
 from packhorse.arrays import Array
 from packhorse.errors import Fault
-from packhorse.media.volumes.header import LPS, Header, Stamp, four_axes, library
+from packhorse.media.volumes.header import LPS, Header, Stamp, four_axes, in_millimetres, library
 from packhorse.media.volumes.raw import GZIP, Packing, Raw
 from packhorse.messages import show
 
@@ -121,6 +123,9 @@ def meta_header(file: Stamp) -> Header:
         turned = numbers(np.eye(count), "TransformMatrix", "Rotation", "Orientation")
         origin = numbers(np.zeros(count), "Offset", "Origin", "Position")
         affine = LPS @ _affine((turned * spacing[:, None])[:3, :3], origin[:3])
+        affine = in_millimetres(affine, [fields.get("DistanceUnits", "mm")] * min(3, count))
+        slope = float(fields.get("ElementToIntensityFunctionSlope", 1))
+        intercept = float(fields.get("ElementToIntensityFunctionOffset", 0))
         skip, claimed = int(fields.get("HeaderSize", 0)), int(fields.get("CompressedDataSize", 0))
     except _DAMAGE:
         raise _damaged() from None
@@ -141,9 +146,8 @@ def meta_header(file: Stamp) -> Header:
             stream.seek(start)
             packing, skip = "gzip" if stream.read(3) == GZIP else "zlib", 0
     sizes, other = ([channels, *sizes], 0) if channels > 1 else (sizes, 3)
-    return _header(
-        file, _raw(data, start, packing, skip, dtype, sizes, other), affine, True, not other
-    )
+    raw = _raw(data, start, packing, skip, dtype, sizes, other)
+    return replace(_header(file, raw, affine, True, not other), slope=slope, intercept=intercept)
 
 
 def nrrd_header(file: Stamp) -> Header:
@@ -188,19 +192,39 @@ def _nrrd_type(name: str, endian: str | None) -> np.dtype[Any]:
     return np.dtype(code if code[1] == "1" else {"little": "<", "big": ">"}[endian or ""] + code)
 
 
+def _nrrd_steps(fields: dict[str, Any], axes: int) -> tuple[Array, Array]:
+    """The spacing along each axis and the place of its first sample, for a file with no space."""
+    steps, lows, highs = (
+        np.asarray(fields.get(name, [np.nan] * axes))
+        for name in ("spacings", "axismins", "axismaxs")
+    )
+    # A sample is in the middle of its cell, unless it is a node, which lies on the axis's end.
+    nodes = np.array(fields.get("centerings", fields.get("centers", [""] * axes))) == "node"
+    steps = np.where(
+        np.isnan(steps), (highs - lows) / np.maximum(1, fields["sizes"] - nodes), steps
+    )
+    steps = np.nan_to_num(steps, nan=1.0)
+    return steps, np.nan_to_num(lows + steps * ~nodes / 2)
+
+
 def _nrrd_space(fields: dict[str, Any], axes: int) -> tuple[int, bool, Array, bool]:
     """The axis that is not of space, whether it is channels, the affine, and if that is placed."""
     kinds = [kind.lower() for kind in fields.get("kinds", ["domain"] * axes)]
     directions = fields.get("spacedirections")
     if directions is None:
         spatial = [kind in ("domain", "space", "none", "???") for kind in kinds]
-        rows = np.diag(np.nan_to_num(fields.get("spacings", np.ones(axes)), nan=1.0))
-        rows = rows[spatial][:, spatial]
+        steps, origin = _nrrd_steps(fields, axes)
+        rows, origin = np.diag(steps[spatial]), origin[spatial]
+        units = list(compress(fields.get("units", ()), spatial))
     else:
         spatial = [row is not None and not np.isnan(row).any() for row in directions]
         rows = np.array([row for row, kept in zip(directions, spatial, strict=True) if kept])
+        origin, units = np.zeros(1), fields.get("spaceunits", [])
+    if spatial.count(False) > 1:
+        raise Fault("it has several axes that are not of space, and a scan has one. Split it up.")
     other = spatial.index(False) if False in spatial else 3
-    affine = _affine(rows[:3, :3], np.asarray(fields.get("spaceorigin", [0.0]))[:3])
+    origin = np.asarray(fields.get("spaceorigin", origin))
+    affine = in_millimetres(_affine(rows[:3, :3], origin[:3]), units)
     name = fields.get("space", "").lower().removesuffix("-time")
     signs = _SPACES.get("".join(word[0] for word in name.split("-")) if "-" in name else name[:3])
     channels = other < axes and bool(re.search("color|vector|matrix", kinds[other]))

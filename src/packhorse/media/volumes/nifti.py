@@ -1,4 +1,4 @@
-"""NIfTI 1 and 2. nibabel parses the header, so the shape, the scale and the affine are its own."""
+"""NIfTI 1 and 2. nibabel parses the header, and the affine is then put in millimetres."""
 
 import logging
 import os
@@ -8,10 +8,18 @@ import numpy as np
 
 from packhorse.errors import Fault
 from packhorse.media.volumes.geometry import TOLERANCE, drift
-from packhorse.media.volumes.header import Header, Stamp, four_axes, library, real_type
+from packhorse.media.volumes.header import (
+    Header,
+    Stamp,
+    four_axes,
+    in_millimetres,
+    library,
+    real_type,
+)
 from packhorse.media.volumes.raw import GZIP, Packing, Raw
 
 _SIZES = {size.to_bytes(4, order): size for size in (348, 540) for order in ("little", "big")}
+_UNITS = {1: "m", 3: "um"}
 _SILENT = logging.Logger("packhorse.nifti", logging.CRITICAL + 1)
 
 
@@ -31,6 +39,10 @@ def header_of(file: Stamp, head: bytes, packing: Packing) -> Header:
     magic = fields["magic"].item()[:2]
     if magic not in (b"n+", b"ni"):
         raise Fault("it is Analyze, which does not say where left is. Convert it to NIfTI.")
+    if 3000 <= fields["intent_code"] < 3100:
+        raise Fault(
+            "it is CIFTI, whose values lie on surfaces and not on a grid. Read it with load=."
+        )
     try:
         # Its repairs are slow, and matter only to the qform.
         if not 0 < fields["sform_code"] < 5 or fields["qform_code"]:
@@ -60,7 +72,7 @@ def header_of(file: Stamp, head: bytes, packing: Packing) -> Header:
         raw.dtype,
         raw,
         files,
-        affine,
+        in_millimetres(affine, [_UNITS.get(int(fields["xyzt_units"]) & 7, "mm")] * 3),
         placed=bool(fields["sform_code"] or fields["qform_code"]),
         slope=1.0 if slope is None or colours else float(slope),
         intercept=0.0 if slope is None or colours else float(intercept or 0),

@@ -78,7 +78,7 @@ class Scan:
                 which = f", channel {number}" * (len(paths[column]) > 1)
                 where = f"{name}, column {show(column)}{which}" + f" ({printable(path)})" * plain
                 with blaming(where):
-                    header = formats.header_of(path, rules.limit)
+                    header = formats.header_of(path, rules.limit, column in rules.labels)
                     check_fourth(1 if header.channels else header.shape[3], rules)
                 found.append((column, where, header))
         _, where, header = found[0]

@@ -15,6 +15,7 @@ from packhorse.arrays import Array, Ints
 from packhorse.columns import Columns, Visit, labels_in, take_rows
 from packhorse.errors import DataError, Fault, PipelineError, warn
 from packhorse.hashing import digest, digest_bytes, stronger
+from packhorse.media.volumes.dicom import is_stack
 from packhorse.media.volumes.header import Stamp, four_axes
 from packhorse.media.volumes.listing import Listing
 from packhorse.media.volumes.scan import Rules, Scan, blaming
@@ -29,6 +30,8 @@ from packhorse.sources.watch import MOST_PATHS, Watch
 ID = "volume"
 GEOMETRY = ("shape", "spacing", "affine")
 _SAMPLE = 4096
+_READERS = 1
+"""Raised when a reader's results change, so that what the old one cached is not used."""
 
 
 class Scans(Source):
@@ -181,10 +184,12 @@ class ScanFiles(Scans):
 
     def _check_series(self) -> None:
         headers = [scan.first.header for scan in self.scans]
-        single = {
-            (each.series, each.files) for each in headers if each.series and each.shape[2] == 1
-        }
-        if len({series for series, _ in single}) < len(single):
+        single = {h.files: h for h in headers if h.series is not None and h.shape[2] == 1}
+        folders: dict[str, list[Array]] = {}
+        for files, header in single.items():
+            folders.setdefault(os.path.dirname(files[0].path), []).append(header.affine)
+        named = [header.series for header in single.values() if header.series]
+        if len(set(named)) < len(named) or any(map(is_stack, folders.values())):
             raise DataError(
                 "Some of the scans are single slices of one DICOM series. Give the folder of each "
                 "series, and not its files."
@@ -221,7 +226,8 @@ class ScanFiles(Scans):
         key = self._known_by(
             [digest([(f.path, f.size, f.modified) for f in each]) for each in files]
         )
-        return key and stronger(key, contents_of([find(f.path) for each in files for f in each]))
+        contents = key and contents_of([find(f.path) for each in files for f in each])
+        return key and stronger(key, [contents, _READERS])
 
 
 def _sample(file: Stamp) -> str:
