@@ -21,6 +21,20 @@ TOKENS = "input_ids"
 PLAIN_MODES = ("RGB", "L", "RGBA", "F")
 """The modes of a Pillow image whose pixels are all that there is to it."""
 
+GREYS = [level for level in range(256) for _ in "RGB"]
+"""The palette of an image of class ids, in which each id is its own grey."""
+
+
+def holds_ids(image: Any) -> bool:
+    """Whether a value is a Pillow image of whole numbers that stand for no colours."""
+    mode = getattr(image, "mode", None)
+    return mode == "I" or (mode == "P" and image.getpalette() == GREYS)
+
+
+def is_plain(image: Any) -> bool:
+    """Whether a value is a Pillow image that its mode and its pixels describe in full."""
+    return getattr(image, "mode", None) in PLAIN_MODES or holds_ids(image)
+
 
 def offsets_of(lengths: Array) -> Ints:
     """Where each run begins when the runs lie end to end, and where the last one ends.

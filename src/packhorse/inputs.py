@@ -70,6 +70,7 @@ def read(
     size: Size | None = None,
     mode: Mode = "RGB",
     fit: Fit = "crop",
+    page: int | None = None,
     rate: int | None = None,
     mono: bool = True,
     dtype: Any = None,
@@ -119,7 +120,9 @@ def _dataset(found: "Found", asked: "Asked") -> Dataset:
     data = Dataset(Pipeline(_labelled(source, asked.classes)))
     root = source.root.folder  # type: ignore[attr-defined]
     if "image" in data.column_names:
-        return data.images(size=asked.size, mode=asked.mode, fit=asked.fit, root=root)
+        return data.images(
+            size=asked.size, mode=asked.mode, fit=asked.fit, page=asked.page, root=root
+        )
     if "audio" in data.column_names:
         return data.audio(rate=asked.rate, mono=asked.mono, root=root)
     return data

@@ -1,11 +1,14 @@
-"""Pillow images as one array: float32, batch by channels by height by width, from 0 to 1."""
+"""Pillow images as one array: float32, batch by channels by height by width, from 0 to 1.
+
+Masks of class ids become int64, batch by height by width.
+"""
 
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from packhorse.arrays import PLAIN_MODES, as_numpy, is_array
+from packhorse.arrays import PLAIN_MODES, as_numpy, holds_ids, is_array
 from packhorse.collate.batch import map_leaves
 from packhorse.errors import DataError
 from packhorse.sources.derived import Place
@@ -26,7 +29,9 @@ def _stacked(place: Place, images: Any) -> Any:
     if not isinstance(images, list) or not all(hasattr(image, "getbands") for image in images):
         return images
     first = images[0]
-    out = np.empty((len(images), len(first.getbands()), first.height, first.width), np.float32)
+    ids = holds_ids(first)
+    channels = () if ids else (len(first.getbands()),)
+    out = np.empty((len(images), *channels, *first.size[::-1]), np.int64 if ids else np.float32)
     for row, image in enumerate(images):
         if image.size != first.size:
             raise DataError(
@@ -34,10 +39,13 @@ def _stacked(place: Place, images: Any) -> Any:
                 f"is {first.height} by {first.width}. Pass size= where the images are read, or "
                 "resize them in a .map()."
             )
-        if image.mode != first.mode or image.mode not in PLAIN_MODES:
+        if ids and holds_ids(image):
+            out[row] = np.asarray(image)
+            continue
+        if ids or image.mode != first.mode or image.mode not in PLAIN_MODES:
             raise DataError(
                 f'{place(row)}: a map has left the image in mode "{image.mode}". Give all one of '
-                f"the modes {', '.join(PLAIN_MODES)}."
+                f'the modes {", ".join(PLAIN_MODES)}; read masks with mode="P".'
             )
         pixels = np.atleast_3d(image).transpose(2, 0, 1)
         np.divide(pixels, np.float32(1 if image.mode == "F" else 255), out=out[row])

@@ -19,7 +19,7 @@ from packhorse.sources.features import Fill, Stack
 from packhorse.sources.selected import Projected
 
 Size = int | tuple[int, int]
-Mode = Literal["RGB", "L", "RGBA", "F"]
+Mode = Literal["RGB", "L", "RGBA", "F", "P"]
 Fit = Literal["crop", "pad", "stretch"]
 
 
@@ -124,23 +124,28 @@ class ColumnOperators(Chain):
         size: Size | None = None,
         mode: Mode = "RGB",
         fit: Fit = "crop",
+        page: int | None = None,
         root: str | os.PathLike[str] | None = None,
     ) -> Self:
         """Decode a column of paths or bytes into upright Pillow images, whenever it is read.
 
         ``size`` is a side, or a height and a width, that ``fit`` brings each image to. Relative paths
-        begin at ``root``, or else beside the file that holds them.
+        begin at ``root``, or else beside the file that holds them. ``mode="P"`` reads masks of class
+        ids. ``page`` chooses among the pages of a TIFF or the frames of an animation, from 0.
         """
         from packhorse.media.images import FITS, Images
 
         self._check_place("images(column)")
-        checks.one_of("mode", mode, PLAIN_MODES)
+        checks.one_of("mode", mode, (*PLAIN_MODES, "P"))
         checks.one_of("fit", fit, FITS)
         shape = None
         if size is not None:
             height, width = checks.sides("size", size, 2, 2**14)
             shape = height, width
-        return self._derive(Images((column,), _root(root), mode, shape, fit, remote=self._remote))
+        page = None if page is None else checks.whole("page", page, least=0)
+        return self._derive(
+            Images((column,), _root(root), mode, shape, fit, remote=self._remote, page=page)
+        )
 
     def audio(
         self,
@@ -148,14 +153,22 @@ class ColumnOperators(Chain):
         *,
         rate: int | None = None,
         mono: bool = True,
+        offset: str | None = "auto",
+        duration: str | None = "auto",
+        end: str | None = None,
         root: str | os.PathLike[str] | None = None,
     ) -> Self:
         """Decode a column of paths or bytes into float32 samples, whenever it is read.
 
         Files are resampled to ``rate``; without it they must all have one rate. Their channels are
         averaged, unless ``mono`` is False.
+
+        ``offset``, with ``duration`` or ``end``, names the columns that give each row's segment in
+        seconds. By default they are those called "offset" and "duration"; with ``offset=None`` files
+        are read whole.
         """
         from packhorse.media.audio import Audio, audio_step
+        from packhorse.media.segments import segments_of
 
         self._check_place("audio(column)")
         rate = None if rate is None else checks.whole("rate", rate, most=2**22)
@@ -164,7 +177,10 @@ class ColumnOperators(Chain):
             raise PipelineError(
                 f"Column {show(column)} is decoded already. Pass rate= where it is read."
             )
-        probe = Audio((column,), _root(root), 1, True, bool(mono), remote=self._remote)
+        segments = segments_of(source, column, offset, duration, end)
+        probe = Audio(
+            (column,), _root(root), 1, True, bool(mono), remote=self._remote, segments=segments
+        )
         return self._derive(audio_step(source, probe, rate))
 
     @property

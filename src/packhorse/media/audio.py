@@ -1,8 +1,9 @@
 """Sound: float32 at one rate, with lengths that are known from the headers."""
 
 import os
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import IO, TYPE_CHECKING, Any
 
@@ -12,8 +13,9 @@ from packhorse import limits
 from packhorse.arrays import Array, Ints
 from packhorse.columns import Column, Uneven, Visit
 from packhorse.errors import DataError, require
-from packhorse.media.decoder import Decoder
-from packhorse.messages import count
+from packhorse.media.decoder import Decoder, Item
+from packhorse.media.recording import Recording, recording
+from packhorse.media.segments import Segments
 from packhorse.progress import Progress
 from packhorse.sources.base import Source
 from packhorse.sources.derived import Derived
@@ -32,22 +34,33 @@ class Audio(Decoder):
     rate: int
     resample: bool
     mono: bool
+    segments: Segments | None = field(default=None, kw_only=True)
 
     noun = "sound"
 
-    def decode(self, stream: IO[bytes]) -> Array:
-        with require("soundfile", "Audio").SoundFile(stream) as file:
-            rate, frames = file.samplerate, file.frames
-            self._check_rate(rate)
-            limit = limits.AUDIO_SAMPLES
-            if max(frames, self._length(frames, rate)) * file.channels > limit.value:
+    @property
+    def consulted(self) -> tuple[str, ...]:
+        return () if self.segments is None else self.segments.columns
+
+    def chosen(self) -> dict[str, Any]:
+        return {"segments": self.segments} if self.segments and self.segments.cuts else {}
+
+    def span(self, sound: Recording, row: Mapping[str, Any]) -> tuple[int, int]:
+        """Where a row's samples begin and end in its file."""
+        if self.segments is None:
+            return 0, sound.frames
+        return self.segments.span(row, sound.frames, sound.file.samplerate)
+
+    def decode(self, stream: IO[bytes], row: Mapping[str, Any]) -> Array:
+        with recording(stream) as sound:
+            self._check_rate(rate := sound.file.samplerate)
+            start, stop = self.span(sound, row)
+            frames, limit = stop - start, limits.AUDIO_SAMPLES
+            if max(frames, self._length(frames, rate)) * sound.file.channels > limit.value:
                 raise ValueError(
                     f"a row may have at most {limit} samples, so cut it up or set {limit.variable}"
                 )
-            _check_whole(file)
-            samples: Array = file.read(dtype="float32", always_2d=True)
-        if len(samples) < frames - rate // 4:  # An MP3's header is right only to a frame or so.
-            raise ValueError(f"it ends after {len(samples):,} of {count(frames, 'sample')}")
+            samples = sound.read(start, stop)
         if self.mono:
             samples = samples[:, 0] if samples.shape[1] == 1 else samples.mean(axis=1)
         if rate != self.rate:
@@ -116,20 +129,10 @@ def audio_step(source: Source, probe: Audio, rate: int | None) -> Audio:
     return step
 
 
-def _header(step: Audio, item: Any) -> tuple[int, int]:
-    import soundfile
-
+def _header(step: Audio, item: Item) -> tuple[int, int]:
     try:
-        with step.opened(item) as stream, soundfile.SoundFile(stream) as file:
-            return file.frames, file.samplerate
-    except (OSError, TypeError, ValueError, RuntimeError):
+        with step.opened(item[0]) as stream, recording(stream) as sound:
+            start, stop = step.span(sound, item[1])
+            return stop - start, sound.file.samplerate
+    except (OSError, TypeError, ValueError, RuntimeError, DataError):
         return 0, 0
-
-
-def _check_whole(file: Any) -> None:
-    """libsndfile reads what there is of a WAV that was cut short, and only notes it in its log."""
-    for line in file.extra_info.splitlines():
-        if line.startswith("data :") and "should be" in line:
-            claimed = int(line.split()[2])
-            if 0 < claimed < 0x7FFF0000:  # Recorders that can't seek write 0, or the largest size.
-                raise ValueError("it is shorter than its header says")

@@ -4,7 +4,7 @@ import io
 import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import partial
 from itertools import chain
 from typing import IO, TYPE_CHECKING, Any, ClassVar
@@ -25,6 +25,10 @@ if TYPE_CHECKING:
     from packhorse.sources.remote.client import Remote
 
 _ROWS = 4096
+_DECODERS = 1
+"""Raised when a decoder's results change, so that what the old one cached is not used."""
+
+Item = tuple[Any, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -40,8 +44,8 @@ class Decoder(Step):
     noun: ClassVar[str]
 
     @abstractmethod
-    def decode(self, stream: IO[bytes]) -> Any:
-        """One file. Whatever this raises is the file's fault."""
+    def decode(self, stream: IO[bytes], row: Mapping[str, Any]) -> Any:
+        """Decode one file. ``row`` has the columns that are consulted. Any error is the file's."""
 
     def adopt(self, value: Any) -> Any:
         """A value that is decoded already, or None if it is no such thing."""
@@ -52,23 +56,24 @@ class Decoder(Step):
         return values
 
     def __call__(self, columns: Columns, source: Source, rows: Ints, place: Place) -> Columns:
-        ((name, column),) = columns.items()
-        items = enumerate(self.located(column, source, rows))
-        return {name: self.gathered([self.decoded(item, partial(place, at)) for at, item in items])}
+        (name,) = self.inputs
+        items = enumerate(self.located(columns, source, rows))
+        values = [self.decoded(item, partial(place, at), row) for at, (item, row) in items]
+        return {name: self.gathered(values)}
 
-    def decoded(self, item: Any, place: Callable[[], str]) -> Any:
+    def decoded(self, item: Any, place: Callable[[], str], row: Mapping[str, Any] = {}) -> Any:
         """One full path, file's bytes, or value."""
         try:
-            return self._one(item)
+            return self._one(item, row)
         except Exception as error:  # Decoders raise every kind for a damaged file.
             if not is_rows_fault(error):
                 raise
             raise self._failure(place(), item, error) from None
 
-    def _one(self, item: Any) -> Any:
+    def _one(self, item: Any, row: Mapping[str, Any]) -> Any:
         if isinstance(item, str | bytes):
             with self.opened(item) as stream:
-                return self.decode(stream)
+                return self.decode(stream, row)
         if (value := self.adopt(item)) is None:
             raise ValueError(f"expected a path or a file's bytes, found {show(item)}")
         return value
@@ -85,36 +90,42 @@ class Decoder(Step):
             return DataError(f"{place}: {error}")
         return DataError(f"{place}: {what} can't be read: {printable(cause).rstrip('.')}. {remedy}")
 
-    def located(self, column: Column, source: Source, rows: Ints) -> list[Any]:
-        """Each row's bytes, or its full path, or else the value as it is."""
-        items = list(map(_content, values_of(self.inputs[0], column)))
-        if not any(isinstance(item, str) for item in items):
-            return items
-        folders = [self.root] * len(items) if self.root is not None else folders_of(source, rows)
-        folders += folders[-1:] * (len(items) - len(folders))
-        return [
-            path_in(folder, item) if isinstance(item, str) else item
-            for folder, item in zip(folders, items, strict=False)
-        ]
+    def located(self, columns: Columns, source: Source, rows: Ints) -> list[Item]:
+        """Each row's bytes, full path or value as it is, with the columns that are consulted."""
+        items = list(map(_content, values_of(self.inputs[0], columns[self.inputs[0]])))
+        if any(isinstance(item, str) for item in items):
+            folders = [self.root] * len(items) if self.root else folders_of(source, rows)
+            folders += folders[-1:] * (len(items) - len(folders))
+            items = [
+                path_in(folder, item) if isinstance(item, str) else item
+                for folder, item in zip(folders, items, strict=False)
+            ]
+        others = {name: values_of(name, columns[name]) for name in self.consulted}
+        return [(item, {k: v[at] for k, v in others.items()}) for at, item in enumerate(items)]
 
-    def items(self, source: Source, rows: Ints) -> Iterator[list[Any]]:
-        """The same for many rows, some at a time."""
+    def items(self, source: Source, rows: Ints) -> Iterator[list[Item]]:
+        """Read and locate many rows, some at a time."""
         for start in range(0, len(rows), _ROWS):
             some = rows[start : start + _ROWS]
-            column = source.read(some, self.inputs, Visit(0, 0, some))[self.inputs[0]]
-            yield self.located(column, source, some)
+            columns = source.read(some, [*self.inputs, *self.consulted], Visit(0, 0, some))
+            yield self.located(columns, source, some)
 
     def paths(self, source: Source, rows: Ints) -> Iterator[object]:
         first = chain.from_iterable(self.items(source, rows[:1]))
-        if any(isinstance(item, str) for item in first):  # Bytes are not worth reading.
-            yield from chain.from_iterable(self.items(source, rows))
+        if any(isinstance(item, str) for item, _ in first):  # Bytes are not worth reading.
+            yield from (item for run in self.items(source, rows) for item, _ in run)
 
     def identity(self, source: Source) -> object:
         if source.user_code:  # The files can't be known without running it.
             return None
-        runs = self.items(source, np.arange(len(source)))
-        own = {name: value for name, value in vars(self).items() if name != "remote"}
-        return self.noun, repr(own), [key_of_files(run, len(run) / len(source)) for run in runs]
+        runs = ([item for item, _ in run] for run in self.items(source, np.arange(len(source))))
+        keys = [stronger(key_of_files(run, len(run) / len(source)), _DECODERS) for run in runs]
+        own = {each.name: getattr(self, each.name) for each in fields(self) if not each.kw_only}
+        return self.noun, repr(own | self.chosen()), keys
+
+    def chosen(self) -> dict[str, Any]:
+        """The options that choose a part of each file, if any does."""
+        return {}
 
     def opened(self, item: str | bytes) -> IO[bytes]:
         """A file's bytes, to seek in."""

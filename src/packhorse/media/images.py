@@ -1,15 +1,18 @@
 """Images: upright, in one mode, and of one size if that is asked for."""
 
 import os
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import IO, TYPE_CHECKING, Any
 
-import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from packhorse import limits
 from packhorse.errors import DataError
 from packhorse.media.decoder import Decoder
+from packhorse.media.pixels import Stored, as_ids, in_mode
+from packhorse.messages import count
 
 if TYPE_CHECKING:
     from packhorse.store.manifest import About
@@ -17,7 +20,8 @@ if TYPE_CHECKING:
 FITS = ("crop", "pad", "stretch")
 # Pillow would also hand a file to Ghostscript, if its first bytes asked for that.
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF")
-_ORIENTATION = 0x0112
+_SUBFILE, _DESCRIPTION, _ORIENTATION, _SUB_IMAGES = 254, 270, 274, 330
+_PREVIEW_OR_MASK = 0b101
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -32,21 +36,26 @@ _SIDEWAYS = (5, 6, 7, 8)
 
 @dataclass(frozen=True)
 class Images(Decoder):
-    """``shape`` is a height and a width."""
+    """Decode image files to upright Pillow images of one mode. ``shape`` is a height and a width."""
 
     mode: str
     shape: tuple[int, int] | None
     fit: str
+    page: int | None = field(default=None, kw_only=True)
 
     noun = "image"
 
-    def decode(self, stream: IO[bytes]) -> Image.Image:
-        return self._prepared(_identified(stream))
+    def chosen(self) -> dict[str, Any]:
+        return {} if self.page is None else {"page": self.page}
+
+    def decode(self, stream: IO[bytes], row: Mapping[str, Any]) -> Image.Image:
+        return self._prepared(_identified(stream, self.page))
 
     def adopt(self, value: Any) -> Image.Image | None:
         return self._prepared(value, draft=False).copy() if isinstance(value, Image.Image) else None
 
     def _prepared(self, image: Image.Image, draft: bool = True) -> Image.Image:
+        stored = Stored.of(image)
         if image.format == "TIFF":  # Pillow turns these itself, as it loads them.
             image.load()
         orientation = image.getexif().get(_ORIENTATION, 1)
@@ -56,14 +65,14 @@ class Images(Decoder):
             if draft:  # A JPEG is decoded at a half, a quarter or an eighth, if that is enough.
                 image.draft(None, self._scaled(image.size, size))
         image.load()
-        image = _in_mode(image, self.mode)
+        image = as_ids(image, stored) if self.mode == "P" else in_mode(image, self.mode, stored)
         if size is not None:
             image = self._resized(image, size)
         image = image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
         if self.shape is not None and image.size != self.shape[::-1]:
             height, width = self.shape
-            image, picture = Image.new(image.mode, (width, height)), image
-            image.paste(picture, ((width - picture.width) // 2, (height - picture.height) // 2))
+            left, top = (width - image.width) // 2, (height - image.height) // 2
+            image = image.crop((-left, -top, width - left, height - top))  # What lies outside is 0.
         # A plain image, with no file behind it and no tag that would have it turned again.
         plain = image.copy() if type(image) is not Image.Image else image
         plain.info = {}
@@ -77,7 +86,7 @@ class Images(Decoder):
         return max(1, round(have[0] * scale)), max(1, round(have[1] * scale))
 
     def _resized(self, image: Image.Image, size: tuple[int, int]) -> Image.Image:
-        smooth = Image.Resampling.BILINEAR
+        smooth = Image.Resampling.NEAREST if self.mode == "P" else Image.Resampling.BILINEAR
         if self.fit == "crop":
             scale = min(image.width / size[0], image.height / size[1])
             left = max(0.0, (image.width - size[0] * scale) / 2)
@@ -92,16 +101,41 @@ class Images(Decoder):
         return 4 << 20 if self.shape is None else 4 * self.shape[0] * self.shape[1]
 
 
-def _identified(stream: IO[bytes]) -> Image.Image:
+def _identified(stream: IO[bytes], page: int | None = None) -> Image.Image:
     limit = limits.IMAGE_PIXELS
     if limit.variable in os.environ:  # Unlike a script's setting, the variable reaches workers.
         Image.MAX_IMAGE_PIXELS = limit.value / 2  # type: ignore[assignment]  # It refuses at twice.
     try:
-        return Image.open(stream, formats=_FORMATS)
+        image = Image.open(stream, formats=_FORMATS)
     except Image.DecompressionBombError as error:
         raise ValueError(f"{error} {limit.remedy}") from None
     except UnidentifiedImageError:
         raise ValueError(f"it is none of {', '.join(_FORMATS)}") from None
+    if image.format == "TIFF" or page:
+        _turn_to(image, page)
+    return image
+
+
+def _turn_to(image: Any, page: int | None) -> None:
+    """Go to a page of a file, or to its only one. A TIFF's smaller copies are not pages."""
+    pages = list(range(getattr(image, "n_frames", 1)))
+    if image.format == "TIFF":
+        tags = image.tag_v2
+        pages = [n for n in pages if image.seek(n) or not tags.get(_SUBFILE, 0) & _PREVIEW_OR_MASK]
+        image.seek(0)
+        if not pages and _SUB_IMAGES in tags:
+            raise ValueError("all but a preview is in a camera's raw format")
+        pages = pages or [0]
+        # ImageJ lists only the first page of a very large stack.
+        stack = re.match(r"ImageJ=.*\nimages=(\d+)", str(tags.get(_DESCRIPTION)))
+        if page is None and (total := max(len(pages), int(stack[1]) if stack else 0)) > 1:
+            raise DataError(
+                f"the TIFF has {total:,} pages, and a row holds one image. Choose one, as with "
+                "page=0, or read the stack with ph.volumes(paths, load=your_function)."
+            )
+    if (page or 0) >= len(pages):
+        raise DataError(f"page={page} counts from 0, and the file has {count(len(pages), 'page')}.")
+    image.seek(pages[page or 0])
 
 
 def upright_size(stream: IO[bytes]) -> tuple[int, int]:
@@ -110,30 +144,3 @@ def upright_size(stream: IO[bytes]) -> tuple[int, int]:
     # A PNG's own method would decode it, and a TIFF's size is turned already.
     sideways = image.format != "TIFF" and Image.Image.getexif(image).get(_ORIENTATION) in _SIDEWAYS
     return image.size if sideways else image.size[::-1]
-
-
-def _in_mode(image: Image.Image, mode: str) -> Image.Image:
-    """Pillow's own conversion would clip deep images, and show what lies under transparency."""
-    if image.mode == "F" or image.mode.startswith("I"):
-        values = np.asarray(image, np.float32)
-        clear = values == image.info.get("transparency", np.nan)
-        values = values if image.mode == "F" else values / np.float32(65535)
-        if mode == "F":
-            return Image.fromarray(np.where(clear, np.float32(1), values))
-        if not 0 <= values.min() <= values.max() <= 1:
-            raise DataError(
-                f'the image has values that mode="{mode}" would clip: it holds 16-bit integers, or '
-                'floats from 0 to 1. Pass mode="F" to keep them.'
-            )
-        image = Image.fromarray(np.rint(values * 255).astype(np.uint8))
-        if clear.any():
-            image.putalpha(Image.fromarray(np.where(clear, 0, 255).astype(np.uint8)))
-    if image.has_transparency_data:
-        image = image.convert("RGBA")
-        if mode != "RGBA":
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-    elif image.mode not in ("RGB", "L"):
-        image = image.convert("RGB")
-    if mode == "F":
-        return Image.fromarray(np.asarray(image.convert("F")) / np.float32(255))
-    return image if image.mode == mode else image.convert(mode)

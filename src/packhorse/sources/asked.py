@@ -19,7 +19,7 @@ _TAKES = {
     "datasets": ("a folder of datasets", "cache"),
     "arrow": ("Arrow",),
     "npy": ("NumPy files",),
-    "images": ("images", "classes", "size", "mode", "fit"),
+    "images": ("images", "classes", "size", "mode", "fit", "page"),
     "audio": ("audio", "classes", "rate", "mono"),
     "store": ("a store",),
 }
@@ -60,6 +60,7 @@ class Asked:
     size: Any = None
     mode: Any = "RGB"
     fit: Any = "crop"
+    page: int | None = None
     rate: int | None = None
     mono: bool = True
     dtype: Any = None

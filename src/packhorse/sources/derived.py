@@ -38,6 +38,11 @@ class Step(ABC):
         """The columns that take the place of the inputs."""
         return self.inputs
 
+    @property
+    def consulted(self) -> tuple[str, ...]:
+        """Other columns that it is given, and leaves as they are."""
+        return ()
+
     @abstractmethod
     def __call__(self, columns: Columns, source: Source, rows: Ints, place: Place) -> Columns:
         """The outputs for the inputs of some rows of ``source``."""
@@ -95,12 +100,13 @@ class Derived(Operator):
         untouched = columns is not None and self._touched.isdisjoint(columns)
         if untouched or (visit.raw and step.optional):
             return self.inner.read(rows, columns, visit)
-        kept = [name for name in columns or () if name not in self._touched]
+        wanted = dict.fromkeys([*(columns or ()), *step.consulted])
+        kept = [name for name in wanted if name not in self._touched]
         found = self.inner.read(rows, None if columns is None else [*kept, *step.inputs], visit)
         names = columns or self._renamed(list(found))
         if not count_of(found):
             return {name: [] for name in names}
-        given = {name: found[name] for name in step.inputs}
+        given = {name: found[name] for name in (*step.inputs, *step.consulted)}
         found |= step(
             given, self.inner, rows, lambda i: self.place(int(rows[min(i, len(rows) - 1)]))
         )

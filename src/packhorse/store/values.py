@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from packhorse import limits
-from packhorse.arrays import PLAIN_MODES, Array, Ragged, as_numpy, is_array, offsets_of
+from packhorse.arrays import GREYS, Array, Ragged, as_numpy, is_array, is_plain, offsets_of
 from packhorse.errors import DataError
 from packhorse.messages import listing, show
 
@@ -79,7 +79,10 @@ def to_python(array: pa.Array) -> list[Any]:
         from PIL import Image
 
         parts = (tuple(value.values()) for value in values)
-        return [Image.frombytes(mode, (width, height), data) for mode, width, height, data in parts]
+        values = [Image.frombytes(mode, (wide, high), data) for mode, wide, high, data in parts]
+        for image in values:
+            if image.mode == "P":
+                image.putpalette(GREYS)
     return values
 
 
@@ -105,7 +108,7 @@ def to_arrow(name: str, column: Array | Ragged | list[Any]) -> pa.Array:
         array = typed(column)
         if array is None and all(map(is_array, column)):
             array = _stacked(list(map(as_numpy, column)))
-        if array is None and all(getattr(image, "mode", 0) in PLAIN_MODES for image in column):
+        if array is None and all(map(is_plain, column)):
             array = pa.array([(i.mode, *i.size, i.tobytes()) for i in column], IMAGE)
         if array is None and all(map(is_json, column)):
             array = as_json(column)

@@ -1,0 +1,81 @@
+"""A sound file that is open: its true length, and any stretch of its samples."""
+
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import IO, Any
+
+from packhorse.arrays import Array
+from packhorse.errors import require
+from packhorse.messages import count
+
+_OGG_PAGE = re.compile(rb"OggS\0([\0-\7])(.{8})(.{4})", re.DOTALL)
+"""A page's flags, the number of samples up to its end, and the id of its stream."""
+_LARGEST_PAGE = 65_307
+_RUN_UP = {"VORBIS": 8192, "MPEG_LAYER_I": 4608, "MPEG_LAYER_II": 4608, "MPEG_LAYER_III": 50_000}
+"""The samples that a decoder needs after a seek. An MP3's frame draws on the bits of earlier ones."""
+_CUT_SHORT = re.compile(r"^ *(?:data|SSND|Data Size) *: (\d+) \(should be", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Recording:
+    """``frames`` is the number of samples in each channel. No seek may go beyond ``last_seek``."""
+
+    file: Any
+    frames: int
+    last_seek: int
+
+    def read(self, start: int, stop: int) -> Array:
+        """Decode a stretch to float32, as samples by channels. This can be done only once."""
+        file = self.file
+        # libsndfile reads what there is of a file that was cut short, and only notes it in its log.
+        # Recorders that can't seek write a size of 0, or the largest.
+        if any(0 < int(size) < 0x7F000000 for size in _CUT_SHORT.findall(file.extra_info)):
+            raise ValueError("it is shorter than its header says")
+        begin = max(0, min(start, self.last_seek) - _RUN_UP.get(file.subtype, 0))
+        if begin:
+            file.seek(begin)
+        # This is one call, because soundfile seeks after each.
+        samples: Array = file.read(stop - begin, dtype="float32", always_2d=True)
+        if begin + len(samples) < stop - file.samplerate // 4:  # An MP3 may lack a frame or so.
+            raise ValueError(
+                f"it ends after {begin + len(samples):,} of {count(self.frames, 'sample')}"
+            )
+        return samples[start - begin :].copy() if begin < start else samples
+
+
+@contextmanager
+def recording(stream: IO[bytes]) -> Iterator[Recording]:
+    """Open a file of any format that libsndfile reads."""
+    opener = require("soundfile", "Audio").SoundFile
+    with opener(stream) as file:
+        frames, again = file.frames, None
+        last_seek = frames if file.seekable() else 0
+        if file.format in ("OGG", "MP3"):
+            from packhorse.media.mpeg import recounted
+
+            place = stream.tell()
+            if file.format == "OGG":  # libsndfile misplaces the samples of the last page.
+                last_seek -= _in_last_page(stream, frames)
+            else:
+                again = recounted(stream)
+            stream.seek(place)
+        if again is None:
+            yield Recording(file, frames, last_seek)
+            return
+    with opener(again[0]) as file:
+        yield Recording(file, again[1], again[1])
+
+
+def _in_last_page(stream: IO[bytes], frames: int) -> int:
+    """Count the samples in the last page of an Ogg file, and refuse files that were joined."""
+    stream.seek(0)
+    head = _OGG_PAGE.findall(stream.read(4096))
+    stream.seek(max(0, stream.seek(0, io.SEEK_END) - 2 * _LARGEST_PAGE))
+    tail = _OGG_PAGE.findall(stream.read())
+    if {id for _, _, id in tail} - {id for _, _, id in head}:
+        raise ValueError("it is several Ogg streams in a row, so split it or encode it again")
+    ends = sorted({int.from_bytes(end, "little", signed=True) for _, end, _ in tail} - {-1})
+    return ends[-1] - ends[-2] if len(ends) > 1 else frames

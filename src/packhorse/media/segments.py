@@ -1,0 +1,140 @@
+"""The part of a recording that a row of a manifest stands for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from packhorse import checks
+from packhorse.columns import Visit, has_gap, values_of
+from packhorse.errors import DataError, PipelineError
+from packhorse.messages import show
+from packhorse.sources.base import Source
+
+_WHOLE = "To read whole files, pass offset=None to .audio()."
+_NEMO = "audio_filepath"
+_STARTS = ("start", "begin", "onset")
+_ENDS = ("end", "stop", "offset")
+_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class Segments:
+    """The names of the columns of seconds, of which any may be None.
+
+    Unless it is ``sure``, a duration may be just a note of the file's length.
+    """
+
+    offset: str | None
+    duration: str | None
+    end: str | None
+    sure: bool
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(name for name in (self.offset, self.duration, self.end) if name is not None)
+
+    @property
+    def cuts(self) -> bool:
+        """Whether a row may get less than its whole file."""
+        return self.sure or self.offset is not None or self.end is not None
+
+    def span(self, row: Mapping[str, Any], frames: int, rate: int) -> tuple[int, int]:
+        """The first sample of a row's segment, and the one after its last.
+
+        >>> Segments("at", "for", None, True).span({"at": 0.5, "for": 1}, frames=900, rate=100)
+        (50, 150)
+        """
+        whole = frames / rate
+        if self.offset is None and self.end is None:
+            # A duration that is rounded, or in a smaller unit, leaves the file whole.
+            stated = row[self.duration or ""]
+            if not isinstance(stated, Real) or not 0 < float(stated) <= whole - _slack(stated):
+                return 0, frames
+            if not self.sure:
+                raise DataError(
+                    f"its {show(self.duration)} is {stated}, and its file lasts {whole:.6g} seconds. "
+                    f"To read just so many seconds, pass duration={show(self.duration)}. {_WHOLE}"
+                )
+        offset, duration, end = (_seconds(row, n) for n in (self.offset, self.duration, self.end))
+        start = round((offset or 0) * rate)
+        stop = frames if end is None else round(end * rate)
+        stop = start + round(duration * rate) if duration else stop
+        if not start < min(stop, frames) or stop >= frames + _slack(duration or end or 0) * rate:
+            raise DataError(
+                f"its segment is from {start / rate:.6g} to {stop / rate:.6g} seconds, and its file "
+                f"lasts {whole:.6g}. If the times are in another unit, make seconds of them in a "
+                f".map(). {_WHOLE}"
+            )
+        return start, min(stop, frames)
+
+
+def _slack(seconds: Any) -> float:
+    """How far rounding may have moved a time."""
+    return 1.0 if float(seconds).is_integer() else 0.1
+
+
+def _seconds(row: Mapping[str, Any], name: str | None) -> float | None:
+    if name is None or has_gap(value := row[name]):
+        return None
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < 1e9:
+        raise DataError(f"its {show(name)} must be some seconds, found {show(value)}. {_WHOLE}")
+    return float(value)
+
+
+def segments_of(
+    source: Source, column: str, offset: str | None, duration: str | None, end: str | None
+) -> Segments | None:
+    """The arguments of ``.audio()``, with "auto" settled by the names of the columns."""
+    names, sure = source.column_names, duration != "auto" or column == _NEMO
+    if duration == "auto":
+        duration = "duration" if "duration" in names and offset and end is None else None
+    if offset == "auto":
+        # Beside an onset, an offset is where the sound ends.
+        offset = "offset" if "offset" in names and "onset" not in names else None
+        if offset is None or (duration is None and end is None):
+            _check_other_times(source, column, offset)
+    if duration is not None and end is not None:
+        raise PipelineError("duration= and end= both say where a segment ends. Pass one of them.")
+    found = Segments(offset, duration, end, sure)
+    for name in found.columns:
+        checks.has_column(name, names)
+    return found if found.columns else None
+
+
+def _check_other_times(source: Source, column: str, offset: str | None) -> None:
+    """Refuse times under other names, if rows share a file and so are likely to be parts of it.
+
+    Clips that were cut already often keep the times that they had in their recording.
+    """
+
+    def named(words: tuple[str, ...], but: str | None) -> str | None:
+        others = (name for name in source.column_names if name != but)
+        return next((n for n in others if _words(n).intersection(words)), None)
+
+    start = offset or named(_STARTS, None) or named(("offset",), None)
+    end = named(_ENDS, start)
+    if start is None or (offset is not None and end is None):
+        return
+    starts: dict[str, float] = {}
+    for at in range(0, min(len(source), _ROWS) if source.user_code else len(source), _ROWS):
+        rows = np.arange(at, min(at + _ROWS, len(source)))
+        found = source.read(rows, [column, start], Visit(0, 0, rows))
+        paths, times = (values_of(name, found[name]) for name in (column, start))
+        if not any(isinstance(path, str) for path in paths):  # Bytes are each row's own.
+            return
+        for row, path, time in zip(rows.tolist(), paths, times, strict=False):
+            timed = isinstance(path, str) and isinstance(time, Real) and not has_gap(time)
+            if timed and starts.setdefault(path, time) != time:
+                ending = "" if end is None else f", end={show(end)}"
+                raise DataError(
+                    f"{source.place(row)}: an earlier row has the same file and another "
+                    f"{show(start)}, so the rows may be segments. If the times are seconds, pass "
+                    f"offset={show(start)}{ending} to .audio(). {_WHOLE}"
+                )
+
+
+def _words(name: str) -> set[str]:
+    return set(name.lower().replace("time", " ").replace("_", " ").replace("-", " ").split())
