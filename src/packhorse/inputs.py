@@ -73,6 +73,9 @@ def read(
     page: int | None = None,
     rate: int | None = None,
     mono: bool = True,
+    offset: str | None = "auto",
+    duration: str | None = "auto",
+    end: str | None = None,
     dtype: Any = None,
     eos: int | None = None,
     eos_at: Literal["start", "end"] | None = None,
@@ -94,7 +97,8 @@ def read(
 
     A table's dialect, header and types are found unless the options from ``delimiter`` to ``sheet``
     give them. Folders of images or sound have a ``label`` from each file's folder, numbered by
-    ``classes``, and take the options of ``Dataset.images`` or ``Dataset.audio``.
+    ``classes``, and take the options of ``Dataset.images`` or ``Dataset.audio``. If they hold a
+    ``metadata.jsonl``, ``.csv`` or ``.parquet``, that gives their rows and columns instead.
 
     The files of Megatron, nanoGPT, llm.c, ``save_to_disk``, MDS and WebDataset are read in place,
     unless ``cache=True``; with ``cache=False``, Parquet is too. A ``.bin`` with no header needs its
@@ -112,20 +116,28 @@ def read(
 
 
 def _dataset(found: "Found", asked: "Asked") -> Dataset:
+    from packhorse.sources.metadata import Metadata
     from packhorse.sources.open import source_of
 
     source = source_of(found, asked)
     if found.format not in ("images", "audio"):
         return Dataset(Pipeline(source))
-    data = Dataset(Pipeline(_labelled(source, asked.classes)))
-    root = source.root.folder  # type: ignore[attr-defined]
-    if "image" in data.column_names:
-        return data.images(
-            size=asked.size, mode=asked.mode, fit=asked.fit, page=asked.page, root=root
-        )
-    if "audio" in data.column_names:
-        return data.audio(rate=asked.rate, mono=asked.mono, root=root)
-    return data
+    if isinstance(table := source.root, Metadata):
+        names, root = table.encoded, None
+        source = source if asked.classes is None else Classes(asked.classes)._applied(source)
+    else:
+        names, root = [found.format.removesuffix("s")], table.folder  # type: ignore[attr-defined]
+        source = _labelled(source, asked.classes)
+    data = Dataset(Pipeline(source))
+    images = found.format == "images"
+    taken = (
+        ("size", "mode", "fit", "page") if images else ("rate", "mono", "offset", "duration", "end")
+    )
+    options = {name: getattr(asked, name) for name in taken}
+    for name in names:
+        if name in (found.columns or names):
+            data = (data.images if images else data.audio)(name, root=root, **options)
+    return data if root is not None or found.columns is None else data.select_columns(found.columns)
 
 
 def stream(paths: Any, *, fingerprint: str | int | None = None, **options: Any) -> Stream:

@@ -9,6 +9,7 @@ from typing import IO, Any
 
 from packhorse.arrays import Array
 from packhorse.errors import require
+from packhorse.media.mpeg import recounted
 from packhorse.messages import count
 
 _OGG_PAGE = re.compile(rb"OggS\0([\0-\7])(.{8})(.{4})", re.DOTALL)
@@ -54,8 +55,6 @@ def recording(stream: IO[bytes]) -> Iterator[Recording]:
         frames, again = file.frames, None
         last_seek = frames if file.seekable() else 0
         if file.format in ("OGG", "MP3"):
-            from packhorse.media.mpeg import recounted
-
             place = stream.tell()
             if file.format == "OGG":  # libsndfile misplaces the samples of the last page.
                 last_seek -= _in_last_page(stream, frames)

@@ -13,7 +13,7 @@ from packhorse.errors import DataError, PipelineError
 from packhorse.messages import show
 from packhorse.sources.base import Source
 
-_WHOLE = "To read whole files, pass offset=None to .audio()."
+_WHOLE = "To read whole files, pass offset=None."
 _NEMO = "audio_filepath"
 _STARTS = ("start", "begin", "onset")
 _ENDS = ("end", "stop", "offset")
@@ -132,7 +132,7 @@ def _check_other_times(source: Source, column: str, offset: str | None) -> None:
                 raise DataError(
                     f"{source.place(row)}: an earlier row has the same file and another "
                     f"{show(start)}, so the rows may be segments. If the times are seconds, pass "
-                    f"offset={show(start)}{ending} to .audio(). {_WHOLE}"
+                    f"offset={show(start)}{ending}. {_WHOLE}"
                 )
 
 

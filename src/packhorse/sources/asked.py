@@ -20,7 +20,7 @@ _TAKES = {
     "arrow": ("Arrow",),
     "npy": ("NumPy files",),
     "images": ("images", "classes", "size", "mode", "fit", "page"),
-    "audio": ("audio", "classes", "rate", "mono"),
+    "audio": ("audio", "classes", "rate", "mono", "offset", "duration", "end"),
     "store": ("a store",),
 }
 """For each format, its name in messages and the options that only some formats take."""
@@ -63,6 +63,9 @@ class Asked:
     page: int | None = None
     rate: int | None = None
     mono: bool = True
+    offset: str | None = "auto"
+    duration: str | None = "auto"
+    end: str | None = None
     dtype: Any = None
     eos: int | None = None
     eos_at: str | None = None
@@ -76,9 +79,10 @@ class Asked:
     config: str | None = None
     revision: str | None = None
 
-    def check_for(self, format: str) -> None:
-        """Refuse an option that a format does not take."""
+    def check_for(self, format: str, metadata: str | None = None) -> None:
+        """Refuse an option that a format does not take, nor that of its ``metadata``."""
         what, *taken = _TAKES[format]
+        taken += _TAKES[metadata][1:] if metadata else ()
         for field in fields(self):
             special = any(field.name in options[1:] for options in _TAKES.values())
             value = getattr(self, field.name)

@@ -54,6 +54,7 @@ _SYSTEM = re.compile(
 _MDS = re.compile(r"\.mds(\.(zstd|gz|bz2|br|snappy))?\Z")
 SCAN = re.compile(r"\.(nii(\.gz)?|nrrd|nhdr|mh[ad]|dcm)\Z", re.IGNORECASE)
 _NOTE = re.compile(r"(readme|licen[cs]e|notice|copying|citation)(\.\w+)?", re.IGNORECASE)
+_METADATA = re.compile(r"(.*[/\\])?metadata\.(jsonl|csv|parquet)", re.DOTALL)
 
 
 def spelled(paths: Any) -> list[str]:
@@ -109,6 +110,8 @@ def discover(
     if wanted is not None:
         return files, wanted
     examples = {format_of(name): name for name in reversed(names)}
+    if len(examples) > 1 and any(format in examples for format in MEDIA):
+        examples = {format_of(name): name for name in reversed(names) if not is_metadata(name)}
     if shard := next((name for name in names if _MDS.search(name)), None):
         raise DataError(
             f"{printable(shard)} is a shard of MDS, which is read through its index.json. Name the "
@@ -140,7 +143,13 @@ def _of_split(paths: list[str], groups: list[list[File]], split: str | None) -> 
     for place, files in sets:
         names = [file.name for file in files]
         samples = format_of(names[len(names) // 2]) in ("text", *MEDIA)
-        left_out |= set(names).difference(splits.chosen(place, names, split, samples))
+        kept = set(splits.chosen(place, names, split, samples))
+        # Metadata that lies above the splits' folders is for them all.
+        inside = next((name for name in names if name in kept and not is_metadata(name)), "")
+        above = (
+            n for n in names if is_metadata(n) and inside.startswith(n[: n.rfind("metadata.")])
+        )
+        left_out |= set(names).difference(kept, above if format_of(inside) in MEDIA else ())
     return [file for files in groups for file in files if file.name not in left_out]
 
 
@@ -238,11 +247,10 @@ def _walk(folder: str, above: set[str]) -> list[str]:
 def _without_strays(path: str, names: list[str], wanted: str | None) -> list[str]:
     """Leave out what lies beside a folder's data and is not data, saying so unless it is a note."""
     if wanted is None:
-        formats = Counter(format_of(name) for name in names if not _is_note(name))
-        usual = max(formats, key=formats.__getitem__, default=None)
-        if len(formats) == 1 or (usual in MEDIA and formats[usual] >= 0.9 * formats.total()):
-            wanted = usual
+        wanted = _usual_format([name for name in names if not _is_note(name)])
     kept = [name for name in names if format_of(name) == wanted] or names
+    if wanted in MEDIA and len(kept) < len(names):
+        kept = [name for name in names if is_metadata(name) or format_of(name) == wanted]
     strays = [name for name in set(names).difference(kept) if not _is_note(name)]
     if strays:
         warn(
@@ -250,6 +258,30 @@ def _without_strays(path: str, names: list[str], wanted: str | None) -> list[str
             f"{wanted}: {listing(sorted(strays), 3)}."
         )
     return kept
+
+
+def _usual_format(names: list[str]) -> str | None:
+    """The format of all the files; or that of a folder's images or sound, if the rest are strays."""
+    each = list(map(format_of, names))
+    formats = Counter(each)
+    if len(formats) == 1:
+        return each[0]
+    if not formats[usual := max(MEDIA, key=formats.__getitem__)]:
+        return None
+    others = [
+        n for n, kind in zip(names, each, strict=True) if kind != usual and not is_metadata(n)
+    ]
+    if 9 * len(others) <= formats[usual]:
+        return usual
+    # A text with the name of an image is its caption or its labels, and no stray.
+    stems = Counter(os.path.splitext(name)[0] for name in names)
+    loose = all(format_of(n) == "text" and stems[os.path.splitext(n)[0]] == 1 for n in others)
+    return usual if loose and len(others) <= formats[usual] else None
+
+
+def is_metadata(name: str) -> bool:
+    """Whether a file has the name of the table that describes the images or the sound beside it."""
+    return _METADATA.fullmatch(name) is not None
 
 
 def _is_note(name: str) -> bool:

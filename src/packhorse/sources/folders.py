@@ -35,11 +35,7 @@ class Folders(Memory):
 
     def __init__(self, label: str, paths: list[str], files: list[File], column: str) -> None:
         self.folder, self.remote = _top(paths, files), files[0].remote
-        if any(file.member or file.url not in ("", file.name) for file in files):
-            raise DataError(
-                f"{label}: remote media must be plain files in folders. Download them first, or "
-                "pack them into WebDataset tars."
-            )
+        check_plain(label, files)
         start = len(os.path.join(self.folder, ""))
         names = [file.real[start:].replace(os.sep, "/") for file in files]
         columns = {column: names}
@@ -82,6 +78,15 @@ class Folders(Memory):
 
     def table(self, rows: Ints, visit: Visit) -> pa.Table:
         return Source.table(self, rows, visit)
+
+
+def check_plain(label: str, files: list[File]) -> None:
+    """Refuse remote media that can't be fetched by their names."""
+    if any(file.member or file.url not in ("", file.name) for file in files):
+        raise DataError(
+            f"{label}: remote media must be plain files in folders. Download them first, or pack "
+            "them into WebDataset tars."
+        )
 
 
 def _top(paths: list[str], files: list[File]) -> str:

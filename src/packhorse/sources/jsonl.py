@@ -19,6 +19,7 @@ from packhorse import limits
 from packhorse.arrays import Ints
 from packhorse.errors import DataError
 from packhorse.messages import printable, show
+from packhorse.sources.coco import check_not_coco
 from packhorse.sources.decode import (
     Decoding,
     Records,
@@ -60,6 +61,7 @@ class JsonLines(Format):
             file = replace(file, span=None)
         chunks, limit = chunks_of(file, self.decoding), self.decoding.max_row_bytes
         first = next(chunks, (b"", file.size))
+        check_not_coco(file.name, first[0])
         array = bool(_ARRAY.match(first[0])) and file.span is None
         chunks, file = chain(iter([first]), chunks), replace(file, name=self.name_of(file))
         del first  # Or each open shard of a stream would hold it to the end.

@@ -20,7 +20,15 @@ from packhorse.sources import splits
 from packhorse.sources.asked import Asked
 from packhorse.sources.base import Source
 from packhorse.sources.braces import expanded
-from packhorse.sources.discover import FORMATS, MEDIA, discover, format_of, is_data, spelled
+from packhorse.sources.discover import (
+    FORMATS,
+    MEDIA,
+    discover,
+    format_of,
+    is_data,
+    is_metadata,
+    spelled,
+)
 from packhorse.sources.far_store import FarStored, store_files
 from packhorse.sources.files import Files
 from packhorse.sources.folders import Folders
@@ -33,6 +41,7 @@ from packhorse.sources.foreign.saved import SPLITS, open_saved
 from packhorse.sources.foreign.tars import Tars
 from packhorse.sources.formats import Format
 from packhorse.sources.in_place import InPlace
+from packhorse.sources.metadata import Metadata
 from packhorse.sources.opening import File
 from packhorse.sources.readers import decoding_for, reader_for
 from packhorse.sources.remote.client import Remote, is_url, public
@@ -134,7 +143,12 @@ def find_paths(paths: Any, asked: Asked) -> Found:
         if given is None and (other := {format_of(file.name) for file in files} - _BARE):
             asked.check_for(min(other))
         format, files = layouts.token_files(files, given)
-    asked.check_for(format)
+    tables = [file.name for file in files if format in MEDIA and is_metadata(file.name)]
+    if len(kinds := set(map(format_of, tables))) > 1:
+        raise DataError(
+            f"The metadata must have one format, found {listing(tables)}. Keep one kind."
+        )
+    asked.check_for(format, *kinds)
     reader = None if format in (*MEDIA, "bin", "megatron") else reader_for(format, decoding, asked)
     return Found(label, names, files, format, reader, wanted)
 
@@ -172,7 +186,16 @@ def source_of(found: Found, asked: Asked) -> Source:
     if (foreign := _foreign(found, asked)) is not None:
         return cache(foreign) if asked.cache else foreign
     if found.reader is None:
-        return _chosen(Folders(label, found.paths, files, found.format.removesuffix("s")), wanted)
+        noun, media = found.format.removesuffix("s"), [f for f in files if not is_metadata(f.name)]
+        if (
+            0 < len(media) < len(files)
+        ):  # Its columns are chosen after decoding, which may need them.
+            tables = [file for file in files if is_metadata(file.name)]
+            reader = reader_for(kind := format_of(tables[0].name), decoding_for(asked), asked)
+            return Metadata(label, tables, kind, reader, media, noun).as_rows(
+                asked.split is not None
+            )
+        return _chosen(Folders(label, found.paths, files, noun), wanted)
     if found.format == "parquet" and asked.cache is not None and not asked.cache:
         return InPlace(label, files, wanted, checks.whole("max_block_bytes", asked.max_block_bytes))
     return Files(label, files, found.format, found.reader, wanted)
