@@ -169,6 +169,12 @@ def keys(lines, request):
     return 3, rows("a.jsonl")
 
 
+@case("PACKHORSE_MAX_EMPTY_CELLS")
+def empty_cells(request):
+    write("a.jsonl", "".join(f'{{"{n}":1}}\n' for n in range(10, 50)))
+    return 40 * 39 - 4 * 40 * 8, rows("a.jsonl")
+
+
 @case("PACKHORSE_MAX_WORKBOOK_BYTES")
 def a_workbook(request):
     oversized.workbook()
@@ -342,6 +348,9 @@ FAR = {
     "sound": far("AUDIO_SAMPLES", "a.flac", oversized.lying_flac),
     "columns": far("COLUMNS", "a.csv.gz", bomb, "a.csv.gz", b"", b"a,"),
     "keys": far("JSON_KEYS", "a.jsonl", oversized.many_keys),
+    "sparse keys": far(
+        "EMPTY_CELLS", "a.jsonl", write, "a.jsonl", "".join(f'{{"{n}":1}}\n' for n in range(9000))
+    ),
     "sparse workbook": far("WORKBOOK_BYTES", "a.xlsx", sparse, "a.xlsx", b"PK\3\4"),
     "workbook bomb": far("WORKBOOK_BYTES", "a.xlsx", oversized.lying_workbook),
     "stray cell": far("SHEET_CELLS", "a.xlsx", oversized.stray_cell, b"XFD1048576"),

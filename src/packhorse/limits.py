@@ -55,6 +55,8 @@ IMAGE_PIXELS = Limit("IMAGE_PIXELS", 178_956_970)
 SCAN_HEADER_BYTES = Limit("SCAN_HEADER_BYTES", 4 << 20)
 COLUMNS = Limit("COLUMNS", 100_000)
 JSON_KEYS = Limit("JSON_KEYS", 10_000)
+EMPTY_CELLS = Limit("EMPTY_CELLS", 2_000_000)
+"""The keys that rows lack and others have, beyond four for each byte of the rows."""
 WORKBOOK_BYTES = Limit("WORKBOOK_BYTES", 4_000_000_000)
 SHEET_CELLS = Limit("SHEET_CELLS", 200_000_000)
 PARQUET_DEPTH = Limit("PARQUET_DEPTH", 100)

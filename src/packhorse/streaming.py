@@ -21,6 +21,7 @@ from packhorse.flows.operators import Cut, Repeated
 from packhorse.flows.reading import BUFFER, Indexed, Reading
 from packhorse.flows.shards import Shards
 from packhorse.flows.stages import Filter, Tokenize
+from packhorse.flows.steady import WithLate, steadied
 from packhorse.flows.windows import Spanned, Spans
 from packhorse.front import arguments, leaks, samples
 from packhorse.front.batches import BatchOperators, has_text
@@ -53,6 +54,8 @@ class Stream(ColumnOperators, BatchOperators):
     >>> [row["x"] for row in rows.filter(lambda row: row["x"] % 2).take(3)]
     [1, 3, 5]
     """
+
+    _keeping = WithLate
 
     @classmethod
     def _of(cls, data: Shards | Pipeline) -> Self:
@@ -105,7 +108,7 @@ class Stream(ColumnOperators, BatchOperators):
         pipeline, seen = self._pipeline, 0
         with closing(build.ordered(pipeline).pieces(Context(share.epoch), None)) as pieces:
             for piece in pieces:
-                source = pipeline.source.rebased(piece.rows)
+                source = steadied(pipeline.source, piece.rows)
                 size = 1 if source.user_code else 256
                 own = np.arange(
                     (share.worker - seen) % share.workers, len(piece.rows), share.workers

@@ -163,3 +163,39 @@ def test_the_nulls_that_a_table_fills_in_are_not_learned_unasked(tmp_path, opene
     assert arguments(path, nulls="keep") == [{"a": 1, "b": None}, {"a": None, "b": 2}]
     meant = write_jsonl(tmp_path / "a.jsonl", [{"messages": calling({"a": None})}])
     assert arguments(meant) == [{"a": None}]
+
+
+@pytest.mark.parametrize("way", [ph.read, ph.stream])
+def test_an_answer_that_is_a_number_is_learned_as_it_is_written(tmp_path, way):
+    answers, model = [3, 0.31, 2.0, True, "four"], tokenizer()
+    for number, answer in enumerate(answers):
+        write_jsonl(tmp_path / f"{number}.jsonl", [{"question": "Q", "answer": answer}])
+    table = pa.table({"question": ["Q"], "answer": pa.array([0.31], pa.float32())})
+    pq.write_table(table, tmp_path / "a.parquet")
+    for pattern, texts in (
+        ("*.jsonl", ["3", "0.31", "2.0", "true", "four"]),
+        ("*.parquet", ["0.31"]),
+    ):
+        expected = [rendered({"question": "Q", "answer": text})[1] for text in texts]
+        assert [learned(row, model) for row in way(tmp_path / pattern).chat(model)] == expected
+
+
+def test_a_tables_number_may_have_lost_its_spelling(tmp_path):
+    (tmp_path / "a.csv").write_text("question,answer\nQ,0.50\nR,3\n")
+    with pytest.raises(ph.DataError, match='types={"answer": "string"}'):
+        ph.read(tmp_path).chat(model := tokenizer())
+    row = ph.read(tmp_path, types={"answer": "string"}).chat(model)[0]
+    assert learned(row, model) == rendered({"question": "Q", "answer": "0.50"})[1]
+
+
+@pytest.mark.parametrize(
+    "part", [{"value": "A"}, {"content": "A", "text": None}, {"text": {"value": "A"}}]
+)
+def test_a_part_may_have_its_text_under_another_key(part):
+    def record(part):
+        answer = {"role": "assistant", "content": [{"type": "text", **part}]}
+        return {"messages": [turns("Q")[0], answer]}
+
+    assert rendered(record(part)) == rendered({"messages": turns("Q", "A")})
+    with pytest.raises(ph.DataError, match="must have one of"):
+        rendered(record({"text": "A", "value": "B"}))

@@ -141,7 +141,7 @@ def damaged(folder, how):
         (folder / "b.csv").write_text("id,x\n007,d\n")
     else:
         write_jsonl(folder / "a.jsonl", good)
-        late = {"type": '{"id": "4"}', "column": '{"id": 4, "new": 1}', "line": '{"id": '}.get(how)
+        late = {"type": '{"id": "4"}', "fraction": '{"id": 4.5}', "line": '{"id": '}.get(how)
         if how == "gzip":
             (folder / "b.jsonl.gz").write_bytes(gzip.compress(b'{"id": 3}\n' * 99)[:-12])
         else:
@@ -155,7 +155,7 @@ def damaged(folder, how):
     ("how", "message", "ids", "skipped"),
     [
         ("type", r'b\.jsonl, line 2, column "id": expected a whole number.*"4"', [3, 5], (1, 0)),
-        ("column", r'b\.jsonl, line 2: the column "new".*columns=', [3, 5], (1, 0)),
+        ("fraction", r'b\.jsonl, line 2, column "id": expected a whole.*4\.5', [3, 5], (1, 0)),
         ("line", r"b\.jsonl, line 2: expected one JSON object", [3, 5], (1, 0)),
         ("empty", r"b\.jsonl has no rows", [], (0, 1)),
         ("gzip", r"b\.jsonl\.gz can't be read", [], (0, 1)),

@@ -3,15 +3,23 @@
 import base64
 import binascii
 import json
+import math
 import os
 import re
 from collections.abc import Mapping
+from contextvars import ContextVar
+from decimal import Decimal
 from typing import Any
 
+import numpy as np
+
+from packhorse.columns import Column, Loose, labels_in
 from packhorse.errors import Fault
-from packhorse.messages import count, show
+from packhorse.messages import count, listing, show
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_TEXT_KEYS = ("text", "value", "content")
+_IMAGE_KEYS = ("image", "image_url", "url", "path", "bytes", "index", "value")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
 _PLACEHOLDER = re.compile(
     r"(?:^|(?<=[.?!:。？！]) ?(?=<\w+>\s*\Z))<(image|audio|video)>(?![\s\S]*</\1>)"
@@ -22,6 +30,8 @@ _PLACEHOLDER = re.compile(
 REASONING = ("reasoning_content", "thinking", "reasoning")
 
 Message = dict[str, Any]
+converted = ContextVar("converted", default=False)
+"""Set when a content is read that earlier releases refused, and so left out where told to skip."""
 
 
 class Unlearnable(Fault):
@@ -47,13 +57,49 @@ def media_lost(field: str, what: str) -> Unlearnable:
 
 
 def text_of(value: Any) -> str:
-    """A text, or a whole number as one."""
+    """A text; or a number or a truth value, as JSON spells it."""
+    if isinstance(value, np.floating):
+        value = float(str(value))  # The shortest digits for its own width.
     value = value.item() if getattr(value, "shape", None) == () else value
     if isinstance(value, str) or type(value) is int:
         return str(value)
-    typed = isinstance(value, float | bool)
-    remedy = 'Read its column as text, with types="string".' if typed else "Mend it."
-    raise Fault(f"expected a text, found {show(value)}. {remedy}")
+    if isinstance(value, bool) or (isinstance(value, float | Decimal) and math.isfinite(value)):
+        converted.set(True)
+        return str(value).lower()
+    raise Fault(f"expected a text, found {show(value)}. Mend it.")
+
+
+def with_short_digits(column: Column) -> Column:
+    """A column in which a float32 0.31 is 0.31, where Python would make 0.3100000023841858 of it."""
+    numbers = column.numbers if isinstance(column, Loose) else column
+    dtype = getattr(numbers, "dtype", None)
+    if dtype is None or dtype.kind != "f" or dtype.itemsize >= 8:
+        return column
+    values = labels_in(column)
+    return [float(str(dtype.type(each))) if type(each) is float else each for each in values]
+
+
+def check_untyped(record: Mapping[str, Any], cells: list[str]) -> None:
+    """Refuse a cell of a table that has lost its spelling, as 0.50 or TRUE does once it has a type."""
+    for name in cells:
+        if isinstance(value := record[name], float | bool) and value == value:
+            raise Fault(
+                f"expected a text, found {show(value)}, which may be spelled otherwise in the table. "
+                f'Read its column as text, with types={{{show(name)}: "string"}}.'
+            )
+
+
+def _text_in(part: Mapping[str, Any]) -> str:
+    """The text of a part, under whichever key its tool keeps it."""
+    keys = [key for key in _TEXT_KEYS if part.get(key) is not None]
+    if not keys or any(part[key] != part[keys[0]] for key in keys[1:]):
+        raise Fault(
+            f"a part of type text must have one of {listing(_TEXT_KEYS)}, found {show(part)}. Mend it."
+        )
+    text = part[keys[0]]
+    if keys[0] != "text" or isinstance(text, Mapping):
+        converted.set(True)
+    return text_of(text.get("value", text) if isinstance(text, Mapping) else text)
 
 
 def content_of(value: Any, role: str) -> Any:
@@ -66,10 +112,12 @@ def content_of(value: Any, role: str) -> Any:
         part = {"type": "text", "text": part} if isinstance(part, str) else part
         kind = part.get("type") if isinstance(part, Mapping) else None
         if kind in _TEXT_PARTS:
-            parts.append({"type": "text", "text": text_of(part.get("text"))})
+            parts.append({"type": "text", "text": _text_in(part)})
         elif kind in _IMAGE_PARTS:
-            own = (part.get(key) for key in ("image", "image_url", "url", "path", "bytes", "index"))
+            own = (part.get(key) for key in _IMAGE_KEYS)
             image = next((each for each in own if each is not None), None)
+            if image is not None and image is part.get("value"):
+                converted.set(True)
             if image is None and part.get("base64") is not None:
                 image = f"data:;base64,{part['base64']}"
             image = image.get("url", image) if isinstance(image, Mapping) else image

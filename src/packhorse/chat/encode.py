@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from packhorse.arrays import IGNORE, TOKENS, Ints, Ragged, id_type, offsets_of, runs
-from packhorse.chat.contents import Unlearnable
+from packhorse.chat.contents import Unlearnable, check_untyped, converted, with_short_digits
 from packhorse.chat.fields import Found, consumed, overrules
 from packhorse.chat.limits import CHOSEN, IMAGES, LABELS, SPANS
 from packhorse.chat.pictures import pictures_of
@@ -23,10 +23,11 @@ from packhorse.chat.tokens import BREAK, tokens_of
 from packhorse.chat.vision import FAMILIES, OWN
 from packhorse.columns import Columns, Loose, Vocabulary, rows_of
 from packhorse.errors import DataError, Fault, PipelineError
-from packhorse.hashing import digest
+from packhorse.hashing import digest, stronger
 from packhorse.media.decoder import folders_of, path_in
 from packhorse.messages import count, listing
 from packhorse.sources.base import Source
+from packhorse.sources.discover import format_of
 from packhorse.store.manifest import About, Chat
 from packhorse.text.resolve import model_of
 
@@ -37,6 +38,8 @@ _AT_ONCE = 128
 """How many records are held as messages. Many more would set off collections of the whole heap."""
 
 _JSON = re.compile(r"\.(nd)?jsonl?\b", re.IGNORECASE)
+_TABLES = ("csv", "xlsx", "text")
+_TEXTS = ("prompt", "input", "completion", "chosen", "rejected", "system")
 _READING = ("fields", "roles", "system", "image_tag", "last_only", "parse_arguments")
 _SKIP = ' To leave such rows out, pass on_error="skip" to .chat().'
 
@@ -73,7 +76,8 @@ class Encoded:
     """A row that is not ``kept`` has no tokens. ``skipped`` says why, for each that has failed.
 
     ``since_first`` says whether the first version of the rules made other rows of these records
-    (``revised``), or only other labels (``relabelled``). A state that it saved depends on that.
+    (``revised``), or only other labels (``relabelled``), and whether an earlier one skipped some that
+    are now read (``converted``). A state that it saved depends on that.
     """
 
     columns: Columns
@@ -131,6 +135,8 @@ class Encoder:
         self.name = f"chat({digest(arguments)[:12]})"
         """What a stream's state knows it by. It outlasts changes of the rules, as most rows do."""
         self.identity = arguments | {"options": digest(_RULES, arguments["options"])}
+        if options.skip:  # Rows that were once left out are now read.
+            self.identity["options"] = stronger(self.identity["options"], "converted")
 
     def root_of(self, source: Source) -> str:
         """The folder that stored paths begin at: that of the first file."""
@@ -164,7 +170,10 @@ class Encoder:
         if TOKENS in columns and source.about.chat is not None:
             raise DataError("The chats are tokenized already. Keep one .chat(model).")
         fields, counts = self.reader.columns(list(columns)), Counter[str]()
-        read = {name: columns[name] for names in fields.values() for name in names}
+        read = {
+            name: with_short_digits(columns[name]) for names in fields.values() for name in names
+        }
+        converted.set(False)
         failed: dict[int, str] = {}
         revised = overrules(self.reader.fields, list(columns))
 
@@ -180,7 +189,12 @@ class Encoder:
         # JSON keeps an absent key apart from a null one, and a table does not.
         as_written = all(map(_JSON.search, map(os.path.basename, source.file_names[:1] or [""])))
         sides, relabelled = [], set()
-        for row, chat, text in self._rendered(rows_of(read), fields, as_written, counts, fail):
+        table = any(format_of(name) in _TABLES and "." in name for name in source.file_names[:1])
+        cells = [name for kind in _TEXTS for name in fields.get(kind, ())] if table else []
+        if "messages" in fields and not self.reader.fields.get("completion"):
+            cells = [name for name in cells if name in consumed(fields)]
+        records = rows_of(read)
+        for row, chat, text in self._rendered(records, fields, as_written, cells, counts, fail):
             try:
                 if chat.messages:
                     sides.append(self._side(row, chat, text, folders[row], root))
@@ -197,7 +211,9 @@ class Encoder:
         gone = consumed(fields) | made.keys()
         others = {name: column for name, column in columns.items() if name not in gone}
         since = Counter(
-            revised=int(revised or bool(relabelled & empty)), relabelled=len(relabelled)
+            revised=int(revised or bool(relabelled & empty)),
+            relabelled=len(relabelled),
+            converted=int(converted.get() and self._options.skip),
         )
         return Encoded(made | others, kept, +counts, list(failed.values()), +since)
 
@@ -225,6 +241,7 @@ class Encoder:
         records: list[Any],
         fields: Found,
         as_written: bool,
+        cells: list[str],
         counts: Counter[str],
         fail: Callable[[int, Fault], None],
     ) -> Iterator[tuple[int, Conversation, str | None]]:
@@ -234,6 +251,7 @@ class Encoder:
             for row, record in enumerate(records[first : first + _AT_ONCE], first):
                 try:
                     chats = self.reader.read(record, fields, as_written)
+                    check_untyped(record, cells)
                     if not all(chat.messages for chat in chats):  # A pair needs both sides.
                         chats = [replace(chats[0], messages=[])]
                     found += [(row, self._fitted(chat, counts)) for chat in chats]

@@ -82,6 +82,8 @@ class Context:
     """Whether files may be read side by side."""
     piece: int = 1024
     """The most rows that a piece of a shard may have."""
+    preview: bool = False
+    """Whether the rows are to show what all are like, and so have only the first rows' columns."""
     by_labels: bool = False
     """Whether the rows' labels decide which rows are kept."""
     again: bool = False
@@ -220,7 +222,7 @@ class Preview(Source):
     def rows(self) -> Rows:
         """The first piece that has any."""
         faults: list[str] = []
-        with closing(self.flow.pieces(Context(skip=True, piece=64), None)) as pieces:
+        with closing(self.flow.pieces(Context(skip=True, piece=64, preview=True), None)) as pieces:
             for piece in pieces:
                 faults += piece.skipped
                 if len(piece.rows):

@@ -1,10 +1,11 @@
-"""Files as shards. Their columns and types are those of their first rows."""
+"""Files as shards. A row that is unlike their first rows is marked, for ``steady`` to judge."""
 
 import contextlib
 import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -13,17 +14,19 @@ import pyarrow as pa
 from pyarrow import types
 
 from packhorse import checks
+from packhorse.arrays import Array
 from packhorse.background import side_by_side
-from packhorse.columns import Column, Columns, Gappy, Loose
+from packhorse.columns import Column, Columns, Gappy, Loose, Wordy
 from packhorse.errors import DataError, warn
 from packhorse.flows.rows import Chunk, Trail
 from packhorse.flows.shards import SHARD_BITS, Runs, Shards, Skipped, digest_rows
 from packhorse.hashing import digest, digest_bytes
-from packhorse.messages import listing, printable, show
+from packhorse.messages import printable
 from packhorse.sources.files import base_of
-from packhorse.sources.formats import Block, Format, Parsed
+from packhorse.sources.formats import Block, Format, Parsed, Sparse
 from packhorse.sources.held import ArrowColumn
 from packhorse.sources.opening import File, check_unchanged, open_raw, reading
+from packhorse.sources.partitions import blocks_in, own_columns
 from packhorse.sources.tar import Tar
 from packhorse.store.layout import is_number, single
 from packhorse.store.manifest import About
@@ -33,6 +36,7 @@ from packhorse.store.values import JSON, to_python
 _FILES_TRIED = 16
 _SAMPLED_FILES = 128
 _LARGE_BYTES = 256 << 10
+_SWELLING, _LONG_BYTES, _REPEATS_BYTES = 8, 4096, 128 << 20
 _WHOLE, _NUMBER, _NUMBERS = "a whole number", "a number", "a list of numbers"
 _KINDS = {bool: "true or false", int: _WHOLE, float: _NUMBER, str: "text", bytes: "bytes"}
 _KINDS |= {list: "a list", dict: "an object"}
@@ -48,7 +52,9 @@ class FileShards(Shards):
     ) -> None:
         self._files, self._unsettled, self._columns = files, format, columns
         self._shards, sizes = zip(*format.shards_of(files), strict=True)
-        self.about = About(label, origin_unit=format.unit, base=base_of(files))
+        self.about = About(
+            label, origin_unit=format.unit, base=base_of(files), classes=dict(format.classes)
+        )
         self.weights = np.array(sizes, np.int64)
         self.far = files[0].remote is not None
         large = sum(file.size for file in files) > _LARGE_BYTES * len(self._shards)
@@ -60,8 +66,8 @@ class FileShards(Shards):
         first_error = None
         for file in self._files[:_FILES_TRIED]:
             try:
-                format = self._unsettled.begun(file, self._columns)
-                with closing(format.blocks(file, self._columns)) as blocks:  # type: ignore[type-var]
+                format = self._unsettled.begun(file, own_columns(file, self._columns))
+                with closing(blocks_in(format, file, self._columns)) as blocks:  # type: ignore[type-var]
                     for parsed in (found for block in blocks for found in _sound(block)):
                         for note in parsed.notes:
                             warn(note)
@@ -100,16 +106,23 @@ class FileShards(Shards):
         return printable(self._unsettled.name_of(self._shards[shard]))
 
     def read(self, shard: int, epoch: int, skip: bool) -> Runs:
-        file, done = self._shards[shard], 0
+        file, done, reached, repeats = self._shards[shard], 0, 0, _Repeats()
         if not self.far:
             check_unchanged(file, sample=True)
         with contextlib.nullcontext() if "_head" in vars(self) else _finding_head:
             format = self._head[0]
-        with closing(format.blocks(file, self._columns)) as blocks:  # type: ignore[type-var]
+        with closing(blocks_in(format, file, self._columns)) as blocks:  # type: ignore[type-var]
             for block in blocks:
                 if not self.far:
                     check_unchanged(file)
+                swollen, reached = block.size > _SWELLING * (block.done - reached), block.done
                 for found in self._chunks(shard, file, block, done, skip):
+                    if (
+                        swollen
+                        and isinstance(found, Chunk)
+                        and block.size > _LONG_BYTES * len(found)
+                    ):
+                        repeats.share(found)
                     done += 1 if isinstance(found, Skipped) else len(found)
                     yield found
         if not self.far:
@@ -124,8 +137,8 @@ class FileShards(Shards):
     ) -> Iterator[Chunk | Skipped]:
         try:
             yield self._chunk(shard, file, block.parse(), done)
-        except DataError:
-            if not skip or block.apart is None:
+        except DataError as error:
+            if not skip or block.apart is None or isinstance(error, Sparse):
                 raise
         else:
             return
@@ -142,11 +155,11 @@ class FileShards(Shards):
         if not size:
             return Chunk.empty(self.about)
         numbers = np.arange(size) + ((shard << SHARD_BITS) + done)
-        chunk = Chunk({}, Trail.of(numbers, parsed.lines, name), self.about)
+        trail = Trail.of(numbers, parsed.lines, name)
         table, columns = concat([parsed.table]), Columns()
         arrays = {field.name: (field, single(table[field.name])) for field in table.schema}
-        for name, (_, array) in arrays.items():
-            self._check(chunk, name, array)
+        if odd := self._odd({name: array for name, (_, array) in arrays.items()}):
+            trail = replace(trail, odd=odd)
         for name, (_, floats) in self._kinds.items():
             column = self._column(*arrays[name]) if name in arrays else [None] * size
             whole = isinstance(column, Loose) and getattr(column.numbers, "dtype", None) == np.int64
@@ -154,36 +167,61 @@ class FileShards(Shards):
                 values = to_python(arrays[name][1]) if name in arrays else [None] * size
                 column = Gappy(values, np.dtype(np.float64))
             columns[name] = column
-        chunk.data = columns
-        return chunk
+        columns |= {name: self._column(*arrays[name]) for name in trail.late}
+        return Chunk(columns, trail, self.about)
 
     @staticmethod
     def _column(field: pa.Field, array: pa.Array) -> Column:
         return ArrowColumn(field, array).take(np.arange(len(array)))
 
-    def _check(self, chunk: Chunk, name: str, array: pa.Array) -> None:
-        """Refuse a column that the first rows do not have, or have another kind of value in."""
-        known = self._kinds.get(name, (set(), False))[0]
-        if name in self._kinds and len(known - {_WHOLE} or known) != 1:
-            return
-        expected = min(known - {_WHOLE} or known, default="")
-        known = known | {_NUMBER: {_WHOLE}, "a list": {_NUMBERS}}.get(expected, set())
-        if array.type != JSON and set(_kinds_in(array[:0])) <= known:
-            return
-        kinds = _kinds_in(array, each=True)
-        row = next((row for row, kind in enumerate(kinds) if kind and kind not in known), None)
-        if row is None:
-            return
-        if name not in self._kinds:
-            raise DataError(
-                f"{chunk.place(row)}: the column {show(name)} is not among those of the first rows, "
-                f"{listing(self._kinds)}. Name the ones to read with columns=."
-            )
-        raise DataError(
-            f"{chunk.place(row)}, column {show(name)}: expected {expected}, as in the first rows, "
-            f"found {show(to_python(array[row : row + 1])[0])}. Mend the file, leave the column out "
-            "with columns=, or use ph.read(), which takes mixed types."
-        )
+    def _odd(self, arrays: dict[str, pa.Array]) -> dict[tuple[str, str], Array]:
+        """The rows that have a column that the first rows lack, or another kind of value in one."""
+        odd = {}
+        for name, array in arrays.items():
+            if name not in self._kinds:
+                odd[name, ""] = array.is_valid().to_numpy(zero_copy_only=False)
+            elif expected := self._expected(name):
+                known = {"", expected, *{_NUMBER: [_WHOLE], "a list": [_NUMBERS]}.get(expected, ())}
+                if array.type == JSON or not set(_kinds_in(array[:0])) <= known:
+                    odd[name, expected] = ~np.isin(_kinds_in(array, each=True), list(known))
+        odd = {key: marked for key, marked in odd.items() if marked.any()}
+        if late := [marked for (_, kind), marked in odd.items() if not kind]:
+            for name in self._kinds:  # A column that is gone may be there under a new name.
+                if name not in arrays and (expected := self._expected(name)):
+                    odd[name, expected] = np.any(late, axis=0)
+        return odd
+
+    def _expected(self, name: str) -> str:
+        """The one kind of value that a column began with, or "" if it had none or several."""
+        known = self._kinds[name][0]
+        known = known - {_WHOLE} or known
+        return min(known) if len(known) == 1 else ""
+
+
+class _Repeats:
+    """Makes equal long values one object, as a small file may repeat them into gigabytes."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str | bytes, str | bytes] = {}
+        self._size = 0
+
+    def share(self, chunk: Chunk) -> None:
+        for column in chunk.data.values() if isinstance(chunk.data, dict) else ():
+            if isinstance(column, Wordy):
+                column[:] = map(self._shared, column)
+
+    def _shared(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._shared(each) for key, each in value.items()}
+        if isinstance(value, list) and value and isinstance(value[0], str | bytes | dict):
+            return list(map(self._shared, value))
+        if not isinstance(value, str | bytes) or len(value) < _LONG_BYTES:
+            return value
+        if value not in self._seen:
+            if self._size > _REPEATS_BYTES:
+                self._seen, self._size = {}, 0
+            self._size += len(value)
+        return self._seen.setdefault(value, value)
 
 
 def _ending(file: File) -> str:
@@ -196,8 +234,8 @@ def _sound(block: Block) -> Iterator[Parsed]:
     """A block's rows if it has any; or if it has a fault, its first row that has none."""
     try:
         parts = [block.parse()]
-    except DataError:
-        if block.apart is None:
+    except DataError as error:
+        if block.apart is None or isinstance(error, Sparse):
             raise
         parts = []
         for row in block.apart():

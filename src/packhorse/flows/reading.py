@@ -13,6 +13,7 @@ from packhorse.errors import DataError, PipelineError, StateError, is_rows_fault
 from packhorse.flows.base import Context, Flow, Piece, Pieces, Position, misplaced, unpack
 from packhorse.flows.rows import Chunk, Drawn, Rows, joined
 from packhorse.flows.shards import Generated, Shards, Skipped, digest_rows
+from packhorse.flows.steady import without_late
 from packhorse.hashing import digest
 from packhorse.messages import described
 from packhorse.pipeline import Pipeline
@@ -120,7 +121,7 @@ class _Open:
     ) -> None:
         self.place = place
         self._shards, self._shard, self._share, self._size = shards, shard, share, size
-        self._skip = context.skip
+        self._skip, self._preview = context.skip, context.preview
         reading = shards.read(shard, context.epoch, context.skip)
         apart = shards.far or (shards.threaded and context.threads)
         self._runs: Any = Ahead(reading, _BLOCKS_AHEAD if shards.far else 1) if apart else reading
@@ -170,7 +171,7 @@ class _Open:
                     skipped.append(run.cause)
                     lost["skipped_rows"] += 1
                     continue
-                held.append(run)
+                held.append(without_late(run) if self._preview else run)
                 if sum(map(len, held)) > self._size:
                     rows = joined(held)
                     *starts, rest = range(0, len(rows), self._size)

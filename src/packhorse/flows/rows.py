@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -20,12 +20,14 @@ from packhorse.columns import (
     Visit,
     Vocabulary,
     bulk_of,
+    count_of,
     join_columns,
     take_rows,
 )
 from packhorse.errors import DataError
 from packhorse.messages import listing, printable
 from packhorse.sources.base import Source
+from packhorse.sources.formats import check_filled
 from packhorse.sources.planned import runs_of
 from packhorse.store.manifest import ORIGIN, About
 
@@ -46,6 +48,9 @@ class Trail:
     """In a mixture, what each row is known by, or -1 where a map has lost track of it."""
     phases: Ints | None = None
     """In a mixture, a number that grows wherever a schedule changes the weights."""
+    odd: Mapping[tuple[str, str], Array] = field(default_factory=dict)
+    """Which rows differ from the stream's first rows, by the column and the kind of value that those
+    have in it. The kind is "" for a column that they lack."""
 
     @classmethod
     def of(cls, numbers: Ints, lines: Ints, name: str) -> "Trail":
@@ -60,7 +65,13 @@ class Trail:
             self.files.take(rows),
             self.lines.take(rows),
         )
-        return Trail(numbers, files, lines, self.names, *drawn)
+        odd = {key: marked[rows] for key, marked in self.odd.items()}
+        return Trail(numbers, files, lines, self.names, *drawn, odd=odd)  # type: ignore[misc, arg-type]
+
+    @property
+    def late(self) -> list[str]:
+        """The columns that the stream's first rows lack."""
+        return [name for name, kind in self.odd if not kind]
 
     @property
     def _drawn(self) -> tuple[Array | None, ...]:
@@ -73,13 +84,18 @@ class Trail:
         places = dict(zip(names, range(len(names)), strict=True))
         files = [np.array([places[name] for name in t.names])[t.files] for t in trails]
         drawn = [[a for a in each if a is not None] for each in zip(*(t._drawn for t in trails))]  # noqa: B905
-        return Trail(
+        odd = {
+            key: np.concatenate([t.odd.get(key, np.zeros(len(t.numbers), bool)) for t in trails])
+            for key in dict.fromkeys(key for trail in trails for key in trail.odd)
+        }
+        joined = Trail(
             np.concatenate([trail.numbers for trail in trails]),
             np.concatenate(files),
             np.concatenate([trail.lines for trail in trails]),
             list(names),
-            *(np.concatenate(each) if each else None for each in drawn),
+            *(np.concatenate(each) if each else None for each in drawn),  # type: ignore[arg-type]
         )
+        return replace(joined, odd=odd) if odd else joined
 
 
 class Rows(Source):
@@ -238,9 +254,27 @@ class Hollow(Chunk):
 
 
 def joined_data(
-    owners: Sequence[Source], parts: Sequence[Fetched], remedy: str = SAME_COLUMNS
+    owners: Sequence[Rows], parts: Sequence[Fetched], remedy: str = SAME_COLUMNS
 ) -> Fetched:
-    """What has been fetched from each of ``owners``, end to end. All must have the same columns."""
+    """What has been fetched from each of ``owners``, end to end.
+
+    All must have the same columns, but one that a stream's first rows lack is None where it is absent.
+    """
+    tables = [part for part in parts if isinstance(part, dict)]
+    if len(tables) == len(parts) and any(each.keys() != tables[0].keys() for each in tables):
+        late = [
+            n
+            for owner, each in zip(owners, tables, strict=True)
+            for n in owner.trail.late
+            if n in each
+        ]
+        filled = sum(len(each) * count_of(each) for each in tables)
+        width, rows = len(set[str]().union(*tables)), sum(map(count_of, tables))
+        check_filled(owners[0].about.source, rows, width, filled, 4 * filled)
+        parts = [
+            each | {name: [None] * count_of(each) for name in late if name not in each}
+            for each in tables
+        ]
     first = parts[0]
     for owner, part in zip(owners, parts, strict=True):
         names = [list(each) if isinstance(each, dict) else [] for each in (part, first)]

@@ -17,6 +17,7 @@ from packhorse.errors import DataError, PipelineError, is_rows_fault
 from packhorse.flows.base import Context, Flow, Over, Piece, Pieces, Position, unpack
 from packhorse.flows.operators import Gathered
 from packhorse.flows.rows import Chunk, Rows, joined
+from packhorse.flows.steady import check_kinds
 from packhorse.flows.used import Used
 from packhorse.hashing import digest
 from packhorse.messages import described
@@ -97,6 +98,7 @@ class Tokenize(Stage):
     def __call__(self, rows: Rows, visit: Visit) -> Rows:
         columns = rows.read(np.arange(len(rows)), None, visit)
         checks.has_column(self._column, columns, "Name the one with the text, with column=.")
+        check_kinds(rows, np.arange(len(rows)), [self._column])
         texts = texts_of(labels_in(columns.pop(self._column)), self._column, rows.place)
         self._framing.check(texts, rows.about.source)
         ids = self._framing.ids(texts.fill_null(""))
@@ -245,6 +247,8 @@ class Staged(Over):
                 if left_out.pop("revised", 0) or relabelled:
                     # An earlier release made other rows of these, so its state has no place in them.
                     piece = replace(piece, check=digest(piece.check, "revised")[:8])
+                if left_out.pop("converted", 0):
+                    piece = replace(piece, check=digest(piece.check, "converted")[:8])
                 barren = barren and not len(rows)
                 if barren and piece.last and left_out["empty_rows"] and context.lanes == 1:
                     raise DataError(

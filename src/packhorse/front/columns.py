@@ -26,6 +26,9 @@ Fit = Literal["crop", "pad", "stretch"]
 class ColumnOperators(Chain):
     """They are lazy, and keep the rows."""
 
+    _keeping: type[Projected] = Projected
+    """The projection that keeps whatever columns it is not told of."""
+
     @property
     def classes(self) -> Classes | None:
         """The classes behind the column of class ids, or the latest such column."""
@@ -40,13 +43,15 @@ class ColumnOperators(Chain):
     def select_columns(self, columns: str | Iterable[str]) -> Self:
         """Only the given columns, in that order."""
         self._check_place("select_columns(columns)")
-        return self._project({name: name for name in self._known(columns)})
+        return self._project({name: name for name in self._known(columns)}, Projected)
 
     def remove_columns(self, columns: str | Iterable[str]) -> Self:
         """All but the given columns."""
         self._check_place("remove_columns(columns)")
         gone = self._known(columns)
-        return self._project({name: name for name in self.column_names if name not in gone})
+        return self._project(
+            {name: name for name in self.column_names if name not in gone}, self._keeping
+        )
 
     def rename_columns(self, names: Mapping[str, str]) -> Self:
         """The same columns, with new names for some: ``{"old": "new"}``."""
@@ -57,7 +62,7 @@ class ColumnOperators(Chain):
         renamed = [names.get(name, name) for name in self.column_names]
         if len(checks.names("names", renamed)) < len(renamed):
             raise PipelineError(f"Column names must differ, and would be {listing(renamed)}.")
-        return self._project(dict(zip(renamed, self.column_names, strict=True)))
+        return self._project(dict(zip(renamed, self.column_names, strict=True)), self._keeping)
 
     def _known(self, columns: str | Iterable[str]) -> list[str]:
         names = checks.names("columns", columns)
@@ -65,10 +70,10 @@ class ColumnOperators(Chain):
             checks.has_column(name, self.column_names)
         return names
 
-    def _project(self, names: dict[str, str]) -> Self:
+    def _project(self, names: dict[str, str], kind: type[Projected]) -> Self:
         if not names:
             raise PipelineError("That would leave no column. Keep at least one.")
-        return self._with(source=Projected(self._pipeline.source, names))
+        return self._with(source=kind(self._pipeline.source, names))
 
     def stack(self, columns: str | Iterable[str], into: str = "features") -> Self:
         """Replace columns of numbers with one float32 vector a row, in the order given.

@@ -11,6 +11,7 @@ import numpy as np
 from packhorse.collate.base import Collated
 from packhorse.columns import Trace
 from packhorse.errors import is_rows_fault
+from packhorse.flows.steady import steadied
 from packhorse.messages import described, listing
 from packhorse.pipeline import Pipeline
 from packhorse.plan.keys import derive
@@ -46,7 +47,7 @@ class Batches(Job):
     def _made(self, item: Task, trace: Trace) -> Collated:
         if self.known is not None:
             # A slot whose lane has ended is made elsewhere, if it turns out to be needed.
-            return Collated(None) if item.root is None else self._over(item.root)._made(item, trace)
+            return Collated(None) if item.root is None else self._over(item)._made(item, trace)
         began, trace.lent, trace.needs_image = time.perf_counter(), item.lent, item.needs_image
         try:
             if self.skip:
@@ -63,12 +64,14 @@ class Batches(Job):
             collated.times, trace.times = trace.times, {}
         return collated
 
-    def _over(self, root: Any) -> "Batches":
+    def _over(self, item: Task) -> "Batches":
         """The job for some rows of a stream. The latest is kept, as many batches share them."""
-        latest = vars(self).get("_latest")
+        latest, root = vars(self).get("_latest"), item.root
         if latest is None or latest[0] is not root:
             root.bind(self.known)
-            pipeline = replace(self.pipeline, source=self.pipeline.source.rebased(root))
+            pipeline = replace(
+                self.pipeline, source=steadied(self.pipeline.source, root, item.late)
+            )
             latest = vars(self)["_latest"] = root, Batches(pipeline, self.skip)
         return latest[1]
 
@@ -140,7 +143,7 @@ class Batches(Job):
 
     def where(self, item: Task, draw: int) -> str:
         if self.known is not None:
-            return self._over(item.root).where(item, draw)
+            return self._over(item).where(item, draw)
         plan, step = item.plan, f"step {item.step:,} of epoch {item.epoch:,}"
         if draw in plan.draws:
             return f"{self._place(plan, draw)}, in {step}"

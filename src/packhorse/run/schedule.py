@@ -9,6 +9,7 @@ import numpy as np
 
 from packhorse.arrays import offsets_of
 from packhorse.errors import OutOfRangeError
+from packhorse.flows.steady import late_in
 from packhorse.messages import count
 from packhorse.pipeline import Pipeline
 from packhorse.plan import deal
@@ -46,6 +47,8 @@ class Task:
     needs_image: bool = True
     narrowed: bool = False
     """Whether it was sent to a process, with no rows of its stream but its own."""
+    late: tuple[str, ...] = ()
+    """The columns of ``root`` that the stream's first batch lacks, and so this one too."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A worker needs only the plan and its rows, and the stretch is as large as a window.
@@ -56,7 +59,7 @@ class Task:
                 replace(plan, rows=places),
                 root.narrowed(rows if len(rows) else np.arange(1)),
             )
-        extras = root, self.model, self.lent, self.needs_image, root is not None
+        extras = root, self.model, self.lent, self.needs_image, root is not None, self.late
         return Task, (plan, self.epoch, self.step, None, None, 0, False, *extras)
 
 
@@ -118,6 +121,7 @@ class Schedule:
         epoch, step, skipped = cursor.epoch, self.step(cursor), cursor.batches
         for stretch in self._stretches(cursor):
             root = self._sources(stretch)[1]
+            late = late_in(self._pipeline.source, root)
             size, targets, pictured = len(stretch), self._targets(stretch), self._pictured(stretch)
             mine = slice(skipped + self.rank, size, world)
             plans = stretch.plan.cuts(stretch.cuts[mine], stretch.cuts[1:][mine])
@@ -125,6 +129,7 @@ class Schedule:
                 dealt = first + world
                 last = dealt == size and stretch.last
                 task = Task(plan, epoch, step, targets[first // group], stretch, dealt, last, root)
+                task.late = late
                 if pictured is not None:
                     task.needs_image = pictured[first // world]
                 yield task

@@ -1,9 +1,13 @@
 """Arrow files and streams, and what they share with Parquet: batches that have types already."""
 
+import contextlib
+import json
+import re
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import IO, Literal
+from typing import IO, Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -12,31 +16,107 @@ from packhorse import checks
 from packhorse.errors import DataError
 from packhorse.messages import listing, printable, show
 from packhorse.sources.formats import Block, Format, Parsed
-from packhorse.sources.opening import File, seekable
+from packhorse.sources.opening import File, reading, seekable, streamed
 
 BATCH_BYTES = 4 << 20
+_MAGIC = b"ARROW1"
+_RAY_TENSORS = (b"ray.data.arrow_tensor", b"ray.data.arrow_tensor_v2")
+_SHAPE = re.compile(rb"\[[1-9]\d{0,8}(, ?[1-9]\d{0,8})+\]")
 
 
 @dataclass(frozen=True)
-class Arrow(Format):
-    """Rows are counted from 1 in each file."""
+class Typed(Format):
+    """A format whose files have a schema. Rows are counted from 1 in each file."""
+
+    classes: dict[str, list[Any]] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def unit(self) -> Literal["row"]:
         return "row"
 
+    @property
+    def revision(self) -> object:
+        return 2
+
+    @abstractmethod
+    def schema_of(self, file: File) -> pa.Schema:
+        """A file's columns, with what its writer has said of them."""
+
+    def names_in(self, file: File) -> list[str]:
+        return list(self.schema_of(file).names)
+
+    def described_by(self, file: File, columns: tuple[str, ...] | None) -> Format:
+        classes = classes_in(self.schema_of(file))
+        return replace(self, classes={n: classes[n] for n in columns or classes if n in classes})
+
+    def chosen(self, file: File, schema: pa.Schema, columns: tuple[str, ...] | None) -> list[str]:
+        """The columns to read of a file. Its class ids must mean what the first file's do."""
+        for name, own in classes_in(schema).items() if self.classes else ():
+            if own != self.classes.get(name, own):
+                raise DataError(
+                    f"{printable(file.name)}, column {show(name)}: its ids stand for the classes "
+                    f"{listing(own)}, and those of the first file for {listing(self.classes[name])}. "
+                    "Read the files apart, or leave the column out with columns=."
+                )
+        return chosen(file, schema.names, columns)
+
+
+@dataclass(frozen=True)
+class Arrow(Typed):
+    """The file format of Arrow, or its stream format."""
+
+    def schema_of(self, file: File) -> pa.Schema:
+        with streamed(file) as (stream, _):  # A file is a stream after its first eight bytes.
+            head = stream.read(8)
+            head = b"" if head.startswith(_MAGIC) else head
+            head += stream.read(8 - len(head))
+            size = int.from_bytes(head[4:] if head[:4] == b"\xff" * 4 else head[:4], "little")
+            with contextlib.suppress(pa.ArrowException, OSError):
+                return pa.ipc.read_schema(pa.py_buffer(head + stream.read(min(size, 1 << 26))))
+        with seekable(file) as source, _native(source) as mapped:
+            return _opened(file, mapped)[0]
+
     def blocks(self, file: File, columns: tuple[str, ...] | None) -> Iterator[Block]:
         with seekable(file, ahead=True) as source, _native(source) as mapped:
-            magic = mapped.read(6)
-            mapped.seek(0)
-            if magic == b"ARROW1":
-                reader = pa.ipc.open_file(mapped)
-                batches = map(reader.get_batch, range(reader.num_record_batches))
-            else:
-                batches = reader = pa.ipc.open_stream(mapped)
-            names = chosen(file, reader.schema.names, columns)
+            schema, batches = _opened(file, mapped)
+            names = self.chosen(file, schema, columns)
             tables = _pieces(batches, names, mapped.size())
-            yield from blocks_of(file, reader.schema.empty_table().select(names), tables)
+            yield from blocks_of(file, pa.Table.from_batches([], schema).select(names), tables)
+
+
+def _opened(file: File, mapped: pa.NativeFile) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+    magic = mapped.read(len(_MAGIC))
+    mapped.seek(0)
+    if magic == _MAGIC:
+        reader = pa.ipc.open_file(mapped)
+        return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+    stream = pa.ipc.open_stream(mapped)
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        yield from stream
+        if mapped.read(4) == b"\xff" * 4 and any(mapped.read(4)):
+            raise DataError(
+                f"{printable(file.name)}: another Arrow stream follows the end of its first, as when "
+                "files are joined. Keep each stream in a file of its own, and read those together."
+            )
+
+    return stream.schema, batches()
+
+
+def classes_in(schema: pa.Schema) -> dict[str, list[Any]]:
+    """The names of each ``ClassLabel`` of ``datasets``, where its column still holds ids."""
+    try:
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"].items()
+    except (TypeError, KeyError, ValueError, AttributeError, RecursionError):
+        return {}
+    whole = {each.name for each in schema if pa.types.is_integer(each.type)}
+    return {
+        name: names
+        for name, feature in features
+        if name in whole and isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+        if isinstance(names := feature.get("names"), list)
+        if names and all(isinstance(each, str | int) for each in names)
+    }
 
 
 def _native(source: str | IO[bytes]) -> pa.NativeFile:
@@ -89,7 +169,23 @@ def _parse(file: File, table: pa.Table, start: int) -> Parsed:
                 f"{printable(file.name)}, row {start + row + 1:,}, column {show(name)}: expected "
                 "UTF-8 text, found other bytes. Mend the file, or leave the column out with columns=."
             )
-    return Parsed(table, np.arange(start + 1, start + 1 + len(table)))
+    with reading(file.name):
+        return Parsed(with_shapes(table), np.arange(start + 1, start + 1 + len(table)))
+
+
+def with_shapes(table: pa.Table) -> pa.Table:
+    """A table with Arrow's own tensors for those of Ray Data, whether or not Ray is imported."""
+    for number, each in enumerate(table.schema):
+        marks = each.metadata or {}
+        name, shape = marks.get(b"ARROW:extension:name"), marks.get(b"ARROW:extension:metadata")
+        if isinstance(each.type, pa.ExtensionType):
+            name, shape = each.type.extension_name.encode(), each.type.__arrow_ext_serialize__()
+        if name in _RAY_TENSORS and shape and _SHAPE.fullmatch(shape):  # Otherwise it is a pickle.
+            lists = getattr(each.type, "storage_type", each.type)
+            kind = pa.fixed_shape_tensor(lists.value_type, json.loads(shape))
+            column = table.column(number).cast(lists).cast(kind.storage_type).cast(kind)
+            table = table.set_column(number, each.name, column)
+    return table
 
 
 def _is_valid(column: pa.ChunkedArray) -> bool:

@@ -22,8 +22,9 @@ from packhorse.hashing import digest, stronger
 from packhorse.messages import printable
 from packhorse.sources.base import Call, Index, Operator, Source
 from packhorse.sources.contents import contents_of, digest_file
-from packhorse.sources.formats import Block, Format, Misfit, Parsed
+from packhorse.sources.formats import Block, Filling, Format, Misfit, Parsed
 from packhorse.sources.opening import File, check_unchanged
+from packhorse.sources.partitions import blocks_in, own_columns, partitions_of
 from packhorse.sources.stored import Stored, copy_of, noted
 from packhorse.store import manifest as mf
 from packhorse.store import parts
@@ -77,11 +78,13 @@ class Files(Operator):
         contents = list(map(digest_file, self.files)) if self.small and not self._far else None
         key = digest(_READERS, found, contents, repr(self.format), self.columns)
         key = stronger(key, self.format.revision)
+        key = stronger(key, partitions_of(self.files) or None)
         return key if contents else stronger(key, contents_of(self.files))
 
     @property
     def about(self) -> mf.About:
-        return mf.About(self._label, origin_unit=self.format.unit, base=self._base)
+        classes = dict(self.format.classes)
+        return mf.About(self._label, origin_unit=self.format.unit, base=self._base, classes=classes)
 
     @property
     def label(self) -> str:
@@ -140,7 +143,8 @@ class Files(Operator):
     def settled(self, sure: bool) -> Format:
         """The format with what holds for all the files: for ``sure``, or by their beginning."""
         if sure not in self._settled:
-            self._settled[sure] = self.format.settled(self.files, self.columns, sure)
+            own = own_columns(self.files[0], self.columns)
+            self._settled[sure] = self.format.settled(self.files, own, sure)
         return self._settled[sure]
 
     def _read_parts(self, position: Position) -> Iterator[Part]:
@@ -149,10 +153,12 @@ class Files(Operator):
         done = offsets_of(np.array([file.size for file in self.files])).tolist()
         gathered: list[tuple[int, Parsed]] = []
         size, first, share = 0, not position, 0.0
+        filling = Filling(self._label)
         try:
             for (number, index, length, reached), parsed in _parsed(
                 self._blocks(format, start), format.parallel
             ):
+                filling.add(parsed.table, length)
                 if size >= parts.PART_BYTES:
                     yield self._part(gathered, (number, index, int(sure)), share, first)
                     gathered, size, first = [], 0, False
@@ -175,7 +181,7 @@ class Files(Operator):
         self, format: Format, start: list[int]
     ) -> Generator[tuple[int, int, Block], None, None]:
         for number, file in enumerate(self.files[start[0] :], start[0]):
-            for index, block in enumerate(format.blocks(file, self.columns)):
+            for index, block in enumerate(blocks_in(format, file, self.columns)):
                 if [number, index] >= start:
                     yield number, index, block
             if file.remote is None:  # A remote one is checked with each request.

@@ -2,14 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, ClassVar, Literal
 
 import pyarrow as pa
 
+from packhorse import limits
 from packhorse.arrays import Ints
 from packhorse.errors import DataError
+from packhorse.messages import printable
 from packhorse.sources.opening import File
 
 
@@ -41,11 +44,43 @@ class Misfit(DataError):
     """A value does not fit the types that were guessed from the beginning of the data."""
 
 
+class Sparse(DataError):
+    """The rows have so few keys in common that their table would be out of all proportion."""
+
+
+def check_filled(place: str, rows: int, columns: int, filled: int, size: int) -> None:
+    """Refuse a table of which only ``filled`` cells are given, by ``size`` bytes."""
+    if (empty := rows * columns - filled) - 4 * size > (limit := limits.EMPTY_CELLS).value:
+        raise Sparse(
+            f"{printable(place)}: {rows:,} rows have {columns:,} different keys, and each has few of "
+            f"them, so their table would have {empty:,} empty cells. The limit is {limit} beyond "
+            "four for each byte. Choose some keys with columns=, or put the keys that vary into one "
+            f"nested object. {limit.remedy}"
+        )
+
+
+class Filling:
+    """The same check for tables that are to be joined, made as each is added."""
+
+    def __init__(self, place: str) -> None:
+        self._place, self._names = place, set[str]()
+        self._rows = self._filled = self._size = 0
+
+    def add(self, table: pa.Table, size: int) -> None:
+        """Count a table that was read from ``size`` bytes."""
+        self._names.update(table.column_names)
+        self._rows, self._size = self._rows + len(table), self._size + size
+        self._filled += len(table) * table.num_columns
+        check_filled(self._place, self._rows, len(self._names), self._filled, self._size)
+
+
 class Format(ABC):
     """A file format with its options: a dataclass, whose ``repr`` is part of the cache key."""
 
     parallel: ClassVar[bool] = False
     """Whether threads parse blocks faster."""
+    classes: Mapping[str, list[Any]] = MappingProxyType({})
+    """For each column that the files declare to hold class ids, the names."""
 
     @property
     @abstractmethod
@@ -60,6 +95,14 @@ class Format(ABC):
     def revision(self) -> object:
         """What the cache key has beside the ``repr``, which stays as stored states know it."""
         return None
+
+    def names_in(self, file: File) -> list[str]:
+        """The columns that a file begins with."""
+        return list(next(self.begun(file, None).blocks(file, None)).parse().table.column_names)
+
+    def described_by(self, file: File, columns: tuple[str, ...] | None) -> "Format":
+        """The format with the ``classes`` that the first file declares."""
+        return self
 
     def settled(
         self, files: Sequence[File], columns: tuple[str, ...] | None, sure: bool

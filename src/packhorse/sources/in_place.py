@@ -12,13 +12,13 @@ from packhorse.columns import Columns, Visit, join_columns, take_rows
 from packhorse.errors import DataError
 from packhorse.hashing import digest, stronger
 from packhorse.messages import byte_size, printable
-from packhorse.sources.arrow import chosen
 from packhorse.sources.base import Source
 from packhorse.sources.contents import contents_of, samples_of
 from packhorse.sources.files import base_of
 from packhorse.sources.held import ArrowColumn
 from packhorse.sources.opening import File, check_unchanged
-from packhorse.sources.parquet import Parquet, footer_of, footers_of
+from packhorse.sources.parquet import Parquet, footer_of, footers_of, schema_in
+from packhorse.sources.partitions import blocks_in, partitions_of
 from packhorse.sources.recent import Recent, by_block
 from packhorse.sources.watch import Watch
 from packhorse.store import manifest as mf
@@ -32,14 +32,24 @@ class InPlace(Source):
     """Keeps the row groups that were read last, decoded. ``limit`` is the most that one may take."""
 
     def __init__(
-        self, label: str, files: list[File], columns: tuple[str, ...] | None, limit: int
+        self,
+        label: str,
+        files: list[File],
+        format: Parquet,
+        columns: tuple[str, ...] | None,
+        limit: int,
     ) -> None:
-        self._about = mf.About(label, origin_unit="row", base=base_of(files))
+        self._about = mf.About(
+            label, origin_unit="row", base=base_of(files), classes=format.classes
+        )
         self._files, self._limit = files, limit
         schemas, self._groups, sizes, contents = [], [], [], []
         for number, (file, footer) in enumerate(zip(files, footers_of(files), strict=True)):
-            schema = footer.schema.to_arrow_schema()
-            schemas.append(pa.schema(map(schema.field, chosen(file, schema.names, columns))))
+            schema = schema_in(footer)
+            for name, value in file.partition:
+                if name not in schema.names:
+                    schema = schema.append(pa.field(name, value.type))
+            schemas.append(pa.schema(map(schema.field, format.chosen(file, schema, columns))))
             contents.append((file.size, footer.serialized_size, footer.num_rows))
             for group, rows in Parquet().shards(file, footer):
                 if group.span is not None:
@@ -74,7 +84,8 @@ class InPlace(Source):
     @cached_property
     def identity(self) -> str:
         key = digest([(file.real, file.modified) for file in self._files], self.fingerprint)
-        return stronger(key, contents_of(self._files))
+        # Tensors were once flat, and classes had no names.
+        return stronger(key, [contents_of(self._files), partitions_of(self._files)])
 
     @property
     def about(self) -> mf.About:
@@ -121,9 +132,10 @@ class InPlace(Source):
     def _decoded(self, group: File, names: tuple[str, ...]) -> _Held:
         if group.remote is None:
             check_unchanged(group)
-        present = tuple(n for n in footer_of(group).schema.to_arrow_schema().names if n in names)
+        known = {*schema_in(footer_of(group)).names, *dict(group.partition)}
+        present = tuple(name for name in names if name in known)
         tables, size = [], 0
-        for block in Parquet().blocks(group, present or None):
+        for block in blocks_in(Parquet(), group, present or None):
             tables.append(block.parse().table)
             if (size := size + block.size) > self._limit:
                 raise DataError(

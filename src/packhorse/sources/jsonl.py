@@ -28,7 +28,7 @@ from packhorse.sources.decode import (
     encoding_of,
     read_records,
 )
-from packhorse.sources.formats import Block, Format, Parsed
+from packhorse.sources.formats import Block, Format, Parsed, check_filled
 from packhorse.sources.json_array import items_of
 from packhorse.sources.opening import File, head_of
 from packhorse.store.values import as_json, typed
@@ -162,6 +162,10 @@ def _parse(
             f"{printable(file.name)}, from line {lines[0]:,}: found {len(names):,} different "
             f"keys, and at most {limit} become columns. Choose some with columns=. {limit.remedy}"
         )
+    if len(rows) * len(names) > limits.EMPTY_CELLS.value:
+        filled = sum(map(set(names).__contains__, chain.from_iterable(rows)))
+        place = f"{file.name}, from line {lines[0]:,}"
+        check_filled(place, len(rows), len(names), filled, sum(map(len, records)))
     arrays = {}
     for name in names:
         values = list(map(dict.get, rows, repeat(name)))

@@ -1,6 +1,7 @@
 """NumPy's files. An array's first axis is its rows. Nothing is ever unpickled."""
 
 import contextlib
+import io
 import math
 import tokenize
 import zipfile
@@ -32,6 +33,10 @@ class NumPy(Format):
     def unit(self) -> Literal["row"]:
         return "row"
 
+    @property
+    def revision(self) -> object:
+        return 2
+
     def blocks(self, file: File, columns: tuple[str, ...] | None) -> Iterator[Block]:
         with seekable(file, ahead=True) as source, contextlib.ExitStack() as stack:
             path = source if isinstance(source, str) else None
@@ -51,14 +56,26 @@ class NumPy(Format):
             for array in arrays:
                 array.check(arrays[0])
             yield from blocks_of(file, pa.table({}), _pieces(arrays, names))
+            if magic != b"PK" and arrays[0].is_followed():
+                raise DataError(
+                    f"{printable(file.name)} goes on after the rows that its header declares, as when "
+                    "several arrays are saved to one open file. Join them with np.concatenate, or "
+                    "save each in a file of its own."
+                )
 
 
 def header_in(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     """An array's shape, whether it lies by columns, and its type. Any fault is a ValueError."""
     npy = np.lib.format
     try:
-        first = npy.read_magic(stream) == (1, 0)
-        return (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(stream)
+        version = npy.read_magic(stream)
+        if version == (3, 0):  # NumPy has no reader for its header, which differs by being UTF-8.
+            text = stream.read(int.from_bytes(stream.read(4), "little")).decode()
+            header = text.encode("ascii", "backslashreplace")
+            stream = io.BytesIO(len(header).to_bytes(4, "little") + header)
+        elif version not in ((1, 0), (2, 0)):
+            raise ValueError(f"it has version {version[0]}.{version[1]} of NumPy's format")
+        return (npy.read_array_header_1_0 if version[0] == 1 else npy.read_array_header_2_0)(stream)
     except HEADER_FAULTS:
         raise ValueError("its header is damaged") from None
 
@@ -72,6 +89,7 @@ class _Array:
             self.shape, self._fortran, self._dtype = header_in(stream)
         except ValueError as error:
             raise unreadable(file.name, error) from None
+        self._start = stream.tell()
         self.names = list(self._dtype.names or [name])
         self.row_bytes = self._dtype.itemsize * math.prod(self.shape[1:])
         self._whole: Array | None = None
@@ -92,6 +110,11 @@ class _Array:
                 f"{printable(self._file.name)}: the array {show(self._name)} {fault}. Choose the "
                 "arrays to read with columns=, or save them again."
             )
+
+    def is_followed(self) -> bool:
+        """Whether the file has more than padding after the array."""
+        self._stream.seek(self._start + self.shape[0] * self.row_bytes)
+        return any(self._stream.read(4096))
 
     def columns(self, start: int, stop: int) -> dict[str, pa.Array]:
         """The next rows."""

@@ -16,7 +16,7 @@ from packhorse import checks
 from packhorse.background import side_by_side
 from packhorse.errors import DataError, PipelineError
 from packhorse.messages import listing, printable, show
-from packhorse.sources import splits
+from packhorse.sources import partitions, splits
 from packhorse.sources.asked import Asked
 from packhorse.sources.base import Source
 from packhorse.sources.braces import expanded
@@ -43,6 +43,7 @@ from packhorse.sources.formats import Format
 from packhorse.sources.in_place import InPlace
 from packhorse.sources.metadata import Metadata
 from packhorse.sources.opening import File
+from packhorse.sources.parquet import Parquet
 from packhorse.sources.readers import decoding_for, reader_for
 from packhorse.sources.remote.client import Remote, is_url, public
 from packhorse.sources.remote.hub import HUB, hub_files
@@ -108,6 +109,7 @@ def find_paths(paths: Any, asked: Asked) -> Found:
         _no_split(label, None if saved else split)
         return Found(label, folders[1], [], folders[0], None, wanted, indexes, split)
 
+    partitions.check_no_log(names)
     remote = _remote(asked)
 
     @functools.cache
@@ -150,6 +152,10 @@ def find_paths(paths: Any, asked: Asked) -> Found:
         )
     asked.check_for(format, *kinds)
     reader = None if format in (*MEDIA, "bin", "megatron") else reader_for(format, decoding, asked)
+    if reader is not None and format in partitions.FORMATS:
+        files = partitions.partitioned(names, files, reader)
+        with contextlib.suppress(DataError):  # A damaged file is reported when it is read.
+            reader = reader.described_by(files[0], wanted)
     return Found(label, names, files, format, reader, wanted)
 
 
@@ -196,8 +202,9 @@ def source_of(found: Found, asked: Asked) -> Source:
                 asked.split is not None
             )
         return _chosen(Folders(label, found.paths, files, noun), wanted)
-    if found.format == "parquet" and asked.cache is not None and not asked.cache:
-        return InPlace(label, files, wanted, checks.whole("max_block_bytes", asked.max_block_bytes))
+    if isinstance(found.reader, Parquet) and asked.cache is not None and not asked.cache:
+        limit = checks.whole("max_block_bytes", asked.max_block_bytes)
+        return InPlace(label, files, found.reader, wanted, limit)
     return Files(label, files, found.format, found.reader, wanted)
 
 

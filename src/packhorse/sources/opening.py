@@ -68,7 +68,8 @@ class File:
 
     ``touched`` is when a local file's inode last changed. No program can set that back, but a change
     of owner or permissions moves it too. ``seen`` has a sample of its bytes, once one is taken.
-    ``checksum`` is the one that a local zip archive lists for it.
+    ``checksum`` is the one that a local zip archive lists for it. ``partition`` has the columns
+    that the names of its folders give to all its rows.
     """
 
     name: str
@@ -82,6 +83,7 @@ class File:
     touched: int = field(default=0, repr=False)
     inode: int = field(default=0, repr=False)
     checksum: int = field(default=0, repr=False)
+    partition: tuple[tuple[str, pa.Scalar], ...] = field(default=(), repr=False, compare=False)
     seen: list[str] = field(default_factory=list, repr=False, compare=False)
 
     @property

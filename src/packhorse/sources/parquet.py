@@ -4,29 +4,29 @@ import functools
 import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import IO, Any, Literal
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from packhorse import limits
 from packhorse.background import side_by_side
-from packhorse.sources.arrow import BATCH_BYTES, blocks_of, chosen
-from packhorse.sources.formats import Block, Format
+from packhorse.sources.arrow import BATCH_BYTES, Typed, blocks_of, with_shapes
+from packhorse.sources.formats import Block
 from packhorse.sources.opening import File, seekable
 
 _LIMITS_DEPTH = "schema_depth_limit" in inspect.signature(pq.ParquetFile).parameters
 _FEW_COLUMNS = 4
 """Arrow's threads take a column each, and for so few the handing over costs more than they gain."""
+_TABLE_BYTES, _STEP_BYTES, _LEAST_STEP = 16 << 20, 128 << 20, 256
 
 
 @dataclass(frozen=True)
-class Parquet(Format):
+class Parquet(Typed):
     """Rows are counted from 1 in each file. A span is a row group, and the rows before it."""
 
-    @property
-    def unit(self) -> Literal["row"]:
-        return "row"
+    def schema_of(self, file: File) -> pa.Schema:
+        return schema_in(footer_of(file) if _is_kept(file) else _footer.__wrapped__(file))
 
     def shards_of(self, files: Sequence[File]) -> list[tuple[File, int]]:
         pairs = zip(files, footers_of(files), strict=True)
@@ -43,16 +43,28 @@ class Parquet(Format):
 
     def blocks(self, file: File, columns: tuple[str, ...] | None) -> Iterator[Block]:
         far = file.remote is not None  # Its columns are then fetched in few, large requests.
-        # A stream has the footer already. Without a version, a kept one might be another file's.
-        kept = far and file.modified != "" and not (file.compression or file.member)
-        footer = footer_of(file) if kept or file.span is not None else None
+        footer = footer_of(file) if _is_kept(file) or file.span is not None else None
         options = {"metadata": footer, "buffer_size": 0 if far else 1 << 20, "pre_buffer": far}
         with seekable(file) as source, _reader(source, **options) as reader:
             schema = reader.schema_arrow
-            names = chosen(file, schema.names, columns)
+            names = self.chosen(file, schema, columns)
             groups = range(reader.num_row_groups) if file.span is None else file.span[:1]
-            empty, start = schema.empty_table().select(names), file.span[1] if file.span else 0
+            empty, start = (
+                pa.Table.from_batches([], schema).select(names),
+                file.span[1] if file.span else 0,
+            )
             yield from blocks_of(file, empty, _pieces(reader, groups, names), start)
+
+
+def _is_kept(file: File) -> bool:
+    """Whether a remote file's footer is fetched once. With no version, it might be another's."""
+    return file.remote is not None and file.modified != "" and not (file.compression or file.member)
+
+
+def schema_in(footer: pq.FileMetaData) -> pa.Schema:
+    """The columns that a footer describes, with what its writer has said of them."""
+    empty = pa.Table.from_batches([], footer.schema.to_arrow_schema())
+    return with_shapes(empty).schema.with_metadata(footer.metadata or {})
 
 
 def footer_of(file: File) -> pq.FileMetaData:
@@ -71,7 +83,7 @@ def _reader(source: str | IO[bytes], **options: Any) -> pq.ParquetFile:
     if limit.value != limit.default and _LIMITS_DEPTH:
         options["schema_depth_limit"] = min(limit.value, 2**31 - 1)
     try:
-        return pq.ParquetFile(source, **options)
+        return pq.ParquetFile(source, page_checksum_verification=True, **options)
     except OSError as error:
         if "too deeply nested" not in str(error):
             raise
@@ -91,10 +103,51 @@ def _pieces(
 ) -> Iterator[tuple[pa.Table, float]]:
     done = 0
     for number in groups:
-        group = reader.metadata.row_group(number)
-        rows = BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)
-        # The footer gives encoded sizes, and a repeated value is far larger once decoded.
-        size, threads = min(max(1, rows), 8192), len(names) > _FEW_COLUMNS
-        for batch in reader.iter_batches(size, [number], names, use_threads=threads):
-            done += len(batch)
-            yield pa.Table.from_batches([batch]).select(names), done / reader.metadata.num_rows
+        for table in _tables(reader, number, names):
+            done += len(table)
+            yield table.select(names), done / reader.metadata.num_rows
+
+
+def _tables(reader: pq.ParquetFile, number: int, names: list[str]) -> Iterator[pa.Table]:
+    """Decode a row group in tables of a few megabytes.
+
+    The footer gives encoded sizes, and a repeated value is far larger once decoded. So a table is
+    decoded in steps, each sized by the one before, and ends early if it has grown large.
+    """
+    group = reader.metadata.row_group(number)
+    rows = min(max(1, BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)), 8192)
+    step, most = _steps(group)
+    held: list[pa.RecordBatch] = []
+    size, left, threads = 0, rows, len(names) > _FEW_COLUMNS
+    for batch in reader.iter_batches(min(step, rows), [number], names, use_threads=threads):
+        held.append(batch)
+        decoded = batch.get_total_buffer_size()
+        size, left = size + decoded, left - len(batch)
+        if left <= 0 or size >= _TABLE_BYTES:
+            table = pa.Table.from_batches(held)
+            held, part = [], max(1, 2 * _TABLE_BYTES * len(table) // max(1, size))
+            for start in range(0, len(table), part):
+                yield table.slice(start, part).combine_chunks()
+            size, left = 0, rows
+        step = min(8 * step, most, max(1, _TABLE_BYTES * len(batch) // max(1, decoded)))
+        reader.reader.set_batch_size(min(step, left))
+    if held:
+        yield pa.Table.from_batches(held).combine_chunks()
+
+
+def _steps(group: pq.RowGroupMetaData) -> tuple[int, int]:
+    """How many rows are safe to decode first, and the most to decode at once after that."""
+    row = entry = 1
+    for column in map(group.column, range(group.num_columns)):
+        values, size = -(-column.num_values // max(1, group.num_rows)), 8
+        if column.physical_type == "FIXED_LEN_BYTE_ARRAY":
+            size = 256
+        elif column.physical_type == "BYTE_ARRAY":
+            size, pages = column.total_uncompressed_size, column.total_compressed_size
+            if column.dictionary_page_offset:
+                pages -= column.data_page_offset - column.dictionary_page_offset
+                size = max(1, size - pages)  # No value is larger than the dictionary.
+            if pages <= 4 * column.num_values:  # Any row may refer to its largest value.
+                entry += values * size
+        row += values * size
+    return max(1, _STEP_BYTES // row), max(_LEAST_STEP, _STEP_BYTES // entry)

@@ -73,7 +73,9 @@ class Manifested(Source):
     @property
     def counts(self) -> Counter[str]:
         counts = self.manifest.counts.items()
-        return Counter({name: n for name, n in counts if name not in ("relabelled", "revised")})
+        return Counter(
+            {name: n for name, n in counts if name not in ("relabelled", "revised", "converted")}
+        )
 
 
 class Stored(Manifested, Table):

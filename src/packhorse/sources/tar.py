@@ -14,9 +14,9 @@ import numpy as np
 import pyarrow as pa
 
 from packhorse.errors import DataError
-from packhorse.messages import byte_size, described, printable, show
+from packhorse.messages import byte_size, described, listing, printable, show
 from packhorse.sources import decode
-from packhorse.sources.formats import Block, Format, Parsed
+from packhorse.sources.formats import Block, Format, Parsed, check_filled
 from packhorse.sources.npy import HEADER_FAULTS
 from packhorse.sources.opening import File, streamed, unreadable
 from packhorse.sources.tar_archive import Archive, Forward
@@ -40,6 +40,10 @@ class Tar(Format):
     @property
     def unit(self) -> Literal["row"]:
         return "row"
+
+    @property
+    def revision(self) -> object:
+        return 2
 
     def blocks(self, file: File, columns: tuple[str, ...] | None) -> Iterator[Block]:
         rows: list[dict[str, Any]] = []
@@ -68,18 +72,41 @@ def rows_in(
     """Each row's key, and what ``entry`` makes of the member of each of its columns."""
     row: dict[str, Any] = {}
     size = 0
+    earlier: dict[int, frozenset[str]] = {}
+    forms: dict[tuple[str, ...], frozenset[str]] = {}
+
+    def whole(row: dict[str, Any]) -> dict[str, Any]:
+        """A key may come again for another sample, but not for the rest of the same one."""
+        if (form := tuple(row)) not in forms:
+            forms[form] = frozenset(form[1:])
+        fields = forms[form]
+        before = earlier.setdefault(hash(row[KEY]), fields)
+        if before is not fields and before.isdisjoint(fields):
+            raise DataError(
+                f"{printable(file.name)}: the members of {show(row[KEY])} are not next to each other: "
+                f"{listing(sorted(fields))} comes apart from {listing(sorted(before))}, so each would "
+                "make half a row. Pack the files again in order, with tar --sort=name."
+            )
+        return row
+
     with Archive(fileobj=Forward(stream) if mode == "r|" else stream) as archive:
         for member in iter(archive.next, None):
             folder, slash, name = printable(member.name).removeprefix("./").rpartition("/")
             stem, _, field = name.partition(".")
             top = (folder or name).partition("/")[0]
             special = top == "__MACOSX" or (top.startswith("__") and top.endswith("__"))
-            if not member.isreg() or not stem or not field or special:
+            link = member.type in (tarfile.LNKTYPE, tarfile.SYMTYPE)
+            if not (member.isreg() or link) or not stem or not field or special:
                 continue
+            if link:
+                raise DataError(
+                    f"{printable(file.name)}, member {show(member.name)} is a link, and has no "
+                    "contents. Pack the files again, with tar --dereference --hard-dereference."
+                )
             key, field = folder + slash + stem, field.lower()
             if row.get(KEY) != key:
                 if row:
-                    yield row
+                    yield whole(row)
                 row, size = {KEY: key}, 0
             size += member.size
             if field in row or size > limit:
@@ -89,8 +116,13 @@ def rows_in(
                     f"{'its row has that field already' if field in row else rule}."
                 )
             row[field] = entry(archive, member, field)
+        if archive.is_followed():
+            raise DataError(
+                f"{printable(file.name)}: another archive follows the end of its first, as when tars "
+                "are joined with cat. Read the tars as they were, or join them with tar --concatenate."
+            )
     if row:
-        yield row
+        yield whole(row)
 
 
 def _contents(archive: Archive, member: tarfile.TarInfo, field: str) -> bytes:
@@ -108,6 +140,7 @@ def _block(
 
 def _parse(file: File, rows: list[Any], start: int, columns: tuple[str, ...] | None) -> Parsed:
     found = dict.fromkeys(name for row in rows for name in row)
+    check_fields(file.name, rows, len(found if columns is None else columns))
     arrays = {}
     for name in found:
         if columns is None or name in columns:
@@ -117,6 +150,12 @@ def _parse(file: File, rows: list[Any], start: int, columns: tuple[str, ...] | N
             arrays[name] = to_arrow(name, values)
     lines = np.arange(start + 1, start + 1 + len(rows))
     return Parsed(pa.table(arrays), lines, unread=tuple(found.keys() - arrays.keys()))
+
+
+def check_fields(place: str, rows: list[dict[str, Any]], fields: int) -> None:
+    """Refuse rows that have few fields in common, as when names differ only after their first dot."""
+    members = sum(map(len, rows))
+    check_filled(place, len(rows), fields, members, 16 * members)
 
 
 def kind_of(name: str) -> str:

@@ -88,6 +88,15 @@ class Archive(tarfile.TarFile):
     def _latest(self) -> tarfile.TarInfo:
         return tarfile.TarInfo()
 
+    def is_followed(self) -> bool:
+        """Whether the header of another archive comes after the zeros that end this one."""
+        self.fileobj.seek(self.offset + _BLOCK)
+        while data := self.fileobj.read(_READ_BYTES):
+            if rest := data.lstrip(b"\0"):
+                start = (len(data) - len(rest)) // _BLOCK * _BLOCK
+                return data[start + 257 : start + 262] == b"ustar"
+        return False
+
     def contents(self, member: tarfile.TarInfo) -> bytes:
         """The contents of the latest member."""
         if member.sparse is not None:

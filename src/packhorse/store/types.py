@@ -1,12 +1,14 @@
 """The Arrow types that a store holds, and the one type that parts of different types share."""
 
+import math
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from packhorse.arrays import TOKENS, id_type
+from packhorse.arrays import TOKENS, id_type, offsets_of
 from packhorse.errors import DataError
 from packhorse.messages import show
 from packhorse.store.values import JSON, as_json, is_json, to_python
@@ -16,9 +18,16 @@ _KEEP_TYPE = b"packhorse.keep_type"
 
 def canonical(kind: pa.DataType) -> pa.DataType:
     """The type that values of ``kind`` are stored as: 64-bit offsets, and no dictionaries."""
+    if isinstance(kind, pa.FixedShapeTensorType):
+        inner = canonical(kind.value_type)
+        for axis in reversed(kind.permutation or range(len(kind.shape))):
+            inner = pa.list_(inner, kind.shape[axis])
+        return inner if kind.shape else canonical(kind.storage_type)
+    if isinstance(kind, pa.Bool8Type):
+        return pa.bool_()
     if isinstance(kind, pa.BaseExtensionType):
         return JSON if kind == JSON else canonical(kind.storage_type)
-    if types.is_dictionary(kind):
+    if types.is_dictionary(kind) or types.is_run_end_encoded(kind):
         return canonical(kind.value_type)
     if types.is_string(kind) or types.is_string_view(kind):
         return pa.large_string()
@@ -34,6 +43,42 @@ def canonical(kind: pa.DataType) -> pa.DataType:
     if hasattr(kind, "value_field"):
         return pa.large_list(canonical(kind.value_type))
     return kind
+
+
+def decoded(array: pa.Array) -> pa.Array:
+    """An array in the form that a cast can make canonical: tensors as nested lists, and no runs."""
+    kind = array.type
+    if not _is_encoded(kind):
+        return array
+    if types.is_run_end_encoded(kind):
+        return decoded(pc.run_end_decode(array))
+    gaps = array.is_null() if array.null_count else None
+    if types.is_struct(kind):
+        return pa.StructArray.from_arrays(
+            list(map(decoded, array.flatten())), kind.names, mask=gaps
+        )
+    if not isinstance(kind, pa.FixedShapeTensorType):
+        lengths = pc.list_value_length(array).fill_null(0).to_numpy()
+        return pa.LargeListArray.from_arrays(
+            offsets_of(lengths), decoded(array.flatten()), mask=gaps
+        )
+    size, order = math.prod(kind.shape), kind.permutation or range(len(kind.shape))
+    values = array.storage.values.slice(array.offset * size, len(array) * size)
+    if list(order) != sorted(order):
+        places = np.arange(len(values)).reshape(len(array), *kind.shape)
+        values = values.take(places.transpose(0, *(axis + 1 for axis in order)).ravel())
+    first, *rest = [kind.shape[axis] for axis in order] or [1]
+    for width in reversed(rest):
+        values = pa.FixedSizeListArray.from_arrays(values, width)
+    return pa.FixedSizeListArray.from_arrays(values, first, mask=gaps)
+
+
+def _is_encoded(kind: pa.DataType) -> bool:
+    if isinstance(kind, pa.FixedShapeTensorType) or types.is_run_end_encoded(kind):
+        return True
+    if types.is_struct(kind):
+        return any(_is_encoded(field.type) for field in kind)
+    return hasattr(kind, "value_field") and _is_encoded(kind.value_type)
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -119,6 +164,7 @@ def _cast(array: pa.Array, field: pa.Field) -> pa.Array:
     if array.type == field.type:
         return array
     try:
+        array = decoded(array)
         if field.type != JSON:
             return array.cast(field.type)
         values = to_python(array)

@@ -94,7 +94,11 @@ def from_numpy(column: Array | Ragged) -> pa.Array:
     """An array of any shape, or ragged rows of one, without a copy where the layout allows."""
     if isinstance(column, Ragged):
         return pa.LargeListArray.from_arrays(pa.array(column.offsets), from_numpy(column.values))
-    array = pa.array(np.ascontiguousarray(column).reshape(-1))
+    flat = np.ascontiguousarray(column).reshape(-1)
+    if flat.dtype.kind in "SU":  # Arrow would end each value at its first zero.
+        array = pa.array(flat.tolist(), pa.binary() if flat.dtype.kind == "S" else pa.string())
+    else:
+        array = pa.array(flat)
     for width in reversed(column.shape[1:]):
         array = pa.FixedSizeListArray.from_arrays(array, width)
     return array

@@ -18,6 +18,7 @@ from packhorse.flows.base import Context, Flow, Piece, Position, misplaced
 from packhorse.flows.blend import Blend
 from packhorse.flows.mixed import PHASE_BITS, WEIGHTS, Phases, agree
 from packhorse.flows.rows import Chunk, Rows, joined
+from packhorse.flows.steady import late_in
 from packhorse.flows.used import NO_SPANS, Used, remaining
 from packhorse.messages import count
 from packhorse.pipeline import Pipeline
@@ -222,6 +223,7 @@ class _Epoch:
                 )
             self._note(piece.skipped)
             self.windows[number] = _Window(before, since, piece.check, piece.serial)
+            late_in(self._pipeline.source, piece.rows)  # Its refusal comes before a planner's.
             plan, left_out = self._plan(piece, number)
             self._rows[number], self.latest = (piece.rows, start, plan), piece
             units += len(plan)

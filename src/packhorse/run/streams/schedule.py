@@ -321,7 +321,8 @@ class StreamSchedule(Schedule):
             turn: Any = _Turn(start, first + world, places, any(found.values()), more)
             mine = found[first + self.rank]
             plan, root = (_NOTHING, None) if mine is None else (mine.plan, mine.root)
-            yield Task(plan, start.epoch, first // world, None, turn, 0, False, root)
+            late = () if mine is None else mine.late
+            yield Task(plan, start.epoch, first // world, None, turn, 0, False, root, late=late)
 
     def _agreed(
         self, runner: Runner, turns: Iterator[Task], start: Spread, census: Census

@@ -19,6 +19,15 @@ from packhorse.sources.scattered import Scattered
 _HEADER_BYTES = 1024
 _HEADERS = {20240520: (1, "<u2"), 20240801: (7, "<u4")}
 """For each magic number, the version and the type."""
+_OTHERS = {
+    20240522: "an evaluation set of llm.c. Read the data that it was made from",
+    20240326: "a model of llm.c. Name only the files of tokens",
+    20240327: "a debugging state of llm.c. Name only the files of tokens",
+    20240328: "a tokenizer of llm.c. Name only the files of tokens",
+    int.from_bytes(b"\x93NUM", "little"): 'a NumPy array. Read it with format="npy" and no dtype=, '
+    'or with ph.from_tokens(np.load(path, mmap_mode="r"))',
+}
+"""Headers that would be taken for token ids."""
 _AT_ONCE = 1 << 22
 
 
@@ -121,6 +130,8 @@ class Flat(Tokens):
 def _ids_in(file: File, dtype: str | None) -> Array:
     data = mapped(file)
     magic = int.from_bytes(data[:4].tobytes(), "little")
+    if magic in _OTHERS and (data[4:6].tobytes() == b"PY" or not data[5:8].any()):
+        raise DataError(f"{printable(file.name)} has the header of {_OTHERS[magic]}.")
     if magic not in _HEADERS:
         if dtype is None:
             raise DataError(

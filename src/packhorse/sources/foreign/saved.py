@@ -13,6 +13,7 @@ from pyarrow import types
 from packhorse.arrays import TOKENS, Array, Ints, offsets_of
 from packhorse.columns import Column, Loose, Visit
 from packhorse.errors import DataError, PipelineError
+from packhorse.hashing import stronger
 from packhorse.messages import listing, printable, show
 from packhorse.sources.arrow import chosen
 from packhorse.sources.foreign import indexes
@@ -21,7 +22,7 @@ from packhorse.sources.foreign.witnesses import Witnesses, after
 from packhorse.sources.opening import File, find
 from packhorse.sources.scattered import Pieces, Scattered
 from packhorse.store.layout import is_number
-from packhorse.store.types import canonical
+from packhorse.store.types import canonical, decoded
 from packhorse.store.values import JSON
 
 STATE, INFO, SPLITS = "state.json", "dataset_info.json", "dataset_dict.json"
@@ -136,11 +137,12 @@ class Saved(Foreign):
         self._about = self._about.changed(classes=kept)
         self.bounds, self._sizes = offsets_of(np.array(counts)), np.array(sizes, np.int64)
         self.firsts = offsets_of(np.fromiter(map(len, self._batches), np.int64))
+        self._has_tensors = "arrow.fixed_shape_tensor" in str(schemas[0].types)
         self._columns = {n: _Column(self, schemas[0].field(n)) for n in self.column_names}
 
     def chunks(self, name: str) -> list[pa.Array]:
         """One column of every record batch."""
-        return [_storage(batch.column(name)) for batch in self._batches]
+        return [_storage(decoded(batch.column(name))) for batch in self._batches]
 
     def batches_of(self, rows: Ints) -> Ints:
         """The number of each row's record batch."""
@@ -148,6 +150,11 @@ class Saved(Foreign):
 
     def contents(self) -> object:
         return sampled(self.files), self.arguments[-1]
+
+    @property
+    def identity(self) -> str:
+        # A copy in the cache may be from when tensors were read flat.
+        return stronger(super().identity, "shaped" if self._has_tensors else None)
 
     def sizes(self, rows: Ints) -> Ints:
         return self._sizes[self.batches_of(rows)]

@@ -35,6 +35,8 @@ from packhorse.store.values import to_arrow
 
 _START, _SIZE, _FACTS = "start of ", "size of ", "facts of "
 _ROWS_A_PART = 1 << 13
+_RULES = 2
+"""Raised when some tars come to give other rows or none, so that their old index is not used."""
 _read_facts = msgspec.json.Decoder(list[tuple[str, int]]).decode
 
 
@@ -49,7 +51,7 @@ class Tars(Foreign):
         self.arguments = label, files, wanted, limit
         self.files, self._maps = files, Maps(files)
         parts = partial(index_parts, label, files, limit)
-        self._use(label, index_of(label, (self.key, limit), parts), wanted)
+        self._use(label, index_of(label, (self.key, limit, _RULES), parts), wanted)
 
     def _use(self, label: str, index: Store, wanted: Sequence[str] | None) -> None:
         self._index, self._keys = index, Stored(index).held("key")
@@ -140,13 +142,13 @@ def index_parts(label: str, files: list[File], limit: int, position: Position) -
     for number, file in enumerate(files[first:], first):
         for line, row in enumerate(_rows_of(file, limit, seen)):
             if len(rows) >= _ROWS_A_PART:
-                yield Part(_table(rows), (number, line), number / len(files))
+                yield Part(_table(label, rows), (number, line), number / len(files))
                 rows = []
             if number > first or line >= done:
                 rows.append({"file": number, **row})
     if not rows:
         raise DataError(f"{label} has no rows.")
-    yield Part(_table(rows), None, 1.0)
+    yield Part(_table(label, rows), None, 1.0)
 
 
 def _rows_of(file: File, limit: int, seen: dict[str, Witnesses]) -> Iterator[dict[str, Any]]:
@@ -191,9 +193,11 @@ def _facts(file: File, name: str, data: bytes) -> list[tuple[str, int]]:
     return [("large " * large + type(value).__name__, 0)]
 
 
-def _table(rows: list[dict[str, Any]]) -> pa.Table:
+def _table(label: str, rows: list[dict[str, Any]]) -> pa.Table:
     def column(name: str) -> pa.Array:
         text = name == "key" or name.startswith(_FACTS)
         return pa.array([row.get(name) for row in rows], pa.large_string() if text else pa.int64())
 
-    return pa.table({name: column(name) for name in dict.fromkeys(n for row in rows for n in row)})
+    names = dict.fromkeys(name for row in rows for name in row)
+    tar.check_fields(label, rows, sum(name.startswith(_START) for name in names))
+    return pa.table({name: column(name) for name in names})

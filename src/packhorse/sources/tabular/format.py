@@ -38,6 +38,8 @@ class Tabular(Format):
     options: Options
     types: Types | None = field(default=None, repr=False)
     guessed: bool = field(default=False, repr=False)
+    streamed: bool = field(default=False, repr=False)
+    """Whether a new column, or a fraction among whole numbers, is left for the stream to judge."""
 
     parallel = True
 
@@ -99,7 +101,7 @@ class Tabular(Format):
         survey, (dialect, blocks) = Survey(self.options, self.unit), self._open(file, {})
         for block in islice(blocks, _FIRST_BLOCKS):
             survey.add(file.name, dialect.get("delimiter", ""), _chosen(block.parse(), columns))
-        return replace(self, types=survey.types(True))
+        return replace(self, types=survey.types(True), streamed=True)
 
     def dialect(self, file: File) -> dict[str, Any]:
         dialect = self.grid.open(file, {})[0]
@@ -149,6 +151,11 @@ class Tabular(Format):
             return f"{printable(file.name)}, {self.unit} {parsed.lines[row]:,}, column {show(name)}"
 
         if (delimiter, name) not in self.types.readings:
+            known = self.types.readings
+            if self.streamed and any(
+                (delimiter, each) in known for each in parsed.table.column_names
+            ):
+                return cells
             raise Misfit(
                 f"{place(0)}: the first file has no such column, or another delimiter. Name the "
                 "columns to read with columns=, or stream the files apart."
@@ -165,6 +172,10 @@ class Tabular(Format):
             reading = replace(reading, plain=self.guessed and reading.mark == ".")
             if (values := reading.read(cells, markers)) is not None:
                 return values
+            if self.streamed and reading.kind == "int" and not reading.declared:
+                wider = replace(reading, kind="float", plain=reading.mark == ".")
+                if (values := wider.read(cells, markers)) is not None:
+                    return values
             row, expected = reading.first_misfit(cells, markers), _EXPECTED[reading.kind]
         found = f"found {show(cells[row].as_py())}"
         if self.guessed or reading is None or not reading.declared:
