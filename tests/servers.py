@@ -15,9 +15,14 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 
 class Handler(BaseHTTPRequestHandler):
-    """Serves ``server.files``. ``server.faults`` gives what goes wrong with each request for bytes."""
+    """Serves ``server.files``. ``server.faults`` gives what goes wrong with each request for bytes.
+
+    ``server.refusals`` gives a status and headers to answer any request with, or None.
+    """
 
     protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    slow = False
 
     def log_message(self, *_):
         pass
@@ -28,14 +33,23 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name.replace("_", "-"), value)
         self.end_headers()
         self.close_connection = cut
-        if self.command != "HEAD":
-            self.wfile.write(body[: len(body) // 2] if cut else body)
+        if self.command == "HEAD":
+            return
+        body = body[: len(body) // 2] if cut else body
+        self.server.sent.append(len(body))
+        step = len(body) // (8 if self.slow else 1) + 1
+        for start in range(0, len(body), step):
+            time.sleep(0.08 * self.slow)
+            self.wfile.write(body[start : start + step])
 
     def do_GET(self):
+        self.server.encodings.add((bool(self.headers["Range"]), self.headers["Accept-Encoding"]))
         with contextlib.suppress(ConnectionError):
+            if (refusal := next(self.server.refusals, None)) is not None:
+                return self.answer(refusal[0], **refusal[1])
             self.route(unquote(urlsplit(self.path).path)[1:])
 
-    do_HEAD = do_POST = do_GET
+    do_HEAD = do_GET
 
     def route(self, name):
         server = self.server
@@ -51,10 +65,20 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(503)
         if fault == "stall":
             time.sleep(1)
+        headers = {"ETag": f'"{tag}"', **server.headers}
         span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
         if span and server.ranges:
-            body = body[int(span[1]) : int(span[2]) + 1 - (fault == "short")]
-        return self.answer(206 if span and server.ranges else 200, body, fault == "cut", ETag=tag)
+            start, stop = int(span[1]), min(int(span[2]) + 1, len(body))
+            start, stop = (start + 1, stop + 1) if fault == "shifted" else (start, stop)
+            stop = min(stop, start + 1000) if fault == "capped" else stop
+            headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(body)}"
+            body = body[start : stop - (fault == "short")]
+        if fault == "other version":
+            body, headers["ETag"] = bytes(len(body)), '"other"'
+        if fault == "not ready":
+            return self.answer(202, bytes(len(body)))
+        self.slow = fault == "slow"
+        return self.answer(206 if span and server.ranges else 200, body, fault == "cut", **headers)
 
 
 class Hub(Handler):
@@ -62,32 +86,35 @@ class Hub(Handler):
 
     def route(self, name):
         server = self.server
-        api = re.fullmatch(
-            r"api/datasets/me/data(?:/(revision|tree|paths-info)/([^/]+)/?(.*))?", name
-        )
+        api = re.fullmatch(r"api/datasets/me/data(?:/(revision|tree)/([^/]+)/?(.*))?", name)
         download = re.fullmatch(r"datasets/me/data/resolve/([^/]+)/(.+)", name)
         revision = (api[2] or "main") if api else download and download[1]
         sha = server.branches.get(revision, revision)
-        form = parse_qs(self.rfile.read(int(self.headers["Content-Length"] or 0)).decode())
         if sha not in server.commits:
             return self.answer(404, X_Error_Code="RevisionNotFound" if api else "RepoNotFound")
         card, files = server.commits[sha]
         if download:
-            server.files = {name: files[download[2]]}
+            server.files[name] = files[download[2]]
             return super().route(name)
         entries = [{"type": "file", "path": k, "size": len(v), "oid": k} for k, v in files.items()]
-        siblings = [{"rfilename": each["path"], "size": each["size"]} for each in entries]
-        body = {
-            "tree": [each for each in entries if os.path.dirname(each["path"]) == api[3]],
-            "paths-info": [each for each in entries if each["path"] in form.get("paths", ())],
-        }.get(api[1], {"id": "me/data", "sha": sha, "cardData": card, "siblings": siblings})
-        return self.answer(200, json.dumps(body).encode())
+        if api[1] != "tree":  # As in a large repository, the siblings are not all the files.
+            siblings = [{"rfilename": each["path"], "size": each["size"]} for each in entries[:2]]
+            body = {"id": "me/data", "sha": sha, "cardData": card, "siblings": siblings}
+            return self.answer(200, json.dumps(body).encode())
+        query = parse_qs(urlsplit(self.path).query)
+        assert query["recursive"] == ["true"]
+        entries = [each for each in entries if each["path"].startswith(os.path.join(api[3], ""))]
+        stop = int(query.get("cursor", [0])[0]) + 3
+        link = f'<{server.url}{urlsplit(self.path).path}?recursive=true&cursor={stop}>; rel="next"'
+        more = {"Link": link} if stop < len(entries) else {}
+        return self.answer(200, json.dumps(entries[stop - 3 : stop]).encode(), **more)
 
 
 @contextlib.contextmanager
 def serving(handler):
     server = ThreadingHTTPServer(("127.0.0.1", 0), handler)
     vars(server).update(files={}, requests=[], faults=iter(()), ranges=True, token=None)
+    vars(server).update(headers={}, refusals=iter(()), sent=[], encodings=set())
     server.url = f"http://127.0.0.1:{server.server_port}"
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     try:

@@ -127,7 +127,7 @@ def _dataset(found: "Found", asked: "Asked") -> Dataset:
         source = source if asked.classes is None else Classes(asked.classes)._applied(source)
     else:
         names, root = [found.format.removesuffix("s")], table.folder  # type: ignore[attr-defined]
-        source = _labelled(source, asked.classes)
+        source = _labelled(source, found.classes)
     data = Dataset(Pipeline(source))
     images = found.format == "images"
     taken = (

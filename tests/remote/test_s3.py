@@ -1,13 +1,15 @@
 import shutil
+from types import SimpleNamespace
 
 import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from helpers import loader, photos, same_batches, write_jsonl
-from servers import SECRET, s3_server
+from servers import KEY, SECRET, Handler, s3_server, serving
 
 import packhorse as ph
+from packhorse.sources.remote import client
 
 
 @pytest.mark.slow
@@ -52,3 +54,25 @@ def test_any_file_system_of_fsspec(tmp_path):
     fsspec.filesystem("memory").pipe(f"/{tmp_path.name}/a.csv", b"a;b\n1,5;x\n")
     assert list(ph.stream(f"memory://{tmp_path.name}")) == [{"a": 1.5, "b": "x"}]
     assert list(ph.stream(write_jsonl(tmp_path / "a b.jsonl", [{"a": 1}]).as_uri())) == [{"a": 1}]
+
+
+@pytest.mark.slow
+def test_s3_is_limited_in_its_stalls_and_waits_as_it_is_asked(monkeypatch):
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setattr(client, "time", SimpleNamespace(sleep=(waits := []).append))
+    with serving(Handler) as server:
+        server.files = {"data/a.jsonl": b'{"x": 1}\n' * 9}
+        options = {"endpoint_url": server.url, "key": KEY, "secret": SECRET}
+
+        def rows(retries):
+            url = "s3://data/a.jsonl"
+            return list(ph.stream(url, storage_options=options, timeout=0.4, retries=retries))
+
+        server.faults = iter(["slow"])
+        assert len(rows(0)) == 9
+        server.faults = iter(["stall"])
+        with pytest.raises(ph.RemoteError, match="Timeout"):
+            rows(0)
+        server.refusals = iter([(503, {"Retry-After": "20"})])
+        assert len(rows(1)) == 9
+        assert waits == [pytest.approx(20, abs=1)]

@@ -50,6 +50,7 @@ class FileShards(Shards):
     def __init__(
         self, label: str, files: list[File], format: Format, columns: tuple[str, ...] | None
     ) -> None:
+        files = [replace(file, keep=True) if file.remote else file for file in files]
         self._files, self._unsettled, self._columns = files, format, columns
         self._shards, sizes = zip(*format.shards_of(files), strict=True)
         self.about = About(

@@ -171,7 +171,9 @@ class Prefix(Place):
         """Make a request that writes, given the file system. Not all can be made ``again``."""
         remote = self.remote if again else self.hasty
         try:
-            return remote.patiently(self.url, lambda: request(remote.system(self.url)))
+            return remote.patiently(
+                self.url, lambda: request(remote.system(self.url, writing=True))
+            )
         except RemoteError as error:
             raise RemoteError(str(error).replace(" can't be read:", " can't be written:")) from None
 

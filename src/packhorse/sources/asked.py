@@ -79,6 +79,11 @@ class Asked:
     config: str | None = None
     revision: str | None = None
 
+    @staticmethod
+    def takes(format: str, option: str) -> bool:
+        """Whether an option says how to read a format."""
+        return option == "columns" or option in _TAKES[format][1:]
+
     def check_for(self, format: str, metadata: str | None = None) -> None:
         """Refuse an option that a format does not take, nor that of its ``metadata``."""
         what, *taken = _TAKES[format]

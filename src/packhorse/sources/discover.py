@@ -109,7 +109,7 @@ def discover(
             )
     if wanted is not None:
         return files, wanted
-    examples = {format_of(name): name for name in reversed(names)}
+    examples = {_format_of_file(file): file.name for file in reversed(files)}
     if len(examples) > 1 and any(format in examples for format in MEDIA):
         examples = {format_of(name): name for name in reversed(names) if not is_metadata(name)}
     if shard := next((name for name in names if _MDS.search(name)), None):
@@ -132,6 +132,21 @@ def discover(
     return files, examples.popitem()[0]
 
 
+def _format_of_file(file: File) -> str:
+    """The format by a file's name, or where that says nothing, by what its server says."""
+    format, stated = format_of(file.name), file.stated.get("names")
+    if not stated:
+        return format
+    if format == "text" and not file.name.lower().endswith((".txt", ".md")):
+        return next((each for each in map(format_of, stated) if each != "text"), format)
+    if file.stated.get("page"):
+        raise DataError(
+            f"{printable(file.name)}: the server sends a web page, perhaps one for signing in. Use "
+            "the address of the raw file. If this is the data, name its format=."
+        )
+    return format
+
+
 def _of_split(paths: list[str], groups: list[list[File]], split: str | None) -> list[File]:
     """The files of a split, from those that each path has given. Single files are taken together."""
     if split == splits.ALL:
@@ -143,13 +158,9 @@ def _of_split(paths: list[str], groups: list[list[File]], split: str | None) -> 
     for place, files in sets:
         names = [file.name for file in files]
         samples = format_of(names[len(names) // 2]) in ("text", *MEDIA)
-        kept = set(splits.chosen(place, names, split, samples))
-        # Metadata that lies above the splits' folders is for them all.
-        inside = next((name for name in names if name in kept and not is_metadata(name)), "")
-        above = (
-            n for n in names if is_metadata(n) and inside.startswith(n[: n.rfind("metadata.")])
-        )
-        left_out |= set(names).difference(kept, above if format_of(inside) in MEDIA else ())
+        kept = splits.chosen(place, names, split, samples)
+        if len(kept) < len(names):
+            left_out |= set(names).difference(kept, metadata_above(names, kept))
     return [file for files in groups for file in files if file.name not in left_out]
 
 
@@ -162,7 +173,7 @@ def _among(url: str, files: list[File], folder: str | None, wanted: str | None) 
     names = [name for name in found if not any(map(_SYSTEM.fullmatch, name[start:].split("/")))]
     if not names:
         raise DataError(f"No file matches {show(public(url))}. Check the URL or the pattern.")
-    names = _without_strays(public(url), sorted(names, key=lambda name: name.split("/")), wanted)
+    names = _without_strays(public(url), names, wanted)
     return [found[name] for name in names]
 
 
@@ -178,7 +189,7 @@ def _remote_members(file: File) -> list[File]:
                 size=each.file_size,
                 member=(each.filename, file.size),
             )
-            for each in archive.infolist()
+            for each in sorted(archive.infolist(), key=lambda each: each.filename.split("/"))
             if not each.is_dir()
         ]
 
@@ -277,6 +288,13 @@ def _usual_format(names: list[str]) -> str | None:
     stems = Counter(os.path.splitext(name)[0] for name in names)
     loose = all(format_of(n) == "text" and stems[os.path.splitext(n)[0]] == 1 for n in others)
     return usual if loose and len(others) <= formats[usual] else None
+
+
+def metadata_above(names: list[str], split: list[str]) -> list[str]:
+    """The metadata that lies above the folders of a split of images or sound, and is for them too."""
+    inside = next((name for name in split if not is_metadata(name)), "")
+    tables = filter(is_metadata, names if format_of(inside) in MEDIA else ())
+    return [n for n in tables if inside.startswith(n[: n.rfind("metadata.")]) and n not in split]
 
 
 def is_metadata(name: str) -> bool:

@@ -25,7 +25,6 @@ from packhorse.sources.discover import (
     MEDIA,
     discover,
     format_of,
-    is_data,
     is_metadata,
     spelled,
 )
@@ -46,9 +45,10 @@ from packhorse.sources.opening import File
 from packhorse.sources.parquet import Parquet
 from packhorse.sources.readers import decoding_for, reader_for
 from packhorse.sources.remote.client import Remote, is_url, public
-from packhorse.sources.remote.hub import HUB, hub_files
+from packhorse.sources.remote.hub import HUB, Hub
 from packhorse.sources.remote.listing import list_url
 from packhorse.sources.selected import Projected
+from packhorse.sources.stated import with_stated
 from packhorse.sources.stored import Stored, cache
 from packhorse.store.manifest import is_store
 from packhorse.store.read import Store
@@ -73,13 +73,15 @@ class Found:
     """Of MDS: each folder's index, and the way to its shards."""
     split: str | None = None
     """The split to take from a DatasetDict."""
+    classes: Any = None
+    """The classes of folders, as they are given or as a card states them."""
 
 
 def find_paths(paths: Any, asked: Asked) -> Found:
     """What the arguments of ``ph.read`` or ``ph.stream`` name."""
     checks.one_of("format", asked.format, (None, *FORMATS, *_ALIASES))
-    decoding = decoding_for(asked)
-    wanted = None if asked.columns is None else tuple(checks.names("columns", asked.columns))
+    decoding_for(asked)  # Its options are checked before any file is looked for.
+    wanted = _columns(asked)
 
     names = [name for path in spelled(paths) for name in expanded(_local(path))]
     given = _ALIASES.get(asked.format or "", asked.format)
@@ -111,11 +113,12 @@ def find_paths(paths: Any, asked: Asked) -> Found:
 
     partitions.check_no_log(names)
     remote = _remote(asked)
+    hub = Hub(remote, choice)
 
     @functools.cache
     def afar(url: str) -> tuple[list[File], str | None]:
         if HUB.fullmatch(url):
-            return hub_files(url, remote, choice, is_data), "hf://datasets"
+            return hub.files(url), "hf://datasets"
         return list_url(url, remote)
 
     far = len(names) == 1 and is_url(names[0]) and not HUB.fullmatch(names[0])
@@ -133,13 +136,11 @@ def find_paths(paths: Any, asked: Asked) -> Found:
         return Found(label, names, [], "mds", None, wanted, indexes)
 
     tokens = given == "megatron" or (given is None and asked.dtype is not None)
-    if all((hub := HUB.fullmatch(name)) and not hub[3] for name in names):
+    if all((match := HUB.fullmatch(name)) and not match[3] for name in names):
         split = splits.ALL  # It has been chosen by the repository's card.
     named = layouts.with_prefixes(names, given)
     files, format = discover(named, "bin" if tokens else given, afar, split)
-    if (
-        format in MEDIA and asked.split is not None
-    ):  # The classes are the folders below the split's.
+    if format in MEDIA and asked.split is not None:  # Classes are the folders below the split's.
         names = splits.folders_of([file.name for file in files], asked.split) or names
     if format == "bin":
         if given is None and (other := {format_of(file.name) for file in files} - _BARE):
@@ -151,12 +152,17 @@ def find_paths(paths: Any, asked: Asked) -> Found:
             f"The metadata must have one format, found {listing(tables)}. Keep one kind."
         )
     asked.check_for(format, *kinds)
-    reader = None if format in (*MEDIA, "bin", "megatron") else reader_for(format, decoding, asked)
+    asked, parsed = with_stated(asked, files, format), format not in (*MEDIA, "bin", "megatron")
+    reader = reader_for(format, decoding_for(asked), asked) if parsed else None
     if reader is not None and format in partitions.FORMATS:
         files = partitions.partitioned(names, files, reader)
         with contextlib.suppress(DataError):  # A damaged file is reported when it is read.
-            reader = reader.described_by(files[0], wanted)
-    return Found(label, names, files, format, reader, wanted)
+            reader = reader.described_by(files[0], _columns(asked))
+    return Found(label, names, files, format, reader, _columns(asked), classes=asked.classes)
+
+
+def _columns(asked: Asked) -> tuple[str, ...] | None:
+    return None if asked.columns is None else tuple(checks.names("columns", asked.columns))
 
 
 def _folders(

@@ -14,7 +14,7 @@ import stat
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import IO, TYPE_CHECKING, Any
 
@@ -85,11 +85,18 @@ class File:
     checksum: int = field(default=0, repr=False)
     partition: tuple[tuple[str, pa.Scalar], ...] = field(default=(), repr=False, compare=False)
     seen: list[str] = field(default_factory=list, repr=False, compare=False)
+    stated: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    """What a server or a card says of it: options of ``ph.read``, and its ``compression``."""
+    coded: bool = field(default=False, repr=False)
+    """Whether its server sends it with a Content-Encoding."""
+    keep: bool = field(default=False, repr=False, compare=False)
+    """Whether it is part of a stream, whose first bytes are read more than once."""
 
     @property
     def compression(self) -> str | None:
-        """The compression that the name's ending stands for."""
-        return COMPRESSIONS.get(os.path.splitext(self.name)[1].lower())
+        """The compression that the name's ending stands for, or else that the server states."""
+        ending = os.path.splitext(self.name)[1].lower()
+        return COMPRESSIONS.get(ending, self.stated.get("compression"))
 
 
 class _Archive:
@@ -216,9 +223,14 @@ def open_raw(file: File, stop: int | None = 2**62) -> IO[bytes]:
         return open_local(file.real)
     size = file.size if file.member is None else file.member[1]
     version = None if file.modified is None else str(file.modified)
-    fetch = functools.partial(file.remote.fetch, file.url, size, version)
+    fetch = functools.partial(
+        file.remote.fetch, file.url, size, version, coded=file.coded, keep=file.keep
+    )
     if file.member is not None:
-        return zipfile.ZipFile(Reader(fetch, size, size)).open(file.member[0])
+        archive = zipfile.ZipFile(raw := Reader(fetch, size, None))
+        info, member = archive.getinfo(file.member[0]), archive.open(file.member[0])
+        raw.stop = min(raw.tell() + info.compress_size, size)
+        return member
     return Reader(fetch, size, stop and min(stop, size))  # type: ignore[return-value]
 
 

@@ -1,9 +1,11 @@
-"""A disk cache of fetched bytes, which the processes of one machine share."""
+"""Fetched bytes that are kept: on the disk for all processes of a machine, or briefly in memory."""
 
 import contextlib
 import os
 import re
+import threading
 import time
+from collections.abc import Callable
 
 import filelock
 import xxhash
@@ -12,6 +14,33 @@ from packhorse.store.cache import cache_folder
 
 _OURS = re.compile(r"[0-9a-f]{32}\.fetched(\.unfinished)?")
 _CHECK_BYTES = 8
+_FIRST_BYTES = 256 << 20
+
+
+class FirstBytes:
+    """The first 256 MB that a stream fetches, until it is well past them.
+
+    A stream's beginning is read several times: for its columns, by a Loader's checks, and by the loop.
+    """
+
+    def __init__(self) -> None:
+        self._pieces: dict[str, bytes] = {}
+        self._locks: dict[tuple[str, int], threading.Lock] = {}
+        self._bytes = 0
+
+    def get(self, key: str, fetch: Callable[[], bytes]) -> bytes:
+        """The piece under a key. It is fetched unless it is here, or on its way."""
+        if self._bytes > 5 * _FIRST_BYTES:
+            self._pieces, self._locks = {}, {}
+            return fetch()
+        # A fork lacks the threads that were fetching, so it has locks of its own.
+        with self._locks.setdefault((key, os.getpid()), threading.Lock()):
+            if (data := self._pieces.get(key)) is None:
+                data = fetch()
+                self._bytes += max(len(data), 4096)
+                if self._bytes <= _FIRST_BYTES:
+                    self._pieces[key] = data
+            return data
 
 
 class DiskCache:

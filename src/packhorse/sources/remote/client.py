@@ -11,6 +11,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 from packhorse import limits
@@ -18,7 +19,17 @@ from packhorse.background import side_by_side
 from packhorse.errors import DataError, MissingExtraError, RemoteError, require
 from packhorse.hashing import digest
 from packhorse.messages import printable
-from packhorse.sources.remote.cache import DiskCache
+from packhorse.sources.remote.cache import DiskCache, FirstBytes
+from packhorse.sources.remote.faults import asked_wait, causes_of, kind_of, status_of
+from packhorse.sources.remote.web import (
+    PINNED,
+    Answer,
+    hub_file,
+    is_web,
+    range_headers,
+    web_facts,
+    web_request,
+)
 
 T = TypeVar("T")
 REQUEST_BYTES = 8 << 20
@@ -45,7 +56,7 @@ def public(path: str) -> str:
     if not is_url(path):
         return path
     # Elsewhere a question mark is a pattern's, unless a name and a value follow it.
-    query = r"[?#]" if path.lower().startswith(("http://", "https://")) else r"\?[\w.-]+="
+    query = r"[?#]" if is_web(path) else r"\?[\w.-]+="
     user = r"(?<=://)(?:[^/?#]*@|[^/:@\[]*:(?!\d*(?:[/?#]|\Z))[^@]*@)"
     return re.split(query, re.sub(user, "", path, count=1))[0]
 
@@ -69,9 +80,11 @@ class Remote:
         self._retries = retries
         self.timeout = timeout
         self._cache = DiskCache(cache_bytes) if cache_bytes else None
-        self._systems: dict[tuple[str, int], Any] = {}
+        self._systems: dict[tuple[str, bool, int], Any] = {}
         self._secrets: set[str] = set()
         self._whole: dict[str, bytes] = {}
+        self._coded: set[str] = set()
+        self._first = FirstBytes()
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -85,26 +98,34 @@ class Remote:
         self._secrets.update(text for text in _texts_in(options) if len(text) > 3)
         return options
 
-    def system(self, url: str) -> Any:
-        """The file system for a URL."""
+    def system(self, url: str, *, writing: bool = False) -> Any:
+        """The file system for a URL. One for ``writing`` keeps its client's own limits and retries."""
         protocol = url.partition("://")[0].lower()
         with self._lock:
-            if (key := (protocol, os.getpid())) not in self._systems:
-                require(_CLIENTS.get(protocol, "fsspec"), f"Reading {protocol}://")
+            if (key := (protocol, writing, os.getpid())) not in self._systems:
+                client = require(_CLIENTS.get(protocol, "fsspec"), f"Reading {protocol}://")
                 options = {"skip_instance_cache": True, **self.options}
+                if not writing:
+                    options |= _stall_limits(client, options, self.timeout)
                 try:
                     self._systems[key] = require("fsspec", "A URL").filesystem(protocol, **options)
                 except ImportError as error:
                     raise MissingExtraError(f"Reading {protocol}:// needs more: {error}.") from None
                 except (TypeError, ValueError) as error:
                     raise DataError(f"{public(url)} can't be read: {self._said(error)}.") from None
+                if client.__name__ == "s3fs" and not writing:
+                    self._systems[key].retries = 1  # Its tries would multiply with ours.
             return self._systems[key]
 
     def ask(self, url: str, method: str, **options: Any) -> Any:
         """Call a method of the file system on a URL, once."""
-        system = self.system(url)
-        if system.async_impl:
-            options["timeout"] = self.timeout
+        if method == "cat_file" and not options and PINNED.fullmatch(url):
+            return hub_file(self.options, self.timeout, url).body
+        system, protocol = self.system(url), url.partition("://")[0].lower()
+        if system.async_impl and _CLIENTS.get(protocol) not in ("s3fs", "aiohttp"):
+            options["timeout"] = self.timeout  # This limits the whole request.
+        if protocol == "hf" and method == "cat_file":
+            options["cache_type"] = "none"
         return getattr(system, method)(url, **options)
 
     def patiently(self, url: str, request: Callable[[], T]) -> T:
@@ -116,7 +137,7 @@ class Remote:
             except (DataError, MissingExtraError, RemoteError):
                 raise
             except Exception as error:  # Each client has errors of its own.
-                fault, cause = _kind_of(error), self._said(error)
+                fault, cause, asked = kind_of(error), self._said(error), asked_wait(error) or 0
             if fault == "absent":
                 raise RemoteError(f"{name} does not exist ({cause}). Check the URL.")
             if fault == "refused":
@@ -128,16 +149,22 @@ class Remote:
                 self._systems.clear()  # A token may have expired.
             elif attempt < self._retries:
                 wait = min(FIRST_WAIT_SECONDS * 2**attempt, _LONGEST_WAIT_SECONDS)
-                _log.info("%s: %s; trying again", name, cause)
-                time.sleep(wait * _jitter.uniform(0.5, 1))
+                if asked > (limit := limits.RETRY_SECONDS).value:
+                    raise RemoteError(
+                        f"{name}: the server asks for a wait of {asked:,.0f} seconds ({cause}), and "
+                        f"may ask for at most {limit}. Resume later. {limit.remedy}"
+                    )
+                wait = asked + wait * _jitter.uniform(0.5, 1)
+                _log.info("%s: %s; trying again in %.1f s", name, cause, wait)
+                time.sleep(wait)
         raise RemoteError(
             f"{name} can't be read: {cause}, in each of {self._retries + 1} tries. Resume when the "
             "server is back, or raise retries= or timeout=."
         )
 
     def _said(self, error: BaseException) -> str:
-        *_, cause = _causes(error)
-        if (status := _status(error)) is not None:
+        *_, cause = causes_of(error)
+        if (status := status_of(error)) is not None:
             return f"status {status}"
         text = re.sub(r"(?s)\w+://.*", "...", str(cause if str(cause) else error))
         for secret in sorted(self._secrets, key=len, reverse=True):
@@ -150,6 +177,8 @@ class Remote:
 
         def request() -> dict[str, Any]:
             system = self.system(url)
+            if is_web(url):
+                return web_facts(system, url)
             fresh = {"refresh": True} if "s3" in system.protocol else {}
             if not fresh:
                 system.invalidate_cache()
@@ -157,56 +186,84 @@ class Remote:
 
         return self.patiently(url, request)
 
-    def fetch(self, url: str, size: int, version: str | None, start: int, stop: int) -> bytes:
-        """Some bytes of an object that was found with this size and version. None never changes."""
+    def fetch(
+        self,
+        url: str,
+        size: int,
+        version: str | None,
+        start: int,
+        stop: int,
+        *,
+        coded: bool = False,
+        keep: bool = False,
+    ) -> bytes:
+        """Some bytes of an object that was found with this size and version. None never changes.
+
+        A ``coded`` object is stored with a Content-Encoding, and its size counts the encoded bytes.
+        With ``keep``, the first bytes of objects that never change stay in memory for a while.
+        """
         stop = min(stop, size)
         if start >= stop:
             return b""
         if (whole := self._whole.get(url)) is not None:
             return whole[start:stop]
+        if coded:
+            self._coded.add(url)
         cache, key = self._cache if version != "" else None, digest(url, size, version, start, stop)
         if cache is not None and (data := cache.get(key)) is not None:
             return data
 
         def some(begin: int) -> bytes:
-            end = min(begin + REQUEST_BYTES, stop)
-            return self.patiently(url, lambda: self._range(url, size, version, begin, end))
+            end, pieces = min(begin + REQUEST_BYTES, stop), []
+            while begin < end:  # A server may send a shorter range, if it says so.
+                request = partial(self._range, url, size, version, begin, end)
+                pieces.append(self.patiently(url, request))
+                begin += len(pieces[-1])
+            return b"".join(pieces)
 
-        data = b"".join(side_by_side(some, range(start, stop, REQUEST_BYTES), 4))
-        # Afterwards, so that no byte of a newer version can have been taken for this one's.
-        self.check_unchanged(url, size, version)
+        def checked() -> bytes:
+            data = b"".join(side_by_side(some, range(start, stop, REQUEST_BYTES), 4))
+            # Afterwards, so that no byte of a newer version can have been taken for this one's.
+            self.check_unchanged(url, size, version)
+            return data
+
+        data = self._first.get(key, checked) if keep and version is None else checked()
         if cache is not None:
             cache.put(key, data)
         return data
 
     def _range(self, url: str, size: int, version: str | None, start: int, stop: int) -> bytes:
-        def check_whole(length: int | None) -> None:
-            limit = limits.DOWNLOAD_BYTES
-            if length == size > max(stop - start, limit.value):
+        """The bytes from ``start`` on, up to ``stop`` or to where the server says that they end."""
+        limit, coded = limits.DOWNLOAD_BYTES, url in self._coded
+        most = max(stop - start, limit.value)
+
+        def check_length(length: int) -> None:
+            if length > most:
                 raise RemoteError(
                     f"{printable(public(url))}: the server sends only whole files, and one may then "
                     f"have at most {limit}. Download it first. {limit.remedy}"
                 )
 
-        async def check_headers(
-            response: Any,
-        ) -> None:  # aiohttp calls it before it reads the body.
-            check_whole(response.content_length)
-
-        early = {"raise_for_status": check_headers} if url.lower().startswith("http") else {}
+        headers = range_headers(start, stop)
         try:
-            data: bytes = self.ask(url, "cat_file", start=start, end=stop, **early)
+            if is_web(url):
+                answer = web_request(self.system(url), "GET", url, headers, check_length, not coded)
+            elif PINNED.fullmatch(url):
+                answer = hub_file(self.options, self.timeout, url, **headers)
+            else:
+                answer = Answer(206, {}, self.ask(url, "cat_file", start=start, end=stop))
         except Exception as error:
-            if _kind_of(error) == "refused" and _status(error) not in (401, 403):
+            if kind_of(error) == "refused" and status_of(error) not in (401, 403):
                 self.check_unchanged(url, size, version)  # It may have become shorter.
             raise
-        if len(data) == size > stop - start:  # The server does not take ranges.
-            check_whole(size)
+        data = answer.body
+        if fault := _fault_in(answer, size, version, start, stop, coded):
+            self.check_unchanged(url, size, version)
+            raise OSError(fault)
+        if len(data) > stop - start:  # The server does not take ranges.
+            check_length(size)
             self._whole = dict([*list(self._whole.items())[-15:], (url, data)])
             return data[start:stop]
-        if len(data) != stop - start:
-            self.check_unchanged(url, size, version)
-            raise OSError(f"it gave {len(data):,} bytes of {stop - start:,}")
         return data
 
     def check_unchanged(self, url: str, size: int, version: str | None) -> None:
@@ -221,43 +278,42 @@ class Remote:
             )
 
 
+def _fault_in(
+    answer: Answer, size: int, version: str | None, start: int, stop: int, coded: bool
+) -> str | None:
+    """Why an answer is not the range that was asked for, its beginning, or the whole object."""
+    length = len(answer.body)
+    first, last = answer.span or ((0, size) if length == size else (start, stop))
+    if length != last - first or not length:
+        return f"it gave {length:,} bytes of {last - first:,}"
+    if (first, last) != (0, size) and (first != start or last > stop):
+        return f"it gave the bytes from {first:,} to {last:,} for those from {start:,} to {stop:,}"
+    if coded != bool(answer.coding):  # The length and the tag are then another encoding's.
+        return "it gave another encoding of the file" if coded else None
+    tag = answer.headers.get("ETag", "").removeprefix("W/")
+    tagged = tag.startswith('"') and (version or "").endswith('"')
+    if (answer.span and answer.size not in (None, size)) or (
+        tagged and tag != str(version).removeprefix("W/")
+    ):
+        return "it gave another version of the file"
+    return None
+
+
+def _stall_limits(client: Any, options: dict[str, Any], seconds: float) -> dict[str, Any]:
+    """The options with which a client gives up when nothing has arrived for so long."""
+    if client.__name__ == "aiohttp":
+        stall = client.ClientTimeout(total=None, sock_connect=seconds, sock_read=seconds)
+        return {"client_kwargs": {"timeout": stall, **(options.get("client_kwargs") or {})}}
+    if client.__name__ == "s3fs":
+        once = {"total_max_attempts": 1}
+        ours = {"connect_timeout": seconds, "read_timeout": seconds, "retries": once}
+        return {"config_kwargs": ours | (options.get("config_kwargs") or {})}
+    return {}
+
+
 def _texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield from (value, *value.split())
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _texts_in(item)
-
-
-def _causes(error: BaseException) -> Iterator[BaseException]:
-    yield error
-    if error.__cause__ is not None:
-        yield from _causes(error.__cause__)
-
-
-def _status(error: BaseException) -> int | None:
-    """The HTTP status behind an error of aiohttp, botocore, gcsfs or the Hub's client."""
-    for cause in _causes(error):
-        response = getattr(cause, "response", None)
-        details = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
-        for status in (
-            getattr(cause, "status", None),
-            getattr(cause, "code", None) if not hasattr(cause, "status") else None,
-            getattr(response, "status_code", None),
-            details.get("HTTPStatusCode"),
-        ):
-            if isinstance(status, int) and status >= 400:
-                return status
-    return None
-
-
-def _kind_of(error: BaseException) -> str:
-    """Whether a fault is that the object is "absent", that it is "refused", or may be "passing"."""
-    status = _status(error)
-    *_, cause = _causes(error)
-    if status == 404 or (status is None and isinstance(cause, FileNotFoundError)):
-        return "absent"
-    if status is not None:
-        return "passing" if status >= 500 or status in (408, 429) else "refused"
-    unknown = isinstance(cause, PermissionError) or "Credentials" in type(cause).__name__
-    return "refused" if unknown or type(cause) in (TypeError, ValueError) else "passing"

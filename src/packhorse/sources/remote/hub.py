@@ -1,105 +1,102 @@
-"""The files of one split of a dataset on the Hugging Face Hub, all at one commit."""
+"""The files of datasets on the Hugging Face Hub, each dataset at one commit."""
 
-import fnmatch
+import functools
+import json
 import re
-from collections.abc import Callable
+import threading
+from dataclasses import replace
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from packhorse.errors import DataError
-from packhorse.messages import listing, printable, show
+from packhorse.messages import printable, show
+from packhorse.sources.discover import is_data, metadata_above
 from packhorse.sources.opening import File
+from packhorse.sources.remote import card
 from packhorse.sources.remote.client import Remote
 from packhorse.sources.remote.listing import remote_file
+from packhorse.sources.remote.web import hub_request
+from packhorse.sources.splits import files_of
 
 HUB = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?/?(.*)")
-_SPLITS = {
-    "train": "train|training",
-    "validation": "validation|valid|val|dev",
-    "test": "test|testing|eval|evaluation",
-}
+_SETTINGS = ".huggingface.yaml"
 
 
-def hub_files(
-    url: str,
-    remote: Remote,
-    choice: tuple[str | None, str | None, str | None],
-    is_data: Callable[[str], bool],
-) -> list[File]:
-    """The files for a split, a config and a revision; or those that the URL's own path names."""
-    import huggingface_hub
+class Hub:
+    """Lists URLs for one call of ``ph.read``, so that all those of a dataset get the same commit."""
 
-    (split, config, revision), match = choice, HUB.fullmatch(url)
-    assert match is not None
-    repository, path = match[1], match[3].rstrip("/")
-    revision = revision or (match[2] and unquote(match[2]))
+    def __init__(self, remote: Remote, choice: tuple[str | None, str | None, str | None]) -> None:
+        self._remote = remote
+        self._split, self._config, self._revision = choice
+        self._page = functools.cache(self._fetch_page)
+        self._lock = threading.Lock()
 
-    def request() -> Any:
-        options = remote.options
-        api = huggingface_hub.HfApi(options.get("endpoint"), options.get("token"))
-        return api.dataset_info(
-            repository, revision=revision, files_metadata=True, timeout=remote.timeout
-        )
-
-    info = remote.patiently(url, request)
-    sizes = {each.rfilename: each.size for each in info.siblings or ()}
-    if path:
-        if config:
+    def files(self, url: str) -> list[File]:
+        """The files of the chosen split and config; or those that the URL's own path names."""
+        match = HUB.fullmatch(url)
+        assert match is not None
+        repository, own, path = match[1], match[2] and unquote(match[2]), match[3].rstrip("/")
+        if own and self._revision not in (None, own):
+            raise DataError(
+                f"{printable(url)} names another revision than revision=. Leave one out."
+            )
+        if path and self._config:
             raise DataError(f"{printable(url)} names files itself, so leave out config=.")
-        names = _matching(sizes, [path, f"{path}/**"])
-    else:
-        configs = (info.card_data.to_dict() if info.card_data else {}).get("configs") or []
-        splits = _splits(url, list(filter(is_data, sizes)), configs, config)
-        names = splits[_chosen(url, "split", split, list(splits))]
-    base = f"hf://datasets/{repository}@{info.sha}"
-    return [remote_file(f"{base}/{name}", sizes[name], None, remote) for name in names]
-
-
-def _chosen(url: str, what: str, given: str | None, known: list[str]) -> str:
-    if given in known or (given is None and len(known) == 1):
-        return given or known[0]
-    problem = f"needs {what}=" if given is None else f"has no {what} {show(given)}"
-    raise DataError(f"{printable(url)} {problem}. Its {what}s are: {listing(known)}.")
-
-
-def _splits(
-    url: str, names: list[str], configs: list[Any], config: str | None
-) -> dict[str, list[str]]:
-    """Each split's files: as the dataset's card says, or else by the words in their names."""
-    by_name = {each.get("config_name", "default"): each for each in configs} or {"default": {}}
-    default = next((k for k, v in by_name.items() if v.get("default") or k == "default"), None)
-    chosen = by_name[_chosen(url, "config", config or default, list(by_name))]
-    folder = chosen.get("data_dir", "").strip("/")
-    folder += "/" * bool(folder)
-    declared = chosen.get("data_files")
-    if declared is not None:
-        if isinstance(declared, str) or not all(isinstance(each, dict) for each in declared):
-            declared = [{"split": "train", "path": declared}]
-        return {
-            each["split"]: _matching(names, [folder + p for p in _several(each["path"])])
-            for each in declared
+        api, revision = (
+            f"api/datasets/{repository}",
+            quote(self._revision or own or "main", safe=""),
+        )
+        with self._lock:
+            info = self._page(repository, f"{api}/revision/{revision}?expand=sha&expand=cardData")[
+                0
+            ]
+            above = quote(re.split(r"[*?[]", path)[0].rpartition("/")[0], safe="")
+            sizes = self._sizes(repository, f"{api}/tree/{info['sha']}/{above}".rstrip("/"))
+        base = f"hf://datasets/{repository}@{info['sha']}"
+        files = {
+            name: remote_file(f"{base}/{name}", sizes[name], None, self._remote) for name in sizes
         }
-    names = [name for name in names if name.startswith(folder)]
-    found = {
-        split: list(filter(re.compile(rf"(^|[-._ /0-9])({words})[-._ /0-9]").search, names))
-        for split, words in _SPLITS.items()
-    }
-    return {split: files for split, files in found.items() if files} or {"train": names}
+        if path:
+            names = [path] if path in files else card.matching(files, [path, f"{path}/**"])
+            return [files[name] for name in sorted(names, key=lambda name: name.split("/"))]
+        data = (info.get("cardData") or {}) | self._settings(files.get(_SETTINGS))
+        if (script := f"{repository.partition('/')[2]}.py") in files and not data.get("configs"):
+            raise DataError(
+                f"{printable(url)}: its rows are made by the script {show(script)}, which is not run. "
+                f'Name its files in the path, as in "{printable(url)}/data/train*".'
+            )
+        splits, stated = card.read(url, data, self._config, list(filter(is_data, files)))
+        names = files_of(url, splits, self._split)
+        names += [] if data.get("configs") else metadata_above(list(files), names)
+        return [replace(files[name], stated=stated) for name in names]
 
+    def _fetch_page(self, repository: str, path: str) -> tuple[Any, str | None]:
+        """An answer of the API, and the link to its next page."""
 
-def _several(value: str | list[str]) -> list[str]:
-    return [value] if isinstance(value, str) else value
+        def request() -> tuple[Any, str | None]:
+            response = hub_request(self._remote.options, self._remote.timeout, path)
+            return json.loads(response.content), response.links.get("next", {}).get("url")
 
+        return self._remote.patiently(f"hf://datasets/{repository}", request)
 
-def _matching(names: Any, patterns: list[str]) -> list[str]:
-    """A star stays within a folder, and two do not."""
+    def _sizes(self, repository: str, tree: str) -> dict[str, int]:
+        """All files below a folder. The list in a dataset's own record is cut short if it is long."""
+        sizes: dict[str, int] = {}
+        link: str | None = f"{tree}?recursive=true"
+        while link is not None:
+            entries, link = self._page(repository, link)
+            sizes |= {each["path"]: each["size"] for each in entries if each["type"] == "file"}
+        return {name: sizes[name] for name in sorted(sizes, key=lambda name: name.split("/"))}
 
-    def fits(parts: list[str], wanted: list[str]) -> bool:
-        if not wanted or not parts:
-            return not wanted and not parts
-        if wanted[0] == "**":
-            return len(wanted) == 1 or fits(parts, wanted[1:]) or fits(parts[1:], wanted)
-        return fnmatch.fnmatchcase(parts[0], wanted[0]) and fits(parts[1:], wanted[1:])
+    def _settings(self, file: File | None) -> dict[str, Any]:
+        """What a repository says in a file of its own, which comes before the card."""
+        import yaml  # type: ignore[import-untyped]  # The Hub's client depends on it.
 
-    wanted = [pattern.removeprefix("./").split("/") for pattern in patterns]
-    return [name for name in names if any(fits(name.split("/"), each) for each in wanted)]
+        if file is None:
+            return {}
+        try:
+            return dict(
+                yaml.safe_load(self._remote.fetch(file.url, file.size, None, 0, file.size)) or {}
+            )
+        except (yaml.YAMLError, TypeError, ValueError):
+            raise card.refusal(file.name, "is no mapping in YAML") from None

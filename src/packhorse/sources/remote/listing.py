@@ -1,12 +1,14 @@
 """The objects that a URL names."""
 
 import re
+from dataclasses import replace
 
 from packhorse.errors import DataError
 from packhorse.hashing import digest
 from packhorse.messages import printable
 from packhorse.sources.opening import File
 from packhorse.sources.remote.client import Remote, public, version_of
+from packhorse.sources.remote.headers import stated_by
 
 
 def list_url(url: str, remote: Remote) -> tuple[list[File], str | None]:
@@ -25,10 +27,13 @@ def list_url(url: str, remote: Remote) -> tuple[list[File], str | None]:
             "that is cut short can't be noticed. Download it first."
         )
     else:
-        return [remote_file(url, facts["size"], version_of(facts), remote)], None
+        file = remote_file(url, facts["size"], version_of(facts), remote)
+        if (answer := facts.get("answer")) is not None:
+            file = replace(file, stated=stated_by(answer, file.name), coded=bool(answer.coding))
+        return [file], None
     files = [
         remote_file(f"{protocol}://{path}", facts["size"], version_of(facts), remote)
-        for path, facts in found.items()
+        for path, facts in sorted(found.items(), key=lambda item: item[0].split("/"))
         if facts["type"] == "file" and not path.endswith("/")
     ]
     return files, folder

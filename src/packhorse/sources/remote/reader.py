@@ -9,6 +9,7 @@ from packhorse.background import later
 
 BLOCK_BYTES = 2 << 20
 _AHEAD = 3
+_LINE_BYTES = 64 << 10
 
 
 class Reader(io.RawIOBase):
@@ -17,9 +18,9 @@ class Reader(io.RawIOBase):
     def __init__(self, fetch: Callable[[int, int], bytes], size: int, stop: int | None) -> None:
         self._fetch = fetch
         self._size = size
-        self._stop = stop
-        self._at = self._read_blocks = 0
-        self._blocks: dict[int, Future[bytes]] = {}
+        self.stop = stop
+        self._at, self._current, self._read_blocks = 0, -1, 0
+        self._blocks: list[tuple[int, int, Future[bytes]]] = []
 
     def readable(self) -> bool:
         return True
@@ -42,23 +43,36 @@ class Reader(io.RawIOBase):
     def read(self, size: int | None = -1) -> bytes:
         stop = self._size if size is None or size < 0 else min(self._at + size, self._size)
         start, self._at = self._at, max(self._at, stop)
-        if self._stop is None or start >= stop:
+        if self.stop is None or start >= stop:
             return self._fetch(start, stop)
-        return b"".join(
-            self._block(number)[max(0, start - number * BLOCK_BYTES) : stop - number * BLOCK_BYTES]
-            for number in range(start // BLOCK_BYTES, (stop - 1) // BLOCK_BYTES + 1)
-        )
+        pieces = []
+        while start < stop:
+            first, data = self._block(start, stop)
+            pieces.append(data[start - first : stop - first])
+            start = first + len(data)
+        return b"".join(pieces)
 
-    def _block(self, number: int) -> bytes:
-        assert self._stop is not None
-        if number - 1 in self._blocks or not self._blocks:
+    def _block(self, start: int, wanted: int) -> tuple[int, bytes]:
+        """The block that has the byte ``start``, and where it begins."""
+        assert self.stop is not None
+        # A shard looks for its first line, and then steps back to it.
+        self._blocks = [block for block in self._blocks if block[1] > start - _LINE_BYTES]
+        if not any(first <= start < stop for first, stop, _ in self._blocks):
+            # Past the stop there is only the rest of a line, and the next shard fetches it too.
+            past = min(max(wanted, start + _LINE_BYTES), self._size)
+            begin = 0 if start < min(_LINE_BYTES, BLOCK_BYTES, self.stop) else start
+            self._blocks = [self._begun(begin, self.stop if start < self.stop else past)]
+        at = sum(stop <= start for _, stop, _ in self._blocks)
+        first, _, block = self._blocks[at]
+        if first > self._current:
             self._read_blocks += 1
+        self._current = first
         # A reader that wants only the beginning must not pay for more.
         ahead = min(_AHEAD, 2 * (self._read_blocks - 1))
-        last = max(number, min(number + ahead, (self._stop - 1) // BLOCK_BYTES))
-        self._blocks = {
-            each: self._blocks.get(each)
-            or later(self._fetch, each * BLOCK_BYTES, (each + 1) * BLOCK_BYTES)
-            for each in range(number, last + 1)
-        }
-        return self._blocks[number].result()
+        while len(self._blocks) <= at + ahead and self._blocks[-1][1] < self.stop:
+            self._blocks.append(self._begun(self._blocks[-1][1], self.stop))
+        return first, block.result()
+
+    def _begun(self, start: int, stop: int) -> tuple[int, int, Future[bytes]]:
+        stop = min(stop, (start // BLOCK_BYTES + 1) * BLOCK_BYTES)
+        return start, stop, later(self._fetch, start, stop)
