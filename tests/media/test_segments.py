@@ -117,6 +117,11 @@ def test_other_names_for_the_times_are_asked_about_if_rows_share_a_file(tmp_path
     assert np.array_equal(table.audio(offset=start, end=end)[1]["audio"], samples[24000:32000])
 
 
+def test_the_columns_of_times_are_found_in_any_case_of_letters(tmp_path):
+    table, samples = manifest(tmp_path, [{"Offset": 1, "DURATION": 0.5}], column="audio")
+    assert np.array_equal(table.audio()[0]["audio"], samples[16000:24000])
+
+
 def without_xing(contents):
     second = next(at for at in itertools.count(100) if contents[at : at + 2] == contents[:2])
     assert b"Xing" in contents[:second]

@@ -33,7 +33,8 @@ class Recording:
         file = self.file
         # libsndfile reads what there is of a file that was cut short, and only notes it in its log.
         # Recorders that can't seek write a size of 0, or the largest.
-        if any(0 < int(size) < 0x7F000000 for size in _CUT_SHORT.findall(file.extra_info)):
+        log = file.extra_info
+        if "should be" in log and any(0 < int(n) < 0x7F000000 for n in _CUT_SHORT.findall(log)):
             raise ValueError("it is shorter than its header says")
         begin = max(0, min(start, self.last_seek) - _RUN_UP.get(file.subtype, 0))
         if begin:

@@ -89,11 +89,12 @@ def segments_of(
 ) -> Segments | None:
     """The arguments of ``.audio()``, with "auto" settled by the names of the columns."""
     names, sure = source.column_names, duration != "auto" or column == _NEMO
+    spelled = {name.lower(): name for name in sorted(names)}
     if duration == "auto":
-        duration = "duration" if "duration" in names and offset and end is None else None
+        duration = spelled.get("duration") if offset and end is None else None
     if offset == "auto":
         # Beside an onset, an offset is where the sound ends.
-        offset = "offset" if "offset" in names and "onset" not in names else None
+        offset = None if "onset" in spelled else spelled.get("offset")
         if offset is None or (duration is None and end is None):
             _check_other_times(source, column, offset)
     if duration is not None and end is not None:

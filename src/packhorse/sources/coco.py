@@ -5,7 +5,7 @@ import re
 from packhorse.errors import DataError
 from packhorse.messages import printable
 
-_NAME = re.compile(r"\.json(\.\w+)?\Z", re.IGNORECASE)
+JSON_NAME = re.compile(r"\.json(\.\w+)?\Z", re.IGNORECASE)
 _SECOND_ROW = re.compile(rb"\}[ \t\r]*\n\s*\{")
 _TABLES = {
     re.compile(rb'"images"\s*:\s*\[\s*\{'): (b'"file_name"', b'"coco_url"'),
@@ -18,7 +18,7 @@ _HEAD = 1 << 20
 
 def check_not_coco(name: str, head: bytes) -> None:
     """Refuse a ``.json`` file whose beginning is that of one object with COCO's tables in it."""
-    if not _NAME.search(name):
+    if not JSON_NAME.search(name):
         return
     head = head[:_HEAD].lstrip()
     if not head.startswith(b"{") or _SECOND_ROW.search(head):

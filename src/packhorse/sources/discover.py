@@ -54,7 +54,7 @@ _SYSTEM = re.compile(
 _MDS = re.compile(r"\.mds(\.(zstd|gz|bz2|br|snappy))?\Z")
 SCAN = re.compile(r"\.(nii(\.gz)?|nrrd|nhdr|mh[ad]|dcm)\Z", re.IGNORECASE)
 _NOTE = re.compile(r"(readme|licen[cs]e|notice|copying|citation)(\.\w+)?", re.IGNORECASE)
-_METADATA = re.compile(r"(.*[/\\])?metadata\.(jsonl|csv|parquet)", re.DOTALL)
+_METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 
 
 def spelled(paths: Any) -> list[str]:
@@ -299,7 +299,7 @@ def metadata_above(names: list[str], split: list[str]) -> list[str]:
 
 def is_metadata(name: str) -> bool:
     """Whether a file has the name of the table that describes the images or the sound beside it."""
-    return _METADATA.fullmatch(name) is not None
+    return name.endswith(_METADATA) and os.path.basename(name) in _METADATA
 
 
 def _is_note(name: str) -> bool:

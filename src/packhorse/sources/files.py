@@ -21,6 +21,7 @@ from packhorse.errors import DataError
 from packhorse.hashing import digest, stronger
 from packhorse.messages import printable
 from packhorse.sources.base import Call, Index, Operator, Source
+from packhorse.sources.coco import JSON_NAME
 from packhorse.sources.contents import contents_of, digest_file
 from packhorse.sources.formats import Block, Filling, Format, Misfit, Parsed
 from packhorse.sources.opening import File, check_unchanged
@@ -78,6 +79,8 @@ class Files(Operator):
         contents = list(map(digest_file, self.files)) if self.small and not self._far else None
         key = digest(_READERS, found, contents, repr(self.format), self.columns)
         key = stronger(key, self.format.revision)
+        # A COCO file must be refused, and not be served as the one row that was cached for it.
+        key = stronger(key, 1 if JSON_NAME.search(self.files[0].name) else None)
         key = stronger(key, partitions_of(self.files) or None)
         return key if contents else stronger(key, contents_of(self.files))
 
