@@ -170,6 +170,8 @@ class Encoder:
         if TOKENS in columns and source.about.chat is not None:
             raise DataError("The chats are tokenized already. Keep one .chat(model).")
         fields, counts = self.reader.columns(list(columns)), Counter[str]()
+        for name in consumed(fields):
+            source.about.check_as_written(name)
         read = {
             name: with_short_digits(columns[name]) for names in fields.values() for name in names
         }

@@ -169,7 +169,8 @@ class FileShards(Shards):
                 column = Gappy(values, np.dtype(np.float64))
             columns[name] = column
         columns |= {name: self._column(*arrays[name]) for name in trail.late}
-        return Chunk(columns, trail, self.about)
+        respelled = dict(self._head[0].respelled or {})
+        return Chunk(columns, trail, self.about.changed(respelled=respelled))
 
     @staticmethod
     def _column(field: pa.Field, array: pa.Array) -> Column:

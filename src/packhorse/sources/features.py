@@ -237,6 +237,7 @@ class ToIds(Step):
 
     def __call__(self, columns: Columns, source: Source, rows: Ints, place: Place) -> Columns:
         ((name, column),) = columns.items()
+        source.about.check_as_written(name)
         names = labels_in(column)
         try:
             ids = np.fromiter(map(self.ids.get, names, repeat(-1)), np.int64, len(names))

@@ -3,6 +3,7 @@
 Tokenizing takes its parts straight from the files, so a large corpus is never copied as text.
 """
 
+import json
 import os
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -29,7 +30,7 @@ from packhorse.sources.partitions import blocks_in, own_columns, partitions_of
 from packhorse.sources.stored import Stored, copy_of, noted
 from packhorse.store import manifest as mf
 from packhorse.store import parts
-from packhorse.store.cache import cached
+from packhorse.store.cache import cached, remembered
 from packhorse.store.parts import Part, Position, StartOver
 from packhorse.store.types import concat
 
@@ -86,8 +87,21 @@ class Files(Operator):
 
     @property
     def about(self) -> mf.About:
-        classes = dict(self.format.classes)
-        return mf.About(self._label, origin_unit=self.format.unit, base=self._base, classes=classes)
+        about = mf.About(self._label, origin_unit=self.format.unit, base=self._base)
+        return about.changed(classes=dict(self.format.classes), respelled=self._respelled)
+
+    @cached_property
+    def _respelled(self) -> dict[str, str]:
+        """It takes a survey to find, so it is remembered."""
+        if (known := self.format.respelled) is not None:
+            return dict(known)
+
+        def found() -> str:
+            return json.dumps(self.settled(self.sure).respelled).encode().hex()
+
+        return dict(
+            json.loads(bytes.fromhex(remembered(digest("respelled", self.identity), found)))
+        )
 
     @property
     def label(self) -> str:

@@ -104,6 +104,11 @@ class Format(ABC):
         """The format with the ``classes`` that the first file declares."""
         return self
 
+    @property
+    def respelled(self) -> Mapping[str, str] | None:
+        """What ``About.respelled`` is to say, or None if only the settled format knows."""
+        return {}
+
     def settled(
         self, files: Sequence[File], columns: tuple[str, ...] | None, sure: bool
     ) -> "Format":

@@ -8,7 +8,7 @@ import msgspec
 
 from packhorse import limits
 from packhorse.columns import Vocabulary
-from packhorse.errors import StoreError
+from packhorse.errors import DataError, StoreError
 from packhorse.hashing import digest
 from packhorse.messages import printable
 
@@ -68,6 +68,17 @@ class About(msgspec.Struct, frozen=True, omit_defaults=True):
     chat: Chat | None = None
     group: str | None = None
     """The column by which a split keeps rows together, unless it is told otherwise."""
+    respelled: dict[str, str] = {}
+    """For each column of text that was taken for numbers, a place where that lost a spelling."""
+
+    def check_as_written(self, column: str) -> None:
+        """Refuse such a column as names: of classes, of groups, of scans, or as a chat's text."""
+        if column in self.respelled:
+            raise DataError(
+                f"{self.respelled[column]}, which is read as a number and so loses its spelling. As "
+                "a name, it could change or merge with another. Read that column with types= as "
+                '"string" to keep it as written, or as "int" or "float" if it holds numbers.'
+            )
 
     def changed(self, **changes: Any) -> "About":
         """A copy with other values."""
@@ -79,6 +90,7 @@ class About(msgspec.Struct, frozen=True, omit_defaults=True):
             group=next((new for new, old in names.items() if old == self.group), None),
             classes={new: self.classes[old] for new, old in names.items() if old in self.classes},
             rates={new: self.rates[old] for new, old in names.items() if old in self.rates},
+            respelled={n: self.respelled[old] for n, old in names.items() if old in self.respelled},
         )
 
 

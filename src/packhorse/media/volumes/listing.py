@@ -112,6 +112,8 @@ def listed(
     made = Listing(found, None, tuple(each for each in (table, more) if each is not None))
     values = None
     if ids is not None:
+        for each in made.tables if isinstance(ids, str) else ():
+            each.about.check_as_written(ids)
         values = _checked(
             made.column(ids) if isinstance(ids, str) else labels_in(_as_list("ids", ids))
         )

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from packhorse.arrays import Array
 from packhorse.sources.formats import Parsed
 from packhorse.sources.tabular.cells import Reading
+from packhorse.sources.tabular.likeness import NUMBER
 from packhorse.store.layout import single
 
 _TOTAL = (
@@ -53,14 +54,15 @@ def _notes(columns: list[pa.Array], filled: Array, lines: Array) -> dict[int, st
         number = int(filled[:, row].argmax())
         cell, above = str(columns[number][row].as_py()), str([each[row - 1] for each in columns])
         keyed = _NOTE.match(cell) and counts[row] == 2 and (len(columns) > 3 or cell[-1] == ":")
-        if counts[row] > 1 and not keyed:
+        words = not any(NUMBER.fullmatch(str(each[row].as_py())) for each in columns)
+        if counts[row] > 1 and not keyed and not (words and 3 * counts[row] <= len(columns)):
             break
         apart = lines[row] > lines[row - 1] + 1 and "\\n" not in above
         # In a sparse table, any row may have a single value.
         unusual = np.count_nonzero(counts[:row] <= counts[row]) <= _MOST_NOTES // 10 + row // 1000
         unusual &= counts[:row].max() > counts[row] or bool(keyed)
         said = _NOTE.match(cell) or len(columns) > 2 or _numbers(columns[number][:row]) is not None
-        if is_note(cell) and (apart or (said and unusual)):
+        if (is_note(cell) or (found and words)) and (apart or (said and unusual)):
             found = dict.fromkeys(range(row, len(counts)), "is a note under the table")
     return found
 

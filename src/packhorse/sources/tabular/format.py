@@ -5,7 +5,7 @@ and every later cell is held to them. Only if one does not fit is all of it surv
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice
@@ -50,6 +50,10 @@ class Tabular(Format):
     @property
     def revision(self) -> object:
         return 2, self.grid.extra
+
+    @property
+    def respelled(self) -> Mapping[str, str] | None:
+        return None if self.types is None else self.types.respelled
 
     def _open(self, file: File, hints: dict[str, Hints]) -> tuple[dict[str, Any], Iterator[Block]]:
         """The grid's dialect and blocks, without the rows at the end that are no data."""

@@ -167,23 +167,26 @@ def _below_labels(name: str, rows: list[Record], at: int, stop: int, extra: Extr
     """The first row under those of units or other words, which stand over columns of numbers."""
     gaps = [i for i, (a, b) in enumerate(pairwise(rows[: stop + 8]), 1) if b[0] > a[0] + 1]
     for start in [stop, *(i for i in gaps if i > stop and "\n" not in "".join(rows[i - 1][1]))]:
-        end, header = start, "".join(rows[at][1])
-        while end + 2 < len(rows) and (word := label_in(rows[end][1], _cells(rows[end + 1 :]))):
-            if "".join(rows[end][1]).strip(_SPACES) == header.strip(_SPACES):
+        end, word = start, None
+        while end + 2 < len(rows) and (label := label_in(rows[end][1], _cells(rows[end + 1 :]))):
+            if "".join(rows[end][1]).strip(_SPACES) == "".join(rows[at][1]).strip(_SPACES):
                 break  # The header again is left out wherever it stands.
-            line, end = rows[end][0], end + 1
-            if extra is None or start > stop:
-                both = (
-                    f"header={list(range(rows[at][0] - 1, line))} if all of them make the names; "
-                )
-                raise DataError(
-                    f"{printable(name)}, line {line:,}: found {show(word)} over a column of numbers. "
-                    f"Pass header={line - 1} if this line is the header, and what is above it a note; "
-                    + (both + 'extra_rows="drop" if it holds units; ') * (start == stop)
-                    + 'or extra_rows="keep" if it is data.'
-                )
-        if end > stop == start:
+            end, word = end + 1, label
+        if word is None:
+            continue
+        line, cells = rows[end - 1]
+        # Units stand right under the header, and name no column that it does not.
+        units = start == stop and sum(map(bool, cells)) <= sum(map(bool, rows[at][1]))
+        if units and extra == "drop":
             return end
+        both = f"header={list(range(rows[at][0] - 1, line))} if all of them make the names; "
+        raise DataError(
+            f"{printable(name)}, line {line:,}: found {show(word)} over a column of numbers. Pass "
+            f"header={line - 1} if this line is the header, and what is above it a note; "
+            + both * (start == stop)
+            + 'extra_rows="drop" if it holds units; ' * units
+            + 'or extra_rows="keep" if it is data.'
+        )
     return stop
 
 

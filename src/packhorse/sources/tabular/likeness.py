@@ -59,6 +59,12 @@ def value_in(cells: Cells, rows: Sequence[Cells]) -> str | None:
         if 20 * column.count(cell) > max(20, len(others)):
             return cell
     columns = [(cell, column[:_MOST_ROWS]) for cell, column in columns]
+    for cell, column in columns:  # Such as a survey's question, over the answers that it allows.
+        asks = cell.endswith("?") and not any(each.endswith("?") for each in column)
+        if len(column) >= 10 and (
+            asks or (cell not in column and 5 * len({*column}) <= len(column))
+        ):
+            return None
     coded = [(cell, bool(_form(cell))) for cell, column in columns if _mostly(_form, column)]
     if coded:  # A name over ids or paths settles it, and so does one more of them.
         return coded[0][0] if all(alike for _, alike in coded) and _same_form(columns) else None

@@ -19,6 +19,8 @@ _INT, _FLOAT, _BOOL = Reading("int"), Reading("float"), Reading("bool")
 _COMMA_INT, _COMMA_FLOAT = Reading("int", ","), Reading("float", ",")
 _NUMBER_LIKE = r"^\s*[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?\s*$"
 _AMOUNT = r"^\s*-?(\p{Sc} ?-?\d[\d.,]*|\d[\d.,]*.?[%\p{Sc}])\s*$"
+_RESPELLED = r"^\s*(\+\d|-?[.,]\d|-0$)|[.,](\d+0)?\s*$|\dE|\de\d"
+"""A number that would not be written so again, such as +44, .5, 250.10 or 1E5."""
 _CODE = r"^\s*[-+]?(0\d[\d.]*|\d{7,}|\d+(,\d+){2,}|\d+(\.\d+){2,}|\d+[eE]\d{3,})\s*$"
 
 
@@ -59,6 +61,8 @@ class _Evidence:
     """A place and a value that is no plain whole number."""
     stray: str = ""
     """The same for a value that has made text of a column of numbers."""
+    respelled: str = ""
+    """The same for a number whose spelling its value does not keep."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,8 @@ class Types:
     notes: tuple[str, ...]
     firm: bool
     """Whether more rows can change it only by not fitting."""
+    respelled: dict[str, str]
+    """For each column that is only taken for numbers, a place where that loses a spelling."""
 
 
 @dataclass
@@ -112,6 +118,9 @@ class Survey:
                 seen.example = found(replace(_INT, plain=True).first_misfit(cells, markers))
         seen.possible = [each for each, got in zip(before, results, strict=True) if got is not None]
         seen.words = seen.words or bool(pc.max(pc.binary_length(pc.utf8_trim(cells, " "))).as_py())
+        if digits is None and not seen.respelled and any(e.kind != "bool" for e in seen.possible):
+            row = _first_respelled(cells)
+            seen.respelled = "" if row < 0 else found(row)
         if (values := next((got for got in results if got is not None), None)) is not None:
             seen.values += len(values) - values.null_count
             return
@@ -127,7 +136,7 @@ class Survey:
         """The types so far. Only the ``whole`` of the data can be found ambiguous."""
         notes: list[str] = []
         marks = {delimiter: self._mark(delimiter, notes, whole) for delimiter, _ in self._seen}
-        firm, readings = not notes, {}
+        firm, readings, respelled = not notes, {}, {}
         columns: dict[str, dict[str, _Evidence]] = {}
         for (delimiter, name), seen in self._seen.items():
             columns.setdefault(name, {})[delimiter] = seen
@@ -144,10 +153,14 @@ class Survey:
             if kind == "string" and declared is None:
                 firm = firm and not all(seen.possible for seen in every)
                 notes += _strays(name, every)
-            for key in evidence:
+            for key, seen in evidence.items():
+                grouped = kind == "int" or marks[key] == ","
+                lost = seen.respelled or (seen.example if grouped else "")
+                if lost and declared is None and kind in ("int", "float"):
+                    respelled[name] = lost
                 reading = kind and Reading(kind, marks[key], declared is not None)
                 readings[key, name] = reading or None
-        return Types(readings, tuple(dict.fromkeys(notes)), firm)
+        return Types(readings, tuple(dict.fromkeys(notes)), firm, respelled)
 
     def _mark(self, delimiter: str, notes: list[str], whole: bool) -> str:
         """The decimal mark that most columns show."""
@@ -176,6 +189,16 @@ class Survey:
                 raise DataError(doubt)
             notes.append(doubt)
         return "," if comma else "."
+
+
+def _first_respelled(cells: pa.Array) -> int:
+    """The first cell that is spelled otherwise than its value, or as 250.0 beside 250; or -1."""
+    lost = pc.match_substring_regex(cells, _RESPELLED)
+    if (pointed := pc.ends_with(cells, ".0")).true_count:
+        lost = pc.or_(
+            lost, pc.and_(pointed, pc.is_in(pc.utf8_slice_codeunits(cells, 0, -2), cells))
+        )
+    return int(pc.index(lost, True).as_py())
 
 
 def _vote(seen: _Evidence) -> str:
