@@ -122,6 +122,25 @@ def test_a_tensor_of_rays_has_its_shape(tmp_path, read):
     assert list(read(tmp_path)) == [{"t": [[1, 2], [3, 4]]}]
 
 
+@every_way
+def test_what_is_declared_to_be_json_is_parsed(tmp_path, read):
+    texts = pa.ExtensionArray.from_storage(pa.json_(), pa.array(['{"a": 1}', '"b"', None]))
+    table = pa.table({"one": texts, "some": pa.ListArray.from_arrays([0, 2, 2, 3], texts)})
+    pq.write_table(table, tmp_path / "a.parquet")
+    expected = [({"a": 1}, [{"a": 1}, "b"]), ("b", []), (None, [None])]
+    assert [(row["one"], row["some"]) for row in read(tmp_path)] == expected
+
+
+@pytest.mark.slow
+def test_a_saved_dataset_has_the_json_that_datasets_gives(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    features = datasets.Features({"tools": datasets.List(datasets.Json())})
+    rows = datasets.Dataset.from_dict({"tools": [[{"a": 1}, {"b": [2]}], []]}, features)
+    rows.save_to_disk(tmp_path)
+    for data in (ph.read(tmp_path), ph.read(tmp_path, cache=True), ph.from_dict(rows)):
+        assert list(data) == list(rows)
+
+
 def test_arrows_other_encodings_give_their_values(tmp_path):
     table = pa.table(
         {
@@ -147,13 +166,18 @@ def test_a_page_that_fails_its_checksum_is_refused(tmp_path, read):
 
 
 @pytest.mark.parametrize("short", [0, 3000])
-def test_repeated_values_are_decoded_a_few_at_a_time_and_held_once(tmp_path, monkeypatch, short):
+@pytest.mark.parametrize("look", [0, 1 << 62])
+def test_repeated_values_are_decoded_a_few_at_a_time_and_held_once(
+    tmp_path, monkeypatch, short, look
+):
+    monkeypatch.setattr(parquet, "_WORTH_A_LOOK", look)
     for name in ("_TABLE_BYTES", "_STEP_BYTES"):
         monkeypatch.setattr(parquet, name, 100_000)
     texts = [""] * short + ["a" * 10_000, "b" * 10_000] * 1000
     pq.write_table(pa.table({"text": texts}), path := tmp_path / "a.parquet")
-    blocks = list(parquet.Parquet().blocks(find(str(path)), None))
-    assert max(block.size for block in blocks) < 3_000_000
+    before = pa.total_allocated_bytes()
+    held = [pa.total_allocated_bytes() for _ in parquet.Parquet().blocks(find(str(path)), None)]
+    assert max(held) - before < 8_000_000
     found = [row["text"] for row in ph.stream(path)]
     assert found == texts
     assert len(set(map(id, found))) < 300
@@ -161,7 +185,9 @@ def test_repeated_values_are_decoded_a_few_at_a_time_and_held_once(tmp_path, mon
 
 @pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
 def test_numpys_names_and_bytes_are_as_numpy_reads_them(tmp_path):
-    array = np.array([(1, b"a\0b", "c\0d")], [("温度", "i4"), ("s", "S4"), ("u", "U4")])
+    array = np.array(
+        [(1, b"a\0b", "c\0d", 3)], [("温度", "i4"), ("s", "S4"), ("u", "U4"), ("t", "m8[10s]")]
+    )
     np.save(tmp_path / "a.npy", array)
     assert ph.read(tmp_path)[0] == dict(zip(array.dtype.names, array[0].tolist(), strict=True))
 

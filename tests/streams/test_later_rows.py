@@ -69,6 +69,8 @@ def test_a_fraction_is_never_rounded_and_changes_no_batchs_type(tmp_path, ending
     rows = shards(tmp_path, {"score": 0.5}, ending)
     halves = rows.filter(lambda row: row["score"] == 0.5).select_columns("text")
     assert len(list(halves)) == 5
+    own = rows.batch(10, collate=lambda rows: sum(row["score"] for row in rows))
+    assert list(loader(own)) == [12.5]
     with pytest.raises(ph.DataError, match=r'b\..*"score": expected a whole.*0\.5.*remove_columns'):
         list(loader(rows.batch(3)))
 

@@ -69,9 +69,9 @@ class Batches(Job):
         latest, root = vars(self).get("_latest"), item.root
         if latest is None or latest[0] is not root:
             root.bind(self.known)
-            pipeline = replace(
-                self.pipeline, source=steadied(self.pipeline.source, root, item.late)
-            )
+            template, own = self.pipeline.source, self.pipeline.collator.user_code
+            source = template.rebased(root) if own else steadied(template, root, item.late)
+            pipeline = replace(self.pipeline, source=source)
             latest = vars(self)["_latest"] = root, Batches(pipeline, self.skip)
         return latest[1]
 

@@ -2,11 +2,12 @@
 
 import functools
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import IO, Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from packhorse import limits
@@ -19,6 +20,9 @@ _LIMITS_DEPTH = "schema_depth_limit" in inspect.signature(pq.ParquetFile).parame
 _FEW_COLUMNS = 4
 """Arrow's threads take a column each, and for so few the handing over costs more than they gain."""
 _TABLE_BYTES, _STEP_BYTES, _LEAST_STEP = 16 << 20, 128 << 20, 256
+_WORTH_A_LOOK = 1 << 32
+"""From here on, the steps that a dictionary's size allows cost more than reading it does."""
+_REPEATING = {"PLAIN_DICTIONARY", "RLE_DICTIONARY", "DELTA_BYTE_ARRAY"}
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ class Parquet(Typed):
                 pa.Table.from_batches([], schema).select(names),
                 file.span[1] if file.span else 0,
             )
-            yield from blocks_of(file, empty, _pieces(reader, groups, names), start)
+            yield from blocks_of(file, empty, _pieces(source, reader, groups, names), start)
 
 
 def _is_kept(file: File) -> bool:
@@ -99,16 +103,20 @@ def footers_of(files: Sequence[File]) -> Iterator[pq.FileMetaData]:
 
 
 def _pieces(
-    reader: pq.ParquetFile, groups: Sequence[int], names: list[str]
+    source: str | IO[bytes], reader: pq.ParquetFile, groups: Sequence[int], names: list[str]
 ) -> Iterator[tuple[pa.Table, float]]:
     done = 0
     for number in groups:
-        for table in _tables(reader, number, names):
+        longest = functools.partial(_longest, source, reader.metadata, number)
+        steps = _steps(reader.metadata.row_group(number), longest)
+        for table in _tables(reader, number, names, *steps):
             done += len(table)
-            yield table.select(names), done / reader.metadata.num_rows
+            yield table.select(names), done / max(done, reader.metadata.num_rows, 1)
 
 
-def _tables(reader: pq.ParquetFile, number: int, names: list[str]) -> Iterator[pa.Table]:
+def _tables(
+    reader: pq.ParquetFile, number: int, names: list[str], step: int, most: int
+) -> Iterator[pa.Table]:
     """Decode a row group in tables of a few megabytes.
 
     The footer gives encoded sizes, and a repeated value is far larger once decoded. So a table is
@@ -116,7 +124,6 @@ def _tables(reader: pq.ParquetFile, number: int, names: list[str]) -> Iterator[p
     """
     group = reader.metadata.row_group(number)
     rows = min(max(1, BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)), 8192)
-    step, most = _steps(group)
     held: list[pa.RecordBatch] = []
     size, left, threads = 0, rows, len(names) > _FEW_COLUMNS
     for batch in reader.iter_batches(min(step, rows), [number], names, use_threads=threads):
@@ -135,19 +142,36 @@ def _tables(reader: pq.ParquetFile, number: int, names: list[str]) -> Iterator[p
         yield pa.Table.from_batches(held).combine_chunks()
 
 
-def _steps(group: pq.RowGroupMetaData) -> tuple[int, int]:
-    """How many rows are safe to decode first, and the most to decode at once after that."""
-    row = entry = 1
+def _steps(group: pq.RowGroupMetaData, longest: Callable[[str], int | None]) -> tuple[int, int]:
+    """How many rows are safe to decode first, and the most to decode at once after that.
+
+    ``longest`` gives the size of the largest value in a column's dictionary, if it can tell.
+    """
+    row = repeated = 1
     for column in map(group.column, range(group.num_columns)):
-        values, size = -(-column.num_values // max(1, group.num_rows)), 8
-        if column.physical_type == "FIXED_LEN_BYTE_ARRAY":
-            size = 256
-        elif column.physical_type == "BYTE_ARRAY":
-            size, pages = column.total_uncompressed_size, column.total_compressed_size
-            if column.dictionary_page_offset:
-                pages -= column.data_page_offset - column.dictionary_page_offset
-                size = max(1, size - pages)  # No value is larger than the dictionary.
-            if pages <= 4 * column.num_values:  # Any row may refer to its largest value.
-                entry += values * size
-        row += values * size
-    return max(1, _STEP_BYTES // row), max(_LEAST_STEP, _STEP_BYTES // entry)
+        values = -(-column.num_values // max(1, group.num_rows))
+        row += 8 * values
+        if "BYTE_ARRAY" not in column.physical_type or not _REPEATING.intersection(
+            column.encodings
+        ):
+            continue
+        size, pages = column.total_uncompressed_size, column.total_compressed_size
+        if column.dictionary_page_offset:
+            pages -= column.data_page_offset - column.dictionary_page_offset
+            size = max(1, size - pages)  # No value is larger than the dictionary.
+        if pages <= 4 * column.num_values:  # There is room for little but references.
+            if size * group.num_rows > _WORTH_A_LOOK and column.dictionary_page_offset:
+                size = longest(column.path_in_schema) or size
+            repeated += values * size
+    return max(1, 2 * _TABLE_BYTES // (row + repeated)), max(_LEAST_STEP, _STEP_BYTES // repeated)
+
+
+def _longest(source: str | IO[bytes], footer: pq.FileMetaData, group: int, name: str) -> int | None:
+    """The size of the largest value in a plain column's dictionary, unless that takes a download."""
+    if not isinstance(source, str) or name not in footer.schema.names:
+        return None
+    with _reader(source, metadata=footer, read_dictionary=[name], buffer_size=1 << 16) as reader:
+        first = next(reader.iter_batches(1, [group], [name], use_threads=False)).column(0)
+    if not pa.types.is_dictionary(first.type):
+        return None
+    return pc.max(pc.binary_length(first.dictionary)).as_py()  # type: ignore[no-any-return]

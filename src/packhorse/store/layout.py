@@ -17,6 +17,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from packhorse.arrays import Array
+from packhorse.errors import DataError
 from packhorse.store.types import is_list
 
 VALID, OFFSETS, VALUES = ".valid", ".offsets", ".values"
@@ -68,6 +69,8 @@ def flatten(array: pa.Array, stem: str, valid_stem: str = "") -> Iterator[tuple[
     kind = array.type
     if types.is_null(kind):
         return
+    if types.is_union(kind):
+        raise DataError(f"A column of {kind} can't be stored. Leave it out with columns=.")
     valid = np.broadcast_to(True, len(array))
     if array.null_count:
         valid = array.is_valid().to_numpy(zero_copy_only=False)

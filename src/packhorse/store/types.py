@@ -1,7 +1,10 @@
 """The Arrow types that a store holds, and the one type that parts of different types share."""
 
+import json
 import math
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +17,7 @@ from packhorse.messages import show
 from packhorse.store.values import JSON, as_json, is_json, to_python
 
 _KEEP_TYPE = b"packhorse.keep_type"
+_PLAIN = (pa.large_string(), pa.bool_(), pa.float32(), pa.float64(), pa.null())
 
 
 def canonical(kind: pa.DataType) -> pa.DataType:
@@ -43,6 +47,45 @@ def canonical(kind: pa.DataType) -> pa.DataType:
     if hasattr(kind, "value_field"):
         return pa.large_list(canonical(kind.value_type))
     return kind
+
+
+def column_type(kind: pa.DataType) -> pa.DataType:
+    """The canonical type of a whole column. One that has JSON among its plain values is all JSON."""
+    if not kind.num_fields:
+        return JSON if isinstance(kind, pa.JsonType) else canonical(kind)
+    leaves = list(_leaves(kind))
+    marked = [isinstance(each, pa.JsonType) for each in leaves]
+    plain = [canonical(each) in _PLAIN or types.is_integer(each) for each in leaves]
+    return JSON if any(marked) and all(map(operator.or_, marked, plain)) else canonical(kind)
+
+
+def _leaves(kind: pa.DataType) -> Iterator[pa.DataType]:
+    if types.is_struct(kind) or hasattr(kind, "value_field"):
+        for number in range(kind.num_fields):
+            yield from _leaves(kind.field(number).type)
+    else:
+        yield kind
+
+
+def json_of(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    """The values of a type whose ``column_type`` is JSON, as that."""
+    if isinstance(kind, pa.JsonType):
+        texts = getattr(array, "storage", array)
+        return pa.ExtensionArray.from_storage(JSON, texts.cast(pa.large_string()))
+
+    def parsed(kind: pa.DataType, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {each.name: parsed(each.type, value[each.name]) for each in kind}
+        if isinstance(value, list):
+            return [parsed(kind.value_type, item) for item in value]
+        return json.loads(value) if value is not None and isinstance(kind, pa.JsonType) else value
+
+    try:
+        return as_json([parsed(kind, value) for value in array.to_pylist()])
+    except (ValueError, RecursionError) as error:
+        raise DataError(
+            f"A value of the type {kind} is no JSON ({error}). Leave its column out with columns=."
+        ) from None
 
 
 def decoded(array: pa.Array) -> pa.Array:
@@ -111,7 +154,9 @@ def common_schema(schemas: Iterable[pa.Schema]) -> pa.Schema:
     kept = set()
     for schema in schemas:
         for field in schema:
-            found[field.name] = common_type(found.get(field.name, pa.null()), canonical(field.type))
+            found[field.name] = common_type(
+                found.get(field.name, pa.null()), column_type(field.type)
+            )
             if keeps_type(field):
                 kept.add(field.name)
     return pa.schema([field_of(name, kind, name in kept) for name, kind in found.items()])
@@ -164,6 +209,8 @@ def _cast(array: pa.Array, field: pa.Field) -> pa.Array:
     if array.type == field.type:
         return array
     try:
+        if field.type == JSON == column_type(array.type):
+            return json_of(array, array.type)
         array = decoded(array)
         if field.type != JSON:
             return array.cast(field.type)

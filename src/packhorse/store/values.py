@@ -97,6 +97,9 @@ def from_numpy(column: Array | Ragged) -> pa.Array:
     flat = np.ascontiguousarray(column).reshape(-1)
     if flat.dtype.kind in "SU":  # Arrow would end each value at its first zero.
         array = pa.array(flat.tolist(), pa.binary() if flat.dtype.kind == "S" else pa.string())
+    elif flat.dtype.kind in "mM":  # Arrow would take a step of ten seconds for one of a second.
+        unit = np.datetime_data(flat.dtype)[0]
+        array = pa.array(flat if unit == "generic" else flat.astype(f"{flat.dtype.kind}8[{unit}]"))
     else:
         array = pa.array(flat)
     for width in reversed(column.shape[1:]):

@@ -22,7 +22,7 @@ from packhorse.sources.foreign.witnesses import Witnesses, after
 from packhorse.sources.opening import File, find
 from packhorse.sources.scattered import Pieces, Scattered
 from packhorse.store.layout import is_number
-from packhorse.store.types import canonical, decoded
+from packhorse.store.types import canonical, column_type, decoded, json_of
 from packhorse.store.values import JSON
 
 STATE, INFO, SPLITS = "state.json", "dataset_info.json", "dataset_dict.json"
@@ -137,7 +137,7 @@ class Saved(Foreign):
         self._about = self._about.changed(classes=kept)
         self.bounds, self._sizes = offsets_of(np.array(counts)), np.array(sizes, np.int64)
         self.firsts = offsets_of(np.fromiter(map(len, self._batches), np.int64))
-        self._has_tensors = "arrow.fixed_shape_tensor" in str(schemas[0].types)
+        self._extended = "extension<arrow." in str(schemas[0].types)
         self._columns = {n: _Column(self, schemas[0].field(n)) for n in self.column_names}
 
     def chunks(self, name: str) -> list[pa.Array]:
@@ -153,8 +153,8 @@ class Saved(Foreign):
 
     @property
     def identity(self) -> str:
-        # A copy in the cache may be from when tensors were read flat.
-        return stronger(super().identity, "shaped" if self._has_tensors else None)
+        # A copy in the cache may be from when tensors were read flat, and JSON in lists as text.
+        return stronger(super().identity, "shaped" if self._extended else None)
 
     def sizes(self, rows: Ints) -> Ints:
         return self._sizes[self.batches_of(rows)]
@@ -198,8 +198,7 @@ class _Column:
 
     def __init__(self, source: Saved, field: pa.Field) -> None:
         self._source, self._name = source, field.name
-        is_json = isinstance(field.type, pa.JsonType)
-        self.field = pa.field(field.name, JSON if is_json else canonical(field.type))
+        self._given, self.field = field.type, pa.field(field.name, column_type(field.type))
         self._checked = np.zeros(len(source.firsts) - 1, bool)
 
     @cached_property
@@ -241,14 +240,15 @@ class _Column:
         starts = rows[cuts[:-1]] - self._source.firsts[numbers]
         chunks = map(self._chunks.__getitem__, numbers.tolist())
         slices = list(map(pa.Array.slice, chunks, starts.tolist(), np.diff(cuts).tolist()))
-        kind = self.field.type.storage_type if self.field.type == JSON else self.field.type
+        kind = canonical(self._given)
+        kind = kind.storage_type if kind == JSON else kind
         try:
             array = pa.concat_arrays(slices).cast(kind)
         except pa.ArrowInvalid:  # They are too large for offsets of 32 bits.
             array = pa.concat_arrays([each.cast(kind) for each in slices])
         if types.is_large_string(kind):
             self._check_text(array, rows)
-        return pa.ExtensionArray.from_storage(JSON, array) if self.field.type == JSON else array
+        return json_of(array, self._given) if self.field.type == JSON else array
 
     def _check_text(self, array: pa.Array, rows: Ints) -> None:
         try:
