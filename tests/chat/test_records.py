@@ -181,11 +181,11 @@ def test_an_answer_that_is_a_number_is_learned_as_it_is_written(tmp_path, way):
 
 
 def test_a_tables_number_may_have_lost_its_spelling(tmp_path):
-    (tmp_path / "a.csv").write_text("question,answer\nQ,0.50\nR,3\n")
+    (tmp_path / "a.csv").write_text("question,answer\nQ,3\nR,0.5\n")
     with pytest.raises(ph.DataError, match='types={"answer": "string"}'):
         ph.read(tmp_path).chat(model := tokenizer())
     row = ph.read(tmp_path, types={"answer": "string"}).chat(model)[0]
-    assert learned(row, model) == rendered({"question": "Q", "answer": "0.50"})[1]
+    assert learned(row, model) == rendered({"question": "Q", "answer": "3"})[1]
 
 
 @pytest.mark.parametrize(

@@ -77,9 +77,8 @@ def rows_in(
 
     def whole(row: dict[str, Any]) -> dict[str, Any]:
         """A key may come again for another sample, but not for the rest of the same one."""
-        if (form := tuple(row)) not in forms:
-            forms[form] = frozenset(form[1:])
-        fields = forms[form]
+        form = tuple(row)
+        fields = forms.get(form) or forms.setdefault(form, frozenset(form[1:]))
         before = earlier.setdefault(hash(row[KEY]), fields)
         if before is not fields and before.isdisjoint(fields):
             raise DataError(
@@ -95,10 +94,11 @@ def rows_in(
             stem, _, field = name.partition(".")
             top = (folder or name).partition("/")[0]
             special = top == "__MACOSX" or (top.startswith("__") and top.endswith("__"))
-            link = member.type in (tarfile.LNKTYPE, tarfile.SYMTYPE)
-            if not (member.isreg() or link) or not stem or not field or special:
+            if not stem or not field or special:
                 continue
-            if link:
+            if member.type != tarfile.REGTYPE and not member.isreg():
+                if not (member.islnk() or member.issym()):
+                    continue
                 raise DataError(
                     f"{printable(file.name)}, member {show(member.name)} is a link, and has no "
                     "contents. Pack the files again, with tar --dereference --hard-dereference."
