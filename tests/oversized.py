@@ -39,6 +39,8 @@ class Endless(Handler):
     """Takes no ranges, and sends a huge file for any name."""
 
     def route(self, name):
+        if self.path == "/busy.txt":
+            return self.answer(429, Retry_After=10**9)
         self.answer(200, **{"Content-Length": HUGE})
         while self.command == "GET":
             self.wfile.write(b"a\n" * 65536)

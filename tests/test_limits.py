@@ -124,6 +124,25 @@ def a_download(request):
     return 3_000_000, rows(f"{server.url}/a.txt")
 
 
+@case("PACKHORSE_MAX_RETRY_SECONDS")
+def a_wait(request):
+    write("a.txt", "a")
+    server = served(request, [Path("a.txt")])
+
+    def read():
+        server.refusals = iter([(429, {"Retry-After": "2"})])
+        return list(ph.read(f"{server.url}/a.txt"))
+
+    return 2, read
+
+
+@case("PACKHORSE_MAX_BRACE_PATHS")
+def braces(request):
+    for name in "012":
+        write(f"{name}.txt", name)
+    return 3, rows("{0..2}.txt")
+
+
 @case("max_scan_bytes=")
 def a_scan(request):
     return 6 * 5 * 4 * 2, rows([nifti("a.nii", voxels())], ph.volumes)
@@ -381,6 +400,8 @@ FAR = {
         lambda: None,
         code='next(iter(ph.stream(path, rows="line")))',
     ),
+    "long wait": far("RETRY_SECONDS", "{url}/busy.txt", lambda: None),
+    "braces": far("BRACE_PATHS", "{{0..999999999999}}.txt", lambda: None),
     "deep lists": far(DEEP, "a.jsonl", lambda: write("a.jsonl", nested(10**7))),
     "endless nesting": far(ROW, "a.json.gz", bomb, "a.json.gz", b"[", b'{"x":', room=3e9),
 }

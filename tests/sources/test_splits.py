@@ -128,8 +128,6 @@ def test_braces_are_expanded_as_webdataset_does(tmp_path, pattern):
         ph.stream(path)
 
 
-def test_braces_in_a_real_name_stay_and_too_many_paths_are_refused(tmp_path, monkeypatch):
-    fill(tmp_path, ["{a,b}/0.jsonl", "0.jsonl", "1.jsonl"])
+def test_braces_in_a_real_name_stay(tmp_path):
+    fill(tmp_path, ["{a,b}/0.jsonl"])
     assert texts(ph.read(tmp_path / "{a,b}/*.jsonl")) == ["{a,b}/0.jsonl"]
-    with pytest.raises(ph.DataError, match="PACKHORSE_MAX_BRACE_PATHS"):
-        ph.read(tmp_path / "{0..999999999999}.jsonl")

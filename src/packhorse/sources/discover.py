@@ -77,6 +77,8 @@ def spelled(paths: Any) -> list[str]:
 
 def format_of(name: str) -> str:
     """The format that a file's name suggests. Whatever is not known to be otherwise is text."""
+    if known := _FORMAT_OF.get(name[name.rfind(".") :].lower()):  # It is asked for every file.
+        return known
     stem, ending = os.path.splitext(name.lower())
     if ending == ".tgz":
         return "tar"

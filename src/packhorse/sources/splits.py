@@ -74,6 +74,8 @@ def chosen(place: str, paths: list[str], split: str | None, samples: bool = Fals
     if split == ALL:
         return paths
     folder = _shared_folder(paths)
+    if split is None and not _may_hold_several("\n".join(path[len(folder) :] for path in paths)):
+        return paths
     own = folder[:-1].rpartition("/")[2].lower()
     splits = _within(paths, len(folder), own == "data", split)
     if split is None:
@@ -99,6 +101,13 @@ def _shared_folder(paths: list[str]) -> str:
     """The folder that all the paths are in, with its final slash."""
     start = os.path.commonprefix(paths).replace(os.sep, "/")  # noqa: RUF071  They may be URLs.
     return start[: start.rfind("/") + 1]
+
+
+def _may_hold_several(names: str) -> bool:
+    """A quick test that spares most large folders the rules."""
+    names = names.lower()
+    marked = sum(any(word in names for word in words) for words in _WORDS.values())
+    return marked > 1 or "-of-" in names
 
 
 def _within(paths: list[str], start: int, in_data: bool, split: str | None) -> Splits:

@@ -21,6 +21,7 @@ class FirstBytes:
     """The first 256 MB that a stream fetches, until it is well past them.
 
     A stream's beginning is read several times: for its columns, by a Loader's checks, and by the loop.
+    Any other reader keeps 8 MB, for the headers that it looks at first.
     """
 
     def __init__(self) -> None:
@@ -28,7 +29,7 @@ class FirstBytes:
         self._locks: dict[tuple[str, int], threading.Lock] = {}
         self._bytes = 0
 
-    def get(self, key: str, fetch: Callable[[], bytes]) -> bytes:
+    def get(self, key: str, fetch: Callable[[], bytes], stream: bool) -> bytes:
         """The piece under a key. It is fetched unless it is here, or on its way."""
         if self._bytes > 5 * _FIRST_BYTES:
             self._pieces, self._locks = {}, {}
@@ -38,7 +39,7 @@ class FirstBytes:
             if (data := self._pieces.get(key)) is None:
                 data = fetch()
                 self._bytes += max(len(data), 4096)
-                if self._bytes <= _FIRST_BYTES:
+                if self._bytes <= (_FIRST_BYTES if stream else _FIRST_BYTES // 32):
                     self._pieces[key] = data
             return data
 

@@ -200,7 +200,7 @@ class Remote:
         """Some bytes of an object that was found with this size and version. None never changes.
 
         A ``coded`` object is stored with a Content-Encoding, and its size counts the encoded bytes.
-        With ``keep``, the first bytes of objects that never change stay in memory for a while.
+        The first bytes from the Hub stay in memory for a while, and with ``keep`` many more of them.
         """
         stop = min(stop, size)
         if start >= stop:
@@ -227,7 +227,7 @@ class Remote:
             self.check_unchanged(url, size, version)
             return data
 
-        data = self._first.get(key, checked) if keep and version is None else checked()
+        data = self._first.get(key, checked, keep) if PINNED.fullmatch(url) else checked()
         if cache is not None:
             cache.put(key, data)
         return data
