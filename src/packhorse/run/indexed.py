@@ -77,7 +77,7 @@ class Indexed:
         relabelled = getattr(self.pipeline.source.root, "relabelled", False)
         then = state.pipeline.get("data")
         if relabelled and not self.pipeline.plans_by_labels and "~" not in str(then):
-            # The first release's fingerprint covers labels that are no longer made.
+            # The first release's fingerprint covers values that are no longer made.
             description["data"] = then
         if state.pipeline != description:
             raise states.another_pipeline(state.pipeline, description)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -20,6 +21,8 @@ from packhorse.sources.opening import File, reading, seekable, streamed
 
 BATCH_BYTES = 4 << 20
 _MAGIC = b"ARROW1"
+_REREAD = (pa.FixedShapeTensorType, pa.Bool8Type, pa.JsonType)
+"""The types of which the first release gave the values that store them."""
 _RAY_TENSORS = (b"ray.data.arrow_tensor", b"ray.data.arrow_tensor_v2")
 _SHAPE = re.compile(rb"\[[1-9]\d{0,8}(, ?[1-9]\d{0,8})+\]")
 
@@ -170,7 +173,9 @@ def _parse(file: File, table: pa.Table, start: int) -> Parsed:
                 "UTF-8 text, found other bytes. Mend the file, or leave the column out with columns=."
             )
     with reading(file.name):
-        return Parsed(with_shapes(table), np.arange(start + 1, start + 1 + len(table)))
+        table = with_shapes(table)
+    counts = +Counter(relabelled=sum(isinstance(kind, _REREAD) for kind in table.schema.types))
+    return Parsed(table, np.arange(start + 1, start + 1 + len(table)), counts)
 
 
 def with_shapes(table: pa.Table) -> pa.Table:

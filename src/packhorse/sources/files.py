@@ -104,6 +104,11 @@ class Files(Operator):
         )
 
     @property
+    def relabelled(self) -> bool:
+        """As for the store that they are converted into."""
+        return self.inner.relabelled
+
+    @property
     def label(self) -> str:
         return self._label
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -119,7 +120,8 @@ def _widened(file: File, columns: tuple[str, ...] | None, block: Block) -> Block
         for name, value in file.partition:
             arrays.setdefault(name, pa.repeat(value, len(parsed.lines)))
         table = pa.table({name: arrays[name] for name in columns or arrays if name in arrays})
-        return replace(parsed, table=table)
+        added = Counter(relabelled=int(table.num_columns > parsed.table.num_columns))
+        return replace(parsed, table=table, counts=parsed.counts + added)
 
     def apart() -> Iterator[Block]:
         assert block.apart is not None

@@ -48,7 +48,7 @@ class Manifested(Source):
 
     @property
     def relabelled(self) -> bool:
-        """Whether these are chats of which the first release made the same ids, and other labels."""
+        """Whether the first release made the same rows with other values, such as a chat's labels."""
         return "relabelled" in self.manifest.counts and "revised" not in self.manifest.counts
 
     @property

@@ -20,8 +20,11 @@ def bare(path, ids):
 def test_nanogpt_s_shakespeare_is_the_text_that_it_was_made_from():
     text, folder = real("text/shakespeare.txt").read_text(), real("formats/nanogpt")
     letters = np.array(sorted(set(text)))
-    assert "".join(letters[np.concatenate(ids_in(ph.read(folder, dtype="uint16")))]) == text
-    lines = ph.read(folder, dtype="uint16", eos=0)
+    assert (
+        "".join(letters[np.concatenate(ids_in(ph.read(folder, dtype="uint16", split="all")))])
+        == text
+    )
+    lines = ph.read(folder, dtype="uint16", eos=0, split="all")
     assert ["".join(letters[ids]) for ids in ids_in(lines)] == text.splitlines(keepends=True)
 
 

@@ -175,7 +175,9 @@ def _records(sheet: Any, merges: list[Merge]) -> Iterator[Record]:
 
 def _blocks(file: File, sheet: Any, merges: list[Merge], layout: Layout) -> Iterator[Block]:
     def parse(records: list[Record]) -> Parsed:
-        return tidied(file, "row", *columns_of(file, "row", records, layout), layout)
+        parsed = tidied(file, "row", *columns_of(file, "row", records, layout), layout)
+        parsed.counts.update(["relabelled"] * bool(merges))
+        return parsed
 
     rows = (each for each in _records(sheet, merges) if each[0] >= layout.first and extent(each[1]))
     records = list(islice(rows, _ROWS))
