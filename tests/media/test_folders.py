@@ -132,3 +132,12 @@ def test_a_coco_file_is_refused_as_what_it_is(tmp_path, indent, first):
     for name, rows in {"b.jsonl": 1, "b.json": 2}.items():
         (tmp_path / name).write_text(f"{json.dumps(tables)}\n" * rows)
         assert len(ph.read(tmp_path / name)) == rows
+
+
+def test_the_masks_in_a_folders_metadata_wait_for_their_mode(tmp_path):
+    Image.new("RGB", (2, 2)).save(tmp_path / "a.png")
+    (mask := Image.new("P", (2, 2), 5)).putpalette([200, 30, 9] * 6)
+    mask.save(tmp_path / "m.png")
+    (tmp_path / "metadata.jsonl").write_text('{"file_name": "a.png", "mask_file_name": "m.png"}')
+    batches = ph.read(tmp_path).images("mask", mode="P").batch(1)
+    assert ph.Loader(batches, tensors="numpy")[0]["mask"].tolist() == [[[5, 5], [5, 5]]]

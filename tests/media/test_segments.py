@@ -160,3 +160,12 @@ def test_a_file_that_is_cut_short_is_refused(format):
     contents = encoded(sweep(2), format)
     with pytest.raises(ph.DataError, match="the sound can't be read"):
         decoded(contents[: len(contents) // 2])
+
+
+def test_a_manifest_whose_times_were_left_out_is_refused(tmp_path):
+    data, samples = manifest(tmp_path, [{"offset": 1, "duration": 1}])
+    name = "audio_filepath"
+    for bare in (data.select_columns(name), ph.read(tmp_path / "m.jsonl", columns=name)):
+        with pytest.raises(ph.PipelineError, match="have been left out.*offset=None"):
+            bare.audio(name)
+        assert len(bare.audio(name, offset=None)[0][name]) == len(samples)

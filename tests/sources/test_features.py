@@ -92,5 +92,7 @@ def test_stack_refuses_whole_numbers_that_float32_would_merge(column):
     with pytest.raises(ph.DataError, match='column "id": float32 can.t tell 16,777,217'):
         data.stack(["x", "id"])["features"]
     assert data.stack(["x", "y"])["features"][:, 0].tolist() == [2**24, 2**30]
+    floats = data.map(lambda row: {"id": float(row["id"])})
+    assert floats.stack(["id"])["features"].tolist() == [[1], [2**24]]
     scaled = data.apply(ph.Standardizer.fit(data, ["id"]))
     assert scaled.stack(["id"])["features"].tolist() == [[-1], [1]]

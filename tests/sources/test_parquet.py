@@ -63,3 +63,18 @@ def test_bad_files_are_named(tmp_path):
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(ph.DataError, match=r"a\.parquet can't be read"):
         ph.read(path)
+
+
+def test_partitions_keep_their_class_names_and_their_splits(tmp_path):
+    import datasets
+
+    features = {"n": datasets.Value("int64"), "label": datasets.ClassLabel(names=["cat", "dog"])}
+    table = datasets.Dataset.from_dict({"n": [1, 2], "label": [0, 1]}, datasets.Features(features))
+    pq.write_to_dataset(table.data.table, tmp_path / "classes", ["label"])
+    assert list(ph.read(tmp_path / "classes").classes) == ["cat", "dog"]
+    pq.write_to_dataset(
+        pa.table({"n": [1, 2], "split": ["train", "test"]}), tmp_path / "s", ["split"]
+    )
+    with pytest.raises(ph.DataError, match="needs split="):
+        ph.read(tmp_path / "s")
+    assert list(ph.read(tmp_path / "s", split="test")["n"]) == [2]

@@ -391,6 +391,7 @@ def _stacked(
         )
     if isinstance(labels, str):
         checks.has_column(labels, source.column_names)
+        source.about.check_as_written(labels, shown=False)
         if has_text(source, labels):
             whole = pipeline.whole
             known = whole is not None and labels in whole.column_names and has_text(whole, labels)

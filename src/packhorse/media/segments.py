@@ -12,6 +12,7 @@ from packhorse.columns import Visit, has_gap, values_of
 from packhorse.errors import DataError, PipelineError
 from packhorse.messages import show
 from packhorse.sources.base import Source
+from packhorse.sources.files import Files
 
 _WHOLE = "To read whole files, pass offset=None."
 _NEMO = "audio_filepath"
@@ -95,6 +96,8 @@ def segments_of(
     if offset == "auto":
         # Beside an onset, an offset is where the sound ends.
         offset = None if "onset" in spelled else spelled.get("offset")
+        if offset is None and "onset" not in spelled:
+            _check_none_lost(source)
         if offset is None or (duration is None and end is None):
             _check_other_times(source, column, offset)
     if duration is not None and end is not None:
@@ -103,6 +106,17 @@ def segments_of(
     for name in found.columns:
         checks.has_column(name, names)
     return found if found.columns else None
+
+
+def _check_none_lost(source: Source) -> None:
+    """Refuse a manifest whose times have been left out, as each row would get its whole recording."""
+    if isinstance(root := source.root, Files):
+        names = root.format.names_in(root.files[0]) if root.columns else root.column_names
+        if {"offset", "duration"} <= set(map(str.lower, names)):
+            raise PipelineError(
+                f'{root.label} gives each row an "offset" and a "duration", and they have been left '
+                f"out. Keep them until after .audio(), or name them there. {_WHOLE}"
+            )
 
 
 def _check_other_times(source: Source, column: str, offset: str | None) -> None:

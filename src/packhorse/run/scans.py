@@ -90,8 +90,8 @@ def _runs_of(
 
 def classes_of(source: Source, name: str, what: Any) -> tuple[Ints, list[Any]]:
     """The distinct values of a column in their fixed order, and each row's place among them."""
-    if isinstance(what, str) and name not in ("stratify", "balance"):  # Those only count rows.
-        source.about.check_as_written(what)
+    if isinstance(what, str):
+        source.about.check_as_written(what, shown=name == "column")
     seen: dict[Any, int] = {}
     pieces = [np.empty(0, np.int64)]
     for rows, column, where in _runs_of(source, name, what, "Counting"):

@@ -49,7 +49,10 @@ class Typed(Format):
         return list(self.schema_of(file).names)
 
     def described_by(self, file: File, columns: tuple[str, ...] | None) -> Format:
-        classes = classes_in(self.schema_of(file))
+        schema = self.schema_of(file)
+        for name, value in file.partition:
+            schema = schema.append(pa.field(name, value.type))
+        classes = classes_in(schema)
         return replace(self, classes={n: classes[n] for n in columns or classes if n in classes})
 
     def chosen(self, file: File, schema: pa.Schema, columns: tuple[str, ...] | None) -> list[str]:

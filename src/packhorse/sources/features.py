@@ -122,7 +122,7 @@ def _check_whole(name: str, column: Column, part: Array, place: Place) -> None:
                 f"{place(int(lost.any(axis=1).argmax()))}, column {show(name)}: float32 can't tell "
                 f"{int(part[lost][0]):,} from the whole numbers beside it. If it is an id, leave it "
                 "out. If it is an amount or a time, standardize the column before it is stacked, or "
-                f'read it with types={{{show(name)}: "float"}}.'
+                "make floats of it in a .map()."
             )
 
 

@@ -91,7 +91,7 @@ class Files(Operator):
         return about.changed(classes=dict(self.format.classes), respelled=self._respelled)
 
     @cached_property
-    def _respelled(self) -> dict[str, str]:
+    def _respelled(self) -> dict[str, tuple[str, bool]]:
         """It takes a survey to find, so it is remembered."""
         if (known := self.format.respelled) is not None:
             return dict(known)
@@ -99,9 +99,8 @@ class Files(Operator):
         def found() -> str:
             return json.dumps(self.settled(self.sure).respelled).encode().hex()
 
-        return dict(
-            json.loads(bytes.fromhex(remembered(digest("respelled", self.identity), found)))
-        )
+        saved = json.loads(bytes.fromhex(remembered(digest("spellings", self.identity), found)))
+        return {name: tuple(each) for name, each in saved.items()}
 
     @property
     def relabelled(self) -> bool:

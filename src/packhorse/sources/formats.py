@@ -105,7 +105,7 @@ class Format(ABC):
         return self
 
     @property
-    def respelled(self) -> Mapping[str, str] | None:
+    def respelled(self) -> Mapping[str, tuple[str, bool]] | None:
         """What ``About.respelled`` is to say, or None if only the settled format knows."""
         return {}
 

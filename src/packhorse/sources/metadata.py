@@ -16,6 +16,7 @@ from packhorse.sources.opening import File
 from packhorse.sources.selected import Projected, Selected
 
 _FILE_NAME = re.compile(r"(?:(.+)_)?file_name(s?)")
+_MASK = re.compile("mask|label|seg|annotation|trimap", re.IGNORECASE)
 
 
 class Metadata(Files):
@@ -40,8 +41,12 @@ class Metadata(Files):
 
     @property
     def encoded(self) -> list[str]:
-        """The new names of the columns that have one file a row."""
-        return [match[1] or self._noun for match in self._matches if not match[2]]
+        """The new names of the columns that have one file a row.
+
+        Masks stay paths, as the folder's ``mode`` would make colours of their class ids.
+        """
+        names = (match[1] or self._noun for match in self._matches if not match[2])
+        return [name for name in names if self._noun != "image" or not _MASK.search(name)]
 
     def as_rows(self, partial: bool) -> Source:
         """Name the columns of files for what they hold.

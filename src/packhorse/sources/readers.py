@@ -57,13 +57,16 @@ def reader_for(format: str, decoding: Decoding, asked: Asked) -> Format:
     checks.one_of("extra_rows", asked.extra_rows, (None, "drop", "keep"))
     checks.one_of("decimal", asked.decimal, (None, ".", ","))
     types, missing, header = _types(asked.types), _markers(asked.missing), _header(asked.header)
+    markers = frozenset[str]().union(*missing.values())
     if format == "xlsx":
         if asked.decimal == ",":
             raise PipelineError(
                 "A spreadsheet's numbers have no decimal mark, so leave out decimal=. Make numbers "
                 "of any cells that are text."
             )
-        return Tabular(Sheets(asked.sheet, header, asked.extra_rows), Options(types, missing, "."))
+        return Tabular(
+            Sheets(asked.sheet, header, asked.extra_rows, markers), Options(types, missing, ".")
+        )
     delimiter = "\t" if asked.format == "tsv" and asked.delimiter is None else asked.delimiter
     delimiter = "\t" if delimiter in ("\\t", "tab") else delimiter
     quote = asked.quote or None
@@ -75,7 +78,7 @@ def reader_for(format: str, decoding: Decoding, asked: Asked) -> Format:
             raise PipelineError(
                 f"{name} must be one ASCII character of its own, found {show(mark)}."
             )
-    grid = Delimited(decoding, delimiter, quote, header, asked.extra_rows)
+    grid = Delimited(decoding, delimiter, quote, header, asked.extra_rows, markers)
     return Tabular(grid, Options(types, missing, asked.decimal))
 
 

@@ -112,7 +112,10 @@ def _may_hold_several(names: str) -> bool:
 
 def _within(paths: list[str], start: int, in_data: bool, split: str | None) -> Splits:
     """As on the Hub, but in any case of letters, and a file that one rule leaves goes by the next."""
-    names = {path[start:].replace(os.sep, "/").lower() + ".": path for path in paths}
+    names = {
+        path[start:].replace(os.sep, "/").lower().replace("split=", "") + ".": path
+        for path in paths
+    }
     if len(names) < len(paths):  # Some differ only in case.
         names = {path[start:].replace(os.sep, "/") + ".": path for path in paths}
     as_shard, by_folder, by_name = _rules()

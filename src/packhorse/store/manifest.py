@@ -68,15 +68,17 @@ class About(msgspec.Struct, frozen=True, omit_defaults=True):
     chat: Chat | None = None
     group: str | None = None
     """The column by which a split keeps rows together, unless it is told otherwise."""
-    respelled: dict[str, str] = {}
-    """For each column of text that was taken for numbers, a place where that lost a spelling."""
+    respelled: dict[str, tuple[str, bool]] = {}
+    """For each column of text that was taken for numbers, a place where that lost a spelling, and
+    whether it made one number of two."""
 
-    def check_as_written(self, column: str) -> None:
-        """Refuse such a column as names: of classes, of groups, of scans, or as a chat's text."""
-        if column in self.respelled:
+    def check_as_written(self, column: str, *, shown: bool = True) -> None:
+        """Refuse such a column as names. Unless they are ``shown``, only merging them matters."""
+        place, merges = self.respelled.get(column, ("", False))
+        if place and (shown or merges):
             raise DataError(
-                f"{self.respelled[column]}, which is read as a number and so loses its spelling. As "
-                "a name, it could change or merge with another. Read that column with types= as "
+                f"{place}, which is read as a number and so loses its spelling. As a name, it "
+                "could change or merge with another. Read that column with types= as "
                 '"string" to keep it as written, or as "int" or "float" if it holds numbers.'
             )
 

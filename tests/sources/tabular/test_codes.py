@@ -6,7 +6,7 @@ from chats import learned, tokenizer
 
 import packhorse as ph
 
-CODES = [["250.10", "250.1"], ["+44", "44"], ["250.0", "250"], ["1E5", "7"]]
+CODES = [["250.10", "250.1"], ["+44", "44"], ["250.0", "250"], ["1E5", "100000"]]
 REFUSED = 'line 2, column "code": found .* loses its spelling'
 
 
@@ -61,3 +61,11 @@ def test_numbers_that_keep_their_spelling_need_nothing(tmp_path, codes):
     assert ph.Classes.fit(ph.read(table(tmp_path, codes)), "code").names == sorted(
         map(float, codes)
     )
+
+
+def test_as_labels_they_are_refused_only_where_they_merge(tmp_path):
+    for codes in CODES[:3]:
+        with pytest.raises(ph.DataError, match=REFUSED):
+            ph.read(table(tmp_path, codes)).batch(2, labels="code")
+    prices = ph.read(table(tmp_path, ["10.50", "3.25"])).batch(2, labels="code")
+    assert ph.Loader(prices, tensors="numpy")[0]["labels"].tolist() == [10.5, 3.25]

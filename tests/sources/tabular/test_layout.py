@@ -76,6 +76,8 @@ def test_a_plain_header_over_text_needs_nothing(tmp_path, rows):
         (HEADER + BODY + "Total,760,24\n", 6),
         (HEADER + BODY + "\nИтого,760,\n", 7),
         (HEADER + BODY + ",760,24\n", 6),
+        (HEADER + BODY + "Total,9000,\n", 6),
+        (HEADER + "All,760,24\n" + BODY, 2),
         (HEADER + BODY + "Average,190,6\n", 6),
         (HEADER + BODY.replace("Bern", "Subtotal,410,10\nBern") + "Subtotal,350,14\n", 4),
         (HEADER + BODY + "\nCounted in the spring\nand again in autumn\n", 7),
@@ -110,6 +112,7 @@ def test_a_total_under_numbered_rows_in_many_blocks_leaves_them_numbers(tmp_path
         "text,label\nA fine film,1\nA dull one,0\nNot yet rated,\n",
         "town,people,area\n" + BODY + ",77,1\n",
         "scope,n\nall,1\nsome,1\nall,1\nall,4\nall,2\nnone,3\n",
+        HEADER + BODY + "Bad Ischl,,\n",
         "name,age\nAnn,NA\nBo,3\nCy,4\n",
     ],
 )
@@ -160,3 +163,12 @@ def test_a_warning_points_at_the_line_that_read_the_file(tmp_path):
     with pytest.warns(ph.PackhorseWarning) as caught:
         ph.read(saved(tmp_path, "csv", HEADER + BODY * 3 + "Wien,many,2\n"))
     assert [each.filename for each in caught] == [__file__]
+
+
+def test_a_first_row_of_missing_values_is_data_even_under_names_that_repeat(tmp_path):
+    path = saved(tmp_path, "csv", "town,n,n\nWien,absent,sick\n" + BODY)
+    assert ph.read(path, missing=["absent", "sick"])[0] == {"town": "Wien", "n": None, "n_2": None}
+
+
+def test_a_merged_title_with_a_date_beside_it_is_no_part_of_the_names(tmp_path):
+    assert list(ph.read(saved(tmp_path, "xlsx", "Towns,,May\n" + HEADER + BODY, "A1:B1"))) == ROWS

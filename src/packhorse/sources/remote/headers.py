@@ -1,5 +1,7 @@
 """What the headers of a web server's answer say about how to read a file."""
 
+import codecs
+import contextlib
 import os
 from email.message import Message
 from typing import Any
@@ -39,7 +41,8 @@ def stated_by(answer: Answer, url: str) -> dict[str, Any]:
     names = [headers.get_filename(""), unquote(urlsplit(answer.url).path), f"file{ending}"]
     stated: dict[str, Any] = {"names": names, "page": ending == ".html" and not names[0]}
     if (charset := headers.get_content_charset()) not in _SAYS_NOTHING:
-        stated["encoding"] = charset
+        with contextlib.suppress(LookupError):  # Such as MySQL's "utf8mb4".
+            stated["encoding"] = codecs.lookup(charset or "").name
     if (header := headers.get_param("header")) in ("present", "absent"):
         stated["header"] = header == "present"
     if ending == ".tsv" and not url.lower().endswith(".csv"):

@@ -41,6 +41,7 @@ class Delimited(Grid):
     quote: str | None
     header: Header
     extra: Extra = field(repr=False)
+    markers: frozenset[str] = field(repr=False)
 
     unit = "line"
 
@@ -62,7 +63,7 @@ class Delimited(Grid):
             if records and wanted >= _LONGEST_SAMPLE:  # A quote may be open to the file's end.
                 break
             wanted = min(4 * wanted, self.decoding.max_row_bytes + 1)
-        layout = find_layout(file.name, records, self.header, self.extra)
+        layout = find_layout(file.name, records, self.header, self.extra, self.markers)
         if not layout.names and text.strip():
             _Reader(file, dialect, layout).strictly(sample, 1, True)  # It names the cause.
         facts = {

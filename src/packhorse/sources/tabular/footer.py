@@ -16,6 +16,9 @@ _TOTAL = (
     r"(?i)^\s*((grand|sub)[ -]?)?(tota(le?s?|al)|summ?[ae]?|gesamt\w*|insgesamt|all|average|mean"
     r"|итого|всего|[合总總小][计計]|합계)($|[\s:(].{0,30}$)"
 )
+_PLAINLY = (
+    r"^\s*((Grand|GRAND) [Tt]otal|Totals?|(GRAND )?TOTALS?|Gesamt|Итого|[合总總][计計]|합계):?\s*$"
+)
 _NOTE = re.compile(r"\s*([*#©†]|(notes?|sources?|generated|exported|created)\b)", re.IGNORECASE)
 _MOST_NOTES, _MOST_COLUMNS, _MOST_TOTALS = 30, 200, 500
 
@@ -61,7 +64,11 @@ def _notes(columns: list[pa.Array], filled: Array, lines: Array) -> dict[int, st
         # In a sparse table, any row may have a single value.
         unusual = np.count_nonzero(counts[:row] <= counts[row]) <= _MOST_NOTES // 10 + row // 1000
         unusual &= counts[:row].max() > counts[row] or bool(keyed)
-        said = _NOTE.match(cell) or len(columns) > 2 or _numbers(columns[number][:row]) is not None
+        column = columns[number][:row]
+        said = _NOTE.match(cell) or _numbers(column) is not None
+        if not said and len(columns) > 2 and column.type == pa.large_string():
+            longest = pc.max(pc.utf8_length(column)).as_py() or 0
+            said = bool(found) or (cell.count(" ") > 1 and len(cell) > 1.5 * longest)
         if (is_note(cell) or (found and words)) and (apart or (said and unusual)):
             found = dict.fromkeys(range(row, len(counts)), "is a note under the table")
     return found
@@ -81,10 +88,11 @@ def _numbers(column: pa.Array) -> Array | None:
 def _totals(columns: list[pa.Array], filled: Array, whole: bool) -> dict[int, str]:
     """The rows that add up others, and say so or, in the last row, lack what the others have."""
     size = filled.shape[1]
-    named = np.zeros(size, bool)
+    named, plainly = np.zeros((2, size), bool)
     for column in columns[:3]:
         if column.type == pa.large_string():
             named |= np.asarray(pc.match_substring_regex(column, _TOTAL))
+            plainly |= np.asarray(pc.match_substring_regex(column, _PLAINLY))
     lacking = size > 3 and (filled[:, :-1].all(1) & ~filled[:, -1]).any() and not named[-1]
     rows = np.flatnonzero(named)[-_MOST_TOTALS:].tolist() + [size - 1] * bool(lacking)
     if not rows:
@@ -106,6 +114,10 @@ def _totals(columns: list[pa.Array], filled: Array, whole: bool) -> dict[int, st
         if 2 * sum(sums) > len(sums) or (named[row] and row == rows[-1] >= size - 3 and any(sums)):
             found[row] = "adds up other rows"
         start = row + 1
+    if (
+        numbers and plainly[-1] and plainly.sum() == 1
+    ):  # It may be a rate, or count rows not listed.
+        return found | {size - 1: "is a total"}
     # A class may be called "all" or "total", and then few of its rows add up.
     return found if 2 * len(found) >= len(rows) else {}
 
@@ -122,5 +134,6 @@ def _adds_up(values: Array, row: int, start: int, data: Array, whole: bool, name
     if not whole and row == len(values) - 1 and (named or len(above) > 20):
         return bool(value >= above.sum() > 0)
     sums = [above.sum()] * (len(above) > 1) + [values[start:row].sum()] * (named and row > start)
+    sums += [values[data].sum()] * (named and whole and not row and int(data.sum()) > 1)
     means = [above.mean()] if named and len(above) > 2 and np.ptp(above) else []
     return bool(np.isclose(value, sums + means, 0.005 if named else 1e-6, 0).any())

@@ -52,7 +52,7 @@ class Tabular(Format):
         return 2, self.grid.extra
 
     @property
-    def respelled(self) -> Mapping[str, str] | None:
+    def respelled(self) -> Mapping[str, tuple[str, bool]] | None:
         return None if self.types is None else self.types.respelled
 
     def _open(self, file: File, hints: dict[str, Hints]) -> tuple[dict[str, Any], Iterator[Block]]:

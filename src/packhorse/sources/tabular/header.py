@@ -55,9 +55,17 @@ def check_width(name: str, columns: int) -> None:
 
 
 def find_layout(
-    name: str, sample: list[Record], header: Header, extra: Extra, merged: Collection[int] = ()
+    name: str,
+    sample: list[Record],
+    header: Header,
+    extra: Extra,
+    markers: Collection[str],
+    merged: Collection[int] = (),
 ) -> Layout:
-    """The layout of a file that begins with ``sample``. ``merged`` lines have cells over several."""
+    """The layout of a file that begins with ``sample``.
+
+    ``markers`` are the user's for missing values. In ``merged`` lines, a cell spans several columns.
+    """
     rows = [record for record in sample if extent(record[1])]
     if not rows:
         return Layout((), 1, None)
@@ -89,7 +97,9 @@ def find_layout(
     cells = _joined(rows[at:stop], merged)
     if stop == at + 1 and _has_row_names(rows[at:], sure=header != "auto"):
         cells = ["", *cells]
-    stop = stop if extra == "keep" else _below_labels(name, rows, at, stop, extra)
+    if extra != "keep":
+        gaps = [(n, ["NA" if c in markers else c for c in row]) for n, row in rows if markers]
+        stop = _below_labels(name, [*gaps] or rows, at, stop, extra)
     first = next((begins for begins, _ in sample if begins > rows[stop - 1][0]), 2**62)
     return Layout(_names(cells, rows[stop:]), first, rows[at][0], at)
 
@@ -146,8 +156,19 @@ def _levels(name: str, rows: list[Record], at: int, merged: Collection[int]) -> 
             break
         start -= 1
     if stop == start + 1 and repeats(at, stop) and adjacent(at) and not repeats(at, stop + 1):
-        stop += label_in(rows[stop][1], _cells(rows[stop + 1 :])) is not None
-    return start, stop
+        stop += (
+            repeats(stop, stop + 1)
+            and label_in(rows[stop][1], _cells(rows[stop + 1 :])) is not None
+        )
+    # One merged cell from the first column on is a title, if the names under it need no more.
+    titled = stop - start == 2 and rows[start][0] in merged and not repeats(start + 1, stop)
+    if titled:
+        upper, lower = _cells(rows[start:stop])
+        spans = {left for left, right in pairwise(upper) if left and left == right}
+        titled = (
+            spans == {upper[0]} and all(lower[: extent(upper)]) and not {*upper} & {*lower} - {""}
+        )
+    return start + titled, stop
 
 
 def _joined(levels: list[Record], merged: Collection[int]) -> list[str]:

@@ -33,6 +33,7 @@ class Sheets(Grid):
     sheet: str | int | None
     header: Header
     extra: Extra = field(repr=False)
+    markers: frozenset[str] = field(repr=False)
 
     unit = "row"
 
@@ -60,7 +61,7 @@ class Sheets(Grid):
             cells = sample[top][1] if top < len(sample) else ()
             if right > left and sum(map(bool, cells)) > 1:
                 merged.add(top + 1)
-        layout = find_layout(file.name, sample, self.header, self.extra, merged)
+        layout = find_layout(file.name, sample, self.header, self.extra, self.markers, merged)
         facts = {"sheet": sheet.name, "header_row": layout.header, "title_rows": layout.titles}
         return facts, _blocks(file, sheet, ranges, layout)
 

@@ -63,6 +63,8 @@ class _Evidence:
     """The same for a value that has made text of a column of numbers."""
     respelled: str = ""
     """The same for a number whose spelling its value does not keep."""
+    merges: bool = False
+    """Whether one number has been seen in two spellings."""
 
 
 @dataclass(frozen=True)
@@ -73,8 +75,8 @@ class Types:
     notes: tuple[str, ...]
     firm: bool
     """Whether more rows can change it only by not fitting."""
-    respelled: dict[str, str]
-    """For each column that is only taken for numbers, a place where that loses a spelling."""
+    respelled: dict[str, tuple[str, bool]]
+    """As in a store's ``About``."""
 
 
 @dataclass
@@ -123,6 +125,9 @@ class Survey:
             seen.respelled = "" if row < 0 else found(row)
         if (values := next((got for got in results if got is not None), None)) is not None:
             seen.values += len(values) - values.null_count
+            if seen.respelled and not seen.merges:
+                spellings = pc.count_distinct(pc.utf8_trim(cells.filter(values.is_valid()), " "))
+                seen.merges = spellings.as_py() > pc.count_distinct(values).as_py()
             return
         filled = without(cells, ["", *markers]).drop_null()
         numbers = pc.match_substring_regex(filled, f"{_NUMBER_LIKE}|{_AMOUNT}").true_count
@@ -157,7 +162,7 @@ class Survey:
                 grouped = kind == "int" or marks[key] == ","
                 lost = seen.respelled or (seen.example if grouped else "")
                 if lost and declared is None and kind in ("int", "float"):
-                    respelled[name] = lost
+                    respelled[name] = lost, seen.merges
                 reading = kind and Reading(kind, marks[key], declared is not None)
                 readings[key, name] = reading or None
         return Types(readings, tuple(dict.fromkeys(notes)), firm, respelled)
