@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -13,7 +14,7 @@ from packhorse.errors import DataError
 from packhorse.messages import printable, show
 from packhorse.sources.formats import Parsed
 from packhorse.sources.tabular.cells import MARKERS, Reading, without
-from packhorse.store.layout import bytes_in, single
+from packhorse.store.layout import bytes_in, offsets_in, single
 
 _INT, _FLOAT, _BOOL = Reading("int"), Reading("float"), Reading("bool")
 _COMMA_INT, _COMMA_FLOAT = Reading("int", ","), Reading("float", ",")
@@ -125,9 +126,7 @@ class Survey:
             seen.respelled = "" if row < 0 else found(row)
         if (values := next((got for got in results if got is not None), None)) is not None:
             seen.values += len(values) - values.null_count
-            if seen.respelled and not seen.merges:
-                spellings = pc.count_distinct(pc.utf8_trim(cells.filter(values.is_valid()), " "))
-                seen.merges = spellings.as_py() > pc.count_distinct(values).as_py()
+            seen.merges = seen.merges or bool(seen.respelled and _merges(cells, values))
             return
         filled = without(cells, ["", *markers]).drop_null()
         numbers = pc.match_substring_regex(filled, f"{_NUMBER_LIKE}|{_AMOUNT}").true_count
@@ -204,6 +203,19 @@ def _first_respelled(cells: pa.Array) -> int:
             lost, pc.and_(pointed, pc.is_in(pc.utf8_slice_codeunits(cells, 0, -2), cells))
         )
     return int(pc.index(lost, True).as_py())
+
+
+def _merges(cells: pa.Array, values: pa.Array) -> bool:
+    """Whether two cells are spelled apart and have one value."""
+    cells = cells.filter(values.is_valid()) if values.null_count else cells
+    points = pc.find_substring(cells, ".").to_numpy()
+    decimals = np.diff(offsets_in(cells)) - points
+    fixed = len(cells) and points.min() > 0 and decimals.min() == decimals.max()
+    text = bytes_in(cells).tobytes()
+    if fixed and not any(mark in text for mark in b"+eE,"):
+        return False  # A program has written them, and counting takes long.
+    spellings = pc.count_distinct(pc.utf8_trim(cells, " "))
+    return bool(spellings.as_py() > pc.count_distinct(values).as_py())
 
 
 def _vote(seen: _Evidence) -> str:
