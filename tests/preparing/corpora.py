@@ -55,16 +55,16 @@ def parquet(folder):
     return {}
 
 
-def table(folder):
+def table(folder, total=3):
     for n in range(6):
         rows = "".join(f"t {n} {i},{i},{i}.5\n" for i in range(400))
-        (folder / f"{n}.csv").write_text(f"text,code,price\n{rows}" + "Total,0,0\n" * (n == 3))
-    return {"columns": ["text", "price", "code"]}
+        (folder / f"{n}.csv").write_text(f"text,code,price\n{rows}" + "Total,0,0\n" * (n == total))
+    return {"columns": ["text", "price", "code"], "extra_rows": "drop"}
 
 
 def misfit(folder):
     """Only the last but one file shows that the codes are text and that the prices have a word."""
-    table(folder)
+    table(folder, total=None)
     with open(folder / "4.csv", "a") as file:
         file.write("late,007,free\n")
     return {}

@@ -11,7 +11,6 @@ import numpy as np
 from packhorse.collate.base import Collated
 from packhorse.columns import Trace
 from packhorse.errors import is_rows_fault
-from packhorse.flows.steady import steadied
 from packhorse.messages import described, listing
 from packhorse.pipeline import Pipeline
 from packhorse.plan.keys import derive
@@ -68,6 +67,8 @@ class Batches(Job):
         """The job for some rows of a stream. The latest is kept, as many batches share them."""
         latest, root = vars(self).get("_latest"), item.root
         if latest is None or latest[0] is not root:
+            from packhorse.flows.steady import steadied  # Only a stream's workers need PyArrow.
+
             root.bind(self.known)
             template, own = self.pipeline.source, self.pipeline.collator.user_code
             source = template.rebased(root) if own else steadied(template, root, item.late)

@@ -9,7 +9,6 @@ import numpy as np
 
 from packhorse.arrays import offsets_of
 from packhorse.errors import OutOfRangeError
-from packhorse.flows.steady import late_in
 from packhorse.messages import count
 from packhorse.pipeline import Pipeline
 from packhorse.plan import deal
@@ -121,7 +120,11 @@ class Schedule:
         epoch, step, skipped = cursor.epoch, self.step(cursor), cursor.batches
         for stretch in self._stretches(cursor):
             root = self._sources(stretch)[1]
-            late = late_in(self._pipeline.source, root)
+            late: tuple[str, ...] = ()
+            if root is not None:
+                from packhorse.flows.steady import late_in  # Only a stream's workers need PyArrow.
+
+                late = late_in(self._pipeline.source, root)
             size, targets, pictured = len(stretch), self._targets(stretch), self._pictured(stretch)
             mine = slice(skipped + self.rank, size, world)
             plans = stretch.plan.cuts(stretch.cuts[mine], stretch.cuts[1:][mine])
