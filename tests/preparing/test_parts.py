@@ -249,7 +249,7 @@ def test_a_misfit_before_or_after_the_other_parts(order, tmp_path, tiny_pieces):
     folder, _ = made(corpora.misfit, tmp_path)
     *_, (data, _) = [warned(prepare, folder, tmp_path / "s", part=(n, 3)) for n in order]
     assert data[1] == {"text": "t 0 1", "code": "1", "price": "1.5"}
-    assert data[2001] == {"text": "late", "code": "007", "price": "free"}
+    assert data[2000] == {"text": "late", "code": "007", "price": "free"}
 
 
 @pytest.mark.slow
