@@ -6,17 +6,21 @@ Each side is read by itself, perhaps in another process, so the other is looked 
 import contextlib
 import functools
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
+from packhorse.arrays import Array
 from packhorse.errors import DataError
 from packhorse.messages import printable
 from packhorse.sources.decode import Decoding, chunks_of, read_records
 from packhorse.sources.opening import File, find
 
 _FEW, _SIZE_RATIO = 8, 5
+_WORDS = re.compile(r"([._-])")
+_FIRST_OF_SPLIT = ("aa", "xaa")
 _SIDE = re.compile(r"[a-z]{2,3}([-_][A-Za-z]{2,4})?|source|target")
 _SHARD_OR_SPLIT = re.compile(r".*\d.*|train|dev|val|valid|validation|test")
 
@@ -44,29 +48,59 @@ def check_aligned(file: File, decoding: Decoding) -> None:
     )
 
 
+@dataclass(frozen=True)
+class _Names:
+    """A folder's names of one number of words, as arrays with a row for each and a column a word."""
+
+    paths: list[Path]
+    words: Array
+    """A number for each distinct word."""
+    parts: Array
+    """Whether the word numbers a shard or names a split."""
+    lettered: Array
+    """Whether it is the first of the names that the command ``split`` gives."""
+    numbers: dict[str, int]
+
+
+@functools.lru_cache(8)
+def _names_in(folder: Path, modified: int, size: int) -> _Names:
+    """Every file of a folder may ask, so it is listed once, and compared with all in one step."""
+    split = {path: _WORDS.split(path.name) for path in sorted(folder.iterdir())}
+    split = {path: words for path, words in split.items() if len(words) == size}
+    numbers = {word: n for n, word in enumerate(dict.fromkeys(chain(*split.values())))}
+    words = np.array([[numbers[word] for word in each] for each in split.values()], np.int64)
+    words = words.reshape(len(split), size)
+    parts = np.array([_SHARD_OR_SPLIT.fullmatch(word) is not None for word in numbers], bool)
+    lettered = np.array([word in _FIRST_OF_SPLIT for word in numbers], bool)
+    return _Names(list(split), words, parts[words], lettered[words], numbers)
+
+
 def _sides(path: Path) -> list[Path]:
     """The files whose name, or whose folder's name, differs in one word, such as a language."""
-    words, found = re.split(r"([._-])", path.name), {}
-    with contextlib.suppress(OSError):
-        for other in sorted(path.parent.iterdir()):
-            theirs = re.split(r"([._-])", other.name)
-            pairs = [(a, b) for a, b in zip(words, theirs, strict=False) if a != b]
-            if len(theirs) == len(words) and 0 < len(pairs) <= 2:
-                found[other] = [word for pair in pairs for word in pair]
-        if _SIDE.fullmatch(name := path.parent.name):
-            for folder in sorted(path.parent.parent.iterdir()):
-                if folder.name != name and _SIDE.fullmatch(folder.name):
-                    found[folder / path.name] = [name, folder.name]
-    if any(
-        {"aa", "xaa"} & set(differing) for differing in found.values()
-    ):  # As `split` names them.
+    own, folder, beside = _WORDS.split(path.name), path.parent, []
+    try:
+        names = _names_in(folder, folder.stat().st_mtime_ns, len(own))
+    except OSError:
         return []
-    return [
-        other
-        for other, differing in found.items()
-        if not any(map(_SHARD_OR_SPLIT.fullmatch, differing))
-        and (len(found) <= _FEW or _SIDE.fullmatch(differing[0]))
-    ][: 4 * _FEW]
+    if _SIDE.fullmatch(folder.name):
+        with contextlib.suppress(OSError):
+            others = sorted(folder.parent.iterdir())
+            beside = [each for each in others if each != folder and _SIDE.fullmatch(each.name)]
+    differs = names.words != [names.numbers.get(word, -1) for word in own]
+    near = np.flatnonzero(np.isin(differs.sum(1), (1, 2)))
+    differs = differs[near]
+    folders = {each.name for each in [folder, *beside]} if beside else set()
+    lettered = names.lettered[near] | [word in _FIRST_OF_SPLIT for word in own]
+    if (differs & lettered).any() or not folders.isdisjoint(_FIRST_OF_SPLIT):
+        return []
+    parts = names.parts[near] | [_SHARD_OR_SPLIT.fullmatch(word) is not None for word in own]
+    kept = ~(differs & parts).any(1)
+    if len(near) + len(beside) > _FEW:
+        kept &= np.array([_SIDE.fullmatch(word) is not None for word in own])[differs.argmax(1)]
+    sides = [names.paths[at] for at in near[kept][: 4 * _FEW]]
+    if not _SHARD_OR_SPLIT.fullmatch(folder.name):
+        sides += [each / path.name for each in beside if not _SHARD_OR_SPLIT.fullmatch(each.name)]
+    return sides[: 4 * _FEW]
 
 
 @functools.lru_cache(256)
