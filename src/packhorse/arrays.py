@@ -25,7 +25,7 @@ GREYS = [level for level in range(256) for _ in "RGB"]
 """The palette of an image of class ids, in which each id is its own grey."""
 
 
-def holds_ids(image: Any) -> bool:
+def is_mask(image: Any) -> bool:
     """Whether a value is a Pillow image of whole numbers that stand for no colours."""
     mode = getattr(image, "mode", None)
     return mode == "I" or (mode == "P" and image.getpalette() == GREYS)
@@ -33,7 +33,7 @@ def holds_ids(image: Any) -> bool:
 
 def is_plain(image: Any) -> bool:
     """Whether a value is a Pillow image that its mode and its pixels describe in full."""
-    return getattr(image, "mode", None) in PLAIN_MODES or holds_ids(image)
+    return getattr(image, "mode", None) in PLAIN_MODES or is_mask(image)
 
 
 def offsets_of(lengths: Array) -> Ints:

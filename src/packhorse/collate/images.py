@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.arrays import PLAIN_MODES, as_numpy, holds_ids, is_array
+from packhorse.arrays import PLAIN_MODES, as_numpy, is_array, is_mask
 from packhorse.collate.batch import map_leaves
 from packhorse.errors import DataError
 from packhorse.sources.derived import Place
@@ -29,7 +29,7 @@ def _stacked(place: Place, images: Any) -> Any:
     if not isinstance(images, list) or not all(hasattr(image, "getbands") for image in images):
         return images
     first = images[0]
-    ids = holds_ids(first)
+    ids = is_mask(first)
     channels = () if ids else (len(first.getbands()),)
     out = np.empty((len(images), *channels, *first.size[::-1]), np.int64 if ids else np.float32)
     for row, image in enumerate(images):
@@ -39,7 +39,7 @@ def _stacked(place: Place, images: Any) -> Any:
                 f"is {first.height} by {first.width}. Pass size= where the images are read, or "
                 "resize them in a .map()."
             )
-        if ids and holds_ids(image):
+        if ids and is_mask(image):
             out[row] = np.asarray(image)
             continue
         if ids or image.mode != first.mode or image.mode not in PLAIN_MODES:

@@ -11,7 +11,7 @@ from PIL import Image, UnidentifiedImageError
 from packhorse import limits
 from packhorse.errors import DataError
 from packhorse.media.decoder import Decoder
-from packhorse.media.pixels import Stored, as_ids, in_mode
+from packhorse.media.pixels import PixelFormat, as_ids, in_mode
 from packhorse.messages import count
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class Images(Decoder):
         return self._prepared(value, draft=False).copy() if isinstance(value, Image.Image) else None
 
     def _prepared(self, image: Image.Image, draft: bool = True) -> Image.Image:
-        stored = Stored.of(image)
+        stored = PixelFormat.of(image)
         if image.format == "TIFF":  # Pillow turns these itself, as it loads them.
             image.load()
         orientation = image.getexif().get(_ORIENTATION, 1)

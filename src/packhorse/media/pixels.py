@@ -17,7 +17,7 @@ _BY_YOURSELF = "read its path from a table, and decode it in a .map() of your ow
 
 
 @dataclass(frozen=True)
-class Stored:
+class PixelFormat:
     """What a file states of its numbers, and Pillow forgets as it loads them.
 
     ``top`` is the largest that it can hold, if it says so. With ``negative``, 0 is white.
@@ -28,7 +28,7 @@ class Stored:
     negative: bool
 
     @classmethod
-    def of(cls, image: Any) -> "Stored":
+    def of(cls, image: Any) -> "PixelFormat":
         """Read them from an image that is not yet loaded."""
         if image.format == "TIFF":
             tags, bands = image.tag_v2, len(image.getbands())
@@ -57,7 +57,7 @@ class Stored:
         return values.view(np.uint32) if unsigned else values
 
 
-def in_mode(image: Image.Image, mode: str, stored: Stored) -> Image.Image:
+def in_mode(image: Image.Image, mode: str, stored: PixelFormat) -> Image.Image:
     """Pillow's own conversion would clip deep images, and show what lies under transparency."""
     if image.mode == "F" or image.mode.startswith("I") or (stored.signed and image.mode == "L"):
         numbers = stored.numbers(image)
@@ -103,7 +103,7 @@ def _is_dim(image: Image.Image) -> bool:
     return image.mode.startswith("RGB") and np.asarray(image)[..., :3].max() < 256 * _DIM
 
 
-def as_ids(image: Image.Image, stored: Stored) -> Image.Image:
+def as_ids(image: Image.Image, stored: PixelFormat) -> Image.Image:
     """A mask's palette indices, or its greys as they are stored: in mode "P", or "I" if need be."""
     if image.format in ("JPEG", "MPO"):
         raise DataError(

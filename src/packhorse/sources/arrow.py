@@ -18,6 +18,7 @@ from packhorse.errors import DataError
 from packhorse.messages import listing, printable, show
 from packhorse.sources.formats import Block, Format, Parsed
 from packhorse.sources.opening import File, reading, seekable, streamed
+from packhorse.sources.partitions import with_partition
 
 BATCH_BYTES = 4 << 20
 _MAGIC = b"ARROW1"
@@ -49,10 +50,7 @@ class Typed(Format):
         return list(self.schema_of(file).names)
 
     def described_by(self, file: File, columns: tuple[str, ...] | None) -> Format:
-        schema = self.schema_of(file)
-        for name, value in file.partition:
-            schema = schema.append(pa.field(name, value.type))
-        classes = classes_in(schema)
+        classes = classes_in(with_partition(self.schema_of(file), file))
         return replace(self, classes={n: classes[n] for n in columns or classes if n in classes})
 
     def chosen(self, file: File, schema: pa.Schema, columns: tuple[str, ...] | None) -> list[str]:

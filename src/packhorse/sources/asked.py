@@ -84,17 +84,19 @@ class Asked:
         """Whether an option says how to read a format."""
         return option == "columns" or option in _TAKES[format][1:]
 
+    def is_given(self, option: str) -> bool:
+        """Whether an option has another value than its default."""
+        value, default = getattr(self, option), getattr(Asked, option)
+        return value is not default and not (isinstance(value, str) and value == default)
+
     def check_for(self, format: str, metadata: str | None = None) -> None:
         """Refuse an option that a format does not take, nor that of its ``metadata``."""
         what, *taken = _TAKES[format]
         taken += _TAKES[metadata][1:] if metadata else ()
         for field in fields(self):
             special = any(field.name in options[1:] for options in _TAKES.values())
-            value = getattr(self, field.name)
-            given = value is not field.default and not (
-                isinstance(value, str) and value == field.default
-            )
-            given = given and not (field.name == "cache" and value)  # Anything can be cached.
+            cached = field.name == "cache" and self.cache  # Anything can be cached.
+            given = self.is_given(field.name) and not cached
             if special and given and field.name not in taken:
                 hint = _HINTS.get((format, field.name), "Leave it out.")
                 raise PipelineError(f"{field.name}= does not apply to {what}. {hint}")

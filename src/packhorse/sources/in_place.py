@@ -18,7 +18,7 @@ from packhorse.sources.files import base_of
 from packhorse.sources.held import ArrowColumn
 from packhorse.sources.opening import File, check_unchanged
 from packhorse.sources.parquet import Parquet, footer_of, footers_of, schema_in
-from packhorse.sources.partitions import blocks_in, partitions_of
+from packhorse.sources.partitions import blocks_in, partitions_of, with_partition
 from packhorse.sources.recent import Recent, by_block
 from packhorse.sources.watch import Watch
 from packhorse.store import manifest as mf
@@ -45,10 +45,7 @@ class InPlace(Source):
         self._files, self._limit = files, limit
         schemas, self._groups, sizes, contents = [], [], [], []
         for number, (file, footer) in enumerate(zip(files, footers_of(files), strict=True)):
-            schema = schema_in(footer)
-            for name, value in file.partition:
-                if name not in schema.names:
-                    schema = schema.append(pa.field(name, value.type))
+            schema = with_partition(schema_in(footer), file)
             schemas.append(pa.schema(map(schema.field, format.chosen(file, schema, columns))))
             contents.append((file.size, footer.serialized_size, footer.num_rows))
             for group, rows in Parquet().shards(file, footer):

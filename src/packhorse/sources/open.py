@@ -199,9 +199,8 @@ def source_of(found: Found, asked: Asked) -> Source:
         return cache(foreign) if asked.cache else foreign
     if found.reader is None:
         noun, media = found.format.removesuffix("s"), [f for f in files if not is_metadata(f.name)]
-        if (
-            0 < len(media) < len(files)
-        ):  # Its columns are chosen after decoding, which may need them.
+        if 0 < len(media) < len(files):
+            # Its columns are chosen after decoding, which may need them.
             tables = [file for file in files if is_metadata(file.name)]
             reader = reader_for(kind := format_of(tables[0].name), decoding_for(asked), asked)
             return Metadata(label, tables, kind, reader, media, noun).as_rows(

@@ -100,6 +100,14 @@ def partitions_of(files: list[File]) -> list[list[object]]:
     return [[name, value.as_py()] for file in files for name, value in file.partition]
 
 
+def with_partition(schema: pa.Schema, file: File) -> pa.Schema:
+    """A file's schema, with the columns that its folders give."""
+    for name, value in file.partition:
+        if name not in schema.names:
+            schema = schema.append(pa.field(name, value.type))
+    return schema
+
+
 def own_columns(file: File, columns: tuple[str, ...] | None) -> tuple[str, ...] | None:
     """Those of the wanted columns that are to be read from within a file. None is all."""
     given = dict(file.partition)

@@ -16,8 +16,7 @@ def with_stated(asked: Asked, files: list[File], format: str) -> Asked:
     options = {}
     for field in fields(asked):
         name, value = field.name, getattr(asked, field.name)
-        default = value is field.default or (isinstance(value, str) and value == field.default)
-        if not default or not Asked.takes(format, name):
+        if asked.is_given(name) or not Asked.takes(format, name):
             continue
         first, *others = (file.stated.get(name, value) for file in files)
         for file, other in zip(files[1:], others, strict=True):

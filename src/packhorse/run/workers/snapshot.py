@@ -104,7 +104,7 @@ class Snapshot:
         if reach.environment:
             yield ["os.environ"], lambda: [*chain(*os.environ.items())], 0
         for label, value in reach.tables:
-            yield [label], partial(_columns, value), _cost_of(value)
+            yield [label], partial(_digests_of, value), _cost_of(value)
         for label, value in sorted(reach.bulk, key=lambda pair: getattr(pair[1], "nbytes", 0)):
             if hasattr(value, "nbytes"):
                 if _is_private(value):
@@ -180,7 +180,7 @@ def _pickled(container: Any) -> list[Any]:
     return [_digest(container)]
 
 
-def _columns(table: Any) -> list[Any]:
+def _digests_of(table: Any) -> list[Any]:
     """A DataFrame's pickle depends on how pandas has grouped its columns, so they are taken apart."""
     if hasattr(table, "iloc") and table.ndim == 2:
         return [_digest(table.index), *(_digest((name, c.array)) for name, c in table.items())]

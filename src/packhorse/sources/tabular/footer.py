@@ -30,7 +30,7 @@ def is_keyed(cell: str) -> bool:
 
 def is_note(cell: str) -> bool:
     """Whether a cell that is alone in its row is prose."""
-    return bool(_NOTE.match(cell) or re.search(r"[^\W\d_]\S*\s+\S", cell))
+    return is_keyed(cell) or re.search(r"[^\W\d_]\S*\s+\S", cell) is not None
 
 
 def extra_rows(parsed: Parsed, whole: bool) -> dict[int, str]:
@@ -56,7 +56,7 @@ def _notes(columns: list[pa.Array], filled: Array, lines: Array) -> dict[int, st
     for row in range(len(counts) - 1, max(0, len(counts) - _MOST_NOTES), -1):
         number = int(filled[:, row].argmax())
         cell, above = str(columns[number][row].as_py()), str([each[row - 1] for each in columns])
-        keyed = _NOTE.match(cell) and counts[row] == 2 and (len(columns) > 3 or cell[-1] == ":")
+        keyed = is_keyed(cell) and counts[row] == 2 and (len(columns) > 3 or cell[-1] == ":")
         words = not any(NUMBER.fullmatch(str(each[row].as_py())) for each in columns)
         if counts[row] > 1 and not keyed and not (words and 3 * counts[row] <= len(columns)):
             break
@@ -65,7 +65,7 @@ def _notes(columns: list[pa.Array], filled: Array, lines: Array) -> dict[int, st
         unusual = np.count_nonzero(counts[:row] <= counts[row]) <= _MOST_NOTES // 10 + row // 1000
         unusual &= counts[:row].max() > counts[row] or bool(keyed)
         column = columns[number][:row]
-        said = _NOTE.match(cell) or _numbers(column) is not None
+        said = is_keyed(cell) or _numbers(column) is not None
         if not said and len(columns) > 2 and column.type == pa.large_string():
             longest = pc.max(pc.utf8_length(column)).as_py() or 0
             said = bool(found) or (cell.count(" ") > 1 and len(cell) > 1.5 * longest)
@@ -114,9 +114,8 @@ def _totals(columns: list[pa.Array], filled: Array, whole: bool) -> dict[int, st
         if 2 * sum(sums) > len(sums) or (named[row] and row == rows[-1] >= size - 3 and any(sums)):
             found[row] = "adds up other rows"
         start = row + 1
-    if (
-        numbers and plainly[-1] and plainly.sum() == 1
-    ):  # It may be a rate, or count rows not listed.
+    # A plain total may be a rate, or count rows that are not listed.
+    if numbers and plainly[-1] and plainly.sum() == 1:
         return found | {size - 1: "is a total"}
     # A class may be called "all" or "total", and then few of its rows add up.
     return found if 2 * len(found) >= len(rows) else {}

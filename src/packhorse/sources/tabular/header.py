@@ -82,7 +82,7 @@ def find_layout(
     if header == "auto":
         at = 0 if _has_row_names(rows, sure=False) else _below_titles(name, rows)
         at, stop = _levels(name, rows, at, merged)
-        if (value := value_in(rows[at][1], _cells(rows[stop:]))) is not None and stop == at + 1:
+        if stop == at + 1 and (value := value_in(rows[at][1], _cells(rows[stop:]))) is not None:
             raise DataError(
                 f"{printable(name)}, line {rows[at][0]:,}: expected the names of the columns, found "
                 f"{show(value)}, which looks like a value. If the table has no header, pass header="
@@ -98,8 +98,12 @@ def find_layout(
     if stop == at + 1 and _has_row_names(rows[at:], sure=header != "auto"):
         cells = ["", *cells]
     if extra != "keep":
-        gaps = [(n, ["NA" if c in markers else c for c in row]) for n, row in rows if markers]
-        stop = _below_labels(name, [*gaps] or rows, at, stop, extra)
+        marked: list[Record] = [
+            (line, ["NA" if cell in markers else cell for cell in row])
+            for line, row in rows
+            if markers
+        ]
+        stop = _below_labels(name, marked or rows, at, stop, extra)
     first = next((begins for begins, _ in sample if begins > rows[stop - 1][0]), 2**62)
     return Layout(_names(cells, rows[stop:]), first, rows[at][0], at)
 

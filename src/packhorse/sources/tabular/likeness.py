@@ -65,9 +65,10 @@ def value_in(cells: Cells, rows: Sequence[Cells]) -> str | None:
             asks or (cell not in column and 5 * len({*column}) <= len(column))
         ):
             return None
-    coded = [(cell, bool(_form(cell))) for cell, column in columns if _mostly(_form, column)]
-    if coded:  # A name over ids or paths settles it, and so does one more of them.
-        return coded[0][0] if all(alike for _, alike in coded) and _same_form(columns) else None
+    if coded := [(cell, column) for cell, column in columns if _mostly(_form, column)]:
+        # A name over ids or paths settles it, and so does one more of them.
+        alike = all(_form(cell) and _form(cell) in map(_form, column) for cell, column in coded)
+        return coded[0][0] if alike else None
     prose = [cell for cell, column in columns if _mostly(_SENTENCE.match, column)]
     if prose and all(map(_SENTENCE.match, prose)):
         return prose[0]
@@ -89,12 +90,6 @@ def _form(cell: str) -> str:
     if cell.count(" ") > 1 or not re.search(r"\d", cell):
         return ""
     return re.sub(r"\d+", "0", re.sub("[A-Z]+", "A", re.sub("[a-z]+", "a", cell)))
-
-
-def _same_form(columns: list[tuple[str, list[str]]]) -> bool:
-    return all(
-        _form(cell) in map(_form, column) for cell, column in columns if _mostly(_form, column)
-    )
 
 
 def _is_phrase(cell: str, column: list[str]) -> bool:

@@ -14,11 +14,12 @@ from packhorse.errors import DataError
 from packhorse.messages import printable, show
 from packhorse.sources.formats import Parsed
 from packhorse.sources.tabular.cells import MARKERS, Reading, without
+from packhorse.sources.tabular.likeness import NUMBER
 from packhorse.store.layout import bytes_in, offsets_in, single
 
 _INT, _FLOAT, _BOOL = Reading("int"), Reading("float"), Reading("bool")
 _COMMA_INT, _COMMA_FLOAT = Reading("int", ","), Reading("float", ",")
-_NUMBER_LIKE = r"^\s*[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?\s*$"
+_NUMBER_LIKE = f"^{NUMBER.pattern}$"
 _AMOUNT = r"^\s*-?(\p{Sc} ?-?\d[\d.,]*|\d[\d.,]*.?[%\p{Sc}])\s*$"
 _RESPELLED = r"^\s*(\+\d|-?[.,]\d|-0$)|[.,](\d+0)?\s*$|\dE|\de\d"
 """A number that would not be written so again, such as +44, .5, 250.10 or 1E5."""
