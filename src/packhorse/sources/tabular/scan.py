@@ -56,9 +56,11 @@ def joined_line(text: bytes, rows: Rows, delimiter: str, width: int) -> int | No
     least = 2 if delimiter in "\t|" else 10
     if width < 2 or rows.lines - len(rows.begins) < least - 1:
         return None
+    if np.diff(rows.begins, append=rows.lines).max(initial=0) < least:  # No row has so many lines.
+        return None
     data = np.frombuffer(text, np.uint8, rows.size)
     ends = np.flatnonzero(data == ord("\n"))
-    if len(ends) != rows.lines or not len(rows.begins):  # Its lines end in carriage returns.
+    if len(ends) != rows.lines:  # Its lines end in carriage returns.
         return None
     cells = 1 + np.diff(np.searchsorted(np.flatnonzero(data == ord(delimiter)), ends), prepend=0)
     full, blank = cells == width, np.diff(ends, prepend=-1) <= 1 + (data[ends - 1] == ord("\r"))
