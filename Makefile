@@ -15,8 +15,8 @@ test-slow: .venv/.installed
 # Kernels check no array bounds, so the tests that reach them run once more with the checks on.
 test-bounds: .venv/.installed
 	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$(CURDIR)/.venv/checked-kernels .venv/bin/pytest -q -n 2 -m "not slow" \
-		tests/plan tests/sources tests/store/test_store.py tests/text tests/collate tests/front tests/streams/test_mix.py \
-		tests/auditing/test_keys.py tests/auditing/test_audit.py tests/testing tests/chat/test_batches.py tests/volumes/test_formats.py tests/volumes/test_slices.py
+		tests/plan tests/sources tests/formats tests/store/test_store.py tests/text tests/collate tests/api tests/streams/test_mix.py \
+		tests/auditing/test_keys.py tests/auditing/test_audit.py tests/testing tests/chat/test_batches.py tests/scans/test_formats.py tests/scans/test_slices.py
 
 # torchvision needs another build of torch than the other tests use.
 test-vision: .venv-vision/.installed

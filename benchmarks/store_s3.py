@@ -8,7 +8,7 @@ import numpy as np
 import packhorse as ph
 from benchmarks.harness import bar
 from benchmarks.stream_s3 import slow_s3
-from packhorse.sources.remote.client import Remote
+from packhorse.io.remote.client import Remote
 
 DOCUMENTS, RANKS = 300_000, 4
 

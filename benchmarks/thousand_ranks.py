@@ -15,10 +15,10 @@ import psutil
 
 import packhorse as ph
 from benchmarks.harness import private_bytes
+from packhorse.formats.remote_store import BLOCK_BYTES
 from packhorse.pipeline import Pipeline
 from packhorse.plan.deal import Cursor
 from packhorse.sources.base import Source, lengths_in
-from packhorse.sources.far_store import BLOCK_BYTES
 
 DOCUMENTS, RANKS, RANK, STEPS = 10**9, 1024, 517, 1500
 ID_BYTES, PAGE = 2, 4096

@@ -15,12 +15,12 @@ import pyarrow as pa
 
 import packhorse as ph
 from faults.edits import edit_json, edited_bytes, edits
-from packhorse.hashing import digest_bytes, digest_sample
+from packhorse.formats import jsonl
+from packhorse.formats.foreign import indexes
 from packhorse.preparing import cuts
 from packhorse.preparing.join import Join
-from packhorse.sources import jsonl
-from packhorse.sources.foreign import indexes
 from packhorse.store import manifest as mf
+from packhorse.util.hashing import digest_bytes, digest_sample
 
 TESTS = Path(__file__).parents[1] / "tests"
 sys.path.append(str(TESTS / "sources" / "foreign"))

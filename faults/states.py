@@ -10,10 +10,10 @@ import numpy as np
 import packhorse as ph
 from faults.edits import edit_json, edited_bytes, edits
 from faults.files import loader_of, writers
-from packhorse.flows.mixed import WINDOW
-from packhorse.hashing import digest
 from packhorse.integrations import rounds as round_states
-from packhorse.run import state as states
+from packhorse.loader import state as states
+from packhorse.streams.mixed import WINDOW
+from packhorse.util.hashing import digest
 
 
 def _signed(fields):

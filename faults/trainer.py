@@ -10,9 +10,10 @@ from pathlib import Path
 import numpy as np
 
 import packhorse as ph
-from packhorse.hashing import digest, digest_bytes
-from packhorse.sources import decode, files
+from packhorse.formats import files
+from packhorse.io import decoding
 from packhorse.store import parts
+from packhorse.util.hashing import digest, digest_bytes
 
 STEPS, _SAVE_EVERY = 400, 7
 
@@ -38,7 +39,7 @@ def jittered(row, generator):
 
 def stored(corpus, workers, most_bytes):
     # A small corpus is built in many parts, as a large one is.
-    decode.BLOCK_BYTES, parts.PART_BYTES, files._SMALL_BYTES = 4096, 8192, 0
+    decoding.BLOCK_BYTES, parts.PART_BYTES, files._SMALL_BYTES = 4096, 8192, 0
     tell("building")
     usual = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes or usual[0], usual[1]))

@@ -7,9 +7,10 @@ import pytest
 from helpers import eventually, workers_of
 
 from packhorse.fitted import classes
-from packhorse.run import replay
-from packhorse.sources import decode, files
-from packhorse.sources.tabular import delimited, scan
+from packhorse.formats import files
+from packhorse.formats.tabular import delimited, row_bounds
+from packhorse.io import decoding
+from packhorse.loader import replay
 from packhorse.store import parts
 
 
@@ -26,11 +27,11 @@ def _no_loaders_of_earlier_tests():
 @pytest.fixture
 def tiny_parts(monkeypatch):
     """Small files take the route of a huge corpus: many blocks and parts, and read lazily."""
-    monkeypatch.setattr(decode, "BLOCK_BYTES", 61)
+    monkeypatch.setattr(decoding, "BLOCK_BYTES", 61)
     monkeypatch.setattr(parts, "PART_BYTES", 9000)
     monkeypatch.setattr(files, "_SMALL_BYTES", 0)
     monkeypatch.setattr(delimited, "_SAMPLE_BYTES", 600)
-    monkeypatch.setattr(scan, "SMALL_BYTES", 0)
+    monkeypatch.setattr(row_bounds, "SMALL_BYTES", 0)
 
 
 @pytest.fixture(params=["native", pytest.param("portable", marks=pytest.mark.slow)])

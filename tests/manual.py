@@ -7,7 +7,7 @@ import numpy as np
 import soundfile
 from helpers import ROOT, photos, write_jsonl
 from markdown_it import MarkdownIt
-from scans import pairs
+from scan_files import pairs
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 MODELS = [

@@ -13,8 +13,8 @@ import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import soundfile
+from formats.foreign import writers
 from servers import Handler
-from sources.foreign import writers
 
 import packhorse as ph
 

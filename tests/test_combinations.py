@@ -9,7 +9,7 @@ import fsspec
 import nibabel
 import numpy as np
 import pytest
-import scans
+import scan_files
 import tokenizers
 from helpers import documents, loader, numbers, same_batches
 from servers import Handler, s3_server, serving
@@ -111,7 +111,7 @@ def test_buckets_on_three_ranks_hold_the_weighted_draws(replace, limit):
 @pytest.fixture(params=["http", pytest.param("s3", marks=pytest.mark.slow)])
 def remote_scans(request, tmp_path, tmp_path_factory):
     """The URLs of some scans, the options that open them, and their voxels."""
-    _, arrays = scans.pairs(tmp_path)
+    _, arrays = scan_files.pairs(tmp_path)
     files = {path.name: path.read_bytes() for path in sorted(tmp_path.glob("ct_*"))}
     if request.param == "s3":
         with s3_server(tmp_path_factory.mktemp("s3")) as (options, system):
@@ -323,7 +323,7 @@ def test_two_vocabularies_of_one_size_are_not_mixed(make, tmp_path):
 
 
 def test_scans_that_come_the_wrong_way_are_shown_the_right_one(tmp_path):
-    scans.pairs(tmp_path)
+    scan_files.pairs(tmp_path)
     for opening in (ph.read, ph.stream):
         with pytest.raises(ph.DataError, match=r"is a scan. Open scans with ph.volumes"):
             opening(tmp_path / "ct_*")

@@ -16,12 +16,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import soundfile
+from formats.foreign import writers
 from helpers import ROOT, loader, numbers, output_of, python
 from oversized import bomb, nested, sparse
 from PIL import Image
-from scans import nifti, voxels
+from scan_files import nifti, voxels
 from servers import Handler, serving
-from sources.foreign import writers
 
 import packhorse as ph
 from packhorse import limits

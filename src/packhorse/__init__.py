@@ -21,29 +21,36 @@ from packhorse.errors import (
 
 if TYPE_CHECKING:
     from packhorse import testing
-    from packhorse.assembly import Assembled, Assembler
+    from packhorse.api.assembly import Assembled, Assembler
+    from packhorse.api.dataset import Dataset
+    from packhorse.api.inputs import (
+        from_dataset,
+        from_dict,
+        from_generator,
+        from_tokens,
+        read,
+        stream,
+    )
+    from packhorse.api.mix import mix
+    from packhorse.api.stream import Stream
+    from packhorse.api.volumes import volumes
     from packhorse.auditing.audit import audit
     from packhorse.auditing.findings import Audit, Finding
     from packhorse.auditing.loaders import audit_loader
     from packhorse.collate.batch import Batch
+    from packhorse.collate.masked_mean import masked_mean
     from packhorse.collate.packs import PackedBatch
-    from packhorse.dataset import Dataset
     from packhorse.fitted.classes import Classes, class_weights
     from packhorse.fitted.standardizer import Standardizer
     from packhorse.fitted.vocab import Vocab
-    from packhorse.inputs import from_dataset, from_dict, from_generator, from_tokens, read, stream
     from packhorse.integrations.dataloader import DataLoader as DataLoader
-    from packhorse.masks import masked_mean
-    from packhorse.mixing import mix
+    from packhorse.loader.loader import Loader
+    from packhorse.loader.stats import Stats
     from packhorse.plan.packers import pack_lengths
     from packhorse.plan.windows import window_count
     from packhorse.preparing import prepare
     from packhorse.reporting.padding import Padding, padding
     from packhorse.reporting.report import Report, report
-    from packhorse.run.loader import Loader
-    from packhorse.run.stats import Stats
-    from packhorse.scanning import volumes
-    from packhorse.streaming import Stream
     from packhorse.text.normalize import normalize
 
 __version__ = "0.1.0"
@@ -101,39 +108,39 @@ __all__ = [
 
 # A name is imported at its first use, so that a worker process loads only what it runs.
 _HOMES = {
-    "Assembled": "assembly",
-    "Assembler": "assembly",
+    "Assembled": "api.assembly",
+    "Assembler": "api.assembly",
     "Audit": "auditing.findings",
     "Batch": "collate.batch",
     "Classes": "fitted.classes",
     "DataLoader": "integrations.dataloader",
-    "Dataset": "dataset",
+    "Dataset": "api.dataset",
     "Finding": "auditing.findings",
-    "Loader": "run.loader",
+    "Loader": "loader.loader",
     "PackedBatch": "collate.packs",
     "Padding": "reporting.padding",
     "Report": "reporting.report",
     "Standardizer": "fitted.standardizer",
-    "Stats": "run.stats",
-    "Stream": "streaming",
+    "Stats": "loader.stats",
+    "Stream": "api.stream",
     "Vocab": "fitted.vocab",
     "audit": "auditing.audit",
     "audit_loader": "auditing.loaders",
     "class_weights": "fitted.classes",
-    "from_dataset": "inputs",
-    "from_dict": "inputs",
-    "from_generator": "inputs",
-    "from_tokens": "inputs",
-    "masked_mean": "masks",
-    "mix": "mixing",
+    "from_dataset": "api.inputs",
+    "from_dict": "api.inputs",
+    "from_generator": "api.inputs",
+    "from_tokens": "api.inputs",
+    "masked_mean": "collate.masked_mean",
+    "mix": "api.mix",
     "normalize": "text.normalize",
     "pack_lengths": "plan.packers",
     "padding": "reporting.padding",
     "prepare": "preparing",
-    "read": "inputs",
+    "read": "api.inputs",
     "report": "reporting.report",
-    "stream": "inputs",
-    "volumes": "scanning",
+    "stream": "api.inputs",
+    "volumes": "api.volumes",
     "window_count": "plan.windows",
 }
 

@@ -8,12 +8,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from packhorse.arrays import TOKENS, Ints
-from packhorse.chat.limits import Limits
 from packhorse.collate.base import Collated, Collator
+from packhorse.collate.limits import Limits
 from packhorse.collate.rows import SingleRow
-from packhorse.columns import Trace, Visit
-from packhorse.hashing import digest_bytes
 from packhorse.plan.batchers import Batcher, Packer
 from packhorse.plan.blocks import BlockShuffle
 from packhorse.plan.epoch import Epoch
@@ -24,7 +21,10 @@ from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source
 from packhorse.sources.cut import Cut
 from packhorse.sources.randomness import seeded
+from packhorse.sources.visit import Trace, Visit
 from packhorse.sources.windows import WindowShape
+from packhorse.util.arrays import TOKENS, Ints
+from packhorse.util.hashing import digest_bytes
 
 T = TypeVar("T")
 _HELD_OUT = re.compile(r"(?<![a-z])(val(id(ation)?)?|test(ing)?|dev|eval(uation)?)(?![a-z])", re.I)

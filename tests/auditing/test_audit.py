@@ -11,7 +11,7 @@ import pytest
 import torch
 from helpers import numbers, photos, real, write_jsonl
 from PIL import Image
-from scans import pairs
+from scan_files import pairs
 from typer.testing import CliRunner
 
 import packhorse as ph

@@ -6,9 +6,9 @@ import pyarrow as pa
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from packhorse import machine
 from packhorse.auditing import minhash
 from packhorse.auditing.keys import hashes
+from packhorse.util import machine
 
 SPACES = " \t\n\u00a0\u200b"
 LETTERS = SPACES + "abé\u0301e\u09df\u09af\u09bc\u09cb\u09c7\u09be\ufb01fi각\u1100\u1161\u11a8😀Ａ"

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import soundfile
 from PIL import Image
-from scans import nifti
+from scan_files import nifti
 
 import packhorse as ph
 

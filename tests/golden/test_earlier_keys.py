@@ -10,7 +10,7 @@ import pytest
 from helpers import loader, rows_in, write_jsonl
 
 import packhorse as ph
-from packhorse.sources import files
+from packhorse.formats import files
 
 HERE = Path(__file__).parent / "keys-v1"
 

@@ -8,8 +8,8 @@ from helpers import ROOT, documents, loader, numbers, rows_in
 from integrations import stacks
 
 import packhorse as ph
-from packhorse.hashing import digest
 from packhorse.integrations import Evaluation, Rounds
+from packhorse.util.hashing import digest
 
 
 def rounds_on(rank=0, world_size=2, accumulate=2, **options):

@@ -2,15 +2,16 @@ import pytest
 from helpers import write_jsonl
 from servers import s3_server
 
+from packhorse.formats import jsonl
+from packhorse.io import decoding
 from packhorse.preparing import cuts
-from packhorse.sources import decode, jsonl
 
 
 @pytest.fixture
 def tiny_pieces(monkeypatch, tiny_parts):
     """Small files are cut as a huge corpus is."""
     monkeypatch.setattr(cuts, "LEAST_BYTES", 10_000)
-    monkeypatch.setattr(decode, "BLOCK_BYTES", 3000)
+    monkeypatch.setattr(decoding, "BLOCK_BYTES", 3000)
     monkeypatch.setattr(jsonl, "SHARD_BYTES", 1000)
 
 

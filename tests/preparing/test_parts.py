@@ -14,8 +14,8 @@ from preparing import corpora
 from preparing.corpora import CORPORA, files_in, in_one_process, in_parts, made, warned
 
 import packhorse as ph
+from packhorse.formats import jsonl
 from packhorse.preparing import cuts, join, pieces, prepare, spread
-from packhorse.sources import jsonl
 
 
 @pytest.fixture

@@ -16,8 +16,8 @@ from helpers import loader, same_batches
 from servers import Handler, serving
 
 import packhorse as ph
-from packhorse.sources import jsonl
-from packhorse.sources.remote import client, reader
+from packhorse.formats import jsonl
+from packhorse.io.remote import client, reader
 
 ROWS = [{"x": n, "text": str(n**9)} for n in range(400)]
 LINES = "\n".join(map(json.dumps, ROWS)).encode()

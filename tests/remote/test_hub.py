@@ -14,8 +14,9 @@ from PIL import Image
 from servers import Hub, serving
 
 import packhorse as ph
-from packhorse.sources import decode, jsonl
-from packhorse.sources.remote import cache, client, reader
+from packhorse.formats import jsonl
+from packhorse.io import decoding
+from packhorse.io.remote import cache, client, reader
 
 URL = "hf://datasets/me/data"
 CARD = {
@@ -220,7 +221,7 @@ def test_the_timeout_is_for_stalls(hub):
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.zip"])
 def test_a_stream_fetches_little_more_than_the_file(hub, monkeypatch, name, first_bytes):
     monkeypatch.setattr(reader, "BLOCK_BYTES", 1 << 18)
-    monkeypatch.setattr(decode, "BLOCK_BYTES", 1 << 16)
+    monkeypatch.setattr(decoding, "BLOCK_BYTES", 1 << 16)
     monkeypatch.setattr(jsonl, "SHARD_BYTES", 1_700_000)
     monkeypatch.setattr(cache, "_FIRST_BYTES", first_bytes)
     rows = [{"text": random.Random(n).randbytes(5000).hex()} for n in range(800)]

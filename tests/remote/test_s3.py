@@ -9,7 +9,7 @@ from helpers import loader, photos, same_batches, write_jsonl
 from servers import KEY, SECRET, Handler, s3_server, serving
 
 import packhorse as ph
-from packhorse.sources.remote import client
+from packhorse.io.remote import client
 
 
 @pytest.mark.slow

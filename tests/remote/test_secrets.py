@@ -121,7 +121,7 @@ def test_what_is_no_secret_stays(text):
 
 
 def test_warnings_logs_reprs_states_and_manifests(server, cache, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("packhorse.sources.remote.client.FIRST_WAIT_SECONDS", 0)
+    monkeypatch.setattr("packhorse.io.remote.client.FIRST_WAIT_SECONDS", 0)
     caplog.set_level(logging.DEBUG, "packhorse")
     with pytest.warns(ph.PackhorseWarning) as caught:
         ph.read(signed(f"{server.url}/warns.csv"))

@@ -9,15 +9,15 @@ from helpers import documents, loader, same_batches, write_jsonl
 from servers import Handler, s3_server, serving
 
 import packhorse as ph
-from packhorse.sources import far_store
-from packhorse.sources.remote.client import Remote
+from packhorse.formats import remote_store
+from packhorse.io.remote.client import Remote
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 
 
 @pytest.fixture(autouse=True)
 def _small_blocks(monkeypatch):
-    monkeypatch.setattr(far_store, "BLOCK_BYTES", 8000)
+    monkeypatch.setattr(remote_store, "BLOCK_BYTES", 8000)
 
 
 @pytest.fixture
@@ -114,7 +114,7 @@ def test_a_batch_of_packs_draws_on_several_blocks_and_epochs_differ(tmp_path):
     "name", ["store-v1", pytest.param("chats-v1", marks=pytest.mark.slow), "images-v1"]
 )
 def test_any_store_gives_the_batches_that_it_gives_on_a_disk(monkeypatch, name):
-    monkeypatch.setattr(far_store, "BLOCK_BYTES", 1)
+    monkeypatch.setattr(remote_store, "BLOCK_BYTES", 1)
     near, far = ph.read(GOLDEN / name), ph.read(uploaded(GOLDEN / name), verify=True)
     assert ph.testing.values.frozen(list(far)) == ph.testing.values.frozen(list(near))
     for size in (1, 3):
@@ -129,7 +129,7 @@ def test_any_store_gives_the_batches_that_it_gives_on_a_disk(monkeypatch, name):
 
 @pytest.mark.slow
 def test_it_keeps_every_guarantee(tmp_path, monkeypatch):
-    monkeypatch.setattr(far_store, "BLOCK_BYTES", 30)
+    monkeypatch.setattr(remote_store, "BLOCK_BYTES", 30)
     documents([5, 1, 9, 0, 2, 30] * 6).save(tmp_path / "store")
     ph.testing.check_source(ph.read(uploaded(tmp_path / "store")), examples=40, shrink=False)
 
@@ -191,7 +191,7 @@ def test_streams_and_mixtures_take_it(tmp_path):
 
 
 def test_the_plans_of_version_1_stay(monkeypatch, tmp_path):
-    monkeypatch.setattr(far_store, "BLOCK_BYTES", 100)
+    monkeypatch.setattr(remote_store, "BLOCK_BYTES", 100)
     golden = json.loads((GOLDEN / "far-plans-v1.json").read_text())
     documents([n * n % 23 for n in range(200)]).save(tmp_path / "store")
     docs = ph.read(uploaded(tmp_path / "store"))

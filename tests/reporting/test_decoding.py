@@ -3,8 +3,8 @@ import tokenizers
 from helpers import hub
 
 import packhorse as ph
-from packhorse.columns import Vocabulary
 from packhorse.reporting.decoding import decoder_of, known_decoder, runs_of
+from packhorse.store.metadata import Vocabulary
 
 
 def with_byte_fallback():

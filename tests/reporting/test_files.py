@@ -3,7 +3,7 @@
 import os
 
 import pytest
-import scans
+import scan_files
 from helpers import numbers, photos, write_jsonl
 
 import packhorse as ph
@@ -32,7 +32,7 @@ def test_the_command_writes_both_files_even_if_a_finding_is_serious(command, cor
 
 
 def test_the_command_shows_masks_on_scans(command, tmp_path):
-    scans.pairs(tmp_path, [3, 4])
+    scan_files.pairs(tmp_path, [3, 4])
     assert command("ct_*.nii.gz", "--masks", "seg_*.nii")[0] == 0
     assert (tmp_path / "report.html").read_text(encoding="utf-8").count(" here, in colour") == 2
 

@@ -14,10 +14,10 @@ from IPython.core.formatters import DisplayFormatter
 from PIL import Image
 
 import packhorse as ph
-from packhorse import markup
-from packhorse.front import showing
+from packhorse.api import notebook
+from packhorse.display import markup
+from packhorse.formats import files
 from packhorse.reporting.padding import padding
-from packhorse.sources import files
 
 NASTY = '<script>alert("x")</script></td><img src=x onerror=a>&amp;\x1b[2J\u202e'
 SPELLED = '<script>alert("x")</script></td><img src=x onerror=a>&amp;\\x1b[2J\\u202e'
@@ -118,14 +118,14 @@ def test_images_are_thumbnails(tmp_path):
 
 @pytest.mark.slow
 def test_slices_are_thumbnails_of_one_scan(tmp_path, monkeypatch):
-    from scans import pairs
+    from scan_files import pairs
 
     scans, _ = pairs(tmp_path, (12, 12, 12), (20, 16))
     page = Page(scans.slices().shuffle(seed=0))
     assert len(page.pictures) == 10
     assert {row[page.rows[0].index("volume")] for row in page.rows[1:]} == {"P0"}
     assert len(Page(scans).pictures) == 6
-    monkeypatch.setattr(showing, "_MOST_BYTES", 100)
+    monkeypatch.setattr(notebook, "_MOST_BYTES", 100)
     assert Page(scans).pictures == []
     assert "P2" in Page(scans).text
     assert "Too much" in Page(scans.slices()).text

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import scans
+import scan_files
 from helpers import documents, hub, loader, numbers, photos, real, write_jsonl
 from PIL import Image
 
@@ -195,7 +195,7 @@ def test_a_thumbnail_has_none_of_its_photos_tags(tmp_path):
 
 @pytest.mark.parametrize("cut", [lambda s: s, lambda s: s.slices(only_labelled=True)])
 def test_a_mask_is_in_colour_where_it_lies_on_the_slice_that_has_it(cut):
-    image, mask = scans.voxels(shape=(16, 16, 9)), np.zeros((16, 16, 9), np.uint8)
+    image, mask = scan_files.voxels(shape=(16, 16, 9)), np.zeros((16, 16, 9), np.uint8)
     mask[:4, :4, 1] = 1
     data = ph.volumes([0], load=lambda _: {"image": image, "mask": mask}, labels=["mask"])
     (picture,) = pictures(report(cut(data)))
@@ -205,7 +205,7 @@ def test_a_mask_is_in_colour_where_it_lies_on_the_slice_that_has_it(cut):
 
 
 def test_scans_with_ids_keep_their_paths_to_themselves(tmp_path):
-    path = scans.nifti(tmp_path / "jane-doe.nii", scans.voxels())
+    path = scan_files.nifti(tmp_path / "jane-doe.nii", scan_files.voxels())
     assert "jane-doe" in report(ph.volumes([path])).datasheet
     assert "jane-doe" not in report(ph.volumes([path], ids=["P1"])).html
 
@@ -369,9 +369,9 @@ ANY = {
     "repeated": lambda _: topics().shuffle(0).repeat(),
     "mixture": lambda _: ph.mix({"a": topics(), "b": topics(8)}, weights={"a": 3, "b": 1}).batch(4),
     "store": lambda at: topics().save(at / "store"),
-    "patches": lambda _: scans.made([4, 5])[0].patches(2, count=3).shuffle(0).batch(2),
-    "whole scans": lambda _: scans.made([4, 5])[0].slices().batch(2, whole_scans=True),
-    "cached slices": lambda _: scans.made([4, 5])[0].slices(context=1).cache(),
+    "patches": lambda _: scan_files.made([4, 5])[0].patches(2, count=3).shuffle(0).batch(2),
+    "whole scans": lambda _: scan_files.made([4, 5])[0].slices().batch(2, whole_scans=True),
+    "cached slices": lambda _: scan_files.made([4, 5])[0].slices(context=1).cache(),
 }
 
 

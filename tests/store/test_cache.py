@@ -9,9 +9,9 @@ import pytest
 from helpers import eventually, ids_in, output_of, python, same_batches, write_jsonl
 
 import packhorse as ph
-from packhorse import progress
 from packhorse.store import cache as caches
 from packhorse.store import manifest, parts
+from packhorse.util import progress
 
 # Logs each text that it encodes, and dies at the one that argv[3] names.
 BUILD = """

@@ -17,9 +17,10 @@ from helpers import ids_in, numbers, output_of, python, write_jsonl
 from PIL import Image
 
 import packhorse as ph
-from packhorse import hashing
-from packhorse.sources import contents, files
-from packhorse.sources.settings import settings_of
+from packhorse.formats import files
+from packhorse.io import file_digests
+from packhorse.sources.code_digest import settings_of
+from packhorse.util import hashing
 
 UNSEEN = 41
 """A row of 100 that no trial makes, so that only the key can tell a change in it."""
@@ -247,7 +248,7 @@ def test_a_large_file_with_its_old_size_and_time_gives_its_new_rows(tmp_path, ca
     time.sleep(0.06)
     assert ph.read(path)[1_234_567]["x"] == 1_234_567
     with monkeypatch.context() as patch:  # A warm cache is opened without reading the file.
-        patch.setattr(contents, "digest_file", lambda file: sys.exit("It was read."))
+        patch.setattr(file_digests, "digest_file", lambda file: sys.exit("It was read."))
         assert len(ph.read(path)) == len(values)
     path.chmod(0o600)
     assert (len(ph.read(path)), entries(cache)) == (len(values), 1)

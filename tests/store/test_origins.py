@@ -5,7 +5,7 @@ import numpy as np
 from helpers import ROOT, loader
 
 import packhorse as ph
-from packhorse.hashing import digest_bytes
+from packhorse.util.hashing import digest_bytes
 
 
 def test_a_row_whose_file_has_no_name_is_given_by_its_number(tmp_path):

@@ -9,8 +9,8 @@ import pytest
 from helpers import loader
 
 import packhorse as ph
-from packhorse import machine
 from packhorse.store import paging
+from packhorse.util import machine
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux is told of pages")
 

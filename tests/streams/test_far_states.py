@@ -10,7 +10,7 @@ import pytest
 from helpers import loader
 
 import packhorse as ph
-from packhorse.hashing import digest
+from packhorse.util.hashing import digest
 
 FAR = 2**50
 DOCUMENTS = ph.from_tokens(np.arange(4000) % 99, np.arange(1001) * 4).stream(shards=2)

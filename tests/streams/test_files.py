@@ -14,8 +14,8 @@ import webdataset
 from helpers import loader, photos, real, write_jsonl
 
 import packhorse as ph
-from packhorse.compare import frozen
-from packhorse.sources import jsonl
+from packhorse.formats import jsonl
+from packhorse.util.compare import frozen
 
 ROWS = [{"id": n, "text": f"é {n}\n" * (n % 4 + 1), "x": n / 4} for n in range(300)]
 NESTED = [

@@ -18,7 +18,7 @@ from streams.mixtures import (
 )
 
 import packhorse as ph
-from packhorse.hashing import digest
+from packhorse.util.hashing import digest
 
 ONLY_A, ONLY_B, BOTH = {"a": 1, "b": 0}, {"a": 0, "b": 1}, {"a": 1, "b": 1}
 PLACES = [

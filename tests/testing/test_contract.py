@@ -6,15 +6,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from formats.foreign.writers import TOKEN_FORMATS, in_format
 from helpers import documents, numbers, photos, write_jsonl
-from scans import pairs
-from sources.foreign.writers import TOKEN_FORMATS, in_format
+from scan_files import pairs
 
 import packhorse as ph
 from packhorse.collate import packs
-from packhorse.flows.used import Used
 from packhorse.plan import deal
 from packhorse.sources.selected import Selected
+from packhorse.streams.used import Used
 from packhorse.testing.operators import Case
 from packhorse.testing.suite import OPERATORS
 from packhorse.testing.whole import check_whole

@@ -20,9 +20,9 @@ from tokenizers import (
 )
 
 import packhorse as ph
-from packhorse.arrays import Ragged
 from packhorse.text import fast, reference, standard, wordwise
 from packhorse.text.resolve import resolve
+from packhorse.util.arrays import Ragged
 
 GPT2 = "openai-community/gpt2"
 TEXTS = ["Hello, world!", "  আমি বাংলায় গান গাই।\n\n", "naïve 😀 it's 12345"]

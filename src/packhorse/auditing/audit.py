@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from numbers import Real
 from typing import Any
 
-from packhorse import checks
-from packhorse.arrays import TOKENS
+from packhorse.api.dataset import Dataset
+from packhorse.api.stream import Stream
 from packhorse.auditing import text
 from packhorse.auditing.classes import Classes, of_evaluation
 from packhorse.auditing.findings import EXAMPLES, Audit, Finding, Summary
@@ -15,12 +15,12 @@ from packhorse.auditing.splits import Split, named_splits, with_evaluated
 from packhorse.auditing.survey import Survey
 from packhorse.auditing.tokens import limit_of
 from packhorse.auditing.unreadable import despite_faults
-from packhorse.dataset import Dataset
 from packhorse.errors import PipelineError
 from packhorse.fitted.vocab import Vocab
 from packhorse.messages import count, listing, show
 from packhorse.pipeline import Pipeline
-from packhorse.streaming import Stream
+from packhorse.util import checks
+from packhorse.util.arrays import TOKENS
 
 _NEAR = 0.7
 

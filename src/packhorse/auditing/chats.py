@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from packhorse.arrays import Array
 from packhorse.store.values import to_python
+from packhorse.util.arrays import Array
 
 COLUMNS = ("messages", "conversations")
 _ROLE, _SAID = ("role", "from"), ("content", "value")

@@ -8,17 +8,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from packhorse.arrays import TOKENS, Array, Ints, offsets_of
 from packhorse.auditing.findings import EXAMPLES, Finding
 from packhorse.auditing.keys import bounds_of
 from packhorse.auditing.roles import Roles, is_string
 from packhorse.auditing.splits import Split
+from packhorse.formats.tabular.cells import MARKERS
 from packhorse.messages import count, show
 from packhorse.plan.keys import Words
-from packhorse.sources.tabular.cells import MARKERS
 from packhorse.store.layout import items_in
 from packhorse.store.types import canonical, is_list
 from packhorse.store.values import JSON
+from packhorse.util.arrays import TOKENS, Array, Ints, offsets_of
 
 _LEAST_ROWS = 10
 _OWN = (TOKENS, "labels", "targets", "image_spans", "shape", "spacing", "affine", "corner")

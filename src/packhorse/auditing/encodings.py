@@ -5,10 +5,10 @@ from string import ascii_letters
 
 import numpy as np
 
-from packhorse.arrays import Array
 from packhorse.auditing.findings import Finding, Severity
 from packhorse.auditing.sample import Sample
 from packhorse.messages import count, show
+from packhorse.util.arrays import Array
 
 _LOST = r"\x{FFFD}|\?{3,} \?{3,} \?{2,}"
 _ACCENTS = r"[\x{C0}-\x{FF}]{5,}"

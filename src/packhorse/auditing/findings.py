@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias, overload
 
 import numpy as np
 
-from packhorse import checks
-from packhorse.arrays import Ints
 from packhorse.messages import count, printable, redacted, show
+from packhorse.util import checks
+from packhorse.util.arrays import Ints
 
 Severity: TypeAlias = Literal["serious", "warning", "note"]
 SEVERITIES = ("serious", "warning", "note")

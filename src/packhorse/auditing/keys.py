@@ -13,12 +13,12 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from packhorse.arrays import Array, Ints
-from packhorse.background import on_cores
-from packhorse.jit import kernel
 from packhorse.plan.keys import Words, words, words_at
 from packhorse.store import layout
 from packhorse.store.types import canonical, is_list
+from packhorse.util.arrays import Array, Ints
+from packhorse.util.background import on_cores
+from packhorse.util.jit import kernel
 
 _FACTOR = 0x9E3779B97F4A7C15
 _CHANGING = (range(0x20000), range(0x2F800, 0x2FA20))

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.arrays import Array
+from packhorse.util.arrays import Array
 
 _DRAWS: dict[str, Callable[[], object]] = {
     "random": random.random,

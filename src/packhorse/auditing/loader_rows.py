@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from packhorse.arrays import Ints, is_array
 from packhorse.auditing.loader_generators import State
-from packhorse.compare import spelled
 from packhorse.display.values import on_host
+from packhorse.util.arrays import Ints, is_array
+from packhorse.util.compare import spelled
 
 _MOST_FIELDS, _MOST_PARTS, _DEEPEST = 64, 8, 5
 _SHOWN = 120

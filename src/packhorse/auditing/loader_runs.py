@@ -18,7 +18,6 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.arrays import Ints
 from packhorse.auditing.loader_generators import (
     Drawn,
     Nudges,
@@ -29,8 +28,9 @@ from packhorse.auditing.loader_generators import (
 from packhorse.auditing.loader_rows import Seen, of_batch, of_rows
 from packhorse.collate.batch import Facts
 from packhorse.errors import PipelineError
+from packhorse.loader.loader import Loader
 from packhorse.messages import show
-from packhorse.run.loader import Loader
+from packhorse.util.arrays import Ints
 
 _DRAINED = 200_000
 """The most batches of indices that are drawn after the last batch that is read."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from packhorse.arrays import Ints
+from packhorse.util.arrays import Ints
 
 FEWEST = 8
 """Fewer rows than this are no evidence of anything."""

@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from packhorse import checks
 from packhorse.auditing.findings import Audit, Summary
 from packhorse.auditing.loader_epochs import across_epochs
 from packhorse.auditing.loader_runs import Run, can_be_watched, run
 from packhorse.auditing.loader_series import FEWEST
 from packhorse.auditing.loader_workers import Alone, across_workers
 from packhorse.errors import DataError, PipelineError
+from packhorse.loader.loader import Loader
 from packhorse.messages import count, show
-from packhorse.run.loader import Loader
 from packhorse.sources import randomness
+from packhorse.util import checks
 
 
 def audit_loader(

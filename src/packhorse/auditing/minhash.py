@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from packhorse.arrays import Array, Ints
 from packhorse.auditing.keys import bounds_of, spans
-from packhorse.background import on_cores
-from packhorse.jit import kernel
 from packhorse.plan.keys import words
+from packhorse.util.arrays import Array, Ints
+from packhorse.util.background import on_cores
+from packhorse.util.jit import kernel
 
 _BANDS, _BAND = 20, 6
 WIDTH = _BANDS * _BAND

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.arrays import Array, Ints, offsets_of
 from packhorse.auditing import minhash
 from packhorse.auditing.findings import EXAMPLES, KINDS, Example, Finding, Leaks, Severity
 from packhorse.auditing.survey import Survey
-from packhorse.media.volumes.pieces import Pieces
-from packhorse.media.volumes.scans import ScanFiles, Scans
 from packhorse.messages import count, listing, show
+from packhorse.passes.column_passes import keys_of
 from packhorse.plan.keys import Words
-from packhorse.run.scans import keys_of
+from packhorse.scans.pieces import Pieces
+from packhorse.scans.sources import ScanFiles, Scans
 from packhorse.sources.cut import blocks_under
+from packhorse.util.arrays import Array, Ints, offsets_of
 
 _EXACT, _NORMALIZED, _NEAR, _IMAGE, _GROUP = range(len(KINDS))
 _Words = tuple[str, Severity, str, str]

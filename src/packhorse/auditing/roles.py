@@ -7,12 +7,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from packhorse import checks
-from packhorse.arrays import TOKENS
 from packhorse.auditing import chats
 from packhorse.auditing.splits import Split
 from packhorse.store.types import canonical
 from packhorse.store.values import IMAGE
+from packhorse.util import checks
+from packhorse.util.arrays import TOKENS
 
 _LABEL = re.compile(r"labels?|class|category|topic|target|sentiment|intent|y", re.IGNORECASE)
 _GROUP = re.compile(

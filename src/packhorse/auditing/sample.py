@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from packhorse.arrays import Array, Ints
 from packhorse.auditing import chats
 from packhorse.auditing.findings import EXAMPLES, Example, Finding, Severity
 from packhorse.auditing.keys import spans
 from packhorse.auditing.splits import Split
-from packhorse.columns import values_of
 from packhorse.messages import count, redacted
+from packhorse.sources.columns import values_of
+from packhorse.util.arrays import Array, Ints
 
 _CHARACTERS, _LEAST = 20_000_000, 2000
 """How many characters a sample may have; but so many of each text are looked at in any case."""

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from packhorse import markup
+from packhorse.display import markup
 from packhorse.display.cells import cell
 from packhorse.display.frame import framed, note, or_repr
 

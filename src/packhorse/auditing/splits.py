@@ -10,29 +10,30 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from packhorse.arrays import Ints, is_array
+from packhorse.api.dataset import Dataset
+from packhorse.api.stream import Stream
 from packhorse.auditing.findings import EXAMPLES, Example, Finding, Severity
 from packhorse.auditing.keys import hashes
 from packhorse.auditing.unreadable import Faults, faults_in, readable_rows, reading
-from packhorse.columns import Visit, rows_of
-from packhorse.compare import frozen
-from packhorse.dataset import Dataset
 from packhorse.display.values import on_host
 from packhorse.errors import DataError, PipelineError
-from packhorse.flows.build import flow_in
+from packhorse.loader.loader import Loader
+from packhorse.loader.view import Described
 from packhorse.messages import count, redacted, show
+from packhorse.passes import row_passes
 from packhorse.pipeline import Pipeline
 from packhorse.plan.keys import derive
-from packhorse.progress import Progress
-from packhorse.run import passes
-from packhorse.run.loader import Loader
 from packhorse.sources.base import Operator, Source
+from packhorse.sources.columns import rows_of
 from packhorse.sources.randomness import seeded
 from packhorse.sources.selected import Selected
+from packhorse.sources.visit import Visit
 from packhorse.store.layout import single
 from packhorse.store.manifest import ORIGIN
-from packhorse.streaming import Stream
-from packhorse.view import Described
+from packhorse.streams.build import flow_in
+from packhorse.util.arrays import Ints, is_array
+from packhorse.util.compare import frozen
+from packhorse.util.progress import Progress
 
 _FIRST_ROWS, _MOST_ROWS, _BYTES = 8, 1 << 16, 16 << 20
 _SHOWN = 160
@@ -105,7 +106,7 @@ class Split:
         """Every row, in runs of bounded size."""
         source = self.source
         make = partial(_table, source)
-        runs = passes.each_run(source, make) if source.user_code else self._in_runs()
+        runs = row_passes.each_run(source, make) if source.user_code else self._in_runs()
         with Progress(f"Auditing {source.label}") as progress:
             for rows, table in runs:
                 yield rows, table

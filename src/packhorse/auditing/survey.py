@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from packhorse.arrays import Array, Ints
 from packhorse.auditing import chats, minhash
 from packhorse.auditing.columns import ColumnCounts
 from packhorse.auditing.keys import combined, hashes
@@ -19,6 +18,7 @@ from packhorse.plan.keys import Words
 from packhorse.sources.cut import Cut
 from packhorse.store.layout import single
 from packhorse.store.values import to_python
+from packhorse.util.arrays import Array, Ints
 
 MOST_CLASSES = 50_000
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from packhorse.arrays import IGNORE, TOKENS, Array, Ints, offsets_of
 from packhorse.auditing.columns import Marked
 from packhorse.auditing.findings import Finding
 from packhorse.auditing.keys import bounds_of
@@ -16,6 +15,7 @@ from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import Packer
 from packhorse.store.layout import items_in
 from packhorse.store.types import holds_ids
+from packhorse.util.arrays import IGNORE, TOKENS, Array, Ints, offsets_of
 
 _PERCENTILES = {"least": 0, "median": 50, "90%": 90, "99%": 99, "most": 100}
 

@@ -11,8 +11,6 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from packhorse.arrays import Ints
-from packhorse.columns import Visit
 from packhorse.errors import (
     DataError,
     PipelineError,
@@ -20,20 +18,22 @@ from packhorse.errors import (
     StoreError,
     WorkerError,
 )
-from packhorse.flows import build
-from packhorse.flows.base import Context
 from packhorse.messages import described
+from packhorse.passes import row_passes
 from packhorse.pipeline import Pipeline
-from packhorse.progress import Progress
-from packhorse.run import passes
 from packhorse.sources.base import Source
 from packhorse.sources.cut import Cut
 from packhorse.sources.randomness import seeded
 from packhorse.sources.stored import Stored
+from packhorse.sources.visit import Visit
 from packhorse.store.build import Build
 from packhorse.store.cache import cached
 from packhorse.store.manifest import ORIGIN
 from packhorse.store.parts import Part, Position
+from packhorse.streams import build
+from packhorse.streams.base import Context
+from packhorse.util.arrays import Ints
+from packhorse.util.progress import Progress
 
 T = TypeVar("T")
 Faults = list[tuple[int, str]]
@@ -106,7 +106,7 @@ def faults_in(source: Source) -> Faults:
             raise error
     found: Faults = []
     with Progress(f"Looking for broken rows in {source.label}") as progress:
-        for rows, faults in passes.each_run(source, partial(_faults_among, source)):
+        for rows, faults in row_passes.each_run(source, partial(_faults_among, source)):
             found += faults
             progress.update(int(rows[-1]) / len(source))
     return found

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.columns import Column, Loose, labels_in
 from packhorse.errors import Fault
 from packhorse.messages import count, listing, show
+from packhorse.sources.columns import Column, Loose, labels_in
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _TEXT_KEYS = ("text", "value", "content")

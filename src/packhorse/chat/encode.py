@@ -11,25 +11,25 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.arrays import IGNORE, TOKENS, Ints, Ragged, id_type, offsets_of, runs
 from packhorse.chat.contents import Unlearnable, check_untyped, converted, with_short_digits
 from packhorse.chat.fields import Found, consumed, overrules
-from packhorse.chat.limits import CHOSEN, IMAGES, LABELS, SPANS
 from packhorse.chat.pictures import pictures_of
 from packhorse.chat.records import Conversation, Reader
 from packhorse.chat.spans import Finder, Span
 from packhorse.chat.template import Template
 from packhorse.chat.tokens import BREAK, tokens_of
-from packhorse.chat.vision import FAMILIES, OWN
-from packhorse.columns import Columns, Loose, Vocabulary, rows_of
+from packhorse.collate.limits import CHOSEN, IMAGES, LABELS, SPANS
+from packhorse.collate.vision import FAMILIES, OWN
 from packhorse.errors import DataError, Fault, PipelineError
-from packhorse.hashing import digest, stronger
+from packhorse.formats.discover import format_of
 from packhorse.media.decoder import folders_of, path_in
 from packhorse.messages import count, listing
 from packhorse.sources.base import Source
-from packhorse.sources.discover import format_of
-from packhorse.store.manifest import About, Chat
+from packhorse.sources.columns import Columns, Loose, rows_of
+from packhorse.store.metadata import About, Chat, Vocabulary
 from packhorse.text.resolve import model_of
+from packhorse.util.arrays import IGNORE, TOKENS, Ints, Ragged, id_type, offsets_of, runs
+from packhorse.util.hashing import digest, stronger
 
 _RULES = 2
 """Raised when the same records and model come to give other rows, so that the cache is rebuilt."""

@@ -6,12 +6,12 @@ from typing import Any
 
 from PIL import Image
 
-from packhorse.chat.vision import FAMILIES, LLAVA, OWN, QWEN, TILES
+from packhorse.collate.vision import FAMILIES, LLAVA, OWN, QWEN, TILES
 from packhorse.errors import DataError, Fault, TokenizerError
 from packhorse.media.decoder import path_in
 from packhorse.media.images import Images, upright_size
 from packhorse.messages import described, printable, show
-from packhorse.store.manifest import Vision
+from packhorse.store.metadata import Vision
 
 _PLACEHOLDERS = ("<image>", "<|image|>", "<|image_pad|>")
 

@@ -21,9 +21,9 @@ from packhorse.chat.contents import (
     with_images,
 )
 from packhorse.chat.fields import CHECKED, NAMES, VARIABLES, Fields, Found, find_columns
-from packhorse.columns import has_gap
 from packhorse.errors import Fault, PipelineError
 from packhorse.messages import listing, show
+from packhorse.sources.columns import has_gap
 
 _TURN_KEYS = {"role": ("role", "from"), "content": ("content", "value")}
 _ROLES = {

@@ -10,24 +10,25 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from packhorse.arrays import Ints
 from packhorse.chat.encode import Encoder
 from packhorse.chat.fields import check_named
-from packhorse.chat.limits import IMAGES
-from packhorse.columns import Columns, Visit
+from packhorse.collate.limits import IMAGES
 from packhorse.errors import DataError, warn
-from packhorse.hashing import digest
 from packhorse.media.decoder import key_of_files
 from packhorse.messages import count
+from packhorse.sources.arrow_rows import part_of, table_of
 from packhorse.sources.base import Source
-from packhorse.sources.convert import part_of, table_of
-from packhorse.sources.derived import Derived, Place, Step
+from packhorse.sources.columns import Columns
 from packhorse.sources.selected import Selected
+from packhorse.sources.steps import Derived, Place, Step
 from packhorse.sources.stored import made_from
+from packhorse.sources.visit import Visit
 from packhorse.store.build import Build
 from packhorse.store.cache import cached
-from packhorse.store.manifest import About
+from packhorse.store.metadata import About
 from packhorse.store.parts import Part, Position
+from packhorse.util.arrays import Ints
+from packhorse.util.hashing import digest
 
 Runs = Callable[[int], Iterable[tuple[Ints, Columns]]]
 """Runs of a source's rows with their columns, from a row on."""

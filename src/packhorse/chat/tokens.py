@@ -13,10 +13,8 @@ import numpy as np
 import pyarrow as pa
 import tokenizers
 
-from packhorse.arrays import Ints, Ragged, offsets_of
 from packhorse.chat.spans import Span
 from packhorse.errors import Fault, TokenizerError
-from packhorse.hashing import digest_bytes
 from packhorse.messages import show
 from packhorse.store.layout import offsets_in
 from packhorse.text.encoder import concatenated, joined
@@ -24,6 +22,8 @@ from packhorse.text.fast import Fast
 from packhorse.text.reference import Reference
 from packhorse.text.spec import is_unigram, loaded, sample_of, size_of, spec_of
 from packhorse.text.splitting import splitting_of
+from packhorse.util.arrays import Ints, Ragged, offsets_of
+from packhorse.util.hashing import digest_bytes
 
 BREAK = "\ufdd0"
 """Put inside the spelling of a special token, it makes that ordinary text. It gets no token itself."""

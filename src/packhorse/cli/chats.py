@@ -4,11 +4,11 @@ import json
 from typing import Any
 
 import packhorse as ph
-from packhorse.arrays import IGNORE, TOKENS
 from packhorse.chat.template import load
 from packhorse.cli.output import report
 from packhorse.messages import count, printable
 from packhorse.reporting.decoding import Decode, decoder_of, folded, runs_of
+from packhorse.util.arrays import IGNORE, TOKENS
 
 
 def show_chats(data: ph.Dataset, model: str, head: int, as_json: bool, /, **options: Any) -> None:

@@ -31,7 +31,7 @@ def check_one_model(tokenizer: str | None, chat: str | None) -> None:
 
 def options_of(chat: str | None, chat_options: str | None) -> dict[str, Any]:
     """What ``--chat-options`` stands for."""
-    from packhorse.front.samples import encoder_of
+    from packhorse.api.chat_options import encoder_of
 
     if chat_options is None:
         return {}

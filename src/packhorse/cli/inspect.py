@@ -11,22 +11,23 @@ import pyarrow as pa
 from pyarrow import types
 from typer import Option
 
-from packhorse import checks
-from packhorse.arrays import TOKENS, Ints
 from packhorse.cli.data import ChatOptions, options_of
 from packhorse.cli.options import Json, Read, reads
 from packhorse.cli.output import complain, report
-from packhorse.columns import Visit, Wordy, labels_in, missing_in, rows_of
 from packhorse.display.values import clipped
 from packhorse.errors import PackhorseWarning
 from packhorse.fitted.numbering import only_looking
+from packhorse.formats.foreign.tokens import Tokens
+from packhorse.formats.tabular.cells import MARKERS
 from packhorse.messages import count, listing, printable, redacted, show
-from packhorse.run.scans import scan
+from packhorse.passes.column_passes import scan
 from packhorse.sources.base import Source
-from packhorse.sources.foreign.tokens import Tokens
-from packhorse.sources.tabular.cells import MARKERS
+from packhorse.sources.columns import Wordy, labels_in, missing_in, rows_of
+from packhorse.sources.visit import Visit
 from packhorse.store.types import is_list
 from packhorse.store.values import IMAGE, JSON
+from packhorse.util import checks
+from packhorse.util.arrays import TOKENS, Ints
 
 _WIDTH = 60
 _MOST_IDS = 1 << 16

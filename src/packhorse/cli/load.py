@@ -6,8 +6,6 @@ from typing import Annotated, Any, cast
 from typer import Option
 
 import packhorse as ph
-from packhorse import checks
-from packhorse.arrays import TOKENS
 from packhorse.cli.data import (
     Chat,
     ChatOptions,
@@ -21,6 +19,8 @@ from packhorse.cli.data import (
 from packhorse.cli.options import Json, Read, reads
 from packhorse.cli.output import report
 from packhorse.plan.batchers import OVERFLOWS
+from packhorse.util import checks
+from packhorse.util.arrays import TOKENS
 
 
 @reads

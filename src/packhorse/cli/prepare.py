@@ -8,8 +8,6 @@ from typing import Annotated, Any, cast
 from typer import Option
 
 import packhorse as ph
-from packhorse import checks
-from packhorse.arrays import TOKENS
 from packhorse.cli.data import (
     Chat,
     ChatOptions,
@@ -25,9 +23,11 @@ from packhorse.cli.data import (
 )
 from packhorse.cli.options import Json, Read, reads
 from packhorse.cli.output import report
-from packhorse.sources.remote.client import is_url, public
+from packhorse.io.remote.client import is_url, public
 from packhorse.store.cache import cache_folder
 from packhorse.store.lock import beside
+from packhorse.util import checks
+from packhorse.util.arrays import TOKENS
 
 _MEGATRON = "megatron"
 
@@ -104,7 +104,7 @@ def prepare(
             finished = {} if part is None else {"finished": True if as_json else "yes"}
             _report(made, {"store": public(out), **finished}, as_json)
     else:
-        from packhorse.sources.foreign.megatron_write import files_of, write_megatron
+        from packhorse.formats.foreign.megatron_write import files_of, write_megatron
 
         prefix = _prefix(out, chat, part, overwrite)
         ids, index = files_of(prefix)
@@ -129,7 +129,7 @@ def _report(data: "ph.Dataset", where: dict[str, object], as_json: bool) -> None
 
 def _prefix(out: str, chat: str | None, part: str | None, overwrite: bool) -> Path:
     """Megatron's prefix, checked before the tokenizing, which may take hours."""
-    from packhorse.sources.foreign.megatron_write import files_of
+    from packhorse.formats.foreign.megatron_write import files_of
 
     if chat is not None:
         raise ph.PipelineError(

@@ -11,9 +11,9 @@ import packhorse as ph
 from packhorse.cli.options import Read
 from packhorse.errors import warn
 from packhorse.fitted.numbering import only_looking
+from packhorse.formats.discover import SCAN, is_data
+from packhorse.formats.splits import ALL, SeveralSplits
 from packhorse.messages import listing
-from packhorse.sources.discover import SCAN, is_data
-from packhorse.sources.splits import ALL, SeveralSplits
 from packhorse.store.manifest import is_store
 
 _NAMED = re.compile(r"([\w-]+)=(.+)", re.DOTALL)

@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from packhorse.arrays import IGNORE, TOKENS, Ints
 from packhorse.collate.batch import Batch
-from packhorse.columns import Visit
 from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source
+from packhorse.sources.visit import Visit
+from packhorse.util.arrays import IGNORE, TOKENS, Ints
 
 
 @dataclass(slots=True)

@@ -9,8 +9,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from packhorse.arrays import Ints, read_only
 from packhorse.errors import PipelineError
+from packhorse.util.arrays import Ints, read_only
 
 
 class Facts:

@@ -13,17 +13,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from packhorse.arrays import TOKENS, Array, Ragged, is_array
 from packhorse.collate.batch import size_of
 from packhorse.collate.stack import numbers_of, stack_rows
-from packhorse.columns import Trace, Visit
 from packhorse.errors import DataError
 from packhorse.messages import show
 from packhorse.sources.base import Source
 from packhorse.sources.cut import Cut
-from packhorse.sources.derived import Place
-from packhorse.sources.learned import MASKS
+from packhorse.sources.loss_masks import MASKS
 from packhorse.sources.randomness import seeded
+from packhorse.sources.steps import Place
+from packhorse.sources.visit import Trace, Visit
+from packhorse.util.arrays import TOKENS, Array, Ragged, is_array
 
 Path: TypeAlias = tuple[Any, ...]
 """The keys and indices that lead from a batch to one of its arrays."""

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.arrays import PLAIN_MODES, as_numpy, is_array, is_mask
 from packhorse.collate.batch import map_leaves
 from packhorse.errors import DataError
-from packhorse.sources.derived import Place
+from packhorse.sources.steps import Place
+from packhorse.util.arrays import PLAIN_MODES, as_numpy, is_array, is_mask
 
 
 def stack_images(values: Any, place: Place) -> Any:

@@ -13,17 +13,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from packhorse import checks
-from packhorse.arrays import IGNORE, TOKENS, Array, Ints, Ragged
 from packhorse.collate.base import Collated, Collator, padding_row
 from packhorse.collate.batch import Batch
-from packhorse.columns import Visit
 from packhorse.errors import PipelineError, require
-from packhorse.jit import kernel, prefetch
 from packhorse.plan.plan import PackPlan, Plan
 from packhorse.sources.base import Source, changed_underneath
-from packhorse.sources.learned import count_targets, marked, unmark
+from packhorse.sources.loss_masks import count_targets, marked, unmark
+from packhorse.sources.visit import Visit
 from packhorse.store import paging
+from packhorse.util import checks
+from packhorse.util.arrays import IGNORE, TOKENS, Array, Ints, Ragged
+from packhorse.util.jit import kernel, prefetch
 
 PACK_COLUMNS = (TOKENS, "labels", "position_ids", "seq_idx")
 BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.arrays import IGNORE, Array, Ints, Ragged, offsets_of, runs
 from packhorse.errors import DataError
 from packhorse.messages import show
-from packhorse.sources.derived import Place
+from packhorse.sources.steps import Place
+from packhorse.util.arrays import IGNORE, Array, Ints, Ragged, offsets_of, runs
 
 LABEL_COLUMNS = ("labels", "shift_labels", "targets")
 """Beside token ids, these are padded with the label that losses leave out. ``labels`` always is."""

@@ -9,23 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from packhorse import checks
-from packhorse.arrays import IGNORE, TOKENS, Ints, Ragged, as_ragged, is_array, offsets_of
 from packhorse.collate.base import Collated, Collator
 from packhorse.collate.fillers import emptied, emptied_row, of_collated, of_tokens, within
 from packhorse.collate.form import Form, Probe, has_sequences
 from packhorse.collate.images import stack_alike, stack_images
 from packhorse.collate.padding import Padding, fill_of, pad_ragged, positions_of
 from packhorse.collate.stack import numbers_of, stack_rows
-from packhorse.columns import Columns, Fetched, Visit, rows_of
 from packhorse.errors import DataError
 from packhorse.messages import show
 from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source, no_tokens
-from packhorse.sources.code import name_of
+from packhorse.sources.code_names import name_of
+from packhorse.sources.columns import Columns, Fetched, rows_of
 from packhorse.sources.copies import own_copy
-from packhorse.sources.derived import Place
-from packhorse.sources.learned import (
+from packhorse.sources.loss_masks import (
     ATTENTION,
     MASKS,
     OF_THE_TEXT,
@@ -36,6 +33,10 @@ from packhorse.sources.learned import (
 )
 from packhorse.sources.planned import check_lengths
 from packhorse.sources.randomness import seeded
+from packhorse.sources.steps import Place
+from packhorse.sources.visit import Visit
+from packhorse.util import checks
+from packhorse.util.arrays import IGNORE, TOKENS, Ints, Ragged, as_ragged, is_array, offsets_of
 
 _INPUTS = (ATTENTION, "token_type_ids", "position_ids")
 _PER_TOKEN = (*_INPUTS, "labels")

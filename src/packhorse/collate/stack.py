@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from packhorse import limits
-from packhorse.arrays import MOST_AXES, TOKENS, Array, Ragged, is_array, offsets_of
 from packhorse.collate.padding import pad_ragged
-from packhorse.columns import Column, Gappy, Loose, Uneven, has_gap, missing_in
 from packhorse.errors import DataError
 from packhorse.messages import show
-from packhorse.sources.derived import Place
-from packhorse.sources.features import missing_value
+from packhorse.sources.columns import Column, Gappy, Loose, Uneven, has_gap, missing_in
+from packhorse.sources.steps import Place
+from packhorse.sources.table_steps import missing_value
+from packhorse.util.arrays import MOST_AXES, TOKENS, Array, Ragged, is_array, offsets_of
 
 _MODEL_TYPES = frozenset(map(np.dtype, (np.float32, np.int64)))
 

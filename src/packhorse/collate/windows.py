@@ -3,15 +3,16 @@
 from dataclasses import dataclass
 from typing import Any
 
-from packhorse.arrays import IGNORE, TOKENS, Ints
 from packhorse.collate.base import Collated, Collator, padding_row
 from packhorse.collate.fillers import emptied
 from packhorse.collate.rows import places
 from packhorse.collate.stack import stack_rows
-from packhorse.columns import Visit, rows_of
 from packhorse.plan.plan import Plan
 from packhorse.sources.base import Operator, Source
+from packhorse.sources.columns import rows_of
+from packhorse.sources.visit import Visit
 from packhorse.sources.windows import Windows, WindowShape
+from packhorse.util.arrays import IGNORE, TOKENS, Ints
 
 
 @dataclass(frozen=True)

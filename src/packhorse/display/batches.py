@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from packhorse import markup
-from packhorse.arrays import TOKENS, is_array
-from packhorse.display import cells, grid
+from packhorse.display import cells, grid, markup
 from packhorse.display.frame import framed, note, or_repr
 from packhorse.display.values import on_host
 from packhorse.messages import count
+from packhorse.util.arrays import TOKENS, is_array
 
 _MOST_PARTS = 40
 

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from packhorse import markup
-from packhorse.arrays import is_array
-from packhorse.display import thumbnails
+from packhorse.display import markup, thumbnails
 from packhorse.display.values import clipped, on_host
 from packhorse.messages import Brief, byte_size, count
+from packhorse.util.arrays import is_array
 
 PICTURES = 6
 """The most thumbnails in a cell."""

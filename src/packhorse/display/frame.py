@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from typing import TypeVar
 
-from packhorse import markup
+from packhorse.display import markup
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from packhorse import markup
+from packhorse.display import markup
 
 COLOURS = {
     "document": "#2f7fc1",

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from packhorse.arrays import Array
+from packhorse.display.markup import text
 from packhorse.display.values import on_host
-from packhorse.markup import text
+from packhorse.util.arrays import Array
 
 SIDE = 320
 """Twice the size at which a report shows them, for dense screens."""

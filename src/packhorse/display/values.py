@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.arrays import Array
 from packhorse.messages import redacted
+from packhorse.util.arrays import Array
 
 
 def on_host(array: Any) -> Array:

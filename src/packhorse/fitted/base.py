@@ -12,9 +12,9 @@ import msgspec
 
 from packhorse import limits
 from packhorse.errors import DataError, PackhorseError, PipelineError
+from packhorse.loader.view import View
 from packhorse.messages import printable, show
 from packhorse.sources.base import Source
-from packhorse.view import View
 
 PathLike = str | os.PathLike[str]
 VERSION = 1

@@ -7,16 +7,16 @@ from typing import Any, Self
 import msgspec
 import numpy as np
 
-from packhorse.arrays import Array
 from packhorse.errors import DataError, PipelineError
 from packhorse.fitted.base import Fitted, rows_to_fit, rows_to_read
 from packhorse.fitted.numbering import Numbering, Numberings, looking
+from packhorse.loader.view import View
 from packhorse.messages import count, listing, show
-from packhorse.run.scans import classes_of
+from packhorse.passes.column_passes import classes_of
 from packhorse.sources.base import Source
-from packhorse.sources.derived import Derived
-from packhorse.sources.features import ToIds
-from packhorse.view import View
+from packhorse.sources.steps import Derived
+from packhorse.sources.table_steps import ToIds
+from packhorse.util.arrays import Array
 
 Name = str | int | float | bool
 _MARKERS = ("NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null")

@@ -12,11 +12,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from packhorse.columns import labels_in
 from packhorse.errors import DataError, PackhorseError
 from packhorse.messages import show
-from packhorse.run.scans import scan
+from packhorse.passes.column_passes import scan
 from packhorse.sources.base import Operator, Source
+from packhorse.sources.columns import labels_in
 from packhorse.sources.selected import Projected
 
 _SPLIT = re.compile(
@@ -186,11 +186,11 @@ def _names_in(source: Source, column: str) -> list[str]:
 
 def _classes_in(paths: tuple[str, ...], like: Source, column: str) -> list[str]:
     """The classes of some folders, or of some files that are read as ``like`` was."""
-    from packhorse.sources.asked import Asked
-    from packhorse.sources.discover import MEDIA, format_of, is_data
-    from packhorse.sources.files import Files
-    from packhorse.sources.open import find_paths, source_of
-    from packhorse.sources.opening import find
+    from packhorse.formats.discover import MEDIA, format_of, is_data
+    from packhorse.formats.files import Files
+    from packhorse.formats.options import Asked
+    from packhorse.formats.resolve import find_paths, source_of
+    from packhorse.io.file import find
 
     if os.path.isdir(paths[0]):
         return sorted(

@@ -7,16 +7,16 @@ from typing import Any, Self
 import msgspec
 import numpy as np
 
-from packhorse import checks
-from packhorse.arrays import Array
 from packhorse.errors import DataError, PipelineError
 from packhorse.fitted.base import Fitted, rows_to_fit
+from packhorse.loader.view import View
 from packhorse.messages import listing, show
-from packhorse.run.scans import place_in, scan
+from packhorse.passes.column_passes import place_in, scan
 from packhorse.sources.base import Source
-from packhorse.sources.derived import Derived
-from packhorse.sources.features import Scale, numbers_in
-from packhorse.view import View
+from packhorse.sources.steps import Derived
+from packhorse.sources.table_steps import Scale, numbers_in
+from packhorse.util import checks
+from packhorse.util.arrays import Array
 
 
 class _Saved(msgspec.Struct):

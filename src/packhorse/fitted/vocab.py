@@ -9,18 +9,18 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from packhorse import checks
-from packhorse.arrays import Ints
-from packhorse.columns import labels_in
 from packhorse.errors import DataError, OutOfRangeError, PipelineError
 from packhorse.fitted.base import Fitted, rows_to_fit, rows_to_read
+from packhorse.loader.view import View
 from packhorse.messages import count, show
-from packhorse.run.scans import scan
+from packhorse.passes.column_passes import scan
 from packhorse.sources.base import Source
+from packhorse.sources.columns import labels_in
 from packhorse.text.encoder import in_slices, texts_of
 from packhorse.text.normalize import Normalizer
 from packhorse.text.words import PAD, RULES, UNKNOWN, Words, words_of
-from packhorse.view import View
+from packhorse.util import checks
+from packhorse.util.arrays import Ints
 
 
 class _Saved(msgspec.Struct):

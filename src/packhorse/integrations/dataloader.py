@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, count, islice
 from typing import Any, Self
 
-from packhorse import machine
-from packhorse.compare import frozen
 from packhorse.errors import DataError, PipelineError, StateError, WorkerError, require, warn
-from packhorse.run.peeks import call_site
-from packhorse.run.stats import Stats, Tally
-from packhorse.run.workers.runner import Executor, Runner, Settings
+from packhorse.loader.peeks import call_site
+from packhorse.loader.stats import Stats, Tally
+from packhorse.util import machine
+from packhorse.util.compare import frozen
+from packhorse.workers.runner import Executor, Runner, Settings
 
 torch = require("torch", "ph.DataLoader")
 

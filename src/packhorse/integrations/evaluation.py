@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from packhorse.arrays import IGNORE
 from packhorse.collate.batch import map_leaves
 from packhorse.errors import PipelineError
 from packhorse.integrations.serving import Served
+from packhorse.loader.loader import Controls
 from packhorse.pipeline import Pipeline
 from packhorse.plan.buckets import Bucketer
 from packhorse.plan.order import Shuffle
 from packhorse.plan.whole import WholeBlocks
-from packhorse.run.loader import Controls
+from packhorse.util.arrays import IGNORE
 
 
 class Evaluation(Served):

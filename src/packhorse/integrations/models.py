@@ -13,11 +13,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from packhorse.arrays import TOKENS
+from packhorse.api.isolation import Untestable, check_model, in_planes
 from packhorse.collate.packs import PackedBatch, sliding_window
 from packhorse.errors import PipelineError, require
-from packhorse.front.isolation import Untestable, check_model, in_planes
 from packhorse.pipeline import Pipeline
+from packhorse.util.arrays import TOKENS
 
 _PADDED = (TOKENS, "attention_mask")
 _STEPS = 8

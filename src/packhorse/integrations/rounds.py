@@ -10,12 +10,12 @@ from typing import Any
 
 import msgspec
 
-from packhorse import checks
 from packhorse.errors import NoLengthError, PipelineError, StateError
-from packhorse.hashing import digest
 from packhorse.integrations.serving import Served
-from packhorse.run import state as states
-from packhorse.run.peeks import call_site
+from packhorse.loader import state as states
+from packhorse.loader.peeks import call_site
+from packhorse.util import checks
+from packhorse.util.hashing import digest
 
 KEY = "packhorse_rounds"
 VERSION = 1

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from packhorse.collate.batch import Facts, carrier
+from packhorse.loader.loader import Controls, Loader
+from packhorse.loader.view import Described
 from packhorse.pipeline import Pipeline
-from packhorse.run.loader import Controls, Loader
-from packhorse.view import Described
 
 
 class Served:

@@ -12,12 +12,12 @@ import torch
 from torch.utils.data._utils import collate as torch_collate
 from torch.utils.data._utils import worker as torch_worker
 
-from packhorse.columns import Trace
 from packhorse.messages import listing, show
 from packhorse.plan.keys import derive
-from packhorse.run.workers.job import Job, Unavailable
-from packhorse.run.workers.reach import Reach
 from packhorse.sources import randomness
+from packhorse.sources.visit import Trace
+from packhorse.workers.job import Job, Unavailable
+from packhorse.workers.reach import Reach
 
 
 class _WorkerInfo:

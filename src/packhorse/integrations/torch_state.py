@@ -15,11 +15,11 @@ import msgspec
 import numpy as np
 import torch
 
-from packhorse.arrays import is_array
 from packhorse.collate.batch import map_leaves
 from packhorse.errors import StateError
+from packhorse.loader.state import KEY, check_range, damaged, text_of
 from packhorse.messages import described, show
-from packhorse.run.state import KEY, check_range, damaged, text_of
+from packhorse.util.arrays import is_array
 
 VERSION = 1
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from packhorse.arrays import IGNORE
 from packhorse.errors import PipelineError
 from packhorse.pipeline import Pipeline
 from packhorse.plan.buckets import Bucketer
+from packhorse.util.arrays import IGNORE
 
 _ONLY_PAD = (
     "default_data_collator",

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from packhorse.arrays import IGNORE
-from packhorse.chat.limits import CHOSEN
 from packhorse.collate.batch import map_leaves
+from packhorse.collate.limits import CHOSEN
 from packhorse.errors import NoLengthError, PipelineError, StateError, require, warn
 from packhorse.integrations.accelerate import placement
 from packhorse.integrations.evaluation import Evaluation
@@ -20,12 +19,13 @@ from packhorse.integrations.models import checked_step
 from packhorse.integrations.rounds import KEY, Rounds
 from packhorse.integrations.serving import Served, pipeline_of, swapped, with_facts
 from packhorse.integrations.trainer_arguments import check_arguments, check_training_arguments
+from packhorse.loader.loader import Loader
+from packhorse.loader.view import Described
 from packhorse.messages import printable
 from packhorse.pipeline import Pipeline
 from packhorse.plan.buckets import Bucketer
 from packhorse.plan.whole import WholeBlocks
-from packhorse.run.loader import Loader
-from packhorse.view import Described
+from packhorse.util.arrays import IGNORE
 
 torch = require("torch", "The Trainer")
 require("accelerate", "The Trainer")

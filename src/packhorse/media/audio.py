@@ -10,18 +10,19 @@ from typing import IO, TYPE_CHECKING, Any
 import numpy as np
 
 from packhorse import limits
-from packhorse.arrays import Array, Ints
-from packhorse.columns import Column, Uneven, Visit
 from packhorse.errors import DataError, require
 from packhorse.media.decoder import Decoder, Item
 from packhorse.media.recording import Recording, recording
 from packhorse.media.segments import Segments
-from packhorse.progress import Progress
 from packhorse.sources.base import Source
-from packhorse.sources.derived import Derived
+from packhorse.sources.columns import Column, Uneven
+from packhorse.sources.steps import Derived
+from packhorse.sources.visit import Visit
+from packhorse.util.arrays import Array, Ints
+from packhorse.util.progress import Progress
 
 if TYPE_CHECKING:
-    from packhorse.store.manifest import About
+    from packhorse.store.metadata import About
 
 _CHECKED_ROWS = 1000
 _THREADS = 8

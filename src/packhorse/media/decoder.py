@@ -11,18 +11,19 @@ from typing import IO, TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from packhorse.arrays import Ints
-from packhorse.columns import Column, Columns, Visit, values_of
 from packhorse.errors import DataError, is_rows_fault
-from packhorse.hashing import digest, stronger
+from packhorse.io.file import File, exists, find, open_local
+from packhorse.io.file_digests import contents_of
 from packhorse.messages import printable, show
 from packhorse.sources.base import Source
-from packhorse.sources.contents import contents_of
-from packhorse.sources.derived import Place, Step
-from packhorse.sources.opening import File, exists, find, open_local
+from packhorse.sources.columns import Column, Columns, values_of
+from packhorse.sources.steps import Place, Step
+from packhorse.sources.visit import Visit
+from packhorse.util.arrays import Ints
+from packhorse.util.hashing import digest, stronger
 
 if TYPE_CHECKING:
-    from packhorse.sources.remote.client import Remote
+    from packhorse.io.remote.client import Remote
 
 _ROWS = 4096
 _DECODERS = 1

@@ -15,7 +15,7 @@ from packhorse.media.pixels import PixelFormat, as_ids, in_mode
 from packhorse.messages import count
 
 if TYPE_CHECKING:
-    from packhorse.store.manifest import About
+    from packhorse.store.metadata import About
 
 FITS = ("crop", "pad", "stretch")
 # Pillow would also hand a file to Ghostscript, if its first bytes asked for that.

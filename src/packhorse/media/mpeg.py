@@ -10,8 +10,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from packhorse.arrays import Array
-from packhorse.jit import kernel
+from packhorse.util.arrays import Array
+from packhorse.util.jit import kernel
 
 _XING = re.compile(rb"\xff.{12,37}?(?:Xing|Info)\0\0\0(.)(.{4})(.{4})", re.DOTALL)
 _LARGEST_FRAME = 2881

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from packhorse.arrays import GREYS, Array
 from packhorse.errors import DataError
+from packhorse.util.arrays import GREYS, Array
 
 _BITS, _PHOTOMETRIC, _SAMPLES, _SAMPLE_FORMAT = 258, 262, 277, 339
 _DIM = 0.25

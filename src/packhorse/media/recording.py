@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO, Any
 
-from packhorse.arrays import Array
 from packhorse.errors import require
 from packhorse.media.mpeg import recounted
 from packhorse.messages import count
+from packhorse.util.arrays import Array
 
 _OGG_PAGE = re.compile(rb"OggS\0([\0-\7])(.{8})(.{4})", re.DOTALL)
 """A page's flags, the number of samples up to its end, and the id of its stream."""

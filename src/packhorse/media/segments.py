@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from packhorse import checks
-from packhorse.columns import Visit, has_gap, values_of
 from packhorse.errors import DataError, PipelineError
+from packhorse.formats.files import Files
 from packhorse.messages import show
 from packhorse.sources.base import Source
-from packhorse.sources.files import Files
+from packhorse.sources.columns import has_gap, values_of
+from packhorse.sources.visit import Visit
+from packhorse.util import checks
 
 _WHOLE = "To read whole files, pass offset=None."
 _NEMO = "audio_filepath"

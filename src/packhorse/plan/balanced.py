@@ -8,9 +8,9 @@ one binary search.
 
 import numpy as np
 
-from packhorse.arrays import Ints, offsets_of
-from packhorse.jit import kernel
 from packhorse.plan.permutation import Permutation
+from packhorse.util.arrays import Ints, offsets_of
+from packhorse.util.jit import kernel
 
 _TRIES = 6
 

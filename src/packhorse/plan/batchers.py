@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from packhorse.arrays import Array, Ints
-from packhorse.jit import kernel
 from packhorse.plan.packers import fill
 from packhorse.plan.plan import PackPlan, Plan
+from packhorse.util.arrays import Array, Ints
+from packhorse.util.jit import kernel
 
 WINDOW = 1 << 16
 OVERFLOWS = ("split", "truncate", "drop", "error")

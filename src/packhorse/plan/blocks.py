@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.arrays import Ints, offsets_of, runs
 from packhorse.plan.keys import derive, words
 from packhorse.plan.level import level
 from packhorse.plan.order import Order
 from packhorse.plan.permutation import Permutation
+from packhorse.util.arrays import Ints, offsets_of, runs
 
 OPEN_BLOCKS = 10
 WHOLE = 1 << 16

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.arrays import Ints, offsets_of, runs
-from packhorse.jit import kernel
 from packhorse.plan.batchers import Batcher, LeftOut
 from packhorse.plan.keys import derive, words
 from packhorse.plan.permutation import Permutation
 from packhorse.plan.plan import BucketPlan, Plan
+from packhorse.util.arrays import Ints, offsets_of, runs
+from packhorse.util.jit import kernel
 
 _FINE = 1 << 10
 """Jitter is counted in this many steps to a batch."""

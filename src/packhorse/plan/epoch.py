@@ -5,11 +5,11 @@ from functools import cached_property
 
 import numpy as np
 
-from packhorse.arrays import Ints, offsets_of
 from packhorse.plan.batchers import Batcher, Fit, LeftOut
 from packhorse.plan.keys import derive
 from packhorse.plan.order import Order
 from packhorse.plan.plan import Plan
+from packhorse.util.arrays import Ints, offsets_of
 
 
 class Epoch:

@@ -14,13 +14,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from packhorse.arrays import Array, Ints, offsets_of, runs
 from packhorse.plan.batchers import LeftOut, Packer
 from packhorse.plan.blocks import BlockShuffle
 from packhorse.plan.epoch import Epoch
 from packhorse.plan.keys import derive, words_at
 from packhorse.plan.permutation import Permutation
 from packhorse.plan.plan import PackPlan, Plan
+from packhorse.util.arrays import Array, Ints, offsets_of, runs
 
 _MOST_ROWS = 1 << 22
 """A window has fewer blocks for each lane where it would have more rows than this."""

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from packhorse.arrays import Ints
-from packhorse.jit import kernel
 from packhorse.plan.keys import words
+from packhorse.util.arrays import Ints
+from packhorse.util.jit import kernel
 
 _SCALE = 1 << 24
 _GROUP = 16

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from packhorse.arrays import Ints
 from packhorse.plan.keys import derive
 from packhorse.plan.permutation import Permutation
+from packhorse.util.arrays import Ints
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ from typing import Any, overload
 
 import numpy as np
 
-from packhorse import checks
-from packhorse.arrays import Ints, offsets_of, runs
 from packhorse.errors import DataError, PipelineError
-from packhorse.jit import kernel
 from packhorse.plan.balanced import even_order, fill_evenly
 from packhorse.plan.permutation import Permutation
+from packhorse.util import checks
+from packhorse.util.arrays import Ints, offsets_of, runs
+from packhorse.util.jit import kernel
 
 METHODS = ("ffd", "greedy", "balanced")
 

@@ -9,9 +9,9 @@ from functools import cached_property
 
 import numpy as np
 
-from packhorse.arrays import Array, Ints
-from packhorse.jit import kernel
 from packhorse.plan.keys import words
+from packhorse.util.arrays import Array, Ints
+from packhorse.util.jit import kernel
 
 SORTED_UP_TO = 1 << 16
 _ROUNDS = 8

@@ -7,7 +7,7 @@ from typing import Self, cast
 
 import numpy as np
 
-from packhorse.arrays import Array, Ints, offsets_of, runs
+from packhorse.util.arrays import Array, Ints, offsets_of, runs
 
 
 @dataclass(slots=True)

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.arrays import Array, Ints, offsets_of, runs
-from packhorse.jit import kernel, prefetch
 from packhorse.plan.keys import Words, derive, words, words_at
 from packhorse.plan.order import Order
 from packhorse.plan.permutation import SORTED_UP_TO, Permutation
+from packhorse.util.arrays import Array, Ints, offsets_of, runs
+from packhorse.util.jit import kernel, prefetch
 
 _AT_ONCE = 1 << 16
 

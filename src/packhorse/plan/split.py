@@ -6,10 +6,10 @@ from itertools import accumulate
 
 import numpy as np
 
-from packhorse.arrays import Array, Ints, offsets_of, runs
-from packhorse.jit import kernel
 from packhorse.plan.keys import Words, derive, words, words_at
 from packhorse.plan.permutation import Permutation
+from packhorse.util.arrays import Array, Ints, offsets_of, runs
+from packhorse.util.jit import kernel
 
 _TRIES, _TRIED_GROUPS = 8, 1 << 16
 _AT_ONCE = 1 << 16

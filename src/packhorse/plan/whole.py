@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.arrays import Ints, offsets_of, runs
 from packhorse.plan.batchers import Batcher, LeftOut
 from packhorse.plan.plan import BucketPlan, Plan
+from packhorse.util.arrays import Ints, offsets_of, runs
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

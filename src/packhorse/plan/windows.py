@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from packhorse import checks
-from packhorse.arrays import Ints
+from packhorse.util import checks
+from packhorse.util.arrays import Ints
 
 
 def window_count(tokens: int, length: int, stride: int | None = None) -> int:

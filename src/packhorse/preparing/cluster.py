@@ -14,10 +14,10 @@ from urllib.parse import urlsplit
 import cloudpickle
 
 from packhorse.errors import PackhorseError, PipelineError, WorkerError, require
+from packhorse.io.remote.client import public
 from packhorse.messages import described, show
 from packhorse.preparing.cuts import Piece
 from packhorse.preparing.pieces import Job
-from packhorse.sources.remote.client import public
 
 TRIES = 5
 _UNDER_WAY = 4096

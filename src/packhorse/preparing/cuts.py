@@ -5,14 +5,14 @@ from itertools import pairwise
 
 import numpy as np
 
-from packhorse.arrays import offsets_of
+from packhorse.formats.base import Format
+from packhorse.formats.files import Files
+from packhorse.formats.jsonl import JsonLines
+from packhorse.formats.parquet import Parquet
+from packhorse.io.file import File
 from packhorse.messages import printable
 from packhorse.sources.base import Source
-from packhorse.sources.files import Files
-from packhorse.sources.formats import Format
-from packhorse.sources.jsonl import JsonLines
-from packhorse.sources.opening import File
-from packhorse.sources.parquet import Parquet
+from packhorse.util.arrays import offsets_of
 
 LEAST_BYTES, MOST_BYTES = 16 << 20, 256 << 20
 """The size of a piece lies between these, and as near as it can to a 1,024th of the input."""

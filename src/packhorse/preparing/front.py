@@ -6,10 +6,11 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from packhorse import checks, inputs
-from packhorse.dataset import Dataset
+from packhorse.api import inputs
+from packhorse.api.dataset import Dataset
 from packhorse.errors import PipelineError
 from packhorse.messages import show
+from packhorse.util import checks
 
 if TYPE_CHECKING:
     from packhorse.preparing.work import Asked

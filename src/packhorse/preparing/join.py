@@ -10,21 +10,21 @@ import numpy as np
 import pyarrow as pa
 
 from packhorse.errors import StoreError
+from packhorse.formats.files import Files
+from packhorse.formats.jsonl import JsonLines
 from packhorse.preparing.cuts import Piece
 from packhorse.preparing.lines import relocated
 from packhorse.preparing.pieces import Shelf
 from packhorse.preparing.places import Folder, Place, Prefix
 from packhorse.preparing.upload import Extents, Upload, extents_of, tables_of
 from packhorse.preparing.work import Work
-from packhorse.progress import Progress
 from packhorse.sources.base import Source
-from packhorse.sources.files import Files
-from packhorse.sources.jsonl import JsonLines
 from packhorse.store import manifest as mf
 from packhorse.store.build import MOST_NOTES, Build, build_at
 from packhorse.store.parts import Part, Position, schema_of
 from packhorse.store.read import Store
 from packhorse.store.types import conform
+from packhorse.util.progress import Progress
 
 
 class Join:

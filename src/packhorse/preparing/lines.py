@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
+from packhorse.formats.jsonl import JsonLines
+from packhorse.io.decoding import chunks_of
+from packhorse.io.file import File
 from packhorse.messages import printable
-from packhorse.sources.decode import chunks_of
-from packhorse.sources.jsonl import JsonLines
-from packhorse.sources.opening import File
 
 _TAIL_BYTES = 64 << 10
 

@@ -10,20 +10,20 @@ from typing import Any
 
 import msgspec
 
-from packhorse.background import side_by_side
 from packhorse.errors import DataError, StoreError, TokenizerError
+from packhorse.formats.base import Format
+from packhorse.formats.files import Excerpt
+from packhorse.formats.jsonl import JsonLines
 from packhorse.preparing.cuts import Piece
 from packhorse.preparing.lines import lines_before, lines_in, relocated
 from packhorse.preparing.places import Place
 from packhorse.preparing.upload import Extents, extents_of
 from packhorse.preparing.work import Asked, Work
 from packhorse.sources.base import Source
-from packhorse.sources.files import Excerpt
-from packhorse.sources.formats import Format
-from packhorse.sources.jsonl import JsonLines
 from packhorse.sources.selected import Selected
-from packhorse.store.manifest import About
+from packhorse.store.metadata import About
 from packhorse.store.read import Store
+from packhorse.util.background import side_by_side
 
 VERSION = 1
 """Of what a shelf holds. It is part of the shelf's name, so pieces of another version are not read."""

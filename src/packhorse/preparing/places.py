@@ -16,17 +16,17 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 from urllib.request import url2pathname
 
-from packhorse import checks
-from packhorse.background import side_by_side
 from packhorse.errors import PipelineError, RemoteError, StoreError
-from packhorse.hashing import same_keys
+from packhorse.io.remote.client import REQUEST_BYTES, Remote, is_url, public
 from packhorse.messages import printable, show
-from packhorse.sources.remote.client import REQUEST_BYTES, Remote, is_url, public
 from packhorse.store import manifest as mf
 from packhorse.store.build import check_replaceable, finished, not_a_store
 from packhorse.store.files import sync, writing
 from packhorse.store.lock import beside
 from packhorse.store.read import Store
+from packhorse.util import checks
+from packhorse.util.background import side_by_side
+from packhorse.util.hashing import same_keys
 
 T = TypeVar("T")
 _AT_ONCE = 8

@@ -7,19 +7,19 @@ from functools import cached_property
 from typing import TypeAlias
 
 from packhorse.errors import PackhorseError, PipelineError, StoreError
-from packhorse.hashing import digest
+from packhorse.formats.base import Misfit
+from packhorse.formats.files import Files
 from packhorse.messages import count
 from packhorse.preparing.cuts import Piece, cut
 from packhorse.preparing.join import Join
 from packhorse.preparing.pieces import BEGUN, VERSION, Job, Reading, Shelf
 from packhorse.preparing.places import Place
 from packhorse.preparing.work import Work
-from packhorse.progress import Progress, notify
 from packhorse.sources.base import Source
-from packhorse.sources.files import Files
-from packhorse.sources.formats import Misfit
 from packhorse.store import manifest as mf
 from packhorse.store.parts import StartOver
+from packhorse.util.hashing import digest
+from packhorse.util.progress import Progress, notify
 
 Builder: TypeAlias = Callable[[Job, list[Piece]], Generator[Piece, None, None]]
 

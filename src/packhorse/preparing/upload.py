@@ -13,17 +13,17 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from packhorse.arrays import Array
 from packhorse.errors import RemoteError, StoreError
-from packhorse.hashing import bytes_of, digest_sample
 from packhorse.preparing.places import Prefix
-from packhorse.sources.convert import spans_of
+from packhorse.sources.arrow_rows import spans_of
 from packhorse.sources.stored import Stored
 from packhorse.store import layout
 from packhorse.store import manifest as mf
 from packhorse.store.read import Store
 from packhorse.store.types import conform
 from packhorse.store.write import Flattener, Growing, own_arrays, stem_of
+from packhorse.util.arrays import Array
+from packhorse.util.hashing import bytes_of, digest_sample
 
 Extents: TypeAlias = dict[str, dict[str, int]]
 _BLOCK_BYTES = 8 << 20

@@ -12,24 +12,25 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from packhorse.api import arguments, chat_options
 from packhorse.chat import stored as chat_store
 from packhorse.chat.fields import OPTIONAL, check_named
 from packhorse.errors import DataError, StoreError, warn
-from packhorse.front import arguments, samples
-from packhorse.hashing import digest
+from packhorse.formats.files import Files
 from packhorse.messages import listing
-from packhorse.run import passes
+from packhorse.passes import row_passes
 from packhorse.sources.base import Source
-from packhorse.sources.derived import Derived
-from packhorse.sources.files import Files
 from packhorse.sources.selected import Selected
+from packhorse.sources.steps import Derived
 from packhorse.sources.stored import Stored, copy_of, save
 from packhorse.store import manifest as mf
 from packhorse.store.build import Build, build_at, finished
 from packhorse.store.cache import cached
+from packhorse.store.metadata import About
 from packhorse.store.parts import Part, Position
 from packhorse.store.read import Store
 from packhorse.text import tokenize
+from packhorse.util.hashing import digest
 
 
 @dataclass(frozen=True)
@@ -129,13 +130,13 @@ class _Chats(Work):
 
     def __init__(self, asked: Asked) -> None:
         super().__init__(asked)
-        self._encoder = samples.encoder_of(asked.chat, **asked.chat_options)
+        self._encoder = chat_options.encoder_of(asked.chat, **asked.chat_options)
         self.identity = digest(self._encoder.identity)
 
     def build(self, source: Source) -> Build:
         encoder, identity = self._encoder, source.identity
         recipe = None if identity is None else {"input": identity, **encoder.identity}
-        parts = partial(chat_store.parts_of, source, partial(passes.runs_from, source), encoder)
+        parts = partial(chat_store.parts_of, source, partial(row_passes.runs_from, source), encoder)
         return Build("Tokenizing", recipe, parts, encoder.about(source.about), source.file_names)
 
     def alone(self, source: Source, folder: Path, overwrite: bool) -> None:
@@ -143,7 +144,7 @@ class _Chats(Work):
             if (there := finished(folder, self.build(source).recipe, False)) is not None:
                 self.report(there.manifest)
                 return
-        made = chat_store.chats(source, partial(passes.runs_from, source), self._encoder)
+        made = chat_store.chats(source, partial(row_passes.runs_from, source), self._encoder)
         build_at(folder, _counted(made, made.counts, ()), overwrite=overwrite)
 
     def piece(self, source: Source) -> tuple[Store, list[str]]:
@@ -202,6 +203,6 @@ def _counted(source: Source, counts: Counter[str], notes: tuple[str, ...]) -> Bu
     return replace(copy_of(source, "Saving"), parts=parts)
 
 
-def _empty(about: mf.About, counts: Counter[str], notes: tuple[str, ...]) -> Store:
+def _empty(about: About, counts: Counter[str], notes: tuple[str, ...]) -> Store:
     part = Part(pa.table({}), None, 1.0, counts, notes)
     return scratch(Build("Saving", None, lambda _: iter([part]), about, ()))

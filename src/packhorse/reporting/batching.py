@@ -3,14 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
-from packhorse.arrays import TOKENS
-from packhorse.dataset import Dataset
+from packhorse.api.dataset import Dataset
 from packhorse.errors import DataError
 from packhorse.messages import show
 from packhorse.plan.order import Shuffle
 from packhorse.reporting.lengths import Lengths
 from packhorse.reporting.padding import Padding, padding
 from packhorse.reporting.wording import note
+from packhorse.util.arrays import TOKENS
 
 
 def section(

@@ -3,8 +3,8 @@
 from collections import Counter
 
 from packhorse.auditing.findings import Summary
+from packhorse.display.markup import Html, table
 from packhorse.display.values import clipped
-from packhorse.markup import Html, table
 from packhorse.messages import show
 from packhorse.plan.sample import Sample
 from packhorse.reporting.parts import Part

@@ -7,7 +7,7 @@ from pyarrow import types
 
 from packhorse.auditing.findings import Audit
 from packhorse.reporting.parts import Part
-from packhorse.store.manifest import About
+from packhorse.store.metadata import About
 from packhorse.store.types import is_list
 from packhorse.store.values import IMAGE, JSON
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import tokenizers
 
-from packhorse.arrays import IGNORE
-from packhorse.columns import Vocabulary
 from packhorse.errors import TokenizerError
 from packhorse.fitted.vocab import Vocab
+from packhorse.store.metadata import Vocabulary
 from packhorse.text.resolve import resolve
 from packhorse.text.standard import Standard
+from packhorse.util.arrays import IGNORE
 
 Decode: TypeAlias = Callable[[list[int]], str]
 _REPEATED = re.compile(r"(<[^<>\s]{1,40}>)\1{3,}")

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
-from packhorse.arrays import TOKENS
 from packhorse.auditing.findings import Audit, Example, Finding
-from packhorse.markup import isolated, text
+from packhorse.display.markup import isolated, text
 from packhorse.reporting.wording import note, passage, place, sentence
+from packhorse.util.arrays import TOKENS
 
 Spell: TypeAlias = Callable[[Example], str | None]
 """The text of an example that is token ids."""

@@ -7,17 +7,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from packhorse.arrays import TOKENS, Array, Ints, offsets_of
+from packhorse.api.dataset import Dataset
+from packhorse.api.inputs import from_dict
 from packhorse.auditing.findings import Summary
 from packhorse.auditing.splits import Split
-from packhorse.dataset import Dataset
+from packhorse.display.markup import isolated, text
 from packhorse.errors import DataError
-from packhorse.inputs import from_dict
-from packhorse.markup import isolated, text
 from packhorse.messages import count, show
+from packhorse.passes import row_passes
 from packhorse.reporting.parts import Part
 from packhorse.reporting.wording import note
-from packhorse.run import passes
+from packhorse.util.arrays import TOKENS, Array, Ints, offsets_of
 
 _BINS, _TICKS = 40, 4
 _SKEWED = 12
@@ -63,7 +63,7 @@ def lengths_of(part: Part, summary: Summary, tokenizer: Any) -> Lengths | None:
     else:
         kept = [column, *{summary.label or column} - {column}]
         data = data.select_columns(kept).tokenize(tokenizer, column=column, special_tokens=False)
-    source = passes.planned(data._pipeline.source, None)
+    source = row_passes.planned(data._pipeline.source, None)
     values = np.concatenate([each for _, each in source.scan_lengths()])
     return Lengths(part, data._with(source=source), values, unit, column)
 

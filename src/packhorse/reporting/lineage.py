@@ -5,26 +5,26 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from packhorse.flows.base import Flow, Preview
-from packhorse.flows.mixed import Mixed
-from packhorse.flows.reading import Indexed
-from packhorse.front.chain import Chain
-from packhorse.hashing import digest
+from packhorse.api.chain import Chain
+from packhorse.formats.files import Files
+from packhorse.io.remote.client import is_url, public
 from packhorse.media.images import Images
-from packhorse.media.volumes.pieces import Pieces
-from packhorse.media.volumes.scans import Scans
 from packhorse.messages import count, listing, show
 from packhorse.pipeline import Pipeline
 from packhorse.plan.sample import Sample
+from packhorse.scans.pieces import Pieces
+from packhorse.scans.sources import Scans
 from packhorse.sources.base import Operator, Source
 from packhorse.sources.cut import Regrouped
-from packhorse.sources.derived import Derived
-from packhorse.sources.files import Files
 from packhorse.sources.mapped import Mapped
-from packhorse.sources.remote.client import is_url, public
 from packhorse.sources.selected import Projected, Selected
+from packhorse.sources.steps import Derived
 from packhorse.sources.stored import Stored
 from packhorse.sources.windows import Windows
+from packhorse.streams.base import Flow, Preview
+from packhorse.streams.mixed import Mixed
+from packhorse.streams.reading import Indexed
+from packhorse.util.hashing import digest
 
 
 @dataclass

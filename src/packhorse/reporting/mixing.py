@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from packhorse.markup import table, text
+from packhorse.display.markup import table, text
 from packhorse.messages import show
 from packhorse.reporting.orders import CLASSES, TENTHS, Drawn, orders_of
 from packhorse.reporting.parts import Part

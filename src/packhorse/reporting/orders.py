@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.arrays import Array, Ints, offsets_of, runs
 from packhorse.auditing.splits import Split, evenly
-from packhorse.columns import labels_in
+from packhorse.loader.kinds import kind_of
 from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import Batcher
 from packhorse.plan.deal import Cursor
 from packhorse.plan.order import Shuffle
 from packhorse.reporting.parts import Part
-from packhorse.run.kinds import kind_of
-from packhorse.run.workers.runner import Settings
 from packhorse.sources.base import Source
+from packhorse.sources.columns import labels_in
 from packhorse.sources.cut import Cut
 from packhorse.store.manifest import FILE
+from packhorse.util.arrays import Array, Ints, offsets_of, runs
+from packhorse.workers.runner import Settings
 
 DOTS = 2400
 TENTHS, CLASSES = "tenths of the source", "classes"

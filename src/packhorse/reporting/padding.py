@@ -5,24 +5,24 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from packhorse import checks
-from packhorse.arrays import TOKENS
+from packhorse.api.chain import LONGEST
+from packhorse.api.dataset import Dataset
+from packhorse.api.stream import Stream
 from packhorse.auditing.roles import roles_of
 from packhorse.auditing.splits import Split, first_rows
-from packhorse.chat.limits import IMAGES, image_counts, is_samples
-from packhorse.dataset import Dataset
+from packhorse.collate.limits import IMAGES, image_counts, is_samples
 from packhorse.errors import DataError, PipelineError
-from packhorse.front.chain import LONGEST
+from packhorse.loader.view import Described
 from packhorse.messages import count, show
+from packhorse.passes import row_passes
 from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import WINDOW
 from packhorse.reporting import padding_drawing
 from packhorse.reporting.padding_plans import Strategy, measure
-from packhorse.run import passes
 from packhorse.sources.base import Source, no_tokens
 from packhorse.sources.selected import Selected
-from packhorse.streaming import Stream
-from packhorse.view import Described
+from packhorse.util import checks
+from packhorse.util.arrays import TOKENS
 
 _MOST_ROWS, _MOST_MADE = 16 * WINDOW, WINDOW
 """How many rows are planned: where their lengths are known, and where rows must be made for that."""
@@ -199,7 +199,7 @@ def _rows_of(data: Described, seed: int) -> tuple[Dataset, int, str | None]:
         rows = Dataset(Pipeline(Selected(source, drawn))).shuffle(seed)
         sampled = f"{most:,} random rows of {total:,}, with the counts scaled up to all"
     source = rows._pipeline.source
-    source = passes.planned_samples(source, None, None)
+    source = row_passes.planned_samples(source, None, None)
     _check_unpadded(source)
     return rows._with(source=source), total, sampled
 

@@ -3,8 +3,7 @@
 import textwrap
 from typing import TYPE_CHECKING
 
-from packhorse import markup
-from packhorse.display import grid
+from packhorse.display import grid, markup
 from packhorse.messages import count, printable
 from packhorse.reporting.padding_plans import Strategy
 

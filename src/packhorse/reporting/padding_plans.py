@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.arrays import Ints, offsets_of
-from packhorse.chat.collate import SampleRows
-from packhorse.chat.limits import CHOSEN, IMAGES, image_counts, planned_by
-from packhorse.columns import values_of
+from packhorse.collate.chats import SampleRows
+from packhorse.collate.limits import CHOSEN, IMAGES, image_counts, planned_by
 from packhorse.display.grid import LINES, Grid
+from packhorse.loader.kinds import kind_of
 from packhorse.pipeline import Pipeline
 from packhorse.plan.deal import Cursor, Stretch
 from packhorse.plan.plan import PackPlan
-from packhorse.run.kinds import kind_of
-from packhorse.run.workers.runner import PREFETCH_BYTES, Settings
+from packhorse.sources.columns import values_of
+from packhorse.util.arrays import Ints, offsets_of
+from packhorse.workers.runner import PREFETCH_BYTES, Settings
 
 _DRAWN = 3
 

@@ -5,8 +5,8 @@ from importlib import resources
 
 import packhorse
 from packhorse.auditing.findings import Audit
+from packhorse.display.markup import Html, isolated, table, text
 from packhorse.display.values import clipped
-from packhorse.markup import Html, isolated, table, text
 from packhorse.messages import count, show
 from packhorse.reporting.columns import columns_of
 from packhorse.reporting.lineage import Lineage

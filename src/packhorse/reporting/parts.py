@@ -9,22 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.arrays import Ints
+from packhorse.api.dataset import Dataset
+from packhorse.api.stream import Stream
 from packhorse.auditing.audit import audit_splits
 from packhorse.auditing.findings import Audit
 from packhorse.auditing.splits import Split, named_splits, with_evaluated
 from packhorse.collate.batch import size_of
-from packhorse.columns import Visit
-from packhorse.dataset import Dataset
 from packhorse.errors import PipelineError
-from packhorse.flows.build import flow_in
 from packhorse.messages import count, show
 from packhorse.pipeline import Pipeline
 from packhorse.plan.keys import words
 from packhorse.sources.base import Source
 from packhorse.sources.randomness import seeded
 from packhorse.sources.selected import Selected
-from packhorse.streaming import Stream
+from packhorse.sources.visit import Visit
+from packhorse.streams.build import flow_in
+from packhorse.util.arrays import Ints
 
 _PROBE_SECONDS, _PROBE_BYTES = 0.25, 16 << 20
 _ROWS_A_SECOND, _BYTES_A_SECOND, _PIXEL_BYTES_A_SECOND = 100_000, 20e6, 200e6

@@ -8,13 +8,12 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from packhorse import checks
-from packhorse.arrays import TOKENS
+from packhorse.api.dataset import Dataset
+from packhorse.api.stream import Stream
 from packhorse.auditing.findings import Audit, Example
 from packhorse.auditing.splits import named_splits
 from packhorse.auditing.tokens import limit_of
 from packhorse.auditing.unreadable import despite_faults
-from packhorse.dataset import Dataset
 from packhorse.display.values import clipped
 from packhorse.errors import PipelineError
 from packhorse.messages import printable, show
@@ -35,7 +34,8 @@ from packhorse.reporting.decoding import decoder_of, known_decoder
 from packhorse.reporting.lineage import lineage_of
 from packhorse.reporting.padding import Padding
 from packhorse.reporting.parts import Part, audit_of, parts_of
-from packhorse.streaming import Stream
+from packhorse.util import checks
+from packhorse.util.arrays import TOKENS
 
 PathLike = str | os.PathLike[str]
 _BATCH_SIZE = 8

@@ -10,23 +10,24 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from packhorse.arrays import IGNORE, TOKENS, Array, is_array
 from packhorse.auditing.findings import Summary
-from packhorse.columns import Visit, rows_of
 from packhorse.display import thumbnails
+from packhorse.display.markup import Html, isolated, table, text
 from packhorse.display.values import clipped, on_host
 from packhorse.errors import PackhorseError
-from packhorse.markup import Html, isolated, table, text
 from packhorse.media.images import Images
-from packhorse.media.volumes.patches import Patches
-from packhorse.media.volumes.scans import ID, Scans
 from packhorse.messages import count, redacted
 from packhorse.reporting.decoding import Decode, Run, folded, runs_of
 from packhorse.reporting.parts import Part
 from packhorse.reporting.wording import note, passage, place, scrolling
+from packhorse.scans.patches import Patches
+from packhorse.scans.sources import ID, Scans
 from packhorse.sources.base import Source
+from packhorse.sources.columns import rows_of
 from packhorse.sources.randomness import seeded
-from packhorse.store.manifest import About
+from packhorse.sources.visit import Visit
+from packhorse.store.metadata import About
+from packhorse.util.arrays import IGNORE, TOKENS, Array, is_array
 
 _SECONDS = 5
 _COLUMNS, _TOKENS, _CHARACTERS, _CELL, _RUNS, _ITEMS = 40, 8192, 600, 60, 12, 8

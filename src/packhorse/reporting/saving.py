@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from packhorse.errors import DataError, PipelineError
+from packhorse.formats.discover import format_of
 from packhorse.messages import printable, show
-from packhorse.sources.discover import format_of
 from packhorse.store.manifest import is_store
 
 _OWN = (".html", ".htm", ".md", ".markdown")

@@ -4,15 +4,15 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
+from packhorse.display.markup import table
 from packhorse.errors import DataError, PipelineError
-from packhorse.markup import table
+from packhorse.loader.loader import Loader
+from packhorse.loader.stats import Stats
+from packhorse.loader.view import Described
 from packhorse.messages import count, show
 from packhorse.reporting.parts import Part
 from packhorse.reporting.wording import bar, note, scrolling, sentence
-from packhorse.run.loader import Loader
-from packhorse.run.stats import Stats
-from packhorse.run.workers.runner import Settings
-from packhorse.view import Described
+from packhorse.workers.runner import Settings
 
 _MOST_BATCHES = 2000
 _TOTALS = ("batches", "rows", "tokens", "wait_seconds", "step_seconds")

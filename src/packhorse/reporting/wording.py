@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 
-from packhorse.markup import Html, isolated, text
+from packhorse.display.markup import Html, isolated, text
 from packhorse.reporting.decoding import Run
 
 _PLACE = 40

@@ -11,20 +11,22 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from packhorse.arrays import TOKENS, Ints, Ragged
-from packhorse.columns import Columns, Fetched, Visit, Vocabulary
 from packhorse.errors import DataError
 from packhorse.messages import IN_MEMORY, listing, printable, show
 from packhorse.plan.blocks import OPEN_BLOCKS
 from packhorse.plan.order import Shuffle
 from packhorse.plan.permutation import Permutation
+from packhorse.sources.columns import Columns, Fetched
 from packhorse.sources.randomness import seeded
+from packhorse.sources.visit import Visit
+from packhorse.store.metadata import Vocabulary
+from packhorse.util.arrays import TOKENS, Ints, Ragged
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
     from packhorse.sources.watch import Watch
-    from packhorse.store.manifest import About
+    from packhorse.store.metadata import About
     from packhorse.store.parts import Part, Position
 
 T = TypeVar("T")
@@ -150,7 +152,7 @@ class Source(ABC):
     @property
     def about(self) -> "About":
         """What a store of these rows says of them."""
-        from packhorse.store.manifest import About
+        from packhorse.store.metadata import About
 
         return About(self.label, self.vocabulary)
 
@@ -304,13 +306,13 @@ class Source(ABC):
 
     def table(self, rows: Ints, visit: Visit) -> "pa.Table":
         """The rows in the form in which they are stored, with their origins if they have any."""
-        from packhorse.sources.convert import table_of
+        from packhorse.sources.arrow_rows import table_of
 
         return table_of(self.read(rows, None, visit), self.origins(rows))
 
     def parts(self, position: "Position") -> "Iterator[Part]":
         """All rows from a position on, in parts of bounded size."""
-        from packhorse.sources.convert import parts_of
+        from packhorse.sources.arrow_rows import parts_of
 
         return parts_of(self, position)
 

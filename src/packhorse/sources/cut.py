@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.arrays import Ints
-from packhorse.columns import Trace, Visit
 from packhorse.errors import DataError, PipelineError
 from packhorse.messages import byte_size
 from packhorse.plan.order import Shuffle
 from packhorse.sources.base import Source
 from packhorse.sources.recent import Recent
 from packhorse.sources.selected import Selected
+from packhorse.sources.visit import Trace, Visit
+from packhorse.util.arrays import Ints
 
 _MOST_OPEN = 32
 """Under a limit in bytes. More would delay the first batch, and mix little better."""

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.arrays import TOKENS, Array, Ints, Ragged, as_numpy, is_array, runs
-from packhorse.columns import Column, Loose, Visit, rows_of, values_of
 from packhorse.errors import DataError
 from packhorse.messages import show
 from packhorse.plan.buckets import Bucketer
 from packhorse.sources.base import Source
-from packhorse.sources.learned import ATTENTION, MASKS, OF_THE_TEXT, check_unpadded, flags_in
+from packhorse.sources.columns import Column, Loose, rows_of, values_of
+from packhorse.sources.loss_masks import ATTENTION, MASKS, OF_THE_TEXT, check_unpadded, flags_in
+from packhorse.sources.visit import Visit
+from packhorse.util.arrays import TOKENS, Array, Ints, Ragged, as_numpy, is_array, runs
 
 _STRETCHES, _STRETCH, _STRETCH_BYTES = 64, 1024, 4 << 20
 _FIRST_ROWS, _USERS_ROWS = 64, 16

@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from packhorse.arrays import Array, Ints, Ragged, offsets_of, read_only
-from packhorse.jit import kernel, prefetch
 from packhorse.plan.permutation import SORTED_UP_TO
 from packhorse.sources.base import changed_underneath, sound_lengths
+from packhorse.util.arrays import Array, Ints, Ragged, offsets_of, read_only
+from packhorse.util.jit import kernel, prefetch
 
 _FEW_ROWS = 16
 _WIDE_BYTES = 1024

@@ -6,30 +6,30 @@ from typing import Any
 
 import numpy as np
 
-from packhorse import checks
-from packhorse.arrays import TOKENS, Ints, Ragged, is_array
-from packhorse.columns import (
+from packhorse.errors import DataError
+from packhorse.messages import count, show
+from packhorse.plan.keys import derive
+from packhorse.sources.base import Call, Operator, Source
+from packhorse.sources.code_digest import settings_of
+from packhorse.sources.columns import (
     Column,
     Columns,
     Fetched,
     Gappy,
     Loose,
     Uneven,
-    Visit,
     Wordy,
     count_of,
     rows_of,
     shown,
 )
-from packhorse.errors import DataError
-from packhorse.hashing import digest, stronger
-from packhorse.messages import count, show
-from packhorse.plan.keys import derive
-from packhorse.sources.base import Call, Operator, Source
 from packhorse.sources.copies import own_copy
 from packhorse.sources.randomness import generators
-from packhorse.sources.settings import settings_of
 from packhorse.sources.user import UserCode
+from packhorse.sources.visit import Visit
+from packhorse.util import checks
+from packhorse.util.arrays import TOKENS, Ints, Ragged, is_array
+from packhorse.util.hashing import digest, stronger
 
 
 def _like(before: Column, now: Column) -> Column:

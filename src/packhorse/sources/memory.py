@@ -7,22 +7,21 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from packhorse import checks
-from packhorse.arrays import TOKENS, Array, Ragged, as_numpy, id_type, is_array, offsets_of
-from packhorse.columns import Vocabulary
 from packhorse.errors import DataError
-from packhorse.hashing import WHOLE_BYTES, digest, digest_bytes, digest_sample, stronger
 from packhorse.messages import IN_MEMORY, count, listing, show
 from packhorse.sources.base import Source
-from packhorse.sources.held import ArrayColumn, ArrowColumn, Held, ObjectColumn
+from packhorse.sources.column_data import ArrayColumn, ArrowColumn, Held, ObjectColumn
 from packhorse.sources.stored import Stored
 from packhorse.sources.table import Table
 from packhorse.store import layout, parts
 from packhorse.store.build import Build
 from packhorse.store.cache import cached
-from packhorse.store.manifest import About
+from packhorse.store.metadata import About, Vocabulary
 from packhorse.store.types import concat, field_of
 from packhorse.store.values import typed
+from packhorse.util import checks
+from packhorse.util.arrays import TOKENS, Array, Ragged, as_numpy, id_type, is_array, offsets_of
+from packhorse.util.hashing import WHOLE_BYTES, digest, digest_bytes, digest_sample, stronger
 
 _JOINED_BYTES = 256 << 20
 

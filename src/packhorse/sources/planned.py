@@ -5,12 +5,22 @@ from functools import cached_property
 
 import numpy as np
 
-from packhorse.arrays import TOKENS, Array, Ints, Ragged, as_numpy, as_ragged, offsets_of, read_only
-from packhorse.columns import Column, Loose, Visit, values_of
 from packhorse.errors import DataError
-from packhorse.hashing import digest, digest_bytes
 from packhorse.messages import count, show
 from packhorse.sources.base import Operator, Source
+from packhorse.sources.columns import Column, Loose, values_of
+from packhorse.sources.visit import Visit
+from packhorse.util.arrays import (
+    TOKENS,
+    Array,
+    Ints,
+    Ragged,
+    as_numpy,
+    as_ragged,
+    offsets_of,
+    read_only,
+)
+from packhorse.util.hashing import digest, digest_bytes
 
 
 class Planned(Operator):

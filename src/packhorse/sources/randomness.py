@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.random.bit_generator import ISpawnableSeedSequence
 
-from packhorse.arrays import Array, Ints
-from packhorse.hashing import digest_bytes
 from packhorse.plan.keys import derive, words_at
-from packhorse.sources import twisters
+from packhorse.sources import global_rng_state
+from packhorse.util.arrays import Array, Ints
+from packhorse.util.hashing import digest_bytes
 
 T = TypeVar("T")
 _PATIENCE_SECONDS = 10.0
@@ -83,13 +83,17 @@ def _torch_generator() -> Any:
 def save() -> tuple[Any, Any, Any]:
     """The global generators of ``random``, NumPy and torch. It must be followed by a ``restore``."""
     torch = _torch_generator()
-    return twisters.save_python(), twisters.save_numpy(), torch and torch.get_state()
+    return (
+        global_rng_state.save_python(),
+        global_rng_state.save_numpy(),
+        torch and torch.get_state(),
+    )
 
 
 def restore(state: tuple[Any, Any, Any]) -> None:
     """Put back what ``save`` gave."""
-    twisters.restore_python(state[0])
-    twisters.restore_numpy(state[1])
+    global_rng_state.restore_python(state[0])
+    global_rng_state.restore_numpy(state[1])
     if state[2] is not None:
         _torch_generator().set_state(state[2])
 

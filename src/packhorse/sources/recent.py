@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from packhorse.arrays import Ints
+from packhorse.util.arrays import Ints
 
 T = TypeVar("T")
 

@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from packhorse.arrays import TOKENS, Ints, Ragged
-from packhorse.columns import Columns, Fetched, Visit
-from packhorse.hashing import digest, digest_bytes
 from packhorse.plan.permutation import Permutation
 from packhorse.sources.base import Index, Operator, Source, no_tokens, pick
+from packhorse.sources.columns import Columns, Fetched
+from packhorse.sources.visit import Visit
+from packhorse.util.arrays import TOKENS, Ints, Ragged
+from packhorse.util.hashing import digest, digest_bytes
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from packhorse.store.manifest import About
+    from packhorse.store.metadata import About
 
 
 class Selected(Operator):

@@ -13,22 +13,22 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from packhorse.arrays import Ints
-from packhorse.columns import Vocabulary
 from packhorse.errors import StoreError, warn
-from packhorse.hashing import digest, stronger
+from packhorse.io.file import as_file
+from packhorse.sources.arrow_rows import table_from
 from packhorse.sources.base import Index, Source
-from packhorse.sources.convert import table_from
-from packhorse.sources.held import ArrowColumn, Held
-from packhorse.sources.opening import as_file
+from packhorse.sources.column_data import ArrowColumn, Held
 from packhorse.sources.table import Table
 from packhorse.sources.watch import Watch
 from packhorse.store import manifest as mf
 from packhorse.store.build import Build, build_at
 from packhorse.store.cache import cached
 from packhorse.store.files import sync
+from packhorse.store.metadata import About, Vocabulary
 from packhorse.store.parts import Part, Position
 from packhorse.store.read import Store
+from packhorse.util.arrays import Ints
+from packhorse.util.hashing import digest, stronger
 
 
 class Manifested(Source):
@@ -59,7 +59,7 @@ class Manifested(Source):
         return digest(checksums, about.vocabulary.identity, about.classes, about.rates, *chat)
 
     @property
-    def about(self) -> mf.About:
+    def about(self) -> About:
         return self.manifest.about
 
     @property
@@ -99,7 +99,7 @@ class Stored(Manifested, Table):
         return self.store.manifest
 
     @property
-    def about(self) -> mf.About:
+    def about(self) -> About:
         return self._about
 
     @property
@@ -142,7 +142,7 @@ class Stored(Manifested, Table):
         return Stored, (self.store, self._numbering, self.vocabulary)
 
 
-def _updated(about: mf.About, vocabulary: Vocabulary | None) -> mf.About:
+def _updated(about: About, vocabulary: Vocabulary | None) -> About:
     """The tokenizer keeps its first name, which is part of the keys of what is made from the rows."""
     if vocabulary is None:
         return about

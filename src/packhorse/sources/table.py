@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from packhorse.arrays import TOKENS, Ints, Ragged
-from packhorse.columns import Column, Columns, Visit
+from packhorse.sources.arrow_rows import table_from
 from packhorse.sources.base import Source
-from packhorse.sources.convert import table_from
-from packhorse.sources.held import Held
+from packhorse.sources.column_data import Held
+from packhorse.sources.columns import Column, Columns
+from packhorse.sources.visit import Visit
 from packhorse.sources.watch import Watch
+from packhorse.util.arrays import TOKENS, Ints, Ragged
 
 
 class Table(Source):

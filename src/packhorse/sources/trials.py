@@ -5,11 +5,12 @@ from functools import partial
 
 import numpy as np
 
-from packhorse.columns import Visit, rows_of
-from packhorse.compare import spelled
-from packhorse.hashing import digest
 from packhorse.sources.base import Source
+from packhorse.sources.columns import rows_of
 from packhorse.sources.randomness import seeded
+from packhorse.sources.visit import Visit
+from packhorse.util.compare import spelled
+from packhorse.util.hashing import digest
 
 _PLACES = ((0, 15), (5, 10), (2, 7, 8, 13), (1, 3, 4, 6, 9, 11, 12, 14))
 """The rows of each trial, in fifteenths of the data. Slow code gets only the first trials."""

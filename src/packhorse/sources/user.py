@@ -10,16 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from packhorse import checks
-from packhorse.arrays import Ints
-from packhorse.columns import Columns, Fetched, Trace, Visit, count_of, rows_of
 from packhorse.errors import DataError
-from packhorse.hashing import digest, digest_bytes, stronger
 from packhorse.messages import listing, show
 from packhorse.plan.keys import derive
 from packhorse.sources.base import Source
+from packhorse.sources.code_digest import settings_of
+from packhorse.sources.columns import Columns, Fetched, count_of, rows_of
 from packhorse.sources.randomness import seeded
-from packhorse.sources.settings import settings_of
+from packhorse.sources.visit import Trace, Visit
+from packhorse.util import checks
+from packhorse.util.arrays import Ints
+from packhorse.util.hashing import digest, digest_bytes, stronger
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -107,7 +108,7 @@ def _seeded_by_draw(
 def _chosen(dataset: Any) -> object:
     """Which rows a dataset has, as far as that can be seen without running code of the user's."""
     if type(dataset) in (list, tuple):
-        from packhorse.sources.contents import sampled_values  # Workers do without its PyArrow.
+        from packhorse.io.file_digests import sampled_values  # Workers do without its PyArrow.
 
         return sampled_values(dataset)
     if (data := sys.modules.get("torch.utils.data")) is not None:

@@ -12,7 +12,7 @@ from packhorse.messages import printable
 from packhorse.sources.base import Source
 
 if TYPE_CHECKING:  # It imports Arrow, which a dataset without files does not need.
-    from packhorse.sources.opening import File
+    from packhorse.io.file import File
 
 MOST_PATHS = 2048
 """How many of the files that rows name, such as images, are watched."""
@@ -43,7 +43,7 @@ class Watch:
         """Watch files that must stay as they are now until the loop ends. Other values are ignored."""
         for path in paths if self.loop else ():
             if isinstance(path, str | os.PathLike):
-                from packhorse.sources.opening import as_file
+                from packhorse.io.file import as_file
 
                 with contextlib.suppress(OSError, ValueError):
                     self._files.append((as_file(os.fspath(path), os.stat(path)), mapped))
@@ -67,7 +67,7 @@ class Watch:
 
     @staticmethod
     def _check(file: "File", mapped: bool, sample: bool) -> None:
-        from packhorse.sources.opening import has_changed
+        from packhorse.io.file import has_changed
 
         try:
             now = os.stat(file.real)

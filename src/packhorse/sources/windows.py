@@ -13,22 +13,24 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from packhorse.arrays import IGNORE, TOKENS, Array, Ints, offsets_of, read_only
-from packhorse.columns import Columns, Visit, Vocabulary
 from packhorse.errors import DataError
-from packhorse.hashing import digest
-from packhorse.jit import kernel, prefetch
 from packhorse.messages import count
 from packhorse.plan import windows as arithmetic
 from packhorse.sources.base import Call, Source, changed_underneath
-from packhorse.sources.learned import Marked, has_masks, masks_in, unmark
+from packhorse.sources.columns import Columns
+from packhorse.sources.loss_masks import Marked, has_masks, masks_in, unmark
+from packhorse.sources.visit import Visit
 from packhorse.store import paging
+from packhorse.store.metadata import Vocabulary
+from packhorse.util.arrays import IGNORE, TOKENS, Array, Ints, offsets_of, read_only
+from packhorse.util.hashing import digest
+from packhorse.util.jit import kernel, prefetch
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from packhorse.sources.scattered import Scattered
-    from packhorse.store.manifest import About
+    from packhorse.sources.chunked import Scattered
+    from packhorse.store.metadata import About
 
 _CELLS = 1 << 20
 """How many targets are counted at once."""

@@ -9,16 +9,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from packhorse.errors import StoreError, warn
-from packhorse.hashing import digest, same_keys
 from packhorse.messages import count, listing, printable
-from packhorse.progress import Progress
 from packhorse.store import manifest as mf
 from packhorse.store.files import writing
 from packhorse.store.lock import beside, locked
+from packhorse.store.metadata import About
 from packhorse.store.parts import Part, Parts, Position, StartOver
 from packhorse.store.read import Store
 from packhorse.store.recheck import Trial, begins_alike, passes_trials, trials_of
 from packhorse.store.types import narrow_ids
+from packhorse.util.hashing import digest, same_keys
+from packhorse.util.progress import Progress
 
 _log = logging.getLogger("packhorse")
 
@@ -41,7 +42,7 @@ class Build:
     verb: str
     recipe: dict[str, str] | None
     parts: Callable[[Position], Iterator[Part]]
-    about: mf.About
+    about: About
     file_names: Sequence[str]
     unkept: str = _UNKEPT
     """What to say if it takes long and can't be kept."""

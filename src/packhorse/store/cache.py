@@ -13,13 +13,13 @@ from pathlib import Path
 import platformdirs
 
 from packhorse.errors import StoreError
-from packhorse.hashing import digest
 from packhorse.messages import IN_MEMORY
 from packhorse.store import manifest as mf
 from packhorse.store.build import Build, OtherRows, build_at, build_locked
 from packhorse.store.files import writing
 from packhorse.store.lock import beside, locked
 from packhorse.store.read import Store
+from packhorse.util.hashing import digest
 
 # Nothing else in the cache folder is ever listed or removed.
 _ENTRY = re.compile(r"\.?((?:store|temporary)-[0-9a-f]{24})(?:\.building|\.lock)?")

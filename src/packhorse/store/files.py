@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from packhorse.arrays import Array
 from packhorse.errors import StoreError
 from packhorse.messages import printable
 from packhorse.store import paging
+from packhorse.util.arrays import Array
 
 
 def map_file(path: Path) -> Array:

@@ -16,9 +16,9 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from packhorse.arrays import Array
 from packhorse.errors import DataError
 from packhorse.store.types import is_list
+from packhorse.util.arrays import Array
 
 VALID, OFFSETS, VALUES = ".valid", ".offsets", ".values"
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import filelock
 
-from packhorse.progress import QUIET_SECONDS, notify
 from packhorse.store.files import writing
+from packhorse.util.progress import QUIET_SECONDS, notify
 
 
 def beside(folder: Path, ending: str) -> Path:

@@ -15,8 +15,8 @@ from itertools import repeat
 
 import numpy as np
 
-from packhorse import machine
-from packhorse.arrays import Array, Ints
+from packhorse.util import machine
+from packhorse.util.arrays import Array, Ints
 
 _SMALL_BYTES = 1 << 16
 _NEAR_BYTES = 128 << 20

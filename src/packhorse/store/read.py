@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from packhorse.arrays import Array
 from packhorse.errors import StoreError
-from packhorse.hashing import WHOLE_BYTES, digest_bytes, digest_sample
 from packhorse.messages import printable
 from packhorse.store import layout
 from packhorse.store import manifest as mf
 from packhorse.store.files import map_file
+from packhorse.util.arrays import Array
+from packhorse.util.hashing import WHOLE_BYTES, digest_bytes, digest_sample
 
 
 class Store:

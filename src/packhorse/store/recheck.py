@@ -8,13 +8,13 @@ from typing import TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from packhorse.compare import spelled
-from packhorse.hashing import digest
 from packhorse.store.layout import single
 from packhorse.store.manifest import ORIGIN
 from packhorse.store.parts import Part, Position
 from packhorse.store.read import Store
 from packhorse.store.values import to_python
+from packhorse.util.compare import spelled
+from packhorse.util.hashing import digest
 
 Digests: TypeAlias = dict[str, str]
 Trial: TypeAlias = Callable[[int], Digests | None]

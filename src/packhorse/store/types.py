@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from packhorse.arrays import TOKENS, id_type, offsets_of
 from packhorse.errors import DataError
 from packhorse.messages import show
 from packhorse.store.values import JSON, as_json, is_json, to_python
+from packhorse.util.arrays import TOKENS, id_type, offsets_of
 
 _KEEP_TYPE = b"packhorse.keep_type"
 _PLAIN = (pa.large_string(), pa.bool_(), pa.float32(), pa.float64(), pa.null())

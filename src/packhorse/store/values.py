@@ -15,9 +15,9 @@ import numpy as np
 import pyarrow as pa
 
 from packhorse import limits
-from packhorse.arrays import GREYS, Array, Ragged, as_numpy, is_array, is_plain, offsets_of
 from packhorse.errors import DataError
 from packhorse.messages import listing, show
+from packhorse.util.arrays import GREYS, Array, Ragged, as_numpy, is_array, is_plain, offsets_of
 
 JSON = pa.json_(pa.large_string())
 

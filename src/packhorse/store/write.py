@@ -12,14 +12,15 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from packhorse.arrays import Array
 from packhorse.errors import DataError
-from packhorse.hashing import bytes_of, digest_sample
 from packhorse.messages import show
 from packhorse.store import layout
 from packhorse.store import manifest as mf
 from packhorse.store.files import map_file, sync
+from packhorse.store.metadata import About
 from packhorse.store.types import conform
+from packhorse.util.arrays import Array
+from packhorse.util.hashing import bytes_of, digest_sample
 
 _PLAIN_NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d|packhorse)\Z)[a-z][a-z0-9_]{0,39}")
 _CHUNK = 1 << 24
@@ -132,7 +133,7 @@ class Flattener(ABC):
 
     def finish(
         self,
-        about: mf.About,
+        about: About,
         file_names: Sequence[str] = (),
         counts: Mapping[str, int] | None = None,
         recipe: dict[str, str] | None = None,

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.dataset import Dataset
+from packhorse.api.dataset import Dataset
+from packhorse.api.stream import Stream
 from packhorse.errors import PackhorseWarning
-from packhorse.run.loader import Loader
-from packhorse.streaming import Stream
+from packhorse.loader.loader import Loader
 from packhorse.testing.values import expect, summary
 
 _MOST_RESUMES = 12

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from packhorse import checks
+from packhorse.api.isolation import check_model
 from packhorse.errors import require
-from packhorse.front.isolation import check_model
+from packhorse.util import checks
 
 
 def check_isolation(

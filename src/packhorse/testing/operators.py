@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from packhorse.arrays import IGNORE, TOKENS
-from packhorse.compare import frozen
-from packhorse.dataset import Dataset
+from packhorse.api.dataset import Dataset
 from packhorse.errors import require
 from packhorse.fitted.classes import Classes
 from packhorse.plan.blocks import BlockShuffle
 from packhorse.testing import reference
 from packhorse.testing.values import expect
+from packhorse.util.arrays import IGNORE, TOKENS
+from packhorse.util.compare import frozen
 
 
 @dataclass

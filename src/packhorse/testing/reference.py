@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.arrays import IGNORE, TOKENS
 from packhorse.testing.values import expect
+from packhorse.util.arrays import IGNORE, TOKENS
 
 
 def windows(

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.arrays import TOKENS
-from packhorse.compare import frozen
-from packhorse.dataset import Dataset
+from packhorse.api.dataset import Dataset
 from packhorse.errors import PackhorseWarning, require
-from packhorse.media.volumes.scans import Scans
+from packhorse.scans.sources import Scans
 from packhorse.testing import reference
 from packhorse.testing.guarantees import check_pipeline, ranks, run
 from packhorse.testing.operators import CUTS, ORDERS, ROW_OPERATORS, TOKENIZERS, Case, windows
 from packhorse.testing.values import expect
 from packhorse.testing.whole import check_whole
+from packhorse.util.arrays import TOKENS
+from packhorse.util.compare import frozen
 
 MOST_ROWS = 48
 OPERATORS = (*ROW_OPERATORS, *CUTS, *TOKENIZERS, *ORDERS, "windows", "pack", "batch", "bucket")

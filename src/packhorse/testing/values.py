@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from packhorse.compare import frozen
 from packhorse.errors import ContractError
+from packhorse.util.compare import frozen
 
 
 def expect(holds: object, otherwise: str) -> None:

@@ -12,15 +12,15 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from packhorse.arrays import TOKENS
-from packhorse.compare import frozen
-from packhorse.inputs import from_generator, stream
-from packhorse.mixing import mix
-from packhorse.streaming import Stream
+from packhorse.api.inputs import from_generator, stream
+from packhorse.api.mix import mix
+from packhorse.api.stream import Stream
 from packhorse.testing import reference
 from packhorse.testing.guarantees import ranks, rows_in, run, same_batches
 from packhorse.testing.operators import Case, counted
 from packhorse.testing.values import expect
+from packhorse.util.arrays import TOKENS
+from packhorse.util.compare import frozen
 
 
 @dataclass

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from packhorse import checks
-from packhorse.arrays import Ragged, offsets_of
 from packhorse.errors import DataError, TokenizerError
-from packhorse.hashing import digest
 from packhorse.messages import show
-from packhorse.sources.settings import settings_of
+from packhorse.sources.code_digest import settings_of
 from packhorse.store.layout import bytes_in, offsets_in
 from packhorse.text.splitting import splitting_of
+from packhorse.util import checks
+from packhorse.util.arrays import Ragged, offsets_of
+from packhorse.util.hashing import digest
 
 
 class Encoder(ABC):

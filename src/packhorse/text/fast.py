@@ -17,14 +17,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from packhorse.arrays import Array, Ragged
-from packhorse.jit import kernel
 from packhorse.store.layout import bytes_in, offsets_in
 from packhorse.text.added import hazards_of, may_change
 from packhorse.text.encoder import concatenated
 from packhorse.text.reference import Reference
 from packhorse.text.spec import spec_of
 from packhorse.text.wordwise import Wordwise
+from packhorse.util.arrays import Array, Ragged
+from packhorse.util.jit import kernel
 
 Way: TypeAlias = Callable[[pa.Array], Ragged]
 

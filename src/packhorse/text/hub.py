@@ -7,9 +7,9 @@ import uuid
 from pathlib import Path
 
 from packhorse.errors import TokenizerError
-from packhorse.hashing import digest
 from packhorse.messages import described, show
 from packhorse.store.cache import cache_folder
+from packhorse.util.hashing import digest
 
 _log = logging.getLogger("packhorse")
 

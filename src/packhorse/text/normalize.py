@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from itertools import repeat
 from typing import Any, Literal, TypeAlias
 
-from packhorse import checks
 from packhorse.errors import DataError
 from packhorse.messages import show
+from packhorse.util import checks
 
 Form: TypeAlias = Literal["NFC", "NFD", "NFKC", "NFKD"]
 Letters: TypeAlias = bool | Literal["persian", "arabic"]

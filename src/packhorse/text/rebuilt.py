@@ -13,9 +13,9 @@ from typing import Any
 import msgspec
 import tokenizers
 
-from packhorse.hashing import digest, digest_bytes
 from packhorse.text.hub import recall, remember
 from packhorse.text.spec import ends_of
+from packhorse.util.hashing import digest, digest_bytes
 
 _log = logging.getLogger("packhorse")
 

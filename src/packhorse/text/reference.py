@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from packhorse.arrays import Ragged, offsets_of
 from packhorse.errors import TokenizerError
 from packhorse.messages import printable
 from packhorse.text.encoder import concatenated, in_slices, joined
+from packhorse.util.arrays import Ragged, offsets_of
 
 PIECE_CHARACTERS = 1 << 16
 _SLICE_BYTES = 1 << 20

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import msgspec
 import tokenizers
 
-from packhorse.hashing import digest
+from packhorse.util.hashing import digest
 
 Spec: TypeAlias = dict[str, Any]
 _Members = dict[str, msgspec.Raw]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from packhorse.hashing import digest
+from packhorse.util.hashing import digest
 
 # Stores keep the digest, so these must never change. They have no character that is new to Unicode
 # and no long run of one sign, whose ids may depend on the version of a library.

@@ -8,9 +8,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from packhorse.arrays import Ragged
 from packhorse.errors import TokenizerError
-from packhorse.hashing import digest, digest_bytes
 from packhorse.messages import listing, printable, show
 from packhorse.text.added import hazards_of
 from packhorse.text.encoder import Encoder
@@ -20,6 +18,8 @@ from packhorse.text.reference import Reference
 from packhorse.text.spec import ends_of, is_unigram, loaded, sample_of, size_of, spec_of
 from packhorse.text.splitting import splitting_of
 from packhorse.text.wordwise import goes_by_words
+from packhorse.util.arrays import Ragged
+from packhorse.util.hashing import digest, digest_bytes
 
 _END_SPELLINGS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]", "<|eos|>")
 

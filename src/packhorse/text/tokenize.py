@@ -8,12 +8,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from packhorse import checks
-from packhorse.arrays import TOKENS, Array, Ints, Ragged, id_type, offsets_of, read_only
-from packhorse.columns import Vocabulary
 from packhorse.errors import DataError, StoreError, TokenizerError, warn
-from packhorse.hashing import digest, same_keys, stronger
-from packhorse.jit import kernel
 from packhorse.messages import count, printable, show
 from packhorse.sources.base import Source
 from packhorse.sources.stored import Stored, made_from, restate
@@ -21,12 +16,17 @@ from packhorse.store.build import Build, build_at
 from packhorse.store.cache import cached
 from packhorse.store.layout import offsets_in, single
 from packhorse.store.manifest import FILE, ORIGIN, Manifest, is_store, read_manifest
+from packhorse.store.metadata import Vocabulary
 from packhorse.store.parts import Part, Position
 from packhorse.store.read import Store
 from packhorse.store.types import canonical
 from packhorse.store.values import from_numpy, to_python
 from packhorse.text import spelled
 from packhorse.text.encoder import Encoder, texts_of
+from packhorse.util import checks
+from packhorse.util.arrays import TOKENS, Array, Ints, Ragged, id_type, offsets_of, read_only
+from packhorse.util.hashing import digest, same_keys, stronger
+from packhorse.util.jit import kernel
 
 _ROWS_CHECKED = 128
 """How many rows of each piece of a stream are searched for special tokens."""

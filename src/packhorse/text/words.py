@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from packhorse.arrays import Ragged, offsets_of
-from packhorse.hashing import digest
 from packhorse.text.encoder import Encoder, concatenated, in_slices
 from packhorse.text.normalize import Normalizer
+from packhorse.util.arrays import Ragged, offsets_of
+from packhorse.util.hashing import digest
 
 PAD, UNKNOWN = "<pad>", "<unk>"
 RULES = 1

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from packhorse.arrays import Array, Ints, Ragged
-from packhorse.jit import kernel
 from packhorse.store.layout import bytes_in, offsets_in
 from packhorse.text.encoder import concatenated, in_slices, joined
 from packhorse.text.reference import Reference
 from packhorse.text.spec import stages
+from packhorse.util.arrays import Array, Ints, Ragged
+from packhorse.util.jit import kernel
 
 _SLICE_BYTES = 16 << 20
 _SPLITTERS = {"BertPreTokenizer", "Whitespace", "WhitespaceSplit"}

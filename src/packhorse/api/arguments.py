@@ -1,0 +1,77 @@
+"""Arguments that a Dataset and a Stream share, checked."""
+
+from typing import TYPE_CHECKING, Any
+
+from packhorse.api.chain import LONGEST
+from packhorse.plan.batchers import OVERFLOWS, Packer
+from packhorse.plan.order import Shuffle
+from packhorse.plan.packers import method_for
+from packhorse.sources.windows import WindowShape
+from packhorse.util import checks
+
+if TYPE_CHECKING:
+    from packhorse.text.encoder import Encoder
+
+
+def shuffle_of(
+    seed: int, buffer: int | None, open_blocks: int | None, lanes: int | None
+) -> Shuffle:
+    """The order for ``shuffle``."""
+    return Shuffle(
+        checks.whole("seed", seed, least=0, most=2**64 - 1),
+        buffer=None if buffer is None else checks.whole("buffer", buffer, most=2**23),
+        open_blocks=None
+        if open_blocks is None
+        else checks.whole("open_blocks", open_blocks, most=4096),
+        lanes=None if lanes is None else checks.whole("lanes", lanes, most=2**14),
+    )
+
+
+def shape_of(length: int, stride: int | None, tail: str, labels: bool, within: bool) -> WindowShape:
+    """The shape for ``windows``."""
+    length = checks.whole("length", length, most=LONGEST)
+    stride = length if stride is None else checks.whole("stride", stride, most=2**48)
+    checks.one_of("tail", tail, ("drop", "pad"))
+    checks.one_of("labels", labels, (False, True))
+    return WindowShape(length, stride, tail == "pad", bool(labels), bool(within))
+
+
+def packer_of(
+    length: int,
+    method: str | None,
+    overflow: Any,
+    window: int,
+    layout: str | None,
+    images: int | None,
+) -> Packer:
+    """The batcher for ``pack``. ``images`` is its ``max_images``."""
+    length = checks.whole("length", length, most=LONGEST)
+    most = None if images is None else checks.whole("max_images", images, least=0, most=LONGEST)
+    method, overflow = (
+        method_for(method, most is not None),
+        "split" if overflow is None else overflow,
+    )
+    checks.one_of("overflow", overflow, OVERFLOWS)
+    checks.one_of("layout", "rows" if layout is None else layout, ("rows", "flat"))
+    window = checks.whole("window", window)
+    return Packer(window=window, length=length, method=method, overflow=overflow, max_images=most)
+
+
+def encoder_for(tokenizer: Any, version: str | int | None) -> "Encoder":
+    """The encoder for ``tokenize``."""
+    from packhorse.fitted.vocab import Vocab
+    from packhorse.text.resolve import resolve
+
+    if Vocab.is_saved_at(tokenizer):
+        tokenizer = Vocab.load(tokenizer)
+    if isinstance(tokenizer, Vocab):
+        return tokenizer._encoder()
+    return resolve(tokenizer, None if version is None else str(version))
+
+
+def in_place(operator: str) -> str:
+    """Why an operator is refused for data that is read by blocks."""
+    return (
+        f".{operator}() jumps between rows, so it would decode a block for each. Put .cache() "
+        "before it, or for Parquet leave out cache=False."
+    )

@@ -1,0 +1,484 @@
+"""Operators that make batches."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from numbers import Real
+from typing import Any, Literal, Self, TypeAlias
+
+import numpy as np
+
+from packhorse.api import chat_options
+from packhorse.api.chain import LONGEST, Chain
+from packhorse.api.isolation import check_packs
+from packhorse.collate.chats import SampleRows, SingleSamplePack
+from packhorse.collate.form import Form, Probe
+from packhorse.collate.packs import Packs, SinglePack
+from packhorse.collate.padding import Padding, too_long
+from packhorse.collate.rows import Custom, Stacked
+from packhorse.collate.segments import OWN_COLUMNS
+from packhorse.collate.windows import Windowed
+from packhorse.errors import DataError, PipelineError
+from packhorse.fitted.classes import with_ids
+from packhorse.messages import listing, show
+from packhorse.passes import column_passes, row_passes
+from packhorse.pipeline import Pipeline
+from packhorse.plan.batchers import WINDOW, Batcher
+from packhorse.plan.buckets import Bucketer
+from packhorse.plan.whole import WholeBlocks
+from packhorse.sources.base import Source, no_tokens
+from packhorse.sources.columns import Column, Loose, Uneven, labels_in
+from packhorse.sources.cut import Cut, blocks_under, in_blocks
+from packhorse.sources.documents import check_fit, check_loss_mask, check_none_dropped, dropped
+from packhorse.sources.loss_masks import OF_THE_TEXT
+from packhorse.sources.planned import Planned
+from packhorse.streams.base import Preview
+from packhorse.streams.reading import Reading
+from packhorse.util import checks
+from packhorse.util.arrays import TOKENS, Ints, Ragged, is_array
+
+Collate: TypeAlias = Callable[[list[Any]], Any]
+PadTo: TypeAlias = int | Literal["max_length"] | None
+Side: TypeAlias = Literal["right", "left"]
+Overflow: TypeAlias = Literal["truncate", "drop", "error"]
+_SORTED_ROWS = 1 << 22
+_FAR_LONGER = 8
+"""A translation is never so many times as long as its source, and frames of sound are."""
+
+
+class BatchOperators(Chain):
+    """They end a pipeline."""
+
+    def batch(
+        self,
+        size: int,
+        *,
+        drop_last: bool = False,
+        collate: Collate | None = None,
+        labels: bool | str | None = None,
+        pad_to: PadTo = None,
+        side: Side = "right",
+        max_length: int | None = None,
+        overflow: Overflow | None = None,
+        pad_id: int | None = None,
+        ragged: str | Iterable[str] = (),
+        dummy_image: bool = False,
+        whole_scans: bool = False,
+        model: Any = None,
+    ) -> Self:
+        """Group rows, windows or packs into batches of ``size`` for each rank.
+
+        For documents, ``labels=True`` adds ``labels`` for a language model, and ``labels="topic"``
+        makes that column the ``labels``. ``collate`` takes a list of rows and makes the batch itself.
+
+        Rows are padded on one ``side`` to the batch's longest, to a multiple of ``pad_to``, or with
+        ``pad_to="max_length"`` to that. ``overflow`` says what becomes of a longer row: by default
+        it is truncated, but a chat is dropped. ``pad_id`` pads token ids in place of the tokenizer's
+        own. ``ragged`` names columns whose lengths vary, if a sample of the rows does not show that.
+
+        With ``dummy_image``, a rank that has no image in a step in which another has one gets a blank
+        one without labels, since sharded training hangs otherwise.
+
+        For evaluating slices or patches, ``whole_scans`` gives all of a scan's rows to one rank.
+
+        Packs are refused if the config beside the tokenizer is of a model that lets their documents
+        see each other. With ``model``, that model is run on a few packs, and decides.
+        """
+        pipeline = self._unbatched()
+        size = checks.whole("size", size, most=LONGEST)
+        asked, overflow = overflow, _usual(pipeline, overflow, max_length)
+        padding = _padding(pad_to, side, max_length, overflow)
+        _check_dummy(pipeline, dummy_image, collate, labels)
+        pad_id, probe = (
+            _pad_id(pipeline, pad_id, collate),
+            _probe(pipeline, ragged, collate, labels),
+        )
+        if pipeline.packed or pipeline.windows is not None:
+            pipeline = _shaped(pipeline, size, collate, labels or False, padding, dummy_image)
+        elif _pads_chats(pipeline, collate, labels, dummy_image):
+            pipeline = pipeline if max_length is None else _costed(pipeline, TOKENS)
+            pipeline = chat_options.in_rows(pipeline, padding, asked, dummy_image, pad_id, probe)
+        else:
+            if padding != padding.plain:
+                padding = replace(padding, column=_sequence(pipeline.source))
+            if overflow != "truncate" and padding.limit is not None:
+                pipeline = _limited(_costed(pipeline, padding.column), padding, overflow)
+            pipeline = _stacked(pipeline, collate, labels or False, padding, pad_id, probe)
+        pipeline = replace(_probed(pipeline), size=size, drop_last=bool(drop_last))
+        check_packs(pipeline, model)
+        source, root = pipeline.source, pipeline.source.root
+        if isinstance(root, Cut) and size > 1 and not pipeline.batch_code:
+            root.check_one_shape(np.unique(blocks_under(source, root)))
+        return type(self)(_whole_scans(pipeline, size) if whole_scans else pipeline)
+
+    def bucket(
+        self,
+        size: int | None = None,
+        *,
+        max_tokens: int | None = None,
+        jitter: float = 1.0,
+        lengths: str | Iterable[int] | None = None,
+        window: int | None = None,
+        drop_last: bool = False,
+        collate: Collate | None = None,
+        labels: bool | str | None = None,
+        pad_to: PadTo = None,
+        side: Side = "right",
+        max_length: int | None = None,
+        overflow: Overflow | None = None,
+        pad_id: int | None = None,
+        ragged: str | Iterable[str] = (),
+        dummy_image: bool = False,
+    ) -> Self:
+        """Batches of rows of similar length: ``size`` rows, or ``max_tokens`` cells once padded.
+
+        Unshuffled rows are sorted by length. Shuffled ones move up to ``jitter`` batches from their
+        sorted place, and the batches come in random order. ``window`` rows are sorted at a time.
+        ``lengths`` names the column to sort by, or gives the lengths. The rest is as for ``batch``.
+
+        >>> import packhorse as ph
+        >>> rows = ph.from_tokens([[7] * length for length in (12, 5, 9, 3)])
+        >>> [batch.lengths.tolist() for batch in ph.Loader(rows.bucket(2), tensors="numpy")]
+        [[3, 5], [9, 12]]
+        """
+        pipeline = self._unbatched()
+        if pipeline.packed or pipeline.windows is not None:
+            raise PipelineError("Packs and windows have one length already. Use .batch(size).")
+        if size is None and max_tokens is None:
+            raise PipelineError("Pass a size or max_tokens=, as in .bucket(32).")
+        size = None if size is None else checks.whole("size", size, most=LONGEST)
+        cells = None if max_tokens is None else checks.whole("max_tokens", max_tokens, most=2**40)
+        if (
+            isinstance(jitter, bool)
+            or not isinstance(jitter, Real)
+            or not 0 <= float(jitter) <= 1000
+        ):
+            raise PipelineError(f"jitter must be from 0 to 1,000 batches, found {show(jitter)}.")
+        usual = WINDOW if pipeline.order.shuffled else _SORTED_ROWS
+        window = checks.whole("window", usual if window is None else window, most=2**28)
+
+        asked, overflow = overflow, _usual(pipeline, overflow, max_length)
+        padding = _padding(pad_to, side, max_length, overflow)
+        _check_dummy(pipeline, dummy_image, collate, labels)
+        pad_id, probe = (
+            _pad_id(pipeline, pad_id, collate),
+            _probe(pipeline, ragged, collate, labels),
+        )
+        chats = _pads_chats(pipeline, collate, labels, dummy_image)
+        if chats and lengths is not None:
+            raise PipelineError("Chats are sorted by their tokens, so leave out lengths=.")
+        if cells is not None and lengths is None and not chats:
+            _check_tokens_cost_most(pipeline.source, probe)
+        named = lengths if isinstance(lengths, str) else None
+        column = named or _sequence(pipeline.source, needed=lengths is None)
+        pipeline = _costed(pipeline, column, None if named else lengths)
+        if named and not _is_sequence(_first(pipeline.source, [named])[named]):
+            column = _sequence(pipeline.source, needed=False)  # The column holds the lengths.
+        padding = replace(padding, column=column)
+        if chats:
+            pipeline = chat_options.in_rows(pipeline, padding, asked, dummy_image, pad_id, probe)
+        else:
+            pipeline = _limited(pipeline, padding, overflow)
+        bucketer = Bucketer(
+            window=window + -window % (size or 1),
+            limit=pipeline.batcher.limit,
+            size=size,
+            max_tokens=cells,
+            jitter=float(jitter),
+            multiple=padding.multiple,
+            widest=padding.limit,
+            drop_last=bool(drop_last),
+        )
+        for start, run in _all_lengths(pipeline) if cells is not None else ():
+            check_fit(pipeline.source, run, bucketer, start)
+        pipeline = (
+            pipeline
+            if chats
+            else _stacked(pipeline, collate, labels or False, padding, pad_id, probe)
+        )
+        return type(self)(
+            replace(_probed(pipeline), batcher=bucketer, size=1, drop_last=bool(drop_last))
+        )
+
+    def _unbatched(self) -> Pipeline:
+        if self._pipeline.size is not None:
+            raise PipelineError("The data is batched already. Keep one .batch(size).")
+        return self._pipeline
+
+
+def _usual(pipeline: Pipeline, overflow: Overflow | None, max_length: int | None) -> Overflow:
+    chats = pipeline.source.about.chat is not None and max_length is not None
+    return ("drop" if chats else "truncate") if overflow is None else overflow
+
+
+def _is_padded(pipeline: Pipeline, collate: Any) -> bool:
+    return collate is None and not pipeline.packed and pipeline.windows is None
+
+
+def _pad_id(pipeline: Pipeline, pad_id: int | None, collate: Any) -> int | None:
+    if pad_id is None:
+        return None
+    if not _is_padded(pipeline, collate):
+        raise PipelineError(
+            "pad_id= is for rows that are padded here, and not for packs, windows or collate=. "
+            "Leave it out."
+        )
+    if TOKENS not in pipeline.source.column_names:
+        raise no_tokens(pipeline.source)
+    return checks.whole("pad_id", pad_id, least=0, most=2**32 - 1)
+
+
+def _probe(pipeline: Pipeline, ragged: str | Iterable[str], collate: Any, labels: Any) -> Probe:
+    """What finds out which columns get a mask."""
+    names = (
+        tuple(ragged) if isinstance(ragged, Iterable) and not isinstance(ragged, str) else (ragged,)
+    )
+    if not all(isinstance(name, str) for name in names):
+        raise PipelineError(f"ragged must name columns, found {show(ragged)}.")
+    if names and not _is_padded(pipeline, collate):
+        raise PipelineError(
+            "ragged= is for rows that are padded here, and not for packs, windows or collate=. "
+            "Leave it out."
+        )
+    source, streamed = pipeline.source, isinstance(pipeline.source.root, Preview)
+    in_parts = streamed or (not isinstance(source.root, Cut) and source.blocks is not None)
+    needed = bool(names) or in_parts or source.user_code
+    return Probe(names, labels if isinstance(labels, str) else None, needed)
+
+
+def _probed(pipeline: Pipeline) -> Pipeline:
+    """Sample a stream now, as whoever makes one of its batches has no rows but that batch's."""
+    root, probe = pipeline.source.root, getattr(pipeline.collator, "probe", None)
+    if isinstance(root, Preview) and probe is not None and not probe.found:
+        if "rows" in vars(root) or not _has_own_shards(root.flow):
+            probe.form(pipeline.source)
+        else:
+            probe.found.append(Form(probe.declared, sampled=False))
+        if isinstance(pipeline.collator, SampleRows) and probe.found[0].sampled:
+            # Padded chats of a mixture keep only the columns that all its sources have.
+            kept = (*pipeline.source.column_names, *OWN_COLUMNS, *OF_THE_TEXT)
+            if lost := [name for name in probe.found[0].beside(TOKENS) if name not in kept]:
+                raise dropped(lost[0])
+    return pipeline
+
+
+def _has_own_shards(flow: Any) -> bool:
+    """Whether the user's code opens shards, of which a rank may have only its own at hand."""
+    if isinstance(flow, Reading):
+        return flow.user_code and flow.shards > 1
+    beneath = [flow.inner] if hasattr(flow, "inner") else getattr(flow, "flows", {}).values()
+    return any(map(_has_own_shards, beneath))
+
+
+def _check_tokens_cost_most(source: Source, probe: Probe) -> None:
+    """Refuse to budget by the token ids alone, where a far longer sequence lies beside them."""
+    names = source.column_names
+    if TOKENS not in names:
+        return
+    longer = [name for name in source.about.rates if name in names]
+    if not longer and len(names) > 1:
+        form = probe.form(source)
+        totals = {path: sum(lengths.values()) for path, lengths in form.lengths.items()}
+        most = _FAR_LONGER * totals.get((TOKENS,), 2**62)
+        longer = [n for n in names if (n,) in form.ragged and totals[n,] > most]
+    if longer:
+        raise PipelineError(
+            f"max_tokens= counts one column, and the rows have both token ids and {show(longer[0])}, "
+            f'which is far longer. Pass lengths={show(longer[0])} to count that, or lengths="{TOKENS}".'
+        )
+
+
+def _check_dummy(pipeline: Pipeline, dummy_image: bool, collate: Any, labels: Any) -> None:
+    chat_options.vision_of(pipeline, dummy_image)
+    if dummy_image and (collate is not None or isinstance(labels, str)):
+        other = "labels=" if collate is None else "collate="
+        raise PipelineError(
+            f"dummy_image= adds to the batch that is made for the chats' model, and {other} makes "
+            "another. Leave one of them out."
+        )
+
+
+def _pads_chats(pipeline: Pipeline, collate: Any, labels: Any, dummy_image: bool) -> bool:
+    chats = pipeline.source.about.chat is not None or dummy_image
+    return chats and collate is None and not isinstance(labels, str)
+
+
+def _whole_scans(pipeline: Pipeline, size: int) -> Pipeline:
+    if not isinstance(pipeline.source.root, Cut) or pipeline.batcher != Batcher():
+        raise PipelineError(
+            "whole_scans= is for the rows of .slices() and .patches(). Leave it out."
+        )
+    if pipeline.order.shuffled or pipeline.drop_last:
+        raise PipelineError(
+            "whole_scans= gives every row in order, for evaluation. Leave out .shuffle() and "
+            "drop_last=; shuffled slices keep the ranks' scans apart without it."
+        )
+    source = in_blocks(pipeline.source)
+    assert source.blocks is not None
+    return replace(
+        pipeline, source=source, batcher=WholeBlocks(bounds=source.blocks, size=size), size=1
+    )
+
+
+def _padding(pad_to: PadTo, side: Side, max_length: int | None, overflow: Overflow) -> Padding:
+    checks.one_of("side", side, ("right", "left"))
+    checks.one_of("overflow", overflow, ("truncate", "drop", "error"))
+    limit = None if max_length is None else checks.whole("max_length", max_length, most=LONGEST)
+    if limit is None and (pad_to == "max_length" or overflow != "truncate"):
+        option = 'pad_to="max_length"' if pad_to == "max_length" else "overflow="
+        raise PipelineError(f"{option} needs max_length= too.")
+    multiple = limit if pad_to == "max_length" else 1 if pad_to is None else pad_to
+    multiple = checks.whole('pad_to, if not "max_length",', multiple, most=LONGEST)
+    return Padding(None, multiple, limit, overflow == "truncate", side == "left")
+
+
+def _shaped(
+    pipeline: Pipeline,
+    size: int,
+    collate: Collate | None,
+    labels: bool | str,
+    padding: Padding,
+    dummy_image: bool,
+) -> Pipeline:
+    """The pipeline with the collator for packs or windows."""
+    if padding != Padding():
+        raise PipelineError(
+            "Packs and windows have one length already, so leave out pad_to=, side= and max_length=."
+        )
+    single = pipeline.collator
+    if collate is not None:
+        return replace(pipeline, collator=_custom(pipeline, collate, labels))
+    if isinstance(single, SinglePack | SingleSamplePack):
+        if isinstance(labels, str):
+            raise PipelineError("A pack's labels are its tokens, so leave out labels=.")
+        checks.whole("size times the pack length", size * single.length, most=LONGEST)
+        if isinstance(single, SingleSamplePack):
+            return replace(pipeline, collator=chat_options.in_batches(single, dummy_image))
+        return replace(pipeline, collator=Packs(**vars(single)))
+    if labels:
+        raise PipelineError("Ask for labels in .windows(length, labels=True) instead.")
+    assert pipeline.windows is not None
+    return replace(pipeline, collator=Windowed(pipeline.windows, not pipeline.source.has_lengths))
+
+
+def _custom(pipeline: Pipeline, collate: Collate, labels: bool | str) -> Custom:
+    if not callable(collate):
+        raise PipelineError(f"collate must be a function, found {show(collate)}.")
+    if pipeline.packed or labels:
+        made = "Packs are collated by .pack()" if pipeline.packed else "labels= is given"
+        raise PipelineError(f"{made}, so leave out collate=. Change the batch in your loop.")
+    return Custom(collate)
+
+
+def _stacked(
+    pipeline: Pipeline,
+    collate: Collate | None,
+    labels: bool | str,
+    padding: Padding,
+    pad_id: int | None,
+    probe: Probe,
+) -> Pipeline:
+    """The pipeline with the collator for rows."""
+    source = pipeline.source
+    if collate is not None:
+        if padding.multiple > 1 or padding.left or (padding.limit and padding.truncate):
+            raise PipelineError(
+                "collate= makes the batch itself, so it must pad and cut too. Leave out pad_to= and "
+                'side=, and give max_length= only with overflow="drop" or "error".'
+            )
+        custom = _custom(pipeline, collate, labels)
+        return replace(
+            pipeline, collator=replace(custom, column=padding.column, limit=padding.limit)
+        )
+    if isinstance(labels, str):
+        checks.has_column(labels, source.column_names)
+        source.about.check_as_written(labels, shown=False)
+        if has_text(source, labels):
+            whole = pipeline.whole
+            known = whole is not None and labels in whole.column_names and has_text(whole, labels)
+            remedy = "Fit ph.Classes on the training split, and .apply() it to each."
+            source = with_ids(
+                source,
+                whole if whole and known else source,
+                labels,
+                remedy,
+                pipeline.split is not None,
+            )
+    elif labels:
+        if TOKENS not in source.column_names:
+            raise no_tokens(source)
+        if "labels" in source.column_names:
+            raise PipelineError('There is a column "labels" already, so leave out labels=True.')
+        check_loss_mask(source)
+    labels = labels if isinstance(labels, str) else bool(labels)
+    planned = isinstance(pipeline.source, Planned)
+    collator = Stacked(labels, padding, source.about.images, planned, pad_id, probe)
+    if isinstance(labels, str) and TOKENS in source.column_names:
+        check_none_dropped(source, collator.wanted(source.column_names))
+    return replace(pipeline, source=source, collator=collator)
+
+
+def _first(source: Source, columns: list[str] | None) -> dict[str, Column]:
+    """Columns of the first row, which show their kind."""
+    return source.glance(lambda row: source.look(row, columns))
+
+
+def has_text(source: Source, name: str) -> bool:
+    """Whether a column begins with text."""
+    return any(isinstance(value, str) for value in labels_in(_first(source, [name])[name]))
+
+
+def _is_sequence(column: Column) -> bool:
+    values = column.numbers if isinstance(column, Loose) else column
+    if isinstance(values, Ragged | Uneven):
+        return True
+    return any(isinstance(v, list) or (is_array(v) and v.ndim > 0) for v in values[:1])
+
+
+def _sequence(source: Source, needed: bool = True) -> str | None:
+    """The column whose lengths matter: the token ids, else the sound, else the one that is ragged."""
+    names = source.column_names
+    if found := [name for name in (TOKENS, *source.about.rates) if name in names]:
+        return found[0]
+    columns = _first(source, None) if names else {}
+    found = [name for name, column in columns.items() if _is_sequence(column)]
+    ragged = [n for n in found if isinstance(getattr(columns[n], "numbers", columns[n]), Ragged)]
+    if len(ragged or found) == 1:
+        return (ragged or found)[0]
+    if not needed:
+        return None
+    raise DataError(
+        f"This needs one column of sequences, found {listing(found)}. For text, call "
+        ".tokenize(tokenizer) first. To choose a column, or to give the lengths, use "
+        ".bucket(size, lengths=)."
+    )
+
+
+def _costed(pipeline: Pipeline, column: str | None, given: Any = None) -> Pipeline:
+    """The pipeline with the lengths that it is planned by."""
+    source, pipeline = pipeline.source, replace(pipeline, cost_column=column)
+    if column == TOKENS and (given is None or source.user_code):
+        source = row_passes.planned(source, given)
+        source.lengths(np.empty(0, np.int64))
+        return replace(pipeline, source=source)
+    if given is not None:
+        return replace(pipeline, costs=row_passes.given_lengths(source, given))
+    assert column is not None
+    checks.has_column(column, source.column_names)
+    return replace(
+        pipeline, costs=row_passes.given_lengths(source, column_passes.lengths_of(source, column))
+    )
+
+
+def _all_lengths(pipeline: Pipeline) -> Iterable[tuple[int, Ints]]:
+    return pipeline.source.scan_lengths() if pipeline.costs is None else [(0, pipeline.costs)]
+
+
+def _limited(pipeline: Pipeline, padding: Padding, overflow: Overflow) -> Pipeline:
+    """The pipeline that drops the rows over the limit, or an error for the first."""
+    if overflow == "drop":
+        return replace(pipeline, batcher=Batcher(limit=padding.limit))
+    for start, lengths in _all_lengths(pipeline) if overflow == "error" else ():
+        if padding.limit and (long := np.flatnonzero(lengths > padding.limit)).size:
+            place = pipeline.source.place(start + int(long[0]))
+            raise too_long(place, padding.column or "lengths", padding.limit, int(lengths[long[0]]))
+    return pipeline

@@ -1,0 +1,84 @@
+"""What every operator needs: a check of its place, and the next link of the chain."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+from packhorse.errors import PipelineError
+from packhorse.loader.view import Described
+from packhorse.messages import show
+from packhorse.plan.batchers import Packer
+from packhorse.plan.buckets import Bucketer
+from packhorse.plan.sample import Sample
+from packhorse.plan.whole import WholeBlocks
+from packhorse.sources.base import Call
+from packhorse.sources.code_names import name_of, outline
+from packhorse.util import checks
+
+LONGEST = 2**31 - 1
+"""Flash attention counts a batch's tokens in 32 bits."""
+
+
+class Chain(Described):
+    """A pipeline that operators extend."""
+
+    def _with(self, **changes: Any) -> Self:
+        return type(self)(replace(self._pipeline, **changes))
+
+    def _stage(self, function: object) -> str:
+        """A name for a function that no map above has."""
+        if not callable(function):
+            fitted = " What is fitted goes into .apply()." * hasattr(function, "_applied")
+            raise PipelineError(f"Expected a function, found {show(function)}.{fitted}")
+        name = name_of(function)
+        uses = sum(name_of(call.function) == name for call in self._pipeline.source.calls)
+        return f"{name} ({uses + 1})" if uses else name
+
+    def _call(
+        self, function: Any, batched: bool, random: bool, remove_columns: Any, version: Any
+    ) -> Call:
+        """The arguments of ``map``."""
+        removed = () if remove_columns is None else checks.names("remove_columns", remove_columns)
+        key = None if version is None else f"{version}:{outline(function)}"
+        stage = self._stage(function)
+        return Call(function, stage, bool(batched), bool(random), tuple(removed), key)
+
+    def _stages_said(self) -> list[str]:
+        """The maps, the order, the shape and the batches, for a ``repr``."""
+        pipeline = self._pipeline
+        facts = [f"mapped by {call.stage}" for call in pipeline.source.calls]
+        if pipeline.order.shuffled:
+            verb = "sampled" if isinstance(pipeline.order, Sample) else "shuffled"
+            facts.append(f"{verb} with seed {pipeline.order.seed}")
+        if isinstance(pipeline.batcher, Packer):
+            facts.append(f"packed into {pipeline.batcher.length:,} tokens")
+        if isinstance(pipeline.batcher, Bucketer):
+            size, cells = pipeline.batcher.size, pipeline.batcher.max_tokens
+            facts.append(f"in buckets of {size:,}" if size else f"in buckets of {cells:,} tokens")
+        elif isinstance(pipeline.batcher, WholeBlocks):
+            facts.append(f"in batches of {pipeline.batcher.size:,}, by whole scans")
+        elif pipeline.size is not None:
+            facts.append(f"in batches of {pipeline.size:,}")
+        return facts
+
+    def _check_place(
+        self, call: str, *, after_windows: bool = False, after_sample: bool = True
+    ) -> None:
+        """Refuse an operator that stands after a later stage, and show the sequence that works."""
+        pipeline = self._pipeline
+        later = [] if after_windows or pipeline.windows is None else ["windows(length)"]
+        later += ["sample(...)"] * (isinstance(pipeline.order, Sample) and not after_sample)
+        later += ["pack(length)"] * pipeline.packed + ["batch(size)"] * (pipeline.size is not None)
+        if not later:
+            return
+        name, first = call.partition("(")[0], later[0].partition("(")[0]
+        if {name, first} <= {"windows", "pack"}:
+            raise PipelineError(
+                f".{name}() can't follow .{first}(): a pipeline has one shape. Keep one of them."
+            )
+        steps = " For a number of steps, use loader.take(steps)." if name == "take" else ""
+        if first == "sample" and name in ("split", "folds"):
+            steps = " Otherwise one row would be drawn into both parts."
+        raise PipelineError(
+            f".{name}() can't follow .{first}(): a pipeline is rows, order, shape, batches. "
+            f"Write data.{'.'.join([call, *later])}.{steps}"
+        )

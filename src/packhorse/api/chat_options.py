@@ -1,0 +1,170 @@
+"""The arguments of ``chat``, and the ends of pipelines whose rows have labels or images."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from packhorse.collate.chats import SamplePacks, SampleRows, SingleSamplePack
+from packhorse.collate.form import Probe
+from packhorse.collate.limits import CHOSEN, IMAGES, Limits, check_rule
+from packhorse.collate.padding import Padding
+from packhorse.collate.vision import LLAVA, OWN, QWEN
+from packhorse.errors import PipelineError
+from packhorse.messages import listing, show
+from packhorse.pipeline import Pipeline
+from packhorse.plan.batchers import Packer
+from packhorse.store.metadata import Vision
+from packhorse.util import checks
+
+if TYPE_CHECKING:
+    from packhorse.chat.encode import Encoder
+
+Learn: TypeAlias = Literal["assistant", "last", "all"]
+
+
+def encoder_of(
+    model: Any,
+    *,
+    learn: Learn = "assistant",
+    fields: Mapping[str, str | None] | None = None,
+    roles: Mapping[str, str] | None = None,
+    system: str | None = None,
+    template: str | None = None,
+    template_options: Mapping[str, Any] | None = None,
+    special_tokens: bool = False,
+    parse_arguments: bool = False,
+    drop_weights: bool = False,
+    nulls: Literal["drop", "keep"] | None = None,
+    image_tag: str | None = "<image>",
+    image_tokens: int | None = None,
+    image_token: str | None = None,
+    image_size: int | tuple[int, int] = 224,
+    root: str | os.PathLike[str] | None = None,
+    on_error: Literal["raise", "skip"] = "raise",
+    **unknown: Any,
+) -> "Encoder":
+    """The arguments of ``chat``, checked."""
+    from packhorse.chat.encode import Encoder, Options
+    from packhorse.chat.records import Reader
+    from packhorse.chat.template import load
+
+    if unknown:
+        raise TypeError(
+            f"chat() has no option {listing(unknown)}. To change a processor's settings, load it "
+            "with them, and pass it in place of its name."
+        )
+    checks.one_of("learn", learn, ("assistant", "last", "all"))
+    checks.one_of("on_error", on_error, ("raise", "skip"))
+    checks.one_of("nulls", nulls or "keep", ("drop", "keep"))
+    for name, value in {
+        "fields": fields,
+        "roles": roles,
+        "template_options": template_options,
+    }.items():
+        if not isinstance(value, Mapping | None):
+            raise PipelineError(f"{name} must be a dict, found {show(value)}.")
+    texts = {
+        "system": system,
+        "template": template,
+        "image_tag": image_tag,
+        "image_token": image_token,
+    }
+    for name, text in texts.items():
+        if not isinstance(text, str | None):
+            raise PipelineError(f"{name} must be a text, found {show(text)}.")
+    height, width = checks.sides("image_size", image_size, 2, 2**14)
+    reader = Reader(
+        dict(fields or {}),
+        dict(roles or {}),
+        system,
+        image_tag,
+        learn == "last",
+        bool(parse_arguments),
+        drop_weights=bool(drop_weights),
+        nulls=nulls,
+    )
+    options = Options(
+        everything=learn == "all",
+        template=template,
+        template_options=dict(template_options or {}),
+        special_tokens=bool(special_tokens),
+        image_tokens=None
+        if image_tokens is None
+        else checks.whole("image_tokens", image_tokens, most=2**20),
+        image_token=image_token,
+        image_size=(height, width),
+        root=None if root is None else os.path.abspath(checks.folder("root", root)),
+        skip=on_error == "skip",
+    )
+    return Encoder(load(model), reader, options)
+
+
+def vision_of(pipeline: Pipeline, dummy_image: bool) -> Vision | None:
+    """How the rows' model takes images, which ``dummy_image`` needs to know."""
+    chat = pipeline.source.about.chat
+    vision = None if chat is None else chat.vision
+    if dummy_image and vision is None:
+        raise PipelineError(
+            "dummy_image= needs to know the model's images. Make the rows with .chat(processor), or "
+            "with .chat(tokenizer, image_tokens=)."
+        )
+    return vision
+
+
+def _checked(pipeline: Pipeline, limits: Limits) -> Pipeline:
+    """A stream's rows are checked as they come."""
+    source = pipeline.source
+    if not hasattr(source.root, "flow"):
+        check_rule(limits.overflow, CHOSEN in source.column_names)
+        limits.check(source)
+    return replace(pipeline, limits=limits)
+
+
+def in_packs(
+    pipeline: Pipeline,
+    packer: Packer,
+    overflow: str | None,
+    layout: str | None,
+    dummy_image: bool,
+    chats: tuple[str, ...] = (),
+) -> Pipeline:
+    """The pipeline that packs samples. What its limits let through whole is a document, to be split."""
+    source, vision = pipeline.source, vision_of(pipeline, dummy_image)
+    limits = Limits(packer.length, packer.max_images, overflow, True, pipeline.overflows, chats)
+    flat = layout == "flat" or (
+        layout is None and vision is not None and vision.family in (LLAVA, QWEN)
+    )
+    own = (
+        vision.family == OWN
+        if vision
+        else source.about.chat is None and IMAGES in source.column_names
+    )
+    collator = SingleSamplePack(
+        limits, source.vocabulary.pad_id, vision, bool(dummy_image), own, packer.length, flat
+    )
+    packer = replace(packer, overflow="split")
+    return _checked(replace(pipeline, batcher=packer, collator=collator), limits)
+
+
+def in_batches(single: SingleSamplePack, dummy_image: bool) -> SamplePacks:
+    """The collator for several packs."""
+    fields: dict[str, Any] = vars(single) | {"dummy_image": single.dummy_image or bool(dummy_image)}
+    return SamplePacks(**fields)
+
+
+def in_rows(
+    pipeline: Pipeline,
+    padding: Padding,
+    overflow: str | None,
+    dummy_image: bool,
+    pad_id: int | None,
+    probe: Probe,
+) -> Pipeline:
+    """The pipeline that pads chats."""
+    vision, limits = vision_of(pipeline, dummy_image), Limits(padding.limit, None, overflow, False)
+    own = vision is not None and vision.family == OWN
+    pad_id = pipeline.pad_id if pad_id is None else pad_id
+    collator = SampleRows(limits, pad_id, vision, bool(dummy_image), own, padding, probe)
+    batcher = replace(pipeline.batcher, limit=padding.limit)
+    return _checked(replace(pipeline, batcher=batcher, collator=collator), limits)

@@ -1,0 +1,203 @@
+"""Operators on columns."""
+
+import os
+from collections.abc import Iterable, Mapping
+from numbers import Real
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from packhorse.api.chain import Chain
+from packhorse.errors import PipelineError
+from packhorse.fitted.classes import Classes
+from packhorse.fitted.standardizer import Standardizer
+from packhorse.messages import listing, show
+from packhorse.sources.selected import Projected
+from packhorse.sources.steps import Derived, Step
+from packhorse.sources.table_steps import Fill, Stack
+from packhorse.util import checks
+from packhorse.util.arrays import PLAIN_MODES, TOKENS
+
+Size = int | tuple[int, int]
+Mode = Literal["RGB", "L", "RGBA", "F", "P"]
+Fit = Literal["crop", "pad", "stretch"]
+
+
+class ColumnOperators(Chain):
+    """They are lazy, and keep the rows."""
+
+    _keeping: type[Projected] = Projected
+    """The projection that keeps whatever columns it is not told of."""
+
+    @property
+    def classes(self) -> Classes | None:
+        """The classes behind the column of class ids, or the latest such column."""
+        known = self._pipeline.source.about.classes
+        return next((Classes(names, column) for column, names in reversed(known.items())), None)
+
+    @property
+    def rate(self) -> int | None:
+        """The samples in a second of the column of sound."""
+        return next(reversed(self._pipeline.source.about.rates.values()), None)
+
+    def select_columns(self, columns: str | Iterable[str]) -> Self:
+        """Only the given columns, in that order."""
+        self._check_place("select_columns(columns)")
+        return self._project({name: name for name in self._known(columns)}, Projected)
+
+    def remove_columns(self, columns: str | Iterable[str]) -> Self:
+        """All but the given columns."""
+        self._check_place("remove_columns(columns)")
+        gone = self._known(columns)
+        return self._project(
+            {name: name for name in self.column_names if name not in gone}, self._keeping
+        )
+
+    def rename_columns(self, names: Mapping[str, str]) -> Self:
+        """The same columns, with new names for some: ``{"old": "new"}``."""
+        self._check_place("rename_columns(names)")
+        if not isinstance(names, Mapping):
+            raise PipelineError(f'names must be a dict, {{"old": "new"}}, found {show(names)}.')
+        self._known(names)
+        renamed = [names.get(name, name) for name in self.column_names]
+        if len(checks.names("names", renamed)) < len(renamed):
+            raise PipelineError(f"Column names must differ, and would be {listing(renamed)}.")
+        return self._project(dict(zip(renamed, self.column_names, strict=True)), self._keeping)
+
+    def _known(self, columns: str | Iterable[str]) -> list[str]:
+        names = checks.names("columns", columns)
+        for name in names:
+            checks.has_column(name, self.column_names)
+        return names
+
+    def _project(self, names: dict[str, str], kind: type[Projected]) -> Self:
+        if not names:
+            raise PipelineError("That would leave no column. Keep at least one.")
+        return self._with(source=kind(self._pipeline.source, names))
+
+    def stack(self, columns: str | Iterable[str], into: str = "features") -> Self:
+        """Replace columns of numbers with one float32 vector a row, in the order given.
+
+        >>> import packhorse as ph
+        >>> ph.from_dict({"a": [1], "b": [2.5], "y": [0]}).stack(["a", "b"])[0]
+        {'features': array([1. , 2.5], dtype=float32), 'y': 0}
+        """
+        self._check_place("stack(columns)")
+        names, (into,) = self._known(columns), checks.names("into", [into])
+        if into in self.column_names and into not in names:
+            raise PipelineError(f"There is a column {show(into)} already. Name another with into=.")
+        return self._derive(Stack(tuple(names), into))
+
+    def fill_missing(self, value: float | str | Mapping[str, float | str]) -> Self:
+        """Put a value where one is missing: ``{column: value}``, or one value for all columns.
+
+        A number fills only columns of numbers, and a text only the others.
+
+        >>> import packhorse as ph
+        >>> ph.from_dict({"x": [1.5, None]}).fill_missing(0)["x"].tolist()
+        [1.5, 0.0]
+        """
+        self._check_place("fill_missing(value)")
+        if isinstance(value, Mapping):
+            values: dict[str, Any] = dict(value)
+        else:
+            values = {name: value for name in self.column_names if name != TOKENS}
+        for name in self._known(values):
+            each = values[name].item() if isinstance(values[name], np.generic) else values[name]
+            if not isinstance(each, Real | str):
+                raise PipelineError(f"A gap is filled with a number or a text, found {show(each)}.")
+            values[name] = each
+        return self._derive(Fill(tuple(values), tuple(values.values()), isinstance(value, Mapping)))
+
+    def apply(self, *fitted: Classes | Standardizer) -> Self:
+        """Apply what was fitted on the training split: ``ph.Classes`` and ``ph.Standardizer``."""
+        self._check_place("apply(fitted)")
+        source = self._pipeline.source
+        for each in fitted or [None]:
+            if not isinstance(each, Classes | Standardizer):
+                raise PipelineError(
+                    f"apply takes ph.Classes or a ph.Standardizer, found {show(each)}. A Vocab goes "
+                    "into .tokenize(), and a function into .map()."
+                )
+            source = each._applied(source)
+        return self._with(source=source)
+
+    def images(
+        self,
+        column: str = "image",
+        *,
+        size: Size | None = None,
+        mode: Mode = "RGB",
+        fit: Fit = "crop",
+        page: int | None = None,
+        root: str | os.PathLike[str] | None = None,
+    ) -> Self:
+        """Decode a column of paths or bytes into upright Pillow images, whenever it is read.
+
+        ``size`` is a side, or a height and a width, that ``fit`` brings each image to. Relative paths
+        begin at ``root``, or else beside the file that holds them. ``mode="P"`` reads masks of class
+        ids. ``page`` chooses among the pages of a TIFF or the frames of an animation, from 0.
+        """
+        from packhorse.media.images import FITS, Images
+
+        self._check_place("images(column)")
+        checks.one_of("mode", mode, (*PLAIN_MODES, "P"))
+        checks.one_of("fit", fit, FITS)
+        shape = None
+        if size is not None:
+            height, width = checks.sides("size", size, 2, 2**14)
+            shape = height, width
+        page = None if page is None else checks.whole("page", page, least=0)
+        return self._derive(
+            Images((column,), _root(root), mode, shape, fit, remote=self._remote, page=page)
+        )
+
+    def audio(
+        self,
+        column: str = "audio",
+        *,
+        rate: int | None = None,
+        mono: bool = True,
+        offset: str | None = "auto",
+        duration: str | None = "auto",
+        end: str | None = None,
+        root: str | os.PathLike[str] | None = None,
+    ) -> Self:
+        """Decode a column of paths or bytes into float32 samples, whenever it is read.
+
+        Files are resampled to ``rate``; without it they must all have one rate. Their channels are
+        averaged, unless ``mono`` is False.
+
+        ``offset``, with ``duration`` or ``end``, names the columns that give each row's segment in
+        seconds. By default they are those called "offset" and "duration"; with ``offset=None`` files
+        are read whole.
+        """
+        from packhorse.media.audio import Audio, audio_step
+        from packhorse.media.segments import segments_of
+
+        self._check_place("audio(column)")
+        rate = None if rate is None else checks.whole("rate", rate, most=2**22)
+        source, (column,) = self._pipeline.source, self._known([column])
+        if column in source.about.rates:
+            raise PipelineError(
+                f"Column {show(column)} is decoded already. Pass rate= where it is read."
+            )
+        segments = segments_of(source, column, offset, duration, end)
+        probe = Audio(
+            (column,), _root(root), 1, True, bool(mono), remote=self._remote, segments=segments
+        )
+        return self._derive(audio_step(source, probe, rate))
+
+    @property
+    def _remote(self) -> Any:
+        """What fetches the files of remote folders of media."""
+        return getattr(self._pipeline.source.root, "remote", None)
+
+    def _derive(self, step: Step) -> Self:
+        return self._with(source=Derived(self._pipeline.source, step))
+
+
+def _root(root: str | os.PathLike[str] | None) -> str | None:
+    if root is None or (isinstance(root, str) and "://" in root):
+        return root
+    return os.path.abspath(checks.folder("root", root))

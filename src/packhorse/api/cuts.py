@@ -1,0 +1,191 @@
+"""Operators that cut scans into many rows."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from numbers import Real
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
+
+import numpy as np
+
+from packhorse.api.chain import Chain
+from packhorse.errors import PipelineError
+from packhorse.messages import show
+from packhorse.plan.order import Shuffle
+from packhorse.sources.base import Source
+from packhorse.sources.cut import Cut
+from packhorse.util import checks
+
+if TYPE_CHECKING:
+    from packhorse.scans.supply import Supply
+
+Fill: TypeAlias = float | Mapping[str, float]
+Indices: TypeAlias = Mapping[Any, Iterable[int]] | str | Iterable[Iterable[int]]
+
+
+class VolumeOperators(Chain):
+    """They follow ``ph.volumes``. A map before them runs once a scan, and one after on each row."""
+
+    def slices(
+        self,
+        axis: int | Literal["axial", "coronal", "sagittal"] = 2,
+        *,
+        indices: Indices | None = None,
+        only_labelled: bool | str = False,
+        context: int = 0,
+        size: int | tuple[int, int] | None = None,
+        fit: Literal["pad", "crop", "resize"] | None = None,
+        fill: Fill = 0,
+        with_volume: bool = False,
+        geometry: bool = False,
+    ) -> Self:
+        """A row for each slice across an axis, with ``volume``, ``slice`` and the scan's columns.
+
+        ``indices`` chooses slices: a dict of lists by id, or a column of lists. ``only_labelled`` keeps
+        those with a label above 0, in any column of labels or in the one named. ``context`` adds so
+        many neighbours on each side, as channels. ``fit`` brings slices to one ``size``, and pads with
+        ``fill``. ``with_volume`` lets later maps see the whole scan, as ``row["scan"]``. ``geometry``
+        adds ``spacing`` and ``affine``.
+
+        >>> import numpy as np, packhorse as ph
+        >>> slices = ph.volumes([np.ones((4, 5, 3))], load=np.asarray).slices(context=1)
+        >>> len(slices), slices[2]["image"].shape, int(slices[2]["slice"])
+        (3, (3, 4, 5), 2)
+        """
+        from packhorse.passes.scan_passes import survey
+        from packhorse.scans.fit import FITS
+        from packhorse.scans.geometry import PLANES
+        from packhorse.scans.pieces import Extras
+        from packhorse.scans.slices import Slices, chosen_of, labelled
+
+        supply = self._supply("slices()")
+        if isinstance(axis, str):
+            checks.one_of("axis, if not a number,", axis, PLANES)
+        else:
+            axis = checks.whole("axis", axis, least=-3, most=2) % 3
+        checks.one_of("fit", fit, (None, *FITS))
+        sides: Any = None if size is None else _sides("size", size, 2)
+        context = checks.whole("context", context, least=0, most=1024)
+        column = indices if isinstance(indices, str) else None
+        extras = Extras(bool(with_volume), bool(geometry), _fill(fill), column)
+        axes = supply.axes(axis)
+        chosen = None if indices is None else chosen_of(supply, axes, indices)
+        if only_labelled:
+            names = _labels(supply, only_labelled if isinstance(only_labelled, str) else None)
+            look = partial(labelled, supply, axes, names)
+            found = survey(supply.source, "Finding the labels in", look, [axes.tolist(), names])
+            chosen = (
+                dict(enumerate(found))
+                if chosen is None
+                else {row: each[np.isin(each, found[row])] for row, each in chosen.items()}
+            )
+        slices = Slices(supply, axes, chosen, context, extras)
+        if fit is not None or sides is not None:
+            slices.fit_to(fit or "pad", sides)
+        return self._cut(slices)
+
+    def patches(
+        self,
+        size: int | tuple[int, int, int],
+        *,
+        stride: int | tuple[int, int, int] | None = None,
+        count: int | None = None,
+        foreground: float = 0.0,
+        label: str | None = None,
+        seed: int = 0,
+        fit: Literal["pad"] | None = None,
+        fill: Fill = 0,
+        with_volume: bool = False,
+        geometry: bool = False,
+    ) -> Self:
+        """A row for each box of ``size`` voxels, with ``volume``, ``corner`` and the scan's columns.
+
+        They cover each scan, ``stride`` apart. With ``count``, each scan instead gives so many at
+        random places, new in each epoch, of which the share ``foreground`` is centred on a voxel
+        with a label above 0: in the column ``label``, or in any. The rest is as for ``slices``.
+
+        >>> import numpy as np, packhorse as ph
+        >>> ph.volumes([np.ones((4, 5, 2))], load=np.asarray).patches((4, 3, 2))["corner"].tolist()
+        [[0, 0, 0], [0, 2, 0]]
+        """
+        from packhorse.scans.patches import Draws, Patches
+        from packhorse.scans.pieces import Extras
+
+        supply, sides = self._supply("patches(size)"), _sides("size", size, 3)
+        checks.one_of("fit", fit, (None, "pad"))
+        if not isinstance(foreground, Real) or not 0 <= foreground <= 1:
+            raise PipelineError(
+                f"foreground must be a share from 0 to 1, found {show(foreground)}."
+            )
+        how: Any
+        if count is None:
+            if foreground:
+                raise PipelineError("foreground= is for random patches. Say how many, with count=.")
+            how = sides if stride is None else _sides("stride", stride, 3)
+        elif stride is not None:
+            raise PipelineError("stride= is for a grid, and count= for random patches. Keep one.")
+        else:
+            how = Draws(
+                checks.whole("count", count, most=2**24),
+                float(foreground),
+                tuple(_labels(supply, label) if foreground else ()),
+                checks.whole("seed", seed, least=0, most=2**64 - 1),
+            )
+        extras = Extras(bool(with_volume), bool(geometry), _fill(fill))
+        return self._cut(Patches(supply, sides, how, fit == "pad", extras))
+
+    def _supply(self, call: str) -> "Supply":
+        from packhorse.scans.supply import Supply
+
+        self._check_place(call, after_sample=False)
+        return Supply(self._pipeline.source, f".{call}")
+
+    def _cut(self, source: Cut) -> Self:
+        order = self._pipeline.order
+        if isinstance(order, Shuffle):
+            order = replace(order, prearranged=False)
+            source.keep_open(source.width(order) + 2)
+        return self._with(source=source, order=order)
+
+
+def reshaped(source: Source, shapes: Any) -> Source:
+    """Scans after a map that has declared their shapes, or has asked to have them measured."""
+    from packhorse.passes.scan_passes import survey
+    from packhorse.scans.sources import shapes_of
+    from packhorse.scans.supply import Reshaped, Supply
+
+    supply = Supply(source, "shapes=")
+    if isinstance(shapes, str) and shapes == "measure":
+        found = survey(source, "Measuring", supply.measure, "shapes")
+        return Reshaped(source, np.array(found, np.int64).reshape(-1, 3))
+    declared = shapes_of(shapes, supply.scans.listing, supply.numbers)
+    if (declared[:, 3] > 1).any():
+        raise PipelineError(f"shapes has only the three axes of space, found {show(shapes)}.")
+    return Reshaped(source, declared[:, :3])
+
+
+def _sides(name: str, value: Any, axes: int) -> tuple[int, ...]:
+    whole = checks.sides(name, value, axes, 2**20)
+    if name == "size":
+        checks.whole("The number of voxels in size", math.prod(whole), most=2**31)
+    return whole
+
+
+def _fill(fill: Any) -> Fill:
+    values = fill.values() if isinstance(fill, Mapping) else [fill]
+    if not all(isinstance(value, Real) and math.isfinite(value) for value in values):
+        raise PipelineError(
+            f"fill must be a finite number, or a dict of them by column, found {show(fill)}."
+        )
+    return {k: float(v) for k, v in fill.items()} if isinstance(fill, Mapping) else float(fill)
+
+
+def _labels(supply: "Supply", name: str | None) -> list[str]:
+    if name is None and not supply.labels:
+        raise PipelineError(
+            'The scans have no labels. Name them, as in ph.volumes(labels=["mask"]).'
+        )
+    if name is not None and not supply.source.user_code:
+        checks.has_column(name, supply.labels)
+    return supply.labels if name is None else [name]

@@ -1,0 +1,308 @@
+"""The Dataset: the chainable front of a pipeline. ``front/`` has more of its operators."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from packhorse.api import arguments, chat_options
+from packhorse.api.batches import BatchOperators
+from packhorse.api.columns import ColumnOperators
+from packhorse.api.cuts import VolumeOperators, reshaped
+from packhorse.api.orders import OrderOperators
+from packhorse.api.subsets import SubsetOperators
+from packhorse.collate.limits import is_samples
+from packhorse.collate.packs import SinglePack
+from packhorse.errors import PipelineError
+from packhorse.loader.rank_sync import together
+from packhorse.messages import byte_size, count, listing
+from packhorse.passes import row_passes
+from packhorse.pipeline import Pipeline
+from packhorse.plan.batchers import WINDOW
+from packhorse.plan.order import Shuffle
+from packhorse.plan.sample import Sample
+from packhorse.sources.documents import check_documents
+from packhorse.sources.loss_masks import has_masks
+from packhorse.sources.mapped import Mapped
+from packhorse.sources.windows import Windows
+from packhorse.util import checks
+from packhorse.workers.runner import Workers
+
+if TYPE_CHECKING:
+    from packhorse.api.stream import Stream
+
+
+class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators, BatchOperators):
+    """Rows that can be read in any order. It never changes: each operator gives a new one.
+
+    A pipeline is rows, order, shape, batches, in that sequence:
+
+    >>> import packhorse as ph
+    >>> docs = ph.from_tokens([[1, 2, 3], [4, 5], [6]])
+    >>> len(docs.shuffle(seed=0).pack(3).batch(2))
+    1
+    """
+
+    @property
+    def num_tokens(self) -> int:
+        """How many token ids the rows hold. Rows that your own code makes are made, to count them."""
+        source = self._pipeline.source
+        if (runs := source.runs()) is not None:
+            return int(runs.offsets[-1] - runs.offsets[0])
+        if source.user_code and not source.has_lengths:
+            return int(row_passes.measure(source).sum())
+        return sum(int(lengths.sum()) for _, lengths in source.scan_lengths())
+
+    def map(
+        self,
+        function: Callable[..., Any],
+        *,
+        batched: bool = False,
+        random: bool = False,
+        remove_columns: str | Iterable[str] | None = None,
+        version: str | int | None = None,
+        shapes: Any = None,
+    ) -> Self:
+        """Run a function on each row whenever it is read. A dict that it returns updates the row.
+
+        With ``batched``, it takes and returns a dict of columns. With ``random``, it also takes a NumPy
+        generator that belongs to this visit of the row. What ``cache`` and ``tokenize`` make of its
+        output is kept between runs only under a ``version``.
+
+        A map that changes the shape of scans declares their ``shapes``: one for all, one for each, or
+        "measure" to have it run on each now.
+
+        >>> import packhorse as ph
+        >>> ph.from_dict({"x": [1, 2]}).map(lambda row: {"y": 10 * row["x"]})[1]
+        {'x': 2, 'y': 20}
+        """
+        self._check_place("map(function)", after_windows=True)
+        call = self._call(function, batched, random, remove_columns, version)
+        source = Mapped(self._pipeline.source, call)
+        return self._with(source=source if shapes is None else reshaped(source, shapes))
+
+    def cache(self, *, workers: Workers = "auto") -> Self:
+        """Run what is above once, in parallel where that is faster, and keep the rows in the cache."""
+        from packhorse.sources.stored import cache
+
+        self._check_place("cache()")
+        source = self._pipeline.source
+        with together():
+            kept = cache(row_passes.evaluated(source, "cache", workers))
+        if isinstance(self._pipeline.order, Sample) and len(kept) != len(source):
+            raise PipelineError(
+                "A map has changed the number of rows, which .sample() has weighed already. "
+                "Write data.map(function).cache().sample(...)."
+            )
+        return self._with(source=kept)
+
+    def tokenize(
+        self,
+        tokenizer: Any,
+        *,
+        column: str = "text",
+        eos: bool | int | str | None = True,
+        special_tokens: bool | None = None,
+        version: str | int | None = None,
+        out: str | os.PathLike[str] | None = None,
+        overwrite: bool = False,
+    ) -> Self:
+        """Replace a column of text with ``input_ids``. The work is done now, and only once.
+
+        ``tokenizer`` is a Hub name, a file or folder, a tokenizer object, a ``ph.Vocab``, anything
+        with ``encode``, or ``"bytes"``. Each document ends with the tokenizer's end token, unless
+        ``eos`` names another or is False. The ids from an ``encode`` of your own are kept between
+        runs only under a ``version``. They go into the cache, or into the folder ``out``.
+
+        ``special_tokens`` says whether a text that spells one means it. Text that does so often is
+        refused until you say.
+
+        >>> import packhorse as ph
+        >>> ph.from_dict({"text": ["hi"]}).tokenize("bytes")[0]
+        {'input_ids': array([104, 105, 256])}
+        """
+        from packhorse.text.tokenize import tokenize
+
+        self._check_place("tokenize(tokenizer)")
+        source = row_passes.evaluated(self._pipeline.source, "tokenize", "auto")
+        encoder = arguments.encoder_for(tokenizer, version)
+        folder = None if out is None else checks.folder("out", out)
+        with together():
+            made = tokenize(source, encoder, column, eos, folder, overwrite, special_tokens)
+        return self._with(source=made)
+
+    def chat(self, model: Any, **options: Any) -> Self:
+        """Replace records of chats with ``input_ids`` and ``labels``. The work is done now, and once.
+
+        ``model`` is a Hub name, a folder, or a tokenizer or processor of Transformers. The ids are
+        those of its chat template, and the labels those of the assistant's turns. With a processor,
+        rows also get ``images`` and ``image_spans``.
+
+        ``learn`` is "assistant", "last" or "all". ``fields`` and ``roles`` map other names of columns
+        and of roles. ``system`` is a prompt for chats that have none. ``template`` replaces the
+        model's, and gets ``template_options``. With ``special_tokens``, a text may spell those. With
+        ``parse_arguments``, tool calls' arguments are read as JSON. ``image_tag`` stands for an image
+        in a text, and relative paths begin at ``root``. For a model of your own, each image is resized
+        to ``image_size`` and takes ``image_tokens`` of ``image_token``. ``on_error="skip"`` leaves out
+        and counts the rows that have a fault. With ``drop_weights``, any weight above 0 counts as 1.
+        ``nulls`` is "drop" or "keep", for those in a table's tools and arguments.
+        """
+        from packhorse.chat.stored import chats
+
+        self._check_place("chat(model)", after_sample=False)
+        source = self._pipeline.source
+        row_passes.check_not_random(source, "chat")
+        encoder = chat_options.encoder_of(model, **options)
+        with together():
+            return self._with(source=chats(source, partial(row_passes.runs_from, source), encoder))
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        format: Literal["store", "megatron"] = "store",
+        overwrite: bool = False,
+    ) -> Self:
+        """Write the rows, as iterating gives them, to a store that ``ph.read(path)`` opens.
+
+        A folder that holds just these rows is left as it is. Returns the saved data.
+
+        With ``format="megatron"``, the token ids alone go into ``path.bin`` and ``path.idx``.
+        """
+        from packhorse.sources.stored import save
+
+        self._check_place("save(path)")
+        checks.one_of("format", format, ("store", "megatron"))
+        source = row_passes.evaluated(self._as_shown(), "save", "auto")
+        if format == "megatron":
+            from packhorse.formats.foreign.megatron import written
+            from packhorse.formats.foreign.megatron_write import write_megatron
+
+            write_megatron(source, prefix := checks.folder("path", path), overwrite=overwrite)
+            return type(self)(Pipeline(written(prefix), split=self._pipeline.split))
+        saved = save(source, checks.folder("path", path), overwrite)
+        return type(self)(Pipeline(saved, split=self._pipeline.split))
+
+    def stream(self, shards: int = 1) -> "Stream":
+        """The rows as a Stream of so many equal shards."""
+        from packhorse.api.stream import Stream
+        from packhorse.streams.shards import Ranges
+
+        self._check_place("stream(shards)")
+        if self._pipeline.order.shuffled:
+            raise PipelineError(
+                "A stream has an order of its own. Write data.stream().shuffle(seed)."
+            )
+        shards = checks.whole("shards", shards, most=max(1, len(self)))
+        return Stream._of(Ranges(self._pipeline.source, shards))
+
+    def repeat(self, times: int | None = None) -> "Stream":
+        """So many passes over the rows in each epoch, or no end of them, each in a new order."""
+        from packhorse.api.stream import Stream
+
+        self._check_place("repeat(times)", after_windows=True)
+        return Stream._of(self._pipeline).repeat(times)
+
+    def windows(
+        self,
+        length: int,
+        *,
+        stride: int | None = None,
+        tail: Literal["drop", "pad"] = "drop",
+        labels: bool = False,
+        within_documents: bool = False,
+        lengths: Iterable[int] | None = None,
+    ) -> Self:
+        """Cut the documents, joined end to end, into rows of ``length`` tokens, ``stride`` apart.
+
+        A row has ``input_ids`` and ``targets``, which are moved on by one; with ``labels=True`` it
+        has unshifted ``labels`` instead, for Transformers.
+
+        >>> import packhorse as ph
+        >>> ph.from_tokens([10, 11, 12, 13, 14]).windows(2)[1]
+        {'input_ids': array([12, 13]), 'targets': array([13, 14])}
+        """
+        self._check_place("windows(length)", after_sample=False)
+        shape = arguments.shape_of(length, stride, tail, labels, within_documents)
+        if self._pipeline.source.blocks is not None and not self._pipeline.source.root.has_lengths:
+            raise PipelineError(arguments.in_place("windows"))
+        source, order = row_passes.planned(self._pipeline.source, lengths), self._pipeline.order
+        check_documents(source)
+        if any(call.random for call in source.calls):
+            raise PipelineError(
+                "A random map before .windows() draws anew for each window, so one that moves a "
+                "document's tokens would lose some and repeat others. Put the map after .windows(), "
+                "or for one draw a document write data.stream().map(function).windows(length)."
+            )
+        if isinstance(order, Shuffle):
+            order = replace(order, prearranged=False)
+        return self._with(source=Windows(source, shape), order=order, windows=shape)
+
+    def pack(
+        self,
+        length: int,
+        *,
+        method: Literal["ffd", "greedy", "balanced"] | None = None,
+        overflow: Literal["split", "truncate", "drop", "error"] | None = None,
+        window: int = WINDOW,
+        layout: Literal["rows", "flat"] | None = None,
+        lengths: Iterable[int] | None = None,
+        max_images: int | None = None,
+        images: Iterable[int] | None = None,
+        dummy_image: bool = False,
+    ) -> Self:
+        """Fill rows of ``length`` tokens with documents or chats that can't attend to each other.
+
+        ``overflow`` says what becomes of a longer one: by default a document is split, and a chat is
+        dropped. ``window`` rows are packed at a time. ``layout="flat"`` puts a batch's packs into a
+        single row, with no padding. ``max_images`` is a second budget for each pack; see
+        ``ph.pack_lengths`` for the methods, and ``batch`` for ``dummy_image``. Rows that your own code
+        makes are measured first, unless you give their ``lengths``, and their numbers of ``images``.
+
+        >>> import packhorse as ph
+        >>> ph.from_tokens([[1, 2], [3, 4, 5]]).pack(6)[0]["position_ids"]
+        array([0, 1, 2, 0, 1, 0])
+        """
+        self._check_place("pack(length)")
+        packer = arguments.packer_of(length, method, overflow, window, layout, max_images)
+        source = self._pipeline.source
+        if is_samples(source) or max_images is not None or images is not None or dummy_image:
+            source = row_passes.planned_samples(source, lengths, images)
+            check_documents(source, labelled=True)
+            pipeline = replace(self._pipeline, source=source)
+            return type(self)(
+                chat_options.in_packs(pipeline, packer, overflow, layout, dummy_image)
+            )
+        source = row_passes.planned(source, lengths)
+        check_documents(source, length if overflow == "error" else None)
+        return self._with(
+            source=source,
+            batcher=packer,
+            collator=SinglePack(
+                packer.length, layout == "flat", source.vocabulary.pad_id, has_masks(source)
+            ),
+        )
+
+    def _unread(self) -> str | None:
+        """The files, if they are large and are still to be converted."""
+        root = self._pipeline.source.root
+        files = getattr(root, "files", ())
+        if getattr(root, "small", True) or "inner" in vars(root):
+            return None
+        size = byte_size(sum(file.size for file in files))
+        return f"{count(len(files), 'file')} of {size}, not read yet"
+
+    def _repr_html_(self) -> str | None:
+        from packhorse.api.notebook import data_html
+
+        return data_html(self)
+
+    def __repr__(self) -> str:
+        pipeline = self._pipeline
+        if unread := self._unread():  # Counting their rows would convert them.
+            return f"<Dataset: {'; '.join([unread, *self._stages_said()])}>"
+        facts = [count(len(pipeline.source), "row" if pipeline.windows is None else "window")]
+        if not pipeline.source.user_code:  # Its columns are known only by running it.
+            facts.append(f"columns {listing(pipeline.source.column_names)}")
+        return f"<Dataset: {'; '.join([*facts, *self._stages_said()])}>"

@@ -1,0 +1,257 @@
+"""The ways to begin a pipeline."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal
+
+from packhorse.api.columns import Fit, Mode, Size
+from packhorse.api.dataset import Dataset
+from packhorse.api.stream import Stream
+from packhorse.errors import PipelineError
+from packhorse.fitted.classes import Classes, with_ids
+from packhorse.messages import show
+from packhorse.pipeline import Pipeline
+from packhorse.sources.base import Source
+from packhorse.util import checks
+
+if TYPE_CHECKING:
+    from packhorse.formats.options import Asked
+    from packhorse.formats.resolve import Found
+
+_SHARDS = 256
+
+PathLike = str | os.PathLike[str]
+Format = Literal[
+    "text",
+    "jsonl",
+    "json",
+    "csv",
+    "tsv",
+    "xlsx",
+    "parquet",
+    "arrow",
+    "npy",
+    "npz",
+    "tar",
+    "webdataset",
+    "megatron",
+    "bin",
+    "nanogpt",
+    "llm.c",
+    "mds",
+    "datasets",
+    "images",
+    "audio",
+]
+Markers = str | float | Iterable[str | float]
+
+
+def read(
+    paths: PathLike | Iterable[PathLike],
+    *,
+    format: Format | None = None,
+    columns: str | Iterable[str] | None = None,
+    rows: Literal["file", "line", "paragraph", "document", "sequence"] | None = None,
+    separator: str | None = None,
+    blank_lines: Literal["drop", "keep"] | None = None,
+    encoding: str | None = None,
+    line_ends: Literal["unify", "keep"] = "unify",
+    max_row_bytes: int = 1_000_000_000,
+    verify: bool = False,
+    delimiter: str | None = None,
+    quote: str | None = "auto",
+    header: Literal["auto"] | bool | int | Iterable[int] | Iterable[str] | None = "auto",
+    types: str | type | Mapping[str, str | type] | None = None,
+    missing: Markers | Mapping[str, Markers] | None = None,
+    decimal: Literal[".", ","] | None = None,
+    extra_rows: Literal["drop", "keep"] | None = None,
+    sheet: str | int | None = None,
+    classes: Iterable[str] | None = None,
+    size: Size | None = None,
+    mode: Mode = "RGB",
+    fit: Fit = "crop",
+    page: int | None = None,
+    rate: int | None = None,
+    mono: bool = True,
+    offset: str | None = "auto",
+    duration: str | None = "auto",
+    end: str | None = None,
+    dtype: Any = None,
+    eos: int | None = None,
+    eos_at: Literal["start", "end"] | None = None,
+    cache: bool | None = None,
+    max_block_bytes: int = 2_000_000_000,
+    storage_options: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None = None,
+    retries: int = 6,
+    timeout: float = 60.0,
+    disk_cache: int = 0,
+    split: str | None = None,
+    config: str | None = None,
+    revision: str | None = None,
+) -> Dataset:
+    """Open a file, a folder, a pattern or a list of them; or a store that was saved.
+
+    The format comes from the files' names unless ``format`` gives it. Text has the column ``text``
+    and one row a file, unless ``rows`` or ``separator`` cuts it finer. ``verify`` checks every byte
+    of a store, however large.
+
+    A table's dialect, header and types are found unless the options from ``delimiter`` to ``sheet``
+    give them. Folders of images or sound have a ``label`` from each file's folder, numbered by
+    ``classes``, and take the options of ``Dataset.images`` or ``Dataset.audio``. If they hold a
+    ``metadata.jsonl``, ``.csv`` or ``.parquet``, that gives their rows and columns instead.
+
+    The files of Megatron, nanoGPT, llm.c, ``save_to_disk``, MDS and WebDataset are read in place,
+    unless ``cache=True``; with ``cache=False``, Parquet is too. A ``.bin`` with no header needs its
+    ``dtype``. The token ``eos`` marks its documents, at their start or their end as ``eos_at`` says.
+
+    The options from ``storage_options`` to ``disk_cache`` are for URLs, and the last two for datasets
+    on the Hub. Data that holds several splits, such as ``train.csv`` and ``test.csv``, needs ``split``.
+    """
+    options = dict(locals())
+    from packhorse.formats.options import Asked
+    from packhorse.formats.resolve import find_paths
+
+    asked = Asked(**{name: value for name, value in options.items() if name != "paths"})
+    return _dataset(find_paths(paths, asked), asked)
+
+
+def _dataset(found: "Found", asked: "Asked") -> Dataset:
+    from packhorse.formats.folder_metadata import Metadata
+    from packhorse.formats.resolve import source_of
+
+    source = source_of(found, asked)
+    if found.format not in ("images", "audio"):
+        return Dataset(Pipeline(source))
+    if isinstance(table := source.root, Metadata):
+        names, root = table.encoded, None
+        source = source if asked.classes is None else Classes(asked.classes)._applied(source)
+    else:
+        names, root = [found.format.removesuffix("s")], table.folder  # type: ignore[attr-defined]
+        source = _labelled(source, found.classes)
+    data = Dataset(Pipeline(source))
+    images = found.format == "images"
+    taken = (
+        ("size", "mode", "fit", "page") if images else ("rate", "mono", "offset", "duration", "end")
+    )
+    options = {name: getattr(asked, name) for name in taken}
+    for name in names:
+        if name in (found.columns or names):
+            data = (data.images if images else data.audio)(name, root=root, **options)
+    return data if root is not None or found.columns is None else data.select_columns(found.columns)
+
+
+def stream(paths: Any, *, fingerprint: str | int | None = None, **options: Any) -> Stream:
+    """Read files as they are needed, with the options of ``read``; or anything that can be iterated.
+
+    ``fingerprint`` names this version of an iterable's data: a state of another is refused.
+    """
+    from packhorse.formats.foreign.mds import Mds
+    from packhorse.formats.options import Asked
+    from packhorse.formats.resolve import find_paths
+    from packhorse.streams.blocks import BlockShards
+    from packhorse.streams.files import FileShards
+    from packhorse.streams.shards import iterable_shards
+
+    if isinstance(paths, Stream | Dataset):
+        return paths if isinstance(paths, Stream) else paths.stream()
+    several = paths if isinstance(paths, list | tuple | set | frozenset) else [paths]
+    if not all(isinstance(path, str | os.PathLike) for path in several):
+        if options:
+            raise PipelineError(f"{next(iter(options))}= is for files. Leave it out.")
+        return Stream._of(iterable_shards(paths, None if fingerprint is None else str(fingerprint)))
+    for name in options:
+        checks.one_of("An option of ph.stream()", name, vars(Asked()).keys() - {"cache"})
+    asked = Asked(**options)
+    found = find_paths(paths, asked)
+    if found.reader is None:  # Its rows can be read in any order, and are copied nowhere.
+        data = _dataset(found, asked)
+        source = data._pipeline.source
+        if isinstance(source, Mds) and source.blocks is not None and len(source):
+            return Stream._of(BlockShards(source, source.blocks))
+        return data.stream(max(1, min(len(data), _SHARDS)))
+    return Stream._of(FileShards(found.label, found.files, found.reader, found.columns))
+
+
+def from_generator(
+    function: Callable[..., Iterable[Any]],
+    shards: int | Iterable[Any] | None = None,
+    *,
+    fingerprint: str | int | None = None,
+) -> Stream:
+    """A stream of what ``function(shard)`` yields for each of ``shards``, or ``function()`` does.
+
+    A number of shards stands for ``range(shards)``. The function must yield the same rows each time.
+
+    >>> list(from_generator(lambda shard: [{"x": shard}], shards=["a", "b"]))
+    [{'x': 'a'}, {'x': 'b'}]
+    """
+    from packhorse.streams.shards import Generated
+
+    if not callable(function):
+        raise PipelineError(
+            f"from_generator takes a function, found {show(function)}. Pass it without calling it."
+        )
+    if shards is not None:
+        listed = isinstance(shards, Iterable) and not isinstance(shards, str | set | frozenset)
+        shards = list(shards) if listed else range(checks.whole("shards, if not a list,", shards))  # type: ignore[arg-type]
+        checks.whole("The number of shards", len(shards))
+    return Stream._of(
+        Generated(function, shards, None if fingerprint is None else str(fingerprint))
+    )
+
+
+def _labelled(source: Source, classes: Any) -> Source:
+    """Folders with ids for the names of their classes."""
+    if "label" not in source.column_names:
+        if classes is not None:
+            raise PipelineError(
+                f"{source.label} has no folders of classes, so leave out classes=, or read the "
+                "folder above it."
+            )
+        return source
+    if classes is not None:
+        return Classes(classes)._applied(source)
+    remedy = "Read both with the same classes=, which is a list of names, or train.classes."
+    return with_ids(source, source, "label", remedy)
+
+
+def from_dict(columns: Any) -> Dataset:
+    """A dict of arrays, tensors or lists; or a table of pandas, Polars, Arrow or ``datasets``.
+
+    Arrays and tensors are not copied, and keep their type.
+
+    >>> from_dict({"x": [0.5, 1.5], "name": ["a", "b"]})[1]
+    {'x': 1.5, 'name': 'b'}
+    """
+    from packhorse.sources.memory import from_columns
+
+    return Dataset(Pipeline(from_columns(columns)))
+
+
+def from_dataset(dataset: Any, *, fingerprint: str | int | None = None) -> Dataset:
+    """A dataset of anything with ``__len__`` and ``__getitem__``, such as a torch Dataset.
+
+    Rows may be dicts, tuples, dataclasses or arrays. ``fingerprint`` names this version of the data:
+    a state of another is refused, and what is cached from it is kept between runs.
+
+    >>> from_dataset([(1, "a"), (2, "b")])[1]
+    (2, 'b')
+    """
+    from packhorse.sources.user import UserRows
+
+    if isinstance(dataset, Dataset):
+        return dataset
+    return Dataset(Pipeline(UserRows(dataset, None if fingerprint is None else str(fingerprint))))
+
+
+def from_tokens(ids: Any, offsets: Any = None, *, pad_id: int = 0) -> Dataset:
+    """A dataset of token ids: one document, a list of documents, or flat ids and ``offsets``.
+
+    Document ``i`` is ``ids[offsets[i]:offsets[i + 1]]``. An array of ids is not copied.
+
+    >>> from_tokens([5, 6, 7], offsets=[0, 2, 3])[0]
+    {'input_ids': array([5, 6])}
+    """
+    from packhorse.sources.memory import from_ids
+
+    return Dataset(Pipeline(from_ids(ids, offsets, pad_id)))

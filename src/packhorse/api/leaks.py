@@ -1,0 +1,148 @@
+"""Refusing subsets that divide data as a split would, but leave tokens or scans on both sides.
+
+One subset alone leaks nothing. So the latest few of each cut are remembered, and are looked at only
+when they are as many rows as the data that they were taken from.
+"""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from itertools import combinations
+
+import numpy as np
+
+from packhorse.errors import PipelineError
+from packhorse.passes import column_passes
+from packhorse.pipeline import Pipeline
+from packhorse.sources.base import SCAN_ROWS, Index, Operator, Source, pick
+from packhorse.sources.cut import Cut
+from packhorse.sources.windows import Windows, WindowShape
+from packhorse.util.arrays import Ints
+
+_MOST_PARTS = 3
+
+
+@dataclass(frozen=True)
+class _Subset:
+    call: str
+    size: int
+    numbering: tuple[Index, ...]
+
+    def numbers(self, start: int, stop: int) -> Ints:
+        rows = np.arange(start, min(stop, self.size))
+        return reduce(lambda rows, index: pick(index, rows), self.numbering, rows)
+
+
+_latest: "weakref.WeakKeyDictionary[Source, list[_Subset]]" = weakref.WeakKeyDictionary()
+_stream_cuts: "weakref.WeakKeyDictionary[Source, set[tuple[str, int]]]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def may_leak(source: Source) -> bool:
+    """Whether two rows may share tokens or a scan."""
+    return _reach(_beneath(source)) is not None
+
+
+def check_subset(call: str, whole: Source, subset: Source, rest: Source | None = None) -> None:
+    """Refuse a subset that leaks into the ``rest``, or into earlier ones that it completes."""
+    cut = _beneath(whole)
+    if not 0 < len(subset) < len(whole) or (reach := _reach(cut)) is None:
+        return
+    own, earlier = _Subset(call, len(subset), subset.numbering), _latest.get(cut, [])
+    others = [earlier[-number:] for number in range(1, len(earlier) + 1)]
+    for some in others if rest is None else [[_Subset("take()", len(rest), rest.numbering)]]:
+        parts = sorted([*some, own], key=lambda part: part.size)
+        divided = rest is not None or sum(part.size for part in parts) == len(whole)
+        if divided and _leak(parts, _places(cut), reach):
+            raise _refusal(call, some[0].call, isinstance(cut, Windows))
+    _latest[cut] = [*earlier, own][1 - _MOST_PARTS :]
+
+
+def check_stream_cut(pipeline: Pipeline, name: str, n: int) -> None:
+    """The same for a stream's ``take`` and ``skip``, whose rows can't be looked at."""
+    shape, shuffled = pipeline.windows, pipeline.order.shuffled
+    if shape is None:
+        leaks = shuffled and pipeline.source.about.group is not None
+    else:
+        leaks = _overlap(shape) is not None
+    if not leaks or not n:
+        return
+    other = "take" if name == "skip" else "skip"
+    made = _stream_cuts.setdefault(_beneath(pipeline.source), set())
+    if (other, n) in made or (name == "skip" and shuffled):
+        raise _refusal(f"{name}()", f"{other}()", shape is not None, streamed=True)
+    made.add((name, n))
+
+
+def _beneath(source: Source) -> Source:
+    """The windows, slices or patches before any operator, if the rows are such."""
+    while isinstance(source, Operator) and source is not source.root:
+        source = source.inner
+    return source
+
+
+def _overlap(shape: WindowShape) -> int | None:
+    """How many targets a window has, if the next one has some of them."""
+    targets = shape.length - shape.labels
+    return targets if shape.stride < targets else None
+
+
+def _reach(cut: Source) -> int | None:
+    """How far apart the places of two rows must be for them to share nothing. None if all are."""
+    if isinstance(cut, Windows):
+        return _overlap(cut.shape)
+    return 1 if isinstance(cut, Cut) or cut.about.group is not None else None
+
+
+def _places(cut: Source) -> Callable[[Ints], Ints]:
+    """Where each row is: its first token, with a gap after each document; or its scan."""
+    if isinstance(cut, Cut):
+        return cut.blocks_of
+    if not isinstance(cut, Windows):
+        return column_passes.classes_of(cut, "group", cut.about.group)[0].__getitem__
+
+    def begins(rows: Ints) -> Ints:
+        starts, ends = cut._spans(rows)
+        return np.asarray(starts + ends * cut.shape.length)
+
+    return begins
+
+
+def _leak(parts: list[_Subset], places: Callable[[Ints], Ints], reach: int) -> bool:
+    """Whether parts with no row in common have rows within reach. The largest is never held whole."""
+    for small, large in combinations(parts, 2):
+        ours = np.sort(small.numbers(0, small.size))
+        spots = np.sort(places(ours))
+        for start in range(0, large.size, SCAN_ROWS):
+            theirs = large.numbers(start, start + SCAN_ROWS)
+            if _near(ours, theirs, 1):
+                return False
+            if _near(spots, places(theirs), reach):
+                return True
+    return False
+
+
+def _near(ascending: Ints, others: Ints, reach: int) -> bool:
+    return bool(
+        (
+            ascending.searchsorted(others - reach, "right") < ascending.searchsorted(others + reach)
+        ).any()
+    )
+
+
+def _refusal(call: str, other: str, windows: bool, streamed: bool = False) -> PipelineError:
+    what, cut = ("tokens", "windows") if windows else ("scans", "slices() or .patches")
+    why = "the windows overlap" if windows else "a scan has many rows"
+    first = f"the {'documents' if windows else 'scans'} before .{cut}()"
+    remedy = (
+        f"Choose {first}."
+        if streamed
+        else f"Use .split(), which keeps them apart, or choose {first}. If both parts are for "
+        f"training, call .{cut}() once for each, and .select() or .filter() that."
+    )
+    return PipelineError(
+        f"The rows of this .{call} share {what} with those of a .{other} of the other rows, since "
+        f"{why}. A model would be tested on what it has learned. {remedy}"
+    )

@@ -1,0 +1,164 @@
+"""Mixtures of datasets and of streams."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from numbers import Real
+from typing import Any, Literal
+
+from packhorse.api.arguments import shuffle_of
+from packhorse.api.dataset import Dataset
+from packhorse.api.stream import Stream
+from packhorse.errors import PipelineError
+from packhorse.messages import listing, printable, show
+from packhorse.pipeline import Pipeline
+from packhorse.plan.keys import derive
+from packhorse.plan.mix import whole_weights
+from packhorse.plan.order import Shuffle
+from packhorse.store.metadata import About, Vocabulary
+from packhorse.streams import build
+from packhorse.streams.base import Flow, Preview
+from packhorse.streams.mixed import Mixed
+from packhorse.streams.reading import Indexed
+from packhorse.util import checks
+
+Weights = Mapping[str, float]
+
+
+def mix(
+    sources: Mapping[str, Dataset | Stream],
+    weights: Weights | None = None,
+    *,
+    by: Literal["rows", "tokens"] = "rows",
+    seed: int = 0,
+    stop: Literal["first", "all", "never"] = "first",
+    schedule: Mapping[int, Weights] | None = None,
+    lanes: int | None = None,
+) -> Stream:
+    """Draw from several sources, so that each has its share of the rows or of the tokens.
+
+    Each source is shuffled, unless it has an order, and begins again when it runs out. An epoch ends
+    when the ``"first"`` runs out, when ``"all"`` have, or ``"never"``. ``schedule`` gives the weights
+    that hold from a number of rows or tokens on.
+
+    >>> import packhorse as ph
+    >>> a, b = ph.from_dict({"x": [0] * 30}), ph.from_dict({"x": [1] * 90})
+    >>> sum(row["x"] for row in mix({"a": a, "b": b}, {"a": 3, "b": 1}))
+    10
+    """
+    named = isinstance(sources, Mapping) and sources and all(isinstance(k, str) for k in sources)
+    if not named or not all(isinstance(data, Dataset | Stream) for data in sources.values()):
+        raise PipelineError(
+            f"mix takes a dict of names and datasets or streams, found {show(sources)}."
+        )
+    checks.one_of("by", by, ("rows", "tokens"))
+    checks.one_of("stop", stop, ("first", "all", "never"))
+    order, names = shuffle_of(seed, None, None, lanes), sorted(sources)
+    if not isinstance(schedule, Mapping | None):
+        raise PipelineError(f"schedule must be a dict, {{count: weights}}, found {show(schedule)}.")
+    steps = {0: dict.fromkeys(names, 1.0) if weights is None else weights, **(schedule or {})}
+    starts = sorted(checks.whole("A count in schedule", start, least=0) for start in steps)
+    phases = [(start, _weights(steps[start], names)) for start in starts]
+    flows = {name: _flow(name, sources[name], order.seed, by == "tokens") for name in names}
+    endless = [flows[name].endless for name, weight in phases[-1][1].items() if weight]
+    if stop != "never" and (all if stop == "first" else any)(endless):
+        raise PipelineError('A source that has no end never runs out. Pass stop="never".')
+    mixed = Mixed(flows, phases, by == "tokens", stop, order.seed, _about(flows))
+    return Stream(Pipeline(Preview(mixed), build.Settled(order.seed, order.lanes)))
+
+
+def _weights(weights: Any, names: list[str]) -> dict[str, int]:
+    if not isinstance(weights, Mapping) or set(weights) != set(names):
+        raise PipelineError(f"weights must name each of {listing(names)}, found {show(weights)}.")
+    values = {name: float(v) if isinstance(v := weights[name], Real) else -1.0 for name in names}
+    if not all(0 <= value < math.inf for value in values.values()) or not any(values.values()):
+        raise PipelineError(
+            f"Weights must be finite numbers, none negative and not all 0, found {show(weights)}."
+        )
+    return whole_weights(values)
+
+
+def _flow(name: str, data: Dataset | Stream, seed: int, measured: bool) -> Flow:
+    pipeline = data._pipeline
+    if pipeline.packed or pipeline.size is not None:
+        raise PipelineError(
+            f"The source {show(name)} is packed or batched. Mix the rows, and then write "
+            "ph.mix(...).pack(length).batch(size)."
+        )
+    if not pipeline.order.shuffled:
+        pipeline = replace(pipeline, order=Shuffle(derive(seed, f"source {name}")))
+    if isinstance(data, Stream):
+        return build.ordered(build.sealed(pipeline))
+    flow, measured = Indexed(pipeline), measured or pipeline.source.about.chat is not None
+    return build.ordered(build.sealed(Pipeline(Preview(flow)))) if measured else flow
+
+
+def _shared(vocabularies: list[Vocabulary]) -> Vocabulary:
+    """The first, with the facts that only another has recorded."""
+    return replace(
+        vocabularies[0],
+        splitting=next(filter(None, (each.splitting for each in vocabularies)), None),
+        closing=max((each.closing for each in vocabularies), key=len),
+        model=next(filter(None, (each.model for each in vocabularies)), {}),
+    )
+
+
+def _splitting_of(flow: Flow) -> str | None:
+    from packhorse.text.resolve import splitting_in
+
+    return next(filter(None, map(splitting_in, flow.known)), None)
+
+
+def _about(flows: Mapping[str, Flow]) -> About:
+    """What holds for all sources. Their ids must mean the same."""
+    abouts = {name: flow.about for name, flow in flows.items()}
+    known = {
+        k: about.vocabulary for k, about in abouts.items() if about.vocabulary.size is not None
+    }
+    if len({(each.size, each.eos_id) for each in known.values()}) > 1:
+        said = listing(f"{name}: {each.name}" for name, each in known.items())
+        raise PipelineError(f"The sources must have one tokenizer and end token, found {said}.")
+    sampled = {each.sample: name for name, each in known.items() if each.sample is not None}
+    if len(sampled) > 1:
+        raise PipelineError(
+            f"The sources must have one tokenizer, and {listing(sampled.values())} give the same ids "
+            "to different tokens. Tokenize them with one."
+        )
+    split = {
+        splitting: name
+        for name, flow in flows.items()
+        for splitting in [flow.about.vocabulary.splitting or _splitting_of(flow)]
+        if splitting
+    }
+    if len(split) > 1:
+        raise PipelineError(
+            f"The sources must have one tokenizer, and {listing(split.values())} cut the same text "
+            "into different tokens. Tokenize them all by the model's name, or with one object."
+        )
+    chats = [about.chat for about in abouts.values() if about.chat is not None]
+    if len(seeing := {chat for chat in chats if chat.vision is not None}) > 1:
+        raise PipelineError(
+            "The sources' images must be for one processor, with the same settings."
+        )
+    classes: dict[str, Any] = {}
+    rates: dict[str, Any] = {}
+    for name, about in abouts.items():
+        for together, own, what in (
+            (classes, about.classes, "classes"),
+            (rates, about.rates, "rate"),
+        ):
+            for column, value in own.items():
+                if together.setdefault(column, value) != value:
+                    raise PipelineError(
+                        f"Column {show(column)} must have the same {what} in every source, and does "
+                        f"not in {show(name)}."
+                    )
+    return About(
+        printable(f"a mixture of {', '.join(flows)}"),
+        _shared([*known.values()] or [next(iter(abouts.values())).vocabulary]),
+        next(iter(abouts.values())).origin_unit,
+        classes=classes,
+        rates=rates,
+        images=any(about.images for about in abouts.values()),
+        chat=next(iter([*seeing, *chats]), None),
+    )

@@ -1,0 +1,150 @@
+"""A Dataset or a Stream as a notebook shows it: a few rows, where they can be had cheaply.
+
+No code of the user's is run, no file is converted, and no remote data is opened.
+"""
+
+import copy
+import time
+import warnings
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from packhorse.display import markup
+from packhorse.display.cells import cell
+from packhorse.display.frame import framed, note, or_repr
+from packhorse.formats.files import Files
+from packhorse.formats.remote_store import FarStored
+from packhorse.loader.view import Described
+from packhorse.messages import count
+from packhorse.pipeline import Pipeline
+from packhorse.sources.base import Operator, Source
+from packhorse.sources.columns import rows_of
+from packhorse.sources.cut import Cut
+from packhorse.sources.visit import Visit
+from packhorse.streams import build
+from packhorse.streams.files import FileShards
+from packhorse.streams.reading import Indexed, Reading
+from packhorse.streams.shards import Skipped
+from packhorse.util.arrays import Ints
+
+_ROWS, _COLUMNS = 5, 24
+_MOST_BYTES = 512 << 20
+"""What the block or the row that is opened may take, by its source's estimate."""
+_SECONDS = 1.0
+"""No further row is begun after so long."""
+_OWN_CODE = "Its rows are made by your own code, which is not run to show them."
+_FAR = "Its rows are remote, and are not fetched to show them."
+
+
+class _NotShown(Exception):
+    """Says why."""
+
+
+@or_repr
+def data_html(data: Described) -> str:
+    """The ``repr``, and some rows."""
+    kind, _, facts = repr(data)[1:-1].partition(": ")
+    pipeline, said = data._pipeline, list[str]()
+    try:
+        with warnings.catch_warnings():  # They are for the real read to give.
+            warnings.simplefilter("ignore")
+            streamed = build.flow_in(pipeline) is not None
+            rows = _read(*(_of_stream if streamed else _of_dataset)(pipeline, said), said)
+    except _NotShown as reason:
+        return framed(kind, facts, note(str(reason)))
+    if pipeline.packed:
+        said.append("They are the documents, before they are packed.")
+    names = list(rows[0]) if rows else []
+    if len(names) > _COLUMNS:
+        said.append(f"{count(len(names) - _COLUMNS, 'more column')} can't be fitted in.")
+    names = names[:_COLUMNS]
+    table = markup.table(names, ([cell(row.get(name)) for name in names] for row in rows))
+    return framed(kind, facts, *([table, note(" ".join(said))] if rows else []))
+
+
+def _of_dataset(pipeline: Pipeline, said: list[str]) -> tuple[Source, Ints]:
+    source, root = pipeline.source, pipeline.source.root
+    if isinstance(root, Files) and "inner" not in vars(root):
+        shards = FileShards(root.label, root.files[:1], root.format, root.columns)
+        return _first_of(shards, None, said)
+    files = getattr(root, "files", None) or getattr(root, "_files", None) or ()
+    if isinstance(root, FarStored) or (
+        not isinstance(root, Files) and any(file.remote is not None for file in files[:1])
+    ):
+        raise _NotShown(_FAR)
+    if not len(source) or source.blocks is None:
+        said.append(f"These are the first rows{' of epoch 0' * pipeline.order.shuffled}.")
+        drawn = np.arange(min(_ROWS, pipeline.order.length(len(source))))
+        return source, pipeline.ordering.epoch(len(source), 0)(drawn) if len(drawn) else drawn
+    # Shuffled rows would each open a block.
+    size = int(source.blocks[source.blocks > 0][0])
+    if not isinstance(root, Cut):
+        said.append("These are the first rows of its first block.")
+        return source, np.arange(min(_ROWS, size))
+    said.append("These are spread over its first scan.")  # A scan's ends are mostly air.
+    return source, np.unique(np.arange(1, _ROWS + 1) * size // (_ROWS + 1))
+
+
+def _of_stream(pipeline: Pipeline, said: list[str]) -> tuple[Source, Ints]:
+    flow = top = build.flow_in(pipeline)
+    while hasattr(flow, "inner"):
+        flow = flow.inner  # type: ignore[union-attr]
+    shards = flow._shards if isinstance(flow, Reading) else None
+    if isinstance(shards, FileShards):
+        # A copy, so that the stream itself still gives the warnings of its first read.
+        return _first_of(copy.copy(shards), pipeline.source if flow is top else None, said)
+    beneath = flow.pipeline if isinstance(flow, Indexed) else None
+    if shards is not None and shards.known:
+        beneath = Pipeline(shards.known[0])
+    if beneath is not None:
+        found = _of_dataset(beneath, said)
+        said.append("They are those of the Dataset that it streams.")
+        return found
+    if shards is not None and shards.user_code:
+        raise _NotShown(_OWN_CODE)
+    raise _NotShown("Its rows are not read to show it. list(stream.take(5)) gives some.")
+
+
+def _first_of(shards: FileShards, steps: Source | None, said: list[str]) -> tuple[Source, Ints]:
+    """The first block of some files, with the operators of ``steps`` on it."""
+    if shards.far:
+        raise _NotShown(_FAR)
+    with closing(shards.read(0, 0, False)) as runs:
+        first = next((run for run in runs if not isinstance(run, Skipped) and len(run)), None)
+    if first is None:
+        raise _NotShown("Its first file has no rows.")
+    said.append(f"These are the first rows of its first file{', as written' * (steps is None)}.")
+    return first if steps is None else steps.rebased(first), np.arange(min(_ROWS, len(first)))
+
+
+def _read(source: Source, rows: Ints, said: list[str]) -> list[Mapping[str, Any]]:
+    if source.user_code:
+        said.append("Your own code is not run: they are shown as it gets them.")
+    while source.user_code and isinstance(source, Operator):
+        rows, source = source.beneath(rows), source.inner
+    if source.user_code:
+        raise _NotShown(_OWN_CODE)
+    found: list[Any] = []
+    began, columns = time.perf_counter(), None
+    for row in rows.reshape(-1, 1):
+        if _bytes_for(source, row) > _MOST_BYTES:
+            plain = getattr(source.root, "plain", ())
+            if not (columns := [name for name in source.column_names if name in plain]):
+                raise _NotShown("Too much would have to be decoded to show its rows.")
+        found += rows_of(source.read(row, columns, Visit(0, 0, row)))
+        if time.perf_counter() - began > _SECONDS and not isinstance(source.root, Cut):
+            break
+    if columns:
+        said.append("Large scans are not decoded.")
+    return found
+
+
+def _bytes_for(source: Source, row: Ints) -> int:
+    """About how much is decoded for a row."""
+    root, bounds = source.root, source.root.blocks
+    if isinstance(root, Cut):
+        return int(root.weights[root.blocks_of(source.numbers(row))[0]])
+    return int(source.sizes(row)[0]) * (1 if bounds is None else int(np.diff(bounds).max()))

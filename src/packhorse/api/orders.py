@@ -1,0 +1,127 @@
+"""Operators that say in which order the rows come."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Self
+
+import numpy as np
+
+from packhorse.api.arguments import in_place, shuffle_of
+from packhorse.api.chain import Chain
+from packhorse.api.splits import Keys, drawable
+from packhorse.errors import PipelineError, warn
+from packhorse.loader.view import View
+from packhorse.messages import show
+from packhorse.passes import column_passes
+from packhorse.plan.order import Shuffle
+from packhorse.plan.sample import Sample
+from packhorse.sources.cut import Cut, in_blocks
+from packhorse.util import checks
+from packhorse.util.arrays import Array
+from packhorse.util.hashing import digest_bytes
+
+_ONE_ORDER = (
+    "A pipeline has one order, and .sample() draws in a random one already. Leave out .shuffle(), "
+    "and pass its seed to .sample()."
+)
+
+
+class OrderOperators(Chain, View):
+    """A pipeline has one of them."""
+
+    def shuffle(
+        self,
+        seed: int = 0,
+        *,
+        open_blocks: int | None = None,
+        lanes: int | None = None,
+        open_bytes: int | None = None,
+    ) -> Self:
+        """Every row once an epoch, in an order that depends only on the seed and the epoch.
+
+        Slices of scans, and data that is read in place, are drawn from ``open_blocks`` (10) blocks
+        at a time, in each of ``lanes`` runs that ranks read apart. For scans, ``open_bytes`` limits
+        the memory of open and coming blocks. Other data gets a full shuffle, and ignores all three.
+        """
+        self._check_place("shuffle(seed)", after_windows=True)
+        order = self._pipeline.order
+        if isinstance(order, Sample):
+            raise PipelineError(_ONE_ORDER)
+        if order.shuffled and not (isinstance(order, Shuffle) and order.prearranged):
+            raise PipelineError("The data is shuffled already. Keep one .shuffle(seed).")
+        shuffle, source = shuffle_of(seed, None, open_blocks, lanes), self._pipeline.source
+        if open_bytes is not None:
+            if source.blocks is not None and not isinstance(source.root, Cut):
+                raise PipelineError("open_bytes= is for scans. For row groups, pass open_blocks=.")
+            shuffle = dataclasses.replace(
+                shuffle, open_bytes=checks.whole("open_bytes", open_bytes)
+            )
+        source.root.keep_open(source.root.width(shuffle) + 2)
+        return self._with(source=in_blocks(source), order=shuffle)
+
+    def sample(
+        self,
+        *,
+        balance: Keys = None,
+        weights: str | Iterable[float] | None = None,
+        size: int | None = None,
+        replace: bool = True,
+        seed: int = 0,
+    ) -> Self:
+        """Draw ``size`` rows an epoch: by ``weights``, or so that the classes of ``balance`` are even.
+
+        Each is a column, or one value a row. ``size`` is the number of rows by default; with
+        ``replace=False``, all that can be drawn, or for ``balance`` the smallest class from each.
+
+        >>> import packhorse as ph
+        >>> ph.from_dict({"y": ["a", "a", "b"]}).sample(balance="y").probabilities.tolist()
+        [0.25, 0.25, 0.5]
+        """
+        self._check_place("sample(...)", after_windows=True)
+        pipeline = self._pipeline
+        source, order = pipeline.source, pipeline.order
+        if isinstance(order, Sample):
+            raise PipelineError("The data is sampled already. Keep one .sample().")
+        if order.shuffled:
+            raise PipelineError(_ONE_ORDER)
+        if isinstance(source.root, Cut):
+            raise PipelineError(
+                ".sample() jumps between rows, so it would decode a scan for each. Put .cache() "
+                "before it, or choose with .slices(only_labelled=True) or .patches(foreground=)."
+            )
+        if source.blocks is not None:
+            raise PipelineError(in_place("sample"))
+        if (balance is None) == (weights is None):
+            raise PipelineError(
+                'Pass one of balance= and weights=, as in .sample(balance="label").'
+            )
+        seed = checks.whole("seed", seed, least=0, most=2**64 - 1)
+        size = None if size is None else checks.whole("size", size)
+        if balance is None:
+            values = column_passes.weights_of(source, weights)
+        else:
+            values = column_passes.classes_of(source, "balance", balance)[0]
+        sample = Sample(
+            seed=seed,
+            values=values,
+            balanced=balance is not None,
+            size=size,
+            again=bool(replace),
+            name=digest_bytes(values)[:16],
+        )
+        drawable(sample)
+        if pipeline.held_out:
+            warn(
+                f"The split {show(pipeline.split)} is sampled, so a metric on it no longer describes "
+                "the real data. Sample only the training split."
+            )
+        return self._with(order=sample)
+
+    @property
+    def probabilities(self) -> Array:
+        """For each row beneath ``sample``, the chance that a draw with replacement gives it."""
+        order = self._pipeline.order
+        if not isinstance(order, Sample):
+            raise PipelineError("Rows have probabilities only after .sample().")
+        weights = order.weights / order.weights.max()
+        return np.asarray(weights / weights.sum())

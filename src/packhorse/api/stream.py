@@ -1,0 +1,370 @@
+"""The Stream: the chainable front of a pipeline that is read as it goes."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
+
+import numpy as np
+
+from packhorse.api import arguments, chat_options, leaks
+from packhorse.api.batches import BatchOperators, has_text
+from packhorse.api.columns import ColumnOperators
+from packhorse.collate.packs import SinglePack
+from packhorse.errors import PipelineError, warn
+from packhorse.loader.streams import torch_share
+from packhorse.loader.streams.storing import stored
+from packhorse.messages import count, listing, printable, show
+from packhorse.pipeline import Pipeline
+from packhorse.plan.batchers import OVERFLOWS
+from packhorse.plan.order import Order, Shuffle
+from packhorse.sources.base import Call
+from packhorse.sources.columns import rows_of
+from packhorse.sources.mapped import Mapped
+from packhorse.sources.visit import Visit
+from packhorse.streams import build
+from packhorse.streams.base import Context, Flow, Preview
+from packhorse.streams.operators import Cut, Repeated
+from packhorse.streams.reading import BUFFER, Indexed, Reading
+from packhorse.streams.shards import Shards
+from packhorse.streams.stages import Filter, Tokenize
+from packhorse.streams.steady import WithLate, steadied
+from packhorse.streams.windows import Spanned, Spans
+from packhorse.text.encoder import Foreign
+from packhorse.text.tokenize import Framing
+from packhorse.util import checks
+from packhorse.workers.runner import Workers
+
+if TYPE_CHECKING:
+    from packhorse.api.dataset import Dataset
+
+Overflow = Literal["split", "truncate", "drop", "error"]
+
+
+class Stream(ColumnOperators, BatchOperators):
+    """Rows that are read in order, a window at a time. All its operators are lazy.
+
+    They take the arguments that a Dataset's do.
+
+    >>> import packhorse as ph
+    >>> rows = ph.from_generator(lambda: ({"x": x} for x in range(9)))
+    >>> [row["x"] for row in rows.filter(lambda row: row["x"] % 2).take(3)]
+    [1, 3, 5]
+    """
+
+    _keeping = WithLate
+
+    @classmethod
+    def _of(cls, data: Shards | Pipeline) -> Self:
+        """The stream of some shards, or of a Dataset's pipeline in its order."""
+        if isinstance(data, Shards):
+            return cls(Pipeline(Preview(Reading(data))))
+        order = build.Settled(data.order.seed) if data.order.shuffled else Order()
+        return cls(Pipeline(Preview(Indexed(data)), order))
+
+    @property
+    def _flow(self) -> Flow:
+        flow = build.flow_in(self._pipeline)
+        assert flow is not None
+        return flow
+
+    @property
+    def num_shards(self) -> int:
+        """How many parts can be read apart. For a mixture, the most that a source has."""
+        return self._flow.shards
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Self]:
+        """Become torch's IterableDataset when ``isinstance`` asks, so as never to import torch."""
+        if (data := sys.modules.get("torch.utils.data")) and hasattr(data, "IterableDataset"):
+            data.IterableDataset.register(Stream)
+        return type(self)
+
+    def __iter__(self) -> Iterator[Any]:
+        """The rows in the order of epoch 0. A DataLoader gets a new order each time."""
+        if self._pipeline.size is not None:
+            raise PipelineError(
+                "Batches come from a Loader, which counts the epochs: "
+                "`for batch in ph.Loader(batches)`."
+            )
+        share = torch_share.asked_by(sys._getframe(1))
+        if share is None:
+            draws = self._fresh_epoch()
+            fixed = self._pipeline.order.shuffled or self._source_names()
+            share = torch_share.Share(0 if fixed else draws)
+        else:
+            draws = share.epoch
+        if not self._pipeline.packed:
+            return self._rows(share, draws)
+        from packhorse.loader.loader import Loader
+
+        packs = Loader(self, rank=0, world_size=1, epoch=share.epoch, tensors="numpy")
+        return map(dict, islice(packs, share.worker, None, share.workers))
+
+    def _rows(self, share: torch_share.Share, draws: int) -> Iterator[Any]:
+        pipeline, seen = self._pipeline, 0
+        with closing(build.ordered(pipeline).pieces(Context(share.epoch), None)) as pieces:
+            for piece in pieces:
+                source = steadied(pipeline.source, piece.rows)
+                size = 1 if source.user_code else 256
+                own = np.arange(
+                    (share.worker - seen) % share.workers, len(piece.rows), share.workers
+                )
+                for start in range(0, len(own), size):
+                    rows = own[start : start + size]
+                    visit = Visit(pipeline.order.seed, draws, seen + rows)
+                    yield from rows_of(
+                        pipeline.repeatably(partial(source.fetch, rows, visit), visit)
+                    )
+                seen += len(piece.rows)
+
+    def map(
+        self,
+        function: Callable[..., Any],
+        *,
+        batched: bool = False,
+        random: bool = False,
+        remove_columns: str | Iterable[str] | None = None,
+        version: str | int | None = None,
+    ) -> Self:
+        """Run a function on each row. A batched one may change the number of rows."""
+        self._check_place("map(function)", after_windows=True)
+        call = self._call(function, batched, random, remove_columns, version)
+        pipeline = replace(self._pipeline, source=Mapped(self._pipeline.source, call))
+        return type(self)(build.sealed(pipeline) if batched else pipeline)
+
+    def filter(self, function: Callable[[Any], Any], *, batched: bool = False) -> Self:
+        """The rows for which a function is true."""
+        self._check_place("filter(function)", after_windows=True)
+        stage = Filter(Call(function, self._stage(function), bool(batched)))
+        return type(self)(build.sealed(self._pipeline, stage))
+
+    def tokenize(
+        self,
+        tokenizer: Any,
+        *,
+        column: str = "text",
+        eos: bool | int | str | None = True,
+        special_tokens: bool | None = None,
+    ) -> Self:
+        """Replace a column of text with ``input_ids``, as the rows are read."""
+        self._check_place("tokenize(tokenizer)")
+        encoder = arguments.encoder_for(tokenizer, None)
+        stage = Tokenize(
+            Framing(encoder, eos, special_tokens), column, isinstance(encoder, Foreign)
+        )
+        return type(self)(build.sealed(self._pipeline, stage))
+
+    def chat(self, model: Any, **options: Any) -> Self:
+        """Replace records of chats with ``input_ids`` and ``labels``, as the rows are read."""
+        from packhorse.streams.chats import Chats
+
+        self._check_place("chat(model)")
+        return type(self)(
+            build.sealed(self._pipeline, Chats(chat_options.encoder_of(model, **options)))
+        )
+
+    def take(self, n: int) -> Self:
+        """The first ``n`` rows. After a shuffle, those of epoch 0."""
+        self._check_place("take(n)", after_windows=True)
+        return self._cut(0, checks.whole("n", n, least=0))
+
+    def skip(self, n: int) -> Self:
+        """All rows but the first ``n``: exactly those that ``take(n)`` leaves."""
+        self._check_place("skip(n)", after_windows=True)
+        return self._cut(checks.whole("n", n, least=0), None)
+
+    def _cut(self, start: int, stop: int | None) -> Self:
+        leaks.check_stream_cut(
+            self._pipeline, *(("skip", start) if stop is None else ("take", stop))
+        )
+        pipeline, order = self._pipeline, self._pipeline.order
+        flow = Cut(build.ordered(pipeline), start, stop)
+        if order.shuffled:
+            order = replace(
+                order if isinstance(order, Shuffle) else Shuffle(order.seed), prearranged=True
+            )
+        return type(self)(replace(build.with_flow(pipeline, flow), order=order))
+
+    def repeat(self, times: int | None = None) -> Self:
+        """So many passes over the rows in each epoch, or no end of them. Each is shuffled anew."""
+        self._check_place("repeat(times)", after_windows=True)
+        if self._source_names() and not isinstance(self._flow, Cut):
+            raise PipelineError(
+                'A mixture repeats its sources itself. Pass stop="never" to ph.mix().'
+            )
+        times = None if times is None else checks.whole("times", times, most=2**31)
+        return type(self)(build.with_flow(self._pipeline, Repeated(self._flow, times)))
+
+    def shuffle(
+        self,
+        seed: int = 0,
+        *,
+        buffer: int | None = None,
+        open_blocks: int | None = None,
+        lanes: int | None = None,
+    ) -> Self:
+        """Permute the shards each epoch, read ``open_blocks`` (10) at once, and mix ``buffer`` rows.
+
+        ``lanes`` is the number of runs of shards that ranks read apart; by default, one for each.
+        """
+        self._check_place("shuffle(seed)", after_windows=True)
+        order = self._pipeline.order
+        if order.shuffled and not (isinstance(order, Shuffle) and order.prearranged):
+            raise PipelineError("The data is shuffled already. Keep one .shuffle(seed).")
+        cuts = [flow for flow in self._flows() if isinstance(flow, Cut) and flow.stop is None]
+        if not order.shuffled and any(cut.inner.shards > 1 for cut in cuts):
+            warn(
+                "After .skip(), the shards are read in their order, and only the buffer is shuffled. "
+                "Write .shuffle(seed).skip(n), or give each part its own files."
+            )
+        return self._with(order=arguments.shuffle_of(seed, buffer, open_blocks, lanes))
+
+    def windows(
+        self,
+        length: int,
+        *,
+        stride: int | None = None,
+        tail: Literal["drop", "pad"] = "drop",
+        labels: bool = False,
+        within_documents: bool = False,
+    ) -> Self:
+        """Cut the documents of each lane, joined end to end, into rows of ``length`` tokens."""
+        self._check_place("windows(length)")
+        shape = arguments.shape_of(length, stride, tail, labels, within_documents)
+        flow = type(self)(build.sealed(self._pipeline))._flow
+        flow = flow.wrapped(lambda inner: Spanned(inner, shape))
+        return self._with(source=Spans(Preview(flow), shape), windows=shape)
+
+    def pack(
+        self,
+        length: int,
+        *,
+        method: Literal["ffd", "greedy", "balanced"] | None = None,
+        overflow: Overflow | Mapping[str, Overflow] | None = None,
+        window: int | None = None,
+        layout: Literal["rows", "flat"] | None = None,
+        max_images: int | None = None,
+        dummy_image: bool = False,
+        labels: bool = False,
+    ) -> Self:
+        """Fill rows with documents. In a mixture, ``overflow`` may give each source its own rule.
+
+        ``labels`` says that rows of your own have a column of them, as chats do.
+        """
+        self._check_place("pack(length)")
+        rules = dict(overflow) if isinstance(overflow, Mapping) else {}
+        for name, rule in rules.items():
+            checks.one_of("overflow", rule, OVERFLOWS)
+            if name not in self._source_names():
+                raise PipelineError(
+                    f"overflow= names {show(name)}, and the sources are: "
+                    f"{listing(self._source_names())}."
+                )
+        usual = None if isinstance(overflow, Mapping) else overflow
+        packer = arguments.packer_of(
+            length, method, usual, self._window(window), layout, max_images
+        )
+        pipeline = replace(build.sealed(self._pipeline), overflows=tuple(sorted(rules.items())))
+        if (
+            labels
+            or max_images is not None
+            or dummy_image
+            or pipeline.source.about.chat is not None
+        ):
+            sources = (
+                each for flow in self._flows() for each in getattr(flow, "flows", {}).items()
+            )
+            chats = tuple(name for name, flow in sources if flow.about.chat is not None)
+            return type(self)(
+                chat_options.in_packs(pipeline, packer, usual, layout, dummy_image, chats)
+            )
+        collator = SinglePack(packer.length, layout == "flat", self.pad_id)
+        return type(self)(replace(pipeline, batcher=packer, collator=collator))
+
+    def _window(self, given: int | None) -> int:
+        return getattr(self._pipeline.order, "buffer", None) or BUFFER if given is None else given
+
+    def _flows(self) -> Iterator[Flow]:
+        """The flow, and each that it is on top of."""
+        flow: Flow | None = self._flow
+        while flow is not None:
+            yield flow
+            flow = getattr(flow, "inner", None)
+
+    def _source_names(self) -> list[str]:
+        return [name for flow in self._flows() for name in getattr(flow, "flows", ())]
+
+    def batch(self, size: int, **options: Any) -> Self:
+        """Batches of ``size``, with the options of ``Dataset.batch``."""
+        chats = self._pipeline.source.about.chat is not None
+        planned = chats or options.get("overflow") not in (None, "truncate")
+        return self._ending(planned, BatchOperators.batch, size, options)
+
+    def bucket(self, size: int | None = None, **options: Any) -> Self:
+        """Batches of rows of similar length, with the options of ``Dataset.bucket``."""
+        if not isinstance(options.get("lengths"), str | None):
+            raise PipelineError("A stream's lengths must be in a column. Name it with lengths=.")
+        options["window"] = self._window(options.get("window"))
+        return self._ending(True, BatchOperators.bucket, size, options)
+
+    def _ending(
+        self, planned: bool, operator: Any, size: int | None, options: dict[str, Any]
+    ) -> Self:
+        pipeline, labels = self._unbatched(), options.get("labels")
+        rows = not pipeline.packed and pipeline.windows is None
+        if rows and isinstance(labels, str) and has_text(pipeline.source, labels):
+            raise PipelineError(
+                f"A stream's classes can't be known before it is read. Name them, as in "
+                f".apply(ph.Classes(names, {show(labels)}))."
+            )
+        stream = type(self)(build.sealed(pipeline)) if planned and rows else self
+        ended: Self = operator(stream, size, **options)
+        return ended._with(costs=None)
+
+    def split(self, *_: Any, **__: Any) -> NoReturn:
+        """Refused: the rows of a stream are not known beforehand."""
+        raise PipelineError(
+            "A stream can't be split. Give each part its own files, use .take(n) and .skip(n), or "
+            "split a Dataset before .repeat(), .stream() or ph.mix()."
+        )
+
+    def slices(self, *_: Any, **__: Any) -> NoReturn:
+        """Refused, as ``patches`` is: scans are cut by a plan, which needs all their shapes."""
+        raise PipelineError(
+            "A stream can't be cut into slices or patches. Cut the Dataset of ph.volumes(), which "
+            "opens only a few scans at a time, and put .stream() after that."
+        )
+
+    patches = slices
+
+    def cache(self, *, workers: Workers = "auto") -> "Dataset":
+        """Read the stream once, into a Dataset that lasts as long as it is in use."""
+        return self._stored("cache()", None, False, workers)
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> "Dataset":
+        """Read the stream once, into a store that ``ph.read(path)`` opens."""
+        return self._stored("save(path)", checks.folder("path", path), overwrite, "auto")
+
+    def _stored(self, call: str, folder: Any, overwrite: bool, workers: Workers) -> "Dataset":
+        self._check_place(call)
+        if self._flow.endless:
+            raise PipelineError(f"The stream has no end. Write stream.take(n).{call}.")
+        flow = build.ordered(build.sealed(self._pipeline))
+        from packhorse.api.dataset import Dataset
+
+        return Dataset(Pipeline(stored(flow, folder, overwrite, workers)))
+
+    def _repr_html_(self) -> str | None:
+        from packhorse.api.notebook import data_html
+
+        return data_html(self)
+
+    def __repr__(self) -> str:
+        pipeline = self._pipeline
+        facts = [printable(pipeline.source.label), count(self.num_shards, "shard")]
+        return f"<Stream: {'; '.join([*facts, *self._stages_said()])}>"

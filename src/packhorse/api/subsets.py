@@ -1,0 +1,188 @@
+"""Operators that choose rows."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any, Self
+
+import numpy as np
+
+from packhorse.api import leaks, splits
+from packhorse.api.chain import Chain
+from packhorse.api.splits import Keys
+from packhorse.loader.view import View
+from packhorse.passes import column_passes, row_passes
+from packhorse.plan.blocks import BlockShuffle
+from packhorse.plan.order import Shuffle
+from packhorse.plan.sample import Sample
+from packhorse.sources.base import Call, Source
+from packhorse.sources.selected import Selected
+from packhorse.util import checks
+from packhorse.util.arrays import Ints
+from packhorse.workers.runner import Workers
+
+
+class SubsetOperators(Chain, View):
+    """They choose now, and keep an index."""
+
+    def filter(
+        self, function: Callable[[Any], Any], *, batched: bool = False, workers: Workers = "auto"
+    ) -> Self:
+        """The rows for which a function is true. It makes one pass now, and keeps an index.
+
+        With ``batched``, it takes a dict of columns and returns one bool a row.
+
+        >>> import packhorse as ph
+        >>> len(ph.from_dict({"x": range(10)}).filter(lambda row: row["x"] % 2))
+        5
+        """
+        self._check_place("filter(function)", after_windows=True)
+        source, call = self._pipeline.source, Call(function, self._stage(function), bool(batched))
+        return self._apart("filter()", self._keep(row_passes.kept_by(source, call, workers)))
+
+    def drop_missing(self, columns: str | Iterable[str] | None = None) -> Self:
+        """The rows that have no missing value in the given columns, or in any.
+
+        >>> import packhorse as ph
+        >>> len(ph.from_dict({"x": [1.5, None, 2.5]}).drop_missing())
+        2
+        """
+        self._check_place("drop_missing(columns)")
+        source = self._pipeline.source
+        row_passes.check_not_random(source, "drop_missing")
+        names = source.column_names if columns is None else checks.names("columns", columns)
+        return self._keep(column_passes.complete_rows(source, names))
+
+    def _keep(self, rows: Ints) -> Self:
+        """Some of the rows beneath the order."""
+        source, order = self._pipeline.source, self._pipeline.order
+        if isinstance(order, Sample):
+            order = splits.drawable(order.of(rows))
+        return self._with(source=Selected(source, rows), order=order)
+
+    def select(self, indices: Iterable[int]) -> Self:
+        """The rows with the given numbers, in that order. After a shuffle, of epoch 0."""
+        self._check_place("select(indices)", after_windows=True, after_sample=False)
+        if isinstance(indices, range):
+            self._positions([*indices[:1], *indices[-1:]])
+            if not indices or min(indices[0], indices[-1]) >= 0:
+                skipped = indices.start if indices.step == 1 and len(indices) > 1 else 0
+                return self._apart("select()", self._subset(indices), skipped)
+        return self._apart("select()", self._subset(self._positions(indices)))
+
+    def take(self, n: int) -> Self:
+        """The first ``n`` rows, or all if there are fewer. After a shuffle, of epoch 0."""
+        self._check_place("take(n)", after_windows=True, after_sample=False)
+        rows = range(len(self))[: checks.whole("n", n, least=0)]
+        return self._apart("take()", self._subset(rows))
+
+    def skip(self, n: int) -> Self:
+        """All rows but the first ``n``: exactly those that ``take(n)`` leaves.
+
+        It is refused where the two would share the tokens of windows, or the slices of a scan.
+        """
+        self._check_place("skip(n)", after_windows=True, after_sample=False)
+        rows, n = range(len(self)), checks.whole("n", n, least=0)
+        return self._apart("skip()", self._subset(rows[n:]), n)
+
+    def _apart(self, call: str, subset: Self, skipped: int = 0) -> Self:
+        """The subset, unless it is one side of a split that leaks."""
+        rest = None
+        if skipped and self._pipeline.order.shuffled and leaks.may_leak(self._pipeline.source):
+            # Those rows are held out, though they may be taken in another program.
+            rest = self._subset(range(len(self))[:skipped])._pipeline.source
+        leaks.check_subset(call, self._pipeline.source, subset._pipeline.source, rest)
+        return subset
+
+    def split(
+        self,
+        shares: Mapping[str, float],
+        *,
+        seed: int = 0,
+        stratify: Keys = None,
+        group: Keys = None,
+        stable: bool = False,
+    ) -> dict[str, Self]:
+        """Disjoint parts that together hold every row, each in the order that the rows had.
+
+        ``stratify`` shares out each class alike, and ``group`` keeps rows with one key together. Each
+        is a column, or one value a row. With ``stable``, a row's part depends only on its group, or
+        else on its own values, so adding data moves no row. Slices and patches are grouped by scan,
+        unless ``group`` is given.
+
+        >>> import packhorse as ph
+        >>> parts = ph.from_dict({"x": range(200)}).split({"train": 0.7, "val": 0.15, "test": 0.15})
+        >>> {name: len(part) for name, part in parts.items()}
+        {'train': 140, 'val': 30, 'test': 30}
+        """
+        self._check_place("split(shares)", after_windows=True, after_sample=False)
+        wanted = splits.fractions_of(shares, len(self))
+        parts = self._parts(wanted, seed, stratify, group, stable)
+        return {name: self._part(parts == number, name) for number, name in enumerate(wanted)}
+
+    def folds(
+        self,
+        k: int,
+        *,
+        seed: int = 0,
+        stratify: Keys = None,
+        group: Keys = None,
+        stable: bool = False,
+    ) -> list[dict[str, Self]]:
+        """``k`` splits into "train" and "val", with every row in one "val". See ``split``.
+
+        >>> import packhorse as ph
+        >>> [len(fold["val"]) for fold in ph.from_dict({"x": range(10)}).folds(3)]
+        [4, 3, 3]
+        """
+        self._check_place("folds(k)", after_windows=True, after_sample=False)
+        k = checks.whole("k", k, least=2, most=max(2, len(self)))
+        wanted = {f"fold {number}": Fraction(1, k) for number in range(k)}
+        parts = self._parts(wanted, seed, stratify, group, stable)
+        return [
+            {
+                "train": self._part((parts != number) & (parts >= 0), "train"),
+                "val": self._part(parts == number, "val"),
+            }
+            for number in range(k)
+        ]
+
+    def _parts(
+        self, shares: dict[str, Fraction], seed: int, stratify: Keys, group: Keys, stable: bool
+    ) -> Ints:
+        """The part of each row, in the order in which they are shown."""
+        pipeline = self._pipeline
+        seed = checks.whole("seed", seed, least=0, most=2**64 - 1)
+        if group is None and (groups := pipeline.source.root.groups(stable)) is not None:
+            group = groups(self._as_shown().numbers(np.arange(len(self))))
+        elif group is None and pipeline.source.about.group is not None:
+            group = pipeline.source.about.group
+        if pipeline.windows is None:
+            return splits.of_rows(self._as_shown(), shares, seed, stratify, group, stable)
+        given = stratify is not None or group is not None or stable
+        parts = splits.of_windows(pipeline.source, pipeline.windows, shares, given)
+        return parts[self._rows_at(np.arange(len(parts)))]
+
+    def _part(self, chosen: Any, name: str) -> Self:
+        return self._subset(np.flatnonzero(chosen))._with(split=name)
+
+    def _subset(self, index: range | Ints) -> Self:
+        order, source = self._pipeline.order, self._as_shown()
+        if isinstance(self._pipeline.ordering, BlockShuffle):  # The rows stay in their blocks.
+            source, index = (
+                self._pipeline.source,
+                np.sort(self._rows_at(np.asarray(index, np.int64))),
+            )
+        elif isinstance(order, Shuffle):
+            order = replace(order, prearranged=True)
+        whole = self._pipeline.source if self._pipeline.whole is None else self._pipeline.whole
+        return self._with(source=Selected(source, index), order=order, whole=whole)
+
+    def _as_shown(self) -> Source:
+        """The source with its rows in the order of epoch 0."""
+        source, order = self._pipeline.source, self._pipeline.order
+        if isinstance(self._pipeline.ordering, Sample | BlockShuffle):
+            return Selected(source, self._rows_at(np.arange(len(self))))
+        if isinstance(order, Shuffle) and not order.prearranged:
+            return Selected(source, order.permutation(len(source), 0))
+        return source

@@ -1,0 +1,1 @@
+"""File formats: from the paths that a user names to a source of rows."""

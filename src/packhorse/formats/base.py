@@ -1,0 +1,139 @@
+"""What a file format gives: blocks of a file, which are cheap to skip and are parsed on demand."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, ClassVar, Literal
+
+import pyarrow as pa
+
+from packhorse import limits
+from packhorse.errors import DataError
+from packhorse.io.file import File
+from packhorse.messages import printable
+from packhorse.util.arrays import Ints
+
+
+@dataclass(frozen=True)
+class Parsed:
+    """Rows of a file, and the line or row on which each begins."""
+
+    table: pa.Table
+    lines: Ints
+    counts: Counter[str] = field(default_factory=Counter)
+    unread: tuple[str, ...] = ()
+    """The columns that are there and were not asked for."""
+    notes: tuple[str, ...] = ()
+    """What the user is to be warned of."""
+
+
+@dataclass(frozen=True)
+class Block:
+    """A few megabytes of a file. ``done`` is how far into the file it reaches, in bytes."""
+
+    size: int
+    done: int
+    parse: Callable[[], Parsed]
+    apart: Callable[[], Iterator["Block"]] | None = None
+    """One block for each row, if a row can be parsed without its neighbours."""
+
+
+class Misfit(DataError):
+    """A value does not fit the types that were guessed from the beginning of the data."""
+
+
+class Sparse(DataError):
+    """The rows have so few keys in common that their table would be out of all proportion."""
+
+
+def check_filled(place: str, rows: int, columns: int, filled: int, size: int) -> None:
+    """Refuse a table of which only ``filled`` cells are given, by ``size`` bytes."""
+    if (empty := rows * columns - filled) - 4 * size > (limit := limits.EMPTY_CELLS).value:
+        raise Sparse(
+            f"{printable(place)}: {rows:,} rows have {columns:,} different keys, and each has few of "
+            f"them, so their table would have {empty:,} empty cells. The limit is {limit} beyond "
+            "four for each byte. Choose some keys with columns=, or put the keys that vary into one "
+            f"nested object. {limit.remedy}"
+        )
+
+
+class Filling:
+    """The same check for tables that are to be joined, made as each is added."""
+
+    def __init__(self, place: str) -> None:
+        self._place, self._names = place, set[str]()
+        self._rows = self._filled = self._size = 0
+
+    def add(self, table: pa.Table, size: int) -> None:
+        """Count a table that was read from ``size`` bytes."""
+        self._names.update(table.column_names)
+        self._rows, self._size = self._rows + len(table), self._size + size
+        self._filled += len(table) * table.num_columns
+        check_filled(self._place, self._rows, len(self._names), self._filled, self._size)
+
+
+class Format(ABC):
+    """A file format with its options: a dataclass, whose ``repr`` is part of the cache key."""
+
+    parallel: ClassVar[bool] = False
+    """Whether threads parse blocks faster."""
+    classes: Mapping[str, list[Any]] = MappingProxyType({})
+    """For each column that the files declare to hold class ids, the names."""
+
+    @property
+    @abstractmethod
+    def unit(self) -> Literal["file", "line", "row"]:
+        """What ``Parsed.lines`` counts."""
+
+    @abstractmethod
+    def blocks(self, file: File, columns: tuple[str, ...] | None) -> Iterator[Block]:
+        """The blocks of a file, at least one, with those of the given columns that it has."""
+
+    @property
+    def revision(self) -> object:
+        """What the cache key has beside the ``repr``, which stays as stored states know it."""
+        return None
+
+    def names_in(self, file: File) -> list[str]:
+        """The columns that a file begins with."""
+        return list(next(self.begun(file, None).blocks(file, None)).parse().table.column_names)
+
+    def described_by(self, file: File, columns: tuple[str, ...] | None) -> "Format":
+        """The format with the ``classes`` that the first file declares."""
+        return self
+
+    @property
+    def respelled(self) -> Mapping[str, tuple[str, bool]] | None:
+        """What ``About.respelled`` is to say, or None if only the settled format knows."""
+        return {}
+
+    def settled(
+        self, files: Sequence[File], columns: tuple[str, ...] | None, sure: bool
+    ) -> "Format":
+        """The format once it knows what holds for all the files, such as the columns' types.
+
+        Unless it is to be ``sure`` it may guess, and parsing raises ``Misfit`` if it was wrong.
+        """
+        return self
+
+    def begun(self, file: File, columns: tuple[str, ...] | None) -> "Format":
+        """The format for a stream, which goes by the beginning of one file."""
+        return self
+
+    def shards_of(self, files: Sequence[File]) -> list[tuple[File, int]]:
+        """The parts of the files that can be read apart, each with about how much it holds."""
+        return [(file, file.size) for file in files]
+
+    def name_of(self, shard: File) -> str:
+        """What a shard's lines or rows are counted in."""
+        return shard.name
+
+    def must_have_rows(self, shard: File) -> bool:
+        """Whether something is wrong with a shard that has none."""
+        return shard.span is None
+
+    def dialect(self, file: File) -> dict[str, Any]:
+        """How a file is understood to be written, for people."""
+        return {}

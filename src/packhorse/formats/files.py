@@ -1,0 +1,328 @@
+"""Files as a source: converted into the cache at the first use of their rows.
+
+Tokenizing takes its parts straight from the files, so a large corpus is never copied as text.
+"""
+
+import json
+import os
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from packhorse.errors import DataError
+from packhorse.formats.base import Block, Filling, Format, Misfit, Parsed
+from packhorse.formats.coco import JSON_NAME
+from packhorse.formats.partitions import blocks_in, own_columns, partitions_of
+from packhorse.io.file import File, check_unchanged
+from packhorse.io.file_digests import contents_of, digest_file
+from packhorse.messages import printable
+from packhorse.sources.base import Call, Index, Operator, Source
+from packhorse.sources.stored import Stored, copy_of, noted
+from packhorse.store import manifest as mf
+from packhorse.store import parts
+from packhorse.store.cache import cached, remembered
+from packhorse.store.metadata import About, Vocabulary
+from packhorse.store.parts import Part, Position, StartOver
+from packhorse.store.types import concat
+from packhorse.util import checks
+from packhorse.util.arrays import TOKENS, Ints, Ragged, offsets_of
+from packhorse.util.background import Ahead
+from packhorse.util.hashing import digest, stronger
+
+_READERS = 2
+"""Raised when a reader's results change, so that what the old one cached is not used."""
+
+_SMALL_BYTES = 32 << 20
+_SMALL_FILES = 2000
+_FILE_OVERHEAD = 4096
+_THREADS = 8
+_CUT_AHEAD = 32
+
+
+class Files(Operator):
+    """The rows of some files of one format, in order."""
+
+    def __init__(
+        self,
+        label: str,
+        files: list[File],
+        name: str,
+        format: Format,
+        columns: tuple[str, ...] | None,
+    ) -> None:
+        self._label = label
+        self.files = files
+        self._name = name
+        self.format = format
+        self.columns = columns
+        self._base = base_of(files)
+        self._bytes = sum(file.size for file in files)
+        self.small = self._bytes <= _SMALL_BYTES and len(files) <= _SMALL_FILES
+        self._far = files[0].remote is not None
+        self.sure = self.small and not self._far
+        self._settled: dict[bool, Format] = {}
+        if self.small:  # It costs little, and a mistake is then raised by the line that made it.
+            len(self)
+
+    @cached_property
+    def inner(self) -> Stored:  # type: ignore[override]
+        return noted(Stored(cached(copy_of(self, "Reading"))))
+
+    @cached_property
+    def identity(self) -> str:
+        found = [(file.real, file.size, file.modified) for file in self.files]
+        # A quick edit, or a tool that sets times, can leave both size and time as they were.
+        contents = list(map(digest_file, self.files)) if self.small and not self._far else None
+        key = digest(_READERS, found, contents, repr(self.format), self.columns)
+        key = stronger(key, self.format.revision)
+        # A COCO file must be refused, and not be served as the one row that was cached for it.
+        key = stronger(key, 1 if JSON_NAME.search(self.files[0].name) else None)
+        key = stronger(key, partitions_of(self.files) or None)
+        return key if contents else stronger(key, contents_of(self.files))
+
+    @property
+    def about(self) -> About:
+        about = About(self._label, origin_unit=self.format.unit, base=self._base)
+        return about.changed(classes=dict(self.format.classes), respelled=self._respelled)
+
+    @cached_property
+    def _respelled(self) -> dict[str, tuple[str, bool]]:
+        """It takes a survey to find, so it is remembered."""
+        if (known := self.format.respelled) is not None:
+            return dict(known)
+
+        def found() -> str:
+            return json.dumps(self.settled(self.sure).respelled).encode().hex()
+
+        saved = json.loads(bytes.fromhex(remembered(digest("spellings", self.identity), found)))
+        return {name: tuple(each) for name, each in saved.items()}
+
+    @property
+    def relabelled(self) -> bool:
+        """As for the store that they are converted into."""
+        return self.inner.relabelled
+
+    @property
+    def label(self) -> str:
+        return self._label
+
+    @property
+    def root(self) -> Source:
+        return self
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary()
+
+    @property
+    def file_names(self) -> Sequence[str]:
+        return [file.name for file in self.files]
+
+    # These are answered here, since asking ``inner`` would convert the files.
+
+    @property
+    def numbering(self) -> tuple[Index, ...]:
+        return ()
+
+    @property
+    def blocks(self) -> Ints | None:
+        return None
+
+    def numbers(self, rows: Ints) -> Ints:
+        return rows
+
+    @property
+    def user_code(self) -> bool:
+        return False
+
+    @property
+    def calls(self) -> tuple[Call, ...]:
+        return ()
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return self.inner.__reduce__()
+
+    def runs(self, column: str = TOKENS) -> Ragged | None:
+        return self.inner.runs(column)
+
+    def parts(self, position: Position) -> Iterator[Part]:
+        # Small files are always in the store, and large ones always read afresh, so that a
+        # position means one thing.
+        if self.small and "inner" in vars(self):
+            return self.inner.parts(position)
+        return self._read_parts(position)
+
+    def described(self) -> dict[str, Any]:
+        dialect = self.settled(self.sure).dialect(self.files[0])
+        return {"format": self._name, "files": len(self.files), "dialect": dialect}
+
+    def settled(self, sure: bool) -> Format:
+        """The format with what holds for all the files: for ``sure``, or by their beginning."""
+        if sure not in self._settled:
+            own = own_columns(self.files[0], self.columns)
+            self._settled[sure] = self.format.settled(self.files, own, sure)
+        return self._settled[sure]
+
+    def _read_parts(self, position: Position) -> Iterator[Part]:
+        *start, sure = position or (0, 0, self.sure)
+        format = self.settled(bool(sure))
+        done = offsets_of(np.array([file.size for file in self.files])).tolist()
+        gathered: list[tuple[int, Parsed]] = []
+        size, first, share = 0, not position, 0.0
+        filling = Filling(self._label)
+        try:
+            for (number, index, length, reached), parsed in _parsed(
+                self._blocks(format, start), format.parallel
+            ):
+                filling.add(parsed.table, length)
+                if size >= parts.PART_BYTES:
+                    yield self._part(gathered, (number, index, int(sure)), share, first)
+                    gathered, size, first = [], 0, False
+                gathered.append((number, parsed))
+                size += max(length, parsed.table.nbytes) + _FILE_OVERHEAD
+                share = (done[number] + reached) / max(1, self._bytes)
+        except Misfit as misfit:
+            if sure:
+                raise DataError(
+                    f"{self._label} changed while it was read. Wait until it is complete."
+                ) from None
+            raise self._guessed_wrong(misfit) from None
+        yield self._part(gathered, None, 1.0, first)
+
+    def _guessed_wrong(self, misfit: Misfit) -> Exception:
+        self.sure = True
+        return StartOver()
+
+    def _blocks(
+        self, format: Format, start: list[int]
+    ) -> Generator[tuple[int, int, Block], None, None]:
+        for number, file in enumerate(self.files[start[0] :], start[0]):
+            for index, block in enumerate(blocks_in(format, file, self.columns)):
+                if [number, index] >= start:
+                    yield number, index, block
+            if file.remote is None:  # A remote one is checked with each request.
+                check_unchanged(file)
+
+    def _part(
+        self, gathered: list[tuple[int, Parsed]], next: Position | None, share: float, first: bool
+    ) -> Part:
+        tables = [
+            pa.Table.from_arrays(
+                [*parsed.table.columns, np.full(len(parsed.lines), file, np.int32), parsed.lines],
+                [*parsed.table.column_names, *mf.ORIGIN],
+            )
+            for file, parsed in gathered
+        ]
+        for file, parsed in gathered:
+            if set(mf.ORIGIN).intersection(parsed.table.column_names):
+                raise DataError(
+                    f"{printable(self.files[file].name)}: the column names {mf.FILE} and "
+                    f"{mf.LINE} are reserved. Leave them out with columns=."
+                )
+        table = concat(tables)
+        names = [name for name in table.column_names if name not in mf.ORIGIN]
+        if first:
+            if next is None and not len(table):
+                raise DataError(f"{printable(self._label)} has no rows.")
+            unread = [name for _, parsed in gathered for name in parsed.unread]
+            for name in self.columns or ():
+                checks.has_column(name, dict.fromkeys(names + unread))
+            names = list(self.columns or names)
+        counts = sum((parsed.counts for _, parsed in gathered), Counter[str]())
+        notes = tuple(dict.fromkeys(note for _, parsed in gathered for note in parsed.notes))
+        return Part(table.select([*names, *mf.ORIGIN]), next, share, counts, notes)
+
+
+class Excerpt(Files):
+    """Some files of larger data, or shards of one, which are read as they are in the whole.
+
+    ``format`` is settled for the whole, and ``leading`` are the columns that the whole begins with.
+    It can be read once, in parts. Misfit means that the whole must be settled for sure.
+    """
+
+    identity = None  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        about: About,
+        shards: list[File],
+        format: Format,
+        columns: tuple[str, ...] | None,
+        leading: Sequence[str],
+        sure: bool,
+    ) -> None:
+        self._label, self._base, self._bytes = about.source, about.base, 0
+        self.files, self.format, self.columns = shards, format, columns
+        self.small, self.sure, self._settled = False, sure, {sure: format}
+        self._leading = pa.table(dict.fromkeys(leading, pa.nulls(0)))
+        self.last_line = 0
+        """The line of the last row that has been read."""
+
+    @property
+    def file_names(self) -> Sequence[str]:
+        return list(map(self.format.name_of, self.files))
+
+    def _guessed_wrong(self, misfit: Misfit) -> Exception:
+        return misfit  # To start over would settle the types on these files alone.
+
+    def _part(
+        self, gathered: list[tuple[int, Parsed]], next: Position | None, share: float, first: bool
+    ) -> Part:
+        nothing = 0, Parsed(self._leading, np.zeros(0, np.int64))
+        part = super()._part([nothing, *gathered], next, 0.0, False)
+        if len(part.table):
+            self.last_line = part.table[mf.LINE][-1].as_py()
+        return part
+
+
+def base_of(files: Sequence[File]) -> str:
+    """The folder that the files' names are relative to, if any is."""
+    return "" if all(file.remote or os.path.isabs(file.name) for file in files) else os.getcwd()
+
+
+_Found: TypeAlias = tuple[int, int, int, int]
+"""A block's file, its number there, its size, and how far into the file it reaches."""
+
+
+def _parsed(
+    blocks: Generator[tuple[int, int, Block], None, None], parallel: bool
+) -> Iterator[tuple[_Found, Parsed]]:
+    """Each block's rows. Threads keep about a part ahead, so they work while one is written.
+
+    No block is kept once it is parsed, as its text or its cells may take far more room than its rows.
+    """
+    if not parallel:
+        yield from (((n, i, block.size, block.done), block.parse()) for n, i, block in blocks)
+        return
+    ahead: deque[tuple[_Found, Callable[[], Parsed]]] = deque()
+    pool, size = ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1), "packhorse-parse"), 0
+    cutting = Ahead(blocks, _CUT_AHEAD)
+    try:
+        while True:
+            try:
+                number, index, block = next(cutting)
+            except StopIteration:
+                break
+            except Exception:
+                for _, parse in ahead:  # A fault in an earlier block comes first.
+                    parse()
+                raise
+            try:
+                parse = pool.submit(block.parse).result
+            except RuntimeError:  # Pools take no work once the main thread has ended.
+                parse = block.parse
+            ahead.append(((number, index, block.size, block.done), parse))
+            size += block.size + _FILE_OVERHEAD
+            while size > parts.PART_BYTES:
+                found, parse = ahead.popleft()
+                size -= found[2] + _FILE_OVERHEAD
+                yield found, parse()
+        yield from ((found, parse()) for found, parse in ahead)
+    finally:
+        cutting.close()
+        pool.shutdown(cancel_futures=True)

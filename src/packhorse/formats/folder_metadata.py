@@ -1,0 +1,101 @@
+"""Folders of images or sound whose rows are in a metadata file, as Hugging Face lays them out."""
+
+import os
+import re
+
+import numpy as np
+
+from packhorse.errors import DataError
+from packhorse.formats.base import Format
+from packhorse.formats.files import Files
+from packhorse.formats.folders import check_plain
+from packhorse.io.file import File
+from packhorse.messages import count, listing, printable, show
+from packhorse.sources.base import Source
+from packhorse.sources.columns import labels_in
+from packhorse.sources.selected import Projected, Selected
+
+_FILE_NAME = re.compile(r"(?:(.+)_)?file_name(s?)")
+_MASK = re.compile("mask|label|seg|annotation|trimap", re.IGNORECASE)
+
+
+class Metadata(Files):
+    """The rows of metadata files. ``media`` are the files beside them, of which each must be named.
+
+    ``noun`` is "image" or "audio".
+    """
+
+    def __init__(
+        self,
+        label: str,
+        tables: list[File],
+        name: str,
+        format: Format,
+        media: list[File],
+        noun: str,
+    ) -> None:
+        check_plain(label, media)
+        super().__init__(label, tables, name, format, None)
+        self.remote, self._media, self._noun = tables[0].remote, media, noun
+        self._matches = list(filter(None, map(_FILE_NAME.fullmatch, self.column_names)))
+
+    @property
+    def encoded(self) -> list[str]:
+        """The new names of the columns that have one file a row.
+
+        Masks stay paths, as the folder's ``mode`` would make colours of their class ids.
+        """
+        names = (match[1] or self._noun for match in self._matches if not match[2])
+        return [name for name in names if self._noun != "image" or not _MASK.search(name)]
+
+    def as_rows(self, partial: bool) -> Source:
+        """Name the columns of files for what they hold.
+
+        With ``partial``, the media are one split, and the rows for other folders are left out.
+        """
+        if not self._matches:
+            raise self._refusal('has no column "file_name" to say which file each row is for')
+        new = {match[0]: match[1] or self._noun + match[2] for match in self._matches}
+        names = {new.get(name, name): name for name in self.column_names}
+        if len(names) < len(self.column_names):
+            raise self._refusal(
+                f"would have two columns of one name, among {listing(new.values())}"
+            )
+        rows = np.arange(len(self))
+        columns = self.look(rows, list(new))
+        folders = [os.path.dirname(file.name) for file in self.files]
+        owners = self.origins(rows).column(0).to_pylist()  # type: ignore[union-attr]
+        unnamed = {_plain(file.name) for file in self._media}
+        present, kept = frozenset(unnamed), np.ones(len(rows), bool)
+        own = set(map(os.path.dirname, present))
+        for column in columns.values():
+            for row, (owner, value) in enumerate(zip(owners, labels_in(column), strict=True)):
+                for name in value if isinstance(value, list) else [value]:
+                    path = _plain(os.path.join(folders[owner], str(name).strip()))
+                    unnamed.discard(path)
+                    if path in present or name is None:
+                        continue
+                    if not partial or os.path.dirname(path) in own:
+                        raise self._refusal(
+                            f"names {show(name)}, which is not among the folder's files",
+                            self.place(row),
+                        )
+                    kept[row] = False
+        if unnamed:
+            some = listing(sorted(unnamed), 3)
+            raise self._refusal(f"has no row for {count(len(unnamed), 'file')}: {some}")
+        return Projected(self if kept.all() else Selected(self, np.flatnonzero(kept)), names)
+
+    def _refusal(self, problem: str, place: str | None = None) -> DataError:
+        table, method = self.files[0].name, "images" if self._noun == "image" else "audio"
+        column = self._matches[0][0] if self._matches else "its column of paths"
+        ending = os.path.splitext(self._media[0].name)[1]
+        return DataError(
+            f"{place or printable(table)}: the metadata {problem}. To go by the table alone, read "
+            f"that file and call .{method}({show(column)}). To go by the files alone, read a pattern "
+            f'such as "**/*{ending}".'
+        )
+
+
+def _plain(path: str) -> str:
+    return os.path.normpath(path.replace("\\", "/"))

@@ -1,0 +1,131 @@
+"""Folders of images or sound as a table: each file's path, and the class that its folder names."""
+
+import os
+import posixpath
+import re
+import unicodedata
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from packhorse.errors import DataError
+from packhorse.formats.files import base_of
+from packhorse.io.file import File
+from packhorse.io.file_digests import few_of, samples_of
+from packhorse.messages import listing, printable
+from packhorse.sources.base import Source
+from packhorse.sources.column_data import ArrowColumn, Held
+from packhorse.sources.memory import Memory
+from packhorse.sources.visit import Visit
+from packhorse.store import manifest as mf
+from packhorse.store.metadata import About
+from packhorse.util.arrays import Ints
+from packhorse.util.hashing import digest, digest_bytes, stronger
+
+LABEL = "label"
+_SPLITS = re.compile(
+    r"(?i)(.*[^a-z])?(train(ing)?|val(id(ation)?)?|dev|test(ing)?|eval|pred)([^a-z].*)?"
+)
+
+
+class Folders(Memory):
+    """``column`` has the paths from ``folder`` on, so the data is the same wherever it is moved."""
+
+    def __init__(self, label: str, paths: list[str], files: list[File], column: str) -> None:
+        self.folder, self.remote = _top(paths, files), files[0].remote
+        check_plain(label, files)
+        start = len(os.path.join(self.folder, ""))
+        names = [file.real[start:].replace(os.sep, "/") for file in files]
+        columns = {column: names}
+        if (classes := _classes(self.folder, names, len(paths) > 1)) is not None:
+            columns[LABEL] = classes
+        try:
+            arrays = {name: pa.array(values, pa.large_string()) for name, values in columns.items()}
+            self._names = pa.array([file.name for file in files], pa.large_string())
+        except UnicodeEncodeError as error:
+            raise DataError(
+                f"{printable(error.object)}: the name is not valid Unicode. Rename the file."
+            ) from None
+        held: list[Held] = [ArrowColumn(pa.field(k, v.type), v) for k, v in arrays.items()]
+        super().__init__(held, About(label, base=base_of(files)))
+        self._sizes = digest_bytes(np.array([file.size for file in files]))
+        self._versions = digest([file.modified for file in files])
+        self._few = few_of(files)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return stronger(digest(super().fingerprint, self._sizes), samples_of(self._few))
+
+    @property
+    def file_names(self) -> Sequence[str]:
+        return list(self._names.to_pylist())
+
+    @property
+    def identity(self) -> str:
+        return digest(super().identity, self.folder, self._sizes, self._versions)
+
+    def described(self) -> dict[str, Any]:
+        format = "images" if self.column_names[0] == "image" else "audio"
+        return {"format": format, "files": len(self), "dialect": {}}
+
+    def origin(self, row: int) -> str:
+        return printable(self._names[row].as_py())
+
+    def origins(self, rows: Ints) -> pa.Table:
+        return pa.table([rows.astype(np.int32), np.ones(len(rows), np.int64)], mf.ORIGIN)
+
+    def table(self, rows: Ints, visit: Visit) -> pa.Table:
+        return Source.table(self, rows, visit)
+
+
+def check_plain(label: str, files: list[File]) -> None:
+    """Refuse remote media that can't be fetched by their names."""
+    if any(file.member or file.url not in ("", file.name) for file in files):
+        raise DataError(
+            f"{label}: remote media must be plain files in folders. Download them first, or pack "
+            "them into WebDataset tars."
+        )
+
+
+def _top(paths: list[str], files: list[File]) -> str:
+    """The folder whose subfolders are the classes."""
+    if files[0].remote is not None:
+        protocol = files[0].real.partition("://")[0]
+        common = posixpath.commonpath(
+            [posixpath.dirname(f.real.partition("://")[2]) for f in files]
+        )
+        return f"{protocol}://{common}"
+    named = [path if os.path.exists(path) else re.split(r"[*?[]", path)[0] + "x" for path in paths]
+    whole = [os.path.isdir(path) or path.lower().endswith(".zip") for path in named]
+    top = os.path.commonpath(
+        [os.path.abspath(p if w else os.path.dirname(p)) for p, w in zip(named, whole, strict=True)]
+    )
+    # Archives tend to wrap everything in one more folder.
+    common = os.path.commonpath([os.path.dirname(file.real) for file in files])
+    flat = all(os.path.dirname(file.real) == common for file in files)
+    return os.path.dirname(common) if flat and common != top else common
+
+
+def _classes(folder: str, names: list[str], several: bool) -> list[str] | None:
+    """Each file's first folder, or its second if several folders of classes were named."""
+    depth = int(several and all(name.count("/") > 1 for name in names))
+    loose = [name for name in names if "/" not in name]
+    if len(loose) == len(names):
+        return None
+    if loose:
+        raise DataError(
+            f"{printable(folder)}: {listing(loose, 3)} must be in the folder of a class, as the other "
+            'files are. Move them, or leave them out with a pattern such as "*/*".'
+        )
+    # macOS spells accents apart in names, and the classes must be the same on every system.
+    classes = [unicodedata.normalize("NFC", name.split("/")[depth]) for name in names]
+    found = sorted(set(classes))
+    if len(found) > 1 and all(map(_SPLITS.fullmatch, found)):
+        raise DataError(
+            f"{printable(folder)}: the folders {listing(found)} look like splits, not classes. "
+            "Read each by itself."
+        )
+    return classes

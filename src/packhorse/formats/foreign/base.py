@@ -1,0 +1,321 @@
+"""What the sources of other tools' files have in common."""
+
+import os
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any, ClassVar, TypeVar
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from packhorse import limits
+from packhorse.errors import DataError
+from packhorse.formats.files import base_of
+from packhorse.formats.foreign.indexes import offsets_by
+from packhorse.io.file import File, check_unchanged, open_raw, reading
+from packhorse.io.file_digests import contents_of
+from packhorse.messages import printable, show
+from packhorse.sources.arrow_rows import stored_form, table_from
+from packhorse.sources.base import Source, lengths_in, no_tokens
+from packhorse.sources.chunked import Scattered
+from packhorse.sources.columns import Column, Columns, Loose
+from packhorse.sources.planned import runs_of
+from packhorse.sources.visit import Visit
+from packhorse.sources.watch import Watch
+from packhorse.store import manifest as mf
+from packhorse.store.files import map_file
+from packhorse.store.metadata import About
+from packhorse.util import checks
+from packhorse.util.arrays import TOKENS, Array, Ints, Ragged, as_ragged, offsets_of, read_only
+from packhorse.util.hashing import WHOLE_BYTES, digest, digest_bytes, digest_sample, stronger
+
+T = TypeVar("T")
+
+_FEW_FILES = 16
+_SAMPLE_BYTES = 4096
+_MOST_MAPS = 8192
+_MEASURED_ROWS, _MEASURED_BYTES = 1 << 16, 32 << 20
+
+
+class Foreign(Source):
+    """Rows of files that stay where they are. It is pickled as ``arguments``, and opened again.
+
+    ``bounds`` has the first row of each of ``files``, and the number of all.
+    """
+
+    format: ClassVar[str]
+    arguments: tuple[Any, ...]
+    bounds: Ints
+
+    def __init__(
+        self, label: str, files: list[File], names: Iterable[str], wanted: Sequence[str] | None
+    ) -> None:
+        self.files = files
+        self._about = About(label, origin_unit="row", base=base_of(files))
+        self._names = list(names)
+        for name in wanted or ():
+            checks.has_column(name, self._names)
+        self._names = list(wanted or self._names)
+        if reserved := set(mf.ORIGIN).intersection(self._names):
+            raise DataError(
+                f"{label}: the column name {min(reserved)} is reserved. Leave it out with columns=."
+            )
+        self._forms: dict[str, Ragged | None] = {}
+        self._offsets: dict[str, Ints] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.arguments
+
+    def __len__(self) -> int:
+        return int(self.bounds[-1])
+
+    @property
+    def column_names(self) -> list[str]:
+        return self._names
+
+    @abstractmethod
+    def column(self, name: str, rows: Ints) -> Column:
+        """One column of some rows."""
+
+    def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
+        names = self._names if columns is None else columns
+        return {name: self.column(name, rows) for name in names}
+
+    def stored(self, rows: Ints, visit: Visit) -> list[tuple[pa.Field, pa.Array]]:
+        """The columns of some rows, in the form in which they are stored."""
+        return [stored_form(*pair) for pair in self.read(rows, None, visit).items()]
+
+    def table(self, rows: Ints, visit: Visit) -> pa.Table:
+        origins = self.origins(rows)
+        hidden = [(origins.field(name), origins[name].chunk(0)) for name in mf.ORIGIN]
+        return table_from([*self.stored(rows, visit), *hidden])
+
+    @abstractmethod
+    def contents(self) -> object:
+        """Sizes and sampled bytes, and the options that decide the rows."""
+
+    def more_contents(self) -> str | None:
+        """A digest of more of the bytes, where ``contents`` has only samples."""
+        large = sum(file.size for file in self.all_files) > WHOLE_BYTES
+        return contents_of(self.all_files) if large else None
+
+    @property
+    def all_files(self) -> list[File]:
+        """The files of the rows, and any others that reading uses."""
+        return self.files
+
+    @cached_property
+    def _contents(self) -> str:
+        return stronger(digest(self.format, self.contents()), self.more_contents())
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self._contents, self._names)
+
+    @cached_property
+    def key(self) -> str:
+        """What the cache knows the files by."""
+        return digest([(file.real, file.modified) for file in self.files], self._contents)
+
+    @property
+    def identity(self) -> str:
+        return digest(self.key, self._names)
+
+    @property
+    def about(self) -> About:
+        return self._about
+
+    @property
+    def label(self) -> str:
+        return self._about.source
+
+    @cached_property
+    def file_names(self) -> Sequence[str]:
+        return [file.name for file in self.files]
+
+    def add_files(self, watch: Watch) -> None:
+        watch.add(self.all_files)
+
+    def dialect(self) -> dict[str, Any]:
+        """How the files are understood, for people."""
+        return {}
+
+    def described(self) -> dict[str, Any]:
+        return {"format": self.format, "files": len(self.files), "dialect": self.dialect()}
+
+    def files_of(self, rows: Ints) -> Ints:
+        """The number of each row's file."""
+        return np.searchsorted(self.bounds, rows, side="right") - 1
+
+    def origins(self, rows: Ints) -> pa.Table:
+        files = self.files_of(rows)
+        return pa.table([files.astype(np.int32), rows - self.bounds[files] + 1], mf.ORIGIN)
+
+    def fault(self, row: int, name: str, how: object) -> DataError:
+        """The error for one value."""
+        return DataError(
+            f"{self.place(int(row))}, column {show(name)} can't be read: {printable(how)}. "
+            "Copy or write the file again, or leave the column out with columns=."
+        )
+
+    def scattered(self, column: str = TOKENS) -> Scattered | None:
+        """A column as documents, if its ids can be used where they lie."""
+        return None
+
+    def runs(self, column: str = TOKENS) -> Ragged | None:
+        found = self.scattered(column)
+        return None if found is None else found.runs
+
+    @property
+    def has_lengths(self) -> bool:
+        return self.scattered() is not None or self._form(TOKENS) is not None
+
+    def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
+        """Where the files do not list them, they are measured once, and cached."""
+        if (documents := self.scattered(column)) is not None:
+            return documents.lengths(rows)
+        if self._form(column) is None:
+            raise no_tokens(self, column)
+        if not len(rows):
+            return np.empty(0, np.int64)
+        if column not in self._offsets:
+            self._offsets[column] = self._measured(column)
+        offsets = self._offsets[column]
+        return lengths_in(offsets, rows, int(offsets[-1]))
+
+    def locate(self, rows: Ints, visit: Visit, column: str = TOKENS) -> tuple[Ragged, Ints]:
+        if (documents := self.scattered(column)) is not None:
+            return documents.locate(rows)
+        form = self._form(column)
+        found = self._ragged(column, rows) if form is not None and len(rows) else form
+        if found is None or not _are_ids(found):
+            raise no_tokens(self, column)
+        values = self._unsigned(found, rows) if column == TOKENS else found.values
+        return Ragged(read_only(values), read_only(found.offsets)), np.arange(len(rows))
+
+    def _unsigned(self, ids: Ragged, rows: Ints) -> Array:
+        """Ids that are checked here spare a look at rows all over the data, and so at many blocks."""
+        values = ids.values if len(rows) else ids.values[:0]
+        if values.dtype.kind == "u":
+            return values
+        if values.min(initial=0) < 0:
+            at = int(np.argmax(values < 0))
+            row = rows[np.searchsorted(ids.offsets, at, "right") - 1]
+            raise self.fault(row, TOKENS, f"a token id must not be negative, found {values[at]}")
+        return values.astype(np.uint32) if values.max(initial=0) < 2**32 else values
+
+    def _form(self, name: str) -> Ragged | None:
+        """The first row, if the column has lists of numbers; for token ids, of whole ones."""
+        if name not in self._forms:
+            first, found = np.arange(min(1, len(self))), None
+            if name in self._names:
+                column = self.column(name, first)
+                numbers = column.numbers if isinstance(column, Loose) else column
+                if isinstance(numbers, Ragged) or _are_lists(numbers):
+                    found = self._ragged(name, first)
+            listed = found is not None and (name != TOKENS or _are_ids(found))
+            self._forms[name] = found if listed else None
+        return self._forms[name]
+
+    def _ragged(self, name: str, rows: Ints) -> Ragged:
+        column = self.column(name, rows)
+        numbers = column.numbers if isinstance(column, Loose) else column
+        return runs_of(self, numbers, rows) if isinstance(numbers, list) else as_ragged(numbers)
+
+    def _measured(self, name: str) -> Ints:
+        def step(number: int, last: int) -> Ints:
+            rows = np.arange(number * _MEASURED_ROWS, min((number + 1) * _MEASURED_ROWS, len(self)))
+            shares = np.cumsum(self.sizes(rows)) // _MEASURED_BYTES
+            runs = np.split(rows, np.flatnonzero(np.diff(shares)) + 1)
+            lengths = np.concatenate([self._ragged(name, run).lengths() for run in runs])
+            return last + offsets_of(lengths)[1:]
+
+        steps = -(-len(self) // _MEASURED_ROWS)
+        return offsets_by(step, steps, self.label, (self.key, "lengths", name))
+
+
+def _are_ids(runs: Ragged) -> bool:
+    return runs.values.ndim == 1 and runs.values.dtype.kind in "iu"
+
+
+def _are_lists(values: Array | list[Any]) -> bool:
+    if isinstance(values, np.ndarray):
+        return values.ndim > 1
+    first = (
+        values[0].tolist()
+        if values and isinstance(values[0], np.ndarray)
+        else next(iter(values), 0)
+    )
+    return first is None or (isinstance(first, list) and set(map(type, first)) <= {int})
+
+
+def damaged(file: File, how: object) -> DataError:
+    """The error for a file that is not as its format has it."""
+    return DataError(
+        f"{printable(file.name)} is damaged or cut short: {printable(how)}. Copy or write it again."
+    )
+
+
+def can_map(file: File) -> bool:
+    """Whether a file lies on a disk as it is."""
+    return file.remote is None and file.compression is None and os.path.isfile(file.real)
+
+
+def mapped(file: File) -> Array:
+    """A file's bytes, if it is still as it was found."""
+    with reading(file.name):
+        data = map_file(file.real)  # type: ignore[arg-type]
+    check_unchanged(file)
+    return data
+
+
+class Maps:
+    """Files that are mapped as they are needed. A process may have only so many mappings."""
+
+    def __init__(self, files: list[File]) -> None:
+        self._files = files
+        self._open: dict[int, Array] = {}
+
+    def __getitem__(self, number: int) -> Array:
+        if (data := self._open.get(number)) is None:
+            if len(self._open) >= _MOST_MAPS:
+                self._open = {}
+            data = self._open[number] = mapped(self._files[number])
+        return data
+
+
+def sampled(files: Sequence[File]) -> list[tuple[int, str]]:
+    """Each file's size, and a digest: of all bytes if they are few, and else of some."""
+    whole = sum(file.size for file in files) <= WHOLE_BYTES
+
+    def sample(data: Array) -> str:
+        if whole or len(files) <= _FEW_FILES:
+            return digest_bytes(data) if whole else digest_sample(data)
+        starts = 0, len(data) // 2, max(0, len(data) - _SAMPLE_BYTES)
+        return digest_bytes(np.concatenate([data[at : at + _SAMPLE_BYTES] for at in starts]))
+
+    return [(file.size, sample(mapped(file))) for file in files]
+
+
+def json_in(file: File, kind: type[T]) -> T:
+    """A file of JSON, checked for its form."""
+    if file.size > (limit := limits.INDEX_BYTES).value:
+        raise DataError(
+            f"{printable(file.name)}: an index may have at most {limit}. {limit.remedy}"
+        )
+    with reading(file.name), open_raw(file) as stream:
+        text = stream.read()
+    try:
+        return msgspec.json.decode(text.removeprefix(b"\xef\xbb\xbf"), type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise damaged(file, f"expected its tool's JSON, in UTF-8 ({error})") from None
+
+
+def within(index: File, name: str) -> str:
+    """A name that an index gives to a file, which must not lead out of its folder."""
+    parts = name.replace("\\", "/").split("/")
+    if not name.isprintable() or {"", ".."}.intersection(parts) or ":" in parts[0]:
+        raise damaged(index, f"{show(name)} is not the name of a file in its folder")
+    return "/".join(part for part in parts if part != ".")

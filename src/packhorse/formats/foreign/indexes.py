@@ -1,0 +1,56 @@
+"""What one pass over some files has found, as a store in the cache."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from packhorse.store.build import Build
+from packhorse.store.cache import cached
+from packhorse.store.manifest import damaged
+from packhorse.store.metadata import About
+from packhorse.store.parts import Part, Position
+from packhorse.store.read import Store
+from packhorse.util.arrays import Ints, read_only
+from packhorse.util.hashing import digest
+
+VERSION = 1
+"""Raised when an index gets other columns or another meaning, so that no older one is used."""
+
+KEPT_FROM = 1 << 21
+"""Offsets that a file lists itself are worth keeping from so many on."""
+
+Step = Callable[[int, int], Ints]
+"""From its number and the last offset so far to where the next documents end."""
+
+
+def index_of(
+    label: str, key: object, parts: Callable[[Position], Iterator[Part]], via: str = ""
+) -> Store:
+    """An index, built unless the cache has it. ``key`` is all that decides its contents."""
+    recipe = {"files": digest(key), "index version": str(VERSION)}
+    return cached(Build("Making", recipe, parts, About(f"the index of {label}"), (), via=via))
+
+
+def offsets_by(step: Step, steps: int, label: str, key: object | None) -> Ints:
+    """Where each document begins, and where the last ends. With a ``key``, they are cached."""
+
+    def pieces(first: int, last: int) -> Iterator[tuple[int, Ints]]:
+        for number in range(first, max(1, steps)):
+            ends = step(number, last) if steps else np.empty(0, np.int64)
+            last = int(ends[-1]) if len(ends) else last
+            yield last, ends if number else np.concatenate([[0], ends])
+
+    def parts(position: Position) -> Iterator[Part]:
+        first, last = position or (0, 0)
+        for done, (reached, ends) in enumerate(pieces(first, last), first + 1):
+            following = (done, reached) if done < steps else None
+            yield Part(pa.table({"offsets": ends}), following, done / max(1, steps))
+
+    if key is None:
+        return read_only(np.concatenate([ends for _, ends in pieces(0, 0)]))
+    # A position counts steps, so a build that was cut into others must not be gone on with.
+    index = index_of(label, key, parts, f"{steps} steps")
+    if not index.schema.equals(pa.schema({"offsets": pa.int64()})):
+        raise damaged(index.folder, "it has other columns than an index of offsets")
+    return read_only(index.column("offsets").to_numpy())

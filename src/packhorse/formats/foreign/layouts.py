@@ -1,0 +1,150 @@
+"""Telling other tools' data by how it lies: a folder with an index, or files in pairs."""
+
+import glob
+import os
+from functools import partial
+
+from packhorse.errors import DataError
+from packhorse.formats.discover import format_of, is_data
+from packhorse.formats.foreign.base import can_map
+from packhorse.formats.foreign.mds import INDEX, Finder
+from packhorse.formats.foreign.saved import INFO, SPLITS, STATE
+from packhorse.io.file import File, find
+from packhorse.io.remote.client import public
+from packhorse.messages import listing, printable, show
+
+FOLDERS = ("mds", "datasets")
+Listing = tuple[list[File], str | None]
+"""The objects that a URL names, and their folder."""
+
+
+def folders_in(paths: list[str], wanted: str | None) -> tuple[str, list[str]] | None:
+    """The format and the folders, if the paths name those of MDS or of ``save_to_disk``."""
+    if wanted not in (None, *FOLDERS):
+        return None
+    named = [match for path in paths for match in _matches(path)]
+    folders = [_folder_of(path) for path in named]
+    formats = [_format_of(folder, wanted) for folder in folders]
+    format = wanted or next(filter(None, formats), None)
+    if format is None:
+        return None
+    if others := [path for path, own in zip(named, formats, strict=True) if own != format]:
+        needs = INDEX if format == "mds" else f"{STATE} and {INFO}"
+        raise DataError(
+            f"Expected folders of the format {show(format)}, each with its {needs}, found "
+            f"{listing(map(public, others), 3)}. Name only such folders."
+        )
+    if len(set(map(os.path.realpath, folders))) < len(folders):
+        raise DataError(f"{listing(named, 3)} name a folder twice. Name each once.")
+    patterns = [path for path in paths if wanted is None and not os.path.exists(path)]
+    loose = [name for path in patterns for name in glob.glob(path) if os.path.isfile(name)]
+    if loose := [
+        n for n in loose if is_data(os.path.basename(n)) and not n.endswith((INDEX, SPLITS))
+    ]:
+        raise DataError(
+            f"{listing(patterns, 3)} names folders of the format {show(format)}, and also "
+            f"{listing(sorted(loose), 3)}. One read takes one format. To read just the folders, "
+            f"pass format={show(format)}."
+        )
+    return format, folders
+
+
+def _matches(path: str) -> list[str]:
+    # A pattern for files of a known format is not worth a second search.
+    if os.path.exists(path) or not (format_of(path) == "text" or path.endswith(INDEX)):
+        return [path]
+    found = glob.glob(path if path.endswith(INDEX) else os.path.join(path, ""))
+    return sorted(map(os.path.normpath, found), key=lambda name: name.split(os.sep)) or [path]
+
+
+def _folder_of(path: str) -> str:
+    folder, name = os.path.split(path)
+    return folder or "." if name == INDEX and os.path.isfile(path) else path
+
+
+def _format_of(folder: str, wanted: str | None) -> str | None:
+    def has(pattern: str) -> bool:
+        return next(glob.iglob(pattern, root_dir=folder), None) is not None
+
+    if not os.path.isdir(folder):
+        return None
+    if has(INDEX) and (wanted == "mds" or has("*.mds*") or has("*/*.mds*") or has("*/*/*.mds*")):
+        return "mds"
+    return "datasets" if has(SPLITS) or (has(STATE) and has(INFO)) else None
+
+
+def local_mds(folder: str) -> tuple[File, Finder]:
+    """A folder's index, and the way to its other files."""
+
+    def finder(name: str) -> File | None:
+        path = os.path.join(folder, name)
+        return find(path) if os.path.lexists(path) else None
+
+    return find(os.path.join(folder, INDEX)), finder
+
+
+def remote_mds(
+    urls: list[str], listings: list[Listing], wanted: str | None
+) -> list[tuple[File, Finder]] | None:
+    """The same for URLs, if they name MDS. What must be on a disk to be read is refused."""
+    found = []
+    for url, (files, folder) in zip(urls, listings, strict=True):
+        by_name = {file.name: file for file in files}
+        top = min(by_name, key=lambda name: name.count("/"), default="").rpartition("/")[0]
+        if folder is not None and {f"{top}/{SPLITS}", f"{top}/{STATE}"} & by_name.keys():
+            saved = any(name.endswith("/" + INFO) for name in by_name)
+            if saved and wanted is None:
+                raise on_a_disk(url, "datasets")
+        shards = wanted == "mds" or any(".mds" in name.rpartition("/")[2] for name in by_name)
+        if folder is not None and shards and f"{top}/{INDEX}" in by_name:
+            found.append((by_name[f"{top}/{INDEX}"], partial(_listed, by_name, top)))
+        elif found or wanted == "mds":
+            raise DataError(
+                f"{printable(public(url))} is no folder with an {INDEX} of MDS. Name such a folder "
+                "on a server that lists its files, or download it first."
+            )
+    if 0 < len(found) < len(urls):
+        raise DataError(f"Only some of {listing(map(public, urls), 3)} are MDS. Read them apart.")
+    return list(found) or None
+
+
+def _listed(files: dict[str, File], folder: str, name: str) -> File | None:
+    return files.get(f"{folder}/{name}")
+
+
+def on_a_disk(path: str, format: str) -> DataError:
+    """The error for data that is only read from a disk, and is elsewhere."""
+    other = ' Or read "data-*.arrow" in it into the cache.' * (format == "datasets")
+    return DataError(
+        f"{printable(public(path))}: the format {show(format)} is read in place, from plain files "
+        f"on a disk. Download or unpack it first, or mount its bucket.{other}"
+    )
+
+
+def with_prefixes(paths: list[str], wanted: str | None) -> list[str]:
+    """The paths, with the index for each that is a prefix of Megatron's."""
+
+    def named(path: str) -> str:
+        free = wanted == "megatron" or (wanted is None and not os.path.exists(path))
+        return path + ".idx" if free and os.path.isfile(path + ".idx") else path
+
+    return list(map(named, paths))
+
+
+def token_files(files: list[File], wanted: str | None) -> tuple[str, list[File]]:
+    """The format of some ``.bin`` and ``.idx`` files. Of Megatron's, each is followed by its index."""
+    for file in files:
+        if not can_map(file):
+            raise on_a_disk(file.name, wanted or "bin")
+    if wanted == "bin":
+        return "bin", [file for file in files if not file.name.endswith(".idx")] or files
+    prefixes = list(dict.fromkeys(os.path.splitext(file.name)[0] for file in files))
+    if wanted is None and not any(os.path.lexists(prefix + ".idx") for prefix in prefixes):
+        return "bin", files
+    names = [prefix + ending for prefix in prefixes for ending in (".bin", ".idx")]
+    if missing := [name for name in names if not os.path.lexists(name)]:
+        raise DataError(
+            f"Megatron's files come in pairs, and there is no {listing(missing, 3)}. Copy both "
+            "files, or name only whole pairs."
+        )
+    return "megatron", list(map(find, names))

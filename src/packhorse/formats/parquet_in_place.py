@@ -1,0 +1,150 @@
+"""Parquet files that are read where they are, a row group at a time."""
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from packhorse.errors import DataError
+from packhorse.formats.files import base_of
+from packhorse.formats.parquet import Parquet, footer_of, footers_of, schema_in
+from packhorse.formats.partitions import blocks_in, partitions_of, with_partition
+from packhorse.io.file import File, check_unchanged
+from packhorse.io.file_digests import contents_of, samples_of
+from packhorse.messages import byte_size, printable
+from packhorse.sources.base import Source
+from packhorse.sources.column_data import ArrowColumn
+from packhorse.sources.columns import Columns, join_columns, take_rows
+from packhorse.sources.recent import Recent, by_block
+from packhorse.sources.visit import Visit
+from packhorse.sources.watch import Watch
+from packhorse.store import manifest as mf
+from packhorse.store.layout import single
+from packhorse.store.metadata import About
+from packhorse.store.types import common_schema, conform
+from packhorse.util.arrays import Ints, offsets_of
+from packhorse.util.hashing import digest, stronger
+
+_Held = dict[str, ArrowColumn]
+
+
+class InPlace(Source):
+    """Keeps the row groups that were read last, decoded. ``limit`` is the most that one may take."""
+
+    def __init__(
+        self,
+        label: str,
+        files: list[File],
+        format: Parquet,
+        columns: tuple[str, ...] | None,
+        limit: int,
+    ) -> None:
+        self._about = About(label, origin_unit="row", base=base_of(files), classes=format.classes)
+        self._files, self._limit = files, limit
+        schemas, self._groups, sizes, contents = [], [], [], []
+        for number, (file, footer) in enumerate(zip(files, footers_of(files), strict=True)):
+            schema = with_partition(schema_in(footer), file)
+            schemas.append(pa.schema(map(schema.field, format.chosen(file, schema, columns))))
+            contents.append((file.size, footer.serialized_size, footer.num_rows))
+            for group, rows in Parquet().shards(file, footer):
+                if group.span is not None:
+                    self._groups.append((number, group))
+                    sizes.append(rows)
+                    contents.append(_first_column(footer.row_group(group.span[0])))
+        if not sizes:
+            raise DataError(f"{label} has no rows.")
+        self._schema = common_schema(schemas)
+        self._bounds = offsets_of(np.array(sizes))
+        self._footers = digest(contents, self._schema.names)
+        self._recent: Recent[_Held] = Recent(2)
+
+    def __len__(self) -> int:
+        return int(self._bounds[-1])
+
+    @property
+    def blocks(self) -> Ints:
+        return self._bounds
+
+    def keep_open(self, blocks: int) -> None:
+        self._recent.room = max(self._recent.room, blocks)
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(self._schema.names)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return stronger(self._footers, samples_of(self._files))
+
+    @cached_property
+    def identity(self) -> str:
+        key = digest([(file.real, file.modified) for file in self._files], self.fingerprint)
+        # Tensors were once flat, and classes had no names.
+        return stronger(key, [contents_of(self._files), partitions_of(self._files)])
+
+    @property
+    def about(self) -> About:
+        return self._about
+
+    @property
+    def label(self) -> str:
+        return self._about.source
+
+    @property
+    def file_names(self) -> Sequence[str]:
+        return [file.name for file in self._files]
+
+    def add_files(self, watch: Watch) -> None:
+        watch.add(self._files)
+
+    def origins(self, rows: Ints) -> pa.Table:
+        blocks = np.searchsorted(self._bounds, rows, side="right") - 1
+        touched, which = np.unique(blocks, return_inverse=True)
+        groups = map(self._groups.__getitem__, touched.tolist())
+        starts = [(file, group.span[1]) for file, group in groups if group.span]
+        places = np.array(starts, np.int64).reshape(-1, 2)[which]
+        lines = places[:, 1] + rows - self._bounds[blocks] + 1
+        return pa.table([places[:, 0].astype(np.int32), lines], mf.ORIGIN)
+
+    def sizes(self, rows: Ints) -> Ints:
+        return np.full(len(rows), 1 + 4 * sum(file.size for file in self._files) // len(self))
+
+    def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
+        names = tuple(self.column_names if columns is None else columns)
+        blocks, back = by_block(self._bounds, rows)
+        pieces = [
+            {name: held.take(own) for name, held in self._block(block, names).items()}
+            for block, own in blocks
+        ]
+        return {
+            name: take_rows(join_columns(name, [p[name] for p in pieces]), back) for name in names
+        }
+
+    def _block(self, block: int, names: tuple[str, ...]) -> _Held:
+        decode = partial(self._decoded, self._groups[block][1], names)
+        return self._recent.get((block, names), decode)
+
+    def _decoded(self, group: File, names: tuple[str, ...]) -> _Held:
+        if group.remote is None:
+            check_unchanged(group)
+        known = {*schema_in(footer_of(group)).names, *dict(group.partition)}
+        present = tuple(name for name in names if name in known)
+        tables, size = [], 0
+        for block in blocks_in(Parquet(), group, present or None):
+            tables.append(block.parse().table)
+            if (size := size + block.size) > self._limit:
+                raise DataError(
+                    f"{printable(group.name)}: a row group may take at most {byte_size(self._limit)} "
+                    "once decoded. Read fewer columns, raise max_block_bytes=, or use ph.stream()."
+                )
+        if group.remote is None:
+            check_unchanged(group)
+        schema = pa.schema(map(self._schema.field, names))
+        table = conform(pa.concat_tables(tables), schema)
+        return {field.name: ArrowColumn(field, single(table[field.name])) for field in schema}
+
+
+def _first_column(group: Any) -> tuple[int, int, int]:
+    return group.num_rows, group.total_byte_size, group.column(0).total_compressed_size

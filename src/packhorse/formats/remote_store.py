@@ -1,0 +1,263 @@
+"""A store at a URL as a source, whose rows are fetched a block at a time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from packhorse.errors import DataError, RemoteError
+from packhorse.io.file import File, open_raw
+from packhorse.io.remote.client import Remote, public, version_of
+from packhorse.io.remote.listing import remote_file
+from packhorse.messages import byte_size, printable
+from packhorse.sources.arrow_rows import table_from
+from packhorse.sources.base import no_tokens
+from packhorse.sources.chunked import Scattered
+from packhorse.sources.column_data import ArrowColumn
+from packhorse.sources.columns import Column, Columns, Loose, join_columns, take_rows
+from packhorse.sources.recent import Recent, by_block
+from packhorse.sources.stored import Manifested
+from packhorse.sources.visit import Visit
+from packhorse.store import layout
+from packhorse.store import manifest as mf
+from packhorse.store.remote import FarStore
+from packhorse.store.types import holds_ids
+from packhorse.util.arrays import TOKENS, Ints, Ragged, as_ragged, offsets_of, read_only
+from packhorse.util.background import side_by_side
+
+BLOCK_BYTES = 2 << 20
+_BLOCK_ROWS = 1 << 14
+
+_Piece = tuple[int, ArrowColumn, Ints]
+"""A block's number, one of its columns, and the rows of it that are wanted."""
+
+
+@dataclass(frozen=True)
+class _Fetched(File):
+    """A file that had to be read to find the others."""
+
+    text: bytes = field(default=b"", repr=False)
+
+
+@dataclass(frozen=True)
+class _Objects:
+    """The files of a store by name, as they were when it was opened."""
+
+    files: dict[str, File]
+
+    def __call__(self, name: str, start: int, stop: int) -> bytes:
+        if isinstance(file := self.files[name], _Fetched):
+            return file.text[start:stop]
+        with open_raw(file, None) as raw:
+            raw.seek(start)
+            return raw.read(stop - start)
+
+
+def store_files(
+    url: str, remote: Remote, listed: Callable[[str], tuple[list[File], str | None]]
+) -> list[File] | None:
+    """The files of the store that a URL names, or None if it names something else."""
+    base = url.rstrip("/")
+    if not url.lower().startswith(("http://", "https://")):
+        files, folder = listed(url)
+        depth = base.partition("://")[2].strip("/").count("/") + 1
+        own = [f for f in files if f.name.partition("://")[2].strip("/").count("/") == depth]
+        marked = any(file.name.endswith(f"/{mf.SCHEMA}.npy") for file in own)
+        return own if folder == base and marked else None
+    if base == url:  # A web server lists nothing, so only a final slash says that it is a folder.
+        return None
+
+    def found(name: str) -> File:
+        facts = remote.facts(f"{base}/{name}")
+        return remote_file(f"{base}/{name}", facts.get("size") or 0, version_of(facts), remote)
+
+    try:
+        manifest = found(mf.NAME)
+    except RemoteError:
+        return None
+    mf.check_length(public(base), manifest.size)
+    text = _Objects({mf.NAME: manifest})(mf.NAME, 0, manifest.size)
+    names = [f"{name}.npy" for name in mf.parse_manifest(public(base), text).files]
+    return [_Fetched(**vars(manifest), text=text), *side_by_side(found, names)]
+
+
+class FarStored(Manifested):
+    """Keeps the blocks that were read last, for each column. One may take ``limit`` bytes."""
+
+    packs_by_block = True
+
+    def __init__(self, files: list[File], limit: int, verify: bool) -> None:
+        named = {file.name.rpartition("/")[2]: file for file in files}
+        sizes = {name: file.size for name, file in named.items()}
+        self._store = FarStore(files[0].name.rpartition("/")[0], sizes, _Objects(named))
+        self._limit = limit
+        self._recent = {name: Recent[ArrowColumn](2) for name in self._store.stems}
+        self._uniform: dict[str, bool] = {}
+        self._located: dict[str, Scattered] = {}
+        if verify:
+            self._store.verify()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_located": {}}
+
+    @property
+    def manifest(self) -> mf.Manifest:
+        return self._store.manifest
+
+    @property
+    def column_names(self) -> list[str]:
+        return [name for name in self._store.stems if name not in mf.ORIGIN]
+
+    @property
+    def file_names(self) -> Sequence[str]:
+        return self._store.file_names
+
+    @cached_property
+    def _row_bytes(self) -> int:
+        """Of only what the fingerprint covers, since the blocks and so the order follow from it."""
+        stems, files = {self._store.stems[n] for n in self.column_names}, self._store.manifest.files
+        size = sum(file.nbytes for name, file in files.items() if name.partition(".")[0] in stems)
+        return 1 + size // max(1, len(self))
+
+    @cached_property
+    def blocks(self) -> Ints:
+        """Runs of equal numbers of tokens, or else of rows."""
+        rows = max(1, min(_BLOCK_ROWS, BLOCK_BYTES // self._row_bytes))
+        cuts = np.arange(0, len(self), rows)
+        if self.has_lengths and len(self):
+            offsets = self.offsets(TOKENS)
+            tokens = max(1, int(offsets[-1]) * rows // len(self))
+            cuts = np.searchsorted(offsets[:-1], np.arange(0, max(1, offsets[-1]), tokens))
+        return np.unique(np.append(cuts, [0, len(self)]))
+
+    def keep_open(self, blocks: int) -> None:
+        for recent in self._recent.values():
+            recent.room = max(recent.room, blocks)
+
+    def _holds_lists(self, column: str) -> bool:
+        known = column in self.column_names
+        return known and bool(pa.types.is_large_list(self._store.schema.field(column).type))
+
+    def _holds_runs(self, column: str) -> bool:
+        return self._holds_lists(column) and holds_ids(self._store.schema.field(column).type)
+
+    def offsets(self, column: str = TOKENS) -> Ints:
+        """Where each row of a column of lists begins, and where the last ends."""
+        if not self._holds_lists(column) or (offsets := self._store.offsets(column)) is None:
+            raise no_tokens(self, column)
+        return offsets
+
+    @property
+    def has_lengths(self) -> bool:
+        return self._holds_runs(TOKENS)
+
+    def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
+        offsets = self.offsets(column)
+        lengths: Ints = offsets[1:][rows] - offsets[rows]
+        if lengths.min(initial=0) < 0:
+            raise mf.damaged(self._store.url, f"the offsets of {column} do not ascend")
+        return lengths
+
+    def sizes(self, rows: Ints) -> Ints:
+        return np.full(len(rows), self._row_bytes)
+
+    def _pieces(self, name: str, rows: Ints) -> tuple[list[_Piece], Ints]:
+        """The blocks that hold some rows, each with its own; and how to put those back in order."""
+        bounds, recent = self.blocks, self._recent[name]
+
+        def piece(wanted: tuple[int, Ints]) -> _Piece:
+            block, own = wanted
+            start, stop = bounds.item(block), bounds.item(block + 1)
+            # A window that runs on from the block before needs only the first rows of this one.
+            if block not in recent and not own[0] and own[-1] < min(len(own), (stop - start) // 2):
+                return block, self._fetched(name, start, start + own.item(-1) + 1), own
+            return block, recent.get(block, partial(self._fetched, name, start, stop)), own
+
+        if not len(rows):
+            return [(0, self._fetched(name, 0, 0), rows)], rows
+        wanted, back = by_block(bounds, rows)
+        one_by_one = sum(block not in recent for block, _ in wanted) <= 1
+        return list(map(piece, wanted)) if one_by_one else side_by_side(piece, wanted, 16), back
+
+    def _fetched(self, name: str, start: int, stop: int) -> ArrowColumn:
+        store = self._store
+        if name == TOKENS and self.has_lengths:
+            offsets, kind = self.offsets(name), store.schema.field(name).type
+            if (offsets[stop] - offsets[start]) * kind.value_type.byte_width > self._limit:
+                raise DataError(
+                    f"{printable(store.url)}, row {stop:,}: a block may take at most "
+                    f"{byte_size(self._limit)}. Copy the store to a disk, or raise max_block_bytes=."
+                )
+        held = ArrowColumn(store.schema.field(name), store.rows(name, start, stop))
+        if name != TOKENS and self._has_nulls(name):
+            held.numbers = None  # As for the whole column, though these rows may have none.
+        return held
+
+    def _has_nulls(self, name: str) -> bool:
+        stem, files = self._store.stems[name] + ".", self._store.manifest.files
+        return any(each.startswith(stem) and each.endswith(layout.VALID) for each in files)
+
+    def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
+        names = self.column_names if columns is None else columns
+        return {name: self._column(name, rows) for name in names}
+
+    def _column(self, name: str, rows: Ints) -> Column:
+        pieces, back = self._pieces(name, rows)
+        column = take_rows(join_columns(name, [held.take(own) for _, held, own in pieces]), back)
+        numbers = column.numbers if isinstance(column, Loose) else column
+        if isinstance(numbers, np.ndarray) and self._is_ragged(name):
+            # Rows that happen to have one length must give the batch the same keys as others do.
+            return Loose(as_ragged(numbers)) if isinstance(column, Loose) else as_ragged(numbers)
+        return column
+
+    def _is_ragged(self, name: str) -> bool:
+        if not self._holds_lists(name):
+            return False
+        if name not in self._uniform:
+            width = self.lengths(np.arange(min(1, len(self))), name).sum()
+            self._uniform[name] = all(
+                (
+                    self.lengths(np.arange(start, min(start + (1 << 20), len(self))), name) == width
+                ).all()
+                for start in range(0, len(self), 1 << 20)
+            )
+        return not self._uniform[name]
+
+    def locate(self, rows: Ints, visit: Visit, column: str = TOKENS) -> tuple[Ragged, Ints]:
+        known = self._located.get(column)
+        if known is not None and (found := known.find(rows)) is not None:
+            return found
+        if not self._holds_runs(column):
+            raise no_tokens(self, column)
+        if not len(rows):  # It is asked for the type alone.
+            kind = self._store.schema.field(column).type.value_type.to_pandas_dtype()
+            return Ragged(read_only(np.empty(0, kind)), read_only(offsets_of(rows))), rows
+        wanted = {block: held for block, held, _ in self._pieces(column, rows)[0]}
+        blocks = sorted((self._recent[column].at_hand() | wanted).items())
+        runs = {block: held.runs for block, held in blocks if held.runs is not None}
+        if wanted.keys() - runs.keys():
+            raise no_tokens(self, column)
+        offsets = self.offsets(column)
+        firsts = offsets[self.blocks[list(runs)]] - [each.offsets[0] for each in runs.values()]
+        # The next batches are mostly of the same blocks, and then cost one kernel.
+        known = self._located[column] = Scattered(
+            [r.values for r in runs.values()], offsets, firsts
+        )
+        return known.locate(rows)
+
+    def _stored(self, names: Sequence[str], rows: Ints) -> pa.Table:
+        columns = []
+        for name in names:
+            pieces, back = self._pieces(name, rows)
+            array = pa.concat_arrays([held.stored(own)[1] for _, held, own in pieces])
+            columns.append((self._store.schema.field(name), array.take(back)))
+        return table_from(columns)
+
+    def origins(self, rows: Ints) -> pa.Table | None:
+        return self._stored(mf.ORIGIN, rows) if mf.FILE in self._store.stems else None
+
+    def table(self, rows: Ints, visit: Visit) -> pa.Table:
+        return self._stored(list(self._store.stems), rows)

@@ -1,0 +1,231 @@
+"""CSV and TSV, cut into cells.
+
+Arrow reads a block whose quotes are regular and whose rows have one width. It would pass over a
+stray quote, and it gives no line numbers, so any other block goes to the strict ``csv`` module.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import csv
+
+from packhorse.errors import DataError
+from packhorse.formats.base import Block, Parsed
+from packhorse.formats.tabular.cells import is_exact
+from packhorse.formats.tabular.dialect import Dialect, check_first_line, records_of, sniff
+from packhorse.formats.tabular.grid import Grid, Hints, columns_of, tidied
+from packhorse.formats.tabular.header import Extra, Header, Layout, Record, find_layout
+from packhorse.formats.tabular.row_bounds import Rows, joined_line, scan
+from packhorse.io.decoding import Decoding, Uncut, chunks_of, decoded, encoding_of
+from packhorse.io.file import File
+from packhorse.messages import byte_size, printable
+from packhorse.store.layout import single
+
+_SAMPLE_BYTES, _LONGEST_SAMPLE = 256 << 10, 16 << 20
+_SAMPLE_ROWS = 3
+_LINE_END = re.compile(rb"\r\n?|\n")
+
+
+@dataclass(frozen=True)
+class Delimited(Grid):
+    """``delimiter`` is None and ``quote`` is "auto" where they are to be found."""
+
+    decoding: Decoding
+    delimiter: str | None
+    quote: str | None
+    header: Header
+    extra: Extra = field(repr=False)
+    markers: frozenset[str] = field(repr=False)
+
+    unit = "line"
+
+    def open(
+        self, file: File, hints: Mapping[str, Hints]
+    ) -> tuple[dict[str, Any], Iterator[Block]]:
+        chunks = chunks_of(file, self.decoding)
+        text, done, wanted = b"", 0, _SAMPLE_BYTES
+        while True:
+            text, done = _extended(text, done, chunks, wanted)
+            check_first_line(file.name, text, self.delimiter)
+            whole = len(text) <= wanted
+            sample = text if whole else text[: _whole_lines(text[:wanted])]
+            dialect, records = sniff(
+                file.name, decoded(file, sample, 1), whole, self.delimiter, self.quote
+            )
+            if whole or len(records) >= _SAMPLE_ROWS or wanted > self.decoding.max_row_bytes:
+                break
+            if records and wanted >= _LONGEST_SAMPLE:  # A quote may be open to the file's end.
+                break
+            wanted = min(4 * wanted, self.decoding.max_row_bytes + 1)
+        layout = find_layout(file.name, records, self.header, self.extra, self.markers)
+        if not layout.names and text.strip():
+            _Reader(file, dialect, layout).strictly(sample, 1, True)  # It names the cause.
+        facts = {
+            "encoding": encoding_of(file, self.decoding),
+            **vars(dialect),
+            "header_line": layout.header,
+            "title_lines": layout.titles,
+        }
+        first = min(layout.first, records[-1][0] + 1 + _ends_in(records[-1][1])) if records else 1
+        rest = chain([(text[_line_start(text, first) :], done)], chunks)
+        doubts = self.quote == "auto" and dialect.quote is not None
+        reader = _Reader(file, dialect, layout, hints.get(dialect.delimiter), doubts)
+        return facts, reader.blocks(rest, first, self.decoding.max_row_bytes)
+
+
+def _extended(
+    text: bytes, done: int, chunks: Iterator[tuple[bytes, int]], wanted: int
+) -> tuple[bytes, int]:
+    """The text with more chunks, until it is longer than ``wanted``; and how much is then read."""
+    parts, size = [text], len(text)
+    while size <= wanted and (chunk := next(chunks, None)):
+        parts.append(chunk[0])
+        size, done = size + len(chunk[0]), chunk[1]
+    return b"".join(parts), done
+
+
+def _ends_in(cells: Sequence[str]) -> int:
+    return len(_LINE_END.findall(",".join(cells).encode()))
+
+
+def _whole_lines(text: bytes) -> int:
+    """How many bytes are in complete lines. A last carriage return may be half of a line end."""
+    newline = text.rfind(b"\n")
+    return max(newline, text.rfind(b"\r", newline + 1, -1)) + 1
+
+
+def _line_start(text: bytes, line: int) -> int:
+    """Where a line begins, counted from 1."""
+    ends = (match.end() for match in _LINE_END.finditer(text))
+    return next((at for number, at in enumerate(chain([0], ends), 1) if number == line), len(text))
+
+
+@dataclass(frozen=True)
+class _Reader:
+    file: File
+    dialect: Dialect
+    layout: Layout
+    hints: Hints | None = None
+    doubts: bool = False
+    """Whether quotes are only taken to stand around values, as the user has not said so."""
+
+    def blocks(self, chunks: Iterator[tuple[bytes, int]], line: int, limit: int) -> Iterator[Block]:
+        uncut = Uncut(limit)
+        for chunk, done in chunks:
+            if uncut.add(chunk):
+                text = uncut.take()
+                if len(text) > limit:
+                    self._check_lines(text, line, limit)
+                block, lines = self._block(text, _whole_lines(text), line, done, False)
+                if block.size:
+                    yield block
+                uncut.keep(text[block.size :])
+                line += lines
+            if uncut.size > limit:
+                raise self._too_long(line, limit)
+        uncut.add(b"\n")
+        text = uncut.take()
+        yield self._block(text, len(text), line, self.file.size, True)[0]
+
+    def _check_lines(self, text: bytes, line: int, limit: int) -> None:
+        """Refuse a line that is too long, though it may end within the text."""
+        start = 0
+        while len(text) - start > limit:
+            end = max(text.rfind(mark, start, start + limit + 1) for mark in b"\n\r")
+            if end < 0:
+                raise self._too_long(line + text.count(b"\n", 0, start), limit)
+            start = end + 1
+
+    def _too_long(self, line: int, limit: int) -> DataError:
+        return DataError(
+            f"{printable(self.file.name)}, line {line:,}: a row may have at most "
+            f"{byte_size(limit)}. Close its quote, or raise max_row_bytes=."
+        )
+
+    def _block(self, text: bytes, size: int, line: int, done: int, last: bool) -> tuple[Block, int]:
+        """The block of the complete rows among ``size`` bytes of lines, and how many lines it takes."""
+        rows = scan(text, size, self.dialect)
+        if rows is None or (last and rows.size < size):
+            records, stop = self.strictly(text[:size], line, last)
+            size = size if stop is None else _line_start(text, stop - line + 1)
+            lines = len(_LINE_END.findall(text, 0, size))
+            begins = np.array([at - line for at, cells in records if cells], np.int64)
+            rows = Rows(size, lines, begins, begins[:0])
+            parse = partial(self._from_records, records, done >= self.file.size)
+        else:
+            parse = partial(self._quickly, text, rows, line, done >= self.file.size)
+        return Block(rows.size, done, partial(self._unjoined, text, rows, line, parse)), rows.lines
+
+    def _unjoined(self, text: bytes, rows: Rows, line: int, parse: Callable[[], Parsed]) -> Parsed:
+        width = len(self.layout.names) * self.doubts
+        if (joined := joined_line(text, rows, self.dialect.delimiter, width)) is not None:
+            raise DataError(
+                f"{printable(self.file.name)}, line {line + joined:,}: a quote runs over several "
+                "lines, each of which could be a row. Pass quote=None if they are rows, or "
+                "quote='\"' if they are one value."
+            )
+        return parse()
+
+    def _quickly(self, text: bytes, rows: Rows, line: int, last: bool) -> Parsed:
+        names, hints, lines = self.layout.names, self.hints, line + rows.begins
+        if hints is not None:
+            suspect = rows.spelled
+            types = {
+                str(number): hints.types[name]
+                for number, name in enumerate(names)
+                if name in hints.types and not suspect[number : number + 1].any()
+            }
+            cells = self._read(text, rows, replace(hints, types=types)) if types else None
+            if cells is not None and all(map(is_exact, cells)):
+                parsed = tidied(self.file, "line", cells, lines, self.layout)
+                if len(parsed.lines) == len(lines):  # Or else it may be markers that seem blank.
+                    return parsed
+        cells = self._read(text, rows, Hints({}, (), "."))
+        if cells is None:
+            return self._from_records(self.strictly(text[: rows.size], line, True)[0], last)
+        return tidied(self.file, "line", cells, lines, self.layout)
+
+    def _read(self, text: bytes, rows: Rows, hints: Hints) -> list[pa.Array] | None:
+        names, dialect = list(map(str, range(len(self.layout.names)))), self.dialect
+        try:
+            table = csv.read_csv(
+                pa.py_buffer(text)[: rows.size],
+                csv.ReadOptions(use_threads=False, block_size=rows.size + 1, column_names=names),
+                csv.ParseOptions(
+                    delimiter=dialect.delimiter,
+                    quote_char=dialect.quote or False,
+                    newlines_in_values=False,  # There is one block, so none has to be cut.
+                ),
+                csv.ConvertOptions(
+                    column_types=dict.fromkeys(names, pa.large_string()) | hints.types,
+                    null_values=["", *hints.markers],
+                    decimal_point=hints.mark,
+                ),
+            )
+        except (pa.ArrowInvalid, OverflowError):
+            return None
+        return (
+            list(map(single, table.columns)) if names and len(table) == len(rows.begins) else None
+        )
+
+    def strictly(self, text: bytes, line: int, last: bool) -> tuple[list[Record], int | None]:
+        """The complete rows, and the line on which an incomplete one begins."""
+        records, fault = records_of(decoded(self.file, text, line), self.dialect, line)
+        if fault is not None and (last or not fault.unclosed):
+            found = "one that is never closed" if fault.unclosed else "text after a closing one"
+            raise DataError(
+                f"{printable(self.file.name)}, line {fault.line:,}: expected quotes around whole "
+                f"values, found {found}. Mend the line, or pass quote=None if quotes are ordinary "
+                "text in this file."
+            )
+        return records, None if fault is None else fault.line
+
+    def _from_records(self, records: list[Record], last: bool) -> Parsed:
+        cells, lines = columns_of(self.file, "line", records, self.layout, last)
+        return tidied(self.file, "line", cells, lines, self.layout)

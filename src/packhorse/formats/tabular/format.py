@@ -1,0 +1,202 @@
+"""The format of tables of text cells: a grid, with the types that a survey finds.
+
+To survey a large table would be to parse it twice. So its types are guessed from its first block,
+and every later cell is held to them. Only if one does not fit is all of it surveyed.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import islice
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from packhorse.errors import DataError
+from packhorse.formats.base import Block, Format, Misfit, Parsed
+from packhorse.formats.tabular.cells import MARKERS, TYPES
+from packhorse.formats.tabular.footer import extra_rows
+from packhorse.formats.tabular.grid import Grid, Hints
+from packhorse.formats.tabular.survey import Options, Survey, Types
+from packhorse.io.file import File
+from packhorse.messages import printable, show
+from packhorse.store.layout import single
+from packhorse.util import checks
+
+_FIRST_BLOCKS = 2
+_EXPECTED = {"int": "a whole number", "float": "a number", "bool": "true or false"}
+
+
+@dataclass(frozen=True)
+class Tabular(Format):
+    """It gives blocks once it is settled."""
+
+    grid: Grid
+    options: Options
+    types: Types | None = field(default=None, repr=False)
+    guessed: bool = field(default=False, repr=False)
+    streamed: bool = field(default=False, repr=False)
+    """Whether a new column, or a fraction among whole numbers, is left for the stream to judge."""
+
+    parallel = True
+
+    @property
+    def unit(self) -> Literal["line", "row"]:
+        return self.grid.unit
+
+    @property
+    def revision(self) -> object:
+        return 2, self.grid.extra
+
+    @property
+    def respelled(self) -> Mapping[str, tuple[str, bool]] | None:
+        return None if self.types is None else self.types.respelled
+
+    def _open(self, file: File, hints: dict[str, Hints]) -> tuple[dict[str, Any], Iterator[Block]]:
+        """The grid's dialect and blocks, without the rows at the end that are no data."""
+        dialect, blocks = self.grid.open(file, hints)
+
+        def trimmed() -> Iterator[Block]:
+            for number, block in enumerate(blocks):
+                if block.done >= file.size and self.grid.extra != "keep":
+                    block = replace(block, parse=partial(self._trimmed, file, block, not number))
+                yield block
+
+        return dialect, trimmed()
+
+    def _trimmed(self, file: File, block: Block, whole: bool) -> Parsed:
+        parsed = block.parse()
+        if not (found := extra_rows(parsed, whole)):
+            return parsed
+        if self.grid.extra is None:
+            row = min(found)
+            first = next(filter(None, parsed.table.slice(row, 1).to_pylist()[0].values()), "")
+            raise DataError(
+                f"{printable(file.name)}, {self.unit} {parsed.lines[row]:,}: the row that begins "
+                f"with {show(first)} {found[row]}, so it is no row of the data. Pass "
+                'extra_rows="drop" to leave such rows out, or extra_rows="keep" if it is data.'
+            )
+        kept = ~np.isin(np.arange(len(parsed.lines)), list(found))
+        counts = parsed.counts + Counter(extra_rows=len(found))
+        return Parsed(parsed.table.filter(kept), parsed.lines[kept], counts)
+
+    def settled(self, files: Sequence[File], columns: tuple[str, ...] | None, sure: bool) -> Format:
+        survey = Survey(self.options, self.unit)
+        found: dict[str, None] = {}
+        named = [name for name in (*self.options.types, *self.options.missing) if name is not None]
+        for file in files:
+            dialect, blocks = self._open(file, {})
+            for block in blocks:
+                cells = block.parse()
+                found |= dict.fromkeys(cells.table.column_names)
+                survey.add(file.name, dialect.get("delimiter", ""), _chosen(cells, columns))
+                if not sure and len(cells.lines):
+                    if (guess := survey.types(False)).firm and found.keys() >= set(named):
+                        return replace(self, types=guess, guessed=True)
+                    sure = True
+        for name in named:
+            checks.has_column(name, found, "It is named in types= or missing=.")
+        return replace(self, types=survey.types(True))
+
+    def begun(self, file: File, columns: tuple[str, ...] | None) -> Format:
+        survey, (dialect, blocks) = Survey(self.options, self.unit), self._open(file, {})
+        for block in islice(blocks, _FIRST_BLOCKS):
+            survey.add(file.name, dialect.get("delimiter", ""), _chosen(block.parse(), columns))
+        return replace(self, types=survey.types(True), streamed=True)
+
+    def dialect(self, file: File) -> dict[str, Any]:
+        dialect = self.grid.open(file, {})[0]
+        readings = self.types.readings if self.types else {}
+        marks = {
+            each.mark
+            for (key, _), each in readings.items()
+            if each and key == dialect.get("delimiter", "")
+        }
+        return dialect | {"decimal": "," if "," in marks else "."}
+
+    def blocks(self, file: File, columns: tuple[str, ...] | None) -> Iterator[Block]:
+        dialect, blocks = self._open(file, self._hints)
+        for block in blocks:
+            parse = partial(self._typed, file, dialect.get("delimiter", ""), block, columns)
+            yield replace(block, parse=parse)
+
+    @cached_property
+    def _hints(self) -> dict[str, Hints]:
+        assert self.types is not None
+        hints: dict[str, Hints] = {}
+        markers = self.options.missing.get(None, MARKERS)
+        for (delimiter, name), reading in self.types.readings.items():
+            if reading and reading.kind in ("int", "float") and name not in self.options.missing:
+                known = hints.setdefault(delimiter, Hints({}, markers, reading.mark))
+                known.types[name] = TYPES[reading.kind]
+        return hints
+
+    def _typed(
+        self, file: File, delimiter: str, block: Block, columns: tuple[str, ...] | None
+    ) -> Parsed:
+        assert self.types is not None
+        parsed = _chosen(block.parse(), columns)
+        arrays = {
+            name: self.options.unmarked(name, self._column(file, delimiter, name, parsed))
+            for name in parsed.table.column_names
+        }
+        return replace(parsed, table=pa.table(arrays), notes=self.types.notes)
+
+    def _column(self, file: File, delimiter: str, name: str, parsed: Parsed) -> pa.Array:
+        assert self.types is not None
+        cells = single(parsed.table[name])
+        if cells.type != pa.large_string() or not len(cells):
+            return cells if len(cells) else pa.nulls(0)
+
+        def place(row: int) -> str:
+            return f"{printable(file.name)}, {self.unit} {parsed.lines[row]:,}, column {show(name)}"
+
+        if (delimiter, name) not in self.types.readings:
+            known = self.types.readings
+            if self.streamed and any(
+                (delimiter, each) in known for each in parsed.table.column_names
+            ):
+                return cells
+            raise Misfit(
+                f"{place(0)}: the first file has no such column, or another delimiter. Name the "
+                "columns to read with columns=, or stream the files apart."
+            )
+        reading = self.types.readings[delimiter, name]
+        cells, markers = self.options.marked(name, cells)
+        if reading is None:
+            filled = pc.indices_nonzero(pc.binary_length(pc.utf8_trim(cells, " ")))
+            if not len(filled):
+                return pa.nulls(len(cells))
+            row, expected = filled[0].as_py(), "nothing"
+        else:
+            # A separator that the first block did not have may be ambiguous.
+            reading = replace(reading, plain=self.guessed and reading.mark == ".")
+            if (values := reading.read(cells, markers)) is not None:
+                return values
+            if self.streamed and reading.kind == "int" and not reading.declared:
+                wider = replace(reading, kind="float", plain=reading.mark == ".")
+                if (values := wider.read(cells, markers)) is not None:
+                    return values
+            row, expected = reading.first_misfit(cells, markers), _EXPECTED[reading.kind]
+        found = f"found {show(cells[row].as_py())}"
+        if self.guessed or reading is None or not reading.declared:
+            raise Misfit(
+                f"{place(row)}: expected {expected}, as in the first rows, {found}. Give the column "
+                f'a type that holds both, as in types={{{show(name)}: "string"}}.'
+            )
+        raise DataError(
+            f"{place(row)}: expected {expected}, {found}. Pass "
+            f'types={{{show(name)}: "string"}} to keep this column as text, or name the value in '
+            "missing=."
+        )
+
+
+def _chosen(parsed: Parsed, columns: tuple[str, ...] | None) -> Parsed:
+    if columns is None:
+        return parsed
+    names = parsed.table.column_names
+    unread = tuple(name for name in names if name not in columns)
+    return replace(parsed, table=parsed.table.drop_columns(list(unread)), unread=unread)

@@ -1,0 +1,183 @@
+"""WebDataset tars: consecutive members with one key are a row. Nothing is unpacked or unpickled."""
+
+import codecs
+import io
+import json
+import tarfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import count, repeat
+from typing import IO, Any, Literal
+
+import numpy as np
+import pyarrow as pa
+
+from packhorse.errors import DataError
+from packhorse.formats.base import Block, Format, Parsed, check_filled
+from packhorse.formats.npy import HEADER_FAULTS
+from packhorse.formats.tar_archive import Archive, Forward
+from packhorse.io import decoding
+from packhorse.io.file import File, streamed, unreadable
+from packhorse.messages import byte_size, described, listing, printable, show
+from packhorse.store.values import to_arrow
+
+KEY = "__key__"
+_KINDS = {
+    **dict.fromkeys(("txt", "text", "transcript"), "text"),
+    **dict.fromkeys(("cls", "cls2", "index", "inx", "id"), "int"),
+    **dict.fromkeys(("json", "jsn"), "json"),
+    "npy": "array",
+}
+
+
+@dataclass(frozen=True)
+class Tar(Format):
+    """A member ``a/b.seg.png`` is the column ``seg.png`` of the row ``a/b``."""
+
+    max_row_bytes: int
+
+    @property
+    def unit(self) -> Literal["row"]:
+        return "row"
+
+    @property
+    def revision(self) -> object:
+        return 2
+
+    def blocks(self, file: File, columns: tuple[str, ...] | None) -> Iterator[Block]:
+        rows: list[dict[str, Any]] = []
+        size = done = 0
+        with streamed(file) as (stream, tell):
+            try:
+                for row in rows_in(file, stream, "r|", self.max_row_bytes, _contents):
+                    rows.append(row)
+                    size += 512 + sum(map(len, row.values()))
+                    if size >= decoding.BLOCK_BYTES:
+                        yield _block(file, rows, done, size, tell(), columns)
+                        rows, size, done = [], 0, done + len(rows)
+            except tarfile.TarError as error:
+                yield _block(file, rows, done, size, tell(), columns)
+                raise unreadable(f"{file.name}, after row {done + len(rows):,},", error) from None
+        yield _block(file, rows, done, size, file.size, columns)
+
+
+def rows_in(
+    file: File,
+    stream: IO[bytes],
+    mode: Literal["r|", "r:"],
+    limit: int,
+    entry: Callable[[Archive, tarfile.TarInfo, str], Any],
+) -> Iterator[dict[str, Any]]:
+    """Each row's key, and what ``entry`` makes of the member of each of its columns."""
+    row: dict[str, Any] = {}
+    size = 0
+    earlier: dict[int, frozenset[str]] = {}
+    forms: dict[tuple[str, ...], frozenset[str]] = {}
+
+    def whole(row: dict[str, Any]) -> dict[str, Any]:
+        """A key may come again for another sample, but not for the rest of the same one."""
+        form = tuple(row)
+        fields = forms.get(form) or forms.setdefault(form, frozenset(form[1:]))
+        before = earlier.setdefault(hash(row[KEY]), fields)
+        if before is not fields and before.isdisjoint(fields):
+            raise DataError(
+                f"{printable(file.name)}: the members of {show(row[KEY])} are not next to each other: "
+                f"{listing(sorted(fields))} comes apart from {listing(sorted(before))}, so each would "
+                "make half a row. Pack the files again in order, with tar --sort=name."
+            )
+        return row
+
+    with Archive(fileobj=Forward(stream) if mode == "r|" else stream) as archive:
+        for member in iter(archive.next, None):
+            folder, slash, name = printable(member.name).removeprefix("./").rpartition("/")
+            stem, _, field = name.partition(".")
+            top = (folder or name).partition("/")[0]
+            special = top == "__MACOSX" or (top.startswith("__") and top.endswith("__"))
+            if not stem or not field or special:
+                continue
+            if member.type != tarfile.REGTYPE and not member.isreg():
+                if not (member.islnk() or member.issym()):
+                    continue
+                raise DataError(
+                    f"{printable(file.name)}, member {show(member.name)} is a link, and has no "
+                    "contents. Pack the files again, with tar --dereference --hard-dereference."
+                )
+            key, field = folder + slash + stem, field.lower()
+            if row.get(KEY) != key:
+                if row:
+                    yield whole(row)
+                row, size = {KEY: key}, 0
+            size += member.size
+            if field in row or size > limit:
+                rule = f"a row may have at most {byte_size(limit)} (max_row_bytes=)"
+                raise DataError(
+                    f"{printable(file.name)}, member {show(member.name)}: "
+                    f"{'its row has that field already' if field in row else rule}."
+                )
+            row[field] = entry(archive, member, field)
+        if archive.is_followed():
+            raise DataError(
+                f"{printable(file.name)}: another archive follows the end of its first, as when tars "
+                "are joined with cat. Read the tars as they were, or join them with tar --concatenate."
+            )
+    if row:
+        yield whole(row)
+
+
+def _contents(archive: Archive, member: tarfile.TarInfo, field: str) -> bytes:
+    return archive.contents(member)
+
+
+def _block(
+    file: File, rows: list[Any], start: int, size: int, done: int, columns: tuple[str, ...] | None
+) -> Block:
+    def apart() -> Iterator[Block]:
+        return (_block(file, [row], start + i, 0, done, columns) for i, row in enumerate(rows))
+
+    return Block(size, done, partial(_parse, file, rows, start, columns), apart)
+
+
+def _parse(file: File, rows: list[Any], start: int, columns: tuple[str, ...] | None) -> Parsed:
+    found = dict.fromkeys(name for row in rows for name in row)
+    check_fields(file.name, rows, len(found if columns is None else columns))
+    arrays = {}
+    for name in found:
+        if columns is None or name in columns:
+            values = list(map(dict.get, rows, repeat(name)))
+            if kind_of(name) != "bytes":
+                values = list(map(value_of, repeat(file), count(start + 1), repeat(name), values))
+            arrays[name] = to_arrow(name, values)
+    lines = np.arange(start + 1, start + 1 + len(rows))
+    return Parsed(pa.table(arrays), lines, unread=tuple(found.keys() - arrays.keys()))
+
+
+def check_fields(place: str, rows: list[dict[str, Any]], fields: int) -> None:
+    """Refuse rows that have few fields in common, as when names differ only after their first dot."""
+    members = sum(map(len, rows))
+    check_filled(place, len(rows), fields, members, 16 * members)
+
+
+def kind_of(name: str) -> str:
+    """What a field is decoded as: "text", "int", "json" or "array"; or else "bytes"."""
+    return _KINDS.get(name.rpartition(".")[2], "bytes")
+
+
+def value_of(file: File, row: int, name: str, data: Any) -> Any:
+    """Text, numbers, JSON and arrays are decoded. All else, media too, stays bytes."""
+    kind = kind_of(name)
+    try:
+        if data is None:
+            return data
+        if kind == "text":
+            return data.removeprefix(codecs.BOM_UTF8).decode()
+        if kind == "int":
+            return int(data)
+        if kind == "array":
+            return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+        return json.loads(data) if kind == "json" else data
+    except (ValueError, RecursionError, MemoryError, *HEADER_FAULTS) as error:
+        raise DataError(
+            f"{printable(file.name)}, row {row:,}, column {show(name)} can't be read: "
+            f"{described(error)}. Mend the row, or leave the column out with columns=."
+        ) from None

@@ -1,0 +1,93 @@
+"""Text files: one row a file, a line, a paragraph, or a piece between separators."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from packhorse.formats.base import Block, Format, Parsed
+from packhorse.formats.parallel_text import check_aligned
+from packhorse.io.decoding import Decoding, Records, chunks_of, decoded, encoding_of, read_records
+from packhorse.io.file import File
+from packhorse.util import checks
+from packhorse.util.arrays import Ints, offsets_of
+
+COLUMN = "text"
+_BLANK_LINE = re.compile(rb"\n[ \t]*\n")
+
+
+@dataclass(frozen=True)
+class Text(Format):
+    """``separator`` is None for whole files. For paragraphs it stands for any blank line."""
+
+    decoding: Decoding
+    separator: bytes | None
+    paragraphs: bool = False
+    blank: Literal["drop", "keep"] | None = field(default=None, repr=False)
+    """What is done with blank lines. None drops them, unless that shifts a parallel text."""
+
+    @property
+    def revision(self) -> object:
+        return (1, self.blank) if self.separator == b"\n" else None
+
+    @property
+    def unit(self) -> Literal["file", "line"]:
+        return "file" if self.separator is None else "line"
+
+    def blocks(self, file: File, columns: tuple[str, ...] | None) -> Iterator[Block]:
+        for name in columns or ():
+            checks.has_column(name, [COLUMN])
+        split: Callable[[bytes], list[bytes]] | None = None
+        if self.separator is not None:
+            split = (
+                _BLANK_LINE.split if self.paragraphs else partial(bytes.split, sep=self.separator)
+            )
+        chunks = chunks_of(file, self.decoding)
+        for block in read_records(file, chunks, self.decoding.max_row_bytes, split):
+            yield Block(block.size, block.done, partial(self._parse, file, block))
+
+    def dialect(self, file: File) -> dict[str, Any]:
+        return {"encoding": encoding_of(file, self.decoding)}
+
+    def _parse(self, file: File, block: Records) -> Parsed:
+        raw = pa.array(block.records, pa.large_binary())
+        lines = np.array([block.line])
+        if self.separator is not None:
+            steps = np.full(len(raw), self.separator.count(b"\n"))
+            if self.separator != b"\n":
+                steps += _line_ends(raw)
+            lines = block.line + offsets_of(steps)[:-1]
+        texts = raw.view(pa.large_string())
+        try:
+            texts.validate(full=True)
+        except pa.ArrowInvalid:
+            for record, line in zip(block.records, lines.tolist(), strict=True):
+                decoded(file, record, line)
+            raise
+        if self.separator is None:
+            return Parsed(pa.table({COLUMN: texts}), lines)
+
+        if self.paragraphs:
+            trimmed = pc.replace_substring_regex(texts, r"^([ \t]*\n)+", "", max_replacements=1)
+            lines += _line_ends(texts) - _line_ends(trimmed)
+            texts = pc.replace_substring_regex(trimmed, r"\n[ \t]*$", "", max_replacements=1)
+        filled = pc.match_substring_regex(texts, r"[^ \t\r\n]").to_numpy(False, writable=True)
+        # What follows the last separator of a file is no document, and neither is a wide gap.
+        blank = ~filled[:-1] if block.done == file.size else ~filled
+        if self.blank == "keep":
+            filled[: len(blank)], blank = True, blank[:0]
+        elif self.separator == b"\n" and self.blank is None and file.remote is None and blank.any():
+            check_aligned(file, self.decoding)
+        counts = Counter(blank_skipped=0 if self.paragraphs else int(blank.sum()))
+        return Parsed(pa.table({COLUMN: texts.filter(filled)}), lines[filled], counts)
+
+
+def _line_ends(texts: pa.Array) -> Ints:
+    counts: Ints = pc.count_substring(texts, "\n").to_numpy()
+    return counts

@@ -1,0 +1,1 @@
+"""Reading bytes: local and remote files, compression, text encodings and digests of contents."""

@@ -1,0 +1,307 @@
+"""The bytes of a file, which may be compressed, or a member of a zip archive.
+
+A member's path is the archive's with its own name after it, as if the archive were a folder.
+"""
+
+import bz2
+import contextlib
+import functools
+import lzma
+import os
+import re
+import shutil
+import stat
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import IO, TYPE_CHECKING, Any
+
+import pyarrow as pa
+from isal import igzip, isal_zlib
+
+from packhorse.errors import DataError
+from packhorse.io.remote.reader import Reader
+from packhorse.messages import printable
+from packhorse.util.hashing import digest_bytes
+
+if TYPE_CHECKING:
+    from packhorse.io.remote.client import Remote
+
+COMPRESSIONS = {
+    ".gz": "gzip",
+    ".tgz": "gzip",
+    ".bz2": "bz2",
+    ".xz": "xz",
+    ".zst": "zstd",
+    ".zstd": "zstd",
+}
+_DECOMPRESSORS: dict[str | None, Callable[[IO[bytes]], Any]] = {
+    None: contextlib.nullcontext,
+    "gzip": igzip.open,
+    "bz2": bz2.open,
+    "xz": lzma.open,
+    "zstd": lambda raw: pa.CompressedInputStream(raw, "zstd"),
+}
+_FAULTS: tuple[Any, ...] = (
+    OSError,
+    EOFError,
+    zlib.error,
+    isal_zlib.error,
+    lzma.LZMAError,
+    zipfile.BadZipFile,
+    pa.ArrowException,
+)
+_ARCHIVE = re.compile(r"\.zip(?=[/\\])", re.IGNORECASE)
+_UNPACKED_BYTES = 256 << 20
+_STRETCH, _STRETCHES = 4096, 8
+_UTF8_NAME, _ENCRYPTED = 0x800, 0x1
+
+
+@dataclass(frozen=True)
+class File:
+    """A file as it was when it was found. With a ``span``, the part of it that is one shard.
+
+    For a remote one, ``modified`` is its version, or None if it can't change. ``member`` is the name
+    and the archive's size for one that is in a remote archive.
+
+    ``touched`` is when a local file's inode last changed. No program can set that back, but a change
+    of owner or permissions moves it too. ``seen`` has a sample of its bytes, once one is taken.
+    ``checksum`` is the one that a local zip archive lists for it. ``partition`` has the columns
+    that the names of its folders give to all its rows.
+    """
+
+    name: str
+    size: int
+    modified: int | str | None
+    real: str
+    span: tuple[int, int] | None = None
+    url: str = field(default="", repr=False)
+    remote: "Remote | None" = field(default=None, repr=False, compare=False)
+    member: tuple[str, int] | None = None
+    touched: int = field(default=0, repr=False)
+    inode: int = field(default=0, repr=False)
+    checksum: int = field(default=0, repr=False)
+    partition: tuple[tuple[str, pa.Scalar], ...] = field(default=(), repr=False, compare=False)
+    seen: list[str] = field(default_factory=list, repr=False, compare=False)
+    stated: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    """What a server or a card says of it: options of ``ph.read``, and its ``compression``."""
+    coded: bool = field(default=False, repr=False)
+    """Whether its server sends it with a Content-Encoding."""
+    keep: bool = field(default=False, repr=False, compare=False)
+    """Whether it is part of a stream, whose first bytes are read more than once."""
+
+    @property
+    def compression(self) -> str | None:
+        """The compression that the name's ending stands for, or else that the server states."""
+        ending = os.path.splitext(self.name)[1].lower()
+        return COMPRESSIONS.get(ending, self.stated.get("compression"))
+
+
+class _Archive:
+    def __init__(self, path: str, modified: int, touched: int) -> None:
+        self.modified, self.touched = modified, touched
+        self.zip = zipfile.ZipFile(path)
+        self.members: dict[str, zipfile.ZipInfo] = {}
+        for member in self.zip.infolist():
+            name = member.filename
+            if not member.flag_bits & _UTF8_NAME:  # macOS writes UTF-8 and does not say so.
+                with contextlib.suppress(UnicodeError):
+                    name = name.encode("cp437").decode()
+            if not name.endswith(("/", "\\")):
+                name = os.path.normpath("/" + name.replace("\\", "/")).lstrip("/\\")
+                if self.members.setdefault(name, member) is not member:
+                    raise zipfile.BadZipFile(f"it holds {name} twice")
+
+
+@functools.lru_cache(maxsize=8)
+def _archive_at(path: str, modified: int, touched: int, size: int, process: int) -> _Archive:
+    return _Archive(path, modified, touched)
+
+
+def _archive(path: str) -> _Archive:
+    found = os.stat(path)
+    return _archive_at(path, found.st_mtime_ns, found.st_ctime_ns, found.st_size, os.getpid())
+
+
+def _member(path: str) -> tuple[_Archive, zipfile.ZipInfo] | None:
+    for match in _ARCHIVE.finditer(path):
+        if os.path.isfile(path[: match.end()]):
+            archive = _archive(os.path.abspath(path[: match.end()]))
+            member = archive.members.get(os.path.normpath(path[match.end() + 1 :]))
+            if member is None:
+                raise FileNotFoundError("the archive has no such file")
+            if member.flag_bits & _ENCRYPTED:
+                raise PermissionError("the archive needs a password, so unpack it first")
+            return archive, member
+    return None
+
+
+def members_of(path: str) -> list[str]:
+    """The names of the files in a zip archive."""
+    with reading(path):
+        return list(_archive(os.path.abspath(path)).members)
+
+
+def exists(path: str) -> bool:
+    """Whether a path names a file, in an archive or not."""
+    try:
+        return os.path.lexists(path) or _member(path) is not None
+    except _FAULTS:
+        return False
+
+
+def find(name: str) -> File:
+    """A file as it is now."""
+    with reading(name):
+        if (within := _member(name)) is not None:
+            archive, member = within
+            file = File(name, member.file_size, archive.modified, os.path.abspath(name))
+            return replace(file, touched=archive.touched, checksum=member.CRC)
+        found = os.stat(name)
+    if not stat.S_ISREG(found.st_mode):
+        raise DataError(f"{printable(name)} is not a regular file. Save its contents to one.")
+    return as_file(name, found)
+
+
+def as_file(name: str, found: os.stat_result) -> File:
+    """A local file of which the system has said so."""
+    real, touched = os.path.abspath(name), found.st_ctime_ns
+    return File(name, found.st_size, found.st_mtime_ns, real, touched=touched, inode=found.st_ino)
+
+
+def sample_of(file: File, stretches: int = _STRETCHES, whole: int = 0) -> str:
+    """A digest of evenly spaced stretches of 4 kB, or of all bytes if they are at most ``whole``."""
+    with reading(file.name), open_raw(file, None) as raw:
+        if file.size <= max(whole, 2 * stretches * _STRETCH):
+            return digest_bytes(raw.read(file.size))
+        pieces = []
+        for number in range(stretches):
+            raw.seek((file.size - _STRETCH) * number // (stretches - 1))
+            pieces.append(raw.read(_STRETCH))
+    return digest_bytes(b"".join(pieces))
+
+
+def has_changed(file: File, now: tuple[int, object, int], *, sample: bool) -> bool:
+    """Whether a file that ``now`` has this size, ``modified`` and ``touched`` has other bytes.
+
+    With ``sample``, one is kept that tells a later rewrite, which keeps size and time, from a chmod.
+    """
+    if now[:2] != (file.size, file.modified):
+        return True
+    if now[2] != file.touched and file.seen:
+        return sample_of(file) != file.seen[0]
+    if sample and not file.seen and file.inode:  # Seeking in a zip's member would unpack it.
+        with contextlib.suppress(DataError):
+            file.seen.append(sample_of(file))
+    return False
+
+
+def check_unchanged(file: File, *, sample: bool = False) -> None:
+    """Refuse a file that is no longer as it was found."""
+    now = find(file.real)
+    if has_changed(file, (now.size, now.modified, now.touched), sample=sample):
+        raise DataError(
+            f"{printable(file.name)} has changed since ph.read() found it. "
+            "Wait until it is complete, then read it again."
+        )
+
+
+def open_local(path: str) -> IO[bytes]:
+    """A file's bytes as they are."""
+    within = _member(path)
+    try:
+        return open(path, "rb") if within is None else within[0].zip.open(within[1])
+    except NotImplementedError as error:
+        raise OSError(f"{error}, so unpack it first") from None
+
+
+def open_raw(file: File, stop: int | None = 2**62) -> IO[bytes]:
+    """The same for any file. A remote one is read ahead up to ``stop``, or with None not at all."""
+    if file.remote is None:
+        return open_local(file.real)
+    size = file.size if file.member is None else file.member[1]
+    version = None if file.modified is None else str(file.modified)
+    fetch = functools.partial(
+        file.remote.fetch, file.url, size, version, coded=file.coded, keep=file.keep
+    )
+    if file.member is not None:
+        archive = zipfile.ZipFile(raw := Reader(fetch, size, None))
+        info, member = archive.getinfo(file.member[0]), archive.open(file.member[0])
+        raw.stop = min(raw.tell() + info.compress_size, size)
+        return member
+    return Reader(fetch, size, stop and min(stop, size))  # type: ignore[return-value]
+
+
+def head_of(file: File) -> bytes:
+    """A file's first bytes as they are."""
+    with reading(file.name), open_raw(file, None) as raw:
+        return raw.read(4096)
+
+
+@contextlib.contextmanager
+def streamed(file: File) -> Iterator[tuple[IO[bytes], Callable[[], int]]]:
+    """A file's contents, and a function that tells how much of it, as it lies, has been read.
+
+    Of a span of bytes, the contents are the lines that begin in it.
+    """
+    with reading(file.name), open_raw(file, 2**62 if file.span is None else file.span[1]) as raw:
+        if file.span is not None:
+            yield _Lines(raw, *file.span), raw.tell  # type: ignore[misc]
+            return
+        with _DECOMPRESSORS[file.compression](raw) as stream:
+            yield stream, raw.tell
+
+
+class _Lines:
+    def __init__(self, raw: IO[bytes], start: int, stop: int) -> None:
+        self._raw, self._stop, self._open = raw, stop, False
+        raw.seek(max(0, start - 1))
+        while start and raw.tell() < stop and (data := raw.read(1 << 16)):
+            if (end := data.find(b"\n")) >= 0:
+                raw.seek(end + 1 - len(data), os.SEEK_CUR)
+                break
+
+    def read(self, size: int) -> bytes:
+        room = self._stop - self._raw.tell()
+        if room > 0:
+            data = self._raw.read(min(size, room))
+        else:  # Only to finish the last line.
+            data = b"".join(self._raw.read(min(size, 1 << 16) * self._open).partition(b"\n")[:2])
+        self._open = bool(data) and not data.endswith(b"\n")
+        return data
+
+
+@contextlib.contextmanager
+def seekable(file: File, *, ahead: bool = False) -> Iterator[str | IO[bytes]]:
+    """A file's contents for a reader that seeks: its path, or something open.
+
+    A compressed one is unpacked into memory, or if it is large into a temporary file.
+    """
+    with reading(file.name):
+        if file.compression is None and file.remote is None and os.path.isfile(file.real):
+            yield file.real
+        elif file.compression is None and file.remote is not None and file.member is None:
+            yield open_raw(file, file.size if ahead else None)
+        else:
+            with tempfile.SpooledTemporaryFile(_UNPACKED_BYTES) as copy:
+                with streamed(replace(file, span=None)) as (stream, _):
+                    shutil.copyfileobj(stream, copy)
+                copy.seek(0)
+                yield copy
+
+
+@contextlib.contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Turn a refusal by the system or a decoder into an error that names the file."""
+    try:
+        yield
+    except _FAULTS as error:
+        raise unreadable(name, error) from None
+
+
+def unreadable(name: str, error: Exception) -> DataError:
+    """The error for a file that the system or a decoder has refused."""
+    cause = getattr(error, "strerror", None) or str(error).strip().rstrip(".")
+    return DataError(f"{printable(name)} can't be read: {printable(cause)}.")

@@ -1,0 +1,127 @@
+"""Requests over HTTP, to a web server or to the Hub, whose answers keep their headers.
+
+fsspec returns only an answer's bytes, and limits the time of a whole request, not of a stall.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+
+from packhorse.io.remote.faults import asked_wait
+
+PINNED = re.compile(r"hf://(datasets/[^/@]+/[^/@]+)@([0-9a-f]{40})/(.+)", re.DOTALL)
+_RANGE = re.compile(r"bytes[ =](\d+)-(\d+)/(\d+|\*)")
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a server has sent. ``url`` is where any redirects have led."""
+
+    status: int
+    headers: Mapping[str, str]
+    body: bytes = b""
+    url: str = ""
+
+    @property
+    def span(self) -> tuple[int, int] | None:
+        """The start and the stop of the bytes, if it says which they are."""
+        match = _RANGE.fullmatch(self.headers.get("Content-Range", ""))
+        return (int(match[1]), int(match[2]) + 1) if match else None
+
+    @property
+    def size(self) -> int | None:
+        """The length of the whole object, if it says."""
+        whole = self.headers.get("Content-Length", "") if self.status == 200 else ""
+        text = self.headers.get("Content-Range", whole).rpartition("/")[2]
+        return int(text) if text.isdecimal() else None
+
+    @property
+    def coding(self) -> str:
+        """The compression that its bytes have on top of their own format."""
+        return self.headers.get("Content-Encoding", "").lower().replace("identity", "")
+
+
+def is_web(url: str) -> bool:
+    """Whether a URL is a web server's."""
+    return url.lower().startswith(("http://", "https://"))
+
+
+def range_headers(start: int, stop: int) -> dict[str, str]:
+    """A range counts the bytes of whatever encoding the server chooses, so it is given no choice."""
+    return {"Accept-Encoding": "identity", "Range": f"bytes={start}-{stop - 1}"}
+
+
+def web_request(
+    system: Any,
+    method: str,
+    url: str,
+    headers: dict[str, str],
+    check_length: Callable[[int], None] | None = None,
+    decode: bool = False,
+) -> Answer:
+    """Make a request in the session of fsspec's file system.
+
+    The body is read only with ``check_length``, which is told its length as soon as that is known.
+    """
+    from fsspec.asyn import sync  # type: ignore[import-untyped]
+
+    own = {k: v for k, v in system.kwargs.get("headers", {}).items() if k.title() not in headers}
+    options = {"allow_redirects": True, **system.kwargs, "headers": own | headers}
+
+    async def request() -> Answer:
+        session, chunks, length = await system.set_session(), [], 0
+        async with session.request(
+            method, system.encode_url(url), **options | {"auto_decompress": decode}
+        ) as response:
+            if response.status != 416 or check_length is not None:  # An empty file has no range.
+                response.raise_for_status()
+            if response.status not in (200, 203, 206, 416):
+                raise OSError(f"it answered with the status {response.status}, and no file")
+            if check_length is not None:
+                check_length(response.content_length or 0)
+                async for chunk in response.content.iter_any():
+                    chunks.append(chunk)
+                    check_length(length := length + len(chunk))
+            status = 200 if response.status == 203 else response.status
+            return Answer(status, response.headers, b"".join(chunks), str(response.url))
+
+    answer: Answer = sync(system.loop, request)
+    return answer
+
+
+def web_facts(system: Any, url: str) -> dict[str, Any]:
+    """What a web server says of a file, in the form of fsspec's ``info``."""
+    try:
+        answer = web_request(system, "HEAD", url, {"Accept-Encoding": "identity"})
+    except Exception as error:  # A signed URL, for one, allows only GET.
+        if asked_wait(error) is not None:
+            raise
+        answer = None
+    if answer is None or answer.size is None:
+        answer = web_request(system, "GET", url, range_headers(0, 1))
+    versions = {name: answer.headers.get(name) for name in ("ETag", "Last-Modified")}
+    return {"type": "file", "size": answer.size, "answer": answer, **versions}
+
+
+def hub_request(options: Mapping[str, Any], timeout: float, path: str, **more: str) -> Any:
+    """The response of the Hub's own client, for a path on the Hub or for a link that it has given."""
+    from huggingface_hub import constants, get_session
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+    endpoint = (options.get("endpoint") or constants.ENDPOINT).rstrip("/")
+    headers = build_hf_headers(token=options.get("token")) | more
+    url = path if is_web(path) else f"{endpoint}/{path}"
+    response = get_session().get(url, headers=headers, timeout=timeout)
+    hf_raise_for_status(response)
+    return response
+
+
+def hub_file(options: Mapping[str, Any], timeout: float, url: str, **more: str) -> Answer:
+    """Fetch a file at a commit. The Hub's file system would read ahead, and throw that away."""
+    match = PINNED.fullmatch(url)
+    assert match is not None
+    path = f"{match[1]}/resolve/{match[2]}/{quote(match[3])}"
+    response = hub_request(options, timeout, path, **more)
+    return Answer(response.status_code, response.headers, response.content)

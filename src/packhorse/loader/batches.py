@@ -1,0 +1,160 @@
+"""The job of a Loader's workers: a planned batch to arrays, around rows that fail if asked to."""
+
+import contextlib
+import time
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from packhorse.collate.base import Collated
+from packhorse.errors import is_rows_fault
+from packhorse.loader.schedule import Task
+from packhorse.messages import described, listing
+from packhorse.pipeline import Pipeline
+from packhorse.plan.keys import derive
+from packhorse.plan.plan import Plan
+from packhorse.sources.base import Source
+from packhorse.sources.cut import Unopened
+from packhorse.sources.visit import Trace
+from packhorse.workers.job import Job
+
+_MODELS = 32
+"""How many rows are tried as the model for a filler."""
+
+
+@dataclass(frozen=True)
+class Batches(Job):
+    """With ``skip``, a row that fails is left out of its batch, and no other batch changes."""
+
+    pipeline: Pipeline
+    skip: bool
+    known: dict[int, Source] | None = None
+    """For a stream, the datasets that its rows refer to."""
+
+    @property
+    def user_code(self) -> bool:
+        return self.pipeline.batch_code
+
+    def __call__(self, item: Task, trace: Trace) -> Collated:
+        if not self.generators or not trace.alone:
+            return self._made(item, trace)
+        key = derive(self.pipeline.order.seed, "own", item.epoch, *item.plan.draws[:1].tolist())
+        return self.generators.seeded(key, partial(self._made, item, trace))
+
+    def _made(self, item: Task, trace: Trace) -> Collated:
+        if self.known is not None:
+            # A slot whose lane has ended is made elsewhere, if it turns out to be needed.
+            return Collated(None) if item.root is None else self._over(item)._made(item, trace)
+        began, trace.lent, trace.needs_image = time.perf_counter(), item.lent, item.needs_image
+        try:
+            if self.skip:
+                collated = self._around_failures(item, trace)
+            else:
+                collated = self.pipeline.make(item.plan, item.epoch, trace, item.model)
+        except Exception as error:
+            error.add_note(f"While making step {item.step:,} of epoch {item.epoch:,}.")
+            raise
+        finally:
+            trace.lent, trace.apart = None, False
+        collated.seconds = time.perf_counter() - began
+        if trace.times:
+            collated.times, trace.times = trace.times, {}
+        return collated
+
+    def _over(self, item: Task) -> "Batches":
+        """The job for some rows of a stream. The latest is kept, as many batches share them."""
+        latest, root = vars(self).get("_latest"), item.root
+        if latest is None or latest[0] is not root:
+            from packhorse.streams.steady import steadied  # Only a stream's workers need PyArrow.
+
+            root.bind(self.known)
+            template, own = self.pipeline.source, self.pipeline.collator.user_code
+            source = template.rebased(root) if own else steadied(template, root, item.late)
+            pipeline = replace(self.pipeline, source=source)
+            latest = vars(self)["_latest"] = root, Batches(pipeline, self.skip)
+        return latest[1]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Batches, (self.pipeline, self.skip, self.known)
+
+    def _around_failures(self, item: Task, trace: Trace) -> Collated:
+        plan, epoch = item.plan, item.epoch
+        skipped: dict[int, str] = {}
+        while len(plan.rows):
+            trace.mark[0] = -1
+            try:
+                collated = self.pipeline.make(plan, epoch, trace)
+                break
+            except Exception as error:
+                if not is_rows_fault(error):
+                    raise
+                draw = int(trace.mark[0])
+                failed = {draw: error} if draw in plan.draws else self._failing(plan, epoch, trace)
+                if not failed:
+                    error.add_note(
+                        'No row fails by itself, so on_error="skip" has none to leave out.'
+                    )
+                    raise
+                if skipped and not trace.apart and self._by_chance(plan, draw, epoch, trace):
+                    # Each row would inherit the random numbers that the one before it failed on.
+                    trace.apart = True
+                    continue
+            for draw, cause in failed.items():
+                whole = isinstance(cause, Unopened)
+                skipped[draw] = (
+                    str(cause) if whole else f"{self._place(plan, draw)}: {described(cause)}"
+                )
+            plan = plan.without(failed)
+        else:
+            if item.narrowed:
+                collated = Collated(None, wants_filler=True)
+            else:
+                collated = self._filler(plan, epoch, trace, item.model)
+        collated.skipped = skipped or None
+        return collated
+
+    def _by_chance(self, plan: Plan, draw: int, epoch: int, trace: Trace) -> bool:
+        """Whether a draw that has failed in its batch passes by itself."""
+        return draw in plan.draws and not self._failing(plan.only(plan.draws == draw), epoch, trace)
+
+    def _failing(self, plan: Plan, epoch: int, trace: Trace) -> dict[int, Exception]:
+        """The draws that fail by themselves."""
+        failed = {}
+        for draw in np.unique(plan.draws).tolist():
+            try:
+                self.pipeline.make(plan.only(plan.draws == draw), epoch, trace)
+            except Exception as error:
+                if not is_rows_fault(error):
+                    raise
+                failed[draw] = error
+        return failed
+
+    def _filler(self, empty: Plan, epoch: int, trace: Trace, first: int) -> Collated:
+        rows = len(self.pipeline.source)
+        *others, last = dict.fromkeys([first, *range(0, rows, -(-rows // _MODELS))])
+        for model in others:
+            with contextlib.suppress(Exception):
+                return self.pipeline.make(empty, epoch, trace, model)
+        return self.pipeline.make(empty, epoch, trace, last)
+
+    def _place(self, plan: Plan, draw: int) -> str:
+        return self.pipeline.source.place(int(plan.rows[np.argmax(plan.draws == draw)]))
+
+    def where(self, item: Task, draw: int) -> str:
+        if self.known is not None:
+            return self._over(item).where(item, draw)
+        plan, step = item.plan, f"step {item.step:,} of epoch {item.epoch:,}"
+        if draw in plan.draws:
+            return f"{self._place(plan, draw)}, in {step}"
+        return f"Rows {listing(self.pipeline.source.numbers(plan.rows).tolist())}, in {step}"
+
+    def ends_epoch(self, item: Task) -> bool:
+        return item.last
+
+    def has_holes(self, result: Collated) -> bool:
+        return bool(result.skipped)
+
+    def essence(self, result: Collated) -> Any:
+        return result.values

@@ -1,0 +1,127 @@
+"""From collated arrays to the batch that the caller gets."""
+
+import contextlib
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import numpy as np
+
+from packhorse.collate.base import Collated
+from packhorse.collate.batch import Facts, carrier, map_leaves
+from packhorse.errors import PipelineError, require
+from packhorse.loader.device import mover_for
+from packhorse.loader.schedule import Task
+from packhorse.pipeline import Pipeline
+
+
+class Delivery:
+    """Turns arrays into tensors without a copy, moves them, and attaches the facts."""
+
+    def __init__(self, pipeline: Pipeline, tensors: str, device: Any) -> None:
+        self._kind = pipeline.collator.kind
+        self._source = pipeline.source
+        self._selected = bool(pipeline.source.numbering)
+        self._model = pipeline.source.vocabulary.model
+        self._arguments = pipeline, tensors, device
+        self._from_numpy = None
+        if tensors == "torch":
+            self._from_numpy = require("torch", "A Loader", ', or pass tensors="numpy"').from_numpy
+        elif device is not None:
+            raise PipelineError(
+                'NumPy arrays have no device. Leave out device= or tensors="numpy".'
+            )
+        self._mover = None if device is None else mover_for(device)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Delivery, self._arguments
+
+    def one(self, task: Task, collated: Collated) -> Any:
+        """One batch."""
+        values = self._convert(collated.values)
+        return self._finish(
+            task, collated, values if self._mover is None else self._mover.move(values)
+        )
+
+    def all(
+        self, made: Iterator[tuple[Task, Collated]]
+    ) -> Generator[tuple[Task, Collated, Any], None, None]:
+        """Each task with what was made for it, and its batch."""
+        if self._mover is None:
+            for task, collated in made:
+                yield task, collated, self._finish(task, collated, self._convert(collated.values))
+        else:
+            converted = ((task, each, self._convert(each.values)) for task, each in made)
+            for task, collated, values in self._mover.stream(converted):
+                yield task, collated, self._finish(task, collated, values)
+
+    def _convert(self, values: Any) -> Any:
+        if self._from_numpy is None:
+            return map_leaves(_as_array, values) if self._source.user_code else values
+        if type(values) is not dict:
+            return map_leaves(self._leaf, values)
+        batch, array, tensor = self._kind(values), None, None
+        for name, value in values.items():
+            kind = type(value)
+            if kind is np.ndarray:
+                if value is not array:
+                    try:
+                        array, tensor = value, self._from_numpy(value)
+                    except (TypeError, ValueError):
+                        array, tensor = value, self._leaf(value)
+                batch[name] = tensor
+            elif kind is not int and kind is not bool:
+                batch[name] = map_leaves(self._leaf, value)
+        return batch
+
+    def _leaf(self, value: Any) -> Any:
+        if not isinstance(value, np.ndarray):
+            return value
+        assert self._from_numpy is not None
+        try:
+            return self._from_numpy(value)
+        except TypeError:  # Text, dates and objects have no tensor type.
+            return value
+        except ValueError:  # Its strides are negative, or its bytes are in another order.
+            return self._from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
+
+    def _finish(self, task: Task, collated: Collated, values: Any) -> Any:
+        batch = values
+        if not isinstance(values, Facts):
+            batch = self._kind(values) if type(values) is dict else carrier(values)
+        plan = task.plan.without(collated.skipped) if collated.skipped else task.plan
+        facts: dict[str, Any] = {
+            "rows": self._source.numbers(plan.rows) if self._selected else plan.rows.copy(),
+            "epoch": task.epoch,
+            "step": task.step,
+            "filler": not len(plan.rows),
+            "_lengths": collated.lengths,
+            "_draws": plan.draws,
+            "_model": self._model,
+            "_from_numpy": self._from_numpy,
+            "_step_targets": task.targets,
+        }
+        if collated.dummy_image:
+            facts["dummy_image"] = True
+        if task.root is not None:
+            facts |= {"rows": task.root.numbers(plan.rows), "sources": task.root.sources(plan.rows)}
+        if isinstance(batch, Facts):
+            batch.__dict__ = facts
+        else:
+            _attach(batch, facts)
+        return batch
+
+
+def _as_array(value: Any) -> Any:
+    """A tensor as an array, where NumPy has its type."""
+    with contextlib.suppress(TypeError, RuntimeError):
+        return value.numpy() if hasattr(value, "detach") else value
+    return value
+
+
+def _attach(batch: Any, facts: dict[str, Any]) -> None:
+    """Give the facts to an object of another class, as far as it takes them and has none of its own."""
+    facts["step_targets"] = facts["_step_targets"]
+    for name, value in facts.items():
+        if not name.startswith("_") and value is not None and not hasattr(batch, name):
+            with contextlib.suppress(AttributeError, TypeError):
+                object.__setattr__(batch, name, value)

@@ -1,0 +1,478 @@
+"""The Loader: deals a pipeline's batches to one rank, and owns the cursor."""
+
+import copy
+import time
+import weakref
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal, NoReturn, Self
+
+from packhorse.errors import DataError, PipelineError, warn
+from packhorse.loader.deliver import Delivery
+from packhorse.loader.feed import Feed
+from packhorse.loader.kinds import kind_of
+from packhorse.loader.peeks import call_site
+from packhorse.loader.position import Loop, Position
+from packhorse.loader.rank_config import Seat
+from packhorse.loader.rank_sync import Agreement
+from packhorse.loader.ranks import place_in
+from packhorse.loader.replay import note_first_epoch
+from packhorse.loader.schedule import Schedule, Task
+from packhorse.loader.skips import Skips
+from packhorse.loader.stats import Stats, Tally
+from packhorse.loader.view import Described
+from packhorse.messages import printable, show
+from packhorse.pipeline import Pipeline
+from packhorse.plan.deal import Cursor
+from packhorse.sources.visit import Trace
+from packhorse.sources.watch import Watch
+from packhorse.util import checks
+from packhorse.workers.runner import PREFETCH_BYTES, Executor, Settings, Workers
+
+
+class Loader:
+    """Gives one rank its batches, an epoch for each loop, and resumes exactly.
+
+    The rank and the world size come from the process group or the environment unless they are
+    given, or come from ``group``: a DeviceMesh, or the process group of the data-parallel ranks.
+    ``accumulate`` is the number of batches to an optimiser step. Workers, prefetch (in bytes)
+    and device never change a batch; by default, workers are started only where they are seen to win.
+
+    >>> import packhorse as ph
+    >>> loader = ph.Loader(ph.from_dict({"x": range(5)}).batch(2), tensors="numpy")
+    >>> [batch["x"].tolist() for batch in loader], loader.epoch
+    ([[0, 1], [2, 3], [4]], 1)
+    """
+
+    def __init__(
+        self,
+        batches: Described,
+        *,
+        workers: Workers = "auto",
+        executor: Executor = "auto",
+        prefetch: int = PREFETCH_BYTES,
+        rank: int | None = None,
+        world_size: int | None = None,
+        accumulate: int = 1,
+        epoch: int | None = None,
+        device: Any = None,
+        tensors: Literal["torch", "numpy"] = "torch",
+        on_error: Literal["raise", "skip"] = "raise",
+        max_skipped: int = 100,
+        timeout: float | None = None,
+        group: Any = None,
+        check_ranks: bool = True,
+    ) -> None:
+        if not isinstance(batches, Described):
+            raise PipelineError(
+                f"A Loader takes a Packhorse dataset, found {show(batches)}. Begin with ph.read(), "
+                "ph.from_dict(), or ph.from_dataset() for a dataset of your own."
+            )
+        checks.one_of("tensors", tensors, ("torch", "numpy"))
+        self._pipeline = batches._pipeline
+        members = None
+        if group is not None:
+            if rank is not None or world_size is not None:
+                raise PipelineError("group= gives the rank, so leave out rank= and world_size=.")
+            rank, world_size, members = place_in(group)
+        alone = world_size == 1 and group is None
+        self._meeting = Agreement(members) if check_ranks and not alone else None
+        self._seat = Seat.of(rank, world_size, accumulate)
+        self._may_replay = epoch is None and self._pipeline.order.shuffled
+        checks.one_of("on_error", on_error, ("raise", "skip"))
+        settings, skip = Settings(workers, executor, prefetch, timeout), on_error == "skip"
+        budget = checks.whole("max_skipped", max_skipped, least=0)
+        self._tensors, self._device = tensors, device
+        self._begin(checks.whole("epoch", epoch or 0, least=0), (settings, skip, budget))
+
+    def _begin(self, epoch: int, options: tuple[Settings, bool, int]) -> None:
+        """Stand at the beginning of an epoch, with nothing handed over."""
+        pipeline = self._pipeline
+        self._position = Position(epoch, pipeline.order.shuffled or pipeline.may_draw)
+        self._origin = self._position.start
+        self._kind = kind_of(pipeline, options)
+        self._lanes: int | None = None
+        self._feed = Feed(self._kind.runner(), Delivery(pipeline, self._tensors, self._device))
+        self._tally = Tally(options[2])
+        self._known_schedule: Schedule | None = None
+        self._counted = False
+        self._skips = Skips()
+
+    @property
+    def _schedule(self) -> Schedule:
+        rank, world_size = self._seat.found()
+        known = self._known_schedule
+        if known is None or (known.rank, known.world_size) != (rank, world_size):
+            place = rank, world_size, self._seat.accumulate
+            known = self._known_schedule = self._kind.schedule(place, self._lanes)
+            self._tell_skips()
+        return known
+
+    @property
+    def _epoch_origin(self) -> Cursor:
+        """Where this run entered the current epoch, which decides how its steps are numbered."""
+        return self._origin if self._origin.epoch == self.epoch else Cursor(self.epoch)
+
+    @property
+    def epoch(self) -> int:
+        """The current epoch, from 0. Handing over an epoch's last batch moves it on."""
+        return self._position.start.epoch
+
+    @property
+    def step(self) -> int:
+        """The number, within the epoch, of the step after the last one handed over."""
+        return self._schedule.step(self._position.now)
+
+    def __len__(self) -> int:
+        """The full number of steps in the current epoch, or after a ``break`` in the next loop.
+
+        It is the same on every rank.
+        """
+        origin = self._position.next_loop or self._epoch_origin
+        steps, self._counted = self._schedule.steps(origin), True
+        return steps
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        """One epoch, from its beginning or from a position that was loaded.
+
+        After a loop that was left early, it is the next epoch. ``next(iter(loader))`` is a peek.
+        """
+        return self._loop(Loop(call_site()), None)
+
+    def take(self, steps: int) -> Iterator[Any]:
+        """So many batches, going on from the last one handed over, and across epochs."""
+        steps = checks.whole("steps", steps, least=0)
+        return self._loop(Loop(), steps) if steps else iter(())
+
+    def _loop(self, loop: Loop, steps: int | None) -> Iterator[Any]:
+        """One epoch, or so many steps. Leaving it early, or an error, ends the workers."""
+        position, tally, feed, clock = self._position, self._tally, self._feed, time.perf_counter
+        began, schedule, going_on = clock(), self._schedule, steps is not None
+        files, moves, skips = Watch(self._pipeline.source), position.moves, self._skips
+        handed, stretch, done, skipping = 0, None, False, self._kind.options[1]
+        cursor = position.begin(loop)
+        try:
+            if cursor.unit + cursor.units == 0 and not loop.quiet:
+                self._origin = Cursor(cursor.epoch)
+            skips.begin(cursor.epoch)
+            if self._meeting is not None:
+                self._meeting.on_pipeline(
+                    lambda: self._pipeline_facts(schedule) | schedule.sampled()
+                )
+            batches, expected = feed.open(loop, schedule, cursor), schedule.step(cursor)
+            while not done:
+                made = next(batches, None)
+                if made is None:
+                    feed.close()
+                    cursor = position.now if handed or not loop.quiet else cursor
+                    self._end_empty(cursor, going_on)
+                    if not loop.quiet:
+                        position.finish(cursor.epoch)
+                    done = not going_on
+                    batches, expected = feed.open(loop, schedule, position.now), 0
+                    continue
+                task, collated, batch = made
+                if task.stretch is not stretch:
+                    stretch = task.stretch
+                    tally.leave_out(task.epoch, schedule.left_out(stretch))
+                passed = False
+                if skips:
+                    passed = skips.has(schedule, task.epoch, task.step)
+                    tally.skipped_steps += max(0, task.step - expected) + passed
+                expected = 0 if task.last else task.step + 1
+                if passed:
+                    position.advance(loop, task)
+                    feed.latest, done = task, task.last and not going_on
+                    continue
+                steps = None if steps is None else steps - 1
+                if steps == 0 or task.last:
+                    files.check_all()
+                    feed.runner.change(thorough=True)
+                    done = not steps
+                if skipping and task.targets is not None:
+                    batch._step_targets = schedule.targets_left(task, collated.skipped or ())
+                tally.count(task, collated)
+                handed += 1
+                position.advance(loop, task)
+                feed.latest = feed.handed = task
+                feed.holes = collated.skipped or ()
+                if done:
+                    # A trainer that counts steps leaves an epoch of one batch as a look does.
+                    if handed == 1 and not going_on and self._counted and not loop.quiet:
+                        position.keep(loop, task)
+                    position.end(loop)
+
+                ended = clock()
+                tally.batches += 1
+                tally.waited += ended - began
+                yield batch
+                began = clock()
+                tally.stepped += began - ended
+
+                del made, collated, batch
+                if handed == 1 and position.moves == moves:
+                    position.keep(loop, task)
+                    self._under_way(task, going_on)
+                if began > files.due:
+                    files.check()
+                if (feed.reader is not loop or position.moves != moves) and not done:
+                    batches = feed.open(loop, schedule, self._own_cursor(task, moves, going_on))
+        except BaseException:
+            if feed.reader is loop and not done:
+                feed.close()
+            raise
+        finally:
+            position.end(loop)
+
+    def _under_way(self, task: Task, going_on: bool) -> None:
+        """Compare a loop that has gone beyond its first batch with other ranks and earlier loaders."""
+        position, pipeline, schedule = self._position, self._pipeline, self._schedule
+        if self._meeting is not None:
+            left = position.left_early * pipeline.order.shuffled
+            facts = partial(self._position_facts, task)
+            again = pipeline.order.shuffled and not going_on
+            self._meeting.on_position((position.moves, left), facts, left if again else None)
+        if self._may_replay:
+            self._may_replay = False
+            facts = partial(self._pipeline_facts, schedule)
+            note_first_epoch([pipeline.source.label, facts(), schedule.rank])
+
+    def _pipeline_facts(self, schedule: Schedule) -> dict[str, Any]:
+        return schedule.description | {
+            "batch size": self._pipeline.size,
+            "drop_last": self._pipeline.drop_last,
+            "accumulate": self._seat.accumulate,
+            "world size": schedule.world_size,
+        }
+
+    def _position_facts(self, task: Task) -> dict[str, Any]:
+        lanes, skipped = self._schedule.lanes, str(self.skipped)
+        # Where a loop that is left moves the epoch but no row, ranks need not agree on the epoch.
+        same_rows = self._position.left_early * (not self._pipeline.order.shuffled)
+        epoch = task.epoch - same_rows
+        return {"epoch": epoch, "step": task.step, "lanes": lanes, "skipped": skipped}
+
+    def _own_cursor(self, latest: Task, moves: int, going_on: bool) -> Cursor:
+        """Where a loop goes on after something else has used the loader."""
+        position = self._position
+        if position.moves != moves:
+            raise PipelineError(
+                "The loader was moved by set_epoch(), seek() or load_state_dict() in the middle of "
+                "this loop. Begin a new loop after moving it."
+            )
+        return position.now if going_on else latest.stretch.cursor(latest.dealt)
+
+    def _end_empty(self, cursor: Cursor, going_on: bool) -> None:
+        """Count what an epoch with no batch left leaves out. One that never had any is a mistake."""
+        self._tally.leave_out(cursor.epoch, self._schedule.leftovers(cursor))
+        if cursor.unit + cursor.units == 0:
+            cause = "there are no rows, or none with tokens that fit"
+            if self._pipeline.drop_last:
+                cause = "drop_last=True needs a whole batch for every rank and accumulation step"
+            if going_on:
+                raise DataError(f"The epoch has no batches: {cause}.")
+            warn(f"The epoch has no batches: {cause}.")
+
+    def __getitem__(self, step: int) -> Any:
+        """This rank's batch at a step of the current epoch. The loader does not move."""
+        task = self._task(step)
+        collated = self._feed.runner.job(task, Trace())
+        if self._kind.options[1] and task.targets is not None:
+            task.targets = self._schedule.targets_left(task, collated.skipped or ())
+        return self._feed.delivery.one(task, collated)
+
+    def _task(self, step: int) -> Task:
+        schedule = self._schedule
+        cursor = schedule.seek(self._epoch_origin, checks.whole("step", step, least=-(2**62)))
+        return next(schedule.tasks(cursor))
+
+    def origins(self, step: int | None = None) -> list[str]:
+        """The file and line of each of a batch's ``rows``: at a step, or of the last handed over.
+
+        A row that came from no file is given by its number.
+        """
+        task, holes = self._feed.handed, self._feed.holes
+        if step is not None:
+            task, skipping = self._task(step), self._kind.options[1]
+            holes = (self._feed.runner.job(task, Trace()).skipped or ()) if skipping else ()
+        if task is None:
+            raise PipelineError("No batch has been handed over yet. Pass a step.")
+        return self._schedule.origins(replace(task, plan=task.plan.without(holes)))
+
+    def skip(self, start: int, stop: int, *, epoch: int | None = None) -> None:
+        """Pass over the steps from ``start`` up to ``stop``, of the current epoch or of another.
+
+        The other steps keep their batches and their numbers, and the state keeps the range.
+
+        >>> import packhorse as ph
+        >>> loader = ph.Loader(ph.from_dict({"x": range(10)}).batch(2), tensors="numpy")
+        >>> loader.skip(1, 3)
+        >>> [batch.step for batch in loader]
+        [0, 3, 4]
+        """
+        start = checks.whole("start", start, least=0, most=2**40)
+        stop = checks.whole("stop", stop, least=start + 1, most=2**40)
+        accumulate = self._seat.accumulate
+        if start % accumulate or stop % accumulate:
+            raise PipelineError(
+                f"Whole optimiser steps are skipped, so start and stop must be multiples of "
+                f"accumulate={accumulate}, found {start:,} and {stop:,}."
+            )
+        floating = epoch is None and not self._tally.batches
+        epoch = self.epoch if epoch is None else checks.whole("epoch", epoch, least=0)
+        self._skips.add(epoch, range(start, stop), floating)
+        self._tell_skips()
+
+    def _tell_skips(self) -> None:
+        if self._skips and (known := self._known_schedule) is not None:
+            # By a proxy, so that the schedule is freed with its last user.
+            known.unwanted = partial(self._skips.has, weakref.proxy(known))
+
+    @property
+    def skipped(self) -> list[tuple[int, range]]:
+        """The steps that are passed over, each range with its epoch."""
+        return self._skips.steps(self._schedule) if self._skips else []
+
+    def seek(self, step: int) -> None:
+        """Make a step of the current epoch the next. ``seek(len(loader))`` ends the epoch."""
+        step, schedule, origin = (
+            checks.whole("step", step, least=0),
+            self._schedule,
+            self._epoch_origin,
+        )
+        if step == 0:
+            self._origin = cursor = Cursor(self.epoch)
+        elif step == schedule.steps(origin):
+            cursor = Cursor(self.epoch + 1)
+        else:
+            cursor = schedule.seek(origin, step)
+            if step < schedule.step(origin):
+                self._origin = cursor
+        self._place(cursor)
+
+    def _place(self, cursor: Cursor) -> None:
+        self._may_replay = False
+        self._position.place(cursor)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the beginning of an epoch. For the current epoch, a loaded position is kept."""
+        epoch = checks.whole("epoch", epoch, least=0)
+        if epoch != self.epoch:
+            self._origin = Cursor(epoch)
+            self._place(self._origin)
+        else:
+            self._may_replay = False
+            self._position.confirm()
+
+    def state_dict(self, *, gather: bool = False) -> dict[str, str]:
+        """The position after the last batch handed over.
+
+        It is the same on every rank, except for a stream on several lanes. There, ``gather=True`` on
+        every rank gives one state from which no rank has to read another's finished shards.
+        """
+        now = self._position.now
+        skipped = self._skips.dump(self._schedule, now) if self._skips else []
+        return self._kind.dump(lambda: self._schedule, now, skipped, gather)
+
+    def load_state_dict(self, state: Mapping[str, Any], *, remix: bool = False) -> None:
+        """Go on from a state, which may be from another world size or another batch size.
+
+        With ``remix``, a mixture may have other weights and more sources than it had then.
+        """
+        self._lanes, self._origin, skipped = self._kind.load(state, remix)
+        known = self._known_schedule
+        if skipped or self._skips or (known is not None and known.lanes != self._lanes):
+            self._known_schedule = None
+        self._skips.load(skipped, self._origin)
+        self._place(self._origin)
+
+    def stats(self) -> Stats:
+        """Whether the model is waiting for data, and what has been handed over and left out."""
+        return self._tally.stats(self._feed.runner)
+
+    def close(self) -> None:
+        """End the workers. The loader keeps its position, and starts them again if it is used."""
+        self._feed.close()
+
+    @property
+    def sampler(self) -> NoReturn:
+        """There is none. Lightning's Trainer looks for one, which is the chance to warn."""
+        message = (
+            "A Loader has no sampler, as it deals to the ranks itself. Under Lightning's Trainer, "
+            "which would cut or replay its epochs, use "
+            "packhorse.integrations.lightning.DataModule(batches). Elsewhere, use it as it is."
+        )
+        warn(message)
+        raise AttributeError(message)
+
+    def __getitems__(self, steps: object) -> NoReturn:
+        """What a torch DataLoader calls when it is about to batch these batches again."""
+        raise PipelineError(
+            "A Loader gives whole batches, so it is no dataset for a DataLoader. Loop over it; for "
+            "Transformers, use packhorse.integrations.transformers.Trainer."
+        )
+
+    def __repr__(self) -> str:
+        return f"<Loader: {printable(self._pipeline.source.label)}; epoch {self.epoch:,}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_known_schedule": None}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Controls:
+    """What the adapters for trainers need of a Loader beyond its public names."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def complete(
+        self, rank: int | None, world_size: int | None, accumulate: int | None, device: Any
+    ) -> None:
+        """Give it the settings that it lacks. It keeps whatever the user has set."""
+        loader = self._loader
+        seat = loader._seat.completed(rank, world_size, accumulate)
+        if device is not None and loader._device is None:
+            loader.close()
+            loader._feed.delivery = Delivery(loader._pipeline, loader._tensors, device)
+            loader._device = device
+        if seat != loader._seat:
+            loader._seat, loader._known_schedule = seat, None
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return self._loader._pipeline
+
+    @property
+    def seat(self) -> Seat:
+        return self._loader._seat
+
+    def replanned(self, pipeline: Pipeline) -> Loader:
+        """A new Loader at epoch 0 over another plan of the same rows, with this one's options."""
+        old, new = self._loader, copy.copy(self._loader)
+        new._pipeline, new._may_replay = pipeline, False
+        new._begin(0, old._kind.options)
+        if old._meeting is not None:
+            new._meeting = Agreement(old._meeting.members)
+        return new
+
+    def first_length(self) -> int:
+        """The number of steps in epoch 0, whatever the position."""
+        return self._loader._schedule.steps(Cursor(0))
+
+    def mark(self) -> Cursor:
+        """The position, far more cheaply than as a state."""
+        return self._loader._position.now
+
+    def go_back(self, mark: Cursor) -> None:
+        """Have the batches since a mark come again."""
+        self._loader._place(mark)

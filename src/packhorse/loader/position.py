@@ -1,0 +1,139 @@
+"""Where a loader stands, and where each loop over it begins."""
+
+from dataclasses import dataclass
+
+from packhorse.loader.peeks import CallSite
+from packhorse.loader.schedule import Task
+from packhorse.plan.deal import Cursor, Stretch
+
+_Place = tuple[Cursor, tuple[Stretch, int] | None]
+"""Where an epoch was entered, and how far its batches have been dealt."""
+
+
+@dataclass(eq=False)
+class Loop:
+    """One iterator. A ``take`` has no ``site``, and goes on from the last batch handed over."""
+
+    site: CallSite | None = None
+    quiet: bool = False
+    """Whether its batch leaves the position alone, as it does until a second one is asked for."""
+    skips_ahead: bool = False
+    """Whether it has begun a new epoch because the loop before it was left early."""
+
+
+class Position:
+    """The only cursor. ``start`` is where the epoch was entered, and ``now`` is what a state holds.
+
+    A loop that is left early has used up its epoch if the data ``varies`` from epoch to epoch. A loop
+    that is left after one batch was a look at the data, so the next loop begins where that one did.
+    """
+
+    def __init__(self, epoch: int, varies: bool) -> None:
+        self.start = Cursor(epoch)
+        self.moves = 0
+        """How often the user has placed the cursor. An iterator from before that is void."""
+        self.left_early = 0
+        """How many epochs have been given up since the user last named one."""
+        self._varies = varies
+        self._latest: tuple[Stretch, int] | None = None
+        self._running: set[Loop] = set()
+        self._last: Loop | None = None
+        self._named = False
+        self._before_look: _Place | None = None
+        self._after_peek: Cursor | None = None
+
+    @property
+    def now(self) -> Cursor:
+        """The cursor after the last batch handed over. It is worked out on demand, as steps are hot."""
+        return _cursor((self.start, self._latest))
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_running": set(), "_last": None}
+
+    def place(self, cursor: Cursor) -> None:
+        """Put the cursor where the user says."""
+        self.start, self._latest = cursor, None
+        self.moves, self.left_early = self.moves + 1, 0
+        self._running.clear()
+        self._before_look = self._after_peek = None
+
+    def confirm(self) -> None:
+        """The user has named the current epoch, so the next loop gives that one."""
+        if self._before_look is not None:
+            same = self._before_look[0].epoch == self.start.epoch
+            self.start, self._latest = self._before_look if same else (self.start, None)
+        self._named, self.left_early = True, 0
+        self._before_look = self._after_peek = None
+
+    @property
+    def next_loop(self) -> Cursor | None:
+        """Where the next ``for`` begins, if the last one was left early and that moves it."""
+        last, place = self._last, self._before_look or (self.start, self._latest)
+        left = last is not None and last.site is not None and not self._running
+        return self._restart(place) if left and place[1] is not None else None
+
+    def _restart(self, place: _Place) -> Cursor:
+        start, latest = place
+        if latest is None or self._named:
+            return start
+        return Cursor(start.epoch + self._varies)
+
+    def begin(self, loop: Loop) -> Cursor:
+        """The cursor for an iterator's first batch."""
+        here = self.start, self._latest
+        last, site, busy = self._last, loop.site, bool(self._running)
+        # An iterator that is still held has ended its epoch for good.
+        place = here if busy and here[1] is None else self._before_look or here
+        if site is not None and site.peeks:
+            loop.quiet = True
+            ahead = busy or last is None or last.site is None
+            return self._after_peek or (_cursor(place) if ahead else self._restart(place))
+        self._running.add(loop)
+        if site is None:
+            self.start, self._latest = place = here if busy else place
+            self._last, self._before_look, self._after_peek = loop, None, None
+            return _cursor(place)
+        if self._before_look and not busy and last is not None and last.site == site:
+            place = here  # The same line takes one batch again, so it wants another.
+        cursor = self._restart(place)
+        loop.quiet, loop.skips_ahead = busy, cursor.epoch != place[0].epoch
+        if not busy:
+            self._before_look = self._before_look or (place if not self._named else (cursor, None))
+            self.start, self._latest, self._last, self._named = cursor, None, loop, False
+        return cursor
+
+    def advance(self, loop: Loop, task: Task) -> None:
+        """A batch is handed over, or passed over."""
+        if loop.quiet:
+            if loop not in self._running:
+                self._after_peek = task.stretch.cursor(task.dealt)
+            return
+        self._after_peek, self._named = None, False
+        if task.last:
+            self.finish(task.epoch)
+        else:
+            if task.epoch != self.start.epoch:
+                self.start = Cursor(task.epoch)
+            self._latest = task.stretch, task.dealt
+
+    def finish(self, epoch: int) -> None:
+        """Move on to the epoch after the given one."""
+        self.start, self._latest = Cursor(epoch + 1), None
+
+    def keep(self, loop: Loop, task: Task) -> None:
+        """The caller has shown that a loop's first batch, which is ``task``, was more than a look."""
+        if loop.quiet:
+            loop.quiet = False
+            self.advance(loop, task)
+        self._running.add(loop)
+        self._last, self._before_look = loop, None
+        self.left_early, loop.skips_ahead = self.left_early + loop.skips_ahead, False
+
+    def end(self, loop: Loop) -> None:
+        """A loop has been left, or has given its last batch."""
+        self._running.discard(loop)
+
+
+def _cursor(place: _Place) -> Cursor:
+    start, latest = place
+    return start if latest is None else latest[0].cursor(latest[1])

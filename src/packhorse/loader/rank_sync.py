@@ -1,0 +1,166 @@
+"""Ranks that tell each other something through the process group's key-value store.
+
+No collective is used, so nothing here has a time limit, and a rank that is alone goes on after a
+short wait. Ranks know a meeting by the lines of the program that led to it.
+"""
+
+import contextlib
+import json
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+from packhorse.errors import PipelineError, callers
+from packhorse.loader.ranks import process_group
+from packhorse.loader.state import differences
+from packhorse.util.hashing import digest
+from packhorse.util.progress import notify
+
+GRACE_SECONDS = 2.0
+"""How long a rank waits for others that have not come."""
+_SILENCE_SECONDS = 60.0
+_FRAMES = 3
+_MOST_MISSED = 3
+"""After so many loops in a row that the others did not come to, a rank stops waiting for them."""
+_met: Counter[str] = Counter()
+
+
+def group_store(world_size: int) -> Any:
+    """The store of the process group, if there is one with so many ranks."""
+    distributed = process_group()
+    if distributed is None or not 2 <= world_size <= distributed.get_world_size():
+        return None
+    return distributed.distributed_c10d._get_default_store()
+
+
+def occasion() -> str:
+    """A name for this call that ranks share if they came to it by the same lines, equally often."""
+    lines = [(frame.f_code.co_qualname, frame.f_lineno) for _, frame in islice(callers(), _FRAMES)]
+    _met[name := digest(lines)[:16]] += 1
+    # A launcher's store may outlive a restart of its ranks.
+    return f"packhorse/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}/{_met[name]}"
+
+
+def _until(done: Callable[[], bool]) -> None:
+    pause = 0.001
+    while not done():
+        time.sleep(pause := min(2 * pause, 0.2))
+
+
+class Agreement:
+    """Checks that the loaders of some ranks, by default of all, deal the same batches."""
+
+    def __init__(self, members: list[int] | None) -> None:
+        self._key, self.members = f"{occasion()}/{digest(members)[:8]}", members
+        self._met = False
+        self._tried: object = None
+        self._meetings = self._missed = 0
+
+    def on_pipeline(self, facts: Callable[[], dict[str, Any]]) -> None:
+        """Before the first batch. A pipeline never changes, so ranks may come at any time."""
+        if not self._met:
+            self._met = True
+            self._compare(f"{self._key}/pipeline", facts, lasting=True)
+
+    def on_position(
+        self, history: object, facts: Callable[[], dict[str, Any]], left_early: int | None
+    ) -> None:
+        """After a loop's first batch. A rank that is alone may still move, so all must be there.
+
+        Until they have met, it is tried once for each ``history`` of the position. From then on they
+        compare, in each loop that gives the number, how many epochs they have ``left_early``.
+        """
+        if not self._meetings:
+            if self._tried != history:
+                self._tried = history
+                self._meetings += self._compare(f"{self._key}/position", facts, lasting=False)
+        elif left_early is not None and self._missed < _MOST_MISSED:
+            left = {"the number of loops that were left early": left_early}
+            met = self._compare(f"{self._key}/loop/{self._meetings}", lambda: left, lasting=False)
+            self._meetings, self._missed = self._meetings + met, 0 if met else self._missed + 1
+
+    def _compare(self, key: str, facts: Callable[[], dict[str, Any]], lasting: bool) -> bool:
+        """Raises if they differ. Returns whether all have come."""
+        if (store := group_store(2)) is None:
+            return False
+        distributed = process_group()
+        expected = len(self.members or range(distributed.get_world_size()))
+        mine, deadline = json.dumps([distributed.get_rank(), facts()]), time.monotonic()
+        deadline += GRACE_SECONDS
+        try:
+            first = json.loads(store.compare_set(f"{key}/first", "", mine))
+            if first[1] != json.loads(mine)[1]:
+                store.compare_set(f"{key}/other", "", json.dumps(sorted([first, json.loads(mine)])))
+            store.add(f"{key}/here", 1)
+            _until(lambda: store.add(f"{key}/here", 0) >= expected or time.monotonic() > deadline)
+            if not lasting and store.add(f"{key}/here", 0) < expected:
+                store.add(f"{key}/here", -1)
+                for name in ("first", "other"):
+                    store.delete_key(f"{key}/{name}")
+                return False
+            # Unlike get(), this does not wait for a key that is absent.
+            if not (found := store.compare_set(f"{key}/other", "?", "?").strip(b"?")):
+                return True
+        except RuntimeError:  # The rank that served the store has gone.
+            return False
+        (low, theirs), (high, others) = json.loads(found)
+        said = differences(theirs, others, f"is {{}} on rank {low} and {{}} on rank {high}")
+        raise PipelineError(
+            f"Ranks {low} and {high} do not have the same loader: {'; '.join(said)}. Each rank takes "
+            "its own share, so give all the same data, seed and state. A loop that is left early ends "
+            "its epoch, so look at batches with loader[step], or call loader.set_epoch() on all ranks. "
+            "For a rank that is to have data of its own, pass world_size=1; for groups of ranks, "
+            "group= or check_ranks=False."
+        )
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """Leave some long work only when the ranks that are at the same work have done it too.
+
+    Otherwise a rank whose disk has the result already would time out in its next collective.
+    """
+    if (store := group_store(2)) is None:
+        yield
+        return
+    key, ended = occasion(), threading.Event()
+
+    def bump(name: str, by: int = 1) -> int:
+        try:
+            return int(store.add(f"{key}/{name}", by))
+        except RuntimeError:
+            return 0
+
+    def beat() -> None:
+        while not ended.wait(_SILENCE_SECONDS / 10):
+            bump("beats")
+
+    bump("begun")
+    began = heard = time.monotonic()
+    threading.Thread(target=beat, name="packhorse-beat", daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        bump("done")
+    world, beats, said = int(process_group().get_world_size()), -1, False
+
+    def all_done() -> bool:
+        nonlocal beats, heard, said
+        done, now = bump("done", 0), time.monotonic()
+        if beats != (beats := bump("beats", 0)):
+            heard = now
+        if done >= world or now - began < GRACE_SECONDS:
+            return done >= world
+        if done >= bump("begun", 0) or now - heard > _SILENCE_SECONDS:
+            return True
+        if not said:
+            notify("waiting for other ranks to prepare the same data")
+        said = True
+        return False
+
+    _until(all_done)

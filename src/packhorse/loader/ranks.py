@@ -1,0 +1,85 @@
+"""Which rank this process is. It is asked late, as launchers set it up after loaders are made."""
+
+import os
+import re
+import sys
+from typing import Any
+
+from packhorse.errors import PipelineError
+from packhorse.messages import listing, show
+from packhorse.util import checks
+
+_DATA_AXIS = re.compile(r"(dp|ddp|[fh]sdp|data|batch)(_\w+)?|replicate|shard", re.IGNORECASE)
+_MODEL_AXIS = re.compile(
+    r"[tcps]p|(tensor|context|pipeline|pipe|sequence|model)(_parallel)?", re.IGNORECASE
+)
+
+
+def place_in(group: Any) -> tuple[int, int, list[int]]:
+    """The data-parallel rank and world size in a DeviceMesh or a process group, and its members."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and isinstance(group, distributed.ProcessGroup):
+        members = distributed.get_process_group_ranks(group)
+        return distributed.get_rank(group), len(members), members
+    if not hasattr(group, "get_coordinate") or (place := group.get_coordinate()) is None:
+        raise PipelineError(
+            f"group must be a DeviceMesh or a process group that this rank is in, found {show(group)}."
+        )
+    names = group.mesh_dim_names or [""] * group.ndim
+    data = [bool(_DATA_AXIS.fullmatch(name)) for name in names]
+    known = all(_DATA_AXIS.fullmatch(name) or _MODEL_AXIS.fullmatch(name) for name in names)
+    if not known and group.ndim > 1:
+        raise PipelineError(
+            f"The mesh's axes are {listing(names)}, and it is not known which of them have data of "
+            'their own. Pass just that one, as in group=mesh["dp"].'
+        )
+    rank, size = 0, 1
+    for axis, at in enumerate(place):
+        if data[axis] or not known:
+            rank, size = rank * group.size(axis) + at, size * group.size(axis)
+    return rank, size, sorted(group.mesh.flatten().tolist())
+
+
+def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """The rank and world size: as given, else from the process group, else from the environment."""
+    if world_size == 1 and rank is None:
+        rank = 0
+    if rank is None or world_size is None:
+        found_rank, found_size = _launched()
+        if rank is None and (found_rank is None or world_size not in (None, found_size)):
+            raise PipelineError(
+                f"The world size is {world_size or found_size}, but this process's rank among them "
+                "is not known. Pass rank= and world_size=, or start the process group first."
+            )
+        rank = found_rank if rank is None else rank
+        world_size = world_size or found_size
+    assert rank is not None
+    if rank >= world_size:
+        raise PipelineError(
+            f"rank must be below the world size, {world_size}, found {rank}. "
+            "Pass rank= and world_size= together."
+        )
+    return rank, world_size
+
+
+def process_group() -> Any:
+    """``torch.distributed`` if its process group has been started, and else None."""
+    distributed = sys.modules.get("torch.distributed")
+    started = distributed and distributed.is_available() and distributed.is_initialized()
+    return distributed if started else None
+
+
+def _launched() -> tuple[int | None, int]:
+    if (distributed := process_group()) is not None:
+        return distributed.get_rank(), distributed.get_world_size()
+    world_size = _variable("WORLD_SIZE", least=1) or 1
+    return 0 if world_size == 1 else _variable("RANK", least=0), world_size
+
+
+def _variable(name: str, least: int) -> int | None:
+    text = os.environ.get(name, "").strip()
+    if not text:
+        return None
+    return checks.whole(
+        f"The environment variable {name}", int(text) if text.isdecimal() else text, least
+    )

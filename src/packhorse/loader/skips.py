@@ -1,0 +1,87 @@
+"""Ranges of steps that a Loader passes over.
+
+A state holds a range in units from its cursor, and not in steps, so that it names the same rows on
+another world size. Where a range ends within an optimiser step, the whole of that step is passed over.
+"""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, TypeAlias
+
+from packhorse.plan.deal import Cursor
+
+if TYPE_CHECKING:
+    from packhorse.loader.schedule import Schedule
+
+Saved: TypeAlias = list[tuple[int, int, int]]
+"""Each range's epoch, and how many units after the state's cursor it begins and ends."""
+
+
+@dataclass(frozen=True)
+class _Range:
+    """``first`` and ``stop`` are steps; or with an ``anchor``, units from that cursor."""
+
+    epoch: int
+    first: int
+    stop: int
+    anchor: Cursor | None = None
+    floating: bool = False
+    """Whether it is of whichever epoch the run begins in."""
+
+    def steps(self, schedule: "Schedule") -> range:
+        first, stop, whole = self.first, self.stop, schedule.accumulate
+        if self.anchor is not None:
+            at, each = schedule.step(self.anchor), schedule.step_units
+            first, stop = max(0, at + first // each), max(0, at - (-stop // each))
+        return range(first - first % whole, stop + -stop % whole)
+
+
+class Skips:
+    """They need no world size until they are used, as a trainer may set that late."""
+
+    def __init__(self) -> None:
+        self._ranges: list[_Range] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._ranges)
+
+    def add(self, epoch: int, steps: range, floating: bool) -> None:
+        """Pass over some steps of an epoch."""
+        self._ranges.append(_Range(epoch, steps.start, steps.stop, floating=floating))
+
+    def begin(self, epoch: int) -> None:
+        """A loop begins in an epoch."""
+        self._ranges = [
+            replace(each, epoch=epoch, floating=False) if each.floating else each
+            for each in self._ranges
+        ]
+
+    def steps(self, schedule: "Schedule") -> list[tuple[int, range]]:
+        """Each range's epoch, and its steps under a schedule."""
+        found = {(each.epoch, each.steps(schedule)) for each in self._ranges}
+        return sorted(
+            (each for each in found if each[1]), key=lambda e: (e[0], e[1].start, e[1].stop)
+        )
+
+    def has(self, schedule: "Schedule", epoch: int, step: int) -> bool:
+        """Whether a step is passed over."""
+        return any(e.epoch == epoch and step in e.steps(schedule) for e in self._ranges)
+
+    def dump(self, schedule: "Schedule", now: Cursor) -> Saved:
+        """The ranges of this epoch and of later ones."""
+        saved, each = [], schedule.step_units
+        for epoch, steps in self.steps(schedule):
+            if epoch >= now.epoch:
+                at = schedule.step(now) if epoch == now.epoch else 0
+                saved.append((epoch, (steps.start - at) * each, (steps.stop - at) * each))
+        return saved
+
+    def load(self, saved: Saved, cursor: Cursor) -> None:
+        """Take a state's ranges in place of an earlier state's. The user's own stay."""
+        self._ranges = [
+            replace(each, epoch=cursor.epoch) if each.floating else each
+            for each in self._ranges
+            if each.anchor is None
+        ] + [
+            _Range(epoch, first, stop, cursor if epoch == cursor.epoch else Cursor(epoch))
+            for epoch, first, stop in saved
+        ]

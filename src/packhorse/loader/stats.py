@@ -1,0 +1,224 @@
+"""Whether the model is waiting for data, and what a loader has handed over and left out."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from packhorse.collate.base import Collated
+from packhorse.errors import DataError
+from packhorse.loader.schedule import Task
+from packhorse.messages import byte_size, count, printable
+from packhorse.plan.batchers import LeftOut
+from packhorse.workers.runner import Runner
+
+_log = logging.getLogger("packhorse")
+
+OWN_WORK = "reading and collating"
+DECODING = "decoding scans"
+BACKGROUND = "scans are decoded in the background"
+_NOTICEABLE = 0.05
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Totals since the loader was made.
+
+    What was handed over, or cut to ``max_length``, is counted for this rank. What the plan leaves
+    out belongs to no rank, so it is counted for all ranks together, as each window is reached.
+    """
+
+    batches: int = 0
+    fillers: int = 0
+    rows: int = 0
+    tokens: int = 0
+    padding: float = 0.0
+    """The share of the room for tokens that is padding."""
+    dropped_rows: int = 0
+    truncated_rows: int = 0
+    empty_rows: int = 0
+    dropped_tokens: int = 0
+    skipped_rows: int = 0
+    skipped_shards: int = 0
+    """Shards of a stream that were left unfinished because of a fault."""
+    wait_seconds: float = 0.0
+    """The time that the loop has waited for batches."""
+    step_seconds: float = 0.0
+    """The time in the body of the loop."""
+    waiting: float = 0.0
+    """The share of the two that was waiting."""
+    stages: dict[str, float] = field(default_factory=dict)
+    """The seconds in each function, over all workers, the longest first."""
+    executor: str = "inline"
+    workers: int = 0
+    reason: str = ""
+    """Why it is that executor."""
+    replaced_workers: int = 0
+    decodes: int = 0
+    """How often this rank has decoded a scan for its slices or patches."""
+    decodes_per_volume: float = 0.0
+    """The same for each scan that it needed in an epoch, which is 1 unless the order jumps about."""
+    peak_bytes: int = 0
+    """The most that its open scans and those being read ahead have taken."""
+    skipped_steps: int = 0
+    """The steps that ``Loader.skip`` has passed over."""
+
+    @property
+    def advice(self) -> str:
+        """One line on what to do."""
+        if not self.batches:
+            return "Nothing has been loaded yet."
+        if self.waiting < _NOTICEABLE:
+            if self.padding > 0.2:
+                return (
+                    f"The model is not waiting, but {self.padding:.0%} is padding: "
+                    "try .bucket() or .pack()."
+                )
+            return "The model is not waiting for data."
+        waits = f"The model waits for data {self.waiting:.0%} of the time"
+        if self.step_seconds < 1e-4 * self.batches:
+            return (
+                "The loop does next to nothing with its batches, so this is the loader's top speed."
+            )
+        slowest = next(iter(self.stages), "the dataset")
+        if slowest == OWN_WORK:
+            return (
+                f"{waits}, mostly for {OWN_WORK}: read less, such as fewer columns or smaller "
+                "images, or from a faster disk."
+            )
+        if slowest == DECODING:
+            return (
+                f"{waits}, mostly for {DECODING}: give it more workers, or store the scans plain."
+            )
+        cause = f" It runs inline because {self.reason}." if self.executor == "inline" else ""
+        if self.reason == BACKGROUND:
+            cause = " It runs on one scan at a time; with workers=, it runs in processes."
+        return f"{waits}, mostly for {slowest}: speed it up, or .cache() it if not random.{cause}"
+
+    def to_dict(self) -> dict[str, Any]:
+        """The same as plain values, the advice included."""
+        return asdict(self) | {"advice": self.advice}
+
+    def _lines(self) -> dict[str, str]:
+        executor = f"{self.workers} {self.executor}" if self.workers else self.executor
+        lines = {
+            "batches": f"{self.batches:,}" + (f" ({count(self.rows, 'row')})" if self.rows else ""),
+            "waiting": f"{self.wait_seconds:.2f} s ({self.waiting:.1%})",
+            "training step": f"{self.step_seconds:.2f} s",
+            "executor": f"{executor} ({self.reason})",
+        }
+        lines |= {f"  {stage}": f"{seconds:.2f} s" for stage, seconds in self.stages.items()}
+        if self.tokens:
+            lines["tokens"] = f"{self.tokens:,} ({self.padding:.2%} padding)"
+        if self.decodes:
+            lines["decodes"] = f"{self.decodes:,} ({self.decodes_per_volume:.2f} a volume)"
+            lines["peak of open scans"] = byte_size(self.peak_bytes)
+        for name, value in vars(self).items():
+            if value and name.startswith(
+                ("fillers", "dropped", "trunc", "empty", "skipped", "replaced")
+            ):
+                lines[name.replace("_", " ")] = f"{value:,}"
+        return lines
+
+    def __str__(self) -> str:
+        lines = self._lines()
+        width = max(map(len, lines)) + 2
+        rows = [f"{name:{width}}{value}" for name, value in lines.items()]
+        return "\n".join(map(printable, [*rows, self.advice]))
+
+    def _repr_html_(self) -> str:
+        from packhorse.display import markup
+        from packhorse.display.frame import framed
+
+        return framed("Stats", self.advice, markup.table([], self._lines().items()))
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+
+class Tally:
+    """The running counts behind ``Stats``. At most ``budget`` rows may be skipped in an epoch."""
+
+    def __init__(self, budget: int) -> None:
+        self.waited = self.stepped = self._seconds = 0.0
+        self._budget = budget
+        self.batches = self._fillers = self._rows = self._tokens = self._cells = 0
+        self._times: dict[str, float] = {}
+        self._skipped = self.skipped_steps = 0
+        self._left_out: LeftOut = Counter()
+        self._epoch = -1
+        self._counted: set[object] = set()
+        self._holes: set[int] = set()
+        self._causes: set[str | None] = set()
+
+    def count(self, task: Task, collated: Collated) -> None:
+        """Count a batch that is about to be handed over."""
+        rows = len(task.plan.rows)
+        if collated.skipped:
+            self._skip(task, collated.skipped)
+            rows = len(task.plan.without(collated.skipped).rows)
+        self._fillers += not rows
+        self._rows += rows
+        self._tokens += collated.tokens
+        self._cells += collated.cells
+        self._seconds += collated.seconds
+        if collated.cut:
+            self._left_out.update(truncated_rows=collated.cut[0], dropped_tokens=collated.cut[1])
+        if collated.times:
+            for stage, seconds in collated.times.items():
+                self._times[stage] = self._times.get(stage, 0.0) + seconds
+
+    def _skip(self, task: Task, skipped: dict[int, str]) -> None:
+        self._enter(task.epoch)
+        new = skipped.keys() - self._holes
+        # All rows of a scan that can't be opened have one cause, and count as one.
+        causes = [
+            cause
+            for cause in dict.fromkeys(map(skipped.get, sorted(new)))
+            if cause not in self._causes
+        ]
+        if len(self._causes) + len(causes) > self._budget:
+            raise DataError(
+                f"More than {count(self._budget, 'row')} failed in epoch {task.epoch:,}, the latest "
+                f"in step {task.step:,}: {skipped[max(new)].rstrip('.')}. Mend the cause, or raise "
+                "max_skipped=."
+            )
+        for cause in causes:
+            _log.warning("Skipped in step %d of epoch %d: %s", task.step, task.epoch, cause)
+        self._holes |= new
+        self._causes.update(causes)
+        self._skipped += len(new)
+
+    def _enter(self, epoch: int) -> None:
+        if epoch != self._epoch:
+            self._epoch, self._counted, self._holes, self._causes = epoch, set(), set(), set()
+
+    def leave_out(self, epoch: int, found: Mapping[object, LeftOut]) -> None:
+        """Count what the plan leaves out, but not again if an epoch is begun again."""
+        self._enter(epoch)
+        for key in found.keys() - self._counted:
+            self._left_out.update(found[key])
+            self._counted.add(key)
+
+    def stats(self, runner: Runner | None) -> Stats:
+        """The counts as they are now."""
+        times = dict(self._times)
+        if self._seconds:
+            times[OWN_WORK] = max(0.0, self._seconds - sum(times.values()))
+        known: dict[str, Any] = {**self._left_out, **({} if runner is None else runner.facts())}
+        times |= known.pop("stages", {})
+        return Stats(
+            batches=self.batches,
+            fillers=self._fillers,
+            rows=self._rows,
+            tokens=self._tokens,
+            padding=1 - self._tokens / self._cells if self._cells else 0.0,
+            skipped_rows=self._skipped + known.pop("skipped_rows", 0),
+            skipped_steps=self.skipped_steps,
+            wait_seconds=self.waited,
+            step_seconds=self.stepped,
+            waiting=self.waited / (self.waited + self.stepped or 1),
+            stages=dict(sorted(times.items(), key=lambda stage: -stage[1])),
+            **known,
+        )

@@ -1,0 +1,371 @@
+"""One lane of a stream. Its windows go through the same batchers and dealing as a Dataset's."""
+
+import logging
+from collections import Counter
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import islice, pairwise
+from typing import Any
+
+import numpy as np
+
+from packhorse.errors import DataError, StateError
+from packhorse.loader.schedule import Schedule, Task
+from packhorse.messages import count
+from packhorse.passes import column_passes
+from packhorse.pipeline import Pipeline
+from packhorse.plan import deal
+from packhorse.plan.batchers import Batcher, Fit, LeftOut, Packer
+from packhorse.plan.buckets import Bucketer
+from packhorse.plan.deal import Cursor, Stretch
+from packhorse.plan.keys import derive
+from packhorse.plan.plan import PackPlan, Plan
+from packhorse.sources.base import Source
+from packhorse.sources.documents import check_documents, check_fit, check_parts
+from packhorse.streams.base import Context, Flow, Piece, Position, misplaced
+from packhorse.streams.blend import Blend
+from packhorse.streams.mixed import PHASE_BITS, WEIGHTS, Phases, agree
+from packhorse.streams.rows import Chunk, Rows, joined
+from packhorse.streams.steady import late_in
+from packhorse.streams.used import NO_SPANS, Used, remaining
+from packhorse.util.arrays import Ints
+from packhorse.util.background import Ahead
+
+_log = logging.getLogger("packhorse")
+_WINDOW_BITS = 24
+MOST_WINDOWS = 1 << (62 - _WINDOW_BITS)
+UNCUT = (MOST_WINDOWS, 2**62)
+"""The ``uncut`` of a state before version 3, until it is known how far that had planned."""
+
+
+@dataclass(frozen=True)
+class Mark(Cursor):
+    """A cursor in a lane. ``position`` is that of its flow before the cursor's window.
+
+    ``reached`` is the last window that a batch was taken from, and ``check`` and ``serial`` are that
+    window's. ``eras`` are as a ``Context`` has them.
+    """
+
+    position: Any = None
+    reached: int = -1
+    check: str = ""
+    serial: int = 0
+    eras: list[Any] = field(default_factory=list)
+    weights: Any = None
+    """The weights that a mixture's window was drawn by, if they are to be changed here."""
+    uncut: tuple[int, int] = (-1, 0)
+    """The last window, and its serial, that was planned with no regard to a schedule."""
+    changes: int = 0
+    """On one of several lanes, how many of their cursor's ``changes`` it has been through."""
+    phase: int = 0
+    first: int = 0
+    """There too, the phase of the schedule that it is in, and the step at which that began."""
+
+
+@dataclass(frozen=True)
+class _Window:
+    before: Position
+    since: int
+    """The serial of the window before, where that is known."""
+    check: str
+    serial: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Carried(Stretch):
+    """A stretch with the rows that its plan numbers."""
+
+    root: Rows
+    source: Source
+    windows: dict[int, _Window]
+    start: Mark
+
+    def cursor(self, batches: int) -> Cursor:
+        cursor = super().cursor(batches)
+        if cursor.epoch != self.epoch:
+            return cursor
+        units = cursor.unit + cursor.units - self.unit - (not cursor.begun)
+        number = max([cursor.window, *(n for n, begins in self.marks if begins <= units)])
+        first, reached = self.windows[cursor.window], self.windows[number]
+        eras = [era for era in self.start.eras if era[0] > first.since]
+        return Mark(
+            **vars(cursor),
+            position=first.before,
+            reached=number,
+            check=reached.check,
+            serial=reached.serial,
+            eras=eras,
+            weights=self.start.weights,
+            uncut=self.start.uncut,
+        )
+
+
+class Lane(Schedule):
+    """``context`` says which lane it is. ``budget`` is the most skips that an epoch may have."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        flow: Flow,
+        context: Context,
+        place: tuple[int, int, int],
+        budget: int,
+    ) -> None:
+        super().__init__(pipeline, *place)
+        self._flow, self._context, self._budget = flow, context, budget
+        self.latest_left_out: dict[object, LeftOut] = {}
+        """What the latest stretch that had no batch has left out."""
+        # The user's code shares the global generators with the trainer, so it can't run beside it.
+        self._ahead = context.threads and not flow.user_code and not flow.sized
+
+    def under(self, weights: Phases) -> "Lane":
+        """The same lane of a mixture that has other weights."""
+        place = self.rank, self.world_size, self.accumulate
+        context = replace(self._context, phases=weights)
+        return Lane(self._pipeline, self._flow, context, place, self._budget)
+
+    def tasks(self, cursor: Cursor) -> Generator[Task, None, None]:
+        if isinstance(cursor, Mark) and cursor.weights is not None and not self._context.phases:
+            old = self.under(cursor.weights)
+            with closing(
+                old.tasks(cursor)
+            ) as tasks:  # An optimiser step that is begun is finished.
+                for task in islice(tasks, -self.step(cursor) % self.accumulate):
+                    yield task
+                    cursor = task.stretch.cursor(task.dealt)
+            if not isinstance(cursor, Mark):
+                return
+            cursor = old.changed(cursor, self._flow.describe()[WEIGHTS])
+        yield from super().tasks(cursor)
+
+    def changed(self, mark: Mark, weights: Phases) -> Mark:
+        """The mark from which a lane with other weights goes on with the rows that this has left.
+
+        The mark's window is planned again, and what has not been handed over goes back to its source.
+        """
+        start = mark.under(self._dealing, self.world_size)
+        assert isinstance(start, Mark)
+        with self._opened(start) as epoch:
+            next(deal.stretches(epoch, start, self._dealing))
+        window, serial = max(epoch.windows), epoch.latest.serial
+        drawn = epoch.latest.drawn * self._context.lanes
+        if agree(self._context.phases, weights, drawn):
+            return replace(start, weights=None, uncut=min(start.uncut, (window, serial)))
+        used = epoch.used(start.offset + start.units, start.begun)
+        position = used and self._flow.without(epoch.context, start.position, used)
+        if position is None:
+            raise StateError(
+                f"The weights can't be changed before {drawn:,} rows or tokens, which have been "
+                "drawn: after the mixture comes a batched map that changes the number of rows, a "
+                ".skip(), a .repeat() or a shuffle, so no row can go back to its source. Keep the "
+                "weights as they were, and give the new ones in schedule=, from a higher count on."
+            )
+        unit = start.unit + start.units
+        return Mark(start.epoch, window + 1, unit=unit, dealing=self._dealing, position=position)
+
+    @contextmanager
+    def _opened(self, mark: Mark) -> Iterator["_Epoch"]:
+        context = replace(self._context, epoch=mark.epoch, eras=mark.eras, loose=mark.uncut[1])
+        if isinstance(self._pipeline.batcher, Packer):
+            context = replace(context, kept=partial(_kept, self._pipeline))
+        pieces: Any = self._flow.pieces(context, mark.position)
+        epoch = _Epoch(self._pipeline, context, mark, self._budget)
+        with closing(Ahead(pieces, 1) if self._ahead else pieces) as epoch.pieces:
+            yield epoch
+
+    def _stretches(self, cursor: Cursor) -> Iterator[Stretch]:
+        mark = cursor if isinstance(cursor, Mark) else Mark(cursor.epoch)
+        with self._opened(mark) as epoch:
+            for stretch in deal.stretches(epoch, cursor, self._dealing):
+                root, first = epoch.rows_for(stretch)
+                fields: dict[str, Any] = vars(stretch) | {
+                    "plan": replace(stretch.plan, rows=stretch.plan.rows - first)
+                }
+                source = self._pipeline.source.rebased(root)
+                windows = dict(epoch.windows)
+                stretch = Carried(**fields, root=root, source=source, windows=windows, start=mark)
+                if not len(stretch):
+                    self.latest_left_out = self.left_out(stretch)
+                yield stretch
+
+    def _sources(self, stretch: Stretch) -> tuple[Source, Any]:
+        assert isinstance(stretch, Carried)
+        return stretch.source, stretch.root
+
+
+class _Epoch:
+    """Plans the windows as they come. Rows are numbered on from the first."""
+
+    pieces: Iterator[Piece]
+    latest: Piece
+
+    def __init__(self, pipeline: Pipeline, context: Context, mark: Mark, budget: int) -> None:
+        self.number = context.epoch
+        self.windows: dict[int, _Window] = {}
+        self._rows: dict[int, tuple[Rows, int, Plan]] = {}
+        self._pipeline, self.context, self._mark, self._budget = pipeline, context, mark, budget
+        self._skipped = 0
+
+    def plans(
+        self, first: int, unit: int
+    ) -> Generator[tuple[int, Plan, LeftOut, bool], None, None]:
+        before, since, start, units, mark = self._mark.position, 0, 0, 0, self._mark
+        for number, piece in enumerate(self.pieces, first):
+            ends_early = piece.last and number < mark.reached
+            if ends_early or (number == mark.reached and piece.check != mark.check):
+                place = piece.rows.place(0) if len(piece.rows) else self._pipeline.source.label
+                raise StateError(
+                    f"{place}: the rows around it are not those that the state was saved among. A "
+                    "stream must give the same rows each time that it is read; seed what is random "
+                    "in it, or restore the data."
+                )
+            self._note(piece.skipped)
+            self.windows[number] = _Window(before, since, piece.check, piece.serial)
+            late_in(self._pipeline.source, piece.rows)  # Its refusal comes before a planner's.
+            plan, left_out = self._plan(piece, number)
+            self._rows[number], self.latest = (piece.rows, start, plan), piece
+            units += len(plan)
+            if number >= mark.reached and units < mark.offset + mark.units:
+                raise misplaced(f"its windows have {units:,} units, and it lies beyond them")
+            yield (
+                number,
+                replace(plan, rows=plan.rows + start),
+                left_out + piece.left_out,
+                piece.last,
+            )
+            before, since, start = piece.after, piece.serial, start + len(piece.rows)
+
+    def rows_for(self, stretch: Stretch) -> tuple[Rows, int]:
+        """The rows that a stretch draws on, and the first's number. Earlier windows are let go."""
+        window = stretch.marks[0][0]
+        self.windows = {number: each for number, each in self.windows.items() if number >= window}
+        self._rows = {number: self._rows[number] for number in self.windows}
+        (rows, first, _), *later = self._rows.values()
+        # To join is to copy, and mostly a few rows of the first window are left. One stays, for
+        # the kinds of its columns. The last stretch keeps all: a filler is modelled on the first.
+        if later and isinstance(rows, Chunk) and not stretch.last:
+            gone = min(int(stretch.plan.rows.min()) - first, len(rows) - 1)
+            if gone > len(rows) // 2:
+                rows, first = rows.narrowed(np.arange(gone, len(rows))), first + gone
+        return joined([rows, *(each for each, _, _ in later)]), first
+
+    def used(self, units: int, begun: int) -> Used | None:
+        """What the first units of the windows so far hold, with ``begun`` rows of the next.
+
+        It is None if their rows are no longer known by their tickets.
+        """
+        plans = [
+            plan
+            if rows.trail.tickets is None
+            else replace(plan, rows=rows.trail.tickets[plan.rows])
+            for rows, _, plan in self._rows.values()
+        ]
+        plan = plans[0].join(plans)
+        if (plan.rows < 0).any():
+            return None
+        edge = int(plan.spans_before(np.array([units]))[0]) + begun
+        tickets, rest, spans = np.unique(plan.rows), plan.rows[edge:], NO_SPANS
+        if isinstance(plan, PackPlan):
+            spans = np.stack([plan.rows, plan.starts, plan.starts + plan.lengths], axis=1)[edge:]
+            spans = spans[np.isin(rest, plan.rows[:edge])]
+        return Used(tickets, ~np.isin(tickets, rest), spans, self.latest.serial)
+
+    def _note(self, skipped: tuple[str, ...]) -> None:
+        for cause in skipped:
+            self._skipped += 1
+            if self._skipped > self._budget:
+                raise DataError(
+                    f"More than {count(self._budget, 'row')} or shards failed in epoch "
+                    f"{self.number:,}, the latest {cause} Mend the cause, or raise max_skipped=."
+                )
+            _log.warning("Skipped in epoch %d: %s", self.number, cause)
+
+    def _plan(self, piece: Piece, number: int) -> tuple[Plan, LeftOut]:
+        """A window is planned in parts, so that no unit moves across a change of weights."""
+        pipeline, context, rows = self._pipeline, self.context, piece.rows
+        batcher, order = pipeline.batcher, pipeline.order
+        lengths, fit, left_out = self._measured(rows, whole=piece.last and not number)
+        tickets = rows.trail.tickets if len(piece.begun) else None
+        at, starts, lengths = remaining(tickets, lengths, piece.begun)
+        draws = ((number << _WINDOW_BITS) + at) * context.lanes + context.lane
+        key = derive(order.seed, "window", self.number, context.lane, number)
+        edges, plans = [0, len(at)], []
+        reordered = type(batcher) is not Batcher and number > self._mark.uncut[0]
+        if reordered and (phases := rows.trail.phases) is not None:
+            # The phase falls back at a repeat, and the low bits vary from source to source.
+            own, nested = phases[at] >> PHASE_BITS, np.maximum.accumulate(phases[at])
+            edges[1:1] = np.flatnonzero(np.diff(own) | np.diff(nested)) + 1
+        for part, (start, stop) in enumerate(pairwise(edges)):
+            some = np.arange(start, stop)
+            seed = (derive(key, "part", part) if part else key) if order.shuffled else None
+            if fit is None:
+                plan, lost = batcher.plan(Plan(some, draws[some]), lengths.__getitem__, seed)
+            else:
+                found = Fit(fit.kept[at[some]], lengths[some], fit.images[at[some]], Counter())
+                plan, lost = batcher.plan_fitted(Plan(some, draws[some]), found, seed)
+            plans.append(plan)
+            left_out.update(lost)
+        plan = plans[0] if len(plans) == 1 else plans[0].join(plans)
+        if tickets is not None and isinstance(plan, PackPlan):
+            plan = replace(plan, rows=at[plan.rows], starts=plan.starts + starts[plan.rows])
+        return plan, +left_out
+
+    def _measured(self, rows: Rows, whole: bool) -> tuple[Ints, Fit | None, LeftOut]:
+        """The lengths that rows are planned by, how they fit any limits, and what is left out."""
+        pipeline, batcher, every = self._pipeline, self._pipeline.batcher, np.arange(len(rows))
+        lengths, fit, lost = every, None, Counter[str]()
+        if not len(rows):
+            return lengths, fit, lost
+        if (limits := pipeline.fitting) is not None:
+            if isinstance(batcher, Packer):
+                check_parts(rows, whole, labelled=True)
+            fit = limits.fit(rows, every)
+            limits.note(fit.unasked, "so far")
+            lengths, lost = fit.lengths, fit.left_out
+        elif isinstance(batcher, Packer):
+            lengths, lost = _packed_lengths(pipeline, rows, whole)
+        elif pipeline.cost_column is not None:
+            lengths = column_passes.lengths_of(rows, pipeline.cost_column)
+        if isinstance(batcher, Bucketer):
+            check_fit(rows, lengths, batcher)
+        return lengths, fit, lost
+
+
+def _rule(pipeline: Pipeline, source: str) -> str:
+    assert isinstance(pipeline.batcher, Packer)
+    limits = pipeline.limits
+    usual = pipeline.batcher.overflow if limits is None else limits.overflow or "split"
+    rule = dict(pipeline.overflows).get(source, usual)
+    return "drop" if rule == "split" and limits is not None and source in limits.chats else rule
+
+
+def _kept(pipeline: Pipeline, source: str, lengths: Ints) -> Ints:
+    """How many tokens of each of a source's documents go into packs."""
+    assert isinstance(pipeline.batcher, Packer)
+    rule, limit = _rule(pipeline, source), pipeline.batcher.length
+    if rule == "truncate":
+        return np.minimum(lengths, limit)
+    return lengths * (lengths <= limit) if rule == "drop" else lengths
+
+
+def _packed_lengths(pipeline: Pipeline, rows: Rows, whole: bool) -> tuple[Ints, LeftOut]:
+    """The lengths to pack, after the sources' own rules for overflow, and what those leave out."""
+    assert isinstance(pipeline.batcher, Packer)
+    limit, every, lost = pipeline.batcher.length, np.arange(len(rows)), Counter[str]()
+    if isinstance(rows, Blend):
+        check_parts(rows, whole)
+    check_documents(rows, limit if pipeline.batcher.overflow == "error" else None, whole=whole)
+    lengths = rows.lengths(every)
+    for name, rule in pipeline.overflows:
+        long = np.flatnonzero((rows.trail.sources == name) & (lengths > limit))
+        if rule == "error" and len(long):
+            check_documents(rows.narrowed(long), limit, whole=False)
+        elif rule in ("truncate", "drop"):
+            kept = _kept(pipeline, name, lengths[long])
+            lost["truncated_rows" if rule == "truncate" else "dropped_rows"] += len(long)
+            lost["empty_rows"] -= len(long) * (rule == "drop")
+            lost["dropped_tokens"] += int((lengths[long] - kept).sum())
+            lengths[long] = kept
+    return lengths, lost

@@ -1,0 +1,114 @@
+"""One of several lanes, read a phase of its mixture's schedule at a time."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from packhorse.loader.schedule import Task
+from packhorse.loader.streams.census import Count
+from packhorse.loader.streams.lane import Carried, Lane, Mark
+from packhorse.streams.mixed import PHASE_BITS
+
+Place = tuple[Task, int, int, int]
+"""A lane's latest batch, and its ``changes``, ``phase`` and ``first``, as a ``Mark`` has them."""
+
+
+def mark_at(place: Place) -> Mark | None:
+    """The mark after a batch, or None after a lane's last."""
+    task, changes, phase, first = place
+    mark = task.stretch.cursor(task.dealt)
+    if not isinstance(mark, Mark):
+        return None
+    return replace(mark, changes=changes, phase=phase, first=first)
+
+
+class Reader:
+    """A batch is of the latest phase that any of its rows is of. Unless ``phased``, there is one.
+
+    A lane that has ended has no ``mark``, and ``ended`` batches in the ``phase``.
+    """
+
+    def __init__(
+        self, lane: Lane, mark: Mark | None, phased: bool, phase: int = 0, ended: int = 0
+    ) -> None:
+        self.lane, self._mark, self._phased = lane, mark, phased
+        self._phase, self._first = (phase, 0) if mark is None else (mark.phase, mark.first)
+        self._step = ended if mark is None else lane.step(mark)
+        self._tasks = None if mark is None else lane.tasks(mark)
+        self._latest: Task | None = None
+        self._next: Task | None = None
+        self._phases = np.empty(0, np.int64)
+        self._within = 0
+        """How many batches of the next one's stretch are of this phase or an earlier one."""
+        self._fetch()
+
+    def _fetch(self) -> None:
+        before, self._next = self._next, next(self._tasks, None) if self._tasks else None
+        if self._next is not None and (before is None or self._next.stretch is not before.stretch):
+            self._phases = self._phases_in(self._next.stretch)
+            self._within = int(np.searchsorted(self._phases, self._phase, side="right"))
+
+    def _phases_in(self, stretch: Any) -> Any:
+        assert isinstance(stretch, Carried)
+        phases = stretch.root.trail.phases if self._phased else None
+        if phases is None:
+            return np.zeros(len(stretch), np.int64)
+        reached = np.maximum.accumulate(phases[stretch.plan.rows] >> PHASE_BITS)
+        return reached[stretch.plan.spans_before(stretch.cuts[1:]) - 1]
+
+    @property
+    def coming(self) -> Task | None:
+        """The next batch, if it is of this phase."""
+        return self._next if self._next is not None and self._next.dealt <= self._within else None
+
+    @property
+    def ended(self) -> bool:
+        """Whether there is no more batch in any phase."""
+        return self._next is None
+
+    @property
+    def count(self) -> Count:
+        """How many batches it is known to have in this phase, and whether that is all."""
+        given, task = self._step - self._first, self.coming
+        if task is None:
+            return given, True
+        final = self._within < len(task.stretch) or task.stretch.last
+        return given + self._within - task.dealt + 1, final
+
+    @property
+    def place(self) -> Place | None:
+        """Where it stands, once it has moved."""
+        if self._latest is None or self._mark is None:
+            return None
+        return self._latest, self._mark.changes, self._phase, self._first
+
+    @property
+    def mark(self) -> Mark | None:
+        """The same as a mark, or None after its last batch."""
+        return self._mark if (place := self.place) is None else mark_at(place)
+
+    def take(self) -> Task | None:
+        """Move past the next batch, if it is of this phase."""
+        task = self.coming
+        if task is not None:
+            self._latest, self._step = task, task.step + 1
+            self._fetch()
+        return task
+
+    def up_to(self, phase: int, batches: int) -> Iterator[Task]:
+        """Move past all batches before a phase, and past so many of that."""
+        while self._phase < phase and not self.ended:
+            yield from iter(self.take, None)
+            self._phase, self._first = self._phase + 1, self._step
+            self._within = int(np.searchsorted(self._phases, self._phase, side="right"))
+        if self._phase < phase:
+            self._phase, self._first = phase, self._step
+        while self._step - self._first < batches and (task := self.take()) is not None:
+            yield task
+
+    def close(self) -> None:
+        """Let go of the lane's files and workers."""
+        if self._tasks is not None:
+            self._tasks.close()

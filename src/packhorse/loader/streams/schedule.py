@@ -1,0 +1,371 @@
+"""One rank's share of a stream.
+
+With one lane, every rank plans all batches and takes its own, as for a Dataset. With more, the
+epoch is a line of *slots*: slot ``s`` holds the next batch of lane ``s`` mod lanes, and a step gives
+one slot to each rank. A slot whose lane has ended is a filler, and a step of only those is left out.
+
+Each phase of a mixture's schedule is such a line of its own. A lane that has drawn its share of a
+phase gives fillers until all have, so the weights change in one step on all ranks.
+"""
+
+import itertools
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from packhorse.collate.base import Collated
+from packhorse.errors import NoLengthError, OutOfRangeError
+from packhorse.loader.rank_sync import group_store
+from packhorse.loader.schedule import Schedule, Task
+from packhorse.loader.streams.census import Census, Count
+from packhorse.loader.streams.lane import UNCUT, Lane, Mark
+from packhorse.loader.streams.reader import Place, Reader, mark_at
+from packhorse.loader.streams.work import runs_with
+from packhorse.messages import count
+from packhorse.pipeline import Pipeline
+from packhorse.plan.batchers import LeftOut
+from packhorse.plan.deal import Cursor
+from packhorse.plan.plan import Plan
+from packhorse.sources.visit import Trace
+from packhorse.streams.base import Context, Flow
+from packhorse.streams.build import ready
+from packhorse.streams.mixed import PHASES, WEIGHTS
+from packhorse.util.hashing import digest
+from packhorse.workers.runner import Runner, Settings
+
+Made = Generator[tuple[Task, Collated], None, None]
+_NOTHING = Plan(np.empty(0, np.int64), np.empty(0, np.int64))
+_run_before: Counter[str] = Counter()
+"""How many schedules of each name this process has run beyond a peek."""
+
+
+@dataclass(frozen=True)
+class Spread(Cursor):
+    """A cursor over several lanes. ``steps`` steps are gone, and ``unit`` slots of the ``phase``.
+
+    ``marks`` has the latest that is known of a lane, which may be behind the cursor. ``ended`` has
+    the number of batches in this phase of each lane that has given its last.
+    """
+
+    steps: int = 0
+    marks: dict[int, Mark] = field(default_factory=dict)
+    ended: dict[int, int] = field(default_factory=dict)
+    phase: int = 0
+    changes: list[tuple[int, int, PHASES]] = field(default_factory=list)
+    """The phase and the slot of each remix in this epoch, and the weights up to there."""
+
+    def entering(self, phase: int) -> "Spread":
+        """The same place as the first slot of a phase. ``units`` counts the slots before it."""
+        ended = dict.fromkeys(self.ended, 0)
+        return replace(self, phase=phase, unit=0, units=self.units + self.unit, ended=ended)
+
+
+@dataclass(slots=True)
+class _Turn:
+    """What stands for a task's stretch: the place after its step."""
+
+    start: Spread
+    slots: int
+    places: dict[int, Place | None]
+    seen: bool
+    """Whether a lane of this rank's has a batch in the step."""
+    more: bool
+    """Whether one has a batch after it."""
+    steps: int = 0
+    last: bool = False
+
+    def cursor(self, _: int) -> Cursor:
+        if self.last:
+            return Cursor(self.start.epoch + 1)
+        marks, ended = dict(self.start.marks), dict(self.start.ended)
+        for lane, place in self.places.items():
+            if place is not None and (mark := mark_at(place)) is not None:
+                marks[lane] = mark
+            elif place is not None:
+                ended[lane] = place[0].step + 1 - place[-1]
+                marks.pop(lane, None)
+        return replace(self.start, unit=self.slots, steps=self.steps, marks=marks, ended=ended)
+
+
+class StreamSchedule(Schedule):
+    """``options`` are those for the stream's own workers, whether to skip, and the most skips."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        place: tuple[int, int, int],
+        options: tuple[Settings, bool, int],
+    ) -> None:
+        super().__init__(pipeline, *place)
+        self.flow: Flow = ready(pipeline)
+        self._options = options
+        self._only = self._lane(0, place) if self.lanes == 1 else None
+        self._handed = 0
+        self._fresh: dict[object, LeftOut] = {}
+        self._steps: tuple[Cursor, int] | None = None
+
+    def _lane(self, number: int, place: tuple[int, int, int] = (0, 1, 1)) -> Lane:
+        settings, skip, budget = self._options
+        context = Context(
+            lane=number,
+            lanes=self.lanes,
+            skip=skip,
+            run=runs_with(settings),
+            threads=settings.workers != 0,
+            by_labels=self._pipeline.plans_by_labels,
+        )
+        return Lane(self._pipeline, self.flow, context, place, budget)
+
+    @cached_property
+    def description(self) -> dict[str, Any]:
+        """All that decides the batches, by the name that an error would give it."""
+        pipeline = self._pipeline
+        sizes = {"batch size": pipeline.size, "drop_last": pipeline.drop_last}
+        rules = {f"overflow of {name}": rule for name, rule in pipeline.overflows}
+        return (
+            self.flow.describe()
+            | pipeline.batcher.describe()
+            | ({} if pipeline.limits is None else pipeline.limits.describe())
+            | rules
+            | (sizes if self.lanes > 1 else {})
+        )
+
+    def sampled(self) -> dict[str, Any]:
+        rows = " ".join(self.flow.first_rows())
+        return {"the digest of a generator's first row": rows} if rows else {}
+
+    @cached_property
+    def _name(self) -> str:
+        return digest(self.description, self.flow.code, self.lanes, self._options[1])
+
+    @cached_property
+    def key(self) -> str:
+        """What the ranks know this schedule by.
+
+        Two may differ in code that can't be seen into, so they are also counted as they are run.
+        """
+        return f"packhorse/{self._name}/{_run_before[self._name]}"
+
+    def step(self, cursor: Cursor) -> int:
+        if self._only is not None:
+            return self._only.step(cursor)
+        return cursor.steps if isinstance(cursor, Spread) else 0
+
+    def steps(self, origin: Cursor) -> int:
+        if not self.flow.sized or self._only is None:
+            raise NoLengthError(
+                "A stream has no length, and no batch at a given step: neither is known until it has "
+                "been read. Loop over it, or use loader.take(steps); .cache() makes a Dataset of it."
+            )
+        if self._steps is None or self._steps[0] != origin:
+            self._steps = origin, self.step(origin) + sum(1 for _ in self._only.tasks(origin))
+        return self._steps[1]
+
+    def seek(self, origin: Cursor, step: int) -> Cursor:
+        steps = self.steps(origin)
+        if not -steps <= step < steps:
+            raise OutOfRangeError(
+                f"There is no step {step:,}: epoch {origin.epoch:,} has {count(steps, 'step')}."
+            )
+        cursor = origin if step % steps >= self.step(origin) else Cursor(origin.epoch)
+        with closing(self.tasks(cursor)) as tasks:
+            for task in itertools.islice(tasks, step % steps - self.step(cursor)):
+                cursor = task.stretch.cursor(task.dealt)
+        return cursor
+
+    def tasks(self, cursor: Cursor) -> Generator[Task, None, None]:
+        assert self._only is not None
+        return self._only.tasks(cursor)
+
+    def left_out(self, stretch: Any) -> dict[object, LeftOut]:
+        if self._only is not None:
+            return self._only.left_out(stretch)
+        fresh, self._fresh = self._fresh, {}
+        return fresh
+
+    def leftovers(self, cursor: Cursor) -> dict[object, LeftOut]:
+        return self.left_out(None) if self._only is None else self._only.latest_left_out
+
+    def made(self, runner: Runner, cursor: Cursor) -> Made:
+        # Nothing is fetched past an epoch's end: its ranks may have to agree, or its data end there.
+        while True:
+            task = None
+            with closing(self._one_epoch(runner, cursor)) as made:
+                for task, collated in made:
+                    if task.last:
+                        made.close()
+                    if collated.wants_filler:
+                        filler = runner.job(replace(task, plan=task.plan.cut(0, 0)), Trace())
+                        collated = replace(filler, skipped=collated.skipped)
+                    yield task, collated
+            if task is None or not task.last:
+                return
+            cursor = Cursor(cursor.epoch + 1)
+
+    def _one_epoch(self, runner: Runner, cursor: Cursor) -> Made:
+        if self._only is not None:
+            with closing(self._only.tasks(cursor)) as tasks:
+                yield from runner.run(tasks)
+            return
+        start = cursor if isinstance(cursor, Spread) else Spread(cursor.epoch)
+        store = group_store(self.world_size)
+        key = f"{self.key}/{start.epoch}/{digest(start.changes)[:8]}"
+        with ExitStack() as stack:
+
+            @cache
+            def reader(lane: int) -> Reader:
+                return stack.enter_context(closing(self._reader(lane, start)))
+
+            following: Spread | None = start
+            while (phase := following) is not None:
+                counts = partial(self._counts, reader, phase)
+                census = Census(store, f"{key}/{phase.phase}", counts)
+                with closing(self._turns(reader, phase, census)) as turns:
+                    following = yield from self._agreed(runner, turns, phase, census)
+
+    def own_lanes(self, slots: int) -> list[int]:
+        """The lanes that this rank reads, in a run that began after so many slots."""
+        every = math.gcd(self.lanes, self.world_size)
+        return list(range((slots + self.rank) % every, self.lanes, every))
+
+    def own_part(self, cursor: Spread) -> Spread:
+        """A cursor with only the lanes that this rank reads."""
+        own = self.own_lanes(cursor.unit)
+        marks = {lane: cursor.marks[lane] for lane in own if lane in cursor.marks}
+        return replace(
+            cursor, marks=marks, ended={n: cursor.ended[n] for n in own if n in cursor.ended}
+        )
+
+    def current_lanes(self, cursor: Spread) -> list[int]:
+        """The lanes that a cursor has as they are now."""
+        lane = self._lane(0)
+        return [
+            number
+            for number in range(self.lanes)
+            if number in cursor.ended
+            or lane.step(cursor.marks.get(number, Cursor(0))) == self._before(cursor.unit, number)
+        ]
+
+    def _before(self, slots: int, lane: int) -> int:
+        """How many of the first slots are a lane's."""
+        return -(-(slots - lane) // self.lanes)
+
+    def _reader(self, number: int, start: Spread) -> Reader:
+        """A lane from its mark on, once it has been through each remix since then."""
+        lane, mark = self._lane(number), start.marks.get(number, Mark(start.epoch))
+        if number in start.ended:
+            return Reader(lane, None, False, start.phase, start.ended[number])
+        weights: list[Any] = [
+            *(change[2] for change in start.changes),
+            self.description.get(WEIGHTS),
+        ]
+        for at in range(mark.changes, len(start.changes)):
+            (phase, slots, _), old = start.changes[at], lane.under(weights[at])
+            with closing(Reader(old, mark, mark.uncut != UNCUT)) as reader:
+                deque(reader.up_to(phase, self._before(slots, number)), maxlen=0)
+            if (reached := reader.mark) is None:
+                return Reader(lane, None, False)
+            mark = old.changed(reached, weights[at + 1])
+            mark = replace(mark, changes=at + 1, phase=0, first=lane.step(mark))
+        return Reader(lane, mark, self.flow.scheduled)
+
+    def _counts(self, reader: Callable[[int], Reader], start: Spread, lane: int) -> Iterator[Count]:
+        """Lane ``n + lanes`` stands for the later phases of lane ``n``, and has a batch if they do."""
+        own = reader(lane % self.lanes)
+        deque(own.up_to(start.phase, 0), maxlen=0)
+        while lane < self.lanes:
+            yield own.count
+            own.take()
+        deque(iter(own.take, None), maxlen=0)
+        yield int(not own.ended), True
+
+    def _turns(
+        self, reader: Callable[[int], Reader], start: Spread, census: Census
+    ) -> Generator[Task, None, None]:
+        """A task for each step, for ever. One whose plan is empty may be a filler, or past the end."""
+        world, lanes = self.world_size, self.lanes
+        own = {lane: reader(lane) for lane in self.own_lanes(start.unit)}
+        told: dict[int, object] = {}
+
+        def tell(lane: int) -> None:
+            """Tell the other ranks and the stats of each stretch, and of the end."""
+            each = own[lane]
+            stretch = each.coming.stretch if each.coming else None
+            if lane in told and told[lane] is stretch:
+                return
+            told[lane] = stretch
+            census.post(lane, each.count)
+            if stretch is None and self.flow.scheduled:
+                census.post(lane + lanes, (int(not each.ended), True))
+            lost = each.lane.latest_left_out if stretch is None else each.lane.left_out(stretch)
+            self._fresh |= {(lane, key): counts for key, counts in lost.items()}
+
+        for lane, each in own.items():
+            deque(each.up_to(start.phase, self._before(start.unit, lane)), maxlen=0)
+            tell(lane)
+        for first in itertools.count(start.unit, world):
+            found = {}
+            for slot in range(
+                first + self.rank % (every := lanes // len(own)), first + world, every
+            ):
+                found[slot] = own[slot % lanes].take()
+                tell(slot % lanes)
+            places = {lane: each.place for lane, each in own.items()}
+            more = any(each.coming for each in own.values())
+            turn: Any = _Turn(start, first + world, places, any(found.values()), more)
+            mine = found[first + self.rank]
+            plan, root = (_NOTHING, None) if mine is None else (mine.plan, mine.root)
+            late = () if mine is None else mine.late
+            yield Task(plan, start.epoch, first // world, None, turn, 0, False, root, late=late)
+
+    def _agreed(
+        self, runner: Runner, turns: Iterator[Task], start: Spread, census: Census
+    ) -> Generator[tuple[Task, Collated], None, Spread | None]:
+        """The steps of a phase that are kept. It returns the start of the next phase, if any.
+
+        Others are asked only now, so that no prefetch waits for a step.
+        """
+        others = set(range(self.lanes)).difference(self.own_lanes(start.unit))
+
+        def any_between(first: int, stop: int) -> bool:
+            wanted = {lane: self._before(first, lane) for lane in others}
+            return census.has_any({k: v for k, v in wanted.items() if v < self._before(stop, k)})
+
+        def any_later() -> bool:
+            later = dict.fromkeys(range(self.lanes, 2 * self.lanes), 0)
+            return self.flow.scheduled and census.has_any(later)
+
+        def while_reading() -> Iterator[Task]:
+            for task in turns:
+                yield task
+                if not task.stretch.more:  # type: ignore[attr-defined]
+                    return
+
+        step, world = start.steps, self.world_size
+        rest = ((task, None) for task in turns)
+        for task, collated in itertools.chain(runner.run(while_reading()), rest):
+            turn: _Turn = task.stretch  # type: ignore[assignment]
+            first = turn.slots - world
+            if not turn.seen and not any_between(first, turn.slots):
+                if turn.more or any_between(first, 2**62):
+                    continue
+                if any_later():
+                    return replace(start, unit=first, steps=step).entering(start.phase + 1)
+                if step % self.accumulate == 0:
+                    break
+            step, self._handed = step + 1, self._handed + 1
+            _run_before[self._name] += self._handed == 3
+            may_end = step % self.accumulate == 0 and not turn.more
+            turn.steps = step
+            turn.last = may_end and not any_between(turn.slots, 2**62) and not any_later()
+            if task.root is None:
+                collated = self._pipeline.make(_NOTHING, task.epoch, Trace())
+            assert collated is not None
+            yield replace(task, step=step - 1, last=turn.last), collated
+        return None

@@ -1,0 +1,43 @@
+"""A stream into a store."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from packhorse.errors import DataError
+from packhorse.loader.streams.work import runs_with
+from packhorse.sources.arrow_rows import table_of
+from packhorse.sources.stored import Stored
+from packhorse.sources.visit import Visit
+from packhorse.store import parts
+from packhorse.store.build import Build, build_at
+from packhorse.store.cache import cached
+from packhorse.store.parts import Part, Position
+from packhorse.streams.base import Context, Flow
+from packhorse.streams.operators import Gathered
+from packhorse.workers.runner import Settings, Workers
+
+_ROWS = 65_536
+_UNKEPT = "this will be done again in every run. To keep the result, use .save(path)."
+
+
+def stored(flow: Flow, folder: Path | None, overwrite: bool, workers: Workers) -> Stored:
+    """The rows of epoch 0, in a folder or else in the cache."""
+    context = Context(run=runs_with(Settings(workers)))
+
+    def pieces(_: Position) -> Iterator[Part]:
+        total = 0
+        with closing(Gathered(flow, _ROWS, parts.PART_BYTES).pieces(context, None)) as gathered:
+            for piece in gathered:
+                rows = np.arange(len(piece.rows))
+                total += len(rows)
+                if not total:
+                    raise DataError(f"{flow.about.source} has no rows.")
+                table = table_of(piece.rows.read(rows, None, Visit(0, 0, rows)), None)
+                yield Part(table, None if piece.last else (total,), 0.0)
+
+    build = Build("Storing", None, pieces, flow.about, (), _UNKEPT)
+    store = cached(build) if folder is None else build_at(folder, build, overwrite=overwrite)
+    return Stored(store, (), build.about.vocabulary)

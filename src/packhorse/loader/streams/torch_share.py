@@ -1,0 +1,45 @@
+"""The part of a stream that one worker of a DataLoader gives, and the epoch that it gives it of."""
+
+import itertools
+import os
+import sys
+from collections import defaultdict
+from dataclasses import dataclass
+from types import FrameType
+
+from packhorse.errors import PipelineError
+from packhorse.loader.ranks import find_rank
+from packhorse.plan.keys import derive
+from packhorse.sources.randomness import fresh_epoch
+
+_FETCHERS = ("torch.utils.data.", "packhorse.integrations.torch_jobs")
+_loops: defaultdict[tuple[int, int], "itertools.count[int]"] = defaultdict(itertools.count)
+"""Counts a worker's loops under one seed, since torch does not seed a persistent worker again."""
+
+
+@dataclass(frozen=True)
+class Share:
+    """Each worker reads all rows of the epoch, and keeps every ``workers``-th."""
+
+    epoch: int
+    worker: int = 0
+    workers: int = 1
+
+
+def asked_by(caller: FrameType) -> Share | None:
+    """The share for code that begins to iterate a stream, or None if it is not a DataLoader's.
+
+    A dataset of the user's that wraps a stream gets all of it, as it may shard the rows itself.
+    """
+    if not str(caller.f_globals.get("__name__")).startswith(_FETCHERS):
+        return None
+    if (ranks := find_rank(None, None)[1]) > 1:
+        raise PipelineError(
+            f"A DataLoader would give all of a stream to each of the {ranks:,} ranks. Use "
+            "ph.Loader(stream.batch(size)), which deals it to them; with world_size=1, it does not."
+        )
+    if (info := sys.modules["torch.utils.data"].get_worker_info()) is None:
+        return Share(fresh_epoch())
+    seed = info.seed - info.id
+    epoch = derive(seed, "loop", next(_loops[os.getpid(), seed])) >> 2
+    return Share(epoch, info.id, info.num_workers)

@@ -1,0 +1,51 @@
+"""A stream's stages on the same workers as everything else."""
+
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from packhorse.sources.visit import Trace
+from packhorse.streams.base import Run, inline
+from packhorse.streams.stages import Work
+from packhorse.workers.job import Job
+from packhorse.workers.runner import Runner, Settings
+
+
+@dataclass(frozen=True)
+class _Stages(Job):
+    work: Work
+
+    @property
+    def user_code(self) -> bool:
+        return True
+
+    def __call__(self, item: Any, trace: Trace) -> Any:
+        return self.work(item, trace)
+
+    def where(self, item: Any, draw: int) -> str:
+        rows, _, draws = item
+        return str(rows.place(int((draws == draw).argmax()))) + (" or after" if draw < 0 else "")
+
+    def essence(self, result: Any) -> Any:
+        rows = result[0]
+        rows.bind(self.work.known)
+        return getattr(rows, "data", None), rows.trail.numbers
+
+
+def runs_with(settings: Settings) -> Run:
+    """The ``Run`` for a loader's settings."""
+    return partial(_run, settings)
+
+
+def _run(settings: Settings, work: Work, items: Iterator[Any]) -> Generator[Any, None, None]:
+    if not work.user_code:  # A tokenizer has threads of its own.
+        yield from inline(work, items)
+        return
+    runner = Runner(_Stages(work), replace(settings, depth=16))
+    try:
+        for _, (rows, skipped) in runner.run(items):
+            rows.bind(work.known)
+            yield rows, skipped
+    finally:
+        runner.stop()

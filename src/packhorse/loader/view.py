@@ -1,0 +1,163 @@
+"""Looking at a pipeline without a Loader: its length, and its rows in the order of epoch 0.
+
+No plan numbers these reads, so each draws its random numbers anew, as in any PyTorch dataset.
+"""
+
+import operator
+import time
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from packhorse.collate.packs import PACK_COLUMNS
+from packhorse.errors import OutOfRangeError, PipelineError
+from packhorse.messages import count, show
+from packhorse.pipeline import Pipeline
+from packhorse.plan.deal import Dealing
+from packhorse.sources.columns import Fetched, rows_of, shown
+from packhorse.sources.randomness import fresh_epoch
+from packhorse.sources.visit import Visit
+from packhorse.sources.watch import Watch
+from packhorse.util import checks
+from packhorse.util.arrays import Ints
+
+_ROWS_AT_ONCE = 256
+
+
+class Described:
+    """What a Dataset and a Stream both say of themselves."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+
+    def _fresh_epoch(self) -> int:
+        """The epoch whose random numbers a read gets."""
+        return fresh_epoch() if self._pipeline.may_draw else 0
+
+    @property
+    def column_names(self) -> list[str]:
+        """The columns, in order."""
+        return list(PACK_COLUMNS if self._pipeline.packed else self._pipeline.source.column_names)
+
+    @property
+    def vocab_size(self) -> int | None:
+        """One more than the tokenizer's largest id, if that is known."""
+        return self._pipeline.source.vocabulary.size
+
+    @property
+    def eos_id(self) -> int | None:
+        """The id that ends each document, if there is one."""
+        return self._pipeline.source.vocabulary.eos_id
+
+    @property
+    def pad_id(self) -> int:
+        """The id that pads batches: ``pad_id=``, else the padding token, the end token or 0."""
+        return self._pipeline.pad_id
+
+
+class View(Described):
+    """The part of a Dataset that reads. The operators are in ``Dataset`` itself."""
+
+    def __len__(self) -> int:
+        """The number of rows, windows or packs; after ``.batch()``, of batches on one rank."""
+        pipeline = self._pipeline
+        return Dealing(pipeline.size or 1, 1, pipeline.drop_last).groups(pipeline.first_epoch.units)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """What reading and tokenizing have counted, such as ``empty_documents``."""
+        return dict(+self._pipeline.source.counts)
+
+    def origin(self, index: int) -> str | None:
+        """The file and line that a row came from, or None if it came from no file."""
+        if self._pipeline.packed or self._pipeline.size is not None:
+            raise PipelineError("Ask the data as it was before .pack() or .batch() for origins.")
+        return self._pipeline.source.origin(int(self._rows_at(self._positions([index]))[0]))
+
+    def __getitem__(self, key: Any) -> Any:
+        """A row for a number, a column for a name, and columns for a slice or a list of numbers."""
+        self._refuse_batches()
+        if isinstance(key, str):
+            checks.has_column(key, self.column_names)
+            return self._as_columns(np.arange(len(self)), [key])[key]
+        if isinstance(key, slice):
+            return self._as_columns(np.arange(*key.indices(len(self))), None)
+        try:
+            index = operator.index(key)
+        except TypeError:
+            return self._as_columns(self._positions(key), None)
+        return rows_of(self._fetch(self._positions([index])))[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        self._refuse_batches()
+        return self._iterate()
+
+    def _iterate(self) -> Iterator[Any]:
+        total, epoch = len(self), self._fresh_epoch()
+        size = (
+            1
+            if self._pipeline.user_code
+            else min(_ROWS_AT_ONCE, self._pipeline.source.root.most_rows)
+        )
+        for start in range(0, total, size):
+            yield from rows_of(self._fetch(np.arange(start, min(start + size, total)), epoch=epoch))
+
+    def _refuse_batches(self) -> None:
+        if self._pipeline.size is not None:
+            raise PipelineError(
+                "Batches come from a Loader, which counts the epochs: "
+                "`for batch in ph.Loader(batches)`, or `ph.Loader(batches)[step]`."
+            )
+
+    def _positions(self, indices: Any) -> Ints:
+        """Row numbers, checked, with negative ones counted from the end."""
+        positions, total = checks.integers("The row numbers", indices), len(self)
+        outside = (positions < -total) | (positions >= total)
+        if outside.any():
+            raise OutOfRangeError(
+                f"There is no row {show(int(positions[outside][0]))}: the data has "
+                f"{count(total, 'row')}."
+            )
+        return np.where(positions < 0, positions + total, positions)
+
+    def _rows_at(self, positions: Ints) -> Ints:
+        return self._pipeline.first_epoch.rows_at(positions)
+
+    @cached_property
+    def _files(self) -> Watch:
+        return Watch(self._pipeline.source, loop=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_files"}
+
+    def _fetch(
+        self, positions: Ints, columns: list[str] | None = None, epoch: int | None = None
+    ) -> Fetched:
+        pipeline, number = self._pipeline, self._fresh_epoch() if epoch is None else epoch
+        if time.perf_counter() > self._files.due:
+            self._files.check()
+        if not pipeline.packed:
+            rows, visit = self._rows_at(positions), Visit(pipeline.order.seed, number, positions)
+            if columns is None:
+                return pipeline.repeatably(lambda: pipeline.source.fetch(rows, visit), visit)
+            return pipeline.repeatably(lambda: pipeline.source.read(rows, columns, visit), visit)
+        first, packs = pipeline.first_epoch, []
+        for window, offset in map(first.locate, positions.tolist()):
+            packs.append(
+                pipeline.make(first.plan(window)[0].cut(offset, offset + 1), number).values
+            )
+        return {
+            name: [pack[name] for pack in packs]
+            for name in columns or (packs[0] if len(packs) == 1 else PACK_COLUMNS)
+        }
+
+    def _as_columns(self, positions: Ints, columns: list[str] | None) -> Any:
+        """A dict of columns, or a list of rows that have none."""
+        found = self._fetch(positions, columns)
+        if isinstance(found, list):
+            if found and not isinstance(found[0], Mapping):
+                return found
+            found = self._pipeline.source.columns_of(found, self._rows_at(positions))
+        return {name: shown(name, column) for name, column in found.items()}

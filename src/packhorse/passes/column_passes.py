@@ -1,0 +1,217 @@
+"""What splitting, sampling and fitting need of a column: one pass over it, in bounded memory."""
+
+import re
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from packhorse.collate.batch import size_of
+from packhorse.errors import DataError, PipelineError
+from packhorse.messages import count, show
+from packhorse.passes import row_passes
+from packhorse.plan.keys import Words
+from packhorse.sources.base import Source
+from packhorse.sources.columns import Column, Columns, Loose, blank_in, labels_in, missing_in
+from packhorse.sources.table_steps import missing_value, numbers_in
+from packhorse.sources.visit import Visit
+from packhorse.sources.watch import Watch
+from packhorse.util import checks
+from packhorse.util.arrays import Array, Ints, Ragged, as_numpy, is_array
+from packhorse.util.compare import spelled
+from packhorse.util.progress import Progress
+
+_NUMBER = re.compile(r"[-+]?(\d{1,99}[.,]?\d*|[.,]\d+)([eE][-+]?\d\d?)?", re.ASCII)
+_TRUTHS = {"true": True, "false": False}
+_MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None", "\\N")
+_FIRST_ROWS, _MOST_ROWS, _BYTES = 16, 16384, 16 << 20
+
+
+def scan(
+    source: Source, columns: Sequence[str], title: str, *, raw: bool = False
+) -> Iterator[tuple[Ints, Columns]]:
+    """Runs of rows with some of their columns. The user's code runs in parallel where that wins."""
+    for name in columns:
+        checks.has_column(name, source.column_names)
+    read = partial(_read, source, list(columns), raw and not source.user_code)
+    runs = row_passes.each_run(source, read) if source.user_code else _each_run(source, read)
+    with Progress(f"{title} {source.label}") as progress, closing(runs):
+        for rows, found in runs:
+            yield rows, found
+            progress.update(int(rows[-1]) / len(source))
+
+
+def _read(source: Source, columns: list[str], raw: bool, rows: Ints, visit: Visit) -> Columns:
+    return source.read(rows, columns, replace(visit, raw=raw))
+
+
+def _each_run(
+    source: Source, read: Callable[[Ints, Visit], Columns]
+) -> Generator[tuple[Ints, Columns], None, None]:
+    """The first few rows show how many can be read at once."""
+    start, size, total = 0, min(_FIRST_ROWS, source.root.most_rows), len(source)
+    watch = Watch(source)
+    while start < total:
+        rows = np.arange(start, min(start + size, total))
+        found = read(rows, Visit(0, 0, rows))
+        if not start:
+            size = min(max(size, _BYTES * size // max(1, size_of(found))), _MOST_ROWS)
+        start += len(rows)
+        yield rows, found
+        if time.perf_counter() > watch.due:
+            watch.check()
+    watch.check_all()
+
+
+def _runs_of(
+    source: Source, name: str, what: Any, title: str
+) -> Iterator[tuple[Ints, Column, str]]:
+    """The values of an argument that is a column's name, or has one value a row."""
+    if isinstance(what, str):
+        for rows, found in scan(source, [what], title):
+            yield rows, found[what], f"column {show(what)}"
+        return
+    if not hasattr(what, "__len__") or len(what) != len(source):
+        raise PipelineError(
+            f"{name} must name a column, or have one value for each of the "
+            f"{count(len(source), 'row')}, found {show(what)}."
+        )
+    values = as_numpy(what) if is_array(what) else list(what)
+    if isinstance(values, np.ndarray) and values.dtype.kind not in "biuf":
+        values = values.tolist()
+    for start in range(0, len(values), 1 << 20):
+        some = values[start : start + (1 << 20)]
+        yield np.arange(start, start + len(some)), some, f"{name}="
+
+
+def classes_of(source: Source, name: str, what: Any) -> tuple[Ints, list[Any]]:
+    """The distinct values of a column in their fixed order, and each row's place among them."""
+    if isinstance(what, str):
+        source.about.check_as_written(what, shown=name == "column")
+    seen: dict[Any, int] = {}
+    pieces = [np.empty(0, np.int64)]
+    for rows, column, where in _runs_of(source, name, what, "Counting"):
+        values = labels_in(column)
+        plain = set(map(type, values)) <= {str, int, bool} and "" not in values
+        if not plain and (row := _unfit(values)) is not None:
+            raise DataError(
+                f"{source.place(int(rows[row]))}, {where}: expected one name or number, found "
+                f"{'a missing value' if blank_in([values[row]])[0] else show(values[row])}. "
+                "Fill it in with .fill_missing(), or leave such rows out with .drop_missing()."
+            )
+        new = [value for value in dict.fromkeys(values) if value not in seen]
+        seen.update(zip(new, range(len(seen), len(seen) + len(new)), strict=True))
+        pieces.append(np.fromiter(map(seen.__getitem__, values), np.int64, len(values)))
+    try:
+        names = sorted(seen)
+    except TypeError:
+        names = sorted(seen, key=lambda value: (type(value).__name__, value))
+    places = np.empty(len(names), np.int64)
+    places[np.fromiter(map(seen.__getitem__, names), np.int64, len(names))] = np.arange(len(names))
+    return places[np.concatenate(pieces)], names
+
+
+def _unfit(values: list[Any]) -> int | None:
+    """The first value that is missing, or is more than one."""
+    if any(kind.__hash__ is None for kind in set(map(type, values))):
+        return next(i for i, value in enumerate(values) if type(value).__hash__ is None)
+    gaps = blank_in(values)
+    return int(gaps.argmax()) if gaps.any() else None
+
+
+def weights_of(source: Source, what: Any) -> Array:
+    """One weight for each row."""
+    every = np.empty(len(source))
+    for rows, column, where in _runs_of(source, "weights", what, "Weighing"):
+        name = what if isinstance(what, str) else "weights"
+        weights = numbers_in(name, column, partial(place_in, source, rows)).astype(np.float64)
+        bad = ~((weights >= 0) & (weights < np.inf)).reshape(len(rows), -1).all(axis=1)
+        if weights.ndim > 1 or bad.any():
+            row = int(bad.argmax())
+            if isinstance(what, str) and missing_in(weights)[row]:
+                raise missing_value(place_in(source, rows, row), name)
+            raise DataError(
+                f"{place_in(source, rows, row)}, {where}: a weight must be one finite number, not "
+                f"negative, found {show(weights[row].tolist())}."
+            )
+        every[rows] = weights
+    return every
+
+
+def place_in(source: Source, rows: Ints, number: int) -> str:
+    """Where one of some rows is."""
+    return source.place(int(rows[number]))
+
+
+def keys_of(values: Sequence[Any]) -> Words:
+    """A hash of each value that is the same in every release, and 0 for one that is missing.
+
+    More rows may turn a column of a file into text, so 7.5 and "7.50" are one key.
+    """
+    return np.fromiter(map(_key, values), np.uint64, len(values))
+
+
+def _key(value: Any) -> int:
+    if isinstance(value, str):
+        text = value.strip()
+        value = _TRUTHS.get(text.lower(), text) if text and text not in _MISSING else None
+        if _NUMBER.fullmatch(text):
+            value = int(text) if text.isdecimal() else float(text.replace(",", "."))
+    if value is None:
+        return 0
+    if (spelling := spelled(value)) is None:
+        raise PipelineError(
+            f"A stable split can't know a row by {show(value)}. Name a column of ids with group=."
+        )
+    return xxhash.xxh3_64_intdigest(spelling.encode(errors="surrogatepass"))
+
+
+def row_keys(source: Source) -> Words:
+    """A hash of each row's values, whatever the order of its columns. Missing ones don't count."""
+    names = source.column_names
+    if not names or source.user_code:
+        raise PipelineError(
+            "A stable split of rows that your own code makes needs their ids. Pass them as group=, "
+            "or split before the .map()."
+        )
+    pieces = [np.empty(0, np.uint64)]
+    for rows, columns in scan(source, names, "Hashing", raw=True):
+        keys = np.zeros(len(rows), np.uint64)
+        for name, column in columns.items():
+            keys += keys_of(labels_in(column)) * (keys_of([name]) | np.uint64(1))
+        pieces.append(keys)
+    return np.concatenate(pieces)
+
+
+def complete_rows(source: Source, columns: Sequence[str]) -> Ints:
+    """The rows that have no missing value in the given columns."""
+    pieces = [np.empty(0, np.int64)]
+    for rows, found in scan(source, columns, "Checking", raw=True):
+        pieces.append(rows[~np.any([blank_in(column) for column in found.values()], axis=0)])
+    return np.concatenate(pieces)
+
+
+def lengths_of(source: Source, name: str) -> Ints:
+    """How long each row of a column is. A column of whole numbers is taken to hold the lengths."""
+    try:
+        return source.lengths(np.arange(len(source)), name)
+    except DataError:
+        if name in source.about.rates:
+            raise
+    pieces = [np.empty(0, np.int64)]
+    for rows, found in scan(source, [name], "Measuring"):
+        column = found[name]
+        values = column.numbers if isinstance(column, Loose) else column
+        if isinstance(values, Ragged):
+            pieces.append(values.lengths())
+            continue
+        try:
+            pieces.append(np.fromiter(map(len, values), np.int64, len(rows)))
+        except TypeError:
+            pieces.append(checks.integers(f"Column {show(name)}, as lengths,", labels_in(column)))
+    return np.concatenate(pieces)

@@ -1,0 +1,266 @@
+"""A DICOM series. Only the tags of geometry and pixels are parsed, and files are never named.
+
+Scanners put patients' names into both the other tags and the files' names.
+"""
+
+import contextlib
+import os
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from packhorse.errors import Fault
+from packhorse.messages import count
+from packhorse.scans.dicom_tags import TAGS, Frame, form_of, frames_in
+from packhorse.scans.header import LPS, Header, Stamp, four_axes, library
+from packhorse.scans.raw import BEST_RATIO
+from packhorse.util import buffer_pool
+from packhorse.util.arrays import Array
+from packhorse.util.hashing import digest
+
+_END_OF_PIXELS = b"\xfe\xff\xdd\xe0\0\0\0\0"
+_UNEVEN = 0.1
+"""How far a slice may be from its place on an even grid, in slices or pixels."""
+
+
+def is_dicom(head: bytes) -> bool:
+    """Whether a file begins as one, with its preamble or without."""
+    return head[128:132] == b"DICM" or (head[:2] in (b"\x02\0", b"\x08\0") and head[3:4] == b"\0")
+
+
+def header_of(path: str, labels: bool) -> Header:
+    """The series in a folder, or in a single file."""
+    paths = _files_in(path) if os.path.isdir(path) else [path]
+    files: list[Stamp] = []
+    frames: list[Frame] = []
+    for number, name in enumerate(paths, 1):
+        file, where = Stamp.of(name), f"file {number:,} of {len(paths):,}, in order of name,"
+        if found := _frames_of(file, len(files), where, labels):
+            files.append(file)
+            frames += found
+    if not frames:
+        raise Fault(
+            "it holds no DICOM images. Give the folder of one series; for other formats, give files, "
+            'or a pattern such as "scans/*/*_t1.nii.gz".'
+        )
+    frames, affine = _stacked(frames)
+    rows, columns, colours, bits, signed = frames[0].form
+    scales = {frame.scale for frame in frames}
+    table = frames[0].table
+    colours = 3 if table == "palette" else colours
+    bits, signed = (16, 0) if table else (bits, signed)
+    dtype = np.dtype("f4" if len(scales) > 1 or signed > 1 else f"{'ui'[signed]}{-(-bits // 8)}")
+    slope, intercept = scales.pop() if len(scales) == 1 else (1.0, 0.0)
+    places = np.array([(frame.file, frame.number) for frame in frames], np.int32)
+    own = np.array([frame.scale for frame in frames]) if scales else None
+    shape = four_axes((columns, rows, len(frames), colours))
+    stamps = tuple(files)
+    series = _Series(stamps, places, own, shape, dtype, table)
+    placed = frames[0].position is not None and frames[0].directed
+    uid = frames[0].series and digest(frames[0].series)
+    scale = slope, intercept
+    return Header(
+        shape, dtype, series, stamps, LPS @ affine, placed, *scale, colours > 1, series=uid
+    )
+
+
+def _files_in(folder: str) -> list[str]:
+    paths = []
+    for root, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
+        paths += [os.path.join(root, name) for name in names if not name.startswith(".")]
+    return sorted(paths)
+
+
+def _frames_of(file: Stamp, number: int, where: str, labels: bool) -> list[Frame]:
+    """None for a file that is no image, such as an index or a report."""
+    pydicom = library("pydicom", "Reading DICOM")
+    damaged = Fault(f"{where} is truncated or damaged. Copy the series again.")
+    with open(file.path, "rb") as stream, warnings.catch_warnings(action="ignore"):
+        if not is_dicom(head := stream.read(132)):
+            name = os.path.basename(file.path).lower()
+            begun = len(head) < 132 and not head[:128].strip(b"\0") and any(map(str.isdigit, name))
+            if begun or name.endswith((".dcm", ".ima")):
+                raise damaged
+            return []
+        stream.seek(0)
+        try:
+            tags = pydicom.dcmread(stream, stop_before_pixels=True, force=True, specific_tags=TAGS)
+            kind = getattr(tags.file_meta.get("MediaStorageSOPClassUID"), "name", "")
+            if "Rows" not in tags:
+                if head[128:] == b"DICM" and (not kind or "Image Storage" in kind):
+                    raise damaged
+                return []
+            syntax = tags.file_meta.get("TransferSyntaxUID")
+            form, total = form_of(tags), int(tags.get("NumberOfFrames") or 1)
+        except Exception:  # pydicom raises whatever it meets, with the value that it met.
+            raise damaged from None
+        rows, columns, colours, bits, _ = form
+        room = file.size - stream.tell()
+        if syntax is not None and syntax.is_transfer_syntax and syntax.is_compressed:
+            _check_decoder(syntax)
+            stream.seek(max(stream.tell(), file.size - (1 << 16)))
+            whole = total <= room // 8 and _END_OF_PIXELS in stream.read()
+        else:
+            # Colours may be stored at half their resolution.
+            needed = total * rows * columns * min(colours, 2) * bits // 8
+            if syntax == pydicom.uid.DeflatedExplicitVRLittleEndian:
+                room = file.size * BEST_RATIO
+            whole = room >= needed + 8
+        # The frames are parsed one by one, so their number is held to the file's size first.
+        if not whole or min(rows, columns, colours, bits) < 1 or not 0 < total < 1 << 20:
+            raise damaged
+        try:
+            return frames_in(tags, number, total, labels)
+        except Fault:
+            raise
+        except Exception:
+            raise damaged from None
+
+
+def _check_decoder(syntax: Any) -> None:
+    try:
+        available = library("pydicom.pixels", "Reading DICOM").get_decoder(syntax).is_available
+    except NotImplementedError:
+        available = False
+    if not available:
+        raise Fault(
+            f"no decoder for its compression is installed ({syntax.name}). Run "
+            "`pip install python-gdcm`, or export it uncompressed."
+        )
+
+
+def _stacked(frames: list[Frame]) -> tuple[list[Frame], Array]:
+    """The frames in their order along the normal, and their affine."""
+    sizes = np.unique([frame.series for frame in frames], return_counts=True)[1].tolist()
+    if len(sizes) > 1 and not (max(sizes) == 1 and is_stack([_affine(f) for f in frames])):
+        said = ", ".join(f"{size:,}" for size in sorted(sizes, reverse=True)[:10])
+        raise Fault(
+            f"it holds {len(sizes):,} series, of {said} slices. Give each a folder of its own."
+        )
+    if len(segments := {frame.segment for frame in frames}) > 1:
+        raise Fault(
+            f"it is a segmentation with {len(segments):,} segments, each in frames of its own. "
+            "Convert it to one map of labels, in NIfTI or NRRD."
+        )
+    first = frames[0]
+    kinds = {(frame.form, frame.table) for frame in frames}
+    if len(kinds) > 1 or any(np.abs(frame.axes - first.axes).max() > 1e-3 for frame in frames):
+        raise Fault(
+            "its slices differ in size, type or direction, as a localizer's do. Move the others out."
+        )
+    normal = np.cross(*first.axes)
+    if not np.linalg.norm(normal) > 0:
+        raise Fault("its slices have no valid direction or pixel spacing. Export it again.")
+    normal /= np.linalg.norm(normal)
+    affine = np.eye(4)
+    affine[:3, :2], affine[:3, 2] = first.axes.T, normal * first.thickness
+    if any(frame.position is None for frame in frames):
+        if frames[-1].file:
+            raise Fault("its slices have no positions, so their order is unknown. Export it again.")
+        return frames, affine
+    positions = np.array([frame.position for frame in frames])
+    order = np.argsort(positions @ normal, kind="stable")
+    positions = positions[order]
+    affine[:3, 3] = positions[0]
+    if len(frames) > 1:
+        _check_steps(np.diff(positions @ normal))
+        # A tilted gantry shears the volume, which the affine holds.
+        affine[:3, 2] = (positions[-1] - positions[0]) / (len(frames) - 1)
+        found = np.linalg.solve(affine[:3, :3], (positions - positions[0]).T)
+        found[2] -= np.arange(len(frames))
+        if not np.abs(found).max() <= _UNEVEN * 5:
+            raise Fault("its slices are not evenly spaced on one line. Resample it to a grid.")
+    return [frames[number] for number in order], affine
+
+
+def _affine(frame: Frame) -> Array:
+    affine = np.eye(4)
+    affine[:3, :2], affine[:3, 3] = frame.axes.T, 0 if frame.position is None else frame.position
+    return affine
+
+
+def is_stack(affines: list[Array]) -> bool:
+    """Whether three or more single slices lie evenly one above another.
+
+    They are then one series, though some anonymizers give each file an id of its own, or none.
+    """
+    stacked = np.array(affines).reshape(-1, 4, 4)
+    if len(stacked) < 3 or np.abs(stacked[:, :3, :2] - stacked[0, :3, :2]).max() > 1e-3:
+        return False
+    normal, positions = np.cross(*stacked[0, :3, :2].T), stacked[:, :3, 3]
+    steps = np.diff(positions[np.argsort(positions @ normal)], axis=0)
+    slack = _UNEVEN * np.linalg.norm(steps[0])
+    return bool(steps[0] @ normal > 0 and np.abs(steps - steps[0]).max() <= slack)
+
+
+def _check_steps(steps: Array) -> None:
+    if (same := steps < 1e-3).any():
+        raise Fault(
+            f"it has {count(int(same.sum()), 'slice')} at the position of another: copies, or "
+            "several echoes or times. Give each set a folder of its own."
+        )
+    usual = float(np.sort(steps)[(len(steps) - 1) // 2])
+    if (odd := np.abs(steps - usual) > _UNEVEN * usual + 0.01).any():
+        at = int(odd.argmax())
+        raise Fault(
+            f"there is a gap after slice {at:,}: the next is {steps[at]:.4g} mm on, where the others "
+            f"are {usual:.4g} mm apart. Restore the missing files, or resample it to a grid."
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class _Series:
+    """``places`` has each slice's file and frame. ``scales`` is there if they differ by slice."""
+
+    files: tuple[Stamp, ...]
+    places: Array
+    scales: Array | None
+    shape: tuple[int, int, int, int]
+    dtype: np.dtype[Any]
+    table: str
+
+    def __call__(self) -> Array:
+        columns, rows, slices, colours = self.shape
+        voxels = buffer_pool.empty((colours, slices, rows, columns), self.dtype)
+        for number, file in enumerate(self.files):
+            mine = np.flatnonzero(self.places[:, 0] == number)
+            try:
+                pixels = _pixels(file.path, self.table).reshape(len(mine), rows, columns, colours)
+            except MemoryError:
+                raise
+            except Exception:
+                raise Fault(
+                    f"the pixels of slice {mine[0]:,} can't be decoded, so its file is damaged, or "
+                    "needs `pip install python-gdcm`. Copy the series again."
+                ) from None
+            pixels = pixels[self.places[mine, 1]].transpose(3, 0, 1, 2)
+            if self.scales is not None:
+                slope, intercept = self.scales[mine].T[:, :, None, None]
+                pixels = pixels * slope + intercept
+            voxels[:, mine] = pixels
+        return voxels.T
+
+
+def _pixels(path: str, table: str) -> Array:
+    pydicom = library("pydicom", "Reading DICOM")
+    if not table:
+        # Only the slower way reads a file that is deflated, or has no preamble.
+        with contextlib.suppress(Exception):
+            return np.asarray(pydicom.pixels.pixel_array(path))
+    whole = pydicom.dcmread(path, force=True)
+    if "TransferSyntaxUID" not in whole.file_meta:
+        implicit = whole.original_encoding[0]
+        whole.file_meta.TransferSyntaxUID = "1.2.840.10008.1.2" + ("" if implicit else ".1")
+    pixels = whole.pixel_array
+    if table == "palette":
+        if not whole.original_encoding[1]:  # pydicom takes a plain palette as little-endian.
+            for colour in ("Red", "Green", "Blue"):
+                if (data := whole.get(name := f"{colour}PaletteColorLookupTableData")) is not None:
+                    setattr(whole, name, np.frombuffer(data, ">u2").astype("<u2").tobytes())
+        pixels = pydicom.pixels.apply_color_lut(pixels, whole)[..., :3]
+    elif table:
+        pixels = pydicom.pixels.apply_modality_lut(pixels, whole)
+    return np.asarray(pixels)

@@ -1,0 +1,83 @@
+"""Which format a scan is in. Its first bytes decide, and never its name."""
+
+import io
+import os
+import zlib
+
+import numpy as np
+
+from packhorse.errors import Fault
+from packhorse.formats.npy import header_in
+from packhorse.messages import byte_size
+from packhorse.scans import dicom, itk, nifti
+from packhorse.scans.header import Header, Stamp, four_axes, real_type
+from packhorse.scans.raw import DAMAGE, GZIP, Packing, Raw, unpacked
+
+_HEAD = 4096
+_OTHERS = {
+    b"version https://git-lfs": "it is a pointer of Git LFS. Run `git lfs pull`.",
+    b"PK\x03\x04": "it is a zip archive, or an .npz file. Unpack it, or read it with load=.",
+    b"\x89HDF": "it is HDF5. Read it with a function of your own, as load=.",
+}
+
+
+def header_of(path: str, limit: int, labels: bool) -> Header:
+    """The header of a file or a folder, checked against the file's size and a limit in bytes."""
+    header = dicom.header_of(path, labels) if os.path.isdir(path) else _of_file(path, labels)
+    if header.nbytes > limit:
+        raise Fault(
+            f"its header claims {byte_size(header.nbytes)} of voxels, and a scan may take at most "
+            f"{byte_size(limit)}. If the header is right, raise max_scan_bytes=."
+        )
+    if not np.isfinite(header.affine).all() or not np.linalg.det(header.affine):
+        raise Fault("its affine is not valid, so the header is damaged. Export it again.")
+    if isinstance(header.voxels, Raw):
+        header.voxels.check()
+    return header
+
+
+def _of_file(path: str, labels: bool) -> Header:
+    if path.lower().endswith(".img") and os.path.isfile(path[:-3] + "hdr"):
+        path = path[:-3] + "hdr"
+    file = Stamp.of(path)
+    with open(path, "rb") as stream:
+        head = stream.read(_HEAD)
+        packing: Packing = "gzip" if head[:3] == GZIP else "bzip2" if head[:3] == b"BZh" else None
+        if packing is not None:
+            stream.seek(0)
+            try:
+                # A reader of streams would inflate far ahead.
+                quick = zlib.decompressobj(31).decompress(head, 1024) if packing == "gzip" else b""
+                head = quick if len(quick) == 1024 else next(unpacked(stream, packing, _HEAD), b"")
+            except DAMAGE:
+                raise Fault("its compressed data is truncated or damaged. Copy it again.") from None
+    if packing is None and head[128:132] == b"DICM":
+        return dicom.header_of(path, labels)
+    if nifti.is_nifti(head):
+        return nifti.header_of(file, head, packing)
+    if head.startswith(b"\x93NUMPY"):
+        return _npy_header(file, head, packing)
+    if packing is None and head.removeprefix(b"\xef\xbb\xbf").startswith(b"NRRD"):
+        return itk.nrrd_header(file)
+    if packing is None and itk.is_meta(head):
+        return itk.meta_header(file)
+    if packing is None and dicom.is_dicom(head):
+        return dicom.header_of(path, labels)
+    if not head:
+        raise Fault("it is empty. Copy it again.")
+    if head.startswith(GZIP):
+        raise Fault("it is compressed twice. Unpack it once.")
+    known = (why for start, why in _OTHERS.items() if head.startswith(start))
+    other = "it is not NIfTI, DICOM, NRRD, MHA or .npy. For another format, pass load=."
+    raise Fault(next(known, other))
+
+
+def _npy_header(file: Stamp, head: bytes, packing: Packing) -> Header:
+    try:
+        sizes, by_columns, dtype = header_in(stream := io.BytesIO(head))
+    except ValueError:
+        raise Fault("its header is truncated or damaged. Save it again.") from None
+    shape = four_axes(sizes)
+    lying, axes = (shape, (0, 1, 2, 3)) if by_columns else (shape[::-1], (3, 2, 1, 0))
+    raw = Raw(file, 0, packing, stream.tell(), real_type(dtype), lying, axes)
+    return Header(shape, dtype, raw, (file,), np.eye(4), placed=False)

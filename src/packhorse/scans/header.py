@@ -1,0 +1,98 @@
+"""What a scan's file says of itself, which is all that planning needs."""
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from packhorse.errors import Fault, require
+from packhorse.util.arrays import Array
+
+LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
+"""From the patient's coordinates of DICOM and ITK to those of NIfTI, which are RAS."""
+MILLIMETRES = {"m": 1e3, "cm": 10.0, "mm": 1.0, "um": 1e-3, "µm": 1e-3, "μm": 1e-3, "nm": 1e-6}
+MILLIMETRES |= {"meter": 1e3, "micron": 1e-3, "micrometer": 1e-3, "nanometer": 1e-6}
+"""The length of each unit that a header may name."""
+
+
+@dataclass(frozen=True, slots=True)
+class Stamp:
+    """A file as it was at set-up."""
+
+    path: str
+    size: int
+    modified: int
+
+    @classmethod
+    def of(cls, path: str) -> "Stamp":
+        """A file as it is now."""
+        found = os.stat(path)
+        if not os.path.isfile(path):
+            raise Fault("it is not a regular file. Save its contents to one.")
+        return cls(os.path.abspath(path), found.st_size, found.st_mtime_ns)
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    """``voxels`` decodes an array of ``shape``: three axes of space, and a fourth that may be 1.
+
+    A stored value times ``slope``, plus ``intercept``, is in real units. ``affine`` takes voxels to
+    RAS in millimetres, and is a mere guess unless ``placed``. ``channels`` says that the fourth axis
+    is known to be such, as colours are. ``doubt`` is something to warn of. ``series`` is a digest of
+    a DICOM series' id, and None for other formats.
+    """
+
+    shape: tuple[int, int, int, int]
+    dtype: np.dtype[Any]
+    voxels: Callable[[], Array]
+    files: tuple[Stamp, ...]
+    affine: Array
+    placed: bool = True
+    slope: float = 1.0
+    intercept: float = 0.0
+    channels: bool = False
+    doubt: str = ""
+    series: str | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """The room that its voxels take."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def four_axes(shape: Any) -> tuple[int, int, int, int]:
+    """A shape with axes of 1 added, or taken from beyond the third.
+
+    >>> four_axes((4, 5)), four_axes((4, 5, 6, 1, 3))
+    ((4, 5, 1, 1), (4, 5, 6, 3))
+    """
+    sizes = [int(size) for size in shape]
+    if not sizes or min(sizes) < 1:
+        raise Fault(f"its shape is {tuple(sizes)}, which holds no voxels. Export it again.")
+    beyond = [size for size in sizes[3:] if size > 1]
+    if len(beyond) > 1:
+        raise Fault(f"its shape is {tuple(sizes)}, and a scan has at most four axes. Split it up.")
+    x, y, z = [*sizes, 1, 1][:3]
+    return x, y, z, beyond[0] if beyond else 1
+
+
+def in_millimetres(affine: Array, units: list[str]) -> Array:
+    """An affine whose axes of space are in the given units. Unknown ones are left as they are."""
+    scales = [MILLIMETRES.get(unit.lower().removesuffix("s"), 1.0) for unit in units]
+    return np.asarray(np.diag([*[*scales, 1.0, 1.0, 1.0][:3], 1.0]) @ affine)
+
+
+def real_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Refuse voxels that are not real numbers."""
+    if dtype.kind not in "biuf":
+        raise Fault(f"its voxels are {dtype.name}. Save real numbers, such as their magnitude.")
+    return dtype
+
+
+def library(name: str, purpose: str) -> ModuleType:
+    """One of the libraries of the extra."""
+    return require(name, purpose, ', or `pip install "packhorse[scans]"` for every format of scan')

@@ -1,0 +1,168 @@
+"""Scans that the user's own function loads."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from packhorse.errors import DataError, Fault
+from packhorse.messages import show
+from packhorse.scans.header import four_axes, real_type
+from packhorse.scans.listing import IMAGE, Listing
+from packhorse.scans.scan import Rules, blaming, check_fourth, five_axes
+from packhorse.scans.sources import GEOMETRY, Scans
+from packhorse.scans.volume import Volume
+from packhorse.sources.code_digest import settings_of
+from packhorse.sources.code_names import name_of, outline
+from packhorse.sources.columns import Fetched
+from packhorse.sources.randomness import seeded
+from packhorse.sources.user import UserCode
+from packhorse.sources.visit import Visit
+from packhorse.util import checks
+from packhorse.util.arrays import Ints, as_numpy, is_array
+from packhorse.util.compare import spelled
+from packhorse.util.hashing import stronger
+
+
+def _affine_in(value: Any) -> Any:
+    """A dict's ``affine`` or else its ``spacing``; or the attribute of an array such as MONAI's."""
+    if not isinstance(value, Mapping):
+        return getattr(value, "affine", None)
+    if (affine := value.get("affine", getattr(value.get(IMAGE), "affine", None))) is not None:
+        return affine
+    spacing = np.asarray(value.get("spacing", ()))
+    return np.diag([*spacing, 1]) if spacing.shape == (3,) else None
+
+
+class Loaded(Scans, UserCode):
+    """``load`` gives an array for each path, or a dict of arrays and other values."""
+
+    geometry = ("shape",)
+
+    def __init__(
+        self, listing: Listing, rules: Rules, version: str | None, load: Callable[[Any], Any]
+    ) -> None:
+        super().__init__(listing, rules, version)
+        self._load, self.stage = load, name_of(load)
+        self._planned = False
+        self._placed: dict[int, Any] = {}
+        """What ``load`` has said of where each scan lies, for those that this process has loaded."""
+
+    def plan(self, shapes: Ints, weights: Ints | None) -> None:
+        """Take each scan's four axes, and its size if that was measured."""
+        self.shapes, self._planned = shapes[:, :3], True
+        self.times = shapes[:, 3] if self.timed else np.ones(len(self), np.int64)
+        self.affines = np.broadcast_to(np.eye(4), (len(self), 4, 4))
+        files = sum(len(paths[0]) for paths in self.listing.paths.values())
+        self.weights = 4 * files * shapes.prod(axis=1) if weights is None else weights
+
+    def measure(self, row: int, visit: Visit) -> Ints:
+        """A scan's four axes, and its size."""
+        volumes = [each for each in self.decode(row, None, visit).values() if type(each) is Volume]
+        times, size = max(each.times for each in volumes), sum(each.nbytes for each in volumes)
+        return np.array([*volumes[0].shape, times, size])
+
+    def trial(self, number: int) -> dict[str, str] | None:
+        # Measured shapes need none, as each is compared when its scan is loaded.
+        return super().trial(number) if self._planned else None
+
+    @cached_property
+    def column_names(self) -> list[str]:
+        if len(self.listing.paths) > 1:
+            return [*self.listing.paths, *self.plain]
+        row = seeded(0, lambda: self.decode(0, None, Visit(0, 0, np.zeros(1, np.int64))))
+        return [*row, *self.plain]
+
+    def fetch(self, rows: Ints, visit: Visit) -> Fetched:
+        return self.read(rows, None, visit)
+
+    def decode(self, row: int, columns: Sequence[str] | None, visit: Visit) -> dict[str, Any]:
+        paths, found = self.listing.paths, {}
+        for name in (name for name in paths if len(paths) == 1 or name in (columns or paths)):
+            where = f"{self.name_of(row)}, column {show(name)}"
+            values = [
+                self._each(self._load, [path], np.array([row]), visit)[0]
+                for path in paths[name][row]
+            ]
+            if name == next(iter(paths)):
+                self._placed[row] = _affine_in(values[0])
+            if isinstance(values[0], Mapping) and len(paths) == len(values) == 1:
+                found = self._of_dict(row, values[0])
+            else:
+                with blaming(where):
+                    found[name] = self._volume(name, values)
+        volumes = {name: each for name, each in found.items() if type(each) is Volume}
+        first = next(iter(volumes.values()))
+        shape = tuple(self.shapes[row].tolist()) if self._planned else first.shape
+        for name, volume in volumes.items():
+            late = self._planned and volume.times not in (1, self.times[row])
+            if volume.shape != shape or late:
+                raise DataError(
+                    f"{self.name_of(row)}, column {show(name)}: {self.stage} gave the shape "
+                    f"{(*volume.shape, *[volume.times] * self.timed)}, where {shape} was expected. "
+                    "A scan's arrays must have one shape, which is that in shapes= and never changes."
+                )
+        return found
+
+    def affine_of(self, row: int) -> Any:
+        """The affine that ``load`` gives a scan, if it gives any."""
+        if row not in self._placed:
+            first, rows = list(self.listing.paths)[:1], np.array([row])
+            seeded(0, lambda: self.decode(row, first, Visit(0, 0, rows)))
+        return self._placed[row]
+
+    def _of_dict(self, row: int, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Its volumes are the image, or else the first array, and arrays of that shape."""
+        arrays = {name: tuple(v.shape) for name, v in values.items() if is_array(v) and v.shape}
+        arrays = {name: own for name, own in arrays.items() if name not in GEOMETRY}
+        if not arrays or not values.keys().isdisjoint(self.plain):
+            raise DataError(
+                f"{self.name_of(row)}: the dict from {self.stage} must hold an array, and none of "
+                f"the columns {', '.join(map(show, self.plain))}."
+            )
+        for name in self.rules.labels:
+            checks.has_column(name, arrays)
+        shape, found = arrays.get(IMAGE, next(iter(arrays.values())))[:3], dict(values)
+        for name, own in arrays.items():
+            if own[:3] == shape or len(own) > 2 or name in self.rules.labels:
+                with blaming(f"{self.name_of(row)}, column {show(name)}"):
+                    found[name] = self._volume(name, [values[name]])
+        return found
+
+    def _volume(self, name: str, values: list[Any]) -> Volume:
+        parts = []
+        for value in values:
+            if not is_array(value):
+                raise Fault(f"{self.stage} must return an array, found {type(value).__name__}.")
+            array = as_numpy(value)
+            shape = four_axes(array.shape)
+            real_type(array.dtype)
+            check_fourth(shape[3], self.rules)
+            parts.append((five_axes(array.reshape(shape), self.timed), 1.0, 0.0))
+        if len({part[0].shape[2:] for part in parts}) > 1:
+            raise Fault("its channels differ in shape. Resample them to one grid.")
+        return Volume.of(parts, name in self.rules.labels)
+
+    @property
+    def fingerprint(self) -> str:
+        tables = [table.fingerprint for table in self._as_given.tables]
+        keys = [
+            os.path.basename(key) if isinstance(key, str | os.PathLike) else spelled(key)
+            for column in self.listing.paths.values()
+            for scan in column
+            for key in scan
+            if not is_array(key)
+        ]
+        return self._described(self.shapes.tolist(), tables, keys)
+
+    @property
+    def identity(self) -> str | None:
+        if self._version is None:
+            return None
+        paths = [
+            [list(map(str, each)) for each in column] for column in self.listing.paths.values()
+        ]
+        key = self._known_by(outline(self._load), paths)
+        return key and stronger(key, settings_of(self._load))

@@ -1,0 +1,131 @@
+"""Boxes of voxels: on a grid that covers each scan, or at random places in each epoch."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from packhorse.errors import DataError
+from packhorse.plan.keys import derive, words
+from packhorse.scans.pieces import Extras, Opened, Pieces
+from packhorse.scans.planes import copy_box
+from packhorse.scans.supply import Supply
+from packhorse.scans.volume import Volume
+from packhorse.sources.recent import Recent
+from packhorse.sources.visit import Visit
+from packhorse.util.arrays import Array, Ints, offsets_of
+
+
+@dataclass(frozen=True)
+class Draws:
+    """``count`` patches a scan, of which a share is centred on the labels of some columns."""
+
+    count: int
+    foreground: float
+    labels: tuple[str, ...]
+    seed: int
+
+
+class Patches(Pieces):
+    """The last patch along an axis of a grid is moved back to end with the scan."""
+
+    key = "corner"
+
+    def __init__(
+        self,
+        supply: Supply,
+        size: tuple[int, ...],
+        how: tuple[int, ...] | Draws,
+        pad: bool,
+        extras: Extras,
+    ) -> None:
+        """``how`` is the stride of a grid, or the draws."""
+        self.size, self._how = size, how
+        self._corners: Recent[Ints | None] = Recent(1)
+        for row in np.flatnonzero((supply.shapes < size).any(axis=1))[: not pad]:
+            raise DataError(
+                f"{supply.name(row)}: its shape is {tuple(supply.shapes[row].tolist())}, too small "
+                f'for patches of {size}. Lower the size, or pass fit="pad".'
+            )
+        self._room = np.maximum(0, supply.shapes - size)
+        if isinstance(how, Draws):
+            self.random = "The patches are random"
+            counts = np.full(len(self._room), how.count)
+        else:
+            self._steps = -(-self._room // how) + 1
+            counts = self._steps.prod(axis=1)
+        super().__init__(supply, np.arange(len(counts)), counts, extras)
+
+    def check_one_shape(self, blocks: Ints) -> None:
+        """Patches have one."""
+
+    def _options(self) -> list[Any]:
+        return [self.size, vars(self._how) if isinstance(self._how, Draws) else self._how]
+
+    def name_of(self, number: int) -> str:
+        blocks, pieces, _ = self.locate_rows(np.array([number]))
+        return f"{self.block_name(blocks[0])}, patch {pieces[0]:,}"
+
+    def sizes(self, rows: Ints) -> Ints:
+        return np.full(len(rows), 16 * int(np.prod(self.size)))
+
+    def places(self, blocks: Ints, pieces: Ints, opened: list[Opened] | None) -> Ints:
+        if isinstance(self._how, Draws):
+            pairs = zip(opened or (), pieces, strict=False)
+            return np.array([each.places[piece] for each, piece in pairs])  # type: ignore[index]
+        _, ys, zs = self._steps[blocks].T
+        cells = np.stack([pieces // (ys * zs), pieces // zs % ys, pieces % zs], 1)
+        return np.asarray(np.minimum(cells * self._how, self._room[blocks]))
+
+    def _recent(self, block: int, visit: Visit) -> Opened:
+        """The scan stays open, and its corners are drawn again for each epoch."""
+        opened: Opened = super()._recent(block, visit)
+        own = Visit(visit.seed, visit.epoch, self.numbers_of_blocks[block : block + 1])
+        key = block, visit.seed, visit.epoch
+        corners = self._corners.get(key, lambda: self._arranged(block, opened.volumes, own)[1])
+        return replace(opened, places=corners)
+
+    def _arranged(
+        self, block: int, volumes: dict[str, Volume], visit: Visit
+    ) -> tuple[dict[str, Volume], Ints | None]:
+        self.supply.check_shape(block, next(iter(volumes.values())).shape, range(3))
+        if not isinstance(draws := self._how, Draws):
+            return volumes, None
+        key = derive(visit.seed, "patches", draws.seed, visit.epoch, int(visit.draws[0]))
+        drawn = (words(key, 4 * draws.count + 1) >> 1).astype(np.int64)
+        corners = drawn[: 3 * draws.count].reshape(-1, 3) % (self._room[block] + 1)
+        if draws.foreground:
+            # Evenly spread, and rounded up or down by chance, so that the share holds on average.
+            edges = np.arange(draws.count + 1) * draws.foreground + drawn[-1] % 2**20 / 2**20
+            centred = np.flatnonzero(np.diff(np.floor(edges)))
+            marked = self.supply.marked(block, volumes, draws.labels)
+            if len(centres := _voxels(marked, drawn[3 * draws.count + centred])):
+                corners[centred] = (centres - np.array(self.size) // 2).clip(0, self._room[block])
+        return volumes, corners
+
+    def _size(self, volume: Volume) -> tuple[int, ...]:
+        return len(volume.layers), *self.size
+
+    def _copy(self, name: str, opened: Opened, time: int, place: Any, target: Array) -> None:
+        volume = opened.volumes[name]
+        box = tuple(slice(start, start + n) for start, n in zip(place, self.size, strict=True))
+        for layer, out in zip(volume.layers, target, strict=True):
+            voxels = layer.voxels[time % len(layer.voxels)][box]
+            if voxels.shape != self.size:
+                out.fill(self._extras.fill_of(name, volume.labels))
+                out = out[*map(slice, voxels.shape)]
+            copy_box(voxels, out)
+            layer.to_real(out)
+
+
+def _voxels(marked: Array, drawn: Ints) -> Ints:
+    """A marked voxel for each random number, all being equally likely; none if there is none."""
+    before = offsets_of(np.count_nonzero(marked, axis=(0, 1)))
+    if not before[-1]:
+        return np.empty((0, 3), np.int64)
+    ranks, found = drawn % before[-1], np.empty((len(drawn), 3), np.int64)
+    found[:, 2] = planes = before[1:].searchsorted(ranks, "right")
+    for plane in np.unique(planes).tolist():
+        here = planes == plane
+        found[here, :2] = np.argwhere(marked[:, :, plane])[ranks[here] - before[plane]]
+    return found

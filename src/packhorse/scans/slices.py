@@ -1,0 +1,234 @@
+"""Slices across one axis of each scan."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from packhorse.errors import DataError, PipelineError
+from packhorse.messages import count, listing, show
+from packhorse.scans.fit import Fit
+from packhorse.scans.listing import values_in
+from packhorse.scans.pieces import Extras, Opened, Pieces
+from packhorse.scans.planes import copy_plane, copy_planes
+from packhorse.scans.supply import Supply
+from packhorse.scans.volume import Volume
+from packhorse.sources.columns import has_gap, labels_in
+from packhorse.sources.visit import Visit
+from packhorse.util import checks
+from packhorse.util.arrays import Array, Ints, Ragged, offsets_of
+from packhorse.util.hashing import digest_bytes
+
+Chosen = dict[int, Ints]
+"""The slices of some rows of a supply, in the order in which they are to come."""
+
+_NUMBERS = re.compile(r"[\[(]?\s*(\d{1,9}\s*[,;\s]\s*)*(\d{1,9})?\s*[\])]?", re.ASCII)
+
+
+class Slices(Pieces):
+    """``axes`` has the axis for each row of the supply."""
+
+    key = "slice"
+
+    def __init__(
+        self, supply: Supply, axes: Ints, chosen: Chosen | None, context: int, extras: Extras
+    ) -> None:
+        lengths = supply.shapes[np.arange(len(axes)), axes]
+        self._chosen: Ragged | None = None
+        if chosen is None:
+            rows, counts = np.arange(len(axes)), lengths
+        else:
+            chosen = {row: each for row, each in chosen.items() if len(each)}
+            rows = np.fromiter(chosen, np.int64, len(chosen))
+            counts = np.fromiter(map(len, chosen.values()), np.int64, len(chosen))
+            values = np.concatenate([np.empty(0, np.int64), *chosen.values()])
+            self._chosen = Ragged(values, offsets_of(counts))
+        self.axes, self._lengths, self._context = axes[rows], lengths[rows], context
+        self.fit: Fit | None = None
+        super().__init__(supply, rows, counts, extras)
+
+    @property
+    def planes(self) -> Ints:
+        """The height and the width of each block's slices, before they are fitted."""
+        shapes: Ints = self.supply.shapes[self.rows][np.arange(3) != self.axes[:, None]]
+        return shapes.reshape(-1, 2)
+
+    def fit_to(self, how: str, size: tuple[int, int] | None) -> None:
+        """Give all slices one size: by default the largest, or for a crop the smallest."""
+        planes = self.planes if len(self) else np.ones((1, 2), np.int64)
+        self.fit = Fit(
+            how, size or tuple((planes.min if how == "crop" else planes.max)(0).tolist())
+        )
+        if not self.supply.mapped:
+            for block in np.flatnonzero((self.planes > self.fit.size).any(axis=1))[:1]:
+                self._check_room(block, tuple(planes[block].tolist()))
+
+    def _check_room(self, block: int, plane: tuple[int, ...]) -> None:
+        fit = self.fit
+        if (
+            fit is not None
+            and fit.how == "pad"
+            and (plane[0] > fit.size[0] or plane[1] > fit.size[1])
+        ):
+            raise DataError(
+                f"{self.block_name(block)}: its slices are {plane}, too large to pad to {fit.size}. "
+                'Raise size=, or pass fit="crop" or fit="resize".'
+            )
+
+    def check_one_shape(self, blocks: Ints) -> None:
+        if self.fit is not None or self.supply.mapped or not len(blocks):
+            return
+        planes = self.planes[blocks]
+        if odd := int((planes != planes[0]).any(axis=1).argmax()):
+            raise DataError(
+                f"{self.block_name(blocks[odd])}: its slices are {tuple(planes[odd].tolist())}, and "
+                f"an earlier scan's are {tuple(planes[0].tolist())}, so they can't share a batch. "
+                'Write .slices(size=(height, width), fit="pad"), or "crop" or "resize".'
+            )
+
+    def _options(self) -> list[Any]:
+        chosen = None if self._chosen is None else digest_bytes(self._chosen.values)
+        return [digest_bytes(self.axes), chosen, self._context, self.fit and vars(self.fit)]
+
+    def name_of(self, number: int) -> str:
+        blocks, pieces, _ = self.locate_rows(np.array([number]))
+        return f"{self.block_name(blocks[0])}, slice {self.places(blocks, pieces, None)[0]:,}"
+
+    def places(self, blocks: Ints, pieces: Ints, opened: list[Opened] | None) -> Ints:
+        chosen = self._chosen
+        return pieces if chosen is None else chosen.values[chosen.offsets[blocks] + pieces]
+
+    def _arranged(
+        self, block: int, volumes: dict[str, Volume], visit: Visit
+    ) -> tuple[dict[str, Volume], Ints | None]:
+        axis, length = int(self.axes[block]), int(self._lengths[block])
+        shape, copies = next(iter(volumes.values())).shape, not self._extras.with_volume
+        self.supply.check_shape(int(self.rows[block]), shape, [axis])
+        self._check_room(block, shape[:axis] + shape[axis + 1 :])
+        planes = places = None
+        if self._chosen is not None and copies:
+            near = self._chosen.take(np.array([block])).values[:, None] + self._around(0)
+            if 2 * len(kept := np.unique(near.clip(0, length - 1))) <= length:
+                planes, places = kept, kept.searchsorted(np.arange(length))
+        return {name: each.across(axis, planes, copies) for name, each in volumes.items()}, places
+
+    def _around(self, place: int) -> range:
+        return range(place - self._context, place + self._context + 1)
+
+    def _cut(self, name: str, opened: list[Opened], times: list[int], places: list[Any]) -> Any:
+        """Planes that all lie alike, as those of like files do, are copied in one call."""
+        volume, fit = opened[0].volumes[name], self.fit
+        first, plane = volume.layers[0], volume.layers[0].voxels[0, 0]
+        (form, origin, _, _), count = first.lying, len(volume.layers)
+        if form is None or (fit is not None and fit.size != plane.shape):
+            return super()._cut(name, opened, times, places)
+        lying = [
+            layer.lying
+            for each in opened
+            if each.places is None and len(layers := each.volumes[name].layers) == count
+            for layer in layers
+        ]
+        if [each[0] for each in lying].count(form) != len(opened) * count:
+            return super()._cut(name, opened, times, places)
+        pairs = zip(lying, places if count == 1 else np.repeat(places, count).tolist(), strict=True)
+        if self._context and not volume.labels:
+            pairs = [  # type: ignore[assignment]
+                (each, min(max(0, near), each[3] - 1))
+                for each, at in pairs
+                for near in self._around(at)
+            ]
+        shifts = [each[1] - origin + each[2] * at for each, at in pairs]
+        targets = np.empty((len(shifts), *plane.shape), volume.dtype)
+        copy_planes(plane, np.array(shifts), targets)
+        first.to_real(targets)
+        bare = volume.labels and count == 1
+        return targets if bare else targets.reshape(len(opened), -1, *plane.shape)
+
+    def _size(self, volume: Volume) -> tuple[int, ...]:
+        layers = volume.layers
+        channels = len(layers) if volume.labels else len(layers) * (2 * self._context + 1)
+        return channels, *(layers[0].voxels.shape[2:] if self.fit is None else self.fit.size)
+
+    def _copy(self, name: str, opened: Opened, time: int, place: Any, target: Array) -> None:
+        volume, places, fit = opened.volumes[name], opened.places, self.fit
+        near: Sequence[int] = (place,)
+        if self._context and not volume.labels:
+            last = (volume.shape[0] if places is None else len(places)) - 1
+            near = [min(max(0, each), last) for each in self._around(place)]
+        channel = 0
+        for layer in volume.layers:
+            voxels = layer.voxels
+            for each in near:
+                plane = voxels[time % len(voxels), each if places is None else places[each]]
+                if fit is None or plane.shape == fit.size:
+                    copy_plane(plane, out := target[channel])
+                    layer.to_real(out)
+                else:
+                    fit.put(
+                        plane, layer, target[channel], self._extras.fill_of(name, volume.labels)
+                    )
+                channel += 1
+
+
+def chosen_of(supply: Supply, axes: Ints, indices: Any) -> Chosen:
+    """The argument ``indices``, checked: a dict by id, a column's name, or a list for each scan."""
+    ids = labels_in(supply.scans.ids)
+    if isinstance(indices, Mapping):
+        keys = labels_in(list(indices))
+        if unknown := sorted(set(keys) - set(ids), key=str):
+            remedy = " Name the scans with ph.volumes(ids=)." * (supply.scans.listing.ids is None)
+            raise DataError(
+                f"indices has {listing(unknown, 5)}, and the scans are {listing(ids, 5)}.{remedy}"
+            )
+        rows: dict[Any, list[int]] = {}
+        for row, number in enumerate(supply.numbers.tolist()):
+            rows.setdefault(ids[number], []).append(row)
+        pairs = zip(keys, indices.values(), strict=True)
+        given = {row: each for key, each in pairs for row in rows.get(key, ())}
+    elif isinstance(indices, str):
+        if indices not in supply.plain:
+            checks.has_column(indices, supply.source.column_names)
+        # A row at a time, as a map may have made the column, from a whole scan.
+        given = {row: values_in(supply.source, indices, [row])[0] for row in range(len(axes))}
+    elif hasattr(indices, "__len__") and len(indices) == len(axes) and all(map(_is_list, indices)):
+        given = dict(enumerate(indices))
+    else:
+        raise PipelineError(
+            'indices must be a dict such as {"P1": [45, 62]}, a column of such lists, or one list for '
+            f"each of the {count(len(axes), 'scan')}; found {show(indices)}."
+        )
+    return {row: _checked(supply, row, int(axes[row]), each) for row, each in given.items()}
+
+
+def _is_list(value: Any) -> bool:
+    return hasattr(value, "__len__") and not isinstance(value, str)
+
+
+def _checked(supply: Supply, row: int, axis: int, value: Any) -> Ints:
+    if isinstance(value, str) and _NUMBERS.fullmatch(value.strip()):  # A cell of a table.
+        value = [int(number) for number in re.findall(r"\d+", value)]
+    elif not _is_list(value) and has_gap(value):
+        value = []
+    elif isinstance(value, int | np.integer) or (isinstance(value, float) and value.is_integer()):
+        value = [int(value)]
+    elif isinstance(value, float):
+        raise DataError(
+            f"{supply.name(row)}: its indices were read as the number {value}. Read their column as "
+            'text, with types={column: "string"}.'
+        )
+    chosen = checks.integers(f"{supply.name(row)}: its indices", value)
+    length = supply.shapes[row, axis]
+    if (outside := (chosen < 0) | (chosen >= length)).any():
+        raise DataError(
+            f"{supply.name(row)} has no slice {chosen[outside][0]:,}: along axis {axis} they are "
+            f"0 to {length - 1:,}. Check the axis, and that the indices count from 0."
+        )
+    return chosen
+
+
+def labelled(supply: Supply, axes: Ints, names: list[str], row: int, visit: Visit) -> Ints:
+    """The slices of a scan that have a label."""
+    marked, axis = supply.marked(row, supply.open(row, visit, names)[0], names), int(axes[row])
+    supply.check_shape(row, marked.shape, [axis])
+    return np.flatnonzero(marked.any(axis=tuple({0, 1, 2} - {axis})))

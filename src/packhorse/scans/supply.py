@@ -1,0 +1,199 @@
+"""Scans as they come through the operators before a cut: which they are, and their volumes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from packhorse.errors import DataError, Fault, PipelineError
+from packhorse.messages import show
+from packhorse.scans.geometry import PLANES, turn_to
+from packhorse.scans.header import real_type
+from packhorse.scans.scan import blaming
+from packhorse.scans.sources import ScanFiles, Scans
+from packhorse.scans.volume import Volume
+from packhorse.sources.base import Operator, Source
+from packhorse.sources.columns import Columns
+from packhorse.sources.selected import Projected, Selected
+from packhorse.sources.visit import Visit
+from packhorse.util.arrays import Array, Ints, as_numpy, is_array
+from packhorse.util.hashing import digest, digest_bytes
+
+
+class Reshaped(Operator):
+    """Scans that a map has given other shapes."""
+
+    def __init__(self, inner: Source, shapes: Ints) -> None:
+        super().__init__(inner)
+        self.shapes = shapes
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self.inner.fingerprint, digest_bytes(self.shapes))
+
+    @property
+    def identity(self) -> str | None:
+        return self.inner.identity
+
+
+def scans_under(source: Source, operator: str) -> Scans:
+    """The scans that a source began with."""
+    if not isinstance(root := source.root, Scans):
+        raise PipelineError(
+            f"{operator} is for whole scans, from ph.volumes(). Write "
+            "ph.volumes(paths).map(function).slices(), with any .cache() after that."
+        )
+    return root
+
+
+class Supply:
+    """``numbers`` are the rows' numbers among all scans, and ``shapes`` are those after any map."""
+
+    def __init__(self, source: Source, operator: str) -> None:
+        self.source, self.scans = source, scans_under(source, operator)
+        self.mapped = bool(source.calls)
+        rows, shapes, chain = np.arange(len(source)), None, []
+        while isinstance(source, Operator):
+            if shapes is None and isinstance(source, Reshaped):
+                shapes = source.shapes[rows]
+            chain.append(source)
+            rows, source = source.beneath(rows), source.inner
+        self.numbers = rows
+        self.shapes = self.scans.shapes[rows] if shapes is None else shapes
+        labels = self.scans.rules.labels
+        self._known = {name: name in labels for name in (*self.scans.listing.paths, *labels)}
+        """The columns that began as voxels, and whether each is of labels."""
+        for each in reversed(chain):
+            if isinstance(each, Projected):
+                known = self._known
+                self._known = {new: known[old] for new, old in each.names.items() if old in known}
+        self.plain: list[str] = []
+        """The columns that are known to cost no decoding."""
+        if not self.source.user_code:
+            self.plain = [name for name in self.source.column_names if name not in self._known]
+        elif all(isinstance(each, Selected) for each in chain):
+            self.plain = self.scans.plain
+
+    @property
+    def labels(self) -> list[str]:
+        """The columns that began as labels."""
+        return [name for name, labels in self._known.items() if labels]
+
+    def name(self, row: int) -> str:
+        """A scan, for an error message."""
+        return self.scans.name_of(int(self.numbers[row]))
+
+    def weights(self, real: bool) -> Ints:
+        """About how many bytes each scan takes while it is open: as stored, or with float32 images."""
+        scans = self.scans
+        stored = scans.weights[self.numbers]
+        if not (real or self.mapped) or not isinstance(scans, ScanFiles):
+            return stored
+        first, rules = scans.scans[0], scans.rules
+        each = sum(
+            first.channels(name, rules) * (1 if name in rules.labels else 4)
+            for name in scans.listing.paths
+        )
+        return np.asarray(self.shapes.prod(axis=1) * scans.times[self.numbers] * each)
+
+    def axes(self, axis: int | str) -> Ints:
+        """For each scan, the axis that a number or a name such as "axial" stands for."""
+        if not isinstance(axis, str):
+            return np.full(len(self.numbers), axis)
+        scans, found = self.scans, []
+        for row, number in enumerate(self.numbers.tolist()):
+            if not (isinstance(scans, ScanFiles) and scans.scans[number].first.header.placed):
+                raise DataError(
+                    f"{self.name(row)} does not say how it lies in the patient, so it has no "
+                    f"{axis} slices. Give axis as a number."
+                )
+            own, mapped = scans.shapes[number].tolist(), self.shapes[row].tolist()
+            if own != mapped and sorted(own) == sorted(mapped):
+                raise DataError(
+                    f"{self.name(row)}: a map has swapped its axes, so its file no longer tells "
+                    f"which slices are {axis}. Give axis as a number."
+                )
+            found.append(turn_to(scans.affines[number], np.eye(4)).axes[PLANES[axis]])
+        return np.array(found, np.int64)
+
+    def open(
+        self, row: int, visit: Visit, only: Sequence[str] | None = None
+    ) -> tuple[dict[str, Volume], Columns]:
+        """A scan's volumes, and columns that code made. ``only`` spares the others, if it can."""
+        rows = np.array([row])
+        if only is None and not self.source.user_code:
+            only = [name for name in self.source.column_names if name not in self.plain]
+        if not self.mapped:
+            found: Any = self.source.read(rows, only, replace(visit, stored=True))
+            kept = {n: c[0] for n, c in found.items() if type(c) is list and type(c[0]) is Volume}
+        else:
+            found = self.source.read(rows, None, visit)
+            kept = self._volumes(row, found)
+        if not kept:
+            raise DataError(f"{self.name(row)} has no column of voxels left to cut. Keep one.")
+        return kept, {name: column for name, column in found.items() if name not in kept}
+
+    def _volumes(self, row: int, found: Mapping[str, Any]) -> dict[str, Volume]:
+        """What maps have made: each array with three axes or more is a volume."""
+        volumes: dict[str, Volume] = {}
+        for name, column in found.items():
+            value = column[0] if isinstance(column, list | np.ndarray) else None
+            if name not in self._known and not (is_array(value) and len(value.shape) > 2):  # type: ignore[union-attr]
+                continue
+            with blaming(f"{self.name(row)}, column {show(name)}"):
+                array = self._five_axes(value)
+                labels = self._known.get(name, array.dtype.kind != "f")
+                if not labels and array.itemsize > 4:
+                    array = array.astype(np.float32)
+                volumes[name] = volume = Volume.of([(array, 1.0, 0.0)], labels)
+                first, times = next(iter(volumes)), self.scans.times[self.numbers[row]]
+                if volume.shape != volumes[first].shape:
+                    raise Fault(
+                        f"after the map its shape is {volume.shape}, and that of column {show(first)} "
+                        f"is {volumes[first].shape}. Change both alike."
+                    )
+                if volume.times not in (1, times):
+                    raise Fault(
+                        f'a map must keep its {times:,} points in time. Use fourth="channels".'
+                    )
+        return volumes
+
+    def _five_axes(self, value: Any) -> Array:
+        timed = self.scans.timed
+        if not is_array(value) or not 3 <= len(value.shape) <= 4 + timed:
+            found = f"the shape {tuple(value.shape)}" if is_array(value) else type(value).__name__
+            raise Fault(
+                f"a map must give an array that ends in three axes of space, found {found}."
+            )
+        array = as_numpy(value)
+        real_type(array.dtype)
+        if array.ndim == 4:
+            return array[:, None] if timed else array[None]
+        return array.reshape((1, 1, *array.shape)[-5:])
+
+    def check_shape(self, row: int, found: tuple[int, ...], axes: Sequence[int]) -> None:
+        """Refuse a volume that differs from the plan along some axes."""
+        planned = tuple(self.shapes[row].tolist())
+        if any(found[axis] != planned[axis] for axis in axes):
+            raise DataError(
+                f"{self.name(row)}: a map has made its shape {found}, and {planned} was planned. "
+                'Declare the shape, as in .map(function, shapes=(x, y, z)) or shapes="measure".'
+            )
+
+    def measure(self, row: int, visit: Visit) -> Ints:
+        """The shape that the maps give a scan."""
+        return np.array(next(iter(self.open(row, visit)[0].values())).shape)
+
+    def marked(self, row: int, volumes: Mapping[str, Volume], names: Sequence[str]) -> Array:
+        """Which of a scan's voxels have a label above 0 in any of some columns."""
+        for name in names:
+            if name not in volumes or not volumes[name].labels:
+                raise DataError(
+                    f"{self.name(row)} has no column of labels {show(name)}. Name it in "
+                    "ph.volumes(labels=)."
+                )
+        marked = volumes[names[0]].marked()
+        for name in names[1:]:
+            marked |= volumes[name].marked()
+        return marked

@@ -1,0 +1,124 @@
+"""Naming a user's function, for people and for cache keys."""
+
+import dis
+import functools
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import PurePath
+from types import CodeType
+from typing import Any
+
+import numpy as np
+
+from packhorse.util.hashing import digest, digest_sample
+
+_MOST_ITEMS = 1000
+CHANGING = {"add", "append", "extend", "insert", "pop", "setdefault", "update"}
+
+
+def name_of(function: Any) -> str:
+    """A function's name; for a lambda, with the place where it is written."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    name = getattr(function, "__name__", type(function).__name__)
+    if name == "<lambda>":
+        code = function.__code__
+        return f"lambda at {os.path.basename(code.co_filename)}:{code.co_firstlineno}"
+    return str(name)
+
+
+def outline(function: Any) -> str:
+    """A digest of a function's own code and of the plain values that it is given or refers to.
+
+    Ranks compare it, and stored keys hold it, so it must not change. ``settings_of`` sees further.
+    """
+    return digest(_describe(function, 4))
+
+
+def _describe(value: Any, depth: int) -> Any:
+    if value is None or isinstance(value, bool | int | float | str | bytes | PurePath):
+        return repr(value)
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        return [value.dtype.str, value.shape, digest_sample(np.atleast_1d(value))]
+    if isinstance(value, tuple):
+        return [_describe(item, depth) for item in value]
+    if isinstance(value, list | dict) and depth:
+        items = value.items() if isinstance(value, dict) else value
+        return [len(value), _describe(tuple(islice(items, _MOST_ITEMS)), depth - 1)]
+    if isinstance(value, set | frozenset):
+        return sorted(str(_describe(item, depth)) for item in value)
+    if isinstance(value, CodeType):
+        return [value.co_code.hex(), value.co_names, _describe(value.co_consts, depth)]
+    if not depth or not callable(value) or isinstance(value, type):
+        return None
+    parts: tuple[Any, ...]
+    if isinstance(value, functools.partial):
+        parts = (value.func, value.args, tuple(sorted(value.keywords.items())))
+    elif hasattr(value, "__func__"):
+        parts = (value.__func__, _attributes(value.__self__))
+    elif hasattr(value, "__code__"):
+        defaults = (value.__defaults__, tuple((value.__kwdefaults__ or {}).items()))
+        parts = (value.__code__, defaults, tuple(_referred_to(value)))
+    else:
+        parts = (name_of(value), type(value).__call__, _attributes(value))
+    return _describe(parts, depth - 1)
+
+
+def _attributes(instance: Any) -> tuple[Any, ...]:
+    return tuple(getattr(instance, "__dict__", {}).items())
+
+
+def _referred_to(function: Any) -> Iterator[Any]:
+    """The values of the outer names that a function reads and does not write."""
+    code = function.__code__
+    steps = [step for each in nested(code) for step in dis.get_instructions(each)]
+    written = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
+    for step, second, third in zip(steps, steps[1:], steps[2:], strict=False):
+        stored = third.opname in ("STORE_SUBSCR", "COPY") and second.opname.startswith("LOAD")
+        called = second.opname in ("LOAD_ATTR", "LOAD_METHOD") and second.argval in CHANGING
+        if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") and (stored or called):
+            written.add(step.argval)
+    for step in steps:
+        if step.opname == "LOAD_GLOBAL" and step.argval not in written:
+            yield function.__globals__.get(step.argval)
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        if name not in written:
+            try:
+                yield cell.cell_contents
+            except ValueError:  # It is not assigned yet.
+                yield None
+
+
+def nested(code: CodeType) -> Iterator[CodeType]:
+    """Some code, and that of every function within it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested(constant)
+
+
+def is_ours(module: object) -> bool:
+    """Whether a module of this name is Packhorse's."""
+    return str(module).partition(".")[0] == "packhorse"
+
+
+def is_users(module: object) -> bool:
+    """Whether a module of this name is the user's, and not an installed library or Python's own."""
+    if not isinstance(module, str) or is_ours(module):
+        return module is None  # Code that was given to exec() has no module.
+    if module == "__main__" or (found := sys.modules.get(module)) is None:
+        return module.partition(".")[0] not in sys.modules or module == "__main__"
+    path = getattr(found, "__dict__", {}).get("__file__")
+    return isinstance(path, str) and path.endswith(".py") and not path.startswith(_installed())
+
+
+@functools.cache
+def _installed() -> tuple[str, ...]:
+    """The folders of Python's own modules and of installed libraries."""
+    folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    folders += [path for path in sys.path if str(path).endswith(("site-packages", "dist-packages"))]
+    return tuple(os.path.join(folder, "") for folder in folders)

@@ -1,0 +1,196 @@
+"""Rows in flight: what a source gives a collator."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import chain
+from operator import iadd, itemgetter
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from packhorse.util.arrays import TOKENS, Array, Ints, Ragged, as_ragged, offsets_of
+
+
+@dataclass(frozen=True, slots=True)
+class Loose:
+    """Numbers from a file or from Python, which reach the model as float32 or int64.
+
+    A bare array or ``Ragged`` is the user's own, and keeps its type.
+    """
+
+    numbers: Array | Ragged
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+
+class Gappy(list[Any]):
+    """Values from a column of numbers that may have missing ones, though these rows may have none.
+
+    ``dtype`` is the type of the whole column, where that is loose and these rows may not show it.
+    """
+
+    def __init__(self, values: Iterable[Any] = (), dtype: np.dtype[Any] | None = None) -> None:
+        super().__init__(values)
+        self.dtype = dtype
+
+
+class Wordy(list[Any]):
+    """Values from a column that is known to hold no numbers, though these rows may all be missing."""
+
+
+class Uneven(Gappy):
+    """Values from a ragged column, which has a mask even where these rows are of one length."""
+
+
+Column: TypeAlias = Array | Ragged | Loose | list[Any]
+Columns: TypeAlias = dict[str, Column]
+Fetched: TypeAlias = Columns | list[Any]
+"""Rows as columns, or as a list of whatever the user's code has made."""
+
+
+def values_of(name: str, column: Column) -> list[Any]:
+    """One value for each row: token ids as int64 arrays, and all else as it was given."""
+    if isinstance(column, list):
+        return list(column)
+    numbers = column.numbers if isinstance(column, Loose) else column
+    if isinstance(numbers, Ragged):
+        if name == TOKENS and numbers.values.dtype.kind in "iu":
+            return Ragged(numbers.values.astype(np.int64), numbers.offsets).split()
+        rows = numbers.split()
+        return list(map(np.ndarray.tolist, rows)) if isinstance(column, Loose) else rows
+    return numbers.tolist() if isinstance(column, Loose) else list(numbers)
+
+
+def shown(name: str, column: Column) -> Array | list[Any]:
+    """A column as the user sees it: numbers of one shape as an array, and all else as a list."""
+    numbers = column.numbers if isinstance(column, Loose) else column
+    return numbers if isinstance(numbers, np.ndarray) else values_of(name, column)
+
+
+def labels_in(column: Column) -> list[Any]:
+    """One plain Python value for each row, as a dict takes for a key."""
+    numbers = column.numbers if isinstance(column, Loose) else column
+    if isinstance(numbers, np.ndarray):
+        return list(numbers.tolist())
+    values = numbers.split() if isinstance(numbers, Ragged) else numbers
+    if any(hasattr(kind, "tolist") for kind in set(map(type, values))):
+        return [value.tolist() if hasattr(value, "tolist") else value for value in values]
+    return values
+
+
+def missing_in(column: Column) -> Array:
+    """Which rows are None or NaN, or have such a thing among their numbers."""
+    numbers = column.numbers if isinstance(column, Loose) else column
+    if isinstance(numbers, Ragged):
+        gaps = offsets_of(missing_in(numbers.values))
+        return np.asarray(np.diff(gaps[numbers.offsets]) > 0)
+    if isinstance(numbers, np.ndarray):
+        return np.asarray((numbers != numbers).any(axis=tuple(range(1, numbers.ndim))))
+    if set(map(type, numbers)) <= {int, float, bool, str, type(None)}:
+        cells = np.array(numbers, object)
+        return np.asarray(np.equal(cells, None) | (cells != cells))  # type: ignore[call-overload]
+    return np.fromiter(map(has_gap, labels_in(numbers)), bool, len(numbers))
+
+
+def blank_in(column: Column) -> Array:
+    """The same, and those that are empty text, as an empty cell of a file is."""
+    gaps = missing_in(column)
+    if isinstance(column, list) and str in set(map(type, column)):
+        gaps |= np.fromiter((type(cell) is str and not cell for cell in column), bool, len(column))
+    return gaps
+
+
+def has_gap(value: Any) -> bool:
+    """Whether a value is missing, or is a list in which one is."""
+    if isinstance(value, list | tuple):
+        return any(map(has_gap, value))
+    return value is None or (isinstance(value, float) and value != value)
+
+
+def take_rows(column: Column, rows: Ints) -> Column:
+    """Some rows of a column, of the same kind."""
+    if isinstance(column, Loose):
+        return Loose(take_rows(column.numbers, rows))  # type: ignore[arg-type]
+    if isinstance(column, np.ndarray):
+        return column.take(rows, axis=0)
+    if isinstance(column, Ragged):
+        return column.take(rows)
+    if len(rows) > 1 and rows[-1] - rows[0] == len(rows) - 1 and (rows[1:] > rows[:-1]).all():
+        values: Sequence[Any] = column[rows[0] : rows[-1] + 1]
+    else:
+        values = itemgetter(*rows.tolist())(column) if len(rows) > 1 else [column[i] for i in rows]
+    return type(column)(values, column.dtype) if isinstance(column, Gappy) else type(column)(values)
+
+
+def join_columns(name: str, columns: Sequence[Column]) -> Column:
+    """Columns end to end, with every value as it was."""
+    if len(columns) < 2:
+        return columns[0] if columns else []
+    if set(map(type, columns)) == {Wordy}:  # Each copy of a list touches every value.
+        return reduce(iadd, columns, Wordy())
+    numbers: list[Any] = [each.numbers if isinstance(each, Loose) else each for each in columns]
+    loose = {isinstance(each, Loose) for each in columns}
+    if (whole := _joined_numbers(numbers, name == TOKENS)) is not None:
+        if loose == {True}:
+            return Loose(whole)
+        if loose == {False} or name == TOKENS:
+            return whole
+    values = list(
+        chain.from_iterable(c if isinstance(c, list) else values_of(name, c) for c in columns)
+    )
+    known = [each for each in columns if type(each) is not list or any(v is not None for v in each)]
+    if known and all(isinstance(each, Wordy) for each in known):
+        return Wordy(values)
+    if not known or not all(isinstance(each, Loose | Gappy | Ragged) for each in known):
+        return values
+    arrays = [
+        getattr(each, "values", each)
+        for each, c in zip(numbers, columns, strict=True)
+        if isinstance(c, Loose | Gappy)
+    ]
+    dtypes = [each.dtype for each in arrays if each.dtype is not None]
+    kind = Uneven if any(isinstance(each, Ragged | Uneven) for each in numbers) else Gappy
+    return kind(values, np.result_type(*dtypes) if dtypes else None)
+
+
+def _joined_numbers(parts: list[Any], tokens: bool) -> Array | Ragged | None:
+    """None unless they are all arrays, with one kind of number and rows that can be joined."""
+    if not all(isinstance(part, np.ndarray | Ragged) for part in parts):
+        return None
+    flat = [part.values if isinstance(part, Ragged) else part for part in parts]
+    kinds = {array.dtype.kind.replace("u", "i") if tokens else array.dtype.kind for array in flat}
+    if len(kinds) > 1:
+        return None
+    if {type(part) for part in parts} == {np.ndarray} and len({p.shape[1:] for p in parts}) == 1:
+        return np.concatenate(parts)
+    if any(isinstance(part, np.ndarray) and part.ndim < 2 for part in parts):
+        return None
+    ragged = [as_ragged(part) for part in parts]
+    if len({each.values.shape[1:] for each in ragged}) > 1:
+        return None
+    values = np.concatenate([each.values[each.offsets[0] : each.offsets[-1]] for each in ragged])
+    return Ragged(values, offsets_of(np.concatenate([each.lengths() for each in ragged])))
+
+
+def bulk_of(column: Column) -> int:
+    """How many numbers a column holds, or characters or bytes. Any other value counts as one."""
+    numbers = column.numbers if isinstance(column, Loose) else column
+    if not isinstance(numbers, list):
+        return int(numbers.values.size if isinstance(numbers, Ragged) else numbers.size)
+    sized = set(map(type, numbers)) <= {str, bytes, type(None)}
+    return sum(map(len, filter(None, numbers))) if sized else len(numbers)
+
+
+def count_of(fetched: Fetched) -> int:
+    """The number of rows."""
+    return len(fetched if isinstance(fetched, list) else next(iter(fetched.values()), ()))
+
+
+def rows_of(fetched: Fetched) -> list[Any]:
+    """The rows in a list. Columns make one dict for each."""
+    if isinstance(fetched, list):
+        return fetched
+    values = [values_of(name, column) for name, column in fetched.items()]
+    return [dict(zip(fetched, row, strict=True)) for row in zip(*values, strict=True)]

@@ -1,0 +1,209 @@
+"""The columns that say which of a row's tokens are learned, as TRL, verl and Megatron name them.
+
+A mask has 1 on each token that is predicted, and a row with several learns what they all allow.
+Packs and windows copy token ids alone, so they get each id that is not learned as ``~id``, which is
+negative, and ``unmark`` then puts both the ids and the labels right.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from packhorse.errors import DataError
+from packhorse.messages import show
+from packhorse.sources.base import Operator, Source
+from packhorse.sources.columns import Column, Columns, Loose, join_columns, values_of
+from packhorse.sources.planned import check_lengths, runs_in, runs_of
+from packhorse.sources.steps import Place
+from packhorse.sources.visit import Visit
+from packhorse.util.arrays import (
+    IGNORE,
+    TOKENS,
+    Array,
+    Ints,
+    Ragged,
+    as_numpy,
+    as_ragged,
+    offsets_of,
+    read_only,
+    runs,
+)
+
+ATTENTION = "attention_mask"
+MASKS = ("completion_mask", "assistant_masks", "loss_mask", "response_mask")
+OF_THE_TEXT = ("special_tokens_mask", "offset_mapping")
+"""Columns of a tokenizer that only describe its tokens, and have no bearing on a model."""
+_TOKENS_AT_ONCE = 1 << 22
+
+
+def masks_in(names: Iterable[str]) -> list[str]:
+    """Those of some columns that say which tokens are learned."""
+    return [name for name in names if name in MASKS]
+
+
+def has_masks(source: Source) -> bool:
+    """Whether rows say that some of their tokens are not learned, or may say that some are padding."""
+    return any(name in MASKS or name == ATTENTION for name in source.column_names)
+
+
+def flags_in(name: str, column: Column, place: Place) -> Ragged:
+    """A column of lists of numbers or truths, end to end from 0."""
+    numbers = column.numbers if isinstance(column, Loose) else column
+    if isinstance(numbers, np.ndarray) and numbers.ndim == 2:
+        numbers = as_ragged(numbers)
+    if isinstance(numbers, Ragged) and numbers.values.ndim == 1:
+        offsets = numbers.offsets
+        return Ragged(numbers.values[offsets[0] : offsets[-1]], offsets - offsets[0])
+    values = values_of(name, column)
+    rows = list(map(as_numpy, values))
+    for at, row in enumerate(rows):
+        if row.ndim != 1 or row.dtype.kind not in "biuf":
+            raise DataError(
+                f"{place(at)}, column {show(name)}: expected a list with 0 or 1 for each token, "
+                f"found {show(values[at])}. Leave the column out with .remove_columns()."
+            )
+    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+    return Ragged(np.concatenate([np.empty(0, bool), *rows]), offsets_of(lengths))
+
+
+def not_per_token(place: str, name: str, tokens: int, found: int) -> DataError:
+    """The error for a column that should be as long as the token ids."""
+    return DataError(
+        f"{place}, column {show(name)}: expected one value for each of the {tokens:,} tokens, "
+        f"found {found:,}. Leave the column out with .remove_columns()."
+    )
+
+
+def _allowed(name: str, column: Column, whole: Ints, place: Place) -> Array:
+    """Which tokens of rows so long one mask allows, end to end."""
+    mask = flags_in(name, column, place)
+    lengths, allowed = mask.lengths(), mask.values != 0
+    # verl's mask of a response leaves out the prompt before it.
+    if (odd := lengths > whole if name == "response_mask" else lengths != whole).any():
+        at = int(odd.argmax())
+        raise not_per_token(place(at), name, int(whole[at]), int(lengths[at]))
+    if (weighted := allowed != mask.values).any():
+        at = int(weighted.argmax())
+        raise DataError(
+            f"{place(int(mask.offsets.searchsorted(at, 'right')) - 1)}, column {show(name)}: a "
+            f"token is learned or not, so expected 0 or 1, found {show(mask.values.item(at))}. "
+            f'To get such weights in a .batch(), use .rename_columns({{"{name}": "weights"}}).'
+        )
+    if len(allowed) == whole.sum():
+        return np.asarray(allowed)
+    spread = np.zeros(whole.sum(), bool)
+    spread[runs(whole.cumsum() - lengths, lengths)] = allowed
+    return spread
+
+
+def learned(columns: Columns, whole: Ints, place: Place) -> Array:
+    """Which tokens of rows so long all the masks among their columns allow, end to end."""
+    allowed = np.ones(whole.sum(), bool)
+    for name in masks_in(columns):
+        allowed &= _allowed(name, columns[name], whole, place)
+    return allowed
+
+
+def check_unpadded(column: Column, place: Place) -> None:
+    """Refuse rows that are to be joined to others, if their ``attention_mask`` shows padding."""
+    mask = flags_in(ATTENTION, column, place)
+    if not mask.values.all():
+        at = int(mask.offsets.searchsorted(np.argmax(mask.values == 0), "right")) - 1
+        raise DataError(
+            f'{place(at)}: its "{ATTENTION}" is not all ones, so the token ids are padded, and the '
+            "padding would be learned. Tokenize without padding; or keep the entries where it is 1 "
+            "in a .map(), and put .cache() after that."
+        )
+
+
+def masked_labels(labels: Ragged, columns: Columns, place: Place) -> Ragged:
+    """The labels of rows that have no padding, with -100 wherever one of their masks has 0."""
+    if ATTENTION in columns:
+        check_unpadded(columns[ATTENTION], place)
+    if not masks_in(columns):
+        return labels
+    offsets = labels.offsets
+    values = labels.values[offsets[0] : offsets[-1]].astype(np.int64)
+    values[~learned(columns, labels.lengths(), place)] = IGNORE
+    return Ragged(values, offsets - offsets[0])
+
+
+def marked(source: Source, rows: Ints, visit: Visit) -> tuple[Ragged, Ints] | None:
+    """What ``Source.locate`` gives, with ``~id`` where it is not learned. None without masks."""
+    parts = source.apart(rows)
+    if not any(has_masks(part) for part, _, _ in parts):
+        return None
+    pieces = [_marked(part, own, replace(visit, draws=visit.draws[at])) for part, at, own in parts]
+    whole = join_columns(TOKENS, pieces)
+    assert isinstance(whole, Ragged)
+    back = np.argsort(np.concatenate([at for _, at, _ in parts]))
+    return Ragged(read_only(whole.values), read_only(whole.offsets)), back
+
+
+def _marked(source: Source, rows: Ints, visit: Visit) -> Ragged:
+    def place(at: int) -> str:
+        return source.place(int(rows[at]))
+
+    names = [name for name in source.column_names if name in (TOKENS, ATTENTION, *MASKS)]
+    # One read, as a random map would give the ids and their masks other draws in two.
+    columns = source.read(rows, names, visit)
+    ids = runs_of(source, columns[TOKENS], rows)
+    if source.user_code:
+        check_lengths(source, rows, ids.lengths())
+    if ATTENTION in columns:
+        check_unpadded(columns[ATTENTION], place)
+    if not masks_in(columns):
+        return ids
+    allowed = learned(columns, ids.lengths(), place)
+    return Ragged(np.where(allowed, ids.values, ~ids.values), ids.offsets)
+
+
+def unmark(ids: Array, labels: Array) -> None:
+    """Restore the ids that were copied from ``marked``, and take the labels of the marked away."""
+    np.invert(ids, out=ids, where=ids < 0)
+    labels[labels < 0] = IGNORE
+
+
+class Marked(Operator):
+    """Documents whose ids are located with their marks."""
+
+    def locate(self, rows: Ints, visit: Visit, column: str = TOKENS) -> tuple[Ragged, Ints]:
+        return marked(self.inner, rows, visit) or self.inner.locate(rows, visit)
+
+
+def count_learned(source: Source, rows: Ints, starts: Ints, stops: Ints) -> Ints:
+    """How many labels some spans of rows have, by their masks and any labels of their own."""
+    names = [name for name in source.column_names if name in ("labels", ATTENTION, *MASKS)]
+    lengths, counts = source.lengths(rows), np.empty(len(rows), np.int64)
+    cuts = np.flatnonzero(np.diff(lengths.cumsum() // _TOKENS_AT_ONCE)) + 1
+    for some in np.split(np.arange(len(rows)), cuts):
+
+        def place(at: int, own: Ints = rows[some]) -> str:
+            return source.place(int(own[at]))
+
+        columns, whole = source.look(rows[some], names), lengths[some]
+        allowed = learned(columns, whole, place)
+        if "labels" in columns:
+            labels = runs_in("labels", columns["labels"], place)
+            allowed &= _allowed(
+                "labels", replace(labels, values=labels.values != IGNORE), whole, place
+            )
+        if ATTENTION in columns:  # Nothing predicts the first token after padding.
+            seen = _allowed(ATTENTION, columns[ATTENTION], whole, place)
+            allowed &= seen & np.roll(seen, 1)
+        before, begins = offsets_of(allowed), offsets_of(whole)[:-1]
+        last = np.minimum(stops[some], whole)
+        counts[some] = before[begins + last] - before[begins + np.minimum(starts[some], last)]
+    return counts
+
+
+def count_targets(source: Source, rows: Ints, starts: Ints, lengths: Ints) -> Ints | None:
+    """The same for pieces of documents, unless the user's code decides it. A first token has none."""
+    targets = np.maximum(0, lengths - 1)
+    for part, at, own in source.apart(rows):
+        if masks_in(part.column_names):
+            if part.user_code:
+                return None
+            targets[at] = count_learned(part, own, starts[at] + 1, starts[at] + lengths[at])
+    return targets

@@ -1,0 +1,256 @@
+"""The steps that make a table fit for a model: filling gaps, class ids, scaling and stacking."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import repeat
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from packhorse.errors import DataError
+from packhorse.messages import listing, show
+from packhorse.sources.base import Source
+from packhorse.sources.columns import (
+    Column,
+    Columns,
+    Gappy,
+    Loose,
+    Uneven,
+    Wordy,
+    blank_in,
+    labels_in,
+    missing_in,
+)
+from packhorse.sources.steps import Place, Step
+from packhorse.util.arrays import Array, Ints, Ragged, is_array
+
+if TYPE_CHECKING:
+    from packhorse.store.metadata import About
+
+
+_EXACT = 2**24
+"""Above this, float32 has one value for several whole numbers."""
+
+
+def missing_value(place: str, name: str) -> DataError:
+    """The error for a gap where a number is needed."""
+    return DataError(
+        f"{place}, column {show(name)}: expected numbers, found a missing value. Fill it in with "
+        ".fill_missing(), leave such rows out with .drop_missing(), or leave the column out with "
+        ".remove_columns()."
+    )
+
+
+def numbers_in(name: str, column: Column, place: Place) -> Array:
+    """A column as an array with one entry a row. Missing values are NaN."""
+    numbers = column.numbers if isinstance(column, Loose) else column
+    if isinstance(numbers, np.ndarray):
+        return numbers
+    values = numbers.split() if isinstance(numbers, Ragged) else numbers
+    if not any(issubclass(kind, str | bytes) for kind in set(map(type, values))):
+        try:
+            return np.array(
+                [*map(np.asarray, values)] if is_array(values[0]) else values, np.float64
+            )
+        except (TypeError, ValueError, OverflowError):
+            pass
+    shape = np.shape(np.array(values[0], object))
+    row = next((i for i, value in enumerate(values) if not _fits(value, shape)), 0)
+    if values[row] is None or values[0] is None:
+        raise missing_value(place(row if values[row] is None else 0), name)
+    raise DataError(
+        f"{place(row)}, column {show(name)}: expected numbers, as many in every row, found "
+        f"{show(values[row])}. If it is text that stands for numbers, read it with types=; if it "
+        "names classes, apply ph.Classes."
+    )
+
+
+def _fits(value: Any, shape: tuple[int, ...]) -> bool:
+    try:
+        return not isinstance(value, str | bytes) and np.array(value, np.float64).shape == shape
+    except (TypeError, ValueError, OverflowError):
+        return False
+
+
+def _is_own(column: Column) -> bool:
+    """Whether it is the user's own array, in which NaN is a value like any other."""
+    return isinstance(column, np.ndarray) or (isinstance(column, list) and is_array(column[0]))
+
+
+@dataclass(frozen=True)
+class Stack(Step):
+    """Columns side by side, as one float32 vector a row."""
+
+    inputs: tuple[str, ...]
+    into: str
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return (self.into,)
+
+    def __call__(self, columns: Columns, source: Source, rows: Ints, place: Place) -> Columns:
+        parts = [numbers_in(name, column, place) for name, column in columns.items()]
+        with np.errstate(over="ignore"):
+            if all(part.ndim == 1 for part in parts):
+                matrix = np.array(parts, np.float32).T.copy()
+            else:
+                flat = [part.reshape(len(part), -1) for part in parts]
+                matrix = np.concatenate(flat, axis=1, dtype=np.float32, casting="unsafe")
+            if not np.abs(matrix).max(initial=0) <= _EXACT - 1:
+                for (name, column), part in zip(columns.items(), parts, strict=True):
+                    _check_finite(name, part.reshape(len(part), -1), _is_own(column), place)
+                    _check_whole(name, column, part.reshape(len(part), -1), place)
+        return {self.into: matrix}
+
+
+def _check_finite(name: str, part: Array, own: bool, place: Place) -> None:
+    if not own and (gaps := np.isnan(part).any(axis=1)).any():
+        raise missing_value(place(int(gaps.argmax())), name)
+    if (large := (np.isinf(part.astype(np.float32)) & np.isfinite(part)).any(axis=1)).any():
+        raise DataError(
+            f"{place(int(large.argmax()))}, column {show(name)}: the number is too large for "
+            "float32. Standardize the column before it is stacked."
+        )
+
+
+def _check_whole(name: str, column: Column, part: Array, place: Place) -> None:
+    listed = isinstance(column, list) and np.asarray(column[0]).dtype.kind in "iu"
+    if part.dtype.kind in "iu" or (listed and not (part % 1).any()):
+        lost = (part.astype(np.float32).astype(np.float64) != part) | (np.abs(part) > 2**53)
+        if lost.any():
+            raise DataError(
+                f"{place(int(lost.any(axis=1).argmax()))}, column {show(name)}: float32 can't tell "
+                f"{int(part[lost][0]):,} from the whole numbers beside it. If it is an id, leave it "
+                "out. If it is an amount or a time, standardize the column before it is stacked, or "
+                "make floats of it in a .map()."
+            )
+
+
+@dataclass(frozen=True)
+class Fill(Step):
+    """A value in place of each missing one. A number fills only numbers, and text only the rest.
+
+    If the columns were ``named`` by the user, a value of the wrong kind is an error.
+    """
+
+    inputs: tuple[str, ...]
+    values: tuple[float | str, ...]
+    named: bool
+
+    def __call__(self, columns: Columns, source: Source, rows: Ints, place: Place) -> Columns:
+        filled = {}
+        for (name, column), value in zip(columns.items(), self.values, strict=True):
+            filled[name] = _filled(column, value)
+            if self.named and filled[name] is column and missing_in(column).any():
+                raise DataError(
+                    f"{place(int(missing_in(column).argmax()))}, column {show(name)}: {show(value)} "
+                    "is not of the column's kind. Fill numbers with a number, and text with text."
+                )
+        return filled
+
+
+def _filled(column: Column, value: float | str) -> Column:
+    if isinstance(value, str):
+        if not isinstance(column, list) or isinstance(column, Gappy):
+            return column
+        return [value if gap else cell for cell, gap in zip(column, blank_in(column), strict=True)]
+    numbers = column.numbers if isinstance(column, Loose) else column
+    if isinstance(numbers, list):
+        loose = isinstance(column, Gappy) or set(map(type, numbers)) <= _NUMBERS
+        if isinstance(column, Wordy) or not loose:
+            return column
+        if isinstance(column, Uneven) and not missing_in(column).any():
+            return column
+        return _filled_list(numbers, value)
+    values = numbers.values if isinstance(numbers, Ragged) else numbers
+    if values.dtype.kind != "f":
+        return column
+    values = np.where(np.isnan(values), values.dtype.type(value), values)
+    # NaN that is asked for must not be taken for a gap, and is not in an array of the user's.
+    loose = isinstance(column, Loose) and value == value
+    values = values if loose or not isinstance(column, Loose) else values.astype(np.float32)
+    numbers = Ragged(values, numbers.offsets) if isinstance(numbers, Ragged) else values
+    return Loose(numbers) if loose else numbers
+
+
+_NUMBERS = {int, float, bool, type(None)}
+
+
+def _filled_list(column: list[Any], value: float) -> Column:
+    dtype = getattr(column, "dtype", None)
+    if dtype is not None and not (dtype.kind == "f" or (value % 1 == 0 and abs(value) < 2**63)):
+        dtype = np.dtype(np.float64)
+    if not set(map(type, column)) <= _NUMBERS:
+        kind = Uneven if isinstance(column, Uneven) else Gappy
+        return kind([_filled_within(cell, value) for cell in column], dtype)
+    cells = np.array(column, object)
+    cells[missing_in(column)] = value
+    if value != value:
+        return cells.astype(np.float32)
+    if dtype is None:
+        return list(cells)
+    truths = dtype.kind == "b" and value in (0, 1)
+    return Loose(cells.astype(bool if truths else np.float64 if dtype.kind == "f" else np.int64))
+
+
+def _filled_within(cell: Any, value: float) -> Any:
+    if isinstance(cell, list):
+        return [_filled_within(item, value) for item in cell]
+    return value if cell is None or (isinstance(cell, float) and cell != cell) else cell
+
+
+@dataclass(frozen=True)
+class Scale(Step):
+    """Each column less its mean, over its deviation. What is missing stays so."""
+
+    inputs: tuple[str, ...]
+    means: tuple[Array, ...]
+    deviations: tuple[Array, ...]
+
+    def __call__(self, columns: Columns, source: Source, rows: Ints, place: Place) -> Columns:
+        scaled: Columns = {}
+        for (name, column), mean, deviation in zip(
+            columns.items(), self.means, self.deviations, strict=True
+        ):
+            numbers = numbers_in(name, column, place)
+            if numbers.shape[1:] != mean.shape:
+                raise DataError(
+                    f"{place(0)}, column {show(name)}: its shape is {numbers.shape[1:]}, and it was "
+                    f"{mean.shape} where the Standardizer was fitted. Prepare both in the same way."
+                )
+            result = ((numbers - mean) / deviation).astype(np.float32)
+            scaled[name] = result if _is_own(column) else Loose(result)
+        return scaled
+
+    def identity(self, source: Source) -> object:
+        return "Scale", self.inputs, [each.tolist() for each in (*self.means, *self.deviations)]
+
+
+@dataclass(frozen=True, eq=False)
+class ToIds(Step):
+    """Each class name as its id."""
+
+    inputs: tuple[str]
+    ids: Mapping[Any, int]
+
+    optional = True
+
+    def __call__(self, columns: Columns, source: Source, rows: Ints, place: Place) -> Columns:
+        ((name, column),) = columns.items()
+        source.about.check_as_written(name)
+        names = labels_in(column)
+        try:
+            ids = np.fromiter(map(self.ids.get, names, repeat(-1)), np.int64, len(names))
+        except TypeError:
+            ids = np.array([-isinstance(each, list | dict) for each in names])
+        if ids.min() < 0:
+            row = int(ids.argmin())
+            raise DataError(
+                f"{place(row)}, column {show(name)}: expected one of the classes "
+                f"{listing(self.ids, 10)}, found {show(names[row])}. Mend or leave out the row, or "
+                "name all classes in ph.Classes(names)."
+            )
+        return {name: Loose(ids)}
+
+    def about(self, about: "About") -> "About":
+        return about.changed(classes=about.classes | {self.inputs[0]: list(self.ids)})

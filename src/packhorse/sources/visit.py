@@ -1,0 +1,65 @@
+"""What a read is told beside its rows: which visit of them it is, and which worker makes it."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from packhorse.util.arrays import Ints
+
+
+@dataclass(slots=True)
+class Trace:
+    """What the engine learns while one batch is made.
+
+    ``mark[0]`` is the draw that the user's code is at, or -1. In a worker process it is shared
+    memory, and so can be read when the worker has died. ``alone`` is False on a worker thread, which
+    must leave the global generators be.
+    """
+
+    mark: Any = field(default_factory=lambda: [-1])
+    alone: bool = True
+    times: dict[str, float] = field(default_factory=dict)
+    lent: dict[int, Any] | None = None
+    """The blocks that the Loader has opened for this batch."""
+    needs_image: bool = True
+    """False if it is known that no rank has an image in this step."""
+    apart: bool = False
+    """Whether the global generators are seeded for each row, and not once for the batch."""
+    guard: Any = None
+    """A lock to hold in the user's code, and the seconds spent waiting for it."""
+    queued: float = 0.0
+
+    def guarded(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A function of the user's, as this thread may call it."""
+        return function if self.guard is None else partial(self._in_turn, function)
+
+    def _in_turn(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        began = time.perf_counter()
+        with self.guard:
+            self.queued += time.perf_counter() - began
+            return function(*arguments)
+
+    def leave(self, stage: str, seconds: float) -> None:
+        """A stage of the user's code has finished."""
+        self.mark[0] = -1
+        self.times[stage] = self.times.get(stage, 0.0) + seconds
+
+
+@dataclass(slots=True)
+class Visit:
+    """Which visit of some rows this is: each row's position in the order of one epoch."""
+
+    seed: int
+    epoch: int
+    draws: Ints
+    trace: Trace | None = None
+    resizable: bool = False
+    """Whether the reader can take another number of rows than it asked for."""
+    raw: bool = False
+    """Whether the reader wants paths and class names, and not what is made of them."""
+    stored: bool = False
+    """Whether the reader wants a scan's voxels in their stored type."""
+    mapped: bool = False
+    """Whether the reader is a map, and so may see what the source only ``lends``."""

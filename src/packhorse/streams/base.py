@@ -1,0 +1,284 @@
+"""The Flow, and the stand-in for it that operators are checked against."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import msgspec
+
+from packhorse.errors import DataError, StateError
+from packhorse.messages import printable
+from packhorse.plan.order import Shuffle
+from packhorse.sources.base import Source
+from packhorse.sources.columns import Columns, Fetched
+from packhorse.sources.visit import Trace, Visit
+from packhorse.sources.watch import Watch
+from packhorse.store.manifest import Count
+from packhorse.store.metadata import About, Vocabulary
+from packhorse.streams.rows import Rows
+from packhorse.streams.used import NO_SPANS, Used
+from packhorse.util.arrays import TOKENS, Ints
+
+Position: TypeAlias = Any
+"""Where a flow goes on: lists of numbers and texts that only the flow understands. None begins."""
+Pieces: TypeAlias = Generator["Piece", None, None]
+Run: TypeAlias = Callable[[Any, Iterator[Any]], Generator[Any, None, None]]
+"""Gives ``work(item, trace)`` for each item, in order."""
+
+
+def unpack(position: Position, form: Any, beginning: Any) -> Any:
+    """A position, which may come from a state, checked for the form that its flow gives it."""
+    try:
+        return beginning if position is None else msgspec.convert(position, form)
+    except msgspec.ValidationError as error:
+        raise misplaced(error) from None
+
+
+def misplaced(how: object) -> StateError:
+    """The error for a position that the flow can't have given."""
+    return StateError(
+        f"The state is damaged: its position is not in this stream ({printable(how)}). "
+        "Load an earlier checkpoint."
+    )
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Some rows, and the position after them. A flow gives at least one, and flags its last."""
+
+    rows: Rows
+    after: Position
+    last: bool
+    check: str = ""
+    """A digest of the rows as they were read, by which a replay knows them."""
+    left_out: Counter[str] = field(default_factory=Counter)
+    skipped: tuple[str, ...] = ()
+    """Why rows or shards were skipped."""
+    serial: int = 0
+    """In a mixture, the number of its last window that is in this piece."""
+    drawn: int = 0
+    """How many rows or tokens the mixture had drawn by then."""
+    begun: Ints = field(default_factory=lambda: NO_SPANS)
+    """The spans that are left of rows which were handed over in part before a remix."""
+
+
+def inline(work: Any, items: Iterator[Any]) -> Generator[Any, None, None]:
+    """The ``Run`` that uses no workers."""
+    return (work(item, Trace()) for item in items)
+
+
+@dataclass(frozen=True)
+class Context:
+    """Which pass over a flow is wanted, and how it is to be made."""
+
+    epoch: int = 0
+    lane: int = 0
+    lanes: int = 1
+    skip: bool = False
+    run: Run = inline
+    threads: bool = False
+    """Whether files may be read side by side."""
+    piece: int = 1024
+    """The most rows that a piece of a shard may have."""
+    preview: bool = False
+    """Whether the rows are to show what all are like, and so have only the first rows' columns."""
+    by_labels: bool = False
+    """Whether the rows' labels decide which rows are kept."""
+    again: bool = False
+    """Whether the pass is a replay of epoch 0, by which ``take`` or ``skip`` chooses its rows."""
+    phases: Any = None
+    """For a mixture whose window is drawn again to be cut: the weights that it had."""
+    eras: Sequence[Any] = ()
+    """From a state before version 3: a mixture's last window under earlier weights, with those."""
+    loose: int = 0
+    """Up to this window, a mixture may shuffle a few draws across a change of its weights."""
+    kept: Callable[[str, Ints], Ints] | None = None
+    """For a mixture: how many tokens of each document of a source will be trained on."""
+
+
+class Flow(ABC):
+    """It holds no position, and gives the same pieces every time."""
+
+    about: About
+    shards: int = 1
+    user_code: bool = False
+    """Whether making the pieces runs code of the user's."""
+    known: tuple[Source, ...] = ()
+    """The datasets that its pieces refer to."""
+    sized: bool = False
+    """Whether it ends, and can be counted without reading."""
+    endless: bool = False
+    replayable: bool = True
+    scheduled: bool = False
+    """Whether it is drawn from a mixture whose weights change."""
+
+    @abstractmethod
+    def pieces(self, context: Context, position: Position) -> Pieces:
+        """The pieces from a position on."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """What a loader state must agree with."""
+
+    def without(self, context: Context, position: Position, used: Used) -> Position:
+        """A position from which it gives, under any weights, only the rows that are not used.
+
+        It is None if those can't be put back into a mixture's sources.
+        """
+        return None
+
+    @property
+    def known_by_id(self) -> dict[int, Source]:
+        """The same, as pieces find them again in a worker."""
+        return {id(source): source for source in self.known}
+
+    @property
+    def lazy(self) -> bool:
+        """Whether reading a piece's rows runs code of the user's."""
+        return any(source.user_code for source in self.known)
+
+    @property
+    def code(self) -> list[str]:
+        """An outline of each function of the user's that decides which rows there are."""
+        return []
+
+    def first_rows(self) -> list[str]:
+        """A digest of the first row of each generator, as nothing else shows what that yields."""
+        return []
+
+    def permuted(self, shuffle: Shuffle) -> "Flow":
+        """The same with its shards in a new order each epoch, where it has a say in that."""
+        return self
+
+    def wrapped(self, wrap: Callable[["Flow"], "Flow"]) -> "Flow":
+        """The same with a flow on top of each pass over the data."""
+        return wrap(self)
+
+    @property
+    def needs_buffer(self) -> bool:
+        """Whether permuting it leaves neighbours together."""
+        return True
+
+
+_FACTS = ("about", "shards", "user_code", "known", "sized", "endless", "replayable", "scheduled")
+
+
+@dataclass(frozen=True, eq=False)
+class Over(Flow):
+    """A flow on top of another. Unless it says otherwise, the same is known of it."""
+
+    inner: Flow
+
+    def __post_init__(self) -> None:
+        for name in _FACTS:
+            vars(self)[name] = getattr(self.inner, name)
+        vars(self).update(self._facts())
+
+    def _facts(self) -> dict[str, Any]:
+        """What is not as it is for ``inner``."""
+        return {}
+
+    def without(self, context: Context, position: Position, used: Used) -> Position:
+        count, position = unpack(position, tuple[Count, Any], (0, None))
+        position = self.inner.without(context, position, used)
+        return position and [count, position]
+
+    def _with_step(self, step: str) -> dict[str, Any]:
+        inner = self.inner.describe()
+        return inner | {"steps": f"{inner.get('steps', '')} {step}".strip()}
+
+    @property
+    def lazy(self) -> bool:
+        return self.inner.lazy
+
+    @property
+    def code(self) -> list[str]:
+        return self.inner.code
+
+    def first_rows(self) -> list[str]:
+        return self.inner.first_rows()
+
+    def permuted(self, shuffle: Shuffle) -> Flow:
+        return replace(self, inner=self.inner.permuted(shuffle))
+
+    @property
+    def needs_buffer(self) -> bool:
+        return self.inner.needs_buffer
+
+
+class Preview(Source):
+    """A flow's first rows, read only if an operator asks for them. Each window takes its place."""
+
+    def __init__(self, flow: Flow) -> None:
+        self.flow = flow
+        self._about, self._lazy = flow.about, flow.lazy
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "rows"}
+
+    @cached_property
+    def rows(self) -> Rows:
+        """The first piece that has any."""
+        faults: list[str] = []
+        with closing(self.flow.pieces(Context(skip=True, piece=64, preview=True), None)) as pieces:
+            for piece in pieces:
+                faults += piece.skipped
+                if len(piece.rows):
+                    return piece.rows
+                if len(faults) > 100:
+                    break
+        raise DataError(faults[0] if faults else f"{self.label} has no rows.")
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def column_names(self) -> list[str]:
+        return self.rows.column_names
+
+    def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
+        return self.rows.read(rows, columns, visit)
+
+    def fetch(self, rows: Ints, visit: Visit) -> Fetched:
+        return self.rows.fetch(rows, visit)
+
+    def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
+        return self.rows.lengths(rows, column)
+
+    def origins(self, rows: Ints) -> Any:
+        return self.rows.origins(rows)
+
+    def origin(self, row: int) -> str | None:
+        return self.rows.origin(row)
+
+    def add_files(self, watch: Watch) -> None:
+        for source in self.flow.known:  # Streamed files are checked as each block is read.
+            source.add_files(watch)
+
+    @property
+    def file_names(self) -> Sequence[str]:
+        return self.rows.file_names
+
+    @property
+    def fingerprint(self) -> str:
+        raise AssertionError("A state knows a stream by its flow.")
+
+    @property
+    def user_code(self) -> bool:
+        return self._lazy
+
+    @property
+    def about(self) -> About:
+        return self._about
+
+    @property
+    def label(self) -> str:
+        return self._about.source
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self._about.vocabulary

@@ -1,0 +1,145 @@
+"""The rows of a window of a mixture, which stay with their sources until they are read."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from packhorse.messages import printable
+from packhorse.sources.base import Source
+from packhorse.sources.columns import Columns, Fetched, join_columns, rows_of, take_rows
+from packhorse.sources.visit import Visit
+from packhorse.store.metadata import About
+from packhorse.streams.rows import SAME_COLUMNS, Rows, Trail, joined, joined_data
+from packhorse.streams.used import TURN_BITS
+from packhorse.util.arrays import TOKENS, Ints, Ragged, offsets_of, read_only
+
+_FOR_CHATS = (
+    "Chats need their labels, so map, filter or cache each source before ph.mix(), and follow that "
+    "with .pack(), .batch() or .bucket()."
+)
+
+
+class Blend(Rows):
+    """Rows of several sources: row ``i`` is row ``index[i]`` of the part that its ticket names."""
+
+    def __init__(
+        self, parts: Mapping[str, Rows], tickets: Ints, phases: Ints, index: Ints, about: About
+    ) -> None:
+        self._parts, self._index, self._about = dict(parts), index, about
+        self._tickets, self._phases = tickets, phases
+
+    @cached_property
+    def _which(self) -> Ints:
+        return self._tickets >> TURN_BITS
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def _split(self, rows: Ints) -> tuple[list[tuple[Rows, Ints, Ints]], Ints]:
+        """Each part that has any of the rows, which of them and its own numbers; and the way back."""
+        which, index = self._which[rows], self._index[rows]
+        found = [(part, np.flatnonzero(which == n)) for n, part in enumerate(self._parts.values())]
+        order = np.concatenate([at for _, at in found])
+        return [(part, at, index[at]) for part, at in found if len(at)], np.argsort(order)
+
+    def apart(self, rows: Ints) -> list[tuple[Source, Ints, Ints]]:
+        return [
+            (source, at[some], theirs)
+            for part, at, own in self._split(rows)[0]
+            for source, some, theirs in part.apart(own)
+        ]
+
+    @cached_property
+    def trail(self) -> Trail:
+        parts = list(self._parts.values())
+        starts = offsets_of(np.array(list(map(len, parts))))
+        own = [replace(part.trail, sources=None, tickets=None, phases=None) for part in parts]
+        trail = Trail.join(own).take(starts[self._which] + self._index)
+        sources = np.array(list(self._parts), object)[self._which]
+        return replace(trail, sources=sources, tickets=self._tickets, phases=self._phases)
+
+    def narrowed(self, rows: Ints) -> "Blend":
+        which, index, parts = self._which[rows], self._index[rows], {}
+        for number, (name, part) in enumerate(self._parts.items()):
+            at = np.flatnonzero(which == number)
+            parts[name], index[at] = part.narrowed(index[at]), np.arange(len(at))
+        return Blend(parts, self._tickets[rows], self._phases[rows], index, self._about)
+
+    @classmethod
+    def join(cls, parts: Sequence["Blend"]) -> "Blend":
+        sizes = np.array([list(map(len, each._parts.values())) for each in parts])
+        starts = np.cumsum(sizes, axis=0) - sizes
+        index = [
+            each._index + start[each._which] for each, start in zip(parts, starts, strict=True)
+        ]
+        sources = {name: joined([each._parts[name] for each in parts]) for name in parts[0]._parts}
+        tickets = np.concatenate([each._tickets for each in parts])
+        phases = np.concatenate([each._phases for each in parts])
+        return Blend(sources, tickets, phases, np.concatenate(index), parts[0].about)
+
+    def bind(self, known: Mapping[int, Source]) -> None:
+        for part in self._parts.values():
+            part.bind(known)
+
+    @property
+    def bulk(self) -> int:
+        return sum(part.bulk for part in self._parts.values())
+
+    @property
+    def user_code(self) -> bool:
+        return any(part.user_code for part in self._parts.values())
+
+    @cached_property
+    def column_names(self) -> list[str]:
+        """Those that all sources have."""
+        first, *others = [part.column_names for part in self._parts.values() if len(part)] or [[]]
+        return [name for name in first if all(name in names for names in others)]
+
+    def fetch(self, rows: Ints, visit: Visit) -> Fetched:
+        return self._gathered(rows, None, visit)
+
+    def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
+        return self.columns_of(self._gathered(rows, columns, visit), rows)
+
+    def _gathered(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Fetched:
+        found, back = self._split(rows)
+        if not found:
+            return {name: [] for name in columns or ()}
+        pieces = []
+        for part, at, own in found:
+            some = replace(visit, draws=visit.draws[at])
+            got = part.fetch(own, some) if columns is None else part.read(own, columns, some)
+            dicts = isinstance(got, list) and isinstance(got[0], Mapping)
+            pieces.append(part.columns_of(got, own) if dicts else got)
+        remedy = _FOR_CHATS if self._about.chat is not None else SAME_COLUMNS
+        data = joined_data([part for part, _, _ in found], pieces, remedy)
+        if isinstance(data, dict):
+            return {name: take_rows(column, back) for name, column in data.items()}
+        return list(map(rows_of(data).__getitem__, back.tolist()))
+
+    @property
+    def has_lengths(self) -> bool:
+        return all(part.has_lengths for part in self._parts.values() if len(part))
+
+    def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
+        lengths = np.empty(len(rows), np.int64)
+        for part, at, own in self._split(rows)[0]:
+            lengths[at] = part.lengths(own, column)
+        return lengths
+
+    def locate(self, rows: Ints, visit: Visit, column: str = TOKENS) -> tuple[Ragged, Ints]:
+        found, back = self._split(rows)
+        pieces: list[Any] = [Ragged(np.empty(0, np.uint8), np.zeros(1, np.int64))]
+        for part, at, own in found:
+            runs, index = part.locate(own, replace(visit, draws=visit.draws[at]), column)
+            pieces.append(runs.take(index))
+        whole = join_columns(TOKENS, pieces[1:] or pieces)
+        assert isinstance(whole, Ragged)
+        return Ragged(read_only(whole.values), read_only(whole.offsets)), back
+
+    def origin(self, row: int) -> str:
+        name, part = list(self._parts.items())[self._which[row]]
+        return f"{printable(name)}: {part.place(int(self._index[row]))}"

@@ -1,0 +1,53 @@
+"""MDS that is read by blocks, as a stream that decodes each once and needs nothing of the others."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from packhorse.errors import DataError
+from packhorse.formats.foreign.mds import Mds
+from packhorse.messages import printable
+from packhorse.sources.visit import Visit
+from packhorse.streams.rows import Chunk, Trail
+from packhorse.streams.shards import Runs, Shards, Skipped
+from packhorse.util.arrays import Ints
+
+
+class BlockShards(Shards):
+    """Each block is one file, and is read whole."""
+
+    threaded = True
+
+    def __init__(self, source: Mds, bounds: Ints) -> None:
+        self._source, self._bounds = source, bounds
+        self._files = source.files_of(bounds[:-1])
+        self.about, self.weights = source.about, np.diff(bounds)
+        self.far = source.files[0].remote is not None
+
+    @property
+    def fingerprint(self) -> str:
+        return self._source.fingerprint
+
+    def name(self, shard: int) -> str:
+        return printable(self._source.file_names[self._files[shard]])
+
+    def read(self, shard: int, epoch: int, skip: bool) -> Runs:
+        rows = np.arange(*self._bounds[shard : shard + 2])
+        if skip:  # A fault of the whole block is not to be counted for each of its rows.
+            self._source.check_file(int(self._files[shard]))
+        yield from self._chunks(shard, rows, skip)
+
+    def _chunks(self, shard: int, rows: Ints, skip: bool) -> Iterator[Chunk | Skipped]:
+        try:
+            columns = self._source.read(rows, None, Visit(0, 0, rows))
+        except DataError as error:
+            if not skip:
+                raise
+            if len(rows) == 1:
+                yield Skipped(str(error))
+                return
+            for half in np.array_split(rows, 2):
+                yield from self._chunks(shard, half, skip)
+        else:
+            name = self._source.file_names[self._files[shard]]
+            yield Chunk(columns, Trail.of(rows, rows - self._bounds[shard] + 1, name), self.about)

@@ -1,0 +1,75 @@
+"""From a Stream's pipeline to the flow that is read.
+
+Such a pipeline's source is a *template*: lazy operators over a ``Preview``. They run as each batch is
+made. Its shuffle is not yet in the flow, so that operators written after it go beneath it.
+"""
+
+from dataclasses import dataclass, replace
+
+from packhorse.pipeline import Pipeline
+from packhorse.plan.batchers import Batcher
+from packhorse.plan.order import Order, Shuffle
+from packhorse.sources.base import Source
+from packhorse.streams.base import Flow, Preview
+from packhorse.streams.operators import BULK, Gathered
+from packhorse.streams.reading import BUFFER
+from packhorse.streams.rows import Hollow
+from packhorse.streams.stages import Evaluate, Stage, staged
+
+_LEAST_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Settled(Order):
+    """An order that is in the flow already, as that of a mixture is."""
+
+    lanes: int | None = None
+
+    @property
+    def shuffled(self) -> bool:
+        return True
+
+
+def flow_in(pipeline: Pipeline) -> Flow | None:
+    """The flow beneath a Stream's pipeline, as it is before its shuffle."""
+    root = pipeline.source.root
+    return root.flow if isinstance(root, Preview) else None
+
+
+def ordered(pipeline: Pipeline) -> Flow:
+    """The flow with its shuffle."""
+    flow, order = flow_in(pipeline), pipeline.order
+    assert flow is not None
+    if not isinstance(order, Shuffle):
+        return flow
+    flow, bulk = flow.permuted(order), None if order.buffer else BULK
+    if not flow.needs_buffer:
+        return flow
+    return flow.wrapped(lambda inner: Gathered(inner, order.buffer or BUFFER, bulk, order))
+
+
+def ready(pipeline: Pipeline) -> Flow:
+    """The flow whose pieces are the windows that are planned."""
+    if type(pipeline.batcher) is Batcher:
+        return Gathered(ordered(pipeline), _LEAST_ROWS)
+    window = pipeline.batcher.window
+    return Gathered(ordered(pipeline), window, BULK if window == BUFFER else None)
+
+
+def hollow(template: Source) -> Source:
+    """A template without its flow, to be sent to workers."""
+    return template.rebased(Hollow(template.root.about, template.root.user_code))
+
+
+def with_flow(pipeline: Pipeline, flow: Flow) -> Pipeline:
+    """The same lazy operators over another flow."""
+    return replace(pipeline, source=pipeline.source.rebased(Preview(flow)))
+
+
+def sealed(pipeline: Pipeline, then: Stage | None = None) -> Pipeline:
+    """The pipeline with its lazy operators, and then one more stage, run before any planning."""
+    flow, source = flow_in(pipeline), pipeline.source
+    assert flow is not None
+    if source is not source.root or flow.lazy:
+        flow = staged(flow, Evaluate(hollow(source)))
+    return replace(pipeline, source=Preview(flow if then is None else staged(flow, then)))

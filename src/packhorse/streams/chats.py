@@ -1,0 +1,47 @@
+"""Chats as a stage of a stream."""
+
+from collections import Counter
+
+import numpy as np
+
+from packhorse.chat.encode import Encoder
+from packhorse.chat.stored import notes_of, rooted
+from packhorse.collate.limits import IMAGES
+from packhorse.errors import warn
+from packhorse.sources.columns import take_rows
+from packhorse.sources.visit import Visit
+from packhorse.store.metadata import About
+from packhorse.streams.rows import Chunk, Rows
+from packhorse.streams.stages import Stage
+
+
+class Chats(Stage):
+    """Replaces records with token ids and labels, and leaves out those that have none."""
+
+    stays = True
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder, self._said = encoder, set[str]()
+        self.name = encoder.name
+
+    def __call__(self, rows: Rows, visit: Visit) -> Rows:
+        every, encoder = np.arange(len(rows)), self._encoder
+        encoded = encoder(rows.read(every, None, visit), rows, every)
+        if encoder.pictures is not None:
+            encoded.columns[IMAGES] = rooted(encoded.columns[IMAGES], encoder.root_of(rows))
+        counts = encoded.counts
+        new = Counter({name: counts[name] for name in counts.keys() - self._said})
+        self._said.update(new)
+        for note in notes_of(new):
+            warn(f"{rows.about.source}, so far: {note}")
+        columns = {
+            name: take_rows(column, encoded.kept) for name, column in encoded.columns.items()
+        }
+        chunk = Chunk(columns, rows.trail.take(encoded.kept), self.about(rows.about))
+        chunk.lost = encoded.since_first + Counter(
+            empty_rows=counts["nothing_to_learn"], skipped_rows=counts["skipped_rows"]
+        )
+        return chunk
+
+    def about(self, about: About) -> About:
+        return self._encoder.about(about)

@@ -1,0 +1,278 @@
+"""Files as shards. A row that is unlike their first rows is marked, for ``steady`` to judge."""
+
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from packhorse.errors import DataError, warn
+from packhorse.formats.base import Block, Format, Parsed, Sparse
+from packhorse.formats.files import base_of
+from packhorse.formats.partitions import blocks_in, own_columns
+from packhorse.formats.tar import Tar
+from packhorse.io.file import File, check_unchanged, open_raw, reading
+from packhorse.messages import printable
+from packhorse.sources.column_data import ArrowColumn
+from packhorse.sources.columns import Column, Columns, Gappy, Loose, Wordy
+from packhorse.store.layout import is_number, single
+from packhorse.store.metadata import About
+from packhorse.store.types import concat, is_list
+from packhorse.store.values import JSON, to_python
+from packhorse.streams.rows import Chunk, Trail
+from packhorse.streams.shards import SHARD_BITS, Runs, Shards, Skipped, digest_rows
+from packhorse.util import checks
+from packhorse.util.arrays import Array
+from packhorse.util.background import side_by_side
+from packhorse.util.hashing import digest, digest_bytes
+
+_FILES_TRIED = 16
+_SAMPLED_FILES = 128
+_LARGE_BYTES = 256 << 10
+_SWELLING, _LONG_BYTES, _REPEATS_BYTES = 8, 4096, 128 << 20
+_WHOLE, _NUMBER, _NUMBERS = "a whole number", "a number", "a list of numbers"
+_KINDS = {bool: "true or false", int: _WHOLE, float: _NUMBER, str: "text", bytes: "bytes"}
+_KINDS |= {list: "a list", dict: "an object"}
+_finding_head = threading.Lock()
+"""From Python 3.12 on a ``cached_property`` has no lock, and each shard's thread would read it."""
+
+
+class FileShards(Shards):
+    """Whole files, or the parts of them that their format can read apart."""
+
+    def __init__(
+        self, label: str, files: list[File], format: Format, columns: tuple[str, ...] | None
+    ) -> None:
+        files = [replace(file, keep=True) if file.remote else file for file in files]
+        self._files, self._unsettled, self._columns = files, format, columns
+        self._shards, sizes = zip(*format.shards_of(files), strict=True)
+        self.about = About(
+            label, origin_unit=format.unit, base=base_of(files), classes=dict(format.classes)
+        )
+        self.weights = np.array(sizes, np.int64)
+        self.far = files[0].remote is not None
+        large = sum(file.size for file in files) > _LARGE_BYTES * len(self._shards)
+        self.threaded = large and not isinstance(format, Tar)  # That is all Python.
+
+    @cached_property
+    def _head(self) -> tuple[Format, Parsed]:
+        """The format as the first file that has rows settles it, and those rows."""
+        first_error = None
+        for file in self._files[:_FILES_TRIED]:
+            try:
+                format = self._unsettled.begun(file, own_columns(file, self._columns))
+                with closing(blocks_in(format, file, self._columns)) as blocks:  # type: ignore[type-var]
+                    for parsed in (found for block in blocks for found in _sound(block)):
+                        for note in parsed.notes:
+                            warn(note)
+                        return format, parsed
+            except DataError as error:
+                first_error = first_error or error
+        raise first_error or DataError(f"{self.about.source} has no rows.")
+
+    @cached_property
+    def _kinds(self) -> dict[str, tuple[set[str], bool]]:
+        """For each column, the kinds of value that it began with, and whether any was a float."""
+        parsed = self._head[1]
+        table = concat([parsed.table])
+        if self._columns and not set(self._columns) & set(table.column_names):
+            checks.has_column(self._columns[0], [*table.column_names, *parsed.unread])
+        kinds = {name: (set[str](), False) for name in self._columns or table.column_names}
+        for field in table.schema:
+            column = self._column(field, single(table[field.name]))
+            numbers = column.numbers if isinstance(column, Loose) else column
+            dtype = getattr(numbers, "dtype", None)
+            floats = dtype is not None and dtype.kind == "f"
+            kinds[field.name] = set(_kinds_in(single(table[field.name]))) - {""}, floats
+        return kinds
+
+    @cached_property
+    def fingerprint(self) -> str:
+        first = self._chunk(0, self._files[0], self._head[1], 0)
+        sizes = [file.size for file in self._files]
+        # Sizes can't tell that two files of one size have changed places.
+        times = Counter(sizes)
+        alike = [file for file in self._files if times[file.size] > 1 and file.member is None]
+        ends = side_by_side(_ending, alike[:: -(-len(alike) // _SAMPLED_FILES) or 1])
+        return digest(sizes, self.weights.tolist(), digest_rows(first, np.arange(1)), ends)
+
+    def name(self, shard: int) -> str:
+        return printable(self._unsettled.name_of(self._shards[shard]))
+
+    def read(self, shard: int, epoch: int, skip: bool) -> Runs:
+        file, done, reached, repeats = self._shards[shard], 0, 0, _Repeats()
+        if not self.far:
+            check_unchanged(file, sample=True)
+        with contextlib.nullcontext() if "_head" in vars(self) else _finding_head:
+            format = self._head[0]
+        with closing(blocks_in(format, file, self._columns)) as blocks:  # type: ignore[type-var]
+            for block in blocks:
+                if not self.far:
+                    check_unchanged(file)
+                swollen, reached = block.size > _SWELLING * (block.done - reached), block.done
+                for found in self._chunks(shard, file, block, done, skip):
+                    if (
+                        swollen
+                        and isinstance(found, Chunk)
+                        and block.size > _LONG_BYTES * len(found)
+                    ):
+                        repeats.share(found)
+                    done += 1 if isinstance(found, Skipped) else len(found)
+                    yield found
+        if not self.far:
+            check_unchanged(file)
+        if not done and self._unsettled.must_have_rows(file):
+            raise DataError(
+                f'{self.name(shard)} has no rows. Remove it, or pass on_error="skip" to the Loader.'
+            )
+
+    def _chunks(
+        self, shard: int, file: File, block: Block, done: int, skip: bool
+    ) -> Iterator[Chunk | Skipped]:
+        try:
+            yield self._chunk(shard, file, block.parse(), done)
+        except DataError as error:
+            if not skip or block.apart is None or isinstance(error, Sparse):
+                raise
+        else:
+            return
+        for row in block.apart():
+            try:
+                found: Chunk | Skipped = self._chunk(shard, file, row.parse(), done)
+            except DataError as error:
+                found = Skipped(str(error))
+            done += 1 if isinstance(found, Skipped) else len(found)
+            yield found
+
+    def _chunk(self, shard: int, file: File, parsed: Parsed, done: int) -> Chunk:
+        size, name = len(parsed.lines), self._unsettled.name_of(file)
+        if not size:
+            return Chunk.empty(self.about)
+        numbers = np.arange(size) + ((shard << SHARD_BITS) + done)
+        trail = Trail.of(numbers, parsed.lines, name)
+        table, columns = concat([parsed.table]), Columns()
+        arrays = {field.name: (field, single(table[field.name])) for field in table.schema}
+        if odd := self._odd({name: array for name, (_, array) in arrays.items()}):
+            trail = replace(trail, odd=odd)
+        for name, (_, floats) in self._kinds.items():
+            column = self._column(*arrays[name]) if name in arrays else [None] * size
+            whole = isinstance(column, Loose) and getattr(column.numbers, "dtype", None) == np.int64
+            if floats and (whole or type(column) is list):  # The batches keep their type.
+                values = to_python(arrays[name][1]) if name in arrays else [None] * size
+                column = Gappy(values, np.dtype(np.float64))
+            columns[name] = column
+        columns |= {name: self._column(*arrays[name]) for name in trail.late}
+        respelled = dict(self._head[0].respelled or {})
+        return Chunk(columns, trail, self.about.changed(respelled=respelled))
+
+    @staticmethod
+    def _column(field: pa.Field, array: pa.Array) -> Column:
+        return ArrowColumn(field, array).take(np.arange(len(array)))
+
+    def _odd(self, arrays: dict[str, pa.Array]) -> dict[tuple[str, str], Array]:
+        """The rows that have a column that the first rows lack, or another kind of value in one."""
+        odd = {}
+        for name, array in arrays.items():
+            if name not in self._kinds:
+                odd[name, ""] = array.is_valid().to_numpy(zero_copy_only=False)
+            elif expected := self._expected(name):
+                known = {"", expected, *{_NUMBER: [_WHOLE], "a list": [_NUMBERS]}.get(expected, ())}
+                if array.type == JSON or not set(_kinds_in(array[:0])) <= known:
+                    odd[name, expected] = ~np.isin(_kinds_in(array, each=True), list(known))
+        odd = {key: marked for key, marked in odd.items() if marked.any()}
+        if late := [marked for (_, kind), marked in odd.items() if not kind]:
+            for name in self._kinds:  # A column that is gone may be there under a new name.
+                if name not in arrays and (expected := self._expected(name)):
+                    odd[name, expected] = np.any(late, axis=0)
+        return odd
+
+    def _expected(self, name: str) -> str:
+        """The one kind of value that a column began with, or "" if it had none or several."""
+        known = self._kinds[name][0]
+        known = known - {_WHOLE} or known
+        return min(known) if len(known) == 1 else ""
+
+
+class _Repeats:
+    """Makes equal long values one object, as a small file may repeat them into gigabytes."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str | bytes, str | bytes] = {}
+        self._size = 0
+
+    def share(self, chunk: Chunk) -> None:
+        for column in chunk.data.values() if isinstance(chunk.data, dict) else ():
+            if isinstance(column, Wordy):
+                column[:] = map(self._shared, column)
+
+    def _shared(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._shared(each) for key, each in value.items()}
+        if isinstance(value, list) and value and isinstance(value[0], str | bytes | dict):
+            return list(map(self._shared, value))
+        if not isinstance(value, str | bytes) or len(value) < _LONG_BYTES:
+            return value
+        if value not in self._seen:
+            if self._size > _REPEATS_BYTES:
+                self._seen, self._size = {}, 0
+            self._size += len(value)
+        return self._seen.setdefault(value, value)
+
+
+def _ending(file: File) -> str:
+    with reading(file.name), open_raw(file, None) as raw:
+        raw.seek(max(0, file.size - 4096))
+        return digest_bytes(raw.read())
+
+
+def _sound(block: Block) -> Iterator[Parsed]:
+    """A block's rows if it has any; or if it has a fault, its first row that has none."""
+    try:
+        parts = [block.parse()]
+    except DataError as error:
+        if block.apart is None or isinstance(error, Sparse):
+            raise
+        parts = []
+        for row in block.apart():
+            with contextlib.suppress(DataError):
+                parts = parts or [found for found in [row.parse()] if len(found.lines)]
+        if not parts:
+            raise
+    yield from (parsed for parsed in parts if len(parsed.lines))
+
+
+def _kind_of(value: Any) -> str:
+    leaf = value
+    while isinstance(leaf, list):
+        leaf = next((item for item in leaf if item is not None), None)
+    if leaf is not value and isinstance(leaf, int | float | None):
+        return "" if leaf is None else _NUMBERS
+    return _KINDS.get(type(value), "")
+
+
+def _kinds_in(array: pa.Array, each: bool = False) -> list[str]:
+    """The kind of each value, "" for a missing one. Unless ``each``, one may stand for all."""
+    kind = array.type
+    if kind == JSON:
+        return list(map(_kind_of, to_python(array)))
+    leaf, name = kind, "an object" if types.is_struct(kind) else str(kind)
+    while is_list(leaf):
+        leaf = leaf.value_type
+    if types.is_null(leaf):
+        return [""] * len(array) * each
+    if is_list(kind):
+        name = _NUMBERS if is_number(leaf) else "a list"
+    elif types.is_integer(kind) or types.is_floating(kind):
+        name = _WHOLE if types.is_integer(kind) else _NUMBER
+    name = {"large_string": "text", "large_binary": "bytes", "bool": "true or false"}.get(
+        name, name
+    )
+    name = name.partition("[")[0].partition("(")[0]
+    return [name * valid for valid in array.is_valid().to_pylist()] if each else [name]

@@ -1,0 +1,374 @@
+"""A mixture: rows drawn from several flows, each of which keeps its own position and epoch."""
+
+import bisect
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, TypeAlias
+
+import msgspec
+import numpy as np
+
+from packhorse.collate.limits import CHOSEN
+from packhorse.errors import PipelineError
+from packhorse.messages import show
+from packhorse.plan.keys import derive
+from packhorse.plan.mix import draw, loosened
+from packhorse.store.manifest import Count
+from packhorse.store.metadata import About
+from packhorse.streams.base import Context, Flow, Piece, Pieces, Position, misplaced, unpack
+from packhorse.streams.blend import Blend
+from packhorse.streams.operators import EMPTY_PASSES, merged, no_rows
+from packhorse.streams.rows import Chunk, Rows, joined
+from packhorse.streams.used import NO_SPANS, TURN_BITS, Used, spans_in, text_of
+from packhorse.util.arrays import Ints, offsets_of
+from packhorse.util.hashing import digest, shortened
+
+Phases: TypeAlias = Sequence[tuple[int, Mapping[str, int]]]
+"""Whole weights, each with the number of rows or tokens from which they hold."""
+WINDOW = 1024
+SOURCE, WEIGHTS = "source ", "weights"
+"""How the description begins the key of a source, and the key of the weights."""
+_Credit = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+PHASES = list[tuple[Count, dict[str, Count]]]
+ERAS = list[tuple[Count, PHASES]]
+"""The form of the phases that a mixture had before, each with its last window."""
+PHASE_BITS = 32
+"""A row's phase is counted above so many bits, and that of a mixture among the sources below."""
+
+
+class _Position(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
+    """``held`` is a digest of the weights under which the sources have their credits."""
+
+    window: Count
+    drawn: Count
+    held: str
+    places: dict[str, tuple[Count, Any, Count, _Credit]]
+    used: dict[str, tuple[str, Count]] = {}
+    """After a remix, what is left of the rows ahead of a source, and how many it has passed since."""
+
+
+def agree(first: Phases, second: Phases, drawn: int) -> bool:
+    """Whether two schedules give the same draws, up to so many rows or tokens."""
+    then, now = (
+        [(at, {k: v for k, v in weights.items() if v}) for at, weights in phases if at <= drawn]
+        for phases in (first, second)
+    )
+    return then == now
+
+
+@dataclass(frozen=True, eq=False)
+class Mixed(Flow):
+    """A position has the window's number, what has been drawn, and each source's place and credit."""
+
+    flows: Mapping[str, Flow]
+    phases: Phases
+    by_tokens: bool
+    stop: str
+    seed: int
+    about: About
+
+    def __post_init__(self) -> None:
+        flows = self.flows.values()
+        vars(self).update(
+            shards=max(flow.shards for flow in flows),
+            user_code=any(flow.user_code for flow in flows),
+            known=tuple(source for flow in flows for source in flow.known),
+            sized=self.stop != "never" and all(flow.sized for flow in flows),
+            endless=self.stop == "never",
+            replayable=all(flow.replayable for flow in flows),
+            scheduled=len(self.phases) > 1 or any(flow.scheduled for flow in flows),
+        )
+
+    @property
+    def lazy(self) -> bool:
+        return any(flow.lazy for flow in self.flows.values())
+
+    @property
+    def code(self) -> list[str]:
+        return [each for flow in self.flows.values() for each in flow.code]
+
+    def first_rows(self) -> list[str]:
+        return [each for flow in self.flows.values() for each in flow.first_rows()]
+
+    def describe(self) -> dict[str, Any]:
+        sources = {
+            SOURCE + name: shortened(digest(flow.describe())) for name, flow in self.flows.items()
+        }
+        by = "tokens" if self.by_tokens else "rows"
+        phases = [[start, dict(weights)] for start, weights in self.phases]
+        return {**sources, WEIGHTS: phases, "by": by, "stop": self.stop, "mix seed": self.seed}
+
+    @contextmanager
+    def _opened(
+        self, context: Context, position: Position
+    ) -> Iterator[tuple[_Position, list["_Tap"]]]:
+        at = unpack(position, _Position, _Position(0, 0, "", {}))
+        with ExitStack() as stack:
+            taps = []
+            for name, flow in self.flows.items():
+                place, used = at.places.get(name), at.used.get(name)
+                taps.append(_Tap(name, flow, context, self.by_tokens, place, used))
+                stack.callback(taps[-1].close)
+            yield at, taps
+
+    def pieces(self, context: Context, position: Position) -> Pieces:
+        with self._opened(context, position) as (at, taps):
+            drawn, held, usual = at.drawn, at.held, context.phases or self.phases
+            credits = np.array([at.places.get(tap.name, [0] * 4)[3] for tap in taps], np.int64)
+            for number in itertools.count(at.window + 1):
+                phases = next((old for until, old in context.eras if number <= until), usual)
+                (which, when), filled, ended = np.empty((2, WINDOW), np.int64), 0, False
+                while filled < WINDOW and not ended:
+                    when[filled:], weights, room = self._in_force(phases, drawn * context.lanes)
+                    named = zip(self.flows, weights.tolist(), strict=True)
+                    if (name := digest({k: v for k, v in named if v})[:8]) != held:
+                        held, credits[:] = name, 0
+                    room = -(-room // context.lanes)
+                    count, spent, ended = self._some(taps, weights, credits, which[filled:], room)
+                    filled, drawn = filled + count, drawn + spent
+                key, when = (
+                    derive(self.seed, "mix", context.epoch, context.lane, number),
+                    when[:filled],
+                )
+                which = loosened(which[:filled], when * (number > context.loose), key)
+                piece = self._piece(taps, which, when << PHASE_BITS)
+                places = {t.name: [*t.place, int(c)] for t, c in zip(taps, credits, strict=True)}
+                used = {tap.name: tap.used for tap in taps if tap.used}
+                after = [number, drawn, held, places, *[used] * bool(used)]
+                yield replace(piece, after=after, last=ended, serial=number, drawn=drawn)
+                if ended:
+                    return
+
+    def without(self, context: Context, position: Position, used: Used) -> Position:
+        with self._opened(context, position) as (at, taps):
+            drawn, places, ahead = at.drawn, {}, {}
+            for number, tap in enumerate(taps):
+                first, mine = number << TURN_BITS, used.tickets >> TURN_BITS == number
+                tickets = np.arange(first, used.tickets[mine].max(initial=first - 1) + 1)
+                begun = used.begun[used.begun[:, 0] >> TURN_BITS == number] - [first, 0, 0]
+                place, spans, spent = tap.without(np.flatnonzero(used.is_gone(tickets)), begun)
+                drawn, places[tap.name] = drawn + spent, [*place, 0]
+                if len(spans):
+                    ahead[tap.name] = [text_of(spans), 0]
+        return [at.window, drawn, "", places, ahead]
+
+    def _in_force(self, phases: Phases, drawn: int) -> tuple[int, Ints, int]:
+        """The phase after so much has been drawn, its weights, and for how much more they hold."""
+        phase = bisect.bisect_right(phases, drawn, key=lambda each: each[0]) - 1
+        room = phases[phase + 1][0] - drawn if phase + 1 < len(phases) else 2**62
+        weights = [phases[phase][1].get(name, 0) for name in self.flows]
+        return phase, np.array(weights, np.int64), room
+
+    def _some(
+        self, taps: list["_Tap"], weights: Ints, credits: Ints, out: Ints, room: int
+    ) -> tuple[int, int, bool]:
+        """Draw until a source needs more rows, and get it those. Also says if the mixture has ended."""
+        costs = [tap.costs[tap.offset :][: len(out)] for tap in taps]
+        bounds = offsets_of(np.array(list(map(len, costs))))
+        heads = bounds[:-1].copy()
+        count, spent, dry = draw(
+            weights, credits, np.concatenate(costs), heads, bounds[1:], out, room
+        )
+        for tap, taken in zip(taps, (heads - bounds[:-1]).tolist(), strict=True):
+            tap.take(taken)
+        if dry >= 0 and taps[dry].exhausted:
+            taps[dry].check_had_rows()
+            others = [tap for tap, weight in zip(taps, weights, strict=True) if weight]
+            if self.stop == "first" or (self.stop == "all" and all(t.through for t in others)):
+                return count, spent, True
+        if dry >= 0:
+            taps[dry].refill()
+        return count, spent, False
+
+    def _piece(self, taps: list["_Tap"], which: Ints, phases: Ints) -> Piece:
+        (index, tickets), parts, met = np.empty((2, len(which)), np.int64), {}, []
+        spans = [NO_SPANS]
+        for number, tap in enumerate(taps):
+            part, pieces = tap.drain()
+            mine, turn = which == number, tap.turn - len(part)
+            index[mine] = np.arange(len(part))
+            tickets[mine] = index[mine] + ((number << TURN_BITS) + turn)
+            if len(part) and self.flows[tap.name].scheduled and part.trail.phases is not None:
+                phases[mine] += sum(np.divmod(part.trail.phases, 1 << PHASE_BITS))
+            spans.append(tap.spans_of(turn, tap.turn) + np.array([number << TURN_BITS, 0, 0]))
+            parts[tap.name] = part
+            met += pieces
+        if self.about.chat is not None:
+            _check_pairs(parts)
+        rows, left = Blend(parts, tickets, phases, index, self.about), np.concatenate(spans)
+        if (gone := left[:, 1] == left[:, 2]).any():
+            rows = rows.narrowed(np.flatnonzero(~np.isin(tickets, left[gone, 0])))
+        piece = merged(met, rows) if met else Piece(rows, None, False)
+        check = digest([tap.check for tap in taps if len(parts[tap.name])])[:8]
+        return replace(piece, check=check, begun=left[~gone])
+
+
+def _check_pairs(parts: Mapping[str, Rows]) -> None:
+    """A batch of pairs is taken apart into its halves, which one row without a rival would shift."""
+    names = {CHOSEN in part.column_names: name for name, part in parts.items() if len(part)}
+    if len(names) > 1:
+        raise PipelineError(
+            f"The source {show(names[True])} has pairs of a chosen and a rejected answer, and "
+            f"{show(names[False])} does not. Give each its own Loader, or keep only the chosen "
+            'answers, with .chat(model, fields={"completion": "chosen", "rejected": None}).'
+        )
+
+
+class _Tap:
+    """One source. Its place is its pass, the position before its piece, and the rows taken of that.
+
+    After a remix, some of the rows ahead of it are used. Each such row has the spans that are left of
+    it, or one that is empty. It is drawn at the cost of those.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        flow: Flow,
+        context: Context,
+        by_tokens: bool,
+        place: Sequence[Any] | None,
+        used: tuple[str, int] | None,
+    ) -> None:
+        self.name, self._flow, self._context, self._by_tokens = name, flow, context, by_tokens
+        self._pass, self._before, self.offset = (place or [0, None, 0])[:3]
+        self.costs = np.empty(0, np.int64)
+        self._pieces: Pieces | None = None
+        self._piece: Piece | None = None
+        self._taken: list[Rows] = []
+        self._met: list[Piece] = []
+        self._empty = 0
+        self.turn = 0
+        """How many rows have been taken since it was opened."""
+        self._used, self._spans = used, NO_SPANS
+        if used is not None:
+            try:
+                self._spans = spans_in(used[0]) - np.array([used[1], 0, 0])
+            except ValueError as error:
+                raise misplaced(error) from None
+
+    @property
+    def used(self) -> list[Any] | None:
+        """What a position must hold of the rows ahead."""
+        if self._used is None or not len(self.spans_of(self.turn, 2**62)):
+            return None
+        return [self._used[0], self._used[1] + self.turn]
+
+    def spans_of(self, start: int, stop: int) -> Ints:
+        """What is left of the used rows among some turns."""
+        if self._used is None:
+            return NO_SPANS
+        first, last = np.searchsorted(self._spans[:, 0], [start, stop])
+        return self._spans[first:last]
+
+    def without(self, gone: Ints, begun: Ints) -> tuple[list[Any], Ints, int]:
+        """Its place once more rows are used, the spans ahead of that, and what the use has cost."""
+        turns, earlier = np.union1d(gone, begun[:, 0]), self.spans_of(0, 2**62)
+        spans = np.concatenate(
+            [earlier[~np.isin(earlier[:, 0], turns)], begun, np.outer(gone, [1, 0, 0])]
+        )
+        spans = spans[np.lexsort((spans[:, 1], spans[:, 0]))]
+        leading = (spans[:, 0] == np.arange(len(spans))) & (spans[:, 1] == spans[:, 2])
+        passed = int(np.append(leading, False).argmin())
+        costs, place = self._costs_of(passed), self.place
+        costs = np.append(costs, self._costs_of(int(turns.max(initial=-1)) + 1 - passed))
+        spent = int(costs[gone].sum())
+        if self._by_tokens:
+            whole = costs[np.unique(begun[:, 0])].sum()
+            spent += max(0, int(whole - (begun[:, 2] - begun[:, 1]).sum()))
+        return place, spans[passed:] - np.array([passed, 0, 0]), spent
+
+    def _costs_of(self, count: int) -> Ints:
+        """Take so many rows, and give their costs."""
+        costs = [np.empty(0, np.int64)]
+        while count > 0:
+            if self.offset >= len(self.costs):
+                self.refill()
+            costs.append(self.costs[self.offset :][:count])
+            self.take(len(costs[-1]))
+            count -= len(costs[-1])
+        return np.concatenate(costs)
+
+    @property
+    def place(self) -> list[Any]:
+        return [self._pass, self._before, self.offset]
+
+    @property
+    def check(self) -> str:
+        return "" if self._piece is None else self._piece.check
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether all rows of its pass have been taken."""
+        return self._piece is not None and self._piece.last and self.offset >= len(self.costs)
+
+    @property
+    def through(self) -> bool:
+        """Whether all its rows have been taken at least once."""
+        if self._piece is None and not self._pass:
+            self.refill()
+        return self._pass > 0 or self.exhausted
+
+    def check_had_rows(self) -> None:
+        """Refuse a source that would end the mixture before it has begun."""
+        if not (self._pass or self._before or len(self.costs)):
+            raise no_rows(f"The source {show(self.name)}", self._context)
+
+    def refill(self) -> None:
+        """Go on to the next piece, or at first to the one that the place is in."""
+        piece, context = self._piece, self._context
+        if piece is not None:
+            self._before, self.offset = None if piece.last else piece.after, 0
+            if piece.last:
+                self.close()
+                self._pass, self._empty = self._pass + 1, self._empty + 1
+                if self._empty > EMPTY_PASSES:
+                    raise no_rows(f"The source {show(self.name)}", context)
+        if self._pieces is None:
+            epoch = (context.epoch << 32) + self._pass
+            own = replace(context, epoch=epoch, kept=None, piece=Context.piece)
+            # A place counts rows into a source's piece, so that has the order of every version.
+            own = replace(own, phases=None, eras=(), loose=2**62)
+            self._pieces = self._flow.pieces(own, self._before)
+        self._piece = piece = next(self._pieces)
+        if self.offset > len(piece.rows):
+            raise misplaced(f"{show(self.name)} has no row {self.offset:,} there")
+        self._met += [piece] * (not self.offset)
+        every = np.arange(len(piece.rows))
+        self.costs = np.ones(len(every), np.int64)
+        if self._by_tokens and len(every):
+            self.costs = piece.rows.lengths(every)
+            self.costs = self.costs if context.kept is None else context.kept(self.name, self.costs)
+        self._empty = 0 if self.costs.any() else self._empty
+        first = self.turn - self.offset
+        if len(spans := self.spans_of(self.turn, first + len(every))):
+            rows, sizes = spans[:, 0] - first, spans[:, 2] - spans[:, 1]
+            left = np.zeros(len(every), np.int64)
+            np.add.at(left, rows, sizes)
+            self.costs = np.where(np.isin(every, rows), np.minimum(self.costs, left), self.costs)
+
+    def take(self, count: int) -> None:
+        if count and self._piece is not None:
+            self._taken.append(
+                self._piece.rows.narrowed(np.arange(self.offset, self.offset + count))
+            )
+            self.offset, self.turn = self.offset + count, self.turn + count
+
+    def drain(self) -> tuple[Rows, list[Piece]]:
+        """The rows taken and the pieces begun since the last time."""
+        taken, met, self._taken, self._met = self._taken, self._met, [], []
+        return joined(taken or [Chunk.empty(self._flow.about)]), met
+
+    def close(self) -> None:
+        pieces, self._pieces = self._pieces, None
+        if pieces is not None:
+            pieces.close()
+
+
+def has_put_back(position: Position) -> bool:
+    """Whether a position, or one within it, is a mixture's that lists rows from before a remix."""
+    if not isinstance(position, list | tuple):
+        return False
+    return (len(position) == 5 and type(position[4]) is dict) or any(map(has_put_back, position))

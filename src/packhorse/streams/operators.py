@@ -1,0 +1,177 @@
+"""Flows on top of others: gathering and shuffling, subsets and repeats."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from packhorse.errors import DataError
+from packhorse.plan.keys import derive
+from packhorse.plan.order import Shuffle
+from packhorse.plan.permutation import Permutation
+from packhorse.store.manifest import Count
+from packhorse.streams.base import Context, Flow, Over, Piece, Pieces, Position, misplaced, unpack
+from packhorse.streams.rows import Rows, joined
+from packhorse.streams.used import Used
+from packhorse.util.hashing import digest
+
+BULK = 64 << 20
+"""A window of the default size also ends at so many characters, bytes or numbers."""
+EMPTY_PASSES = 3
+"""After so many passes in a row without a row, repeating is given up."""
+
+
+def merged(pieces: list[Piece], rows: Rows | None = None) -> Piece:
+    """Consecutive pieces as one."""
+    return replace(
+        pieces[-1],
+        rows=joined([piece.rows for piece in pieces]) if rows is None else rows,
+        check=digest([piece.check for piece in pieces])[:8],
+        left_out=sum((piece.left_out for piece in pieces), Counter[str]()),
+        skipped=tuple(cause for piece in pieces for cause in piece.skipped),
+        begun=np.concatenate([piece.begun for piece in pieces]),
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Gathered(Over):
+    """Pieces of at least ``size`` rows, or of ``bulk``. With a ``shuffle``, each is permuted.
+
+    No row is moved across a change of a mixture's weights.
+    """
+
+    size: int
+    bulk: int | None = None
+    shuffle: Shuffle | None = None
+
+    def describe(self) -> dict[str, Any]:
+        if self.shuffle is None:
+            return self._with_step(f"gather({self.size})")
+        return self._with_step("shuffle") | {"seed": self.shuffle.seed, "buffer": self.size}
+
+    def pieces(self, context: Context, position: Position) -> Pieces:
+        number, position = unpack(position, tuple[Count, Any], (0, None))
+        shuffle, held, size, bulk = self.shuffle, [], 0, 0
+        if shuffle is not None and shuffle.prearranged and context.epoch == 0:
+            shuffle = None
+        with closing(self.inner.pieces(context, position)) as pieces:
+            for piece in pieces:
+                held.append(piece)
+                size, bulk = size + len(piece.rows), bulk + (piece.rows.bulk if self.bulk else 0)
+                if size < self.size and bulk < (self.bulk or 1) and not piece.last:
+                    continue
+                piece, held, number = merged(held), [], number + 1
+                if shuffle is not None:
+                    key = derive(shuffle.seed, "buffer", context.epoch, context.lane, number)
+                    order = Permutation(size, key)(np.arange(size))
+                    phased = self.scheduled and piece.serial > context.loose
+                    if phased and (phases := piece.rows.trail.phases) is not None:
+                        order = order[
+                            np.argsort(np.maximum.accumulate(phases)[order], kind="stable")
+                        ]
+                    piece = replace(piece, rows=piece.rows.narrowed(order))
+                size = bulk = 0
+                yield replace(piece, after=[number, piece.after])
+
+
+@dataclass(frozen=True, eq=False)
+class Cut(Over):
+    """The rows from ``start`` up to ``stop`` of epoch 0, on one lane. Each lane has its share."""
+
+    start: int
+    stop: int | None
+
+    def _facts(self) -> dict[str, Any]:
+        if self.stop is None:
+            return {"shards": 1}
+        indexed = self.inner.sized or (bool(self.inner.known) and self.inner.endless)
+        return {"shards": 1, "endless": False, "sized": indexed and not self.inner.user_code}
+
+    def describe(self) -> dict[str, Any]:
+        return self._with_step(f"rows({self.start}:{'' if self.stop is None else self.stop})")
+
+    def permuted(self, shuffle: Shuffle) -> Flow:
+        return self
+
+    @property
+    def needs_buffer(self) -> bool:
+        return True
+
+    def pieces(self, context: Context, position: Position) -> Pieces:
+        seen, position = unpack(position, tuple[Count, Any], (0, None))
+        stop = 2**62 if self.stop is None else self.stop
+        first = replace(context, epoch=0, lane=0, lanes=1, piece=Context.piece)
+        first = replace(first, again=context.again or context.epoch > 0)
+        with closing(self.inner.pieces(first, position)) as pieces:
+            for piece in pieces:
+                at = np.arange(seen, seen + len(piece.rows))
+                mine = (self.start <= at) & (at < stop) & (at % context.lanes == context.lane)
+                rows = piece.rows if mine.all() else piece.rows.narrowed(np.flatnonzero(mine))
+                seen += len(at)
+                last = piece.last or seen >= stop
+                yield replace(piece, rows=rows, after=[seen, piece.after], last=last)
+                if last:
+                    return
+
+    def without(self, context: Context, position: Position, used: Used) -> Position:
+        if self.start or context.lanes > 1:  # Other rows would be skipped, or be another lane's.
+            return None
+        seen, position = unpack(position, tuple[Count, Any], (0, None))
+        first = replace(context, epoch=0, piece=Context.piece)
+        with closing(self.inner.pieces(first, position)) as pieces:
+            for piece in pieces:
+                if (tickets := piece.rows.trail.tickets) is not None:
+                    seen += int(used.is_gone(tickets).sum())
+                if piece.serial >= used.serial:
+                    break
+        position = self.inner.without(first, position, used)
+        return position and [seen, position]
+
+
+@dataclass(frozen=True, eq=False)
+class Repeated(Over):
+    """So many passes over a flow in each epoch, or no end of them. Each has an order of its own."""
+
+    times: int | None
+
+    def _facts(self) -> dict[str, Any]:
+        return {} if self.times is not None else {"endless": True, "sized": False}
+
+    def describe(self) -> dict[str, Any]:
+        return self._with_step(f"repeat({self.times or ''})")
+
+    def wrapped(self, wrap: Callable[[Flow], Flow]) -> Flow:
+        return replace(self, inner=self.inner.wrapped(wrap))
+
+    def without(self, context: Context, position: Position, used: Used) -> Position:
+        return None
+
+    def pieces(self, context: Context, position: Position) -> Pieces:
+        first, position = unpack(position, tuple[Count, Any], (0, None))
+        if self.times is not None and first >= self.times:
+            raise misplaced(f"there is no pass {first + 1:,}")
+        empty = 0
+        for number in itertools.count(first):
+            epoch = context.epoch * (self.times or 1 << 32) + number
+            empty += position is None
+            with closing(self.inner.pieces(replace(context, epoch=epoch), position)) as pieces:
+                for piece in pieces:
+                    empty = 0 if len(piece.rows) else empty
+                    after = [number + 1, None] if piece.last else [number, piece.after]
+                    yield replace(piece, after=after, last=piece.last and number + 1 == self.times)
+            if number + 1 == self.times:
+                return
+            if self.times is None and empty > EMPTY_PASSES:
+                raise no_rows(self.about.source, context)
+            position = None
+
+
+def no_rows(name: str, context: Context) -> DataError:
+    """The error for data that is to be repeated, and has nothing to repeat."""
+    if context.lanes == 1:
+        return DataError(f"{name} has no rows, so nothing can be drawn from it.")
+    return DataError(f"{name} has too few rows for {context.lanes:,} lanes. Pass lanes=1.")

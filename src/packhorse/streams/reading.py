@@ -1,0 +1,225 @@
+"""The flows that others are built on: shards that are read in turn, and a Dataset in its order."""
+
+from collections import Counter, deque
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from packhorse.errors import DataError, PipelineError, StateError, is_rows_fault
+from packhorse.messages import described
+from packhorse.pipeline import Pipeline
+from packhorse.plan.blocks import OPEN_BLOCKS, WHOLE, BlockShuffle, in_share, lane_shares
+from packhorse.plan.keys import derive
+from packhorse.plan.order import Shuffle
+from packhorse.plan.permutation import Permutation
+from packhorse.store.manifest import Count
+from packhorse.streams.base import Context, Flow, Piece, Pieces, Position, misplaced, unpack
+from packhorse.streams.rows import Chunk, Drawn, Rows, joined
+from packhorse.streams.shards import Generated, Shards, Skipped, digest_rows
+from packhorse.streams.steady import without_late
+from packhorse.util.background import Ahead
+from packhorse.util.hashing import digest
+
+BUFFER = 10_000
+_OPENED_EARLY, _BLOCKS_AHEAD = 4, 4
+_DRAWN_ROWS = 4096
+
+
+class Reading(Flow):
+    """A lane's shards. When shuffled several are open, and each gives as many rows in its turn.
+
+    A position is how many shards have been opened, and the rows and digest of each that is open.
+    """
+
+    def __init__(self, shards: Shards, shuffle: Shuffle | None = None) -> None:
+        self._shards, self._shuffle = shards, shuffle
+        self.about, self.shards, self.known = shards.about, len(shards.weights), shards.known
+        self.user_code, self.replayable = shards.user_code, shards.replayable
+
+    def permuted(self, shuffle: Shuffle) -> Flow:
+        return Reading(self._shards, shuffle)
+
+    @property
+    def code(self) -> list[str]:
+        return list(self._shards.code)
+
+    def first_rows(self) -> list[str]:
+        if not isinstance(self._shards, Generated):
+            return []
+        with closing(self._shards.read(0, 0, False)) as runs:
+            rows = next(runs)
+        return (
+            [digest_rows(rows, np.arange(min(1, len(rows))))[:8]] if isinstance(rows, Rows) else []
+        )
+
+    def describe(self) -> dict[str, Any]:
+        facts = {"data": self._shards.fingerprint, "shards": self.shards}
+        if self._shuffle is None:
+            return facts
+        return facts | {"seed": self._shuffle.seed, "open_blocks": self._width}
+
+    @property
+    def _width(self) -> int:
+        return 1 if self._shuffle is None else self._shuffle.open_blocks or OPEN_BLOCKS
+
+    def pieces(self, context: Context, position: Position) -> Pieces:
+        shards, shuffle, order = self._shards, self._shuffle, np.arange(self.shards)
+        size = min(context.piece, shards.piece)
+        if shuffle is not None:
+            order = Permutation(self.shards, derive(shuffle.seed, "shards", context.epoch))(order)
+            size = min(size, -(-(shuffle.buffer or BUFFER) // self._width))
+        shares = lane_shares(shards.weights[order], context.lane, context.lanes)
+
+        def opened(at: int, done: int = 0, check: str = "") -> _Open:
+            shard, low, high = shares[at]
+            return _Open(shards, context, int(order[shard]), (low, high), size, [at, done, check])
+
+        begun, places = unpack(position, tuple[Count, list[tuple[Count, Count, str]]], (0, []))
+        if begun > len(shares) or any(at >= begun for at, _, _ in places):
+            raise misplaced(f"the lane has {len(shares):,} of the shards")
+        active, early = deque(opened(*place) for place in places), deque[_Open]()
+        try:
+            while True:
+                ahead = (
+                    self._width
+                    + max(self._width, _OPENED_EARLY) * shards.far
+                    - len(active)
+                    - len(early)
+                )
+                early.extend(map(opened, range(begun + len(early), len(shares))[: max(0, ahead)]))
+                while early and len(active) < self._width:
+                    active.append(early.popleft())
+                    begun += 1
+                piece = active[0].next() if active else Piece(Chunk.empty(self.about), None, True)
+                if active and piece.last:
+                    active.popleft().close()
+                else:
+                    active.rotate(-1)
+                last = not active and begun == len(shares)
+                yield replace(piece, after=[begun, [each.place for each in active]], last=last)
+                if last:
+                    return
+        finally:
+            for each in (*active, *early):
+                each.close()
+
+
+class _Open:
+    """A shard that is being read, in pieces of ``size`` rows whatever its own runs are."""
+
+    def __init__(
+        self,
+        shards: Shards,
+        context: Context,
+        shard: int,
+        share: tuple[int, int],
+        size: int,
+        place: list[Any],
+    ) -> None:
+        self.place = place
+        self._shards, self._shard, self._share, self._size = shards, shard, share, size
+        self._skip, self._preview = context.skip, context.preview
+        reading = shards.read(shard, context.epoch, context.skip)
+        apart = shards.far or (shards.threaded and context.threads)
+        self._runs: Any = Ahead(reading, _BLOCKS_AHEAD if shards.far else 1) if apart else reading
+        self._pieces = self._cut()
+        self._done, self._check = 0, ""
+
+    def close(self) -> None:
+        self._runs.close()
+
+    def next(self) -> Piece:
+        """The next piece, once those before the place have been read again and recognised."""
+        at, done, check = self.place
+        while self._done < done:
+            if self._advance().last:
+                break
+        if (self._done, self._check) != (done, check) or self._pieces is None:
+            raise StateError(
+                f"{self._shards.name(self._shard)}: its first {done:,} rows are not those that the "
+                "state was saved after. A stream must give the same rows each time that it is read; "
+                "seed what is random in it, or restore the data."
+            )
+        piece = self._advance()
+        self.place = [at, self._done, self._check]
+        if self._share == (0, WHOLE):
+            return piece
+        mine = in_share(np.arange(done, self._done), *self._share)
+        faults = {} if self._share[0] == 0 else {"left_out": Counter[str](), "skipped": ()}
+        return replace(piece, rows=piece.rows.narrowed(mine), **faults)  # type: ignore[arg-type]
+
+    def _advance(self) -> Piece:
+        piece = next(self._pieces)
+        self._done += len(piece.rows)
+        if len(piece.rows):
+            self._check = digest(self._check, self._shards.check(piece.rows))[:8]
+        if piece.last:
+            self._pieces = None  # type: ignore[assignment]
+        return replace(piece, check=self._check)
+
+    def _cut(self) -> Iterator[Piece]:
+        """A piece is held back until a row follows it, so that the last is known to be that."""
+        held: list[Rows] = [Chunk.empty(self._shards.about)]
+        skipped: list[str] = []
+        lost = Counter[str]()
+        try:
+            for run in self._runs:
+                if isinstance(run, Skipped):
+                    skipped.append(run.cause)
+                    lost["skipped_rows"] += 1
+                    continue
+                held.append(without_late(run) if self._preview else run)
+                if sum(map(len, held)) > self._size:
+                    rows = joined(held)
+                    *starts, rest = range(0, len(rows), self._size)
+                    held = [rows.narrowed(np.arange(rest, len(rows)))]
+                    for start in starts:
+                        some = rows.narrowed(np.arange(start, start + self._size))
+                        yield Piece(some, None, False, left_out=lost, skipped=tuple(skipped))
+                        skipped, lost = [], Counter()
+        except Exception as error:
+            # Any other fault would not leave out the same rows every time.
+            if not self._skip or isinstance(error, PipelineError) or not is_rows_fault(error):
+                raise
+            cause = str(error) if isinstance(error, DataError) else described(error)
+            skipped.append(f"the rest of {self._shards.name(self._shard)}: {cause}")
+            lost["skipped_shards"] += 1
+        yield Piece(joined(held), None, True, left_out=lost, skipped=tuple(skipped))
+
+
+@dataclass(frozen=True, eq=False)
+class Indexed(Flow):
+    """A Dataset's rows in its order. A lane has every so-manyth. A position is a number of draws."""
+
+    pipeline: Pipeline
+
+    def __post_init__(self) -> None:
+        source = self.pipeline.source
+        vars(self).update(about=source.about, known=(source,), sized=True)
+
+    def permuted(self, shuffle: Shuffle) -> Flow:
+        return Indexed(replace(self.pipeline, order=shuffle))
+
+    @property
+    def needs_buffer(self) -> bool:
+        return False
+
+    def describe(self) -> dict[str, Any]:
+        return dict(self.pipeline.description)
+
+    def pieces(self, context: Context, position: Position) -> Pieces:
+        source, start = self.pipeline.source, unpack(position, Count, 0)
+        draws = range(context.lane, self.pipeline.order.length(len(source)), context.lanes)
+        rows_at = self.pipeline.epoch(context.epoch).rows_at
+        if isinstance(order := self.pipeline.ordering, BlockShuffle):
+            source.root.keep_open(2 * order.most_open)  # Planning runs ahead of the batches.
+        size = _DRAWN_ROWS if context.piece >= Context.piece else context.piece
+        while True:
+            some = draws[start : start + size]
+            rows, start = rows_at(np.arange(some.start, some.stop, some.step)), start + len(some)
+            yield Piece(Drawn(source, rows, self.about), start, start >= len(draws))
+            if start >= len(draws):
+                return

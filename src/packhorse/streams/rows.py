@@ -1,0 +1,378 @@
+"""The small sources that a stream is read as. Each can be narrowed, and joined with its like."""
+
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from packhorse.errors import DataError
+from packhorse.formats.base import check_filled
+from packhorse.messages import listing, printable
+from packhorse.sources.base import Source
+from packhorse.sources.columns import (
+    Columns,
+    Fetched,
+    Loose,
+    bulk_of,
+    count_of,
+    join_columns,
+    take_rows,
+)
+from packhorse.sources.planned import runs_of
+from packhorse.sources.visit import Visit
+from packhorse.store.manifest import ORIGIN
+from packhorse.store.metadata import About, Vocabulary
+from packhorse.util import checks
+from packhorse.util.arrays import TOKENS, Array, Ints, Ragged, read_only
+
+SAME_COLUMNS = "Give all rows the same, as with .select_columns()."
+
+
+@dataclass(frozen=True)
+class Trail:
+    """Where some rows came from: each one's number, and its line in the file ``names[file]``."""
+
+    numbers: Ints
+    files: Ints
+    lines: Ints
+    names: Sequence[str]
+    sources: Array | None = None
+    """In a mixture, the name of each row's source."""
+    tickets: Ints | None = None
+    """In a mixture, what each row is known by, or -1 where a map has lost track of it."""
+    phases: Ints | None = None
+    """In a mixture, a number that grows wherever a schedule changes the weights."""
+    odd: Mapping[tuple[str, str], Array] = field(default_factory=dict)
+    """Which rows differ from the stream's first rows, by the column and the kind of value that those
+    have in it. The kind is "" for a column that they lack."""
+
+    @classmethod
+    def of(cls, numbers: Ints, lines: Ints, name: str) -> "Trail":
+        """The trail of rows from one file."""
+        return cls(numbers, np.zeros(len(numbers), np.int64), lines, (name,))
+
+    def take(self, rows: Ints) -> "Trail":
+        """That of some of the rows."""
+        drawn = [None if each is None else each[rows] for each in self._drawn]
+        numbers, files, lines = (
+            self.numbers.take(rows),
+            self.files.take(rows),
+            self.lines.take(rows),
+        )
+        odd = {key: marked[rows] for key, marked in self.odd.items()}
+        return Trail(numbers, files, lines, self.names, *drawn, odd=odd)  # type: ignore[misc, arg-type]
+
+    @property
+    def late(self) -> list[str]:
+        """The columns that the stream's first rows lack."""
+        return [name for name, kind in self.odd if not kind]
+
+    @property
+    def _drawn(self) -> tuple[Array | None, ...]:
+        return self.sources, self.tickets, self.phases
+
+    @classmethod
+    def join(cls, trails: Sequence["Trail"]) -> "Trail":
+        """The trails end to end."""
+        names = {name: None for trail in trails for name in trail.names}
+        places = dict(zip(names, range(len(names)), strict=True))
+        files = [np.array([places[name] for name in t.names])[t.files] for t in trails]
+        drawn = [[a for a in each if a is not None] for each in zip(*(t._drawn for t in trails))]  # noqa: B905
+        odd = {
+            key: np.concatenate([t.odd.get(key, np.zeros(len(t.numbers), bool)) for t in trails])
+            for key in dict.fromkeys(key for trail in trails for key in trail.odd)
+        }
+        joined = Trail(
+            np.concatenate([trail.numbers for trail in trails]),
+            np.concatenate(files),
+            np.concatenate([trail.lines for trail in trails]),
+            list(names),
+            *(np.concatenate(each) if each else None for each in drawn),  # type: ignore[arg-type]
+        )
+        return replace(joined, odd=odd) if odd else joined
+
+
+class Rows(Source):
+    """Some rows of a stream."""
+
+    _about: About
+    lost: Counter[str] | None = None
+    """What the stages that made these rows have left out."""
+
+    @abstractmethod
+    def narrowed(self, rows: Ints) -> "Rows":
+        """Some of the rows."""
+
+    @classmethod
+    @abstractmethod
+    def join(cls, parts: Sequence[Any]) -> "Rows":
+        """Several that have rows, end to end."""
+
+    @property
+    @abstractmethod
+    def trail(self) -> Trail:
+        """Where the rows came from."""
+
+    @property
+    def bulk(self) -> int:
+        """How many characters, bytes and numbers it holds in memory."""
+        return 0
+
+    def bind(self, known: Mapping[int, Source]) -> None:
+        """Find the datasets again that were left behind when it was sent to a worker."""
+
+    @property
+    def fingerprint(self) -> str:
+        raise AssertionError("A state knows a stream by its flow.")
+
+    @property
+    def about(self) -> About:
+        return self._about
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self._about.vocabulary
+
+    def numbers(self, rows: Ints) -> Ints:
+        return self.trail.numbers[rows]
+
+    def sources(self, rows: Ints) -> list[str] | None:
+        names = self.trail.sources
+        return None if names is None else list(names[rows].tolist())
+
+
+def joined(parts: Sequence[Rows]) -> Rows:
+    """Any rows of one flow, end to end."""
+    filled = [part for part in parts if len(part)]
+    return type(filled[0]).join(filled) if len(filled) > 1 else (filled or parts)[0]
+
+
+class Chunk(Rows):
+    """Rows in memory: columns, or a list of rows that are no dicts."""
+
+    def __init__(self, data: Fetched, trail: Trail, about: About) -> None:
+        self._trail, self._about = trail, about
+        self.data: Fetched = []
+        if isinstance(data, list) and data and isinstance(data[0], Mapping):
+            data = self.columns_of(data, np.arange(len(data)))
+        self.data = data
+
+    @classmethod
+    def empty(cls, about: About) -> "Chunk":
+        """One with no rows."""
+        none = np.empty(0, np.int64)
+        return cls([], Trail.of(none, none, ""), about)
+
+    def __len__(self) -> int:
+        return len(self._trail.numbers)
+
+    @property
+    def trail(self) -> Trail:
+        return self._trail
+
+    @property
+    def bulk(self) -> int:
+        return sum(map(bulk_of, self.data.values())) if isinstance(self.data, dict) else 0
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(self.data) if isinstance(self.data, dict) else []
+
+    def fetch(self, rows: Ints, visit: Visit) -> Fetched:
+        if isinstance(self.data, dict):
+            return self.read(rows, None, visit)
+        return list(map(self.data.__getitem__, rows.tolist()))
+
+    def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
+        data = self.data
+        if not isinstance(data, dict):
+            return self.columns_of(self.fetch(rows, visit), rows) or {n: [] for n in columns or ()}
+        for name in columns or ():
+            checks.has_column(name, data)
+        return {name: take_rows(data[name], rows) for name in columns or data}
+
+    def narrowed(self, rows: Ints) -> "Chunk":
+        return Chunk(self.fetch(rows, Visit(0, 0, rows)), self._trail.take(rows), self._about)
+
+    @classmethod
+    def join(cls, parts: Sequence["Chunk"]) -> "Chunk":
+        trail, first = Trail.join([part.trail for part in parts]), parts[0]
+        return Chunk(joined_data(parts, [part.data for part in parts]), trail, first.about)
+
+    def runs(self, column: str = TOKENS) -> Ragged | None:
+        return self._token_runs if column == TOKENS else self._runs_in(column)
+
+    @cached_property
+    def _token_runs(self) -> Ragged | None:
+        if not len(self):
+            return Ragged(read_only(np.empty(0, np.uint8)), read_only(np.zeros(1, np.int64)))
+        return self._runs_in(TOKENS)
+
+    def _runs_in(self, name: str) -> Ragged | None:
+        if not isinstance(self.data, dict) or name not in self.data:
+            return None
+        column = self.data[name]
+        runs = column.numbers if isinstance(column, Loose) else column
+        if isinstance(runs, Ragged) and runs.values.ndim == 1 and runs.values.dtype.kind in "iu":
+            return Ragged(read_only(runs.values), read_only(runs.offsets))
+        return runs_of(self, column, np.arange(len(self))) if name == TOKENS else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_token_runs"}
+
+    @property
+    def file_names(self) -> Sequence[str]:
+        return self._trail.names
+
+    def origins(self, rows: Ints) -> pa.Table:
+        return pa.table([self._trail.files[rows].astype(np.int32), self._trail.lines[rows]], ORIGIN)
+
+    def origin(self, row: int) -> str | None:
+        trail, unit = self._trail, self._about.origin_unit
+        name = printable(trail.names[trail.files[row]])
+        return (
+            None if not name else name if unit == "file" else f"{name}, {unit} {trail.lines[row]:,}"
+        )
+
+
+class Hollow(Chunk):
+    """No rows. It stands beneath a template that is sent to workers."""
+
+    def __init__(self, about: About, user_code: bool) -> None:
+        super().__init__([], Chunk.empty(about).trail, about)
+        self._user_code = user_code
+
+    @property
+    def user_code(self) -> bool:
+        return self._user_code
+
+
+def joined_data(
+    owners: Sequence[Rows], parts: Sequence[Fetched], remedy: str = SAME_COLUMNS
+) -> Fetched:
+    """What has been fetched from each of ``owners``, end to end.
+
+    All must have the same columns, but one that a stream's first rows lack is None where it is absent.
+    """
+    tables = [part for part in parts if isinstance(part, dict)]
+    if len(tables) == len(parts) and any(each.keys() != tables[0].keys() for each in tables):
+        late = [
+            n
+            for owner, each in zip(owners, tables, strict=True)
+            for n in owner.trail.late
+            if n in each
+        ]
+        filled = sum(len(each) * count_of(each) for each in tables)
+        width, rows = len(set[str]().union(*tables)), sum(map(count_of, tables))
+        check_filled(owners[0].about.source, rows, width, filled, 4 * filled)
+        parts = [
+            each | {name: [None] * count_of(each) for name in late if name not in each}
+            for each in tables
+        ]
+    first = parts[0]
+    for owner, part in zip(owners, parts, strict=True):
+        names = [list(each) if isinstance(each, dict) else [] for each in (part, first)]
+        if set(names[0]) != set(names[1]):
+            raise DataError(
+                f"{owner.place(0)}: its columns are {listing(names[0])}, and another row's are "
+                f"{listing(names[1])}. {remedy}"
+            )
+    if not isinstance(first, dict):
+        return list(chain.from_iterable(parts))
+    return {name: join_columns(name, [part[name] for part in parts]) for name in first}  # type: ignore[call-overload]
+
+
+class Drawn(Rows):
+    """Rows of a Dataset, which are read when they are needed.
+
+    Token ids whose lengths the Dataset does not know are read once, and then go with the rows.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        rows: Ints,
+        about: About,
+        key: int | None = None,
+        tokens: Ragged | None = None,
+    ) -> None:
+        self.source, self._rows, self._about, self._tokens = source, rows, about, tokens
+        self._key = id(source) if key is None else key
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in ("_rows", "_about", "_key", "_tokens")}
+
+    def bind(self, known: Mapping[int, Source]) -> None:
+        if "source" not in vars(self):
+            self.source = known[self._key]
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @cached_property
+    def trail(self) -> Trail:
+        return Trail.of(self.source.numbers(self._rows), self._rows, "")
+
+    def narrowed(self, rows: Ints) -> "Drawn":
+        tokens = None if self._tokens is None else self._tokens.take(rows)
+        return Drawn(self.source, self._rows[rows], self._about, self._key, tokens)
+
+    @classmethod
+    def join(cls, parts: Sequence["Drawn"]) -> "Drawn":
+        first, rows = parts[0], np.concatenate([part._rows for part in parts])
+        read = [part._tokens for part in parts if part._tokens is not None]
+        tokens: Any = join_columns(TOKENS, read) if len(read) == len(parts) else None
+        return Drawn(first.source, rows, first.about, first._key, tokens)
+
+    @property
+    def column_names(self) -> list[str]:
+        return self.source.column_names
+
+    @property
+    def user_code(self) -> bool:
+        return self.source.user_code
+
+    def fetch(self, rows: Ints, visit: Visit) -> Fetched:
+        return self.source.fetch(self._rows[rows], replace(visit, resizable=False))
+
+    def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
+        return self.source.read(self._rows[rows], columns, replace(visit, resizable=False))
+
+    @property
+    def has_lengths(self) -> bool:
+        return self.source.has_lengths
+
+    @property
+    def _unmeasured(self) -> bool:
+        source = self.source
+        return not (source.has_lengths or source.user_code) and TOKENS in source.column_names
+
+    def runs(self, column: str = TOKENS) -> Ragged | None:
+        if column != TOKENS or not self._unmeasured:
+            return None
+        if self._tokens is None:
+            ids = self.source.look(self._rows, [TOKENS])[TOKENS] if len(self) else []
+            self._tokens = runs_of(self.source, ids, self._rows)
+        return Ragged(read_only(self._tokens.values), read_only(self._tokens.offsets))
+
+    def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
+        if self.runs(column) is None:
+            return self.source.lengths(self._rows[rows], column)
+        return super().lengths(rows, column)
+
+    def locate(self, rows: Ints, visit: Visit, column: str = TOKENS) -> tuple[Ragged, Ints]:
+        if (runs := self.runs(column)) is None:
+            return self.source.locate(self._rows[rows], visit, column)
+        return runs, rows
+
+    def apart(self, rows: Ints) -> list[tuple[Source, Ints, Ints]]:
+        return super().apart(rows) if self._unmeasured else self.source.apart(self._rows[rows])
+
+    def origin(self, row: int) -> str | None:
+        return self.source.origin(int(self._rows[row]))

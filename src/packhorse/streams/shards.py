@@ -1,0 +1,246 @@
+"""Shards: the parts of a stream that can be read apart. Here are those that are not files."""
+
+import itertools
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from packhorse import limits
+from packhorse.errors import DataError, PipelineError
+from packhorse.io.remote.client import public
+from packhorse.messages import show
+from packhorse.plan.keys import derive
+from packhorse.sources.base import Source
+from packhorse.sources.code_names import name_of, outline
+from packhorse.sources.columns import rows_of
+from packhorse.sources.copies import own_copy
+from packhorse.sources.randomness import seeded
+from packhorse.sources.visit import Visit
+from packhorse.store.metadata import About
+from packhorse.streams.rows import Chunk, Drawn, Rows, Trail
+from packhorse.util.arrays import Ints
+from packhorse.util.compare import spelled
+from packhorse.util.hashing import digest
+
+SHARD_BITS = 32
+"""A row's number is its shard's, shifted by this, plus its place in the shard."""
+_GENERATED_ROWS = 64
+_KEPT_ROWS = 16_384
+_ROW_BY_ROW = (
+    "MappedExamples",
+    "FilteredExamples",
+    "FormattedExamples",
+    "RebatchedArrowExamples",
+    "SelectColumns",
+)
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """A row that can't be read."""
+
+    cause: str
+
+
+Runs = Generator[Rows | Skipped, None, None]
+
+
+class Shards(ABC):
+    """``weights`` has about how much each shard holds."""
+
+    about: About
+    weights: Ints
+    user_code: bool = False
+    far: bool = False
+    """Whether reading mostly waits."""
+    threaded: bool = False
+    """Whether reading several at once is faster."""
+    replayable: bool = True
+    known: tuple[Source, ...] = ()
+    code: tuple[str, ...] = ()
+    piece: int = 1 << 30
+    """The most rows that should be asked for at once."""
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """What a loader state knows the data by."""
+
+    @abstractmethod
+    def name(self, shard: int) -> str:
+        """A shard's name in a message."""
+
+    @abstractmethod
+    def read(self, shard: int, epoch: int, skip: bool) -> Runs:
+        """A shard's rows, in runs of any length. Only with ``skip`` may a row be ``Skipped``."""
+
+    def check(self, rows: Rows) -> str:
+        """A digest by which a replay of some rows is known. That of files is of the first and last."""
+        return digest_rows(rows, np.array([0, len(rows) - 1]))
+
+
+def digest_rows(rows: Rows, chosen: Ints) -> str:
+    """A digest of the values of some rows, as far as they can be spelled."""
+    values = rows_of(rows.fetch(chosen, Visit(0, 0, chosen)))
+    try:
+        return digest(list(map(partial(spelled, unknown=""), values)))
+    except RecursionError:
+        raise DataError(f"A row has a value that is nested too deeply. {limits.DEEPER}") from None
+
+
+class Generated(Shards):
+    """``function(shard)`` yields the rows of each shard, or ``function()`` those of the only one."""
+
+    user_code = True
+    piece = _GENERATED_ROWS
+
+    def __init__(
+        self,
+        function: Callable[..., Iterable[Any]],
+        shards: Sequence[Any] | None,
+        fingerprint: str | None,
+        label: str | None = None,
+    ) -> None:
+        self._function, self._shards, self._given = function, shards, fingerprint
+        self.about = About(label or name_of(function), origin_unit="row")
+        self.weights = np.ones(1 if shards is None else len(shards), np.int64)
+        self.code = (outline(function),)
+
+    @property
+    def fingerprint(self) -> str:
+        # Of a path only its last part, so that the data may be moved.
+        names = [
+            os.path.basename(public(os.fsdecode(shard)))
+            if isinstance(shard, str | os.PathLike)
+            else spelled(shard, "")
+            for shard in self._shards or ()
+        ]
+        return digest("generated", names, self._given)
+
+    def name(self, shard: int) -> str:
+        # Not by its value, which may be a URL that holds a secret.
+        return self.about.source + ("" if self._shards is None else f", shard {shard:,}")
+
+    def check(self, rows: Rows) -> str:
+        return digest_rows(rows, np.arange(len(rows)))
+
+    def _rows(self, shard: int) -> Generator[Any, None, None]:
+        made = self._function() if self._shards is None else self._function(self._shards[shard])
+        if not isinstance(made, Iterable) or isinstance(made, dict | str):
+            raise PipelineError(f"{self.name(shard)} must yield rows, and returned {show(made)}.")
+        yield from made
+
+    def read(self, shard: int, epoch: int, skip: bool) -> Runs:
+        rows, name = self._rows(shard), self.name(shard)
+
+        def some() -> tuple[list[Any], Exception | None]:
+            found: list[Any] = []
+            try:  # A generator may fill the same array again for each row.
+                found.extend(map(own_copy, itertools.islice(rows, _GENERATED_ROWS)))
+            except Exception as error:
+                return found, error
+            return found, None
+
+        try:
+            for start in itertools.count(0, _GENERATED_ROWS):
+                found, error = seeded(
+                    derive(0, "generator", epoch, shard, start), some, again=False
+                )
+                at = np.arange(start, start + len(found))
+                yield Chunk(found, Trail.of((shard << SHARD_BITS) + at, at + 1, name), self.about)
+                if error is not None:
+                    error.add_note(
+                        f"{name}, row {start + len(found) + 1:,}: raised in its generator."
+                    )
+                    raise error
+                if len(found) < _GENERATED_ROWS:
+                    break
+        finally:
+            rows.close()
+
+
+class _Once:
+    """An iterator that keeps its first rows, so that it can be looked at before it is read."""
+
+    def __init__(self, iterator: Iterator[Any]) -> None:
+        self._iterator = iterator
+        self._first: list[Any] | None = []
+        self._reader: object = None
+
+    def __call__(self) -> Iterator[Any]:
+        me = self._reader = object()
+        if self._first is None:
+            raise PipelineError(
+                "The iterator has been read, and can't begin again. Pass a function that makes it to "
+                "ph.from_generator(), or an object that can be iterated more than once."
+            )
+        yield from self._first[:]
+        while self._reader is me:
+            try:
+                row = own_copy(next(self._iterator))
+            except StopIteration:
+                break
+            except BaseException:
+                self._first = None  # It would now seem to have ended.
+                raise
+            if self._first is not None:
+                self._first.append(row)
+                self._first = self._first if len(self._first) <= _KEPT_ROWS else None
+            yield row
+        else:
+            raise PipelineError("The iterator is being read by another loop. Give each its own.")
+
+
+def iterable_shards(iterable: Any, fingerprint: str | None) -> Shards:
+    """The shards of a ``datasets`` iterable. Anything else is one shard."""
+    label, count = type(iterable).__name__, getattr(iterable, "num_shards", 1)
+    if isinstance(iterable, Iterator):
+        shards = Generated(_Once(iterable), None, fingerprint, label)
+        shards.replayable = False
+        return shards
+    if type(iterable).__module__.startswith("datasets.") and count > 1 and _is_plain(iterable):
+        return Generated(partial(iterable.shard, count), range(count), fingerprint, label)
+    if not isinstance(iterable, Iterable):
+        raise DataError(
+            f"Expected paths or something that can be iterated, found {show(iterable)}."
+        )
+    return Generated(partial(iter, iterable), None, fingerprint, label)
+
+
+def _is_plain(dataset: Any) -> bool:
+    """Whether its shards hold just its rows. After ``take``, ``skip`` or mixing, they do not."""
+    step = getattr(dataset, "_ex_iterable", None)
+    while type(step).__name__.removesuffix("Iterable") in _ROW_BY_ROW:
+        if getattr(step, "with_indices", False) or getattr(step, "batched", False):
+            return False
+        step = step.ex_iterable  # type: ignore[union-attr]
+    return type(step).__name__ in ("ExamplesIterable", "ArrowExamplesIterable")
+
+
+class Ranges(Shards):
+    """Equal runs of the rows of a Dataset."""
+
+    def __init__(self, source: Source, shards: int) -> None:
+        self._source = source
+        self._bounds = [len(source) * number // shards for number in range(shards + 1)]
+        self.about, self.weights, self.known = source.about, np.diff(self._bounds), (source,)
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self._source.fingerprint, len(self.weights))
+
+    def name(self, shard: int) -> str:
+        return f"{self._source.label}, shard {shard:,}"
+
+    def check(self, rows: Rows) -> str:
+        return ""
+
+    def read(self, shard: int, epoch: int, skip: bool) -> Runs:
+        start, stop = self._bounds[shard : shard + 2]
+        for first in range(start, stop, 8192):
+            yield Drawn(self._source, np.arange(first, min(first + 8192, stop)), self.about)

@@ -1,0 +1,273 @@
+"""Work that must be done before a stream can be planned: it decides the rows, or their lengths."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from packhorse.errors import DataError, PipelineError, is_rows_fault
+from packhorse.messages import described
+from packhorse.plan.keys import derive
+from packhorse.plan.order import Shuffle
+from packhorse.sources.base import Call, Source
+from packhorse.sources.code_names import outline
+from packhorse.sources.columns import Loose, count_of, labels_in
+from packhorse.sources.mapped import Mapped, kept_rows
+from packhorse.sources.randomness import drawing, seeded
+from packhorse.sources.visit import Trace, Visit
+from packhorse.store.manifest import Count
+from packhorse.store.metadata import About
+from packhorse.streams.base import Context, Flow, Over, Piece, Pieces, Position, unpack
+from packhorse.streams.operators import Gathered
+from packhorse.streams.rows import Chunk, Rows, joined
+from packhorse.streams.steady import check_kinds
+from packhorse.streams.used import Used
+from packhorse.text.encoder import texts_of
+from packhorse.text.tokenize import Framing
+from packhorse.util import checks
+from packhorse.util.arrays import TOKENS, Ints
+from packhorse.util.hashing import digest
+
+_FEW_ROWS = 64
+
+
+class Stage(ABC):
+    """Turns rows into others. It has no state, so any worker can run it."""
+
+    name: str
+    calls: tuple[Call, ...] = ()
+    user_code: bool = False
+    stays: bool = False
+    """Whether it can't go to a process, as a tokenizer of ours can't."""
+
+    @abstractmethod
+    def __call__(self, rows: Rows, visit: Visit) -> Rows:
+        """The rows that take the place of some."""
+
+    def about(self, about: About) -> About:
+        """What is known of them."""
+        return about
+
+
+class Evaluate(Stage):
+    """Runs the lazy operators of ``template``, and those of the datasets beneath it."""
+
+    name = "map"
+
+    def __init__(self, template: Source) -> None:
+        self._template = template
+        self.calls, self.user_code = template.calls, template.user_code
+
+    def __call__(self, rows: Rows, visit: Visit) -> Rows:
+        source, every, trail = self._template.rebased(rows), np.arange(len(rows)), rows.trail
+        fetched = source.fetch(every, replace(visit, resizable=True))
+        if (size := count_of(fetched)) != len(rows):  # The origins can then only be near.
+            trail = trail.take(np.arange(size) * len(rows) // max(1, size))
+            trail = replace(trail, tickets=None if trail.tickets is None else np.full(size, -1))
+        return Chunk(fetched, trail, source.about)
+
+    def about(self, about: About) -> About:
+        return self._template.about
+
+
+class Filter(Stage):
+    """Keeps the rows for which a function is true."""
+
+    name, user_code = "filter", True
+
+    def __init__(self, call: Call) -> None:
+        self.calls = (call,)
+
+    def __call__(self, rows: Rows, visit: Visit) -> Rows:
+        every = np.arange(len(rows))
+        given = rows.fetch(every, visit)
+        return rows.narrowed(kept_rows(Mapped(rows, self.calls[0]), given, every, visit))
+
+
+class Tokenize(Stage):
+    """Replaces a column of text with token ids."""
+
+    def __init__(self, framing: Framing, column: str, user_code: bool) -> None:
+        self._framing, self._column, self.user_code = framing, column, user_code
+        self.stays = not user_code
+        self.name = f"tokenize({framing.identity})"
+
+    def __call__(self, rows: Rows, visit: Visit) -> Rows:
+        columns = rows.read(np.arange(len(rows)), None, visit)
+        checks.has_column(self._column, columns, "Name the one with the text, with column=.")
+        check_kinds(rows, np.arange(len(rows)), [self._column])
+        texts = texts_of(labels_in(columns.pop(self._column)), self._column, rows.place)
+        self._framing.check(texts, rows.about.source)
+        ids = self._framing.ids(texts.fill_null(""))
+        columns.pop(TOKENS, None)
+        return Chunk({TOKENS: Loose(ids), **columns}, rows.trail, self.about(rows.about))
+
+    def about(self, about: About) -> About:
+        return about.changed(vocabulary=self._framing.vocabulary)
+
+
+@dataclass(frozen=True)
+class Work:
+    """Some stages, as workers are given them. An item is rows, an epoch, and the rows' draws."""
+
+    stages: tuple[Stage, ...]
+    known: dict[int, Source]
+    seed: int
+    skip: bool
+    about: About
+    again: bool = False
+    """Whether the rows are made as in an earlier epoch, so that no map may be random."""
+
+    @property
+    def user_code(self) -> bool:
+        """Whether it runs code of the user's."""
+        return any(stage.user_code for stage in self.stages)
+
+    def __call__(self, item: tuple[Rows, int, Ints], trace: Trace) -> tuple[Rows, tuple[str, ...]]:
+        rows, epoch, draws = item
+        rows.bind(self.known)
+        try:
+            return self._made(rows, epoch, draws, trace), ()
+        except Exception as error:
+            if not self.skip or isinstance(error, PipelineError) or not is_rows_fault(error):
+                raise
+        made: list[Rows] = [Chunk.empty(self.about)]
+        skipped = []
+        for row in range(len(rows)):
+            try:
+                made.append(self._made(rows.narrowed(np.array([row])), epoch, draws[[row]], trace))
+            except Exception as error:
+                if not is_rows_fault(error):
+                    raise
+                skipped.append(f"{rows.place(row)}: {described(error)}")
+        whole = joined(made)
+        whole.lost = sum((each.lost for each in made if each.lost), Counter())
+        return whole, tuple(skipped)
+
+    def _made(self, rows: Rows, epoch: int, draws: Ints, trace: Trace) -> Rows:
+        work = partial(self._staged, rows, epoch, draws, trace)
+        if not self.user_code or not trace.alone or not len(rows):
+            return work()
+        return seeded(derive(self.seed, "globals", epoch, int(draws[0])), work)
+
+    def _staged(self, rows: Rows, epoch: int, draws: Ints, trace: Trace) -> Rows:
+        lost = Counter[str]()
+        for number, stage in enumerate(self.stages):
+            if not len(rows):
+                rows = Chunk.empty(self.about)
+                break
+            if len(rows) != len(draws):
+                draws = (draws[0] << 20) + np.arange(len(rows))
+            work = partial(
+                stage, rows, Visit(derive(self.seed, "stage", number), epoch, draws, trace)
+            )
+            replayed = self.again and isinstance(stage, Evaluate)
+            rows = self._unless_random(stage, work, trace) if replayed else work()
+            lost, rows.lost = lost + (rows.lost or Counter()), None
+        rows.lost = lost
+        return rows
+
+    def _unless_random(self, stage: Stage, work: Callable[[], Rows], trace: Trace) -> Rows:
+        calls = [*stage.calls, *(call for source in self.known.values() for call in source.calls)]
+        rows, drew = drawing(work) if trace.alone else (work(), False)
+        if drew or any(call.random for call in calls):
+            raise PipelineError(
+                f"{self.about.source}: a random map runs before .take() or .skip() has chosen its "
+                "rows, so this pass would repeat the draws of the first. Put the map after them; or "
+                "to keep one draw, put .cache() after them."
+            )
+        return rows
+
+
+@dataclass(frozen=True, eq=False)
+class Staged(Over):
+    """Each piece after some stages. A position also counts the rows that went in."""
+
+    stages: tuple[Stage, ...]
+    seed: int = 0
+
+    def _facts(self) -> dict[str, Any]:
+        about = self.inner.about
+        for stage in self.stages:
+            about = stage.about(about)
+        code = self.inner.user_code or any(stage.user_code for stage in self.stages)
+        return {"about": about, "user_code": code, "sized": False}
+
+    def describe(self) -> dict[str, Any]:
+        return self._with_step(" ".join(stage.name for stage in self.stages))
+
+    @property
+    def lazy(self) -> bool:
+        return False
+
+    @property
+    def code(self) -> list[str]:
+        calls = [call for stage in self.stages for call in stage.calls]
+        return [*self.inner.code, *(outline(call.function) for call in calls)]
+
+    def permuted(self, shuffle: Shuffle) -> Flow:
+        return replace(self, inner=self.inner.permuted(shuffle), seed=shuffle.seed)
+
+    def without(self, context: Context, position: Position, used: Used) -> Position:
+        seen, position = unpack(position, tuple[Count, Any], (0, None))
+        position = Gathered(self.inner, 1).without(context, position, used)
+        return position and [seen, position]
+
+    def pieces(self, context: Context, position: Position) -> Pieces:
+        barren = position is None
+        seen, position = unpack(position, tuple[Count, Any], (0, None))
+        # The seed of a later Staged differs by what lies beneath it.
+        seed = derive(self.seed, "stages", len(self.inner.code))
+        work = Work(self.stages, self.known_by_id, seed, context.skip, self.about, context.again)
+        calls = [call for stage in self.stages for call in stage.calls]
+        slow = work.user_code and not any(call.batched for call in calls)
+        size = _FEW_ROWS if slow else context.piece
+        waiting: list[Piece] = []
+
+        def items(pieces: Pieces, seen: int) -> Iterator[tuple[Rows, int, Ints]]:
+            for piece in pieces:
+                draws = np.arange(seen, seen + len(piece.rows)) * context.lanes + context.lane
+                seen += len(draws)
+                waiting.append(replace(piece, after=[seen, piece.after]))
+                yield piece.rows, context.epoch, draws
+
+        gathered = Gathered(self.inner, size // 2, 4 << 20)
+        with (
+            closing(gathered.pieces(replace(context, piece=size), position)) as pieces,
+            closing(context.run(work, items(pieces, seen))) as results,
+        ):
+            for rows, skipped in results:
+                piece = waiting.pop(0)
+                left_out = piece.left_out + Counter(skipped_rows=len(skipped))
+                left_out, rows.lost = left_out + (rows.lost or Counter()), None
+                relabelled = left_out.pop("relabelled", 0) and context.by_labels
+                if left_out.pop("revised", 0) or relabelled:
+                    # An earlier release made other rows of these, so its state has no place in them.
+                    piece = replace(piece, check=digest(piece.check, "revised")[:8])
+                if left_out.pop("converted", 0):
+                    piece = replace(piece, check=digest(piece.check, "converted")[:8])
+                barren = barren and not len(rows)
+                if barren and piece.last and left_out["empty_rows"] and context.lanes == 1:
+                    raise DataError(
+                        f"{self.about.source}: none of its chats has anything to learn."
+                    )
+                yield replace(piece, rows=rows, left_out=left_out, skipped=piece.skipped + skipped)
+
+
+def staged(flow: Flow, stage: Stage) -> Flow:
+    """A flow with one more stage. One that can't go to a process stays apart from the user's code."""
+
+    def wrap(inner: Flow) -> Flow:
+        if isinstance(inner, Staged):
+            stages = (*inner.stages, stage)
+            ours = any(each.stays for each in stages)
+            if not ours or not any(each.user_code for each in stages):
+                return replace(inner, stages=stages)
+        return Staged(inner, (stage,))
+
+    return flow.wrapped(wrap)

@@ -1,0 +1,110 @@
+"""A stream's batches keep the columns and types of its first rows, whatever later rows have.
+
+A later row that differs is marked as it is read. It is refused only where the column is handed over,
+so a column that nothing uses may hold anything.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from packhorse.errors import DataError
+from packhorse.messages import show
+from packhorse.sources.base import Operator, Source
+from packhorse.sources.columns import Columns, Fetched, labels_in
+from packhorse.sources.loss_masks import ATTENTION, MASKS
+from packhorse.sources.selected import Projected
+from packhorse.sources.visit import Visit
+from packhorse.streams.rows import Chunk, Rows
+from packhorse.util.arrays import TOKENS, Ints
+
+_DECISIVE = (TOKENS, "labels", ATTENTION, *MASKS)
+"""These say what is learned, so a batch can't do without one that only some rows have."""
+
+
+def check_kinds(root: Rows, rows: Ints, names: Iterable[str]) -> None:
+    """Refuse a row that has another kind of value than the first rows in one of some columns."""
+    for (name, kind), marked in root.trail.odd.items():
+        if kind and name in names and len(found := rows[marked[rows]][:1]):
+            held = name in root.column_names
+            value = (
+                labels_in(root.read(found, [name], Visit(0, 0, found))[name])[0] if held else None
+            )
+            raise DataError(
+                f"{root.place(int(found[0]))}, column {show(name)}: expected {kind}, as in the first "
+                f"rows, found {show(value)}. Mend the file, leave the column out with "
+                ".remove_columns(), give a table's column its type with types=, or use ph.read(), "
+                "which takes mixed types."
+            )
+
+
+def without_late(rows: Rows) -> Rows:
+    """Some rows as they were read, without the columns that the first rows lack."""
+    if not isinstance(rows, Chunk) or not (late := rows.trail.late):
+        return rows
+    kept = [name for name in rows.column_names if name not in late]
+    every, odd = np.arange(len(rows)), {key: m for key, m in rows.trail.odd.items() if key[1]}
+    columns = rows.read(every, kept, Visit(0, 0, every))
+    return Chunk(columns, replace(rows.trail, odd=odd), rows.about)
+
+
+def late_in(template: Source, root: Source | None) -> tuple[str, ...]:
+    """The columns that batches leave out: some rows have brought them, and no operator makes them."""
+    if not isinstance(root, Rows) or not root.trail.late:
+        return ()
+    usual = template.column_names
+    late = tuple(name for name in root.trail.late if name not in usual)
+    for name in late:
+        if name in _DECISIVE and name in template.rebased(root).column_names:
+            raise DataError(
+                f"{root.place(int(np.argmax(root.trail.odd[name, ''])))}: the column {show(name)} is "
+                "not among those of the first rows. Name the ones to read with columns=."
+            )
+    return late
+
+
+def steadied(template: Source, root: Source, late: tuple[str, ...] = ()) -> Source:
+    """A stream's lazy operators over some of its rows, as those are handed over without ``late``."""
+    source = template.rebased(root)
+    return _Steady(source, root, late) if isinstance(root, Rows) and root.trail.odd else source
+
+
+class _Steady(Operator):
+    """Checks the columns that are read, and leaves out the ``late`` ones."""
+
+    def __init__(self, inner: Source, rows: Rows, late: tuple[str, ...]) -> None:
+        super().__init__(inner)
+        self._rows, self._late = rows, set(late)
+
+    @property
+    def column_names(self) -> list[str]:
+        return [name for name in self.inner.column_names if name not in self._late]
+
+    def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
+        return self._kept(self.inner.read(rows, columns, visit), rows)
+
+    def fetch(self, rows: Ints, visit: Visit) -> Fetched:
+        found = self.inner.fetch(rows, visit)
+        if isinstance(found, dict):
+            return self._kept(found, rows)
+        return [
+            self._kept(row, rows[at : at + 1]) if type(row) is dict else row
+            for at, row in enumerate(found)
+        ]
+
+    def _kept(self, columns: Columns, rows: Ints) -> Columns:
+        check_kinds(self._rows, rows, columns)
+        return {name: column for name, column in columns.items() if name not in self._late}
+
+
+class WithLate(Projected):
+    """Removes or renames some columns, and keeps any that the stream's first rows lack."""
+
+    def rebased(self, root: Source) -> Source:
+        source = super().rebased(root)
+        assert isinstance(source, WithLate)
+        if isinstance(root, Rows) and (late := root.trail.late):
+            present = set(source.inner.column_names).difference(self.names)
+            source.names = self.names | {name: name for name in late if name in present}
+        return source

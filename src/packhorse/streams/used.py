@@ -1,0 +1,81 @@
+"""Which rows of a mixture's window have been handed over, so that the window can be cut at a step.
+
+A row is known by its *ticket*: the number of its source, and its turn among the rows that the source
+has given since the flow was opened. A *span* is a ticket, a first token and the token after the last.
+"""
+
+import base64
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from packhorse import limits
+from packhorse.util.arrays import Array, Ints
+
+TURN_BITS = 40
+NO_SPANS: Ints = np.empty((0, 3), np.int64)
+
+
+@dataclass(frozen=True)
+class Used:
+    """What has become of the rows that a flow gives from some position on."""
+
+    tickets: Ints
+    """Those of the rows that were planned, sorted."""
+    gone: Array
+    """Whether each has been handed over, all of it."""
+    begun: Ints
+    """The spans that are left of the documents which have been handed over in part."""
+    serial: int
+    """The mixture's last window that has any of them."""
+
+    def is_gone(self, tickets: Ints) -> Array:
+        """A row that was left out, as by a filter, goes with the next of its source that was not.
+
+        The rows that are drawn again then pass the filter as often as any others.
+        """
+        at = np.searchsorted(self.tickets, tickets)
+        following, gone = np.append(self.tickets, -1)[at], np.append(self.gone, False)[at]
+        found: Array = gone & (following >> TURN_BITS == tickets >> TURN_BITS)
+        return found
+
+
+def remaining(tickets: Ints | None, lengths: Ints, begun: Ints) -> tuple[Ints, Ints, Ints]:
+    """The row, start and length of all that is left of some rows, in their order.
+
+    >>> remaining(np.array([7, 8]), np.array([5, 9]), np.array([[8, 0, 2], [8, 6, 9]]))
+    (array([0, 1, 1]), array([0, 0, 6]), array([5, 2, 3]))
+    """
+    if tickets is None or not len(begun):
+        return np.arange(len(lengths)), np.zeros(len(lengths), np.int64), lengths
+    spans, order = begun[np.isin(begun[:, 0], tickets)], np.argsort(tickets, kind="stable")
+    whole = np.flatnonzero(~np.isin(tickets, spans[:, 0]))
+    rows = np.append(whole, order[np.searchsorted(tickets, spans[:, 0], sorter=order)])
+    starts = np.append(np.zeros(len(whole), np.int64), spans[:, 1])
+    stops = np.minimum(np.append(lengths[whole], spans[:, 2]), lengths[rows])
+    order = np.lexsort((starts, rows))
+    return rows[order], starts[order], np.maximum(0, stops - starts)[order]
+
+
+def text_of(spans: Ints) -> str:
+    """Sorted spans as a state holds them, in a byte or two each.
+
+    >>> spans_in(text_of(np.array([[3, 0, 0], [8, 6, 9]]))).tolist()
+    [[3, 0, 0], [8, 6, 9]]
+    """
+    columns = np.diff(spans[:, 0], prepend=0), spans[:, 1], spans[:, 2] - spans[:, 1]
+    return base64.b64encode(zlib.compress(np.stack(columns).astype("<i8").tobytes())).decode()
+
+
+def spans_in(text: str) -> Ints:
+    """The spans in such a text. Any other raises ``ValueError``."""
+    inflater = zlib.decompressobj()
+    try:
+        raw = inflater.decompress(base64.b64decode(text), limits.STATE_BYTES.value)
+    except zlib.error as error:
+        raise ValueError(error) from None
+    steps, starts, lengths = columns = np.frombuffer(raw, "<i8").reshape(3, -1)
+    if not inflater.eof or ((columns < 0) | (columns >> TURN_BITS > 0)).any():
+        raise ValueError("these are no spans of rows")
+    return np.stack([np.cumsum(steps), starts, starts + lengths], axis=1)

@@ -1,0 +1,192 @@
+"""Windows of tokens over a stream's documents."""
+
+from collections import Counter
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from packhorse.plan import windows as arithmetic
+from packhorse.sources.base import Source
+from packhorse.sources.documents import check_parts
+from packhorse.sources.loss_masks import Marked
+from packhorse.sources.visit import Visit
+from packhorse.sources.windows import Windows, WindowShape
+from packhorse.store.manifest import Count
+from packhorse.streams.base import Context, Over, Piece, Pieces, Position, misplaced, unpack
+from packhorse.streams.operators import merged
+from packhorse.streams.rows import Chunk, Rows, joined
+from packhorse.streams.used import NO_SPANS, Used, remaining
+from packhorse.util.arrays import TOKENS, Ints, Ragged, offsets_of, runs
+
+
+@dataclass(frozen=True, eq=False)
+class Spanned(Over):
+    """One row for each window of tokens, which holds the tokens that the window spans.
+
+    A position is that of the piece in which the next window begins, and how far into it that is.
+    """
+
+    shape: WindowShape
+
+    def _facts(self) -> dict[str, Any]:
+        return {"sized": False}
+
+    def describe(self) -> dict[str, Any]:
+        return self._with_step("windows") | {f"window {k}": v for k, v in vars(self.shape).items()}
+
+    @property
+    def needs_buffer(self) -> bool:
+        return True
+
+    def pieces(self, context: Context, position: Position) -> Pieces:
+        begin, position, known = unpack(position, tuple[Count, Any, Count], (0, None, 0))
+        # Each with the position before it, and its size.
+        held: list[tuple[Position, Piece, int]] = []
+        fresh: list[Piece] = []
+        given = 0
+        with closing(self.inner.pieces(context, position)) as pieces:
+            for piece in pieces:
+                documents = _documents(piece)[0]
+                size = int(documents.lengths(np.arange(len(documents))).sum())
+                held.append((position, replace(piece, rows=documents), size))
+                position = piece.after
+                if begin > held[0][2] + self.shape.stride:
+                    raise misplaced(f"no window begins {begin:,} tokens on")
+                if len(held) <= known:  # It was used before the state was saved.
+                    if sum(each[2] for each in held) - begin > self.shape.length + 1:
+                        raise misplaced("it holds back the tokens of a whole window")
+                    continue
+                fresh.append(piece)
+                rows, begin, lost = self._spans(
+                    joined([each[1].rows for each in held]), begin, piece.last, given
+                )
+                result, given = replace(merged(fresh, rows), begun=NO_SPANS), given + len(rows)
+                while held and begin >= held[0][2]:
+                    begin -= held.pop(0)[2]
+                fresh, known = [], 0
+                after = [begin, held[0][0] if held else position, len(held)]
+                yield replace(
+                    result, after=after, left_out=result.left_out + Counter(dropped_tokens=lost)
+                )
+
+    def without(self, context: Context, position: Position, used: Used) -> Position:
+        """The documents before the next window are gone, and the one that it is in is begun."""
+        begin, position, _ = unpack(position, tuple[Count, Any, Count], (0, None, 0))
+        count = int(used.tickets[used.gone].max(initial=-1)) + 1
+        if not used.is_gone(np.arange(count)).all():
+            return None
+        held: list[tuple[Chunk, Ints]] = []
+        with closing(self.inner.pieces(context, position)) as pieces:
+            for piece in pieces:
+                held.append(_documents(piece))
+                if piece.serial >= used.serial or piece.last:
+                    documents = joined([each for each, _ in held])
+                    tokens = documents.runs()
+                    assert tokens is not None
+                    starts, _, following, _ = self._layout(tokens, begin, piece.last)
+                    at = int(starts[count]) if count < len(starts) else following
+                    if at <= len(tokens.values):
+                        break
+        assert tokens is not None
+        tickets, offsets = documents.trail.tickets, tokens.offsets
+        if tickets is None or (tickets < 0).any():
+            return None
+        cut = np.flatnonzero((offsets[:-1] < at) & (at < offsets[1:]))
+        shift = np.concatenate([each for _, each in held])[cut] - offsets[cut]
+        begun = np.stack([tickets[cut], at + shift, offsets[cut + 1] + shift], axis=1)
+        order = np.argsort(tickets)
+        used = Used(tickets[order], (offsets[1:] <= at)[order], begun, piece.serial)
+        position = self.inner.without(context, position, used)
+        return position and [0, position, 0]
+
+    def _layout(self, tokens: Ragged, begin: int, last: bool) -> tuple[Ints, Ints, int, int]:
+        """The starts and lengths of the windows from ``begin`` on, and the start of the next.
+
+        Last comes how many tokens are in none.
+        """
+        shape = self.shape
+        span, total = shape.length + (not shape.labels), len(tokens.values)
+        firsts, sizes = np.array([begin]), np.array([max(0, total - begin)])
+        if shape.within_documents:
+            firsts, sizes = tokens.offsets[:-1], tokens.lengths()
+        ends = last or shape.within_documents
+        counts = arithmetic.counts(
+            sizes, shape.length, shape.stride, span if shape.pad and ends else None
+        )
+        starts = np.repeat(firsts, counts) + runs(0, counts) * shape.stride
+        lengths = np.minimum(np.repeat(firsts + sizes, counts) - starts, shape.length + 1)
+        lost = int(counts.sum()) * max(0, shape.stride - span)
+        if ends:
+            lost = int((sizes - arithmetic.covered(sizes, counts, span, shape.stride)).sum())
+        return starts, lengths, total if ends else begin + len(starts) * shape.stride, lost
+
+    def _spans(self, documents: Rows, begin: int, last: bool, given: int) -> tuple[Chunk, int, int]:
+        """Those windows as rows. In a mixture, their tickets count on from the ``given`` before."""
+        tokens = documents.runs()
+        assert tokens is not None
+        starts, lengths, following, lost = self._layout(tokens, begin, last)
+        spans = Ragged(tokens.values[runs(starts, lengths)], offsets_of(lengths))
+        trail = documents.trail.take(np.searchsorted(tokens.offsets, starts, side="right") - 1)
+        if (phases := documents.trail.phases) is not None:
+            lasts = np.searchsorted(tokens.offsets, starts + lengths) - 1
+            trail = replace(trail, tickets=given + np.arange(len(starts)), phases=phases[lasts])
+        return Chunk({TOKENS: spans}, trail, self.about), following, lost
+
+
+def _documents(piece: Piece) -> tuple[Chunk, Ints]:
+    """Only the token ids that are left, end to end, and where in each document they begin."""
+    rows, every = piece.rows, np.arange(len(piece.rows))
+    if not len(rows):
+        return Chunk.empty(rows.about), every
+    check_parts(rows, whole=piece.last and not piece.serial)
+    # The ids that a mask leaves out stay marked until their windows are read.
+    tokens, index = Marked(rows).locate(every, Visit(0, 0, every))
+    tokens = tokens.take(index)
+    _, starts, lengths = remaining(rows.trail.tickets, tokens.lengths(), piece.begun)
+    if starts.any():
+        left = tokens.values[runs(tokens.offsets[:-1] + starts, lengths)]
+        tokens = Ragged(left, offsets_of(lengths))
+    return Chunk({TOKENS: tokens}, rows.trail, rows.about), starts
+
+
+class Spans(Windows):
+    """The windows that the rows of ``Spanned`` stand for, one for each."""
+
+    def __init__(self, spans: Source, shape: WindowShape) -> None:
+        self._documents, self._given = spans, shape
+        self.shape = replace(shape, stride=2**48, pad=True, within_documents=True)
+
+    def rebased(self, root: Source) -> Source:
+        spans = Spans(root, self._given)
+        if isinstance(root, Chunk) and len(root):
+            Windows.__init__(spans, root, spans.shape)
+        return spans
+
+    def _is_masked(self) -> bool:
+        return self._values is not None and bool(self._values.min(initial=0) < 0)
+
+    def __len__(self) -> int:
+        return len(self._documents)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in ("_documents", "_given", "shape")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    def read(self, rows: Ints, columns: Any, visit: Visit) -> Any:
+        if "_before" not in vars(self):  # It is over a preview.
+            return self.rebased(self._documents.rows).read(rows, columns, visit)  # type: ignore[attr-defined]
+        return super().read(rows, columns, visit)
+
+    @property
+    def left_out(self) -> Counter[str]:
+        return Counter()
+
+    def origin(self, row: int) -> str | None:
+        return self._documents.origin(row)
+
+    def numbers(self, rows: Ints) -> Ints:
+        return self._documents.numbers(rows)

@@ -1,0 +1,100 @@
+"""Work ahead on threads. They are daemons, so that a stalled request can't keep the program alive."""
+
+import contextlib
+import os
+import queue
+import threading
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future
+from itertools import pairwise
+from typing import Any, Generic, Self, TypeVar
+
+from packhorse.errors import WorkerError
+from packhorse.util import machine
+
+T = TypeVar("T")
+_END = object()
+_GRACE_SECONDS = 1.0
+_MOST_CORES, _LEAST_ROWS = 8, 2048
+
+
+def later(function: Callable[..., T], *arguments: Any) -> "Future[T]":
+    """Begin a call now."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="packhorse-fetch", daemon=True).start()
+    return future
+
+
+def side_by_side(function: Callable[[Any], T], items: Iterable[Any], most: int = 32) -> list[T]:
+    """The result for each item, with up to ``most`` calls under way."""
+    items = list(items)
+    if len(items) == 1:
+        return [function(items[0])]
+    futures: list[Future[T]] = []
+    for item in items:
+        if len(futures) >= most:
+            futures[-most].result()
+        futures.append(later(function, item))
+    return [future.result() for future in futures]
+
+
+def on_cores(function: Callable[[int, int], T], rows: int) -> list[T]:
+    """The results for runs of some rows, each from a start up to a stop, with a core for each."""
+    parts = min(machine.cores(), _MOST_CORES) if rows >= _LEAST_ROWS else 1
+    cuts = [rows * part // parts for part in range(parts + 1)]
+    return side_by_side(lambda ends: function(*ends), pairwise(cuts))
+
+
+class Ahead(Generic[T]):
+    """A generator that runs up to ``depth`` items ahead, from the moment that this is made."""
+
+    def __init__(self, items: Generator[T, None, None], depth: int) -> None:
+        self._ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._room = threading.Semaphore(depth)
+        self._closed, self._owner = False, os.getpid()
+        self._thread = threading.Thread(
+            target=self._run, args=(items,), name="packhorse-ahead", daemon=True
+        )
+        self._thread.start()
+
+    def _run(self, items: Generator[T, None, None]) -> None:
+        try:
+            with contextlib.closing(items):
+                while self._room.acquire() and not self._closed:
+                    self._ready.put((item := next(items, _END), None))
+                    if item is _END:
+                        break
+                    del item
+        except BaseException as error:
+            self._ready.put((_END, error))
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        if self._owner != os.getpid():
+            raise WorkerError(
+                "This process was forked in the middle of a loop, and lacks the thread that was "
+                "reading. Begin a new loop after the fork."
+            )
+        item, error = self._ready.get()
+        if item is _END:
+            self._ready.put((_END, None))
+            raise error or StopIteration
+        self._room.release()
+        return item  # type: ignore[no-any-return]
+
+    def close(self) -> None:
+        """Stop after the item at hand."""
+        self._closed = True
+        if self._owner == os.getpid():
+            self._room.release()
+            if self._thread is not threading.current_thread():
+                self._thread.join(_GRACE_SECONDS)

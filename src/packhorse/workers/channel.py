@@ -1,0 +1,95 @@
+"""Messages between the trainer and one worker: over a socket on Linux, and two pipes elsewhere."""
+
+import contextlib
+import enum
+import os
+import pickle
+import socket
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+from packhorse.workers.serialization import Parcel
+
+_SIZE = struct.Struct("<Q")
+
+
+class Kind(enum.IntEnum):
+    """A worker answers JOB with READY, and ITEM with DONE or FAILED; or BROKEN if it can't work."""
+
+    JOB = enum.auto()
+    ITEM = enum.auto()
+    READY = enum.auto()
+    BROKEN = enum.auto()
+    DONE = enum.auto()
+    FAILED = enum.auto()
+
+
+@dataclass
+class Message:
+    """Answers come in the order of the questions, so they need no numbers."""
+
+    kind: Kind
+    parcel: Parcel
+
+
+class Channel:
+    """One thread may send while another receives."""
+
+    def __init__(self, reader: Any, writer: Any, connection: socket.socket | None = None) -> None:
+        self._reader, self._writer, self._socket = reader, writer, connection
+
+    @classmethod
+    def over(cls, connection: socket.socket) -> "Channel":
+        """A channel over a Unix socket, which can carry descriptors."""
+        connection.setblocking(True)
+        return cls(connection.makefile("rb", 0), connection.makefile("wb", 0), connection)
+
+    def send(self, message: Message) -> None:
+        """Send a message. Raises OSError if the other side is gone."""
+        parcel = message.parcel
+        name = parcel.block if isinstance(parcel.block, str) else None
+        body = pickle.dumps((int(message.kind), parcel.pickled, parcel.spans, name), 5)
+        data = memoryview(_SIZE.pack(len(body)) + body)
+        if self._socket is not None and isinstance(parcel.block, int):
+            data = data[socket.send_fds(self._socket, [data[: _SIZE.size]], [parcel.block]) :]
+        while data:
+            data = data[self._writer.write(data) :]
+
+    def receive(self) -> Message | None:
+        """The next message, or None once the other side is gone."""
+        descriptors: list[int] = []
+        try:
+            start = b""
+            if self._socket is not None:
+                start, descriptors, _, _ = socket.recv_fds(self._socket, _SIZE.size, 1)
+            (size,) = _SIZE.unpack(start + self._read(_SIZE.size - len(start)))
+            kind, pickled, spans, name = pickle.loads(self._read(size))
+        except (OSError, EOFError, ValueError):
+            for descriptor in descriptors:
+                os.close(descriptor)
+            return None
+        return Message(Kind(kind), Parcel(pickled, spans, descriptors[0] if descriptors else name))
+
+    def _read(self, size: int) -> bytearray:
+        data = bytearray(size)
+        rest = memoryview(data)
+        while rest:
+            count = self._reader.readinto(rest)
+            if not count:
+                raise EOFError
+            rest = rest[count:]
+        return data
+
+    def interrupt(self) -> None:
+        """Wake any thread that is waiting on a socket."""
+        with contextlib.suppress(OSError):
+            if self._socket is not None:
+                self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        """Close it, once no thread is using it."""
+        for part in (self._reader, self._writer, self._socket):
+            with contextlib.suppress(OSError):
+                if part is not None:
+                    part.close()

@@ -1,0 +1,134 @@
+"""What an executor runs, and what a pool of workers offers."""
+
+import os
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from packhorse.errors import WorkerError
+from packhorse.sources.randomness import OwnGenerators
+from packhorse.sources.visit import Trace
+from packhorse.workers.reach import Reach
+
+OWN_STATE = (
+    "the code keeps a state of its own, such as a counter, and each process would have a copy"
+)
+
+
+class Job(ABC):
+    """A function from items to results that can be run by a worker."""
+
+    remedy = 'pass workers=0, or executor="threads" if the code is thread-safe'
+    """What else to do if processes can't run it."""
+
+    @property
+    @abstractmethod
+    def user_code(self) -> bool:
+        """Whether it runs code of the user's, which may not be safe on threads."""
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether an item must give the same result when it is made again."""
+        return True
+
+    @cached_property
+    def generators(self) -> OwnGenerators:
+        """The user's own generators. A job that draws from them unseeded has to stay inline."""
+        return OwnGenerators(Reach(self).generators if self.user_code else [])
+
+    def forget_generators(self) -> None:
+        """Look for them again when they are next needed."""
+        vars(self).pop("generators", None)
+
+    @abstractmethod
+    def __call__(self, item: Any, trace: Trace) -> Any:
+        """The result for one item."""
+
+    @abstractmethod
+    def where(self, item: Any, draw: int) -> str:
+        """The row of an item that ``Trace.mark`` names, or all its rows for -1."""
+
+    def begin(self, worker: int, workers: int) -> None:  # noqa: B027
+        """Called in each worker process, before its first item. It must not run user code."""
+
+    def owner(self, item: Any) -> int | None:
+        """The worker that must take an item, if it matters."""
+        return None
+
+    def ends_epoch(self, item: Any) -> bool:
+        """Whether the user's loop ends with an item, so that the program may change after it."""
+        return False
+
+    def has_holes(self, result: Any) -> bool:
+        """Whether rows have failed and were left out of a result."""
+        return False
+
+    def essence(self, result: Any) -> Any:
+        """The part of a result that must be the same wherever it is made."""
+        return result
+
+
+@dataclass(slots=True, eq=False)
+class Ticket:
+    """An item that a pool has been given."""
+
+    item: Any
+    done: bool = False
+    result: Any = None
+    error: BaseException | None = None
+    deaths: int = 0
+    pool: Any = None
+    """For one from ``Runner.submit``, the pool that has it."""
+    copy: int = 0
+    """Which of the Runner's copies of the user's program it was given to."""
+
+
+class Pool(ABC):
+    """Workers that run one job. Only the thread that drives the pool may call it."""
+
+    name: str
+
+    def __init__(self, job: Job, size: int) -> None:
+        self.job = job
+        self.size = size
+        self.replaced = 0
+        self.owner = os.getpid()
+
+    def renew(self) -> bool:
+        """Have later items see the user's program as it is now. True if earlier tickets are void."""
+        return self.job.user_code
+
+    def pause(self) -> None:  # noqa: B027
+        """No item is under way, and ``renew`` will come before the next."""
+
+    def change(self, *, thorough: bool) -> str | None:
+        """Name what has changed in the user's program, if the workers still have it as it was.
+
+        Large arrays and containers are compared only now and then, unless it is ``thorough``. Results
+        have been used meanwhile, so a change in one of them raises.
+        """
+        return None
+
+    def rescue(self) -> None:  # noqa: B027
+        """Called while a result is late, to replace workers that will never give it."""
+
+    @abstractmethod
+    def submit(self, item: Any) -> Ticket:
+        """Hand an item to a worker."""
+
+    @abstractmethod
+    def collect(self, seconds: float) -> None:
+        """Take in what the workers have finished, waiting so long at most for the first."""
+
+    @abstractmethod
+    def at_work(self, ticket: Ticket) -> tuple[Ticket, int] | None:
+        """What holds a ticket up, and the draw that it is at. None while its worker is starting."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """End the workers now."""
+
+
+class Unavailable(WorkerError):
+    """The job can't be run in a worker process."""

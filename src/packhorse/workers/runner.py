@@ -1,0 +1,444 @@
+"""The Runner: a job's results in order, from whichever executor is asked for or is seen to win.
+
+The inline executor is the reference. Worker processes have a copy of the user's program, so they get
+a new one for each loop, and again if it is seen to change. Before ``auto`` moves the user's code to
+processes, one of them makes a batch that was also made inline, and the two must be equal.
+"""
+
+import copy
+import os
+import time
+import weakref
+from collections import deque
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from typing import Any, Literal, TypeAlias
+
+from packhorse.collate.batch import size_of
+from packhorse.errors import PipelineError, WorkerError, warn
+from packhorse.messages import show
+from packhorse.sources.visit import Trace
+from packhorse.util import checks, machine
+from packhorse.util.compare import frozen, same
+from packhorse.workers.job import OWN_STATE, Job, Pool, Ticket, Unavailable
+from packhorse.workers.threads import Threads
+from packhorse.workers.tuner import LIGHT_SECONDS, Tuner
+
+Workers: TypeAlias = int | Literal["auto"]
+Executor: TypeAlias = Literal["auto", "threads", "processes"]
+
+PREFETCH_BYTES = 256 << 20
+_UNWATCHED = 7
+_MOST_RESTARTS = 3
+"""How often in a row workers may be out of date before they have been of any use."""
+_END = object()
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How results are to be made. ``depth`` is the most that may be under way for each worker.
+
+    With ``spawn``, processes are new interpreters and not forks. ``persistent`` ones outlast a loop.
+    Without ``follow``, items can't be made again, and the caller has to ask for a ``change``.
+    """
+
+    workers: Workers = "auto"
+    executor: Executor = "auto"
+    prefetch: int = PREFETCH_BYTES
+    timeout: float | None = None
+    depth: int = 4
+    spawn: bool = False
+    persistent: bool = False
+    follow: bool = True
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.workers, str) and self.workers == "auto"):
+            checks.whole('workers, if not "auto",', self.workers, least=0, most=1024)
+        checks.one_of("executor", self.executor, ("auto", "threads", "processes"))
+        checks.whole("prefetch", self.prefetch, least=0)
+        if self.timeout is not None:
+            if not isinstance(self.timeout, int | float) or not self.timeout > 0:
+                raise PipelineError(f"timeout must be some seconds, found {show(self.timeout)}.")
+            if self.workers == 0:
+                raise PipelineError(
+                    "timeout= needs a worker to wait for, as this process can't leave code that is "
+                    "stuck. Pass workers=1."
+                )
+
+
+class Runner:
+    """Its workers last from one run to the next, until ``stop`` or garbage collection."""
+
+    def __init__(self, job: Job, settings: Settings) -> None:
+        self.job = job
+        self.executor, self.workers, self.replaced = "inline", 0, 0
+        """What made the latest result, and how many workers have been replaced."""
+        self.settings = settings
+        self._pool: Pool | None = None
+        self._closer: weakref.finalize[[], Runner] | None = None
+        self._trial: tuple[Ticket, Any] | None = None
+        self._tuner = Tuner()
+        self._barred = "workers=0" if settings.workers == 0 else ""
+        self._size = self._copy = self._restarts = 0
+        self._served = self._fresh = 0
+        """How many results this loop has had, and how many the workers' copy has given."""
+        self._renewing = self._proven = False
+        self._eager = (settings.workers, settings.executor, settings.timeout) != (
+            "auto",
+            "auto",
+            None,
+        )
+
+    @property
+    def reason(self) -> str:
+        """Why it runs where it does."""
+        if self.executor == "inline":
+            return self._barred or ("workers are starting" if self._trial else self._tuner.reason)
+        return "as asked" if self._eager else "loading took a noticeable share of the time"
+
+    def run(self, items: Iterator[Any]) -> Generator[tuple[Any, Any], None, None]:
+        """Each item with its result. An item's error is raised at its turn. One run at a time.
+
+        If ``items`` has a method ``ready``, none is taken ahead of its turn unless that says so.
+        """
+        waiting: deque[Any] = deque()  # Items that have been taken, and that no worker has.
+        while True:
+            self._start_as_asked()
+            if self._pool is None or self._trial is not None:
+                rest = (waiting.popleft() for _ in range(len(waiting)))
+                more = yield from self._run_inline(chain(rest, items) if waiting else items)
+            else:
+                more = yield from self._run_pool(self._pool, waiting, items)
+            if not more:
+                return
+
+    def _start_as_asked(self) -> None:
+        if self._eager and self._pool is None and not self._barred:
+            self._start(self.size)
+
+    @property
+    def size(self) -> int:
+        """How many workers were asked for, or have started; 0 if it must stay inline."""
+        if self._barred or self._pool is not None:
+            return 0 if self._pool is None else self._pool.size
+        return self._cores if self.settings.workers == "auto" else int(self.settings.workers)
+
+    @cached_property
+    def _cores(self) -> int:
+        """Asked once: it reads several files, and after each it waits for any thread that is busy."""
+        return machine.cores()
+
+    def submit(self, item: Any) -> Ticket:
+        """Begin one item outside of a run. Without workers it waits for ``finish``."""
+        self._start_as_asked()
+        self.poll()
+        try:
+            if (pool := self._pool) is not None:
+                self._renew(pool)
+                ticket = pool.submit(item)
+                ticket.pool, ticket.copy = pool, self._copy
+                return ticket
+        except Unavailable as error:
+            self._give_up(error)
+        return Ticket(item)
+
+    def poll(self) -> None:
+        """Take in what has been finished."""
+        try:
+            if self._pool is not None:
+                self._pool.collect(0)
+        except Unavailable as error:
+            self._give_up(error)
+
+    def finish(self, ticket: Ticket) -> None:
+        """Wait for the result or the error of what was submitted."""
+        if (pool := self._pool) is not None and ticket.pool is pool:
+            try:
+                self._follow(pool)
+                if ticket.copy == self._copy:
+                    self._wait(pool, ticket)
+                    self._note(pool)
+                else:
+                    ticket.done, ticket.error = False, None
+            except Unavailable as error:
+                self._give_up(error)
+        if not ticket.done:
+            ticket.done, ticket.pool = True, None
+            try:
+                ticket.result = self.job(ticket.item, Trace())
+            except Exception as error:
+                ticket.error = error
+
+    def _note(self, pool: Pool) -> None:
+        self.executor, self.workers = pool.name, pool.size
+        self._served, self._fresh = self._served + 1, self._fresh + 1
+        self.replaced, pool.replaced = self.replaced + pool.replaced, 0
+
+    def facts(self) -> dict[str, Any]:
+        """Its part of ``Stats``."""
+        return {
+            "executor": self.executor,
+            "workers": self.workers,
+            "reason": self.reason,
+            "replaced_workers": self.replaced,
+        }
+
+    def _run_inline(self, items: Iterator[Any]) -> Generator[Any, None, bool]:
+        job, clock = self.job, time.perf_counter
+        ended, trace, unwatched = clock(), Trace(), 0
+        self.executor, self.workers = "inline", 0
+        for item in items:
+            if unwatched:
+                result, unwatched = job(item, trace), unwatched - 1
+                ended = ended if unwatched else clock()
+                yield item, result
+                continue
+            cpu, began = time.thread_time(), clock()
+            result, step = job(item, trace), began - ended
+            cost = clock() - began
+            due = not self._barred and self._tuner.due(cost, time.thread_time() - cpu, step)
+            self._served += 1
+            # Processes start anew for each loop, so loops of one batch are better off without.
+            if self._served > 1 or not job.user_code:
+                if self._trial is not None:
+                    self._judge_trial()
+                elif due:
+                    self._consider(item, result)
+            ended = clock()
+            yield item, result
+            del result
+            if self._pool is None:
+                # Watching has a cost of its own, which light work would feel.
+                unwatched = _UNWATCHED if cost < LIGHT_SECONDS / 2 else 0
+            elif self._trial is None:
+                return True
+        return False
+
+    def _consider(self, item: Any, result: Any) -> None:
+        self._size = size_of(self.job.essence(result))
+        if workers := self._tuner.choose(self._size, self._cores):
+            self._start(workers)
+            if self._pool is not None and self.job.user_code:
+                try:
+                    ticket = self._pool.submit(copy.copy(item))
+                except Unavailable as error:
+                    return self._give_up(error)
+                self._trial = ticket, frozen(self.job.essence(result))
+        return None
+
+    def _judge_trial(self) -> None:
+        assert self._pool is not None
+        assert self._trial is not None
+        ticket, expected = self._trial
+        try:
+            self._pool.rescue()
+            self._pool.collect(0)
+        except Unavailable as error:
+            return self._give_up(error)
+        if not ticket.done:
+            return None
+        self._trial = None
+        if ticket.error is not None:
+            return self.bar(f"it fails in a process ({show(ticket.error)})")
+        if not same(frozen(self.job.essence(ticket.result)), expected):
+            return self.bar(OWN_STATE)
+        self._renewing = self._proven = True  # The loop has gone on since that worker began.
+        return None
+
+    def _start(self, workers: int) -> None:
+        settings, executor = self.settings, self.settings.executor
+        if executor == "threads" or (executor == "auto" and not self.job.user_code):
+            pool: Pool = Threads(self.job, workers)
+        else:
+            from packhorse.workers.processes import Processes
+
+            pool = Processes(
+                self.job,
+                workers,
+                within_memory=settings.workers == "auto",
+                spawn=settings.spawn,
+                persistent=settings.persistent,
+            )
+        self._pool, self._closer = pool, weakref.finalize(self, pool.close)
+
+    def _give_up(self, error: Unavailable) -> None:
+        """Stay inline, unless processes were asked for by name."""
+        if self.settings.executor == "processes":
+            self.stop()
+            raise WorkerError(
+                f"Worker processes were asked for, but {error}. Mend that, or {self.job.remedy}."
+            ) from error.__cause__
+        self.bar(str(error))
+        if self._eager:
+            warn(f"The pipeline runs in this process, with no workers and no timeout: {error}.")
+
+    def bar(self, reason: str) -> None:
+        """Stay inline from now on."""
+        self.stop()
+        self._barred, self.executor, self.workers = reason, "inline", 0
+
+    def _run_pool(
+        self, pool: Pool, waiting: deque[Any], items: Iterator[Any]
+    ) -> Generator[Any, None, bool]:
+        tickets: deque[Ticket] = deque()
+        job, clock, leaving, ended = self.job, time.perf_counter, False, time.perf_counter()
+        ready, follows = getattr(items, "ready", None), job.user_code and self.settings.follow
+        paused = False
+
+        def top_up(needed: bool = False) -> None:
+            nonlocal paused
+            room = self.settings.prefetch // self._size if self._size else pool.size
+            while len(tickets) < max(1, min(room, self.settings.depth * pool.size)) and not paused:
+                if not waiting:
+                    if leaving or (ready is not None and (tickets or not needed) and not ready()):
+                        return
+                    if (item := next(items, _END)) is _END:
+                        return
+                    waiting.append(item)
+                tickets.append(pool.submit(waiting[0]))
+                # The user may change the program between epochs, so nothing is made beyond one.
+                paused = job.ends_epoch(waiting.popleft()) and job.user_code
+
+        def take_back() -> None:
+            nonlocal paused
+            waiting.extendleft(ticket.item for ticket in reversed(tickets))
+            tickets.clear()
+            paused = False
+
+        try:
+            while True:
+                began = clock()
+                if self._pool is not pool:
+                    take_back()
+                    return True
+                if self._renew(pool):
+                    take_back()
+                top_up(needed=True)
+                if not tickets:
+                    break
+                if follows and self._follow(pool):
+                    take_back()
+                    top_up(needed=True)
+                self._wait(pool, tickets[0])
+                self._prove(pool, tickets[0])
+                ticket = tickets.popleft()
+                if ticket.error is not None:
+                    raise ticket.error
+                # The estimate follows a larger result at once, and a smaller one slowly.
+                self._size = max(size_of(job.essence(ticket.result)), self._size * 15 // 16, 1)
+                self._note(pool)
+                if not self._eager:
+                    leaving |= self._tuner.lost(clock() - began, began - ended, pool.size)
+                try:
+                    top_up()
+                except Unavailable:
+                    tickets.appendleft(ticket)
+                    raise
+                if follows and not tickets and (paused or ready is None):
+                    pool.change(thorough=True)
+                if paused and not tickets:
+                    paused, self._renewing = False, True
+                    pool.pause()
+                ended = clock()
+                yield ticket.item, ticket.result
+                del ticket
+        except GeneratorExit:  # At the interpreter's exit, the name below may be gone.
+            raise
+        except Unavailable as error:
+            take_back()
+            self._give_up(error)
+            return True
+        if leaving:
+            self.bar(f"{pool.name} were tried, and were slower")
+        return leaving
+
+    def _renew(self, pool: Pool) -> bool:
+        """Give the workers a new copy of the user's program, if one is due. It voids their tickets."""
+        if pool.owner != os.getpid():
+            raise WorkerError(
+                "This process was forked in the middle of a loop, and can't reach its workers. Begin "
+                "a new loop after the fork."
+            )
+        due, self._renewing = self._renewing, False
+        if not due or not pool.renew():
+            return False
+        self._copy, self._fresh = self._copy + 1, 0
+        return True
+
+    def _follow(self, pool: Pool) -> bool:
+        """Renew the workers if the user's program is seen to have changed."""
+        if (name := pool.change(thorough=False)) is None:
+            return False
+        self._restarts = self._restarts + 1 if self._fresh <= 2 * pool.size else 1
+        if self._restarts > _MOST_RESTARTS and self.settings.executor != "processes":
+            raise Unavailable(f"{name} keeps changing during the loop")
+        self.job.forget_generators()
+        self._renewing = True
+        return self._renew(pool)
+
+    def _prove(self, pool: Pool, ticket: Ticket) -> None:
+        """If the processes' first result is a failure, find out whether they are its cause."""
+        if self._proven or pool.name != "processes" or self.settings.executor == "processes":
+            return
+        self._proven, job = True, self.job
+        if isinstance(ticket.error, WorkerError):
+            return
+        if ticket.error is not None or job.has_holes(ticket.result):
+            try:
+                fine = not job.has_holes(job(ticket.item, Trace()))
+            except Exception:
+                return
+            if fine:
+                raise Unavailable(f"it fails in a process ({show(ticket.error or 'in some rows')})")
+
+    def change(self, *, thorough: bool) -> str | None:
+        """Name what has changed in the user's program since the workers got their copy of it."""
+        if self._pool is None or self._trial is not None or self._renewing:
+            return None
+        return self._pool.change(thorough=thorough)
+
+    def _wait(self, pool: Pool, ticket: Ticket) -> None:
+        timeout = self.settings.timeout
+        began = since = time.monotonic()
+        pool.collect(0)
+        while not ticket.done:
+            pool.collect(0.1)
+            if ticket.done:
+                break
+            if time.monotonic() - began > 0.1:
+                pool.rescue()
+            if timeout is None:
+                continue
+            if (busy := pool.at_work(ticket)) is None:
+                since = time.monotonic()
+            elif time.monotonic() - since > timeout:
+                where = self.job.where(busy[0].item, busy[1])
+                raise WorkerError(
+                    f"{where}: no result after {timeout:g} s. Mend or leave out what is stuck, or "
+                    "raise timeout=."
+                )
+
+    def begin_loop(self) -> None:
+        """Have all results from now on come from the user's program as it is now."""
+        pool = self._pool
+        unused = pool is not None and self._trial is None and self._served < 2
+        if pool is not None and (pool.owner != os.getpid() or (unused and self._moved_code)):
+            self.stop()
+        self._renewing, self._served = True, 0
+
+    @property
+    def _moved_code(self) -> bool:
+        """Whether ``auto`` has moved the user's code to workers."""
+        return not self._eager and self.job.user_code
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Runner, (self.job, self.settings)
+
+    def stop(self) -> None:
+        """End the workers. They start again if they are needed."""
+        closer, self._closer, self._pool, self._trial = self._closer, None, None, None
+        if closer is not None:
+            closer()
+            self._tuner = Tuner()

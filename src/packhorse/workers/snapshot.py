@@ -1,0 +1,293 @@
+"""Notice when the user's program has changed since worker processes got their copy of it."""
+
+import contextlib
+import copy
+import gc
+import math
+import mmap
+import os
+import pickle
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from operator import is_
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from packhorse.messages import show
+from packhorse.sources.code_names import is_users
+from packhorse.sources.randomness import state_of
+from packhorse.util.hashing import digest_bytes, digest_sample
+from packhorse.workers.reach import SCALARS, Namespace, Reach
+from packhorse.workers.serialization import Pickler
+
+_QUICK_BYTES = 2 << 20
+"""How much is compared before every batch. It takes about a tenth of a millisecond."""
+_PROBE_BYTES, _ITEM_BYTES, _EQUAL_BYTES, _PICKLED_BYTES = 10_000, 400, 40, 10_000
+"""The cost of a probe, and of an item that is compared in each of three ways, as bytes hashed."""
+_RESTS = 100
+"""The rest is compared after a pause of so many times what that took."""
+_WHOLE_TENSOR_BYTES = 256 << 20
+"""A larger tensor may be a mapped file, so it is known by its version and by samples."""
+_PILLOW = ("PIL.Image", "PIL.ImageFile", "PIL.PngImagePlugin")
+
+Settings = dict[str, dict[str, str]]
+
+
+@dataclass(slots=True)
+class _Probe:
+    """Some values, each with its label, and the way to read them again."""
+
+    labels: list[str]
+    read: Callable[[], list[Any]]
+    values: list[Any]
+
+    def change(self) -> str | None:
+        now = self.read()
+        if len(now) != len(self.values):
+            return self.labels[-1]
+        if not all(map(is_, now, self.values)):
+            for number, (new, old) in enumerate(zip(now, self.values, strict=True)):
+                equal = type(new) is type(old) and type(new) in SCALARS and new == old
+                if new is not old and not equal:
+                    return self.labels[min(number, len(self.labels) - 1)]
+        return None
+
+
+class Snapshot:
+    """What a job can read, as it is now. Each comparison gives the name of a change, or None.
+
+    A ``lasting`` one is for workers that outlive a loop, and also has every module's settings.
+    """
+
+    def __init__(self, job: Any, *, lasting: bool = False) -> None:
+        began, self.reach = time.perf_counter(), Reach(job)
+        self.items = 0
+        """How many items its long containers have."""
+        self._quick: list[_Probe] = []
+        self._slow: list[_Probe] = []
+        room = _QUICK_BYTES
+        for labels, read, cost in self._probes():
+            fits = cost + _PROBE_BYTES <= room
+            room -= (cost + _PROBE_BYTES) * fits
+            (self._quick if fits else self._slow).append(_Probe(labels, read, read()))
+        self._drawn = list(map(state_of, self.reach.generators))
+        self._rest(began)
+        self.settings = settings() if lasting else {}
+        self._wide = self._surroundings() if lasting else None
+
+    def _probes(self) -> Iterator[tuple[list[str], Callable[[], list[Any]], int]]:
+        reach = self.reach
+        pillow = [
+            Namespace(f"{name}.", values, False, set(filter(str.isupper, values)), True)
+            for name in _PILLOW
+            if (values := getattr(sys.modules.get(name), "__dict__", None))
+        ]
+        for space in (*reach.namespaces, *pillow):
+            names = [
+                n for n in space.names if not space.foreign or type(space.values[n]) in SCALARS
+            ]
+            later = reach.names - space.values.keys() if space.open and not space.foreign else set()
+            if names or later:
+                labels = [*(f"{space.label}{name}" for name in names), f"{space.label}*"]
+                yield labels, partial(_named, space.values, names, later), len(names) * _ITEM_BYTES
+        for label, record in reach.records:
+            yield [label], partial(gc.get_referents, record), 0
+        for label, value in reach.containers:
+            yield [label], partial(_items, value), len(value) * _ITEM_BYTES
+        if reach.environment:
+            yield ["os.environ"], lambda: [*chain(*os.environ.items())], 0
+        for label, value in reach.tables:
+            yield [label], partial(_digests_of, value), _cost_of(value)
+        for label, value in sorted(reach.bulk, key=lambda pair: getattr(pair[1], "nbytes", 0)):
+            if hasattr(value, "nbytes"):
+                if _is_private(value):
+                    yield [label], partial(_contents, value), value.nbytes
+                continue
+            self.items += len(value)
+            kinds = set(map(type, items := _items(value)))
+            if kinds == {tuple}:  # Such as the paths and classes of a folder of images.
+                kinds = set(map(type, chain.from_iterable(items)))
+            flat = all(kind in SCALARS or issubclass(kind, os.PathLike) for kind in kinds)
+            if flat and type(value) in (list, dict, tuple, set, frozenset):
+                yield [label], partial(_equals, value, copy.copy(value)), len(value) * _EQUAL_BYTES
+            else:
+                yield [label], partial(_pickled, value), len(value) * _PICKLED_BYTES
+            yield [label], partial(_length, value), 0
+
+    def _rest(self, began: float) -> None:
+        now = time.perf_counter()
+        self._due = now + _RESTS * (now - began)
+
+    def quick_change(self) -> str | None:
+        """Compare settings, and small arrays and containers."""
+        return next(filter(None, map(_Probe.change, self._quick)), None)
+
+    def slow_change(self, *, now: bool) -> str | None:
+        """Compare all else, if it is asked for ``now`` or has not been done for a while."""
+        if not self._slow or not (now or time.perf_counter() > self._due):
+            return None
+        began = time.perf_counter()
+        found = next(filter(None, map(_Probe.change, self._slow)), None)
+        self._rest(began)
+        return found
+
+    def drawn(self) -> bool:
+        """Whether one of the code's own generators has been drawn from."""
+        return list(map(state_of, self.reach.generators)) != self._drawn
+
+    def holds(self) -> bool:
+        """Whether workers that began with this snapshot may serve another loop."""
+        if self._wide is None or self.quick_change() or self.slow_change(now=True) or self.drawn():
+            return False
+        return self._wide == self._surroundings() and not other_setting(self.settings, settings())
+
+    def _surroundings(self) -> list[Any]:
+        """The environment, and the plain attributes that the code may read by computed names."""
+        spaces = [each.values for each in self.reach.namespaces if each.open and not each.foreign]
+        plain = [{k: v for k, v in list(each.items()) if type(v) in SCALARS} for each in spaces]
+        return [dict(os.environ), os.getcwd(), plain]
+
+
+def _named(values: Any, names: list[str], later: set[str]) -> list[Any]:
+    return [*map(values.get, names), values.keys().isdisjoint(later)]
+
+
+def _items(container: Any) -> list[Any]:
+    if isinstance(container, dict):
+        return [*dict.keys(container), *dict.values(container)]
+    return list.copy(container) if isinstance(container, list) else list(container)
+
+
+def _length(container: Any) -> list[Any]:
+    return [len(container)]
+
+
+def _equals(container: Any, before: Any) -> list[Any]:
+    """Unlike a walk over the items, this does not write to their pages, which forks share."""
+    with contextlib.suppress(ValueError, RuntimeError):  # An item has become an array.
+        return [container == before]
+    return [False]
+
+
+def _pickled(container: Any) -> list[Any]:
+    return [_digest(container)]
+
+
+def _digests_of(table: Any) -> list[Any]:
+    """A DataFrame's pickle depends on how pandas has grouped its columns, so they are taken apart."""
+    if hasattr(table, "iloc") and table.ndim == 2:
+        return [_digest(table.index), *(_digest((name, c.array)) for name, c in table.items())]
+    if hasattr(table, "iloc"):
+        return [_digest(table.index), _digest(table.array)]
+    # To pickle an image that is still in its file would decode it.
+    return [None if hasattr(table, "getbands") and getattr(table, "tile", None) else _digest(table)]
+
+
+def _cost_of(table: Any) -> int:
+    if hasattr(table, "getbands"):
+        return int(table.width * table.height * 4)
+    rows, *others = getattr(table, "shape", None) or [sys.getsizeof(table) // 8]
+    return int((rows * _EQUAL_BYTES + _PICKLED_BYTES) * math.prod(others))
+
+
+def _is_private(array: Any) -> bool:
+    """Whether an array lies in memory that can change here without changing in a worker."""
+    if not isinstance(array, np.ndarray):
+        return bool(array.is_cpu and not array.is_sparse and not array.is_shared())
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return bool(array.flags.writeable) and not isinstance(array.base, mmap.mmap | memoryview)
+
+
+def _contents(array: Any) -> list[Any]:
+    if not isinstance(array, np.ndarray):
+        try:
+            values = array.detach().numpy()
+        except (TypeError, RuntimeError):  # NumPy lacks its type.
+            return [array._version]
+        large = values.nbytes > _WHOLE_TENSOR_BYTES
+        return [array._version, digest_sample(values)] if large else _contents(values)
+    array = np.asarray(array)
+    if isinstance(array.base, np.ndarray) and array.base.nbytes < array.nbytes:  # A broadcast.
+        array = array.base
+    array = array.T if array.flags.f_contiguous else array
+    return [digest_bytes(array.tobytes() if array.dtype.hasobject else array)]
+
+
+def _digest(value: Any, *, alike: bool = False) -> str:
+    """A digest of a value's pickle. If ``alike``, equal values have the same in every process."""
+    total, buffers = xxhash.xxh3_64(), list[memoryview]()
+    sink: Any = SimpleNamespace(write=total.update)
+    pickler = pickle.Pickler(sink, 5) if alike else Pickler(sink, buffers, reopen_files=True)
+    pickler.fast = alike
+    try:
+        pickler.dump(sorted(map(repr, value)) if isinstance(value, set | frozenset) else value)
+    except Exception:
+        return f"a {type(value).__name__}"
+    for buffer in buffers:
+        total.update(buffer)
+    return f"a {type(value).__name__} with the digest {total.hexdigest()[:8]}"
+
+
+def settings(skip: Any = ()) -> Settings:
+    """The settings of each imported module that is not in ``skip``, as text.
+
+    They are all that a module of the user's holds, and a library's plain values that are named in
+    capitals or lie in a module for configuration.
+    """
+    found: Settings = {}
+    for name, module in list(sys.modules.items()):
+        if name in skip:
+            continue
+        values, package = dict(getattr(module, "__dict__", {})), name.partition(".")[0]
+        texts = found.setdefault(name, {})
+        if package in sys.stdlib_module_names or package in (
+            "packhorse",
+            "__main__",
+            "__mp_main__",
+        ):
+            continue
+        if is_users(name):
+            texts.update(_users_settings(values, name))
+        elif "._" not in f".{name}":
+            every = name.endswith(("config", "settings"))
+            for key, value in values.items():
+                if type(value) in SCALARS and key[:1] != "_" and (every or key.isupper()):
+                    texts[key] = repr(value)
+    with contextlib.suppress(KeyError, AttributeError):
+        torch, found["torch"]["get_default_dtype()"] = sys.modules["torch"], ""
+        found["torch"]["get_default_dtype()"] = str(torch.get_default_dtype())
+        found["torch"]["distributed.is_initialized()"] = str(torch.distributed.is_initialized())
+    return found
+
+
+def _users_settings(values: Any, module: str, within: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in list(values.items()):
+        if key.startswith(("__", "@", "_abc")) or isinstance(value, ModuleType):
+            continue
+        if type(value) is FunctionType:
+            yield within + key, f"the function {value.__module__}.{value.__qualname__}"
+        elif isinstance(value, type) and value.__module__ == module and not within:
+            yield from _users_settings(vars(value), module, f"{key}.")
+        else:
+            short = type(value) in SCALARS and sys.getsizeof(value) < 100
+            yield within + key, show(value) if short else _digest(value, alike=True)
+
+
+def other_setting(trainers: Settings, others: Settings) -> str | None:
+    """Describe the first setting that differs in a module that both have, if there is one."""
+    for module in trainers.keys() & others.keys():
+        ours, theirs = trainers[module], others[module]
+        for name in (
+            ours.keys() | theirs.keys() if is_users(module) else ours.keys() & theirs.keys()
+        ):
+            if (here := ours.get(name, "not set")) != (there := theirs.get(name, "not set")):
+                return f"{module}.{name} is {here} in this process and {there} in a new one"
+    return None

@@ -1,0 +1,152 @@
+"""The program of a worker process."""
+
+import contextlib
+import os
+import queue
+import shutil
+import sys
+import threading
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+from packhorse.errors import WorkerError
+from packhorse.messages import described
+from packhorse.sources.visit import Trace
+from packhorse.util.compare import same
+from packhorse.workers import shared_memory
+from packhorse.workers.channel import Channel, Kind, Message
+from packhorse.workers.job import OWN_STATE, Job, Unavailable
+from packhorse.workers.serialization import Parcel, wrap
+from packhorse.workers.snapshot import Settings, Snapshot, other_setting, settings
+
+_REPEATS = 2
+"""How many items are made twice, once the code is seen to change what it reads."""
+
+
+class Worker:
+    """Answers the trainer's messages, and checks that its results are those of an inline run."""
+
+    def __init__(self, channel: Channel, mark: Any, folder: str | None) -> None:
+        self.channel, self._mark, self._folder = channel, mark, folder
+        self.place = 0, 1
+        self._repeats = _REPEATS
+        self._settings: Settings = {}
+        """In a new interpreter, the trainer's settings, and the modules that are found to agree."""
+        self._compared: set[str] = set()
+
+    def begin(self, job: Job, snapshot: Snapshot, number: int, workers: int) -> None:
+        """Take up a job."""
+        self._job, self._snapshot = job, snapshot
+        job.begin(number, workers)
+
+    def serve(self, messages: Iterable[Message | None]) -> NoReturn:
+        """Answer each message, until the trainer has gone."""
+        folder, status = self._folder, 1
+        try:
+            for message in filter(None, messages):
+                self._mark[0] = -1
+                try:
+                    answer = (
+                        self._load(message) if message.kind == Kind.JOB else self._make(message)
+                    )
+                except BaseException as error:
+                    kind = Kind.BROKEN if isinstance(error, Unavailable) else Kind.FAILED
+                    answer = Message(kind, _wrap_error(error, folder))
+                for stream in (sys.stdout, sys.stderr):  # It may be killed at any time.
+                    with contextlib.suppress(Exception):
+                        stream.flush()
+                self.channel.send(answer)
+                if folder is None:
+                    answer.parcel.release()
+        except OSError:
+            status = 0
+            _tidy(folder)
+        finally:
+            os._exit(status)
+
+    def _load(self, message: Message) -> Message:
+        try:
+            job, self._settings = message.parcel.open(last=False)
+            self.begin(job, Snapshot(job if job.user_code else None), *self.place)
+        except Exception as error:
+            raise Unavailable(f"a process can't load it ({described(error)})") from error
+        self._compare_settings()
+        return Message(Kind.READY, wrap(None, self._folder))
+
+    def _make(self, message: Message) -> Message:
+        job, item = self._job, message.parcel.open(last=True)
+        try:
+            result = job(item, Trace(self._mark))
+        finally:
+            self._compare_settings()  # The code may have imported another module.
+        answer = Message(Kind.DONE, wrap(result, self._folder))
+        if self._repeats and job.user_code and job.repeatable and self._has_moved():
+            self._repeats -= 1
+            with contextlib.suppress(Exception):
+                if same(job.essence(result), job.essence(job(item, Trace(self._mark)))):
+                    return answer
+            answer.parcel.release()
+            raise Unavailable(OWN_STATE)
+        return answer
+
+    def _has_moved(self) -> bool:
+        """Whether the code may have changed something that it reads."""
+        snapshot = self._snapshot
+        return snapshot.reach.iterators or snapshot.drawn() or snapshot.quick_change() is not None
+
+    def _compare_settings(self) -> None:
+        if self._settings and len(sys.modules) != len(self._compared):
+            own = settings(skip=self._compared)
+            if (difference := other_setting(self._settings, own)) is not None:
+                raise Unavailable(difference)
+            self._compared.update(own)
+
+
+def main(setup: dict[str, Any]) -> NoReturn:
+    """Run a new interpreter as the worker that ``launch`` has described."""
+    try:
+        mark = shared_memory.attach(setup["mark"], 8, private=False).cast("q")
+    except FileNotFoundError:  # The trainer has ended its workers while this one was starting.
+        os._exit(1)
+    # The pipes are ours, and what the user's code prints goes to standard error.
+    channel = Channel(open(os.dup(0), "rb", 0), open(os.dup(1), "wb", 0))  # noqa: SIM115
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(channel, inbox, setup["folder"]), daemon=True).start()
+    worker = Worker(channel, mark, setup["folder"])
+    worker.place = setup["number"], setup["workers"]
+    worker.serve(iter(inbox.get, None))
+
+
+def _listen(channel: Channel, inbox: "queue.SimpleQueue[Message]", folder: str | None) -> None:
+    while (message := channel.receive()) is not None:
+        inbox.put(message)
+    _tidy(folder)
+    os._exit(0)
+
+
+def _tidy(folder: str | None) -> None:
+    if folder is not None:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _wrap_error(error: BaseException, folder: str | None) -> Parcel:
+    """An exception with its traceback; without its attributes if need be, or at worst as text."""
+    import traceback
+
+    from tblib import pickling_support
+
+    text = "".join(traceback.format_exception(error))
+    for _ in range(2):
+        with contextlib.suppress(Exception):
+            pickling_support.install(error)
+            parcel = wrap(error, folder)
+            if parcel.block is None:
+                parcel.open(last=True)
+            return parcel
+        with contextlib.suppress(Exception):
+            notes = getattr(error, "__notes__", [])
+            error.args, error.__cause__, error.__context__ = (str(error),), None, None
+            error.__dict__ = {"__notes__": notes}
+    return wrap(WorkerError(f"An exception in a worker can't be sent as it is:\n{text}"), folder)
