@@ -26,13 +26,11 @@ from packhorse.media.decoder import folders_of, path_in
 from packhorse.messages import count, listing
 from packhorse.sources.base import Source
 from packhorse.sources.columns import Columns, Loose, rows_of
+from packhorse.store import revisions
 from packhorse.store.metadata import About, Chat, Vocabulary
 from packhorse.text.resolve import model_of
 from packhorse.util.arrays import IGNORE, TOKENS, Ints, Ragged, id_type, offsets_of, runs
 from packhorse.util.hashing import digest, stronger
-
-_RULES = 2
-"""Raised when the same records and model come to give other rows, so that the cache is rebuilt."""
 
 _AT_ONCE = 128
 """How many records are held as messages. Many more would set off collections of the whole heap."""
@@ -134,9 +132,9 @@ class Encoder:
         }
         self.name = f"chat({digest(arguments)[:12]})"
         """What a stream's state knows it by. It outlasts changes of the rules, as most rows do."""
-        self.identity = arguments | {"options": digest(_RULES, arguments["options"])}
+        self.identity = arguments | {"options": digest(revisions.CHATS, arguments["options"])}
         if options.skip:  # Rows that were once left out are now read.
-            self.identity["options"] = stronger(self.identity["options"], "converted")
+            self.identity["options"] = stronger(self.identity["options"], revisions.CONVERTED)
 
     def root_of(self, source: Source) -> str:
         """The folder that stored paths begin at: that of the first file."""
@@ -213,9 +211,11 @@ class Encoder:
         gone = consumed(fields) | made.keys()
         others = {name: column for name, column in columns.items() if name not in gone}
         since = Counter(
-            revised=int(revised or bool(relabelled & empty)),
-            relabelled=len(relabelled),
-            converted=int(converted.get() and self._options.skip),
+            {
+                revisions.REVISED: int(revised or bool(relabelled & empty)),
+                revisions.RELABELLED: len(relabelled),
+                revisions.CONVERTED: int(converted.get() and self._options.skip),
+            }
         )
         return Encoded(made | others, kept, +counts, list(failed.values()), +since)
 

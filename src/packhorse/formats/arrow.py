@@ -18,6 +18,7 @@ from packhorse.formats.base import Block, Format, Parsed
 from packhorse.formats.partitions import with_partition
 from packhorse.io.file import File, reading, seekable, streamed
 from packhorse.messages import listing, printable, show
+from packhorse.store import revisions
 from packhorse.util import checks
 
 BATCH_BYTES = 4 << 20
@@ -40,7 +41,7 @@ class Typed(Format):
 
     @property
     def revision(self) -> object:
-        return 2
+        return revisions.ARROW
 
     @abstractmethod
     def schema_of(self, file: File) -> pa.Schema:
@@ -68,6 +69,10 @@ class Typed(Format):
 @dataclass(frozen=True)
 class Arrow(Typed):
     """The file format of Arrow, or its stream format."""
+
+    @property
+    def key(self) -> str:
+        return "Arrow()"
 
     def schema_of(self, file: File) -> pa.Schema:
         with streamed(file) as (stream, _):  # A file is a stream after its first eight bytes.
@@ -175,7 +180,8 @@ def _parse(file: File, table: pa.Table, start: int) -> Parsed:
             )
     with reading(file.name):
         table = with_shapes(table)
-    counts = +Counter(relabelled=sum(isinstance(kind, _REREAD) for kind in table.schema.types))
+    reread = sum(isinstance(kind, _REREAD) for kind in table.schema.types)
+    counts = +Counter({revisions.RELABELLED: reread})
     return Parsed(table, np.arange(start + 1, start + 1 + len(table)), counts)
 
 

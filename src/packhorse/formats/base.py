@@ -75,12 +75,29 @@ class Filling:
 
 
 class Format(ABC):
-    """A file format with its options: a dataclass, whose ``repr`` is part of the cache key."""
+    """A file format with its options, as a frozen dataclass: the reader of files from start to end."""
 
     parallel: ClassVar[bool] = False
     """Whether threads parse blocks faster."""
     classes: Mapping[str, list[Any]] = MappingProxyType({})
     """For each column that the files declare to hold class ids, the names."""
+
+    @property
+    @abstractmethod
+    def key(self) -> str:
+        """The format and each option that changes its rows, as text for the cache key.
+
+        Users' stores are recognised by this text. Write it out, and keep it as it is when a class or
+        a field is renamed.
+        """
+
+    @property
+    def revision(self) -> object:
+        """What has joined the cache key since the first release, whose stores know only ``key``.
+
+        That is a number of ``store.revisions``, and the options that were added.
+        """
+        return None
 
     @property
     @abstractmethod
@@ -90,11 +107,6 @@ class Format(ABC):
     @abstractmethod
     def blocks(self, file: File, columns: tuple[str, ...] | None) -> Iterator[Block]:
         """The blocks of a file, at least one, with those of the given columns that it has."""
-
-    @property
-    def revision(self) -> object:
-        """What the cache key has beside the ``repr``, which stays as stored states know it."""
-        return None
 
     def names_in(self, file: File) -> list[str]:
         """The columns that a file begins with."""

@@ -24,7 +24,7 @@ from packhorse.messages import printable
 from packhorse.sources.base import Call, Index, Operator, Source
 from packhorse.sources.stored import Stored, copy_of, noted
 from packhorse.store import manifest as mf
-from packhorse.store import parts
+from packhorse.store import parts, revisions
 from packhorse.store.cache import cached, remembered
 from packhorse.store.metadata import About, Vocabulary
 from packhorse.store.parts import Part, Position, StartOver
@@ -33,9 +33,6 @@ from packhorse.util import checks
 from packhorse.util.arrays import TOKENS, Ints, Ragged, offsets_of
 from packhorse.util.background import Ahead
 from packhorse.util.hashing import digest, stronger
-
-_READERS = 2
-"""Raised when a reader's results change, so that what the old one cached is not used."""
 
 _SMALL_BYTES = 32 << 20
 _SMALL_FILES = 2000
@@ -78,10 +75,10 @@ class Files(Operator):
         found = [(file.real, file.size, file.modified) for file in self.files]
         # A quick edit, or a tool that sets times, can leave both size and time as they were.
         contents = list(map(digest_file, self.files)) if self.small and not self._far else None
-        key = digest(_READERS, found, contents, repr(self.format), self.columns)
+        key = digest(revisions.FILES, found, contents, self.format.key, self.columns)
         key = stronger(key, self.format.revision)
         # A COCO file must be refused, and not be served as the one row that was cached for it.
-        key = stronger(key, 1 if JSON_NAME.search(self.files[0].name) else None)
+        key = stronger(key, revisions.JSON if JSON_NAME.search(self.files[0].name) else None)
         key = stronger(key, partitions_of(self.files) or None)
         return key if contents else stronger(key, contents_of(self.files))
 

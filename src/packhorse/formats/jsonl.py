@@ -44,6 +44,10 @@ class JsonLines(Format):
     parallel = True
 
     @property
+    def key(self) -> str:
+        return f"JsonLines(decoding={self.decoding.key})"
+
+    @property
     def unit(self) -> Literal["line"]:
         return "line"
 

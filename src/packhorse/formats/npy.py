@@ -17,6 +17,7 @@ from packhorse.formats.arrow import BATCH_BYTES, blocks_of, chosen
 from packhorse.formats.base import Block, Format
 from packhorse.io.file import File, seekable, unreadable
 from packhorse.messages import count, printable, show
+from packhorse.store import revisions
 from packhorse.store.values import from_numpy
 from packhorse.util.arrays import Array
 
@@ -34,8 +35,12 @@ class NumPy(Format):
         return "row"
 
     @property
+    def key(self) -> str:
+        return "NumPy()"
+
+    @property
     def revision(self) -> object:
-        return 2
+        return revisions.NUMPY
 
     def blocks(self, file: File, columns: tuple[str, ...] | None) -> Iterator[Block]:
         with seekable(file, ahead=True) as source, contextlib.ExitStack() as stack:

@@ -29,6 +29,10 @@ _REPEATING = {"PLAIN_DICTIONARY", "RLE_DICTIONARY", "DELTA_BYTE_ARRAY"}
 class Parquet(Typed):
     """Rows are counted from 1 in each file. A span is a row group, and the rows before it."""
 
+    @property
+    def key(self) -> str:
+        return "Parquet()"
+
     def schema_of(self, file: File) -> pa.Schema:
         return schema_in(footer_of(file) if _is_kept(file) else _footer.__wrapped__(file))
 

@@ -17,6 +17,7 @@ from packhorse.formats.base import Block, Format, Parsed
 from packhorse.io.file import File
 from packhorse.io.remote.client import is_url
 from packhorse.messages import printable
+from packhorse.store import revisions
 
 FORMATS = ("parquet", "arrow", "jsonl", "csv")
 _NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -128,7 +129,7 @@ def _widened(file: File, columns: tuple[str, ...] | None, block: Block) -> Block
         for name, value in file.partition:
             arrays.setdefault(name, pa.repeat(value, len(parsed.lines)))
         table = pa.table({name: arrays[name] for name in columns or arrays if name in arrays})
-        added = Counter(relabelled=int(table.num_columns > parsed.table.num_columns))
+        added = Counter({revisions.RELABELLED: int(table.num_columns > parsed.table.num_columns)})
         return replace(parsed, table=table, counts=parsed.counts + added)
 
     def apart() -> Iterator[Block]:

@@ -20,6 +20,7 @@ from packhorse.formats.tar_archive import Archive, Forward
 from packhorse.io import decoding
 from packhorse.io.file import File, streamed, unreadable
 from packhorse.messages import byte_size, described, listing, printable, show
+from packhorse.store import revisions
 from packhorse.store.values import to_arrow
 
 KEY = "__key__"
@@ -42,8 +43,12 @@ class Tar(Format):
         return "row"
 
     @property
+    def key(self) -> str:
+        return f"Tar(max_row_bytes={self.max_row_bytes!r})"
+
+    @property
     def revision(self) -> object:
-        return 2
+        return revisions.TAR
 
     def blocks(self, file: File, columns: tuple[str, ...] | None) -> Iterator[Block]:
         rows: list[dict[str, Any]] = []

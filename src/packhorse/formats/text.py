@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ from packhorse.formats.base import Block, Format, Parsed
 from packhorse.formats.parallel_text import check_aligned
 from packhorse.io.decoding import Decoding, Records, chunks_of, decoded, encoding_of, read_records
 from packhorse.io.file import File
+from packhorse.store import revisions
 from packhorse.util import checks
 from packhorse.util.arrays import Ints, offsets_of
 
@@ -29,12 +30,19 @@ class Text(Format):
     decoding: Decoding
     separator: bytes | None
     paragraphs: bool = False
-    blank: Literal["drop", "keep"] | None = field(default=None, repr=False)
+    blank: Literal["drop", "keep"] | None = None
     """What is done with blank lines. None drops them, unless that shifts a parallel text."""
 
     @property
+    def key(self) -> str:
+        return (
+            f"Text(decoding={self.decoding.key}, separator={self.separator!r}, "
+            f"paragraphs={self.paragraphs!r})"
+        )
+
+    @property
     def revision(self) -> object:
-        return (1, self.blank) if self.separator == b"\n" else None
+        return (revisions.TEXT_LINES, self.blank) if self.separator == b"\n" else None
 
     @property
     def unit(self) -> Literal["file", "line"]:

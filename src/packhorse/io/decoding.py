@@ -29,6 +29,14 @@ class Decoding:
     keep_line_ends: bool
     max_row_bytes: int
 
+    @property
+    def key(self) -> str:
+        """The options as text for cache keys. It is stored, and does not follow a rename."""
+        return (
+            f"Decoding(encoding={self.encoding!r}, keep_line_ends={self.keep_line_ends!r}, "
+            f"max_row_bytes={self.max_row_bytes!r})"
+        )
+
 
 @dataclass(frozen=True)
 class Records:

@@ -93,6 +93,14 @@ class File:
     """Whether it is part of a stream, whose first bytes are read more than once."""
 
     @property
+    def key(self) -> str:
+        """Its place and version as text for cache keys. It is stored, and does not follow a rename."""
+        return (
+            f"File(name={self.name!r}, size={self.size!r}, modified={self.modified!r}, "
+            f"real={self.real!r}, span={self.span!r}, member={self.member!r})"
+        )
+
+    @property
     def compression(self) -> str | None:
         """The compression that the name's ending stands for, or else that the server states."""
         ending = os.path.splitext(self.name)[1].lower()

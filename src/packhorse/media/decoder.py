@@ -19,6 +19,7 @@ from packhorse.sources.base import Source
 from packhorse.sources.columns import Column, Columns, values_of
 from packhorse.sources.steps import Place, Step
 from packhorse.sources.visit import Visit
+from packhorse.store import revisions
 from packhorse.util.arrays import Ints
 from packhorse.util.hashing import digest, stronger
 
@@ -26,8 +27,6 @@ if TYPE_CHECKING:
     from packhorse.io.remote.client import Remote
 
 _ROWS = 4096
-_DECODERS = 1
-"""Raised when a decoder's results change, so that what the old one cached is not used."""
 
 Item = tuple[Any, dict[str, Any]]
 
@@ -120,7 +119,9 @@ class Decoder(Step):
         if source.user_code:  # The files can't be known without running it.
             return None
         runs = ([item for item, _ in run] for run in self.items(source, np.arange(len(source))))
-        keys = [stronger(key_of_files(run, len(run) / len(source)), _DECODERS) for run in runs]
+        keys = [
+            stronger(key_of_files(run, len(run) / len(source)), revisions.MEDIA) for run in runs
+        ]
         own = {each.name: getattr(self, each.name) for each in fields(self) if not each.kw_only}
         return self.noun, repr(own | self.chosen()), keys
 
@@ -177,7 +178,7 @@ def path_in(folder: str, name: str) -> str:
 def key_of_files(items: list[Any], share: float) -> str:
     """A key for the files among some items, which are that ``share`` of all."""
     found = list(map(_file_of, items))
-    key = digest([repr(each) if isinstance(each, File) else each for each in found])
+    key = digest([each.key if isinstance(each, File) else each for each in found])
     files = [each for each in found if isinstance(each, File)]
     return stronger(key, contents_of(files, share))
 

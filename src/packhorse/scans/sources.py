@@ -23,6 +23,7 @@ from packhorse.sources.base import Source
 from packhorse.sources.columns import Columns, labels_in, take_rows
 from packhorse.sources.visit import Visit
 from packhorse.sources.watch import MOST_PATHS, Watch
+from packhorse.store import revisions
 from packhorse.util import checks
 from packhorse.util.arrays import Array, Ints
 from packhorse.util.hashing import digest, digest_bytes, stronger
@@ -31,8 +32,6 @@ from packhorse.util.progress import Progress
 ID = "volume"
 GEOMETRY = ("shape", "spacing", "affine")
 _SAMPLE = 4096
-_READERS = 1
-"""Raised when a reader's results change, so that what the old one cached is not used."""
 
 
 class Scans(Source):
@@ -228,7 +227,7 @@ class ScanFiles(Scans):
             [digest([(f.path, f.size, f.modified) for f in each]) for each in files]
         )
         contents = key and contents_of([find(f.path) for each in files for f in each])
-        return key and stronger(key, [contents, _READERS])
+        return key and stronger(key, [contents, revisions.SCANS])
 
 
 def _sample(file: Stamp) -> str:

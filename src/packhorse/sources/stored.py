@@ -21,6 +21,7 @@ from packhorse.sources.column_data import ArrowColumn, Held
 from packhorse.sources.table import Table
 from packhorse.sources.watch import Watch
 from packhorse.store import manifest as mf
+from packhorse.store import revisions
 from packhorse.store.build import Build, build_at
 from packhorse.store.cache import cached
 from packhorse.store.files import sync
@@ -44,12 +45,17 @@ class Manifested(Source):
 
     @property
     def fingerprint(self) -> str:
-        return stronger(self.manifest.fingerprint, "relabelled" if self.relabelled else None)
+        return stronger(
+            self.manifest.fingerprint, revisions.RELABELLED if self.relabelled else None
+        )
 
     @property
     def relabelled(self) -> bool:
         """Whether the first release made the same rows with other values, such as a chat's labels."""
-        return "relabelled" in self.manifest.counts and "revised" not in self.manifest.counts
+        return (
+            revisions.RELABELLED in self.manifest.counts
+            and revisions.REVISED not in self.manifest.counts
+        )
 
     @property
     def identity(self) -> str:
@@ -73,9 +79,7 @@ class Manifested(Source):
     @property
     def counts(self) -> Counter[str]:
         counts = self.manifest.counts.items()
-        return Counter(
-            {name: n for name, n in counts if name not in ("relabelled", "revised", "converted")}
-        )
+        return Counter({name: n for name, n in counts if name not in revisions.MARKS})
 
 
 class Stored(Manifested, Table):

@@ -20,6 +20,7 @@ from packhorse.sources.columns import Loose, count_of, labels_in
 from packhorse.sources.mapped import Mapped, kept_rows
 from packhorse.sources.randomness import drawing, seeded
 from packhorse.sources.visit import Trace, Visit
+from packhorse.store import revisions
 from packhorse.store.manifest import Count
 from packhorse.store.metadata import About
 from packhorse.streams.base import Context, Flow, Over, Piece, Pieces, Position, unpack
@@ -245,12 +246,12 @@ class Staged(Over):
                 piece = waiting.pop(0)
                 left_out = piece.left_out + Counter(skipped_rows=len(skipped))
                 left_out, rows.lost = left_out + (rows.lost or Counter()), None
-                relabelled = left_out.pop("relabelled", 0) and context.by_labels
-                if left_out.pop("revised", 0) or relabelled:
+                relabelled = left_out.pop(revisions.RELABELLED, 0) and context.by_labels
+                if left_out.pop(revisions.REVISED, 0) or relabelled:
                     # An earlier release made other rows of these, so its state has no place in them.
-                    piece = replace(piece, check=digest(piece.check, "revised")[:8])
-                if left_out.pop("converted", 0):
-                    piece = replace(piece, check=digest(piece.check, "converted")[:8])
+                    piece = replace(piece, check=digest(piece.check, revisions.REVISED)[:8])
+                if left_out.pop(revisions.CONVERTED, 0):
+                    piece = replace(piece, check=digest(piece.check, revisions.CONVERTED)[:8])
                 barren = barren and not len(rows)
                 if barren and piece.last and left_out["empty_rows"] and context.lanes == 1:
                     raise DataError(

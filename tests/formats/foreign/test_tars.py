@@ -8,7 +8,8 @@ from formats.foreign.writers import tar
 from helpers import ROOT, loader, real, same_batches
 
 import packhorse as ph
-from packhorse.formats.foreign import indexes, tars
+from packhorse.formats.foreign import tars
+from packhorse.store import revisions
 from packhorse.store.parts import Parts
 
 
@@ -78,7 +79,7 @@ def test_the_cache_has_an_index_and_no_member(tmp_path, cache, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(tarfile, "open", None)
         assert len(ph.read(tmp_path, columns="bin")) == 9
-    monkeypatch.setattr(indexes, "VERSION", indexes.VERSION + 1)
+    monkeypatch.setattr(revisions, "INDEXES", revisions.INDEXES + 1)
     ph.read(tmp_path)
     assert len(list(cache.glob("store-*"))) == 2
 

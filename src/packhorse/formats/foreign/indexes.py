@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import pyarrow as pa
 
+from packhorse.store import revisions
 from packhorse.store.build import Build
 from packhorse.store.cache import cached
 from packhorse.store.manifest import damaged
@@ -13,9 +14,6 @@ from packhorse.store.parts import Part, Position
 from packhorse.store.read import Store
 from packhorse.util.arrays import Ints, read_only
 from packhorse.util.hashing import digest
-
-VERSION = 1
-"""Raised when an index gets other columns or another meaning, so that no older one is used."""
 
 KEPT_FROM = 1 << 21
 """Offsets that a file lists itself are worth keeping from so many on."""
@@ -28,7 +26,7 @@ def index_of(
     label: str, key: object, parts: Callable[[Position], Iterator[Part]], via: str = ""
 ) -> Store:
     """An index, built unless the cache has it. ``key`` is all that decides its contents."""
-    recipe = {"files": digest(key), "index version": str(VERSION)}
+    recipe = {"files": digest(key), "index version": str(revisions.INDEXES)}
     return cached(Build("Making", recipe, parts, About(f"the index of {label}"), (), via=via))
 
 

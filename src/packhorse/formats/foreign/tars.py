@@ -27,6 +27,7 @@ from packhorse.sources.columns import Column, Wordy
 from packhorse.sources.stored import Stored
 from packhorse.sources.visit import Visit
 from packhorse.store import manifest as mf
+from packhorse.store import revisions
 from packhorse.store.layout import single
 from packhorse.store.parts import Part, Position
 from packhorse.store.read import Store
@@ -36,8 +37,6 @@ from packhorse.util.arrays import Ints
 
 _START, _SIZE, _FACTS = "start of ", "size of ", "facts of "
 _ROWS_A_PART = 1 << 13
-_RULES = 2
-"""Raised when some tars come to give other rows or none, so that their old index is not used."""
 _read_facts = msgspec.json.Decoder(list[tuple[str, int]]).decode
 
 
@@ -52,7 +51,7 @@ class Tars(Foreign):
         self.arguments = label, files, wanted, limit
         self.files, self._maps = files, Maps(files)
         parts = partial(index_parts, label, files, limit)
-        self._use(label, index_of(label, (self.key, limit, _RULES), parts), wanted)
+        self._use(label, index_of(label, (self.key, limit, revisions.TAR_INDEX), parts), wanted)
 
     def _use(self, label: str, index: Store, wanted: Sequence[str] | None) -> None:
         self._index, self._keys = index, Stored(index).held("key")

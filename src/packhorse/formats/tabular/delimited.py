@@ -6,7 +6,7 @@ stray quote, and it gives no line numbers, so any other block goes to the strict
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -40,10 +40,17 @@ class Delimited(Grid):
     delimiter: str | None
     quote: str | None
     header: Header
-    extra: Extra = field(repr=False)
-    markers: frozenset[str] = field(repr=False)
+    extra: Extra
+    markers: frozenset[str]
 
     unit = "line"
+
+    @property
+    def key(self) -> str:
+        return (
+            f"Delimited(decoding={self.decoding.key}, delimiter={self.delimiter!r}, "
+            f"quote={self.quote!r}, header={self.header!r})"
+        )
 
     def open(
         self, file: File, hints: Mapping[str, Hints]

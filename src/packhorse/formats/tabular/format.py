@@ -23,6 +23,7 @@ from packhorse.formats.tabular.grid import Grid, Hints
 from packhorse.formats.tabular.survey import Options, Survey, Types
 from packhorse.io.file import File
 from packhorse.messages import printable, show
+from packhorse.store import revisions
 from packhorse.store.layout import single
 from packhorse.util import checks
 
@@ -37,8 +38,8 @@ class Tabular(Format):
     grid: Grid
     options: Options
     types: Types | None = field(default=None, repr=False)
-    guessed: bool = field(default=False, repr=False)
-    streamed: bool = field(default=False, repr=False)
+    guessed: bool = False
+    streamed: bool = False
     """Whether a new column, or a fraction among whole numbers, is left for the stream to judge."""
 
     parallel = True
@@ -48,8 +49,12 @@ class Tabular(Format):
         return self.grid.unit
 
     @property
+    def key(self) -> str:
+        return f"Tabular(grid={self.grid.key}, options={self.options.key})"
+
+    @property
     def revision(self) -> object:
-        return 2, self.grid.extra
+        return revisions.TABLES, self.grid.extra
 
     @property
     def respelled(self) -> Mapping[str, tuple[str, bool]] | None:

@@ -33,10 +33,15 @@ class Hints:
 
 
 class Grid(ABC):
-    """A way to cut files into cells: a dataclass, whose ``repr`` is part of the cache key."""
+    """A way to cut files into cells, with its options, as a frozen dataclass."""
 
     unit: ClassVar[Literal["line", "row"]]
     extra: Extra
+
+    @property
+    @abstractmethod
+    def key(self) -> str:
+        """The grid and its options as they are written in ``Format.key``."""
 
     @abstractmethod
     def open(

@@ -5,7 +5,7 @@ import io
 import re
 import zipfile
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import IO, Any, TypeAlias
@@ -17,6 +17,7 @@ from packhorse.formats.tabular.grid import Grid, Hints, columns_of, tidied
 from packhorse.formats.tabular.header import Extra, Header, Layout, Record, extent, find_layout
 from packhorse.io.file import File, streamed, unreadable
 from packhorse.messages import listing, printable, show
+from packhorse.store import revisions
 
 Merge: TypeAlias = tuple[tuple[int, int], tuple[int, int]]
 """The row and the column, from 0, of the first and of the last cell."""
@@ -32,10 +33,14 @@ class Sheets(Grid):
 
     sheet: str | int | None
     header: Header
-    extra: Extra = field(repr=False)
-    markers: frozenset[str] = field(repr=False)
+    extra: Extra
+    markers: frozenset[str]
 
     unit = "row"
+
+    @property
+    def key(self) -> str:
+        return f"Sheets(sheet={self.sheet!r}, header={self.header!r})"
 
     def open(
         self, file: File, hints: Mapping[str, Hints]
@@ -177,7 +182,7 @@ def _records(sheet: Any, merges: list[Merge]) -> Iterator[Record]:
 def _blocks(file: File, sheet: Any, merges: list[Merge], layout: Layout) -> Iterator[Block]:
     def parse(records: list[Record]) -> Parsed:
         parsed = tidied(file, "row", *columns_of(file, "row", records, layout), layout)
-        parsed.counts.update(["relabelled"] * bool(merges))
+        parsed.counts.update([revisions.RELABELLED] * bool(merges))
         return parsed
 
     rows = (each for each in _records(sheet, merges) if each[0] >= layout.first and extent(each[1]))

@@ -34,6 +34,11 @@ class Options:
     missing: Mapping[str | None, tuple[str, ...]]
     decimal: Literal[".", ","] | None
 
+    @property
+    def key(self) -> str:
+        """The options as they are written in ``Format.key``."""
+        return f"Options(types={self.types!r}, missing={self.missing!r}, decimal={self.decimal!r})"
+
     def declared(self, name: str) -> str | None:
         """A column's type, if it was given."""
         return self.types.get(name, self.types.get(None))
