@@ -153,12 +153,10 @@ class Pipeline:
     @cached_property
     def description(self) -> dict[str, Any]:
         """All that decides which unit stands where, by the name that an error would give it."""
-        shape = self.windows
-        windows = {} if shape is None else {f"window {k}": v for k, v in vars(shape).items()}
         return {
             "data": self.source.fingerprint,
             "rows": len(self.source),
-            **windows,
+            **({} if self.windows is None else self.windows.describe()),
             **self.ordering.describe(),
             **self.batcher.describe(),
             **({} if self.limits is None else self.limits.describe()),

@@ -135,6 +135,48 @@ def test_every_entry_of_a_large_table_counts(kind):
     assert key(50_001) == key(50_001) != key(50_002)
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: ph.Vocab(["a", str(n)]),
+        lambda n: ph.Vocab(["a"], lower=n == 1),
+        lambda n: ph.Vocab(["a", str(n)]).encode,
+        lambda n: ph.Classes(["a", n]),
+        lambda n: ph.Classes(["a"], column=str(n)),
+        lambda n: ph.Standardizer({"x": n}, {"x": 1}),
+        lambda n: ph.from_dict({"x": [0, n]}),
+        lambda n: ph.from_dict({"x": [0, n]}).map(dict),
+        lambda n: numbers(9).shuffle(seed=n),
+        lambda n: numbers(9).batch(n),
+        lambda n: numbers(9).map(lambda row: {"y": n}),
+        lambda n: numbers(9).apply(ph.Standardizer({"x": n}, {"x": 1})),
+        lambda n: ph.from_generator(lambda: [{"x": n}]),
+    ],
+)
+def test_the_contents_of_an_object_of_packhorse_count(make):
+    def key(n):
+        made = make(n)
+        return settings_of(lambda row: (row, made))
+
+    assert key(1) == key(1) != key(2)
+
+
+@pytest.mark.parametrize("made", [ph.Vocab(["a"]), ph.Classes(["a"]), numbers(3)], ids=repr)
+def test_the_internals_of_an_object_of_packhorse_do_not_count(made):
+    before = settings_of(lambda row: made[row])
+    made._new_in_a_later_release = 1
+    made.__class__ = type("Renamed", (type(made),), {"__module__": type(made).__module__})
+    assert settings_of(lambda row: made[row]) == before
+
+
+def test_a_function_may_refer_to_the_dataset_that_it_maps():
+    def key(n):
+        data = numbers(3).map(lambda row: {"y": n * len(data)}, version=1)
+        return data._pipeline.source.identity
+
+    assert key(1) == key(1) != key(2)
+
+
 def test_an_object_that_can_not_be_looked_into_hides_no_other_setting():
     class Closed:
         __slots__ = ()

@@ -42,6 +42,13 @@ class Chain(Described):
         stage = self._stage(function)
         return Call(function, stage, bool(batched), bool(random), tuple(removed), key)
 
+    def _contents(self) -> object:
+        """What stands for the data in the cache key of a user's function that refers to it."""
+        pipeline = self._pipeline
+        maps = [(c.function, c.batched, c.random, c.removed) for c in pipeline.source.calls]
+        ids = self.vocab_size, self.eos_id, self.pad_id
+        return maps, ids, pipeline.batcher.describe(), pipeline.size, pipeline.drop_last
+
     def _stages_said(self) -> list[str]:
         """The maps, the order, the shape and the batches, for a ``repr``."""
         pipeline = self._pipeline

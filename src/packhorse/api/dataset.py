@@ -284,6 +284,12 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
             ),
         )
 
+    def _contents(self) -> object:
+        source = self._pipeline.source
+        # A map without a version has no identity. Its function is among the other contents.
+        rows = source.identity or source.root.identity
+        return rows, self._pipeline.description, super()._contents()
+
     def _unread(self) -> str | None:
         """The files, if they are large and are still to be converted."""
         root = self._pipeline.source.root

@@ -72,6 +72,10 @@ class Stream(ColumnOperators, BatchOperators):
         assert flow is not None
         return flow
 
+    def _contents(self) -> object:
+        flow = build.ordered(self._pipeline)
+        return flow.describe(), flow.code, super()._contents()
+
     @property
     def num_shards(self) -> int:
         """How many parts can be read apart. For a mixture, the most that a source has."""

@@ -38,7 +38,6 @@ _AT_ONCE = 128
 _JSON = re.compile(r"\.(nd)?jsonl?\b", re.IGNORECASE)
 _TABLES = ("csv", "xlsx", "text")
 _TEXTS = ("prompt", "input", "completion", "chosen", "rejected", "system")
-_READING = ("fields", "roles", "system", "image_tag", "last_only", "parse_arguments")
 _SKIP = ' To leave such rows out, pass on_error="skip" to .chat().'
 
 
@@ -55,6 +54,21 @@ class Options:
     image_size: tuple[int, int]
     root: str | None
     skip: bool
+
+    @property
+    def key(self) -> dict[str, Any]:
+        """The options under the names that cache keys and loader states store."""
+        return {
+            "everything": self.everything,
+            "template": self.template,
+            "template_options": self.template_options,
+            "special_tokens": self.special_tokens,
+            "image_tokens": self.image_tokens,
+            "image_token": self.image_token,
+            "image_size": self.image_size,
+            "root": None,  # A state must still fit when the images have been moved.
+            "skip": self.skip,
+        }
 
 
 @dataclass(slots=True)
@@ -121,10 +135,8 @@ class Encoder:
             self._tokens.splitting,
             model=model_of(tokenizer),
         )
-        vision = pictures and repr(pictures.vision)
-        reading = {name: getattr(reader, name) for name in _READING}
-        reading |= {n: value for n in ("drop_weights", "nulls") if (value := getattr(reader, n))}
-        given = reading, {**vars(options), "root": None}, tokenizer.special_tokens_map
+        vision = None if pictures is None else pictures.vision.key
+        given = reader.key, options.key, tokenizer.special_tokens_map
         arguments = {
             "tokenizer": digest(self._tokens.identity, self._begin, eos, pad, vision),
             "template": digest(template.source),

@@ -84,6 +84,20 @@ class Reader:
         if unknown := [role for role in self.roles.values() if not isinstance(role, str)]:
             raise PipelineError(f"roles must map names to names, found {listing(unknown)}.")
 
+    @property
+    def key(self) -> dict[str, Any]:
+        """The options under the names that cache keys and loader states store."""
+        only_if_set = {"drop_weights": self.drop_weights, "nulls": self.nulls}
+        return {
+            "fields": self.fields,
+            "roles": self.roles,
+            "system": self.system,
+            "image_tag": self.image_tag,
+            "last_only": self.last_only,
+            "parse_arguments": self.parse_arguments,
+            **{name: value for name, value in only_if_set.items() if value},
+        }
+
     @cached_property
     def _flags(self) -> flags.Flags:
         named = self.fields.get("weight")

@@ -81,6 +81,10 @@ class Fitted(ABC):
             return cls.format.encode() in file.read(100)
         return False
 
+    def _contents(self) -> object:
+        """What stands for it in the cache key of a user's function that refers to it."""
+        return self.format, json.dumps(self._fields())
+
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and other._fields() == self._fields()
 

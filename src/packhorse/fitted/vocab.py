@@ -127,7 +127,7 @@ class Vocab(Fitted):
         return Words(self._tokens, self._normalizer)
 
     def _fields(self) -> dict[str, Any]:
-        return {"rules": RULES, "normalize": vars(self._normalizer), "tokens": self._tokens}
+        return {"rules": RULES, "normalize": self._normalizer.options, "tokens": self._tokens}
 
     @classmethod
     def _from_fields(cls, fields: _Saved) -> Self:
@@ -135,7 +135,7 @@ class Vocab(Fitted):
             raise ValueError(f"it cuts words by rules {fields.rules}. Upgrade Packhorse")
         if fields.tokens[:2] != [PAD, UNKNOWN]:
             raise ValueError(f"its tokens must begin with {PAD} and {UNKNOWN}")
-        return cls(fields.tokens[2:], **vars(fields.normalize))
+        return cls(fields.tokens[2:], **fields.normalize.options)
 
 
 def _is_text(value: object) -> bool:
@@ -145,7 +145,7 @@ def _is_text(value: object) -> bool:
 
 def _normalizer(options: dict[str, Any]) -> Normalizer:
     for name in options:
-        checks.one_of("An option for normalizing", name, vars(Normalizer()))
+        checks.one_of("An option for normalizing", name, Normalizer().options)
     return Normalizer(**options)
 
 

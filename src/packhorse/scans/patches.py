@@ -25,6 +25,16 @@ class Draws:
     labels: tuple[str, ...]
     seed: int
 
+    @property
+    def key(self) -> dict[str, Any]:
+        """The settings under the names that fingerprints and cache keys store."""
+        return {
+            "count": self.count,
+            "foreground": self.foreground,
+            "labels": self.labels,
+            "seed": self.seed,
+        }
+
 
 class Patches(Pieces):
     """The last patch along an axis of a grid is moved back to end with the scan."""
@@ -60,7 +70,7 @@ class Patches(Pieces):
         """Patches have one."""
 
     def _options(self) -> list[Any]:
-        return [self.size, vars(self._how) if isinstance(self._how, Draws) else self._how]
+        return [self.size, self._how.key if isinstance(self._how, Draws) else self._how]
 
     def name_of(self, number: int) -> str:
         blocks, pieces, _ = self.locate_rows(np.array([number]))

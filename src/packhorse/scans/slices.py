@@ -89,7 +89,8 @@ class Slices(Pieces):
 
     def _options(self) -> list[Any]:
         chosen = None if self._chosen is None else digest_bytes(self._chosen.values)
-        return [digest_bytes(self.axes), chosen, self._context, self.fit and vars(self.fit)]
+        fit = None if self.fit is None else {"how": self.fit.how, "size": self.fit.size}
+        return [digest_bytes(self.axes), chosen, self._context, fit]
 
     def name_of(self, number: int) -> str:
         blocks, pieces, _ = self.locate_rows(np.array([number]))

@@ -2,6 +2,9 @@
 
 Of an object it takes only the attributes that the code names. So ``args.n`` counts, and the
 ``args.output_dir`` that is new in every run does not. What the code writes to is no setting.
+
+Packhorse's own classes, code and private attributes never count, as a release may change them. An
+object of Packhorse's that holds data says what stands for it, in a method ``_contents``.
 """
 
 import contextlib
@@ -12,6 +15,7 @@ import inspect
 import re
 import sys
 from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from datetime import date, timedelta
 from numbers import Number
 from pathlib import PurePath
@@ -21,7 +25,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from packhorse.sources.code_names import CHANGING, is_users, nested
+from packhorse.sources.code_names import CHANGING, is_ours, is_users, nested
 from packhorse.util.arrays import as_numpy
 from packhorse.util.hashing import digest, digest_array, digest_bytes
 
@@ -29,6 +33,8 @@ _DEEPEST, _MOST_ITEMS = 16, 1000
 _PLAIN = (str, bytes, Number, PurePath, range, date, timedelta, enum.Enum, np.dtype, type(None))
 _CALLED = {"__call__", "__getitem__", "__getitems__", "__getattr__", "__wrapped__", "forward"}
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_DEREF")
+_asked: ContextVar[tuple[int, ...]] = ContextVar("asked", default=())
+"""The ids of the objects whose contents are being found."""
 
 
 def settings_of(value: Any) -> str:
@@ -56,6 +62,7 @@ class _Walk:
         # Each value is kept beside its description, so that no other gets its id.
         self.done: dict[int, tuple[Any, Any]] = {}
         self._data: dict[int, tuple[Any, Any]] = {}
+        self._contents: dict[int, object] = {}
 
     def describe(self, value: Any, depth: int) -> Any:
         if issubclass(type(value), _PLAIN):
@@ -70,7 +77,8 @@ class _Walk:
             with contextlib.suppress(Exception):  # A proxy may raise anything when it is looked at.
                 parts.extend(self.describe(part, depth + 1) for part in self._parts(value, depth))
             order = sorted(map(str, parts)) if issubclass(type(value), set | frozenset) else parts
-            self.done[id(value)] = value, digest(type(value).__name__, order)
+            name = "packhorse" if is_ours(type(value).__module__) else type(value).__name__
+            self.done[id(value)] = value, digest(name, order)
         return self.done[id(value)][1]
 
     def _parts(self, value: Any, depth: int) -> Iterator[Any]:
@@ -86,7 +94,7 @@ class _Walk:
             yield from (getattr(value, name, None) for name in ("fget", "__func__", "func"))
         elif isinstance(value, FunctionType):
             yield value.__name__
-            if depth < 2 or is_users(value.__module__):
+            if is_users(value.__module__) or (depth < 2 and not is_ours(value.__module__)):
                 yield from self._function(value)
             yield vars(value).get("__wrapped__")
         elif isinstance(value, ModuleType | type):
@@ -97,6 +105,10 @@ class _Walk:
             yield from (value.pattern, value.flags)
         elif type(value).__module__ != "builtins":
             yield from self._attributes(value)
+            if is_ours(_module_of(type(value), "_contents")):
+                if id(value) not in self._contents:
+                    self._contents[id(value)] = _contents_of(value)
+                yield self._contents[id(value)]
 
     def _function(self, function: FunctionType) -> Iterator[Any]:
         code = function.__code__
@@ -120,8 +132,9 @@ class _Walk:
             for name in sorted(names) if not isinstance(value, dict) else ():
                 with contextlib.suppress(Exception):
                     yield (name, value[name]) if name in value else None
-        elif hasattr(kind, "__len__") and not is_users(_module_of(kind, "__getitem__")):
-            names = names | own.keys()  # A library's dataset, whose code is not looked into.
+        elif hasattr(kind, "__len__") and not is_users(home := _module_of(kind, "__getitem__")):
+            # A library's dataset, whose code is not looked into.
+            names = names | {name for name in own if not (is_ours(home) and name.startswith("_"))}
         for name in sorted(names - self.written):
             if name in own:
                 yield from (name, own[name])
@@ -133,6 +146,17 @@ class _Walk:
                     yield from (name, getattr(value, name, None))
                 elif is_users(base.__module__):
                     yield from (name, found)
+
+
+def _contents_of(value: Any) -> object:
+    # After ``data = data.map(function)``, a function that names ``data`` is part of its contents.
+    if id(value) in _asked.get():
+        return None
+    before = _asked.set((*_asked.get(), id(value)))
+    try:
+        return value._contents()
+    finally:
+        _asked.reset(before)
 
 
 def _as_data(value: Any) -> str | None:

@@ -61,7 +61,7 @@ class Manifested(Source):
     def identity(self) -> str:
         checksums = {name: file.checksum for name, file in self.manifest.files.items()}
         about = self.about
-        chat = [] if about.chat is None else [repr(about.chat)]
+        chat = [] if about.chat is None else [about.chat.key]
         return digest(checksums, about.vocabulary.identity, about.classes, about.rates, *chat)
 
     @property

@@ -51,6 +51,21 @@ class WindowShape:
         """The name of the column beside ``input_ids``."""
         return "labels" if self.labels else "targets"
 
+    @property
+    def key(self) -> dict[str, int | bool]:
+        """The arguments under the names that fingerprints and loader states store."""
+        return {
+            "length": self.length,
+            "stride": self.stride,
+            "pad": self.pad,
+            "labels": self.labels,
+            "within_documents": self.within_documents,
+        }
+
+    def describe(self) -> dict[str, int | bool]:
+        """What a loader state must agree with."""
+        return {f"window {name}": value for name, value in self.key.items()}
+
 
 @runtime_checkable
 class _InPieces(Protocol):
@@ -119,7 +134,7 @@ class Windows(Source):
 
     @property
     def fingerprint(self) -> str:
-        return digest(self._documents.fingerprint, vars(self.shape))
+        return digest(self._documents.fingerprint, self.shape.key)
 
     @property
     def user_code(self) -> bool:

@@ -50,11 +50,25 @@ class Vision(msgspec.Struct, frozen=True, omit_defaults=True):
     settings: str = ""
     size: tuple[int, int] | None = None
 
+    @property
+    def key(self) -> str:
+        """The text that stands for it in cache keys. It is stored format."""
+        return (
+            f"Vision(family={self.family!r}, token={self.token!r}, tokens={self.tokens!r}, "
+            f"patch={self.patch!r}, processor={self.processor!r}, settings={self.settings!r}, "
+            f"size={self.size!r})"
+        )
+
 
 class Chat(msgspec.Struct, frozen=True, omit_defaults=True):
     """The rows are chats."""
 
     vision: Vision | None = None
+
+    @property
+    def key(self) -> str:
+        """The text that stands for it in cache keys. It is stored format."""
+        return f"Chat(vision={None if self.vision is None else self.vision.key})"
 
 
 class About(msgspec.Struct, frozen=True, omit_defaults=True):

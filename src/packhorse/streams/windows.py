@@ -34,7 +34,7 @@ class Spanned(Over):
         return {"sized": False}
 
     def describe(self) -> dict[str, Any]:
-        return self._with_step("windows") | {f"window {k}": v for k, v in vars(self.shape).items()}
+        return self._with_step("windows") | self.shape.describe()
 
     @property
     def needs_buffer(self) -> bool:

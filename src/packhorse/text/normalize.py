@@ -37,6 +37,18 @@ class Normalizer:
         for name in ("lower", "digits", "tatweel", "joiners"):
             checks.one_of(name, getattr(self, name), (False, True))
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """The options under the names that users pass, and that saved files and keys store."""
+        return {
+            "form": self.form,
+            "lower": self.lower,
+            "digits": self.digits,
+            "yeh_kaf": self.yeh_kaf,
+            "tatweel": self.tatweel,
+            "joiners": self.joiners,
+        }
+
     def __call__(self, texts: Iterable[str]) -> list[str]:
         texts = map(unicodedata.normalize, repeat(self.form), texts)
         table = _folds(self.digits, self.yeh_kaf, self.tatweel, self.joiners)

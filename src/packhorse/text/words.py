@@ -40,7 +40,7 @@ class Words(Encoder):
         self.size = len(tokens)
         self.pad_id = 0
         self.specials = {}
-        self.identity = digest(RULES, tokens, vars(normalizer))
+        self.identity = digest(RULES, tokens, normalizer.options)
         self.sample = digest(tokens)[:12]
         self.splitting = self.identity[:12]
         self._tokens = pa.array(tokens, pa.large_string())

@@ -1,0 +1,70 @@
+"""Names that are written to states, stores and keys. Users' files hold them, so none may change."""
+
+import dataclasses
+import importlib
+
+import pytest
+
+from packhorse.chat.encode import Options
+from packhorse.scans.patches import Draws
+from packhorse.sources.windows import WindowShape
+from packhorse.store.metadata import Chat, Vision
+from packhorse.text.normalize import Normalizer
+
+CURSOR = "epoch window offset unit batches units dealing spent begun"
+FIELDS = {
+    "plan.deal.Dealing": "size group drop_last",
+    "plan.deal.Cursor": CURSOR,
+    "loader.state._State": "version planner lanes pipeline cursor check skipped",
+    "loader.streams.lane.Mark": f"{CURSOR} position reached check serial eras weights uncut "
+    "changes phase first",
+    "loader.streams.schedule.Spread": f"{CURSOR} steps marks ended phase changes",
+    "loader.streams.state._State": "stream planner lanes pipeline epoch mark spread skipped",
+    "streams.mixed._Position": "window drawn held places used",
+    "integrations.rounds._State": "version round step steps loader check",
+    "integrations.torch_state.State": "dataloader setting generators shared seed steps check",
+    "store.metadata.Vocabulary": "size eos_id pad_id name sample splitting closing model",
+    "store.metadata.Vision": "family token tokens patch processor settings size",
+    "store.metadata.Chat": "vision",
+    "store.metadata.About": "source vocabulary origin_unit base notes classes rates images chat "
+    "group respelled",
+    "store.manifest.Column": "name stem type",
+    "store.manifest.File": "dtype length checksum sample",
+    "store.manifest.Manifest": "format version rows fingerprint about counts recipe columns files "
+    "trials",
+    "text.normalize.Normalizer": "form lower digits yeh_kaf tatweel joiners",
+}
+
+
+def fields_of(kind):
+    if dataclasses.is_dataclass(kind):
+        return [field.name for field in dataclasses.fields(kind)]
+    return list(kind.__struct_encode_fields__)
+
+
+@pytest.mark.parametrize("path", FIELDS)
+def test_the_stored_fields_keep_their_names_and_their_order(path):
+    if "torch" in path:
+        pytest.importorskip("torch")
+    module, _, name = path.rpartition(".")
+    kind = getattr(importlib.import_module(f"packhorse.{module}"), name)
+    assert fields_of(kind) == FIELDS[path].split()
+
+
+def test_a_key_spells_chats_as_the_first_release_did():
+    vision = Vision("llava", 7, 1, 14, "CLIPImageProcessor", '{"a": 1}\n', (2, 3))
+    assert Chat().key == "Chat(vision=None)"
+    assert Chat(vision).key == (
+        "Chat(vision=Vision(family='llava', token=7, tokens=1, patch=14, "
+        "processor='CLIPImageProcessor', settings='{\"a\": 1}\\n', size=(2, 3)))"
+    )
+
+
+@pytest.mark.parametrize("kind", [WindowShape, Draws, Options])
+def test_a_key_has_an_entry_for_each_setting(kind):
+    names = fields_of(kind)
+    assert len(kind(*names).key) == len(names)
+
+
+def test_a_vocabulary_is_saved_with_each_option_for_normalizing():
+    assert list(Normalizer().options) == fields_of(Normalizer)
