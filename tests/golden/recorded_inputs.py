@@ -16,8 +16,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import servers
+from formats.foreign import writers
 from golden.recorder import IN, OUT, cleanup, dated
-from sources.foreign import writers
 
 import packhorse as ph
 
