@@ -261,7 +261,7 @@ def voxels(number):
 def scans(**options):
     pytest.importorskip("nibabel")
     pytest.importorskip("pydicom")
-    from scans import nifti
+    from scan_files import nifti
 
     paths = {"image": [], "mask": []}
     for number in range(4):
