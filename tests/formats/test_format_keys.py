@@ -4,8 +4,8 @@ import dataclasses
 
 import pytest
 
-from packhorse.formats.options import Asked
-from packhorse.formats.readers import decoding_for, reader_for
+from packhorse.formats.options import ReadOptions
+from packhorse.formats.registry import FORMATS
 from packhorse.io.file import File
 
 PLAIN = "Decoding(encoding=None, keep_line_ends=False, max_row_bytes=1000000000)"
@@ -41,8 +41,7 @@ NOT_OPTIONS |= {"Delimited.markers", "Sheets.markers"}
 
 
 def reader_of(format, **options):
-    asked = Asked(**options)
-    return reader_for(format, decoding_for(asked), asked)
+    return ReadOptions.of(options).reader(FORMATS[format])
 
 
 def with_one_field_changed(value):
@@ -61,7 +60,7 @@ def test_a_key_is_the_text_that_the_first_release_stored(format, options, key):
     assert reader_of(format, **options).key == key
 
 
-@pytest.mark.parametrize("format", sorted({format for format, *_ in FIRST_RELEASE}))
+@pytest.mark.parametrize("format", [spec.name for spec in FORMATS.values() if spec.reader])
 def test_every_option_of_a_reader_is_in_its_key(format):
     reader = reader_of(format, **({"rows": "line"} if format == "text" else {}))
     forgotten = [

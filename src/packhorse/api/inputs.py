@@ -15,41 +15,18 @@ from packhorse.sources.base import Source
 from packhorse.util import checks
 
 if TYPE_CHECKING:
-    from packhorse.formats.options import Asked
-    from packhorse.formats.resolve import Found
+    from packhorse.formats.options import Found
 
 _SHARDS = 256
 
 PathLike = str | os.PathLike[str]
-Format = Literal[
-    "text",
-    "jsonl",
-    "json",
-    "csv",
-    "tsv",
-    "xlsx",
-    "parquet",
-    "arrow",
-    "npy",
-    "npz",
-    "tar",
-    "webdataset",
-    "megatron",
-    "bin",
-    "nanogpt",
-    "llm.c",
-    "mds",
-    "datasets",
-    "images",
-    "audio",
-]
 Markers = str | float | Iterable[str | float]
 
 
 def read(
     paths: PathLike | Iterable[PathLike],
     *,
-    format: Format | None = None,
+    format: str | None = None,
     columns: str | Iterable[str] | None = None,
     rows: Literal["file", "line", "paragraph", "document", "sequence"] | None = None,
     separator: str | None = None,
@@ -88,6 +65,7 @@ def read(
     split: str | None = None,
     config: str | None = None,
     revision: str | None = None,
+    **format_options: Any,
 ) -> Dataset:
     """Open a file, a folder, a pattern or a list of them; or a store that was saved.
 
@@ -107,36 +85,38 @@ def read(
     The options from ``storage_options`` to ``disk_cache`` are for URLs, and the last two for datasets
     on the Hub. Data that holds several splits, such as ``train.csv`` and ``test.csv``, needs ``split``.
     """
-    options = dict(locals())
-    from packhorse.formats.options import Asked
+    arguments = dict(locals())
+    from packhorse.formats.options import ReadOptions
     from packhorse.formats.resolve import find_paths
 
-    asked = Asked(**{name: value for name, value in options.items() if name != "paths"})
-    return _dataset(find_paths(paths, asked), asked)
+    del arguments["paths"], arguments["format_options"]
+    # A format in the registry may declare options that are not spelled out above.
+    for name in format_options:
+        if name not in ReadOptions.names():
+            raise TypeError(f"read() got an unexpected keyword argument {name!r}")
+    return _dataset(find_paths(paths, ReadOptions.of(arguments | format_options)))
 
 
-def _dataset(found: "Found", asked: "Asked") -> Dataset:
+def _dataset(found: "Found") -> Dataset:
+    """Open the data that was found. Media are labelled, and decoded by their format's operator."""
     from packhorse.formats.folder_metadata import Metadata
     from packhorse.formats.resolve import source_of
 
-    source = source_of(found, asked)
-    if found.format not in ("images", "audio"):
+    source, media = source_of(found), found.format.media
+    if media is None:
         return Dataset(Pipeline(source))
+    options = found.options.for_format(found.format)
+    classes = options.pop("classes", None)
     if isinstance(table := source.root, Metadata):
         names, root = table.encoded, None
-        source = source if asked.classes is None else Classes(asked.classes)._applied(source)
+        source = source if classes is None else Classes(classes)._applied(source)
     else:
-        names, root = [found.format.removesuffix("s")], table.folder  # type: ignore[attr-defined]
+        names, root = [media.column], table.folder  # type: ignore[attr-defined]
         source = _labelled(source, found.classes)
     data = Dataset(Pipeline(source))
-    images = found.format == "images"
-    taken = (
-        ("size", "mode", "fit", "page") if images else ("rate", "mono", "offset", "duration", "end")
-    )
-    options = {name: getattr(asked, name) for name in taken}
     for name in names:
         if name in (found.columns or names):
-            data = (data.images if images else data.audio)(name, root=root, **options)
+            data = getattr(data, media.operator)(name, root=root, **options)
     return data if root is not None or found.columns is None else data.select_columns(found.columns)
 
 
@@ -146,7 +126,7 @@ def stream(paths: Any, *, fingerprint: str | int | None = None, **options: Any) 
     ``fingerprint`` names this version of an iterable's data: a state of another is refused.
     """
     from packhorse.formats.foreign.mds import Mds
-    from packhorse.formats.options import Asked
+    from packhorse.formats.options import ReadOptions
     from packhorse.formats.resolve import find_paths
     from packhorse.streams.blocks import BlockShards
     from packhorse.streams.files import FileShards
@@ -159,12 +139,12 @@ def stream(paths: Any, *, fingerprint: str | int | None = None, **options: Any) 
         if options:
             raise PipelineError(f"{next(iter(options))}= is for files. Leave it out.")
         return Stream._of(iterable_shards(paths, None if fingerprint is None else str(fingerprint)))
+    known = [name for name in ReadOptions.names() if name != "cache"]
     for name in options:
-        checks.one_of("An option of ph.stream()", name, vars(Asked()).keys() - {"cache"})
-    asked = Asked(**options)
-    found = find_paths(paths, asked)
+        checks.one_of("An option of ph.stream()", name, known)
+    found = find_paths(paths, ReadOptions.of(options))
     if found.reader is None:  # Its rows can be read in any order, and are copied nowhere.
-        data = _dataset(found, asked)
+        data = _dataset(found)
         source = data._pipeline.source
         if isinstance(source, Mds) and source.blocks is not None and len(source):
             return Stream._of(BlockShards(source, source.blocks))

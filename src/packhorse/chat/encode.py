@@ -22,6 +22,7 @@ from packhorse.collate.limits import CHOSEN, IMAGES, LABELS, SPANS
 from packhorse.collate.vision import FAMILIES, OWN
 from packhorse.errors import DataError, Fault, PipelineError
 from packhorse.formats.discover import format_of
+from packhorse.formats.registry import FORMATS
 from packhorse.media.decoder import folders_of, path_in
 from packhorse.messages import count, listing
 from packhorse.sources.base import Source
@@ -36,7 +37,7 @@ _AT_ONCE = 128
 """How many records are held as messages. Many more would set off collections of the whole heap."""
 
 _JSON = re.compile(r"\.(nd)?jsonl?\b", re.IGNORECASE)
-_TABLES = ("csv", "xlsx", "text")
+_TABLES = [spec.name for spec in FORMATS.values() if spec.untyped]
 _TEXTS = ("prompt", "input", "completion", "chosen", "rejected", "system")
 _SKIP = ' To leave such rows out, pass on_error="skip" to .chat().'
 

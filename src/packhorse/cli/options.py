@@ -9,21 +9,17 @@ from typing import Annotated, Any, TypeAlias
 from typer import Argument, Option
 
 import packhorse as ph
+from packhorse.formats.registry import FORMATS
 
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Read: TypeAlias = "Callable[[], ph.Dataset]"
 _Several = list[str] | None
+_FORMAT_NAMES = " or ".join(", ".join(FORMATS).rsplit(", ", 1))
 
 
 def _read(
     paths: Annotated[list[str], Argument(help="Files, folders or patterns; or a store.")],
-    format: Annotated[
-        str | None,
-        Option(
-            help="text, jsonl, csv, xlsx, parquet, arrow, npy, tar, images, audio, bin, megatron, mds "
-            "or datasets. [default: by the names]"
-        ),
-    ] = None,
+    format: Annotated[str | None, Option(help=f"{_FORMAT_NAMES}. [default: by the names]")] = None,
     columns: Annotated[_Several, Option(help="A column to read; repeat for more.")] = None,
     rows: Annotated[
         str | None,

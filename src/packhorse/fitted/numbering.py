@@ -186,9 +186,10 @@ def _names_in(source: Source, column: str) -> list[str]:
 
 def _classes_in(paths: tuple[str, ...], like: Source, column: str) -> list[str]:
     """The classes of some folders, or of some files that are read as ``like`` was."""
-    from packhorse.formats.discover import MEDIA, format_of, is_data
+    from packhorse.formats.discover import format_of, is_data
     from packhorse.formats.files import Files
-    from packhorse.formats.options import Asked
+    from packhorse.formats.options import ReadOptions
+    from packhorse.formats.registry import MEDIA
     from packhorse.formats.resolve import find_paths, source_of
     from packhorse.io.file import find
 
@@ -208,8 +209,8 @@ def _classes_in(paths: tuple[str, ...], like: Source, column: str) -> list[str]:
     if alike and isinstance(like, Files):
         files = list(map(find, alike))
         return _names_in(Files(alike[0], files, kind, like.format, (column,)), column)
-    asked = Asked(columns=[column])
-    return _names_in(source_of(find_paths(alike or paths[:1], asked), asked), column)
+    found = find_paths(alike or paths[:1], ReadOptions(columns=[column]))
+    return _names_in(source_of(found), column)
 
 
 class Numberings(deque[Numbering]):

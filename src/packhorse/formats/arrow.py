@@ -16,6 +16,7 @@ import pyarrow as pa
 from packhorse.errors import DataError
 from packhorse.formats.base import Block, Format, Parsed
 from packhorse.formats.partitions import with_partition
+from packhorse.io.decoding import Decoding
 from packhorse.io.file import File, reading, seekable, streamed
 from packhorse.messages import listing, printable, show
 from packhorse.store import revisions
@@ -91,6 +92,11 @@ class Arrow(Typed):
             names = self.chosen(file, schema, columns)
             tables = _pieces(batches, names, mapped.size())
             yield from blocks_of(file, pa.Table.from_batches([], schema).select(names), tables)
+
+
+def make_reader(decoding: Decoding) -> Arrow:
+    """The reader of Arrow, which has no options."""
+    return Arrow()
 
 
 def _opened(file: File, mapped: pa.NativeFile) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from types import MappingProxyType
 from typing import Any, ClassVar, Literal
 
@@ -79,6 +80,8 @@ class Format(ABC):
 
     parallel: ClassVar[bool] = False
     """Whether threads parse blocks faster."""
+    holds_gil: ClassVar[bool] = False
+    """Whether reading is all Python, so that a stream gains nothing by doing it on a thread."""
     classes: Mapping[str, list[Any]] = MappingProxyType({})
     """For each column that the files declare to hold class ids, the names."""
 
@@ -137,6 +140,17 @@ class Format(ABC):
     def shards_of(self, files: Sequence[File]) -> list[tuple[File, int]]:
         """The parts of the files that can be read apart, each with about how much it holds."""
         return [(file, file.size) for file in files]
+
+    def is_divisible(self, file: File) -> bool:
+        """Whether several processes can each read a share of a large file."""
+        return False
+
+    def share_of(self, file: File, share: int, shares: int) -> list[File]:
+        """The shards that begin in one of a divisible file's equal shares."""
+        shards, sizes = zip(*self.shards_of([file]), strict=True)
+        *starts, total = accumulate(sizes, initial=0)
+        owners = [start * shares // max(1, total) for start in starts]
+        return [shard for shard, owner in zip(shards, owners, strict=True) if owner == share]
 
     def name_of(self, shard: File) -> str:
         """What a shard's lines or rows are counted in."""

@@ -12,6 +12,7 @@ from typing import Any
 
 from packhorse.errors import DataError, warn
 from packhorse.formats import splits
+from packhorse.formats.registry import FORMATS, MEDIA
 from packhorse.io.file import (
     COMPRESSIONS,
     File,
@@ -28,24 +29,13 @@ from packhorse.store.manifest import NAME as MANIFEST
 from packhorse.store.manifest import is_store
 from packhorse.util.background import side_by_side
 
-_FORMATS = {
-    "jsonl": ".jsonl .ndjson .jsonlines .json",
-    "csv": ".csv .tsv .tab .psv",
-    "xlsx": ".xlsx .xlsm .xlsb .xls .ods",
-    "parquet": ".parquet .parq .pq",
-    "arrow": ".arrow .arrows .feather .ipc",
-    "npy": ".npy .npz",
-    "tar": ".tar",
-    "bin": ".bin .idx",
-    "images": ".jpg .jpeg .jfif .png .gif .webp .avif .bmp .tif .tiff .pbm .pgm .ppm",
-    "audio": ".wav .flac .ogg .oga .opus .mp3 .aif .aiff .au",
-    # Not text, even where they would decode as text.
-    "other": """.mds .zip .7z .pdf .doc .docx .odt .epub .heic .m4a .mp4 .nii
-        .nrrd .mha .mhd .dcm .pt .pkl .h5 .safetensors .pyc .so .sqlite .db""",
+UNREADABLE = "other"
+"""What ``format_of`` says of a file that is not text, even where it would decode as text."""
+_BINARY = """.mds .zip .7z .pdf .doc .docx .odt .epub .heic .m4a .mp4 .nii .nrrd .mha .mhd .dcm .pt .pkl
+    .h5 .safetensors .pyc .so .sqlite .db"""
+_FORMAT_OF = dict.fromkeys(_BINARY.split(), UNREADABLE) | {
+    ending: spec.name for spec in FORMATS.values() for ending in spec.endings.split()
 }
-FORMATS = ("text", *(name for name in _FORMATS if name != "other"), "megatron", "mds", "datasets")
-MEDIA = ("images", "audio")
-_FORMAT_OF = {ending: name for name, endings in _FORMATS.items() for ending in endings.split()}
 _SYSTEM = re.compile(
     r"\..*|~\$.*|.*~|thumbs\.db|desktop\.ini|icon\r|__macosx|__pycache__|\$recycle\.bin"
     r"|_success|_temporary|_(common_)?metadata|_(started|committed)_\d+",
@@ -80,8 +70,6 @@ def format_of(name: str) -> str:
     if known := _FORMAT_OF.get(name[name.rfind(".") :].lower()):  # It is asked for every file.
         return known
     stem, ending = os.path.splitext(name.lower())
-    if ending == ".tgz":
-        return "tar"
     return _FORMAT_OF.get(os.path.splitext(stem)[1] if ending in COMPRESSIONS else ending, "text")
 
 
@@ -121,9 +109,9 @@ def discover(
         )
     if scan := next((name for name in names if SCAN.search(name)), None):
         raise DataError(f"{printable(scan)} is a scan. Open scans with ph.volumes(paths).")
-    if "other" in examples:
+    if UNREADABLE in examples:
         raise DataError(
-            f"{printable(examples['other'])}: the formats that can be read are {listing(FORMATS)}. "
+            f"{printable(examples[UNREADABLE])}: the formats that can be read are {listing(FORMATS)}. "
             'If this is one of them, name it, as in format="text".'
         )
     if len(examples) > 1:
@@ -274,7 +262,7 @@ def _without_strays(path: str, names: list[str], wanted: str | None) -> list[str
 
 
 def _usual_format(names: list[str]) -> str | None:
-    """The format of all the files; or that of a folder's images or sound, if the rest are strays."""
+    """The format of all the files; or that of a folder's media, if the rest are strays."""
     each = list(map(format_of, names))
     formats = Counter(each)
     if len(formats) == 1:
@@ -293,14 +281,14 @@ def _usual_format(names: list[str]) -> str | None:
 
 
 def metadata_above(names: list[str], split: list[str]) -> list[str]:
-    """The metadata that lies above the folders of a split of images or sound, and is for them too."""
+    """The metadata that lies above the folders of a split of media, and is for them too."""
     inside = next((name for name in split if not is_metadata(name)), "")
     tables = filter(is_metadata, names if format_of(inside) in MEDIA else ())
     return [n for n in tables if inside.startswith(n[: n.rfind("metadata.")]) and n not in split]
 
 
 def is_metadata(name: str) -> bool:
-    """Whether a file has the name of the table that describes the images or the sound beside it."""
+    """Whether a file has the name of the table that describes the media beside it."""
     return name.endswith(_METADATA) and os.path.basename(name) in _METADATA
 
 

@@ -1,4 +1,4 @@
-"""Folders of images or sound whose rows are in a metadata file, as Hugging Face lays them out."""
+"""Folders of media whose rows are in a metadata file, as Hugging Face lays them out."""
 
 import os
 import re
@@ -9,6 +9,7 @@ from packhorse.errors import DataError
 from packhorse.formats.base import Format
 from packhorse.formats.files import Files
 from packhorse.formats.folders import check_plain
+from packhorse.formats.registry import Media
 from packhorse.io.file import File
 from packhorse.messages import count, listing, printable, show
 from packhorse.sources.base import Source
@@ -16,14 +17,10 @@ from packhorse.sources.columns import labels_in
 from packhorse.sources.selected import Projected, Selected
 
 _FILE_NAME = re.compile(r"(?:(.+)_)?file_name(s?)")
-_MASK = re.compile("mask|label|seg|annotation|trimap", re.IGNORECASE)
 
 
 class Metadata(Files):
-    """The rows of metadata files. ``media`` are the files beside them, of which each must be named.
-
-    ``noun`` is "image" or "audio".
-    """
+    """The rows of metadata files. ``media`` are the files beside them, of which each must be named."""
 
     def __init__(
         self,
@@ -32,21 +29,19 @@ class Metadata(Files):
         name: str,
         format: Format,
         media: list[File],
-        noun: str,
+        kind: Media,
     ) -> None:
         check_plain(label, media)
         super().__init__(label, tables, name, format, None)
-        self.remote, self._media, self._noun = tables[0].remote, media, noun
+        self.remote, self._media, self._kind = tables[0].remote, media, kind
         self._matches = list(filter(None, map(_FILE_NAME.fullmatch, self.column_names)))
 
     @property
     def encoded(self) -> list[str]:
-        """The new names of the columns that have one file a row.
-
-        Masks stay paths, as the folder's ``mode`` would make colours of their class ids.
-        """
-        names = (match[1] or self._noun for match in self._matches if not match[2])
-        return [name for name in names if self._noun != "image" or not _MASK.search(name)]
+        """The new names of the columns that have one file a row, and are to be decoded."""
+        names = (match[1] or self._kind.column for match in self._matches if not match[2])
+        kept = self._kind.stay_paths
+        return [name for name in names if kept is None or not re.search(kept, name)]
 
     def as_rows(self, partial: bool) -> Source:
         """Name the columns of files for what they hold.
@@ -55,7 +50,7 @@ class Metadata(Files):
         """
         if not self._matches:
             raise self._refusal('has no column "file_name" to say which file each row is for')
-        new = {match[0]: match[1] or self._noun + match[2] for match in self._matches}
+        new = {match[0]: match[1] or self._kind.column + match[2] for match in self._matches}
         names = {new.get(name, name): name for name in self.column_names}
         if len(names) < len(self.column_names):
             raise self._refusal(
@@ -87,7 +82,7 @@ class Metadata(Files):
         return Projected(self if kept.all() else Selected(self, np.flatnonzero(kept)), names)
 
     def _refusal(self, problem: str, place: str | None = None) -> DataError:
-        table, method = self.files[0].name, "images" if self._noun == "image" else "audio"
+        table, method = self.files[0].name, self._kind.operator
         column = self._matches[0][0] if self._matches else "its column of paths"
         ending = os.path.splitext(self._media[0].name)[1]
         return DataError(

@@ -1,4 +1,4 @@
-"""Folders of images or sound as a table: each file's path, and the class that its folder names."""
+"""Folders of media, such as images, as a table: each file's path, and the class of its folder."""
 
 import os
 import posixpath
@@ -34,7 +34,10 @@ _SPLITS = re.compile(
 class Folders(Memory):
     """``column`` has the paths from ``folder`` on, so the data is the same wherever it is moved."""
 
-    def __init__(self, label: str, paths: list[str], files: list[File], column: str) -> None:
+    def __init__(
+        self, label: str, paths: list[str], files: list[File], format: str, column: str
+    ) -> None:
+        self._format = format
         self.folder, self.remote = _top(paths, files), files[0].remote
         check_plain(label, files)
         start = len(os.path.join(self.folder, ""))
@@ -68,8 +71,7 @@ class Folders(Memory):
         return digest(super().identity, self.folder, self._sizes, self._versions)
 
     def described(self) -> dict[str, Any]:
-        format = "images" if self.column_names[0] == "image" else "audio"
-        return {"format": format, "files": len(self), "dialect": {}}
+        return {"format": self._format, "files": len(self), "dialect": {}}
 
     def origin(self, row: int) -> str:
         return printable(self._names[row].as_py())

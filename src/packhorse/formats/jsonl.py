@@ -82,6 +82,13 @@ class JsonLines(Format):
             shards += [(replace(file, span=span), span[1] - span[0]) for span in pairwise(cuts)]
         return shards
 
+    def is_divisible(self, file: File) -> bool:
+        return len(self.shards_of([file])) > 1
+
+    def share_of(self, file: File, share: int, shares: int) -> list[File]:
+        start, stop = (file.size * number // shares for number in (share, share + 1))
+        return [replace(file, span=(start, stop))]
+
     def name_of(self, shard: File) -> str:
         return (
             f"{shard.name} from byte {shard.span[0]:,}"

@@ -15,6 +15,7 @@ import pyarrow as pa
 from packhorse.errors import DataError
 from packhorse.formats.arrow import BATCH_BYTES, blocks_of, chosen
 from packhorse.formats.base import Block, Format
+from packhorse.io.decoding import Decoding
 from packhorse.io.file import File, seekable, unreadable
 from packhorse.messages import count, printable, show
 from packhorse.store import revisions
@@ -67,6 +68,11 @@ class NumPy(Format):
                     "several arrays are saved to one open file. Join them with np.concatenate, or "
                     "save each in a file of its own."
                 )
+
+
+def make_reader(decoding: Decoding) -> NumPy:
+    """The reader of NumPy's files, which has no options."""
+    return NumPy()
 
 
 def header_in(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:

@@ -1,74 +1,35 @@
-"""The options of ``ph.read``, and which formats take them."""
+"""What the user has asked of ``ph.read`` or ``ph.stream``, and the files that were found for it."""
 
-from dataclasses import dataclass, fields
-from typing import Any
+import codecs
+import pkgutil
+import posixpath
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
 
-from packhorse.errors import PipelineError
+from packhorse.errors import DataError, PipelineError
+from packhorse.formats.base import Format
+from packhorse.formats.registry import DEFAULTS, FormatSpec
+from packhorse.io.decoding import Decoding
+from packhorse.io.file import File
+from packhorse.messages import printable, show
+from packhorse.util import checks
 
-_CELLS = ("header", "types", "missing", "decimal", "extra_rows")
-_TAKES = {
-    "text": ("text", "rows", "separator", "blank_lines", "encoding"),
-    "jsonl": ("JSON Lines", "encoding"),
-    "csv": ("CSV", "encoding", "delimiter", "quote", *_CELLS),
-    "xlsx": ("a spreadsheet", "sheet", *_CELLS),
-    "parquet": ("Parquet", "cache"),
-    "tar": ("WebDataset tars", "cache"),
-    "megatron": ("Megatron's files", "rows", "cache"),
-    "bin": ("the files of nanoGPT and llm.c", "dtype", "eos", "eos_at", "cache"),
-    "mds": ("MDS", "cache"),
-    "datasets": ("a folder of datasets", "cache"),
-    "arrow": ("Arrow",),
-    "npy": ("NumPy files",),
-    "images": ("images", "classes", "size", "mode", "fit", "page"),
-    "audio": ("audio", "classes", "rate", "mono", "offset", "duration", "end"),
-    "store": ("a store",),
-}
-"""For each format, its name in messages and the options that only some formats take."""
+Finder = Callable[[str], File | None]
+"""Gives a file by its name within a folder, if it is there."""
+
 _IN_PLACE = "Only Parquet and other training tools' files are read in place; use ph.stream()."
-_HINTS = {
-    **{(format, "cache"): _IN_PLACE for format in _TAKES},
-    **{("megatron", name): "Its .idx says that." for name in ("dtype", "eos", "eos_at")},
-    ("text", "dtype"): 'If the file holds token ids, pass format="bin" too.',
-    ("bin", "rows"): "The token that marks their documents is eos=.",
-    ("csv", "separator"): "What stands between its values is delimiter=.",
-    ("text", "delimiter"): 'To read a table, pass format="csv" too.',
-}
 
 
 @dataclass(frozen=True)
-class Asked:
-    """The options of ``ph.read``."""
+class ReadOptions:
+    """The options of ``ph.read``. Those that only some formats take are declared in the registry."""
 
     format: str | None = None
     columns: Any = None
     line_ends: str = "unify"
     max_row_bytes: int = 1_000_000_000
     verify: bool = False
-    rows: str | None = None
-    separator: str | None = None
-    blank_lines: Any = None
-    encoding: str | None = None
-    delimiter: str | None = None
-    quote: str | None = "auto"
-    header: Any = "auto"
-    types: Any = None
-    missing: Any = None
-    decimal: Any = None
-    extra_rows: Any = None
-    sheet: str | int | None = None
-    classes: Any = None
-    size: Any = None
-    mode: Any = "RGB"
-    fit: Any = "crop"
-    page: int | None = None
-    rate: int | None = None
-    mono: bool = True
-    offset: str | None = "auto"
-    duration: str | None = "auto"
-    end: str | None = None
-    dtype: Any = None
-    eos: int | None = None
-    eos_at: str | None = None
     cache: bool | None = None
     max_block_bytes: int = 2_000_000_000
     storage_options: Any = None
@@ -78,25 +39,130 @@ class Asked:
     split: str | None = None
     config: str | None = None
     revision: str | None = None
+    given: Mapping[str, Any] = field(default_factory=dict)
+    """The options of particular formats that have another value than their default."""
 
-    @staticmethod
-    def takes(format: str, option: str) -> bool:
-        """Whether an option says how to read a format."""
-        return option == "columns" or option in _TAKES[format][1:]
+    @classmethod
+    def names(cls) -> list[str]:
+        """The name of every option, of any format."""
+        return [*(each.name for each in fields(cls) if each.name != "given"), *DEFAULTS]
 
-    def is_given(self, option: str) -> bool:
-        """Whether an option has another value than its default."""
-        value, default = getattr(self, option), getattr(Asked, option)
-        return value is not default and not (isinstance(value, str) and value == default)
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> Self:
+        """Sort the keyword arguments of a call into the common options and those of formats."""
+        common = {name: value for name, value in arguments.items() if name not in DEFAULTS}
+        given = {
+            name: value
+            for name, value in arguments.items()
+            if name in DEFAULTS and not _is_default(value, DEFAULTS[name])
+        }
+        return cls(**common, given=given)
 
-    def check_for(self, format: str, metadata: str | None = None) -> None:
-        """Refuse an option that a format does not take, nor that of its ``metadata``."""
-        what, *taken = _TAKES[format]
-        taken += _TAKES[metadata][1:] if metadata else ()
-        for field in fields(self):
-            special = any(field.name in options[1:] for options in _TAKES.values())
-            cached = field.name == "cache" and self.cache  # Anything can be cached.
-            given = self.is_given(field.name) and not cached
-            if special and given and field.name not in taken:
-                hint = _HINTS.get((format, field.name), "Leave it out.")
-                raise PipelineError(f"{field.name}= does not apply to {what}. {hint}")
+    def check_for(self, *formats: FormatSpec) -> None:
+        """Refuse an option that none of the formats takes. The message is about the first."""
+        spec = formats[0]
+        for name in self.given:
+            if not any(name in each.options for each in formats):
+                hint = spec.hints.get(name, "Leave it out.")
+                raise PipelineError(f"{name}= does not apply to {spec.title}. {hint}")
+        if self.refuses_cache and not any(each.in_place for each in formats):
+            raise PipelineError(f"cache= does not apply to {spec.title}. {_IN_PLACE}")
+
+    @property
+    def refuses_cache(self) -> bool:
+        """Whether ``cache=False`` was passed. The default leaves the choice to the format."""
+        return self.cache is not None and not self.cache
+
+    def for_format(self, spec: FormatSpec) -> dict[str, Any]:
+        """The value of each option that a format takes."""
+        defaults = {**spec.options, **spec.aliases.get(self.format or "", {})}
+        return {name: self.given.get(name, default) for name, default in defaults.items()}
+
+    def wanted_columns(self) -> tuple[str, ...] | None:
+        """The columns to read, or None for all."""
+        return None if self.columns is None else tuple(checks.names("columns", self.columns))
+
+    def block_limit(self) -> int:
+        """The most bytes that a block which is read in place may take."""
+        return checks.whole("max_block_bytes", self.max_block_bytes)
+
+    def decoding(self) -> Decoding:
+        """How the bytes of files are to become text."""
+        checks.one_of("line_ends", self.line_ends, ("unify", "keep"))
+        limit = checks.whole("max_row_bytes", self.max_row_bytes)
+        return Decoding(_codec(self.given.get("encoding")), self.line_ends == "keep", limit)
+
+    def reader(self, spec: FormatSpec) -> Format:
+        """Make the reader of a format that has one. That checks the values of its options."""
+        assert spec.reader is not None
+        own = {name: value for name, value in self.for_format(spec).items() if name != "encoding"}
+        reader: Format = pkgutil.resolve_name(spec.reader)(self.decoding(), **own)
+        return reader
+
+    def with_stated(self, files: list[File], spec: FormatSpec) -> Self:
+        """The options, with what a server or a card states of all the files in place of defaults."""
+        if not any(file.stated for file in files):
+            return self
+        columns = _stated(files, "columns", None) if self.columns is None else self.columns
+        stated = {
+            name: value
+            for name, default in spec.options.items()
+            if name not in self.given and (value := _stated(files, name, default)) is not default
+        }
+        if "separator" in self.given:
+            stated.pop("rows", None)
+        # A card's classes may be those of a file of metadata, and not of folders.
+        folders = (posixpath.basename(posixpath.dirname(file.name)) for file in files)
+        if not set(stated.get("classes", ())).issuperset(folders):
+            stated.pop("classes", None)
+        return replace(self, columns=columns, given={**self.given, **stated})
+
+
+@dataclass(frozen=True)
+class Found:
+    """The data that some paths name, with all that is needed to open it."""
+
+    label: str
+    paths: list[str]
+    format: FormatSpec
+    options: ReadOptions
+    columns: tuple[str, ...] | None
+    files: list[File] = field(default_factory=list)
+    """Empty if the paths are folders that list their own files."""
+    reader: Format | None = None
+    """None if the format is not parsed from start to end."""
+    indexes: list[tuple[File, Finder]] = field(default_factory=list)
+    """Of MDS: each folder's index, and the way to its shards."""
+    split: str | None = None
+    """The split to take from a DatasetDict."""
+    classes: Any = None
+    """The classes of folders, as they are given or as a card states them."""
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    # Only texts are compared, since an array would answer with an array.
+    return value is default or (isinstance(value, str) and value == default)
+
+
+def _stated(files: list[File], name: str, default: Any) -> Any:
+    """The value of an option that is stated for the files, which must all agree."""
+    first, *others = (file.stated.get(name, default) for file in files)
+    for file, other in zip(files[1:], others, strict=True):
+        if other != first:
+            raise DataError(
+                f"{printable(files[0].name)} and {printable(file.name)} are stated to differ in "
+                f"their {name}: {show(first)} and {show(other)}. Read them apart, or pass {name}=."
+            )
+    return first
+
+
+def _codec(encoding: str | None) -> str | None:
+    if encoding is None:
+        return None
+    try:
+        "".encode(encoding)  # Also refuses the codecs that are not for text.
+        return codecs.lookup(encoding).name.removesuffix("-sig")
+    except (LookupError, TypeError, ValueError):
+        raise PipelineError(
+            f'encoding must name an encoding, such as "utf-8" or "cp1252", found {show(encoding)}.'
+        ) from None

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from packhorse import limits
 from packhorse.formats.arrow import BATCH_BYTES, Typed, blocks_of, with_shapes
 from packhorse.formats.base import Block
+from packhorse.io.decoding import Decoding
 from packhorse.io.file import File, seekable
 from packhorse.util.background import side_by_side
 
@@ -40,6 +41,9 @@ class Parquet(Typed):
         pairs = zip(files, footers_of(files), strict=True)
         return [shard for file, footer in pairs for shard in self.shards(file, footer)]
 
+    def is_divisible(self, file: File) -> bool:
+        return not (file.compression or file.member)
+
     def shards(self, file: File, footer: pq.FileMetaData) -> list[tuple[File, int]]:
         """The row groups of a file, each with its number of rows."""
         found, start = [], 0
@@ -62,6 +66,11 @@ class Parquet(Typed):
                 file.span[1] if file.span else 0,
             )
             yield from blocks_of(file, empty, _pieces(source, reader, groups, names), start)
+
+
+def make_reader(decoding: Decoding) -> Parquet:
+    """The reader of Parquet, which has no options."""
+    return Parquet()
 
 
 def _is_kept(file: File) -> bool:

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from packhorse.errors import DataError
 from packhorse.formats.files import base_of
+from packhorse.formats.options import Found
 from packhorse.formats.parquet import Parquet, footer_of, footers_of, schema_in
 from packhorse.formats.partitions import blocks_in, partitions_of, with_partition
 from packhorse.io.file import File, check_unchanged
@@ -148,3 +149,12 @@ class InPlace(Source):
 
 def _first_column(group: Any) -> tuple[int, int, int]:
     return group.num_rows, group.total_byte_size, group.column(0).total_compressed_size
+
+
+def open_parquet(found: Found) -> InPlace | None:
+    """The source that reads Parquet files in place, if the user has asked for that."""
+    if not found.options.refuses_cache:
+        return None
+    assert isinstance(found.reader, Parquet)
+    limit = found.options.block_limit()
+    return InPlace(found.label, found.files, found.reader, found.columns, limit)

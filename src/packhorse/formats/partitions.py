@@ -19,7 +19,6 @@ from packhorse.io.remote.client import is_url
 from packhorse.messages import printable
 from packhorse.store import revisions
 
-FORMATS = ("parquet", "arrow", "jsonl", "csv")
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _PATTERN = re.compile(r"[*?[{]")
 _WHOLE = re.compile(r"-?[0-9]{1,10}")

@@ -38,6 +38,8 @@ class Tar(Format):
 
     max_row_bytes: int
 
+    holds_gil = True
+
     @property
     def unit(self) -> Literal["row"]:
         return "row"
@@ -65,6 +67,11 @@ class Tar(Format):
                 yield _block(file, rows, done, size, tell(), columns)
                 raise unreadable(f"{file.name}, after row {done + len(rows):,},", error) from None
         yield _block(file, rows, done, size, file.size, columns)
+
+
+def make_reader(text: decoding.Decoding) -> Tar:
+    """The reader of tars, which takes only the limit on a row's size."""
+    return Tar(text.max_row_bytes)
 
 
 def rows_in(

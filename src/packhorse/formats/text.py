@@ -11,10 +11,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from packhorse.errors import PipelineError
 from packhorse.formats.base import Block, Format, Parsed
 from packhorse.formats.parallel_text import check_aligned
 from packhorse.io.decoding import Decoding, Records, chunks_of, decoded, encoding_of, read_records
 from packhorse.io.file import File
+from packhorse.messages import show
 from packhorse.store import revisions
 from packhorse.util import checks
 from packhorse.util.arrays import Ints, offsets_of
@@ -94,6 +96,31 @@ class Text(Format):
             check_aligned(file, self.decoding)
         counts = Counter(blank_skipped=0 if self.paragraphs else int(blank.sum()))
         return Parsed(pa.table({COLUMN: texts.filter(filled)}), lines[filled], counts)
+
+
+def make_reader(
+    decoding: Decoding, *, rows: str | None, separator: str | None, blank_lines: Any
+) -> Text:
+    """The reader of text that is cut into rows as the options say."""
+    checks.one_of("rows", rows, (None, "file", "line", "paragraph"))
+    checks.one_of("blank_lines", blank_lines, (None, "drop", "keep"))
+    if blank_lines is not None and rows != "line":
+        raise PipelineError('blank_lines= is for rows="line". Leave it out.')
+    if separator is not None:
+        if rows is not None:
+            raise PipelineError("rows= and separator= both say what a row is. Pass one of them.")
+        if not isinstance(separator, str) or not separator:
+            raise PipelineError(f"separator must be some text, found {show(separator)}.")
+        if not decoding.keep_line_ends:
+            separator = separator.replace("\r\n", "\n").replace("\r", "\n")
+        return Text(decoding, separator.encode(errors="surrogateescape"))
+    if rows in (None, "file"):
+        return Text(decoding, None)
+    if decoding.keep_line_ends:
+        raise PipelineError(f'rows="{rows}" cuts at line ends, so leave out line_ends="keep".')
+    if rows == "line":
+        return Text(decoding, b"\n", blank=blank_lines)
+    return Text(decoding, b"\n\n", paragraphs=True)
 
 
 def _line_ends(texts: pa.Array) -> Ints:

@@ -1,18 +1,15 @@
 """Cutting the input into pieces, from its sizes alone, so that every machine finds the same ones."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
 from packhorse.formats.base import Format
 from packhorse.formats.files import Files
-from packhorse.formats.jsonl import JsonLines
-from packhorse.formats.parquet import Parquet
 from packhorse.io.file import File
 from packhorse.messages import printable
 from packhorse.sources.base import Source
-from packhorse.util.arrays import offsets_of
 
 LEAST_BYTES, MOST_BYTES = 16 << 20, 256 << 20
 """The size of a piece lies between these, and as near as it can to a 1,024th of the input."""
@@ -49,13 +46,7 @@ class Piece:
         if self.shares == 1:
             return list(self.files)
         (file,) = self.files
-        if isinstance(format, JsonLines):
-            start, stop = (file.size * n // self.shares for n in (self.share, self.share + 1))
-            return [replace(file, span=(start, stop))]
-        groups, rows = zip(*format.shards_of([file]), strict=True)
-        *starts, total = offsets_of(np.array(rows)).tolist()
-        owners = [start * self.shares // max(1, total) for start in starts]
-        return [group for group, owner in zip(groups, owners, strict=True) if owner == self.share]
+        return format.share_of(file, self.share, self.shares)
 
 
 def cut(source: Source) -> list[Piece]:
@@ -66,7 +57,7 @@ def cut(source: Source) -> list[Piece]:
     runs: list[tuple[int, int, int, int]] = []
     room = 0
     for number, file in enumerate(source.files):
-        if file.size > size and _divisible(source.format, file):
+        if file.size > size and source.format.is_divisible(file):
             shares, room = -(-file.size // size), 0
             runs += [(number, number + 1, share, shares) for share in range(shares)]
             continue
@@ -83,12 +74,6 @@ def cut(source: Source) -> list[Piece]:
 
 def _piece_bytes(total: int) -> int:
     return min(max(total // _WANTED, LEAST_BYTES), MOST_BYTES)
-
-
-def _divisible(format: Format, file: File) -> bool:
-    if isinstance(format, JsonLines):
-        return len(format.shards_of([file])) > 1
-    return isinstance(format, Parquet) and not (file.compression or file.member)
 
 
 def _by_rows(source: Source) -> list[Piece]:

@@ -17,7 +17,6 @@ from packhorse.errors import DataError, warn
 from packhorse.formats.base import Block, Format, Parsed, Sparse
 from packhorse.formats.files import base_of
 from packhorse.formats.partitions import blocks_in, own_columns
-from packhorse.formats.tar import Tar
 from packhorse.io.file import File, check_unchanged, open_raw, reading
 from packhorse.messages import printable
 from packhorse.sources.column_data import ArrowColumn
@@ -59,7 +58,7 @@ class FileShards(Shards):
         self.weights = np.array(sizes, np.int64)
         self.far = files[0].remote is not None
         large = sum(file.size for file in files) > _LARGE_BYTES * len(self._shards)
-        self.threaded = large and not isinstance(format, Tar)  # That is all Python.
+        self.threaded = large and not format.holds_gil
 
     @cached_property
     def _head(self) -> tuple[Format, Parsed]:

@@ -6,14 +6,16 @@ from typing import Any
 import numpy as np
 
 from packhorse import limits
-from packhorse.errors import DataError
+from packhorse.errors import DataError, PipelineError
 from packhorse.formats.foreign.base import damaged, mapped, sampled
 from packhorse.formats.foreign.indexes import offsets_by
 from packhorse.formats.foreign.tokens import Tokens, one_type
+from packhorse.formats.options import Found
 from packhorse.io.file import File
-from packhorse.messages import byte_size, count, printable
+from packhorse.messages import byte_size, count, printable, show
 from packhorse.sources.chunked import Scattered
 from packhorse.store.metadata import Vocabulary
+from packhorse.util import checks
 from packhorse.util.arrays import TOKENS, Array, Ints, offsets_of, read_only
 
 _HEADER_BYTES = 1024
@@ -160,3 +162,27 @@ def _ids_in(file: File, dtype: str | None) -> Array:
             "Leave out dtype=."
         )
     return data[_HEADER_BYTES:].view(kind)
+
+
+def open_flat(found: Found, *, dtype: Any, eos: int | None, eos_at: str | None) -> Flat:
+    """The source for ``.bin`` files, with the options of ``ph.read`` checked."""
+    checks.one_of("eos_at", eos_at, (None, "start", "end"))
+    if eos is None and eos_at is not None:
+        raise PipelineError("eos_at= says where the token eos= stands, so pass that too.")
+    eos = None if eos is None else checks.whole("eos", eos, least=0)
+    return Flat(found.label, found.files, found.columns, _id_type(dtype), eos, eos_at)
+
+
+def _id_type(dtype: Any) -> str | None:
+    if dtype is None:
+        return None
+    try:
+        found = np.dtype(dtype)
+    except (TypeError, ValueError, SyntaxError):
+        found = None
+    if found is None or found.kind not in "iu" or found.byteorder == ">":
+        raise PipelineError(
+            'dtype must be a little-endian type of whole numbers, such as "uint16", found '
+            f"{show(dtype)}."
+        )
+    return str(found.str)

@@ -1,26 +1,47 @@
 """Telling other tools' data by how it lies: a folder with an index, or files in pairs."""
 
+import contextlib
 import glob
 import os
 from functools import partial
 
 from packhorse.errors import DataError
-from packhorse.formats.discover import format_of, is_data
+from packhorse.formats import splits
+from packhorse.formats.discover import UNREADABLE, format_of, is_data
 from packhorse.formats.foreign.base import can_map
-from packhorse.formats.foreign.mds import INDEX, Finder
+from packhorse.formats.foreign.mds import INDEX
 from packhorse.formats.foreign.saved import INFO, SPLITS, STATE
+from packhorse.formats.options import Finder, ReadOptions
+from packhorse.formats.registry import FORMATS
 from packhorse.io.file import File, find
 from packhorse.io.remote.client import public
 from packhorse.messages import listing, printable, show
 
-FOLDERS = ("mds", "datasets")
+_FOLDERS = ("mds", "datasets")
 Listing = tuple[list[File], str | None]
 """The objects that a URL names, and their folder."""
 
 
-def folders_in(paths: list[str], wanted: str | None) -> tuple[str, list[str]] | None:
+def folders_of_split(
+    names: list[str], given: str | None, split: str | None
+) -> tuple[tuple[str, list[str]] | None, str | None]:
+    """The folders of MDS or of ``save_to_disk`` that are named, and the split still to choose."""
+    found = None
+    if split is not None and all(map(os.path.isdir, names)) and not _folders_in(names, None):
+        with contextlib.suppress(DataError):  # Then it is a folder of files.
+            found = _folders_in([os.path.join(glob.escape(n), "*") for n in names], given)
+    if (found := found or _folders_in(names, given)) is None:
+        return None, split
+    dicts = any(os.path.isfile(os.path.join(folder, SPLITS)) for folder in found[1])
+    if dicts or found[1] == names or (split is None and len(found[1]) == len(names)):
+        return found, split
+    marked = splits.chosen(names[0], [os.path.join(folder, "") for folder in found[1]], split)
+    return (found[0], list(map(os.path.dirname, marked))), None
+
+
+def _folders_in(paths: list[str], wanted: str | None) -> tuple[str, list[str]] | None:
     """The format and the folders, if the paths name those of MDS or of ``save_to_disk``."""
-    if wanted not in (None, *FOLDERS):
+    if wanted not in (None, *_FOLDERS):
         return None
     named = [match for path in paths for match in _matches(path)]
     folders = [_folder_of(path) for path in named]
@@ -131,8 +152,13 @@ def with_prefixes(paths: list[str], wanted: str | None) -> list[str]:
     return list(map(named, paths))
 
 
-def token_files(files: list[File], wanted: str | None) -> tuple[str, list[File]]:
+def token_files(
+    files: list[File], wanted: str | None, options: ReadOptions
+) -> tuple[str, list[File]]:
     """The format of some ``.bin`` and ``.idx`` files. Of Megatron's, each is followed by its index."""
+    # By itself, dtype= says that files hold token ids only if their names suggest nothing else.
+    if wanted is None and (named := {format_of(file.name) for file in files} - {"bin", UNREADABLE}):
+        options.check_for(FORMATS[min(named)])
     for file in files:
         if not can_map(file):
             raise on_a_disk(file.name, wanted or "bin")

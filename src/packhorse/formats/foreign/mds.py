@@ -3,7 +3,7 @@
 Raw shards on a disk are mapped. Compressed or remote ones are blocks, which are decoded whole.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any
@@ -15,6 +15,7 @@ import pyarrow as pa
 from packhorse.errors import DataError
 from packhorse.formats.foreign.base import Foreign, damaged, json_in, mapped, sampled, within
 from packhorse.formats.foreign.mds_values import BadValue, Encoding, encoding_of
+from packhorse.formats.options import Finder, Found
 from packhorse.io.file import File, open_raw, reading
 from packhorse.io.file_digests import contents_of, samples_of
 from packhorse.messages import byte_size, count, listing, printable, show
@@ -74,16 +75,11 @@ class Shard:
     listed: str | None
 
 
-Finder = Callable[[str], File | None]
-"""Gives a file by its name within a folder, if it is there."""
-
-
-def open_mds(
-    label: str, folders: list[tuple[File, Finder]], wanted: Sequence[str] | None, limit: int
-) -> "Mds":
+def open_mds(data: Found) -> "Mds":
     """The rows of some folders, each given as its index and a way to its other files."""
+    label, wanted, limit = data.label, data.columns, data.options.block_limit()
     shards, layout = [], None
-    for index, finder in folders:
+    for index, finder in data.indexes:
         found = json_in(index, _Index)
         if found.version != 2:
             raise damaged(index, f"expected version 2, found {found.version}")
@@ -100,7 +96,7 @@ def open_mds(
     if layout is None:
         raise DataError(f"{label} has no rows.")
     if len({shard.file.real for shard in shards}) < len(shards):
-        raise damaged(folders[0][0], "it lists a shard twice")
+        raise damaged(data.indexes[0][0], "it lists a shard twice")
     return Mds(label, shards, layout, wanted)
 
 

@@ -11,11 +11,13 @@ from packhorse.formats.foreign import indexes
 from packhorse.formats.foreign.base import damaged, mapped, sampled
 from packhorse.formats.foreign.megatron_write import HEADER, MAGIC, TYPES, files_of
 from packhorse.formats.foreign.tokens import Tokens, one_type
+from packhorse.formats.options import Found
 from packhorse.io.file import File, find
 from packhorse.messages import count, printable
 from packhorse.sources.chunked import Scattered
 from packhorse.sources.columns import Column, Loose
 from packhorse.sources.recent import by_block
+from packhorse.util import checks
 from packhorse.util.arrays import TOKENS, Array, Ints, Ragged, offsets_of, runs
 from packhorse.util.hashing import digest
 
@@ -180,6 +182,13 @@ class Megatron(Tokens):
             values.append(every[runs(firsts, counts[-1])])
         found = Ragged(np.concatenate(values), offsets_of(np.concatenate(counts)))
         return Loose(found.take(back))
+
+
+def open_megatron(found: Found, *, rows: str | None) -> Megatron:
+    """The source for files of which each ``.bin`` is followed by its ``.idx``."""
+    checks.one_of("rows", rows, (None, "document", "sequence"))
+    pairs = list(zip(found.files[::2], found.files[1::2], strict=True))
+    return Megatron(found.label, pairs, found.columns, rows == "sequence")
 
 
 def written(prefix: Path) -> Megatron:

@@ -15,6 +15,7 @@ from packhorse.formats.arrow import chosen
 from packhorse.formats.foreign import indexes
 from packhorse.formats.foreign.base import Foreign, damaged, json_in, mapped, sampled, within
 from packhorse.formats.foreign.schema_samples import Witnesses, after
+from packhorse.formats.options import Found
 from packhorse.io.file import File, find
 from packhorse.messages import listing, printable, show
 from packhorse.sources.chunked import Pieces, Scattered
@@ -48,13 +49,12 @@ class _Splits(msgspec.Struct):
     splits: list[str]
 
 
-def open_saved(
-    label: str, folders: list[str], wanted: Sequence[str] | None, split: str | None
-) -> "Saved":
+def open_saved(data: Found) -> "Saved":
     """The rows of some folders, each of a Dataset or of a DatasetDict."""
+    label, wanted = data.label, data.columns
     files: list[File] = []
     features: list[tuple[list[str] | None, dict[str, list[Any]]]] = []
-    for folder in (_split_of(folder, split) for folder in folders):
+    for folder in (_split_of(folder, data.split) for folder in data.paths):
         index, info = find(os.path.join(folder, STATE)), find(os.path.join(folder, INFO))
         state = json_in(index, _State)
         if state.indices:
@@ -69,7 +69,7 @@ def open_saved(
         features.append(_features_in(info))
         if features[-1] != features[0]:
             raise DataError(
-                f"{printable(info.name)} has other columns or classes than {printable(folders[0])}. "
+                f"{printable(info.name)} has other columns or classes than {printable(data.paths[0])}. "
                 "Read them apart."
             )
     if not files:

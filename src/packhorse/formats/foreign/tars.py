@@ -15,11 +15,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from packhorse.errors import DataError
+from packhorse.errors import DataError, PipelineError
 from packhorse.formats import tar
-from packhorse.formats.foreign.base import Foreign, Maps, damaged, sampled
+from packhorse.formats.foreign.base import Foreign, Maps, can_map, damaged, sampled
 from packhorse.formats.foreign.indexes import index_of
 from packhorse.formats.foreign.schema_samples import Witnesses, after
+from packhorse.formats.options import Found
 from packhorse.formats.tar_archive import Archive
 from packhorse.io.file import File, check_unchanged, reading, unreadable
 from packhorse.messages import printable, show
@@ -132,6 +133,18 @@ class Tars(Foreign):
         if len(data) != size:
             raise damaged(file, f"row {line:,} is not where its index in the cache has it")
         return tar.value_of(file, line, name, data)
+
+
+def open_tars(found: Found) -> Tars | None:
+    """The source that reads tars in place, if all of them are plain files on a disk."""
+    if (other := next((file for file in found.files if not can_map(file)), None)) is None:
+        return Tars(found.label, found.files, found.columns, found.options.max_row_bytes)
+    if found.options.refuses_cache:
+        raise PipelineError(
+            f"{printable(other.name)} is compressed or not on a disk, so it can't be read in place. "
+            "Leave out cache=False, or use ph.stream()."
+        )
+    return None
 
 
 def index_parts(label: str, files: list[File], limit: int, position: Position) -> Iterator[Part]:
