@@ -11,7 +11,8 @@ import packhorse as ph
 from faults.edits import edit_json, edited_bytes, edits
 from faults.files import loader_of, writers
 from packhorse.integrations import rounds as round_states
-from packhorse.loader import state as states
+from packhorse.loader.envelope import KEY
+from packhorse.loader.state import DatasetState
 from packhorse.streams.mixed import WINDOW
 from packhorse.util.hashing import digest
 
@@ -21,7 +22,7 @@ def _signed(fields):
         fields.pop("check", None)
         return json.dumps(fields | {"check": digest(fields)[:8]})
     with contextlib.suppress(msgspec.MsgspecError):
-        fields["check"] = msgspec.json.decode(json.dumps(fields), type=states._State).checksum()
+        fields["check"] = msgspec.json.decode(json.dumps(fields), type=DatasetState).checksum()
     return json.dumps(fields)
 
 
@@ -32,7 +33,7 @@ def _resuming(pipelines):
         if world_size == 2:
             loader.skip(4, 6)
         list(loader.take(3))
-        seeds.append((batches, loader.state_dict()[states.KEY]))
+        seeds.append((batches, loader.state_dict()[KEY]))
 
     def run(choose):
         batches, text = choose.PickValueInList(seeds)
@@ -48,7 +49,7 @@ def _resuming(pipelines):
                 edit_json(choose, fields)
             text = _signed(fields | spared)
         yield json.dumps(fields) if fields else text
-        loader.load_state_dict({states.KEY: text})
+        loader.load_state_dict({KEY: text})
         list(itertools.islice(loader, 4))
         _ = loader.step, loader.skipped, loader.state_dict()
 
@@ -117,7 +118,7 @@ def rounds(folder):
         for _ in edits(choose):
             edit_json(choose, fields)
         with contextlib.suppress(msgspec.MsgspecError, UnicodeError):
-            fields["check"] = msgspec.convert(fields, round_states._State).checksum()
+            fields["check"] = msgspec.convert(fields, round_states.RoundsState).checksum()
         yield json.dumps(fields)
         served.load_state_dict({round_states.KEY: json.dumps(fields)})
         assert [*served, *served], "the rounds never end"
@@ -148,7 +149,7 @@ def dataloader(folder):
     seeds = []
     for make, taken in itertools.product(makers, (0, 2, 9)):
         list(itertools.islice(saved := make(), taken))
-        seeds.append((make, saved.state_dict()[states.KEY]))
+        seeds.append((make, saved.state_dict()[KEY]))
 
     def edited(choose, data):  # All between a generator's two ends is words, and any will do.
         if choose.ConsumeBool():
@@ -167,7 +168,7 @@ def dataloader(folder):
         for _ in range(outer):
             edit_json(choose, fields)
         yield {name: repr(value)[:60] for name, value in fields.items()}
-        (loader := make()).load_state_dict({states.KEY: json.dumps(fields)})
+        (loader := make()).load_state_dict({KEY: json.dumps(fields)})
         _ = loader.state_dict(), list(loader), loader.state_dict()
 
     return run

@@ -15,14 +15,14 @@ CURSOR = "epoch window offset unit batches units dealing spent begun"
 FIELDS = {
     "plan.deal.Dealing": "size group drop_last",
     "plan.deal.Cursor": CURSOR,
-    "loader.state._State": "version planner lanes pipeline cursor check skipped",
+    "loader.state.DatasetState": "version planner lanes pipeline cursor check skipped",
     "loader.streams.lane.Mark": f"{CURSOR} position reached check serial eras weights uncut "
     "changes phase first",
     "loader.streams.schedule.Spread": f"{CURSOR} steps marks ended phase changes",
-    "loader.streams.state._State": "stream planner lanes pipeline epoch mark spread skipped",
+    "loader.streams.state.StreamState": "stream planner lanes pipeline epoch mark spread skipped",
     "streams.mixed._Position": "window drawn held places used",
-    "integrations.rounds._State": "version round step steps loader check",
-    "integrations.torch_state.State": "dataloader setting generators shared seed steps check",
+    "integrations.rounds.RoundsState": "version round step steps loader check",
+    "integrations.torch_state.DataLoaderState": "dataloader setting generators shared seed steps check",
     "store.metadata.Vocabulary": "size eos_id pad_id name sample splitting closing model",
     "store.metadata.Vision": "family token tokens patch processor settings size",
     "store.metadata.Chat": "vision",

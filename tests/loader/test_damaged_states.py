@@ -7,7 +7,7 @@ import pytest
 from helpers import documents, loader, numbers
 
 import packhorse as ph
-from packhorse.loader import state as states
+from packhorse.loader.state import DatasetState
 from packhorse.util.hashing import digest
 
 
@@ -24,7 +24,7 @@ def resume(batches, path, value):
     if "stream" in fields:
         fields["check"] = digest(fields)[:8]
     else:
-        fields["check"] = msgspec.convert(fields, states._State).checksum()
+        fields["check"] = msgspec.convert(fields, DatasetState).checksum()
     second = loader(batches, workers=0)
     second.load_state_dict({"packhorse": json.dumps(fields)})
     return next(iter(second))

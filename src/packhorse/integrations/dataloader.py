@@ -102,7 +102,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
         self._latest_runner: Runner | None = None
         self._tally = Tally(0)
         self._epoch: _Epoch | None = None
-        self._loaded: states.State | None = None
+        self._loaded: states.DataLoaderState | None = None
 
     def check_worker_number_rationality(self) -> None:
         """More workers than cores is no mistake for data that sleeps."""
@@ -149,7 +149,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
         epoch.seed = int(torch.empty((), dtype=torch.int64).random_(generator=self.generator))
         return epoch
 
-    def _resume(self, state: states.State, steps: int) -> _Epoch:
+    def _resume(self, state: states.DataLoaderState, steps: int) -> _Epoch:
         with states.shared_set_to(states.decode_shared(state.shared)):
             epoch = self._begin()
             epoch.latest = next(islice(epoch.indices, steps - 1, None), None) if steps else None
@@ -332,22 +332,22 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
     def state_dict(self) -> dict[str, str]:
         """The position after the last batch that the latest iterator has handed over."""
         if self._loaded is not None:
-            return states.dump(self._loaded)
+            return self._loaded.dump()
         epoch = self._current
         if epoch is not None and self._is_complete(epoch):
             epoch.over = next(epoch.indices, epoch) is epoch  # A sampler may draw as it ends.
         if epoch is None or epoch.over:
             now = [states.encode(states.bytes_of(generator)) for generator in self._generators]
-            return states.dump(states.State(states.VERSION, self._setting, now))
+            return states.DataLoaderState(states.VERSION, self._setting, now).dump()
         generators, shared = (
             list(map(states.encode, epoch.generators)),
             states.encode_shared(epoch.shared),
         )
         check = states.checksum(epoch.latest) if epoch.expected is None else epoch.expected
         position = (epoch.seed, epoch.steps, check)
-        return states.dump(
-            states.State(states.VERSION, self._setting, generators, shared, *position)
-        )
+        return states.DataLoaderState(
+            states.VERSION, self._setting, generators, shared, *position
+        ).dump()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next ``iter()`` go on from a state."""

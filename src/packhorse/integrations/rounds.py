@@ -10,23 +10,22 @@ from typing import Any
 
 import msgspec
 
-from packhorse.errors import NoLengthError, PipelineError, StateError
+from packhorse.errors import NoLengthError, PipelineError
 from packhorse.integrations.serving import Served
-from packhorse.loader import state as states
+from packhorse.loader import envelope
 from packhorse.loader.peeks import call_site
 from packhorse.util import checks
-from packhorse.util.hashing import digest
 
 KEY = "packhorse_rounds"
 VERSION = 1
 
 
-class _Version(msgspec.Struct):
+class _RoundsHeader(msgspec.Struct):
     version: int
 
 
-class _State(msgspec.Struct):
-    """``step`` of the ``steps`` of a round are done. At its beginning, both are 0."""
+class RoundsState(envelope.SavedState):
+    """A Loader's state, and the place in a round: ``step`` of its ``steps``, or 0 of 0 as it begins."""
 
     version: int
     round: int
@@ -36,7 +35,18 @@ class _State(msgspec.Struct):
     check: str = ""
 
     def checksum(self) -> str:
-        return digest([self.version, self.round, self.step, self.steps, self.loader])[:8]
+        """What ``check`` must be."""
+        return envelope.checksum_of([self.version, self.round, self.step, self.steps, self.loader])
+
+    @classmethod
+    def check_header(cls, text: str) -> None:
+        if (version := msgspec.json.decode(text, type=_RoundsHeader).version) > VERSION:
+            raise envelope.too_new(f"format {version}; this one reads up to {VERSION}")
+
+    def check_fields(self) -> None:
+        envelope.check_unchanged(self.check, self.checksum())
+        for name in ("round", "step", "steps"):
+            envelope.check_range(name, getattr(self, name))
 
 
 class Rounds(Served):
@@ -116,17 +126,17 @@ class Rounds(Served):
 
         For a stream on several ranks, call it on every rank, or else pass ``gather=False``.
         """
-        loader = self.loader.state_dict(gather=gather)[states.KEY]
-        state = _State(VERSION, self.round, self._step, self._step and self._out_of, loader)
+        loader = self.loader.state_dict(gather=gather)[envelope.KEY]
+        state = RoundsState(VERSION, self.round, self._step, self._step and self._out_of, loader)
         state.check = state.checksum()
-        return {KEY: msgspec.json.encode(state).decode()}
+        return state.dump(KEY)
 
     def load_state_dict(self, state: Mapping[str, Any], *, remix: bool = False) -> None:
         """Go on from a state, on any world size. A Loader's own state begins round 0."""
         place = 0, 0, 0
         if isinstance(state, Mapping) and KEY in state:
-            saved = _parse(state[KEY])
-            place, state = (saved.round, saved.step, saved.steps), {states.KEY: saved.loader}
+            saved = RoundsState.parse({envelope.KEY: state[KEY]})
+            place, state = (saved.round, saved.step, saved.steps), {envelope.KEY: saved.loader}
             if saved.step and saved.step >= saved.steps:  # Or every loop would be empty.
                 place = saved.round + 1, 0, 0
         self.loader.load_state_dict(state, remix=remix)
@@ -139,22 +149,3 @@ class _NoSampler:
             "Rounds have no sampler, and need no set_epoch(). Under Lightning's Trainer, use "
             "packhorse.integrations.lightning.DataModule(batches), which resumes exactly."
         )
-
-
-def _parse(saved: object) -> _State:
-    text = states.text_of({states.KEY: saved})
-    try:
-        version = msgspec.json.decode(text, type=_Version).version
-        if version > VERSION:
-            raise StateError(
-                f"The state is from a newer Packhorse (format {version}; this one reads up to "
-                f"{VERSION}). Upgrade Packhorse."
-            )
-        state = msgspec.json.decode(text, type=_State)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise states.damaged(error) from None
-    if state.check != state.checksum():
-        raise states.damaged("it does not match its checksum")
-    for name in ("round", "step", "steps"):
-        states.check_range(name, getattr(state, name))
-    return state

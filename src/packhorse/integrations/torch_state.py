@@ -17,50 +17,45 @@ import torch
 
 from packhorse.collate.batch import map_leaves
 from packhorse.errors import StateError
-from packhorse.loader.state import KEY, check_range, damaged, text_of
+from packhorse.loader.envelope import SavedState, check_range, damaged, too_new
 from packhorse.messages import described, show
 from packhorse.util.arrays import is_array
 
 VERSION = 1
 
 
-class State(msgspec.Struct):
-    """``generators`` are the loader's and the sampler's own, and ``shared`` the global ones.
+class _DataLoaderHeader(msgspec.Struct):
+    dataloader: int = 0
 
-    With ``steps`` of None no epoch is under way, and ``generators`` are as the next will find them.
+
+class DataLoaderState(SavedState):
+    """The random generators as a DataLoader's epoch began, and the ``steps`` taken since.
+
+    ``generators`` are the loader's and the sampler's own, and ``shared`` the global ones. With
+    ``steps`` of None no epoch is under way, and ``generators`` are as the next will find them.
     """
 
     dataloader: int
     setting: dict[str, int | bool | None]
     generators: list[str]
-    shared: list[str] = []
+    shared: list[str] = []  # noqa: RUF012
     seed: int = 0
     steps: int | None = None
     check: int = 0
     """A checksum of the indices in the last batch that was handed over."""
 
-
-class _Version(msgspec.Struct):
-    dataloader: int = 0
-
-
-def dump(state: State) -> dict[str, str]:
-    """The state as one JSON string under one key."""
-    return {KEY: msgspec.json.encode(state).decode()}
-
-
-def load(saved: object, setting: Mapping[str, object], generators: list[Any]) -> State:
-    """The state that ``dump`` gave, if it is one of a loader with this setting and such generators."""
-    text = text_of(saved)
-    try:
-        version = msgspec.json.decode(text, type=_Version).dataloader
+    @classmethod
+    def check_header(cls, text: str) -> None:
+        version = msgspec.json.decode(text, type=_DataLoaderHeader).dataloader
         if not version:
             raise StateError("The state is a ph.Loader's, and this is a ph.DataLoader.")
         if version > VERSION:
-            raise StateError(f"The state is from a newer Packhorse (format {version}). Upgrade it.")
-        state = msgspec.json.decode(text, type=State)
-    except (ValueError, RecursionError) as error:
-        raise damaged(error) from None
+            raise too_new(f"format {version}", upgrade="it")
+
+
+def load(saved: object, setting: Mapping[str, object], generators: list[Any]) -> DataLoaderState:
+    """A saved state, if it is one of a loader with this setting and such generators."""
+    state = DataLoaderState.parse(saved)
     for name, value in setting.items():
         if state.setting.get(name) != value:
             raise StateError(
@@ -73,7 +68,7 @@ def load(saved: object, setting: Mapping[str, object], generators: list[Any]) ->
     return state
 
 
-def _check_generators(state: State, generators: list[Any]) -> None:
+def _check_generators(state: DataLoaderState, generators: list[Any]) -> None:
     """Try them now, so that a damaged state is refused before it has moved anything."""
     try:
         for generator, encoded in zip(generators, state.generators, strict=True):

@@ -12,7 +12,7 @@ from packhorse.loader import state as states
 from packhorse.loader.indexed import Indexed, Place
 from packhorse.loader.prefetcher import Opening
 from packhorse.loader.schedule import Schedule, Task
-from packhorse.loader.skips import Saved
+from packhorse.loader.state import SavedSkips
 from packhorse.messages import count
 from packhorse.plan.blocks import OPEN_BLOCKS, BlockShuffle
 from packhorse.plan.deal import Cursor
@@ -83,10 +83,12 @@ class WholeScans(Cutting):
         return schedule
 
     def dump(
-        self, schedule: Callable[[], Any], cursor: Cursor, skipped: Saved, gather: bool
+        self, schedule: Callable[[], Any], cursor: Cursor, skipped: SavedSkips, gather: bool
     ) -> dict[str, str]:
-        return states.dump(self.pipeline.description, schedule().lanes, cursor, skipped)
+        return states.DatasetState.at(
+            cursor, self.pipeline.description, schedule().lanes, skipped
+        ).dump()
 
-    def load(self, saved: object, remix: bool) -> tuple[int | None, Cursor, Saved]:
+    def load(self, saved: object, remix: bool) -> tuple[int | None, Cursor, SavedSkips]:
         lanes, cursor, skipped = super().load(saved, remix)
         return lanes if cursor.unit + cursor.units else None, cursor, skipped

@@ -8,7 +8,7 @@ from typing import Any
 from packhorse.loader import state as states
 from packhorse.loader.batches import Batches
 from packhorse.loader.schedule import Schedule
-from packhorse.loader.skips import Saved
+from packhorse.loader.state import SavedSkips
 from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import Batcher
 from packhorse.plan.blocks import OPEN_BLOCKS, BlockShuffle, lanes_for
@@ -63,15 +63,17 @@ class Indexed:
         return Schedule(self._with_lanes(lanes), *place)
 
     def dump(
-        self, schedule: Callable[[], Any], cursor: Cursor, skipped: Saved, gather: bool
+        self, schedule: Callable[[], Any], cursor: Cursor, skipped: SavedSkips, gather: bool
     ) -> dict[str, str]:
         """The state at a cursor."""
         lanes = 1 if self._blocks is None else schedule().lanes
-        return states.dump(self._with_lanes(lanes).description, lanes, cursor, skipped)
+        return states.DatasetState.at(
+            cursor, self._with_lanes(lanes).description, lanes, skipped
+        ).dump()
 
-    def load(self, saved: object, remix: bool) -> tuple[int | None, Cursor, Saved]:
+    def load(self, saved: object, remix: bool) -> tuple[int | None, Cursor, SavedSkips]:
         """The lanes, the cursor and the skipped steps of a state of this pipeline."""
-        state = states.parse(saved)
+        state = states.DatasetState.parse(saved)
         description = as_stored(state.pipeline, self._with_lanes(state.lanes).description)
         self._check_lanes(state.lanes)
         relabelled = getattr(self.pipeline.source.root, "relabelled", False)

@@ -5,15 +5,13 @@ another world size. Where a range ends within an optimiser step, the whole of th
 """
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
+from packhorse.loader.state import SavedSkips
 from packhorse.plan.deal import Cursor
 
 if TYPE_CHECKING:
     from packhorse.loader.schedule import Schedule
-
-Saved: TypeAlias = list[tuple[int, int, int]]
-"""Each range's epoch, and how many units after the state's cursor it begins and ends."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +64,7 @@ class Skips:
         """Whether a step is passed over."""
         return any(e.epoch == epoch and step in e.steps(schedule) for e in self._ranges)
 
-    def dump(self, schedule: "Schedule", now: Cursor) -> Saved:
+    def dump(self, schedule: "Schedule", now: Cursor) -> SavedSkips:
         """The ranges of this epoch and of later ones."""
         saved, each = [], schedule.step_units
         for epoch, steps in self.steps(schedule):
@@ -75,7 +73,7 @@ class Skips:
                 saved.append((epoch, (steps.start - at) * each, (steps.stop - at) * each))
         return saved
 
-    def load(self, saved: Saved, cursor: Cursor) -> None:
+    def load(self, saved: SavedSkips, cursor: Cursor) -> None:
         """Take a state's ranges in place of an earlier state's. The user's own stay."""
         self._ranges = [
             replace(each, epoch=cursor.epoch) if each.floating else each

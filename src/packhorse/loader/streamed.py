@@ -6,7 +6,7 @@ from typing import Any
 
 from packhorse.loader.batches import Batches
 from packhorse.loader.indexed import Indexed, Place
-from packhorse.loader.skips import Saved
+from packhorse.loader.state import SavedSkips
 from packhorse.plan.blocks import lanes_for
 from packhorse.plan.deal import Cursor
 
@@ -34,17 +34,17 @@ class Streamed(Indexed):
         return StreamSchedule(self._with_lanes(lanes or 1), place, self.options)
 
     def dump(
-        self, schedule: Callable[[], Any], cursor: Cursor, skipped: Saved, gather: bool
+        self, schedule: Callable[[], Any], cursor: Cursor, skipped: SavedSkips, gather: bool
     ) -> dict[str, str]:
         from packhorse.loader.streams import state
 
         cursor = state.gathered(schedule(), cursor) if gather else cursor
         return state.dump(schedule(), cursor, skipped)
 
-    def load(self, saved: object, remix: bool) -> tuple[int, Cursor, Saved]:
+    def load(self, saved: object, remix: bool) -> tuple[int, Cursor, SavedSkips]:
         from packhorse.loader.streams import state
 
-        parsed = state.parse(saved)
+        parsed = state.StreamState.parse(saved)
         self._check_lanes(parsed.lanes)
         cursor = state.cursor_of(parsed, self.schedule((0, 1, 1), parsed.lanes), remix)
         return parsed.lanes, cursor, parsed.skipped

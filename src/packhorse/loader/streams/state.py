@@ -9,15 +9,22 @@ import msgspec
 
 from packhorse import plan
 from packhorse.errors import StateError
-from packhorse.loader import state as states
+from packhorse.loader.envelope import (
+    SavedState,
+    check_range,
+    check_unchanged,
+    checksum_of,
+    damaged,
+    too_new,
+)
 from packhorse.loader.rank_sync import group_store
-from packhorse.loader.skips import Saved
+from packhorse.loader.state import SavedSkips, another_pipeline, check_numbers
 from packhorse.loader.streams.lane import MOST_WINDOWS, UNCUT, Mark
 from packhorse.loader.streams.schedule import Spread, StreamSchedule
 from packhorse.plan.deal import Cursor
 from packhorse.streams.base import unpack
 from packhorse.streams.mixed import ERAS, PHASES, SOURCE, WEIGHTS, has_put_back
-from packhorse.util.hashing import as_stored, digest
+from packhorse.util.hashing import as_stored
 
 VERSION = 3
 """A state is written as the first version that can hold it.
@@ -27,7 +34,12 @@ Version 2 has skipped steps. Version 3 has mixtures whose weights change at a st
 _SINCE_3 = ("weights", "uncut", "changes", "phase", "first")
 
 
-class _State(msgspec.Struct, omit_defaults=True):
+class StreamState(SavedState, omit_defaults=True):
+    """A place in a stream: a ``mark`` on one lane, a ``spread`` on several, or an epoch's beginning.
+
+    ``stream`` is the version. The checksum covers the JSON as it is written, and is added to that.
+    """
+
     stream: int
     planner: int
     lanes: int
@@ -35,10 +47,52 @@ class _State(msgspec.Struct, omit_defaults=True):
     epoch: int
     mark: Mark | None
     spread: Spread | None
-    skipped: Saved = []
+    skipped: SavedSkips = []  # noqa: RUF012
+
+    def encode(self) -> str:
+        fields = json.loads(msgspec.json.encode(self))
+        if self.stream < 3:
+            several = fields["spread"] or {"marks": {}}
+            for each in (fields["mark"] or {}, several, *several["marks"].values()):
+                for name in _SINCE_3:
+                    each.pop(name, None)
+        return json.dumps(fields | {"check": checksum_of(fields)}, separators=(",", ":"))
+
+    @classmethod
+    def check_header(cls, text: str) -> None:
+        fields = json.loads(text)
+        if not isinstance(fields, dict) or "stream" not in fields:
+            raise StateError("The state is not a stream's. Build the pipeline as it was.")
+        if fields["stream"] > VERSION or fields["planner"] > plan.VERSION:
+            raise too_new()
+        check_unchanged(fields.pop("check"), checksum_of(fields))
+
+    def check_fields(self) -> None:
+        spread, marks = self.spread or Spread(self.epoch), [self.mark] if self.mark else []
+        marks += spread.marks.values()
+        check_numbers(self.lanes, [Cursor(self.epoch), spread, *marks], self.skipped)
+        for steps in (spread.steps, *spread.ended.values()):
+            check_range("number of steps", steps)
+        for phase, slots, weights in [
+            *spread.changes,
+            (spread.phase, 0, self.pipeline.get(WEIGHTS)),
+        ]:
+            check_range("phase", phase, most=len(_phases(weights)) - 1)
+            check_range("number of slots", slots)
+        for mark in marks:
+            check_range("window", mark.window, most=MOST_WINDOWS)
+            for weights in (mark.weights, *(era[1] for era in unpack(mark.eras, ERAS, []))):
+                _phases(weights)
+            for number in (mark.changes, mark.phase, mark.first, mark.uncut[0] + 1, mark.uncut[1]):
+                check_range("place among the changes of weights", number)
+            # A stream is read up to these, and may have no end at which they would be found wrong.
+            size, group = (mark.dealing.size, mark.dealing.group) if mark.dealing else (0, 0)
+            check_range("offset", mark.offset, most=mark.unit)
+            check_range("batches", mark.batches, most=2 * group)
+            check_range("units", mark.units, most=mark.batches * size)
 
 
-def dump(schedule: StreamSchedule, cursor: Cursor, skipped: Saved) -> dict[str, str]:
+def dump(schedule: StreamSchedule, cursor: Cursor, skipped: SavedSkips) -> dict[str, str]:
     """The state at a cursor."""
     if not schedule.flow.replayable:
         raise StateError(
@@ -47,67 +101,21 @@ def dump(schedule: StreamSchedule, cursor: Cursor, skipped: Saved) -> dict[str, 
         )
     mark = cursor if isinstance(cursor, Mark) else None
     spread = cursor if isinstance(cursor, Spread) else None
-    head = 2 if skipped else 1, plan.VERSION, schedule.lanes, schedule.description
-    fields = json.loads(msgspec.json.encode(_State(*head, cursor.epoch, mark, spread, skipped)))
     remixed = mark and (mark.weights or has_put_back(mark.position))
-    if schedule.flow.scheduled or remixed or (spread and spread.changes):
-        fields["stream"] = VERSION
-    else:
-        several = fields["spread"] or {"marks": {}}
-        for each in (fields["mark"] or {}, several, *several["marks"].values()):
-            for name in _SINCE_3:
-                each.pop(name, None)
-    return {states.KEY: json.dumps(fields | {"check": digest(fields)[:8]}, separators=(",", ":"))}
-
-
-def parse(saved: object) -> _State:
-    """A state, checked for its form."""
-    text = states.text_of(saved)
-    try:
-        fields = json.loads(text)
-        if not isinstance(fields, dict) or "stream" not in fields:
-            raise StateError("The state is not a stream's. Build the pipeline as it was.")
-        if fields["stream"] > VERSION or fields["planner"] > plan.VERSION:
-            raise StateError("The state is from a newer Packhorse. Upgrade Packhorse.")
-        if fields.pop("check") != digest(fields)[:8]:
-            raise states.damaged("it does not match its checksum")
-        state = msgspec.json.decode(text, type=_State)
-    except (ValueError, KeyError, TypeError, RecursionError, msgspec.MsgspecError) as error:
-        raise states.damaged(error) from None
-    _check_numbers(state)
-    return state
-
-
-def _check_numbers(state: _State) -> None:
-    spread, marks = state.spread or Spread(state.epoch), [state.mark] if state.mark else []
-    marks += spread.marks.values()
-    states.check_numbers(state.lanes, [Cursor(state.epoch), spread, *marks], state.skipped)
-    for steps in (spread.steps, *spread.ended.values()):
-        states.check_range("number of steps", steps)
-    for phase, slots, weights in [*spread.changes, (spread.phase, 0, state.pipeline.get(WEIGHTS))]:
-        states.check_range("phase", phase, most=len(_phases(weights)) - 1)
-        states.check_range("number of slots", slots)
-    for mark in marks:
-        states.check_range("window", mark.window, most=MOST_WINDOWS)
-        for weights in (mark.weights, *(era[1] for era in unpack(mark.eras, ERAS, []))):
-            _phases(weights)
-        for number in (mark.changes, mark.phase, mark.first, mark.uncut[0] + 1, mark.uncut[1]):
-            states.check_range("place among the changes of weights", number)
-        # A stream is read up to these, and may have no end at which they would be found wrong.
-        size, group = (mark.dealing.size, mark.dealing.group) if mark.dealing else (0, 0)
-        states.check_range("offset", mark.offset, most=mark.unit)
-        states.check_range("batches", mark.batches, most=2 * group)
-        states.check_range("units", mark.units, most=mark.batches * size)
+    reweighted = schedule.flow.scheduled or remixed or (spread and spread.changes)
+    version = 3 if reweighted else 2 if skipped else 1
+    head = version, plan.VERSION, schedule.lanes, schedule.description
+    return StreamState(*head, cursor.epoch, mark, spread, skipped).dump()
 
 
 def _phases(weights: Any) -> Any:
     phases = unpack(weights, PHASES, [(0, {"": 1})])
     if not phases or phases[0][0] or not all(any(each.values()) for _, each in phases):
-        raise states.damaged("its weights are not those of a mixture")
+        raise damaged("its weights are not those of a mixture")
     return phases
 
 
-def cursor_of(state: _State, schedule: StreamSchedule, remix: bool) -> Cursor:
+def cursor_of(state: StreamState, schedule: StreamSchedule, remix: bool) -> Cursor:
     """A state's cursor, if it is of this pipeline. With ``remix``, a mixture may have changed."""
     then, now = state.pipeline, json.loads(json.dumps(schedule.description))
     now = as_stored(then, now)
@@ -118,7 +126,7 @@ def cursor_of(state: _State, schedule: StreamSchedule, remix: bool) -> Cursor:
     # The lanes of the rank that saved it were up to date, and those of an endless flow never end.
     level = schedule.flow.endless and state.stream < 3
     if level and isinstance(cursor, Spread) and not schedule.current_lanes(cursor):
-        raise states.damaged("its number of steps is that of none of its lanes")
+        raise damaged("its number of steps is that of none of its lanes")
     # What an earlier version had planned is finished as it was, unless the weights change.
     uncut = scheduled and state.stream < 3
     if then == now and not uncut:
@@ -141,7 +149,7 @@ def _check_remix(then: dict[str, Any], now: dict[str, Any], remix: bool) -> None
         k: v for k, v in now.items() if k == WEIGHTS or (k.startswith(SOURCE) and k not in then)
     }
     if WEIGHTS not in then or then | changes != now:
-        raise states.another_pipeline(then, now)
+        raise another_pipeline(then, now)
     if not remix:
         raise StateError(
             "The state is from a mixture with other weights, or with fewer sources. To go on under "
