@@ -18,7 +18,7 @@ FIELDS = {
     "loader.state.DatasetState": "version planner lanes pipeline cursor check skipped",
     "loader.streams.lane.Mark": f"{CURSOR} position reached check serial eras weights uncut "
     "changes phase first",
-    "loader.streams.schedule.Spread": f"{CURSOR} steps marks ended phase changes",
+    "loader.streams.state.Spread": f"{CURSOR} steps marks ended phase changes",
     "loader.streams.state.StreamState": "stream planner lanes pipeline epoch mark spread skipped",
     "streams.mixed._Position": "window drawn held places used",
     "integrations.rounds.RoundsState": "version round step steps loader check",

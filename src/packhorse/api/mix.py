@@ -64,7 +64,7 @@ def mix(
     if stop != "never" and (all if stop == "first" else any)(endless):
         raise PipelineError('A source that has no end never runs out. Pass stop="never".')
     mixed = Mixed(flows, phases, by == "tokens", stop, order.seed, _about(flows))
-    return Stream(Pipeline(Preview(mixed), build.Settled(order.seed, order.lanes)))
+    return Stream(Pipeline(Preview(mixed), build.Settled(order.seed, lanes=order.lanes)))
 
 
 def _weights(weights: Any, names: list[str]) -> dict[str, int]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from packhorse.collate.base import Collated
 from packhorse.errors import is_rows_fault
-from packhorse.loader.schedule import Task
+from packhorse.loader.tasks import Task
 from packhorse.messages import described, listing
 from packhorse.pipeline import Pipeline
 from packhorse.plan.keys import derive

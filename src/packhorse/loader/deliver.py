@@ -10,7 +10,7 @@ from packhorse.collate.base import Collated
 from packhorse.collate.batch import Facts, carrier, map_leaves
 from packhorse.errors import PipelineError, require
 from packhorse.loader.device import mover_for
-from packhorse.loader.schedule import Task
+from packhorse.loader.tasks import Task
 from packhorse.pipeline import Pipeline
 
 

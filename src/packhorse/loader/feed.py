@@ -6,7 +6,8 @@ from typing import Any
 
 from packhorse.collate.base import Collated
 from packhorse.loader.deliver import Delivery
-from packhorse.loader.schedule import Schedule, Task
+from packhorse.loader.schedule import Schedule
+from packhorse.loader.tasks import Task
 from packhorse.plan.deal import Cursor
 from packhorse.workers.runner import Runner
 

@@ -9,18 +9,19 @@ from functools import partial
 from typing import Any, Literal, NoReturn, Self
 
 from packhorse.errors import DataError, PipelineError, warn
+from packhorse.loader.dataset_schedule import DatasetSchedule
 from packhorse.loader.deliver import Delivery
 from packhorse.loader.feed import Feed
-from packhorse.loader.kinds import kind_of
 from packhorse.loader.peeks import call_site
 from packhorse.loader.position import Loop, Position
 from packhorse.loader.rank_config import Seat
 from packhorse.loader.rank_sync import Agreement
 from packhorse.loader.ranks import place_in
 from packhorse.loader.replay import note_first_epoch
-from packhorse.loader.schedule import Schedule, Task
+from packhorse.loader.schedule import LoaderOptions, Schedule
 from packhorse.loader.skips import Skips
 from packhorse.loader.stats import Stats, Tally
+from packhorse.loader.tasks import RankPlace, Task
 from packhorse.loader.view import Described
 from packhorse.messages import printable, show
 from packhorse.pipeline import Pipeline
@@ -83,18 +84,20 @@ class Loader:
         checks.one_of("on_error", on_error, ("raise", "skip"))
         settings, skip = Settings(workers, executor, prefetch, timeout), on_error == "skip"
         budget = checks.whole("max_skipped", max_skipped, least=0)
+        self._options = LoaderOptions(settings, skip, budget)
         self._tensors, self._device = tensors, device
-        self._begin(checks.whole("epoch", epoch or 0, least=0), (settings, skip, budget))
+        self._begin(checks.whole("epoch", epoch or 0, least=0))
 
-    def _begin(self, epoch: int, options: tuple[Settings, bool, int]) -> None:
+    def _begin(self, epoch: int) -> None:
         """Stand at the beginning of an epoch, with nothing handed over."""
         pipeline = self._pipeline
         self._position = Position(epoch, pipeline.order.shuffled or pipeline.may_draw)
         self._origin = self._position.start
-        self._kind = kind_of(pipeline, options)
+        self._schedule_class = _schedule_class_for(pipeline)
         self._lanes: int | None = None
-        self._feed = Feed(self._kind.runner(), Delivery(pipeline, self._tensors, self._device))
-        self._tally = Tally(options[2])
+        runner = self._schedule_class.runner(pipeline, self._options)
+        self._feed = Feed(runner, Delivery(pipeline, self._tensors, self._device))
+        self._tally = Tally(self._options.max_skipped)
         self._known_schedule: Schedule | None = None
         self._counted = False
         self._skips = Skips()
@@ -104,8 +107,9 @@ class Loader:
         rank, world_size = self._seat.found()
         known = self._known_schedule
         if known is None or (known.rank, known.world_size) != (rank, world_size):
-            place = rank, world_size, self._seat.accumulate
-            known = self._known_schedule = self._kind.schedule(place, self._lanes)
+            place = RankPlace(rank, world_size, self._seat.accumulate)
+            known = self._schedule_class.of(self._pipeline, self._options, place, self._lanes)
+            self._known_schedule = known
             self._tell_skips()
         return known
 
@@ -153,7 +157,7 @@ class Loader:
         position, tally, feed, clock = self._position, self._tally, self._feed, time.perf_counter
         began, schedule, going_on = clock(), self._schedule, steps is not None
         files, moves, skips = Watch(self._pipeline.source), position.moves, self._skips
-        handed, stretch, done, skipping = 0, None, False, self._kind.options[1]
+        handed, stretch, done, skipping = 0, None, False, self._options.skip
         cursor = position.begin(loop)
         try:
             if cursor.unit + cursor.units == 0 and not loop.quiet:
@@ -281,7 +285,7 @@ class Loader:
         """This rank's batch at a step of the current epoch. The loader does not move."""
         task = self._task(step)
         collated = self._feed.runner.job(task, Trace())
-        if self._kind.options[1] and task.targets is not None:
+        if self._options.skip and task.targets is not None:
             task.targets = self._schedule.targets_left(task, collated.skipped or ())
         return self._feed.delivery.one(task, collated)
 
@@ -297,7 +301,7 @@ class Loader:
         """
         task, holes = self._feed.handed, self._feed.holes
         if step is not None:
-            task, skipping = self._task(step), self._kind.options[1]
+            task, skipping = self._task(step), self._options.skip
             holes = (self._feed.runner.job(task, Trace()).skipped or ()) if skipping else ()
         if task is None:
             raise PipelineError("No batch has been handed over yet. Pass a step.")
@@ -376,14 +380,17 @@ class Loader:
         """
         now = self._position.now
         skipped = self._skips.dump(self._schedule, now) if self._skips else []
-        return self._kind.dump(lambda: self._schedule, now, skipped, gather)
+        return self._schedule_class.dump(
+            self._pipeline, lambda: self._schedule, now, skipped, gather
+        )
 
     def load_state_dict(self, state: Mapping[str, Any], *, remix: bool = False) -> None:
         """Go on from a state, which may be from another world size or another batch size.
 
         With ``remix``, a mixture may have other weights and more sources than it had then.
         """
-        self._lanes, self._origin, skipped = self._kind.load(state, remix)
+        loaded = self._schedule_class.load(self._pipeline, self._options, state, remix)
+        self._lanes, self._origin, skipped = loaded
         known = self._known_schedule
         if skipped or self._skips or (known is not None and known.lanes != self._lanes):
             self._known_schedule = None
@@ -429,6 +436,14 @@ class Loader:
         self.close()
 
 
+def _schedule_class_for(pipeline: Pipeline) -> type[Schedule]:
+    if not hasattr(pipeline.source.root, "flow"):
+        return DatasetSchedule
+    from packhorse.loader.streams.schedule import StreamSchedule  # It imports PyArrow.
+
+    return StreamSchedule
+
+
 class Controls:
     """What the adapters for trainers need of a Loader beyond its public names."""
 
@@ -460,7 +475,7 @@ class Controls:
         """A new Loader at epoch 0 over another plan of the same rows, with this one's options."""
         old, new = self._loader, copy.copy(self._loader)
         new._pipeline, new._may_replay = pipeline, False
-        new._begin(0, old._kind.options)
+        new._begin(0)
         if old._meeting is not None:
             new._meeting = Agreement(old._meeting.members)
         return new

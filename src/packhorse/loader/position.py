@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from packhorse.loader.peeks import CallSite
-from packhorse.loader.schedule import Task
+from packhorse.loader.tasks import Task
 from packhorse.plan.deal import Cursor, Stretch
 
 _Place = tuple[Cursor, tuple[Stretch, int] | None]

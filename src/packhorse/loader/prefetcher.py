@@ -18,8 +18,8 @@ import numpy as np
 
 from packhorse.errors import DataError, is_rows_fault, warn
 from packhorse.loader.batches import Batches
-from packhorse.loader.schedule import Task
 from packhorse.loader.stats import BACKGROUND, DECODING
+from packhorse.loader.tasks import Task
 from packhorse.messages import byte_size, described
 from packhorse.plan.holds import Hold, Holds
 from packhorse.sources.cut import Cut, Unopened

@@ -5,13 +5,10 @@ another world size. Where a range ends within an optimiser step, the whole of th
 """
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
+from packhorse.loader.schedule import Schedule
 from packhorse.loader.state import SavedSkips
 from packhorse.plan.deal import Cursor
-
-if TYPE_CHECKING:
-    from packhorse.loader.schedule import Schedule
 
 
 @dataclass(frozen=True)
@@ -25,7 +22,7 @@ class _Range:
     floating: bool = False
     """Whether it is of whichever epoch the run begins in."""
 
-    def steps(self, schedule: "Schedule") -> range:
+    def steps(self, schedule: Schedule) -> range:
         first, stop, whole = self.first, self.stop, schedule.accumulate
         if self.anchor is not None:
             at, each = schedule.step(self.anchor), schedule.step_units
@@ -53,18 +50,18 @@ class Skips:
             for each in self._ranges
         ]
 
-    def steps(self, schedule: "Schedule") -> list[tuple[int, range]]:
+    def steps(self, schedule: Schedule) -> list[tuple[int, range]]:
         """Each range's epoch, and its steps under a schedule."""
         found = {(each.epoch, each.steps(schedule)) for each in self._ranges}
         return sorted(
             (each for each in found if each[1]), key=lambda e: (e[0], e[1].start, e[1].stop)
         )
 
-    def has(self, schedule: "Schedule", epoch: int, step: int) -> bool:
+    def has(self, schedule: Schedule, epoch: int, step: int) -> bool:
         """Whether a step is passed over."""
         return any(e.epoch == epoch and step in e.steps(schedule) for e in self._ranges)
 
-    def dump(self, schedule: "Schedule", now: Cursor) -> SavedSkips:
+    def dump(self, schedule: Schedule, now: Cursor) -> SavedSkips:
         """The ranges of this epoch and of later ones."""
         saved, each = [], schedule.step_units
         for epoch, steps in self.steps(schedule):

@@ -8,7 +8,7 @@ from typing import Any
 
 from packhorse.collate.base import Collated
 from packhorse.errors import DataError
-from packhorse.loader.schedule import Task
+from packhorse.loader.tasks import Task
 from packhorse.messages import byte_size, count, printable
 from packhorse.plan.batchers import LeftOut
 from packhorse.workers.runner import Runner

@@ -1,7 +1,7 @@
 """Orders: which row stands at each position of an epoch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from packhorse.plan.keys import derive
@@ -14,6 +14,8 @@ class Order:
     """The rows as they lie, in every epoch. Other orders derive from it."""
 
     seed: int = 0
+    lanes: int | None = field(default=None, kw_only=True)
+    """How many runs of blocks or shards the ranks read apart, if that is not left to the Loader."""
 
     @property
     def shuffled(self) -> bool:
@@ -44,7 +46,6 @@ class Shuffle(Order):
     prearranged: bool = False
     buffer: int | None = None
     open_blocks: int | None = None
-    lanes: int | None = None
     open_bytes: int | None = None
 
     @property

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from packhorse.auditing.splits import Split, evenly
-from packhorse.loader.kinds import kind_of
+from packhorse.loader.schedule import LoaderOptions
+from packhorse.loader.streams.schedule import StreamSchedule
+from packhorse.loader.tasks import RankPlace
 from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import Batcher
 from packhorse.plan.deal import Cursor
@@ -21,7 +23,6 @@ from packhorse.sources.columns import labels_in
 from packhorse.sources.cut import Cut
 from packhorse.store.manifest import FILE
 from packhorse.util.arrays import Array, Ints, offsets_of, runs
-from packhorse.workers.runner import Settings
 
 DOTS = 2400
 TENTHS, CLASSES = "tenths of the source", "classes"
@@ -169,7 +170,7 @@ def _in_time(read: Any, rows: Ints) -> Array | None:
 
 def _read(pipeline: Pipeline, label: str | None, most: int) -> Iterator[dict[str, Array]]:
     """For each batch of a stream, what is known of its rows."""
-    schedule = kind_of(pipeline, (Settings(0), False, 0)).schedule((0, 1, 1), 1)
+    schedule = StreamSchedule.of(pipeline, LoaderOptions(), RankPlace(), lanes=1)
     deadline, seen, root, known = 0.0, 0, None, dict[str, Array]()
     with closing(schedule.tasks(Cursor(0))) as tasks:
         for task in tasks:

@@ -10,13 +10,14 @@ import numpy as np
 from packhorse.collate.chats import SampleRows
 from packhorse.collate.limits import CHOSEN, IMAGES, image_counts, planned_by
 from packhorse.display.grid import LINES, Grid
-from packhorse.loader.kinds import kind_of
+from packhorse.loader.dataset_schedule import DatasetSchedule
+from packhorse.loader.schedule import LoaderOptions
+from packhorse.loader.tasks import RankPlace
 from packhorse.pipeline import Pipeline
 from packhorse.plan.deal import Cursor, Stretch
 from packhorse.plan.plan import PackPlan
 from packhorse.sources.columns import values_of
 from packhorse.util.arrays import Ints, offsets_of
-from packhorse.workers.runner import PREFETCH_BYTES, Settings
 
 _DRAWN = 3
 
@@ -90,12 +91,11 @@ class _Laid:
 
 def measure(name: str, title: str, code: str, pipeline: Pipeline, world_size: int) -> Strategy:
     """Go through the schedule that a Loader would have."""
-    kind = kind_of(pipeline, (Settings(0, "auto", PREFETCH_BYTES, None), False, 0))
-    schedule = kind.schedule((0, world_size, 1), None)
+    schedule = DatasetSchedule.of(pipeline, LoaderOptions(), RankPlace(0, world_size))
     sums: Counter[str] = Counter()
     left_out: dict[object, Counter[str]] = {}
     grids: list[Grid] = []
-    for stretch in schedule._stretches(Cursor(0)):
+    for stretch in schedule.stretches(Cursor(0)):
         left_out |= schedule.left_out(stretch)
         if not len(stretch):
             continue

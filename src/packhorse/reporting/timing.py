@@ -46,7 +46,7 @@ def _tried(part: Part, batch_size: int, loader: Any, seconds: float) -> Timing:
     settings, data, name = Settings(), part.data, show(part.name)
     if isinstance(loader, Loader):
         said = "Your loader has not run yet, so this is another with its pipeline and workers."
-        return _run(Described(loader._pipeline), loader._kind.options[0], seconds, said)
+        return _run(Described(loader._pipeline), loader._options.settings, seconds, said)
     if part.pipeline.size is not None:
         return _run(data, settings, seconds, f"This is a run over {name}, as it was given.")
     try:

@@ -23,8 +23,6 @@ _LEAST_ROWS = 64
 class Settled(Order):
     """An order that is in the flow already, as that of a mixture is."""
 
-    lanes: int | None = None
-
     @property
     def shuffled(self) -> bool:
         return True

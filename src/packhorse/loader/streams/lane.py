@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from packhorse.errors import DataError, StateError
-from packhorse.loader.schedule import Schedule, Task
+from packhorse.loader.tasks import Dealer, RankPlace, Task
 from packhorse.messages import count
 from packhorse.passes import column_passes
 from packhorse.pipeline import Pipeline
@@ -102,18 +102,21 @@ class Carried(Stretch):
         )
 
 
-class Lane(Schedule):
-    """``context`` says which lane it is. ``budget`` is the most skips that an epoch may have."""
+class Lane(Dealer):
+    """Plans one lane of a stream, a window at a time, and deals its batches.
+
+    ``context`` says which lane it is. ``budget`` is the most skips that an epoch may have.
+    """
 
     def __init__(
         self,
         pipeline: Pipeline,
         flow: Flow,
         context: Context,
-        place: tuple[int, int, int],
+        place: RankPlace,
         budget: int,
     ) -> None:
-        super().__init__(pipeline, *place)
+        super().__init__(pipeline, place)
         self._flow, self._context, self._budget = flow, context, budget
         self.latest_left_out: dict[object, LeftOut] = {}
         """What the latest stretch that had no batch has left out."""
@@ -122,7 +125,7 @@ class Lane(Schedule):
 
     def under(self, weights: Phases) -> "Lane":
         """The same lane of a mixture that has other weights."""
-        place = self.rank, self.world_size, self.accumulate
+        place = RankPlace(self.rank, self.world_size, self.accumulate)
         context = replace(self._context, phases=weights)
         return Lane(self._pipeline, self._flow, context, place, self._budget)
 
@@ -175,7 +178,7 @@ class Lane(Schedule):
         with closing(Ahead(pieces, 1) if self._ahead else pieces) as epoch.pieces:
             yield epoch
 
-    def _stretches(self, cursor: Cursor) -> Iterator[Stretch]:
+    def stretches(self, cursor: Cursor) -> Iterator[Stretch]:
         mark = cursor if isinstance(cursor, Mark) else Mark(cursor.epoch)
         with self._opened(mark) as epoch:
             for stretch in deal.stretches(epoch, cursor, self._dealing):
@@ -193,6 +196,9 @@ class Lane(Schedule):
     def _sources(self, stretch: Stretch) -> tuple[Source, Any]:
         assert isinstance(stretch, Carried)
         return stretch.source, stretch.root
+
+    def _late(self, stretch: Stretch) -> tuple[str, ...]:
+        return late_in(self._pipeline.source, self._sources(stretch)[1])
 
 
 class _Epoch:

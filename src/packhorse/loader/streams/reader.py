@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.loader.schedule import Task
 from packhorse.loader.streams.census import Count
 from packhorse.loader.streams.lane import Carried, Lane, Mark
+from packhorse.loader.tasks import Task
 from packhorse.streams.mixed import PHASE_BITS
 
 Place = tuple[Task, int, int, int]

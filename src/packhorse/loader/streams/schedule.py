@@ -13,57 +13,41 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import Any, Self
 
+import msgspec
 import numpy as np
 
 from packhorse.collate.base import Collated
-from packhorse.errors import NoLengthError, OutOfRangeError
+from packhorse.errors import NoLengthError, StateError
+from packhorse.loader.batches import Batches
 from packhorse.loader.rank_sync import group_store
-from packhorse.loader.schedule import Schedule, Task
+from packhorse.loader.schedule import LoaderOptions, Schedule, check_lanes, with_lanes
+from packhorse.loader.state import SavedSkips
 from packhorse.loader.streams.census import Census, Count
 from packhorse.loader.streams.lane import UNCUT, Lane, Mark
 from packhorse.loader.streams.reader import Place, Reader, mark_at
+from packhorse.loader.streams.state import Spread, StreamState, cursor_of
 from packhorse.loader.streams.work import runs_with
-from packhorse.messages import count
+from packhorse.loader.tasks import RankPlace, Task
 from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import LeftOut
+from packhorse.plan.blocks import lanes_for
 from packhorse.plan.deal import Cursor
 from packhorse.plan.plan import Plan
 from packhorse.sources.visit import Trace
 from packhorse.streams.base import Context, Flow
-from packhorse.streams.build import ready
-from packhorse.streams.mixed import PHASES, WEIGHTS
+from packhorse.streams.build import hollow, ordered, ready
+from packhorse.streams.mixed import WEIGHTS
 from packhorse.util.hashing import digest
-from packhorse.workers.runner import Runner, Settings
+from packhorse.workers.runner import Runner
 
 Made = Generator[tuple[Task, Collated], None, None]
 _NOTHING = Plan(np.empty(0, np.int64), np.empty(0, np.int64))
 _run_before: Counter[str] = Counter()
 """How many schedules of each name this process has run beyond a peek."""
-
-
-@dataclass(frozen=True)
-class Spread(Cursor):
-    """A cursor over several lanes. ``steps`` steps are gone, and ``unit`` slots of the ``phase``.
-
-    ``marks`` has the latest that is known of a lane, which may be behind the cursor. ``ended`` has
-    the number of batches in this phase of each lane that has given its last.
-    """
-
-    steps: int = 0
-    marks: dict[int, Mark] = field(default_factory=dict)
-    ended: dict[int, int] = field(default_factory=dict)
-    phase: int = 0
-    changes: list[tuple[int, int, PHASES]] = field(default_factory=list)
-    """The phase and the slot of each remix in this epoch, and the weights up to there."""
-
-    def entering(self, phase: int) -> "Spread":
-        """The same place as the first slot of a phase. ``units`` counts the slots before it."""
-        ended = dict.fromkeys(self.ended, 0)
-        return replace(self, phase=phase, unit=0, units=self.units + self.unit, ended=ended)
 
 
 @dataclass(slots=True)
@@ -94,15 +78,10 @@ class _Turn:
 
 
 class StreamSchedule(Schedule):
-    """``options`` are those for the stream's own workers, whether to skip, and the most skips."""
+    """The schedule of a Stream, over a pipeline that has its number of lanes."""
 
-    def __init__(
-        self,
-        pipeline: Pipeline,
-        place: tuple[int, int, int],
-        options: tuple[Settings, bool, int],
-    ) -> None:
-        super().__init__(pipeline, *place)
+    def __init__(self, pipeline: Pipeline, options: LoaderOptions, place: RankPlace) -> None:
+        super().__init__(pipeline, place, pipeline.lanes)
         self.flow: Flow = ready(pipeline)
         self._options = options
         self._only = self._lane(0, place) if self.lanes == 1 else None
@@ -110,21 +89,78 @@ class StreamSchedule(Schedule):
         self._fresh: dict[object, LeftOut] = {}
         self._steps: tuple[Cursor, int] | None = None
 
-    def _lane(self, number: int, place: tuple[int, int, int] = (0, 1, 1)) -> Lane:
-        settings, skip, budget = self._options
+    @classmethod
+    def of(
+        cls, pipeline: Pipeline, options: LoaderOptions, place: RankPlace, lanes: int | None = None
+    ) -> Self:
+        if lanes is None and pipeline.order.shuffled:
+            lanes = pipeline.order.lanes or lanes_for(place.world_size, ordered(pipeline).shards)
+        return cls(with_lanes(pipeline, lanes or 1), options, place)
+
+    @classmethod
+    def runner(cls, pipeline: Pipeline, options: LoaderOptions) -> Runner:
+        template = replace(pipeline, source=hollow(pipeline.source))
+        job = Batches(template, options.skip, ordered(pipeline).known_by_id)
+        return Runner(job, options.settings)
+
+    @classmethod
+    def dump(
+        cls,
+        pipeline: Pipeline,
+        own: Callable[[], Self],
+        cursor: Cursor,
+        skipped: SavedSkips,
+        gather: bool,
+    ) -> dict[str, str]:
+        schedule = own()
+        cursor = schedule._gathered(cursor) if gather else cursor
+        flow, description = schedule.flow, schedule.description
+        return StreamState.at(cursor, flow, description, schedule.lanes, skipped).dump()
+
+    @classmethod
+    def load(
+        cls, pipeline: Pipeline, options: LoaderOptions, saved: object, remix: bool
+    ) -> tuple[int, Cursor, SavedSkips]:
+        state = StreamState.parse(saved)
+        check_lanes(pipeline, state.lanes)
+        alone = cls.of(pipeline, options, RankPlace(), state.lanes)
+        cursor = cursor_of(state, alone.flow, alone.description, alone._current_lanes, remix)
+        return state.lanes, cursor, state.skipped
+
+    def _gathered(self, cursor: Cursor) -> Cursor:
+        """The cursor with every rank's lanes in it. All ranks must ask, after the same step."""
+        store = group_store(self.world_size)
+        if not isinstance(cursor, Spread) or store is None:
+            return cursor
+        key = f"{self.key}/state/{cursor.epoch}/{cursor.steps}/{len(cursor.changes)}"
+        marks: dict[int, Mark] = {}
+        ended: dict[int, int] = {}
+        try:
+            store.set(f"{key}/{self.rank}", msgspec.json.encode(self._own_part(cursor)))
+            for rank in range(self.world_size):
+                part = msgspec.json.decode(store.get(f"{key}/{rank}"), type=Spread)
+                marks, ended = marks | part.marks, ended | part.ended
+        except RuntimeError:
+            raise StateError(
+                "Another rank has not given its part of the state. Call state_dict(gather=True) on "
+                "every rank, after the same step."
+            ) from None
+        return replace(cursor, marks=dict(sorted(marks.items())), ended=dict(sorted(ended.items())))
+
+    def _lane(self, number: int, place: RankPlace = RankPlace()) -> Lane:  # noqa: B008
+        settings = self._options.settings
         context = Context(
             lane=number,
             lanes=self.lanes,
-            skip=skip,
+            skip=self._options.skip,
             run=runs_with(settings),
             threads=settings.workers != 0,
             by_labels=self._pipeline.plans_by_labels,
         )
-        return Lane(self._pipeline, self.flow, context, place, budget)
+        return Lane(self._pipeline, self.flow, context, place, self._options.max_skipped)
 
     @cached_property
     def description(self) -> dict[str, Any]:
-        """All that decides the batches, by the name that an error would give it."""
         pipeline = self._pipeline
         sizes = {"batch size": pipeline.size, "drop_last": pipeline.drop_last}
         rules = {f"overflow of {name}": rule for name, rule in pipeline.overflows}
@@ -142,7 +178,7 @@ class StreamSchedule(Schedule):
 
     @cached_property
     def _name(self) -> str:
-        return digest(self.description, self.flow.code, self.lanes, self._options[1])
+        return digest(self.description, self.flow.code, self.lanes, self._options.skip)
 
     @cached_property
     def key(self) -> str:
@@ -167,15 +203,10 @@ class StreamSchedule(Schedule):
             self._steps = origin, self.step(origin) + sum(1 for _ in self._only.tasks(origin))
         return self._steps[1]
 
-    def seek(self, origin: Cursor, step: int) -> Cursor:
-        steps = self.steps(origin)
-        if not -steps <= step < steps:
-            raise OutOfRangeError(
-                f"There is no step {step:,}: epoch {origin.epoch:,} has {count(steps, 'step')}."
-            )
-        cursor = origin if step % steps >= self.step(origin) else Cursor(origin.epoch)
+    def _cursor_before(self, origin: Cursor, step: int) -> Cursor:
+        cursor = origin if step >= self.step(origin) else Cursor(origin.epoch)
         with closing(self.tasks(cursor)) as tasks:
-            for task in itertools.islice(tasks, step % steps - self.step(cursor)):
+            for task in itertools.islice(tasks, step - self.step(cursor)):
                 cursor = task.stretch.cursor(task.dealt)
         return cursor
 
@@ -229,20 +260,20 @@ class StreamSchedule(Schedule):
                 with closing(self._turns(reader, phase, census)) as turns:
                     following = yield from self._agreed(runner, turns, phase, census)
 
-    def own_lanes(self, slots: int) -> list[int]:
+    def _own_lanes(self, slots: int) -> list[int]:
         """The lanes that this rank reads, in a run that began after so many slots."""
         every = math.gcd(self.lanes, self.world_size)
         return list(range((slots + self.rank) % every, self.lanes, every))
 
-    def own_part(self, cursor: Spread) -> Spread:
+    def _own_part(self, cursor: Spread) -> Spread:
         """A cursor with only the lanes that this rank reads."""
-        own = self.own_lanes(cursor.unit)
+        own = self._own_lanes(cursor.unit)
         marks = {lane: cursor.marks[lane] for lane in own if lane in cursor.marks}
         return replace(
             cursor, marks=marks, ended={n: cursor.ended[n] for n in own if n in cursor.ended}
         )
 
-    def current_lanes(self, cursor: Spread) -> list[int]:
+    def _current_lanes(self, cursor: Spread) -> list[int]:
         """The lanes that a cursor has as they are now."""
         lane = self._lane(0)
         return [
@@ -290,7 +321,7 @@ class StreamSchedule(Schedule):
     ) -> Generator[Task, None, None]:
         """A task for each step, for ever. One whose plan is empty may be a filler, or past the end."""
         world, lanes = self.world_size, self.lanes
-        own = {lane: reader(lane) for lane in self.own_lanes(start.unit)}
+        own = {lane: reader(lane) for lane in self._own_lanes(start.unit)}
         told: dict[int, object] = {}
 
         def tell(lane: int) -> None:
@@ -331,7 +362,7 @@ class StreamSchedule(Schedule):
 
         Others are asked only now, so that no prefetch waits for a step.
         """
-        others = set(range(self.lanes)).difference(self.own_lanes(start.unit))
+        others = set(range(self.lanes)).difference(self._own_lanes(start.unit))
 
         def any_between(first: int, stop: int) -> bool:
             wanted = {lane: self._before(first, lane) for lane in others}

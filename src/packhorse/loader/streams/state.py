@@ -1,8 +1,8 @@
 """The state of a stream: positions and digests, and never a row."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
@@ -17,12 +17,10 @@ from packhorse.loader.envelope import (
     damaged,
     too_new,
 )
-from packhorse.loader.rank_sync import group_store
 from packhorse.loader.state import SavedSkips, another_pipeline, check_numbers
 from packhorse.loader.streams.lane import MOST_WINDOWS, UNCUT, Mark
-from packhorse.loader.streams.schedule import Spread, StreamSchedule
 from packhorse.plan.deal import Cursor
-from packhorse.streams.base import unpack
+from packhorse.streams.base import Flow, unpack
 from packhorse.streams.mixed import ERAS, PHASES, SOURCE, WEIGHTS, has_put_back
 from packhorse.util.hashing import as_stored
 
@@ -32,6 +30,27 @@ VERSION = 3
 Version 2 has skipped steps. Version 3 has mixtures whose weights change at a step.
 """
 _SINCE_3 = ("weights", "uncut", "changes", "phase", "first")
+
+
+@dataclass(frozen=True)
+class Spread(Cursor):
+    """A cursor over several lanes. ``steps`` steps are gone, and ``unit`` slots of the ``phase``.
+
+    ``marks`` has the latest that is known of a lane, which may be behind the cursor. ``ended`` has
+    the number of batches in this phase of each lane that has given its last.
+    """
+
+    steps: int = 0
+    marks: dict[int, Mark] = field(default_factory=dict)
+    ended: dict[int, int] = field(default_factory=dict)
+    phase: int = 0
+    changes: list[tuple[int, int, PHASES]] = field(default_factory=list)
+    """The phase and the slot of each remix in this epoch, and the weights up to there."""
+
+    def entering(self, phase: int) -> "Spread":
+        """The same place as the first slot of a phase. ``units`` counts the slots before it."""
+        ended = dict.fromkeys(self.ended, 0)
+        return replace(self, phase=phase, unit=0, units=self.units + self.unit, ended=ended)
 
 
 class StreamState(SavedState, omit_defaults=True):
@@ -48,6 +67,23 @@ class StreamState(SavedState, omit_defaults=True):
     mark: Mark | None
     spread: Spread | None
     skipped: SavedSkips = []  # noqa: RUF012
+
+    @classmethod
+    def at(
+        cls, cursor: Cursor, flow: Flow, pipeline: dict[str, Any], lanes: int, skipped: SavedSkips
+    ) -> "StreamState":
+        """The state at a cursor in a flow, whose pipeline has the given description."""
+        if not flow.replayable:
+            raise StateError(
+                "An iterator can be read only once, so a state could not find its place in it again. "
+                "Pass a function that makes it to ph.from_generator()."
+            )
+        mark = cursor if isinstance(cursor, Mark) else None
+        spread = cursor if isinstance(cursor, Spread) else None
+        remixed = mark and (mark.weights or has_put_back(mark.position))
+        reweighted = flow.scheduled or remixed or (spread and spread.changes)
+        version = 3 if reweighted else 2 if skipped else 1
+        return cls(version, plan.VERSION, lanes, pipeline, cursor.epoch, mark, spread, skipped)
 
     def encode(self) -> str:
         fields = json.loads(msgspec.json.encode(self))
@@ -92,22 +128,6 @@ class StreamState(SavedState, omit_defaults=True):
             check_range("units", mark.units, most=mark.batches * size)
 
 
-def dump(schedule: StreamSchedule, cursor: Cursor, skipped: SavedSkips) -> dict[str, str]:
-    """The state at a cursor."""
-    if not schedule.flow.replayable:
-        raise StateError(
-            "An iterator can be read only once, so a state could not find its place in it again. "
-            "Pass a function that makes it to ph.from_generator()."
-        )
-    mark = cursor if isinstance(cursor, Mark) else None
-    spread = cursor if isinstance(cursor, Spread) else None
-    remixed = mark and (mark.weights or has_put_back(mark.position))
-    reweighted = schedule.flow.scheduled or remixed or (spread and spread.changes)
-    version = 3 if reweighted else 2 if skipped else 1
-    head = version, plan.VERSION, schedule.lanes, schedule.description
-    return StreamState(*head, cursor.epoch, mark, spread, skipped).dump()
-
-
 def _phases(weights: Any) -> Any:
     phases = unpack(weights, PHASES, [(0, {"": 1})])
     if not phases or phases[0][0] or not all(any(each.values()) for _, each in phases):
@@ -115,17 +135,26 @@ def _phases(weights: Any) -> Any:
     return phases
 
 
-def cursor_of(state: StreamState, schedule: StreamSchedule, remix: bool) -> Cursor:
-    """A state's cursor, if it is of this pipeline. With ``remix``, a mixture may have changed."""
-    then, now = state.pipeline, json.loads(json.dumps(schedule.description))
+def cursor_of(
+    state: StreamState,
+    flow: Flow,
+    description: dict[str, Any],
+    current_lanes: Callable[[Spread], list[int]],
+    remix: bool,
+) -> Cursor:
+    """A state's cursor, if it is of the described pipeline. With ``remix``, a mixture may have changed.
+
+    ``current_lanes`` gives the lanes whose marks are up to date in a cursor.
+    """
+    then, now = state.pipeline, json.loads(json.dumps(description))
     now = as_stored(then, now)
     cursor = state.mark or state.spread or Cursor(state.epoch)
     if then != now:
         _check_remix(then, now, remix)
-    scheduled = schedule.flow.scheduled or len(then.get(WEIGHTS, ())) > 1
+    scheduled = flow.scheduled or len(then.get(WEIGHTS, ())) > 1
     # The lanes of the rank that saved it were up to date, and those of an endless flow never end.
-    level = schedule.flow.endless and state.stream < 3
-    if level and isinstance(cursor, Spread) and not schedule.current_lanes(cursor):
+    level = flow.endless and state.stream < 3
+    if level and isinstance(cursor, Spread) and not current_lanes(cursor):
         raise damaged("its number of steps is that of none of its lanes")
     # What an earlier version had planned is finished as it was, unless the weights change.
     uncut = scheduled and state.stream < 3
@@ -155,28 +184,3 @@ def _check_remix(then: dict[str, Any], now: dict[str, Any], remix: bool) -> None
             "The state is from a mixture with other weights, or with fewer sources. To go on under "
             "the new ones from the next step, pass remix=True to load_state_dict()."
         )
-
-
-def gathered(schedule: StreamSchedule, cursor: Cursor) -> Cursor:
-    """The cursor with every rank's lanes in it. All ranks must ask, after the same step."""
-    store = group_store(schedule.world_size)
-    if not isinstance(cursor, Spread) or store is None:
-        return cursor
-    key = f"{schedule.key}/state/{cursor.epoch}/{cursor.steps}/{len(cursor.changes)}"
-    marks: dict[int, Mark] = {}
-    ended: dict[int, int] = {}
-    try:
-        store.set(f"{key}/{schedule.rank}", msgspec.json.encode(schedule.own_part(cursor)))
-        for rank in range(schedule.world_size):
-            part = msgspec.json.decode(store.get(f"{key}/{rank}"), type=Spread)
-            marks, ended = marks | part.marks, ended | part.ended
-    except RuntimeError:
-        raise StateError(
-            "Another rank has not given its part of the state. Call state_dict(gather=True) on "
-            "every rank, after the same step."
-        ) from None
-    return replace(cursor, marks=_in_order(marks), ended=_in_order(ended))
-
-
-def _in_order(lanes: Mapping[int, Any]) -> dict[int, Any]:
-    return dict(sorted(lanes.items()))

@@ -1,0 +1,215 @@
+"""One rank's share of a dataset, whose rows can be read in any order.
+
+Data in blocks is shuffled in lanes, so that ranks open different blocks. Slices and patches are cut
+from scans, which are blocks that are opened ahead of their batches.
+"""
+
+import math
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from packhorse.collate.base import Collated
+from packhorse.errors import PipelineError, StateError
+from packhorse.loader.batches import Batches
+from packhorse.loader.prefetcher import Opening
+from packhorse.loader.schedule import LoaderOptions, Schedule, check_lanes, with_lanes
+from packhorse.loader.state import DatasetState, SavedSkips, another_pipeline
+from packhorse.loader.tasks import Dealer, RankPlace, Task
+from packhorse.messages import count
+from packhorse.pipeline import Pipeline
+from packhorse.plan import deal
+from packhorse.plan.batchers import Batcher, LeftOut
+from packhorse.plan.blocks import OPEN_BLOCKS, BlockShuffle, lanes_for
+from packhorse.plan.deal import Cursor, Stretch
+from packhorse.plan.epoch import Epoch
+from packhorse.plan.laned import BlockRuns
+from packhorse.plan.whole import WholeBlocks
+from packhorse.sources.cut import Cut
+from packhorse.util.hashing import as_stored
+from packhorse.workers.runner import Runner
+
+_MOST_OPEN = 512
+
+
+class DatasetSchedule(Dealer, Schedule):
+    """The schedule of a Dataset. For slices and patches, ``open_scans`` are open at a time."""
+
+    def __init__(
+        self, pipeline: Pipeline, place: RankPlace, lanes: int, open_scans: int | None = None
+    ) -> None:
+        Dealer.__init__(self, pipeline, place)
+        Schedule.__init__(self, pipeline, place, lanes)
+        self._open_scans = open_scans
+        self._epochs: dict[int, Epoch] = {}
+
+    @classmethod
+    def of(
+        cls, pipeline: Pipeline, options: LoaderOptions, place: RankPlace, lanes: int | None = None
+    ) -> Self:
+        world = place.world_size
+        if (whole := _whole_scans(pipeline)) is not None:
+            # These batches depend on the world size, which a state keeps as its lanes.
+            _check_whole_scans(place, lanes)
+            return cls(replace(pipeline, batcher=replace(whole, ranks=world)), place, world, 1)
+        cut = _is_cut(pipeline)
+        if (order := _laned_order(pipeline)) is None:
+            lanes = 1
+        else:
+            # Every rank has a lane of scans, even where there are fewer scans than ranks.
+            usual = world if cut else lanes_for(world, len(order.bounds) - 1)
+            lanes = lanes or pipeline.order.lanes or usual
+        own_lanes = lanes // math.gcd(lanes, world)
+        if cut:
+            return cls(with_lanes(pipeline, lanes), place, lanes, _open_scans(pipeline) * own_lanes)
+        _keep_blocks_open(pipeline, own_lanes)
+        return cls(with_lanes(pipeline, lanes), place, lanes)
+
+    @classmethod
+    def runner(cls, pipeline: Pipeline, options: LoaderOptions) -> Runner:
+        job = Batches(pipeline, options.skip)
+        return (Opening if _is_cut(pipeline) else Runner)(job, options.settings)
+
+    @classmethod
+    def dump(
+        cls,
+        pipeline: Pipeline,
+        own: Callable[[], Self],
+        cursor: Cursor,
+        skipped: SavedSkips,
+        gather: bool,
+    ) -> dict[str, str]:
+        if _laned_order(pipeline) is None and _whole_scans(pipeline) is None:
+            return DatasetState.at(cursor, pipeline.description, 1, skipped).dump()
+        schedule = own()
+        return DatasetState.at(cursor, schedule.description, schedule.lanes, skipped).dump()
+
+    @classmethod
+    def load(
+        cls, pipeline: Pipeline, options: LoaderOptions, saved: object, remix: bool
+    ) -> tuple[int | None, Cursor, SavedSkips]:
+        state = DatasetState.parse(saved)
+        description = as_stored(state.pipeline, with_lanes(pipeline, state.lanes).description)
+        if _laned_order(pipeline) is not None:
+            check_lanes(pipeline, state.lanes)
+        relabelled = getattr(pipeline.source.root, "relabelled", False)
+        then = state.pipeline.get("data")
+        if relabelled and not pipeline.plans_by_labels and "~" not in str(then):
+            # The first release's fingerprint covers values that are no longer made.
+            description["data"] = then
+        if state.pipeline != description:
+            raise another_pipeline(state.pipeline, description)
+        cursor = state.cursor
+        if _whole_scans(pipeline) is not None and cursor.unit + cursor.units == 0:
+            return None, cursor, state.skipped  # Any number of ranks can begin an epoch.
+        return state.lanes, cursor, state.skipped
+
+    @property
+    def description(self) -> dict[str, Any]:
+        return self._pipeline.description
+
+    def _epoch(self, number: int) -> Epoch:
+        if number not in self._epochs:
+            self._epochs = {n: epoch for n, epoch in self._epochs.items() if abs(n - number) == 1}
+            self._epochs[number] = self._pipeline.epoch(number)
+        return self._epochs[number]
+
+    def stretches(self, cursor: Cursor) -> Iterator[Stretch]:
+        return deal.stretches(self._epoch(cursor.epoch), cursor, self._dealing)
+
+    def steps(self, origin: Cursor) -> int:
+        dealing, unit = self._dealing, origin.under(self._dealing, self.world_size).unit
+        groups = dealing.groups(self._epoch(origin.epoch).units - unit)
+        return (dealing.batches_before(unit) + groups * dealing.group) // self.world_size
+
+    def _cursor_before(self, origin: Cursor, step: int) -> Cursor:
+        origin = origin.under(self._dealing, self.world_size)
+        return deal.seek(self._epoch(origin.epoch), origin, self._dealing, step * self.world_size)
+
+    def tasks(self, cursor: Cursor) -> Generator[Task, None, None]:
+        tasks = super().tasks(cursor)
+        return tasks if self._open_scans is None else self._with_models(tasks)
+
+    def _with_models(self, tasks: Iterator[Task]) -> Generator[Task, None, None]:
+        """Have fillers made like this rank's last row, so that they open no further scan."""
+        for task in tasks:
+            if not len(task.plan.rows):
+                task.model = self._last_row(task.epoch)
+            yield task
+
+    def _last_row(self, epoch: int) -> int:
+        batcher, last = self._pipeline.batcher, len(self._pipeline.source) - 1
+        if isinstance(batcher, WholeBlocks):
+            return int(batcher.shares[self.rank][-1:].sum())
+        # There are fillers only where each of the last batches is one row.
+        position = max(0, last - (last - self.rank) % self.world_size)
+        return int(self._epoch(epoch).rows_at(np.array([position]))[0])
+
+    def made(self, runner: Runner, cursor: Cursor) -> Iterator[tuple[Task, Collated]]:
+        if self._open_scans is None:
+            return runner.run(self._endless(cursor))
+        assert isinstance(runner, Opening)
+        return runner.cutting(self._endless(cursor), self._open_scans)
+
+    def _endless(self, cursor: Cursor) -> Iterator[Task]:
+        """The tasks of every epoch, up to the first that has none."""
+        task: Task | None = None
+        while True:
+            before = task
+            for task in self.tasks(cursor):
+                if self.unwanted is None or task.last or not self.unwanted(task.epoch, task.step):
+                    yield task
+            if task is before:
+                return
+            cursor = Cursor(cursor.epoch + 1)
+
+    def leftovers(self, cursor: Cursor) -> dict[object, LeftOut]:
+        *_, last = self.stretches(cursor.under(self._dealing, self.world_size))
+        return self.left_out(last)
+
+
+def _is_cut(pipeline: Pipeline) -> bool:
+    """Whether the rows are slices or patches."""
+    return isinstance(pipeline.source.root, Cut)
+
+
+def _whole_scans(pipeline: Pipeline) -> WholeBlocks | None:
+    """The batcher, if it deals each scan to one rank."""
+    batcher = pipeline.batcher
+    return batcher if isinstance(batcher, WholeBlocks) and _is_cut(pipeline) else None
+
+
+def _check_whole_scans(place: RankPlace, lanes: int | None) -> None:
+    if place.accumulate > 1:
+        raise PipelineError("whole_scans= is for evaluation, so leave out accumulate=.")
+    if lanes not in (None, place.world_size):
+        raise StateError(
+            f"The state is from the middle of an epoch in which whole scans were dealt to "
+            f"{count(lanes or 1, 'rank')}. Finish it on as many, or begin the epoch again."
+        )
+
+
+def _laned_order(pipeline: Pipeline) -> BlockShuffle | None:
+    """The order, if it can have lanes: that needs rows in batches of one size, or such packs."""
+    order = pipeline.ordering
+    even = pipeline.batcher == Batcher() or isinstance(order, BlockRuns)
+    return order if isinstance(order, BlockShuffle) and even else None
+
+
+def _open_scans(pipeline: Pipeline) -> int:
+    """How many scans one lane has open at a time."""
+    if isinstance(order := pipeline.ordering, BlockShuffle):
+        return order.open_blocks
+    return OPEN_BLOCKS if pipeline.source.blocks is None else 1
+
+
+def _keep_blocks_open(pipeline: Pipeline, own_lanes: int) -> None:
+    """Have the data keep as many blocks decoded as a rank that reads so many lanes comes back to."""
+    root, bounds = pipeline.source.root, pipeline.source.blocks
+    if (order := _laned_order(pipeline)) is not None:
+        root.keep_open(own_lanes * order.most_open)
+    elif bounds is not None and root.packs_by_block:  # A window's rows come in any order.
+        spanned = pipeline.batcher.window * len(bounds) // max(1, int(bounds[-1]))
+        root.keep_open(min(_MOST_OPEN, 2 * (spanned + OPEN_BLOCKS)))

@@ -1,0 +1,139 @@
+"""A task is one batch that is still to be made. This cuts one rank's tasks from an epoch's plan."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from packhorse.pipeline import Pipeline
+from packhorse.plan.batchers import LeftOut
+from packhorse.plan.deal import Cursor, Dealing, Stretch
+from packhorse.plan.plan import Plan
+from packhorse.sources.base import Source
+from packhorse.util.arrays import offsets_of
+
+
+class RankPlace(NamedTuple):
+    """Which rank is dealt to, among how many, and how many batches make an optimiser step."""
+
+    rank: int = 0
+    world_size: int = 1
+    accumulate: int = 1
+
+
+@dataclass(slots=True)
+class Task:
+    """One batch to be made. ``dealt`` batches of ``stretch`` are gone once its step is taken."""
+
+    plan: Plan
+    epoch: int
+    step: int
+    targets: int | str | None
+    stretch: Stretch
+    dealt: int
+    last: bool
+    root: Any = None
+    """For a stream, the rows that the plan numbers."""
+    model: int = 0
+    """The row that a filler is made like."""
+    lent: dict[int, Any] | None = None
+    """The blocks that the rows are cut from."""
+    needs_image: bool = True
+    narrowed: bool = False
+    """Whether it was sent to a process, with no rows of its stream but its own."""
+    late: tuple[str, ...] = ()
+    """The columns of ``root`` that the stream's first batch lacks, and so this one too."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A worker needs only the plan and its rows, and the stretch is as large as a window.
+        plan, root = self.plan, self.root
+        if root is not None:
+            rows, places = np.unique(plan.rows, return_inverse=True)
+            plan, root = (
+                replace(plan, rows=places),
+                root.narrowed(rows if len(rows) else np.arange(1)),
+            )
+        extras = root, self.model, self.lent, self.needs_image, root is not None, self.late
+        return Task, (plan, self.epoch, self.step, None, None, 0, False, *extras)
+
+
+class Dealer(ABC):
+    """Deals one rank its tasks from an epoch, which is a dataset's or that of one lane of a stream."""
+
+    def __init__(self, pipeline: Pipeline, place: RankPlace) -> None:
+        self.rank, self.world_size, self.accumulate = place
+        self._pipeline = pipeline
+        group = place.world_size * place.accumulate
+        self._dealing = Dealing(pipeline.size or 1, group, pipeline.drop_last)
+
+    @abstractmethod
+    def stretches(self, cursor: Cursor) -> Iterator[Stretch]:
+        """The batches of all ranks from a cursor to the end of its epoch, about a window at a time."""
+
+    def _sources(self, stretch: Stretch) -> tuple[Source, Any]:
+        """The source whose rows a stretch numbers, and for a stream the rows beneath that."""
+        return self._pipeline.source, None
+
+    def _late(self, stretch: Stretch) -> tuple[str, ...]:
+        """The ``late`` columns of a stretch's tasks."""
+        return ()
+
+    def step(self, cursor: Cursor) -> int:
+        """The number of the step that comes next at a cursor."""
+        return cursor.step(self._dealing, self.world_size)
+
+    def tasks(self, cursor: Cursor) -> Generator[Task, None, None]:
+        """This rank's batches from a cursor to the end of its epoch."""
+        world, group = self.world_size, self._dealing.group
+        cursor = cursor.under(self._dealing, world)
+        epoch, step, skipped = cursor.epoch, self.step(cursor), cursor.batches
+        for stretch in self.stretches(cursor):
+            root, late = self._sources(stretch)[1], self._late(stretch)
+            size, targets, pictured = len(stretch), self._targets(stretch), self._pictured(stretch)
+            mine = slice(skipped + self.rank, size, world)
+            plans = stretch.plan.cuts(stretch.cuts[mine], stretch.cuts[1:][mine])
+            for first, plan in zip(range(skipped, size, world), plans, strict=True):
+                dealt = first + world
+                last = dealt == size and stretch.last
+                task = Task(plan, epoch, step, targets[first // group], stretch, dealt, last, root)
+                task.late = late
+                if pictured is not None:
+                    task.needs_image = pictured[first // world]
+                yield task
+                step += 1
+            skipped = max(0, skipped - size)
+
+    def _targets(self, stretch: Stretch) -> list[int | None]:
+        """The number of labels in each group of a stretch."""
+        group = self._dealing.group
+        if not len(stretch):
+            return []
+        each = self._pipeline.collator.targets(self._sources(stretch)[0], stretch.plan)
+        if each is None:
+            return [None] * (len(stretch) // group)
+        before = offsets_of(each)[stretch.plan.spans_before(stretch.cuts[::group])]
+        return list(np.diff(before).tolist())
+
+    def _pictured(self, stretch: Stretch) -> list[bool] | None:
+        """Whether any rank has an image, in each step of a stretch."""
+        source = self._sources(stretch)[0]
+        each = self._pipeline.collator.image_counts(source, stretch.plan) if len(stretch) else None
+        if each is None:
+            return None
+        before = offsets_of(each)[stretch.plan.spans_before(stretch.cuts[:: self.world_size])]
+        return list((np.diff(before) > 0).tolist())
+
+    def left_out(self, stretch: Stretch) -> dict[object, LeftOut]:
+        """What a stretch leaves out on all ranks together, under keys that are unique in its epoch."""
+        source = self._sources(stretch)[0]
+        found: dict[object, LeftOut] = {"source": source.left_out}
+        found.update(stretch.left_out.items())
+        if stretch.last:
+            rest = stretch.plan.cut(int(stretch.cuts[-1]), len(stretch.plan))
+            tokens = self._pipeline.collator.tokens(source, rest) if len(rest) else None
+            dropped = 0 if tokens is None else int(tokens.sum())
+            found["end"] = Counter(dropped_rows=len(rest.rows), dropped_tokens=dropped)
+        return found
