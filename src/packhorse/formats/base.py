@@ -1,5 +1,6 @@
 """What a file format gives: blocks of a file, which are cheap to skip and are parsed on demand."""
 
+import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +16,9 @@ from packhorse.errors import DataError
 from packhorse.io.file import File
 from packhorse.messages import printable
 from packhorse.util.arrays import Ints
+
+JSON_NAME = re.compile(r"\.json(\.\w+)?\Z", re.IGNORECASE)
+"""The names of the files that may hold one JSON value, and not one on each line."""
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from packhorse.errors import DataError
-from packhorse.formats.base import Block, Filling, Format, Misfit, Parsed
-from packhorse.formats.coco import JSON_NAME
+from packhorse.formats.base import JSON_NAME, Block, Filling, Format, Misfit, Parsed
 from packhorse.formats.partitions import blocks_in, own_columns, partitions_of
 from packhorse.io.file import File, check_unchanged
 from packhorse.io.file_digests import contents_of, digest_file

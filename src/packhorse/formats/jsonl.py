@@ -17,8 +17,7 @@ from pyarrow import json as arrow_json
 
 from packhorse import limits
 from packhorse.errors import DataError
-from packhorse.formats.base import Block, Format, Parsed, check_filled
-from packhorse.formats.coco import check_not_coco
+from packhorse.formats.base import JSON_NAME, Block, Format, Parsed, check_filled
 from packhorse.formats.json_array import items_of
 from packhorse.io.decoding import Decoding, Records, chunks_of, decoded, encoding_of, read_records
 from packhorse.io.file import File, head_of
@@ -31,6 +30,14 @@ _MANY, _LONG_BYTES = 256, 256 << 10
 """Arrow is worth its start for so many lines, or for a few that are so long together."""
 _PLAIN = {str: pa.large_string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 _ARRAY = re.compile(rb"\s*\[")
+_SECOND_ROW = re.compile(rb"\}[ \t\r]*\n\s*\{")
+_COCO_TABLES = {
+    re.compile(rb'"images"\s*:\s*\[\s*\{'): (b'"file_name"', b'"coco_url"'),
+    re.compile(rb'"annotations"\s*:\s*\[\s*\{'): (b'"image_id"',),
+    re.compile(rb'"categories"\s*:\s*\[\s*\{'): (b'"supercategory"', b'"synset"'),
+}
+"""How each of COCO's tables begins, and keys of its records. A large file's head has only the first."""
+_COCO_HEAD = 1 << 20
 
 _decode = msgspec.json.Decoder(dict).decode
 
@@ -58,7 +65,7 @@ class JsonLines(Format):
             file = replace(file, span=None)
         chunks, limit = chunks_of(file, self.decoding), self.decoding.max_row_bytes
         first = next(chunks, (b"", file.size))
-        check_not_coco(file.name, first[0])
+        _check_not_coco(file.name, first[0])
         array = bool(_ARRAY.match(first[0])) and file.span is None
         chunks, file = chain(iter([first]), chunks), replace(file, name=self.name_of(file))
         del first  # Or each open shard of a stream would hold it to the end.
@@ -108,6 +115,23 @@ class JsonLines(Format):
             "encoding": encoding_of(file, self.decoding),
             "layout": "array" if array else "lines",
         }
+
+
+def _check_not_coco(name: str, head: bytes) -> None:
+    """Refuse a ``.json`` file of COCO's annotations, which would be read as a single row."""
+    if not JSON_NAME.search(name):
+        return
+    head = head[:_COCO_HEAD].lstrip()
+    if not head.startswith(b"{") or _SECOND_ROW.search(head):
+        return
+    if any(
+        key in head and table.search(head) for table, keys in _COCO_TABLES.items() for key in keys
+    ):
+        raise DataError(
+            f"{printable(name)} is a COCO annotation file: one object with tables of images, "
+            "annotations and categories, which can't be read as rows. Join them into one record for "
+            "each image, save those as a .jsonl file, and read that."
+        )
 
 
 def _cut(limit: int, text: bytes) -> list[bytes]:

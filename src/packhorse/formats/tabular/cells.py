@@ -1,6 +1,7 @@
 """Cells of text as numbers or truth values, where that loses nothing."""
 
 import functools
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -10,6 +11,8 @@ import pyarrow.compute as pc
 
 from packhorse.store.layout import bytes_in, offsets_in
 
+NUMBER = re.compile(r"\s*[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?\s*")
+"""What looks like a number, with any decimal mark and separators."""
 MARKERS = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None", "\\N")
 """What stands for a missing value among numbers, unless the user has said."""
 TYPES = {"int": pa.int64(), "float": pa.float64(), "bool": pa.bool_(), "string": pa.large_string()}

@@ -7,8 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packhorse.formats.base import Parsed
-from packhorse.formats.tabular.cells import Reading
-from packhorse.formats.tabular.likeness import NUMBER
+from packhorse.formats.tabular.cells import NUMBER, Reading
 from packhorse.store.layout import single
 from packhorse.util.arrays import Array
 

@@ -2,15 +2,21 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal, TypeAlias
 
 from packhorse import limits
 from packhorse.errors import DataError
-from packhorse.formats.tabular.likeness import NUMBER, label_in, numeric, value_in
+from packhorse.formats.tabular.cells import MARKERS, NUMBER
 from packhorse.messages import count, listing, printable, show
+
+Cells: TypeAlias = Sequence[str]
+_WORD = re.compile(r"[^\W\d][\w.-]*")
+_LOCATION = re.compile(r"^\w+://|@(?=\S+\.\w+$)|(?<=\S)\.[a-z]\w{1,3}$")
+_SENTENCE = re.compile(r"(\S+\s+){3}\S|.*[^\W\d_].?[.!?。！？؟।]$|[^\0-\u2e7f]{12}", re.DOTALL)
+_MOST_COLUMNS, _MOST_ROWS = 200, 100
 
 Header: TypeAlias = Literal["auto"] | bool | int | range | tuple[str, ...]
 """A number is how many lines are above the header, and a range has that for each of its rows."""
@@ -82,7 +88,7 @@ def find_layout(
     if header == "auto":
         at = 0 if _has_row_names(rows, sure=False) else _below_titles(name, rows)
         at, stop = _levels(name, rows, at, merged)
-        if stop == at + 1 and (value := value_in(rows[at][1], _cells(rows[stop:]))) is not None:
+        if stop == at + 1 and (value := _value_in(rows[at][1], _cells(rows[stop:]))) is not None:
             raise DataError(
                 f"{printable(name)}, line {rows[at][0]:,}: expected the names of the columns, found "
                 f"{show(value)}, which looks like a value. If the table has no header, pass header="
@@ -125,8 +131,8 @@ def _has_row_names(rows: list[Record], sure: bool) -> bool:
     if sure:
         return True
     named = all(map(str.strip, names)) and (len(names) > 1 or " " not in names[0].strip())
-    below = rows[1][0] == line + 1 and value_in(body[0], body[1:] or body) is not None
-    return named and below and value_in(["", *names], body) is None
+    below = rows[1][0] == line + 1 and _value_in(body[0], body[1:] or body) is not None
+    return named and below and _value_in(["", *names], body) is None
 
 
 def _levels(name: str, rows: list[Record], at: int, merged: Collection[int]) -> tuple[int, int]:
@@ -145,9 +151,9 @@ def _levels(name: str, rows: list[Record], at: int, merged: Collection[int]) -> 
         below = _cells(rows[stop + 1 :])
         pairs = [(a.strip(), b.strip()) for a, b in zip(upper, lower, strict=True) if b.strip()]
         tall = any(a == b for a, b in pairs)
-        if not tall and value_in(lower, below) is not None:
+        if not tall and _value_in(lower, below) is not None:
             break
-        if not tall and all(a for a, _ in pairs) and label_in(lower, below) is None:
+        if not tall and all(a for a, _ in pairs) and _label_in(lower, below) is None:
             raise DataError(
                 f"{printable(name)}, line {line:,}: it stands under merged cells, and may hold names "
                 f"or values. Pass header={list(range(rows[at][0] - 1, line))} if it is a part of the "
@@ -162,7 +168,7 @@ def _levels(name: str, rows: list[Record], at: int, merged: Collection[int]) -> 
     if stop == start + 1 and repeats(at, stop) and adjacent(at) and not repeats(at, stop + 1):
         stop += (
             repeats(stop, stop + 1)
-            and label_in(rows[stop][1], _cells(rows[stop + 1 :])) is not None
+            and _label_in(rows[stop][1], _cells(rows[stop + 1 :])) is not None
         )
     # One merged cell from the first column on is a title, if the names under it need no more.
     titled = stop - start == 2 and rows[start][0] in merged and not repeats(start + 1, stop)
@@ -193,7 +199,7 @@ def _below_labels(name: str, rows: list[Record], at: int, stop: int, extra: Extr
     gaps = [i for i, (a, b) in enumerate(pairwise(rows[: stop + 8]), 1) if b[0] > a[0] + 1]
     for start in [stop, *(i for i in gaps if i > stop and "\n" not in "".join(rows[i - 1][1]))]:
         end, word = start, None
-        while end + 2 < len(rows) and (label := label_in(rows[end][1], _cells(rows[end + 1 :]))):
+        while end + 2 < len(rows) and (label := _label_in(rows[end][1], _cells(rows[end + 1 :]))):
             if "".join(rows[end][1]).strip(_SPACES) == "".join(rows[at][1]).strip(_SPACES):
                 break  # The header again is left out wherever it stands.
             end, word = end + 1, label
@@ -250,7 +256,7 @@ def _below_titles(name: str, rows: list[Record]) -> int:
     if at == 0 and not (gap and "\n" not in "".join(rows[0][1])):
         return 0
     (line, cells), (above, title) = rows[max(at, 1)], rows[max(at, 1) - 1]
-    numbers = numeric(_cells(rows[max(at, 1) + 1 :]), len(cells))
+    numbers = _numeric(_cells(rows[max(at, 1) + 1 :]), len(cells))
     labelled = any(cells[i].strip() and not NUMBER.fullmatch(cells[i]) for i in numbers)
     if at == 0 and numbers:  # An empty line stands under the first, which is as wide as the rest.
         return int(all(not NUMBER.fullmatch(cells[i]) for i in numbers))
@@ -262,3 +268,93 @@ def _below_titles(name: str, rows: list[Record]) -> int:
             f"line {line:,} is. If the values are not cut where they should be, pass delimiter=."
         )
     return at
+
+
+# Whether a row at the top holds names, or values like those of the rows below it.
+
+
+def _column(rows: Sequence[Cells], number: int) -> list[str]:
+    return [cell for row in rows if number < len(row) and (cell := row[number].strip())]
+
+
+def _numeric(rows: Sequence[Cells], width: int) -> list[int]:
+    """The columns that mostly hold numbers."""
+    columns = (_column(rows[:_MOST_ROWS], number) for number in range(min(width, _MOST_COLUMNS)))
+    return [
+        number
+        for number, cells in enumerate(columns)
+        if 2 * sum(NUMBER.fullmatch(cell) is not None for cell in cells) > len(cells)
+    ]
+
+
+def _label_in(cells: Cells, rows: Sequence[Cells]) -> str | None:
+    """A word over a column of numbers, if the row has such words and no numbers there."""
+    found = None
+    for number in _numeric(rows, len(cells)):
+        if (cell := cells[number].strip()) and cell not in MARKERS:
+            if NUMBER.fullmatch(cell):
+                return None
+            if re.search(r"[^\W\d_]|[%°$€£¥]", cell) and not re.match(r"\W*\d[\d.,]*( |$)", cell):
+                found = found or (None if cell in _column(rows, number) else cell)
+    return found
+
+
+def _value_in(cells: Cells, rows: Sequence[Cells]) -> str | None:
+    """A cell that shows the row to be one of the rows below it, and not their header."""
+    over = [cells[i].strip() for i in _numeric(rows, len(cells)) if cells[i].strip()]
+    if over:
+        # Such as years, or the 0, 1, 2 that pandas writes for columns without names.
+        counted = all(map(str.isdecimal, over)) and len(over) > 1
+        first = int(over[0]) if counted else -1
+        counted = counted and list(map(int, over)) == [*range(first, first + len(over))]
+        counted = counted and (first == 0 or 1800 < first < 2200)
+        return over[0] if not counted and all(map(NUMBER.fullmatch, over)) else None
+    others = [row for row in rows if row != cells and len(row) == len(cells)]
+    columns = [
+        (cell.strip(), column)
+        for number, cell in enumerate(cells[:_MOST_COLUMNS])
+        if cell.strip() and (column := _column(others, number))
+    ]
+    for cell, column in columns if len(cells) > 1 else ():
+        if 20 * column.count(cell) > max(20, len(others)):
+            return cell
+    columns = [(cell, column[:_MOST_ROWS]) for cell, column in columns]
+    for cell, column in columns:  # Such as a survey's question, over the answers that it allows.
+        asks = cell.endswith("?") and not any(each.endswith("?") for each in column)
+        if len(column) >= 10 and (
+            asks or (cell not in column and 5 * len({*column}) <= len(column))
+        ):
+            return None
+    if coded := [(cell, column) for cell, column in columns if _mostly(_form, column)]:
+        # A name over ids or paths settles it, and so does one more of them.
+        alike = all(_form(cell) and _form(cell) in map(_form, column) for cell, column in coded)
+        return coded[0][0] if alike else None
+    prose = [cell for cell, column in columns if _mostly(_SENTENCE.match, column)]
+    if prose and all(map(_SENTENCE.match, prose)):
+        return prose[0]
+    return (
+        columns[0][0] if len(columns) > 1 and all(_is_phrase(*each) for each in columns) else None
+    )
+
+
+def _mostly(test: Callable[[str], object], column: list[str]) -> bool:
+    return 3 * sum(map(bool, map(test, column))) >= 2 * len(column)
+
+
+def _form(cell: str) -> str:
+    """The pattern of an id, a date or a path, which is empty for any other text."""
+    if location := _LOCATION.search(cell):
+        return location[0]
+    if re.fullmatch(r"[\da-f-]{12,}", cell) and re.search("[a-f]", cell):
+        return "hash"
+    if cell.count(" ") > 1 or not re.search(r"\d", cell):
+        return ""
+    return re.sub(r"\d+", "0", re.sub("[A-Z]+", "A", re.sub("[a-z]+", "a", cell)))
+
+
+def _is_phrase(cell: str, column: list[str]) -> bool:
+    """Whether a cell is some words, not written as a title, and as long as those below it."""
+    sizes = sorted(map(len, column))
+    usual = sizes[len(sizes) // 10] - 2 <= len(cell) <= sizes[-1 - len(sizes) // 10] + 2
+    plain = not _WORD.fullmatch(cell) and not cell.istitle() and not cell.isupper()
+    return usual and plain and _mostly(lambda each: " " in each, column)

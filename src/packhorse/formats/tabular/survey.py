@@ -12,8 +12,7 @@ import pyarrow.compute as pc
 
 from packhorse.errors import DataError
 from packhorse.formats.base import Parsed
-from packhorse.formats.tabular.cells import MARKERS, Reading, without
-from packhorse.formats.tabular.likeness import NUMBER
+from packhorse.formats.tabular.cells import MARKERS, NUMBER, Reading, without
 from packhorse.messages import printable, show
 from packhorse.store.layout import bytes_in, offsets_in, single
 

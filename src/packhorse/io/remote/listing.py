@@ -1,14 +1,36 @@
-"""The objects that a URL names."""
+"""List the objects that a URL names, with what a web server's headers say of how to read them."""
 
+import codecs
+import contextlib
+import os
 import re
 from dataclasses import replace
+from email.message import Message
+from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from packhorse.errors import DataError
-from packhorse.io.file import File
+from packhorse.io.file import COMPRESSIONS, File
 from packhorse.io.remote.client import Remote, public, version_of
-from packhorse.io.remote.headers import stated_by
-from packhorse.messages import printable
+from packhorse.io.remote.web import Answer
+from packhorse.messages import printable, show
 from packhorse.util.hashing import digest
+
+_CODINGS = {"gzip": "gzip", "x-gzip": "gzip", "zstd": "zstd"}
+_ENDINGS = {
+    ".csv": "text/csv application/csv",
+    ".tsv": "text/tab-separated-values",
+    ".json": "application/json application/jsonl application/x-ndjson application/x-jsonlines",
+    ".parquet": "application/vnd.apache.parquet application/x-parquet",
+    ".arrow": "application/vnd.apache.arrow.file application/vnd.apache.arrow.stream",
+    ".xlsx": "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet",
+    ".tar": "application/x-tar",
+    ".gz": "application/gzip application/x-gzip",
+    ".html": "text/html",
+}
+_ENDING_OF = {kind: ending for ending, kinds in _ENDINGS.items() for kind in kinds.split()}
+_SAYS_NOTHING = (None, "utf-8", "utf8", "us-ascii", "iso-8859-1", "binary")
+"""UTF-8 is the default, and servers give these others for any file that they know nothing about."""
 
 
 def list_url(url: str, remote: Remote) -> tuple[list[File], str | None]:
@@ -29,7 +51,7 @@ def list_url(url: str, remote: Remote) -> tuple[list[File], str | None]:
     else:
         file = remote_file(url, facts["size"], version_of(facts), remote)
         if (answer := facts.get("answer")) is not None:
-            file = replace(file, stated=stated_by(answer, file.name), coded=bool(answer.coding))
+            file = replace(file, stated=_stated_by(answer, file.name), coded=bool(answer.coding))
         return [file], None
     files = [
         remote_file(f"{protocol}://{path}", facts["size"], version_of(facts), remote)
@@ -44,3 +66,33 @@ def remote_file(url: str, size: int, version: str | None, remote: Remote) -> Fil
     name = public(url)
     real = name if name == url else f"{name}#{digest(url)[:12]}"
     return File(name, size, version, real, url=url, remote=remote)
+
+
+def _stated_by(answer: Answer, url: str) -> dict[str, Any]:
+    """The options of ``ph.read`` that are stated, and the file's ``compression``.
+
+    The endings of ``names`` may tell its format, and ``page`` says that it is a web page.
+    """
+    headers = Message()
+    for name in ("Content-Type", "Content-Disposition"):
+        headers[name] = answer.headers.get(name, "")
+    ending = _ENDING_OF.get(headers.get_content_type(), "")
+    names = [headers.get_filename(""), unquote(urlsplit(answer.url).path), f"file{ending}"]
+    stated: dict[str, Any] = {"names": names, "page": ending == ".html" and not names[0]}
+    if (charset := headers.get_content_charset()) not in _SAYS_NOTHING:
+        with contextlib.suppress(LookupError):  # Such as MySQL's "utf8mb4".
+            stated["encoding"] = codecs.lookup(charset or "").name
+    if (header := headers.get_param("header")) in ("present", "absent"):
+        stated["header"] = header == "present"
+    if ending == ".tsv" and not url.lower().endswith(".csv"):
+        stated["delimiter"] = "\t"
+    endings = [os.path.splitext(name)[1].lower() for name in (url, *names)]
+    # The Content-Encoding of "a.csv.gz" is that file's own compression.
+    own = next(filter(None, map(COMPRESSIONS.get, endings)), None)
+    coding = _CODINGS.get(answer.coding)
+    if answer.coding and (coding is None or own not in (None, coding) or endings[0] == ".zip"):
+        raise DataError(
+            f"{printable(url)}: the server sends it with the Content-Encoding {show(answer.coding)}, "
+            "which can't be read in parts. Download it first."
+        )
+    return stated | {"compression": coding or own}
