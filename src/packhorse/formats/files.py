@@ -5,9 +5,9 @@ Tokenizing takes its parts straight from the files, so a large corpus is never c
 
 import json
 import os
-from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -30,13 +30,12 @@ from packhorse.store.parts import Part, Position, StartOver
 from packhorse.store.types import concat
 from packhorse.util import checks
 from packhorse.util.arrays import TOKENS, Ints, Ragged, offsets_of
-from packhorse.util.background import Ahead
+from packhorse.util.background import Ahead, thread_map
 from packhorse.util.hashing import digest, stronger
 
 _SMALL_BYTES = 32 << 20
 _SMALL_FILES = 2000
 _FILE_OVERHEAD = 4096
-_THREADS = 8
 _CUT_AHEAD = 32
 
 
@@ -292,33 +291,15 @@ def _parsed(
 
     No block is kept once it is parsed, as its text or its cells may take far more room than its rows.
     """
+
+    def parse(found: tuple[int, int, Block]) -> tuple[_Found, Parsed]:
+        number, index, block = found
+        return (number, index, block.size, block.done), block.parse()
+
     if not parallel:
-        yield from (((n, i, block.size, block.done), block.parse()) for n, i, block in blocks)
+        yield from map(parse, blocks)
         return
-    ahead: deque[tuple[_Found, Callable[[], Parsed]]] = deque()
-    pool, size = ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1), "packhorse-parse"), 0
-    cutting = Ahead(blocks, _CUT_AHEAD)
-    try:
-        while True:
-            try:
-                number, index, block = next(cutting)
-            except StopIteration:
-                break
-            except Exception:
-                for _, parse in ahead:  # A fault in an earlier block comes first.
-                    parse()
-                raise
-            try:
-                parse = pool.submit(block.parse).result
-            except RuntimeError:  # Pools take no work once the main thread has ended.
-                parse = block.parse
-            ahead.append(((number, index, block.size, block.done), parse))
-            size += block.size + _FILE_OVERHEAD
-            while size > parts.PART_BYTES:
-                found, parse = ahead.popleft()
-                size -= found[2] + _FILE_OVERHEAD
-                yield found, parse()
-        yield from ((found, parse()) for found, parse in ahead)
-    finally:
-        cutting.close()
-        pool.shutdown(cancel_futures=True)
+    with closing(Ahead(blocks, _CUT_AHEAD)) as cutting:
+        yield from thread_map(
+            parse, cutting, parts.PART_BYTES, weight=lambda found: found[2].size + _FILE_OVERHEAD
+        )

@@ -1,8 +1,6 @@
 """Sound: float32 at one rate, with lengths that are known from the headers."""
 
-import os
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import IO, TYPE_CHECKING, Any
@@ -19,13 +17,13 @@ from packhorse.sources.columns import Column, Uneven
 from packhorse.sources.steps import Derived
 from packhorse.sources.visit import Visit
 from packhorse.util.arrays import Array, Ints
+from packhorse.util.background import thread_map
 from packhorse.util.progress import Progress
 
 if TYPE_CHECKING:
     from packhorse.store.metadata import About
 
 _CHECKED_ROWS = 1000
-_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -94,12 +92,9 @@ class Audio(Decoder):
         """The frames and the rate of each row. A file that can't be read has 0 of both."""
         require("soundfile", "Audio")
         found: list[tuple[int, int]] = []
-        with (
-            Progress(f"Reading the headers of {source.label}") as progress,
-            ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as pool,
-        ):
+        with Progress(f"Reading the headers of {source.label}") as progress:
             for items in self.items(source, rows):
-                found += pool.map(partial(_header, self), items)
+                found += thread_map(partial(_header, self), items, len(items))
                 progress.update(len(found) / len(rows))
         return np.array(found, np.int64).reshape(-1, 2)
 

@@ -1,11 +1,17 @@
-"""Work ahead on threads. They are daemons, so that a stalled request can't keep the program alive."""
+"""Work ahead on threads.
+
+Threads that may wait for a server are daemons, so that a stalled request can't keep the program alive.
+"""
 
 import contextlib
 import os
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable, Generator, Iterable
+from concurrent import futures
 from concurrent.futures import Future
+from functools import partial
 from itertools import pairwise
 from typing import Any, Generic, Self, TypeVar
 
@@ -13,6 +19,7 @@ from packhorse.errors import WorkerError
 from packhorse.util import machine
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 _END = object()
 _GRACE_SECONDS = 1.0
 _MOST_CORES, _LEAST_ROWS = 8, 2048
@@ -32,17 +39,65 @@ def later(function: Callable[..., T], *arguments: Any) -> "Future[T]":
     return future
 
 
-def side_by_side(function: Callable[[Any], T], items: Iterable[Any], most: int = 32) -> list[T]:
-    """The result for each item, with up to ``most`` calls under way."""
+def thread_map(
+    function: Callable[[Item], T],
+    items: Iterable[Item],
+    ahead: int,
+    *,
+    weight: Callable[[Item], int] = lambda item: 1,
+    waits: bool = False,
+) -> Generator[T, None, None]:
+    """Call a function on threads, and yield its results in the order of the items.
+
+    Calls are begun until the items whose results have not been taken weigh ``ahead``. Errors come in
+    the same order as results, also one from ``items`` itself.
+
+    A function that ``waits`` gets a daemon thread for each call. Any other shares a thread for each
+    core. Those are joined at the end, since native code may crash if Python exits beneath it.
+
+    >>> list(thread_map(abs, [-1, 2, -3], ahead=2))
+    [1, 2, 3]
+    """
+    pool, cores = None, min(_MOST_CORES, os.cpu_count() or 1)
+    begun: deque[tuple[Callable[[], T], int]] = deque()
+    load, items = 0, iter(items)
+    try:
+        while True:
+            try:
+                item = next(items)
+            except StopIteration:
+                break
+            except Exception:
+                for result, _ in begun:
+                    result()
+                raise
+            try:
+                if waits:
+                    result = later(function, item).result
+                else:
+                    pool = pool or futures.ThreadPoolExecutor(cores, "packhorse-map")
+                    result = pool.submit(function, item).result
+            except RuntimeError:  # Once the main thread has ended, pools can't be imported or used.
+                result = partial(function, item)
+            begun.append((result, own := weight(item)))
+            load += own
+            while begun and load >= ahead:
+                result, own = begun.popleft()
+                load -= own
+                yield result()
+        while begun:
+            yield begun.popleft()[0]()
+    finally:
+        if pool is not None:
+            pool.shutdown(cancel_futures=True)
+
+
+def side_by_side(function: Callable[[Item], T], items: Iterable[Item], most: int = 32) -> list[T]:
+    """The result for each item, with up to ``most`` calls under way on daemon threads."""
     items = list(items)
     if len(items) == 1:
         return [function(items[0])]
-    futures: list[Future[T]] = []
-    for item in items:
-        if len(futures) >= most:
-            futures[-most].result()
-        futures.append(later(function, item))
-    return [future.result() for future in futures]
+    return list(thread_map(function, items, most, waits=True))
 
 
 def on_cores(function: Callable[[int, int], T], rows: int) -> list[T]:
