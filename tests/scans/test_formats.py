@@ -68,7 +68,7 @@ def test_gzip_of_several_members_is_read_whole_and_not_at_set_up(tmp_path, monke
     if libdeflate:
         monkeypatch.delattr(Raw, "_chunks")
     else:
-        monkeypatch.setattr("packhorse.scans.inflate._library", lambda: None)
+        monkeypatch.setattr("packhorse.scans.deflate_internals._library", lambda: None)
     assert np.array_equal(scans[0]["image"][0], voxels(shape=(20, 20, 9)))
 
 

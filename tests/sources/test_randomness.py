@@ -6,7 +6,7 @@ import torch
 from helpers import loader, numbers, output_of, python, same_batches
 from scipy import stats
 
-from packhorse.sources import global_rng_state
+from packhorse.sources import random_internals
 
 
 def own(row, rng):
@@ -67,8 +67,8 @@ def test_global_generators_repeat_inline_in_processes_and_over_a_resume(route):
 @pytest.mark.parametrize("known_layout", [True, False])
 def test_the_trainers_generators_are_left_as_they_were(monkeypatch, bits, normals, known_layout):
     if not known_layout:
-        monkeypatch.setattr(global_rng_state, "_python_memory", lambda: None)
-        monkeypatch.setattr(global_rng_state, "_numpy_memory", lambda bits: None)
+        monkeypatch.setattr(random_internals, "_python_memory", lambda: None)
+        monkeypatch.setattr(random_internals, "_numpy_memory", lambda bits: None)
 
     def train(batches):
         random.seed(1)

@@ -10,7 +10,7 @@ from helpers import loader
 
 import packhorse as ph
 from packhorse.store import paging
-from packhorse.util import machine
+from packhorse.util import libc_internals, machine
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux is told of pages")
 
@@ -18,13 +18,13 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux is t
 @pytest.fixture
 def asked(monkeypatch):
     """The memory that the kernel is asked for, on a machine with none to spare."""
-    found, real = [], machine.libc()
+    found, real = [], libc_internals._libc()
 
     def madvise(address, size, advice):
         found.append((address, size, real.madvise(address, size, advice)))
 
     monkeypatch.setattr(machine, "free_memory", lambda: 0)
-    monkeypatch.setattr(machine, "libc", lambda: SimpleNamespace(madvise=madvise))
+    monkeypatch.setattr(libc_internals, "_libc", lambda: SimpleNamespace(madvise=madvise))
     monkeypatch.setattr(paging, "_NEAR_BYTES", 20_000)
     yield found
     paging.crowded.cache_clear()

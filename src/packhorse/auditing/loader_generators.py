@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from packhorse.sources.random_internals import bit_generator_of, global_random_state
 from packhorse.util.arrays import Array
 
 _DRAWS: dict[str, Callable[[], object]] = {
@@ -52,8 +53,7 @@ class State:
         elif hasattr(generator, "manual_seed"):
             self._saved = generator.get_state().numpy()
         else:
-            inner = getattr(generator, "bit_generator", getattr(generator, "_bit_generator", None))
-            self._saved = copy.deepcopy(inner or generator)
+            self._saved = copy.deepcopy(bit_generator_of(generator))
         self.mark = self.next(_MARK).tobytes()
 
     def next(self, size: int) -> Array:
@@ -128,7 +128,7 @@ def global_generators() -> dict[str, Any]:
 
 def held_generators(roots: Mapping[str, Any]) -> dict[str, Any]:
     """Those in attributes, closures and the globals that the code names, each by the way to it."""
-    known = {id(each) for each in (*global_generators().values(), np.random.mtrand._rand)}
+    known = {id(each) for each in (*global_generators().values(), global_random_state())}
     # Data comes before code, since the methods of one large class would use up the search.
     data, code = deque((name, each, 0) for name, each in roots.items()), deque[Any]()
     found = {}

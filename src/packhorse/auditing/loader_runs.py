@@ -5,7 +5,6 @@ are only the batches.
 """
 
 import contextlib
-import copy
 import gc
 import sys
 import threading
@@ -31,6 +30,7 @@ from packhorse.errors import PipelineError
 from packhorse.loader.loader import Loader
 from packhorse.messages import show
 from packhorse.util.arrays import Ints
+from packhorse.workers import torch_internals
 
 _DRAINED = 200_000
 """The most batches of indices that are drawn after the last batch that is read."""
@@ -200,7 +200,7 @@ def run(
         if ours:
             found.shuffles, found.workers = loader._pipeline.order.shuffled, loader.stats().workers
     finally:
-        _close(getattr(used, "_iterator", None))  # torch's persistent workers.
+        _close(torch_internals.persistent_iterator(used))
         _close(used)
         del loader, used
         if not (found.watched or ours):  # It may hold workers that end only when it is freed.
@@ -209,9 +209,7 @@ def run(
 
 
 def _watched(loader: Any, found: Run, workers: int | None) -> tuple[Any, _Sampler | None]:
-    twin = copy.copy(loader)
-    # Through vars, as torch refuses a new sampler.
-    vars(twin).update(collate_fn=_Collate(loader), _iterator=None, pin_memory=False)
+    twin = torch_internals.copy_loader(loader, collate_fn=_Collate(loader), pin_memory=False)
     if workers is not None:
         vars(twin).update(num_workers=workers, _auto=False)
     found.watched, found.workers = True, twin.num_workers
@@ -224,8 +222,8 @@ def _watched(loader: Any, found: Run, workers: int | None) -> tuple[Any, _Sample
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
     sampler = getattr(loader, name)
     found.shuffles = _shuffles(getattr(sampler, "sampler", sampler))
-    vars(twin)[name] = _Sampler(sampler)
-    return twin, getattr(twin, name)
+    watched = _Sampler(sampler)
+    return torch_internals.copy_loader(twin, **{name: watched}), watched
 
 
 def _shuffles(sampler: Any) -> bool | None:
@@ -248,13 +246,13 @@ def _epoch(loader: Any, most: int) -> Epoch:
             batches.append(batch if isinstance(batch, Seen) else of_batch(batch))
         whole = next(iterator, _END) is _END
     finally:
-        if iterator is not getattr(loader, "_iterator", None):
+        if iterator is not torch_internals.persistent_iterator(loader):
             _close(iterator)
     indices = np.concatenate(numbers) if numbers else None
     return Epoch(batches, whole, indices if indices is not None and len(indices) else None)
 
 
 def _close(thing: Any) -> None:
-    for name in ("_shutdown_workers", "close"):
-        if callable(close := getattr(thing, name, None)):
-            close()
+    torch_internals.end_workers(thing)
+    if callable(close := getattr(thing, "close", None)):
+        close()

@@ -23,7 +23,8 @@ from packhorse.sources.visit import Visit
 from packhorse.store import paging
 from packhorse.util import checks
 from packhorse.util.arrays import IGNORE, TOKENS, Array, Ints, Ragged
-from packhorse.util.jit import kernel, prefetch
+from packhorse.util.jit import kernel
+from packhorse.util.numba_internals import prefetch
 
 PACK_COLUMNS = (TOKENS, "labels", "position_ids", "seq_idx")
 BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")

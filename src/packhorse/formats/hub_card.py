@@ -10,6 +10,7 @@ import msgspec
 
 from packhorse.errors import DataError
 from packhorse.formats.splits import Splits, splits_of
+from packhorse.io.remote.fsspec_internals import glob_pattern
 from packhorse.messages import listing, printable, show
 
 _NO_DATA = ("config.json", "dataset_info.json", "dataset_dict.json", "dummy_data.zip")
@@ -71,14 +72,12 @@ def refusal(url: str, problem: str) -> DataError:
 
 def matching(names: Iterable[str], patterns: list[str]) -> list[str]:
     """The names that fit each pattern in turn. A star stays within a folder, and two do not."""
-    from fsspec.utils import glob_translate  # type: ignore[import-untyped]
-
     found: list[str] = []
     for pattern in patterns:
         # Cards that are older than fsspec's present rule have "**.csv" for "**/*.csv".
         pattern = re.sub(r"\*{2,}(?=[^/*])", "**/*", posixpath.normpath(pattern))
         pattern = re.sub(r"(?<=[^/])\*\*", "*/**", pattern)
-        found += filter(re.compile(glob_translate(pattern)).match, names)
+        found += filter(glob_pattern(pattern).match, names)
     return list(dict.fromkeys(found))
 
 

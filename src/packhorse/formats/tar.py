@@ -16,7 +16,7 @@ import pyarrow as pa
 from packhorse.errors import DataError
 from packhorse.formats.base import Block, Format, Parsed, check_filled
 from packhorse.formats.npy import HEADER_FAULTS
-from packhorse.formats.tar_archive import Archive, Forward
+from packhorse.formats.tarfile_internals import Archive, Forward
 from packhorse.io import decoding
 from packhorse.io.file import File, streamed, unreadable
 from packhorse.messages import byte_size, described, listing, printable, show

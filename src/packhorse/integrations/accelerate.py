@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from packhorse.errors import PipelineError
+from packhorse.integrations import accelerate_internals
 from packhorse.integrations.evaluation import Evaluation
 from packhorse.integrations.models import checked_step
 from packhorse.integrations.rounds import Rounds
@@ -32,16 +33,15 @@ def prepare_evaluation(accelerator: Any, data: Any) -> Evaluation:
 
 def placement(accelerator: Any, tensor_parallel: int | None = None) -> dict[str, Any]:
     """A Loader's rank, world size and device. Peers that share a batch are neighbours in the mesh."""
-    config: Any = getattr(accelerator, "parallelism_config", None)
+    config = accelerator.parallelism_config
     if getattr(config, "sp_size", 1) > 1:
         raise PipelineError(
             "DeepSpeed's sequence parallelism deals batches in its own way, which Packhorse does not "
             f"follow, found sp_size={config.sp_size}. Use context parallelism (cp_size=)."
         )
     if tensor_parallel is None:
-        mesh: Any = getattr(accelerator.state, "ds_device_mesh", None)
-        in_deepspeed = mesh is not None and "tp" in mesh.mesh_dim_names
-        tensor_parallel = mesh["tp"].size() if in_deepspeed else getattr(config, "tp_size", 1)
+        in_deepspeed = accelerate_internals.deepspeed_tensor_parallel(accelerator)
+        tensor_parallel = in_deepspeed or getattr(config, "tp_size", 1)
     peers = tensor_parallel * getattr(config, "cp_size", 1)
     return {
         "rank": accelerator.process_index // peers,
@@ -53,7 +53,8 @@ def placement(accelerator: Any, tensor_parallel: int | None = None) -> dict[str,
 def _checking(batches: Iterator[Any], served: "_Accelerated | _Evaluated") -> Iterator[Any]:
     """The batches. A loop's first step is a check of the models that have been prepared by then."""
     for batch in batches:
-        with checked_step(served.accelerator._models, pipeline_of(served), batch):
+        models = accelerate_internals.prepared_models(served.accelerator)
+        with checked_step(models, pipeline_of(served), batch):
             yield batch
         break
     yield from batches
@@ -74,7 +75,7 @@ class _Accelerated(Rounds):
 
     def _begin(self) -> int:
         # Here, so that the scheduler may be prepared before or after the data.
-        for scheduler in self.accelerator._schedulers:
+        for scheduler in accelerate_internals.prepared_schedulers(self.accelerator):
             scheduler.split_batches = True
         # Its count says when to step, and may be from a run with another accumulation.
         self.accelerator.step -= (self.accelerator.step - self.loader.step) % self.accumulate

@@ -13,6 +13,7 @@ from packhorse.loader.peeks import call_site
 from packhorse.loader.stats import Stats, Tally
 from packhorse.util import machine
 from packhorse.util.compare import frozen
+from packhorse.workers import torch_internals
 from packhorse.workers.runner import Executor, Runner, Settings
 
 torch = require("torch", "ph.DataLoader")
@@ -178,7 +179,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
                 elif epoch.steps > first + 1:
                     self._epoch, self._loaded, epoch.peek = epoch, None, False
                 if pin:
-                    batch = torch.utils.data._utils.pin_memory.pin_memory(batch)
+                    batch = torch_internals.pinned(batch)
                 ended = time.perf_counter()
                 self._tally.batches += 1
                 self._tally.waited += ended - began

@@ -1,20 +1,18 @@
 """Lightning: a DataModule for its Trainer, and two calls for Fabric."""
 
 import contextlib
-import copy
 import importlib.util
-import math
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from packhorse.errors import PipelineError, StateError, require
+from packhorse.integrations import lightning_internals
 from packhorse.integrations.evaluation import Evaluation
 from packhorse.integrations.models import checked_step
 from packhorse.integrations.rounds import Rounds
-from packhorse.integrations.serving import pipeline_of, swapped, with_facts
+from packhorse.integrations.serving import pipeline_of, with_facts
 from packhorse.pipeline import Pipeline
 from packhorse.plan.deal import Cursor
 
@@ -188,12 +186,11 @@ class _Counted(Rounds):
 
     def take_back(self) -> None:
         """After an exception: a batch whose step did not end is to come again."""
-        progress = self.trainer.fit_loop.epoch_loop.batch_progress.current
-        if self._before is not None and progress.ready > progress.processed:
+        if self._before is not None and lightning_internals.is_within_step(self.trainer):
             self._controls.go_back(self._before)
 
     def _begin(self) -> int:
-        done = self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        done = lightning_internals.batches_begun(self.trainer)
         self.round, self._step, self._out_of = self.trainer.current_epoch, done, len(self)
         steps, self._miscounted = int(self.trainer.num_training_batches), None
         if steps % self.accumulate and not self.trainer.fast_dev_run:
@@ -209,16 +206,20 @@ class _Counted(Rounds):
 
     def check(self) -> None:
         """Before the first step: that the position is known, and that optimiser steps are whole."""
-        trainer, loop = self.trainer, self.trainer.fit_loop
+        trainer = self.trainer
         if trainer.ckpt_path is not None and not self.placed:
             raise StateError(
                 f"{trainer.ckpt_path} has no state of this DataModule, so the data's position is not "
                 "known. To resume the model and begin the data anew, pass resume=False to it."
             )
-        progress, steps = loop.epoch_loop.batch_progress.current, trainer.num_training_batches
-        if steps % self.accumulate == 0 and loop.restarting and progress.ready < steps:
+        begun, steps = lightning_internals.batches_begun(trainer), trainer.num_training_batches
+        if (
+            steps % self.accumulate == 0
+            and lightning_internals.is_resuming(trainer)
+            and begun < steps
+        ):
             # The count may be from a run with another accumulation.
-            progress.increment_by(-((progress.ready - self.loader.step) % self.accumulate))
+            lightning_internals.rewind_count(trainer, (begun - self.loader.step) % self.accumulate)
 
 
 class _Checked(Evaluation):
@@ -232,35 +233,6 @@ class _Checked(Evaluation):
 
     def __iter__(self) -> Iterator[Any]:
         return _noted(super().__iter__(), self.handed)
-
-
-@contextlib.contextmanager
-def _uncounted(module: Any) -> Iterator[None]:
-    """A filler's step. It must run and log as on other ranks, but what it finds has no weight."""
-    kind = require("torchmetrics", "The DataModule").Metric
-    states = [
-        (metric, {name: copy.deepcopy(value) for name, value in metric.metric_state.items()})
-        for metric in module.modules()
-        if isinstance(metric, kind)
-    ]
-    with swapped(module, "log", partial(_log_nothing, module.log, kind)):
-        yield
-    for metric, state in states:
-        vars(metric).update(state, _computed=None)
-
-
-def _count_in_floats(results: Any) -> None:
-    """Lightning rounds the mean of the ranks' counts of rows down, and here the counts differ."""
-    for logged in (results or {}).values():
-        if hasattr(logged, "cumulated_batch_size"):
-            logged.cumulated_batch_size = logged.cumulated_batch_size.float()
-
-
-def _log_nothing(log: Any, kind: type, name: str, value: Any, *args: Any, **options: Any) -> None:
-    if not isinstance(value, kind):
-        reduce = options.get("reduce_fx", "mean")
-        value = {"max": -math.inf, "min": math.inf}.get(getattr(reduce, "__name__", reduce), 0.0)
-    log(name, value, *args, **options | {"batch_size": 0})
 
 
 class _Keeper(Callback):  # type: ignore[misc]
@@ -297,9 +269,9 @@ class _Keeper(Callback):  # type: ignore[misc]
             self._hook = module.register_forward_pre_hook(before_step)
         self._step, self._filler = contextlib.ExitStack(), getattr(original, "filler", False)
         self._step.enter_context(checked_step([module], pipeline_of(loader), original))
-        self._step.callback(_count_in_floats, trainer._results)
+        self._step.enter_context(lightning_internals.rows_counted_in_floats(trainer))
         if self._filler and (trainer.evaluating or trainer.sanity_checking):
-            self._step.enter_context(_uncounted(module))
+            self._step.enter_context(lightning_internals.uncounted(module))
         return original
 
     def _unhook(self) -> None:
@@ -339,21 +311,20 @@ class _Keeper(Callback):  # type: ignore[misc]
     def on_predict_batch_start(
         self, trainer: Any, module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        loaders, loop = trainer.predict_dataloaders, trainer.predict_loop
+        loaders = trainer.predict_dataloaders
         original = self._keep(trainer, module, batch, loaders, dataloader_idx)
         if self._filler:
             self._fillers.append((dataloader_idx, batch_idx))
-        if hasattr(
-            original, "_draws"
-        ):  # A BasePredictionWriter puts the ranks' rows in place by these.
+        if hasattr(original, "_draws"):
             indexed = not hasattr(pipeline_of(loaders[dataloader_idx]).source.root, "flow")
-            loop.current_batch_indices = (original._draws if indexed else original.rows).tolist()
-            if not self._filler:
-                loop.epoch_batch_indices[dataloader_idx].append(loop.current_batch_indices)
+            rows = (original._draws if indexed else original.rows).tolist()
+            lightning_internals.set_predicted_rows(
+                trainer, dataloader_idx, rows, kept=not self._filler
+            )
 
     def on_predict_start(self, trainer: Any, module: Any) -> None:
         self._fillers = []
 
     def on_predict_epoch_end(self, trainer: Any, module: Any) -> None:
         for loader, step in reversed(self._fillers):
-            del trainer.predict_loop._predictions[loader][step : step + 1]
+            lightning_internals.drop_prediction(trainer, loader, step)

@@ -18,6 +18,7 @@ from packhorse.collate.packs import PackedBatch, sliding_window
 from packhorse.errors import PipelineError, require
 from packhorse.pipeline import Pipeline
 from packhorse.util.arrays import TOKENS
+from packhorse.workers import torch_internals
 
 _PADDED = (TOKENS, "attention_mask")
 _STEPS = 8
@@ -103,7 +104,7 @@ def _check_padding(module: Any, pipeline: Pipeline, batch: Any) -> None:
 def _signature(module: Any) -> inspect.Signature:
     """Of a compiled model, that of the model in it."""
     try:
-        return inspect.signature(getattr(module, "_modules", {}).get("_orig_mod", module).forward)
+        return inspect.signature(torch_internals.uncompiled(module).forward)
     except (AttributeError, TypeError, ValueError):
         return inspect.Signature()
 
@@ -134,7 +135,7 @@ def _before_call(
     try:
         _check_window(module, given.get("attention_mask"))
         size = None if hasattr(module, "config") else _embedded(module, torch)
-        compiled = "_orig_mod" in module._modules
+        compiled = torch_internals.uncompiled(module) is not module
         with torch.compiler.set_stance("force_eager") if compiled else contextlib.nullcontext():
             check_model(module, flat, partial(_like, given, batch), size)
     except Untestable:  # It takes more than a pack has. A module within it may not.

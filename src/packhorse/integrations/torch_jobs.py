@@ -9,47 +9,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data._utils import collate as torch_collate
-from torch.utils.data._utils import worker as torch_worker
 
 from packhorse.messages import listing, show
 from packhorse.plan.keys import derive
 from packhorse.sources import randomness
 from packhorse.sources.visit import Trace
+from packhorse.workers import torch_internals
 from packhorse.workers.job import Job, Unavailable
 from packhorse.workers.reach import Reach
 
-
-class _WorkerInfo:
-    """What ``get_worker_info()`` gives. It notes whether anything has asked which worker this is."""
-
-    rng, worker_method = None, "multiprocessing"
-
-    def __init__(self, id: int, num_workers: int, dataset: Any) -> None:
-        self.asked, self.seed, self.num_workers = False, 0, num_workers
-        self._id, self._dataset = id, dataset
-
-    @property
-    def id(self) -> int:
-        self.asked = True
-        return self._id
-
-    @property
-    def dataset(self) -> Any:
-        self.asked = True  # A worker_init_fn is given the id, and reaches the dataset through this.
-        return self._dataset
-
-    def __repr__(self) -> str:
-        return f"WorkerInfo(id={self._id}, num_workers={self.num_workers}, seed={self.seed})"
-
-
-def _stack_privately(batch: list[Any], **_: Any) -> Any:
-    """torch's own way of stacking, but for its use of /dev/shm whenever it is in a worker."""
-    info, torch_worker._worker_info = torch_worker._worker_info, None
-    try:
-        return torch_collate.collate_tensor_fn(batch)
-    finally:
-        torch_worker._worker_info = info
+_COLLATE = torch_internals.collate_functions()
 
 
 def quick_collate(rows: Sequence[Any]) -> Any:
@@ -68,9 +37,8 @@ def quick_collate(rows: Sequence[Any]) -> Any:
     if kind is dict:
         return {key: quick_collate([row[key] for row in rows]) for key in rows[0]}
     if kind is torch.Tensor:
-        table = torch_collate.default_collate_fn_map
-        return table[kind](rows, collate_fn_map=table)
-    return torch_collate.default_collate(rows)
+        return _COLLATE[kind](rows, collate_fn_map=_COLLATE)
+    return torch.utils.data.default_collate(rows)
 
 
 @dataclass
@@ -81,7 +49,7 @@ class TorchJob(Job):
     collate: Callable[[Any], Any]
     batched: bool
     init: Callable[[int], object] | None
-    info: _WorkerInfo | None = None
+    info: torch_internals.WorkerInfo | None = None
     initialised: bool = False
 
     remedy = "pass num_workers=0"
@@ -96,13 +64,12 @@ class TorchJob(Job):
         return all(getattr(self, name) is getattr(other, name) for name in names)
 
     def begin(self, worker: int, workers: int) -> None:
-        torch_worker._worker_info = self.info = _WorkerInfo(worker, workers, self.dataset)
-        if torch_collate.default_collate_fn_map[torch.Tensor] is torch_collate.collate_tensor_fn:
-            torch_collate.default_collate_fn_map[torch.Tensor] = _stack_privately
+        self.info = torch_internals.WorkerInfo(worker, workers, self.dataset)
+        torch_internals.become_worker(self.info)
 
     def _initialise(self, seed: int) -> None:
         """Seed the global generators and call ``worker_init_fn``, as torch does as a worker starts."""
-        worker = 0 if self.info is None else self.info._id
+        worker = 0 if self.info is None else self.info.number
         random.seed(seed + worker)
         np.random.seed(derive(seed, "numpy", worker) >> 32)
         torch.default_generator.manual_seed(seed + worker)

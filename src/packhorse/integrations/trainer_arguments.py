@@ -3,6 +3,7 @@
 from typing import Any
 
 from packhorse.errors import PipelineError
+from packhorse.integrations.transformers_internals import has_own_sampler
 from packhorse.pipeline import Pipeline
 from packhorse.plan.buckets import Bucketer
 from packhorse.util.arrays import IGNORE
@@ -88,7 +89,7 @@ def check_training_arguments(trainer: Any, pipeline: Pipeline) -> None:
             "give its .batch() the size for one rank",
         ),
         "The Trainer's own _get_train_sampler": (
-            not trainer._get_train_sampler.__module__.startswith("transformers."),
+            has_own_sampler(trainer),
             "give it an order with .shuffle() or .sample()",
         ),
     }

@@ -13,12 +13,14 @@ import numpy as np
 from packhorse.collate.batch import map_leaves
 from packhorse.collate.limits import CHOSEN
 from packhorse.errors import NoLengthError, PipelineError, StateError, require, warn
+from packhorse.integrations import accelerate_internals, transformers_internals
 from packhorse.integrations.accelerate import placement
 from packhorse.integrations.evaluation import Evaluation
 from packhorse.integrations.models import checked_step
 from packhorse.integrations.rounds import KEY, Rounds
 from packhorse.integrations.serving import Served, pipeline_of, swapped, with_facts
 from packhorse.integrations.trainer_arguments import check_arguments, check_training_arguments
+from packhorse.integrations.transformers_internals import TrainerHooks, batch_size_of
 from packhorse.loader.loader import Loader
 from packhorse.loader.view import Described
 from packhorse.messages import printable
@@ -33,13 +35,11 @@ _transformers = require("transformers", "The Trainer")
 _utils = require("transformers.trainer_utils", "The Trainer")
 
 if TYPE_CHECKING:
-    from transformers import Trainer as _Mixed
     from transformers import Trainer as _Trainer
 else:
-    _Mixed, _Trainer = object, _transformers.Trainer
+    _Trainer = _transformers.Trainer
 
 STATE_FILE = "packhorse_state.json"
-_PREPARED = "_is_accelerate_prepared"
 
 
 class _Counted(Rounds):
@@ -109,7 +109,7 @@ class _Scored(Evaluation):
     def collect(self, values: Any) -> Any:
         """The Trainer's ``gather_function``. It is first given the loss, repeated by the wrong size."""
         if self.loss is not None:
-            values, self.loss = self.loss.repeat(_rows(self.batch)), None
+            values, self.loss = self.loss.repeat(batch_size_of(self.batch)), None
         return self.gather(self.batch, values)
 
 
@@ -122,7 +122,7 @@ class _Training:
     """An optimiser step, and the state before its batches were taken."""
 
 
-class TrainerMixin(_Mixed):  # type: ignore[misc]
+class TrainerMixin(TrainerHooks):
     """Put it before any Trainer class. Data that is not Packhorse's is handled as before.
 
     The pipeline's ``.batch()`` sets the batch size. Checkpoints hold the data's position.
@@ -194,36 +194,32 @@ class TrainerMixin(_Mixed):  # type: ignore[misc]
             warn(f"{problem} As ignore_data_skip is set, the data begins anew.")
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
-        if self._training is not None and getattr(self.args, "enable_jit_checkpoint", False):
+        if self._training is not None and self.args.enable_jit_checkpoint:
             # A signal may save a checkpoint within the step, and on one rank alone.
             state = self._training.rounds.state_dict(gather=False)
             self._training.before = self.state.global_step, state
         return super().get_batch_samples(*args, **kwargs)
 
-    def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
-        training, step = self._training, self.state.global_step
-        if training is not None and training.data is self.train_dataset:
-            if training.before is None:
-                state = training.rounds.state_dict()
-            else:
-                within, state = training.before[0] == step, training.before[1]
-                state = state if within else training.rounds.state_dict(gather=False)
-            if self.args.should_save:  # First, so that a whole checkpoint never lacks it.
-                folder = Path(self._get_output_dir(trial), f"{_utils.PREFIX_CHECKPOINT_DIR}-{step}")
-                folder.mkdir(parents=True, exist_ok=True)
-                (folder / STATE_FILE).write_text(state[KEY], encoding="utf-8")
-        super()._save_checkpoint(model, trial, *args, **kwargs)
+    def _before_checkpoint(self, folder: Path) -> None:
+        """Save the data's position first, so that a whole checkpoint never lacks it."""
+        training = self._training
+        if training is None or training.data is not self.train_dataset:
+            return
+        if training.before is None:
+            state = training.rounds.state_dict()
+        else:
+            within, state = training.before[0] == self.state.global_step, training.before[1]
+            state = state if within else training.rounds.state_dict(gather=False)
+        if self.args.should_save:
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / STATE_FILE).write_text(state[KEY], encoding="utf-8")
 
     def num_examples(self, dataloader: Any) -> Any:
         if not isinstance(dataloader, _Counted | _Scored):
             return super().num_examples(dataloader)
         return len(dataloader) * dataloader.world_size * (pipeline_of(dataloader).size or 1)
 
-    def _prepare_inputs(self, inputs: Any) -> Any:
-        return with_facts(super()._prepare_inputs(inputs), inputs)
-
-    def _get_num_items_in_batch(self, batch_samples: list[Any], device: Any) -> Any:
-        count = super()._get_num_items_in_batch(batch_samples, device)
+    def _corrected_count(self, count: Any) -> Any:
         if self._scoring is not None:
             # It has divided by the peers that share a batch, though it did not add up their counts.
             count = count if count is None else count * self.get_tp_size()
@@ -237,9 +233,9 @@ class TrainerMixin(_Mixed):  # type: ignore[misc]
         with checked_step([model], pipeline_of(self._training.rounds), inputs):
             if not _is_filler(inputs):
                 return super().training_step(model, inputs, *args, **kwargs)
-            # The model must run, to keep the ranks in step. A subclass may have a loss of its own.
-            inputs, loss = _runnable(inputs, self._training.rounds), self.compute_loss
-            with swapped(self, "compute_loss", lambda *args, **kwargs: loss(*args, **kwargs) * 0):
+            # The model must run, to keep the ranks in step.
+            inputs = _runnable(inputs, self._training.rounds)
+            with transformers_internals.zero_loss(self):
                 return super().training_step(model, inputs, *args, **kwargs)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -260,28 +256,24 @@ class TrainerMixin(_Mixed):  # type: ignore[misc]
         if not isinstance(dataloader, _Scored):
             return super().evaluation_loop(dataloader, *args, **kwargs)
         dataloader.sums = torch.zeros(3, dtype=torch.float64)
-        prepared = (
-            hasattr(self.model, _PREPARED) or self.is_fsdp_enabled or self.is_deepspeed_enabled
-        )
+        sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
+        prepared = sharded or accelerate_internals.is_prepared(self.model)
         step = partial(self._scored_step, self.prediction_step)  # Around a subclass's own, too.
         metrics = self.compute_metrics
         if metrics is not None and not self.args.batch_eval_metrics:
             metrics = partial(_metrics_in_order, metrics, dataloader)
-        self.accelerator.gradient_state._add_dataloader(dataloader)
         try:
             with (
+                accelerate_internals.as_active_dataloader(self.accelerator, dataloader),
                 dataloader,
                 swapped(self, "_scoring", dataloader),
-                swapped(self, "gather_function", dataloader.collect),
-                swapped(self, "prediction_step", step),
-                swapped(self, "compute_metrics", metrics),
+                transformers_internals.evaluating_with(self, dataloader.collect, step, metrics),
             ):
                 output = super().evaluation_loop(dataloader, *args, **kwargs)
         finally:
-            self.accelerator.gradient_state._remove_dataloader(dataloader)
             if not prepared and self.model_wrapped is self.model:
                 # Or else a later train() takes it for wrapped in DDP, and each rank trains alone.
-                self.model.__dict__.pop(_PREPARED, None)
+                accelerate_internals.forget_prepared(self.model)
         # As bytes, since not every device has float64.
         mine = dataloader.sums.view(torch.uint8)[None].to(self.args.device)
         # From peers too, as under context parallelism each has the loss of a part of the batch.
@@ -302,7 +294,7 @@ class TrainerMixin(_Mixed):  # type: ignore[misc]
         if _is_filler(inputs):
             inputs, rows, labels = _runnable(inputs, scoring), 0, 0
         else:
-            rows, labels = _rows(inputs), self._labels_in(inputs)
+            rows, labels = batch_size_of(inputs), self._labels_in(inputs)
         # Each batch's own mean, with nothing from other ranks, as it is weighted here.
         with (
             swapped(self.args, "average_tokens_across_devices", False),
@@ -319,8 +311,9 @@ class TrainerMixin(_Mixed):  # type: ignore[misc]
         """How many labels a batch's loss is the mean of."""
         labels = batch.get("shift_labels", batch.get("labels"))
         if not torch.is_tensor(labels):
-            return _rows(batch)
-        shifted = self._loss_shifts_labels and "shift_labels" not in batch and labels.ndim > 1
+            return batch_size_of(batch)
+        shifts = transformers_internals.shifts_labels(self)
+        shifted = shifts and "shift_labels" not in batch and labels.ndim > 1
         return int(((labels[..., 1:] if shifted else labels) != IGNORE).sum())
 
 
@@ -341,13 +334,9 @@ def _is_filler(batch: Any) -> bool:
     return bool(getattr(batch, "filler", False))
 
 
-def _rows(batch: Any) -> int:
-    return int(_transformers.trainer_pt_utils.find_batch_size(batch) or 0)
-
-
 def _runnable(filler: Any, served: Served) -> Any:
     """A filler on which any model has a finite loss, to be thrown away: NaN would spread."""
-    if not _rows(filler):
+    if not batch_size_of(filler):
         with Loader(Described(pipeline_of(served)), world_size=1, epoch=0, workers=0) as loader:
             values = dict(next(loader.take(1)))
     else:

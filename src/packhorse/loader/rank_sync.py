@@ -19,6 +19,7 @@ from packhorse.loader.ranks import process_group
 from packhorse.loader.state import differences
 from packhorse.util.hashing import digest
 from packhorse.util.progress import notify
+from packhorse.workers import torch_internals
 
 GRACE_SECONDS = 2.0
 """How long a rank waits for others that have not come."""
@@ -34,7 +35,7 @@ def group_store(world_size: int) -> Any:
     distributed = process_group()
     if distributed is None or not 2 <= world_size <= distributed.get_world_size():
         return None
-    return distributed.distributed_c10d._get_default_store()
+    return torch_internals.default_store()
 
 
 def occasion() -> str:

@@ -1,6 +1,5 @@
 """What the numbers in an image file stand for: brightness at some depth, or class ids."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 from PIL import Image
 
 from packhorse.errors import DataError
+from packhorse.sources.pillow_internals import stated_maximum
 from packhorse.util.arrays import GREYS, Array
 
 _BITS, _PHOTOMETRIC, _SAMPLES, _SAMPLE_FORMAT = 258, 262, 277, 339
@@ -39,14 +39,7 @@ class PixelFormat:
                 )
             signed = tags.get(_SAMPLE_FORMAT, (1,))[0] == 2
             return cls(2 ** tags.get(_BITS, (1,))[0] - 1, signed, tags.get(_PHOTOMETRIC) == 0)
-        top = None
-        if image.format in ("PNG", "PPM") and image.tile:
-            layout = image.tile[0].args
-            if isinstance(layout, tuple) and image.tile[0].codec_name.startswith("ppm"):
-                top = layout[-1]
-            elif bits := re.search(r";(\d+)", str(layout)):
-                top = 2 ** int(bits[1]) - 1
-        return cls(top, False, False)
+        return cls(stated_maximum(image), False, False)
 
     def numbers(self, image: Image.Image) -> Array:
         """The pixels of a grey image, with the sign that Pillow may have mistaken."""

@@ -16,7 +16,8 @@ from packhorse.plan.keys import Words, derive, words, words_at
 from packhorse.plan.order import Order
 from packhorse.plan.permutation import SORTED_UP_TO, Permutation
 from packhorse.util.arrays import Array, Ints, offsets_of, runs
-from packhorse.util.jit import kernel, prefetch
+from packhorse.util.jit import kernel
+from packhorse.util.numba_internals import prefetch
 
 _AT_ONCE = 1 << 16
 

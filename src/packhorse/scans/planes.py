@@ -1,9 +1,24 @@
-"""Copying planes of voxels, whichever way they lie in their file."""
+"""Copy planes of voxels, whichever way they lie in their file.
+
+Scans lie by columns and batches by rows, and NumPy turns a matrix one number at a time. A kernel is
+faster, but a call for each plane would cost more than a small plane does. So the kernel is given one
+plane and the distance in bytes to each of the others, which may be in other arrays. That is raw
+memory: a wrong distance would read anything, so all distances are worked out and checked here.
+"""
+
+import sys
+from collections.abc import Iterable
+from typing import TypeAlias
 
 import numpy as np
 
 from packhorse.util.arrays import Array, Ints
-from packhorse.util.jit import copy_tile, kernel, prefetch
+from packhorse.util.jit import kernel
+from packhorse.util.numba_internals import copy_tile, prefetch
+
+Layout: TypeAlias = tuple[str | None, int, int, int]
+"""A stack of planes in this process: its form, or None unless it lies by columns; the address of the
+first plane; the step to the next; and their number."""
 
 _SMALL = 1024
 
@@ -32,20 +47,36 @@ def _turn(source: Array, shifts: Ints, targets: Array) -> None:
                     copy_tile(source, target, min(row, rows - 8), min(column, columns - 8), shift)
 
 
-def lies_by_columns(plane: Array) -> bool:
-    """Whether a matrix is such as ``copy_planes`` takes."""
+def _lies_by_columns(plane: Array) -> bool:
+    """Whether a matrix is such as the kernel takes."""
     down, across = plane.strides
     return down == plane.itemsize != abs(across) and plane.size >= _SMALL and min(plane.shape) >= 8
 
 
-def copy_planes(source: Array, shifts: Ints, targets: Array) -> None:
-    """Copy matrices that lie as ``source`` does, each so many bytes after it. They must all exist.
+def layout_of(planes: Array, *traits: object) -> Layout:
+    """Say where a stack of planes lies. Stacks have one form only if their ``traits`` agree too."""
+    form = planes.dtype.str, planes.shape[1:], planes.strides[1:], traits
+    name = sys.intern(repr(form)) if _lies_by_columns(planes[0]) else None
+    return name, planes.ctypes.data, planes.strides[0], len(planes)
 
-    Scans lie by columns and batches by rows, and NumPy turns a matrix one number at a time.
+
+def copy_planes(
+    first: Array, layout: Layout, wanted: Iterable[tuple[Layout, int]], targets: Array
+) -> None:
+    """Copy the ``wanted`` planes, each given by its stack and its number, in one call.
+
+    ``first`` is plane 0 of the stack that ``layout`` describes. The caller must hold all the stacks.
     """
-    if targets.shape != (len(shifts), *source.shape) or targets.strides[2] != targets.itemsize:
+    form, origin, _, _ = layout
+    shifts = [
+        address - origin + step * number
+        for (own, address, step, count), number in wanted
+        if own == form and 0 <= number < count
+    ]
+    fits = targets.shape == (len(shifts), *first.shape) and targets.strides[2] == targets.itemsize
+    if form is None or not fits:
         raise AssertionError("The planes do not fit their targets.")
-    _turn(source, shifts, targets)
+    _turn(first, np.array(shifts), targets)
 
 
 def copy_plane(source: Array, target: Array) -> None:
@@ -63,7 +94,8 @@ def copy_box(source: Array, target: Array) -> None:
 def _copy_stack(source: Array, target: Array) -> None:
     if source.strides[1] < 0:
         source, target = source[:, ::-1], target[:, ::-1]
-    if lies_by_columns(first := source[0]) and target.strides[2] == target.itemsize:
-        copy_planes(first, np.arange(len(source)) * source.strides[0], target)
+    fits = target.shape == source.shape and target.strides[2] == target.itemsize
+    if _lies_by_columns(first := source[0]) and fits:
+        _turn(first, np.arange(len(source)) * source.strides[0], target)
     else:
         np.copyto(target, source, "unsafe")

@@ -13,8 +13,8 @@ import numpy as np
 from isal import igzip, isal_zlib
 
 from packhorse.errors import Fault
+from packhorse.scans.deflate_internals import inflated
 from packhorse.scans.header import Stamp
-from packhorse.scans.inflate import inflated
 from packhorse.util import buffer_pool
 from packhorse.util.arrays import Array
 

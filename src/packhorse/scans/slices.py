@@ -121,7 +121,7 @@ class Slices(Pieces):
         """Planes that all lie alike, as those of like files do, are copied in one call."""
         volume, fit = opened[0].volumes[name], self.fit
         first, plane = volume.layers[0], volume.layers[0].voxels[0, 0]
-        (form, origin, _, _), count = first.lying, len(volume.layers)
+        form, count = first.lying[0], len(volume.layers)
         if form is None or (fit is not None and fit.size != plane.shape):
             return super()._cut(name, opened, times, places)
         lying = [
@@ -132,16 +132,16 @@ class Slices(Pieces):
         ]
         if [each[0] for each in lying].count(form) != len(opened) * count:
             return super()._cut(name, opened, times, places)
-        pairs = zip(lying, places if count == 1 else np.repeat(places, count).tolist(), strict=True)
+        numbers = places if count == 1 else np.repeat(places, count).tolist()
+        pairs = list(zip(lying, numbers, strict=True))
         if self._context and not volume.labels:
-            pairs = [  # type: ignore[assignment]
+            pairs = [
                 (each, min(max(0, near), each[3] - 1))
                 for each, at in pairs
                 for near in self._around(at)
             ]
-        shifts = [each[1] - origin + each[2] * at for each, at in pairs]
-        targets = np.empty((len(shifts), *plane.shape), volume.dtype)
-        copy_planes(plane, np.array(shifts), targets)
+        targets = np.empty((len(pairs), *plane.shape), volume.dtype)
+        copy_planes(plane, first.lying, pairs, targets)
         first.to_real(targets)
         bare = volume.labels and count == 1
         return targets if bare else targets.reshape(len(opened), -1, *plane.shape)

@@ -1,6 +1,5 @@
 """One column of one scan, decoded: its voxels in their stored type, and the way to real units."""
 
-import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from packhorse.errors import Fault
-from packhorse.scans.planes import copy_box, lies_by_columns
+from packhorse.scans.planes import Layout, copy_box, layout_of
 from packhorse.util import buffer_pool
 from packhorse.util.arrays import Array, Ints, read_only
 
@@ -29,19 +28,10 @@ class Layer:
         return Layer, (self.voxels, self.slope, self.intercept)
 
     @cached_property
-    def lying(self) -> tuple[object, int, int, int]:
-        """How its planes lie, or None unless by columns; the address of the first plane, the step to
-        the next, and their number. It holds only in this process.
-        """
-        voxels = self.voxels
-        form = voxels.dtype.str, voxels.shape[2:], voxels.strides[2:], self.slope, self.intercept
-        plain = len(voxels) == 1 and lies_by_columns(voxels[0, 0])
-        return (
-            sys.intern(repr(form)) if plain else None,
-            voxels.ctypes.data,
-            voxels.strides[1],
-            voxels.shape[1],
-        )
+    def lying(self) -> Layout:
+        """Where its planes lie in memory. A series in time has no form, so is copied plane by plane."""
+        layout = layout_of(self.voxels[0], self.slope, self.intercept)
+        return layout if len(self.voxels) == 1 else (None, *layout[1:])
 
     def to_real(self, copied: Array) -> None:
         """Scale, in place, float32 values that were copied from here."""

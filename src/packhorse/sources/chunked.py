@@ -11,7 +11,8 @@ import numpy as np
 
 from packhorse.sources.base import changed_underneath, lengths_in, sound_lengths
 from packhorse.util.arrays import Array, Ints, Ragged, offsets_of, read_only
-from packhorse.util.jit import kernel, prefetch
+from packhorse.util.jit import kernel
+from packhorse.util.numba_internals import prefetch
 
 _FACTS = {
     "__class__",

@@ -8,7 +8,6 @@ object of Packhorse's that holds data says what stands for it, in a method ``_co
 """
 
 import contextlib
-import dis
 import enum
 import functools
 import inspect
@@ -25,14 +24,14 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from packhorse.sources.code_names import CHANGING, is_ours, is_users, nested
+from packhorse.sources import bytecode_internals
+from packhorse.sources.code_names import is_ours, is_users
 from packhorse.util.arrays import as_numpy
 from packhorse.util.hashing import digest, digest_array, digest_bytes
 
 _DEEPEST, _MOST_ITEMS = 16, 1000
 _PLAIN = (str, bytes, Number, PurePath, range, date, timedelta, enum.Enum, np.dtype, type(None))
 _CALLED = {"__call__", "__getitem__", "__getitems__", "__getattr__", "__wrapped__", "forward"}
-_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_DEREF")
 _asked: ContextVar[tuple[int, ...]] = ContextVar("asked", default=())
 """The ids of the objects whose contents are being found."""
 
@@ -112,11 +111,11 @@ class _Walk:
 
     def _function(self, function: FunctionType) -> Iterator[Any]:
         code = function.__code__
-        read, written = _names_in(code)
+        read, written = bytecode_internals.read_and_written(code)
         self.read |= read
         self.written |= written
         outer = {name: function.__globals__[name] for name in read & function.__globals__.keys()}
-        loaded = _globals_in(code) | set(code.co_freevars)
+        loaded = bytecode_internals.globals_in(code) | set(code.co_freevars)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # It is not assigned yet.
                 outer[name] = cell.cell_contents
@@ -199,36 +198,3 @@ def _items(value: Any) -> list[Any]:
 def _module_of(kind: type, name: str) -> str:
     """The module of the class that gives a method, which counts as the user's if there is none."""
     return next((base.__module__ for base in kind.__mro__ if name in vars(base)), "__main__")
-
-
-def _steps(code: CodeType) -> list[dis.Instruction]:
-    return [step for each in nested(code) for step in dis.get_instructions(each)]
-
-
-@functools.lru_cache(maxsize=1024)
-def _globals_in(code: CodeType) -> set[str]:
-    return {step.argval for step in _steps(code) if step.opname == "LOAD_GLOBAL"}
-
-
-@functools.lru_cache(maxsize=1024)
-def _names_in(code: CodeType) -> tuple[set[str], set[str]]:
-    """The names that some code mentions, in strings too, and those that it assigns or fills."""
-    read = {
-        name
-        for each in nested(code)
-        for name in (*each.co_names, *each.co_consts)
-        if isinstance(name, str) and name.isidentifier()
-    }
-    written: set[str] = set()
-    # By where an expression begins: the last name in it so far, such as b in ``a.b[key] = value``.
-    latest: dict[object, str] = {}
-    own = {name for each in nested(code) for name in each.co_cellvars}
-    for step in _steps(code):
-        start = step.positions and (step.positions.lineno, step.positions.col_offset)
-        if step.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"):
-            written |= {step.argval} - (own if step.opname == "STORE_DEREF" else set())
-        elif step.opname == "STORE_SUBSCR" or (step.opname in _LOADS and step.argval in CHANGING):
-            written.add(latest.get(start, ""))
-        elif step.opname in _LOADS:
-            latest[start] = step.argval
-    return read, written

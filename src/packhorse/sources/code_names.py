@@ -1,6 +1,5 @@
 """Naming a user's function, for people and for cache keys."""
 
-import dis
 import functools
 import os
 import site
@@ -14,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from packhorse.sources import bytecode_internals
 from packhorse.util.hashing import digest, digest_sample
 
 _MOST_ITEMS = 1000
-CHANGING = {"add", "append", "extend", "insert", "pop", "setdefault", "update"}
 
 
 def name_of(function: Any) -> str:
@@ -75,30 +74,14 @@ def _attributes(instance: Any) -> tuple[Any, ...]:
 def _referred_to(function: Any) -> Iterator[Any]:
     """The values of the outer names that a function reads and does not write."""
     code = function.__code__
-    steps = [step for each in nested(code) for step in dis.get_instructions(each)]
-    written = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
-    for step, second, third in zip(steps, steps[1:], steps[2:], strict=False):
-        stored = third.opname in ("STORE_SUBSCR", "COPY") and second.opname.startswith("LOAD")
-        called = second.opname in ("LOAD_ATTR", "LOAD_METHOD") and second.argval in CHANGING
-        if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") and (stored or called):
-            written.add(step.argval)
-    for step in steps:
-        if step.opname == "LOAD_GLOBAL" and step.argval not in written:
-            yield function.__globals__.get(step.argval)
+    read, written = bytecode_internals.outer_names(code)
+    yield from (function.__globals__.get(name) for name in read if name not in written)
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         if name not in written:
             try:
                 yield cell.cell_contents
             except ValueError:  # It is not assigned yet.
                 yield None
-
-
-def nested(code: CodeType) -> Iterator[CodeType]:
-    """Some code, and that of every function within it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested(constant)
 
 
 def is_ours(module: object) -> bool:

@@ -2,12 +2,12 @@
 
 import contextlib
 import copy
-import io
-import sys
 from collections.abc import MutableMapping
 from typing import Any
 
 import numpy as np
+
+from packhorse.sources.pillow_internals import is_undecoded, reopened
 
 _UNCHANGING = {type(None), bool, int, float, str, bytes}
 
@@ -58,10 +58,9 @@ def _object_copy(value: Any) -> Any:
 
 def _image_copy(image: Any) -> Any:
     """An image that is not decoded yet, or has several frames, is opened again and stays so."""
-    if getattr(image, "tile", None) or getattr(image, "is_animated", False):
+    if is_undecoded(image) or getattr(image, "is_animated", False):
         with contextlib.suppress(OSError, AttributeError, ValueError, EOFError):
-            fresh = sys.modules["PIL.Image"].open(image.filename or io.BytesIO(image.fp.getvalue()))
-            fresh.seek(image.tell())
+            fresh = reopened(image)
             if (fresh.size, fresh.mode) == (image.size, image.mode):
                 return fresh
     fresh = image.copy()

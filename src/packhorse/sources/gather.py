@@ -8,7 +8,8 @@ import numpy as np
 from packhorse.plan.permutation import SORTED_UP_TO
 from packhorse.sources.base import changed_underneath, sound_lengths
 from packhorse.util.arrays import Array, Ints, Ragged, offsets_of, read_only
-from packhorse.util.jit import kernel, prefetch
+from packhorse.util.jit import kernel
+from packhorse.util.numba_internals import prefetch
 
 _FEW_ROWS = 16
 _WIDE_BYTES = 1024

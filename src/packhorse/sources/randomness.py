@@ -13,7 +13,7 @@ import numpy as np
 from numpy.random.bit_generator import ISpawnableSeedSequence
 
 from packhorse.plan.keys import derive, words_at
-from packhorse.sources import global_rng_state
+from packhorse.sources import random_internals
 from packhorse.util.arrays import Array, Ints
 from packhorse.util.hashing import digest_bytes
 
@@ -84,16 +84,16 @@ def save() -> tuple[Any, Any, Any]:
     """The global generators of ``random``, NumPy and torch. It must be followed by a ``restore``."""
     torch = _torch_generator()
     return (
-        global_rng_state.save_python(),
-        global_rng_state.save_numpy(),
+        random_internals.save_python(),
+        random_internals.save_numpy(),
         torch and torch.get_state(),
     )
 
 
 def restore(state: tuple[Any, Any, Any]) -> None:
     """Put back what ``save`` gave."""
-    global_rng_state.restore_python(state[0])
-    global_rng_state.restore_numpy(state[1])
+    random_internals.restore_python(state[0])
+    random_internals.restore_numpy(state[1])
     if state[2] is not None:
         _torch_generator().set_state(state[2])
 

@@ -24,7 +24,8 @@ from packhorse.store import paging
 from packhorse.store.metadata import Vocabulary
 from packhorse.util.arrays import IGNORE, TOKENS, Array, Ints, offsets_of, read_only
 from packhorse.util.hashing import digest
-from packhorse.util.jit import kernel, prefetch
+from packhorse.util.jit import kernel
+from packhorse.util.numba_internals import prefetch
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -10,12 +10,10 @@ import functools
 import mmap
 import sys
 import weakref
-from collections import deque
-from itertools import repeat
 
 import numpy as np
 
-from packhorse.util import machine
+from packhorse.util import libc_internals, machine
 from packhorse.util.arrays import Array, Ints
 
 _SMALL_BYTES = 1 << 16
@@ -48,5 +46,4 @@ def expect(array: Array, starts: Ints, lengths: Ints | int) -> None:
     stops = array.ctypes.data + (starts + lengths).clip(0, len(array)) * step
     firsts -= firsts % mmap.PAGESIZE
     sizes = np.maximum(stops - firsts, 0)
-    calls = map(machine.libc().madvise, firsts.tolist(), sizes.tolist(), repeat(mmap.MADV_WILLNEED))
-    deque(calls, maxlen=0)
+    libc_internals.will_need(firsts.tolist(), sizes.tolist())

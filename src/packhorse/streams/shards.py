@@ -22,6 +22,7 @@ from packhorse.sources.copies import own_copy
 from packhorse.sources.randomness import seeded
 from packhorse.sources.visit import Visit
 from packhorse.store.metadata import About
+from packhorse.streams.datasets_internals import can_be_sharded
 from packhorse.streams.rows import Chunk, Drawn, Rows, Trail
 from packhorse.util.arrays import Ints
 from packhorse.util.compare import spelled
@@ -31,13 +32,6 @@ SHARD_BITS = 32
 """A row's number is its shard's, shifted by this, plus its place in the shard."""
 _GENERATED_ROWS = 64
 _KEPT_ROWS = 16_384
-_ROW_BY_ROW = (
-    "MappedExamples",
-    "FilteredExamples",
-    "FormattedExamples",
-    "RebatchedArrowExamples",
-    "SelectColumns",
-)
 
 
 @dataclass(frozen=True)
@@ -203,23 +197,13 @@ def iterable_shards(iterable: Any, fingerprint: str | None) -> Shards:
         shards = Generated(_Once(iterable), None, fingerprint, label)
         shards.replayable = False
         return shards
-    if type(iterable).__module__.startswith("datasets.") and count > 1 and _is_plain(iterable):
+    if can_be_sharded(iterable) and count > 1:
         return Generated(partial(iterable.shard, count), range(count), fingerprint, label)
     if not isinstance(iterable, Iterable):
         raise DataError(
             f"Expected paths or something that can be iterated, found {show(iterable)}."
         )
     return Generated(partial(iter, iterable), None, fingerprint, label)
-
-
-def _is_plain(dataset: Any) -> bool:
-    """Whether its shards hold just its rows. After ``take``, ``skip`` or mixing, they do not."""
-    step = getattr(dataset, "_ex_iterable", None)
-    while type(step).__name__.removesuffix("Iterable") in _ROW_BY_ROW:
-        if getattr(step, "with_indices", False) or getattr(step, "batched", False):
-            return False
-        step = step.ex_iterable  # type: ignore[union-attr]
-    return type(step).__name__ in ("ExamplesIterable", "ArrowExamplesIterable")
 
 
 class Ranges(Shards):

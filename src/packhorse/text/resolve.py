@@ -17,6 +17,7 @@ from packhorse.text import rebuilt
 from packhorse.text.encoder import Bytes, Encoder, Foreign
 from packhorse.text.hub import HUB_NAME, Finder
 from packhorse.text.standard import Roles, Standard
+from packhorse.text.tokenizers_internals import backend_of
 
 _CHOICES = 'Pass a Hub name such as "openai-community/gpt2", a local file or folder, or "bytes".'
 _SETTINGS = ("tokenizer_config.json", "config.json", "special_tokens_map.json", "added_tokens.json")
@@ -30,7 +31,7 @@ def resolve(tokenizer: Any, version: str | None = None) -> Encoder:
         return Bytes()
     if isinstance(tokenizer, str | os.PathLike):
         return _by_name(os.path.expanduser(os.fsdecode(tokenizer)))
-    backend = getattr(tokenizer, "backend_tokenizer", getattr(tokenizer, "_tokenizer", tokenizer))
+    backend = backend_of(tokenizer)
     # A class of the user's own may do more in encode than the backend that it wraps.
     library = str(getattr(getattr(type(tokenizer), "encode", None), "__module__", None) or "")
     ours = backend is tokenizer or library.startswith(("transformers.", "tokenizers."))

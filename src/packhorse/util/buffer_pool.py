@@ -46,10 +46,13 @@ class Spares:
             apart = [abs(math.log2(len(each) / size)) for each in self._free]
             if min(apart, default=1) < 1:
                 buffer = self._free.pop(apart.index(min(apart)))
-                buffer.resize(size, refcheck=False)
             else:
                 del self._free[:-_KEPT]
                 buffer = np.empty(size, np.uint8)
+        try:
+            buffer.resize(size)
+        except ValueError:  # Something still refers to it, such as a debugger, so it must not move.
+            buffer = np.empty(size, np.uint8)
         # Past a memoryview, NumPy makes every view hold this array, and not the buffer under it.
         lent = np.frombuffer(buffer.data, np.uint8)
         weakref.finalize(lent, _give_back, weakref.ref(self), buffer).atexit = False

@@ -1,14 +1,11 @@
 """This process's share of the machine."""
 
 import contextlib
-import ctypes
-import functools
 import math
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
@@ -38,18 +35,6 @@ def free_memory() -> int:
     for words in _settings("memory.max", "memory/memory.limit_in_bytes"):
         spare += [int(word) for word in words if word.isdecimal()]
     return min(spare)
-
-
-@functools.cache
-def libc() -> Any:
-    """The C library, for what Python's ``mmap`` does not offer. Windows has none."""
-    library = ctypes.CDLL(None, use_errno=True)
-    span: list[Any] = [ctypes.c_void_p, ctypes.c_size_t]
-    library.mmap.restype = ctypes.c_ssize_t
-    library.mmap.argtypes = [*span, *[ctypes.c_int] * 3, ctypes.c_int64]
-    library.munmap.argtypes = span
-    library.madvise.argtypes = [*span, ctypes.c_int]
-    return library
 
 
 def _local_ranks() -> int:

@@ -19,10 +19,11 @@ from typing import Any
 
 import threadpoolctl
 
-from packhorse.util.machine import libc
+from packhorse.util import libc_internals
 from packhorse.workers import shared_memory
 from packhorse.workers.channel import Channel
 from packhorse.workers.job import Job
+from packhorse.workers.multiprocessing_internals import run_after_fork_hooks
 from packhorse.workers.snapshot import Snapshot
 from packhorse.workers.worker import Worker
 
@@ -34,11 +35,9 @@ _BOOT = (
 _ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"), "1"
 ) | {"TOKENIZERS_PARALLELISM": "false"}
-_KEEP_FREED_MEMORY = {-3: 32 << 20, -1: 64 << 20}
-"""Options of ``mallopt``. Without them, glibc gives each batch's memory back and faults it in again."""
 
 _KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
-_SET_NAME, _FUTEX_CALLS, _PRIVATE = 15, {"x86_64": "202", "aarch64": "98"}, 128
+_FUTEX_CALLS, _PRIVATE = {"x86_64": "202", "aarch64": "98"}, 128
 _STILL_SECONDS = 0.3
 
 
@@ -166,15 +165,13 @@ def _leave_trainer(lifeline: int, channel: int) -> None:
     # The kernel ends this group when the trainer is gone, even in code that never yields.
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    libc().prctl(_SET_NAME, b"packhorse", 0, 0, 0)
+    libc_internals.name_process(b"packhorse")
     _unshare_descriptors(channel)
     os.environ.update(_ONE_THREAD)
     if (torch := sys.modules.get("torch")) is not None:
         torch.set_num_threads(1)  # Its pool of threads did not come along, and would be waited for.
-    if (tools := sys.modules.get("multiprocessing.util")) is not None:
-        tools._run_after_forkers()  # Queues and managers' proxies begin anew.
-    for option, value in _KEEP_FREED_MEMORY.items() if hasattr(libc(), "mallopt") else ():
-        libc().mallopt(option, value)
+    run_after_fork_hooks()
+    libc_internals.keep_freed_memory()
 
 
 def _unshare_descriptors(channel: int) -> None:

@@ -7,7 +7,6 @@ the library's code is not read.
 
 import argparse
 import array
-import dis
 import functools
 import gc
 import io
@@ -25,7 +24,8 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.sources.code_names import is_ours, is_users, nested
+from packhorse.sources import bytecode_internals
+from packhorse.sources.code_names import is_ours, is_users
 from packhorse.sources.randomness import is_own_generator
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -168,7 +168,7 @@ class Reach:
             self.records += [(name, cell)] * users
             self._add(name, gc.get_referents(cell), private=not users)
         if users:
-            attributes, globals_, imported = _names_in(function.__code__)
+            attributes, globals_, imported = bytecode_internals.names_by_kind(function.__code__)
             self.names |= attributes
             self.environment |= not {"environ", "getenv"}.isdisjoint(attributes | globals_)
             self._add(label, [function.__defaults__, function.__kwdefaults__])
@@ -233,17 +233,3 @@ def _state_of(value: Any) -> list[Any]:
     except Exception:
         return gc.get_referents(value)
     return list(reduced[1:3]) if isinstance(reduced, tuple) else []
-
-
-@functools.lru_cache(maxsize=4096)
-def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str], frozenset[str]]:
-    """The attributes, the globals and the modules that a function's code names."""
-    attributes, globals_, imported = set[str](), set[str](), set[str]()
-    for step in chain.from_iterable(map(dis.get_instructions, nested(code))):
-        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            globals_.add(step.argval)
-        elif step.opname == "IMPORT_NAME":
-            imported.add(step.argval)
-        elif step.opcode in dis.hasname or step.opname == "LOAD_CONST":  # It may go to getattr().
-            attributes.update([step.argval] if isinstance(step.argval, str) else [])
-    return frozenset(attributes), frozenset(globals_), frozenset(imported)

@@ -5,21 +5,16 @@ Elsewhere it is a temporary file, passed by name.
 """
 
 import contextlib
-import ctypes
 import mmap
 import os
 import sys
 import tempfile
-import weakref
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
-
-from packhorse.util.machine import libc
+from packhorse.util.libc_internals import map_file, memory_file
 
 Handle: TypeAlias = int | str
-_CLOSE_ON_EXEC = 1
 
 
 def portable() -> bool:
@@ -28,9 +23,8 @@ def portable() -> bool:
 
 
 def _anonymous() -> int:
-    """A file with no name. Conda's Python is built without ``os.memfd_create``, so libc is asked."""
-    call = getattr(libc(), "memfd_create", None)
-    if call is not None and (descriptor := int(call(b"packhorse", _CLOSE_ON_EXEC))) >= 0:
+    """Open a file that has no name."""
+    if (descriptor := memory_file()) is not None:
         return descriptor
     with tempfile.TemporaryFile(prefix="packhorse-") as file:
         return os.dup(file.fileno())
@@ -61,7 +55,7 @@ def create(pieces: Sequence[tuple[int, Any]], size: int, folder: str | None) -> 
 def attach(handle: Handle, size: int, *, private: bool, last: bool = False) -> memoryview:
     """Map the memory. If ``private``, writes stay in this process. The ``last`` to map it frees it."""
     if isinstance(handle, int):
-        return _map(handle, size, private)
+        return map_file(handle, size, private)
     flags = os.O_RDWR | getattr(os, "O_BINARY", 0) | (getattr(os, "O_TEMPORARY", 0) * last)
     descriptor = os.open(handle, flags)
     try:
@@ -70,7 +64,7 @@ def attach(handle: Handle, size: int, *, private: bool, last: bool = False) -> m
             return memoryview(mmap.mmap(descriptor, size, access=access))
         if last:
             os.unlink(handle)
-        return _map(descriptor, size, private)
+        return map_file(descriptor, size, private)
     finally:
         os.close(descriptor)
 
@@ -79,20 +73,3 @@ def release(handle: Handle) -> None:
     """Let go of a handle. Mappings of it stay valid."""
     with contextlib.suppress(OSError):
         os.close(handle) if isinstance(handle, int) else os.unlink(handle)
-
-
-def _map(descriptor: int, size: int, private: bool) -> memoryview:
-    # Python's own mmap keeps a descriptor open, and a caller may keep thousands of batches.
-    sharing = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
-    address = libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, sharing, descriptor, 0)
-    if address == -1:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return np.asarray(_Mapping(address, size)).data
-
-
-class _Mapping:
-    """Unmapped when the last view of it is gone."""
-
-    def __init__(self, address: int, size: int) -> None:
-        self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1"}
-        weakref.finalize(self, libc().munmap, address, size).atexit = False

@@ -22,8 +22,10 @@ import xxhash
 
 from packhorse.messages import show
 from packhorse.sources.code_names import is_users
+from packhorse.sources.pillow_internals import is_undecoded
 from packhorse.sources.randomness import state_of
 from packhorse.util.hashing import digest_bytes, digest_sample
+from packhorse.workers import torch_internals
 from packhorse.workers.reach import SCALARS, Namespace, Reach
 from packhorse.workers.serialization import Pickler
 
@@ -187,7 +189,7 @@ def _digests_of(table: Any) -> list[Any]:
     if hasattr(table, "iloc"):
         return [_digest(table.index), _digest(table.array)]
     # To pickle an image that is still in its file would decode it.
-    return [None if hasattr(table, "getbands") and getattr(table, "tile", None) else _digest(table)]
+    return [None if hasattr(table, "getbands") and is_undecoded(table) else _digest(table)]
 
 
 def _cost_of(table: Any) -> int:
@@ -211,9 +213,13 @@ def _contents(array: Any) -> list[Any]:
         try:
             values = array.detach().numpy()
         except (TypeError, RuntimeError):  # NumPy lacks its type.
-            return [array._version]
+            return [torch_internals.times_changed(array)]
         large = values.nbytes > _WHOLE_TENSOR_BYTES
-        return [array._version, digest_sample(values)] if large else _contents(values)
+        return (
+            [torch_internals.times_changed(array), digest_sample(values)]
+            if large
+            else _contents(values)
+        )
     array = np.asarray(array)
     if isinstance(array.base, np.ndarray) and array.base.nbytes < array.nbytes:  # A broadcast.
         array = array.base

@@ -21,7 +21,7 @@ from packhorse.formats.foreign.base import Foreign, Maps, can_map, damaged, samp
 from packhorse.formats.foreign.indexes import index_of
 from packhorse.formats.foreign.schema_samples import Witnesses, after
 from packhorse.formats.options import Found
-from packhorse.formats.tar_archive import Archive
+from packhorse.formats.tarfile_internals import Archive
 from packhorse.io.file import File, check_unchanged, reading, unreadable
 from packhorse.messages import printable, show
 from packhorse.sources.columns import Column, Wordy

@@ -18,6 +18,7 @@ from packhorse import limits
 from packhorse.errors import DataError, MissingExtraError, RemoteError, require
 from packhorse.io.remote.cache import DiskCache, FirstBytes
 from packhorse.io.remote.faults import asked_wait, causes_of, kind_of, status_of
+from packhorse.io.remote.fsspec_internals import try_once
 from packhorse.io.remote.web import (
     PINNED,
     Answer,
@@ -114,7 +115,7 @@ class Remote:
                 except (TypeError, ValueError) as error:
                     raise DataError(f"{public(url)} can't be read: {self._said(error)}.") from None
                 if client.__name__ == "s3fs" and not writing:
-                    self._systems[key].retries = 1  # Its tries would multiply with ours.
+                    try_once(self._systems[key])  # Its tries would multiply with ours.
             return self._systems[key]
 
     def ask(self, url: str, method: str, **options: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import quote
 
 from packhorse.io.remote.faults import asked_wait
+from packhorse.io.remote.fsspec_internals import http_request
 
 PINNED = re.compile(r"hf://(datasets/[^/@]+/[^/@]+)@([0-9a-f]{40})/(.+)", re.DOTALL)
 _RANGE = re.compile(r"bytes[ =](\d+)-(\d+)/(\d+|\*)")
@@ -65,30 +66,22 @@ def web_request(
 
     The body is read only with ``check_length``, which is told its length as soon as that is known.
     """
-    from fsspec.asyn import sync  # type: ignore[import-untyped]
 
-    own = {k: v for k, v in system.kwargs.get("headers", {}).items() if k.title() not in headers}
-    options = {"allow_redirects": True, **system.kwargs, "headers": own | headers}
+    async def read(response: Any) -> Answer:
+        chunks, length = [], 0
+        if response.status != 416 or check_length is not None:  # An empty file has no range.
+            response.raise_for_status()
+        if response.status not in (200, 203, 206, 416):
+            raise OSError(f"it answered with the status {response.status}, and no file")
+        if check_length is not None:
+            check_length(response.content_length or 0)
+            async for chunk in response.content.iter_any():
+                chunks.append(chunk)
+                check_length(length := length + len(chunk))
+        status = 200 if response.status == 203 else response.status
+        return Answer(status, response.headers, b"".join(chunks), str(response.url))
 
-    async def request() -> Answer:
-        session, chunks, length = await system.set_session(), [], 0
-        async with session.request(
-            method, system.encode_url(url), **options | {"auto_decompress": decode}
-        ) as response:
-            if response.status != 416 or check_length is not None:  # An empty file has no range.
-                response.raise_for_status()
-            if response.status not in (200, 203, 206, 416):
-                raise OSError(f"it answered with the status {response.status}, and no file")
-            if check_length is not None:
-                check_length(response.content_length or 0)
-                async for chunk in response.content.iter_any():
-                    chunks.append(chunk)
-                    check_length(length := length + len(chunk))
-            status = 200 if response.status == 203 else response.status
-            return Answer(status, response.headers, b"".join(chunks), str(response.url))
-
-    answer: Answer = sync(system.loop, request)
-    return answer
+    return http_request(system, method, url, headers, read, auto_decompress=decode)
 
 
 def web_facts(system: Any, url: str) -> dict[str, Any]:

@@ -1,8 +1,11 @@
-"""Saving and restoring the global generators of ``random`` and NumPy, in about a microsecond.
+"""Save and restore the global generators of ``random`` and NumPy by copying their raw memory.
 
 Their own methods convert 624 words one by one, and together cost more than a light batch. So the
-words are copied as they lie in memory, once that memory is seen to equal what the methods give. If
-it does not, the methods are used.
+words are copied as they lie in memory, in about a microsecond, once that memory is seen to equal
+what the methods give. If a release lays it out otherwise, the methods are used.
+
+NumPy also has no public way to its global RandomState, or to the bits beneath any. If a release
+renames those, ``audit_loader`` raises.
 """
 
 import _random
@@ -80,3 +83,16 @@ def restore_numpy(state: Any) -> None:
     else:
         *key, position = struct.unpack(f"{_WORDS + 1}I", words)
         np.random.set_state(("MT19937", np.array(key, np.uint32), position, 1, normal))
+
+
+def global_random_state() -> np.random.RandomState:
+    """The RandomState whose methods are the functions of ``np.random``."""
+    state: np.random.RandomState = _legacy.mtrand._rand
+    return state
+
+
+def bit_generator_of(generator: Any) -> Any:
+    """The BitGenerator beneath a Generator or a RandomState of NumPy, or the one that is given."""
+    if isinstance(generator, np.random.RandomState):
+        return generator._bit_generator
+    return getattr(generator, "bit_generator", generator)

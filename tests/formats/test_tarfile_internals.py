@@ -4,7 +4,7 @@ import tarfile
 import numpy as np
 import pytest
 
-from packhorse.formats.tar_archive import Archive, Forward
+from packhorse.formats.tarfile_internals import Archive, Forward
 
 NAMES = ["a.txt", "./b/c.d.png", "é.cls", "f" * 100, "g" * 90 + "/" + "h" * 90, "\xff" * 49, "i"]
 SIZES = [0, 1, 511, 512, 513, 200_000, 70]

@@ -1,7 +1,9 @@
-"""libdeflate, through its C interface in the ``deflate`` package.
+"""Inflate with libdeflate, through the C functions in the ``deflate`` package's private extension.
 
 The package's own functions stop after the first member of a gzip file without a word, and give a
 bytearray. This goes through every member, into an array that NumPy has put on huge pages.
+
+If a release stops exporting those functions, scans are inflated as streams, which is slower.
 """
 
 import ctypes

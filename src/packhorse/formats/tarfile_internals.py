@@ -1,7 +1,13 @@
-"""A tar's members in their order.
+"""Read a tar's members in order, through subclasses that reach into ``tarfile``.
 
-``tarfile`` takes far longer over a header than a small member takes to read. So the usual header,
-that of a plain file, is read here, and every other is left to ``tarfile``.
+``tarfile`` takes far longer over a header than a small member takes to read, keeps a list of all
+members, reads an extended header of any size, and takes a damaged header for the end of the archive.
+No argument changes these. So the header of a plain file is parsed here, and every other is left to
+``tarfile``. That needs its undocumented ``offset``, ``firstmember``, ``members`` and ``fileobj``,
+the method ``_proc_member``, and the class EOFHeaderError.
+
+If a release of Python changes them, sound archives are refused or misread, or a header's size goes
+unchecked.
 """
 
 import io
