@@ -21,10 +21,10 @@ import pyarrow.feather
 import pyarrow.parquet as pq
 import soundfile
 from PIL import Image
-from tests.sources.foreign import writers
 
 import packhorse as ph
 from benchmarks.harness import bar, in_a_process, when_told
+from tests.formats.foreign import writers
 
 ROWS, SLOW_ROWS, FILES = 500_000, 20_000, 1000
 SCANS = 100
