@@ -90,7 +90,7 @@ class Hub:
 
     def _settings(self, file: File | None) -> dict[str, Any]:
         """What a repository says in a file of its own, which comes before the card."""
-        import yaml  # type: ignore[import-untyped]  # The Hub's client depends on it.
+        import yaml  # type: ignore[import-untyped]
 
         if file is None:
             return {}
