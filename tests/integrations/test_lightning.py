@@ -3,7 +3,7 @@ import os
 
 import pytest
 import torch
-from helpers import documents, numbers, output_of, python
+from helpers import documents, numbers
 from integrations import stacks
 
 import packhorse as ph
@@ -144,15 +144,6 @@ def test_a_checkpoint_without_the_state_is_refused(runs, tmp_path):
     for name in ("bare", "epoch-2"):
         anew = runs.fit(tmp_path, name, runs.DataModule(stacks.training(), resume=False), **options)
         assert documents_of(anew) == first_batches(2)
-
-
-def test_the_package_s_other_name_works_too():
-    code = """
-        import pytorch_lightning
-        from packhorse.integrations.lightning import DataModule
-        print(isinstance(DataModule(), pytorch_lightning.LightningDataModule))
-    """
-    assert output_of(python(code)) == "True\n"
 
 
 def test_mistakes_get_a_clear_word(runs, tmp_path):

@@ -44,7 +44,7 @@ def pixels_of(vision: Vision, image: Any) -> Pixels:
     if vision.family == OWN:
         return Pixels(np.asarray(image).transpose(2, 0, 1) / np.float32(255), vision.tokens)
     processor = _processor(vision.processor, vision.settings)
-    torch = "Fast" in vision.processor or getattr(processor, "backend", "") == "torchvision"
+    torch = getattr(processor, "backend", "") == "torchvision"
     images = [[image]] if vision.family == TILES else [image]
     found = processor(images, return_tensors="pt" if torch else "np")
     values = as_numpy(found["pixel_values"]).astype(np.float32, copy=False)

@@ -1,8 +1,6 @@
 """Lightning: a DataModule for its Trainer, and two calls for Fabric."""
 
 import contextlib
-import importlib.util
-import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -19,15 +17,7 @@ from packhorse.plan.deal import Cursor
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, LightningDataModule
 else:
-    # It is published under two names, whose classes don't mix.
-    _older = "lightning" not in sys.modules and (
-        "pytorch_lightning" in sys.modules
-        or (
-            not importlib.util.find_spec("lightning")
-            and importlib.util.find_spec("pytorch_lightning")
-        )
-    )
-    _lightning = require("pytorch_lightning" if _older else "lightning.pytorch", "The DataModule")
+    _lightning = require("lightning.pytorch", "The DataModule")
     Callback, LightningDataModule = _lightning.Callback, _lightning.LightningDataModule
 
 
