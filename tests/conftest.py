@@ -10,7 +10,7 @@ from packhorse.fitted import classes
 from packhorse.formats import files
 from packhorse.formats.tabular import delimited, row_bounds
 from packhorse.io import decoding
-from packhorse.loader import replay
+from packhorse.loader import position
 from packhorse.store import parts
 
 
@@ -21,7 +21,7 @@ def _no_classes_of_earlier_tests():
 
 @pytest.fixture(autouse=True)
 def _no_loaders_of_earlier_tests():
-    replay._given.clear()
+    position._first_epochs.clear()
 
 
 @pytest.fixture

@@ -10,14 +10,11 @@ from typing import Any, Literal, NoReturn, Self
 
 from packhorse.errors import DataError, PipelineError, warn
 from packhorse.loader.dataset_schedule import DatasetSchedule
-from packhorse.loader.deliver import Delivery
-from packhorse.loader.feed import Feed
+from packhorse.loader.deliver import Delivery, Feed
 from packhorse.loader.peeks import call_site
-from packhorse.loader.position import Loop, Position
-from packhorse.loader.rank_config import Seat
+from packhorse.loader.position import Loop, Position, note_first_epoch
 from packhorse.loader.rank_sync import Agreement
-from packhorse.loader.ranks import place_in
-from packhorse.loader.replay import note_first_epoch
+from packhorse.loader.ranks import Seat, place_in
 from packhorse.loader.schedule import LoaderOptions, Schedule
 from packhorse.loader.skips import Skips
 from packhorse.loader.stats import Stats, Tally
@@ -153,24 +150,22 @@ class Loader:
         return self._loop(Loop(), steps) if steps else iter(())
 
     def _loop(self, loop: Loop, steps: int | None) -> Iterator[Any]:
-        """One epoch, or so many steps. Leaving it early, or an error, ends the workers."""
-        position, tally, feed, clock = self._position, self._tally, self._feed, time.perf_counter
+        """One epoch, or so many steps. Leaving it early, or an error, ends the workers.
+
+        What is done for every batch is written out here, as each call would cost every step.
+        """
+        position, tally, feed, skips = self._position, self._tally, self._feed, self._skips
+        clock, skipping_rows = time.perf_counter, self._options.skip
         began, schedule, going_on = clock(), self._schedule, steps is not None
-        files, moves, skips = Watch(self._pipeline.source), position.moves, self._skips
-        handed, stretch, done, skipping = 0, None, False, self._options.skip
+        files, moves = Watch(self._pipeline.source), position.moves
+        handed, stretch, done = 0, None, False
         cursor = position.begin(loop)
         try:
-            if cursor.unit + cursor.units == 0 and not loop.quiet:
-                self._origin = Cursor(cursor.epoch)
-            skips.begin(cursor.epoch)
-            if self._meeting is not None:
-                self._meeting.on_pipeline(
-                    lambda: self._pipeline_facts(schedule) | schedule.sampled()
-                )
+            self._enter(loop, schedule, cursor)
             batches, expected = feed.open(loop, schedule, cursor), schedule.step(cursor)
             while not done:
                 made = next(batches, None)
-                if made is None:
+                if made is None:  # The epoch has no batch from the cursor on.
                     feed.close()
                     cursor = position.now if handed or not loop.quiet else cursor
                     self._end_empty(cursor, going_on)
@@ -183,6 +178,8 @@ class Loader:
                 if task.stretch is not stretch:
                     stretch = task.stretch
                     tally.leave_out(task.epoch, schedule.left_out(stretch))
+
+                # Steps that .skip() names are mostly not made at all, and then leave a gap.
                 passed = False
                 if skips:
                     passed = skips.has(schedule, task.epoch, task.step)
@@ -192,12 +189,14 @@ class Loader:
                     position.advance(loop, task)
                     feed.latest, done = task, task.last and not going_on
                     continue
+
+                # The position moves before the batch is handed over, so a state saved then is after it.
                 steps = None if steps is None else steps - 1
                 if steps == 0 or task.last:
                     files.check_all()
                     feed.runner.change(thorough=True)
                     done = not steps
-                if skipping and task.targets is not None:
+                if skipping_rows and task.targets is not None:
                     batch._step_targets = schedule.targets_left(task, collated.skipped or ())
                 tally.count(task, collated)
                 handed += 1
@@ -217,6 +216,7 @@ class Loader:
                 began = clock()
                 tally.stepped += began - ended
 
+                # The caller wants another batch, and may have used the loader in the meantime.
                 del made, collated, batch
                 if handed == 1 and position.moves == moves:
                     position.keep(loop, task)
@@ -231,6 +231,14 @@ class Loader:
             raise
         finally:
             position.end(loop)
+
+    def _enter(self, loop: Loop, schedule: Schedule, cursor: Cursor) -> None:
+        """Note where a loop begins, and compare the pipeline with those of the other ranks."""
+        if cursor.unit + cursor.units == 0 and not loop.quiet:
+            self._origin = Cursor(cursor.epoch)
+        self._skips.begin(cursor.epoch)
+        if self._meeting is not None:
+            self._meeting.on_pipeline(lambda: self._pipeline_facts(schedule) | schedule.sampled())
 
     def _under_way(self, task: Task, going_on: bool) -> None:
         """Compare a loop that has gone beyond its first batch with other ranks and earlier loaders."""

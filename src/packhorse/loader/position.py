@@ -2,12 +2,16 @@
 
 from dataclasses import dataclass
 
+from packhorse.errors import warn
 from packhorse.loader.peeks import CallSite
 from packhorse.loader.tasks import Task
 from packhorse.plan.deal import Cursor, Stretch
+from packhorse.util.hashing import digest
 
 _Place = tuple[Cursor, tuple[Stretch, int] | None]
 """Where an epoch was entered, and how far its batches have been dealt."""
+_first_epochs: dict[str, bool] = {}
+"""The pipelines that a Loader has run from epoch 0, and whether one has been warned of."""
 
 
 @dataclass(eq=False)
@@ -137,3 +141,18 @@ class Position:
 def _cursor(place: _Place) -> Cursor:
     start, latest = place
     return start if latest is None else latest[0].cursor(latest[1])
+
+
+def note_first_epoch(facts: object) -> None:
+    """Warn, once, if a Loader with the same facts has begun at epoch 0 before.
+
+    A Loader that is made anew for each epoch replays the same shuffle. It is no refusal, because a
+    second run of an experiment is promised the same batches.
+    """
+    key = digest(facts)
+    if _first_epochs.get(key) is False:
+        warn(
+            "Another Loader has already given epoch 0 of this data, in the same order. Make one "
+            "Loader and loop over it once for each epoch, or pass epoch=."
+        )
+    _first_epochs[key] = key in _first_epochs

@@ -29,7 +29,7 @@ from packhorse.util import machine
 from packhorse.util.buffer_pool import Spares
 from packhorse.workers.job import Job, Ticket
 from packhorse.workers.runner import Runner, Settings
-from packhorse.workers.shared_blocks import Lent
+from packhorse.workers.serialization import Lent
 
 _MOST_THREADS = 8
 _FARTHEST = 1 << 16

@@ -1,8 +1,12 @@
-"""Which rank this process is. It is asked late, as launchers set it up after loaders are made."""
+"""Which rank a loader deals to: as it was told, or else as the launcher says.
+
+The launcher is asked late, as it may set the ranks up after loaders are made.
+"""
 
 import os
 import re
 import sys
+from dataclasses import dataclass
 from typing import Any
 
 from packhorse.errors import PipelineError
@@ -13,6 +17,7 @@ _DATA_AXIS = re.compile(r"(dp|ddp|[fh]sdp|data|batch)(_\w+)?|replicate|shard", r
 _MODEL_AXIS = re.compile(
     r"[tcps]p|(tensor|context|pipeline|pipe|sequence|model)(_parallel)?", re.IGNORECASE
 )
+_MOST = 2**20
 
 
 def place_in(group: Any) -> tuple[int, int, list[int]]:
@@ -83,3 +88,41 @@ def _variable(name: str, least: int) -> int | None:
     return checks.whole(
         f"The environment variable {name}", int(text) if text.isdecimal() else text, least
     )
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A rank or a world size of None is found when it is needed."""
+
+    rank: int | None
+    world_size: int | None
+    accumulate: int
+
+    @classmethod
+    def of(cls, rank: object, world_size: object, accumulate: object) -> "Seat":
+        """From a caller's arguments."""
+        seat = cls(
+            None if rank is None else checks.whole("rank", rank, least=0),
+            None if world_size is None else checks.whole("world_size", world_size, most=_MOST),
+            checks.whole("accumulate", accumulate, most=_MOST),
+        )
+        if rank is not None and world_size is not None:
+            seat.found()
+        return seat
+
+    def found(self) -> tuple[int, int]:
+        """The rank and the world size."""
+        return find_rank(self.rank, self.world_size)
+
+    def completed(self, rank: int | None, world_size: int | None, accumulate: int | None) -> "Seat":
+        """With a trainer's settings where the user has given none."""
+        if accumulate is None:
+            accumulate = self.accumulate
+        elif self.accumulate not in (1, accumulate):
+            raise PipelineError(
+                f"The Loader has accumulate={self.accumulate:,}, but the trainer takes "
+                f"{accumulate:,} to an optimiser step. Leave it out of the Loader."
+            )
+        if self.rank is not None or self.world_size is not None:
+            rank, world_size = self.rank, self.world_size
+        return Seat.of(rank, world_size, accumulate)
