@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -119,24 +119,6 @@ def _named_carrier(kind: Any) -> Any:
     """A named tuple's class with the facts added. A copy or a pickle of it is the plain tuple."""
     members = {"__reduce__": lambda self: (kind._make, (tuple(self),))}
     return kind if issubclass(kind, Facts) else type(kind.__name__, (kind, Facts), members)
-
-
-def size_of(value: Any) -> int:
-    """About how many bytes a batch takes."""
-    if hasattr(value, "nbytes"):
-        return int(value.nbytes)
-    if isinstance(value, str | bytes):
-        return len(value) + 50
-    if isinstance(value, Mapping):
-        return sum(map(size_of, value.values()))
-    if isinstance(value, list | tuple):
-        return sum(map(size_of, value))
-    if hasattr(value, "getbands"):  # An image.
-        return int(value.width * value.height * len(value.getbands()))
-    if dataclasses.is_dataclass(value):
-        return sum(size_of(getattr(value, field.name)) for field in dataclasses.fields(value))
-    attributes = getattr(value, "__dict__", {}).values()
-    return 32 + sum(int(getattr(attribute, "nbytes", 0)) for attribute in attributes)
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any, *, lists: bool = True) -> Any:

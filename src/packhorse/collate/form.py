@@ -13,7 +13,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from packhorse.collate.batch import size_of
 from packhorse.collate.stack import numbers_of, stack_rows
 from packhorse.errors import DataError
 from packhorse.messages import show
@@ -23,7 +22,7 @@ from packhorse.sources.loss_masks import MASKS
 from packhorse.sources.randomness import seeded
 from packhorse.sources.steps import Place
 from packhorse.sources.visit import Trace, Visit
-from packhorse.util.arrays import TOKENS, Array, Ragged, is_array
+from packhorse.util.arrays import TOKENS, Array, Ragged, is_array, size_of
 
 Path: TypeAlias = tuple[Any, ...]
 """The keys and indices that lead from a batch to one of its arrays."""

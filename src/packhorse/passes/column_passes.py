@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from packhorse.collate.batch import size_of
 from packhorse.errors import DataError, PipelineError
 from packhorse.messages import count, show
 from packhorse.passes import row_passes
@@ -22,7 +21,7 @@ from packhorse.sources.table_steps import missing_value, numbers_in
 from packhorse.sources.visit import Visit
 from packhorse.sources.watch import Watch
 from packhorse.util import checks
-from packhorse.util.arrays import Array, Ints, Ragged, as_numpy, is_array
+from packhorse.util.arrays import Array, Ints, Ragged, as_numpy, is_array, size_of
 from packhorse.util.compare import spelled
 from packhorse.util.progress import Progress
 

@@ -14,7 +14,6 @@ from packhorse.api.stream import Stream
 from packhorse.auditing.audit import audit_splits
 from packhorse.auditing.findings import Audit
 from packhorse.auditing.splits import Split, named_splits, with_evaluated
-from packhorse.collate.batch import size_of
 from packhorse.errors import PipelineError
 from packhorse.messages import count, show
 from packhorse.pipeline import Pipeline
@@ -24,7 +23,7 @@ from packhorse.sources.randomness import seeded
 from packhorse.sources.selected import Selected
 from packhorse.sources.visit import Visit
 from packhorse.streams.build import flow_in
-from packhorse.util.arrays import Ints
+from packhorse.util.arrays import Ints, size_of
 
 _PROBE_SECONDS, _PROBE_BYTES = 0.25, 16 << 20
 _ROWS_A_SECOND, _BYTES_A_SECOND, _PIXEL_BYTES_A_SECOND = 100_000, 20e6, 200e6

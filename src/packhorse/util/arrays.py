@@ -1,6 +1,7 @@
 """The array types that every layer shares."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -70,6 +71,24 @@ def is_array(value: object) -> bool:
 def as_numpy(value: Any) -> Array:
     """An array or a CPU tensor as a NumPy array, without a copy."""
     return np.asarray(value.detach() if hasattr(value, "detach") else value)
+
+
+def size_of(value: Any) -> int:
+    """About how many bytes a value takes, such as a batch or a row."""
+    if hasattr(value, "nbytes"):
+        return int(value.nbytes)
+    if isinstance(value, str | bytes):
+        return len(value) + 50
+    if isinstance(value, Mapping):
+        return sum(map(size_of, value.values()))
+    if isinstance(value, list | tuple):
+        return sum(map(size_of, value))
+    if hasattr(value, "getbands"):  # An image.
+        return int(value.width * value.height * len(value.getbands()))
+    if is_dataclass(value):
+        return sum(size_of(getattr(value, field.name)) for field in fields(value))
+    attributes = getattr(value, "__dict__", {}).values()
+    return 32 + sum(int(getattr(attribute, "nbytes", 0)) for attribute in attributes)
 
 
 def read_only(array: Array) -> Array:

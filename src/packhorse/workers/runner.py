@@ -16,11 +16,11 @@ from functools import cached_property
 from itertools import chain
 from typing import Any, Literal, TypeAlias
 
-from packhorse.collate.batch import size_of
 from packhorse.errors import PipelineError, WorkerError, warn
 from packhorse.messages import show
 from packhorse.sources.visit import Trace
 from packhorse.util import checks, machine
+from packhorse.util.arrays import size_of
 from packhorse.util.compare import frozen, same
 from packhorse.workers.job import OWN_STATE, Job, Pool, Ticket, Unavailable
 from packhorse.workers.threads import Threads
