@@ -169,6 +169,13 @@ def test_the_internals_of_an_object_of_packhorse_do_not_count(made):
     assert settings_of(lambda row: made[row]) == before
 
 
+def test_a_wrapper_of_a_function_of_packhorse_is_the_users_code():
+    def key(lower):
+        return settings_of(functools.wraps(ph.normalize)(lambda t: ph.normalize(t, lower=lower)))
+
+    assert key(True) == key(True) != key(False)
+
+
 def test_a_function_may_refer_to_the_dataset_that_it_maps():
     def key(n):
         data = numbers(3).map(lambda row: {"y": n * len(data)}, version=1)

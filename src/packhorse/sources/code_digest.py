@@ -32,6 +32,7 @@ from packhorse.util.hashing import digest, digest_array, digest_bytes
 _DEEPEST, _MOST_ITEMS = 16, 1000
 _PLAIN = (str, bytes, Number, PurePath, range, date, timedelta, enum.Enum, np.dtype, type(None))
 _CALLED = {"__call__", "__getitem__", "__getitems__", "__getattr__", "__wrapped__", "forward"}
+_PACKAGE = PurePath(__file__).parents[1]
 _asked: ContextVar[tuple[int, ...]] = ContextVar("asked", default=())
 """The ids of the objects whose contents are being found."""
 
@@ -93,7 +94,9 @@ class _Walk:
             yield from (getattr(value, name, None) for name in ("fget", "__func__", "func"))
         elif isinstance(value, FunctionType):
             yield value.__name__
-            if is_users(value.__module__) or (depth < 2 and not is_ours(value.__module__)):
+            # By its file, as a wrapper of the user's may have taken one of our modules' names.
+            ours = PurePath(value.__code__.co_filename).is_relative_to(_PACKAGE)
+            if is_users(value.__module__) or (depth < 2 and not ours):
                 yield from self._function(value)
             yield vars(value).get("__wrapped__")
         elif isinstance(value, ModuleType | type):
