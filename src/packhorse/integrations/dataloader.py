@@ -9,7 +9,7 @@ from itertools import chain, count, islice
 from typing import Any, Self
 
 from packhorse.errors import DataError, PipelineError, StateError, WorkerError, require, warn
-from packhorse.loader.peeks import call_site
+from packhorse.loader.position import call_site
 from packhorse.loader.stats import Stats, Tally
 from packhorse.util import machine
 from packhorse.util.compare import frozen

@@ -13,7 +13,7 @@ import msgspec
 from packhorse.errors import NoLengthError, PipelineError
 from packhorse.integrations.serving import Served
 from packhorse.loader import envelope
-from packhorse.loader.peeks import call_site
+from packhorse.loader.position import call_site
 from packhorse.util import checks
 
 KEY = "packhorse_rounds"

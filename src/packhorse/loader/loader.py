@@ -11,8 +11,7 @@ from typing import Any, Literal, NoReturn, Self
 from packhorse.errors import DataError, PipelineError, warn
 from packhorse.loader.dataset_schedule import DatasetSchedule
 from packhorse.loader.deliver import Delivery, Feed
-from packhorse.loader.peeks import call_site
-from packhorse.loader.position import Loop, Position, note_first_epoch
+from packhorse.loader.position import Loop, Position, call_site, note_first_epoch
 from packhorse.loader.rank_sync import Agreement
 from packhorse.loader.ranks import Seat, place_in
 from packhorse.loader.schedule import LoaderOptions, Schedule

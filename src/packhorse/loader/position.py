@@ -1,17 +1,40 @@
-"""Where a loader stands, and where each loop over it begins."""
+"""Where a loader stands, and where each loop over it begins.
+
+A peek and a loop both ask an iterator for its first batch, and they must have different effects.
+Only the caller's own line tells them apart in time, so that is read.
+"""
 
 from dataclasses import dataclass
+from itertools import islice
+from types import CodeType
 
-from packhorse.errors import warn
-from packhorse.loader.peeks import CallSite
+from packhorse.errors import callers, warn
 from packhorse.loader.tasks import Task
 from packhorse.plan.deal import Cursor, Stretch
+from packhorse.sources.bytecode_internals import is_next_of_iter
 from packhorse.util.hashing import digest
 
 _Place = tuple[Cursor, tuple[Stretch, int] | None]
 """Where an epoch was entered, and how far its batches have been dealt."""
 _first_epochs: dict[str, bool] = {}
 """The pipelines that a Loader has run from epoch 0, and whether one has been warned of."""
+_FRAMES = 3
+
+
+@dataclass(frozen=True)
+class CallSite:
+    """The calls that asked for an iterator, and whether the last reads ``next(iter(...))``."""
+
+    calls: tuple[tuple[CodeType, int], ...]
+    """Each call's code and line."""
+    peeks: bool
+
+
+def call_site() -> CallSite:
+    """Describe the code outside Packhorse that is asking for an iterator now."""
+    frames = [frame for _, frame in islice(callers(), _FRAMES)]
+    peeks = bool(frames) and is_next_of_iter(frames[0].f_code, frames[0].f_lasti)
+    return CallSite(tuple((frame.f_code, frame.f_lineno) for frame in frames), peeks)
 
 
 @dataclass(eq=False)
