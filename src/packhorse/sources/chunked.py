@@ -1,7 +1,14 @@
-"""Many arrays as if they lay end to end, so that NumPy and the kernels reach any without a copy.
+"""Index many arrays as if they lay end to end, so that NumPy and the kernels reach any without a copy.
 
-Beneath is one array from the first of them in memory to the last. What lies between them may be
-unmapped, so every index is checked against its own piece, and that array leaves only as ``_Fenced``.
+This is raw memory. Beneath is one array that runs from the first piece in memory to the last, and
+what lies between two pieces may be unmapped or belong to something else. So every index is checked
+here against its own piece, and that array leaves this module only as ``_Fenced``, which refuses
+whatever would read across a gap. ``np.asarray`` can't be refused, and neither can a kernel: give the
+values that are found here only to code that reads just the spans that came with them.
+
+The safe design is a table of pieces, from which each batch's spans are first copied to one buffer.
+That makes packs as fast, but batches of 32 windows of 4,096 tokens 7 to 8% slower, because waiting
+for the tokens no longer overlaps with writing the batch.
 """
 
 from collections.abc import Sequence

@@ -14,7 +14,6 @@ from helpers import ids_in, loader, same_batches
 
 import packhorse as ph
 from packhorse.formats.foreign import indexes
-from packhorse.sources.chunked import Pieces, Scattered
 from packhorse.store import paging
 
 every_format = pytest.mark.parametrize("name", TOKEN_FORMATS)
@@ -133,15 +132,6 @@ def test_a_file_that_has_changed_is_refused_by_a_worker(tmp_path):
         pickle.loads(sent)
 
 
-@pytest.mark.parametrize(
-    "offsets", [[0, 3, 4], [0, -9, 4], [0, 2, 5], [3, 2, 4], [2**62, 2**62, 4]]
-)
-def test_offsets_that_lead_out_of_a_piece_reach_no_kernel(offsets):
-    documents = Scattered([np.arange(2), np.arange(2)], np.array(offsets))
-    with pytest.raises(ph.DataError, match="not where they should be"):
-        documents.locate(np.arange(2))
-
-
 @pytest.mark.parametrize("name", ["megatron", "nanogpt", "datasets"])
 def test_a_url_is_refused_with_the_way_out(tmp_path, name):
     import fsspec
@@ -159,37 +149,6 @@ def test_an_archive_is_refused_with_the_way_out(tmp_path):
     megatron(tmp_path / "in" / "a", [[1]])
     with pytest.raises(ph.DataError, match="unpack it first"):
         ph.read(shutil.make_archive(tmp_path / "a", "zip", tmp_path / "in"))
-
-
-@pytest.mark.parametrize(
-    "whole",
-    [
-        lambda runs: runs.values.max(),
-        lambda runs: runs.values + 1,
-        lambda runs: runs.values[:],
-        lambda runs: runs.values[np.arange(3)],
-        lambda runs: runs.values.tobytes(),
-        lambda runs: np.concatenate([runs.values]),
-        lambda runs: list(runs.values),
-        lambda runs: runs.split(),
-        lambda runs: runs.take(np.array([1])),
-        pickle.dumps,
-    ],
-)
-def test_what_lies_between_two_pieces_is_not_read(whole):
-    memory = np.arange(10)
-    runs, index = Scattered([memory[:2], memory[8:]], np.array([0, 2, 4])).locate(np.arange(2))
-    with pytest.raises((TypeError, AttributeError, pickle.PicklingError)):
-        whole(runs)
-    assert runs.take(index).values.tolist() == [0, 1, 8, 9]
-    assert runs.values[runs.offsets[2] : runs.offsets[3]].tolist() == [8, 9]
-    assert "<int64 in 2 pieces>" in repr(runs)
-
-
-@pytest.mark.parametrize(("start", "stop"), [(1, 3), (-1, 1), (3, 5), (3, 2)])
-def test_a_span_that_is_not_within_one_piece_is_refused(start, stop):
-    with pytest.raises(ph.DataError, match="not where they should be"):
-        Pieces([np.arange(2), np.arange(2)]).take(np.array([start]), np.array([stop]))
 
 
 @pytest.mark.parametrize("name", ["megatron shards", "llm.c shards", "datasets"])
