@@ -18,16 +18,21 @@ from benchmarks.harness import private_bytes
 from packhorse.formats.remote_store import BLOCK_BYTES
 from packhorse.pipeline import Pipeline
 from packhorse.plan.deal import Cursor
-from packhorse.sources.base import Source, lengths_in
+from packhorse.sources.base import SourceInfo
+from packhorse.sources.blocks import Blocks
+from packhorse.sources.root import Root
+from packhorse.sources.schema import Field, Role, Schema
+from packhorse.sources.sequences import Sequences, lengths_in
 
 DOCUMENTS, RANKS, RANK, STEPS = 10**9, 1024, 517, 1500
 ID_BYTES, PAGE = 2, 4096
 
 
-class Index(Source):
+class Index(Root):
     """A store without its tokens: on a disk, or with the blocks that it has at a URL."""
 
-    column_names, fingerprint, has_lengths = ("input_ids",), "index", True
+    info, fingerprint = SourceInfo("index"), "index"
+    schema = Schema([Field("input_ids", Role.TOKENS)])
 
     def __init__(self, path, far):
         self.offsets, self.packs_by_block = np.asarray(np.memmap(path, np.int64, "r")), far
@@ -40,15 +45,16 @@ class Index(Source):
 
     @property
     def blocks(self):
-        return self._blocks if self.packs_by_block else None
+        return Blocks(self._blocks, packs_by_block=True) if self.packs_by_block else Blocks()
 
-    def lengths(self, rows, column="input_ids"):
+    def sequences(self, column):
+        one = ph.from_tokens(np.zeros(1, np.uint16))._pipeline.source.sequences("input_ids")
+        return Sequences(self.lengths, one.locate) if column == "input_ids" else None
+
+    def lengths(self, rows):
         if self.pages is not None:
             self.pages[rows * 8 // PAGE] = True
         return lengths_in(self.offsets, rows, self.offsets[-1])
-
-    def locate(self, rows, visit, column="input_ids"):
-        return ph.from_tokens(np.zeros(1, np.uint16))._pipeline.source.locate(rows, visit)
 
     def read(self, rows, columns, visit):
         raise NotImplementedError
@@ -94,7 +100,7 @@ def measure(path, far, late):
     for task in itertools.islice(tasks, STEPS):
         tokens += int(task.plan.lengths.sum())
         if far:
-            blocks.update(np.searchsorted(source.blocks, task.plan.rows, "right").tolist())
+            blocks.update(np.searchsorted(source.blocks.bounds, task.plan.rows, "right").tolist())
     found |= {"step": (time.perf_counter() - began) / STEPS, "memory": peak[0] - before}
     found |= {"used": tokens * ID_BYTES, "fetched": len(blocks) * BLOCK_BYTES}
     found["padding"] = 1 - tokens / (STEPS * 8 * 2048)

@@ -23,7 +23,7 @@ from packhorse.store import manifest as mf
 from packhorse.util.hashing import digest_bytes, digest_sample
 
 TESTS = Path(__file__).parents[1] / "tests"
-sys.path.append(str(TESTS / "sources" / "foreign"))
+sys.path.append(str(TESTS / "formats" / "foreign"))
 import writers  # noqa: E402
 
 DOCUMENTS = [[writers.EOS, *each] for each in writers.some_documents(6, longest=9)]

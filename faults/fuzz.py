@@ -25,16 +25,16 @@ from faults.edits import Untouched
 _HANG_SECONDS, _MOST_BYTES = 5, 4 << 30
 # Numba can't compile instrumented code, so no module here may have a kernel.
 _TRACED = [
-    "run.state",
-    "run.skips",
-    "run.streams",
-    "flows",
+    "loader.state",
+    "loader.skips",
+    "loader.streams",
+    "streams",
     "plan.deal",
     "store.manifest",
     "store.read",
     "store.layout",
-    "sources.held",
-    "sources.tar",
+    "sources.column_data",
+    "formats.tar",
     "formats.foreign.megatron",
     "formats.foreign.flat",
     "formats.foreign.mds",

@@ -21,7 +21,7 @@ from packhorse.errors import (
 
 if TYPE_CHECKING:
     from packhorse import testing
-    from packhorse.api.assembly import Assembled, Assembler
+    from packhorse.api.assembly import Assembler
     from packhorse.api.dataset import Dataset
     from packhorse.api.inputs import (
         from_dataset,
@@ -51,6 +51,7 @@ if TYPE_CHECKING:
     from packhorse.preparing import prepare
     from packhorse.reporting.padding import Padding, padding
     from packhorse.reporting.report import Report, report
+    from packhorse.scans.assembly import Assembled
     from packhorse.text.normalize import normalize
 
 __version__ = "0.1.0"
@@ -108,7 +109,7 @@ __all__ = [
 
 # A name is imported at its first use, so that a worker process loads only what it runs.
 _HOMES = {
-    "Assembled": "api.assembly",
+    "Assembled": "scans.assembly",
     "Assembler": "api.assembly",
     "Audit": "auditing.findings",
     "Batch": "collate.batch",

@@ -19,8 +19,9 @@ from packhorse.plan.laned import BlockRuns, LanedEpoch
 from packhorse.plan.order import Order, Shuffle
 from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source
-from packhorse.sources.cut import Cut
+from packhorse.sources.cut import is_redrawn
 from packhorse.sources.randomness import seeded
+from packhorse.sources.sequences import sequences_of
 from packhorse.sources.visit import Trace, Visit
 from packhorse.sources.windows import WindowShape
 from packhorse.util.arrays import TOKENS, Ints
@@ -64,12 +65,12 @@ class Pipeline:
     def pad_id(self) -> int:
         """The id that pads token ids: the one that was asked for, else the tokenizer's."""
         asked: int | None = getattr(self.collator, "pad_id", None)
-        return self.source.vocabulary.pad_id if asked is None else asked
+        return self.source.info.vocabulary.pad_id if asked is None else asked
 
     @property
     def pads(self) -> bool:
         """Whether each row of token ids is padded by itself, so that a model may look for the id."""
-        return hasattr(self.collator, "padding") and TOKENS in self.source.column_names
+        return hasattr(self.collator, "padding") and TOKENS in self.source.schema.names
 
     @property
     def held_out(self) -> bool:
@@ -79,22 +80,22 @@ class Pipeline:
     @cached_property
     def ordering(self) -> Order:
         """The order as it applies: a shuffle of data in blocks keeps few of them open."""
-        order, bounds = self.order, self.source.blocks
-        if not isinstance(order, Shuffle) or bounds is None or len(bounds) < 2:
+        order, blocks = self.order, self.source.blocks
+        if not isinstance(order, Shuffle) or blocks.bounds is None or len(blocks.bounds) < 2:
             return order
-        root, several = self.source.root, self.lanes > 1
-        return (BlockRuns if self.packed and root.packs_by_block else BlockShuffle)(
+        several = self.lanes > 1
+        return (BlockRuns if self.packed and blocks.packs_by_block else BlockShuffle)(
             seed=order.seed,
-            bounds=bounds,
-            open_blocks=root.width(order),
+            bounds=blocks.bounds,
+            open_blocks=blocks.width(order),
             lanes=self.lanes,
             size=(self.size or 1) if several else 1,
-            levelled=several and isinstance(root, Cut) and not self.drop_last,
+            levelled=several and blocks.opener is not None and not self.drop_last,
         )
 
     def epoch(self, number: int) -> Epoch:
         """The units of one epoch."""
-        lengths = self.source.lengths if self.costs is None else self.costs.__getitem__
+        lengths = partial(_lengths, self.source) if self.costs is None else self.costs.__getitem__
         fit = None if self.fitting is None else partial(self.fitting.fit, self.source)
         kind = LanedEpoch if isinstance(self.ordering, BlockRuns) else Epoch
         return kind(number, len(self.source), self.ordering, self.batcher, lengths, fit)
@@ -112,20 +113,19 @@ class Pipeline:
     @cached_property
     def user_code(self) -> bool:
         """Whether making a batch runs code of the user's."""
-        return self.source.user_code or self.collator.user_code
+        return self.source.info.user_code or self.collator.user_code
 
     @cached_property
     def may_draw(self) -> bool:
         """Whether a row may be another at each visit."""
-        return self.user_code or self.source.root.random is not None
+        return self.user_code or bool(self.source.info.random) or is_redrawn(self.source)
 
     @cached_property
     def batch_code(self) -> bool:
         """The same, but for code that runs when a block is opened."""
-        root = self.source.root
-        if not isinstance(root, Cut):
+        if (opener := self.source.blocks.opener) is None:
             return self.user_code
-        return len(self.source.calls) > len(root.calls) or self.collator.user_code
+        return len(self.source.info.calls) > len(opener.info.calls) or self.collator.user_code
 
     def make(self, plan: Plan, epoch: int, trace: Trace | None = None, model: int = 0) -> Collated:
         """The batch that a plan describes. An empty plan makes a filler like row ``model``."""
@@ -171,3 +171,7 @@ class Pipeline:
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)} | {"whole": None}
+
+
+def _lengths(source: Source, rows: Ints) -> Ints:
+    return sequences_of(source).lengths(rows)

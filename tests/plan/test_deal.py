@@ -95,10 +95,9 @@ def test_a_late_resume_plans_one_window(monkeypatch):
     batches = docs.shuffle(seed=0).pack(8, window=100).batch(2)
     before = loader(batches)
     list(before.take(len(before) - 50))
-    asked, lengths = [], docs._pipeline.source.lengths
-    monkeypatch.setattr(
-        docs._pipeline.source, "lengths", lambda r: asked.append(len(r)) or lengths(r)
-    )
+    asked, tokens = [], docs._pipeline.source.sequences("input_ids")
+    counted = tokens._replace(lengths=lambda rows: asked.append(len(rows)) or tokens.lengths(rows))
+    monkeypatch.setattr(docs._pipeline.source, "sequences", lambda column: counted)
     after = loader(batches)
     after.load_state_dict(before.state_dict())
     assert ph.testing.same_batch(next(iter(after)), next(before.take(1)))

@@ -87,7 +87,7 @@ def test_two_billion_rows_are_shuffled_without_a_table():
     order(SORTED_UP_TO + 1)  # Compiling is not what is measured.
     tracemalloc.start()
     data = rows.shuffle(seed=0).skip(5)
-    chosen = data._pipeline.source.numbers(np.arange(len(data) - 1000, len(data)))
+    chosen = data._pipeline.source.provenance.numbers(np.arange(len(data) - 1000, len(data)))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1e6

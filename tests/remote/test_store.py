@@ -103,7 +103,7 @@ def test_packs_in_lanes_resume_on_other_ranks_to_the_same_batches(tmp_path):
 def test_a_batch_of_packs_draws_on_several_blocks_and_epochs_differ(tmp_path):
     corpus(tmp_path)
     docs = ph.read(uploaded(tmp_path / "store"))
-    own, bounds = loader(docs.shuffle().pack(16).batch(16)), docs._pipeline.source.blocks
+    own, bounds = loader(docs.shuffle().pack(16).batch(16)), docs._pipeline.source.blocks.bounds
     first = own[0].rows
     own.set_epoch(1)
     assert len(set(np.searchsorted(bounds, first, "right"))) >= 5

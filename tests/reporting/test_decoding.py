@@ -38,7 +38,7 @@ def test_the_named_tokenizer_decodes_as_transformers_does(name):
     import transformers
 
     data = ph.from_dict({"text": ["A cat, naïvely."]}).tokenize(hub(name))
-    ids, vocabulary = data[0]["input_ids"].tolist(), data._pipeline.source.vocabulary
+    ids, vocabulary = data[0]["input_ids"].tolist(), data._pipeline.source.info.vocabulary
     expected = transformers.AutoTokenizer.from_pretrained(name).decode(ids)
     assert known_decoder(vocabulary)(ids) == expected
     assert known_decoder(Vocabulary(size=7, name=name)) is None

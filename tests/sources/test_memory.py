@@ -6,7 +6,7 @@ import torch
 from helpers import ids_in, loader
 
 import packhorse as ph
-from packhorse.sources.base import lengths_in
+from packhorse.sources.sequences import lengths_in
 
 
 @pytest.mark.parametrize(

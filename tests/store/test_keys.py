@@ -179,7 +179,7 @@ def test_a_wrapper_of_a_function_of_packhorse_is_the_users_code():
 def test_a_function_may_refer_to_the_dataset_that_it_maps():
     def key(n):
         data = numbers(3).map(lambda row: {"y": n * len(data)}, version=1)
-        return data._pipeline.source.identity
+        return data._pipeline.source.cache_key
 
     assert key(1) == key(1) != key(2)
 

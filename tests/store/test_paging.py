@@ -49,7 +49,10 @@ def docs(tmp_path):
 def test_just_the_pages_of_a_batch_are_asked_for(docs, asked, shape):
     batches = loader(shape(docs.shuffle(seed=0)).batch(8))
     asked.clear()
-    ids, values = batches[0]["input_ids"], docs._pipeline.source.runs().values
+    ids, values = (
+        batches[0]["input_ids"],
+        docs._pipeline.source.sequences("input_ids").contiguous.values,
+    )
     needed = set(((values.ctypes.data + ids.ravel() * values.itemsize) // mmap.PAGESIZE).tolist())
     pages = {
         at // mmap.PAGESIZE for a, size, _ in asked for at in range(a, a + size, mmap.PAGESIZE)

@@ -164,7 +164,11 @@ def test_every_operator_and_source_is_in_the_suite():
             lambda real: lambda self, n: real(self, n if n == len(self) else n - n % 2),
         ),
         (packs.Packs, "targets", lambda real: packs.Packs.tokens),
-        (Selected, "beneath", lambda real: lambda self, rows: real(self, rows)[::-1].copy()),
+        (
+            Selected,
+            "fetch",
+            lambda real: lambda self, rows, visit: real(self, rows[::-1].copy(), visit),
+        ),
     ],
     ids=["needless fillers", "a resume that repeats", "wrong step_targets", "wrong rows"],
 )

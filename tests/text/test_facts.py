@@ -14,7 +14,7 @@ DATA = ph.from_dict({"text": ["a b", "b"]})
 
 
 def facts(data):
-    return data._pipeline.source.vocabulary
+    return data._pipeline.source.info.vocabulary
 
 
 def saved(folder, model_type=None, specials=("</s>",), template=None):
@@ -53,7 +53,7 @@ def test_models_that_share_a_tokenizer_and_its_cache_entry_keep_their_architectu
         made = docs.map(lambda row: row, version=1).cache()
         for each in (docs, made, docs.save(tmp_path / "s"), ph.read(tmp_path / "s")):
             source = each._pipeline.source
-            assert pickle.loads(pickle.dumps(source)).vocabulary.model == {"model_type": kind}
+            assert pickle.loads(pickle.dumps(source)).info.vocabulary.model == {"model_type": kind}
 
 
 def test_a_folder_without_the_facts_opens_and_gets_them_from_the_same_call(tmp_path):

@@ -95,7 +95,7 @@ def test_a_mixture_takes_one_tokenization_only(tmp_path):
         with pytest.raises(ph.PipelineError, match="cut the same text into different tokens"):
             ph.mix({"text": text, "chats": chats})
     mixed = ph.mix({"text": DATA.tokenize(SMOL), "chats": chats})
-    assert mixed._pipeline.source.vocabulary.model["model_type"] == "llama"
+    assert mixed._pipeline.source.info.vocabulary.model["model_type"] == "llama"
 
 
 @pytest.fixture

@@ -25,13 +25,19 @@ from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import WINDOW, Batcher
 from packhorse.plan.buckets import Bucketer
 from packhorse.plan.whole import WholeBlocks
-from packhorse.sources.base import Source, no_tokens
+from packhorse.sources.base import Source, from_first_row, read_unplanned
 from packhorse.sources.columns import Column, Loose, Uneven, labels_in
-from packhorse.sources.cut import Cut, blocks_under, in_blocks
+from packhorse.sources.cut import blocks_under, in_blocks
 from packhorse.sources.documents import check_fit, check_loss_mask, check_none_dropped, dropped
-from packhorse.sources.loss_masks import OF_THE_TEXT
-from packhorse.sources.planned import Planned
-from packhorse.streams.base import Preview
+from packhorse.sources.schema import OF_THE_TEXT
+from packhorse.sources.sequences import (
+    all_lengths,
+    has_lengths,
+    is_promised,
+    no_tokens,
+    sequences_of,
+)
+from packhorse.streams.build import flow_in, has_read_first_rows
 from packhorse.streams.reading import Reading
 from packhorse.util import checks
 from packhorse.util.arrays import TOKENS, Ints, Ragged, is_array
@@ -105,9 +111,9 @@ class BatchOperators(Chain):
             pipeline = _stacked(pipeline, collate, labels or False, padding, pad_id, probe)
         pipeline = replace(_probed(pipeline), size=size, drop_last=bool(drop_last))
         check_packs(pipeline, model)
-        source, root = pipeline.source, pipeline.source.root
-        if isinstance(root, Cut) and size > 1 and not pipeline.batch_code:
-            root.check_one_shape(np.unique(blocks_under(source, root)))
+        opener = pipeline.source.blocks.opener
+        if opener is not None and size > 1 and not pipeline.batch_code:
+            opener.check_one_shape(np.unique(blocks_under(pipeline.source, opener)))
         return type(self)(_whole_scans(pipeline, size) if whole_scans else pipeline)
 
     def bucket(
@@ -206,7 +212,7 @@ class BatchOperators(Chain):
 
 
 def _usual(pipeline: Pipeline, overflow: Overflow | None, max_length: int | None) -> Overflow:
-    chats = pipeline.source.about.chat is not None and max_length is not None
+    chats = pipeline.source.info.about.chat is not None and max_length is not None
     return ("drop" if chats else "truncate") if overflow is None else overflow
 
 
@@ -222,7 +228,7 @@ def _pad_id(pipeline: Pipeline, pad_id: int | None, collate: Any) -> int | None:
             "pad_id= is for rows that are padded here, and not for packs, windows or collate=. "
             "Leave it out."
         )
-    if TOKENS not in pipeline.source.column_names:
+    if TOKENS not in pipeline.source.schema.names:
         raise no_tokens(pipeline.source)
     return checks.whole("pad_id", pad_id, least=0, most=2**32 - 1)
 
@@ -239,23 +245,23 @@ def _probe(pipeline: Pipeline, ragged: str | Iterable[str], collate: Any, labels
             "ragged= is for rows that are padded here, and not for packs, windows or collate=. "
             "Leave it out."
         )
-    source, streamed = pipeline.source, isinstance(pipeline.source.root, Preview)
-    in_parts = streamed or (not isinstance(source.root, Cut) and source.blocks is not None)
-    needed = bool(names) or in_parts or source.user_code
+    source, streamed = pipeline.source, pipeline.source.info.streamed
+    in_parts = streamed or (source.blocks.opener is None and source.blocks.bounds is not None)
+    needed = bool(names) or in_parts or source.info.user_code
     return Probe(names, labels if isinstance(labels, str) else None, needed)
 
 
 def _probed(pipeline: Pipeline) -> Pipeline:
     """Sample a stream now, as whoever makes one of its batches has no rows but that batch's."""
-    root, probe = pipeline.source.root, getattr(pipeline.collator, "probe", None)
-    if isinstance(root, Preview) and probe is not None and not probe.found:
-        if "rows" in vars(root) or not _has_own_shards(root.flow):
+    flow, probe = flow_in(pipeline), getattr(pipeline.collator, "probe", None)
+    if flow is not None and probe is not None and not probe.found:
+        if has_read_first_rows(pipeline) or not _has_own_shards(flow):
             probe.form(pipeline.source)
         else:
             probe.found.append(Form(probe.declared, sampled=False))
         if isinstance(pipeline.collator, SampleRows) and probe.found[0].sampled:
             # Padded chats of a mixture keep only the columns that all its sources have.
-            kept = (*pipeline.source.column_names, *OWN_COLUMNS, *OF_THE_TEXT)
+            kept = (*pipeline.source.schema.names, *OWN_COLUMNS, *OF_THE_TEXT)
             if lost := [name for name in probe.found[0].beside(TOKENS) if name not in kept]:
                 raise dropped(lost[0])
     return pipeline
@@ -271,10 +277,10 @@ def _has_own_shards(flow: Any) -> bool:
 
 def _check_tokens_cost_most(source: Source, probe: Probe) -> None:
     """Refuse to budget by the token ids alone, where a far longer sequence lies beside them."""
-    names = source.column_names
+    names = source.schema.names
     if TOKENS not in names:
         return
-    longer = [name for name in source.about.rates if name in names]
+    longer = [name for name in source.info.about.rates if name in names]
     if not longer and len(names) > 1:
         form = probe.form(source)
         totals = {path: sum(lengths.values()) for path, lengths in form.lengths.items()}
@@ -298,12 +304,12 @@ def _check_dummy(pipeline: Pipeline, dummy_image: bool, collate: Any, labels: An
 
 
 def _pads_chats(pipeline: Pipeline, collate: Any, labels: Any, dummy_image: bool) -> bool:
-    chats = pipeline.source.about.chat is not None or dummy_image
+    chats = pipeline.source.info.about.chat is not None or dummy_image
     return chats and collate is None and not isinstance(labels, str)
 
 
 def _whole_scans(pipeline: Pipeline, size: int) -> Pipeline:
-    if not isinstance(pipeline.source.root, Cut) or pipeline.batcher != Batcher():
+    if pipeline.source.blocks.opener is None or pipeline.batcher != Batcher():
         raise PipelineError(
             "whole_scans= is for the rows of .slices() and .patches(). Leave it out."
         )
@@ -313,9 +319,9 @@ def _whole_scans(pipeline: Pipeline, size: int) -> Pipeline:
             "drop_last=; shuffled slices keep the ranks' scans apart without it."
         )
     source = in_blocks(pipeline.source)
-    assert source.blocks is not None
+    assert source.blocks.bounds is not None
     return replace(
-        pipeline, source=source, batcher=WholeBlocks(bounds=source.blocks, size=size), size=1
+        pipeline, source=source, batcher=WholeBlocks(bounds=source.blocks.bounds, size=size), size=1
     )
 
 
@@ -357,7 +363,7 @@ def _shaped(
     if labels:
         raise PipelineError("Ask for labels in .windows(length, labels=True) instead.")
     assert pipeline.windows is not None
-    return replace(pipeline, collator=Windowed(pipeline.windows, not pipeline.source.has_lengths))
+    return replace(pipeline, collator=Windowed(pipeline.windows, not has_lengths(pipeline.source)))
 
 
 def _custom(pipeline: Pipeline, collate: Collate, labels: bool | str) -> Custom:
@@ -390,11 +396,11 @@ def _stacked(
             pipeline, collator=replace(custom, column=padding.column, limit=padding.limit)
         )
     if isinstance(labels, str):
-        checks.has_column(labels, source.column_names)
-        source.about.check_as_written(labels, shown=False)
+        checks.has_column(labels, source.schema.names)
+        source.info.about.check_as_written(labels, shown=False)
         if has_text(source, labels):
             whole = pipeline.whole
-            known = whole is not None and labels in whole.column_names and has_text(whole, labels)
+            known = whole is not None and labels in whole.schema.names and has_text(whole, labels)
             remedy = "Fit ph.Classes on the training split, and .apply() it to each."
             source = with_ids(
                 source,
@@ -404,22 +410,22 @@ def _stacked(
                 pipeline.split is not None,
             )
     elif labels:
-        if TOKENS not in source.column_names:
+        if TOKENS not in source.schema.names:
             raise no_tokens(source)
-        if "labels" in source.column_names:
+        if "labels" in source.schema.names:
             raise PipelineError('There is a column "labels" already, so leave out labels=True.')
         check_loss_mask(source)
     labels = labels if isinstance(labels, str) else bool(labels)
-    planned = isinstance(pipeline.source, Planned)
-    collator = Stacked(labels, padding, source.about.images, planned, pad_id, probe)
-    if isinstance(labels, str) and TOKENS in source.column_names:
-        check_none_dropped(source, collator.wanted(source.column_names))
+    planned = is_promised(pipeline.source)
+    collator = Stacked(labels, padding, source.info.about.images, planned, pad_id, probe)
+    if isinstance(labels, str) and TOKENS in source.schema.names:
+        check_none_dropped(source, collator.wanted(source.schema.names))
     return replace(pipeline, source=source, collator=collator)
 
 
 def _first(source: Source, columns: list[str] | None) -> dict[str, Column]:
     """Columns of the first row, which show their kind."""
-    return source.glance(lambda row: source.look(row, columns))
+    return from_first_row(source, lambda row: read_unplanned(source, row, columns))
 
 
 def has_text(source: Source, name: str) -> bool:
@@ -436,8 +442,8 @@ def _is_sequence(column: Column) -> bool:
 
 def _sequence(source: Source, needed: bool = True) -> str | None:
     """The column whose lengths matter: the token ids, else the sound, else the one that is ragged."""
-    names = source.column_names
-    if found := [name for name in (TOKENS, *source.about.rates) if name in names]:
+    names = source.schema.names
+    if found := [name for name in (TOKENS, *source.info.about.rates) if name in names]:
         return found[0]
     columns = _first(source, None) if names else {}
     found = [name for name, column in columns.items() if _is_sequence(column)]
@@ -456,21 +462,21 @@ def _sequence(source: Source, needed: bool = True) -> str | None:
 def _costed(pipeline: Pipeline, column: str | None, given: Any = None) -> Pipeline:
     """The pipeline with the lengths that it is planned by."""
     source, pipeline = pipeline.source, replace(pipeline, cost_column=column)
-    if column == TOKENS and (given is None or source.user_code):
+    if column == TOKENS and (given is None or source.info.user_code):
         source = row_passes.planned(source, given)
-        source.lengths(np.empty(0, np.int64))
+        sequences_of(source).lengths(np.empty(0, np.int64))
         return replace(pipeline, source=source)
     if given is not None:
         return replace(pipeline, costs=row_passes.given_lengths(source, given))
     assert column is not None
-    checks.has_column(column, source.column_names)
+    checks.has_column(column, source.schema.names)
     return replace(
         pipeline, costs=row_passes.given_lengths(source, column_passes.lengths_of(source, column))
     )
 
 
 def _all_lengths(pipeline: Pipeline) -> Iterable[tuple[int, Ints]]:
-    return pipeline.source.scan_lengths() if pipeline.costs is None else [(0, pipeline.costs)]
+    return all_lengths(pipeline.source) if pipeline.costs is None else [(0, pipeline.costs)]
 
 
 def _limited(pipeline: Pipeline, padding: Padding, overflow: Overflow) -> Pipeline:
@@ -479,6 +485,6 @@ def _limited(pipeline: Pipeline, padding: Padding, overflow: Overflow) -> Pipeli
         return replace(pipeline, batcher=Batcher(limit=padding.limit))
     for start, lengths in _all_lengths(pipeline) if overflow == "error" else ():
         if padding.limit and (long := np.flatnonzero(lengths > padding.limit)).size:
-            place = pipeline.source.place(start + int(long[0]))
+            place = pipeline.source.provenance.place(start + int(long[0]))
             raise too_long(place, padding.column or "lengths", padding.limit, int(lengths[long[0]]))
     return pipeline

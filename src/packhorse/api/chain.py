@@ -30,7 +30,7 @@ class Chain(Described):
             fitted = " What is fitted goes into .apply()." * hasattr(function, "_applied")
             raise PipelineError(f"Expected a function, found {show(function)}.{fitted}")
         name = name_of(function)
-        uses = sum(name_of(call.function) == name for call in self._pipeline.source.calls)
+        uses = sum(name_of(call.function) == name for call in self._pipeline.source.info.calls)
         return f"{name} ({uses + 1})" if uses else name
 
     def _call(
@@ -45,14 +45,14 @@ class Chain(Described):
     def _contents(self) -> object:
         """What stands for the data in the cache key of a user's function that refers to it."""
         pipeline = self._pipeline
-        maps = [(c.function, c.batched, c.random, c.removed) for c in pipeline.source.calls]
+        maps = [(c.function, c.batched, c.random, c.removed) for c in pipeline.source.info.calls]
         ids = self.vocab_size, self.eos_id, self.pad_id
         return maps, ids, pipeline.batcher.describe(), pipeline.size, pipeline.drop_last
 
     def _stages_said(self) -> list[str]:
         """The maps, the order, the shape and the batches, for a ``repr``."""
         pipeline = self._pipeline
-        facts = [f"mapped by {call.stage}" for call in pipeline.source.calls]
+        facts = [f"mapped by {call.stage}" for call in pipeline.source.info.calls]
         if pipeline.order.shuffled:
             verb = "sampled" if isinstance(pipeline.order, Sample) else "shuffled"
             facts.append(f"{verb} with seed {pipeline.order.seed}")

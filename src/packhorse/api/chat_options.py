@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from packhorse.collate.chats import SamplePacks, SampleRows, SingleSamplePack
 from packhorse.collate.form import Probe
-from packhorse.collate.limits import CHOSEN, IMAGES, Limits, check_rule
+from packhorse.collate.limits import CHOSEN, Limits, check_rule
 from packhorse.collate.padding import Padding
 from packhorse.collate.vision import LLAVA, OWN, QWEN
 from packhorse.errors import PipelineError
 from packhorse.messages import listing, show
 from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import Packer
+from packhorse.sources.schema import IMAGES
 from packhorse.store.metadata import Vision
 from packhorse.util import checks
 
@@ -102,7 +103,7 @@ def encoder_of(
 
 def vision_of(pipeline: Pipeline, dummy_image: bool) -> Vision | None:
     """How the rows' model takes images, which ``dummy_image`` needs to know."""
-    chat = pipeline.source.about.chat
+    chat = pipeline.source.info.about.chat
     vision = None if chat is None else chat.vision
     if dummy_image and vision is None:
         raise PipelineError(
@@ -115,8 +116,8 @@ def vision_of(pipeline: Pipeline, dummy_image: bool) -> Vision | None:
 def _checked(pipeline: Pipeline, limits: Limits) -> Pipeline:
     """A stream's rows are checked as they come."""
     source = pipeline.source
-    if not hasattr(source.root, "flow"):
-        check_rule(limits.overflow, CHOSEN in source.column_names)
+    if not source.info.streamed:
+        check_rule(limits.overflow, CHOSEN in source.schema.names)
         limits.check(source)
     return replace(pipeline, limits=limits)
 
@@ -138,10 +139,10 @@ def in_packs(
     own = (
         vision.family == OWN
         if vision
-        else source.about.chat is None and IMAGES in source.column_names
+        else source.info.about.chat is None and IMAGES in source.schema.names
     )
     collator = SingleSamplePack(
-        limits, source.vocabulary.pad_id, vision, bool(dummy_image), own, packer.length, flat
+        limits, source.info.vocabulary.pad_id, vision, bool(dummy_image), own, packer.length, flat
     )
     packer = replace(packer, overflow="split")
     return _checked(replace(pipeline, batcher=packer, collator=collator), limits)

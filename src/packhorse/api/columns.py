@@ -32,13 +32,13 @@ class ColumnOperators(Chain):
     @property
     def classes(self) -> Classes | None:
         """The classes behind the column of class ids, or the latest such column."""
-        known = self._pipeline.source.about.classes
+        known = self._pipeline.source.info.about.classes
         return next((Classes(names, column) for column, names in reversed(known.items())), None)
 
     @property
     def rate(self) -> int | None:
         """The samples in a second of the column of sound."""
-        return next(reversed(self._pipeline.source.about.rates.values()), None)
+        return next(reversed(self._pipeline.source.info.about.rates.values()), None)
 
     def select_columns(self, columns: str | Iterable[str]) -> Self:
         """Only the given columns, in that order."""
@@ -178,7 +178,7 @@ class ColumnOperators(Chain):
         self._check_place("audio(column)")
         rate = None if rate is None else checks.whole("rate", rate, most=2**22)
         source, (column,) = self._pipeline.source, self._known([column])
-        if column in source.about.rates:
+        if column in source.info.about.rates:
             raise PipelineError(
                 f"Column {show(column)} is decoded already. Pass rate= where it is read."
             )
@@ -191,7 +191,7 @@ class ColumnOperators(Chain):
     @property
     def _remote(self) -> Any:
         """What fetches the files of remote folders of media."""
-        return getattr(self._pipeline.source.root, "remote", None)
+        return self._pipeline.source.provenance.root.remote
 
     def _derive(self, step: Step) -> Self:
         return self._with(source=Derived(self._pipeline.source, step))

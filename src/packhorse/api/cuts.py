@@ -145,7 +145,7 @@ class VolumeOperators(Chain):
         order = self._pipeline.order
         if isinstance(order, Shuffle):
             order = replace(order, prearranged=False)
-            source.keep_open(source.width(order) + 2)
+            source.blocks.keep_open(source.blocks.width(order) + 2)
         return self._with(source=source, order=order)
 
 
@@ -186,6 +186,6 @@ def _labels(supply: "Supply", name: str | None) -> list[str]:
         raise PipelineError(
             'The scans have no labels. Name them, as in ph.volumes(labels=["mask"]).'
         )
-    if name is not None and not supply.source.user_code:
+    if name is not None and not supply.source.info.user_code:
         checks.has_column(name, supply.labels)
     return supply.labels if name is None else [name]

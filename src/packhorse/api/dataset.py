@@ -25,6 +25,7 @@ from packhorse.plan.sample import Sample
 from packhorse.sources.documents import check_documents
 from packhorse.sources.loss_masks import has_masks
 from packhorse.sources.mapped import Mapped
+from packhorse.sources.sequences import all_lengths, contiguous_tokens, has_lengths
 from packhorse.sources.windows import Windows
 from packhorse.util import checks
 from packhorse.workers.runner import Workers
@@ -48,11 +49,11 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
     def num_tokens(self) -> int:
         """How many token ids the rows hold. Rows that your own code makes are made, to count them."""
         source = self._pipeline.source
-        if (runs := source.runs()) is not None:
+        if (runs := contiguous_tokens(source)) is not None:
             return int(runs.offsets[-1] - runs.offsets[0])
-        if source.user_code and not source.has_lengths:
+        if source.info.user_code and not has_lengths(source):
             return int(row_passes.measure(source).sum())
-        return sum(int(lengths.sum()) for _, lengths in source.scan_lengths())
+        return sum(int(lengths.sum()) for _, lengths in all_lengths(source))
 
     def map(
         self,
@@ -225,11 +226,13 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
         """
         self._check_place("windows(length)", after_sample=False)
         shape = arguments.shape_of(length, stride, tail, labels, within_documents)
-        if self._pipeline.source.blocks is not None and not self._pipeline.source.root.has_lengths:
+        if self._pipeline.source.blocks.bounds is not None and not has_lengths(
+            self._pipeline.source.provenance.root
+        ):
             raise PipelineError(arguments.in_place("windows"))
         source, order = row_passes.planned(self._pipeline.source, lengths), self._pipeline.order
         check_documents(source)
-        if any(call.random for call in source.calls):
+        if source.info.random:
             raise PipelineError(
                 "A random map before .windows() draws anew for each window, so one that moves a "
                 "document's tokens would lose some and repeat others. Put the map after .windows(), "
@@ -280,24 +283,23 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
             source=source,
             batcher=packer,
             collator=SinglePack(
-                packer.length, layout == "flat", source.vocabulary.pad_id, has_masks(source)
+                packer.length, layout == "flat", source.info.vocabulary.pad_id, has_masks(source)
             ),
         )
 
     def _contents(self) -> object:
         source = self._pipeline.source
         # A map without a version has no identity. Its function is among the other contents.
-        rows = source.identity or source.root.identity
+        rows = source.cache_key or source.provenance.root.cache_key
         return rows, self._pipeline.description, super()._contents()
 
     def _unread(self) -> str | None:
         """The files, if they are large and are still to be converted."""
-        root = self._pipeline.source.root
-        files = getattr(root, "files", ())
-        if getattr(root, "small", True) or "inner" in vars(root):
+        root = self._pipeline.source.provenance.root
+        if not root.is_pending:
             return None
-        size = byte_size(sum(file.size for file in files))
-        return f"{count(len(files), 'file')} of {size}, not read yet"
+        size = byte_size(sum(file.size for file in root.files))
+        return f"{count(len(root.files), 'file')} of {size}, not read yet"
 
     def _repr_html_(self) -> str | None:
         from packhorse.api.notebook import data_html
@@ -309,6 +311,6 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
         if unread := self._unread():  # Counting their rows would convert them.
             return f"<Dataset: {'; '.join([unread, *self._stages_said()])}>"
         facts = [count(len(pipeline.source), "row" if pipeline.windows is None else "window")]
-        if not pipeline.source.user_code:  # Its columns are known only by running it.
-            facts.append(f"columns {listing(pipeline.source.column_names)}")
+        if not pipeline.source.info.user_code:  # Its columns are known only by running it.
+            facts.append(f"columns {listing(pipeline.source.schema.names)}")
         return f"<Dataset: {'; '.join([*facts, *self._stages_said()])}>"

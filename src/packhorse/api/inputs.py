@@ -107,11 +107,11 @@ def _dataset(found: "Found") -> Dataset:
         return Dataset(Pipeline(source))
     options = found.options.for_format(found.format)
     classes = options.pop("classes", None)
-    if isinstance(table := source.root, Metadata):
+    if isinstance(table := source.provenance.root, Metadata):
         names, root = table.encoded, None
         source = source if classes is None else Classes(classes)._applied(source)
     else:
-        names, root = [media.column], table.folder  # type: ignore[attr-defined]
+        names, root = [media.column], table.folder
         source = _labelled(source, found.classes)
     data = Dataset(Pipeline(source))
     for name in names:
@@ -125,7 +125,7 @@ def stream(paths: Any, *, fingerprint: str | int | None = None, **options: Any) 
 
     ``fingerprint`` names this version of an iterable's data: a state of another is refused.
     """
-    from packhorse.formats.foreign.mds import Mds
+    from packhorse.formats.foreign.mds import mds_in_blocks
     from packhorse.formats.options import ReadOptions
     from packhorse.formats.resolve import find_paths
     from packhorse.streams.blocks import BlockShards
@@ -146,8 +146,8 @@ def stream(paths: Any, *, fingerprint: str | int | None = None, **options: Any) 
     if found.reader is None:  # Its rows can be read in any order, and are copied nowhere.
         data = _dataset(found)
         source = data._pipeline.source
-        if isinstance(source, Mds) and source.blocks is not None and len(source):
-            return Stream._of(BlockShards(source, source.blocks))
+        if (mds := mds_in_blocks(source)) is not None and len(mds):
+            return Stream._of(BlockShards(mds))
         return data.stream(max(1, min(len(data), _SHARDS)))
     return Stream._of(FileShards(found.label, found.files, found.reader, found.columns))
 
@@ -182,10 +182,10 @@ def from_generator(
 
 def _labelled(source: Source, classes: Any) -> Source:
     """Folders with ids for the names of their classes."""
-    if "label" not in source.column_names:
+    if "label" not in source.schema.names:
         if classes is not None:
             raise PipelineError(
-                f"{source.label} has no folders of classes, so leave out classes=, or read the "
+                f"{source.info.label} has no folders of classes, so leave out classes=, or read the "
                 "folder above it."
             )
         return source

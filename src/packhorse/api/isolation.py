@@ -64,9 +64,9 @@ def check_packs(pipeline: Pipeline, model: Any) -> None:
     if model is not None:
         if not hasattr(model, "modules"):
             raise PipelineError(f"model must be a torch module, found {show(model)}.")
-        vocab_size = None if hasattr(model, "config") else pipeline.source.vocabulary.size
+        vocab_size = None if hasattr(model, "config") else pipeline.source.info.vocabulary.size
         check_model(model, collator.flat, in_planes if planes else dict, vocab_size)
-    elif kind := _leaking(pipeline.source.vocabulary.model, planes):
+    elif kind := _leaking(pipeline.source.info.vocabulary.model, planes):
         chats = " Its chats can be packed after .chat(processor)." if kind.endswith("_vl") else ""
         raise PipelineError(
             f"The config beside the tokenizer has the model_type {show(kind)}, which does not keep "

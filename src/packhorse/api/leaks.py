@@ -15,9 +15,10 @@ import numpy as np
 from packhorse.errors import PipelineError
 from packhorse.passes import column_passes
 from packhorse.pipeline import Pipeline
-from packhorse.sources.base import SCAN_ROWS, Index, Operator, Source, pick
-from packhorse.sources.cut import Cut
-from packhorse.sources.windows import Windows, WindowShape
+from packhorse.sources.base import PASS_ROWS, Source
+from packhorse.sources.operators import before_operators
+from packhorse.sources.provenance import Index, pick
+from packhorse.sources.windows import WindowShape, windows_under
 from packhorse.util.arrays import Ints
 
 _MOST_PARTS = 3
@@ -42,21 +43,23 @@ _stream_cuts: "weakref.WeakKeyDictionary[Source, set[tuple[str, int]]]" = (
 
 def may_leak(source: Source) -> bool:
     """Whether two rows may share tokens or a scan."""
-    return _reach(_beneath(source)) is not None
+    return _reach(before_operators(source)) is not None
 
 
 def check_subset(call: str, whole: Source, subset: Source, rest: Source | None = None) -> None:
     """Refuse a subset that leaks into the ``rest``, or into earlier ones that it completes."""
-    cut = _beneath(whole)
+    cut = before_operators(whole)
     if not 0 < len(subset) < len(whole) or (reach := _reach(cut)) is None:
         return
-    own, earlier = _Subset(call, len(subset), subset.numbering), _latest.get(cut, [])
+    own, earlier = _Subset(call, len(subset), subset.provenance.numbering), _latest.get(cut, [])
     others = [earlier[-number:] for number in range(1, len(earlier) + 1)]
-    for some in others if rest is None else [[_Subset("take()", len(rest), rest.numbering)]]:
+    for some in (
+        others if rest is None else [[_Subset("take()", len(rest), rest.provenance.numbering)]]
+    ):
         parts = sorted([*some, own], key=lambda part: part.size)
         divided = rest is not None or sum(part.size for part in parts) == len(whole)
         if divided and _leak(parts, _places(cut), reach):
-            raise _refusal(call, some[0].call, isinstance(cut, Windows))
+            raise _refusal(call, some[0].call, windows_under(cut) is not None)
     _latest[cut] = [*earlier, own][1 - _MOST_PARTS :]
 
 
@@ -64,23 +67,16 @@ def check_stream_cut(pipeline: Pipeline, name: str, n: int) -> None:
     """The same for a stream's ``take`` and ``skip``, whose rows can't be looked at."""
     shape, shuffled = pipeline.windows, pipeline.order.shuffled
     if shape is None:
-        leaks = shuffled and pipeline.source.about.group is not None
+        leaks = shuffled and pipeline.source.info.about.group is not None
     else:
         leaks = _overlap(shape) is not None
     if not leaks or not n:
         return
     other = "take" if name == "skip" else "skip"
-    made = _stream_cuts.setdefault(_beneath(pipeline.source), set())
+    made = _stream_cuts.setdefault(before_operators(pipeline.source), set())
     if (other, n) in made or (name == "skip" and shuffled):
         raise _refusal(f"{name}()", f"{other}()", shape is not None, streamed=True)
     made.add((name, n))
-
-
-def _beneath(source: Source) -> Source:
-    """The windows, slices or patches before any operator, if the rows are such."""
-    while isinstance(source, Operator) and source is not source.root:
-        source = source.inner
-    return source
 
 
 def _overlap(shape: WindowShape) -> int | None:
@@ -91,23 +87,18 @@ def _overlap(shape: WindowShape) -> int | None:
 
 def _reach(cut: Source) -> int | None:
     """How far apart the places of two rows must be for them to share nothing. None if all are."""
-    if isinstance(cut, Windows):
-        return _overlap(cut.shape)
-    return 1 if isinstance(cut, Cut) or cut.about.group is not None else None
+    if (windows := windows_under(cut)) is not None:
+        return _overlap(windows.shape)
+    return 1 if cut.blocks.opener is not None or cut.info.about.group is not None else None
 
 
 def _places(cut: Source) -> Callable[[Ints], Ints]:
     """Where each row is: its first token, with a gap after each document; or its scan."""
-    if isinstance(cut, Cut):
-        return cut.blocks_of
-    if not isinstance(cut, Windows):
-        return column_passes.classes_of(cut, "group", cut.about.group)[0].__getitem__
-
-    def begins(rows: Ints) -> Ints:
-        starts, ends = cut._spans(rows)
-        return np.asarray(starts + ends * cut.shape.length)
-
-    return begins
+    if (windows := windows_under(cut)) is not None:
+        return windows.first_tokens
+    if (opener := cut.blocks.opener) is not None:
+        return opener.blocks_of
+    return column_passes.classes_of(cut, "group", cut.info.about.group)[0].__getitem__
 
 
 def _leak(parts: list[_Subset], places: Callable[[Ints], Ints], reach: int) -> bool:
@@ -115,8 +106,8 @@ def _leak(parts: list[_Subset], places: Callable[[Ints], Ints], reach: int) -> b
     for small, large in combinations(parts, 2):
         ours = np.sort(small.numbers(0, small.size))
         spots = np.sort(places(ours))
-        for start in range(0, large.size, SCAN_ROWS):
-            theirs = large.numbers(start, start + SCAN_ROWS)
+        for start in range(0, large.size, PASS_ROWS):
+            theirs = large.numbers(start, start + PASS_ROWS)
             if _near(ours, theirs, 1):
                 return False
             if _near(spots, places(theirs), reach):

@@ -89,7 +89,7 @@ def _flow(name: str, data: Dataset | Stream, seed: int, measured: bool) -> Flow:
         pipeline = replace(pipeline, order=Shuffle(derive(seed, f"source {name}")))
     if isinstance(data, Stream):
         return build.ordered(build.sealed(pipeline))
-    flow, measured = Indexed(pipeline), measured or pipeline.source.about.chat is not None
+    flow, measured = Indexed(pipeline), measured or pipeline.source.info.about.chat is not None
     return build.ordered(build.sealed(Pipeline(Preview(flow)))) if measured else flow
 
 

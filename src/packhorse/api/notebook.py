@@ -15,14 +15,14 @@ import numpy as np
 from packhorse.display import markup
 from packhorse.display.cells import cell
 from packhorse.display.frame import framed, note, or_repr
-from packhorse.formats.files import Files
-from packhorse.formats.remote_store import FarStored
+from packhorse.formats.files import as_files
 from packhorse.loader.view import Described
 from packhorse.messages import count
 from packhorse.pipeline import Pipeline
-from packhorse.sources.base import Operator, Source
+from packhorse.sources.base import Source
 from packhorse.sources.columns import rows_of
-from packhorse.sources.cut import Cut
+from packhorse.sources.operators import before_user_code, rebased
+from packhorse.sources.schema import Role
 from packhorse.sources.visit import Visit
 from packhorse.streams import build
 from packhorse.streams.files import FileShards
@@ -66,22 +66,19 @@ def data_html(data: Described) -> str:
 
 
 def _of_dataset(pipeline: Pipeline, said: list[str]) -> tuple[Source, Ints]:
-    source, root = pipeline.source, pipeline.source.root
-    if isinstance(root, Files) and "inner" not in vars(root):
-        shards = FileShards(root.label, root.files[:1], root.format, root.columns)
+    source, root = pipeline.source, pipeline.source.provenance.root
+    if root.is_pending and (files := as_files(root)) is not None:
+        shards = FileShards(files.info.label, files.files[:1], files.format, files.columns)
         return _first_of(shards, None, said)
-    files = getattr(root, "files", None) or getattr(root, "_files", None) or ()
-    if isinstance(root, FarStored) or (
-        not isinstance(root, Files) and any(file.remote is not None for file in files[:1])
-    ):
+    if root.is_remote:
         raise _NotShown(_FAR)
-    if not len(source) or source.blocks is None:
+    if not len(source) or source.blocks.bounds is None:
         said.append(f"These are the first rows{' of epoch 0' * pipeline.order.shuffled}.")
         drawn = np.arange(min(_ROWS, pipeline.order.length(len(source))))
         return source, pipeline.ordering.epoch(len(source), 0)(drawn) if len(drawn) else drawn
     # Shuffled rows would each open a block.
-    size = int(source.blocks[source.blocks > 0][0])
-    if not isinstance(root, Cut):
+    size = int(source.blocks.bounds[source.blocks.bounds > 0][0])
+    if source.blocks.opener is None:
         said.append("These are the first rows of its first block.")
         return source, np.arange(min(_ROWS, size))
     said.append("These are spread over its first scan.")  # A scan's ends are mostly air.
@@ -117,25 +114,25 @@ def _first_of(shards: FileShards, steps: Source | None, said: list[str]) -> tupl
     if first is None:
         raise _NotShown("Its first file has no rows.")
     said.append(f"These are the first rows of its first file{', as written' * (steps is None)}.")
-    return first if steps is None else steps.rebased(first), np.arange(min(_ROWS, len(first)))
+    return first if steps is None else rebased(steps, first), np.arange(min(_ROWS, len(first)))
 
 
 def _read(source: Source, rows: Ints, said: list[str]) -> list[Mapping[str, Any]]:
-    if source.user_code:
+    if source.info.user_code:
         said.append("Your own code is not run: they are shown as it gets them.")
-    while source.user_code and isinstance(source, Operator):
-        rows, source = source.beneath(rows), source.inner
-    if source.user_code:
+    source, rows = before_user_code(source, rows)
+    if source.info.user_code:
         raise _NotShown(_OWN_CODE)
     found: list[Any] = []
     began, columns = time.perf_counter(), None
     for row in rows.reshape(-1, 1):
         if _bytes_for(source, row) > _MOST_BYTES:
-            plain = getattr(source.root, "plain", ())
-            if not (columns := [name for name in source.column_names if name in plain]):
+            voxels = source.schema.having(Role.VOLUME, Role.MASK)
+            columns = [name for name in source.schema.names if name not in voxels]
+            if not (voxels and columns) or source.blocks.opener is not None:
                 raise _NotShown("Too much would have to be decoded to show its rows.")
         found += rows_of(source.read(row, columns, Visit(0, 0, row)))
-        if time.perf_counter() - began > _SECONDS and not isinstance(source.root, Cut):
+        if time.perf_counter() - began > _SECONDS and source.blocks.opener is None:
             break
     if columns:
         said.append("Large scans are not decoded.")
@@ -144,7 +141,7 @@ def _read(source: Source, rows: Ints, said: list[str]) -> list[Mapping[str, Any]
 
 def _bytes_for(source: Source, row: Ints) -> int:
     """About how much is decoded for a row."""
-    root, bounds = source.root, source.root.blocks
-    if isinstance(root, Cut):
-        return int(root.weights[root.blocks_of(source.numbers(row))[0]])
-    return int(source.sizes(row)[0]) * (1 if bounds is None else int(np.diff(bounds).max()))
+    opener, bounds = source.blocks.opener, source.provenance.root.blocks.bounds
+    if opener is not None:
+        return int(opener.weights[opener.blocks_of(source.provenance.numbers(row))[0]])
+    return int(source.arrow.sizes(row)[0]) * (1 if bounds is None else int(np.diff(bounds).max()))

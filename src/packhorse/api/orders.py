@@ -15,7 +15,7 @@ from packhorse.messages import show
 from packhorse.passes import column_passes
 from packhorse.plan.order import Shuffle
 from packhorse.plan.sample import Sample
-from packhorse.sources.cut import Cut, in_blocks
+from packhorse.sources.cut import in_blocks
 from packhorse.util import checks
 from packhorse.util.arrays import Array
 from packhorse.util.hashing import digest_bytes
@@ -51,12 +51,12 @@ class OrderOperators(Chain, View):
             raise PipelineError("The data is shuffled already. Keep one .shuffle(seed).")
         shuffle, source = shuffle_of(seed, None, open_blocks, lanes), self._pipeline.source
         if open_bytes is not None:
-            if source.blocks is not None and not isinstance(source.root, Cut):
+            if source.blocks.bounds is not None and source.blocks.opener is None:
                 raise PipelineError("open_bytes= is for scans. For row groups, pass open_blocks=.")
             shuffle = dataclasses.replace(
                 shuffle, open_bytes=checks.whole("open_bytes", open_bytes)
             )
-        source.root.keep_open(source.root.width(shuffle) + 2)
+        source.blocks.keep_open(source.blocks.width(shuffle) + 2)
         return self._with(source=in_blocks(source), order=shuffle)
 
     def sample(
@@ -84,12 +84,12 @@ class OrderOperators(Chain, View):
             raise PipelineError("The data is sampled already. Keep one .sample().")
         if order.shuffled:
             raise PipelineError(_ONE_ORDER)
-        if isinstance(source.root, Cut):
+        if source.blocks.opener is not None:
             raise PipelineError(
                 ".sample() jumps between rows, so it would decode a scan for each. Put .cache() "
                 "before it, or choose with .slices(only_labelled=True) or .patches(foreground=)."
             )
-        if source.blocks is not None:
+        if source.blocks.bounds is not None:
             raise PipelineError(in_place("sample"))
         if (balance is None) == (weights is None):
             raise PipelineError(

@@ -97,7 +97,7 @@ def of_windows(
             "Windows are split into contiguous ranges, so stratify=, group= and stable= do not "
             "apply. Split the documents, before .windows()."
         )
-    numbers = source.numbers(np.arange(len(source)))
+    numbers = source.provenance.numbers(np.arange(len(source)))
     order = np.argsort(numbers, kind="stable")
     sizes = split.apportion(len(source), list(shares.values()))
     ranges, numbers = np.repeat(np.arange(len(sizes)), sizes), numbers[order]

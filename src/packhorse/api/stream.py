@@ -114,7 +114,7 @@ class Stream(ColumnOperators, BatchOperators):
         with closing(build.ordered(pipeline).pieces(Context(share.epoch), None)) as pieces:
             for piece in pieces:
                 source = steadied(pipeline.source, piece.rows)
-                size = 1 if source.user_code else 256
+                size = 1 if source.info.user_code else 256
                 own = np.arange(
                     (share.worker - seen) % share.workers, len(piece.rows), share.workers
                 )
@@ -278,7 +278,7 @@ class Stream(ColumnOperators, BatchOperators):
             labels
             or max_images is not None
             or dummy_image
-            or pipeline.source.about.chat is not None
+            or pipeline.source.info.about.chat is not None
         ):
             sources = (
                 each for flow in self._flows() for each in getattr(flow, "flows", {}).items()
@@ -305,7 +305,7 @@ class Stream(ColumnOperators, BatchOperators):
 
     def batch(self, size: int, **options: Any) -> Self:
         """Batches of ``size``, with the options of ``Dataset.batch``."""
-        chats = self._pipeline.source.about.chat is not None
+        chats = self._pipeline.source.info.about.chat is not None
         planned = chats or options.get("overflow") not in (None, "truncate")
         return self._ending(planned, BatchOperators.batch, size, options)
 
@@ -370,5 +370,5 @@ class Stream(ColumnOperators, BatchOperators):
 
     def __repr__(self) -> str:
         pipeline = self._pipeline
-        facts = [printable(pipeline.source.label), count(self.num_shards, "shard")]
+        facts = [printable(pipeline.source.info.label), count(self.num_shards, "shard")]
         return f"<Stream: {'; '.join([*facts, *self._stages_said()])}>"

@@ -50,7 +50,7 @@ class SubsetOperators(Chain, View):
         self._check_place("drop_missing(columns)")
         source = self._pipeline.source
         row_passes.check_not_random(source, "drop_missing")
-        names = source.column_names if columns is None else checks.names("columns", columns)
+        names = source.schema.names if columns is None else checks.names("columns", columns)
         return self._keep(column_passes.complete_rows(source, names))
 
     def _keep(self, rows: Ints) -> Self:
@@ -153,10 +153,10 @@ class SubsetOperators(Chain, View):
         """The part of each row, in the order in which they are shown."""
         pipeline = self._pipeline
         seed = checks.whole("seed", seed, least=0, most=2**64 - 1)
-        if group is None and (groups := pipeline.source.root.groups(stable)) is not None:
-            group = groups(self._as_shown().numbers(np.arange(len(self))))
-        elif group is None and pipeline.source.about.group is not None:
-            group = pipeline.source.about.group
+        if group is None and (groups := pipeline.source.provenance.root.groups(stable)) is not None:
+            group = groups(self._as_shown().provenance.numbers(np.arange(len(self))))
+        elif group is None and pipeline.source.info.about.group is not None:
+            group = pipeline.source.info.about.group
         if pipeline.windows is None:
             return splits.of_rows(self._as_shown(), shares, seed, stratify, group, stable)
         given = stratify is not None or group is not None or stable

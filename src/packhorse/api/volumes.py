@@ -89,7 +89,8 @@ def volumes(
         checks.has_column(name, listing.paths)
     loaded = Loaded(listing, rules, version, load)
     if shapes is None:
-        found = np.array(survey(loaded, "Measuring", loaded.measure, "shapes"))
+        # Each measured shape is compared when its scan is loaded, so none needs to be tried now.
+        found = np.array(survey(loaded, "Measuring", loaded.measure, "shapes", retried=False))
         loaded.plan(found[:, :4], found[:, 4])
     else:
         loaded.plan(shapes_of(shapes, listing, np.arange(len(listing))), None)

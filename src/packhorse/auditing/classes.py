@@ -36,7 +36,7 @@ class Classes:
             return  # It is a quantity or a free text.
         if self.split.evaluated and list(values) == [-1]:
             return  # Its labels are withheld.
-        named = self.split.source.about.classes.get(self.label or "")
+        named = self.split.source.info.about.classes.get(self.label or "")
         keys, sizes = np.unique(survey.hashes("label"), return_counts=True)
         found = []
         for key, size in zip(keys.tolist(), sizes.tolist(), strict=True):

@@ -1,6 +1,5 @@
 """Rows that occur more than once: in two splits, which is a leak, or in one."""
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,9 +12,7 @@ from packhorse.auditing.survey import Survey
 from packhorse.messages import count, listing, show
 from packhorse.passes.column_passes import keys_of
 from packhorse.plan.keys import Words
-from packhorse.scans.pieces import Pieces
-from packhorse.scans.sources import ScanFiles, Scans
-from packhorse.sources.cut import blocks_under
+from packhorse.scans.pieces import scan_names
 from packhorse.util.arrays import Array, Ints, offsets_of
 
 _EXACT, _NORMALIZED, _NEAR, _IMAGE, _GROUP = range(len(KINDS))
@@ -206,25 +203,13 @@ class Repeats:
 
 def _group_keys(survey: Survey) -> Words:
     source = survey.split.source
-    root: Any = source.root
     # Their column "volume" may be only a position, which another split's scans have too.
-    if survey.has("group") and not (isinstance(root, Pieces) and survey.roles.group == "volume"):
+    cut = source.blocks.opener is not None and survey.roles.group == "volume"
+    if survey.has("group") and not cut:
         return survey.hashes("group")
-    if isinstance(root, Pieces):
-        scans, numbers = (
-            root.supply.scans,
-            root.supply.numbers[root.rows[blocks_under(source, root)]],
-        )
-    elif isinstance(root, Scans):
-        scans, numbers = root, source.numbers(np.arange(len(source)))
-    else:
+    if (scans := scan_names(source)) is None:
         return np.zeros(len(source), np.uint64)
-    numbers, which = np.unique(numbers, return_inverse=True)
-    if isinstance(scans, ScanFiles):
-        paths = next(iter(scans.listing.paths.values()))
-        names = [os.path.realpath(paths[number][0]) for number in numbers]
-    else:  # Nothing says that another's scan of that number is the same.
-        names = [f"{id(scans)}/{number}" for number in numbers]
+    names, which = scans
     return np.asarray(keys_of(names)[which])
 
 

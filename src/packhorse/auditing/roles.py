@@ -69,7 +69,7 @@ def roles_of(
     split: Split, columns: list[str] | None, label: str | None, group: str | None
 ) -> Roles:
     """The roles in one split. A label or a group that the user has named may be absent from it."""
-    table, about = split.peek, split.source.about
+    table, about = split.peek, split.source.info.about
     names, kinds = (
         table.column_names,
         dict(zip(table.column_names, table.schema.types, strict=True)),

@@ -13,6 +13,7 @@ from packhorse.auditing.findings import EXAMPLES, Example, Finding, Severity
 from packhorse.auditing.keys import spans
 from packhorse.auditing.splits import Split
 from packhorse.messages import count, redacted
+from packhorse.sources.base import read_unplanned
 from packhorse.sources.columns import values_of
 from packhorse.util.arrays import Array, Ints
 
@@ -95,7 +96,7 @@ def sample_of(split: Split, column: str, most: int) -> Sample:
     rows, source = split.spread(most), split.source
     room, texts, cut = max(_LEAST, _CHARACTERS // max(1, len(rows))), [], False
     for some in np.array_split(rows, -(-len(rows) // _AT_ONCE)):
-        found = source.look(some, [column])[column]
+        found = read_unplanned(source, some, [column])[column]
         whole = list(map(chats.text_of, values_of(column, found)))
         texts += [text[:room] for text in whole]
         cut = cut or max(map(len, whole)) > room

@@ -23,13 +23,15 @@ from packhorse.messages import count, redacted, show
 from packhorse.passes import row_passes
 from packhorse.pipeline import Pipeline
 from packhorse.plan.keys import derive
-from packhorse.sources.base import Operator, Source
+from packhorse.sources.base import Source
 from packhorse.sources.columns import rows_of
+from packhorse.sources.cut import is_redrawn
+from packhorse.sources.operators import descend, operators
 from packhorse.sources.randomness import seeded
 from packhorse.sources.selected import Selected
 from packhorse.sources.visit import Visit
 from packhorse.store.layout import single
-from packhorse.store.manifest import ORIGIN
+from packhorse.store.metadata import ORIGIN
 from packhorse.streams.build import flow_in
 from packhorse.util.arrays import Ints, is_array
 from packhorse.util.compare import frozen
@@ -91,7 +93,7 @@ class Split:
     def _leave_out(self, faults: Faults) -> None:
         source = self.pipeline.source
         self.unreadable = [
-            Example(self.name, int(self.numbers(row)), source.origin(row), cause)
+            Example(self.name, int(self.numbers(row)), source.provenance.origin(row), cause)
             for row, cause in faults
         ]
         if faults:
@@ -106,8 +108,8 @@ class Split:
         """Every row, in runs of bounded size."""
         source = self.source
         make = partial(_table, source)
-        runs = row_passes.each_run(source, make) if source.user_code else self._in_runs()
-        with Progress(f"Auditing {source.label}") as progress:
+        runs = row_passes.each_run(source, make) if source.info.user_code else self._in_runs()
+        with Progress(f"Auditing {source.info.label}") as progress:
             for rows, table in runs:
                 yield rows, table
                 progress.update(int(rows[-1]) / len(source))
@@ -115,9 +117,11 @@ class Split:
     def _in_runs(self) -> Iterator[tuple[Ints, pa.Table]]:
         start, size, source = 0, _FIRST_ROWS, self.source
         while start < len(source):
-            rows = np.arange(start, min(start + min(size, source.root.most_rows), len(source)))
-            if source.root is source or not source.about.images:
-                rows = rows[: max(1, np.searchsorted(np.cumsum(source.sizes(rows)), 2 * _BYTES))]
+            rows = np.arange(start, min(start + min(size, source.info.max_read_rows), len(source)))
+            if source.provenance.root is source or not source.info.about.images:
+                rows = rows[
+                    : max(1, np.searchsorted(np.cumsum(source.arrow.sizes(rows)), 2 * _BYTES))
+                ]
             yield rows, (table := _table(source, rows, Visit(0, 0, rows)))
             start += len(rows)
             size = min(_MOST_ROWS, 8 * size, 1 + _BYTES * len(rows) // (table.nbytes + 1))
@@ -137,15 +141,15 @@ class Split:
     @cached_property
     def peek(self) -> pa.Table:
         """A few rows, which show what kind of thing each column holds."""
-        light = self.source.root.most_rows > _MOST_ROWS and not self.source.about.images
+        light = self.source.info.max_read_rows > _MOST_ROWS and not self.source.info.about.images
         rows = self.spread(200 if light else 2)
-        sizes = np.cumsum(self.source.sizes(rows))
+        sizes = np.cumsum(self.source.arrow.sizes(rows))
         return self.table(rows[: max(1, np.searchsorted(sizes, _BYTES))])
 
     def example(self, row: int, columns: Iterable[str] = (), remark: str = "") -> Example:
         """A row, shown by some of its columns or by all."""
         rows, source = np.array([row]), self.source
-        visit = Visit(0, 0, rows, raw=not source.user_code)
+        visit = Visit(0, 0, rows, raw=not source.info.user_code)
         values = rows_of(seeded(0, lambda: source.read(rows, list(columns) or None, visit)))[0]
         texts = [_brief(v) if len(values) == 1 else f"{k}: {_brief(v)}" for k, v in values.items()]
         text = redacted("; ".join(texts))
@@ -154,7 +158,7 @@ class Split:
 
     def quoted(self, row: int, text: str = "", remark: str = "") -> Example:
         """A row, shown by the given text."""
-        origin = self.source.origin(int(row))
+        origin = self.source.provenance.origin(int(row))
         return Example(self.name, int(self.numbers(row)), origin, redacted(text), remark)
 
     def finding(
@@ -214,7 +218,7 @@ def with_evaluated(splits: list[Split]) -> list[Split]:
 
 def _table(source: Source, rows: Ints, visit: Visit) -> pa.Table:
     with reading():
-        table = source.table(rows, visit)
+        table = source.arrow.table(rows, visit)
     return table.drop_columns([name for name in ORIGIN if name in table.column_names])
 
 
@@ -238,9 +242,7 @@ def first_rows(stream: Stream, most: int, faults: Faults | None = None) -> Sourc
     pipeline = stream._pipeline
     if pipeline.windows is not None:
         raise PipelineError("Audit a stream as it is before .windows().")
-    source = pipeline.source
-    while isinstance(source, Operator) and any(call.random for call in source.calls):
-        source = source.inner
+    source = descend(pipeline.source, np.arange(0), lambda each: each.info.random)[0]
     if faults is not None:
         return readable_rows(Pipeline(source, pipeline.order), most, faults)
     return Stream(Pipeline(source, pipeline.order)).take(most).cache()._pipeline.source
@@ -251,7 +253,7 @@ def _stream_varies(stream: Stream) -> bool:
     rows = Stream(Pipeline(stream._pipeline.source))
     flow = flow_in(rows._pipeline)
     plain = flow is not None and flow.replayable and not rows._source_names()
-    if not plain or not stream._pipeline.source.calls:
+    if not plain or not stream._pipeline.source.info.calls:
         return False
 
     def first(epoch: int) -> Any:
@@ -292,7 +294,7 @@ def _parts_named(row: Any) -> dict[str, Any]:
 def _named(source: Source) -> Source:
     """The same with rows that are dicts of columns. A torch Dataset's are mostly (x, label)."""
     rows = np.arange(1)
-    if not source.user_code or not len(source):
+    if not source.info.user_code or not len(source):
         return source
     with contextlib.suppress(DataError, TypeError):
         seeded(0, partial(_table, source, rows, Visit(0, 0, rows)))
@@ -301,15 +303,16 @@ def _named(source: Source) -> Source:
 
 
 def _declared(source: Source) -> str | None:
-    random = [f"the random map {call.stage}" for call in source.calls if call.random]
-    return "random patches" if source.root.random else next(iter(random), None)
+    if is_redrawn(source):
+        return "random patches"
+    return next((f"the random {name}" for name in source.info.random), None)
 
 
 def _varies(source: Source) -> bool:
     """Whether the user's code gives other rows under another seed of the global generators."""
-    if not source.user_code or not len(source):
+    if not source.info.user_code or not len(source):
         return False
-    rows = evenly(len(source), _TRIED_ROWS)[: source.root.most_rows]
+    rows = evenly(len(source), _TRIED_ROWS)[: source.info.max_read_rows]
 
     def made(epoch: int) -> list[bytes]:
         work = partial(_table, source, rows, Visit(0, epoch, rows))
@@ -321,9 +324,9 @@ def _varies(source: Source) -> bool:
 
 def _steady(source: Source) -> Source | None:
     """The rows beneath the maps that are random, since no two visits of one would be found equal."""
-    rows, below = np.arange(len(source)), source
-    while isinstance(below, Operator):
-        rows, below = below.beneath(rows), below.inner
-        if not any(call.random for call in below.calls) and not _varies(_named(below)):
+    rows = np.arange(len(source))
+    for operator in operators(source):
+        rows, below = operator.inner_rows(rows), operator.inner
+        if not below.info.random and not _varies(_named(below)):
             return Selected(_named(below), rows)
     return None

@@ -15,7 +15,6 @@ from packhorse.auditing.roles import Roles, is_string
 from packhorse.auditing.splits import Split
 from packhorse.auditing.tokens import TokenCounts
 from packhorse.plan.keys import Words
-from packhorse.sources.cut import Cut
 from packhorse.store.layout import single
 from packhorse.store.values import to_python
 from packhorse.util.arrays import Array, Ints
@@ -36,7 +35,7 @@ class Survey:
         """Each label by its hash, unless they are too many to be classes."""
         wordy = roles.compared and {*roles.compared} <= {*roles.texts, *roles.chats}
         self.near_rows = min(near_rows, len(split)) if wordy else 0
-        self.cut = isinstance(split.source.root, Cut)
+        self.cut = split.source.blocks.opener is not None
         """Pieces of scans are not compared, as empty ones are equal in all patients."""
         self._hashes: dict[str, Words] = defaultdict(lambda: np.zeros(len(split), np.uint64))
         self._signed: list[tuple[Ints, Array]] = []

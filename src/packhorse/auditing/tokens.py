@@ -23,7 +23,7 @@ _PERCENTILES = {"least": 0, "median": 50, "90%": 90, "99%": 99, "most": 100}
 def limit_of(pipeline: Pipeline) -> int | None:
     """The length beyond which a pipeline loses tokens. Splitting a document loses none."""
     batcher = pipeline.batcher
-    if pipeline.limits is not None and pipeline.source.about.chat is not None:
+    if pipeline.limits is not None and pipeline.source.info.about.chat is not None:
         return pipeline.limits.tokens
     if isinstance(batcher, Packer):
         return None if batcher.overflow == "split" else batcher.length
@@ -138,7 +138,9 @@ class TokenCounts:
             )
         for start, size in self._starts.most_common(1):
             doubled = self._doubled[start]
-            usual = size >= 0.9 * self._starts.total() and split.source.vocabulary.name != "bytes"
+            usual = (
+                size >= 0.9 * self._starts.total() and split.source.info.vocabulary.name != "bytes"
+            )
             if doubled.count and usual and start not in self._repeated:
                 yield split.finding(
                     "doubled-start",

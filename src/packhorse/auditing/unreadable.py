@@ -22,13 +22,13 @@ from packhorse.messages import described
 from packhorse.passes import row_passes
 from packhorse.pipeline import Pipeline
 from packhorse.sources.base import Source
-from packhorse.sources.cut import Cut
+from packhorse.sources.operators import rebased
 from packhorse.sources.randomness import seeded
 from packhorse.sources.stored import Stored
 from packhorse.sources.visit import Visit
 from packhorse.store.build import Build
 from packhorse.store.cache import cached
-from packhorse.store.manifest import ORIGIN
+from packhorse.store.metadata import ORIGIN
 from packhorse.store.parts import Part, Position
 from packhorse.streams import build
 from packhorse.streams.base import Context
@@ -82,11 +82,11 @@ def _fault(source: Source, rows: Ints) -> Exception | None:
 def _faults_among(source: Source, rows: Ints, visit: Visit | None = None) -> Faults:
     if _fault(source, rows) is None:
         return []
-    root, found, lost = source.root, [], dict[int, Exception | None]()
+    root, found, lost = source.blocks.opener, [], dict[int, Exception | None]()
     for row in rows[:, None]:
         error = None
-        if isinstance(root, Cut):  # A broken scan is not decoded again for each of its slices.
-            block = int(root.blocks_of(number := source.numbers(row))[0])
+        if root is not None:  # A broken scan is not decoded again for each of its slices.
+            block = int(root.blocks_of(number := source.provenance.numbers(row))[0])
             error = lost[block] = lost.get(block) or _fault(root, number)
         if (error := error or _fault(source, row)) is not None:
             found.append(
@@ -99,13 +99,17 @@ def faults_in(source: Source) -> Faults:
     """The rows that can't be read. If all of a sample fail, the pipeline's fault is raised."""
     tried = np.unique(np.arange(_TRIED) * len(source) // _TRIED)[: len(source), None]
     if len(tried) and all(_fault(source, row) for row in tried):
-        root, error = source.root, _fault(source, tried[0])
-        files = len(root.weights) if isinstance(root, Cut) else len(source)
-        media = source.about.images or source.about.rates or root.most_rows <= _TRIED
+        opener, error = source.blocks.opener, _fault(source, tried[0])
+        files = len(source) if opener is None else len(opener.weights)
+        media = (
+            source.info.about.images
+            or source.info.about.rates
+            or source.info.max_read_rows <= _TRIED
+        )
         if error and not (media and isinstance(error, DataError) and files < _TRIED):
             raise error
     found: Faults = []
-    with Progress(f"Looking for broken rows in {source.label}") as progress:
+    with Progress(f"Looking for broken rows in {source.info.label}") as progress:
         for rows, faults in row_passes.each_run(source, partial(_faults_among, source)):
             found += faults
             progress.update(int(rows[-1]) / len(source))
@@ -121,14 +125,14 @@ def readable_rows(pipeline: Pipeline, most: int, faults: Faults) -> Source:
         with contextlib.closing(pieces):
             for piece in pieces:
                 faults.extend((done, cause) for cause in piece.skipped)
-                source = pipeline.source.rebased(piece.rows)
+                source = rebased(pipeline.source, piece.rows)
                 for start in range(0, min(len(source), most - done), _PIECE):
                     rows = np.arange(start, min(start + _PIECE, len(source)))[: most - done]
                     broken = _faults_among(source, rows)
                     faults.extend((done + row - start, cause) for row, cause in broken)
                     done += len(rows)
                     if len(rows := np.setdiff1d(rows, [row for row, _ in broken])):
-                        table = seeded(0, partial(source.table, rows, Visit(0, 0, rows)))
+                        table = seeded(0, partial(source.arrow.table, rows, Visit(0, 0, rows)))
                         yield table.drop_columns([n for n in ORIGIN if n in table.column_names])
                 if done >= most:
                     return
@@ -137,10 +141,12 @@ def readable_rows(pipeline: Pipeline, most: int, faults: Faults) -> Source:
         faults.clear()
         ahead = tables()
         if (table := next(ahead, None)) is None:
-            raise DataError(faults[0][1] if faults else f"{pipeline.source.label} has no rows.")
+            raise DataError(
+                faults[0][1] if faults else f"{pipeline.source.info.label} has no rows."
+            )
         for number, following in enumerate(ahead, 1):
             yield Part(table, (number,), 0.0)
             table = following
         yield Part(table, None, 1.0)
 
-    return Stored(cached(Build("Storing", None, parts, pipeline.source.about, (), quiet=True)))
+    return Stored(cached(Build("Storing", None, parts, pipeline.source.info.about, (), quiet=True)))

@@ -18,7 +18,7 @@ from packhorse.chat.records import Conversation, Reader
 from packhorse.chat.spans import Finder, Span
 from packhorse.chat.template import Template
 from packhorse.chat.tokens import BREAK, tokens_of
-from packhorse.collate.limits import CHOSEN, IMAGES, LABELS, SPANS
+from packhorse.collate.limits import CHOSEN, SPANS
 from packhorse.collate.vision import FAMILIES, OWN
 from packhorse.errors import DataError, Fault, PipelineError
 from packhorse.formats.discover import format_of
@@ -27,6 +27,7 @@ from packhorse.media.decoder import folders_of, path_in
 from packhorse.messages import count, listing
 from packhorse.sources.base import Source
 from packhorse.sources.columns import Columns, Loose, rows_of
+from packhorse.sources.schema import IMAGES, LABELS
 from packhorse.store import revisions
 from packhorse.store.metadata import About, Chat, Vocabulary
 from packhorse.text.resolve import model_of
@@ -151,8 +152,8 @@ class Encoder:
 
     def root_of(self, source: Source) -> str:
         """The folder that stored paths begin at: that of the first file."""
-        first = os.path.dirname(next(iter(source.file_names), ""))
-        return self._options.root or os.path.abspath(os.path.join(source.about.base, first))
+        first = os.path.dirname(next(iter(source.provenance.file_names), ""))
+        return self._options.root or os.path.abspath(os.path.join(source.info.about.base, first))
 
     def about(self, about: About) -> About:
         """What is known of the rows afterwards."""
@@ -178,11 +179,11 @@ class Encoder:
 
     def __call__(self, columns: Columns, source: Source, rows: Ints) -> Encoded:
         """Some rows of a source, given their columns."""
-        if TOKENS in columns and source.about.chat is not None:
+        if TOKENS in columns and source.info.about.chat is not None:
             raise DataError("The chats are tokenized already. Keep one .chat(model).")
         fields, counts = self.reader.columns(list(columns)), Counter[str]()
         for name in consumed(fields):
-            source.about.check_as_written(name)
+            source.info.about.check_as_written(name)
         read = {
             name: with_short_digits(columns[name]) for names in fields.values() for name in names
         }
@@ -193,16 +194,20 @@ class Encoder:
         def fail(row: int, fault: Exception) -> None:
             nonlocal revised
             revised |= isinstance(fault, Unlearnable)
-            cause = f"{source.place(int(rows[row]))}: {fault}"
+            cause = f"{source.provenance.place(int(rows[row]))}: {fault}"
             if not self._options.skip:
                 raise DataError(cause + _SKIP) from None
             failed.setdefault(row, cause)
 
         folders, root = self._folders(source, rows), self.root_of(source)
         # JSON keeps an absent key apart from a null one, and a table does not.
-        as_written = all(map(_JSON.search, map(os.path.basename, source.file_names[:1] or [""])))
+        as_written = all(
+            map(_JSON.search, map(os.path.basename, source.provenance.file_names[:1] or [""]))
+        )
         sides, relabelled = [], set()
-        table = any(format_of(name) in _TABLES and "." in name for name in source.file_names[:1])
+        table = any(
+            format_of(name) in _TABLES and "." in name for name in source.provenance.file_names[:1]
+        )
         cells = [name for kind in _TEXTS for name in fields.get(kind, ())] if table else []
         if "messages" in fields and not self.reader.fields.get("completion"):
             cells = [name for name in cells if name in consumed(fields)]

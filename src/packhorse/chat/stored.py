@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,19 @@ import pyarrow as pa
 
 from packhorse.chat.encode import Encoder
 from packhorse.chat.fields import check_named
-from packhorse.collate.limits import IMAGES
 from packhorse.errors import DataError, warn
 from packhorse.media.decoder import key_of_files
 from packhorse.messages import count
 from packhorse.sources.arrow_rows import part_of, table_of
 from packhorse.sources.base import Source
 from packhorse.sources.columns import Columns
-from packhorse.sources.selected import Selected
-from packhorse.sources.steps import Derived, Place, Step
+from packhorse.sources.provenance import Provenance
+from packhorse.sources.schema import IMAGES, Field
+from packhorse.sources.selected import Selected, SelectedProvenance
+from packhorse.sources.sequences import all_lengths
+from packhorse.sources.steps import Derived, Step, StepRows
 from packhorse.sources.stored import made_from
+from packhorse.sources.trials import trial
 from packhorse.sources.visit import Visit
 from packhorse.store.build import Build
 from packhorse.store.cache import cached
@@ -47,9 +50,10 @@ _NOTES = {
 class _Learnable(Selected):
     """The chats that have tokens. The store has the others too, so that rows keep their numbers."""
 
-    @property
-    def counts(self) -> Counter[str]:
-        return self.inner.counts
+    @cached_property
+    def provenance(self) -> Provenance:
+        inner = self.inner.provenance
+        return SelectedProvenance(inner, self._index, inner.counts)
 
 
 def notes_of(counts: Counter[str]) -> list[str]:
@@ -62,11 +66,11 @@ def notes_of(counts: Counter[str]) -> list[str]:
 def chats(source: Source, runs: Runs, encoder: Encoder) -> Source:
     """The chats of a source, from the cache."""
     if not len(source):
-        raise DataError(f"{source.label} has no rows to make chats of.")
-    if not source.user_code:  # The user's code may give each row other columns.
-        check_named(encoder.reader.fields, source.column_names)
-    recipe, identity = None, source.identity
-    about = encoder.about(source.about)
+        raise DataError(f"{source.info.label} has no rows to make chats of.")
+    if not source.info.user_code:  # The user's code may give each row other columns.
+        check_named(encoder.reader.fields, source.schema.names)
+    recipe, identity = None, source.cache_key
+    about = encoder.about(source.info.about)
     if identity is not None:
         recipe = {"input": identity, **encoder.identity}
         if encoder.pictures is not None:
@@ -76,25 +80,25 @@ def chats(source: Source, runs: Runs, encoder: Encoder) -> Source:
         recipe,
         partial(parts_of, source, runs, encoder),
         about,
-        source.file_names,
-        trial=source.trial,
+        source.provenance.file_names,
+        trial=partial(trial, source),
     )
     made: Source = made_from(source, cached(build), about.vocabulary)
-    if made.counts["nothing_to_learn"] + made.counts["skipped_rows"]:
-        kept = [start + np.flatnonzero(lengths) for start, lengths in made.scan_lengths()]
+    if made.provenance.counts["nothing_to_learn"] + made.provenance.counts["skipped_rows"]:
+        kept = [start + np.flatnonzero(lengths) for start, lengths in all_lengths(made)]
         made = _Learnable(made, np.concatenate(kept))
     if not len(made):
-        failed = made.counts["skipped_rows"]
+        failed = made.provenance.counts["skipped_rows"]
         raise DataError(
-            f"{source.label}: none of its {count(len(source), 'chat')} has anything to learn"
+            f"{source.info.label}: none of its {count(len(source), 'chat')} has anything to learn"
             + (
                 f", and {failed:,} have faults. Leave out on_error= to see the first."
                 if failed
                 else '. Check that they have answers, or pass learn="all".'
             )
         )
-    for note in notes_of(made.counts):
-        warn(f"{source.label}: {note}")
+    for note in notes_of(made.provenance.counts):
+        warn(f"{source.info.label}: {note}")
     return made if encoder.pictures is None else Derived(made, Rooted(encoder.root_of(source)))
 
 
@@ -113,8 +117,17 @@ class Rooted(Step):
     root: str
     inputs = (IMAGES,)
 
-    def __call__(self, columns: Columns, source: Source, rows: Ints, place: Place) -> Columns:
+    def __call__(self, columns: Columns, rows: StepRows) -> Columns:
         return {IMAGES: rooted(columns[IMAGES], self.root)}
+
+    def output(self, given: Field) -> Field:
+        return Field(IMAGES, ndim=1)
+
+    def key(self, source: Source) -> object:
+        return "Rooted", repr({"root": self.root})
+
+    def describe(self) -> str:
+        return ""
 
     def paths(self, source: Source, rows: Ints) -> list[object]:
         def images(some: Ints) -> list[object]:
@@ -130,7 +143,7 @@ def parts_of(source: Source, runs: Runs, encoder: Encoder, position: Position) -
     for rows, columns in runs(position[0] if position else 0):
         encoded = encoder(columns, source, rows)
         images: Any = encoded.columns.pop(IMAGES) if encoder.pictures is not None else None
-        table = table_of(encoded.columns, source.origins(rows))
+        table = table_of(encoded.columns, source.provenance.origins(rows))
         if images is not None:
             table = table.add_column(2, IMAGES, pa.array(images, _IMAGES))
         part = part_of(table, rows, len(source))
@@ -151,7 +164,14 @@ def _state_of_images(source: Source, runs: Runs, encoder: Encoder, recipe: dict[
         "input": recipe["input"],
         "listing": digest(recipe["options"], encoder.root_of(source)),
     }
-    build = Build("Listing the images of", key, parts, About(source.label), (), trial=source.trial)
+    build = Build(
+        "Listing the images of",
+        key,
+        parts,
+        About(source.info.label),
+        (),
+        trial=partial(trial, source),
+    )
     paths = cached(build).column("path")
     states = []
     for start in range(0, len(paths), 4096):

@@ -17,12 +17,13 @@ from packhorse.cli.output import complain, report
 from packhorse.display.values import clipped
 from packhorse.errors import PackhorseWarning
 from packhorse.fitted.numbering import only_looking
-from packhorse.formats.foreign.tokens import Tokens
+from packhorse.formats.foreign.tokens import is_token_file
 from packhorse.formats.tabular.cells import MARKERS
 from packhorse.messages import count, listing, printable, redacted, show
 from packhorse.passes.column_passes import scan
 from packhorse.sources.base import Source
 from packhorse.sources.columns import Wordy, labels_in, missing_in, rows_of
+from packhorse.sources.sequences import has_lengths, sequences_of
 from packhorse.sources.visit import Visit
 from packhorse.store.types import is_list
 from packhorse.store.values import IMAGE, JSON
@@ -53,7 +54,11 @@ def inspect(
     with warnings.catch_warnings(record=True) as caught, only_looking():
         warnings.simplefilter("always", PackhorseWarning)
         source = read()._pipeline.source
-        facts = {**source.root.described(), "rows": len(source), **+source.counts}
+        facts = {
+            **source.provenance.root.described(),
+            "rows": len(source),
+            **+source.provenance.counts,
+        }
     notes = list(dict.fromkeys(str(each.message) for each in caught))
     for note in notes:
         complain("warning", note)
@@ -71,25 +76,28 @@ def inspect(
     report(facts | {name: _said(value) for name, value in dialect.items()}, False)
     _print_columns(columns)
     for number, row in enumerate(first):
-        print(f"\n{source.place(number)}")
+        print(f"\n{source.provenance.place(number)}")
         _print_table([["", name, _cell(value)] for name, value in row.items()])
 
 
 def _first_rows(source: Source, rows: Ints) -> list[Any]:
     visit = Visit(0, 0, rows, raw=True)
-    if not _is_bare(source, TOKENS) or source.lengths(rows).max(initial=0) <= _MOST_IDS:
+    if (
+        not _is_bare(source, TOKENS)
+        or sequences_of(source).lengths(rows).max(initial=0) <= _MOST_IDS
+    ):
         return rows_of(source.read(rows, None, visit))
-    runs, index = source.locate(rows, visit)
+    runs, index = sequences_of(source).locate(rows, visit)
     starts = runs.offsets[index]
     stops = np.minimum(runs.offsets[index + 1], starts + _MOST_IDS)
-    others = source.read(rows, [name for name in source.column_names if name != TOKENS], visit)
+    others = source.read(rows, [name for name in source.schema.names if name != TOKENS], visit)
     ids = [runs.values[start:stop] for start, stop in zip(starts, stops, strict=True)]
     return rows_of({TOKENS: ids, **others})
 
 
 def _is_bare(source: Source, name: str) -> bool:
     """Whether a column is a file of token ids. It has no gaps, and one row may be all of it."""
-    return name == TOKENS and isinstance(source, Tokens) and source.has_lengths
+    return name == TOKENS and is_token_file(source) and has_lengths(source)
 
 
 def _said(value: object) -> str:
@@ -99,7 +107,7 @@ def _said(value: object) -> str:
 
 
 def _columns(source: Source) -> list[dict[str, Any]]:
-    about, names = source.about, source.column_names
+    about, names = source.info.about, source.schema.names
     missing, marked = Counter[str](), Counter[str]()
     classes = {name: Counter[Any]() for name in about.classes if name in names}
     counted = [name for name in names if not _is_bare(source, name)]
@@ -131,7 +139,7 @@ def _columns(source: Source) -> list[dict[str, Any]]:
 
 
 def _type_of(source: Source, name: str) -> str:
-    about = source.about
+    about = source.info.about
     if name in about.classes:
         return "class"
     if name in about.rates:
@@ -139,7 +147,7 @@ def _type_of(source: Source, name: str) -> str:
     if about.images and name == "image":
         return "image"
     none = np.empty(0, np.int64)
-    return _named(source.root.table(none, Visit(0, 0, none)).field(name).type)
+    return _named(source.provenance.root.arrow.table(none, Visit(0, 0, none)).field(name).type)
 
 
 def _named(kind: pa.DataType) -> str:

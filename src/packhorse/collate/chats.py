@@ -9,7 +9,7 @@ import numpy as np
 from packhorse.collate.base import Collated, Collator
 from packhorse.collate.batch import Batch
 from packhorse.collate.form import Probe, has_sequences
-from packhorse.collate.limits import IMAGES, LABELS, Limits, targets_of
+from packhorse.collate.limits import Limits, targets_of
 from packhorse.collate.packs import BOUNDS, PackedBatch, packed, segments_of
 from packhorse.collate.padding import Padding, fill_of, pad_ragged, positions_of
 from packhorse.collate.rows import places
@@ -19,6 +19,8 @@ from packhorse.collate.vision import LLAVA, OWN, QWEN, Pixels, dummy, laid_out, 
 from packhorse.plan.plan import PackPlan, Plan
 from packhorse.sources.base import Source
 from packhorse.sources.columns import take_rows
+from packhorse.sources.schema import IMAGES, LABELS
+from packhorse.sources.sequences import has_lengths, sequences_of
 from packhorse.sources.visit import Visit
 from packhorse.store.metadata import Vision
 from packhorse.util.arrays import IGNORE, TOKENS, Array, Ints, Ragged, as_ragged, offsets_of, runs
@@ -219,7 +221,7 @@ class SampleRows(Samples):
     def tokens(self, source: Source, plan: Plan) -> Ints | None:
         if self.limits.overflow == "truncate":
             return self.limits.fit(source, plan.rows).lengths
-        return source.lengths(plan.rows) if source.has_lengths else None
+        return sequences_of(source).lengths(plan.rows) if has_lengths(source) else None
 
 
 def _of_segments(column: Ragged, segments: Segments) -> Ragged:

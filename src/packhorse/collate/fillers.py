@@ -11,7 +11,7 @@ from packhorse.collate.batch import map_leaves
 from packhorse.collate.padding import LABEL_COLUMNS
 from packhorse.errors import PipelineError
 from packhorse.messages import show
-from packhorse.sources.loss_masks import ATTENTION, MASKS
+from packhorse.sources.schema import ATTENTION, MASKS
 from packhorse.util.arrays import IGNORE, TOKENS, is_array
 
 _OF_TOKENS = {TOKENS, ATTENTION, "token_type_ids", "position_ids", *MASKS, *LABEL_COLUMNS}

@@ -16,10 +16,9 @@ import numpy as np
 from packhorse.collate.stack import numbers_of, stack_rows
 from packhorse.errors import DataError
 from packhorse.messages import show
-from packhorse.sources.base import Source
-from packhorse.sources.cut import Cut
-from packhorse.sources.loss_masks import MASKS
+from packhorse.sources.base import Source, as_columns
 from packhorse.sources.randomness import seeded
+from packhorse.sources.schema import MASKS
 from packhorse.sources.steps import Place
 from packhorse.sources.visit import Trace, Visit
 from packhorse.util.arrays import TOKENS, Array, Ragged, is_array, size_of
@@ -170,18 +169,20 @@ class Probe:
         if not self.found:
             own = Trace() if trace is None else Trace(alone=trace.alone, guard=trace.guard)
             sample = partial(self._sampled, source, own)
-            self.found.append(seeded(0, sample) if source.user_code and own.alone else sample())
+            self.found.append(
+                seeded(0, sample) if source.info.user_code and own.alone else sample()
+            )
         return self.found[0]
 
     def _sampled(self, source: Source, trace: Trace) -> Form:
         form, size, faults = Form(self.declared), 0, 0
         try:
-            total = 0 if isinstance(source.root, Cut) else len(source)
+            total = 0 if (source.blocks.opener is not None) else len(source)
         except Exception:  # The stream will raise that when it is read.
             return form
-        most = _USERS_ROWS if source.user_code else _ROWS
+        most = _USERS_ROWS if source.info.user_code else _ROWS
         # Rows far apart show more, unless each would have a block decoded for it.
-        step = max(1, total // most) if source.blocks is None else 1
+        step = max(1, total // most) if source.blocks.bounds is None else 1
         for count, start in enumerate(range(0, total, step)[:most]):
             number = start + count * (count + 1) // 2 % step  # Rows may repeat with any period.
             try:
@@ -201,7 +202,7 @@ class Probe:
         if isinstance(fetched, list) and not isinstance(fetched[0], Mapping):
             return stack_rows(fetched, str)
         row = {}
-        for given, column in source.columns_of(fetched, rows).items():
+        for given, column in as_columns(source, fetched, rows).items():
             name = "labels" if given == self.labels else given
             row[name] = numbers = numbers_of(name, column, str)
             if isinstance(numbers, Ragged):

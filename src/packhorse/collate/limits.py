@@ -10,26 +10,29 @@ import numpy as np
 from packhorse.errors import DataError, PipelineError, warn
 from packhorse.messages import count
 from packhorse.plan.batchers import Fit
-from packhorse.sources.base import SCAN_ROWS, Operator, Source
+from packhorse.sources.base import PASS_ROWS, Source, from_first_row, read_unplanned
 from packhorse.sources.columns import Column, values_of
 from packhorse.sources.loss_masks import count_targets, masks_in
-from packhorse.sources.planned import Planned, runs_in
+from packhorse.sources.operators import before_user_code
+from packhorse.sources.provenance import by_source
+from packhorse.sources.schema import IMAGES, LABELS
+from packhorse.sources.sequences import is_promised, runs_in, sequences_of
 from packhorse.sources.visit import Visit
 from packhorse.util.arrays import IGNORE, Array, Ints, Ragged
 from packhorse.util.jit import kernel
 
-LABELS, IMAGES, SPANS, CHOSEN = "labels", "images", "image_spans", "chosen_length"
+SPANS, CHOSEN = "image_spans", "chosen_length"
 
 
 def is_samples(source: Source) -> bool:
     """Whether rows have labels for their tokens, or lists of images."""
-    names = source.column_names
-    if source.about.chat is not None and (LABELS in names or not len(source)):
+    names = source.schema.names
+    if source.info.about.chat is not None and (LABELS in names or not len(source)):
         return True
     found = [name for name in (LABELS, IMAGES) if name in names]
     if not found or not len(source):
         return False
-    first = source.glance(lambda row: source.look(row, found))
+    first = from_first_row(source, lambda row: read_unplanned(source, row, found))
     return any(
         isinstance(value, list | tuple) or np.ndim(value) > 0 or (name == IMAGES and value is None)
         for name in found
@@ -39,23 +42,22 @@ def is_samples(source: Source) -> bool:
 
 def _beneath_maps(source: Source, rows: Ints, name: str) -> tuple[Source, Ints] | None:
     """Where a column is found without the user's code. Any maps above must keep it."""
-    while source.user_code and isinstance(source, Operator):
-        rows, source = source.beneath(rows), source.inner
-    return None if source.user_code or name not in source.column_names else (source, rows)
+    source, rows = before_user_code(source, rows)
+    return None if source.info.user_code or name not in source.schema.names else (source, rows)
 
 
 def planned_by(source: Source, rows: Ints, name: str) -> Column | None:
     """A column as it is beneath any lazy map, which is how the planner knows it."""
     found = _beneath_maps(source, rows, name)
-    return None if found is None else found[0].look(found[1], [name])[name]
+    return None if found is None else read_unplanned(found[0], found[1], [name])[name]
 
 
 def _labels_of(source: Source, rows: Ints) -> tuple[Ragged, Ints]:
     """Runs of labels, and which of them the rows have. Stored ones are not copied."""
-    if not source.user_code:
+    if not source.info.user_code:
         with contextlib.suppress(DataError):  # They are lists, and do not lie end to end.
-            return source.locate(rows, Visit(0, 0, rows), LABELS)
-    return runs_in(LABELS, source.look(rows, [LABELS])[LABELS]), np.arange(len(rows))
+            return sequences_of(source, LABELS).locate(rows, Visit(0, 0, rows))
+    return runs_in(LABELS, read_unplanned(source, rows, [LABELS])[LABELS]), np.arange(len(rows))
 
 
 def counts_of(column: Column) -> Ints:
@@ -65,8 +67,8 @@ def counts_of(column: Column) -> Ints:
 
 def image_counts(source: Source, rows: Ints) -> Ints:
     """The same, without running the user's code."""
-    if isinstance(source, Planned) and source.images is not None:
-        return source.images[rows]
+    if is_promised(source, IMAGES):
+        return sequences_of(source, IMAGES).lengths(rows)
     if (spans := planned_by(source, rows, SPANS)) is not None:
         return runs_in(SPANS, spans).lengths() // 2
     images = planned_by(source, rows, IMAGES)
@@ -103,8 +105,8 @@ class Limits:
         )
         rules = np.full(len(rows), self.overflow, object)
         for name, own_rule in self.rules:
-            rules[np.array(source.sources(rows), object) == name] = own_rule
-        for part, at, own in source.apart(rows):
+            rules[np.array(source.provenance.source_names(rows), object) == name] = own_rule
+        for part, at, own in by_source(source, rows):
             for rule in dict.fromkeys(rules[at].tolist()) if self.rules else [self.overflow]:
                 some = rules[at] == rule if self.rules else slice(None)
                 found = self._part(part, own[some], rule, fit.left_out)
@@ -115,7 +117,7 @@ class Limits:
     def _part(
         self, source: Source, rows: Ints, rule: str | None, lost: Counter[str]
     ) -> tuple[Array, Ints, Ints]:
-        whole, images = source.lengths(rows), image_counts(source, rows)
+        whole, images = sequences_of(source).lengths(rows), image_counts(source, rows)
         lengths, chosen = whole.copy(), planned_by(source, rows, CHOSEN)
         if chosen is not None and not self.packed:
             first = np.array(values_of(CHOSEN, chosen))
@@ -124,14 +126,15 @@ class Limits:
         over, kept = np.flatnonzero((lengths > limit) | (images > most)), np.ones(len(rows), bool)
         if not len(over):
             return kept, lengths, images
-        plain = LABELS not in source.column_names and not images.any()
+        plain = LABELS not in source.schema.names and not images.any()
         if rule == "error":
             at = over[0]
             found = f"at most {limit:,} tokens, found {lengths[at]:,}"
             if lengths[at] <= limit:
                 found = f"at most {count(most, 'image')}, found {images[at]:,}"
             raise DataError(
-                f"{source.place(int(rows[at]))}: a sample may have {found}. Raise the limit, or pass "
+                f"{source.provenance.place(int(rows[at]))}: a sample may have {found}. Raise the "
+                "limit, or pass "
                 'overflow="drop" or "truncate".'
             )
         if plain and rule in (None, "split") and self.packed:
@@ -152,8 +155,8 @@ class Limits:
     def check(self, source: Source) -> None:
         """Raise or warn now, for all of a Dataset."""
         if self.tokens is not None and self.overflow in (None, "error"):
-            starts = range(0, len(source), SCAN_ROWS)
-            runs = (np.arange(start, min(start + SCAN_ROWS, len(source))) for start in starts)
+            starts = range(0, len(source), PASS_ROWS)
+            runs = (np.arange(start, min(start + PASS_ROWS, len(source))) for start in starts)
             dropped = sum(self.fit(source, rows).unasked for rows in runs)
             self.note(dropped, f"of {len(source):,}")
 
@@ -186,7 +189,8 @@ def _cut(source: Source, rows: Ints, limit: int, most: int) -> tuple[Ints, Ints]
     spans = planned_by(source, rows, SPANS)
     if spans is None and (pictured := image_counts(source, rows) > 0).any():
         raise DataError(
-            f"{source.place(int(rows[pictured.argmax()]))}: it can't be truncated, as it is not known "
+            f"{source.provenance.place(int(rows[pictured.argmax()]))}: it can't be truncated, as it is "
+            "not known "
             'where its images are. Pass overflow="drop".'
         )
     labels, index = _labels_of(*_beneath_maps(source, rows, LABELS) or (source, rows))
@@ -218,9 +222,9 @@ def targets_of(source: Source, rows: Ints, starts: Ints, lengths: Ints) -> Ints 
     targets = count_targets(source, rows, starts, lengths)
     if targets is None:
         return None
-    for part, at, own in source.apart(rows):
-        if LABELS in part.column_names and not masks_in(part.column_names):
-            if part.user_code:
+    for part, at, own in by_source(source, rows):
+        if LABELS in part.schema.names and not masks_in(part.schema.names):
+            if part.info.user_code:
                 return None
             labels, index = _labels_of(part, own)
             targets[at] = _count(labels.values, labels.offsets, index, lengths[at])

@@ -17,8 +17,9 @@ from packhorse.collate.base import Collated, Collator, padding_row
 from packhorse.collate.batch import Batch
 from packhorse.errors import PipelineError, require
 from packhorse.plan.plan import PackPlan, Plan
-from packhorse.sources.base import Source, changed_underneath
+from packhorse.sources.base import Source
 from packhorse.sources.loss_masks import count_targets, marked, unmark
+from packhorse.sources.sequences import changed_underneath, sequences_of
 from packhorse.sources.visit import Visit
 from packhorse.store import paging
 from packhorse.util import checks
@@ -124,7 +125,11 @@ class Packs(Collator):
     def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
         assert isinstance(plan, PackPlan)
         found = marked(source, plan.rows, visit) if self.masked else None
-        runs, rows = found or source.locate(plan.rows, visit)
+        tokens_of = source.sequences(TOKENS) or sequences_of(source)
+        if found is None and tokens_of.contiguous is not None:
+            runs, rows = tokens_of.contiguous, plan.rows
+        else:
+            runs, rows = found or tokens_of.locate(plan.rows, visit)
         width, bounds = self.length, plan.bounds
         if self.flat:
             width, bounds = int(plan.lengths.sum()), np.array([0, len(rows)])

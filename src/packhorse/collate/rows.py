@@ -18,21 +18,15 @@ from packhorse.collate.stack import numbers_of, stack_rows
 from packhorse.errors import DataError
 from packhorse.messages import show
 from packhorse.plan.plan import Plan
-from packhorse.sources.base import Source, no_tokens
+from packhorse.sources.base import Source, as_columns
 from packhorse.sources.code_names import name_of
 from packhorse.sources.columns import Columns, Fetched, rows_of
 from packhorse.sources.copies import own_copy
-from packhorse.sources.loss_masks import (
-    ATTENTION,
-    MASKS,
-    OF_THE_TEXT,
-    count_targets,
-    learned,
-    masks_in,
-    not_per_token,
-)
-from packhorse.sources.planned import check_lengths
+from packhorse.sources.loss_masks import count_targets, learned, masks_in, not_per_token
+from packhorse.sources.provenance import by_source
 from packhorse.sources.randomness import seeded
+from packhorse.sources.schema import ATTENTION, MASKS, OF_THE_TEXT
+from packhorse.sources.sequences import check_lengths, has_lengths, no_tokens, sequences_of
 from packhorse.sources.steps import Place
 from packhorse.sources.visit import Visit
 from packhorse.util import checks
@@ -62,8 +56,8 @@ class Stacked(Collator):
     """Whether any row may be cut, as only the form of its batch is wanted."""
 
     def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
-        if isinstance(self.labels, str) and not source.user_code:
-            fetched: Fetched = source.read(plan.rows, self.wanted(source.column_names), visit)
+        if isinstance(self.labels, str) and not source.info.user_code:
+            fetched: Fetched = source.read(plan.rows, self.wanted(source.schema.names), visit)
         else:
             fetched = source.fetch(plan.rows, visit)
         if self._bare and type(fetched) is dict and TOKENS not in fetched:
@@ -80,7 +74,7 @@ class Stacked(Collator):
             if has_sequences(parts):
                 form().steady(parts, place)
             return Collated(stack_images(parts, place) if self.images else parts)
-        columns = dict(source.columns_of(fetched, plan.rows))
+        columns = dict(as_columns(source, fetched, plan.rows))
         if isinstance(self.labels, str):
             checks.has_column(self.labels, columns)
             columns = {name: columns[name] for name in self.wanted(list(columns))}
@@ -214,7 +208,11 @@ class Stacked(Collator):
             for name in masks_in(columns):
                 out["labels"][out[name] == 0] = IGNORE
         # Without labels the batch is for generating, and an encoder numbers its tokens its own way.
-        if padding.left and (self.labels or "labels" in columns) and not source.vocabulary.closing:
+        if (
+            padding.left
+            and (self.labels or "labels" in columns)
+            and not source.info.vocabulary.closing
+        ):
             out.setdefault("position_ids", positions_of(seen))
         others = self._padded(values, place, form, steady)
         out |= others.values
@@ -254,7 +252,7 @@ class Stacked(Collator):
         self, source: Source, columns: dict[str, Ragged], form: Callable[[], Form]
     ) -> list[tuple[int, ...]]:
         """The ways in which the tokenizer may have closed a row, the longest last."""
-        vocabulary = source.vocabulary
+        vocabulary = source.info.vocabulary
         if own := vocabulary.closing:
             return (
                 [own]
@@ -270,7 +268,7 @@ class Stacked(Collator):
         return [ends[0][1:]] if len(ends) > 1 and len(set(ends)) == 1 else []
 
     def _pad_id(self, source: Source) -> int:
-        return source.vocabulary.pad_id if self.pad_id is None else self.pad_id
+        return source.info.vocabulary.pad_id if self.pad_id is None else self.pad_id
 
     def filler(self, source: Source, visit: Visit) -> Collated:
         # The row that it is made like may be one that the plan drops for its length.
@@ -285,19 +283,19 @@ class Stacked(Collator):
         return Collated(values | images, np.zeros(1, np.int64))
 
     def tokens(self, source: Source, plan: Plan) -> Ints | None:
-        known = source.has_lengths and ATTENTION not in source.column_names
-        return source.lengths(plan.rows) if known else None
+        known = has_lengths(source) and ATTENTION not in source.schema.names
+        return sequences_of(source).lengths(plan.rows) if known else None
 
     def targets(self, source: Source, plan: Plan) -> Ints | None:
-        if self.labels is not True or not source.has_lengths:
+        if self.labels is not True or not has_lengths(source):
             return None
-        masked = any(masks_in(part.column_names) for part, _, _ in source.apart(plan.rows))
-        whole = source.lengths(plan.rows) if masked else self.tokens(source, plan)
+        masked = any(masks_in(part.schema.names) for part, _, _ in by_source(source, plan.rows))
+        whole = sequences_of(source).lengths(plan.rows) if masked else self.tokens(source, plan)
         if whole is None:
             return None
         limit = self.padding.limit if self.padding.column == TOKENS else None
         kept = np.clip(whole, 1, limit)
-        if masked and source.vocabulary.closing and (kept < whole).any():
+        if masked and source.info.vocabulary.closing and (kept < whole).any():
             return None  # Which labels a row keeps then depends on how it ends.
         return count_targets(source, plan.rows, np.zeros_like(kept), kept) if masked else kept - 1
 
@@ -355,7 +353,7 @@ def _as_runs(values: object) -> Ragged | None:
 
 def places(source: Source, plan: Plan) -> Place:
     """Names the rows of a batch, for error messages."""
-    return lambda row: source.place(int(plan.rows[row]))
+    return lambda row: source.provenance.place(int(plan.rows[row]))
 
 
 @dataclass(frozen=True)
@@ -385,7 +383,7 @@ class Custom(Collator):
         calls = (partial(self.function, list(map(own_copy, [row] * count))) for count in (1, 2))
         alone = visit.trace is None or visit.trace.alone
         one, two = (seeded(0, call) if alone else call() for call in calls)
-        return Collated(of_collated(one, two, source.vocabulary.pad_id))
+        return Collated(of_collated(one, two, source.info.vocabulary.pad_id))
 
 
 @dataclass(frozen=True)
@@ -395,7 +393,7 @@ class SingleRow(Collator):
     def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
         (row,) = rows_of(source.fetch(plan.rows, visit))
         # The user's code may give the very objects that it holds.
-        return Collated(copy.deepcopy(row) if source.user_code else row)
+        return Collated(copy.deepcopy(row) if source.info.user_code else row)
 
     def filler(self, source: Source, visit: Visit) -> Collated:
         return Collated(emptied_row(self(source, Plan(visit.draws, visit.draws), visit).values))

@@ -5,14 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.collate.limits import CHOSEN, IMAGES, LABELS, SPANS, image_counts
+from packhorse.collate.limits import CHOSEN, SPANS, image_counts
 from packhorse.collate.vision import Pixels, pixels_of
 from packhorse.errors import DataError
 from packhorse.messages import count
 from packhorse.sources.base import Source
 from packhorse.sources.columns import Columns, join_columns, take_rows, values_of
-from packhorse.sources.loss_masks import ATTENTION, MASKS, masked_labels
-from packhorse.sources.planned import Planned, check_lengths, runs_in, runs_of
+from packhorse.sources.loss_masks import masked_labels
+from packhorse.sources.provenance import by_source
+from packhorse.sources.schema import ATTENTION, IMAGES, LABELS, MASKS
+from packhorse.sources.sequences import check_lengths, is_promised, runs_in, runs_of
 from packhorse.sources.visit import Visit
 from packhorse.store.metadata import Chat
 from packhorse.util.arrays import TOKENS, Ints, Ragged, offsets_of, runs
@@ -67,7 +69,7 @@ def gather(
 ) -> Segments:
     """So many tokens of some rows, in their order. A pair is always whole."""
     found, places = [], []
-    for part, at, own in source.apart(rows):
+    for part, at, own in by_source(source, rows):
         places.append(at)
         some = (
             visit
@@ -75,9 +77,11 @@ def gather(
             else Visit(visit.seed, visit.epoch, visit.draws[at], visit.trace)
         )
         found.append(_part(part, at, own, starts[at], lengths[at], some, others))
-    if others and source.sources(rows[:1]) is not None:  # A mixture has the columns of all.
+    if (
+        others and source.provenance.source_names(rows[:1]) is not None
+    ):  # A mixture has the columns of all.
         for each in found:
-            each.others = {n: each.others[n] for n in source.column_names if n in each.others}
+            each.others = {n: each.others[n] for n in source.schema.names if n in each.others}
     if len(found) == 1:
         return found[0]
     whole, back = Segments.join(found), np.argsort(np.concatenate(places))
@@ -99,21 +103,24 @@ def _part(
     others: bool,
 ) -> Segments:
     wanted = (
-        None if others or source.user_code else [n for n in source.column_names if n in OWN_COLUMNS]
+        None
+        if others or source.info.user_code
+        else [n for n in source.schema.names if n in OWN_COLUMNS]
     )
     columns = source.read(rows, wanted, visit)
     column = columns.pop(TOKENS)
-    ids = runs_of(source, column, rows) if source.user_code else runs_in(TOKENS, column)
+    ids = runs_of(source, column, rows) if source.info.user_code else runs_in(TOKENS, column)
     whole = ids.lengths()
-    if isinstance(source, Planned):
+    if is_promised(source):
         check_lengths(source, rows, whole)
     labels = runs_in(LABELS, columns.pop(LABELS)) if LABELS in columns else ids
     if (odd := np.flatnonzero(labels.lengths() != whole)).size:
         raise DataError(
-            f'{source.place(int(rows[odd[0]]))}, column "{LABELS}": expected one for each of the '
+            f'{source.provenance.place(int(rows[odd[0]]))}, column "{LABELS}": expected one for each '
+            "of the "
             f"{whole[odd[0]]:,} tokens, found {labels.lengths()[odd[0]]:,}. Use -100 for no label."
         )
-    labels = masked_labels(labels, columns, lambda at: source.place(int(rows[at])))
+    labels = masked_labels(labels, columns, lambda at: source.provenance.place(int(rows[at])))
     lengths, owners = np.minimum(lengths, whole - starts), np.arange(len(rows))
     if CHOSEN in columns:
         first, owners = np.array(values_of(CHOSEN, columns.pop(CHOSEN))), owners.repeat(2)
@@ -145,26 +152,27 @@ def _images(
     lengths: Ints,
 ) -> list[list[Pixels]]:
     given = [() if each is None else each for each in values_of(IMAGES, columns.pop(IMAGES))]
-    if isinstance(source, Planned):
+    if is_promised(source):
         for row, planned, own in zip(rows, image_counts(source, rows), given, strict=True):
             if planned != len(own):
                 raise DataError(
-                    f"{source.place(int(row))}: it was planned with {count(planned, 'image')}, and has "
-                    f"{len(own):,}. A lazy map must keep their number. Put .cache() after it, or pass "
-                    "the right images=."
+                    f"{source.provenance.place(int(row))}: it was planned with "
+                    f"{count(planned, 'image')}, and has {len(own):,}. A lazy map must keep their "
+                    "number. Put .cache() after it, or pass the right images=."
                 )
-    chat = source.about.chat
+    chat = source.info.about.chat
     if SPANS not in columns or chat is None or chat.vision is None:
         return [[Pixels(image) for image in given[owner]] for owner in owners.tolist()]
     spans, tokens, found = runs_in(SPANS, columns[SPANS]).split(), ids.split(), []
     for owner, start, length in zip(
         owners.tolist(), starts.tolist(), lengths.tolist(), strict=True
     ):
-        place = source.place(int(rows[owner])) if len(given[owner]) else ""
+        place = source.provenance.place(int(rows[owner])) if len(given[owner]) else ""
         edges = spans[owner].reshape(-1, 2).tolist()
         if len(edges) != len(given[owner]):
             raise DataError(
-                f'{source.place(int(rows[owner]))}: its "{IMAGES}" and "{SPANS}" do not match.'
+                f'{source.provenance.place(int(rows[owner]))}: its "{IMAGES}" and "{SPANS}" do not '
+                "match."
             )
         found.append(
             [

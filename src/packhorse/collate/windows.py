@@ -8,11 +8,12 @@ from packhorse.collate.fillers import emptied
 from packhorse.collate.rows import places
 from packhorse.collate.stack import stack_rows
 from packhorse.plan.plan import Plan
-from packhorse.sources.base import Operator, Source
+from packhorse.sources.base import Source
 from packhorse.sources.columns import rows_of
+from packhorse.sources.sequences import sequences_of
 from packhorse.sources.visit import Visit
-from packhorse.sources.windows import Windows, WindowShape
-from packhorse.util.arrays import IGNORE, TOKENS, Ints
+from packhorse.sources.windows import WindowShape
+from packhorse.util.arrays import IGNORE, TOKENS, Array, Ints
 
 
 @dataclass(frozen=True)
@@ -24,15 +25,11 @@ class Windowed(Collator):
 
     def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
         cells = len(plan.rows) * self.shape.length
-        lengths = source.lengths(plan.rows) if self.shape.pad else None
+        lengths = sequences_of(source).lengths(plan.rows) if self.shape.pad else None
         tokens = cells if lengths is None else int(lengths.sum())
         if not self.mapped:
             values: dict[str, Any] = source.read(plan.rows, None, visit)
-            if (
-                self.shape.labels
-                and _has_masks(source)
-                and values["labels"][:, 1:].max(initial=IGNORE) == IGNORE
-            ):
+            if self.shape.labels and _has_no_labels(values["labels"]):
                 values["num_items_in_batch"] = 1  # A mean over no labels would be NaN.
             return Collated(values, lengths, tokens, cells)
         # A map has had the windows, and may have made anything of them.
@@ -40,7 +37,7 @@ class Windowed(Collator):
         return Collated(stack_rows(rows_of(fetched), places(source, plan)), lengths, tokens, cells)
 
     def filler(self, source: Source, visit: Visit) -> Collated:
-        padding = padding_row(source.vocabulary.pad_id, self.shape.length, self.shape.second)
+        padding = padding_row(source.info.vocabulary.pad_id, self.shape.length, self.shape.second)
         if not self.mapped:
             return Collated(padding)
         real = self(source, Plan(visit.draws, visit.draws), visit).values
@@ -48,16 +45,15 @@ class Windowed(Collator):
         return Collated(real | padding if kept else emptied(real))
 
     def tokens(self, source: Source, plan: Plan) -> Ints:
-        return source.lengths(plan.rows, TOKENS)
+        return sequences_of(source, TOKENS).lengths(plan.rows)
 
     def targets(self, source: Source, plan: Plan) -> Ints | None:
-        if self.mapped or (source.user_code and _has_masks(source)):
-            return None
-        return source.lengths(plan.rows, self.shape.second)
+        learned = None if self.mapped else source.sequences(self.shape.second)
+        return None if learned is None else learned.lengths(plan.rows)
 
 
-def _has_masks(source: Source) -> bool:
-    """Whether the documents beneath some windows say which of their tokens are learned."""
-    while isinstance(source, Operator):
-        source = source.inner
-    return isinstance(source, Windows) and source.masked
+def _has_no_labels(labels: Array) -> bool:
+    """Return whether masks leave a batch nothing to learn. Mostly one label shows that they don't."""
+    if labels.shape[1] > 1 and labels.item(0, 1) != IGNORE:
+        return False
+    return bool(labels[:, 1:].max(initial=IGNORE) == IGNORE)

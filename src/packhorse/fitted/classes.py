@@ -57,14 +57,16 @@ class Classes(Fitted):
     def fit(cls, data: View, column: str = "label") -> Self:
         """The classes that occur in a column, sorted: numbers by size, and text by code point."""
         source = rows_to_fit(data, "Classes.fit()", held_out=True)
-        if (known := source.about.classes.get(column)) is not None:
+        if (known := source.info.about.classes.get(column)) is not None:
             return cls(known, column)
         names, whole = classes_of(source, "column", column)[1], data._pipeline.whole
         _check_spelling(source, column, names)
         own = Numbering.of(source, column, names, False)
         own.check_against_files(source, _FIT)
-        held_out = whole is not None and data._pipeline.held_out and whole.calls == source.calls
-        if whole is not None and held_out and column in whole.column_names:
+        held_out = (
+            whole is not None and data._pipeline.held_out and whole.info.calls == source.info.calls
+        )
+        if whole is not None and held_out and column in whole.schema.names:
             own.check(classes_of(whole, "column", column)[1], "the data that was split", _FIT)
         return cls(names, column)
 
@@ -92,7 +94,7 @@ class Classes(Fitted):
         return f"<Classes of {show(self.column)}: {listing(self._ids, 10)}>"
 
     def _applied(self, source: Source) -> Source:
-        known = source.about.classes.get(self.column)
+        known = source.info.about.classes.get(self.column)
         if known is None:
             applied = Derived(source, ToIds((self.column,), self._ids))
             _unfitted.choose(Numbering.of(source, self.column, self.names, False))
@@ -114,14 +116,15 @@ class Classes(Fitted):
 
 def _check_spelling(source: Source, column: str, names: list[Name]) -> None:
     """Refuse a class that may be a missing value, or another spelling of a class."""
-    folders = hasattr(source.root, "folder")  # Nobody makes a folder for what is missing.
+    # Nobody makes a folder for what is missing.
+    folders = source.provenance.root.folder is not None
     named = "ph.read(path, classes=names)" if folders else f"ph.Classes(names, {show(column)})"
     if not folders and (marker := next((name for name in names if name in _MARKERS), None)):
         codes, own = classes_of(source, "column", column)
         if marker in own:
             raise DataError(
-                f"{source.place(int(np.argmax(codes == own.index(marker))))}, column {show(column)}: "
-                f"{show(marker)} may mark a missing value. If so, read the file with "
+                f"{source.provenance.place(int(np.argmax(codes == own.index(marker))))}, column "
+                f"{show(column)}: {show(marker)} may mark a missing value. If so, read the file with "
                 f"missing=[{show(marker)}], and .drop_missing(). If it is a class, list all classes "
                 f"in {named}."
             )
@@ -132,8 +135,8 @@ def _check_spelling(source: Source, column: str, names: list[Name]) -> None:
         other = spellings.setdefault(plain if len(plain) > 1 else str(name).strip(), name)
         if other is not name:
             raise DataError(
-                f"{source.label}, column {show(column)}: {show(other)} and {show(name)} differ only "
-                "in case, spaces or spelling. If they are one class, "
+                f"{source.info.label}, column {show(column)}: {show(other)} and {show(name)} differ "
+                "only in case, spaces or spelling. If they are one class, "
                 f"{'join their folders' if folders else 'mend them in a .map()'}. If they are two, "
                 f"list all classes in {named}."
             )
@@ -148,7 +151,9 @@ def with_ids(
     refused. ``split`` says that the rows are a part that ``.split()`` or ``.folds()`` has made.
     """
     names = own = classes_of(whole, "column", column)[1]
-    if whole is not source and source.calls != whole.calls:  # A later map may have changed them.
+    if (
+        whole is not source and source.info.calls != whole.info.calls
+    ):  # A later map may have changed them.
         own = classes_of(source, "column", column)[1]
         names = names if set(own) <= set(names) else own
     step = ToIds((column,), Classes(names, column)._ids)
@@ -174,13 +179,13 @@ def class_weights(data: View, column: str = "label") -> Array:
     whole = data._pipeline.whole
     if all(type(name) is int and name >= 0 for name in names):
         ids = np.array(names, np.int64)
-        size = len(source.about.classes.get(column, ())) or int(ids.max(initial=-1)) + 1
+        size = len(source.info.about.classes.get(column, ())) or int(ids.max(initial=-1)) + 1
         if size > 2**24 + len(source):
             raise DataError(
                 f"Column {show(column)} has the id {size - 1:,}, for {count(len(names), 'name')}. "
                 "Apply ph.Classes to it first."
             )
-    elif whole is not None and column in whole.column_names:  # As .batch(labels=) numbers them.
+    elif whole is not None and column in whole.schema.names:  # As .batch(labels=) numbers them.
         every = classes_of(whole, "column", column)[1]
         if set(names) <= set(every):
             ids, size = np.flatnonzero(np.isin(np.array(every, object), names)), len(every)

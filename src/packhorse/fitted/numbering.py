@@ -15,9 +15,10 @@ from typing import Any
 from packhorse.errors import DataError, PackhorseError
 from packhorse.messages import show
 from packhorse.passes.column_passes import scan
-from packhorse.sources.base import Operator, Source
+from packhorse.sources.base import Source
 from packhorse.sources.columns import labels_in
-from packhorse.sources.selected import Projected
+from packhorse.sources.operators import original_name
+from packhorse.sources.root import Root
 
 _SPLIT = re.compile(
     r"(?<![a-z])(?:(train(?:ing)?)|val(?:id(?:ation)?)?|test(?:ing)?|dev|eval(?:uation)?|holdout)"
@@ -52,7 +53,7 @@ class Numbering:
     names: Sequence[Any]
     label: str
     columns: frozenset[str]
-    root: "weakref.ref[Source]"
+    root: "weakref.ref[Root]"
     paths: tuple[str, ...]
     stamps: tuple[object, ...]
     family: object
@@ -61,12 +62,12 @@ class Numbering:
     @classmethod
     def of(cls, source: Source, column: str, names: Sequence[Any], split: bool) -> "Numbering":
         """``split`` says that the rows are a part that ``.split()`` or ``.folds()`` has made."""
-        root, paths = weakref.ref(source.root), _paths_of(source.root)
+        root, paths = weakref.ref(source.provenance.root), _paths_of(source.provenance.root)
         files = _training_files(paths[0]) if paths else ()
         family = files or ((paths or root) if split else None)
-        others = frozenset(source.column_names) - {column}
+        others = frozenset(source.schema.names) - {column}
         stamps, training = tuple(map(_stamp, paths)), not set(files).isdisjoint(paths)
-        return cls(column, names, source.label, others, root, paths, stamps, family, training)
+        return cls(column, names, source.info.label, others, root, paths, stamps, family, training)
 
     def same_data(self, other: "Numbering") -> bool:
         """Whether both began with the same files, or with the same data in memory."""
@@ -96,13 +97,13 @@ class Numbering:
         files = self.family
         if self.training or not isinstance(files, tuple) or files == self.paths:
             return
-        column = _original(source, self.column)
+        column = original_name(source, self.column)
         try:
             with warnings.catch_warnings(action="ignore"):
-                names = _classes_in(files, source.root, column)
+                names = _classes_in(files, source.provenance.root, column)
             if _first_difference(self.names, names) is None or not _shared(self.names, names):
                 return
-            unchanged = _names_in(source.root, column)
+            unchanged = _names_in(source.provenance.root, column)
         except (PackhorseError, OSError):  # What is wrong with the files is for whoever reads them.
             return
         # A filter or a map that changes the classes is taken to be the training data's too.
@@ -120,11 +121,11 @@ def _first_difference(ours: Sequence[Any], theirs: Sequence[Any]) -> int | None:
     return next((id for id, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), None)
 
 
-def _paths_of(root: Source) -> tuple[str, ...]:
+def _paths_of(root: Root) -> tuple[str, ...]:
     """The folder of classes, or the first files."""
-    names = [root.folder] if hasattr(root, "folder") else root.file_names[:_MOST_PATHS]
+    names = root.file_names[:_MOST_PATHS] if root.folder is None else [root.folder]
     return tuple(
-        name if "://" in name else os.path.abspath(os.path.join(root.about.base, name))
+        name if "://" in name else os.path.abspath(os.path.join(root.info.about.base, name))
         for name in map(str, names)
     )
 
@@ -168,14 +169,6 @@ def _training_files(path: str) -> tuple[str, ...]:
     return ()
 
 
-def _original(source: Source, column: str) -> str:
-    """What a column was called in its file."""
-    while isinstance(source, Operator) and source is not source.root:
-        column = source.names.get(column, column) if isinstance(source, Projected) else column
-        source = source.inner
-    return column
-
-
 def _names_in(source: Source, column: str) -> list[str]:
     names: set[str] = set()
     for _, found in scan(source, [column], "Counting"):
@@ -187,7 +180,7 @@ def _names_in(source: Source, column: str) -> list[str]:
 def _classes_in(paths: tuple[str, ...], like: Source, column: str) -> list[str]:
     """The classes of some folders, or of some files that are read as ``like`` was."""
     from packhorse.formats.discover import format_of, is_data
-    from packhorse.formats.files import Files
+    from packhorse.formats.files import Files, as_files
     from packhorse.formats.options import ReadOptions
     from packhorse.formats.registry import MEDIA
     from packhorse.formats.resolve import find_paths, source_of
@@ -204,11 +197,11 @@ def _classes_in(paths: tuple[str, ...], like: Source, column: str) -> list[str]:
                 and any(is_data(file) and format_of(file) in MEDIA for file in files)
             }
         )
-    kind = format_of(like.file_names[0])
+    kind = format_of(like.provenance.file_names[0])
     alike = [path for path in paths if format_of(path) == kind]
-    if alike and isinstance(like, Files):
+    if alike and (like_files := as_files(like)) is not None:
         files = list(map(find, alike))
-        return _names_in(Files(alike[0], files, kind, like.format, (column,)), column)
+        return _names_in(Files(alike[0], files, kind, like_files.format, (column,)), column)
     found = find_paths(alike or paths[:1], ReadOptions(columns=[column]))
     return _names_in(source_of(found), column)
 

@@ -150,11 +150,11 @@ def _normalizer(options: dict[str, Any]) -> Normalizer:
 
 
 def _place(source: Source, rows: Ints, at: int) -> str:
-    return source.place(int(rows[at]))
+    return source.provenance.place(int(rows[at]))
 
 
 def _counted(source: Source, column: str, normalizer: Normalizer) -> Counter[str]:
-    checks.has_column(column, source.column_names, "Name the one with the text, with column=.")
+    checks.has_column(column, source.schema.names, "Name the one with the text, with column=.")
     counts: Counter[str] = Counter()
     for rows, found in scan(source, [column], "Counting the words of"):
         texts = texts_of(labels_in(found[column]), column, partial(_place, source, rows))

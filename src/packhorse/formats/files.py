@@ -20,16 +20,22 @@ from packhorse.formats.partitions import blocks_in, own_columns, partitions_of
 from packhorse.io.file import File, check_unchanged
 from packhorse.io.file_digests import contents_of, digest_file
 from packhorse.messages import printable
-from packhorse.sources.base import Call, Index, Operator, Source
+from packhorse.sources.arrow_rows import ArrowRows
+from packhorse.sources.base import Source, SourceInfo
+from packhorse.sources.columns import Columns
+from packhorse.sources.root import Root
+from packhorse.sources.schema import Schema
+from packhorse.sources.sequences import Sequences
 from packhorse.sources.stored import Stored, copy_of, noted
-from packhorse.store import manifest as mf
+from packhorse.sources.visit import Visit
+from packhorse.sources.watch import Watch
 from packhorse.store import parts, revisions
 from packhorse.store.cache import cached, remembered
-from packhorse.store.metadata import About, Vocabulary
+from packhorse.store.metadata import FILE, LINE, ORIGIN, About
 from packhorse.store.parts import Part, Position, StartOver
 from packhorse.store.types import concat
 from packhorse.util import checks
-from packhorse.util.arrays import TOKENS, Ints, Ragged, offsets_of
+from packhorse.util.arrays import Ints, offsets_of
 from packhorse.util.background import Ahead, thread_map
 from packhorse.util.hashing import digest, stronger
 
@@ -39,8 +45,11 @@ _FILE_OVERHEAD = 4096
 _CUT_AHEAD = 32
 
 
-class Files(Operator):
-    """The rows of some files of one format, in order."""
+class Files(Root):
+    """The rows of some files of one format. They are read from a copy in the cache, the ``store``."""
+
+    files: list[File]
+    _info: SourceInfo | None = None
 
     def __init__(
         self,
@@ -65,11 +74,12 @@ class Files(Operator):
             len(self)
 
     @cached_property
-    def inner(self) -> Stored:  # type: ignore[override]
+    def store(self) -> Stored:
+        """The rows in the cache. The first use converts the files, unless an earlier run has."""
         return noted(Stored(cached(copy_of(self, "Reading"))))
 
     @cached_property
-    def identity(self) -> str:
+    def cache_key(self) -> str:
         found = [(file.real, file.size, file.modified) for file in self.files]
         # A quick edit, or a tool that sets times, can leave both size and time as they were.
         contents = list(map(digest_file, self.files)) if self.small and not self._far else None
@@ -81,9 +91,18 @@ class Files(Operator):
         return key if contents else stronger(key, contents_of(self.files))
 
     @property
-    def about(self) -> About:
+    def is_pending(self) -> bool:
+        return "store" not in vars(self)
+
+    @property
+    def info(self) -> SourceInfo:
+        return self._info or SourceInfo(self._label, self._metadata)
+
+    def _metadata(self) -> About:
         about = About(self._label, origin_unit=self.format.unit, base=self._base)
-        return about.changed(classes=dict(self.format.classes), respelled=self._respelled)
+        about = about.changed(classes=dict(self.format.classes), respelled=self._respelled)
+        self._info = SourceInfo(self._label, about)
+        return about
 
     @cached_property
     def _respelled(self) -> dict[str, tuple[str, bool]]:
@@ -94,63 +113,64 @@ class Files(Operator):
         def found() -> str:
             return json.dumps(self.settled(self.sure).respelled).encode().hex()
 
-        saved = json.loads(bytes.fromhex(remembered(digest("spellings", self.identity), found)))
+        saved = json.loads(bytes.fromhex(remembered(digest("spellings", self.cache_key), found)))
         return {name: tuple(each) for name, each in saved.items()}
+
+    def __len__(self) -> int:
+        return len(self.store)
+
+    @property
+    def schema(self) -> Schema:
+        return self.store.schema
+
+    def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
+        return self.store.read(rows, columns, visit)
+
+    def fetch(self, rows: Ints, visit: Visit) -> Columns:
+        return self.store.fetch(rows, visit)
+
+    @property
+    def fingerprint(self) -> str:
+        return self.store.fingerprint
+
+    def sequences(self, column: str) -> Sequences | None:
+        return self.store.sequences(column)
+
+    @property
+    def arrow(self) -> ArrowRows:
+        return ArrowRows(
+            lambda rows: self.store.arrow.sizes(rows),
+            lambda rows, visit: self.store.arrow.table(rows, visit),
+            self._parts,
+        )
+
+    def _parts(self, position: Position) -> Iterator[Part]:
+        # Small files are always in the store, and large ones always read afresh, so that a
+        # position means one thing.
+        if self.small and not self.is_pending:
+            return self.store.arrow.parts(position)
+        return self._read_parts(position)
+
+    @property
+    def counts(self) -> Counter[str]:
+        return self.store.counts
+
+    def origins(self, rows: Ints) -> pa.Table | None:
+        return self.store.origins(rows)
+
+    def add_files(self, watch: Watch) -> None:
+        self.store.add_files(watch)
+
+    @property
+    def is_remote(self) -> bool:
+        return self._far and self.is_pending
 
     @property
     def relabelled(self) -> bool:
-        """As for the store that they are converted into."""
-        return self.inner.relabelled
-
-    @property
-    def label(self) -> str:
-        return self._label
-
-    @property
-    def root(self) -> Source:
-        return self
-
-    @property
-    def vocabulary(self) -> Vocabulary:
-        return Vocabulary()
-
-    @property
-    def file_names(self) -> Sequence[str]:
-        return [file.name for file in self.files]
-
-    # These are answered here, since asking ``inner`` would convert the files.
-
-    @property
-    def numbering(self) -> tuple[Index, ...]:
-        return ()
-
-    @property
-    def blocks(self) -> Ints | None:
-        return None
-
-    def numbers(self, rows: Ints) -> Ints:
-        return rows
-
-    @property
-    def user_code(self) -> bool:
-        return False
-
-    @property
-    def calls(self) -> tuple[Call, ...]:
-        return ()
+        return self.store.relabelled
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        return self.inner.__reduce__()
-
-    def runs(self, column: str = TOKENS) -> Ragged | None:
-        return self.inner.runs(column)
-
-    def parts(self, position: Position) -> Iterator[Part]:
-        # Small files are always in the store, and large ones always read afresh, so that a
-        # position means one thing.
-        if self.small and "inner" in vars(self):
-            return self.inner.parts(position)
-        return self._read_parts(position)
+        return self.store.__reduce__()
 
     def described(self) -> dict[str, Any]:
         dialect = self.settled(self.sure).dialect(self.files[0])
@@ -209,18 +229,18 @@ class Files(Operator):
         tables = [
             pa.Table.from_arrays(
                 [*parsed.table.columns, np.full(len(parsed.lines), file, np.int32), parsed.lines],
-                [*parsed.table.column_names, *mf.ORIGIN],
+                [*parsed.table.column_names, *ORIGIN],
             )
             for file, parsed in gathered
         ]
         for file, parsed in gathered:
-            if set(mf.ORIGIN).intersection(parsed.table.column_names):
+            if set(ORIGIN).intersection(parsed.table.column_names):
                 raise DataError(
-                    f"{printable(self.files[file].name)}: the column names {mf.FILE} and "
-                    f"{mf.LINE} are reserved. Leave them out with columns=."
+                    f"{printable(self.files[file].name)}: the column names {FILE} and "
+                    f"{LINE} are reserved. Leave them out with columns=."
                 )
         table = concat(tables)
-        names = [name for name in table.column_names if name not in mf.ORIGIN]
+        names = [name for name in table.column_names if name not in ORIGIN]
         if first:
             if next is None and not len(table):
                 raise DataError(f"{printable(self._label)} has no rows.")
@@ -230,7 +250,7 @@ class Files(Operator):
             names = list(self.columns or names)
         counts = sum((parsed.counts for _, parsed in gathered), Counter[str]())
         notes = tuple(dict.fromkeys(note for _, parsed in gathered for note in parsed.notes))
-        return Part(table.select([*names, *mf.ORIGIN]), next, share, counts, notes)
+        return Part(table.select([*names, *ORIGIN]), next, share, counts, notes)
 
 
 class Excerpt(Files):
@@ -240,7 +260,7 @@ class Excerpt(Files):
     It can be read once, in parts. Misfit means that the whole must be settled for sure.
     """
 
-    identity = None  # type: ignore[assignment]
+    cache_key = None  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -271,8 +291,13 @@ class Excerpt(Files):
         nothing = 0, Parsed(self._leading, np.zeros(0, np.int64))
         part = super()._part([nothing, *gathered], next, 0.0, False)
         if len(part.table):
-            self.last_line = part.table[mf.LINE][-1].as_py()
+            self.last_line = part.table[LINE][-1].as_py()
         return part
+
+
+def as_files(source: Source) -> Files | None:
+    """Return a source as files that can be parsed without a copy in the cache, if it is such."""
+    return source if isinstance(source, Files) else None
 
 
 def base_of(files: Sequence[File]) -> str:

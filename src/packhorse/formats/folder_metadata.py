@@ -12,7 +12,7 @@ from packhorse.formats.folders import check_plain
 from packhorse.formats.registry import Media
 from packhorse.io.file import File
 from packhorse.messages import count, listing, printable, show
-from packhorse.sources.base import Source
+from packhorse.sources.base import Source, read_unplanned
 from packhorse.sources.columns import labels_in
 from packhorse.sources.selected import Projected, Selected
 
@@ -34,7 +34,7 @@ class Metadata(Files):
         check_plain(label, media)
         super().__init__(label, tables, name, format, None)
         self.remote, self._media, self._kind = tables[0].remote, media, kind
-        self._matches = list(filter(None, map(_FILE_NAME.fullmatch, self.column_names)))
+        self._matches = list(filter(None, map(_FILE_NAME.fullmatch, self.schema.names)))
 
     @property
     def encoded(self) -> list[str]:
@@ -51,13 +51,13 @@ class Metadata(Files):
         if not self._matches:
             raise self._refusal('has no column "file_name" to say which file each row is for')
         new = {match[0]: match[1] or self._kind.column + match[2] for match in self._matches}
-        names = {new.get(name, name): name for name in self.column_names}
-        if len(names) < len(self.column_names):
+        names = {new.get(name, name): name for name in self.schema.names}
+        if len(names) < len(self.schema.names):
             raise self._refusal(
                 f"would have two columns of one name, among {listing(new.values())}"
             )
         rows = np.arange(len(self))
-        columns = self.look(rows, list(new))
+        columns = read_unplanned(self, rows, list(new))
         folders = [os.path.dirname(file.name) for file in self.files]
         owners = self.origins(rows).column(0).to_pylist()  # type: ignore[union-attr]
         unnamed = {_plain(file.name) for file in self._media}

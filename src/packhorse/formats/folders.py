@@ -16,12 +16,10 @@ from packhorse.formats.files import base_of
 from packhorse.io.file import File
 from packhorse.io.file_digests import few_of, samples_of
 from packhorse.messages import listing, printable
-from packhorse.sources.base import Source
+from packhorse.sources.arrow_rows import ArrowRows
 from packhorse.sources.column_data import ArrowColumn, Held
 from packhorse.sources.memory import Memory
-from packhorse.sources.visit import Visit
-from packhorse.store import manifest as mf
-from packhorse.store.metadata import About
+from packhorse.store.metadata import ORIGIN, About
 from packhorse.util.arrays import Ints
 from packhorse.util.hashing import digest, digest_bytes, stronger
 
@@ -33,6 +31,8 @@ _SPLITS = re.compile(
 
 class Folders(Memory):
     """``column`` has the paths from ``folder`` on, so the data is the same wherever it is moved."""
+
+    folder: str
 
     def __init__(
         self, label: str, paths: list[str], files: list[File], format: str, column: str
@@ -54,21 +54,21 @@ class Folders(Memory):
             ) from None
         held: list[Held] = [ArrowColumn(pa.field(k, v.type), v) for k, v in arrays.items()]
         super().__init__(held, About(label, base=base_of(files)))
-        self._sizes = digest_bytes(np.array([file.size for file in files]))
+        self._sizes_key = digest_bytes(np.array([file.size for file in files]))
         self._versions = digest([file.modified for file in files])
         self._few = few_of(files)
 
     @cached_property
     def fingerprint(self) -> str:
-        return stronger(digest(super().fingerprint, self._sizes), samples_of(self._few))
+        return stronger(digest(super().fingerprint, self._sizes_key), samples_of(self._few))
 
     @property
     def file_names(self) -> Sequence[str]:
         return list(self._names.to_pylist())
 
     @property
-    def identity(self) -> str:
-        return digest(super().identity, self.folder, self._sizes, self._versions)
+    def cache_key(self) -> str:
+        return digest(super().cache_key, self.folder, self._sizes_key, self._versions)
 
     def described(self) -> dict[str, Any]:
         return {"format": self._format, "files": len(self), "dialect": {}}
@@ -77,10 +77,11 @@ class Folders(Memory):
         return printable(self._names[row].as_py())
 
     def origins(self, rows: Ints) -> pa.Table:
-        return pa.table([rows.astype(np.int32), np.ones(len(rows), np.int64)], mf.ORIGIN)
+        return pa.table([rows.astype(np.int32), np.ones(len(rows), np.int64)], ORIGIN)
 
-    def table(self, rows: Ints, visit: Visit) -> pa.Table:
-        return Source.table(self, rows, visit)
+    @property
+    def arrow(self) -> ArrowRows:
+        return ArrowRows.of(self, self._sizes)  # The default tables have the origins.
 
 
 def check_plain(label: str, files: list[File]) -> None:

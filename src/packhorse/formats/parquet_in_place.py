@@ -15,15 +15,17 @@ from packhorse.formats.partitions import blocks_in, partitions_of, with_partitio
 from packhorse.io.file import File, check_unchanged
 from packhorse.io.file_digests import contents_of, samples_of
 from packhorse.messages import byte_size, printable
-from packhorse.sources.base import Source
+from packhorse.sources.arrow_rows import ArrowRows, arrow_field
+from packhorse.sources.base import SourceInfo
+from packhorse.sources.blocks import Blocks, Recent, by_block
 from packhorse.sources.column_data import ArrowColumn
 from packhorse.sources.columns import Columns, join_columns, take_rows
-from packhorse.sources.recent import Recent, by_block
+from packhorse.sources.root import Root
+from packhorse.sources.schema import Schema
 from packhorse.sources.visit import Visit
 from packhorse.sources.watch import Watch
-from packhorse.store import manifest as mf
 from packhorse.store.layout import single
-from packhorse.store.metadata import About
+from packhorse.store.metadata import ORIGIN, About
 from packhorse.store.types import common_schema, conform
 from packhorse.util.arrays import Ints, offsets_of
 from packhorse.util.hashing import digest, stronger
@@ -31,8 +33,10 @@ from packhorse.util.hashing import digest, stronger
 _Held = dict[str, ArrowColumn]
 
 
-class InPlace(Source):
+class InPlace(Root):
     """Keeps the row groups that were read last, decoded. ``limit`` is the most that one may take."""
+
+    files: list[File]
 
     def __init__(
         self,
@@ -43,7 +47,7 @@ class InPlace(Source):
         limit: int,
     ) -> None:
         self._about = About(label, origin_unit="row", base=base_of(files), classes=format.classes)
-        self._files, self._limit = files, limit
+        self.files, self._limit = files, limit
         schemas, self._groups, sizes, contents = [], [], [], []
         for number, (file, footer) in enumerate(zip(files, footers_of(files), strict=True)):
             schema = with_partition(schema_in(footer), file)
@@ -64,41 +68,33 @@ class InPlace(Source):
     def __len__(self) -> int:
         return int(self._bounds[-1])
 
-    @property
-    def blocks(self) -> Ints:
-        return self._bounds
+    @cached_property
+    def info(self) -> SourceInfo:
+        return SourceInfo(self._about.source, self._about)
 
-    def keep_open(self, blocks: int) -> None:
-        self._recent.room = max(self._recent.room, blocks)
+    @cached_property
+    def schema(self) -> Schema:
+        return Schema.of(map(arrow_field, self._schema), self._about)
 
     @property
-    def column_names(self) -> list[str]:
-        return list(self._schema.names)
+    def blocks(self) -> Blocks:
+        return Blocks(self._bounds, (self._recent,))
 
     @cached_property
     def fingerprint(self) -> str:
-        return stronger(self._footers, samples_of(self._files))
+        return stronger(self._footers, samples_of(self.files))
 
     @cached_property
-    def identity(self) -> str:
-        key = digest([(file.real, file.modified) for file in self._files], self.fingerprint)
+    def cache_key(self) -> str:
+        key = digest([(file.real, file.modified) for file in self.files], self.fingerprint)
         # Tensors were once flat, and classes had no names.
-        return stronger(key, [contents_of(self._files), partitions_of(self._files)])
+        return stronger(key, [contents_of(self.files), partitions_of(self.files)])
 
-    @property
-    def about(self) -> About:
-        return self._about
-
-    @property
-    def label(self) -> str:
-        return self._about.source
-
-    @property
-    def file_names(self) -> Sequence[str]:
-        return [file.name for file in self._files]
+    def described(self) -> dict[str, Any]:
+        return super().described() | {"format": "parquet"}
 
     def add_files(self, watch: Watch) -> None:
-        watch.add(self._files)
+        watch.add(self.files)
 
     def origins(self, rows: Ints) -> pa.Table:
         blocks = np.searchsorted(self._bounds, rows, side="right") - 1
@@ -107,13 +103,15 @@ class InPlace(Source):
         starts = [(file, group.span[1]) for file, group in groups if group.span]
         places = np.array(starts, np.int64).reshape(-1, 2)[which]
         lines = places[:, 1] + rows - self._bounds[blocks] + 1
-        return pa.table([places[:, 0].astype(np.int32), lines], mf.ORIGIN)
+        return pa.table([places[:, 0].astype(np.int32), lines], ORIGIN)
 
-    def sizes(self, rows: Ints) -> Ints:
-        return np.full(len(rows), 1 + 4 * sum(file.size for file in self._files) // len(self))
+    @property
+    def arrow(self) -> ArrowRows:
+        size = 1 + 4 * sum(file.size for file in self.files) // len(self)
+        return ArrowRows.of(self, lambda rows: np.full(len(rows), size))
 
     def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
-        names = tuple(self.column_names if columns is None else columns)
+        names = tuple(self.schema.names if columns is None else columns)
         blocks, back = by_block(self._bounds, rows)
         pieces = [
             {name: held.take(own) for name, held in self._block(block, names).items()}

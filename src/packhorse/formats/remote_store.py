@@ -13,16 +13,18 @@ from packhorse.io.file import File, open_raw
 from packhorse.io.remote.client import Remote, public, version_of
 from packhorse.io.remote.listing import remote_file
 from packhorse.messages import byte_size, printable
-from packhorse.sources.arrow_rows import table_from
-from packhorse.sources.base import no_tokens
+from packhorse.sources.arrow_rows import ArrowRows, arrow_field, table_from
+from packhorse.sources.blocks import Blocks, Recent, by_block
 from packhorse.sources.chunked import Scattered
 from packhorse.sources.column_data import ArrowColumn
 from packhorse.sources.columns import Column, Columns, Loose, join_columns, take_rows
-from packhorse.sources.recent import Recent, by_block
+from packhorse.sources.schema import Schema
+from packhorse.sources.sequences import Sequences, no_tokens
 from packhorse.sources.stored import Manifested
 from packhorse.sources.visit import Visit
 from packhorse.store import layout
 from packhorse.store import manifest as mf
+from packhorse.store.metadata import FILE, ORIGIN
 from packhorse.store.remote import FarStore
 from packhorse.store.types import holds_ids
 from packhorse.util.arrays import TOKENS, Ints, Ragged, as_ragged, offsets_of, read_only
@@ -87,9 +89,8 @@ def store_files(
 class FarStored(Manifested):
     """Keeps the blocks that were read last, for each column. One may take ``limit`` bytes."""
 
-    packs_by_block = True
-
     def __init__(self, files: list[File], limit: int, verify: bool) -> None:
+        self.files = files
         named = {file.name.rpartition("/")[2]: file for file in files}
         sizes = {name: file.size for name, file in named.items()}
         self._store = FarStore(files[0].name.rpartition("/")[0], sizes, _Objects(named))
@@ -101,15 +102,16 @@ class FarStored(Manifested):
             self._store.verify()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_located": {}}
+        return super().__getstate__() | {"_located": {}}
 
     @property
     def manifest(self) -> mf.Manifest:
         return self._store.manifest
 
-    @property
-    def column_names(self) -> list[str]:
-        return [name for name in self._store.stems if name not in mf.ORIGIN]
+    @cached_property
+    def schema(self) -> Schema:
+        fields = (arrow_field(each) for each in self._store.schema if each.name not in ORIGIN)
+        return Schema.of(fields, self.manifest.about)
 
     @property
     def file_names(self) -> Sequence[str]:
@@ -118,27 +120,27 @@ class FarStored(Manifested):
     @cached_property
     def _row_bytes(self) -> int:
         """Of only what the fingerprint covers, since the blocks and so the order follow from it."""
-        stems, files = {self._store.stems[n] for n in self.column_names}, self._store.manifest.files
+        stems, files = {self._store.stems[n] for n in self.schema.names}, self._store.manifest.files
         size = sum(file.nbytes for name, file in files.items() if name.partition(".")[0] in stems)
         return 1 + size // max(1, len(self))
 
+    @property
+    def blocks(self) -> Blocks:
+        return Blocks(self._bounds, tuple(self._recent.values()), packs_by_block=True)
+
     @cached_property
-    def blocks(self) -> Ints:
+    def _bounds(self) -> Ints:
         """Runs of equal numbers of tokens, or else of rows."""
         rows = max(1, min(_BLOCK_ROWS, BLOCK_BYTES // self._row_bytes))
         cuts = np.arange(0, len(self), rows)
-        if self.has_lengths and len(self):
+        if self._holds_runs(TOKENS) and len(self):
             offsets = self.offsets(TOKENS)
             tokens = max(1, int(offsets[-1]) * rows // len(self))
             cuts = np.searchsorted(offsets[:-1], np.arange(0, max(1, offsets[-1]), tokens))
         return np.unique(np.append(cuts, [0, len(self)]))
 
-    def keep_open(self, blocks: int) -> None:
-        for recent in self._recent.values():
-            recent.room = max(recent.room, blocks)
-
     def _holds_lists(self, column: str) -> bool:
-        known = column in self.column_names
+        known = column in self.schema.names
         return known and bool(pa.types.is_large_list(self._store.schema.field(column).type))
 
     def _holds_runs(self, column: str) -> bool:
@@ -150,23 +152,26 @@ class FarStored(Manifested):
             raise no_tokens(self, column)
         return offsets
 
-    @property
-    def has_lengths(self) -> bool:
-        return self._holds_runs(TOKENS)
+    def sequences(self, column: str) -> Sequences | None:
+        if not self._holds_lists(column):
+            return None
+        return Sequences(
+            partial(self._lengths, column),
+            partial(self._locate, column),
+            known=self._holds_runs(column),
+            offsets=partial(self.offsets, column),
+        )
 
-    def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
+    def _lengths(self, column: str, rows: Ints) -> Ints:
         offsets = self.offsets(column)
         lengths: Ints = offsets[1:][rows] - offsets[rows]
         if lengths.min(initial=0) < 0:
             raise mf.damaged(self._store.url, f"the offsets of {column} do not ascend")
         return lengths
 
-    def sizes(self, rows: Ints) -> Ints:
-        return np.full(len(rows), self._row_bytes)
-
     def _pieces(self, name: str, rows: Ints) -> tuple[list[_Piece], Ints]:
         """The blocks that hold some rows, each with its own; and how to put those back in order."""
-        bounds, recent = self.blocks, self._recent[name]
+        bounds, recent = self._bounds, self._recent[name]
 
         def piece(wanted: tuple[int, Ints]) -> _Piece:
             block, own = wanted
@@ -184,7 +189,7 @@ class FarStored(Manifested):
 
     def _fetched(self, name: str, start: int, stop: int) -> ArrowColumn:
         store = self._store
-        if name == TOKENS and self.has_lengths:
+        if name == TOKENS and self._holds_runs(TOKENS):
             offsets, kind = self.offsets(name), store.schema.field(name).type
             if (offsets[stop] - offsets[start]) * kind.value_type.byte_width > self._limit:
                 raise DataError(
@@ -201,7 +206,7 @@ class FarStored(Manifested):
         return any(each.startswith(stem) and each.endswith(layout.VALID) for each in files)
 
     def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
-        names = self.column_names if columns is None else columns
+        names = self.schema.names if columns is None else columns
         return {name: self._column(name, rows) for name in names}
 
     def _column(self, name: str, rows: Ints) -> Column:
@@ -217,23 +222,24 @@ class FarStored(Manifested):
         if not self._holds_lists(name):
             return False
         if name not in self._uniform:
-            width = self.lengths(np.arange(min(1, len(self))), name).sum()
+            width = self._lengths(name, np.arange(min(1, len(self)))).sum()
             self._uniform[name] = all(
                 (
-                    self.lengths(np.arange(start, min(start + (1 << 20), len(self))), name) == width
+                    self._lengths(name, np.arange(start, min(start + (1 << 20), len(self))))
+                    == width
                 ).all()
                 for start in range(0, len(self), 1 << 20)
             )
         return not self._uniform[name]
 
-    def locate(self, rows: Ints, visit: Visit, column: str = TOKENS) -> tuple[Ragged, Ints]:
+    def _locate(self, column: str, rows: Ints, visit: Visit) -> tuple[Ragged, Ints]:
         known = self._located.get(column)
         if known is not None and (found := known.find(rows)) is not None:
             return found
         if not self._holds_runs(column):
             raise no_tokens(self, column)
         if not len(rows):  # It is asked for the type alone.
-            kind = self._store.schema.field(column).type.value_type.to_pandas_dtype()
+            kind = layout.numpy_type(self._store.schema.field(column).type.value_type)
             return Ragged(read_only(np.empty(0, kind)), read_only(offsets_of(rows))), rows
         wanted = {block: held for block, held, _ in self._pieces(column, rows)[0]}
         blocks = sorted((self._recent[column].at_hand() | wanted).items())
@@ -241,7 +247,7 @@ class FarStored(Manifested):
         if wanted.keys() - runs.keys():
             raise no_tokens(self, column)
         offsets = self.offsets(column)
-        firsts = offsets[self.blocks[list(runs)]] - [each.offsets[0] for each in runs.values()]
+        firsts = offsets[self._bounds[list(runs)]] - [each.offsets[0] for each in runs.values()]
         # The next batches are mostly of the same blocks, and then cost one kernel.
         known = self._located[column] = Scattered(
             [r.values for r in runs.values()], offsets, firsts
@@ -257,7 +263,12 @@ class FarStored(Manifested):
         return table_from(columns)
 
     def origins(self, rows: Ints) -> pa.Table | None:
-        return self._stored(mf.ORIGIN, rows) if mf.FILE in self._store.stems else None
+        return self._stored(ORIGIN, rows) if FILE in self._store.stems else None
 
-    def table(self, rows: Ints, visit: Visit) -> pa.Table:
-        return self._stored(list(self._store.stems), rows)
+    @property
+    def arrow(self) -> ArrowRows:
+        return ArrowRows.of(
+            self,
+            lambda rows: np.full(len(rows), self._row_bytes),
+            lambda rows, _: self._stored(list(self._store.stems), rows),
+        )

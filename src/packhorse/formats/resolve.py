@@ -181,5 +181,5 @@ def _remote(options: ReadOptions) -> Remote:
 
 def _chosen(source: Source, wanted: tuple[str, ...] | None) -> Source:
     for name in wanted or ():
-        checks.has_column(name, source.column_names)
+        checks.has_column(name, source.schema.names)
     return source if wanted is None else Projected(source, {name: name for name in wanted})

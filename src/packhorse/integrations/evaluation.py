@@ -39,7 +39,7 @@ class Evaluation(Served):
             )
         if isinstance(pipeline.batcher, Bucketer) and self._needs_order(pipeline):
             pipeline = replace(pipeline, batcher=replace(pipeline.batcher, sort=False))
-        in_blocks = hasattr(pipeline.source.root, "flow") or pipeline.source.blocks is not None
+        in_blocks = pipeline.source.info.streamed or pipeline.source.blocks.bounds is not None
         if isinstance(pipeline.order, Shuffle) and in_blocks and self._needs_order(pipeline):
             pipeline = replace(pipeline, order=replace(pipeline.order, lanes=1))
         if pipeline is not given:

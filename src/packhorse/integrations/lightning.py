@@ -306,7 +306,7 @@ class _Keeper(Callback):  # type: ignore[misc]
         if self._filler:
             self._fillers.append((dataloader_idx, batch_idx))
         if hasattr(original, "_draws"):
-            indexed = not hasattr(pipeline_of(loaders[dataloader_idx]).source.root, "flow")
+            indexed = not pipeline_of(loaders[dataloader_idx]).source.info.streamed
             rows = (original._draws if indexed else original.rows).tolist()
             lightning_internals.set_predicted_rows(
                 trainer, dataloader_idx, rows, kept=not self._filler

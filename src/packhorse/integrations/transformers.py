@@ -79,7 +79,7 @@ class _Scored(Evaluation):
             return True
         if collator.user_code or getattr(collator, "dummy_image", False):
             return True
-        return hasattr(pipeline.source.root, "flow") or CHOSEN in pipeline.source.column_names
+        return pipeline.source.info.streamed or CHOSEN in pipeline.source.schema.names
 
     def note_places(self, device: Any) -> None:
         """Learn from all ranks which rows are in the current step."""

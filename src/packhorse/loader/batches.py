@@ -17,6 +17,7 @@ from packhorse.plan.keys import derive
 from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source
 from packhorse.sources.cut import Unopened
+from packhorse.sources.operators import rebased
 from packhorse.sources.visit import Trace
 from packhorse.workers.job import Job
 
@@ -71,7 +72,7 @@ class Batches(Job):
 
             root.bind(self.known)
             template, own = self.pipeline.source, self.pipeline.collator.user_code
-            source = template.rebased(root) if own else steadied(template, root, item.late)
+            source = rebased(template, root) if own else steadied(template, root, item.late)
             pipeline = replace(self.pipeline, source=source)
             latest = vars(self)["_latest"] = root, Batches(pipeline, self.skip)
         return latest[1]
@@ -140,7 +141,7 @@ class Batches(Job):
         return self.pipeline.make(empty, epoch, trace, last)
 
     def _place(self, plan: Plan, draw: int) -> str:
-        return self.pipeline.source.place(int(plan.rows[np.argmax(plan.draws == draw)]))
+        return self.pipeline.source.provenance.place(int(plan.rows[np.argmax(plan.draws == draw)]))
 
     def where(self, item: Task, draw: int) -> str:
         if self.known is not None:
@@ -148,7 +149,7 @@ class Batches(Job):
         plan, step = item.plan, f"step {item.step:,} of epoch {item.epoch:,}"
         if draw in plan.draws:
             return f"{self._place(plan, draw)}, in {step}"
-        return f"Rows {listing(self.pipeline.source.numbers(plan.rows).tolist())}, in {step}"
+        return f"Rows {listing(self.pipeline.source.provenance.numbers(plan.rows).tolist())}, in {step}"
 
     def ends_epoch(self, item: Task) -> bool:
         return item.last

@@ -27,7 +27,6 @@ from packhorse.plan.deal import Cursor, Stretch
 from packhorse.plan.epoch import Epoch
 from packhorse.plan.laned import BlockRuns
 from packhorse.plan.whole import WholeBlocks
-from packhorse.sources.cut import Cut
 from packhorse.util.hashing import as_stored
 from packhorse.workers.runner import Runner
 
@@ -94,7 +93,7 @@ class DatasetSchedule(Dealer, Schedule):
         description = as_stored(state.pipeline, with_lanes(pipeline, state.lanes).description)
         if _laned_order(pipeline) is not None:
             check_lanes(pipeline, state.lanes)
-        relabelled = getattr(pipeline.source.root, "relabelled", False)
+        relabelled = pipeline.source.provenance.root.relabelled
         then = state.pipeline.get("data")
         if relabelled and not pipeline.plans_by_labels and "~" not in str(then):
             # The first release's fingerprint covers values that are no longer made.
@@ -172,7 +171,7 @@ class DatasetSchedule(Dealer, Schedule):
 
 def _is_cut(pipeline: Pipeline) -> bool:
     """Whether the rows are slices or patches."""
-    return isinstance(pipeline.source.root, Cut)
+    return pipeline.source.blocks.opener is not None
 
 
 def _whole_scans(pipeline: Pipeline) -> WholeBlocks | None:
@@ -202,14 +201,14 @@ def _open_scans(pipeline: Pipeline) -> int:
     """How many scans one lane has open at a time."""
     if isinstance(order := pipeline.ordering, BlockShuffle):
         return order.open_blocks
-    return OPEN_BLOCKS if pipeline.source.blocks is None else 1
+    return OPEN_BLOCKS if pipeline.source.blocks.bounds is None else 1
 
 
 def _keep_blocks_open(pipeline: Pipeline, own_lanes: int) -> None:
     """Have the data keep as many blocks decoded as a rank that reads so many lanes comes back to."""
-    root, bounds = pipeline.source.root, pipeline.source.blocks
+    blocks, bounds = pipeline.source.blocks, pipeline.source.blocks.bounds
     if (order := _laned_order(pipeline)) is not None:
-        root.keep_open(own_lanes * order.most_open)
-    elif bounds is not None and root.packs_by_block:  # A window's rows come in any order.
+        blocks.keep_open(own_lanes * order.most_open)
+    elif bounds is not None and blocks.packs_by_block:  # A window's rows come in any order.
         spanned = pipeline.batcher.window * len(bounds) // max(1, int(bounds[-1]))
-        root.keep_open(min(_MOST_OPEN, 2 * (spanned + OPEN_BLOCKS)))
+        blocks.keep_open(min(_MOST_OPEN, 2 * (spanned + OPEN_BLOCKS)))

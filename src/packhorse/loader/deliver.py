@@ -24,8 +24,8 @@ class Delivery:
     def __init__(self, pipeline: Pipeline, tensors: str, device: Any) -> None:
         self._kind = pipeline.collator.kind
         self._source = pipeline.source
-        self._selected = bool(pipeline.source.numbering)
-        self._model = pipeline.source.vocabulary.model
+        self._selected = bool(pipeline.source.provenance.numbering)
+        self._model = pipeline.source.info.vocabulary.model
         self._arguments = pipeline, tensors, device
         self._from_numpy = None
         if tensors == "torch":
@@ -60,7 +60,7 @@ class Delivery:
 
     def _convert(self, values: Any) -> Any:
         if self._from_numpy is None:
-            return map_leaves(_as_array, values) if self._source.user_code else values
+            return map_leaves(_as_array, values) if self._source.info.user_code else values
         if type(values) is not dict:
             return map_leaves(self._leaf, values)
         batch, array, tensor = self._kind(values), None, None
@@ -94,7 +94,9 @@ class Delivery:
             batch = self._kind(values) if type(values) is dict else carrier(values)
         plan = task.plan.without(collated.skipped) if collated.skipped else task.plan
         facts: dict[str, Any] = {
-            "rows": self._source.numbers(plan.rows) if self._selected else plan.rows.copy(),
+            "rows": self._source.provenance.numbers(plan.rows)
+            if self._selected
+            else plan.rows.copy(),
             "epoch": task.epoch,
             "step": task.step,
             "filler": not len(plan.rows),
@@ -107,7 +109,10 @@ class Delivery:
         if collated.dummy_image:
             facts["dummy_image"] = True
         if task.root is not None:
-            facts |= {"rows": task.root.numbers(plan.rows), "sources": task.root.sources(plan.rows)}
+            facts |= {
+                "rows": task.root.numbers(plan.rows),
+                "sources": task.root.source_names(plan.rows),
+            }
         if isinstance(batch, Facts):
             batch.__dict__ = facts
         else:

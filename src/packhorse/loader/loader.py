@@ -250,7 +250,7 @@ class Loader:
         if self._may_replay:
             self._may_replay = False
             facts = partial(self._pipeline_facts, schedule)
-            note_first_epoch([pipeline.source.label, facts(), schedule.rank])
+            note_first_epoch([pipeline.source.info.label, facts(), schedule.rank])
 
     def _pipeline_facts(self, schedule: Schedule) -> dict[str, Any]:
         return schedule.description | {
@@ -431,7 +431,7 @@ class Loader:
         )
 
     def __repr__(self) -> str:
-        return f"<Loader: {printable(self._pipeline.source.label)}; epoch {self.epoch:,}>"
+        return f"<Loader: {printable(self._pipeline.source.info.label)}; epoch {self.epoch:,}>"
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_known_schedule": None}
@@ -444,7 +444,7 @@ class Loader:
 
 
 def _schedule_class_for(pipeline: Pipeline) -> type[Schedule]:
-    if not hasattr(pipeline.source.root, "flow"):
+    if not pipeline.source.info.streamed:
         return DatasetSchedule
     from packhorse.loader.streams.schedule import StreamSchedule  # It imports PyArrow.
 

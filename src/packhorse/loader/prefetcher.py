@@ -49,7 +49,7 @@ class _Open(Job):
 
     @property
     def user_code(self) -> bool:
-        return self.root.user_code
+        return self.root.info.user_code
 
     def __call__(self, item: _Item, trace: Trace) -> tuple[Any, dict[str, float], float]:
         own, began = Trace(trace.mark, trace.alone, guard=self.guard), time.perf_counter()
@@ -73,8 +73,8 @@ class Opening(Runner):
     """
 
     def __init__(self, job: Batches, settings: Settings) -> None:
-        root, seed = job.pipeline.source.root, job.pipeline.order.seed
-        assert isinstance(root, Cut)
+        root, seed = job.pipeline.source.blocks.opener, job.pipeline.order.seed
+        assert root is not None
         self._asked, self.root = settings, root
         alone = settings.workers == 0
         super().__init__(
@@ -82,9 +82,9 @@ class Opening(Runner):
         )
         self._untried = False
         if (settings.workers, settings.executor) == ("auto", "auto") and not (
-            root.user_code and settings.timeout
+            root.info.user_code and settings.timeout
         ):
-            self._untried = root.user_code
+            self._untried = root.info.user_code
             settings = replace(
                 settings, workers=min(machine.cores(), _MOST_THREADS), executor="threads"
             )
@@ -169,7 +169,7 @@ class _Lender:
     def __init__(self, opening: Opening, tasks: Iterator[Task], width: int, job: Batches) -> None:
         self._opening, self._root, self._tasks, self._width = opening, opening.root, tasks, width
         source, self._skip = job.pipeline.source, job.skip
-        self._numbers = source.numbers if source.numbering else None
+        self._numbers = source.provenance.numbers if source.provenance.numbering else None
         self._limit = getattr(job.pipeline.order, "open_bytes", None) or 2**62
         self._ahead: deque[tuple[Task, dict[int, Hold]]] = deque()
         self._given: deque[dict[int, Hold]] = deque()

@@ -18,6 +18,7 @@ from packhorse.messages import count
 from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import LeftOut
 from packhorse.plan.deal import Cursor, Stretch
+from packhorse.sources.operators import rebased
 from packhorse.workers.runner import Runner, Settings
 
 _UNCOUNTED = (
@@ -130,9 +131,8 @@ class Schedule(ABC):
     def origins(self, task: Task) -> list[str]:
         """Where each row of a batch came from."""
         source = self._pipeline.source
-        return (source if task.root is None else source.rebased(task.root)).place_each(
-            task.plan.rows
-        )
+        source = source if task.root is None else rebased(source, task.root)
+        return source.provenance.place_each(task.plan.rows)
 
     def targets_left(self, task: Task, holes: Iterable[int]) -> int | str | None:
         """The labels in a task's optimiser step, where rows that fail are skipped.
@@ -141,14 +141,14 @@ class Schedule(ABC):
         """
         pipeline, source = self._pipeline, self._pipeline.source
         if self.world_size * self.accumulate > 1:
-            chat = source.about.chat
+            chat = source.info.about.chat
             may_fail = (
                 holes or pipeline.batch_code or (chat is not None and chat.vision is not None)
             )
             return _UNCOUNTED if may_fail else task.targets
         if not holes:
             return task.targets
-        source = source if task.root is None else source.rebased(task.root)
+        source = source if task.root is None else rebased(source, task.root)
         plan = task.plan.without(holes)
         each = pipeline.collator.targets(source, plan) if len(plan.rows) else np.zeros(1)
         return None if each is None else int(each.sum())

@@ -129,7 +129,7 @@ class Dealer(ABC):
     def left_out(self, stretch: Stretch) -> dict[object, LeftOut]:
         """What a stretch leaves out on all ranks together, under keys that are unique in its epoch."""
         source = self._sources(stretch)[0]
-        found: dict[object, LeftOut] = {"source": source.left_out}
+        found: dict[object, LeftOut] = {"source": source.info.left_out}
         found.update(stretch.left_out.items())
         if stretch.last:
             rest = stretch.plan.cut(int(stretch.cuts[-1]), len(stretch.plan))

@@ -16,6 +16,7 @@ from packhorse.errors import OutOfRangeError, PipelineError
 from packhorse.messages import count, show
 from packhorse.pipeline import Pipeline
 from packhorse.plan.deal import Dealing
+from packhorse.sources.base import as_columns
 from packhorse.sources.columns import Fetched, rows_of, shown
 from packhorse.sources.randomness import fresh_epoch
 from packhorse.sources.visit import Visit
@@ -39,17 +40,17 @@ class Described:
     @property
     def column_names(self) -> list[str]:
         """The columns, in order."""
-        return list(PACK_COLUMNS if self._pipeline.packed else self._pipeline.source.column_names)
+        return list(PACK_COLUMNS if self._pipeline.packed else self._pipeline.source.schema.names)
 
     @property
     def vocab_size(self) -> int | None:
         """One more than the tokenizer's largest id, if that is known."""
-        return self._pipeline.source.vocabulary.size
+        return self._pipeline.source.info.vocabulary.size
 
     @property
     def eos_id(self) -> int | None:
         """The id that ends each document, if there is one."""
-        return self._pipeline.source.vocabulary.eos_id
+        return self._pipeline.source.info.vocabulary.eos_id
 
     @property
     def pad_id(self) -> int:
@@ -68,13 +69,15 @@ class View(Described):
     @property
     def counts(self) -> dict[str, int]:
         """What reading and tokenizing have counted, such as ``empty_documents``."""
-        return dict(+self._pipeline.source.counts)
+        return dict(+self._pipeline.source.provenance.counts)
 
     def origin(self, index: int) -> str | None:
         """The file and line that a row came from, or None if it came from no file."""
         if self._pipeline.packed or self._pipeline.size is not None:
             raise PipelineError("Ask the data as it was before .pack() or .batch() for origins.")
-        return self._pipeline.source.origin(int(self._rows_at(self._positions([index]))[0]))
+        return self._pipeline.source.provenance.origin(
+            int(self._rows_at(self._positions([index]))[0])
+        )
 
     def __getitem__(self, key: Any) -> Any:
         """A row for a number, a column for a name, and columns for a slice or a list of numbers."""
@@ -99,7 +102,7 @@ class View(Described):
         size = (
             1
             if self._pipeline.user_code
-            else min(_ROWS_AT_ONCE, self._pipeline.source.root.most_rows)
+            else min(_ROWS_AT_ONCE, self._pipeline.source.info.max_read_rows)
         )
         for start in range(0, total, size):
             yield from rows_of(self._fetch(np.arange(start, min(start + size, total)), epoch=epoch))
@@ -159,5 +162,5 @@ class View(Described):
         if isinstance(found, list):
             if found and not isinstance(found[0], Mapping):
                 return found
-            found = self._pipeline.source.columns_of(found, self._rows_at(positions))
+            found = as_columns(self._pipeline.source, found, self._rows_at(positions))
         return {name: shown(name, column) for name, column in found.items()}

@@ -1,6 +1,6 @@
 """Sound: float32 at one rate, with lengths that are known from the headers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import IO, TYPE_CHECKING, Any
@@ -14,6 +14,7 @@ from packhorse.media.recording import Recording, recording
 from packhorse.media.segments import Segments
 from packhorse.sources.base import Source
 from packhorse.sources.columns import Column, Uneven
+from packhorse.sources.schema import Field, Role
 from packhorse.sources.steps import Derived
 from packhorse.sources.visit import Visit
 from packhorse.util.arrays import Array, Ints
@@ -41,8 +42,18 @@ class Audio(Decoder):
     def consulted(self) -> tuple[str, ...]:
         return () if self.segments is None else self.segments.columns
 
-    def chosen(self) -> dict[str, Any]:
-        return {"segments": self.segments} if self.segments and self.segments.cuts else {}
+    def output(self, given: Field) -> Field:
+        return Field(given.name, Role.SOUND, np.dtype(np.float32), 1 if self.mono else 2)
+
+    def options(self) -> dict[str, Any]:
+        cut = {"segments": self.segments} if self.segments and self.segments.cuts else {}
+        return {"rate": self.rate, "resample": self.resample, "mono": self.mono, **cut}
+
+    def describe(self) -> str:
+        return "decoded as sound"
+
+    def measurer(self, source: Source) -> Callable[[Ints], Ints]:
+        return partial(self._lengths, source)
 
     def span(self, sound: Recording, row: Mapping[str, Any]) -> tuple[int, int]:
         """Where a row's samples begin and end in its file."""
@@ -92,13 +103,13 @@ class Audio(Decoder):
         """The frames and the rate of each row. A file that can't be read has 0 of both."""
         require("soundfile", "Audio")
         found: list[tuple[int, int]] = []
-        with Progress(f"Reading the headers of {source.label}") as progress:
+        with Progress(f"Reading the headers of {source.info.label}") as progress:
             for items in self.items(source, rows):
                 found += thread_map(partial(_header, self), items, len(items))
                 progress.update(len(found) / len(rows))
         return np.array(found, np.int64).reshape(-1, 2)
 
-    def lengths(self, source: Source, rows: Ints) -> Ints:
+    def _lengths(self, source: Source, rows: Ints) -> Ints:
         frames, rates = self.headers(source, rows).T
         self._check_rates(source, rows, rates)
         frames = np.minimum(frames, limits.AUDIO_SAMPLES.value)
@@ -109,7 +120,7 @@ class Audio(Decoder):
             try:
                 self._check_rate(int(rates[row]))
             except DataError as error:
-                raise DataError(f"{source.place(int(rows[row]))}: {error}") from None
+                raise DataError(f"{source.provenance.place(int(rows[row]))}: {error}") from None
 
 
 def audio_step(source: Source, probe: Audio, rate: int | None) -> Audio:

@@ -4,7 +4,7 @@ import io
 import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from typing import IO, TYPE_CHECKING, Any, ClassVar
@@ -17,7 +17,7 @@ from packhorse.io.file_digests import contents_of
 from packhorse.messages import printable, show
 from packhorse.sources.base import Source
 from packhorse.sources.columns import Column, Columns, values_of
-from packhorse.sources.steps import Place, Step
+from packhorse.sources.steps import Step, StepRows
 from packhorse.sources.visit import Visit
 from packhorse.store import revisions
 from packhorse.util.arrays import Ints
@@ -55,10 +55,10 @@ class Decoder(Step):
         """The column of some decoded values."""
         return values
 
-    def __call__(self, columns: Columns, source: Source, rows: Ints, place: Place) -> Columns:
+    def __call__(self, columns: Columns, rows: StepRows) -> Columns:
         (name,) = self.inputs
-        items = enumerate(self.located(columns, source, rows))
-        values = [self.decoded(item, partial(place, at), row) for at, (item, row) in items]
+        items = enumerate(self.located(columns, rows.source, rows.numbers))
+        values = [self.decoded(item, partial(rows.place, at), row) for at, (item, row) in items]
         return {name: self.gathered(values)}
 
     def decoded(self, item: Any, place: Callable[[], str], row: Mapping[str, Any] = {}) -> Any:
@@ -115,19 +115,18 @@ class Decoder(Step):
         if any(isinstance(item, str) for item, _ in first):  # Bytes are not worth reading.
             yield from (item for run in self.items(source, rows) for item, _ in run)
 
-    def identity(self, source: Source) -> object:
-        if source.user_code:  # The files can't be known without running it.
+    def key(self, source: Source) -> object:
+        if source.info.user_code:  # The files can't be known without running it.
             return None
         runs = ([item for item, _ in run] for run in self.items(source, np.arange(len(source))))
         keys = [
             stronger(key_of_files(run, len(run) / len(source)), revisions.MEDIA) for run in runs
         ]
-        own = {each.name: getattr(self, each.name) for each in fields(self) if not each.kw_only}
-        return self.noun, repr(own | self.chosen()), keys
+        return self.noun, repr({"inputs": self.inputs, "root": self.root, **self.options()}), keys
 
-    def chosen(self) -> dict[str, Any]:
-        """The options that choose a part of each file, if any does."""
-        return {}
+    @abstractmethod
+    def options(self) -> dict[str, Any]:
+        """Return the options that decide the values. Stored keys depend on their names and order."""
 
     def opened(self, item: str | bytes) -> IO[bytes]:
         """A file's bytes, to seek in."""
@@ -155,10 +154,10 @@ def _content(value: Any) -> Any:
 
 def folders_of(source: Source, rows: Ints) -> list[str]:
     """The folder of the file that each row came from."""
-    origins = source.origins(rows)
+    origins = source.provenance.origins(rows)
     if origins is None:
         return [""] * len(rows)
-    base, names = source.about.base, source.file_names
+    base, names = source.info.about.base, source.provenance.file_names
     return [
         "" if file is None else os.path.dirname(os.path.join(base, names[file]))
         for file in origins.column(0).to_pylist()

@@ -13,6 +13,7 @@ from packhorse.errors import DataError
 from packhorse.media.decoder import Decoder
 from packhorse.media.pixels import PixelFormat, as_ids, in_mode
 from packhorse.messages import count
+from packhorse.sources.schema import OBJECT, Field, Role
 
 if TYPE_CHECKING:
     from packhorse.store.metadata import About
@@ -45,8 +46,21 @@ class Images(Decoder):
 
     noun = "image"
 
-    def chosen(self) -> dict[str, Any]:
-        return {} if self.page is None else {"page": self.page}
+    @property
+    def role(self) -> Role:
+        """Whether the pixels are colours or class ids, which must never be blended."""
+        return Role.MASK if self.mode == "P" else Role.IMAGE
+
+    def output(self, given: Field) -> Field:
+        return Field(given.name, self.role, OBJECT, 2)
+
+    def options(self) -> dict[str, Any]:
+        page = {} if self.page is None else {"page": self.page}
+        return {"mode": self.mode, "shape": self.shape, "fit": self.fit, **page}
+
+    def describe(self) -> str:
+        size = "" if self.shape is None else f", {self.shape[0]} by {self.shape[1]} ({self.fit})"
+        return f"decoded as images in {self.mode}{size}"
 
     def decode(self, stream: IO[bytes], row: Mapping[str, Any]) -> Image.Image:
         return self._prepared(_identified(stream, self.page))
@@ -86,7 +100,7 @@ class Images(Decoder):
         return max(1, round(have[0] * scale)), max(1, round(have[1] * scale))
 
     def _resized(self, image: Image.Image, size: tuple[int, int]) -> Image.Image:
-        smooth = Image.Resampling.NEAREST if self.mode == "P" else Image.Resampling.BILINEAR
+        smooth = Image.Resampling.NEAREST if self.role is Role.MASK else Image.Resampling.BILINEAR
         if self.fit == "crop":
             scale = min(image.width / size[0], image.height / size[1])
             left = max(0.0, (image.width - size[0] * scale) / 2)

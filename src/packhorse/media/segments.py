@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from packhorse.errors import DataError, PipelineError
-from packhorse.formats.files import Files
+from packhorse.formats.files import as_files
 from packhorse.messages import show
 from packhorse.sources.base import Source
 from packhorse.sources.columns import has_gap, values_of
@@ -33,6 +33,11 @@ class Segments:
     duration: str | None
     end: str | None
     sure: bool
+
+    def __repr__(self) -> str:
+        """Spell the options out as the keys of cached sound have them."""
+        times = f"offset={self.offset!r}, duration={self.duration!r}, end={self.end!r}"
+        return f"Segments({times}, sure={self.sure!r})"
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -90,7 +95,7 @@ def segments_of(
     source: Source, column: str, offset: str | None, duration: str | None, end: str | None
 ) -> Segments | None:
     """The arguments of ``.audio()``, with "auto" settled by the names of the columns."""
-    names, sure = source.column_names, duration != "auto" or column == _NEMO
+    names, sure = source.schema.names, duration != "auto" or column == _NEMO
     spelled = {name.lower(): name for name in sorted(names)}
     if duration == "auto":
         duration = spelled.get("duration") if offset and end is None else None
@@ -111,11 +116,12 @@ def segments_of(
 
 def _check_none_lost(source: Source) -> None:
     """Refuse a manifest whose times have been left out, as each row would get its whole recording."""
-    if isinstance(root := source.root, Files):
-        names = root.format.names_in(root.files[0]) if root.columns else root.column_names
+    if (root := as_files(source.provenance.root)) is not None:
+        names = root.format.names_in(root.files[0]) if root.columns else root.schema.names
         if {"offset", "duration"} <= set(map(str.lower, names)):
             raise PipelineError(
-                f'{root.label} gives each row an "offset" and a "duration", and they have been left '
+                f'{root.info.label} gives each row an "offset" and a "duration", and they have been '
+                "left "
                 f"out. Keep them until after .audio(), or name them there. {_WHOLE}"
             )
 
@@ -127,7 +133,7 @@ def _check_other_times(source: Source, column: str, offset: str | None) -> None:
     """
 
     def named(words: tuple[str, ...], but: str | None) -> str | None:
-        others = (name for name in source.column_names if name != but)
+        others = (name for name in source.schema.names if name != but)
         return next((n for n in others if _words(n).intersection(words)), None)
 
     start = offset or named(_STARTS, None) or named(("offset",), None)
@@ -135,7 +141,7 @@ def _check_other_times(source: Source, column: str, offset: str | None) -> None:
     if start is None or (offset is not None and end is None):
         return
     starts: dict[str, float] = {}
-    for at in range(0, min(len(source), _ROWS) if source.user_code else len(source), _ROWS):
+    for at in range(0, min(len(source), _ROWS) if source.info.user_code else len(source), _ROWS):
         rows = np.arange(at, min(at + _ROWS, len(source)))
         found = source.read(rows, [column, start], Visit(0, 0, rows))
         paths, times = (values_of(name, found[name]) for name in (column, start))
@@ -146,7 +152,7 @@ def _check_other_times(source: Source, column: str, offset: str | None) -> None:
             if timed and starts.setdefault(path, time) != time:
                 ending = "" if end is None else f", end={show(end)}"
                 raise DataError(
-                    f"{source.place(row)}: an earlier row has the same file and another "
+                    f"{source.provenance.place(row)}: an earlier row has the same file and another "
                     f"{show(start)}, so the rows may be segments. If the times are seconds, pass "
                     f"offset={show(start)}{ending}. {_WHOLE}"
                 )

@@ -17,6 +17,7 @@ from packhorse.passes import row_passes
 from packhorse.plan.keys import Words
 from packhorse.sources.base import Source
 from packhorse.sources.columns import Column, Columns, Loose, blank_in, labels_in, missing_in
+from packhorse.sources.sequences import sequences_of
 from packhorse.sources.table_steps import missing_value, numbers_in
 from packhorse.sources.visit import Visit
 from packhorse.sources.watch import Watch
@@ -36,10 +37,10 @@ def scan(
 ) -> Iterator[tuple[Ints, Columns]]:
     """Runs of rows with some of their columns. The user's code runs in parallel where that wins."""
     for name in columns:
-        checks.has_column(name, source.column_names)
-    read = partial(_read, source, list(columns), raw and not source.user_code)
-    runs = row_passes.each_run(source, read) if source.user_code else _each_run(source, read)
-    with Progress(f"{title} {source.label}") as progress, closing(runs):
+        checks.has_column(name, source.schema.names)
+    read = partial(_read, source, list(columns), raw and not source.info.user_code)
+    runs = row_passes.each_run(source, read) if source.info.user_code else _each_run(source, read)
+    with Progress(f"{title} {source.info.label}") as progress, closing(runs):
         for rows, found in runs:
             yield rows, found
             progress.update(int(rows[-1]) / len(source))
@@ -53,7 +54,7 @@ def _each_run(
     source: Source, read: Callable[[Ints, Visit], Columns]
 ) -> Generator[tuple[Ints, Columns], None, None]:
     """The first few rows show how many can be read at once."""
-    start, size, total = 0, min(_FIRST_ROWS, source.root.most_rows), len(source)
+    start, size, total = 0, min(_FIRST_ROWS, source.info.max_read_rows), len(source)
     watch = Watch(source)
     while start < total:
         rows = np.arange(start, min(start + size, total))
@@ -91,7 +92,7 @@ def _runs_of(
 def classes_of(source: Source, name: str, what: Any) -> tuple[Ints, list[Any]]:
     """The distinct values of a column in their fixed order, and each row's place among them."""
     if isinstance(what, str):
-        source.about.check_as_written(what, shown=name == "column")
+        source.info.about.check_as_written(what, shown=name == "column")
     seen: dict[Any, int] = {}
     pieces = [np.empty(0, np.int64)]
     for rows, column, where in _runs_of(source, name, what, "Counting"):
@@ -99,8 +100,8 @@ def classes_of(source: Source, name: str, what: Any) -> tuple[Ints, list[Any]]:
         plain = set(map(type, values)) <= {str, int, bool} and "" not in values
         if not plain and (row := _unfit(values)) is not None:
             raise DataError(
-                f"{source.place(int(rows[row]))}, {where}: expected one name or number, found "
-                f"{'a missing value' if blank_in([values[row]])[0] else show(values[row])}. "
+                f"{source.provenance.place(int(rows[row]))}, {where}: expected one name or number, "
+                f"found {'a missing value' if blank_in([values[row]])[0] else show(values[row])}. "
                 "Fill it in with .fill_missing(), or leave such rows out with .drop_missing()."
             )
         new = [value for value in dict.fromkeys(values) if value not in seen]
@@ -144,7 +145,7 @@ def weights_of(source: Source, what: Any) -> Array:
 
 def place_in(source: Source, rows: Ints, number: int) -> str:
     """Where one of some rows is."""
-    return source.place(int(rows[number]))
+    return source.provenance.place(int(rows[number]))
 
 
 def keys_of(values: Sequence[Any]) -> Words:
@@ -172,8 +173,8 @@ def _key(value: Any) -> int:
 
 def row_keys(source: Source) -> Words:
     """A hash of each row's values, whatever the order of its columns. Missing ones don't count."""
-    names = source.column_names
-    if not names or source.user_code:
+    names = source.schema.names
+    if not names or source.info.user_code:
         raise PipelineError(
             "A stable split of rows that your own code makes needs their ids. Pass them as group=, "
             "or split before the .map()."
@@ -198,9 +199,9 @@ def complete_rows(source: Source, columns: Sequence[str]) -> Ints:
 def lengths_of(source: Source, name: str) -> Ints:
     """How long each row of a column is. A column of whole numbers is taken to hold the lengths."""
     try:
-        return source.lengths(np.arange(len(source)), name)
+        return sequences_of(source, name).lengths(np.arange(len(source)))
     except DataError:
-        if name in source.about.rates:
+        if name in source.info.about.rates:
             raise
     pieces = [np.empty(0, np.int64)]
     for rows, found in scan(source, [name], "Measuring"):

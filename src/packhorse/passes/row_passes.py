@@ -9,15 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from packhorse.collate.limits import IMAGES, SPANS, counts_of
+from packhorse.collate.limits import SPANS, counts_of
 from packhorse.errors import DataError, PipelineError
 from packhorse.messages import listing
 from packhorse.plan.keys import derive
-from packhorse.sources.base import Call, Operator, Source, no_tokens
+from packhorse.sources.base import Call, Source
 from packhorse.sources.columns import Columns
+from packhorse.sources.cut import is_redrawn
 from packhorse.sources.mapped import Mapped, kept_rows
-from packhorse.sources.planned import Planned, runs_of
+from packhorse.sources.operators import Operator
+from packhorse.sources.planned import Planned
 from packhorse.sources.randomness import drawing, seeded
+from packhorse.sources.schema import IMAGES
+from packhorse.sources.sequences import has_lengths, no_tokens, runs_of, sequences_of
 from packhorse.sources.visit import Trace, Visit
 from packhorse.sources.watch import Watch
 from packhorse.util import checks
@@ -27,6 +31,7 @@ from packhorse.workers.job import Job
 from packhorse.workers.runner import Runner, Settings, Workers
 
 if TYPE_CHECKING:
+    from packhorse.sources.arrow_rows import ArrowRows
     from packhorse.store.parts import Part, Position
 
 _ROWS, _BATCHED_ROWS = 64, 1024
@@ -71,8 +76,8 @@ class _Pass(Job):
 
     def where(self, item: int, draw: int) -> str:
         if draw >= 0:
-            return self.source.place(draw)
-        return f"Rows {listing(self.source.numbers(self.rows(item)).tolist(), 5)}"
+            return self.source.provenance.place(draw)
+        return f"Rows {listing(self.source.provenance.numbers(self.rows(item)).tolist(), 5)}"
 
 
 def _random(what: str, verb: str) -> PipelineError:
@@ -84,19 +89,18 @@ def _random(what: str, verb: str) -> PipelineError:
 
 def check_not_random(source: Source, verb: str) -> None:
     """Refuse an operator that would keep one draw of a random map."""
-    if source.root.random:
+    if is_redrawn(source):
         raise PipelineError(
-            f"{source.root.random}, so .{verb}() would fix one draw for every epoch. Leave it out, "
+            f"The patches are random, so .{verb}() would fix one draw for every epoch. Leave it out, "
             "or cut the patches on a grid."
         )
-    for call in source.calls:
-        if call.random:
-            raise _random(f"The map {call.stage} is random", verb)
+    if source.info.random:
+        raise _random(f"The {source.info.random[0]} is random", verb)
 
 
 def _size(source: Source, *more: Call) -> int:
-    batched = any(call.batched for call in (*source.calls, *more))
-    return min(_BATCHED_ROWS if batched else _ROWS, source.root.most_rows)
+    batched = any(call.batched for call in (*source.info.calls, *more))
+    return min(_BATCHED_ROWS if batched else _ROWS, source.info.max_read_rows)
 
 
 def _run(job: _Pass, start: int, workers: Workers) -> Generator[tuple[int, Any], None, None]:
@@ -124,7 +128,7 @@ def each_run(
 def _gather(title: str, job: _Pass, workers: Workers) -> Ints:
     pieces = [np.empty(0, np.int64)]
     with (
-        Progress(f"{title} {job.source.label}") as progress,
+        Progress(f"{title} {job.source.info.label}") as progress,
         closing(_run(job, 0, workers)) as results,
     ):
         for first, piece in results:
@@ -146,7 +150,7 @@ def kept_by(source: Source, call: Call, workers: Workers) -> Ints:
 
 def measure(source: Source) -> Ints:
     """How many tokens each row has."""
-    if TOKENS not in source.column_names:
+    if TOKENS not in source.schema.names:
         raise no_tokens(source)
     make = partial(_lengths, source)
     return _gather("Measuring", _Pass(source, make, None, None, _size(source)), "auto")
@@ -171,28 +175,28 @@ def planned(source: Source, lengths: Any) -> Source:
     """A source whose documents have known lengths: given, or those beneath its maps, or measured."""
     if lengths is not None:
         return Planned(source, given_lengths(source, lengths))
-    if source.blocks is not None and not (source.has_lengths or source.root.has_lengths):
+    if source.blocks.bounds is not None and not (
+        has_lengths(source) or has_lengths(source.provenance.root)
+    ):
         return Planned(source, measure(source))
-    if not source.user_code or source.has_lengths:
+    if not source.info.user_code or has_lengths(source):
         return source
-    try:
-        source.lengths(np.empty(0, np.int64))
-    except DataError:
-        return Planned(source, measure(source))
-    return Planned(source, None)
+    return Planned(source, measure(source) if source.sequences(TOKENS) is None else None)
 
 
 def planned_samples(source: Source, lengths: Any, images: Any) -> Source:
     """The same, with the numbers of their images too. One pass measures both."""
     counts = None if images is None else given_lengths(source, images, "images")
-    names = source.column_names
-    if counts is None and source.user_code and IMAGES in names and SPANS not in names:
+    names = source.schema.names
+    if counts is None and source.info.user_code and IMAGES in names and SPANS not in names:
         job = _Pass(source, partial(_costs, source), None, None, _size(source))
         measured, counts = _gather("Measuring", job, "auto").reshape(-1, 2).T.copy()
         lengths = measured if lengths is None else lengths
     known = planned(source, lengths)
     return (
-        known if counts is None else Planned(source, known.lengths(np.arange(len(source))), counts)
+        known
+        if counts is None
+        else Planned(source, sequences_of(known).lengths(np.arange(len(source))), counts)
     )
 
 
@@ -206,7 +210,7 @@ def runs_from(source: Source, start: int) -> Iterator[tuple[Ints, Columns]]:
     """Runs of rows of bounded size, with their columns. The user's code runs in parallel."""
     from packhorse.sources.arrow_rows import spans_of
 
-    if not source.user_code:
+    if not source.info.user_code:
         for span in spans_of(source, start):
             for rows in np.array_split(span, -(-len(span) // _RUN_ROWS)):
                 yield rows, _columns(source, rows, Visit(0, 0, rows))
@@ -224,20 +228,28 @@ def evaluated(source: Source, verb: str, workers: Workers) -> Source:
     """The same rows, for a store to be built from, with the user's code run in parallel."""
     Settings(workers)
     check_not_random(source, verb)
-    return _Evaluated(source, verb, workers) if source.user_code else source
+    return _Evaluated(source, verb, workers) if source.info.user_code else source
+
+
+def _table(source: Source, rows: Ints, visit: Visit) -> Any:
+    return source.arrow.table(rows, visit)
 
 
 class _Evaluated(Operator):
     def __init__(self, inner: Source, verb: str, workers: Workers) -> None:
         super().__init__(inner)
-        self._job = _Pass(inner, inner.table, None, verb, _size(inner), resizable=True)
+        self._job = _Pass(inner, partial(_table, inner), None, verb, _size(inner), resizable=True)
         self._workers = workers
 
     @property
-    def identity(self) -> str | None:
-        return self.inner.identity
+    def cache_key(self) -> str | None:
+        return self.inner.cache_key
 
-    def parts(self, position: "Position") -> "Iterator[Part]":
+    @property
+    def arrow(self) -> "ArrowRows":
+        return self.inner.arrow._replace(parts=self._parts)
+
+    def _parts(self, position: "Position") -> "Iterator[Part]":
         from packhorse.sources.arrow_rows import part_of
         from packhorse.store import parts
         from packhorse.store.types import concat

@@ -13,6 +13,7 @@ from packhorse.passes.row_passes import check_not_random
 from packhorse.plan.keys import derive
 from packhorse.sources.base import Source
 from packhorse.sources.randomness import seeded
+from packhorse.sources.trials import trial
 from packhorse.sources.visit import Trace, Visit
 from packhorse.store.build import Build
 from packhorse.store.cache import cached
@@ -32,18 +33,23 @@ class _Look(Job):
 
     @property
     def user_code(self) -> bool:
-        return self.source.user_code
+        return self.source.info.user_code
 
     def __call__(self, item: int, trace: Trace) -> Ints:
         work = partial(self.look, item, Visit(0, 0, np.array([item]), trace))
         return seeded(derive(0, "pass", item), work) if self.user_code else work()
 
     def where(self, item: int, draw: int) -> str:
-        return self.source.place(item)
+        return self.source.provenance.place(item)
 
 
-def survey(source: Source, verb: str, look: Callable[[int, Visit], Ints], key: Any) -> list[Ints]:
-    """What a function finds in each row. ``key`` tells it from any other function."""
+def survey(
+    source: Source, verb: str, look: Callable[[int, Visit], Ints], key: Any, *, retried: bool = True
+) -> list[Ints]:
+    """What a function finds in each row. ``key`` tells it from any other function.
+
+    If ``retried``, a cached result is used only while a few rows still come out as they did.
+    """
     check_not_random(source, "slices")
 
     def each(start: int) -> Generator[Ints, None, None]:
@@ -60,14 +66,15 @@ def survey(source: Source, verb: str, look: Callable[[int, Visit], Ints], key: A
                 table = pa.table({"found": pa.array([found], pa.large_list(pa.int64()))})
                 yield Part(table, (done,) if done < len(source) else None, done / len(source))
 
-    identity = source.identity
+    identity = source.cache_key
     if identity is None or not len(source):
-        with Progress(f"{verb} {source.label}") as progress:
+        with Progress(f"{verb} {source.info.label}") as progress:
             results = []
             for found in each(0):
                 results.append(found)
                 progress.update(len(results) / len(source))
         return results
     recipe = {"input": identity, "survey": digest(verb, key)}
-    store = cached(Build(verb, recipe, parts, About(source.label), (), trial=source.trial))
+    check = partial(trial, source) if retried else lambda _: None
+    store = cached(Build(verb, recipe, parts, About(source.info.label), (), trial=check))
     return [np.array(found, np.int64) for found in store.column("found").to_pylist()]

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from packhorse.formats.base import Format
-from packhorse.formats.files import Files
+from packhorse.formats.files import as_files
 from packhorse.io.file import File
 from packhorse.messages import printable
 from packhorse.sources.base import Source
@@ -49,10 +49,10 @@ class Piece:
         return format.share_of(file, self.share, self.shares)
 
 
-def cut(source: Source) -> list[Piece]:
+def cut(data: Source) -> list[Piece]:
     """The pieces of a source, in order. There is at least one."""
-    if not isinstance(source, Files):
-        return _by_rows(source)
+    if (source := as_files(data)) is None:
+        return _by_rows(data)
     size = _piece_bytes(sum(file.size + _FILE_OVERHEAD for file in source.files))
     runs: list[tuple[int, int, int, int]] = []
     room = 0
@@ -79,7 +79,7 @@ def _piece_bytes(total: int) -> int:
 def _by_rows(source: Source) -> list[Piece]:
     rows = len(source)
     sample = np.arange(0, rows, max(1, rows // _SAMPLED_ROWS))
-    total = int(source.sizes(sample).sum()) * rows // max(1, len(sample))
+    total = int(source.arrow.sizes(sample).sum()) * rows // max(1, len(sample))
     pieces = max(1, min(rows, -(-total // _piece_bytes(total))))
     bounds = [rows * number // pieces for number in range(pieces + 1)]
     return [Piece(number, *run) for number, run in enumerate(pairwise(bounds))]

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from packhorse.errors import StoreError
-from packhorse.formats.files import Files
+from packhorse.formats.files import as_files
 from packhorse.formats.jsonl import JsonLines
 from packhorse.preparing.cuts import Piece
 from packhorse.preparing.lines import relocated
@@ -21,6 +21,7 @@ from packhorse.preparing.work import Work
 from packhorse.sources.base import Source
 from packhorse.store import manifest as mf
 from packhorse.store.build import MOST_NOTES, Build, build_at
+from packhorse.store.metadata import FILE, LINE, ORIGIN
 from packhorse.store.parts import Part, Position, schema_of
 from packhorse.store.read import Store
 from packhorse.store.types import conform
@@ -34,7 +35,7 @@ class Join:
         self._source, self._pieces, self._shelf = source, pieces, shelf
         self._receipts = receipts = shelf.receipts(pieces)
         rows = sum(receipt.rows for receipt in receipts)
-        work.check_whole(source.label, rows, [receipt.found for receipt in receipts])
+        work.check_whole(source.info.label, rows, [receipt.found for receipt in receipts])
         self._schemas = {
             text: pa.ipc.read_schema(pa.py_buffer(text))
             for text in dict.fromkeys(receipt.schema for receipt in receipts)
@@ -112,14 +113,14 @@ class Join:
         """A piece's last part has what was counted and noted."""
         source, following = self._source, piece.number + 1
         counts, notes = Counter(store.manifest.counts), store.manifest.about.notes
-        if not isinstance(source, Files):
-            if following == len(self._pieces) and source.root is source:
-                counts += source.counts
-        elif piece.share and isinstance(format := source.format, JsonLines):
+        if (files := as_files(source)) is None:
+            if following == len(self._pieces) and source.provenance.root is source:
+                counts += source.provenance.counts
+        elif piece.share and isinstance(format := files.format, JsonLines):
             before = partial(self._lines_before.__getitem__, piece.number)
             notes = tuple(relocated(n, format, piece.shards(format)[0], before) for n in notes)
-        if isinstance(source, Files) and source.small:  # Those were given when it was opened.
-            notes = tuple(note for note in notes if note not in source.inner.about.notes)
+        if files is not None and files.small:  # Those were given when it was opened.
+            notes = tuple(note for note in notes if note not in files.store.info.about.notes)
         next = (following, 0) if following < len(self._pieces) else None
         return Part(part.table, next, following / len(self._pieces), counts, notes)
 
@@ -127,10 +128,10 @@ class Join:
         """The rows with their files and lines numbered as in the whole."""
         if not piece.files:
             return table
-        files, lines = (table[name].to_numpy() for name in mf.ORIGIN)
+        files, lines = (table[name].to_numpy() for name in ORIGIN)
         # A share of a file has counted each of its row groups as a file.
         files = files + piece.start if piece.shares == 1 else np.full_like(files, piece.start)
-        for name, values in ((mf.FILE, files), (mf.LINE, lines + self._lines_before[piece.number])):
+        for name, values in ((FILE, files), (LINE, lines + self._lines_before[piece.number])):
             at = table.schema.get_field_index(name)
             table = table.set_column(at, table.field(at), pa.array(values, table.field(at).type))
         return table

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from packhorse.errors import PackhorseError, PipelineError, StoreError
 from packhorse.formats.base import Misfit
-from packhorse.formats.files import Files
+from packhorse.formats.files import as_files
 from packhorse.messages import count
 from packhorse.preparing.cuts import Piece, cut
 from packhorse.preparing.join import Join
@@ -17,6 +17,7 @@ from packhorse.preparing.places import Place
 from packhorse.preparing.work import Work
 from packhorse.sources.base import Source
 from packhorse.store import manifest as mf
+from packhorse.store.metadata import ORIGIN
 from packhorse.store.parts import StartOver
 from packhorse.util.hashing import digest
 from packhorse.util.progress import Progress, notify
@@ -95,7 +96,7 @@ class Spread:
         """
         index, parts = self._part or (0, 1)
         mine = {piece.number for piece in self._pieces[index::parts]}
-        sure = isinstance(self._source, Files) and self._source.sure
+        sure = (files := as_files(self._source)) is not None and files.sure
         if not sure and self._own.read(_MISFIT) is None:
             try:
                 self._fill(builder, False, mine)
@@ -136,7 +137,9 @@ class Spread:
             return
         done = len(numbers) - len(missing)
         why = f", going on after {done:,}" if done else ""
-        title = f"{self._build.verb} {self._source.label} ({count(len(numbers), 'piece')}{why})"
+        title = (
+            f"{self._build.verb} {self._source.info.label} ({count(len(numbers), 'piece')}{why})"
+        )
         with Progress(title) as progress:
             job = Job(self._reading(sure), self._work.asked, self._work.identity, shelf)
             job.work = self._work
@@ -147,12 +150,11 @@ class Spread:
 
     def _reading(self, sure: bool) -> Reading | Source:
         """The beginning is read here, which finds most mistakes before anything is scheduled."""
-        source = self._source
-        if not isinstance(source, Files):
-            self._work.check_beginning(source.column_names)
-            return source
+        if (source := as_files(self._source)) is None:
+            self._work.check_beginning(self._source.schema.names)
+            return self._source
         source.sure = sure
-        first = next(source.parts(())).table
-        names = [name for name in first.column_names if name not in mf.ORIGIN]
+        first = next(source.arrow.parts(())).table
+        names = [name for name in first.column_names if name not in ORIGIN]
         self._work.check_beginning(names)
-        return Reading(source.about, source.settled(sure), source.columns, names, sure)
+        return Reading(source.info.about, source.settled(sure), source.columns, names, sure)

@@ -16,11 +16,12 @@ from packhorse.api import arguments, chat_options
 from packhorse.chat import stored as chat_store
 from packhorse.chat.fields import OPTIONAL, check_named
 from packhorse.errors import DataError, StoreError, warn
-from packhorse.formats.files import Files
+from packhorse.formats.files import as_files
 from packhorse.messages import listing
 from packhorse.passes import row_passes
 from packhorse.sources.base import Source
 from packhorse.sources.selected import Selected
+from packhorse.sources.sequences import all_lengths
 from packhorse.sources.steps import Derived
 from packhorse.sources.stored import Stored, copy_of, save
 from packhorse.store import manifest as mf
@@ -134,10 +135,16 @@ class _Chats(Work):
         self.identity = digest(self._encoder.identity)
 
     def build(self, source: Source) -> Build:
-        encoder, identity = self._encoder, source.identity
+        encoder, identity = self._encoder, source.cache_key
         recipe = None if identity is None else {"input": identity, **encoder.identity}
         parts = partial(chat_store.parts_of, source, partial(row_passes.runs_from, source), encoder)
-        return Build("Tokenizing", recipe, parts, encoder.about(source.about), source.file_names)
+        return Build(
+            "Tokenizing",
+            recipe,
+            parts,
+            encoder.about(source.info.about),
+            source.provenance.file_names,
+        )
 
     def alone(self, source: Source, folder: Path, overwrite: bool) -> None:
         with contextlib.suppress(StoreError):  # It may have been made in pieces.
@@ -145,24 +152,24 @@ class _Chats(Work):
                 self.report(there.manifest)
                 return
         made = chat_store.chats(source, partial(row_passes.runs_from, source), self._encoder)
-        build_at(folder, _counted(made, made.counts, ()), overwrite=overwrite)
+        build_at(folder, _counted(made, made.provenance.counts, ()), overwrite=overwrite)
 
     def piece(self, source: Source) -> tuple[Store, list[str]]:
         notes: tuple[str, ...] = ()
-        if isinstance(source, Files):
+        if as_files(source) is not None:
             source = Stored(scratch(copy_of(source, "Reading")))
-            notes = source.about.notes
+            notes = source.info.about.notes
         if not len(source):
-            return _empty(source.about, Counter(), notes), []
+            return _empty(source.info.about, Counter(), notes), []
         every = Stored(scratch(self.build(source)))
-        kept = [start + np.flatnonzero(lengths) for start, lengths in every.scan_lengths()]
+        kept = [start + np.flatnonzero(lengths) for start, lengths in all_lengths(every)]
         made: Source = Selected(every, np.concatenate(kept))
-        notes += every.about.notes
+        notes += every.info.about.notes
         if self._encoder.pictures is not None:
             if not len(made):  # With no rows to go by, its images would get another type.
-                return _empty(source.about, every.counts, notes), source.column_names
+                return _empty(source.info.about, every.counts, notes), source.schema.names
             made = Derived(made, chat_store.Rooted(self._encoder.root_of(source)))
-        return scratch(_counted(made, every.counts, notes)), source.column_names
+        return scratch(_counted(made, every.counts, notes)), source.schema.names
 
     def check_beginning(self, names: list[str]) -> None:
         self._encoder.reader.columns(names)
@@ -197,7 +204,7 @@ def _counted(source: Source, counts: Counter[str], notes: tuple[str, ...]) -> Bu
     """The copy of some rows that keeps what was counted and noted of those that are left out too."""
 
     def parts(position: Position) -> Iterator[Part]:
-        for part in source.parts(position):
+        for part in source.arrow.parts(position):
             yield replace(part, counts=counts, notes=notes) if part.next is None else part
 
     return replace(copy_of(source, "Saving"), parts=parts)

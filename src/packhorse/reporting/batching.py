@@ -10,6 +10,7 @@ from packhorse.plan.order import Shuffle
 from packhorse.reporting.lengths import Lengths
 from packhorse.reporting.padding import Padding, padding
 from packhorse.reporting.wording import note
+from packhorse.sources.sequences import has_lengths
 from packhorse.util.arrays import TOKENS
 
 
@@ -25,7 +26,7 @@ def section(
     if part.pipeline.windows is not None:
         return None, note("Windows have one length, so they need no padding.")
     notes, given = [f"This is of {show(part.name)}."], part.pipeline
-    if lengths.column == TOKENS and not part.streamed and given.source.has_lengths:
+    if lengths.column == TOKENS and not part.streamed and has_lengths(given.source):
         data = Dataset(given)  # Planning reads no rows, so it has time for more of them.
     else:
         notes += [f"Its steps and counts are of {part.sampled}."] * bool(part.sampled)
@@ -38,7 +39,7 @@ def section(
         )
     if lengths.column != TOKENS:
         notes.append(f"In the code, data is the split after .tokenize() of {show(lengths.column)}.")
-    if options["labels"] is None and not given.packed and given.source.about.chat is None:
+    if options["labels"] is None and not given.packed and given.source.info.about.chat is None:
         options["labels"] = getattr(given.collator, "labels", None) or label
     try:
         found = padding(data, limit, **options)

@@ -25,7 +25,7 @@ def columns_of(parts: list[Part], audit: Audit) -> list[Column]:
     kinds: dict[str, dict[str, None]] = {}
     for split in (part.split for part in parts if len(part.split)):
         for field in split.peek.schema:
-            kinds.setdefault(field.name, {})[_said(field, split.source.about)] = None
+            kinds.setdefault(field.name, {})[_said(field, split.source.info.about)] = None
     summaries = audit.splits.values()
     return [
         Column(name, " or ".join(said), sum(each.missing.get(name, 0) for each in summaries))

@@ -112,7 +112,7 @@ def _source(part: Part, lineage: Lineage) -> list[str]:
         lines.append(
             f"- {count(len(files), 'file')}: {', '.join(map(literal, files[:_MOST_FILES]))}{more}"
         )
-    counts = {} if part.streamed else +part.pipeline.source.counts
+    counts = {} if part.streamed else +part.pipeline.source.provenance.counts
     lines += [f"- Counted while reading: {literal(name)} {size:,}" for name, size in counts.items()]
     lines.append("- Steps applied:" + " none" * (not lineage.steps))
     lines += [f"  {number}. {literal(step)}" for number, step in enumerate(lineage.steps, 1)]

@@ -17,6 +17,7 @@ from packhorse.messages import count, show
 from packhorse.passes import row_passes
 from packhorse.reporting.parts import Part
 from packhorse.reporting.wording import note
+from packhorse.sources.sequences import all_lengths, sequences_of
 from packhorse.util.arrays import TOKENS, Array, Ints, offsets_of
 
 _BINS, _TICKS = 40, 4
@@ -49,10 +50,10 @@ def lengths_of(part: Part, summary: Summary, tokenizer: Any) -> Lengths | None:
         return None
     if TOKENS in summary.columns and summary.tokens is not None:
         column = TOKENS
-    elif source.about.rates and tokenizer is None:
-        column, rate = next(iter(source.about.rates.items()))
+    elif source.info.about.rates and tokenizer is None:
+        column, rate = next(iter(source.info.about.rates.items()))
         try:
-            values = source.lengths(np.arange(len(source)), column)
+            values = sequences_of(source, column).lengths(np.arange(len(source)))
         except DataError:  # A map has made it, so no header knows.
             values = np.array([len(row[column]) for row in data])
         return Lengths(part, data, values, "second", column, rate)
@@ -64,7 +65,7 @@ def lengths_of(part: Part, summary: Summary, tokenizer: Any) -> Lengths | None:
         kept = [column, *{summary.label or column} - {column}]
         data = data.select_columns(kept).tokenize(tokenizer, column=column, special_tokens=False)
     source = row_passes.planned(data._pipeline.source, None)
-    values = np.concatenate([each for _, each in source.scan_lengths()])
+    values = np.concatenate([each for _, each in all_lengths(source)])
     return Lengths(part, data._with(source=source), values, unit, column)
 
 

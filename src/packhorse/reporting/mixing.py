@@ -58,7 +58,7 @@ def _verdict(part: Part, orders: list[Drawn]) -> str:
         return "The batches are about as varied as those of a full shuffle."
     if part.streamed:
         return f"{gap} To mix more, raise buffer= and open_blocks= in .shuffle()."
-    if part.pipeline.source.blocks is not None:
+    if part.pipeline.source.blocks.bounds is not None:
         return f"{gap} To mix more, raise open_blocks= in .shuffle(), which takes memory."
     return f"{gap} That comes of how its rows are drawn, or are grouped by length."
 

@@ -18,10 +18,10 @@ from packhorse.plan.batchers import Batcher
 from packhorse.plan.deal import Cursor
 from packhorse.plan.order import Shuffle
 from packhorse.reporting.parts import Part
-from packhorse.sources.base import Source
+from packhorse.sources.base import Source, read_unplanned
 from packhorse.sources.columns import labels_in
-from packhorse.sources.cut import Cut
-from packhorse.store.manifest import FILE
+from packhorse.sources.operators import rebased
+from packhorse.store.metadata import FILE
 from packhorse.util.arrays import Array, Ints, offsets_of, runs
 
 DOTS = 2400
@@ -61,7 +61,7 @@ def orders_of(part: Part, label: str | None, batch_size: int) -> tuple[list[Draw
     pipelines = {"As given": pipeline}
     if not pipeline.order.shuffled:
         pipelines = {"As given: not shuffled": pipeline}
-        if part.streamed or pipeline.source.blocks is not None:
+        if part.streamed or pipeline.source.blocks.bounds is not None:
             pipelines["With .shuffle()"] = replace(pipeline, order=Shuffle())
     return (_of_stream if part.streamed else _of_dataset)(part, pipelines, label)
 
@@ -121,7 +121,7 @@ def _of_dataset(
 ) -> tuple[list[Drawn], list[str]]:
     source = part.pipeline.source
     total, most = len(source), _ROWS
-    if source.user_code and label is not None:  # Reading its class then makes the whole row.
+    if source.info.user_code and label is not None:  # Reading its class then makes the whole row.
         most = min(most, int(part.rate * _SECONDS / 4))
     planned = (_planned(title, pipeline, most) for title, pipeline in pipelines.items())
     orders = [each for each in planned if each is not None]
@@ -134,12 +134,12 @@ def _of_dataset(
         # Of a dataset of tuples, only the Split has named the parts.
         named = part.split.source if part.split.chosen is None else Split("", part.data, 1).source
         kinds[CLASSES] = _in_time(partial(_labels, named, label), rows)
-    if len(source.file_names) > 1 and source.about.origin_unit != "file":
+    if len(source.provenance.file_names) > 1 and source.info.about.origin_unit != "file":
         kinds["files"] = _in_time(partial(_files, source), rows)
-    if isinstance(source.root, Cut):
-        kinds["scans"] = source.root.blocks_of(source.numbers(rows))
-    elif source.blocks is not None and len(source.blocks) > 2:
-        kinds["blocks"] = np.searchsorted(source.blocks, rows, "right")
+    if (opener := source.blocks.opener) is not None:
+        kinds["scans"] = opener.blocks_of(source.provenance.numbers(rows))
+    elif source.blocks.bounds is not None and len(source.blocks.bounds) > 2:
+        kinds["blocks"] = np.searchsorted(source.blocks.bounds, rows, "right")
     ends = offsets_of(np.array([len(each.rows) for each in orders]))
     notes = [f"The numbers are means over {len(orders[0].sizes):,} batches, from all of the epoch."]
     for name, values in kinds.items():
@@ -150,12 +150,12 @@ def _of_dataset(
 
 
 def _labels(source: Source, label: str, rows: Ints) -> Array:
-    found = source.look(rows, [label])
+    found = read_unplanned(source, rows, [label])
     return np.array(list(map(str, labels_in(found[label]))), object)
 
 
 def _files(source: Source, rows: Ints) -> Array:
-    origins = source.origins(rows)
+    origins = source.provenance.origins(rows)
     return np.zeros(len(rows)) if origins is None else np.asarray(origins[FILE].fill_null(-1))
 
 
@@ -186,7 +186,7 @@ def _read(pipeline: Pipeline, label: str | None, most: int) -> Iterator[dict[str
             if len(rows):
                 batch = {name: values[rows] for name, values in known.items()}
                 if label is not None:
-                    batch[CLASSES] = _labels(pipeline.source.rebased(root), label, rows)
+                    batch[CLASSES] = _labels(rebased(pipeline.source, root), label, rows)
                 yield batch
             seen += len(rows)
             if seen >= most or time.monotonic() > deadline:

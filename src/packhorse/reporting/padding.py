@@ -10,7 +10,7 @@ from packhorse.api.dataset import Dataset
 from packhorse.api.stream import Stream
 from packhorse.auditing.roles import roles_of
 from packhorse.auditing.splits import Split, first_rows
-from packhorse.collate.limits import IMAGES, image_counts, is_samples
+from packhorse.collate.limits import image_counts, is_samples
 from packhorse.errors import DataError, PipelineError
 from packhorse.loader.view import Described
 from packhorse.messages import count, show
@@ -19,8 +19,10 @@ from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import WINDOW
 from packhorse.reporting import padding_drawing
 from packhorse.reporting.padding_plans import Strategy, measure
-from packhorse.sources.base import Source, no_tokens
+from packhorse.sources.base import Source
+from packhorse.sources.schema import IMAGES
 from packhorse.sources.selected import Selected
+from packhorse.sources.sequences import has_lengths, no_tokens, sequences_of
 from packhorse.util import checks
 from packhorse.util.arrays import TOKENS
 
@@ -132,14 +134,14 @@ def padding(
     samples = is_samples(source)
     label = None if samples and not isinstance(labels, str) else _label(rows, given, labels)
 
-    lengths = source.lengths(np.arange(len(source)))
+    lengths = sequences_of(source).lengths(np.arange(len(source)))
     length = getattr(given.batcher, "length", None) if length is None else length
     if length is None:
         length = min(_USUAL_MOST, 1 << max(0, int(lengths.max()) - 1).bit_length())
     length = checks.whole("length", length, most=LONGEST)
     most = getattr(given.batcher, "max_images", None) if max_images is None else max_images
     over = bool(sampled) or lengths.max() > length
-    if samples and IMAGES in source.column_names:
+    if samples and IMAGES in source.schema.names:
         images = image_counts(source, np.arange(len(source)))
         if most is None and images.any():
             # No sample is lost to it, and a pack has room for half as many again as its share.
@@ -190,10 +192,10 @@ def _rows_of(data: Described, seed: int) -> tuple[Dataset, int, str | None]:
     source, total = rows._pipeline.source, len(rows)
     if not total:
         raise DataError("The data has no rows, so there is nothing to compare.")
-    if TOKENS not in source.column_names:
+    if TOKENS not in source.schema.names:
         raise no_tokens(source)
     rows = rows if rows._pipeline.order.shuffled else rows.shuffle(seed)
-    most = _MOST_ROWS if source.has_lengths and IMAGES not in source.column_names else _MOST_MADE
+    most = _MOST_ROWS if has_lengths(source) and IMAGES not in source.schema.names else _MOST_MADE
     if total > most:
         drawn = np.sort(rows._rows_at(np.arange(most)))
         rows = Dataset(Pipeline(Selected(source, drawn))).shuffle(seed)
@@ -206,7 +208,7 @@ def _rows_of(data: Described, seed: int) -> tuple[Dataset, int, str | None]:
 
 def _check_unpadded(source: Source) -> None:
     mask = "attention_mask"
-    if mask in source.column_names:
+    if mask in source.schema.names:
         some = Dataset(Pipeline(source)).take(1000).select_columns([mask])[mask]
         if not all(map(np.all, some)):
             raise DataError(

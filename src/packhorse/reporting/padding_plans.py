@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from packhorse.collate.chats import SampleRows
-from packhorse.collate.limits import CHOSEN, IMAGES, image_counts, planned_by
+from packhorse.collate.limits import CHOSEN, image_counts, planned_by
 from packhorse.display.grid import LINES, Grid
 from packhorse.loader.dataset_schedule import DatasetSchedule
 from packhorse.loader.schedule import LoaderOptions
@@ -17,6 +17,8 @@ from packhorse.pipeline import Pipeline
 from packhorse.plan.deal import Cursor, Stretch
 from packhorse.plan.plan import PackPlan
 from packhorse.sources.columns import values_of
+from packhorse.sources.schema import IMAGES
+from packhorse.sources.sequences import sequences_of
 from packhorse.util.arrays import Ints, offsets_of
 
 _DRAWN = 3
@@ -126,7 +128,7 @@ def measure(name: str, title: str, code: str, pipeline: Pipeline, world_size: in
 def _dealt(pipeline: Pipeline, stretch: Stretch) -> tuple[Any, Ints]:
     """The part of a stretch's plan that is in its batches, and the images of each entry."""
     plan, source = stretch.plan.cut(0, int(stretch.cuts[-1])), pipeline.source
-    if IMAGES not in source.column_names:
+    if IMAGES not in source.schema.names:
         return plan, np.zeros(len(plan.rows), np.int64)
     if pipeline.limits is None:
         return plan, image_counts(source, plan.rows)
@@ -159,7 +161,7 @@ def _padded(pipeline: Pipeline, stretch: Stretch) -> _Laid:
             lengths, batches = np.append(first, lengths - first)[order], 2 * batches
             images = np.append(images // 2, images - images // 2)[order]
     else:
-        whole = source.lengths(plan.rows)
+        whole = sequences_of(source).lengths(plan.rows)
         lengths = np.minimum(whole, padding.limit)
         cut["truncated_rows"] = int(np.count_nonzero(lengths < whole))
         cut["dropped_tokens"] = int((whole - lengths).sum())

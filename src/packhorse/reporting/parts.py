@@ -21,6 +21,7 @@ from packhorse.plan.keys import words
 from packhorse.sources.base import Source
 from packhorse.sources.randomness import seeded
 from packhorse.sources.selected import Selected
+from packhorse.sources.sequences import has_lengths, sequences_of
 from packhorse.sources.visit import Visit
 from packhorse.streams.build import flow_in
 from packhorse.util.arrays import Ints, size_of
@@ -70,7 +71,11 @@ class Part:
             return f"{len(self.split):,} of its {count(total or 0, 'window')} of {_WINDOW:,} tokens"
         if not self.split.partly or total is None:
             return self.split.sampled
-        how = "from all over it" if self.pipeline.source.blocks is None else "in evenly spaced runs"
+        how = (
+            "from all over it"
+            if self.pipeline.source.blocks.bounds is None
+            else "in evenly spaced runs"
+        )
         return f"{len(self.split):,} of its {count(total, 'row')}, {how}"
 
     @property
@@ -121,9 +126,14 @@ def parts_of(data: Any, sample: int, seconds: float | None, sift: bool) -> tuple
 def _readable(data: Any) -> Any:
     """Windows of the data if a row is as long as a file of ids with no marks between documents."""
     source, order = data._pipeline.source, data._pipeline.order
-    if isinstance(data, Stream) or source.user_code or not source.has_lengths or not len(source):
+    if (
+        isinstance(data, Stream)
+        or source.info.user_code
+        or not has_lengths(source)
+        or not len(source)
+    ):
         return data
-    if source.lengths(np.arange(min(len(source), 64))).max() <= _LONGEST:
+    if sequences_of(source).lengths(np.arange(min(len(source), 64))).max() <= _LONGEST:
         return data
     windows = Dataset(Pipeline(source, split=data._pipeline.split)).windows(_WINDOW, labels=True)
     return windows.shuffle(order.seed) if order.shuffled else windows
@@ -138,14 +148,14 @@ def _rates(source: Source) -> tuple[float, float]:
     """How many rows are read in a second, and how many are audited."""
     done, size, nbytes, spent = 0, 1, 0, 0.0
     while done < len(source) and spent < _PROBE_SECONDS and nbytes < _PROBE_BYTES:
-        rows = np.arange(done, min(len(source), done + min(size, source.root.most_rows)))
+        rows = np.arange(done, min(len(source), done + min(size, source.info.max_read_rows)))
         began = time.perf_counter()
         with contextlib.suppress(Exception):  # The audit meets the fault too, and tells of it.
-            nbytes += seeded(0, lambda: source.table(rows, Visit(0, 0, rows))).nbytes  # noqa: B023
+            nbytes += seeded(0, lambda: source.arrow.table(rows, Visit(0, 0, rows))).nbytes  # noqa: B023
         spent += (time.perf_counter() - began) * (done > 0)  # The first read loads what it needs.
         done, size = done + len(rows), 2 * size
     rate = (done - 1) / spent if spent else _ROWS_A_SECOND
-    pixels = source.about.images or source.about.rates or source.root.most_rows < 1000
+    pixels = source.info.about.images or source.info.about.rates or source.info.max_read_rows < 1000
     by_bytes = (_PIXEL_BYTES_A_SECOND if pixels else _BYTES_A_SECOND) * (done or 1) / (nbytes or 1)
     return rate, min(rate / 2, by_bytes, _ROWS_A_SECOND)
 
@@ -177,7 +187,7 @@ def _rates_of_stream(stream: Stream) -> tuple[float, float]:
 
 def _spaced(source: Source, most: int) -> Ints:
     """So many rows from all over the source. Those of blocks are runs, which open few of them."""
-    total, bounds = len(source), source.blocks
+    total, bounds = len(source), source.blocks.bounds
     if bounds is None:
         # One from each equal stretch. A fixed stride would see one class of rows that take turns.
         starts = np.arange(most + 1) * total // most

@@ -146,7 +146,7 @@ def report(
     limit = limit or _length_of(training)
     measured = {p.name: lengths.lengths_of(p, summaries[p.name], tokenizer) for p in parts}
 
-    decoders = {p.name: decode or known_decoder(p.split.source.vocabulary) for p in parts}
+    decoders = {p.name: decode or known_decoder(p.split.source.info.vocabulary) for p in parts}
     ids = {name: m.data._pipeline.source for name, m in measured.items() if m and m.unit == "token"}
     samples = [
         rows.html(p, summaries[p.name], decoders[p.name], None if tokenized else ids.get(p.name))

@@ -20,11 +20,12 @@ from packhorse.messages import count, redacted
 from packhorse.reporting.decoding import Decode, Run, folded, runs_of
 from packhorse.reporting.parts import Part
 from packhorse.reporting.wording import note, passage, place, scrolling
-from packhorse.scans.patches import Patches
-from packhorse.scans.sources import ID, Scans
+from packhorse.scans.pieces import axes_of_space
+from packhorse.scans.sources import ID
 from packhorse.sources.base import Source
 from packhorse.sources.columns import rows_of
 from packhorse.sources.randomness import seeded
+from packhorse.sources.sequences import has_lengths, sequences_of
 from packhorse.sources.visit import Visit
 from packhorse.store.metadata import About
 from packhorse.util.arrays import IGNORE, TOKENS, Array, is_array
@@ -50,10 +51,10 @@ def html(part: Part, summary: Summary, decode: Decode | None, tokens: Source | N
     # A Split lies beneath the random maps, but a model sees what they make.
     source = split.source if part.streamed else split.pipeline.source
     pictured = (
-        source.about.images
-        or source.about.rates
-        or source.about.group == ID
-        or isinstance(source.root, Scans)
+        source.info.about.images
+        or source.info.about.rates
+        or source.info.about.group == ID
+        or axes_of_space(source)
     )
     wanted = min(len(split), (10 if pictured else 6) // (1 + split.evaluated))
     shown, deadline = [], time.monotonic() + _SECONDS
@@ -62,7 +63,7 @@ def html(part: Part, summary: Summary, decode: Decode | None, tokens: Source | N
         fields = list(_fields(values, source, summary.texts, decode))
         if tokens is not None:
             fields += _as_tokens(_read(tokens, row)[TOKENS], values, decode)
-        shown.append((source.origin(row) or f"row {split.numbers(row):,}", fields))
+        shown.append((source.provenance.origin(row) or f"row {split.numbers(row):,}", fields))
         if time.monotonic() > deadline:
             break
     kinds = {field.kind for _, fields in shown for field in fields}
@@ -90,8 +91,14 @@ def _read(source: Source, row: int, names: Sequence[str] = ()) -> dict[Any, Any]
     """A row as a dict. The parts of a tuple get the ``names`` that the audit has given them."""
     rows = np.array([row])
     visit = Visit(0, 0, rows)
-    if source.has_lengths and not source.user_code and source.lengths(rows)[0] > 1 << 20:
-        runs, index = source.locate(rows, visit)  # One row may be a whole file of ids.
+    if (
+        has_lengths(source)
+        and not source.info.user_code
+        and sequences_of(source).lengths(rows)[0] > 1 << 20
+    ):
+        runs, index = sequences_of(source).locate(
+            rows, visit
+        )  # One row may be a whole file of ids.
         return {TOKENS: runs.values[runs.offsets[index[0]] : runs.offsets[index[0] + 1]]}
     found = rows_of(seeded(row, partial(source.fetch, rows, visit)))[0]
     if isinstance(found, Mapping):
@@ -124,10 +131,10 @@ def _card(origin: str, fields: list[Field]) -> str:
 def _fields(
     row: dict[Any, Any], source: Source, texts: list[str], decode: Decode | None
 ) -> Iterator[Field]:
-    about = source.about
+    about = source.info.about
     row = {str(name): _plain(value) for name, value in list(row.items())[:_COLUMNS]}
-    if isinstance(source.root, Scans) or about.group == ID:
-        yield from _of_scan(row, isinstance(source.root, Scans | Patches))
+    if axes_of_space(source) or about.group == ID:
+        yield from _of_scan(row, axes_of_space(source) == 3)
     if (ids := _ids(row.get(TOKENS))) is not None:
         labels = _ids(row.get("labels"))
         labels = labels if labels is not None and len(labels) == len(ids) else None

@@ -51,8 +51,8 @@ class Listing:
 
     def column(self, name: str) -> list[Any]:
         """One of the other columns."""
-        checks.has_column(name, [each for table in self.tables for each in table.column_names])
-        return values_in(next(table for table in self.tables if name in table.column_names), name)
+        checks.has_column(name, [each for table in self.tables for each in table.schema.names])
+        return values_in(next(table for table in self.tables if name in table.schema.names), name)
 
 
 def values_in(source: Source, name: str, rows: Iterable[int] | None = None) -> list[Any]:
@@ -84,9 +84,9 @@ def listed(
         hasattr(paths, "__arrow_c_stream__") and _has_columns(paths)
     ):
         whole = paths if isinstance(paths, Source) else from_columns(paths)
-        names = [n for n in whole.column_names if n in named or _are_scans(values_in(whole, n))]
+        names = [n for n in whole.schema.names if n in named or _are_scans(values_in(whole, n))]
         given = {name: values_in(whole, name) for name in names}
-        rest = {name: name for name in whole.column_names if name not in names}
+        rest = {name: name for name in whole.schema.names if name not in names}
         table, root = Projected(whole, rest) if rest else None, root or _beside(whole, given)
     else:
         given = {IMAGE: paths if _is_path(paths) else _as_list(IMAGE, paths)}
@@ -114,7 +114,7 @@ def listed(
     values = None
     if ids is not None:
         for each in made.tables if isinstance(ids, str) else ():
-            each.about.check_as_written(ids)
+            each.info.about.check_as_written(ids)
         values = _checked(
             made.column(ids) if isinstance(ids, str) else labels_in(_as_list("ids", ids))
         )
@@ -126,7 +126,7 @@ def listed(
     for each in made.tables:
         if len(each) != len(made):
             raise DataError(
-                f"Column {show(each.column_names[0])} has {count(len(each), 'value')}, for "
+                f"Column {show(each.schema.names[0])} has {count(len(each), 'value')}, for "
                 f"{count(len(made), 'scan')}. Give it one for each."
             )
     if made.ids is not None and len(made.ids) != len(made):
@@ -144,7 +144,7 @@ def _by_id(made: Listing, apart: tuple[Source, ...], column: str | None, found: 
     """
     firsts = [[scan[0] for scan in each] for each in made.paths.values()]
     paths = [list(map(os.fspath, each)) for each in firsts if all(map(_is_path, each))]
-    if not paths or (column and not any(column in table.column_names for table in apart)):
+    if not paths or (column and not any(column in table.schema.names for table in apart)):
         return made
     names = [[_ENDING.sub("", path) for path in each] for each in paths]
     if made.ids is None:
@@ -197,8 +197,10 @@ def _order_of(
 
 def _naming(names: list[str], tables: tuple[Source, ...]) -> Iterator[tuple[str, list[Any]]]:
     """Each column whose values are in the scans' names, with the row for each scan."""
-    for table in (each for each in tables if len(each) >= len(names) > 1 and not each.user_code):
-        for name in table.column_names:
+    for table in (
+        each for each in tables if len(each) >= len(names) > 1 and not each.info.user_code
+    ):
+        for name in table.schema.names:
             values = values_in(table, name)
             kinds = set(map(type, values))
             # A few numbers, such as classes, may well be those in the names by chance.
@@ -260,9 +262,13 @@ def _are_paths(values: Any) -> bool:
 
 def _beside(table: Source, given: dict[str, list[Any]]) -> str | None:
     """The folder of a table's file, if its relative paths begin there."""
-    if not table.file_names or not given or not isinstance(first := _first([*given.values()]), str):
+    if (
+        not table.provenance.file_names
+        or not given
+        or not isinstance(first := _first([*given.values()]), str)
+    ):
         return None
-    folder = os.path.dirname(os.path.join(table.about.base, table.file_names[0]))
+    folder = os.path.dirname(os.path.join(table.info.about.base, table.provenance.file_names[0]))
     return folder if os.path.exists(_path(first, folder)) else None
 
 

@@ -18,6 +18,7 @@ from packhorse.sources.code_digest import settings_of
 from packhorse.sources.code_names import name_of, outline
 from packhorse.sources.columns import Fetched
 from packhorse.sources.randomness import seeded
+from packhorse.sources.schema import Schema, field_of
 from packhorse.sources.user import UserCode
 from packhorse.sources.visit import Visit
 from packhorse.util import checks
@@ -39,6 +40,7 @@ def _affine_in(value: Any) -> Any:
 class Loaded(Scans, UserCode):
     """``load`` gives an array for each path, or a dict of arrays and other values."""
 
+    runs_code = True
     geometry = ("shape",)
 
     def __init__(
@@ -64,16 +66,15 @@ class Loaded(Scans, UserCode):
         times, size = max(each.times for each in volumes), sum(each.nbytes for each in volumes)
         return np.array([*volumes[0].shape, times, size])
 
-    def trial(self, number: int) -> dict[str, str] | None:
-        # Measured shapes need none, as each is compared when its scan is loaded.
-        return super().trial(number) if self._planned else None
-
     @cached_property
-    def column_names(self) -> list[str]:
+    def schema(self) -> Schema:
         if len(self.listing.paths) > 1:
-            return [*self.listing.paths, *self.plain]
+            return self._schema_with(map(self.field, self.listing.paths))
         row = seeded(0, lambda: self.decode(0, None, Visit(0, 0, np.zeros(1, np.int64))))
-        return [*row, *self.plain]
+        return self._schema_with(
+            self.field(name) if type(value) is Volume else field_of(name, [value])
+            for name, value in row.items()
+        )
 
     def fetch(self, rows: Ints, visit: Visit) -> Fetched:
         return self.read(rows, None, visit)
@@ -158,7 +159,7 @@ class Loaded(Scans, UserCode):
         return self._described(self.shapes.tolist(), tables, keys)
 
     @property
-    def identity(self) -> str | None:
+    def cache_key(self) -> str | None:
         if self._version is None:
             return None
         paths = [

@@ -11,7 +11,7 @@ from packhorse.scans.pieces import Extras, Opened, Pieces
 from packhorse.scans.planes import copy_box
 from packhorse.scans.supply import Supply
 from packhorse.scans.volume import Volume
-from packhorse.sources.recent import Recent
+from packhorse.sources.blocks import Recent
 from packhorse.sources.visit import Visit
 from packhorse.util.arrays import Array, Ints, offsets_of
 
@@ -39,7 +39,7 @@ class Draws:
 class Patches(Pieces):
     """The last patch along an axis of a grid is moved back to end with the scan."""
 
-    key = "corner"
+    key, plural, axes_of_space = "corner", "patches", 3
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class Patches(Pieces):
             )
         self._room = np.maximum(0, supply.shapes - size)
         if isinstance(how, Draws):
-            self.random = "The patches are random"
+            self.random = True
             counts = np.full(len(self._room), how.count)
         else:
             self._steps = -(-self._room // how) + 1
@@ -76,7 +76,7 @@ class Patches(Pieces):
         blocks, pieces, _ = self.locate_rows(np.array([number]))
         return f"{self.block_name(blocks[0])}, patch {pieces[0]:,}"
 
-    def sizes(self, rows: Ints) -> Ints:
+    def _sizes(self, rows: Ints) -> Ints:
         return np.full(len(rows), 16 * int(np.prod(self.size)))
 
     def places(self, blocks: Ints, pieces: Ints, opened: list[Opened] | None) -> Ints:

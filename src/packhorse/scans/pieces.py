@@ -1,34 +1,35 @@
 """What slices and patches share: opening a scan, and the columns that go with each piece of it."""
 
 import copy
+import os
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
 from packhorse.errors import PipelineError
 from packhorse.messages import show
 from packhorse.plan.keys import derive
-from packhorse.scans.sources import GEOMETRY, ID
+from packhorse.scans.sources import GEOMETRY, ID, ScanFiles, Scans
 from packhorse.scans.supply import Supply
 from packhorse.scans.volume import Volume
-from packhorse.sources.base import Call
+from packhorse.sources.arrow_rows import ArrowRows
+from packhorse.sources.base import Source, SourceInfo, StepInfo, as_columns
+from packhorse.sources.blocks import Recent
 from packhorse.sources.columns import Columns, join_columns, take_rows
-from packhorse.sources.cut import Cut
+from packhorse.sources.cut import Cut, blocks_under
 from packhorse.sources.randomness import drawing, seeded
-from packhorse.sources.recent import Recent
+from packhorse.sources.schema import Field, Role, Schema, inferred
 from packhorse.sources.selected import Selected
 from packhorse.sources.visit import Trace, Visit
 from packhorse.sources.watch import Watch
+from packhorse.store.metadata import About
 from packhorse.util import checks
 from packhorse.util.arrays import Array, Ints, offsets_of, read_only
 from packhorse.util.hashing import digest, digest_bytes
-
-if TYPE_CHECKING:
-    from packhorse.store.metadata import About
 
 WHOLE, TIME = "scan", "time"
 
@@ -69,6 +70,9 @@ class Pieces(Cut):
 
     key: str
     """The column that says where a piece is."""
+    axes_of_space: int
+    plural: str
+    """What a report calls the pieces."""
 
     def __init__(self, supply: Supply, rows: Ints, counts: Ints, extras: Extras) -> None:
         self.supply, self.rows, self._counts, self._extras = supply, rows, counts, extras
@@ -77,48 +81,50 @@ class Pieces(Cut):
         sizes = counts * scans.times[self.numbers_of_blocks]
         super().__init__(offsets_of(sizes), supply.weights(extras.with_volume)[rows])
         self._ids = take_rows(scans.ids, self.numbers_of_blocks)
-        self._timed, self._user_code = scans.timed, supply.source.user_code
+        self._timed, self._user_code = scans.timed, supply.source.info.user_code
         self._own = [ID, self.key, *[TIME] * scans.timed]
         self._left = {ID, extras.dropped, *(GEOMETRY[:1] if extras.geometry else GEOMETRY)}
-        self.lends = WHOLE if extras.with_volume else None
+        self._lent = WHOLE if extras.with_volume else None
         names = self._carried(supply.plain)
         for name in extras.fill if isinstance(extras.fill, Mapping) and not supply.mapped else ():
-            checks.has_column(name, supply.source.column_names)
+            checks.has_column(name, supply.source.schema.names)
         self._plain = supply.source.read(rows, names, Visit(0, 0, rows)) if names else {}
 
     def _carried(self, columns: Any) -> list[str]:
         names = [name for name in columns if name not in self._left]
-        for name in {*self._own, self.lends}.intersection(names):
+        for name in {*self._own, self._lent}.intersection(names):
             raise PipelineError(
                 f"Each piece has a column {show(name)} of its own. Rename the scans' column first, "
                 "with .rename_columns()."
             )
         return names
 
-    @property
-    def user_code(self) -> bool:
-        return self._user_code
+    @cached_property
+    def info(self) -> SourceInfo:
+        return self.supply.source.info.after(
+            StepInfo(f"cut into {len(self):,} {self.plural}"),
+            partial(About.changed, group=ID),
+            max_read_rows=16,
+            lent_column=self._lent,
+        )
 
-    @property
-    def calls(self) -> tuple[Call, ...]:
-        return self.supply.source.calls
+    def described(self) -> dict[str, Any]:
+        return self.supply.scans.described()
 
-    @property
-    def label(self) -> str:
-        return self.supply.source.label
+    def shown_files(self) -> Sequence[str]:
+        return self.supply.scans.shown_files()
 
-    @property
-    def about(self) -> "About":
-        return self.supply.source.about.changed(group=ID)
+    def local_paths(self) -> list[str]:
+        return self.supply.scans.local_paths()
 
     def add_files(self, watch: Watch) -> None:
-        self.supply.source.add_files(watch)
+        watch.add_source(self.supply.source)
 
     def unmapped(self) -> Self:
         """The same pieces of the scans as they are in their files, before any operator."""
         plain, supply = copy.copy(self), self.supply
         plain.supply = Supply(Selected(supply.scans, supply.numbers), "An Assembler")
-        plain.recent, plain._user_code, plain._plain = Recent(1), supply.scans.user_code, {}
+        plain.recent, plain._user_code, plain._plain = Recent(1), supply.scans.info.user_code, {}
         plain._left = {*self._left, *supply.scans.plain}
         return plain
 
@@ -137,18 +143,23 @@ class Pieces(Cut):
         return self._known_by(self.supply.source.fingerprint)
 
     @property
-    def identity(self) -> str | None:
-        scans = self.supply.source.identity
+    def cache_key(self) -> str | None:
+        scans = self.supply.source.cache_key
         return None if scans is None else self._known_by(scans)
 
     @cached_property
-    def column_names(self) -> list[str]:
-        if not self.user_code or not len(self):
-            names = self.supply.source.column_names
-            voxels = [name for name in names if name not in self.supply.plain]
-            return [*voxels, *self._own, *self._plain]
-        first = np.zeros(1, np.int64)
-        return list(self.read(first, None, Visit(0, 0, first)))
+    def schema(self) -> Schema:
+        if self._user_code and len(self):
+            first, labels = np.zeros(1, np.int64), self.supply.labels
+            began = Schema(
+                Field(name, Role.MASK if name in labels else Role.VOLUME)
+                for name in self.supply.original_names
+            )
+            return inferred(self.read(first, None, Visit(0, 0, first)), self.info.about, began)
+        scans = self.supply.source.schema
+        voxels = [each for each in scans if each.name not in self.supply.plain]
+        carried = [scans[name] for name in self._plain]
+        return Schema.of([*voxels, *self._own, *carried], self.info.about)
 
     def block_name(self, block: int) -> str:
         return self.supply.name(int(self.rows[block]))
@@ -157,7 +168,11 @@ class Pieces(Cut):
         keys = self.supply.scans.groups(stable) or np.ndarray.tolist
         return lambda rows: keys(self.numbers_of_blocks[self.blocks_of(rows)])
 
-    def sizes(self, rows: Ints) -> Ints:
+    @property
+    def arrow(self) -> ArrowRows:
+        return ArrowRows.of(self, self._sizes)
+
+    def _sizes(self, rows: Ints) -> Ints:
         blocks = self.blocks_of(rows)
         return np.asarray(4 * self.weights[blocks] // self._counts[blocks] + 1)
 
@@ -165,7 +180,7 @@ class Pieces(Cut):
         row = int(self.rows[block])
         visit = Visit(seed, epoch, self.numbers_of_blocks[block : block + 1], trace)
         work = partial(self.supply.open, row, visit)
-        if self.user_code and trace.alone:
+        if self.info.user_code and trace.alone:
             key = derive(seed, "scan", epoch, int(visit.draws[0]))
             (volumes, others), drew = seeded(key, partial(drawing, work))
             self.drew |= drew
@@ -215,13 +230,13 @@ class Pieces(Cut):
             for name in columns
         )
         if not len(rows):
-            return {name: [] for name in columns or self.column_names}
+            return {name: [] for name in columns or self.schema.names}
         opened = None if light else self.opened(blocks.tolist(), visit)
         found: Columns = {}
         places = self.places(blocks, pieces, opened)
         if opened is not None:
             if self._user_code:  # It may give each scan other columns.
-                self.columns_of([dict.fromkeys([*o.volumes, *o.carried]) for o in opened], rows)
+                as_columns(self, [dict.fromkeys([*o.volumes, *o.carried]) for o in opened], rows)
             at = [0] * len(rows) if times is None else times.tolist()
             for name in opened[0].volumes:
                 if columns is None or name in columns:
@@ -236,7 +251,7 @@ class Pieces(Cut):
                 # The values of an open scan go into many batches.
                 values = [copy.deepcopy(each.carried[name]) for each in opened]
                 found[name] = join_columns(name, values)
-        if opened is not None and self.lends and visit.mapped:
+        if opened is not None and self._lent and visit.mapped:
             found[WHOLE] = [
                 {name: read_only(array) for name, array in (each.whole or {}).items()}
                 for each in opened
@@ -261,3 +276,32 @@ class Pieces(Cut):
         if not volume.labels or len(volume.layers) > 1:
             return targets
         return targets[:, 0] if alike else [target[0] for target in targets]
+
+
+def scan_names(source: Source) -> tuple[list[str], Ints] | None:
+    """Name the scans that some rows are or were cut from, and give the number of each row's name.
+
+    The same file has the same name in any dataset. Returns None if the rows are of no scans.
+    """
+    root = source.provenance.root
+    if isinstance(root, Pieces):
+        scans, numbers = root.supply.scans, root.numbers_of_blocks[blocks_under(source, root)]
+    elif isinstance(root, Scans):
+        scans, numbers = root, source.provenance.numbers(np.arange(len(source)))
+    else:
+        return None
+    numbers, which = np.unique(numbers, return_inverse=True)
+    if not isinstance(
+        scans, ScanFiles
+    ):  # Nothing says that another's scan of a number is the same.
+        return [f"{id(scans)}/{number}" for number in numbers], which
+    paths = next(iter(scans.listing.paths.values()))
+    return [os.path.realpath(paths[number][0]) for number in numbers], which
+
+
+def axes_of_space(source: Source) -> int | None:
+    """Return 3 for rows that are scans or patches, 2 for slices, and None for any others."""
+    root = source.provenance.root
+    return (
+        root.axes_of_space if isinstance(root, Pieces) else 3 if isinstance(root, Scans) else None
+    )

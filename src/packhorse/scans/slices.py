@@ -29,7 +29,7 @@ _NUMBERS = re.compile(r"[\[(]?\s*(\d{1,9}\s*[,;\s]\s*)*(\d{1,9})?\s*[\])]?", re.
 class Slices(Pieces):
     """``axes`` has the axis for each row of the supply."""
 
-    key = "slice"
+    key, plural, axes_of_space = "slice", "slices", 2
 
     def __init__(
         self, supply: Supply, axes: Ints, chosen: Chosen | None, context: int, extras: Extras
@@ -189,7 +189,7 @@ def chosen_of(supply: Supply, axes: Ints, indices: Any) -> Chosen:
         given = {row: each for key, each in pairs for row in rows.get(key, ())}
     elif isinstance(indices, str):
         if indices not in supply.plain:
-            checks.has_column(indices, supply.source.column_names)
+            checks.has_column(indices, supply.source.schema.names)
         # A row at a time, as a map may have made the column, from a whole scan.
         given = {row: values_in(supply.source, indices, [row])[0] for row in range(len(axes))}
     elif hasattr(indices, "__len__") and len(indices) == len(axes) and all(map(_is_list, indices)):

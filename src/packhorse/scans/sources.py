@@ -4,9 +4,9 @@ import math
 import os
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -19,8 +19,11 @@ from packhorse.scans.header import Stamp, four_axes
 from packhorse.scans.listing import Listing
 from packhorse.scans.scan import Rules, Scan, blaming
 from packhorse.scans.volume import Volume
-from packhorse.sources.base import Source
+from packhorse.sources.arrow_rows import ArrowRows
+from packhorse.sources.base import SourceInfo, as_columns
 from packhorse.sources.columns import Columns, labels_in, take_rows
+from packhorse.sources.root import Root
+from packhorse.sources.schema import Field, Role, Schema
 from packhorse.sources.visit import Visit
 from packhorse.sources.watch import MOST_PATHS, Watch
 from packhorse.store import revisions
@@ -34,10 +37,10 @@ GEOMETRY = ("shape", "spacing", "affine")
 _SAMPLE = 4096
 
 
-class Scans(Source):
+class Scans(Root):
     """Each scan's shape, length in time, affine and size in bytes are known without decoding."""
 
-    most_rows = 1
+    runs_code: ClassVar[bool] = False
     shapes: Ints
     times: Ints
     affines: Array
@@ -62,23 +65,44 @@ class Scans(Source):
     @cached_property
     def plain(self) -> list[str]:
         """The columns that cost no decoding."""
-        others = [name for table in self.listing.tables for name in table.column_names]
+        others = [name for table in self.listing.tables for name in table.schema.names]
         same = ID in others and self.listing.column(ID) == self.listing.ids
         return [ID, *self.geometry, *(name for name in others if name != ID or not same)]
 
-    @property
-    def column_names(self) -> list[str]:
-        return [*self.listing.paths, *self.plain]
+    @cached_property
+    def info(self) -> SourceInfo:
+        return SourceInfo(count(len(self), "scan"), user_code=self.runs_code, max_read_rows=1)
 
-    @property
-    def label(self) -> str:
-        return count(len(self), "scan")
+    @cached_property
+    def schema(self) -> Schema:
+        return self._schema_with(map(self.field, self.listing.paths))
+
+    def field(self, name: str) -> Field:
+        """Describe a column of voxels."""
+        return Field(name, Role.MASK if name in self.rules.labels else Role.VOLUME)
+
+    def _schema_with(self, decoded: Iterable[Field]) -> Schema:
+        return Schema.of([*decoded, *self.plain], self.info.about)
 
     def name_of(self, number: int) -> str:
         return self.listing.name(number)
 
-    def sizes(self, rows: Ints) -> Ints:
-        return 4 * self.weights[rows]
+    def described(self) -> dict[str, Any]:
+        return super().described() | {"format": "scans"}
+
+    def shown_files(self) -> Sequence[str]:
+        # Ids are given to keep paths out of sight, which may hold patients' names.
+        return self.local_paths() if self.listing.ids is None else []
+
+    def local_paths(self) -> list[str]:
+        entries = (entry for column in self.listing.paths.values() for entry in column)
+        scans = [str(p) for entry in entries for p in entry if isinstance(p, str | os.PathLike)]
+        tables = (table.provenance.root for table in self.listing.tables)
+        return scans + [path for table in tables for path in table.local_paths()]
+
+    @property
+    def arrow(self) -> ArrowRows:
+        return ArrowRows.of(self, lambda rows: 4 * self.weights[rows])
 
     @abstractmethod
     def decode(self, row: int, columns: Sequence[str] | None, visit: Visit) -> dict[str, Any]:
@@ -92,7 +116,7 @@ class Scans(Source):
                 self._shown(self.decode(row, wanted, _one(visit, at)), visit.stored)
                 for at, row in enumerate(rows.tolist())
             ]
-            found = self.columns_of(each, rows)
+            found = as_columns(self, each, rows)
         for name in self.plain if columns is None else set(columns).intersection(self.plain):
             found[name] = self._plain(name, rows, visit)
         for name in columns or ():
@@ -109,7 +133,7 @@ class Scans(Source):
         if name == ID:
             return take_rows(self.ids, rows)
         if name not in self.geometry:
-            table = next(table for table in self.listing.tables if name in table.column_names)
+            table = next(table for table in self.listing.tables if name in table.schema.names)
             return table.read(rows, [name], visit)[name]
         if name == "spacing":
             return np.linalg.norm(self.affines[rows, :3, :3], axis=1).astype(np.float32)
@@ -131,7 +155,7 @@ class Scans(Source):
         watch.add_paths(paths[:: -(-len(paths) // MOST_PATHS) or 1])
 
     def _known_by(self, *more: object) -> str | None:
-        tables = [table.identity for table in self.listing.tables]
+        tables = [table.cache_key for table in self.listing.tables]
         more += () if self.listing.given is None else (self.listing.ids,)
         return None if None in tables else self._described(tables, *more)
 
@@ -167,7 +191,7 @@ class ScanFiles(Scans):
         for name in rules.labels:
             checks.has_column(name, listing.paths)
         self.scans: list[Scan] = []
-        with Progress(f"Reading the headers of {self.label}") as progress:
+        with Progress(f"Reading the headers of {self.info.label}") as progress:
             for number in range(len(listing)):
                 paths = {name: each[number] for name, each in listing.paths.items()}
                 self.scans.append(Scan(listing.name(number), paths, rules, listing.ids is None))
@@ -221,7 +245,7 @@ class ScanFiles(Scans):
         return self._described(samples, self.shapes.tolist(), tables)
 
     @cached_property
-    def identity(self) -> str | None:
+    def cache_key(self) -> str | None:
         files = [part.header.files for scan in self.scans for part in scan.parts]
         key = self._known_by(
             [digest([(f.path, f.size, f.modified) for f in each]) for each in files]

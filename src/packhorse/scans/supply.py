@@ -13,9 +13,10 @@ from packhorse.scans.header import real_type
 from packhorse.scans.scan import blaming
 from packhorse.scans.sources import ScanFiles, Scans
 from packhorse.scans.volume import Volume
-from packhorse.sources.base import Operator, Source
+from packhorse.sources.base import Source
 from packhorse.sources.columns import Columns
-from packhorse.sources.selected import Projected, Selected
+from packhorse.sources.operators import Operator, current_names, operators
+from packhorse.sources.selected import only_selects
 from packhorse.sources.visit import Visit
 from packhorse.util.arrays import Array, Ints, as_numpy, is_array
 from packhorse.util.hashing import digest, digest_bytes
@@ -33,13 +34,18 @@ class Reshaped(Operator):
         return digest(self.inner.fingerprint, digest_bytes(self.shapes))
 
     @property
-    def identity(self) -> str | None:
-        return self.inner.identity
+    def cache_key(self) -> str | None:
+        return self.inner.cache_key
+
+
+def whole_scans(source: Source) -> Scans | None:
+    """Return the scans that a source began with, if each of its rows is still a whole scan."""
+    return root if isinstance(root := source.provenance.root, Scans) else None
 
 
 def scans_under(source: Source, operator: str) -> Scans:
-    """The scans that a source began with."""
-    if not isinstance(root := source.root, Scans):
+    """Return those scans for an operator that needs them, or raise the error for the user."""
+    if (root := whole_scans(source)) is None:
         raise PipelineError(
             f"{operator} is for whole scans, from ph.volumes(). Write "
             "ph.volumes(paths).map(function).slices(), with any .cache() after that."
@@ -52,27 +58,24 @@ class Supply:
 
     def __init__(self, source: Source, operator: str) -> None:
         self.source, self.scans = source, scans_under(source, operator)
-        self.mapped = bool(source.calls)
-        rows, shapes, chain = np.arange(len(source)), None, []
-        while isinstance(source, Operator):
-            if shapes is None and isinstance(source, Reshaped):
-                shapes = source.shapes[rows]
-            chain.append(source)
-            rows, source = source.beneath(rows), source.inner
+        self.mapped = bool(source.info.calls)
+        rows, shapes = np.arange(len(source)), None
+        for each in operators(source):
+            if shapes is None and isinstance(each, Reshaped):
+                shapes = each.shapes[rows]
+            rows = each.inner_rows(rows)
         self.numbers = rows
         self.shapes = self.scans.shapes[rows] if shapes is None else shapes
         labels = self.scans.rules.labels
-        self._known = {name: name in labels for name in (*self.scans.listing.paths, *labels)}
-        """The columns that began as voxels, and whether each is of labels."""
-        for each in reversed(chain):
-            if isinstance(each, Projected):
-                known = self._known
-                self._known = {new: known[old] for new, old in each.names.items() if old in known}
+        self.original_names = current_names(source, (*self.scans.listing.paths, *labels))
+        """For each column that began as voxels, what it was called among the scans."""
+        self._known = {new: old in labels for new, old in self.original_names.items()}
+        """The same columns, and whether each is of labels."""
         self.plain: list[str] = []
         """The columns that are known to cost no decoding."""
-        if not self.source.user_code:
-            self.plain = [name for name in self.source.column_names if name not in self._known]
-        elif all(isinstance(each, Selected) for each in chain):
+        if not self.source.info.user_code:
+            self.plain = [name for name in self.source.schema.names if name not in self._known]
+        elif only_selects(source):
             self.plain = self.scans.plain
 
     @property
@@ -122,8 +125,8 @@ class Supply:
     ) -> tuple[dict[str, Volume], Columns]:
         """A scan's volumes, and columns that code made. ``only`` spares the others, if it can."""
         rows = np.array([row])
-        if only is None and not self.source.user_code:
-            only = [name for name in self.source.column_names if name not in self.plain]
+        if only is None and not self.source.info.user_code:
+            only = [name for name in self.source.schema.names if name not in self.plain]
         if not self.mapped:
             found: Any = self.source.read(rows, only, replace(visit, stored=True))
             kept = {n: c[0] for n, c in found.items() if type(c) is list and type(c[0]) is Volume}

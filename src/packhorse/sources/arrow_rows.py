@@ -1,23 +1,72 @@
 """Any source's rows as the Arrow tables that a store is built from."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from packhorse.errors import DataError
 from packhorse.messages import show
-from packhorse.sources.base import Source
+from packhorse.sources.base import PASS_ROWS, Source
 from packhorse.sources.columns import Column, Columns, Loose
+from packhorse.sources.schema import BYTES, OBJECT, TEXT, Field, Role
 from packhorse.sources.visit import Visit
 from packhorse.sources.watch import Watch
 from packhorse.store import parts
+from packhorse.store.layout import is_number, numpy_type
 from packhorse.store.parts import Part, Position
-from packhorse.store.types import field_of
-from packhorse.store.values import to_arrow
+from packhorse.store.types import field_of, is_list
+from packhorse.store.values import IMAGE, JSON, to_arrow
 from packhorse.util.arrays import Ints, is_array
 
-_MOST_ROWS = 1 << 18
+_USUAL_BYTES = 32 << 10
+
+
+class ArrowRows(NamedTuple):
+    """How to get a source's rows in the form in which they are stored."""
+
+    sizes: Callable[[Ints], Ints]
+    """Gives about how many bytes each of some rows takes."""
+    table: Callable[[Ints, Visit], pa.Table]
+    """Gives some rows, with their origins if they have any."""
+    parts: Callable[[Position], Iterator[Part]]
+    """Gives all rows from a position on, in parts of bounded size."""
+
+    @classmethod
+    def of(
+        cls,
+        source: Source,
+        sizes: Callable[[Ints], Ints] | None = None,
+        table: Callable[[Ints, Visit], pa.Table] | None = None,
+    ) -> "ArrowRows":
+        """Fill in what a source has no better way for. By default its rows are read and converted."""
+        return cls(
+            sizes or (lambda rows: np.full(len(rows), _USUAL_BYTES)),
+            table or partial(read_table, source),
+            partial(parts_of, source),
+        )
+
+
+def read_table(source: Source, rows: Ints, visit: Visit) -> pa.Table:
+    """Read some rows, and convert them to a table with their origins."""
+    return table_of(source.read(rows, None, visit), source.provenance.origins(rows))
+
+
+def arrow_field(field: pa.Field) -> Field:
+    """Describe a column of Arrow as a schema does."""
+    kind, ndim = field.type, 0
+    while is_list(kind):
+        kind, ndim = kind.value_type, ndim + 1
+    if kind == IMAGE and not ndim:
+        return Field(field.name, Role.IMAGE, OBJECT, 2)
+    if kind in (JSON, pa.null()):  # Its values may be of any type.
+        return Field(field.name)
+    if is_number(kind):
+        return Field(field.name, dtype=numpy_type(kind), ndim=ndim)
+    others: dict[pa.DataType, np.dtype[Any]] = {pa.large_string(): TEXT, pa.large_binary(): BYTES}
+    return Field(field.name, dtype=others.get(kind, OBJECT), ndim=ndim)
 
 
 def stored_form(name: str, column: Column) -> tuple[pa.Field, pa.Array]:
@@ -52,8 +101,8 @@ def spans_of(source: Source, start: int) -> Iterator[Ints]:
     """The rows from ``start`` on, in runs that each make one part. There is always one run."""
     total, watch = len(source), Watch(source)
     while True:
-        rows = np.arange(start, min(start + _MOST_ROWS, total))
-        ends = np.cumsum(source.sizes(rows))
+        rows = np.arange(start, min(start + PASS_ROWS, total))
+        ends = np.cumsum(source.arrow.sizes(rows))
         rows = rows[: max(1, int(np.searchsorted(ends, parts.PART_BYTES, side="right")))]
         yield rows
         start += len(rows)
@@ -72,4 +121,4 @@ def part_of(table: pa.Table, rows: Ints, total: int) -> Part:
 def parts_of(source: Source, position: Position) -> Iterator[Part]:
     """A source's rows from a position on, in parts of bounded size."""
     for rows in spans_of(source, position[0] if position else 0):
-        yield part_of(source.table(rows, Visit(0, 0, rows)), rows, len(source))
+        yield part_of(source.arrow.table(rows, Visit(0, 0, rows)), rows, len(source))

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from packhorse.sources.base import changed_underneath, lengths_in, sound_lengths
+from packhorse.sources.sequences import Sequences, changed_underneath, lengths_in, sound_lengths
 from packhorse.util.arrays import Array, Ints, Ragged, offsets_of, read_only
 from packhorse.util.jit import kernel
 from packhorse.util.numba_internals import prefetch
@@ -137,6 +137,17 @@ class Scattered:
         self._table = np.stack([firsts, firsts + sizes, starts - firsts])
         self._fenced = memory.view(_Fenced)
         vars(self._fenced)["pieces"] = memory, starts, starts + sizes
+
+    @property
+    def sequences(self) -> Sequences:
+        """The documents, as a source offers them."""
+        return Sequences(
+            self.lengths,
+            lambda rows, _: self.locate(rows),
+            contiguous=self.runs,
+            offsets=lambda: self.offsets,
+            spans=self.spans,
+        )
 
     def lengths(self, rows: Ints) -> Ints:
         """How many tokens each of the rows has."""

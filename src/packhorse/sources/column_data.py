@@ -14,10 +14,11 @@ from pyarrow import types
 from packhorse.errors import DataError
 from packhorse.io.file_digests import sampled_values
 from packhorse.messages import show
-from packhorse.sources.arrow_rows import stored_form
+from packhorse.sources.arrow_rows import arrow_field, stored_form
 from packhorse.sources.columns import Column, Gappy, Loose, Wordy
 from packhorse.sources.copies import own_copy
 from packhorse.sources.gather import runs_taker, taker
+from packhorse.sources.schema import Field, field_of
 from packhorse.store import layout, paging
 from packhorse.store.types import holds_ids, is_list, keeps_type
 from packhorse.store.values import JSON, is_json, to_python
@@ -65,6 +66,11 @@ class Held(ABC):
 
     @abstractmethod
     def __len__(self) -> int: ...
+
+    @property
+    def field(self) -> Field:
+        """The column's name and type. Python objects may each have another type."""
+        return Field(self.name) if self.numbers is None else field_of(self.name, self.numbers)
 
     @abstractmethod
     def take(self, rows: Ints) -> Column:
@@ -145,6 +151,10 @@ class ArrowColumn(Held):
     def __len__(self) -> int:
         return len(self._array)
 
+    @property
+    def field(self) -> Field:
+        return arrow_field(self._field)
+
     @cached_property
     def numbers(self) -> Array | Ragged | None:  # type: ignore[override]
         if self.name == TOKENS:
@@ -186,7 +196,7 @@ class ArrowColumn(Held):
             return np.dtype(np.float64) if floats else None
         while is_list(kind):
             kind = kind.value_type
-        return np.dtype(kind.to_pandas_dtype()) if layout.is_number(kind) else None
+        return layout.numpy_type(kind) if layout.is_number(kind) else None
 
     def stored(self, rows: Ints) -> tuple[pa.Field, pa.Array]:
         if len(rows) > 1 and rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all():

@@ -1,15 +1,16 @@
 """Rows that are cut from large items. Each item is a block, which a Loader opens ahead of its use."""
 
 from abc import abstractmethod
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from packhorse.errors import DataError, PipelineError
 from packhorse.messages import byte_size
-from packhorse.plan.order import Shuffle
-from packhorse.sources.base import Source
-from packhorse.sources.recent import Recent
+from packhorse.sources.base import Source, SourceInfo
+from packhorse.sources.blocks import Blocks, Recent
+from packhorse.sources.root import Root
 from packhorse.sources.selected import Selected
 from packhorse.sources.visit import Trace, Visit
 from packhorse.util.arrays import Ints
@@ -22,10 +23,14 @@ class Unopened(DataError):
     """A block that has failed, and whose rows are to be skipped. The message names it."""
 
 
-class Cut(Source):
-    """Block ``b`` has rows ``bounds[b] .. bounds[b + 1]``, and takes about ``weights[b]`` bytes."""
+class Cut(Root):
+    """A source whose rows are cut from large items, such as the slices of scans.
 
-    most_rows = 16
+    Block ``b`` has rows ``bounds[b] .. bounds[b + 1]``, and takes about ``weights[b]`` bytes.
+    """
+
+    random = False
+    """Whether the rows are cut at other places in each epoch."""
 
     def __init__(self, bounds: Ints, weights: Ints) -> None:
         self.bounds, self._ends = bounds, bounds[1:]
@@ -39,15 +44,12 @@ class Cut(Source):
         return int(self.bounds[-1])
 
     @property
-    def blocks(self) -> Ints:
-        return self.bounds
+    def blocks(self) -> Blocks:
+        return Blocks(self.bounds, (self.recent,), opener=self)
 
     def blocks_of(self, rows: Ints) -> Ints:
         """The block of each row."""
         return self._ends.searchsorted(rows, "right")
-
-    def keep_open(self, blocks: int) -> None:
-        self.recent.room = max(self.recent.room, blocks)
 
     @abstractmethod
     def open(self, block: int, seed: int, epoch: int, trace: Trace) -> Any:
@@ -71,40 +73,48 @@ class Cut(Source):
         return found
 
     def _recent(self, block: int, visit: Visit) -> Any:
-        varies = self.drew or any(call.random for call in self.calls)
+        varies = self.drew or self.info.random
         key = (block, visit.seed, visit.epoch) if varies else block
         alone = Trace(alone=visit.trace is None or visit.trace.alone)
         return self.recent.get(key, lambda: self.open(block, visit.seed, visit.epoch, alone))
 
-    def width(self, order: Shuffle) -> int:
-        if order.open_bytes is None:
-            return super().width(order)
+    def width_within(self, open_bytes: int, most: int | None) -> int:
+        """Return how many blocks a lane can have open in so much memory."""
         largest = int(self.weights.max(initial=1))
-        if (room := order.open_bytes // largest) < 1:
+        if (room := open_bytes // largest) < 1:
             raise PipelineError(
-                f"open_bytes is {byte_size(order.open_bytes)}, and the largest scan takes "
+                f"open_bytes is {byte_size(open_bytes)}, and the largest scan takes "
                 f"{byte_size(largest)}. Raise it."
             )
         # A quarter of the room is for reading ahead.
-        return min(order.open_blocks or _MOST_OPEN, max(1, room - -(-room // 4)))
+        return min(most or _MOST_OPEN, max(1, room - -(-room // 4)))
 
 
 class Regrouped(Selected):
     """Rows that a selection has taken out of their blocks' order, put back in it for a shuffle."""
 
-    def __init__(self, inner: Source, root: Cut) -> None:
-        blocks = root.blocks_of(inner.numbers(np.arange(len(inner))))
+    def __init__(self, inner: Source, opener: Cut) -> None:
+        blocks = blocks_under(inner, opener)
         order = np.argsort(blocks, kind="stable")
         super().__init__(inner, order)
-        self.blocks = np.flatnonzero(np.diff(blocks[order], prepend=-1, append=-1))
+        self._bounds = np.flatnonzero(np.diff(blocks[order], prepend=-1, append=-1))
+
+    @cached_property
+    def info(self) -> SourceInfo:
+        return self.inner.info
 
 
 def in_blocks(source: Source) -> Source:
-    """The same rows, in an order in which those of a block are together."""
-    root = source.root
-    return Regrouped(source, root) if isinstance(root, Cut) and source.blocks is None else source
+    """Return the same rows in an order in which those of a block are together."""
+    bounds, opener = source.blocks.bounds, source.blocks.opener
+    return Regrouped(source, opener) if opener is not None and bounds is None else source
 
 
-def blocks_under(source: Source, root: Cut) -> Ints:
-    """The block of each row of a source that began with ``root``."""
-    return root.blocks_of(source.numbers(np.arange(len(source))))
+def blocks_under(source: Source, opener: Cut) -> Ints:
+    """Return the block of each row of a source that began with ``opener``."""
+    return opener.blocks_of(source.provenance.numbers(np.arange(len(source))))
+
+
+def is_redrawn(source: Source) -> bool:
+    """Return whether the rows are cut at other places in each epoch, as random patches are."""
+    return (opener := source.blocks.opener) is not None and opener.random

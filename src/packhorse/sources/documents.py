@@ -12,9 +12,12 @@ import numpy as np
 from packhorse.errors import DataError
 from packhorse.messages import show
 from packhorse.plan.buckets import Bucketer
-from packhorse.sources.base import Source
+from packhorse.sources.base import Source, read_unplanned
 from packhorse.sources.columns import Column, Loose, rows_of, values_of
-from packhorse.sources.loss_masks import ATTENTION, MASKS, OF_THE_TEXT, check_unpadded, flags_in
+from packhorse.sources.loss_masks import check_unpadded, flags_in
+from packhorse.sources.provenance import by_source
+from packhorse.sources.schema import ATTENTION, MASKS, OF_THE_TEXT
+from packhorse.sources.sequences import all_lengths, has_lengths, sequences_of
 from packhorse.sources.visit import Visit
 from packhorse.util.arrays import TOKENS, Array, Ints, Ragged, as_numpy, is_array, runs
 
@@ -37,18 +40,18 @@ def check_documents(
     check_none_dropped(source, kept, whole)
     if limit is None:
         return
-    for start, lengths in source.scan_lengths():
+    for start, lengths in all_lengths(source):
         if (long := np.flatnonzero(lengths > limit)).size:
             raise DataError(
-                f"{source.place(start + int(long[0]))}: a document may have at most {limit:,} "
-                f"tokens, found {lengths[long[0]]:,}. Use longer packs, or pass "
+                f"{source.provenance.place(start + int(long[0]))}: a document may have at most "
+                f"{limit:,} tokens, found {lengths[long[0]]:,}. Use longer packs, or pass "
                 'overflow="split", "truncate" or "drop".'
             )
 
 
 def check_parts(rows: Source, whole: bool, labelled: bool = False) -> None:
     """The same for each source of a stream's window, as a mixture shows only the columns of all."""
-    for part, _, _ in rows.apart(np.arange(len(rows))):
+    for part, _, _ in by_source(rows, np.arange(len(rows))):
         check_documents(part, labelled=labelled, whole=whole)
 
 
@@ -60,21 +63,22 @@ def check_fit(source: Source, lengths: Ints, bucketer: Bucketer, first: int = 0)
     if over.any():
         row = int(over.argmax())
         raise DataError(
-            f"{source.place(first + row)}: its length is {lengths[row]:,}, which once padded does "
-            f"not fit max_tokens={bucketer.max_tokens}. Raise that, or pass a max_length= that fits."
+            f"{source.provenance.place(first + row)}: its length is {lengths[row]:,}, which once "
+            f"padded does not fit max_tokens={bucketer.max_tokens}. Raise that, or pass a max_length= "
+            "that fits."
         )
 
 
 def _looked_at(source: Source, name: str) -> Iterator[tuple[Ints, Column]]:
     """A column of all rows, or of evenly spaced stretches if they are many or costly."""
-    size, number = (1, 4) if source.user_code else (_STRETCH, _STRETCHES)
+    size, number = (1, 4) if source.info.user_code else (_STRETCH, _STRETCHES)
     for start in range(0, len(source), max(size, -(-len(source) // number))):
         rows = np.arange(start, min(start + size, len(source)))
-        rows = rows[np.cumsum(source.sizes(rows)) <= _STRETCH_BYTES]
+        rows = rows[np.cumsum(source.arrow.sizes(rows)) <= _STRETCH_BYTES]
         try:
-            found = source.look(rows, [name])[name]
+            found = read_unplanned(source, rows, [name])[name]
         except Exception:
-            if not source.user_code:
+            if not source.info.user_code:
                 raise
             continue  # Its batch will raise that, or skip the row.
         yield rows, found
@@ -96,26 +100,27 @@ def _first_below(name: str, column: Column, least: int) -> int | None:
 
 
 def _check_ids(source: Source) -> None:
-    stored = not source.user_code and TOKENS in source.column_names
+    stored = not source.info.user_code and TOKENS in source.schema.names
     # Ids that are held as unsigned numbers need no look.
-    if stored and not (source.has_lengths and _is_unsigned(source)):
+    if stored and not (has_lengths(source) and _is_unsigned(source)):
         for rows, column in _looked_at(source, TOKENS):
             if (bad := _first_below(TOKENS, column, 0)) is not None:
                 raise DataError(
-                    f'{source.place(int(rows[bad]))}, column "{TOKENS}": expected a list of whole '
+                    f'{source.provenance.place(int(rows[bad]))}, column "{TOKENS}": expected a list of '
+                    "whole "
                     f"numbers, none negative, found {show(values_of(TOKENS, column)[bad])}."
                 )
-    source.lengths(np.empty(0, np.int64))
+    sequences_of(source).lengths(np.empty(0, np.int64))
 
 
 def _is_unsigned(source: Source) -> bool:
     none = np.empty(0, np.int64)
-    return source.locate(none, Visit(0, 0, none))[0].values.dtype.kind == "u"
+    return sequences_of(source).locate(none, Visit(0, 0, none))[0].values.dtype.kind == "u"
 
 
 def _check_ids_are_all(source: Source, labelled: bool) -> None:
     """Only the ids and their masks are used, so whatever else a row says of them would be lost."""
-    names = source.column_names
+    names = source.schema.names
     for rows, column in islice(_looked_at(source, "labels"), "labels" in names):
         values = values_of("labels", column)[:_STRETCHES]
         if not any(np.ndim(value) for value in values):
@@ -125,7 +130,7 @@ def _check_ids_are_all(source: Source, labelled: bool) -> None:
                 'This would learn every token, and ignore the column "labels". Keep it with .batch(), '
                 'or with .pack(), on a stream with labels=True; or use .remove_columns("labels").'
             )
-        if list(map(np.size, values)) != source.lengths(rows[:_STRETCHES]).tolist():
+        if list(map(np.size, values)) != sequences_of(source).lengths(rows[:_STRETCHES]).tolist():
             raise DataError(
                 'Packs need one of "labels" for each token. Use .batch() to keep the column as it '
                 'is, or .remove_columns("labels") to do without.'
@@ -146,18 +151,18 @@ def _check_ids_are_all(source: Source, labelled: bool) -> None:
 
 
 def _place(source: Source, rows: Ints, at: int) -> str:
-    return source.place(int(rows[at]))
+    return source.provenance.place(int(rows[at]))
 
 
 def _first_rows(source: Source, names: list[str], most: int) -> list[dict[str, Any]]:
     """Some columns of the first rows, without any that the user's code fails on."""
-    rows = np.arange(min(len(source), most, _USERS_ROWS if source.user_code else most))
-    if not source.user_code:
+    rows = np.arange(min(len(source), most, _USERS_ROWS if source.info.user_code else most))
+    if not source.info.user_code:
         return rows_of(source.read(rows, names, Visit(0, 0, rows, raw=True))) if len(rows) else []
     found = []
     for row in rows:
         with contextlib.suppress(Exception):  # Its batch will raise that, or skip the row.
-            found += rows_of(source.look(np.array([row]), names))
+            found += rows_of(read_unplanned(source, np.array([row]), names))
     return found
 
 
@@ -174,7 +179,7 @@ def _length(value: Any) -> int | None:
 def check_none_dropped(source: Source, kept: Iterable[str], whole: bool = True) -> None:
     """Refuse to leave out a column that has a value for each token, unless it says nothing."""
     known = {TOKENS, *kept, *OF_THE_TEXT}
-    names = [name for name in source.column_names if name not in known]
+    names = [name for name in source.schema.names if name not in known]
     if names and (first := _first_rows(source, names, 1)):
         names = [n for n in names if first[0][n] is None or _length(first[0][n]) is not None]
     rows = _first_rows(source, [TOKENS, *names], _FIRST_ROWS) if names else []
@@ -217,7 +222,7 @@ def check_loss_mask(source: Source, packed: bool = False) -> None:
 
     Megatron's does, beside labels that are moved on by one, and so does that of verl's single turns.
     """
-    names = source.column_names
+    names = source.schema.names
     if "loss_mask" not in names or ("labels" in names and not packed):
         return
     wanted = [name for name in names if name in (TOKENS, ATTENTION, "labels", "loss_mask")]
@@ -227,7 +232,8 @@ def check_loss_mask(source: Source, packed: bool = False) -> None:
     if rows and sure and all(signs):
         gone = '["loss_mask", "labels"]' if "labels" in names else '"loss_mask"'
         raise DataError(
-            f'{source.place(0)}, column "loss_mask": in this row and the next, it seems to be moved '
+            f'{source.provenance.place(0)}, column "loss_mask": in this row and the next, it seems to '
+            "be moved "
             "by one, with 1 on the token before each that is learned. If so, use .map(lambda row: "
             f'{{"completion_mask": [0, *row["loss_mask"][:-1]]}}, remove_columns={gone}). If not, '
             'use .rename_columns({"loss_mask": "completion_mask"}).'

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from packhorse.plan.permutation import SORTED_UP_TO
-from packhorse.sources.base import changed_underneath, sound_lengths
+from packhorse.sources.sequences import changed_underneath, sound_lengths
 from packhorse.util.arrays import Array, Ints, Ragged, offsets_of, read_only
 from packhorse.util.jit import kernel
 from packhorse.util.numba_internals import prefetch

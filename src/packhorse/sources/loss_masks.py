@@ -12,9 +12,12 @@ import numpy as np
 
 from packhorse.errors import DataError
 from packhorse.messages import show
-from packhorse.sources.base import Operator, Source
+from packhorse.sources.base import Source, read_unplanned
 from packhorse.sources.columns import Column, Columns, Loose, join_columns, values_of
-from packhorse.sources.planned import check_lengths, runs_in, runs_of
+from packhorse.sources.operators import Operator
+from packhorse.sources.provenance import by_source
+from packhorse.sources.schema import ATTENTION, MASKS
+from packhorse.sources.sequences import Sequences, check_lengths, runs_in, runs_of, sequences_of
 from packhorse.sources.steps import Place
 from packhorse.sources.visit import Visit
 from packhorse.util.arrays import (
@@ -30,10 +33,6 @@ from packhorse.util.arrays import (
     runs,
 )
 
-ATTENTION = "attention_mask"
-MASKS = ("completion_mask", "assistant_masks", "loss_mask", "response_mask")
-OF_THE_TEXT = ("special_tokens_mask", "offset_mapping")
-"""Columns of a tokenizer that only describe its tokens, and have no bearing on a model."""
 _TOKENS_AT_ONCE = 1 << 22
 
 
@@ -44,7 +43,7 @@ def masks_in(names: Iterable[str]) -> list[str]:
 
 def has_masks(source: Source) -> bool:
     """Whether rows say that some of their tokens are not learned, or may say that some are padding."""
-    return any(name in MASKS or name == ATTENTION for name in source.column_names)
+    return any(name in MASKS or name == ATTENTION for name in source.schema.names)
 
 
 def flags_in(name: str, column: Column, place: Place) -> Ragged:
@@ -131,7 +130,7 @@ def masked_labels(labels: Ragged, columns: Columns, place: Place) -> Ragged:
 
 def marked(source: Source, rows: Ints, visit: Visit) -> tuple[Ragged, Ints] | None:
     """What ``Source.locate`` gives, with ``~id`` where it is not learned. None without masks."""
-    parts = source.apart(rows)
+    parts = by_source(source, rows)
     if not any(has_masks(part) for part, _, _ in parts):
         return None
     pieces = [_marked(part, own, replace(visit, draws=visit.draws[at])) for part, at, own in parts]
@@ -143,13 +142,13 @@ def marked(source: Source, rows: Ints, visit: Visit) -> tuple[Ragged, Ints] | No
 
 def _marked(source: Source, rows: Ints, visit: Visit) -> Ragged:
     def place(at: int) -> str:
-        return source.place(int(rows[at]))
+        return source.provenance.place(int(rows[at]))
 
-    names = [name for name in source.column_names if name in (TOKENS, ATTENTION, *MASKS)]
+    names = [name for name in source.schema.names if name in (TOKENS, ATTENTION, *MASKS)]
     # One read, as a random map would give the ids and their masks other draws in two.
     columns = source.read(rows, names, visit)
     ids = runs_of(source, columns[TOKENS], rows)
-    if source.user_code:
+    if source.info.user_code:
         check_lengths(source, rows, ids.lengths())
     if ATTENTION in columns:
         check_unpadded(columns[ATTENTION], place)
@@ -168,21 +167,27 @@ def unmark(ids: Array, labels: Array) -> None:
 class Marked(Operator):
     """Documents whose ids are located with their marks."""
 
-    def locate(self, rows: Ints, visit: Visit, column: str = TOKENS) -> tuple[Ragged, Ints]:
-        return marked(self.inner, rows, visit) or self.inner.locate(rows, visit)
+    def sequences(self, column: str) -> Sequences | None:
+        inner, plain = self.inner, self.inner.sequences(column)
+        if plain is None or column != TOKENS:
+            return plain
+        return Sequences(
+            plain.lengths,
+            lambda rows, visit: marked(inner, rows, visit) or plain.locate(rows, visit),
+        )
 
 
 def count_learned(source: Source, rows: Ints, starts: Ints, stops: Ints) -> Ints:
     """How many labels some spans of rows have, by their masks and any labels of their own."""
-    names = [name for name in source.column_names if name in ("labels", ATTENTION, *MASKS)]
-    lengths, counts = source.lengths(rows), np.empty(len(rows), np.int64)
+    names = [name for name in source.schema.names if name in ("labels", ATTENTION, *MASKS)]
+    lengths, counts = sequences_of(source).lengths(rows), np.empty(len(rows), np.int64)
     cuts = np.flatnonzero(np.diff(lengths.cumsum() // _TOKENS_AT_ONCE)) + 1
     for some in np.split(np.arange(len(rows)), cuts):
 
         def place(at: int, own: Ints = rows[some]) -> str:
-            return source.place(int(own[at]))
+            return source.provenance.place(int(own[at]))
 
-        columns, whole = source.look(rows[some], names), lengths[some]
+        columns, whole = read_unplanned(source, rows[some], names), lengths[some]
         allowed = learned(columns, whole, place)
         if "labels" in columns:
             labels = runs_in("labels", columns["labels"], place)
@@ -201,9 +206,9 @@ def count_learned(source: Source, rows: Ints, starts: Ints, stops: Ints) -> Ints
 def count_targets(source: Source, rows: Ints, starts: Ints, lengths: Ints) -> Ints | None:
     """The same for pieces of documents, unless the user's code decides it. A first token has none."""
     targets = np.maximum(0, lengths - 1)
-    for part, at, own in source.apart(rows):
-        if masks_in(part.column_names):
-            if part.user_code:
+    for part, at, own in by_source(source, rows):
+        if masks_in(part.schema.names):
+            if part.info.user_code:
                 return None
             targets[at] = count_learned(part, own, starts[at] + 1, starts[at] + lengths[at])
     return targets

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from packhorse.errors import DataError
 from packhorse.messages import count, show
 from packhorse.plan.keys import derive
-from packhorse.sources.base import Call, Operator, Source
+from packhorse.sources.base import Call, Source, SourceInfo, StepInfo, as_columns
 from packhorse.sources.code_digest import settings_of
 from packhorse.sources.columns import (
     Column,
@@ -24,12 +25,18 @@ from packhorse.sources.columns import (
     shown,
 )
 from packhorse.sources.copies import own_copy
+from packhorse.sources.operators import Operator, before_user_code
 from packhorse.sources.randomness import generators
+from packhorse.sources.schema import Schema
+from packhorse.sources.sequences import Sequences
 from packhorse.sources.user import UserCode
 from packhorse.sources.visit import Visit
 from packhorse.util import checks
-from packhorse.util.arrays import TOKENS, Ints, Ragged, is_array
+from packhorse.util.arrays import Ints, Ragged, is_array
 from packhorse.util.hashing import digest, stronger
+
+if TYPE_CHECKING:
+    from packhorse.sources.arrow_rows import ArrowRows
 
 
 def _like(before: Column, now: Column) -> Column:
@@ -65,23 +72,44 @@ class Mapped(UserCode, Operator):
         Operator.__init__(self, inner)
         self._call = call
         self.stage = call.stage
-        self._depth = len(inner.calls)
+        self._depth = len(inner.info.calls)
 
-    @property
-    def calls(self) -> tuple[Call, ...]:
-        return (*self.inner.calls, self._call)
-
-    @property
-    def identity(self) -> str | None:
+    @cached_property
+    def info(self) -> SourceInfo:
         call = self._call
-        inner = None if call.key is None else self.inner.identity
+        description = f"mapped by {call.stage}" + ", at random" * call.random
+        step = StepInfo(description, f"map {call.stage}" if call.random else None, call)
+        return self.inner.info.after(step, user_code=True)
+
+    @cached_property
+    def schema(self) -> Schema:
+        # Asking the maps beneath for their schemas would run each of them once more.
+        beneath, _ = before_user_code(self, np.arange(0))
+        return self._inferred(None if beneath.info.user_code else beneath.schema)
+
+    def sequences(self, column: str) -> Sequences | None:
+        """Give the lengths beneath the map, which ``Planned`` holds it to."""
+        if (inner := self.inner.sequences(column)) is None:
+            return None
+        return Sequences.by_reading(self, column, inner.lengths)._replace(known=False)
+
+    @property
+    def arrow(self) -> "ArrowRows":
+        from packhorse.sources.arrow_rows import ArrowRows
+
+        return ArrowRows.of(self, self.inner.arrow.sizes)
+
+    @property
+    def cache_key(self) -> str | None:
+        call = self._call
+        inner = None if call.key is None else self.inner.cache_key
         if inner is None:
             return None
         key = digest(inner, call.key, call.batched, call.removed)
         return stronger(key, settings_of(call.function))
 
     def fetch(self, rows: Ints, visit: Visit) -> Fetched:
-        if (lent := self.root.lends) is None or visit.mapped:
+        if (lent := self.info.lent_column) is None or visit.mapped:
             return self._fetch(rows, visit)
         found = self._fetch(rows, replace(visit, mapped=True))
         if isinstance(found, dict):
@@ -97,11 +125,6 @@ class Mapped(UserCode, Operator):
             return self._merge_columns(given, inputs, results, rows, visit)
         return self._merge_rows(given, inputs, results, rows)
 
-    def locate(self, rows: Ints, visit: Visit, column: str = TOKENS) -> tuple[Ragged, Ints]:
-        raise AssertionError(
-            "The ids beneath a map are not its own; it must be read through Planned."
-        )
-
     def apply(self, given: Fetched, rows: Ints, visit: Visit) -> tuple[Any, Any]:
         """What the function is given and what it returns: one batch, or lists of rows."""
         call, size = self._call, count_of(given)
@@ -114,7 +137,7 @@ class Mapped(UserCode, Operator):
             extra.append(generators(key, visit.draws[:1] if call.batched else visit.draws))
         if call.batched:
             owned = isinstance(given, dict) or self._depth
-            columns = self.columns_of(given if owned else list(map(own_copy, given)), rows)
+            columns = as_columns(self, given if owned else list(map(own_copy, given)), rows)
             batch = {name: shown(name, column) for name, column in columns.items()}
             arguments = (batch, *(each[0] for each in extra))
             return batch, self._once(call.function, arguments, rows, visit)
@@ -133,15 +156,15 @@ class Mapped(UserCode, Operator):
         for number, (row, result) in enumerate(zip(inputs, results, strict=True)):
             if result is None:
                 raise DataError(
-                    f"{self.place(int(rows[min(number, len(rows) - 1)]))}: {self.stage} returned "
-                    "None. Return the row, or a dict of the columns that change. To leave rows "
-                    "out, use .filter()."
+                    f"{self.provenance.place(int(rows[min(number, len(rows) - 1)]))}: {self.stage} "
+                    "returned None. Return the row, or a dict of the columns that change. To leave "
+                    "rows out, use .filter()."
                 )
             update = result is not row and isinstance(row, Mapping) and isinstance(result, Mapping)
             merged.append({**row, **result} if update else result)
         if not isinstance(merged[0], Mapping) and not self._call.removed:
             return merged
-        columns = self.columns_of(merged, rows)
+        columns = as_columns(self, merged, rows)
         written = set().union(*results)
         if isinstance(given, dict):
             for name in (given.keys() & columns.keys()) - written:
@@ -158,7 +181,7 @@ class Mapped(UserCode, Operator):
             raise DataError(
                 f"With batched=True, {self.stage} must return a dict of columns, found {show(result)}."
             )
-        before = self.columns_of(given, rows)
+        before = as_columns(self, given, rows)
         columns = {name: self._as_column(name, v) for name, v in {**batch, **result}.items()}
         fresh = set() if result is batch else set(result)
         for name in (before.keys() & columns.keys()) - fresh:
@@ -199,7 +222,7 @@ class Mapped(UserCode, Operator):
 
 def kept_rows(mapped: Mapped, given: Any, rows: Ints, visit: Visit) -> Ints:
     """The rows for which the function of a map is true."""
-    call = mapped.calls[-1]
+    call = mapped.info.calls[-1]
     _, answers = mapped.apply(given, rows, visit)
     if not call.batched:
         # A dict is the answer of a function that was written for .map().

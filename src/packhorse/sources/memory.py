@@ -9,8 +9,9 @@ import pyarrow as pa
 
 from packhorse.errors import DataError
 from packhorse.messages import IN_MEMORY, count, listing, show
-from packhorse.sources.base import Source
+from packhorse.sources.base import Source, SourceInfo
 from packhorse.sources.column_data import ArrayColumn, ArrowColumn, Held, ObjectColumn
+from packhorse.sources.schema import Schema
 from packhorse.sources.stored import Stored
 from packhorse.sources.table import Table
 from packhorse.store import layout, parts
@@ -45,21 +46,13 @@ class Memory(Table):
     def __len__(self) -> int:
         return self._rows
 
-    @property
-    def column_names(self) -> list[str]:
-        return list(self._columns)
+    @cached_property
+    def info(self) -> SourceInfo:
+        return SourceInfo(self._about.source, self._about)
 
-    @property
-    def vocabulary(self) -> Vocabulary:
-        return self._about.vocabulary
-
-    @property
-    def about(self) -> About:
-        return self._about
-
-    @property
-    def label(self) -> str:
-        return self._about.source
+    @cached_property
+    def schema(self) -> Schema:
+        return Schema.of((column.field for column in self._held), self._about)
 
     def held(self, name: str) -> Held:
         return self._columns[name]
@@ -73,13 +66,13 @@ class Memory(Table):
         return stronger(digest(self._rows, self._digests(quick)), more or None)
 
     @property
-    def identity(self) -> str | None:
+    def cache_key(self) -> str | None:
         digests = self._digests(digest_bytes)
         if any(None in pieces for pieces in digests.values()):
             return None
         forms = [str(column.stored(np.arange(min(1, len(self))))[0]) for column in self._held]
         kept = [isinstance(column, ArrayColumn) for column in self._held]
-        vocabulary = self.vocabulary.identity | {"sample": self.vocabulary.sample}
+        vocabulary = self.info.vocabulary.identity | {"sample": self.info.vocabulary.sample}
         return digest(self._rows, digests, forms, kept, vocabulary, self._about.classes)
 
     @property

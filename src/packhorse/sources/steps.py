@@ -1,34 +1,59 @@
-"""Columns that the library makes from other columns, whenever they are read."""
+"""Steps: the library's own changes to columns, such as decoding or scaling, made on each read."""
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import filterfalse
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
 
 from packhorse.errors import DataError, PipelineError
-from packhorse.sources.base import Operator, Source, no_tokens
+from packhorse.messages import listing
+from packhorse.plan.keys import derive
+from packhorse.sources.base import Source, SourceInfo, StepInfo
 from packhorse.sources.columns import Columns, Fetched, count_of
+from packhorse.sources.operators import Operator
+from packhorse.sources.randomness import generators
+from packhorse.sources.schema import Field, Schema
+from packhorse.sources.sequences import Sequences
 from packhorse.sources.visit import Visit
+from packhorse.sources.watch import MOST_PATHS, Watch
+from packhorse.store.metadata import ORIGIN, About
 from packhorse.util import checks
-from packhorse.util.arrays import TOKENS, Ints, Ragged
+from packhorse.util.arrays import TOKENS, Ints
 from packhorse.util.hashing import digest
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from packhorse.sources.watch import Watch
-    from packhorse.store.metadata import About
+    from packhorse.sources.arrow_rows import ArrowRows
 
 Place = Callable[[int], str]
 """Names one of the rows at hand, for an error message."""
 
 
+class StepRows(NamedTuple):
+    """Which rows a step is given, and which visit of them this is."""
+
+    source: Source
+    """The source beneath the step."""
+    numbers: Ints
+    visit: Visit
+
+    def place(self, at: int) -> str:
+        """Describe where one of the rows came from, for an error message."""
+        return self.source.provenance.place(int(self.numbers[min(at, len(self.numbers) - 1)]))
+
+    def generators(self) -> Iterator[np.random.Generator]:
+        """Yield a generator for each row, which depends on the visit and never on the worker."""
+        visit, earlier = self.visit, len(self.source.info.random)
+        return iter(generators(derive(visit.seed, "step", earlier, visit.epoch), visit.draws))
+
+
 class Step(ABC):
-    """Replaces some columns. It has no state, and works on many rows at once."""
+    """Replaces some columns of many rows at once. It has no state, so any worker can run it."""
 
     inputs: tuple[str, ...]
     optional: ClassVar[bool] = False
@@ -44,28 +69,41 @@ class Step(ABC):
         """Other columns that it is given, and leaves as they are."""
         return ()
 
+    @property
+    def random(self) -> str | None:
+        """Its name for a message, if it draws from ``StepRows.generators``. It is then never cached."""
+        return None
+
     @abstractmethod
-    def __call__(self, columns: Columns, source: Source, rows: Ints, place: Place) -> Columns:
-        """The outputs for the inputs of some rows of ``source``."""
+    def __call__(self, columns: Columns, rows: StepRows) -> Columns:
+        """Make the outputs from the inputs of some rows."""
 
-    def identity(self, source: Source) -> object:
-        """All that decides the outputs, beside the inputs."""
-        return type(self).__name__, repr(vars(self))
+    @abstractmethod
+    def output(self, given: Field) -> Field:
+        """State the type and the role of an output, given what is known under its name so far."""
 
-    def about(self, about: "About") -> "About":
-        """What is known of the rows after this step."""
+    @abstractmethod
+    def key(self, source: Source) -> object:
+        """Return all that decides the outputs beside the inputs, as JSON. Stores record its digest."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """Say what is done to the inputs, for a report, such as "standardized", or else nothing."""
+
+    def about(self, about: About) -> About:
+        """Return the metadata of the rows after this step."""
         return about
 
-    def lengths(self, source: Source, rows: Ints) -> Ints | None:
-        """How long the output of each row is, where that is known without making it."""
+    def measurer(self, source: Source) -> Callable[[Ints], Ints] | None:
+        """Return a function that gives the output's length in each row without making it, if any."""
         return None
 
     def paths(self, source: Source, rows: Ints) -> Iterable[object]:
-        """The files that it reads for some rows."""
+        """Return the files that it reads for some rows."""
         return ()
 
     def size(self) -> int:
-        """About how many bytes it adds to a row."""
+        """Return about how many bytes it adds to a row."""
         return 0
 
 
@@ -79,7 +117,9 @@ class Derived(Operator):
         if TOKENS in self._touched:
             raise PipelineError(f'"{TOKENS}" holds token ids, which only .map() can change.')
         for name in step.inputs:
-            checks.has_column(name, inner.column_names)
+            checks.has_column(name, inner.schema.names)
+        done = step.describe()
+        self._step_info = StepInfo(done and f"{listing(step.inputs, 8)} {done}", step.random)
 
     def _renamed(self, names: Sequence[str]) -> list[str]:
         step = self.step
@@ -93,8 +133,14 @@ class Derived(Operator):
         ]
 
     @cached_property
-    def column_names(self) -> list[str]:
-        return self._renamed(self.inner.column_names)
+    def info(self) -> SourceInfo:
+        return self.inner.info.after(self._step_info, self.step.about)
+
+    @cached_property
+    def schema(self) -> Schema:
+        inner, made = self.inner.schema, set(self.step.outputs)
+        fields = (inner[name] for name in self._renamed(inner.names))
+        return Schema(self.step.output(each) if each.name in made else each for each in fields)
 
     def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
         step = self.step
@@ -108,24 +154,40 @@ class Derived(Operator):
         if not count_of(found):
             return {name: [] for name in names}
         given = {name: found[name] for name in (*step.inputs, *step.consulted)}
-        found |= step(
-            given, self.inner, rows, lambda i: self.place(int(rows[min(i, len(rows) - 1)]))
-        )
+        found |= step(given, StepRows(self.inner, rows, visit))
         return {name: found[name] for name in names}
 
     def fetch(self, rows: Ints, visit: Visit) -> Fetched:
         return self.read(rows, None, visit)
 
-    def table(self, rows: Ints, visit: Visit) -> "pa.Table":
-        from packhorse.sources.arrow_rows import stored_form, table_from
-        from packhorse.store.manifest import ORIGIN
+    @property
+    def cache_key(self) -> str | None:
+        inner = None if self.step.random else self.inner.cache_key
+        own = None if inner is None else self.step.key(self.inner)
+        return None if own is None else digest(inner, own)
 
-        if self.user_code or not len(rows):
-            return Source.table(self, rows, visit)
+    def sequences(self, column: str) -> Sequences | None:
+        if column not in self._touched:
+            return self.inner.sequences(column)
+        lengths = self.step.measurer(self.inner)
+        return None if lengths is None else Sequences.by_reading(self, column, lengths)
+
+    @property
+    def arrow(self) -> "ArrowRows":
+        from packhorse.sources.arrow_rows import ArrowRows
+
+        sizes = self.inner.arrow.sizes
+        return ArrowRows.of(self, lambda rows: sizes(rows) + self.step.size(), self._table)
+
+    def _table(self, rows: Ints, visit: Visit) -> "pa.Table":
+        from packhorse.sources.arrow_rows import read_table, stored_form, table_from
+
+        if self.info.user_code or not len(rows):
+            return read_table(self, rows, visit)
         # The other columns stay in the form that they have.
-        table = self.inner.table(rows, visit)
+        table = self.inner.arrow.table(rows, visit)
         made = self.read(rows, self.step.outputs, visit)
-        names = [*self.column_names, *(name for name in ORIGIN if name in table.column_names)]
+        names = [*self.schema.names, *(name for name in ORIGIN if name in table.column_names)]
         return table_from(
             [
                 stored_form(name, made[name]) if name in made else (table.field(name), table[name])
@@ -133,38 +195,11 @@ class Derived(Operator):
             ]
         )
 
-    @property
-    def identity(self) -> str | None:
-        inner = self.inner.identity
-        own = None if inner is None else self.step.identity(self.inner)
-        return None if own is None else digest(inner, own)
-
-    @property
-    def about(self) -> "About":
-        return self.step.about(self.inner.about)
-
-    def add_files(self, watch: "Watch") -> None:
-        from packhorse.sources.watch import MOST_PATHS
-
+    def add_files(self, watch: Watch) -> None:
         inner = self.inner
-        inner.add_files(watch)
-        if watch.loop and type(self.step).paths is not Step.paths and not inner.user_code:
+        if watch.loop and type(self.step).paths is not Step.paths and not inner.info.user_code:
             with contextlib.suppress(DataError):  # The loop reports a bad row, or skips it.
                 # Rows from all over data in blocks would have every block decoded.
-                stride = -(-len(inner) // MOST_PATHS) if inner.blocks is None else 1
+                stride = -(-len(inner) // MOST_PATHS) if inner.blocks.bounds is None else 1
                 rows = np.arange(0, min(len(inner), stride * MOST_PATHS), stride or 1)
                 watch.add_paths(self.step.paths(inner, rows))
-
-    def runs(self, column: str = TOKENS) -> Ragged | None:
-        return None if column in self._touched else self.inner.runs(column)
-
-    def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
-        if column not in self._touched:
-            return self.inner.lengths(rows, column)
-        lengths = self.step.lengths(self.inner, rows)
-        if lengths is None:
-            raise no_tokens(self, column)
-        return lengths
-
-    def sizes(self, rows: Ints) -> Ints:
-        return self.inner.sizes(rows) + self.step.size()

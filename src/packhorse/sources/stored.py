@@ -1,12 +1,13 @@
 """A store as a source, and a source into a store."""
 
 import contextlib
+import os
 import uuid
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,25 +16,29 @@ import pyarrow as pa
 
 from packhorse.errors import StoreError, warn
 from packhorse.io.file import as_file
-from packhorse.sources.arrow_rows import table_from
-from packhorse.sources.base import Index, Source
+from packhorse.sources.arrow_rows import ArrowRows, arrow_field, parts_of, table_from
+from packhorse.sources.base import Source, SourceInfo
 from packhorse.sources.column_data import ArrowColumn, Held
+from packhorse.sources.provenance import Index
+from packhorse.sources.root import Root
+from packhorse.sources.schema import Schema
 from packhorse.sources.table import Table
+from packhorse.sources.trials import trial
 from packhorse.sources.watch import Watch
 from packhorse.store import manifest as mf
 from packhorse.store import revisions
 from packhorse.store.build import Build, build_at
 from packhorse.store.cache import cached
 from packhorse.store.files import sync
-from packhorse.store.metadata import About, Vocabulary
+from packhorse.store.metadata import FILE, ORIGIN, About, Vocabulary
 from packhorse.store.parts import Part, Position
 from packhorse.store.read import Store
 from packhorse.util.arrays import Ints
 from packhorse.util.hashing import digest, stronger
 
 
-class Manifested(Source):
-    """What a store's manifest says of its rows, wherever the store lies."""
+class Manifested(Root):
+    """A source that takes its facts from a store's manifest, wherever the store lies."""
 
     @property
     @abstractmethod
@@ -51,30 +56,28 @@ class Manifested(Source):
 
     @property
     def relabelled(self) -> bool:
-        """Whether the first release made the same rows with other values, such as a chat's labels."""
         return (
             revisions.RELABELLED in self.manifest.counts
             and revisions.REVISED not in self.manifest.counts
         )
 
     @property
-    def identity(self) -> str:
+    def cache_key(self) -> str:
         checksums = {name: file.checksum for name, file in self.manifest.files.items()}
-        about = self.about
+        about = self.info.about
         chat = [] if about.chat is None else [about.chat.key]
         return digest(checksums, about.vocabulary.identity, about.classes, about.rates, *chat)
 
-    @property
-    def about(self) -> About:
-        return self.manifest.about
+    @cached_property
+    def info(self) -> SourceInfo:
+        return SourceInfo(self.manifest.about.source, self.manifest.about)
 
     @property
-    def label(self) -> str:
-        return self.about.source
+    def recipe(self) -> dict[str, str] | None:
+        return self.manifest.recipe
 
-    @property
-    def vocabulary(self) -> Vocabulary:
-        return self.about.vocabulary
+    def described(self) -> dict[str, Any]:
+        return super().described() | {"format": "store"}
 
     @property
     def counts(self) -> Counter[str]:
@@ -95,20 +98,20 @@ class Stored(Manifested, Table):
         self.store = store
         self._about = _updated(store.manifest.about, vocabulary)
         self._numbering = numbering
-        self._names = [name for name in store.schema.names if name not in mf.ORIGIN]
         self._held: dict[str, Held] = {}
 
     @property
     def manifest(self) -> mf.Manifest:
         return self.store.manifest
 
-    @property
-    def about(self) -> About:
-        return self._about
+    @cached_property
+    def info(self) -> SourceInfo:
+        return SourceInfo(self._about.source, self._about)
 
-    @property
-    def column_names(self) -> list[str]:
-        return self._names
+    @cached_property
+    def schema(self) -> Schema:
+        fields = (arrow_field(each) for each in self.store.schema if each.name not in ORIGIN)
+        return Schema.of(fields, self._about)
 
     @property
     def stored_names(self) -> list[str]:
@@ -133,17 +136,24 @@ class Stored(Manifested, Table):
         watch.add(as_file(path, found) for path, found in self.store.stats.items())
 
     def origins(self, rows: Ints) -> pa.Table | None:
-        if mf.FILE not in self.stored_names:
+        if FILE not in self.stored_names:
             return None
-        return table_from([self.held(name).stored(rows) for name in mf.ORIGIN])
+        return table_from([self.held(name).stored(rows) for name in ORIGIN])
 
-    def parts(self, position: Position) -> Iterator[Part]:
-        for part in super().parts(position):
+    def local_paths(self) -> list[str]:
+        return [*super().local_paths(), os.fspath(self.store.folder)]
+
+    @property
+    def arrow(self) -> ArrowRows:
+        return super().arrow._replace(parts=self._parts)
+
+    def _parts(self, position: Position) -> Iterator[Part]:
+        for part in parts_of(self, position):
             # The counts go with the rows, once.
             yield replace(part, counts=self.counts) if part.next is None else part
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Stored, (self.store, self._numbering, self.vocabulary)
+        return Stored, (self.store, self._numbering, self.info.vocabulary)
 
 
 def _updated(about: About, vocabulary: Vocabulary | None) -> About:
@@ -170,36 +180,45 @@ def restate(store: Store, vocabulary: Vocabulary) -> None:
 
 def copy_of(source: Source, verb: str) -> Build:
     """The build that stores a source's rows as they are."""
-    identity = source.identity
+    identity = source.cache_key
     recipe = None if identity is None else {"input": identity}
-    return Build(verb, recipe, source.parts, source.about, source.file_names, trial=source.trial)
+    return Build(
+        verb,
+        recipe,
+        source.arrow.parts,
+        source.info.about,
+        source.provenance.file_names,
+        trial=partial(trial, source),
+    )
 
 
 def made_from(source: Source, store: Store, vocabulary: Vocabulary | None = None) -> Stored:
     """A store whose rows keep the numbers of their source, unless a map has changed their count."""
-    numbering = source.numbering  # First, as the length of large files costs converting them.
+    numbering = (
+        source.provenance.numbering
+    )  # First, as the length of large files costs converting them.
     kept = numbering if numbering and store.manifest.rows == len(source) else ()
     return noted(Stored(store, kept, vocabulary))
 
 
 def noted(source: Stored) -> Stored:
     """Warn of what was noted when the rows were read from their files, on every run."""
-    for note in source.about.notes:
+    for note in source.info.about.notes:
         warn(note)
     return source
 
 
 def cache(source: Source) -> Stored:
     """A source's rows in the cache."""
-    return made_from(source, cached(copy_of(source, "Caching")), source.vocabulary)
+    return made_from(source, cached(copy_of(source, "Caching")), source.info.vocabulary)
 
 
 def save(source: Source, folder: Path, overwrite: bool) -> Stored:
     """Write a source's rows to a folder, unless just those are there already."""
     with contextlib.suppress(StoreError):
-        if mf.is_store(folder) and Stored(there := Store(folder)).identity == source.identity:
-            restate(there, source.vocabulary)
-            return Stored(there, (), source.vocabulary)
+        if mf.is_store(folder) and Stored(there := Store(folder)).cache_key == source.cache_key:
+            restate(there, source.info.vocabulary)
+            return Stored(there, (), source.info.vocabulary)
     store = build_at(folder, copy_of(source, "Saving"), overwrite=overwrite)
-    restate(store, source.vocabulary)
-    return noted(Stored(store, (), source.vocabulary))
+    restate(store, source.info.vocabulary)
+    return noted(Stored(store, (), source.info.vocabulary))

@@ -1,33 +1,35 @@
-"""A source of whole columns, in memory or mapped."""
+"""The base class of sources that hold whole columns, in memory or mapped from a store."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from packhorse.sources.arrow_rows import table_from
-from packhorse.sources.base import Source
+from packhorse.sources.arrow_rows import ArrowRows, table_from
 from packhorse.sources.column_data import Held
 from packhorse.sources.columns import Column, Columns
+from packhorse.sources.root import Root
+from packhorse.sources.sequences import Sequences
 from packhorse.sources.visit import Visit
 from packhorse.sources.watch import Watch
 from packhorse.util.arrays import TOKENS, Ints, Ragged
 
 
-class Table(Source):
-    """Reads rows by taking them from each column."""
+class Table(Root):
+    """A source that reads rows by taking them from each of its columns."""
+
+    _rebuilt = (*Root._rebuilt, "_tokens", "_takers")
 
     @abstractmethod
     def held(self, name: str) -> Held:
-        """One column."""
+        """Return one whole column."""
 
     @property
     def stored_names(self) -> list[str]:
         """The columns, and any hidden ones that are stored with them."""
-        return self.column_names
+        return self.schema.names
 
     def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
         if columns is None:
@@ -42,38 +44,39 @@ class Table(Source):
 
     @cached_property
     def _takers(self) -> list[tuple[str, Callable[[Ints], Column]]]:
-        return [(name, self.held(name).taker) for name in self.column_names]
+        return [(name, self.held(name).taker) for name in self.schema.names]
 
     def add_files(self, watch: Watch) -> None:
-        for name in self.column_names:
+        for name in self.schema.names:
             watch.add_paths(self.held(name).mapped_paths(), mapped=True)
 
-    def runs(self, column: str = TOKENS) -> Ragged | None:
-        return self.held(column).runs if column in self.column_names else None
-
-    def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
-        other = column != TOKENS and column in self.column_names
-        numbers = self.held(column).numbers if other else None
-        return (
-            numbers.lengths(rows) if isinstance(numbers, Ragged) else super().lengths(rows, column)
-        )
-
-    def locate(self, rows: Ints, visit: Visit, column: str = TOKENS) -> tuple[Ragged, Ints]:
-        return self._token_runs if column == TOKENS else self._runs(column), rows
+    def sequences(self, column: str) -> Sequences | None:
+        if column == TOKENS:
+            return self._tokens
+        found = self._runs(column)
+        if found is None and column in self.schema:
+            numbers = self.held(column).numbers
+            if isinstance(numbers, Ragged):
+                return Sequences.by_reading(self, column, numbers.lengths)
+        return found
 
     @cached_property
-    def _token_runs(self) -> Ragged:
+    def _tokens(self) -> Sequences | None:
         return self._runs(TOKENS)
 
-    def __getstate__(self) -> dict[str, Any]:
-        # Views would be sent as copies.
-        return {k: value for k, value in vars(self).items() if k not in ("_token_runs", "_takers")}
+    def _runs(self, column: str) -> Sequences | None:
+        runs = self.held(column).runs if column in self.schema else None
+        return None if runs is None else Sequences.of(runs)
 
-    def sizes(self, rows: Ints) -> Ints:
+    @property
+    def arrow(self) -> ArrowRows:
+        return ArrowRows.of(self, self._sizes, self._table)
+
+    def _sizes(self, rows: Ints) -> Ints:
         total = np.zeros(len(rows), np.int64)
-        for name in self.column_names:
+        for name in self.schema.names:
             total += self.held(name).sizes(rows)
         return total
 
-    def table(self, rows: Ints, visit: Visit) -> pa.Table:
+    def _table(self, rows: Ints, visit: Visit) -> pa.Table:
         return table_from([self.held(name).stored(rows) for name in self.stored_names])

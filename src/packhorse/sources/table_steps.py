@@ -1,7 +1,7 @@
 """The steps that make a table fit for a model: filling gaps, class ids, scaling and stacking."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
@@ -21,8 +21,9 @@ from packhorse.sources.columns import (
     labels_in,
     missing_in,
 )
-from packhorse.sources.steps import Place, Step
-from packhorse.util.arrays import Array, Ints, Ragged, is_array
+from packhorse.sources.schema import Field, Role
+from packhorse.sources.steps import Place, Step, StepRows
+from packhorse.util.arrays import Array, Ragged, is_array
 
 if TYPE_CHECKING:
     from packhorse.store.metadata import About
@@ -88,8 +89,8 @@ class Stack(Step):
     def outputs(self) -> tuple[str, ...]:
         return (self.into,)
 
-    def __call__(self, columns: Columns, source: Source, rows: Ints, place: Place) -> Columns:
-        parts = [numbers_in(name, column, place) for name, column in columns.items()]
+    def __call__(self, columns: Columns, rows: StepRows) -> Columns:
+        parts = [numbers_in(name, column, rows.place) for name, column in columns.items()]
         with np.errstate(over="ignore"):
             if all(part.ndim == 1 for part in parts):
                 matrix = np.array(parts, np.float32).T.copy()
@@ -98,9 +99,18 @@ class Stack(Step):
                 matrix = np.concatenate(flat, axis=1, dtype=np.float32, casting="unsafe")
             if not np.abs(matrix).max(initial=0) <= _EXACT - 1:
                 for (name, column), part in zip(columns.items(), parts, strict=True):
-                    _check_finite(name, part.reshape(len(part), -1), _is_own(column), place)
-                    _check_whole(name, column, part.reshape(len(part), -1), place)
+                    _check_finite(name, part.reshape(len(part), -1), _is_own(column), rows.place)
+                    _check_whole(name, column, part.reshape(len(part), -1), rows.place)
         return {self.into: matrix}
+
+    def output(self, given: Field) -> Field:
+        return Field(given.name, dtype=np.dtype(np.float32), ndim=1).named(given.name)
+
+    def key(self, source: Source) -> object:
+        return "Stack", repr({"inputs": self.inputs, "into": self.into})
+
+    def describe(self) -> str:
+        return f"stacked into {listing(self.outputs)}"
 
 
 def _check_finite(name: str, part: Array, own: bool, place: Place) -> None:
@@ -137,16 +147,27 @@ class Fill(Step):
     values: tuple[float | str, ...]
     named: bool
 
-    def __call__(self, columns: Columns, source: Source, rows: Ints, place: Place) -> Columns:
+    def __call__(self, columns: Columns, rows: StepRows) -> Columns:
         filled = {}
         for (name, column), value in zip(columns.items(), self.values, strict=True):
             filled[name] = _filled(column, value)
             if self.named and filled[name] is column and missing_in(column).any():
                 raise DataError(
-                    f"{place(int(missing_in(column).argmax()))}, column {show(name)}: {show(value)} "
-                    "is not of the column's kind. Fill numbers with a number, and text with text."
+                    f"{rows.place(int(missing_in(column).argmax()))}, column {show(name)}: "
+                    f"{show(value)} is not of the column's kind. Fill numbers with a number, and text "
+                    "with text."
                 )
         return filled
+
+    def output(self, given: Field) -> Field:
+        whole = given.dtype is not None and given.dtype.kind in "biu"
+        return replace(given, dtype=None) if whole else given  # The value may make floats of them.
+
+    def key(self, source: Source) -> object:
+        return "Fill", repr({"inputs": self.inputs, "values": self.values, "named": self.named})
+
+    def describe(self) -> str:
+        return "filled in where missing"
 
 
 def _filled(column: Column, value: float | str) -> Column:
@@ -207,23 +228,29 @@ class Scale(Step):
     means: tuple[Array, ...]
     deviations: tuple[Array, ...]
 
-    def __call__(self, columns: Columns, source: Source, rows: Ints, place: Place) -> Columns:
+    def __call__(self, columns: Columns, rows: StepRows) -> Columns:
         scaled: Columns = {}
         for (name, column), mean, deviation in zip(
             columns.items(), self.means, self.deviations, strict=True
         ):
-            numbers = numbers_in(name, column, place)
+            numbers = numbers_in(name, column, rows.place)
             if numbers.shape[1:] != mean.shape:
                 raise DataError(
-                    f"{place(0)}, column {show(name)}: its shape is {numbers.shape[1:]}, and it was "
-                    f"{mean.shape} where the Standardizer was fitted. Prepare both in the same way."
+                    f"{rows.place(0)}, column {show(name)}: its shape is {numbers.shape[1:]}, and it "
+                    f"was {mean.shape} where the Standardizer was fitted. Prepare both in the same way."
                 )
             result = ((numbers - mean) / deviation).astype(np.float32)
             scaled[name] = result if _is_own(column) else Loose(result)
         return scaled
 
-    def identity(self, source: Source) -> object:
+    def key(self, source: Source) -> object:
         return "Scale", self.inputs, [each.tolist() for each in (*self.means, *self.deviations)]
+
+    def output(self, given: Field) -> Field:
+        return replace(given, dtype=np.dtype(np.float32))
+
+    def describe(self) -> str:
+        return "standardized"
 
 
 @dataclass(frozen=True, eq=False)
@@ -235,9 +262,9 @@ class ToIds(Step):
 
     optional = True
 
-    def __call__(self, columns: Columns, source: Source, rows: Ints, place: Place) -> Columns:
+    def __call__(self, columns: Columns, rows: StepRows) -> Columns:
         ((name, column),) = columns.items()
-        source.about.check_as_written(name)
+        rows.source.info.about.check_as_written(name)
         names = labels_in(column)
         try:
             ids = np.fromiter(map(self.ids.get, names, repeat(-1)), np.int64, len(names))
@@ -246,7 +273,7 @@ class ToIds(Step):
         if ids.min() < 0:
             row = int(ids.argmin())
             raise DataError(
-                f"{place(row)}, column {show(name)}: expected one of the classes "
+                f"{rows.place(row)}, column {show(name)}: expected one of the classes "
                 f"{listing(self.ids, 10)}, found {show(names[row])}. Mend or leave out the row, or "
                 "name all classes in ph.Classes(names)."
             )
@@ -254,3 +281,12 @@ class ToIds(Step):
 
     def about(self, about: "About") -> "About":
         return about.changed(classes=about.classes | {self.inputs[0]: list(self.ids)})
+
+    def output(self, given: Field) -> Field:
+        return Field(given.name, Role.CLASS, np.dtype(np.int64), 0)
+
+    def key(self, source: Source) -> object:
+        return "ToIds", repr({"inputs": self.inputs, "ids": self.ids})
+
+    def describe(self) -> str:
+        return "turned into class ids"

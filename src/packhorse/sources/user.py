@@ -13,17 +13,19 @@ import numpy as np
 from packhorse.errors import DataError
 from packhorse.messages import listing, show
 from packhorse.plan.keys import derive
-from packhorse.sources.base import Source
+from packhorse.sources.base import Source, SourceInfo, as_columns, from_first_row
 from packhorse.sources.code_digest import settings_of
-from packhorse.sources.columns import Columns, Fetched, count_of, rows_of
+from packhorse.sources.columns import Columns, Fetched, count_of
 from packhorse.sources.randomness import seeded
+from packhorse.sources.root import Root
+from packhorse.sources.schema import Schema, inferred
 from packhorse.sources.visit import Trace, Visit
 from packhorse.util import checks
 from packhorse.util.arrays import Ints
 from packhorse.util.hashing import digest, digest_bytes, stronger
 
 if TYPE_CHECKING:
-    import pyarrow as pa
+    pass
 
 
 class UserCode(Source):
@@ -35,34 +37,29 @@ class UserCode(Source):
     @abstractmethod
     def fetch(self, rows: Ints, visit: Visit) -> Fetched: ...
 
-    @property
-    def user_code(self) -> bool:
-        return True
-
-    @property
-    def has_lengths(self) -> bool:
-        return False
-
     @cached_property
-    def column_names(self) -> list[str]:
-        """The keys of the first row, which has to be made to know them."""
+    def schema(self) -> Schema:
+        return self._inferred(None)
+
+    def _inferred(self, before: Schema | None) -> Schema:
+        """Infer the schema from the first row, which has to be made for that."""
 
         def made(row: Ints) -> Fetched:
             return seeded(0, lambda: self.fetch(row, Visit(0, 0, row, resizable=True)))
 
-        rows = rows_of(self.glance(made))
-        return list(rows[0]) if rows and isinstance(rows[0], Mapping) else []
+        first = from_first_row(self, made)
+        if isinstance(first, list):
+            row = first[0] if first and isinstance(first[0], Mapping) else {}
+            first = {name: [value] for name, value in row.items()}
+        return inferred(first if count_of(first) else {}, self.info.about, before)
 
     def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
-        found = self.columns_of(self.fetch(rows, visit), rows)
+        found = as_columns(self, self.fetch(rows, visit), rows)
         if columns is None or not count_of(found):
             return found if columns is None else {name: [] for name in columns}
         for name in columns:
             checks.has_column(name, found)
         return {name: found[name] for name in columns}
-
-    def table(self, rows: Ints, visit: Visit) -> "pa.Table":
-        return Source.table(self, rows, visit)
 
     def _each(
         self, function: Callable[[Any], Any], arguments: Iterable[Any], rows: Ints, visit: Visit
@@ -72,14 +69,14 @@ class UserCode(Source):
         mark, draws, queued = trace.mark, visit.draws.tolist(), trace.queued
         function = trace.guarded(function)
         if trace.apart and trace.alone:
-            key = partial(derive, visit.seed, "row's globals", len(self.calls), visit.epoch)
+            key = partial(derive, visit.seed, "row's globals", len(self.info.calls), visit.epoch)
             function = partial(_seeded_by_draw, function, key, mark)
         calls = zip(draws, arguments, strict=True)
         try:
             results = [function(argument) for mark[0], argument in calls]
         except Exception as error:
             row = rows[len(draws) - 1 - sum(1 for _ in calls)]
-            error.add_note(f"{self.place(int(row))}: raised in {self.stage}.")
+            error.add_note(f"{self.provenance.place(int(row))}: raised in {self.stage}.")
             raise
         trace.leave(self.stage, time.perf_counter() - began - (trace.queued - queued))
         return results
@@ -93,7 +90,9 @@ class UserCode(Source):
         try:
             result = trace.guarded(function)(*arguments)
         except Exception as error:
-            error.add_note(f"Rows {listing(self.numbers(rows).tolist())}: raised in {self.stage}.")
+            error.add_note(
+                f"Rows {listing(self.provenance.numbers(rows).tolist())}: raised in {self.stage}."
+            )
             raise
         trace.leave(self.stage, time.perf_counter() - began - (trace.queued - queued))
         return result
@@ -121,7 +120,7 @@ def _chosen(dataset: Any) -> object:
     return None
 
 
-class UserRows(UserCode):
+class UserRows(UserCode, Root):
     """Anything with ``__len__`` and ``__getitem__``. Its length is asked once."""
 
     def __init__(self, dataset: Any, fingerprint: str | None) -> None:
@@ -143,16 +142,16 @@ class UserRows(UserCode):
     def __len__(self) -> int:
         return self._rows
 
-    @property
-    def label(self) -> str:
-        return self.stage
+    @cached_property
+    def info(self) -> SourceInfo:
+        return SourceInfo(self.stage, user_code=True)
 
     @property
     def fingerprint(self) -> str:
         return stronger(digest("opaque", self._rows, self._fingerprint), _chosen(self._dataset))
 
     @property
-    def identity(self) -> str | None:
+    def cache_key(self) -> str | None:
         if self._fingerprint is None:
             return None
         # Such as split="train", which one version of the data has in common with its other splits.

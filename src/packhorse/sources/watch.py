@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from packhorse.errors import DataError
 from packhorse.messages import printable
 from packhorse.sources.base import Source
+from packhorse.sources.operators import operators
 
 if TYPE_CHECKING:  # It imports Arrow, which a dataset without files does not need.
     from packhorse.io.file import File
@@ -32,8 +33,14 @@ class Watch:
         self.loop = loop
         self._files: list[tuple[File, bool]] = []
         self._next, self.due = 0, math.inf
-        source.add_files(self)
+        self.add_source(source)
         self.check()
+
+    def add_source(self, source: Source) -> None:
+        """Watch the files that a source and its operators read where they lie."""
+        source.provenance.root.add_files(self)
+        for operator in operators(source):
+            operator.add_files(self)
 
     def add(self, files: "Iterable[File]") -> None:
         """Watch files that must stay as they were found, and are mapped or checked when opened."""

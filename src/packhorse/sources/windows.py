@@ -6,22 +6,27 @@ memory. Windows within documents take 8 more. Nothing grows as the stride shrink
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from packhorse.errors import DataError
 from packhorse.messages import count
 from packhorse.plan import windows as arithmetic
-from packhorse.sources.base import Call, Source, changed_underneath
+from packhorse.sources.base import Source, SourceInfo, StepInfo, read_unplanned
+from packhorse.sources.blocks import Blocks
 from packhorse.sources.columns import Columns
 from packhorse.sources.loss_masks import Marked, has_masks, masks_in, unmark
+from packhorse.sources.operators import before_operators
+from packhorse.sources.provenance import Provenance
+from packhorse.sources.root import Root
+from packhorse.sources.schema import Field, Role, Schema
+from packhorse.sources.sequences import Sequences, all_lengths, changed_underneath, sequences_of
 from packhorse.sources.visit import Visit
 from packhorse.store import paging
-from packhorse.store.metadata import Vocabulary
 from packhorse.util.arrays import IGNORE, TOKENS, Array, Ints, offsets_of, read_only
 from packhorse.util.hashing import digest
 from packhorse.util.jit import kernel
@@ -30,8 +35,7 @@ from packhorse.util.numba_internals import prefetch
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from packhorse.sources.chunked import Scattered
-    from packhorse.store.metadata import About
+    from packhorse.sources.arrow_rows import ArrowRows
 
 _CELLS = 1 << 20
 """How many targets are counted at once."""
@@ -67,27 +71,27 @@ class WindowShape:
         """What a loader state must agree with."""
         return {f"window {name}": value for name, value in self.key.items()}
 
+    @property
+    def schema(self) -> Schema:
+        """The two columns of a window."""
+        roles = {TOKENS: Role.TOKENS, self.second: Role.LABELS}
+        return Schema(Field(name, role, np.dtype(np.int64), 1) for name, role in roles.items())
 
-@runtime_checkable
-class _InPieces(Protocol):
-    def scattered(self) -> "Scattered | None": ...
-
-
-@runtime_checkable
-class _Indexed(Protocol):
-    def offsets(self) -> Ints: ...
+    @property
+    def step_info(self) -> StepInfo:
+        """What a report says of the windows."""
+        return StepInfo(f"cut into windows of {self.length:,} tokens, {self.stride:,} apart")
 
 
 class Windows(Source):
-    """One row a window."""
+    """A source with one row for each window of tokens over some documents."""
 
-    masked = False
-    """Whether the documents say that some of their tokens are not learned."""
+    _rebuilt = (*Source._rebuilt, "_tokens", "_values", "_ends")
 
     def __init__(self, documents: Source, shape: WindowShape) -> None:
         self._documents = Marked(documents) if has_masks(documents) else documents
         self.shape = shape
-        self._pad_id = documents.vocabulary.pad_id
+        self._pad_id = documents.info.vocabulary.pad_id
         self._lay_out(None)
         self.masked = self._is_masked()
         self._first, self._end = int(self._ends[0]), self._ends[-1:].copy()
@@ -108,51 +112,77 @@ class Windows(Source):
             )
 
     def _is_masked(self) -> bool:
-        return bool(masks_in(self._documents.column_names))
+        return bool(masks_in(self._documents.schema.names))
 
     def _lay_out(self, counted: Ints | None) -> None:
         """Find the tokens and the documents' ends. Those are counted if the source has no table."""
-        documents = self._documents
-        flat = documents.runs()
-        scattered = documents.scattered() if isinstance(documents, _InPieces) else None
-        self._values = None if flat is None else flat.values
-        self._pieces, self._counted = scattered, None
-        if (listed := scattered if flat is None else flat) is not None:
-            self._ends = listed.offsets
-        elif isinstance(documents, _Indexed):
-            self._ends = documents.offsets()
+        self._tokens = tokens = sequences_of(self._documents)
+        self._values = None if tokens.contiguous is None else tokens.contiguous.values
+        self._counted = None
+        if tokens.contiguous is not None:
+            self._ends = tokens.contiguous.offsets
+        elif tokens.offsets is not None:
+            self._ends = tokens.offsets()
         else:
             self._ends = self._counted = read_only(
-                _ends_of(documents) if counted is None else counted
+                _ends_of(self._documents) if counted is None else counted
             )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._lay_out(self._counted)
 
     def __len__(self) -> int:
         return int(self._before[-1])
 
-    @property
-    def column_names(self) -> list[str]:
-        return [TOKENS, self.shape.second]
+    @cached_property
+    def info(self) -> SourceInfo:
+        left_out = Counter(dropped_tokens=self._uncovered)
+        return self._documents.info.after(self.shape.step_info, left_out=left_out)
+
+    @cached_property
+    def schema(self) -> Schema:
+        return self.shape.schema
 
     @property
     def fingerprint(self) -> str:
         return digest(self._documents.fingerprint, self.shape.key)
 
     @property
-    def user_code(self) -> bool:
-        return self._documents.user_code
+    def provenance(self) -> Provenance:
+        return _WindowProvenance(self._documents.provenance, self._beginnings)
+
+    def _beginnings(self, rows: Ints) -> tuple[Ints, Ints]:
+        """Return the document in which each window begins, and how many tokens into it."""
+        begins, _ = self._spans(rows)
+        documents = np.searchsorted(self._ends, begins, "right") - 1
+        return documents, begins - self._ends[documents]
+
+    def sequences(self, column: str) -> Sequences | None:
+        """Give as lengths the number of a window's real inputs, or of its learned targets."""
+        if column != TOKENS and self.masked and self.info.user_code:
+            return None
+        return Sequences.by_reading(self, column, partial(self._lengths, column))
+
+    def _lengths(self, column: str, rows: Ints) -> Ints:
+        if self.masked and column == self.shape.second and len(rows):
+            pieces = np.array_split(rows, -(-len(rows) // max(1, _CELLS // self.shape.length)))
+            learned = (np.asarray(read_unplanned(self, some)[column]) != IGNORE for some in pieces)
+            return np.concatenate([each[:, int(self.shape.labels) :].sum(1) for each in learned])
+        begins, ends = self._spans(rows)
+        tokens: Ints = ends - begins
+        if column == TOKENS:
+            return np.minimum(tokens, self.shape.length)
+        return np.minimum(tokens - 1, self.shape.length - self.shape.labels)
 
     @property
-    def calls(self) -> tuple[Call, ...]:
-        return self._documents.calls
-
-    @property
-    def has_lengths(self) -> bool:
-        return True
+    def blocks(self) -> Blocks:
+        return self._documents.blocks._replace(bounds=self._bounds)
 
     @cached_property
-    def blocks(self) -> Ints | None:
+    def _bounds(self) -> Ints | None:
         """A window is in the block in which it begins."""
-        if (bounds := self._documents.blocks) is None:
+        if (bounds := self._documents.blocks.bounds) is None:
             return None
         if self.shape.within_documents:
             return np.unique(self._before[bounds])
@@ -160,58 +190,15 @@ class Windows(Source):
         return np.unique(np.minimum(before, len(self)))
 
     @property
-    def root(self) -> Source:
-        return self._documents.root
+    def arrow(self) -> "ArrowRows":
+        from packhorse.sources.arrow_rows import ArrowRows
 
-    @property
-    def choice(self) -> object:
-        return self._documents.choice, self.shape
+        return ArrowRows.of(self)
 
-    @property
-    def vocabulary(self) -> Vocabulary:
-        return self._documents.vocabulary
-
-    @property
-    def left_out(self) -> Counter[str]:
-        return Counter(dropped_tokens=self._uncovered)
-
-    @property
-    def about(self) -> "About":
-        return self._documents.about
-
-    @property
-    def file_names(self) -> Sequence[str]:
-        return self._documents.file_names
-
-    def origins(self, rows: Ints) -> "pa.Table | None":
-        begins, _ = self._spans(rows)
-        return self._documents.origins(np.searchsorted(self._ends, begins, "right") - 1)
-
-    def place_each(self, rows: Ints) -> list[str]:
-        begins, _ = self._spans(rows)
-        documents = np.searchsorted(self._ends, begins, "right") - 1
-        places, within = self._documents.place_each(documents), begins - self._ends[documents]
-        return [f"{place}, from token {at:,}" for place, at in zip(places, within, strict=True)]
-
-    def __getstate__(self) -> dict[str, Any]:
-        # Views of a store would be sent as copies.
-        return vars(self) | dict.fromkeys(("_values", "_pieces", "_ends"))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._lay_out(self._counted)
-
-    def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
-        """How many of each window's inputs are not padding, or of its targets are learned."""
-        if self.masked and column == self.shape.second and len(rows):
-            pieces = np.array_split(rows, -(-len(rows) // max(1, _CELLS // self.shape.length)))
-            learned = (np.asarray(self.look(some)[column]) != IGNORE for some in pieces)
-            return np.concatenate([each[:, int(self.shape.labels) :].sum(1) for each in learned])
+    def first_tokens(self, rows: Ints) -> Ints:
+        """Return where each window begins, with a gap wherever no window can run on."""
         begins, ends = self._spans(rows)
-        tokens: Ints = ends - begins
-        if column == TOKENS:
-            return np.minimum(tokens, self.shape.length)
-        return np.minimum(tokens - 1, self.shape.length - self.shape.labels)
+        return np.asarray(begins + ends * self.shape.length)
 
     def _spans(self, rows: Ints) -> tuple[Ints, Ints]:
         """Where each window begins among the joined documents, and where its tokens run out.
@@ -248,10 +235,10 @@ class Windows(Source):
     def _gather(self, begins: Ints, ends: Ints, visit: Visit) -> tuple[Array, Ints, Ints]:
         """Tokens, and where each window begins and ends in them. They are copied only if need be."""
         span = self.shape.length + 1
-        if self._pieces is not None and (spans := self._pieces.spans(begins, ends, span)):
+        if self._tokens.spans is not None and (spans := self._tokens.spans(begins, ends, span)):
             return spans
         cuts, bounds = _cut(self._ends, begins, ends, span)
-        found, index = self._documents.locate(cuts[0], replace(visit, draws=visit.draws[cuts[3]]))
+        found, index = self._tokens.locate(cuts[0], replace(visit, draws=visit.draws[cuts[3]]))
         if paging.crowded():
             paging.expect(found.values, found.offsets[index] + cuts[1], cuts[2])
         tokens = np.empty(bounds[-1], found.values.dtype)
@@ -261,9 +248,35 @@ class Windows(Source):
         return tokens, bounds[:-1], bounds[1:]
 
 
+class _WindowProvenance(Provenance):
+    """A window comes from the document in which it begins."""
+
+    def __init__(
+        self, documents: Provenance, beginnings: Callable[[Ints], tuple[Ints, Ints]]
+    ) -> None:
+        self._documents, self._beginnings = documents, beginnings
+
+    @property
+    def root(self) -> Root:
+        return self._documents.root
+
+    def origins(self, rows: Ints) -> "pa.Table | None":
+        return self._documents.origins(self._beginnings(rows)[0])
+
+    def place_each(self, rows: Ints) -> list[str]:
+        documents, within = self._beginnings(rows)
+        places = self._documents.place_each(documents)
+        return [f"{place}, from token {at:,}" for place, at in zip(places, within, strict=True)]
+
+
+def windows_under(source: Source) -> Windows | None:
+    """Return the windows that a source's operators lie on, if its rows are windows."""
+    return found if isinstance(found := before_operators(source), Windows) else None
+
+
 def _ends_of(documents: Source) -> Ints:
     ends = np.zeros(len(documents) + 1, np.int64)
-    for start, lengths in documents.scan_lengths():
+    for start, lengths in all_lengths(documents):
         ends[start + 1 : start + 1 + len(lengths)] = ends[start] + np.cumsum(lengths)
     return ends
 

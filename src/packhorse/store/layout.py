@@ -11,6 +11,8 @@ of their own under ``STEM.item``, and the fields of a struct under ``STEM.0``, `
 """
 
 from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +23,13 @@ from packhorse.store.types import is_list
 from packhorse.util.arrays import Array
 
 VALID, OFFSETS, VALUES = ".valid", ".offsets", ".values"
+
+
+@cache
+def numpy_type(kind: pa.DataType) -> np.dtype[Any]:
+    """Return NumPy's type for one of Arrow's numbers. Arrow's own method for that imports pandas."""
+    none: Array = pa.nulls(0, kind).to_numpy(zero_copy_only=False)
+    return none.dtype
 
 
 def is_number(kind: pa.DataType) -> bool:
@@ -93,7 +102,7 @@ def flatten(array: pa.Array, stem: str, valid_stem: str = "") -> Iterator[tuple[
         raw = np.frombuffer(data, np.uint8)[array.offset * width :][: len(array) * width]
         if array.null_count:  # What lies under a null is undefined, and would change the hash.
             raw = raw * np.repeat(valid, width)
-        yield stem + VALUES, raw.view(kind.to_pandas_dtype()) if is_number(kind) else raw
+        yield stem + VALUES, raw.view(numpy_type(kind)) if is_number(kind) else raw
 
 
 def assemble(

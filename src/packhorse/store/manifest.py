@@ -9,7 +9,7 @@ import msgspec
 from packhorse import limits
 from packhorse.errors import StoreError
 from packhorse.messages import printable
-from packhorse.store.metadata import About
+from packhorse.store.metadata import ORIGIN, About
 from packhorse.util.hashing import digest
 
 NAME = "manifest.json"
@@ -20,8 +20,6 @@ HEADER_BYTES = 128
 """The size of the header of every ``.npy`` file in a store."""
 
 SCHEMA, FILE_NAMES = "packhorse.schema", "packhorse.files"
-ORIGIN = FILE, LINE = "packhorse.file", "packhorse.line"
-"""Two hidden columns that say where each row came from. They are no part of the fingerprint."""
 
 Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 Stem: TypeAlias = Annotated[str, msgspec.Meta(pattern=r"\A[a-z0-9_][a-z0-9_.\-]*\Z")]

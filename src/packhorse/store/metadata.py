@@ -10,6 +10,9 @@ import msgspec
 
 from packhorse.errors import DataError
 
+ORIGIN = FILE, LINE = "packhorse.file", "packhorse.line"
+"""Two hidden columns that say where each row came from. They are no part of the fingerprint."""
+
 
 @dataclass(frozen=True)
 class Vocabulary:

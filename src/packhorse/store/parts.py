@@ -17,8 +17,7 @@ import msgspec
 import pyarrow as pa
 
 from packhorse.errors import StoreError
-from packhorse.store.manifest import ORIGIN
-from packhorse.store.metadata import About
+from packhorse.store.metadata import ORIGIN, About
 from packhorse.store.read import Store
 from packhorse.store.types import common_schema
 from packhorse.store.write import Mark, Writer

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from packhorse.store.layout import single
-from packhorse.store.manifest import ORIGIN
+from packhorse.store.metadata import ORIGIN
 from packhorse.store.parts import Part, Position
 from packhorse.store.read import Store
 from packhorse.store.values import to_python

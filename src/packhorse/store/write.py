@@ -17,7 +17,7 @@ from packhorse.messages import show
 from packhorse.store import layout
 from packhorse.store import manifest as mf
 from packhorse.store.files import map_file, sync
-from packhorse.store.metadata import About
+from packhorse.store.metadata import ORIGIN, About
 from packhorse.store.types import conform
 from packhorse.util.arrays import Array
 from packhorse.util.hashing import bytes_of, digest_sample
@@ -198,4 +198,4 @@ def own_arrays(schema: pa.Schema, file_names: Sequence[str]) -> dict[str, Array]
 
 def stem_of(name: str, number: int) -> str:
     """A file name for a column that is safe on every system."""
-    return name if name in mf.ORIGIN or _PLAIN_NAME.fullmatch(name) else f"column-{number}"
+    return name if name in ORIGIN or _PLAIN_NAME.fullmatch(name) else f"column-{number}"

@@ -13,15 +13,19 @@ import msgspec
 from packhorse.errors import DataError, StateError
 from packhorse.messages import printable
 from packhorse.plan.order import Shuffle
-from packhorse.sources.base import Source
+from packhorse.sources.base import Source, SourceInfo
 from packhorse.sources.columns import Columns, Fetched
+from packhorse.sources.root import Root
+from packhorse.sources.schema import Schema
+from packhorse.sources.sequences import Sequences, sequences_of
 from packhorse.sources.visit import Trace, Visit
 from packhorse.sources.watch import Watch
 from packhorse.store.manifest import Count
-from packhorse.store.metadata import About, Vocabulary
+from packhorse.store.metadata import About
 from packhorse.streams.rows import Rows
 from packhorse.streams.used import NO_SPANS, Used
-from packhorse.util.arrays import TOKENS, Ints
+from packhorse.util.arrays import Ints
+from packhorse.util.hashing import digest
 
 Position: TypeAlias = Any
 """Where a flow goes on: lists of numbers and texts that only the flow understands. None begins."""
@@ -139,7 +143,7 @@ class Flow(ABC):
     @property
     def lazy(self) -> bool:
         """Whether reading a piece's rows runs code of the user's."""
-        return any(source.user_code for source in self.known)
+        return any(source.info.user_code for source in self.known)
 
     @property
     def code(self) -> list[str]:
@@ -210,15 +214,23 @@ class Over(Flow):
         return self.inner.needs_buffer
 
 
-class Preview(Source):
+class Preview(Root):
     """A flow's first rows, read only if an operator asks for them. Each window takes its place."""
+
+    _rebuilt = (*Root._rebuilt, "rows")
 
     def __init__(self, flow: Flow) -> None:
         self.flow = flow
         self._about, self._lazy = flow.about, flow.lazy
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "rows"}
+    @cached_property
+    def info(self) -> SourceInfo:
+        return SourceInfo(self._about.source, self._about, user_code=self._lazy, streamed=True)
+
+    @property
+    def is_read(self) -> bool:
+        """Whether the first rows have been read already."""
+        return "rows" in vars(self)
 
     @cached_property
     def rows(self) -> Rows:
@@ -231,14 +243,14 @@ class Preview(Source):
                     return piece.rows
                 if len(faults) > 100:
                     break
-        raise DataError(faults[0] if faults else f"{self.label} has no rows.")
+        raise DataError(faults[0] if faults else f"{self.info.label} has no rows.")
 
     def __len__(self) -> int:
         return len(self.rows)
 
     @property
-    def column_names(self) -> list[str]:
-        return self.rows.column_names
+    def schema(self) -> Schema:
+        return self.rows.schema
 
     def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
         return self.rows.read(rows, columns, visit)
@@ -246,8 +258,8 @@ class Preview(Source):
     def fetch(self, rows: Ints, visit: Visit) -> Fetched:
         return self.rows.fetch(rows, visit)
 
-    def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
-        return self.rows.lengths(rows, column)
+    def sequences(self, column: str) -> Sequences:
+        return Sequences.deferred(lambda: sequences_of(self.rows, column))
 
     def origins(self, rows: Ints) -> Any:
         return self.rows.origins(rows)
@@ -257,7 +269,7 @@ class Preview(Source):
 
     def add_files(self, watch: Watch) -> None:
         for source in self.flow.known:  # Streamed files are checked as each block is read.
-            source.add_files(watch)
+            watch.add_source(source)
 
     @property
     def file_names(self) -> Sequence[str]:
@@ -265,20 +277,4 @@ class Preview(Source):
 
     @property
     def fingerprint(self) -> str:
-        raise AssertionError("A state knows a stream by its flow.")
-
-    @property
-    def user_code(self) -> bool:
-        return self._lazy
-
-    @property
-    def about(self) -> About:
-        return self._about
-
-    @property
-    def label(self) -> str:
-        return self._about.source
-
-    @property
-    def vocabulary(self) -> Vocabulary:
-        return self._about.vocabulary
+        return digest(self.flow.describe())

@@ -2,14 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from packhorse.messages import printable
-from packhorse.sources.base import Source
+from packhorse.sources.base import Source, as_columns
 from packhorse.sources.columns import Columns, Fetched, join_columns, rows_of, take_rows
+from packhorse.sources.provenance import SourceRows, by_source
+from packhorse.sources.schema import Schema
+from packhorse.sources.sequences import Sequences, has_lengths, sequences_of
 from packhorse.sources.visit import Visit
 from packhorse.store.metadata import About
 from packhorse.streams.rows import SAME_COLUMNS, Rows, Trail, joined, joined_data
@@ -24,6 +27,8 @@ _FOR_CHATS = (
 
 class Blend(Rows):
     """Rows of several sources: row ``i`` is row ``index[i]`` of the part that its ticket names."""
+
+    is_mixture = True
 
     def __init__(
         self, parts: Mapping[str, Rows], tickets: Ints, phases: Ints, index: Ints, about: About
@@ -45,11 +50,11 @@ class Blend(Rows):
         order = np.concatenate([at for _, at in found])
         return [(part, at, index[at]) for part, at in found if len(at)], np.argsort(order)
 
-    def apart(self, rows: Ints) -> list[tuple[Source, Ints, Ints]]:
+    def divide(self, rows: Ints) -> list[SourceRows]:
         return [
             (source, at[some], theirs)
             for part, at, own in self._split(rows)[0]
-            for source, some, theirs in part.apart(own)
+            for source, some, theirs in by_source(part, own)
         ]
 
     @cached_property
@@ -78,7 +83,7 @@ class Blend(Rows):
         sources = {name: joined([each._parts[name] for each in parts]) for name in parts[0]._parts}
         tickets = np.concatenate([each._tickets for each in parts])
         phases = np.concatenate([each._phases for each in parts])
-        return Blend(sources, tickets, phases, np.concatenate(index), parts[0].about)
+        return Blend(sources, tickets, phases, np.concatenate(index), parts[0].info.about)
 
     def bind(self, known: Mapping[int, Source]) -> None:
         for part in self._parts.values():
@@ -89,20 +94,20 @@ class Blend(Rows):
         return sum(part.bulk for part in self._parts.values())
 
     @property
-    def user_code(self) -> bool:
-        return any(part.user_code for part in self._parts.values())
+    def lazy(self) -> bool:
+        return any(part.lazy for part in self._parts.values())
 
     @cached_property
-    def column_names(self) -> list[str]:
-        """Those that all sources have."""
-        first, *others = [part.column_names for part in self._parts.values() if len(part)] or [[]]
-        return [name for name in first if all(name in names for names in others)]
+    def schema(self) -> Schema:
+        """The columns that all sources have."""
+        first, *others = [part.schema for part in self._parts.values() if len(part)] or [Schema([])]
+        return Schema(each for each in first if all(each.name in other for other in others))
 
     def fetch(self, rows: Ints, visit: Visit) -> Fetched:
         return self._gathered(rows, None, visit)
 
     def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
-        return self.columns_of(self._gathered(rows, columns, visit), rows)
+        return as_columns(self, self._gathered(rows, columns, visit), rows)
 
     def _gathered(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Fetched:
         found, back = self._split(rows)
@@ -113,28 +118,30 @@ class Blend(Rows):
             some = replace(visit, draws=visit.draws[at])
             got = part.fetch(own, some) if columns is None else part.read(own, columns, some)
             dicts = isinstance(got, list) and isinstance(got[0], Mapping)
-            pieces.append(part.columns_of(got, own) if dicts else got)
+            pieces.append(as_columns(part, got, own) if dicts else got)
         remedy = _FOR_CHATS if self._about.chat is not None else SAME_COLUMNS
         data = joined_data([part for part, _, _ in found], pieces, remedy)
         if isinstance(data, dict):
             return {name: take_rows(column, back) for name, column in data.items()}
         return list(map(rows_of(data).__getitem__, back.tolist()))
 
-    @property
-    def has_lengths(self) -> bool:
-        return all(part.has_lengths for part in self._parts.values() if len(part))
+    def sequences(self, column: str) -> Sequences:
+        known = all(has_lengths(part) for part in self._parts.values() if len(part))
+        return Sequences(partial(self._lengths, column), partial(self._locate, column), known)
 
-    def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
+    def _lengths(self, column: str, rows: Ints) -> Ints:
         lengths = np.empty(len(rows), np.int64)
         for part, at, own in self._split(rows)[0]:
-            lengths[at] = part.lengths(own, column)
+            lengths[at] = sequences_of(part, column).lengths(own)
         return lengths
 
-    def locate(self, rows: Ints, visit: Visit, column: str = TOKENS) -> tuple[Ragged, Ints]:
+    def _locate(self, column: str, rows: Ints, visit: Visit) -> tuple[Ragged, Ints]:
         found, back = self._split(rows)
         pieces: list[Any] = [Ragged(np.empty(0, np.uint8), np.zeros(1, np.int64))]
         for part, at, own in found:
-            runs, index = part.locate(own, replace(visit, draws=visit.draws[at]), column)
+            runs, index = sequences_of(part, column).locate(
+                own, replace(visit, draws=visit.draws[at])
+            )
             pieces.append(runs.take(index))
         whole = join_columns(TOKENS, pieces[1:] or pieces)
         assert isinstance(whole, Ragged)

@@ -18,10 +18,11 @@ class BlockShards(Shards):
 
     threaded = True
 
-    def __init__(self, source: Mds, bounds: Ints) -> None:
+    def __init__(self, source: Mds) -> None:
+        bounds = np.unique(source.bounds)
         self._source, self._bounds = source, bounds
         self._files = source.files_of(bounds[:-1])
-        self.about, self.weights = source.about, np.diff(bounds)
+        self.about, self.weights = source.info.about, np.diff(bounds)
         self.far = source.files[0].remote is not None
 
     @property

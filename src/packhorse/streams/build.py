@@ -10,6 +10,7 @@ from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import Batcher
 from packhorse.plan.order import Order, Shuffle
 from packhorse.sources.base import Source
+from packhorse.sources.operators import rebased
 from packhorse.streams.base import Flow, Preview
 from packhorse.streams.operators import BULK, Gathered
 from packhorse.streams.reading import BUFFER
@@ -30,8 +31,14 @@ class Settled(Order):
 
 def flow_in(pipeline: Pipeline) -> Flow | None:
     """The flow beneath a Stream's pipeline, as it is before its shuffle."""
-    root = pipeline.source.root
+    root = pipeline.source.provenance.root
     return root.flow if isinstance(root, Preview) else None
+
+
+def has_read_first_rows(pipeline: Pipeline) -> bool:
+    """Return whether an operator has already had the first rows of a stream read."""
+    root = pipeline.source.provenance.root
+    return isinstance(root, Preview) and root.is_read
 
 
 def ordered(pipeline: Pipeline) -> Flow:
@@ -56,18 +63,21 @@ def ready(pipeline: Pipeline) -> Flow:
 
 def hollow(template: Source) -> Source:
     """A template without its flow, to be sent to workers."""
-    return template.rebased(Hollow(template.root.about, template.root.user_code))
+    return rebased(
+        template,
+        Hollow(template.provenance.root.info.about, template.provenance.root.info.user_code),
+    )
 
 
 def with_flow(pipeline: Pipeline, flow: Flow) -> Pipeline:
     """The same lazy operators over another flow."""
-    return replace(pipeline, source=pipeline.source.rebased(Preview(flow)))
+    return replace(pipeline, source=rebased(pipeline.source, Preview(flow)))
 
 
 def sealed(pipeline: Pipeline, then: Stage | None = None) -> Pipeline:
     """The pipeline with its lazy operators, and then one more stage, run before any planning."""
     flow, source = flow_in(pipeline), pipeline.source
     assert flow is not None
-    if source is not source.root or flow.lazy:
+    if source is not source.provenance.root or flow.lazy:
         flow = staged(flow, Evaluate(hollow(source)))
     return replace(pipeline, source=Preview(flow if then is None else staged(flow, then)))

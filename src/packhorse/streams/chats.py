@@ -6,9 +6,9 @@ import numpy as np
 
 from packhorse.chat.encode import Encoder
 from packhorse.chat.stored import notes_of, rooted
-from packhorse.collate.limits import IMAGES
 from packhorse.errors import warn
 from packhorse.sources.columns import take_rows
+from packhorse.sources.schema import IMAGES
 from packhorse.sources.visit import Visit
 from packhorse.store.metadata import About
 from packhorse.streams.rows import Chunk, Rows
@@ -33,11 +33,11 @@ class Chats(Stage):
         new = Counter({name: counts[name] for name in counts.keys() - self._said})
         self._said.update(new)
         for note in notes_of(new):
-            warn(f"{rows.about.source}, so far: {note}")
+            warn(f"{rows.info.about.source}, so far: {note}")
         columns = {
             name: take_rows(column, encoded.kept) for name, column in encoded.columns.items()
         }
-        chunk = Chunk(columns, rows.trail.take(encoded.kept), self.about(rows.about))
+        chunk = Chunk(columns, rows.trail.take(encoded.kept), self.about(rows.info.about))
         chunk.lost = encoded.since_first + Counter(
             empty_rows=counts["nothing_to_learn"], skipped_rows=counts["skipped_rows"]
         )

@@ -15,6 +15,7 @@ from packhorse.errors import PipelineError
 from packhorse.messages import show
 from packhorse.plan.keys import derive
 from packhorse.plan.mix import draw, loosened
+from packhorse.sources.sequences import sequences_of
 from packhorse.store.manifest import Count
 from packhorse.store.metadata import About
 from packhorse.streams.base import Context, Flow, Piece, Pieces, Position, misplaced, unpack
@@ -207,7 +208,7 @@ class Mixed(Flow):
 
 def _check_pairs(parts: Mapping[str, Rows]) -> None:
     """A batch of pairs is taken apart into its halves, which one row without a rival would shift."""
-    names = {CHOSEN in part.column_names: name for name, part in parts.items() if len(part)}
+    names = {CHOSEN in part.schema.names: name for name, part in parts.items() if len(part)}
     if len(names) > 1:
         raise PipelineError(
             f"The source {show(names[True])} has pairs of a chosen and a rejected answer, and "
@@ -339,7 +340,7 @@ class _Tap:
         every = np.arange(len(piece.rows))
         self.costs = np.ones(len(every), np.int64)
         if self._by_tokens and len(every):
-            self.costs = piece.rows.lengths(every)
+            self.costs = sequences_of(piece.rows).lengths(every)
             self.costs = self.costs if context.kept is None else context.kept(self.name, self.costs)
         self._empty = 0 if self.costs.any() else self._empty
         first = self.turn - self.offset

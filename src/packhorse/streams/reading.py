@@ -198,7 +198,7 @@ class Indexed(Flow):
 
     def __post_init__(self) -> None:
         source = self.pipeline.source
-        vars(self).update(about=source.about, known=(source,), sized=True)
+        vars(self).update(about=source.info.about, known=(source,), sized=True)
 
     def permuted(self, shuffle: Shuffle) -> Flow:
         return Indexed(replace(self.pipeline, order=shuffle))
@@ -215,7 +215,7 @@ class Indexed(Flow):
         draws = range(context.lane, self.pipeline.order.length(len(source)), context.lanes)
         rows_at = self.pipeline.epoch(context.epoch).rows_at
         if isinstance(order := self.pipeline.ordering, BlockShuffle):
-            source.root.keep_open(2 * order.most_open)  # Planning runs ahead of the batches.
+            source.blocks.keep_open(2 * order.most_open)  # Planning runs ahead of the batches.
         size = _DRAWN_ROWS if context.piece >= Context.piece else context.piece
         while True:
             some = draws[start : start + size]

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,7 @@ import pyarrow as pa
 from packhorse.errors import DataError
 from packhorse.formats.base import check_filled
 from packhorse.messages import listing, printable
-from packhorse.sources.base import Source
+from packhorse.sources.base import Source, SourceInfo, as_columns, read_unplanned
 from packhorse.sources.columns import (
     Columns,
     Fetched,
@@ -24,12 +24,15 @@ from packhorse.sources.columns import (
     join_columns,
     take_rows,
 )
-from packhorse.sources.planned import runs_of
+from packhorse.sources.provenance import SourceRows, by_source
+from packhorse.sources.root import Root
+from packhorse.sources.schema import Schema, inferred
+from packhorse.sources.sequences import Sequences, has_lengths, runs_of
 from packhorse.sources.visit import Visit
-from packhorse.store.manifest import ORIGIN
-from packhorse.store.metadata import About, Vocabulary
+from packhorse.store.metadata import ORIGIN, About
 from packhorse.util import checks
 from packhorse.util.arrays import TOKENS, Array, Ints, Ragged, read_only
+from packhorse.util.hashing import digest, digest_bytes
 
 SAME_COLUMNS = "Give all rows the same, as with .select_columns()."
 
@@ -98,10 +101,14 @@ class Trail:
         return replace(joined, odd=odd) if odd else joined
 
 
-class Rows(Source):
+class Rows(Root):
     """Some rows of a stream."""
 
     _about: About
+    is_copied_by_join: ClassVar[bool] = False
+    """Whether its values are in memory, so that joining it to others copies them."""
+    is_mixture: ClassVar[bool] = False
+    """Whether its rows stay with several sources, which may each have other columns."""
     lost: Counter[str] | None = None
     """What the stages that made these rows have left out."""
 
@@ -128,21 +135,22 @@ class Rows(Source):
         """Find the datasets again that were left behind when it was sent to a worker."""
 
     @property
+    def lazy(self) -> bool:
+        """Whether reading the rows runs code of the user's."""
+        return False
+
+    @cached_property
+    def info(self) -> SourceInfo:
+        return SourceInfo(self._about.source, self._about, user_code=self.lazy)
+
+    @property
     def fingerprint(self) -> str:
-        raise AssertionError("A state knows a stream by its flow.")
-
-    @property
-    def about(self) -> About:
-        return self._about
-
-    @property
-    def vocabulary(self) -> Vocabulary:
-        return self._about.vocabulary
+        return digest(self._about.source, digest_bytes(self.trail.numbers))
 
     def numbers(self, rows: Ints) -> Ints:
         return self.trail.numbers[rows]
 
-    def sources(self, rows: Ints) -> list[str] | None:
+    def source_names(self, rows: Ints) -> list[str] | None:
         names = self.trail.sources
         return None if names is None else list(names[rows].tolist())
 
@@ -156,11 +164,14 @@ def joined(parts: Sequence[Rows]) -> Rows:
 class Chunk(Rows):
     """Rows in memory: columns, or a list of rows that are no dicts."""
 
+    is_copied_by_join = True
+    _rebuilt = (*Rows._rebuilt, "schema", "tokens")
+
     def __init__(self, data: Fetched, trail: Trail, about: About) -> None:
         self._trail, self._about = trail, about
         self.data: Fetched = []
         if isinstance(data, list) and data and isinstance(data[0], Mapping):
-            data = self.columns_of(data, np.arange(len(data)))
+            data = as_columns(self, data, np.arange(len(data)))
         self.data = data
 
     @classmethod
@@ -180,9 +191,9 @@ class Chunk(Rows):
     def bulk(self) -> int:
         return sum(map(bulk_of, self.data.values())) if isinstance(self.data, dict) else 0
 
-    @property
-    def column_names(self) -> list[str]:
-        return list(self.data) if isinstance(self.data, dict) else []
+    @cached_property
+    def schema(self) -> Schema:
+        return inferred(self.data if isinstance(self.data, dict) else {}, self._about)
 
     def fetch(self, rows: Ints, visit: Visit) -> Fetched:
         if isinstance(self.data, dict):
@@ -192,7 +203,7 @@ class Chunk(Rows):
     def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
         data = self.data
         if not isinstance(data, dict):
-            return self.columns_of(self.fetch(rows, visit), rows) or {n: [] for n in columns or ()}
+            return as_columns(self, self.fetch(rows, visit), rows) or {n: [] for n in columns or ()}
         for name in columns or ():
             checks.has_column(name, data)
         return {name: take_rows(data[name], rows) for name in columns or data}
@@ -203,13 +214,15 @@ class Chunk(Rows):
     @classmethod
     def join(cls, parts: Sequence["Chunk"]) -> "Chunk":
         trail, first = Trail.join([part.trail for part in parts]), parts[0]
-        return Chunk(joined_data(parts, [part.data for part in parts]), trail, first.about)
+        return Chunk(joined_data(parts, [part.data for part in parts]), trail, first.info.about)
 
-    def runs(self, column: str = TOKENS) -> Ragged | None:
-        return self._token_runs if column == TOKENS else self._runs_in(column)
+    def sequences(self, column: str) -> Sequences | None:
+        runs = self.tokens if column == TOKENS else self._runs_in(column)
+        return None if runs is None else Sequences.of(runs)
 
     @cached_property
-    def _token_runs(self) -> Ragged | None:
+    def tokens(self) -> Ragged | None:
+        """The token ids of all the rows, end to end, if they have any."""
         if not len(self):
             return Ragged(read_only(np.empty(0, np.uint8)), read_only(np.zeros(1, np.int64)))
         return self._runs_in(TOKENS)
@@ -222,9 +235,6 @@ class Chunk(Rows):
         if isinstance(runs, Ragged) and runs.values.ndim == 1 and runs.values.dtype.kind in "iu":
             return Ragged(read_only(runs.values), read_only(runs.offsets))
         return runs_of(self, column, np.arange(len(self))) if name == TOKENS else None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_token_runs"}
 
     @property
     def file_names(self) -> Sequence[str]:
@@ -249,7 +259,7 @@ class Hollow(Chunk):
         self._user_code = user_code
 
     @property
-    def user_code(self) -> bool:
+    def lazy(self) -> bool:
         return self._user_code
 
 
@@ -270,7 +280,7 @@ def joined_data(
         ]
         filled = sum(len(each) * count_of(each) for each in tables)
         width, rows = len(set[str]().union(*tables)), sum(map(count_of, tables))
-        check_filled(owners[0].about.source, rows, width, filled, 4 * filled)
+        check_filled(owners[0].info.about.source, rows, width, filled, 4 * filled)
         parts = [
             each | {name: [None] * count_of(each) for name in late if name not in each}
             for each in tables
@@ -317,7 +327,7 @@ class Drawn(Rows):
 
     @cached_property
     def trail(self) -> Trail:
-        return Trail.of(self.source.numbers(self._rows), self._rows, "")
+        return Trail.of(self.source.provenance.numbers(self._rows), self._rows, "")
 
     def narrowed(self, rows: Ints) -> "Drawn":
         tokens = None if self._tokens is None else self._tokens.take(rows)
@@ -328,15 +338,15 @@ class Drawn(Rows):
         first, rows = parts[0], np.concatenate([part._rows for part in parts])
         read = [part._tokens for part in parts if part._tokens is not None]
         tokens: Any = join_columns(TOKENS, read) if len(read) == len(parts) else None
-        return Drawn(first.source, rows, first.about, first._key, tokens)
+        return Drawn(first.source, rows, first.info.about, first._key, tokens)
 
     @property
-    def column_names(self) -> list[str]:
-        return self.source.column_names
+    def schema(self) -> Schema:
+        return self.source.schema
 
     @property
-    def user_code(self) -> bool:
-        return self.source.user_code
+    def lazy(self) -> bool:
+        return self.source.info.user_code
 
     def fetch(self, rows: Ints, visit: Visit) -> Fetched:
         return self.source.fetch(self._rows[rows], replace(visit, resizable=False))
@@ -345,34 +355,24 @@ class Drawn(Rows):
         return self.source.read(self._rows[rows], columns, replace(visit, resizable=False))
 
     @property
-    def has_lengths(self) -> bool:
-        return self.source.has_lengths
-
-    @property
     def _unmeasured(self) -> bool:
         source = self.source
-        return not (source.has_lengths or source.user_code) and TOKENS in source.column_names
+        return not (has_lengths(source) or source.info.user_code) and TOKENS in source.schema
 
-    def runs(self, column: str = TOKENS) -> Ragged | None:
-        if column != TOKENS or not self._unmeasured:
-            return None
+    def sequences(self, column: str) -> Sequences | None:
+        if column == TOKENS and self._unmeasured:
+            return Sequences.deferred(self._read_tokens)
+        found = self.source.sequences(column)
+        return None if found is None else found.select(self._rows.__getitem__)
+
+    def _read_tokens(self) -> Sequences:
         if self._tokens is None:
-            ids = self.source.look(self._rows, [TOKENS])[TOKENS] if len(self) else []
+            ids = read_unplanned(self.source, self._rows, [TOKENS])[TOKENS] if len(self) else []
             self._tokens = runs_of(self.source, ids, self._rows)
-        return Ragged(read_only(self._tokens.values), read_only(self._tokens.offsets))
+        return Sequences.of(Ragged(read_only(self._tokens.values), read_only(self._tokens.offsets)))
 
-    def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
-        if self.runs(column) is None:
-            return self.source.lengths(self._rows[rows], column)
-        return super().lengths(rows, column)
-
-    def locate(self, rows: Ints, visit: Visit, column: str = TOKENS) -> tuple[Ragged, Ints]:
-        if (runs := self.runs(column)) is None:
-            return self.source.locate(self._rows[rows], visit, column)
-        return runs, rows
-
-    def apart(self, rows: Ints) -> list[tuple[Source, Ints, Ints]]:
-        return super().apart(rows) if self._unmeasured else self.source.apart(self._rows[rows])
+    def divide(self, rows: Ints) -> list[SourceRows] | None:
+        return None if self._unmeasured else by_source(self.source, self._rows[rows])
 
     def origin(self, row: int) -> str | None:
-        return self.source.origin(int(self._rows[row]))
+        return self.source.provenance.origin(int(self._rows[row]))

@@ -212,14 +212,14 @@ class Ranges(Shards):
     def __init__(self, source: Source, shards: int) -> None:
         self._source = source
         self._bounds = [len(source) * number // shards for number in range(shards + 1)]
-        self.about, self.weights, self.known = source.about, np.diff(self._bounds), (source,)
+        self.about, self.weights, self.known = source.info.about, np.diff(self._bounds), (source,)
 
     @property
     def fingerprint(self) -> str:
         return digest(self._source.fingerprint, len(self.weights))
 
     def name(self, shard: int) -> str:
-        return f"{self._source.label}, shard {shard:,}"
+        return f"{self._source.info.label}, shard {shard:,}"
 
     def check(self, rows: Rows) -> str:
         return ""

@@ -18,6 +18,7 @@ from packhorse.sources.base import Call, Source
 from packhorse.sources.code_names import outline
 from packhorse.sources.columns import Loose, count_of, labels_in
 from packhorse.sources.mapped import Mapped, kept_rows
+from packhorse.sources.operators import rebased
 from packhorse.sources.randomness import drawing, seeded
 from packhorse.sources.visit import Trace, Visit
 from packhorse.store import revisions
@@ -43,6 +44,7 @@ class Stage(ABC):
     name: str
     calls: tuple[Call, ...] = ()
     user_code: bool = False
+    random: bool = False
     stays: bool = False
     """Whether it can't go to a process, as a tokenizer of ours can't."""
 
@@ -61,19 +63,19 @@ class Evaluate(Stage):
     name = "map"
 
     def __init__(self, template: Source) -> None:
-        self._template = template
-        self.calls, self.user_code = template.calls, template.user_code
+        self._template, self.random = template, bool(template.info.random)
+        self.calls, self.user_code = template.info.calls, template.info.user_code
 
     def __call__(self, rows: Rows, visit: Visit) -> Rows:
-        source, every, trail = self._template.rebased(rows), np.arange(len(rows)), rows.trail
+        source, every, trail = rebased(self._template, rows), np.arange(len(rows)), rows.trail
         fetched = source.fetch(every, replace(visit, resizable=True))
         if (size := count_of(fetched)) != len(rows):  # The origins can then only be near.
             trail = trail.take(np.arange(size) * len(rows) // max(1, size))
             trail = replace(trail, tickets=None if trail.tickets is None else np.full(size, -1))
-        return Chunk(fetched, trail, source.about)
+        return Chunk(fetched, trail, source.info.about)
 
     def about(self, about: About) -> About:
-        return self._template.about
+        return self._template.info.about
 
 
 class Filter(Stage):
@@ -103,10 +105,10 @@ class Tokenize(Stage):
         checks.has_column(self._column, columns, "Name the one with the text, with column=.")
         check_kinds(rows, np.arange(len(rows)), [self._column])
         texts = texts_of(labels_in(columns.pop(self._column)), self._column, rows.place)
-        self._framing.check(texts, rows.about.source)
+        self._framing.check(texts, rows.info.about.source)
         ids = self._framing.ids(texts.fill_null(""))
         columns.pop(TOKENS, None)
-        return Chunk({TOKENS: Loose(ids), **columns}, rows.trail, self.about(rows.about))
+        return Chunk({TOKENS: Loose(ids), **columns}, rows.trail, self.about(rows.info.about))
 
     def about(self, about: About) -> About:
         return about.changed(vocabulary=self._framing.vocabulary)
@@ -174,9 +176,8 @@ class Work:
         return rows
 
     def _unless_random(self, stage: Stage, work: Callable[[], Rows], trace: Trace) -> Rows:
-        calls = [*stage.calls, *(call for source in self.known.values() for call in source.calls)]
         rows, drew = drawing(work) if trace.alone else (work(), False)
-        if drew or any(call.random for call in calls):
+        if drew or stage.random or any(source.info.random for source in self.known.values()):
             raise PipelineError(
                 f"{self.about.source}: a random map runs before .take() or .skip() has chosen its "
                 "rows, so this pass would repeat the draws of the first. Put the map after them; or "

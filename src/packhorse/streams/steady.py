@@ -4,6 +4,7 @@ A later row that differs is marked as it is read. It is refused only where the c
 so a column that nothing uses may hold anything.
 """
 
+import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -11,9 +12,10 @@ import numpy as np
 
 from packhorse.errors import DataError
 from packhorse.messages import show
-from packhorse.sources.base import Operator, Source
+from packhorse.sources.base import Source
 from packhorse.sources.columns import Columns, Fetched, labels_in
-from packhorse.sources.loss_masks import ATTENTION, MASKS
+from packhorse.sources.operators import Operator, rebased
+from packhorse.sources.schema import ATTENTION, MASKS, Schema
 from packhorse.sources.selected import Projected
 from packhorse.sources.visit import Visit
 from packhorse.streams.rows import Chunk, Rows
@@ -27,7 +29,7 @@ def check_kinds(root: Rows, rows: Ints, names: Iterable[str]) -> None:
     """Refuse a row that has another kind of value than the first rows in one of some columns."""
     for (name, kind), marked in root.trail.odd.items():
         if kind and name in names and len(found := rows[marked[rows]][:1]):
-            held = name in root.column_names
+            held = name in root.schema.names
             value = (
                 labels_in(root.read(found, [name], Visit(0, 0, found))[name])[0] if held else None
             )
@@ -43,20 +45,20 @@ def without_late(rows: Rows) -> Rows:
     """Some rows as they were read, without the columns that the first rows lack."""
     if not isinstance(rows, Chunk) or not (late := rows.trail.late):
         return rows
-    kept = [name for name in rows.column_names if name not in late]
+    kept = [name for name in rows.schema.names if name not in late]
     every, odd = np.arange(len(rows)), {key: m for key, m in rows.trail.odd.items() if key[1]}
     columns = rows.read(every, kept, Visit(0, 0, every))
-    return Chunk(columns, replace(rows.trail, odd=odd), rows.about)
+    return Chunk(columns, replace(rows.trail, odd=odd), rows.info.about)
 
 
 def late_in(template: Source, root: Source | None) -> tuple[str, ...]:
     """The columns that batches leave out: some rows have brought them, and no operator makes them."""
     if not isinstance(root, Rows) or not root.trail.late:
         return ()
-    usual = template.column_names
+    usual = template.schema.names
     late = tuple(name for name in root.trail.late if name not in usual)
     for name in late:
-        if name in _DECISIVE and name in template.rebased(root).column_names:
+        if name in _DECISIVE and name in rebased(template, root).schema.names:
             raise DataError(
                 f"{root.place(int(np.argmax(root.trail.odd[name, ''])))}: the column {show(name)} is "
                 "not among those of the first rows. Name the ones to read with columns=."
@@ -66,7 +68,7 @@ def late_in(template: Source, root: Source | None) -> tuple[str, ...]:
 
 def steadied(template: Source, root: Source, late: tuple[str, ...] = ()) -> Source:
     """A stream's lazy operators over some of its rows, as those are handed over without ``late``."""
-    source = template.rebased(root)
+    source = rebased(template, root)
     return _Steady(source, root, late) if isinstance(root, Rows) and root.trail.odd else source
 
 
@@ -78,8 +80,8 @@ class _Steady(Operator):
         self._rows, self._late = rows, set(late)
 
     @property
-    def column_names(self) -> list[str]:
-        return [name for name in self.inner.column_names if name not in self._late]
+    def schema(self) -> Schema:
+        return Schema(each for each in self.inner.schema if each.name not in self._late)
 
     def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
         return self._kept(self.inner.read(rows, columns, visit), rows)
@@ -101,10 +103,10 @@ class _Steady(Operator):
 class WithLate(Projected):
     """Removes or renames some columns, and keeps any that the stream's first rows lack."""
 
-    def rebased(self, root: Source) -> Source:
-        source = super().rebased(root)
-        assert isinstance(source, WithLate)
+    def over(self, inner: Source) -> "WithLate":
+        operator, root = copy.copy(self), inner.provenance.root
+        operator.inner = inner
         if isinstance(root, Rows) and (late := root.trail.late):
-            present = set(source.inner.column_names).difference(self.names)
-            source.names = self.names | {name: name for name in late if name in present}
-        return source
+            present = set(inner.schema.names).difference(self.names)
+            operator.names = self.names | {name: name for name in late if name in present}
+        return operator

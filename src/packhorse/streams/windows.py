@@ -1,20 +1,36 @@
 """Windows of tokens over a stream's documents."""
 
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from packhorse.plan import windows as arithmetic
-from packhorse.sources.base import Source
+from packhorse.sources.arrow_rows import ArrowRows
+from packhorse.sources.base import Source, SourceInfo
+from packhorse.sources.columns import Columns
 from packhorse.sources.documents import check_parts
 from packhorse.sources.loss_masks import Marked
+from packhorse.sources.operators import Operator
+from packhorse.sources.schema import Schema
+from packhorse.sources.sequences import Sequences, contiguous_tokens, sequences_of
 from packhorse.sources.visit import Visit
 from packhorse.sources.windows import Windows, WindowShape
 from packhorse.store.manifest import Count
-from packhorse.streams.base import Context, Over, Piece, Pieces, Position, misplaced, unpack
+from packhorse.streams.base import (
+    Context,
+    Over,
+    Piece,
+    Pieces,
+    Position,
+    Preview,
+    misplaced,
+    unpack,
+)
 from packhorse.streams.operators import merged
 from packhorse.streams.rows import Chunk, Rows, joined
 from packhorse.streams.used import NO_SPANS, Used, remaining
@@ -49,7 +65,7 @@ class Spanned(Over):
         with closing(self.inner.pieces(context, position)) as pieces:
             for piece in pieces:
                 documents = _documents(piece)[0]
-                size = int(documents.lengths(np.arange(len(documents))).sum())
+                size = int(sequences_of(documents).lengths(np.arange(len(documents))).sum())
                 held.append((position, replace(piece, rows=documents), size))
                 position = piece.after
                 if begin > held[0][2] + self.shape.stride:
@@ -83,7 +99,7 @@ class Spanned(Over):
                 held.append(_documents(piece))
                 if piece.serial >= used.serial or piece.last:
                     documents = joined([each for each, _ in held])
-                    tokens = documents.runs()
+                    tokens = contiguous_tokens(documents)
                     assert tokens is not None
                     starts, _, following, _ = self._layout(tokens, begin, piece.last)
                     at = int(starts[count]) if count < len(starts) else following
@@ -124,7 +140,7 @@ class Spanned(Over):
 
     def _spans(self, documents: Rows, begin: int, last: bool, given: int) -> tuple[Chunk, int, int]:
         """Those windows as rows. In a mixture, their tickets count on from the ``given`` before."""
-        tokens = documents.runs()
+        tokens = contiguous_tokens(documents)
         assert tokens is not None
         starts, lengths, following, lost = self._layout(tokens, begin, last)
         spans = Ragged(tokens.values[runs(starts, lengths)], offsets_of(lengths))
@@ -139,54 +155,58 @@ def _documents(piece: Piece) -> tuple[Chunk, Ints]:
     """Only the token ids that are left, end to end, and where in each document they begin."""
     rows, every = piece.rows, np.arange(len(piece.rows))
     if not len(rows):
-        return Chunk.empty(rows.about), every
+        return Chunk.empty(rows.info.about), every
     check_parts(rows, whole=piece.last and not piece.serial)
     # The ids that a mask leaves out stay marked until their windows are read.
-    tokens, index = Marked(rows).locate(every, Visit(0, 0, every))
+    tokens, index = sequences_of(Marked(rows)).locate(every, Visit(0, 0, every))
     tokens = tokens.take(index)
     _, starts, lengths = remaining(rows.trail.tickets, tokens.lengths(), piece.begun)
     if starts.any():
         left = tokens.values[runs(tokens.offsets[:-1] + starts, lengths)]
         tokens = Ragged(left, offsets_of(lengths))
-    return Chunk({TOKENS: tokens}, rows.trail, rows.about), starts
+    return Chunk({TOKENS: tokens}, rows.trail, rows.info.about), starts
 
 
-class Spans(Windows):
-    """The windows that the rows of ``Spanned`` stand for, one for each."""
-
-    def __init__(self, spans: Source, shape: WindowShape) -> None:
-        self._documents, self._given = spans, shape
-        self.shape = replace(shape, stride=2**48, pad=True, within_documents=True)
-
-    def rebased(self, root: Source) -> Source:
-        spans = Spans(root, self._given)
-        if isinstance(root, Chunk) and len(root):
-            Windows.__init__(spans, root, spans.shape)
-        return spans
+class _MarkedWindows(Windows):
+    """Windows over ids that were marked already, where a mask has left them out."""
 
     def _is_masked(self) -> bool:
         return self._values is not None and bool(self._values.min(initial=0) < 0)
 
-    def __len__(self) -> int:
-        return len(self._documents)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("_documents", "_given", "shape")}
+class Spans(Operator):
+    """The windows that the rows of ``Spanned`` stand for, one for each."""
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+    _rebuilt = (*Operator._rebuilt, "_windows")
 
-    def read(self, rows: Ints, columns: Any, visit: Visit) -> Any:
-        if "_before" not in vars(self):  # It is over a preview.
-            return self.rebased(self._documents.rows).read(rows, columns, visit)  # type: ignore[attr-defined]
-        return super().read(rows, columns, visit)
+    def __init__(self, spans: Source, shape: WindowShape) -> None:
+        super().__init__(spans)
+        self._shape, self._step_info = shape, shape.step_info
+
+    @cached_property
+    def _windows(self) -> Windows:
+        spans = self.inner.rows if isinstance(self.inner, Preview) else self.inner
+        return _MarkedWindows(
+            spans, replace(self._shape, stride=2**48, pad=True, within_documents=True)
+        )
+
+    @cached_property
+    def info(self) -> SourceInfo:
+        return self.inner.info.after(self._step_info)
+
+    @cached_property
+    def schema(self) -> Schema:
+        return self._shape.schema
+
+    def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
+        return self._windows.read(rows, columns, visit)
+
+    def fetch(self, rows: Ints, visit: Visit) -> Columns:
+        return self._windows.read(rows, None, visit)
+
+    def sequences(self, column: str) -> Sequences:
+        return Sequences.deferred(lambda: sequences_of(self._windows, column))._replace(known=True)
 
     @property
-    def left_out(self) -> Counter[str]:
-        return Counter()
-
-    def origin(self, row: int) -> str | None:
-        return self._documents.origin(row)
-
-    def numbers(self, rows: Ints) -> Ints:
-        return self._documents.numbers(rows)
+    def arrow(self) -> ArrowRows:
+        return ArrowRows.of(self)

@@ -195,7 +195,7 @@ def _shuffle(case: Case) -> None:
 def _sample(case: Case) -> None:
     if "shuffle" in case.steps or "sample" in case.steps:
         return
-    if case.data._pipeline.source.root.blocks is not None:
+    if case.data._pipeline.source.provenance.root.blocks.bounds is not None:
         _cache(case)
     weights = [case.number(0, 3) for _ in case.rows[:-1]] + [1]
     kind, again = case.choose("weights", "balance"), case.choose(False, True)
@@ -216,7 +216,9 @@ def _split_options(case: Case) -> dict[str, Any]:
         return {}
     keys = [number % 2 for number in range(len(case.rows))]
     source = case.data._pipeline.source
-    if source.about.group or source.root.groups(False):  # They may all be of one scan.
+    if source.info.about.group or source.provenance.root.groups(
+        False
+    ):  # They may all be of one scan.
         return {"group": keys}
     return {"seed": case.number(0, 9), **case.choose({}, {"stratify": keys}, {"group": keys})}
 

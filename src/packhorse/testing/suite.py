@@ -11,7 +11,7 @@ import numpy as np
 
 from packhorse.api.dataset import Dataset
 from packhorse.errors import PackhorseWarning, require
-from packhorse.scans.sources import Scans
+from packhorse.scans.supply import whole_scans
 from packhorse.testing import reference
 from packhorse.testing.guarantees import check_pipeline, ranks, run
 from packhorse.testing.operators import CUTS, ORDERS, ROW_OPERATORS, TOKENIZERS, Case, windows
@@ -61,7 +61,9 @@ def _pack(case: Case) -> Callable[[list[Any]], None]:
 
 def _numbers(data: Dataset) -> list[int]:
     """The source's number for each row that the data shows."""
-    return list(data._pipeline.source.numbers(data._rows_at(np.arange(len(data)))).tolist())
+    return list(
+        data._pipeline.source.provenance.numbers(data._rows_at(np.arange(len(data)))).tolist()
+    )
 
 
 def _batch(case: Case, check: Callable[[list[Any]], None] | None) -> None:
@@ -135,8 +137,8 @@ def _without_lookalikes(case: Case) -> None:
 
 
 def _run_case(case: Case) -> None:
-    root = case.data._pipeline.source.root
-    if isinstance(root, Scans) and not root.timed and case.has("shape") and not case.steps:
+    scans = whole_scans(case.data._pipeline.source)
+    if scans is not None and not scans.timed and case.has("shape") and not case.steps:
         _apply(case, [case.choose(*CUTS)])
     _apply(case, [case.choose(*ROW_OPERATORS) for _ in range(case.number(0, 3))])
     order = case.choose(["shuffle"], ["shuffle"], ["sample"], [])

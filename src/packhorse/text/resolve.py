@@ -12,7 +12,6 @@ import tokenizers
 from packhorse.errors import TokenizerError
 from packhorse.messages import printable, show
 from packhorse.sources.base import Source
-from packhorse.sources.stored import Manifested
 from packhorse.text import rebuilt
 from packhorse.text.encoder import Bytes, Encoder, Foreign
 from packhorse.text.hub import HUB_NAME, Finder
@@ -60,10 +59,10 @@ def model_of(tokenizer: Any) -> dict[str, Any]:
 
 def splitting_in(source: Source) -> str | None:
     """How the text of a store that does not say so was cut, if its tokenizer's file is at hand."""
-    root = source.root
-    if not isinstance(root, Manifested) or root.vocabulary.name is None:
+    root = source.provenance.root
+    if root.recipe is None or root.info.vocabulary.name is None:
         return None
-    name, recipe = root.vocabulary.name, root.manifest.recipe or {}
+    name, recipe = root.info.vocabulary.name, root.recipe
     file = name if os.path.isfile(name) else Finder(name, fetch=False)("tokenizer.json")
     with contextlib.suppress(TokenizerError):
         if file is not None and (encoder := resolve(file)).identity == recipe.get("tokenizer"):

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +13,12 @@ from packhorse.errors import DataError, StoreError, TokenizerError, warn
 from packhorse.messages import count, printable, show
 from packhorse.sources.base import Source
 from packhorse.sources.stored import Stored, made_from, restate
+from packhorse.sources.trials import trial
 from packhorse.store.build import Build, build_at
 from packhorse.store.cache import cached
 from packhorse.store.layout import offsets_in, single
-from packhorse.store.manifest import FILE, ORIGIN, Manifest, is_store, read_manifest
-from packhorse.store.metadata import Vocabulary
+from packhorse.store.manifest import Manifest, is_store, read_manifest
+from packhorse.store.metadata import FILE, ORIGIN, Vocabulary
 from packhorse.store.parts import Part, Position
 from packhorse.store.read import Store
 from packhorse.store.types import canonical
@@ -121,15 +123,22 @@ def in_folder(folder: Path, build: Build, encoder: Encoder, overwrite: bool) -> 
 def tokenizing(source: Source, framing: Framing, column: str) -> Build:
     """The build that stores a source's rows with ``column`` replaced by its token ids."""
     encoder, vocabulary, job = framing.encoder, framing.vocabulary, _Job(source, framing, column)
-    recipe, identity = None, source.identity
+    recipe, identity = None, source.cache_key
     if identity is not None and encoder.identity is not None:
         # The padding changes no id, but it is part of the recipes that folders have been saved with.
         padding = (vocabulary.eos_id or 0) if encoder.pad_id is None else encoder.pad_id
         options = digest(encoder.rules, column, framing.suffix, padding)
         tokenizer = stronger(encoder.identity, encoder.settings)
         recipe = {"input": identity, "tokenizer": tokenizer, "options": options}
-    about = source.about.changed(vocabulary=vocabulary)
-    return Build("Tokenizing", recipe, job.parts, about, source.file_names, trial=source.trial)
+    about = source.info.about.changed(vocabulary=vocabulary)
+    return Build(
+        "Tokenizing",
+        recipe,
+        job.parts,
+        about,
+        source.provenance.file_names,
+        trial=partial(trial, source),
+    )
 
 
 def check_text_column(column: str, names: list[str]) -> None:
@@ -176,7 +185,7 @@ class _Job:
     column: str
 
     def parts(self, position: Position) -> Iterator[Part]:
-        for part in self.source.parts(position):
+        for part in self.source.arrow.parts(position):
             names = [name for name in part.table.column_names if name not in ORIGIN]
             if not position:
                 check_text_column(self.column, names)
@@ -208,7 +217,9 @@ class _Job:
         return texts_of(
             to_python(array),
             self.column,
-            lambda row: source.origin_in(table, row) or source.place(first + row),
+            lambda row: (
+                source.provenance.origin_in(table, row) or source.provenance.place(first + row)
+            ),
         )
 
 
@@ -221,9 +232,10 @@ def _check_files(source: Source, table: pa.Table, texts: pa.Array, column: str, 
     for file in np.flatnonzero((rows == nulls) & (rows >= _ROWS_OF_A_FILE))[:1]:
         row = int(np.argmax(files == file))
         raise DataError(
-            f"{source.origin_in(table, row) or source.place(first + row)}: column {show(column)} is "
-            f"missing or null in all {rows[file]:,} rows of this file from here, which would get no "
-            "tokens. Leave the file out, or give its rows that column with .map()."
+            f"{source.provenance.origin_in(table, row) or source.provenance.place(first + row)}: "
+            f"column {show(column)} is missing or null in all {rows[file]:,} rows of this file from "
+            "here, which would get no tokens. Leave the file out, or give its rows that column with "
+            ".map()."
         )
 
 

@@ -3,7 +3,7 @@
 import os
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, TypeVar
 
 import msgspec
@@ -17,16 +17,17 @@ from packhorse.formats.foreign.indexes import offsets_by
 from packhorse.io.file import File, check_unchanged, open_raw, reading
 from packhorse.io.file_digests import contents_of
 from packhorse.messages import printable, show
-from packhorse.sources.arrow_rows import stored_form, table_from
-from packhorse.sources.base import Source, lengths_in, no_tokens
+from packhorse.sources.arrow_rows import ArrowRows, stored_form, table_from
+from packhorse.sources.base import SourceInfo
 from packhorse.sources.chunked import Scattered
 from packhorse.sources.columns import Column, Columns, Loose
-from packhorse.sources.planned import runs_of
+from packhorse.sources.root import Root
+from packhorse.sources.schema import Field, Schema
+from packhorse.sources.sequences import Sequences, lengths_in, no_tokens, runs_of
 from packhorse.sources.visit import Visit
 from packhorse.sources.watch import Watch
-from packhorse.store import manifest as mf
 from packhorse.store.files import map_file
-from packhorse.store.metadata import About
+from packhorse.store.metadata import ORIGIN, About
 from packhorse.util import checks
 from packhorse.util.arrays import TOKENS, Array, Ints, Ragged, as_ragged, offsets_of, read_only
 from packhorse.util.hashing import WHOLE_BYTES, digest, digest_bytes, digest_sample, stronger
@@ -39,7 +40,7 @@ _MOST_MAPS = 8192
 _MEASURED_ROWS, _MEASURED_BYTES = 1 << 16, 32 << 20
 
 
-class Foreign(Source):
+class Foreign(Root):
     """Rows of files that stay where they are. It is pickled as ``arguments``, and opened again.
 
     ``bounds`` has the first row of each of ``files``, and the number of all.
@@ -48,17 +49,18 @@ class Foreign(Source):
     format: ClassVar[str]
     arguments: tuple[Any, ...]
     bounds: Ints
+    files: list[File]
 
     def __init__(
         self, label: str, files: list[File], names: Iterable[str], wanted: Sequence[str] | None
     ) -> None:
-        self.files = files
+        self.label, self.files = label, files
         self._about = About(label, origin_unit="row", base=base_of(files))
         self._names = list(names)
         for name in wanted or ():
             checks.has_column(name, self._names)
         self._names = list(wanted or self._names)
-        if reserved := set(mf.ORIGIN).intersection(self._names):
+        if reserved := set(ORIGIN).intersection(self._names):
             raise DataError(
                 f"{label}: the column name {min(reserved)} is reserved. Leave it out with columns=."
             )
@@ -71,9 +73,25 @@ class Foreign(Source):
     def __len__(self) -> int:
         return int(self.bounds[-1])
 
+    @cached_property
+    def info(self) -> SourceInfo:
+        return SourceInfo(self.label, self._about)
+
+    @cached_property
+    def schema(self) -> Schema:
+        return Schema.of(map(self.field, self._names), self._about)
+
+    def field(self, name: str) -> Field:
+        """Return a column's type, as far as the files state it."""
+        return Field(name)
+
+    @abstractmethod
+    def sizes(self, rows: Ints) -> Ints:
+        """Return about how many bytes each of some rows takes."""
+
     @property
-    def column_names(self) -> list[str]:
-        return self._names
+    def arrow(self) -> ArrowRows:
+        return ArrowRows.of(self, self.sizes, self._table)
 
     @abstractmethod
     def column(self, name: str, rows: Ints) -> Column:
@@ -87,9 +105,9 @@ class Foreign(Source):
         """The columns of some rows, in the form in which they are stored."""
         return [stored_form(*pair) for pair in self.read(rows, None, visit).items()]
 
-    def table(self, rows: Ints, visit: Visit) -> pa.Table:
+    def _table(self, rows: Ints, visit: Visit) -> pa.Table:
         origins = self.origins(rows)
-        hidden = [(origins.field(name), origins[name].chunk(0)) for name in mf.ORIGIN]
+        hidden = [(origins.field(name), origins[name].chunk(0)) for name in ORIGIN]
         return table_from([*self.stored(rows, visit), *hidden])
 
     @abstractmethod
@@ -120,16 +138,8 @@ class Foreign(Source):
         return digest([(file.real, file.modified) for file in self.files], self._contents)
 
     @property
-    def identity(self) -> str:
+    def cache_key(self) -> str:
         return digest(self.key, self._names)
-
-    @property
-    def about(self) -> About:
-        return self._about
-
-    @property
-    def label(self) -> str:
-        return self._about.source
 
     @cached_property
     def file_names(self) -> Sequence[str]:
@@ -151,7 +161,7 @@ class Foreign(Source):
 
     def origins(self, rows: Ints) -> pa.Table:
         files = self.files_of(rows)
-        return pa.table([files.astype(np.int32), rows - self.bounds[files] + 1], mf.ORIGIN)
+        return pa.table([files.astype(np.int32), rows - self.bounds[files] + 1], ORIGIN)
 
     def fault(self, row: int, name: str, how: object) -> DataError:
         """The error for one value."""
@@ -164,20 +174,15 @@ class Foreign(Source):
         """A column as documents, if its ids can be used where they lie."""
         return None
 
-    def runs(self, column: str = TOKENS) -> Ragged | None:
-        found = self.scattered(column)
-        return None if found is None else found.runs
-
-    @property
-    def has_lengths(self) -> bool:
-        return self.scattered() is not None or self._form(TOKENS) is not None
-
-    def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
-        """Where the files do not list them, they are measured once, and cached."""
+    def sequences(self, column: str) -> Sequences | None:
         if (documents := self.scattered(column)) is not None:
-            return documents.lengths(rows)
+            return documents.sequences
         if self._form(column) is None:
-            raise no_tokens(self, column)
+            return None
+        return Sequences(partial(self._lengths, column), partial(self._locate, column))
+
+    def _lengths(self, column: str, rows: Ints) -> Ints:
+        """Where the files do not list the lengths, they are measured once, and cached."""
         if not len(rows):
             return np.empty(0, np.int64)
         if column not in self._offsets:
@@ -185,9 +190,7 @@ class Foreign(Source):
         offsets = self._offsets[column]
         return lengths_in(offsets, rows, int(offsets[-1]))
 
-    def locate(self, rows: Ints, visit: Visit, column: str = TOKENS) -> tuple[Ragged, Ints]:
-        if (documents := self.scattered(column)) is not None:
-            return documents.locate(rows)
+    def _locate(self, column: str, rows: Ints, visit: Visit) -> tuple[Ragged, Ints]:
         form = self._form(column)
         found = self._ragged(column, rows) if form is not None and len(rows) else form
         if found is None or not _are_ids(found):

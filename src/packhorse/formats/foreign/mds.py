@@ -19,9 +19,10 @@ from packhorse.formats.options import Finder, Found
 from packhorse.io.file import File, open_raw, reading
 from packhorse.io.file_digests import contents_of, samples_of
 from packhorse.messages import byte_size, count, listing, printable, show
+from packhorse.sources.base import Source
+from packhorse.sources.blocks import Blocks, Recent, by_block
 from packhorse.sources.chunked import Pieces
 from packhorse.sources.columns import Column, Columns, join_columns, take_rows
-from packhorse.sources.recent import Recent, by_block
 from packhorse.sources.visit import Visit
 from packhorse.util.arrays import TOKENS, Array, Ints, Ragged, as_ragged, offsets_of
 from packhorse.util.hashing import digest, digest_sample, stronger
@@ -149,7 +150,6 @@ class Mds(Foreign):
     """Keeps the shards that were read last."""
 
     format = "mds"
-    packs_by_block = True
 
     def __init__(
         self, label: str, shards: list[Shard], layout: _Layout, wanted: Sequence[str] | None
@@ -157,7 +157,7 @@ class Mds(Foreign):
         self.arguments = label, shards, layout, wanted
         super().__init__(label, [shard.file for shard in shards], layout.column_names, wanted)
         self._shards, self._layout = shards, layout
-        self._encodings = {name: self._encoding(name) for name in self.column_names}
+        self._encodings = {name: self._encoding(name) for name in self._names}
         self.bounds = offsets_of(np.array([shard.rows for shard in shards]))
         self._bytes = np.array([shard.size for shard in shards])
         self._in_blocks = any(shard.listed or shard.file.remote for shard in shards)
@@ -181,11 +181,9 @@ class Mds(Foreign):
         return encoding
 
     @property
-    def blocks(self) -> Ints | None:
-        return np.unique(self.bounds) if self._in_blocks else None
-
-    def keep_open(self, blocks: int) -> None:
-        self._recent.room = max(self._recent.room, blocks)
+    def blocks(self) -> Blocks:
+        bounds = np.unique(self.bounds) if self._in_blocks else None
+        return Blocks(bounds, (self._recent,), packs_by_block=True)
 
     def contents(self) -> object:
         listed = [(shard.rows, shard.size, shard.listed) for shard in self._shards]
@@ -212,11 +210,11 @@ class Mds(Foreign):
         files = self.files_of(rows)
         return self._bytes[files] // (self.bounds[files + 1] - self.bounds[files])  # type: ignore[no-any-return]
 
-    def lengths(self, rows: Ints, column: str = TOKENS) -> Ints:
+    def _lengths(self, column: str, rows: Ints) -> Ints:
         fixed = column in self._encodings and self._encodings[column].size is not None
         if fixed and len(rows) and (first := self._form(column)) is not None:
             return np.full(len(rows), len(first.values))
-        return super().lengths(rows, column)
+        return super()._lengths(column, rows)
 
     def stored(self, rows: Ints, visit: Visit) -> list[tuple[pa.Field, pa.Array]]:
         if len(rows) or not len(self):
@@ -228,7 +226,7 @@ class Mds(Foreign):
         return self.read(rows, [name], Visit(0, 0, rows))[name]
 
     def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
-        names = self.column_names if columns is None else list(columns)
+        names = self._names if columns is None else list(columns)
         # Blocks are taken in turn, so that only those that are kept are in memory.
         bounds = self.bounds[:: 1 if self._in_blocks else _MOST_KEPT]
         groups, back = by_block(bounds, rows)
@@ -306,6 +304,11 @@ class Mds(Foreign):
         if layout != self._layout:
             raise damaged(file, f"its columns are not those that {INDEX} says")
         return data
+
+
+def mds_in_blocks(source: Source) -> Mds | None:
+    """Return a source as MDS whose shards are each decoded or fetched whole, if it is such."""
+    return source if isinstance(source, Mds) and source.blocks.bounds is not None else None
 
 
 def _words(data: Pieces, places: Ints, number: int) -> Ints:

@@ -14,9 +14,9 @@ from packhorse.formats.foreign.tokens import Tokens, one_type
 from packhorse.formats.options import Found
 from packhorse.io.file import File, find
 from packhorse.messages import count, printable
+from packhorse.sources.blocks import by_block
 from packhorse.sources.chunked import Scattered
 from packhorse.sources.columns import Column, Loose
-from packhorse.sources.recent import by_block
 from packhorse.util import checks
 from packhorse.util.arrays import TOKENS, Array, Ints, Ragged, offsets_of, runs
 from packhorse.util.hashing import digest

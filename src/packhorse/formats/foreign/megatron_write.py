@@ -13,8 +13,9 @@ import pyarrow.compute as pc
 
 from packhorse.errors import DataError, StoreError
 from packhorse.messages import printable
-from packhorse.sources.base import SCAN_ROWS, Source, no_tokens, sound_lengths
+from packhorse.sources.base import PASS_ROWS, Source
 from packhorse.sources.column_data import ArrowColumn
+from packhorse.sources.sequences import contiguous_tokens, no_tokens, sound_lengths
 from packhorse.store.files import map_file, sync, writing
 from packhorse.store.layout import single
 from packhorse.store.lock import beside, locked
@@ -67,11 +68,11 @@ def write_megatron(source: Source, prefix: Path, *, overwrite: bool) -> None:
 
 
 def _stage(source: Source, folder: Path) -> None:
-    kind = _type_for((source.vocabulary.size or 1) - 1)
+    kind = _type_for((source.info.vocabulary.size or 1) - 1)
     with writing(folder.parent):
         (folder / "bin").touch()
         (folder / "lengths").touch()
-    with Progress(f"Writing {source.label} for Megatron") as progress:
+    with Progress(f"Writing {source.info.label} for Megatron") as progress:
         for lengths, ids, share in _documents(source):
             with writing(folder.parent):
                 _append(folder / "lengths", lengths.astype(np.int64))
@@ -84,7 +85,9 @@ def _stage(source: Source, folder: Path) -> None:
     with writing(folder.parent):
         lengths = map_file(folder / "lengths").view(np.int64)
         if not lengths.any():
-            raise DataError(f"{source.label} has no tokens, and Megatron can't open an empty file.")
+            raise DataError(
+                f"{source.info.label} has no tokens, and Megatron can't open an empty file."
+            )
         with open(folder / "idx", "wb") as file:
             _write_index(file, lengths, kind)
         sync(folder / "bin")
@@ -93,18 +96,18 @@ def _stage(source: Source, folder: Path) -> None:
 
 def _documents(source: Source) -> Iterator[tuple[Ints, Array, float]]:
     """Some documents at a time: their lengths, their ids end to end, and the share that is done."""
-    if not source.user_code and (runs := source.runs()) is not None:
-        _check_columns(source.column_names)
-        if _MASK not in source.column_names:
-            for start in range(0, len(runs), SCAN_ROWS):
-                rows = np.arange(start, min(start + SCAN_ROWS, len(runs)))
+    if (runs := contiguous_tokens(source)) is not None:
+        _check_columns(source.schema.names)
+        if _MASK not in source.schema.names:
+            for start in range(0, len(runs), PASS_ROWS):
+                rows = np.arange(start, min(start + PASS_ROWS, len(runs)))
                 lengths = sound_lengths(runs, rows)
                 ids = runs.values[runs.offsets[start] : runs.offsets[start + len(rows)]]
                 _check_ids(source, start, lengths, ids)
                 yield lengths, ids, (start + len(rows)) / len(runs)
             return
     start = 0
-    for part in source.parts(()):
+    for part in source.arrow.parts(()):
         if len(part.table):
             _check_columns(part.table.column_names)
             runs = _runs_in(source, part.table)
@@ -123,7 +126,7 @@ def _runs_in(source: Source, table: pa.Table) -> Ragged:
     masked = _MASK in used.column_names and is_list(used[_MASK].type)
     if masked and not pc.list_flatten(used[_MASK]).to_numpy().all():
         raise DataError(
-            f'{source.label}: its "attention_mask" is not all ones, so the token ids are padded, '
+            f'{source.info.label}: its "attention_mask" is not all ones, so the token ids are padded, '
             "and Megatron would learn the padding. Tokenize without padding."
         )
     return found
@@ -141,7 +144,7 @@ def _check_ids(source: Source, start: int, lengths: Ints, ids: Array) -> None:
     if ids.size and ids.dtype != np.uint16 and not 0 <= ids.min() <= ids.max() < 2**63:
         at = int(ids.argmin() if ids.min() < 0 else ids.argmax())
         row = start + int(np.searchsorted(offsets_of(lengths), at, "right")) - 1
-        place = f"Row {row:,}" if source.user_code else source.place(row)
+        place = f"Row {row:,}" if source.info.user_code else source.provenance.place(row)
         raise DataError(
             f'{place}, column "{TOKENS}": expected token ids from 0 to 2**63 - 1, found {ids[at]}.'
         )

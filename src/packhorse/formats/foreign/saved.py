@@ -18,8 +18,10 @@ from packhorse.formats.foreign.schema_samples import Witnesses, after
 from packhorse.formats.options import Found
 from packhorse.io.file import File, find
 from packhorse.messages import listing, printable, show
+from packhorse.sources.arrow_rows import arrow_field
 from packhorse.sources.chunked import Pieces, Scattered
 from packhorse.sources.columns import Column, Loose
+from packhorse.sources.schema import Field
 from packhorse.sources.visit import Visit
 from packhorse.store.layout import is_number
 from packhorse.store.types import canonical, column_type, decoded, json_of
@@ -134,12 +136,15 @@ class Saved(Foreign):
             sizes += [size // len(batch) + 1 for batch, size in batches]
             counts.append(sum(len(batch) for batch, _ in batches))
         super().__init__(label, files, schemas[0].names, wanted)
-        kept = {name: classes[name] for name in self.column_names if name in classes}
+        kept = {name: classes[name] for name in self._names if name in classes}
         self._about = self._about.changed(classes=kept)
         self.bounds, self._sizes = offsets_of(np.array(counts)), np.array(sizes, np.int64)
         self.firsts = offsets_of(np.fromiter(map(len, self._batches), np.int64))
         self._extended = "extension<arrow." in str(schemas[0].types)
-        self._columns = {n: _Column(self, schemas[0].field(n)) for n in self.column_names}
+        self._columns = {n: _Column(self, schemas[0].field(n)) for n in self._names}
+
+    def field(self, name: str) -> Field:
+        return arrow_field(self._columns[name].field)
 
     def chunks(self, name: str) -> list[pa.Array]:
         """One column of every record batch."""
@@ -153,9 +158,9 @@ class Saved(Foreign):
         return sampled(self.files), self.arguments[-1]
 
     @property
-    def identity(self) -> str:
+    def cache_key(self) -> str:
         # A copy in the cache may be from when tensors were read flat, and JSON in lists as text.
-        return stronger(super().identity, "shaped" if self._extended else None)
+        return stronger(super().cache_key, "shaped" if self._extended else None)
 
     def sizes(self, rows: Ints) -> Ints:
         return self._sizes[self.batches_of(rows)]

@@ -61,7 +61,7 @@ class Tars(Foreign):
         self.bounds = np.searchsorted(self._numbers("file"), np.arange(len(self.files) + 1))
         self._spans = {
             name: (self._numbers(_START + name), self._numbers(_SIZE + name))
-            for name in self.column_names
+            for name in self._names
             if name != tar.KEY
         }
         self._witnesses: dict[str, list[Any]] = {}
@@ -86,7 +86,7 @@ class Tars(Foreign):
 
     def stored(self, rows: Ints, visit: Visit) -> list[tuple[pa.Field, pa.Array]]:
         columns = []
-        for name in self.column_names:
+        for name in self._names:
             if name == tar.KEY:
                 array = self._keys.stored(rows)[1]
             elif (kind := tar.kind_of(name)) in ("text", "bytes"):

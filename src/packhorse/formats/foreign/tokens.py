@@ -9,9 +9,10 @@ from packhorse.errors import DataError
 from packhorse.formats.foreign.base import Foreign
 from packhorse.io.file import File
 from packhorse.messages import printable
+from packhorse.sources.base import Source
 from packhorse.sources.chunked import Scattered
 from packhorse.sources.columns import Column, Loose
-from packhorse.store.metadata import Vocabulary
+from packhorse.sources.schema import Field
 from packhorse.util.arrays import TOKENS, Array, Ints
 
 
@@ -24,15 +25,19 @@ class Tokens(Foreign):
     def column(self, name: str, rows: Ints) -> Column:
         return Loose(self.documents.take(rows))
 
-    @property
-    def vocabulary(self) -> Vocabulary:
-        return self.about.vocabulary
+    def field(self, name: str) -> Field:
+        return Field(name, dtype=self.dtype if name == TOKENS else np.dtype(np.int32), ndim=1)
 
     def scattered(self, column: str = TOKENS) -> Scattered | None:
-        return self.documents if column == TOKENS and column in self.column_names else None
+        return self.documents if column == TOKENS and column in self._names else None
 
     def sizes(self, rows: Ints) -> Ints:
         return self.documents.lengths(rows) * self.dtype.itemsize
+
+
+def is_token_file(source: Source) -> bool:
+    """Return whether a source is files of bare token ids, of which one row may be a whole file."""
+    return isinstance(source, Tokens)
 
 
 def one_type(files: Sequence[File], ids: Sequence[Array]) -> np.dtype[Any]:

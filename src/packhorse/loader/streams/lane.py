@@ -24,10 +24,11 @@ from packhorse.plan.keys import derive
 from packhorse.plan.plan import PackPlan, Plan
 from packhorse.sources.base import Source
 from packhorse.sources.documents import check_documents, check_fit, check_parts
+from packhorse.sources.operators import rebased
+from packhorse.sources.sequences import sequences_of
 from packhorse.streams.base import Context, Flow, Piece, Position, misplaced
-from packhorse.streams.blend import Blend
 from packhorse.streams.mixed import PHASE_BITS, WEIGHTS, Phases, agree
-from packhorse.streams.rows import Chunk, Rows, joined
+from packhorse.streams.rows import Rows, joined
 from packhorse.streams.steady import late_in
 from packhorse.streams.used import NO_SPANS, Used, remaining
 from packhorse.util.arrays import Ints
@@ -186,7 +187,7 @@ class Lane(Dealer):
                 fields: dict[str, Any] = vars(stretch) | {
                     "plan": replace(stretch.plan, rows=stretch.plan.rows - first)
                 }
-                source = self._pipeline.source.rebased(root)
+                source = rebased(self._pipeline.source, root)
                 windows = dict(epoch.windows)
                 stretch = Carried(**fields, root=root, source=source, windows=windows, start=mark)
                 if not len(stretch):
@@ -221,7 +222,7 @@ class _Epoch:
         for number, piece in enumerate(self.pieces, first):
             ends_early = piece.last and number < mark.reached
             if ends_early or (number == mark.reached and piece.check != mark.check):
-                place = piece.rows.place(0) if len(piece.rows) else self._pipeline.source.label
+                place = piece.rows.place(0) if len(piece.rows) else self._pipeline.source.info.label
                 raise StateError(
                     f"{place}: the rows around it are not those that the state was saved among. A "
                     "stream must give the same rows each time that it is read; seed what is random "
@@ -251,7 +252,7 @@ class _Epoch:
         (rows, first, _), *later = self._rows.values()
         # To join is to copy, and mostly a few rows of the first window are left. One stays, for
         # the kinds of its columns. The last stretch keeps all: a filler is modelled on the first.
-        if later and isinstance(rows, Chunk) and not stretch.last:
+        if later and rows.is_copied_by_join and not stretch.last:
             gone = min(int(stretch.plan.rows.min()) - first, len(rows) - 1)
             if gone > len(rows) // 2:
                 rows, first = rows.narrowed(np.arange(gone, len(rows))), first + gone
@@ -360,10 +361,10 @@ def _packed_lengths(pipeline: Pipeline, rows: Rows, whole: bool) -> tuple[Ints, 
     """The lengths to pack, after the sources' own rules for overflow, and what those leave out."""
     assert isinstance(pipeline.batcher, Packer)
     limit, every, lost = pipeline.batcher.length, np.arange(len(rows)), Counter[str]()
-    if isinstance(rows, Blend):
+    if rows.is_mixture:
         check_parts(rows, whole)
     check_documents(rows, limit if pipeline.batcher.overflow == "error" else None, whole=whole)
-    lengths = rows.lengths(every)
+    lengths = sequences_of(rows).lengths(every)
     for name, rule in pipeline.overflows:
         long = np.flatnonzero((rows.trail.sources == name) & (lengths > limit))
         if rule == "error" and len(long):

@@ -1,17 +1,46 @@
-"""Reading by block: which rows each one has, and the latest of them, kept decoded."""
+"""Blocks: runs of rows that are decoded together, such as row groups, shards and scans."""
 
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from itertools import pairwise
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from packhorse.plan.blocks import OPEN_BLOCKS
+from packhorse.plan.order import Shuffle
 from packhorse.util.arrays import Ints
 
+if TYPE_CHECKING:
+    from packhorse.sources.cut import Cut
+
 T = TypeVar("T")
+
+
+class Blocks(NamedTuple):
+    """How a source's rows lie in blocks. The default is for rows that can each be read alone."""
+
+    bounds: Ints | None = None
+    """Where each block begins, and where the last ends. None if the rows are in no such order."""
+    caches: "tuple[Recent[Any], ...]" = ()
+    """Where the blocks that were decoded last are kept."""
+    packs_by_block: bool = False
+    """Whether each block makes so many packs that a rank can pack its own blocks alone."""
+    opener: "Cut | None" = None
+    """The source of the blocks, if they are so large that a Loader opens them ahead of their use."""
+
+    def width(self, order: Shuffle) -> int:
+        """Return how many blocks a lane has open at a time under a shuffle."""
+        if self.opener is not None and order.open_bytes is not None:
+            return self.opener.width_within(order.open_bytes, order.open_blocks)
+        return order.open_blocks or OPEN_BLOCKS
+
+    def keep_open(self, blocks: int) -> None:
+        """Make room in the caches, so that reading from so many blocks in turn decodes each once."""
+        for cache in self.caches:
+            cache.room = max(cache.room, blocks)
 
 
 def by_block(bounds: Ints, rows: Ints) -> tuple[list[tuple[int, Ints]], Ints]:
@@ -30,7 +59,10 @@ def by_block(bounds: Ints, rows: Ints) -> tuple[list[tuple[int, Ints]], Ints]:
 
 
 class Recent(Generic[T]):
-    """At most ``room`` of them. Threads that want the same one wait for a single decode."""
+    """The ``room`` blocks that were used last, kept decoded.
+
+    Threads that want the same block wait for a single decode. A pickle is empty.
+    """
 
     def __init__(self, room: int) -> None:
         self.room = room

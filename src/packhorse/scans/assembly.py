@@ -1,0 +1,303 @@
+"""Predictions for slices or patches, put back into volumes."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from packhorse.errors import DataError, PipelineError
+from packhorse.messages import count, show
+from packhorse.scans.geometry import Turn
+from packhorse.scans.header import library
+from packhorse.scans.loaded import Loaded
+from packhorse.scans.moved import has_moved
+from packhorse.scans.patches import Patches
+from packhorse.scans.slices import Slices
+from packhorse.scans.sources import ScanFiles
+from packhorse.sources.base import Source, read_unplanned
+from packhorse.sources.cut import blocks_under
+from packhorse.sources.operators import current_names
+from packhorse.sources.randomness import seeded
+from packhorse.sources.visit import Visit
+from packhorse.util.arrays import Array, Ints, as_numpy, is_array
+
+_COMPARED = 16
+"""About how many rows of each scan are compared with its file, if there are maps."""
+_UNDONE = (
+    "Crop or resize with .slices(size=, fit=), and turn with orientation=, which can be undone."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Assembled:
+    """The prediction for the scan whose id is ``volume``, with its file's voxel order and affine.
+
+    ``array`` has three axes of space, then time if the scan has it, then any channels.
+    """
+
+    volume: int | str
+    array: Array = field(repr=False)
+    affine: Array = field(repr=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a ``.nii`` or ``.nii.gz`` file. Whole numbers take the narrowest type that fits."""
+        if not os.fspath(path).endswith((".nii", ".nii.gz")):
+            raise PipelineError(f"path must end in .nii or .nii.gz, found {show(os.fspath(path))}.")
+        nibabel, array = library("nibabel", "Saving a scan"), self.array
+        if array.dtype.kind != "f":
+            low, high = int(array.min()), int(array.max())
+            kinds = [np.iinfo(kind) for kind in ("uint8", "int16", "int32", "int64")]
+            array = array.astype(next(k.dtype for k in kinds if k.min <= low and high <= k.max))
+        kind = nibabel.Nifti1Image if max(array.shape) < 2**15 else nibabel.Nifti2Image
+        nibabel.save(kind(array, self.affine, dtype=array.dtype), path)
+
+
+@dataclass
+class _Begun:
+    """``sums`` has time, channels and space. ``hits`` counts the overlapping patches at each voxel."""
+
+    sums: Array
+    hits: Array | None
+    seen: Array
+    missing: int
+    samples: dict[int, dict[str, Array]] = field(default_factory=dict)
+    """The voxels of some rows, as the model got them."""
+
+
+class ScanAssembler:
+    """Puts the predictions for slices or patches together. Users know it as ``ph.Assembler``."""
+
+    def __init__(self, source: Source | None, data: object) -> None:
+        root = None if source is None else source.provenance.root
+        if source is None or not isinstance(root, Slices | Patches) or root.random:
+            raise PipelineError(
+                f"An Assembler takes .slices(), or .patches() on a grid, found {show(data)}."
+            )
+        self._root, self._scans = root, root.supply.scans
+        self._shapes = self._scans.shapes[root.numbers_of_blocks]
+        if (self._shapes != root.supply.shapes[root.rows]).any():
+            raise PipelineError(
+                f"A map has changed the scans' shapes, so the files' affines do not fit. {_UNDONE}"
+            )
+        self._plain = root.unmapped() if source.info.calls else None
+        scans_names = root.supply.original_names
+        self._origins = {
+            new: scans_names[old] for new, old in current_names(source, scans_names).items()
+        }
+        self._wanted = np.bincount(blocks_under(source, root), minlength=len(root.rows))
+        self._begun: dict[int, _Begun] = {}
+
+    @property
+    def unfinished(self) -> list[int | str]:
+        """The scans of which only some rows have been added."""
+        return [self._id(block) for block in self._begun]
+
+    def _id(self, block: int) -> Any:
+        number = int(self._root.numbers_of_blocks[block])
+        return number if self._scans.listing.ids is None else self._scans.listing.ids[number]
+
+    def add(self, batch: Any, predictions: Any) -> list[Assembled]:
+        """Take one prediction for each row of a batch, with or without an axis of channels first.
+
+        Returns the scans that this has completed.
+        """
+        rows = getattr(batch, "rows", None)
+        if not isinstance(rows, np.ndarray):
+            raise PipelineError(f"add takes the batch as the Loader gave it, found {show(batch)}.")
+        if not len(rows):
+            return []
+        root, values = self._root, _as_array(predictions)
+        space = 2 if isinstance(root, Slices) else 3
+        if len(values) != len(rows) or values.ndim - space not in (1, 2):
+            raise DataError(
+                f"Expected a prediction with {space} axes of space for each of the batch's "
+                f"{count(len(rows), 'row')}, found the shape {values.shape}."
+            )
+        bare, done = values.ndim == space + 1, []
+        if rows.max() >= len(root):
+            raise _foreign()
+        blocks, pieces, times = root.locate_rows(rows)
+        places = root.places(blocks, pieces, None)
+        self._check(batch, blocks, places)
+        for at, (row, block) in enumerate(zip(rows.tolist(), blocks.tolist(), strict=True)):
+            value = values[at, None] if bare else values[at]
+            begun = self._begun.get(block) or self._begin(block, value)
+            if begun.seen[row - root.bounds[block]]:
+                raise DataError(f"{root.name_of(row)} was added twice. Add each batch once.")
+            self._put(begun, block, 0 if times is None else times[at], places[at], value)
+            if (
+                self._plain is not None
+                and begun.missing % -(-self._wanted[block] // _COMPARED) == 0
+            ):
+                begun.samples[row] = self._voxels_in(batch, at)
+            begun.seen[row - root.bounds[block]], begun.missing = True, begun.missing - 1
+            if not begun.missing:
+                done.append(self._finish(block, bare))
+        return done
+
+    def _check(self, batch: Any, blocks: Ints, places: Ints) -> None:
+        known = {"volume": list(map(self._id, blocks)), self._root.key: places.tolist()}
+        for name, wanted in known.items():
+            found = batch.get(name, wanted) if isinstance(batch, Mapping) else wanted
+            if (found.tolist() if hasattr(found, "tolist") else found) != wanted:
+                raise _foreign()
+        if not self._wanted[blocks].all():
+            raise _foreign()
+
+    def _voxels_in(self, batch: Any, at: int) -> dict[str, Array]:
+        """A copy of a row's voxels, by the names that the scans gave them."""
+        origins = self._origins if isinstance(batch, Mapping) else {}
+        return {
+            old: _as_array(batch[new][at]).copy()
+            for new, old in origins.items()
+            if new in batch and is_array(batch[new][at])
+        }
+
+    def _check_unmoved(self, block: int, samples: dict[int, dict[str, Array]]) -> None:
+        """Labels are asked first, as a filter may leave little of an image's edges."""
+        if self._plain is None or not any(samples.values()):
+            return
+        rows, labels = np.array(list(samples)), self._scans.rules.labels
+        before: Any = read_unplanned(self._plain, rows)
+        # The edge of the padding would be in its place whatever has happened within.
+        root, inner = self._root, tuple(self._shapes[block].tolist())
+        if isinstance(root, Slices):
+            resized = root.fit is not None and root.fit.how == "resize"
+            inner = root.fit.size if root.fit and resized else tuple(root.planes[block].tolist())
+        for name in sorted(samples[rows[0]], key=lambda name: name not in labels):
+            pairs = zip(before[name], (each[name] for each in samples.values()), strict=True)
+            found = [_moved(old, new, inner) for old, new in pairs]
+            if 4 * found.count(True) > found.count(True) + found.count(False):
+                raise DataError(
+                    f"{self._root.block_name(block)}, column {show(name)}: after the maps its voxels "
+                    f"are not where the file has them, so the prediction would not fit. {_UNDONE} "
+                    "If the maps move no voxel, give the Assembler the same cut without them."
+                )
+            if False in found:
+                return
+
+    def _affine(self, block: int, turn: Turn) -> Array:
+        """That of the file, unless the user's code has given the scan another."""
+        scans, supply, number = self._scans, self._root.supply, self._root.numbers_of_blocks[block]
+        shape, own = tuple(self._shapes[block].tolist()), None
+        if isinstance(scans, Loaded):
+            own = scans.affine_of(int(number))
+        if supply.mapped:
+            rows = self._root.rows[block : block + 1]
+            others: Any
+            volumes, others = seeded(0, lambda: supply.open(int(rows[0]), Visit(0, 0, rows)))
+            if (mapped := next(iter(volumes.values())).shape) != shape:
+                raise DataError(
+                    f"{self._root.block_name(block)}: a map has changed its shape from {shape} to "
+                    f"{mapped}, so the prediction would not fit the file. {_UNDONE}"
+                )
+            if "affine" in others and not np.array_equal(
+                others["affine"][0], scans.affines[number]
+            ):
+                own = others["affine"][0]
+        if own is None:
+            files = isinstance(scans, ScanFiles)
+            return scans.scans[number].first.header.affine.copy() if files else np.eye(4)  # type: ignore[attr-defined]
+        affine = _as_array(own)
+        if (
+            affine.shape != (4, 4)
+            or affine.dtype.kind not in "iuf"
+            or not np.isfinite(affine).all()
+        ):
+            raise DataError(
+                f'{self._root.block_name(block)}: "affine" must be 4 by 4 finite numbers, found '
+                f"{show(own)}. Mend it, or give that column another name."
+            )
+        return turn.back.affine(affine.astype(np.float64), shape)
+
+    def _begin(self, block: int, value: Array) -> _Begun:
+        root = self._root
+        times, shape = self._scans.times[root.numbers_of_blocks[block]], self._shapes[block]
+        averaged = isinstance(root, Patches) and value.dtype.kind == "f"
+        begun = self._begun[block] = _Begun(
+            np.zeros((times, len(value), *shape), value.dtype),
+            np.zeros((times, 1, *shape), np.int32) if averaged else None,
+            np.zeros(root.bounds[block + 1] - root.bounds[block], bool),
+            int(self._wanted[block]),
+        )
+        return begun
+
+    def _put(self, begun: _Begun, block: int, time: int, place: Ints, value: Array) -> None:
+        root, sums = self._root, begun.sums[time]
+        if isinstance(root, Slices):
+            target = np.moveaxis(sums, root.axes[block] + 1, 0)[place]
+            size = target.shape[1:] if root.fit is None else root.fit.size
+        else:
+            box = tuple(map(slice, place, place + root.size))
+            target, size = sums[:, *box], root.size
+        if value.shape != (len(sums), *size):
+            raise DataError(
+                f"{root.block_name(block)}: expected predictions of shape {(len(sums), *size)}, "
+                f"found {value.shape}. Give them the size in which they were cut."
+            )
+        if isinstance(root, Slices):
+            fit, shape = root.fit, target.shape[1:]
+            target[...] = value if fit is None or size == shape else fit.undo(value, shape)
+        elif begun.hits is None:
+            target[...] = value[*map(slice, target.shape)]
+        else:
+            target += value[*map(slice, target.shape)]
+            begun.hits[time, 0][box] += 1
+
+    def _finish(self, block: int, bare: bool) -> Assembled:
+        begun, scans, number = (
+            self._begun.pop(block),
+            self._scans,
+            self._root.numbers_of_blocks[block],
+        )
+        if begun.hits is not None:
+            begun.sums /= np.maximum(begun.hits, 1)
+        array = begun.sums.transpose(2, 3, 4, 0, 1)
+        array = array[..., slice(None) if scans.timed else 0, 0 if bare else slice(None)]
+        turn = scans.scans[number].first.turn if isinstance(scans, ScanFiles) else Turn()
+        affine = self._affine(block, turn)
+        self._check_unmoved(block, begun.samples)
+        return Assembled(self._id(block), turn.back.array(array), affine)
+
+
+def _moved(before: Array, after: Array, inner: tuple[int, ...]) -> bool | None:
+    """Whether no channel that a map has left lies as one of the file's does, within ``inner``."""
+    space = len(inner)
+    if (
+        after.shape[-space:] != before.shape[-space:]
+        and after.shape[:space] == before.shape[-space:]
+    ):
+        after = np.moveaxis(after, -1, 0)  # Its channels have been put last.
+    if after.shape[-space:] != before.shape[-space:]:
+        return True
+    # Slices are padded on both sides, and patches at their end.
+    starts = [
+        max(0, size - n) // 2 * (space == 2)
+        for size, n in zip(before.shape[-space:], inner, strict=True)
+    ]
+    box = slice(_COMPARED), *(slice(at, at + n) for at, n in zip(starts, inner, strict=True))
+    olds, news = (each.reshape(-1, *each.shape[-space:])[box] for each in (before, after))
+    found = set()
+    for old, new in product(olds, news):
+        found.add(verdict := has_moved(old, new))
+        if verdict is False:
+            return False
+    return True if True in found else None
+
+
+def _foreign() -> DataError:
+    return DataError(
+        "The batch is of other rows than the Assembler was made for. Give both the same."
+    )
+
+
+def _as_array(predictions: Any) -> Array:
+    if hasattr(predictions, "cpu"):
+        predictions = predictions.detach().cpu()
+        half = predictions.is_floating_point() and predictions.element_size() < 4
+        predictions = predictions.float() if half else predictions
+    array = np.atleast_1d(as_numpy(predictions))
+    return array.astype(np.float32) if array.dtype == np.float16 else array
