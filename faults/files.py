@@ -92,7 +92,7 @@ def _sign_stores(files):
             body = np.frombuffer(files[f"{within}{stem}.npy"], np.uint8)[mf.HEADER_BYTES :]
             file["length"] = len(body) // max(1, int(file["dtype"][2:]))
             file["checksum"], file["sample"] = digest_bytes(body), digest_sample(body)
-            files[f"{within}{stem}.npy"] = mf.header(mf.File(**file)) + body.tobytes()
+            files[f"{within}{stem}.npy"] = mf.header(mf.ManifestFile(**file)) + body.tobytes()
         typed = msgspec.convert(manifest, mf.Manifest)
         manifest["fingerprint"] = mf.fingerprint_of(typed.rows, typed.columns, typed.files)
         files[within + mf.NAME] = json.dumps(manifest).encode()

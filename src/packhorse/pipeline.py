@@ -19,7 +19,7 @@ from packhorse.plan.laned import BlockRuns, LanedEpoch
 from packhorse.plan.order import Order, Shuffle
 from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source
-from packhorse.sources.cut import is_redrawn
+from packhorse.sources.block_source import is_redrawn
 from packhorse.sources.randomness import seeded
 from packhorse.sources.sequences import sequences_of
 from packhorse.sources.visit import Trace, Visit

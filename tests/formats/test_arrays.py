@@ -89,7 +89,7 @@ def test_the_tables_of_other_libraries_are_not_copied(make):
     assert list(data) == ROWS
     theirs = (table.data if isinstance(table, datasets.Dataset) else table)["x"]
     theirs = theirs.chunk(0) if isinstance(theirs, pa.ChunkedArray) else theirs
-    assert np.shares_memory(data._pipeline.source.held("x").numbers, theirs.to_numpy())
+    assert np.shares_memory(data._pipeline.source.column_data("x").numbers, theirs.to_numpy())
 
 
 def test_a_selection_and_the_class_names_of_datasets_are_kept():

@@ -7,7 +7,7 @@ import pytest
 from helpers import loader, real, same_batches
 
 import packhorse as ph
-from packhorse.formats.parquet_in_place import InPlace
+from packhorse.formats.parquet_in_place import ParquetInPlace
 from packhorse.testing.guarantees import ranks, run
 
 
@@ -21,13 +21,13 @@ def folder(tmp_path):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    seen, real_one = Counter(), InPlace._decoded
+    seen, real_one = Counter(), ParquetInPlace._decoded
 
     def counted(self, group, names):
         seen[group.name, group.span, names] += 1
         return real_one(self, group, names)
 
-    monkeypatch.setattr(InPlace, "_decoded", counted)
+    monkeypatch.setattr(ParquetInPlace, "_decoded", counted)
     return seen
 
 

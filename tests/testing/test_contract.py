@@ -163,7 +163,7 @@ def test_every_operator_and_source_is_in_the_suite():
             "cursor",
             lambda real: lambda self, n: real(self, n if n == len(self) else n - n % 2),
         ),
-        (packs.Packs, "targets", lambda real: packs.Packs.tokens),
+        (packs.PackCollator, "targets", lambda real: packs.PackCollator.tokens),
         (
             Selected,
             "fetch",

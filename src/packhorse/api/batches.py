@@ -12,8 +12,8 @@ from packhorse.api.chain import LONGEST, Chain
 from packhorse.api.isolation import check_packs
 from packhorse.collate.chats import SampleRows, SingleSamplePack
 from packhorse.collate.form import Form, Probe
-from packhorse.collate.packs import Packs, SinglePack
-from packhorse.collate.padding import Padding, too_long
+from packhorse.collate.packs import PackCollator, SinglePack
+from packhorse.collate.padding import PaddingRule, too_long
 from packhorse.collate.rows import Custom, Stacked
 from packhorse.collate.segments import OWN_COLUMNS
 from packhorse.collate.windows import Windowed
@@ -26,8 +26,8 @@ from packhorse.plan.batchers import WINDOW, Batcher
 from packhorse.plan.buckets import Bucketer
 from packhorse.plan.whole import WholeBlocks
 from packhorse.sources.base import Source, from_first_row, read_unplanned
-from packhorse.sources.columns import Column, Loose, Uneven, labels_in
-from packhorse.sources.cut import blocks_under, in_blocks
+from packhorse.sources.block_source import blocks_under, in_blocks
+from packhorse.sources.columns import Column, RaggedValues, UntypedNumbers, labels_in
 from packhorse.sources.documents import check_fit, check_loss_mask, check_none_dropped, dropped
 from packhorse.sources.schema import OF_THE_TEXT
 from packhorse.sources.sequences import (
@@ -38,7 +38,7 @@ from packhorse.sources.sequences import (
     sequences_of,
 )
 from packhorse.streams.build import flow_in, has_read_first_rows
-from packhorse.streams.reading import Reading
+from packhorse.streams.reading import ShardFlow
 from packhorse.util import checks
 from packhorse.util.arrays import TOKENS, Ints, Ragged, is_array
 
@@ -269,7 +269,7 @@ def _probed(pipeline: Pipeline) -> Pipeline:
 
 def _has_own_shards(flow: Any) -> bool:
     """Whether the user's code opens shards, of which a rank may have only its own at hand."""
-    if isinstance(flow, Reading):
+    if isinstance(flow, ShardFlow):
         return flow.user_code and flow.shards > 1
     beneath = [flow.inner] if hasattr(flow, "inner") else getattr(flow, "flows", {}).values()
     return any(map(_has_own_shards, beneath))
@@ -325,7 +325,7 @@ def _whole_scans(pipeline: Pipeline, size: int) -> Pipeline:
     )
 
 
-def _padding(pad_to: PadTo, side: Side, max_length: int | None, overflow: Overflow) -> Padding:
+def _padding(pad_to: PadTo, side: Side, max_length: int | None, overflow: Overflow) -> PaddingRule:
     checks.one_of("side", side, ("right", "left"))
     checks.one_of("overflow", overflow, ("truncate", "drop", "error"))
     limit = None if max_length is None else checks.whole("max_length", max_length, most=LONGEST)
@@ -334,7 +334,7 @@ def _padding(pad_to: PadTo, side: Side, max_length: int | None, overflow: Overfl
         raise PipelineError(f"{option} needs max_length= too.")
     multiple = limit if pad_to == "max_length" else 1 if pad_to is None else pad_to
     multiple = checks.whole('pad_to, if not "max_length",', multiple, most=LONGEST)
-    return Padding(None, multiple, limit, overflow == "truncate", side == "left")
+    return PaddingRule(None, multiple, limit, overflow == "truncate", side == "left")
 
 
 def _shaped(
@@ -342,11 +342,11 @@ def _shaped(
     size: int,
     collate: Collate | None,
     labels: bool | str,
-    padding: Padding,
+    padding: PaddingRule,
     dummy_image: bool,
 ) -> Pipeline:
     """The pipeline with the collator for packs or windows."""
-    if padding != Padding():
+    if padding != PaddingRule():
         raise PipelineError(
             "Packs and windows have one length already, so leave out pad_to=, side= and max_length=."
         )
@@ -359,7 +359,7 @@ def _shaped(
         checks.whole("size times the pack length", size * single.length, most=LONGEST)
         if isinstance(single, SingleSamplePack):
             return replace(pipeline, collator=chat_options.in_batches(single, dummy_image))
-        return replace(pipeline, collator=Packs(**vars(single)))
+        return replace(pipeline, collator=PackCollator(**vars(single)))
     if labels:
         raise PipelineError("Ask for labels in .windows(length, labels=True) instead.")
     assert pipeline.windows is not None
@@ -379,7 +379,7 @@ def _stacked(
     pipeline: Pipeline,
     collate: Collate | None,
     labels: bool | str,
-    padding: Padding,
+    padding: PaddingRule,
     pad_id: int | None,
     probe: Probe,
 ) -> Pipeline:
@@ -434,8 +434,8 @@ def has_text(source: Source, name: str) -> bool:
 
 
 def _is_sequence(column: Column) -> bool:
-    values = column.numbers if isinstance(column, Loose) else column
-    if isinstance(values, Ragged | Uneven):
+    values = column.numbers if isinstance(column, UntypedNumbers) else column
+    if isinstance(values, Ragged | RaggedValues):
         return True
     return any(isinstance(v, list) or (is_array(v) and v.ndim > 0) for v in values[:1])
 
@@ -479,7 +479,7 @@ def _all_lengths(pipeline: Pipeline) -> Iterable[tuple[int, Ints]]:
     return all_lengths(pipeline.source) if pipeline.costs is None else [(0, pipeline.costs)]
 
 
-def _limited(pipeline: Pipeline, padding: Padding, overflow: Overflow) -> Pipeline:
+def _limited(pipeline: Pipeline, padding: PaddingRule, overflow: Overflow) -> Pipeline:
     """The pipeline that drops the rows over the limit, or an error for the first."""
     if overflow == "drop":
         return replace(pipeline, batcher=Batcher(limit=padding.limit))

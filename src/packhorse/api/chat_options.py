@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from packhorse.collate.chats import SamplePacks, SampleRows, SingleSamplePack
 from packhorse.collate.form import Probe
 from packhorse.collate.limits import CHOSEN, Limits, check_rule
-from packhorse.collate.padding import Padding
+from packhorse.collate.padding import PaddingRule
 from packhorse.collate.vision import LLAVA, OWN, QWEN
 from packhorse.errors import PipelineError
 from packhorse.messages import listing, show
@@ -19,7 +19,7 @@ from packhorse.store.metadata import Vision
 from packhorse.util import checks
 
 if TYPE_CHECKING:
-    from packhorse.chat.encode import Encoder
+    from packhorse.chat.encode import ChatEncoder
 
 Learn: TypeAlias = Literal["assistant", "last", "all"]
 
@@ -44,10 +44,10 @@ def encoder_of(
     root: str | os.PathLike[str] | None = None,
     on_error: Literal["raise", "skip"] = "raise",
     **unknown: Any,
-) -> "Encoder":
+) -> "ChatEncoder":
     """The arguments of ``chat``, checked."""
-    from packhorse.chat.encode import Encoder, Options
-    from packhorse.chat.records import Reader
+    from packhorse.chat.encode import ChatEncoder, ChatOptions
+    from packhorse.chat.records import RecordReader
     from packhorse.chat.template import load
 
     if unknown:
@@ -75,7 +75,7 @@ def encoder_of(
         if not isinstance(text, str | None):
             raise PipelineError(f"{name} must be a text, found {show(text)}.")
     height, width = checks.sides("image_size", image_size, 2, 2**14)
-    reader = Reader(
+    reader = RecordReader(
         dict(fields or {}),
         dict(roles or {}),
         system,
@@ -85,7 +85,7 @@ def encoder_of(
         drop_weights=bool(drop_weights),
         nulls=nulls,
     )
-    options = Options(
+    options = ChatOptions(
         everything=learn == "all",
         template=template,
         template_options=dict(template_options or {}),
@@ -98,7 +98,7 @@ def encoder_of(
         root=None if root is None else os.path.abspath(checks.folder("root", root)),
         skip=on_error == "skip",
     )
-    return Encoder(load(model), reader, options)
+    return ChatEncoder(load(model), reader, options)
 
 
 def vision_of(pipeline: Pipeline, dummy_image: bool) -> Vision | None:
@@ -156,7 +156,7 @@ def in_batches(single: SingleSamplePack, dummy_image: bool) -> SamplePacks:
 
 def in_rows(
     pipeline: Pipeline,
-    padding: Padding,
+    padding: PaddingRule,
     overflow: str | None,
     dummy_image: bool,
     pad_id: int | None,

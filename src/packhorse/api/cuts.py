@@ -14,7 +14,7 @@ from packhorse.errors import PipelineError
 from packhorse.messages import show
 from packhorse.plan.order import Shuffle
 from packhorse.sources.base import Source
-from packhorse.sources.cut import Cut
+from packhorse.sources.block_source import BlockSource
 from packhorse.util import checks
 
 if TYPE_CHECKING:
@@ -141,7 +141,7 @@ class VolumeOperators(Chain):
         self._check_place(call, after_sample=False)
         return Supply(self._pipeline.source, f".{call}")
 
-    def _cut(self, source: Cut) -> Self:
+    def _cut(self, source: BlockSource) -> Self:
         order = self._pipeline.order
         if isinstance(order, Shuffle):
             order = replace(order, prearranged=False)

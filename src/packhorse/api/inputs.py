@@ -99,7 +99,7 @@ def read(
 
 def _dataset(found: "Found") -> Dataset:
     """Open the data that was found. Media are labelled, and decoded by their format's operator."""
-    from packhorse.formats.folder_metadata import Metadata
+    from packhorse.formats.folder_metadata import MetadataFolder
     from packhorse.formats.resolve import source_of
 
     source, media = source_of(found), found.format.media
@@ -107,7 +107,7 @@ def _dataset(found: "Found") -> Dataset:
         return Dataset(Pipeline(source))
     options = found.options.for_format(found.format)
     classes = options.pop("classes", None)
-    if isinstance(table := source.provenance.root, Metadata):
+    if isinstance(table := source.provenance.root, MetadataFolder):
         names, root = table.encoded, None
         source = source if classes is None else Classes(classes)._applied(source)
     else:

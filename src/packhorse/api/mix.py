@@ -15,11 +15,11 @@ from packhorse.pipeline import Pipeline
 from packhorse.plan.keys import derive
 from packhorse.plan.mix import whole_weights
 from packhorse.plan.order import Shuffle
-from packhorse.store.metadata import About, Vocabulary
+from packhorse.store.metadata import DatasetMetadata, Vocabulary
 from packhorse.streams import build
-from packhorse.streams.base import Flow, Preview
+from packhorse.streams.base import Flow, StreamPlaceholder
 from packhorse.streams.mixed import Mixed
-from packhorse.streams.reading import Indexed
+from packhorse.streams.reading import DatasetFlow
 from packhorse.util import checks
 
 Weights = Mapping[str, float]
@@ -64,7 +64,7 @@ def mix(
     if stop != "never" and (all if stop == "first" else any)(endless):
         raise PipelineError('A source that has no end never runs out. Pass stop="never".')
     mixed = Mixed(flows, phases, by == "tokens", stop, order.seed, _about(flows))
-    return Stream(Pipeline(Preview(mixed), build.Settled(order.seed, lanes=order.lanes)))
+    return Stream(Pipeline(StreamPlaceholder(mixed), build.Settled(order.seed, lanes=order.lanes)))
 
 
 def _weights(weights: Any, names: list[str]) -> dict[str, int]:
@@ -89,8 +89,8 @@ def _flow(name: str, data: Dataset | Stream, seed: int, measured: bool) -> Flow:
         pipeline = replace(pipeline, order=Shuffle(derive(seed, f"source {name}")))
     if isinstance(data, Stream):
         return build.ordered(build.sealed(pipeline))
-    flow, measured = Indexed(pipeline), measured or pipeline.source.info.about.chat is not None
-    return build.ordered(build.sealed(Pipeline(Preview(flow)))) if measured else flow
+    flow, measured = DatasetFlow(pipeline), measured or pipeline.source.info.about.chat is not None
+    return build.ordered(build.sealed(Pipeline(StreamPlaceholder(flow)))) if measured else flow
 
 
 def _shared(vocabularies: list[Vocabulary]) -> Vocabulary:
@@ -109,7 +109,7 @@ def _splitting_of(flow: Flow) -> str | None:
     return next(filter(None, map(splitting_in, flow.known)), None)
 
 
-def _about(flows: Mapping[str, Flow]) -> About:
+def _about(flows: Mapping[str, Flow]) -> DatasetMetadata:
     """What holds for all sources. Their ids must mean the same."""
     abouts = {name: flow.about for name, flow in flows.items()}
     known = {
@@ -153,7 +153,7 @@ def _about(flows: Mapping[str, Flow]) -> About:
                         f"Column {show(column)} must have the same {what} in every source, and does "
                         f"not in {show(name)}."
                     )
-    return About(
+    return DatasetMetadata(
         printable(f"a mixture of {', '.join(flows)}"),
         _shared([*known.values()] or [next(iter(abouts.values())).vocabulary]),
         next(iter(abouts.values())).origin_unit,

@@ -26,7 +26,7 @@ from packhorse.sources.schema import Role
 from packhorse.sources.visit import Visit
 from packhorse.streams import build
 from packhorse.streams.files import FileShards
-from packhorse.streams.reading import Indexed, Reading
+from packhorse.streams.reading import DatasetFlow, ShardFlow
 from packhorse.streams.shards import Skipped
 from packhorse.util.arrays import Ints
 
@@ -89,11 +89,11 @@ def _of_stream(pipeline: Pipeline, said: list[str]) -> tuple[Source, Ints]:
     flow = top = build.flow_in(pipeline)
     while hasattr(flow, "inner"):
         flow = flow.inner  # type: ignore[union-attr]
-    shards = flow._shards if isinstance(flow, Reading) else None
+    shards = flow._shards if isinstance(flow, ShardFlow) else None
     if isinstance(shards, FileShards):
         # A copy, so that the stream itself still gives the warnings of its first read.
         return _first_of(copy.copy(shards), pipeline.source if flow is top else None, said)
-    beneath = flow.pipeline if isinstance(flow, Indexed) else None
+    beneath = flow.pipeline if isinstance(flow, DatasetFlow) else None
     if shards is not None and shards.known:
         beneath = Pipeline(shards.known[0])
     if beneath is not None:

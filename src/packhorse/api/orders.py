@@ -15,7 +15,7 @@ from packhorse.messages import show
 from packhorse.passes import column_passes
 from packhorse.plan.order import Shuffle
 from packhorse.plan.sample import Sample
-from packhorse.sources.cut import in_blocks
+from packhorse.sources.block_source import in_blocks
 from packhorse.util import checks
 from packhorse.util.arrays import Array
 from packhorse.util.hashing import digest_bytes

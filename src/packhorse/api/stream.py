@@ -27,14 +27,14 @@ from packhorse.sources.columns import rows_of
 from packhorse.sources.mapped import Mapped
 from packhorse.sources.visit import Visit
 from packhorse.streams import build
-from packhorse.streams.base import Context, Flow, Preview
-from packhorse.streams.operators import Cut, Repeated
-from packhorse.streams.reading import BUFFER, Indexed, Reading
+from packhorse.streams.base import Context, Flow, StreamPlaceholder
+from packhorse.streams.operators import Repeated, TakeSkip
+from packhorse.streams.reading import BUFFER, DatasetFlow, ShardFlow
 from packhorse.streams.shards import Shards
 from packhorse.streams.stages import Filter, Tokenize
 from packhorse.streams.steady import WithLate, steadied
 from packhorse.streams.windows import Spanned, Spans
-from packhorse.text.encoder import Foreign
+from packhorse.text.encoder import UserEncoder
 from packhorse.text.tokenize import Framing
 from packhorse.util import checks
 from packhorse.workers.runner import Workers
@@ -62,9 +62,9 @@ class Stream(ColumnOperators, BatchOperators):
     def _of(cls, data: Shards | Pipeline) -> Self:
         """The stream of some shards, or of a Dataset's pipeline in its order."""
         if isinstance(data, Shards):
-            return cls(Pipeline(Preview(Reading(data))))
+            return cls(Pipeline(StreamPlaceholder(ShardFlow(data))))
         order = build.Settled(data.order.seed) if data.order.shuffled else Order()
-        return cls(Pipeline(Preview(Indexed(data)), order))
+        return cls(Pipeline(StreamPlaceholder(DatasetFlow(data)), order))
 
     @property
     def _flow(self) -> Flow:
@@ -159,17 +159,17 @@ class Stream(ColumnOperators, BatchOperators):
         self._check_place("tokenize(tokenizer)")
         encoder = arguments.encoder_for(tokenizer, None)
         stage = Tokenize(
-            Framing(encoder, eos, special_tokens), column, isinstance(encoder, Foreign)
+            Framing(encoder, eos, special_tokens), column, isinstance(encoder, UserEncoder)
         )
         return type(self)(build.sealed(self._pipeline, stage))
 
     def chat(self, model: Any, **options: Any) -> Self:
         """Replace records of chats with ``input_ids`` and ``labels``, as the rows are read."""
-        from packhorse.streams.chats import Chats
+        from packhorse.streams.chats import ChatStage
 
         self._check_place("chat(model)")
         return type(self)(
-            build.sealed(self._pipeline, Chats(chat_options.encoder_of(model, **options)))
+            build.sealed(self._pipeline, ChatStage(chat_options.encoder_of(model, **options)))
         )
 
     def take(self, n: int) -> Self:
@@ -187,7 +187,7 @@ class Stream(ColumnOperators, BatchOperators):
             self._pipeline, *(("skip", start) if stop is None else ("take", stop))
         )
         pipeline, order = self._pipeline, self._pipeline.order
-        flow = Cut(build.ordered(pipeline), start, stop)
+        flow = TakeSkip(build.ordered(pipeline), start, stop)
         if order.shuffled:
             order = replace(
                 order if isinstance(order, Shuffle) else Shuffle(order.seed), prearranged=True
@@ -197,7 +197,7 @@ class Stream(ColumnOperators, BatchOperators):
     def repeat(self, times: int | None = None) -> Self:
         """So many passes over the rows in each epoch, or no end of them. Each is shuffled anew."""
         self._check_place("repeat(times)", after_windows=True)
-        if self._source_names() and not isinstance(self._flow, Cut):
+        if self._source_names() and not isinstance(self._flow, TakeSkip):
             raise PipelineError(
                 'A mixture repeats its sources itself. Pass stop="never" to ph.mix().'
             )
@@ -220,7 +220,7 @@ class Stream(ColumnOperators, BatchOperators):
         order = self._pipeline.order
         if order.shuffled and not (isinstance(order, Shuffle) and order.prearranged):
             raise PipelineError("The data is shuffled already. Keep one .shuffle(seed).")
-        cuts = [flow for flow in self._flows() if isinstance(flow, Cut) and flow.stop is None]
+        cuts = [flow for flow in self._flows() if isinstance(flow, TakeSkip) and flow.stop is None]
         if not order.shuffled and any(cut.inner.shards > 1 for cut in cuts):
             warn(
                 "After .skip(), the shards are read in their order, and only the buffer is shuffled. "
@@ -242,7 +242,7 @@ class Stream(ColumnOperators, BatchOperators):
         shape = arguments.shape_of(length, stride, tail, labels, within_documents)
         flow = type(self)(build.sealed(self._pipeline))._flow
         flow = flow.wrapped(lambda inner: Spanned(inner, shape))
-        return self._with(source=Spans(Preview(flow), shape), windows=shape)
+        return self._with(source=Spans(StreamPlaceholder(flow), shape), windows=shape)
 
     def pack(
         self,

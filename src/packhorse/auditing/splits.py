@@ -24,8 +24,8 @@ from packhorse.passes import row_passes
 from packhorse.pipeline import Pipeline
 from packhorse.plan.keys import derive
 from packhorse.sources.base import Source
+from packhorse.sources.block_source import is_redrawn
 from packhorse.sources.columns import rows_of
-from packhorse.sources.cut import is_redrawn
 from packhorse.sources.operators import descend, operators
 from packhorse.sources.randomness import seeded
 from packhorse.sources.selected import Selected

@@ -24,7 +24,7 @@ from packhorse.pipeline import Pipeline
 from packhorse.sources.base import Source
 from packhorse.sources.operators import rebased
 from packhorse.sources.randomness import seeded
-from packhorse.sources.stored import Stored
+from packhorse.sources.stored import StoreSource
 from packhorse.sources.visit import Visit
 from packhorse.store.build import Build
 from packhorse.store.cache import cached
@@ -149,4 +149,6 @@ def readable_rows(pipeline: Pipeline, most: int, faults: Faults) -> Source:
             table = following
         yield Part(table, None, 1.0)
 
-    return Stored(cached(Build("Storing", None, parts, pipeline.source.info.about, (), quiet=True)))
+    return StoreSource(
+        cached(Build("Storing", None, parts, pipeline.source.info.about, (), quiet=True))
+    )

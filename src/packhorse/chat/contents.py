@@ -15,7 +15,7 @@ import numpy as np
 
 from packhorse.errors import Fault
 from packhorse.messages import count, listing, show
-from packhorse.sources.columns import Column, Loose, labels_in
+from packhorse.sources.columns import Column, UntypedNumbers, labels_in
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _TEXT_KEYS = ("text", "value", "content")
@@ -71,7 +71,7 @@ def text_of(value: Any) -> str:
 
 def with_short_digits(column: Column) -> Column:
     """A column in which a float32 0.31 is 0.31, where Python would make 0.3100000023841858 of it."""
-    numbers = column.numbers if isinstance(column, Loose) else column
+    numbers = column.numbers if isinstance(column, UntypedNumbers) else column
     dtype = getattr(numbers, "dtype", None)
     if dtype is None or dtype.kind != "f" or dtype.itemsize >= 8:
         return column

@@ -14,7 +14,7 @@ import numpy as np
 from packhorse.chat.contents import Unlearnable, check_untyped, converted, with_short_digits
 from packhorse.chat.fields import Found, consumed, overrules
 from packhorse.chat.pictures import pictures_of
-from packhorse.chat.records import Conversation, Reader
+from packhorse.chat.records import Conversation, RecordReader
 from packhorse.chat.spans import Finder, Span
 from packhorse.chat.template import Template
 from packhorse.chat.tokens import BREAK, tokens_of
@@ -26,10 +26,10 @@ from packhorse.formats.registry import FORMATS
 from packhorse.media.decoder import folders_of, path_in
 from packhorse.messages import count, listing
 from packhorse.sources.base import Source
-from packhorse.sources.columns import Columns, Loose, rows_of
+from packhorse.sources.columns import Columns, UntypedNumbers, rows_of
 from packhorse.sources.schema import IMAGES, LABELS
 from packhorse.store import revisions
-from packhorse.store.metadata import About, Chat, Vocabulary
+from packhorse.store.metadata import Chat, DatasetMetadata, Vocabulary
 from packhorse.text.resolve import model_of
 from packhorse.util.arrays import IGNORE, TOKENS, Ints, Ragged, id_type, offsets_of, runs
 from packhorse.util.hashing import digest, stronger
@@ -44,7 +44,7 @@ _SKIP = ' To leave such rows out, pass on_error="skip" to .chat().'
 
 
 @dataclass(frozen=True)
-class Options:
+class ChatOptions:
     """The arguments of ``chat`` beside those of its Reader."""
 
     everything: bool
@@ -101,10 +101,10 @@ class Encoded:
     since_first: Counter[str]
 
 
-class Encoder:
+class ChatEncoder:
     """All that ``chat`` was given."""
 
-    def __init__(self, model: Any, reader: Reader, options: Options) -> None:
+    def __init__(self, model: Any, reader: RecordReader, options: ChatOptions) -> None:
         self.reader = replace(reader, everything=options.everything)
         self._options, self._model = options, model
         tokenizer = getattr(model, "tokenizer", model)
@@ -155,7 +155,7 @@ class Encoder:
         first = os.path.dirname(next(iter(source.provenance.file_names), ""))
         return self._options.root or os.path.abspath(os.path.join(source.info.about.base, first))
 
-    def about(self, about: About) -> About:
+    def about(self, about: DatasetMetadata) -> DatasetMetadata:
         """What is known of the rows afterwards."""
         chat = Chat(None if self.pictures is None else self.pictures.vision)
         return about.changed(vocabulary=self._vocabulary, chat=chat, images=False)
@@ -363,13 +363,13 @@ class Encoder:
         labels[hidden] = labels[firsts] = IGNORE
         values = ids.values.astype(id_type(self._tokens.size - 1))
         made: Columns = {
-            TOKENS: Loose(Ragged(values, offsets)),
-            LABELS: Loose(Ragged(labels, offsets)),
+            TOKENS: UntypedNumbers(Ragged(values, offsets)),
+            LABELS: UntypedNumbers(Ragged(labels, offsets)),
         }
         if pairs:
             chosen = np.zeros(size, np.int64)
             chosen[owners[::2]] = lengths[::2]
-            made[CHOSEN] = Loose(chosen)
+            made[CHOSEN] = UntypedNumbers(chosen)
         if self.pictures is not None:
             images: list[list[Any]] = [[] for _ in range(size)]
             for side in sides:
@@ -377,7 +377,7 @@ class Encoder:
             counts = np.fromiter(map(len, images), np.int64, size)
             within = edges[is_image] - np.repeat(offsets[:-1], counts)[:, None]
             made[IMAGES] = images
-            made[SPANS] = Loose(Ragged(within.reshape(-1), 2 * offsets_of(counts)))
+            made[SPANS] = UntypedNumbers(Ragged(within.reshape(-1), 2 * offsets_of(counts)))
         return made
 
 

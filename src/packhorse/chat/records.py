@@ -62,7 +62,7 @@ class Conversation:
 
 
 @dataclass(frozen=True)
-class Reader:
+class RecordReader:
     """The arguments of ``chat`` that say how records are read."""
 
     fields: Fields

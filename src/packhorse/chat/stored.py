@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from packhorse.chat.encode import Encoder
+from packhorse.chat.encode import ChatEncoder
 from packhorse.chat.fields import check_named
 from packhorse.errors import DataError, warn
 from packhorse.media.decoder import key_of_files
@@ -28,7 +28,7 @@ from packhorse.sources.trials import trial
 from packhorse.sources.visit import Visit
 from packhorse.store.build import Build
 from packhorse.store.cache import cached
-from packhorse.store.metadata import About
+from packhorse.store.metadata import DatasetMetadata
 from packhorse.store.parts import Part, Position
 from packhorse.util.arrays import Ints
 from packhorse.util.hashing import digest
@@ -63,7 +63,7 @@ def notes_of(counts: Counter[str]) -> list[str]:
     ]
 
 
-def chats(source: Source, runs: Runs, encoder: Encoder) -> Source:
+def chats(source: Source, runs: Runs, encoder: ChatEncoder) -> Source:
     """The chats of a source, from the cache."""
     if not len(source):
         raise DataError(f"{source.info.label} has no rows to make chats of.")
@@ -138,7 +138,9 @@ class Rooted(Step):
         return [] if held else images(rows)  # Bytes are not worth reading.
 
 
-def parts_of(source: Source, runs: Runs, encoder: Encoder, position: Position) -> Iterator[Part]:
+def parts_of(
+    source: Source, runs: Runs, encoder: ChatEncoder, position: Position
+) -> Iterator[Part]:
     """The parts of a store of chats, from a position on."""
     for rows, columns in runs(position[0] if position else 0):
         encoded = encoder(columns, source, rows)
@@ -151,7 +153,9 @@ def parts_of(source: Source, runs: Runs, encoder: Encoder, position: Position) -
         yield Part(part.table, part.next, part.share, encoded.counts + encoded.since_first, notes)
 
 
-def _state_of_images(source: Source, runs: Runs, encoder: Encoder, recipe: dict[str, str]) -> str:
+def _state_of_images(
+    source: Source, runs: Runs, encoder: ChatEncoder, recipe: dict[str, str]
+) -> str:
     """A digest of the images' sizes and times. Their paths are listed once, and kept."""
 
     def parts(position: Position) -> Iterator[Part]:
@@ -168,7 +172,7 @@ def _state_of_images(source: Source, runs: Runs, encoder: Encoder, recipe: dict[
         "Listing the images of",
         key,
         parts,
-        About(source.info.label),
+        DatasetMetadata(source.info.label),
         (),
         trial=partial(trial, source),
     )

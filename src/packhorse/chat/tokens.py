@@ -31,7 +31,7 @@ BREAK = "\ufdd0"
 _ROWS = 256
 
 
-class Tokens:
+class ChatTokenizer:
     """The tokenizer as ``apply_chat_template`` runs it: with its special tokens, and adding none."""
 
     def __init__(self, text: bytes, also_special: tuple[str, ...]) -> None:
@@ -165,10 +165,10 @@ class Tokens:
         return ids, whole & np.array([BREAK not in text for text in texts])
 
 
-_tokens = functools.lru_cache(maxsize=2)(Tokens)
+_tokens = functools.lru_cache(maxsize=2)(ChatTokenizer)
 
 
-def tokens_of(tokenizer: Any, also_special: tuple[str, ...]) -> Tokens:
+def tokens_of(tokenizer: Any, also_special: tuple[str, ...]) -> ChatTokenizer:
     """For a tokenizer of Transformers."""
     try:
         text = tokenizer.backend_tokenizer.to_str().encode()

@@ -22,7 +22,7 @@ from packhorse.formats.tabular.cells import MARKERS
 from packhorse.messages import count, listing, printable, redacted, show
 from packhorse.passes.column_passes import scan
 from packhorse.sources.base import Source
-from packhorse.sources.columns import Wordy, labels_in, missing_in, rows_of
+from packhorse.sources.columns import NonNumericValues, labels_in, missing_in, rows_of
 from packhorse.sources.sequences import has_lengths, sequences_of
 from packhorse.sources.visit import Visit
 from packhorse.store.types import is_list
@@ -116,7 +116,7 @@ def _columns(source: Source) -> list[dict[str, Any]]:
             missing[name] += int(missing_in(cells).sum())
             if name in classes:
                 classes[name].update(labels_in(cells))
-            elif isinstance(cells, Wordy):
+            elif isinstance(cells, NonNumericValues):
                 marked[name] += sum(map(cells.count, ("", *MARKERS)))
     columns = []
     for name in names:

@@ -11,7 +11,7 @@ from packhorse.collate.batch import Batch
 from packhorse.collate.form import Probe, has_sequences
 from packhorse.collate.limits import Limits, targets_of
 from packhorse.collate.packs import BOUNDS, PackedBatch, packed, segments_of
-from packhorse.collate.padding import Padding, fill_of, pad_ragged, positions_of
+from packhorse.collate.padding import PaddingRule, fill_of, pad_ragged, positions_of
 from packhorse.collate.rows import places
 from packhorse.collate.segments import Segments, gather
 from packhorse.collate.stack import numbers_of
@@ -163,7 +163,7 @@ class SingleSamplePack(SamplePacks):
 class SampleRows(Samples):
     """One row a sample. Of pairs, the chosen sides come first, and then the rejected in that order."""
 
-    padding: Padding
+    padding: PaddingRule
     probe: Probe
 
     def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:

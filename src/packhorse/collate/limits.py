@@ -9,7 +9,7 @@ import numpy as np
 
 from packhorse.errors import DataError, PipelineError, warn
 from packhorse.messages import count
-from packhorse.plan.batchers import Fit
+from packhorse.plan.batchers import KeptRows
 from packhorse.sources.base import PASS_ROWS, Source, from_first_row, read_unplanned
 from packhorse.sources.columns import Column, values_of
 from packhorse.sources.loss_masks import count_targets, masks_in
@@ -95,9 +95,9 @@ class Limits:
         """What a loader state must agree with."""
         return {} if self.tokens is None else {"overflow of samples": self.overflow or "drop"}
 
-    def fit(self, source: Source, rows: Ints) -> Fit:
+    def fit(self, source: Source, rows: Ints) -> KeptRows:
         """What is kept of each row."""
-        fit = Fit(
+        fit = KeptRows(
             np.ones(len(rows), bool),
             np.zeros(len(rows), np.int64),
             np.zeros(len(rows), np.int64),

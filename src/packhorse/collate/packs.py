@@ -111,7 +111,7 @@ class PackedBatch(Batch):
 
 
 @dataclass(frozen=True)
-class Packs(Collator):
+class PackCollator(Collator):
     """One row a pack, or with ``flat`` all packs in a single row that has no padding."""
 
     length: int
@@ -162,7 +162,7 @@ class Packs(Collator):
 
 
 @dataclass(frozen=True)
-class SinglePack(Packs):
+class SinglePack(PackCollator):
     """One pack as a row, for a pipeline that has no ``.batch()``."""
 
     kind = Batch  # type: ignore[assignment]

@@ -15,7 +15,7 @@ LABEL_COLUMNS = ("labels", "shift_labels", "targets")
 
 
 @dataclass(frozen=True)
-class Padding:
+class PaddingRule:
     """``column`` is padded to a ``multiple``, and is no longer than ``limit``. ``left`` is for all."""
 
     column: str | None = None
@@ -25,9 +25,9 @@ class Padding:
     left: bool = False
 
     @property
-    def plain(self) -> "Padding":
+    def plain(self) -> "PaddingRule":
         """The padding of the other columns."""
-        return Padding(left=self.left)
+        return PaddingRule(left=self.left)
 
     def width(self, longest: int) -> int:
         """The width of a batch whose longest row is so long."""
@@ -83,7 +83,7 @@ def too_long(place: str, name: str, limit: int, length: int) -> DataError:
 
 
 def pad_ragged(
-    values: dict[str, Any], padding: Padding | None = None, limited: tuple[str, ...] = ()
+    values: dict[str, Any], padding: PaddingRule | None = None, limited: tuple[str, ...] = ()
 ) -> dict[str, Any]:
     """The columns with each ragged one padded, and followed by its mask."""
     out: dict[str, Any] = {}
@@ -96,6 +96,8 @@ def pad_ragged(
                 f"{show(name + '_mask')}. Rename one with .rename_columns()."
             )
         else:
-            own = Padding() if padding is None else padding if name in limited else padding.plain
+            own = (
+                PaddingRule() if padding is None else padding if name in limited else padding.plain
+            )
             out[name], out[f"{name}_mask"] = own.padded(column, fill_of(name, column, ("labels",)))
     return out

@@ -13,7 +13,7 @@ from packhorse.collate.base import Collated, Collator
 from packhorse.collate.fillers import emptied, emptied_row, of_collated, of_tokens, within
 from packhorse.collate.form import Form, Probe, has_sequences
 from packhorse.collate.images import stack_alike, stack_images
-from packhorse.collate.padding import Padding, fill_of, pad_ragged, positions_of
+from packhorse.collate.padding import PaddingRule, fill_of, pad_ragged, positions_of
 from packhorse.collate.stack import numbers_of, stack_rows
 from packhorse.errors import DataError
 from packhorse.messages import show
@@ -46,7 +46,7 @@ class Stacked(Collator):
     """
 
     labels: bool | str = False
-    padding: Padding = Padding()  # noqa: RUF009
+    padding: PaddingRule = PaddingRule()  # noqa: RUF009
     images: bool = False
     planned: bool = False
     pad_id: int | None = None
@@ -195,7 +195,7 @@ class Stacked(Collator):
                 out[ATTENTION] = real.astype(np.int64)
         if (own := _as_runs(values.get("labels"))) is not None:
             # Such as a translation, which has lengths of its own.
-            out["labels"] = Padding().padded(own, IGNORE)[0]
+            out["labels"] = PaddingRule().padded(own, IGNORE)[0]
             del values["labels"]
         ids, seen = out[TOKENS], out[ATTENTION] > 0
         if self.labels is True:
@@ -233,7 +233,7 @@ class Stacked(Collator):
         others = [n for n in values if n not in known and _as_ragged(values[n]) is not None]
         if "labels" in known:
             fits = np.array_equal(known["labels"].lengths(), whole)
-            matters = (fits and masks_in(values)) or self.padding != Padding()
+            matters = (fits and masks_in(values)) or self.padding != PaddingRule()
             sure = matters and ("labels",) in form().lengths
             if form().has_own_lengths("labels") if sure else not fits:
                 del known["labels"]

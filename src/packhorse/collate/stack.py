@@ -13,7 +13,14 @@ from packhorse import limits
 from packhorse.collate.padding import pad_ragged
 from packhorse.errors import DataError
 from packhorse.messages import show
-from packhorse.sources.columns import Column, Gappy, Loose, Uneven, has_gap, missing_in
+from packhorse.sources.columns import (
+    Column,
+    NullableValues,
+    RaggedValues,
+    UntypedNumbers,
+    has_gap,
+    missing_in,
+)
 from packhorse.sources.steps import Place
 from packhorse.sources.table_steps import missing_value
 from packhorse.util.arrays import MOST_AXES, TOKENS, Array, Ragged, is_array, offsets_of
@@ -23,7 +30,7 @@ _MODEL_TYPES = frozenset(map(np.dtype, (np.float32, np.int64)))
 
 def numbers_of(name: str, column: Column, place: Place) -> Any:
     """A column as numbers of the type that the model gets, or as a list if it is not numbers."""
-    if isinstance(column, Loose):
+    if isinstance(column, UntypedNumbers):
         numbers = column.numbers
         values = numbers.values if isinstance(numbers, Ragged) else numbers
         # argmin stops at a NaN, and costs a quarter of what min does for a batch of numbers.
@@ -165,18 +172,20 @@ def _as_type(stacked: Any, dtype: np.dtype[Any]) -> Any:
 
 
 def _from_values(name: str, values: list[Any], place: Place) -> Any:
-    uneven = isinstance(values, Uneven) and hasattr(values[0], "__len__")
-    if isinstance(values, Gappy) and values.dtype is not None:
+    uneven = isinstance(values, RaggedValues) and hasattr(values[0], "__len__")
+    if isinstance(values, NullableValues) and values.dtype is not None:
         if (gaps := missing_in(values)).any():
             raise missing_value(place(int(gaps.argmax())), name)
-        stacked = _from_values(name, Uneven(values) if uneven else Gappy(values), place)
+        stacked = _from_values(
+            name, RaggedValues(values) if uneven else NullableValues(values), place
+        )
         return _as_type(stacked, _model_type(name, np.empty(0, values.dtype)).dtype)
     if not uneven and (stacked := _stacked_at_once(values)) is not None:
         return stacked
     if _holds_arrays(values[0]):
         return stack_rows(values, place, name)
     leaf = _leaf(values)
-    known = isinstance(values, Gappy) or name == TOKENS
+    known = isinstance(values, NullableValues) or name == TOKENS
     if not (_is_numeric(leaf) or (known and leaf is None)):
         return list(values)
     arrays = []

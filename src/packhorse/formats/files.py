@@ -26,12 +26,12 @@ from packhorse.sources.columns import Columns
 from packhorse.sources.root import Root
 from packhorse.sources.schema import Schema
 from packhorse.sources.sequences import Sequences
-from packhorse.sources.stored import Stored, copy_of, noted
+from packhorse.sources.stored import StoreSource, copy_of, noted
 from packhorse.sources.visit import Visit
 from packhorse.sources.watch import Watch
 from packhorse.store import parts, revisions
 from packhorse.store.cache import cached, remembered
-from packhorse.store.metadata import FILE, LINE, ORIGIN, About
+from packhorse.store.metadata import FILE, LINE, ORIGIN, DatasetMetadata
 from packhorse.store.parts import Part, Position, StartOver
 from packhorse.store.types import concat
 from packhorse.util import checks
@@ -74,9 +74,9 @@ class Files(Root):
             len(self)
 
     @cached_property
-    def store(self) -> Stored:
+    def store(self) -> StoreSource:
         """The rows in the cache. The first use converts the files, unless an earlier run has."""
-        return noted(Stored(cached(copy_of(self, "Reading"))))
+        return noted(StoreSource(cached(copy_of(self, "Reading"))))
 
     @cached_property
     def cache_key(self) -> str:
@@ -98,8 +98,8 @@ class Files(Root):
     def info(self) -> SourceInfo:
         return self._info or SourceInfo(self._label, self._metadata)
 
-    def _metadata(self) -> About:
-        about = About(self._label, origin_unit=self.format.unit, base=self._base)
+    def _metadata(self) -> DatasetMetadata:
+        about = DatasetMetadata(self._label, origin_unit=self.format.unit, base=self._base)
         about = about.changed(classes=dict(self.format.classes), respelled=self._respelled)
         self._info = SourceInfo(self._label, about)
         return about
@@ -264,7 +264,7 @@ class Excerpt(Files):
 
     def __init__(
         self,
-        about: About,
+        about: DatasetMetadata,
         shards: list[File],
         format: Format,
         columns: tuple[str, ...] | None,

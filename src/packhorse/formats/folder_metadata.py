@@ -19,7 +19,7 @@ from packhorse.sources.selected import Projected, Selected
 _FILE_NAME = re.compile(r"(?:(.+)_)?file_name(s?)")
 
 
-class Metadata(Files):
+class MetadataFolder(Files):
     """The rows of metadata files. ``media`` are the files beside them, of which each must be named."""
 
     def __init__(

@@ -17,9 +17,9 @@ from packhorse.io.file import File
 from packhorse.io.file_digests import few_of, samples_of
 from packhorse.messages import listing, printable
 from packhorse.sources.arrow_rows import ArrowRows
-from packhorse.sources.column_data import ArrowColumn, Held
-from packhorse.sources.memory import Memory
-from packhorse.store.metadata import ORIGIN, About
+from packhorse.sources.column_data import ArrowColumn, ColumnData
+from packhorse.sources.memory import MemorySource
+from packhorse.store.metadata import ORIGIN, DatasetMetadata
 from packhorse.util.arrays import Ints
 from packhorse.util.hashing import digest, digest_bytes, stronger
 
@@ -29,7 +29,7 @@ _SPLITS = re.compile(
 )
 
 
-class Folders(Memory):
+class Folders(MemorySource):
     """``column`` has the paths from ``folder`` on, so the data is the same wherever it is moved."""
 
     folder: str
@@ -52,8 +52,8 @@ class Folders(Memory):
             raise DataError(
                 f"{printable(error.object)}: the name is not valid Unicode. Rename the file."
             ) from None
-        held: list[Held] = [ArrowColumn(pa.field(k, v.type), v) for k, v in arrays.items()]
-        super().__init__(held, About(label, base=base_of(files)))
+        held: list[ColumnData] = [ArrowColumn(pa.field(k, v.type), v) for k, v in arrays.items()]
+        super().__init__(held, DatasetMetadata(label, base=base_of(files)))
         self._sizes_key = digest_bytes(np.array([file.size for file in files]))
         self._versions = digest([file.modified for file in files])
         self._few = few_of(files)

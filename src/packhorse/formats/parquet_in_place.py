@@ -17,7 +17,7 @@ from packhorse.io.file_digests import contents_of, samples_of
 from packhorse.messages import byte_size, printable
 from packhorse.sources.arrow_rows import ArrowRows, arrow_field
 from packhorse.sources.base import SourceInfo
-from packhorse.sources.blocks import Blocks, Recent, by_block
+from packhorse.sources.blocks import BlockCache, Blocks, by_block
 from packhorse.sources.column_data import ArrowColumn
 from packhorse.sources.columns import Columns, join_columns, take_rows
 from packhorse.sources.root import Root
@@ -25,7 +25,7 @@ from packhorse.sources.schema import Schema
 from packhorse.sources.visit import Visit
 from packhorse.sources.watch import Watch
 from packhorse.store.layout import single
-from packhorse.store.metadata import ORIGIN, About
+from packhorse.store.metadata import ORIGIN, DatasetMetadata
 from packhorse.store.types import common_schema, conform
 from packhorse.util.arrays import Ints, offsets_of
 from packhorse.util.hashing import digest, stronger
@@ -33,7 +33,7 @@ from packhorse.util.hashing import digest, stronger
 _Held = dict[str, ArrowColumn]
 
 
-class InPlace(Root):
+class ParquetInPlace(Root):
     """Keeps the row groups that were read last, decoded. ``limit`` is the most that one may take."""
 
     files: list[File]
@@ -46,7 +46,9 @@ class InPlace(Root):
         columns: tuple[str, ...] | None,
         limit: int,
     ) -> None:
-        self._about = About(label, origin_unit="row", base=base_of(files), classes=format.classes)
+        self._about = DatasetMetadata(
+            label, origin_unit="row", base=base_of(files), classes=format.classes
+        )
         self.files, self._limit = files, limit
         schemas, self._groups, sizes, contents = [], [], [], []
         for number, (file, footer) in enumerate(zip(files, footers_of(files), strict=True)):
@@ -63,7 +65,7 @@ class InPlace(Root):
         self._schema = common_schema(schemas)
         self._bounds = offsets_of(np.array(sizes))
         self._footers = digest(contents, self._schema.names)
-        self._recent: Recent[_Held] = Recent(2)
+        self._recent: BlockCache[_Held] = BlockCache(2)
 
     def __len__(self) -> int:
         return int(self._bounds[-1])
@@ -149,10 +151,10 @@ def _first_column(group: Any) -> tuple[int, int, int]:
     return group.num_rows, group.total_byte_size, group.column(0).total_compressed_size
 
 
-def open_parquet(found: Found) -> InPlace | None:
+def open_parquet(found: Found) -> ParquetInPlace | None:
     """The source that reads Parquet files in place, if the user has asked for that."""
     if not found.options.refuses_cache:
         return None
     assert isinstance(found.reader, Parquet)
     limit = found.options.block_limit()
-    return InPlace(found.label, found.files, found.reader, found.columns, limit)
+    return ParquetInPlace(found.label, found.files, found.reader, found.columns, limit)

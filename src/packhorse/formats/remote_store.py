@@ -14,13 +14,13 @@ from packhorse.io.remote.client import Remote, public, version_of
 from packhorse.io.remote.listing import remote_file
 from packhorse.messages import byte_size, printable
 from packhorse.sources.arrow_rows import ArrowRows, arrow_field, table_from
-from packhorse.sources.blocks import Blocks, Recent, by_block
-from packhorse.sources.chunked import Scattered
+from packhorse.sources.blocks import BlockCache, Blocks, by_block
+from packhorse.sources.chunked import ChunkedSequences
 from packhorse.sources.column_data import ArrowColumn
-from packhorse.sources.columns import Column, Columns, Loose, join_columns, take_rows
+from packhorse.sources.columns import Column, Columns, UntypedNumbers, join_columns, take_rows
 from packhorse.sources.schema import Schema
 from packhorse.sources.sequences import Sequences, no_tokens
-from packhorse.sources.stored import Manifested
+from packhorse.sources.stored import ManifestSource
 from packhorse.sources.visit import Visit
 from packhorse.store import layout
 from packhorse.store import manifest as mf
@@ -86,7 +86,7 @@ def store_files(
     return [_Fetched(**vars(manifest), text=text), *side_by_side(found, names)]
 
 
-class FarStored(Manifested):
+class RemoteStoreSource(ManifestSource):
     """Keeps the blocks that were read last, for each column. One may take ``limit`` bytes."""
 
     def __init__(self, files: list[File], limit: int, verify: bool) -> None:
@@ -95,9 +95,9 @@ class FarStored(Manifested):
         sizes = {name: file.size for name, file in named.items()}
         self._store = FarStore(files[0].name.rpartition("/")[0], sizes, _Objects(named))
         self._limit = limit
-        self._recent = {name: Recent[ArrowColumn](2) for name in self._store.stems}
+        self._recent = {name: BlockCache[ArrowColumn](2) for name in self._store.stems}
         self._uniform: dict[str, bool] = {}
-        self._located: dict[str, Scattered] = {}
+        self._located: dict[str, ChunkedSequences] = {}
         if verify:
             self._store.verify()
 
@@ -212,10 +212,14 @@ class FarStored(Manifested):
     def _column(self, name: str, rows: Ints) -> Column:
         pieces, back = self._pieces(name, rows)
         column = take_rows(join_columns(name, [held.take(own) for _, held, own in pieces]), back)
-        numbers = column.numbers if isinstance(column, Loose) else column
+        numbers = column.numbers if isinstance(column, UntypedNumbers) else column
         if isinstance(numbers, np.ndarray) and self._is_ragged(name):
             # Rows that happen to have one length must give the batch the same keys as others do.
-            return Loose(as_ragged(numbers)) if isinstance(column, Loose) else as_ragged(numbers)
+            return (
+                UntypedNumbers(as_ragged(numbers))
+                if isinstance(column, UntypedNumbers)
+                else as_ragged(numbers)
+            )
         return column
 
     def _is_ragged(self, name: str) -> bool:
@@ -249,7 +253,7 @@ class FarStored(Manifested):
         offsets = self.offsets(column)
         firsts = offsets[self._bounds[list(runs)]] - [each.offsets[0] for each in runs.values()]
         # The next batches are mostly of the same blocks, and then cost one kernel.
-        known = self._located[column] = Scattered(
+        known = self._located[column] = ChunkedSequences(
             [r.values for r in runs.values()], offsets, firsts
         )
         return known.locate(rows)

@@ -14,13 +14,13 @@ from packhorse.errors import DataError, PipelineError
 from packhorse.formats import partitions, splits
 from packhorse.formats.discover import discover, format_of, is_metadata, spelled
 from packhorse.formats.files import Files
-from packhorse.formats.folder_metadata import Metadata
+from packhorse.formats.folder_metadata import MetadataFolder
 from packhorse.formats.folders import Folders
 from packhorse.formats.foreign import layouts
 from packhorse.formats.hub import HUB, Hub
 from packhorse.formats.options import Found, ReadOptions
 from packhorse.formats.registry import ALIASES, FORMATS, STORE, FormatSpec, Media
-from packhorse.formats.remote_store import FarStored, store_files
+from packhorse.formats.remote_store import RemoteStoreSource, store_files
 from packhorse.io.braces import expanded
 from packhorse.io.file import File
 from packhorse.io.remote.client import Remote, is_url, public
@@ -28,7 +28,7 @@ from packhorse.io.remote.listing import list_url
 from packhorse.messages import listing, printable, show
 from packhorse.sources.base import Source
 from packhorse.sources.selected import Projected
-from packhorse.sources.stored import Stored, cache
+from packhorse.sources.stored import StoreSource, cache
 from packhorse.store.manifest import is_store
 from packhorse.store.read import Store
 from packhorse.util import checks
@@ -147,8 +147,10 @@ def source_of(found: Found) -> Source:
 
 def _store(found: Found) -> Source:
     if found.files:
-        return FarStored(found.files, found.options.block_limit(), bool(found.options.verify))
-    return Stored(Store(Path(found.paths[0]), verify=found.options.verify or None))
+        return RemoteStoreSource(
+            found.files, found.options.block_limit(), bool(found.options.verify)
+        )
+    return StoreSource(Store(Path(found.paths[0]), verify=found.options.verify or None))
 
 
 def _media_files(found: Found, media: Media) -> Source:
@@ -160,7 +162,7 @@ def _media_files(found: Found, media: Media) -> Source:
         return _chosen(folders, found.columns)
     # Its columns are chosen after decoding, which may need them.
     spec = FORMATS[format_of(tables[0].name)]
-    table = Metadata(found.label, tables, spec.name, found.options.reader(spec), files, media)
+    table = MetadataFolder(found.label, tables, spec.name, found.options.reader(spec), files, media)
     return table.as_rows(found.options.split is not None)
 
 

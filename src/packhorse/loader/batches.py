@@ -16,7 +16,7 @@ from packhorse.pipeline import Pipeline
 from packhorse.plan.keys import derive
 from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source
-from packhorse.sources.cut import Unopened
+from packhorse.sources.block_source import BlockError
 from packhorse.sources.operators import rebased
 from packhorse.sources.visit import Trace
 from packhorse.workers.job import Job
@@ -103,7 +103,7 @@ class Batches(Job):
                     trace.apart = True
                     continue
             for draw, cause in failed.items():
-                whole = isinstance(cause, Unopened)
+                whole = isinstance(cause, BlockError)
                 skipped[draw] = (
                     str(cause) if whole else f"{self._place(plan, draw)}: {described(cause)}"
                 )

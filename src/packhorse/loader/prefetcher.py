@@ -22,7 +22,7 @@ from packhorse.loader.stats import BACKGROUND, DECODING
 from packhorse.loader.tasks import Task
 from packhorse.messages import byte_size, described
 from packhorse.plan.holds import Hold, Holds
-from packhorse.sources.cut import Cut, Unopened
+from packhorse.sources.block_source import BlockError, BlockSource
 from packhorse.sources.randomness import drawing, seeded
 from packhorse.sources.visit import Trace
 from packhorse.util import machine
@@ -43,7 +43,7 @@ _Item: TypeAlias = tuple[int, int, Spares]
 class _Open(Job):
     """With a ``guard``, threads take turns in the user's code."""
 
-    root: Cut
+    root: BlockSource
     seed: int
     guard: Any = None
 
@@ -264,7 +264,7 @@ class _Lender:
                 error.add_note(f"While making step {task.step:,} of epoch {task.epoch:,}.")
                 raise error
             named = f"{self._root.block_name(hold.block)}: {described(error)}"
-            state.lent = Lent(Unopened(str(error) if isinstance(error, DataError) else named))
+            state.lent = Lent(BlockError(str(error) if isinstance(error, DataError) else named))
             return state.lent  # type: ignore[no-any-return]
         (opened, times, seconds), ticket.result = ticket.result, None
         opening.times.update(times | {DECODING: max(0.0, seconds - sum(times.values()))})

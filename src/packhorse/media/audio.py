@@ -11,9 +11,9 @@ from packhorse import limits
 from packhorse.errors import DataError, require
 from packhorse.media.decoder import Decoder, Item
 from packhorse.media.recording import Recording, recording
-from packhorse.media.segments import Segments
+from packhorse.media.segments import SegmentColumns
 from packhorse.sources.base import Source
-from packhorse.sources.columns import Column, Uneven
+from packhorse.sources.columns import Column, RaggedValues
 from packhorse.sources.schema import Field, Role
 from packhorse.sources.steps import Derived
 from packhorse.sources.visit import Visit
@@ -22,7 +22,7 @@ from packhorse.util.background import thread_map
 from packhorse.util.progress import Progress
 
 if TYPE_CHECKING:
-    from packhorse.store.metadata import About
+    from packhorse.store.metadata import DatasetMetadata
 
 _CHECKED_ROWS = 1000
 
@@ -34,7 +34,7 @@ class Audio(Decoder):
     rate: int
     resample: bool
     mono: bool
-    segments: Segments | None = field(default=None, kw_only=True)
+    segments: SegmentColumns | None = field(default=None, kw_only=True)
 
     noun = "sound"
 
@@ -91,9 +91,9 @@ class Audio(Decoder):
             )
 
     def gathered(self, values: list[Any]) -> Column:
-        return Uneven(values)
+        return RaggedValues(values)
 
-    def about(self, about: "About") -> "About":
+    def about(self, about: "DatasetMetadata") -> "DatasetMetadata":
         return about.changed(rates=about.rates | {self.inputs[0]: self.rate})
 
     def size(self) -> int:

@@ -16,7 +16,7 @@ from packhorse.messages import count
 from packhorse.sources.schema import OBJECT, Field, Role
 
 if TYPE_CHECKING:
-    from packhorse.store.metadata import About
+    from packhorse.store.metadata import DatasetMetadata
 
 FITS = ("crop", "pad", "stretch")
 # Pillow would also hand a file to Ghostscript, if its first bytes asked for that.
@@ -108,7 +108,7 @@ class Images(Decoder):
             return image.resize(size, smooth, (left, top, image.width - left, image.height - top))
         return image.resize(self._scaled(image.size, size), smooth)
 
-    def about(self, about: "About") -> "About":
+    def about(self, about: "DatasetMetadata") -> "DatasetMetadata":
         return about.changed(images=True)
 
     def size(self) -> int:

@@ -23,7 +23,7 @@ _ROWS = 4096
 
 
 @dataclass(frozen=True)
-class Segments:
+class SegmentColumns:
     """The names of the columns of seconds, of which any may be None.
 
     Unless it is ``sure``, a duration may be just a note of the file's length.
@@ -51,7 +51,7 @@ class Segments:
     def span(self, row: Mapping[str, Any], frames: int, rate: int) -> tuple[int, int]:
         """The first sample of a row's segment, and the one after its last.
 
-        >>> Segments("at", "for", None, True).span({"at": 0.5, "for": 1}, frames=900, rate=100)
+        >>> SegmentColumns("at", "for", None, True).span({"at": 0.5, "for": 1}, frames=900, rate=100)
         (50, 150)
         """
         whole = frames / rate
@@ -93,7 +93,7 @@ def _seconds(row: Mapping[str, Any], name: str | None) -> float | None:
 
 def segments_of(
     source: Source, column: str, offset: str | None, duration: str | None, end: str | None
-) -> Segments | None:
+) -> SegmentColumns | None:
     """The arguments of ``.audio()``, with "auto" settled by the names of the columns."""
     names, sure = source.schema.names, duration != "auto" or column == _NEMO
     spelled = {name.lower(): name for name in sorted(names)}
@@ -108,7 +108,7 @@ def segments_of(
             _check_other_times(source, column, offset)
     if duration is not None and end is not None:
         raise PipelineError("duration= and end= both say where a segment ends. Pass one of them.")
-    found = Segments(offset, duration, end, sure)
+    found = SegmentColumns(offset, duration, end, sure)
     for name in found.columns:
         checks.has_column(name, names)
     return found if found.columns else None

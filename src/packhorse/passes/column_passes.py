@@ -16,7 +16,14 @@ from packhorse.messages import count, show
 from packhorse.passes import row_passes
 from packhorse.plan.keys import Words
 from packhorse.sources.base import Source
-from packhorse.sources.columns import Column, Columns, Loose, blank_in, labels_in, missing_in
+from packhorse.sources.columns import (
+    Column,
+    Columns,
+    UntypedNumbers,
+    blank_in,
+    labels_in,
+    missing_in,
+)
 from packhorse.sources.sequences import sequences_of
 from packhorse.sources.table_steps import missing_value, numbers_in
 from packhorse.sources.visit import Visit
@@ -206,7 +213,7 @@ def lengths_of(source: Source, name: str) -> Ints:
     pieces = [np.empty(0, np.int64)]
     for rows, found in scan(source, [name], "Measuring"):
         column = found[name]
-        values = column.numbers if isinstance(column, Loose) else column
+        values = column.numbers if isinstance(column, UntypedNumbers) else column
         if isinstance(values, Ragged):
             pieces.append(values.lengths())
             continue

@@ -14,8 +14,8 @@ from packhorse.errors import DataError, PipelineError
 from packhorse.messages import listing
 from packhorse.plan.keys import derive
 from packhorse.sources.base import Call, Source
+from packhorse.sources.block_source import is_redrawn
 from packhorse.sources.columns import Columns
-from packhorse.sources.cut import is_redrawn
 from packhorse.sources.mapped import Mapped, kept_rows
 from packhorse.sources.operators import Operator
 from packhorse.sources.planned import Planned

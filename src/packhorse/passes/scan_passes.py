@@ -17,7 +17,7 @@ from packhorse.sources.trials import trial
 from packhorse.sources.visit import Trace, Visit
 from packhorse.store.build import Build
 from packhorse.store.cache import cached
-from packhorse.store.metadata import About
+from packhorse.store.metadata import DatasetMetadata
 from packhorse.store.parts import Part, Position
 from packhorse.util.arrays import Ints
 from packhorse.util.hashing import digest
@@ -76,5 +76,5 @@ def survey(
         return results
     recipe = {"input": identity, "survey": digest(verb, key)}
     check = partial(trial, source) if retried else lambda _: None
-    store = cached(Build(verb, recipe, parts, About(source.info.label), (), trial=check))
+    store = cached(Build(verb, recipe, parts, DatasetMetadata(source.info.label), (), trial=check))
     return [np.array(found, np.int64) for found in store.column("found").to_pylist()]

@@ -20,7 +20,7 @@ LeftOut: TypeAlias = Counter[str]
 
 
 @dataclass
-class Fit:
+class KeptRows:
     """Which of some rows are kept under a pipeline's limits, and their tokens and images then."""
 
     kept: Array
@@ -49,13 +49,13 @@ class Batcher:
         dropped = Counter(dropped_rows=int(long.sum()), dropped_tokens=int(lengths[long].sum()))
         return drawn.only(~long), dropped
 
-    def plan_fitted(self, drawn: Plan, fit: Fit, key: int | None) -> tuple[Plan, LeftOut]:
+    def plan_fitted(self, drawn: Plan, fit: KeptRows, key: int | None) -> tuple[Plan, LeftOut]:
         """The same for rows that have been held to limits."""
         kept = np.flatnonzero(fit.kept)
         plan, left_out = self._plan_kept(Plan(kept, drawn.draws[kept]), fit, key)
         return replace(plan, rows=drawn.rows[plan.rows]), left_out + fit.left_out
 
-    def _plan_kept(self, kept: Plan, fit: Fit, key: int | None) -> tuple[Plan, LeftOut]:
+    def _plan_kept(self, kept: Plan, fit: KeptRows, key: int | None) -> tuple[Plan, LeftOut]:
         return self.plan(kept, fit.lengths.__getitem__, key)
 
     def count(self, rows: int) -> int | None:
@@ -82,7 +82,7 @@ class Packer(Batcher):
     ) -> tuple[Plan, LeftOut]:
         return self._packed(drawn, lengths_of(drawn.rows), None, key)
 
-    def _plan_kept(self, kept: Plan, fit: Fit, key: int | None) -> tuple[Plan, LeftOut]:
+    def _plan_kept(self, kept: Plan, fit: KeptRows, key: int | None) -> tuple[Plan, LeftOut]:
         return self._packed(kept, fit.lengths[kept.rows], fit.images[kept.rows], key)
 
     def _packed(

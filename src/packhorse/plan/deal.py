@@ -124,7 +124,7 @@ class Stretch:
         )
 
 
-class Windows(Protocol):
+class PlannedWindows(Protocol):
     """An epoch as it is dealt, which needs no knowledge of its length."""
 
     number: int
@@ -133,7 +133,7 @@ class Windows(Protocol):
         """As ``Epoch.plans``."""
 
 
-def stretches(epoch: Windows, start: Cursor, dealing: Dealing) -> Iterator[Stretch]:
+def stretches(epoch: PlannedWindows, start: Cursor, dealing: Dealing) -> Iterator[Stretch]:
     """The stretches from the group at ``start`` to the end of the epoch. The last may be empty."""
     per_group = dealing.size * dealing.group
     unit, held, spent = start.unit, -start.offset, start.spent

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from packhorse.plan.batchers import Batcher, Fit, LeftOut
+from packhorse.plan.batchers import Batcher, KeptRows, LeftOut
 from packhorse.plan.keys import derive
 from packhorse.plan.order import Order
 from packhorse.plan.plan import Plan
@@ -22,7 +22,7 @@ class Epoch:
         order: Order,
         batcher: Batcher,
         lengths_of: Callable[[Ints], Ints],
-        fit: Callable[[Ints], Fit] | None = None,
+        fit: Callable[[Ints], KeptRows] | None = None,
     ) -> None:
         self.number = number
         self._draws = order.length(rows)

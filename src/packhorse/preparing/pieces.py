@@ -21,7 +21,7 @@ from packhorse.preparing.upload import Extents, extents_of
 from packhorse.preparing.work import Asked, Work
 from packhorse.sources.base import Source
 from packhorse.sources.selected import Selected
-from packhorse.store.metadata import About
+from packhorse.store.metadata import DatasetMetadata
 from packhorse.store.read import Store
 from packhorse.util.background import side_by_side
 
@@ -91,7 +91,7 @@ class Shelf:
 class Reading:
     """How any of the files is read as it would be among all of them."""
 
-    about: About
+    about: DatasetMetadata
     format: Format
     columns: tuple[str, ...] | None
     leading: list[str]

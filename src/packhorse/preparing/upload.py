@@ -16,7 +16,7 @@ import xxhash
 from packhorse.errors import RemoteError, StoreError
 from packhorse.preparing.places import Prefix
 from packhorse.sources.arrow_rows import spans_of
-from packhorse.sources.stored import Stored
+from packhorse.sources.stored import StoreSource
 from packhorse.store import layout
 from packhorse.store import manifest as mf
 from packhorse.store.read import Store
@@ -35,7 +35,7 @@ _HELD_BYTES = 1 << 20
 def tables_of(store: Store, start: int = 0) -> Iterator[tuple[pa.Table, int]]:
     """A store's rows as views of bounded size, each with the row that follows. There is always one."""
     table = store.table()
-    for rows in spans_of(Stored(store), start):
+    for rows in spans_of(StoreSource(store), start):
         yield table.slice(start, len(rows)), start + len(rows)
         start += len(rows)
 
@@ -65,7 +65,7 @@ class Upload(Flattener):
         own = own_arrays(schema, file_names)
         self._lengths = {name: len(array) for name, array in own.items()}
         # By this a reader knows an unfinished store from a folder of NumPy files.
-        header = mf.header(mf.File("|u1", len(own[mf.SCHEMA]), "", ""))
+        header = mf.header(mf.ManifestFile("|u1", len(own[mf.SCHEMA]), "", ""))
         place.write(f"{mf.SCHEMA}.npy", header + own[mf.SCHEMA].tobytes())
         self._objects: list[_Object] = []
         for number, column in enumerate(schema.names):
@@ -103,7 +103,7 @@ class _Object:
                 f"{place.url}/{name}", "wb", block_size=block, autocommit=False
             )
         )
-        self._write(mf.header(mf.File(dtype.str, length, "", "")))
+        self._write(mf.header(mf.ManifestFile(dtype.str, length, "", "")))
 
     def _write(self, data: bytes | memoryview) -> None:
         self._place.change(lambda _: self._file.write(data), again=False)
@@ -119,7 +119,7 @@ class _Object:
     def mark(self) -> tuple[str, int, str]:
         return self._dtype.str, self._written, self._hash.hexdigest()
 
-    def finish(self) -> mf.File:
+    def finish(self) -> mf.ManifestFile:
         if self._written != self._length:
             raise StoreError(
                 f"The pieces of {self._place} have changed while they were joined. Run this again."
@@ -128,7 +128,7 @@ class _Object:
         self._file = None
         body = _Body(self._place, self.name, self._size)
         sample = digest_sample(body[:] if self._size <= _HELD_BYTES else cast(Array, body))
-        return mf.File(*self.mark(), sample)
+        return mf.ManifestFile(*self.mark(), sample)
 
     def abandon(self) -> None:
         if (file := self._file) is not None:

@@ -23,11 +23,11 @@ from packhorse.sources.base import Source
 from packhorse.sources.selected import Selected
 from packhorse.sources.sequences import all_lengths
 from packhorse.sources.steps import Derived
-from packhorse.sources.stored import Stored, copy_of, save
+from packhorse.sources.stored import StoreSource, copy_of, save
 from packhorse.store import manifest as mf
 from packhorse.store.build import Build, build_at, finished
 from packhorse.store.cache import cached
-from packhorse.store.metadata import About
+from packhorse.store.metadata import DatasetMetadata
 from packhorse.store.parts import Part, Position
 from packhorse.store.read import Store
 from packhorse.text import tokenize
@@ -157,11 +157,11 @@ class _Chats(Work):
     def piece(self, source: Source) -> tuple[Store, list[str]]:
         notes: tuple[str, ...] = ()
         if as_files(source) is not None:
-            source = Stored(scratch(copy_of(source, "Reading")))
+            source = StoreSource(scratch(copy_of(source, "Reading")))
             notes = source.info.about.notes
         if not len(source):
             return _empty(source.info.about, Counter(), notes), []
-        every = Stored(scratch(self.build(source)))
+        every = StoreSource(scratch(self.build(source)))
         kept = [start + np.flatnonzero(lengths) for start, lengths in all_lengths(every)]
         made: Source = Selected(every, np.concatenate(kept))
         notes += every.info.about.notes
@@ -210,6 +210,6 @@ def _counted(source: Source, counts: Counter[str], notes: tuple[str, ...]) -> Bu
     return replace(copy_of(source, "Saving"), parts=parts)
 
 
-def _empty(about: About, counts: Counter[str], notes: tuple[str, ...]) -> Store:
+def _empty(about: DatasetMetadata, counts: Counter[str], notes: tuple[str, ...]) -> Store:
     part = Part(pa.table({}), None, 1.0, counts, notes)
     return scratch(Build("Saving", None, lambda _: iter([part]), about, ()))

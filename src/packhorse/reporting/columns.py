@@ -7,7 +7,7 @@ from pyarrow import types
 
 from packhorse.auditing.findings import Audit
 from packhorse.reporting.parts import Part
-from packhorse.store.metadata import About
+from packhorse.store.metadata import DatasetMetadata
 from packhorse.store.types import is_list
 from packhorse.store.values import IMAGE, JSON
 
@@ -33,7 +33,7 @@ def columns_of(parts: list[Part], audit: Audit) -> list[Column]:
     ]
 
 
-def _said(field: pa.Field, about: About) -> str:
+def _said(field: pa.Field, about: DatasetMetadata) -> str:
     if field.name in about.classes:
         return "class"
     if field.name in about.rates:

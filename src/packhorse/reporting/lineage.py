@@ -13,7 +13,7 @@ from packhorse.sources.base import Source
 from packhorse.streams.base import Flow
 from packhorse.streams.build import flow_in
 from packhorse.streams.mixed import Mixed
-from packhorse.streams.reading import Indexed
+from packhorse.streams.reading import DatasetFlow
 from packhorse.util.hashing import digest
 
 
@@ -75,7 +75,7 @@ def _of_flow(flow: Flow) -> Lineage:
     bottom: Any = flow
     while hasattr(bottom, "inner"):
         bottom = bottom.inner
-    if isinstance(bottom, Indexed):
+    if isinstance(bottom, DatasetFlow):
         beneath = [lineage_of(bottom.pipeline)]
         found.steps += beneath[0].steps
     elif isinstance(bottom, Mixed):

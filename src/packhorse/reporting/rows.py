@@ -27,7 +27,7 @@ from packhorse.sources.columns import rows_of
 from packhorse.sources.randomness import seeded
 from packhorse.sources.sequences import has_lengths, sequences_of
 from packhorse.sources.visit import Visit
-from packhorse.store.metadata import About
+from packhorse.store.metadata import DatasetMetadata
 from packhorse.util.arrays import IGNORE, TOKENS, Array, is_array
 
 _SECONDS = 5
@@ -262,14 +262,14 @@ def _described(array: Array) -> str:
     return f"{shape}, from {array.min():.6g} to {array.max():.6g}"
 
 
-def _of_value(name: str, value: Any, about: About, prose: bool) -> Iterator[Field]:
+def _of_value(name: str, value: Any, about: DatasetMetadata, prose: bool) -> Iterator[Field]:
     classes = about.classes.get(name, [])
     if type(value) is int and 0 <= value < len(classes):
         value = f"{classes[value]} ({value})"
     value = _if_image(value)
     if name == "images" and about.chat is not None and about.chat.vision is not None:
         for each in value[:4]:
-            yield from _of_value(name, _opened(each), About(""), False)
+            yield from _of_value(name, _opened(each), DatasetMetadata(""), False)
     elif isinstance(value, Image.Image):
         said = f"{name}: {value.height} × {value.width}, {value.mode}"
         yield _picture(name, thumbnails.of_image(value, name), said)

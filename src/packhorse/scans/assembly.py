@@ -18,7 +18,7 @@ from packhorse.scans.patches import Patches
 from packhorse.scans.slices import Slices
 from packhorse.scans.sources import ScanFiles
 from packhorse.sources.base import Source, read_unplanned
-from packhorse.sources.cut import blocks_under
+from packhorse.sources.block_source import blocks_under
 from packhorse.sources.operators import current_names
 from packhorse.sources.randomness import seeded
 from packhorse.sources.visit import Visit

@@ -7,11 +7,11 @@ import numpy as np
 
 from packhorse.errors import DataError
 from packhorse.plan.keys import derive, words
-from packhorse.scans.pieces import Extras, Opened, Pieces
+from packhorse.scans.pieces import Extras, Opened, ScanPieces
 from packhorse.scans.planes import copy_box
 from packhorse.scans.supply import Supply
 from packhorse.scans.volume import Volume
-from packhorse.sources.blocks import Recent
+from packhorse.sources.blocks import BlockCache
 from packhorse.sources.visit import Visit
 from packhorse.util.arrays import Array, Ints, offsets_of
 
@@ -36,7 +36,7 @@ class Draws:
         }
 
 
-class Patches(Pieces):
+class Patches(ScanPieces):
     """The last patch along an axis of a grid is moved back to end with the scan."""
 
     key, plural, axes_of_space = "corner", "patches", 3
@@ -51,7 +51,7 @@ class Patches(Pieces):
     ) -> None:
         """``how`` is the stride of a grid, or the draws."""
         self.size, self._how = size, how
-        self._corners: Recent[Ints | None] = Recent(1)
+        self._corners: BlockCache[Ints | None] = BlockCache(1)
         for row in np.flatnonzero((supply.shapes < size).any(axis=1))[: not pad]:
             raise DataError(
                 f"{supply.name(row)}: its shape is {tuple(supply.shapes[row].tolist())}, too small "

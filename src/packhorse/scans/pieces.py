@@ -18,15 +18,15 @@ from packhorse.scans.supply import Supply
 from packhorse.scans.volume import Volume
 from packhorse.sources.arrow_rows import ArrowRows
 from packhorse.sources.base import Source, SourceInfo, StepInfo, as_columns
-from packhorse.sources.blocks import Recent
+from packhorse.sources.block_source import BlockSource, blocks_under
+from packhorse.sources.blocks import BlockCache
 from packhorse.sources.columns import Columns, join_columns, take_rows
-from packhorse.sources.cut import Cut, blocks_under
 from packhorse.sources.randomness import drawing, seeded
 from packhorse.sources.schema import Field, Role, Schema, inferred
 from packhorse.sources.selected import Selected
 from packhorse.sources.visit import Trace, Visit
 from packhorse.sources.watch import Watch
-from packhorse.store.metadata import About
+from packhorse.store.metadata import DatasetMetadata
 from packhorse.util import checks
 from packhorse.util.arrays import Array, Ints, offsets_of, read_only
 from packhorse.util.hashing import digest, digest_bytes
@@ -65,7 +65,7 @@ class Opened:
         return sum(volume.nbytes for volume in self.volumes.values())
 
 
-class Pieces(Cut):
+class ScanPieces(BlockSource):
     """Block ``b`` is row ``rows[b]`` of the supply, with ``counts[b]`` pieces at each time."""
 
     key: str
@@ -103,7 +103,7 @@ class Pieces(Cut):
     def info(self) -> SourceInfo:
         return self.supply.source.info.after(
             StepInfo(f"cut into {len(self):,} {self.plural}"),
-            partial(About.changed, group=ID),
+            partial(DatasetMetadata.changed, group=ID),
             max_read_rows=16,
             lent_column=self._lent,
         )
@@ -124,7 +124,11 @@ class Pieces(Cut):
         """The same pieces of the scans as they are in their files, before any operator."""
         plain, supply = copy.copy(self), self.supply
         plain.supply = Supply(Selected(supply.scans, supply.numbers), "An Assembler")
-        plain.recent, plain._user_code, plain._plain = Recent(1), supply.scans.info.user_code, {}
+        plain.recent, plain._user_code, plain._plain = (
+            BlockCache(1),
+            supply.scans.info.user_code,
+            {},
+        )
         plain._left = {*self._left, *supply.scans.plain}
         return plain
 
@@ -284,7 +288,7 @@ def scan_names(source: Source) -> tuple[list[str], Ints] | None:
     The same file has the same name in any dataset. Returns None if the rows are of no scans.
     """
     root = source.provenance.root
-    if isinstance(root, Pieces):
+    if isinstance(root, ScanPieces):
         scans, numbers = root.supply.scans, root.numbers_of_blocks[blocks_under(source, root)]
     elif isinstance(root, Scans):
         scans, numbers = root, source.provenance.numbers(np.arange(len(source)))
@@ -303,5 +307,9 @@ def axes_of_space(source: Source) -> int | None:
     """Return 3 for rows that are scans or patches, 2 for slices, and None for any others."""
     root = source.provenance.root
     return (
-        root.axes_of_space if isinstance(root, Pieces) else 3 if isinstance(root, Scans) else None
+        root.axes_of_space
+        if isinstance(root, ScanPieces)
+        else 3
+        if isinstance(root, Scans)
+        else None
     )

@@ -27,7 +27,7 @@ class Rules:
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class ScanPart:
     """One file of a scan. ``turn`` brings it to the scan's grid."""
 
     column: str
@@ -87,7 +87,7 @@ class Scan:
                 raise Fault("it does not say how it lies in the patient. Leave out orientation=.")
         turn = Turn() if rules.frame is None else turn_to(header.affine, rules.frame)
         self.shape, self.affine = turn.shape(header.shape), turn.affine(header.affine, header.shape)
-        self.first = Part(*found[0], turn)
+        self.first = ScanPart(*found[0], turn)
         self.parts = (self.first, *(self._aligned(*each, rules) for each in found[1:]))
         self.times = max(_times(part.header, rules) for part in self.parts)
         for part in self.parts:
@@ -98,7 +98,7 @@ class Scan:
                         f"{self.times:,}. Check that they belong together."
                     )
 
-    def _aligned(self, column: str, where: str, header: Header, rules: Rules) -> Part:
+    def _aligned(self, column: str, where: str, header: Header, rules: Rules) -> ScanPart:
         first = self.first
         compared = rules.align and header.placed and first.header.placed
         turn = turn_to(header.affine, self.affine) if compared else first.turn
@@ -116,7 +116,7 @@ class Scan:
                     f"its position differs from that of {other}, by up to {apart:,.2f} voxels. "
                     f"{remedy}. If only a header is wrong, and the arrays match, pass align=False."
                 )
-        return Part(column, where, header, turn)
+        return ScanPart(column, where, header, turn)
 
     def channels(self, column: str, rules: Rules) -> int:
         """How many channels a column has."""

@@ -10,7 +10,7 @@ from packhorse.errors import DataError, PipelineError
 from packhorse.messages import count, listing, show
 from packhorse.scans.fit import Fit
 from packhorse.scans.listing import values_in
-from packhorse.scans.pieces import Extras, Opened, Pieces
+from packhorse.scans.pieces import Extras, Opened, ScanPieces
 from packhorse.scans.planes import copy_plane, copy_planes
 from packhorse.scans.supply import Supply
 from packhorse.scans.volume import Volume
@@ -26,7 +26,7 @@ Chosen = dict[int, Ints]
 _NUMBERS = re.compile(r"[\[(]?\s*(\d{1,9}\s*[,;\s]\s*)*(\d{1,9})?\s*[\])]?", re.ASCII)
 
 
-class Slices(Pieces):
+class Slices(ScanPieces):
     """``axes`` has the axis for each row of the supply."""
 
     key, plural, axes_of_space = "slice", "slices", 2

@@ -10,7 +10,7 @@ import pyarrow as pa
 from packhorse.errors import DataError
 from packhorse.messages import show
 from packhorse.sources.base import PASS_ROWS, Source
-from packhorse.sources.columns import Column, Columns, Loose
+from packhorse.sources.columns import Column, Columns, UntypedNumbers
 from packhorse.sources.schema import BYTES, OBJECT, TEXT, Field, Role
 from packhorse.sources.visit import Visit
 from packhorse.sources.watch import Watch
@@ -71,7 +71,7 @@ def arrow_field(field: pa.Field) -> Field:
 
 def stored_form(name: str, column: Column) -> tuple[pa.Field, pa.Array]:
     """A column as an array, with a field that says whether it keeps its type."""
-    if isinstance(column, Loose):
+    if isinstance(column, UntypedNumbers):
         array, own = to_arrow(name, column.numbers), False
     else:
         array = to_arrow(name, column)

@@ -20,7 +20,7 @@ from packhorse.messages import listing, show
 from packhorse.sources.columns import Columns, Fetched
 from packhorse.sources.randomness import seeded
 from packhorse.sources.visit import Visit
-from packhorse.store.metadata import About, Vocabulary
+from packhorse.store.metadata import DatasetMetadata, Vocabulary
 from packhorse.util.arrays import Ints
 
 if TYPE_CHECKING:
@@ -132,7 +132,7 @@ class SourceInfo:
 
     label: str
     """The name of the data in messages and progress lines."""
-    metadata: About | Callable[[], About] | None = None
+    metadata: DatasetMetadata | Callable[[], DatasetMetadata] | None = None
     """The value of ``about``, or a function for it if it takes a look at the files."""
     steps: tuple[StepInfo, ...] = ()
     user_code: bool = False
@@ -147,10 +147,12 @@ class SourceInfo:
     """What is left out of every epoch, such as the tokens after the last window."""
 
     @cached_property
-    def about(self) -> About:
+    def about(self) -> DatasetMetadata:
         """What a store of these rows would say of them, such as their tokenizer and their classes."""
         if self.metadata is None:
-            return About(self.label, Vocabulary())  # A manifest leaves out only the default itself.
+            return DatasetMetadata(
+                self.label, Vocabulary()
+            )  # A manifest leaves out only the default itself.
         return self.metadata() if callable(self.metadata) else self.metadata
 
     @cached_property
@@ -169,7 +171,10 @@ class SourceInfo:
         return tuple(step.random for step in self.steps if step.random is not None)
 
     def after(
-        self, step: StepInfo | None, about: Callable[[About], About] | None = None, **changes: Any
+        self,
+        step: StepInfo | None,
+        about: Callable[[DatasetMetadata], DatasetMetadata] | None = None,
+        **changes: Any,
     ) -> "SourceInfo":
         """Return the facts after one more step. The function ``about`` makes its new metadata."""
         return replace(

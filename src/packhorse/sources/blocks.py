@@ -14,7 +14,7 @@ from packhorse.plan.order import Shuffle
 from packhorse.util.arrays import Ints
 
 if TYPE_CHECKING:
-    from packhorse.sources.cut import Cut
+    from packhorse.sources.block_source import BlockSource
 
 T = TypeVar("T")
 
@@ -24,11 +24,11 @@ class Blocks(NamedTuple):
 
     bounds: Ints | None = None
     """Where each block begins, and where the last ends. None if the rows are in no such order."""
-    caches: "tuple[Recent[Any], ...]" = ()
+    caches: "tuple[BlockCache[Any], ...]" = ()
     """Where the blocks that were decoded last are kept."""
     packs_by_block: bool = False
     """Whether each block makes so many packs that a rank can pack its own blocks alone."""
-    opener: "Cut | None" = None
+    opener: "BlockSource | None" = None
     """The source of the blocks, if they are so large that a Loader opens them ahead of their use."""
 
     def width(self, order: Shuffle) -> int:
@@ -58,7 +58,7 @@ def by_block(bounds: Ints, rows: Ints) -> tuple[list[tuple[int, Ints]], Ints]:
     return found, np.argsort(order)
 
 
-class Recent(Generic[T]):
+class BlockCache(Generic[T]):
     """The ``room`` blocks that were used last, kept decoded.
 
     Threads that want the same block wait for a single decode. A pickle is empty.
@@ -70,7 +70,7 @@ class Recent(Generic[T]):
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Recent, (self.room,)
+        return BlockCache, (self.room,)
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._open

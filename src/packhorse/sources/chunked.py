@@ -38,7 +38,7 @@ def _refuse(*arguments: Any, **options: Any) -> NoReturn:
     raise TypeError("these values lie apart in memory, so they must be taken row by row")
 
 
-class _Memory:
+class _AddressRange:
     """Addresses as NumPy takes them. It keeps the arrays that lie there alive."""
 
     def __init__(self, arrays: list[Array], address: int, length: int) -> None:
@@ -60,7 +60,7 @@ def _spanning(arrays: Sequence[Array]) -> tuple[Array, Ints]:
     addresses = np.array([array.__array_interface__["data"][0] for array in held], np.int64)
     first = int(addresses[sizes > 0].min())
     starts = np.where(sizes > 0, (addresses - first) // held[0].itemsize, 0)
-    return np.asarray(_Memory(held, first, int((starts + sizes).max()))), starts
+    return np.asarray(_AddressRange(held, first, int((starts + sizes).max()))), starts
 
 
 class _Fenced(np.ndarray[Any, Any]):
@@ -87,10 +87,10 @@ class _Fenced(np.ndarray[Any, Any]):
     __array_ufunc__ = __array_function__ = __iter__ = __contains__ = __buffer__ = _refuse
 
 
-class Pieces:
+class ChunkedArray:
     """Flat arrays of one type, indexed as if they were joined. ``bounds`` says where each begins.
 
-    >>> pieces = Pieces([np.array([1, 2]), np.array([3, 4, 5])])
+    >>> pieces = ChunkedArray([np.array([1, 2]), np.array([3, 4, 5])])
     >>> pieces.at(np.array([4, 0])), pieces.take(np.array([2, 1]), np.array([4, 2])).split()
     (array([5, 1]), [array([3, 4]), array([2])])
     """
@@ -120,7 +120,7 @@ class Pieces:
     __reduce__ = _refuse
 
 
-class Scattered:
+class ChunkedSequences:
     """Documents whose ``offsets`` count through the pieces. None lies in two of them.
 
     If only some pieces are at hand, ``firsts`` says at which offset each begins. They must ascend.

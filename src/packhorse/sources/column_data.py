@@ -15,7 +15,7 @@ from packhorse.errors import DataError
 from packhorse.io.file_digests import sampled_values
 from packhorse.messages import show
 from packhorse.sources.arrow_rows import arrow_field, stored_form
-from packhorse.sources.columns import Column, Gappy, Loose, Wordy
+from packhorse.sources.columns import Column, NonNumericValues, NullableValues, UntypedNumbers
 from packhorse.sources.copies import own_copy
 from packhorse.sources.gather import runs_taker, taker
 from packhorse.sources.schema import Field, field_of
@@ -28,7 +28,7 @@ from packhorse.util.hashing import ALL_BYTES, WHOLE_BYTES, digest_array
 _NUMBERS = r"^([-+0-9.e,\[\]]|null|NaN|Infinity)*$"
 
 
-class Held(ABC):
+class ColumnData(ABC):
     """One column of a table."""
 
     numbers: Array | Ragged | None = None
@@ -105,7 +105,7 @@ class Held(ABC):
         return 32 << 10 if self.numbers is None else self.numbers[:1].nbytes
 
 
-class ArrayColumn(Held):
+class ArrayColumn(ColumnData):
     """The user's own array, which is not copied."""
 
     numbers: Array | Ragged
@@ -136,7 +136,7 @@ class ArrayColumn(Held):
                 yield array.filename
 
 
-class ArrowColumn(Held):
+class ArrowColumn(ColumnData):
     """An Arrow array of a canonical type. ``check`` is called before Arrow follows its offsets."""
 
     def __init__(
@@ -172,16 +172,18 @@ class ArrowColumn(Held):
             _expect(self._array if self.name == TOKENS else self._checked, rows, rows + 1)
         if self.numbers is not None:
             numbers = self._take_numbers(rows)
-            return numbers if self._own else Loose(numbers)
+            return numbers if self._own else UntypedNumbers(numbers)
         try:
             values = to_python(self.stored(rows)[1])
         except (ValueError, OverflowError) as error:
             raise DataError(f"Column {show(self.name)} can't be read: {error}.") from None
         if (dtype := self._number_type) is None:
-            return values if self._array.type in (JSON, pa.null()) else Wordy(values)
+            return values if self._array.type in (JSON, pa.null()) else NonNumericValues(values)
         if self._own:
-            return Gappy(None if value is None else np.array(value, dtype)[()] for value in values)
-        return Gappy(values, dtype)
+            return NullableValues(
+                None if value is None else np.array(value, dtype)[()] for value in values
+            )
+        return NullableValues(values, dtype)
 
     @cached_property
     def _number_type(self) -> np.dtype[Any] | None:
@@ -269,7 +271,7 @@ def _token_runs(array: pa.Array) -> Ragged | None:
     return Ragged(array.values.to_numpy(), layout.offsets_in(array))
 
 
-class ObjectColumn(Held):
+class ObjectColumn(ColumnData):
     """A list of Python objects. Containers and arrays are copied as they are taken."""
 
     def __init__(self, name: str, values: list[Any]) -> None:

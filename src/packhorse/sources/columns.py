@@ -13,7 +13,7 @@ from packhorse.util.arrays import TOKENS, Array, Ints, Ragged, as_ragged, offset
 
 
 @dataclass(frozen=True, slots=True)
-class Loose:
+class UntypedNumbers:
     """Numbers from a file or from Python, which reach the model as float32 or int64.
 
     A bare array or ``Ragged`` is the user's own, and keeps its type.
@@ -25,7 +25,7 @@ class Loose:
         return len(self.numbers)
 
 
-class Gappy(list[Any]):
+class NullableValues(list[Any]):
     """Values from a column of numbers that may have missing ones, though these rows may have none.
 
     ``dtype`` is the type of the whole column, where that is loose and these rows may not show it.
@@ -36,15 +36,15 @@ class Gappy(list[Any]):
         self.dtype = dtype
 
 
-class Wordy(list[Any]):
+class NonNumericValues(list[Any]):
     """Values from a column that is known to hold no numbers, though these rows may all be missing."""
 
 
-class Uneven(Gappy):
+class RaggedValues(NullableValues):
     """Values from a ragged column, which has a mask even where these rows are of one length."""
 
 
-Column: TypeAlias = Array | Ragged | Loose | list[Any]
+Column: TypeAlias = Array | Ragged | UntypedNumbers | list[Any]
 Columns: TypeAlias = dict[str, Column]
 Fetched: TypeAlias = Columns | list[Any]
 """Rows as columns, or as a list of whatever the user's code has made."""
@@ -54,24 +54,24 @@ def values_of(name: str, column: Column) -> list[Any]:
     """One value for each row: token ids as int64 arrays, and all else as it was given."""
     if isinstance(column, list):
         return list(column)
-    numbers = column.numbers if isinstance(column, Loose) else column
+    numbers = column.numbers if isinstance(column, UntypedNumbers) else column
     if isinstance(numbers, Ragged):
         if name == TOKENS and numbers.values.dtype.kind in "iu":
             return Ragged(numbers.values.astype(np.int64), numbers.offsets).split()
         rows = numbers.split()
-        return list(map(np.ndarray.tolist, rows)) if isinstance(column, Loose) else rows
-    return numbers.tolist() if isinstance(column, Loose) else list(numbers)
+        return list(map(np.ndarray.tolist, rows)) if isinstance(column, UntypedNumbers) else rows
+    return numbers.tolist() if isinstance(column, UntypedNumbers) else list(numbers)
 
 
 def shown(name: str, column: Column) -> Array | list[Any]:
     """A column as the user sees it: numbers of one shape as an array, and all else as a list."""
-    numbers = column.numbers if isinstance(column, Loose) else column
+    numbers = column.numbers if isinstance(column, UntypedNumbers) else column
     return numbers if isinstance(numbers, np.ndarray) else values_of(name, column)
 
 
 def labels_in(column: Column) -> list[Any]:
     """One plain Python value for each row, as a dict takes for a key."""
-    numbers = column.numbers if isinstance(column, Loose) else column
+    numbers = column.numbers if isinstance(column, UntypedNumbers) else column
     if isinstance(numbers, np.ndarray):
         return list(numbers.tolist())
     values = numbers.split() if isinstance(numbers, Ragged) else numbers
@@ -82,7 +82,7 @@ def labels_in(column: Column) -> list[Any]:
 
 def missing_in(column: Column) -> Array:
     """Which rows are None or NaN, or have such a thing among their numbers."""
-    numbers = column.numbers if isinstance(column, Loose) else column
+    numbers = column.numbers if isinstance(column, UntypedNumbers) else column
     if isinstance(numbers, Ragged):
         gaps = offsets_of(missing_in(numbers.values))
         return np.asarray(np.diff(gaps[numbers.offsets]) > 0)
@@ -111,8 +111,8 @@ def has_gap(value: Any) -> bool:
 
 def take_rows(column: Column, rows: Ints) -> Column:
     """Some rows of a column, of the same kind."""
-    if isinstance(column, Loose):
-        return Loose(take_rows(column.numbers, rows))  # type: ignore[arg-type]
+    if isinstance(column, UntypedNumbers):
+        return UntypedNumbers(take_rows(column.numbers, rows))  # type: ignore[arg-type]
     if isinstance(column, np.ndarray):
         return column.take(rows, axis=0)
     if isinstance(column, Ragged):
@@ -121,37 +121,49 @@ def take_rows(column: Column, rows: Ints) -> Column:
         values: Sequence[Any] = column[rows[0] : rows[-1] + 1]
     else:
         values = itemgetter(*rows.tolist())(column) if len(rows) > 1 else [column[i] for i in rows]
-    return type(column)(values, column.dtype) if isinstance(column, Gappy) else type(column)(values)
+    return (
+        type(column)(values, column.dtype)
+        if isinstance(column, NullableValues)
+        else type(column)(values)
+    )
 
 
 def join_columns(name: str, columns: Sequence[Column]) -> Column:
     """Columns end to end, with every value as it was."""
     if len(columns) < 2:
         return columns[0] if columns else []
-    if set(map(type, columns)) == {Wordy}:  # Each copy of a list touches every value.
-        return reduce(iadd, columns, Wordy())
-    numbers: list[Any] = [each.numbers if isinstance(each, Loose) else each for each in columns]
-    loose = {isinstance(each, Loose) for each in columns}
+    if set(map(type, columns)) == {NonNumericValues}:  # Each copy of a list touches every value.
+        return reduce(iadd, columns, NonNumericValues())
+    numbers: list[Any] = [
+        each.numbers if isinstance(each, UntypedNumbers) else each for each in columns
+    ]
+    loose = {isinstance(each, UntypedNumbers) for each in columns}
     if (whole := _joined_numbers(numbers, name == TOKENS)) is not None:
         if loose == {True}:
-            return Loose(whole)
+            return UntypedNumbers(whole)
         if loose == {False} or name == TOKENS:
             return whole
     values = list(
         chain.from_iterable(c if isinstance(c, list) else values_of(name, c) for c in columns)
     )
     known = [each for each in columns if type(each) is not list or any(v is not None for v in each)]
-    if known and all(isinstance(each, Wordy) for each in known):
-        return Wordy(values)
-    if not known or not all(isinstance(each, Loose | Gappy | Ragged) for each in known):
+    if known and all(isinstance(each, NonNumericValues) for each in known):
+        return NonNumericValues(values)
+    if not known or not all(
+        isinstance(each, UntypedNumbers | NullableValues | Ragged) for each in known
+    ):
         return values
     arrays = [
         getattr(each, "values", each)
         for each, c in zip(numbers, columns, strict=True)
-        if isinstance(c, Loose | Gappy)
+        if isinstance(c, UntypedNumbers | NullableValues)
     ]
     dtypes = [each.dtype for each in arrays if each.dtype is not None]
-    kind = Uneven if any(isinstance(each, Ragged | Uneven) for each in numbers) else Gappy
+    kind = (
+        RaggedValues
+        if any(isinstance(each, Ragged | RaggedValues) for each in numbers)
+        else NullableValues
+    )
     return kind(values, np.result_type(*dtypes) if dtypes else None)
 
 
@@ -176,7 +188,7 @@ def _joined_numbers(parts: list[Any], tokens: bool) -> Array | Ragged | None:
 
 def bulk_of(column: Column) -> int:
     """How many numbers a column holds, or characters or bytes. Any other value counts as one."""
-    numbers = column.numbers if isinstance(column, Loose) else column
+    numbers = column.numbers if isinstance(column, UntypedNumbers) else column
     if not isinstance(numbers, list):
         return int(numbers.values.size if isinstance(numbers, Ragged) else numbers.size)
     sized = set(map(type, numbers)) <= {str, bytes, type(None)}

@@ -13,7 +13,7 @@ from packhorse.errors import DataError
 from packhorse.messages import show
 from packhorse.plan.buckets import Bucketer
 from packhorse.sources.base import Source, read_unplanned
-from packhorse.sources.columns import Column, Loose, rows_of, values_of
+from packhorse.sources.columns import Column, UntypedNumbers, rows_of, values_of
 from packhorse.sources.loss_masks import check_unpadded, flags_in
 from packhorse.sources.provenance import by_source
 from packhorse.sources.schema import ATTENTION, MASKS, OF_THE_TEXT
@@ -86,7 +86,7 @@ def _looked_at(source: Source, name: str) -> Iterator[tuple[Ints, Column]]:
 
 def _first_below(name: str, column: Column, least: int) -> int | None:
     """The first row whose list has anything but whole numbers from ``least`` on."""
-    numbers = column.numbers if isinstance(column, Loose) else column
+    numbers = column.numbers if isinstance(column, UntypedNumbers) else column
     values = numbers.values if isinstance(numbers, Ragged) else numbers
     if isinstance(values, np.ndarray) and values.dtype.kind in "biu" and (values >= least).all():
         return None

@@ -13,7 +13,7 @@ import numpy as np
 from packhorse.errors import DataError
 from packhorse.messages import show
 from packhorse.sources.base import Source, read_unplanned
-from packhorse.sources.columns import Column, Columns, Loose, join_columns, values_of
+from packhorse.sources.columns import Column, Columns, UntypedNumbers, join_columns, values_of
 from packhorse.sources.operators import Operator
 from packhorse.sources.provenance import by_source
 from packhorse.sources.schema import ATTENTION, MASKS
@@ -48,7 +48,7 @@ def has_masks(source: Source) -> bool:
 
 def flags_in(name: str, column: Column, place: Place) -> Ragged:
     """A column of lists of numbers or truths, end to end from 0."""
-    numbers = column.numbers if isinstance(column, Loose) else column
+    numbers = column.numbers if isinstance(column, UntypedNumbers) else column
     if isinstance(numbers, np.ndarray) and numbers.ndim == 2:
         numbers = as_ragged(numbers)
     if isinstance(numbers, Ragged) and numbers.values.ndim == 1:
@@ -164,7 +164,7 @@ def unmark(ids: Array, labels: Array) -> None:
     labels[labels < 0] = IGNORE
 
 
-class Marked(Operator):
+class MaskedDocuments(Operator):
     """Documents whose ids are located with their marks."""
 
     def sequences(self, column: str) -> Sequences | None:

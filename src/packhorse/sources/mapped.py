@@ -16,10 +16,10 @@ from packhorse.sources.columns import (
     Column,
     Columns,
     Fetched,
-    Gappy,
-    Loose,
-    Uneven,
-    Wordy,
+    NonNumericValues,
+    NullableValues,
+    RaggedValues,
+    UntypedNumbers,
     count_of,
     rows_of,
     shown,
@@ -41,28 +41,30 @@ if TYPE_CHECKING:
 
 def _like(before: Column, now: Column) -> Column:
     """A column that has passed through a map, with what was known of it: ragged, or of loose type."""
-    numbers = before.numbers if isinstance(before, Loose) else before
+    numbers = before.numbers if isinstance(before, UntypedNumbers) else before
     if now is numbers:
         return before
     if not isinstance(now, list):
         return now
-    if isinstance(before, Wordy):
-        return Wordy(now)
-    if isinstance(before, Gappy):
+    if isinstance(before, NonNumericValues):
+        return NonNumericValues(now)
+    if isinstance(before, NullableValues):
         return type(before)(now, before.dtype)
     if isinstance(numbers, Ragged):
-        return Uneven(now, numbers.values.dtype if isinstance(before, Loose) else None)
-    return Gappy(now, before.numbers.dtype) if isinstance(before, Loose) else now  # type: ignore[union-attr]
+        return RaggedValues(
+            now, numbers.values.dtype if isinstance(before, UntypedNumbers) else None
+        )
+    return NullableValues(now, before.numbers.dtype) if isinstance(before, UntypedNumbers) else now  # type: ignore[union-attr]
 
 
 def _still_uneven(before: Column, now: Column) -> Column:
     """Sound that a map has changed keeps its mask, even in a batch of one row."""
     sound = (
-        isinstance(before, Uneven)
+        isinstance(before, RaggedValues)
         and isinstance(now, list)
         and all(map(is_array, (now[0], before[0])))
     )
-    return Uneven(now) if sound and now[0].ndim == before[0].ndim else now  # type: ignore[arg-type, index]
+    return RaggedValues(now) if sound and now[0].ndim == before[0].ndim else now  # type: ignore[arg-type, index]
 
 
 class Mapped(UserCode, Operator):

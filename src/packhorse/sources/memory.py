@@ -10,14 +10,14 @@ import pyarrow as pa
 from packhorse.errors import DataError
 from packhorse.messages import IN_MEMORY, count, listing, show
 from packhorse.sources.base import Source, SourceInfo
-from packhorse.sources.column_data import ArrayColumn, ArrowColumn, Held, ObjectColumn
+from packhorse.sources.column_data import ArrayColumn, ArrowColumn, ColumnData, ObjectColumn
 from packhorse.sources.schema import Schema
-from packhorse.sources.stored import Stored
-from packhorse.sources.table import Table
+from packhorse.sources.stored import StoreSource
+from packhorse.sources.table import ColumnarSource
 from packhorse.store import layout, parts
 from packhorse.store.build import Build
 from packhorse.store.cache import cached
-from packhorse.store.metadata import About, Vocabulary
+from packhorse.store.metadata import DatasetMetadata, Vocabulary
 from packhorse.store.types import concat, field_of
 from packhorse.store.values import typed
 from packhorse.util import checks
@@ -27,10 +27,10 @@ from packhorse.util.hashing import WHOLE_BYTES, digest, digest_bytes, digest_sam
 _JOINED_BYTES = 256 << 20
 
 
-class Memory(Table):
+class MemorySource(ColumnarSource):
     """Columns of one length."""
 
-    def __init__(self, columns: list[Held], about: About | None = None) -> None:
+    def __init__(self, columns: list[ColumnData], about: DatasetMetadata | None = None) -> None:
         if not columns:
             raise DataError("A dataset needs at least one column, found none.")
         for column in columns:
@@ -41,7 +41,7 @@ class Memory(Table):
                 )
         self._columns = {column.name: column for column in columns}
         self._rows = len(columns[0])
-        self._about = about or About(IN_MEMORY)
+        self._about = about or DatasetMetadata(IN_MEMORY)
 
     def __len__(self) -> int:
         return self._rows
@@ -54,7 +54,7 @@ class Memory(Table):
     def schema(self) -> Schema:
         return Schema.of((column.field for column in self._held), self._about)
 
-    def held(self, name: str) -> Held:
+    def column_data(self, name: str) -> ColumnData:
         return self._columns[name]
 
     @cached_property
@@ -76,7 +76,7 @@ class Memory(Table):
         return digest(self._rows, digests, forms, kept, vocabulary, self._about.classes)
 
     @property
-    def _held(self) -> list[Held]:
+    def _held(self) -> list[ColumnData]:
         return list(self._columns.values())
 
     def _digests(self, hashed: Callable[[Array], str]) -> dict[str, list[object]]:
@@ -95,7 +95,7 @@ def from_columns(columns: Any) -> Source:
     if library == "datasets":
         return _from_datasets(columns)
     if isinstance(columns, Mapping):
-        return Memory([_held(name, values) for name, values in columns.items()])
+        return MemorySource([_held(name, values) for name, values in columns.items()])
     if not hasattr(columns, "__arrow_c_stream__"):
         raise DataError(
             f"from_dict takes a dict of columns or a table, found {show(columns)}. For a list of "
@@ -108,7 +108,7 @@ def from_columns(columns: Any) -> Source:
             table = pa.table(columns)
     except (pa.ArrowException, ValueError) as error:
         raise DataError(f"The table can't be read: {error}.") from None
-    return _from_table(table, About(IN_MEMORY))
+    return _from_table(table, DatasetMetadata(IN_MEMORY))
 
 
 def _has_named_index(frame: Any) -> bool:
@@ -124,15 +124,15 @@ def _from_datasets(dataset: Any) -> Source:
     features = dataset.features.items()
     classes = {name: list(kind.names) for name, kind in features if hasattr(kind, "str2int")}
     # A selection is kept as an index beside the whole table, which this applies.
-    return _from_table(dataset.with_format("arrow")[:], About(IN_MEMORY, classes=classes))
+    return _from_table(dataset.with_format("arrow")[:], DatasetMetadata(IN_MEMORY, classes=classes))
 
 
-def _from_table(table: pa.Table, about: About) -> Source:
+def _from_table(table: pa.Table, about: DatasetMetadata) -> Source:
     """A table in one piece is used as it is. Pieces are joined: if they are large, in the cache."""
     if len(set(table.column_names)) < table.num_columns:
         raise DataError(f"Column names must differ, found {listing(table.column_names)}.")
     if sum(column.nbytes for column in table.columns if column.num_chunks > 1) <= _JOINED_BYTES:
-        return Memory(_arrow_columns(table), about=about)
+        return MemorySource(_arrow_columns(table), about=about)
     rows = max(1, parts.PART_BYTES * len(table) // table.nbytes)
 
     def pieces(position: parts.Position) -> Iterator[parts.Part]:
@@ -146,15 +146,15 @@ def _from_table(table: pa.Table, about: About) -> Source:
         for batch in part.table.to_batches()
     ]
     recipe = {"input": digest(str(table.schema.remove_metadata()), contents, about.classes)}
-    return Stored(cached(Build("Storing", recipe, pieces, about, ())))
+    return StoreSource(cached(Build("Storing", recipe, pieces, about, ())))
 
 
-def _arrow_columns(table: pa.Table) -> list[Held]:
+def _arrow_columns(table: pa.Table) -> list[ColumnData]:
     table = concat([table])
     return [ArrowColumn(field, layout.single(table[field.name])) for field in table.schema]
 
 
-def _held(name: object, values: Any) -> Held:
+def _held(name: object, values: Any) -> ColumnData:
     if not isinstance(name, str):
         raise DataError(f"A column's name must be text, found {show(name)}.")
     if isinstance(values, pa.Array | pa.ChunkedArray):
@@ -206,14 +206,14 @@ def _as_numpy(name: str, values: Any) -> Array:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def from_ids(ids: Any, offsets: Any, pad_id: int) -> Memory:
+def from_ids(ids: Any, offsets: Any, pad_id: int) -> MemorySource:
     """A source of one document, a list of documents, or flat ids and their offsets."""
     if isinstance(ids, str | bytes | Mapping | set) or not _has_length(ids):
         raise DataError(
             f"from_tokens takes token ids, found {show(ids)}. For text, use "
             'ph.from_dict({"text": [...]}).tokenize(tokenizer).'
         )
-    column: Held
+    column: ColumnData
     if offsets is None and (getattr(ids, "ndim", 1) > 1 or any(map(_has_length, ids[:1]))):
         column = _held(TOKENS, ids)
         if column.runs is None:
@@ -223,7 +223,7 @@ def from_ids(ids: Any, offsets: Any, pad_id: int) -> Memory:
         bounds = [0, len(flat)] if offsets is None else offsets
         column = ArrayColumn(TOKENS, _runs(flat, checks.integers("offsets", bounds)))
     vocabulary = Vocabulary(pad_id=checks.whole("pad_id", pad_id, least=0))
-    return Memory([column], About(IN_MEMORY, vocabulary))
+    return MemorySource([column], DatasetMetadata(IN_MEMORY, vocabulary))
 
 
 def _joined(documents: list[Any]) -> Ragged:

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.sources.columns import Column, Columns, Loose
-from packhorse.store.metadata import About
+from packhorse.sources.columns import Column, Columns, UntypedNumbers
+from packhorse.store.metadata import DatasetMetadata
 from packhorse.util.arrays import TOKENS, Ragged, is_array, is_mask
 
 
@@ -74,7 +74,7 @@ class Field:
 class Schema:
     """The columns of a source, in order. Rows that are not dicts have none.
 
-    >>> schema = Schema.of(["input_ids", "speech"], About("clips", rates={"speech": 16000}))
+    >>> schema = Schema.of(["input_ids", "speech"], DatasetMetadata("clips", rates={"speech": 16000}))
     >>> schema["speech"].role, schema.having(Role.TOKENS)
     (<Role.SOUND: 'sound'>, ['input_ids'])
     """
@@ -84,7 +84,7 @@ class Schema:
         self.names = list(self._fields)
 
     @classmethod
-    def of(cls, columns: Iterable[Field | str], about: About) -> "Schema":
+    def of(cls, columns: Iterable[Field | str], about: DatasetMetadata) -> "Schema":
         """Give columns the roles that their names, or the classes and rates of ``about``, show."""
         fields = (each if isinstance(each, Field) else Field(each) for each in columns)
         return cls(_with_role(field, about) for field in fields)
@@ -104,7 +104,7 @@ class Schema:
         return [field.name for field in self if field.role in roles]
 
 
-def _with_role(field: Field, about: About) -> Field:
+def _with_role(field: Field, about: DatasetMetadata) -> Field:
     if field.role is not Role.PLAIN:
         return field
     if field.name in about.rates or field.name in about.classes:
@@ -112,7 +112,7 @@ def _with_role(field: Field, about: About) -> Field:
     return replace(field, role=_NAMED[field.name]) if field.name in _NAMED else field
 
 
-def inferred(columns: Columns, about: About, before: Schema | None = None) -> Schema:
+def inferred(columns: Columns, about: DatasetMetadata, before: Schema | None = None) -> Schema:
     """Infer the schema of rows that were read, by the first value of each column.
 
     If a map has made them from the columns ``before``, an array or image keeps its role of media.
@@ -127,7 +127,7 @@ def inferred(columns: Columns, about: About, before: Schema | None = None) -> Sc
 
 def field_of(name: str, column: Column) -> Field:
     """Infer the type of a column that was read, by its first value."""
-    values = column.numbers if isinstance(column, Loose) else column
+    values = column.numbers if isinstance(column, UntypedNumbers) else column
     if isinstance(values, Ragged):
         return Field(name, dtype=values.values.dtype, ndim=values.values.ndim)
     if isinstance(values, np.ndarray):

@@ -19,7 +19,7 @@ from packhorse.sources.root import Root
 from packhorse.sources.schema import Schema
 from packhorse.sources.sequences import Sequences
 from packhorse.sources.visit import Visit
-from packhorse.store.metadata import ORIGIN, About
+from packhorse.store.metadata import ORIGIN, DatasetMetadata
 from packhorse.util.arrays import TOKENS, Ints, Ragged
 from packhorse.util.hashing import digest, digest_bytes
 
@@ -171,7 +171,9 @@ class Projected(Operator):
 
     @cached_property
     def info(self) -> SourceInfo:
-        return self.inner.info.after(self._step_info, partial(About.renamed, names=self.names))
+        return self.inner.info.after(
+            self._step_info, partial(DatasetMetadata.renamed, names=self.names)
+        )
 
     @cached_property
     def schema(self) -> Schema:

@@ -9,7 +9,7 @@ import numpy as np
 from packhorse.errors import DataError
 from packhorse.messages import count, listing, show
 from packhorse.sources.base import PASS_ROWS, Source
-from packhorse.sources.columns import Column, Loose, values_of
+from packhorse.sources.columns import Column, UntypedNumbers, values_of
 from packhorse.sources.visit import Visit
 from packhorse.util.arrays import (
     TOKENS,
@@ -159,7 +159,7 @@ def check_lengths(source: Source, rows: Ints, real: Ints) -> None:
 
 def runs_in(name: str, column: Column, place: Callable[[int], str] | None = None) -> Ragged:
     """A column of lists of whole numbers, in whatever form it came. ``place`` names one of its rows."""
-    numbers = column.numbers if isinstance(column, Loose) else column
+    numbers = column.numbers if isinstance(column, UntypedNumbers) else column
     if isinstance(numbers, np.ndarray) and numbers.ndim == 2:
         numbers = as_ragged(numbers)
     if isinstance(numbers, Ragged) and _are_whole(numbers.values):

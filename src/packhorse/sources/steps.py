@@ -20,7 +20,7 @@ from packhorse.sources.schema import Field, Schema
 from packhorse.sources.sequences import Sequences
 from packhorse.sources.visit import Visit
 from packhorse.sources.watch import MOST_PATHS, Watch
-from packhorse.store.metadata import ORIGIN, About
+from packhorse.store.metadata import ORIGIN, DatasetMetadata
 from packhorse.util import checks
 from packhorse.util.arrays import TOKENS, Ints
 from packhorse.util.hashing import digest
@@ -90,7 +90,7 @@ class Step(ABC):
     def describe(self) -> str:
         """Say what is done to the inputs, for a report, such as "standardized", or else nothing."""
 
-    def about(self, about: About) -> About:
+    def about(self, about: DatasetMetadata) -> DatasetMetadata:
         """Return the metadata of the rows after this step."""
         return about
 

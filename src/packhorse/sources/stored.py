@@ -18,11 +18,11 @@ from packhorse.errors import StoreError, warn
 from packhorse.io.file import as_file
 from packhorse.sources.arrow_rows import ArrowRows, arrow_field, parts_of, table_from
 from packhorse.sources.base import Source, SourceInfo
-from packhorse.sources.column_data import ArrowColumn, Held
+from packhorse.sources.column_data import ArrowColumn, ColumnData
 from packhorse.sources.provenance import Index
 from packhorse.sources.root import Root
 from packhorse.sources.schema import Schema
-from packhorse.sources.table import Table
+from packhorse.sources.table import ColumnarSource
 from packhorse.sources.trials import trial
 from packhorse.sources.watch import Watch
 from packhorse.store import manifest as mf
@@ -30,14 +30,14 @@ from packhorse.store import revisions
 from packhorse.store.build import Build, build_at
 from packhorse.store.cache import cached
 from packhorse.store.files import sync
-from packhorse.store.metadata import FILE, ORIGIN, About, Vocabulary
+from packhorse.store.metadata import FILE, ORIGIN, DatasetMetadata, Vocabulary
 from packhorse.store.parts import Part, Position
 from packhorse.store.read import Store
 from packhorse.util.arrays import Ints
 from packhorse.util.hashing import digest, stronger
 
 
-class Manifested(Root):
+class ManifestSource(Root):
     """A source that takes its facts from a store's manifest, wherever the store lies."""
 
     @property
@@ -85,7 +85,7 @@ class Manifested(Root):
         return Counter({name: n for name, n in counts if name not in revisions.MARKS})
 
 
-class Stored(Manifested, Table):
+class StoreSource(ManifestSource, ColumnarSource):
     """The rows of a store. ``numbering`` is that of the source that they were made from.
 
     ``vocabulary`` is what is known of their tokenizer now. Models that share a tokenizer share a
@@ -98,7 +98,7 @@ class Stored(Manifested, Table):
         self.store = store
         self._about = _updated(store.manifest.about, vocabulary)
         self._numbering = numbering
-        self._held: dict[str, Held] = {}
+        self._held: dict[str, ColumnData] = {}
 
     @property
     def manifest(self) -> mf.Manifest:
@@ -117,7 +117,7 @@ class Stored(Manifested, Table):
     def stored_names(self) -> list[str]:
         return list(self.store.schema.names)
 
-    def held(self, name: str) -> Held:
+    def column_data(self, name: str) -> ColumnData:
         if name not in self._held:
             store = self.store
             check = partial(store.check_offsets, name)
@@ -138,7 +138,7 @@ class Stored(Manifested, Table):
     def origins(self, rows: Ints) -> pa.Table | None:
         if FILE not in self.stored_names:
             return None
-        return table_from([self.held(name).stored(rows) for name in ORIGIN])
+        return table_from([self.column_data(name).stored(rows) for name in ORIGIN])
 
     def local_paths(self) -> list[str]:
         return [*super().local_paths(), os.fspath(self.store.folder)]
@@ -153,10 +153,10 @@ class Stored(Manifested, Table):
             yield replace(part, counts=self.counts) if part.next is None else part
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Stored, (self.store, self._numbering, self.info.vocabulary)
+        return StoreSource, (self.store, self._numbering, self.info.vocabulary)
 
 
-def _updated(about: About, vocabulary: Vocabulary | None) -> About:
+def _updated(about: DatasetMetadata, vocabulary: Vocabulary | None) -> DatasetMetadata:
     """The tokenizer keeps its first name, which is part of the keys of what is made from the rows."""
     if vocabulary is None:
         return about
@@ -192,33 +192,36 @@ def copy_of(source: Source, verb: str) -> Build:
     )
 
 
-def made_from(source: Source, store: Store, vocabulary: Vocabulary | None = None) -> Stored:
+def made_from(source: Source, store: Store, vocabulary: Vocabulary | None = None) -> StoreSource:
     """A store whose rows keep the numbers of their source, unless a map has changed their count."""
     numbering = (
         source.provenance.numbering
     )  # First, as the length of large files costs converting them.
     kept = numbering if numbering and store.manifest.rows == len(source) else ()
-    return noted(Stored(store, kept, vocabulary))
+    return noted(StoreSource(store, kept, vocabulary))
 
 
-def noted(source: Stored) -> Stored:
+def noted(source: StoreSource) -> StoreSource:
     """Warn of what was noted when the rows were read from their files, on every run."""
     for note in source.info.about.notes:
         warn(note)
     return source
 
 
-def cache(source: Source) -> Stored:
+def cache(source: Source) -> StoreSource:
     """A source's rows in the cache."""
     return made_from(source, cached(copy_of(source, "Caching")), source.info.vocabulary)
 
 
-def save(source: Source, folder: Path, overwrite: bool) -> Stored:
+def save(source: Source, folder: Path, overwrite: bool) -> StoreSource:
     """Write a source's rows to a folder, unless just those are there already."""
     with contextlib.suppress(StoreError):
-        if mf.is_store(folder) and Stored(there := Store(folder)).cache_key == source.cache_key:
+        if (
+            mf.is_store(folder)
+            and StoreSource(there := Store(folder)).cache_key == source.cache_key
+        ):
             restate(there, source.info.vocabulary)
-            return Stored(there, (), source.info.vocabulary)
+            return StoreSource(there, (), source.info.vocabulary)
     store = build_at(folder, copy_of(source, "Saving"), overwrite=overwrite)
     restate(store, source.info.vocabulary)
-    return noted(Stored(store, (), source.info.vocabulary))
+    return noted(StoreSource(store, (), source.info.vocabulary))

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from packhorse.sources.arrow_rows import ArrowRows, table_from
-from packhorse.sources.column_data import Held
+from packhorse.sources.column_data import ColumnData
 from packhorse.sources.columns import Column, Columns
 from packhorse.sources.root import Root
 from packhorse.sources.sequences import Sequences
@@ -17,13 +17,13 @@ from packhorse.sources.watch import Watch
 from packhorse.util.arrays import TOKENS, Ints, Ragged
 
 
-class Table(Root):
+class ColumnarSource(Root):
     """A source that reads rows by taking them from each of its columns."""
 
     _rebuilt = (*Root._rebuilt, "_tokens", "_takers")
 
     @abstractmethod
-    def held(self, name: str) -> Held:
+    def column_data(self, name: str) -> ColumnData:
         """Return one whole column."""
 
     @property
@@ -34,7 +34,7 @@ class Table(Root):
     def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
         if columns is None:
             return self.fetch(rows, visit)
-        return {name: self.held(name).take(rows) for name in columns}
+        return {name: self.column_data(name).take(rows) for name in columns}
 
     def fetch(self, rows: Ints, visit: Visit) -> Columns:
         found = {}
@@ -44,18 +44,18 @@ class Table(Root):
 
     @cached_property
     def _takers(self) -> list[tuple[str, Callable[[Ints], Column]]]:
-        return [(name, self.held(name).taker) for name in self.schema.names]
+        return [(name, self.column_data(name).taker) for name in self.schema.names]
 
     def add_files(self, watch: Watch) -> None:
         for name in self.schema.names:
-            watch.add_paths(self.held(name).mapped_paths(), mapped=True)
+            watch.add_paths(self.column_data(name).mapped_paths(), mapped=True)
 
     def sequences(self, column: str) -> Sequences | None:
         if column == TOKENS:
             return self._tokens
         found = self._runs(column)
         if found is None and column in self.schema:
-            numbers = self.held(column).numbers
+            numbers = self.column_data(column).numbers
             if isinstance(numbers, Ragged):
                 return Sequences.by_reading(self, column, numbers.lengths)
         return found
@@ -65,7 +65,7 @@ class Table(Root):
         return self._runs(TOKENS)
 
     def _runs(self, column: str) -> Sequences | None:
-        runs = self.held(column).runs if column in self.schema else None
+        runs = self.column_data(column).runs if column in self.schema else None
         return None if runs is None else Sequences.of(runs)
 
     @property
@@ -75,8 +75,8 @@ class Table(Root):
     def _sizes(self, rows: Ints) -> Ints:
         total = np.zeros(len(rows), np.int64)
         for name in self.schema.names:
-            total += self.held(name).sizes(rows)
+            total += self.column_data(name).sizes(rows)
         return total
 
     def _table(self, rows: Ints, visit: Visit) -> pa.Table:
-        return table_from([self.held(name).stored(rows) for name in self.stored_names])
+        return table_from([self.column_data(name).stored(rows) for name in self.stored_names])

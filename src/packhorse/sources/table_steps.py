@@ -13,10 +13,10 @@ from packhorse.sources.base import Source
 from packhorse.sources.columns import (
     Column,
     Columns,
-    Gappy,
-    Loose,
-    Uneven,
-    Wordy,
+    NonNumericValues,
+    NullableValues,
+    RaggedValues,
+    UntypedNumbers,
     blank_in,
     labels_in,
     missing_in,
@@ -26,7 +26,7 @@ from packhorse.sources.steps import Place, Step, StepRows
 from packhorse.util.arrays import Array, Ragged, is_array
 
 if TYPE_CHECKING:
-    from packhorse.store.metadata import About
+    from packhorse.store.metadata import DatasetMetadata
 
 
 _EXACT = 2**24
@@ -44,7 +44,7 @@ def missing_value(place: str, name: str) -> DataError:
 
 def numbers_in(name: str, column: Column, place: Place) -> Array:
     """A column as an array with one entry a row. Missing values are NaN."""
-    numbers = column.numbers if isinstance(column, Loose) else column
+    numbers = column.numbers if isinstance(column, UntypedNumbers) else column
     if isinstance(numbers, np.ndarray):
         return numbers
     values = numbers.split() if isinstance(numbers, Ragged) else numbers
@@ -172,15 +172,15 @@ class Fill(Step):
 
 def _filled(column: Column, value: float | str) -> Column:
     if isinstance(value, str):
-        if not isinstance(column, list) or isinstance(column, Gappy):
+        if not isinstance(column, list) or isinstance(column, NullableValues):
             return column
         return [value if gap else cell for cell, gap in zip(column, blank_in(column), strict=True)]
-    numbers = column.numbers if isinstance(column, Loose) else column
+    numbers = column.numbers if isinstance(column, UntypedNumbers) else column
     if isinstance(numbers, list):
-        loose = isinstance(column, Gappy) or set(map(type, numbers)) <= _NUMBERS
-        if isinstance(column, Wordy) or not loose:
+        loose = isinstance(column, NullableValues) or set(map(type, numbers)) <= _NUMBERS
+        if isinstance(column, NonNumericValues) or not loose:
             return column
-        if isinstance(column, Uneven) and not missing_in(column).any():
+        if isinstance(column, RaggedValues) and not missing_in(column).any():
             return column
         return _filled_list(numbers, value)
     values = numbers.values if isinstance(numbers, Ragged) else numbers
@@ -188,10 +188,12 @@ def _filled(column: Column, value: float | str) -> Column:
         return column
     values = np.where(np.isnan(values), values.dtype.type(value), values)
     # NaN that is asked for must not be taken for a gap, and is not in an array of the user's.
-    loose = isinstance(column, Loose) and value == value
-    values = values if loose or not isinstance(column, Loose) else values.astype(np.float32)
+    loose = isinstance(column, UntypedNumbers) and value == value
+    values = (
+        values if loose or not isinstance(column, UntypedNumbers) else values.astype(np.float32)
+    )
     numbers = Ragged(values, numbers.offsets) if isinstance(numbers, Ragged) else values
-    return Loose(numbers) if loose else numbers
+    return UntypedNumbers(numbers) if loose else numbers
 
 
 _NUMBERS = {int, float, bool, type(None)}
@@ -202,7 +204,7 @@ def _filled_list(column: list[Any], value: float) -> Column:
     if dtype is not None and not (dtype.kind == "f" or (value % 1 == 0 and abs(value) < 2**63)):
         dtype = np.dtype(np.float64)
     if not set(map(type, column)) <= _NUMBERS:
-        kind = Uneven if isinstance(column, Uneven) else Gappy
+        kind = RaggedValues if isinstance(column, RaggedValues) else NullableValues
         return kind([_filled_within(cell, value) for cell in column], dtype)
     cells = np.array(column, object)
     cells[missing_in(column)] = value
@@ -211,7 +213,9 @@ def _filled_list(column: list[Any], value: float) -> Column:
     if dtype is None:
         return list(cells)
     truths = dtype.kind == "b" and value in (0, 1)
-    return Loose(cells.astype(bool if truths else np.float64 if dtype.kind == "f" else np.int64))
+    return UntypedNumbers(
+        cells.astype(bool if truths else np.float64 if dtype.kind == "f" else np.int64)
+    )
 
 
 def _filled_within(cell: Any, value: float) -> Any:
@@ -240,7 +244,7 @@ class Scale(Step):
                     f"was {mean.shape} where the Standardizer was fitted. Prepare both in the same way."
                 )
             result = ((numbers - mean) / deviation).astype(np.float32)
-            scaled[name] = result if _is_own(column) else Loose(result)
+            scaled[name] = result if _is_own(column) else UntypedNumbers(result)
         return scaled
 
     def key(self, source: Source) -> object:
@@ -277,9 +281,9 @@ class ToIds(Step):
                 f"{listing(self.ids, 10)}, found {show(names[row])}. Mend or leave out the row, or "
                 "name all classes in ph.Classes(names)."
             )
-        return {name: Loose(ids)}
+        return {name: UntypedNumbers(ids)}
 
-    def about(self, about: "About") -> "About":
+    def about(self, about: "DatasetMetadata") -> "DatasetMetadata":
         return about.changed(classes=about.classes | {self.inputs[0]: list(self.ids)})
 
     def output(self, given: Field) -> Field:

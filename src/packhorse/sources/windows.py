@@ -19,7 +19,7 @@ from packhorse.plan import windows as arithmetic
 from packhorse.sources.base import Source, SourceInfo, StepInfo, read_unplanned
 from packhorse.sources.blocks import Blocks
 from packhorse.sources.columns import Columns
-from packhorse.sources.loss_masks import Marked, has_masks, masks_in, unmark
+from packhorse.sources.loss_masks import MaskedDocuments, has_masks, masks_in, unmark
 from packhorse.sources.operators import before_operators
 from packhorse.sources.provenance import Provenance
 from packhorse.sources.root import Root
@@ -89,7 +89,7 @@ class Windows(Source):
     _rebuilt = (*Source._rebuilt, "_tokens", "_values", "_ends")
 
     def __init__(self, documents: Source, shape: WindowShape) -> None:
-        self._documents = Marked(documents) if has_masks(documents) else documents
+        self._documents = MaskedDocuments(documents) if has_masks(documents) else documents
         self.shape = shape
         self._pad_id = documents.info.vocabulary.pad_id
         self._lay_out(None)

@@ -13,7 +13,7 @@ from packhorse.messages import count, listing, printable
 from packhorse.store import manifest as mf
 from packhorse.store.files import writing
 from packhorse.store.lock import beside, locked
-from packhorse.store.metadata import About
+from packhorse.store.metadata import DatasetMetadata
 from packhorse.store.parts import Part, Parts, Position, StartOver
 from packhorse.store.read import Store
 from packhorse.store.recheck import Trial, begins_alike, passes_trials, trials_of
@@ -42,7 +42,7 @@ class Build:
     verb: str
     recipe: dict[str, str] | None
     parts: Callable[[Position], Iterator[Part]]
-    about: About
+    about: DatasetMetadata
     file_names: Sequence[str]
     unkept: str = _UNKEPT
     """What to say if it takes long and can't be kept."""

@@ -9,7 +9,7 @@ import msgspec
 from packhorse import limits
 from packhorse.errors import StoreError
 from packhorse.messages import printable
-from packhorse.store.metadata import ORIGIN, About
+from packhorse.store.metadata import ORIGIN, DatasetMetadata
 from packhorse.util.hashing import digest
 
 NAME = "manifest.json"
@@ -25,7 +25,7 @@ Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 Stem: TypeAlias = Annotated[str, msgspec.Meta(pattern=r"\A[a-z0-9_][a-z0-9_.\-]*\Z")]
 
 
-class Column(msgspec.Struct, frozen=True):
+class ManifestColumn(msgspec.Struct, frozen=True):
     """A column. The schema holds its exact type; ``type`` is for people."""
 
     name: str
@@ -33,7 +33,7 @@ class Column(msgspec.Struct, frozen=True):
     type: str
 
 
-class File(msgspec.Struct, frozen=True):
+class ManifestFile(msgspec.Struct, frozen=True):
     """A flat array. Both digests are of the bytes after the header."""
 
     dtype: Annotated[str, msgspec.Meta(pattern=r"\A(\|[biu]1|<[iuf][248])\Z")]
@@ -54,11 +54,11 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     version: int
     rows: Count
     fingerprint: str
-    about: About
+    about: DatasetMetadata
     counts: dict[str, Count]
     recipe: dict[str, str] | None
-    columns: list[Column]
-    files: dict[Stem, File]
+    columns: list[ManifestColumn]
+    files: dict[Stem, ManifestFile]
     trials: list[dict[str, str]] = []
     """Digests of a few of the rows that the user's code gave, by column, when it was built."""
 
@@ -68,14 +68,14 @@ class _Header(msgspec.Struct):
     version: int
 
 
-def header(file: File) -> bytes:
+def header(file: ManifestFile) -> bytes:
     """The ``.npy`` header of a flat array."""
     fields = f"{{'descr': '{file.dtype}', 'fortran_order': False, 'shape': ({file.length},), }}"
     size = HEADER_BYTES - 10
     return b"\x93NUMPY\x01\x00" + size.to_bytes(2, "little") + f"{fields:{size - 1}}\n".encode()
 
 
-def fingerprint_of(rows: int, columns: list[Column], files: dict[str, File]) -> str:
+def fingerprint_of(rows: int, columns: list[ManifestColumn], files: dict[str, ManifestFile]) -> str:
     """A hash of the values alone: not of where they came from, or the parts they came in."""
     names = {column.stem: column.name for column in columns if column.name not in ORIGIN}
     contents: dict[str, dict[str, tuple[str, str]]] = {name: {} for name in names.values()}
@@ -112,7 +112,7 @@ def damaged(folder: Path | str, how: object) -> StoreError:
     )
 
 
-def check_size(folder: Path | str, name: str, file: File, size: int | None) -> None:
+def check_size(folder: Path | str, name: str, file: ManifestFile, size: int | None) -> None:
     """Refuse a file that is absent, or that does not have the size of its array."""
     if size is None:
         raise damaged(folder, f"{name} is missing or can't be read")

@@ -74,7 +74,7 @@ class Chat(msgspec.Struct, frozen=True, omit_defaults=True):
         return f"Chat(vision={None if self.vision is None else self.vision.key})"
 
 
-class About(msgspec.Struct, frozen=True, omit_defaults=True):
+class DatasetMetadata(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a store says of its rows, beside the rows themselves."""
 
     source: str
@@ -107,11 +107,11 @@ class About(msgspec.Struct, frozen=True, omit_defaults=True):
                 '"string" to keep it as written, or as "int" or "float" if it holds numbers.'
             )
 
-    def changed(self, **changes: Any) -> "About":
+    def changed(self, **changes: Any) -> "DatasetMetadata":
         """A copy with other values."""
         return msgspec.structs.replace(self, **changes)
 
-    def renamed(self, names: dict[str, str]) -> "About":
+    def renamed(self, names: dict[str, str]) -> "DatasetMetadata":
         """The same of the columns that are the values of ``names``, under its keys."""
         return self.changed(
             group=next((new for new, old in names.items() if old == self.group), None),

@@ -17,7 +17,7 @@ import msgspec
 import pyarrow as pa
 
 from packhorse.errors import StoreError
-from packhorse.store.metadata import ORIGIN, About
+from packhorse.store.metadata import ORIGIN, DatasetMetadata
 from packhorse.store.read import Store
 from packhorse.store.types import common_schema
 from packhorse.store.write import Mark, Writer
@@ -112,7 +112,7 @@ class Parts:
         schema = schema_of([*([] if writer is None else [writer.schema]), part.table.schema])
         if writer is None or not schema.equals(writer.schema, check_metadata=True):
             if writer is not None:
-                writer.finish(About("a segment"))
+                writer.finish(DatasetMetadata("a segment"))
             writer = self._writer = Writer(self._folder / str(len(journal.segments)), schema)
             journal.segments.append([])
             journal.schema = schema.serialize().to_pybytes()
@@ -130,7 +130,7 @@ class Parts:
         assert self._writer is not None
         if len(self._journal.segments) == 1:
             return self._writer
-        self._writer.finish(About("a segment"))
+        self._writer.finish(DatasetMetadata("a segment"))
         writer, done = Writer(self._folder / "joined", self._writer.schema), 0
         for number, sizes in enumerate(self._journal.segments):
             table, start = Store(self._folder / str(number), verify=False).table(), 0

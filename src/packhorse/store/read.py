@@ -46,7 +46,7 @@ class Store:
             ) from None
         self.schema, self._stems = schema_in(folder, self.manifest, self._arrays.get(mf.SCHEMA))
 
-    def _map(self, name: str, file: mf.File, whole: bool) -> Array:
+    def _map(self, name: str, file: mf.ManifestFile, whole: bool) -> Array:
         path = os.path.join(self.folder, name)
         try:
             self.stats[path] = os.stat(path)

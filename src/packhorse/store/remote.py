@@ -12,7 +12,7 @@ from packhorse.store import layout, parts
 from packhorse.store import manifest as mf
 from packhorse.store.build import Build
 from packhorse.store.cache import cached
-from packhorse.store.metadata import About
+from packhorse.store.metadata import DatasetMetadata
 from packhorse.store.parts import Part, Position, StartOver
 from packhorse.store.read import Store, names_in, schema_in
 from packhorse.util.arrays import Array, Ints
@@ -84,7 +84,7 @@ class FarStore:
                 "Fetching",
                 {"offsets": file.checksum},
                 partial(self._as_parts, name),
-                About(f"the index of {self.url}"),
+                DatasetMetadata(f"the index of {self.url}"),
                 (),
             )
             store = cached(build)

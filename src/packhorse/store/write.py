@@ -17,7 +17,7 @@ from packhorse.messages import show
 from packhorse.store import layout
 from packhorse.store import manifest as mf
 from packhorse.store.files import map_file, sync
-from packhorse.store.metadata import ORIGIN, About
+from packhorse.store.metadata import ORIGIN, DatasetMetadata
 from packhorse.store.types import conform
 from packhorse.util.arrays import Array
 from packhorse.util.hashing import bytes_of, digest_sample
@@ -43,7 +43,7 @@ class Growing(Protocol):
 
     def mark(self) -> tuple[str, int, str]: ...
 
-    def finish(self) -> mf.File: ...
+    def finish(self) -> mf.ManifestFile: ...
 
 
 class _FlatFile:
@@ -71,8 +71,10 @@ class _FlatFile:
     def mark(self) -> tuple[str, int, str]:
         return self._dtype.str, self._length, self._hash.hexdigest()
 
-    def finish(self) -> mf.File:
-        entry = mf.File(*self.mark(), digest_sample(map_file(self._path)[mf.HEADER_BYTES :]))
+    def finish(self) -> mf.ManifestFile:
+        entry = mf.ManifestFile(
+            *self.mark(), digest_sample(map_file(self._path)[mf.HEADER_BYTES :])
+        )
         with open(self._path, "r+b") as file:
             file.write(mf.header(entry))
         sync(self._path)
@@ -85,7 +87,7 @@ class Flattener(ABC):
     def __init__(self, schema: pa.Schema) -> None:
         self.schema = schema
         self._columns = [
-            mf.Column(field.name, stem_of(field.name, number), str(field.type))
+            mf.ManifestColumn(field.name, stem_of(field.name, number), str(field.type))
             for number, field in enumerate(schema)
         ]
         self._files: dict[str, Growing] = {}
@@ -133,7 +135,7 @@ class Flattener(ABC):
 
     def finish(
         self,
-        about: About,
+        about: DatasetMetadata,
         file_names: Sequence[str] = (),
         counts: Mapping[str, int] | None = None,
         recipe: dict[str, str] | None = None,

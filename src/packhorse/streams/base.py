@@ -21,8 +21,8 @@ from packhorse.sources.sequences import Sequences, sequences_of
 from packhorse.sources.visit import Trace, Visit
 from packhorse.sources.watch import Watch
 from packhorse.store.manifest import Count
-from packhorse.store.metadata import About
-from packhorse.streams.rows import Rows
+from packhorse.store.metadata import DatasetMetadata
+from packhorse.streams.rows import StreamRows
 from packhorse.streams.used import NO_SPANS, Used
 from packhorse.util.arrays import Ints
 from packhorse.util.hashing import digest
@@ -54,7 +54,7 @@ def misplaced(how: object) -> StateError:
 class Piece:
     """Some rows, and the position after them. A flow gives at least one, and flags its last."""
 
-    rows: Rows
+    rows: StreamRows
     after: Position
     last: bool
     check: str = ""
@@ -107,7 +107,7 @@ class Context:
 class Flow(ABC):
     """It holds no position, and gives the same pieces every time."""
 
-    about: About
+    about: DatasetMetadata
     shards: int = 1
     user_code: bool = False
     """Whether making the pieces runs code of the user's."""
@@ -214,7 +214,7 @@ class Over(Flow):
         return self.inner.needs_buffer
 
 
-class Preview(Root):
+class StreamPlaceholder(Root):
     """A flow's first rows, read only if an operator asks for them. Each window takes its place."""
 
     _rebuilt = (*Root._rebuilt, "rows")
@@ -233,7 +233,7 @@ class Preview(Root):
         return "rows" in vars(self)
 
     @cached_property
-    def rows(self) -> Rows:
+    def rows(self) -> StreamRows:
         """The first piece that has any."""
         faults: list[str] = []
         with closing(self.flow.pieces(Context(skip=True, piece=64, preview=True), None)) as pieces:

@@ -14,8 +14,8 @@ from packhorse.sources.provenance import SourceRows, by_source
 from packhorse.sources.schema import Schema
 from packhorse.sources.sequences import Sequences, has_lengths, sequences_of
 from packhorse.sources.visit import Visit
-from packhorse.store.metadata import About
-from packhorse.streams.rows import SAME_COLUMNS, Rows, Trail, joined, joined_data
+from packhorse.store.metadata import DatasetMetadata
+from packhorse.streams.rows import SAME_COLUMNS, RowOrigins, StreamRows, joined, joined_data
 from packhorse.streams.used import TURN_BITS
 from packhorse.util.arrays import TOKENS, Ints, Ragged, offsets_of, read_only
 
@@ -25,13 +25,18 @@ _FOR_CHATS = (
 )
 
 
-class Blend(Rows):
+class Blend(StreamRows):
     """Rows of several sources: row ``i`` is row ``index[i]`` of the part that its ticket names."""
 
     is_mixture = True
 
     def __init__(
-        self, parts: Mapping[str, Rows], tickets: Ints, phases: Ints, index: Ints, about: About
+        self,
+        parts: Mapping[str, StreamRows],
+        tickets: Ints,
+        phases: Ints,
+        index: Ints,
+        about: DatasetMetadata,
     ) -> None:
         self._parts, self._index, self._about = dict(parts), index, about
         self._tickets, self._phases = tickets, phases
@@ -43,7 +48,7 @@ class Blend(Rows):
     def __len__(self) -> int:
         return len(self._index)
 
-    def _split(self, rows: Ints) -> tuple[list[tuple[Rows, Ints, Ints]], Ints]:
+    def _split(self, rows: Ints) -> tuple[list[tuple[StreamRows, Ints, Ints]], Ints]:
         """Each part that has any of the rows, which of them and its own numbers; and the way back."""
         which, index = self._which[rows], self._index[rows]
         found = [(part, np.flatnonzero(which == n)) for n, part in enumerate(self._parts.values())]
@@ -58,11 +63,11 @@ class Blend(Rows):
         ]
 
     @cached_property
-    def trail(self) -> Trail:
+    def trail(self) -> RowOrigins:
         parts = list(self._parts.values())
         starts = offsets_of(np.array(list(map(len, parts))))
         own = [replace(part.trail, sources=None, tickets=None, phases=None) for part in parts]
-        trail = Trail.join(own).take(starts[self._which] + self._index)
+        trail = RowOrigins.join(own).take(starts[self._which] + self._index)
         sources = np.array(list(self._parts), object)[self._which]
         return replace(trail, sources=sources, tickets=self._tickets, phases=self._phases)
 

@@ -8,7 +8,7 @@ from packhorse.errors import DataError
 from packhorse.formats.foreign.mds import Mds
 from packhorse.messages import printable
 from packhorse.sources.visit import Visit
-from packhorse.streams.rows import Chunk, Trail
+from packhorse.streams.rows import Chunk, RowOrigins
 from packhorse.streams.shards import Runs, Shards, Skipped
 from packhorse.util.arrays import Ints
 
@@ -51,4 +51,6 @@ class BlockShards(Shards):
                 yield from self._chunks(shard, half, skip)
         else:
             name = self._source.file_names[self._files[shard]]
-            yield Chunk(columns, Trail.of(rows, rows - self._bounds[shard] + 1, name), self.about)
+            yield Chunk(
+                columns, RowOrigins.of(rows, rows - self._bounds[shard] + 1, name), self.about
+            )

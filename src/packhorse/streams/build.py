@@ -1,7 +1,7 @@
 """From a Stream's pipeline to the flow that is read.
 
-Such a pipeline's source is a *template*: lazy operators over a ``Preview``. They run as each batch is
-made. Its shuffle is not yet in the flow, so that operators written after it go beneath it.
+Such a pipeline's source is a *template*: lazy operators over a ``StreamPlaceholder``. They run as each
+batch is made. Its shuffle is not yet in the flow, so that operators written after it go beneath it.
 """
 
 from dataclasses import dataclass, replace
@@ -11,10 +11,10 @@ from packhorse.plan.batchers import Batcher
 from packhorse.plan.order import Order, Shuffle
 from packhorse.sources.base import Source
 from packhorse.sources.operators import rebased
-from packhorse.streams.base import Flow, Preview
+from packhorse.streams.base import Flow, StreamPlaceholder
 from packhorse.streams.operators import BULK, Gathered
 from packhorse.streams.reading import BUFFER
-from packhorse.streams.rows import Hollow
+from packhorse.streams.rows import WorkerPlaceholder
 from packhorse.streams.stages import Evaluate, Stage, staged
 
 _LEAST_ROWS = 64
@@ -32,13 +32,13 @@ class Settled(Order):
 def flow_in(pipeline: Pipeline) -> Flow | None:
     """The flow beneath a Stream's pipeline, as it is before its shuffle."""
     root = pipeline.source.provenance.root
-    return root.flow if isinstance(root, Preview) else None
+    return root.flow if isinstance(root, StreamPlaceholder) else None
 
 
 def has_read_first_rows(pipeline: Pipeline) -> bool:
     """Return whether an operator has already had the first rows of a stream read."""
     root = pipeline.source.provenance.root
-    return isinstance(root, Preview) and root.is_read
+    return isinstance(root, StreamPlaceholder) and root.is_read
 
 
 def ordered(pipeline: Pipeline) -> Flow:
@@ -65,13 +65,15 @@ def hollow(template: Source) -> Source:
     """A template without its flow, to be sent to workers."""
     return rebased(
         template,
-        Hollow(template.provenance.root.info.about, template.provenance.root.info.user_code),
+        WorkerPlaceholder(
+            template.provenance.root.info.about, template.provenance.root.info.user_code
+        ),
     )
 
 
 def with_flow(pipeline: Pipeline, flow: Flow) -> Pipeline:
     """The same lazy operators over another flow."""
-    return replace(pipeline, source=rebased(pipeline.source, Preview(flow)))
+    return replace(pipeline, source=rebased(pipeline.source, StreamPlaceholder(flow)))
 
 
 def sealed(pipeline: Pipeline, then: Stage | None = None) -> Pipeline:
@@ -80,4 +82,4 @@ def sealed(pipeline: Pipeline, then: Stage | None = None) -> Pipeline:
     assert flow is not None
     if source is not source.provenance.root or flow.lazy:
         flow = staged(flow, Evaluate(hollow(source)))
-    return replace(pipeline, source=Preview(flow if then is None else staged(flow, then)))
+    return replace(pipeline, source=StreamPlaceholder(flow if then is None else staged(flow, then)))

@@ -4,27 +4,27 @@ from collections import Counter
 
 import numpy as np
 
-from packhorse.chat.encode import Encoder
+from packhorse.chat.encode import ChatEncoder
 from packhorse.chat.stored import notes_of, rooted
 from packhorse.errors import warn
 from packhorse.sources.columns import take_rows
 from packhorse.sources.schema import IMAGES
 from packhorse.sources.visit import Visit
-from packhorse.store.metadata import About
-from packhorse.streams.rows import Chunk, Rows
+from packhorse.store.metadata import DatasetMetadata
+from packhorse.streams.rows import Chunk, StreamRows
 from packhorse.streams.stages import Stage
 
 
-class Chats(Stage):
+class ChatStage(Stage):
     """Replaces records with token ids and labels, and leaves out those that have none."""
 
     stays = True
 
-    def __init__(self, encoder: Encoder) -> None:
+    def __init__(self, encoder: ChatEncoder) -> None:
         self._encoder, self._said = encoder, set[str]()
         self.name = encoder.name
 
-    def __call__(self, rows: Rows, visit: Visit) -> Rows:
+    def __call__(self, rows: StreamRows, visit: Visit) -> StreamRows:
         every, encoder = np.arange(len(rows)), self._encoder
         encoded = encoder(rows.read(every, None, visit), rows, every)
         if encoder.pictures is not None:
@@ -43,5 +43,5 @@ class Chats(Stage):
         )
         return chunk
 
-    def about(self, about: About) -> About:
+    def about(self, about: DatasetMetadata) -> DatasetMetadata:
         return self._encoder.about(about)

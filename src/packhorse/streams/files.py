@@ -20,12 +20,18 @@ from packhorse.formats.partitions import blocks_in, own_columns
 from packhorse.io.file import File, check_unchanged, open_raw, reading
 from packhorse.messages import printable
 from packhorse.sources.column_data import ArrowColumn
-from packhorse.sources.columns import Column, Columns, Gappy, Loose, Wordy
+from packhorse.sources.columns import (
+    Column,
+    Columns,
+    NonNumericValues,
+    NullableValues,
+    UntypedNumbers,
+)
 from packhorse.store.layout import is_number, single
-from packhorse.store.metadata import About
+from packhorse.store.metadata import DatasetMetadata
 from packhorse.store.types import concat, is_list
 from packhorse.store.values import JSON, to_python
-from packhorse.streams.rows import Chunk, Trail
+from packhorse.streams.rows import Chunk, RowOrigins
 from packhorse.streams.shards import SHARD_BITS, Runs, Shards, Skipped, digest_rows
 from packhorse.util import checks
 from packhorse.util.arrays import Array
@@ -52,7 +58,7 @@ class FileShards(Shards):
         files = [replace(file, keep=True) if file.remote else file for file in files]
         self._files, self._unsettled, self._columns = files, format, columns
         self._shards, sizes = zip(*format.shards_of(files), strict=True)
-        self.about = About(
+        self.about = DatasetMetadata(
             label, origin_unit=format.unit, base=base_of(files), classes=dict(format.classes)
         )
         self.weights = np.array(sizes, np.int64)
@@ -86,7 +92,7 @@ class FileShards(Shards):
         kinds = {name: (set[str](), False) for name in self._columns or table.column_names}
         for field in table.schema:
             column = self._column(field, single(table[field.name]))
-            numbers = column.numbers if isinstance(column, Loose) else column
+            numbers = column.numbers if isinstance(column, UntypedNumbers) else column
             dtype = getattr(numbers, "dtype", None)
             floats = dtype is not None and dtype.kind == "f"
             kinds[field.name] = set(_kinds_in(single(table[field.name]))) - {""}, floats
@@ -155,17 +161,20 @@ class FileShards(Shards):
         if not size:
             return Chunk.empty(self.about)
         numbers = np.arange(size) + ((shard << SHARD_BITS) + done)
-        trail = Trail.of(numbers, parsed.lines, name)
+        trail = RowOrigins.of(numbers, parsed.lines, name)
         table, columns = concat([parsed.table]), Columns()
         arrays = {field.name: (field, single(table[field.name])) for field in table.schema}
         if odd := self._odd({name: array for name, (_, array) in arrays.items()}):
             trail = replace(trail, odd=odd)
         for name, (_, floats) in self._kinds.items():
             column = self._column(*arrays[name]) if name in arrays else [None] * size
-            whole = isinstance(column, Loose) and getattr(column.numbers, "dtype", None) == np.int64
+            whole = (
+                isinstance(column, UntypedNumbers)
+                and getattr(column.numbers, "dtype", None) == np.int64
+            )
             if floats and (whole or type(column) is list):  # The batches keep their type.
                 values = to_python(arrays[name][1]) if name in arrays else [None] * size
-                column = Gappy(values, np.dtype(np.float64))
+                column = NullableValues(values, np.dtype(np.float64))
             columns[name] = column
         columns |= {name: self._column(*arrays[name]) for name in trail.late}
         respelled = dict(self._head[0].respelled or {})
@@ -208,7 +217,7 @@ class _Repeats:
 
     def share(self, chunk: Chunk) -> None:
         for column in chunk.data.values() if isinstance(chunk.data, dict) else ():
-            if isinstance(column, Wordy):
+            if isinstance(column, NonNumericValues):
                 column[:] = map(self._shared, column)
 
     def _shared(self, value: Any) -> Any:

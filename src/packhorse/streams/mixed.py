@@ -17,11 +17,11 @@ from packhorse.plan.keys import derive
 from packhorse.plan.mix import draw, loosened
 from packhorse.sources.sequences import sequences_of
 from packhorse.store.manifest import Count
-from packhorse.store.metadata import About
+from packhorse.store.metadata import DatasetMetadata
 from packhorse.streams.base import Context, Flow, Piece, Pieces, Position, misplaced, unpack
 from packhorse.streams.blend import Blend
 from packhorse.streams.operators import EMPTY_PASSES, merged, no_rows
-from packhorse.streams.rows import Chunk, Rows, joined
+from packhorse.streams.rows import Chunk, StreamRows, joined
 from packhorse.streams.used import NO_SPANS, TURN_BITS, Used, spans_in, text_of
 from packhorse.util.arrays import Ints, offsets_of
 from packhorse.util.hashing import digest, shortened
@@ -68,7 +68,7 @@ class Mixed(Flow):
     by_tokens: bool
     stop: str
     seed: int
-    about: About
+    about: DatasetMetadata
 
     def __post_init__(self) -> None:
         flows = self.flows.values()
@@ -206,7 +206,7 @@ class Mixed(Flow):
         return replace(piece, check=check, begun=left[~gone])
 
 
-def _check_pairs(parts: Mapping[str, Rows]) -> None:
+def _check_pairs(parts: Mapping[str, StreamRows]) -> None:
     """A batch of pairs is taken apart into its halves, which one row without a rival would shift."""
     names = {CHOSEN in part.schema.names: name for name, part in parts.items() if len(part)}
     if len(names) > 1:
@@ -238,7 +238,7 @@ class _Tap:
         self.costs = np.empty(0, np.int64)
         self._pieces: Pieces | None = None
         self._piece: Piece | None = None
-        self._taken: list[Rows] = []
+        self._taken: list[StreamRows] = []
         self._met: list[Piece] = []
         self._empty = 0
         self.turn = 0
@@ -357,7 +357,7 @@ class _Tap:
             )
             self.offset, self.turn = self.offset + count, self.turn + count
 
-    def drain(self) -> tuple[Rows, list[Piece]]:
+    def drain(self) -> tuple[StreamRows, list[Piece]]:
         """The rows taken and the pieces begun since the last time."""
         taken, met, self._taken, self._met = self._taken, self._met, [], []
         return joined(taken or [Chunk.empty(self._flow.about)]), met

@@ -15,7 +15,7 @@ from packhorse.plan.order import Shuffle
 from packhorse.plan.permutation import Permutation
 from packhorse.store.manifest import Count
 from packhorse.streams.base import Context, Flow, Over, Piece, Pieces, Position, misplaced, unpack
-from packhorse.streams.rows import Rows, joined
+from packhorse.streams.rows import StreamRows, joined
 from packhorse.streams.used import Used
 from packhorse.util.hashing import digest
 
@@ -25,7 +25,7 @@ EMPTY_PASSES = 3
 """After so many passes in a row without a row, repeating is given up."""
 
 
-def merged(pieces: list[Piece], rows: Rows | None = None) -> Piece:
+def merged(pieces: list[Piece], rows: StreamRows | None = None) -> Piece:
     """Consecutive pieces as one."""
     return replace(
         pieces[-1],
@@ -79,7 +79,7 @@ class Gathered(Over):
 
 
 @dataclass(frozen=True, eq=False)
-class Cut(Over):
+class TakeSkip(Over):
     """The rows from ``start`` up to ``stop`` of epoch 0, on one lane. Each lane has its share."""
 
     start: int

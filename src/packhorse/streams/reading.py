@@ -17,7 +17,7 @@ from packhorse.plan.order import Shuffle
 from packhorse.plan.permutation import Permutation
 from packhorse.store.manifest import Count
 from packhorse.streams.base import Context, Flow, Piece, Pieces, Position, misplaced, unpack
-from packhorse.streams.rows import Chunk, Drawn, Rows, joined
+from packhorse.streams.rows import Chunk, DatasetRows, StreamRows, joined
 from packhorse.streams.shards import Generated, Shards, Skipped, digest_rows
 from packhorse.streams.steady import without_late
 from packhorse.util.background import Ahead
@@ -28,7 +28,7 @@ _OPENED_EARLY, _BLOCKS_AHEAD = 4, 4
 _DRAWN_ROWS = 4096
 
 
-class Reading(Flow):
+class ShardFlow(Flow):
     """A lane's shards. When shuffled several are open, and each gives as many rows in its turn.
 
     A position is how many shards have been opened, and the rows and digest of each that is open.
@@ -40,7 +40,7 @@ class Reading(Flow):
         self.user_code, self.replayable = shards.user_code, shards.replayable
 
     def permuted(self, shuffle: Shuffle) -> Flow:
-        return Reading(self._shards, shuffle)
+        return ShardFlow(self._shards, shuffle)
 
     @property
     def code(self) -> list[str]:
@@ -52,7 +52,9 @@ class Reading(Flow):
         with closing(self._shards.read(0, 0, False)) as runs:
             rows = next(runs)
         return (
-            [digest_rows(rows, np.arange(min(1, len(rows))))[:8]] if isinstance(rows, Rows) else []
+            [digest_rows(rows, np.arange(min(1, len(rows))))[:8]]
+            if isinstance(rows, StreamRows)
+            else []
         )
 
     def describe(self) -> dict[str, Any]:
@@ -162,7 +164,7 @@ class _Open:
 
     def _cut(self) -> Iterator[Piece]:
         """A piece is held back until a row follows it, so that the last is known to be that."""
-        held: list[Rows] = [Chunk.empty(self._shards.about)]
+        held: list[StreamRows] = [Chunk.empty(self._shards.about)]
         skipped: list[str] = []
         lost = Counter[str]()
         try:
@@ -191,7 +193,7 @@ class _Open:
 
 
 @dataclass(frozen=True, eq=False)
-class Indexed(Flow):
+class DatasetFlow(Flow):
     """A Dataset's rows in its order. A lane has every so-manyth. A position is a number of draws."""
 
     pipeline: Pipeline
@@ -201,7 +203,7 @@ class Indexed(Flow):
         vars(self).update(about=source.info.about, known=(source,), sized=True)
 
     def permuted(self, shuffle: Shuffle) -> Flow:
-        return Indexed(replace(self.pipeline, order=shuffle))
+        return DatasetFlow(replace(self.pipeline, order=shuffle))
 
     @property
     def needs_buffer(self) -> bool:
@@ -220,6 +222,6 @@ class Indexed(Flow):
         while True:
             some = draws[start : start + size]
             rows, start = rows_at(np.arange(some.start, some.stop, some.step)), start + len(some)
-            yield Piece(Drawn(source, rows, self.about), start, start >= len(draws))
+            yield Piece(DatasetRows(source, rows, self.about), start, start >= len(draws))
             if start >= len(draws):
                 return

@@ -18,7 +18,7 @@ from packhorse.sources.base import Source, SourceInfo, as_columns, read_unplanne
 from packhorse.sources.columns import (
     Columns,
     Fetched,
-    Loose,
+    UntypedNumbers,
     bulk_of,
     count_of,
     join_columns,
@@ -29,7 +29,7 @@ from packhorse.sources.root import Root
 from packhorse.sources.schema import Schema, inferred
 from packhorse.sources.sequences import Sequences, has_lengths, runs_of
 from packhorse.sources.visit import Visit
-from packhorse.store.metadata import ORIGIN, About
+from packhorse.store.metadata import ORIGIN, DatasetMetadata
 from packhorse.util import checks
 from packhorse.util.arrays import TOKENS, Array, Ints, Ragged, read_only
 from packhorse.util.hashing import digest, digest_bytes
@@ -38,7 +38,7 @@ SAME_COLUMNS = "Give all rows the same, as with .select_columns()."
 
 
 @dataclass(frozen=True)
-class Trail:
+class RowOrigins:
     """Where some rows came from: each one's number, and its line in the file ``names[file]``."""
 
     numbers: Ints
@@ -56,11 +56,11 @@ class Trail:
     have in it. The kind is "" for a column that they lack."""
 
     @classmethod
-    def of(cls, numbers: Ints, lines: Ints, name: str) -> "Trail":
+    def of(cls, numbers: Ints, lines: Ints, name: str) -> "RowOrigins":
         """The trail of rows from one file."""
         return cls(numbers, np.zeros(len(numbers), np.int64), lines, (name,))
 
-    def take(self, rows: Ints) -> "Trail":
+    def take(self, rows: Ints) -> "RowOrigins":
         """That of some of the rows."""
         drawn = [None if each is None else each[rows] for each in self._drawn]
         numbers, files, lines = (
@@ -69,7 +69,7 @@ class Trail:
             self.lines.take(rows),
         )
         odd = {key: marked[rows] for key, marked in self.odd.items()}
-        return Trail(numbers, files, lines, self.names, *drawn, odd=odd)  # type: ignore[misc, arg-type]
+        return RowOrigins(numbers, files, lines, self.names, *drawn, odd=odd)  # type: ignore[misc, arg-type]
 
     @property
     def late(self) -> list[str]:
@@ -81,7 +81,7 @@ class Trail:
         return self.sources, self.tickets, self.phases
 
     @classmethod
-    def join(cls, trails: Sequence["Trail"]) -> "Trail":
+    def join(cls, trails: Sequence["RowOrigins"]) -> "RowOrigins":
         """The trails end to end."""
         names = {name: None for trail in trails for name in trail.names}
         places = dict(zip(names, range(len(names)), strict=True))
@@ -91,7 +91,7 @@ class Trail:
             key: np.concatenate([t.odd.get(key, np.zeros(len(t.numbers), bool)) for t in trails])
             for key in dict.fromkeys(key for trail in trails for key in trail.odd)
         }
-        joined = Trail(
+        joined = RowOrigins(
             np.concatenate([trail.numbers for trail in trails]),
             np.concatenate(files),
             np.concatenate([trail.lines for trail in trails]),
@@ -101,10 +101,10 @@ class Trail:
         return replace(joined, odd=odd) if odd else joined
 
 
-class Rows(Root):
+class StreamRows(Root):
     """Some rows of a stream."""
 
-    _about: About
+    _about: DatasetMetadata
     is_copied_by_join: ClassVar[bool] = False
     """Whether its values are in memory, so that joining it to others copies them."""
     is_mixture: ClassVar[bool] = False
@@ -113,17 +113,17 @@ class Rows(Root):
     """What the stages that made these rows have left out."""
 
     @abstractmethod
-    def narrowed(self, rows: Ints) -> "Rows":
+    def narrowed(self, rows: Ints) -> "StreamRows":
         """Some of the rows."""
 
     @classmethod
     @abstractmethod
-    def join(cls, parts: Sequence[Any]) -> "Rows":
+    def join(cls, parts: Sequence[Any]) -> "StreamRows":
         """Several that have rows, end to end."""
 
     @property
     @abstractmethod
-    def trail(self) -> Trail:
+    def trail(self) -> RowOrigins:
         """Where the rows came from."""
 
     @property
@@ -155,19 +155,19 @@ class Rows(Root):
         return None if names is None else list(names[rows].tolist())
 
 
-def joined(parts: Sequence[Rows]) -> Rows:
+def joined(parts: Sequence[StreamRows]) -> StreamRows:
     """Any rows of one flow, end to end."""
     filled = [part for part in parts if len(part)]
     return type(filled[0]).join(filled) if len(filled) > 1 else (filled or parts)[0]
 
 
-class Chunk(Rows):
+class Chunk(StreamRows):
     """Rows in memory: columns, or a list of rows that are no dicts."""
 
     is_copied_by_join = True
-    _rebuilt = (*Rows._rebuilt, "schema", "tokens")
+    _rebuilt = (*StreamRows._rebuilt, "schema", "tokens")
 
-    def __init__(self, data: Fetched, trail: Trail, about: About) -> None:
+    def __init__(self, data: Fetched, trail: RowOrigins, about: DatasetMetadata) -> None:
         self._trail, self._about = trail, about
         self.data: Fetched = []
         if isinstance(data, list) and data and isinstance(data[0], Mapping):
@@ -175,16 +175,16 @@ class Chunk(Rows):
         self.data = data
 
     @classmethod
-    def empty(cls, about: About) -> "Chunk":
+    def empty(cls, about: DatasetMetadata) -> "Chunk":
         """One with no rows."""
         none = np.empty(0, np.int64)
-        return cls([], Trail.of(none, none, ""), about)
+        return cls([], RowOrigins.of(none, none, ""), about)
 
     def __len__(self) -> int:
         return len(self._trail.numbers)
 
     @property
-    def trail(self) -> Trail:
+    def trail(self) -> RowOrigins:
         return self._trail
 
     @property
@@ -213,7 +213,7 @@ class Chunk(Rows):
 
     @classmethod
     def join(cls, parts: Sequence["Chunk"]) -> "Chunk":
-        trail, first = Trail.join([part.trail for part in parts]), parts[0]
+        trail, first = RowOrigins.join([part.trail for part in parts]), parts[0]
         return Chunk(joined_data(parts, [part.data for part in parts]), trail, first.info.about)
 
     def sequences(self, column: str) -> Sequences | None:
@@ -231,7 +231,7 @@ class Chunk(Rows):
         if not isinstance(self.data, dict) or name not in self.data:
             return None
         column = self.data[name]
-        runs = column.numbers if isinstance(column, Loose) else column
+        runs = column.numbers if isinstance(column, UntypedNumbers) else column
         if isinstance(runs, Ragged) and runs.values.ndim == 1 and runs.values.dtype.kind in "iu":
             return Ragged(read_only(runs.values), read_only(runs.offsets))
         return runs_of(self, column, np.arange(len(self))) if name == TOKENS else None
@@ -251,10 +251,10 @@ class Chunk(Rows):
         )
 
 
-class Hollow(Chunk):
+class WorkerPlaceholder(Chunk):
     """No rows. It stands beneath a template that is sent to workers."""
 
-    def __init__(self, about: About, user_code: bool) -> None:
+    def __init__(self, about: DatasetMetadata, user_code: bool) -> None:
         super().__init__([], Chunk.empty(about).trail, about)
         self._user_code = user_code
 
@@ -264,7 +264,7 @@ class Hollow(Chunk):
 
 
 def joined_data(
-    owners: Sequence[Rows], parts: Sequence[Fetched], remedy: str = SAME_COLUMNS
+    owners: Sequence[StreamRows], parts: Sequence[Fetched], remedy: str = SAME_COLUMNS
 ) -> Fetched:
     """What has been fetched from each of ``owners``, end to end.
 
@@ -298,7 +298,7 @@ def joined_data(
     return {name: join_columns(name, [part[name] for part in parts]) for name in first}  # type: ignore[call-overload]
 
 
-class Drawn(Rows):
+class DatasetRows(StreamRows):
     """Rows of a Dataset, which are read when they are needed.
 
     Token ids whose lengths the Dataset does not know are read once, and then go with the rows.
@@ -308,7 +308,7 @@ class Drawn(Rows):
         self,
         source: Source,
         rows: Ints,
-        about: About,
+        about: DatasetMetadata,
         key: int | None = None,
         tokens: Ragged | None = None,
     ) -> None:
@@ -326,19 +326,19 @@ class Drawn(Rows):
         return len(self._rows)
 
     @cached_property
-    def trail(self) -> Trail:
-        return Trail.of(self.source.provenance.numbers(self._rows), self._rows, "")
+    def trail(self) -> RowOrigins:
+        return RowOrigins.of(self.source.provenance.numbers(self._rows), self._rows, "")
 
-    def narrowed(self, rows: Ints) -> "Drawn":
+    def narrowed(self, rows: Ints) -> "DatasetRows":
         tokens = None if self._tokens is None else self._tokens.take(rows)
-        return Drawn(self.source, self._rows[rows], self._about, self._key, tokens)
+        return DatasetRows(self.source, self._rows[rows], self._about, self._key, tokens)
 
     @classmethod
-    def join(cls, parts: Sequence["Drawn"]) -> "Drawn":
+    def join(cls, parts: Sequence["DatasetRows"]) -> "DatasetRows":
         first, rows = parts[0], np.concatenate([part._rows for part in parts])
         read = [part._tokens for part in parts if part._tokens is not None]
         tokens: Any = join_columns(TOKENS, read) if len(read) == len(parts) else None
-        return Drawn(first.source, rows, first.info.about, first._key, tokens)
+        return DatasetRows(first.source, rows, first.info.about, first._key, tokens)
 
     @property
     def schema(self) -> Schema:

@@ -21,9 +21,9 @@ from packhorse.sources.columns import rows_of
 from packhorse.sources.copies import own_copy
 from packhorse.sources.randomness import seeded
 from packhorse.sources.visit import Visit
-from packhorse.store.metadata import About
+from packhorse.store.metadata import DatasetMetadata
 from packhorse.streams.datasets_internals import can_be_sharded
-from packhorse.streams.rows import Chunk, Drawn, Rows, Trail
+from packhorse.streams.rows import Chunk, DatasetRows, RowOrigins, StreamRows
 from packhorse.util.arrays import Ints
 from packhorse.util.compare import spelled
 from packhorse.util.hashing import digest
@@ -41,13 +41,13 @@ class Skipped:
     cause: str
 
 
-Runs = Generator[Rows | Skipped, None, None]
+Runs = Generator[StreamRows | Skipped, None, None]
 
 
 class Shards(ABC):
     """``weights`` has about how much each shard holds."""
 
-    about: About
+    about: DatasetMetadata
     weights: Ints
     user_code: bool = False
     far: bool = False
@@ -73,12 +73,12 @@ class Shards(ABC):
     def read(self, shard: int, epoch: int, skip: bool) -> Runs:
         """A shard's rows, in runs of any length. Only with ``skip`` may a row be ``Skipped``."""
 
-    def check(self, rows: Rows) -> str:
+    def check(self, rows: StreamRows) -> str:
         """A digest by which a replay of some rows is known. That of files is of the first and last."""
         return digest_rows(rows, np.array([0, len(rows) - 1]))
 
 
-def digest_rows(rows: Rows, chosen: Ints) -> str:
+def digest_rows(rows: StreamRows, chosen: Ints) -> str:
     """A digest of the values of some rows, as far as they can be spelled."""
     values = rows_of(rows.fetch(chosen, Visit(0, 0, chosen)))
     try:
@@ -101,7 +101,7 @@ class Generated(Shards):
         label: str | None = None,
     ) -> None:
         self._function, self._shards, self._given = function, shards, fingerprint
-        self.about = About(label or name_of(function), origin_unit="row")
+        self.about = DatasetMetadata(label or name_of(function), origin_unit="row")
         self.weights = np.ones(1 if shards is None else len(shards), np.int64)
         self.code = (outline(function),)
 
@@ -120,7 +120,7 @@ class Generated(Shards):
         # Not by its value, which may be a URL that holds a secret.
         return self.about.source + ("" if self._shards is None else f", shard {shard:,}")
 
-    def check(self, rows: Rows) -> str:
+    def check(self, rows: StreamRows) -> str:
         return digest_rows(rows, np.arange(len(rows)))
 
     def _rows(self, shard: int) -> Generator[Any, None, None]:
@@ -146,7 +146,9 @@ class Generated(Shards):
                     derive(0, "generator", epoch, shard, start), some, again=False
                 )
                 at = np.arange(start, start + len(found))
-                yield Chunk(found, Trail.of((shard << SHARD_BITS) + at, at + 1, name), self.about)
+                yield Chunk(
+                    found, RowOrigins.of((shard << SHARD_BITS) + at, at + 1, name), self.about
+                )
                 if error is not None:
                     error.add_note(
                         f"{name}, row {start + len(found) + 1:,}: raised in its generator."
@@ -221,10 +223,10 @@ class Ranges(Shards):
     def name(self, shard: int) -> str:
         return f"{self._source.info.label}, shard {shard:,}"
 
-    def check(self, rows: Rows) -> str:
+    def check(self, rows: StreamRows) -> str:
         return ""
 
     def read(self, shard: int, epoch: int, skip: bool) -> Runs:
         start, stop = self._bounds[shard : shard + 2]
         for first in range(start, stop, 8192):
-            yield Drawn(self._source, np.arange(first, min(first + 8192, stop)), self.about)
+            yield DatasetRows(self._source, np.arange(first, min(first + 8192, stop)), self.about)

@@ -16,17 +16,17 @@ from packhorse.plan.keys import derive
 from packhorse.plan.order import Shuffle
 from packhorse.sources.base import Call, Source
 from packhorse.sources.code_names import outline
-from packhorse.sources.columns import Loose, count_of, labels_in
+from packhorse.sources.columns import UntypedNumbers, count_of, labels_in
 from packhorse.sources.mapped import Mapped, kept_rows
 from packhorse.sources.operators import rebased
 from packhorse.sources.randomness import drawing, seeded
 from packhorse.sources.visit import Trace, Visit
 from packhorse.store import revisions
 from packhorse.store.manifest import Count
-from packhorse.store.metadata import About
+from packhorse.store.metadata import DatasetMetadata
 from packhorse.streams.base import Context, Flow, Over, Piece, Pieces, Position, unpack
 from packhorse.streams.operators import Gathered
-from packhorse.streams.rows import Chunk, Rows, joined
+from packhorse.streams.rows import Chunk, StreamRows, joined
 from packhorse.streams.steady import check_kinds
 from packhorse.streams.used import Used
 from packhorse.text.encoder import texts_of
@@ -49,10 +49,10 @@ class Stage(ABC):
     """Whether it can't go to a process, as a tokenizer of ours can't."""
 
     @abstractmethod
-    def __call__(self, rows: Rows, visit: Visit) -> Rows:
+    def __call__(self, rows: StreamRows, visit: Visit) -> StreamRows:
         """The rows that take the place of some."""
 
-    def about(self, about: About) -> About:
+    def about(self, about: DatasetMetadata) -> DatasetMetadata:
         """What is known of them."""
         return about
 
@@ -66,7 +66,7 @@ class Evaluate(Stage):
         self._template, self.random = template, bool(template.info.random)
         self.calls, self.user_code = template.info.calls, template.info.user_code
 
-    def __call__(self, rows: Rows, visit: Visit) -> Rows:
+    def __call__(self, rows: StreamRows, visit: Visit) -> StreamRows:
         source, every, trail = rebased(self._template, rows), np.arange(len(rows)), rows.trail
         fetched = source.fetch(every, replace(visit, resizable=True))
         if (size := count_of(fetched)) != len(rows):  # The origins can then only be near.
@@ -74,7 +74,7 @@ class Evaluate(Stage):
             trail = replace(trail, tickets=None if trail.tickets is None else np.full(size, -1))
         return Chunk(fetched, trail, source.info.about)
 
-    def about(self, about: About) -> About:
+    def about(self, about: DatasetMetadata) -> DatasetMetadata:
         return self._template.info.about
 
 
@@ -86,7 +86,7 @@ class Filter(Stage):
     def __init__(self, call: Call) -> None:
         self.calls = (call,)
 
-    def __call__(self, rows: Rows, visit: Visit) -> Rows:
+    def __call__(self, rows: StreamRows, visit: Visit) -> StreamRows:
         every = np.arange(len(rows))
         given = rows.fetch(every, visit)
         return rows.narrowed(kept_rows(Mapped(rows, self.calls[0]), given, every, visit))
@@ -100,7 +100,7 @@ class Tokenize(Stage):
         self.stays = not user_code
         self.name = f"tokenize({framing.identity})"
 
-    def __call__(self, rows: Rows, visit: Visit) -> Rows:
+    def __call__(self, rows: StreamRows, visit: Visit) -> StreamRows:
         columns = rows.read(np.arange(len(rows)), None, visit)
         checks.has_column(self._column, columns, "Name the one with the text, with column=.")
         check_kinds(rows, np.arange(len(rows)), [self._column])
@@ -108,21 +108,23 @@ class Tokenize(Stage):
         self._framing.check(texts, rows.info.about.source)
         ids = self._framing.ids(texts.fill_null(""))
         columns.pop(TOKENS, None)
-        return Chunk({TOKENS: Loose(ids), **columns}, rows.trail, self.about(rows.info.about))
+        return Chunk(
+            {TOKENS: UntypedNumbers(ids), **columns}, rows.trail, self.about(rows.info.about)
+        )
 
-    def about(self, about: About) -> About:
+    def about(self, about: DatasetMetadata) -> DatasetMetadata:
         return about.changed(vocabulary=self._framing.vocabulary)
 
 
 @dataclass(frozen=True)
-class Work:
+class StageWork:
     """Some stages, as workers are given them. An item is rows, an epoch, and the rows' draws."""
 
     stages: tuple[Stage, ...]
     known: dict[int, Source]
     seed: int
     skip: bool
-    about: About
+    about: DatasetMetadata
     again: bool = False
     """Whether the rows are made as in an earlier epoch, so that no map may be random."""
 
@@ -131,7 +133,9 @@ class Work:
         """Whether it runs code of the user's."""
         return any(stage.user_code for stage in self.stages)
 
-    def __call__(self, item: tuple[Rows, int, Ints], trace: Trace) -> tuple[Rows, tuple[str, ...]]:
+    def __call__(
+        self, item: tuple[StreamRows, int, Ints], trace: Trace
+    ) -> tuple[StreamRows, tuple[str, ...]]:
         rows, epoch, draws = item
         rows.bind(self.known)
         try:
@@ -139,7 +143,7 @@ class Work:
         except Exception as error:
             if not self.skip or isinstance(error, PipelineError) or not is_rows_fault(error):
                 raise
-        made: list[Rows] = [Chunk.empty(self.about)]
+        made: list[StreamRows] = [Chunk.empty(self.about)]
         skipped = []
         for row in range(len(rows)):
             try:
@@ -152,13 +156,13 @@ class Work:
         whole.lost = sum((each.lost for each in made if each.lost), Counter())
         return whole, tuple(skipped)
 
-    def _made(self, rows: Rows, epoch: int, draws: Ints, trace: Trace) -> Rows:
+    def _made(self, rows: StreamRows, epoch: int, draws: Ints, trace: Trace) -> StreamRows:
         work = partial(self._staged, rows, epoch, draws, trace)
         if not self.user_code or not trace.alone or not len(rows):
             return work()
         return seeded(derive(self.seed, "globals", epoch, int(draws[0])), work)
 
-    def _staged(self, rows: Rows, epoch: int, draws: Ints, trace: Trace) -> Rows:
+    def _staged(self, rows: StreamRows, epoch: int, draws: Ints, trace: Trace) -> StreamRows:
         lost = Counter[str]()
         for number, stage in enumerate(self.stages):
             if not len(rows):
@@ -175,7 +179,9 @@ class Work:
         rows.lost = lost
         return rows
 
-    def _unless_random(self, stage: Stage, work: Callable[[], Rows], trace: Trace) -> Rows:
+    def _unless_random(
+        self, stage: Stage, work: Callable[[], StreamRows], trace: Trace
+    ) -> StreamRows:
         rows, drew = drawing(work) if trace.alone else (work(), False)
         if drew or stage.random or any(source.info.random for source in self.known.values()):
             raise PipelineError(
@@ -225,13 +231,15 @@ class Staged(Over):
         seen, position = unpack(position, tuple[Count, Any], (0, None))
         # The seed of a later Staged differs by what lies beneath it.
         seed = derive(self.seed, "stages", len(self.inner.code))
-        work = Work(self.stages, self.known_by_id, seed, context.skip, self.about, context.again)
+        work = StageWork(
+            self.stages, self.known_by_id, seed, context.skip, self.about, context.again
+        )
         calls = [call for stage in self.stages for call in stage.calls]
         slow = work.user_code and not any(call.batched for call in calls)
         size = _FEW_ROWS if slow else context.piece
         waiting: list[Piece] = []
 
-        def items(pieces: Pieces, seen: int) -> Iterator[tuple[Rows, int, Ints]]:
+        def items(pieces: Pieces, seen: int) -> Iterator[tuple[StreamRows, int, Ints]]:
             for piece in pieces:
                 draws = np.arange(seen, seen + len(piece.rows)) * context.lanes + context.lane
                 seen += len(draws)

@@ -18,14 +18,14 @@ from packhorse.sources.operators import Operator, rebased
 from packhorse.sources.schema import ATTENTION, MASKS, Schema
 from packhorse.sources.selected import Projected
 from packhorse.sources.visit import Visit
-from packhorse.streams.rows import Chunk, Rows
+from packhorse.streams.rows import Chunk, StreamRows
 from packhorse.util.arrays import TOKENS, Ints
 
 _DECISIVE = (TOKENS, "labels", ATTENTION, *MASKS)
 """These say what is learned, so a batch can't do without one that only some rows have."""
 
 
-def check_kinds(root: Rows, rows: Ints, names: Iterable[str]) -> None:
+def check_kinds(root: StreamRows, rows: Ints, names: Iterable[str]) -> None:
     """Refuse a row that has another kind of value than the first rows in one of some columns."""
     for (name, kind), marked in root.trail.odd.items():
         if kind and name in names and len(found := rows[marked[rows]][:1]):
@@ -41,7 +41,7 @@ def check_kinds(root: Rows, rows: Ints, names: Iterable[str]) -> None:
             )
 
 
-def without_late(rows: Rows) -> Rows:
+def without_late(rows: StreamRows) -> StreamRows:
     """Some rows as they were read, without the columns that the first rows lack."""
     if not isinstance(rows, Chunk) or not (late := rows.trail.late):
         return rows
@@ -53,7 +53,7 @@ def without_late(rows: Rows) -> Rows:
 
 def late_in(template: Source, root: Source | None) -> tuple[str, ...]:
     """The columns that batches leave out: some rows have brought them, and no operator makes them."""
-    if not isinstance(root, Rows) or not root.trail.late:
+    if not isinstance(root, StreamRows) or not root.trail.late:
         return ()
     usual = template.schema.names
     late = tuple(name for name in root.trail.late if name not in usual)
@@ -69,13 +69,15 @@ def late_in(template: Source, root: Source | None) -> tuple[str, ...]:
 def steadied(template: Source, root: Source, late: tuple[str, ...] = ()) -> Source:
     """A stream's lazy operators over some of its rows, as those are handed over without ``late``."""
     source = rebased(template, root)
-    return _Steady(source, root, late) if isinstance(root, Rows) and root.trail.odd else source
+    return (
+        _Steady(source, root, late) if isinstance(root, StreamRows) and root.trail.odd else source
+    )
 
 
 class _Steady(Operator):
     """Checks the columns that are read, and leaves out the ``late`` ones."""
 
-    def __init__(self, inner: Source, rows: Rows, late: tuple[str, ...]) -> None:
+    def __init__(self, inner: Source, rows: StreamRows, late: tuple[str, ...]) -> None:
         super().__init__(inner)
         self._rows, self._late = rows, set(late)
 
@@ -106,7 +108,7 @@ class WithLate(Projected):
     def over(self, inner: Source) -> "WithLate":
         operator, root = copy.copy(self), inner.provenance.root
         operator.inner = inner
-        if isinstance(root, Rows) and (late := root.trail.late):
+        if isinstance(root, StreamRows) and (late := root.trail.late):
             present = set(inner.schema.names).difference(self.names)
             operator.names = self.names | {name: name for name in late if name in present}
         return operator

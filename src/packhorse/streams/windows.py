@@ -14,7 +14,7 @@ from packhorse.sources.arrow_rows import ArrowRows
 from packhorse.sources.base import Source, SourceInfo
 from packhorse.sources.columns import Columns
 from packhorse.sources.documents import check_parts
-from packhorse.sources.loss_masks import Marked
+from packhorse.sources.loss_masks import MaskedDocuments
 from packhorse.sources.operators import Operator
 from packhorse.sources.schema import Schema
 from packhorse.sources.sequences import Sequences, contiguous_tokens, sequences_of
@@ -27,12 +27,12 @@ from packhorse.streams.base import (
     Piece,
     Pieces,
     Position,
-    Preview,
+    StreamPlaceholder,
     misplaced,
     unpack,
 )
 from packhorse.streams.operators import merged
-from packhorse.streams.rows import Chunk, Rows, joined
+from packhorse.streams.rows import Chunk, StreamRows, joined
 from packhorse.streams.used import NO_SPANS, Used, remaining
 from packhorse.util.arrays import TOKENS, Ints, Ragged, offsets_of, runs
 
@@ -138,7 +138,9 @@ class Spanned(Over):
             lost = int((sizes - arithmetic.covered(sizes, counts, span, shape.stride)).sum())
         return starts, lengths, total if ends else begin + len(starts) * shape.stride, lost
 
-    def _spans(self, documents: Rows, begin: int, last: bool, given: int) -> tuple[Chunk, int, int]:
+    def _spans(
+        self, documents: StreamRows, begin: int, last: bool, given: int
+    ) -> tuple[Chunk, int, int]:
         """Those windows as rows. In a mixture, their tickets count on from the ``given`` before."""
         tokens = contiguous_tokens(documents)
         assert tokens is not None
@@ -158,7 +160,7 @@ def _documents(piece: Piece) -> tuple[Chunk, Ints]:
         return Chunk.empty(rows.info.about), every
     check_parts(rows, whole=piece.last and not piece.serial)
     # The ids that a mask leaves out stay marked until their windows are read.
-    tokens, index = sequences_of(Marked(rows)).locate(every, Visit(0, 0, every))
+    tokens, index = sequences_of(MaskedDocuments(rows)).locate(every, Visit(0, 0, every))
     tokens = tokens.take(index)
     _, starts, lengths = remaining(rows.trail.tickets, tokens.lengths(), piece.begun)
     if starts.any():
@@ -185,7 +187,7 @@ class Spans(Operator):
 
     @cached_property
     def _windows(self) -> Windows:
-        spans = self.inner.rows if isinstance(self.inner, Preview) else self.inner
+        spans = self.inner.rows if isinstance(self.inner, StreamPlaceholder) else self.inner
         return _MarkedWindows(
             spans, replace(self._shape, stride=2**48, pad=True, within_documents=True)
         )

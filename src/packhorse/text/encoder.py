@@ -122,7 +122,7 @@ class Bytes(Encoder):
         return 256
 
 
-class Foreign(Encoder):
+class UserEncoder(Encoder):
     """Any object with ``encode``. It is user code, so only ``version`` can vouch for it."""
 
     def __init__(self, tokenizer: Any, version: str | None, model: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ from packhorse.errors import TokenizerError
 from packhorse.messages import printable, show
 from packhorse.sources.base import Source
 from packhorse.text import rebuilt
-from packhorse.text.encoder import Bytes, Encoder, Foreign
+from packhorse.text.encoder import Bytes, Encoder, UserEncoder
 from packhorse.text.hub import HUB_NAME, Finder
 from packhorse.text.standard import Roles, Standard
 from packhorse.text.tokenizers_internals import backend_of
@@ -39,13 +39,13 @@ def resolve(tokenizer: Any, version: str | None = None) -> Encoder:
         try:
             text = backend.to_str().encode()
         except Exception:  # It has a component written in Python.
-            return Foreign(tokenizer, version, model)
+            return UserEncoder(tokenizer, version, model)
         eos, pad = (getattr(tokenizer, role, None) for role in ("eos_token", "pad_token"))
         name = str(getattr(tokenizer, "name_or_path", "") or type(tokenizer).__name__)
         roles = Roles(eos and str(eos), pad and str(pad), model)
         return Standard(name, text, roles, live=True)
     if not isinstance(tokenizer, type) and callable(getattr(tokenizer, "encode", None)):
-        return Foreign(tokenizer, version, model)
+        return UserEncoder(tokenizer, version, model)
     raise TokenizerError(
         f"Expected a tokenizer or an object with an encode method, found {show(tokenizer)}. {_CHOICES}"
     )

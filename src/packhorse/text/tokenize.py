@@ -12,7 +12,7 @@ import pyarrow as pa
 from packhorse.errors import DataError, StoreError, TokenizerError, warn
 from packhorse.messages import count, printable, show
 from packhorse.sources.base import Source
-from packhorse.sources.stored import Stored, made_from, restate
+from packhorse.sources.stored import StoreSource, made_from, restate
 from packhorse.sources.trials import trial
 from packhorse.store.build import Build, build_at
 from packhorse.store.cache import cached
@@ -93,7 +93,7 @@ def tokenize(
     out: Path | None,
     overwrite: bool,
     special_tokens: bool | None = None,
-) -> Stored:
+) -> StoreSource:
     """The source with ``column`` replaced by its token ids, in ``out`` or else in the cache."""
     framing = Framing(encoder, eos, special_tokens)
     build = tokenizing(source, framing, column)

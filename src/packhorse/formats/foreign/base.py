@@ -19,15 +19,15 @@ from packhorse.io.file_digests import contents_of
 from packhorse.messages import printable, show
 from packhorse.sources.arrow_rows import ArrowRows, stored_form, table_from
 from packhorse.sources.base import SourceInfo
-from packhorse.sources.chunked import Scattered
-from packhorse.sources.columns import Column, Columns, Loose
+from packhorse.sources.chunked import ChunkedSequences
+from packhorse.sources.columns import Column, Columns, UntypedNumbers
 from packhorse.sources.root import Root
 from packhorse.sources.schema import Field, Schema
 from packhorse.sources.sequences import Sequences, lengths_in, no_tokens, runs_of
 from packhorse.sources.visit import Visit
 from packhorse.sources.watch import Watch
 from packhorse.store.files import map_file
-from packhorse.store.metadata import ORIGIN, About
+from packhorse.store.metadata import ORIGIN, DatasetMetadata
 from packhorse.util import checks
 from packhorse.util.arrays import TOKENS, Array, Ints, Ragged, as_ragged, offsets_of, read_only
 from packhorse.util.hashing import WHOLE_BYTES, digest, digest_bytes, digest_sample, stronger
@@ -40,7 +40,7 @@ _MOST_MAPS = 8192
 _MEASURED_ROWS, _MEASURED_BYTES = 1 << 16, 32 << 20
 
 
-class Foreign(Root):
+class ForeignSource(Root):
     """Rows of files that stay where they are. It is pickled as ``arguments``, and opened again.
 
     ``bounds`` has the first row of each of ``files``, and the number of all.
@@ -55,7 +55,7 @@ class Foreign(Root):
         self, label: str, files: list[File], names: Iterable[str], wanted: Sequence[str] | None
     ) -> None:
         self.label, self.files = label, files
-        self._about = About(label, origin_unit="row", base=base_of(files))
+        self._about = DatasetMetadata(label, origin_unit="row", base=base_of(files))
         self._names = list(names)
         for name in wanted or ():
             checks.has_column(name, self._names)
@@ -170,7 +170,7 @@ class Foreign(Root):
             "Copy or write the file again, or leave the column out with columns=."
         )
 
-    def scattered(self, column: str = TOKENS) -> Scattered | None:
+    def scattered(self, column: str = TOKENS) -> ChunkedSequences | None:
         """A column as documents, if its ids can be used where they lie."""
         return None
 
@@ -215,7 +215,7 @@ class Foreign(Root):
             first, found = np.arange(min(1, len(self))), None
             if name in self._names:
                 column = self.column(name, first)
-                numbers = column.numbers if isinstance(column, Loose) else column
+                numbers = column.numbers if isinstance(column, UntypedNumbers) else column
                 if isinstance(numbers, Ragged) or _are_lists(numbers):
                     found = self._ragged(name, first)
             listed = found is not None and (name != TOKENS or _are_ids(found))
@@ -224,7 +224,7 @@ class Foreign(Root):
 
     def _ragged(self, name: str, rows: Ints) -> Ragged:
         column = self.column(name, rows)
-        numbers = column.numbers if isinstance(column, Loose) else column
+        numbers = column.numbers if isinstance(column, UntypedNumbers) else column
         return runs_of(self, numbers, rows) if isinstance(numbers, list) else as_ragged(numbers)
 
     def _measured(self, name: str) -> Ints:

@@ -9,11 +9,11 @@ from packhorse import limits
 from packhorse.errors import DataError, PipelineError
 from packhorse.formats.foreign.base import damaged, mapped, sampled
 from packhorse.formats.foreign.indexes import offsets_by
-from packhorse.formats.foreign.tokens import Tokens, one_type
+from packhorse.formats.foreign.tokens import TokenFiles, one_type
 from packhorse.formats.options import Found
 from packhorse.io.file import File
 from packhorse.messages import byte_size, count, printable, show
-from packhorse.sources.chunked import Scattered
+from packhorse.sources.chunked import ChunkedSequences
 from packhorse.store.metadata import Vocabulary
 from packhorse.util import checks
 from packhorse.util.arrays import TOKENS, Array, Ints, offsets_of, read_only
@@ -33,7 +33,7 @@ _OTHERS = {
 _AT_ONCE = 1 << 22
 
 
-class Flat(Tokens):
+class Flat(TokenFiles):
     """A row is a file; or with ``eos`` a document, which may go on in the next file.
 
     ``eos_at`` says whether that token is a document's "start" or its "end".
@@ -63,7 +63,7 @@ class Flat(Tokens):
         if eos is None:
             self._about = self._about.changed(origin_unit="file")
             self.bounds = np.arange(len(files) + 1)
-            self.documents = Scattered(ids, read_only(before))
+            self.documents = ChunkedSequences(ids, read_only(before))
             return
         if eos > np.iinfo(self.dtype).max:
             raise DataError(f"{label} holds {self.dtype}, which has no id {eos}. Check eos=.")
@@ -72,7 +72,7 @@ class Flat(Tokens):
         self._about = self._about.changed(vocabulary=Vocabulary(eos_id=eos, pad_id=eos or 0))
         offsets = self._found(ids, before)
         self.bounds = np.searchsorted(offsets[:-1], before)
-        self.documents = Scattered(self._pieces(ids, before, offsets), offsets)
+        self.documents = ChunkedSequences(self._pieces(ids, before, offsets), offsets)
 
     def _found(self, ids: list[Array], before: Ints) -> Ints:
         steps = [

@@ -9,7 +9,7 @@ from packhorse.store import revisions
 from packhorse.store.build import Build
 from packhorse.store.cache import cached
 from packhorse.store.manifest import damaged
-from packhorse.store.metadata import About
+from packhorse.store.metadata import DatasetMetadata
 from packhorse.store.parts import Part, Position
 from packhorse.store.read import Store
 from packhorse.util.arrays import Ints, read_only
@@ -27,7 +27,9 @@ def index_of(
 ) -> Store:
     """An index, built unless the cache has it. ``key`` is all that decides its contents."""
     recipe = {"files": digest(key), "index version": str(revisions.INDEXES)}
-    return cached(Build("Making", recipe, parts, About(f"the index of {label}"), (), via=via))
+    return cached(
+        Build("Making", recipe, parts, DatasetMetadata(f"the index of {label}"), (), via=via)
+    )
 
 
 def offsets_by(step: Step, steps: int, label: str, key: object | None) -> Ints:

@@ -13,15 +13,15 @@ import numpy as np
 import pyarrow as pa
 
 from packhorse.errors import DataError
-from packhorse.formats.foreign.base import Foreign, damaged, json_in, mapped, sampled, within
+from packhorse.formats.foreign.base import ForeignSource, damaged, json_in, mapped, sampled, within
 from packhorse.formats.foreign.mds_values import BadValue, Encoding, encoding_of
 from packhorse.formats.options import Finder, Found
 from packhorse.io.file import File, open_raw, reading
 from packhorse.io.file_digests import contents_of, samples_of
 from packhorse.messages import byte_size, count, listing, printable, show
 from packhorse.sources.base import Source
-from packhorse.sources.blocks import Blocks, Recent, by_block
-from packhorse.sources.chunked import Pieces
+from packhorse.sources.blocks import BlockCache, Blocks, by_block
+from packhorse.sources.chunked import ChunkedArray
 from packhorse.sources.columns import Column, Columns, join_columns, take_rows
 from packhorse.sources.visit import Visit
 from packhorse.util.arrays import TOKENS, Array, Ints, Ragged, as_ragged, offsets_of
@@ -146,7 +146,7 @@ def _check_layout(index: File, layout: _Layout) -> None:
             )
 
 
-class Mds(Foreign):
+class Mds(ForeignSource):
     """Keeps the shards that were read last."""
 
     format = "mds"
@@ -162,7 +162,7 @@ class Mds(Foreign):
         self._bytes = np.array([shard.size for shard in shards])
         self._in_blocks = any(shard.listed or shard.file.remote for shard in shards)
         fit = _KEPT_BYTES // int(self._bytes.max()) if self._in_blocks else _MOST_KEPT
-        self._recent: Recent[Array] = Recent(min(max(2, fit), _MOST_KEPT))
+        self._recent: BlockCache[Array] = BlockCache(min(max(2, fit), _MOST_KEPT))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return *super().__reduce__(), {"_recent": self._recent}
@@ -251,7 +251,7 @@ class Mds(Foreign):
         """A copy of the bytes of some columns. ``_data`` has checked where the samples are."""
         files = self.files_of(rows)
         touched, which = np.unique(files, return_inverse=True)
-        data = Pieces(list(map(self._data, touched.tolist())))
+        data = ChunkedArray(list(map(self._data, touched.tolist())))
         firsts = data.bounds[which]
         edges = _words(data, firsts + 4 + 4 * (rows - self.bounds[files]), 2) + firsts[:, None]
         starts, lengths = edges[:, 0], edges[:, 1] - edges[:, 0]
@@ -311,7 +311,7 @@ def mds_in_blocks(source: Source) -> Mds | None:
     return source if isinstance(source, Mds) and source.blocks.bounds is not None else None
 
 
-def _words(data: Pieces, places: Ints, number: int) -> Ints:
+def _words(data: ChunkedArray, places: Ints, number: int) -> Ints:
     """So many uint32 from each of the places on, which need not be aligned."""
     found = data.take(places, places + 4 * number).values
     return found.view("<u4").astype(np.int64).reshape(len(places), number)

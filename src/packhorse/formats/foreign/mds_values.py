@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from packhorse.messages import count, show
-from packhorse.sources.columns import Column, Loose, Wordy
+from packhorse.sources.columns import Column, NonNumericValues, UntypedNumbers
 from packhorse.util.arrays import Array, Ragged, offsets_of
 
 _TYPES = {
@@ -41,7 +41,7 @@ def encoding_of(name: str) -> Encoding | None:
     """An encoding by the name that an index gives it, unless it is unknown or would run code."""
     if name in _NAMED or name == "int":
         dtype = _NAMED.get(name, _NAMED["int64"])
-        return Encoding(lambda cells: Loose(cells.values.view(dtype)), dtype.itemsize)
+        return Encoding(lambda cells: UntypedNumbers(cells.values.view(dtype)), dtype.itemsize)
     kind, *details = name.split(":")
     if kind != "ndarray":
         return Encoding(_VARIABLE[name]) if name in _VARIABLE else None
@@ -76,9 +76,11 @@ def _each(decode: Callable[[bytes], Any], cells: Ragged) -> list[Any]:
 def _texts(cells: Ragged) -> Column:
     buffers = [None, pa.py_buffer(cells.offsets), pa.py_buffer(cells.values)]
     try:
-        return Wordy(pa.Array.from_buffers(pa.large_string(), len(cells), buffers).to_pylist())
+        return NonNumericValues(
+            pa.Array.from_buffers(pa.large_string(), len(cells), buffers).to_pylist()
+        )
     except UnicodeDecodeError:
-        return Wordy(_each(bytes.decode, cells))
+        return NonNumericValues(_each(bytes.decode, cells))
 
 
 def _arrays(dtype: np.dtype[Any] | None, cells: Ragged) -> Column:
@@ -146,7 +148,7 @@ def _decimal(data: bytes) -> decimal.Decimal:
 
 
 _VARIABLE: dict[str, Callable[[Ragged], Column]] = {
-    **dict.fromkeys(("bytes", "jpeg", "png"), lambda cells: Wordy(_bytes(cells))),
+    **dict.fromkeys(("bytes", "jpeg", "png"), lambda cells: NonNumericValues(_bytes(cells))),
     **dict.fromkeys(("jpeg_array", "jpegarray"), partial(_each, partial(_items, 0, bytes))),
     **dict.fromkeys(("list[jpeg]", "list[png]"), partial(_each, partial(_items, 4, bytes))),
     "list[pil]": partial(_each, partial(_items, 4, _image)),
@@ -154,6 +156,6 @@ _VARIABLE: dict[str, Callable[[Ragged], Column]] = {
     "str": _texts,
     "json": partial(_each, lambda data: json.loads(data.decode())),
     "str_int": partial(_each, int),
-    "str_float": lambda cells: Loose(np.array(_each(float, cells), np.float64)),
+    "str_float": lambda cells: UntypedNumbers(np.array(_each(float, cells), np.float64)),
     "str_decimal": partial(_each, _decimal),
 }

@@ -10,13 +10,13 @@ from packhorse.errors import DataError
 from packhorse.formats.foreign import indexes
 from packhorse.formats.foreign.base import damaged, mapped, sampled
 from packhorse.formats.foreign.megatron_write import HEADER, MAGIC, TYPES, files_of
-from packhorse.formats.foreign.tokens import Tokens, one_type
+from packhorse.formats.foreign.tokens import TokenFiles, one_type
 from packhorse.formats.options import Found
 from packhorse.io.file import File, find
 from packhorse.messages import count, printable
 from packhorse.sources.blocks import by_block
-from packhorse.sources.chunked import Scattered
-from packhorse.sources.columns import Column, Loose
+from packhorse.sources.chunked import ChunkedSequences
+from packhorse.sources.columns import Column, UntypedNumbers
 from packhorse.util import checks
 from packhorse.util.arrays import TOKENS, Array, Ints, Ragged, offsets_of, runs
 from packhorse.util.hashing import digest
@@ -112,7 +112,7 @@ class _Pair:
         return starts
 
 
-class Megatron(Tokens):
+class Megatron(TokenFiles):
     """A row is a document, however many sequences it has, or with ``by_sequence`` one of those."""
 
     format = "megatron"
@@ -137,7 +137,9 @@ class Megatron(Tokens):
         ids = [pair.ids for pair in self._pairs]
         self.dtype = one_type(self.files, ids)
         self.bounds = offsets_of(np.array([pair.rows for pair in self._pairs]))
-        self.documents = Scattered(ids, self._ends(offsets_of(np.array(list(map(len, ids))))))
+        self.documents = ChunkedSequences(
+            ids, self._ends(offsets_of(np.array(list(map(len, ids)))))
+        )
 
     def _ends(self, before: Ints) -> Ints:
         steps = [
@@ -181,7 +183,7 @@ class Megatron(Tokens):
             every = pair.lengths if name == LENGTHS or pair.modes is None else pair.modes
             values.append(every[runs(firsts, counts[-1])])
         found = Ragged(np.concatenate(values), offsets_of(np.concatenate(counts)))
-        return Loose(found.take(back))
+        return UntypedNumbers(found.take(back))
 
 
 def open_megatron(found: Found, *, rows: str | None) -> Megatron:

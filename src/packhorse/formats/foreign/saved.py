@@ -13,14 +13,14 @@ from pyarrow import types
 from packhorse.errors import DataError, PipelineError
 from packhorse.formats.arrow import chosen
 from packhorse.formats.foreign import indexes
-from packhorse.formats.foreign.base import Foreign, damaged, json_in, mapped, sampled, within
-from packhorse.formats.foreign.schema_samples import Witnesses, after
+from packhorse.formats.foreign.base import ForeignSource, damaged, json_in, mapped, sampled, within
+from packhorse.formats.foreign.schema_samples import SchemaSamples, after
 from packhorse.formats.options import Found
 from packhorse.io.file import File, find
 from packhorse.messages import listing, printable, show
 from packhorse.sources.arrow_rows import arrow_field
-from packhorse.sources.chunked import Pieces, Scattered
-from packhorse.sources.columns import Column, Loose
+from packhorse.sources.chunked import ChunkedArray, ChunkedSequences
+from packhorse.sources.columns import Column, UntypedNumbers
 from packhorse.sources.schema import Field
 from packhorse.sources.visit import Visit
 from packhorse.store.layout import is_number
@@ -51,7 +51,7 @@ class _Splits(msgspec.Struct):
     splits: list[str]
 
 
-def open_saved(data: Found) -> "Saved":
+def open_saved(data: Found) -> "SavedDataset":
     """The rows of some folders, each of a Dataset or of a DatasetDict."""
     label, wanted = data.label, data.columns
     files: list[File] = []
@@ -76,7 +76,7 @@ def open_saved(data: Found) -> "Saved":
             )
     if not files:
         raise DataError(f"{label} has no rows.")
-    return Saved(label, files, wanted, *features[0])
+    return SavedDataset(label, files, wanted, *features[0])
 
 
 def _split_of(folder: str, split: str | None) -> str:
@@ -107,7 +107,7 @@ def _features_in(info: File) -> tuple[list[str] | None, dict[str, list[Any]]]:
     return None if features is None else sorted(features), classes
 
 
-class Saved(Foreign):
+class SavedDataset(ForeignSource):
     """The record batches are views of the files. Opening reads only the head of each."""
 
     format = "datasets"
@@ -171,7 +171,7 @@ class Saved(Foreign):
     def stored(self, rows: Ints, visit: Visit) -> list[tuple[pa.Field, pa.Array]]:
         return [(column.field, column.gathered(rows)) for column in self._columns.values()]
 
-    def scattered(self, column: str = TOKENS) -> Scattered | None:
+    def scattered(self, column: str = TOKENS) -> ChunkedSequences | None:
         return self._columns[column].documents if column in self._columns else None
 
 
@@ -202,7 +202,7 @@ def _batches_in(file: File) -> tuple[pa.Schema, list[tuple[pa.RecordBatch, int]]
 class _Column:
     """Each chunk is checked in full before Arrow first follows its offsets."""
 
-    def __init__(self, source: Saved, field: pa.Field) -> None:
+    def __init__(self, source: SavedDataset, field: pa.Field) -> None:
         self._source, self._name = source, field.name
         self._given, self.field = field.type, pa.field(field.name, column_type(field.type))
         self._checked = np.zeros(len(source.firsts) - 1, bool)
@@ -227,9 +227,9 @@ class _Column:
     def take(self, rows: Ints) -> Column:
         """A copy of some rows."""
         if self._name == TOKENS and self.documents is not None:
-            return Loose(self.documents.take(rows))
+            return UntypedNumbers(self.documents.take(rows))
         if self._numbers is not None:
-            return Loose(self._numbers.at(rows))
+            return UntypedNumbers(self._numbers.at(rows))
         shown = self._witnesses
         return after(len(shown), self.field, self.gathered(np.concatenate([shown, rows])))
 
@@ -267,7 +267,7 @@ class _Column:
             self._check_text(array[len(rows) // 2 :], rows[len(rows) // 2 :])
 
     @cached_property
-    def _numbers(self) -> Pieces | None:
+    def _numbers(self) -> ChunkedArray | None:
         """The column, if it has plain numbers and no gap."""
         chunks = self._chunks
         if not chunks or not (
@@ -276,10 +276,10 @@ class _Column:
             return None
         if any(chunk.null_count for chunk in chunks):
             return None
-        return Pieces([chunk.to_numpy() for chunk in chunks])
+        return ChunkedArray([chunk.to_numpy() for chunk in chunks])
 
     @cached_property
-    def documents(self) -> Scattered | None:
+    def documents(self) -> ChunkedSequences | None:
         """The column as token ids, if it has lists of whole numbers and no gap."""
         chunks, source = self._chunks, self._source
         if not chunks or not _is_list(chunks[0].type):
@@ -296,11 +296,11 @@ class _Column:
 
         key = (source.key, self._name) if len(source) >= indexes.KEPT_FROM else None
         offsets = indexes.offsets_by(step, -(-len(chunks) // _BATCHES_AT_ONCE), source.label, key)
-        return Scattered([chunk.flatten().to_numpy() for chunk in chunks], offsets)
+        return ChunkedSequences([chunk.flatten().to_numpy() for chunk in chunks], offsets)
 
     @cached_property
     def _witnesses(self) -> Ints:
-        kind, seen, rows = self.field.type, Witnesses(), []
+        kind, seen, rows = self.field.type, SchemaSamples(), []
         while _is_list(kind):
             kind = kind.value_type
         for number in range(len(self._chunks) if is_number(kind) else 0):

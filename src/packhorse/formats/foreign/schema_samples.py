@@ -17,7 +17,7 @@ Facts: TypeAlias = Iterable[tuple[str, int]]
 """What is so of some values, such as a type or an axis, each with a length or else 0."""
 
 
-class Witnesses:
+class SchemaSamples:
     """Has seen up to two lengths for each fact, as two are enough to make it ragged."""
 
     def __init__(self) -> None:

@@ -17,15 +17,15 @@ import pyarrow.compute as pc
 
 from packhorse.errors import DataError, PipelineError
 from packhorse.formats import tar
-from packhorse.formats.foreign.base import Foreign, Maps, can_map, damaged, sampled
+from packhorse.formats.foreign.base import ForeignSource, Maps, can_map, damaged, sampled
 from packhorse.formats.foreign.indexes import index_of
-from packhorse.formats.foreign.schema_samples import Witnesses, after
+from packhorse.formats.foreign.schema_samples import SchemaSamples, after
 from packhorse.formats.options import Found
 from packhorse.formats.tarfile_internals import Archive
 from packhorse.io.file import File, check_unchanged, reading, unreadable
 from packhorse.messages import printable, show
-from packhorse.sources.columns import Column, Wordy
-from packhorse.sources.stored import Stored
+from packhorse.sources.columns import Column, NonNumericValues
+from packhorse.sources.stored import StoreSource
 from packhorse.sources.visit import Visit
 from packhorse.store import manifest as mf
 from packhorse.store import revisions
@@ -41,7 +41,7 @@ _ROWS_A_PART = 1 << 13
 _read_facts = msgspec.json.Decoder(list[tuple[str, int]]).decode
 
 
-class Tars(Foreign):
+class Tars(ForeignSource):
     """Has the rows that ``Tar`` gives. ``limit`` is the most that one may take."""
 
     format = "tar"
@@ -55,7 +55,7 @@ class Tars(Foreign):
         self._use(label, index_of(label, (self.key, limit, revisions.TAR_INDEX), parts), wanted)
 
     def _use(self, label: str, index: Store, wanted: Sequence[str] | None) -> None:
-        self._index, self._keys = index, Stored(index).held("key")
+        self._index, self._keys = index, StoreSource(index).column_data("key")
         fields = [n.removeprefix(_START) for n in index.schema.names if n.startswith(_START)]
         super().__init__(label, self.files, [tar.KEY, *fields], wanted)
         self.bounds = np.searchsorted(self._numbers("file"), np.arange(len(self.files) + 1))
@@ -81,7 +81,7 @@ class Tars(Foreign):
         if name == tar.KEY:
             return self._keys.take(rows)
         if tar.kind_of(name) in ("text", "bytes"):
-            return Wordy(self._values(name, rows))
+            return NonNumericValues(self._values(name, rows))
         return after(len(self._shown(name)), *self._with_witnesses(name, rows))
 
     def stored(self, rows: Ints, visit: Visit) -> list[tuple[pa.Field, pa.Array]]:
@@ -109,7 +109,7 @@ class Tars(Foreign):
     def _shown(self, name: str) -> list[Any]:
         """The values of a field's witnesses."""
         if name not in self._witnesses:
-            column, seen = self._index.sound_column(_FACTS + name), Witnesses()
+            column, seen = self._index.sound_column(_FACTS + name), SchemaSamples()
             rows = pc.indices_nonzero(column.is_valid())
             found = zip(rows.to_pylist(), column.take(rows).to_pylist(), strict=True)
             try:
@@ -151,7 +151,7 @@ def index_parts(label: str, files: list[File], limit: int, position: Position) -
     """The index from a file on. A position is a file, and the rows of it that are done."""
     first, done = position or (0, 0)
     rows: list[dict[str, Any]] = []
-    seen: dict[str, Witnesses] = {}
+    seen: dict[str, SchemaSamples] = {}
     for number, file in enumerate(files[first:], first):
         for line, row in enumerate(_rows_of(file, limit, seen)):
             if len(rows) >= _ROWS_A_PART:
@@ -164,7 +164,7 @@ def index_parts(label: str, files: list[File], limit: int, position: Position) -
     yield Part(_table(label, rows), None, 1.0)
 
 
-def _rows_of(file: File, limit: int, seen: dict[str, Witnesses]) -> Iterator[dict[str, Any]]:
+def _rows_of(file: File, limit: int, seen: dict[str, SchemaSamples]) -> Iterator[dict[str, Any]]:
     def entry(archive: Archive, member: tarfile.TarInfo, name: str) -> dict[str, Any]:
         if member.issparse():
             raise DataError(
@@ -174,7 +174,7 @@ def _rows_of(file: File, limit: int, seen: dict[str, Witnesses]) -> Iterator[dic
         found: dict[str, Any] = {_START + name: member.offset_data, _SIZE + name: member.size}
         if tar.kind_of(name) not in ("text", "bytes"):
             facts = _facts(file, name, archive.contents(member))
-            needed = seen.setdefault(name, Witnesses()).admit(facts)
+            needed = seen.setdefault(name, SchemaSamples()).admit(facts)
             found[_FACTS + name] = json.dumps(facts) if needed else None
         return found
 

@@ -6,29 +6,29 @@ from typing import Any
 import numpy as np
 
 from packhorse.errors import DataError
-from packhorse.formats.foreign.base import Foreign
+from packhorse.formats.foreign.base import ForeignSource
 from packhorse.io.file import File
 from packhorse.messages import printable
 from packhorse.sources.base import Source
-from packhorse.sources.chunked import Scattered
-from packhorse.sources.columns import Column, Loose
+from packhorse.sources.chunked import ChunkedSequences
+from packhorse.sources.columns import Column, UntypedNumbers
 from packhorse.sources.schema import Field
 from packhorse.util.arrays import TOKENS, Array, Ints
 
 
-class Tokens(Foreign):
+class TokenFiles(ForeignSource):
     """``documents`` is the column ``input_ids``."""
 
-    documents: Scattered
+    documents: ChunkedSequences
     dtype: np.dtype[Any]
 
     def column(self, name: str, rows: Ints) -> Column:
-        return Loose(self.documents.take(rows))
+        return UntypedNumbers(self.documents.take(rows))
 
     def field(self, name: str) -> Field:
         return Field(name, dtype=self.dtype if name == TOKENS else np.dtype(np.int32), ndim=1)
 
-    def scattered(self, column: str = TOKENS) -> Scattered | None:
+    def scattered(self, column: str = TOKENS) -> ChunkedSequences | None:
         return self.documents if column == TOKENS and column in self._names else None
 
     def sizes(self, rows: Ints) -> Ints:
@@ -37,7 +37,7 @@ class Tokens(Foreign):
 
 def is_token_file(source: Source) -> bool:
     """Return whether a source is files of bare token ids, of which one row may be a whole file."""
-    return isinstance(source, Tokens)
+    return isinstance(source, TokenFiles)
 
 
 def one_type(files: Sequence[File], ids: Sequence[Array]) -> np.dtype[Any]:

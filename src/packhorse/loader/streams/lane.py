@@ -17,7 +17,7 @@ from packhorse.messages import count
 from packhorse.passes import column_passes
 from packhorse.pipeline import Pipeline
 from packhorse.plan import deal
-from packhorse.plan.batchers import Batcher, Fit, LeftOut, Packer
+from packhorse.plan.batchers import Batcher, KeptRows, LeftOut, Packer
 from packhorse.plan.buckets import Bucketer
 from packhorse.plan.deal import Cursor, Stretch
 from packhorse.plan.keys import derive
@@ -28,7 +28,7 @@ from packhorse.sources.operators import rebased
 from packhorse.sources.sequences import sequences_of
 from packhorse.streams.base import Context, Flow, Piece, Position, misplaced
 from packhorse.streams.mixed import PHASE_BITS, WEIGHTS, Phases, agree
-from packhorse.streams.rows import Rows, joined
+from packhorse.streams.rows import StreamRows, joined
 from packhorse.streams.steady import late_in
 from packhorse.streams.used import NO_SPANS, Used, remaining
 from packhorse.util.arrays import Ints
@@ -78,7 +78,7 @@ class _Window:
 class Carried(Stretch):
     """A stretch with the rows that its plan numbers."""
 
-    root: Rows
+    root: StreamRows
     source: Source
     windows: dict[int, _Window]
     start: Mark
@@ -211,7 +211,7 @@ class _Epoch:
     def __init__(self, pipeline: Pipeline, context: Context, mark: Mark, budget: int) -> None:
         self.number = context.epoch
         self.windows: dict[int, _Window] = {}
-        self._rows: dict[int, tuple[Rows, int, Plan]] = {}
+        self._rows: dict[int, tuple[StreamRows, int, Plan]] = {}
         self._pipeline, self.context, self._mark, self._budget = pipeline, context, mark, budget
         self._skipped = 0
 
@@ -244,7 +244,7 @@ class _Epoch:
             )
             before, since, start = piece.after, piece.serial, start + len(piece.rows)
 
-    def rows_for(self, stretch: Stretch) -> tuple[Rows, int]:
+    def rows_for(self, stretch: Stretch) -> tuple[StreamRows, int]:
         """The rows that a stretch draws on, and the first's number. Earlier windows are let go."""
         window = stretch.marks[0][0]
         self.windows = {number: each for number, each in self.windows.items() if number >= window}
@@ -310,7 +310,7 @@ class _Epoch:
             if fit is None:
                 plan, lost = batcher.plan(Plan(some, draws[some]), lengths.__getitem__, seed)
             else:
-                found = Fit(fit.kept[at[some]], lengths[some], fit.images[at[some]], Counter())
+                found = KeptRows(fit.kept[at[some]], lengths[some], fit.images[at[some]], Counter())
                 plan, lost = batcher.plan_fitted(Plan(some, draws[some]), found, seed)
             plans.append(plan)
             left_out.update(lost)
@@ -319,7 +319,7 @@ class _Epoch:
             plan = replace(plan, rows=at[plan.rows], starts=plan.starts + starts[plan.rows])
         return plan, +left_out
 
-    def _measured(self, rows: Rows, whole: bool) -> tuple[Ints, Fit | None, LeftOut]:
+    def _measured(self, rows: StreamRows, whole: bool) -> tuple[Ints, KeptRows | None, LeftOut]:
         """The lengths that rows are planned by, how they fit any limits, and what is left out."""
         pipeline, batcher, every = self._pipeline, self._pipeline.batcher, np.arange(len(rows))
         lengths, fit, lost = every, None, Counter[str]()
@@ -357,7 +357,7 @@ def _kept(pipeline: Pipeline, source: str, lengths: Ints) -> Ints:
     return lengths * (lengths <= limit) if rule == "drop" else lengths
 
 
-def _packed_lengths(pipeline: Pipeline, rows: Rows, whole: bool) -> tuple[Ints, LeftOut]:
+def _packed_lengths(pipeline: Pipeline, rows: StreamRows, whole: bool) -> tuple[Ints, LeftOut]:
     """The lengths to pack, after the sources' own rules for overflow, and what those leave out."""
     assert isinstance(pipeline.batcher, Packer)
     limit, every, lost = pipeline.batcher.length, np.arange(len(rows)), Counter[str]()

@@ -9,7 +9,7 @@ import numpy as np
 from packhorse.errors import DataError
 from packhorse.loader.streams.work import runs_with
 from packhorse.sources.arrow_rows import table_of
-from packhorse.sources.stored import Stored
+from packhorse.sources.stored import StoreSource
 from packhorse.sources.visit import Visit
 from packhorse.store import parts
 from packhorse.store.build import Build, build_at
@@ -23,7 +23,7 @@ _ROWS = 65_536
 _UNKEPT = "this will be done again in every run. To keep the result, use .save(path)."
 
 
-def stored(flow: Flow, folder: Path | None, overwrite: bool, workers: Workers) -> Stored:
+def stored(flow: Flow, folder: Path | None, overwrite: bool, workers: Workers) -> StoreSource:
     """The rows of epoch 0, in a folder or else in the cache."""
     context = Context(run=runs_with(Settings(workers)))
 
@@ -40,4 +40,4 @@ def stored(flow: Flow, folder: Path | None, overwrite: bool, workers: Workers) -
 
     build = Build("Storing", None, pieces, flow.about, (), _UNKEPT)
     store = cached(build) if folder is None else build_at(folder, build, overwrite=overwrite)
-    return Stored(store, (), build.about.vocabulary)
+    return StoreSource(store, (), build.about.vocabulary)

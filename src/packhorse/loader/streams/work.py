@@ -7,14 +7,14 @@ from typing import Any
 
 from packhorse.sources.visit import Trace
 from packhorse.streams.base import Run, inline
-from packhorse.streams.stages import Work
+from packhorse.streams.stages import StageWork
 from packhorse.workers.job import Job
 from packhorse.workers.runner import Runner, Settings
 
 
 @dataclass(frozen=True)
 class _Stages(Job):
-    work: Work
+    work: StageWork
 
     @property
     def user_code(self) -> bool:
@@ -38,7 +38,7 @@ def runs_with(settings: Settings) -> Run:
     return partial(_run, settings)
 
 
-def _run(settings: Settings, work: Work, items: Iterator[Any]) -> Generator[Any, None, None]:
+def _run(settings: Settings, work: StageWork, items: Iterator[Any]) -> Generator[Any, None, None]:
     if not work.user_code:  # A tokenizer has threads of its own.
         yield from inline(work, items)
         return

@@ -9,7 +9,7 @@ import numpy as np
 from packhorse.errors import DataError, PipelineError
 from packhorse.messages import byte_size
 from packhorse.sources.base import Source, SourceInfo
-from packhorse.sources.blocks import Blocks, Recent
+from packhorse.sources.blocks import BlockCache, Blocks
 from packhorse.sources.root import Root
 from packhorse.sources.selected import Selected
 from packhorse.sources.visit import Trace, Visit
@@ -19,11 +19,11 @@ _MOST_OPEN = 32
 """Under a limit in bytes. More would delay the first batch, and mix little better."""
 
 
-class Unopened(DataError):
+class BlockError(DataError):
     """A block that has failed, and whose rows are to be skipped. The message names it."""
 
 
-class Cut(Root):
+class BlockSource(Root):
     """A source whose rows are cut from large items, such as the slices of scans.
 
     Block ``b`` has rows ``bounds[b] .. bounds[b + 1]``, and takes about ``weights[b]`` bytes.
@@ -35,7 +35,7 @@ class Cut(Root):
     def __init__(self, bounds: Ints, weights: Ints) -> None:
         self.bounds, self._ends = bounds, bounds[1:]
         self.weights = weights
-        self.recent: Recent[Any] = Recent(1)
+        self.recent: BlockCache[Any] = BlockCache(1)
         """For the reads that no Loader has planned."""
         self.drew = False
         """Whether the code that opens a block has been seen to draw from a global generator."""
@@ -68,8 +68,8 @@ class Cut(Root):
         trace = visit.trace
         lent = {} if trace is None or trace.lent is None else trace.lent
         found = [lent[b].value if b in lent else self._recent(b, visit) for b in blocks]
-        if Unopened in map(type, found):
-            raise next(each for each in found if type(each) is Unopened).with_traceback(None)
+        if BlockError in map(type, found):
+            raise next(each for each in found if type(each) is BlockError).with_traceback(None)
         return found
 
     def _recent(self, block: int, visit: Visit) -> Any:
@@ -93,7 +93,7 @@ class Cut(Root):
 class Regrouped(Selected):
     """Rows that a selection has taken out of their blocks' order, put back in it for a shuffle."""
 
-    def __init__(self, inner: Source, opener: Cut) -> None:
+    def __init__(self, inner: Source, opener: BlockSource) -> None:
         blocks = blocks_under(inner, opener)
         order = np.argsort(blocks, kind="stable")
         super().__init__(inner, order)
@@ -110,7 +110,7 @@ def in_blocks(source: Source) -> Source:
     return Regrouped(source, opener) if opener is not None and bounds is None else source
 
 
-def blocks_under(source: Source, opener: Cut) -> Ints:
+def blocks_under(source: Source, opener: BlockSource) -> Ints:
     """Return the block of each row of a source that began with ``opener``."""
     return opener.blocks_of(source.provenance.numbers(np.arange(len(source))))
 
