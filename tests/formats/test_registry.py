@@ -13,7 +13,7 @@ import pytest
 
 import packhorse as ph
 from packhorse.formats import registry
-from packhorse.formats.base import Block, Format, Parsed
+from packhorse.formats.base import Block, Format, ParsedBlock
 from packhorse.formats.options import ReadOptions
 from packhorse.formats.registry import DEFAULTS, FORMATS, FormatSpec
 from packhorse.io.decoding import Decoding, chunks_of
@@ -69,7 +69,7 @@ class Words(Format):
     def blocks(self, file, columns):
         text = b"".join(chunk for chunk, _ in chunks_of(file, self.decoding)).decode()
         words = [word for word in text.split() if len(word) >= self.least]
-        parsed = Parsed(pa.table({"word": words}), np.arange(1, len(words) + 1))
+        parsed = ParsedBlock(pa.table({"word": words}), np.arange(1, len(words) + 1))
         yield Block(len(text), file.size, lambda: parsed)
 
 

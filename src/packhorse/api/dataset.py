@@ -177,11 +177,11 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
         checks.one_of("format", format, ("store", "megatron"))
         source = row_passes.evaluated(self._as_shown(), "save", "auto")
         if format == "megatron":
-            from packhorse.formats.foreign.megatron import written
+            from packhorse.formats.foreign.megatron import open_prefix
             from packhorse.formats.foreign.megatron_write import write_megatron
 
             write_megatron(source, prefix := checks.folder("path", path), overwrite=overwrite)
-            return type(self)(Pipeline(written(prefix), split=self._pipeline.split))
+            return type(self)(Pipeline(open_prefix(prefix), split=self._pipeline.split))
         saved = save(source, checks.folder("path", path), overwrite)
         return type(self)(Pipeline(saved, split=self._pipeline.split))
 

@@ -15,7 +15,7 @@ from packhorse.sources.base import Source
 from packhorse.util import checks
 
 if TYPE_CHECKING:
-    from packhorse.formats.options import Found
+    from packhorse.formats.options import FoundData
 
 _SHARDS = 256
 
@@ -97,7 +97,7 @@ def read(
     return _dataset(find_paths(paths, ReadOptions.of(arguments | format_options)))
 
 
-def _dataset(found: "Found") -> Dataset:
+def _dataset(found: "FoundData") -> Dataset:
     """Open the data that was found. Media are labelled, and decoded by their format's operator."""
     from packhorse.formats.folder_metadata import MetadataFolder
     from packhorse.formats.resolve import source_of

@@ -104,10 +104,10 @@ def prepare(
             finished = {} if part is None else {"finished": True if as_json else "yes"}
             _report(made, {"store": public(out), **finished}, as_json)
     else:
-        from packhorse.formats.foreign.megatron_write import files_of, write_megatron
+        from packhorse.formats.foreign.megatron_write import pair_paths, write_megatron
 
         prefix = _prefix(out, chat, part, overwrite)
-        ids, index = files_of(prefix)
+        ids, index = pair_paths(prefix)
         between = beside(ids, "store")  # The nodes share the folder, and not the cache.
         data = (
             tokenized(read, tokenizer, chat, chat_options, column, eos, special_tokens)
@@ -129,7 +129,7 @@ def _report(data: "ph.Dataset", where: dict[str, object], as_json: bool) -> None
 
 def _prefix(out: str, chat: str | None, part: str | None, overwrite: bool) -> Path:
     """Megatron's prefix, checked before the tokenizing, which may take hours."""
-    from packhorse.formats.foreign.megatron_write import files_of
+    from packhorse.formats.foreign.megatron_write import pair_paths
 
     if chat is not None:
         raise ph.PipelineError(
@@ -141,7 +141,7 @@ def _prefix(out: str, chat: str | None, part: str | None, overwrite: bool) -> Pa
             "`packhorse prepare STORE --format megatron --out PREFIX`."
         )
     prefix = checks.folder("--out", out)
-    for path in files_of(prefix):
+    for path in pair_paths(prefix):
         if path.exists() and not overwrite:
             raise ph.StoreError(f"{path} exists. Choose another prefix, or pass --overwrite.")
     return prefix

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from packhorse.errors import DataError
-from packhorse.formats.base import Block, Format, Parsed
+from packhorse.formats.base import Block, Format, ParsedBlock
 from packhorse.formats.partitions import with_partition
 from packhorse.io.decoding import Decoding
 from packhorse.io.file import File, reading, seekable, streamed
@@ -48,10 +48,10 @@ class Typed(Format):
     def schema_of(self, file: File) -> pa.Schema:
         """A file's columns, with what its writer has said of them."""
 
-    def names_in(self, file: File) -> list[str]:
+    def column_names(self, file: File) -> list[str]:
         return list(self.schema_of(file).names)
 
-    def described_by(self, file: File, columns: tuple[str, ...] | None) -> Format:
+    def with_classes(self, file: File, columns: tuple[str, ...] | None) -> Format:
         classes = classes_in(with_partition(self.schema_of(file), file))
         return replace(self, classes={n: classes[n] for n in columns or classes if n in classes})
 
@@ -174,7 +174,7 @@ def blocks_of(
         yield Block(0, file.size, partial(_parse, file, empty, 0))
 
 
-def _parse(file: File, table: pa.Table, start: int) -> Parsed:
+def _parse(file: File, table: pa.Table, start: int) -> ParsedBlock:
     for name, column in zip(table.column_names, table.columns, strict=True):
         if not _is_valid(column):
             row = next(
@@ -188,7 +188,7 @@ def _parse(file: File, table: pa.Table, start: int) -> Parsed:
         table = with_shapes(table)
     reread = sum(isinstance(kind, _REREAD) for kind in table.schema.types)
     counts = +Counter({revisions.RELABELLED: reread})
-    return Parsed(table, np.arange(start + 1, start + 1 + len(table)), counts)
+    return ParsedBlock(table, np.arange(start + 1, start + 1 + len(table)), counts)
 
 
 def with_shapes(table: pa.Table) -> pa.Table:

@@ -22,7 +22,7 @@ JSON_NAME = re.compile(r"\.json(\.\w+)?\Z", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Parsed:
+class ParsedBlock:
     """Rows of a file, and the line or row on which each begins."""
 
     table: pa.Table
@@ -40,23 +40,23 @@ class Block:
 
     size: int
     done: int
-    parse: Callable[[], Parsed]
-    apart: Callable[[], Iterator["Block"]] | None = None
+    parse: Callable[[], ParsedBlock]
+    row_blocks: Callable[[], Iterator["Block"]] | None = None
     """One block for each row, if a row can be parsed without its neighbours."""
 
 
-class Misfit(DataError):
+class TypeMismatch(DataError):
     """A value does not fit the types that were guessed from the beginning of the data."""
 
 
-class Sparse(DataError):
+class TooSparse(DataError):
     """The rows have so few keys in common that their table would be out of all proportion."""
 
 
-def check_filled(place: str, rows: int, columns: int, filled: int, size: int) -> None:
+def check_sparsity(place: str, rows: int, columns: int, filled: int, size: int) -> None:
     """Refuse a table of which only ``filled`` cells are given, by ``size`` bytes."""
     if (empty := rows * columns - filled) - 4 * size > (limit := limits.EMPTY_CELLS).value:
-        raise Sparse(
+        raise TooSparse(
             f"{printable(place)}: {rows:,} rows have {columns:,} different keys, and each has few of "
             f"them, so their table would have {empty:,} empty cells. The limit is {limit} beyond "
             "four for each byte. Choose some keys with columns=, or put the keys that vary into one "
@@ -76,7 +76,7 @@ class Filling:
         self._names.update(table.column_names)
         self._rows, self._size = self._rows + len(table), self._size + size
         self._filled += len(table) * table.num_columns
-        check_filled(self._place, self._rows, len(self._names), self._filled, self._size)
+        check_sparsity(self._place, self._rows, len(self._names), self._filled, self._size)
 
 
 class Format(ABC):
@@ -109,17 +109,17 @@ class Format(ABC):
     @property
     @abstractmethod
     def unit(self) -> Literal["file", "line", "row"]:
-        """What ``Parsed.lines`` counts."""
+        """What ``ParsedBlock.lines`` counts."""
 
     @abstractmethod
     def blocks(self, file: File, columns: tuple[str, ...] | None) -> Iterator[Block]:
         """The blocks of a file, at least one, with those of the given columns that it has."""
 
-    def names_in(self, file: File) -> list[str]:
+    def column_names(self, file: File) -> list[str]:
         """The columns that a file begins with."""
-        return list(next(self.begun(file, None).blocks(file, None)).parse().table.column_names)
+        return list(next(self.for_stream(file, None).blocks(file, None)).parse().table.column_names)
 
-    def described_by(self, file: File, columns: tuple[str, ...] | None) -> "Format":
+    def with_classes(self, file: File, columns: tuple[str, ...] | None) -> "Format":
         """The format with the ``classes`` that the first file declares."""
         return self
 
@@ -128,16 +128,16 @@ class Format(ABC):
         """What ``About.respelled`` is to say, or None if only the settled format knows."""
         return {}
 
-    def settled(
-        self, files: Sequence[File], columns: tuple[str, ...] | None, sure: bool
+    def with_types(
+        self, files: Sequence[File], columns: tuple[str, ...] | None, exact: bool
     ) -> "Format":
         """The format once it knows what holds for all the files, such as the columns' types.
 
-        Unless it is to be ``sure`` it may guess, and parsing raises ``Misfit`` if it was wrong.
+        Unless it is to be ``exact`` it may guess, and parsing raises ``TypeMismatch`` if it was wrong.
         """
         return self
 
-    def begun(self, file: File, columns: tuple[str, ...] | None) -> "Format":
+    def for_stream(self, file: File, columns: tuple[str, ...] | None) -> "Format":
         """The format for a stream, which goes by the beginning of one file."""
         return self
 
@@ -156,7 +156,7 @@ class Format(ABC):
         owners = [start * shares // max(1, total) for start in starts]
         return [shard for shard, owner in zip(shards, owners, strict=True) if owner == share]
 
-    def name_of(self, shard: File) -> str:
+    def shard_name(self, shard: File) -> str:
         """What a shard's lines or rows are counted in."""
         return shard.name
 

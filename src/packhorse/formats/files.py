@@ -15,8 +15,8 @@ import numpy as np
 import pyarrow as pa
 
 from packhorse.errors import DataError
-from packhorse.formats.base import JSON_NAME, Block, Filling, Format, Misfit, Parsed
-from packhorse.formats.partitions import blocks_in, own_columns, partitions_of
+from packhorse.formats.base import JSON_NAME, Block, Filling, Format, ParsedBlock, TypeMismatch
+from packhorse.formats.partitions import blocks_in, columns_within, partitions_of
 from packhorse.io.file import File, check_unchanged
 from packhorse.io.file_digests import contents_of, digest_file
 from packhorse.messages import printable
@@ -68,7 +68,7 @@ class Files(Root):
         self._bytes = sum(file.size for file in files)
         self.small = self._bytes <= _SMALL_BYTES and len(files) <= _SMALL_FILES
         self._far = files[0].remote is not None
-        self.sure = self.small and not self._far
+        self.exact = self.small and not self._far
         self._settled: dict[bool, Format] = {}
         if self.small:  # It costs little, and a mistake is then raised by the line that made it.
             len(self)
@@ -111,7 +111,7 @@ class Files(Root):
             return dict(known)
 
         def found() -> str:
-            return json.dumps(self.settled(self.sure).respelled).encode().hex()
+            return json.dumps(self.typed_format(self.exact).respelled).encode().hex()
 
         saved = json.loads(bytes.fromhex(remembered(digest("spellings", self.cache_key), found)))
         return {name: tuple(each) for name, each in saved.items()}
@@ -173,21 +173,21 @@ class Files(Root):
         return self.store.__reduce__()
 
     def described(self) -> dict[str, Any]:
-        dialect = self.settled(self.sure).dialect(self.files[0])
+        dialect = self.typed_format(self.exact).dialect(self.files[0])
         return {"format": self._name, "files": len(self.files), "dialect": dialect}
 
-    def settled(self, sure: bool) -> Format:
-        """The format with what holds for all the files: for ``sure``, or by their beginning."""
-        if sure not in self._settled:
-            own = own_columns(self.files[0], self.columns)
-            self._settled[sure] = self.format.settled(self.files, own, sure)
-        return self._settled[sure]
+    def typed_format(self, exact: bool) -> Format:
+        """The format with what holds for all the files: for ``exact``, or by their beginning."""
+        if exact not in self._settled:
+            own = columns_within(self.files[0], self.columns)
+            self._settled[exact] = self.format.with_types(self.files, own, exact)
+        return self._settled[exact]
 
     def _read_parts(self, position: Position) -> Iterator[Part]:
-        *start, sure = position or (0, 0, self.sure)
-        format = self.settled(bool(sure))
+        *start, exact = position or (0, 0, self.exact)
+        format = self.typed_format(bool(exact))
         done = offsets_of(np.array([file.size for file in self.files])).tolist()
-        gathered: list[tuple[int, Parsed]] = []
+        gathered: list[tuple[int, ParsedBlock]] = []
         size, first, share = 0, not position, 0.0
         filling = Filling(self._label)
         try:
@@ -196,21 +196,21 @@ class Files(Root):
             ):
                 filling.add(parsed.table, length)
                 if size >= parts.PART_BYTES:
-                    yield self._part(gathered, (number, index, int(sure)), share, first)
+                    yield self._part(gathered, (number, index, int(exact)), share, first)
                     gathered, size, first = [], 0, False
                 gathered.append((number, parsed))
                 size += max(length, parsed.table.nbytes) + _FILE_OVERHEAD
                 share = (done[number] + reached) / max(1, self._bytes)
-        except Misfit as misfit:
-            if sure:
+        except TypeMismatch as misfit:
+            if exact:
                 raise DataError(
                     f"{self._label} changed while it was read. Wait until it is complete."
                 ) from None
             raise self._guessed_wrong(misfit) from None
         yield self._part(gathered, None, 1.0, first)
 
-    def _guessed_wrong(self, misfit: Misfit) -> Exception:
-        self.sure = True
+    def _guessed_wrong(self, misfit: TypeMismatch) -> Exception:
+        self.exact = True
         return StartOver()
 
     def _blocks(
@@ -224,7 +224,11 @@ class Files(Root):
                 check_unchanged(file)
 
     def _part(
-        self, gathered: list[tuple[int, Parsed]], next: Position | None, share: float, first: bool
+        self,
+        gathered: list[tuple[int, ParsedBlock]],
+        next: Position | None,
+        share: float,
+        first: bool,
     ) -> Part:
         tables = [
             pa.Table.from_arrays(
@@ -257,7 +261,7 @@ class Excerpt(Files):
     """Some files of larger data, or shards of one, which are read as they are in the whole.
 
     ``format`` is settled for the whole, and ``leading`` are the columns that the whole begins with.
-    It can be read once, in parts. Misfit means that the whole must be settled for sure.
+    It can be read once, in parts. TypeMismatch means that the whole must be settled for exact.
     """
 
     cache_key = None  # type: ignore[assignment]
@@ -269,26 +273,30 @@ class Excerpt(Files):
         format: Format,
         columns: tuple[str, ...] | None,
         leading: Sequence[str],
-        sure: bool,
+        exact: bool,
     ) -> None:
         self._label, self._base, self._bytes = about.source, about.base, 0
         self.files, self.format, self.columns = shards, format, columns
-        self.small, self.sure, self._settled = False, sure, {sure: format}
+        self.small, self.exact, self._settled = False, exact, {exact: format}
         self._leading = pa.table(dict.fromkeys(leading, pa.nulls(0)))
         self.last_line = 0
         """The line of the last row that has been read."""
 
     @property
     def file_names(self) -> Sequence[str]:
-        return list(map(self.format.name_of, self.files))
+        return list(map(self.format.shard_name, self.files))
 
-    def _guessed_wrong(self, misfit: Misfit) -> Exception:
+    def _guessed_wrong(self, misfit: TypeMismatch) -> Exception:
         return misfit  # To start over would settle the types on these files alone.
 
     def _part(
-        self, gathered: list[tuple[int, Parsed]], next: Position | None, share: float, first: bool
+        self,
+        gathered: list[tuple[int, ParsedBlock]],
+        next: Position | None,
+        share: float,
+        first: bool,
     ) -> Part:
-        nothing = 0, Parsed(self._leading, np.zeros(0, np.int64))
+        nothing = 0, ParsedBlock(self._leading, np.zeros(0, np.int64))
         part = super()._part([nothing, *gathered], next, 0.0, False)
         if len(part.table):
             self.last_line = part.table[LINE][-1].as_py()
@@ -311,13 +319,13 @@ _Found: TypeAlias = tuple[int, int, int, int]
 
 def _parsed(
     blocks: Generator[tuple[int, int, Block], None, None], parallel: bool
-) -> Iterator[tuple[_Found, Parsed]]:
+) -> Iterator[tuple[_Found, ParsedBlock]]:
     """Each block's rows. Threads keep about a part ahead, so they work while one is written.
 
     No block is kept once it is parsed, as its text or its cells may take far more room than its rows.
     """
 
-    def parse(found: tuple[int, int, Block]) -> tuple[_Found, Parsed]:
+    def parse(found: tuple[int, int, Block]) -> tuple[_Found, ParsedBlock]:
         number, index, block = found
         return (number, index, block.size, block.done), block.parse()
 

@@ -17,7 +17,7 @@ from pyarrow import json as arrow_json
 
 from packhorse import limits
 from packhorse.errors import DataError
-from packhorse.formats.base import JSON_NAME, Block, Format, Parsed, check_filled
+from packhorse.formats.base import JSON_NAME, Block, Format, ParsedBlock, check_sparsity
 from packhorse.formats.json_array import items_of
 from packhorse.io.decoding import Decoding, Records, chunks_of, decoded, encoding_of, read_records
 from packhorse.io.file import File, head_of
@@ -67,7 +67,7 @@ class JsonLines(Format):
         first = next(chunks, (b"", file.size))
         _check_not_coco(file.name, first[0])
         array = bool(_ARRAY.match(first[0])) and file.span is None
-        chunks, file = chain(iter([first]), chunks), replace(file, name=self.name_of(file))
+        chunks, file = chain(iter([first]), chunks), replace(file, name=self.shard_name(file))
         del first  # Or each open shard of a stream would hold it to the end.
         if array:
             for items, lines, done in items_of(file, chunks, limit):
@@ -96,7 +96,7 @@ class JsonLines(Format):
         start, stop = (file.size * number // shares for number in (share, share + 1))
         return [replace(file, span=(start, stop))]
 
-    def name_of(self, shard: File) -> str:
+    def shard_name(self, shard: File) -> str:
         return (
             f"{shard.name} from byte {shard.span[0]:,}"
             if shard.span and shard.span[0]
@@ -150,18 +150,18 @@ def _lines(file: File, block: Records, columns: tuple[str, ...] | None) -> Block
 
 
 def _apart(file: File, block: Records, columns: tuple[str, ...] | None) -> Iterator[Block]:
-    apart = _lines(file, block, columns).apart
+    apart = _lines(file, block, columns).row_blocks
     assert apart is not None
     return apart()
 
 
-def _parse_lines(file: File, block: Records, columns: tuple[str, ...] | None) -> Parsed:
+def _parse_lines(file: File, block: Records, columns: tuple[str, ...] | None) -> ParsedBlock:
     records = block.records if block.records[-1] else block.records[:-1]
     if (table := _flat(b"\n".join(records))) is None:
         return _lines(file, block, columns).parse()
     unread = [name for name in table.column_names if columns and name not in columns]
     lines = np.arange(block.line, block.line + len(table))
-    return Parsed(table.drop_columns(unread), lines, unread=tuple(unread))
+    return ParsedBlock(table.drop_columns(unread), lines, unread=tuple(unread))
 
 
 def _block(
@@ -177,7 +177,7 @@ def _block(
 
 def _parse(
     file: File, records: list[bytes], lines: Ints, columns: tuple[str, ...] | None
-) -> Parsed:
+) -> ParsedBlock:
     try:
         rows = list(map(_decode, records))
     except (ValueError, RecursionError):
@@ -193,13 +193,13 @@ def _parse(
     if len(rows) * len(names) > limits.EMPTY_CELLS.value:
         filled = sum(map(set(names).__contains__, chain.from_iterable(rows)))
         place = f"{file.name}, from line {lines[0]:,}"
-        check_filled(place, len(rows), len(names), filled, sum(map(len, records)))
+        check_sparsity(place, len(rows), len(names), filled, sum(map(len, records)))
     arrays = {}
     for name in names:
         values = list(map(dict.get, rows, repeat(name)))
         array = typed(values)
         arrays[name] = as_json(values) if array is None else array
-    return Parsed(
+    return ParsedBlock(
         pa.table(arrays), lines, unread=tuple(name for name in found if name not in arrays)
     )
 

@@ -119,7 +119,7 @@ class ReadOptions:
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundData:
     """The data that some paths name, with all that is needed to open it."""
 
     label: str

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from packhorse.errors import DataError
 from packhorse.formats.files import base_of
-from packhorse.formats.options import Found
+from packhorse.formats.options import FoundData
 from packhorse.formats.parquet import Parquet, footer_of, footers_of, schema_in
 from packhorse.formats.partitions import blocks_in, partitions_of, with_partition
 from packhorse.io.file import File, check_unchanged
@@ -151,7 +151,7 @@ def _first_column(group: Any) -> tuple[int, int, int]:
     return group.num_rows, group.total_byte_size, group.column(0).total_compressed_size
 
 
-def open_parquet(found: Found) -> ParquetInPlace | None:
+def open_parquet(found: FoundData) -> ParquetInPlace | None:
     """The source that reads Parquet files in place, if the user has asked for that."""
     if not found.options.refuses_cache:
         return None

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from packhorse.errors import DataError
-from packhorse.formats.base import Block, Format, Parsed
+from packhorse.formats.base import Block, Format, ParsedBlock
 from packhorse.io.file import File
 from packhorse.io.remote.client import is_url
 from packhorse.messages import printable
@@ -35,7 +35,7 @@ def partitioned(paths: list[str], files: list[File], format: Format) -> list[Fil
     names = dict.fromkeys(name for each in found for name in each)
     if names:
         with contextlib.suppress(DataError):  # A damaged file is reported when it is read.
-            own = format.names_in(files[0])
+            own = format.column_names(files[0])
             names = {name: None for name in names if name not in own}
     values = {name: _typed({each.get(name, _NULL) for each in found}) for name in names}
     return [
@@ -108,7 +108,7 @@ def with_partition(schema: pa.Schema, file: File) -> pa.Schema:
     return schema
 
 
-def own_columns(file: File, columns: tuple[str, ...] | None) -> tuple[str, ...] | None:
+def columns_within(file: File, columns: tuple[str, ...] | None) -> tuple[str, ...] | None:
     """Those of the wanted columns that are to be read from within a file. None is all."""
     given = dict(file.partition)
     return tuple(name for name in columns or () if name not in given) or None
@@ -116,13 +116,13 @@ def own_columns(file: File, columns: tuple[str, ...] | None) -> tuple[str, ...] 
 
 def blocks_in(format: Format, file: File, columns: tuple[str, ...] | None) -> Iterator[Block]:
     """The blocks of a file, with the columns that its folders give."""
-    blocks = format.blocks(file, own_columns(file, columns))
+    blocks = format.blocks(file, columns_within(file, columns))
     with contextlib.closing(blocks):  # type: ignore[type-var]
         yield from map(partial(_widened, file, columns), blocks) if file.partition else blocks
 
 
 def _widened(file: File, columns: tuple[str, ...] | None, block: Block) -> Block:
-    def parse() -> Parsed:
+    def parse() -> ParsedBlock:
         parsed = block.parse()
         arrays = dict(zip(parsed.table.column_names, parsed.table.columns, strict=True))
         for name, value in file.partition:
@@ -132,7 +132,7 @@ def _widened(file: File, columns: tuple[str, ...] | None, block: Block) -> Block
         return replace(parsed, table=table, counts=parsed.counts + added)
 
     def apart() -> Iterator[Block]:
-        assert block.apart is not None
-        return map(partial(_widened, file, columns), block.apart())
+        assert block.row_blocks is not None
+        return map(partial(_widened, file, columns), block.row_blocks())
 
-    return replace(block, parse=parse, apart=block.apart and apart)
+    return replace(block, parse=parse, row_blocks=block.row_blocks and apart)

@@ -18,7 +18,7 @@ from packhorse.formats.folder_metadata import MetadataFolder
 from packhorse.formats.folders import Folders
 from packhorse.formats.foreign import layouts
 from packhorse.formats.hub import HUB, Hub
-from packhorse.formats.options import Found, ReadOptions
+from packhorse.formats.options import FoundData, ReadOptions
 from packhorse.formats.registry import ALIASES, FORMATS, STORE, FormatSpec, Media
 from packhorse.formats.remote_store import RemoteStoreSource, store_files
 from packhorse.io.braces import expanded
@@ -35,7 +35,7 @@ from packhorse.util import checks
 from packhorse.util.background import side_by_side
 
 
-def find_paths(paths: Any, options: ReadOptions) -> Found:
+def find_paths(paths: Any, options: ReadOptions) -> FoundData:
     """Find the data that the arguments of ``ph.read`` or ``ph.stream`` name, and its format."""
     checks.one_of("format", options.format, (None, *FORMATS, *ALIASES))
     options.decoding()  # Its options are checked before any file is looked for.
@@ -53,11 +53,11 @@ def find_paths(paths: Any, options: ReadOptions) -> Found:
     more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
     label = printable(public("".join(names[:1])) + more)
 
-    def without_splits(spec: FormatSpec) -> Found:
+    def without_splits(spec: FormatSpec) -> FoundData:
         options.check_for(spec)
         if split is not None:
             raise PipelineError(f"{label} has no splits, so leave out split=.")
-        return Found(label, names, spec, options, wanted)
+        return FoundData(label, names, spec, options, wanted)
 
     if stores := [name for name in names if os.path.isdir(name) and is_store(Path(name))]:
         if len(names) > 1:
@@ -74,7 +74,7 @@ def find_paths(paths: Any, options: ReadOptions) -> Found:
             found = without_splits(spec)
             return replace(found, paths=named, indexes=list(map(layouts.local_mds, named)))
         options.check_for(spec)
-        return Found(label, named, spec, options, wanted, split=split)
+        return FoundData(label, named, spec, options, wanted, split=split)
 
     partitions.check_no_log(names)
     remote = _remote(options)
@@ -107,7 +107,7 @@ def find_paths(paths: Any, options: ReadOptions) -> Found:
 
 def _found_files(
     label: str, paths: list[str], files: list[File], spec: FormatSpec, options: ReadOptions
-) -> Found:
+) -> FoundData:
     """Check the options against the files' format, and add what is stated or declared of the files."""
     if spec.media and options.split is not None:  # Classes are the folders below the split's.
         paths = splits.folders_of([file.name for file in files], options.split) or paths
@@ -123,12 +123,12 @@ def _found_files(
         files = partitions.partitioned(paths, files, reader)
     if reader is not None:
         with contextlib.suppress(DataError):  # A damaged file is reported when it is read.
-            reader = reader.described_by(files[0], wanted)
+            reader = reader.with_classes(files[0], wanted)
     classes = stated.given.get("classes")
-    return Found(label, paths, spec, options, wanted, files, reader, classes=classes)
+    return FoundData(label, paths, spec, options, wanted, files, reader, classes=classes)
 
 
-def source_of(found: Found) -> Source:
+def source_of(found: FoundData) -> Source:
     """Open the data that was found, for ``ph.read``. Media are not yet decoded."""
     spec, options = found.format, found.options
     if spec is STORE:
@@ -145,7 +145,7 @@ def source_of(found: Found) -> Source:
     return Files(found.label, found.files, spec.name, found.reader, found.columns)
 
 
-def _store(found: Found) -> Source:
+def _store(found: FoundData) -> Source:
     if found.files:
         return RemoteStoreSource(
             found.files, found.options.block_limit(), bool(found.options.verify)
@@ -153,7 +153,7 @@ def _store(found: Found) -> Source:
     return StoreSource(Store(Path(found.paths[0]), verify=found.options.verify or None))
 
 
-def _media_files(found: Found, media: Media) -> Source:
+def _media_files(found: FoundData, media: Media) -> Source:
     """The rows of a folder of media: those of its metadata, or else one for each file."""
     tables = [file for file in found.files if is_metadata(file.name)]
     files = [file for file in found.files if not is_metadata(file.name)]

@@ -14,9 +14,9 @@ import numpy as np
 import pyarrow as pa
 
 from packhorse.errors import DataError
-from packhorse.formats.base import Block, Format, Parsed, check_filled
+from packhorse.formats.base import Block, Format, ParsedBlock, check_sparsity
 from packhorse.formats.npy import HEADER_FAULTS
-from packhorse.formats.tarfile_internals import Archive, Forward
+from packhorse.formats.tarfile_internals import ForwardStream, TarReader
 from packhorse.io import decoding
 from packhorse.io.file import File, streamed, unreadable
 from packhorse.messages import byte_size, described, listing, printable, show
@@ -79,7 +79,7 @@ def rows_in(
     stream: IO[bytes],
     mode: Literal["r|", "r:"],
     limit: int,
-    entry: Callable[[Archive, tarfile.TarInfo, str], Any],
+    entry: Callable[[TarReader, tarfile.TarInfo, str], Any],
 ) -> Iterator[dict[str, Any]]:
     """Each row's key, and what ``entry`` makes of the member of each of its columns."""
     row: dict[str, Any] = {}
@@ -100,7 +100,7 @@ def rows_in(
             )
         return row
 
-    with Archive(fileobj=Forward(stream) if mode == "r|" else stream) as archive:
+    with TarReader(fileobj=ForwardStream(stream) if mode == "r|" else stream) as archive:
         for member in iter(archive.next, None):
             folder, slash, name = printable(member.name).removeprefix("./").rpartition("/")
             stem, _, field = name.partition(".")
@@ -137,7 +137,7 @@ def rows_in(
         yield whole(row)
 
 
-def _contents(archive: Archive, member: tarfile.TarInfo, field: str) -> bytes:
+def _contents(archive: TarReader, member: tarfile.TarInfo, field: str) -> bytes:
     return archive.contents(member)
 
 
@@ -150,7 +150,7 @@ def _block(
     return Block(size, done, partial(_parse, file, rows, start, columns), apart)
 
 
-def _parse(file: File, rows: list[Any], start: int, columns: tuple[str, ...] | None) -> Parsed:
+def _parse(file: File, rows: list[Any], start: int, columns: tuple[str, ...] | None) -> ParsedBlock:
     found = dict.fromkeys(name for row in rows for name in row)
     check_fields(file.name, rows, len(found if columns is None else columns))
     arrays = {}
@@ -161,13 +161,13 @@ def _parse(file: File, rows: list[Any], start: int, columns: tuple[str, ...] | N
                 values = list(map(value_of, repeat(file), count(start + 1), repeat(name), values))
             arrays[name] = to_arrow(name, values)
     lines = np.arange(start + 1, start + 1 + len(rows))
-    return Parsed(pa.table(arrays), lines, unread=tuple(found.keys() - arrays.keys()))
+    return ParsedBlock(pa.table(arrays), lines, unread=tuple(found.keys() - arrays.keys()))
 
 
 def check_fields(place: str, rows: list[dict[str, Any]], fields: int) -> None:
     """Refuse rows that have few fields in common, as when names differ only after their first dot."""
     members = sum(map(len, rows))
-    check_filled(place, len(rows), fields, members, 16 * members)
+    check_sparsity(place, len(rows), fields, members, 16 * members)
 
 
 def kind_of(name: str) -> str:

@@ -50,7 +50,7 @@ class _Member(tarfile.TarInfo):
         return super()._proc_member(archive)  # type: ignore[misc]
 
 
-class Archive(tarfile.TarFile):
+class TarReader(tarfile.TarFile):
     """It keeps no list of its members. Of a plain one, only the name, size and place are known."""
 
     tarinfo = _Member
@@ -123,7 +123,7 @@ def _header(data: bytes, start: int) -> re.Match[bytes] | None:
     return header if total == int(header["sum"], 8) else None
 
 
-class Forward(io.RawIOBase):
+class ForwardStream(io.RawIOBase):
     """A stream as a file that can seek ahead, and back to where its latest read began."""
 
     def __init__(self, stream: IO[bytes]) -> None:

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packhorse.errors import PipelineError
-from packhorse.formats.base import Block, Format, Parsed
+from packhorse.formats.base import Block, Format, ParsedBlock
 from packhorse.formats.parallel_text import check_aligned
 from packhorse.io.decoding import Decoding, Records, chunks_of, decoded, encoding_of, read_records
 from packhorse.io.file import File
@@ -65,7 +65,7 @@ class Text(Format):
     def dialect(self, file: File) -> dict[str, Any]:
         return {"encoding": encoding_of(file, self.decoding)}
 
-    def _parse(self, file: File, block: Records) -> Parsed:
+    def _parse(self, file: File, block: Records) -> ParsedBlock:
         raw = pa.array(block.records, pa.large_binary())
         lines = np.array([block.line])
         if self.separator is not None:
@@ -81,7 +81,7 @@ class Text(Format):
                 decoded(file, record, line)
             raise
         if self.separator is None:
-            return Parsed(pa.table({COLUMN: texts}), lines)
+            return ParsedBlock(pa.table({COLUMN: texts}), lines)
 
         if self.paragraphs:
             trimmed = pc.replace_substring_regex(texts, r"^([ \t]*\n)+", "", max_replacements=1)
@@ -95,7 +95,7 @@ class Text(Format):
         elif self.separator == b"\n" and self.blank is None and file.remote is None and blank.any():
             check_aligned(file, self.decoding)
         counts = Counter(blank_skipped=0 if self.paragraphs else int(blank.sum()))
-        return Parsed(pa.table({COLUMN: texts.filter(filled)}), lines[filled], counts)
+        return ParsedBlock(pa.table({COLUMN: texts.filter(filled)}), lines[filled], counts)
 
 
 def make_reader(

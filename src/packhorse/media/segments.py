@@ -117,7 +117,7 @@ def segments_of(
 def _check_none_lost(source: Source) -> None:
     """Refuse a manifest whose times have been left out, as each row would get its whole recording."""
     if (root := as_files(source.provenance.root)) is not None:
-        names = root.format.names_in(root.files[0]) if root.columns else root.schema.names
+        names = root.format.column_names(root.files[0]) if root.columns else root.schema.names
         if {"offset", "duration"} <= set(map(str.lower, names)):
             raise PipelineError(
                 f'{root.info.label} gives each row an "offset" and a "duration", and they have been '

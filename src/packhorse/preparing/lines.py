@@ -43,7 +43,7 @@ def _line_ends(format: JsonLines, span: File) -> int:
 
 def relocated(message: str, format: JsonLines, span: File, before: Callable[[], int]) -> str:
     """A message about a span, with the place that it names as one in the whole file."""
-    own, whole = printable(format.name_of(span)), printable(span.name)
+    own, whole = printable(format.shard_name(span)), printable(span.name)
     if own == whole:
         return message
 

@@ -123,7 +123,7 @@ class Job:
         return {name: value for name, value in state.items() if name != "work"}
 
     def __call__(self, piece: Piece) -> None:
-        """Build a piece unless it is finished. Misfit means that the guessed types don't fit."""
+        """Build a piece unless it is finished. TypeMismatch means that the guessed types don't fit."""
         if self.shelf.place.read(BEGUN) is None:
             raise StoreError(
                 f"A worker does not find {self.shelf.place}. It has been removed, or it is not in "

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TypeAlias
 
 from packhorse.errors import PackhorseError, PipelineError, StoreError
-from packhorse.formats.base import Misfit
+from packhorse.formats.base import TypeMismatch
 from packhorse.formats.files import as_files
 from packhorse.messages import count
 from packhorse.preparing.cuts import Piece, cut
@@ -96,11 +96,14 @@ class Spread:
         """
         index, parts = self._part or (0, 1)
         mine = {piece.number for piece in self._pieces[index::parts]}
-        sure = (files := as_files(self._source)) is not None and files.sure
+        sure = (files := as_files(self._source)) is not None and files.exact
         if not sure and self._own.read(_MISFIT) is None:
             try:
                 self._fill(builder, False, mine)
-            except (Misfit, StartOver):  # The latter is from the beginning, which is read here.
+            except (
+                TypeMismatch,
+                StartOver,
+            ):  # The latter is from the beginning, which is read here.
                 self._own.write(_MISFIT, b"1")
         # It is looked for after the last receipt, so either this part sees it or its writer sees those.
         if not sure and self._own.read(_MISFIT) is not None:
@@ -153,8 +156,8 @@ class Spread:
         if (source := as_files(self._source)) is None:
             self._work.check_beginning(self._source.schema.names)
             return self._source
-        source.sure = sure
+        source.exact = sure
         first = next(source.arrow.parts(())).table
         names = [name for name in first.column_names if name not in ORIGIN]
         self._work.check_beginning(names)
-        return Reading(source.info.about, source.settled(sure), source.columns, names, sure)
+        return Reading(source.info.about, source.typed_format(sure), source.columns, names, sure)

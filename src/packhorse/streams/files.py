@@ -14,9 +14,9 @@ import pyarrow as pa
 from pyarrow import types
 
 from packhorse.errors import DataError, warn
-from packhorse.formats.base import Block, Format, Parsed, Sparse
+from packhorse.formats.base import Block, Format, ParsedBlock, TooSparse
 from packhorse.formats.files import base_of
-from packhorse.formats.partitions import blocks_in, own_columns
+from packhorse.formats.partitions import blocks_in, columns_within
 from packhorse.io.file import File, check_unchanged, open_raw, reading
 from packhorse.messages import printable
 from packhorse.sources.column_data import ArrowColumn
@@ -67,12 +67,12 @@ class FileShards(Shards):
         self.threaded = large and not format.holds_gil
 
     @cached_property
-    def _head(self) -> tuple[Format, Parsed]:
+    def _head(self) -> tuple[Format, ParsedBlock]:
         """The format as the first file that has rows settles it, and those rows."""
         first_error = None
         for file in self._files[:_FILES_TRIED]:
             try:
-                format = self._unsettled.begun(file, own_columns(file, self._columns))
+                format = self._unsettled.for_stream(file, columns_within(file, self._columns))
                 with closing(blocks_in(format, file, self._columns)) as blocks:  # type: ignore[type-var]
                     for parsed in (found for block in blocks for found in _sound(block)):
                         for note in parsed.notes:
@@ -109,7 +109,7 @@ class FileShards(Shards):
         return digest(sizes, self.weights.tolist(), digest_rows(first, np.arange(1)), ends)
 
     def name(self, shard: int) -> str:
-        return printable(self._unsettled.name_of(self._shards[shard]))
+        return printable(self._unsettled.shard_name(self._shards[shard]))
 
     def read(self, shard: int, epoch: int, skip: bool) -> Runs:
         file, done, reached, repeats = self._shards[shard], 0, 0, _Repeats()
@@ -144,11 +144,11 @@ class FileShards(Shards):
         try:
             yield self._chunk(shard, file, block.parse(), done)
         except DataError as error:
-            if not skip or block.apart is None or isinstance(error, Sparse):
+            if not skip or block.row_blocks is None or isinstance(error, TooSparse):
                 raise
         else:
             return
-        for row in block.apart():
+        for row in block.row_blocks():
             try:
                 found: Chunk | Skipped = self._chunk(shard, file, row.parse(), done)
             except DataError as error:
@@ -156,8 +156,8 @@ class FileShards(Shards):
             done += 1 if isinstance(found, Skipped) else len(found)
             yield found
 
-    def _chunk(self, shard: int, file: File, parsed: Parsed, done: int) -> Chunk:
-        size, name = len(parsed.lines), self._unsettled.name_of(file)
+    def _chunk(self, shard: int, file: File, parsed: ParsedBlock, done: int) -> Chunk:
+        size, name = len(parsed.lines), self._unsettled.shard_name(file)
         if not size:
             return Chunk.empty(self.about)
         numbers = np.arange(size) + ((shard << SHARD_BITS) + done)
@@ -240,15 +240,15 @@ def _ending(file: File) -> str:
         return digest_bytes(raw.read())
 
 
-def _sound(block: Block) -> Iterator[Parsed]:
+def _sound(block: Block) -> Iterator[ParsedBlock]:
     """A block's rows if it has any; or if it has a fault, its first row that has none."""
     try:
         parts = [block.parse()]
     except DataError as error:
-        if block.apart is None or isinstance(error, Sparse):
+        if block.row_blocks is None or isinstance(error, TooSparse):
             raise
         parts = []
-        for row in block.apart():
+        for row in block.row_blocks():
             with contextlib.suppress(DataError):
                 parts = parts or [found for found in [row.parse()] if len(found.lines)]
         if not parts:

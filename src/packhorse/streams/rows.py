@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from packhorse.errors import DataError
-from packhorse.formats.base import check_filled
+from packhorse.formats.base import check_sparsity
 from packhorse.messages import listing, printable
 from packhorse.sources.base import Source, SourceInfo, as_columns, read_unplanned
 from packhorse.sources.columns import (
@@ -280,7 +280,7 @@ def joined_data(
         ]
         filled = sum(len(each) * count_of(each) for each in tables)
         width, rows = len(set[str]().union(*tables)), sum(map(count_of, tables))
-        check_filled(owners[0].info.about.source, rows, width, filled, 4 * filled)
+        check_sparsity(owners[0].info.about.source, rows, width, filled, 4 * filled)
         parts = [
             each | {name: [None] * count_of(each) for name in late if name not in each}
             for each in tables

@@ -10,7 +10,7 @@ from packhorse.errors import DataError, PipelineError
 from packhorse.formats.foreign.base import damaged, mapped, sampled
 from packhorse.formats.foreign.indexes import offsets_by
 from packhorse.formats.foreign.tokens import TokenFiles, one_type
-from packhorse.formats.options import Found
+from packhorse.formats.options import FoundData
 from packhorse.io.file import File
 from packhorse.messages import byte_size, count, printable, show
 from packhorse.sources.chunked import ChunkedSequences
@@ -164,7 +164,7 @@ def _ids_in(file: File, dtype: str | None) -> Array:
     return data[_HEADER_BYTES:].view(kind)
 
 
-def open_flat(found: Found, *, dtype: Any, eos: int | None, eos_at: str | None) -> Flat:
+def open_flat(found: FoundData, *, dtype: Any, eos: int | None, eos_at: str | None) -> Flat:
     """The source for ``.bin`` files, with the options of ``ph.read`` checked."""
     checks.one_of("eos_at", eos_at, (None, "start", "end"))
     if eos is None and eos_at is not None:

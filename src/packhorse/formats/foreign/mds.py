@@ -15,7 +15,7 @@ import pyarrow as pa
 from packhorse.errors import DataError
 from packhorse.formats.foreign.base import ForeignSource, damaged, json_in, mapped, sampled, within
 from packhorse.formats.foreign.mds_values import BadValue, Encoding, encoding_of
-from packhorse.formats.options import Finder, Found
+from packhorse.formats.options import Finder, FoundData
 from packhorse.io.file import File, open_raw, reading
 from packhorse.io.file_digests import contents_of, samples_of
 from packhorse.messages import byte_size, count, listing, printable, show
@@ -76,7 +76,7 @@ class Shard:
     listed: str | None
 
 
-def open_mds(data: Found) -> "Mds":
+def open_mds(data: FoundData) -> "Mds":
     """The rows of some folders, each given as its index and a way to its other files."""
     label, wanted, limit = data.label, data.columns, data.options.block_limit()
     shards, layout = [], None

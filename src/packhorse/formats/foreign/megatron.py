@@ -9,9 +9,9 @@ import numpy as np
 from packhorse.errors import DataError
 from packhorse.formats.foreign import indexes
 from packhorse.formats.foreign.base import damaged, mapped, sampled
-from packhorse.formats.foreign.megatron_write import HEADER, MAGIC, TYPES, files_of
+from packhorse.formats.foreign.megatron_write import HEADER, MAGIC, TYPES, pair_paths
 from packhorse.formats.foreign.tokens import TokenFiles, one_type
-from packhorse.formats.options import Found
+from packhorse.formats.options import FoundData
 from packhorse.io.file import File, find
 from packhorse.messages import count, printable
 from packhorse.sources.blocks import by_block
@@ -186,14 +186,14 @@ class Megatron(TokenFiles):
         return UntypedNumbers(found.take(back))
 
 
-def open_megatron(found: Found, *, rows: str | None) -> Megatron:
+def open_megatron(found: FoundData, *, rows: str | None) -> Megatron:
     """The source for files of which each ``.bin`` is followed by its ``.idx``."""
     checks.one_of("rows", rows, (None, "document", "sequence"))
     pairs = list(zip(found.files[::2], found.files[1::2], strict=True))
     return Megatron(found.label, pairs, found.columns, rows == "sequence")
 
 
-def written(prefix: Path) -> Megatron:
+def open_prefix(prefix: Path) -> Megatron:
     """The documents of the one pair that a prefix names."""
-    data, index = (find(str(path)) for path in files_of(prefix))
+    data, index = (find(str(path)) for path in pair_paths(prefix))
     return Megatron(printable(prefix), [(data, index)], None, by_sequence=False)

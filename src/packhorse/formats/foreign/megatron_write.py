@@ -33,7 +33,7 @@ _MASK = "attention_mask"
 _AT_ONCE = 1 << 22
 
 
-def files_of(prefix: str | os.PathLike[str]) -> tuple[Path, Path]:
+def pair_paths(prefix: str | os.PathLike[str]) -> tuple[Path, Path]:
     """The ``.bin`` and the ``.idx`` that a prefix, or either of them, names."""
     name = os.fspath(prefix)
     name = name[:-4] if name.endswith((".bin", ".idx")) else name
@@ -45,7 +45,7 @@ def write_megatron(source: Source, prefix: Path, *, overwrite: bool) -> None:
 
     The index gets its name last, so a pair that can be opened is whole.
     """
-    data, index = files_of(prefix)
+    data, index = pair_paths(prefix)
     staging = beside(index, "building")
     with locked(index):
         for path in (data, index):

@@ -15,7 +15,7 @@ from packhorse.formats.arrow import chosen
 from packhorse.formats.foreign import indexes
 from packhorse.formats.foreign.base import ForeignSource, damaged, json_in, mapped, sampled, within
 from packhorse.formats.foreign.schema_samples import SchemaSamples, after
-from packhorse.formats.options import Found
+from packhorse.formats.options import FoundData
 from packhorse.io.file import File, find
 from packhorse.messages import listing, printable, show
 from packhorse.sources.arrow_rows import arrow_field
@@ -51,7 +51,7 @@ class _Splits(msgspec.Struct):
     splits: list[str]
 
 
-def open_saved(data: Found) -> "SavedDataset":
+def open_saved(data: FoundData) -> "SavedDataset":
     """The rows of some folders, each of a Dataset or of a DatasetDict."""
     label, wanted = data.label, data.columns
     files: list[File] = []

@@ -20,8 +20,8 @@ from packhorse.formats import tar
 from packhorse.formats.foreign.base import ForeignSource, Maps, can_map, damaged, sampled
 from packhorse.formats.foreign.indexes import index_of
 from packhorse.formats.foreign.schema_samples import SchemaSamples, after
-from packhorse.formats.options import Found
-from packhorse.formats.tarfile_internals import Archive
+from packhorse.formats.options import FoundData
+from packhorse.formats.tarfile_internals import TarReader
 from packhorse.io.file import File, check_unchanged, reading, unreadable
 from packhorse.messages import printable, show
 from packhorse.sources.columns import Column, NonNumericValues
@@ -135,7 +135,7 @@ class Tars(ForeignSource):
         return tar.value_of(file, line, name, data)
 
 
-def open_tars(found: Found) -> Tars | None:
+def open_tars(found: FoundData) -> Tars | None:
     """The source that reads tars in place, if all of them are plain files on a disk."""
     if (other := next((file for file in found.files if not can_map(file)), None)) is None:
         return Tars(found.label, found.files, found.columns, found.options.max_row_bytes)
@@ -165,7 +165,7 @@ def index_parts(label: str, files: list[File], limit: int, position: Position) -
 
 
 def _rows_of(file: File, limit: int, seen: dict[str, SchemaSamples]) -> Iterator[dict[str, Any]]:
-    def entry(archive: Archive, member: tarfile.TarInfo, name: str) -> dict[str, Any]:
+    def entry(archive: TarReader, member: tarfile.TarInfo, name: str) -> dict[str, Any]:
         if member.issparse():
             raise DataError(
                 f"{printable(file.name)}, member {show(member.name)} is sparse, so it can't be read "

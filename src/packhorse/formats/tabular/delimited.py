@@ -16,7 +16,7 @@ import pyarrow as pa
 from pyarrow import csv
 
 from packhorse.errors import DataError
-from packhorse.formats.base import Block, Parsed
+from packhorse.formats.base import Block, ParsedBlock
 from packhorse.formats.tabular.cells import is_exact
 from packhorse.formats.tabular.dialect import Dialect, check_first_line, records_of, sniff
 from packhorse.formats.tabular.grid import Grid, Hints, columns_of, tidied
@@ -169,7 +169,9 @@ class _Reader:
             parse = partial(self._quickly, text, rows, line, done >= self.file.size)
         return Block(rows.size, done, partial(self._unjoined, text, rows, line, parse)), rows.lines
 
-    def _unjoined(self, text: bytes, rows: Rows, line: int, parse: Callable[[], Parsed]) -> Parsed:
+    def _unjoined(
+        self, text: bytes, rows: Rows, line: int, parse: Callable[[], ParsedBlock]
+    ) -> ParsedBlock:
         width = len(self.layout.names) * self.doubts
         if (joined := joined_line(text, rows, self.dialect.delimiter, width)) is not None:
             raise DataError(
@@ -179,7 +181,7 @@ class _Reader:
             )
         return parse()
 
-    def _quickly(self, text: bytes, rows: Rows, line: int, last: bool) -> Parsed:
+    def _quickly(self, text: bytes, rows: Rows, line: int, last: bool) -> ParsedBlock:
         names, hints, lines = self.layout.names, self.hints, line + rows.begins
         if hints is not None:
             suspect = rows.spelled
@@ -233,6 +235,6 @@ class _Reader:
             )
         return records, None if fault is None else fault.line
 
-    def _from_records(self, records: list[Record], last: bool) -> Parsed:
+    def _from_records(self, records: list[Record], last: bool) -> ParsedBlock:
         cells, lines = columns_of(self.file, "line", records, self.layout, last)
         return tidied(self.file, "line", cells, lines, self.layout)

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from packhorse.formats.base import Parsed
+from packhorse.formats.base import ParsedBlock
 from packhorse.formats.tabular.cells import NUMBER, Reading
 from packhorse.store.layout import single
 from packhorse.util.arrays import Array
@@ -32,7 +32,7 @@ def is_note(cell: str) -> bool:
     return is_keyed(cell) or re.search(r"[^\W\d_]\S*\s+\S", cell) is not None
 
 
-def extra_rows(parsed: Parsed, whole: bool) -> dict[int, str]:
+def extra_rows(parsed: ParsedBlock, whole: bool) -> dict[int, str]:
     """Which rows of a file's last block are no data, and why. A ``whole`` one is also the first."""
     columns = list(map(single, parsed.table.columns[:_MOST_COLUMNS]))
     if len(columns) < 2 or len(parsed.lines) < 2:

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packhorse.errors import DataError
-from packhorse.formats.base import Block, Format, Misfit, Parsed
+from packhorse.formats.base import Block, Format, ParsedBlock, TypeMismatch
 from packhorse.formats.tabular.cells import MARKERS, TYPES
 from packhorse.formats.tabular.footer import extra_rows
 from packhorse.formats.tabular.grid import Grid, Hints
@@ -72,7 +72,7 @@ class Tabular(Format):
 
         return dialect, trimmed()
 
-    def _trimmed(self, file: File, block: Block, whole: bool) -> Parsed:
+    def _trimmed(self, file: File, block: Block, whole: bool) -> ParsedBlock:
         parsed = block.parse()
         if not (found := extra_rows(parsed, whole)):
             return parsed
@@ -86,9 +86,11 @@ class Tabular(Format):
             )
         kept = ~np.isin(np.arange(len(parsed.lines)), list(found))
         counts = parsed.counts + Counter(extra_rows=len(found))
-        return Parsed(parsed.table.filter(kept), parsed.lines[kept], counts)
+        return ParsedBlock(parsed.table.filter(kept), parsed.lines[kept], counts)
 
-    def settled(self, files: Sequence[File], columns: tuple[str, ...] | None, sure: bool) -> Format:
+    def with_types(
+        self, files: Sequence[File], columns: tuple[str, ...] | None, exact: bool
+    ) -> Format:
         survey = Survey(self.options, self.unit)
         found: dict[str, None] = {}
         named = [name for name in (*self.options.types, *self.options.missing) if name is not None]
@@ -98,15 +100,15 @@ class Tabular(Format):
                 cells = block.parse()
                 found |= dict.fromkeys(cells.table.column_names)
                 survey.add(file.name, dialect.get("delimiter", ""), _chosen(cells, columns))
-                if not sure and len(cells.lines):
+                if not exact and len(cells.lines):
                     if (guess := survey.types(False)).firm and found.keys() >= set(named):
                         return replace(self, types=guess, guessed=True)
-                    sure = True
+                    exact = True
         for name in named:
             checks.has_column(name, found, "It is named in types= or missing=.")
         return replace(self, types=survey.types(True))
 
-    def begun(self, file: File, columns: tuple[str, ...] | None) -> Format:
+    def for_stream(self, file: File, columns: tuple[str, ...] | None) -> Format:
         survey, (dialect, blocks) = Survey(self.options, self.unit), self._open(file, {})
         for block in islice(blocks, _FIRST_BLOCKS):
             survey.add(file.name, dialect.get("delimiter", ""), _chosen(block.parse(), columns))
@@ -141,7 +143,7 @@ class Tabular(Format):
 
     def _typed(
         self, file: File, delimiter: str, block: Block, columns: tuple[str, ...] | None
-    ) -> Parsed:
+    ) -> ParsedBlock:
         assert self.types is not None
         parsed = _chosen(block.parse(), columns)
         arrays = {
@@ -150,7 +152,7 @@ class Tabular(Format):
         }
         return replace(parsed, table=pa.table(arrays), notes=self.types.notes)
 
-    def _column(self, file: File, delimiter: str, name: str, parsed: Parsed) -> pa.Array:
+    def _column(self, file: File, delimiter: str, name: str, parsed: ParsedBlock) -> pa.Array:
         assert self.types is not None
         cells = single(parsed.table[name])
         if cells.type != pa.large_string() or not len(cells):
@@ -165,7 +167,7 @@ class Tabular(Format):
                 (delimiter, each) in known for each in parsed.table.column_names
             ):
                 return cells
-            raise Misfit(
+            raise TypeMismatch(
                 f"{place(0)}: the first file has no such column, or another delimiter. Name the "
                 "columns to read with columns=, or stream the files apart."
             )
@@ -188,7 +190,7 @@ class Tabular(Format):
             row, expected = reading.first_misfit(cells, markers), _EXPECTED[reading.kind]
         found = f"found {show(cells[row].as_py())}"
         if self.guessed or reading is None or not reading.declared:
-            raise Misfit(
+            raise TypeMismatch(
                 f"{place(row)}: expected {expected}, as in the first rows, {found}. Give the column "
                 f'a type that holds both, as in types={{{show(name)}: "string"}}.'
             )
@@ -199,7 +201,7 @@ class Tabular(Format):
         )
 
 
-def _chosen(parsed: Parsed, columns: tuple[str, ...] | None) -> Parsed:
+def _chosen(parsed: ParsedBlock, columns: tuple[str, ...] | None) -> ParsedBlock:
     if columns is None:
         return parsed
     names = parsed.table.column_names

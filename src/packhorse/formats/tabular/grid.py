@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packhorse.errors import DataError
-from packhorse.formats.base import Block, Parsed
+from packhorse.formats.base import Block, ParsedBlock
 from packhorse.formats.tabular.footer import is_keyed, is_note
 from packhorse.formats.tabular.header import Extra, Layout, Record, extent
 from packhorse.io.file import File
@@ -89,7 +89,9 @@ def _notes_from(records: Sequence[Record], width: int) -> float:
     return found
 
 
-def tidied(file: File, unit: str, cells: list[pa.Array], lines: Ints, layout: Layout) -> Parsed:
+def tidied(
+    file: File, unit: str, cells: list[pa.Array], lines: Ints, layout: Layout
+) -> ParsedBlock:
     """The named columns, without blank rows and without the header where it is repeated."""
     named = {}
     lines = lines if cells else lines[:0]
@@ -112,7 +114,7 @@ def tidied(file: File, unit: str, cells: list[pa.Array], lines: Ints, layout: La
         kept = np.ones(len(lines), bool)
         kept[blank] = kept[again] = False
         table, lines = table.filter(kept), lines[kept]
-    return Parsed(table, lines, Counter(repeated_headers=len(again)))
+    return ParsedBlock(table, lines, Counter(repeated_headers=len(again)))
 
 
 def _like(column: pa.Array, text: str) -> Ints:

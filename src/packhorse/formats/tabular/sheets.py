@@ -12,7 +12,7 @@ from typing import IO, Any, TypeAlias
 
 from packhorse import limits
 from packhorse.errors import DataError
-from packhorse.formats.base import Block, Parsed
+from packhorse.formats.base import Block, ParsedBlock
 from packhorse.formats.tabular.grid import Grid, Hints, columns_of, tidied
 from packhorse.formats.tabular.header import Extra, Header, Layout, Record, extent, find_layout
 from packhorse.io.file import File, streamed, unreadable
@@ -180,7 +180,7 @@ def _records(sheet: Any, merges: list[Merge]) -> Iterator[Record]:
 
 
 def _blocks(file: File, sheet: Any, merges: list[Merge], layout: Layout) -> Iterator[Block]:
-    def parse(records: list[Record]) -> Parsed:
+    def parse(records: list[Record]) -> ParsedBlock:
         parsed = tidied(file, "row", *columns_of(file, "row", records, layout), layout)
         parsed.counts.update([revisions.RELABELLED] * bool(merges))
         return parsed

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packhorse.errors import DataError
-from packhorse.formats.base import Parsed
+from packhorse.formats.base import ParsedBlock
 from packhorse.formats.tabular.cells import MARKERS, NUMBER, Reading, without
 from packhorse.messages import printable, show
 from packhorse.store.layout import bytes_in, offsets_in, single
@@ -93,7 +93,7 @@ class Survey:
     unit: str
     _seen: dict[tuple[str, str], _Evidence] = field(default_factory=dict)
 
-    def add(self, file: str, delimiter: str, parsed: Parsed) -> None:
+    def add(self, file: str, delimiter: str, parsed: ParsedBlock) -> None:
         """Take in a block of cells."""
         for name in parsed.table.column_names:
             kind = self.options.declared(name)
@@ -107,7 +107,7 @@ class Survey:
             if seen.possible and len(parsed.lines):
                 self._narrow(seen, file, name, parsed)
 
-    def _narrow(self, seen: _Evidence, file: str, name: str, parsed: Parsed) -> None:
+    def _narrow(self, seen: _Evidence, file: str, name: str, parsed: ParsedBlock) -> None:
         cells, markers = self.options.marked(name, single(parsed.table[name]))
 
         def found(row: int) -> str:
