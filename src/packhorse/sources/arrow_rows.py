@@ -25,7 +25,7 @@ _USUAL_BYTES = 32 << 10
 
 
 class ArrowRows(NamedTuple):
-    """How to get a source's rows in the form in which they are stored."""
+    """The capability of giving a source's rows in the form in which they are stored."""
 
     sizes: Callable[[Ints], Ints]
     """Gives about how many bytes each of some rows takes."""
@@ -70,7 +70,7 @@ def arrow_field(field: pa.Field) -> Field:
 
 
 def stored_form(name: str, column: Column) -> tuple[pa.Field, pa.Array]:
-    """A column as an array, with a field that says whether it keeps its type."""
+    """Convert a column to Arrow, with a field that says whether it keeps its type of number."""
     if isinstance(column, UntypedNumbers):
         array, own = to_arrow(name, column.numbers), False
     else:
@@ -80,13 +80,13 @@ def stored_form(name: str, column: Column) -> tuple[pa.Field, pa.Array]:
 
 
 def table_from(columns: list[tuple[pa.Field, pa.Array]]) -> pa.Table:
-    """A table of the given fields and arrays."""
+    """Build a table from pairs of a field and an array."""
     schema = pa.schema([field for field, _ in columns])
     return pa.Table.from_arrays([array for _, array in columns], schema=schema)
 
 
 def table_of(columns: Columns, origins: pa.Table | None) -> pa.Table:
-    """Columns as a table, with their rows' origins if they are still as many."""
+    """Convert columns to a table, with the rows' origins unless a map has changed their number."""
     for name in columns:
         if not isinstance(name, str):
             raise DataError(f"A column's name must be text, found {show(name)}.")
@@ -113,12 +113,12 @@ def spans_of(source: Source, start: int) -> Iterator[Ints]:
 
 
 def part_of(table: pa.Table, rows: Ints, total: int) -> Part:
-    """The part that holds the given run of a source's rows."""
+    """Wrap the table of a run of rows as one part of a store's build."""
     stop = int(rows[-1]) + 1 if len(rows) else 0
     return Part(table, (stop,) if stop < total else None, stop / max(1, total))
 
 
 def parts_of(source: Source, position: Position) -> Iterator[Part]:
-    """A source's rows from a position on, in parts of bounded size."""
+    """Yield a source's rows from a position on, in parts of bounded size."""
     for rows in spans_of(source, position[0] if position else 0):
         yield part_of(source.arrow.table(rows, Visit(0, 0, rows)), rows, len(source))

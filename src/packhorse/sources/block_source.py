@@ -20,7 +20,7 @@ _MOST_OPEN = 32
 
 
 class BlockError(DataError):
-    """A block that has failed, and whose rows are to be skipped. The message names it."""
+    """The error of a block that could not be opened, and whose rows are to be skipped."""
 
 
 class BlockSource(Root):
@@ -48,23 +48,23 @@ class BlockSource(Root):
         return Blocks(self.bounds, (self.recent,), opener=self)
 
     def blocks_of(self, rows: Ints) -> Ints:
-        """The block of each row."""
+        """Return the block of each of some rows."""
         return self._ends.searchsorted(rows, "right")
 
     @abstractmethod
     def open(self, block: int, seed: int, epoch: int, trace: Trace) -> Any:
-        """A decoded block. It has ``nbytes``, can be pickled, and is never written to."""
+        """Decode one block. The result has ``nbytes``, can be pickled, and is never written to."""
 
     @abstractmethod
     def block_name(self, block: int) -> str:
-        """A block, for an error message."""
+        """Name a block for an error message."""
 
     @abstractmethod
     def check_one_shape(self, blocks: Ints) -> None:
         """Refuse blocks whose rows are known to be too unlike to be stacked."""
 
     def opened(self, blocks: list[int], visit: Visit) -> list[Any]:
-        """Some blocks, as the Loader has lent them, or else as they are decoded now."""
+        """Return some blocks: those that the Loader has opened for this batch, or else decoded now."""
         trace = visit.trace
         lent = {} if trace is None or trace.lent is None else trace.lent
         found = [lent[b].value if b in lent else self._recent(b, visit) for b in blocks]

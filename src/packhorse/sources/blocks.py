@@ -44,7 +44,9 @@ class Blocks(NamedTuple):
 
 
 def by_block(bounds: Ints, rows: Ints) -> tuple[list[tuple[int, Ints]], Ints]:
-    """The blocks that hold some rows, each with its own, counted from its first; and their way back.
+    """Group some rows by block, and return the groups with the index that restores the rows' order.
+
+    Each group is a block's number, and its rows counted from the block's first.
 
     >>> by_block(np.array([0, 10, 20, 30]), np.array([25, 3, 21]))
     ([(0, array([3])), (2, array([1, 5]))], array([2, 0, 1]))
@@ -59,7 +61,7 @@ def by_block(bounds: Ints, rows: Ints) -> tuple[list[tuple[int, Ints]], Ints]:
 
 
 class BlockCache(Generic[T]):
-    """The ``room`` blocks that were used last, kept decoded.
+    """A cache of the ``room`` decoded blocks that were used last.
 
     Threads that want the same block wait for a single decode. A pickle is empty.
     """
@@ -76,7 +78,7 @@ class BlockCache(Generic[T]):
         return key in self._open
 
     def get(self, key: Hashable, decode: Callable[[], T]) -> T:
-        """A block, decoded now unless it is at hand."""
+        """Return a block from the cache, or decode it now and keep it."""
         with self._lock:
             mine = None
             if (future := self._open.get(key)) is None:
@@ -94,11 +96,11 @@ class BlockCache(Generic[T]):
         return future.result()
 
     def at_hand(self) -> dict[Any, T]:
-        """Those that are decoded."""
+        """Return the blocks whose decoding has finished, by their keys."""
         with self._lock:
             return {k: f.result() for k, f in self._open.items() if f.done() and not f.exception()}
 
     def clear(self) -> None:
-        """Let go of them all."""
+        """Let go of every block."""
         with self._lock:
             self._open.clear()

@@ -18,7 +18,7 @@ _LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_DEREF")
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
-    """Some code, and that of every function within it."""
+    """Yield some code, and the code of every function that is defined within it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -31,13 +31,13 @@ def _steps(code: CodeType) -> list[dis.Instruction]:
 
 @functools.lru_cache(maxsize=1024)
 def globals_in(code: CodeType) -> set[str]:
-    """The names of the globals that some code reads."""
+    """Return the names of the globals that some code reads."""
     return {step.argval for step in _steps(code) if step.opname == "LOAD_GLOBAL"}
 
 
 @functools.lru_cache(maxsize=1024)
 def read_and_written(code: CodeType) -> tuple[set[str], set[str]]:
-    """The names that some code mentions, in strings too, and those that it assigns or fills."""
+    """Return the names that some code mentions, in strings too, and those that it assigns or fills."""
     read = {
         name
         for each in _nested(code)
@@ -60,7 +60,7 @@ def read_and_written(code: CodeType) -> tuple[set[str], set[str]]:
 
 
 def outer_names(code: CodeType) -> tuple[list[str], set[str]]:
-    """The globals that some code reads, once for each read, and the outer names that it changes.
+    """Return the globals that some code reads, once for each read, and the outer names that it changes.
 
     Stored keys depend on this, so it must go on missing what ``read_and_written`` finds.
     """
@@ -76,7 +76,7 @@ def outer_names(code: CodeType) -> tuple[list[str], set[str]]:
 
 @functools.lru_cache(maxsize=4096)
 def names_by_kind(code: CodeType) -> tuple[frozenset[str], frozenset[str], frozenset[str]]:
-    """The attributes, the globals and the modules that a function's code names."""
+    """Return the attributes, the globals and the modules that a function's code names."""
     attributes, globals_, imported = set[str](), set[str](), set[str]()
     for step in _steps(code):
         if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
@@ -90,7 +90,7 @@ def names_by_kind(code: CodeType) -> tuple[frozenset[str], frozenset[str], froze
 
 @functools.lru_cache(maxsize=256)
 def is_next_of_iter(code: CodeType, offset: int) -> bool:
-    """Whether an instruction calls ``iter``, on a line that has named ``next`` before it."""
+    """Return whether an instruction calls ``iter``, on a line that has named ``next`` before it."""
     steps = [step for step in dis.get_instructions(code) if step.offset <= offset]
     if steps[-1].opname == "PRECALL":  # Python 3.11 may make the call from there.
         depth = -1

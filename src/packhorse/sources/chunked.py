@@ -39,7 +39,7 @@ def _refuse(*arguments: Any, **options: Any) -> NoReturn:
 
 
 class _AddressRange:
-    """Addresses as NumPy takes them. It keeps the arrays that lie there alive."""
+    """A range of addresses in the form that NumPy takes. It keeps the arrays that lie there alive."""
 
     def __init__(self, arrays: list[Array], address: int, length: int) -> None:
         self.arrays = arrays
@@ -52,7 +52,7 @@ class _AddressRange:
 
 
 def _spanning(arrays: Sequence[Array]) -> tuple[Array, Ints]:
-    """A read-only array from the first of some flat arrays in memory to the last; their starts."""
+    """Return one read-only array that spans some flat arrays in memory, and where each begins in it."""
     held = [np.require(array, arrays[0].dtype, ["C", "A"]) for array in arrays]
     sizes = np.fromiter(map(len, held), np.int64, len(held))
     if len(held) == 1 or not sizes.any():
@@ -64,7 +64,7 @@ def _spanning(arrays: Sequence[Array]) -> tuple[Array, Ints]:
 
 
 class _Fenced(np.ndarray[Any, Any]):
-    """An array to a kernel. To Python it gives its type and slices of one piece, and nothing else."""
+    """A spanning array that a kernel may index, but that gives Python only slices of one piece."""
 
     def __getattribute__(self, name: str) -> Any:
         if name not in _FACTS:
@@ -101,18 +101,18 @@ class ChunkedArray:
         self._shifts = starts - self.bounds[:-1]
 
     def _shifts_of(self, starts: Ints, stops: Ints) -> Ints:
-        """How far some spans lie from their places in memory. Each must be within one piece."""
+        """Return how far some spans lie from their places in memory. Each must be within one piece."""
         pieces = np.searchsorted(self.bounds[1:-1], starts, "right")
         if ((starts < 0) | (stops < starts) | (stops > self.bounds[pieces + 1])).any():
             raise changed_underneath()
         return self._shifts[pieces]
 
     def at(self, places: Ints) -> Array:
-        """A copy of single values."""
+        """Copy the values at some places."""
         return self._memory.take(places + self._shifts_of(places, places + 1))
 
     def take(self, starts: Ints, stops: Ints) -> Ragged:
-        """A copy of some spans."""
+        """Copy some spans, each of which must lie within one piece."""
         shifts = self._shifts_of(starts, stops)
         edges = np.stack([starts + shifts, stops + shifts], 1).ravel()
         return Ragged(self._memory, edges).take(np.arange(0, len(edges), 2))
@@ -121,9 +121,10 @@ class ChunkedArray:
 
 
 class ChunkedSequences:
-    """Documents whose ``offsets`` count through the pieces. None lies in two of them.
+    """Documents that lie in several arrays, such as several files, with none in two of them.
 
-    If only some pieces are at hand, ``firsts`` says at which offset each begins. They must ascend.
+    ``offsets`` count through the arrays as if they were joined. If only some of the arrays are at
+    hand, ``firsts`` says at which offset each begins. They must ascend.
     """
 
     def __init__(self, arrays: Sequence[Array], offsets: Ints, firsts: Ints | None = None) -> None:
@@ -140,7 +141,7 @@ class ChunkedSequences:
 
     @property
     def sequences(self) -> Sequences:
-        """The documents, as a source offers them."""
+        """The capability by which a source offers these documents."""
         return Sequences(
             self.lengths,
             lambda rows, _: self.locate(rows),
@@ -150,11 +151,11 @@ class ChunkedSequences:
         )
 
     def lengths(self, rows: Ints) -> Ints:
-        """How many tokens each of the rows has."""
+        """Return how many tokens each of some rows has."""
         return lengths_in(self.offsets, rows, self._table.item(1, -1))
 
     def find(self, rows: Ints) -> tuple[Ragged, Ints] | None:
-        """As ``Source.locate``, or None if a row is not within one piece."""
+        """Find some rows as ``Sequences.locate`` does, or return None if one is not at hand."""
         if self.runs is not None:
             return self.runs, rows
         edges = np.zeros(max(1, 2 * len(rows)), np.int64)
@@ -165,22 +166,22 @@ class ChunkedSequences:
         return _Located(self._fenced, edges), np.arange(0, 2 * len(rows), 2)
 
     def locate(self, rows: Ints) -> tuple[Ragged, Ints]:
-        """The same for rows that must be there."""
+        """Find some rows that must be at hand, as ``Sequences.locate`` does."""
         if (found := self.find(rows)) is None:
             raise changed_underneath()
         return found
 
     def spans(self, begins: Ints, ends: Ints, most: int) -> tuple[Array, Ints, Ints] | None:
-        """For a kernel: the values, and where some spans of up to ``most`` begin and end in them.
+        """Return the values for a kernel, and where some spans of up to ``most`` tokens lie in them.
 
-        One end may stand for all. None if a span is not within one piece.
+        One end may stand for all. The result is None if a span is not within one piece.
         """
         starts, stops = np.empty_like(begins), np.empty_like(begins)
         placed = _place_spans(begins, ends, most, self._table, starts, stops)
         return (self._fenced, starts, stops) if placed else None
 
     def take(self, rows: Ints) -> Ragged:
-        """A copy of the given rows."""
+        """Copy some rows."""
         runs, index = self.locate(rows)
         sound_lengths(runs, index)
         return runs.take(index)
@@ -189,7 +190,7 @@ class ChunkedSequences:
 
 
 class _Located(Ragged):
-    """Every other run is a row, and the rest are gaps."""
+    """Rows within a spanning array, in which every other run is a row and the rest are gaps."""
 
     def take(self, rows: Ints) -> Ragged:
         if ((rows < 0) | (rows % 2 == 1)).any():
@@ -199,7 +200,10 @@ class _Located(Ragged):
 
 @kernel
 def _place(offsets: Ints, rows: Ints, table: Ints, edges: Ints) -> bool:
-    """False if a row is not within one piece. ``table`` has where those begin, end and are moved."""
+    """Write where each row lies in memory to ``edges``. Return False if one is not within one piece.
+
+    ``table`` has where the pieces begin and end, and how far they lie from their offsets.
+    """
     firsts, lasts, shifts = table[0], table[1], table[2]
     for row in rows:
         prefetch(offsets, row, row + 1)

@@ -38,7 +38,7 @@ _asked: ContextVar[tuple[int, ...]] = ContextVar("asked", default=())
 
 
 def settings_of(value: Any) -> str:
-    """A digest of an object, of the user's code that it reaches, and of the values that this reads.
+    """Digest an object, the user's code that it reaches, and the values that this code reads.
 
     >>> from argparse import Namespace
     >>> def key(**options):
@@ -126,7 +126,7 @@ class _Walk:
         yield from (outer[name] for name in sorted(outer.keys() & loaded - self.written))
 
     def _attributes(self, value: Any) -> Iterator[Any]:
-        """The attributes that the code names. No property is run, as it may do anything."""
+        """Yield the attributes that the code names. No property is run, as it may do anything."""
         kind, names = type(value), self.read
         own = {} if isinstance(value, type) else getattr(value, "__dict__", {})
         classes = value.__mro__ if isinstance(value, type) else kind.__mro__
@@ -162,7 +162,7 @@ def _contents_of(value: Any) -> object:
 
 
 def _as_data(value: Any) -> str | None:
-    """A digest of an array, a table or a long container of plain values; else None."""
+    """Digest an array, a table or a long container of plain values. Return None for anything else."""
     library = str(type(value).__module__).partition(".")[0]
     with contextlib.suppress(Exception):  # What can't be hashed at once is gone through.
         if library == "pandas" and hasattr(value, "iloc"):
@@ -199,5 +199,5 @@ def _items(value: Any) -> list[Any]:
 
 
 def _module_of(kind: type, name: str) -> str:
-    """The module of the class that gives a method, which counts as the user's if there is none."""
+    """Return the module of the class that gives a method, or the user's if no class does."""
     return next((base.__module__ for base in kind.__mro__ if name in vars(base)), "__main__")

@@ -20,7 +20,7 @@ _MOST_ITEMS = 1000
 
 
 def name_of(function: Any) -> str:
-    """A function's name; for a lambda, with the place where it is written."""
+    """Return a function's name, and for a lambda the place where it is written."""
     while isinstance(function, functools.partial):
         function = function.func
     name = getattr(function, "__name__", type(function).__name__)
@@ -31,7 +31,7 @@ def name_of(function: Any) -> str:
 
 
 def outline(function: Any) -> str:
-    """A digest of a function's own code and of the plain values that it is given or refers to.
+    """Digest a function's own code, and the plain values that it is given or refers to.
 
     Ranks compare it, and stored keys hold it, so it must not change. ``settings_of`` sees further.
     """
@@ -72,7 +72,7 @@ def _attributes(instance: Any) -> tuple[Any, ...]:
 
 
 def _referred_to(function: Any) -> Iterator[Any]:
-    """The values of the outer names that a function reads and does not write."""
+    """Yield the values of the outer names that a function reads and does not write."""
     code = function.__code__
     read, written = bytecode_internals.outer_names(code)
     yield from (function.__globals__.get(name) for name in read if name not in written)
@@ -85,12 +85,12 @@ def _referred_to(function: Any) -> Iterator[Any]:
 
 
 def is_ours(module: object) -> bool:
-    """Whether a module of this name is Packhorse's."""
+    """Return whether a module of this name is Packhorse's."""
     return str(module).partition(".")[0] == "packhorse"
 
 
 def is_users(module: object) -> bool:
-    """Whether a module of this name is the user's, and not an installed library or Python's own."""
+    """Return whether a module is the user's, and not an installed library or Python's own."""
     if not isinstance(module, str) or is_ours(module):
         return module is None  # Code that was given to exec() has no module.
     if module == "__main__" or (found := sys.modules.get(module)) is None:
@@ -101,7 +101,7 @@ def is_users(module: object) -> bool:
 
 @functools.cache
 def _installed() -> tuple[str, ...]:
-    """The folders of Python's own modules and of installed libraries."""
+    """Return the folders of Python's own modules and of installed libraries."""
     folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
     folders += [path for path in sys.path if str(path).endswith(("site-packages", "dist-packages"))]
     return tuple(os.path.join(folder, "") for folder in folders)

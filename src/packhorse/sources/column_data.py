@@ -29,7 +29,7 @@ _NUMBERS = r"^([-+0-9.e,\[\]]|null|NaN|Infinity)*$"
 
 
 class ColumnData(ABC):
-    """One column of a table."""
+    """One whole column of a source, from which the rows of each batch are taken."""
 
     numbers: Array | Ragged | None = None
     """The column as NumPy sees it, if it has nothing but numbers."""
@@ -39,7 +39,7 @@ class ColumnData(ABC):
 
     @cached_property
     def runs(self) -> Ragged | None:
-        """The column as documents of token ids, if it can be that."""
+        """The column as documents of token ids, or None if it does not hold lists of whole numbers."""
         numbers = self.numbers
         if isinstance(numbers, np.ndarray) and numbers.ndim == 2:
             offsets = np.arange(len(numbers) + 1) * numbers.shape[1]
@@ -74,39 +74,39 @@ class ColumnData(ABC):
 
     @abstractmethod
     def take(self, rows: Ints) -> Column:
-        """A copy of the given rows."""
+        """Copy some rows."""
 
     @property
     def taker(self) -> Callable[[Ints], Column]:
-        """``take``, by the shortest way."""
+        """The function that does what ``take`` does in the fewest calls."""
         return self.take
 
     @abstractmethod
     def contents(self) -> Iterator[Array | None]:
-        """Arrays that together hold every value, to be hashed. None stands for what can't be."""
+        """Yield arrays that together hold every value for hashing, or None for what can't be."""
 
     def more_contents(self) -> list[str]:
-        """Digests of the arrays that are too large for a quick look, and not too large to read."""
+        """Digest the arrays that a fingerprint only samples, if they are not too large to read."""
         arrays = [array for array in self.contents() if array is not None]
         return [digest_array(each) for each in arrays if WHOLE_BYTES < each.nbytes <= ALL_BYTES]
 
     def mapped_paths(self) -> Iterator[str | None]:
-        """The files that the user has mapped read-only, and that hold the column."""
+        """Yield the files that hold the column, if the user has mapped them read-only."""
         return iter(())
 
     def stored(self, rows: Ints) -> tuple[pa.Field, pa.Array]:
-        """The given rows in the form in which they are stored."""
+        """Return some rows in the form in which they are stored."""
         return stored_form(self.name, self.take(rows))
 
     def sizes(self, rows: Ints) -> Ints | int:
-        """About how many bytes each of the rows takes."""
+        """Return about how many bytes each of some rows takes."""
         if isinstance(self.numbers, Ragged):
             return self.numbers.lengths(rows) * self.numbers.values[:1].nbytes
         return 32 << 10 if self.numbers is None else self.numbers[:1].nbytes
 
 
 class ArrayColumn(ColumnData):
-    """The user's own array, which is not copied."""
+    """A column that is the user's own array, which is not copied."""
 
     numbers: Array | Ragged
 
@@ -137,7 +137,7 @@ class ArrayColumn(ColumnData):
 
 
 class ArrowColumn(ColumnData):
-    """An Arrow array of a canonical type. ``check`` is called before Arrow follows its offsets."""
+    """A column that is an Arrow array. ``check`` is called before Arrow follows its offsets."""
 
     def __init__(
         self, field: pa.Field, array: pa.Array, check: Callable[[], None] | None = None
@@ -187,7 +187,7 @@ class ArrowColumn(ColumnData):
 
     @cached_property
     def _number_type(self) -> np.dtype[Any] | None:
-        """The type of the column's numbers, if it has nothing else."""
+        """The type of the column's numbers, or None if it holds anything else."""
         kind = self._array.type
         if kind == JSON:  # Such as 1 beside 2.5, which must be a float in every batch.
             texts = self._checked.storage
@@ -222,7 +222,7 @@ class ArrowColumn(ColumnData):
 
 
 def _expect(array: pa.Array, starts: Ints, stops: Ints) -> None:
-    """Have the values of some runs of rows read from the disk."""
+    """Ask the system to read the values of some runs of rows from the disk."""
     array = array.storage if isinstance(array, pa.ExtensionArray) else array
     kind, text = array.type, array.type in (pa.large_string(), pa.large_binary())
     if text or types.is_large_list(kind):
@@ -243,7 +243,7 @@ def _expect(array: pa.Array, starts: Ints, stops: Ints) -> None:
 
 
 def _numbers(array: pa.Array) -> Array | Ragged | None:
-    """A view of an array of numbers or lists of them. Lists of one length make one more axis."""
+    """View an array of numbers, or of lists of them, as NumPy's. Lists of one length make an axis."""
     if array.null_count:
         return None
     if layout.is_number(array.type):
@@ -260,7 +260,7 @@ def _numbers(array: pa.Array) -> Array | Ragged | None:
 
 
 def _token_runs(array: pa.Array) -> Ragged | None:
-    """A view of an array of documents, in which a null is an empty document."""
+    """View an array of documents as runs of token ids. A null is an empty document."""
     if types.is_null(array.type) or array.type == pa.large_list(pa.null()):
         array = array.cast(pa.large_list(pa.int64()))
     if not holds_ids(array.type):
@@ -272,7 +272,7 @@ def _token_runs(array: pa.Array) -> Ragged | None:
 
 
 class ObjectColumn(ColumnData):
-    """A list of Python objects. Containers and arrays are copied as they are taken."""
+    """A column of Python objects. Containers and arrays are copied as they are taken."""
 
     def __init__(self, name: str, values: list[Any]) -> None:
         super().__init__(name)

@@ -1,4 +1,7 @@
-"""Rows in flight: what a source gives a collator."""
+"""The forms in which a source gives the columns of some rows, and the functions that work on any.
+
+A few rows do not show what their whole column is like, so the kinds of list here carry that along.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -51,7 +54,7 @@ Fetched: TypeAlias = Columns | list[Any]
 
 
 def values_of(name: str, column: Column) -> list[Any]:
-    """One value for each row: token ids as int64 arrays, and all else as it was given."""
+    """Return one value for each row: token ids as int64 arrays, and all else as it was given."""
     if isinstance(column, list):
         return list(column)
     numbers = column.numbers if isinstance(column, UntypedNumbers) else column
@@ -64,13 +67,13 @@ def values_of(name: str, column: Column) -> list[Any]:
 
 
 def shown(name: str, column: Column) -> Array | list[Any]:
-    """A column as the user sees it: numbers of one shape as an array, and all else as a list."""
+    """Return a column as the user sees it: numbers of one shape as an array, and all else as a list."""
     numbers = column.numbers if isinstance(column, UntypedNumbers) else column
     return numbers if isinstance(numbers, np.ndarray) else values_of(name, column)
 
 
 def labels_in(column: Column) -> list[Any]:
-    """One plain Python value for each row, as a dict takes for a key."""
+    """Return one plain Python value for each row, such as a dict takes for a key."""
     numbers = column.numbers if isinstance(column, UntypedNumbers) else column
     if isinstance(numbers, np.ndarray):
         return list(numbers.tolist())
@@ -81,7 +84,7 @@ def labels_in(column: Column) -> list[Any]:
 
 
 def missing_in(column: Column) -> Array:
-    """Which rows are None or NaN, or have such a thing among their numbers."""
+    """Return which rows are None or NaN, or have such a value among their numbers."""
     numbers = column.numbers if isinstance(column, UntypedNumbers) else column
     if isinstance(numbers, Ragged):
         gaps = offsets_of(missing_in(numbers.values))
@@ -95,7 +98,7 @@ def missing_in(column: Column) -> Array:
 
 
 def blank_in(column: Column) -> Array:
-    """The same, and those that are empty text, as an empty cell of a file is."""
+    """Return which rows are missing or are empty text, as an empty cell of a file is."""
     gaps = missing_in(column)
     if isinstance(column, list) and str in set(map(type, column)):
         gaps |= np.fromiter((type(cell) is str and not cell for cell in column), bool, len(column))
@@ -103,14 +106,14 @@ def blank_in(column: Column) -> Array:
 
 
 def has_gap(value: Any) -> bool:
-    """Whether a value is missing, or is a list in which one is."""
+    """Return whether a value is missing, or is a list in which one is."""
     if isinstance(value, list | tuple):
         return any(map(has_gap, value))
     return value is None or (isinstance(value, float) and value != value)
 
 
 def take_rows(column: Column, rows: Ints) -> Column:
-    """Some rows of a column, of the same kind."""
+    """Return some rows of a column, as a column of the same kind."""
     if isinstance(column, UntypedNumbers):
         return UntypedNumbers(take_rows(column.numbers, rows))  # type: ignore[arg-type]
     if isinstance(column, np.ndarray):
@@ -129,7 +132,7 @@ def take_rows(column: Column, rows: Ints) -> Column:
 
 
 def join_columns(name: str, columns: Sequence[Column]) -> Column:
-    """Columns end to end, with every value as it was."""
+    """Join columns end to end, with every value as it was."""
     if len(columns) < 2:
         return columns[0] if columns else []
     if set(map(type, columns)) == {NonNumericValues}:  # Each copy of a list touches every value.
@@ -168,7 +171,7 @@ def join_columns(name: str, columns: Sequence[Column]) -> Column:
 
 
 def _joined_numbers(parts: list[Any], tokens: bool) -> Array | Ragged | None:
-    """None unless they are all arrays, with one kind of number and rows that can be joined."""
+    """Join arrays that have one kind of number and rows that fit together, or else return None."""
     if not all(isinstance(part, np.ndarray | Ragged) for part in parts):
         return None
     flat = [part.values if isinstance(part, Ragged) else part for part in parts]
@@ -187,7 +190,7 @@ def _joined_numbers(parts: list[Any], tokens: bool) -> Array | Ragged | None:
 
 
 def bulk_of(column: Column) -> int:
-    """How many numbers a column holds, or characters or bytes. Any other value counts as one."""
+    """Count the numbers, characters or bytes that a column holds. Any other value counts as one."""
     numbers = column.numbers if isinstance(column, UntypedNumbers) else column
     if not isinstance(numbers, list):
         return int(numbers.values.size if isinstance(numbers, Ragged) else numbers.size)
@@ -196,12 +199,12 @@ def bulk_of(column: Column) -> int:
 
 
 def count_of(fetched: Fetched) -> int:
-    """The number of rows."""
+    """Count the rows that were fetched."""
     return len(fetched if isinstance(fetched, list) else next(iter(fetched.values()), ()))
 
 
 def rows_of(fetched: Fetched) -> list[Any]:
-    """The rows in a list. Columns make one dict for each."""
+    """Return fetched rows as a list, with one dict for each row if they came as columns."""
     if isinstance(fetched, list):
         return fetched
     values = [values_of(name, column) for name, column in fetched.items()]

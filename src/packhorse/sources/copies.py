@@ -13,7 +13,7 @@ _UNCHANGING = {type(None), bool, int, float, str, bytes}
 
 
 def own_copy(value: Any, *, objects: bool = True) -> Any:
-    """A copy of a row's containers, arrays, images and ``objects``.
+    """Copy a row's containers, arrays and images, and with ``objects`` its other objects too.
 
     An object that another object refers to, such as a tokenizer, is taken to be shared on purpose.
     """
@@ -57,7 +57,7 @@ def _object_copy(value: Any) -> Any:
 
 
 def _image_copy(image: Any) -> Any:
-    """An image that is not decoded yet, or has several frames, is opened again and stays so."""
+    """Copy an image. One that is not decoded yet, or has several frames, is opened again instead."""
     if is_undecoded(image) or getattr(image, "is_animated", False):
         with contextlib.suppress(OSError, AttributeError, ValueError, EOFError):
             fresh = reopened(image)

@@ -1,4 +1,4 @@
-"""Taking scattered rows of a large array. Each is a miss of the cache, so all are asked for first."""
+"""Fast copies of scattered rows of a large array, which asks memory for all rows before it copies."""
 
 import functools
 from collections.abc import Callable
@@ -17,7 +17,7 @@ _AHEAD = 256
 
 
 def taker(array: Array) -> Callable[[Ints], Array]:
-    """The fastest function that copies some rows of an array."""
+    """Return the fastest function that copies some rows of an array."""
     size = array[:1].nbytes
     # Smaller data is shuffled with no kernel, and is not worth loading Numba for.
     large = len(array) > SORTED_UP_TO and array.flags.c_contiguous and array.flags.aligned
@@ -38,7 +38,7 @@ def taker(array: Array) -> Callable[[Ints], Array]:
 
 
 def runs_taker(runs: Ragged) -> Callable[[Ints], Ragged]:
-    """The same for rows of different lengths, whose offsets are checked as they are used."""
+    """Return the fastest function that copies some ragged rows, and that checks their offsets."""
     values, size = runs.values, runs.values[:1].nbytes
     large = len(runs) > SORTED_UP_TO and values.flags.c_contiguous and size > 0
     data = read_only(values.reshape(-1).view(np.uint8)) if large else None
@@ -60,7 +60,7 @@ def runs_taker(runs: Ragged) -> Callable[[Ints], Ragged]:
 
 @kernel
 def _gather_runs(data: Array, starts: Ints, offsets: Ints, size: int, out: Array) -> bool:
-    """``starts`` and ``offsets`` count values of ``size`` bytes. False if a run is out of bounds."""
+    """Copy runs of values of ``size`` bytes end to end. Return False if one is out of bounds."""
     for i in range(len(starts)):
         length = (offsets[i + 1] - offsets[i]) * size
         if not 0 <= starts[i] * size <= len(data) - length:
@@ -75,7 +75,7 @@ def _gather_runs(data: Array, starts: Ints, offsets: Ints, size: int, out: Array
 
 @kernel
 def _gather(array: Array, rows: Ints, out: Array) -> bool:
-    """False if a row is out of bounds."""
+    """Copy some rows of an array. Return False if one is out of bounds."""
     width, flat = array.shape[1], array.reshape(-1)
     for first in range(0, len(rows), _AHEAD):
         for i in range(first, min(first + _AHEAD, len(rows))):

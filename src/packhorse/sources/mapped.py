@@ -1,4 +1,4 @@
-"""A lazy map."""
+"""The operator behind ``map``, which runs a function of the user's whenever rows are read."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 
 
 def _like(before: Column, now: Column) -> Column:
-    """A column that has passed through a map, with what was known of it: ragged, or of loose type."""
+    """Give a column that a map has passed through what was known of it, such as that it is ragged."""
     numbers = before.numbers if isinstance(before, UntypedNumbers) else before
     if now is numbers:
         return before
@@ -58,7 +58,7 @@ def _like(before: Column, now: Column) -> Column:
 
 
 def _still_uneven(before: Column, now: Column) -> Column:
-    """Sound that a map has changed keeps its mask, even in a batch of one row."""
+    """Keep sound that a map has changed ragged, so that it has a mask even in a batch of one row."""
     sound = (
         isinstance(before, RaggedValues)
         and isinstance(now, list)
@@ -68,7 +68,7 @@ def _still_uneven(before: Column, now: Column) -> Column:
 
 
 class Mapped(UserCode, Operator):
-    """A function of each row, or of many rows at once, that is run whenever they are read."""
+    """The rows of ``inner`` after a function of each row, or of many rows at once."""
 
     def __init__(self, inner: Source, call: Call) -> None:
         Operator.__init__(self, inner)
@@ -128,7 +128,7 @@ class Mapped(UserCode, Operator):
         return self._merge_rows(given, inputs, results, rows)
 
     def apply(self, given: Fetched, rows: Ints, visit: Visit) -> tuple[Any, Any]:
-        """What the function is given and what it returns: one batch, or lists of rows."""
+        """Call the function, and return its inputs and its results: one batch, or lists of rows."""
         call, size = self._call, count_of(given)
         if size != len(rows):  # An earlier map has changed their number, so none can be named.
             rows = np.repeat(rows[:1], size)
@@ -223,7 +223,7 @@ class Mapped(UserCode, Operator):
 
 
 def kept_rows(mapped: Mapped, given: Any, rows: Ints, visit: Visit) -> Ints:
-    """The rows for which the function of a map is true."""
+    """Return the rows for which the function of a map is true, as ``filter`` does."""
     call = mapped.info.calls[-1]
     _, answers = mapped.apply(given, rows, visit)
     if not call.batched:

@@ -28,7 +28,7 @@ _JOINED_BYTES = 256 << 20
 
 
 class MemorySource(ColumnarSource):
-    """Columns of one length."""
+    """A source of columns that are in memory, and are all of one length."""
 
     def __init__(self, columns: list[ColumnData], about: DatasetMetadata | None = None) -> None:
         if not columns:
@@ -90,7 +90,7 @@ class MemorySource(ColumnarSource):
 
 
 def from_columns(columns: Any) -> Source:
-    """A source of a mapping of columns, or of another library's table."""
+    """Make a source of a mapping of columns, or of another library's table."""
     library = type(columns).__module__.partition(".")[0]
     if library == "datasets":
         return _from_datasets(columns)
@@ -128,7 +128,7 @@ def _from_datasets(dataset: Any) -> Source:
 
 
 def _from_table(table: pa.Table, about: DatasetMetadata) -> Source:
-    """A table in one piece is used as it is. Pieces are joined: if they are large, in the cache."""
+    """Make a source of an Arrow table. Its chunks are joined, in the cache if they are large."""
     if len(set(table.column_names)) < table.num_columns:
         raise DataError(f"Column names must differ, found {listing(table.column_names)}.")
     if sum(column.nbytes for column in table.columns if column.num_chunks > 1) <= _JOINED_BYTES:
@@ -207,7 +207,7 @@ def _as_numpy(name: str, values: Any) -> Array:
 
 
 def from_ids(ids: Any, offsets: Any, pad_id: int) -> MemorySource:
-    """A source of one document, a list of documents, or flat ids and their offsets."""
+    """Make a source of one document, of a list of documents, or of flat ids and their offsets."""
     if isinstance(ids, str | bytes | Mapping | set) or not _has_length(ids):
         raise DataError(
             f"from_tokens takes token ids, found {show(ids)}. For text, use "

@@ -15,7 +15,7 @@ from typing import Any
 
 
 def is_undecoded(image: Any) -> bool:
-    """Whether an image's pixels are still only in its file."""
+    """Return whether an image's pixels are still only in its file."""
     return bool(getattr(image, "tile", None))
 
 
@@ -27,7 +27,7 @@ def reopened(image: Any) -> Any:
 
 
 def stated_maximum(image: Any) -> int | None:
-    """The largest value that an undecoded PNG or PPM file can hold, if its header says so."""
+    """Return the largest value that an undecoded PNG or PPM file can hold, if its header says so."""
     if image.format not in ("PNG", "PPM") or not image.tile:
         return None
     layout = image.tile[0].args

@@ -48,7 +48,7 @@ def _numpy_memory(bits: Any) -> Any:
 
 
 def save_python() -> Any:
-    """The state of ``random``."""
+    """Return the state of ``random``."""
     memory = _python_memory()
     return random.getstate() if memory is None else (memory.raw, _python.gauss_next)
 
@@ -62,7 +62,7 @@ def restore_python(state: Any) -> None:
 
 
 def save_numpy() -> Any:
-    """The state of NumPy's global generator, which this disturbs until it is restored."""
+    """Return the state of NumPy's global generator, which this disturbs until it is restored."""
     bits = _legacy.get_bit_generator()
     if (memory := _numpy_memory(bits)) is None:
         return bits, pickle.dumps(np.random.get_state(legacy=False)), None
@@ -86,13 +86,13 @@ def restore_numpy(state: Any) -> None:
 
 
 def global_random_state() -> np.random.RandomState:
-    """The RandomState whose methods are the functions of ``np.random``."""
+    """Return the RandomState whose methods are the functions of ``np.random``."""
     state: np.random.RandomState = _legacy.mtrand._rand
     return state
 
 
 def bit_generator_of(generator: Any) -> Any:
-    """The BitGenerator beneath a Generator or a RandomState of NumPy, or the one that is given."""
+    """Return the BitGenerator beneath a Generator or a RandomState, or the one that is given."""
     if isinstance(generator, np.random.RandomState):
         return generator._bit_generator
     return getattr(generator, "bit_generator", generator)

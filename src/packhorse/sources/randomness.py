@@ -22,7 +22,7 @@ _PATIENCE_SECONDS = 10.0
 
 
 class _Turns:
-    """Threads share the global generators, so they take turns in code that has seeded them.
+    """The lock by which threads take turns in code that has seeded the global generators.
 
     A thread whose turn outlasts another's patience may be waiting for that very one, so it is not
     waited for again.
@@ -54,7 +54,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class _Seed(ISpawnableSeedSequence):
-    """Words that are hashed already, which spares the 15 microseconds of a SeedSequence."""
+    """A seed whose words are hashed already, which spares the 15 microseconds of a SeedSequence."""
 
     def __init__(self, words: Array) -> None:
         self._words = words
@@ -70,7 +70,7 @@ class _Seed(ISpawnableSeedSequence):
 
 
 def generators(key: int, draws: Ints) -> list[np.random.Generator]:
-    """One generator for each draw."""
+    """Make one NumPy generator for each draw, from a key."""
     seeds = words_at(key, draws[:, None] * 4 + np.arange(4))
     return [np.random.Generator(np.random.PCG64(_Seed(seed))) for seed in seeds]  # type: ignore[arg-type]
 
@@ -81,7 +81,10 @@ def _torch_generator() -> Any:
 
 
 def save() -> tuple[Any, Any, Any]:
-    """The global generators of ``random``, NumPy and torch. It must be followed by a ``restore``."""
+    """Return the states of the global generators of ``random``, NumPy and torch, for ``restore``.
+
+    A ``restore`` must follow, as saving disturbs NumPy's.
+    """
     torch = _torch_generator()
     return (
         random_internals.save_python(),
@@ -124,14 +127,14 @@ def seeded(key: int, work: Callable[[], T], *, again: bool = True, wait: bool = 
 
 
 def fresh_epoch() -> int:
-    """A number for a read that no plan has numbered, from torch's global generator or else NumPy's."""
+    """Draw an epoch for a read that no plan has numbered, from torch's generator or else NumPy's."""
     if (generator := _torch_generator()) is None:
         return int(np.random.randint(2**31 - 1))
     return int(sys.modules["torch"].randint(2**62, (), generator=generator, device="cpu"))
 
 
 def is_own_generator(value: Any) -> bool:
-    """Whether a value is a generator of ``random``, NumPy or torch, other than their global ones."""
+    """Return whether a value is a generator of ``random``, NumPy or torch, but no global one."""
     kinds = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
     if not issubclass(type(value), (*kinds, getattr(sys.modules.get("torch"), "Generator", ()))):
         return False
@@ -171,7 +174,7 @@ def _seed(generator: Any, key: int) -> None:
 
 
 def state_of(generator: Any) -> str:
-    """A digest of where one of the user's own generators stands."""
+    """Digest the state of one of the user's own generators."""
     state = _state(generator)
     return digest_bytes(state.numpy() if hasattr(state, "numpy") else pickle.dumps(state, 5))
 
@@ -205,12 +208,12 @@ class OwnGenerators:
 
 
 def drawing(work: Callable[[], T]) -> tuple[T, bool]:
-    """What some work gives, and whether it has drawn from a global generator."""
+    """Do some work, and return its result and whether it has drawn from a global generator."""
     before = snapshot()
     return work(), snapshot() != before
 
 
 def snapshot() -> tuple[object, ...]:
-    """Something that changes whenever a global generator is drawn from."""
+    """Return a value that changes whenever a global generator is drawn from."""
     restore(state := save())
     return state[0], state[1], None if state[2] is None else state[2].numpy().tobytes()

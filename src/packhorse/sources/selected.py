@@ -1,4 +1,4 @@
-"""Some rows of a source, and some of its columns."""
+"""The operators that choose some rows of a source, and some of its columns."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -120,7 +120,7 @@ class Selected(Operator):
 
 
 class SelectedProvenance(Provenance):
-    """Where the rows of a selection came from. What was counted of all rows is not theirs."""
+    """The provenance of a selection. It has no ``counts`` unless given, as those are of all rows."""
 
     def __init__(self, inner: Provenance, index: Index, counts: Counter[str] | None = None) -> None:
         self._inner, self._index, self._counts = inner, index, counts
@@ -150,7 +150,7 @@ def only_selects(source: Source) -> bool:
 
 
 def _exact(visit: Visit) -> Visit:
-    """Rows are chosen by number, so no map beneath may change how many there are."""
+    """Forbid the maps beneath to change the number of rows, since rows are chosen by number."""
     return replace(visit, resizable=False) if visit.resizable else visit
 
 

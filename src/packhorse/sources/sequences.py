@@ -26,7 +26,7 @@ _MANY_ROWS = 4096
 
 
 class Sequences(NamedTuple):
-    """How to get one column's lengths without reading it, and its whole numbers without a copy."""
+    """The capability of giving a column's lengths without a read, and its numbers without a copy."""
 
     lengths: Callable[[Ints], Ints]
     """Gives the length of each of some rows."""
@@ -109,7 +109,7 @@ def all_lengths(source: Source) -> Iterator[tuple[int, Ints]]:
 
 
 def no_tokens(source: Source, column: str = TOKENS) -> DataError:
-    """The error for data that has no token ids where they are needed."""
+    """Make the error for data that has no token ids where they are needed."""
     if column in source.schema.names:
         return DataError(f"Column {show(column)} must hold a list of whole numbers in each row.")
     return DataError(
@@ -138,7 +138,7 @@ def lengths_in(offsets: Ints, rows: Ints, total: int) -> Ints:
 
 
 def changed_underneath() -> DataError:
-    """The error for tokens that are not where the plan has them."""
+    """Make the error for tokens that are not where the plan has them."""
     return DataError(
         "The token ids are not where they should be: their store is damaged, "
         "or their arrays were changed. ph.read(folder, verify=True) checks a store."
@@ -158,7 +158,7 @@ def check_lengths(source: Source, rows: Ints, real: Ints) -> None:
 
 
 def runs_in(name: str, column: Column, place: Callable[[int], str] | None = None) -> Ragged:
-    """A column of lists of whole numbers, in whatever form it came. ``place`` names one of its rows."""
+    """Convert a column of lists of whole numbers to runs. ``place`` names a row for an error."""
     numbers = column.numbers if isinstance(column, UntypedNumbers) else column
     if isinstance(numbers, np.ndarray) and numbers.ndim == 2:
         numbers = as_ragged(numbers)
@@ -185,7 +185,7 @@ def _not_whole(name: str, value: object, place: str | None) -> DataError:
 
 
 def runs_of(source: Source, column: Column, rows: Ints) -> Ragged:
-    """Token ids in any form that the user's code gives them, end to end from 0, as int64."""
+    """Check token ids in any form that the user's code gives, and return them as int64 runs from 0."""
     runs = runs_in(TOKENS, column, lambda at: source.provenance.place(int(rows[at])))
     first, offsets = runs.offsets[0], runs.offsets - runs.offsets[0]
     values = runs.values[first : runs.offsets[-1]].astype(np.int64, copy=False)

@@ -35,7 +35,7 @@ Place = Callable[[int], str]
 
 
 class StepRows(NamedTuple):
-    """Which rows a step is given, and which visit of them this is."""
+    """The rows that a step is given, and which visit of them this is."""
 
     source: Source
     """The source beneath the step."""
@@ -53,7 +53,7 @@ class StepRows(NamedTuple):
 
 
 class Step(ABC):
-    """Replaces some columns of many rows at once. It has no state, so any worker can run it."""
+    """A change to some columns of many rows at once. It has no state, so any worker can run it."""
 
     inputs: tuple[str, ...]
     optional: ClassVar[bool] = False
@@ -66,12 +66,12 @@ class Step(ABC):
 
     @property
     def consulted(self) -> tuple[str, ...]:
-        """Other columns that it is given, and leaves as they are."""
+        """The other columns that the step is given, and leaves as they are."""
         return ()
 
     @property
     def random(self) -> str | None:
-        """Its name for a message, if it draws from ``StepRows.generators``. It is then never cached."""
+        """The step's name for messages, if it draws random numbers. It is then never cached."""
         return None
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""A store as a source, and a source into a store."""
+"""Stores as sources, and the functions that write a source's rows to a store."""
 
 import contextlib
 import os
@@ -43,7 +43,7 @@ class ManifestSource(Root):
     @property
     @abstractmethod
     def manifest(self) -> mf.Manifest:
-        """The store's."""
+        """The store's manifest."""
 
     def __len__(self) -> int:
         return self.manifest.rows
@@ -86,10 +86,10 @@ class ManifestSource(Root):
 
 
 class StoreSource(ManifestSource, ColumnarSource):
-    """The rows of a store. ``numbering`` is that of the source that they were made from.
+    """The rows of a store on this machine, which are mapped and never loaded whole.
 
-    ``vocabulary`` is what is known of their tokenizer now. Models that share a tokenizer share a
-    store in the cache, whose manifest speaks only of the first.
+    ``numbering`` is that of the source that they were made from. ``vocabulary`` is what is known of
+    their tokenizer now: models that share one share a store, whose manifest speaks only of the first.
     """
 
     def __init__(
@@ -157,7 +157,7 @@ class StoreSource(ManifestSource, ColumnarSource):
 
 
 def _updated(about: DatasetMetadata, vocabulary: Vocabulary | None) -> DatasetMetadata:
-    """The tokenizer keeps its first name, which is part of the keys of what is made from the rows."""
+    """Return metadata with newer facts of the tokenizer, but with its first name, which keys hold."""
     if vocabulary is None:
         return about
     old = about.vocabulary
@@ -179,7 +179,7 @@ def restate(store: Store, vocabulary: Vocabulary) -> None:
 
 
 def copy_of(source: Source, verb: str) -> Build:
-    """The build that stores a source's rows as they are."""
+    """Describe the build that stores a source's rows as they are."""
     identity = source.cache_key
     recipe = None if identity is None else {"input": identity}
     return Build(
@@ -193,7 +193,7 @@ def copy_of(source: Source, verb: str) -> Build:
 
 
 def made_from(source: Source, store: Store, vocabulary: Vocabulary | None = None) -> StoreSource:
-    """A store whose rows keep the numbers of their source, unless a map has changed their count."""
+    """Open a store that was made from a source, whose row numbers it keeps if they are as many."""
     numbering = (
         source.provenance.numbering
     )  # First, as the length of large files costs converting them.
@@ -202,14 +202,14 @@ def made_from(source: Source, store: Store, vocabulary: Vocabulary | None = None
 
 
 def noted(source: StoreSource) -> StoreSource:
-    """Warn of what was noted when the rows were read from their files, on every run."""
+    """Repeat the warnings that were given when a store's rows were read from their files."""
     for note in source.info.about.notes:
         warn(note)
     return source
 
 
 def cache(source: Source) -> StoreSource:
-    """A source's rows in the cache."""
+    """Put a source's rows into the cache unless they are there, and return them as a source."""
     return made_from(source, cached(copy_of(source, "Caching")), source.info.vocabulary)
 
 

@@ -34,7 +34,7 @@ _EXACT = 2**24
 
 
 def missing_value(place: str, name: str) -> DataError:
-    """The error for a gap where a number is needed."""
+    """Make the error for a missing value where a number is needed."""
     return DataError(
         f"{place}, column {show(name)}: expected numbers, found a missing value. Fill it in with "
         ".fill_missing(), leave such rows out with .drop_missing(), or leave the column out with "
@@ -43,7 +43,7 @@ def missing_value(place: str, name: str) -> DataError:
 
 
 def numbers_in(name: str, column: Column, place: Place) -> Array:
-    """A column as an array with one entry a row. Missing values are NaN."""
+    """Convert a column to an array with one entry a row. Missing values become NaN."""
     numbers = column.numbers if isinstance(column, UntypedNumbers) else column
     if isinstance(numbers, np.ndarray):
         return numbers
@@ -74,13 +74,13 @@ def _fits(value: Any, shape: tuple[int, ...]) -> bool:
 
 
 def _is_own(column: Column) -> bool:
-    """Whether it is the user's own array, in which NaN is a value like any other."""
+    """Return whether a column is the user's own array, in which NaN is a value like any other."""
     return isinstance(column, np.ndarray) or (isinstance(column, list) and is_array(column[0]))
 
 
 @dataclass(frozen=True)
 class Stack(Step):
-    """Columns side by side, as one float32 vector a row."""
+    """The step that puts columns side by side, as one float32 vector a row."""
 
     inputs: tuple[str, ...]
     into: str
@@ -138,7 +138,7 @@ def _check_whole(name: str, column: Column, part: Array, place: Place) -> None:
 
 @dataclass(frozen=True)
 class Fill(Step):
-    """A value in place of each missing one. A number fills only numbers, and text only the rest.
+    """The step that fills in missing values. A number fills only numbers, and text only the rest.
 
     If the columns were ``named`` by the user, a value of the wrong kind is an error.
     """
@@ -226,7 +226,7 @@ def _filled_within(cell: Any, value: float) -> Any:
 
 @dataclass(frozen=True)
 class Scale(Step):
-    """Each column less its mean, over its deviation. What is missing stays so."""
+    """The step that subtracts each column's mean and divides by its deviation. Gaps stay gaps."""
 
     inputs: tuple[str, ...]
     means: tuple[Array, ...]
@@ -259,7 +259,7 @@ class Scale(Step):
 
 @dataclass(frozen=True, eq=False)
 class ToIds(Step):
-    """Each class name as its id."""
+    """The step that replaces each class name with its id."""
 
     inputs: tuple[str]
     ids: Mapping[Any, int]

@@ -17,7 +17,7 @@ _PLACES = ((0, 15), (5, 10), (2, 7, 8, 13), (1, 3, 4, 6, 9, 11, 12, 14))
 
 
 def trial(source: Source, number: int) -> dict[str, str] | None:
-    """A digest of each column of one trial's rows. None if there is no such trial, or it fails."""
+    """Digest each column of one trial's rows. Return None if there is no such trial, or it fails."""
     if number >= len(_PLACES) or not source.info.user_code or not len(source):
         return None
     *earlier, own = (

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 class UserCode(Source):
-    """Its rows are whatever the code gives. They have columns only if they are dicts."""
+    """The base class of sources whose rows the user's code makes. Only dicts have columns."""
 
     stage: str
     """The name under which the code's time and errors are reported."""
@@ -105,7 +105,7 @@ def _seeded_by_draw(
 
 
 def _chosen(dataset: Any) -> object:
-    """Which rows a dataset has, as far as that can be seen without running code of the user's."""
+    """Digest which rows a dataset has, as far as that shows without running code of the user's."""
     if type(dataset) in (list, tuple):
         from packhorse.io.file_digests import sampled_values  # Workers do without its PyArrow.
 
@@ -121,7 +121,7 @@ def _chosen(dataset: Any) -> object:
 
 
 class UserRows(UserCode, Root):
-    """Anything with ``__len__`` and ``__getitem__``. Its length is asked once."""
+    """The rows of any object with ``__len__`` and ``__getitem__``. Its length is asked once."""
 
     def __init__(self, dataset: Any, fingerprint: str | None) -> None:
         kind = type(dataset)

@@ -11,7 +11,7 @@ from packhorse.util.arrays import Ints
 
 @dataclass(slots=True)
 class Trace:
-    """What the engine learns while one batch is made.
+    """What a worker tells the sources while it makes one batch, and the timings that they tell it.
 
     ``mark[0]`` is the draw that the user's code is at, or -1. In a worker process it is shared
     memory, and so can be read when the worker has died. ``alone`` is False on a worker thread, which
@@ -32,7 +32,7 @@ class Trace:
     queued: float = 0.0
 
     def guarded(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """A function of the user's, as this thread may call it."""
+        """Wrap a function of the user's in the lock that this thread must hold to call it, if any."""
         return function if self.guard is None else partial(self._in_turn, function)
 
     def _in_turn(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -42,14 +42,17 @@ class Trace:
             return function(*arguments)
 
     def leave(self, stage: str, seconds: float) -> None:
-        """A stage of the user's code has finished."""
+        """Note that a stage of the user's code has finished, and how long it took."""
         self.mark[0] = -1
         self.times[stage] = self.times.get(stage, 0.0) + seconds
 
 
 @dataclass(slots=True)
 class Visit:
-    """Which visit of some rows this is: each row's position in the order of one epoch."""
+    """One visit of some rows, from which their random numbers come, and what the reader wants.
+
+    ``draws`` has each row's position in the order of the ``epoch``.
+    """
 
     seed: int
     epoch: int
@@ -62,4 +65,4 @@ class Visit:
     stored: bool = False
     """Whether the reader wants a scan's voxels in their stored type."""
     mapped: bool = False
-    """Whether the reader is a map, and so may see what the source only ``lends``."""
+    """Whether the reader is a map, and so may see the source's ``lent_column``."""

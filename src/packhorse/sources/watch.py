@@ -24,9 +24,10 @@ _PAUSE = 200
 
 
 class Watch:
-    """The files beneath a source. Call ``check`` whenever ``time.perf_counter()`` is past ``due``.
+    """A check that the files beneath a source stay as they were while its rows are read.
 
-    Without ``loop``, it leaves out the files that the user may update between two loops.
+    Call ``check`` whenever ``time.perf_counter()`` is past ``due``. Without ``loop``, it leaves out
+    the files that the user may update between two loops.
     """
 
     def __init__(self, source: Source, *, loop: bool = True) -> None:

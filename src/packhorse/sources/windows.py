@@ -43,7 +43,7 @@ _CELLS = 1 << 20
 
 @dataclass(frozen=True)
 class WindowShape:
-    """The arguments of ``Dataset.windows``."""
+    """The length and the layout of windows, as ``Dataset.windows`` was given them."""
 
     length: int
     stride: int
@@ -68,7 +68,7 @@ class WindowShape:
         }
 
     def describe(self) -> dict[str, int | bool]:
-        """What a loader state must agree with."""
+        """Return what a loader state must agree with."""
         return {f"window {name}": value for name, value in self.key.items()}
 
     @property
@@ -181,7 +181,7 @@ class Windows(Source):
 
     @cached_property
     def _bounds(self) -> Ints | None:
-        """A window is in the block in which it begins."""
+        """The blocks among the windows. A window is in the block in which it begins."""
         if (bounds := self._documents.blocks.bounds) is None:
             return None
         if self.shape.within_documents:
@@ -201,7 +201,7 @@ class Windows(Source):
         return np.asarray(begins + ends * self.shape.length)
 
     def _spans(self, rows: Ints) -> tuple[Ints, Ints]:
-        """Where each window begins among the joined documents, and where its tokens run out.
+        """Return where each window begins among the joined documents, and where its tokens run out.
 
         If they run out at the same place for all, there is one number.
         """
@@ -233,7 +233,7 @@ class Windows(Source):
         return both if columns is None else {name: both[name] for name in columns}
 
     def _gather(self, begins: Ints, ends: Ints, visit: Visit) -> tuple[Array, Ints, Ints]:
-        """Tokens, and where each window begins and ends in them. They are copied only if need be."""
+        """Return tokens, and where each window begins and ends in them. They are copied if need be."""
         span = self.shape.length + 1
         if self._tokens.spans is not None and (spans := self._tokens.spans(begins, ends, span)):
             return spans
@@ -249,7 +249,7 @@ class Windows(Source):
 
 
 class _WindowProvenance(Provenance):
-    """A window comes from the document in which it begins."""
+    """The provenance of windows, each of which comes from the document in which it begins."""
 
     def __init__(
         self, documents: Provenance, beginnings: Callable[[Ints], tuple[Ints, Ints]]
@@ -283,7 +283,7 @@ def _ends_of(documents: Source) -> Ints:
 
 @kernel
 def _cut(table: Ints, begins: Ints, ends: Ints, span: int) -> tuple[Ints, Ints]:
-    """Windows of up to ``span`` tokens as cuts of documents, and their bounds once they are joined.
+    """Express windows of up to ``span`` tokens as cuts of documents, with their bounds once joined.
 
     The four rows of the cuts hold the document, the start in it, the length and the window.
     """
@@ -314,7 +314,7 @@ def _cut(table: Ints, begins: Ints, ends: Ints, span: int) -> tuple[Ints, Ints]:
 
 @kernel
 def _copy(values: Array, offsets: Ints, index: Ints, cuts: Ints, out: Array) -> bool:
-    """The cuts end to end. False if one is not within its run, or if they don't fill ``out``."""
+    """Copy cuts end to end. Return False if one is not within its run, or they don't fill ``out``."""
     starts = np.empty(len(index), np.int64)
     for i in range(len(index)):
         first, last = offsets[index[i]], min(offsets[index[i] + 1], len(values))
@@ -345,7 +345,7 @@ def _fill(
     inputs: Array,
     second: Array,
 ) -> bool:
-    """Window ``r`` begins at ``first + steps[r] * stride``. False if one is out of bounds."""
+    """Copy window ``r`` from ``first + steps[r] * stride`` on. Return False if one is out of bounds."""
     length = inputs.shape[1]
     for step in steps:
         prefetch(values, first + step * stride, first + step * stride + 1)
