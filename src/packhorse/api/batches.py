@@ -38,7 +38,6 @@ from packhorse.sources.sequences import (
     sequences_of,
 )
 from packhorse.streams.build import flow_in, has_read_first_rows
-from packhorse.streams.reading import ShardFlow
 from packhorse.util import checks
 from packhorse.util.arrays import TOKENS, Ints, Ragged, is_array
 
@@ -255,7 +254,7 @@ def _probed(pipeline: Pipeline) -> Pipeline:
     """Sample a stream now, as whoever makes one of its batches has no rows but that batch's."""
     flow, probe = flow_in(pipeline), getattr(pipeline.collator, "probe", None)
     if flow is not None and probe is not None and not probe.found:
-        if has_read_first_rows(pipeline) or not _has_own_shards(flow):
+        if has_read_first_rows(pipeline) or not flow.has_user_shards:
             probe.form(pipeline.source)
         else:
             probe.found.append(Form(probe.declared, sampled=False))
@@ -265,14 +264,6 @@ def _probed(pipeline: Pipeline) -> Pipeline:
             if lost := [name for name in probe.found[0].beside(TOKENS) if name not in kept]:
                 raise dropped(lost[0])
     return pipeline
-
-
-def _has_own_shards(flow: Any) -> bool:
-    """Whether the user's code opens shards, of which a rank may have only its own at hand."""
-    if isinstance(flow, ShardFlow):
-        return flow.user_code and flow.shards > 1
-    beneath = [flow.inner] if hasattr(flow, "inner") else getattr(flow, "flows", {}).values()
-    return any(map(_has_own_shards, beneath))
 
 
 def _check_tokens_cost_most(source: Source, probe: Probe) -> None:

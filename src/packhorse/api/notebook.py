@@ -26,8 +26,7 @@ from packhorse.sources.schema import Role
 from packhorse.sources.visit import Visit
 from packhorse.streams import build
 from packhorse.streams.files import FileShards
-from packhorse.streams.reading import DatasetFlow, ShardFlow
-from packhorse.streams.shards import Skipped
+from packhorse.streams.shards import Shards, Skipped
 from packhorse.util.arrays import Ints
 
 _ROWS, _COLUMNS = 5, 24
@@ -86,14 +85,12 @@ def _of_dataset(pipeline: Pipeline, said: list[str]) -> tuple[Source, Ints]:
 
 
 def _of_stream(pipeline: Pipeline, said: list[str]) -> tuple[Source, Ints]:
-    flow = top = build.flow_in(pipeline)
-    while hasattr(flow, "inner"):
-        flow = flow.inner  # type: ignore[union-attr]
-    shards = flow._shards if isinstance(flow, ShardFlow) else None
-    if isinstance(shards, FileShards):
+    flow = build.flow_in(pipeline)
+    assert flow is not None
+    shards, beneath = flow.bottom.shards, flow.bottom.dataset
+    if shards is not None and shards.can_preview:
         # A copy, so that the stream itself still gives the warnings of its first read.
-        return _first_of(copy.copy(shards), pipeline.source if flow is top else None, said)
-    beneath = flow.pipeline if isinstance(flow, DatasetFlow) else None
+        return _first_of(copy.copy(shards), pipeline.source if flow is flow.bottom else None, said)
     if shards is not None and shards.known:
         beneath = Pipeline(shards.known[0])
     if beneath is not None:
@@ -105,7 +102,7 @@ def _of_stream(pipeline: Pipeline, said: list[str]) -> tuple[Source, Ints]:
     raise _NotShown("Its rows are not read to show it. list(stream.take(5)) gives some.")
 
 
-def _first_of(shards: FileShards, steps: Source | None, said: list[str]) -> tuple[Source, Ints]:
+def _first_of(shards: Shards, steps: Source | None, said: list[str]) -> tuple[Source, Ints]:
     """The first block of some files, with the operators of ``steps`` on it."""
     if shards.far:
         raise _NotShown(_FAR)

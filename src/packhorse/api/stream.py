@@ -79,7 +79,7 @@ class Stream(ColumnOperators, BatchOperators):
     @property
     def num_shards(self) -> int:
         """How many parts can be read apart. For a mixture, the most that a source has."""
-        return self._flow.shards
+        return self._flow.shard_count
 
     @property  # type: ignore[misc]
     def __class__(self) -> type[Self]:
@@ -197,7 +197,7 @@ class Stream(ColumnOperators, BatchOperators):
     def repeat(self, times: int | None = None) -> Self:
         """So many passes over the rows in each epoch, or no end of them. Each is shuffled anew."""
         self._check_place("repeat(times)", after_windows=True)
-        if self._source_names() and not isinstance(self._flow, TakeSkip):
+        if self._source_names() and not self._flow.is_subset:
             raise PipelineError(
                 'A mixture repeats its sources itself. Pass stop="never" to ph.mix().'
             )
@@ -220,8 +220,7 @@ class Stream(ColumnOperators, BatchOperators):
         order = self._pipeline.order
         if order.shuffled and not (isinstance(order, Shuffle) and order.prearranged):
             raise PipelineError("The data is shuffled already. Keep one .shuffle(seed).")
-        cuts = [flow for flow in self._flows() if isinstance(flow, TakeSkip) and flow.stop is None]
-        if not order.shuffled and any(cut.inner.shards > 1 for cut in cuts):
+        if not order.shuffled and self._flow.skips_across_shards:
             warn(
                 "After .skip(), the shards are read in their order, and only the buffer is shuffled. "
                 "Write .shuffle(seed).skip(n), or give each part its own files."
@@ -280,9 +279,7 @@ class Stream(ColumnOperators, BatchOperators):
             or dummy_image
             or pipeline.source.info.about.chat is not None
         ):
-            sources = (
-                each for flow in self._flows() for each in getattr(flow, "flows", {}).items()
-            )
+            sources = self._flow.mixed_sources.items()
             chats = tuple(name for name, flow in sources if flow.about.chat is not None)
             return type(self)(
                 chat_options.in_packs(pipeline, packer, usual, layout, dummy_image, chats)
@@ -291,17 +288,12 @@ class Stream(ColumnOperators, BatchOperators):
         return type(self)(replace(pipeline, batcher=packer, collator=collator))
 
     def _window(self, given: int | None) -> int:
-        return getattr(self._pipeline.order, "buffer", None) or BUFFER if given is None else given
-
-    def _flows(self) -> Iterator[Flow]:
-        """The flow, and each that it is on top of."""
-        flow: Flow | None = self._flow
-        while flow is not None:
-            yield flow
-            flow = getattr(flow, "inner", None)
+        order = self._pipeline.order
+        buffer = order.buffer if isinstance(order, Shuffle) else None
+        return buffer or BUFFER if given is None else given
 
     def _source_names(self) -> list[str]:
-        return [name for flow in self._flows() for name in getattr(flow, "flows", ())]
+        return list(self._flow.mixed_sources)
 
     def batch(self, size: int, **options: Any) -> Self:
         """Batches of ``size``, with the options of ``Dataset.batch``."""

@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass, field
-from typing import Any
 
 from packhorse.api.chain import Chain
 from packhorse.io.remote.client import public
@@ -12,8 +11,7 @@ from packhorse.plan.sample import Sample
 from packhorse.sources.base import Source
 from packhorse.streams.base import Flow
 from packhorse.streams.build import flow_in
-from packhorse.streams.mixed import Mixed
-from packhorse.streams.reading import DatasetFlow
+from packhorse.streams.mixed import WEIGHTS
 from packhorse.util.hashing import digest
 
 
@@ -70,22 +68,22 @@ def _ending(pipeline: Pipeline) -> list[str]:
 def _of_flow(flow: Flow) -> Lineage:
     facts = flow.describe()
     found = Lineage(
-        public(flow.about.source), digest(facts)[:32], f"stream of {count(flow.shards, 'shard')}"
+        public(flow.about.source),
+        digest(facts)[:32],
+        f"stream of {count(flow.shard_count, 'shard')}",
     )
-    bottom: Any = flow
-    while hasattr(bottom, "inner"):
-        bottom = bottom.inner
-    if isinstance(bottom, DatasetFlow):
-        beneath = [lineage_of(bottom.pipeline)]
+    bottom = flow.bottom
+    if bottom.dataset is not None:
+        beneath = [lineage_of(bottom.dataset)]
         found.steps += beneath[0].steps
-    elif isinstance(bottom, Mixed):
-        beneath = list(map(_of_flow, bottom.flows.values()))
-        weights = dict(bottom.phases[0][1])
-        shares = ", ".join(f"{show(name)} {weights.get(name, 0):g}" for name in bottom.flows)
+    elif sources := flow.mixed_sources:
+        beneath = list(map(_of_flow, sources.values()))
+        _, weights = facts[WEIGHTS][0]
+        shares = ", ".join(f"{show(name)} {weights.get(name, 0):g}" for name in sources)
         found.steps.append(f"mixed by {facts['by']}, with the weights {shares}")
     else:
         beneath = [lineage_of(Pipeline(source)) for source in bottom.known]
-        files = getattr(getattr(bottom, "_shards", None), "_files", ())
+        files = () if bottom.shards is None else bottom.shards.files
         found.files = [public(file.name) for file in files]
         found.paths = [file.real for file in files if file.remote is None]
     found.files += [name for each in beneath for name in each.files]

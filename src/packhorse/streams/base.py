@@ -2,16 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import msgspec
 
 from packhorse.errors import DataError, StateError
 from packhorse.messages import printable
+from packhorse.pipeline import Pipeline
 from packhorse.plan.order import Shuffle
 from packhorse.sources.base import Source, SourceInfo
 from packhorse.sources.columns import Columns, Fetched
@@ -26,6 +27,9 @@ from packhorse.streams.rows import StreamRows
 from packhorse.streams.used import NO_SPANS, Used
 from packhorse.util.arrays import Ints
 from packhorse.util.hashing import digest
+
+if TYPE_CHECKING:
+    from packhorse.streams.shards import Shards
 
 Position: TypeAlias = Any
 """Where a flow goes on: lists of numbers and texts that only the flow understands. None begins."""
@@ -108,7 +112,13 @@ class Flow(ABC):
     """It holds no position, and gives the same pieces every time."""
 
     about: DatasetMetadata
-    shards: int = 1
+    shard_count: int = 1
+    shards: "Shards | None" = None
+    """The shards that this flow itself reads, if it is at the bottom and has any."""
+    dataset: Pipeline | None = None
+    """The pipeline of the Dataset that this flow itself reads in its order, if it is such a flow."""
+    mixed_sources: Mapping[str, "Flow"] = {}
+    """If the rows are drawn from a mixture, the flow of each of its sources, by name."""
     user_code: bool = False
     """Whether making the pieces runs code of the user's."""
     known: tuple[Source, ...] = ()
@@ -119,6 +129,17 @@ class Flow(ABC):
     replayable: bool = True
     scheduled: bool = False
     """Whether it is drawn from a mixture whose weights change."""
+    has_user_shards: bool = False
+    """Whether the user's code opens several shards, of which a rank may have only its own at hand."""
+    skips_across_shards: bool = False
+    """Whether a ``skip`` has fixed the order of several shards, which a shuffle then can't permute."""
+    is_subset: bool = False
+    """Whether its last operator is ``take`` or ``skip``."""
+
+    @property
+    def bottom(self) -> "Flow":
+        """The flow beneath all the operators: one of shards, of a Dataset or of a mixture."""
+        return self
 
     @abstractmethod
     def pieces(self, context: Context, position: Position) -> Pieces:
@@ -168,7 +189,19 @@ class Flow(ABC):
         return True
 
 
-_FACTS = ("about", "shards", "user_code", "known", "sized", "endless", "replayable", "scheduled")
+_FACTS = (
+    "about",
+    "shard_count",
+    "mixed_sources",
+    "user_code",
+    "known",
+    "sized",
+    "endless",
+    "replayable",
+    "scheduled",
+    "has_user_shards",
+    "skips_across_shards",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -194,6 +227,10 @@ class Over(Flow):
     def _with_step(self, step: str) -> dict[str, Any]:
         inner = self.inner.describe()
         return inner | {"steps": f"{inner.get('steps', '')} {step}".strip()}
+
+    @property
+    def bottom(self) -> Flow:
+        return self.inner.bottom
 
     @property
     def lazy(self) -> bool:

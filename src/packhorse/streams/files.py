@@ -52,11 +52,13 @@ _finding_head = threading.Lock()
 class FileShards(Shards):
     """Whole files, or the parts of them that their format can read apart."""
 
+    can_preview = True
+
     def __init__(
         self, label: str, files: list[File], format: Format, columns: tuple[str, ...] | None
     ) -> None:
         files = [replace(file, keep=True) if file.remote else file for file in files]
-        self._files, self._unsettled, self._columns = files, format, columns
+        self.files, self._unsettled, self._columns = files, format, columns
         self._shards, sizes = zip(*format.shards_of(files), strict=True)
         self.about = DatasetMetadata(
             label, origin_unit=format.unit, base=base_of(files), classes=dict(format.classes)
@@ -70,7 +72,7 @@ class FileShards(Shards):
     def _head(self) -> tuple[Format, ParsedBlock]:
         """The format as the first file that has rows settles it, and those rows."""
         first_error = None
-        for file in self._files[:_FILES_TRIED]:
+        for file in self.files[:_FILES_TRIED]:
             try:
                 format = self._unsettled.for_stream(file, columns_within(file, self._columns))
                 with closing(blocks_in(format, file, self._columns)) as blocks:  # type: ignore[type-var]
@@ -100,11 +102,11 @@ class FileShards(Shards):
 
     @cached_property
     def fingerprint(self) -> str:
-        first = self._chunk(0, self._files[0], self._head[1], 0)
-        sizes = [file.size for file in self._files]
+        first = self._chunk(0, self.files[0], self._head[1], 0)
+        sizes = [file.size for file in self.files]
         # Sizes can't tell that two files of one size have changed places.
         times = Counter(sizes)
-        alike = [file for file in self._files if times[file.size] > 1 and file.member is None]
+        alike = [file for file in self.files if times[file.size] > 1 and file.member is None]
         ends = side_by_side(_ending, alike[:: -(-len(alike) // _SAMPLED_FILES) or 1])
         return digest(sizes, self.weights.tolist(), digest_rows(first, np.arange(1)), ends)
 

@@ -73,7 +73,9 @@ class Mixed(Flow):
     def __post_init__(self) -> None:
         flows = self.flows.values()
         vars(self).update(
-            shards=max(flow.shards for flow in flows),
+            shard_count=max(flow.shard_count for flow in flows),
+            mixed_sources=self.flows,
+            has_user_shards=any(flow.has_user_shards for flow in flows),
             user_code=any(flow.user_code for flow in flows),
             known=tuple(source for flow in flows for source in flow.known),
             sized=self.stop != "never" and all(flow.sized for flow in flows),

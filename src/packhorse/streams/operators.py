@@ -84,12 +84,14 @@ class TakeSkip(Over):
 
     start: int
     stop: int | None
+    is_subset = True
 
     def _facts(self) -> dict[str, Any]:
         if self.stop is None:
-            return {"shards": 1}
+            across = self.inner.skips_across_shards or self.inner.shard_count > 1
+            return {"shard_count": 1, "skips_across_shards": across}
         indexed = self.inner.sized or (bool(self.inner.known) and self.inner.endless)
-        return {"shards": 1, "endless": False, "sized": indexed and not self.inner.user_code}
+        return {"shard_count": 1, "endless": False, "sized": indexed and not self.inner.user_code}
 
     def describe(self) -> dict[str, Any]:
         return self._with_step(f"rows({self.start}:{'' if self.stop is None else self.stop})")

@@ -34,22 +34,25 @@ class ShardFlow(Flow):
     A position is how many shards have been opened, and the rows and digest of each that is open.
     """
 
+    shards: Shards
+
     def __init__(self, shards: Shards, shuffle: Shuffle | None = None) -> None:
-        self._shards, self._shuffle = shards, shuffle
-        self.about, self.shards, self.known = shards.about, len(shards.weights), shards.known
+        self.shards, self._shuffle = shards, shuffle
+        self.about, self.shard_count, self.known = shards.about, len(shards.weights), shards.known
         self.user_code, self.replayable = shards.user_code, shards.replayable
+        self.has_user_shards = shards.user_code and self.shard_count > 1
 
     def permuted(self, shuffle: Shuffle) -> Flow:
-        return ShardFlow(self._shards, shuffle)
+        return ShardFlow(self.shards, shuffle)
 
     @property
     def code(self) -> list[str]:
-        return list(self._shards.code)
+        return list(self.shards.code)
 
     def first_rows(self) -> list[str]:
-        if not isinstance(self._shards, Generated):
+        if not isinstance(self.shards, Generated):
             return []
-        with closing(self._shards.read(0, 0, False)) as runs:
+        with closing(self.shards.read(0, 0, False)) as runs:
             rows = next(runs)
         return (
             [digest_rows(rows, np.arange(min(1, len(rows))))[:8]]
@@ -58,7 +61,7 @@ class ShardFlow(Flow):
         )
 
     def describe(self) -> dict[str, Any]:
-        facts = {"data": self._shards.fingerprint, "shards": self.shards}
+        facts = {"data": self.shards.fingerprint, "shards": self.shard_count}
         if self._shuffle is None:
             return facts
         return facts | {"seed": self._shuffle.seed, "open_blocks": self._width}
@@ -68,10 +71,12 @@ class ShardFlow(Flow):
         return 1 if self._shuffle is None else self._shuffle.open_blocks or OPEN_BLOCKS
 
     def pieces(self, context: Context, position: Position) -> Pieces:
-        shards, shuffle, order = self._shards, self._shuffle, np.arange(self.shards)
+        shards, shuffle, order = self.shards, self._shuffle, np.arange(self.shard_count)
         size = min(context.piece, shards.piece)
         if shuffle is not None:
-            order = Permutation(self.shards, derive(shuffle.seed, "shards", context.epoch))(order)
+            order = Permutation(self.shard_count, derive(shuffle.seed, "shards", context.epoch))(
+                order
+            )
             size = min(size, -(-(shuffle.buffer or BUFFER) // self._width))
         shares = lane_shares(shards.weights[order], context.lane, context.lanes)
 
@@ -200,7 +205,9 @@ class DatasetFlow(Flow):
 
     def __post_init__(self) -> None:
         source = self.pipeline.source
-        vars(self).update(about=source.info.about, known=(source,), sized=True)
+        vars(self).update(
+            about=source.info.about, known=(source,), sized=True, dataset=self.pipeline
+        )
 
     def permuted(self, shuffle: Shuffle) -> Flow:
         return DatasetFlow(replace(self.pipeline, order=shuffle))

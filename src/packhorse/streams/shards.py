@@ -12,6 +12,7 @@ import numpy as np
 
 from packhorse import limits
 from packhorse.errors import DataError, PipelineError
+from packhorse.io.file import File
 from packhorse.io.remote.client import public
 from packhorse.messages import show
 from packhorse.plan.keys import derive
@@ -57,6 +58,10 @@ class Shards(ABC):
     replayable: bool = True
     known: tuple[Source, ...] = ()
     code: tuple[str, ...] = ()
+    files: Sequence[File] = ()
+    """The files that the shards are read from, if there is no Dataset in between."""
+    can_preview: bool = False
+    """Whether the first rows cost so little to read that a notebook may show them."""
     piece: int = 1 << 30
     """The most rows that should be asked for at once."""
 

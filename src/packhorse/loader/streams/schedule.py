@@ -94,7 +94,9 @@ class StreamSchedule(Schedule):
         cls, pipeline: Pipeline, options: LoaderOptions, place: RankPlace, lanes: int | None = None
     ) -> Self:
         if lanes is None and pipeline.order.shuffled:
-            lanes = pipeline.order.lanes or lanes_for(place.world_size, ordered(pipeline).shards)
+            lanes = pipeline.order.lanes or lanes_for(
+                place.world_size, ordered(pipeline).shard_count
+            )
         return cls(with_lanes(pipeline, lanes or 1), options, place)
 
     @classmethod
