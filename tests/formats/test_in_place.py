@@ -8,7 +8,7 @@ from helpers import loader, real, same_batches
 
 import packhorse as ph
 from packhorse.formats.parquet_in_place import ParquetInPlace
-from packhorse.testing.guarantees import ranks, run
+from packhorse.testing.guarantees import make_loaders, run_epoch
 
 
 @pytest.fixture
@@ -55,11 +55,13 @@ def test_each_block_is_decoded_once_but_at_the_lanes_ends(folder, decoded, world
 
 def test_the_lanes_stay_with_the_state(folder):
     batches = ph.read(folder, cache=False).shuffle(open_blocks=3).batch(10)
-    loaders = ranks(batches, 3)
+    loaders = make_loaders(batches, 3)
     for each in loaders:
         list(each.take(5))
     state = loaders[0].state_dict()
-    assert same_batches(run(ranks(batches, 1, state)), run(ranks(batches, 3))[15:])
+    assert same_batches(
+        run_epoch(make_loaders(batches, 1, state)), run_epoch(make_loaders(batches, 3))[15:]
+    )
     ph.testing.check_pipeline(ph.read(folder, cache=False).take(200).shuffle(lanes=2).batch(16))
 
 

@@ -6,12 +6,12 @@ from hypothesis import strategies as st
 
 import packhorse as ph
 from packhorse.plan.batchers import WINDOW
-from packhorse.testing.guarantees import ranks, run
+from packhorse.testing.guarantees import make_loaders, run_epoch
 
 
 def sizes(rows, size, world_size, drop_last=False, **options):
     batches = numbers(rows).batch(size, drop_last=drop_last)
-    return [len(batch.rows) for batch in run(ranks(batches, world_size, **options))]
+    return [len(batch.rows) for batch in run_epoch(make_loaders(batches, world_size, **options))]
 
 
 def test_the_last_batch_is_short_or_dropped():
@@ -36,17 +36,17 @@ def test_fillers_come_only_when_rows_are_too_few(rows, size, world_size):
 
 @pytest.mark.parametrize("world_size", [1, 3, 16])
 def test_a_metric_is_the_same_on_any_number_of_ranks(world_size):
-    batches = run(ranks(numbers(10).batch(4), world_size))
+    batches = run_epoch(make_loaders(numbers(10).batch(4), world_size))
     assert sum(batch["x"].sum() for batch in batches) == 45
     assert sum(batch.filler for batch in batches) == max(0, world_size - 10)
 
 
 def test_packed_epochs_have_the_length_that_was_announced_on_every_rank():
     lengths = np.random.default_rng(0).integers(1, 300, 1000)
-    loaders = ranks(documents(lengths).shuffle(seed=0).pack(256, window=100).batch(3), 4)
+    loaders = make_loaders(documents(lengths).shuffle(seed=0).pack(256, window=100).batch(3), 4)
     for _ in range(3):
         announced = {len(each) for each in loaders}
-        assert announced == {len(run(loaders)) / 4}
+        assert announced == {len(run_epoch(loaders)) / 4}
 
 
 @settings(max_examples=40)
@@ -57,13 +57,13 @@ def test_every_token_comes_once_whatever_changes_at_each_resume(lengths, data):
     state, given_out, epoch = None, [], 0
     while epoch == 0:
         size, world_size, accumulate = (data.draw(st.integers(1, 3)) for _ in range(3))
-        loaders = ranks(packs.batch(size), world_size, state, accumulate=accumulate)
+        loaders = make_loaders(packs.batch(size), world_size, state, accumulate=accumulate)
         steps = len(loaders[0]) - loaders[0].step
         iterators = list(map(iter, loaders))
         for _ in range(min(steps, data.draw(st.integers(1, 3)))):
             given_out += map(next, iterators)
         if steps == 0:
-            assert run(loaders) == []
+            assert run_epoch(loaders) == []
         state, epoch = loaders[0].state_dict(), loaders[0].epoch
     real = [batch for batch in given_out if not batch.filler]
     assert [pack for batch in real for pack in batch["input_ids"].tolist()] == expected
@@ -71,11 +71,11 @@ def test_every_token_comes_once_whatever_changes_at_each_resume(lengths, data):
 
 def test_half_the_ranks_with_twice_the_accumulation_get_the_same_steps():
     batches = documents(range(1, 40)).shuffle(seed=0).pack(40).batch(2)
-    whole = run(ranks(batches, 4))
+    whole = run_epoch(make_loaders(batches, 4))
     for steps in range(len(whole) // 4):
-        before = ranks(batches, 4)[0]
+        before = make_loaders(batches, 4)[0]
         list(before.take(steps))
-        after = run(ranks(batches, 2, before.state_dict(), accumulate=2))
+        after = run_epoch(make_loaders(batches, 2, before.state_dict(), accumulate=2))
         assert rows_in(after) == rows_in(whole[4 * steps :])
         assert [b.step_targets for b in after] == [b.step_targets for b in whole[4 * steps :]]
 

@@ -60,9 +60,9 @@ class Page(HTMLParser):
 
 
 def test_markup_keeps_lines_and_spells_out_codes():
-    assert markup.text("a\r\nb\tc\rd\u2066'\ud800") == "a\nb\tc\\rd\\u2066&#x27;\\ud800"
-    assert markup.text("می\u200cروم") == "می\u200cروم"
-    assert "<b>" not in markup.table([], [[markup.isolated("a") + "<b>"]])
+    assert markup.escape("a\r\nb\tc\rd\u2066'\ud800") == "a\nb\tc\\rd\\u2066&#x27;\\ud800"
+    assert markup.escape("می\u200cروم") == "می\u200cروم"
+    assert "<b>" not in markup.table([], [[markup.isolate("a") + "<b>"]])
 
 
 def test_a_dataset_shows_its_first_rows_in_their_own_direction():

@@ -8,7 +8,7 @@ import pytest
 from helpers import loader, python, same_batches, write_jsonl
 
 import packhorse as ph
-from packhorse.testing.guarantees import ranks, run
+from packhorse.testing.guarantees import make_loaders, run_epoch
 
 SIZES = [10, 13, 90, 4, 41, 70]
 
@@ -65,8 +65,8 @@ def test_the_state_has_no_rows_and_loads_under_another_batch_size():
 @pytest.mark.parametrize("world_size", [1, 2, 3, 4, 8])
 def test_any_world_size_gets_the_batches_of_the_same_lanes(world_size):
     batches = stream(lanes=4).batch(5)
-    expected = [batch for batch in run(ranks(batches, 4)) if not batch.filler]
-    dealt = run(ranks(batches, world_size))
+    expected = [batch for batch in run_epoch(make_loaders(batches, 4)) if not batch.filler]
+    dealt = run_epoch(make_loaders(batches, world_size))
     assert same_batches([batch for batch in dealt if not batch.filler], expected)
     assert sorted(ids(expected)) == IDS
     assert world_size > 1 or not any(batch.filler for batch in dealt)
@@ -80,7 +80,7 @@ def test_ranks_read_their_own_shards():
         return ({"id": 1000 * shard + n} for n in range(500))
 
     batches, seen = ph.from_generator(logged, 8).shuffle(buffer=100, open_blocks=2).batch(10), []
-    for rank in ranks(batches, 4):
+    for rank in make_loaders(batches, 4):
         list(rank.take(90))
         seen.append(set(opened))
         opened.clear()
@@ -182,7 +182,7 @@ def test_real_ranks_end_level_and_gather_one_state(tmp_path):
     batches = ph.stream(tmp_path).filter(kept).shuffle(buffer=20, open_blocks=2).batch(4)
     rest = sorted(id for epochs, _, _ in results for batch in epochs[0][11:] for id in batch)
     for state in (gathered[0], own[1]):
-        assert sorted(ids(run(ranks(batches, 2, state)))) == rest
+        assert sorted(ids(run_epoch(make_loaders(batches, 2, state)))) == rest
 
 
 def test_shards_that_have_changed_places_are_refused(tmp_path):

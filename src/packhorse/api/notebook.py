@@ -14,7 +14,7 @@ import numpy as np
 
 from packhorse.display import markup
 from packhorse.display.cells import cell
-from packhorse.display.frame import framed, note, or_repr
+from packhorse.display.frame import fall_back_to_repr, note, render_frame
 from packhorse.formats.files import as_files
 from packhorse.loader.view import Described
 from packhorse.messages import count
@@ -42,7 +42,7 @@ class _NotShown(Exception):
     """Says why."""
 
 
-@or_repr
+@fall_back_to_repr
 def data_html(data: Described) -> str:
     """The ``repr``, and some rows."""
     kind, _, facts = repr(data)[1:-1].partition(": ")
@@ -53,7 +53,7 @@ def data_html(data: Described) -> str:
             streamed = build.flow_in(pipeline) is not None
             rows = _read(*(_of_stream if streamed else _of_dataset)(pipeline, said), said)
     except _NotShown as reason:
-        return framed(kind, facts, note(str(reason)))
+        return render_frame(kind, facts, note(str(reason)))
     if pipeline.packed:
         said.append("They are the documents, before they are packed.")
     names = list(rows[0]) if rows else []
@@ -61,7 +61,7 @@ def data_html(data: Described) -> str:
         said.append(f"{count(len(names) - _COLUMNS, 'more column')} can't be fitted in.")
     names = names[:_COLUMNS]
     table = markup.table(names, ([cell(row.get(name)) for name in names] for row in rows))
-    return framed(kind, facts, *([table, note(" ".join(said))] if rows else []))
+    return render_frame(kind, facts, *([table, note(" ".join(said))] if rows else []))
 
 
 def _of_dataset(pipeline: Pipeline, said: list[str]) -> tuple[Source, Ints]:

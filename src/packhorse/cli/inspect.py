@@ -14,7 +14,7 @@ from typer import Option
 from packhorse.cli.data import ChatOptions, options_of
 from packhorse.cli.options import Json, Read, reads
 from packhorse.cli.output import complain, report
-from packhorse.display.values import clipped
+from packhorse.display.values import clip_text
 from packhorse.errors import PackhorseWarning
 from packhorse.fitted.numbering import only_looking
 from packhorse.formats.foreign.tokens import is_token_file
@@ -181,7 +181,7 @@ def _print_table(lines: list[list[str]]) -> None:
 
 
 def _cell(value: Any) -> str:
-    return clipped(show(_plain(value)), 2 * _WIDTH)
+    return clip_text(show(_plain(value)), 2 * _WIDTH)
 
 
 def _plain(value: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from packhorse.display import cells, grid, markup
-from packhorse.display.frame import framed, note, or_repr
+from packhorse.display.frame import fall_back_to_repr, note, render_frame
 from packhorse.display.values import on_host
 from packhorse.messages import count
 from packhorse.util.arrays import TOKENS, is_array
@@ -15,7 +15,7 @@ from packhorse.util.arrays import TOKENS, is_array
 _MOST_PARTS = 40
 
 
-@or_repr
+@fall_back_to_repr
 def batch_html(batch: Any) -> str | None:
     """None for what was only computed from a batch, and has none of its facts."""
     if "rows" not in vars(batch):
@@ -26,7 +26,7 @@ def batch_html(batch: Any) -> str | None:
         (name, cells.shape_of(value), cells.type_of(value), _beginning(value))
         for name, value in parts[:_MOST_PARTS]
     ]
-    return framed(
+    return render_frame(
         "Batch",
         f"step {batch.step:,} of epoch {batch.epoch:,}; {size}",
         markup.table(["", "shape", "type", "begins with"], rows),
@@ -53,7 +53,7 @@ def _beginning(value: Any) -> str:
     if not is_array(value) or not value.ndim:
         return cells.cell(value)
     pictures = "".join(map(cells.thumbnail, value[: cells.PICTURES])) if value.ndim > 2 else ""
-    return markup.Html(pictures) if pictures else markup.isolated(cells.first_numbers(value))
+    return markup.Html(pictures) if pictures else markup.isolate(cells.first_numbers(value))
 
 
 def _drawn(batch: Any) -> str:
@@ -68,7 +68,7 @@ def _drawn(batch: Any) -> str:
     if "attention_mask" in batch:
         first = on_host(batch["attention_mask"][: grid.LINES, 0]).tolist()
         left = any(length and not real for length, real in zip(shown, first, strict=True))
-        drawn = grid.Grid([[length] for length in shown], width, left=left)
+        drawn = grid.BatchGrid([[length] for length in shown], width, left=left)
     elif "position_ids" in batch:
         positions = batch["position_ids"]
         positions = on_host((positions[0] if positions.ndim == 3 else positions)[: grid.LINES])
@@ -76,7 +76,7 @@ def _drawn(batch: Any) -> str:
             np.diff(np.flatnonzero(row[:length] == 0), append=length).tolist()
             for row, length in zip(positions, shown, strict=True)
         ]
-        drawn = grid.Grid(rows, width)
+        drawn = grid.BatchGrid(rows, width)
     else:
         return ""
     tokens = int(lengths.sum())

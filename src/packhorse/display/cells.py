@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from packhorse.display import markup, thumbnails
-from packhorse.display.values import clipped, on_host
+from packhorse.display.values import clip_text, on_host
 from packhorse.messages import Brief, byte_size, count
 from packhorse.util.arrays import is_array
 
@@ -26,21 +26,21 @@ _brief.maxstring, _brief.maxlist, _brief.maxtuple, _brief.maxdict = 120, _NUMBER
 def cell(value: Any) -> str:
     """The HTML for one value of a row."""
     if isinstance(value, str):
-        return markup.isolated(_short(value))
+        return markup.isolate(_short(value))
     if picture := thumbnail(value):
         return markup.Html(picture + _faint(form(value)))
     if is_array(value) and value.ndim:
-        return markup.Html(markup.isolated(first_numbers(value)) + _faint(form(value)))
+        return markup.Html(markup.isolate(first_numbers(value)) + _faint(form(value)))
     if isinstance(value, bytes):
         return markup.Html(_faint(form(value)))
     if isinstance(value, list | tuple) and len(value):
         if all(pictures := list(map(thumbnail, value[:PICTURES]))):
             return markup.Html("".join(pictures) + _faint(count(len(value), "image")))
         if all(isinstance(each, str | dict) for each in value[:4]):  # Such as a chat's turns.
-            items = "".join(markup.isolated(_short(_said(each))) for each in value[:4])
+            items = "".join(markup.isolate(_short(_said(each))) for each in value[:4])
             return markup.Html(items + _faint(f"and {len(value) - 4:,} more") * (len(value) > 4))
     value = value.item() if is_array(value) or isinstance(value, np.generic) else value
-    return markup.isolated(_short(f"{value:.7g}" if type(value) is float else _said(value)))
+    return markup.isolate(_short(f"{value:.7g}" if type(value) is float else _said(value)))
 
 
 def _said(value: Any) -> str:
@@ -50,11 +50,11 @@ def _said(value: Any) -> str:
 
 
 def _short(text: str) -> str:
-    return clipped(text, _CHARACTERS, _LINES)
+    return clip_text(text, _CHARACTERS, _LINES)
 
 
 def _faint(words: str) -> str:
-    return f'<div class="ph-faint">{markup.text(words)}</div>'
+    return f'<div class="ph-faint">{markup.escape(words)}</div>'
 
 
 def shape_of(value: Any) -> str:

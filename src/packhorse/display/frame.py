@@ -26,18 +26,18 @@ _STYLE = """
 """.replace("\n", "")
 
 
-def framed(title: str, facts: str, *parts: str) -> str:
+def render_frame(title: str, facts: str, *parts: str) -> str:
     """A heading of text, and some HTML under it."""
-    heading = f"<p><b>{markup.text(title)}</b> {markup.text(facts)}</p>"
+    heading = f"<p><b>{markup.escape(title)}</b> {markup.escape(facts)}</p>"
     return f'<div class="ph-shown"><style>{_STYLE}</style>{heading}{"".join(parts)}</div>'
 
 
 def note(words: str) -> str:
     """A line of small print, or nothing."""
-    return f'<p class="ph-faint">{markup.text(words)}</p>' if words else ""
+    return f'<p class="ph-faint">{markup.escape(words)}</p>' if words else ""
 
 
-def or_repr(show: Callable[[T], str | None]) -> Callable[[T], str | None]:
+def fall_back_to_repr(show: Callable[[T], str | None]) -> Callable[[T], str | None]:
     """Give None in place of an error, which has a notebook show the ``repr``."""
 
     @functools.wraps(show)

@@ -23,7 +23,7 @@ _FINEST = 400
 
 
 @dataclass(frozen=True)
-class Grid:
+class BatchGrid:
     """One batch, or its first rows: the lengths of each row's documents, and their images if any.
 
     Rows are padded to ``width``. It is None where they lie end to end, without padding.
@@ -51,12 +51,12 @@ class Box(NamedTuple):
     kind: str
 
 
-def height_of(grids: Sequence[Grid]) -> float:
+def height_of(grids: Sequence[BatchGrid]) -> float:
     """The lines that some batches take, one under the other."""
     return max(1, sum(len(grid.rows) + _GAP for grid in grids) - _GAP - (1 - _BAR))
 
 
-def boxes(grids: Sequence[Grid], scale: int) -> Iterator[Box]:
+def boxes(grids: Sequence[BatchGrid], scale: int) -> Iterator[Box]:
     """What is to be drawn of some batches, in a picture that is ``scale`` tokens wide."""
     y = 0.0
     for grid in grids:
@@ -77,7 +77,7 @@ def boxes(grids: Sequence[Grid], scale: int) -> Iterator[Box]:
         y += _GAP
 
 
-def svg(grids: Sequence[Grid], scale: int, label: str, lines: float | None = None) -> str:
+def svg(grids: Sequence[BatchGrid], scale: int, label: str, lines: float | None = None) -> str:
     """The picture, as wide as its place. ``label`` says what it shows, to those who can't see it."""
     paths: dict[str, list[str]] = {}
     for x, y, width, height, kind in boxes(grids, scale):
@@ -88,13 +88,13 @@ def svg(grids: Sequence[Grid], scale: int, label: str, lines: float | None = Non
     )
     lines = lines or height_of(grids)
     return (
-        f'<svg role="img" aria-label="{markup.text(label)}" viewBox="0 0 {max(1, scale)} {lines:g}" '
+        f'<svg role="img" aria-label="{markup.escape(label)}" viewBox="0 0 {max(1, scale)} {lines:g}" '
         f'preserveAspectRatio="none" width="100%" height="{round(lines * (7 if lines > 9 else 14))}" '
         f'style="display:block">{drawn}</svg>'
     )
 
 
-def key(grids: Sequence[Grid]) -> dict[str, list[str]]:
+def key(grids: Sequence[BatchGrid]) -> dict[str, list[str]]:
     """What the colours mean."""
     pictured = any(any(map(any, grid.images or ())) for grid in grids)
     return {
@@ -104,7 +104,7 @@ def key(grids: Sequence[Grid]) -> dict[str, list[str]]:
     }
 
 
-def legend(grids: Sequence[Grid]) -> str:
+def legend(grids: Sequence[BatchGrid]) -> str:
     """The same as HTML."""
     swatch = '<span style="display:inline-block;width:.8em;height:.8em;background:{}"></span>'
     return " ".join(

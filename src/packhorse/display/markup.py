@@ -14,22 +14,22 @@ class Html(str):
     __slots__ = ()
 
 
-def text(value: object) -> str:
+def escape(value: object) -> str:
     r"""A value as text, fit for an element or a quoted attribute. Line breaks and tabs are kept.
 
-    >>> text('<b title="x">\x1b[2J\r\n')
+    >>> escape('<b title="x">\x1b[2J\r\n')
     '&lt;b title=&quot;x&quot;&gt;\\x1b[2J\n'
     """
     return html.escape(redacted(str(value)).replace("\r\n", "\n").translate(_SPELLED))
 
 
-def isolated(value: object) -> str:
+def isolate(value: object) -> str:
     """The same, set in its own direction, which can't disturb what stands around it.
 
-    >>> isolated("a < b")
+    >>> isolate("a < b")
     '<bdi dir="auto">a &lt; b</bdi>'
     """
-    return Html(f'<bdi dir="auto">{text(value)}</bdi>')
+    return Html(f'<bdi dir="auto">{escape(value)}</bdi>')
 
 
 def table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
@@ -46,6 +46,5 @@ def table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
 
 def _cells(tag: str, values: Iterable[object]) -> str:
     return "".join(
-        f"<{tag}>{value if isinstance(value, Html) else isolated(value)}</{tag}>"
-        for value in values
+        f"<{tag}>{value if isinstance(value, Html) else isolate(value)}</{tag}>" for value in values
     )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from packhorse.display.markup import text
+from packhorse.display.markup import escape
 from packhorse.display.values import on_host
 from packhorse.util.arrays import Array
 
@@ -27,7 +27,7 @@ def _tag(image: Image.Image, said: str, *, photo: bool = False) -> str:
     Image.frombytes(image.mode, image.size, image.tobytes()).save(buffer, kind, quality=85)
     encoded = base64.b64encode(buffer.getvalue()).decode()
     size = f'width="{image.width}" height="{image.height}"'
-    return f'<img alt="{text(said)}" {size} src="data:image/{kind};base64,{encoded}">'
+    return f'<img alt="{escape(said)}" {size} src="data:image/{kind};base64,{encoded}">'
 
 
 def _size(width: float, height: float, side: int = SIDE) -> tuple[int, int]:

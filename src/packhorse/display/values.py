@@ -18,10 +18,10 @@ def on_host(array: Any) -> Array:
     return np.asarray(array)
 
 
-def clipped(value: str, most: int, lines: int = 12) -> str:
+def clip_text(value: str, most: int, lines: int = 12) -> str:
     """The start of a text, which does not end between a letter and its marks.
 
-    >>> clipped("abcdef", 4)
+    >>> clip_text("abcdef", 4)
     'abcd...'
     """
     value = redacted(value[: most + 2000]) + value[most + 2000 :][:most]

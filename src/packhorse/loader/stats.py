@@ -129,9 +129,9 @@ class Stats:
 
     def _repr_html_(self) -> str:
         from packhorse.display import markup
-        from packhorse.display.frame import framed
+        from packhorse.display.frame import render_frame
 
-        return framed("Stats", self.advice, markup.table([], self._lines().items()))
+        return render_frame("Stats", self.advice, markup.table([], self._lines().items()))
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))

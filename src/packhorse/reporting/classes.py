@@ -4,10 +4,10 @@ from collections import Counter
 
 from packhorse.auditing.findings import Summary
 from packhorse.display.markup import Html, table
-from packhorse.display.values import clipped
+from packhorse.display.values import clip_text
 from packhorse.messages import show
 from packhorse.plan.sample import Sample
-from packhorse.reporting.parts import Part
+from packhorse.reporting.parts import SplitPart
 from packhorse.reporting.wording import bar, note, scrolling
 
 MOST = 30
@@ -19,7 +19,7 @@ def largest(summaries: dict[str, Summary]) -> tuple[list[str], int]:
     return [name for name, _ in sizes.most_common(MOST)], max(0, len(sizes) - MOST)
 
 
-def html(parts: list[Part], summaries: dict[str, Summary]) -> str:
+def html(parts: list[SplitPart], summaries: dict[str, Summary]) -> str:
     """A row for each class, with its count and its share of each split."""
     known = {name: each for name, each in summaries.items() if each.classes}
     if not known:
@@ -33,7 +33,7 @@ def html(parts: list[Part], summaries: dict[str, Summary]) -> str:
         share = size / totals[split]
         return bar(share / widest, f"{size:,} ({share:.1%})") if size else Html("<em>none</em>")
 
-    lines = [[clipped(name, 80, 1), *(cell(split, name) for split in known)] for name in names]
+    lines = [[clip_text(name, 80, 1), *(cell(split, name) for split in known)] for name in names]
     notes = [f"These are the largest {MOST} classes; there are {others:,} more."] * bool(others)
     for part in (part for part in parts if part.name in known):
         notes += [f"Of {show(part.name)}, these are {part.sampled}."] * bool(part.sampled)

@@ -6,13 +6,13 @@ import pyarrow as pa
 from pyarrow import types
 
 from packhorse.auditing.findings import Audit
-from packhorse.reporting.parts import Part
+from packhorse.reporting.parts import SplitPart
 from packhorse.store.metadata import DatasetMetadata
 from packhorse.store.types import is_list
 from packhorse.store.values import IMAGE, JSON
 
 
-class Column(NamedTuple):
+class ColumnSummary(NamedTuple):
     """``missing`` is counted over the rows that were read."""
 
     name: str
@@ -20,7 +20,7 @@ class Column(NamedTuple):
     missing: int
 
 
-def columns_of(parts: list[Part], audit: Audit) -> list[Column]:
+def columns_of(parts: list[SplitPart], audit: Audit) -> list[ColumnSummary]:
     """In the order in which they first occur."""
     kinds: dict[str, dict[str, None]] = {}
     for split in (part.split for part in parts if len(part.split)):
@@ -28,7 +28,7 @@ def columns_of(parts: list[Part], audit: Audit) -> list[Column]:
             kinds.setdefault(field.name, {})[_said(field, split.source.info.about)] = None
     summaries = audit.splits.values()
     return [
-        Column(name, " or ".join(said), sum(each.missing.get(name, 0) for each in summaries))
+        ColumnSummary(name, " or ".join(said), sum(each.missing.get(name, 0) for each in summaries))
         for name, said in kinds.items()
     ]
 

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 
 import packhorse
 from packhorse.auditing.findings import Audit, Summary
-from packhorse.display.values import clipped
+from packhorse.display.values import clip_text
 from packhorse.messages import count, printable
 from packhorse.reporting import classes
-from packhorse.reporting.columns import Column, columns_of
+from packhorse.reporting.columns import ColumnSummary, columns_of
 from packhorse.reporting.lineage import Lineage
-from packhorse.reporting.parts import Part
+from packhorse.reporting.parts import SplitPart
 
 OWNERS = "\n## Questions for the owner\n"
 _QUESTIONS = {
@@ -34,7 +34,7 @@ def literal(value: object) -> str:
     >>> literal("<b>x</b>"), literal("a|b")
     ('`<b>x</b>`', 'a&#124;b')
     """
-    text = clipped(printable(value), 500)
+    text = clip_text(printable(value), 500)
     # Renderers disagree on a bar within code in a table, and entities end nothing in any of them.
     if re.search(r"[|`]|\A\s|[\s\\]\Z", text):
         return _MARKS.sub(lambda mark: f"&#{ord(mark[0])};", text)
@@ -46,7 +46,7 @@ def _table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (names, ["---"] * len(names), *rows))
 
 
-def datasheet(title: str, parts: list[Part], lineages: list[Lineage], audit: Audit) -> str:
+def datasheet(title: str, parts: list[SplitPart], lineages: list[Lineage], audit: Audit) -> str:
     """The whole of it."""
     summaries = audit.splits
     blocks = [
@@ -85,7 +85,7 @@ def datasheet(title: str, parts: list[Part], lineages: list[Lineage], audit: Aud
     return "\n\n".join(blocks) + "\n" + "\n".join([OWNERS, *questions])
 
 
-def _splits(parts: list[Part], lineages: list[Lineage], audit: Audit) -> list[list[str]]:
+def _splits(parts: list[SplitPart], lineages: list[Lineage], audit: Audit) -> list[list[str]]:
     """For each split: its name, rows, tokens, classes and fingerprint."""
     lines = []
     for part, lineage in zip(parts, lineages, strict=True):
@@ -104,7 +104,7 @@ def _splits(parts: list[Part], lineages: list[Lineage], audit: Audit) -> list[li
     return lines
 
 
-def _source(part: Part, lineage: Lineage) -> list[str]:
+def _source(part: SplitPart, lineage: Lineage) -> list[str]:
     lines = [f"- Source: {literal(lineage.source)}"]
     lines += [f"- Format: {literal(lineage.format)}"] * bool(lineage.format)
     if (files := lineage.files) and files != [lineage.source]:
@@ -119,12 +119,16 @@ def _source(part: Part, lineage: Lineage) -> list[str]:
     return [f"### {literal(part.name)}", "\n".join(lines)]
 
 
-def _columns(known: list[Column]) -> list[str]:
+def _columns(known: list[ColumnSummary]) -> list[str]:
     lines = [
         [literal(name), literal(kind), f"{gaps:,}"] for name, kind, gaps in known[:_MOST_COLUMNS]
     ]
     more = [f"There are {len(known) - _MOST_COLUMNS:,} more."] * (len(known) > _MOST_COLUMNS)
-    return [_table(["Column", "Type", "Missing"], lines), *more] if known else ["There are none."]
+    return (
+        [_table(["ColumnSummary", "Type", "Missing"], lines), *more]
+        if known
+        else ["There are none."]
+    )
 
 
 def _classes(summaries: dict[str, Summary]) -> list[str]:

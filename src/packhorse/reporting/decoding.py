@@ -21,7 +21,7 @@ _REPEATED = re.compile(r"(<[^<>\s]{1,40}>)\1{3,}")
 _LONGEST_CHARACTER = 4
 
 
-class Run(NamedTuple):
+class TextRun(NamedTuple):
     """Text whose tokens all have labels, or none."""
 
     learned: bool
@@ -83,23 +83,23 @@ def _from_file(encoder: Standard, ids: list[int]) -> str:
     return re.sub(unspoken, lambda match: encoder.specials[int(match[1])], text)
 
 
-def runs_of(ids: Sequence[int], labels: Sequence[int], decode: Decode) -> list[Run]:
+def runs_of(ids: Sequence[int], labels: Sequence[int], decode: Decode) -> list[TextRun]:
     """The text of some ids, cut where labels begin and end.
 
     A character may take several tokens, and is learned if any of them is.
 
     >>> runs_of([97, 195, 169, 98], [-100, -100, 169, 98], decoder_of("bytes"))
-    [Run(learned=False, text='a'), Run(learned=True, text='éb')]
+    [TextRun(learned=False, text='a'), TextRun(learned=True, text='éb')]
     """
     ids, learned = np.asarray(ids).tolist(), np.asarray(labels) != IGNORE
-    whole, runs, begun = decode(ids), list[Run](), 0
+    whole, runs, begun = decode(ids), list[TextRun](), 0
     stops = [*(np.flatnonzero(learned[1:] != learned[:-1]) + 1).tolist(), len(ids)]
     for stop in stops if ids else ():
         kept = bool(learned[stop - 1])
         end = len(whole) if stop == len(ids) else _end_of(ids[:stop], kept, whole, decode)
         if end > begun:
             before = runs.pop().text if runs and runs[-1].learned == kept else ""
-            runs.append(Run(kept, before + whole[begun:end]))
+            runs.append(TextRun(kept, before + whole[begun:end]))
             begun = end
     return runs
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from packhorse.auditing.findings import Audit, Example, Finding
-from packhorse.display.markup import isolated, text
+from packhorse.display.markup import escape, isolate
 from packhorse.reporting.wording import note, passage, place, sentence
 from packhorse.util.arrays import TOKENS
 
@@ -17,18 +17,18 @@ def html(audit: Audit, spell: Spell) -> str:
     """Each finding with its examples and its remedy, and then what was not looked at."""
     more = [f"Only the first {_MOST} are shown; report.audit has all."] * (len(audit) > _MOST)
     findings = "".join(_finding(each, spell) for each in audit.findings[:_MOST])
-    return f"<p>{text(audit.verdict)}</p>{findings}{''.join(map(note, [*more, *audit.limits]))}"
+    return f"<p>{escape(audit.verdict)}</p>{findings}{''.join(map(note, [*more, *audit.limits]))}"
 
 
 def _finding(finding: Finding, spell: Spell) -> str:
-    where = "" if finding.split is None else f" in {isolated(finding.split)}"
+    where = "" if finding.split is None else f" in {isolate(finding.split)}"
     sampled = note(f"This is from a sample: {finding.sampled}.") if finding.sampled else ""
     examples = "".join(
         _example(each, spell(each) if _is_ids(each, finding) else None) for each in finding.examples
     )
     return (
         f'<article class="finding is-{finding.severity}"><h3><span class="badge">{finding.severity}'
-        f"</span> {text(finding.check)}{where}</h3><p>{sentence(finding.message)}</p>{sampled}"
+        f"</span> {escape(finding.check)}{where}</h3><p>{sentence(finding.message)}</p>{sampled}"
         f"<ul>{examples}</ul><p><b>Remedy.</b> {sentence(finding.remedy)}</p></article>"
     )
 

@@ -11,11 +11,11 @@ from packhorse.api.dataset import Dataset
 from packhorse.api.inputs import from_dict
 from packhorse.auditing.findings import Summary
 from packhorse.auditing.splits import Split
-from packhorse.display.markup import isolated, text
+from packhorse.display.markup import escape, isolate
 from packhorse.errors import DataError
 from packhorse.messages import count, show
 from packhorse.passes import row_passes
-from packhorse.reporting.parts import Part
+from packhorse.reporting.parts import SplitPart
 from packhorse.reporting.wording import note
 from packhorse.sources.sequences import all_lengths, sequences_of
 from packhorse.util.arrays import TOKENS, Array, Ints, offsets_of
@@ -29,7 +29,7 @@ _SKEWED = 12
 class Lengths:
     """``values`` are of the rows of ``data``, which has token ids unless they are of sound."""
 
-    part: Part
+    part: SplitPart
     data: Dataset
     values: Ints
     unit: str
@@ -42,7 +42,7 @@ def text_column(summary: Summary) -> str | None:
     return "text" if "text" in summary.texts else next(iter(summary.texts), None)
 
 
-def lengths_of(part: Part, summary: Summary, tokenizer: Any) -> Lengths | None:
+def lengths_of(part: SplitPart, summary: Summary, tokenizer: Any) -> Lengths | None:
     """None if the rows have nothing that has a length."""
     data, unit, column = part.rows, "token", text_column(summary)
     source = part.split.source
@@ -137,8 +137,8 @@ def _figure(lengths: Lengths, edges: Ints, limit: int | None) -> str:
             bars += f'<b style="left:{100 * at:.1f}%" title="{limit:,}"></b>'
     facts += f" These are {part.sampled}." if part.sampled else ""
     return (
-        f'<figure><h3>{isolated(part.name)}</h3><span class="name">The highest bar is '
+        f'<figure><h3>{isolate(part.name)}</h3><span class="name">The highest bar is '
         f'{count(int(sizes.max()), "row")}</span><div class="histogram" role="img" '
-        f'aria-label="{text(facts)}">{bars}</div><div class="axis ticks">{axis}</div>'
-        f"<figcaption>{text(facts)}</figcaption></figure>"
+        f'aria-label="{escape(facts)}">{bars}</div><div class="axis ticks">{axis}</div>'
+        f"<figcaption>{escape(facts)}</figcaption></figure>"
     )

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from packhorse.display.markup import table, text
+from packhorse.display.markup import escape, table
 from packhorse.messages import show
-from packhorse.reporting.orders import CLASSES, TENTHS, Drawn, orders_of
-from packhorse.reporting.parts import Part
+from packhorse.reporting.orders import CLASSES, TENTHS, _OrderSample, orders_of
+from packhorse.reporting.parts import SplitPart
 from packhorse.reporting.wording import note, scrolling, sentence
 
 _WIDTH, _HEIGHT = 600, 360
@@ -13,7 +13,7 @@ _POOR = 0.85
 """A batch with less than this share of a full shuffle's variety is remarked on."""
 
 
-def html(part: Part, label: str | None, batch_size: int) -> str:
+def html(part: SplitPart, label: str | None, batch_size: int) -> str:
     """A picture of each order, and how varied its batches are."""
     if not len(part.split):
         return note(f"{show(part.name)} has no rows.")
@@ -40,7 +40,7 @@ def html(part: Part, label: str | None, batch_size: int) -> str:
     )
 
 
-def _verdict(part: Part, orders: list[Drawn]) -> str:
+def _verdict(part: SplitPart, orders: list[_OrderSample]) -> str:
     given, full = orders[0].distinct, orders[-1].distinct
     poor = [name for name in full if given.get(name, 1) < _POOR * full[name]]
     name = CLASSES if CLASSES in poor else poor[-1] if poor else None
@@ -63,11 +63,11 @@ def _verdict(part: Part, orders: list[Drawn]) -> str:
     return f"{gap} That comes of how its rows are drawn, or are grouped by length."
 
 
-def _figure(order: Drawn) -> str:
+def _figure(order: _OrderSample) -> str:
     across, down = np.rint(order.steps * _WIDTH), np.rint((1 - order.places) * _HEIGHT)
     dots = "".join(f"M{x:.0f} {y:.0f}h0" for x, y in zip(across, down, strict=True))
     return (
-        f'<figure><h3>{text(order.title)}</h3><svg class="cloud" role="img" aria-label="The place '
+        f'<figure><h3>{escape(order.title)}</h3><svg class="cloud" role="img" aria-label="The place '
         f'of each row in the source against its step" viewBox="-6 -6 {_WIDTH + 12} {_HEIGHT + 12}">'
         f'<path stroke-width="{4 if len(across) > 1000 else 6}" d="{dots}"/></svg>'
         '<div class="axis"><span>first step</span><span>last step</span></div></figure>'

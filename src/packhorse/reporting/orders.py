@@ -17,7 +17,7 @@ from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import Batcher
 from packhorse.plan.deal import Cursor
 from packhorse.plan.order import Shuffle
-from packhorse.reporting.parts import Part
+from packhorse.reporting.parts import SplitPart
 from packhorse.sources.base import Source, read_unplanned
 from packhorse.sources.columns import labels_in
 from packhorse.sources.operators import rebased
@@ -31,7 +31,7 @@ _SECONDS = 5
 
 
 @dataclass(eq=False)
-class Drawn:
+class _OrderSample:
     """Some batches: ``rows`` end to end, and how many each has. Dots are from 0 to 1.
 
     ``distinct`` has, for each kind of thing, how many of them a batch holds on average.
@@ -51,7 +51,9 @@ class Drawn:
         self.distinct[name] = len(np.unique(batches * len(values) + codes)) / len(self.sizes)
 
 
-def orders_of(part: Part, label: str | None, batch_size: int) -> tuple[list[Drawn], list[str]]:
+def orders_of(
+    part: SplitPart, label: str | None, batch_size: int
+) -> tuple[list[_OrderSample], list[str]]:
     """The pipeline's order in epoch 0, that of ``.shuffle()`` if it has none, and a full shuffle.
 
     With them come notes on what they are of.
@@ -71,17 +73,17 @@ def _scattered(total: int, most: int) -> Ints:
     return np.sort(Shuffle(1).permutation(total, 0)(np.arange(min(total, most))))
 
 
-def _batches(title: str, rows: Ints, cuts: Ints, total: int, most: int) -> Drawn:
+def _batches(title: str, rows: Ints, cuts: Ints, total: int, most: int) -> _OrderSample:
     """Evenly spaced batches of those that lie between the cuts, as many as have ``most`` rows."""
     sizes = np.diff(cuts)
     chosen = evenly(len(sizes), min(_BATCHES, max(3, int(most / sizes.mean()))))
     taken = np.concatenate([rows[cuts[at] : cuts[at + 1]] for at in chosen])
     dots = _scattered(len(rows), DOTS)
     steps = (np.searchsorted(cuts, dots, "right") - 0.5) / len(sizes)
-    return Drawn(title, taken, sizes[chosen], steps, (rows[dots] + 0.5) / total)
+    return _OrderSample(title, taken, sizes[chosen], steps, (rows[dots] + 0.5) / total)
 
 
-def _planned(title: str, pipeline: Pipeline, most: int) -> Drawn | None:
+def _planned(title: str, pipeline: Pipeline, most: int) -> _OrderSample | None:
     epoch, size, total = pipeline.epoch(0), pipeline.size or 1, len(pipeline.source)
     draws = pipeline.ordering.length(total)
     if pipeline.batcher == Batcher():  # Any batch can be had without planning those before it.
@@ -91,7 +93,9 @@ def _planned(title: str, pipeline: Pipeline, most: int) -> Drawn | None:
         positions = runs(starts, sizes)
         dots = _scattered(draws, DOTS)
         places = (epoch.rows_at(dots) + 0.5) / total
-        return Drawn(title, epoch.rows_at(positions), sizes, (dots // size + 0.5) / steps, places)
+        return _OrderSample(
+            title, epoch.rows_at(positions), sizes, (dots // size + 0.5) / steps, places
+        )
     rows, sizes_of = [], []
     for window in evenly(epoch.windows, _WINDOWS).tolist():
         plan = epoch.plan(window)[0]
@@ -108,17 +112,17 @@ def _planned(title: str, pipeline: Pipeline, most: int) -> Drawn | None:
     return drawn
 
 
-def _fully_shuffled(like: Drawn, total: int, given: bool) -> Drawn:
+def _fully_shuffled(like: _OrderSample, total: int, given: bool) -> _OrderSample:
     """Batches of the same sizes. With no order given, they are those that ``.shuffle()`` gives."""
     at = Shuffle(2 if given else 0).permutation(total, 0)
     dots, rows = _scattered(total, DOTS), at(np.arange(len(like.rows)) % total)
     steps = like.steps if len(like.steps) == len(dots) else (dots + 0.5) / total
-    return Drawn("A full shuffle", rows, like.sizes, steps, (at(dots) + 0.5) / total)
+    return _OrderSample("A full shuffle", rows, like.sizes, steps, (at(dots) + 0.5) / total)
 
 
 def _of_dataset(
-    part: Part, pipelines: dict[str, Pipeline], label: str | None
-) -> tuple[list[Drawn], list[str]]:
+    part: SplitPart, pipelines: dict[str, Pipeline], label: str | None
+) -> tuple[list[_OrderSample], list[str]]:
     source = part.pipeline.source
     total, most = len(source), _ROWS
     if source.info.user_code and label is not None:  # Reading its class then makes the whole row.
@@ -194,10 +198,10 @@ def _read(pipeline: Pipeline, label: str | None, most: int) -> Iterator[dict[str
 
 
 def _of_stream(
-    part: Part, pipelines: dict[str, Pipeline], label: str | None
-) -> tuple[list[Drawn], list[str]]:
+    part: SplitPart, pipelines: dict[str, Pipeline], label: str | None
+) -> tuple[list[_OrderSample], list[str]]:
     most = len(part.split) if part.sampled else 2**62
-    orders, counts = list[Drawn](), []
+    orders, counts = list[_OrderSample](), []
     for title, pipeline in pipelines.items():
         if not (batches := list(_read(pipeline, label, most))):
             return [], ["The epoch has no batches."]

@@ -72,11 +72,12 @@ def html(found: "Padding") -> str:
     best = found.recommended
     return (
         f'<div class="ph-padding"><style>{_STYLE}</style>'
-        f"<p>{markup.text(setting(found))}</p><p>{grid.legend(grids)}</p>"
+        f"<p>{markup.escape(setting(found))}</p><p>{grid.legend(grids)}</p>"
         f'<div class="ph-ways">{"".join(_panel(found, each) for each in found.strategies)}</div>'
-        f'<p class="ph-small">{markup.text(note.strip())}</p>'
-        f"<p><b>Recommended: {markup.text(best.title.lower())}.</b> {markup.text(best.reason)}</p>"
-        f"<pre><code>{markup.text(best.code)}</code></pre></div>"
+        f'<p class="ph-small">{markup.escape(note.strip())}</p>'
+        f"<p><b>Recommended: {markup.escape(best.title.lower())}.</b> "
+        f"{markup.escape(best.reason)}</p>"
+        f"<pre><code>{markup.escape(best.code)}</code></pre></div>"
     )
 
 
@@ -89,7 +90,8 @@ def _panel(found: "Padding", one: Strategy) -> str:
     )
     mark = '<div class="ph-mark">&#10003; recommended</div>' if one.reason else ""
     return (
-        f'<figure class="{"ph-chosen" if one.reason else "ph-way"}" title="{markup.text(one.code)}">'
+        f'<figure class="{"ph-chosen" if one.reason else "ph-way"}" '
+        f'title="{markup.escape(one.code)}">'
         f'<div class="ph-title">{one.title}</div>{picture}<figcaption>'
         f'<div class="ph-waste"><b>{one.waste:.1%}</b> wasted</div>{facts}{mark}</figcaption></figure>'
     )

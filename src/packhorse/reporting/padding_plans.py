@@ -9,7 +9,7 @@ import numpy as np
 
 from packhorse.collate.chats import SampleRows
 from packhorse.collate.limits import CHOSEN, image_counts, planned_by
-from packhorse.display.grid import LINES, Grid
+from packhorse.display.grid import LINES, BatchGrid
 from packhorse.loader.dataset_schedule import DatasetSchedule
 from packhorse.loader.schedule import LoaderOptions
 from packhorse.loader.tasks import RankPlace
@@ -42,7 +42,7 @@ class Strategy:
     dropped_rows: int
     truncated_rows: int
     dropped_tokens: int
-    batches: tuple[Grid, ...]
+    batches: tuple[BatchGrid, ...]
     """The first that are dealt."""
     reason: str | None = None
     """Why it is recommended, if it is."""
@@ -76,8 +76,8 @@ class _Laid:
             return self.totals(self.lengths)
         return np.diff(self.batches) * self.widths
 
-    def grids(self) -> list[Grid]:
-        found: list[Grid] = []
+    def grids(self) -> list[BatchGrid]:
+        found: list[BatchGrid] = []
         for batch in np.flatnonzero(np.diff(self.batches))[:_DRAWN].tolist():
             start, stop = self.batches[batch : batch + 2].tolist()
             if found and sum(len(grid.rows) for grid in found) + stop - start > LINES:
@@ -87,7 +87,7 @@ class _Laid:
                 [each[a:b].tolist() for a, b in spans] for each in (self.lengths, self.images)
             )
             width = None if self.widths is None else int(self.widths[batch])
-            found.append(Grid(lengths, width, images if self.images.any() else None))
+            found.append(BatchGrid(lengths, width, images if self.images.any() else None))
         return found
 
 
@@ -96,7 +96,7 @@ def measure(name: str, title: str, code: str, pipeline: Pipeline, world_size: in
     schedule = DatasetSchedule.of(pipeline, LoaderOptions(), RankPlace(0, world_size))
     sums: Counter[str] = Counter()
     left_out: dict[object, Counter[str]] = {}
-    grids: list[Grid] = []
+    grids: list[BatchGrid] = []
     for stretch in schedule.stretches(Cursor(0)):
         left_out |= schedule.left_out(stretch)
         if not len(stretch):

@@ -5,12 +5,12 @@ from importlib import resources
 
 import packhorse
 from packhorse.auditing.findings import Audit
-from packhorse.display.markup import Html, isolated, table, text
-from packhorse.display.values import clipped
+from packhorse.display.markup import Html, escape, isolate, table
+from packhorse.display.values import clip_text
 from packhorse.messages import count, show
 from packhorse.reporting.columns import columns_of
 from packhorse.reporting.lineage import Lineage
-from packhorse.reporting.parts import Part
+from packhorse.reporting.parts import SplitPart
 from packhorse.reporting.wording import note, scrolling
 
 POLICY = (
@@ -35,36 +35,37 @@ def page(title: str, audit: Audit, sections: dict[str, str]) -> str:
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">\n'
         f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        f'<title>{text(title)}</title><link rel="icon" href="data:,">\n<style>{style}</style></head>\n'
-        f'<body><header><h1>{isolated(title)}</h1><p class="note">A report by Packhorse '
-        f'{packhorse.__version__}.</p><p class="verdict is-{tone}">Audit: {text(audit.verdict)}</p>'
+        f'<title>{escape(title)}</title><link rel="icon" href="data:,">\n'
+        f"<style>{style}</style></head>\n"
+        f'<body><header><h1>{isolate(title)}</h1><p class="note">A report by Packhorse '
+        f'{packhorse.__version__}.</p><p class="verdict is-{tone}">Audit: {escape(audit.verdict)}</p>'
         f"<nav>{links}</nav></header>\n<main>{body}</main></body></html>\n"
     )
 
 
-def overview(parts: list[Part], lineages: list[Lineage], audit: Audit, rows: list[str]) -> str:
+def overview(parts: list[SplitPart], lineages: list[Lineage], audit: Audit, rows: list[str]) -> str:
     """What the data is. ``rows`` has the HTML of each split's sample."""
     lines = []
     for part, lineage in zip(parts, lineages, strict=True):
         summary, files = audit.splits[part.name], lineage.files
         tokens = "" if summary.tokens is None else f"{summary.tokens:,}"
         tokens += " in the rows read" * bool(tokens and part.sampled)
-        source = clipped(lineage.source, 200) + f" ({count(len(files), 'file')})" * (len(files) > 1)
-        lines.append(
-            [part.name, part.size, tokens, Html(f'<p class="path">{isolated(source)}</p>')]
+        source = clip_text(lineage.source, 200) + f" ({count(len(files), 'file')})" * (
+            len(files) > 1
         )
+        lines.append([part.name, part.size, tokens, Html(f'<p class="path">{isolate(source)}</p>')])
     header = ["Split", "Rows", "Tokens", "Source"]
     used = [at for at in range(len(header)) if any(line[at] for line in lines)]
     splits = table([header[at] for at in used], ([line[at] for at in used] for line in lines))
     known = columns_of(parts, audit)
     kinds = "".join(
-        f'<span>{isolated(name)} <span class="name">{isolated(clipped(kind, 60))}'
+        f'<span>{isolate(name)} <span class="name">{isolate(clip_text(kind, 60))}'
         f"{f', {gaps:,} missing' * bool(gaps)}</span></span>"
         for name, kind, gaps in known[:_MOST_COLUMNS]
     )
     kinds += f"<span>and {len(known) - _MOST_COLUMNS:,} more</span>" * (len(known) > _MOST_COLUMNS)
     samples = "".join(
-        f"<h3>Rows of {isolated(part.name)}</h3>"
+        f"<h3>Rows of {isolate(part.name)}</h3>"
         + note(f"Steps: {'; '.join(lineage.steps)}.") * bool(lineage.steps)
         + _MARKED * ("<mark>" in html)
         + html
@@ -84,5 +85,5 @@ def sheet(markdown: str) -> str:
     return (
         f"<p>It is Markdown, to keep and to pass on with the data: {link}datasheet.md</a>. Its last "
         "section has "
-        f'the questions that only the owner can answer.</p><pre class="sheet">{text(markdown)}</pre>'
+        f'the questions that only the owner can answer.</p><pre class="sheet">{escape(markdown)}</pre>'
     )

@@ -36,7 +36,7 @@ _LONGEST, _WINDOW = 1 << 24, 2048
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class SplitPart:
     """``data`` is what the user gave, and ``split`` has the rows of it that are looked at.
 
     ``rate`` is the number of rows that can be read in a second. Where the rows of the ``given``
@@ -96,7 +96,9 @@ class Part:
         return Dataset(Pipeline(self.split.source))
 
 
-def parts_of(data: Any, sample: int, seconds: float | None, sift: bool) -> tuple[list[Part], int]:
+def parts_of(
+    data: Any, sample: int, seconds: float | None, sift: bool
+) -> tuple[list[SplitPart], int]:
     """The splits, cut down to what an audit reads in so long; and the most rows of a stream."""
     given = named_splits(data)
     share = math.inf if seconds is None else seconds / len(given)
@@ -120,7 +122,7 @@ def parts_of(data: Any, sample: int, seconds: float | None, sift: bool) -> tuple
         [Split(name, each, sample, rows, sift) for name, each, rows in looked_at]
     )
     pipelines = [each._pipeline for each in given.values()]
-    return list(map(Part, named.values(), splits, rates, pipelines)), sample
+    return list(map(SplitPart, named.values(), splits, rates, pipelines)), sample
 
 
 def _readable(data: Any) -> Any:
@@ -197,7 +199,7 @@ def _spaced(source: Source, most: int) -> Ints:
     return (starts[:, None] + np.arange(most // runs)).ravel()
 
 
-def audit_of(parts: list[Part], **options: Any) -> Audit:
+def audit_of(parts: list[SplitPart], **options: Any) -> Audit:
     """The audit of the rows that are looked at, which says so where they are not all."""
     found = audit_splits([part.split for part in parts], **options)
     cut = {part.name: part for part in parts if part.split.partly}

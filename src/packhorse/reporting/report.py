@@ -14,7 +14,7 @@ from packhorse.auditing.findings import Audit, Example
 from packhorse.auditing.splits import named_splits
 from packhorse.auditing.tokens import limit_of
 from packhorse.auditing.unreadable import despite_faults
-from packhorse.display.values import clipped
+from packhorse.display.values import clip_text
 from packhorse.errors import PipelineError
 from packhorse.messages import printable, show
 from packhorse.plan.batchers import Packer
@@ -33,7 +33,7 @@ from packhorse.reporting.datasheet import OWNERS, datasheet
 from packhorse.reporting.decoding import decoder_of, known_decoder
 from packhorse.reporting.lineage import lineage_of
 from packhorse.reporting.padding import Padding
-from packhorse.reporting.parts import Part, audit_of, parts_of
+from packhorse.reporting.parts import SplitPart, audit_of, parts_of
 from packhorse.util import checks
 from packhorse.util.arrays import TOKENS
 
@@ -125,7 +125,7 @@ def report(
     if path is not None:  # Before the work, which may take a minute.
         saving.destination(path, inputs)
 
-    def audited(sift: bool) -> tuple[list[Part], bool, Audit]:
+    def audited(sift: bool) -> tuple[list[SplitPart], bool, Audit]:
         parts, most = parts_of(data, sample, audit_seconds, sift)
         tokenized = any(len(p.split) and TOKENS in p.split.peek.column_names for p in parts)
         found = audit_of(
@@ -187,13 +187,13 @@ def _check_seconds(name: str, value: object) -> None:
         raise PipelineError(f"{name} must be a number of seconds, found {show(value)}.")
 
 
-def _batch_size_of(part: Part) -> int:
+def _batch_size_of(part: SplitPart) -> int:
     """That of the pipeline. A bucket is a unit, so its size is the batcher's."""
     pipeline = part.pipeline
     return getattr(pipeline.batcher, "size", pipeline.size) or _BATCH_SIZE
 
 
-def _length_of(part: Part) -> int | None:
+def _length_of(part: SplitPart) -> int | None:
     batcher = part.pipeline.batcher
     return batcher.length if isinstance(batcher, Packer) else limit_of(part.pipeline)
 
@@ -204,4 +204,4 @@ def _title_of(sources: list[str]) -> str:
     shared = os.path.dirname(os.path.commonprefix(names)) if names[1:] else names[0]  # noqa: RUF071
     plain = os.path.exists(shared) or "://" in shared
     name = os.path.basename(os.path.abspath(shared)) if plain else ""
-    return clipped(name or ", ".join(names), 120)
+    return clip_text(name or ", ".join(names), 120)

@@ -12,13 +12,13 @@ from PIL import Image
 
 from packhorse.auditing.findings import Summary
 from packhorse.display import thumbnails
-from packhorse.display.markup import Html, isolated, table, text
-from packhorse.display.values import clipped, on_host
+from packhorse.display.markup import Html, escape, isolate, table
+from packhorse.display.values import clip_text, on_host
 from packhorse.errors import PackhorseError
 from packhorse.media.images import Images
 from packhorse.messages import count, redacted
-from packhorse.reporting.decoding import Decode, Run, folded, runs_of
-from packhorse.reporting.parts import Part
+from packhorse.reporting.decoding import Decode, TextRun, folded, runs_of
+from packhorse.reporting.parts import SplitPart
 from packhorse.reporting.wording import note, passage, place, scrolling
 from packhorse.scans.pieces import axes_of_space
 from packhorse.scans.sources import ID
@@ -35,7 +35,7 @@ _COLUMNS, _TOKENS, _CHARACTERS, _CELL, _RUNS, _ITEMS = 40, 8192, 600, 60, 12, 8
 
 
 @dataclass(frozen=True)
-class Field:
+class _ShownValue:
     """``kind`` is "picture", "long" or "short"."""
 
     name: str
@@ -43,7 +43,7 @@ class Field:
     html: str
 
 
-def html(part: Part, summary: Summary, decode: Decode | None, tokens: Source | None) -> str:
+def html(part: SplitPart, summary: Summary, decode: Decode | None, tokens: Source | None) -> str:
     """Evenly spaced rows. ``tokens`` has the same rows as ids, if they are text."""
     split = part.split
     if not len(split):
@@ -110,15 +110,15 @@ def _read(source: Source, row: int, names: Sequence[str] = ()) -> dict[Any, Any]
     return dict(vars(found)) if hasattr(found, "__dataclass_fields__") else {"x": found}
 
 
-def _card(origin: str, fields: list[Field]) -> str:
+def _card(origin: str, fields: list[_ShownValue]) -> str:
     pictures = "".join(field.html for field in fields if field.kind == "picture")
     long = "".join(
-        f'<div class="field"><span class="name">{isolated(field.name)}</span>{field.html}</div>'
+        f'<div class="field"><span class="name">{isolate(field.name)}</span>{field.html}</div>'
         for field in fields
         if field.kind == "long"
     )
     short = "".join(
-        f'<span><span class="name">{isolated(field.name)}</span> {field.html}</span>'
+        f'<span><span class="name">{isolate(field.name)}</span> {field.html}</span>'
         for field in fields
         if field.kind == "short"
     )
@@ -130,7 +130,7 @@ def _card(origin: str, fields: list[Field]) -> str:
 
 def _fields(
     row: dict[Any, Any], source: Source, texts: list[str], decode: Decode | None
-) -> Iterator[Field]:
+) -> Iterator[_ShownValue]:
     about = source.info.about
     row = {str(name): _plain(value) for name, value in list(row.items())[:_COLUMNS]}
     if axes_of_space(source) or about.group == ID:
@@ -165,31 +165,31 @@ def _spelled(ids: list[int]) -> str:
     return "".join(f"{id} " for id in ids)
 
 
-def _decoded(ids: Array, labels: Array | None, decode: Decode | None) -> list[Run]:
+def _decoded(ids: Array, labels: Array | None, decode: Decode | None) -> list[TextRun]:
     first = ids[:_TOKENS].tolist()
     marks = [IGNORE] * len(first) if labels is None else labels[:_TOKENS].tolist()
     try:
         runs = runs_of(first, marks, decode or _spelled)
     except Exception:  # An id that the tokenizer lacks, for which each library has its own error.
         runs = runs_of(first, marks, _spelled)
-    return runs or [Run(False, "")]
+    return runs or [TextRun(False, "")]
 
 
-def _of_tokens(ids: Array, labels: Array | None, decode: Decode | None) -> Iterator[Field]:
+def _of_tokens(ids: Array, labels: Array | None, decode: Decode | None) -> Iterator[_ShownValue]:
     runs = _decoded(ids, labels, decode)
     room = _CHARACTERS * 2 // max(2, min(len(runs), 4)) // (1 if decode else 3)
-    shown = [Run(learned, _shortened(folded(each), room)) for learned, each in runs[:_RUNS]]
-    shown += [Run(False, " [...]")] * (len(runs) > _RUNS or len(ids) > _TOKENS)
-    yield Field(TOKENS, "long", passage(shown))
-    yield Field("tokens", "short", f"{len(ids):,}")
+    shown = [TextRun(learned, _shortened(folded(each), room)) for learned, each in runs[:_RUNS]]
+    shown += [TextRun(False, " [...]")] * (len(runs) > _RUNS or len(ids) > _TOKENS)
+    yield _ShownValue(TOKENS, "long", passage(shown))
+    yield _ShownValue("tokens", "short", f"{len(ids):,}")
     if labels is not None:
-        yield Field("learned", "short", f"{np.count_nonzero(labels != IGNORE):,}")
+        yield _ShownValue("learned", "short", f"{np.count_nonzero(labels != IGNORE):,}")
 
 
 def _shortened(run: str, room: int) -> str:
     """Both ends of a run, which is where a template or an end token would be wrong."""
     run = redacted(run)
-    start, end = clipped(run, room), "\n".join(run[-60:].split("\n")[-3:])
+    start, end = clip_text(run, room), "\n".join(run[-60:].split("\n")[-3:])
     return run if len(start) + len(end) >= len(run) else f"{start.removesuffix('...')} [...] {end}"
 
 
@@ -199,11 +199,13 @@ def opening(source: Source, row: int, decode: Decode | None) -> str | None:
     if ids is None or decode is None:
         return None
     return (
-        clipped(folded(_decoded(ids[:_CHARACTERS], None, decode)[0].text), 160) if len(ids) else ""
+        clip_text(folded(_decoded(ids[:_CHARACTERS], None, decode)[0].text), 160)
+        if len(ids)
+        else ""
     )
 
 
-def _as_tokens(ids: Array, row: dict[Any, Any], decode: Decode | None) -> list[Field]:
+def _as_tokens(ids: Array, row: dict[Any, Any], decode: Decode | None) -> list[_ShownValue]:
     """The number of a text's tokens, and what they spell if that is not the text."""
     decoded, size = _of_tokens(ids, None, decode)
     spelled = _decoded(ids, None, decode)[0].text
@@ -212,7 +214,7 @@ def _as_tokens(ids: Array, row: dict[Any, Any], decode: Decode | None) -> list[F
     return [size] if decode is None or same else [decoded, size]
 
 
-def _of_scan(row: dict[str, Any], solid: bool) -> Iterator[Field]:
+def _of_scan(row: dict[str, Any], solid: bool) -> Iterator[_ShownValue]:
     """Pictures of the columns of voxels, which are taken out of the row."""
     row.pop("affine", None)
     voxels = {n: v for n, v in row.items() if isinstance(v, np.ndarray) and v.ndim > 1 and v.size}
@@ -250,9 +252,9 @@ def _middle(array: Array, axes: int) -> Array:
     return np.asarray(array[tuple(size // 2 for size in array.shape[:-axes])])
 
 
-def _picture(name: str, tag: str, *said: str) -> Field:
-    lines = "".join(f'<span class="name">{isolated(line)}</span>' for line in said)
-    return Field(name, "picture", f'<div class="picture">{tag}{lines}</div>')
+def _picture(name: str, tag: str, *said: str) -> _ShownValue:
+    lines = "".join(f'<span class="name">{isolate(line)}</span>' for line in said)
+    return _ShownValue(name, "picture", f'<div class="picture">{tag}{lines}</div>')
 
 
 def _described(array: Array) -> str:
@@ -262,7 +264,7 @@ def _described(array: Array) -> str:
     return f"{shape}, from {array.min():.6g} to {array.max():.6g}"
 
 
-def _of_value(name: str, value: Any, about: DatasetMetadata, prose: bool) -> Iterator[Field]:
+def _of_value(name: str, value: Any, about: DatasetMetadata, prose: bool) -> Iterator[_ShownValue]:
     classes = about.classes.get(name, [])
     if type(value) is int and 0 <= value < len(classes):
         value = f"{classes[value]} ({value})"
@@ -285,14 +287,18 @@ def _of_value(name: str, value: Any, about: DatasetMetadata, prose: bool) -> Ite
     elif isinstance(value, np.ndarray) and value.ndim > 1:
         tag = thumbnails.of_array(value, name)
         said = _described(value)
-        yield _picture(name, tag, f"{name}: {said}") if tag else Field(name, "short", text(said))
+        yield (
+            _picture(name, tag, f"{name}: {said}")
+            if tag
+            else _ShownValue(name, "short", escape(said))
+        )
     else:
         written = _written(value)
         if prose or len(written) > _CELL or "\n" in written:
-            yield Field(name, "long", passage(clipped(written, _CHARACTERS)))
+            yield _ShownValue(name, "long", passage(clip_text(written, _CHARACTERS)))
         else:
             absent = "missing" if value is None else "" if written else "empty"
-            yield Field(name, "short", f"<em>{absent}</em>" if absent else isolated(written))
+            yield _ShownValue(name, "short", f"<em>{absent}</em>" if absent else isolate(written))
 
 
 def _opened(item: Any) -> Any:
@@ -317,8 +323,8 @@ def _written(value: Any) -> str:
         more = [f"... {len(value):,} in all"] * (len(value) > _ITEMS)
         if items and all(isinstance(item, Mapping) for item in items):  # Such as a chat's turns.
             turns = (", ".join(f"{k}: {_written(v)}" for k, v in each.items()) for each in items)
-            return "\n".join([*(clipped(turn, _CHARACTERS // 3, 3) for turn in turns), *more])
-        return f"[{', '.join([*(clipped(_written(item), _CELL, 1) for item in items), *more])}]"
+            return "\n".join([*(clip_text(turn, _CHARACTERS // 3, 3) for turn in turns), *more])
+        return f"[{', '.join([*(clip_text(_written(item), _CELL, 1) for item in items), *more])}]"
     if isinstance(value, Mapping):
         plain = {str(key): item for key, item in value.items()}
         return json.dumps(plain, ensure_ascii=False, skipkeys=True, default=_written)

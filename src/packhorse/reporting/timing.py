@@ -10,7 +10,7 @@ from packhorse.loader.loader import Loader
 from packhorse.loader.stats import Stats
 from packhorse.loader.view import Described
 from packhorse.messages import count, show
-from packhorse.reporting.parts import Part
+from packhorse.reporting.parts import SplitPart
 from packhorse.reporting.wording import bar, note, scrolling, sentence
 from packhorse.workers.runner import Settings
 
@@ -28,7 +28,7 @@ class Timing:
     first: float | None = None
 
 
-def html(part: Part, batch_size: int, loader: Any, seconds: float) -> str:
+def html(part: SplitPart, batch_size: int, loader: Any, seconds: float) -> str:
     """The stats of the user's loader if it has run, and else those of a short run of our own."""
     if loader is not None and (stats := loader.stats()).batches:
         return _drawn(Timing(stats, "This is your loader, with all that it has handed over."))
@@ -42,7 +42,7 @@ def html(part: Part, batch_size: int, loader: Any, seconds: float) -> str:
         return f'<p class="failure">A loader stops with an error: {sentence(str(error))}</p>'
 
 
-def _tried(part: Part, batch_size: int, loader: Any, seconds: float) -> Timing:
+def _tried(part: SplitPart, batch_size: int, loader: Any, seconds: float) -> Timing:
     settings, data, name = Settings(), part.data, show(part.name)
     if isinstance(loader, Loader):
         said = "Your loader has not run yet, so this is another with its pipeline and workers."

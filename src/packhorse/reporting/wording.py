@@ -5,8 +5,8 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 
-from packhorse.display.markup import Html, isolated, text
-from packhorse.reporting.decoding import Run
+from packhorse.display.markup import Html, escape, isolate
+from packhorse.reporting.decoding import TextRun
 
 _PLACE = 40
 _TAG = re.compile(r"(<[!-;=?-~]{1,40}>)")
@@ -23,25 +23,25 @@ def direction(line: str) -> str:
     return "rtl" if kinds["R"] + kinds["AL"] > kinds["L"] else "ltr"
 
 
-def passage(runs: str | Iterable[Run]) -> Html:
+def passage(runs: str | Iterable[TextRun]) -> Html:
     """A text, each line in its own direction, with what is learned marked."""
-    lines: list[list[Run]] = [[]]
-    for learned, whole in [Run(False, runs)] if isinstance(runs, str) else runs:
+    lines: list[list[TextRun]] = [[]]
+    for learned, whole in [TextRun(False, runs)] if isinstance(runs, str) else runs:
         for number, piece in enumerate(whole.replace("\r\n", "\n").split("\n")):
             lines += [[]] * (number > 0)
-            lines[-1].append(Run(learned, piece))
+            lines[-1].append(TextRun(learned, piece))
     while len(lines) > 1 and not any(run.text for run in lines[-1]):
         lines.pop()
     return Html(f'<div class="passage">{"".join(map(_line, lines))}</div>')
 
 
-def _line(runs: list[Run]) -> str:
+def _line(runs: list[TextRun]) -> str:
     way, pieces = direction("".join(run.text for run in runs)), []
     for learned, piece in runs:
         # A special token would have its brackets mirrored among letters that run the other way.
         parts = _TAG.split(piece) if way == "rtl" else [piece]
         shown = "".join(
-            f'<bdi dir="ltr">{text(part)}</bdi>' if at % 2 else text(part)
+            f'<bdi dir="ltr">{escape(part)}</bdi>' if at % 2 else escape(part)
             for at, part in enumerate(parts)
         )
         pieces.append(f"<mark>{shown}</mark>" if learned and shown else shown)
@@ -51,14 +51,16 @@ def _line(runs: list[Run]) -> str:
 def sentence(message: str) -> Html:
     """One of our messages. The values that it quotes can't change the order of its words."""
     parts = enumerate(_IN_QUOTES.split(message))
-    return Html("".join(f"<bdi>{text(part)}</bdi>" if at % 2 else text(part) for at, part in parts))
+    return Html(
+        "".join(f"<bdi>{escape(part)}</bdi>" if at % 2 else escape(part) for at, part in parts)
+    )
 
 
 def place(origin: str) -> str:
     """Where a row is, by the end of its path. The whole of it shows on hovering."""
     *above, name = re.split("(?<=/)", origin) if len(origin) > _PLACE else [origin]
     short = f".../{above[-1]}{name}" if len(above) > 2 else origin
-    return f'<span title="{text(origin)}">{isolated(short)}</span>'
+    return f'<span title="{escape(origin)}">{isolate(short)}</span>'
 
 
 def note(message: str) -> str:
@@ -74,4 +76,4 @@ def scrolling(table: str, kind: str = "") -> str:
 def bar(share: float, label: str) -> Html:
     """A cell with a bar, and some numbers beside it."""
     length = f'<span class="track"><i style="width:{100 * share:.1f}%"></i></span>'
-    return Html(f'<span class="bar">{length}<span>{text(label)}</span></span>')
+    return Html(f'<span class="bar">{length}<span>{escape(label)}</span></span>')

@@ -31,12 +31,12 @@ def check_pipeline(
     """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PackhorseWarning)  # Epochs are replayed on purpose.
-        reference = ranks(batches, 1)
-        epochs = [run(reference), run(reference)]
-        with ranks(batches, 1, **options)[0] as again:
+        reference = make_loaders(batches, 1)
+        epochs = [run_epoch(reference), run_epoch(reference)]
+        with make_loaders(batches, 1, **options)[0] as again:
             for epoch in epochs:
                 expect(
-                    same_batches(run([again]), epoch),
+                    same_batches(run_epoch([again]), epoch),
                     "Same batches: two runs gave different batches.",
                 )
             expect(again.epoch == 2, f"Epochs: after two loops, the epoch is {again.epoch}.")
@@ -47,7 +47,7 @@ def check_pipeline(
             (_check_level if level else _check_lanes)(world, epochs[0])
 
 
-def ranks(
+def make_loaders(
     batches: Dataset | Stream, world_size: int, state: Any = None, **options: Any
 ) -> list[Loader]:
     """One loader for each rank."""
@@ -58,7 +58,7 @@ def ranks(
     return loaders
 
 
-def run(loaders: Sequence[Loader]) -> list[Any]:
+def run_epoch(loaders: Sequence[Loader]) -> list[Any]:
     """The rest of an epoch on all ranks, in the order in which it was dealt."""
     given = [list(loader) for loader in loaders]
     counts = list(map(len, given))
@@ -89,7 +89,7 @@ class _World:
         return f"on {self.size} ranks with accumulate={self.accumulate}"
 
     def loaders(self, state: Any = None, **options: Any) -> list[Loader]:
-        return ranks(self.batches, self.size, state, accumulate=self.accumulate, **options)
+        return make_loaders(self.batches, self.size, state, accumulate=self.accumulate, **options)
 
     def epoch(self, loaders: list[Loader]) -> tuple[list[Any], list[list[Any]]]:
         """The batches as they are dealt, and every rank's state before each step and after the last."""
@@ -115,11 +115,11 @@ class _World:
     def check_rest(self, resumed: list[Loader], state: Any, rest: list[Any], at: str) -> None:
         """Loaders that have loaded a state give the rest, and so do other ranks with that state."""
         expect(
-            same_batches(run(resumed), rest),
+            same_batches(run_epoch(resumed), rest),
             f"Exact resume: the batches differ after a resume {at}.",
         )
         if not self.batches._pipeline.drop_last:
-            moved = run(ranks(self.batches, self.size % 3 + 1, state))
+            moved = run_epoch(make_loaders(self.batches, self.size % 3 + 1, state))
             expect(
                 rows_in(moved) == rows_in(rest), f"Exact resume: rows differ on other ranks {at}."
             )
@@ -145,7 +145,7 @@ def _check_level(world: _World, alone: list[Any]) -> None:
     expect(length == steps, f"Exact length: len is {length}, but there were {steps} steps {world}.")
     _check_dealing(world.batches, alone, dealt, world.size * world.accumulate, str(world))
 
-    following = run(loaders)
+    following = run_epoch(loaders)
     for step in world.stops(steps):
         state, rest, at = states[step][0], dealt[step * world.size :], f"at step {step} {world}"
         resumed = world.loaders(state)
@@ -175,7 +175,7 @@ def _check_lanes(world: _World, alone: list[Any]) -> None:
     for step in world.stops(len(states) - 1):
         state, rest = states[step][(step - 1) % world.size], dealt[step * world.size :]
         world.check_rest(world.loaders(state), state, rest, f"at step {step} {world}")
-    world.check_take(None, dealt + run(loaders))
+    world.check_take(None, dealt + run_epoch(loaders))
 
 
 def _check_dealing(

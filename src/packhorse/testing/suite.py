@@ -13,7 +13,7 @@ from packhorse.api.dataset import Dataset
 from packhorse.errors import PackhorseWarning, require
 from packhorse.scans.supply import whole_scans
 from packhorse.testing import reference
-from packhorse.testing.guarantees import check_pipeline, ranks, run
+from packhorse.testing.guarantees import check_pipeline, make_loaders, run_epoch
 from packhorse.testing.operators import CUTS, ORDERS, ROW_OPERATORS, TOKENIZERS, Case, windows
 from packhorse.testing.values import expect
 from packhorse.testing.whole import check_whole
@@ -79,7 +79,7 @@ def _batch(case: Case, check: Callable[[list[Any]], None] | None) -> None:
         batches = case.data.bucket(**limits, window=window, labels=labels, side=side)
     else:
         batches = case.data.batch(size, labels=labels, side=side)
-    dealt = run(ranks(batches, world_size, accumulate=accumulate))
+    dealt = run_epoch(make_loaders(batches, world_size, accumulate=accumulate))
     if check is not None:
         check(dealt)
     else:

@@ -16,7 +16,7 @@ from packhorse.api.inputs import from_generator, stream
 from packhorse.api.mix import mix
 from packhorse.api.stream import Stream
 from packhorse.testing import reference
-from packhorse.testing.guarantees import ranks, rows_in, run, same_batches
+from packhorse.testing.guarantees import make_loaders, rows_in, run_epoch, same_batches
 from packhorse.testing.operators import Case, counted
 from packhorse.testing.values import expect
 from packhorse.util.arrays import TOKENS
@@ -24,7 +24,7 @@ from packhorse.util.compare import frozen
 
 
 @dataclass
-class _Drawn:
+class _RandomPipeline:
     """The operators that were drawn, so that they can be put on a mixture with other weights too."""
 
     case: Case
@@ -93,7 +93,7 @@ def _other_than(unwanted: Any, row: Any) -> bool:
     return bool(frozen(row, exact=False) != unwanted)
 
 
-def _row_operators(drawn: _Drawn) -> None:
+def _row_operators(drawn: _RandomPipeline) -> None:
     case = drawn.case
     for _ in range(case.number(0, 2)):
         rows = next(iter(drawn.rows.values()))
@@ -105,7 +105,7 @@ def _row_operators(drawn: _Drawn) -> None:
             drawn.rows = {name: list(filter(wanted, each)) for name, each in drawn.rows.items()}
 
 
-def _order_operators(drawn: _Drawn, data: Stream) -> None:
+def _order_operators(drawn: _RandomPipeline, data: Stream) -> None:
     case = drawn.case
     if not data._pipeline.order.shuffled and case.choose(True, False):
         drawn.add("shuffle", seed=case.number(0, 9), buffer=case.choose(None, 2, 7))
@@ -122,7 +122,7 @@ def _order_operators(drawn: _Drawn, data: Stream) -> None:
         drawn.rows[None] = drawn.rows[None] * 2
 
 
-def _batches(drawn: _Drawn, streamed: bool) -> None:
+def _batches(drawn: _RandomPipeline, streamed: bool) -> None:
     case, size = drawn.case, drawn.case.number(1, 4)
     if not case.documents:
         return drawn.add("batch", size)
@@ -150,7 +150,7 @@ def _batches(drawn: _Drawn, streamed: bool) -> None:
     drawn.pieces = pieces
 
 
-def _check_passes(drawn: _Drawn, batches: list[Any], one_lane: bool) -> None:
+def _check_passes(drawn: _RandomPipeline, batches: list[Any], one_lane: bool) -> None:
     """A mixture gives a source's rows in whole passes, and then some of them once more."""
     for source, given in drawn.given(batches).items():
         wanted = drawn.wanted(source)
@@ -162,7 +162,7 @@ def _check_passes(drawn: _Drawn, batches: list[Any], one_lane: bool) -> None:
 
 def _mixture(case: Case, world_size: int, accumulate: int) -> Any:
     sources = {name: _source(case, name) for name in "ab"}
-    drawn = _Drawn(case, dict.fromkeys(sources, case.rows))
+    drawn = _RandomPipeline(case, dict.fromkeys(sources, case.rows))
     _row_operators(drawn)
     _batches(drawn, streamed=True)
     if not all(any(drawn.wanted(name)) for name in sources):
@@ -176,17 +176,21 @@ def _mixture(case: Case, world_size: int, accumulate: int) -> Any:
     case.steps.append(f"on mix({weights}, schedule={schedule}, {options})")
     batches = drawn.on(mix(sources, weights, schedule=schedule, **options))
 
-    loaders = ranks(batches, world_size, accumulate=accumulate)
-    one_lane, dealt = loaders[0]._schedule.lanes == 1, run(loaders)
+    loaders = make_loaders(batches, world_size, accumulate=accumulate)
+    one_lane, dealt = loaders[0]._schedule.lanes == 1, run_epoch(loaders)
     _check_passes(drawn, dealt, one_lane)
     if len(dealt) > world_size:
         step = case.number(1, len(dealt) // world_size - 1)
-        saver = ranks(batches, world_size, accumulate=accumulate)[case.number(0, world_size - 1)]
+        saver = make_loaders(batches, world_size, accumulate=accumulate)[
+            case.number(0, world_size - 1)
+        ]
         list(saver.take(step))
-        loaders = ranks(drawn.on(mix(sources, {"a": 1, "b": 0}, **options)), case.number(1, 3))
+        loaders = make_loaders(
+            drawn.on(mix(sources, {"a": 1, "b": 0}, **options)), case.number(1, 3)
+        )
         for loader in loaders:
             loader.load_state_dict(saver.state_dict(), remix=True)
-        before, rest = drawn.given(dealt[: step * world_size]), drawn.given(run(loaders))
+        before, rest = drawn.given(dealt[: step * world_size]), drawn.given(run_epoch(loaders))
         given, wanted = before["a"] + rest["a"], drawn.wanted("a")
         at = f"after a remix at step {step} of {case.steps}"
         expect(not rest["b"], f"A source with the weight 0 is drawn {at}.")
@@ -195,30 +199,30 @@ def _mixture(case: Case, world_size: int, accumulate: int) -> Any:
 
 
 def _single(case: Case, world_size: int, accumulate: int) -> Any:
-    data, drawn = _source(case, "the rows"), _Drawn(case, {None: case.rows})
+    data, drawn = _source(case, "the rows"), _RandomPipeline(case, {None: case.rows})
     if streamed := isinstance(data, Stream) or case.choose(False, True):
         data = data if isinstance(data, Stream) else data.repeat(1)
         _row_operators(drawn)
         _order_operators(drawn, data)
     _batches(drawn, streamed)
     batches = drawn.on(data)
-    given = drawn.given(run(ranks(batches, world_size, accumulate=accumulate)))
+    given = drawn.given(run_epoch(make_loaders(batches, world_size, accumulate=accumulate)))
     expect(given[None] == drawn.wanted(None), f"Exactly once: the rows differ in {case.steps}.")
     return batches if given[None] else None
 
 
 def _check_resume(case: Case, batches: Any, size: int, place: Any, workers: Any) -> None:
     """One rank's state goes on to the same batches with workers, and the same rows on other ranks."""
-    dealt = run(ranks(batches, size, **place))
+    dealt = run_epoch(make_loaders(batches, size, **place))
     step, at = case.number(0, max(0, len(dealt) // size - 1)), f"with {workers} in {case.steps}"
-    with ranks(batches, size, **place, **workers)[rank := case.number(0, size - 1)] as saver:
+    with make_loaders(batches, size, **place, **workers)[rank := case.number(0, size - 1)] as saver:
         same = same_batches(list(saver.take(step)), dealt[rank::size][:step])
         expect(same, f"Same batches: two runs gave different batches {at}.")
         state, rest = saver.state_dict(), dealt[step * size :]
-    with ranks(batches, size, state, **place, **workers)[-1] as last:
+    with make_loaders(batches, size, state, **place, **workers)[-1] as last:
         same = same_batches(list(last), rest[size - 1 :: size])
         expect(same, f"Exact resume: the batches differ after step {step} {at}.")
-    moved = run(ranks(batches, size % 3 + 1, state)) if step else rest
+    moved = run_epoch(make_loaders(batches, size % 3 + 1, state)) if step else rest
     expect(rows_in(moved) == rows_in(rest), f"Exact resume: rows differ on other ranks {at}.")
 
 
