@@ -72,6 +72,6 @@ def test_every_option_of_a_reader_is_in_its_key(format):
 
 
 def test_a_files_key_is_the_text_that_the_first_release_stored():
-    file = File("a.png", 3, 7, "/data/a.png", touched=8, inode=9)
+    file = File("a.png", 3, 7, "/data/a.png", ctime=8, inode=9)
     key = "File(name='a.png', size=3, modified=7, real='/data/a.png', span=None, member=None)"
     assert file.key == key

@@ -26,10 +26,10 @@ FIELDS = {
     "store.metadata.Vocabulary": "size eos_id pad_id name sample splitting closing model",
     "store.metadata.Vision": "family token tokens patch processor settings size",
     "store.metadata.Chat": "vision",
-    "store.metadata.About": "source vocabulary origin_unit base notes classes rates images chat "
-    "group respelled",
-    "store.manifest.Column": "name stem type",
-    "store.manifest.File": "dtype length checksum sample",
+    "store.metadata.DatasetMetadata": "source vocabulary origin_unit base notes classes rates "
+    "images chat group respelled",
+    "store.manifest.ManifestColumn": "name stem type",
+    "store.manifest.ManifestFile": "dtype length checksum sample",
     "store.manifest.Manifest": "format version rows fingerprint about counts recipe columns files "
     "trials",
     "text.normalize.Normalizer": "form lower digits yeh_kaf tatweel joiners",

@@ -116,7 +116,7 @@ def command(*arguments):
     code = """
         from packhorse.cli.main import main
         from packhorse.preparing import cuts
-        from packhorse.sources import files, jsonl
+        from packhorse.formats import files, jsonl
         cuts.LEAST_BYTES, jsonl.SHARD_BYTES, files._SMALL_BYTES = 10_000, 1000, 0
         main()
     """

@@ -15,19 +15,19 @@ from preparing.corpora import CORPORA, files_in, in_one_process, in_parts, made,
 
 import packhorse as ph
 from packhorse.formats import jsonl
-from packhorse.preparing import cuts, join, pieces, prepare, spread
+from packhorse.preparing import coordinator, cuts, join, pieces, prepare
 
 
 @pytest.fixture
 def built(monkeypatch):
     """The numbers of the pieces that are built."""
-    numbers, keep = [], pieces.Shelf.keep
+    numbers, keep = [], pieces.PieceFolder.keep
 
     def counting(self, piece, *rest):
         keep(self, piece, *rest)
         numbers.append(piece.number)
 
-    monkeypatch.setattr(pieces.Shelf, "keep", counting)
+    monkeypatch.setattr(pieces.PieceFolder, "keep", counting)
     return numbers
 
 
@@ -130,8 +130,9 @@ def test_another_store_is_replaced_only_when_asked(simple, out):
 
 
 def test_of_parts_that_finish_at_once_one_joins(simple, out, monkeypatch):
-    barrier, fill, into, joins = threading.Barrier(3), spread.Spread._fill, join.Join.into, []
-    monkeypatch.setattr(spread.Spread, "_fill", lambda *a: (fill(*a), barrier.wait(60)))
+    barrier, joins = threading.Barrier(3), []
+    fill, into = coordinator.Coordinator._fill, join.Join.into
+    monkeypatch.setattr(coordinator.Coordinator, "_fill", lambda *a: (fill(*a), barrier.wait(60)))
     monkeypatch.setattr(join.Join, "into", lambda *a: (joins.append(1), into(*a)))
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(lambda n: prepare(simple, out, part=(n, 3)), range(3)))
@@ -307,6 +308,6 @@ def test_work_that_is_sent_needs_neither_the_drivers_folder_nor_its_cache(
         hidden.rename(cache)
         yield from missing
 
-    monkeypatch.setattr(spread, "in_turn", elsewhere)
+    monkeypatch.setattr(coordinator, "build_locally", elsewhere)
     prepare(kind, "s", part="0/1", **options)
     assert files_in(tmp_path / "s") == files_in(tmp_path / "one")

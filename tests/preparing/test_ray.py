@@ -39,7 +39,7 @@ DRIVER = """
     import json, os, sys, time
     from pathlib import Path
     from packhorse.preparing import cuts, prepare
-    from packhorse.sources import files, jsonl
+    from packhorse.formats import files, jsonl
 
     cuts.LEAST_BYTES, jsonl.SHARD_BYTES, files._SMALL_BYTES = 10_000, 1000, 0
     address, folder = sys.argv[1], Path(sys.argv[2])
@@ -190,7 +190,7 @@ def test_from_s3_to_s3_in_a_program_that_has_connected(nodes, s3, simple, tmp_pa
     code = """
         import json, sys, ray
         from packhorse.preparing import cuts, prepare
-        from packhorse.sources import jsonl
+        from packhorse.formats import jsonl
 
         cuts.LEAST_BYTES, jsonl.SHARD_BYTES = 10_000, 1000
         ray.init(sys.argv[1])

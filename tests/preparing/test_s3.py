@@ -87,7 +87,7 @@ def test_the_join_holds_one_piece_on_disk_and_a_few_blocks_in_memory(s3, tmp_pat
 
 
 def test_a_stopped_join_leaves_no_store_and_no_open_upload(s3, simple, monkeypatch):
-    (options, system), finish = s3, join.Upload.finish
+    (options, system), finish = s3, join.UrlWriter.finish
 
     def stopping(*_):
         raise KeyboardInterrupt
@@ -95,13 +95,13 @@ def test_a_stopped_join_leaves_no_store_and_no_open_upload(s3, simple, monkeypat
     monkeypatch.setattr("packhorse.preparing.upload._BLOCK_BYTES", 5 << 20)
     simple.write_text('{"text": "' + "a" * (6 << 20) + '"}\n')
     monkeypatch.setattr(cuts, "LEAST_BYTES", 8 << 20)
-    monkeypatch.setattr(join.Upload, "finish", stopping)
+    monkeypatch.setattr(join.UrlWriter, "finish", stopping)
     with pytest.raises(KeyboardInterrupt):
         prepare(simple, "s3://data/stopped/s", storage_options=options)
     assert not system.call_s3("list_multipart_uploads", Bucket="data").get("Uploads")
     with pytest.raises(ph.StoreError, match="manifest.json is missing"):
         ph.read("s3://data/stopped/s", storage_options=options)
-    monkeypatch.setattr(join.Upload, "finish", finish)
+    monkeypatch.setattr(join.UrlWriter, "finish", finish)
     assert len(prepare(simple, "s3://data/stopped/s", out_options=options)[0]["text"]) == 6 << 20
 
 

@@ -239,7 +239,7 @@ def test_a_loader_of_slices_can_be_pickled_and_slices_can_be_repeated(tmp_path):
 
 
 def test_a_spare_buffer_is_given_out_again_only_when_its_last_view_has_gone():
-    with buffer_pool.Spares().used():
+    with buffer_pool.BufferPool().activate():
         first = buffer_pool.empty((600, 1000), np.int16)
         first[:] = 7
         view = np.ndarray((10,), np.int16, first, 64)[::-1]
@@ -253,7 +253,7 @@ def test_a_spare_buffer_is_given_out_again_only_when_its_last_view_has_gone():
 
 
 def test_a_spare_buffer_that_is_still_referred_to_is_not_moved():
-    with buffer_pool.Spares().used():
+    with buffer_pool.BufferPool().activate():
         first = buffer_pool.empty((2 << 20,))
         first[:] = 7
         beneath = first.base.base

@@ -17,9 +17,10 @@ from packhorse.util import progress
 BUILD = """
     import os, sys, time
     import packhorse as ph
-    from packhorse.sources import decode, files
+    from packhorse.formats import files
+    from packhorse.io import decoding
     from packhorse.store import parts
-    decode.BLOCK_BYTES, parts.PART_BYTES, files._SMALL_BYTES = 500, 9000, 0
+    decoding.BLOCK_BYTES, parts.PART_BYTES, files._SMALL_BYTES = 500, 9000, 0
 
     class Logging:
         def encode(self, text):

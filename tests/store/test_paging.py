@@ -27,7 +27,7 @@ def asked(monkeypatch):
     monkeypatch.setattr(libc_internals, "_libc", lambda: SimpleNamespace(madvise=madvise))
     monkeypatch.setattr(paging, "_NEAR_BYTES", 20_000)
     yield found
-    paging.crowded.cache_clear()
+    paging.needs_prefetch.cache_clear()
 
 
 @pytest.fixture
@@ -80,6 +80,6 @@ def test_texts_vectors_and_nested_columns_are_asked_for_too(tmp_path, asked):
 def test_reads_in_order_and_small_stores_are_left_to_the_kernel(docs, asked, monkeypatch):
     assert len(loader(docs.batch(8))[3].rows) == 8
     monkeypatch.setattr(machine, "free_memory", lambda: 2**50)
-    paging.crowded.cache_clear()
+    paging.needs_prefetch.cache_clear()
     assert len(loader(docs.shuffle(seed=0).batch(8))[3].rows) == 8
     assert asked == []

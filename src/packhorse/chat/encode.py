@@ -148,7 +148,9 @@ class ChatEncoder:
         """What a stream's state knows it by. It outlasts changes of the rules, as most rows do."""
         self.identity = arguments | {"options": digest(revisions.CHATS, arguments["options"])}
         if options.skip:  # Rows that were once left out are now read.
-            self.identity["options"] = stronger(self.identity["options"], revisions.CONVERTED)
+            self.identity["options"] = stronger(
+                self.identity["options"], revisions.RECORDS_RECOVERED
+            )
 
     def root_of(self, source: Source) -> str:
         """The folder that stored paths begin at: that of the first file."""
@@ -230,9 +232,9 @@ class ChatEncoder:
         others = {name: column for name, column in columns.items() if name not in gone}
         since = Counter(
             {
-                revisions.REVISED: int(revised or bool(relabelled & empty)),
-                revisions.RELABELLED: len(relabelled),
-                revisions.CONVERTED: int(converted.get() and self._options.skip),
+                revisions.ROWS_CHANGED: int(revised or bool(relabelled & empty)),
+                revisions.VALUES_CHANGED: len(relabelled),
+                revisions.RECORDS_RECOVERED: int(converted.get() and self._options.skip),
             }
         )
         return Encoded(made | others, kept, +counts, list(failed.values()), +since)

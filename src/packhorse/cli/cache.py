@@ -9,7 +9,8 @@ import typer
 from packhorse.cli.options import Json
 from packhorse.errors import StoreError
 from packhorse.messages import byte_size, count, printable, show
-from packhorse.store.cache import Entry, cache_folder, entries, remove
+from packhorse.store.cache import CacheEntry, entries, remove
+from packhorse.store.cache_folder import cache_folder
 
 cache = typer.Typer(help="List or clear the cache.", add_completion=False, rich_markup_mode=None)
 
@@ -39,7 +40,7 @@ def list_entries(as_json: Json = False) -> None:
     print(f"{count(len(found), 'store')}, {total}, in {printable(cache_folder())}")
 
 
-def _facts(entry: Entry) -> dict[str, object]:
+def _facts(entry: CacheEntry) -> dict[str, object]:
     manifest = entry.manifest
     return {
         "name": entry.name,

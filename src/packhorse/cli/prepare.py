@@ -23,9 +23,9 @@ from packhorse.cli.data import (
 )
 from packhorse.cli.options import Json, Read, reads
 from packhorse.cli.output import report
-from packhorse.io.remote.client import is_url, public
-from packhorse.store.cache import cache_folder
-from packhorse.store.lock import beside
+from packhorse.io.remote.client import is_url, public_name
+from packhorse.store.cache_folder import cache_folder
+from packhorse.store.lock import hidden_sibling
 from packhorse.util import checks
 from packhorse.util.arrays import TOKENS
 
@@ -67,8 +67,8 @@ def prepare(
     as_json: Json = False,
 ) -> None:
     """Read and tokenize the data ahead of training. If it is stopped, run it again to go on."""
-    from packhorse.preparing.front import prepared
-    from packhorse.preparing.work import Asked
+    from packhorse.preparing.api import run_prepare
+    from packhorse.preparing.preparers import PrepareOptions
 
     flags = cast("functools.partial[Any]", read)
     if out_format is None and flags.keywords["format"] == _MEGATRON:
@@ -76,9 +76,9 @@ def prepare(
     checks.one_of("--out-format", out_format or "store", ("store", _MEGATRON))
     check_one_model(tokenizer, chat)
     store = functools.partial(
-        prepared,
+        run_prepare,
         read,
-        asked=Asked(
+        prepare_options=PrepareOptions(
             tokenizer,
             column,
             end_token(eos),
@@ -102,13 +102,13 @@ def prepare(
             report({"part": part, "finished": False if as_json else "no"}, as_json)
         else:
             finished = {} if part is None else {"finished": True if as_json else "yes"}
-            _report(made, {"store": public(out), **finished}, as_json)
+            _report(made, {"store": public_name(out), **finished}, as_json)
     else:
         from packhorse.formats.foreign.megatron_write import pair_paths, write_megatron
 
         prefix = _prefix(out, chat, part, overwrite)
         ids, index = pair_paths(prefix)
-        between = beside(ids, "store")  # The nodes share the folder, and not the cache.
+        between = hidden_sibling(ids, "store")  # The nodes share the folder, and not the cache.
         data = (
             tokenized(read, tokenizer, chat, chat_options, column, eos, special_tokens)
             if ray is None

@@ -178,8 +178,8 @@ def packed(
     runs: Ragged, rows: Ints, starts: Ints, lengths: Ints, bounds: Ints, width: int, pad_id: int
 ) -> tuple[dict[str, Any], Ints, int]:
     """Spans of some runs in rows of ``width``: the batch's keys, each row's tokens, and their sum."""
-    if paging.crowded():
-        paging.expect(runs.values, runs.offsets[rows] + starts, lengths)
+    if paging.needs_prefetch():
+        paging.prefetch(runs.values, runs.offsets[rows] + starts, lengths)
     shape = len(bounds) - 1, width
     ids, labels = np.empty(shape, np.int64), np.empty(shape, np.int64)
     positions, used = np.empty(shape, np.int64), np.empty(shape[0], np.int64)

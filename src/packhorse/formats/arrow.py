@@ -17,7 +17,7 @@ from packhorse.errors import DataError
 from packhorse.formats.base import Block, Format, ParsedBlock
 from packhorse.formats.partitions import with_partition
 from packhorse.io.decoding import Decoding
-from packhorse.io.file import File, reading, seekable, streamed
+from packhorse.io.file import File, open_seekable, open_stream, reading
 from packhorse.messages import listing, printable, show
 from packhorse.store import revisions
 from packhorse.util import checks
@@ -76,18 +76,18 @@ class Arrow(Typed):
         return "Arrow()"
 
     def schema_of(self, file: File) -> pa.Schema:
-        with streamed(file) as (stream, _):  # A file is a stream after its first eight bytes.
+        with open_stream(file) as (stream, _):  # A file is a stream after its first eight bytes.
             head = stream.read(8)
             head = b"" if head.startswith(_MAGIC) else head
             head += stream.read(8 - len(head))
             size = int.from_bytes(head[4:] if head[:4] == b"\xff" * 4 else head[:4], "little")
             with contextlib.suppress(pa.ArrowException, OSError):
                 return pa.ipc.read_schema(pa.py_buffer(head + stream.read(min(size, 1 << 26))))
-        with seekable(file) as source, _native(source) as mapped:
+        with open_seekable(file) as source, _native(source) as mapped:
             return _opened(file, mapped)[0]
 
     def blocks(self, file: File, columns: tuple[str, ...] | None) -> Iterator[Block]:
-        with seekable(file, ahead=True) as source, _native(source) as mapped:
+        with open_seekable(file, ahead=True) as source, _native(source) as mapped:
             schema, batches = _opened(file, mapped)
             names = self.chosen(file, schema, columns)
             tables = _pieces(batches, names, mapped.size())
@@ -187,7 +187,7 @@ def _parse(file: File, table: pa.Table, start: int) -> ParsedBlock:
     with reading(file.name):
         table = with_shapes(table)
     reread = sum(isinstance(kind, _REREAD) for kind in table.schema.types)
-    counts = +Counter({revisions.RELABELLED: reread})
+    counts = +Counter({revisions.VALUES_CHANGED: reread})
     return ParsedBlock(table, np.arange(start + 1, start + 1 + len(table)), counts)
 
 

@@ -23,7 +23,7 @@ from packhorse.io.file import (
     reading,
     unreadable,
 )
-from packhorse.io.remote.client import is_url, public
+from packhorse.io.remote.client import is_url, public_name
 from packhorse.messages import count, listing, printable, show
 from packhorse.store.manifest import NAME as MANIFEST
 from packhorse.store.manifest import is_store
@@ -141,7 +141,9 @@ def _of_split(paths: list[str], groups: list[list[File]], split: str | None) -> 
     """The files of a split, from those that each path has given. Single files are taken together."""
     if split == splits.ALL:
         return [file for files in groups for file in files]
-    sets = [(public(path), some) for path, some in zip(paths, groups, strict=True) if len(some) > 1]
+    sets = [
+        (public_name(path), some) for path, some in zip(paths, groups, strict=True) if len(some) > 1
+    ]
     if split is not None and (single := [files[0] for files in groups if len(files) == 1]):
         sets.append((single[0].name + " and the others" * (len(single) > 1), single))
     left_out: set[str] = set()
@@ -162,8 +164,8 @@ def _among(url: str, files: list[File], folder: str | None, wanted: str | None) 
     found = {each.name: each for file in files for each in _remote_members(file)}
     names = [name for name in found if not any(map(_SYSTEM.fullmatch, name[start:].split("/")))]
     if not names:
-        raise DataError(f"No file matches {show(public(url))}. Check the URL or the pattern.")
-    names = _without_strays(public(url), names, wanted)
+        raise DataError(f"No file matches {show(public_name(url))}. Check the URL or the pattern.")
+    names = _without_strays(public_name(url), names, wanted)
     return [found[name] for name in names]
 
 

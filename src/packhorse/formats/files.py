@@ -18,7 +18,7 @@ from packhorse.errors import DataError
 from packhorse.formats.base import JSON_NAME, Block, Filling, Format, ParsedBlock, TypeMismatch
 from packhorse.formats.partitions import blocks_in, columns_within, partitions_of
 from packhorse.io.file import File, check_unchanged
-from packhorse.io.file_digests import contents_of, digest_file
+from packhorse.io.file_digests import digest_contents, digest_file
 from packhorse.messages import printable
 from packhorse.sources.arrow_rows import ArrowRows
 from packhorse.sources.base import Source, SourceInfo
@@ -30,7 +30,8 @@ from packhorse.sources.stored import StoreSource, copy_of, noted
 from packhorse.sources.visit import Visit
 from packhorse.sources.watch import Watch
 from packhorse.store import parts, revisions
-from packhorse.store.cache import cached, remembered
+from packhorse.store.cache import cached
+from packhorse.store.cache_folder import cached_answer
 from packhorse.store.metadata import FILE, LINE, ORIGIN, DatasetMetadata
 from packhorse.store.parts import Part, Position, StartOver
 from packhorse.store.types import concat
@@ -88,7 +89,7 @@ class Files(Root):
         # A COCO file must be refused, and not be served as the one row that was cached for it.
         key = stronger(key, revisions.JSON if JSON_NAME.search(self.files[0].name) else None)
         key = stronger(key, partitions_of(self.files) or None)
-        return key if contents else stronger(key, contents_of(self.files))
+        return key if contents else stronger(key, digest_contents(self.files))
 
     @property
     def is_pending(self) -> bool:
@@ -113,7 +114,7 @@ class Files(Root):
         def found() -> str:
             return json.dumps(self.typed_format(self.exact).respelled).encode().hex()
 
-        saved = json.loads(bytes.fromhex(remembered(digest("spellings", self.cache_key), found)))
+        saved = json.loads(bytes.fromhex(cached_answer(digest("spellings", self.cache_key), found)))
         return {name: tuple(each) for name, each in saved.items()}
 
     def __len__(self) -> int:
@@ -166,8 +167,8 @@ class Files(Root):
         return self._far and self.is_pending
 
     @property
-    def relabelled(self) -> bool:
-        return self.store.relabelled
+    def values_changed(self) -> bool:
+        return self.store.values_changed
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         return self.store.__reduce__()

@@ -14,7 +14,7 @@ import pyarrow as pa
 from packhorse.errors import DataError
 from packhorse.formats.files import base_of
 from packhorse.io.file import File
-from packhorse.io.file_digests import few_of, samples_of
+from packhorse.io.file_digests import digest_file_samples, spaced_files
 from packhorse.messages import listing, printable
 from packhorse.sources.arrow_rows import ArrowRows
 from packhorse.sources.column_data import ArrowColumn, ColumnData
@@ -56,11 +56,13 @@ class Folders(MemorySource):
         super().__init__(held, DatasetMetadata(label, base=base_of(files)))
         self._sizes_key = digest_bytes(np.array([file.size for file in files]))
         self._versions = digest([file.modified for file in files])
-        self._few = few_of(files)
+        self._few = spaced_files(files)
 
     @cached_property
     def fingerprint(self) -> str:
-        return stronger(digest(super().fingerprint, self._sizes_key), samples_of(self._few))
+        return stronger(
+            digest(super().fingerprint, self._sizes_key), digest_file_samples(self._few)
+        )
 
     @property
     def file_names(self) -> Sequence[str]:

@@ -77,7 +77,7 @@ class Hub:
             response = hub_request(self._remote.options, self._remote.timeout, path)
             return json.loads(response.content), response.links.get("next", {}).get("url")
 
-        return self._remote.patiently(f"hf://datasets/{repository}", request)
+        return self._remote.with_retries(f"hf://datasets/{repository}", request)
 
     def _sizes(self, repository: str, tree: str) -> dict[str, int]:
         """All files below a folder. The list in a dataset's own record is cut short if it is long."""

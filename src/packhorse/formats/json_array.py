@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from packhorse.errors import DataError
-from packhorse.io.decoding import Uncut
+from packhorse.io.decoding import TextBuffer
 from packhorse.io.file import File
 from packhorse.messages import byte_size, printable, show
 from packhorse.util.arrays import Array, Ints
@@ -18,7 +18,7 @@ def items_of(
     file: File, chunks: Iterator[tuple[bytes, int]], limit: int
 ) -> Iterator[tuple[list[bytes], Ints, int]]:
     """Runs of the array's objects, the line on which each begins, and how much has been read."""
-    uncut, line, state = Uncut(limit), 1, _OPENING
+    uncut, line, state = TextBuffer(limit), 1, _OPENING
     for chunk, done in chunks:
         if not uncut.add(chunk) and done < file.size:
             continue

@@ -19,10 +19,17 @@ from packhorse import limits
 from packhorse.errors import DataError
 from packhorse.formats.base import JSON_NAME, Block, Format, ParsedBlock, check_sparsity
 from packhorse.formats.json_array import items_of
-from packhorse.io.decoding import Decoding, Records, chunks_of, decoded, encoding_of, read_records
+from packhorse.io.decoding import (
+    Decoding,
+    Records,
+    chunks_of,
+    decode_record,
+    encoding_of,
+    read_records,
+)
 from packhorse.io.file import File, head_of
 from packhorse.messages import printable, show
-from packhorse.store.values import as_json, typed
+from packhorse.store.values import as_json, to_simple_array
 from packhorse.util.arrays import Ints
 
 SHARD_BYTES = 16 << 20
@@ -197,7 +204,7 @@ def _parse(
     arrays = {}
     for name in names:
         values = list(map(dict.get, rows, repeat(name)))
-        array = typed(values)
+        array = to_simple_array(values)
         arrays[name] = as_json(values) if array is None else array
     return ParsedBlock(
         pa.table(arrays), lines, unread=tuple(name for name in found if name not in arrays)
@@ -233,7 +240,7 @@ def _flat(text: bytes) -> pa.Table | None:
 
 def _decode_leniently(file: File, record: bytes, line: int) -> dict[str, Any]:
     """Take what Python's own ``json`` writes, such as NaN, and explain anything else."""
-    text = decoded(file, record, line).lstrip("\ufeff")  # Joined files have marks inside.
+    text = decode_record(file, record, line).lstrip("\ufeff")  # Joined files have marks inside.
     place = f"{printable(file.name)}, line {line:,}"
     try:
         row = json.loads(text)

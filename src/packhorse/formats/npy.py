@@ -16,7 +16,7 @@ from packhorse.errors import DataError
 from packhorse.formats.arrow import BATCH_BYTES, blocks_of, chosen
 from packhorse.formats.base import Block, Format
 from packhorse.io.decoding import Decoding
-from packhorse.io.file import File, seekable, unreadable
+from packhorse.io.file import File, open_seekable, unreadable
 from packhorse.messages import count, printable, show
 from packhorse.store import revisions
 from packhorse.store.values import from_numpy
@@ -44,7 +44,7 @@ class NumPy(Format):
         return revisions.NUMPY
 
     def blocks(self, file: File, columns: tuple[str, ...] | None) -> Iterator[Block]:
-        with seekable(file, ahead=True) as source, contextlib.ExitStack() as stack:
+        with open_seekable(file, ahead=True) as source, contextlib.ExitStack() as stack:
             path = source if isinstance(source, str) else None
             stream = stack.enter_context(open(source, "rb")) if isinstance(source, str) else source
             magic = stream.read(2)

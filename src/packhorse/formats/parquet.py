@@ -14,7 +14,7 @@ from packhorse import limits
 from packhorse.formats.arrow import BATCH_BYTES, Typed, blocks_of, with_shapes
 from packhorse.formats.base import Block
 from packhorse.io.decoding import Decoding
-from packhorse.io.file import File, seekable
+from packhorse.io.file import File, open_seekable
 from packhorse.util.background import side_by_side
 
 _LIMITS_DEPTH = "schema_depth_limit" in inspect.signature(pq.ParquetFile).parameters
@@ -57,7 +57,7 @@ class Parquet(Typed):
         far = file.remote is not None  # Its columns are then fetched in few, large requests.
         footer = footer_of(file) if _is_kept(file) or file.span is not None else None
         options = {"metadata": footer, "buffer_size": 0 if far else 1 << 20, "pre_buffer": far}
-        with seekable(file) as source, _reader(source, **options) as reader:
+        with open_seekable(file) as source, _reader(source, **options) as reader:
             schema = reader.schema_arrow
             names = self.chosen(file, schema, columns)
             groups = range(reader.num_row_groups) if file.span is None else file.span[:1]
@@ -91,7 +91,7 @@ def footer_of(file: File) -> pq.FileMetaData:
 
 @functools.lru_cache(maxsize=512)
 def _footer(file: File) -> pq.FileMetaData:
-    with seekable(file) as source, _reader(source) as reader:
+    with open_seekable(file) as source, _reader(source) as reader:
         return reader.metadata
 
 

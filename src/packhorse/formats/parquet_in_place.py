@@ -13,7 +13,7 @@ from packhorse.formats.options import FoundData
 from packhorse.formats.parquet import Parquet, footer_of, footers_of, schema_in
 from packhorse.formats.partitions import blocks_in, partitions_of, with_partition
 from packhorse.io.file import File, check_unchanged
-from packhorse.io.file_digests import contents_of, samples_of
+from packhorse.io.file_digests import digest_contents, digest_file_samples
 from packhorse.messages import byte_size, printable
 from packhorse.sources.arrow_rows import ArrowRows, arrow_field
 from packhorse.sources.base import SourceInfo
@@ -84,13 +84,13 @@ class ParquetInPlace(Root):
 
     @cached_property
     def fingerprint(self) -> str:
-        return stronger(self._footers, samples_of(self.files))
+        return stronger(self._footers, digest_file_samples(self.files))
 
     @cached_property
     def cache_key(self) -> str:
         key = digest([(file.real, file.modified) for file in self.files], self.fingerprint)
         # Tensors were once flat, and classes had no names.
-        return stronger(key, [contents_of(self.files), partitions_of(self.files)])
+        return stronger(key, [digest_contents(self.files), partitions_of(self.files)])
 
     def described(self) -> dict[str, Any]:
         return super().described() | {"format": "parquet"}

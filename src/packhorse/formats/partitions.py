@@ -128,7 +128,9 @@ def _widened(file: File, columns: tuple[str, ...] | None, block: Block) -> Block
         for name, value in file.partition:
             arrays.setdefault(name, pa.repeat(value, len(parsed.lines)))
         table = pa.table({name: arrays[name] for name in columns or arrays if name in arrays})
-        added = Counter({revisions.RELABELLED: int(table.num_columns > parsed.table.num_columns)})
+        added = Counter(
+            {revisions.VALUES_CHANGED: int(table.num_columns > parsed.table.num_columns)}
+        )
         return replace(parsed, table=table, counts=parsed.counts + added)
 
     def apart() -> Iterator[Block]:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from packhorse.errors import DataError, RemoteError
 from packhorse.io.file import File, open_raw
-from packhorse.io.remote.client import Remote, public, version_of
+from packhorse.io.remote.client import Remote, public_name, version_of
 from packhorse.io.remote.listing import remote_file
 from packhorse.messages import byte_size, printable
 from packhorse.sources.arrow_rows import ArrowRows, arrow_field, table_from
@@ -25,7 +25,7 @@ from packhorse.sources.visit import Visit
 from packhorse.store import layout
 from packhorse.store import manifest as mf
 from packhorse.store.metadata import FILE, ORIGIN
-from packhorse.store.remote import FarStore
+from packhorse.store.remote import RemoteStore
 from packhorse.store.types import holds_ids
 from packhorse.util.arrays import TOKENS, Ints, Ragged, as_ragged, offsets_of, read_only
 from packhorse.util.background import side_by_side
@@ -73,16 +73,16 @@ def store_files(
         return None
 
     def found(name: str) -> File:
-        facts = remote.facts(f"{base}/{name}")
+        facts = remote.info(f"{base}/{name}")
         return remote_file(f"{base}/{name}", facts.get("size") or 0, version_of(facts), remote)
 
     try:
         manifest = found(mf.NAME)
     except RemoteError:
         return None
-    mf.check_length(public(base), manifest.size)
+    mf.check_length(public_name(base), manifest.size)
     text = _Objects({mf.NAME: manifest})(mf.NAME, 0, manifest.size)
-    names = [f"{name}.npy" for name in mf.parse_manifest(public(base), text).files]
+    names = [f"{name}.npy" for name in mf.parse_manifest(public_name(base), text).files]
     return [_Fetched(**vars(manifest), text=text), *side_by_side(found, names)]
 
 
@@ -93,7 +93,7 @@ class RemoteStoreSource(ManifestSource):
         self.files = files
         named = {file.name.rpartition("/")[2]: file for file in files}
         sizes = {name: file.size for name, file in named.items()}
-        self._store = FarStore(files[0].name.rpartition("/")[0], sizes, _Objects(named))
+        self._store = RemoteStore(files[0].name.rpartition("/")[0], sizes, _Objects(named))
         self._limit = limit
         self._recent = {name: BlockCache[ArrowColumn](2) for name in self._store.stems}
         self._uniform: dict[str, bool] = {}

@@ -21,9 +21,9 @@ from packhorse.formats.hub import HUB, Hub
 from packhorse.formats.options import FoundData, ReadOptions
 from packhorse.formats.registry import ALIASES, FORMATS, STORE, FormatSpec, Media
 from packhorse.formats.remote_store import RemoteStoreSource, store_files
-from packhorse.io.braces import expanded
+from packhorse.io.braces import expand_braces
 from packhorse.io.file import File
-from packhorse.io.remote.client import Remote, is_url, public
+from packhorse.io.remote.client import Remote, is_url, public_name
 from packhorse.io.remote.listing import list_url
 from packhorse.messages import listing, printable, show
 from packhorse.sources.base import Source
@@ -41,7 +41,7 @@ def find_paths(paths: Any, options: ReadOptions) -> FoundData:
     options.decoding()  # Its options are checked before any file is looked for.
     wanted = options.wanted_columns()
 
-    names = [name for path in spelled(paths) for name in expanded(_local(path))]
+    names = [name for path in spelled(paths) for name in expand_braces(_local(path))]
     given = ALIASES.get(options.format or "", options.format)
     urls = bool(names) and all(map(is_url, names))
     folders, split = None, options.split
@@ -51,7 +51,7 @@ def find_paths(paths: Any, options: ReadOptions) -> FoundData:
     if any(choice[1:]) and not all(map(HUB.fullmatch, names)):
         raise PipelineError("config= and revision= are for hf://datasets/owner/name.")
     more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
-    label = printable(public("".join(names[:1])) + more)
+    label = printable(public_name("".join(names[:1])) + more)
 
     def without_splits(spec: FormatSpec) -> FoundData:
         options.check_for(spec)

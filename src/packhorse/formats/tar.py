@@ -18,7 +18,7 @@ from packhorse.formats.base import Block, Format, ParsedBlock, check_sparsity
 from packhorse.formats.npy import HEADER_FAULTS
 from packhorse.formats.tarfile_internals import ForwardStream, TarReader
 from packhorse.io import decoding
-from packhorse.io.file import File, streamed, unreadable
+from packhorse.io.file import File, open_stream, unreadable
 from packhorse.messages import byte_size, described, listing, printable, show
 from packhorse.store import revisions
 from packhorse.store.values import to_arrow
@@ -55,7 +55,7 @@ class Tar(Format):
     def blocks(self, file: File, columns: tuple[str, ...] | None) -> Iterator[Block]:
         rows: list[dict[str, Any]] = []
         size = done = 0
-        with streamed(file) as (stream, tell):
+        with open_stream(file) as (stream, tell):
             try:
                 for row in rows_in(file, stream, "r|", self.max_row_bytes, _contents):
                     rows.append(row)

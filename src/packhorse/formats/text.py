@@ -14,7 +14,14 @@ import pyarrow.compute as pc
 from packhorse.errors import PipelineError
 from packhorse.formats.base import Block, Format, ParsedBlock
 from packhorse.formats.parallel_text import check_aligned
-from packhorse.io.decoding import Decoding, Records, chunks_of, decoded, encoding_of, read_records
+from packhorse.io.decoding import (
+    Decoding,
+    Records,
+    chunks_of,
+    decode_record,
+    encoding_of,
+    read_records,
+)
 from packhorse.io.file import File
 from packhorse.messages import show
 from packhorse.store import revisions
@@ -78,7 +85,7 @@ class Text(Format):
             texts.validate(full=True)
         except pa.ArrowInvalid:
             for record, line in zip(block.records, lines.tolist(), strict=True):
-                decoded(file, record, line)
+                decode_record(file, record, line)
             raise
         if self.separator is None:
             return ParsedBlock(pa.table({COLUMN: texts}), lines)

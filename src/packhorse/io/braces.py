@@ -9,17 +9,17 @@ from collections.abc import Iterable
 from packhorse import limits
 from packhorse.errors import DataError
 from packhorse.io.file import exists
-from packhorse.io.remote.client import is_url, public
+from packhorse.io.remote.client import is_url, public_name
 from packhorse.messages import printable
 
 _BRACES = re.compile(r"\{([0-9]{1,18}\.\.[0-9]{1,18}|[^{}\[\],]*(?:,[^{}\[\],]*)+)\}")
 _URL = re.compile(r"(.*?://[^/]*)(.*?)((?:\?[\w.-]+=.*)?)", re.DOTALL)
 
 
-def expanded(path: str) -> list[str]:
+def expand_braces(path: str) -> list[str]:
     """The paths that one stands for. Braces that are part of a local file's name stay.
 
-    >>> expanded("s3://bucket/{a,b}-{09..10}.tar")[:3]
+    >>> expand_braces("s3://bucket/{a,b}-{09..10}.tar")[:3]
     ['s3://bucket/a-09.tar', 's3://bucket/a-10.tar', 's3://bucket/b-09.tar']
     """
     url = _URL.fullmatch(path) if is_url(path) else None
@@ -30,7 +30,8 @@ def expanded(path: str) -> list[str]:
     sizes, choices = zip(*map(_choices, parts[1::2]), strict=True)
     if math.prod(sizes) > (limit := limits.BRACE_PATHS).value:
         raise DataError(
-            f"{printable(public(path))}: braces may stand for at most {limit} paths. {limit.remedy}"
+            f"{printable(public_name(path))}: braces may stand for at most {limit} paths. "
+            f"{limit.remedy}"
         )
     return [
         before + parts[0] + "".join(map(str.__add__, values, parts[2::2])) + after

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from packhorse.errors import DataError
-from packhorse.io.file import File, streamed, unreadable
+from packhorse.io.file import File, open_stream, unreadable
 from packhorse.messages import byte_size, printable
 
 BLOCK_BYTES = 1 << 20
@@ -50,7 +50,7 @@ class Records:
     """How many bytes of the file, as it lies on the disk, have been read."""
 
 
-class Uncut:
+class TextBuffer:
     """Text that has been read, and is not yet cut into rows. One may have ``limit`` bytes."""
 
     def __init__(self, limit: int) -> None:
@@ -81,7 +81,7 @@ def read_records(
     split: Callable[[bytes], list[bytes]] | None,
 ) -> Iterator[Records]:
     """A file's records, a block at a time. ``split`` cuts from the left; None makes one record."""
-    line, uncut, done = 1, Uncut(limit), 0
+    line, uncut, done = 1, TextBuffer(limit), 0
     if split is None and file.compression is None and file.size > limit:
         raise _too_long(file, line, limit)
     for chunk, done in chunks:
@@ -124,7 +124,7 @@ def _too_long(file: File, line: int, limit: int) -> DataError:
 
 def chunks_of(file: File, decoding: Decoding) -> Iterator[tuple[bytes, int]]:
     """The file's text, with no byte-order mark and with plain line ends, and how much is read."""
-    with streamed(file) as (stream, tell):
+    with open_stream(file) as (stream, tell):
         chunk = stream.read(max(BLOCK_BYTES, 4096))
         encoding = _encoding(file, chunk, decoding.encoding)
         if encoding == "utf-8":
@@ -145,7 +145,7 @@ def chunks_of(file: File, decoding: Decoding) -> Iterator[tuple[bytes, int]]:
 
 def encoding_of(file: File, decoding: Decoding) -> str:
     """The encoding in which a file is read."""
-    with streamed(file) as (stream, _):
+    with open_stream(file) as (stream, _):
         return _encoding(file, stream.read(4096), decoding.encoding)
 
 
@@ -188,7 +188,7 @@ class _Recoder:
         return text.encode(errors="surrogatepass")
 
 
-def decoded(file: File, record: bytes, line: int) -> str:
+def decode_record(file: File, record: bytes, line: int) -> str:
     """A record that begins on ``line`` as text, or an error that says where it is not UTF-8."""
     try:
         return record.decode()

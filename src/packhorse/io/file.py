@@ -22,7 +22,7 @@ import pyarrow as pa
 from isal import igzip, isal_zlib
 
 from packhorse.errors import DataError
-from packhorse.io.remote.reader import Reader
+from packhorse.io.remote.reader import RemoteReader
 from packhorse.messages import printable
 from packhorse.util.hashing import digest_bytes
 
@@ -66,7 +66,7 @@ class File:
     For a remote one, ``modified`` is its version, or None if it can't change. ``member`` is the name
     and the archive's size for one that is in a remote archive.
 
-    ``touched`` is when a local file's inode last changed. No program can set that back, but a change
+    ``ctime`` is when a local file's inode last changed. No program can set that back, but a change
     of owner or permissions moves it too. ``seen`` has a sample of its bytes, once one is taken.
     ``checksum`` is the one that a local zip archive lists for it. ``partition`` has the columns
     that the names of its folders give to all its rows.
@@ -80,7 +80,7 @@ class File:
     url: str = field(default="", repr=False)
     remote: "Remote | None" = field(default=None, repr=False, compare=False)
     member: tuple[str, int] | None = None
-    touched: int = field(default=0, repr=False)
+    ctime: int = field(default=0, repr=False)
     inode: int = field(default=0, repr=False)
     checksum: int = field(default=0, repr=False)
     partition: tuple[tuple[str, pa.Scalar], ...] = field(default=(), repr=False, compare=False)
@@ -107,9 +107,9 @@ class File:
         return COMPRESSIONS.get(ending, self.stated.get("compression"))
 
 
-class _Archive:
-    def __init__(self, path: str, modified: int, touched: int) -> None:
-        self.modified, self.touched = modified, touched
+class _ZipArchive:
+    def __init__(self, path: str, modified: int, ctime: int) -> None:
+        self.modified, self.ctime = modified, ctime
         self.zip = zipfile.ZipFile(path)
         self.members: dict[str, zipfile.ZipInfo] = {}
         for member in self.zip.infolist():
@@ -124,16 +124,16 @@ class _Archive:
 
 
 @functools.lru_cache(maxsize=8)
-def _archive_at(path: str, modified: int, touched: int, size: int, process: int) -> _Archive:
-    return _Archive(path, modified, touched)
+def _archive_at(path: str, modified: int, ctime: int, size: int, process: int) -> _ZipArchive:
+    return _ZipArchive(path, modified, ctime)
 
 
-def _archive(path: str) -> _Archive:
+def _archive(path: str) -> _ZipArchive:
     found = os.stat(path)
     return _archive_at(path, found.st_mtime_ns, found.st_ctime_ns, found.st_size, os.getpid())
 
 
-def _member(path: str) -> tuple[_Archive, zipfile.ZipInfo] | None:
+def _member(path: str) -> tuple[_ZipArchive, zipfile.ZipInfo] | None:
     for match in _ARCHIVE.finditer(path):
         if os.path.isfile(path[: match.end()]):
             archive = _archive(os.path.abspath(path[: match.end()]))
@@ -166,17 +166,17 @@ def find(name: str) -> File:
         if (within := _member(name)) is not None:
             archive, member = within
             file = File(name, member.file_size, archive.modified, os.path.abspath(name))
-            return replace(file, touched=archive.touched, checksum=member.CRC)
+            return replace(file, ctime=archive.ctime, checksum=member.CRC)
         found = os.stat(name)
     if not stat.S_ISREG(found.st_mode):
         raise DataError(f"{printable(name)} is not a regular file. Save its contents to one.")
-    return as_file(name, found)
+    return file_from_stat(name, found)
 
 
-def as_file(name: str, found: os.stat_result) -> File:
+def file_from_stat(name: str, found: os.stat_result) -> File:
     """A local file of which the system has said so."""
-    real, touched = os.path.abspath(name), found.st_ctime_ns
-    return File(name, found.st_size, found.st_mtime_ns, real, touched=touched, inode=found.st_ino)
+    real, ctime = os.path.abspath(name), found.st_ctime_ns
+    return File(name, found.st_size, found.st_mtime_ns, real, ctime=ctime, inode=found.st_ino)
 
 
 def sample_of(file: File, stretches: int = _STRETCHES, whole: int = 0) -> str:
@@ -192,13 +192,13 @@ def sample_of(file: File, stretches: int = _STRETCHES, whole: int = 0) -> str:
 
 
 def has_changed(file: File, now: tuple[int, object, int], *, sample: bool) -> bool:
-    """Whether a file that ``now`` has this size, ``modified`` and ``touched`` has other bytes.
+    """Whether a file that ``now`` has this size, ``modified`` and ``ctime`` has other bytes.
 
     With ``sample``, one is kept that tells a later rewrite, which keeps size and time, from a chmod.
     """
     if now[:2] != (file.size, file.modified):
         return True
-    if now[2] != file.touched and file.seen:
+    if now[2] != file.ctime and file.seen:
         return sample_of(file) != file.seen[0]
     if sample and not file.seen and file.inode:  # Seeking in a zip's member would unpack it.
         with contextlib.suppress(DataError):
@@ -209,7 +209,7 @@ def has_changed(file: File, now: tuple[int, object, int], *, sample: bool) -> bo
 def check_unchanged(file: File, *, sample: bool = False) -> None:
     """Refuse a file that is no longer as it was found."""
     now = find(file.real)
-    if has_changed(file, (now.size, now.modified, now.touched), sample=sample):
+    if has_changed(file, (now.size, now.modified, now.ctime), sample=sample):
         raise DataError(
             f"{printable(file.name)} has changed since ph.read() found it. "
             "Wait until it is complete, then read it again."
@@ -235,11 +235,11 @@ def open_raw(file: File, stop: int | None = 2**62) -> IO[bytes]:
         file.remote.fetch, file.url, size, version, coded=file.coded, keep=file.keep
     )
     if file.member is not None:
-        archive = zipfile.ZipFile(raw := Reader(fetch, size, None))
+        archive = zipfile.ZipFile(raw := RemoteReader(fetch, size, None))
         info, member = archive.getinfo(file.member[0]), archive.open(file.member[0])
         raw.stop = min(raw.tell() + info.compress_size, size)
         return member
-    return Reader(fetch, size, stop and min(stop, size))  # type: ignore[return-value]
+    return RemoteReader(fetch, size, stop and min(stop, size))  # type: ignore[return-value]
 
 
 def head_of(file: File) -> bytes:
@@ -249,20 +249,20 @@ def head_of(file: File) -> bytes:
 
 
 @contextlib.contextmanager
-def streamed(file: File) -> Iterator[tuple[IO[bytes], Callable[[], int]]]:
+def open_stream(file: File) -> Iterator[tuple[IO[bytes], Callable[[], int]]]:
     """A file's contents, and a function that tells how much of it, as it lies, has been read.
 
     Of a span of bytes, the contents are the lines that begin in it.
     """
     with reading(file.name), open_raw(file, 2**62 if file.span is None else file.span[1]) as raw:
         if file.span is not None:
-            yield _Lines(raw, *file.span), raw.tell  # type: ignore[misc]
+            yield _SpanReader(raw, *file.span), raw.tell  # type: ignore[misc]
             return
         with _DECOMPRESSORS[file.compression](raw) as stream:
             yield stream, raw.tell
 
 
-class _Lines:
+class _SpanReader:
     def __init__(self, raw: IO[bytes], start: int, stop: int) -> None:
         self._raw, self._stop, self._open = raw, stop, False
         raw.seek(max(0, start - 1))
@@ -282,7 +282,7 @@ class _Lines:
 
 
 @contextlib.contextmanager
-def seekable(file: File, *, ahead: bool = False) -> Iterator[str | IO[bytes]]:
+def open_seekable(file: File, *, ahead: bool = False) -> Iterator[str | IO[bytes]]:
     """A file's contents for a reader that seeks: its path, or something open.
 
     A compressed one is unpacked into memory, or if it is large into a temporary file.
@@ -294,7 +294,7 @@ def seekable(file: File, *, ahead: bool = False) -> Iterator[str | IO[bytes]]:
             yield open_raw(file, file.size if ahead else None)
         else:
             with tempfile.SpooledTemporaryFile(_UNPACKED_BYTES) as copy:
-                with streamed(replace(file, span=None)) as (stream, _):
+                with open_stream(replace(file, span=None)) as (stream, _):
                     shutil.copyfileobj(stream, copy)
                 copy.seek(0)
                 yield copy

@@ -13,8 +13,8 @@ from typing import Any
 
 from packhorse.errors import DataError
 from packhorse.io.file import File, open_raw, reading, sample_of
-from packhorse.io.remote.client import public
-from packhorse.store.cache import remembered
+from packhorse.io.remote.client import public_name
+from packhorse.store.cache_folder import cached_answer
 from packhorse.util import hashing
 from packhorse.util.arrays import is_array
 from packhorse.util.background import side_by_side
@@ -27,14 +27,14 @@ _FEW_BYTES = 4 << 20
 _TICK, _SLOW_TICK = 50_000_000, 2_000_000_000
 
 
-def contents_of(files: Sequence[File], share: float = 1.0) -> str | None:
+def digest_contents(files: Sequence[File], share: float = 1.0) -> str | None:
     """A digest of all bytes of some files, or above 1 GB of samples of each.
 
     It is remembered until a file is touched. ``share`` is how much of all the data the files are.
     Remote files are known by their versions, and by samples only if their server gives none.
     """
     if not files or files[0].remote is not None:
-        return samples_of([file for file in files if file.modified == ""])
+        return digest_file_samples([file for file in files if file.modified == ""])
     size = sum(file.size for file in files)
     whole = size <= hashing.ALL_BYTES * share
 
@@ -48,14 +48,14 @@ def contents_of(files: Sequence[File], share: float = 1.0) -> str | None:
     quick = size <= _QUICK_BYTES and len(files) <= _QUICK_FILES
     if quick or any(map(_may_change_unseen, files)):
         return found()
-    stamps = [(file.real, file.size, file.modified, file.touched, file.inode) for file in files]
-    return remembered(digest("contents", whole, stamps), found)
+    stamps = [(file.real, file.size, file.modified, file.ctime, file.inode) for file in files]
+    return cached_answer(digest("contents", whole, stamps), found)
 
 
 def _may_change_unseen(file: File) -> bool:
     """Whether the file system's clock may not have moved on since the file was touched."""
-    tick = _TICK if file.touched % 10**9 else _SLOW_TICK
-    return abs(time.time_ns() - file.touched) < tick
+    tick = _TICK if file.ctime % 10**9 else _SLOW_TICK
+    return abs(time.time_ns() - file.ctime) < tick
 
 
 def digest_file(file: File) -> str:
@@ -64,14 +64,14 @@ def digest_file(file: File) -> str:
         return digest_stream(stream)
 
 
-def few_of(files: Sequence[File]) -> list[File]:
+def spaced_files(files: Sequence[File]) -> list[File]:
     """Up to 64 of some files, evenly spaced."""
     return list(files[:: -(-len(files) // _SAMPLED_FILES) or 1])
 
 
-def samples_of(files: Sequence[File]) -> str | None:
+def digest_file_samples(files: Sequence[File]) -> str | None:
     """A digest of up to 4 MB of some files. It is the same wherever they lie, a server included."""
-    if not (few := few_of(files)):
+    if not (few := spaced_files(files)):
         return None
     sample = partial(_sample, min(16, _STRETCHES // len(few)), whole=_FEW_BYTES // len(few))
     return digest(side_by_side(sample, few) if few[0].remote else list(map(sample, few)))
@@ -91,7 +91,7 @@ def _sample(stretches: int, file: File, whole: int = 0) -> str:
         return ""
 
 
-def sampled_values(values: Sequence[Any]) -> str:
+def digest_values(values: Sequence[Any]) -> str:
     """A digest of up to 256 values of any kind, which is the same in every process and place."""
     return digest(
         [_plain(value, 4) for value in values[:: -(-len(values) // _SAMPLED_VALUES) or 1]]
@@ -100,7 +100,7 @@ def sampled_values(values: Sequence[Any]) -> str:
 
 def _plain(value: Any, depth: int) -> Any:
     if isinstance(value, str | os.PathLike):  # Of a path only its last part, as data may be moved.
-        return os.path.basename(public(os.fsdecode(value)))
+        return os.path.basename(public_name(os.fsdecode(value)))
     if isinstance(value, bytes | Number | date) or is_array(value) or hasattr(value, "tobytes"):
         with contextlib.suppress(OSError):  # An image that is damaged is reported with its row.
             return spelled(value, "")

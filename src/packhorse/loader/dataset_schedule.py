@@ -93,9 +93,9 @@ class DatasetSchedule(Dealer, Schedule):
         description = as_stored(state.pipeline, with_lanes(pipeline, state.lanes).description)
         if _laned_order(pipeline) is not None:
             check_lanes(pipeline, state.lanes)
-        relabelled = pipeline.source.provenance.root.relabelled
+        values_changed = pipeline.source.provenance.root.values_changed
         then = state.pipeline.get("data")
-        if relabelled and not pipeline.plans_by_labels and "~" not in str(then):
+        if values_changed and not pipeline.plans_by_labels and "~" not in str(then):
             # The first release's fingerprint covers values that are no longer made.
             description["data"] = then
         if state.pipeline != description:

@@ -26,7 +26,7 @@ from packhorse.sources.block_source import BlockError, BlockSource
 from packhorse.sources.randomness import drawing, seeded
 from packhorse.sources.visit import Trace
 from packhorse.util import machine
-from packhorse.util.buffer_pool import Spares
+from packhorse.util.buffer_pool import BufferPool
 from packhorse.workers.job import Job, Ticket
 from packhorse.workers.runner import Runner, Settings
 from packhorse.workers.serialization import Lent
@@ -35,7 +35,7 @@ _MOST_THREADS = 8
 _FARTHEST = 1 << 16
 """How many batches ahead a block's next use is looked for."""
 
-_Item: TypeAlias = tuple[int, int, Spares]
+_Item: TypeAlias = tuple[int, int, BufferPool]
 """A block, its epoch, and the buffers that the epoch's earlier blocks have left."""
 
 
@@ -54,7 +54,7 @@ class _Open(Job):
     def __call__(self, item: _Item, trace: Trace) -> tuple[Any, dict[str, float], float]:
         own, began = Trace(trace.mark, trace.alone, guard=self.guard), time.perf_counter()
         block, epoch, spares = item
-        with spares.used():
+        with spares.activate():
             opened = self.root.open(block, self.seed, epoch, own)
         return opened, own.times, time.perf_counter() - began - own.queued
 
@@ -177,7 +177,7 @@ class _Lender:
         self._holds, self._seen = Holds(width), set[int]()
         self._ended, self._epoch = True, 0
         self._live = self._bytes = 0
-        self._spares = Spares()
+        self._spares = BufferPool()
         self._excess = 1.0
         """How much larger than planned a block has turned out."""
 
@@ -290,6 +290,6 @@ class _Lender:
                 self._live, self._bytes = self._live - 1, self._bytes - hold.state.nbytes
                 hold.closed, hold.state, freed = True, None, True
         if task.last:
-            self._spares = Spares()
+            self._spares = BufferPool()
         if freed:
             self._read_ahead()

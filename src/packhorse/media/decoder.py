@@ -13,7 +13,7 @@ import numpy as np
 
 from packhorse.errors import DataError, is_rows_fault
 from packhorse.io.file import File, exists, find, open_local
-from packhorse.io.file_digests import contents_of
+from packhorse.io.file_digests import digest_contents
 from packhorse.messages import printable, show
 from packhorse.sources.base import Source
 from packhorse.sources.columns import Column, Columns, values_of
@@ -136,7 +136,7 @@ class Decoder(Step):
             if self.remote is None:
                 raise ValueError("a URL in a column is not fetched, so download it first")
             return io.BytesIO(
-                self.remote.patiently(item, partial(self.remote.ask, item, "cat_file"))
+                self.remote.with_retries(item, partial(self.remote.call, item, "cat_file"))
             )
         if os.path.isfile(item):
             return open(item, "rb")
@@ -179,7 +179,7 @@ def key_of_files(items: list[Any], share: float) -> str:
     found = list(map(_file_of, items))
     key = digest([each.key if isinstance(each, File) else each for each in found])
     files = [each for each in found if isinstance(each, File)]
-    return stronger(key, contents_of(files, share))
+    return stronger(key, digest_contents(files, share))
 
 
 def _file_of(item: Any) -> object:

@@ -1,5 +1,5 @@
 """Preparing a store in pieces, on many machines, in a shared folder or at a URL."""
 
-from packhorse.preparing.front import prepare
+from packhorse.preparing.api import prepare
 
 __all__ = ["prepare"]

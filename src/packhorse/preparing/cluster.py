@@ -14,10 +14,10 @@ from urllib.parse import urlsplit
 import cloudpickle
 
 from packhorse.errors import PackhorseError, PipelineError, WorkerError, require
-from packhorse.io.remote.client import public
+from packhorse.io.remote.client import public_name
 from packhorse.messages import described, show
-from packhorse.preparing.cuts import Piece
-from packhorse.preparing.pieces import Job
+from packhorse.preparing.cuts import InputPiece
+from packhorse.preparing.pieces import PieceJob
 
 TRIES = 5
 _UNDER_WAY = 4096
@@ -26,7 +26,7 @@ _PATIENCE_SECONDS = 10.0
 _ONE_THREAD = {"RAYON_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 
-class Cluster(contextlib.ExitStack):
+class RayCluster(contextlib.ExitStack):
     """Connects when there is first something to build, unless the program has connected already."""
 
     def __init__(self, address: str) -> None:
@@ -41,7 +41,7 @@ class Cluster(contextlib.ExitStack):
             self._knock()
             self._ray.init(self._address, logging_level=logging.ERROR, log_to_driver=False)
         except (OSError, ValueError, RuntimeError, ImportError) as error:
-            address = public(self._address)
+            address = public_name(self._address)
             cause = described(error) if address == self._address else type(error).__name__
             raise WorkerError(
                 f"The Ray cluster at {show(address)} can't be reached ({cause}). Give the address "
@@ -65,7 +65,7 @@ class Cluster(contextlib.ExitStack):
                     raise
                 time.sleep(0.5)  # It may be starting.
 
-    def build(self, job: Job, pieces: list[Piece]) -> Generator[Piece, None, None]:
+    def build(self, job: PieceJob, pieces: list[InputPiece]) -> Generator[InputPiece, None, None]:
         """Each piece when it is finished. The first error ends the others."""
         self._connect()
         ray, sent = self._ray, self._ray.put(_packed(job))
@@ -75,8 +75,8 @@ class Cluster(contextlib.ExitStack):
             scheduling_strategy="SPREAD",
             runtime_env={"env_vars": _ONE_THREAD},
         )(build_piece)
-        waiting: Iterator[Piece] = iter(pieces)
-        running: dict[Any, Piece] = {}
+        waiting: Iterator[InputPiece] = iter(pieces)
+        running: dict[Any, InputPiece] = {}
         try:
             while True:
                 for piece in islice(waiting, _UNDER_WAY - len(running)):
@@ -90,7 +90,7 @@ class Cluster(contextlib.ExitStack):
             for each in running:
                 ray.cancel(each)
 
-    def _check(self, ended: Any, piece: Piece) -> None:
+    def _check(self, ended: Any, piece: InputPiece) -> None:
         try:
             error = self._ray.get(ended)
         except self._ray.exceptions.RayTaskError as failure:  # It is in the user's own code.
@@ -106,7 +106,7 @@ class Cluster(contextlib.ExitStack):
             raise error
 
 
-def _packed(job: Job) -> bytes:
+def _packed(job: PieceJob) -> bytes:
     try:
         return bytes(cloudpickle.dumps(job))
     except (TypeError, pickle.PicklingError) as error:
@@ -117,12 +117,12 @@ def _packed(job: Job) -> bytes:
 
 
 @functools.lru_cache(maxsize=1)
-def _unpacked(packed: bytes) -> Job:
-    job: Job = pickle.loads(packed)
+def _unpacked(packed: bytes) -> PieceJob:
+    job: PieceJob = pickle.loads(packed)
     return job
 
 
-def build_piece(packed: bytes, piece: Piece) -> Exception | None:
+def build_piece(packed: bytes, piece: InputPiece) -> Exception | None:
     """The task. It returns an error of ours, which Ray would otherwise wrap and log."""
     try:
         _unpacked(packed)(piece)

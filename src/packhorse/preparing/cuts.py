@@ -20,7 +20,7 @@ _SAMPLED_ROWS = 256
 
 
 @dataclass(frozen=True)
-class Piece:
+class InputPiece:
     """A run of files, or of rows if the source is not read from files.
 
     Of one large file, it is share number ``share`` of ``shares``.
@@ -49,7 +49,7 @@ class Piece:
         return format.share_of(file, self.share, self.shares)
 
 
-def cut(data: Source) -> list[Piece]:
+def cut_into_pieces(data: Source) -> list[InputPiece]:
     """The pieces of a source, in order. There is at least one."""
     if (source := as_files(data)) is None:
         return _by_rows(data)
@@ -67,7 +67,7 @@ def cut(data: Source) -> list[Piece]:
         runs[-1] = runs[-1][0], number + 1, 0, 1
         room -= file.size + _FILE_OVERHEAD
     return [
-        Piece(number, *run, files=tuple(source.files[run[0] : run[1]]))
+        InputPiece(number, *run, files=tuple(source.files[run[0] : run[1]]))
         for number, run in enumerate(runs)
     ]
 
@@ -76,10 +76,10 @@ def _piece_bytes(total: int) -> int:
     return min(max(total // _WANTED, LEAST_BYTES), MOST_BYTES)
 
 
-def _by_rows(source: Source) -> list[Piece]:
+def _by_rows(source: Source) -> list[InputPiece]:
     rows = len(source)
     sample = np.arange(0, rows, max(1, rows // _SAMPLED_ROWS))
     total = int(source.arrow.sizes(sample).sum()) * rows // max(1, len(sample))
     pieces = max(1, min(rows, -(-total // _piece_bytes(total))))
     bounds = [rows * number // pieces for number in range(pieces + 1)]
-    return [Piece(number, *run) for number, run in enumerate(pairwise(bounds))]
+    return [InputPiece(number, *run) for number, run in enumerate(pairwise(bounds))]

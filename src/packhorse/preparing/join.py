@@ -12,12 +12,12 @@ import pyarrow as pa
 from packhorse.errors import StoreError
 from packhorse.formats.files import as_files
 from packhorse.formats.jsonl import JsonLines
-from packhorse.preparing.cuts import Piece
-from packhorse.preparing.lines import relocated
-from packhorse.preparing.pieces import Shelf
-from packhorse.preparing.places import Folder, Place, Prefix
-from packhorse.preparing.upload import Extents, Upload, extents_of, tables_of
-from packhorse.preparing.work import Work
+from packhorse.preparing.cuts import InputPiece
+from packhorse.preparing.line_numbers import renumber_message
+from packhorse.preparing.locations import LocalFolder, Location, UrlPrefix
+from packhorse.preparing.pieces import PieceFolder
+from packhorse.preparing.preparers import Preparer
+from packhorse.preparing.upload import Extents, UrlWriter, extents_of, tables_of
 from packhorse.sources.base import Source
 from packhorse.store import manifest as mf
 from packhorse.store.build import MOST_NOTES, Build, build_at
@@ -31,7 +31,9 @@ from packhorse.util.progress import Progress
 class Join:
     """It holds one piece at a time."""
 
-    def __init__(self, source: Source, pieces: list[Piece], shelf: Shelf, work: Work) -> None:
+    def __init__(
+        self, source: Source, pieces: list[InputPiece], shelf: PieceFolder, work: Preparer
+    ) -> None:
         self._source, self._pieces, self._shelf = source, pieces, shelf
         self._receipts = receipts = shelf.receipts(pieces)
         rows = sum(receipt.rows for receipt in receipts)
@@ -45,25 +47,25 @@ class Join:
         for piece, earlier in zip(pieces[1:], receipts, strict=False):
             self._lines_before.append(self._lines_before[-1] + earlier.lines if piece.share else 0)
 
-    def into(self, out: Place, build: Build, overwrite: bool) -> None:
+    def into(self, out: Location, build: Build, overwrite: bool) -> None:
         """Make the store that ``build`` describes."""
-        if isinstance(out, Folder):
+        if isinstance(out, LocalFolder):
             via = str(self._shelf.place)
             joining = replace(build, verb="Joining the pieces of", parts=self._parts, via=via)
             build_at(out.path, joining, overwrite=overwrite)
             return
-        assert isinstance(out, Prefix)
+        assert isinstance(out, UrlPrefix)
         old = out.read(mf.NAME)  # Before the look, as one that comes later is another join's.
-        if out.finished(build.recipe, overwrite) is None:
+        if out.find_finished(build.recipe, overwrite) is None:
             if old is not None:  # So that nobody opens a store that is half replaced.
                 out.remove([mf.NAME])
             self._upload(out, build)
 
-    def _upload(self, out: Prefix, build: Build) -> None:
+    def _upload(self, out: UrlPrefix, build: Build) -> None:
         counts, notes = Counter[str](), dict[str, None]()
         with Progress(f"Joining the pieces of {build.about.source}") as progress:
             extents = list(map(self._extents, self._pieces))
-            upload = Upload(out, self._schema, extents, build.file_names)
+            upload = UrlWriter(out, self._schema, extents, build.file_names)
             try:
                 with contextlib.closing(self._parts(())) as parts:
                     for part in parts:
@@ -76,7 +78,7 @@ class Join:
             finally:
                 upload.abandon()
 
-    def _extents(self, piece: Piece) -> Extents:
+    def _extents(self, piece: InputPiece) -> Extents:
         """A piece is fetched for this only if the whole has other columns or types than it has."""
         receipt = self._receipts[piece.number]
         if self._schemas[receipt.schema].equals(self._schema):
@@ -85,12 +87,12 @@ class Join:
             return extents_of(store, self._schema)
 
     @contextlib.contextmanager
-    def _opened(self, piece: Piece) -> Iterator[Store]:
+    def _opened(self, piece: InputPiece) -> Iterator[Store]:
         with contextlib.ExitStack() as stack:
             try:
                 store = stack.enter_context(self._shelf.of(piece).store())
                 for name in store.schema.names:
-                    store.sound_column(name)
+                    store.validated_column(name)
             except StoreError as error:
                 if isinstance(error.__cause__, OSError):  # It is this machine's disk.
                     raise
@@ -109,7 +111,7 @@ class Join:
                     yield part if stop < store.manifest.rows else self._last(part, piece, store)
             start = 0
 
-    def _last(self, part: Part, piece: Piece, store: Store) -> Part:
+    def _last(self, part: Part, piece: InputPiece, store: Store) -> Part:
         """A piece's last part has what was counted and noted."""
         source, following = self._source, piece.number + 1
         counts, notes = Counter(store.manifest.counts), store.manifest.about.notes
@@ -118,13 +120,15 @@ class Join:
                 counts += source.provenance.counts
         elif piece.share and isinstance(format := files.format, JsonLines):
             before = partial(self._lines_before.__getitem__, piece.number)
-            notes = tuple(relocated(n, format, piece.shards(format)[0], before) for n in notes)
+            notes = tuple(
+                renumber_message(n, format, piece.shards(format)[0], before) for n in notes
+            )
         if files is not None and files.small:  # Those were given when it was opened.
             notes = tuple(note for note in notes if note not in files.store.info.about.notes)
         next = (following, 0) if following < len(self._pieces) else None
         return Part(part.table, next, following / len(self._pieces), counts, notes)
 
-    def _placed(self, table: pa.Table, piece: Piece) -> pa.Table:
+    def _placed(self, table: pa.Table, piece: InputPiece) -> pa.Table:
         """The rows with their files and lines numbered as in the whole."""
         if not piece.files:
             return table

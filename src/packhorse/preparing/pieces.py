@@ -14,11 +14,11 @@ from packhorse.errors import DataError, StoreError, TokenizerError
 from packhorse.formats.base import Format
 from packhorse.formats.files import Excerpt
 from packhorse.formats.jsonl import JsonLines
-from packhorse.preparing.cuts import Piece
-from packhorse.preparing.lines import lines_before, lines_in, relocated
-from packhorse.preparing.places import Place
+from packhorse.preparing.cuts import InputPiece
+from packhorse.preparing.line_numbers import lines_before, lines_in, renumber_message
+from packhorse.preparing.locations import Location
+from packhorse.preparing.preparers import PrepareOptions, Preparer
 from packhorse.preparing.upload import Extents, extents_of
-from packhorse.preparing.work import Asked, Work
 from packhorse.sources.base import Source
 from packhorse.sources.selected import Selected
 from packhorse.store.metadata import DatasetMetadata
@@ -31,7 +31,7 @@ VERSION = 1
 BEGUN = "begun"
 
 
-class Receipt(msgspec.Struct):
+class PieceSummary(msgspec.Struct):
     """What the join needs to know of a piece before it fetches any."""
 
     fingerprint: str
@@ -41,45 +41,45 @@ class Receipt(msgspec.Struct):
     lines: int
     """Of a span of JSON Lines, how many lines begin in it."""
     found: list[str]
-    """What ``Work.piece`` has given with it."""
+    """What ``Preparer.piece`` has given with it."""
 
 
 @dataclass(frozen=True)
-class Shelf:
+class PieceFolder:
     """The pieces of one input, cut in one way and read with one set of types."""
 
-    place: Place
+    place: Location
 
     def done(self) -> set[int]:
         """The numbers of the finished pieces."""
         return {int(name) for name in (self.place / "done").names() if name.isdecimal()}
 
-    def has(self, piece: Piece) -> bool:
+    def has(self, piece: InputPiece) -> bool:
         """Whether a piece is finished."""
         return (self.place / "done").read(str(piece.number)) is not None
 
-    def keep(self, piece: Piece, store: Store, receipt: Receipt) -> None:
+    def keep(self, piece: InputPiece, store: Store, receipt: PieceSummary) -> None:
         """Copy a piece in, and then its receipt."""
         self.of(piece).put(store.folder)
         (self.place / "done").write(str(piece.number), msgspec.json.encode(receipt))
 
-    def of(self, piece: Piece) -> Place:
+    def of(self, piece: InputPiece) -> Location:
         """Where a piece's store is."""
         return self.place / str(piece.number)
 
-    def receipts(self, pieces: list[Piece]) -> list[Receipt]:
+    def receipts(self, pieces: list[InputPiece]) -> list[PieceSummary]:
         """Those of finished pieces."""
 
-        def one(piece: Piece) -> Receipt:
+        def one(piece: InputPiece) -> PieceSummary:
             try:
                 text = (self.place / "done").read(str(piece.number))
-                return msgspec.json.decode(text or b"", type=Receipt)
+                return msgspec.json.decode(text or b"", type=PieceSummary)
             except msgspec.DecodeError:
                 raise self.spoiled(piece) from None
 
         return side_by_side(one, pieces)
 
-    def spoiled(self, piece: Piece) -> StoreError:
+    def spoiled(self, piece: InputPiece) -> StoreError:
         """Take back a damaged piece, and give the error for it."""
         (self.place / "done").remove([str(piece.number)])
         return StoreError(
@@ -88,7 +88,7 @@ class Shelf:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParseSettings:
     """How any of the files is read as it would be among all of them."""
 
     about: DatasetMetadata
@@ -99,16 +99,16 @@ class Reading:
 
 
 @dataclass
-class Job:
+class PieceJob:
     """All that a machine needs to build any piece."""
 
-    source: Reading | Source
-    asked: Asked
+    source: ParseSettings | Source
+    asked: PrepareOptions
     identity: str
-    shelf: Shelf
+    shelf: PieceFolder
 
     @cached_property
-    def work(self) -> Work:
+    def work(self) -> Preparer:
         """Loaded once in each process."""
         work = self.asked.load()
         if work.identity != self.identity:
@@ -122,7 +122,7 @@ class Job:
         state = vars(self) | {"asked": self.asked.for_elsewhere()}
         return {name: value for name, value in state.items() if name != "work"}
 
-    def __call__(self, piece: Piece) -> None:
+    def __call__(self, piece: InputPiece) -> None:
         """Build a piece unless it is finished. TypeMismatch means that the guessed types don't fit."""
         if self.shelf.place.read(BEGUN) is None:
             raise StoreError(
@@ -131,17 +131,19 @@ class Job:
             )
         if self.shelf.has(piece):
             return
-        if isinstance(self.source, Reading):
+        if isinstance(self.source, ParseSettings):
             store, found, lines = self._from_files(self.source, piece)
         else:
             store, found = self.work.piece(Selected(self.source, range(piece.start, piece.stop)))
             lines = 0
         manifest, schema = store.manifest, store.schema.serialize().to_pybytes()
         extents = extents_of(store, store.schema)
-        receipt = Receipt(manifest.fingerprint, manifest.rows, schema, extents, lines, found)
+        receipt = PieceSummary(manifest.fingerprint, manifest.rows, schema, extents, lines, found)
         self.shelf.keep(piece, store, receipt)
 
-    def _from_files(self, reading: Reading, piece: Piece) -> tuple[Store, list[str], int]:
+    def _from_files(
+        self, reading: ParseSettings, piece: InputPiece
+    ) -> tuple[Store, list[str], int]:
         format, shards = reading.format, piece.shards(reading.format)
         excerpt = Excerpt(
             reading.about, shards, format, reading.columns, reading.leading, reading.sure
@@ -152,5 +154,5 @@ class Job:
             store, found = self.work.piece(excerpt)
         except DataError as error:
             before = partial(lines_before, format, shards[0])
-            raise DataError(relocated(str(error), format, shards[0], before)) from None
+            raise DataError(renumber_message(str(error), format, shards[0], before)) from None
         return store, found, lines_in(format, shards[0], excerpt.last_line)

@@ -14,14 +14,14 @@ import pyarrow as pa
 import xxhash
 
 from packhorse.errors import RemoteError, StoreError
-from packhorse.preparing.places import Prefix
+from packhorse.preparing.locations import UrlPrefix
 from packhorse.sources.arrow_rows import spans_of
 from packhorse.sources.stored import StoreSource
 from packhorse.store import layout
 from packhorse.store import manifest as mf
 from packhorse.store.read import Store
 from packhorse.store.types import conform
-from packhorse.store.write import Flattener, Growing, own_arrays, stem_of
+from packhorse.store.write import ArrayWriter, StoreWriter, metadata_arrays, stem_of
 from packhorse.util.arrays import Array
 from packhorse.util.hashing import bytes_of, digest_sample
 
@@ -50,24 +50,24 @@ def extents_of(store: Store, schema: pa.Schema) -> Extents:
     return extents
 
 
-class Upload(Flattener):
+class UrlWriter(StoreWriter):
     """``extents`` are those of all that will be added. Its memory is a block for each array."""
 
     def __init__(
         self,
-        place: Prefix,
+        place: UrlPrefix,
         schema: pa.Schema,
         extents: Sequence[Extents],
         file_names: Sequence[str],
     ) -> None:
         super().__init__(schema)
         self._place = place
-        own = own_arrays(schema, file_names)
+        own = metadata_arrays(schema, file_names)
         self._lengths = {name: len(array) for name, array in own.items()}
         # By this a reader knows an unfinished store from a folder of NumPy files.
         header = mf.header(mf.ManifestFile("|u1", len(own[mf.SCHEMA]), "", ""))
         place.write(f"{mf.SCHEMA}.npy", header + own[mf.SCHEMA].tobytes())
-        self._objects: list[_Object] = []
+        self._objects: list[_ArrayUpload] = []
         for number, column in enumerate(schema.names):
             for ending in extents[0][column]:
                 total = sum(each[column][ending] for each in extents)
@@ -75,13 +75,15 @@ class Upload(Flattener):
                     layout.OFFSETS
                 )
 
-    def _begin(self, name: str, dtype: np.dtype[np.generic]) -> Growing:
-        self._objects.append(_Object(self._place, f"{name}.npy", dtype, self._lengths[name]))
+    def _begin(self, name: str, dtype: np.dtype[np.generic]) -> ArrayWriter:
+        self._objects.append(_ArrayUpload(self._place, f"{name}.npy", dtype, self._lengths[name]))
         return self._objects[-1]
 
     def _publish(self, manifest: bytes) -> None:
         written = {each.name for each in self._objects}
-        self._place.remove([n for n in self._place.names() if mf.is_piece(n) and n not in written])
+        self._place.remove(
+            [n for n in self._place.names() if mf.is_array_file(n) and n not in written]
+        )
         self._place.write(mf.NAME, manifest)
 
     def abandon(self) -> None:
@@ -90,10 +92,12 @@ class Upload(Flattener):
             each.abandon()
 
 
-class _Object:
+class _ArrayUpload:
     """An array of known length. It appears under its name only when it is finished."""
 
-    def __init__(self, place: Prefix, name: str, dtype: np.dtype[np.generic], length: int) -> None:
+    def __init__(
+        self, place: UrlPrefix, name: str, dtype: np.dtype[np.generic], length: int
+    ) -> None:
         self._place, self.name, self._length, self._written = place, name, length, 0
         self._dtype, self._hash = dtype, xxhash.xxh3_128()
         self._size = length * dtype.itemsize
@@ -126,7 +130,7 @@ class _Object:
             )
         self._place.change(lambda _: (self._file.close(), self._file.commit()), again=False)
         self._file = None
-        body = _Body(self._place, self.name, self._size)
+        body = _UploadedBytes(self._place, self.name, self._size)
         sample = digest_sample(body[:] if self._size <= _HELD_BYTES else cast(Array, body))
         return mf.ManifestFile(*self.mark(), sample)
 
@@ -141,10 +145,10 @@ class _Object:
 
 
 @dataclass(frozen=True)
-class _Body:
+class _UploadedBytes:
     """The bytes of an object after its header, of which slices are fetched."""
 
-    place: Prefix
+    place: UrlPrefix
     name: str
     size: int
 

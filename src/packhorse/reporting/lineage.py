@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 
 from packhorse.api.chain import Chain
-from packhorse.io.remote.client import public
+from packhorse.io.remote.client import public_name
 from packhorse.messages import count, show
 from packhorse.pipeline import Pipeline
 from packhorse.plan.sample import Sample
@@ -36,7 +36,7 @@ def lineage_of(pipeline: Pipeline) -> Lineage:
     if (vocabulary := source.info.vocabulary).name is not None:
         verb = "tokenized by" if source.info.about.chat is None else "made into chats for"
         ids = "" if vocabulary.size is None else f", of {count(vocabulary.size, 'id')}"
-        found.steps.append(f"{verb} {show(public(vocabulary.name))}{ids}")
+        found.steps.append(f"{verb} {show(public_name(vocabulary.name))}{ids}")
     found.steps += filter(None, (step.description for step in source.info.steps))
     found.steps += _ending(pipeline)
     return found
@@ -49,10 +49,10 @@ def _of_dataset(source: Source) -> Lineage:
         f"{key.replace('_', ' ')} {value!r}" for key, value in facts["dialect"].items() if value
     ]
     return Lineage(
-        public(source.info.label),
+        public_name(source.info.label),
         source.fingerprint[:32],
         ", ".join([facts["format"], *dialect]),
-        files=list(map(public, root.shown_files())),
+        files=list(map(public_name, root.shown_files())),
         paths=root.local_paths(),
     )
 
@@ -68,7 +68,7 @@ def _ending(pipeline: Pipeline) -> list[str]:
 def _of_flow(flow: Flow) -> Lineage:
     facts = flow.describe()
     found = Lineage(
-        public(flow.about.source),
+        public_name(flow.about.source),
         digest(facts)[:32],
         f"stream of {count(flow.shard_count, 'shard')}",
     )
@@ -84,7 +84,7 @@ def _of_flow(flow: Flow) -> Lineage:
     else:
         beneath = [lineage_of(Pipeline(source)) for source in bottom.known]
         files = () if bottom.shards is None else bottom.shards.files
-        found.files = [public(file.name) for file in files]
+        found.files = [public_name(file.name) for file in files]
         found.paths = [file.real for file in files if file.remote is None]
     found.files += [name for each in beneath for name in each.files]
     found.paths += [path for each in beneath for path in each.paths]

@@ -12,7 +12,7 @@ import numpy as np
 
 from packhorse.errors import DataError, Fault, PipelineError, warn
 from packhorse.io.file import find
-from packhorse.io.file_digests import contents_of
+from packhorse.io.file_digests import digest_contents
 from packhorse.messages import count, show
 from packhorse.scans.dicom import is_stack
 from packhorse.scans.header import Stamp, four_axes
@@ -250,7 +250,7 @@ class ScanFiles(Scans):
         key = self._known_by(
             [digest([(f.path, f.size, f.modified) for f in each]) for each in files]
         )
-        contents = key and contents_of([find(f.path) for each in files for f in each])
+        contents = key and digest_contents([find(f.path) for each in files for f in each])
         return key and stronger(key, [contents, revisions.SCANS])
 
 

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from packhorse.errors import DataError
-from packhorse.io.file_digests import sampled_values
+from packhorse.io.file_digests import digest_values
 from packhorse.messages import show
 from packhorse.sources.arrow_rows import arrow_field, stored_form
 from packhorse.sources.columns import Column, NonNumericValues, NullableValues, UntypedNumbers
@@ -168,7 +168,7 @@ class ArrowColumn(ColumnData):
         return self._array
 
     def take(self, rows: Ints) -> Column:
-        if paging.crowded():
+        if paging.needs_prefetch():
             _expect(self._array if self.name == TOKENS else self._checked, rows, rows + 1)
         if self.numbers is not None:
             numbers = self._take_numbers(rows)
@@ -231,7 +231,7 @@ def _expect(array: pa.Array, starts: Ints, stops: Ints) -> None:
     elif types.is_fixed_size_list(kind):
         starts, stops = starts * kind.list_size, stops * kind.list_size
     if text:
-        paging.expect(layout.bytes_in(array), starts, stops - starts)
+        paging.prefetch(layout.bytes_in(array), starts, stops - starts)
     elif is_list(kind):
         _expect(layout.items_in(array), starts, stops)
     elif types.is_struct(kind):
@@ -239,7 +239,7 @@ def _expect(array: pa.Array, starts: Ints, stops: Ints) -> None:
             _expect(array.field(number), starts, stops)
     elif types.is_integer(kind) or types.is_floating(kind):
         values = np.frombuffer(array.buffers()[1] or b"", f"V{kind.byte_width}")
-        paging.expect(values[array.offset :], starts, stops - starts)
+        paging.prefetch(values[array.offset :], starts, stops - starts)
 
 
 def _numbers(array: pa.Array) -> Array | Ragged | None:
@@ -294,4 +294,4 @@ class ObjectColumn(ColumnData):
 
     def more_contents(self) -> list[str]:
         plain = all(map(is_json, self._values)) or all(map(is_array, self._values))
-        return [] if plain else [sampled_values(self._values)]
+        return [] if plain else [digest_values(self._values)]

@@ -19,7 +19,7 @@ from packhorse.store.build import Build
 from packhorse.store.cache import cached
 from packhorse.store.metadata import DatasetMetadata, Vocabulary
 from packhorse.store.types import concat, field_of
-from packhorse.store.values import typed
+from packhorse.store.values import to_simple_array
 from packhorse.util import checks
 from packhorse.util.arrays import TOKENS, Array, Ragged, as_numpy, id_type, is_array, offsets_of
 from packhorse.util.hashing import WHOLE_BYTES, digest, digest_bytes, digest_sample, stronger
@@ -176,7 +176,7 @@ def _held(name: object, values: Any) -> ColumnData:
     if name == TOKENS and all(map(_is_document, values)):
         return ArrayColumn(name, _joined(values))
     try:
-        simple = typed(values)
+        simple = to_simple_array(values)
     except UnicodeEncodeError as error:
         row = next(row for row, value in enumerate(values) if value == error.object)
         raise DataError(

@@ -72,7 +72,7 @@ class Root(Source, Provenance):
         return None
 
     @property
-    def relabelled(self) -> bool:
+    def values_changed(self) -> bool:
         """Whether the first release made the same rows with other values, such as a chat's labels."""
         return False
 

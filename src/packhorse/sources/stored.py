@@ -15,7 +15,7 @@ import msgspec
 import pyarrow as pa
 
 from packhorse.errors import StoreError, warn
-from packhorse.io.file import as_file
+from packhorse.io.file import file_from_stat
 from packhorse.sources.arrow_rows import ArrowRows, arrow_field, parts_of, table_from
 from packhorse.sources.base import Source, SourceInfo
 from packhorse.sources.column_data import ArrowColumn, ColumnData
@@ -51,14 +51,14 @@ class ManifestSource(Root):
     @property
     def fingerprint(self) -> str:
         return stronger(
-            self.manifest.fingerprint, revisions.RELABELLED if self.relabelled else None
+            self.manifest.fingerprint, revisions.VALUES_CHANGED if self.values_changed else None
         )
 
     @property
-    def relabelled(self) -> bool:
+    def values_changed(self) -> bool:
         return (
-            revisions.RELABELLED in self.manifest.counts
-            and revisions.REVISED not in self.manifest.counts
+            revisions.VALUES_CHANGED in self.manifest.counts
+            and revisions.ROWS_CHANGED not in self.manifest.counts
         )
 
     @property
@@ -133,7 +133,7 @@ class StoreSource(ManifestSource, ColumnarSource):
         return self.store.file_names
 
     def add_files(self, watch: Watch) -> None:
-        watch.add(as_file(path, found) for path, found in self.store.stats.items())
+        watch.add(file_from_stat(path, found) for path, found in self.store.stats.items())
 
     def origins(self, rows: Ints) -> pa.Table | None:
         if FILE not in self.stored_names:

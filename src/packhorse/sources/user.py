@@ -107,9 +107,9 @@ def _seeded_by_draw(
 def _chosen(dataset: Any) -> object:
     """Digest which rows a dataset has, as far as that shows without running code of the user's."""
     if type(dataset) in (list, tuple):
-        from packhorse.io.file_digests import sampled_values  # Workers do without its PyArrow.
+        from packhorse.io.file_digests import digest_values  # Workers do without its PyArrow.
 
-        return sampled_values(dataset)
+        return digest_values(dataset)
     if (data := sys.modules.get("torch.utils.data")) is not None:
         if isinstance(dataset, data.Subset):
             indices = np.asarray(dataset.indices)

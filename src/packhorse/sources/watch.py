@@ -51,10 +51,10 @@ class Watch:
         """Watch files that must stay as they are now until the loop ends. Other values are ignored."""
         for path in paths if self.loop else ():
             if isinstance(path, str | os.PathLike):
-                from packhorse.io.file import as_file
+                from packhorse.io.file import file_from_stat
 
                 with contextlib.suppress(OSError, ValueError):
-                    self._files.append((as_file(os.fspath(path), os.stat(path)), mapped))
+                    self._files.append((file_from_stat(os.fspath(path), os.stat(path)), mapped))
 
     def check(self) -> None:
         """Check as many files as 10 ms allow, going on from where the last check stopped."""

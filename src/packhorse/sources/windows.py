@@ -221,8 +221,8 @@ class Windows(Source):
             where = (0, begins, 1, ends)
         else:
             where = (self._first, rows, shape.stride, self._end)
-        if paging.crowded():
-            paging.expect(values, where[0] + where[1] * where[2], shape.length + 1)
+        if paging.needs_prefetch():
+            paging.prefetch(values, where[0] + where[1] * where[2], shape.length + 1)
         size = (len(rows), shape.length)
         inputs, second = np.empty(size, np.int64), np.empty(size, np.int64)
         if not _fill(values, *where, 0 if shape.labels else 1, self._pad_id, inputs, second):
@@ -239,8 +239,8 @@ class Windows(Source):
             return spans
         cuts, bounds = _cut(self._ends, begins, ends, span)
         found, index = self._tokens.locate(cuts[0], replace(visit, draws=visit.draws[cuts[3]]))
-        if paging.crowded():
-            paging.expect(found.values, found.offsets[index] + cuts[1], cuts[2])
+        if paging.needs_prefetch():
+            paging.prefetch(found.values, found.offsets[index] + cuts[1], cuts[2])
         tokens = np.empty(bounds[-1], found.values.dtype)
         if not _copy(found.values, found.offsets, index, cuts, tokens):
             raise changed_underneath()

@@ -11,8 +11,9 @@ from pathlib import Path
 from packhorse.errors import StoreError, warn
 from packhorse.messages import count, listing, printable
 from packhorse.store import manifest as mf
+from packhorse.store.cache_folder import cached_answer
 from packhorse.store.files import writing
-from packhorse.store.lock import beside, locked
+from packhorse.store.lock import hidden_sibling, locked
 from packhorse.store.metadata import DatasetMetadata
 from packhorse.store.parts import Part, Parts, Position, StartOver
 from packhorse.store.read import Store
@@ -54,7 +55,7 @@ class Build:
     """Its source's, where that may run code of the user's, which no recipe can wholly cover."""
 
 
-class OtherRows(StoreError):
+class StaleStoreError(StoreError):
     """A store has the wanted recipe, and yet other rows."""
 
 
@@ -70,20 +71,18 @@ def build_at(folder: Path, build: Build, *, overwrite: bool = False, why: str = 
 
 
 def _current(folder: Path, build: Build, overwrite: bool) -> Store | None:
-    """As ``finished``, but some rows are made afresh and compared, where the recipe leaves a doubt."""
-    from packhorse.store.cache import remembered
-
-    if (store := finished(folder, build.recipe, overwrite)) is None:
+    """Return the wanted store if it is there, and if rows that are made afresh agree with it."""
+    if (store := find_finished(folder, build.recipe, overwrite)) is None:
         return None
     if store.manifest.recipe == build.recipe:
         same = passes_trials(store, build.trial)
     else:  # An earlier release has built it, under a weaker key.
         key = digest(store.manifest.fingerprint, build.recipe, trials_of(build.trial))
-        same = remembered(key, lambda: str(begins_alike(store, build.parts))) == "True"
+        same = cached_answer(key, lambda: str(begins_alike(store, build.parts))) == "True"
     if same:
         return store
     if not overwrite:
-        raise OtherRows(
+        raise StaleStoreError(
             f"{printable(folder)} holds other rows than your code and files now give. Choose "
             "another folder, or replace it with overwrite=True (--overwrite on the command line). "
             "To use it as it is, open it with ph.read()."
@@ -92,7 +91,7 @@ def _current(folder: Path, build: Build, overwrite: bool) -> Store | None:
     return None
 
 
-def finished(folder: Path, recipe: dict[str, str] | None, overwrite: bool) -> Store | None:
+def find_finished(folder: Path, recipe: dict[str, str] | None, overwrite: bool) -> Store | None:
     """The wanted store if it is there, and None if the place is free for it."""
     if not mf.is_store(folder):
         taken = folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
@@ -130,7 +129,7 @@ def check_replaceable(folder: Path | str, names: Sequence[str], overwrite: bool)
             "command line)."
         )
     names = [name for name in names if not name.startswith(".")]
-    if others := [name for name in names if name != mf.NAME and not mf.is_piece(name)]:
+    if others := [name for name in names if name != mf.NAME and not mf.is_array_file(name)]:
         raise StoreError(
             f"{printable(folder)} also holds {listing(others)}, which replacing the store would "
             "remove. Move them out, or choose another folder."
@@ -139,7 +138,7 @@ def check_replaceable(folder: Path | str, names: Sequence[str], overwrite: bool)
 
 def build_locked(folder: Path, build: Build, why: str = "", *, temporary: bool = False) -> Store:
     """Build a store whose lock is held. Only a kill or an interrupt leaves parts behind."""
-    staging = beside(folder, "building")
+    staging = hidden_sibling(folder, "building")
     key = build.recipe and build.recipe | ({"via": build.via} if build.via else {})
     try:
         with writing(folder):

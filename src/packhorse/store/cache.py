@@ -6,30 +6,20 @@ import re
 import shutil
 import uuid
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-
-import platformdirs
 
 from packhorse.errors import StoreError
 from packhorse.messages import IN_MEMORY
 from packhorse.store import manifest as mf
-from packhorse.store.build import Build, OtherRows, build_at, build_locked
+from packhorse.store.build import Build, StaleStoreError, build_at, build_locked
+from packhorse.store.cache_folder import cache_folder
 from packhorse.store.files import writing
-from packhorse.store.lock import beside, locked
+from packhorse.store.lock import hidden_sibling, locked
 from packhorse.store.read import Store
 from packhorse.util.hashing import digest
 
 # Nothing else in the cache folder is ever listed or removed.
 _ENTRY = re.compile(r"\.?((?:store|temporary)-[0-9a-f]{24})(?:\.building|\.lock)?")
-_ANSWERS = ".digests"
-
-
-def cache_folder() -> Path:
-    """Where the cache is: ``PACKHORSE_CACHE``, or the user's cache folder."""
-    chosen = os.environ.get("PACKHORSE_CACHE")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("packhorse", False)
 
 
 def cached(build: Build) -> Store:
@@ -41,22 +31,8 @@ def cached(build: Build) -> Store:
         folder = cache_folder() / f"store-{key[:24]}"
         try:
             return build_at(folder, build, why=why or ("" if folder.exists() else _changes(build)))
-        except OtherRows:  # That entry stays, as it may be in use, or be wanted again.
+        except StaleStoreError:  # That entry stays, as it may be in use, or be wanted again.
             key, why = digest(key), "your code now gives other rows"
-
-
-def remembered(key: str, find: Callable[[], str]) -> str:
-    """A short answer that is costly to find, from the cache if that can be read and written."""
-    path = cache_folder() / _ANSWERS / key[:32]
-    with contextlib.suppress(OSError, ValueError):
-        answer, check = path.read_text().split()
-        if check == digest(answer)[:8]:  # Another process may be writing it.
-            return answer
-    answer = find()
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(f"{answer} {digest(answer)[:8]}")
-    return answer
 
 
 def _changes(build: Build) -> str:
@@ -94,7 +70,7 @@ def _release(stack: contextlib.ExitStack, owner: int) -> None:
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     """One store in the cache. ``status`` is "ready", "unfinished" or "damaged"."""
 
     name: str
@@ -112,14 +88,14 @@ def _names() -> list[str]:
     return sorted({match[1] for match in matches if match})
 
 
-def entries() -> list[Entry]:
+def entries() -> list[CacheEntry]:
     """Everything in the cache, the oldest first."""
     found = []
     for name in _names():
         folder = cache_folder() / name
         status, manifest = "ready", None
         if not folder.exists():
-            status, folder = "unfinished", beside(folder, "building")
+            status, folder = "unfinished", hidden_sibling(folder, "building")
         else:
             try:
                 manifest = Store(folder).manifest
@@ -127,14 +103,14 @@ def entries() -> list[Entry]:
                 status = "damaged"
         with contextlib.suppress(FileNotFoundError):  # It was finished or removed meanwhile.
             size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-            found.append(Entry(name, status, size, folder.stat().st_mtime, manifest))
+            found.append(CacheEntry(name, status, size, folder.stat().st_mtime, manifest))
     return sorted(found, key=lambda entry: entry.modified)
 
 
 def remove(name: str) -> bool:
     """Remove an entry and its parts, unless a running process holds its lock."""
     folder = cache_folder() / name
-    staging = beside(folder, "building")
+    staging = hidden_sibling(folder, "building")
     with locked(folder, wait=False) as held, writing(folder):
         if held:
             shutil.rmtree(staging, ignore_errors=True)

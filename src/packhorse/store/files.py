@@ -19,7 +19,7 @@ def map_file(path: Path) -> Array:
     """A file's bytes, read-only. The mapping outlives the descriptor, and on POSIX the file."""
     with pa.memory_map(os.fspath(path)) as file:
         data = np.frombuffer(file.read_buffer(), np.uint8)
-    paging.note(data)
+    paging.track_mapping(data)
     return data
 
 

@@ -10,7 +10,7 @@ from packhorse.store.files import writing
 from packhorse.util.progress import QUIET_SECONDS, notify
 
 
-def beside(folder: Path, ending: str) -> Path:
+def hidden_sibling(folder: Path, ending: str) -> Path:
     """The hidden neighbour of a store's folder that has the given ending."""
     return folder.with_name(f".{folder.name}.{ending}")
 
@@ -18,7 +18,7 @@ def beside(folder: Path, ending: str) -> Path:
 @contextlib.contextmanager
 def locked(folder: Path, *, wait: bool = True) -> Iterator[bool]:
     """Hold the lock on a store. Gives False at once if it is taken and ``wait`` is not set."""
-    path = beside(folder, "lock")
+    path = hidden_sibling(folder, "lock")
     lock = filelock.FileLock(path, thread_local=False)
     with writing(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)

@@ -63,7 +63,7 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     """Digests of a few of the rows that the user's code gave, by column, when it was built."""
 
 
-class _Header(msgspec.Struct):
+class _ManifestHeader(msgspec.Struct):
     format: str
     version: int
 
@@ -97,7 +97,7 @@ def is_store(folder: Path) -> bool:
         return False
 
 
-def is_piece(name: str) -> bool:
+def is_array_file(name: str) -> bool:
     """Whether a file has a name that stores give to their flat arrays."""
     return name.endswith(
         (".valid.npy", ".offsets.npy", ".values.npy", f"{SCHEMA}.npy", f"{FILE_NAMES}.npy")
@@ -146,7 +146,7 @@ def read_manifest(folder: Path) -> Manifest:
 def parse_manifest(folder: Path | str, text: bytes) -> Manifest:
     """The same from its text."""
     try:
-        found = msgspec.json.decode(text, type=_Header)
+        found = msgspec.json.decode(text, type=_ManifestHeader)
         if found.format != FORMAT or found.version < 1:
             raise damaged(folder, f"{NAME} is not a Packhorse manifest")
         if found.version > VERSION:

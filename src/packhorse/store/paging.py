@@ -23,21 +23,21 @@ _NEAR_BYTES = 128 << 20
 _mapped: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 
 
-def note(data: Array) -> None:
+def track_mapping(data: Array) -> None:
     """Count a file that has been mapped, for as long as it is."""
     if data.nbytes > _SMALL_BYTES:
         _mapped[id(data)] = data
-        crowded.cache_clear()
+        needs_prefetch.cache_clear()
 
 
 @functools.cache
-def crowded() -> bool:
+def needs_prefetch() -> bool:
     """Whether this process has mapped more than half of what the page cache can hold."""
     size = sum(getattr(each(), "nbytes", 0) for each in _mapped.valuerefs())
     return sys.platform == "linux" and size > _NEAR_BYTES and 2 * size > machine.free_memory()
 
 
-def expect(array: Array, starts: Ints, lengths: Ints | int) -> None:
+def prefetch(array: Array, starts: Ints, lengths: Ints | int) -> None:
     """Have the kernel begin to read some runs of an array's rows. Any numbers are harmless."""
     step = array.strides[0]
     if not len(starts) or int(np.ptp(starts)) * step < _NEAR_BYTES:

@@ -20,7 +20,7 @@ from packhorse.errors import StoreError
 from packhorse.store.metadata import ORIGIN, DatasetMetadata
 from packhorse.store.read import Store
 from packhorse.store.types import common_schema
-from packhorse.store.write import Mark, Writer
+from packhorse.store.write import FolderWriter, WriterCheckpoint
 
 PART_BYTES = 32 << 20
 """About how much input makes one part, which bounds the memory of a build."""
@@ -57,7 +57,7 @@ class _Journal(msgspec.Struct):
     segments: list[list[int]] = []
     """The number of rows in each part of each segment."""
     schema: bytes = b""
-    mark: Mark | None = None
+    mark: WriterCheckpoint | None = None
 
 
 class Parts:
@@ -65,7 +65,7 @@ class Parts:
 
     def __init__(self, folder: Path, recipe: dict[str, str] | None) -> None:
         self._folder = folder
-        self._writer: Writer | None = None
+        self._writer: FolderWriter | None = None
         try:
             self._journal = self._recovered(recipe)
         except (OSError, ValueError, StoreError, msgspec.DecodeError):
@@ -83,7 +83,9 @@ class Parts:
                 shutil.rmtree(path)
         for path in closed:
             Store(path)
-        self._writer = Writer(last, pa.ipc.read_schema(pa.py_buffer(journal.schema)), journal.mark)
+        self._writer = FolderWriter(
+            last, pa.ipc.read_schema(pa.py_buffer(journal.schema)), journal.mark
+        )
         return journal
 
     @property
@@ -113,7 +115,7 @@ class Parts:
         if writer is None or not schema.equals(writer.schema, check_metadata=True):
             if writer is not None:
                 writer.finish(DatasetMetadata("a segment"))
-            writer = self._writer = Writer(self._folder / str(len(journal.segments)), schema)
+            writer = self._writer = FolderWriter(self._folder / str(len(journal.segments)), schema)
             journal.segments.append([])
             journal.schema = schema.serialize().to_pybytes()
         writer.add(part.table)
@@ -125,13 +127,13 @@ class Parts:
             (unfinished := self._folder / "unfinished").write_bytes(msgspec.json.encode(journal))
             os.replace(unfinished, self._folder / "journal")
 
-    def joined(self, progress: Callable[[float], None]) -> Writer:
+    def joined(self, progress: Callable[[float], None]) -> FolderWriter:
         """A writer that holds every part, and is still to be finished."""
         assert self._writer is not None
         if len(self._journal.segments) == 1:
             return self._writer
         self._writer.finish(DatasetMetadata("a segment"))
-        writer, done = Writer(self._folder / "joined", self._writer.schema), 0
+        writer, done = FolderWriter(self._folder / "joined", self._writer.schema), 0
         for number, sizes in enumerate(self._journal.segments):
             table, start = Store(self._folder / str(number), verify=False).table(), 0
             for size in sizes:

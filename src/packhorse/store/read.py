@@ -89,7 +89,7 @@ class Store:
                     if run[0] < 0 or (run[1:] < run[:-1]).any():
                         raise mf.damaged(self.folder, f"{piece}.npy does not ascend")
 
-    def sound_column(self, name: str) -> pa.Array:
+    def validated_column(self, name: str) -> pa.Array:
         """One column, with all its offsets and all its text checked. This reads every byte."""
         column = self.column(name)
         try:

@@ -21,7 +21,7 @@ Fetch: TypeAlias = Callable[[str, int, int], bytes]
 """Gives the bytes of a file of the store, from a start up to a stop."""
 
 
-class FarStore:
+class RemoteStore:
     """``sizes`` has the size of each file. Opening checks those, and fetches two small files."""
 
     def __init__(self, url: str, sizes: dict[str, int], fetch: Fetch) -> None:

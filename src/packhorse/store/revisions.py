@@ -36,11 +36,11 @@ CHATS = 2
 # A reader counts the rows that it has corrected under these names. The counts go with the rows into a
 # store's manifest or a stream's checks, so only the states that a correction affects are refused.
 
-RELABELLED = "relabelled"
+VALUES_CHANGED = "relabelled"
 """The first release made the same rows with other values, such as a chat's labels."""
-REVISED = "revised"
+ROWS_CHANGED = "revised"
 """The first release made other rows, so a position in its rows has no place in these."""
-CONVERTED = "converted"
+RECORDS_RECOVERED = "converted"
 """An earlier release skipped records that are now read."""
-MARKS = (RELABELLED, REVISED, CONVERTED)
+MARKS = (VALUES_CHANGED, ROWS_CHANGED, RECORDS_RECOVERED)
 """These counts are not shown to users."""

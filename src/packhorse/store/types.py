@@ -88,22 +88,22 @@ def json_of(array: pa.Array, kind: pa.DataType) -> pa.Array:
         ) from None
 
 
-def decoded(array: pa.Array) -> pa.Array:
+def expand_encodings(array: pa.Array) -> pa.Array:
     """An array in the form that a cast can make canonical: tensors as nested lists, and no runs."""
     kind = array.type
     if not _is_encoded(kind):
         return array
     if types.is_run_end_encoded(kind):
-        return decoded(pc.run_end_decode(array))
+        return expand_encodings(pc.run_end_decode(array))
     gaps = array.is_null() if array.null_count else None
     if types.is_struct(kind):
         return pa.StructArray.from_arrays(
-            list(map(decoded, array.flatten())), kind.names, mask=gaps
+            list(map(expand_encodings, array.flatten())), kind.names, mask=gaps
         )
     if not isinstance(kind, pa.FixedShapeTensorType):
         lengths = pc.list_value_length(array).fill_null(0).to_numpy()
         return pa.LargeListArray.from_arrays(
-            offsets_of(lengths), decoded(array.flatten()), mask=gaps
+            offsets_of(lengths), expand_encodings(array.flatten()), mask=gaps
         )
     size, order = math.prod(kind.shape), kind.permutation or range(len(kind.shape))
     values = array.storage.values.slice(array.offset * size, len(array) * size)
@@ -211,7 +211,7 @@ def _cast(array: pa.Array, field: pa.Field) -> pa.Array:
     try:
         if field.type == JSON == column_type(array.type):
             return json_of(array, array.type)
-        array = decoded(array)
+        array = expand_encodings(array)
         if field.type != JSON:
             return array.cast(field.type)
         values = to_python(array)

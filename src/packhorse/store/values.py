@@ -17,7 +17,15 @@ import pyarrow as pa
 from packhorse import limits
 from packhorse.errors import DataError
 from packhorse.messages import listing, show
-from packhorse.util.arrays import GREYS, Array, Ragged, as_numpy, is_array, is_plain, offsets_of
+from packhorse.util.arrays import (
+    GREYS,
+    Array,
+    Ragged,
+    as_numpy,
+    is_array,
+    is_plain_image,
+    offsets_of,
+)
 
 JSON = pa.json_(pa.large_string())
 
@@ -36,7 +44,7 @@ _INFERRED = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal)
 _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
-def typed(values: Sequence[Any]) -> pa.Array | None:
+def to_simple_array(values: Sequence[Any]) -> pa.Array | None:
     """The values as an array, if they are all of one simple type or None."""
     kinds = set(map(type, values)) - {type(None)}
     if len(kinds) != 1:
@@ -112,10 +120,10 @@ def to_arrow(name: str, column: Array | Ragged | list[Any]) -> pa.Array:
     try:
         if not isinstance(column, list):
             return from_numpy(column)
-        array = typed(column)
+        array = to_simple_array(column)
         if array is None and all(map(is_array, column)):
             array = _stacked(list(map(as_numpy, column)))
-        if array is None and all(map(is_plain, column)):
+        if array is None and all(map(is_plain_image, column)):
             array = pa.array([(i.mode, *i.size, i.tobytes()) for i in column], IMAGE)
         if array is None and all(map(is_json, column)):
             array = as_json(column)

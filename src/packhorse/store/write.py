@@ -28,7 +28,7 @@ _LONGEST_NAME = 255 - len(".npy")
 """What file systems allow. Each level of a column's nesting makes its files' names longer."""
 
 
-class Mark(msgspec.Struct):
+class WriterCheckpoint(msgspec.Struct):
     """How far a writer has come: each file's type, length and checksum, and each piece's total."""
 
     rows: int
@@ -36,7 +36,7 @@ class Mark(msgspec.Struct):
     files: dict[str, tuple[str, int, str]]
 
 
-class Growing(Protocol):
+class ArrayWriter(Protocol):
     """A flat array that is being written."""
 
     def append(self, values: Array) -> None: ...
@@ -81,7 +81,7 @@ class _FlatFile:
         return entry
 
 
-class Flattener(ABC):
+class StoreWriter(ABC):
     """Turns tables, end to end, into the flat arrays and the manifest of a store."""
 
     def __init__(self, schema: pa.Schema) -> None:
@@ -90,12 +90,12 @@ class Flattener(ABC):
             mf.ManifestColumn(field.name, stem_of(field.name, number), str(field.type))
             for number, field in enumerate(schema)
         ]
-        self._files: dict[str, Growing] = {}
+        self._files: dict[str, ArrayWriter] = {}
         self._rows = 0
         self._totals: dict[str, int] = {}
 
     @abstractmethod
-    def _begin(self, name: str, dtype: np.dtype[np.generic]) -> Growing: ...
+    def _begin(self, name: str, dtype: np.dtype[np.generic]) -> ArrayWriter: ...
 
     @abstractmethod
     def _publish(self, manifest: bytes) -> None: ...
@@ -128,10 +128,10 @@ class Flattener(ABC):
             self._files[name].append(lead)
         self._files[name].append(values)
 
-    def mark(self) -> Mark:
+    def mark(self) -> WriterCheckpoint:
         """What has been written so far."""
         files = {name: file.mark() for name, file in self._files.items()}
-        return Mark(self._rows, dict(self._totals), files)
+        return WriterCheckpoint(self._rows, dict(self._totals), files)
 
     def finish(
         self,
@@ -142,7 +142,7 @@ class Flattener(ABC):
         trials: Sequence[dict[str, str]] = (),
     ) -> None:
         """Make the arrays a store. The manifest comes last."""
-        for name, values in own_arrays(self.schema, file_names).items():
+        for name, values in metadata_arrays(self.schema, file_names).items():
             self._append(name, values)
         files = {name: file.finish() for name, file in sorted(self._files.items())}
         manifest = mf.Manifest(
@@ -160,13 +160,15 @@ class Flattener(ABC):
         self._publish(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
 
 
-class Writer(Flattener):
+class FolderWriter(StoreWriter):
     """Writes a store into a folder. With a ``mark``, it goes on from there.
 
     Raises ValueError or OSError if the files are not as they were at the mark.
     """
 
-    def __init__(self, folder: Path, schema: pa.Schema, mark: Mark | None = None) -> None:
+    def __init__(
+        self, folder: Path, schema: pa.Schema, mark: WriterCheckpoint | None = None
+    ) -> None:
         super().__init__(schema)
         self.folder = folder
         if mark is None:
@@ -181,7 +183,7 @@ class Writer(Flattener):
         if self.mark() != mark:
             raise ValueError("the files have changed")
 
-    def _begin(self, name: str, dtype: np.dtype[np.generic]) -> Growing:
+    def _begin(self, name: str, dtype: np.dtype[np.generic]) -> ArrayWriter:
         return _FlatFile(self.folder / f"{name}.npy", dtype)
 
     def _publish(self, manifest: bytes) -> None:
@@ -189,7 +191,7 @@ class Writer(Flattener):
         sync(self.folder / mf.NAME)
 
 
-def own_arrays(schema: pa.Schema, file_names: Sequence[str]) -> dict[str, Array]:
+def metadata_arrays(schema: pa.Schema, file_names: Sequence[str]) -> dict[str, Array]:
     """The arrays that a store has beside those of its columns."""
     names = "\0".join(file_names).encode(errors="backslashreplace")
     return {

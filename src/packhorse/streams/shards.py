@@ -13,7 +13,7 @@ import numpy as np
 from packhorse import limits
 from packhorse.errors import DataError, PipelineError
 from packhorse.io.file import File
-from packhorse.io.remote.client import public
+from packhorse.io.remote.client import public_name
 from packhorse.messages import show
 from packhorse.plan.keys import derive
 from packhorse.sources.base import Source
@@ -114,7 +114,7 @@ class Generated(Shards):
     def fingerprint(self) -> str:
         # Of a path only its last part, so that the data may be moved.
         names = [
-            os.path.basename(public(os.fsdecode(shard)))
+            os.path.basename(public_name(os.fsdecode(shard)))
             if isinstance(shard, str | os.PathLike)
             else spelled(shard, "")
             for shard in self._shards or ()

@@ -255,12 +255,14 @@ class Staged(Over):
                 piece = waiting.pop(0)
                 left_out = piece.left_out + Counter(skipped_rows=len(skipped))
                 left_out, rows.lost = left_out + (rows.lost or Counter()), None
-                relabelled = left_out.pop(revisions.RELABELLED, 0) and context.by_labels
-                if left_out.pop(revisions.REVISED, 0) or relabelled:
+                relabelled = left_out.pop(revisions.VALUES_CHANGED, 0) and context.by_labels
+                if left_out.pop(revisions.ROWS_CHANGED, 0) or relabelled:
                     # An earlier release made other rows of these, so its state has no place in them.
-                    piece = replace(piece, check=digest(piece.check, revisions.REVISED)[:8])
-                if left_out.pop(revisions.CONVERTED, 0):
-                    piece = replace(piece, check=digest(piece.check, revisions.CONVERTED)[:8])
+                    piece = replace(piece, check=digest(piece.check, revisions.ROWS_CHANGED)[:8])
+                if left_out.pop(revisions.RECORDS_RECOVERED, 0):
+                    piece = replace(
+                        piece, check=digest(piece.check, revisions.RECORDS_RECOVERED)[:8]
+                    )
                 barren = barren and not len(rows)
                 if barren and piece.last and left_out["empty_rows"] and context.lanes == 1:
                     raise DataError(

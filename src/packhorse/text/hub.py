@@ -8,7 +8,7 @@ from pathlib import Path
 
 from packhorse.errors import TokenizerError
 from packhorse.messages import described, show
-from packhorse.store.cache import cache_folder
+from packhorse.store.cache_folder import cache_folder
 from packhorse.util.hashing import digest
 
 _log = logging.getLogger("packhorse")

@@ -32,7 +32,7 @@ def is_mask(image: Any) -> bool:
     return mode == "I" or (mode == "P" and image.getpalette() == GREYS)
 
 
-def is_plain(image: Any) -> bool:
+def is_plain_image(image: Any) -> bool:
     """Whether a value is a Pillow image that its mode and its pixels describe in full."""
     return getattr(image, "mode", None) in PLAIN_MODES or is_mask(image)
 

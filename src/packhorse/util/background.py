@@ -25,7 +25,7 @@ _GRACE_SECONDS = 1.0
 _MOST_CORES, _LEAST_ROWS = 8, 2048
 
 
-def later(function: Callable[..., T], *arguments: Any) -> "Future[T]":
+def start_call(function: Callable[..., T], *arguments: Any) -> "Future[T]":
     """Begin a call now."""
     future: Future[T] = Future()
 
@@ -73,7 +73,7 @@ def thread_map(
                 raise
             try:
                 if waits:
-                    result = later(function, item).result
+                    result = start_call(function, item).result
                 else:
                     pool = pool or futures.ThreadPoolExecutor(cores, "packhorse-map")
                     result = pool.submit(function, item).result

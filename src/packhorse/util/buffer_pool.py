@@ -19,10 +19,10 @@ _SMALL = 1 << 20
 _KEPT = 2
 """How many spares of other sizes outlast a new buffer."""
 
-_current: ContextVar["Spares | None"] = ContextVar("spares", default=None)
+_current: ContextVar["BufferPool | None"] = ContextVar("spares", default=None)
 
 
-class Spares:
+class BufferPool:
     """The buffers of which no view is left. They are freed with this, and never pickled."""
 
     def __init__(self) -> None:
@@ -30,10 +30,10 @@ class Spares:
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Spares, ()
+        return BufferPool, ()
 
     @contextlib.contextmanager
-    def used(self) -> Iterator[None]:
+    def activate(self) -> Iterator[None]:
         """Meanwhile, ``empty`` draws on these in this thread."""
         token = _current.set(self)
         try:
@@ -59,7 +59,7 @@ class Spares:
         return lent
 
 
-def _give_back(owner: weakref.ref[Spares], buffer: Array) -> None:
+def _give_back(owner: weakref.ref[BufferPool], buffer: Array) -> None:
     """It takes no lock, as the garbage collector may call it under that very lock."""
     if (spares := owner()) is not None:
         spares._free.append(buffer)

@@ -165,7 +165,7 @@ def test_windows_are_the_same_within_a_piece_and_over_its_end(tmp_path, name, op
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux is told of pages")
 def test_shards_beyond_the_page_cache_give_the_same_batches(tmp_path, monkeypatch):
     documents, data = in_format("megatron shards", tmp_path)
-    monkeypatch.setattr(paging, "crowded", functools.cache(lambda: True))
+    monkeypatch.setattr(paging, "needs_prefetch", functools.cache(lambda: True))
     monkeypatch.setattr(paging, "_NEAR_BYTES", 0)
     for shaped in SHAPES[:2]:
         assert same_batches(loader(shaped(data)), loader(shaped(ph.from_tokens(documents))))

@@ -15,7 +15,7 @@ from packhorse.errors import DataError
 from packhorse.formats.files import base_of
 from packhorse.formats.foreign.indexes import offsets_by
 from packhorse.io.file import File, check_unchanged, open_raw, reading
-from packhorse.io.file_digests import contents_of
+from packhorse.io.file_digests import digest_contents
 from packhorse.messages import printable, show
 from packhorse.sources.arrow_rows import ArrowRows, stored_form, table_from
 from packhorse.sources.base import SourceInfo
@@ -117,7 +117,7 @@ class ForeignSource(Root):
     def more_contents(self) -> str | None:
         """A digest of more of the bytes, where ``contents`` has only samples."""
         large = sum(file.size for file in self.all_files) > WHOLE_BYTES
-        return contents_of(self.all_files) if large else None
+        return digest_contents(self.all_files) if large else None
 
     @property
     def all_files(self) -> list[File]:

@@ -14,7 +14,7 @@ from packhorse.formats.foreign.saved import INFO, SPLITS, STATE
 from packhorse.formats.options import Finder, ReadOptions
 from packhorse.formats.registry import FORMATS
 from packhorse.io.file import File, find
-from packhorse.io.remote.client import public
+from packhorse.io.remote.client import public_name
 from packhorse.messages import listing, printable, show
 
 _FOLDERS = ("mds", "datasets")
@@ -53,7 +53,7 @@ def _folders_in(paths: list[str], wanted: str | None) -> tuple[str, list[str]] |
         needs = INDEX if format == "mds" else f"{STATE} and {INFO}"
         raise DataError(
             f"Expected folders of the format {show(format)}, each with its {needs}, found "
-            f"{listing(map(public, others), 3)}. Name only such folders."
+            f"{listing(map(public_name, others), 3)}. Name only such folders."
         )
     if len(set(map(os.path.realpath, folders))) < len(folders):
         raise DataError(f"{listing(named, 3)} name a folder twice. Name each once.")
@@ -121,11 +121,13 @@ def remote_mds(
             found.append((by_name[f"{top}/{INDEX}"], partial(_listed, by_name, top)))
         elif found or wanted == "mds":
             raise DataError(
-                f"{printable(public(url))} is no folder with an {INDEX} of MDS. Name such a folder "
-                "on a server that lists its files, or download it first."
+                f"{printable(public_name(url))} is no folder with an {INDEX} of MDS. Name such a "
+                "folder on a server that lists its files, or download it first."
             )
     if 0 < len(found) < len(urls):
-        raise DataError(f"Only some of {listing(map(public, urls), 3)} are MDS. Read them apart.")
+        raise DataError(
+            f"Only some of {listing(map(public_name, urls), 3)} are MDS. Read them apart."
+        )
     return list(found) or None
 
 
@@ -137,7 +139,7 @@ def on_a_disk(path: str, format: str) -> DataError:
     """The error for data that is only read from a disk, and is elsewhere."""
     other = ' Or read "data-*.arrow" in it into the cache.' * (format == "datasets")
     return DataError(
-        f"{printable(public(path))}: the format {show(format)} is read in place, from plain files "
+        f"{printable(public_name(path))}: the format {show(format)} is read in place, from plain files "
         f"on a disk. Download or unpack it first, or mount its bucket.{other}"
     )
 

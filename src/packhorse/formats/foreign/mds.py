@@ -17,7 +17,7 @@ from packhorse.formats.foreign.base import ForeignSource, damaged, json_in, mapp
 from packhorse.formats.foreign.mds_values import BadValue, Encoding, encoding_of
 from packhorse.formats.options import Finder, FoundData
 from packhorse.io.file import File, open_raw, reading
-from packhorse.io.file_digests import contents_of, samples_of
+from packhorse.io.file_digests import digest_contents, digest_file_samples
 from packhorse.messages import byte_size, count, listing, printable, show
 from packhorse.sources.base import Source
 from packhorse.sources.blocks import BlockCache, Blocks, by_block
@@ -197,11 +197,11 @@ class Mds(ForeignSource):
         if not self._in_blocks:
             return super().more_contents()
         # A compressed shard is the same data once it is unpacked, so its file's bytes can't count.
-        return samples_of([shard.file for shard in self._shards[1:-1] if not shard.listed])
+        return digest_file_samples([shard.file for shard in self._shards[1:-1] if not shard.listed])
 
     @property
     def key(self) -> str:
-        return stronger(super().key, contents_of(self.files) if self._in_blocks else None)
+        return stronger(super().key, digest_contents(self.files) if self._in_blocks else None)
 
     def dialect(self) -> dict[str, Any]:
         return {"compression": next((shard.codec for shard in self._shards if shard.codec), None)}

@@ -18,7 +18,7 @@ from packhorse.sources.column_data import ArrowColumn
 from packhorse.sources.sequences import contiguous_tokens, no_tokens, sound_lengths
 from packhorse.store.files import map_file, sync, writing
 from packhorse.store.layout import single
-from packhorse.store.lock import beside, locked
+from packhorse.store.lock import hidden_sibling, locked
 from packhorse.store.types import common_schema, conform, is_list
 from packhorse.util.arrays import TOKENS, Array, Ints, Ragged, offsets_of
 from packhorse.util.progress import Progress
@@ -46,7 +46,7 @@ def write_megatron(source: Source, prefix: Path, *, overwrite: bool) -> None:
     The index gets its name last, so a pair that can be opened is whole.
     """
     data, index = pair_paths(prefix)
-    staging = beside(index, "building")
+    staging = hidden_sibling(index, "building")
     with locked(index):
         for path in (data, index):
             if path.is_dir() or (os.path.lexists(path) and not overwrite):

@@ -24,7 +24,7 @@ from packhorse.sources.columns import Column, UntypedNumbers
 from packhorse.sources.schema import Field
 from packhorse.sources.visit import Visit
 from packhorse.store.layout import is_number
-from packhorse.store.types import canonical, column_type, decoded, json_of
+from packhorse.store.types import canonical, column_type, expand_encodings, json_of
 from packhorse.store.values import JSON
 from packhorse.util.arrays import TOKENS, Array, Ints, offsets_of
 from packhorse.util.hashing import stronger
@@ -148,7 +148,7 @@ class SavedDataset(ForeignSource):
 
     def chunks(self, name: str) -> list[pa.Array]:
         """One column of every record batch."""
-        return [_storage(decoded(batch.column(name))) for batch in self._batches]
+        return [_storage(expand_encodings(batch.column(name))) for batch in self._batches]
 
     def batches_of(self, rows: Ints) -> Ints:
         """The number of each row's record batch."""

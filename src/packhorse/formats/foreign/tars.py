@@ -109,7 +109,7 @@ class Tars(ForeignSource):
     def _shown(self, name: str) -> list[Any]:
         """The values of a field's witnesses."""
         if name not in self._witnesses:
-            column, seen = self._index.sound_column(_FACTS + name), SchemaSamples()
+            column, seen = self._index.validated_column(_FACTS + name), SchemaSamples()
             rows = pc.indices_nonzero(column.is_valid())
             found = zip(rows.to_pylist(), column.take(rows).to_pylist(), strict=True)
             try:

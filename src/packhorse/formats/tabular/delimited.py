@@ -22,7 +22,7 @@ from packhorse.formats.tabular.dialect import Dialect, check_first_line, records
 from packhorse.formats.tabular.grid import Grid, Hints, columns_of, tidied
 from packhorse.formats.tabular.header import Extra, Header, Layout, Record, find_layout
 from packhorse.formats.tabular.row_bounds import Rows, joined_line, scan
-from packhorse.io.decoding import Decoding, Uncut, chunks_of, decoded, encoding_of
+from packhorse.io.decoding import Decoding, TextBuffer, chunks_of, decode_record, encoding_of
 from packhorse.io.file import File
 from packhorse.messages import byte_size, printable
 from packhorse.store.layout import single
@@ -63,7 +63,7 @@ class Delimited(Grid):
             whole = len(text) <= wanted
             sample = text if whole else text[: _whole_lines(text[:wanted])]
             dialect, records = sniff(
-                file.name, decoded(file, sample, 1), whole, self.delimiter, self.quote
+                file.name, decode_record(file, sample, 1), whole, self.delimiter, self.quote
             )
             if whole or len(records) >= _SAMPLE_ROWS or wanted > self.decoding.max_row_bytes:
                 break
@@ -123,7 +123,7 @@ class _Reader:
     """Whether quotes are only taken to stand around values, as the user has not said so."""
 
     def blocks(self, chunks: Iterator[tuple[bytes, int]], line: int, limit: int) -> Iterator[Block]:
-        uncut = Uncut(limit)
+        uncut = TextBuffer(limit)
         for chunk, done in chunks:
             if uncut.add(chunk):
                 text = uncut.take()
@@ -225,7 +225,7 @@ class _Reader:
 
     def strictly(self, text: bytes, line: int, last: bool) -> tuple[list[Record], int | None]:
         """The complete rows, and the line on which an incomplete one begins."""
-        records, fault = records_of(decoded(self.file, text, line), self.dialect, line)
+        records, fault = records_of(decode_record(self.file, text, line), self.dialect, line)
         if fault is not None and (last or not fault.unclosed):
             found = "one that is never closed" if fault.unclosed else "text after a closing one"
             raise DataError(

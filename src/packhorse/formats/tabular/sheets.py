@@ -15,7 +15,7 @@ from packhorse.errors import DataError
 from packhorse.formats.base import Block, ParsedBlock
 from packhorse.formats.tabular.grid import Grid, Hints, columns_of, tidied
 from packhorse.formats.tabular.header import Extra, Header, Layout, Record, extent, find_layout
-from packhorse.io.file import File, streamed, unreadable
+from packhorse.io.file import File, open_stream, unreadable
 from packhorse.messages import listing, printable, show
 from packhorse.store import revisions
 
@@ -49,7 +49,7 @@ class Sheets(Grid):
 
         _check_bytes(file, file.size)
         try:
-            with streamed(file) as (stream, _):
+            with open_stream(file) as (stream, _):
                 contents = io.BytesIO()
                 while contents.write(stream.read(1 << 20)):
                     _check_bytes(file, contents.tell())
@@ -182,7 +182,7 @@ def _records(sheet: Any, merges: list[Merge]) -> Iterator[Record]:
 def _blocks(file: File, sheet: Any, merges: list[Merge], layout: Layout) -> Iterator[Block]:
     def parse(records: list[Record]) -> ParsedBlock:
         parsed = tidied(file, "row", *columns_of(file, "row", records, layout), layout)
-        parsed.counts.update([revisions.RELABELLED] * bool(merges))
+        parsed.counts.update([revisions.VALUES_CHANGED] * bool(merges))
         return parsed
 
     rows = (each for each in _records(sheet, merges) if each[0] >= layout.first and extent(each[1]))

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import filelock
 import xxhash
 
-from packhorse.store.cache import cache_folder
+from packhorse.store.cache_folder import cache_folder
 
 _OURS = re.compile(r"[0-9a-f]{32}\.fetched(\.unfinished)?")
 _CHECK_BYTES = 8

@@ -17,15 +17,15 @@ from typing import Any, TypeVar
 from packhorse import limits
 from packhorse.errors import DataError, MissingExtraError, RemoteError, require
 from packhorse.io.remote.cache import DiskCache, FirstBytes
-from packhorse.io.remote.faults import asked_wait, causes_of, kind_of, status_of
+from packhorse.io.remote.faults import causes_of, kind_of, requested_wait, status_of
 from packhorse.io.remote.fsspec_internals import try_once
 from packhorse.io.remote.web import (
-    PINNED,
-    Answer,
+    HUB_FILE_AT_COMMIT,
+    HttpResponse,
     hub_file,
     is_web,
     range_headers,
-    web_facts,
+    web_info,
     web_request,
 )
 from packhorse.messages import printable
@@ -48,10 +48,10 @@ def is_url(path: str) -> bool:
     return _URL.match(path) is not None
 
 
-def public(path: str) -> str:
+def public_name(path: str) -> str:
     """A path, or a URL without its user and its query.
 
-    >>> public("https://me:a secret@host/a b.csv?signature=1")
+    >>> public_name("https://me:a secret@host/a b.csv?signature=1")
     'https://host/a b.csv'
     """
     if not is_url(path):
@@ -99,7 +99,7 @@ class Remote:
         self._secrets.update(text for text in _texts_in(options) if len(text) > 3)
         return options
 
-    def system(self, url: str, *, writing: bool = False) -> Any:
+    def filesystem(self, url: str, *, writing: bool = False) -> Any:
         """The file system for a URL. One for ``writing`` keeps its client's own limits and retries."""
         protocol = url.partition("://")[0].lower()
         with self._lock:
@@ -113,32 +113,38 @@ class Remote:
                 except ImportError as error:
                     raise MissingExtraError(f"Reading {protocol}:// needs more: {error}.") from None
                 except (TypeError, ValueError) as error:
-                    raise DataError(f"{public(url)} can't be read: {self._said(error)}.") from None
+                    raise DataError(
+                        f"{public_name(url)} can't be read: {self._describe(error)}."
+                    ) from None
                 if client.__name__ == "s3fs" and not writing:
                     try_once(self._systems[key])  # Its tries would multiply with ours.
             return self._systems[key]
 
-    def ask(self, url: str, method: str, **options: Any) -> Any:
+    def call(self, url: str, method: str, **options: Any) -> Any:
         """Call a method of the file system on a URL, once."""
-        if method == "cat_file" and not options and PINNED.fullmatch(url):
+        if method == "cat_file" and not options and HUB_FILE_AT_COMMIT.fullmatch(url):
             return hub_file(self.options, self.timeout, url).body
-        system, protocol = self.system(url), url.partition("://")[0].lower()
+        system, protocol = self.filesystem(url), url.partition("://")[0].lower()
         if system.async_impl and _CLIENTS.get(protocol) not in ("s3fs", "aiohttp"):
             options["timeout"] = self.timeout  # This limits the whole request.
         if protocol == "hf" and method == "cat_file":
             options["cache_type"] = "none"
         return getattr(system, method)(url, **options)
 
-    def patiently(self, url: str, request: Callable[[], T]) -> T:
+    def with_retries(self, url: str, request: Callable[[], T]) -> T:
         """Make a request until it succeeds, its fault is seen to last, or the tries are used up."""
-        name, refreshed = printable(public(url)), False
+        name, refreshed = printable(public_name(url)), False
         for attempt in range(self._retries + 1):
             try:
                 return request()
             except (DataError, MissingExtraError, RemoteError):
                 raise
             except Exception as error:  # Each client has errors of its own.
-                fault, cause, asked = kind_of(error), self._said(error), asked_wait(error) or 0
+                fault, cause, asked = (
+                    kind_of(error),
+                    self._describe(error),
+                    requested_wait(error) or 0,
+                )
             if fault == "absent":
                 raise RemoteError(f"{name} does not exist ({cause}). Check the URL.")
             if fault == "refused":
@@ -163,7 +169,7 @@ class Remote:
             "server is back, or raise retries= or timeout=."
         )
 
-    def _said(self, error: BaseException) -> str:
+    def _describe(self, error: BaseException) -> str:
         *_, cause = causes_of(error)
         if (status := status_of(error)) is not None:
             return f"status {status}"
@@ -173,19 +179,19 @@ class Remote:
         text = re.sub(r"(?s)\?\S*=.*", "", text)
         return printable(f"{type(cause).__name__}: {text}")[:200].rstrip(":. ")
 
-    def facts(self, url: str) -> dict[str, Any]:
+    def info(self, url: str) -> dict[str, Any]:
         """What the server says of an object now."""
 
         def request() -> dict[str, Any]:
-            system = self.system(url)
+            system = self.filesystem(url)
             if is_web(url):
-                return web_facts(system, url)
+                return web_info(system, url)
             fresh = {"refresh": True} if "s3" in system.protocol else {}
             if not fresh:
                 system.invalidate_cache()
-            return dict(self.ask(url, "info", **fresh))
+            return dict(self.call(url, "info", **fresh))
 
-        return self.patiently(url, request)
+        return self.with_retries(url, request)
 
     def fetch(
         self,
@@ -218,7 +224,7 @@ class Remote:
             end, pieces = min(begin + REQUEST_BYTES, stop), []
             while begin < end:  # A server may send a shorter range, if it says so.
                 request = partial(self._range, url, size, version, begin, end)
-                pieces.append(self.patiently(url, request))
+                pieces.append(self.with_retries(url, request))
                 begin += len(pieces[-1])
             return b"".join(pieces)
 
@@ -228,7 +234,9 @@ class Remote:
             self.check_unchanged(url, size, version)
             return data
 
-        data = self._first.get(key, checked, keep) if PINNED.fullmatch(url) else checked()
+        data = (
+            self._first.get(key, checked, keep) if HUB_FILE_AT_COMMIT.fullmatch(url) else checked()
+        )
         if cache is not None:
             cache.put(key, data)
         return data
@@ -241,18 +249,20 @@ class Remote:
         def check_length(length: int) -> None:
             if length > most:
                 raise RemoteError(
-                    f"{printable(public(url))}: the server sends only whole files, and one may then "
-                    f"have at most {limit}. Download it first. {limit.remedy}"
+                    f"{printable(public_name(url))}: the server sends only whole files, and one may "
+                    f"then have at most {limit}. Download it first. {limit.remedy}"
                 )
 
         headers = range_headers(start, stop)
         try:
             if is_web(url):
-                answer = web_request(self.system(url), "GET", url, headers, check_length, not coded)
-            elif PINNED.fullmatch(url):
+                answer = web_request(
+                    self.filesystem(url), "GET", url, headers, check_length, not coded
+                )
+            elif HUB_FILE_AT_COMMIT.fullmatch(url):
                 answer = hub_file(self.options, self.timeout, url, **headers)
             else:
-                answer = Answer(206, {}, self.ask(url, "cat_file", start=start, end=stop))
+                answer = HttpResponse(206, {}, self.call(url, "cat_file", start=start, end=stop))
         except Exception as error:
             if kind_of(error) == "refused" and status_of(error) not in (401, 403):
                 self.check_unchanged(url, size, version)  # It may have become shorter.
@@ -271,16 +281,16 @@ class Remote:
         """Refuse an object that is no longer as it was found."""
         if version is None:
             return
-        facts = self.facts(url)
+        facts = self.info(url)
         if (facts.get("size"), version_of(facts)) != (size, version):
             raise RemoteError(
-                f"{printable(public(url))} has changed during the run, so its rows can't be told "
+                f"{printable(public_name(url))} has changed during the run, so its rows can't be told "
                 "from those that were planned. Put the old version back, or begin again."
             )
 
 
 def _fault_in(
-    answer: Answer, size: int, version: str | None, start: int, stop: int, coded: bool
+    answer: HttpResponse, size: int, version: str | None, start: int, stop: int, coded: bool
 ) -> str | None:
     """Why an answer is not the range that was asked for, its beginning, or the whole object."""
     length = len(answer.body)

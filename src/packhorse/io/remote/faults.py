@@ -37,13 +37,13 @@ def kind_of(error: BaseException) -> str:
     if status == 404 or (status is None and isinstance(cause, FileNotFoundError)):
         return "absent"
     if status is not None:
-        busy = status >= 500 or status in (408, 429) or asked_wait(error) is not None
+        busy = status >= 500 or status in (408, 429) or requested_wait(error) is not None
         return "passing" if busy else "refused"
     unknown = isinstance(cause, PermissionError) or "Credentials" in type(cause).__name__
     return "refused" if unknown or type(cause) in (TypeError, ValueError) else "passing"
 
 
-def asked_wait(error: BaseException) -> float | None:
+def requested_wait(error: BaseException) -> float | None:
     """The seconds that the server has asked to wait, by ``Retry-After`` or the Hub's ``RateLimit``."""
     headers: dict[str, str] = {}
     for cause in causes_of(error):

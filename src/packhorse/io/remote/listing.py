@@ -11,8 +11,8 @@ from urllib.parse import unquote, urlsplit
 
 from packhorse.errors import DataError
 from packhorse.io.file import COMPRESSIONS, File
-from packhorse.io.remote.client import Remote, public, version_of
-from packhorse.io.remote.web import Answer
+from packhorse.io.remote.client import Remote, public_name, version_of
+from packhorse.io.remote.web import HttpResponse
 from packhorse.messages import printable, show
 from packhorse.util.hashing import digest
 
@@ -38,15 +38,15 @@ def list_url(url: str, remote: Remote) -> tuple[list[File], str | None]:
     protocol, _, rest = url.partition("://")
     web = protocol.lower() in ("http", "https")
     if not web and (magic := re.search(r"[*?[]", rest)):
-        found = remote.patiently(url, lambda: remote.ask(url, "glob", detail=True))
+        found = remote.with_retries(url, lambda: remote.call(url, "glob", detail=True))
         folder = f"{protocol}://{rest[: magic.start()].rpartition('/')[0]}"
-    elif (facts := remote.facts(url))["type"] == "directory":
-        found = remote.patiently(url, lambda: remote.ask(url, "find", detail=True))
+    elif (facts := remote.info(url))["type"] == "directory":
+        found = remote.with_retries(url, lambda: remote.call(url, "find", detail=True))
         folder = url.rstrip("/")
     elif facts.get("size") is None:
         raise DataError(
-            f"{printable(public(url))}: the server does not say how long the file is, so a download "
-            "that is cut short can't be noticed. Download it first."
+            f"{printable(public_name(url))}: the server does not say how long the file is, so a "
+            "download that is cut short can't be noticed. Download it first."
         )
     else:
         file = remote_file(url, facts["size"], version_of(facts), remote)
@@ -63,12 +63,12 @@ def list_url(url: str, remote: Remote) -> tuple[list[File], str | None]:
 
 def remote_file(url: str, size: int, version: str | None, remote: Remote) -> File:
     """An object under its public name. Two URLs may differ only in what that leaves out."""
-    name = public(url)
+    name = public_name(url)
     real = name if name == url else f"{name}#{digest(url)[:12]}"
     return File(name, size, version, real, url=url, remote=remote)
 
 
-def _stated_by(answer: Answer, url: str) -> dict[str, Any]:
+def _stated_by(answer: HttpResponse, url: str) -> dict[str, Any]:
     """The options of ``ph.read`` that are stated, and the file's ``compression``.
 
     The endings of ``names`` may tell its format, and ``page`` says that it is a web page.

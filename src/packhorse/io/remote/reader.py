@@ -5,14 +5,14 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from packhorse.util.background import later
+from packhorse.util.background import start_call
 
 BLOCK_BYTES = 2 << 20
 _AHEAD = 3
 _LINE_BYTES = 64 << 10
 
 
-class Reader(io.RawIOBase):
+class RemoteReader(io.RawIOBase):
     """With ``stop``, it reads blocks, ahead up to there. Without, it fetches just what is asked for."""
 
     def __init__(self, fetch: Callable[[int, int], bytes], size: int, stop: int | None) -> None:
@@ -75,4 +75,4 @@ class Reader(io.RawIOBase):
 
     def _begun(self, start: int, stop: int) -> tuple[int, int, Future[bytes]]:
         stop = min(stop, (start // BLOCK_BYTES + 1) * BLOCK_BYTES)
-        return start, stop, later(self._fetch, start, stop)
+        return start, stop, start_call(self._fetch, start, stop)

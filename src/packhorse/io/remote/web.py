@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
-from packhorse.io.remote.faults import asked_wait
+from packhorse.io.remote.faults import requested_wait
 from packhorse.io.remote.fsspec_internals import http_request
 
-PINNED = re.compile(r"hf://(datasets/[^/@]+/[^/@]+)@([0-9a-f]{40})/(.+)", re.DOTALL)
+HUB_FILE_AT_COMMIT = re.compile(r"hf://(datasets/[^/@]+/[^/@]+)@([0-9a-f]{40})/(.+)", re.DOTALL)
 _RANGE = re.compile(r"bytes[ =](\d+)-(\d+)/(\d+|\*)")
 
 
 @dataclass(frozen=True)
-class Answer:
+class HttpResponse:
     """What a server has sent. ``url`` is where any redirects have led."""
 
     status: int
@@ -61,13 +61,13 @@ def web_request(
     headers: dict[str, str],
     check_length: Callable[[int], None] | None = None,
     decode: bool = False,
-) -> Answer:
+) -> HttpResponse:
     """Make a request in the session of fsspec's file system.
 
     The body is read only with ``check_length``, which is told its length as soon as that is known.
     """
 
-    async def read(response: Any) -> Answer:
+    async def read(response: Any) -> HttpResponse:
         chunks, length = [], 0
         if response.status != 416 or check_length is not None:  # An empty file has no range.
             response.raise_for_status()
@@ -79,17 +79,17 @@ def web_request(
                 chunks.append(chunk)
                 check_length(length := length + len(chunk))
         status = 200 if response.status == 203 else response.status
-        return Answer(status, response.headers, b"".join(chunks), str(response.url))
+        return HttpResponse(status, response.headers, b"".join(chunks), str(response.url))
 
     return http_request(system, method, url, headers, read, auto_decompress=decode)
 
 
-def web_facts(system: Any, url: str) -> dict[str, Any]:
+def web_info(system: Any, url: str) -> dict[str, Any]:
     """What a web server says of a file, in the form of fsspec's ``info``."""
     try:
         answer = web_request(system, "HEAD", url, {"Accept-Encoding": "identity"})
     except Exception as error:  # A signed URL, for one, allows only GET.
-        if asked_wait(error) is not None:
+        if requested_wait(error) is not None:
             raise
         answer = None
     if answer is None or answer.size is None:
@@ -111,10 +111,10 @@ def hub_request(options: Mapping[str, Any], timeout: float, path: str, **more: s
     return response
 
 
-def hub_file(options: Mapping[str, Any], timeout: float, url: str, **more: str) -> Answer:
+def hub_file(options: Mapping[str, Any], timeout: float, url: str, **more: str) -> HttpResponse:
     """Fetch a file at a commit. The Hub's file system would read ahead, and throw that away."""
-    match = PINNED.fullmatch(url)
+    match = HUB_FILE_AT_COMMIT.fullmatch(url)
     assert match is not None
     path = f"{match[1]}/resolve/{match[2]}/{quote(match[3])}"
     response = hub_request(options, timeout, path, **more)
-    return Answer(response.status_code, response.headers, response.content)
+    return HttpResponse(response.status_code, response.headers, response.content)

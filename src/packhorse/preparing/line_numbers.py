@@ -41,7 +41,7 @@ def _line_ends(format: JsonLines, span: File) -> int:
     return sum(chunk.count(b"\n") for chunk, _ in chunks_of(span, format.decoding))
 
 
-def relocated(message: str, format: JsonLines, span: File, before: Callable[[], int]) -> str:
+def renumber_message(message: str, format: JsonLines, span: File, before: Callable[[], int]) -> str:
     """A message about a span, with the place that it names as one in the whole file."""
     own, whole = printable(format.shard_name(span)), printable(span.name)
     if own == whole:

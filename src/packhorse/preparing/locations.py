@@ -17,12 +17,12 @@ from typing import Any, Self, TypeVar
 from urllib.request import url2pathname
 
 from packhorse.errors import PipelineError, RemoteError, StoreError
-from packhorse.io.remote.client import REQUEST_BYTES, Remote, is_url, public
+from packhorse.io.remote.client import REQUEST_BYTES, Remote, is_url, public_name
 from packhorse.messages import printable, show
 from packhorse.store import manifest as mf
-from packhorse.store.build import check_replaceable, finished, not_a_store
+from packhorse.store.build import check_replaceable, find_finished, not_a_store
 from packhorse.store.files import sync, writing
-from packhorse.store.lock import beside
+from packhorse.store.lock import hidden_sibling
 from packhorse.store.read import Store
 from packhorse.util import checks
 from packhorse.util.background import side_by_side
@@ -32,14 +32,14 @@ T = TypeVar("T")
 _AT_ONCE = 8
 
 
-class Place(ABC):
+class Location(ABC):
     """A folder that need not exist yet. Its ``str`` is fit for a message."""
 
     @abstractmethod
     def __truediv__(self, name: str) -> Self: ...
 
     @abstractmethod
-    def beside(self, ending: str) -> Self:
+    def hidden_sibling(self, ending: str) -> Self:
         """Its hidden neighbour that has the given ending."""
 
     @abstractmethod
@@ -75,12 +75,12 @@ class Place(ABC):
         """Remove it, with all that it holds. Others may be doing the same."""
 
     @abstractmethod
-    def finished(self, recipe: dict[str, str] | None, overwrite: bool) -> mf.Manifest | None:
+    def find_finished(self, recipe: dict[str, str] | None, overwrite: bool) -> mf.Manifest | None:
         """The wanted store's manifest if it is here, and None if the place is free for it."""
 
 
 @dataclass(frozen=True)
-class Folder(Place):
+class LocalFolder(Location):
     """A folder of this machine, which the others may share."""
 
     path: Path
@@ -91,8 +91,8 @@ class Folder(Place):
     def __truediv__(self, name: str) -> Self:
         return replace(self, path=self.path / name)
 
-    def beside(self, ending: str) -> Self:
-        return replace(self, path=beside(self.path, ending))
+    def hidden_sibling(self, ending: str) -> Self:
+        return replace(self, path=hidden_sibling(self.path, ending))
 
     def names(self) -> list[str]:
         with writing(self.path), contextlib.suppress(FileNotFoundError, NotADirectoryError):
@@ -144,13 +144,13 @@ class Folder(Place):
     def clear(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
 
-    def finished(self, recipe: dict[str, str] | None, overwrite: bool) -> mf.Manifest | None:
-        store = finished(self.path, recipe, overwrite)
+    def find_finished(self, recipe: dict[str, str] | None, overwrite: bool) -> mf.Manifest | None:
+        store = find_finished(self.path, recipe, overwrite)
         return None if store is None else store.manifest
 
 
 @dataclass(frozen=True, repr=False)
-class Prefix(Place):
+class UrlPrefix(Location):
     """The objects under a URL. ``hasty`` has the options of ``remote``, and tries nothing again."""
 
     url: str
@@ -158,12 +158,12 @@ class Prefix(Place):
     hasty: Remote
 
     def __str__(self) -> str:
-        return printable(public(self.url))
+        return printable(public_name(self.url))
 
     def __truediv__(self, name: str) -> Self:
         return replace(self, url=f"{self.url}/{name}")
 
-    def beside(self, ending: str) -> Self:
+    def hidden_sibling(self, ending: str) -> Self:
         above, _, name = self.url.rpartition("/")
         return replace(self, url=f"{above}/.{name}.{ending}")
 
@@ -171,8 +171,8 @@ class Prefix(Place):
         """Make a request that writes, given the file system. Not all can be made ``again``."""
         remote = self.remote if again else self.hasty
         try:
-            return remote.patiently(
-                self.url, lambda: request(remote.system(self.url, writing=True))
+            return remote.with_retries(
+                self.url, lambda: request(remote.filesystem(self.url, writing=True))
             )
         except RemoteError as error:
             raise RemoteError(str(error).replace(" can't be read:", " can't be written:")) from None
@@ -181,11 +181,11 @@ class Prefix(Place):
         """What the server says now, or None if there is no such thing."""
 
         def request() -> Any:
-            self.remote.system(url).invalidate_cache()
+            self.remote.filesystem(url).invalidate_cache()
             with contextlib.suppress(FileNotFoundError):
-                return self.remote.ask(url, method, **options)
+                return self.remote.call(url, method, **options)
 
-        return self.remote.patiently(url, request)
+        return self.remote.with_retries(url, request)
 
     def names(self) -> list[str]:
         found = self._ask(self.url, "ls", detail=False) or []
@@ -198,7 +198,7 @@ class Prefix(Place):
 
     def _make_room(self) -> None:
         """Make the folder, on a file system that has real ones. A bucket is never made."""
-        if not self.remote.system(self.url).async_impl:
+        if not self.remote.filesystem(self.url).async_impl:
             self.change(lambda system: system.makedirs(self.url, exist_ok=True))
 
     def write(self, name: str, data: bytes) -> None:
@@ -260,11 +260,13 @@ class Prefix(Place):
             with contextlib.suppress(RemoteError):
                 self.change(lambda system: system.rm(self.url, recursive=True))
 
-    def finished(self, recipe: dict[str, str] | None, overwrite: bool) -> mf.Manifest | None:
+    def find_finished(self, recipe: dict[str, str] | None, overwrite: bool) -> mf.Manifest | None:
         names, text = self.names(), self.read(mf.NAME)
         if text is None or mf.FORMAT.encode() not in text[:100]:
             # Arrays without a manifest are what a join has left that was stopped, or is under way.
-            others = [name for name in names if not (name.startswith(".") or mf.is_piece(name))]
+            others = [
+                name for name in names if not (name.startswith(".") or mf.is_array_file(name))
+            ]
             if others and (text is not None or others != [mf.NAME]):
                 raise not_a_store(str(self))
             return None
@@ -280,18 +282,18 @@ class Prefix(Place):
         return None
 
 
-def place_of(out: Any, options: Any, retries: int, timeout: float) -> Place:
+def location_of(out: Any, options: Any, retries: int, timeout: float) -> Location:
     """The place that a user has named."""
     if isinstance(out, str) and out.lower().startswith("file://"):
         out = url2pathname(out[7:])
     if not (isinstance(out, str) and is_url(out)):
-        return Folder(Path(os.path.realpath(checks.folder("out", out))))
+        return LocalFolder(Path(os.path.realpath(checks.folder("out", out))))
     protocol, _, rest = out.partition("://")
     if protocol.lower() in ("http", "https", "hf") or "/" not in rest.strip("/"):
         raise PipelineError(
             'out must be a folder, or one in a bucket, as in "s3://bucket/store", found '
-            f"{show(public(out))}."
+            f"{show(public_name(out))}."
         )
     if any(mark in rest for mark in "*?["):
         raise PipelineError("out has a *, a ? or a [, so its URL would be read as a pattern.")
-    return Prefix(out.rstrip("/"), *(Remote(options, n, timeout, 0) for n in (retries, 0)))
+    return UrlPrefix(out.rstrip("/"), *(Remote(options, n, timeout, 0) for n in (retries, 0)))

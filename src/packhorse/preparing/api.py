@@ -13,7 +13,7 @@ from packhorse.messages import show
 from packhorse.util import checks
 
 if TYPE_CHECKING:
-    from packhorse.preparing.work import Asked
+    from packhorse.preparing.preparers import PrepareOptions
 
 StorageOptions: TypeAlias = Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None
 _RETRIES, _TIMEOUT = 6, 60.0
@@ -49,9 +49,11 @@ def prepare(
     store. However it is made, the store is the same, and a run that is stopped goes on when it is
     started again. Returns the store's rows, or None from a part that has left it to another.
     """
-    from packhorse.preparing.work import Asked
+    from packhorse.preparing.preparers import PrepareOptions
 
-    asked = Asked(tokenizer, column, eos, version, chat, chat_options or {}, special_tokens)
+    prepare_options = PrepareOptions(
+        tokenizer, column, eos, version, chat, chat_options or {}, special_tokens
+    )
     for name, value in (("storage_options", storage_options), ("out_options", out_options)):
         if not (value is None or isinstance(value, Mapping) or callable(value)):
             raise PipelineError(f"{name} must be a dict, or a function that gives one.")
@@ -66,13 +68,15 @@ def prepare(
     def read() -> Dataset:
         return inputs.read(paths, storage_options=storage_options, **options)
 
-    return prepared(read, out, asked, ray=ray, part=part, overwrite=overwrite, **access)
+    return run_prepare(
+        read, out, prepare_options, ray=ray, part=part, overwrite=overwrite, **access
+    )
 
 
-def prepared(
+def run_prepare(
     read: Callable[[], Dataset],
     out: Any,
-    asked: "Asked",
+    prepare_options: "PrepareOptions",
     *,
     ray: str | bool | None,
     part: tuple[int, int] | str | None,
@@ -82,40 +86,40 @@ def prepared(
     timeout: float = _TIMEOUT,
 ) -> Dataset | None:
     """The same for whatever ``read`` opens. The arguments are checked before it is called."""
-    from packhorse.preparing.cluster import Cluster
-    from packhorse.preparing.places import Folder, Prefix, place_of
-    from packhorse.preparing.spread import Spread, in_turn
+    from packhorse.preparing.cluster import RayCluster
+    from packhorse.preparing.coordinator import Coordinator, build_locally
+    from packhorse.preparing.locations import LocalFolder, UrlPrefix, location_of
 
-    if asked.chat is not None and asked.tokenizer is not None:
+    if prepare_options.chat is not None and prepare_options.tokenizer is not None:
         raise PipelineError("chat= uses the model's own tokenizer, so leave out tokenizer=.")
-    if asked.tokenizer is None and asked.special_tokens is not None:
+    if prepare_options.tokenizer is None and prepare_options.special_tokens is not None:
         raise PipelineError(
             "special_tokens= goes with tokenizer=. For chats, it is one of the chat_options=."
         )
-    if asked.chat is None and asked.chat_options:
+    if prepare_options.chat is None and prepare_options.chat_options:
         raise PipelineError("chat_options= are for chats. Name the model with chat=.")
     if not isinstance(ray, str | bool | None) or ray == "":
         raise PipelineError(f"ray must be the address of a cluster, or True, found {show(ray)}.")
-    share, place = _part_of(part), place_of(out, storage_options, retries, timeout)
-    cluster = Cluster("auto" if ray is True else ray) if ray else None
-    source, work = read()._pipeline.source, asked.load()
-    spread = Spread(source, work, place, overwrite, share)
-    if isinstance(place, Folder) and cluster is None and share is None and not spread.begun:
+    share, place = _part_of(part), location_of(out, storage_options, retries, timeout)
+    cluster = RayCluster("auto" if ray is True else ray) if ray else None
+    source, work = read()._pipeline.source, prepare_options.load()
+    spread = Coordinator(source, work, place, overwrite, share)
+    if isinstance(place, LocalFolder) and cluster is None and share is None and not spread.begun:
         anew = overwrite or not place.names()
         work.alone(source, place.path, overwrite)
         if anew:  # Any pieces are of input that has been mended since.
-            place.beside("pieces").clear()
+            place.hidden_sibling("pieces").clear()
     else:
         with cluster or contextlib.nullcontext():
-            manifest = spread.run(in_turn if cluster is None else cluster.build)
+            manifest = spread.run(build_locally if cluster is None else cluster.build)
         if manifest is None:
             return None
         work.report(manifest)
-    if isinstance(place, Prefix):
+    if isinstance(place, UrlPrefix):
         return inputs.read(
             place.url, storage_options=storage_options, retries=retries, timeout=timeout
         )
-    assert isinstance(place, Folder)
+    assert isinstance(place, LocalFolder)
     return inputs.read(place.path)
 
 

@@ -25,7 +25,7 @@ from packhorse.sources.sequences import all_lengths
 from packhorse.sources.steps import Derived
 from packhorse.sources.stored import StoreSource, copy_of, save
 from packhorse.store import manifest as mf
-from packhorse.store.build import Build, build_at, finished
+from packhorse.store.build import Build, build_at, find_finished
 from packhorse.store.cache import cached
 from packhorse.store.metadata import DatasetMetadata
 from packhorse.store.parts import Part, Position
@@ -35,7 +35,7 @@ from packhorse.util.hashing import digest
 
 
 @dataclass(frozen=True)
-class Asked:
+class PrepareOptions:
     """The arguments as the user gave them. Unlike a loaded tokenizer, they can be sent."""
 
     tokenizer: Any = None
@@ -46,13 +46,13 @@ class Asked:
     chat_options: Mapping[str, Any] = field(default_factory=dict)
     special_tokens: bool | None = None
 
-    def load(self) -> "Work":
+    def load(self) -> "Preparer":
         """The work, with its tokenizer loaded."""
         if self.chat is not None:
-            return _Chats(self)
-        return Work(self) if self.tokenizer is None else _Tokens(self)
+            return _ChatPreparer(self)
+        return Preparer(self) if self.tokenizer is None else _TextPreparer(self)
 
-    def for_elsewhere(self) -> "Asked":
+    def for_elsewhere(self) -> "PrepareOptions":
         """The same for a process that has another working folder."""
         options = dict(self.chat_options)
         if options.get("root") is not None:
@@ -66,18 +66,18 @@ def _anchored(name: Any) -> Any:
     return os.path.abspath(os.path.expanduser(name)) if local else name
 
 
-def scratch(build: Build) -> Store:
+def _temporary_store(build: Build) -> Store:
     """A store on this machine's disk that lasts while it is in use."""
     return cached(replace(build, recipe=None, quiet=True))
 
 
-class Work:
+class Preparer:
     """Stores the rows as they are."""
 
     identity = ""
     """A digest of what was loaded, which must be the same on every machine."""
 
-    def __init__(self, asked: Asked) -> None:
+    def __init__(self, asked: PrepareOptions) -> None:
         self.asked = asked
 
     def build(self, source: Source) -> Build:
@@ -90,7 +90,7 @@ class Work:
 
     def piece(self, source: Source) -> tuple[Store, list[str]]:
         """A piece's store, and whatever ``check_whole`` needs to know of it."""
-        return scratch(replace(self.build(source), file_names=())), []
+        return _temporary_store(replace(self.build(source), file_names=())), []
 
     def check_beginning(self, names: list[str]) -> None:
         """Refuse data by the columns of its first rows."""
@@ -104,8 +104,8 @@ class Work:
             warn(note)
 
 
-class _Tokens(Work):
-    def __init__(self, asked: Asked) -> None:
+class _TextPreparer(Preparer):
+    def __init__(self, asked: PrepareOptions) -> None:
         super().__init__(asked)
         encoder = arguments.encoder_for(asked.tokenizer, asked.version)
         self._framing = tokenize.Framing(encoder, asked.eos, asked.special_tokens)
@@ -126,10 +126,10 @@ class _Tokens(Work):
         tokenize.report(manifest, self._framing)
 
 
-class _Chats(Work):
+class _ChatPreparer(Preparer):
     """The store has only the chats that have something to learn, and counts the others."""
 
-    def __init__(self, asked: Asked) -> None:
+    def __init__(self, asked: PrepareOptions) -> None:
         super().__init__(asked)
         self._encoder = chat_options.encoder_of(asked.chat, **asked.chat_options)
         self.identity = digest(self._encoder.identity)
@@ -148,7 +148,7 @@ class _Chats(Work):
 
     def alone(self, source: Source, folder: Path, overwrite: bool) -> None:
         with contextlib.suppress(StoreError):  # It may have been made in pieces.
-            if (there := finished(folder, self.build(source).recipe, False)) is not None:
+            if (there := find_finished(folder, self.build(source).recipe, False)) is not None:
                 self.report(there.manifest)
                 return
         made = chat_store.chats(source, partial(row_passes.runs_from, source), self._encoder)
@@ -157,11 +157,11 @@ class _Chats(Work):
     def piece(self, source: Source) -> tuple[Store, list[str]]:
         notes: tuple[str, ...] = ()
         if as_files(source) is not None:
-            source = StoreSource(scratch(copy_of(source, "Reading")))
+            source = StoreSource(_temporary_store(copy_of(source, "Reading")))
             notes = source.info.about.notes
         if not len(source):
             return _empty(source.info.about, Counter(), notes), []
-        every = StoreSource(scratch(self.build(source)))
+        every = StoreSource(_temporary_store(self.build(source)))
         kept = [start + np.flatnonzero(lengths) for start, lengths in all_lengths(every)]
         made: Source = Selected(every, np.concatenate(kept))
         notes += every.info.about.notes
@@ -169,7 +169,7 @@ class _Chats(Work):
             if not len(made):  # With no rows to go by, its images would get another type.
                 return _empty(source.info.about, every.counts, notes), source.schema.names
             made = Derived(made, chat_store.Rooted(self._encoder.root_of(source)))
-        return scratch(_counted(made, every.counts, notes)), source.schema.names
+        return _temporary_store(_counted(made, every.counts, notes)), source.schema.names
 
     def check_beginning(self, names: list[str]) -> None:
         self._encoder.reader.columns(names)
@@ -212,4 +212,4 @@ def _counted(source: Source, counts: Counter[str], notes: tuple[str, ...]) -> Bu
 
 def _empty(about: DatasetMetadata, counts: Counter[str], notes: tuple[str, ...]) -> Store:
     part = Part(pa.table({}), None, 1.0, counts, notes)
-    return scratch(Build("Saving", None, lambda _: iter([part]), about, ()))
+    return _temporary_store(Build("Saving", None, lambda _: iter([part]), about, ()))

@@ -10,11 +10,11 @@ from packhorse.errors import PackhorseError, PipelineError, StoreError
 from packhorse.formats.base import TypeMismatch
 from packhorse.formats.files import as_files
 from packhorse.messages import count
-from packhorse.preparing.cuts import Piece, cut
+from packhorse.preparing.cuts import InputPiece, cut_into_pieces
 from packhorse.preparing.join import Join
-from packhorse.preparing.pieces import BEGUN, VERSION, Job, Reading, Shelf
-from packhorse.preparing.places import Place
-from packhorse.preparing.work import Work
+from packhorse.preparing.locations import Location
+from packhorse.preparing.pieces import BEGUN, VERSION, ParseSettings, PieceFolder, PieceJob
+from packhorse.preparing.preparers import Preparer
 from packhorse.sources.base import Source
 from packhorse.store import manifest as mf
 from packhorse.store.metadata import ORIGIN
@@ -22,23 +22,28 @@ from packhorse.store.parts import StartOver
 from packhorse.util.hashing import digest
 from packhorse.util.progress import Progress, notify
 
-Builder: TypeAlias = Callable[[Job, list[Piece]], Generator[Piece, None, None]]
+Builder: TypeAlias = Callable[[PieceJob, list[InputPiece]], Generator[InputPiece, None, None]]
 
 _MISFIT, _JOINING = "misfit", "joining"
 
 
-def in_turn(job: Job, pieces: list[Piece]) -> Generator[Piece, None, None]:
+def build_locally(job: PieceJob, pieces: list[InputPiece]) -> Generator[InputPiece, None, None]:
     """Build pieces in this process."""
     for piece in pieces:
         job(piece)
         yield piece
 
 
-class Spread:
+class Coordinator:
     """``part`` is an index and a number of parts, or None for all that is missing."""
 
     def __init__(
-        self, source: Source, work: Work, out: Place, overwrite: bool, part: tuple[int, int] | None
+        self,
+        source: Source,
+        work: Preparer,
+        out: Location,
+        overwrite: bool,
+        part: tuple[int, int] | None,
     ) -> None:
         self._source, self._work, self._out = source, work, out
         self._overwrite, self._part = overwrite, part
@@ -48,7 +53,7 @@ class Spread:
                 "The parts can't tell that they run the same code, as it has no version. Pass "
                 "version= with a tokenizer of your own."
             )
-        self._all = out.beside("pieces")
+        self._all = out.hidden_sibling("pieces")
         self._own = self._all / digest(VERSION, self._build.recipe or uuid.uuid4().hex)[:24]
 
     @property
@@ -59,7 +64,7 @@ class Spread:
     def run(self, builder: Builder) -> mf.Manifest | None:
         """The store's manifest, or None if it is left to another part."""
         recipe = self._build.recipe
-        if (manifest := self._out.finished(recipe, self._overwrite)) is None:
+        if (manifest := self._out.find_finished(recipe, self._overwrite)) is None:
             try:
                 if self._go_on(builder):
                     self._all.clear()
@@ -77,16 +82,16 @@ class Spread:
 
     def _made_by_another(self) -> mf.Manifest | None:
         with contextlib.suppress(PackhorseError):
-            return self._out.finished(self._build.recipe, False)
+            return self._out.find_finished(self._build.recipe, False)
         return None
 
     @cached_property
-    def _pieces(self) -> list[Piece]:
-        return cut(self._source)
+    def _pieces(self) -> list[InputPiece]:
+        return cut_into_pieces(self._source)
 
-    def _shelf(self, sure: bool) -> Shelf:
+    def _shelf(self, sure: bool) -> PieceFolder:
         cuts = [(piece.start, piece.stop, piece.shares) for piece in self._pieces]
-        return Shelf(self._own / digest(cuts, sure)[:12])
+        return PieceFolder(self._own / digest(cuts, sure)[:12])
 
     def _go_on(self, builder: Builder) -> bool:
         """Whether this process has made the store.
@@ -144,14 +149,14 @@ class Spread:
             f"{self._build.verb} {self._source.info.label} ({count(len(numbers), 'piece')}{why})"
         )
         with Progress(title) as progress:
-            job = Job(self._reading(sure), self._work.asked, self._work.identity, shelf)
+            job = PieceJob(self._reading(sure), self._work.asked, self._work.identity, shelf)
             job.work = self._work
             shelf.place.write(BEGUN, b"1")
             with contextlib.closing(builder(job, missing)) as built:
                 for number, _ in enumerate(built, done + 1):
                     progress.update(number / len(numbers))
 
-    def _reading(self, sure: bool) -> Reading | Source:
+    def _reading(self, sure: bool) -> ParseSettings | Source:
         """The beginning is read here, which finds most mistakes before anything is scheduled."""
         if (source := as_files(self._source)) is None:
             self._work.check_beginning(self._source.schema.names)
@@ -160,4 +165,6 @@ class Spread:
         first = next(source.arrow.parts(())).table
         names = [name for name in first.column_names if name not in ORIGIN]
         self._work.check_beginning(names)
-        return Reading(source.info.about, source.typed_format(sure), source.columns, names, sure)
+        return ParseSettings(
+            source.info.about, source.typed_format(sure), source.columns, names, sure
+        )
