@@ -47,7 +47,7 @@ def loading(path, tokenizer, options):
     def clear():
         for cache in (their_cache, os.environ["PACKHORSE_CACHE"]):
             shutil.rmtree(cache, ignore_errors=True)
-        tokens._tokens.cache_clear()
+        tokens._load_chat_tokenizer.cache_clear()
 
     def ours():
         chats = ph.read(path).chat(tokenizer)

@@ -13,7 +13,7 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 import packhorse as ph
 from benchmarks.harness import Contender, bar, race
-from packhorse.text import resolve, standard
+from packhorse.text import huggingface, resolve
 
 MODEL, LENGTH, SIZE = "openai-community/gpt2", 2048, 8
 UNFLATTERING = ("google-bert/bert-base-uncased", "google-t5/t5-small")
@@ -78,7 +78,7 @@ def compare(model, corpus, options):
         for cache in (their_cache, os.environ["PACKHORSE_CACHE"]):
             shutil.rmtree(cache, ignore_errors=True)
         # A new engine each time, or it would remember this text's words from the last round.
-        standard._engine.cache_clear()
+        huggingface._load_tokenizer.cache_clear()
         if load_tokenizer:
             assert resolve.resolve(model).engine.fast.active
 

@@ -302,5 +302,5 @@ def test_chats_are_made_once_and_again_when_the_template_changes(tmp_path, monke
     tokenizer().save_pretrained(folder)
     first = data.chat(folder)[0]
     assert len(data.chat(tokenizer(chats.PLAIN))[0]["labels"]) != len(first["labels"])
-    monkeypatch.delattr("packhorse.chat.spans.Finder.spans")
+    monkeypatch.delattr("packhorse.chat.spans.SpanFinder.spans")
     assert data.chat(folder)[0]["labels"] == first["labels"]

@@ -6,7 +6,7 @@ import importlib
 import pytest
 
 from packhorse.chat.encode import ChatOptions
-from packhorse.scans.patches import Draws
+from packhorse.scans.patches import RandomPatches
 from packhorse.sources.windows import WindowShape
 from packhorse.store.metadata import Chat, Vision
 from packhorse.text.normalize import Normalizer
@@ -60,7 +60,7 @@ def test_a_key_spells_chats_as_the_first_release_did():
     )
 
 
-@pytest.mark.parametrize("kind", [WindowShape, Draws, ChatOptions])
+@pytest.mark.parametrize("kind", [WindowShape, RandomPatches, ChatOptions])
 def test_a_key_has_an_entry_for_each_setting(kind):
     names = fields_of(kind)
     assert len(kind(*names).key) == len(names)

@@ -6,7 +6,7 @@ import soundfile
 from helpers import loader, real
 
 import packhorse as ph
-from packhorse.media.audio import Audio
+from packhorse.media.audio import AudioDecoder
 
 
 def tone(path, frames, rate=8000, channels=1):
@@ -47,7 +47,7 @@ def test_buckets_are_planned_from_the_headers(tmp_path, monkeypatch):
     (tmp_path / "t.csv").write_text("path,text\n" + "".join(f"{n}.wav,word\n" for n in range(4)))
     data = ph.read(tmp_path / "t.csv").audio("path", rate=12000)
     with monkeypatch.context() as patch:
-        patch.setattr(Audio, "decode", None)
+        patch.setattr(AudioDecoder, "decode", None)
         batches = data.bucket(max_tokens=1500)
         assert len(batches) == 3
     assert [batch.lengths.tolist() for batch in loader(batches)] == [[150, 450], [750], [1350]]

@@ -16,7 +16,7 @@ from scan_files import nifti, series, voxels
 
 import packhorse as ph
 from packhorse.scans.planes import copy_box, copy_plane
-from packhorse.scans.raw import Raw
+from packhorse.scans.raw import RawVoxels
 from packhorse.sources.visit import Trace
 
 OBLIQUE = np.array([[0, -3, 0.2, 9], [2, 0, 0, -7], [0, 0.15, 4, 5], [0, 0, 0, 1]])
@@ -63,10 +63,10 @@ def test_gzip_of_several_members_is_read_whole_and_not_at_set_up(tmp_path, monke
     members = [gzip.compress(data[at : at + 1000]) for at in range(0, len(data), 1000)]
     (tmp_path / "b.nii").write_bytes(b"".join([*members, gzip.compress(b"")]))
     with monkeypatch.context() as patch:
-        patch.delattr(Raw, "_chunks")
+        patch.delattr(RawVoxels, "_chunks")
         scans = ph.volumes([tmp_path / "b.nii"])
     if libdeflate:
-        monkeypatch.delattr(Raw, "_chunks")
+        monkeypatch.delattr(RawVoxels, "_chunks")
     else:
         monkeypatch.setattr("packhorse.scans.deflate_internals._library", lambda: None)
     assert np.array_equal(scans[0]["image"][0], voxels(shape=(20, 20, 9)))

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from scan_files import made, pairs, voxels
 
 import packhorse as ph
-from packhorse.scans.raw import Raw
+from packhorse.scans.raw import RawVoxels
 from packhorse.util import buffer_pool
 
 
@@ -91,7 +91,7 @@ def test_the_guarantees_hold(tmp_path, options):
 
 @pytest.mark.parametrize(("workers", "options"), [(0, {}), (2, {}), (4, {"open_bytes": 5000})])
 def test_no_more_scans_are_in_memory_than_promised(tmp_path, monkeypatch, workers, options):
-    decode, alive, most = Raw.__call__, set(), [0]
+    decode, alive, most = RawVoxels.__call__, set(), [0]
 
     def watched(raw):
         array = np.array(decode(raw))
@@ -100,7 +100,7 @@ def test_no_more_scans_are_in_memory_than_promised(tmp_path, monkeypatch, worker
         most[0] = max(most[0], len(alive))
         return array
 
-    monkeypatch.setattr(Raw, "__call__", watched)
+    monkeypatch.setattr(RawVoxels, "__call__", watched)
     for n in range(30):
         np.save(tmp_path / f"{n}.npy", voxels(n, (20, 5, 5)))
     slices = ph.volumes(tmp_path).slices(0).shuffle(**options or {"open_blocks": 4})

@@ -86,7 +86,7 @@ def test_only_slices_with_labels(tmp_path, monkeypatch):
     assert places(scans.slices(only_labelled=True)) == [(0, 1), (0, 3)]
     assert places(scans.slices(0, only_labelled="mask")) == [(0, 1)]
     assert places(scans.slices(indices=[[3, 2], [0]], only_labelled=True)) == [(0, 3)]
-    monkeypatch.delattr("packhorse.scans.raw.Raw.__call__")
+    monkeypatch.delattr("packhorse.scans.raw.RawVoxels.__call__")
     assert len(scans.slices(only_labelled=True)) == 2
 
 

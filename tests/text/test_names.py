@@ -13,7 +13,7 @@ from helpers import hub, ids_in, loader
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import packhorse as ph
-from packhorse.text import rebuilt
+from packhorse.text import auto_tokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = ["items:\n    1. one\n    22. two", "x =  3 + 456", "plain words"]
@@ -36,7 +36,7 @@ def test_a_name_and_a_folder_have_the_ids_of_transformers(name, tmp_path):
 
 def test_the_answer_is_remembered_and_without_transformers_the_file_decides(monkeypatch):
     first = ids_in(DATA.tokenize(hub(SMOL)))
-    monkeypatch.setattr(rebuilt, "_answers", {})
+    monkeypatch.setattr(auto_tokenizer, "_results", {})
     monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", None)
     assert ids_in(DATA.tokenize(SMOL)) == first
     monkeypatch.setitem(sys.modules, "transformers", None)

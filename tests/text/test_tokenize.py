@@ -20,7 +20,7 @@ from tokenizers import (
 )
 
 import packhorse as ph
-from packhorse.text import fast, reference, standard, wordwise
+from packhorse.text import fast, huggingface, reference, wordwise
 from packhorse.text.resolve import resolve
 from packhorse.util.arrays import Ragged
 
@@ -57,7 +57,7 @@ def trained(kind="byte-level", specials=(END,)):
 @pytest.fixture(autouse=True)
 def fresh_engines():
     yield
-    standard._engine.cache_clear()
+    huggingface._load_tokenizer.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -234,13 +234,13 @@ def test_a_rare_character_that_no_sample_meets_still_gets_the_right_ids():
 
 
 def test_gigatoken_is_dropped_when_a_sample_disagrees(monkeypatch):
-    run = fast.Fast._run
+    run = fast.FastTokenizer._run
 
     def faulty(self, texts):
         ids = run(self, texts)
         return Ragged(ids.values + any("zebra" in text for text in texts.to_pylist()), ids.offsets)
 
-    monkeypatch.setattr(fast.Fast, "_run", faulty)
+    monkeypatch.setattr(fast.FastTokenizer, "_run", faulty)
     tokenizer = trained()
     assert tokenized(["a zebra"], tokenizer, eos=False) == [tokenizer.encode("a zebra").ids]
     assert not resolve(tokenizer).engine.fast.active

@@ -48,7 +48,7 @@ def encoder_of(
     """The arguments of ``chat``, checked."""
     from packhorse.chat.encode import ChatEncoder, ChatOptions
     from packhorse.chat.records import RecordReader
-    from packhorse.chat.template import load
+    from packhorse.chat.template import load_processor
 
     if unknown:
         raise TypeError(
@@ -98,7 +98,7 @@ def encoder_of(
         root=None if root is None else os.path.abspath(checks.folder("root", root)),
         skip=on_error == "skip",
     )
-    return ChatEncoder(load(model), reader, options)
+    return ChatEncoder(load_processor(model), reader, options)
 
 
 def vision_of(pipeline: Pipeline, dummy_image: bool) -> Vision | None:

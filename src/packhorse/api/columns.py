@@ -138,7 +138,7 @@ class ColumnOperators(Chain):
         begin at ``root``, or else beside the file that holds them. ``mode="P"`` reads masks of class
         ids. ``page`` chooses among the pages of a TIFF or the frames of an animation, from 0.
         """
-        from packhorse.media.images import FITS, Images
+        from packhorse.media.images import FITS, ImageDecoder
 
         self._check_place("images(column)")
         checks.one_of("mode", mode, (*PLAIN_MODES, "P"))
@@ -149,7 +149,7 @@ class ColumnOperators(Chain):
             shape = height, width
         page = None if page is None else checks.whole("page", page, least=0)
         return self._derive(
-            Images((column,), _root(root), mode, shape, fit, remote=self._remote, page=page)
+            ImageDecoder((column,), _root(root), mode, shape, fit, remote=self._remote, page=page)
         )
 
     def audio(
@@ -172,8 +172,8 @@ class ColumnOperators(Chain):
         seconds. By default they are those called "offset" and "duration"; with ``offset=None`` files
         are read whole.
         """
-        from packhorse.media.audio import Audio, audio_step
-        from packhorse.media.segments import segments_of
+        from packhorse.media.audio import AudioDecoder, audio_step
+        from packhorse.media.segments import find_segment_columns
 
         self._check_place("audio(column)")
         rate = None if rate is None else checks.whole("rate", rate, most=2**22)
@@ -182,8 +182,8 @@ class ColumnOperators(Chain):
             raise PipelineError(
                 f"Column {show(column)} is decoded already. Pass rate= where it is read."
             )
-        segments = segments_of(source, column, offset, duration, end)
-        probe = Audio(
+        segments = find_segment_columns(source, column, offset, duration, end)
+        probe = AudioDecoder(
             (column,), _root(root), 1, True, bool(mono), remote=self._remote, segments=segments
         )
         return self._derive(audio_step(source, probe, rate))

@@ -18,7 +18,7 @@ from packhorse.sources.block_source import BlockSource
 from packhorse.util import checks
 
 if TYPE_CHECKING:
-    from packhorse.scans.supply import Supply
+    from packhorse.scans.reader import ScanReader
 
 Fill: TypeAlias = float | Mapping[str, float]
 Indices: TypeAlias = Mapping[Any, Iterable[int]] | str | Iterable[Iterable[int]]
@@ -54,12 +54,11 @@ class VolumeOperators(Chain):
         (3, (3, 4, 5), 2)
         """
         from packhorse.passes.scan_passes import survey
-        from packhorse.scans.fit import FITS
         from packhorse.scans.geometry import PLANES
-        from packhorse.scans.pieces import Extras
-        from packhorse.scans.slices import Slices, chosen_of, labelled
+        from packhorse.scans.pieces import PieceOptions
+        from packhorse.scans.slices import FITS, Slices, labelled_slices, parse_indices
 
-        supply = self._supply("slices()")
+        reader = self._scan_reader("slices()")
         if isinstance(axis, str):
             checks.one_of("axis, if not a number,", axis, PLANES)
         else:
@@ -68,19 +67,19 @@ class VolumeOperators(Chain):
         sides: Any = None if size is None else _sides("size", size, 2)
         context = checks.whole("context", context, least=0, most=1024)
         column = indices if isinstance(indices, str) else None
-        extras = Extras(bool(with_volume), bool(geometry), _fill(fill), column)
-        axes = supply.axes(axis)
-        chosen = None if indices is None else chosen_of(supply, axes, indices)
+        extras = PieceOptions(bool(with_volume), bool(geometry), _fill(fill), column)
+        axes = reader.axes(axis)
+        chosen = None if indices is None else parse_indices(reader, axes, indices)
         if only_labelled:
-            names = _labels(supply, only_labelled if isinstance(only_labelled, str) else None)
-            look = partial(labelled, supply, axes, names)
-            found = survey(supply.source, "Finding the labels in", look, [axes.tolist(), names])
+            names = _labels(reader, only_labelled if isinstance(only_labelled, str) else None)
+            look = partial(labelled_slices, reader, axes, names)
+            found = survey(reader.source, "Finding the labels in", look, [axes.tolist(), names])
             chosen = (
                 dict(enumerate(found))
                 if chosen is None
                 else {row: each[np.isin(each, found[row])] for row, each in chosen.items()}
             )
-        slices = Slices(supply, axes, chosen, context, extras)
+        slices = Slices(reader, axes, chosen, context, extras)
         if fit is not None or sides is not None:
             slices.fit_to(fit or "pad", sides)
         return self._cut(slices)
@@ -109,10 +108,10 @@ class VolumeOperators(Chain):
         >>> ph.volumes([np.ones((4, 5, 2))], load=np.asarray).patches((4, 3, 2))["corner"].tolist()
         [[0, 0, 0], [0, 2, 0]]
         """
-        from packhorse.scans.patches import Draws, Patches
-        from packhorse.scans.pieces import Extras
+        from packhorse.scans.patches import Patches, RandomPatches
+        from packhorse.scans.pieces import PieceOptions
 
-        supply, sides = self._supply("patches(size)"), _sides("size", size, 3)
+        reader, sides = self._scan_reader("patches(size)"), _sides("size", size, 3)
         checks.one_of("fit", fit, (None, "pad"))
         if not isinstance(foreground, Real) or not 0 <= foreground <= 1:
             raise PipelineError(
@@ -126,20 +125,20 @@ class VolumeOperators(Chain):
         elif stride is not None:
             raise PipelineError("stride= is for a grid, and count= for random patches. Keep one.")
         else:
-            how = Draws(
+            how = RandomPatches(
                 checks.whole("count", count, most=2**24),
                 float(foreground),
-                tuple(_labels(supply, label) if foreground else ()),
+                tuple(_labels(reader, label) if foreground else ()),
                 checks.whole("seed", seed, least=0, most=2**64 - 1),
             )
-        extras = Extras(bool(with_volume), bool(geometry), _fill(fill))
-        return self._cut(Patches(supply, sides, how, fit == "pad", extras))
+        extras = PieceOptions(bool(with_volume), bool(geometry), _fill(fill))
+        return self._cut(Patches(reader, sides, how, fit == "pad", extras))
 
-    def _supply(self, call: str) -> "Supply":
-        from packhorse.scans.supply import Supply
+    def _scan_reader(self, call: str) -> "ScanReader":
+        from packhorse.scans.reader import ScanReader
 
         self._check_place(call, after_sample=False)
-        return Supply(self._pipeline.source, f".{call}")
+        return ScanReader(self._pipeline.source, f".{call}")
 
     def _cut(self, source: BlockSource) -> Self:
         order = self._pipeline.order
@@ -152,14 +151,14 @@ class VolumeOperators(Chain):
 def reshaped(source: Source, shapes: Any) -> Source:
     """Scans after a map that has declared their shapes, or has asked to have them measured."""
     from packhorse.passes.scan_passes import survey
-    from packhorse.scans.sources import shapes_of
-    from packhorse.scans.supply import Reshaped, Supply
+    from packhorse.scans.base import parse_shapes
+    from packhorse.scans.reader import Reshaped, ScanReader
 
-    supply = Supply(source, "shapes=")
+    reader = ScanReader(source, "shapes=")
     if isinstance(shapes, str) and shapes == "measure":
-        found = survey(source, "Measuring", supply.measure, "shapes")
+        found = survey(source, "Measuring", reader.measure, "shapes")
         return Reshaped(source, np.array(found, np.int64).reshape(-1, 3))
-    declared = shapes_of(shapes, supply.scans.listing, supply.numbers)
+    declared = parse_shapes(shapes, reader.scans.listing, reader.numbers)
     if (declared[:, 3] > 1).any():
         raise PipelineError(f"shapes has only the three axes of space, found {show(shapes)}.")
     return Reshaped(source, declared[:, :3])
@@ -181,11 +180,11 @@ def _fill(fill: Any) -> Fill:
     return {k: float(v) for k, v in fill.items()} if isinstance(fill, Mapping) else float(fill)
 
 
-def _labels(supply: "Supply", name: str | None) -> list[str]:
-    if name is None and not supply.labels:
+def _labels(reader: "ScanReader", name: str | None) -> list[str]:
+    if name is None and not reader.masks:
         raise PipelineError(
             'The scans have no labels. Name them, as in ph.volumes(labels=["mask"]).'
         )
-    if name is not None and not supply.source.info.user_code:
-        checks.has_column(name, supply.labels)
-    return supply.labels if name is None else [name]
+    if name is not None and not reader.source.info.user_code:
+        checks.has_column(name, reader.masks)
+    return reader.masks if name is None else [name]

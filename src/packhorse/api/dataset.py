@@ -149,14 +149,16 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
         and counts the rows that have a fault. With ``drop_weights``, any weight above 0 counts as 1.
         ``nulls`` is "drop" or "keep", for those in a table's tools and arguments.
         """
-        from packhorse.chat.stored import chats
+        from packhorse.chat.stored import store_chats
 
         self._check_place("chat(model)", after_sample=False)
         source = self._pipeline.source
         row_passes.check_not_random(source, "chat")
         encoder = chat_options.encoder_of(model, **options)
         with together():
-            return self._with(source=chats(source, partial(row_passes.runs_from, source), encoder))
+            return self._with(
+                source=store_chats(source, partial(row_passes.runs_from, source), encoder)
+            )
 
     def save(
         self,

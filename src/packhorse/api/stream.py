@@ -35,7 +35,7 @@ from packhorse.streams.stages import Filter, Tokenize
 from packhorse.streams.steady import WithLate, steadied
 from packhorse.streams.windows import Spanned, Spans
 from packhorse.text.encoder import UserEncoder
-from packhorse.text.tokenize import Framing
+from packhorse.text.framing import Framing
 from packhorse.util import checks
 from packhorse.workers.runner import Workers
 

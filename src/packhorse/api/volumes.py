@@ -11,11 +11,11 @@ from packhorse.errors import PipelineError
 from packhorse.messages import show
 from packhorse.passes.scan_passes import survey
 from packhorse.pipeline import Pipeline
-from packhorse.scans.geometry import frame_of
-from packhorse.scans.listing import IMAGE, listed
-from packhorse.scans.loaded import Loaded
-from packhorse.scans.scan import Rules
-from packhorse.scans.sources import ScanFiles, shapes_of
+from packhorse.scans.base import ScanOptions, parse_shapes
+from packhorse.scans.files import FileScans
+from packhorse.scans.geometry import orientation_affine
+from packhorse.scans.listing import IMAGE, list_scans
+from packhorse.scans.loaded import LoadedScans
 from packhorse.util import checks
 
 
@@ -60,7 +60,7 @@ def volumes(
         for name, value in {"labels": labels, "images": images, "channels": channels}.items()
     )
     checks.one_of("fourth", fourth, (None, "channels", "time"))
-    frame = None if orientation is None else frame_of(orientation)
+    frame = None if orientation is None else orientation_affine(orientation)
     if orientation is not None and frame is None:
         raise PipelineError(
             f'orientation must be such as "RAS" or "LPS", found {show(orientation)}.'
@@ -71,7 +71,7 @@ def volumes(
         raise PipelineError(
             "load must be a function, and its arrays have no orientation= to turn to."
         )
-    rules = Rules(
+    rules = ScanOptions(
         tuple(masks), fourth, frame, bool(align), checks.whole("max_scan_bytes", max_scan_bytes)
     )
     paths, columns = (
@@ -79,19 +79,19 @@ def volumes(
     )
     folder = None if root is None else str(checks.folder("root", root))
     named = [IMAGE, *masks, *others, *stacked]
-    listing = listed(paths, named, stacked, columns, ids, folder, load is not None, rules.align)
+    listing = list_scans(paths, named, stacked, columns, ids, folder, load is not None, rules.align)
     for name in set(others) - set(stacked):
         checks.has_column(name, listing.paths)
     version = None if fingerprint is None else str(fingerprint)
     if load is None:
-        return Dataset(Pipeline(ScanFiles(listing, rules, version)))
+        return Dataset(Pipeline(FileScans(listing, rules, version)))
     for name in masks if len(listing.paths) > 1 else ():
         checks.has_column(name, listing.paths)
-    loaded = Loaded(listing, rules, version, load)
+    loaded = LoadedScans(listing, rules, version, load)
     if shapes is None:
         # Each measured shape is compared when its scan is loaded, so none needs to be tried now.
         found = np.array(survey(loaded, "Measuring", loaded.measure, "shapes", retried=False))
         loaded.plan(found[:, :4], found[:, 4])
     else:
-        loaded.plan(shapes_of(shapes, listing, np.arange(len(listing))), None)
+        loaded.plan(parse_shapes(shapes, listing, np.arange(len(listing))), None)
     return Dataset(Pipeline(loaded))

@@ -34,23 +34,23 @@ converted = ContextVar("converted", default=False)
 """Set when a content is read that earlier releases refused, and so left out where told to skip."""
 
 
-class Unlearnable(Fault):
+class UnlearnableFault(Fault):
     """A record is well formed, and says something that ids and labels would get wrong."""
 
 
-def placeholders(text: str) -> set[str]:
+def placeholder_kinds(text: str) -> set[str]:
     """The kinds of media that a question leaves a place for: "images", "audios" or "videos"."""
     return {
         f"{bare or around}s".replace("img", "image") for bare, around in _PLACEHOLDER.findall(text)
     }
 
 
-def media_lost(field: str, what: str) -> Unlearnable:
+def lost_media_fault(field: str, what: str) -> UnlearnableFault:
     """The fault of a chat that would be learned without its images, its sound or its video."""
     remedy = f"Chats take no {field[:-1]}."
     if field == "images":
         remedy = 'Name the column that has the images, as in fields={"images": "photo"}.'
-    return Unlearnable(
+    return UnlearnableFault(
         f"it has {what}, and its answer would be learned without the {field[:-1]}. {remedy} If the "
         f'text is all that the model needs, pass fields={{"{field}": None}}.'
     )
@@ -79,7 +79,7 @@ def with_short_digits(column: Column) -> Column:
     return [float(str(dtype.type(each))) if type(each) is float else each for each in values]
 
 
-def check_untyped(record: Mapping[str, Any], cells: list[str]) -> None:
+def check_table_cells(record: Mapping[str, Any], cells: list[str]) -> None:
     """Refuse a cell of a table that has lost its spelling, as 0.50 or TRUE does once it has a type."""
     for name in cells:
         if isinstance(value := record[name], float | bool) and value == value:
@@ -137,14 +137,14 @@ def with_images(message: Message, images: Any) -> list[Any]:
     return [{"type": "image", "image": image} for image in images] + parts
 
 
-def images_of(messages: list[Message], given: Any, tag: str | None) -> list[Any]:
+def extract_images(messages: list[Message], given: Any, tag: str | None) -> list[Any]:
     """The image of each image part, in order. ``given`` are the record's own. Tags become parts."""
     given = list(given) if isinstance(given, list | tuple) else [given]
     if tag and not _image_parts(messages):
         for message in messages:
             if tag in str(content := message.get("content", "")):
                 texts = [content] if isinstance(content, str) else [p["text"] for p in content]
-                message["content"] = [part for text in texts for part in _split(text, tag)]
+                message["content"] = [part for text in texts for part in _split_at_tags(text, tag)]
     user = next((message for message in messages if message["role"] == "user"), None)
     if given and user is not None and not _image_parts(messages):
         user["content"] = with_images(user, [None] * len(given))
@@ -158,7 +158,9 @@ def images_of(messages: list[Message], given: Any, tag: str | None) -> list[Any]
             f"if {show(tag)} is only text here, pass image_tag=None."
         )
     rest = (given[place] for place in places)
-    return [_image(next(rest) if each is None or type(each) is int else each) for each in wanted]
+    return [
+        _parse_image(next(rest) if each is None or type(each) is int else each) for each in wanted
+    ]
 
 
 def _image_parts(messages: list[Message]) -> list[dict[str, Any]]:
@@ -166,7 +168,7 @@ def _image_parts(messages: list[Message]) -> list[dict[str, Any]]:
     return [part for parts in lists for part in parts if part["type"] == "image"]
 
 
-def _split(text: str, tag: str) -> list[dict[str, Any]]:
+def _split_at_tags(text: str, tag: str) -> list[dict[str, Any]]:
     """The line break that sets a tag apart goes with it, as templates have their own."""
     parts: list[dict[str, Any]] = []
     pieces = text.split(tag)
@@ -179,7 +181,7 @@ def _split(text: str, tag: str) -> list[dict[str, Any]]:
     return parts
 
 
-def _image(value: Any) -> Any:
+def _parse_image(value: Any) -> Any:
     """A path, a file's bytes, or a Pillow image."""
     if isinstance(value, Mapping):
         value = value.get("bytes") or value.get("path")

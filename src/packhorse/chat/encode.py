@@ -11,13 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.chat.contents import Unlearnable, check_untyped, converted, with_short_digits
-from packhorse.chat.fields import Found, consumed, overrules
-from packhorse.chat.pictures import pictures_of
+from packhorse.chat.contents import (
+    UnlearnableFault,
+    check_table_cells,
+    converted,
+    with_short_digits,
+)
+from packhorse.chat.fields import FieldColumns, consumed_columns, overrules
+from packhorse.chat.images import image_expander_for
 from packhorse.chat.records import Conversation, RecordReader
-from packhorse.chat.spans import Finder, Span
-from packhorse.chat.template import Template
-from packhorse.chat.tokens import BREAK, tokens_of
+from packhorse.chat.spans import Span, SpanFinder
+from packhorse.chat.template import ChatTemplate
+from packhorse.chat.tokens import BREAK, chat_tokenizer_for
 from packhorse.collate.limits import CHOSEN, SPANS
 from packhorse.collate.vision import FAMILIES, OWN
 from packhorse.errors import DataError, Fault, PipelineError
@@ -74,7 +79,7 @@ class ChatOptions:
 
 
 @dataclass(slots=True)
-class _Side:
+class _RenderedChat:
     """One conversation of a row: its text, what is learned in it but for holes, and its images."""
 
     row: int
@@ -86,10 +91,10 @@ class _Side:
 
 
 @dataclass
-class Encoded:
+class EncodedChats:
     """A row that is not ``kept`` has no tokens. ``skipped`` says why, for each that has failed.
 
-    ``since_first`` says whether the first version of the rules made other rows of these records
+    ``revisions`` says whether the first version of the rules made other rows of these records
     (``revised``), or only other labels (``relabelled``), and whether an earlier one skipped some that
     are now read (``converted``). A state that it saved depends on that.
     """
@@ -98,7 +103,7 @@ class Encoded:
     kept: Ints
     counts: Counter[str]
     skipped: list[str]
-    since_first: Counter[str]
+    revisions: Counter[str]
 
 
 class ChatEncoder:
@@ -108,7 +113,7 @@ class ChatEncoder:
         self.reader = replace(reader, everything=options.everything)
         self._options, self._model = options, model
         tokenizer = getattr(model, "tokenizer", model)
-        self.pictures = pictures = pictures_of(
+        self.pictures = pictures = image_expander_for(
             model, options.image_tokens, options.image_token, options.image_size
         )
         if options.image_tokens is None and options.image_size != (224, 224):
@@ -116,12 +121,12 @@ class ChatEncoder:
                 "image_size= is for a model of your own, so pass image_tokens= with it. To change a "
                 "processor's size, load the processor with that, and pass it in place of its name."
             )
-        self._tokens = tokens_of(tokenizer, () if pictures is None else (pictures.token,))
+        self._tokens = chat_tokenizer_for(tokenizer, () if pictures is None else (pictures.token,))
         inline = pictures.token if pictures is not None and pictures.vision.family == OWN else None
-        self._template = template = Template(
+        self._template = template = ChatTemplate(
             model, options.template, options.template_options, self._tokens.specials, inline
         )
-        self._finder = Finder(template, options.everything)
+        self._finder = SpanFinder(template, options.everything)
         # A processor adds what its tokenizer would, unless the template has begun with that.
         bare, framed = (tokenizer("a", add_special_tokens=add)[TOKENS] for add in (False, True))
         added = model is not tokenizer and framed[:1] != bare[:1]
@@ -140,17 +145,20 @@ class ChatEncoder:
         vision = None if pictures is None else pictures.vision.key
         given = reader.key, options.key, tokenizer.special_tokens_map
         arguments = {
-            "tokenizer": digest(self._tokens.identity, self._begin, eos, pad, vision),
+            "tokenizer": digest(self._tokens.cache_key, self._begin, eos, pad, vision),
             "template": digest(template.source),
             "options": digest(1, json.dumps(given, sort_keys=True, default=repr)),
         }
         self.name = f"chat({digest(arguments)[:12]})"
         """What a stream's state knows it by. It outlasts changes of the rules, as most rows do."""
-        self.identity = arguments | {"options": digest(revisions.CHATS, arguments["options"])}
+        self.recipe = arguments | {"options": digest(revisions.CHATS, arguments["options"])}
         if options.skip:  # Rows that were once left out are now read.
-            self.identity["options"] = stronger(
-                self.identity["options"], revisions.RECORDS_RECOVERED
-            )
+            self.recipe["options"] = stronger(self.recipe["options"], revisions.RECORDS_RECOVERED)
+
+    @property
+    def takes_images(self) -> bool:
+        """Whether the model takes images, so that the rows get a column of them."""
+        return self.pictures is not None
 
     def root_of(self, source: Source) -> str:
         """The folder that stored paths begin at: that of the first file."""
@@ -179,12 +187,12 @@ class ChatEncoder:
             found += [path_in(folder, each) for each in images if isinstance(each, str)]
         return list(map(os.path.abspath, found))
 
-    def __call__(self, columns: Columns, source: Source, rows: Ints) -> Encoded:
+    def __call__(self, columns: Columns, source: Source, rows: Ints) -> EncodedChats:
         """Some rows of a source, given their columns."""
         if TOKENS in columns and source.info.about.chat is not None:
             raise DataError("The chats are tokenized already. Keep one .chat(model).")
         fields, counts = self.reader.columns(list(columns)), Counter[str]()
-        for name in consumed(fields):
+        for name in consumed_columns(fields):
             source.info.about.check_as_written(name)
         read = {
             name: with_short_digits(columns[name]) for names in fields.values() for name in names
@@ -195,7 +203,7 @@ class ChatEncoder:
 
         def fail(row: int, fault: Exception) -> None:
             nonlocal revised
-            revised |= isinstance(fault, Unlearnable)
+            revised |= isinstance(fault, UnlearnableFault)
             cause = f"{source.provenance.place(int(rows[row]))}: {fault}"
             if not self._options.skip:
                 raise DataError(cause + _SKIP) from None
@@ -212,7 +220,7 @@ class ChatEncoder:
         )
         cells = [name for kind in _TEXTS for name in fields.get(kind, ())] if table else []
         if "messages" in fields and not self.reader.fields.get("completion"):
-            cells = [name for name in cells if name in consumed(fields)]
+            cells = [name for name in cells if name in consumed_columns(fields)]
         records = rows_of(read)
         for row, chat, text in self._rendered(records, fields, as_written, cells, counts, fail):
             try:
@@ -228,7 +236,7 @@ class ChatEncoder:
         kept = np.unique(np.array([side.row for side in sides], np.int64))
         counts["nothing_to_learn"] = len(rows) - len(failed) - len(kept)
         made = self._columns(sides, len(rows), "chosen" in fields and "rejected" in fields)
-        gone = consumed(fields) | made.keys()
+        gone = consumed_columns(fields) | made.keys()
         others = {name: column for name, column in columns.items() if name not in gone}
         since = Counter(
             {
@@ -237,7 +245,7 @@ class ChatEncoder:
                 revisions.RECORDS_RECOVERED: int(converted.get() and self._options.skip),
             }
         )
-        return Encoded(made | others, kept, +counts, list(failed.values()), +since)
+        return EncodedChats(made | others, kept, +counts, list(failed.values()), +since)
 
     def _fitted(self, chat: Conversation, counts: Counter[str]) -> Conversation:
         """The chat as the template is to be given it, with no special token spelled in its texts."""
@@ -261,7 +269,7 @@ class ChatEncoder:
     def _rendered(
         self,
         records: list[Any],
-        fields: Found,
+        fields: FieldColumns,
         as_written: bool,
         cells: list[str],
         counts: Counter[str],
@@ -273,7 +281,7 @@ class ChatEncoder:
             for row, record in enumerate(records[first : first + _AT_ONCE], first):
                 try:
                     chats = self.reader.read(record, fields, as_written)
-                    check_untyped(record, cells)
+                    check_table_cells(record, cells)
                     if not all(chat.messages for chat in chats):  # A pair needs both sides.
                         chats = [replace(chats[0], messages=[])]
                     found += [(row, self._fitted(chat, counts)) for chat in chats]
@@ -289,7 +297,7 @@ class ChatEncoder:
 
     def _side(
         self, row: int, chat: Conversation, text: str | None, folder: str, root: str
-    ) -> _Side:
+    ) -> _RenderedChat:
         pictures = self.pictures
         if chat.images and pictures is None:
             raise Fault(
@@ -329,8 +337,8 @@ class ChatEncoder:
             shifts.append((at, len(expanded) - len(pictures.token)))
             text, at = text + expanded + after, at + len(pictures.token) + len(after)
         if len(shifts) > 1 or shifts[0][1]:
-            learned, holes = _shifted(learned, shifts), _shifted(holes, shifts)
-        return _Side(row, text, tuple(learned), tuple(holes), tuple(places), tuple(images))
+            learned, holes = _shift_spans(learned, shifts), _shift_spans(holes, shifts)
+        return _RenderedChat(row, text, tuple(learned), tuple(holes), tuple(places), tuple(images))
 
     def _check_arguments(self, chat: Conversation, text: str) -> None:
         """Refuse arguments that are quoted twice, by a template that showed nothing when probed."""
@@ -339,12 +347,12 @@ class ChatEncoder:
                 given = call.get("function", call).get("arguments")
                 unknown = isinstance(given, str) and given and not self._template.argument_types
                 if unknown and json.dumps(given, ensure_ascii=False) in text:
-                    raise Unlearnable(
+                    raise UnlearnableFault(
                         "the arguments of a tool call are JSON text, which the template quotes once "
                         "more. Pass parse_arguments=True."
                     )
 
-    def _columns(self, sides: list[_Side], size: int, pairs: bool) -> Columns:
+    def _columns(self, sides: list[_RenderedChat], size: int, pairs: bool) -> Columns:
         """The sides of a pair lie end to end in their row."""
         texts = [side.text for side in sides]
         spans = [side.learned + side.holes + side.pictures for side in sides]
@@ -388,7 +396,7 @@ def _is_plain(chat: Conversation) -> bool:
     return chat.tools is None and not chat.variables and bool(chat.messages)
 
 
-def _shifted(spans: list[Span], shifts: list[tuple[int, int]]) -> list[Span]:
+def _shift_spans(spans: list[Span], shifts: list[tuple[int, int]]) -> list[Span]:
     """The spans after each place in ``shifts`` has grown by so many characters."""
     moved = [[n + sum(by for at, by in shifts if at < n) for n in span] for span in spans]
     return [(start, stop) for start, stop in moved]

@@ -8,9 +8,9 @@ from typing import TypeAlias
 from packhorse.errors import DataError
 from packhorse.messages import listing, show
 
-Fields: TypeAlias = Mapping[str, str | None]
+FieldNames: TypeAlias = Mapping[str, str | None]
 """The argument ``fields=``. A field that it maps to None is not looked for."""
-Found: TypeAlias = dict[str, list[str]]
+FieldColumns: TypeAlias = dict[str, list[str]]
 """For each field that the data has, its columns."""
 
 NAMES = {
@@ -45,7 +45,7 @@ OPTIONAL |= {*VARIABLES, *CHECKED}
 _PAIR = {"chosen", "rejected"}
 
 
-def find_columns(fields: Fields, names: list[str]) -> Found:
+def find_columns(fields: FieldNames, names: list[str]) -> FieldColumns:
     """The columns that ``fields`` names, and those with the usual names that do not rival them."""
     found, rivals = _candidates(fields, names), _rivals(fields)
     found = {field: columns for field, columns in found.items() if field not in rivals}
@@ -64,7 +64,7 @@ def find_columns(fields: Fields, names: list[str]) -> Found:
     return found
 
 
-def _rivals(fields: Fields) -> set[str]:
+def _rivals(fields: FieldNames) -> set[str]:
     """The fields with the usual names that would take the place of one that ``fields`` names."""
     named, rivals = {field for field, name in fields.items() if name}, set[str]()
     if named & {"messages", "completion"} and not named & _PAIR:
@@ -76,14 +76,14 @@ def _rivals(fields: Fields) -> set[str]:
     return rivals - named
 
 
-def overrules(fields: Fields, names: list[str]) -> bool:
+def overrules(fields: FieldNames, names: list[str]) -> bool:
     """Whether ``fields`` chooses another form than the columns suggest, and only a part of it."""
     lost = _rivals(fields) & _candidates(fields, names).keys()
     both = fields.get("prompt") and fields.get("completion")
     return not both and (lost >= _PAIR or "messages" in lost)
 
 
-def _candidates(fields: Fields, names: list[str]) -> Found:
+def _candidates(fields: FieldNames, names: list[str]) -> FieldColumns:
     # A part of the data may lack an optional column, but a misspelled label would pass every answer.
     check_named(
         {f: n for f, n in fields.items() if f not in OPTIONAL - {"label", "sample_weight"}}, names
@@ -100,7 +100,7 @@ def _candidates(fields: Fields, names: list[str]) -> Found:
     return {field: columns for field, columns in found.items() if columns}
 
 
-def check_named(fields: Fields, names: list[str]) -> None:
+def check_named(fields: FieldNames, names: list[str]) -> None:
     """Refuse a column that ``fields`` names, and that is not among ``names``."""
     for field, name in fields.items():
         if field in NAMES and name is not None and name not in names:
@@ -118,7 +118,7 @@ def check_spelling(named: str, others: tuple[str, ...]) -> None:
         )
 
 
-def consumed(found: Found) -> set[str]:
+def consumed_columns(found: FieldColumns) -> set[str]:
     """The columns that the tokens replace. One of answers stays beside messages, as it may say more."""
     kept = {*CHECKED, *VARIABLES, "functions"}
     if "messages" in found:

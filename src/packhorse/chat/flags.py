@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from packhorse.chat.contents import REASONING, Message, Unlearnable, content_of
+from packhorse.chat.contents import REASONING, Message, UnlearnableFault, content_of
 from packhorse.chat.fields import check_spelling
 from packhorse.messages import show
 
-Parts: TypeAlias = list[tuple[str, bool]]
+TextParts: TypeAlias = list[tuple[str, bool]]
 """A text in parts, each with whether it is learned."""
 
 FIRST_KEYS = frozenset({"weight", "train", "loss"})
@@ -38,7 +38,7 @@ def check_label(name: str, value: Any) -> None:
     steps = isinstance(value, list | tuple) and any(each is False for each in value)
     if steps or str(value).strip().lower() in _BAD:
         good = f"all(row[{show(name)}])" if steps else f"row[{show(name)}] != {show(value)}"
-        raise Unlearnable(
+        raise UnlearnableFault(
             f"its {show(name)} is {show(value)}, which marks a bad answer in data for KTO. If the "
             'column is a class, or your own loss reads it, pass fields={"label": None}. If it does '
             f"mark bad answers, keep the good ones, with .filter(lambda row: {good}) before .chat()."
@@ -46,7 +46,7 @@ def check_label(name: str, value: Any) -> None:
 
 
 @dataclass(frozen=True)
-class Flags:
+class FlagReader:
     """``named`` is the one key that ``fields`` names for a message's weight, if it is not ``usual``."""
 
     usual: bool
@@ -67,7 +67,7 @@ class Flags:
         remedy = "Mend it."
         if weight > 0:
             remedy = "To learn it as if it were 1, pass drop_weights=True."
-        raise Unlearnable(
+        raise UnlearnableFault(
             f"a token is either learned or not, so {show(key)} must be 0 or 1, found {show(value)}. "
             f'{remedy} If it is not meant for the labels, pass fields={{"{field}": None}}.'
         )
@@ -85,7 +85,7 @@ class Flags:
             if item.get(key) is None or (self.usual and key in _OF_ANSWERS and role != "assistant"):
                 continue
             if self.usual and key == "mask":
-                raise Unlearnable(
+                raise UnlearnableFault(
                     'a message has a "mask", which some tools set to learn it and others to hide it. '
                     'If 1 means to learn it, pass fields={"weight": "mask"}; if not, rename it to '
                     '"masked" with .map().'
@@ -96,7 +96,7 @@ class Flags:
                     break
         return all(found) if found else None
 
-    def take(self, turn: Message, default: bool) -> tuple[bool, dict[str, Parts]]:
+    def take(self, turn: Message, default: bool) -> tuple[bool, dict[str, TextParts]]:
         """Remove a message's flags. Return whether it is learned, and its texts that are so in part."""
         own, texts = self._of(turn, turn["role"]), {}
         default = default if own is None else own
@@ -121,7 +121,7 @@ class Flags:
             return False, {}
         return True, {k: parts for k, parts in texts.items() if not all(f for t, f in parts if t)}
 
-    def _ranges(self, name: str, ranges: Any, text: Any) -> Parts:
+    def _ranges(self, name: str, ranges: Any, text: Any) -> TextParts:
         """Only the ranges that say so are learned. An ``end_offset`` is that of the last character."""
         parts, at = [], 0
         try:
@@ -133,7 +133,7 @@ class Flags:
                 parts += [(text[at:begin], False), (text[begin:end], flag)]
                 at = end
         except (TypeError, KeyError, ValueError):
-            raise Unlearnable(
+            raise UnlearnableFault(
                 f"{show(name)} must list ranges of a text that do not overlap, each with "
                 f'"begin_offset", "end_offset" and "train", found {show(ranges)}. Mend it.'
             ) from None

@@ -12,15 +12,15 @@ from packhorse.chat import flags
 from packhorse.chat.contents import (
     REASONING,
     Message,
-    Unlearnable,
+    UnlearnableFault,
     content_of,
-    images_of,
-    media_lost,
-    placeholders,
+    extract_images,
+    lost_media_fault,
+    placeholder_kinds,
     text_of,
     with_images,
 )
-from packhorse.chat.fields import CHECKED, NAMES, VARIABLES, Fields, Found, find_columns
+from packhorse.chat.fields import CHECKED, NAMES, VARIABLES, FieldColumns, FieldNames, find_columns
 from packhorse.errors import Fault, PipelineError
 from packhorse.messages import listing, show
 from packhorse.sources.columns import has_gap
@@ -56,7 +56,7 @@ class Conversation:
     tools: list[Any] | None
     images: list[Any] = field(default_factory=list)
     variables: dict[str, Any] = field(default_factory=dict)
-    excluded: dict[int, dict[str, flags.Parts] | None] = field(default_factory=dict)
+    excluded: dict[int, dict[str, flags.TextParts] | None] = field(default_factory=dict)
     revised: bool = False
     relabelled: bool = False
 
@@ -65,7 +65,7 @@ class Conversation:
 class RecordReader:
     """The arguments of ``chat`` that say how records are read."""
 
-    fields: Fields
+    fields: FieldNames
     roles: Mapping[str, str]
     system: str | None
     image_tag: str | None
@@ -99,15 +99,17 @@ class RecordReader:
         }
 
     @cached_property
-    def _flags(self) -> flags.Flags:
+    def _flags(self) -> flags.FlagReader:
         named = self.fields.get("weight")
-        return flags.Flags("weight" not in self.fields, named, self.drop_weights)
+        return flags.FlagReader("weight" not in self.fields, named, self.drop_weights)
 
-    def columns(self, names: list[str]) -> Found:
+    def columns(self, names: list[str]) -> FieldColumns:
         """For each field that the data has, its columns."""
         return find_columns(self.fields, names)
 
-    def read(self, row: Mapping[str, Any], columns: Found, as_written: bool) -> list[Conversation]:
+    def read(
+        self, row: Mapping[str, Any], columns: FieldColumns, as_written: bool
+    ) -> list[Conversation]:
         """One conversation, or the chosen and the rejected one.
 
         ``as_written`` says that the row's source keeps an absent key apart from a null one.
@@ -116,7 +118,7 @@ class RecordReader:
         rivals: dict[str, list[str]] = {}
         counts, pair = True, "chosen" in columns and "rejected" in columns
         for kind, names in columns.items():
-            if not (filled := [name for name in names if not _absent(row[name])]):
+            if not (filled := [name for name in names if not _is_absent(row[name])]):
                 continue
             if kind in CHECKED:
                 counts &= all([self._allows(kind, name, row, pair) for name in filled])  # noqa: C419
@@ -145,7 +147,7 @@ class RecordReader:
             raise Fault("it has no messages and no prompt. Mend it.")
         else:
             answer = self._turns(record.get("completion", ""), "assistant")
-            turns = _continued(prompt, answer)
+            turns = _append_answer(prompt, answer)
             replaced |= len(turns) != len(prompt) + len(answer)
             first = min(len(prompt), len(turns) - 1) if answer else len(prompt)
             chats = [self._whole(turns, first, record, columns)]
@@ -165,12 +167,12 @@ class RecordReader:
                 flags.check_label(name, value)
         elif kind == "rejected_inputs":
             if pair and not _same(value, row.get(name.removeprefix("rejected_"))):
-                raise Unlearnable(
+                raise UnlearnableFault(
                     f"the sides of a pair share their inputs, and its {show(name)} differ. Put "
                     "images in each side's own messages with .map(), and remove that column."
                 )
         elif not (isinstance(value, str) and value == "[]"):
-            raise media_lost(kind, f"a value in {show(name)}")
+            raise lost_media_fault(kind, f"a value in {show(name)}")
         return True
 
     def _unfilled(self, value: Any, inside: bool) -> Any:
@@ -181,7 +183,7 @@ class RecordReader:
             return value
         nulls = [key for key, each in value.items() if each is None] if inside else []
         if nulls and self.nulls is None:
-            raise Unlearnable(
+            raise UnlearnableFault(
                 f"its tools or their arguments have null for {listing(nulls)}, as a table has for "
                 'the keys of other rows. Pass nulls="drop" to remove all such keys, or nulls="keep" '
                 "if they are meant."
@@ -214,13 +216,13 @@ class RecordReader:
                 raise Fault("it has no prompt. Give one, or make each answer a whole conversation.")
         if "messages" in record and prompt[-1:] in answers:  # They repeat the chosen answer.
             prompt = prompt[:-1]
-        return [_continued(prompt, answer) for answer in answers]
+        return [_append_answer(prompt, answer) for answer in answers]
 
     def _turns(self, value: Any, role: str | None) -> list[Message]:
         """With a ``role``, a bare text is one turn of it."""
         if role is not None and not isinstance(value, list | tuple | dict):
             return [{"role": role, "content": text_of(value)}]
-        value = parsed(value, "messages")
+        value = parse_json(value, "messages")
         if isinstance(value, dict) and role is not None:
             value = [value]
         elif isinstance(value, dict) and _is_table(value):
@@ -237,7 +239,7 @@ class RecordReader:
                 turns += [{"role": role, "content": text_of(item[role])} for role in said]
                 # Any images are the question's, and its other keys, such as flags, the answer's.
                 for key in item.keys() - {*_EXCHANGE, *_TURN_KEYS}:
-                    if not _absent(item[key]):
+                    if not _is_absent(item[key]):
                         turns[-2 if key in NAMES["images"] else -1][key] = item[key]
                 self._with_calls(turns[-1])
             else:
@@ -255,7 +257,7 @@ class RecordReader:
                     own.setdefault(key, turn.pop(name))
         role = self._role(own.get("role"), item)
         if self.roles.get(own["role"], own["role"]) == "function_call":
-            turn["function_call"] = parsed(own.pop("content", ""), "a function call")
+            turn["function_call"] = parse_json(own.pop("content", ""), "a function call")
         calls = bool(turn) and self._with_calls(turn)
         if not calls and "content" not in own and "refusal" in turn:
             own["content"] = turn.pop("refusal")
@@ -275,7 +277,7 @@ class RecordReader:
         if (calls := turn.pop("function_call", None)) is not None:
             calls = calls if isinstance(calls, list) else [calls]
             turn["tool_calls"] = [{"type": "function", "function": call} for call in calls]
-        if calls := parsed(turn.pop("tool_calls", None), "tool calls"):
+        if calls := parse_json(turn.pop("tool_calls", None), "tool calls"):
             turn["tool_calls"] = list(map(self._call, calls if type(calls) is list else [calls]))
         return bool(calls)
 
@@ -300,11 +302,11 @@ class RecordReader:
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise Fault(f"a tool call must have a name, found {show(call)}. Mend it.")
         if self.parse_arguments and "arguments" in function:
-            function = function | {"arguments": parsed(function["arguments"], "arguments")}
+            function = function | {"arguments": parse_json(function["arguments"], "arguments")}
         return call | {"function": function} if "function" in call else function
 
     def _whole(
-        self, turns: list[Message], prompt: int, record: dict[str, Any], columns: Found
+        self, turns: list[Message], prompt: int, record: dict[str, Any], columns: FieldColumns
     ) -> Conversation:
         """The first ``prompt`` turns are not learned."""
         chat, typed = Conversation([], [], None), False
@@ -328,7 +330,7 @@ class RecordReader:
             chat.learned.append(learned and asked)
         if typed or "images" in columns:
             tag = self.image_tag if "images" in columns else None
-            chat.images = images_of(messages, record.get("images", []), tag)
+            chat.images = extract_images(messages, record.get("images", []), tag)
         if len(record) > 1:
             _add_context(chat, record)
         return chat
@@ -337,8 +339,8 @@ class RecordReader:
         """Put the next message, which is more than a text, into the one form. Is it to be learned?"""
         answer, keys = turn["role"] == "assistant", set(turn)
         for key in keys & _SOUND_AND_VIDEO.keys():
-            if _SOUND_AND_VIDEO[key] not in self.fields and not _absent(turn[key]):
-                raise media_lost(_SOUND_AND_VIDEO[key], f"a message with {show(key)}")
+            if _SOUND_AND_VIDEO[key] not in self.fields and not _is_absent(turn[key]):
+                raise lost_media_fault(_SOUND_AND_VIDEO[key], f"a message with {show(key)}")
         learned, parts = self._flags.take(turn, answer or self.everything)
         if self.everything and not learned:
             chat.excluded[len(chat.messages)] = None
@@ -356,32 +358,32 @@ class RecordReader:
                     texts = [part.get("text") for part in content]
                     turn[key] = content if None in texts else "".join(texts)
         for key in NAMES["images"]:
-            if not _absent(images := turn.pop(key, None)):
+            if not _is_absent(images := turn.pop(key, None)):
                 turn["content"] = with_images(turn, images if type(images) is list else [images])
         return learned
 
-    def _check_tags(self, content: Any, columns: Found) -> None:
+    def _check_tags(self, content: Any, columns: FieldColumns) -> None:
         """Refuse a question that leaves a place for something that will not be there."""
         parts = content if type(content) is list else [{"text": content}]
         for text in filter(None, (part.get("text") for part in parts)):
-            kinds = placeholders(text)
+            kinds = placeholder_kinds(text)
             kinds.update(k for k in ("audios", "videos") if k in columns and f"<{k[:-1]}>" in text)
             if "images" in columns or self.image_tag is None or any("image" in p for p in parts):
                 kinds.discard("images")
             for kind in sorted(kinds):
                 if self.fields.get(kind, "") is not None:
-                    raise media_lost(kind, f"a tag for {kind} in {show(text)}")
+                    raise lost_media_fault(kind, f"a tag for {kind} in {show(text)}")
 
 
 def _add_context(chat: Conversation, record: dict[str, Any]) -> None:
     """Give a chat what its template takes beside the messages."""
-    given = parsed(record.get("template_options", {}), "chat_template_kwargs")
+    given = parse_json(record.get("template_options", {}), "chat_template_kwargs")
     if not isinstance(given, Mapping):
         raise Fault(f"chat_template_kwargs must be a dict, found {show(given)}. Mend it.")
     variables = {name: record[name] for name in VARIABLES if name in record}
     variables |= {name: value for name, value in given.items() if value is not None}
     inner = variables.pop("tools", None)
-    tools = parsed(record.get("tools", inner), "tools")
+    tools = parse_json(record.get("tools", inner), "tools")
     functions = record.get("functions")
     if not tools and type(functions) is list and all(map(_is_function, functions)):
         tools = [{"type": "function", "function": each} for each in functions]
@@ -395,7 +397,7 @@ def _is_function(value: Any) -> bool:
     return isinstance(value, dict) and {"name", "parameters"} <= value.keys()
 
 
-def _continued(prompt: list[Message], answer: list[Message]) -> list[Message]:
+def _append_answer(prompt: list[Message], answer: list[Message]) -> list[Message]:
     """A prompt with its answer, unless that is a whole conversation, whose beginning it repeats."""
     said = [turn for turn in answer if turn["role"] not in _PROMPTS]
     if not any(turn["role"] == "user" for turn in said):
@@ -410,7 +412,7 @@ def _same(one: Any, other: Any) -> bool:
     return bool(np.array_equal(one, other) if isinstance(one, np.ndarray) else one == other)
 
 
-def _absent(value: Any) -> bool:
+def _is_absent(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return not value.size
     return not value if isinstance(value, str | list | tuple) else has_gap(value)
@@ -422,7 +424,7 @@ def _is_table(value: dict[str, Any]) -> bool:
     return len(sizes) == 1 and None not in sizes
 
 
-def parsed(text: Any, what: str) -> Any:
+def parse_json(text: Any, what: str) -> Any:
     """The value that a text has as JSON. What is not a text stays as it is."""
     try:
         return json.loads(text) if isinstance(text, str) else text

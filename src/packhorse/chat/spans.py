@@ -11,16 +11,16 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from packhorse.chat.contents import REASONING, Message, Unlearnable
-from packhorse.chat.flags import Parts
+from packhorse.chat.contents import REASONING, Message, UnlearnableFault
+from packhorse.chat.flags import TextParts
 from packhorse.chat.records import Conversation
-from packhorse.chat.template import Template
+from packhorse.chat.template import ChatTemplate
 from packhorse.errors import Fault
 from packhorse.messages import show
 
 _MARK = re.compile("\ufdd1([0-9]+)\ufdd2")  # Unicode keeps these from ever being characters.
 _TAGS = re.compile(r"</?\w+>|\n")
-_SURE = 16
+_SEARCH_LENGTH = 16
 _STOP = operator.attrgetter("stop")
 _PLAIN = {"role", "content"}
 
@@ -28,7 +28,7 @@ Span = tuple[int, int]
 
 
 @dataclass(slots=True, eq=False)
-class _Piece:
+class _MessageText:
     """A text of a message, or the name in a ``call``. ``start`` is -1 if it is not there as given."""
 
     message: int
@@ -39,10 +39,10 @@ class _Piece:
     stop: int = -1
 
 
-class Finder:
+class SpanFinder:
     """It remembers how turns begin, which costs a rendering to learn."""
 
-    def __init__(self, template: Template, everything: bool) -> None:
+    def __init__(self, template: ChatTemplate, everything: bool) -> None:
         self._template, self._everything = template, everything
         self._headers: dict[Any, str] = {}
 
@@ -66,7 +66,7 @@ class Finder:
         A turn that the rendering lacks is a fault, whether learned or not.
         """
         pieces, spans, holes = self._located(chat, text), [], []
-        turns: dict[int, list[_Piece]] = {}
+        turns: dict[int, list[_MessageText]] = {}
         for piece in pieces:
             if chat.learned[piece.message] or piece.message in chat.excluded:
                 turns.setdefault(piece.message, []).append(piece)
@@ -82,7 +82,7 @@ class Finder:
                 start = self._start(chat, number, text, before, -1 if own[0].call else own[0].start)
                 stop = self._stop(chat, number, text, at, min(later, default=len(text)))
                 if stop == at and number == len(chat.messages) - 1 and not self._everything:
-                    raise Unlearnable(
+                    raise UnlearnableFault(
                         f"the template of {show(self._template.name)} puts nothing after an answer, "
                         "so the model would not learn to stop. Pass a template= that ends each with "
                         "{{ eos_token }}."
@@ -90,7 +90,7 @@ class Finder:
             elif (start := own[0].start) < 0:
                 raise self._lost(f"changes message {number + 1:,}, so its flag can't be followed")
             else:
-                end = None if self._template.opener else _next(self._template.ends, text, at)
+                end = None if self._template.opener else _end_of_next(self._template.ends, text, at)
                 stop = end or at
             if start >= stop or any(start < p.stop <= stop for p in pieces if p.message != number):
                 raise self._lost("puts other text into the assistant's turn")
@@ -102,7 +102,12 @@ class Finder:
         return ([(0, len(text))] * bool(text) if self._everything else spans), holes
 
     def _holes(
-        self, number: int, texts: dict[str, Parts], own: list[_Piece], text: str, turn: Span
+        self,
+        number: int,
+        texts: dict[str, TextParts],
+        own: list[_MessageText],
+        text: str,
+        turn: Span,
     ) -> list[Span]:
         """Where the parts of a turn that are not learned are.
 
@@ -123,8 +128,8 @@ class Finder:
                     f"changes the reasoning of message {number + 1:,}, which has flags"
                 )
             size = len(whole.rstrip())
-            changed = size - _alike(whole[:size][::-1], text[turn[0] : end][::-1])
-            shown = size + _alike(whole[size:], text[end : turn[1]])
+            changed = size - _common_prefix(whole[:size][::-1], text[turn[0] : end][::-1])
+            shown = size + _common_prefix(whole[size:], text[end : turn[1]])
             at, before = 0, set()
             for each, learned in parts:
                 if each[: max(0, changed - at)].strip():
@@ -143,7 +148,7 @@ class Finder:
         what = f"leaves out the reasoning of message {number + 1:,}"
         if last:
             return self._lost(what)
-        return Unlearnable(
+        return UnlearnableFault(
             f"the template of {show(self._template.name)} {what}, so the model would learn to answer "
             'without it. Pass learn="last", or a template= or template_options= that keep it, or '
             "remove it with .map()."
@@ -155,17 +160,19 @@ class Finder:
             "another template=."
         )
 
-    def _located(self, chat: Conversation, text: str) -> list[_Piece]:
+    def _located(self, chat: Conversation, text: str) -> list[_MessageText]:
         if chat.tools and self._without_tools(chat) == text:
             raise Fault(
                 f"the template of {show(self._template.name)} leaves out its tools. Pass another "
                 'template=, or do without them, with fields={"tools": None}.'
             )
-        pieces = [piece for n, message in enumerate(chat.messages) for piece in _pieces(n, message)]
+        pieces = [
+            piece for n, message in enumerate(chat.messages) for piece in _texts_of(n, message)
+        ]
         unsure, seen = [], set()
         for piece in pieces:
             bare = piece.text.strip()
-            at = text.find(bare) if len(bare) >= _SURE and not piece.call else -1
+            at = text.find(bare) if len(bare) >= _SEARCH_LENGTH and not piece.call else -1
             if at < 0 or at in seen or text.find(bare, at + 1) >= 0:
                 unsure.append(piece)
             else:
@@ -181,8 +188,8 @@ class Finder:
         except Fault:
             return None
 
-    def _by_marks(self, chat: Conversation, text: str, pieces: list[_Piece]) -> None:
-        parts = _MARK.split(self._text(chat, _marked(chat.messages, pieces)))
+    def _by_marks(self, chat: Conversation, text: str, pieces: list[_MessageText]) -> None:
+        parts = _MARK.split(self._text(chat, _with_marks(chat.messages, pieces)))
         plain = "".join(parts[::2])
         if plain != text and plain + self.closing(chat, plain) != text:
             raise self._lost("changes the texts in a way that can't be followed")
@@ -200,7 +207,7 @@ class Finder:
             raise self._lost(f"leaves out {where}, of role {show(role)}")
 
     def _start(
-        self, chat: Conversation, number: int, text: str, before: _Piece | None, content: int
+        self, chat: Conversation, number: int, text: str, before: _MessageText | None, content: int
     ) -> int:
         """``content`` is where the turn's first text begins, or -1 if that is not known."""
         if content >= 0 and not (self._template.prompts and number):
@@ -209,9 +216,9 @@ class Finder:
         if text.startswith(header, at):
             return at + len(header) if content < 0 else min(content, at + len(header))
         thinks = any(map(chat.messages[number].get, REASONING))
-        return content if content >= 0 and not thinks else at + _common(header, text, at)
+        return content if content >= 0 and not thinks else at + _matching_length(header, text, at)
 
-    def _header(self, chat: Conversation, number: int, before: _Piece | None) -> str:
+    def _header(self, chat: Conversation, number: int, before: _MessageText | None) -> str:
         """What the template puts between the text before a turn and the model's first token."""
         key, last = None, chat.messages[number - 1]
         if before is not None and before.message == number - 1 and last.keys() == _PLAIN:
@@ -224,7 +231,7 @@ class Finder:
                 repr(chat.variables),
             )
         if key is None or (header := self._headers.get(key)) is None:
-            marked = _marked(chat.messages[:number], [before] if before else [])
+            marked = _with_marks(chat.messages[:number], [before] if before else [])
             rendered = self._text(chat, marked, True) if number else ""
             header = _MARK.sub("", _MARK.split(rendered, 1)[-1])
             if key is not None and len(self._headers) < 4096:
@@ -235,16 +242,16 @@ class Finder:
         template, following = self._template, chat.messages[number + 1 : number + 2]
         calls = "tool_calls" in chat.messages[number]
         # A call may end with a token of its own, and an empty result is no bound for the search.
-        unbounded = calls and following and not _pieces(0, following[0])
+        unbounded = calls and following and not _texts_of(0, following[0])
         if not unbounded and (end := template.ends.search(text, at, bound)):
             return end.end()
         # There is no such token, so it ends with what would follow it as the last turn too.
         closed = self._text(chat, chat.messages[: number + 1])
-        anchor = text[max(0, at - _SURE) : at]
+        anchor = text[max(0, at - _SEARCH_LENGTH) : at]
         while anchor and anchor not in closed:
             anchor = anchor[1:]
         tail = closed.rpartition(anchor)[2] if anchor else ""
-        kept = tail[: _common(tail, text, at)]
+        kept = tail[: _matching_length(tail, text, at)]
         stop = at + len(kept.rstrip() or kept)
         # If that is no token, or is another one here, the model stops at the token that comes next.
         ended = any(m.end() == stop for m in template.specials.finditer(text, at, stop))
@@ -252,30 +259,30 @@ class Finder:
             template.opener or template.specials.search(tail, len(kept)) or (calls and not ended)
         )
         if opens and not any(m["role"] in ("assistant", "system", "developer") for m in following):
-            return _next(template.specials, text, stop) or stop
+            return _end_of_next(template.specials, text, stop) or stop
         return stop
 
 
-def _next(tokens: re.Pattern[str], text: str, at: int) -> int | None:
+def _end_of_next(tokens: re.Pattern[str], text: str, at: int) -> int | None:
     """The end of one of some tokens, if nothing but space is between a place and it."""
     found = tokens.search(text, at)
     return found.end() if found and not text[at : found.start()].strip() else None
 
 
-def _pieces(number: int, message: Message) -> list[_Piece]:
+def _texts_of(number: int, message: Message) -> list[_MessageText]:
     content = message.get("content", "")
     if type(content) is str and "tool_calls" not in message:
-        return [_Piece(number, None, content)] if content and not content.isspace() else []
+        return [_MessageText(number, None, content)] if content and not content.isspace() else []
     if type(content) is str:
-        pieces = [_Piece(number, None, content)]
+        pieces = [_MessageText(number, None, content)]
     else:
-        pieces = [_Piece(number, at, part.get("text", "")) for at, part in enumerate(content)]
+        pieces = [_MessageText(number, at, part.get("text", "")) for at, part in enumerate(content)]
     for at, call in enumerate(message.get("tool_calls", ())):
-        pieces.append(_Piece(number, at, call.get("function", call)["name"], call=True))
+        pieces.append(_MessageText(number, at, call.get("function", call)["name"], call=True))
     return [piece for piece in pieces if piece.text and not piece.text.isspace()]
 
 
-def _thoughts_shown(message: Message, own: list[_Piece], text: str) -> bool:
+def _thoughts_shown(message: Message, own: list[_MessageText], text: str) -> bool:
     """Whether its reasoning is there, be that in a field, or between tags in a text."""
     thoughts = [piece.text for piece in own if piece.start < 0 and not piece.call]
     if message.keys() != _PLAIN:
@@ -283,18 +290,18 @@ def _thoughts_shown(message: Message, own: list[_Piece], text: str) -> bool:
     return not thoughts or all(line.strip() in text for t in thoughts for line in _TAGS.split(t))
 
 
-def _alike(one: str, other: str) -> int:
+def _common_prefix(one: str, other: str) -> int:
     """How many characters two texts begin with in common."""
     return [*map(operator.eq, one, other), False].index(False)
 
 
-def _common(expected: str, text: str, at: int) -> int:
+def _matching_length(expected: str, text: str, at: int) -> int:
     """How far a text goes on as expected, short of any tag or word in which the two part."""
-    same = expected[: _alike(expected, text[at : at + len(expected)])]
+    same = expected[: _common_prefix(expected, text[at : at + len(expected)])]
     return len(same if same == expected else re.sub(r"(<[^<>\s]*|\w+)\Z", "", same))
 
 
-def _marked(messages: list[Message], pieces: list[_Piece]) -> list[Message]:
+def _with_marks(messages: list[Message], pieces: list[_MessageText]) -> list[Message]:
     """A mark goes before any trailing space, so that a template trims that as it would have."""
     marked = list(messages)
     for number, piece in enumerate(pieces):

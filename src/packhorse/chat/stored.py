@@ -33,7 +33,7 @@ from packhorse.store.parts import Part, Position
 from packhorse.util.arrays import Ints
 from packhorse.util.hashing import digest
 
-Runs = Callable[[int], Iterable[tuple[Ints, Columns]]]
+RowRuns = Callable[[int], Iterable[tuple[Ints, Columns]]]
 """Runs of a source's rows with their columns, from a row on."""
 
 _IMAGES = pa.large_list(pa.struct({"bytes": pa.large_binary(), "path": pa.large_string()}))
@@ -56,29 +56,29 @@ class _Learnable(Selected):
         return SelectedProvenance(inner, self._index, inner.counts)
 
 
-def notes_of(counts: Counter[str]) -> list[str]:
+def chat_warnings(counts: Counter[str]) -> list[str]:
     """What is worth a warning."""
     return [
         f"{count(counts[name], 'chat')} {note}." for name, note in _NOTES.items() if counts[name]
     ]
 
 
-def chats(source: Source, runs: Runs, encoder: ChatEncoder) -> Source:
+def store_chats(source: Source, runs: RowRuns, encoder: ChatEncoder) -> Source:
     """The chats of a source, from the cache."""
     if not len(source):
         raise DataError(f"{source.info.label} has no rows to make chats of.")
     if not source.info.user_code:  # The user's code may give each row other columns.
         check_named(encoder.reader.fields, source.schema.names)
-    recipe, identity = None, source.cache_key
+    recipe, input_key = None, source.cache_key
     about = encoder.about(source.info.about)
-    if identity is not None:
-        recipe = {"input": identity, **encoder.identity}
-        if encoder.pictures is not None:
-            recipe["images"] = _state_of_images(source, runs, encoder, recipe)
+    if input_key is not None:
+        recipe = {"input": input_key, **encoder.recipe}
+        if encoder.takes_images:
+            recipe["images"] = _images_key(source, runs, encoder, recipe)
     build = Build(
         "Tokenizing",
         recipe,
-        partial(parts_of, source, runs, encoder),
+        partial(chat_parts, source, runs, encoder),
         about,
         source.provenance.file_names,
         trial=partial(trial, source),
@@ -97,12 +97,14 @@ def chats(source: Source, runs: Runs, encoder: ChatEncoder) -> Source:
                 else '. Check that they have answers, or pass learn="all".'
             )
         )
-    for note in notes_of(made.provenance.counts):
+    for note in chat_warnings(made.provenance.counts):
         warn(f"{source.info.label}: {note}")
-    return made if encoder.pictures is None else Derived(made, Rooted(encoder.root_of(source)))
+    return (
+        Derived(made, ResolveImagePaths(encoder.root_of(source))) if encoder.takes_images else made
+    )
 
 
-def rooted(column: Any, root: str) -> list[Any]:
+def resolve_image_paths(column: Any, root: str) -> list[Any]:
     """Lists of images as a store has them, as lists of full paths and of files' bytes."""
     return [
         [each["bytes"] or os.path.normpath(os.path.join(root, each["path"])) for each in row]
@@ -111,14 +113,14 @@ def rooted(column: Any, root: str) -> list[Any]:
 
 
 @dataclass(frozen=True)
-class Rooted(Step):
+class ResolveImagePaths(Step):
     """The store has relative paths, so that data which is moved stays the same data."""
 
     root: str
     inputs = (IMAGES,)
 
     def __call__(self, columns: Columns, rows: StepRows) -> Columns:
-        return {IMAGES: rooted(columns[IMAGES], self.root)}
+        return {IMAGES: resolve_image_paths(columns[IMAGES], self.root)}
 
     def output(self, given: Field) -> Field:
         return Field(IMAGES, ndim=1)
@@ -132,30 +134,28 @@ class Rooted(Step):
     def paths(self, source: Source, rows: Ints) -> list[object]:
         def images(some: Ints) -> list[object]:
             column = source.read(some, [IMAGES], Visit(0, 0, some))[IMAGES]
-            return [each for row in rooted(column, self.root) for each in row]
+            return [each for row in resolve_image_paths(column, self.root) for each in row]
 
         held = any(isinstance(each, bytes) for each in images(rows[:16]))
         return [] if held else images(rows)  # Bytes are not worth reading.
 
 
-def parts_of(
-    source: Source, runs: Runs, encoder: ChatEncoder, position: Position
+def chat_parts(
+    source: Source, runs: RowRuns, encoder: ChatEncoder, position: Position
 ) -> Iterator[Part]:
     """The parts of a store of chats, from a position on."""
     for rows, columns in runs(position[0] if position else 0):
         encoded = encoder(columns, source, rows)
-        images: Any = encoded.columns.pop(IMAGES) if encoder.pictures is not None else None
+        images: Any = encoded.columns.pop(IMAGES) if encoder.takes_images else None
         table = table_of(encoded.columns, source.provenance.origins(rows))
         if images is not None:
             table = table.add_column(2, IMAGES, pa.array(images, _IMAGES))
         part = part_of(table, rows, len(source))
         notes = tuple(f"Skipped: {cause}" for cause in encoded.skipped[:3])
-        yield Part(part.table, part.next, part.share, encoded.counts + encoded.since_first, notes)
+        yield Part(part.table, part.next, part.share, encoded.counts + encoded.revisions, notes)
 
 
-def _state_of_images(
-    source: Source, runs: Runs, encoder: ChatEncoder, recipe: dict[str, str]
-) -> str:
+def _images_key(source: Source, runs: RowRuns, encoder: ChatEncoder, recipe: dict[str, str]) -> str:
     """A digest of the images' sizes and times. Their paths are listed once, and kept."""
 
     def parts(position: Position) -> Iterator[Part]:

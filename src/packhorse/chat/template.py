@@ -8,17 +8,17 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from packhorse.chat.contents import Message, Unlearnable
-from packhorse.chat.records import parsed
+from packhorse.chat.contents import Message, UnlearnableFault
+from packhorse.chat.records import parse_json
 from packhorse.errors import Fault, TokenizerError, require
 from packhorse.messages import described, printable, show
-from packhorse.text.hub import Finder
+from packhorse.text.hub import TokenizerFiles
 
 _PROBE = [("user", "Qq1"), ("assistant", "Aa1"), ("user", "Qq2"), ("assistant", "Aa2")]
 _ARGUMENTS = {"Kk1": "Vv1"}
 
 
-def load(model: Any) -> Any:
+def load_processor(model: Any) -> Any:
     """The processor or the tokenizer for a Hub name, a folder, or such an object."""
     if not isinstance(model, str | os.PathLike):
         if not callable(getattr(model, "apply_chat_template", None)):
@@ -28,7 +28,7 @@ def load(model: Any) -> Any:
             )
         return model
     transformers, name = require("transformers", ".chat()"), os.path.expanduser(os.fsdecode(model))
-    find = Finder(name)
+    find = TokenizerFiles(name)
     if not any(map(find, ("tokenizer_config.json", "tokenizer.json"))):
         raise TokenizerError(
             f"There is no tokenizer {show(name)} in a folder or on the Hub, or the Hub can't be "
@@ -45,7 +45,7 @@ def load(model: Any) -> Any:
         ) from error
 
 
-class Template:
+class ChatTemplate:
     """``ends`` finds a token that ends the assistant's turn. ``inline`` spells images as that text.
 
     Some templates, such as GLM's, close no turn: the model stops at the token that opens the next
@@ -100,7 +100,7 @@ class Template:
         for name, value in variables.items():
             sizes = images and str(name).endswith(("_pixels", "_edge"))
             if sizes or (value and name in self._parameters):
-                raise Unlearnable(
+                raise UnlearnableFault(
                     f"its chat_template_kwargs set {show(name)}, which is no variable of a template, "
                     "and can't differ between rows. Remove it with .map(), or do without them all, "
                     'with fields={"template_options": None}.'
@@ -142,7 +142,7 @@ class Template:
         function = call.get("function", call)
         given, types = function.get("arguments"), self.argument_types
         if isinstance(given, str) and types == (dict,):
-            function = function | {"arguments": parsed(given or "{}", "arguments")}
+            function = function | {"arguments": parse_json(given or "{}", "arguments")}
         elif isinstance(given, dict) and types == (str,):
             function = function | {"arguments": json.dumps(given, ensure_ascii=False, default=str)}
         return call | {"function": function} if "function" in call else function

@@ -17,11 +17,16 @@ from packhorse.chat.spans import Span
 from packhorse.errors import Fault, TokenizerError
 from packhorse.messages import show
 from packhorse.store.layout import offsets_in
-from packhorse.text.encoder import concatenated, joined
-from packhorse.text.fast import Fast
-from packhorse.text.reference import Reference
-from packhorse.text.spec import is_unigram, loaded, sample_of, size_of, spec_of
-from packhorse.text.splitting import splitting_of
+from packhorse.text.encoder import concatenate_ids, join_ids, splitting_of
+from packhorse.text.fast import FastTokenizer
+from packhorse.text.reference import ReferenceTokenizer
+from packhorse.text.tokenizer_json import (
+    build_tokenizer,
+    is_unigram,
+    parse_spec,
+    sample_of,
+    size_of,
+)
 from packhorse.util.arrays import Ints, Ragged, offsets_of
 from packhorse.util.hashing import digest_bytes
 
@@ -35,11 +40,11 @@ class ChatTokenizer:
     """The tokenizer as ``apply_chat_template`` runs it: with its special tokens, and adding none."""
 
     def __init__(self, text: bytes, also_special: tuple[str, ...]) -> None:
-        self._spec = spec = spec_of(text)
+        self._spec = spec = parse_spec(text)
         spec["truncation"] = spec["padding"] = spec["post_processor"] = None
         if "merges" in spec["model"]:
             spec["model"]["dropout"] = None
-        self.identity = digest_bytes(msgspec.json.encode(spec) + b"rescored" * is_unigram(spec))
+        self.cache_key = digest_bytes(msgspec.json.encode(spec) + b"rescored" * is_unigram(spec))
         added = spec.get("added_tokens") or []
         chosen = [t for t in added if t["special"] or t["content"] in also_special]
         self._ids = np.array([token["id"] for token in chosen], np.int64)
@@ -53,12 +58,12 @@ class ChatTokenizer:
 
     @functools.cached_property
     def _reference(self) -> Any:
-        return loaded(self._spec)
+        return build_tokenizer(self._spec)
 
     @functools.cached_property
     def splitting(self) -> str | None:
         """A digest of the ids of some fixed texts, as ``Vocabulary`` keeps it."""
-        return splitting_of(Reference(self._reference).lists)
+        return splitting_of(ReferenceTokenizer(self._reference).lists)
 
     @functools.cached_property
     def _breaking(self) -> Any:
@@ -71,10 +76,10 @@ class ChatTokenizer:
             token | {"normalized": False} if token["id"] in self._ids else token
             for token in spec.get("added_tokens") or ()
         ]
-        return loaded(spec)
+        return build_tokenizer(spec)
 
     @functools.cached_property
-    def _fast(self) -> tuple[Fast, Ints] | None:
+    def _fast(self) -> tuple[FastTokenizer, Ints] | None:
         """With each token's length in bytes, which tells where it is, if tokens are such bytes."""
         spec, added = self._spec, self._spec.get("added_tokens") or []
         if "merges" not in spec["model"] or "ByteLevel" not in str(spec.get("pre_tokenizer")):
@@ -92,7 +97,9 @@ class ChatTokenizer:
         if missing:
             vocabulary = vocabulary | ids | {byte: self.size + n for n, byte in enumerate(missing)}
         text = msgspec.json.encode(spec | {"model": spec["model"] | {"vocab": vocabulary}})
-        fast = Fast(text, Reference(tokenizers.Tokenizer.from_buffer(text)), list(ids))
+        fast = FastTokenizer(
+            text, ReferenceTokenizer(tokenizers.Tokenizer.from_buffer(text)), list(ids)
+        )
         return (fast, widths) if fast.active else None
 
     def defused(self, value: Any) -> Any:
@@ -130,7 +137,7 @@ class ChatTokenizer:
             for start in range(0, len(rows), _ROWS):
                 some = rows[start : start + _ROWS].tolist()
                 found = getattr(self, name).encode_batch([texts[row] for row in some], False, False)
-                pieces.append(joined([each.ids for each in found]))
+                pieces.append(join_ids([each.ids for each in found]))
                 for row, each in zip(some, found, strict=True):
                     offsets = each.offsets
                     for at, (first, stop) in enumerate(spans[row], places.offsets[row]):
@@ -138,14 +145,14 @@ class ChatTokenizer:
                             bisect_right(offsets, first, key=itemgetter(1)),
                             bisect_left(offsets, stop, key=itemgetter(0)),
                         )
-        return concatenated(pieces).take(choice), places
+        return concatenate_ids(pieces).take(choice), places
 
     def _quickly(
         self, texts: list[str], spans: list[tuple[Span, ...]], places: Ragged
     ) -> tuple[Ragged, Any]:
         """The ids, and the texts for which they and ``places`` hold."""
         if not texts or self._fast is None:
-            return joined([()] * len(texts)), np.zeros(len(texts), bool)
+            return join_ids([()] * len(texts)), np.zeros(len(texts), bool)
         (fast, widths), array = self._fast, pa.array(texts, pa.large_string())
         ids = fast.encode(array)
         ends = offsets_of(widths[ids.values])
@@ -165,10 +172,10 @@ class ChatTokenizer:
         return ids, whole & np.array([BREAK not in text for text in texts])
 
 
-_tokens = functools.lru_cache(maxsize=2)(ChatTokenizer)
+_load_chat_tokenizer = functools.lru_cache(maxsize=2)(ChatTokenizer)
 
 
-def tokens_of(tokenizer: Any, also_special: tuple[str, ...]) -> ChatTokenizer:
+def chat_tokenizer_for(tokenizer: Any, also_special: tuple[str, ...]) -> ChatTokenizer:
     """For a tokenizer of Transformers."""
     try:
         text = tokenizer.backend_tokenizer.to_str().encode()
@@ -177,4 +184,4 @@ def tokens_of(tokenizer: Any, also_special: tuple[str, ...]) -> ChatTokenizer:
             f"{show(type(tokenizer).__name__)} can't say where its tokens are in a text. Pass the "
             "model's fast tokenizer, which has a tokenizer.json."
         ) from None
-    return _tokens(text, also_special)
+    return _load_chat_tokenizer(text, also_special)

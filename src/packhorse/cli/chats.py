@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 import packhorse as ph
-from packhorse.chat.template import load
+from packhorse.chat.template import load_processor
 from packhorse.cli.output import report
 from packhorse.messages import count, printable
 from packhorse.reporting.decoding import Decode, decoder_of, folded, runs_of
@@ -13,7 +13,7 @@ from packhorse.util.arrays import IGNORE, TOKENS
 
 def show_chats(data: ph.Dataset, model: str, head: int, as_json: bool, /, **options: Any) -> None:
     """Print the first chats, and the counts of all."""
-    loaded = load(model)
+    loaded = load_processor(model)
     chats, decode = data.chat(loaded, **options), decoder_of(loaded)
     assert decode is not None
     samples = [_sample(chats, number, decode) for number in range(min(head, len(chats)))]

@@ -45,7 +45,7 @@ def report(
     sample: Sample = 200_000,
 ) -> None:
     """Write one page on what a model would be fed. Give splits as train=PATH test=PATH."""
-    from packhorse.chat.template import load
+    from packhorse.chat.template import load_processor
     from packhorse.reporting.lineage import lineage_of
     from packhorse.reporting.report import report
     from packhorse.reporting.saving import destination
@@ -65,7 +65,7 @@ def report(
     made = report(
         splits,
         out,
-        tokenizer=tokenizer if chat is None else load(chat),
+        tokenizer=tokenizer if chat is None else load_processor(chat),
         column=column or None,
         label=label,
         group=group,

@@ -185,12 +185,12 @@ def _images(
 
 
 def _pixels(chat: Chat, image: Any, tokens: Ints, place: str) -> Pixels:
-    from packhorse.media.images import Images
+    from packhorse.media.images import ImageDecoder
 
     vision = chat.vision
     assert vision is not None
-    decoder = Images((IMAGES,), None, "RGB", vision.size, "stretch")
-    pixels = pixels_of(vision, decoder.decoded(image, lambda: place))
+    decoder = ImageDecoder((IMAGES,), None, "RGB", vision.size, "stretch")
+    pixels = pixels_of(vision, decoder.decode_item(image, lambda: place))
     if pixels.tokens != (planned := np.count_nonzero(tokens == vision.token)):
         raise DataError(
             f"{place}: an image was planned with {count(int(planned), 'token')}, and takes "

@@ -9,8 +9,8 @@ import numpy as np
 
 from packhorse import limits
 from packhorse.errors import DataError, require
-from packhorse.media.decoder import Decoder, Item
-from packhorse.media.recording import Recording, recording
+from packhorse.media.decoder import Decoder, MediaItem
+from packhorse.media.recording import Recording, open_recording
 from packhorse.media.segments import SegmentColumns
 from packhorse.sources.base import Source
 from packhorse.sources.columns import Column, RaggedValues
@@ -28,7 +28,7 @@ _CHECKED_ROWS = 1000
 
 
 @dataclass(frozen=True)
-class Audio(Decoder):
+class AudioDecoder(Decoder):
     """Without ``resample``, a file at another rate is an error."""
 
     rate: int
@@ -62,7 +62,7 @@ class Audio(Decoder):
         return self.segments.span(row, sound.frames, sound.file.samplerate)
 
     def decode(self, stream: IO[bytes], row: Mapping[str, Any]) -> Array:
-        with recording(stream) as sound:
+        with open_recording(stream) as sound:
             self._check_rate(rate := sound.file.samplerate)
             start, stop = self.span(sound, row)
             frames, limit = stop - start, limits.AUDIO_SAMPLES
@@ -105,7 +105,7 @@ class Audio(Decoder):
         found: list[tuple[int, int]] = []
         with Progress(f"Reading the headers of {source.info.label}") as progress:
             for items in self.items(source, rows):
-                found += thread_map(partial(_header, self), items, len(items))
+                found += thread_map(partial(_read_header, self), items, len(items))
                 progress.update(len(found) / len(rows))
         return np.array(found, np.int64).reshape(-1, 2)
 
@@ -123,7 +123,7 @@ class Audio(Decoder):
                 raise DataError(f"{source.provenance.place(int(rows[row]))}: {error}") from None
 
 
-def audio_step(source: Source, probe: Audio, rate: int | None) -> Audio:
+def audio_step(source: Source, probe: AudioDecoder, rate: int | None) -> AudioDecoder:
     """The step for a rate, or for the files' own. That is checked now on a sample of them."""
     if rate is not None:
         return replace(probe, rate=rate)
@@ -136,9 +136,9 @@ def audio_step(source: Source, probe: Audio, rate: int | None) -> Audio:
     return step
 
 
-def _header(step: Audio, item: Item) -> tuple[int, int]:
+def _read_header(step: AudioDecoder, item: MediaItem) -> tuple[int, int]:
     try:
-        with step.opened(item[0]) as stream, recording(stream) as sound:
+        with step.opened(item[0]) as stream, open_recording(stream) as sound:
             start, stop = step.span(sound, item[1])
             return stop - start, sound.file.samplerate
     except (OSError, TypeError, ValueError, RuntimeError, DataError):

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _ROWS = 4096
 
-Item = tuple[Any, dict[str, Any]]
+MediaItem = tuple[Any, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,10 @@ class Decoder(Step):
     def __call__(self, columns: Columns, rows: StepRows) -> Columns:
         (name,) = self.inputs
         items = enumerate(self.located(columns, rows.source, rows.numbers))
-        values = [self.decoded(item, partial(rows.place, at), row) for at, (item, row) in items]
+        values = [self.decode_item(item, partial(rows.place, at), row) for at, (item, row) in items]
         return {name: self.gathered(values)}
 
-    def decoded(self, item: Any, place: Callable[[], str], row: Mapping[str, Any] = {}) -> Any:
+    def decode_item(self, item: Any, place: Callable[[], str], row: Mapping[str, Any] = {}) -> Any:
         """One full path, file's bytes, or value."""
         try:
             return self._one(item, row)
@@ -90,7 +90,7 @@ class Decoder(Step):
             return DataError(f"{place}: {error}")
         return DataError(f"{place}: {what} can't be read: {printable(cause).rstrip('.')}. {remedy}")
 
-    def located(self, columns: Columns, source: Source, rows: Ints) -> list[Item]:
+    def located(self, columns: Columns, source: Source, rows: Ints) -> list[MediaItem]:
         """Each row's bytes, full path or value as it is, with the columns that are consulted."""
         items = list(map(_content, values_of(self.inputs[0], columns[self.inputs[0]])))
         if any(isinstance(item, str) for item in items):
@@ -103,7 +103,7 @@ class Decoder(Step):
         others = {name: values_of(name, columns[name]) for name in self.consulted}
         return [(item, {k: v[at] for k, v in others.items()}) for at, item in enumerate(items)]
 
-    def items(self, source: Source, rows: Ints) -> Iterator[list[Item]]:
+    def items(self, source: Source, rows: Ints) -> Iterator[list[MediaItem]]:
         """Read and locate many rows, some at a time."""
         for start in range(0, len(rows), _ROWS):
             some = rows[start : start + _ROWS]

@@ -11,7 +11,7 @@ from PIL import Image, UnidentifiedImageError
 from packhorse import limits
 from packhorse.errors import DataError
 from packhorse.media.decoder import Decoder
-from packhorse.media.pixels import PixelFormat, as_ids, in_mode
+from packhorse.media.pixels import PixelFormat, convert_mode, to_class_ids
 from packhorse.messages import count
 from packhorse.sources.schema import OBJECT, Field, Role
 
@@ -36,7 +36,7 @@ _SIDEWAYS = (5, 6, 7, 8)
 
 
 @dataclass(frozen=True)
-class Images(Decoder):
+class ImageDecoder(Decoder):
     """Decode image files to upright Pillow images of one mode. ``shape`` is a height and a width."""
 
     mode: str
@@ -63,7 +63,7 @@ class Images(Decoder):
         return f"decoded as images in {self.mode}{size}"
 
     def decode(self, stream: IO[bytes], row: Mapping[str, Any]) -> Image.Image:
-        return self._prepared(_identified(stream, self.page))
+        return self._prepared(_open_image(stream, self.page))
 
     def adopt(self, value: Any) -> Image.Image | None:
         return self._prepared(value, draft=False).copy() if isinstance(value, Image.Image) else None
@@ -79,7 +79,11 @@ class Images(Decoder):
             if draft:  # A JPEG is decoded at a half, a quarter or an eighth, if that is enough.
                 image.draft(None, self._scaled(image.size, size))
         image.load()
-        image = as_ids(image, stored) if self.mode == "P" else in_mode(image, self.mode, stored)
+        image = (
+            to_class_ids(image, stored)
+            if self.mode == "P"
+            else convert_mode(image, self.mode, stored)
+        )
         if size is not None:
             image = self._resized(image, size)
         image = image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
@@ -115,7 +119,7 @@ class Images(Decoder):
         return 4 << 20 if self.shape is None else 4 * self.shape[0] * self.shape[1]
 
 
-def _identified(stream: IO[bytes], page: int | None = None) -> Image.Image:
+def _open_image(stream: IO[bytes], page: int | None = None) -> Image.Image:
     limit = limits.IMAGE_PIXELS
     if limit.variable in os.environ:  # Unlike a script's setting, the variable reaches workers.
         Image.MAX_IMAGE_PIXELS = limit.value / 2  # type: ignore[assignment]  # It refuses at twice.
@@ -126,11 +130,11 @@ def _identified(stream: IO[bytes], page: int | None = None) -> Image.Image:
     except UnidentifiedImageError:
         raise ValueError(f"it is none of {', '.join(_FORMATS)}") from None
     if image.format == "TIFF" or page:
-        _turn_to(image, page)
+        _seek_page(image, page)
     return image
 
 
-def _turn_to(image: Any, page: int | None) -> None:
+def _seek_page(image: Any, page: int | None) -> None:
     """Go to a page of a file, or to its only one. A TIFF's smaller copies are not pages."""
     pages = list(range(getattr(image, "n_frames", 1)))
     if image.format == "TIFF":
@@ -154,7 +158,7 @@ def _turn_to(image: Any, page: int | None) -> None:
 
 def upright_size(stream: IO[bytes]) -> tuple[int, int]:
     """The height and the width that a file's image will have, from its header alone."""
-    image = _identified(stream)
+    image = _open_image(stream)
     # A PNG's own method would decode it, and a TIFF's size is turned already.
     sideways = image.format != "TIFF" and Image.Image.getexif(image).get(_ORIENTATION) in _SIDEWAYS
     return image.size if sideways else image.size[::-1]

@@ -28,7 +28,7 @@ _KILOBITS = np.array(  # Layers I, II and III of MPEG 1, and then of MPEG 2.
 )
 
 
-def recounted(stream: IO[bytes]) -> tuple[Any, int] | None:
+def recount_mp3(stream: IO[bytes]) -> tuple[Any, int] | None:
     """A stream that libsndfile reads to the end, and its samples; None if the file is right as is."""
     size, start = stream.seek(0, io.SEEK_END), 0
     stream.seek(0)
@@ -40,7 +40,9 @@ def recounted(stream: IO[bytes]) -> tuple[Any, int] | None:
         return None  # The 128 bytes may be a tag.
     stream.seek(start)
     data = stream.read()
-    frames, samples, first, second, end = _walk(np.frombuffer(data, np.uint8), _RATES, _KILOBITS)
+    frames, samples, first, second, end = _count_frames(
+        np.frombuffer(data, np.uint8), _RATES, _KILOBITS
+    )
     if frames < 0:
         raise ValueError("its rate or its channels change part of the way through")
     if xing := _XING.match(data, first):  # Files that were joined have that of the first alone.
@@ -49,10 +51,10 @@ def recounted(stream: IO[bytes]) -> tuple[Any, int] | None:
         frames, first = frames - 1, second
     if frames < 2:  # Such as a free bit rate, which is constant.
         return None
-    return _Overstated(data[first:end], (frames + 1) * _LARGEST_FRAME), frames * samples
+    return _OversizedStream(data[first:end], (frames + 1) * _LARGEST_FRAME), frames * samples
 
 
-class _Overstated(io.BytesIO):
+class _OversizedStream(io.BytesIO):
     """Bytes that claim a larger size, so that a guess of their length can't fall short."""
 
     def __init__(self, data: bytes, size: int) -> None:
@@ -72,7 +74,7 @@ class _Overstated(io.BytesIO):
 
 
 @kernel
-def _walk(data: Array, rates: Array, kilobits: Array) -> tuple[int, int, int, int, int]:
+def _count_frames(data: Array, rates: Array, kilobits: Array) -> tuple[int, int, int, int, int]:
     """The number of whole frames, the samples in each, where the first two begin, and where all end.
 
     The number is -1 if the frames are not all of one kind.

@@ -50,7 +50,7 @@ class PixelFormat:
         return values.view(np.uint32) if unsigned else values
 
 
-def in_mode(image: Image.Image, mode: str, stored: PixelFormat) -> Image.Image:
+def convert_mode(image: Image.Image, mode: str, stored: PixelFormat) -> Image.Image:
     """Pillow's own conversion would clip deep images, and show what lies under transparency."""
     if image.mode == "F" or image.mode.startswith("I") or (stored.signed and image.mode == "L"):
         numbers = stored.numbers(image)
@@ -96,7 +96,7 @@ def _is_dim(image: Image.Image) -> bool:
     return image.mode.startswith("RGB") and np.asarray(image)[..., :3].max() < 256 * _DIM
 
 
-def as_ids(image: Image.Image, stored: PixelFormat) -> Image.Image:
+def to_class_ids(image: Image.Image, stored: PixelFormat) -> Image.Image:
     """A mask's palette indices, or its greys as they are stored: in mode "P", or "I" if need be."""
     if image.format in ("JPEG", "MPO"):
         raise DataError(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from packhorse.errors import require
-from packhorse.media.mpeg import recounted
+from packhorse.media.mpeg import recount_mp3
 from packhorse.messages import count
 from packhorse.util.arrays import Array
 
@@ -49,7 +49,7 @@ class Recording:
 
 
 @contextmanager
-def recording(stream: IO[bytes]) -> Iterator[Recording]:
+def open_recording(stream: IO[bytes]) -> Iterator[Recording]:
     """Open a file of any format that libsndfile reads."""
     opener = require("soundfile", "Audio").SoundFile
     with opener(stream) as file:
@@ -58,9 +58,9 @@ def recording(stream: IO[bytes]) -> Iterator[Recording]:
         if file.format in ("OGG", "MP3"):
             place = stream.tell()
             if file.format == "OGG":  # libsndfile misplaces the samples of the last page.
-                last_seek -= _in_last_page(stream, frames)
+                last_seek -= _last_page_samples(stream, frames)
             else:
-                again = recounted(stream)
+                again = recount_mp3(stream)
             stream.seek(place)
         if again is None:
             yield Recording(file, frames, last_seek)
@@ -69,7 +69,7 @@ def recording(stream: IO[bytes]) -> Iterator[Recording]:
         yield Recording(file, again[1], again[1])
 
 
-def _in_last_page(stream: IO[bytes], frames: int) -> int:
+def _last_page_samples(stream: IO[bytes], frames: int) -> int:
     """Count the samples in the last page of an Ogg file, and refuse files that were joined."""
     stream.seek(0)
     head = _OGG_PAGE.findall(stream.read(4096))

@@ -91,7 +91,7 @@ def _seconds(row: Mapping[str, Any], name: str | None) -> float | None:
     return float(value)
 
 
-def segments_of(
+def find_segment_columns(
     source: Source, column: str, offset: str | None, duration: str | None, end: str | None
 ) -> SegmentColumns | None:
     """The arguments of ``.audio()``, with "auto" settled by the names of the columns."""
@@ -103,7 +103,7 @@ def segments_of(
         # Beside an onset, an offset is where the sound ends.
         offset = None if "onset" in spelled else spelled.get("offset")
         if offset is None and "onset" not in spelled:
-            _check_none_lost(source)
+            _check_times_kept(source)
         if offset is None or (duration is None and end is None):
             _check_other_times(source, column, offset)
     if duration is not None and end is not None:
@@ -114,7 +114,7 @@ def segments_of(
     return found if found.columns else None
 
 
-def _check_none_lost(source: Source) -> None:
+def _check_times_kept(source: Source) -> None:
     """Refuse a manifest whose times have been left out, as each row would get its whole recording."""
     if (root := as_files(source.provenance.root)) is not None:
         names = root.format.column_names(root.files[0]) if root.columns else root.schema.names

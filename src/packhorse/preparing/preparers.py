@@ -31,6 +31,7 @@ from packhorse.store.metadata import DatasetMetadata
 from packhorse.store.parts import Part, Position
 from packhorse.store.read import Store
 from packhorse.text import tokenize
+from packhorse.text.framing import Framing
 from packhorse.util.hashing import digest
 
 
@@ -108,14 +109,16 @@ class _TextPreparer(Preparer):
     def __init__(self, asked: PrepareOptions) -> None:
         super().__init__(asked)
         encoder = arguments.encoder_for(asked.tokenizer, asked.version)
-        self._framing = tokenize.Framing(encoder, asked.eos, asked.special_tokens)
-        self.identity = digest(self._framing.identity, self._framing.vocabulary.size)
+        self._framing = Framing(encoder, asked.eos, asked.special_tokens)
+        self.identity = digest(self._framing.cache_key, self._framing.vocabulary.size)
 
     def build(self, source: Source) -> Build:
-        return tokenize.tokenizing(source, self._framing, self.asked.column)
+        return tokenize.token_build(source, self._framing, self.asked.column)
 
     def alone(self, source: Source, folder: Path, overwrite: bool) -> None:
-        store = tokenize.in_folder(folder, self.build(source), self._framing.encoder, overwrite)
+        store = tokenize.build_in_folder(
+            folder, self.build(source), self._framing.encoder, overwrite
+        )
         self.report(store.manifest)
 
     def check_beginning(self, names: list[str]) -> None:
@@ -123,7 +126,7 @@ class _TextPreparer(Preparer):
 
     def report(self, manifest: mf.Manifest) -> None:
         super().report(manifest)
-        tokenize.report(manifest, self._framing)
+        tokenize.report_counts(manifest, self._framing)
 
 
 class _ChatPreparer(Preparer):
@@ -132,12 +135,14 @@ class _ChatPreparer(Preparer):
     def __init__(self, asked: PrepareOptions) -> None:
         super().__init__(asked)
         self._encoder = chat_options.encoder_of(asked.chat, **asked.chat_options)
-        self.identity = digest(self._encoder.identity)
+        self.identity = digest(self._encoder.recipe)
 
     def build(self, source: Source) -> Build:
         encoder, identity = self._encoder, source.cache_key
-        recipe = None if identity is None else {"input": identity, **encoder.identity}
-        parts = partial(chat_store.parts_of, source, partial(row_passes.runs_from, source), encoder)
+        recipe = None if identity is None else {"input": identity, **encoder.recipe}
+        parts = partial(
+            chat_store.chat_parts, source, partial(row_passes.runs_from, source), encoder
+        )
         return Build(
             "Tokenizing",
             recipe,
@@ -151,7 +156,7 @@ class _ChatPreparer(Preparer):
             if (there := find_finished(folder, self.build(source).recipe, False)) is not None:
                 self.report(there.manifest)
                 return
-        made = chat_store.chats(source, partial(row_passes.runs_from, source), self._encoder)
+        made = chat_store.store_chats(source, partial(row_passes.runs_from, source), self._encoder)
         build_at(folder, _counted(made, made.provenance.counts, ()), overwrite=overwrite)
 
     def piece(self, source: Source) -> tuple[Store, list[str]]:
@@ -165,10 +170,10 @@ class _ChatPreparer(Preparer):
         kept = [start + np.flatnonzero(lengths) for start, lengths in all_lengths(every)]
         made: Source = Selected(every, np.concatenate(kept))
         notes += every.info.about.notes
-        if self._encoder.pictures is not None:
+        if self._encoder.takes_images:
             if not len(made):  # With no rows to go by, its images would get another type.
                 return _empty(source.info.about, every.counts, notes), source.schema.names
-            made = Derived(made, chat_store.Rooted(self._encoder.root_of(source)))
+            made = Derived(made, chat_store.ResolveImagePaths(self._encoder.root_of(source)))
         return _temporary_store(_counted(made, every.counts, notes)), source.schema.names
 
     def check_beginning(self, names: list[str]) -> None:
@@ -196,7 +201,7 @@ class _ChatPreparer(Preparer):
 
     def report(self, manifest: mf.Manifest) -> None:
         super().report(manifest)
-        for note in chat_store.notes_of(Counter(manifest.counts)):
+        for note in chat_store.chat_warnings(Counter(manifest.counts)):
             warn(f"{manifest.about.source}: {note}")
 
 

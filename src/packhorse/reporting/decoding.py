@@ -12,8 +12,8 @@ import tokenizers
 from packhorse.errors import TokenizerError
 from packhorse.fitted.vocab import Vocab
 from packhorse.store.metadata import Vocabulary
+from packhorse.text.huggingface import HuggingFaceEncoder
 from packhorse.text.resolve import resolve
-from packhorse.text.standard import Standard
 from packhorse.util.arrays import IGNORE
 
 Decode: TypeAlias = Callable[[list[int]], str]
@@ -36,7 +36,7 @@ def decoder_of(tokenizer: Any) -> Decode | None:
         tokenizer = Vocab.load(tokenizer)
     if isinstance(tokenizer, str | os.PathLike):
         encoder = resolve(tokenizer)
-        assert isinstance(encoder, Standard)
+        assert isinstance(encoder, HuggingFaceEncoder)
         return partial(_from_file, encoder)
     if isinstance(tokenizer, tokenizers.Tokenizer):
         return partial(tokenizer.decode, skip_special_tokens=False)
@@ -64,7 +64,7 @@ def known_decoder(vocabulary: Vocabulary) -> Decode | None:
     except (TokenizerError, ValueError):
         return None
     # Another tokenizer may have taken the name since.
-    if not isinstance(encoder, Standard) or encoder.size != vocabulary.size:
+    if not isinstance(encoder, HuggingFaceEncoder) or encoder.size != vocabulary.size:
         return None
     return partial(_from_file, encoder) if vocabulary.sample in (None, encoder.sample) else None
 
@@ -76,10 +76,10 @@ def _from_bytes(ids: list[int]) -> str:
     return b"".join(spelled).decode(errors="replace")
 
 
-def _from_file(encoder: Standard, ids: list[int]) -> str:
+def _from_file(encoder: HuggingFaceEncoder, ids: list[int]) -> str:
     text = encoder.engine.tokenizer.decode(ids, skip_special_tokens=False)
     # The engine has spellings of its own for special tokens, so that no text can make them.
-    unspoken = rf"<{encoder.identity}(\d+)>"
+    unspoken = rf"<{encoder.cache_key}(\d+)>"
     return re.sub(unspoken, lambda match: encoder.specials[int(match[1])], text)
 
 

@@ -15,13 +15,13 @@ from packhorse.display import thumbnails
 from packhorse.display.markup import Html, escape, isolate, table
 from packhorse.display.values import clip_text, on_host
 from packhorse.errors import PackhorseError
-from packhorse.media.images import Images
+from packhorse.media.images import ImageDecoder
 from packhorse.messages import count, redacted
 from packhorse.reporting.decoding import Decode, TextRun, folded, runs_of
 from packhorse.reporting.parts import SplitPart
 from packhorse.reporting.wording import note, passage, place, scrolling
+from packhorse.scans.base import ID
 from packhorse.scans.pieces import axes_of_space
-from packhorse.scans.sources import ID
 from packhorse.sources.base import Source
 from packhorse.sources.columns import rows_of
 from packhorse.sources.randomness import seeded
@@ -303,7 +303,9 @@ def _of_value(name: str, value: Any, about: DatasetMetadata, prose: bool) -> Ite
 
 def _opened(item: Any) -> Any:
     try:
-        return Images(("images",), None, "RGB", None, "crop").decoded(item, lambda: "An image")
+        return ImageDecoder(("images",), None, "RGB", None, "crop").decode_item(
+            item, lambda: "An image"
+        )
     except PackhorseError as error:
         return str(error)
 

@@ -10,13 +10,12 @@ import numpy as np
 
 from packhorse.errors import DataError, PipelineError
 from packhorse.messages import count, show
-from packhorse.scans.geometry import Turn
-from packhorse.scans.header import library
-from packhorse.scans.loaded import Loaded
-from packhorse.scans.moved import has_moved
+from packhorse.scans.files import FileScans
+from packhorse.scans.geometry import Reorientation
+from packhorse.scans.header import require_library
+from packhorse.scans.loaded import LoadedScans
 from packhorse.scans.patches import Patches
 from packhorse.scans.slices import Slices
-from packhorse.scans.sources import ScanFiles
 from packhorse.sources.base import Source, read_unplanned
 from packhorse.sources.block_source import blocks_under
 from packhorse.sources.operators import current_names
@@ -26,9 +25,12 @@ from packhorse.util.arrays import Array, Ints, as_numpy, is_array
 
 _COMPARED = 16
 """About how many rows of each scan are compared with its file, if there are maps."""
-_UNDONE = (
+_ADVICE = (
     "Crop or resize with .slices(size=, fit=), and turn with orientation=, which can be undone."
 )
+
+_MOST_LEVELS, _VOXELS_A_LEVEL = 256, 16
+_ALIKE = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +48,7 @@ class Assembled:
         """Write a ``.nii`` or ``.nii.gz`` file. Whole numbers take the narrowest type that fits."""
         if not os.fspath(path).endswith((".nii", ".nii.gz")):
             raise PipelineError(f"path must end in .nii or .nii.gz, found {show(os.fspath(path))}.")
-        nibabel, array = library("nibabel", "Saving a scan"), self.array
+        nibabel, array = require_library("nibabel", "Saving a scan"), self.array
         if array.dtype.kind != "f":
             low, high = int(array.min()), int(array.max())
             kinds = [np.iinfo(kind) for kind in ("uint8", "int16", "int32", "int64")]
@@ -56,7 +58,7 @@ class Assembled:
 
 
 @dataclass
-class _Begun:
+class _PartialScan:
     """``sums`` has time, channels and space. ``hits`` counts the overlapping patches at each voxel."""
 
     sums: Array
@@ -76,19 +78,19 @@ class ScanAssembler:
             raise PipelineError(
                 f"An Assembler takes .slices(), or .patches() on a grid, found {show(data)}."
             )
-        self._root, self._scans = root, root.supply.scans
+        self._root, self._scans = root, root.reader.scans
         self._shapes = self._scans.shapes[root.numbers_of_blocks]
-        if (self._shapes != root.supply.shapes[root.rows]).any():
+        if (self._shapes != root.reader.shapes[root.rows]).any():
             raise PipelineError(
-                f"A map has changed the scans' shapes, so the files' affines do not fit. {_UNDONE}"
+                f"A map has changed the scans' shapes, so the files' affines do not fit. {_ADVICE}"
             )
         self._plain = root.unmapped() if source.info.calls else None
-        scans_names = root.supply.original_names
+        scans_names = root.reader.original_names
         self._origins = {
             new: scans_names[old] for new, old in current_names(source, scans_names).items()
         }
         self._wanted = np.bincount(blocks_under(source, root), minlength=len(root.rows))
-        self._begun: dict[int, _Begun] = {}
+        self._begun: dict[int, _PartialScan] = {}
 
     @property
     def unfinished(self) -> list[int | str]:
@@ -118,7 +120,7 @@ class ScanAssembler:
             )
         bare, done = values.ndim == space + 1, []
         if rows.max() >= len(root):
-            raise _foreign()
+            raise _wrong_batch_error()
         blocks, pieces, times = root.locate_rows(rows)
         places = root.places(blocks, pieces, None)
         self._check(batch, blocks, places)
@@ -143,9 +145,9 @@ class ScanAssembler:
         for name, wanted in known.items():
             found = batch.get(name, wanted) if isinstance(batch, Mapping) else wanted
             if (found.tolist() if hasattr(found, "tolist") else found) != wanted:
-                raise _foreign()
+                raise _wrong_batch_error()
         if not self._wanted[blocks].all():
-            raise _foreign()
+            raise _wrong_batch_error()
 
     def _voxels_in(self, batch: Any, at: int) -> dict[str, Array]:
         """A copy of a row's voxels, by the names that the scans gave them."""
@@ -160,46 +162,46 @@ class ScanAssembler:
         """Labels are asked first, as a filter may leave little of an image's edges."""
         if self._plain is None or not any(samples.values()):
             return
-        rows, labels = np.array(list(samples)), self._scans.rules.labels
+        rows, masks = np.array(list(samples)), self._scans.rules.masks
         before: Any = read_unplanned(self._plain, rows)
         # The edge of the padding would be in its place whatever has happened within.
         root, inner = self._root, tuple(self._shapes[block].tolist())
         if isinstance(root, Slices):
             resized = root.fit is not None and root.fit.how == "resize"
             inner = root.fit.size if root.fit and resized else tuple(root.planes[block].tolist())
-        for name in sorted(samples[rows[0]], key=lambda name: name not in labels):
+        for name in sorted(samples[rows[0]], key=lambda name: name not in masks):
             pairs = zip(before[name], (each[name] for each in samples.values()), strict=True)
-            found = [_moved(old, new, inner) for old, new in pairs]
+            found = [_piece_moved(old, new, inner) for old, new in pairs]
             if 4 * found.count(True) > found.count(True) + found.count(False):
                 raise DataError(
                     f"{self._root.block_name(block)}, column {show(name)}: after the maps its voxels "
-                    f"are not where the file has them, so the prediction would not fit. {_UNDONE} "
+                    f"are not where the file has them, so the prediction would not fit. {_ADVICE} "
                     "If the maps move no voxel, give the Assembler the same cut without them."
                 )
             if False in found:
                 return
 
-    def _affine(self, block: int, turn: Turn) -> Array:
+    def _affine(self, block: int, turn: Reorientation) -> Array:
         """That of the file, unless the user's code has given the scan another."""
-        scans, supply, number = self._scans, self._root.supply, self._root.numbers_of_blocks[block]
+        scans, reader, number = self._scans, self._root.reader, self._root.numbers_of_blocks[block]
         shape, own = tuple(self._shapes[block].tolist()), None
-        if isinstance(scans, Loaded):
+        if isinstance(scans, LoadedScans):
             own = scans.affine_of(int(number))
-        if supply.mapped:
+        if reader.mapped:
             rows = self._root.rows[block : block + 1]
             others: Any
-            volumes, others = seeded(0, lambda: supply.open(int(rows[0]), Visit(0, 0, rows)))
+            volumes, others = seeded(0, lambda: reader.open(int(rows[0]), Visit(0, 0, rows)))
             if (mapped := next(iter(volumes.values())).shape) != shape:
                 raise DataError(
                     f"{self._root.block_name(block)}: a map has changed its shape from {shape} to "
-                    f"{mapped}, so the prediction would not fit the file. {_UNDONE}"
+                    f"{mapped}, so the prediction would not fit the file. {_ADVICE}"
                 )
             if "affine" in others and not np.array_equal(
                 others["affine"][0], scans.affines[number]
             ):
                 own = others["affine"][0]
         if own is None:
-            files = isinstance(scans, ScanFiles)
+            files = isinstance(scans, FileScans)
             return scans.scans[number].first.header.affine.copy() if files else np.eye(4)  # type: ignore[attr-defined]
         affine = _as_array(own)
         if (
@@ -213,11 +215,11 @@ class ScanAssembler:
             )
         return turn.back.affine(affine.astype(np.float64), shape)
 
-    def _begin(self, block: int, value: Array) -> _Begun:
+    def _begin(self, block: int, value: Array) -> _PartialScan:
         root = self._root
         times, shape = self._scans.times[root.numbers_of_blocks[block]], self._shapes[block]
         averaged = isinstance(root, Patches) and value.dtype.kind == "f"
-        begun = self._begun[block] = _Begun(
+        begun = self._begun[block] = _PartialScan(
             np.zeros((times, len(value), *shape), value.dtype),
             np.zeros((times, 1, *shape), np.int32) if averaged else None,
             np.zeros(root.bounds[block + 1] - root.bounds[block], bool),
@@ -225,7 +227,7 @@ class ScanAssembler:
         )
         return begun
 
-    def _put(self, begun: _Begun, block: int, time: int, place: Ints, value: Array) -> None:
+    def _put(self, begun: _PartialScan, block: int, time: int, place: Ints, value: Array) -> None:
         root, sums = self._root, begun.sums[time]
         if isinstance(root, Slices):
             target = np.moveaxis(sums, root.axes[block] + 1, 0)[place]
@@ -257,13 +259,13 @@ class ScanAssembler:
             begun.sums /= np.maximum(begun.hits, 1)
         array = begun.sums.transpose(2, 3, 4, 0, 1)
         array = array[..., slice(None) if scans.timed else 0, 0 if bare else slice(None)]
-        turn = scans.scans[number].first.turn if isinstance(scans, ScanFiles) else Turn()
+        turn = scans.scans[number].first.turn if isinstance(scans, FileScans) else Reorientation()
         affine = self._affine(block, turn)
         self._check_unmoved(block, begun.samples)
         return Assembled(self._id(block), turn.back.array(array), affine)
 
 
-def _moved(before: Array, after: Array, inner: tuple[int, ...]) -> bool | None:
+def _piece_moved(before: Array, after: Array, inner: tuple[int, ...]) -> bool | None:
     """Whether no channel that a map has left lies as one of the file's does, within ``inner``."""
     space = len(inner)
     if (
@@ -282,13 +284,13 @@ def _moved(before: Array, after: Array, inner: tuple[int, ...]) -> bool | None:
     olds, news = (each.reshape(-1, *each.shape[-space:])[box] for each in (before, after))
     found = set()
     for old, new in product(olds, news):
-        found.add(verdict := has_moved(old, new))
+        found.add(verdict := _channel_moved(old, new))
         if verdict is False:
             return False
     return True if True in found else None
 
 
-def _foreign() -> DataError:
+def _wrong_batch_error() -> DataError:
     return DataError(
         "The batch is of other rows than the Assembler was made for. Give both the same."
     )
@@ -301,3 +303,43 @@ def _as_array(predictions: Any) -> Array:
         predictions = predictions.float() if half else predictions
     array = np.atleast_1d(as_numpy(predictions))
     return array.astype(np.float32) if array.dtype == np.float16 else array
+
+
+def _channel_moved(before: Array, after: Array) -> bool | None:
+    """Compare one channel of a piece before and after the maps. None if it is too plain to tell.
+
+    The best function from old values to new ones undoes any window, scale or renaming of labels.
+    What is then left of ``before`` must have its edges where ``after`` has them, along each axis.
+
+    >>> image = np.random.default_rng(0).normal(size=(32, 32))
+    >>> _channel_moved(image, image.clip(0, 1)), _channel_moved(image, image[::-1])
+    (False, True)
+    """
+    before, after = (
+        np.nan_to_num(each.astype(np.float32)).astype(float) for each in (before, after)
+    )
+    if not np.ptp(after) or not np.ptp(before):
+        return None
+    order = np.argsort(before, axis=None)
+    steps = np.diff(after.ravel()[order])
+    if (steps >= 0).all() or (steps <= 0).all():
+        return False
+    levels = np.unique(before, return_inverse=True)[1].reshape(before.shape)
+    most = min(_MOST_LEVELS, max(2, before.size // _VOXELS_A_LEVEL))
+    if levels.max() >= most:
+        levels = levels * most // (levels.max() + 1)
+    expected = np.bincount(levels.ravel(), after.ravel()) / np.bincount(levels.ravel())
+    # A function that is fitted in steps does worse on a smooth image than the image itself.
+    return not any(_edges_align(guess, after) for guess in (expected[levels], before))
+
+
+def _edges_align(ours: Array, theirs: Array) -> bool:
+    """Whether the steps between neighbours are alike along each axis, and most so with no shift."""
+    for axis in range(ours.ndim):
+        a, b = (np.moveaxis(np.diff(each, axis=axis), axis, 0) for each in (ours, theirs))
+        shifted = max((a[1:] * b[:-1]).sum(), (a[:-1] * b[1:]).sum())
+        if b.any() and (a * b).sum() <= max(
+            shifted, _ALIKE * np.sqrt((a * a).sum() * (b * b).sum())
+        ):
+            return False
+    return True

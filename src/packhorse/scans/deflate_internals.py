@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.scans.header import Stamp
+from packhorse.scans.header import FileStamp
 from packhorse.util import buffer_pool
 from packhorse.util.arrays import Array
 
@@ -36,7 +36,7 @@ def _library() -> Any:
     return library
 
 
-def inflated(file: Stamp, start: int, packing: str, size: int) -> Array | None:
+def inflate(file: FileStamp, start: int, packing: str, size: int) -> Array | None:
     """A file's "gzip" or "zlib" stream. None unless it is sound and fills just ``size`` bytes."""
     if (library := _library()) is None:
         return None

@@ -13,8 +13,8 @@ import numpy as np
 
 from packhorse.errors import Fault
 from packhorse.messages import count
-from packhorse.scans.dicom_tags import TAGS, Frame, form_of, frames_in
-from packhorse.scans.header import LPS, Header, Stamp, four_axes, library
+from packhorse.scans.dicom_tags import TAGS, DicomFrame, frames_in, pixel_format
+from packhorse.scans.header import LPS, FileStamp, ScanHeader, four_axes, require_library
 from packhorse.scans.raw import BEST_RATIO
 from packhorse.util import buffer_pool
 from packhorse.util.arrays import Array
@@ -30,14 +30,14 @@ def is_dicom(head: bytes) -> bool:
     return head[128:132] == b"DICM" or (head[:2] in (b"\x02\0", b"\x08\0") and head[3:4] == b"\0")
 
 
-def header_of(path: str, labels: bool) -> Header:
+def read_header(path: str, is_mask: bool) -> ScanHeader:
     """The series in a folder, or in a single file."""
     paths = _files_in(path) if os.path.isdir(path) else [path]
-    files: list[Stamp] = []
-    frames: list[Frame] = []
+    files: list[FileStamp] = []
+    frames: list[DicomFrame] = []
     for number, name in enumerate(paths, 1):
-        file, where = Stamp.of(name), f"file {number:,} of {len(paths):,}, in order of name,"
-        if found := _frames_of(file, len(files), where, labels):
+        file, where = FileStamp.of(name), f"file {number:,} of {len(paths):,}, in order of name,"
+        if found := _read_frames(file, len(files), where, is_mask):
             files.append(file)
             frames += found
     if not frames:
@@ -45,7 +45,7 @@ def header_of(path: str, labels: bool) -> Header:
             "it holds no DICOM images. Give the folder of one series; for other formats, give files, "
             'or a pattern such as "scans/*/*_t1.nii.gz".'
         )
-    frames, affine = _stacked(frames)
+    frames, affine = _stack_frames(frames)
     rows, columns, colours, bits, signed = frames[0].form
     scales = {frame.scale for frame in frames}
     table = frames[0].table
@@ -57,11 +57,11 @@ def header_of(path: str, labels: bool) -> Header:
     own = np.array([frame.scale for frame in frames]) if scales else None
     shape = four_axes((columns, rows, len(frames), colours))
     stamps = tuple(files)
-    series = _Series(stamps, places, own, shape, dtype, table)
+    series = _SeriesVoxels(stamps, places, own, shape, dtype, table)
     placed = frames[0].position is not None and frames[0].directed
     uid = frames[0].series and digest(frames[0].series)
     scale = slope, intercept
-    return Header(
+    return ScanHeader(
         shape, dtype, series, stamps, LPS @ affine, placed, *scale, colours > 1, series=uid
     )
 
@@ -74,9 +74,9 @@ def _files_in(folder: str) -> list[str]:
     return sorted(paths)
 
 
-def _frames_of(file: Stamp, number: int, where: str, labels: bool) -> list[Frame]:
+def _read_frames(file: FileStamp, number: int, where: str, is_mask: bool) -> list[DicomFrame]:
     """None for a file that is no image, such as an index or a report."""
-    pydicom = library("pydicom", "Reading DICOM")
+    pydicom = require_library("pydicom", "Reading DICOM")
     damaged = Fault(f"{where} is truncated or damaged. Copy the series again.")
     with open(file.path, "rb") as stream, warnings.catch_warnings(action="ignore"):
         if not is_dicom(head := stream.read(132)):
@@ -94,7 +94,7 @@ def _frames_of(file: Stamp, number: int, where: str, labels: bool) -> list[Frame
                     raise damaged
                 return []
             syntax = tags.file_meta.get("TransferSyntaxUID")
-            form, total = form_of(tags), int(tags.get("NumberOfFrames") or 1)
+            form, total = pixel_format(tags), int(tags.get("NumberOfFrames") or 1)
         except Exception:  # pydicom raises whatever it meets, with the value that it met.
             raise damaged from None
         rows, columns, colours, bits, _ = form
@@ -113,7 +113,7 @@ def _frames_of(file: Stamp, number: int, where: str, labels: bool) -> list[Frame
         if not whole or min(rows, columns, colours, bits) < 1 or not 0 < total < 1 << 20:
             raise damaged
         try:
-            return frames_in(tags, number, total, labels)
+            return frames_in(tags, number, total, is_mask)
         except Fault:
             raise
         except Exception:
@@ -122,7 +122,9 @@ def _frames_of(file: Stamp, number: int, where: str, labels: bool) -> list[Frame
 
 def _check_decoder(syntax: Any) -> None:
     try:
-        available = library("pydicom.pixels", "Reading DICOM").get_decoder(syntax).is_available
+        available = (
+            require_library("pydicom.pixels", "Reading DICOM").get_decoder(syntax).is_available
+        )
     except NotImplementedError:
         available = False
     if not available:
@@ -132,7 +134,7 @@ def _check_decoder(syntax: Any) -> None:
         )
 
 
-def _stacked(frames: list[Frame]) -> tuple[list[Frame], Array]:
+def _stack_frames(frames: list[DicomFrame]) -> tuple[list[DicomFrame], Array]:
     """The frames in their order along the normal, and their affine."""
     sizes = np.unique([frame.series for frame in frames], return_counts=True)[1].tolist()
     if len(sizes) > 1 and not (max(sizes) == 1 and is_stack([_affine(f) for f in frames])):
@@ -176,7 +178,7 @@ def _stacked(frames: list[Frame]) -> tuple[list[Frame], Array]:
     return [frames[number] for number in order], affine
 
 
-def _affine(frame: Frame) -> Array:
+def _affine(frame: DicomFrame) -> Array:
     affine = np.eye(4)
     affine[:3, :2], affine[:3, 3] = frame.axes.T, 0 if frame.position is None else frame.position
     return affine
@@ -212,10 +214,10 @@ def _check_steps(steps: Array) -> None:
 
 
 @dataclass(frozen=True, slots=True)
-class _Series:
+class _SeriesVoxels:
     """``places`` has each slice's file and frame. ``scales`` is there if they differ by slice."""
 
-    files: tuple[Stamp, ...]
+    files: tuple[FileStamp, ...]
     places: Array
     scales: Array | None
     shape: tuple[int, int, int, int]
@@ -228,7 +230,9 @@ class _Series:
         for number, file in enumerate(self.files):
             mine = np.flatnonzero(self.places[:, 0] == number)
             try:
-                pixels = _pixels(file.path, self.table).reshape(len(mine), rows, columns, colours)
+                pixels = _read_pixels(file.path, self.table).reshape(
+                    len(mine), rows, columns, colours
+                )
             except MemoryError:
                 raise
             except Exception:
@@ -244,8 +248,8 @@ class _Series:
         return voxels.T
 
 
-def _pixels(path: str, table: str) -> Array:
-    pydicom = library("pydicom", "Reading DICOM")
+def _read_pixels(path: str, table: str) -> Array:
+    pydicom = require_library("pydicom", "Reading DICOM")
     if not table:
         # Only the slower way reads a file that is deflated, or has no preamble.
         with contextlib.suppress(Exception):

@@ -20,7 +20,7 @@ _PLACE = {
     "ReferencedSegmentNumber": "SegmentIdentificationSequence",
 }
 """Tags of each frame, and the group in which a file of many frames has them."""
-_FORM = ["Rows", "Columns", "SamplesPerPixel", "BitsAllocated", "PixelRepresentation"]
+_PIXEL_FORMAT = ["Rows", "Columns", "SamplesPerPixel", "BitsAllocated", "PixelRepresentation"]
 _GROUPS = ["PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence"]
 _SPACINGS = [
     "PixelSpacing",
@@ -34,12 +34,12 @@ _VECTORS = [f"{name}Vector" for name in ("EnergyWindow", "Detector", "Phase", "T
 _OTHERS = """SeriesInstanceUID NumberOfFrames ImageType TotalPixelMatrixColumns GridFrameOffsetVector
     DetectorInformationSequence SequenceOfUltrasoundRegions PixelAspectRatio PhotometricInterpretation
     BitsStored ModalityLUTSequence DoseGridScaling MaximumFractionalValue"""
-TAGS = [*_PLACE, *_FORM, *_GROUPS, *_SPACINGS, *_VECTORS, *_OTHERS.split()]
+TAGS = [*_PLACE, *_PIXEL_FORMAT, *_GROUPS, *_SPACINGS, *_VECTORS, *_OTHERS.split()]
 _CENTIMETRES = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Frame:
+class DicomFrame:
     """One slice. ``table`` is "palette" or "modality" if its numbers are to be looked up in one."""
 
     file: int
@@ -57,18 +57,20 @@ class Frame:
     segment: int
 
 
-def form_of(tags: Any) -> tuple[int, ...]:
+def pixel_format(tags: Any) -> tuple[int, ...]:
     """The size and the type of the pixels. Only floating-point ones have no representation."""
-    return tuple(int(tags.get(name, 1 if name == "SamplesPerPixel" else 2)) for name in _FORM)
+    return tuple(
+        int(tags.get(name, 1 if name == "SamplesPerPixel" else 2)) for name in _PIXEL_FORMAT
+    )
 
 
-def frames_in(tags: Any, file: int, total: int, labels: bool) -> list[Frame]:
-    """The frames of a file. The numbers of ``labels`` are ids, however they are to be shown."""
+def frames_in(tags: Any, file: int, total: int, is_mask: bool) -> list[DicomFrame]:
+    """The frames of a file. The numbers of ``is_mask`` are ids, however they are to be shown."""
     _check_layout(tags, total)
     own, shared = (tags.get(name) or [] for name in _GROUPS)
     detectors = list(tags.get("DetectorInformationSequence") or ())[:1]
-    series, form, frames = str(tags.get("SeriesInstanceUID", "")), form_of(tags), []
-    shown = "" if labels else tags.get("PhotometricInterpretation")
+    series, form, frames = str(tags.get("SeriesInstanceUID", "")), pixel_format(tags), []
+    shown = "" if is_mask else tags.get("PhotometricInterpretation")
     table = "modality" if tags.get("ModalityLUTSequence") else ""
     table = "palette" if shown == "PALETTE COLOR" else table
     unit = tags.get("DoseGridScaling") or 1 / (tags.get("MaximumFractionalValue") or 1)
@@ -104,7 +106,7 @@ def frames_in(tags: Any, file: int, total: int, labels: bool) -> list[Frame]:
             position = position + normal / np.linalg.norm(normal) * float(along)
         place = position, axes, directions is not None, thickness
         meaning = (slope, intercept), table, int(value("ReferencedSegmentNumber", 1))
-        frames.append(Frame(file, number, series, form, *place, *meaning))
+        frames.append(DicomFrame(file, number, series, form, *place, *meaning))
     return frames
 
 

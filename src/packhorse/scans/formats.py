@@ -10,8 +10,8 @@ from packhorse.errors import Fault
 from packhorse.formats.npy import header_in
 from packhorse.messages import byte_size
 from packhorse.scans import dicom, itk, nifti
-from packhorse.scans.header import Header, Stamp, four_axes, real_type
-from packhorse.scans.raw import DAMAGE, GZIP, Packing, Raw, unpacked
+from packhorse.scans.header import FileStamp, ScanHeader, check_real_type, four_axes
+from packhorse.scans.raw import DECOMPRESSION_ERRORS, GZIP, RawVoxels, VoxelCompression, decompress
 
 _HEAD = 4096
 _OTHERS = {
@@ -21,9 +21,11 @@ _OTHERS = {
 }
 
 
-def header_of(path: str, limit: int, labels: bool) -> Header:
+def read_header(path: str, limit: int, is_mask: bool) -> ScanHeader:
     """The header of a file or a folder, checked against the file's size and a limit in bytes."""
-    header = dicom.header_of(path, labels) if os.path.isdir(path) else _of_file(path, labels)
+    header = (
+        dicom.read_header(path, is_mask) if os.path.isdir(path) else _file_header(path, is_mask)
+    )
     if header.nbytes > limit:
         raise Fault(
             f"its header claims {byte_size(header.nbytes)} of voxels, and a scan may take at most "
@@ -31,30 +33,34 @@ def header_of(path: str, limit: int, labels: bool) -> Header:
         )
     if not np.isfinite(header.affine).all() or not np.linalg.det(header.affine):
         raise Fault("its affine is not valid, so the header is damaged. Export it again.")
-    if isinstance(header.voxels, Raw):
+    if isinstance(header.voxels, RawVoxels):
         header.voxels.check()
     return header
 
 
-def _of_file(path: str, labels: bool) -> Header:
+def _file_header(path: str, is_mask: bool) -> ScanHeader:
     if path.lower().endswith(".img") and os.path.isfile(path[:-3] + "hdr"):
         path = path[:-3] + "hdr"
-    file = Stamp.of(path)
+    file = FileStamp.of(path)
     with open(path, "rb") as stream:
         head = stream.read(_HEAD)
-        packing: Packing = "gzip" if head[:3] == GZIP else "bzip2" if head[:3] == b"BZh" else None
+        packing: VoxelCompression = (
+            "gzip" if head[:3] == GZIP else "bzip2" if head[:3] == b"BZh" else None
+        )
         if packing is not None:
             stream.seek(0)
             try:
                 # A reader of streams would inflate far ahead.
                 quick = zlib.decompressobj(31).decompress(head, 1024) if packing == "gzip" else b""
-                head = quick if len(quick) == 1024 else next(unpacked(stream, packing, _HEAD), b"")
-            except DAMAGE:
+                head = (
+                    quick if len(quick) == 1024 else next(decompress(stream, packing, _HEAD), b"")
+                )
+            except DECOMPRESSION_ERRORS:
                 raise Fault("its compressed data is truncated or damaged. Copy it again.") from None
     if packing is None and head[128:132] == b"DICM":
-        return dicom.header_of(path, labels)
+        return dicom.read_header(path, is_mask)
     if nifti.is_nifti(head):
-        return nifti.header_of(file, head, packing)
+        return nifti.read_header(file, head, packing)
     if head.startswith(b"\x93NUMPY"):
         return _npy_header(file, head, packing)
     if packing is None and head.removeprefix(b"\xef\xbb\xbf").startswith(b"NRRD"):
@@ -62,7 +68,7 @@ def _of_file(path: str, labels: bool) -> Header:
     if packing is None and itk.is_meta(head):
         return itk.meta_header(file)
     if packing is None and dicom.is_dicom(head):
-        return dicom.header_of(path, labels)
+        return dicom.read_header(path, is_mask)
     if not head:
         raise Fault("it is empty. Copy it again.")
     if head.startswith(GZIP):
@@ -72,12 +78,12 @@ def _of_file(path: str, labels: bool) -> Header:
     raise Fault(next(known, other))
 
 
-def _npy_header(file: Stamp, head: bytes, packing: Packing) -> Header:
+def _npy_header(file: FileStamp, head: bytes, packing: VoxelCompression) -> ScanHeader:
     try:
         sizes, by_columns, dtype = header_in(stream := io.BytesIO(head))
     except ValueError:
         raise Fault("its header is truncated or damaged. Save it again.") from None
     shape = four_axes(sizes)
     lying, axes = (shape, (0, 1, 2, 3)) if by_columns else (shape[::-1], (3, 2, 1, 0))
-    raw = Raw(file, 0, packing, stream.tell(), real_type(dtype), lying, axes)
-    return Header(shape, dtype, raw, (file,), np.eye(4), placed=False)
+    raw = RawVoxels(file, 0, packing, stream.tell(), check_real_type(dtype), lying, axes)
+    return ScanHeader(shape, dtype, raw, (file,), np.eye(4), placed=False)

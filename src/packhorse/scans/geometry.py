@@ -17,7 +17,7 @@ _LETTERS = ("RL", "AP", "SI")
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
+class Reorientation:
     """New axis ``i`` is old axis ``axes[i]``, reversed if ``flips[i]``. No voxel is resampled."""
 
     axes: tuple[int, ...] = (0, 1, 2)
@@ -41,16 +41,16 @@ class Turn:
         return affine @ old
 
     @property
-    def back(self) -> "Turn":
+    def back(self) -> "Reorientation":
         """The turn that undoes this one."""
         axes = tuple(map(self.axes.index, range(3)))
-        return Turn(axes, tuple(self.flips[axis] for axis in axes))
+        return Reorientation(axes, tuple(self.flips[axis] for axis in axes))
 
 
-def turn_to(affine: Array, wanted: Array) -> Turn:
+def reorientation_to(affine: Array, wanted: Array) -> Reorientation:
     """The turn that brings a grid's axes nearest to those of another.
 
-    >>> turn_to(np.diag([-2.0, 2, 2, 1]), np.eye(4))
+    >>> reorientation_to(np.diag([-2.0, 2, 2, 1]), np.eye(4))
     Turn(axes=(0, 1, 2), flips=(True, False, False))
     """
     old, new = (each[:3, :3] / spacing_of(each) for each in (affine, wanted))
@@ -59,10 +59,10 @@ def turn_to(affine: Array, wanted: Array) -> Turn:
         itertools.permutations(range(3)),
         key=lambda order: sum(abs(row[axis]) for row, axis in zip(near, order, strict=True)),
     )
-    return Turn(axes, tuple(row[axis] < 0 for row, axis in zip(near, axes, strict=True)))
+    return Reorientation(axes, tuple(row[axis] < 0 for row, axis in zip(near, axes, strict=True)))
 
 
-def frame_of(orientation: object) -> Array | None:
+def orientation_affine(orientation: object) -> Array | None:
     """The affine whose axes point as three letters say, such as "RAS"; None for anything else."""
     letters = orientation.upper() if isinstance(orientation, str) else ""
     frame = np.diag([0.0, 0, 0, 1])
@@ -77,7 +77,7 @@ def spacing_of(affine: Array) -> Array:
     return np.asarray(np.sqrt((affine[:3, :3] ** 2).sum(axis=0)))
 
 
-def drift(affine: Array, other: Array, shape: tuple[int, ...]) -> float:
+def grid_distance(affine: Array, other: Array, shape: tuple[int, ...]) -> float:
     """How many voxels apart two affines put a corner of the grid, at most."""
     ends = [(0, max(1, size - 1)) if size > 1 else (0,) for size in shape[:3]]
     corners = np.array(list(itertools.product(*ends, (1,)))).T

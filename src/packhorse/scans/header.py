@@ -20,7 +20,7 @@ MILLIMETRES |= {"meter": 1e3, "micron": 1e-3, "micrometer": 1e-3, "nanometer": 1
 
 
 @dataclass(frozen=True, slots=True)
-class Stamp:
+class FileStamp:
     """A file as it was at set-up."""
 
     path: str
@@ -28,7 +28,7 @@ class Stamp:
     modified: int
 
     @classmethod
-    def of(cls, path: str) -> "Stamp":
+    def of(cls, path: str) -> "FileStamp":
         """A file as it is now."""
         found = os.stat(path)
         if not os.path.isfile(path):
@@ -37,7 +37,7 @@ class Stamp:
 
 
 @dataclass(frozen=True, slots=True)
-class Header:
+class ScanHeader:
     """``voxels`` decodes an array of ``shape``: three axes of space, and a fourth that may be 1.
 
     A stored value times ``slope``, plus ``intercept``, is in real units. ``affine`` takes voxels to
@@ -49,7 +49,7 @@ class Header:
     shape: tuple[int, int, int, int]
     dtype: np.dtype[Any]
     voxels: Callable[[], Array]
-    files: tuple[Stamp, ...]
+    files: tuple[FileStamp, ...]
     affine: Array
     placed: bool = True
     slope: float = 1.0
@@ -86,13 +86,13 @@ def in_millimetres(affine: Array, units: list[str]) -> Array:
     return np.asarray(np.diag([*[*scales, 1.0, 1.0, 1.0][:3], 1.0]) @ affine)
 
 
-def real_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def check_real_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """Refuse voxels that are not real numbers."""
     if dtype.kind not in "biuf":
         raise Fault(f"its voxels are {dtype.name}. Save real numbers, such as their magnitude.")
     return dtype
 
 
-def library(name: str, purpose: str) -> ModuleType:
+def require_library(name: str, purpose: str) -> ModuleType:
     """One of the libraries of the extra."""
     return require(name, purpose, ', or `pip install "packhorse[scans]"` for every format of scan')

@@ -12,8 +12,15 @@ import numpy as np
 from packhorse import limits
 from packhorse.errors import Fault
 from packhorse.messages import show
-from packhorse.scans.header import LPS, Header, Stamp, four_axes, in_millimetres, library
-from packhorse.scans.raw import GZIP, Packing, Raw
+from packhorse.scans.header import (
+    LPS,
+    FileStamp,
+    ScanHeader,
+    four_axes,
+    in_millimetres,
+    require_library,
+)
+from packhorse.scans.raw import GZIP, RawVoxels, VoxelCompression
 from packhorse.util.arrays import Array
 
 _META = re.compile(rb"^\s*(ObjectType|NDims)\s*=", re.MULTILINE)
@@ -25,7 +32,7 @@ _META_TYPES = {
     "met_float": "f4",
     "met_double": "f8",
 }
-_NRRD_PACKINGS: dict[str, Packing] = {
+_NRRD_PACKINGS: dict[str, VoxelCompression] = {
     "raw": None,
     "gzip": "gzip",
     "gz": "gzip",
@@ -46,12 +53,12 @@ def _check_length(size: int) -> None:
         raise Fault(f"its header has no end within {limit}. {limit.remedy}")
 
 
-def _damaged() -> Fault:
+def _damaged_error() -> Fault:
     # No part of the header is shown, as exporters copy patients' details into it.
     return Fault("its header is incomplete or damaged. Export it again.")
 
 
-def _beside(header: Stamp, name: str) -> Stamp:
+def _voxel_file(header: FileStamp, name: str) -> FileStamp:
     if name.split()[:1] == ["LIST"] or "%" in name:
         raise Fault("its voxels are spread over several files. Save it as one.")
     folder = os.path.dirname(header.path)
@@ -60,7 +67,7 @@ def _beside(header: Stamp, name: str) -> Stamp:
         path = os.path.join(folder, os.path.basename(path))
     if not os.path.isfile(path):
         raise Fault("the file of voxels that its header names is missing. Put that beside it.")
-    return Stamp.of(path)
+    return FileStamp.of(path)
 
 
 def _affine(directions: Array, origin: Array) -> Array:
@@ -74,9 +81,15 @@ def _affine(directions: Array, origin: Array) -> Array:
     return affine
 
 
-def _raw(
-    file: Stamp, start: int, packing: Packing, skip: int, dtype: Any, sizes: list[int], other: int
-) -> Raw:
+def _raw_voxels(
+    file: FileStamp,
+    start: int,
+    packing: VoxelCompression,
+    skip: int,
+    dtype: Any,
+    sizes: list[int],
+    other: int,
+) -> RawVoxels:
     """``other`` is the axis that is not of space. A ``skip`` of -1 puts the voxels at the end."""
     if len(sizes) > 4 or min(sizes) < 1:
         raise Fault(
@@ -85,16 +98,18 @@ def _raw(
     if skip == -1 and packing is None:
         skip = max(0, file.size - start - math.prod(sizes) * dtype.itemsize)
     axes = (*(axis for axis in range(4) if axis != other), other)
-    return Raw(file, start, packing, skip, dtype, (*sizes, 1, 1, 1)[:4], axes)
+    return RawVoxels(file, start, packing, skip, dtype, (*sizes, 1, 1, 1)[:4], axes)
 
 
-def _header(file: Stamp, raw: Raw, affine: Array, placed: bool, channels: bool) -> Header:
+def _header(
+    file: FileStamp, raw: RawVoxels, affine: Array, placed: bool, channels: bool
+) -> ScanHeader:
     shape = four_axes([raw.shape[axis] for axis in raw.axes])
     files = tuple(dict.fromkeys([file, raw.file]))
-    return Header(shape, raw.dtype, raw, files, affine, placed, channels=channels)
+    return ScanHeader(shape, raw.dtype, raw, files, affine, placed, channels=channels)
 
 
-def meta_header(file: Stamp) -> Header:
+def meta_header(file: FileStamp) -> ScanHeader:
     """The header of an ``.mha`` or ``.mhd`` file."""
     with open(file.path, "rb") as stream:
         text = stream.read(1 << 14)
@@ -103,7 +118,7 @@ def meta_header(file: Stamp) -> Header:
     end = _META_END.search(text)
     _check_length(len(text) if end is None else end.end())
     if end is None:
-        raise _damaged()
+        raise _damaged_error()
     lines = os.fsdecode(text[: end.end()]).removeprefix("\ufeff").splitlines()
     fields = {key.strip(): value.strip() for key, _, value in (s.partition("=") for s in lines)}
 
@@ -128,14 +143,14 @@ def meta_header(file: Stamp) -> Header:
         intercept = float(fields.get("ElementToIntensityFunctionOffset", 0))
         skip, claimed = int(fields.get("HeaderSize", 0)), int(fields.get("CompressedDataSize", 0))
     except _DAMAGE:
-        raise _damaged() from None
+        raise _damaged_error() from None
     if "BinaryData" in fields and not true("BinaryData"):
         raise Fault("its voxels are written as text. Save it as binary.")
     local = fields["ElementDataFile"].upper() == "LOCAL"
-    data, start = (file, end.end()) if local else (_beside(file, fields["ElementDataFile"]), 0)
+    data, start = (file, end.end()) if local else (_voxel_file(file, fields["ElementDataFile"]), 0)
     if skip > 0:
         start, skip = skip, 0
-    packing: Packing = None
+    packing: VoxelCompression = None
     if true("CompressedData"):
         if start + claimed > data.size:
             raise Fault(
@@ -146,13 +161,13 @@ def meta_header(file: Stamp) -> Header:
             stream.seek(start)
             packing, skip = "gzip" if stream.read(3) == GZIP else "zlib", 0
     sizes, other = ([channels, *sizes], 0) if channels > 1 else (sizes, 3)
-    raw = _raw(data, start, packing, skip, dtype, sizes, other)
+    raw = _raw_voxels(data, start, packing, skip, dtype, sizes, other)
     return replace(_header(file, raw, affine, True, not other), slope=slope, intercept=intercept)
 
 
-def nrrd_header(file: Stamp) -> Header:
+def nrrd_header(file: FileStamp) -> ScanHeader:
     """The header of an ``.nrrd`` or ``.nhdr`` file."""
-    nrrd, most = library("nrrd", "Reading NRRD"), limits.SCAN_HEADER_BYTES.value
+    nrrd, most = require_library("nrrd", "Reading NRRD"), limits.SCAN_HEADER_BYTES.value
     try:
         with open(file.path, "rb") as stream:
             lines = []
@@ -169,14 +184,16 @@ def nrrd_header(file: Stamp) -> Header:
         dtype = _nrrd_type(fields["type"], fields.get("endian"))
         other, channels, affine, placed = _nrrd_space(fields, len(sizes))
     except (nrrd.NRRDError, *_DAMAGE):
-        raise _damaged() from None
-    data, start = (_beside(file, fields["datafile"]), 0) if "datafile" in fields else (file, start)
+        raise _damaged_error() from None
+    data, start = (
+        (_voxel_file(file, fields["datafile"]), 0) if "datafile" in fields else (file, start)
+    )
     with open(data.path, "rb") as stream:
         stream.seek(start)
         for _ in range(min(fields.get("lineskip", 0), most)):
             start += len(stream.readline(most))
     packing, skip = _NRRD_PACKINGS[encoding], fields.get("byteskip", 0)
-    raw = _raw(data, start, packing, skip, dtype, sizes, other)
+    raw = _raw_voxels(data, start, packing, skip, dtype, sizes, other)
     return _header(file, raw, affine, placed, channels)
 
 

@@ -15,7 +15,7 @@ from packhorse.formats.discover import format_of
 from packhorse.io.remote.client import is_url
 from packhorse.messages import count, listing, printable, show
 from packhorse.scans.dicom import is_dicom
-from packhorse.scans.pairing import matching, named_in
+from packhorse.scans.pairing import find_ids, match_names
 from packhorse.sources.base import Source
 from packhorse.sources.columns import has_gap, labels_in
 from packhorse.sources.memory import from_columns
@@ -32,14 +32,14 @@ _BY_ID = (
 
 
 @dataclass(frozen=True)
-class Listing:
+class ScanListing:
     """For each column of voxels, each scan's paths: one for each channel."""
 
     paths: dict[str, list[tuple[Any, ...]]]
     ids: list[Any] | None
     tables: tuple[Source, ...]
     """The other columns."""
-    given: "Listing | None" = None
+    given: "ScanListing | None" = None
     """The ids and the tables in the order in which they came, if they were then paired by id."""
 
     def __len__(self) -> int:
@@ -61,7 +61,7 @@ def values_in(source: Source, name: str, rows: Iterable[int] | None = None) -> l
     return labels_in(source.read(wanted, [name], Visit(0, 0, wanted, raw=True))[name])
 
 
-def listed(
+def list_scans(
     paths: Any,
     named: list[str],
     channels: list[str],
@@ -70,7 +70,7 @@ def listed(
     root: Any,
     keys: bool,
     align: bool,
-) -> Listing:
+) -> ScanListing:
     """``named`` are known to be columns of voxels. With ``keys``, paths go to ``load`` as they are."""
     table: Source | None = None
     if isinstance(paths, Mapping):
@@ -87,19 +87,19 @@ def listed(
         names = [n for n in whole.schema.names if n in named or _are_scans(values_in(whole, n))]
         given = {name: values_in(whole, name) for name in names}
         rest = {name: name for name in whole.schema.names if name not in names}
-        table, root = Projected(whole, rest) if rest else None, root or _beside(whole, given)
+        table, root = Projected(whole, rest) if rest else None, root or _table_folder(whole, given)
     else:
         given = {IMAGE: paths if _is_path(paths) else _as_list(IMAGE, paths)}
     if not given:
         raise DataError("No column holds paths of scans. Name those that do with images=.")
     found = {
-        name: [(path,) for path in _expand(_path(each, root))]
+        name: [(path,) for path in _expand(_resolve_path(each, root))]
         if _is_path(each)
-        else [_channels(name, number, item, root, keys) for number, item in enumerate(each)]
+        else [_channel_paths(name, number, item, root, keys) for number, item in enumerate(each)]
         for name, each in given.items()
     }
     expanded = [name for name, each in given.items() if _is_path(each)]
-    _pair_up(found, expanded, align)
+    _pair_columns(found, expanded, align)
     if channels:
         for name in channels:
             checks.has_column(name, found)
@@ -110,19 +110,19 @@ def listed(
         stacked = [sum(each, ()) for each in zip(*map(found.pop, channels), strict=True)]
         found = {IMAGE: stacked, **found}
     more = columns if columns is None or isinstance(columns, Source) else from_columns(columns)
-    made = Listing(found, None, tuple(each for each in (table, more) if each is not None))
+    made = ScanListing(found, None, tuple(each for each in (table, more) if each is not None))
     values = None
     if ids is not None:
         for each in made.tables if isinstance(ids, str) else ():
             each.info.about.check_as_written(ids)
-        values = _checked(
+        values = _check_ids(
             made.column(ids) if isinstance(ids, str) else labels_in(_as_list("ids", ids))
         )
-    made, column = Listing(found, values, made.tables), ids if isinstance(ids, str) else None
+    made, column = ScanListing(found, values, made.tables), ids if isinstance(ids, str) else None
     if len(expanded) == len(given):
-        made = _by_id(made, made.tables, column, True)
+        made = _pair_by_id(made, made.tables, column, True)
     else:
-        made = _by_id(made, () if more is None else (more,), column, False)
+        made = _pair_by_id(made, () if more is None else (more,), column, False)
     for each in made.tables:
         if len(each) != len(made):
             raise DataError(
@@ -136,7 +136,9 @@ def listed(
     return made
 
 
-def _by_id(made: Listing, apart: tuple[Source, ...], column: str | None, found: bool) -> Listing:
+def _pair_by_id(
+    made: ScanListing, apart: tuple[Source, ...], column: str | None, found: bool
+) -> ScanListing:
     """Put the ids, and the tables that were given ``apart`` from the paths, in the scans' order.
 
     ``column`` has the ids, unless they were a list. With ``found``, the scans' order is not the
@@ -154,12 +156,12 @@ def _by_id(made: Listing, apart: tuple[Source, ...], column: str | None, found: 
             return made
         rows, size = np.array(order), len(made.ids)
         tables = [Selected(t, rows) if t in apart and len(t) == size else t for t in made.tables]
-        return Listing(made.paths, [made.ids[row] for row in order], tuple(tables), made)
+        return ScanListing(made.paths, [made.ids[row] for row in order], tuple(tables), made)
     if (
         found
         and (apart or made.ids)
         and paths[0] != sorted(paths[0])
-        and not _keyed(names[0], apart)
+        and not _named_in_order(names[0], apart)
     ):
         raise DataError(
             "Nothing says which of the scans each value is for, and their names can be sorted in "
@@ -169,11 +171,11 @@ def _by_id(made: Listing, apart: tuple[Source, ...], column: str | None, found: 
 
 
 def _order_of(
-    made: Listing, names: list[list[str]], column: str | None, found: bool
+    made: ScanListing, names: list[list[str]], column: str | None, found: bool
 ) -> list[int] | None:
     """The place of each scan's id, or None if the ids go by position. No path is shown."""
     ids = list(map(str, made.ids or ()))
-    places = max((named_in(each, ids) for each in names), key=lambda each: len({*each} - {None}))
+    places = max((find_ids(each, ids) for each in names), key=lambda each: len({*each} - {None}))
     order = [place for place in places if place is not None]
     whole = len(set(order)) == len(places)
     if not found:  # Bare numbers may just count the user's own list.
@@ -183,7 +185,7 @@ def _order_of(
                 "the paths in the same table, so that each row says what belongs together."
             )
         return order if whole and not all(map(str.isdecimal, ids)) else None
-    if whole or (len(ids) == len(places) and (order := matching(names[0], ids) or [])):
+    if whole or (len(ids) == len(places) and (order := match_names(names[0], ids) or [])):
         return order
     if column or any(place not in (None, at) for at, place in enumerate(places)):
         lost = next(at for at, place in enumerate(places) if place is None or place in places[:at])
@@ -195,7 +197,9 @@ def _order_of(
     return None
 
 
-def _naming(names: list[str], tables: tuple[Source, ...]) -> Iterator[tuple[str, list[Any]]]:
+def _naming_columns(
+    names: list[str], tables: tuple[Source, ...]
+) -> Iterator[tuple[str, list[Any]]]:
     """Each column whose values are in the scans' names, with the row for each scan."""
     for table in (
         each for each in tables if len(each) >= len(names) > 1 and not each.info.user_code
@@ -205,18 +209,18 @@ def _naming(names: list[str], tables: tuple[Source, ...]) -> Iterator[tuple[str,
             kinds = set(map(type, values))
             # A few numbers, such as classes, may well be those in the names by chance.
             if kinds == {str} or (kinds == {int} and len(names) > 3):
-                places = named_in(names, list(map(str, values)))
+                places = find_ids(names, list(map(str, values)))
                 if len({*places} - {None}) == len(names):
                     yield name, places
 
 
-def _keyed(names: list[str], tables: tuple[Source, ...]) -> bool:
-    return any(places == list(range(len(names))) for _, places in _naming(names, tables))
+def _named_in_order(names: list[str], tables: tuple[Source, ...]) -> bool:
+    return any(places == list(range(len(names))) for _, places in _naming_columns(names, tables))
 
 
 def _check_order(names: list[str], tables: tuple[Source, ...]) -> None:
-    if not _keyed(names, tables):
-        for name, _ in _naming(names, tables):
+    if not _named_in_order(names, tables):
+        for name, _ in _naming_columns(names, tables):
             raise DataError(
                 f"Column {show(name)} names the scans, in another order than they have. Pass "
                 f"ids={show(name)} to pair them by it, or put the paths in the same table."
@@ -240,13 +244,13 @@ def _as_list(name: Any, values: Any) -> list[Any]:
     return list(values.to_pylist() if hasattr(values, "to_pylist") else values)
 
 
-def _first(values: list[Any]) -> Any:
+def _first_value(values: list[Any]) -> Any:
     first = next((v for v in values if (v != "" if isinstance(v, str) else not has_gap(v))), None)
-    return _first(list(first)) if isinstance(first, list | tuple | np.ndarray) else first
+    return _first_value(list(first)) if isinstance(first, list | tuple | np.ndarray) else first
 
 
 def _are_scans(values: list[Any]) -> bool:
-    first = _first(values)
+    first = _first_value(values)
     if not isinstance(first, str):
         return isinstance(first, os.PathLike)
     folder = "/" in first.replace("\\", "/").strip("/") and os.path.isdir(first)
@@ -256,23 +260,23 @@ def _are_scans(values: list[Any]) -> bool:
 def _are_paths(values: Any) -> bool:
     if _is_path(values) or not values or _are_scans(values):
         return True
-    first = _first(values)
+    first = _first_value(values)
     return isinstance(first, str) and os.path.isfile(first) and first.lower().endswith(".dcm")
 
 
-def _beside(table: Source, given: dict[str, list[Any]]) -> str | None:
+def _table_folder(table: Source, given: dict[str, list[Any]]) -> str | None:
     """The folder of a table's file, if its relative paths begin there."""
     if (
         not table.provenance.file_names
         or not given
-        or not isinstance(first := _first([*given.values()]), str)
+        or not isinstance(first := _first_value([*given.values()]), str)
     ):
         return None
     folder = os.path.dirname(os.path.join(table.info.about.base, table.provenance.file_names[0]))
-    return folder if os.path.exists(_path(first, folder)) else None
+    return folder if os.path.exists(_resolve_path(first, folder)) else None
 
 
-def _path(given: Any, root: Any) -> str:
+def _resolve_path(given: Any, root: Any) -> str:
     path = os.fsdecode(given)
     if is_url(path):
         raise DataError(
@@ -284,9 +288,9 @@ def _path(given: Any, root: Any) -> str:
     return tidied if tidied != exact and not os.path.exists(exact) else exact
 
 
-def _channels(name: str, number: int, item: Any, root: Any, keys: bool) -> tuple[Any, ...]:
+def _channel_paths(name: str, number: int, item: Any, root: Any, keys: bool) -> tuple[Any, ...]:
     if keys:
-        return (_path(item, root) if root and _is_path(item) else item,)
+        return (_resolve_path(item, root) if root and _is_path(item) else item,)
     several = tuple(item) if isinstance(item, list | tuple | np.ndarray) else (item,)
     if not several or not all(_is_path(each) and os.fspath(each).strip() for each in several):
         found = "nothing" if has_gap(item) or isinstance(item, str) else type(item).__name__
@@ -294,10 +298,10 @@ def _channels(name: str, number: int, item: Any, root: Any, keys: bool) -> tuple
             f"Scan {number:,}, column {show(name)}: expected a path, found {found}. Leave the scan "
             "out; for arrays or other items, pass load=."
         )
-    return tuple(_path(each, root) for each in several)
+    return tuple(_resolve_path(each, root) for each in several)
 
 
-def _in_order(paths: Iterable[str]) -> list[str]:
+def _natural_sort(paths: Iterable[str]) -> list[str]:
     """With 2 before 10."""
     return sorted(paths, key=lambda path: (re.sub(r"\d+", lambda n: n[0].zfill(30), path), path))
 
@@ -306,7 +310,7 @@ def _expand(path: str) -> list[str]:
     """The scans that a pattern, a file or a folder stands for."""
     if not os.path.exists(path):
         if found := glob.glob(path, recursive=True):
-            return _in_order(found)
+            return _natural_sort(found)
         raise DataError(f"Found no scan at {printable(path)}. Check the path or the pattern.")
     if not os.path.isdir(path):
         if format_of(path) in ("csv", "xlsx", "parquet", "jsonl"):
@@ -322,7 +326,7 @@ def _expand(path: str) -> list[str]:
             "The folder holds both DICOM series and other scans. Pass a list of those that you mean, "
             "or a pattern."
         )
-    return _in_order(scans or folders) if (scans or folders) and not series else [path]
+    return _natural_sort(scans or folders) if (scans or folders) and not series else [path]
 
 
 def _is_slice(path: str) -> bool:
@@ -332,7 +336,9 @@ def _is_slice(path: str) -> bool:
         return is_dicom(file.read(132))
 
 
-def _pair_up(found: dict[str, list[tuple[Any, ...]]], expanded: list[str], align: bool) -> None:
+def _pair_columns(
+    found: dict[str, list[tuple[Any, ...]]], expanded: list[str], align: bool
+) -> None:
     """Put the ``expanded`` columns in the order of the others, and refuse those that don't match."""
     first = next((name for name in found if name not in expanded), next(iter(found)))
     if not (paths := found[first]):
@@ -345,7 +351,7 @@ def _pair_up(found: dict[str, list[tuple[Any, ...]]], expanded: list[str], align
             )
         if name == first or not all(_is_path(scan[0]) for scan in (*paths, *each)):
             continue
-        order = matching(
+        order = match_names(
             *([_ENDING.sub("", str(scan[0])) for scan in some] for some in (paths, each))
         )
         where = f"In columns {listing([first, name])}"
@@ -366,7 +372,7 @@ def _pair_up(found: dict[str, list[tuple[Any, ...]]], expanded: list[str], align
             warn(f"{problem} As align=False, they are paired as they are listed.")
 
 
-def _checked(values: list[Any]) -> list[Any]:
+def _check_ids(values: list[Any]) -> list[Any]:
     if {type(value) for value in values} not in ({str}, {int}) or "" in values:
         raise DataError("ids must be all text or all whole numbers, with none missing.")
     if type(values[0]) is int and not -(2**63) <= min(values) <= max(values) < 2**63:

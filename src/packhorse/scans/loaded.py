@@ -9,10 +9,16 @@ import numpy as np
 
 from packhorse.errors import DataError, Fault
 from packhorse.messages import show
-from packhorse.scans.header import four_axes, real_type
-from packhorse.scans.listing import IMAGE, Listing
-from packhorse.scans.scan import Rules, blaming, check_fourth, five_axes
-from packhorse.scans.sources import GEOMETRY, Scans
+from packhorse.scans.base import (
+    GEOMETRY,
+    ScanOptions,
+    ScanSource,
+    check_fourth_axis,
+    errors_at,
+    to_five_axes,
+)
+from packhorse.scans.header import check_real_type, four_axes
+from packhorse.scans.listing import IMAGE, ScanListing
 from packhorse.scans.volume import Volume
 from packhorse.sources.code_digest import settings_of
 from packhorse.sources.code_names import name_of, outline
@@ -37,14 +43,18 @@ def _affine_in(value: Any) -> Any:
     return np.diag([*spacing, 1]) if spacing.shape == (3,) else None
 
 
-class Loaded(Scans, UserCode):
+class LoadedScans(ScanSource, UserCode):
     """``load`` gives an array for each path, or a dict of arrays and other values."""
 
     runs_code = True
     geometry = ("shape",)
 
     def __init__(
-        self, listing: Listing, rules: Rules, version: str | None, load: Callable[[Any], Any]
+        self,
+        listing: ScanListing,
+        rules: ScanOptions,
+        version: str | None,
+        load: Callable[[Any], Any],
     ) -> None:
         super().__init__(listing, rules, version)
         self._load, self.stage = load, name_of(load)
@@ -92,7 +102,7 @@ class Loaded(Scans, UserCode):
             if isinstance(values[0], Mapping) and len(paths) == len(values) == 1:
                 found = self._of_dict(row, values[0])
             else:
-                with blaming(where):
+                with errors_at(where):
                     found[name] = self._volume(name, values)
         volumes = {name: each for name, each in found.items() if type(each) is Volume}
         first = next(iter(volumes.values()))
@@ -123,12 +133,12 @@ class Loaded(Scans, UserCode):
                 f"{self.name_of(row)}: the dict from {self.stage} must hold an array, and none of "
                 f"the columns {', '.join(map(show, self.plain))}."
             )
-        for name in self.rules.labels:
+        for name in self.rules.masks:
             checks.has_column(name, arrays)
         shape, found = arrays.get(IMAGE, next(iter(arrays.values())))[:3], dict(values)
         for name, own in arrays.items():
-            if own[:3] == shape or len(own) > 2 or name in self.rules.labels:
-                with blaming(f"{self.name_of(row)}, column {show(name)}"):
+            if own[:3] == shape or len(own) > 2 or name in self.rules.masks:
+                with errors_at(f"{self.name_of(row)}, column {show(name)}"):
                     found[name] = self._volume(name, [values[name]])
         return found
 
@@ -139,12 +149,12 @@ class Loaded(Scans, UserCode):
                 raise Fault(f"{self.stage} must return an array, found {type(value).__name__}.")
             array = as_numpy(value)
             shape = four_axes(array.shape)
-            real_type(array.dtype)
-            check_fourth(shape[3], self.rules)
-            parts.append((five_axes(array.reshape(shape), self.timed), 1.0, 0.0))
+            check_real_type(array.dtype)
+            check_fourth_axis(shape[3], self.rules)
+            parts.append((to_five_axes(array.reshape(shape), self.timed), 1.0, 0.0))
         if len({part[0].shape[2:] for part in parts}) > 1:
             raise Fault("its channels differ in shape. Resample them to one grid.")
-        return Volume.of(parts, name in self.rules.labels)
+        return Volume.of(parts, name in self.rules.masks)
 
     @property
     def fingerprint(self) -> str:

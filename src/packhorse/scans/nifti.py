@@ -7,9 +7,16 @@ from typing import Any
 import numpy as np
 
 from packhorse.errors import Fault
-from packhorse.scans.geometry import TOLERANCE, drift
-from packhorse.scans.header import Header, Stamp, four_axes, in_millimetres, library, real_type
-from packhorse.scans.raw import GZIP, Packing, Raw
+from packhorse.scans.geometry import TOLERANCE, grid_distance
+from packhorse.scans.header import (
+    FileStamp,
+    ScanHeader,
+    check_real_type,
+    four_axes,
+    in_millimetres,
+    require_library,
+)
+from packhorse.scans.raw import GZIP, RawVoxels, VoxelCompression
 
 _SIZES = {size.to_bytes(4, order): size for size in (348, 540) for order in ("little", "big")}
 _UNITS = {1: "m", 3: "um"}
@@ -21,9 +28,9 @@ def is_nifti(head: bytes) -> bool:
     return head[:4] in _SIZES
 
 
-def header_of(file: Stamp, head: bytes, packing: Packing) -> Header:
+def read_header(file: FileStamp, head: bytes, packing: VoxelCompression) -> ScanHeader:
     """``head`` is the beginning of the unpacked file."""
-    nibabel, size = library("nibabel", "Reading NIfTI"), _SIZES[head[:4]]
+    nibabel, size = require_library("nibabel", "Reading NIfTI"), _SIZES[head[:4]]
     if len(head) < size:
         raise Fault("it ends within its header, so it is truncated. Copy it again.")
     fields = (nibabel.Nifti1Header if size == 348 else nibabel.Nifti2Header)(
@@ -45,7 +52,7 @@ def header_of(file: Stamp, head: bytes, packing: Packing) -> Header:
         offset, affine = int(fields.get_data_offset()), fields.get_best_affine()
     except (nibabel.spatialimages.HeaderDataError, ValueError, KeyError, OverflowError) as error:
         raise Fault(f"its header is damaged ({error}). Export it again.") from None
-    files: tuple[Stamp, ...] = (file,)
+    files: tuple[FileStamp, ...] = (file,)
     if magic == b"ni":
         files = file, _voxels_beside(file.path)
         with open(files[1].path, "rb") as voxels:
@@ -54,13 +61,13 @@ def header_of(file: Stamp, head: bytes, packing: Packing) -> Header:
         offset = max(offset, size + 4)
     colours = len(dtype.names or ())
     if colours and shape[3] == 1:
-        raw = Raw(
+        raw = RawVoxels(
             files[-1], 0, packing, offset, np.dtype("u1"), (colours, *shape[:3]), (1, 2, 3, 0)
         )
         shape = (*shape[:3], colours)
     else:
-        raw = Raw(files[-1], 0, packing, offset, real_type(dtype), shape)
-    return Header(
+        raw = RawVoxels(files[-1], 0, packing, offset, check_real_type(dtype), shape)
+    return ScanHeader(
         shape,
         raw.dtype,
         raw,
@@ -70,24 +77,24 @@ def header_of(file: Stamp, head: bytes, packing: Packing) -> Header:
         slope=1.0 if slope is None or colours else float(slope),
         intercept=0.0 if slope is None or colours else float(intercept or 0),
         channels=bool(colours or (fields["dim"][0] > 4 and fields["dim"][4] == 1)),
-        doubt=_doubt(fields, shape),
+        doubt=_qform_warning(fields, shape),
     )
 
 
-def _voxels_beside(path: str) -> Stamp:
+def _voxels_beside(path: str) -> FileStamp:
     stem = os.path.splitext(path.removesuffix(".gz"))[0]
     for name in (stem + ending for ending in (".img", ".img.gz", ".IMG")):
         if os.path.isfile(name):
-            return Stamp.of(name)
+            return FileStamp.of(name)
     raise Fault("it is a header whose .img file is missing. Put that beside it.")
 
 
-def _doubt(fields: Any, shape: tuple[int, ...]) -> str:
+def _qform_warning(fields: Any, shape: tuple[int, ...]) -> str:
     """Other tools prefer the qform, and so would put this scan elsewhere."""
     if not (fields["sform_code"] and fields["qform_code"]):
         return ""
     try:
-        apart = drift(fields.get_sform(), fields.get_qform(), shape)
+        apart = grid_distance(fields.get_sform(), fields.get_qform(), shape)
     except ValueError:
         return ""
     if not apart > 5 * TOLERANCE:

@@ -6,14 +6,14 @@ from typing import Any
 
 _WORD = re.compile(r"\d+|[^\W\d_]+")
 
-Key = tuple[str, ...]
+_NameWords = tuple[str, ...]
 
 
-def _words(name: str) -> Key:
+def _words(name: str) -> _NameWords:
     return tuple(word.lstrip("0") for word in _WORD.findall(name.lower()))
 
 
-def _telling(names: list[str]) -> list[Key]:
+def _distinguishing_words(names: list[str]) -> list[_NameWords]:
     """The words and numbers of each name, but for those that all begin or end with."""
     words = list(map(_words, names))
     for _ in range(2):
@@ -25,21 +25,21 @@ def _telling(names: list[str]) -> list[Key]:
     return words
 
 
-def _keys(paths: list[str]) -> list[list[Key]]:
+def _candidate_keys(paths: list[str]) -> list[list[_NameWords]]:
     """The ways in which the paths tell their scans apart: by all of them, the file, or the folder."""
     folders, files = zip(*(os.path.split(os.path.normpath(path)) for path in paths), strict=True)
-    found = [_telling(list(names)) for names in (paths, files, folders)]
+    found = [_distinguishing_words(list(names)) for names in (paths, files, folders)]
     return [keys for keys in found if len(set(keys)) == len(paths)]
 
 
-def matching(ours: list[str], theirs: list[str]) -> list[int] | None:
+def match_names(ours: list[str], theirs: list[str]) -> list[int] | None:
     """For each of ``ours``, the place of the same scan in ``theirs``. None if the names don't say.
 
-    >>> matching(["ct/P1.nii", "ct/P1_2.nii"], ["P01_2_seg.nii", "P01_seg.nii"])
+    >>> match_names(["ct/P1.nii", "ct/P1_2.nii"], ["P01_2_seg.nii", "P01_seg.nii"])
     [1, 0]
     """
-    candidates = _keys(theirs)
-    for keys in _keys(ours):
+    candidates = _candidate_keys(theirs)
+    for keys in _candidate_keys(ours):
         for others in candidates:
             places: dict[Any, int] = {key: place for place, key in enumerate(others)}
             if places.keys() == set(keys):
@@ -47,14 +47,14 @@ def matching(ours: list[str], theirs: list[str]) -> list[int] | None:
     return None
 
 
-def named_in(paths: list[str], ids: list[str]) -> list[int | None]:
+def find_ids(paths: list[str], ids: list[str]) -> list[int | None]:
     """For each path, the place of the id that it spells: the longest, if only one is.
 
-    >>> named_in(["a/case_10_t1", "a/case_2_t1", "a/case_2_b_t1", "a/x"], ["Case-2", "case_10"])
+    >>> find_ids(["a/case_10_t1", "a/case_2_t1", "a/case_2_b_t1", "a/x"], ["Case-2", "case_10"])
     [1, 0, 0, None]
     """
     exact = {id: place for place, id in enumerate(ids)}
-    places: dict[Key, int | None] = {}
+    places: dict[_NameWords, int | None] = {}
     for place, words in enumerate(map(_words, ids)):
         places[words] = None if words in places else place
     paths = list(map(os.path.normpath, paths))
@@ -63,7 +63,9 @@ def named_in(paths: list[str], ids: list[str]) -> list[int | None]:
     # A bare number may also be part of what all names have, as 1 is of "t1".
     bare = len(paths) > 1 and all(map(str.isdecimal, ids))
     lengths, found = sorted({len(words) for words in places if words}, reverse=True), []
-    for name, words in zip(names, _telling(names) if bare else map(_words, names), strict=True):
+    for name, words in zip(
+        names, _distinguishing_words(names) if bare else map(_words, names), strict=True
+    ):
         spelled: set[int | None] = {exact[part] for part in name.split(os.sep) if part in exact}
         for length in lengths:
             runs = (words[at : at + length] for at in range(len(words) - length + 1))

@@ -7,9 +7,9 @@ import numpy as np
 
 from packhorse.errors import DataError
 from packhorse.plan.keys import derive, words
-from packhorse.scans.pieces import Extras, Opened, ScanPieces
+from packhorse.scans.pieces import OpenScan, PieceOptions, ScanPieces
 from packhorse.scans.planes import copy_box
-from packhorse.scans.supply import Supply
+from packhorse.scans.reader import ScanReader
 from packhorse.scans.volume import Volume
 from packhorse.sources.blocks import BlockCache
 from packhorse.sources.visit import Visit
@@ -17,12 +17,12 @@ from packhorse.util.arrays import Array, Ints, offsets_of
 
 
 @dataclass(frozen=True)
-class Draws:
+class RandomPatches:
     """``count`` patches a scan, of which a share is centred on the labels of some columns."""
 
     count: int
     foreground: float
-    labels: tuple[str, ...]
+    masks: tuple[str, ...]
     seed: int
 
     @property
@@ -31,7 +31,7 @@ class Draws:
         return {
             "count": self.count,
             "foreground": self.foreground,
-            "labels": self.labels,
+            "labels": self.masks,
             "seed": self.seed,
         }
 
@@ -43,34 +43,34 @@ class Patches(ScanPieces):
 
     def __init__(
         self,
-        supply: Supply,
+        reader: ScanReader,
         size: tuple[int, ...],
-        how: tuple[int, ...] | Draws,
+        how: tuple[int, ...] | RandomPatches,
         pad: bool,
-        extras: Extras,
+        extras: PieceOptions,
     ) -> None:
         """``how`` is the stride of a grid, or the draws."""
         self.size, self._how = size, how
         self._corners: BlockCache[Ints | None] = BlockCache(1)
-        for row in np.flatnonzero((supply.shapes < size).any(axis=1))[: not pad]:
+        for row in np.flatnonzero((reader.shapes < size).any(axis=1))[: not pad]:
             raise DataError(
-                f"{supply.name(row)}: its shape is {tuple(supply.shapes[row].tolist())}, too small "
+                f"{reader.name(row)}: its shape is {tuple(reader.shapes[row].tolist())}, too small "
                 f'for patches of {size}. Lower the size, or pass fit="pad".'
             )
-        self._room = np.maximum(0, supply.shapes - size)
-        if isinstance(how, Draws):
+        self._room = np.maximum(0, reader.shapes - size)
+        if isinstance(how, RandomPatches):
             self.random = True
             counts = np.full(len(self._room), how.count)
         else:
             self._steps = -(-self._room // how) + 1
             counts = self._steps.prod(axis=1)
-        super().__init__(supply, np.arange(len(counts)), counts, extras)
+        super().__init__(reader, np.arange(len(counts)), counts, extras)
 
     def check_one_shape(self, blocks: Ints) -> None:
         """Patches have one."""
 
     def _options(self) -> list[Any]:
-        return [self.size, self._how.key if isinstance(self._how, Draws) else self._how]
+        return [self.size, self._how.key if isinstance(self._how, RandomPatches) else self._how]
 
     def name_of(self, number: int) -> str:
         blocks, pieces, _ = self.locate_rows(np.array([number]))
@@ -79,17 +79,17 @@ class Patches(ScanPieces):
     def _sizes(self, rows: Ints) -> Ints:
         return np.full(len(rows), 16 * int(np.prod(self.size)))
 
-    def places(self, blocks: Ints, pieces: Ints, opened: list[Opened] | None) -> Ints:
-        if isinstance(self._how, Draws):
+    def places(self, blocks: Ints, pieces: Ints, opened: list[OpenScan] | None) -> Ints:
+        if isinstance(self._how, RandomPatches):
             pairs = zip(opened or (), pieces, strict=False)
             return np.array([each.places[piece] for each, piece in pairs])  # type: ignore[index]
         _, ys, zs = self._steps[blocks].T
         cells = np.stack([pieces // (ys * zs), pieces // zs % ys, pieces % zs], 1)
         return np.asarray(np.minimum(cells * self._how, self._room[blocks]))
 
-    def _recent(self, block: int, visit: Visit) -> Opened:
+    def _recent(self, block: int, visit: Visit) -> OpenScan:
         """The scan stays open, and its corners are drawn again for each epoch."""
-        opened: Opened = super()._recent(block, visit)
+        opened: OpenScan = super()._recent(block, visit)
         own = Visit(visit.seed, visit.epoch, self.numbers_of_blocks[block : block + 1])
         key = block, visit.seed, visit.epoch
         corners = self._corners.get(key, lambda: self._arranged(block, opened.volumes, own)[1])
@@ -98,8 +98,8 @@ class Patches(ScanPieces):
     def _arranged(
         self, block: int, volumes: dict[str, Volume], visit: Visit
     ) -> tuple[dict[str, Volume], Ints | None]:
-        self.supply.check_shape(block, next(iter(volumes.values())).shape, range(3))
-        if not isinstance(draws := self._how, Draws):
+        self.reader.check_shape(block, next(iter(volumes.values())).shape, range(3))
+        if not isinstance(draws := self._how, RandomPatches):
             return volumes, None
         key = derive(visit.seed, "patches", draws.seed, visit.epoch, int(visit.draws[0]))
         drawn = (words(key, 4 * draws.count + 1) >> 1).astype(np.int64)
@@ -108,27 +108,27 @@ class Patches(ScanPieces):
             # Evenly spread, and rounded up or down by chance, so that the share holds on average.
             edges = np.arange(draws.count + 1) * draws.foreground + drawn[-1] % 2**20 / 2**20
             centred = np.flatnonzero(np.diff(np.floor(edges)))
-            marked = self.supply.marked(block, volumes, draws.labels)
-            if len(centres := _voxels(marked, drawn[3 * draws.count + centred])):
+            marked = self.reader.marked(block, volumes, draws.masks)
+            if len(centres := _draw_voxels(marked, drawn[3 * draws.count + centred])):
                 corners[centred] = (centres - np.array(self.size) // 2).clip(0, self._room[block])
         return volumes, corners
 
     def _size(self, volume: Volume) -> tuple[int, ...]:
         return len(volume.layers), *self.size
 
-    def _copy(self, name: str, opened: Opened, time: int, place: Any, target: Array) -> None:
+    def _copy(self, name: str, opened: OpenScan, time: int, place: Any, target: Array) -> None:
         volume = opened.volumes[name]
         box = tuple(slice(start, start + n) for start, n in zip(place, self.size, strict=True))
         for layer, out in zip(volume.layers, target, strict=True):
             voxels = layer.voxels[time % len(layer.voxels)][box]
             if voxels.shape != self.size:
-                out.fill(self._extras.fill_of(name, volume.labels))
+                out.fill(self._extras.fill_of(name, volume.is_mask))
                 out = out[*map(slice, voxels.shape)]
             copy_box(voxels, out)
             layer.to_real(out)
 
 
-def _voxels(marked: Array, drawn: Ints) -> Ints:
+def _draw_voxels(marked: Array, drawn: Ints) -> Ints:
     """A marked voxel for each random number, all being equally likely; none if there is none."""
     before = offsets_of(np.count_nonzero(marked, axis=(0, 1)))
     if not before[-1]:

@@ -13,8 +13,9 @@ import numpy as np
 from packhorse.errors import PipelineError
 from packhorse.messages import show
 from packhorse.plan.keys import derive
-from packhorse.scans.sources import GEOMETRY, ID, ScanFiles, Scans
-from packhorse.scans.supply import Supply
+from packhorse.scans.base import GEOMETRY, ID, ScanSource
+from packhorse.scans.files import FileScans
+from packhorse.scans.reader import ScanReader
 from packhorse.scans.volume import Volume
 from packhorse.sources.arrow_rows import ArrowRows
 from packhorse.sources.base import Source, SourceInfo, StepInfo, as_columns
@@ -35,7 +36,7 @@ WHOLE, TIME = "scan", "time"
 
 
 @dataclass(frozen=True)
-class Extras:
+class PieceOptions:
     """What goes with each piece. ``fill`` pads images, or is by column; ``dropped`` stays behind."""
 
     with_volume: bool
@@ -43,15 +44,15 @@ class Extras:
     fill: float | Mapping[str, float]
     dropped: str | None = None
 
-    def fill_of(self, name: str, labels: bool) -> float:
+    def fill_of(self, name: str, is_mask: bool) -> float:
         """The value that pads a column."""
         if isinstance(self.fill, Mapping):
             return self.fill.get(name, 0)
-        return 0 if labels else self.fill
+        return 0 if is_mask else self.fill
 
 
 @dataclass(slots=True)
-class Opened:
+class OpenScan:
     """A scan, ready to be cut. ``places`` says where its pieces are, if only its voxels can tell."""
 
     volumes: dict[str, Volume]
@@ -74,21 +75,21 @@ class ScanPieces(BlockSource):
     plural: str
     """What a report calls the pieces."""
 
-    def __init__(self, supply: Supply, rows: Ints, counts: Ints, extras: Extras) -> None:
-        self.supply, self.rows, self._counts, self._extras = supply, rows, counts, extras
-        self.numbers_of_blocks = supply.numbers[rows]
-        scans = supply.scans
+    def __init__(self, reader: ScanReader, rows: Ints, counts: Ints, extras: PieceOptions) -> None:
+        self.reader, self.rows, self._counts, self._extras = reader, rows, counts, extras
+        self.numbers_of_blocks = reader.numbers[rows]
+        scans = reader.scans
         sizes = counts * scans.times[self.numbers_of_blocks]
-        super().__init__(offsets_of(sizes), supply.weights(extras.with_volume)[rows])
+        super().__init__(offsets_of(sizes), reader.weights(extras.with_volume)[rows])
         self._ids = take_rows(scans.ids, self.numbers_of_blocks)
-        self._timed, self._user_code = scans.timed, supply.source.info.user_code
+        self._timed, self._user_code = scans.timed, reader.source.info.user_code
         self._own = [ID, self.key, *[TIME] * scans.timed]
         self._left = {ID, extras.dropped, *(GEOMETRY[:1] if extras.geometry else GEOMETRY)}
         self._lent = WHOLE if extras.with_volume else None
-        names = self._carried(supply.plain)
-        for name in extras.fill if isinstance(extras.fill, Mapping) and not supply.mapped else ():
-            checks.has_column(name, supply.source.schema.names)
-        self._plain = supply.source.read(rows, names, Visit(0, 0, rows)) if names else {}
+        names = self._carried(reader.plain)
+        for name in extras.fill if isinstance(extras.fill, Mapping) and not reader.mapped else ():
+            checks.has_column(name, reader.source.schema.names)
+        self._plain = reader.source.read(rows, names, Visit(0, 0, rows)) if names else {}
 
     def _carried(self, columns: Any) -> list[str]:
         names = [name for name in columns if name not in self._left]
@@ -101,7 +102,7 @@ class ScanPieces(BlockSource):
 
     @cached_property
     def info(self) -> SourceInfo:
-        return self.supply.source.info.after(
+        return self.reader.source.info.after(
             StepInfo(f"cut into {len(self):,} {self.plural}"),
             partial(DatasetMetadata.changed, group=ID),
             max_read_rows=16,
@@ -109,27 +110,27 @@ class ScanPieces(BlockSource):
         )
 
     def described(self) -> dict[str, Any]:
-        return self.supply.scans.described()
+        return self.reader.scans.described()
 
     def shown_files(self) -> Sequence[str]:
-        return self.supply.scans.shown_files()
+        return self.reader.scans.shown_files()
 
     def local_paths(self) -> list[str]:
-        return self.supply.scans.local_paths()
+        return self.reader.scans.local_paths()
 
     def add_files(self, watch: Watch) -> None:
-        watch.add_source(self.supply.source)
+        watch.add_source(self.reader.source)
 
     def unmapped(self) -> Self:
         """The same pieces of the scans as they are in their files, before any operator."""
-        plain, supply = copy.copy(self), self.supply
-        plain.supply = Supply(Selected(supply.scans, supply.numbers), "An Assembler")
+        plain, reader = copy.copy(self), self.reader
+        plain.reader = ScanReader(Selected(reader.scans, reader.numbers), "An Assembler")
         plain.recent, plain._user_code, plain._plain = (
             BlockCache(1),
-            supply.scans.info.user_code,
+            reader.scans.info.user_code,
             {},
         )
-        plain._left = {*self._left, *supply.scans.plain}
+        plain._left = {*self._left, *reader.scans.plain}
         return plain
 
     @abstractmethod
@@ -144,32 +145,32 @@ class ScanPieces(BlockSource):
 
     @cached_property
     def fingerprint(self) -> str:
-        return self._known_by(self.supply.source.fingerprint)
+        return self._known_by(self.reader.source.fingerprint)
 
     @property
     def cache_key(self) -> str | None:
-        scans = self.supply.source.cache_key
+        scans = self.reader.source.cache_key
         return None if scans is None else self._known_by(scans)
 
     @cached_property
     def schema(self) -> Schema:
         if self._user_code and len(self):
-            first, labels = np.zeros(1, np.int64), self.supply.labels
+            first, masks = np.zeros(1, np.int64), self.reader.masks
             began = Schema(
-                Field(name, Role.MASK if name in labels else Role.VOLUME)
-                for name in self.supply.original_names
+                Field(name, Role.MASK if name in masks else Role.VOLUME)
+                for name in self.reader.original_names
             )
             return inferred(self.read(first, None, Visit(0, 0, first)), self.info.about, began)
-        scans = self.supply.source.schema
-        voxels = [each for each in scans if each.name not in self.supply.plain]
+        scans = self.reader.source.schema
+        voxels = [each for each in scans if each.name not in self.reader.plain]
         carried = [scans[name] for name in self._plain]
         return Schema.of([*voxels, *self._own, *carried], self.info.about)
 
     def block_name(self, block: int) -> str:
-        return self.supply.name(int(self.rows[block]))
+        return self.reader.name(int(self.rows[block]))
 
     def groups(self, stable: bool) -> Callable[[Ints], list[Any]]:
-        keys = self.supply.scans.groups(stable) or np.ndarray.tolist
+        keys = self.reader.scans.groups(stable) or np.ndarray.tolist
         return lambda rows: keys(self.numbers_of_blocks[self.blocks_of(rows)])
 
     @property
@@ -180,10 +181,10 @@ class ScanPieces(BlockSource):
         blocks = self.blocks_of(rows)
         return np.asarray(4 * self.weights[blocks] // self._counts[blocks] + 1)
 
-    def open(self, block: int, seed: int, epoch: int, trace: Trace) -> Opened:
+    def open(self, block: int, seed: int, epoch: int, trace: Trace) -> OpenScan:
         row = int(self.rows[block])
         visit = Visit(seed, epoch, self.numbers_of_blocks[block : block + 1], trace)
-        work = partial(self.supply.open, row, visit)
+        work = partial(self.reader.open, row, visit)
         if self.info.user_code and trace.alone:
             key = derive(seed, "scan", epoch, int(visit.draws[0]))
             (volumes, others), drew = seeded(key, partial(drawing, work))
@@ -198,16 +199,16 @@ class ScanPieces(BlockSource):
             volumes = {name: each.over(whole[name]) for name, each in volumes.items()}
             whole = {name: each if self._timed else each[0] for name, each in whole.items()}
         volumes, places = self._arranged(block, volumes, visit)
-        return Opened(volumes, carried, places, whole)
+        return OpenScan(volumes, carried, places, whole)
 
     @abstractmethod
     def _arranged(
         self, block: int, volumes: dict[str, Volume], visit: Visit
     ) -> tuple[dict[str, Volume], Ints | None]:
-        """A scan's volumes as they are to be held, and ``Opened.places``."""
+        """A scan's volumes as they are to be held, and ``OpenScan.places``."""
 
     @abstractmethod
-    def places(self, blocks: Ints, pieces: Ints, opened: list[Opened] | None) -> Ints:
+    def places(self, blocks: Ints, pieces: Ints, opened: list[OpenScan] | None) -> Ints:
         """Where each of some pieces is. ``opened`` is there if they are ``random``."""
 
     @abstractmethod
@@ -215,7 +216,7 @@ class ScanPieces(BlockSource):
         """The channels of a piece, and its shape."""
 
     @abstractmethod
-    def _copy(self, name: str, opened: Opened, time: int, place: Any, target: Array) -> None:
+    def _copy(self, name: str, opened: OpenScan, time: int, place: Any, target: Array) -> None:
         """Copy one piece of a column, in real units."""
 
     def locate_rows(self, rows: Ints) -> tuple[Ints, Ints, Ints | None]:
@@ -266,7 +267,7 @@ class ScanPieces(BlockSource):
             checks.has_column(name, found)
         return {name: found[name] for name in columns}
 
-    def _cut(self, name: str, opened: list[Opened], times: list[int], places: list[Any]) -> Any:
+    def _cut(self, name: str, opened: list[OpenScan], times: list[int], places: list[Any]) -> Any:
         """One array, or a list if the pieces differ in shape."""
         sizes = [self._size(each.volumes[name]) for each in opened]
         volume, alike = opened[0].volumes[name], sizes.count(sizes[0]) == len(sizes)
@@ -277,7 +278,7 @@ class ScanPieces(BlockSource):
             targets = [np.empty(size, volume.dtype) for size in sizes]
         for number, each in enumerate(opened):
             self._copy(name, each, times[number], places[number], targets[number])
-        if not volume.labels or len(volume.layers) > 1:
+        if not volume.is_mask or len(volume.layers) > 1:
             return targets
         return targets[:, 0] if alike else [target[0] for target in targets]
 
@@ -289,14 +290,14 @@ def scan_names(source: Source) -> tuple[list[str], Ints] | None:
     """
     root = source.provenance.root
     if isinstance(root, ScanPieces):
-        scans, numbers = root.supply.scans, root.numbers_of_blocks[blocks_under(source, root)]
-    elif isinstance(root, Scans):
+        scans, numbers = root.reader.scans, root.numbers_of_blocks[blocks_under(source, root)]
+    elif isinstance(root, ScanSource):
         scans, numbers = root, source.provenance.numbers(np.arange(len(source)))
     else:
         return None
     numbers, which = np.unique(numbers, return_inverse=True)
     if not isinstance(
-        scans, ScanFiles
+        scans, FileScans
     ):  # Nothing says that another's scan of a number is the same.
         return [f"{id(scans)}/{number}" for number in numbers], which
     paths = next(iter(scans.listing.paths.values()))
@@ -310,6 +311,6 @@ def axes_of_space(source: Source) -> int | None:
         root.axes_of_space
         if isinstance(root, ScanPieces)
         else 3
-        if isinstance(root, Scans)
+        if isinstance(root, ScanSource)
         else None
     )

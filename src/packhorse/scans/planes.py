@@ -16,7 +16,7 @@ from packhorse.util.arrays import Array, Ints
 from packhorse.util.jit import kernel
 from packhorse.util.numba_internals import copy_tile, prefetch
 
-Layout: TypeAlias = tuple[str | None, int, int, int]
+PlaneLayout: TypeAlias = tuple[str | None, int, int, int]
 """A stack of planes in this process: its form, or None unless it lies by columns; the address of the
 first plane; the step to the next; and their number."""
 
@@ -24,7 +24,7 @@ _SMALL = 1024
 
 
 @kernel
-def _turn(source: Array, shifts: Ints, targets: Array) -> None:
+def _transpose_planes(source: Array, shifts: Ints, targets: Array) -> None:
     """By bands of columns, so that the cache holds a band and its lines of the target are filled whole.
 
     The last tile of each row and column overlaps the one before.
@@ -47,21 +47,21 @@ def _turn(source: Array, shifts: Ints, targets: Array) -> None:
                     copy_tile(source, target, min(row, rows - 8), min(column, columns - 8), shift)
 
 
-def _lies_by_columns(plane: Array) -> bool:
+def _is_column_major(plane: Array) -> bool:
     """Whether a matrix is such as the kernel takes."""
     down, across = plane.strides
     return down == plane.itemsize != abs(across) and plane.size >= _SMALL and min(plane.shape) >= 8
 
 
-def layout_of(planes: Array, *traits: object) -> Layout:
+def layout_of(planes: Array, *traits: object) -> PlaneLayout:
     """Say where a stack of planes lies. Stacks have one form only if their ``traits`` agree too."""
     form = planes.dtype.str, planes.shape[1:], planes.strides[1:], traits
-    name = sys.intern(repr(form)) if _lies_by_columns(planes[0]) else None
+    name = sys.intern(repr(form)) if _is_column_major(planes[0]) else None
     return name, planes.ctypes.data, planes.strides[0], len(planes)
 
 
 def copy_planes(
-    first: Array, layout: Layout, wanted: Iterable[tuple[Layout, int]], targets: Array
+    first: Array, layout: PlaneLayout, wanted: Iterable[tuple[PlaneLayout, int]], targets: Array
 ) -> None:
     """Copy the ``wanted`` planes, each given by its stack and its number, in one call.
 
@@ -76,7 +76,7 @@ def copy_planes(
     fits = targets.shape == (len(shifts), *first.shape) and targets.strides[2] == targets.itemsize
     if form is None or not fits:
         raise AssertionError("The planes do not fit their targets.")
-    _turn(first, np.array(shifts), targets)
+    _transpose_planes(first, np.array(shifts), targets)
 
 
 def copy_plane(source: Array, target: Array) -> None:
@@ -95,7 +95,7 @@ def _copy_stack(source: Array, target: Array) -> None:
     if source.strides[1] < 0:
         source, target = source[:, ::-1], target[:, ::-1]
     fits = target.shape == source.shape and target.strides[2] == target.itemsize
-    if _lies_by_columns(first := source[0]) and fits:
-        _turn(first, np.arange(len(source)) * source.strides[0], target)
+    if _is_column_major(first := source[0]) and fits:
+        _transpose_planes(first, np.arange(len(source)) * source.strides[0], target)
     else:
         np.copyto(target, source, "unsafe")

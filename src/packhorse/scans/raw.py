@@ -13,12 +13,12 @@ import numpy as np
 from isal import igzip, isal_zlib
 
 from packhorse.errors import Fault
-from packhorse.scans.deflate_internals import inflated
-from packhorse.scans.header import Stamp
+from packhorse.scans.deflate_internals import inflate
+from packhorse.scans.header import FileStamp
 from packhorse.util import buffer_pool
 from packhorse.util.arrays import Array
 
-Packing: TypeAlias = Literal["gzip", "zlib", "bzip2"] | None
+VoxelCompression: TypeAlias = Literal["gzip", "zlib", "bzip2"] | None
 
 GZIP = b"\x1f\x8b\x08"
 _MEMBER = re.compile(re.escape(GZIP) + rb"[\x00-\x1f]")
@@ -26,19 +26,19 @@ BEST_RATIO = 1032
 """No deflate stream packs tighter."""
 _CHUNK = 1 << 20
 _BZIP2_END = 0x177245385090
-DAMAGE: tuple[Any, ...] = (EOFError, OSError, isal_zlib.error, zlib.error)
+DECOMPRESSION_ERRORS: tuple[Any, ...] = (EOFError, OSError, isal_zlib.error, zlib.error)
 
 
 @dataclass(frozen=True, slots=True)
-class Raw:
+class RawVoxels:
     """The stream begins at ``start`` in the file, and the voxels at ``skip`` in the unpacked stream.
 
     The first axis of ``shape`` is the fastest. ``axes`` brings them into the order of a Header's.
     """
 
-    file: Stamp
+    file: FileStamp
     start: int
-    packing: Packing
+    packing: VoxelCompression
     skip: int
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
@@ -93,7 +93,7 @@ class Raw:
         if self.packing is None:
             data = np.memmap(self.file.path, np.uint8, "r", self.start, self._end)
         elif self.packing != "bzip2":
-            data = inflated(self.file, self.start, self.packing, self._end)
+            data = inflate(self.file, self.start, self.packing, self._end)
         if data is None:
             data, at = buffer_pool.empty((self._end,)), 0
             for chunk in self._chunks():
@@ -108,12 +108,12 @@ class Raw:
         with open(self.file.path, "rb") as file:
             file.seek(self.start)
             try:
-                for chunk in unpacked(file, self.packing):
+                for chunk in decompress(file, self.packing):
                     if at < end:
                         yield chunk[: end - at]
                     if (at := at + len(chunk)) > 2 * end + _CHUNK:
                         raise self._long()
-            except DAMAGE:
+            except DECOMPRESSION_ERRORS:
                 raise Fault(
                     "its compressed data is truncated or damaged. Copy or export it again."
                 ) from None
@@ -121,7 +121,7 @@ class Raw:
             raise self._short(at)
 
 
-def unpacked(file: IO[bytes], packing: Packing, size: int = _CHUNK) -> Iterator[bytes]:
+def decompress(file: IO[bytes], packing: VoxelCompression, size: int = _CHUNK) -> Iterator[bytes]:
     """A compressed stream, in pieces of at most ``size`` bytes."""
     if packing != "zlib":
         opener: Any = bz2.open if packing == "bzip2" else igzip.open

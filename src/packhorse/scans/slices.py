@@ -2,28 +2,88 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from packhorse.errors import DataError, PipelineError
 from packhorse.messages import count, listing, show
-from packhorse.scans.fit import Fit
 from packhorse.scans.listing import values_in
-from packhorse.scans.pieces import Extras, Opened, ScanPieces
+from packhorse.scans.pieces import OpenScan, PieceOptions, ScanPieces
 from packhorse.scans.planes import copy_plane, copy_planes
-from packhorse.scans.supply import Supply
-from packhorse.scans.volume import Volume
+from packhorse.scans.reader import ScanReader
+from packhorse.scans.volume import Volume, VolumeChannel
 from packhorse.sources.columns import has_gap, labels_in
 from packhorse.sources.visit import Visit
 from packhorse.util import checks
 from packhorse.util.arrays import Array, Ints, Ragged, offsets_of
 from packhorse.util.hashing import digest_bytes
 
-Chosen = dict[int, Ints]
+SliceIndices = dict[int, Ints]
 """The slices of some rows of a supply, in the order in which they are to come."""
 
 _NUMBERS = re.compile(r"[\[(]?\s*(\d{1,9}\s*[,;\s]\s*)*(\d{1,9})?\s*[\])]?", re.ASCII)
+
+FITS = ("pad", "crop", "resize")
+
+
+def _overlap(shape: tuple[int, ...], size: tuple[int, ...]) -> tuple[tuple[slice, ...], ...]:
+    """What two arrays have in common if their centres meet: its place in the one, and in the other.
+
+    >>> _overlap((5,), (2,))
+    ((slice(1, 3, None),), (slice(0, 2, None),))
+    """
+    common = list(map(min, shape, size))
+    return tuple(
+        tuple(slice((n - c) // 2, (n - c) // 2 + c) for n, c in zip(each, common, strict=True))
+        for each in (shape, size)
+    )
+
+
+def _resize(plane: Array, size: tuple[int, ...]) -> Array:
+    """Real numbers bilinearly, with antialiasing; whole numbers by nearest neighbour."""
+    if plane.dtype.kind != "f":
+        rows, columns = (
+            (2 * np.arange(new) + 1) * old // (2 * new)
+            for old, new in zip(plane.shape, size, strict=True)
+        )
+        return np.asarray(plane.take(rows, 0).take(columns, 1))
+    from PIL import Image
+
+    image = Image.fromarray(np.ascontiguousarray(plane, np.float32))
+    return np.asarray(image.resize((size[1], size[0]), Image.Resampling.BILINEAR))
+
+
+@dataclass(frozen=True)
+class SliceFit:
+    """Every slice becomes ``size``. To crop is also to pad, where a slice is smaller."""
+
+    how: str
+    size: tuple[int, int]
+
+    def put(self, plane: Array, layer: VolumeChannel, target: Array, fill: float) -> None:
+        """Copy a plane of a layer, in real units, into one of ``size``."""
+        if self.how == "resize":
+            whole = np.empty(plane.shape, target.dtype)
+            copy_plane(plane, whole)
+            layer.to_real(whole)
+            target[...] = _resize(whole, self.size)
+            return
+        kept, place = _overlap(plane.shape, self.size)
+        if target[place].shape != self.size:
+            target.fill(fill)
+        copy_plane(plane[kept], target[place])
+        layer.to_real(target[place])
+
+    def undo(self, planes: Array, shape: tuple[int, ...]) -> Array:
+        """Planes of ``size`` as planes of ``shape``. What was cropped away is 0."""
+        if self.how == "resize":
+            return np.stack([_resize(plane, shape) for plane in planes])
+        kept, place = _overlap(shape, self.size)
+        whole = np.zeros((len(planes), *shape), planes.dtype)
+        whole[:, *kept] = planes[:, *place]
+        return whole
 
 
 class Slices(ScanPieces):
@@ -32,9 +92,14 @@ class Slices(ScanPieces):
     key, plural, axes_of_space = "slice", "slices", 2
 
     def __init__(
-        self, supply: Supply, axes: Ints, chosen: Chosen | None, context: int, extras: Extras
+        self,
+        reader: ScanReader,
+        axes: Ints,
+        chosen: SliceIndices | None,
+        context: int,
+        extras: PieceOptions,
     ) -> None:
-        lengths = supply.shapes[np.arange(len(axes)), axes]
+        lengths = reader.shapes[np.arange(len(axes)), axes]
         self._chosen: Ragged | None = None
         if chosen is None:
             rows, counts = np.arange(len(axes)), lengths
@@ -45,22 +110,22 @@ class Slices(ScanPieces):
             values = np.concatenate([np.empty(0, np.int64), *chosen.values()])
             self._chosen = Ragged(values, offsets_of(counts))
         self.axes, self._lengths, self._context = axes[rows], lengths[rows], context
-        self.fit: Fit | None = None
-        super().__init__(supply, rows, counts, extras)
+        self.fit: SliceFit | None = None
+        super().__init__(reader, rows, counts, extras)
 
     @property
     def planes(self) -> Ints:
         """The height and the width of each block's slices, before they are fitted."""
-        shapes: Ints = self.supply.shapes[self.rows][np.arange(3) != self.axes[:, None]]
+        shapes: Ints = self.reader.shapes[self.rows][np.arange(3) != self.axes[:, None]]
         return shapes.reshape(-1, 2)
 
     def fit_to(self, how: str, size: tuple[int, int] | None) -> None:
         """Give all slices one size: by default the largest, or for a crop the smallest."""
         planes = self.planes if len(self) else np.ones((1, 2), np.int64)
-        self.fit = Fit(
+        self.fit = SliceFit(
             how, size or tuple((planes.min if how == "crop" else planes.max)(0).tolist())
         )
-        if not self.supply.mapped:
+        if not self.reader.mapped:
             for block in np.flatnonzero((self.planes > self.fit.size).any(axis=1))[:1]:
                 self._check_room(block, tuple(planes[block].tolist()))
 
@@ -77,7 +142,7 @@ class Slices(ScanPieces):
             )
 
     def check_one_shape(self, blocks: Ints) -> None:
-        if self.fit is not None or self.supply.mapped or not len(blocks):
+        if self.fit is not None or self.reader.mapped or not len(blocks):
             return
         planes = self.planes[blocks]
         if odd := int((planes != planes[0]).any(axis=1).argmax()):
@@ -96,7 +161,7 @@ class Slices(ScanPieces):
         blocks, pieces, _ = self.locate_rows(np.array([number]))
         return f"{self.block_name(blocks[0])}, slice {self.places(blocks, pieces, None)[0]:,}"
 
-    def places(self, blocks: Ints, pieces: Ints, opened: list[Opened] | None) -> Ints:
+    def places(self, blocks: Ints, pieces: Ints, opened: list[OpenScan] | None) -> Ints:
         chosen = self._chosen
         return pieces if chosen is None else chosen.values[chosen.offsets[blocks] + pieces]
 
@@ -105,7 +170,7 @@ class Slices(ScanPieces):
     ) -> tuple[dict[str, Volume], Ints | None]:
         axis, length = int(self.axes[block]), int(self._lengths[block])
         shape, copies = next(iter(volumes.values())).shape, not self._extras.with_volume
-        self.supply.check_shape(int(self.rows[block]), shape, [axis])
+        self.reader.check_shape(int(self.rows[block]), shape, [axis])
         self._check_room(block, shape[:axis] + shape[axis + 1 :])
         planes = places = None
         if self._chosen is not None and copies:
@@ -117,7 +182,7 @@ class Slices(ScanPieces):
     def _around(self, place: int) -> range:
         return range(place - self._context, place + self._context + 1)
 
-    def _cut(self, name: str, opened: list[Opened], times: list[int], places: list[Any]) -> Any:
+    def _cut(self, name: str, opened: list[OpenScan], times: list[int], places: list[Any]) -> Any:
         """Planes that all lie alike, as those of like files do, are copied in one call."""
         volume, fit = opened[0].volumes[name], self.fit
         first, plane = volume.layers[0], volume.layers[0].voxels[0, 0]
@@ -134,7 +199,7 @@ class Slices(ScanPieces):
             return super()._cut(name, opened, times, places)
         numbers = places if count == 1 else np.repeat(places, count).tolist()
         pairs = list(zip(lying, numbers, strict=True))
-        if self._context and not volume.labels:
+        if self._context and not volume.is_mask:
             pairs = [
                 (each, min(max(0, near), each[3] - 1))
                 for each, at in pairs
@@ -143,18 +208,18 @@ class Slices(ScanPieces):
         targets = np.empty((len(pairs), *plane.shape), volume.dtype)
         copy_planes(plane, first.lying, pairs, targets)
         first.to_real(targets)
-        bare = volume.labels and count == 1
+        bare = volume.is_mask and count == 1
         return targets if bare else targets.reshape(len(opened), -1, *plane.shape)
 
     def _size(self, volume: Volume) -> tuple[int, ...]:
         layers = volume.layers
-        channels = len(layers) if volume.labels else len(layers) * (2 * self._context + 1)
+        channels = len(layers) if volume.is_mask else len(layers) * (2 * self._context + 1)
         return channels, *(layers[0].voxels.shape[2:] if self.fit is None else self.fit.size)
 
-    def _copy(self, name: str, opened: Opened, time: int, place: Any, target: Array) -> None:
+    def _copy(self, name: str, opened: OpenScan, time: int, place: Any, target: Array) -> None:
         volume, places, fit = opened.volumes[name], opened.places, self.fit
         near: Sequence[int] = (place,)
-        if self._context and not volume.labels:
+        if self._context and not volume.is_mask:
             last = (volume.shape[0] if places is None else len(places)) - 1
             near = [min(max(0, each), last) for each in self._around(place)]
         channel = 0
@@ -167,31 +232,31 @@ class Slices(ScanPieces):
                     layer.to_real(out)
                 else:
                     fit.put(
-                        plane, layer, target[channel], self._extras.fill_of(name, volume.labels)
+                        plane, layer, target[channel], self._extras.fill_of(name, volume.is_mask)
                     )
                 channel += 1
 
 
-def chosen_of(supply: Supply, axes: Ints, indices: Any) -> Chosen:
+def parse_indices(reader: ScanReader, axes: Ints, indices: Any) -> SliceIndices:
     """The argument ``indices``, checked: a dict by id, a column's name, or a list for each scan."""
-    ids = labels_in(supply.scans.ids)
+    ids = labels_in(reader.scans.ids)
     if isinstance(indices, Mapping):
         keys = labels_in(list(indices))
         if unknown := sorted(set(keys) - set(ids), key=str):
-            remedy = " Name the scans with ph.volumes(ids=)." * (supply.scans.listing.ids is None)
+            remedy = " Name the scans with ph.volumes(ids=)." * (reader.scans.listing.ids is None)
             raise DataError(
                 f"indices has {listing(unknown, 5)}, and the scans are {listing(ids, 5)}.{remedy}"
             )
         rows: dict[Any, list[int]] = {}
-        for row, number in enumerate(supply.numbers.tolist()):
+        for row, number in enumerate(reader.numbers.tolist()):
             rows.setdefault(ids[number], []).append(row)
         pairs = zip(keys, indices.values(), strict=True)
         given = {row: each for key, each in pairs for row in rows.get(key, ())}
     elif isinstance(indices, str):
-        if indices not in supply.plain:
-            checks.has_column(indices, supply.source.schema.names)
+        if indices not in reader.plain:
+            checks.has_column(indices, reader.source.schema.names)
         # A row at a time, as a map may have made the column, from a whole scan.
-        given = {row: values_in(supply.source, indices, [row])[0] for row in range(len(axes))}
+        given = {row: values_in(reader.source, indices, [row])[0] for row in range(len(axes))}
     elif hasattr(indices, "__len__") and len(indices) == len(axes) and all(map(_is_list, indices)):
         given = dict(enumerate(indices))
     else:
@@ -199,14 +264,16 @@ def chosen_of(supply: Supply, axes: Ints, indices: Any) -> Chosen:
             'indices must be a dict such as {"P1": [45, 62]}, a column of such lists, or one list for '
             f"each of the {count(len(axes), 'scan')}; found {show(indices)}."
         )
-    return {row: _checked(supply, row, int(axes[row]), each) for row, each in given.items()}
+    return {
+        row: _parse_scan_indices(reader, row, int(axes[row]), each) for row, each in given.items()
+    }
 
 
 def _is_list(value: Any) -> bool:
     return hasattr(value, "__len__") and not isinstance(value, str)
 
 
-def _checked(supply: Supply, row: int, axis: int, value: Any) -> Ints:
+def _parse_scan_indices(reader: ScanReader, row: int, axis: int, value: Any) -> Ints:
     if isinstance(value, str) and _NUMBERS.fullmatch(value.strip()):  # A cell of a table.
         value = [int(number) for number in re.findall(r"\d+", value)]
     elif not _is_list(value) and has_gap(value):
@@ -215,21 +282,23 @@ def _checked(supply: Supply, row: int, axis: int, value: Any) -> Ints:
         value = [int(value)]
     elif isinstance(value, float):
         raise DataError(
-            f"{supply.name(row)}: its indices were read as the number {value}. Read their column as "
+            f"{reader.name(row)}: its indices were read as the number {value}. Read their column as "
             'text, with types={column: "string"}.'
         )
-    chosen = checks.integers(f"{supply.name(row)}: its indices", value)
-    length = supply.shapes[row, axis]
+    chosen = checks.integers(f"{reader.name(row)}: its indices", value)
+    length = reader.shapes[row, axis]
     if (outside := (chosen < 0) | (chosen >= length)).any():
         raise DataError(
-            f"{supply.name(row)} has no slice {chosen[outside][0]:,}: along axis {axis} they are "
+            f"{reader.name(row)} has no slice {chosen[outside][0]:,}: along axis {axis} they are "
             f"0 to {length - 1:,}. Check the axis, and that the indices count from 0."
         )
     return chosen
 
 
-def labelled(supply: Supply, axes: Ints, names: list[str], row: int, visit: Visit) -> Ints:
+def labelled_slices(
+    reader: ScanReader, axes: Ints, names: list[str], row: int, visit: Visit
+) -> Ints:
     """The slices of a scan that have a label."""
-    marked, axis = supply.marked(row, supply.open(row, visit, names)[0], names), int(axes[row])
-    supply.check_shape(row, marked.shape, [axis])
+    marked, axis = reader.marked(row, reader.open(row, visit, names)[0], names), int(axes[row])
+    reader.check_shape(row, marked.shape, [axis])
     return np.flatnonzero(marked.any(axis=tuple({0, 1, 2} - {axis})))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from packhorse.errors import Fault
-from packhorse.scans.planes import Layout, copy_box, layout_of
+from packhorse.scans.planes import PlaneLayout, copy_box, layout_of
 from packhorse.util import buffer_pool
 from packhorse.util.arrays import Array, Ints, read_only
 
@@ -17,7 +17,7 @@ _NEARLY = 0.01
 
 
 @dataclass(frozen=True)
-class Layer:
+class VolumeChannel:
     """One channel. ``voxels`` has an axis of time, which may be 1, and three of space."""
 
     voxels: Array
@@ -25,10 +25,10 @@ class Layer:
     intercept: float = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Layer, (self.voxels, self.slope, self.intercept)
+        return VolumeChannel, (self.voxels, self.slope, self.intercept)
 
     @cached_property
-    def lying(self) -> Layout:
+    def lying(self) -> PlaneLayout:
         """Where its planes lie in memory. A series in time has no form, so is copied plane by plane."""
         layout = layout_of(self.voxels[0], self.slope, self.intercept)
         return layout if len(self.voxels) == 1 else (None, *layout[1:])
@@ -43,21 +43,23 @@ class Layer:
 
 @dataclass(frozen=True, slots=True)
 class Volume:
-    """Channels of one shape. Those of ``labels`` hold whole numbers, and have no scale."""
+    """Channels of one shape. Those of ``is_mask`` hold whole numbers, and have no scale."""
 
-    layers: tuple[Layer, ...]
-    labels: bool
+    layers: tuple[VolumeChannel, ...]
+    is_mask: bool
 
     @classmethod
-    def of(cls, parts: Iterable[tuple[Array, float, float]], labels: bool) -> "Volume":
+    def of(cls, parts: Iterable[tuple[Array, float, float]], is_mask: bool) -> "Volume":
         """From arrays of time, channels and space, each with its slope and intercept."""
         layers = []
         for voxels, slope, intercept in parts:
-            voxels = _plain(voxels)
-            if labels:
-                voxels, slope, intercept = _whole(voxels, slope, intercept), 1.0, 0.0
-            layers += [Layer(each, slope, intercept) for each in read_only(voxels).swapaxes(0, 1)]
-        return cls(tuple(layers), labels)
+            voxels = _in_native_type(voxels)
+            if is_mask:
+                voxels, slope, intercept = _as_class_ids(voxels, slope, intercept), 1.0, 0.0
+            layers += [
+                VolumeChannel(each, slope, intercept) for each in read_only(voxels).swapaxes(0, 1)
+            ]
+        return cls(tuple(layers), is_mask)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -77,17 +79,19 @@ class Volume:
     @property
     def dtype(self) -> Any:
         """The type in which it reaches a batch."""
-        return np.int64 if self.labels else np.float32
+        return np.int64 if self.is_mask else np.float32
 
     @property
     def narrow(self) -> Any:
         """The least type that holds its real units."""
-        return np.result_type(*(each.voxels for each in self.layers)) if self.labels else np.float32
+        return (
+            np.result_type(*(each.voxels for each in self.layers)) if self.is_mask else np.float32
+        )
 
     def over(self, whole: Array) -> "Volume":
         """The same, as views of what ``whole`` has given with its axis of time."""
         channels = read_only(whole.reshape(len(whole), -1, *self.shape)).swapaxes(0, 1)
-        return Volume(tuple(map(Layer, channels)), self.labels)
+        return Volume(tuple(map(VolumeChannel, channels)), self.is_mask)
 
     def whole(self, timed: bool, dtype: Any = None) -> Array:
         """A copy in real units: time if ``timed``, channels unless it is one of labels, and space."""
@@ -96,7 +100,7 @@ class Volume:
             for time, target in enumerate(channel):
                 copy_box(layer.voxels[time % len(layer.voxels)], target)
             layer.to_real(channel)
-        out = out[:, 0] if self.labels and len(self.layers) == 1 else out
+        out = out[:, 0] if self.is_mask and len(self.layers) == 1 else out
         return out if timed else out[0]
 
     def across(self, axis: int, planes: Ints | None, copies: bool) -> "Volume":
@@ -115,7 +119,7 @@ class Volume:
                 for source, target in zip(lying, voxels.mT, strict=True):
                     copy_box(source, target)
             layers.append(replace(layer, voxels=read_only(voxels)))
-        return Volume(tuple(layers), self.labels)
+        return Volume(tuple(layers), self.is_mask)
 
     def marked(self) -> Array:
         """For labels, which voxels are above 0 at any time or in any channel."""
@@ -126,7 +130,7 @@ class Volume:
         return marked
 
 
-def _plain(voxels: Array) -> Array:
+def _in_native_type(voxels: Array) -> Array:
     """In a type that kernels know."""
     dtype = voxels.dtype
     if dtype.kind == "b":
@@ -136,7 +140,7 @@ def _plain(voxels: Array) -> Array:
     return voxels if dtype.isnative else voxels.astype(dtype.newbyteorder("="))
 
 
-def _whole(voxels: Array, slope: float, intercept: float) -> Array:
+def _as_class_ids(voxels: Array, slope: float, intercept: float) -> Array:
     """Labels in the narrowest type that holds them, unless they are narrow already."""
     if (slope, intercept) != (1, 0):
         voxels = voxels * np.float32(slope) + np.float32(intercept)

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 from packhorse.chat.encode import ChatEncoder
-from packhorse.chat.stored import notes_of, rooted
+from packhorse.chat.stored import chat_warnings, resolve_image_paths
 from packhorse.errors import warn
 from packhorse.sources.columns import take_rows
 from packhorse.sources.schema import IMAGES
@@ -27,18 +27,20 @@ class ChatStage(Stage):
     def __call__(self, rows: StreamRows, visit: Visit) -> StreamRows:
         every, encoder = np.arange(len(rows)), self._encoder
         encoded = encoder(rows.read(every, None, visit), rows, every)
-        if encoder.pictures is not None:
-            encoded.columns[IMAGES] = rooted(encoded.columns[IMAGES], encoder.root_of(rows))
+        if encoder.takes_images:
+            encoded.columns[IMAGES] = resolve_image_paths(
+                encoded.columns[IMAGES], encoder.root_of(rows)
+            )
         counts = encoded.counts
         new = Counter({name: counts[name] for name in counts.keys() - self._said})
         self._said.update(new)
-        for note in notes_of(new):
+        for note in chat_warnings(new):
             warn(f"{rows.info.about.source}, so far: {note}")
         columns = {
             name: take_rows(column, encoded.kept) for name, column in encoded.columns.items()
         }
         chunk = Chunk(columns, rows.trail.take(encoded.kept), self.about(rows.info.about))
-        chunk.lost = encoded.since_first + Counter(
+        chunk.lost = encoded.revisions + Counter(
             empty_rows=counts["nothing_to_learn"], skipped_rows=counts["skipped_rows"]
         )
         return chunk

@@ -30,7 +30,7 @@ from packhorse.streams.rows import Chunk, StreamRows, joined
 from packhorse.streams.steady import check_kinds
 from packhorse.streams.used import Used
 from packhorse.text.encoder import texts_of
-from packhorse.text.tokenize import Framing
+from packhorse.text.framing import Framing
 from packhorse.util import checks
 from packhorse.util.arrays import TOKENS, Ints
 from packhorse.util.hashing import digest
@@ -98,7 +98,7 @@ class Tokenize(Stage):
     def __init__(self, framing: Framing, column: str, user_code: bool) -> None:
         self._framing, self._column, self.user_code = framing, column, user_code
         self.stays = not user_code
-        self.name = f"tokenize({framing.identity})"
+        self.name = f"tokenize({framing.cache_key})"
 
     def __call__(self, rows: StreamRows, visit: Visit) -> StreamRows:
         columns = rows.read(np.arange(len(rows)), None, visit)

@@ -11,7 +11,7 @@ import numpy as np
 
 from packhorse.api.dataset import Dataset
 from packhorse.errors import PackhorseWarning, require
-from packhorse.scans.supply import whole_scans
+from packhorse.scans.reader import scan_source_of
 from packhorse.testing import reference
 from packhorse.testing.guarantees import check_pipeline, make_loaders, run_epoch
 from packhorse.testing.operators import CUTS, ORDERS, ROW_OPERATORS, TOKENIZERS, Case, windows
@@ -137,7 +137,7 @@ def _without_lookalikes(case: Case) -> None:
 
 
 def _run_case(case: Case) -> None:
-    scans = whole_scans(case.data._pipeline.source)
+    scans = scan_source_of(case.data._pipeline.source)
     if scans is not None and not scans.timed and case.has("shape") and not case.steps:
         _apply(case, [case.choose(*CUTS)])
     _apply(case, [case.choose(*ROW_OPERATORS) for _ in range(case.number(0, 3))])

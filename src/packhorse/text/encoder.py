@@ -15,17 +15,28 @@ from packhorse.errors import DataError, TokenizerError
 from packhorse.messages import show
 from packhorse.sources.code_digest import settings_of
 from packhorse.store.layout import bytes_in, offsets_in
-from packhorse.text.splitting import splitting_of
 from packhorse.util import checks
 from packhorse.util.arrays import Ragged, offsets_of
 from packhorse.util.hashing import digest
+
+# Stores keep the digest, so these must never change. They have no character that is new to Unicode
+# and no long run of one sign, whose ids may depend on the version of a library.
+_SPLITTING_PROBES = [
+    "Hello, world! It's 2,048.5 \u2014 isn't it? WE'LL see; they'Re 1234567890 strong.",
+    " a space before, and one after ",
+    "two  spaces\n\n\tthen a tab \r\n and   3 more,  42\n  7 x1y22z333",
+    "def f(x):\n    return x**2  # camelCaseHTTP/main_file.py (a+b)[0].\n",
+    "na\u00efve caf\u00e9 cafe\u0301 \u00c9COLE \ufb01n \u00bd \uff21\u00a0b",
+    "\u65e5\u672c\u8a9e\u3002\u4e2d\u6587 \ud55c\uad6d\uc5b4 \u041c\u0438\u0440 \U0001f600",
+    "\u0986\u09ae\u09bf \u0997\u09be\u0987\u0964 \u0645\u0631\u062d\u0628\u0627 \u06f1\u06f2",
+]
 
 
 class Encoder(ABC):
     """Turns texts into ids. The ids that go around each document are left to the caller."""
 
     name: str
-    identity: str | None
+    cache_key: str | None
     """A digest of all that decides the ids, or None if that can't be known."""
     settings: str | None = None
     """A digest of the attributes of a user's object, which its version may not cover."""
@@ -72,15 +83,15 @@ class Encoder(ABC):
         return next((id for id, spelling in self.specials.items() if spelling == token), None)
 
 
-def joined(documents: Sequence[Sequence[int]], dtype: type[np.integer] = np.uint32) -> Ragged:
+def join_ids(documents: Sequence[Sequence[int]], dtype: type[np.integer] = np.uint32) -> Ragged:
     """Lists of ids, end to end."""
     offsets = offsets_of(np.fromiter(map(len, documents), np.int64, len(documents)))
     return Ragged(np.fromiter(chain.from_iterable(documents), dtype, offsets[-1]), offsets)
 
 
-def concatenated(pieces: Iterable[Ragged]) -> Ragged:
+def concatenate_ids(pieces: Iterable[Ragged]) -> Ragged:
     """The documents of several runs, in order."""
-    runs = [joined([]), *pieces]
+    runs = [join_ids([]), *pieces]
     lengths = np.concatenate([run.lengths() for run in runs])
     return Ragged(np.concatenate([run.values for run in runs]), offsets_of(lengths))
 
@@ -106,11 +117,11 @@ def in_slices(texts: pa.Array, size: int) -> list[pa.Array]:
     return [texts[start:stop] for start, stop in pairwise(bounds)]
 
 
-class Bytes(Encoder):
+class ByteEncoder(Encoder):
     """Each byte of UTF-8 is its own id, and 256 is the end token."""
 
     def __init__(self) -> None:
-        self.name = self.identity = "bytes"
+        self.name = self.cache_key = "bytes"
         self.size = 257
         self.specials = {}
 
@@ -129,10 +140,10 @@ class UserEncoder(Encoder):
         kind, self.model = type(tokenizer), model
         self.name = kind.__name__
         self.settings = None if version is None else settings_of(tokenizer.encode)
-        self.size = _number(tokenizer, "n_vocab", "vocab_size")
-        self.pad_id = _number(tokenizer, "pad_token_id", "pad_id")
+        self.size = _first_number(tokenizer, "n_vocab", "vocab_size")
+        self.pad_id = _first_number(tokenizer, "pad_token_id", "pad_id")
         self.specials = {}
-        self._end_id = _number(tokenizer, "eos_token_id", "eos_id", "eot_token")
+        self._end_id = _first_number(tokenizer, "eos_token_id", "eos_id", "eot_token")
         self._encode = self._spelling = tokenizer.encode
         if hasattr(tokenizer, "encode_ordinary"):  # tiktoken
             self._encode = tokenizer.encode_ordinary
@@ -148,7 +159,7 @@ class UserEncoder(Encoder):
             self.specials = dict(zip(ids, spellings, strict=False))
             bare = partial(self._encode, add_special_tokens=False)
             self.splitting = splitting_of(lambda texts: list(map(bare, texts)))
-            self.closing = _after(bare("a"), self._encode("a"))
+            self.closing = _ids_after(bare("a"), self._encode("a"))
         # Asked of two texts, since an ordinary id may happen to be the end token's.
         probes = (
             self.encode(pa.array(["a", "e e"], pa.large_string()))
@@ -160,10 +171,10 @@ class UserEncoder(Encoder):
         )
         if self.ends_itself and not self.closing:
             self.closing = (self._end_id or 0,)
-        self.identity = None if version is None else digest(kind.__qualname__, version, self.size)
+        self.cache_key = None if version is None else digest(kind.__qualname__, version, self.size)
 
     def encode(self, texts: pa.Array) -> Ragged:
-        return concatenated(map(self._encode_slice, in_slices(texts, 1 << 20)))
+        return concatenate_ids(map(self._encode_slice, in_slices(texts, 1 << 20)))
 
     def _encode_slice(self, texts: pa.Array) -> Ragged:
         documents = []
@@ -191,17 +202,17 @@ class UserEncoder(Encoder):
 
     def spelling(self) -> Encoder:
         other = copy.copy(self)
-        other._encode, other.identity = self._spelling, self.identity and digest(self.identity)
+        other._encode, other.cache_key = self._spelling, self.cache_key and digest(self.cache_key)
         return other
 
 
-def _after(bare: list[int], framed: list[int]) -> tuple[int, ...]:
+def _ids_after(bare: list[int], framed: list[int]) -> tuple[int, ...]:
     """The ids that follow ``bare`` in ``framed``."""
     stops = (at + len(bare) for at in range(len(framed)) if framed[at : at + len(bare)] == bare)
     return tuple(framed[next(stops, len(framed)) :]) if bare else ()
 
 
-def _number(tokenizer: Any, *names: str) -> int | None:
+def _first_number(tokenizer: Any, *names: str) -> int | None:
     """The first of the attributes, or methods, that gives a number. SentencePiece has -1 for none."""
     for name in names:
         value = getattr(tokenizer, name, None)
@@ -209,3 +220,11 @@ def _number(tokenizer: Any, *names: str) -> int | None:
         if isinstance(value, int | np.integer) and value >= 0:
             return int(value)
     return None
+
+
+def splitting_of(encode: Callable[[list[str]], list[list[int]]]) -> str | None:
+    """A digest of the ids that ``encode`` gives some fixed texts, or None if it can't take them."""
+    try:
+        return digest(encode(_SPLITTING_PROBES))[:12]
+    except Exception:  # A small vocabulary may have no token for what it does not know.
+        return None

@@ -9,8 +9,11 @@ any sample, so ``added.py`` says which documents they put at risk.
 """
 
 import logging
-from collections.abc import Callable
+import unicodedata
+from collections.abc import Callable, Container
+from dataclasses import dataclass
 from functools import partial
+from string import ascii_letters
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,15 +21,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packhorse.store.layout import bytes_in, offsets_in
-from packhorse.text.added import hazards_of, may_change
-from packhorse.text.encoder import concatenated
-from packhorse.text.reference import Reference
-from packhorse.text.spec import spec_of
-from packhorse.text.wordwise import Wordwise
+from packhorse.text.encoder import concatenate_ids
+from packhorse.text.reference import ReferenceTokenizer
+from packhorse.text.tokenizer_json import Spec, parse_spec, stages
+from packhorse.text.wordwise import WordwiseTokenizer
 from packhorse.util.arrays import Array, Ragged
 from packhorse.util.jit import kernel
 
-Way: TypeAlias = Callable[[pa.Array], Ragged]
+_Backend: TypeAlias = Callable[[pa.Array], Ragged]
 
 _log = logging.getLogger("packhorse")
 
@@ -48,12 +50,16 @@ _EXCERPTS = 24
 _EXCERPT_BYTES = 400
 _FRESH_AFTER_BYTES = 128 << 20
 
+_MADE_BY_NFC = set("K;`")
+"""The characters of ASCII that NFC makes of others, such as the Kelvin sign."""
+_TAKE_MARKS = (*ascii_letters, "<", "=", ">")
 
-class Fast:
+
+class FastTokenizer:
     """Gives the reference's ids, faster where it can."""
 
     def __init__(
-        self, spec: bytes, reference: Reference, added: list[str], by_words: bool = False
+        self, spec: bytes, reference: ReferenceTokenizer, added: list[str], by_words: bool = False
     ) -> None:
         self._spec = spec
         self._reference = reference
@@ -61,7 +67,7 @@ class Fast:
         self._disputed: list[int] = []
         self._encoded = 0
         self._by_words = by_words
-        self._hazards = hazards_of(spec_of(spec), set(added))
+        self._hazards = hazards_of(parse_spec(spec), set(added))
         self._engine = self._load()
         around = [f"a{token}b {token} \n{token}{token}" for token in added[:200]]
         if self._engine is not None and self._differing(_PROBES + around):
@@ -85,7 +91,7 @@ class Fast:
         rows = np.flatnonzero(pc.match_substring_regex(texts, pattern).to_numpy(False))
         choice = np.arange(len(texts))
         choice[rows] = len(texts) + np.arange(len(rows))
-        return concatenated([ids, self._reference.encode(texts.take(rows))]).take(choice)
+        return concatenate_ids([ids, self._reference.encode(texts.take(rows))]).take(choice)
 
     def _check(self, texts: pa.Array) -> None:
         data = bytes_in(texts)
@@ -99,8 +105,8 @@ class Fast:
         _mark_characters(data, met)
         new = np.flatnonzero(met & ~self._met).tolist()
         if self._hazards.unnormalized:
-            self._disputed += [code for code in new if may_change(chr(code))]
-            new = [code for code in new if not may_change(chr(code))]
+            self._disputed += [code for code in new if _nfc_may_change(chr(code))]
+            new = [code for code in new if not _nfc_may_change(chr(code))]
         trials = [f"a{c}1{c}'s{c}. {c}  {c}A\u0301{c}\u0323\n" for c in map(chr, new)]
         self._disputed += [new[index] for index in self._differing(trials)]
         self._met = met
@@ -125,16 +131,16 @@ class Fast:
         _log.info("The faster way disagrees with tokenizers on %s, so it is not used", where)
         self._engine = None
 
-    def _load(self) -> Way | None:
-        way = None if self._hazards.always else _gigatoken(self._spec)
-        return way or (Wordwise(self._reference) if self._by_words else None)
+    def _load(self) -> _Backend | None:
+        way = None if self._hazards.always else _load_gigatoken(self._spec)
+        return way or (WordwiseTokenizer(self._reference) if self._by_words else None)
 
     def _run(self, texts: pa.Array) -> Ragged:
         assert self._engine is not None
         return self._engine(texts)
 
 
-def _gigatoken(spec: bytes) -> Way | None:
+def _load_gigatoken(spec: bytes) -> _Backend | None:
     try:
         import gigatoken
 
@@ -179,3 +185,50 @@ def _mark_characters(data: Array, met: Array) -> None:
                     code = (code << 6) | (byte & 0x3F)
                 if code < len(met):
                     met[code] = True
+
+
+@dataclass(frozen=True)
+class AddedTokenHazards:
+    """Which documents gigatoken must not be given: all, or those that NFC may change."""
+
+    always: bool
+    unnormalized: bool
+
+    def __bool__(self) -> bool:
+        return self.always or self.unnormalized
+
+
+def hazards_of(spec: Spec, spoken: Container[str]) -> AddedTokenHazards:
+    """The hazards of the added tokens whose spellings are in ``spoken``, which a text may hold."""
+    tokens = [token for token in spec.get("added_tokens") or () if token["content"] in spoken]
+    early = [token for token in tokens if not token.get("normalized")]
+    late = [token["content"] for token in tokens if token.get("normalized")]
+    composes = any(stage["type"] == "NFC" for stage in stages(spec, "normalizer"))
+    decomposed = not all(unicodedata.is_normalized("NFC", text) for text in late)
+    made = any(not t["content"].isascii() or _MADE_BY_NFC & set(t["content"]) for t in tokens)
+    unmade = any(text.endswith(_TAKE_MARKS) for text in late)
+    # Where one token takes the white space beside it, the two differ on what is left for another.
+    strips = any(token.get("lstrip") or token.get("rstrip") for token in tokens)
+    spaced = any(token["content"] != token["content"].strip() for token in tokens)
+    return AddedTokenHazards(
+        always=_overlap(early, late) or (strips and spaced) or (composes and decomposed),
+        unnormalized=composes and (made or unmade),
+    )
+
+
+def _overlap(early: list[Spec], late: list[str]) -> bool:
+    """Whether a token of the second search may begin first, and reach into one of the first."""
+    whole = {token["content"] for token in early}
+    beginnings = {text[:stop] for text in whole for stop in range(1, len(text))}
+    return bool(early) and any(
+        any(text[start:] in beginnings for start in range(1, len(text)))
+        or any(text[a:b] in whole for b in range(len(text) + 1) for a in range(b))
+        for text in late
+    )
+
+
+def _nfc_may_change(character: str) -> bool:
+    """Whether NFC may replace a character, or join it to the one before."""
+    kind = unicodedata.category(character)
+    joins = kind[0] == "M" or kind == "Cn" or "\u1160" <= character <= "\u11ff"  # Hangul's jamo.
+    return joins or not unicodedata.is_normalized("NFC", character)

@@ -18,14 +18,14 @@ HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)(?<!\.model)")
 _absent: set[str] = set()
 
 
-class Unreachable(TokenizerError):
+class UnreachableError(TokenizerError):
     """A file that the Hub has neither given nor said to be absent."""
 
     overloaded = False
     """Whether the Hub has answered, with an error that should pass."""
 
 
-class Finder:
+class TokenizerFiles:
     """Finds the files of a folder, or else of a model on the Hub.
 
     A copy that is here already is used without asking the Hub. Without ``fetch``, only such a copy is.
@@ -34,7 +34,7 @@ class Finder:
     def __init__(self, name: str, *, fetch: bool = True) -> None:
         self.name, self._fetch = name, fetch
         self.folder = Path(name) if name and Path(name).is_dir() else None
-        self.unreachable: dict[str, Unreachable] = {}
+        self.unreachable: dict[str, UnreachableError] = {}
         self._failure: Exception | None = None
         self._online = False
 
@@ -63,8 +63,8 @@ class Finder:
             # The Hub's own cache notes an absent file too, but not behind a mirror.
             main = huggingface_hub.try_to_load_from_cache(self.name, "tokenizer.json")
             note = f"absent-{digest(main, file)[:24]}" if isinstance(main, str) else None
-            if note is not None and (note in _absent or recall(note) is not None):
-                remember(note, b"")
+            if note is not None and (note in _absent or read_note(note) is not None):
+                write_note(note, b"")
                 return None
             if self._failure is None:
                 if note is not None and not self._online:
@@ -79,15 +79,15 @@ class Finder:
             if _status(error) == 404:
                 if note is not None:
                     _absent.add(note)
-                    remember(note, b"")
+                    write_note(note, b"")
                 return None
             self._failure = error
         self.unreachable[file] = self._refusal(file, self._failure)
         return None
 
-    def _refusal(self, file: str, error: Exception) -> Unreachable:
+    def _refusal(self, file: str, error: Exception) -> UnreachableError:
         status = _status(error)
-        refusal = Unreachable(
+        refusal = UnreachableError(
             f"{show(self.name)}: its {file} is not on this machine, and the Hub can't be reached "
             f"for it ({f'status {status}' if status else described(error.__cause__ or error)[:80]}"
             "). That file may change the ids, the end token or the padding. Run this once with the "
@@ -107,7 +107,7 @@ def _status(error: BaseException | None) -> int | None:
     return None
 
 
-def recall(name: str) -> bytes | None:
+def read_note(name: str) -> bytes | None:
     """What an earlier run has found out about a tokenizer."""
     try:
         return (cache_folder() / "tokenizers" / name).read_bytes()
@@ -115,11 +115,11 @@ def recall(name: str) -> bytes | None:
         return None
 
 
-def remember(name: str, answer: bytes) -> None:
+def write_note(name: str, answer: bytes) -> None:
     """Keep it for later runs, which find it out again if the cache can't be written."""
     folder = cache_folder() / "tokenizers"
     with contextlib.suppress(OSError):
-        if recall(name) != answer:
+        if read_note(name) != answer:
             folder.mkdir(parents=True, exist_ok=True)
             (written := folder / f".{uuid.uuid4().hex}").write_bytes(answer)
             written.replace(folder / name)

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from packhorse.errors import TokenizerError
 from packhorse.messages import printable
-from packhorse.text.encoder import concatenated, in_slices, joined
+from packhorse.text.encoder import concatenate_ids, in_slices, join_ids
 from packhorse.util.arrays import Ragged, offsets_of
 
 PIECE_CHARACTERS = 1 << 16
@@ -20,7 +20,7 @@ _WORDS_A_GROUP = 256
 _BETWEEN_WORDS = re.compile(r"(?<=\S)(?= \w)|(?<=\S\n)(?=\w)")
 
 
-class Reference:
+class ReferenceTokenizer:
     """``tokenizers`` holds about 100 bytes a token, so it is given a megabyte of text at a time."""
 
     def __init__(self, tokenizer: Any) -> None:
@@ -28,11 +28,11 @@ class Reference:
 
     def encode(self, texts: pa.Array) -> Ragged:
         """The ids of each text, with no special tokens."""
-        return concatenated(map(self._encode_slice, in_slices(texts, _SLICE_BYTES)))
+        return concatenate_ids(map(self._encode_slice, in_slices(texts, _SLICE_BYTES)))
 
     def encode_words(self, words: pa.Array) -> Ragged:
         """The same for many very short texts, which go in groups to spare an object for each."""
-        return concatenated(map(self._encode_groups, in_slices(words, _SLICE_BYTES)))
+        return concatenate_ids(map(self._encode_groups, in_slices(words, _SLICE_BYTES)))
 
     def lists(self, texts: list[str]) -> list[list[int]]:
         """The same for a few short texts."""
@@ -44,19 +44,19 @@ class Reference:
             return self._encode_slice(texts)
         groups = [words[first : first + _WORDS_A_GROUP] for first in firsts]
         encodings = _encodings(self._tokenizer.encode_batch, groups, is_pretokenized=True)
-        places = joined([encoding.word_ids for encoding in encodings], np.int64)
+        places = join_ids([encoding.word_ids for encoding in encodings], np.int64)
         owners = places.values + np.repeat(firsts, places.lengths())
-        ids = joined([encoding.ids for encoding in encodings])
+        ids = join_ids([encoding.ids for encoding in encodings])
         return Ragged(ids.values, offsets_of(np.bincount(owners, minlength=len(words))))
 
     def _encode_slice(self, texts: pa.Array) -> Ragged:
         strings = texts.to_pylist()
         if max(map(len, strings)) <= 2 * PIECE_CHARACTERS:
-            return joined(self.lists(strings))
+            return join_ids(self.lists(strings))
         cut = [list(self._pieces(text)) for text in strings]
         pieces = pa.array([piece for text in cut for piece in text], pa.large_string())
-        ids = concatenated(
-            joined(self.lists(some.to_pylist())) for some in in_slices(pieces, _SLICE_BYTES)
+        ids = concatenate_ids(
+            join_ids(self.lists(some.to_pylist())) for some in in_slices(pieces, _SLICE_BYTES)
         )
         return Ragged(ids.values, ids.offsets[offsets_of(np.array(list(map(len, cut))))])
 

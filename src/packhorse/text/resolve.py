@@ -12,10 +12,10 @@ import tokenizers
 from packhorse.errors import TokenizerError
 from packhorse.messages import printable, show
 from packhorse.sources.base import Source
-from packhorse.text import rebuilt
-from packhorse.text.encoder import Bytes, Encoder, UserEncoder
-from packhorse.text.hub import HUB_NAME, Finder
-from packhorse.text.standard import Roles, Standard
+from packhorse.text import auto_tokenizer
+from packhorse.text.encoder import ByteEncoder, Encoder, UserEncoder
+from packhorse.text.hub import HUB_NAME, TokenizerFiles
+from packhorse.text.huggingface import HuggingFaceEncoder, TokenizerConfig
 from packhorse.text.tokenizers_internals import backend_of
 
 _CHOICES = 'Pass a Hub name such as "openai-community/gpt2", a local file or folder, or "bytes".'
@@ -27,7 +27,7 @@ _ARCHITECTURE += ["sliding_window", "use_sliding_window"]
 def resolve(tokenizer: Any, version: str | None = None) -> Encoder:
     """The encoder for a name, a path or an object."""
     if isinstance(tokenizer, str) and tokenizer == "bytes":
-        return Bytes()
+        return ByteEncoder()
     if isinstance(tokenizer, str | os.PathLike):
         return _by_name(os.path.expanduser(os.fsdecode(tokenizer)))
     backend = backend_of(tokenizer)
@@ -42,8 +42,8 @@ def resolve(tokenizer: Any, version: str | None = None) -> Encoder:
             return UserEncoder(tokenizer, version, model)
         eos, pad = (getattr(tokenizer, role, None) for role in ("eos_token", "pad_token"))
         name = str(getattr(tokenizer, "name_or_path", "") or type(tokenizer).__name__)
-        roles = Roles(eos and str(eos), pad and str(pad), model)
-        return Standard(name, text, roles, live=True)
+        roles = TokenizerConfig(eos and str(eos), pad and str(pad), model)
+        return HuggingFaceEncoder(name, text, roles, live=True)
     if not isinstance(tokenizer, type) and callable(getattr(tokenizer, "encode", None)):
         return UserEncoder(tokenizer, version, model)
     raise TokenizerError(
@@ -54,7 +54,11 @@ def resolve(tokenizer: Any, version: str | None = None) -> Encoder:
 def model_of(tokenizer: Any) -> dict[str, Any]:
     """What is known of the architecture of the model that a tokenizer object was loaded from."""
     name = getattr(tokenizer, "name_or_path", None)
-    return _architecture(_config(Finder(name, fetch=False))) if isinstance(name, str) else {}
+    return (
+        _architecture(_model_config(TokenizerFiles(name, fetch=False)))
+        if isinstance(name, str)
+        else {}
+    )
 
 
 def splitting_in(source: Source) -> str | None:
@@ -63,17 +67,17 @@ def splitting_in(source: Source) -> str | None:
     if root.recipe is None or root.info.vocabulary.name is None:
         return None
     name, recipe = root.info.vocabulary.name, root.recipe
-    file = name if os.path.isfile(name) else Finder(name, fetch=False)("tokenizer.json")
+    file = name if os.path.isfile(name) else TokenizerFiles(name, fetch=False)("tokenizer.json")
     with contextlib.suppress(TokenizerError):
-        if file is not None and (encoder := resolve(file)).identity == recipe.get("tokenizer"):
+        if file is not None and (encoder := resolve(file)).cache_key == recipe.get("tokenizer"):
             return encoder.splitting
     return None
 
 
-def _config(find: Finder) -> dict[str, Any]:
+def _model_config(find: TokenizerFiles) -> dict[str, Any]:
     """The model's settings. In a folder of the user's, ``config.json`` may be anything."""
     try:
-        return _settings(find("config.json"))
+        return _read_settings(find("config.json"))
     except TokenizerError:
         return {}
 
@@ -91,14 +95,14 @@ def _by_name(name: str) -> Encoder:
     path = Path(name)
     if path.is_file():
         # Only the standard name ties a file to the settings that lie beside it.
-        find = Finder(str(path.parent) if path.name == "tokenizer.json" else "")
-        return Standard(name, _read(path), _roles(find))
-    find = Finder(name)
+        find = TokenizerFiles(str(path.parent) if path.name == "tokenizer.json" else "")
+        return HuggingFaceEncoder(name, _read(path), _tokenizer_config(find))
+    find = TokenizerFiles(name)
     local = find.folder is not None
     if not local and not HUB_NAME.fullmatch(name):
         raise TokenizerError(f"There is no tokenizer file or folder {show(name)}. {_CHOICES}")
     if (file := find("tokenizer.json")) is not None:
-        return _as_served(name, file, find)
+        return _as_transformers_loads(name, file, find)
     if find.unreachable or not (find("tokenizer_config.json") or (local and find("config.json"))):
         where = "in that folder" if local else "on the Hub, or the Hub can't be reached"
         login = "" if local else " A gated model needs `hf auth login`."
@@ -109,40 +113,44 @@ def _by_name(name: str) -> Encoder:
     )
 
 
-def _as_served(name: str, file: Path, find: Finder) -> Encoder:
+def _as_transformers_loads(name: str, file: Path, find: TokenizerFiles) -> Encoder:
     """The tokenizer of a name or a folder as Transformers loads it, or else as its file has it."""
-    roles = _roles(find)
-    settings = _settings(find("tokenizer_config.json"))
-    if not rebuilt.is_installed() or not (settings or roles.model):
-        return Standard(name, _read(file), roles)
+    roles = _tokenizer_config(find)
+    settings = _read_settings(find("tokenizer_config.json"))
+    if not auto_tokenizer.is_installed() or not (settings or roles.model):
+        return HuggingFaceEncoder(name, _read(file), roles)
     files = {each.name: _read(each) for each in (file, *map(find, _SETTINGS)) if each}
     # With no network at all, Transformers too goes by the files that are here.
     refusal = find.unreachable.get("config.json")
     if refusal is not None and refusal.overloaded and "tokenizer_class" not in settings:
         raise refusal
-    answer, version = rebuilt.ask(name, files)
-    if not isinstance(answer, rebuilt.Rebuilt):
-        return Standard(name, _read(file), roles) if answer is None else resolve(answer, version)
+    answer, version = auto_tokenizer.load_auto_tokenizer(name, files)
+    if not isinstance(answer, auto_tokenizer.AutoTokenizerResult):
+        return (
+            HuggingFaceEncoder(name, _read(file), roles)
+            if answer is None
+            else resolve(answer, version)
+        )
     roles = replace(roles, eos=answer.eos or roles.eos, pad=answer.pad or roles.pad)
     if answer.text is None:
-        return Standard(name, _read(file), roles)
-    encoder = Standard(name, answer.text, roles, live=True)
+        return HuggingFaceEncoder(name, _read(file), roles)
+    encoder = HuggingFaceEncoder(name, answer.text, roles, live=True)
     encoder.plain_file = str(file)
     return encoder
 
 
-def _roles(find: Finder) -> Roles:
-    settings, config = _settings(find.require("tokenizer_config.json")), _config(find)
+def _tokenizer_config(find: TokenizerFiles) -> TokenizerConfig:
+    settings, config = _read_settings(find.require("tokenizer_config.json")), _model_config(find)
     doubt = None
     if "eos_token" not in settings:
         # Older versions of Transformers saved the roles apart from the other settings.
-        settings = _settings(find("special_tokens_map.json")) | settings
+        settings = _read_settings(find("special_tokens_map.json")) | settings
         if "eos_token" not in settings:
             doubt = next(map(str, find.unreachable.values()), None)
     eos, pad = (_spelling(settings.get(role)) for role in ("eos_token", "pad_token"))
     ids = config.get("eos_token_id")
     ends = tuple(id for id in (ids if isinstance(ids, list) else [ids]) if isinstance(id, int))
-    return Roles(eos, pad, _architecture(config), ends, doubt)
+    return TokenizerConfig(eos, pad, _architecture(config), ends, doubt)
 
 
 def _read(file: Path) -> bytes:
@@ -157,7 +165,7 @@ def _spelling(token: object) -> str | None:
     return text if isinstance(text, str) else None
 
 
-def _settings(file: Path | None) -> dict[str, Any]:
+def _read_settings(file: Path | None) -> dict[str, Any]:
     text = b"{}" if file is None else _read(file)
     try:
         found = json.loads(text)

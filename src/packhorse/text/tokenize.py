@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from packhorse.errors import DataError, StoreError, TokenizerError, warn
+from packhorse.errors import DataError, StoreError, warn
 from packhorse.messages import count, printable, show
 from packhorse.sources.base import Source
 from packhorse.sources.stored import StoreSource, made_from, restate
@@ -18,71 +18,19 @@ from packhorse.store.build import Build, build_at
 from packhorse.store.cache import cached
 from packhorse.store.layout import offsets_in, single
 from packhorse.store.manifest import Manifest, is_store, read_manifest
-from packhorse.store.metadata import FILE, ORIGIN, Vocabulary
+from packhorse.store.metadata import FILE, ORIGIN
 from packhorse.store.parts import Part, Position
 from packhorse.store.read import Store
 from packhorse.store.types import canonical
 from packhorse.store.values import from_numpy, to_python
-from packhorse.text import spelled
 from packhorse.text.encoder import Encoder, texts_of
+from packhorse.text.framing import Framing, describe_spellings, refuse_many
 from packhorse.util import checks
-from packhorse.util.arrays import TOKENS, Array, Ints, Ragged, id_type, offsets_of, read_only
+from packhorse.util.arrays import TOKENS
 from packhorse.util.hashing import digest, same_keys, stronger
-from packhorse.util.jit import kernel
 
-_ROWS_CHECKED = 128
-"""How many rows of each piece of a stream are searched for special tokens."""
 _ROWS_OF_A_FILE = 10
 """Fewer may be only the end of a file, the rest of which was in another part."""
-
-
-class Framing:
-    """An encoder, with the ids that go around each document.
-
-    ``special_tokens`` says whether a text may spell those, or is None if the user has not said.
-    """
-
-    def __init__(self, encoder: Encoder, eos: object, special_tokens: bool | None = None) -> None:
-        checks.one_of("special_tokens", special_tokens, (None, False, True))
-        self.encoder = encoder = encoder.spelling() if special_tokens else encoder
-        self.special_tokens = special_tokens
-        self.suffix, end_id = _ending(encoder, eos)
-        self.vocabulary = Vocabulary(
-            size=None if encoder.size is None else max(encoder.size, 1 + (end_id or 0)),
-            eos_id=end_id,
-            pad_id=_padding(encoder, end_id),
-            name=encoder.name,
-            sample=encoder.sample,
-            splitting=encoder.splitting,
-            closing=encoder.closing and encoder.closing + self.suffix[len(encoder.suffix) :],
-            model=dict(encoder.model),
-        )
-        self.identity = digest(encoder.identity, self.suffix)[:12]
-        self.end_token = encoder.specials.get(-1 if end_id is None else end_id)
-
-    def spellings(self, texts: pa.Array) -> Counter[str]:
-        """The counts of special tokens that the texts spell, and that become ordinary text."""
-        specials = {} if self.special_tokens else self.encoder.specials
-        return spelled.counts_of(texts, specials, self.vocabulary.eos_id)
-
-    def check(self, texts: pa.Array, label: str) -> None:
-        """Refuse some rows of a stream whose text seems to mean the special tokens that it spells."""
-        if self.special_tokens is None:
-            some = texts[:_ROWS_CHECKED]
-            spelled.refuse_common(label, len(some), self.spellings(some), self.end_token)
-
-    def ids(self, texts: pa.Array) -> Ragged:
-        """Each document between the ids that go around it. An empty one has no ids at all."""
-        ids, filled = self.encoder.encode(texts), np.diff(offsets_in(texts)) > 0
-        prefix, suffix = np.array(self.encoder.prefix, np.int64), np.array(self.suffix, np.int64)
-        largest = max(int(ids.values.max(initial=0)), *prefix.tolist(), *suffix.tolist(), 0)
-        starts, stops = ids.offsets[:-1], ids.offsets[1:]
-        if self.special_tokens and self.encoder.specials:
-            starts, stops = _bodies(ids, prefix, suffix)
-        offsets = offsets_of((stops - starts + len(prefix) + len(suffix)) * filled)
-        values = np.empty(offsets[-1], id_type(max(largest, (self.vocabulary.size or 1) - 1)))
-        _frame(read_only(ids.values), read_only(starts), prefix, suffix, offsets, values)
-        return Ragged(values, offsets)
 
 
 def tokenize(
@@ -96,14 +44,16 @@ def tokenize(
 ) -> StoreSource:
     """The source with ``column`` replaced by its token ids, in ``out`` or else in the cache."""
     framing = Framing(encoder, eos, special_tokens)
-    build = tokenizing(source, framing, column)
-    store = cached(build) if out is None else in_folder(out, build, framing.encoder, overwrite)
+    build = token_build(source, framing, column)
+    store = (
+        cached(build) if out is None else build_in_folder(out, build, framing.encoder, overwrite)
+    )
     result = made_from(source, store, framing.vocabulary)
-    report(store.manifest, framing)
+    report_counts(store.manifest, framing)
     return result
 
 
-def in_folder(folder: Path, build: Build, encoder: Encoder, overwrite: bool) -> Store:
+def build_in_folder(folder: Path, build: Build, encoder: Encoder, overwrite: bool) -> Store:
     """The store of token ids in a folder of the user's, built unless it is there already."""
     if encoder.plain_file and build.recipe and not overwrite and is_store(folder):
         there = read_manifest(folder).recipe or {}
@@ -120,16 +70,16 @@ def in_folder(folder: Path, build: Build, encoder: Encoder, overwrite: bool) -> 
     return store
 
 
-def tokenizing(source: Source, framing: Framing, column: str) -> Build:
+def token_build(source: Source, framing: Framing, column: str) -> Build:
     """The build that stores a source's rows with ``column`` replaced by its token ids."""
     encoder, vocabulary, job = framing.encoder, framing.vocabulary, _Job(source, framing, column)
-    recipe, identity = None, source.cache_key
-    if identity is not None and encoder.identity is not None:
+    recipe, input_key = None, source.cache_key
+    if input_key is not None and encoder.cache_key is not None:
         # The padding changes no id, but it is part of the recipes that folders have been saved with.
         padding = (vocabulary.eos_id or 0) if encoder.pad_id is None else encoder.pad_id
         options = digest(encoder.rules, column, framing.suffix, padding)
-        tokenizer = stronger(encoder.identity, encoder.settings)
-        recipe = {"input": identity, "tokenizer": tokenizer, "options": options}
+        tokenizer = stronger(encoder.cache_key, encoder.settings)
+        recipe = {"input": input_key, "tokenizer": tokenizer, "options": options}
     about = source.info.about.changed(vocabulary=vocabulary)
     return Build(
         "Tokenizing",
@@ -145,37 +95,6 @@ def check_text_column(column: str, names: list[str]) -> None:
     """Refuse data whose first rows lack the column that is to be tokenized."""
     remedy, done = "Name the one with the text, with column=.", "The data is tokenized already."
     checks.has_column(column, names, done if TOKENS in names else remedy)
-
-
-def _ending(encoder: Encoder, eos: object) -> tuple[tuple[int, ...], int | None]:
-    """The ids that go after each document, and which token is the end token."""
-    own = encoder.suffix[-1] if encoder.suffix else None
-    if encoder.ends_itself:
-        own = encoder.end_id()
-    if eos is None or eos is False or (eos is True and own is not None):
-        return encoder.suffix, own
-    if eos is True:
-        end_id = encoder.end_id()
-    elif isinstance(eos, str):
-        end_id = encoder.token_id(eos)
-        if end_id is None:
-            ids = encoder.encode(pa.array([eos], pa.large_string())).values
-            end_id = int(ids[0]) if len(ids) == 1 else None
-        if end_id is None:
-            raise TokenizerError(
-                f"eos must be one token of {show(encoder.name)}, found {show(eos)}. "
-                "Pass the token's id instead."
-            )
-    else:
-        end_id = checks.whole("eos", eos, least=0, most=2**32 - 1)
-    return encoder.suffix + (() if end_id in (None, own) else (end_id or 0,)), end_id
-
-
-def _padding(encoder: Encoder, end_id: int | None) -> int:
-    """The padding token, else the end token. A classification head finds a row's end by it."""
-    if encoder.pad_id is not None:
-        return encoder.pad_id
-    return (encoder.likely_end_id() or 0) if end_id is None else end_id
 
 
 @dataclass(frozen=True)
@@ -239,37 +158,12 @@ def _check_files(source: Source, table: pa.Table, texts: pa.Array, column: str, 
         )
 
 
-def _bodies(ids: Ragged, prefix: Ints, suffix: Ints) -> tuple[Ints, Ints]:
-    """Where each document begins and ends, without the ids around it that its text has spelled."""
-    starts, stops = ids.offsets[:-1].copy(), ids.offsets[1:].copy()
-    for run, edges, sign in ((prefix, starts, 1), (suffix, stops, -1)):
-        rows = np.flatnonzero(stops - starts >= len(run))
-        at = edges[rows, None] + np.arange(len(run)) - (len(run) if sign < 0 else 0)
-        edges[rows[(ids.values[at] == run).all(axis=1)]] += sign * len(run)
-    return starts, stops
-
-
-@kernel
-def _frame(ids: Array, starts: Ints, prefix: Ints, suffix: Ints, offsets: Ints, out: Array) -> None:
-    for row in range(len(offsets) - 1):
-        document = out[offsets[row] : offsets[row + 1]]
-        if len(document):
-            for i in range(len(prefix)):
-                document[i] = prefix[i]
-            body = document[len(prefix) :]
-            tokens = ids[starts[row] : starts[row] + len(body) - len(suffix)]
-            for i in range(len(tokens)):
-                body[i] = tokens[i]
-            for i in range(len(suffix)):
-                body[len(tokens) + i] = suffix[i]
-
-
-def report(manifest: Manifest, framing: Framing) -> None:
+def report_counts(manifest: Manifest, framing: Framing) -> None:
     """Refuse or warn of what was counted while a store's rows were tokenized."""
     counts, label = Counter(manifest.counts), manifest.about.source
     if counts["special_token_text"] and framing.special_tokens is None:
-        spelled.refuse_many(label, manifest.rows, counts, framing.end_token)
-        found, advice = spelled.described(counts, framing.end_token)
+        refuse_many(label, manifest.rows, counts, framing.end_token)
+        found, advice = describe_spellings(counts, framing.end_token)
         warn(f"{label}: {found}, and is tokenized as ordinary text.{advice}")
     if counts["empty_documents"] or counts["null_documents"]:
         warn(

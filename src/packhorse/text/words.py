@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from packhorse.text.encoder import Encoder, concatenated, in_slices
+from packhorse.text.encoder import Encoder, concatenate_ids, in_slices
 from packhorse.text.normalize import Normalizer
 from packhorse.util.arrays import Ragged, offsets_of
 from packhorse.util.hashing import digest
@@ -40,14 +40,14 @@ class Words(Encoder):
         self.size = len(tokens)
         self.pad_id = 0
         self.specials = {}
-        self.identity = digest(RULES, tokens, normalizer.options)
+        self.cache_key = digest(RULES, tokens, normalizer.options)
         self.sample = digest(tokens)[:12]
-        self.splitting = self.identity[:12]
+        self.splitting = self.cache_key[:12]
         self._tokens = pa.array(tokens, pa.large_string())
         self._normalizer = normalizer
 
     def encode(self, texts: pa.Array) -> Ragged:
-        return concatenated(map(self._encode_slice, in_slices(texts, 4 << 20)))
+        return concatenate_ids(map(self._encode_slice, in_slices(texts, 4 << 20)))
 
     def _encode_slice(self, texts: pa.Array) -> Ragged:
         words, lengths = words_of(texts, self._normalizer)

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from packhorse.store.layout import bytes_in, offsets_in
-from packhorse.text.encoder import concatenated, in_slices, joined
-from packhorse.text.reference import Reference
-from packhorse.text.spec import stages
+from packhorse.text.encoder import concatenate_ids, in_slices, join_ids
+from packhorse.text.reference import ReferenceTokenizer
+from packhorse.text.tokenizer_json import stages
 from packhorse.util.arrays import Array, Ints, Ragged
 from packhorse.util.jit import kernel
 
@@ -38,34 +38,34 @@ def goes_by_words(spec: dict[str, Any]) -> bool:
     )
 
 
-class Wordwise:
+class WordwiseTokenizer:
     """Gives the ids of each text, with no special tokens. It remembers every word that it meets."""
 
-    def __init__(self, reference: Reference) -> None:
+    def __init__(self, reference: ReferenceTokenizer) -> None:
         self._reference = reference
-        self._known, self._ids = pa.array([], pa.large_string()), joined([])
+        self._known, self._ids = pa.array([], pa.large_string()), join_ids([])
 
     def __call__(self, texts: pa.Array) -> Ragged:
-        return concatenated(map(self._of_texts, in_slices(texts, _SLICE_BYTES)))
+        return concatenate_ids(map(self._of_texts, in_slices(texts, _SLICE_BYTES)))
 
     def _of_texts(self, texts: pa.Array) -> Ragged:
         data, bounds = bytes_in(texts), offsets_in(texts)
-        cuts, firsts = _words(data, bounds - bounds[0])
+        cuts, firsts = _split_words(data, bounds - bounds[0])
         words = pa.LargeStringArray.from_buffers(len(cuts) - 1, *map(pa.py_buffer, (cuts, data)))
         # One text may be longer than a slice.
-        ids = concatenated(map(self._of_words, in_slices(words, _SLICE_BYTES)))
+        ids = concatenate_ids(map(self._of_words, in_slices(words, _SLICE_BYTES)))
         return Ragged(ids.values, ids.offsets[firsts])
 
     def _of_words(self, words: pa.Array) -> Ragged:
         # Arrow numbers values as they first come, so those that are known keep their numbers.
         coded, known = pa.concat_arrays([self._known, words]).dictionary_encode(), len(self._known)
         new = self._reference.encode_words(coded.dictionary[known:])
-        self._known, self._ids = coded.dictionary, concatenated([self._ids, new])
+        self._known, self._ids = coded.dictionary, concatenate_ids([self._ids, new])
         return self._ids.take(coded.indices.to_numpy()[known:])
 
 
 @kernel
-def _words(data: Array, bounds: Ints) -> tuple[Ints, Ints]:
+def _split_words(data: Array, bounds: Ints) -> tuple[Ints, Ints]:
     """Where each word begins, with the space before it, and each text's first word."""
     most = len(bounds)
     for byte in data:

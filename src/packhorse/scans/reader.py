@@ -8,10 +8,10 @@ import numpy as np
 
 from packhorse.errors import DataError, Fault, PipelineError
 from packhorse.messages import show
-from packhorse.scans.geometry import PLANES, turn_to
-from packhorse.scans.header import real_type
-from packhorse.scans.scan import blaming
-from packhorse.scans.sources import ScanFiles, Scans
+from packhorse.scans.base import ScanSource, errors_at
+from packhorse.scans.files import FileScans
+from packhorse.scans.geometry import PLANES, reorientation_to
+from packhorse.scans.header import check_real_type
 from packhorse.scans.volume import Volume
 from packhorse.sources.base import Source
 from packhorse.sources.columns import Columns
@@ -38,14 +38,14 @@ class Reshaped(Operator):
         return self.inner.cache_key
 
 
-def whole_scans(source: Source) -> Scans | None:
+def scan_source_of(source: Source) -> ScanSource | None:
     """Return the scans that a source began with, if each of its rows is still a whole scan."""
-    return root if isinstance(root := source.provenance.root, Scans) else None
+    return root if isinstance(root := source.provenance.root, ScanSource) else None
 
 
-def scans_under(source: Source, operator: str) -> Scans:
+def scans_under(source: Source, operator: str) -> ScanSource:
     """Return those scans for an operator that needs them, or raise the error for the user."""
-    if (root := whole_scans(source)) is None:
+    if (root := scan_source_of(source)) is None:
         raise PipelineError(
             f"{operator} is for whole scans, from ph.volumes(). Write "
             "ph.volumes(paths).map(function).slices(), with any .cache() after that."
@@ -53,7 +53,7 @@ def scans_under(source: Source, operator: str) -> Scans:
     return root
 
 
-class Supply:
+class ScanReader:
     """``numbers`` are the rows' numbers among all scans, and ``shapes`` are those after any map."""
 
     def __init__(self, source: Source, operator: str) -> None:
@@ -66,10 +66,10 @@ class Supply:
             rows = each.inner_rows(rows)
         self.numbers = rows
         self.shapes = self.scans.shapes[rows] if shapes is None else shapes
-        labels = self.scans.rules.labels
-        self.original_names = current_names(source, (*self.scans.listing.paths, *labels))
+        masks = self.scans.rules.masks
+        self.original_names = current_names(source, (*self.scans.listing.paths, *masks))
         """For each column that began as voxels, what it was called among the scans."""
-        self._known = {new: old in labels for new, old in self.original_names.items()}
+        self._known = {new: old in masks for new, old in self.original_names.items()}
         """The same columns, and whether each is of labels."""
         self.plain: list[str] = []
         """The columns that are known to cost no decoding."""
@@ -79,9 +79,9 @@ class Supply:
             self.plain = self.scans.plain
 
     @property
-    def labels(self) -> list[str]:
+    def masks(self) -> list[str]:
         """The columns that began as labels."""
-        return [name for name, labels in self._known.items() if labels]
+        return [name for name, is_mask in self._known.items() if is_mask]
 
     def name(self, row: int) -> str:
         """A scan, for an error message."""
@@ -91,11 +91,11 @@ class Supply:
         """About how many bytes each scan takes while it is open: as stored, or with float32 images."""
         scans = self.scans
         stored = scans.weights[self.numbers]
-        if not (real or self.mapped) or not isinstance(scans, ScanFiles):
+        if not (real or self.mapped) or not isinstance(scans, FileScans):
             return stored
         first, rules = scans.scans[0], scans.rules
         each = sum(
-            first.channels(name, rules) * (1 if name in rules.labels else 4)
+            first.channels(name, rules) * (1 if name in rules.masks else 4)
             for name in scans.listing.paths
         )
         return np.asarray(self.shapes.prod(axis=1) * scans.times[self.numbers] * each)
@@ -106,7 +106,7 @@ class Supply:
             return np.full(len(self.numbers), axis)
         scans, found = self.scans, []
         for row, number in enumerate(self.numbers.tolist()):
-            if not (isinstance(scans, ScanFiles) and scans.scans[number].first.header.placed):
+            if not (isinstance(scans, FileScans) and scans.scans[number].first.header.placed):
                 raise DataError(
                     f"{self.name(row)} does not say how it lies in the patient, so it has no "
                     f"{axis} slices. Give axis as a number."
@@ -117,7 +117,7 @@ class Supply:
                     f"{self.name(row)}: a map has swapped its axes, so its file no longer tells "
                     f"which slices are {axis}. Give axis as a number."
                 )
-            found.append(turn_to(scans.affines[number], np.eye(4)).axes[PLANES[axis]])
+            found.append(reorientation_to(scans.affines[number], np.eye(4)).axes[PLANES[axis]])
         return np.array(found, np.int64)
 
     def open(
@@ -144,12 +144,12 @@ class Supply:
             value = column[0] if isinstance(column, list | np.ndarray) else None
             if name not in self._known and not (is_array(value) and len(value.shape) > 2):  # type: ignore[union-attr]
                 continue
-            with blaming(f"{self.name(row)}, column {show(name)}"):
+            with errors_at(f"{self.name(row)}, column {show(name)}"):
                 array = self._five_axes(value)
-                labels = self._known.get(name, array.dtype.kind != "f")
-                if not labels and array.itemsize > 4:
+                is_mask = self._known.get(name, array.dtype.kind != "f")
+                if not is_mask and array.itemsize > 4:
                     array = array.astype(np.float32)
-                volumes[name] = volume = Volume.of([(array, 1.0, 0.0)], labels)
+                volumes[name] = volume = Volume.of([(array, 1.0, 0.0)], is_mask)
                 first, times = next(iter(volumes)), self.scans.times[self.numbers[row]]
                 if volume.shape != volumes[first].shape:
                     raise Fault(
@@ -170,7 +170,7 @@ class Supply:
                 f"a map must give an array that ends in three axes of space, found {found}."
             )
         array = as_numpy(value)
-        real_type(array.dtype)
+        check_real_type(array.dtype)
         if array.ndim == 4:
             return array[:, None] if timed else array[None]
         return array.reshape((1, 1, *array.shape)[-5:])
@@ -191,7 +191,7 @@ class Supply:
     def marked(self, row: int, volumes: Mapping[str, Volume], names: Sequence[str]) -> Array:
         """Which of a scan's voxels have a label above 0 in any of some columns."""
         for name in names:
-            if name not in volumes or not volumes[name].labels:
+            if name not in volumes or not volumes[name].is_mask:
                 raise DataError(
                     f"{self.name(row)} has no column of labels {show(name)}. Name it in "
                     "ph.volumes(labels=)."

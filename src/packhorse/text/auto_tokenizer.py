@@ -13,14 +13,14 @@ from typing import Any
 import msgspec
 import tokenizers
 
-from packhorse.text.hub import recall, remember
-from packhorse.text.spec import ends_of
+from packhorse.text.hub import read_note, write_note
+from packhorse.text.tokenizer_json import framing_ids
 from packhorse.util.hashing import digest, digest_bytes
 
 _log = logging.getLogger("packhorse")
 
 
-class Rebuilt(msgspec.Struct, frozen=True):
+class AutoTokenizerResult(msgspec.Struct, frozen=True):
     """Its end and padding tokens, and its ``tokenizer.json`` unless that is as good as the file."""
 
     eos: str | None
@@ -28,7 +28,7 @@ class Rebuilt(msgspec.Struct, frozen=True):
     text: bytes | None
 
 
-_answers: dict[str, Rebuilt] = {}
+_results: dict[str, AutoTokenizerResult] = {}
 
 
 def is_installed() -> bool:
@@ -36,7 +36,9 @@ def is_installed() -> bool:
     return importlib.util.find_spec("transformers") is not None
 
 
-def ask(name: str, files: dict[str, bytes]) -> tuple[Rebuilt | Any, str]:
+def load_auto_tokenizer(
+    name: str, files: dict[str, bytes]
+) -> tuple[AutoTokenizerResult | Any, str]:
     """The answer for a name that has these files, and a digest of all that decides it.
 
     A tokenizer that is written in Python is given itself, and None if Transformers can't load any.
@@ -44,10 +46,10 @@ def ask(name: str, files: dict[str, bytes]) -> tuple[Rebuilt | Any, str]:
     contents = {file: digest_bytes(text) for file, text in files.items()}
     version = digest(importlib.metadata.version("transformers"), tokenizers.__version__, contents)
     key = f"answer-{digest(name, version)[:24]}"  # Some of its rules go by the name.
-    if key not in _answers:
+    if key not in _results:
         with contextlib.suppress(msgspec.DecodeError):
-            _answers[key] = msgspec.msgpack.decode(recall(key) or b"", type=Rebuilt)
-    if key not in _answers:
+            _results[key] = msgspec.msgpack.decode(read_note(key) or b"", type=AutoTokenizerResult)
+    if key not in _results:
         tokenizer = _load(name)
         try:
             live = tokenizer.backend_tokenizer.to_str().encode()
@@ -57,10 +59,10 @@ def ask(name: str, files: dict[str, bytes]) -> tuple[Rebuilt | Any, str]:
         same = False
         with contextlib.suppress(Exception):  # Transformers may have loaded it from other files.
             plain = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
-            same = _rules(plain) == _rules(tokenizer.backend_tokenizer)
-        _answers[key] = Rebuilt(eos, pad, None if same else live)
-    remember(key, msgspec.msgpack.encode(_answers[key]))
-    return _answers[key], version
+            same = _id_rules(plain) == _id_rules(tokenizer.backend_tokenizer)
+        _results[key] = AutoTokenizerResult(eos, pad, None if same else live)
+    write_note(key, msgspec.msgpack.encode(_results[key]))
+    return _results[key], version
 
 
 def _load(name: str) -> Any:
@@ -75,14 +77,14 @@ def _load(name: str) -> Any:
         return None
 
 
-def _rules(tokenizer: Any) -> object:
+def _id_rules(tokenizer: Any) -> object:
     """All that decides a tokenizer's ids. Where that is the file's, stores and states stay valid."""
     spec = msgspec.json.decode(tokenizer.to_str())
     model = {
         key: value for key, value in spec["model"].items() if value != "" and value is not None
     }
     steps = [_without_offsets(spec[name]) for name in ("normalizer", "pre_tokenizer")]
-    return model, steps, spec["added_tokens"], ends_of(tokenizer)
+    return model, steps, spec["added_tokens"], framing_ids(tokenizer)
 
 
 def _without_offsets(step: Any) -> Any:

@@ -9,21 +9,21 @@ from PIL import Image
 from packhorse.collate.vision import FAMILIES, LLAVA, OWN, QWEN, TILES
 from packhorse.errors import DataError, Fault, TokenizerError
 from packhorse.media.decoder import path_in
-from packhorse.media.images import Images, upright_size
+from packhorse.media.images import ImageDecoder, upright_size
 from packhorse.messages import described, printable, show
 from packhorse.store.metadata import Vision
 
 _PLACEHOLDERS = ("<image>", "<|image|>", "<|image_pad|>")
 
 
-class Pictures:
+class ImageExpander:
     """``token`` is what the template writes for an image."""
 
     def __init__(self, model: Any, vision: Vision, token: str) -> None:
         self._model, self.vision, self.token = model, vision, token
         self._texts: dict[Any, str] = {}
         self._known: dict[tuple[int, int], str] = {}
-        self._decoder = Images(("images",), None, "RGB", None, "stretch")
+        self._decoder = ImageDecoder(("images",), None, "RGB", None, "stretch")
 
     def stored(self, image: Any, folder: str, root: str) -> tuple[dict[str, Any], str]:
         """An image as a store keeps it, and its text. A relative path is kept from ``root`` on."""
@@ -82,7 +82,9 @@ class Pictures:
         return self._texts[cut]
 
 
-def pictures_of(model: Any, tokens: int | None, token: str | None, size: Any) -> Pictures | None:
+def image_expander_for(
+    model: Any, tokens: int | None, token: str | None, size: Any
+) -> ImageExpander | None:
     """For a processor, or for so many ``tokens`` an image. None if images can't be taken."""
     tokenizer = getattr(model, "tokenizer", model)
     family = next(
@@ -101,7 +103,7 @@ def pictures_of(model: Any, tokens: int | None, token: str | None, size: Any) ->
             f"image_token=, or add it: tokenizer.add_tokens([{show(token)}], special_tokens=True)."
         )
     if tokens is not None:
-        return Pictures(model, Vision(OWN, added[token], tokens, size=size), token)
+        return ImageExpander(model, Vision(OWN, added[token], tokens, size=size), token)
     processor, patch = model.image_processor, 1
     if family == TILES:
         tokens = model.image_seq_len
@@ -122,6 +124,6 @@ def pictures_of(model: Any, tokens: int | None, token: str | None, size: Any) ->
             "your own, pass image_tokens=."
         )
     settings = processor.to_json_string()
-    return Pictures(
+    return ImageExpander(
         model, Vision(str(family), added[token], tokens, patch, kind.__name__, settings), token
     )

@@ -12,7 +12,7 @@ _Members = dict[str, msgspec.Raw]
 _SAMPLED = 64
 
 
-def spec_of(text: bytes) -> Spec:
+def parse_spec(text: bytes) -> Spec:
     """The JSON, with the merges left as text.
 
     They are only passed on, and so many small lists set off a collection of the whole heap.
@@ -52,7 +52,7 @@ def stages(spec: Spec, kind: str) -> list[Spec]:
     return [stage] if inner is None else [s for each in inner for s in stages({kind: each}, kind)]
 
 
-def ends_of(tokenizer: Any) -> tuple[list[int], list[int]]:
+def framing_ids(tokenizer: Any) -> tuple[list[int], list[int]]:
     """The ids that a tokenizer puts before a document, and those that it puts after."""
     marker = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 2**31}, unk_token="a"))
     encoding, step = marker.encode("a"), tokenizer.post_processor
@@ -65,10 +65,40 @@ def is_unigram(spec: Spec) -> bool:
     return bool(spec["model"].get("type") == "Unigram")
 
 
-def loaded(spec: Spec, *, rescored: bool = True) -> Any:
+def build_tokenizer(spec: Spec, *, rescored: bool = True) -> Any:
     """The tokenizer. A score that is off changes how ties are broken, so they are set again."""
     tokenizer, model = tokenizers.Tokenizer.from_buffer(msgspec.json.encode(spec)), spec["model"]
     if rescored and is_unigram(spec):
         pieces, fallback = list(map(tuple, model["vocab"])), model.get("byte_fallback", False)
         tokenizer.model = tokenizers.models.Unigram(pieces, model["unk_id"], fallback)
     return tokenizer
+
+
+def make_plain(spec: dict[str, Any], specials: dict[int, str], salt: str) -> None:
+    """Take away truncation, padding and dropout, and every way for text to spell a special token.
+
+    Not matching the added tokens is not enough, since a Unigram or word-level model also has them
+    in its own vocabulary. Removing them would renumber the tokens that follow. So they keep their
+    ids and get spellings that no text has.
+    """
+    spec["truncation"] = spec["padding"] = None
+    model = spec["model"]
+    vocabulary = model["vocab"]
+    bpe = "merges" in model
+    if bpe:
+        model["dropout"] = None
+    unspoken = {text: f"<{salt}{id}>" for id, text in specials.items()}
+
+    # BPE reaches its vocabulary only through merges, and those must keep their spellings.
+    kept = {text for text in unspoken if bpe and text in vocabulary}
+    spec["added_tokens"] = [
+        token | {"content": unspoken.get(token["content"], token["content"])}
+        for token in spec.get("added_tokens") or ()
+        if token["content"] not in kept
+    ]
+    if isinstance(vocabulary, list):
+        model["vocab"] = [[unspoken.get(piece, piece), score] for piece, score in vocabulary]
+    elif not bpe:
+        model["vocab"] = {unspoken.get(piece, piece): id for piece, id in vocabulary.items()}
+        if "unk_token" in model:
+            model["unk_token"] = unspoken.get(model["unk_token"], model["unk_token"])

@@ -10,13 +10,18 @@ import pyarrow as pa
 
 from packhorse.errors import TokenizerError
 from packhorse.messages import listing, printable, show
-from packhorse.text.added import hazards_of
-from packhorse.text.encoder import Encoder
-from packhorse.text.fast import Fast
-from packhorse.text.plain import make_plain
-from packhorse.text.reference import Reference
-from packhorse.text.spec import ends_of, is_unigram, loaded, sample_of, size_of, spec_of
-from packhorse.text.splitting import splitting_of
+from packhorse.text.encoder import Encoder, splitting_of
+from packhorse.text.fast import FastTokenizer, hazards_of
+from packhorse.text.reference import ReferenceTokenizer
+from packhorse.text.tokenizer_json import (
+    build_tokenizer,
+    framing_ids,
+    is_unigram,
+    make_plain,
+    parse_spec,
+    sample_of,
+    size_of,
+)
 from packhorse.text.wordwise import goes_by_words
 from packhorse.util.arrays import Ragged
 from packhorse.util.hashing import digest, digest_bytes
@@ -25,7 +30,7 @@ _END_SPELLINGS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", 
 
 
 @dataclass(frozen=True)
-class Roles:
+class TokenizerConfig:
     """Which tokens end and pad a document. ``tokenizer.json`` does not say."""
 
     eos: str | None = None
@@ -38,7 +43,7 @@ class Roles:
     """The refusal to give, if a file that may name the end token can't be reached."""
 
 
-class Engine:
+class LoadedTokenizer:
     """The loaded form of one tokenizer file. ``also_special`` are special though not so marked.
 
     ``live`` says that the text was written from an object, whose scores it is to keep exactly. With
@@ -48,28 +53,32 @@ class Engine:
     def __init__(
         self, text: bytes, also_special: tuple[str, ...], live: bool, spelled: bool
     ) -> None:
-        spec = spec_of(text)
+        spec = parse_spec(text)
         added = spec.get("added_tokens") or []
         chosen = [t for t in added if t.get("special") or t["content"] in also_special]
         self.specials: dict[int, str] = {token["id"]: token["content"] for token in chosen}
         unspoken = {} if spelled else self.specials
         self.added = [token["content"] for token in added if token["id"] not in unspoken]
         self.size, self.sample = size_of(spec), sample_of(spec)
-        self.identity = digest(digest_bytes(text), sorted(self.specials), live and is_unigram(spec))
+        self.cache_key = digest(
+            digest_bytes(text), sorted(self.specials), live and is_unigram(spec)
+        )
         if spelled:
-            self.identity = digest(self.identity)
-        make_plain(spec, unspoken, self.identity)
-        self._spec, self.tokenizer = msgspec.json.encode(spec), loaded(spec, rescored=live)
-        self.splitting = splitting_of(Reference(self.tokenizer).lists)
+            self.cache_key = digest(self.cache_key)
+        make_plain(spec, unspoken, self.cache_key)
+        self._spec, self.tokenizer = msgspec.json.encode(spec), build_tokenizer(spec, rescored=live)
+        self.splitting = splitting_of(ReferenceTokenizer(self.tokenizer).lists)
         self._by_words = goes_by_words(spec)
         self._lock = threading.Lock()
-        self.prefix, self.suffix = ends_of(self.tokenizer)
+        self.prefix, self.suffix = framing_ids(self.tokenizer)
         self.rules = 2 if hazards_of(spec, set(self.added)) else 1
 
     @cached_property
-    def fast(self) -> Fast:
+    def fast(self) -> FastTokenizer:
         """Loaded at first need, which a cached corpus never has."""
-        return Fast(self._spec, Reference(self.tokenizer), self.added, self._by_words)
+        return FastTokenizer(
+            self._spec, ReferenceTokenizer(self.tokenizer), self.added, self._by_words
+        )
 
     def encode(self, texts: pa.Array) -> Ragged:
         """The ids of each text, with no special tokens."""
@@ -77,24 +86,30 @@ class Engine:
             return self.fast.encode(texts)
 
 
-_engine = lru_cache(maxsize=2)(Engine)
+_load_tokenizer = lru_cache(maxsize=2)(LoadedTokenizer)
 
 
-class Standard(Encoder):
+class HuggingFaceEncoder(Encoder):
     """A ``tokenizer.json`` and what its neighbours say about it."""
 
     def __init__(
-        self, name: str, text: bytes, roles: Roles, *, live: bool = False, spelled: bool = False
+        self,
+        name: str,
+        text: bytes,
+        roles: TokenizerConfig,
+        *,
+        live: bool = False,
+        spelled: bool = False,
     ) -> None:
         try:
-            self.engine = _engine(text, (roles.eos or "",), live, spelled)
+            self.engine = _load_tokenizer(text, (roles.eos or "",), live, spelled)
         except Exception as error:  # tokenizers raises nothing narrower.
             raise TokenizerError(
                 f"{show(name)} is not a tokenizer in the tokenizer.json format "
                 f"({type(error).__name__}: {printable(error)[:200]})."
             ) from None
         self.name = name
-        self.identity, self.rules = self.engine.identity, self.engine.rules
+        self.cache_key, self.rules = self.engine.cache_key, self.engine.rules
         self.size, self.sample = self.engine.size, self.engine.sample
         self.specials = self.engine.specials
         self.prefix, self.suffix = tuple(self.engine.prefix), tuple(self.engine.suffix)
@@ -102,7 +117,7 @@ class Standard(Encoder):
         pads = ("<pad>", "[PAD]") if roles.pad is None else (roles.pad,)
         self.pad_id = next((id for id in map(self.token_id, pads) if id is not None), None)
         self.model, self._roles = roles.model, roles
-        self._spelling = partial(Standard, name, text, roles, live=live, spelled=True)
+        self._spelling = partial(HuggingFaceEncoder, name, text, roles, live=live, spelled=True)
 
     def encode(self, texts: pa.Array) -> Ragged:
         return self.engine.encode(texts)

@@ -4,20 +4,18 @@ import math
 import os
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
-from packhorse.errors import DataError, Fault, PipelineError, warn
-from packhorse.io.file import find
-from packhorse.io.file_digests import digest_contents
-from packhorse.messages import count, show
-from packhorse.scans.dicom import is_stack
-from packhorse.scans.header import Stamp, four_axes
-from packhorse.scans.listing import Listing
-from packhorse.scans.scan import Rules, Scan, blaming
+from packhorse.errors import DataError, Fault, PipelineError
+from packhorse.messages import count, printable, show
+from packhorse.scans.header import four_axes
+from packhorse.scans.listing import ScanListing
 from packhorse.scans.volume import Volume
 from packhorse.sources.arrow_rows import ArrowRows
 from packhorse.sources.base import SourceInfo, as_columns
@@ -26,18 +24,53 @@ from packhorse.sources.root import Root
 from packhorse.sources.schema import Field, Role, Schema
 from packhorse.sources.visit import Visit
 from packhorse.sources.watch import MOST_PATHS, Watch
-from packhorse.store import revisions
 from packhorse.util import checks
 from packhorse.util.arrays import Array, Ints
-from packhorse.util.hashing import digest, digest_bytes, stronger
-from packhorse.util.progress import Progress
+from packhorse.util.hashing import digest
 
 ID = "volume"
 GEOMETRY = ("shape", "spacing", "affine")
-_SAMPLE = 4096
 
 
-class Scans(Root):
+@dataclass(frozen=True)
+class ScanOptions:
+    """The arguments of ``ph.volumes`` that hold for every scan. ``frame`` is its orientation."""
+
+    masks: tuple[str, ...]
+    fourth: str | None
+    frame: Array | None
+    align: bool
+    limit: int
+
+
+@contextmanager
+def errors_at(where: str) -> Iterator[None]:
+    """Turn a fault into an error that names the scan, and carries no other path with it."""
+    try:
+        yield
+    except Fault as fault:
+        raise DataError(f"{where}: {printable(fault)}") from None
+    except OSError as error:
+        cause = error.strerror or "the system refused"
+        raise DataError(f"{where} can't be read: {printable(cause)}.") from None
+
+
+def to_five_axes(voxels: Array, timed: bool) -> Array:
+    """From space and a fourth axis to time, channels and space."""
+    first = np.moveaxis(voxels, 3, 0)
+    return first[:, None] if timed else first[None]
+
+
+def check_fourth_axis(length: int, rules: ScanOptions) -> None:
+    """Refuse a fourth axis of which it is not known what it is."""
+    if length > 1 and rules.fourth is None:
+        raise Fault(
+            f'it has a fourth axis, of length {length:,}. Say what it is, with fourth="channels" or '
+            'fourth="time".'
+        )
+
+
+class ScanSource(Root):
     """Each scan's shape, length in time, affine and size in bytes are known without decoding."""
 
     runs_code: ClassVar[bool] = False
@@ -47,7 +80,7 @@ class Scans(Root):
     weights: Ints
     geometry: tuple[str, ...]
 
-    def __init__(self, listing: Listing, rules: Rules, version: str | None) -> None:
+    def __init__(self, listing: ScanListing, rules: ScanOptions, version: str | None) -> None:
         self.listing, self.rules, self._version = listing, rules, version
         self.timed = rules.fourth == "time"
         ids = listing.ids or list(range(len(listing)))
@@ -79,7 +112,7 @@ class Scans(Root):
 
     def field(self, name: str) -> Field:
         """Describe a column of voxels."""
-        return Field(name, Role.MASK if name in self.rules.labels else Role.VOLUME)
+        return Field(name, Role.MASK if name in self.rules.masks else Role.VOLUME)
 
     def _schema_with(self, decoded: Iterable[Field]) -> Schema:
         return Schema.of([*decoded, *self.plain], self.info.about)
@@ -142,11 +175,11 @@ class Scans(Root):
     def _described(self, *more: object) -> str:
         rules = self.rules
         frame = None if rules.frame is None else rules.frame.tolist()
-        options = list(self.listing.paths), rules.labels, rules.fourth, frame, rules.align
+        options = list(self.listing.paths), rules.masks, rules.fourth, frame, rules.align
         return digest("scans", len(self), options, self._as_given.ids, self._version, *more)
 
     @property
-    def _as_given(self) -> Listing:
+    def _as_given(self) -> ScanListing:
         """What a state knows: the pairing follows from it, and moves no scan."""
         return self.listing.given or self.listing
 
@@ -181,90 +214,7 @@ def _one(visit: Visit, at: int) -> Visit:
     return Visit(visit.seed, visit.epoch, visit.draws[at : at + 1], visit.trace)
 
 
-class ScanFiles(Scans):
-    """Every header is read and checked at once."""
-
-    geometry = GEOMETRY
-
-    def __init__(self, listing: Listing, rules: Rules, version: str | None) -> None:
-        super().__init__(listing, rules, version)
-        for name in rules.labels:
-            checks.has_column(name, listing.paths)
-        self.scans: list[Scan] = []
-        with Progress(f"Reading the headers of {self.info.label}") as progress:
-            for number in range(len(listing)):
-                paths = {name: each[number] for name, each in listing.paths.items()}
-                self.scans.append(Scan(listing.name(number), paths, rules, listing.ids is None))
-                progress.update(number / len(listing))
-        self.shapes = np.array([scan.shape for scan in self.scans])
-        self.times = np.array([scan.times for scan in self.scans])
-        self.affines = np.array([scan.affine for scan in self.scans])
-        self.weights = np.array([sum(p.header.nbytes for p in scan.parts) for scan in self.scans])
-        self._check_channels()
-        self._check_series()
-        if doubts := [part for scan in self.scans for part in scan.parts if part.header.doubt]:
-            more = f" The same holds for {count(len(doubts) - 1, 'more file')}." * (len(doubts) > 1)
-            warn(f"{doubts[0].where}: {doubts[0].header.doubt}{more}")
-
-    def _check_series(self) -> None:
-        headers = [scan.first.header for scan in self.scans]
-        single = {h.files: h for h in headers if h.series is not None and h.shape[2] == 1}
-        folders: dict[str, list[Array]] = {}
-        for files, header in single.items():
-            folders.setdefault(os.path.dirname(files[0].path), []).append(header.affine)
-        named = [header.series for header in single.values() if header.series]
-        if len(set(named)) < len(named) or any(map(is_stack, folders.values())):
-            raise DataError(
-                "Some of the scans are single slices of one DICOM series. Give the folder of each "
-                "series, and not its files."
-            )
-
-    def _check_channels(self) -> None:
-        for name in self.listing.paths:
-            counts = np.array([scan.channels(name, self.rules) for scan in self.scans])
-            if (odd := int(np.argmax(counts != counts[0]))) > 0:
-                raise DataError(
-                    f"{self.name_of(odd)}, column {show(name)}: it has "
-                    f"{count(counts[odd], 'channel')}, and the first scan has {counts[0]:,}. Give "
-                    "every scan the same modalities."
-                )
-
-    def decode(self, row: int, columns: Sequence[str] | None, visit: Visit) -> dict[str, Any]:
-        names = self.listing.paths if columns is None else columns
-        return {name: self.scans[row].volume(name, self.rules) for name in names}
-
-    @cached_property
-    def fingerprint(self) -> str:
-        samples = []
-        for part in (part for scan in self.scans for part in scan.parts):
-            files = part.header.files
-            with blaming(part.where):
-                ends = sorted(map(_sample, files[:1] + files[1:][-1:]))
-            samples.append([sum(file.size for file in files), ends])
-        tables = [table.fingerprint for table in self._as_given.tables]
-        return self._described(samples, self.shapes.tolist(), tables)
-
-    @cached_property
-    def cache_key(self) -> str | None:
-        files = [part.header.files for scan in self.scans for part in scan.parts]
-        key = self._known_by(
-            [digest([(f.path, f.size, f.modified) for f in each]) for each in files]
-        )
-        contents = key and digest_contents([find(f.path) for each in files for f in each])
-        return key and stronger(key, [contents, revisions.SCANS])
-
-
-def _sample(file: Stamp) -> str:
-    """The end of a gzip file has the checksum of all of it."""
-    with open(file.path, "rb") as stream:
-        pieces = []
-        for quarter in range(5):
-            stream.seek(max(0, file.size - _SAMPLE) * quarter // 4)
-            pieces.append(stream.read(_SAMPLE))
-    return digest_bytes(b"".join(pieces))
-
-
-def shapes_of(given: Any, listing: Listing, rows: Ints) -> Ints:
+def parse_shapes(given: Any, listing: ScanListing, rows: Ints) -> Ints:
     """Four axes for each of some scans: from one shape, a list, a dict by id, or a column's name."""
     if isinstance(given, str):
         given = take_rows(listing.column(given), rows)

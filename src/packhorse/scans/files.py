@@ -1,0 +1,211 @@
+"""One scan: the files of its columns, held to one grid."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from packhorse.errors import DataError, Fault, warn
+from packhorse.io.file import find
+from packhorse.io.file_digests import digest_contents
+from packhorse.messages import count, printable, show
+from packhorse.scans import formats
+from packhorse.scans.base import (
+    GEOMETRY,
+    ScanOptions,
+    ScanSource,
+    check_fourth_axis,
+    errors_at,
+    to_five_axes,
+)
+from packhorse.scans.dicom import is_stack
+from packhorse.scans.geometry import TOLERANCE, Reorientation, grid_distance, reorientation_to
+from packhorse.scans.header import FileStamp, ScanHeader
+from packhorse.scans.listing import ScanListing
+from packhorse.scans.volume import Volume, VolumeChannel
+from packhorse.sources.visit import Visit
+from packhorse.store import revisions
+from packhorse.util import checks
+from packhorse.util.arrays import Array
+from packhorse.util.hashing import digest, digest_bytes, stronger
+from packhorse.util.progress import Progress
+
+_SAMPLE = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class ScanFile:
+    """One file of a scan. ``turn`` brings it to the scan's grid."""
+
+    column: str
+    where: str
+    header: ScanHeader
+    turn: Reorientation
+
+
+class Scan:
+    """The grid is that of the first image, turned to the orientation that is asked for."""
+
+    __slots__ = ("affine", "first", "parts", "shape", "times")
+
+    def __init__(
+        self, name: str, paths: Mapping[str, Sequence[str]], rules: ScanOptions, plain: bool
+    ) -> None:
+        """With ``plain``, errors show the paths."""
+        found = []
+        for column in sorted(paths, key=lambda column: column in rules.masks):
+            for number, path in enumerate(paths[column]):
+                which = f", channel {number}" * (len(paths[column]) > 1)
+                where = f"{name}, column {show(column)}{which}" + f" ({printable(path)})" * plain
+                with errors_at(where):
+                    header = formats.read_header(path, rules.limit, column in rules.masks)
+                    check_fourth_axis(1 if header.channels else header.shape[3], rules)
+                found.append((column, where, header))
+        _, where, header = found[0]
+        with errors_at(where):
+            if rules.frame is not None and not header.placed:
+                raise Fault("it does not say how it lies in the patient. Leave out orientation=.")
+        turn = (
+            Reorientation() if rules.frame is None else reorientation_to(header.affine, rules.frame)
+        )
+        self.shape, self.affine = turn.shape(header.shape), turn.affine(header.affine, header.shape)
+        self.first = ScanFile(*found[0], turn)
+        self.parts = (self.first, *(self._aligned(*each, rules) for each in found[1:]))
+        self.times = max(_time_points(part.header, rules) for part in self.parts)
+        for part in self.parts:
+            with errors_at(part.where):
+                if (times := _time_points(part.header, rules)) not in (1, self.times):
+                    raise Fault(
+                        f"it has {times:,} points in time, and another of the scan's files has "
+                        f"{self.times:,}. Check that they belong together."
+                    )
+
+    def _aligned(self, column: str, where: str, header: ScanHeader, rules: ScanOptions) -> ScanFile:
+        first = self.first
+        compared = rules.align and header.placed and first.header.placed
+        turn = reorientation_to(header.affine, self.affine) if compared else first.turn
+        other, remedy = f"column {show(first.column)}", "Check that they belong together"
+        with errors_at(where):
+            if turn.shape(header.shape) != self.shape:
+                shape = first.turn.back.shape(turn.shape(header.shape))
+                raise Fault(
+                    f"its shape is {shape}, and that of {other} is {first.header.shape[:3]}. "
+                    f"{remedy}, or resample one to the other's grid."
+                )
+            apart = grid_distance(self.affine, turn.affine(header.affine, header.shape), self.shape)
+            if compared and not apart <= TOLERANCE:
+                raise Fault(
+                    f"its position differs from that of {other}, by up to {apart:,.2f} voxels. "
+                    f"{remedy}. If only a header is wrong, and the arrays match, pass align=False."
+                )
+        return ScanFile(column, where, header, turn)
+
+    def channels(self, column: str, rules: ScanOptions) -> int:
+        """How many channels a column has."""
+        headers = [part.header for part in self.parts if part.column == column]
+        return sum(header.shape[3] // _time_points(header, rules) for header in headers)
+
+    def volume(self, column: str, rules: ScanOptions) -> Volume:
+        """Decode a column."""
+        layers: list[VolumeChannel] = []
+        is_mask = column in rules.masks
+        for part in (part for part in self.parts if part.column == column):
+            header = part.header
+            with errors_at(part.where):
+                if any(FileStamp.of(file.path) != file for file in header.files):
+                    raise Fault("it has changed since ph.volumes() found it. Open the scans again.")
+                voxels = to_five_axes(
+                    part.turn.array(header.voxels()), _time_points(header, rules) > 1
+                )
+                layers += Volume.of([(voxels, header.slope, header.intercept)], is_mask).layers
+        return Volume(tuple(layers), is_mask)
+
+
+def _time_points(header: ScanHeader, rules: ScanOptions) -> int:
+    return header.shape[3] if rules.fourth == "time" and not header.channels else 1
+
+
+class FileScans(ScanSource):
+    """Every header is read and checked at once."""
+
+    geometry = GEOMETRY
+
+    def __init__(self, listing: ScanListing, rules: ScanOptions, version: str | None) -> None:
+        super().__init__(listing, rules, version)
+        for name in rules.masks:
+            checks.has_column(name, listing.paths)
+        self.scans: list[Scan] = []
+        with Progress(f"Reading the headers of {self.info.label}") as progress:
+            for number in range(len(listing)):
+                paths = {name: each[number] for name, each in listing.paths.items()}
+                self.scans.append(Scan(listing.name(number), paths, rules, listing.ids is None))
+                progress.update(number / len(listing))
+        self.shapes = np.array([scan.shape for scan in self.scans])
+        self.times = np.array([scan.times for scan in self.scans])
+        self.affines = np.array([scan.affine for scan in self.scans])
+        self.weights = np.array([sum(p.header.nbytes for p in scan.parts) for scan in self.scans])
+        self._check_channels()
+        self._check_series()
+        if doubts := [part for scan in self.scans for part in scan.parts if part.header.doubt]:
+            more = f" The same holds for {count(len(doubts) - 1, 'more file')}." * (len(doubts) > 1)
+            warn(f"{doubts[0].where}: {doubts[0].header.doubt}{more}")
+
+    def _check_series(self) -> None:
+        headers = [scan.first.header for scan in self.scans]
+        single = {h.files: h for h in headers if h.series is not None and h.shape[2] == 1}
+        folders: dict[str, list[Array]] = {}
+        for files, header in single.items():
+            folders.setdefault(os.path.dirname(files[0].path), []).append(header.affine)
+        named = [header.series for header in single.values() if header.series]
+        if len(set(named)) < len(named) or any(map(is_stack, folders.values())):
+            raise DataError(
+                "Some of the scans are single slices of one DICOM series. Give the folder of each "
+                "series, and not its files."
+            )
+
+    def _check_channels(self) -> None:
+        for name in self.listing.paths:
+            counts = np.array([scan.channels(name, self.rules) for scan in self.scans])
+            if (odd := int(np.argmax(counts != counts[0]))) > 0:
+                raise DataError(
+                    f"{self.name_of(odd)}, column {show(name)}: it has "
+                    f"{count(counts[odd], 'channel')}, and the first scan has {counts[0]:,}. Give "
+                    "every scan the same modalities."
+                )
+
+    def decode(self, row: int, columns: Sequence[str] | None, visit: Visit) -> dict[str, Any]:
+        names = self.listing.paths if columns is None else columns
+        return {name: self.scans[row].volume(name, self.rules) for name in names}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        samples = []
+        for part in (part for scan in self.scans for part in scan.parts):
+            files = part.header.files
+            with errors_at(part.where):
+                ends = sorted(map(_sample_digest, files[:1] + files[1:][-1:]))
+            samples.append([sum(file.size for file in files), ends])
+        tables = [table.fingerprint for table in self._as_given.tables]
+        return self._described(samples, self.shapes.tolist(), tables)
+
+    @cached_property
+    def cache_key(self) -> str | None:
+        files = [part.header.files for scan in self.scans for part in scan.parts]
+        key = self._known_by(
+            [digest([(f.path, f.size, f.modified) for f in each]) for each in files]
+        )
+        contents = key and digest_contents([find(f.path) for each in files for f in each])
+        return key and stronger(key, [contents, revisions.SCANS])
+
+
+def _sample_digest(file: FileStamp) -> str:
+    """The end of a gzip file has the checksum of all of it."""
+    with open(file.path, "rb") as stream:
+        pieces = []
+        for quarter in range(5):
+            stream.seek(max(0, file.size - _SAMPLE) * quarter // 4)
+            pieces.append(stream.read(_SAMPLE))
+    return digest_bytes(b"".join(pieces))
