@@ -89,7 +89,7 @@ def measure(path, far, late):
     loader = ph.Loader(batches, rank=RANK, world_size=RANKS, tensors="numpy")
     if late:
         cursor = Cursor(0, loader._schedule._epoch(0).windows * 9 // 10, 0, RANKS * 8 * 50_000)
-        loader._place(cursor)
+        loader._move_to(cursor)
         loader.load_state_dict(loader.state_dict())
     tasks = loader._schedule.tasks(loader._position.now)
     next(tasks)

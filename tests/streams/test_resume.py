@@ -121,9 +121,9 @@ def test_a_generator_that_replays_other_rows_is_caught(steps, changed):
 
 TRAIN = """
     import json, sys, torch, torch.distributed as dist, packhorse as ph
-    from packhorse.run.streams import census
+    from packhorse.loader.streams.lane_counts import LaneCounts
     dist.init_process_group("gloo")
-    census.Census._read = None  # No lane may be read just to be counted.
+    LaneCounts._read = None  # No lane may be read just to be counted.
     batches = ph.stream(sys.argv[1]).filter(lambda row: row["id"] % 5)
     batches = batches.shuffle(buffer=20, open_blocks=2).batch(4)
 

@@ -143,7 +143,7 @@ def test_mapped_files_are_opened_again_and_not_sent(tmp_path):
     stored = ph.from_tokens(ids).save(tmp_path / "s")
     for data in (ph.from_tokens(ids[5:]), ph.from_dataset(ids[::-2]), stored.windows(8), stored):
         expected = data[0]
-        sent = serialization.wrap(data, None, reopen_files=True)
+        sent = serialization.serialize(data, None, reopen_files=True)
         assert (sent.block, len(sent.pickled) < 5000) == (None, True)
         assert ph.testing.same_batch(sent.open(last=True)[0], expected)
 
@@ -153,7 +153,7 @@ def test_a_mapped_file_that_has_been_replaced_is_sent_as_it_was(tmp_path):
         np.save(tmp_path / f"{name}.npy", np.full(9, value))
     mapped = np.load(tmp_path / "old.npy", mmap_mode="r")
     os.replace(tmp_path / "new.npy", tmp_path / "old.npy")
-    assert serialization.wrap(mapped, None, reopen_files=True).open(last=True)[0] == 1
+    assert serialization.serialize(mapped, None, reopen_files=True).open(last=True)[0] == 1
 
 
 def test_code_that_can_not_be_sent_stays_inline_unless_processes_were_asked_for(monkeypatch):

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 from packhorse.errors import PipelineError
-from packhorse.loader.view import Described
+from packhorse.loader.view import Loadable
 from packhorse.messages import show
 from packhorse.plan.batchers import Packer
 from packhorse.plan.buckets import Bucketer
@@ -18,7 +18,7 @@ LONGEST = 2**31 - 1
 """Flash attention counts a batch's tokens in 32 bits."""
 
 
-class Chain(Described):
+class Chain(Loadable):
     """A pipeline that operators extend."""
 
     def _with(self, **changes: Any) -> Self:

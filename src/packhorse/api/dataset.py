@@ -15,7 +15,7 @@ from packhorse.api.subsets import SubsetOperators
 from packhorse.collate.limits import is_samples
 from packhorse.collate.packs import SinglePack
 from packhorse.errors import PipelineError
-from packhorse.loader.rank_sync import together
+from packhorse.loader.rank_sync import wait_for_ranks
 from packhorse.messages import byte_size, count, listing
 from packhorse.passes import row_passes
 from packhorse.pipeline import Pipeline
@@ -89,7 +89,7 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
 
         self._check_place("cache()")
         source = self._pipeline.source
-        with together():
+        with wait_for_ranks():
             kept = cache(row_passes.evaluated(source, "cache", workers))
         if isinstance(self._pipeline.order, Sample) and len(kept) != len(source):
             raise PipelineError(
@@ -129,7 +129,7 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
         source = row_passes.evaluated(self._pipeline.source, "tokenize", "auto")
         encoder = arguments.encoder_for(tokenizer, version)
         folder = None if out is None else checks.folder("out", out)
-        with together():
+        with wait_for_ranks():
             made = tokenize(source, encoder, column, eos, folder, overwrite, special_tokens)
         return self._with(source=made)
 
@@ -155,7 +155,7 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
         source = self._pipeline.source
         row_passes.check_not_random(source, "chat")
         encoder = chat_options.encoder_of(model, **options)
-        with together():
+        with wait_for_ranks():
             return self._with(
                 source=store_chats(source, partial(row_passes.runs_from, source), encoder)
             )

@@ -16,7 +16,7 @@ from packhorse.display import markup
 from packhorse.display.cells import cell
 from packhorse.display.frame import fall_back_to_repr, note, render_frame
 from packhorse.formats.files import as_files
-from packhorse.loader.view import Described
+from packhorse.loader.view import Loadable
 from packhorse.messages import count
 from packhorse.pipeline import Pipeline
 from packhorse.sources.base import Source
@@ -43,7 +43,7 @@ class _NotShown(Exception):
 
 
 @fall_back_to_repr
-def data_html(data: Described) -> str:
+def data_html(data: Loadable) -> str:
     """The ``repr``, and some rows."""
     kind, _, facts = repr(data)[1:-1].partition(": ")
     pipeline, said = data._pipeline, list[str]()

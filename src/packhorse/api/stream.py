@@ -17,7 +17,7 @@ from packhorse.api.columns import ColumnOperators
 from packhorse.collate.packs import SinglePack
 from packhorse.errors import PipelineError, warn
 from packhorse.loader.streams import torch_share
-from packhorse.loader.streams.storing import stored
+from packhorse.loader.streams.storing import store_stream
 from packhorse.messages import count, listing, printable, show
 from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import OVERFLOWS
@@ -95,11 +95,11 @@ class Stream(ColumnOperators, BatchOperators):
                 "Batches come from a Loader, which counts the epochs: "
                 "`for batch in ph.Loader(batches)`."
             )
-        share = torch_share.asked_by(sys._getframe(1))
+        share = torch_share.share_for(sys._getframe(1))
         if share is None:
             draws = self._fresh_epoch()
             fixed = self._pipeline.order.shuffled or self._source_names()
-            share = torch_share.Share(0 if fixed else draws)
+            share = torch_share.WorkerShare(0 if fixed else draws)
         else:
             draws = share.epoch
         if not self._pipeline.packed:
@@ -109,7 +109,7 @@ class Stream(ColumnOperators, BatchOperators):
         packs = Loader(self, rank=0, world_size=1, epoch=share.epoch, tensors="numpy")
         return map(dict, islice(packs, share.worker, None, share.workers))
 
-    def _rows(self, share: torch_share.Share, draws: int) -> Iterator[Any]:
+    def _rows(self, share: torch_share.WorkerShare, draws: int) -> Iterator[Any]:
         pipeline, seen = self._pipeline, 0
         with closing(build.ordered(pipeline).pieces(Context(share.epoch), None)) as pieces:
             for piece in pieces:
@@ -353,7 +353,7 @@ class Stream(ColumnOperators, BatchOperators):
         flow = build.ordered(build.sealed(self._pipeline))
         from packhorse.api.dataset import Dataset
 
-        return Dataset(Pipeline(stored(flow, folder, overwrite, workers)))
+        return Dataset(Pipeline(store_stream(flow, folder, overwrite, workers)))
 
     def _repr_html_(self) -> str | None:
         from packhorse.api.notebook import data_html

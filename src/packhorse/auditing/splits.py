@@ -18,7 +18,7 @@ from packhorse.auditing.unreadable import Faults, faults_in, readable_rows, read
 from packhorse.display.values import on_host
 from packhorse.errors import DataError, PipelineError
 from packhorse.loader.loader import Loader
-from packhorse.loader.view import Described
+from packhorse.loader.view import Loadable
 from packhorse.messages import count, redacted, show
 from packhorse.passes import row_passes
 from packhorse.pipeline import Pipeline
@@ -51,7 +51,7 @@ class Split:
     """
 
     def __init__(
-        self, name: str, data: Described, most: int, chosen: Ints | None = None, sift: bool = False
+        self, name: str, data: Loadable, most: int, chosen: Ints | None = None, sift: bool = False
     ) -> None:
         self.name, self.pipeline, self.chosen = name, data._pipeline, chosen
         self.partly = chosen is not None
@@ -192,7 +192,7 @@ def evenly(total: int, most: int) -> Ints:
 def named_splits(data: Any) -> dict[str, Any]:
     """A dataset, or a dict of them, by the name of each split."""
     given = data if isinstance(data, Mapping) else {None: data}
-    if not given or not all(isinstance(each, Described) for each in given.values()):
+    if not given or not all(isinstance(each, Loadable) for each in given.values()):
         raise PipelineError(
             f"Expected a Packhorse dataset, or a dict of them by split, found {show(data)}. Begin "
             "with ph.read(), ph.from_dict() or ph.from_dataset()."

@@ -5,10 +5,10 @@ from typing import Any
 
 from packhorse.errors import PipelineError
 from packhorse.integrations import accelerate_internals
+from packhorse.integrations.adapter import pipeline_of
 from packhorse.integrations.evaluation import Evaluation
-from packhorse.integrations.models import checked_step
+from packhorse.integrations.model_checks import checked_step
 from packhorse.integrations.rounds import Rounds
-from packhorse.integrations.serving import pipeline_of
 
 
 def prepare(accelerator: Any, data: Any, *, steps: int | None = None) -> Rounds:
@@ -18,7 +18,7 @@ def prepare(accelerator: Any, data: Any, *, steps: int | None = None) -> Rounds:
     not once for each process.
     """
     accumulate = accelerator.gradient_accumulation_steps
-    rounds = _Accelerated(data, steps=steps, accumulate=accumulate, **placement(accelerator))
+    rounds = _AccelerateRounds(data, steps=steps, accumulate=accumulate, **placement(accelerator))
     rounds.accelerator = accelerator
     accelerator.register_for_checkpointing(rounds)
     return rounds
@@ -26,7 +26,7 @@ def prepare(accelerator: Any, data: Any, *, steps: int | None = None) -> Rounds:
 
 def prepare_evaluation(accelerator: Any, data: Any) -> Evaluation:
     """Batches for evaluation. Use its ``gather`` in place of ``gather_for_metrics``."""
-    evaluation = _Evaluated(data, **placement(accelerator))
+    evaluation = _AccelerateEvaluation(data, **placement(accelerator))
     evaluation.accelerator = accelerator
     return evaluation
 
@@ -50,28 +50,30 @@ def placement(accelerator: Any, tensor_parallel: int | None = None) -> dict[str,
     }
 
 
-def _checking(batches: Iterator[Any], served: "_Accelerated | _Evaluated") -> Iterator[Any]:
+def _check_first_step(
+    batches: Iterator[Any], adapter: "_AccelerateRounds | _AccelerateEvaluation"
+) -> Iterator[Any]:
     """The batches. A loop's first step is a check of the models that have been prepared by then."""
     for batch in batches:
-        models = accelerate_internals.prepared_models(served.accelerator)
-        with checked_step(models, pipeline_of(served), batch):
+        models = accelerate_internals.prepared_models(adapter.accelerator)
+        with checked_step(models, pipeline_of(adapter), batch):
             yield batch
         break
     yield from batches
 
 
-class _Evaluated(Evaluation):
+class _AccelerateEvaluation(Evaluation):
     accelerator: Any
 
     def __iter__(self) -> Iterator[Any]:
-        return _checking(super().__iter__(), self)
+        return _check_first_step(super().__iter__(), self)
 
 
-class _Accelerated(Rounds):
+class _AccelerateRounds(Rounds):
     accelerator: Any
 
     def _batches(self) -> Iterator[Any]:
-        return _checking(super()._batches(), self)
+        return _check_first_step(super()._batches(), self)
 
     def _begin(self) -> int:
         # Here, so that the scheduler may be prepared before or after the data.

@@ -14,27 +14,22 @@ from packhorse.loader.stats import Stats, Tally
 from packhorse.util import machine
 from packhorse.util.compare import frozen
 from packhorse.workers import torch_internals
-from packhorse.workers.runner import Executor, Runner, Settings
+from packhorse.workers.runner import Executor, Runner, WorkerSettings
 
 torch = require("torch", "ph.DataLoader")
 
 from packhorse.integrations import torch_state as states  # noqa: E402
-from packhorse.integrations.torch_jobs import (  # noqa: E402
-    Indexed,
-    Iterated,
-    TorchJob,
-    quick_collate,
-)
+from packhorse.integrations.torch_jobs import IterableJob, MapStyleJob, TorchJob, quick_collate  # noqa: E402
 
 _NO_LIMIT = 2**62
 
 
 @dataclass
-class _Epoch:
+class _TorchEpoch:
     """One ``iter()``: what it began from, and how far it has come."""
 
     generators: list[bytes]
-    shared: states.Shared
+    global_states: states.GlobalStates
     seed: int = 0
     indices: Iterator[Any] = field(default_factory=lambda: iter(()))
     steps: int = 0
@@ -48,7 +43,7 @@ class _Epoch:
     peek: bool = False
     """Whether it was made by ``next(iter(loader))``, and so is no part of the state."""
     iterator: "weakref.ref[_Iterator] | None" = None
-    outer: "_Epoch | None" = None
+    outer: "_TorchEpoch | None" = None
     """The epoch that was under way as this one began."""
 
     @property
@@ -99,10 +94,10 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
             **arguments | {"num_workers": machine.cores() if self._auto else num_workers}
         )
         self._iterable = isinstance(dataset, torch.utils.data.IterableDataset)
-        self._idle: Runner | None = None
+        self._idle_runner: Runner | None = None
         self._latest_runner: Runner | None = None
         self._tally = Tally(0)
-        self._epoch: _Epoch | None = None
+        self._epoch: _TorchEpoch | None = None
         self._loaded: states.DataLoaderState | None = None
 
     def check_worker_number_rationality(self) -> None:
@@ -119,7 +114,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
         loaded = self._loaded
         if loaded is not None:
             for generator, encoded in zip(self._generators, loaded.generators, strict=True):
-                states.set_to(generator, states.decode(encoded))
+                states.set_generator(generator, states.decode(encoded))
         if loaded is None or loaded.steps is None:
             epoch = self._begin()
         else:
@@ -133,7 +128,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
         return iterator
 
     @property
-    def _current(self) -> _Epoch | None:
+    def _current(self) -> _TorchEpoch | None:
         """The epoch that a state is of. One that was begun and left within a loop is not."""
         epoch = self._epoch
         while epoch is not None and epoch.outer is not None and epoch.outer.running:
@@ -142,16 +137,18 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
             epoch = epoch.outer
         return epoch
 
-    def _begin(self) -> _Epoch:
+    def _begin(self) -> _TorchEpoch:
         """Draw from the generators just as torch does, so that one seed gives its order."""
-        epoch = _Epoch(list(map(states.bytes_of, self._generators)), states.shared_now())
+        epoch = _TorchEpoch(
+            list(map(states.generator_bytes, self._generators)), states.global_states()
+        )
         if not self._iterable:
             epoch.indices = iter(self._index_sampler)
         epoch.seed = int(torch.empty((), dtype=torch.int64).random_(generator=self.generator))
         return epoch
 
-    def _resume(self, state: states.DataLoaderState, steps: int) -> _Epoch:
-        with states.shared_set_to(states.decode_shared(state.shared)):
+    def _resume(self, state: states.DataLoaderState, steps: int) -> _TorchEpoch:
+        with states.globals_set_to(states.decode_globals(state.shared)):
             epoch = self._begin()
             epoch.latest = next(islice(epoch.indices, steps - 1, None), None) if steps else None
             # A sampler may draw its seed only when it is first asked.
@@ -166,9 +163,13 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
         epoch.seed, epoch.steps = state.seed, steps
         return epoch
 
-    def _batches(self, epoch: _Epoch) -> Generator[Any, None, None]:
+    def _batches(self, epoch: _TorchEpoch) -> Generator[Any, None, None]:
         runner, pin = self._runner(), self._pins()
-        made = self._iterated(runner, epoch) if self._iterable else self._indexed(runner, epoch)
+        made = (
+            self._iterable_batches(runner, epoch)
+            if self._iterable
+            else self._map_style_batches(runner, epoch)
+        )
         began, first = time.perf_counter(), epoch.steps
         self._latest_runner = runner
         try:
@@ -191,19 +192,19 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
             # A trainer that counts steps leaves after the last batch, without asking for more.
             if not (left and self._is_complete(epoch)):
                 if left and self.persistent_workers:
-                    self._idle = runner
+                    self._idle_runner = runner
                 else:
                     runner.stop()
                 raise
-        epoch.over, self._idle = True, runner
+        epoch.over, self._idle_runner = True, runner
 
-    def _is_complete(self, epoch: _Epoch) -> bool:
+    def _is_complete(self, epoch: _TorchEpoch) -> bool:
         try:
             return not self._iterable and epoch.steps == len(self)
         except TypeError:
             return False
 
-    def _indexed(self, runner: Runner, epoch: _Epoch) -> Iterator[Any]:
+    def _map_style_batches(self, runner: Runner, epoch: _TorchEpoch) -> Iterator[Any]:
         def items() -> Iterator[tuple[int, int, Any]]:
             steps, earlier = epoch.steps, list(epoch.waiting)
             yield from ((epoch.seed, *item) for item in enumerate(earlier, steps))
@@ -221,7 +222,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
                 epoch.latest, epoch.steps = epoch.waiting.popleft(), epoch.steps + 1
             raise
 
-    def _iterated(self, runner: Runner, epoch: _Epoch) -> Iterator[Any]:
+    def _iterable_batches(self, runner: Runner, epoch: _TorchEpoch) -> Iterator[Any]:
         """Each worker's batches in turn. Those that were handed over before a resume are made again."""
         alive = list(range(self._workers or 1))
 
@@ -233,23 +234,23 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
 
         def batches() -> Iterator[Any]:
             first, copies, sharded = None, set(), False
-            for (_, number, worker), (batch, asked) in runner.run(items()):
+            for (_, number, worker), (batch, identified) in runner.run(items()):
                 if sharded and runner.executor == "inline":
                     raise WorkerError(
                         f"The workers can't finish their shards, as {runner.reason}. Mend that, or "
                         "pass num_workers=0."
                     )
                 sharded = runner.executor != "inline"
-                if batch and (name := runner.change(thorough=False)) is not None:
+                if batch and (name := runner.find_change(thorough=False)) is not None:
                     raise WorkerError(
                         f"{name} was changed in the middle of a loop, and the workers are iterating "
                         "over a copy from before. Change it between loops, or pass num_workers=0."
                     )
                 # A worker_init_fn may shard by its argument alone, so only the batches can tell.
-                if number == 0 and not asked and len(alive) > 1:
+                if number == 0 and not identified and len(alive) > 1:
                     first = frozen(batch) if worker == 0 else first
                     copies |= {worker} if worker and frozen(batch) == first else set()
-                if asked and copies and self.worker_init_fn is not None:
+                if identified and copies and self.worker_init_fn is not None:
                     raise DataError(
                         "The workers began with the same rows, so one of them went on alone; and now "
                         "the dataset shards. Call get_worker_info() at the start of __iter__."
@@ -273,17 +274,17 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
 
     def _runner(self) -> Runner:
         """The runner of the last epoch, if nothing that it was made from has been replaced."""
-        runner, self._idle = self._idle, None
+        runner, self._idle_runner = self._idle_runner, None
         collate = (
             quick_collate
             if self.collate_fn is torch.utils.data.default_collate
             else self.collate_fn
         )
         common = (self.dataset, collate, self._auto_collation, self.worker_init_fn)
-        job: TorchJob = Indexed(*common)
+        job: TorchJob = MapStyleJob(*common)
         if self._iterable:
-            job = Iterated(*common, size=self.batch_size or 1, drop_last=self.drop_last)
-        settings = Settings(self._workers, "auto", _NO_LIMIT, None, self.prefetch_factor or 2)
+            job = IterableJob(*common, size=self.batch_size or 1, drop_last=self.drop_last)
+        settings = WorkerSettings(self._workers, "auto", _NO_LIMIT, None, self.prefetch_factor or 2)
         if self._workers != 0:
             context = self.multiprocessing_context
             executor: Executor = "auto" if self.worker_init_fn is None else "processes"
@@ -338,11 +339,13 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
         if epoch is not None and self._is_complete(epoch):
             epoch.over = next(epoch.indices, epoch) is epoch  # A sampler may draw as it ends.
         if epoch is None or epoch.over:
-            now = [states.encode(states.bytes_of(generator)) for generator in self._generators]
+            now = [
+                states.encode(states.generator_bytes(generator)) for generator in self._generators
+            ]
             return states.DataLoaderState(states.VERSION, self._setting, now).dump()
         generators, shared = (
             list(map(states.encode, epoch.generators)),
-            states.encode_shared(epoch.shared),
+            states.encode_globals(epoch.global_states),
         )
         check = states.checksum(epoch.latest) if epoch.expected is None else epoch.expected
         position = (epoch.seed, epoch.steps, check)
@@ -360,17 +363,17 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
 
     def close(self) -> None:
         """End the workers that are kept between epochs."""
-        if self._idle is not None:
-            self._idle.stop()
+        if self._idle_runner is not None:
+            self._idle_runner.stop()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_idle": None, "_latest_runner": None, "_epoch": None}
+        return vars(self) | {"_idle_runner": None, "_latest_runner": None, "_epoch": None}
 
 
 class _Iterator:
     """An epoch's batches. Like torch's iterator, it has a length and goes on after an error."""
 
-    def __init__(self, loader: DataLoader, epoch: _Epoch) -> None:
+    def __init__(self, loader: DataLoader, epoch: _TorchEpoch) -> None:
         self._loader, self._epoch = loader, epoch
         self._batches = loader._batches(epoch)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from packhorse.collate.batch import map_leaves
 from packhorse.errors import PipelineError
-from packhorse.integrations.serving import Served
+from packhorse.integrations.adapter import LoaderAdapter
 from packhorse.loader.loader import Controls
 from packhorse.pipeline import Pipeline
 from packhorse.plan.buckets import Bucketer
@@ -16,7 +16,7 @@ from packhorse.plan.whole import WholeBlocks
 from packhorse.util.arrays import IGNORE
 
 
-class Evaluation(Served):
+class Evaluation(LoaderAdapter):
     """Gives every loop the same epoch from its beginning, however the last loop ended.
 
     ``data`` is a pipeline or a Loader, and the options are the Loader's. The rows come in the order of
@@ -43,7 +43,7 @@ class Evaluation(Served):
         if isinstance(pipeline.order, Shuffle) and in_blocks and self._needs_order(pipeline):
             pipeline = replace(pipeline, order=replace(pipeline.order, lanes=1))
         if pipeline is not given:
-            self.loader = self._controls.replanned(pipeline)
+            self.loader = self._controls.replan(pipeline)
             self._controls = Controls(self.loader)
 
     def _needs_order(self, pipeline: Pipeline) -> bool:
@@ -73,10 +73,10 @@ class Evaluation(Served):
                 "order of the data. Leave it out to gather rows, or join scans with ph.Assembler."
             )
         filler = bool(getattr(batch, "filler", False))
-        return map_leaves(lambda tensor: _gathered(tensor, self.rank, filler), values)
+        return map_leaves(lambda tensor: _gather_tensor(tensor, self.rank, filler), values)
 
 
-def _gathered(tensor: Any, rank: int, filler: bool) -> Any:
+def _gather_tensor(tensor: Any, rank: int, filler: bool) -> Any:
     if tensor is None:
         return None
     torch = sys.modules.get("torch")

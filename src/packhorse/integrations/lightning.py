@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from packhorse.errors import PipelineError, StateError, require
 from packhorse.integrations import lightning_internals
+from packhorse.integrations.adapter import pipeline_of, with_facts
 from packhorse.integrations.evaluation import Evaluation
-from packhorse.integrations.models import checked_step
+from packhorse.integrations.model_checks import checked_step
 from packhorse.integrations.rounds import Rounds
-from packhorse.integrations.serving import pipeline_of, with_facts
 from packhorse.pipeline import Pipeline
 from packhorse.plan.deal import Cursor
 
@@ -61,9 +61,9 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         super().__init__()
         self.train, self.val, self.test, self.predict = train, val, test, predict
         self._steps, self._resume = steps, resume
-        self._rounds: _Counted | None = None
+        self._rounds: _LightningRounds | None = None
         self._loaded: Mapping[str, Any] | None = None
-        self._evaluations: list[_Checked] = []
+        self._evaluations: list[_LightningEvaluation] = []
 
     def train_dataloader(self) -> Rounds:
         before = self._rounds if self._rounds and self._rounds.trainer is self.trainer else None
@@ -76,13 +76,17 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
                 )
             if self.trainer.lightning_module.automatic_optimization:
                 options["accumulate"] = self.trainer.accumulate_grad_batches
-            rounds = _Counted(self.train, steps=self._steps, **options)
+            rounds = _LightningRounds(self.train, steps=self._steps, **options)
             len(rounds)  # Lightning would take a stream's lack of one for an endless epoch.
-            rounds.trainer, rounds.handed, rounds.placed = self.trainer, _queue(), not self._resume
+            rounds.trainer, rounds.pending, rounds.restored = (
+                self.trainer,
+                _queue(),
+                not self._resume,
+            )
             self._rounds, rounds.given = rounds, self.train
             if before is not None:
                 before.close()
-                rounds.placed = before.placed
+                rounds.restored = before.restored
                 with contextlib.suppress(StateError):  # The same data, built again, goes on.
                     Rounds.load_state_dict(rounds, before.state_dict())
             self._restore()
@@ -100,7 +104,7 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
     def _evaluation(self, name: str) -> list[Evaluation]:
         data, options = getattr(self, name), self._options(name)
         made = [
-            _Checked(each, name == "predict", **options)
+            _LightningEvaluation(each, name == "predict", **options)
             for each in (data if isinstance(data, list | tuple) else [data])
         ]
         self._evaluations += made
@@ -115,8 +119,8 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
                 "The DataModule gets its rank from the Trainer, so pass it as datamodule=. To look "
                 "at a batch, use ph.Loader(batches)[0]."
             )
-        if not any(isinstance(callback, _Keeper) for callback in trainer.callbacks):
-            trainer.callbacks = [_Keeper(), *trainer.callbacks]
+        if not any(isinstance(callback, _StepCallback) for callback in trainer.callbacks):
+            trainer.callbacks = [_StepCallback(), *trainer.callbacks]
         return _placement(trainer.strategy)
 
     def state_dict(self) -> dict[str, Any]:
@@ -135,11 +139,11 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         rounds = self._rounds
         if self._loaded is not None and rounds is not None and rounds.trainer is self.trainer:
             Rounds.load_state_dict(rounds, self._loaded)
-            self._loaded, rounds.placed = None, True
+            self._loaded, rounds.restored = None, True
 
     def teardown(self, stage: str) -> None:
-        for served in filter(None, [self._rounds, *self._evaluations]):
-            served.close()
+        for adapter in filter(None, [self._rounds, *self._evaluations]):
+            adapter.close()
         self._evaluations = []
 
 
@@ -148,31 +152,31 @@ def _queue() -> deque[Any]:
     return deque(maxlen=2)
 
 
-def _noted(batches: Iterator[Any], handed: deque[Any]) -> Iterator[Any]:
-    handed.clear()
+def _enqueue_each(batches: Iterator[Any], pending: deque[Any]) -> Iterator[Any]:
+    pending.clear()
     for batch in batches:
-        handed.append(batch)
+        pending.append(batch)
         yield batch
 
 
-class _Counted(Rounds):
+class _LightningRounds(Rounds):
     """The Trainer counts an epoch's steps itself, and may end it early."""
 
     trainer: Any
-    handed: deque[Any]
+    pending: deque[Any]
     given: Any
-    placed: bool
+    restored: bool
     sampler = None
     _before: Cursor | None = None
     _miscounted: str | None = None
 
     def _batches(self) -> Iterator[Any]:
-        self._before = self._controls.mark()
-        for batch in _noted(super()._batches(), self.handed):
+        self._before = self._controls.cursor()
+        for batch in _enqueue_each(super()._batches(), self.pending):
             if self._miscounted and getattr(batch, "_step_targets", None) is not None:
                 batch._step_targets = self._miscounted
             yield batch
-            self._before = self._controls.mark()
+            self._before = self._controls.cursor()
 
     def take_back(self) -> None:
         """After an exception: a batch whose step did not end is to come again."""
@@ -197,7 +201,7 @@ class _Counted(Rounds):
     def check(self) -> None:
         """Before the first step: that the position is known, and that optimiser steps are whole."""
         trainer = self.trainer
-        if trainer.ckpt_path is not None and not self.placed:
+        if trainer.ckpt_path is not None and not self.restored:
             raise StateError(
                 f"{trainer.ckpt_path} has no state of this DataModule, so the data's position is not "
                 "known. To resume the model and begin the data anew, pass resume=False to it."
@@ -212,20 +216,20 @@ class _Counted(Rounds):
             lightning_internals.rewind_count(trainer, (begun - self.loader.step) % self.accumulate)
 
 
-class _Checked(Evaluation):
+class _LightningEvaluation(Evaluation):
     def __init__(self, data: Any, predicts: bool, **options: Any) -> None:
         self._predicts = predicts
         super().__init__(data, **options)
-        self.handed = _queue()
+        self.pending = _queue()
 
     def _needs_order(self, pipeline: Pipeline) -> bool:
         return self._predicts
 
     def __iter__(self) -> Iterator[Any]:
-        return _noted(super().__iter__(), self.handed)
+        return _enqueue_each(super().__iter__(), self.pending)
 
 
-class _Keeper(Callback):  # type: ignore[misc]
+class _StepCallback(Callback):  # type: ignore[misc]
     """Checks the model, keeps fillers out of the results, and gives a batch its attributes again.
 
     The precision plugins rebuild a batch before the hooks, and DDP and FSDP on a GPU after them.
@@ -238,16 +242,16 @@ class _Keeper(Callback):  # type: ignore[misc]
     """The loader and the step of each filler among the predictions."""
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        if isinstance(trainer.train_dataloader, _Counted):
+        if isinstance(trainer.train_dataloader, _LightningRounds):
             trainer.train_dataloader.check()
 
-    def _keep(self, trainer: Any, module: Any, batch: Any, loaders: Any, index: int) -> Any:
+    def _begin_step(self, trainer: Any, module: Any, batch: Any, loaders: Any, index: int) -> Any:
         """Begin a step. Returns the batch as it was handed over, if it is the DataModule's."""
         self._end_step()
         loader = loaders[index] if isinstance(loaders, list) else loaders
-        if not isinstance(loader, _Counted | _Checked) or not loader.handed:
+        if not isinstance(loader, _LightningRounds | _LightningEvaluation) or not loader.pending:
             return None
-        original = loader.handed.popleft()
+        original = loader.pending.popleft()
         if type(batch) is type(original):
             with_facts(batch, original)
 
@@ -261,7 +265,7 @@ class _Keeper(Callback):  # type: ignore[misc]
         self._step.enter_context(checked_step([module], pipeline_of(loader), original))
         self._step.enter_context(lightning_internals.rows_counted_in_floats(trainer))
         if self._filler and (trainer.evaluating or trainer.sanity_checking):
-            self._step.enter_context(lightning_internals.uncounted(module))
+            self._step.enter_context(lightning_internals.zero_weight(module))
         return original
 
     def _unhook(self) -> None:
@@ -282,27 +286,27 @@ class _Keeper(Callback):  # type: ignore[misc]
         if self._filler:
             exception.add_note("The batch is a filler, which may have no rows: see batch.filler.")
         self._end_step(error=exception)
-        if isinstance(trainer.train_dataloader, _Counted):
+        if isinstance(trainer.train_dataloader, _LightningRounds):
             trainer.train_dataloader.take_back()
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
-        self._keep(trainer, module, batch, trainer.train_dataloader, 0)
+        self._begin_step(trainer, module, batch, trainer.train_dataloader, 0)
 
     def on_validation_batch_start(
         self, trainer: Any, module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._keep(trainer, module, batch, trainer.val_dataloaders, dataloader_idx)
+        self._begin_step(trainer, module, batch, trainer.val_dataloaders, dataloader_idx)
 
     def on_test_batch_start(
         self, trainer: Any, module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._keep(trainer, module, batch, trainer.test_dataloaders, dataloader_idx)
+        self._begin_step(trainer, module, batch, trainer.test_dataloaders, dataloader_idx)
 
     def on_predict_batch_start(
         self, trainer: Any, module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         loaders = trainer.predict_dataloaders
-        original = self._keep(trainer, module, batch, loaders, dataloader_idx)
+        original = self._begin_step(trainer, module, batch, loaders, dataloader_idx)
         if self._filler:
             self._fillers.append((dataloader_idx, batch_idx))
         if hasattr(original, "_draws"):

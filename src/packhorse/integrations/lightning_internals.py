@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any
 
 from packhorse.errors import require
-from packhorse.integrations.serving import swapped
+from packhorse.integrations.adapter import swap_attribute
 
 
 def _progress(trainer: Any) -> Any:
@@ -67,7 +67,7 @@ def rows_counted_in_floats(trainer: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def uncounted(module: Any) -> Iterator[None]:
+def zero_weight(module: Any) -> Iterator[None]:
     """Give no weight to what a step logs or measures. It must still log, as other ranks do."""
     kind = require("torchmetrics", "The DataModule").Metric
     states = [
@@ -75,7 +75,7 @@ def uncounted(module: Any) -> Iterator[None]:
         for metric in module.modules()
         if isinstance(metric, kind)
     ]
-    with swapped(module, "log", partial(_log_nothing, module.log, kind)):
+    with swap_attribute(module, "log", partial(_log_nothing, module.log, kind)):
         yield
     for metric, state in states:
         vars(metric).update(state, _computed=None)

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from packhorse.errors import NoLengthError, PipelineError
-from packhorse.integrations.serving import Served
+from packhorse.integrations.adapter import LoaderAdapter
 from packhorse.loader import envelope
 from packhorse.loader.position import call_site
 from packhorse.util import checks
@@ -41,7 +41,7 @@ class RoundsState(envelope.SavedState):
     @classmethod
     def check_header(cls, text: str) -> None:
         if (version := msgspec.json.decode(text, type=_RoundsHeader).version) > VERSION:
-            raise envelope.too_new(f"format {version}; this one reads up to {VERSION}")
+            raise envelope.newer_state(f"format {version}; this one reads up to {VERSION}")
 
     def check_fields(self) -> None:
         envelope.check_unchanged(self.check, self.checksum())
@@ -49,7 +49,7 @@ class RoundsState(envelope.SavedState):
             envelope.check_range(name, getattr(self, name))
 
 
-class Rounds(Served):
+class Rounds(LoaderAdapter):
     """Serves ``steps`` batches to each loop, by default as many as epoch 0 has, and loses none.
 
     ``data`` is a pipeline or a Loader, and the other options are the Loader's. It is no torch
@@ -64,9 +64,9 @@ class Rounds(Served):
     def __init__(self, data: Any, *, steps: int | None = None, **options: Any) -> None:
         super().__init__(data, **options)
         if steps is None and isinstance(data, Rounds):
-            steps = data._asked
-        self._asked: int | None = None if steps is None else checks.whole("steps", steps)
-        if (self._asked or 0) % self.accumulate:
+            steps = data._given_steps
+        self._given_steps: int | None = None if steps is None else checks.whole("steps", steps)
+        if (self._given_steps or 0) % self.accumulate:
             raise PipelineError(
                 f"steps counts batches, and must be a multiple of the {self.accumulate:,} that make "
                 f"an optimiser step, found {steps:,}."
@@ -79,7 +79,7 @@ class Rounds(Served):
     def _steps(self) -> int:
         try:
             # Epoch 0 whatever the position, so that a resumed run has the rounds that it had.
-            return self._asked or self._controls.first_length()
+            return self._given_steps or self._controls.first_length()
         except NoLengthError:
             raise NoLengthError(
                 "A stream has no length, so say how many batches make a round with steps=."

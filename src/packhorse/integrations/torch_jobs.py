@@ -15,7 +15,7 @@ from packhorse.plan.keys import derive
 from packhorse.sources import randomness
 from packhorse.sources.visit import Trace
 from packhorse.workers import torch_internals
-from packhorse.workers.job import Job, Unavailable
+from packhorse.workers.job import Job, WorkersUnavailable
 from packhorse.workers.reach import Reach
 
 _COLLATE = torch_internals.collate_functions()
@@ -63,7 +63,7 @@ class TorchJob(Job):
         names = ("dataset", "collate", "batched", "init")
         return all(getattr(self, name) is getattr(other, name) for name in names)
 
-    def begin(self, worker: int, workers: int) -> None:
+    def start_worker(self, worker: int, workers: int) -> None:
         self.info = torch_internals.WorkerInfo(worker, workers, self.dataset)
         torch_internals.become_worker(self.info)
 
@@ -81,13 +81,13 @@ class TorchJob(Job):
 
 
 @dataclass
-class Indexed(TorchJob):
+class MapStyleJob(TorchJob):
     """A map-style dataset. The item's last part is an index, or a list of them."""
 
     @property
     def repeatable(self) -> bool:
         """Code that tells workers apart is meant to have a state in each."""
-        return self.init is None and not (self.info is not None and self.info.asked)
+        return self.init is None and not (self.info is not None and self.info.identified)
 
     def __call__(self, item: tuple[int, int, Any], trace: Trace) -> Any:
         seed, number, indices = item
@@ -100,7 +100,7 @@ class Indexed(TorchJob):
         try:
             return randomness.seeded(key, work)
         except Exception as error:
-            error.add_note(f"{self.where(item, trace.mark[0])}.")
+            error.add_note(f"{self.describe_item(item, trace.mark[0])}.")
             raise
 
     def _fetch(self, indices: Any, mark: Any) -> Any:
@@ -113,7 +113,7 @@ class Indexed(TorchJob):
         mark[0] = -1
         return self.collate(rows)
 
-    def where(self, item: tuple[int, int, Any], draw: int) -> str:
+    def describe_item(self, item: tuple[int, int, Any], draw: int) -> str:
         _, number, indices = item
         if not self.batched or draw >= 0:
             return (
@@ -123,7 +123,7 @@ class Indexed(TorchJob):
 
 
 @dataclass
-class Iterated(TorchJob):
+class IterableJob(TorchJob):
     """An IterableDataset. The item's last part is the worker.
 
     A result is a list of one batch or none, and whether the dataset has asked for its worker. An
@@ -134,11 +134,11 @@ class Iterated(TorchJob):
     size: int = 1
     drop_last: bool = False
     rows: Iterator[Any] | None = None
-    drawing: Any = None
+    global_states: Any = None
     """The global generators, as the iterator has left them."""
     seed: int | None = None
     made: int = 0
-    silent: bool = False
+    redundant: bool = False
     inherited: Sequence[tuple[Any, str]] = ()
     """In a worker, the dataset's own generators, each with the state that it came in."""
 
@@ -146,12 +146,12 @@ class Iterated(TorchJob):
     def repeatable(self) -> bool:
         return False
 
-    def begin(self, worker: int, workers: int) -> None:
-        super().begin(worker, workers)
-        own = Reach(self).generators if self.init is None else []
-        self.inherited = [(generator, randomness.state_of(generator)) for generator in own]
+    def start_worker(self, worker: int, workers: int) -> None:
+        super().start_worker(worker, workers)
+        generators = Reach(self).generators if self.init is None else []
+        self.inherited = [(generator, randomness.state_of(generator)) for generator in generators]
 
-    def owner(self, item: tuple[int, int, int]) -> int:
+    def worker_for(self, item: tuple[int, int, int]) -> int:
         return item[2]
 
     def __call__(self, item: tuple[int, int, int], trace: Trace) -> tuple[list[Any], bool]:
@@ -166,30 +166,30 @@ class Iterated(TorchJob):
                 self.rows, self.seed, self.made = None, seed, 0
                 self._initialise(seed)
             else:
-                randomness.restore(self.drawing)
+                randomness.restore(self.global_states)
             batch = self._catch_up(number, worker)
         finally:
-            self.drawing = randomness.save()
+            self.global_states = randomness.save()
             randomness.restore(outer)
             if mine:
                 randomness.turns.give_back()
         # Such a generator can't be seeded for each worker, since the shards may depend on it.
         if any(randomness.state_of(generator) != state for generator, state in self.inherited):
-            raise Unavailable(
+            raise WorkersUnavailable(
                 "the dataset draws from a generator that it holds, which every worker and epoch "
                 "would repeat (make it in __iter__)"
             )
-        return batch, self.info is None or self.info.asked
+        return batch, self.info is None or self.info.identified
 
     def _catch_up(self, number: int, worker: int) -> list[Any]:
         batch: list[Any] = []
-        while self.made <= number and not self.silent:
+        while self.made <= number and not self.redundant:
             batch = self._next()
             self.made += 1
-            if self.info is not None and not self.info.asked and self.init is None:
+            if self.info is not None and not self.info.identified and self.init is None:
                 # Every worker would give the same rows, so the first gives them, as the only one.
-                self.silent, self.info.num_workers = worker > 0, 1
-        return [] if self.silent else batch
+                self.redundant, self.info.num_workers = worker > 0, 1
+        return [] if self.redundant else batch
 
     def _next(self) -> list[Any]:
         if self.rows is None:
@@ -201,5 +201,5 @@ class Iterated(TorchJob):
                 return []
         return [self.collate(rows if self.batched else rows[0])]
 
-    def where(self, item: tuple[int, int, int], draw: int) -> str:
+    def describe_item(self, item: tuple[int, int, int], draw: int) -> str:
         return f"Batch {item[1]:,} of worker {item[2]}"

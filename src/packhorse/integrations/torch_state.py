@@ -17,7 +17,7 @@ import torch
 
 from packhorse.collate.batch import map_leaves
 from packhorse.errors import StateError
-from packhorse.loader.envelope import SavedState, check_range, damaged, too_new
+from packhorse.loader.envelope import SavedState, check_range, damaged_state, newer_state
 from packhorse.messages import described, show
 from packhorse.util.arrays import is_array
 
@@ -50,7 +50,7 @@ class DataLoaderState(SavedState):
         if not version:
             raise StateError("The state is a ph.Loader's, and this is a ph.DataLoader.")
         if version > VERSION:
-            raise too_new(f"format {version}", upgrade="it")
+            raise newer_state(f"format {version}", upgrade="it")
 
 
 def load(saved: object, setting: Mapping[str, object], generators: list[Any]) -> DataLoaderState:
@@ -72,17 +72,17 @@ def _check_generators(state: DataLoaderState, generators: list[Any]) -> None:
     """Try them now, so that a damaged state is refused before it has moved anything."""
     try:
         for generator, encoded in zip(generators, state.generators, strict=True):
-            set_to(generator.clone_state(), decode(encoded))
+            set_generator(generator.clone_state(), decode(encoded))
         if state.steps is not None:
-            shared = decode_shared(state.shared)
+            states = decode_globals(state.shared)
             # NumPy takes any position, and then reads its words from there.
-            check_range("NumPy generator's position", shared[1]["state"].get("pos", 0), most=624)
-            with shared_set_to(shared):
+            check_range("NumPy generator's position", states[1]["state"].get("pos", 0), most=624)
+            with globals_set_to(states):
                 pass
     except StateError:
         raise
     except Exception as error:  # Three libraries parse these, each with errors of its own.
-        raise damaged(f"a generator can't be restored ({described(error)})") from None
+        raise damaged_state(f"a generator can't be restored ({described(error)})") from None
 
 
 def encode(data: bytes) -> str:
@@ -116,51 +116,55 @@ def checksum(indices: Any) -> int:
     return zlib.crc32(repr(indices).encode())
 
 
-def bytes_of(generator: Any) -> bytes:
+def generator_bytes(generator: Any) -> bytes:
     """The state of a torch generator."""
     return bytes(generator.get_state().numpy())
 
 
-def set_to(generator: Any, data: bytes) -> None:
+def set_generator(generator: Any, data: bytes) -> None:
     """Put a torch generator into a state."""
     generator.set_state(torch.frombuffer(bytearray(data), dtype=torch.uint8))
 
 
-Shared = tuple[Any, Any, bytes]
+GlobalStates = tuple[Any, Any, bytes]
 
 
-def shared_now() -> Shared:
+def global_states() -> GlobalStates:
     """The global generators of ``random``, NumPy and torch."""
-    return random.getstate(), np.random.get_state(legacy=False), bytes_of(torch.default_generator)
+    return (
+        random.getstate(),
+        np.random.get_state(legacy=False),
+        generator_bytes(torch.default_generator),
+    )
 
 
-def encode_shared(shared: Shared) -> list[str]:
+def encode_globals(states: GlobalStates) -> list[str]:
     """The global generators as text."""
     as_json = [
-        msgspec.json.encode(part, enc_hook=lambda array: array.tolist()) for part in shared[:2]
+        msgspec.json.encode(part, enc_hook=lambda array: array.tolist()) for part in states[:2]
     ]
-    return [encode(data) for data in (*as_json, shared[2])]
+    return [encode(data) for data in (*as_json, states[2])]
 
 
-def decode_shared(encoded: list[str]) -> Shared:
-    """What ``encode_shared`` was given."""
+def decode_globals(encoded: list[str]) -> GlobalStates:
+    """What ``encode_globals`` was given."""
     python, numpy, torch_state = map(decode, encoded)
     version, words, normal = msgspec.json.decode(python)
     return (version, tuple(words), normal), msgspec.json.decode(numpy), torch_state
 
 
 @contextlib.contextmanager
-def shared_set_to(shared: Shared) -> Iterator[None]:
+def globals_set_to(states: GlobalStates) -> Iterator[None]:
     """Run with the global generators as they once were, and put them back."""
-    now = shared_now()
+    now = global_states()
     try:
-        _set_shared(shared)
+        _set_globals(states)
         yield
     finally:
-        _set_shared(now)
+        _set_globals(now)
 
 
-def _set_shared(shared: Shared) -> None:
-    random.setstate(shared[0])
-    np.random.set_state(shared[1])
-    set_to(torch.default_generator, shared[2])
+def _set_globals(states: GlobalStates) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    set_generator(torch.default_generator, states[2])

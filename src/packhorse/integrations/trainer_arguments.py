@@ -36,7 +36,7 @@ def check_arguments(trainer: Any, pipeline: Pipeline) -> None:
             f"The Trainer would split each batch over {args.n_gpu} GPUs, which breaks the "
             "bounds of packed documents. Start one process for each GPU with torchrun."
         )
-    if not _is_done(collator, pipeline):
+    if not _is_redundant(collator, pipeline):
         name = getattr(collator, "__name__", type(collator).__name__)
         rows = "leave out .pack() and " if pipeline.packed else ""
         raise PipelineError(
@@ -46,7 +46,7 @@ def check_arguments(trainer: Any, pipeline: Pipeline) -> None:
         )
 
 
-def _is_done(collator: Any, pipeline: Pipeline) -> bool:
+def _is_redundant(collator: Any, pipeline: Pipeline) -> bool:
     """Whether the pipeline's batches are what a Trainer's collator would make."""
     if collator is None or collator == getattr(pipeline.collator, "function", None):
         return True
@@ -64,12 +64,12 @@ def check_training_arguments(trainer: Any, pipeline: Pipeline) -> None:
     args, batcher, order = trainer.args, pipeline.batcher, pipeline.order
     bucketed, strategy = isinstance(batcher, Bucketer), args.train_sampling_strategy
     size = batcher.size if isinstance(batcher, Bucketer) else pipeline.size
-    asked, seed = args.per_device_train_batch_size, args.data_seed
+    given_size, seed = args.per_device_train_batch_size, args.data_seed
     unmet = {
         # The default can't be told from no argument.
-        f"per_device_train_batch_size={asked}": (
-            asked not in (size, type(args).per_device_train_batch_size),
-            f"end it with .batch({asked})",
+        f"per_device_train_batch_size={given_size}": (
+            given_size not in (size, type(args).per_device_train_batch_size),
+            f"end it with .batch({given_size})",
         ),
         "dataloader_drop_last=True": (
             args.dataloader_drop_last and not pipeline.drop_last,

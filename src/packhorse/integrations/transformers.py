@@ -15,14 +15,14 @@ from packhorse.collate.limits import CHOSEN
 from packhorse.errors import NoLengthError, PipelineError, StateError, require, warn
 from packhorse.integrations import accelerate_internals, transformers_internals
 from packhorse.integrations.accelerate import placement
+from packhorse.integrations.adapter import LoaderAdapter, pipeline_of, swap_attribute, with_facts
 from packhorse.integrations.evaluation import Evaluation
-from packhorse.integrations.models import checked_step
+from packhorse.integrations.model_checks import checked_step
 from packhorse.integrations.rounds import KEY, Rounds
-from packhorse.integrations.serving import Served, pipeline_of, swapped, with_facts
 from packhorse.integrations.trainer_arguments import check_arguments, check_training_arguments
 from packhorse.integrations.transformers_internals import TrainerHooks, batch_size_of
 from packhorse.loader.loader import Loader
-from packhorse.loader.view import Described
+from packhorse.loader.view import Loadable
 from packhorse.messages import printable
 from packhorse.pipeline import Pipeline
 from packhorse.plan.buckets import Bucketer
@@ -42,7 +42,7 @@ else:
 STATE_FILE = "packhorse_state.json"
 
 
-class _Counted(Rounds):
+class _TrainerRounds(Rounds):
     """The Trainer counts an epoch's steps itself, and has ``done`` of them behind it."""
 
     done = 0
@@ -55,7 +55,7 @@ class _Counted(Rounds):
         return super()._begin()
 
 
-class _Scored(Evaluation):
+class _TrainerEvaluation(Evaluation):
     """One evaluation and its sums. To Accelerate, it is the dataloader that is under way."""
 
     remainder = -1
@@ -65,7 +65,7 @@ class _Scored(Evaluation):
     """The latest batch's, until it has been gathered."""
     sums: Any = None
     """The loss times its labels, the labels, and the rows."""
-    places: list[Any]
+    positions: list[Any]
     """Where the rows of each step stand in the data, if they come in another order."""
 
     def __init__(self, data: Any, joined: bool, **options: Any) -> None:
@@ -81,17 +81,17 @@ class _Scored(Evaluation):
             return True
         return pipeline.source.info.streamed or CHOSEN in pipeline.source.schema.names
 
-    def note_places(self, device: Any) -> None:
+    def gather_positions(self, device: Any) -> None:
         """Learn from all ranks which rows are in the current step."""
         if not self._needs_order(pipeline_of(self)):
             mine = torch.tensor(self.batch._draws, dtype=torch.int64, device=device)
-            self.places.append(self.gather(self.batch, mine).cpu().numpy())
+            self.positions.append(self.gather(self.batch, mine).cpu().numpy())
 
     def in_order(self, results: Any) -> Any:
         """The joined results of all steps, in the order of the data."""
-        if not self.places:
+        if not self.positions:
             return results
-        order = np.argsort(np.concatenate(self.places))
+        order = np.argsort(np.concatenate(self.positions))
 
         def arranged(part: Any) -> Any:
             return part[order] if part is not None and len(part) == len(order) else part
@@ -99,7 +99,7 @@ class _Scored(Evaluation):
         return map_leaves(arranged, results)
 
     def __iter__(self) -> Iterator[Any]:
-        batches, self.places = super().__iter__(), []
+        batches, self.positions = super().__iter__(), []
         ahead = next(batches, None)
         while ahead is not None:
             self.batch, ahead = ahead, next(batches, None)
@@ -114,9 +114,9 @@ class _Scored(Evaluation):
 
 
 @dataclass
-class _Training:
+class _TrainingData:
     data: Any
-    rounds: _Counted
+    rounds: _TrainerRounds
     start: dict[str, str] | None
     before: tuple[int, dict[str, str]] | None = None
     """An optimiser step, and the state before its batches were taken."""
@@ -128,8 +128,8 @@ class TrainerMixin(TrainerHooks):
     The pipeline's ``.batch()`` sets the batch size. Checkpoints hold the data's position.
     """
 
-    _training: _Training | None = None
-    _scoring: _Scored | None = None
+    _training: _TrainingData | None = None
+    _evaluation: _TrainerEvaluation | None = None
 
     def _placement(self, data: Any) -> dict[str, Any]:
         """Where batches go, once it is clear that this Trainer can take them."""
@@ -147,19 +147,19 @@ class TrainerMixin(TrainerHooks):
             return super().get_train_dataloader()
         if self._training is None or self._training.data is not data:
             accumulate = self.args.gradient_accumulation_steps
-            rounds = _Counted(data, accumulate=accumulate, **self._placement(data))
+            rounds = _TrainerRounds(data, accumulate=accumulate, **self._placement(data))
             check_training_arguments(self, pipeline_of(data))
             try:
                 len(rounds)
             except NoLengthError:  # The Trainer has made sure of max_steps.
-                rounds = _Counted(rounds, steps=self.args.max_steps * accumulate)
-            self._training = _Training(data, rounds, None)
+                rounds = _TrainerRounds(rounds, steps=self.args.max_steps * accumulate)
+            self._training = _TrainingData(data, rounds, None)
             with contextlib.suppress(StateError):  # An iterator that runs once has none.
                 self._training.start = rounds.state_dict(gather=False)
         return self._training.rounds
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if not isinstance(dataloader, _Counted):
+        if not isinstance(dataloader, _TrainerRounds):
             return super().get_resumed_dataloader(dataloader, num_batches)
         dataloader.done = num_batches
         return dataloader
@@ -215,12 +215,12 @@ class TrainerMixin(TrainerHooks):
             (folder / STATE_FILE).write_text(state[KEY], encoding="utf-8")
 
     def num_examples(self, dataloader: Any) -> Any:
-        if not isinstance(dataloader, _Counted | _Scored):
+        if not isinstance(dataloader, _TrainerRounds | _TrainerEvaluation):
             return super().num_examples(dataloader)
         return len(dataloader) * dataloader.world_size * (pipeline_of(dataloader).size or 1)
 
     def _corrected_count(self, count: Any) -> Any:
-        if self._scoring is not None:
+        if self._evaluation is not None:
             # It has divided by the peers that share a batch, though it did not add up their counts.
             count = count if count is None else count * self.get_tp_size()
         elif not _is_ours(self.train_dataset):
@@ -234,7 +234,7 @@ class TrainerMixin(TrainerHooks):
             if not _is_filler(inputs):
                 return super().training_step(model, inputs, *args, **kwargs)
             # The model must run, to keep the ranks in step.
-            inputs = _runnable(inputs, self._training.rounds)
+            inputs = _runnable_filler(inputs, self._training.rounds)
             with transformers_internals.zero_loss(self):
                 return super().training_step(model, inputs, *args, **kwargs)
 
@@ -243,22 +243,22 @@ class TrainerMixin(TrainerHooks):
         data = self.eval_dataset[data] if isinstance(data, str) else data
         if not _is_ours(data):
             return super().get_eval_dataloader(eval_dataset)
-        return _Scored(data, self.args.eval_do_concat_batches, **self._placement(data))
+        return _TrainerEvaluation(data, self.args.eval_do_concat_batches, **self._placement(data))
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         if not _is_ours(test_dataset):
             return super().get_test_dataloader(test_dataset)
-        return _Scored(
+        return _TrainerEvaluation(
             test_dataset, self.args.eval_do_concat_batches, **self._placement(test_dataset)
         )
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(dataloader, _Scored):
+        if not isinstance(dataloader, _TrainerEvaluation):
             return super().evaluation_loop(dataloader, *args, **kwargs)
         dataloader.sums = torch.zeros(3, dtype=torch.float64)
         sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
         prepared = sharded or accelerate_internals.is_prepared(self.model)
-        step = partial(self._scored_step, self.prediction_step)  # Around a subclass's own, too.
+        step = partial(self._evaluation_step, self.prediction_step)  # Around a subclass's own, too.
         metrics = self.compute_metrics
         if metrics is not None and not self.args.batch_eval_metrics:
             metrics = partial(_metrics_in_order, metrics, dataloader)
@@ -266,7 +266,7 @@ class TrainerMixin(TrainerHooks):
             with (
                 accelerate_internals.as_active_dataloader(self.accelerator, dataloader),
                 dataloader,
-                swapped(self, "_scoring", dataloader),
+                swap_attribute(self, "_evaluation", dataloader),
                 transformers_internals.evaluating_with(self, dataloader.collect, step, metrics),
             ):
                 output = super().evaluation_loop(dataloader, *args, **kwargs)
@@ -288,23 +288,27 @@ class TrainerMixin(TrainerHooks):
             num_samples=int(rows) * dataloader.world_size // len(sums),
         )
 
-    def _scored_step(self, step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        scoring = self._scoring
-        assert scoring is not None
+    def _evaluation_step(
+        self, step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        evaluation = self._evaluation
+        assert evaluation is not None
         if _is_filler(inputs):
-            inputs, rows, labels = _runnable(inputs, scoring), 0, 0
+            inputs, rows, labels = _runnable_filler(inputs, evaluation), 0, 0
         else:
             rows, labels = batch_size_of(inputs), self._labels_in(inputs)
         # Each batch's own mean, with nothing from other ranks, as it is weighted here.
         with (
-            swapped(self.args, "average_tokens_across_devices", False),
-            checked_step([model], pipeline_of(scoring), inputs),
+            swap_attribute(self.args, "average_tokens_across_devices", False),
+            checked_step([model], pipeline_of(evaluation), inputs),
         ):
             loss, *rest = step(model, inputs, *args, **kwargs)
-        scoring.note_places(self.args.device)
+        evaluation.gather_positions(self.args.device)
         labels = 0 if loss is None else labels
-        scoring.sums += scoring.sums.new_tensor([labels and loss.item() * labels, labels, rows])
-        scoring.loss = loss
+        evaluation.sums += evaluation.sums.new_tensor(
+            [labels and loss.item() * labels, labels, rows]
+        )
+        evaluation.loss = loss
         return loss, *rest
 
     def _labels_in(self, batch: Any) -> int:
@@ -322,22 +326,22 @@ class Trainer(TrainerMixin, _Trainer):  # type: ignore[misc]
 
 
 def _is_ours(data: Any) -> bool:
-    return isinstance(data, Described | Loader | Served)
+    return isinstance(data, Loadable | Loader | LoaderAdapter)
 
 
-def _metrics_in_order(metrics: Any, scoring: _Scored, prediction: Any) -> Any:
+def _metrics_in_order(metrics: Any, evaluation: _TrainerEvaluation, prediction: Any) -> Any:
     names = "predictions", "label_ids", "inputs", "losses"
-    return metrics(type(prediction)(*(scoring.in_order(getattr(prediction, n)) for n in names)))
+    return metrics(type(prediction)(*(evaluation.in_order(getattr(prediction, n)) for n in names)))
 
 
 def _is_filler(batch: Any) -> bool:
     return bool(getattr(batch, "filler", False))
 
 
-def _runnable(filler: Any, served: Served) -> Any:
+def _runnable_filler(filler: Any, adapter: LoaderAdapter) -> Any:
     """A filler on which any model has a finite loss, to be thrown away: NaN would spread."""
     if not batch_size_of(filler):
-        with Loader(Described(pipeline_of(served)), world_size=1, epoch=0, workers=0) as loader:
+        with Loader(Loadable(pipeline_of(adapter)), world_size=1, epoch=0, workers=0) as loader:
             values = dict(next(loader.take(1)))
     else:
         values = {name: value for name, value in filler.items() if name != "num_items_in_batch"}

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from packhorse.integrations.serving import swapped, with_facts
+from packhorse.integrations.adapter import swap_attribute, with_facts
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Mixed
@@ -51,9 +51,9 @@ class TrainerHooks(_Mixed):  # type: ignore[misc]
 def evaluating_with(trainer: Any, gather: Any, step: Any, metrics: Any) -> Iterator[None]:
     """Have the evaluation loop call these in place of the Trainer's own functions meanwhile."""
     with (
-        swapped(trainer, "gather_function", gather),
-        swapped(trainer, "prediction_step", step),
-        swapped(trainer, "compute_metrics", metrics),
+        swap_attribute(trainer, "gather_function", gather),
+        swap_attribute(trainer, "prediction_step", step),
+        swap_attribute(trainer, "compute_metrics", metrics),
     ):
         yield
 
@@ -61,7 +61,9 @@ def evaluating_with(trainer: Any, gather: Any, step: Any, metrics: Any) -> Itera
 def zero_loss(trainer: Any) -> contextlib.AbstractContextManager[None]:
     """Multiply the loss by zero meanwhile, even if a subclass computes it."""
     loss: Callable[..., Any] = trainer.compute_loss
-    return swapped(trainer, "compute_loss", lambda *args, **kwargs: loss(*args, **kwargs) * 0)
+    return swap_attribute(
+        trainer, "compute_loss", lambda *args, **kwargs: loss(*args, **kwargs) * 0
+    )
 
 
 def shifts_labels(trainer: Any) -> bool:

@@ -13,10 +13,10 @@ import numpy as np
 
 from packhorse.collate.base import Collated
 from packhorse.errors import PipelineError, StateError
-from packhorse.loader.batches import Batches
-from packhorse.loader.prefetcher import Opening
+from packhorse.loader.batch_job import BatchJob
+from packhorse.loader.prefetcher import BlockPrefetcher
 from packhorse.loader.schedule import LoaderOptions, Schedule, check_lanes, with_lanes
-from packhorse.loader.state import DatasetState, SavedSkips, another_pipeline
+from packhorse.loader.state import DatasetState, SavedSkips, pipeline_mismatch
 from packhorse.loader.tasks import Dealer, RankPlace, Task
 from packhorse.messages import count
 from packhorse.pipeline import Pipeline
@@ -60,29 +60,31 @@ class DatasetSchedule(Dealer, Schedule):
             # Every rank has a lane of scans, even where there are fewer scans than ranks.
             usual = world if cut else lanes_for(world, len(order.bounds) - 1)
             lanes = lanes or pipeline.order.lanes or usual
-        own_lanes = lanes // math.gcd(lanes, world)
+        rank_lanes = lanes // math.gcd(lanes, world)
         if cut:
-            return cls(with_lanes(pipeline, lanes), place, lanes, _open_scans(pipeline) * own_lanes)
-        _keep_blocks_open(pipeline, own_lanes)
+            return cls(
+                with_lanes(pipeline, lanes), place, lanes, _open_scans(pipeline) * rank_lanes
+            )
+        _keep_blocks_open(pipeline, rank_lanes)
         return cls(with_lanes(pipeline, lanes), place, lanes)
 
     @classmethod
     def runner(cls, pipeline: Pipeline, options: LoaderOptions) -> Runner:
-        job = Batches(pipeline, options.skip)
-        return (Opening if _is_cut(pipeline) else Runner)(job, options.settings)
+        job = BatchJob(pipeline, options.skip)
+        return (BlockPrefetcher if _is_cut(pipeline) else Runner)(job, options.settings)
 
     @classmethod
     def dump(
         cls,
         pipeline: Pipeline,
-        own: Callable[[], Self],
+        schedule_of: Callable[[], Self],
         cursor: Cursor,
         skipped: SavedSkips,
         gather: bool,
     ) -> dict[str, str]:
         if _laned_order(pipeline) is None and _whole_scans(pipeline) is None:
             return DatasetState.at(cursor, pipeline.description, 1, skipped).dump()
-        schedule = own()
+        schedule = schedule_of()
         return DatasetState.at(cursor, schedule.description, schedule.lanes, skipped).dump()
 
     @classmethod
@@ -99,7 +101,7 @@ class DatasetSchedule(Dealer, Schedule):
             # The first release's fingerprint covers values that are no longer made.
             description["data"] = then
         if state.pipeline != description:
-            raise another_pipeline(state.pipeline, description)
+            raise pipeline_mismatch(state.pipeline, description)
         cursor = state.cursor
         if _whole_scans(pipeline) is not None and cursor.unit + cursor.units == 0:
             return None, cursor, state.skipped  # Any number of ranks can begin an epoch.
@@ -129,13 +131,13 @@ class DatasetSchedule(Dealer, Schedule):
 
     def tasks(self, cursor: Cursor) -> Generator[Task, None, None]:
         tasks = super().tasks(cursor)
-        return tasks if self._open_scans is None else self._with_models(tasks)
+        return tasks if self._open_scans is None else self._with_filler_rows(tasks)
 
-    def _with_models(self, tasks: Iterator[Task]) -> Generator[Task, None, None]:
+    def _with_filler_rows(self, tasks: Iterator[Task]) -> Generator[Task, None, None]:
         """Have fillers made like this rank's last row, so that they open no further scan."""
         for task in tasks:
             if not len(task.plan.rows):
-                task.model = self._last_row(task.epoch)
+                task.filler_row = self._last_row(task.epoch)
             yield task
 
     def _last_row(self, epoch: int) -> int:
@@ -146,13 +148,13 @@ class DatasetSchedule(Dealer, Schedule):
         position = max(0, last - (last - self.rank) % self.world_size)
         return int(self._epoch(epoch).rows_at(np.array([position]))[0])
 
-    def made(self, runner: Runner, cursor: Cursor) -> Iterator[tuple[Task, Collated]]:
+    def results(self, runner: Runner, cursor: Cursor) -> Iterator[tuple[Task, Collated]]:
         if self._open_scans is None:
-            return runner.run(self._endless(cursor))
-        assert isinstance(runner, Opening)
-        return runner.cutting(self._endless(cursor), self._open_scans)
+            return runner.run(self._tasks_across_epochs(cursor))
+        assert isinstance(runner, BlockPrefetcher)
+        return runner.run_with_blocks(self._tasks_across_epochs(cursor), self._open_scans)
 
-    def _endless(self, cursor: Cursor) -> Iterator[Task]:
+    def _tasks_across_epochs(self, cursor: Cursor) -> Iterator[Task]:
         """The tasks of every epoch, up to the first that has none."""
         task: Task | None = None
         while True:
@@ -204,11 +206,11 @@ def _open_scans(pipeline: Pipeline) -> int:
     return OPEN_BLOCKS if pipeline.source.blocks.bounds is None else 1
 
 
-def _keep_blocks_open(pipeline: Pipeline, own_lanes: int) -> None:
+def _keep_blocks_open(pipeline: Pipeline, rank_lanes: int) -> None:
     """Have the data keep as many blocks decoded as a rank that reads so many lanes comes back to."""
     blocks, bounds = pipeline.source.blocks, pipeline.source.blocks.bounds
     if (order := _laned_order(pipeline)) is not None:
-        blocks.keep_open(own_lanes * order.most_open)
+        blocks.keep_open(rank_lanes * order.most_open)
     elif bounds is not None and blocks.packs_by_block:  # A window's rows come in any order.
         spanned = pipeline.batcher.window * len(bounds) // max(1, int(bounds[-1]))
         blocks.keep_open(min(_MOST_OPEN, 2 * (spanned + OPEN_BLOCKS)))

@@ -53,7 +53,7 @@ class SavedState(msgspec.Struct):
             cls.check_header(text)
             state = msgspec.json.decode(text, type=cls)
         except (ValueError, KeyError, TypeError, RecursionError, msgspec.MsgspecError) as error:
-            raise damaged(error) from None
+            raise damaged_state(error) from None
         state.check_fields()
         return state
 
@@ -66,21 +66,21 @@ def checksum_of(fields: object) -> str:
 def check_unchanged(saved: object, computed: str) -> None:
     """Refuse a state whose fields no longer give the checksum that was saved with them."""
     if saved != computed:
-        raise damaged("it does not match its checksum")
+        raise damaged_state("it does not match its checksum")
 
 
 def check_range(name: str, value: int, least: int = 0, most: int = LARGEST) -> None:
     """Refuse a state with a number that nothing would save."""
     if not least <= value <= most:
-        raise damaged(f"its {name} must be from {least:,} to {most:,}, found {show(value)}")
+        raise damaged_state(f"its {name} must be from {least:,} to {most:,}, found {show(value)}")
 
 
-def damaged(how: object) -> StateError:
+def damaged_state(how: object) -> StateError:
     """The error for a state that is not whole."""
     return StateError(f"The state is damaged: {printable(how)}. Load an earlier checkpoint.")
 
 
-def too_new(versions: str = "", upgrade: str = "Packhorse") -> StateError:
+def newer_state(versions: str = "", upgrade: str = "Packhorse") -> StateError:
     """The error for a state that a later release has saved."""
     detail = versions and f" ({versions})"
     return StateError(f"The state is from a newer Packhorse{detail}. Upgrade {upgrade}.")

@@ -10,22 +10,22 @@ from typing import Any, Literal, NoReturn, Self
 
 from packhorse.errors import DataError, PipelineError, warn
 from packhorse.loader.dataset_schedule import DatasetSchedule
-from packhorse.loader.deliver import Delivery, Feed
-from packhorse.loader.position import Loop, Position, call_site, note_first_epoch
-from packhorse.loader.rank_sync import Agreement
-from packhorse.loader.ranks import Seat, place_in
+from packhorse.loader.delivery import Delivery, Feed
+from packhorse.loader.position import LoaderPosition, Loop, call_site, warn_if_replayed
+from packhorse.loader.rank_sync import RankCheck
+from packhorse.loader.ranks import RankConfig, rank_in_group
 from packhorse.loader.schedule import LoaderOptions, Schedule
 from packhorse.loader.skips import Skips
 from packhorse.loader.stats import Stats, Tally
 from packhorse.loader.tasks import RankPlace, Task
-from packhorse.loader.view import Described
+from packhorse.loader.view import Loadable
 from packhorse.messages import printable, show
 from packhorse.pipeline import Pipeline
 from packhorse.plan.deal import Cursor
 from packhorse.sources.visit import Trace
 from packhorse.sources.watch import Watch
 from packhorse.util import checks
-from packhorse.workers.runner import PREFETCH_BYTES, Executor, Settings, Workers
+from packhorse.workers.runner import PREFETCH_BYTES, Executor, Workers, WorkerSettings
 
 
 class Loader:
@@ -44,7 +44,7 @@ class Loader:
 
     def __init__(
         self,
-        batches: Described,
+        batches: Loadable,
         *,
         workers: Workers = "auto",
         executor: Executor = "auto",
@@ -61,7 +61,7 @@ class Loader:
         group: Any = None,
         check_ranks: bool = True,
     ) -> None:
-        if not isinstance(batches, Described):
+        if not isinstance(batches, Loadable):
             raise PipelineError(
                 f"A Loader takes a Packhorse dataset, found {show(batches)}. Begin with ph.read(), "
                 "ph.from_dict(), or ph.from_dataset() for a dataset of your own."
@@ -72,13 +72,13 @@ class Loader:
         if group is not None:
             if rank is not None or world_size is not None:
                 raise PipelineError("group= gives the rank, so leave out rank= and world_size=.")
-            rank, world_size, members = place_in(group)
+            rank, world_size, members = rank_in_group(group)
         alone = world_size == 1 and group is None
-        self._meeting = Agreement(members) if check_ranks and not alone else None
-        self._seat = Seat.of(rank, world_size, accumulate)
+        self._rank_check = RankCheck(members) if check_ranks and not alone else None
+        self._ranks = RankConfig.of(rank, world_size, accumulate)
         self._may_replay = epoch is None and self._pipeline.order.shuffled
         checks.one_of("on_error", on_error, ("raise", "skip"))
-        settings, skip = Settings(workers, executor, prefetch, timeout), on_error == "skip"
+        settings, skip = WorkerSettings(workers, executor, prefetch, timeout), on_error == "skip"
         budget = checks.whole("max_skipped", max_skipped, least=0)
         self._options = LoaderOptions(settings, skip, budget)
         self._tensors, self._device = tensors, device
@@ -87,7 +87,7 @@ class Loader:
     def _begin(self, epoch: int) -> None:
         """Stand at the beginning of an epoch, with nothing handed over."""
         pipeline = self._pipeline
-        self._position = Position(epoch, pipeline.order.shuffled or pipeline.may_draw)
+        self._position = LoaderPosition(epoch, pipeline.order.shuffled or pipeline.may_draw)
         self._origin = self._position.start
         self._schedule_class = _schedule_class_for(pipeline)
         self._lanes: int | None = None
@@ -95,18 +95,18 @@ class Loader:
         self._feed = Feed(runner, Delivery(pipeline, self._tensors, self._device))
         self._tally = Tally(self._options.max_skipped)
         self._known_schedule: Schedule | None = None
-        self._counted = False
+        self._length_was_read = False
         self._skips = Skips()
 
     @property
     def _schedule(self) -> Schedule:
-        rank, world_size = self._seat.found()
+        rank, world_size = self._ranks.resolve()
         known = self._known_schedule
         if known is None or (known.rank, known.world_size) != (rank, world_size):
-            place = RankPlace(rank, world_size, self._seat.accumulate)
+            place = RankPlace(rank, world_size, self._ranks.accumulate)
             known = self._schedule_class.of(self._pipeline, self._options, place, self._lanes)
             self._known_schedule = known
-            self._tell_skips()
+            self._pass_skips_on()
         return known
 
     @property
@@ -130,7 +130,7 @@ class Loader:
         It is the same on every rank.
         """
         origin = self._position.next_loop or self._epoch_origin
-        steps, self._counted = self._schedule.steps(origin), True
+        steps, self._length_was_read = self._schedule.steps(origin), True
         return steps
 
     def __bool__(self) -> bool:
@@ -155,7 +155,7 @@ class Loader:
         """
         position, tally, feed, skips = self._position, self._tally, self._feed, self._skips
         clock, skipping_rows = time.perf_counter, self._options.skip
-        began, schedule, going_on = clock(), self._schedule, steps is not None
+        began, schedule, across_epochs = clock(), self._schedule, steps is not None
         files, moves = Watch(self._pipeline.source), position.moves
         handed, stretch, done = 0, None, False
         cursor = position.begin(loop)
@@ -167,10 +167,10 @@ class Loader:
                 if made is None:  # The epoch has no batch from the cursor on.
                     feed.close()
                     cursor = position.now if handed or not loop.quiet else cursor
-                    self._end_empty(cursor, going_on)
+                    self._end_empty(cursor, across_epochs)
                     if not loop.quiet:
                         position.finish(cursor.epoch)
-                    done = not going_on
+                    done = not across_epochs
                     batches, expected = feed.open(loop, schedule, position.now), 0
                     continue
                 task, collated, batch = made
@@ -186,14 +186,14 @@ class Loader:
                 expected = 0 if task.last else task.step + 1
                 if passed:
                     position.advance(loop, task)
-                    feed.latest, done = task, task.last and not going_on
+                    feed.latest, done = task, task.last and not across_epochs
                     continue
 
                 # The position moves before the batch is handed over, so a state saved then is after it.
                 steps = None if steps is None else steps - 1
                 if steps == 0 or task.last:
                     files.check_all()
-                    feed.runner.change(thorough=True)
+                    feed.runner.find_change(thorough=True)
                     done = not steps
                 if skipping_rows and task.targets is not None:
                     batch._step_targets = schedule.targets_left(task, collated.skipped or ())
@@ -201,10 +201,15 @@ class Loader:
                 handed += 1
                 position.advance(loop, task)
                 feed.latest = feed.handed = task
-                feed.holes = collated.skipped or ()
+                feed.skipped_draws = collated.skipped or ()
                 if done:
                     # A trainer that counts steps leaves an epoch of one batch as a look does.
-                    if handed == 1 and not going_on and self._counted and not loop.quiet:
+                    if (
+                        handed == 1
+                        and not across_epochs
+                        and self._length_was_read
+                        and not loop.quiet
+                    ):
                         position.keep(loop, task)
                     position.end(loop)
 
@@ -219,11 +224,13 @@ class Loader:
                 del made, collated, batch
                 if handed == 1 and position.moves == moves:
                     position.keep(loop, task)
-                    self._under_way(task, going_on)
+                    self._check_loop(task, across_epochs)
                 if began > files.due:
                     files.check()
                 if (feed.reader is not loop or position.moves != moves) and not done:
-                    batches = feed.open(loop, schedule, self._own_cursor(task, moves, going_on))
+                    batches = feed.open(
+                        loop, schedule, self._resume_cursor(task, moves, across_epochs)
+                    )
         except BaseException:
             if feed.reader is loop and not done:
                 feed.close()
@@ -236,27 +243,31 @@ class Loader:
         if cursor.unit + cursor.units == 0 and not loop.quiet:
             self._origin = Cursor(cursor.epoch)
         self._skips.begin(cursor.epoch)
-        if self._meeting is not None:
-            self._meeting.on_pipeline(lambda: self._pipeline_facts(schedule) | schedule.sampled())
+        if self._rank_check is not None:
+            self._rank_check.compare_pipeline(
+                lambda: self._pipeline_facts(schedule) | schedule.sampled_facts()
+            )
 
-    def _under_way(self, task: Task, going_on: bool) -> None:
+    def _check_loop(self, task: Task, across_epochs: bool) -> None:
         """Compare a loop that has gone beyond its first batch with other ranks and earlier loaders."""
         position, pipeline, schedule = self._position, self._pipeline, self._schedule
-        if self._meeting is not None:
+        if self._rank_check is not None:
             left = position.left_early * pipeline.order.shuffled
             facts = partial(self._position_facts, task)
-            again = pipeline.order.shuffled and not going_on
-            self._meeting.on_position((position.moves, left), facts, left if again else None)
+            again = pipeline.order.shuffled and not across_epochs
+            self._rank_check.compare_position(
+                (position.moves, left), facts, left if again else None
+            )
         if self._may_replay:
             self._may_replay = False
             facts = partial(self._pipeline_facts, schedule)
-            note_first_epoch([pipeline.source.info.label, facts(), schedule.rank])
+            warn_if_replayed([pipeline.source.info.label, facts(), schedule.rank])
 
     def _pipeline_facts(self, schedule: Schedule) -> dict[str, Any]:
         return schedule.description | {
             "batch size": self._pipeline.size,
             "drop_last": self._pipeline.drop_last,
-            "accumulate": self._seat.accumulate,
+            "accumulate": self._ranks.accumulate,
             "world size": schedule.world_size,
         }
 
@@ -267,7 +278,7 @@ class Loader:
         epoch = task.epoch - same_rows
         return {"epoch": epoch, "step": task.step, "lanes": lanes, "skipped": skipped}
 
-    def _own_cursor(self, latest: Task, moves: int, going_on: bool) -> Cursor:
+    def _resume_cursor(self, latest: Task, moves: int, across_epochs: bool) -> Cursor:
         """Where a loop goes on after something else has used the loader."""
         position = self._position
         if position.moves != moves:
@@ -275,16 +286,16 @@ class Loader:
                 "The loader was moved by set_epoch(), seek() or load_state_dict() in the middle of "
                 "this loop. Begin a new loop after moving it."
             )
-        return position.now if going_on else latest.stretch.cursor(latest.dealt)
+        return position.now if across_epochs else latest.stretch.cursor(latest.dealt)
 
-    def _end_empty(self, cursor: Cursor, going_on: bool) -> None:
+    def _end_empty(self, cursor: Cursor, across_epochs: bool) -> None:
         """Count what an epoch with no batch left leaves out. One that never had any is a mistake."""
         self._tally.leave_out(cursor.epoch, self._schedule.leftovers(cursor))
         if cursor.unit + cursor.units == 0:
             cause = "there are no rows, or none with tokens that fit"
             if self._pipeline.drop_last:
                 cause = "drop_last=True needs a whole batch for every rank and accumulation step"
-            if going_on:
+            if across_epochs:
                 raise DataError(f"The epoch has no batches: {cause}.")
             warn(f"The epoch has no batches: {cause}.")
 
@@ -294,7 +305,7 @@ class Loader:
         collated = self._feed.runner.job(task, Trace())
         if self._options.skip and task.targets is not None:
             task.targets = self._schedule.targets_left(task, collated.skipped or ())
-        return self._feed.delivery.one(task, collated)
+        return self._feed.delivery.deliver(task, collated)
 
     def _task(self, step: int) -> Task:
         schedule = self._schedule
@@ -306,13 +317,13 @@ class Loader:
 
         A row that came from no file is given by its number.
         """
-        task, holes = self._feed.handed, self._feed.holes
+        task, skipped_draws = self._feed.handed, self._feed.skipped_draws
         if step is not None:
             task, skipping = self._task(step), self._options.skip
-            holes = (self._feed.runner.job(task, Trace()).skipped or ()) if skipping else ()
+            skipped_draws = (self._feed.runner.job(task, Trace()).skipped or ()) if skipping else ()
         if task is None:
             raise PipelineError("No batch has been handed over yet. Pass a step.")
-        return self._schedule.origins(replace(task, plan=task.plan.without(holes)))
+        return self._schedule.origins(replace(task, plan=task.plan.without(skipped_draws)))
 
     def skip(self, start: int, stop: int, *, epoch: int | None = None) -> None:
         """Pass over the steps from ``start`` up to ``stop``, of the current epoch or of another.
@@ -327,7 +338,7 @@ class Loader:
         """
         start = checks.whole("start", start, least=0, most=2**40)
         stop = checks.whole("stop", stop, least=start + 1, most=2**40)
-        accumulate = self._seat.accumulate
+        accumulate = self._ranks.accumulate
         if start % accumulate or stop % accumulate:
             raise PipelineError(
                 f"Whole optimiser steps are skipped, so start and stop must be multiples of "
@@ -336,9 +347,9 @@ class Loader:
         floating = epoch is None and not self._tally.batches
         epoch = self.epoch if epoch is None else checks.whole("epoch", epoch, least=0)
         self._skips.add(epoch, range(start, stop), floating)
-        self._tell_skips()
+        self._pass_skips_on()
 
-    def _tell_skips(self) -> None:
+    def _pass_skips_on(self) -> None:
         if self._skips and (known := self._known_schedule) is not None:
             # By a proxy, so that the schedule is freed with its last user.
             known.unwanted = partial(self._skips.has, weakref.proxy(known))
@@ -363,18 +374,18 @@ class Loader:
             cursor = schedule.seek(origin, step)
             if step < schedule.step(origin):
                 self._origin = cursor
-        self._place(cursor)
+        self._move_to(cursor)
 
-    def _place(self, cursor: Cursor) -> None:
+    def _move_to(self, cursor: Cursor) -> None:
         self._may_replay = False
-        self._position.place(cursor)
+        self._position.move_to(cursor)
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the beginning of an epoch. For the current epoch, a loaded position is kept."""
         epoch = checks.whole("epoch", epoch, least=0)
         if epoch != self.epoch:
             self._origin = Cursor(epoch)
-            self._place(self._origin)
+            self._move_to(self._origin)
         else:
             self._may_replay = False
             self._position.confirm()
@@ -402,7 +413,7 @@ class Loader:
         if skipped or self._skips or (known is not None and known.lanes != self._lanes):
             self._known_schedule = None
         self._skips.load(skipped, self._origin)
-        self._place(self._origin)
+        self._move_to(self._origin)
 
     def stats(self) -> Stats:
         """Whether the model is waiting for data, and what has been handed over and left out."""
@@ -457,44 +468,44 @@ class Controls:
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
 
-    def complete(
+    def set_defaults(
         self, rank: int | None, world_size: int | None, accumulate: int | None, device: Any
     ) -> None:
         """Give it the settings that it lacks. It keeps whatever the user has set."""
         loader = self._loader
-        seat = loader._seat.completed(rank, world_size, accumulate)
+        ranks = loader._ranks.with_defaults(rank, world_size, accumulate)
         if device is not None and loader._device is None:
             loader.close()
             loader._feed.delivery = Delivery(loader._pipeline, loader._tensors, device)
             loader._device = device
-        if seat != loader._seat:
-            loader._seat, loader._known_schedule = seat, None
+        if ranks != loader._ranks:
+            loader._ranks, loader._known_schedule = ranks, None
 
     @property
     def pipeline(self) -> Pipeline:
         return self._loader._pipeline
 
     @property
-    def seat(self) -> Seat:
-        return self._loader._seat
+    def ranks(self) -> RankConfig:
+        return self._loader._ranks
 
-    def replanned(self, pipeline: Pipeline) -> Loader:
+    def replan(self, pipeline: Pipeline) -> Loader:
         """A new Loader at epoch 0 over another plan of the same rows, with this one's options."""
         old, new = self._loader, copy.copy(self._loader)
         new._pipeline, new._may_replay = pipeline, False
         new._begin(0)
-        if old._meeting is not None:
-            new._meeting = Agreement(old._meeting.members)
+        if old._rank_check is not None:
+            new._rank_check = RankCheck(old._rank_check.members)
         return new
 
     def first_length(self) -> int:
         """The number of steps in epoch 0, whatever the position."""
         return self._loader._schedule.steps(Cursor(0))
 
-    def mark(self) -> Cursor:
+    def cursor(self) -> Cursor:
         """The position, far more cheaply than as a state."""
         return self._loader._position.now
 
-    def go_back(self, mark: Cursor) -> None:
+    def go_back(self, cursor: Cursor) -> None:
         """Have the batches since a mark come again."""
-        self._loader._place(mark)
+        self._loader._move_to(cursor)

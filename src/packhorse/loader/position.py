@@ -14,7 +14,7 @@ from packhorse.plan.deal import Cursor, Stretch
 from packhorse.sources.bytecode_internals import is_next_of_iter
 from packhorse.util.hashing import digest
 
-_Place = tuple[Cursor, tuple[Stretch, int] | None]
+_Progress = tuple[Cursor, tuple[Stretch, int] | None]
 """Where an epoch was entered, and how far its batches have been dealt."""
 _first_epochs: dict[str, bool] = {}
 """The pipelines that a Loader has run from epoch 0, and whether one has been warned of."""
@@ -48,7 +48,7 @@ class Loop:
     """Whether it has begun a new epoch because the loop before it was left early."""
 
 
-class Position:
+class LoaderPosition:
     """The only cursor. ``start`` is where the epoch was entered, and ``now`` is what a state holds.
 
     A loop that is left early has used up its epoch if the data ``varies`` from epoch to epoch. A loop
@@ -66,7 +66,7 @@ class Position:
         self._running: set[Loop] = set()
         self._last: Loop | None = None
         self._named = False
-        self._before_look: _Place | None = None
+        self._before_first_batch: _Progress | None = None
         self._after_peek: Cursor | None = None
 
     @property
@@ -77,30 +77,30 @@ class Position:
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_running": set(), "_last": None}
 
-    def place(self, cursor: Cursor) -> None:
+    def move_to(self, cursor: Cursor) -> None:
         """Put the cursor where the user says."""
         self.start, self._latest = cursor, None
         self.moves, self.left_early = self.moves + 1, 0
         self._running.clear()
-        self._before_look = self._after_peek = None
+        self._before_first_batch = self._after_peek = None
 
     def confirm(self) -> None:
         """The user has named the current epoch, so the next loop gives that one."""
-        if self._before_look is not None:
-            same = self._before_look[0].epoch == self.start.epoch
-            self.start, self._latest = self._before_look if same else (self.start, None)
+        if self._before_first_batch is not None:
+            same = self._before_first_batch[0].epoch == self.start.epoch
+            self.start, self._latest = self._before_first_batch if same else (self.start, None)
         self._named, self.left_early = True, 0
-        self._before_look = self._after_peek = None
+        self._before_first_batch = self._after_peek = None
 
     @property
     def next_loop(self) -> Cursor | None:
         """Where the next ``for`` begins, if the last one was left early and that moves it."""
-        last, place = self._last, self._before_look or (self.start, self._latest)
+        last, progress = self._last, self._before_first_batch or (self.start, self._latest)
         left = last is not None and last.site is not None and not self._running
-        return self._restart(place) if left and place[1] is not None else None
+        return self._restart(progress) if left and progress[1] is not None else None
 
-    def _restart(self, place: _Place) -> Cursor:
-        start, latest = place
+    def _restart(self, progress: _Progress) -> Cursor:
+        start, latest = progress
         if latest is None or self._named:
             return start
         return Cursor(start.epoch + self._varies)
@@ -110,22 +110,24 @@ class Position:
         here = self.start, self._latest
         last, site, busy = self._last, loop.site, bool(self._running)
         # An iterator that is still held has ended its epoch for good.
-        place = here if busy and here[1] is None else self._before_look or here
+        progress = here if busy and here[1] is None else self._before_first_batch or here
         if site is not None and site.peeks:
             loop.quiet = True
             ahead = busy or last is None or last.site is None
-            return self._after_peek or (_cursor(place) if ahead else self._restart(place))
+            return self._after_peek or (_cursor(progress) if ahead else self._restart(progress))
         self._running.add(loop)
         if site is None:
-            self.start, self._latest = place = here if busy else place
-            self._last, self._before_look, self._after_peek = loop, None, None
-            return _cursor(place)
-        if self._before_look and not busy and last is not None and last.site == site:
-            place = here  # The same line takes one batch again, so it wants another.
-        cursor = self._restart(place)
-        loop.quiet, loop.skips_ahead = busy, cursor.epoch != place[0].epoch
+            self.start, self._latest = progress = here if busy else progress
+            self._last, self._before_first_batch, self._after_peek = loop, None, None
+            return _cursor(progress)
+        if self._before_first_batch and not busy and last is not None and last.site == site:
+            progress = here  # The same line takes one batch again, so it wants another.
+        cursor = self._restart(progress)
+        loop.quiet, loop.skips_ahead = busy, cursor.epoch != progress[0].epoch
         if not busy:
-            self._before_look = self._before_look or (place if not self._named else (cursor, None))
+            self._before_first_batch = self._before_first_batch or (
+                progress if not self._named else (cursor, None)
+            )
             self.start, self._latest, self._last, self._named = cursor, None, loop, False
         return cursor
 
@@ -153,7 +155,7 @@ class Position:
             loop.quiet = False
             self.advance(loop, task)
         self._running.add(loop)
-        self._last, self._before_look = loop, None
+        self._last, self._before_first_batch = loop, None
         self.left_early, loop.skips_ahead = self.left_early + loop.skips_ahead, False
 
     def end(self, loop: Loop) -> None:
@@ -161,12 +163,12 @@ class Position:
         self._running.discard(loop)
 
 
-def _cursor(place: _Place) -> Cursor:
-    start, latest = place
+def _cursor(progress: _Progress) -> Cursor:
+    start, latest = progress
     return start if latest is None else latest[0].cursor(latest[1])
 
 
-def note_first_epoch(facts: object) -> None:
+def warn_if_replayed(facts: object) -> None:
     """Warn, once, if a Loader with the same facts has begun at epoch 0 before.
 
     A Loader that is made anew for each epoch replays the same shuffle. It is no refusal, because a

@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from packhorse.errors import DataError, is_rows_fault, warn
-from packhorse.loader.batches import Batches
+from packhorse.loader.batch_job import BatchJob
 from packhorse.loader.stats import BACKGROUND, DECODING
 from packhorse.loader.tasks import Task
 from packhorse.messages import byte_size, described
@@ -28,82 +28,84 @@ from packhorse.sources.visit import Trace
 from packhorse.util import machine
 from packhorse.util.buffer_pool import BufferPool
 from packhorse.workers.job import Job, Ticket
-from packhorse.workers.runner import Runner, Settings
-from packhorse.workers.serialization import Lent
+from packhorse.workers.runner import Runner, WorkerSettings
+from packhorse.workers.serialization import SharedBlock
 
 _MOST_THREADS = 8
-_FARTHEST = 1 << 16
+_MOST_TASKS_AHEAD = 1 << 16
 """How many batches ahead a block's next use is looked for."""
 
-_Item: TypeAlias = tuple[int, int, BufferPool]
+_DecodeItem: TypeAlias = tuple[int, int, BufferPool]
 """A block, its epoch, and the buffers that the epoch's earlier blocks have left."""
 
 
 @dataclass(frozen=True)
-class _Open(Job):
+class _DecodeJob(Job):
     """With a ``guard``, threads take turns in the user's code."""
 
-    root: BlockSource
+    source: BlockSource
     seed: int
     guard: Any = None
 
     @property
     def user_code(self) -> bool:
-        return self.root.info.user_code
+        return self.source.info.user_code
 
-    def __call__(self, item: _Item, trace: Trace) -> tuple[Any, dict[str, float], float]:
-        own, began = Trace(trace.mark, trace.alone, guard=self.guard), time.perf_counter()
+    def __call__(self, item: _DecodeItem, trace: Trace) -> tuple[Any, dict[str, float], float]:
+        block_trace, began = Trace(trace.mark, trace.alone, guard=self.guard), time.perf_counter()
         block, epoch, spares = item
         with spares.activate():
-            opened = self.root.open(block, self.seed, epoch, own)
-        return opened, own.times, time.perf_counter() - began - own.queued
+            opened = self.source.open(block, self.seed, epoch, block_trace)
+        return opened, block_trace.times, time.perf_counter() - began - block_trace.queued
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Open, (self.root, self.seed)
+        return _DecodeJob, (self.source, self.seed)
 
-    def where(self, item: _Item, draw: int) -> str:
-        return self.root.block_name(item[0])
+    def describe_item(self, item: _DecodeItem, draw: int) -> str:
+        return self.source.block_name(item[0])
 
 
-class Opening(Runner):
+class BlockPrefetcher(Runner):
     """Runs the batches of a Cut. The settings are for its decoders, and for any code after the cut.
 
     Left to itself it decodes on threads. The user's code then runs one call at a time, unless its
     first call shows that it uses the global generators, which only the trainer's thread may.
     """
 
-    def __init__(self, job: Batches, settings: Settings) -> None:
-        root, seed = job.pipeline.source.blocks.opener, job.pipeline.order.seed
-        assert root is not None
-        self._asked, self.root = settings, root
+    def __init__(self, job: BatchJob, settings: WorkerSettings) -> None:
+        opener, seed = job.pipeline.source.blocks.opener, job.pipeline.order.seed
+        assert opener is not None
+        self._user_settings, self.source = settings, opener
         alone = settings.workers == 0
         super().__init__(
-            job, settings if job.user_code or alone else Settings(prefetch=settings.prefetch)
+            job, settings if job.user_code or alone else WorkerSettings(prefetch=settings.prefetch)
         )
         self._untried = False
         if (settings.workers, settings.executor) == ("auto", "auto") and not (
-            root.info.user_code and settings.timeout
+            opener.info.user_code and settings.timeout
         ):
-            self._untried = root.info.user_code
+            self._untried = opener.info.user_code
             settings = replace(
                 settings, workers=min(machine.cores(), _MOST_THREADS), executor="threads"
             )
         self.decoders = Runner(
-            _Open(root, seed, threading.Lock() if self._untried else None), settings
+            _DecodeJob(opener, seed, threading.Lock() if self._untried else None), settings
         )
         self.counts: Counter[str] = Counter()
         self.times: Counter[str] = Counter()
 
-    def cutting(self, tasks: Iterator[Task], width: int) -> Generator[tuple[Task, Any], None, None]:
+    def run_with_blocks(
+        self, tasks: Iterator[Task], width: int
+    ) -> Generator[tuple[Task, Any], None, None]:
         """As ``run``, for tasks whose order has ``width`` blocks open."""
-        assert isinstance(self.job, Batches)
-        lender = _Lender(self, tasks, width, self.job)
-        with contextlib.closing(self.run(lender)) as made:
+        assert isinstance(self.job, BatchJob)
+        with_blocks = _TasksWithBlocks(self, tasks, width, self.job)
+        with contextlib.closing(self.run(with_blocks)) as made:
             for task, collated in made:
-                lender.done(task)
+                with_blocks.done(task)
                 yield task, collated
 
-    def begin(self, item: _Item) -> Ticket:
+    def start_decode(self, item: _DecodeItem) -> Ticket:
         """Have a block decoded."""
         self.counts["decodes"] += 1
         if not self._untried:
@@ -117,26 +119,26 @@ class Opening(Runner):
             return ticket
         self._untried = False
         if drew:
-            self.decoders.bar("the code before the cut draws from a global generator")
+            self.decoders.stay_inline("the code before the cut draws from a global generator")
             return Ticket(ticket.item)
         return ticket
 
-    def finish(self, ticket: Ticket) -> None:
+    def finish_decode(self, ticket: Ticket) -> None:
         """Wait for a block. Code that fails on a thread and not in this one stays in this one."""
         decoders = self.decoders
         decoders.finish(ticket)
-        guarded = isinstance(decoders.job, _Open) and decoders.job.guard is not None
+        guarded = isinstance(decoders.job, _DecodeJob) and decoders.job.guard is not None
         if guarded and ticket.pool is not None and isinstance(ticket.error, Exception):
             with contextlib.suppress(Exception):
                 ticket.result, ticket.error = decoders.job(ticket.item, Trace()), None
-                decoders.bar("the code before the cut fails on another thread")
+                decoders.stay_inline("the code before the cut fails on another thread")
 
-    def facts(self) -> dict[str, Any]:
+    def stats_fields(self) -> dict[str, Any]:
         facts, counts = (
-            super().facts() if self.job.user_code else self.decoders.facts(),
+            super().stats_fields() if self.job.user_code else self.decoders.stats_fields(),
             self.counts,
         )
-        if self._asked.workers == "auto" and not self.job.user_code and facts["workers"]:
+        if self._user_settings.workers == "auto" and not self.job.user_code and facts["workers"]:
             facts["reason"] = BACKGROUND
         return facts | {
             "replaced_workers": self.replaced + self.decoders.replaced,
@@ -151,7 +153,7 @@ class Opening(Runner):
         self.decoders.stop()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Opening, (self.job, self._asked)
+        return BlockPrefetcher, (self.job, self._user_settings)
 
 
 @dataclass(slots=True)
@@ -160,19 +162,26 @@ class _Decode:
 
     ticket: Ticket | None
     nbytes: int
-    lent: Lent | None = None
+    block: SharedBlock | None = None
 
 
-class _Lender:
+class _TasksWithBlocks:
     """The tasks, each with its blocks. ``ready`` says whether the next can be had without a wait."""
 
-    def __init__(self, opening: Opening, tasks: Iterator[Task], width: int, job: Batches) -> None:
-        self._opening, self._root, self._tasks, self._width = opening, opening.root, tasks, width
+    def __init__(
+        self, prefetcher: BlockPrefetcher, tasks: Iterator[Task], width: int, job: BatchJob
+    ) -> None:
+        self._prefetcher, self._source, self._tasks, self._width = (
+            prefetcher,
+            prefetcher.source,
+            tasks,
+            width,
+        )
         source, self._skip = job.pipeline.source, job.skip
         self._numbers = source.provenance.numbers if source.provenance.numbering else None
         self._limit = getattr(job.pipeline.order, "open_bytes", None) or 2**62
         self._ahead: deque[tuple[Task, dict[int, Hold]]] = deque()
-        self._given: deque[dict[int, Hold]] = deque()
+        self._handed: deque[dict[int, Hold]] = deque()
         self._waiting: deque[Hold] = deque()
         self._holds, self._seen = Holds(width), set[int]()
         self._ended, self._epoch = True, 0
@@ -181,51 +190,51 @@ class _Lender:
         self._excess = 1.0
         """How much larger than planned a block has turned out."""
 
-    def _look(self) -> bool:
+    def _plan_next(self) -> bool:
         """Plan one more task of this epoch, if there is one."""
-        if self._ended or len(self._ahead) >= _FARTHEST:
+        if self._ended or len(self._ahead) >= _MOST_TASKS_AHEAD:
             return False
         task = next(self._tasks, None)
         if task is None:
             self._ended = True
             return False
-        rows = task.plan.rows if len(task.plan.rows) else np.array([task.model])
+        rows = task.plan.rows if len(task.plan.rows) else np.array([task.filler_row])
         rows = rows if self._numbers is None else self._numbers(rows)
-        holds = self._holds.take(self._root.blocks_of(rows).tolist(), self._waiting)
+        holds = self._holds.take(self._source.blocks_of(rows).tolist(), self._waiting)
         self._ahead.append((task, holds))
         self._ended, self._epoch = task.last, task.epoch
         return True
 
     def _start(self) -> None:
-        hold, counts = self._waiting.popleft(), self._opening.counts
+        hold, counts = self._waiting.popleft(), self._prefetcher.counts
         counts["volumes"] += hold.block not in self._seen
         self._seen.add(hold.block)
-        ticket = self._opening.begin((hold.block, self._epoch, self._spares))
-        hold.state = _Decode(ticket, self._weight(hold))
+        ticket = self._prefetcher.start_decode((hold.block, self._epoch, self._spares))
+        hold.state = _Decode(ticket, self._expected_bytes(hold))
         self._live, self._bytes = self._live + 1, self._bytes + hold.state.nbytes
 
-    def _weight(self, hold: Hold) -> int:
-        return int(self._root.weights[hold.block] * self._excess)
+    def _expected_bytes(self, hold: Hold) -> int:
+        return int(self._source.weights[hold.block] * self._excess)
 
     def _read_ahead(self) -> None:
-        workers = self._opening.decoders.size
+        workers = self._prefetcher.decoders.size
         while workers and self._live < self._width + workers + 1:
             while not self._waiting:
-                if not self._look():
+                if not self._plan_next():
                     return
-            if self._bytes + self._weight(self._waiting[0]) > self._limit:
+            if self._bytes + self._expected_bytes(self._waiting[0]) > self._limit:
                 return
             self._start()
 
     def ready(self) -> bool:
         """An error is not ready, since the batches before it come first."""
-        if not self._ahead and not self._look():
+        if not self._ahead and not self._plan_next():
             return False
         for hold in self._ahead[0][1].values():
             if (state := hold.state) is None:
                 return False
             if (ticket := state.ticket) is not None:
-                self._opening.decoders.poll()
+                self._prefetcher.decoders.poll()
                 if not ticket.done or ticket.error is not None:
                     return False
         return True
@@ -237,53 +246,57 @@ class _Lender:
         if not self._ahead:
             if self._ended:
                 self._holds, self._seen, self._ended = Holds(self._width), set(), False
-                self._root.recent.clear()
-                self._opening.decoders.begin_loop()
-            if not self._look():
+                self._source.recent.clear()
+                self._prefetcher.decoders.begin_loop()
+            if not self._plan_next():
                 raise StopIteration
         task, holds = self._ahead[0]
-        lent = task.lent = {}
+        blocks = task.blocks = {}
         for block, hold in holds.items():
             state = hold.state
-            lent[block] = (
-                self._borrow(task, holds, hold) if state is None or state.ticket else state.lent
+            blocks[block] = (
+                self._await_block(task, holds, hold)
+                if state is None or state.ticket
+                else state.block
             )
         self._ahead.popleft()
-        self._given.append(holds)
+        self._handed.append(holds)
         return task
 
-    def _borrow(self, task: Task, holds: dict[int, Hold], hold: Hold) -> Lent:
+    def _await_block(self, task: Task, holds: dict[int, Hold], hold: Hold) -> SharedBlock:
         while any(each.state is None for each in holds.values()):
             self._start()
         self._read_ahead()
-        opening, state = self._opening, hold.state
+        prefetcher, state = self._prefetcher, hold.state
         ticket, state.ticket = state.ticket, None
-        opening.finish(ticket)
+        prefetcher.finish_decode(ticket)
         if (error := ticket.error) is not None:
             if not self._skip or not is_rows_fault(error):
                 error.add_note(f"While making step {task.step:,} of epoch {task.epoch:,}.")
                 raise error
-            named = f"{self._root.block_name(hold.block)}: {described(error)}"
-            state.lent = Lent(BlockError(str(error) if isinstance(error, DataError) else named))
-            return state.lent  # type: ignore[no-any-return]
+            named = f"{self._source.block_name(hold.block)}: {described(error)}"
+            state.block = SharedBlock(
+                BlockError(str(error) if isinstance(error, DataError) else named)
+            )
+            return state.block  # type: ignore[no-any-return]
         (opened, times, seconds), ticket.result = ticket.result, None
-        opening.times.update(times | {DECODING: max(0.0, seconds - sum(times.values()))})
+        prefetcher.times.update(times | {DECODING: max(0.0, seconds - sum(times.values()))})
         self._bytes, state.nbytes = self._bytes + opened.nbytes - state.nbytes, opened.nbytes
-        self._excess = max(self._excess, opened.nbytes / self._root.weights[hold.block])
-        if opening.counts["peak"] <= self._limit < self._bytes:
+        self._excess = max(self._excess, opened.nbytes / self._source.weights[hold.block])
+        if prefetcher.counts["peak"] <= self._limit < self._bytes:
             warn(
                 f"The open scans take {byte_size(self._bytes)}, which is more than open_bytes: one "
                 "batch needs many, or your code makes them larger. Lower open_blocks=."
             )
-        opening.counts["peak"] = max(opening.counts["peak"], self._bytes)
-        state.lent = Lent(opened)
-        return state.lent  # type: ignore[no-any-return]
+        prefetcher.counts["peak"] = max(prefetcher.counts["peak"], self._bytes)
+        state.block = SharedBlock(opened)
+        return state.block  # type: ignore[no-any-return]
 
     def done(self, task: Task) -> None:
         """The oldest task has been made, so let go of the blocks that no other needs."""
-        task.lent, freed = None, False
-        for hold in self._given.popleft().values():
-            while hold.uses == 1 and not hold.closed and self._look():
+        task.blocks, freed = None, False
+        for hold in self._handed.popleft().values():
+            while hold.uses == 1 and not hold.closed and self._plan_next():
                 pass
             hold.uses -= 1
             if not hold.uses:

@@ -27,7 +27,7 @@ _SILENCE_SECONDS = 60.0
 _FRAMES = 3
 _MOST_MISSED = 3
 """After so many loops in a row that the others did not come to, a rank stops waiting for them."""
-_met: Counter[str] = Counter()
+_calls_by_site: Counter[str] = Counter()
 
 
 def group_store(world_size: int) -> Any:
@@ -38,36 +38,38 @@ def group_store(world_size: int) -> Any:
     return torch_internals.default_store()
 
 
-def occasion() -> str:
+def call_site_key() -> str:
     """A name for this call that ranks share if they came to it by the same lines, equally often."""
     lines = [(frame.f_code.co_qualname, frame.f_lineno) for _, frame in islice(callers(), _FRAMES)]
-    _met[name := digest(lines)[:16]] += 1
+    _calls_by_site[name := digest(lines)[:16]] += 1
     # A launcher's store may outlive a restart of its ranks.
-    return f"packhorse/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}/{_met[name]}"
+    return (
+        f"packhorse/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}/{_calls_by_site[name]}"
+    )
 
 
-def _until(done: Callable[[], bool]) -> None:
+def _wait_until(done: Callable[[], bool]) -> None:
     pause = 0.001
     while not done():
         time.sleep(pause := min(2 * pause, 0.2))
 
 
-class Agreement:
+class RankCheck:
     """Checks that the loaders of some ranks, by default of all, deal the same batches."""
 
     def __init__(self, members: list[int] | None) -> None:
-        self._key, self.members = f"{occasion()}/{digest(members)[:8]}", members
-        self._met = False
+        self._key, self.members = f"{call_site_key()}/{digest(members)[:8]}", members
+        self._pipeline_compared = False
         self._tried: object = None
-        self._meetings = self._missed = 0
+        self._comparisons = self._missed = 0
 
-    def on_pipeline(self, facts: Callable[[], dict[str, Any]]) -> None:
+    def compare_pipeline(self, facts: Callable[[], dict[str, Any]]) -> None:
         """Before the first batch. A pipeline never changes, so ranks may come at any time."""
-        if not self._met:
-            self._met = True
+        if not self._pipeline_compared:
+            self._pipeline_compared = True
             self._compare(f"{self._key}/pipeline", facts, lasting=True)
 
-    def on_position(
+    def compare_position(
         self, history: object, facts: Callable[[], dict[str, Any]], left_early: int | None
     ) -> None:
         """After a loop's first batch. A rank that is alone may still move, so all must be there.
@@ -75,14 +77,19 @@ class Agreement:
         Until they have met, it is tried once for each ``history`` of the position. From then on they
         compare, in each loop that gives the number, how many epochs they have ``left_early``.
         """
-        if not self._meetings:
+        if not self._comparisons:
             if self._tried != history:
                 self._tried = history
-                self._meetings += self._compare(f"{self._key}/position", facts, lasting=False)
+                self._comparisons += self._compare(f"{self._key}/position", facts, lasting=False)
         elif left_early is not None and self._missed < _MOST_MISSED:
             left = {"the number of loops that were left early": left_early}
-            met = self._compare(f"{self._key}/loop/{self._meetings}", lambda: left, lasting=False)
-            self._meetings, self._missed = self._meetings + met, 0 if met else self._missed + 1
+            met = self._compare(
+                f"{self._key}/loop/{self._comparisons}", lambda: left, lasting=False
+            )
+            self._comparisons, self._missed = (
+                self._comparisons + met,
+                0 if met else self._missed + 1,
+            )
 
     def _compare(self, key: str, facts: Callable[[], dict[str, Any]], lasting: bool) -> bool:
         """Raises if they differ. Returns whether all have come."""
@@ -97,7 +104,9 @@ class Agreement:
             if first[1] != json.loads(mine)[1]:
                 store.compare_set(f"{key}/other", "", json.dumps(sorted([first, json.loads(mine)])))
             store.add(f"{key}/here", 1)
-            _until(lambda: store.add(f"{key}/here", 0) >= expected or time.monotonic() > deadline)
+            _wait_until(
+                lambda: store.add(f"{key}/here", 0) >= expected or time.monotonic() > deadline
+            )
             if not lasting and store.add(f"{key}/here", 0) < expected:
                 store.add(f"{key}/here", -1)
                 for name in ("first", "other"):
@@ -109,9 +118,9 @@ class Agreement:
         except RuntimeError:  # The rank that served the store has gone.
             return False
         (low, theirs), (high, others) = json.loads(found)
-        said = differences(theirs, others, f"is {{}} on rank {low} and {{}} on rank {high}")
+        causes = differences(theirs, others, f"is {{}} on rank {low} and {{}} on rank {high}")
         raise PipelineError(
-            f"Ranks {low} and {high} do not have the same loader: {'; '.join(said)}. Each rank takes "
+            f"Ranks {low} and {high} do not have the same loader: {'; '.join(causes)}. Each rank takes "
             "its own share, so give all the same data, seed and state. A loop that is left early ends "
             "its epoch, so look at batches with loader[step], or call loader.set_epoch() on all ranks. "
             "For a rank that is to have data of its own, pass world_size=1; for groups of ranks, "
@@ -120,7 +129,7 @@ class Agreement:
 
 
 @contextlib.contextmanager
-def together() -> Iterator[None]:
+def wait_for_ranks() -> Iterator[None]:
     """Leave some long work only when the ranks that are at the same work have done it too.
 
     Otherwise a rank whose disk has the result already would time out in its next collective.
@@ -128,7 +137,7 @@ def together() -> Iterator[None]:
     if (store := group_store(2)) is None:
         yield
         return
-    key, ended = occasion(), threading.Event()
+    key, ended = call_site_key(), threading.Event()
 
     def bump(name: str, by: int = 1) -> int:
         try:
@@ -148,10 +157,10 @@ def together() -> Iterator[None]:
     finally:
         ended.set()
         bump("done")
-    world, beats, said = int(process_group().get_world_size()), -1, False
+    world, beats, notified = int(process_group().get_world_size()), -1, False
 
     def all_done() -> bool:
-        nonlocal beats, heard, said
+        nonlocal beats, heard, notified
         done, now = bump("done", 0), time.monotonic()
         if beats != (beats := bump("beats", 0)):
             heard = now
@@ -159,9 +168,9 @@ def together() -> Iterator[None]:
             return done >= world
         if done >= bump("begun", 0) or now - heard > _SILENCE_SECONDS:
             return True
-        if not said:
+        if not notified:
             notify("waiting for other ranks to prepare the same data")
-        said = True
+        notified = True
         return False
 
-    _until(all_done)
+    _wait_until(all_done)

@@ -20,7 +20,7 @@ _MODEL_AXIS = re.compile(
 _MOST = 2**20
 
 
-def place_in(group: Any) -> tuple[int, int, list[int]]:
+def rank_in_group(group: Any) -> tuple[int, int, list[int]]:
     """The data-parallel rank and world size in a DeviceMesh or a process group, and its members."""
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and isinstance(group, distributed.ProcessGroup):
@@ -50,14 +50,14 @@ def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if world_size == 1 and rank is None:
         rank = 0
     if rank is None or world_size is None:
-        found_rank, found_size = _launched()
-        if rank is None and (found_rank is None or world_size not in (None, found_size)):
+        launched_rank, launched_size = _launcher_rank()
+        if rank is None and (launched_rank is None or world_size not in (None, launched_size)):
             raise PipelineError(
-                f"The world size is {world_size or found_size}, but this process's rank among them "
+                f"The world size is {world_size or launched_size}, but this process's rank among them "
                 "is not known. Pass rank= and world_size=, or start the process group first."
             )
-        rank = found_rank if rank is None else rank
-        world_size = world_size or found_size
+        rank = launched_rank if rank is None else rank
+        world_size = world_size or launched_size
     assert rank is not None
     if rank >= world_size:
         raise PipelineError(
@@ -74,14 +74,14 @@ def process_group() -> Any:
     return distributed if started else None
 
 
-def _launched() -> tuple[int | None, int]:
+def _launcher_rank() -> tuple[int | None, int]:
     if (distributed := process_group()) is not None:
         return distributed.get_rank(), distributed.get_world_size()
-    world_size = _variable("WORLD_SIZE", least=1) or 1
-    return 0 if world_size == 1 else _variable("RANK", least=0), world_size
+    world_size = _environment_number("WORLD_SIZE", least=1) or 1
+    return 0 if world_size == 1 else _environment_number("RANK", least=0), world_size
 
 
-def _variable(name: str, least: int) -> int | None:
+def _environment_number(name: str, least: int) -> int | None:
     text = os.environ.get(name, "").strip()
     if not text:
         return None
@@ -91,7 +91,7 @@ def _variable(name: str, least: int) -> int | None:
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankConfig:
     """A rank or a world size of None is found when it is needed."""
 
     rank: int | None
@@ -99,22 +99,24 @@ class Seat:
     accumulate: int
 
     @classmethod
-    def of(cls, rank: object, world_size: object, accumulate: object) -> "Seat":
+    def of(cls, rank: object, world_size: object, accumulate: object) -> "RankConfig":
         """From a caller's arguments."""
-        seat = cls(
+        config = cls(
             None if rank is None else checks.whole("rank", rank, least=0),
             None if world_size is None else checks.whole("world_size", world_size, most=_MOST),
             checks.whole("accumulate", accumulate, most=_MOST),
         )
         if rank is not None and world_size is not None:
-            seat.found()
-        return seat
+            config.resolve()
+        return config
 
-    def found(self) -> tuple[int, int]:
+    def resolve(self) -> tuple[int, int]:
         """The rank and the world size."""
         return find_rank(self.rank, self.world_size)
 
-    def completed(self, rank: int | None, world_size: int | None, accumulate: int | None) -> "Seat":
+    def with_defaults(
+        self, rank: int | None, world_size: int | None, accumulate: int | None
+    ) -> "RankConfig":
         """With a trainer's settings where the user has given none."""
         if accumulate is None:
             accumulate = self.accumulate
@@ -125,4 +127,4 @@ class Seat:
             )
         if self.rank is not None or self.world_size is not None:
             rank, world_size = self.rank, self.world_size
-        return Seat.of(rank, world_size, accumulate)
+        return RankConfig.of(rank, world_size, accumulate)

@@ -12,14 +12,14 @@ import numpy as np
 
 from packhorse.collate.base import Collated
 from packhorse.errors import OutOfRangeError
-from packhorse.loader.state import SavedSkips, another_pipeline
+from packhorse.loader.state import SavedSkips, pipeline_mismatch
 from packhorse.loader.tasks import RankPlace, Task
 from packhorse.messages import count
 from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import LeftOut
 from packhorse.plan.deal import Cursor, Stretch
 from packhorse.sources.operators import rebased
-from packhorse.workers.runner import Runner, Settings
+from packhorse.workers.runner import Runner, WorkerSettings
 
 _UNCOUNTED = (
     'With on_error="skip", other batches of this optimiser step may have lost rows, so its labels '
@@ -32,7 +32,7 @@ _UNCOUNTED = (
 class LoaderOptions:
     """The workers' settings, whether rows that fail are skipped, and how many of them at most."""
 
-    settings: Settings = Settings(0)  # noqa: RUF009
+    settings: WorkerSettings = WorkerSettings(0)  # noqa: RUF009
     skip: bool = False
     max_skipped: int = 0
 
@@ -68,12 +68,12 @@ class Schedule(ABC):
     def dump(
         cls,
         pipeline: Pipeline,
-        own: Callable[[], Self],
+        schedule_of: Callable[[], Self],
         cursor: Cursor,
         skipped: SavedSkips,
         gather: bool,
     ) -> dict[str, str]:
-        """The state at a cursor. ``own`` gives this rank's schedule, if the state depends on it."""
+        """Return the state at a cursor. ``schedule_of`` is called only if the rank bears on it."""
 
     @classmethod
     @abstractmethod
@@ -87,7 +87,7 @@ class Schedule(ABC):
     def description(self) -> dict[str, Any]:
         """All that decides the batches, by the name that an error would give it."""
 
-    def sampled(self) -> dict[str, Any]:
+    def sampled_facts(self) -> dict[str, Any]:
         """What else the ranks must agree on, which only reading the data shows."""
         return {}
 
@@ -117,7 +117,7 @@ class Schedule(ABC):
         """This rank's batches from a cursor to the end of its epoch."""
 
     @abstractmethod
-    def made(self, runner: Runner, cursor: Cursor) -> Iterator[tuple[Task, Collated]]:
+    def results(self, runner: Runner, cursor: Cursor) -> Iterator[tuple[Task, Collated]]:
         """Each task from a cursor on, with what a runner makes of it, over the ends of epochs."""
 
     @abstractmethod
@@ -131,10 +131,10 @@ class Schedule(ABC):
     def origins(self, task: Task) -> list[str]:
         """Where each row of a batch came from."""
         source = self._pipeline.source
-        source = source if task.root is None else rebased(source, task.root)
+        source = source if task.window_rows is None else rebased(source, task.window_rows)
         return source.provenance.place_each(task.plan.rows)
 
-    def targets_left(self, task: Task, holes: Iterable[int]) -> int | str | None:
+    def targets_left(self, task: Task, skipped_draws: Iterable[int]) -> int | str | None:
         """The labels in a task's optimiser step, where rows that fail are skipped.
 
         If the step has other batches that may have lost rows, it is the reason why that is not known.
@@ -143,13 +143,15 @@ class Schedule(ABC):
         if self.world_size * self.accumulate > 1:
             chat = source.info.about.chat
             may_fail = (
-                holes or pipeline.batch_code or (chat is not None and chat.vision is not None)
+                skipped_draws
+                or pipeline.batch_code
+                or (chat is not None and chat.vision is not None)
             )
             return _UNCOUNTED if may_fail else task.targets
-        if not holes:
+        if not skipped_draws:
             return task.targets
-        source = source if task.root is None else rebased(source, task.root)
-        plan = task.plan.without(holes)
+        source = source if task.window_rows is None else rebased(source, task.window_rows)
+        plan = task.plan.without(skipped_draws)
         each = pipeline.collator.targets(source, plan) if len(plan.rows) else np.zeros(1)
         return None if each is None else int(each.sum())
 
@@ -162,4 +164,4 @@ def with_lanes(pipeline: Pipeline, lanes: int) -> Pipeline:
 def check_lanes(pipeline: Pipeline, lanes: int) -> None:
     """Refuse a state that was saved on other lanes than the pipeline's shuffle asks for."""
     if pipeline.order.lanes not in (None, lanes):
-        raise another_pipeline({"lanes": lanes}, {"lanes": pipeline.order.lanes})
+        raise pipeline_mismatch({"lanes": lanes}, {"lanes": pipeline.order.lanes})

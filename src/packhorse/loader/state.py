@@ -13,7 +13,7 @@ from packhorse.loader.envelope import (
     check_range,
     check_unchanged,
     checksum_of,
-    too_new,
+    newer_state,
 )
 from packhorse.messages import printable, show
 from packhorse.plan.deal import Cursor
@@ -71,7 +71,7 @@ class DatasetState(SavedState, omit_defaults=True):
         if header.stream:
             raise StateError("The state is a stream's. Build the pipeline as it was.")
         if header.version > VERSION or header.planner > plan.VERSION:
-            raise too_new(
+            raise newer_state(
                 f"format {header.version}, planner {header.planner}; this one reads up to "
                 f"{VERSION} and {plan.VERSION}"
             )
@@ -93,7 +93,7 @@ def check_numbers(lanes: int, cursors: Iterable[Cursor], skipped: SavedSkips) ->
             check_range("end of skipped steps", end, -LARGEST)
 
 
-def another_pipeline(then: Mapping[str, object], now: Mapping[str, object]) -> StateError:
+def pipeline_mismatch(then: Mapping[str, object], now: Mapping[str, object]) -> StateError:
     """The error for a state whose description is not this pipeline's."""
     return StateError(
         f"The state is from another pipeline: {'; '.join(differences(then, now))}. "
@@ -106,7 +106,7 @@ def differences(
 ) -> list[str]:
     """What is not the same in two descriptions, in words."""
 
-    def said(value: object) -> str:
+    def describe(value: object) -> str:
         return "not set" if value is None else show(value)
 
     return [
@@ -114,7 +114,7 @@ def differences(
         if name == "data"
         else "the weights differ"
         if name == "weights" and isinstance(now.get(name), list)
-        else f"{printable(name)} {form.format(said(then.get(name)), said(now.get(name)))}"
+        else f"{printable(name)} {form.format(describe(then.get(name)), describe(now.get(name)))}"
         for name in {**then, **now}
         if then.get(name) != now.get(name)
     ]

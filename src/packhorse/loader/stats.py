@@ -149,7 +149,7 @@ class Tally:
         self._left_out: LeftOut = Counter()
         self._epoch = -1
         self._counted: set[object] = set()
-        self._holes: set[int] = set()
+        self._skipped_draws: set[int] = set()
         self._causes: set[str | None] = set()
 
     def count(self, task: Task, collated: Collated) -> None:
@@ -171,7 +171,7 @@ class Tally:
 
     def _skip(self, task: Task, skipped: dict[int, str]) -> None:
         self._enter(task.epoch)
-        new = skipped.keys() - self._holes
+        new = skipped.keys() - self._skipped_draws
         # All rows of a scan that can't be opened have one cause, and count as one.
         causes = [
             cause
@@ -186,13 +186,18 @@ class Tally:
             )
         for cause in causes:
             _log.warning("Skipped in step %d of epoch %d: %s", task.step, task.epoch, cause)
-        self._holes |= new
+        self._skipped_draws |= new
         self._causes.update(causes)
         self._skipped += len(new)
 
     def _enter(self, epoch: int) -> None:
         if epoch != self._epoch:
-            self._epoch, self._counted, self._holes, self._causes = epoch, set(), set(), set()
+            self._epoch, self._counted, self._skipped_draws, self._causes = (
+                epoch,
+                set(),
+                set(),
+                set(),
+            )
 
     def leave_out(self, epoch: int, found: Mapping[object, LeftOut]) -> None:
         """Count what the plan leaves out, but not again if an epoch is begun again."""
@@ -206,7 +211,10 @@ class Tally:
         times = dict(self._times)
         if self._seconds:
             times[OWN_WORK] = max(0.0, self._seconds - sum(times.values()))
-        known: dict[str, Any] = {**self._left_out, **({} if runner is None else runner.facts())}
+        known: dict[str, Any] = {
+            **self._left_out,
+            **({} if runner is None else runner.stats_fields()),
+        }
         times |= known.pop("stages", {})
         return Stats(
             batches=self.batches,

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from packhorse.plan.deal import Cursor, Dealing, Stretch
 from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source
 from packhorse.util.arrays import offsets_of
+
+if TYPE_CHECKING:
+    from packhorse.streams.rows import StreamRows
 
 
 class RankPlace(NamedTuple):
@@ -35,28 +38,35 @@ class Task:
     stretch: Stretch
     dealt: int
     last: bool
-    root: Any = None
+    window_rows: "StreamRows | None" = None
     """For a stream, the rows that the plan numbers."""
-    model: int = 0
+    filler_row: int = 0
     """The row that a filler is made like."""
-    lent: dict[int, Any] | None = None
+    blocks: dict[int, Any] | None = None
     """The blocks that the rows are cut from."""
     needs_image: bool = True
     narrowed: bool = False
     """Whether it was sent to a process, with no rows of its stream but its own."""
-    late: tuple[str, ...] = ()
-    """The columns of ``root`` that the stream's first batch lacks, and so this one too."""
+    late_columns: tuple[str, ...] = ()
+    """The columns of ``window_rows`` that the stream's first batch lacks, and so this one too."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A worker needs only the plan and its rows, and the stretch is as large as a window.
-        plan, root = self.plan, self.root
-        if root is not None:
+        plan, window_rows = self.plan, self.window_rows
+        if window_rows is not None:
             rows, places = np.unique(plan.rows, return_inverse=True)
-            plan, root = (
+            plan, window_rows = (
                 replace(plan, rows=places),
-                root.narrowed(rows if len(rows) else np.arange(1)),
+                window_rows.narrowed(rows if len(rows) else np.arange(1)),
             )
-        extras = root, self.model, self.lent, self.needs_image, root is not None, self.late
+        extras = (
+            window_rows,
+            self.filler_row,
+            self.blocks,
+            self.needs_image,
+            window_rows is not None,
+            self.late_columns,
+        )
         return Task, (plan, self.epoch, self.step, None, None, 0, False, *extras)
 
 
@@ -78,7 +88,7 @@ class Dealer(ABC):
         return self._pipeline.source, None
 
     def _late(self, stretch: Stretch) -> tuple[str, ...]:
-        """The ``late`` columns of a stretch's tasks."""
+        """The ``late_columns`` columns of a stretch's tasks."""
         return ()
 
     def step(self, cursor: Cursor) -> int:
@@ -91,17 +101,23 @@ class Dealer(ABC):
         cursor = cursor.under(self._dealing, world)
         epoch, step, skipped = cursor.epoch, self.step(cursor), cursor.batches
         for stretch in self.stretches(cursor):
-            root, late = self._sources(stretch)[1], self._late(stretch)
-            size, targets, pictured = len(stretch), self._targets(stretch), self._pictured(stretch)
+            window_rows, late_columns = self._sources(stretch)[1], self._late(stretch)
+            size, targets, has_images = (
+                len(stretch),
+                self._targets(stretch),
+                self._has_images(stretch),
+            )
             mine = slice(skipped + self.rank, size, world)
             plans = stretch.plan.cuts(stretch.cuts[mine], stretch.cuts[1:][mine])
             for first, plan in zip(range(skipped, size, world), plans, strict=True):
                 dealt = first + world
                 last = dealt == size and stretch.last
-                task = Task(plan, epoch, step, targets[first // group], stretch, dealt, last, root)
-                task.late = late
-                if pictured is not None:
-                    task.needs_image = pictured[first // world]
+                task = Task(
+                    plan, epoch, step, targets[first // group], stretch, dealt, last, window_rows
+                )
+                task.late_columns = late_columns
+                if has_images is not None:
+                    task.needs_image = has_images[first // world]
                 yield task
                 step += 1
             skipped = max(0, skipped - size)
@@ -117,7 +133,7 @@ class Dealer(ABC):
         before = offsets_of(each)[stretch.plan.spans_before(stretch.cuts[::group])]
         return list(np.diff(before).tolist())
 
-    def _pictured(self, stretch: Stretch) -> list[bool] | None:
+    def _has_images(self, stretch: Stretch) -> list[bool] | None:
         """Whether any rank has an image, in each step of a stretch."""
         source = self._sources(stretch)[0]
         each = self._pipeline.collator.image_counts(source, stretch.plan) if len(stretch) else None

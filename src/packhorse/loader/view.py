@@ -27,7 +27,7 @@ from packhorse.util.arrays import Ints
 _ROWS_AT_ONCE = 256
 
 
-class Described:
+class Loadable:
     """What a Dataset and a Stream both say of themselves."""
 
     def __init__(self, pipeline: Pipeline) -> None:
@@ -58,7 +58,7 @@ class Described:
         return self._pipeline.pad_id
 
 
-class View(Described):
+class View(Loadable):
     """The part of a Dataset that reads. The operators are in ``Dataset`` itself."""
 
     def __len__(self) -> int:

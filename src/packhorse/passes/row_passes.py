@@ -28,7 +28,7 @@ from packhorse.util import checks
 from packhorse.util.arrays import TOKENS, Ints
 from packhorse.util.progress import Progress
 from packhorse.workers.job import Job
-from packhorse.workers.runner import Runner, Settings, Workers
+from packhorse.workers.runner import Runner, Workers, WorkerSettings
 
 if TYPE_CHECKING:
     from packhorse.sources.arrow_rows import ArrowRows
@@ -74,7 +74,7 @@ class _Pass(Job):
             )
         return result
 
-    def where(self, item: int, draw: int) -> str:
+    def describe_item(self, item: int, draw: int) -> str:
         if draw >= 0:
             return self.source.provenance.place(draw)
         return f"Rows {listing(self.source.provenance.numbers(self.rows(item)).tolist(), 5)}"
@@ -104,7 +104,7 @@ def _size(source: Source, *more: Call) -> int:
 
 
 def _run(job: _Pass, start: int, workers: Workers) -> Generator[tuple[int, Any], None, None]:
-    watch, runner = Watch(job.source), Runner(job, Settings(workers))
+    watch, runner = Watch(job.source), Runner(job, WorkerSettings(workers))
     try:
         for first, made in runner.run(iter(range(start, len(job.source), job.size))):
             if first + job.size >= len(job.source):
@@ -226,7 +226,7 @@ def _columns(source: Source, rows: Ints, visit: Visit) -> Columns:
 
 def evaluated(source: Source, verb: str, workers: Workers) -> Source:
     """The same rows, for a store to be built from, with the user's code run in parallel."""
-    Settings(workers)
+    WorkerSettings(workers)
     check_not_random(source, verb)
     return _Evaluated(source, verb, workers) if source.info.user_code else source
 

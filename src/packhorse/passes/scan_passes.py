@@ -23,7 +23,7 @@ from packhorse.util.arrays import Ints
 from packhorse.util.hashing import digest
 from packhorse.util.progress import Progress
 from packhorse.workers.job import Job
-from packhorse.workers.runner import Runner, Settings
+from packhorse.workers.runner import Runner, WorkerSettings
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class _Look(Job):
         work = partial(self.look, item, Visit(0, 0, np.array([item]), trace))
         return seeded(derive(0, "pass", item), work) if self.user_code else work()
 
-    def where(self, item: int, draw: int) -> str:
+    def describe_item(self, item: int, draw: int) -> str:
         return self.source.provenance.place(item)
 
 
@@ -53,7 +53,7 @@ def survey(
     check_not_random(source, "slices")
 
     def each(start: int) -> Generator[Ints, None, None]:
-        runner = Runner(_Look(source, look), Settings(depth=1))
+        runner = Runner(_Look(source, look), WorkerSettings(depth=1))
         try:
             yield from (found for _, found in runner.run(iter(range(start, len(source)))))
         finally:

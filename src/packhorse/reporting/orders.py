@@ -179,8 +179,9 @@ def _read(pipeline: Pipeline, label: str | None, most: int) -> Iterator[dict[str
     with closing(schedule.tasks(Cursor(0))) as tasks:
         for task in tasks:
             deadline = deadline or time.monotonic() + _SECONDS
-            if task.root is not root:
-                root, trail = task.root, task.root.trail
+            assert task.window_rows is not None
+            if task.window_rows is not root:
+                root, trail = task.window_rows, task.window_rows.trail
                 known = {
                     "numbers": trail.numbers,
                     "files": np.array(trail.names, object)[trail.files],

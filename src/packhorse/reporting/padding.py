@@ -12,7 +12,7 @@ from packhorse.auditing.roles import roles_of
 from packhorse.auditing.splits import Split, first_rows
 from packhorse.collate.limits import image_counts, is_samples
 from packhorse.errors import DataError, PipelineError
-from packhorse.loader.view import Described
+from packhorse.loader.view import Loadable
 from packhorse.messages import count, show
 from packhorse.passes import row_passes
 from packhorse.pipeline import Pipeline
@@ -95,7 +95,7 @@ class Padding:
 
 
 def padding(
-    data: Described,
+    data: Loadable,
     length: int | None = None,
     batch_size: int = 8,
     *,
@@ -119,7 +119,7 @@ def padding(
     >>> found["fixed"].waste, found["best"].waste, found.code
     (0.5, 0.0, 'data.shuffle(seed=0).pack(8).batch(2)')
     """
-    if not isinstance(data, Described):
+    if not isinstance(data, Loadable):
         raise PipelineError(
             f"Expected a Packhorse dataset, found {show(data)}. Begin with ph.read(), and "
             ".tokenize(tokenizer) or .chat(model)."
@@ -178,7 +178,7 @@ def padding(
     return Padding(chosen, length, size, world_size, most, total, sampled)
 
 
-def _rows_of(data: Described, seed: int) -> tuple[Dataset, int, str | None]:
+def _rows_of(data: Loadable, seed: int) -> tuple[Dataset, int, str | None]:
     """The rows beneath any packs and batches, in an order; how many they stand for; and a caveat."""
     given, sampled = data._pipeline, None
     if given.windows is not None:

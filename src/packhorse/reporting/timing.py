@@ -8,11 +8,11 @@ from packhorse.display.markup import table
 from packhorse.errors import DataError, PipelineError
 from packhorse.loader.loader import Loader
 from packhorse.loader.stats import Stats
-from packhorse.loader.view import Described
+from packhorse.loader.view import Loadable
 from packhorse.messages import count, show
 from packhorse.reporting.parts import SplitPart
 from packhorse.reporting.wording import bar, note, scrolling, sentence
-from packhorse.workers.runner import Settings
+from packhorse.workers.runner import WorkerSettings
 
 _MOST_BATCHES = 2000
 _TOTALS = ("batches", "rows", "tokens", "wait_seconds", "step_seconds")
@@ -43,10 +43,10 @@ def html(part: SplitPart, batch_size: int, loader: Any, seconds: float) -> str:
 
 
 def _tried(part: SplitPart, batch_size: int, loader: Any, seconds: float) -> Timing:
-    settings, data, name = Settings(), part.data, show(part.name)
+    settings, data, name = WorkerSettings(), part.data, show(part.name)
     if isinstance(loader, Loader):
         said = "Your loader has not run yet, so this is another with its pipeline and workers."
-        return _run(Described(loader._pipeline), loader._options.settings, seconds, said)
+        return _run(Loadable(loader._pipeline), loader._options.settings, seconds, said)
     if part.pipeline.size is not None:
         return _run(data, settings, seconds, f"This is a run over {name}, as it was given.")
     try:
@@ -59,7 +59,7 @@ def _tried(part: SplitPart, batch_size: int, loader: Any, seconds: float) -> Tim
         return _run(data, settings, seconds, said)
 
 
-def _run(data: Described, settings: Settings, seconds: float, said: str) -> Timing:
+def _run(data: Loadable, settings: WorkerSettings, seconds: float, said: str) -> Timing:
     options = {
         name: getattr(settings, name) for name in ("workers", "executor", "prefetch", "timeout")
     }

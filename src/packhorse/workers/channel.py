@@ -9,12 +9,12 @@ import struct
 from dataclasses import dataclass
 from typing import Any
 
-from packhorse.workers.serialization import Parcel
+from packhorse.workers.serialization import SharedPickle
 
 _SIZE = struct.Struct("<Q")
 
 
-class Kind(enum.IntEnum):
+class MessageKind(enum.IntEnum):
     """A worker answers JOB with READY, and ITEM with DONE or FAILED; or BROKEN if it can't work."""
 
     JOB = enum.auto()
@@ -29,8 +29,8 @@ class Kind(enum.IntEnum):
 class Message:
     """Answers come in the order of the questions, so they need no numbers."""
 
-    kind: Kind
-    parcel: Parcel
+    kind: MessageKind
+    payload: SharedPickle
 
 
 class Channel:
@@ -47,12 +47,12 @@ class Channel:
 
     def send(self, message: Message) -> None:
         """Send a message. Raises OSError if the other side is gone."""
-        parcel = message.parcel
-        name = parcel.block if isinstance(parcel.block, str) else None
-        body = pickle.dumps((int(message.kind), parcel.pickled, parcel.spans, name), 5)
+        payload = message.payload
+        name = payload.block if isinstance(payload.block, str) else None
+        body = pickle.dumps((int(message.kind), payload.pickled, payload.spans, name), 5)
         data = memoryview(_SIZE.pack(len(body)) + body)
-        if self._socket is not None and isinstance(parcel.block, int):
-            data = data[socket.send_fds(self._socket, [data[: _SIZE.size]], [parcel.block]) :]
+        if self._socket is not None and isinstance(payload.block, int):
+            data = data[socket.send_fds(self._socket, [data[: _SIZE.size]], [payload.block]) :]
         while data:
             data = data[self._writer.write(data) :]
 
@@ -69,7 +69,9 @@ class Channel:
             for descriptor in descriptors:
                 os.close(descriptor)
             return None
-        return Message(Kind(kind), Parcel(pickled, spans, descriptors[0] if descriptors else name))
+        return Message(
+            MessageKind(kind), SharedPickle(pickled, spans, descriptors[0] if descriptors else name)
+        )
 
     def _read(self, size: int) -> bytearray:
         data = bytearray(size)

@@ -46,13 +46,13 @@ class Job(ABC):
         """The result for one item."""
 
     @abstractmethod
-    def where(self, item: Any, draw: int) -> str:
+    def describe_item(self, item: Any, draw: int) -> str:
         """The row of an item that ``Trace.mark`` names, or all its rows for -1."""
 
-    def begin(self, worker: int, workers: int) -> None:  # noqa: B027
+    def start_worker(self, worker: int, workers: int) -> None:  # noqa: B027
         """Called in each worker process, before its first item. It must not run user code."""
 
-    def owner(self, item: Any) -> int | None:
+    def worker_for(self, item: Any) -> int | None:
         """The worker that must take an item, if it matters."""
         return None
 
@@ -60,11 +60,11 @@ class Job(ABC):
         """Whether the user's loop ends with an item, so that the program may change after it."""
         return False
 
-    def has_holes(self, result: Any) -> bool:
+    def has_skipped_rows(self, result: Any) -> bool:
         """Whether rows have failed and were left out of a result."""
         return False
 
-    def essence(self, result: Any) -> Any:
+    def comparable_part(self, result: Any) -> Any:
         """The part of a result that must be the same wherever it is made."""
         return result
 
@@ -80,7 +80,7 @@ class Ticket:
     deaths: int = 0
     pool: Any = None
     """For one from ``Runner.submit``, the pool that has it."""
-    copy: int = 0
+    generation: int = 0
     """Which of the Runner's copies of the user's program it was given to."""
 
 
@@ -102,7 +102,7 @@ class Pool(ABC):
     def pause(self) -> None:  # noqa: B027
         """No item is under way, and ``renew`` will come before the next."""
 
-    def change(self, *, thorough: bool) -> str | None:
+    def find_change(self, *, thorough: bool) -> str | None:
         """Name what has changed in the user's program, if the workers still have it as it was.
 
         Large arrays and containers are compared only now and then, unless it is ``thorough``. Results
@@ -110,7 +110,7 @@ class Pool(ABC):
         """
         return None
 
-    def rescue(self) -> None:  # noqa: B027
+    def recover(self) -> None:  # noqa: B027
         """Called while a result is late, to replace workers that will never give it."""
 
     @abstractmethod
@@ -122,7 +122,7 @@ class Pool(ABC):
         """Take in what the workers have finished, waiting so long at most for the first."""
 
     @abstractmethod
-    def at_work(self, ticket: Ticket) -> tuple[Ticket, int] | None:
+    def blocking_item(self, ticket: Ticket) -> tuple[Ticket, int] | None:
         """What holds a ticket up, and the draw that it is at. None while its worker is starting."""
 
     @abstractmethod
@@ -130,5 +130,5 @@ class Pool(ABC):
         """End the workers now."""
 
 
-class Unavailable(WorkerError):
+class WorkersUnavailable(WorkerError):
     """The job can't be run in a worker process."""

@@ -74,28 +74,28 @@ class Fork(Process):
         for stream in (sys.stdout, sys.stderr):  # Or the fork would print the same again.
             with contextlib.suppress(Exception):
                 stream.flush()
-        near, far = socket.socketpair()
+        ours, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
         try:
             self._pid = _fork()
         except OSError:
-            near.close()
+            ours.close()
             os.close(self._lifeline)
             raise
         else:
             if self._pid == 0:
                 try:
                     os.close(self._lifeline)
-                    _leave_trainer(lifeline, far.fileno())
-                    worker = Worker(Channel.over(far), self.mark, None)
+                    _leave_trainer(lifeline, theirs.fileno())
+                    worker = Worker(Channel.over(theirs), self.mark, None)
                     worker.begin(job, snapshot, number, workers)
                     worker.serve(iter(worker.channel.receive, None))
                 finally:
                     os._exit(1)
         finally:
-            far.close()
+            theirs.close()
             os.close(lifeline)
-        self.channel = Channel.over(near)
+        self.channel = Channel.over(ours)
 
     def stop(self) -> None:
         if self._status is None:  # Once it has been collected, its number may be another's.
@@ -194,10 +194,10 @@ def _unshare_descriptors(channel: int) -> None:
             elif (found.st_dev, found.st_ino) in outputs:
                 continue
             elif stat.S_ISREG(found.st_mode) and not flags & (os.O_WRONLY | os.O_APPEND):
-                own = os.open(f"/proc/self/fd/{name}", flags & ~os.O_NOFOLLOW & ~os.O_TMPFILE)
-                os.lseek(own, os.lseek(name, 0, os.SEEK_CUR), os.SEEK_SET)
-                os.dup2(own, name, inherits)
-                os.close(own)
+                reopened = os.open(f"/proc/self/fd/{name}", flags & ~os.O_NOFOLLOW & ~os.O_TMPFILE)
+                os.lseek(reopened, os.lseek(name, 0, os.SEEK_CUR), os.SEEK_SET)
+                os.dup2(reopened, name, inherits)
+                os.close(reopened)
             elif stat.S_ISSOCK(found.st_mode):
                 connection = socket.socket(fileno=name)
                 stream = connection.type == socket.SOCK_STREAM
@@ -217,16 +217,16 @@ class Spawn(Process):
         setup = {"path": path, "argv": sys.argv, "number": number, "workers": workers}
         setup |= {"mark": handle, "folder": folder}
         # Apart from the terminal's group, so that Ctrl-C reaches only the trainer.
-        apart: dict[str, Any] = {"start_new_session": True}
+        detached: dict[str, Any] = {"start_new_session": True}
         if sys.platform == "win32":
-            apart = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+            detached = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
         self._process = subprocess.Popen(
             [sys.executable, "-u", "-c", _BOOT, "packhorse-worker"],
             env=dict(os.environ) | _ONE_THREAD | {"PACKHORSE_WORKER": json.dumps(setup)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
-            **apart,
+            **detached,
         )
         self.channel = Channel(self._process.stdout, self._process.stdin)
 

@@ -14,20 +14,20 @@ from packhorse.errors import WorkerError
 from packhorse.messages import described, show
 from packhorse.util.machine import spare_memory
 from packhorse.workers import shared_memory
-from packhorse.workers.channel import Kind, Message
-from packhorse.workers.job import Job, Pool, Ticket, Unavailable
+from packhorse.workers.channel import Message, MessageKind
+from packhorse.workers.job import Job, Pool, Ticket, WorkersUnavailable
 from packhorse.workers.launch import Fork, Process, Spawn
-from packhorse.workers.serialization import Parcel, wrap
+from packhorse.workers.serialization import SharedPickle, serialize
 from packhorse.workers.snapshot import Snapshot
 
 MOST_DEATHS = 3
 _ITEM_BYTES = 500
 """About what a worker comes to copy for each item of a long list, as it touches their counts."""
 
-_Events = queue.SimpleQueue[tuple["_Worker", Message | None]]
+_Events = queue.SimpleQueue[tuple["_WorkerHandle", Message | None]]
 
 
-class _Worker:
+class _WorkerHandle:
     """The trainer's end of one worker. Two threads move its bytes, so the trainer never blocks."""
 
     def __init__(self, number: int, process: Process, events: _Events) -> None:
@@ -49,8 +49,8 @@ class _Worker:
         while (message := self.outbox.get()) is not None:
             with contextlib.suppress(OSError):  # The receiving thread reports its death.
                 self._channel.send(message)
-            if message.kind == Kind.ITEM and isinstance(message.parcel.block, int):
-                message.parcel.release()
+            if message.kind == MessageKind.ITEM and isinstance(message.payload.block, int):
+                message.payload.release()
 
     def _receive(self, events: _Events) -> None:
         while (message := self._channel.receive()) is not None:
@@ -66,12 +66,12 @@ class _Worker:
         self._channel.close()
 
 
-class Processes(Pool):
+class ProcessPool(Pool):
     """An item goes to the worker that has the fewest. Workers start as they are needed.
 
     They are forks, unless the system has none that is safe or they are to ``spawn``. Forks are made
     anew for each loop, unless they are ``persistent``. Workers that outlast a loop are replaced if
-    the user's program has changed. Any method raises Unavailable if processes can't run the job.
+    the user's program has changed. Any method raises WorkersUnavailable if processes can't run the job.
     """
 
     name = "processes"
@@ -90,25 +90,29 @@ class Processes(Pool):
         self._folder = tempfile.mkdtemp(prefix="packhorse-") if spawn else None
         self._lasting, self._within_memory = spawn or persistent, within_memory
         self._events: _Events = queue.SimpleQueue()
-        self._workers: dict[int, _Worker] = {}
+        self._workers: dict[int, _WorkerHandle] = {}
         self._failed_starts = 0
         self._snapshot = Snapshot(None)
-        self._parcel: Parcel | None = None
+        self._job_payload: SharedPickle | None = None
         """The job, as new interpreters are sent it."""
 
     def _start(self) -> None:
         job = self.job
         self._snapshot = snapshot = Snapshot(job if job.user_code else None, lasting=self._lasting)
         for label in snapshot.reach.running:
-            raise Unavailable(f"{label} is a running thread or process, which workers can't share")
+            raise WorkersUnavailable(
+                f"{label} is a running thread or process, which workers can't share"
+            )
         if self._within_memory:
             self.size = max(1, min(self.size, spare_memory() // (_ITEM_BYTES * snapshot.items + 1)))
         if self._folder is not None:
             try:
                 sent = job, snapshot.settings if job.user_code else {}
-                self._parcel = wrap(sent, self._folder, reopen_files=True)
+                self._job_payload = serialize(sent, self._folder, reopen_files=True)
             except Exception as error:
-                raise Unavailable(f"it can't be sent to a process ({described(error)})") from error
+                raise WorkersUnavailable(
+                    f"it can't be sent to a process ({described(error)})"
+                ) from error
             for number in range(self.size):  # They take long, so they start side by side.
                 self._launch(number)
 
@@ -119,14 +123,14 @@ class Processes(Pool):
             else:
                 process = Spawn(number, self.size, self._folder)
         except OSError as error:
-            raise Unavailable(f"a process can't be started ({described(error)})") from error
-        worker = self._workers[number] = _Worker(number, process, self._events)
-        if self._parcel is not None:
+            raise WorkersUnavailable(f"a process can't be started ({described(error)})") from error
+        worker = self._workers[number] = _WorkerHandle(number, process, self._events)
+        if self._job_payload is not None:
             worker.starting = True
-            worker.outbox.put(Message(Kind.JOB, self._parcel))
+            worker.outbox.put(Message(MessageKind.JOB, self._job_payload))
 
     def renew(self) -> bool:
-        if not self.job.user_code or (self._workers and self._snapshot.holds()):
+        if not self.job.user_code or (self._workers and self._snapshot.is_current()):
             return False
         self._end_workers()
         return True
@@ -135,7 +139,7 @@ class Processes(Pool):
         if self.job.user_code and not self._lasting:
             self._end_workers()
 
-    def change(self, *, thorough: bool) -> str | None:
+    def find_change(self, *, thorough: bool) -> str | None:
         if not self._workers:
             return None
         if (name := self._snapshot.quick_change()) is not None:
@@ -156,7 +160,7 @@ class Processes(Pool):
         return ticket
 
     def _assign(self, ticket: Ticket) -> None:
-        workers, number = self._workers, self.job.owner(ticket.item)
+        workers, number = self._workers, self.job.worker_for(ticket.item)
         if number is None:  # One that has not started comes after one that is idle.
             number = min(
                 range(self.size), key=lambda n: len(workers[n].tickets) if n in workers else 0.5
@@ -164,7 +168,7 @@ class Processes(Pool):
         if number not in workers:
             self._launch(number)
         worker = workers[number]
-        worker.outbox.put(Message(Kind.ITEM, wrap(ticket.item, self._folder)))
+        worker.outbox.put(Message(MessageKind.ITEM, serialize(ticket.item, self._folder)))
         worker.tickets.append(ticket)
 
     def collect(self, seconds: float) -> None:
@@ -173,46 +177,48 @@ class Processes(Pool):
             while True:
                 self._handle(*self._events.get_nowait())
 
-    def _handle(self, worker: _Worker, message: Message | None) -> None:
+    def _handle(self, worker: _WorkerHandle, message: Message | None) -> None:
         if message is None:
             self._replace(worker)
-        elif message.kind == Kind.READY:
+        elif message.kind == MessageKind.READY:
             worker.starting, self._failed_starts = False, 0
-        elif message.kind == Kind.BROKEN:
-            raise message.parcel.open(last=True)
+        elif message.kind == MessageKind.BROKEN:
+            raise message.payload.open(last=True)
         else:
             ticket = worker.tickets.popleft()
             try:
-                value = message.parcel.open(last=True)
+                value = message.payload.open(last=True)
             except Exception as error:
                 ticket.error = error
             else:
                 ticket.result, ticket.error = (
-                    (value, None) if message.kind == Kind.DONE else (None, value)
+                    (value, None) if message.kind == MessageKind.DONE else (None, value)
                 )
             ticket.done = True
 
-    def rescue(self) -> None:
+    def recover(self) -> None:
         for worker in self._workers.values():
             worker.deadlocked = bool(worker.tickets) and worker.process.is_deadlocked()
             if worker.deadlocked or worker.process.has_ended():
                 worker.process.stop()
 
-    def _replace(self, worker: _Worker) -> None:
+    def _replace(self, worker: _WorkerHandle) -> None:
         worker.process.stop()
-        how = _ending(worker.process.wait())
+        how = _describe_exit(worker.process.wait())
         worker.retire()
         del self._workers[worker.number]
         self._failed_starts += worker.starting
         if self._failed_starts >= MOST_DEATHS * self.size:
-            raise Unavailable(f"its processes keep ending as they start ({how})")
+            raise WorkersUnavailable(f"its processes keep ending as they start ({how})")
         if worker.tickets and not worker.starting:
             ticket = worker.tickets[0]
             ticket.deaths += 1
             if ticket.deaths >= MOST_DEATHS:
                 if worker.deadlocked:
-                    raise Unavailable("it waits for threads of this process, which a fork lacks")
-                where = self.job.where(ticket.item, worker.process.mark[0])
+                    raise WorkersUnavailable(
+                        "it waits for threads of this process, which a fork lacks"
+                    )
+                where = self.job.describe_item(ticket.item, worker.process.mark[0])
                 worker.tickets.popleft().done = True
                 ticket.error = WorkerError(
                     f"{where}: a worker has died here {MOST_DEATHS} times ({how}). Leave the row "
@@ -223,7 +229,7 @@ class Processes(Pool):
         for ticket in worker.tickets:
             self._assign(ticket)
 
-    def at_work(self, ticket: Ticket) -> tuple[Ticket, int] | None:
+    def blocking_item(self, ticket: Ticket) -> tuple[Ticket, int] | None:
         worker = next(worker for worker in self._workers.values() if ticket in worker.tickets)
         return None if worker.starting else (worker.tickets[0], worker.process.mark[0])
 
@@ -237,10 +243,10 @@ class Processes(Pool):
         events, self._events = self._events, queue.SimpleQueue()
         while not events.empty():
             if (message := events.get()[1]) is not None:
-                message.parcel.release()
-        if self._parcel is not None:
-            self._parcel.release()
-        self._parcel, self._snapshot = None, Snapshot(None)
+                message.payload.release()
+        if self._job_payload is not None:
+            self._job_payload.release()
+        self._job_payload, self._snapshot = None, Snapshot(None)
 
     def close(self) -> None:
         if os.getpid() == self.owner:  # A fork of the trainer has no say over its workers.
@@ -249,7 +255,7 @@ class Processes(Pool):
                 shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _ending(status: int) -> str:
+def _describe_exit(status: int) -> str:
     if status >= 0:
         return f"exit status {status}"
     name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"

@@ -33,7 +33,7 @@ _MOST_OBJECTS = 20_000
 _MOST_ITEMS, _MOST_INSTANCES = 256, 4096
 """A longer container is not walked. One of instances, such as datasets, may be longer."""
 
-_CALLED = (
+_IMPLICIT_METHODS = (
     "__call__",
     "__getattr__",
     "__getitem__",
@@ -42,7 +42,7 @@ _CALLED = (
     "__len__",
     "__next__",
 )
-_BARREN = (
+_LEAF_TYPES = (
     CodeType,
     FrameType,
     io.IOBase,
@@ -87,7 +87,7 @@ class Reach:
         """Whether there is an iterator, whose position can't be seen."""
         self.running: list[str] = []
         """Threads and subprocesses, which a fork would lose or share."""
-        self.names = set(_CALLED)
+        self.names = set(_IMPLICIT_METHODS)
         self._seen: dict[int, Any] = {}
         self._queue: deque[tuple[str, Any, bool]] = deque([("the data", job, True)])
         self._tensor = getattr(sys.modules.get("torch"), "Tensor", ())
@@ -119,7 +119,7 @@ class Reach:
         if id(value) in self._seen:
             return
         self._seen[id(value)], kind = value, type(value)
-        if issubclass(kind, _BARREN):
+        if issubclass(kind, _LEAF_TYPES):
             return
         if issubclass(kind, (np.ndarray, self._tensor)):
             self.bulk.append((label, value))

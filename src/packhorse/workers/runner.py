@@ -22,8 +22,8 @@ from packhorse.sources.visit import Trace
 from packhorse.util import checks, machine
 from packhorse.util.arrays import size_of
 from packhorse.util.compare import frozen, same
-from packhorse.workers.job import OWN_STATE, Job, Pool, Ticket, Unavailable
-from packhorse.workers.threads import Threads
+from packhorse.workers.job import OWN_STATE, Job, Pool, Ticket, WorkersUnavailable
+from packhorse.workers.threads import ThreadPool
 from packhorse.workers.tuner import LIGHT_SECONDS, Tuner
 
 Workers: TypeAlias = int | Literal["auto"]
@@ -37,11 +37,11 @@ _END = object()
 
 
 @dataclass(frozen=True)
-class Settings:
+class WorkerSettings:
     """How results are to be made. ``depth`` is the most that may be under way for each worker.
 
     With ``spawn``, processes are new interpreters and not forks. ``persistent`` ones outlast a loop.
-    Without ``follow``, items can't be made again, and the caller has to ask for a ``change``.
+    Without ``follow``, items can't be made again, and the caller has to ask for ``find_change``.
     """
 
     workers: Workers = "auto"
@@ -71,7 +71,7 @@ class Settings:
 class Runner:
     """Its workers last from one run to the next, until ``stop`` or garbage collection."""
 
-    def __init__(self, job: Job, settings: Settings) -> None:
+    def __init__(self, job: Job, settings: WorkerSettings) -> None:
         self.job = job
         self.executor, self.workers, self.replaced = "inline", 0, 0
         """What made the latest result, and how many workers have been replaced."""
@@ -80,12 +80,12 @@ class Runner:
         self._closer: weakref.finalize[[], Runner] | None = None
         self._trial: tuple[Ticket, Any] | None = None
         self._tuner = Tuner()
-        self._barred = "workers=0" if settings.workers == 0 else ""
-        self._size = self._copy = self._restarts = 0
-        self._served = self._fresh = 0
+        self._inline_reason = "workers=0" if settings.workers == 0 else ""
+        self._result_bytes = self._generation = self._restarts = 0
+        self._loop_results = self._generation_results = 0
         """How many results this loop has had, and how many the workers' copy has given."""
-        self._renewing = self._proven = False
-        self._eager = (settings.workers, settings.executor, settings.timeout) != (
+        self._renewal_due = self._proven = False
+        self._explicit = (settings.workers, settings.executor, settings.timeout) != (
             "auto",
             "auto",
             None,
@@ -95,8 +95,10 @@ class Runner:
     def reason(self) -> str:
         """Why it runs where it does."""
         if self.executor == "inline":
-            return self._barred or ("workers are starting" if self._trial else self._tuner.reason)
-        return "as asked" if self._eager else "loading took a noticeable share of the time"
+            return self._inline_reason or (
+                "workers are starting" if self._trial else self._tuner.reason
+            )
+        return "as asked" if self._explicit else "loading took a noticeable share of the time"
 
     def run(self, items: Iterator[Any]) -> Generator[tuple[Any, Any], None, None]:
         """Each item with its result. An item's error is raised at its turn. One run at a time.
@@ -105,7 +107,7 @@ class Runner:
         """
         waiting: deque[Any] = deque()  # Items that have been taken, and that no worker has.
         while True:
-            self._start_as_asked()
+            self._start_if_explicit()
             if self._pool is None or self._trial is not None:
                 rest = (waiting.popleft() for _ in range(len(waiting)))
                 more = yield from self._run_inline(chain(rest, items) if waiting else items)
@@ -114,14 +116,14 @@ class Runner:
             if not more:
                 return
 
-    def _start_as_asked(self) -> None:
-        if self._eager and self._pool is None and not self._barred:
+    def _start_if_explicit(self) -> None:
+        if self._explicit and self._pool is None and not self._inline_reason:
             self._start(self.size)
 
     @property
     def size(self) -> int:
         """How many workers were asked for, or have started; 0 if it must stay inline."""
-        if self._barred or self._pool is not None:
+        if self._inline_reason or self._pool is not None:
             return 0 if self._pool is None else self._pool.size
         return self._cores if self.settings.workers == "auto" else int(self.settings.workers)
 
@@ -132,15 +134,15 @@ class Runner:
 
     def submit(self, item: Any) -> Ticket:
         """Begin one item outside of a run. Without workers it waits for ``finish``."""
-        self._start_as_asked()
+        self._start_if_explicit()
         self.poll()
         try:
             if (pool := self._pool) is not None:
                 self._renew(pool)
                 ticket = pool.submit(item)
-                ticket.pool, ticket.copy = pool, self._copy
+                ticket.pool, ticket.generation = pool, self._generation
                 return ticket
-        except Unavailable as error:
+        except WorkersUnavailable as error:
             self._give_up(error)
         return Ticket(item)
 
@@ -149,20 +151,20 @@ class Runner:
         try:
             if self._pool is not None:
                 self._pool.collect(0)
-        except Unavailable as error:
+        except WorkersUnavailable as error:
             self._give_up(error)
 
     def finish(self, ticket: Ticket) -> None:
         """Wait for the result or the error of what was submitted."""
         if (pool := self._pool) is not None and ticket.pool is pool:
             try:
-                self._follow(pool)
-                if ticket.copy == self._copy:
+                self._renew_if_changed(pool)
+                if ticket.generation == self._generation:
                     self._wait(pool, ticket)
-                    self._note(pool)
+                    self._count_result(pool)
                 else:
                     ticket.done, ticket.error = False, None
-            except Unavailable as error:
+            except WorkersUnavailable as error:
                 self._give_up(error)
         if not ticket.done:
             ticket.done, ticket.pool = True, None
@@ -171,12 +173,15 @@ class Runner:
             except Exception as error:
                 ticket.error = error
 
-    def _note(self, pool: Pool) -> None:
+    def _count_result(self, pool: Pool) -> None:
         self.executor, self.workers = pool.name, pool.size
-        self._served, self._fresh = self._served + 1, self._fresh + 1
+        self._loop_results, self._generation_results = (
+            self._loop_results + 1,
+            self._generation_results + 1,
+        )
         self.replaced, pool.replaced = self.replaced + pool.replaced, 0
 
-    def facts(self) -> dict[str, Any]:
+    def stats_fields(self) -> dict[str, Any]:
         """Its part of ``Stats``."""
         return {
             "executor": self.executor,
@@ -198,14 +203,14 @@ class Runner:
             cpu, began = time.thread_time(), clock()
             result, step = job(item, trace), began - ended
             cost = clock() - began
-            due = not self._barred and self._tuner.due(cost, time.thread_time() - cpu, step)
-            self._served += 1
+            due = not self._inline_reason and self._tuner.due(cost, time.thread_time() - cpu, step)
+            self._loop_results += 1
             # Processes start anew for each loop, so loops of one batch are better off without.
-            if self._served > 1 or not job.user_code:
+            if self._loop_results > 1 or not job.user_code:
                 if self._trial is not None:
                     self._judge_trial()
                 elif due:
-                    self._consider(item, result)
+                    self._consider_workers(item, result)
             ended = clock()
             yield item, result
             del result
@@ -216,16 +221,16 @@ class Runner:
                 return True
         return False
 
-    def _consider(self, item: Any, result: Any) -> None:
-        self._size = size_of(self.job.essence(result))
-        if workers := self._tuner.choose(self._size, self._cores):
+    def _consider_workers(self, item: Any, result: Any) -> None:
+        self._result_bytes = size_of(self.job.comparable_part(result))
+        if workers := self._tuner.choose(self._result_bytes, self._cores):
             self._start(workers)
             if self._pool is not None and self.job.user_code:
                 try:
                     ticket = self._pool.submit(copy.copy(item))
-                except Unavailable as error:
+                except WorkersUnavailable as error:
                     return self._give_up(error)
-                self._trial = ticket, frozen(self.job.essence(result))
+                self._trial = ticket, frozen(self.job.comparable_part(result))
         return None
 
     def _judge_trial(self) -> None:
@@ -233,28 +238,28 @@ class Runner:
         assert self._trial is not None
         ticket, expected = self._trial
         try:
-            self._pool.rescue()
+            self._pool.recover()
             self._pool.collect(0)
-        except Unavailable as error:
+        except WorkersUnavailable as error:
             return self._give_up(error)
         if not ticket.done:
             return None
         self._trial = None
         if ticket.error is not None:
-            return self.bar(f"it fails in a process ({show(ticket.error)})")
-        if not same(frozen(self.job.essence(ticket.result)), expected):
-            return self.bar(OWN_STATE)
-        self._renewing = self._proven = True  # The loop has gone on since that worker began.
+            return self.stay_inline(f"it fails in a process ({show(ticket.error)})")
+        if not same(frozen(self.job.comparable_part(ticket.result)), expected):
+            return self.stay_inline(OWN_STATE)
+        self._renewal_due = self._proven = True  # The loop has gone on since that worker began.
         return None
 
     def _start(self, workers: int) -> None:
         settings, executor = self.settings, self.settings.executor
         if executor == "threads" or (executor == "auto" and not self.job.user_code):
-            pool: Pool = Threads(self.job, workers)
+            pool: Pool = ThreadPool(self.job, workers)
         else:
-            from packhorse.workers.processes import Processes
+            from packhorse.workers.processes import ProcessPool
 
-            pool = Processes(
+            pool = ProcessPool(
                 self.job,
                 workers,
                 within_memory=settings.workers == "auto",
@@ -263,21 +268,21 @@ class Runner:
             )
         self._pool, self._closer = pool, weakref.finalize(self, pool.close)
 
-    def _give_up(self, error: Unavailable) -> None:
+    def _give_up(self, error: WorkersUnavailable) -> None:
         """Stay inline, unless processes were asked for by name."""
         if self.settings.executor == "processes":
             self.stop()
             raise WorkerError(
                 f"Worker processes were asked for, but {error}. Mend that, or {self.job.remedy}."
             ) from error.__cause__
-        self.bar(str(error))
-        if self._eager:
+        self.stay_inline(str(error))
+        if self._explicit:
             warn(f"The pipeline runs in this process, with no workers and no timeout: {error}.")
 
-    def bar(self, reason: str) -> None:
+    def stay_inline(self, reason: str) -> None:
         """Stay inline from now on."""
         self.stop()
-        self._barred, self.executor, self.workers = reason, "inline", 0
+        self._inline_reason, self.executor, self.workers = reason, "inline", 0
 
     def _run_pool(
         self, pool: Pool, waiting: deque[Any], items: Iterator[Any]
@@ -289,7 +294,7 @@ class Runner:
 
         def top_up(needed: bool = False) -> None:
             nonlocal paused
-            room = self.settings.prefetch // self._size if self._size else pool.size
+            room = self.settings.prefetch // self._result_bytes if self._result_bytes else pool.size
             while len(tickets) < max(1, min(room, self.settings.depth * pool.size)) and not paused:
                 if not waiting:
                     if leaving or (ready is not None and (tickets or not needed) and not ready()):
@@ -318,40 +323,42 @@ class Runner:
                 top_up(needed=True)
                 if not tickets:
                     break
-                if follows and self._follow(pool):
+                if follows and self._renew_if_changed(pool):
                     take_back()
                     top_up(needed=True)
                 self._wait(pool, tickets[0])
-                self._prove(pool, tickets[0])
+                self._check_first_failure(pool, tickets[0])
                 ticket = tickets.popleft()
                 if ticket.error is not None:
                     raise ticket.error
                 # The estimate follows a larger result at once, and a smaller one slowly.
-                self._size = max(size_of(job.essence(ticket.result)), self._size * 15 // 16, 1)
-                self._note(pool)
-                if not self._eager:
+                self._result_bytes = max(
+                    size_of(job.comparable_part(ticket.result)), self._result_bytes * 15 // 16, 1
+                )
+                self._count_result(pool)
+                if not self._explicit:
                     leaving |= self._tuner.lost(clock() - began, began - ended, pool.size)
                 try:
                     top_up()
-                except Unavailable:
+                except WorkersUnavailable:
                     tickets.appendleft(ticket)
                     raise
                 if follows and not tickets and (paused or ready is None):
-                    pool.change(thorough=True)
+                    pool.find_change(thorough=True)
                 if paused and not tickets:
-                    paused, self._renewing = False, True
+                    paused, self._renewal_due = False, True
                     pool.pause()
                 ended = clock()
                 yield ticket.item, ticket.result
                 del ticket
         except GeneratorExit:  # At the interpreter's exit, the name below may be gone.
             raise
-        except Unavailable as error:
+        except WorkersUnavailable as error:
             take_back()
             self._give_up(error)
             return True
         if leaving:
-            self.bar(f"{pool.name} were tried, and were slower")
+            self.stay_inline(f"{pool.name} were tried, and were slower")
         return leaving
 
     def _renew(self, pool: Pool) -> bool:
@@ -361,43 +368,45 @@ class Runner:
                 "This process was forked in the middle of a loop, and can't reach its workers. Begin "
                 "a new loop after the fork."
             )
-        due, self._renewing = self._renewing, False
+        due, self._renewal_due = self._renewal_due, False
         if not due or not pool.renew():
             return False
-        self._copy, self._fresh = self._copy + 1, 0
+        self._generation, self._generation_results = self._generation + 1, 0
         return True
 
-    def _follow(self, pool: Pool) -> bool:
+    def _renew_if_changed(self, pool: Pool) -> bool:
         """Renew the workers if the user's program is seen to have changed."""
-        if (name := pool.change(thorough=False)) is None:
+        if (name := pool.find_change(thorough=False)) is None:
             return False
-        self._restarts = self._restarts + 1 if self._fresh <= 2 * pool.size else 1
+        self._restarts = self._restarts + 1 if self._generation_results <= 2 * pool.size else 1
         if self._restarts > _MOST_RESTARTS and self.settings.executor != "processes":
-            raise Unavailable(f"{name} keeps changing during the loop")
+            raise WorkersUnavailable(f"{name} keeps changing during the loop")
         self.job.forget_generators()
-        self._renewing = True
+        self._renewal_due = True
         return self._renew(pool)
 
-    def _prove(self, pool: Pool, ticket: Ticket) -> None:
+    def _check_first_failure(self, pool: Pool, ticket: Ticket) -> None:
         """If the processes' first result is a failure, find out whether they are its cause."""
         if self._proven or pool.name != "processes" or self.settings.executor == "processes":
             return
         self._proven, job = True, self.job
         if isinstance(ticket.error, WorkerError):
             return
-        if ticket.error is not None or job.has_holes(ticket.result):
+        if ticket.error is not None or job.has_skipped_rows(ticket.result):
             try:
-                fine = not job.has_holes(job(ticket.item, Trace()))
+                fine = not job.has_skipped_rows(job(ticket.item, Trace()))
             except Exception:
                 return
             if fine:
-                raise Unavailable(f"it fails in a process ({show(ticket.error or 'in some rows')})")
+                raise WorkersUnavailable(
+                    f"it fails in a process ({show(ticket.error or 'in some rows')})"
+                )
 
-    def change(self, *, thorough: bool) -> str | None:
+    def find_change(self, *, thorough: bool) -> str | None:
         """Name what has changed in the user's program since the workers got their copy of it."""
-        if self._pool is None or self._trial is not None or self._renewing:
+        if self._pool is None or self._trial is not None or self._renewal_due:
             return None
-        return self._pool.change(thorough=thorough)
+        return self._pool.find_change(thorough=thorough)
 
     def _wait(self, pool: Pool, ticket: Ticket) -> None:
         timeout = self.settings.timeout
@@ -408,13 +417,13 @@ class Runner:
             if ticket.done:
                 break
             if time.monotonic() - began > 0.1:
-                pool.rescue()
+                pool.recover()
             if timeout is None:
                 continue
-            if (busy := pool.at_work(ticket)) is None:
+            if (busy := pool.blocking_item(ticket)) is None:
                 since = time.monotonic()
             elif time.monotonic() - since > timeout:
-                where = self.job.where(busy[0].item, busy[1])
+                where = self.job.describe_item(busy[0].item, busy[1])
                 raise WorkerError(
                     f"{where}: no result after {timeout:g} s. Mend or leave out what is stuck, or "
                     "raise timeout=."
@@ -423,15 +432,15 @@ class Runner:
     def begin_loop(self) -> None:
         """Have all results from now on come from the user's program as it is now."""
         pool = self._pool
-        unused = pool is not None and self._trial is None and self._served < 2
+        unused = pool is not None and self._trial is None and self._loop_results < 2
         if pool is not None and (pool.owner != os.getpid() or (unused and self._moved_code)):
             self.stop()
-        self._renewing, self._served = True, 0
+        self._renewal_due, self._loop_results = True, 0
 
     @property
     def _moved_code(self) -> bool:
         """Whether ``auto`` has moved the user's code to workers."""
-        return not self._eager and self.job.user_code
+        return not self._explicit and self.job.user_code
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Runner, (self.job, self.settings)

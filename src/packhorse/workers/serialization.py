@@ -29,7 +29,7 @@ _ALIGNMENT = 64
 
 
 @dataclass
-class Parcel:
+class SharedPickle:
     """``spans`` are the places of the large arrays in ``block``."""
 
     pickled: bytes
@@ -55,7 +55,7 @@ class Parcel:
             shared_memory.release(block)
 
 
-def _pickled(value: Any, reopen_files: bool) -> tuple[bytes, list[memoryview]]:
+def _pickle(value: Any, reopen_files: bool) -> tuple[bytes, list[memoryview]]:
     """A pickle, lambdas and all, and the large arrays that it leaves out."""
     by_value: list[ModuleType] = []
     try:
@@ -64,10 +64,10 @@ def _pickled(value: Any, reopen_files: bool) -> tuple[bytes, list[memoryview]]:
             pickler = Pickler(stream := io.BytesIO(), buffers, reopen_files)
             pickler.dump(value)
             registered = cloudpickle.list_registry_pickle_by_value()
-            strangers = [name for name in pickler.modules - registered if not _importable(name)]
-            if not strangers:
+            unimportable = [name for name in pickler.modules - registered if not _importable(name)]
+            if not unimportable:
                 return stream.getvalue(), buffers
-            for name in strangers:
+            for name in unimportable:
                 cloudpickle.register_pickle_by_value(sys.modules[name])
                 by_value.append(sys.modules[name])
     finally:
@@ -75,16 +75,16 @@ def _pickled(value: Any, reopen_files: bool) -> tuple[bytes, list[memoryview]]:
             cloudpickle.unregister_pickle_by_value(module)
 
 
-def wrap(value: Any, folder: str | None, *, reopen_files: bool = False) -> Parcel:
+def serialize(value: Any, folder: str | None, *, reopen_files: bool = False) -> SharedPickle:
     """A value, ready to be sent. ``folder`` is for the portable route."""
-    data, buffers = _pickled(value, reopen_files)
+    data, buffers = _pickle(value, reopen_files)
     spans, end = [], 0
     for buffer in buffers:
         spans.append((-(-end // _ALIGNMENT) * _ALIGNMENT, buffer.nbytes))
         end = sum(spans[-1])
     pieces = [(start, buffer) for (start, _), buffer in zip(spans, buffers, strict=True)]
     block = shared_memory.create(pieces, end, folder) if pieces else None
-    return Parcel(data, spans, block)
+    return SharedPickle(data, spans, block)
 
 
 @functools.cache
@@ -167,30 +167,30 @@ def _view_of_file(path: str, offset: int, dtype: Any, shape: Any, strides: Any) 
     return np.ndarray(shape, dtype, np.memmap(path, mode="r"), offset, strides)
 
 
-class Lent:
+class SharedBlock:
     """A large value that many items refer to, and that reaches worker processes without a copy each.
 
     It moves to shared memory when it is first pickled, and stays there for as long as this lives.
     """
 
-    __slots__ = ("__weakref__", "_place", "value")
+    __slots__ = ("__weakref__", "_shared", "value")
 
     def __init__(self, value: Any) -> None:
         self.value = value
-        self._place: tuple[Any, ...] | None = None
+        self._shared: tuple[Any, ...] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._place is None:
-            parcel = wrap(
+        if self._shared is None:
+            payload = serialize(
                 self.value, None if _by_descriptor() else tempfile.gettempdir(), reopen_files=True
             )
-            name = parcel.block
+            name = payload.block
             if name is not None:
                 weakref.finalize(self, _release, name, os.getpid())
                 name = name if isinstance(name, str) else f"/proc/{os.getpid()}/fd/{name}"
-            self._place = parcel.pickled, parcel.spans, name
-            self.value = _borrow(*self._place).value
-        return _borrow, self._place
+            self._shared = payload.pickled, payload.spans, name
+            self.value = _attach_block(*self._shared).value
+        return _attach_block, self._shared
 
 
 def _by_descriptor() -> bool:
@@ -208,5 +208,5 @@ def _release(handle: shared_memory.Handle, owner: int) -> None:
         shared_memory.release(handle)
 
 
-def _borrow(*place: Any) -> Lent:
-    return Lent(Parcel(*place).open(last=False))
+def _attach_block(*place: Any) -> SharedBlock:
+    return SharedBlock(SharedPickle(*place).open(last=False))

@@ -33,17 +33,17 @@ _QUICK_BYTES = 2 << 20
 """How much is compared before every batch. It takes about a tenth of a millisecond."""
 _PROBE_BYTES, _ITEM_BYTES, _EQUAL_BYTES, _PICKLED_BYTES = 10_000, 400, 40, 10_000
 """The cost of a probe, and of an item that is compared in each of three ways, as bytes hashed."""
-_RESTS = 100
+_PAUSE_FACTOR = 100
 """The rest is compared after a pause of so many times what that took."""
 _WHOLE_TENSOR_BYTES = 256 << 20
 """A larger tensor may be a mapped file, so it is known by its version and by samples."""
 _PILLOW = ("PIL.Image", "PIL.ImageFile", "PIL.PngImagePlugin")
 
-Settings = dict[str, dict[str, str]]
+ModuleSettings = dict[str, dict[str, str]]
 
 
 @dataclass(slots=True)
-class _Probe:
+class _WatchedValues:
     """Some values, each with its label, and the way to read them again."""
 
     labels: list[str]
@@ -72,19 +72,19 @@ class Snapshot:
         began, self.reach = time.perf_counter(), Reach(job)
         self.items = 0
         """How many items its long containers have."""
-        self._quick: list[_Probe] = []
-        self._slow: list[_Probe] = []
+        self._quick: list[_WatchedValues] = []
+        self._slow: list[_WatchedValues] = []
         room = _QUICK_BYTES
-        for labels, read, cost in self._probes():
+        for labels, read, cost in self._readers():
             fits = cost + _PROBE_BYTES <= room
             room -= (cost + _PROBE_BYTES) * fits
-            (self._quick if fits else self._slow).append(_Probe(labels, read, read()))
-        self._drawn = list(map(state_of, self.reach.generators))
-        self._rest(began)
-        self.settings = settings() if lasting else {}
-        self._wide = self._surroundings() if lasting else None
+            (self._quick if fits else self._slow).append(_WatchedValues(labels, read, read()))
+        self._generator_states = list(map(state_of, self.reach.generators))
+        self._postpone(began)
+        self.settings = module_settings() if lasting else {}
+        self._surroundings_then = self._surroundings() if lasting else None
 
-    def _probes(self) -> Iterator[tuple[list[str], Callable[[], list[Any]], int]]:
+    def _readers(self) -> Iterator[tuple[list[str], Callable[[], list[Any]], int]]:
         reach = self.reach
         pillow = [
             Namespace(f"{name}.", values, False, set(filter(str.isupper, values)), True)
@@ -98,7 +98,11 @@ class Snapshot:
             later = reach.names - space.values.keys() if space.open and not space.foreign else set()
             if names or later:
                 labels = [*(f"{space.label}{name}" for name in names), f"{space.label}*"]
-                yield labels, partial(_named, space.values, names, later), len(names) * _ITEM_BYTES
+                yield (
+                    labels,
+                    partial(_named_values, space.values, names, later),
+                    len(names) * _ITEM_BYTES,
+                )
         for label, record in reach.records:
             yield [label], partial(gc.get_referents, record), 0
         for label, value in reach.containers:
@@ -120,35 +124,42 @@ class Snapshot:
             if flat and type(value) in (list, dict, tuple, set, frozenset):
                 yield [label], partial(_equals, value, copy.copy(value)), len(value) * _EQUAL_BYTES
             else:
-                yield [label], partial(_pickled, value), len(value) * _PICKLED_BYTES
+                yield [label], partial(_pickle_digest, value), len(value) * _PICKLED_BYTES
             yield [label], partial(_length, value), 0
 
-    def _rest(self, began: float) -> None:
+    def _postpone(self, began: float) -> None:
         now = time.perf_counter()
-        self._due = now + _RESTS * (now - began)
+        self._due = now + _PAUSE_FACTOR * (now - began)
 
     def quick_change(self) -> str | None:
         """Compare settings, and small arrays and containers."""
-        return next(filter(None, map(_Probe.change, self._quick)), None)
+        return next(filter(None, map(_WatchedValues.change, self._quick)), None)
 
     def slow_change(self, *, now: bool) -> str | None:
         """Compare all else, if it is asked for ``now`` or has not been done for a while."""
         if not self._slow or not (now or time.perf_counter() > self._due):
             return None
         began = time.perf_counter()
-        found = next(filter(None, map(_Probe.change, self._slow)), None)
-        self._rest(began)
+        found = next(filter(None, map(_WatchedValues.change, self._slow)), None)
+        self._postpone(began)
         return found
 
-    def drawn(self) -> bool:
+    def has_drawn(self) -> bool:
         """Whether one of the code's own generators has been drawn from."""
-        return list(map(state_of, self.reach.generators)) != self._drawn
+        return list(map(state_of, self.reach.generators)) != self._generator_states
 
-    def holds(self) -> bool:
+    def is_current(self) -> bool:
         """Whether workers that began with this snapshot may serve another loop."""
-        if self._wide is None or self.quick_change() or self.slow_change(now=True) or self.drawn():
+        if (
+            self._surroundings_then is None
+            or self.quick_change()
+            or self.slow_change(now=True)
+            or self.has_drawn()
+        ):
             return False
-        return self._wide == self._surroundings() and not other_setting(self.settings, settings())
+        return self._surroundings_then == self._surroundings() and not setting_difference(
+            self.settings, module_settings()
+        )
 
     def _surroundings(self) -> list[Any]:
         """The environment, and the plain attributes that the code may read by computed names."""
@@ -157,7 +168,7 @@ class Snapshot:
         return [dict(os.environ), os.getcwd(), plain]
 
 
-def _named(values: Any, names: list[str], later: set[str]) -> list[Any]:
+def _named_values(values: Any, names: list[str], later: set[str]) -> list[Any]:
     return [*map(values.get, names), values.keys().isdisjoint(later)]
 
 
@@ -178,7 +189,7 @@ def _equals(container: Any, before: Any) -> list[Any]:
     return [False]
 
 
-def _pickled(container: Any) -> list[Any]:
+def _pickle_digest(container: Any) -> list[Any]:
     return [_digest(container)]
 
 
@@ -242,13 +253,13 @@ def _digest(value: Any, *, alike: bool = False) -> str:
     return f"a {type(value).__name__} with the digest {total.hexdigest()[:8]}"
 
 
-def settings(skip: Any = ()) -> Settings:
+def module_settings(skip: Any = ()) -> ModuleSettings:
     """The settings of each imported module that is not in ``skip``, as text.
 
     They are all that a module of the user's holds, and a library's plain values that are named in
     capitals or lie in a module for configuration.
     """
-    found: Settings = {}
+    found: ModuleSettings = {}
     for name, module in list(sys.modules.items()):
         if name in skip:
             continue
@@ -287,7 +298,7 @@ def _users_settings(values: Any, module: str, within: str = "") -> Iterator[tupl
             yield within + key, show(value) if short else _digest(value, alike=True)
 
 
-def other_setting(trainers: Settings, others: Settings) -> str | None:
+def setting_difference(trainers: ModuleSettings, others: ModuleSettings) -> str | None:
     """Describe the first setting that differs in a module that both have, if there is one."""
     for module in trainers.keys() & others.keys():
         ours, theirs = trainers[module], others[module]

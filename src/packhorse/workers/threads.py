@@ -12,7 +12,7 @@ from packhorse.workers.job import Job, Pool, Ticket
 _GRACE_SECONDS = 1.0
 
 
-class Threads(Pool):
+class ThreadPool(Pool):
     """Each takes the next item that is waiting."""
 
     name = "threads"
@@ -52,7 +52,7 @@ class Threads(Pool):
             while True:
                 self._finished.get_nowait()
 
-    def at_work(self, ticket: Ticket) -> tuple[Ticket, int] | None:
+    def blocking_item(self, ticket: Ticket) -> tuple[Ticket, int] | None:
         trace = self._running.get(ticket)
         return ticket, -1 if trace is None else trace.mark[0]
 

@@ -22,17 +22,19 @@ class WorkerInfo:
     rng, worker_method = None, "multiprocessing"
 
     def __init__(self, number: int, num_workers: int, dataset: Any) -> None:
-        self.asked, self.seed, self.num_workers = False, 0, num_workers
+        self.identified, self.seed, self.num_workers = False, 0, num_workers
         self.number, self._dataset = number, dataset
 
     @property
     def id(self) -> int:
-        self.asked = True
+        self.identified = True
         return self.number
 
     @property
     def dataset(self) -> Any:
-        self.asked = True  # A worker_init_fn is given the id, and reaches the dataset through this.
+        self.identified = (
+            True  # A worker_init_fn is given the id, and reaches the dataset through this.
+        )
         return self._dataset
 
     def __repr__(self) -> str:

@@ -14,10 +14,10 @@ from packhorse.messages import described
 from packhorse.sources.visit import Trace
 from packhorse.util.compare import same
 from packhorse.workers import shared_memory
-from packhorse.workers.channel import Channel, Kind, Message
-from packhorse.workers.job import OWN_STATE, Job, Unavailable
-from packhorse.workers.serialization import Parcel, wrap
-from packhorse.workers.snapshot import Settings, Snapshot, other_setting, settings
+from packhorse.workers.channel import Channel, Message, MessageKind
+from packhorse.workers.job import OWN_STATE, Job, WorkersUnavailable
+from packhorse.workers.serialization import SharedPickle, serialize
+from packhorse.workers.snapshot import ModuleSettings, Snapshot, module_settings, setting_difference
 
 _REPEATS = 2
 """How many items are made twice, once the code is seen to change what it reads."""
@@ -30,14 +30,14 @@ class Worker:
         self.channel, self._mark, self._folder = channel, mark, folder
         self.place = 0, 1
         self._repeats = _REPEATS
-        self._settings: Settings = {}
+        self._settings: ModuleSettings = {}
         """In a new interpreter, the trainer's settings, and the modules that are found to agree."""
         self._compared: set[str] = set()
 
     def begin(self, job: Job, snapshot: Snapshot, number: int, workers: int) -> None:
         """Take up a job."""
         self._job, self._snapshot = job, snapshot
-        job.begin(number, workers)
+        job.start_worker(number, workers)
 
     def serve(self, messages: Iterable[Message | None]) -> NoReturn:
         """Answer each message, until the trainer has gone."""
@@ -47,59 +47,69 @@ class Worker:
                 self._mark[0] = -1
                 try:
                     answer = (
-                        self._load(message) if message.kind == Kind.JOB else self._make(message)
+                        self._load(message)
+                        if message.kind == MessageKind.JOB
+                        else self._make(message)
                     )
                 except BaseException as error:
-                    kind = Kind.BROKEN if isinstance(error, Unavailable) else Kind.FAILED
-                    answer = Message(kind, _wrap_error(error, folder))
+                    kind = (
+                        MessageKind.BROKEN
+                        if isinstance(error, WorkersUnavailable)
+                        else MessageKind.FAILED
+                    )
+                    answer = Message(kind, _serialize_error(error, folder))
                 for stream in (sys.stdout, sys.stderr):  # It may be killed at any time.
                     with contextlib.suppress(Exception):
                         stream.flush()
                 self.channel.send(answer)
                 if folder is None:
-                    answer.parcel.release()
+                    answer.payload.release()
         except OSError:
             status = 0
-            _tidy(folder)
+            _remove_folder(folder)
         finally:
             os._exit(status)
 
     def _load(self, message: Message) -> Message:
         try:
-            job, self._settings = message.parcel.open(last=False)
+            job, self._settings = message.payload.open(last=False)
             self.begin(job, Snapshot(job if job.user_code else None), *self.place)
         except Exception as error:
-            raise Unavailable(f"a process can't load it ({described(error)})") from error
+            raise WorkersUnavailable(f"a process can't load it ({described(error)})") from error
         self._compare_settings()
-        return Message(Kind.READY, wrap(None, self._folder))
+        return Message(MessageKind.READY, serialize(None, self._folder))
 
     def _make(self, message: Message) -> Message:
-        job, item = self._job, message.parcel.open(last=True)
+        job, item = self._job, message.payload.open(last=True)
         try:
             result = job(item, Trace(self._mark))
         finally:
             self._compare_settings()  # The code may have imported another module.
-        answer = Message(Kind.DONE, wrap(result, self._folder))
-        if self._repeats and job.user_code and job.repeatable and self._has_moved():
+        answer = Message(MessageKind.DONE, serialize(result, self._folder))
+        if self._repeats and job.user_code and job.repeatable and self._may_have_changed():
             self._repeats -= 1
             with contextlib.suppress(Exception):
-                if same(job.essence(result), job.essence(job(item, Trace(self._mark)))):
+                if same(
+                    job.comparable_part(result), job.comparable_part(job(item, Trace(self._mark)))
+                ):
                     return answer
-            answer.parcel.release()
-            raise Unavailable(OWN_STATE)
+            answer.payload.release()
+            raise WorkersUnavailable(OWN_STATE)
         return answer
 
-    def _has_moved(self) -> bool:
+    def _may_have_changed(self) -> bool:
         """Whether the code may have changed something that it reads."""
         snapshot = self._snapshot
-        return snapshot.reach.iterators or snapshot.drawn() or snapshot.quick_change() is not None
+        return (
+            snapshot.reach.iterators or snapshot.has_drawn() or snapshot.quick_change() is not None
+        )
 
     def _compare_settings(self) -> None:
         if self._settings and len(sys.modules) != len(self._compared):
-            own = settings(skip=self._compared)
-            if (difference := other_setting(self._settings, own)) is not None:
-                raise Unavailable(difference)
-            self._compared.update(own)
+            found = module_settings(skip=self._compared)
+            if (difference := setting_difference(self._settings, found)) is not None:
+                raise WorkersUnavailable(difference)
+            self._compared.update(found)
 
 
 def main(setup: dict[str, Any]) -> NoReturn:
@@ -122,16 +132,16 @@ def main(setup: dict[str, Any]) -> NoReturn:
 def _listen(channel: Channel, inbox: "queue.SimpleQueue[Message]", folder: str | None) -> None:
     while (message := channel.receive()) is not None:
         inbox.put(message)
-    _tidy(folder)
+    _remove_folder(folder)
     os._exit(0)
 
 
-def _tidy(folder: str | None) -> None:
+def _remove_folder(folder: str | None) -> None:
     if folder is not None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _wrap_error(error: BaseException, folder: str | None) -> Parcel:
+def _serialize_error(error: BaseException, folder: str | None) -> SharedPickle:
     """An exception with its traceback; without its attributes if need be, or at worst as text."""
     import traceback
 
@@ -141,12 +151,14 @@ def _wrap_error(error: BaseException, folder: str | None) -> Parcel:
     for _ in range(2):
         with contextlib.suppress(Exception):
             pickling_support.install(error)
-            parcel = wrap(error, folder)
-            if parcel.block is None:
-                parcel.open(last=True)
-            return parcel
+            payload = serialize(error, folder)
+            if payload.block is None:
+                payload.open(last=True)
+            return payload
         with contextlib.suppress(Exception):
             notes = getattr(error, "__notes__", [])
             error.args, error.__cause__, error.__context__ = (str(error),), None, None
             error.__dict__ = {"__notes__": notes}
-    return wrap(WorkerError(f"An exception in a worker can't be sent as it is:\n{text}"), folder)
+    return serialize(
+        WorkerError(f"An exception in a worker can't be sent as it is:\n{text}"), folder
+    )

@@ -42,7 +42,7 @@ UNCUT = (MOST_WINDOWS, 2**62)
 
 
 @dataclass(frozen=True)
-class Mark(Cursor):
+class LaneCursor(Cursor):
     """A cursor in a lane. ``position`` is that of its flow before the cursor's window.
 
     ``reached`` is the last window that a batch was taken from, and ``check`` and ``serial`` are that
@@ -66,7 +66,7 @@ class Mark(Cursor):
 
 
 @dataclass(frozen=True)
-class _Window:
+class _WindowInfo:
     before: Position
     since: int
     """The serial of the window before, where that is known."""
@@ -75,13 +75,13 @@ class _Window:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Carried(Stretch):
+class LaneStretch(Stretch):
     """A stretch with the rows that its plan numbers."""
 
-    root: StreamRows
+    window_rows: StreamRows
     source: Source
-    windows: dict[int, _Window]
-    start: Mark
+    windows: dict[int, _WindowInfo]
+    start: LaneCursor
 
     def cursor(self, batches: int) -> Cursor:
         cursor = super().cursor(batches)
@@ -91,7 +91,7 @@ class Carried(Stretch):
         number = max([cursor.window, *(n for n, begins in self.marks if begins <= units)])
         first, reached = self.windows[cursor.window], self.windows[number]
         eras = [era for era in self.start.eras if era[0] > first.since]
-        return Mark(
+        return LaneCursor(
             **vars(cursor),
             position=first.before,
             reached=number,
@@ -103,7 +103,7 @@ class Carried(Stretch):
         )
 
 
-class Lane(Dealer):
+class StreamLane(Dealer):
     """Plans one lane of a stream, a window at a time, and deals its batches.
 
     ``context`` says which lane it is. ``budget`` is the most skips that an epoch may have.
@@ -124,34 +124,38 @@ class Lane(Dealer):
         # The user's code shares the global generators with the trainer, so it can't run beside it.
         self._ahead = context.threads and not flow.user_code and not flow.sized
 
-    def under(self, weights: Phases) -> "Lane":
+    def with_weights(self, weights: Phases) -> "StreamLane":
         """The same lane of a mixture that has other weights."""
         place = RankPlace(self.rank, self.world_size, self.accumulate)
         context = replace(self._context, phases=weights)
-        return Lane(self._pipeline, self._flow, context, place, self._budget)
+        return StreamLane(self._pipeline, self._flow, context, place, self._budget)
 
     def tasks(self, cursor: Cursor) -> Generator[Task, None, None]:
-        if isinstance(cursor, Mark) and cursor.weights is not None and not self._context.phases:
-            old = self.under(cursor.weights)
+        if (
+            isinstance(cursor, LaneCursor)
+            and cursor.weights is not None
+            and not self._context.phases
+        ):
+            old = self.with_weights(cursor.weights)
             with closing(
                 old.tasks(cursor)
             ) as tasks:  # An optimiser step that is begun is finished.
                 for task in islice(tasks, -self.step(cursor) % self.accumulate):
                     yield task
                     cursor = task.stretch.cursor(task.dealt)
-            if not isinstance(cursor, Mark):
+            if not isinstance(cursor, LaneCursor):
                 return
-            cursor = old.changed(cursor, self._flow.describe()[WEIGHTS])
+            cursor = old.remix_cursor(cursor, self._flow.describe()[WEIGHTS])
         yield from super().tasks(cursor)
 
-    def changed(self, mark: Mark, weights: Phases) -> Mark:
+    def remix_cursor(self, mark: LaneCursor, weights: Phases) -> LaneCursor:
         """The mark from which a lane with other weights goes on with the rows that this has left.
 
         The mark's window is planned again, and what has not been handed over goes back to its source.
         """
         start = mark.under(self._dealing, self.world_size)
-        assert isinstance(start, Mark)
-        with self._opened(start) as epoch:
+        assert isinstance(start, LaneCursor)
+        with self._open_epoch(start) as epoch:
             next(deal.stretches(epoch, start, self._dealing))
         window, serial = max(epoch.windows), epoch.latest.serial
         drawn = epoch.latest.drawn * self._context.lanes
@@ -167,50 +171,54 @@ class Lane(Dealer):
                 "weights as they were, and give the new ones in schedule=, from a higher count on."
             )
         unit = start.unit + start.units
-        return Mark(start.epoch, window + 1, unit=unit, dealing=self._dealing, position=position)
+        return LaneCursor(
+            start.epoch, window + 1, unit=unit, dealing=self._dealing, position=position
+        )
 
     @contextmanager
-    def _opened(self, mark: Mark) -> Iterator["_Epoch"]:
+    def _open_epoch(self, mark: LaneCursor) -> Iterator["_LaneEpoch"]:
         context = replace(self._context, epoch=mark.epoch, eras=mark.eras, loose=mark.uncut[1])
         if isinstance(self._pipeline.batcher, Packer):
             context = replace(context, kept=partial(_kept, self._pipeline))
         pieces: Any = self._flow.pieces(context, mark.position)
-        epoch = _Epoch(self._pipeline, context, mark, self._budget)
+        epoch = _LaneEpoch(self._pipeline, context, mark, self._budget)
         with closing(Ahead(pieces, 1) if self._ahead else pieces) as epoch.pieces:
             yield epoch
 
     def stretches(self, cursor: Cursor) -> Iterator[Stretch]:
-        mark = cursor if isinstance(cursor, Mark) else Mark(cursor.epoch)
-        with self._opened(mark) as epoch:
+        mark = cursor if isinstance(cursor, LaneCursor) else LaneCursor(cursor.epoch)
+        with self._open_epoch(mark) as epoch:
             for stretch in deal.stretches(epoch, cursor, self._dealing):
-                root, first = epoch.rows_for(stretch)
+                window_rows, first = epoch.rows_for(stretch)
                 fields: dict[str, Any] = vars(stretch) | {
                     "plan": replace(stretch.plan, rows=stretch.plan.rows - first)
                 }
-                source = rebased(self._pipeline.source, root)
+                source = rebased(self._pipeline.source, window_rows)
                 windows = dict(epoch.windows)
-                stretch = Carried(**fields, root=root, source=source, windows=windows, start=mark)
+                stretch = LaneStretch(
+                    **fields, window_rows=window_rows, source=source, windows=windows, start=mark
+                )
                 if not len(stretch):
                     self.latest_left_out = self.left_out(stretch)
                 yield stretch
 
     def _sources(self, stretch: Stretch) -> tuple[Source, Any]:
-        assert isinstance(stretch, Carried)
-        return stretch.source, stretch.root
+        assert isinstance(stretch, LaneStretch)
+        return stretch.source, stretch.window_rows
 
     def _late(self, stretch: Stretch) -> tuple[str, ...]:
         return late_in(self._pipeline.source, self._sources(stretch)[1])
 
 
-class _Epoch:
+class _LaneEpoch:
     """Plans the windows as they come. Rows are numbered on from the first."""
 
     pieces: Iterator[Piece]
     latest: Piece
 
-    def __init__(self, pipeline: Pipeline, context: Context, mark: Mark, budget: int) -> None:
+    def __init__(self, pipeline: Pipeline, context: Context, mark: LaneCursor, budget: int) -> None:
         self.number = context.epoch
-        self.windows: dict[int, _Window] = {}
+        self.windows: dict[int, _WindowInfo] = {}
         self._rows: dict[int, tuple[StreamRows, int, Plan]] = {}
         self._pipeline, self.context, self._mark, self._budget = pipeline, context, mark, budget
         self._skipped = 0
@@ -228,8 +236,8 @@ class _Epoch:
                     "stream must give the same rows each time that it is read; seed what is random "
                     "in it, or restore the data."
                 )
-            self._note(piece.skipped)
-            self.windows[number] = _Window(before, since, piece.check, piece.serial)
+            self._count_skipped(piece.skipped)
+            self.windows[number] = _WindowInfo(before, since, piece.check, piece.serial)
             late_in(self._pipeline.source, piece.rows)  # Its refusal comes before a planner's.
             plan, left_out = self._plan(piece, number)
             self._rows[number], self.latest = (piece.rows, start, plan), piece
@@ -279,7 +287,7 @@ class _Epoch:
             spans = spans[np.isin(rest, plan.rows[:edge])]
         return Used(tickets, ~np.isin(tickets, rest), spans, self.latest.serial)
 
-    def _note(self, skipped: tuple[str, ...]) -> None:
+    def _count_skipped(self, skipped: tuple[str, ...]) -> None:
         for cause in skipped:
             self._skipped += 1
             if self._skipped > self._budget:
@@ -293,7 +301,7 @@ class _Epoch:
         """A window is planned in parts, so that no unit moves across a change of weights."""
         pipeline, context, rows = self._pipeline, self.context, piece.rows
         batcher, order = pipeline.batcher, pipeline.order
-        lengths, fit, left_out = self._measured(rows, whole=piece.last and not number)
+        lengths, fit, left_out = self._measure(rows, whole=piece.last and not number)
         tickets = rows.trail.tickets if len(piece.begun) else None
         at, starts, lengths = remaining(tickets, lengths, piece.begun)
         draws = ((number << _WINDOW_BITS) + at) * context.lanes + context.lane
@@ -302,8 +310,8 @@ class _Epoch:
         reordered = type(batcher) is not Batcher and number > self._mark.uncut[0]
         if reordered and (phases := rows.trail.phases) is not None:
             # The phase falls back at a repeat, and the low bits vary from source to source.
-            own, nested = phases[at] >> PHASE_BITS, np.maximum.accumulate(phases[at])
-            edges[1:1] = np.flatnonzero(np.diff(own) | np.diff(nested)) + 1
+            outer, nested = phases[at] >> PHASE_BITS, np.maximum.accumulate(phases[at])
+            edges[1:1] = np.flatnonzero(np.diff(outer) | np.diff(nested)) + 1
         for part, (start, stop) in enumerate(pairwise(edges)):
             some = np.arange(start, stop)
             seed = (derive(key, "part", part) if part else key) if order.shuffled else None
@@ -319,7 +327,7 @@ class _Epoch:
             plan = replace(plan, rows=at[plan.rows], starts=plan.starts + starts[plan.rows])
         return plan, +left_out
 
-    def _measured(self, rows: StreamRows, whole: bool) -> tuple[Ints, KeptRows | None, LeftOut]:
+    def _measure(self, rows: StreamRows, whole: bool) -> tuple[Ints, KeptRows | None, LeftOut]:
         """The lengths that rows are planned by, how they fit any limits, and what is left out."""
         pipeline, batcher, every = self._pipeline, self._pipeline.batcher, np.arange(len(rows))
         lengths, fit, lost = every, None, Counter[str]()

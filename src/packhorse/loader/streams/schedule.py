@@ -22,15 +22,15 @@ import numpy as np
 
 from packhorse.collate.base import Collated
 from packhorse.errors import NoLengthError, StateError
-from packhorse.loader.batches import Batches
+from packhorse.loader.batch_job import BatchJob
 from packhorse.loader.rank_sync import group_store
 from packhorse.loader.schedule import LoaderOptions, Schedule, check_lanes, with_lanes
 from packhorse.loader.state import SavedSkips
-from packhorse.loader.streams.census import Census, Count
-from packhorse.loader.streams.lane import UNCUT, Lane, Mark
-from packhorse.loader.streams.reader import Place, Reader, mark_at
-from packhorse.loader.streams.state import Spread, StreamState, cursor_of
-from packhorse.loader.streams.work import runs_with
+from packhorse.loader.streams.lane import UNCUT, LaneCursor, StreamLane
+from packhorse.loader.streams.lane_counts import BatchCount, LaneCounts
+from packhorse.loader.streams.lane_reader import LaneProgress, LaneReader, cursor_at
+from packhorse.loader.streams.stage_job import stage_runner
+from packhorse.loader.streams.state import MultiLaneCursor, StreamState, load_cursor
 from packhorse.loader.tasks import RankPlace, Task
 from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import LeftOut
@@ -44,22 +44,22 @@ from packhorse.streams.mixed import WEIGHTS
 from packhorse.util.hashing import digest
 from packhorse.workers.runner import Runner
 
-Made = Generator[tuple[Task, Collated], None, None]
-_NOTHING = Plan(np.empty(0, np.int64), np.empty(0, np.int64))
+_Results = Generator[tuple[Task, Collated], None, None]
+_EMPTY_PLAN = Plan(np.empty(0, np.int64), np.empty(0, np.int64))
 _run_before: Counter[str] = Counter()
 """How many schedules of each name this process has run beyond a peek."""
 
 
 @dataclass(slots=True)
-class _Turn:
+class _StepSlots:
     """What stands for a task's stretch: the place after its step."""
 
-    start: Spread
-    slots: int
-    places: dict[int, Place | None]
-    seen: bool
+    start: MultiLaneCursor
+    stop: int
+    progress_by_lane: dict[int, LaneProgress | None]
+    has_batch: bool
     """Whether a lane of this rank's has a batch in the step."""
-    more: bool
+    has_later: bool
     """Whether one has a batch after it."""
     steps: int = 0
     last: bool = False
@@ -68,13 +68,13 @@ class _Turn:
         if self.last:
             return Cursor(self.start.epoch + 1)
         marks, ended = dict(self.start.marks), dict(self.start.ended)
-        for lane, place in self.places.items():
-            if place is not None and (mark := mark_at(place)) is not None:
+        for lane, progress in self.progress_by_lane.items():
+            if progress is not None and (mark := cursor_at(progress)) is not None:
                 marks[lane] = mark
-            elif place is not None:
-                ended[lane] = place[0].step + 1 - place[-1]
+            elif progress is not None:
+                ended[lane] = progress[0].step + 1 - progress[-1]
                 marks.pop(lane, None)
-        return replace(self.start, unit=self.slots, steps=self.steps, marks=marks, ended=ended)
+        return replace(self.start, unit=self.stop, steps=self.steps, marks=marks, ended=ended)
 
 
 class StreamSchedule(Schedule):
@@ -84,9 +84,9 @@ class StreamSchedule(Schedule):
         super().__init__(pipeline, place, pipeline.lanes)
         self.flow: Flow = ready(pipeline)
         self._options = options
-        self._only = self._lane(0, place) if self.lanes == 1 else None
-        self._handed = 0
-        self._fresh: dict[object, LeftOut] = {}
+        self._single_lane = self._lane(0, place) if self.lanes == 1 else None
+        self._steps_given = 0
+        self._new_left_out: dict[object, LeftOut] = {}
         self._steps: tuple[Cursor, int] | None = None
 
     @classmethod
@@ -102,20 +102,20 @@ class StreamSchedule(Schedule):
     @classmethod
     def runner(cls, pipeline: Pipeline, options: LoaderOptions) -> Runner:
         template = replace(pipeline, source=hollow(pipeline.source))
-        job = Batches(template, options.skip, ordered(pipeline).known_by_id)
+        job = BatchJob(template, options.skip, ordered(pipeline).known_by_id)
         return Runner(job, options.settings)
 
     @classmethod
     def dump(
         cls,
         pipeline: Pipeline,
-        own: Callable[[], Self],
+        schedule_of: Callable[[], Self],
         cursor: Cursor,
         skipped: SavedSkips,
         gather: bool,
     ) -> dict[str, str]:
-        schedule = own()
-        cursor = schedule._gathered(cursor) if gather else cursor
+        schedule = schedule_of()
+        cursor = schedule._gather_cursor(cursor) if gather else cursor
         flow, description = schedule.flow, schedule.description
         return StreamState.at(cursor, flow, description, schedule.lanes, skipped).dump()
 
@@ -126,21 +126,21 @@ class StreamSchedule(Schedule):
         state = StreamState.parse(saved)
         check_lanes(pipeline, state.lanes)
         alone = cls.of(pipeline, options, RankPlace(), state.lanes)
-        cursor = cursor_of(state, alone.flow, alone.description, alone._current_lanes, remix)
+        cursor = load_cursor(state, alone.flow, alone.description, alone._current_lanes, remix)
         return state.lanes, cursor, state.skipped
 
-    def _gathered(self, cursor: Cursor) -> Cursor:
+    def _gather_cursor(self, cursor: Cursor) -> Cursor:
         """The cursor with every rank's lanes in it. All ranks must ask, after the same step."""
         store = group_store(self.world_size)
-        if not isinstance(cursor, Spread) or store is None:
+        if not isinstance(cursor, MultiLaneCursor) or store is None:
             return cursor
         key = f"{self.key}/state/{cursor.epoch}/{cursor.steps}/{len(cursor.changes)}"
-        marks: dict[int, Mark] = {}
+        marks: dict[int, LaneCursor] = {}
         ended: dict[int, int] = {}
         try:
-            store.set(f"{key}/{self.rank}", msgspec.json.encode(self._own_part(cursor)))
+            store.set(f"{key}/{self.rank}", msgspec.json.encode(self._rank_part(cursor)))
             for rank in range(self.world_size):
-                part = msgspec.json.decode(store.get(f"{key}/{rank}"), type=Spread)
+                part = msgspec.json.decode(store.get(f"{key}/{rank}"), type=MultiLaneCursor)
                 marks, ended = marks | part.marks, ended | part.ended
         except RuntimeError:
             raise StateError(
@@ -149,17 +149,17 @@ class StreamSchedule(Schedule):
             ) from None
         return replace(cursor, marks=dict(sorted(marks.items())), ended=dict(sorted(ended.items())))
 
-    def _lane(self, number: int, place: RankPlace = RankPlace()) -> Lane:  # noqa: B008
+    def _lane(self, number: int, place: RankPlace = RankPlace()) -> StreamLane:  # noqa: B008
         settings = self._options.settings
         context = Context(
             lane=number,
             lanes=self.lanes,
             skip=self._options.skip,
-            run=runs_with(settings),
+            run=stage_runner(settings),
             threads=settings.workers != 0,
             by_labels=self._pipeline.plans_by_labels,
         )
-        return Lane(self._pipeline, self.flow, context, place, self._options.max_skipped)
+        return StreamLane(self._pipeline, self.flow, context, place, self._options.max_skipped)
 
     @cached_property
     def description(self) -> dict[str, Any]:
@@ -174,7 +174,7 @@ class StreamSchedule(Schedule):
             | (sizes if self.lanes > 1 else {})
         )
 
-    def sampled(self) -> dict[str, Any]:
+    def sampled_facts(self) -> dict[str, Any]:
         rows = " ".join(self.flow.first_rows())
         return {"the digest of a generator's first row": rows} if rows else {}
 
@@ -191,18 +191,21 @@ class StreamSchedule(Schedule):
         return f"packhorse/{self._name}/{_run_before[self._name]}"
 
     def step(self, cursor: Cursor) -> int:
-        if self._only is not None:
-            return self._only.step(cursor)
-        return cursor.steps if isinstance(cursor, Spread) else 0
+        if self._single_lane is not None:
+            return self._single_lane.step(cursor)
+        return cursor.steps if isinstance(cursor, MultiLaneCursor) else 0
 
     def steps(self, origin: Cursor) -> int:
-        if not self.flow.sized or self._only is None:
+        if not self.flow.sized or self._single_lane is None:
             raise NoLengthError(
                 "A stream has no length, and no batch at a given step: neither is known until it has "
                 "been read. Loop over it, or use loader.take(steps); .cache() makes a Dataset of it."
             )
         if self._steps is None or self._steps[0] != origin:
-            self._steps = origin, self.step(origin) + sum(1 for _ in self._only.tasks(origin))
+            self._steps = (
+                origin,
+                self.step(origin) + sum(1 for _ in self._single_lane.tasks(origin)),
+            )
         return self._steps[1]
 
     def _cursor_before(self, origin: Cursor, step: int) -> Cursor:
@@ -213,19 +216,21 @@ class StreamSchedule(Schedule):
         return cursor
 
     def tasks(self, cursor: Cursor) -> Generator[Task, None, None]:
-        assert self._only is not None
-        return self._only.tasks(cursor)
+        assert self._single_lane is not None
+        return self._single_lane.tasks(cursor)
 
     def left_out(self, stretch: Any) -> dict[object, LeftOut]:
-        if self._only is not None:
-            return self._only.left_out(stretch)
-        fresh, self._fresh = self._fresh, {}
+        if self._single_lane is not None:
+            return self._single_lane.left_out(stretch)
+        fresh, self._new_left_out = self._new_left_out, {}
         return fresh
 
     def leftovers(self, cursor: Cursor) -> dict[object, LeftOut]:
-        return self.left_out(None) if self._only is None else self._only.latest_left_out
+        return (
+            self.left_out(None) if self._single_lane is None else self._single_lane.latest_left_out
+        )
 
-    def made(self, runner: Runner, cursor: Cursor) -> Made:
+    def results(self, runner: Runner, cursor: Cursor) -> _Results:
         # Nothing is fetched past an epoch's end: its ranks may have to agree, or its data end there.
         while True:
             task = None
@@ -241,164 +246,180 @@ class StreamSchedule(Schedule):
                 return
             cursor = Cursor(cursor.epoch + 1)
 
-    def _one_epoch(self, runner: Runner, cursor: Cursor) -> Made:
-        if self._only is not None:
-            with closing(self._only.tasks(cursor)) as tasks:
+    def _one_epoch(self, runner: Runner, cursor: Cursor) -> _Results:
+        if self._single_lane is not None:
+            with closing(self._single_lane.tasks(cursor)) as tasks:
                 yield from runner.run(tasks)
             return
-        start = cursor if isinstance(cursor, Spread) else Spread(cursor.epoch)
+        start = cursor if isinstance(cursor, MultiLaneCursor) else MultiLaneCursor(cursor.epoch)
         store = group_store(self.world_size)
         key = f"{self.key}/{start.epoch}/{digest(start.changes)[:8]}"
         with ExitStack() as stack:
 
             @cache
-            def reader(lane: int) -> Reader:
+            def reader(lane: int) -> LaneReader:
                 return stack.enter_context(closing(self._reader(lane, start)))
 
-            following: Spread | None = start
+            following: MultiLaneCursor | None = start
             while (phase := following) is not None:
-                counts = partial(self._counts, reader, phase)
-                census = Census(store, f"{key}/{phase.phase}", counts)
-                with closing(self._turns(reader, phase, census)) as turns:
-                    following = yield from self._agreed(runner, turns, phase, census)
+                count_lane = partial(self._count_lane, reader, phase)
+                counts = LaneCounts(store, f"{key}/{phase.phase}", count_lane)
+                with closing(self._slot_tasks(reader, phase, counts)) as tasks:
+                    following = yield from self._kept_steps(runner, tasks, phase, counts)
 
-    def _own_lanes(self, slots: int) -> list[int]:
+    def _rank_lanes(self, slots: int) -> list[int]:
         """The lanes that this rank reads, in a run that began after so many slots."""
         every = math.gcd(self.lanes, self.world_size)
         return list(range((slots + self.rank) % every, self.lanes, every))
 
-    def _own_part(self, cursor: Spread) -> Spread:
+    def _rank_part(self, cursor: MultiLaneCursor) -> MultiLaneCursor:
         """A cursor with only the lanes that this rank reads."""
-        own = self._own_lanes(cursor.unit)
+        own = self._rank_lanes(cursor.unit)
         marks = {lane: cursor.marks[lane] for lane in own if lane in cursor.marks}
         return replace(
             cursor, marks=marks, ended={n: cursor.ended[n] for n in own if n in cursor.ended}
         )
 
-    def _current_lanes(self, cursor: Spread) -> list[int]:
+    def _current_lanes(self, cursor: MultiLaneCursor) -> list[int]:
         """The lanes that a cursor has as they are now."""
         lane = self._lane(0)
         return [
             number
             for number in range(self.lanes)
             if number in cursor.ended
-            or lane.step(cursor.marks.get(number, Cursor(0))) == self._before(cursor.unit, number)
+            or lane.step(cursor.marks.get(number, Cursor(0))) == self._slots_of(cursor.unit, number)
         ]
 
-    def _before(self, slots: int, lane: int) -> int:
+    def _slots_of(self, slots: int, lane: int) -> int:
         """How many of the first slots are a lane's."""
         return -(-(slots - lane) // self.lanes)
 
-    def _reader(self, number: int, start: Spread) -> Reader:
+    def _reader(self, number: int, start: MultiLaneCursor) -> LaneReader:
         """A lane from its mark on, once it has been through each remix since then."""
-        lane, mark = self._lane(number), start.marks.get(number, Mark(start.epoch))
+        lane, mark = self._lane(number), start.marks.get(number, LaneCursor(start.epoch))
         if number in start.ended:
-            return Reader(lane, None, False, start.phase, start.ended[number])
+            return LaneReader(lane, None, False, start.phase, start.ended[number])
         weights: list[Any] = [
             *(change[2] for change in start.changes),
             self.description.get(WEIGHTS),
         ]
         for at in range(mark.changes, len(start.changes)):
-            (phase, slots, _), old = start.changes[at], lane.under(weights[at])
-            with closing(Reader(old, mark, mark.uncut != UNCUT)) as reader:
-                deque(reader.up_to(phase, self._before(slots, number)), maxlen=0)
-            if (reached := reader.mark) is None:
-                return Reader(lane, None, False)
-            mark = old.changed(reached, weights[at + 1])
+            (phase, slots, _), old = start.changes[at], lane.with_weights(weights[at])
+            with closing(LaneReader(old, mark, mark.uncut != UNCUT)) as reader:
+                deque(reader.advance_to(phase, self._slots_of(slots, number)), maxlen=0)
+            if (reached := reader.cursor) is None:
+                return LaneReader(lane, None, False)
+            mark = old.remix_cursor(reached, weights[at + 1])
             mark = replace(mark, changes=at + 1, phase=0, first=lane.step(mark))
-        return Reader(lane, mark, self.flow.scheduled)
+        return LaneReader(lane, mark, self.flow.scheduled)
 
-    def _counts(self, reader: Callable[[int], Reader], start: Spread, lane: int) -> Iterator[Count]:
+    def _count_lane(
+        self, reader: Callable[[int], LaneReader], start: MultiLaneCursor, lane: int
+    ) -> Iterator[BatchCount]:
         """Lane ``n + lanes`` stands for the later phases of lane ``n``, and has a batch if they do."""
         own = reader(lane % self.lanes)
-        deque(own.up_to(start.phase, 0), maxlen=0)
+        deque(own.advance_to(start.phase, 0), maxlen=0)
         while lane < self.lanes:
             yield own.count
             own.take()
         deque(iter(own.take, None), maxlen=0)
         yield int(not own.ended), True
 
-    def _turns(
-        self, reader: Callable[[int], Reader], start: Spread, census: Census
+    def _slot_tasks(
+        self, reader: Callable[[int], LaneReader], start: MultiLaneCursor, counts: LaneCounts
     ) -> Generator[Task, None, None]:
         """A task for each step, for ever. One whose plan is empty may be a filler, or past the end."""
         world, lanes = self.world_size, self.lanes
-        own = {lane: reader(lane) for lane in self._own_lanes(start.unit)}
-        told: dict[int, object] = {}
+        own = {lane: reader(lane) for lane in self._rank_lanes(start.unit)}
+        published: dict[int, object] = {}
 
-        def tell(lane: int) -> None:
+        def publish(lane: int) -> None:
             """Tell the other ranks and the stats of each stretch, and of the end."""
             each = own[lane]
-            stretch = each.coming.stretch if each.coming else None
-            if lane in told and told[lane] is stretch:
+            stretch = each.upcoming.stretch if each.upcoming else None
+            if lane in published and published[lane] is stretch:
                 return
-            told[lane] = stretch
-            census.post(lane, each.count)
+            published[lane] = stretch
+            counts.post(lane, each.count)
             if stretch is None and self.flow.scheduled:
-                census.post(lane + lanes, (int(not each.ended), True))
+                counts.post(lane + lanes, (int(not each.ended), True))
             lost = each.lane.latest_left_out if stretch is None else each.lane.left_out(stretch)
-            self._fresh |= {(lane, key): counts for key, counts in lost.items()}
+            self._new_left_out |= {(lane, key): count_lane for key, count_lane in lost.items()}
 
         for lane, each in own.items():
-            deque(each.up_to(start.phase, self._before(start.unit, lane)), maxlen=0)
-            tell(lane)
+            deque(each.advance_to(start.phase, self._slots_of(start.unit, lane)), maxlen=0)
+            publish(lane)
         for first in itertools.count(start.unit, world):
             found = {}
             for slot in range(
                 first + self.rank % (every := lanes // len(own)), first + world, every
             ):
                 found[slot] = own[slot % lanes].take()
-                tell(slot % lanes)
-            places = {lane: each.place for lane, each in own.items()}
-            more = any(each.coming for each in own.values())
-            turn: Any = _Turn(start, first + world, places, any(found.values()), more)
+                publish(slot % lanes)
+            progress_by_lane = {lane: each.progress for lane, each in own.items()}
+            has_later = any(each.upcoming for each in own.values())
+            slots: Any = _StepSlots(
+                start, first + world, progress_by_lane, any(found.values()), has_later
+            )
             mine = found[first + self.rank]
-            plan, root = (_NOTHING, None) if mine is None else (mine.plan, mine.root)
-            late = () if mine is None else mine.late
-            yield Task(plan, start.epoch, first // world, None, turn, 0, False, root, late=late)
+            plan, window_rows = (
+                (_EMPTY_PLAN, None) if mine is None else (mine.plan, mine.window_rows)
+            )
+            late = () if mine is None else mine.late_columns
+            yield Task(
+                plan,
+                start.epoch,
+                first // world,
+                None,
+                slots,
+                0,
+                False,
+                window_rows,
+                late_columns=late,
+            )
 
-    def _agreed(
-        self, runner: Runner, turns: Iterator[Task], start: Spread, census: Census
-    ) -> Generator[tuple[Task, Collated], None, Spread | None]:
+    def _kept_steps(
+        self, runner: Runner, tasks: Iterator[Task], start: MultiLaneCursor, counts: LaneCounts
+    ) -> Generator[tuple[Task, Collated], None, MultiLaneCursor | None]:
         """The steps of a phase that are kept. It returns the start of the next phase, if any.
 
         Others are asked only now, so that no prefetch waits for a step.
         """
-        others = set(range(self.lanes)).difference(self._own_lanes(start.unit))
+        others = set(range(self.lanes)).difference(self._rank_lanes(start.unit))
 
         def any_between(first: int, stop: int) -> bool:
-            wanted = {lane: self._before(first, lane) for lane in others}
-            return census.has_any({k: v for k, v in wanted.items() if v < self._before(stop, k)})
+            wanted = {lane: self._slots_of(first, lane) for lane in others}
+            return counts.has_any({k: v for k, v in wanted.items() if v < self._slots_of(stop, k)})
 
         def any_later() -> bool:
             later = dict.fromkeys(range(self.lanes, 2 * self.lanes), 0)
-            return self.flow.scheduled and census.has_any(later)
+            return self.flow.scheduled and counts.has_any(later)
 
         def while_reading() -> Iterator[Task]:
-            for task in turns:
+            for task in tasks:
                 yield task
-                if not task.stretch.more:  # type: ignore[attr-defined]
+                if not task.stretch.has_later:  # type: ignore[attr-defined]
                     return
 
         step, world = start.steps, self.world_size
-        rest = ((task, None) for task in turns)
+        rest = ((task, None) for task in tasks)
         for task, collated in itertools.chain(runner.run(while_reading()), rest):
-            turn: _Turn = task.stretch  # type: ignore[assignment]
-            first = turn.slots - world
-            if not turn.seen and not any_between(first, turn.slots):
-                if turn.more or any_between(first, 2**62):
+            slots: _StepSlots = task.stretch  # type: ignore[assignment]
+            first = slots.stop - world
+            if not slots.has_batch and not any_between(first, slots.stop):
+                if slots.has_later or any_between(first, 2**62):
                     continue
                 if any_later():
                     return replace(start, unit=first, steps=step).entering(start.phase + 1)
                 if step % self.accumulate == 0:
                     break
-            step, self._handed = step + 1, self._handed + 1
-            _run_before[self._name] += self._handed == 3
-            may_end = step % self.accumulate == 0 and not turn.more
-            turn.steps = step
-            turn.last = may_end and not any_between(turn.slots, 2**62) and not any_later()
-            if task.root is None:
-                collated = self._pipeline.make(_NOTHING, task.epoch, Trace())
+            step, self._steps_given = step + 1, self._steps_given + 1
+            _run_before[self._name] += self._steps_given == 3
+            may_end = step % self.accumulate == 0 and not slots.has_later
+            slots.steps = step
+            slots.last = may_end and not any_between(slots.stop, 2**62) and not any_later()
+            if task.window_rows is None:
+                collated = self._pipeline.make(_EMPTY_PLAN, task.epoch, Trace())
             assert collated is not None
-            yield replace(task, step=step - 1, last=turn.last), collated
+            yield replace(task, step=step - 1, last=slots.last), collated
         return None

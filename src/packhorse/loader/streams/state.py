@@ -14,11 +14,11 @@ from packhorse.loader.envelope import (
     check_range,
     check_unchanged,
     checksum_of,
-    damaged,
-    too_new,
+    damaged_state,
+    newer_state,
 )
-from packhorse.loader.state import SavedSkips, another_pipeline, check_numbers
-from packhorse.loader.streams.lane import MOST_WINDOWS, UNCUT, Mark
+from packhorse.loader.state import SavedSkips, check_numbers, pipeline_mismatch
+from packhorse.loader.streams.lane import MOST_WINDOWS, UNCUT, LaneCursor
 from packhorse.plan.deal import Cursor
 from packhorse.streams.base import Flow, unpack
 from packhorse.streams.mixed import ERAS, PHASES, SOURCE, WEIGHTS, has_put_back
@@ -33,7 +33,7 @@ _SINCE_3 = ("weights", "uncut", "changes", "phase", "first")
 
 
 @dataclass(frozen=True)
-class Spread(Cursor):
+class MultiLaneCursor(Cursor):
     """A cursor over several lanes. ``steps`` steps are gone, and ``unit`` slots of the ``phase``.
 
     ``marks`` has the latest that is known of a lane, which may be behind the cursor. ``ended`` has
@@ -41,13 +41,13 @@ class Spread(Cursor):
     """
 
     steps: int = 0
-    marks: dict[int, Mark] = field(default_factory=dict)
+    marks: dict[int, LaneCursor] = field(default_factory=dict)
     ended: dict[int, int] = field(default_factory=dict)
     phase: int = 0
     changes: list[tuple[int, int, PHASES]] = field(default_factory=list)
     """The phase and the slot of each remix in this epoch, and the weights up to there."""
 
-    def entering(self, phase: int) -> "Spread":
+    def entering(self, phase: int) -> "MultiLaneCursor":
         """The same place as the first slot of a phase. ``units`` counts the slots before it."""
         ended = dict.fromkeys(self.ended, 0)
         return replace(self, phase=phase, unit=0, units=self.units + self.unit, ended=ended)
@@ -64,8 +64,8 @@ class StreamState(SavedState, omit_defaults=True):
     lanes: int
     pipeline: dict[str, Any]
     epoch: int
-    mark: Mark | None
-    spread: Spread | None
+    mark: LaneCursor | None
+    spread: MultiLaneCursor | None
     skipped: SavedSkips = []  # noqa: RUF012
 
     @classmethod
@@ -78,8 +78,8 @@ class StreamState(SavedState, omit_defaults=True):
                 "An iterator can be read only once, so a state could not find its place in it again. "
                 "Pass a function that makes it to ph.from_generator()."
             )
-        mark = cursor if isinstance(cursor, Mark) else None
-        spread = cursor if isinstance(cursor, Spread) else None
+        mark = cursor if isinstance(cursor, LaneCursor) else None
+        spread = cursor if isinstance(cursor, MultiLaneCursor) else None
         remixed = mark and (mark.weights or has_put_back(mark.position))
         reweighted = flow.scheduled or remixed or (spread and spread.changes)
         version = 3 if reweighted else 2 if skipped else 1
@@ -100,11 +100,11 @@ class StreamState(SavedState, omit_defaults=True):
         if not isinstance(fields, dict) or "stream" not in fields:
             raise StateError("The state is not a stream's. Build the pipeline as it was.")
         if fields["stream"] > VERSION or fields["planner"] > plan.VERSION:
-            raise too_new()
+            raise newer_state()
         check_unchanged(fields.pop("check"), checksum_of(fields))
 
     def check_fields(self) -> None:
-        spread, marks = self.spread or Spread(self.epoch), [self.mark] if self.mark else []
+        spread, marks = self.spread or MultiLaneCursor(self.epoch), [self.mark] if self.mark else []
         marks += spread.marks.values()
         check_numbers(self.lanes, [Cursor(self.epoch), spread, *marks], self.skipped)
         for steps in (spread.steps, *spread.ended.values()):
@@ -113,12 +113,12 @@ class StreamState(SavedState, omit_defaults=True):
             *spread.changes,
             (spread.phase, 0, self.pipeline.get(WEIGHTS)),
         ]:
-            check_range("phase", phase, most=len(_phases(weights)) - 1)
+            check_range("phase", phase, most=len(_checked_phases(weights)) - 1)
             check_range("number of slots", slots)
         for mark in marks:
             check_range("window", mark.window, most=MOST_WINDOWS)
             for weights in (mark.weights, *(era[1] for era in unpack(mark.eras, ERAS, []))):
-                _phases(weights)
+                _checked_phases(weights)
             for number in (mark.changes, mark.phase, mark.first, mark.uncut[0] + 1, mark.uncut[1]):
                 check_range("place among the changes of weights", number)
             # A stream is read up to these, and may have no end at which they would be found wrong.
@@ -128,18 +128,18 @@ class StreamState(SavedState, omit_defaults=True):
             check_range("units", mark.units, most=mark.batches * size)
 
 
-def _phases(weights: Any) -> Any:
+def _checked_phases(weights: Any) -> Any:
     phases = unpack(weights, PHASES, [(0, {"": 1})])
     if not phases or phases[0][0] or not all(any(each.values()) for _, each in phases):
-        raise damaged("its weights are not those of a mixture")
+        raise damaged_state("its weights are not those of a mixture")
     return phases
 
 
-def cursor_of(
+def load_cursor(
     state: StreamState,
     flow: Flow,
     description: dict[str, Any],
-    current_lanes: Callable[[Spread], list[int]],
+    current_lanes: Callable[[MultiLaneCursor], list[int]],
     remix: bool,
 ) -> Cursor:
     """A state's cursor, if it is of the described pipeline. With ``remix``, a mixture may have changed.
@@ -154,20 +154,20 @@ def cursor_of(
     scheduled = flow.scheduled or len(then.get(WEIGHTS, ())) > 1
     # The lanes of the rank that saved it were up to date, and those of an endless flow never end.
     level = flow.endless and state.stream < 3
-    if level and isinstance(cursor, Spread) and not current_lanes(cursor):
-        raise damaged("its number of steps is that of none of its lanes")
+    if level and isinstance(cursor, MultiLaneCursor) and not current_lanes(cursor):
+        raise damaged_state("its number of steps is that of none of its lanes")
     # What an earlier version had planned is finished as it was, unless the weights change.
     uncut = scheduled and state.stream < 3
     if then == now and not uncut:
         return cursor
-    if isinstance(cursor, Spread):
+    if isinstance(cursor, MultiLaneCursor):
         marks = cursor.marks
         if uncut:
             lanes = (lane for lane in range(state.lanes) if lane not in cursor.ended)
-            marks = {n: replace(marks.get(n, Mark(cursor.epoch)), uncut=UNCUT) for n in lanes}
-        changes = [*cursor.changes, (cursor.phase, cursor.unit, _phases(then[WEIGHTS]))]
+            marks = {n: replace(marks.get(n, LaneCursor(cursor.epoch)), uncut=UNCUT) for n in lanes}
+        changes = [*cursor.changes, (cursor.phase, cursor.unit, _checked_phases(then[WEIGHTS]))]
         return replace(cursor.entering(0), marks=marks, changes=changes)
-    if isinstance(cursor, Mark):
+    if isinstance(cursor, LaneCursor):
         cursor = replace(cursor, uncut=UNCUT) if uncut else cursor
         return replace(cursor, weights=cursor.weights or then[WEIGHTS])
     return cursor
@@ -178,7 +178,7 @@ def _check_remix(then: dict[str, Any], now: dict[str, Any], remix: bool) -> None
         k: v for k, v in now.items() if k == WEIGHTS or (k.startswith(SOURCE) and k not in then)
     }
     if WEIGHTS not in then or then | changes != now:
-        raise another_pipeline(then, now)
+        raise pipeline_mismatch(then, now)
     if not remix:
         raise StateError(
             "The state is from a mixture with other weights, or with fewer sources. To go on under "

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from packhorse.errors import DataError
-from packhorse.loader.streams.work import runs_with
+from packhorse.loader.streams.stage_job import stage_runner
 from packhorse.sources.arrow_rows import table_of
 from packhorse.sources.stored import StoreSource
 from packhorse.sources.visit import Visit
@@ -17,15 +17,15 @@ from packhorse.store.cache import cached
 from packhorse.store.parts import Part, Position
 from packhorse.streams.base import Context, Flow
 from packhorse.streams.operators import Gathered
-from packhorse.workers.runner import Settings, Workers
+from packhorse.workers.runner import Workers, WorkerSettings
 
 _ROWS = 65_536
 _UNKEPT = "this will be done again in every run. To keep the result, use .save(path)."
 
 
-def stored(flow: Flow, folder: Path | None, overwrite: bool, workers: Workers) -> StoreSource:
+def store_stream(flow: Flow, folder: Path | None, overwrite: bool, workers: Workers) -> StoreSource:
     """The rows of epoch 0, in a folder or else in the cache."""
-    context = Context(run=runs_with(Settings(workers)))
+    context = Context(run=stage_runner(WorkerSettings(workers)))
 
     def pieces(_: Position) -> Iterator[Part]:
         total = 0

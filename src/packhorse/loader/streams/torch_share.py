@@ -18,7 +18,7 @@ _loops: defaultdict[tuple[int, int], "itertools.count[int]"] = defaultdict(itert
 
 
 @dataclass(frozen=True)
-class Share:
+class WorkerShare:
     """Each worker reads all rows of the epoch, and keeps every ``workers``-th."""
 
     epoch: int
@@ -26,7 +26,7 @@ class Share:
     workers: int = 1
 
 
-def asked_by(caller: FrameType) -> Share | None:
+def share_for(caller: FrameType) -> WorkerShare | None:
     """The share for code that begins to iterate a stream, or None if it is not a DataLoader's.
 
     A dataset of the user's that wraps a stream gets all of it, as it may shard the rows itself.
@@ -39,7 +39,7 @@ def asked_by(caller: FrameType) -> Share | None:
             "ph.Loader(stream.batch(size)), which deals it to them; with world_size=1, it does not."
         )
     if (info := sys.modules["torch.utils.data"].get_worker_info()) is None:
-        return Share(fresh_epoch())
+        return WorkerShare(fresh_epoch())
     seed = info.seed - info.id
     epoch = derive(seed, "loop", next(_loops[os.getpid(), seed])) >> 2
-    return Share(epoch, info.id, info.num_workers)
+    return WorkerShare(epoch, info.id, info.num_workers)

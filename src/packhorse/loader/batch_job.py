@@ -21,12 +21,12 @@ from packhorse.sources.operators import rebased
 from packhorse.sources.visit import Trace
 from packhorse.workers.job import Job
 
-_MODELS = 32
+_FILLER_TRIES = 32
 """How many rows are tried as the model for a filler."""
 
 
 @dataclass(frozen=True)
-class Batches(Job):
+class BatchJob(Job):
     """With ``skip``, a row that fails is left out of its batch, and no other batch changes."""
 
     pipeline: Pipeline
@@ -40,20 +40,24 @@ class Batches(Job):
 
     def __call__(self, item: Task, trace: Trace) -> Collated:
         if not self.generators or not trace.alone:
-            return self._made(item, trace)
+            return self._make(item, trace)
         key = derive(self.pipeline.order.seed, "own", item.epoch, *item.plan.draws[:1].tolist())
-        return self.generators.seeded(key, partial(self._made, item, trace))
+        return self.generators.seeded(key, partial(self._make, item, trace))
 
-    def _made(self, item: Task, trace: Trace) -> Collated:
+    def _make(self, item: Task, trace: Trace) -> Collated:
         if self.known is not None:
             # A slot whose lane has ended is made elsewhere, if it turns out to be needed.
-            return Collated(None) if item.root is None else self._over(item)._made(item, trace)
-        began, trace.lent, trace.needs_image = time.perf_counter(), item.lent, item.needs_image
+            return (
+                Collated(None)
+                if item.window_rows is None
+                else self._for_window(item)._make(item, trace)
+            )
+        began, trace.lent, trace.needs_image = time.perf_counter(), item.blocks, item.needs_image
         try:
             if self.skip:
-                collated = self._around_failures(item, trace)
+                collated = self._make_skipping_failures(item, trace)
             else:
-                collated = self.pipeline.make(item.plan, item.epoch, trace, item.model)
+                collated = self.pipeline.make(item.plan, item.epoch, trace, item.filler_row)
         except Exception as error:
             error.add_note(f"While making step {item.step:,} of epoch {item.epoch:,}.")
             raise
@@ -64,23 +68,29 @@ class Batches(Job):
             collated.times, trace.times = trace.times, {}
         return collated
 
-    def _over(self, item: Task) -> "Batches":
+    def _for_window(self, item: Task) -> "BatchJob":
         """The job for some rows of a stream. The latest is kept, as many batches share them."""
-        latest, root = vars(self).get("_latest"), item.root
-        if latest is None or latest[0] is not root:
+        latest, window_rows = vars(self).get("_latest"), item.window_rows
+        if latest is None or latest[0] is not window_rows:
             from packhorse.streams.steady import steadied  # Only a stream's workers need PyArrow.
 
-            root.bind(self.known)
-            template, own = self.pipeline.source, self.pipeline.collator.user_code
-            source = rebased(template, root) if own else steadied(template, root, item.late)
+            assert window_rows is not None
+            assert self.known is not None
+            window_rows.bind(self.known)
+            template, user_collates = self.pipeline.source, self.pipeline.collator.user_code
+            source = (
+                rebased(template, window_rows)
+                if user_collates
+                else steadied(template, window_rows, item.late_columns)
+            )
             pipeline = replace(self.pipeline, source=source)
-            latest = vars(self)["_latest"] = root, Batches(pipeline, self.skip)
+            latest = vars(self)["_latest"] = window_rows, BatchJob(pipeline, self.skip)
         return latest[1]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Batches, (self.pipeline, self.skip, self.known)
+        return BatchJob, (self.pipeline, self.skip, self.known)
 
-    def _around_failures(self, item: Task, trace: Trace) -> Collated:
+    def _make_skipping_failures(self, item: Task, trace: Trace) -> Collated:
         plan, epoch = item.plan, item.epoch
         skipped: dict[int, str] = {}
         while len(plan.rows):
@@ -92,13 +102,15 @@ class Batches(Job):
                 if not is_rows_fault(error):
                     raise
                 draw = int(trace.mark[0])
-                failed = {draw: error} if draw in plan.draws else self._failing(plan, epoch, trace)
+                failed = (
+                    {draw: error} if draw in plan.draws else self._failing_draws(plan, epoch, trace)
+                )
                 if not failed:
                     error.add_note(
                         'No row fails by itself, so on_error="skip" has none to leave out.'
                     )
                     raise
-                if skipped and not trace.apart and self._by_chance(plan, draw, epoch, trace):
+                if skipped and not trace.apart and self._passes_alone(plan, draw, epoch, trace):
                     # Each row would inherit the random numbers that the one before it failed on.
                     trace.apart = True
                     continue
@@ -112,15 +124,17 @@ class Batches(Job):
             if item.narrowed:
                 collated = Collated(None, wants_filler=True)
             else:
-                collated = self._filler(plan, epoch, trace, item.model)
+                collated = self._make_filler(plan, epoch, trace, item.filler_row)
         collated.skipped = skipped or None
         return collated
 
-    def _by_chance(self, plan: Plan, draw: int, epoch: int, trace: Trace) -> bool:
+    def _passes_alone(self, plan: Plan, draw: int, epoch: int, trace: Trace) -> bool:
         """Whether a draw that has failed in its batch passes by itself."""
-        return draw in plan.draws and not self._failing(plan.only(plan.draws == draw), epoch, trace)
+        return draw in plan.draws and not self._failing_draws(
+            plan.only(plan.draws == draw), epoch, trace
+        )
 
-    def _failing(self, plan: Plan, epoch: int, trace: Trace) -> dict[int, Exception]:
+    def _failing_draws(self, plan: Plan, epoch: int, trace: Trace) -> dict[int, Exception]:
         """The draws that fail by themselves."""
         failed = {}
         for draw in np.unique(plan.draws).tolist():
@@ -132,20 +146,20 @@ class Batches(Job):
                 failed[draw] = error
         return failed
 
-    def _filler(self, empty: Plan, epoch: int, trace: Trace, first: int) -> Collated:
+    def _make_filler(self, empty: Plan, epoch: int, trace: Trace, first: int) -> Collated:
         rows = len(self.pipeline.source)
-        *others, last = dict.fromkeys([first, *range(0, rows, -(-rows // _MODELS))])
-        for model in others:
+        *others, last = dict.fromkeys([first, *range(0, rows, -(-rows // _FILLER_TRIES))])
+        for row in others:
             with contextlib.suppress(Exception):
-                return self.pipeline.make(empty, epoch, trace, model)
+                return self.pipeline.make(empty, epoch, trace, row)
         return self.pipeline.make(empty, epoch, trace, last)
 
     def _place(self, plan: Plan, draw: int) -> str:
         return self.pipeline.source.provenance.place(int(plan.rows[np.argmax(plan.draws == draw)]))
 
-    def where(self, item: Task, draw: int) -> str:
+    def describe_item(self, item: Task, draw: int) -> str:
         if self.known is not None:
-            return self._over(item).where(item, draw)
+            return self._for_window(item).describe_item(item, draw)
         plan, step = item.plan, f"step {item.step:,} of epoch {item.epoch:,}"
         if draw in plan.draws:
             return f"{self._place(plan, draw)}, in {step}"
@@ -154,8 +168,8 @@ class Batches(Job):
     def ends_epoch(self, item: Task) -> bool:
         return item.last
 
-    def has_holes(self, result: Collated) -> bool:
+    def has_skipped_rows(self, result: Collated) -> bool:
         return bool(result.skipped)
 
-    def essence(self, result: Collated) -> Any:
+    def comparable_part(self, result: Collated) -> Any:
         return result.values

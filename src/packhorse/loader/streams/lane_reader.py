@@ -6,34 +6,39 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.loader.streams.census import Count
-from packhorse.loader.streams.lane import Carried, Lane, Mark
+from packhorse.loader.streams.lane import LaneCursor, LaneStretch, StreamLane
+from packhorse.loader.streams.lane_counts import BatchCount
 from packhorse.loader.tasks import Task
 from packhorse.streams.mixed import PHASE_BITS
 
-Place = tuple[Task, int, int, int]
-"""A lane's latest batch, and its ``changes``, ``phase`` and ``first``, as a ``Mark`` has them."""
+LaneProgress = tuple[Task, int, int, int]
+"""A lane's latest batch, and its ``changes``, ``phase`` and ``first``, as a ``LaneCursor`` has them."""
 
 
-def mark_at(place: Place) -> Mark | None:
+def cursor_at(progress: LaneProgress) -> LaneCursor | None:
     """The mark after a batch, or None after a lane's last."""
-    task, changes, phase, first = place
+    task, changes, phase, first = progress
     mark = task.stretch.cursor(task.dealt)
-    if not isinstance(mark, Mark):
+    if not isinstance(mark, LaneCursor):
         return None
     return replace(mark, changes=changes, phase=phase, first=first)
 
 
-class Reader:
+class LaneReader:
     """A batch is of the latest phase that any of its rows is of. Unless ``phased``, there is one.
 
     A lane that has ended has no ``mark``, and ``ended`` batches in the ``phase``.
     """
 
     def __init__(
-        self, lane: Lane, mark: Mark | None, phased: bool, phase: int = 0, ended: int = 0
+        self,
+        lane: StreamLane,
+        mark: LaneCursor | None,
+        phased: bool,
+        phase: int = 0,
+        ended: int = 0,
     ) -> None:
-        self.lane, self._mark, self._phased = lane, mark, phased
+        self.lane, self._start, self._phased = lane, mark, phased
         self._phase, self._first = (phase, 0) if mark is None else (mark.phase, mark.first)
         self._step = ended if mark is None else lane.step(mark)
         self._tasks = None if mark is None else lane.tasks(mark)
@@ -51,15 +56,15 @@ class Reader:
             self._within = int(np.searchsorted(self._phases, self._phase, side="right"))
 
     def _phases_in(self, stretch: Any) -> Any:
-        assert isinstance(stretch, Carried)
-        phases = stretch.root.trail.phases if self._phased else None
+        assert isinstance(stretch, LaneStretch)
+        phases = stretch.window_rows.trail.phases if self._phased else None
         if phases is None:
             return np.zeros(len(stretch), np.int64)
         reached = np.maximum.accumulate(phases[stretch.plan.rows] >> PHASE_BITS)
         return reached[stretch.plan.spans_before(stretch.cuts[1:]) - 1]
 
     @property
-    def coming(self) -> Task | None:
+    def upcoming(self) -> Task | None:
         """The next batch, if it is of this phase."""
         return self._next if self._next is not None and self._next.dealt <= self._within else None
 
@@ -69,35 +74,35 @@ class Reader:
         return self._next is None
 
     @property
-    def count(self) -> Count:
+    def count(self) -> BatchCount:
         """How many batches it is known to have in this phase, and whether that is all."""
-        given, task = self._step - self._first, self.coming
+        given, task = self._step - self._first, self.upcoming
         if task is None:
             return given, True
         final = self._within < len(task.stretch) or task.stretch.last
         return given + self._within - task.dealt + 1, final
 
     @property
-    def place(self) -> Place | None:
+    def progress(self) -> LaneProgress | None:
         """Where it stands, once it has moved."""
-        if self._latest is None or self._mark is None:
+        if self._latest is None or self._start is None:
             return None
-        return self._latest, self._mark.changes, self._phase, self._first
+        return self._latest, self._start.changes, self._phase, self._first
 
     @property
-    def mark(self) -> Mark | None:
+    def cursor(self) -> LaneCursor | None:
         """The same as a mark, or None after its last batch."""
-        return self._mark if (place := self.place) is None else mark_at(place)
+        return self._start if (progress := self.progress) is None else cursor_at(progress)
 
     def take(self) -> Task | None:
         """Move past the next batch, if it is of this phase."""
-        task = self.coming
+        task = self.upcoming
         if task is not None:
             self._latest, self._step = task, task.step + 1
             self._fetch()
         return task
 
-    def up_to(self, phase: int, batches: int) -> Iterator[Task]:
+    def advance_to(self, phase: int, batches: int) -> Iterator[Task]:
         """Move past all batches before a phase, and past so many of that."""
         while self._phase < phase and not self.ended:
             yield from iter(self.take, None)

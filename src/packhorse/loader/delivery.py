@@ -39,14 +39,14 @@ class Delivery:
     def __reduce__(self) -> tuple[Any, ...]:
         return Delivery, self._arguments
 
-    def one(self, task: Task, collated: Collated) -> Any:
+    def deliver(self, task: Task, collated: Collated) -> Any:
         """One batch."""
         values = self._convert(collated.values)
         return self._finish(
             task, collated, values if self._mover is None else self._mover.move(values)
         )
 
-    def all(
+    def deliver_each(
         self, made: Iterator[tuple[Task, Collated]]
     ) -> Generator[tuple[Task, Collated, Any], None, None]:
         """Each task with what was made for it, and its batch."""
@@ -108,10 +108,10 @@ class Delivery:
         }
         if collated.dummy_image:
             facts["dummy_image"] = True
-        if task.root is not None:
+        if task.window_rows is not None:
             facts |= {
-                "rows": task.root.numbers(plan.rows),
-                "sources": task.root.source_names(plan.rows),
+                "rows": task.window_rows.numbers(plan.rows),
+                "sources": task.window_rows.source_names(plan.rows),
             }
         if isinstance(batch, Facts):
             batch.__dict__ = facts
@@ -146,7 +146,7 @@ class Feed:
         """The loop that has the feed."""
         self.latest: Task | None = None
         self.handed: Task | None = None
-        self.holes: Iterable[int] = ()
+        self.skipped_draws: Iterable[int] = ()
         """The last batch that the caller got, and the draws that were left out of it."""
         self._schedule: Schedule | None = None
         self._owner = os.getpid()
@@ -165,7 +165,7 @@ class Feed:
         forked, self._owner = self._owner != os.getpid(), os.getpid()
         if self._batches is None or schedule is not self._schedule or not there or forked:
             self._drop()
-            self._batches = self.delivery.all(schedule.made(self.runner, cursor))
+            self._batches = self.delivery.deliver_each(schedule.results(self.runner, cursor))
         self.reader, self._schedule = reader, schedule
         return self._batches
 

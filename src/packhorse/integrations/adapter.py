@@ -6,11 +6,11 @@ from typing import Any, Self
 
 from packhorse.collate.batch import Facts, carrier
 from packhorse.loader.loader import Controls, Loader
-from packhorse.loader.view import Described
+from packhorse.loader.view import Loadable
 from packhorse.pipeline import Pipeline
 
 
-class Served:
+class LoaderAdapter:
     """Holds a Loader. One that the user made keeps whatever the user has set in it."""
 
     def __init__(
@@ -22,26 +22,26 @@ class Served:
         accumulate: int | None = None,
         device: Any = None,
     ) -> None:
-        loader = data.loader if isinstance(data, Served) else data
+        loader = data.loader if isinstance(data, LoaderAdapter) else data
         self.loader: Loader = loader if isinstance(loader, Loader) else Loader(loader, epoch=0)
         """The Loader beneath, for its ``epoch``, its ``stats()`` and looking at a batch."""
         self._controls = Controls(self.loader)
-        self._controls.complete(rank, world_size, accumulate, device)
+        self._controls.set_defaults(rank, world_size, accumulate, device)
 
     @property
     def rank(self) -> int:
         """This process's rank among those that get different batches."""
-        return self._controls.seat.found()[0]
+        return self._controls.ranks.resolve()[0]
 
     @property
     def world_size(self) -> int:
         """The number of ranks that get different batches."""
-        return self._controls.seat.found()[1]
+        return self._controls.ranks.resolve()[1]
 
     @property
     def accumulate(self) -> int:
         """The number of batches to an optimiser step."""
-        return self._controls.seat.accumulate
+        return self._controls.ranks.accumulate
 
     def __bool__(self) -> bool:
         return True
@@ -57,9 +57,9 @@ class Served:
         self.close()
 
 
-def pipeline_of(data: Described | Loader | Served) -> Pipeline:
+def pipeline_of(data: Loadable | Loader | LoaderAdapter) -> Pipeline:
     """The pipeline in anything that a trainer may be given."""
-    data = data.loader if isinstance(data, Served) else data
+    data = data.loader if isinstance(data, LoaderAdapter) else data
     return Controls(data).pipeline if isinstance(data, Loader) else data._pipeline
 
 
@@ -76,13 +76,13 @@ def with_facts(rebuilt: Any, batch: Any) -> Any:
 
 
 @contextlib.contextmanager
-def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
+def swap_attribute(owner: Any, name: str, value: Any) -> Iterator[None]:
     """An attribute of one object, for a while."""
-    own = vars(owner)
-    before = {name: own[name]} if name in own else {}
-    own[name] = value
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
     try:
         yield
     finally:
-        del own[name]
-        own.update(before)
+        del attributes[name]
+        attributes.update(before)

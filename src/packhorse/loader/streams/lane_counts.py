@@ -12,20 +12,20 @@ from typing import Any
 
 PATIENCE_SECONDS = 60.0
 _log = logging.getLogger("packhorse")
-Count = tuple[int, bool]
+BatchCount = tuple[int, bool]
 """How many batches a lane is known to have, and whether that is all."""
 
 
-class Census:
+class LaneCounts:
     """``count(lane)`` reads a lane, and gives its count as that grows."""
 
-    def __init__(self, store: Any, key: str, count: Callable[[int], Iterator[Count]]) -> None:
+    def __init__(self, store: Any, key: str, count: Callable[[int], Iterator[BatchCount]]) -> None:
         self._store, self._key, self._count = store, key, count
         self._patient = True
-        self._known: dict[int, Count] = {}
-        self._counting: dict[int, Iterator[Count]] = {}
+        self._known: dict[int, BatchCount] = {}
+        self._counting: dict[int, Iterator[BatchCount]] = {}
 
-    def post(self, lane: int, count: Count) -> None:
+    def post(self, lane: int, count: BatchCount) -> None:
         """Tell the others of a lane of this rank's."""
         if self._known.get(lane) != count:
             self._known[lane] = count
@@ -73,5 +73,5 @@ class Census:
             self._counting[lane] = self._count(lane)
         self._learn(lane, next(self._counting[lane]))
 
-    def _learn(self, lane: int, count: Count) -> None:
+    def _learn(self, lane: int, count: BatchCount) -> None:
         self._known[lane] = max(count, self._known.get(lane, count))

@@ -23,7 +23,7 @@ from packhorse.workers import torch_internals
 _PADDED = (TOKENS, "attention_mask")
 _STEPS = 8
 """How many steps are watched for a call with a pack, which some models never get."""
-_watched: weakref.WeakKeyDictionary[Any, Counter[Any]] = weakref.WeakKeyDictionary()
+_steps_watched: weakref.WeakKeyDictionary[Any, Counter[Any]] = weakref.WeakKeyDictionary()
 """For each model and form of batch, how many of those steps are over."""
 _poolers: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
 """For each model, the names of the modules that find the end of a row by its padding."""
@@ -36,10 +36,14 @@ def checked_step(models: Iterable[Any], pipeline: Pipeline, batch: Any) -> Itera
     form, models = (pipeline.packed, getattr(collator, "flat", None)), list(models)
     for model in models:
         if model not in _poolers:
-            _poolers[model] = [name for name, module in model.named_modules() if _pools(module)]
+            _poolers[model] = [
+                name for name, module in model.named_modules() if _pools_last_token(module)
+            ]
         for name in _poolers[model]:
             _check_padding(model.get_submodule(name), pipeline, batch)
-    models = [model for model in models if _watched.setdefault(model, Counter())[form] < _STEPS]
+    models = [
+        model for model in models if _steps_watched.setdefault(model, Counter())[form] < _STEPS
+    ]
     if not models:
         yield
         return
@@ -67,12 +71,12 @@ def checked_step(models: Iterable[Any], pipeline: Pipeline, batch: Any) -> Itera
         for call in traced:
             check(*call)
         for model in models:
-            _watched[model][form] += 1 if 0 < len(hooks) == waiting else _STEPS
+            _steps_watched[model][form] += 1 if 0 < len(hooks) == waiting else _STEPS
     finally:
         _unhook(hooks, list(hooks))
 
 
-def _pools(module: Any) -> bool:
+def _pools_last_token(module: Any) -> bool:
     """A decoder's classifier pools the last token that is not the padding id of its config."""
     config = getattr(module, "config", None)
     pools = hasattr(module, "score") or getattr(config, "model_type", None) == "ctrl"
@@ -134,10 +138,10 @@ def _before_call(
     within = {each: hooks.pop(each) for each in module.modules() if each in hooks}
     try:
         _check_window(module, given.get("attention_mask"))
-        size = None if hasattr(module, "config") else _embedded(module, torch)
+        size = None if hasattr(module, "config") else _embedding_size(module, torch)
         compiled = torch_internals.uncompiled(module) is not module
         with torch.compiler.set_stance("force_eager") if compiled else contextlib.nullcontext():
-            check_model(module, flat, partial(_like, given, batch), size)
+            check_model(module, flat, partial(_probe_arguments, given, batch), size)
     except Untestable:  # It takes more than a pack has. A module within it may not.
         hooks.update(within)
         _unhook(hooks, [module])
@@ -145,7 +149,7 @@ def _before_call(
         _unhook(within, [each for each in within if each not in hooks])
 
 
-def _embedded(module: Any, torch: Any) -> int | None:
+def _embedding_size(module: Any, torch: Any) -> int | None:
     """How many ids a model of the user's own is sure to take."""
     tables = (each for each in module.modules() if isinstance(each, torch.nn.Embedding))
     return min((table.num_embeddings for table in tables), default=None)
@@ -166,7 +170,9 @@ def _check_window(module: Any, mask: Any) -> None:
         )
 
 
-def _like(given: Mapping[str, Any], real: PackedBatch, probe: PackedBatch) -> dict[str, Any]:
+def _probe_arguments(
+    given: Mapping[str, Any], real: PackedBatch, probe: PackedBatch
+) -> dict[str, Any]:
     """The arguments for the probe that the model was given for a real batch."""
     if getattr(given.get("position_ids"), "ndim", 2) == 3:
         planes = in_planes(probe)["position_ids"][: len(given["position_ids"])]

@@ -9,11 +9,11 @@ from packhorse.sources.visit import Trace
 from packhorse.streams.base import Run, inline
 from packhorse.streams.stages import StageWork
 from packhorse.workers.job import Job
-from packhorse.workers.runner import Runner, Settings
+from packhorse.workers.runner import Runner, WorkerSettings
 
 
 @dataclass(frozen=True)
-class _Stages(Job):
+class _StageJob(Job):
     work: StageWork
 
     @property
@@ -23,26 +23,28 @@ class _Stages(Job):
     def __call__(self, item: Any, trace: Trace) -> Any:
         return self.work(item, trace)
 
-    def where(self, item: Any, draw: int) -> str:
+    def describe_item(self, item: Any, draw: int) -> str:
         rows, _, draws = item
         return str(rows.place(int((draws == draw).argmax()))) + (" or after" if draw < 0 else "")
 
-    def essence(self, result: Any) -> Any:
+    def comparable_part(self, result: Any) -> Any:
         rows = result[0]
         rows.bind(self.work.known)
         return getattr(rows, "data", None), rows.trail.numbers
 
 
-def runs_with(settings: Settings) -> Run:
+def stage_runner(settings: WorkerSettings) -> Run:
     """The ``Run`` for a loader's settings."""
     return partial(_run, settings)
 
 
-def _run(settings: Settings, work: StageWork, items: Iterator[Any]) -> Generator[Any, None, None]:
+def _run(
+    settings: WorkerSettings, work: StageWork, items: Iterator[Any]
+) -> Generator[Any, None, None]:
     if not work.user_code:  # A tokenizer has threads of its own.
         yield from inline(work, items)
         return
-    runner = Runner(_Stages(work), replace(settings, depth=16))
+    runner = Runner(_StageJob(work), replace(settings, depth=16))
     try:
         for _, (rows, skipped) in runner.run(items):
             rows.bind(work.known)
