@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from packhorse.collate.base import Collated, Collator
-from packhorse.collate.limits import Limits
-from packhorse.collate.rows import SingleRow
+from packhorse.collate.limits import SampleLimits
+from packhorse.collate.rows import SingleRowCollator
 from packhorse.plan.batchers import Batcher, Packer
 from packhorse.plan.blocks import BlockShuffle
 from packhorse.plan.epoch import Epoch
@@ -45,7 +45,7 @@ class Pipeline:
     order: Order = Order()  # noqa: RUF009
     windows: WindowShape | None = None
     batcher: Batcher = Batcher()  # noqa: RUF009
-    collator: Collator = SingleRow()  # noqa: RUF009
+    collator: Collator = SingleRowCollator()  # noqa: RUF009
     size: int | None = None
     drop_last: bool = False
     costs: Ints | None = None
@@ -54,7 +54,7 @@ class Pipeline:
     cost_column: str | None = None
     overflows: tuple[tuple[str, str], ...] = ()
     lanes: int = 1
-    limits: Limits | None = None
+    limits: SampleLimits | None = None
 
     @property
     def packed(self) -> bool:
@@ -64,13 +64,13 @@ class Pipeline:
     @property
     def pad_id(self) -> int:
         """The id that pads token ids: the one that was asked for, else the tokenizer's."""
-        asked: int | None = getattr(self.collator, "pad_id", None)
-        return self.source.info.vocabulary.pad_id if asked is None else asked
+        given = self.collator.pad_id
+        return self.source.info.vocabulary.pad_id if given is None else given
 
     @property
     def pads(self) -> bool:
         """Whether each row of token ids is padded by itself, so that a model may look for the id."""
-        return hasattr(self.collator, "padding") and TOKENS in self.source.schema.names
+        return self.collator.padding is not None and TOKENS in self.source.schema
 
     @property
     def held_out(self) -> bool:
@@ -101,7 +101,7 @@ class Pipeline:
         return kind(number, len(self.source), self.ordering, self.batcher, lengths, fit)
 
     @property
-    def fitting(self) -> Limits | None:
+    def fitting(self) -> SampleLimits | None:
         """The limits, if the plan depends on them."""
         return None if self.batcher == Batcher() else self.limits
 

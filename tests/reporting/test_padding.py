@@ -45,7 +45,10 @@ def check_against_loaders(data, found, images=None, drawn=True):
         assert strategy.balance == pytest.approx(cells.mean(1).sum() / cells.max(1).sum())
 
         # Each rank counts all that the plan leaves out, but only its own share of what is cut later.
-        own = type(batches._pipeline.collator).__name__ == "Stacked" and "drop" not in strategy.code
+        own = (
+            type(batches._pipeline.collator).__name__ == "RowCollator"
+            and "drop" not in strategy.code
+        )
         lost = Counter()
         for each in loaders if own else loaders[:1]:
             lost.update({k: v for k, v in vars(each.stats()).items() if k[:4] in ("drop", "trun")})

@@ -10,13 +10,13 @@ import numpy as np
 from packhorse.api import chat_options
 from packhorse.api.chain import LONGEST, Chain
 from packhorse.api.isolation import check_packs
-from packhorse.collate.chats import SampleRows, SingleSamplePack
-from packhorse.collate.form import Form, Probe
+from packhorse.collate.chats import ChatCollator, SingleSamplePack
+from packhorse.collate.form import ColumnShapes, ShapeProbe
 from packhorse.collate.packs import PackCollator, SinglePack
 from packhorse.collate.padding import PaddingRule, too_long
-from packhorse.collate.rows import Custom, Stacked
+from packhorse.collate.rows import CustomCollator, RowCollator
 from packhorse.collate.segments import OWN_COLUMNS
-from packhorse.collate.windows import Windowed
+from packhorse.collate.windows import WindowCollator
 from packhorse.errors import DataError, PipelineError
 from packhorse.fitted.classes import with_ids
 from packhorse.messages import listing, show
@@ -232,7 +232,9 @@ def _pad_id(pipeline: Pipeline, pad_id: int | None, collate: Any) -> int | None:
     return checks.whole("pad_id", pad_id, least=0, most=2**32 - 1)
 
 
-def _probe(pipeline: Pipeline, ragged: str | Iterable[str], collate: Any, labels: Any) -> Probe:
+def _probe(
+    pipeline: Pipeline, ragged: str | Iterable[str], collate: Any, labels: Any
+) -> ShapeProbe:
     """What finds out which columns get a mask."""
     names = (
         tuple(ragged) if isinstance(ragged, Iterable) and not isinstance(ragged, str) else (ragged,)
@@ -247,18 +249,18 @@ def _probe(pipeline: Pipeline, ragged: str | Iterable[str], collate: Any, labels
     source, streamed = pipeline.source, pipeline.source.info.streamed
     in_parts = streamed or (source.blocks.opener is None and source.blocks.bounds is not None)
     needed = bool(names) or in_parts or source.info.user_code
-    return Probe(names, labels if isinstance(labels, str) else None, needed)
+    return ShapeProbe(names, labels if isinstance(labels, str) else None, needed)
 
 
 def _probed(pipeline: Pipeline) -> Pipeline:
     """Sample a stream now, as whoever makes one of its batches has no rows but that batch's."""
-    flow, probe = flow_in(pipeline), getattr(pipeline.collator, "probe", None)
+    flow, probe = flow_in(pipeline), pipeline.collator.probe
     if flow is not None and probe is not None and not probe.found:
         if has_read_first_rows(pipeline) or not flow.has_user_shards:
             probe.form(pipeline.source)
         else:
-            probe.found.append(Form(probe.declared, sampled=False))
-        if isinstance(pipeline.collator, SampleRows) and probe.found[0].sampled:
+            probe.found.append(ColumnShapes(probe.declared, sampled=False))
+        if isinstance(pipeline.collator, ChatCollator) and probe.found[0].sampled:
             # Padded chats of a mixture keep only the columns that all its sources have.
             kept = (*pipeline.source.schema.names, *OWN_COLUMNS, *OF_THE_TEXT)
             if lost := [name for name in probe.found[0].beside(TOKENS) if name not in kept]:
@@ -266,7 +268,7 @@ def _probed(pipeline: Pipeline) -> Pipeline:
     return pipeline
 
 
-def _check_tokens_cost_most(source: Source, probe: Probe) -> None:
+def _check_tokens_cost_most(source: Source, probe: ShapeProbe) -> None:
     """Refuse to budget by the token ids alone, where a far longer sequence lies beside them."""
     names = source.schema.names
     if TOKENS not in names:
@@ -354,16 +356,18 @@ def _shaped(
     if labels:
         raise PipelineError("Ask for labels in .windows(length, labels=True) instead.")
     assert pipeline.windows is not None
-    return replace(pipeline, collator=Windowed(pipeline.windows, not has_lengths(pipeline.source)))
+    return replace(
+        pipeline, collator=WindowCollator(pipeline.windows, not has_lengths(pipeline.source))
+    )
 
 
-def _custom(pipeline: Pipeline, collate: Collate, labels: bool | str) -> Custom:
+def _custom(pipeline: Pipeline, collate: Collate, labels: bool | str) -> CustomCollator:
     if not callable(collate):
         raise PipelineError(f"collate must be a function, found {show(collate)}.")
     if pipeline.packed or labels:
         made = "Packs are collated by .pack()" if pipeline.packed else "labels= is given"
         raise PipelineError(f"{made}, so leave out collate=. Change the batch in your loop.")
-    return Custom(collate)
+    return CustomCollator(function=collate)
 
 
 def _stacked(
@@ -372,7 +376,7 @@ def _stacked(
     labels: bool | str,
     padding: PaddingRule,
     pad_id: int | None,
-    probe: Probe,
+    probe: ShapeProbe,
 ) -> Pipeline:
     """The pipeline with the collator for rows."""
     source = pipeline.source
@@ -408,7 +412,14 @@ def _stacked(
         check_loss_mask(source)
     labels = labels if isinstance(labels, str) else bool(labels)
     planned = is_promised(pipeline.source)
-    collator = Stacked(labels, padding, source.info.about.images, planned, pad_id, probe)
+    collator = RowCollator(
+        labels=labels,
+        padding=padding,
+        images=source.info.about.images,
+        planned=planned,
+        pad_id=pad_id,
+        probe=probe,
+    )
     if isinstance(labels, str) and TOKENS in source.schema.names:
         check_none_dropped(source, collator.wanted(source.schema.names))
     return replace(pipeline, source=source, collator=collator)

@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from packhorse.collate.chats import SamplePacks, SampleRows, SingleSamplePack
-from packhorse.collate.form import Probe
-from packhorse.collate.limits import CHOSEN, Limits, check_rule
+from packhorse.collate.chats import ChatCollator, SamplePacks, SingleSamplePack
+from packhorse.collate.form import ShapeProbe
+from packhorse.collate.limits import SampleLimits, check_rule
 from packhorse.collate.padding import PaddingRule
 from packhorse.collate.vision import LLAVA, OWN, QWEN
 from packhorse.errors import PipelineError
 from packhorse.messages import listing, show
 from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import Packer
-from packhorse.sources.schema import IMAGES
+from packhorse.sources.schema import CHOSEN, IMAGES
 from packhorse.store.metadata import Vision
 from packhorse.util import checks
 
@@ -113,7 +113,7 @@ def vision_of(pipeline: Pipeline, dummy_image: bool) -> Vision | None:
     return vision
 
 
-def _checked(pipeline: Pipeline, limits: Limits) -> Pipeline:
+def _checked(pipeline: Pipeline, limits: SampleLimits) -> Pipeline:
     """A stream's rows are checked as they come."""
     source = pipeline.source
     if not source.info.streamed:
@@ -132,7 +132,9 @@ def in_packs(
 ) -> Pipeline:
     """The pipeline that packs samples. What its limits let through whole is a document, to be split."""
     source, vision = pipeline.source, vision_of(pipeline, dummy_image)
-    limits = Limits(packer.length, packer.max_images, overflow, True, pipeline.overflows, chats)
+    limits = SampleLimits(
+        packer.length, packer.max_images, overflow, True, pipeline.overflows, chats
+    )
     flat = layout == "flat" or (
         layout is None and vision is not None and vision.family in (LLAVA, QWEN)
     )
@@ -142,7 +144,13 @@ def in_packs(
         else source.info.about.chat is None and IMAGES in source.schema.names
     )
     collator = SingleSamplePack(
-        limits, source.info.vocabulary.pad_id, vision, bool(dummy_image), own, packer.length, flat
+        limits=limits,
+        pad_id=source.info.vocabulary.pad_id,
+        vision=vision,
+        dummy_image=bool(dummy_image),
+        own=own,
+        length=packer.length,
+        flat=flat,
     )
     packer = replace(packer, overflow="split")
     return _checked(replace(pipeline, batcher=packer, collator=collator), limits)
@@ -160,12 +168,23 @@ def in_rows(
     overflow: str | None,
     dummy_image: bool,
     pad_id: int | None,
-    probe: Probe,
+    probe: ShapeProbe,
 ) -> Pipeline:
     """The pipeline that pads chats."""
-    vision, limits = vision_of(pipeline, dummy_image), Limits(padding.limit, None, overflow, False)
+    vision, limits = (
+        vision_of(pipeline, dummy_image),
+        SampleLimits(padding.limit, None, overflow, False),
+    )
     own = vision is not None and vision.family == OWN
     pad_id = pipeline.pad_id if pad_id is None else pad_id
-    collator = SampleRows(limits, pad_id, vision, bool(dummy_image), own, padding, probe)
+    collator = ChatCollator(
+        limits=limits,
+        pad_id=pad_id,
+        vision=vision,
+        dummy_image=bool(dummy_image),
+        own=own,
+        padding=padding,
+        probe=probe,
+    )
     batcher = replace(pipeline.batcher, limit=padding.limit)
     return _checked(replace(pipeline, batcher=batcher, collator=collator), limits)

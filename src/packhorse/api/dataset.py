@@ -285,7 +285,10 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
             source=source,
             batcher=packer,
             collator=SinglePack(
-                packer.length, layout == "flat", source.info.vocabulary.pad_id, has_masks(source)
+                length=packer.length,
+                flat=layout == "flat",
+                pad_id=source.info.vocabulary.pad_id,
+                masked=has_masks(source),
             ),
         )
 

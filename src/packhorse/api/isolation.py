@@ -53,14 +53,14 @@ class Untestable(PipelineError):
 
 def check_packs(pipeline: Pipeline, model: Any) -> None:
     """Refuse packs for a model that leaks, or else for the one whose config is beside the tokenizer."""
-    collator: Any = pipeline.collator
+    collator = pipeline.collator
     if not pipeline.packed:
         if model is not None:
             raise PipelineError(
                 "model= is checked against packs, and there are none. Leave it out."
             )
         return
-    planes = getattr(getattr(collator, "vision", None), "family", None) == QWEN
+    planes = collator.vision is not None and collator.vision.family == QWEN
     if model is not None:
         if not hasattr(model, "modules"):
             raise PipelineError(f"model must be a torch module, found {show(model)}.")

@@ -284,7 +284,7 @@ class Stream(ColumnOperators, BatchOperators):
             return type(self)(
                 chat_options.in_packs(pipeline, packer, usual, layout, dummy_image, chats)
             )
-        collator = SinglePack(packer.length, layout == "flat", self.pad_id)
+        collator = SinglePack(length=packer.length, flat=layout == "flat", pad_id=self.pad_id)
         return type(self)(replace(pipeline, batcher=packer, collator=collator))
 
     def _window(self, given: int | None) -> int:

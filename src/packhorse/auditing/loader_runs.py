@@ -25,7 +25,7 @@ from packhorse.auditing.loader_generators import (
     held_generators,
 )
 from packhorse.auditing.loader_rows import Seen, of_batch, of_rows
-from packhorse.collate.batch import Facts
+from packhorse.collate.batch import BatchFacts
 from packhorse.errors import PipelineError
 from packhorse.loader.loader import Loader
 from packhorse.messages import show
@@ -239,7 +239,7 @@ def _epoch(loader: Any, most: int) -> Epoch:
     iterator = iter(loader)
     try:
         for batch in islice(iterator, most):
-            if isinstance(batch, Facts):
+            if isinstance(batch, BatchFacts):
                 if batch.filler:
                     continue
                 numbers.append(batch.rows)

@@ -77,8 +77,10 @@ def roles_of(
     for name in columns or ():
         checks.has_column(name, names, f"Split {split.name!r} needs it, for column=.")
     prose = [n for n in names if _is_prose(table[n]) or (n == "text" and is_string(kinds[n]))]
-    asked = getattr(split.pipeline.collator, "labels", None)
-    label = label or next((n for n in (asked, *about.classes) if n in names), None)
+    asked = split.pipeline.collator.labels
+    label = label or next(
+        (n for n in (asked, *about.classes) if isinstance(n, str) and n in names), None
+    )
     group = group or about.group
     named = tuple(role for role, name in (("label", label), ("group", group)) if name)
     plain = [name for name in names if name not in prose]

@@ -27,7 +27,8 @@ def limit_of(pipeline: Pipeline) -> int | None:
         return pipeline.limits.tokens
     if isinstance(batcher, Packer):
         return None if batcher.overflow == "split" else batcher.length
-    return batcher.limit or getattr(getattr(pipeline.collator, "padding", None), "limit", None)
+    padding = pipeline.collator.padding
+    return batcher.limit or (None if padding is None else padding.limit)
 
 
 class TokenCounts:

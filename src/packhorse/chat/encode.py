@@ -23,7 +23,6 @@ from packhorse.chat.records import Conversation, RecordReader
 from packhorse.chat.spans import Span, SpanFinder
 from packhorse.chat.template import ChatTemplate
 from packhorse.chat.tokens import BREAK, chat_tokenizer_for
-from packhorse.collate.limits import CHOSEN, SPANS
 from packhorse.collate.vision import FAMILIES, OWN
 from packhorse.errors import DataError, Fault, PipelineError
 from packhorse.formats.discover import format_of
@@ -32,7 +31,7 @@ from packhorse.media.decoder import folders_of, path_in
 from packhorse.messages import count, listing
 from packhorse.sources.base import Source
 from packhorse.sources.columns import Columns, UntypedNumbers, rows_of
-from packhorse.sources.schema import IMAGES, LABELS
+from packhorse.sources.schema import CHOSEN, IMAGES, LABELS, SPANS
 from packhorse.store import revisions
 from packhorse.store.metadata import Chat, DatasetMetadata, Vocabulary
 from packhorse.text.resolve import model_of

@@ -1,15 +1,19 @@
 """The Collator, and what it gives."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from packhorse.collate.batch import Batch
+from packhorse.collate.form import ShapeProbe
+from packhorse.collate.padding import PaddingRule
 from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source
 from packhorse.sources.visit import Visit
+from packhorse.store.metadata import Vision
 from packhorse.util.arrays import IGNORE, TOKENS, Ints
 
 
@@ -34,14 +38,37 @@ class Collated:
 
 
 class Collator(ABC):
-    """Turns the plan of one batch into arrays. It holds no state, so any worker can run it."""
+    """Turns the plan of one batch into arrays. It holds no state, so any worker can run it.
 
-    kind: ClassVar[type[Batch]] = Batch
+    The attributes say how it makes its batches. A subclass has a field for each that it uses.
+    """
+
+    pad_id: int | None = None
+    """The id that pads token ids, or None for the tokenizer's."""
+    padding: PaddingRule | None = None
+    """How rows are padded and cut, if each is padded by itself."""
+    probe: ShapeProbe | None = None
+    """What finds out which columns are ragged, if rows are padded."""
+    labels: bool | str = False
+    """The ``labels=`` of ``batch``: True to learn the tokens themselves, or the column to learn."""
+    function: Callable[[list[Any]], Any] | None = None
+    """The user's ``collate=``, if that makes the batch."""
+    flat: bool = False
+    """Whether all packs of a batch lie in a single row that has no padding."""
+    vision: Vision | None = None
+    """How the model takes images, if the rows are chats for such a model."""
+    dummy_image: bool = False
+    """Whether a batch without images gets a blank one in a step in which another rank has some."""
+
+    @property
+    def kind(self) -> type[Batch]:
+        """The class in which the caller gets a batch that is a dict."""
+        return Batch
 
     @property
     def user_code(self) -> bool:
         """Whether collating runs code of the user's."""
-        return False
+        return self.function is not None
 
     @abstractmethod
     def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:

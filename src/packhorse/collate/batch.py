@@ -13,7 +13,7 @@ from packhorse.errors import PipelineError
 from packhorse.util.arrays import Ints, read_only
 
 
-class Facts:
+class BatchFacts:
     """What is known about a batch. None of it is a key, so ``model(**batch)`` does not see it."""
 
     rows: Ints = read_only(np.empty(0, np.int64))
@@ -76,7 +76,7 @@ class Facts:
         return batch_html(self)
 
 
-class Batch(Facts, dict[str, Any]):
+class Batch(BatchFacts, dict[str, Any]):
     """A dict that can go straight into a model. It belongs to the caller, to keep or to change."""
 
     def copy(self) -> Self:
@@ -88,22 +88,22 @@ class Batch(Facts, dict[str, Any]):
         return merged
 
 
-class TupleBatch(Facts, tuple[Any, ...]):
+class TupleBatch(BatchFacts, tuple[Any, ...]):
     """A batch of tuple rows, so that ``for x, y in loader`` works."""
 
 
-class ListBatch(Facts, list[Any]):
+class ListBatch(BatchFacts, list[Any]):
     """A batch that is a list."""
 
 
-class ArrayBatch(Facts, np.ndarray[Any, Any]):
+class ArrayBatch(BatchFacts, np.ndarray[Any, Any]):
     """A batch that is one NumPy array."""
 
 
 _CARRIERS: dict[type, type] = {dict: Batch, tuple: TupleBatch, list: ListBatch}
 
 
-def carrier(values: Any) -> Any:
+def as_batch(values: Any) -> Any:
     """The values in a form that takes attributes, where there is one."""
     if type(values) is np.ndarray:
         return values.view(ArrayBatch)
@@ -118,7 +118,9 @@ def carrier(values: Any) -> Any:
 def _named_carrier(kind: Any) -> Any:
     """A named tuple's class with the facts added. A copy or a pickle of it is the plain tuple."""
     members = {"__reduce__": lambda self: (kind._make, (tuple(self),))}
-    return kind if issubclass(kind, Facts) else type(kind.__name__, (kind, Facts), members)
+    return (
+        kind if issubclass(kind, BatchFacts) else type(kind.__name__, (kind, BatchFacts), members)
+    )
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any, *, lists: bool = True) -> Any:
@@ -145,6 +147,6 @@ def map_leaves(function: Callable[[Any], Any], value: Any, *, lists: bool = True
             )
     else:
         return function(value)
-    if isinstance(value, Facts):
+    if isinstance(value, BatchFacts):
         vars(result).update(vars(value))
     return result

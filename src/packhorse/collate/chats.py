@@ -8,8 +8,8 @@ import numpy as np
 
 from packhorse.collate.base import Collated, Collator
 from packhorse.collate.batch import Batch
-from packhorse.collate.form import Probe, has_sequences
-from packhorse.collate.limits import Limits, targets_of
+from packhorse.collate.form import ShapeProbe, has_sequences
+from packhorse.collate.limits import SampleLimits, targets_of
 from packhorse.collate.packs import BOUNDS, PackedBatch, packed, segments_of
 from packhorse.collate.padding import PaddingRule, fill_of, pad_ragged, positions_of
 from packhorse.collate.rows import places
@@ -28,11 +28,11 @@ from packhorse.util.arrays import IGNORE, TOKENS, Array, Ints, Ragged, as_ragged
 _NONE = np.empty(0, np.int64)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Samples(Collator):
     """With ``dummy_image``, a batch that lacks an image in a step that has one gets a row for it."""
 
-    limits: Limits
+    limits: SampleLimits
     pad_id: int
     vision: Vision | None
     dummy_image: bool
@@ -82,14 +82,16 @@ def _unlearned(token: int, length: int, images: list[Pixels]) -> Segments:
     return Segments(ids, labels, entries, entries > 0, [images] * len(ids), {})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SamplePacks(Samples):
     """One row a pack, or with ``flat`` a single row."""
 
     length: int
     flat: bool
 
-    kind = PackedBatch
+    @property
+    def kind(self) -> type[Batch]:
+        return PackedBatch
 
     def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
         assert isinstance(plan, PackPlan)
@@ -141,11 +143,13 @@ class SamplePacks(Samples):
         return plan.lengths
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SingleSamplePack(SamplePacks):
     """One pack as a row, for a pipeline that has no ``.batch()``."""
 
-    kind = Batch  # type: ignore[assignment]
+    @property
+    def kind(self) -> type[Batch]:
+        return Batch
 
     def _batch(self, segments: Segments, bounds: Ints, visit: Visit) -> Collated:
         batch, row = super()._batch(segments, bounds, visit), {}
@@ -159,12 +163,12 @@ class SingleSamplePack(SamplePacks):
         return replace(batch, values=row)
 
 
-@dataclass(frozen=True)
-class SampleRows(Samples):
+@dataclass(frozen=True, kw_only=True)
+class ChatCollator(Samples):
     """One row a sample. Of pairs, the chosen sides come first, and then the rejected in that order."""
 
     padding: PaddingRule
-    probe: Probe
+    probe: ShapeProbe
 
     def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
         lengths = np.full(len(plan.rows), 2**62)

@@ -30,7 +30,7 @@ _OF_TOKENS = re.compile("token|mask|weight|label|log_?p|advantage", re.IGNORECAS
 
 
 @dataclass
-class Form:
+class ColumnShapes:
     """The sequences in the sampled rows. ``declared`` names columns that the user calls ragged."""
 
     declared: tuple[str, ...] = ()
@@ -152,7 +152,7 @@ def sequences_in(values: Any, path: Path = ()) -> Iterator[tuple[dict[Any, Any],
 
 
 @dataclass(frozen=True)
-class Probe:
+class ShapeProbe:
     """Finds the Form when a batch first needs it. ``labels`` is the column that takes that name.
 
     So the user's code runs only in the processes that make batches, where it may open its files.
@@ -162,9 +162,9 @@ class Probe:
     labels: str | None = None
     needed: bool = False
     """Whether even a column that comes as one array may be ragged in other rows."""
-    found: list[Form] = field(default_factory=list, compare=False)
+    found: list[ColumnShapes] = field(default_factory=list, compare=False)
 
-    def form(self, source: Source, trace: Trace | None = None) -> Form:
+    def form(self, source: Source, trace: Trace | None = None) -> ColumnShapes:
         """The form of a source's rows. A stream's must be asked for before it is read in windows."""
         if not self.found:
             own = Trace() if trace is None else Trace(alone=trace.alone, guard=trace.guard)
@@ -174,8 +174,8 @@ class Probe:
             )
         return self.found[0]
 
-    def _sampled(self, source: Source, trace: Trace) -> Form:
-        form, size, faults = Form(self.declared), 0, 0
+    def _sampled(self, source: Source, trace: Trace) -> ColumnShapes:
+        form, size, faults = ColumnShapes(self.declared), 0, 0
         try:
             total = 0 if (source.blocks.opener is not None) else len(source)
         except Exception:  # The stream will raise that when it is read.

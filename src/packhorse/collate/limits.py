@@ -11,17 +11,15 @@ from packhorse.errors import DataError, PipelineError, warn
 from packhorse.messages import count
 from packhorse.plan.batchers import KeptRows
 from packhorse.sources.base import PASS_ROWS, Source, from_first_row, read_unplanned
-from packhorse.sources.columns import Column, values_of
+from packhorse.sources.columns import Column, count_images, values_of
 from packhorse.sources.loss_masks import count_targets, masks_in
 from packhorse.sources.operators import before_user_code
 from packhorse.sources.provenance import by_source
-from packhorse.sources.schema import IMAGES, LABELS
+from packhorse.sources.schema import CHOSEN, IMAGES, LABELS, SPANS
 from packhorse.sources.sequences import is_promised, runs_in, sequences_of
 from packhorse.sources.visit import Visit
 from packhorse.util.arrays import IGNORE, Array, Ints, Ragged
 from packhorse.util.jit import kernel
-
-SPANS, CHOSEN = "image_spans", "chosen_length"
 
 
 def is_samples(source: Source) -> bool:
@@ -46,7 +44,7 @@ def _beneath_maps(source: Source, rows: Ints, name: str) -> tuple[Source, Ints] 
     return None if source.info.user_code or name not in source.schema.names else (source, rows)
 
 
-def planned_by(source: Source, rows: Ints, name: str) -> Column | None:
+def planned_column(source: Source, rows: Ints, name: str) -> Column | None:
     """A column as it is beneath any lazy map, which is how the planner knows it."""
     found = _beneath_maps(source, rows, name)
     return None if found is None else read_unplanned(found[0], found[1], [name])[name]
@@ -60,23 +58,18 @@ def _labels_of(source: Source, rows: Ints) -> tuple[Ragged, Ints]:
     return runs_in(LABELS, read_unplanned(source, rows, [LABELS])[LABELS]), np.arange(len(rows))
 
 
-def counts_of(column: Column) -> Ints:
-    """How many images each row has."""
-    return np.array([0 if row is None else len(row) for row in values_of(IMAGES, column)], np.int64)
-
-
 def image_counts(source: Source, rows: Ints) -> Ints:
     """The same, without running the user's code."""
     if is_promised(source, IMAGES):
         return sequences_of(source, IMAGES).lengths(rows)
-    if (spans := planned_by(source, rows, SPANS)) is not None:
+    if (spans := planned_column(source, rows, SPANS)) is not None:
         return runs_in(SPANS, spans).lengths() // 2
-    images = planned_by(source, rows, IMAGES)
-    return np.zeros(len(rows), np.int64) if images is None else counts_of(images)
+    images = planned_column(source, rows, IMAGES)
+    return np.zeros(len(rows), np.int64) if images is None else count_images(images)
 
 
 @dataclass(frozen=True)
-class Limits:
+class SampleLimits:
     """``overflow`` is None for the default: samples are dropped with a warning, and documents split.
 
     ``rules`` are those of a mixture's sources, and ``chats`` names the sources that are such. Unless
@@ -118,7 +111,7 @@ class Limits:
         self, source: Source, rows: Ints, rule: str | None, lost: Counter[str]
     ) -> tuple[Array, Ints, Ints]:
         whole, images = sequences_of(source).lengths(rows), image_counts(source, rows)
-        lengths, chosen = whole.copy(), planned_by(source, rows, CHOSEN)
+        lengths, chosen = whole.copy(), planned_column(source, rows, CHOSEN)
         if chosen is not None and not self.packed:
             first = np.array(values_of(CHOSEN, chosen))
             lengths = np.maximum(first, whole - first)
@@ -186,7 +179,7 @@ def _cut(source: Source, rows: Ints, limit: int, most: int) -> tuple[Ints, Ints]
 
     No token of an image is a label, so every image stays whole or goes.
     """
-    spans = planned_by(source, rows, SPANS)
+    spans = planned_column(source, rows, SPANS)
     if spans is None and (pictured := image_counts(source, rows) > 0).any():
         raise DataError(
             f"{source.provenance.place(int(rows[pictured.argmax()]))}: it can't be truncated, as it is "

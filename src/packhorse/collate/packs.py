@@ -110,7 +110,7 @@ class PackedBatch(Batch):
         return flex.create_block_mask(allowed, rows, None, length, length, device=segments.device)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PackCollator(Collator):
     """One row a pack, or with ``flat`` all packs in a single row that has no padding."""
 
@@ -120,7 +120,9 @@ class PackCollator(Collator):
     masked: bool = True
     """False if the rows are known to have no masks. A stream's are not known beforehand."""
 
-    kind = PackedBatch
+    @property
+    def kind(self) -> type[Batch]:
+        return PackedBatch
 
     def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
         assert isinstance(plan, PackPlan)
@@ -161,11 +163,13 @@ class PackCollator(Collator):
         return plan.lengths - 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SinglePack(PackCollator):
     """One pack as a row, for a pipeline that has no ``.batch()``."""
 
-    kind = Batch  # type: ignore[assignment]
+    @property
+    def kind(self) -> type[Batch]:
+        return Batch
 
     def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
         return _as_row(super().__call__(source, plan, visit))

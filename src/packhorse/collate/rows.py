@@ -11,7 +11,7 @@ import numpy as np
 
 from packhorse.collate.base import Collated, Collator
 from packhorse.collate.fillers import emptied, emptied_row, of_collated, of_tokens, within
-from packhorse.collate.form import Form, Probe, has_sequences
+from packhorse.collate.form import ColumnShapes, ShapeProbe, has_sequences
 from packhorse.collate.images import stack_alike, stack_images
 from packhorse.collate.padding import PaddingRule, fill_of, pad_ragged, positions_of
 from packhorse.collate.stack import numbers_of, stack_rows
@@ -37,8 +37,8 @@ _PER_TOKEN = (*_INPUTS, "labels")
 """Columns that Transformers takes beside token ids."""
 
 
-@dataclass(frozen=True)
-class Stacked(Collator):
+@dataclass(frozen=True, kw_only=True)
+class RowCollator(Collator):
     """``labels`` is True to learn the tokens themselves, or the column that holds the labels.
 
     With ``images``, Pillow images become arrays. With ``planned``, the batch was planned by its
@@ -50,8 +50,7 @@ class Stacked(Collator):
     images: bool = False
     planned: bool = False
     pad_id: int | None = None
-    """The id that pads token ids, if it is not the tokenizer's."""
-    probe: Probe = field(default_factory=Probe)
+    probe: ShapeProbe = field(default_factory=ShapeProbe)
     lenient: bool = False
     """Whether any row may be cut, as only the form of its batch is wanted."""
 
@@ -128,7 +127,7 @@ class Stacked(Collator):
         return [name for name in names if name in inputs or TOKENS not in names]
 
     def _padded(
-        self, values: dict[str, Any], place: Place, form: Callable[[], Form], steady: bool
+        self, values: dict[str, Any], place: Place, form: Callable[[], ColumnShapes], steady: bool
     ) -> Collated:
         """The batch of columns that are not token ids. Its lengths are of the one that is limited."""
         padding = self.padding
@@ -156,7 +155,7 @@ class Stacked(Collator):
         source: Source,
         plan: Plan,
         values: dict[str, Any],
-        form: Callable[[], Form],
+        form: Callable[[], ColumnShapes],
         steady: bool,
     ) -> Collated:
         runs, place = _as_runs(values.pop(TOKENS, None)), places(source, plan)
@@ -225,7 +224,7 @@ class Stacked(Collator):
         return Collated(out, lengths, int(lengths.sum()), ids.size, cut or others.cut)
 
     def _per_token(
-        self, values: dict[str, Any], whole: Ints, place: Place, form: Callable[[], Form]
+        self, values: dict[str, Any], whole: Ints, place: Place, form: Callable[[], ColumnShapes]
     ) -> dict[str, Ragged]:
         """The columns that have a value for each token."""
         found = {name: _as_runs(values.get(name)) for name in _PER_TOKEN}
@@ -249,7 +248,7 @@ class Stacked(Collator):
         return _beside(values | known, [*known, *names], whole, place)
 
     def _closings(
-        self, source: Source, columns: dict[str, Ragged], form: Callable[[], Form]
+        self, source: Source, columns: dict[str, Ragged], form: Callable[[], ColumnShapes]
     ) -> list[tuple[int, ...]]:
         """The ways in which the tokenizer may have closed a row, the longest last."""
         vocabulary = source.info.vocabulary
@@ -356,18 +355,14 @@ def places(source: Source, plan: Plan) -> Place:
     return lambda row: source.provenance.place(int(plan.rows[row]))
 
 
-@dataclass(frozen=True)
-class Custom(Collator):
+@dataclass(frozen=True, kw_only=True)
+class CustomCollator(Collator):
     """The user's function, given a list of rows."""
 
     function: Callable[[list[Any]], Any]
     column: str | None = None
     limit: int | None = None
     """The function is never given a row whose ``column`` is longer."""
-
-    @property
-    def user_code(self) -> bool:
-        return True
 
     def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
         rows, began = rows_of(source.fetch(plan.rows, visit)), time.perf_counter()
@@ -386,8 +381,8 @@ class Custom(Collator):
         return Collated(of_collated(one, two, source.info.vocabulary.pad_id))
 
 
-@dataclass(frozen=True)
-class SingleRow(Collator):
+@dataclass(frozen=True, kw_only=True)
+class SingleRowCollator(Collator):
     """One row as it is, for a pipeline that has no ``.batch()``."""
 
     def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.collate.limits import CHOSEN, SPANS, image_counts
+from packhorse.collate.limits import image_counts
 from packhorse.collate.vision import Pixels, pixels_of
 from packhorse.errors import DataError
 from packhorse.messages import count
@@ -13,7 +13,7 @@ from packhorse.sources.base import Source
 from packhorse.sources.columns import Columns, join_columns, take_rows, values_of
 from packhorse.sources.loss_masks import masked_labels
 from packhorse.sources.provenance import by_source
-from packhorse.sources.schema import ATTENTION, IMAGES, LABELS, MASKS
+from packhorse.sources.schema import ATTENTION, CHOSEN, IMAGES, LABELS, MASKS, SPANS
 from packhorse.sources.sequences import check_lengths, is_promised, runs_in, runs_of
 from packhorse.sources.visit import Visit
 from packhorse.store.metadata import Chat

@@ -17,7 +17,7 @@ from packhorse.util.arrays import IGNORE, TOKENS, Array, Ints
 
 
 @dataclass(frozen=True)
-class Windowed(Collator):
+class WindowCollator(Collator):
     """``input_ids`` with ``targets``, or with ``labels``."""
 
     shape: WindowShape

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, Self
 
-from packhorse.collate.batch import Facts, carrier
+from packhorse.collate.batch import BatchFacts, as_batch
 from packhorse.loader.loader import Controls, Loader
 from packhorse.loader.view import Loadable
 from packhorse.pipeline import Pipeline
@@ -65,12 +65,12 @@ def pipeline_of(data: Loadable | Loader | LoaderAdapter) -> Pipeline:
 
 def with_facts(rebuilt: Any, batch: Any) -> Any:
     """A batch that a trainer has taken apart and rebuilt, with its class and attributes again."""
-    if rebuilt is batch or not isinstance(batch, Facts):
+    if rebuilt is batch or not isinstance(batch, BatchFacts):
         return rebuilt
     if type(rebuilt) is dict and isinstance(batch, dict):
         rebuilt = type(batch)(rebuilt)
-    rebuilt = carrier(rebuilt)
-    if isinstance(rebuilt, Facts):
+    rebuilt = as_batch(rebuilt)
+    if isinstance(rebuilt, BatchFacts):
         rebuilt.__dict__ = vars(batch) | vars(rebuilt)
     return rebuilt
 

@@ -32,8 +32,8 @@ _poolers: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary(
 @contextlib.contextmanager
 def checked_step(models: Iterable[Any], pipeline: Pipeline, batch: Any) -> Iterator[None]:
     """One step of a trainer. The first on such batches refuses a model that would misread them."""
-    collator: Any = pipeline.collator
-    form, models = (pipeline.packed, getattr(collator, "flat", None)), list(models)
+    collator = pipeline.collator
+    form, models = (pipeline.packed, collator.flat), list(models)
     for model in models:
         if model not in _poolers:
             _poolers[model] = [
@@ -85,9 +85,8 @@ def _pools_last_token(module: Any) -> bool:
 
 def _check_padding(module: Any, pipeline: Pipeline, batch: Any) -> None:
     wanted = getattr(module.config.get_text_config(), "pad_token_id", None)
-    collator: Any = pipeline.collator
-    if pipeline.pads:
-        if collator.padding.left or (wanted is None and collator.padding.multiple == 1):
+    if (rule := pipeline.collator.padding) is not None and pipeline.pads:
+        if rule.left or (wanted is None and rule.multiple == 1):
             return
         pad_id, ours = pipeline.pad_id, f"Pass pad_id={wanted} to .batch() or .bucket(), or set"
     else:  # The user's collate= pads, so only its batch can tell.

@@ -48,13 +48,13 @@ def check_arguments(trainer: Any, pipeline: Pipeline) -> None:
 
 def _is_redundant(collator: Any, pipeline: Pipeline) -> bool:
     """Whether the pipeline's batches are what a Trainer's collator would make."""
-    if collator is None or collator == getattr(pipeline.collator, "function", None):
+    if collator is None or collator == pipeline.collator.function:
         return True
     kind = collator if hasattr(collator, "__name__") else type(collator)
     if not str(getattr(kind, "__module__", "")).startswith("transformers."):
         return False
     if kind.__name__ == "DataCollatorForLanguageModeling":
-        learned = pipeline.packed or getattr(pipeline.collator, "labels", None) is True
+        learned = pipeline.packed or pipeline.collator.labels is True
         return learned and not collator.mlm
     return kind.__name__ in _ONLY_PAD and getattr(collator, "label_pad_token_id", IGNORE) == IGNORE
 

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from packhorse.collate.batch import map_leaves
-from packhorse.collate.limits import CHOSEN
 from packhorse.errors import NoLengthError, PipelineError, StateError, require, warn
 from packhorse.integrations import accelerate_internals, transformers_internals
 from packhorse.integrations.accelerate import placement
@@ -27,6 +26,7 @@ from packhorse.messages import printable
 from packhorse.pipeline import Pipeline
 from packhorse.plan.buckets import Bucketer
 from packhorse.plan.whole import WholeBlocks
+from packhorse.sources.schema import CHOSEN
 from packhorse.util.arrays import IGNORE
 
 torch = require("torch", "The Trainer")
@@ -77,7 +77,7 @@ class _TrainerEvaluation(Evaluation):
         collator = pipeline.collator
         if not isinstance(pipeline.batcher, Bucketer | WholeBlocks) or not self._joined:
             return True
-        if collator.user_code or getattr(collator, "dummy_image", False):
+        if collator.user_code or collator.dummy_image:
             return True
         return pipeline.source.info.streamed or CHOSEN in pipeline.source.schema.names
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from packhorse.collate.base import Collated
-from packhorse.collate.batch import Facts, carrier, map_leaves
+from packhorse.collate.batch import BatchFacts, as_batch, map_leaves
 from packhorse.errors import PipelineError, require
 from packhorse.loader.device import mover_for
 from packhorse.loader.schedule import Schedule
@@ -90,8 +90,8 @@ class Delivery:
 
     def _finish(self, task: Task, collated: Collated, values: Any) -> Any:
         batch = values
-        if not isinstance(values, Facts):
-            batch = self._kind(values) if type(values) is dict else carrier(values)
+        if not isinstance(values, BatchFacts):
+            batch = self._kind(values) if type(values) is dict else as_batch(values)
         plan = task.plan.without(collated.skipped) if collated.skipped else task.plan
         facts: dict[str, Any] = {
             "rows": self._source.provenance.numbers(plan.rows)
@@ -113,7 +113,7 @@ class Delivery:
                 "rows": task.window_rows.numbers(plan.rows),
                 "sources": task.window_rows.source_names(plan.rows),
             }
-        if isinstance(batch, Facts):
+        if isinstance(batch, BatchFacts):
             batch.__dict__ = facts
         else:
             _attach(batch, facts)

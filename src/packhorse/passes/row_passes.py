@@ -9,18 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from packhorse.collate.limits import SPANS, counts_of
 from packhorse.errors import DataError, PipelineError
 from packhorse.messages import listing
 from packhorse.plan.keys import derive
 from packhorse.sources.base import Call, Source
 from packhorse.sources.block_source import is_redrawn
-from packhorse.sources.columns import Columns
+from packhorse.sources.columns import Columns, count_images
 from packhorse.sources.mapped import Mapped, kept_rows
 from packhorse.sources.operators import Operator
 from packhorse.sources.planned import Planned
 from packhorse.sources.randomness import drawing, seeded
-from packhorse.sources.schema import IMAGES
+from packhorse.sources.schema import IMAGES, SPANS
 from packhorse.sources.sequences import has_lengths, no_tokens, runs_of, sequences_of
 from packhorse.sources.visit import Trace, Visit
 from packhorse.sources.watch import Watch
@@ -203,7 +202,7 @@ def planned_samples(source: Source, lengths: Any, images: Any) -> Source:
 def _costs(source: Source, rows: Ints, visit: Visit) -> Ints:
     found = source.read(rows, [TOKENS, IMAGES], visit)
     lengths = runs_of(source, found[TOKENS], rows).lengths()
-    return np.stack([lengths, counts_of(found[IMAGES])], 1).reshape(-1)
+    return np.stack([lengths, count_images(found[IMAGES])], 1).reshape(-1)
 
 
 def runs_from(source: Source, start: int) -> Iterator[tuple[Ints, Columns]]:

@@ -40,7 +40,7 @@ def section(
     if lengths.column != TOKENS:
         notes.append(f"In the code, data is the split after .tokenize() of {show(lengths.column)}.")
     if options["labels"] is None and not given.packed and given.source.info.about.chat is None:
-        options["labels"] = getattr(given.collator, "labels", None) or label
+        options["labels"] = given.collator.labels or label
     try:
         found = padding(data, limit, **options)
     except DataError as error:

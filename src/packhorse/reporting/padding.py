@@ -220,7 +220,7 @@ def _check_unpadded(source: Source) -> None:
 def _label(rows: Dataset, given: Pipeline, labels: bool | str | None) -> str | None:
     """The column of classes, if that is what is learned."""
     if labels is None:
-        labels = True if given.packed else getattr(given.collator, "labels", None) or None
+        labels = True if given.packed else given.collator.labels or None
     if isinstance(labels, str):
         checks.has_column(labels, rows.column_names)
         return labels

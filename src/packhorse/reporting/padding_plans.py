@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.collate.chats import SampleRows
-from packhorse.collate.limits import CHOSEN, image_counts, planned_by
+from packhorse.collate.chats import ChatCollator
+from packhorse.collate.limits import image_counts, planned_column
 from packhorse.display.grid import LINES, BatchGrid
 from packhorse.loader.dataset_schedule import DatasetSchedule
 from packhorse.loader.schedule import LoaderOptions
@@ -17,7 +17,7 @@ from packhorse.pipeline import Pipeline
 from packhorse.plan.deal import Cursor, Stretch
 from packhorse.plan.plan import PackPlan
 from packhorse.sources.columns import values_of
-from packhorse.sources.schema import IMAGES
+from packhorse.sources.schema import CHOSEN, IMAGES
 from packhorse.sources.sequences import sequences_of
 from packhorse.util.arrays import Ints, offsets_of
 
@@ -150,10 +150,10 @@ def _padded(pipeline: Pipeline, stretch: Stretch) -> _Laid:
     source, padding = pipeline.source, collator.padding
     plan, images = _dealt(pipeline, stretch)
     batches, cut = plan.spans_before(stretch.cuts), Counter[str]()
-    if isinstance(collator, SampleRows):
+    if isinstance(collator, ChatCollator):
         lengths = collator.tokens(source, plan)
         assert lengths is not None
-        if (chosen := planned_by(source, plan.rows, CHOSEN)) is not None:
+        if (chosen := planned_column(source, plan.rows, CHOSEN)) is not None:
             # Each side of a pair is a row, and a batch has its chosen sides first.
             first = np.array(values_of(CHOSEN, chosen), np.int64)
             owners = np.repeat(np.arange(len(stretch)), np.diff(batches))

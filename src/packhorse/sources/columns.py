@@ -198,6 +198,11 @@ def bulk_of(column: Column) -> int:
     return sum(map(len, filter(None, numbers))) if sized else len(numbers)
 
 
+def count_images(column: Column) -> Ints:
+    """Count the images of each row in a column of lists of them. A missing list has none."""
+    return np.array([0 if row is None else len(row) for row in values_of("", column)], np.int64)
+
+
 def count_of(fetched: Fetched) -> int:
     """Count the rows that were fetched."""
     return len(fetched if isinstance(fetched, list) else next(iter(fetched.values()), ()))

@@ -34,6 +34,10 @@ class Role(Enum):
 
 
 LABELS, ATTENTION, IMAGES = "labels", "attention_mask", "images"
+SPANS = "image_spans"
+"""The column that says at which token each image of a chat begins, and where it ends."""
+CHOSEN = "chosen_length"
+"""The column that says how many tokens of a preference pair belong to its chosen side."""
 MASKS = ("completion_mask", "assistant_masks", "loss_mask", "response_mask")
 """The columns that say which tokens are learned, as TRL, verl and Megatron name them."""
 OF_THE_TEXT = ("special_tokens_mask", "offset_mapping")

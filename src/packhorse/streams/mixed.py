@@ -10,11 +10,11 @@ from typing import Annotated, Any, TypeAlias
 import msgspec
 import numpy as np
 
-from packhorse.collate.limits import CHOSEN
 from packhorse.errors import PipelineError
 from packhorse.messages import show
 from packhorse.plan.keys import derive
 from packhorse.plan.mix import draw, loosened
+from packhorse.sources.schema import CHOSEN
 from packhorse.sources.sequences import sequences_of
 from packhorse.store.manifest import Count
 from packhorse.store.metadata import DatasetMetadata
