@@ -465,15 +465,15 @@ def _costed(pipeline: Pipeline, column: str | None, given: Any = None) -> Pipeli
     """The pipeline with the lengths that it is planned by."""
     source, pipeline = pipeline.source, replace(pipeline, cost_column=column)
     if column == TOKENS and (given is None or source.info.user_code):
-        source = row_passes.planned(source, given)
+        source = row_passes.with_lengths(source, given)
         sequences_of(source).lengths(np.empty(0, np.int64))
         return replace(pipeline, source=source)
     if given is not None:
-        return replace(pipeline, costs=row_passes.given_lengths(source, given))
+        return replace(pipeline, costs=row_passes.copy_lengths(source, given))
     assert column is not None
     checks.has_column(column, source.schema.names)
     return replace(
-        pipeline, costs=row_passes.given_lengths(source, column_passes.lengths_of(source, column))
+        pipeline, costs=row_passes.copy_lengths(source, column_passes.lengths_of(source, column))
     )
 
 

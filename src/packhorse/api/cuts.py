@@ -53,7 +53,7 @@ class VolumeOperators(Chain):
         >>> len(slices), slices[2]["image"].shape, int(slices[2]["slice"])
         (3, (3, 4, 5), 2)
         """
-        from packhorse.passes.scan_passes import survey
+        from packhorse.passes.scan_passes import measure_scans
         from packhorse.scans.geometry import PLANES
         from packhorse.scans.pieces import PieceOptions
         from packhorse.scans.slices import FITS, Slices, labelled_slices, parse_indices
@@ -73,7 +73,9 @@ class VolumeOperators(Chain):
         if only_labelled:
             names = _labels(reader, only_labelled if isinstance(only_labelled, str) else None)
             look = partial(labelled_slices, reader, axes, names)
-            found = survey(reader.source, "Finding the labels in", look, [axes.tolist(), names])
+            found = measure_scans(
+                reader.source, "Finding the labels in", look, [axes.tolist(), names]
+            )
             chosen = (
                 dict(enumerate(found))
                 if chosen is None
@@ -150,13 +152,13 @@ class VolumeOperators(Chain):
 
 def reshaped(source: Source, shapes: Any) -> Source:
     """Scans after a map that has declared their shapes, or has asked to have them measured."""
-    from packhorse.passes.scan_passes import survey
+    from packhorse.passes.scan_passes import measure_scans
     from packhorse.scans.base import parse_shapes
     from packhorse.scans.reader import Reshaped, ScanReader
 
     reader = ScanReader(source, "shapes=")
     if isinstance(shapes, str) and shapes == "measure":
-        found = survey(source, "Measuring", reader.measure, "shapes")
+        found = measure_scans(source, "Measuring", reader.measure, "shapes")
         return Reshaped(source, np.array(found, np.int64).reshape(-1, 3))
     declared = parse_shapes(shapes, reader.scans.listing, reader.numbers)
     if (declared[:, 3] > 1).any():

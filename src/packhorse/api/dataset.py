@@ -18,6 +18,7 @@ from packhorse.errors import PipelineError
 from packhorse.loader.rank_sync import wait_for_ranks
 from packhorse.messages import byte_size, count, listing
 from packhorse.passes import row_passes
+from packhorse.passes.job import check_not_random
 from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import WINDOW
 from packhorse.plan.order import Shuffle
@@ -52,7 +53,7 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
         if (runs := contiguous_tokens(source)) is not None:
             return int(runs.offsets[-1] - runs.offsets[0])
         if source.info.user_code and not has_lengths(source):
-            return int(row_passes.measure(source).sum())
+            return int(row_passes.measure_lengths(source).sum())
         return sum(int(lengths.sum()) for _, lengths in all_lengths(source))
 
     def map(
@@ -90,7 +91,7 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
         self._check_place("cache()")
         source = self._pipeline.source
         with wait_for_ranks():
-            kept = cache(row_passes.evaluated(source, "cache", workers))
+            kept = cache(row_passes.evaluate_on_workers(source, "cache", workers))
         if isinstance(self._pipeline.order, Sample) and len(kept) != len(source):
             raise PipelineError(
                 "A map has changed the number of rows, which .sample() has weighed already. "
@@ -126,7 +127,7 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
         from packhorse.text.tokenize import tokenize
 
         self._check_place("tokenize(tokenizer)")
-        source = row_passes.evaluated(self._pipeline.source, "tokenize", "auto")
+        source = row_passes.evaluate_on_workers(self._pipeline.source, "tokenize", "auto")
         encoder = arguments.encoder_for(tokenizer, version)
         folder = None if out is None else checks.folder("out", out)
         with wait_for_ranks():
@@ -153,11 +154,11 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
 
         self._check_place("chat(model)", after_sample=False)
         source = self._pipeline.source
-        row_passes.check_not_random(source, "chat")
+        check_not_random(source, "chat")
         encoder = chat_options.encoder_of(model, **options)
         with wait_for_ranks():
             return self._with(
-                source=store_chats(source, partial(row_passes.runs_from, source), encoder)
+                source=store_chats(source, partial(row_passes.read_for_chats, source), encoder)
             )
 
     def save(
@@ -177,7 +178,7 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
 
         self._check_place("save(path)")
         checks.one_of("format", format, ("store", "megatron"))
-        source = row_passes.evaluated(self._as_shown(), "save", "auto")
+        source = row_passes.evaluate_on_workers(self._as_shown(), "save", "auto")
         if format == "megatron":
             from packhorse.formats.foreign.megatron import open_prefix
             from packhorse.formats.foreign.megatron_write import write_megatron
@@ -232,7 +233,8 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
             self._pipeline.source.provenance.root
         ):
             raise PipelineError(arguments.in_place("windows"))
-        source, order = row_passes.planned(self._pipeline.source, lengths), self._pipeline.order
+        source = row_passes.with_lengths(self._pipeline.source, lengths)
+        order = self._pipeline.order
         check_documents(source)
         if source.info.random:
             raise PipelineError(
@@ -273,13 +275,13 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
         packer = arguments.packer_of(length, method, overflow, window, layout, max_images)
         source = self._pipeline.source
         if is_samples(source) or max_images is not None or images is not None or dummy_image:
-            source = row_passes.planned_samples(source, lengths, images)
+            source = row_passes.with_lengths_and_images(source, lengths, images)
             check_documents(source, labelled=True)
             pipeline = replace(self._pipeline, source=source)
             return type(self)(
                 chat_options.in_packs(pipeline, packer, overflow, layout, dummy_image)
             )
-        source = row_passes.planned(source, lengths)
+        source = row_passes.with_lengths(source, lengths)
         check_documents(source, length if overflow == "error" else None)
         return self._with(
             source=source,

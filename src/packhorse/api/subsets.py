@@ -12,6 +12,7 @@ from packhorse.api.chain import Chain
 from packhorse.api.splits import Keys
 from packhorse.loader.view import View
 from packhorse.passes import column_passes, row_passes
+from packhorse.passes.job import check_not_random
 from packhorse.plan.blocks import BlockShuffle
 from packhorse.plan.order import Shuffle
 from packhorse.plan.sample import Sample
@@ -38,7 +39,7 @@ class SubsetOperators(Chain, View):
         """
         self._check_place("filter(function)", after_windows=True)
         source, call = self._pipeline.source, Call(function, self._stage(function), bool(batched))
-        return self._apart("filter()", self._keep(row_passes.kept_by(source, call, workers)))
+        return self._apart("filter()", self._keep(row_passes.filter_rows(source, call, workers)))
 
     def drop_missing(self, columns: str | Iterable[str] | None = None) -> Self:
         """The rows that have no missing value in the given columns, or in any.
@@ -49,7 +50,7 @@ class SubsetOperators(Chain, View):
         """
         self._check_place("drop_missing(columns)")
         source = self._pipeline.source
-        row_passes.check_not_random(source, "drop_missing")
+        check_not_random(source, "drop_missing")
         names = source.schema.names if columns is None else checks.names("columns", columns)
         return self._keep(column_passes.complete_rows(source, names))
 

@@ -9,7 +9,7 @@ import numpy as np
 from packhorse.api.dataset import Dataset
 from packhorse.errors import PipelineError
 from packhorse.messages import show
-from packhorse.passes.scan_passes import survey
+from packhorse.passes.scan_passes import measure_scans
 from packhorse.pipeline import Pipeline
 from packhorse.scans.base import ScanOptions, parse_shapes
 from packhorse.scans.files import FileScans
@@ -90,7 +90,9 @@ def volumes(
     loaded = LoadedScans(listing, rules, version, load)
     if shapes is None:
         # Each measured shape is compared when its scan is loaded, so none needs to be tried now.
-        found = np.array(survey(loaded, "Measuring", loaded.measure, "shapes", retried=False))
+        found = np.array(
+            measure_scans(loaded, "Measuring", loaded.measure, "shapes", retried=False)
+        )
         loaded.plan(found[:, :4], found[:, 4])
     else:
         loaded.plan(parse_shapes(shapes, listing, np.arange(len(listing))), None)

@@ -10,11 +10,11 @@ from packhorse.auditing import text
 from packhorse.auditing.classes import Classes, of_evaluation
 from packhorse.auditing.findings import EXAMPLES, Audit, Finding, Summary
 from packhorse.auditing.repeats import Repeats, near_sample
-from packhorse.auditing.roles import Roles, aligned, roles_of
-from packhorse.auditing.splits import Split, named_splits, with_evaluated
+from packhorse.auditing.roles import AuditedColumns, aligned, choose_columns
+from packhorse.auditing.splits import Split, mark_evaluated, named_splits
 from packhorse.auditing.survey import Survey
 from packhorse.auditing.tokens import limit_of
-from packhorse.auditing.unreadable import despite_faults
+from packhorse.auditing.unreadable import retry_without_faults
 from packhorse.errors import PipelineError
 from packhorse.fitted.vocab import Vocab
 from packhorse.messages import count, listing, show
@@ -60,10 +60,10 @@ def audit(
     named = named_splits(data)
 
     def work(sift: bool) -> Audit:
-        splits = with_evaluated([Split(n, each, sample, sift=sift) for n, each in named.items()])
+        splits = mark_evaluated([Split(n, each, sample, sift=sift) for n, each in named.items()])
         return audit_splits(splits, columns, label, group, tokenizer, limit, sample, vocab, near)
 
-    return despite_faults(work)
+    return retry_without_faults(work)
 
 
 def audit_splits(
@@ -78,7 +78,10 @@ def audit_splits(
     near: float | None = _NEAR,
 ) -> Audit:
     """The same, with arguments that have been checked."""
-    own = [roles_of(each, columns, label, group) if len(each) else Roles() for each in splits]
+    own = [
+        choose_columns(each, columns, label, group) if len(each) else AuditedColumns()
+        for each in splits
+    ]
     surveys = [
         Survey(split, roles, 0 if near is None else sample, limit or limit_of(split.pipeline))
         for split, roles in zip(splits, aligned(own), strict=True)
@@ -182,7 +185,7 @@ def _with_tokens(survey: Survey, tokenizer: Any, limit: int | None) -> Survey:
         rows = rows.tokenize(tokenizer, column=column, special_tokens=False)
         tokenized = Split(split.name, rows, len(split), split.chosen)
         tokenized.sampled = split.sampled
-        survey.tokens = Survey(tokenized, Roles(), 0, limit).tokens
+        survey.tokens = Survey(tokenized, AuditedColumns(), 0, limit).tokens
         survey.tokenized = tokenized
     return survey
 

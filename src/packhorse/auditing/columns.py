@@ -10,7 +10,7 @@ from pyarrow import types
 
 from packhorse.auditing.findings import EXAMPLES, Finding
 from packhorse.auditing.keys import bounds_of
-from packhorse.auditing.roles import Roles, is_string
+from packhorse.auditing.roles import AuditedColumns, is_string
 from packhorse.auditing.splits import Split
 from packhorse.formats.tabular.cells import MARKERS
 from packhorse.messages import count, show
@@ -42,7 +42,7 @@ class Marked:
 class ColumnCounts:
     """What has been seen in each column."""
 
-    def __init__(self, roles: Roles) -> None:
+    def __init__(self, roles: AuditedColumns) -> None:
         self._roles = roles
         self.types: dict[str, str] = {}
         self.missing: dict[str, Marked] = defaultdict(Marked)

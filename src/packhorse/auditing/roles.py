@@ -27,7 +27,7 @@ _PROSE = 25
 
 
 @dataclass(frozen=True)
-class Roles:
+class AuditedColumns:
     """Rows are the same if they agree in ``compared``. ``named`` has the roles that are no guess."""
 
     compared: list[str] = field(default_factory=list)
@@ -65,11 +65,11 @@ def _is_class(column: pa.ChunkedArray) -> bool:
     return bool(is_string(kind) or types.is_integer(kind) or types.is_boolean(kind))
 
 
-def roles_of(
+def choose_columns(
     split: Split, columns: list[str] | None, label: str | None, group: str | None
-) -> Roles:
+) -> AuditedColumns:
     """The roles in one split. A label or a group that the user has named may be absent from it."""
-    table, about = split.peek, split.source.info.about
+    table, about = split.preview, split.source.info.about
     names, kinds = (
         table.column_names,
         dict(zip(table.column_names, table.schema.types, strict=True)),
@@ -101,10 +101,12 @@ def roles_of(
     content = [n for n in own if n in (*_CONTENT, *images, *about.rates)]
     # A long note beside many features is no text corpus.
     compared = columns or content or (texts if len(own) <= 2 * len(texts) + 2 else [])
-    return Roles(compared or own, texts, images, label, group, named, spoken, short, not compared)
+    return AuditedColumns(
+        compared or own, texts, images, label, group, named, spoken, short, not compared
+    )
 
 
-def aligned(roles: list[Roles]) -> list[Roles]:
+def aligned(roles: list[AuditedColumns]) -> list[AuditedColumns]:
     """The same, with all splits compared by the columns that they share, if they share any."""
     lists = [each.compared for each in roles if each.compared]
     shared = [name for name in lists[0] if all(name in each for each in lists)] if lists else []

@@ -20,7 +20,7 @@ from packhorse.errors import DataError, PipelineError
 from packhorse.loader.loader import Loader
 from packhorse.loader.view import Loadable
 from packhorse.messages import count, redacted, show
-from packhorse.passes import row_passes
+from packhorse.passes.job import read_all
 from packhorse.pipeline import Pipeline
 from packhorse.plan.keys import derive
 from packhorse.sources.base import Source
@@ -35,7 +35,6 @@ from packhorse.store.metadata import ORIGIN
 from packhorse.streams.build import flow_in
 from packhorse.util.arrays import Ints, is_array
 from packhorse.util.compare import frozen
-from packhorse.util.progress import Progress
 
 _FIRST_ROWS, _MOST_ROWS, _BYTES = 8, 1 << 16, 16 << 20
 _SHOWN = 160
@@ -54,7 +53,7 @@ class Split:
         self, name: str, data: Loadable, most: int, chosen: Ints | None = None, sift: bool = False
     ) -> None:
         self.name, self.pipeline, self.chosen = name, data._pipeline, chosen
-        self.partly = chosen is not None
+        self.is_partial = chosen is not None
         """Whether only some of the split's rows were given."""
         self.unreadable: list[Example] = []
         """The rows that were left out, each with its fault."""
@@ -106,25 +105,21 @@ class Split:
 
     def tables(self) -> Iterator[tuple[Ints, pa.Table]]:
         """Every row, in runs of bounded size."""
-        source = self.source
-        make = partial(_table, source)
-        runs = row_passes.each_run(source, make) if source.info.user_code else self._in_runs()
-        with Progress(f"Auditing {source.info.label}") as progress:
-            for rows, table in runs:
-                yield rows, table
-                progress.update(int(rows[-1]) / len(source))
+        source, info = self.source, self.source.info
 
-    def _in_runs(self) -> Iterator[tuple[Ints, pa.Table]]:
-        start, size, source = 0, _FIRST_ROWS, self.source
-        while start < len(source):
-            rows = np.arange(start, min(start + min(size, source.info.max_read_rows), len(source)))
-            if source.provenance.root is source or not source.info.about.images:
-                rows = rows[
-                    : max(1, np.searchsorted(np.cumsum(source.arrow.sizes(rows)), 2 * _BYTES))
-                ]
-            yield rows, (table := _table(source, rows, Visit(0, 0, rows)))
-            start += len(rows)
-            size = min(_MOST_ROWS, 8 * size, 1 + _BYTES * len(rows) // (table.nbytes + 1))
+        def next_size(rows: Ints, table: pa.Table) -> int:
+            fitting = 1 + _BYTES * len(rows) // (table.nbytes + 1)
+            return min(_MOST_ROWS, info.max_read_rows, 8 * len(rows), fitting)
+
+        sized = source.provenance.root is source or not info.about.images
+        return read_all(
+            source,
+            partial(_table, source),
+            "Auditing",
+            size=min(_FIRST_ROWS, info.max_read_rows),
+            most_bytes=2 * _BYTES if sized else None,
+            next_size=next_size,
+        )
 
     def numbers(self, rows: Any) -> Any:
         """What the user knows a row by, or each of some."""
@@ -132,14 +127,14 @@ class Split:
 
     def spread(self, most: int) -> Ints:
         """All rows, or so many that are evenly spaced."""
-        return evenly(len(self), most)
+        return evenly_spaced(len(self), most)
 
     def table(self, rows: Ints) -> pa.Table:
         """Some rows."""
         return seeded(0, lambda: _table(self.source, rows, Visit(0, 0, rows)))
 
     @cached_property
-    def peek(self) -> pa.Table:
+    def preview(self) -> pa.Table:
         """A few rows, which show what kind of thing each column holds."""
         light = self.source.info.max_read_rows > _MOST_ROWS and not self.source.info.about.images
         rows = self.spread(200 if light else 2)
@@ -179,10 +174,10 @@ class Split:
         return replace(found, **more)
 
 
-def evenly(total: int, most: int) -> Ints:
+def evenly_spaced(total: int, most: int) -> Ints:
     """All numbers below ``total``, or ``most`` that are evenly spaced.
 
-    >>> evenly(10, 4).tolist()
+    >>> evenly_spaced(10, 4).tolist()
     [0, 2, 5, 7]
     """
     size = min(total, most)
@@ -206,7 +201,7 @@ def named_splits(data: Any) -> dict[str, Any]:
     return named
 
 
-def with_evaluated(splits: list[Split]) -> list[Split]:
+def mark_evaluated(splits: list[Split]) -> list[Split]:
     """The splits, once they know which are held out: by their names, else all but the first."""
     held = [replace(each.pipeline, split=each.name).held_out for each in splits]
     for number, split in enumerate(splits):
@@ -312,7 +307,7 @@ def _varies(source: Source) -> bool:
     """Whether the user's code gives other rows under another seed of the global generators."""
     if not source.info.user_code or not len(source):
         return False
-    rows = evenly(len(source), _TRIED_ROWS)[: source.info.max_read_rows]
+    rows = evenly_spaced(len(source), _TRIED_ROWS)[: source.info.max_read_rows]
 
     def made(epoch: int) -> list[bytes]:
         work = partial(_table, source, rows, Visit(0, epoch, rows))

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from packhorse.auditing import chats, minhash
 from packhorse.auditing.columns import ColumnCounts
 from packhorse.auditing.keys import combined, hashes
-from packhorse.auditing.roles import Roles, is_string
+from packhorse.auditing.roles import AuditedColumns, is_string
 from packhorse.auditing.splits import Split
 from packhorse.auditing.tokens import TokenCounts
 from packhorse.plan.keys import Words
@@ -25,7 +25,9 @@ MOST_CLASSES = 50_000
 class Survey:
     """``near_rows`` of text get a MinHash signature, and ``limit`` is the most tokens in a row."""
 
-    def __init__(self, split: Split, roles: Roles, near_rows: int, limit: int | None) -> None:
+    def __init__(
+        self, split: Split, roles: AuditedColumns, near_rows: int, limit: int | None
+    ) -> None:
         self.split, self.roles = split, roles
         self.columns = ColumnCounts(roles)
         self.tokens = TokenCounts(limit)

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from packhorse.auditing import encodings, spelling
 from packhorse.auditing.findings import Finding
-from packhorse.auditing.roles import Roles
+from packhorse.auditing.roles import AuditedColumns
 from packhorse.auditing.sample import Sample, sample_of
 from packhorse.auditing.splits import Split
 from packhorse.fitted.vocab import Vocab
@@ -32,7 +32,7 @@ class Checked:
 
 
 def check(
-    columns: Sequence[tuple[Split, Roles]], training: Split, vocab: Vocab | None, most: int
+    columns: Sequence[tuple[Split, AuditedColumns]], training: Split, vocab: Vocab | None, most: int
 ) -> Checked:
     """Check up to ``most`` rows of each split's columns of text."""
     samples = [

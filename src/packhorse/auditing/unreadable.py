@@ -19,7 +19,7 @@ from packhorse.errors import (
     WorkerError,
 )
 from packhorse.messages import described
-from packhorse.passes import row_passes
+from packhorse.passes.job import Pass, with_progress
 from packhorse.pipeline import Pipeline
 from packhorse.sources.base import Source
 from packhorse.sources.operators import rebased
@@ -33,7 +33,6 @@ from packhorse.store.parts import Part, Position
 from packhorse.streams import build
 from packhorse.streams.base import Context
 from packhorse.util.arrays import Ints
-from packhorse.util.progress import Progress
 
 T = TypeVar("T")
 Faults = list[tuple[int, str]]
@@ -59,7 +58,7 @@ def reading() -> Iterator[None]:
         raise
 
 
-def despite_faults(work: Callable[[bool], T]) -> T:
+def retry_without_faults(work: Callable[[bool], T]) -> T:
     """Do some work; and if a row can't be read, do it again and tell it to leave such rows out."""
     try:
         return work(False)
@@ -108,12 +107,9 @@ def faults_in(source: Source) -> Faults:
         )
         if error and not (media and isinstance(error, DataError) and files < _TRIED):
             raise error
-    found: Faults = []
-    with Progress(f"Looking for broken rows in {source.info.label}") as progress:
-        for rows, faults in row_passes.each_run(source, partial(_faults_among, source)):
-            found += faults
-            progress.update(int(rows[-1]) / len(source))
-    return found
+    runs = Pass(source, partial(_faults_among, source)).run()
+    runs = with_progress("Looking for broken rows in", source, runs)
+    return [fault for _, faults in runs for fault in faults]
 
 
 def readable_rows(pipeline: Pipeline, most: int, faults: Faults) -> Source:

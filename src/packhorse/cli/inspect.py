@@ -16,11 +16,11 @@ from packhorse.cli.options import Json, Read, reads
 from packhorse.cli.output import complain, report
 from packhorse.display.values import clip_text
 from packhorse.errors import PackhorseWarning
-from packhorse.fitted.numbering import only_looking
+from packhorse.fitted.numbering import unchecked_class_ids
 from packhorse.formats.foreign.tokens import is_token_file
 from packhorse.formats.tabular.cells import MARKERS
 from packhorse.messages import count, listing, printable, redacted, show
-from packhorse.passes.column_passes import scan
+from packhorse.passes.column_passes import read_columns
 from packhorse.sources.base import Source
 from packhorse.sources.columns import NonNumericValues, labels_in, missing_in, rows_of
 from packhorse.sources.sequences import has_lengths, sequences_of
@@ -51,7 +51,7 @@ def inspect(
         from packhorse.cli.chats import show_chats
 
         return show_chats(read(), chat, head, as_json, **options)
-    with warnings.catch_warnings(record=True) as caught, only_looking():
+    with warnings.catch_warnings(record=True) as caught, unchecked_class_ids():
         warnings.simplefilter("always", PackhorseWarning)
         source = read()._pipeline.source
         facts = {
@@ -111,7 +111,7 @@ def _columns(source: Source) -> list[dict[str, Any]]:
     missing, marked = Counter[str](), Counter[str]()
     classes = {name: Counter[Any]() for name in about.classes if name in names}
     counted = [name for name in names if not _is_bare(source, name)]
-    for _, found in scan(source, counted, "Counting", raw=True) if counted else ():
+    for _, found in read_columns(source, counted, "Counting", raw=True) if counted else ():
         for name, cells in found.items():
             missing[name] += int(missing_in(cells).sum())
             if name in classes:

@@ -10,7 +10,7 @@ from typing import Any
 import packhorse as ph
 from packhorse.cli.options import Read
 from packhorse.errors import warn
-from packhorse.fitted.numbering import only_looking
+from packhorse.fitted.numbering import unchecked_class_ids
 from packhorse.formats.discover import SCAN, is_data
 from packhorse.formats.splits import ALL, SeveralSplits
 from packhorse.messages import listing
@@ -20,7 +20,7 @@ _NAMED = re.compile(r"([\w-]+)=(.+)", re.DOTALL)
 _USUAL = ("train", "training", "dev", "val", "valid", "validation", "eval", "test", "testing")
 
 
-@only_looking()
+@unchecked_class_ids()
 def splits_read(read: Read, chat: str | None = None, /, **options: Any) -> "dict[str, ph.Dataset]":
     """By NAME=PATH; else by words such as train and test in the names; else the one split "data"."""
     reader: Any = read

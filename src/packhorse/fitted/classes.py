@@ -9,7 +9,7 @@ import numpy as np
 
 from packhorse.errors import DataError, PipelineError
 from packhorse.fitted.base import Fitted, rows_to_fit, rows_to_read
-from packhorse.fitted.numbering import Numbering, Numberings, looking
+from packhorse.fitted.numbering import Numbering, Numberings, ids_unchecked
 from packhorse.loader.view import View
 from packhorse.messages import count, listing, show
 from packhorse.passes.column_passes import classes_of
@@ -157,7 +157,7 @@ def with_ids(
         own = classes_of(source, "column", column)[1]
         names = names if set(own) <= set(names) else own
     step = ToIds((column,), Classes(names, column)._ids)
-    if not looking.get():
+    if not ids_unchecked.get():
         _check_spelling(source, column, own)
         remedy += " Unrelated data can have classes of its own in the same way."
         _unfitted.admit(Numbering.of(source, column, names, split), source, remedy)

@@ -14,7 +14,7 @@ from typing import Any
 
 from packhorse.errors import DataError, PackhorseError
 from packhorse.messages import show
-from packhorse.passes.column_passes import scan
+from packhorse.passes.column_passes import read_columns
 from packhorse.sources.base import Source
 from packhorse.sources.columns import labels_in
 from packhorse.sources.operators import original_name
@@ -27,18 +27,18 @@ _SPLIT = re.compile(
 _SHARD = re.compile(r"[-_. ]*\d+(-of-\d+)?|(\.[a-z]\w{0,7}){1,2}\Z")
 _MOST_PATHS = 64
 
-looking = ContextVar("looking", default=False)
+ids_unchecked = ContextVar("looking", default=False)
 """Whether data is only being looked at, so that its class ids reach no model."""
 
 
 @contextlib.contextmanager
-def only_looking() -> Iterator[None]:
+def unchecked_class_ids() -> Iterator[None]:
     """Number classes without any check, and leave no record of it."""
-    token = looking.set(True)
+    token = ids_unchecked.set(True)
     try:
         yield
     finally:
-        looking.reset(token)
+        ids_unchecked.reset(token)
 
 
 @dataclass(frozen=True)
@@ -171,7 +171,7 @@ def _training_files(path: str) -> tuple[str, ...]:
 
 def _names_in(source: Source, column: str) -> list[str]:
     names: set[str] = set()
-    for _, found in scan(source, [column], "Counting"):
+    for _, found in read_columns(source, [column], "Counting"):
         values = labels_in(found[column])
         names.update(values if set(map(type, values)) <= {str, type(None)} else ())
     return sorted(filter(None, names))

@@ -11,7 +11,7 @@ from packhorse.errors import DataError, PipelineError
 from packhorse.fitted.base import Fitted, rows_to_fit
 from packhorse.loader.view import View
 from packhorse.messages import listing, show
-from packhorse.passes.column_passes import place_in, scan
+from packhorse.passes.column_passes import place_in, read_columns
 from packhorse.sources.base import Source
 from packhorse.sources.steps import Derived
 from packhorse.sources.table_steps import Scale, numbers_in
@@ -62,7 +62,7 @@ class Standardizer(Fitted):
         """
         source = rows_to_fit(data, "Standardizer.fit()")
         moments = {name: _Moments(name) for name in checks.names("columns", columns)}
-        for rows, found in scan(source, list(moments), "Measuring"):
+        for rows, found in read_columns(source, list(moments), "Measuring"):
             place = partial(place_in, source, rows)
             for name, column in found.items():
                 moments[name].add(numbers_in(name, column, place).astype(np.float64), place)

@@ -13,7 +13,7 @@ from packhorse.errors import DataError, OutOfRangeError, PipelineError
 from packhorse.fitted.base import Fitted, rows_to_fit, rows_to_read
 from packhorse.loader.view import View
 from packhorse.messages import count, show
-from packhorse.passes.column_passes import scan
+from packhorse.passes.column_passes import read_columns
 from packhorse.sources.base import Source
 from packhorse.sources.columns import labels_in
 from packhorse.text.encoder import in_slices, texts_of
@@ -156,7 +156,7 @@ def _place(source: Source, rows: Ints, at: int) -> str:
 def _counted(source: Source, column: str, normalizer: Normalizer) -> Counter[str]:
     checks.has_column(column, source.schema.names, "Name the one with the text, with column=.")
     counts: Counter[str] = Counter()
-    for rows, found in scan(source, [column], "Counting the words of"):
+    for rows, found in read_columns(source, [column], "Counting the words of"):
         texts = texts_of(labels_in(found[column]), column, partial(_place, source, rows))
         for some in in_slices(texts.fill_null(""), 4 << 20):
             words, times = pc.value_counts(words_of(some, normalizer)[0]).flatten()

@@ -1,9 +1,7 @@
-"""What splitting, sampling and fitting need of a column: one pass over it, in bounded memory."""
+"""Passes over a few columns, for splitting, sampling and fitting. They take bounded memory."""
 
 import re
-import time
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,7 +11,7 @@ import xxhash
 
 from packhorse.errors import DataError, PipelineError
 from packhorse.messages import count, show
-from packhorse.passes import row_passes
+from packhorse.passes.job import read_all
 from packhorse.plan.keys import Words
 from packhorse.sources.base import Source
 from packhorse.sources.columns import (
@@ -27,68 +25,61 @@ from packhorse.sources.columns import (
 from packhorse.sources.sequences import sequences_of
 from packhorse.sources.table_steps import missing_value, numbers_in
 from packhorse.sources.visit import Visit
-from packhorse.sources.watch import Watch
 from packhorse.util import checks
 from packhorse.util.arrays import Array, Ints, Ragged, as_numpy, is_array, size_of
 from packhorse.util.compare import spelled
-from packhorse.util.progress import Progress
 
 _NUMBER = re.compile(r"[-+]?(\d{1,99}[.,]?\d*|[.,]\d+)([eE][-+]?\d\d?)?", re.ASCII)
-_TRUTHS = {"true": True, "false": False}
+_BOOLEANS = {"true": True, "false": False}
 _MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None", "\\N")
 _FIRST_ROWS, _MOST_ROWS, _BYTES = 16, 16384, 16 << 20
 
 
-def scan(
+def read_columns(
     source: Source, columns: Sequence[str], title: str, *, raw: bool = False
 ) -> Iterator[tuple[Ints, Columns]]:
-    """Runs of rows with some of their columns. The user's code runs in parallel where that wins."""
+    """Yield every run of rows with some of its columns, under a progress line called ``title``.
+
+    With ``raw``, paths and class names come as they are written, unless the user's code runs.
+    """
     for name in columns:
         checks.has_column(name, source.schema.names)
     read = partial(_read, source, list(columns), raw and not source.info.user_code)
-    runs = row_passes.each_run(source, read) if source.info.user_code else _each_run(source, read)
-    with Progress(f"{title} {source.info.label}") as progress, closing(runs):
-        for rows, found in runs:
-            yield rows, found
-            progress.update(int(rows[-1]) / len(source))
+    size = min(_FIRST_ROWS, source.info.max_read_rows)
+    yield from read_all(source, read, title, size=size, next_size=_next_size)
 
 
 def _read(source: Source, columns: list[str], raw: bool, rows: Ints, visit: Visit) -> Columns:
     return source.read(rows, columns, replace(visit, raw=raw))
 
 
-def _each_run(
-    source: Source, read: Callable[[Ints, Visit], Columns]
-) -> Generator[tuple[Ints, Columns], None, None]:
-    """The first few rows show how many can be read at once."""
-    start, size, total = 0, min(_FIRST_ROWS, source.info.max_read_rows), len(source)
-    watch = Watch(source)
-    while start < total:
-        rows = np.arange(start, min(start + size, total))
-        found = read(rows, Visit(0, 0, rows))
-        if not start:
-            size = min(max(size, _BYTES * size // max(1, size_of(found))), _MOST_ROWS)
-        start += len(rows)
-        yield rows, found
-        if time.perf_counter() > watch.due:
-            watch.check()
-    watch.check_all()
+def _next_size(rows: Ints, found: Columns) -> int:
+    """Let the first few rows show how many can be read at once.
+
+    The last digits of a Standardizer depend on where the runs end, so this must not change.
+    """
+    if rows[0]:
+        return len(rows)
+    return min(max(len(rows), _BYTES * len(rows) // max(1, size_of(found))), _MOST_ROWS)
 
 
-def _runs_of(
-    source: Source, name: str, what: Any, title: str
+def _values_of_argument(
+    source: Source, name: str, given: Any, title: str
 ) -> Iterator[tuple[Ints, Column, str]]:
-    """The values of an argument that is a column's name, or has one value a row."""
-    if isinstance(what, str):
-        for rows, found in scan(source, [what], title):
-            yield rows, found[what], f"column {show(what)}"
+    """Yield the values of the argument ``name``, which names a column or has one value a row.
+
+    Each run comes with its rows, and with what an error message calls the values.
+    """
+    if isinstance(given, str):
+        for rows, found in read_columns(source, [given], title):
+            yield rows, found[given], f"column {show(given)}"
         return
-    if not hasattr(what, "__len__") or len(what) != len(source):
+    if not hasattr(given, "__len__") or len(given) != len(source):
         raise PipelineError(
             f"{name} must name a column, or have one value for each of the "
-            f"{count(len(source), 'row')}, found {show(what)}."
+            f"{count(len(source), 'row')}, found {show(given)}."
         )
-    values = as_numpy(what) if is_array(what) else list(what)
+    values = as_numpy(given) if is_array(given) else list(given)
     if isinstance(values, np.ndarray) and values.dtype.kind not in "biuf":
         values = values.tolist()
     for start in range(0, len(values), 1 << 20):
@@ -96,18 +87,21 @@ def _runs_of(
         yield np.arange(start, start + len(some)), some, f"{name}="
 
 
-def classes_of(source: Source, name: str, what: Any) -> tuple[Ints, list[Any]]:
-    """The distinct values of a column in their fixed order, and each row's place among them."""
-    if isinstance(what, str):
-        source.info.about.check_as_written(what, shown=name == "column")
+def classes_of(source: Source, name: str, given: Any) -> tuple[Ints, list[Any]]:
+    """Return each row's class number, and the sorted distinct values that those numbers index.
+
+    ``given`` is a column's name or one value a row, and ``name`` is the argument that it came in.
+    """
+    if isinstance(given, str):
+        source.info.about.check_as_written(given, shown=name == "column")
     seen: dict[Any, int] = {}
     pieces = [np.empty(0, np.int64)]
-    for rows, column, where in _runs_of(source, name, what, "Counting"):
+    for rows, column, where in _values_of_argument(source, name, given, "Counting"):
         values = labels_in(column)
         plain = set(map(type, values)) <= {str, int, bool} and "" not in values
-        if not plain and (row := _unfit(values)) is not None:
+        if not plain and (row := _first_non_class(values)) is not None:
             raise DataError(
-                f"{source.provenance.place(int(rows[row]))}, {where}: expected one name or number, "
+                f"{place_in(source, rows, row)}, {where}: expected one name or number, "
                 f"found {'a missing value' if blank_in([values[row]])[0] else show(values[row])}. "
                 "Fill it in with .fill_missing(), or leave such rows out with .drop_missing()."
             )
@@ -123,40 +117,40 @@ def classes_of(source: Source, name: str, what: Any) -> tuple[Ints, list[Any]]:
     return places[np.concatenate(pieces)], names
 
 
-def _unfit(values: list[Any]) -> int | None:
-    """The first value that is missing, or is more than one."""
+def _first_non_class(values: list[Any]) -> int | None:
+    """Return the position of the first value that is missing or is a collection, if there is one."""
     if any(kind.__hash__ is None for kind in set(map(type, values))):
         return next(i for i, value in enumerate(values) if type(value).__hash__ is None)
     gaps = blank_in(values)
     return int(gaps.argmax()) if gaps.any() else None
 
 
-def weights_of(source: Source, what: Any) -> Array:
-    """One weight for each row."""
-    every = np.empty(len(source))
-    for rows, column, where in _runs_of(source, "weights", what, "Weighing"):
-        name = what if isinstance(what, str) else "weights"
+def weights_of(source: Source, given: Any) -> Array:
+    """Return each row's weight for sampling, given a column's name or one number a row."""
+    all_weights = np.empty(len(source))
+    for rows, column, where in _values_of_argument(source, "weights", given, "Weighing"):
+        name = given if isinstance(given, str) else "weights"
         weights = numbers_in(name, column, partial(place_in, source, rows)).astype(np.float64)
         bad = ~((weights >= 0) & (weights < np.inf)).reshape(len(rows), -1).all(axis=1)
         if weights.ndim > 1 or bad.any():
             row = int(bad.argmax())
-            if isinstance(what, str) and missing_in(weights)[row]:
+            if isinstance(given, str) and missing_in(weights)[row]:
                 raise missing_value(place_in(source, rows, row), name)
             raise DataError(
                 f"{place_in(source, rows, row)}, {where}: a weight must be one finite number, not "
                 f"negative, found {show(weights[row].tolist())}."
             )
-        every[rows] = weights
-    return every
+        all_weights[rows] = weights
+    return all_weights
 
 
 def place_in(source: Source, rows: Ints, number: int) -> str:
-    """Where one of some rows is."""
+    """Describe where ``rows[number]`` came from, for an error message."""
     return source.provenance.place(int(rows[number]))
 
 
 def keys_of(values: Sequence[Any]) -> Words:
-    """A hash of each value that is the same in every release, and 0 for one that is missing.
+    """Return a hash of each value that is the same in every release, and 0 for a missing one.
 
     More rows may turn a column of a file into text, so 7.5 and "7.50" are one key.
     """
@@ -166,7 +160,7 @@ def keys_of(values: Sequence[Any]) -> Words:
 def _key(value: Any) -> int:
     if isinstance(value, str):
         text = value.strip()
-        value = _TRUTHS.get(text.lower(), text) if text and text not in _MISSING else None
+        value = _BOOLEANS.get(text.lower(), text) if text and text not in _MISSING else None
         if _NUMBER.fullmatch(text):
             value = int(text) if text.isdecimal() else float(text.replace(",", "."))
     if value is None:
@@ -179,7 +173,10 @@ def _key(value: Any) -> int:
 
 
 def row_keys(source: Source) -> Words:
-    """A hash of each row's values, whatever the order of its columns. Missing ones don't count."""
+    """Return a hash of each row for a stable split, whatever the order of its columns.
+
+    Missing values add nothing to it.
+    """
     names = source.schema.names
     if not names or source.info.user_code:
         raise PipelineError(
@@ -187,7 +184,7 @@ def row_keys(source: Source) -> Words:
             "or split before the .map()."
         )
     pieces = [np.empty(0, np.uint64)]
-    for rows, columns in scan(source, names, "Hashing", raw=True):
+    for rows, columns in read_columns(source, names, "Hashing", raw=True):
         keys = np.zeros(len(rows), np.uint64)
         for name, column in columns.items():
             keys += keys_of(labels_in(column)) * (keys_of([name]) | np.uint64(1))
@@ -196,22 +193,22 @@ def row_keys(source: Source) -> Words:
 
 
 def complete_rows(source: Source, columns: Sequence[str]) -> Ints:
-    """The rows that have no missing value in the given columns."""
+    """Return the rows that have no missing value in the given columns."""
     pieces = [np.empty(0, np.int64)]
-    for rows, found in scan(source, columns, "Checking", raw=True):
+    for rows, found in read_columns(source, columns, "Checking", raw=True):
         pieces.append(rows[~np.any([blank_in(column) for column in found.values()], axis=0)])
     return np.concatenate(pieces)
 
 
 def lengths_of(source: Source, name: str) -> Ints:
-    """How long each row of a column is. A column of whole numbers is taken to hold the lengths."""
+    """Return the length of each row of a column. One of whole numbers is taken to hold lengths."""
     try:
         return sequences_of(source, name).lengths(np.arange(len(source)))
     except DataError:
         if name in source.info.about.rates:
             raise
     pieces = [np.empty(0, np.int64)]
-    for rows, found in scan(source, [name], "Measuring"):
+    for rows, found in read_columns(source, [name], "Measuring"):
         column = found[name]
         values = column.numbers if isinstance(column, UntypedNumbers) else column
         if isinstance(values, Ragged):

@@ -141,7 +141,7 @@ class _ChatPreparer(Preparer):
         encoder, identity = self._encoder, source.cache_key
         recipe = None if identity is None else {"input": identity, **encoder.recipe}
         parts = partial(
-            chat_store.chat_parts, source, partial(row_passes.runs_from, source), encoder
+            chat_store.chat_parts, source, partial(row_passes.read_for_chats, source), encoder
         )
         return Build(
             "Tokenizing",
@@ -156,7 +156,9 @@ class _ChatPreparer(Preparer):
             if (there := find_finished(folder, self.build(source).recipe, False)) is not None:
                 self.report(there.manifest)
                 return
-        made = chat_store.store_chats(source, partial(row_passes.runs_from, source), self._encoder)
+        made = chat_store.store_chats(
+            source, partial(row_passes.read_for_chats, source), self._encoder
+        )
         build_at(folder, _counted(made, made.provenance.counts, ()), overwrite=overwrite)
 
     def piece(self, source: Source) -> tuple[Store, list[str]]:

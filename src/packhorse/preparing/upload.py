@@ -15,9 +15,9 @@ import xxhash
 
 from packhorse.errors import RemoteError, StoreError
 from packhorse.preparing.locations import UrlPrefix
-from packhorse.sources.arrow_rows import spans_of
+from packhorse.sources.runs import read_in_runs
 from packhorse.sources.stored import StoreSource
-from packhorse.store import layout
+from packhorse.store import layout, parts
 from packhorse.store import manifest as mf
 from packhorse.store.read import Store
 from packhorse.store.types import conform
@@ -34,8 +34,8 @@ _HELD_BYTES = 1 << 20
 
 def tables_of(store: Store, start: int = 0) -> Iterator[tuple[pa.Table, int]]:
     """A store's rows as views of bounded size, each with the row that follows. There is always one."""
-    table = store.table()
-    for rows in spans_of(StoreSource(store), start):
+    table, source = store.table(), StoreSource(store)
+    for rows, _ in read_in_runs(source, lambda *_: None, start=start, most_bytes=parts.PART_BYTES):
         yield table.slice(start, len(rows)), start + len(rows)
         start += len(rows)
 

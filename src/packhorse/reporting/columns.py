@@ -24,7 +24,7 @@ def columns_of(parts: list[SplitPart], audit: Audit) -> list[ColumnSummary]:
     """In the order in which they first occur."""
     kinds: dict[str, dict[str, None]] = {}
     for split in (part.split for part in parts if len(part.split)):
-        for field in split.peek.schema:
+        for field in split.preview.schema:
             kinds.setdefault(field.name, {})[_said(field, split.source.info.about)] = None
     summaries = audit.splits.values()
     return [

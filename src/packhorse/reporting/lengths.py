@@ -64,7 +64,7 @@ def lengths_of(part: SplitPart, summary: Summary, tokenizer: Any) -> Lengths | N
     else:
         kept = [column, *{summary.label or column} - {column}]
         data = data.select_columns(kept).tokenize(tokenizer, column=column, special_tokens=False)
-    source = row_passes.planned(data._pipeline.source, None)
+    source = row_passes.with_lengths(data._pipeline.source, None)
     values = np.concatenate([each for _, each in all_lengths(source)])
     return Lengths(part, data._with(source=source), values, unit, column)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.auditing.splits import Split, evenly
+from packhorse.auditing.splits import Split, evenly_spaced
 from packhorse.loader.schedule import LoaderOptions
 from packhorse.loader.streams.schedule import StreamSchedule
 from packhorse.loader.tasks import RankPlace
@@ -76,7 +76,7 @@ def _scattered(total: int, most: int) -> Ints:
 def _batches(title: str, rows: Ints, cuts: Ints, total: int, most: int) -> _OrderSample:
     """Evenly spaced batches of those that lie between the cuts, as many as have ``most`` rows."""
     sizes = np.diff(cuts)
-    chosen = evenly(len(sizes), min(_BATCHES, max(3, int(most / sizes.mean()))))
+    chosen = evenly_spaced(len(sizes), min(_BATCHES, max(3, int(most / sizes.mean()))))
     taken = np.concatenate([rows[cuts[at] : cuts[at + 1]] for at in chosen])
     dots = _scattered(len(rows), DOTS)
     steps = (np.searchsorted(cuts, dots, "right") - 0.5) / len(sizes)
@@ -88,7 +88,7 @@ def _planned(title: str, pipeline: Pipeline, most: int) -> _OrderSample | None:
     draws = pipeline.ordering.length(total)
     if pipeline.batcher == Batcher():  # Any batch can be had without planning those before it.
         steps = -(-draws // size)
-        starts = size * evenly(steps, min(_BATCHES, max(3, most // size)))
+        starts = size * evenly_spaced(steps, min(_BATCHES, max(3, most // size)))
         sizes = np.minimum(size, draws - starts)
         positions = runs(starts, sizes)
         dots = _scattered(draws, DOTS)
@@ -97,7 +97,7 @@ def _planned(title: str, pipeline: Pipeline, most: int) -> _OrderSample | None:
             title, epoch.rows_at(positions), sizes, (dots // size + 0.5) / steps, places
         )
     rows, sizes_of = [], []
-    for window in evenly(epoch.windows, _WINDOWS).tolist():
+    for window in evenly_spaced(epoch.windows, _WINDOWS).tolist():
         plan = epoch.plan(window)[0]
         cuts = plan.spans_before(np.append(np.arange(0, len(plan), size), len(plan)))
         rows.append(plan.rows[: cuts[-1]])

@@ -8,7 +8,7 @@ import numpy as np
 from packhorse.api.chain import LONGEST
 from packhorse.api.dataset import Dataset
 from packhorse.api.stream import Stream
-from packhorse.auditing.roles import roles_of
+from packhorse.auditing.roles import choose_columns
 from packhorse.auditing.splits import Split, first_rows
 from packhorse.collate.limits import image_counts, is_samples
 from packhorse.errors import DataError, PipelineError
@@ -201,7 +201,7 @@ def _rows_of(data: Loadable, seed: int) -> tuple[Dataset, int, str | None]:
         rows = Dataset(Pipeline(Selected(source, drawn))).shuffle(seed)
         sampled = f"{most:,} random rows of {total:,}, with the counts scaled up to all"
     source = rows._pipeline.source
-    source = row_passes.planned_samples(source, None, None)
+    source = row_passes.with_lengths_and_images(source, None, None)
     _check_unpadded(source)
     return rows._with(source=source), total, sampled
 
@@ -229,7 +229,7 @@ def _label(rows: Dataset, given: Pipeline, labels: bool | str | None) -> str | N
         return None
     if "labels" in rows.column_names:
         return "labels"
-    return roles_of(Split("data", rows, _MOST_MADE), None, None, None).label
+    return choose_columns(Split("data", rows, _MOST_MADE), None, None, None).label
 
 
 def _ways(

@@ -13,13 +13,14 @@ from packhorse.api.dataset import Dataset
 from packhorse.api.stream import Stream
 from packhorse.auditing.audit import audit_splits
 from packhorse.auditing.findings import Audit
-from packhorse.auditing.splits import Split, named_splits, with_evaluated
+from packhorse.auditing.splits import Split, mark_evaluated, named_splits
 from packhorse.errors import PipelineError
 from packhorse.messages import count, show
 from packhorse.pipeline import Pipeline
 from packhorse.plan.keys import words
 from packhorse.sources.base import Source
 from packhorse.sources.randomness import seeded
+from packhorse.sources.runs import read_in_runs
 from packhorse.sources.selected import Selected
 from packhorse.sources.sequences import has_lengths, sequences_of
 from packhorse.sources.visit import Visit
@@ -69,7 +70,7 @@ class SplitPart:
         total = None if self.streamed else len(self.pipeline.source)
         if self.given is not self.pipeline:
             return f"{len(self.split):,} of its {count(total or 0, 'window')} of {_WINDOW:,} tokens"
-        if not self.split.partly or total is None:
+        if not self.split.is_partial or total is None:
             return self.split.sampled
         how = (
             "from all over it"
@@ -118,7 +119,7 @@ def parts_of(
                 each = Dataset(replace(pipeline, source=Selected(pipeline.source, chosen)))
         looked_at.append((name, each, chosen))
         rates.append(rate)
-    splits = with_evaluated(
+    splits = mark_evaluated(
         [Split(name, each, sample, rows, sift) for name, each, rows in looked_at]
     )
     pipelines = [each._pipeline for each in given.values()]
@@ -148,14 +149,20 @@ def _rounded(rows: float, total: int) -> int:
 
 def _rates(source: Source) -> tuple[float, float]:
     """How many rows are read in a second, and how many are audited."""
-    done, size, nbytes, spent = 0, 1, 0, 0.0
-    while done < len(source) and spent < _PROBE_SECONDS and nbytes < _PROBE_BYTES:
-        rows = np.arange(done, min(len(source), done + min(size, source.info.max_read_rows)))
-        began = time.perf_counter()
+
+    def probe(rows: Ints, visit: Visit) -> tuple[int, float]:
+        began, nbytes = time.perf_counter(), 0
         with contextlib.suppress(Exception):  # The audit meets the fault too, and tells of it.
-            nbytes += seeded(0, lambda: source.arrow.table(rows, Visit(0, 0, rows))).nbytes  # noqa: B023
-        spent += (time.perf_counter() - began) * (done > 0)  # The first read loads what it needs.
-        done, size = done + len(rows), 2 * size
+            nbytes = seeded(0, lambda: source.arrow.table(rows, visit)).nbytes
+        return nbytes, time.perf_counter() - began
+
+    done, nbytes, spent, most = 0, 0, 0.0, source.info.max_read_rows
+    runs = read_in_runs(source, probe, size=1, next_size=lambda rows, _: min(2 * len(rows), most))
+    for rows, (run_bytes, seconds) in runs:
+        spent += seconds * (done > 0)  # The first read loads what it needs.
+        done, nbytes = done + len(rows), nbytes + run_bytes
+        if spent >= _PROBE_SECONDS or nbytes >= _PROBE_BYTES:
+            break
     rate = (done - 1) / spent if spent else _ROWS_A_SECOND
     pixels = source.info.about.images or source.info.about.rates or source.info.max_read_rows < 1000
     by_bytes = (_PIXEL_BYTES_A_SECOND if pixels else _BYTES_A_SECOND) * (done or 1) / (nbytes or 1)
@@ -202,7 +209,7 @@ def _spaced(source: Source, most: int) -> Ints:
 def audit_of(parts: list[SplitPart], **options: Any) -> Audit:
     """The audit of the rows that are looked at, which says so where they are not all."""
     found = audit_splits([part.split for part in parts], **options)
-    cut = {part.name: part for part in parts if part.split.partly}
+    cut = {part.name: part for part in parts if part.split.is_partial}
     if not cut:
         return found
     findings = []

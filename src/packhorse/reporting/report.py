@@ -13,7 +13,7 @@ from packhorse.api.stream import Stream
 from packhorse.auditing.findings import Audit, Example
 from packhorse.auditing.splits import named_splits
 from packhorse.auditing.tokens import limit_of
-from packhorse.auditing.unreadable import despite_faults
+from packhorse.auditing.unreadable import retry_without_faults
 from packhorse.display.values import clip_text
 from packhorse.errors import PipelineError
 from packhorse.messages import printable, show
@@ -127,7 +127,7 @@ def report(
 
     def audited(sift: bool) -> tuple[list[SplitPart], bool, Audit]:
         parts, most = parts_of(data, sample, audit_seconds, sift)
-        tokenized = any(len(p.split) and TOKENS in p.split.peek.column_names for p in parts)
+        tokenized = any(len(p.split) and TOKENS in p.split.preview.column_names for p in parts)
         found = audit_of(
             parts,
             columns=columns,
@@ -139,7 +139,7 @@ def report(
         )
         return parts, tokenized, found
 
-    parts, tokenized, audit = despite_faults(audited)
+    parts, tokenized, audit = retry_without_faults(audited)
     summaries = audit.splits
     training = next((part for part in parts if not part.split.evaluated), parts[0])
     label, size = summaries[training.name].label, size or _batch_size_of(training)

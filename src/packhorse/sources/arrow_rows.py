@@ -9,11 +9,11 @@ import pyarrow as pa
 
 from packhorse.errors import DataError
 from packhorse.messages import show
-from packhorse.sources.base import PASS_ROWS, Source
+from packhorse.sources.base import Source
 from packhorse.sources.columns import Column, Columns, UntypedNumbers
+from packhorse.sources.runs import read_in_runs
 from packhorse.sources.schema import BYTES, OBJECT, TEXT, Field, Role
 from packhorse.sources.visit import Visit
-from packhorse.sources.watch import Watch
 from packhorse.store import parts
 from packhorse.store.layout import is_number, numpy_type
 from packhorse.store.parts import Part, Position
@@ -97,21 +97,6 @@ def table_of(columns: Columns, origins: pa.Table | None) -> pa.Table:
     return table
 
 
-def spans_of(source: Source, start: int) -> Iterator[Ints]:
-    """The rows from ``start`` on, in runs that each make one part. There is always one run."""
-    total, watch = len(source), Watch(source)
-    while True:
-        rows = np.arange(start, min(start + PASS_ROWS, total))
-        ends = np.cumsum(source.arrow.sizes(rows))
-        rows = rows[: max(1, int(np.searchsorted(ends, parts.PART_BYTES, side="right")))]
-        yield rows
-        start += len(rows)
-        if start == total:
-            watch.check_all()
-            return
-        watch.check()
-
-
 def part_of(table: pa.Table, rows: Ints, total: int) -> Part:
     """Wrap the table of a run of rows as one part of a store's build."""
     stop = int(rows[-1]) + 1 if len(rows) else 0
@@ -120,5 +105,7 @@ def part_of(table: pa.Table, rows: Ints, total: int) -> Part:
 
 def parts_of(source: Source, position: Position) -> Iterator[Part]:
     """Yield a source's rows from a position on, in parts of bounded size."""
-    for rows in spans_of(source, position[0] if position else 0):
-        yield part_of(source.arrow.table(rows, Visit(0, 0, rows)), rows, len(source))
+    start = position[0] if position else 0
+    runs = read_in_runs(source, source.arrow.table, start=start, most_bytes=parts.PART_BYTES)
+    for rows, table in runs:
+        yield part_of(table, rows, len(source))

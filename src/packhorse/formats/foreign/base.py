@@ -22,6 +22,7 @@ from packhorse.sources.base import SourceInfo
 from packhorse.sources.chunked import ChunkedSequences
 from packhorse.sources.columns import Column, Columns, UntypedNumbers
 from packhorse.sources.root import Root
+from packhorse.sources.runs import read_in_runs
 from packhorse.sources.schema import Field, Schema
 from packhorse.sources.sequences import Sequences, lengths_in, no_tokens, runs_of
 from packhorse.sources.visit import Visit
@@ -228,12 +229,13 @@ class ForeignSource(Root):
         return runs_of(self, numbers, rows) if isinstance(numbers, list) else as_ragged(numbers)
 
     def _measured(self, name: str) -> Ints:
+        def measure(rows: Ints, _: Visit) -> Ints:
+            return self._ragged(name, rows).lengths()
+
         def step(number: int, last: int) -> Ints:
-            rows = np.arange(number * _MEASURED_ROWS, min((number + 1) * _MEASURED_ROWS, len(self)))
-            shares = np.cumsum(self.sizes(rows)) // _MEASURED_BYTES
-            runs = np.split(rows, np.flatnonzero(np.diff(shares)) + 1)
-            lengths = np.concatenate([self._ragged(name, run).lengths() for run in runs])
-            return last + offsets_of(lengths)[1:]
+            start, stop = number * _MEASURED_ROWS, (number + 1) * _MEASURED_ROWS
+            runs = read_in_runs(self, measure, start=start, stop=stop, most_bytes=_MEASURED_BYTES)
+            return last + offsets_of(np.concatenate([lengths for _, lengths in runs]))[1:]
 
         steps = -(-len(self) // _MEASURED_ROWS)
         return offsets_by(step, steps, self.label, (self.key, "lengths", name))
