@@ -22,7 +22,7 @@ from packhorse.errors import (
 if TYPE_CHECKING:
     from packhorse import testing
     from packhorse.api.assembly import Assembler
-    from packhorse.api.dataset import Dataset
+    from packhorse.api.dataset import Dataset, Stream
     from packhorse.api.inputs import (
         from_dataset,
         from_dict,
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
         stream,
     )
     from packhorse.api.mix import mix
-    from packhorse.api.stream import Stream
     from packhorse.api.volumes import volumes
     from packhorse.auditing.audit import audit
     from packhorse.auditing.findings import Audit, Finding
@@ -123,7 +122,7 @@ _HOMES = {
     "Report": "reporting.report",
     "Standardizer": "fitted.standardizer",
     "Stats": "loader.stats",
-    "Stream": "api.stream",
+    "Stream": "api.dataset",
     "Vocab": "fitted.vocab",
     "audit": "auditing.audit",
     "audit_loader": "auditing.loaders",

@@ -1,22 +1,27 @@
-"""The Dataset: the chainable front of a pipeline. ``front/`` has more of its operators."""
+"""``ph.Dataset`` and ``ph.Stream``, which share this file because each can be turned into the other.
+
+Most of their operators come from the base classes, which have a file each.
+"""
 
 import os
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from packhorse.api import arguments, chat_options
 from packhorse.api.batches import BatchOperators
 from packhorse.api.columns import ColumnOperators
 from packhorse.api.cuts import VolumeOperators, reshaped
 from packhorse.api.orders import OrderOperators
+from packhorse.api.stream import StreamOperators
 from packhorse.api.subsets import SubsetOperators
 from packhorse.collate.limits import is_samples
 from packhorse.collate.packs import SinglePack
 from packhorse.errors import PipelineError
 from packhorse.loader.rank_sync import wait_for_ranks
-from packhorse.messages import byte_size, count, listing
+from packhorse.messages import byte_size, count, listing, printable
 from packhorse.passes import row_passes
 from packhorse.passes.job import check_not_random
 from packhorse.pipeline import Pipeline
@@ -28,11 +33,10 @@ from packhorse.sources.loss_masks import has_masks
 from packhorse.sources.mapped import Mapped
 from packhorse.sources.sequences import all_lengths, contiguous_tokens, has_lengths
 from packhorse.sources.windows import Windows
+from packhorse.streams import build
+from packhorse.streams.shards import Ranges
 from packhorse.util import checks
 from packhorse.workers.runner import Workers
-
-if TYPE_CHECKING:
-    from packhorse.api.stream import Stream
 
 
 class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators, BatchOperators):
@@ -190,9 +194,6 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
 
     def stream(self, shards: int = 1) -> "Stream":
         """The rows as a Stream of so many equal shards."""
-        from packhorse.api.stream import Stream
-        from packhorse.streams.shards import Ranges
-
         self._check_place("stream(shards)")
         if self._pipeline.order.shuffled:
             raise PipelineError(
@@ -203,8 +204,6 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
 
     def repeat(self, times: int | None = None) -> "Stream":
         """So many passes over the rows in each epoch, or no end of them, each in a new order."""
-        from packhorse.api.stream import Stream
-
         self._check_place("repeat(times)", after_windows=True)
         return Stream._of(self._pipeline).repeat(times)
 
@@ -321,3 +320,49 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
         if not pipeline.source.info.user_code:  # Its columns are known only by running it.
             facts.append(f"columns {listing(pipeline.source.schema.names)}")
         return f"<Dataset: {'; '.join([*facts, *self._stages_said()])}>"
+
+
+class Stream(StreamOperators):
+    """Rows that are read in order, a window at a time. All its operators are lazy.
+
+    They take the arguments that a Dataset's do.
+
+    >>> import packhorse as ph
+    >>> rows = ph.from_generator(lambda: ({"x": x} for x in range(9)))
+    >>> [row["x"] for row in rows.filter(lambda row: row["x"] % 2).take(3)]
+    [1, 3, 5]
+    """
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Self]:
+        """Become torch's IterableDataset when ``isinstance`` asks, so as never to import torch."""
+        if (data := sys.modules.get("torch.utils.data")) and hasattr(data, "IterableDataset"):
+            data.IterableDataset.register(Stream)
+        return type(self)
+
+    def cache(self, *, workers: Workers = "auto") -> Dataset:
+        """Read the stream once, into a Dataset that lasts as long as it is in use."""
+        return self._stored("cache()", None, False, workers)
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Dataset:
+        """Read the stream once, into a store that ``ph.read(path)`` opens."""
+        return self._stored("save(path)", checks.folder("path", path), overwrite, "auto")
+
+    def _stored(self, call: str, folder: Any, overwrite: bool, workers: Workers) -> Dataset:
+        from packhorse.loader.streams.storing import store_stream
+
+        self._check_place(call)
+        if self._flow.endless:
+            raise PipelineError(f"The stream has no end. Write stream.take(n).{call}.")
+        flow = build.ordered(build.sealed(self._pipeline))
+        return Dataset(Pipeline(store_stream(flow, folder, overwrite, workers)))
+
+    def _repr_html_(self) -> str | None:
+        from packhorse.api.notebook import data_html
+
+        return data_html(self)
+
+    def __repr__(self) -> str:
+        pipeline = self._pipeline
+        facts = [printable(pipeline.source.info.label), count(self.num_shards, "shard")]
+        return f"<Stream: {'; '.join([*facts, *self._stages_said()])}>"

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from packhorse.api.columns import Fit, Mode, Size
-from packhorse.api.dataset import Dataset
-from packhorse.api.stream import Stream
+from packhorse.api.dataset import Dataset, Stream
 from packhorse.errors import PipelineError
 from packhorse.fitted.classes import Classes, with_ids
 from packhorse.messages import show

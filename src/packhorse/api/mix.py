@@ -7,8 +7,7 @@ from numbers import Real
 from typing import Any, Literal
 
 from packhorse.api.arguments import shuffle_of
-from packhorse.api.dataset import Dataset
-from packhorse.api.stream import Stream
+from packhorse.api.dataset import Dataset, Stream
 from packhorse.errors import PipelineError
 from packhorse.messages import listing, printable, show
 from packhorse.pipeline import Pipeline

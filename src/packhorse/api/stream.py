@@ -1,13 +1,12 @@
-"""The Stream: the chainable front of a pipeline that is read as it goes."""
+"""The operators of a Stream, which is a pipeline that is read as it goes."""
 
-import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
+from typing import Any, Literal, NoReturn, Self
 
 import numpy as np
 
@@ -17,8 +16,7 @@ from packhorse.api.columns import ColumnOperators
 from packhorse.collate.packs import SinglePack
 from packhorse.errors import PipelineError, warn
 from packhorse.loader.streams import torch_share
-from packhorse.loader.streams.storing import store_stream
-from packhorse.messages import count, listing, printable, show
+from packhorse.messages import listing, show
 from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import OVERFLOWS
 from packhorse.plan.order import Order, Shuffle
@@ -37,24 +35,12 @@ from packhorse.streams.windows import Spanned, Spans
 from packhorse.text.encoder import UserEncoder
 from packhorse.text.framing import Framing
 from packhorse.util import checks
-from packhorse.workers.runner import Workers
-
-if TYPE_CHECKING:
-    from packhorse.api.dataset import Dataset
 
 Overflow = Literal["split", "truncate", "drop", "error"]
 
 
-class Stream(ColumnOperators, BatchOperators):
-    """Rows that are read in order, a window at a time. All its operators are lazy.
-
-    They take the arguments that a Dataset's do.
-
-    >>> import packhorse as ph
-    >>> rows = ph.from_generator(lambda: ({"x": x} for x in range(9)))
-    >>> [row["x"] for row in rows.filter(lambda row: row["x"] % 2).take(3)]
-    [1, 3, 5]
-    """
+class StreamOperators(ColumnOperators, BatchOperators):
+    """The operators and the iteration of ``Stream``, which is in ``dataset.py``."""
 
     _keeping = WithLate
 
@@ -80,13 +66,6 @@ class Stream(ColumnOperators, BatchOperators):
     def num_shards(self) -> int:
         """How many parts can be read apart. For a mixture, the most that a source has."""
         return self._flow.shard_count
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type[Self]:
-        """Become torch's IterableDataset when ``isinstance`` asks, so as never to import torch."""
-        if (data := sys.modules.get("torch.utils.data")) and hasattr(data, "IterableDataset"):
-            data.IterableDataset.register(Stream)
-        return type(self)
 
     def __iter__(self) -> Iterator[Any]:
         """The rows in the order of epoch 0. A DataLoader gets a new order each time."""
@@ -337,30 +316,3 @@ class Stream(ColumnOperators, BatchOperators):
         )
 
     patches = slices
-
-    def cache(self, *, workers: Workers = "auto") -> "Dataset":
-        """Read the stream once, into a Dataset that lasts as long as it is in use."""
-        return self._stored("cache()", None, False, workers)
-
-    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> "Dataset":
-        """Read the stream once, into a store that ``ph.read(path)`` opens."""
-        return self._stored("save(path)", checks.folder("path", path), overwrite, "auto")
-
-    def _stored(self, call: str, folder: Any, overwrite: bool, workers: Workers) -> "Dataset":
-        self._check_place(call)
-        if self._flow.endless:
-            raise PipelineError(f"The stream has no end. Write stream.take(n).{call}.")
-        flow = build.ordered(build.sealed(self._pipeline))
-        from packhorse.api.dataset import Dataset
-
-        return Dataset(Pipeline(store_stream(flow, folder, overwrite, workers)))
-
-    def _repr_html_(self) -> str | None:
-        from packhorse.api.notebook import data_html
-
-        return data_html(self)
-
-    def __repr__(self) -> str:
-        pipeline = self._pipeline
-        facts = [printable(pipeline.source.info.label), count(self.num_shards, "shard")]
-        return f"<Stream: {'; '.join([*facts, *self._stages_said()])}>"

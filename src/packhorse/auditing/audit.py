@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from numbers import Real
 from typing import Any
 
-from packhorse.api.dataset import Dataset
-from packhorse.api.stream import Stream
+from packhorse.api.dataset import Dataset, Stream
 from packhorse.auditing import text
 from packhorse.auditing.classes import Classes, of_evaluation
 from packhorse.auditing.findings import EXAMPLES, Audit, Finding, Summary

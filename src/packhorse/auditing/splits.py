@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from packhorse.api.dataset import Dataset
-from packhorse.api.stream import Stream
+from packhorse.api.dataset import Dataset, Stream
 from packhorse.auditing.findings import EXAMPLES, Example, Finding, Severity
 from packhorse.auditing.keys import hashes
 from packhorse.auditing.unreadable import Faults, faults_in, readable_rows, reading

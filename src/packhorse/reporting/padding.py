@@ -6,8 +6,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from packhorse.api.chain import LONGEST
-from packhorse.api.dataset import Dataset
-from packhorse.api.stream import Stream
+from packhorse.api.dataset import Dataset, Stream
 from packhorse.auditing.roles import choose_columns
 from packhorse.auditing.splits import Split, first_rows
 from packhorse.collate.limits import image_counts, is_samples

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.api.dataset import Dataset
-from packhorse.api.stream import Stream
+from packhorse.api.dataset import Dataset, Stream
 from packhorse.auditing.audit import audit_splits
 from packhorse.auditing.findings import Audit
 from packhorse.auditing.splits import Split, mark_evaluated, named_splits

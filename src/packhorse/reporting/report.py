@@ -8,8 +8,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from packhorse.api.dataset import Dataset
-from packhorse.api.stream import Stream
+from packhorse.api.dataset import Dataset, Stream
 from packhorse.auditing.findings import Audit, Example
 from packhorse.auditing.splits import named_splits
 from packhorse.auditing.tokens import limit_of

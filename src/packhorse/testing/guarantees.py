@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.api.dataset import Dataset
-from packhorse.api.stream import Stream
+from packhorse.api.dataset import Dataset, Stream
 from packhorse.errors import PackhorseWarning
 from packhorse.loader.loader import Loader
 from packhorse.testing.values import expect, summary

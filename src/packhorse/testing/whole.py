@@ -12,9 +12,9 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+from packhorse.api.dataset import Stream
 from packhorse.api.inputs import from_generator, stream
 from packhorse.api.mix import mix
-from packhorse.api.stream import Stream
 from packhorse.testing import reference
 from packhorse.testing.guarantees import make_loaders, rows_in, run_epoch, same_batches
 from packhorse.testing.operators import Case, counted
