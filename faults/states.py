@@ -13,7 +13,7 @@ from faults.files import loader_of, writers
 from packhorse.integrations import rounds as round_states
 from packhorse.loader.envelope import KEY
 from packhorse.loader.state import DatasetState
-from packhorse.streams.mixed import WINDOW
+from packhorse.streams.mixture import WINDOW
 from packhorse.util.hashing import digest
 
 

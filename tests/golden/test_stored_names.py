@@ -20,7 +20,7 @@ FIELDS = {
     "changes phase first",
     "loader.streams.state.Spread": f"{CURSOR} steps marks ended phase changes",
     "loader.streams.state.StreamState": "stream planner lanes pipeline epoch mark spread skipped",
-    "streams.mixed._Position": "window drawn held places used",
+    "streams.mixture._MixturePosition": "window drawn held places used",
     "integrations.rounds.RoundsState": "version round step steps loader check",
     "integrations.torch_state.DataLoaderState": "dataloader setting generators shared seed steps check",
     "store.metadata.Vocabulary": "size eos_id pad_id name sample splitting closing model",

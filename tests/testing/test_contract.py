@@ -14,7 +14,7 @@ import packhorse as ph
 from packhorse.collate import packs
 from packhorse.plan import deal
 from packhorse.sources.selected import Selected
-from packhorse.streams.used import Used
+from packhorse.streams.used import UsedRows
 from packhorse.testing.operators import Case
 from packhorse.testing.suite import OPERATORS
 from packhorse.testing.whole import check_whole
@@ -141,7 +141,7 @@ def test_whole_pipelines_run_on_worker_processes(monkeypatch, tmp_path, portable
 
 @pytest.mark.filterwarnings("ignore::packhorse.PackhorseWarning")
 def test_whole_pipelines_find_a_remix_that_repeats_rows(monkeypatch, tmp_path):
-    monkeypatch.setattr(Used, "is_gone", lambda self, tickets: np.zeros(len(tickets), bool))
+    monkeypatch.setattr(UsedRows, "is_gone", lambda self, tickets: np.zeros(len(tickets), bool))
     with pytest.raises(ph.ContractError, match="after a remix"):
         check_whole_pipelines(tmp_path, range(30))
 

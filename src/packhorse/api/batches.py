@@ -24,7 +24,7 @@ from packhorse.passes import column_passes, row_passes
 from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import WINDOW, Batcher
 from packhorse.plan.buckets import Bucketer
-from packhorse.plan.whole import WholeBlocks
+from packhorse.plan.whole_blocks import WholeBlocks
 from packhorse.sources.base import Source, from_first_row, read_unplanned
 from packhorse.sources.block_source import blocks_under, in_blocks
 from packhorse.sources.columns import Column, RaggedValues, UntypedNumbers, labels_in

@@ -9,7 +9,7 @@ from packhorse.messages import show
 from packhorse.plan.batchers import Packer
 from packhorse.plan.buckets import Bucketer
 from packhorse.plan.sample import Sample
-from packhorse.plan.whole import WholeBlocks
+from packhorse.plan.whole_blocks import WholeBlocks
 from packhorse.sources.base import Call
 from packhorse.sources.code_names import name_of, outline
 from packhorse.util import checks
@@ -49,7 +49,7 @@ class Chain(Loadable):
         ids = self.vocab_size, self.eos_id, self.pad_id
         return maps, ids, pipeline.batcher.describe(), pipeline.size, pipeline.drop_last
 
-    def _stages_said(self) -> list[str]:
+    def _describe_stages(self) -> list[str]:
         """The maps, the order, the shape and the batches, for a ``repr``."""
         pipeline = self._pipeline
         facts = [f"mapped by {call.stage}" for call in pipeline.source.info.calls]

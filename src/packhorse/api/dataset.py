@@ -13,10 +13,10 @@ from typing import Any, Literal, Self
 from packhorse.api import arguments, chat_options
 from packhorse.api.batches import BatchOperators
 from packhorse.api.columns import ColumnOperators
-from packhorse.api.cuts import VolumeOperators, reshaped
 from packhorse.api.orders import OrderOperators
 from packhorse.api.stream import StreamOperators
 from packhorse.api.subsets import SubsetOperators
+from packhorse.api.volume_operators import VolumeOperators, with_shapes
 from packhorse.collate.limits import is_samples
 from packhorse.collate.packs import SinglePack
 from packhorse.errors import PipelineError
@@ -34,7 +34,7 @@ from packhorse.sources.mapped import Mapped
 from packhorse.sources.sequences import all_lengths, contiguous_tokens, has_lengths
 from packhorse.sources.windows import Windows
 from packhorse.streams import build
-from packhorse.streams.shards import Ranges
+from packhorse.streams.shards import DatasetShards
 from packhorse.util import checks
 from packhorse.workers.runner import Workers
 
@@ -86,7 +86,7 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
         self._check_place("map(function)", after_windows=True)
         call = self._call(function, batched, random, remove_columns, version)
         source = Mapped(self._pipeline.source, call)
-        return self._with(source=source if shapes is None else reshaped(source, shapes))
+        return self._with(source=source if shapes is None else with_shapes(source, shapes))
 
     def cache(self, *, workers: Workers = "auto") -> Self:
         """Run what is above once, in parallel where that is faster, and keep the rows in the cache."""
@@ -200,7 +200,7 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
                 "A stream has an order of its own. Write data.stream().shuffle(seed)."
             )
         shards = checks.whole("shards", shards, most=max(1, len(self)))
-        return Stream._of(Ranges(self._pipeline.source, shards))
+        return Stream._of(DatasetShards(self._pipeline.source, shards))
 
     def repeat(self, times: int | None = None) -> "Stream":
         """So many passes over the rows in each epoch, or no end of them, each in a new order."""
@@ -315,11 +315,11 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
     def __repr__(self) -> str:
         pipeline = self._pipeline
         if unread := self._unread():  # Counting their rows would convert them.
-            return f"<Dataset: {'; '.join([unread, *self._stages_said()])}>"
+            return f"<Dataset: {'; '.join([unread, *self._describe_stages()])}>"
         facts = [count(len(pipeline.source), "row" if pipeline.windows is None else "window")]
         if not pipeline.source.info.user_code:  # Its columns are known only by running it.
             facts.append(f"columns {listing(pipeline.source.schema.names)}")
-        return f"<Dataset: {'; '.join([*facts, *self._stages_said()])}>"
+        return f"<Dataset: {'; '.join([*facts, *self._describe_stages()])}>"
 
 
 class Stream(StreamOperators):
@@ -354,7 +354,7 @@ class Stream(StreamOperators):
         self._check_place(call)
         if self._flow.endless:
             raise PipelineError(f"The stream has no end. Write stream.take(n).{call}.")
-        flow = build.ordered(build.sealed(self._pipeline))
+        flow = build.ordered_flow(build.stage_maps(self._pipeline))
         return Dataset(Pipeline(store_stream(flow, folder, overwrite, workers)))
 
     def _repr_html_(self) -> str | None:
@@ -365,4 +365,4 @@ class Stream(StreamOperators):
     def __repr__(self) -> str:
         pipeline = self._pipeline
         facts = [printable(pipeline.source.info.label), count(self.num_shards, "shard")]
-        return f"<Stream: {'; '.join([*facts, *self._stages_said()])}>"
+        return f"<Stream: {'; '.join([*facts, *self._describe_stages()])}>"

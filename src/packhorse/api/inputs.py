@@ -127,8 +127,8 @@ def stream(paths: Any, *, fingerprint: str | int | None = None, **options: Any) 
     from packhorse.formats.foreign.mds import mds_in_blocks
     from packhorse.formats.options import ReadOptions
     from packhorse.formats.resolve import find_paths
-    from packhorse.streams.blocks import BlockShards
     from packhorse.streams.files import FileShards
+    from packhorse.streams.mds import MdsShards
     from packhorse.streams.shards import iterable_shards
 
     if isinstance(paths, Stream | Dataset):
@@ -146,7 +146,7 @@ def stream(paths: Any, *, fingerprint: str | int | None = None, **options: Any) 
         data = _dataset(found)
         source = data._pipeline.source
         if (mds := mds_in_blocks(source)) is not None and len(mds):
-            return Stream._of(BlockShards(mds))
+            return Stream._of(MdsShards(mds))
         return data.stream(max(1, min(len(data), _SHARDS)))
     return Stream._of(FileShards(found.label, found.files, found.reader, found.columns))
 
@@ -164,7 +164,7 @@ def from_generator(
     >>> list(from_generator(lambda shard: [{"x": shard}], shards=["a", "b"]))
     [{'x': 'a'}, {'x': 'b'}]
     """
-    from packhorse.streams.shards import Generated
+    from packhorse.streams.shards import GeneratorShards
 
     if not callable(function):
         raise PipelineError(
@@ -175,7 +175,7 @@ def from_generator(
         shards = list(shards) if listed else range(checks.whole("shards, if not a list,", shards))  # type: ignore[arg-type]
         checks.whole("The number of shards", len(shards))
     return Stream._of(
-        Generated(function, shards, None if fingerprint is None else str(fingerprint))
+        GeneratorShards(function, shards, None if fingerprint is None else str(fingerprint))
     )
 
 

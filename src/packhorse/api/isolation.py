@@ -21,7 +21,7 @@ from packhorse.messages import show
 from packhorse.pipeline import Pipeline
 from packhorse.util.arrays import TOKENS, Ints, Ragged
 
-Call: TypeAlias = Callable[[PackedBatch], Mapping[str, Any]]
+ModelInputs: TypeAlias = Callable[[PackedBatch], Mapping[str, Any]]
 """The arguments that a model gets for a batch."""
 
 REMEDY = "Leave out .pack(), and train on padded batches: .bucket(max_tokens=..., labels=True)."
@@ -43,11 +43,11 @@ _FOUR_PLANES = ("qwen2_vl", "qwen2_5_vl", "qwen2_5_omni", "glm4v", "glm4v_moe", 
 """These take the bounds of documents only from positions in four planes."""
 
 
-class Leak(ContractError, PipelineError):
+class DocumentLeakError(ContractError, PipelineError):
     """A check has failed, and a pipeline is refused for it."""
 
 
-class Untestable(PipelineError):
+class UntestableModelError(PipelineError):
     """The model can't be run on documents of token ids alone."""
 
 
@@ -93,7 +93,7 @@ def in_planes(batch: PackedBatch) -> PackedBatch:
 def check_model(
     model: Any,
     flat: bool,
-    call: Call = dict,
+    call: ModelInputs = dict,
     vocab_size: int | None = None,
     tolerance: float | None = None,
 ) -> float:
@@ -107,7 +107,7 @@ def check_model(
     vocab_size = vocab_size or getattr(getattr(config, "text_config", config), "vocab_size", None)
     parameter = next(model.parameters(), None)
     if vocab_size is None or parameter is None:
-        raise Untestable(f"{name} has no config.vocab_size. Pass vocab_size=.")
+        raise UntestableModelError(f"{name} has no config.vocab_size. Pass vocab_size=.")
     ids = _documents(min(vocab_size, 1000))
     plain = hasattr(config, "model_type") and TOKENS in inspect.signature(model.forward).parameters
     if tolerance is None:  # A model of the user's own may count positions along the whole row.
@@ -127,26 +127,32 @@ def check_model(
     try:
         alone, control = (outputs(each, 2 * _PAIRS, alone=True) for each in (ids, swapped))
     except Exception as error:
-        raise Untestable(f"{name} gives no logits for {TOKENS} alone: {error!r}.") from error
+        raise UntestableModelError(
+            f"{name} gives no logits for {TOKENS} alone: {error!r}."
+        ) from error
     try:
         first, second = (outputs(each, 1 if flat else _PAIRS) for each in (ids, swapped))
     except Exception as error:
-        raise Leak(f"{name} does not take a packed batch: {error!r}. {REMEDY}") from error
+        raise DocumentLeakError(
+            f"{name} does not take a packed batch: {error!r}. {REMEDY}"
+        ) from error
 
     if not alone.isfinite().all() or not alone.any():
-        raise Untestable(f"{name}'s logits are all zero, or are not finite. Give it weights first.")
+        raise UntestableModelError(
+            f"{name}'s logits are all zero, or are not finite. Give it weights first."
+        )
     largest = float(alone.abs().max())
     change = float((first - second).abs().amax((1, 2)).median()) / largest
     # Some kernels round a row by its place in the batch, and a loss is summed in another order.
     noise = 4 * float((alone - control).abs().max()) / largest
     if not change <= max(noise, 1e-6 if alone.numel() > 1 else 1e-5):
-        raise Leak(
+        raise DocumentLeakError(
             f"{name} does not keep packed documents apart: when only its neighbour changes, a "
             f"document's output changes by {change:.2g} of the largest. {REMEDY}"
         )
     difference = float((first - alone).abs().amax(2).median()) / largest
     if not difference <= max(noise, tolerance):
-        raise Leak(
+        raise DocumentLeakError(
             f"{name} does not treat a packed document as it does one alone: their outputs differ by "
             f"{difference:.2g} of the largest, and rounding explains {tolerance:.2g}. {REMEDY}"
         )

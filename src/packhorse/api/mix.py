@@ -17,7 +17,7 @@ from packhorse.plan.order import Shuffle
 from packhorse.store.metadata import DatasetMetadata, Vocabulary
 from packhorse.streams import build
 from packhorse.streams.base import Flow, StreamPlaceholder
-from packhorse.streams.mixed import Mixed
+from packhorse.streams.mixture import MixtureFlow
 from packhorse.streams.reading import DatasetFlow
 from packhorse.util import checks
 
@@ -62,8 +62,10 @@ def mix(
     endless = [flows[name].endless for name, weight in phases[-1][1].items() if weight]
     if stop != "never" and (all if stop == "first" else any)(endless):
         raise PipelineError('A source that has no end never runs out. Pass stop="never".')
-    mixed = Mixed(flows, phases, by == "tokens", stop, order.seed, _about(flows))
-    return Stream(Pipeline(StreamPlaceholder(mixed), build.Settled(order.seed, lanes=order.lanes)))
+    mixed = MixtureFlow(flows, phases, by == "tokens", stop, order.seed, _about(flows))
+    return Stream(
+        Pipeline(StreamPlaceholder(mixed), build.FlowOrder(order.seed, lanes=order.lanes))
+    )
 
 
 def _weights(weights: Any, names: list[str]) -> dict[str, int]:
@@ -87,9 +89,13 @@ def _flow(name: str, data: Dataset | Stream, seed: int, measured: bool) -> Flow:
     if not pipeline.order.shuffled:
         pipeline = replace(pipeline, order=Shuffle(derive(seed, f"source {name}")))
     if isinstance(data, Stream):
-        return build.ordered(build.sealed(pipeline))
+        return build.ordered_flow(build.stage_maps(pipeline))
     flow, measured = DatasetFlow(pipeline), measured or pipeline.source.info.about.chat is not None
-    return build.ordered(build.sealed(Pipeline(StreamPlaceholder(flow)))) if measured else flow
+    return (
+        build.ordered_flow(build.stage_maps(Pipeline(StreamPlaceholder(flow))))
+        if measured
+        else flow
+    )
 
 
 def _shared(vocabularies: list[Vocabulary]) -> Vocabulary:
@@ -105,7 +111,7 @@ def _shared(vocabularies: list[Vocabulary]) -> Vocabulary:
 def _splitting_of(flow: Flow) -> str | None:
     from packhorse.text.resolve import splitting_in
 
-    return next(filter(None, map(splitting_in, flow.known)), None)
+    return next(filter(None, map(splitting_in, flow.datasets)), None)
 
 
 def _about(flows: Mapping[str, Flow]) -> DatasetMetadata:

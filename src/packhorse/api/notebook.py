@@ -26,7 +26,7 @@ from packhorse.sources.schema import Role
 from packhorse.sources.visit import Visit
 from packhorse.streams import build
 from packhorse.streams.files import FileShards
-from packhorse.streams.shards import Shards, Skipped
+from packhorse.streams.shards import Shards, SkippedRow
 from packhorse.util.arrays import Ints
 
 _ROWS, _COLUMNS = 5, 24
@@ -87,12 +87,12 @@ def _of_dataset(pipeline: Pipeline, said: list[str]) -> tuple[Source, Ints]:
 def _of_stream(pipeline: Pipeline, said: list[str]) -> tuple[Source, Ints]:
     flow = build.flow_in(pipeline)
     assert flow is not None
-    shards, beneath = flow.bottom.shards, flow.bottom.dataset
+    shards, beneath = flow.bottom.shards, flow.bottom.dataset_pipeline
     if shards is not None and shards.can_preview:
         # A copy, so that the stream itself still gives the warnings of its first read.
         return _first_of(copy.copy(shards), pipeline.source if flow is flow.bottom else None, said)
-    if shards is not None and shards.known:
-        beneath = Pipeline(shards.known[0])
+    if shards is not None and shards.datasets:
+        beneath = Pipeline(shards.datasets[0])
     if beneath is not None:
         found = _of_dataset(beneath, said)
         said.append("They are those of the Dataset that it streams.")
@@ -104,10 +104,10 @@ def _of_stream(pipeline: Pipeline, said: list[str]) -> tuple[Source, Ints]:
 
 def _first_of(shards: Shards, steps: Source | None, said: list[str]) -> tuple[Source, Ints]:
     """The first block of some files, with the operators of ``steps`` on it."""
-    if shards.far:
+    if shards.is_remote:
         raise _NotShown(_FAR)
     with closing(shards.read(0, 0, False)) as runs:
-        first = next((run for run in runs if not isinstance(run, Skipped) and len(run)), None)
+        first = next((run for run in runs if not isinstance(run, SkippedRow) and len(run)), None)
     if first is None:
         raise _NotShown("Its first file has no rows.")
     said.append(f"These are the first rows of its first file{', as written' * (steps is None)}.")

@@ -8,7 +8,7 @@ import numpy as np
 
 from packhorse.api.arguments import in_place, shuffle_of
 from packhorse.api.chain import Chain
-from packhorse.api.splits import Keys, drawable
+from packhorse.api.splits import Keys, check_drawable
 from packhorse.errors import PipelineError, warn
 from packhorse.loader.view import View
 from packhorse.messages import show
@@ -106,10 +106,10 @@ class OrderOperators(Chain, View):
             values=values,
             balanced=balance is not None,
             size=size,
-            again=bool(replace),
+            with_replacement=bool(replace),
             name=digest_bytes(values)[:16],
         )
-        drawable(sample)
+        check_drawable(sample)
         if pipeline.held_out:
             warn(
                 f"The split {show(pipeline.split)} is sampled, so a metric on it no longer describes "

@@ -44,7 +44,7 @@ def _is_share(value: Any) -> bool:
     return 0 < (float(value) if isinstance(value, Real) else 0.0) < math.inf
 
 
-def of_rows(
+def split_rows(
     source: Source,
     shares: dict[str, Fraction],
     seed: int,
@@ -85,10 +85,10 @@ def of_rows(
         parts = split.stratified(classes, wanted, seed)
     else:
         parts = split.at_random(len(source), wanted, seed)
-    return _checked(parts, shares, units)
+    return _check_none_empty(parts, shares, units)
 
 
-def of_windows(
+def split_windows(
     source: Source, shape: WindowShape, shares: dict[str, Fraction], keyed: bool
 ) -> Ints:
     """Each window's part: contiguous ranges. One that overlaps the range before is in none, -1."""
@@ -107,10 +107,10 @@ def of_windows(
             ranges[end : np.searchsorted(numbers, numbers[end - 1] + reach)] = -1
     parts = np.empty(len(source), np.int64)
     parts[order] = ranges
-    return _checked(parts, shares, count(len(source), "window"))
+    return _check_none_empty(parts, shares, count(len(source), "window"))
 
 
-def _checked(parts: Ints, shares: dict[str, Fraction], units: str) -> Ints:
+def _check_none_empty(parts: Ints, shares: dict[str, Fraction], units: str) -> Ints:
     sizes = np.bincount(parts + 1, minlength=len(shares) + 1)[1:]
     if not sizes.all():
         raise DataError(
@@ -122,11 +122,11 @@ def _checked(parts: Ints, shares: dict[str, Fraction], units: str) -> Ints:
     return parts
 
 
-def drawable(order: Sample) -> Sample:
+def check_drawable(order: Sample) -> Sample:
     """Refuse draws that the rows can't give."""
     if not order.available:
         raise DataError("There is nothing to draw: no row has a weight above 0.")
-    if not order.again and (order.size or 0) > order.available:
+    if not order.with_replacement and (order.size or 0) > order.available:
         raise PipelineError(
             f"Without replacement, size must be at most the {count(order.available, 'row')} that can "
             f"be drawn, found {order.size:,}. Lower it, or pass replace=True."

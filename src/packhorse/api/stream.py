@@ -25,13 +25,13 @@ from packhorse.sources.columns import rows_of
 from packhorse.sources.mapped import Mapped
 from packhorse.sources.visit import Visit
 from packhorse.streams import build
-from packhorse.streams.base import Context, Flow, StreamPlaceholder
-from packhorse.streams.operators import Repeated, TakeSkip
+from packhorse.streams.base import Flow, FlowContext, StreamPlaceholder
+from packhorse.streams.drift import ProjectedWithLate, apply_template
+from packhorse.streams.operators import RepeatFlow, TakeSkip
 from packhorse.streams.reading import BUFFER, DatasetFlow, ShardFlow
 from packhorse.streams.shards import Shards
 from packhorse.streams.stages import Filter, Tokenize
-from packhorse.streams.steady import WithLate, steadied
-from packhorse.streams.windows import Spanned, Spans
+from packhorse.streams.windows import StreamWindows, WindowFlow
 from packhorse.text.encoder import UserEncoder
 from packhorse.text.framing import Framing
 from packhorse.util import checks
@@ -42,14 +42,14 @@ Overflow = Literal["split", "truncate", "drop", "error"]
 class StreamOperators(ColumnOperators, BatchOperators):
     """The operators and the iteration of ``Stream``, which is in ``dataset.py``."""
 
-    _keeping = WithLate
+    _keeping = ProjectedWithLate
 
     @classmethod
     def _of(cls, data: Shards | Pipeline) -> Self:
         """The stream of some shards, or of a Dataset's pipeline in its order."""
         if isinstance(data, Shards):
             return cls(Pipeline(StreamPlaceholder(ShardFlow(data))))
-        order = build.Settled(data.order.seed) if data.order.shuffled else Order()
+        order = build.FlowOrder(data.order.seed) if data.order.shuffled else Order()
         return cls(Pipeline(StreamPlaceholder(DatasetFlow(data)), order))
 
     @property
@@ -59,8 +59,8 @@ class StreamOperators(ColumnOperators, BatchOperators):
         return flow
 
     def _contents(self) -> object:
-        flow = build.ordered(self._pipeline)
-        return flow.describe(), flow.code, super()._contents()
+        flow = build.ordered_flow(self._pipeline)
+        return flow.describe(), flow.code_outlines, super()._contents()
 
     @property
     def num_shards(self) -> int:
@@ -90,9 +90,9 @@ class StreamOperators(ColumnOperators, BatchOperators):
 
     def _rows(self, share: torch_share.WorkerShare, draws: int) -> Iterator[Any]:
         pipeline, seen = self._pipeline, 0
-        with closing(build.ordered(pipeline).pieces(Context(share.epoch), None)) as pieces:
+        with closing(build.ordered_flow(pipeline).pieces(FlowContext(share.epoch), None)) as pieces:
             for piece in pieces:
-                source = steadied(pipeline.source, piece.rows)
+                source = apply_template(pipeline.source, piece.rows)
                 size = 1 if source.info.user_code else 256
                 own = np.arange(
                     (share.worker - seen) % share.workers, len(piece.rows), share.workers
@@ -118,13 +118,13 @@ class StreamOperators(ColumnOperators, BatchOperators):
         self._check_place("map(function)", after_windows=True)
         call = self._call(function, batched, random, remove_columns, version)
         pipeline = replace(self._pipeline, source=Mapped(self._pipeline.source, call))
-        return type(self)(build.sealed(pipeline) if batched else pipeline)
+        return type(self)(build.stage_maps(pipeline) if batched else pipeline)
 
     def filter(self, function: Callable[[Any], Any], *, batched: bool = False) -> Self:
         """The rows for which a function is true."""
         self._check_place("filter(function)", after_windows=True)
         stage = Filter(Call(function, self._stage(function), bool(batched)))
-        return type(self)(build.sealed(self._pipeline, stage))
+        return type(self)(build.stage_maps(self._pipeline, stage))
 
     def tokenize(
         self,
@@ -140,7 +140,7 @@ class StreamOperators(ColumnOperators, BatchOperators):
         stage = Tokenize(
             Framing(encoder, eos, special_tokens), column, isinstance(encoder, UserEncoder)
         )
-        return type(self)(build.sealed(self._pipeline, stage))
+        return type(self)(build.stage_maps(self._pipeline, stage))
 
     def chat(self, model: Any, **options: Any) -> Self:
         """Replace records of chats with ``input_ids`` and ``labels``, as the rows are read."""
@@ -148,7 +148,7 @@ class StreamOperators(ColumnOperators, BatchOperators):
 
         self._check_place("chat(model)")
         return type(self)(
-            build.sealed(self._pipeline, ChatStage(chat_options.encoder_of(model, **options)))
+            build.stage_maps(self._pipeline, ChatStage(chat_options.encoder_of(model, **options)))
         )
 
     def take(self, n: int) -> Self:
@@ -166,7 +166,7 @@ class StreamOperators(ColumnOperators, BatchOperators):
             self._pipeline, *(("skip", start) if stop is None else ("take", stop))
         )
         pipeline, order = self._pipeline, self._pipeline.order
-        flow = TakeSkip(build.ordered(pipeline), start, stop)
+        flow = TakeSkip(build.ordered_flow(pipeline), start, stop)
         if order.shuffled:
             order = replace(
                 order if isinstance(order, Shuffle) else Shuffle(order.seed), prearranged=True
@@ -181,7 +181,7 @@ class StreamOperators(ColumnOperators, BatchOperators):
                 'A mixture repeats its sources itself. Pass stop="never" to ph.mix().'
             )
         times = None if times is None else checks.whole("times", times, most=2**31)
-        return type(self)(build.with_flow(self._pipeline, Repeated(self._flow, times)))
+        return type(self)(build.with_flow(self._pipeline, RepeatFlow(self._flow, times)))
 
     def shuffle(
         self,
@@ -218,9 +218,9 @@ class StreamOperators(ColumnOperators, BatchOperators):
         """Cut the documents of each lane, joined end to end, into rows of ``length`` tokens."""
         self._check_place("windows(length)")
         shape = arguments.shape_of(length, stride, tail, labels, within_documents)
-        flow = type(self)(build.sealed(self._pipeline))._flow
-        flow = flow.wrapped(lambda inner: Spanned(inner, shape))
-        return self._with(source=Spans(StreamPlaceholder(flow), shape), windows=shape)
+        flow = type(self)(build.stage_maps(self._pipeline))._flow
+        flow = flow.wrap_passes(lambda inner: WindowFlow(inner, shape))
+        return self._with(source=StreamWindows(StreamPlaceholder(flow), shape), windows=shape)
 
     def pack(
         self,
@@ -251,7 +251,7 @@ class StreamOperators(ColumnOperators, BatchOperators):
         packer = arguments.packer_of(
             length, method, usual, self._window(window), layout, max_images
         )
-        pipeline = replace(build.sealed(self._pipeline), overflows=tuple(sorted(rules.items())))
+        pipeline = replace(build.stage_maps(self._pipeline), overflows=tuple(sorted(rules.items())))
         if (
             labels
             or max_images is not None
@@ -297,7 +297,7 @@ class StreamOperators(ColumnOperators, BatchOperators):
                 f"A stream's classes can't be known before it is read. Name them, as in "
                 f".apply(ph.Classes(names, {show(labels)}))."
             )
-        stream = type(self)(build.sealed(pipeline)) if planned and rows else self
+        stream = type(self)(build.stage_maps(pipeline)) if planned and rows else self
         ended: Self = operator(stream, size, **options)
         return ended._with(costs=None)
 

@@ -58,7 +58,7 @@ class SubsetOperators(Chain, View):
         """Some of the rows beneath the order."""
         source, order = self._pipeline.source, self._pipeline.order
         if isinstance(order, Sample):
-            order = splits.drawable(order.of(rows))
+            order = splits.check_drawable(order.subset(rows))
         return self._with(source=Selected(source, rows), order=order)
 
     def select(self, indices: Iterable[int]) -> Self:
@@ -159,9 +159,9 @@ class SubsetOperators(Chain, View):
         elif group is None and pipeline.source.info.about.group is not None:
             group = pipeline.source.info.about.group
         if pipeline.windows is None:
-            return splits.of_rows(self._as_shown(), shares, seed, stratify, group, stable)
+            return splits.split_rows(self._as_shown(), shares, seed, stratify, group, stable)
         given = stratify is not None or group is not None or stable
-        parts = splits.of_windows(pipeline.source, pipeline.windows, shares, given)
+        parts = splits.split_windows(pipeline.source, pipeline.windows, shares, given)
         return parts[self._rows_at(np.arange(len(parts)))]
 
     def _part(self, chosen: Any, name: str) -> Self:

@@ -31,7 +31,7 @@ from packhorse.store.cache import cached
 from packhorse.store.metadata import ORIGIN
 from packhorse.store.parts import Part, Position
 from packhorse.streams import build
-from packhorse.streams.base import Context
+from packhorse.streams.base import FlowContext
 from packhorse.util.arrays import Ints
 
 T = TypeVar("T")
@@ -117,7 +117,9 @@ def readable_rows(pipeline: Pipeline, most: int, faults: Faults) -> Source:
 
     def tables() -> Iterator[pa.Table]:
         done = 0
-        pieces = build.ordered(pipeline).pieces(Context(skip=True, piece=_PIECE), None)
+        pieces = build.ordered_flow(pipeline).pieces(
+            FlowContext(skip=True, piece_rows=_PIECE), None
+        )
         with contextlib.closing(pieces):
             for piece in pieces:
                 faults.extend((done, cause) for cause in piece.skipped)

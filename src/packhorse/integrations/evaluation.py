@@ -12,7 +12,7 @@ from packhorse.loader.loader import Controls
 from packhorse.pipeline import Pipeline
 from packhorse.plan.buckets import Bucketer
 from packhorse.plan.order import Shuffle
-from packhorse.plan.whole import WholeBlocks
+from packhorse.plan.whole_blocks import WholeBlocks
 from packhorse.util.arrays import IGNORE
 
 

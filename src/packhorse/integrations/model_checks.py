@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from packhorse.api.isolation import Untestable, check_model, in_planes
+from packhorse.api.isolation import UntestableModelError, check_model, in_planes
 from packhorse.collate.packs import PackedBatch, sliding_window
 from packhorse.errors import PipelineError, require
 from packhorse.pipeline import Pipeline
@@ -141,7 +141,7 @@ def _before_call(
         compiled = torch_internals.uncompiled(module) is not module
         with torch.compiler.set_stance("force_eager") if compiled else contextlib.nullcontext():
             check_model(module, flat, partial(_probe_arguments, given, batch), size)
-    except Untestable:  # It takes more than a pack has. A module within it may not.
+    except UntestableModelError:  # It takes more than a pack has. A module within it may not.
         hooks.update(within)
         _unhook(hooks, [module])
     finally:
@@ -193,7 +193,7 @@ def _probe_arguments(
         elif isinstance(value, int | float | str):
             made[name] = value
         elif name not in real or "mask" in name:
-            raise Untestable(name)
+            raise UntestableModelError(name)
     return made
 
 

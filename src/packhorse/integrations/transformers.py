@@ -25,7 +25,7 @@ from packhorse.loader.view import Loadable
 from packhorse.messages import printable
 from packhorse.pipeline import Pipeline
 from packhorse.plan.buckets import Bucketer
-from packhorse.plan.whole import WholeBlocks
+from packhorse.plan.whole_blocks import WholeBlocks
 from packhorse.sources.schema import CHOSEN
 from packhorse.util.arrays import IGNORE
 

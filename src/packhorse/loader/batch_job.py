@@ -72,7 +72,9 @@ class BatchJob(Job):
         """The job for some rows of a stream. The latest is kept, as many batches share them."""
         latest, window_rows = vars(self).get("_latest"), item.window_rows
         if latest is None or latest[0] is not window_rows:
-            from packhorse.streams.steady import steadied  # Only a stream's workers need PyArrow.
+            from packhorse.streams.drift import (
+                apply_template,
+            )  # Only a stream's workers need PyArrow.
 
             assert window_rows is not None
             assert self.known is not None
@@ -81,7 +83,7 @@ class BatchJob(Job):
             source = (
                 rebased(template, window_rows)
                 if user_collates
-                else steadied(template, window_rows, item.late_columns)
+                else apply_template(template, window_rows, item.late_columns)
             )
             pipeline = replace(self.pipeline, source=source)
             latest = vars(self)["_latest"] = window_rows, BatchJob(pipeline, self.skip)

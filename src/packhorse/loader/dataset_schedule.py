@@ -26,7 +26,7 @@ from packhorse.plan.blocks import OPEN_BLOCKS, BlockShuffle, lanes_for
 from packhorse.plan.deal import Cursor, Stretch
 from packhorse.plan.epoch import Epoch
 from packhorse.plan.laned import BlockRuns
-from packhorse.plan.whole import WholeBlocks
+from packhorse.plan.whole_blocks import WholeBlocks
 from packhorse.util.hashing import as_stored
 from packhorse.workers.runner import Runner
 

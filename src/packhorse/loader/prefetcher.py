@@ -21,7 +21,7 @@ from packhorse.loader.batch_job import BatchJob
 from packhorse.loader.stats import BACKGROUND, DECODING
 from packhorse.loader.tasks import Task
 from packhorse.messages import byte_size, described
-from packhorse.plan.holds import Hold, Holds
+from packhorse.plan.leases import BlockLease, BlockLeases
 from packhorse.sources.block_source import BlockError, BlockSource
 from packhorse.sources.randomness import drawing, seeded
 from packhorse.sources.visit import Trace
@@ -180,10 +180,10 @@ class _TasksWithBlocks:
         source, self._skip = job.pipeline.source, job.skip
         self._numbers = source.provenance.numbers if source.provenance.numbering else None
         self._limit = getattr(job.pipeline.order, "open_bytes", None) or 2**62
-        self._ahead: deque[tuple[Task, dict[int, Hold]]] = deque()
-        self._handed: deque[dict[int, Hold]] = deque()
-        self._waiting: deque[Hold] = deque()
-        self._holds, self._seen = Holds(width), set[int]()
+        self._ahead: deque[tuple[Task, dict[int, BlockLease]]] = deque()
+        self._handed: deque[dict[int, BlockLease]] = deque()
+        self._waiting: deque[BlockLease] = deque()
+        self._holds, self._seen = BlockLeases(width), set[int]()
         self._ended, self._epoch = True, 0
         self._live = self._bytes = 0
         self._spares = BufferPool()
@@ -213,7 +213,7 @@ class _TasksWithBlocks:
         hold.state = _Decode(ticket, self._expected_bytes(hold))
         self._live, self._bytes = self._live + 1, self._bytes + hold.state.nbytes
 
-    def _expected_bytes(self, hold: Hold) -> int:
+    def _expected_bytes(self, hold: BlockLease) -> int:
         return int(self._source.weights[hold.block] * self._excess)
 
     def _read_ahead(self) -> None:
@@ -245,7 +245,7 @@ class _TasksWithBlocks:
     def __next__(self) -> Task:
         if not self._ahead:
             if self._ended:
-                self._holds, self._seen, self._ended = Holds(self._width), set(), False
+                self._holds, self._seen, self._ended = BlockLeases(self._width), set(), False
                 self._source.recent.clear()
                 self._prefetcher.decoders.begin_loop()
             if not self._plan_next():
@@ -263,7 +263,9 @@ class _TasksWithBlocks:
         self._handed.append(holds)
         return task
 
-    def _await_block(self, task: Task, holds: dict[int, Hold], hold: Hold) -> SharedBlock:
+    def _await_block(
+        self, task: Task, holds: dict[int, BlockLease], hold: BlockLease
+    ) -> SharedBlock:
         while any(each.state is None for each in holds.values()):
             self._start()
         self._read_ahead()

@@ -57,7 +57,7 @@ class Task:
             rows, places = np.unique(plan.rows, return_inverse=True)
             plan, window_rows = (
                 replace(plan, rows=places),
-                window_rows.narrowed(rows if len(rows) else np.arange(1)),
+                window_rows.subset(rows if len(rows) else np.arange(1)),
             )
         extras = (
             window_rows,

@@ -102,11 +102,11 @@ class BlockShuffle(Order):
         before = (np.cumsum(tail, axis=0) - tail).reshape(-1)
 
         @functools.cache
-        def lane_at(number: int) -> _Lane:
+        def lane_at(number: int) -> _BlockLane:
             within = np.clip(line, cuts[number], cuts[number + 1])
             kept = np.flatnonzero(np.diff(within))
             firsts = (starts + within[:-1] - line[:-1])[kept]
-            return _Lane(
+            return _BlockLane(
                 firsts, np.diff(within)[kept], self.open_blocks, derive(key, "lane", number)
             )
 
@@ -133,7 +133,7 @@ def _by_group(groups: Ints, values: Ints, function: Callable[[int, Ints], Ints])
     return results
 
 
-class _Lane:
+class _BlockLane:
     """Positions to rows. A *slice* is every n-th row of a block that is open for n turns."""
 
     def __init__(self, firsts: Ints, sizes: Ints, open_blocks: int, key: int) -> None:

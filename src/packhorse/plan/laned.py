@@ -34,7 +34,7 @@ _Packed: TypeAlias = tuple[Array, list[Array]]
 
 
 @dataclass(frozen=True)
-class _Line:
+class _BlockLine:
     """Blocks end to end: the first row of each, and the position at which it begins."""
 
     starts: Ints
@@ -58,10 +58,10 @@ class BlockRuns(BlockShuffle):
         # A window may be nearly twice the usual, and a run may begin and end within a packing.
         return 4 * self.open_blocks
 
-    def epoch(self, size: int, epoch: int) -> _Line:
+    def epoch(self, size: int, epoch: int) -> _BlockLine:
         blocks = len(self.bounds) - 1
         order = Permutation(blocks, derive(self.seed, "runs", epoch, blocks))(np.arange(blocks))
-        return _Line(self.bounds[order], offsets_of(np.diff(self.bounds)[order]))
+        return _BlockLine(self.bounds[order], offsets_of(np.diff(self.bounds)[order]))
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"order": "packed blocks"}
@@ -72,7 +72,7 @@ class LanedEpoch(Epoch):
 
     _order: BlockRuns
     _batcher: Packer
-    rows_at: _Line
+    rows_at: _BlockLine
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)

@@ -57,7 +57,7 @@ def draw(
     return len(out), spent, -1
 
 
-def loosened(sources: Ints, phases: Ints, key: int) -> Ints:
+def shuffle_in_groups(sources: Ints, phases: Ints, key: int) -> Ints:
     """The same draws, shuffled within small groups, so that no rank always meets one source.
 
     No draw leaves its phase of a schedule.

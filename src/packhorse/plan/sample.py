@@ -32,7 +32,7 @@ class Sample(Order):
     values: Array
     balanced: bool
     size: int | None
-    again: bool
+    with_replacement: bool
     """Whether a row may be drawn again in the same epoch."""
     name: str
 
@@ -40,7 +40,7 @@ class Sample(Order):
     def shuffled(self) -> bool:
         return True
 
-    def of(self, rows: Ints) -> "Sample":
+    def subset(self, rows: Ints) -> "Sample":
         """The same order over some of the rows."""
         return replace(self, values=self.values[rows])
 
@@ -61,14 +61,14 @@ class Sample(Order):
     def length(self, rows: int) -> int:
         if self.size is not None:
             return self.size
-        if self.again or not self.balanced:
-            return rows if self.again else self.available
+        if self.with_replacement or not self.balanced:
+            return rows if self.with_replacement else self.available
         present = self._class_sizes[self._class_sizes > 0]
         return len(present) * int(present.min())
 
     def epoch(self, size: int, epoch: int) -> Callable[[Ints], Ints]:
         key = derive(self.seed, "sample", epoch, size)
-        if self.again:
+        if self.with_replacement:
             return lambda positions: self._draw(words_at(key, positions))
         choose = self._of_each_class if self.balanced else self._by_weight
         chosen = choose(words(key, size), self.length(size), key)
@@ -113,7 +113,7 @@ class Sample(Order):
 
     def describe(self) -> dict[str, Any]:
         return {
-            "order": "sample" if self.again else "sample without replacement",
+            "order": "sample" if self.with_replacement else "sample without replacement",
             "seed": self.seed,
             "classes" if self.balanced else "weights": self.name,
             "draws": self.length(len(self.values)),

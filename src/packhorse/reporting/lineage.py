@@ -11,7 +11,7 @@ from packhorse.plan.sample import Sample
 from packhorse.sources.base import Source
 from packhorse.streams.base import Flow
 from packhorse.streams.build import flow_in
-from packhorse.streams.mixed import WEIGHTS
+from packhorse.streams.mixture import WEIGHTS
 from packhorse.util.hashing import digest
 
 
@@ -59,7 +59,7 @@ def _of_dataset(source: Source) -> Lineage:
 
 def _ending(pipeline: Pipeline) -> list[str]:
     """The order, the shape and the batches, in the words of a pipeline's ``repr``."""
-    said = Chain(pipeline)._stages_said()[len(pipeline.source.info.calls) :]
+    said = Chain(pipeline)._describe_stages()[len(pipeline.source.info.calls) :]
     if isinstance(order := pipeline.order, Sample):
         said[0] += ", with its classes balanced" if order.balanced else ", by weights"
     return said + ["without a last batch that is not full"] * pipeline.drop_last
@@ -73,8 +73,8 @@ def _of_flow(flow: Flow) -> Lineage:
         f"stream of {count(flow.shard_count, 'shard')}",
     )
     bottom = flow.bottom
-    if bottom.dataset is not None:
-        beneath = [lineage_of(bottom.dataset)]
+    if bottom.dataset_pipeline is not None:
+        beneath = [lineage_of(bottom.dataset_pipeline)]
         found.steps += beneath[0].steps
     elif sources := flow.mixed_sources:
         beneath = list(map(_of_flow, sources.values()))
@@ -82,7 +82,7 @@ def _of_flow(flow: Flow) -> Lineage:
         shares = ", ".join(f"{show(name)} {weights.get(name, 0):g}" for name in sources)
         found.steps.append(f"mixed by {facts['by']}, with the weights {shares}")
     else:
-        beneath = [lineage_of(Pipeline(source)) for source in bottom.known]
+        beneath = [lineage_of(Pipeline(source)) for source in bottom.datasets]
         files = () if bottom.shards is None else bottom.shards.files
         found.files = [public_name(file.name) for file in files]
         found.paths = [file.real for file in files if file.remote is None]

@@ -181,7 +181,7 @@ def _read(pipeline: Pipeline, label: str | None, most: int) -> Iterator[dict[str
             deadline = deadline or time.monotonic() + _SECONDS
             assert task.window_rows is not None
             if task.window_rows is not root:
-                root, trail = task.window_rows, task.window_rows.trail
+                root, trail = task.window_rows, task.window_rows.row_origins
                 known = {
                     "numbers": trail.numbers,
                     "files": np.array(trail.names, object)[trail.files],

@@ -24,29 +24,29 @@ from packhorse.sources.watch import Watch
 from packhorse.store.manifest import Count
 from packhorse.store.metadata import DatasetMetadata
 from packhorse.streams.rows import StreamRows
-from packhorse.streams.used import NO_SPANS, Used
+from packhorse.streams.used import NO_SPANS, UsedRows
 from packhorse.util.arrays import Ints
 from packhorse.util.hashing import digest
 
 if TYPE_CHECKING:
     from packhorse.streams.shards import Shards
 
-Position: TypeAlias = Any
+FlowPosition: TypeAlias = Any
 """Where a flow goes on: lists of numbers and texts that only the flow understands. None begins."""
 Pieces: TypeAlias = Generator["Piece", None, None]
-Run: TypeAlias = Callable[[Any, Iterator[Any]], Generator[Any, None, None]]
+WorkMap: TypeAlias = Callable[[Any, Iterator[Any]], Generator[Any, None, None]]
 """Gives ``work(item, trace)`` for each item, in order."""
 
 
-def unpack(position: Position, form: Any, beginning: Any) -> Any:
+def parse_position(position: FlowPosition, form: Any, beginning: Any) -> Any:
     """A position, which may come from a state, checked for the form that its flow gives it."""
     try:
         return beginning if position is None else msgspec.convert(position, form)
     except msgspec.ValidationError as error:
-        raise misplaced(error) from None
+        raise position_error(error) from None
 
 
-def misplaced(how: object) -> StateError:
+def position_error(how: object) -> StateError:
     """The error for a position that the flow can't have given."""
     return StateError(
         f"The state is damaged: its position is not in this stream ({printable(how)}). "
@@ -59,7 +59,7 @@ class Piece:
     """Some rows, and the position after them. A flow gives at least one, and flags its last."""
 
     rows: StreamRows
-    after: Position
+    after: FlowPosition
     last: bool
     check: str = ""
     """A digest of the rows as they were read, by which a replay knows them."""
@@ -70,41 +70,41 @@ class Piece:
     """In a mixture, the number of its last window that is in this piece."""
     drawn: int = 0
     """How many rows or tokens the mixture had drawn by then."""
-    begun: Ints = field(default_factory=lambda: NO_SPANS)
+    partial_spans: Ints = field(default_factory=lambda: NO_SPANS)
     """The spans that are left of rows which were handed over in part before a remix."""
 
 
-def inline(work: Any, items: Iterator[Any]) -> Generator[Any, None, None]:
-    """The ``Run`` that uses no workers."""
+def run_inline(work: Any, items: Iterator[Any]) -> Generator[Any, None, None]:
+    """The ``WorkMap`` that uses no workers."""
     return (work(item, Trace()) for item in items)
 
 
 @dataclass(frozen=True)
-class Context:
+class FlowContext:
     """Which pass over a flow is wanted, and how it is to be made."""
 
     epoch: int = 0
     lane: int = 0
     lanes: int = 1
     skip: bool = False
-    run: Run = inline
+    run: WorkMap = run_inline
     threads: bool = False
     """Whether files may be read side by side."""
-    piece: int = 1024
+    piece_rows: int = 1024
     """The most rows that a piece of a shard may have."""
     preview: bool = False
     """Whether the rows are to show what all are like, and so have only the first rows' columns."""
     by_labels: bool = False
     """Whether the rows' labels decide which rows are kept."""
-    again: bool = False
+    is_replay: bool = False
     """Whether the pass is a replay of epoch 0, by which ``take`` or ``skip`` chooses its rows."""
     phases: Any = None
     """For a mixture whose window is drawn again to be cut: the weights that it had."""
     eras: Sequence[Any] = ()
     """From a state before version 3: a mixture's last window under earlier weights, with those."""
-    loose: int = 0
+    loose_until: int = 0
     """Up to this window, a mixture may shuffle a few draws across a change of its weights."""
-    kept: Callable[[str, Ints], Ints] | None = None
+    kept_tokens: Callable[[str, Ints], Ints] | None = None
     """For a mixture: how many tokens of each document of a source will be trained on."""
 
 
@@ -115,13 +115,13 @@ class Flow(ABC):
     shard_count: int = 1
     shards: "Shards | None" = None
     """The shards that this flow itself reads, if it is at the bottom and has any."""
-    dataset: Pipeline | None = None
+    dataset_pipeline: Pipeline | None = None
     """The pipeline of the Dataset that this flow itself reads in its order, if it is such a flow."""
     mixed_sources: Mapping[str, "Flow"] = {}
     """If the rows are drawn from a mixture, the flow of each of its sources, by name."""
     user_code: bool = False
     """Whether making the pieces runs code of the user's."""
-    known: tuple[Source, ...] = ()
+    datasets: tuple[Source, ...] = ()
     """The datasets that its pieces refer to."""
     sized: bool = False
     """Whether it ends, and can be counted without reading."""
@@ -142,14 +142,16 @@ class Flow(ABC):
         return self
 
     @abstractmethod
-    def pieces(self, context: Context, position: Position) -> Pieces:
+    def pieces(self, context: FlowContext, position: FlowPosition) -> Pieces:
         """The pieces from a position on."""
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:
         """What a loader state must agree with."""
 
-    def without(self, context: Context, position: Position, used: Used) -> Position:
+    def position_without(
+        self, context: FlowContext, position: FlowPosition, used: UsedRows
+    ) -> FlowPosition:
         """A position from which it gives, under any weights, only the rows that are not used.
 
         It is None if those can't be put back into a mixture's sources.
@@ -157,29 +159,29 @@ class Flow(ABC):
         return None
 
     @property
-    def known_by_id(self) -> dict[int, Source]:
+    def datasets_by_id(self) -> dict[int, Source]:
         """The same, as pieces find them again in a worker."""
-        return {id(source): source for source in self.known}
+        return {id(source): source for source in self.datasets}
 
     @property
     def lazy(self) -> bool:
         """Whether reading a piece's rows runs code of the user's."""
-        return any(source.info.user_code for source in self.known)
+        return any(source.info.user_code for source in self.datasets)
 
     @property
-    def code(self) -> list[str]:
+    def code_outlines(self) -> list[str]:
         """An outline of each function of the user's that decides which rows there are."""
         return []
 
-    def first_rows(self) -> list[str]:
+    def digest_first_rows(self) -> list[str]:
         """A digest of the first row of each generator, as nothing else shows what that yields."""
         return []
 
-    def permuted(self, shuffle: Shuffle) -> "Flow":
+    def with_shuffle(self, shuffle: Shuffle) -> "Flow":
         """The same with its shards in a new order each epoch, where it has a say in that."""
         return self
 
-    def wrapped(self, wrap: Callable[["Flow"], "Flow"]) -> "Flow":
+    def wrap_passes(self, wrap: Callable[["Flow"], "Flow"]) -> "Flow":
         """The same with a flow on top of each pass over the data."""
         return wrap(self)
 
@@ -194,7 +196,7 @@ _FACTS = (
     "shard_count",
     "mixed_sources",
     "user_code",
-    "known",
+    "datasets",
     "sized",
     "endless",
     "replayable",
@@ -205,7 +207,7 @@ _FACTS = (
 
 
 @dataclass(frozen=True, eq=False)
-class Over(Flow):
+class FlowOperator(Flow):
     """A flow on top of another. Unless it says otherwise, the same is known of it."""
 
     inner: Flow
@@ -219,9 +221,11 @@ class Over(Flow):
         """What is not as it is for ``inner``."""
         return {}
 
-    def without(self, context: Context, position: Position, used: Used) -> Position:
-        count, position = unpack(position, tuple[Count, Any], (0, None))
-        position = self.inner.without(context, position, used)
+    def position_without(
+        self, context: FlowContext, position: FlowPosition, used: UsedRows
+    ) -> FlowPosition:
+        count, position = parse_position(position, tuple[Count, Any], (0, None))
+        position = self.inner.position_without(context, position, used)
         return position and [count, position]
 
     def _with_step(self, step: str) -> dict[str, Any]:
@@ -237,14 +241,14 @@ class Over(Flow):
         return self.inner.lazy
 
     @property
-    def code(self) -> list[str]:
-        return self.inner.code
+    def code_outlines(self) -> list[str]:
+        return self.inner.code_outlines
 
-    def first_rows(self) -> list[str]:
-        return self.inner.first_rows()
+    def digest_first_rows(self) -> list[str]:
+        return self.inner.digest_first_rows()
 
-    def permuted(self, shuffle: Shuffle) -> Flow:
-        return replace(self, inner=self.inner.permuted(shuffle))
+    def with_shuffle(self, shuffle: Shuffle) -> Flow:
+        return replace(self, inner=self.inner.with_shuffle(shuffle))
 
     @property
     def needs_buffer(self) -> bool:
@@ -273,7 +277,9 @@ class StreamPlaceholder(Root):
     def rows(self) -> StreamRows:
         """The first piece that has any."""
         faults: list[str] = []
-        with closing(self.flow.pieces(Context(skip=True, piece=64, preview=True), None)) as pieces:
+        with closing(
+            self.flow.pieces(FlowContext(skip=True, piece_rows=64, preview=True), None)
+        ) as pieces:
             for piece in pieces:
                 faults += piece.skipped
                 if len(piece.rows):
@@ -305,7 +311,7 @@ class StreamPlaceholder(Root):
         return self.rows.origin(row)
 
     def add_files(self, watch: Watch) -> None:
-        for source in self.flow.known:  # Streamed files are checked as each block is read.
+        for source in self.flow.datasets:  # Streamed files are checked as each block is read.
             watch.add_source(source)
 
     @property

@@ -12,16 +12,16 @@ from packhorse.plan.order import Order, Shuffle
 from packhorse.sources.base import Source
 from packhorse.sources.operators import rebased
 from packhorse.streams.base import Flow, StreamPlaceholder
-from packhorse.streams.operators import BULK, Gathered
+from packhorse.streams.operators import BULK, GatherFlow
 from packhorse.streams.reading import BUFFER
 from packhorse.streams.rows import WorkerPlaceholder
-from packhorse.streams.stages import Evaluate, Stage, staged
+from packhorse.streams.stages import Evaluate, Stage, add_stage
 
 _LEAST_ROWS = 64
 
 
 @dataclass(frozen=True)
-class Settled(Order):
+class FlowOrder(Order):
     """An order that is in the flow already, as that of a mixture is."""
 
     @property
@@ -41,27 +41,27 @@ def has_read_first_rows(pipeline: Pipeline) -> bool:
     return isinstance(root, StreamPlaceholder) and root.is_read
 
 
-def ordered(pipeline: Pipeline) -> Flow:
+def ordered_flow(pipeline: Pipeline) -> Flow:
     """The flow with its shuffle."""
     flow, order = flow_in(pipeline), pipeline.order
     assert flow is not None
     if not isinstance(order, Shuffle):
         return flow
-    flow, bulk = flow.permuted(order), None if order.buffer else BULK
+    flow, bulk = flow.with_shuffle(order), None if order.buffer else BULK
     if not flow.needs_buffer:
         return flow
-    return flow.wrapped(lambda inner: Gathered(inner, order.buffer or BUFFER, bulk, order))
+    return flow.wrap_passes(lambda inner: GatherFlow(inner, order.buffer or BUFFER, bulk, order))
 
 
-def ready(pipeline: Pipeline) -> Flow:
+def planning_flow(pipeline: Pipeline) -> Flow:
     """The flow whose pieces are the windows that are planned."""
     if type(pipeline.batcher) is Batcher:
-        return Gathered(ordered(pipeline), _LEAST_ROWS)
+        return GatherFlow(ordered_flow(pipeline), _LEAST_ROWS)
     window = pipeline.batcher.window
-    return Gathered(ordered(pipeline), window, BULK if window == BUFFER else None)
+    return GatherFlow(ordered_flow(pipeline), window, BULK if window == BUFFER else None)
 
 
-def hollow(template: Source) -> Source:
+def worker_template(template: Source) -> Source:
     """A template without its flow, to be sent to workers."""
     return rebased(
         template,
@@ -76,10 +76,12 @@ def with_flow(pipeline: Pipeline, flow: Flow) -> Pipeline:
     return replace(pipeline, source=rebased(pipeline.source, StreamPlaceholder(flow)))
 
 
-def sealed(pipeline: Pipeline, then: Stage | None = None) -> Pipeline:
+def stage_maps(pipeline: Pipeline, then: Stage | None = None) -> Pipeline:
     """The pipeline with its lazy operators, and then one more stage, run before any planning."""
     flow, source = flow_in(pipeline), pipeline.source
     assert flow is not None
     if source is not source.provenance.root or flow.lazy:
-        flow = staged(flow, Evaluate(hollow(source)))
-    return replace(pipeline, source=StreamPlaceholder(flow if then is None else staged(flow, then)))
+        flow = add_stage(flow, Evaluate(worker_template(source)))
+    return replace(
+        pipeline, source=StreamPlaceholder(flow if then is None else add_stage(flow, then))
+    )

@@ -18,7 +18,7 @@ from packhorse.streams.stages import Stage
 class ChatStage(Stage):
     """Replaces records with token ids and labels, and leaves out those that have none."""
 
-    stays = True
+    needs_main_process = True
 
     def __init__(self, encoder: ChatEncoder) -> None:
         self._encoder, self._said = encoder, set[str]()
@@ -39,8 +39,8 @@ class ChatStage(Stage):
         columns = {
             name: take_rows(column, encoded.kept) for name, column in encoded.columns.items()
         }
-        chunk = Chunk(columns, rows.trail.take(encoded.kept), self.about(rows.info.about))
-        chunk.lost = encoded.revisions + Counter(
+        chunk = Chunk(columns, rows.row_origins.take(encoded.kept), self.about(rows.info.about))
+        chunk.left_out = encoded.revisions + Counter(
             empty_rows=counts["nothing_to_learn"], skipped_rows=counts["skipped_rows"]
         )
         return chunk

@@ -32,7 +32,7 @@ from packhorse.store.metadata import DatasetMetadata
 from packhorse.store.types import concat, is_list
 from packhorse.store.values import JSON, to_python
 from packhorse.streams.rows import Chunk, RowOrigins
-from packhorse.streams.shards import SHARD_BITS, Runs, Shards, Skipped, digest_rows
+from packhorse.streams.shards import SHARD_BITS, ShardRuns, Shards, SkippedRow, digest_rows
 from packhorse.util import checks
 from packhorse.util.arrays import Array
 from packhorse.util.background import side_by_side
@@ -64,7 +64,7 @@ class FileShards(Shards):
             label, origin_unit=format.unit, base=base_of(files), classes=dict(format.classes)
         )
         self.weights = np.array(sizes, np.int64)
-        self.far = files[0].remote is not None
+        self.is_remote = files[0].remote is not None
         large = sum(file.size for file in files) > _LARGE_BYTES * len(self._shards)
         self.threaded = large and not format.holds_gil
 
@@ -76,7 +76,7 @@ class FileShards(Shards):
             try:
                 format = self._unsettled.for_stream(file, columns_within(file, self._columns))
                 with closing(blocks_in(format, file, self._columns)) as blocks:  # type: ignore[type-var]
-                    for parsed in (found for block in blocks for found in _sound(block)):
+                    for parsed in (found for block in blocks for found in _readable_rows(block)):
                         for note in parsed.notes:
                             warn(note)
                         return format, parsed
@@ -107,21 +107,21 @@ class FileShards(Shards):
         # Sizes can't tell that two files of one size have changed places.
         times = Counter(sizes)
         alike = [file for file in self.files if times[file.size] > 1 and file.member is None]
-        ends = side_by_side(_ending, alike[:: -(-len(alike) // _SAMPLED_FILES) or 1])
+        ends = side_by_side(_digest_end, alike[:: -(-len(alike) // _SAMPLED_FILES) or 1])
         return digest(sizes, self.weights.tolist(), digest_rows(first, np.arange(1)), ends)
 
     def name(self, shard: int) -> str:
         return printable(self._unsettled.shard_name(self._shards[shard]))
 
-    def read(self, shard: int, epoch: int, skip: bool) -> Runs:
-        file, done, reached, repeats = self._shards[shard], 0, 0, _Repeats()
-        if not self.far:
+    def read(self, shard: int, epoch: int, skip: bool) -> ShardRuns:
+        file, done, reached, repeats = self._shards[shard], 0, 0, _ValueInterner()
+        if not self.is_remote:
             check_unchanged(file, sample=True)
         with contextlib.nullcontext() if "_head" in vars(self) else _finding_head:
             format = self._head[0]
         with closing(blocks_in(format, file, self._columns)) as blocks:  # type: ignore[type-var]
             for block in blocks:
-                if not self.far:
+                if not self.is_remote:
                     check_unchanged(file)
                 swollen, reached = block.size > _SWELLING * (block.done - reached), block.done
                 for found in self._chunks(shard, file, block, done, skip):
@@ -131,9 +131,9 @@ class FileShards(Shards):
                         and block.size > _LONG_BYTES * len(found)
                     ):
                         repeats.share(found)
-                    done += 1 if isinstance(found, Skipped) else len(found)
+                    done += 1 if isinstance(found, SkippedRow) else len(found)
                     yield found
-        if not self.far:
+        if not self.is_remote:
             check_unchanged(file)
         if not done and self._unsettled.must_have_rows(file):
             raise DataError(
@@ -142,7 +142,7 @@ class FileShards(Shards):
 
     def _chunks(
         self, shard: int, file: File, block: Block, done: int, skip: bool
-    ) -> Iterator[Chunk | Skipped]:
+    ) -> Iterator[Chunk | SkippedRow]:
         try:
             yield self._chunk(shard, file, block.parse(), done)
         except DataError as error:
@@ -152,10 +152,10 @@ class FileShards(Shards):
             return
         for row in block.row_blocks():
             try:
-                found: Chunk | Skipped = self._chunk(shard, file, row.parse(), done)
+                found: Chunk | SkippedRow = self._chunk(shard, file, row.parse(), done)
             except DataError as error:
-                found = Skipped(str(error))
-            done += 1 if isinstance(found, Skipped) else len(found)
+                found = SkippedRow(str(error))
+            done += 1 if isinstance(found, SkippedRow) else len(found)
             yield found
 
     def _chunk(self, shard: int, file: File, parsed: ParsedBlock, done: int) -> Chunk:
@@ -163,11 +163,13 @@ class FileShards(Shards):
         if not size:
             return Chunk.empty(self.about)
         numbers = np.arange(size) + ((shard << SHARD_BITS) + done)
-        trail = RowOrigins.of(numbers, parsed.lines, name)
+        origins = RowOrigins.of(numbers, parsed.lines, name)
         table, columns = concat([parsed.table]), Columns()
         arrays = {field.name: (field, single(table[field.name])) for field in table.schema}
-        if odd := self._odd({name: array for name, (_, array) in arrays.items()}):
-            trail = replace(trail, odd=odd)
+        if mismatches := self._find_mismatches(
+            {name: array for name, (_, array) in arrays.items()}
+        ):
+            origins = replace(origins, mismatches=mismatches)
         for name, (_, floats) in self._kinds.items():
             column = self._column(*arrays[name]) if name in arrays else [None] * size
             whole = (
@@ -178,30 +180,30 @@ class FileShards(Shards):
                 values = to_python(arrays[name][1]) if name in arrays else [None] * size
                 column = NullableValues(values, np.dtype(np.float64))
             columns[name] = column
-        columns |= {name: self._column(*arrays[name]) for name in trail.late}
+        columns |= {name: self._column(*arrays[name]) for name in origins.late_columns}
         respelled = dict(self._head[0].respelled or {})
-        return Chunk(columns, trail, self.about.changed(respelled=respelled))
+        return Chunk(columns, origins, self.about.changed(respelled=respelled))
 
     @staticmethod
     def _column(field: pa.Field, array: pa.Array) -> Column:
         return ArrowColumn(field, array).take(np.arange(len(array)))
 
-    def _odd(self, arrays: dict[str, pa.Array]) -> dict[tuple[str, str], Array]:
+    def _find_mismatches(self, arrays: dict[str, pa.Array]) -> dict[tuple[str, str], Array]:
         """The rows that have a column that the first rows lack, or another kind of value in one."""
-        odd = {}
+        mismatches = {}
         for name, array in arrays.items():
             if name not in self._kinds:
-                odd[name, ""] = array.is_valid().to_numpy(zero_copy_only=False)
+                mismatches[name, ""] = array.is_valid().to_numpy(zero_copy_only=False)
             elif expected := self._expected(name):
                 known = {"", expected, *{_NUMBER: [_WHOLE], "a list": [_NUMBERS]}.get(expected, ())}
                 if array.type == JSON or not set(_kinds_in(array[:0])) <= known:
-                    odd[name, expected] = ~np.isin(_kinds_in(array, each=True), list(known))
-        odd = {key: marked for key, marked in odd.items() if marked.any()}
-        if late := [marked for (_, kind), marked in odd.items() if not kind]:
+                    mismatches[name, expected] = ~np.isin(_kinds_in(array, each=True), list(known))
+        mismatches = {key: marked for key, marked in mismatches.items() if marked.any()}
+        if late := [marked for (_, kind), marked in mismatches.items() if not kind]:
             for name in self._kinds:  # A column that is gone may be there under a new name.
                 if name not in arrays and (expected := self._expected(name)):
-                    odd[name, expected] = np.any(late, axis=0)
-        return odd
+                    mismatches[name, expected] = np.any(late, axis=0)
+        return mismatches
 
     def _expected(self, name: str) -> str:
         """The one kind of value that a column began with, or "" if it had none or several."""
@@ -210,7 +212,7 @@ class FileShards(Shards):
         return min(known) if len(known) == 1 else ""
 
 
-class _Repeats:
+class _ValueInterner:
     """Makes equal long values one object, as a small file may repeat them into gigabytes."""
 
     def __init__(self) -> None:
@@ -236,13 +238,13 @@ class _Repeats:
         return self._seen.setdefault(value, value)
 
 
-def _ending(file: File) -> str:
+def _digest_end(file: File) -> str:
     with reading(file.name), open_raw(file, None) as raw:
         raw.seek(max(0, file.size - 4096))
         return digest_bytes(raw.read())
 
 
-def _sound(block: Block) -> Iterator[ParsedBlock]:
+def _readable_rows(block: Block) -> Iterator[ParsedBlock]:
     """A block's rows if it has any; or if it has a fault, its first row that has none."""
     try:
         parts = [block.parse()]

@@ -14,9 +14,18 @@ from packhorse.plan.keys import derive
 from packhorse.plan.order import Shuffle
 from packhorse.plan.permutation import Permutation
 from packhorse.store.manifest import Count
-from packhorse.streams.base import Context, Flow, Over, Piece, Pieces, Position, misplaced, unpack
-from packhorse.streams.rows import StreamRows, joined
-from packhorse.streams.used import Used
+from packhorse.streams.base import (
+    Flow,
+    FlowContext,
+    FlowOperator,
+    FlowPosition,
+    Piece,
+    Pieces,
+    parse_position,
+    position_error,
+)
+from packhorse.streams.rows import StreamRows, join_rows
+from packhorse.streams.used import UsedRows
 from packhorse.util.hashing import digest
 
 BULK = 64 << 20
@@ -25,20 +34,20 @@ EMPTY_PASSES = 3
 """After so many passes in a row without a row, repeating is given up."""
 
 
-def merged(pieces: list[Piece], rows: StreamRows | None = None) -> Piece:
+def merge_pieces(pieces: list[Piece], rows: StreamRows | None = None) -> Piece:
     """Consecutive pieces as one."""
     return replace(
         pieces[-1],
-        rows=joined([piece.rows for piece in pieces]) if rows is None else rows,
+        rows=join_rows([piece.rows for piece in pieces]) if rows is None else rows,
         check=digest([piece.check for piece in pieces])[:8],
         left_out=sum((piece.left_out for piece in pieces), Counter[str]()),
         skipped=tuple(cause for piece in pieces for cause in piece.skipped),
-        begun=np.concatenate([piece.begun for piece in pieces]),
+        partial_spans=np.concatenate([piece.partial_spans for piece in pieces]),
     )
 
 
 @dataclass(frozen=True, eq=False)
-class Gathered(Over):
+class GatherFlow(FlowOperator):
     """Pieces of at least ``size`` rows, or of ``bulk``. With a ``shuffle``, each is permuted.
 
     No row is moved across a change of a mixture's weights.
@@ -53,8 +62,8 @@ class Gathered(Over):
             return self._with_step(f"gather({self.size})")
         return self._with_step("shuffle") | {"seed": self.shuffle.seed, "buffer": self.size}
 
-    def pieces(self, context: Context, position: Position) -> Pieces:
-        number, position = unpack(position, tuple[Count, Any], (0, None))
+    def pieces(self, context: FlowContext, position: FlowPosition) -> Pieces:
+        number, position = parse_position(position, tuple[Count, Any], (0, None))
         shuffle, held, size, bulk = self.shuffle, [], 0, 0
         if shuffle is not None and shuffle.prearranged and context.epoch == 0:
             shuffle = None
@@ -64,22 +73,22 @@ class Gathered(Over):
                 size, bulk = size + len(piece.rows), bulk + (piece.rows.bulk if self.bulk else 0)
                 if size < self.size and bulk < (self.bulk or 1) and not piece.last:
                     continue
-                piece, held, number = merged(held), [], number + 1
+                piece, held, number = merge_pieces(held), [], number + 1
                 if shuffle is not None:
                     key = derive(shuffle.seed, "buffer", context.epoch, context.lane, number)
                     order = Permutation(size, key)(np.arange(size))
-                    phased = self.scheduled and piece.serial > context.loose
-                    if phased and (phases := piece.rows.trail.phases) is not None:
+                    phased = self.scheduled and piece.serial > context.loose_until
+                    if phased and (phases := piece.rows.row_origins.phases) is not None:
                         order = order[
                             np.argsort(np.maximum.accumulate(phases)[order], kind="stable")
                         ]
-                    piece = replace(piece, rows=piece.rows.narrowed(order))
+                    piece = replace(piece, rows=piece.rows.subset(order))
                 size = bulk = 0
                 yield replace(piece, after=[number, piece.after])
 
 
 @dataclass(frozen=True, eq=False)
-class TakeSkip(Over):
+class TakeSkip(FlowOperator):
     """The rows from ``start`` up to ``stop`` of epoch 0, on one lane. Each lane has its share."""
 
     start: int
@@ -90,52 +99,54 @@ class TakeSkip(Over):
         if self.stop is None:
             across = self.inner.skips_across_shards or self.inner.shard_count > 1
             return {"shard_count": 1, "skips_across_shards": across}
-        indexed = self.inner.sized or (bool(self.inner.known) and self.inner.endless)
+        indexed = self.inner.sized or (bool(self.inner.datasets) and self.inner.endless)
         return {"shard_count": 1, "endless": False, "sized": indexed and not self.inner.user_code}
 
     def describe(self) -> dict[str, Any]:
         return self._with_step(f"rows({self.start}:{'' if self.stop is None else self.stop})")
 
-    def permuted(self, shuffle: Shuffle) -> Flow:
+    def with_shuffle(self, shuffle: Shuffle) -> Flow:
         return self
 
     @property
     def needs_buffer(self) -> bool:
         return True
 
-    def pieces(self, context: Context, position: Position) -> Pieces:
-        seen, position = unpack(position, tuple[Count, Any], (0, None))
+    def pieces(self, context: FlowContext, position: FlowPosition) -> Pieces:
+        seen, position = parse_position(position, tuple[Count, Any], (0, None))
         stop = 2**62 if self.stop is None else self.stop
-        first = replace(context, epoch=0, lane=0, lanes=1, piece=Context.piece)
-        first = replace(first, again=context.again or context.epoch > 0)
+        first = replace(context, epoch=0, lane=0, lanes=1, piece_rows=FlowContext.piece_rows)
+        first = replace(first, is_replay=context.is_replay or context.epoch > 0)
         with closing(self.inner.pieces(first, position)) as pieces:
             for piece in pieces:
                 at = np.arange(seen, seen + len(piece.rows))
                 mine = (self.start <= at) & (at < stop) & (at % context.lanes == context.lane)
-                rows = piece.rows if mine.all() else piece.rows.narrowed(np.flatnonzero(mine))
+                rows = piece.rows if mine.all() else piece.rows.subset(np.flatnonzero(mine))
                 seen += len(at)
                 last = piece.last or seen >= stop
                 yield replace(piece, rows=rows, after=[seen, piece.after], last=last)
                 if last:
                     return
 
-    def without(self, context: Context, position: Position, used: Used) -> Position:
+    def position_without(
+        self, context: FlowContext, position: FlowPosition, used: UsedRows
+    ) -> FlowPosition:
         if self.start or context.lanes > 1:  # Other rows would be skipped, or be another lane's.
             return None
-        seen, position = unpack(position, tuple[Count, Any], (0, None))
-        first = replace(context, epoch=0, piece=Context.piece)
+        seen, position = parse_position(position, tuple[Count, Any], (0, None))
+        first = replace(context, epoch=0, piece_rows=FlowContext.piece_rows)
         with closing(self.inner.pieces(first, position)) as pieces:
             for piece in pieces:
-                if (tickets := piece.rows.trail.tickets) is not None:
+                if (tickets := piece.rows.row_origins.tickets) is not None:
                     seen += int(used.is_gone(tickets).sum())
                 if piece.serial >= used.serial:
                     break
-        position = self.inner.without(first, position, used)
+        position = self.inner.position_without(first, position, used)
         return position and [seen, position]
 
 
 @dataclass(frozen=True, eq=False)
-class Repeated(Over):
+class RepeatFlow(FlowOperator):
     """So many passes over a flow in each epoch, or no end of them. Each has an order of its own."""
 
     times: int | None
@@ -146,16 +157,18 @@ class Repeated(Over):
     def describe(self) -> dict[str, Any]:
         return self._with_step(f"repeat({self.times or ''})")
 
-    def wrapped(self, wrap: Callable[[Flow], Flow]) -> Flow:
-        return replace(self, inner=self.inner.wrapped(wrap))
+    def wrap_passes(self, wrap: Callable[[Flow], Flow]) -> Flow:
+        return replace(self, inner=self.inner.wrap_passes(wrap))
 
-    def without(self, context: Context, position: Position, used: Used) -> Position:
+    def position_without(
+        self, context: FlowContext, position: FlowPosition, used: UsedRows
+    ) -> FlowPosition:
         return None
 
-    def pieces(self, context: Context, position: Position) -> Pieces:
-        first, position = unpack(position, tuple[Count, Any], (0, None))
+    def pieces(self, context: FlowContext, position: FlowPosition) -> Pieces:
+        first, position = parse_position(position, tuple[Count, Any], (0, None))
         if self.times is not None and first >= self.times:
-            raise misplaced(f"there is no pass {first + 1:,}")
+            raise position_error(f"there is no pass {first + 1:,}")
         empty = 0
         for number in itertools.count(first):
             epoch = context.epoch * (self.times or 1 << 32) + number
@@ -168,11 +181,11 @@ class Repeated(Over):
             if number + 1 == self.times:
                 return
             if self.times is None and empty > EMPTY_PASSES:
-                raise no_rows(self.about.source, context)
+                raise no_rows_error(self.about.source, context)
             position = None
 
 
-def no_rows(name: str, context: Context) -> DataError:
+def no_rows_error(name: str, context: FlowContext) -> DataError:
     """The error for data that is to be repeated, and has nothing to repeat."""
     if context.lanes == 1:
         return DataError(f"{name} has no rows, so nothing can be drawn from it.")

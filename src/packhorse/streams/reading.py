@@ -16,10 +16,18 @@ from packhorse.plan.keys import derive
 from packhorse.plan.order import Shuffle
 from packhorse.plan.permutation import Permutation
 from packhorse.store.manifest import Count
-from packhorse.streams.base import Context, Flow, Piece, Pieces, Position, misplaced, unpack
-from packhorse.streams.rows import Chunk, DatasetRows, StreamRows, joined
-from packhorse.streams.shards import Generated, Shards, Skipped, digest_rows
-from packhorse.streams.steady import without_late
+from packhorse.streams.base import (
+    Flow,
+    FlowContext,
+    FlowPosition,
+    Piece,
+    Pieces,
+    parse_position,
+    position_error,
+)
+from packhorse.streams.drift import drop_late_columns
+from packhorse.streams.rows import Chunk, DatasetRows, StreamRows, join_rows
+from packhorse.streams.shards import GeneratorShards, Shards, SkippedRow, digest_rows
 from packhorse.util.background import Ahead
 from packhorse.util.hashing import digest
 
@@ -38,19 +46,23 @@ class ShardFlow(Flow):
 
     def __init__(self, shards: Shards, shuffle: Shuffle | None = None) -> None:
         self.shards, self._shuffle = shards, shuffle
-        self.about, self.shard_count, self.known = shards.about, len(shards.weights), shards.known
+        self.about, self.shard_count, self.datasets = (
+            shards.about,
+            len(shards.weights),
+            shards.datasets,
+        )
         self.user_code, self.replayable = shards.user_code, shards.replayable
         self.has_user_shards = shards.user_code and self.shard_count > 1
 
-    def permuted(self, shuffle: Shuffle) -> Flow:
+    def with_shuffle(self, shuffle: Shuffle) -> Flow:
         return ShardFlow(self.shards, shuffle)
 
     @property
-    def code(self) -> list[str]:
-        return list(self.shards.code)
+    def code_outlines(self) -> list[str]:
+        return list(self.shards.code_outlines)
 
-    def first_rows(self) -> list[str]:
-        if not isinstance(self.shards, Generated):
+    def digest_first_rows(self) -> list[str]:
+        if not isinstance(self.shards, GeneratorShards):
             return []
         with closing(self.shards.read(0, 0, False)) as runs:
             rows = next(runs)
@@ -70,9 +82,9 @@ class ShardFlow(Flow):
     def _width(self) -> int:
         return 1 if self._shuffle is None else self._shuffle.open_blocks or OPEN_BLOCKS
 
-    def pieces(self, context: Context, position: Position) -> Pieces:
+    def pieces(self, context: FlowContext, position: FlowPosition) -> Pieces:
         shards, shuffle, order = self.shards, self._shuffle, np.arange(self.shard_count)
-        size = min(context.piece, shards.piece)
+        size = min(context.piece_rows, shards.piece_rows)
         if shuffle is not None:
             order = Permutation(self.shard_count, derive(shuffle.seed, "shards", context.epoch))(
                 order
@@ -80,19 +92,23 @@ class ShardFlow(Flow):
             size = min(size, -(-(shuffle.buffer or BUFFER) // self._width))
         shares = lane_shares(shards.weights[order], context.lane, context.lanes)
 
-        def opened(at: int, done: int = 0, check: str = "") -> _Open:
+        def opened(at: int, done: int = 0, check: str = "") -> _OpenShard:
             shard, low, high = shares[at]
-            return _Open(shards, context, int(order[shard]), (low, high), size, [at, done, check])
+            return _OpenShard(
+                shards, context, int(order[shard]), (low, high), size, [at, done, check]
+            )
 
-        begun, places = unpack(position, tuple[Count, list[tuple[Count, Count, str]]], (0, []))
+        begun, places = parse_position(
+            position, tuple[Count, list[tuple[Count, Count, str]]], (0, [])
+        )
         if begun > len(shares) or any(at >= begun for at, _, _ in places):
-            raise misplaced(f"the lane has {len(shares):,} of the shards")
-        active, early = deque(opened(*place) for place in places), deque[_Open]()
+            raise position_error(f"the lane has {len(shares):,} of the shards")
+        active, early = deque(opened(*place) for place in places), deque[_OpenShard]()
         try:
             while True:
                 ahead = (
                     self._width
-                    + max(self._width, _OPENED_EARLY) * shards.far
+                    + max(self._width, _OPENED_EARLY) * shards.is_remote
                     - len(active)
                     - len(early)
                 )
@@ -114,13 +130,13 @@ class ShardFlow(Flow):
                 each.close()
 
 
-class _Open:
+class _OpenShard:
     """A shard that is being read, in pieces of ``size`` rows whatever its own runs are."""
 
     def __init__(
         self,
         shards: Shards,
-        context: Context,
+        context: FlowContext,
         shard: int,
         share: tuple[int, int],
         size: int,
@@ -130,8 +146,10 @@ class _Open:
         self._shards, self._shard, self._share, self._size = shards, shard, share, size
         self._skip, self._preview = context.skip, context.preview
         reading = shards.read(shard, context.epoch, context.skip)
-        apart = shards.far or (shards.threaded and context.threads)
-        self._runs: Any = Ahead(reading, _BLOCKS_AHEAD if shards.far else 1) if apart else reading
+        apart = shards.is_remote or (shards.threaded and context.threads)
+        self._runs: Any = (
+            Ahead(reading, _BLOCKS_AHEAD if shards.is_remote else 1) if apart else reading
+        )
         self._pieces = self._cut()
         self._done, self._check = 0, ""
 
@@ -156,7 +174,7 @@ class _Open:
             return piece
         mine = in_share(np.arange(done, self._done), *self._share)
         faults = {} if self._share[0] == 0 else {"left_out": Counter[str](), "skipped": ()}
-        return replace(piece, rows=piece.rows.narrowed(mine), **faults)  # type: ignore[arg-type]
+        return replace(piece, rows=piece.rows.subset(mine), **faults)  # type: ignore[arg-type]
 
     def _advance(self) -> Piece:
         piece = next(self._pieces)
@@ -174,17 +192,17 @@ class _Open:
         lost = Counter[str]()
         try:
             for run in self._runs:
-                if isinstance(run, Skipped):
+                if isinstance(run, SkippedRow):
                     skipped.append(run.cause)
                     lost["skipped_rows"] += 1
                     continue
-                held.append(without_late(run) if self._preview else run)
+                held.append(drop_late_columns(run) if self._preview else run)
                 if sum(map(len, held)) > self._size:
-                    rows = joined(held)
+                    rows = join_rows(held)
                     *starts, rest = range(0, len(rows), self._size)
-                    held = [rows.narrowed(np.arange(rest, len(rows)))]
+                    held = [rows.subset(np.arange(rest, len(rows)))]
                     for start in starts:
-                        some = rows.narrowed(np.arange(start, start + self._size))
+                        some = rows.subset(np.arange(start, start + self._size))
                         yield Piece(some, None, False, left_out=lost, skipped=tuple(skipped))
                         skipped, lost = [], Counter()
         except Exception as error:
@@ -194,7 +212,7 @@ class _Open:
             cause = str(error) if isinstance(error, DataError) else described(error)
             skipped.append(f"the rest of {self._shards.name(self._shard)}: {cause}")
             lost["skipped_shards"] += 1
-        yield Piece(joined(held), None, True, left_out=lost, skipped=tuple(skipped))
+        yield Piece(join_rows(held), None, True, left_out=lost, skipped=tuple(skipped))
 
 
 @dataclass(frozen=True, eq=False)
@@ -206,10 +224,10 @@ class DatasetFlow(Flow):
     def __post_init__(self) -> None:
         source = self.pipeline.source
         vars(self).update(
-            about=source.info.about, known=(source,), sized=True, dataset=self.pipeline
+            about=source.info.about, datasets=(source,), sized=True, dataset_pipeline=self.pipeline
         )
 
-    def permuted(self, shuffle: Shuffle) -> Flow:
+    def with_shuffle(self, shuffle: Shuffle) -> Flow:
         return DatasetFlow(replace(self.pipeline, order=shuffle))
 
     @property
@@ -219,13 +237,13 @@ class DatasetFlow(Flow):
     def describe(self) -> dict[str, Any]:
         return dict(self.pipeline.description)
 
-    def pieces(self, context: Context, position: Position) -> Pieces:
-        source, start = self.pipeline.source, unpack(position, Count, 0)
+    def pieces(self, context: FlowContext, position: FlowPosition) -> Pieces:
+        source, start = self.pipeline.source, parse_position(position, Count, 0)
         draws = range(context.lane, self.pipeline.order.length(len(source)), context.lanes)
         rows_at = self.pipeline.epoch(context.epoch).rows_at
         if isinstance(order := self.pipeline.ordering, BlockShuffle):
             source.blocks.keep_open(2 * order.most_open)  # Planning runs ahead of the batches.
-        size = _DRAWN_ROWS if context.piece >= Context.piece else context.piece
+        size = _DRAWN_ROWS if context.piece_rows >= FlowContext.piece_rows else context.piece_rows
         while True:
             some = draws[start : start + size]
             rows, start = rows_at(np.arange(some.start, some.stop, some.step)), start + len(some)

@@ -51,13 +51,13 @@ class RowOrigins:
     """In a mixture, what each row is known by, or -1 where a map has lost track of it."""
     phases: Ints | None = None
     """In a mixture, a number that grows wherever a schedule changes the weights."""
-    odd: Mapping[tuple[str, str], Array] = field(default_factory=dict)
+    mismatches: Mapping[tuple[str, str], Array] = field(default_factory=dict)
     """Which rows differ from the stream's first rows, by the column and the kind of value that those
     have in it. The kind is "" for a column that they lack."""
 
     @classmethod
     def of(cls, numbers: Ints, lines: Ints, name: str) -> "RowOrigins":
-        """The trail of rows from one file."""
+        """The origins of rows from one file."""
         return cls(numbers, np.zeros(len(numbers), np.int64), lines, (name,))
 
     def take(self, rows: Ints) -> "RowOrigins":
@@ -68,37 +68,39 @@ class RowOrigins:
             self.files.take(rows),
             self.lines.take(rows),
         )
-        odd = {key: marked[rows] for key, marked in self.odd.items()}
-        return RowOrigins(numbers, files, lines, self.names, *drawn, odd=odd)  # type: ignore[misc, arg-type]
+        mismatches = {key: marked[rows] for key, marked in self.mismatches.items()}
+        return RowOrigins(numbers, files, lines, self.names, *drawn, mismatches=mismatches)  # type: ignore[misc, arg-type]
 
     @property
-    def late(self) -> list[str]:
+    def late_columns(self) -> list[str]:
         """The columns that the stream's first rows lack."""
-        return [name for name, kind in self.odd if not kind]
+        return [name for name, kind in self.mismatches if not kind]
 
     @property
     def _drawn(self) -> tuple[Array | None, ...]:
         return self.sources, self.tickets, self.phases
 
     @classmethod
-    def join(cls, trails: Sequence["RowOrigins"]) -> "RowOrigins":
-        """The trails end to end."""
-        names = {name: None for trail in trails for name in trail.names}
+    def join(cls, parts: Sequence["RowOrigins"]) -> "RowOrigins":
+        """The parts end to end."""
+        names = {name: None for origins in parts for name in origins.names}
         places = dict(zip(names, range(len(names)), strict=True))
-        files = [np.array([places[name] for name in t.names])[t.files] for t in trails]
-        drawn = [[a for a in each if a is not None] for each in zip(*(t._drawn for t in trails))]  # noqa: B905
-        odd = {
-            key: np.concatenate([t.odd.get(key, np.zeros(len(t.numbers), bool)) for t in trails])
-            for key in dict.fromkeys(key for trail in trails for key in trail.odd)
+        files = [np.array([places[name] for name in t.names])[t.files] for t in parts]
+        drawn = [[a for a in each if a is not None] for each in zip(*(t._drawn for t in parts))]  # noqa: B905
+        mismatches = {
+            key: np.concatenate(
+                [t.mismatches.get(key, np.zeros(len(t.numbers), bool)) for t in parts]
+            )
+            for key in dict.fromkeys(key for origins in parts for key in origins.mismatches)
         }
-        joined = RowOrigins(
-            np.concatenate([trail.numbers for trail in trails]),
+        join_rows = RowOrigins(
+            np.concatenate([origins.numbers for origins in parts]),
             np.concatenate(files),
-            np.concatenate([trail.lines for trail in trails]),
+            np.concatenate([origins.lines for origins in parts]),
             list(names),
             *(np.concatenate(each) if each else None for each in drawn),  # type: ignore[arg-type]
         )
-        return replace(joined, odd=odd) if odd else joined
+        return replace(join_rows, mismatches=mismatches) if mismatches else join_rows
 
 
 class StreamRows(Root):
@@ -109,11 +111,11 @@ class StreamRows(Root):
     """Whether its values are in memory, so that joining it to others copies them."""
     is_mixture: ClassVar[bool] = False
     """Whether its rows stay with several sources, which may each have other columns."""
-    lost: Counter[str] | None = None
+    left_out: Counter[str] | None = None
     """What the stages that made these rows have left out."""
 
     @abstractmethod
-    def narrowed(self, rows: Ints) -> "StreamRows":
+    def subset(self, rows: Ints) -> "StreamRows":
         """Some of the rows."""
 
     @classmethod
@@ -123,7 +125,7 @@ class StreamRows(Root):
 
     @property
     @abstractmethod
-    def trail(self) -> RowOrigins:
+    def row_origins(self) -> RowOrigins:
         """Where the rows came from."""
 
     @property
@@ -131,7 +133,7 @@ class StreamRows(Root):
         """How many characters, bytes and numbers it holds in memory."""
         return 0
 
-    def bind(self, known: Mapping[int, Source]) -> None:
+    def bind(self, datasets: Mapping[int, Source]) -> None:
         """Find the datasets again that were left behind when it was sent to a worker."""
 
     @property
@@ -145,17 +147,17 @@ class StreamRows(Root):
 
     @property
     def fingerprint(self) -> str:
-        return digest(self._about.source, digest_bytes(self.trail.numbers))
+        return digest(self._about.source, digest_bytes(self.row_origins.numbers))
 
     def numbers(self, rows: Ints) -> Ints:
-        return self.trail.numbers[rows]
+        return self.row_origins.numbers[rows]
 
     def source_names(self, rows: Ints) -> list[str] | None:
-        names = self.trail.sources
+        names = self.row_origins.sources
         return None if names is None else list(names[rows].tolist())
 
 
-def joined(parts: Sequence[StreamRows]) -> StreamRows:
+def join_rows(parts: Sequence[StreamRows]) -> StreamRows:
     """Any rows of one flow, end to end."""
     filled = [part for part in parts if len(part)]
     return type(filled[0]).join(filled) if len(filled) > 1 else (filled or parts)[0]
@@ -167,8 +169,8 @@ class Chunk(StreamRows):
     is_copied_by_join = True
     _rebuilt = (*StreamRows._rebuilt, "schema", "tokens")
 
-    def __init__(self, data: Fetched, trail: RowOrigins, about: DatasetMetadata) -> None:
-        self._trail, self._about = trail, about
+    def __init__(self, data: Fetched, origins: RowOrigins, about: DatasetMetadata) -> None:
+        self._row_origins, self._about = origins, about
         self.data: Fetched = []
         if isinstance(data, list) and data and isinstance(data[0], Mapping):
             data = as_columns(self, data, np.arange(len(data)))
@@ -181,11 +183,11 @@ class Chunk(StreamRows):
         return cls([], RowOrigins.of(none, none, ""), about)
 
     def __len__(self) -> int:
-        return len(self._trail.numbers)
+        return len(self._row_origins.numbers)
 
     @property
-    def trail(self) -> RowOrigins:
-        return self._trail
+    def row_origins(self) -> RowOrigins:
+        return self._row_origins
 
     @property
     def bulk(self) -> int:
@@ -208,13 +210,13 @@ class Chunk(StreamRows):
             checks.has_column(name, data)
         return {name: take_rows(data[name], rows) for name in columns or data}
 
-    def narrowed(self, rows: Ints) -> "Chunk":
-        return Chunk(self.fetch(rows, Visit(0, 0, rows)), self._trail.take(rows), self._about)
+    def subset(self, rows: Ints) -> "Chunk":
+        return Chunk(self.fetch(rows, Visit(0, 0, rows)), self._row_origins.take(rows), self._about)
 
     @classmethod
     def join(cls, parts: Sequence["Chunk"]) -> "Chunk":
-        trail, first = RowOrigins.join([part.trail for part in parts]), parts[0]
-        return Chunk(joined_data(parts, [part.data for part in parts]), trail, first.info.about)
+        origins, first = RowOrigins.join([part.row_origins for part in parts]), parts[0]
+        return Chunk(join_fetched(parts, [part.data for part in parts]), origins, first.info.about)
 
     def sequences(self, column: str) -> Sequences | None:
         runs = self.tokens if column == TOKENS else self._runs_in(column)
@@ -238,16 +240,22 @@ class Chunk(StreamRows):
 
     @property
     def file_names(self) -> Sequence[str]:
-        return self._trail.names
+        return self._row_origins.names
 
     def origins(self, rows: Ints) -> pa.Table:
-        return pa.table([self._trail.files[rows].astype(np.int32), self._trail.lines[rows]], ORIGIN)
+        return pa.table(
+            [self._row_origins.files[rows].astype(np.int32), self._row_origins.lines[rows]], ORIGIN
+        )
 
     def origin(self, row: int) -> str | None:
-        trail, unit = self._trail, self._about.origin_unit
-        name = printable(trail.names[trail.files[row]])
+        origins, unit = self._row_origins, self._about.origin_unit
+        name = printable(origins.names[origins.files[row]])
         return (
-            None if not name else name if unit == "file" else f"{name}, {unit} {trail.lines[row]:,}"
+            None
+            if not name
+            else name
+            if unit == "file"
+            else f"{name}, {unit} {origins.lines[row]:,}"
         )
 
 
@@ -255,7 +263,7 @@ class WorkerPlaceholder(Chunk):
     """No rows. It stands beneath a template that is sent to workers."""
 
     def __init__(self, about: DatasetMetadata, user_code: bool) -> None:
-        super().__init__([], Chunk.empty(about).trail, about)
+        super().__init__([], Chunk.empty(about).row_origins, about)
         self._user_code = user_code
 
     @property
@@ -263,7 +271,7 @@ class WorkerPlaceholder(Chunk):
         return self._user_code
 
 
-def joined_data(
+def join_fetched(
     owners: Sequence[StreamRows], parts: Sequence[Fetched], remedy: str = SAME_COLUMNS
 ) -> Fetched:
     """What has been fetched from each of ``owners``, end to end.
@@ -275,7 +283,7 @@ def joined_data(
         late = [
             n
             for owner, each in zip(owners, tables, strict=True)
-            for n in owner.trail.late
+            for n in owner.row_origins.late_columns
             if n in each
         ]
         filled = sum(len(each) * count_of(each) for each in tables)
@@ -318,18 +326,18 @@ class DatasetRows(StreamRows):
     def __getstate__(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in ("_rows", "_about", "_key", "_tokens")}
 
-    def bind(self, known: Mapping[int, Source]) -> None:
+    def bind(self, datasets: Mapping[int, Source]) -> None:
         if "source" not in vars(self):
-            self.source = known[self._key]
+            self.source = datasets[self._key]
 
     def __len__(self) -> int:
         return len(self._rows)
 
     @cached_property
-    def trail(self) -> RowOrigins:
+    def row_origins(self) -> RowOrigins:
         return RowOrigins.of(self.source.provenance.numbers(self._rows), self._rows, "")
 
-    def narrowed(self, rows: Ints) -> "DatasetRows":
+    def subset(self, rows: Ints) -> "DatasetRows":
         tokens = None if self._tokens is None else self._tokens.take(rows)
         return DatasetRows(self.source, self._rows[rows], self._about, self._key, tokens)
 

@@ -36,13 +36,13 @@ _KEPT_ROWS = 16_384
 
 
 @dataclass(frozen=True)
-class Skipped:
+class SkippedRow:
     """A row that can't be read."""
 
     cause: str
 
 
-Runs = Generator[StreamRows | Skipped, None, None]
+ShardRuns = Generator[StreamRows | SkippedRow, None, None]
 
 
 class Shards(ABC):
@@ -51,18 +51,18 @@ class Shards(ABC):
     about: DatasetMetadata
     weights: Ints
     user_code: bool = False
-    far: bool = False
+    is_remote: bool = False
     """Whether reading mostly waits."""
     threaded: bool = False
     """Whether reading several at once is faster."""
     replayable: bool = True
-    known: tuple[Source, ...] = ()
-    code: tuple[str, ...] = ()
+    datasets: tuple[Source, ...] = ()
+    code_outlines: tuple[str, ...] = ()
     files: Sequence[File] = ()
     """The files that the shards are read from, if there is no Dataset in between."""
     can_preview: bool = False
     """Whether the first rows cost so little to read that a notebook may show them."""
-    piece: int = 1 << 30
+    piece_rows: int = 1 << 30
     """The most rows that should be asked for at once."""
 
     @property
@@ -75,8 +75,8 @@ class Shards(ABC):
         """A shard's name in a message."""
 
     @abstractmethod
-    def read(self, shard: int, epoch: int, skip: bool) -> Runs:
-        """A shard's rows, in runs of any length. Only with ``skip`` may a row be ``Skipped``."""
+    def read(self, shard: int, epoch: int, skip: bool) -> ShardRuns:
+        """A shard's rows, in runs of any length. Only with ``skip`` may a row be ``SkippedRow``."""
 
     def check(self, rows: StreamRows) -> str:
         """A digest by which a replay of some rows is known. That of files is of the first and last."""
@@ -92,11 +92,11 @@ def digest_rows(rows: StreamRows, chosen: Ints) -> str:
         raise DataError(f"A row has a value that is nested too deeply. {limits.DEEPER}") from None
 
 
-class Generated(Shards):
+class GeneratorShards(Shards):
     """``function(shard)`` yields the rows of each shard, or ``function()`` those of the only one."""
 
     user_code = True
-    piece = _GENERATED_ROWS
+    piece_rows = _GENERATED_ROWS
 
     def __init__(
         self,
@@ -108,7 +108,7 @@ class Generated(Shards):
         self._function, self._shards, self._given = function, shards, fingerprint
         self.about = DatasetMetadata(label or name_of(function), origin_unit="row")
         self.weights = np.ones(1 if shards is None else len(shards), np.int64)
-        self.code = (outline(function),)
+        self.code_outlines = (outline(function),)
 
     @property
     def fingerprint(self) -> str:
@@ -134,7 +134,7 @@ class Generated(Shards):
             raise PipelineError(f"{self.name(shard)} must yield rows, and returned {show(made)}.")
         yield from made
 
-    def read(self, shard: int, epoch: int, skip: bool) -> Runs:
+    def read(self, shard: int, epoch: int, skip: bool) -> ShardRuns:
         rows, name = self._rows(shard), self.name(shard)
 
         def some() -> tuple[list[Any], Exception | None]:
@@ -165,7 +165,7 @@ class Generated(Shards):
             rows.close()
 
 
-class _Once:
+class _OneShotIterator:
     """An iterator that keeps its first rows, so that it can be looked at before it is read."""
 
     def __init__(self, iterator: Iterator[Any]) -> None:
@@ -201,25 +201,29 @@ def iterable_shards(iterable: Any, fingerprint: str | None) -> Shards:
     """The shards of a ``datasets`` iterable. Anything else is one shard."""
     label, count = type(iterable).__name__, getattr(iterable, "num_shards", 1)
     if isinstance(iterable, Iterator):
-        shards = Generated(_Once(iterable), None, fingerprint, label)
+        shards = GeneratorShards(_OneShotIterator(iterable), None, fingerprint, label)
         shards.replayable = False
         return shards
     if can_be_sharded(iterable) and count > 1:
-        return Generated(partial(iterable.shard, count), range(count), fingerprint, label)
+        return GeneratorShards(partial(iterable.shard, count), range(count), fingerprint, label)
     if not isinstance(iterable, Iterable):
         raise DataError(
             f"Expected paths or something that can be iterated, found {show(iterable)}."
         )
-    return Generated(partial(iter, iterable), None, fingerprint, label)
+    return GeneratorShards(partial(iter, iterable), None, fingerprint, label)
 
 
-class Ranges(Shards):
+class DatasetShards(Shards):
     """Equal runs of the rows of a Dataset."""
 
     def __init__(self, source: Source, shards: int) -> None:
         self._source = source
         self._bounds = [len(source) * number // shards for number in range(shards + 1)]
-        self.about, self.weights, self.known = source.info.about, np.diff(self._bounds), (source,)
+        self.about, self.weights, self.datasets = (
+            source.info.about,
+            np.diff(self._bounds),
+            (source,),
+        )
 
     @property
     def fingerprint(self) -> str:
@@ -231,7 +235,7 @@ class Ranges(Shards):
     def check(self, rows: StreamRows) -> str:
         return ""
 
-    def read(self, shard: int, epoch: int, skip: bool) -> Runs:
+    def read(self, shard: int, epoch: int, skip: bool) -> ShardRuns:
         start, stop = self._bounds[shard : shard + 2]
         for first in range(start, stop, 8192):
             yield DatasetRows(self._source, np.arange(first, min(first + 8192, stop)), self.about)

@@ -24,11 +24,19 @@ from packhorse.sources.visit import Trace, Visit
 from packhorse.store import revisions
 from packhorse.store.manifest import Count
 from packhorse.store.metadata import DatasetMetadata
-from packhorse.streams.base import Context, Flow, Over, Piece, Pieces, Position, unpack
-from packhorse.streams.operators import Gathered
-from packhorse.streams.rows import Chunk, StreamRows, joined
-from packhorse.streams.steady import check_kinds
-from packhorse.streams.used import Used
+from packhorse.streams.base import (
+    Flow,
+    FlowContext,
+    FlowOperator,
+    FlowPosition,
+    Piece,
+    Pieces,
+    parse_position,
+)
+from packhorse.streams.drift import check_kinds
+from packhorse.streams.operators import GatherFlow
+from packhorse.streams.rows import Chunk, StreamRows, join_rows
+from packhorse.streams.used import UsedRows
 from packhorse.text.encoder import texts_of
 from packhorse.text.framing import Framing
 from packhorse.util import checks
@@ -45,7 +53,7 @@ class Stage(ABC):
     calls: tuple[Call, ...] = ()
     user_code: bool = False
     random: bool = False
-    stays: bool = False
+    needs_main_process: bool = False
     """Whether it can't go to a process, as a tokenizer of ours can't."""
 
     @abstractmethod
@@ -67,12 +75,18 @@ class Evaluate(Stage):
         self.calls, self.user_code = template.info.calls, template.info.user_code
 
     def __call__(self, rows: StreamRows, visit: Visit) -> StreamRows:
-        source, every, trail = rebased(self._template, rows), np.arange(len(rows)), rows.trail
+        source, every, origins = (
+            rebased(self._template, rows),
+            np.arange(len(rows)),
+            rows.row_origins,
+        )
         fetched = source.fetch(every, replace(visit, resizable=True))
         if (size := count_of(fetched)) != len(rows):  # The origins can then only be near.
-            trail = trail.take(np.arange(size) * len(rows) // max(1, size))
-            trail = replace(trail, tickets=None if trail.tickets is None else np.full(size, -1))
-        return Chunk(fetched, trail, source.info.about)
+            origins = origins.take(np.arange(size) * len(rows) // max(1, size))
+            origins = replace(
+                origins, tickets=None if origins.tickets is None else np.full(size, -1)
+            )
+        return Chunk(fetched, origins, source.info.about)
 
     def about(self, about: DatasetMetadata) -> DatasetMetadata:
         return self._template.info.about
@@ -89,7 +103,7 @@ class Filter(Stage):
     def __call__(self, rows: StreamRows, visit: Visit) -> StreamRows:
         every = np.arange(len(rows))
         given = rows.fetch(every, visit)
-        return rows.narrowed(kept_rows(Mapped(rows, self.calls[0]), given, every, visit))
+        return rows.subset(kept_rows(Mapped(rows, self.calls[0]), given, every, visit))
 
 
 class Tokenize(Stage):
@@ -97,7 +111,7 @@ class Tokenize(Stage):
 
     def __init__(self, framing: Framing, column: str, user_code: bool) -> None:
         self._framing, self._column, self.user_code = framing, column, user_code
-        self.stays = not user_code
+        self.needs_main_process = not user_code
         self.name = f"tokenize({framing.cache_key})"
 
     def __call__(self, rows: StreamRows, visit: Visit) -> StreamRows:
@@ -109,7 +123,7 @@ class Tokenize(Stage):
         ids = self._framing.ids(texts.fill_null(""))
         columns.pop(TOKENS, None)
         return Chunk(
-            {TOKENS: UntypedNumbers(ids), **columns}, rows.trail, self.about(rows.info.about)
+            {TOKENS: UntypedNumbers(ids), **columns}, rows.row_origins, self.about(rows.info.about)
         )
 
     def about(self, about: DatasetMetadata) -> DatasetMetadata:
@@ -121,11 +135,11 @@ class StageWork:
     """Some stages, as workers are given them. An item is rows, an epoch, and the rows' draws."""
 
     stages: tuple[Stage, ...]
-    known: dict[int, Source]
+    datasets: dict[int, Source]
     seed: int
     skip: bool
     about: DatasetMetadata
-    again: bool = False
+    is_replay: bool = False
     """Whether the rows are made as in an earlier epoch, so that no map may be random."""
 
     @property
@@ -137,7 +151,7 @@ class StageWork:
         self, item: tuple[StreamRows, int, Ints], trace: Trace
     ) -> tuple[StreamRows, tuple[str, ...]]:
         rows, epoch, draws = item
-        rows.bind(self.known)
+        rows.bind(self.datasets)
         try:
             return self._made(rows, epoch, draws, trace), ()
         except Exception as error:
@@ -147,13 +161,13 @@ class StageWork:
         skipped = []
         for row in range(len(rows)):
             try:
-                made.append(self._made(rows.narrowed(np.array([row])), epoch, draws[[row]], trace))
+                made.append(self._made(rows.subset(np.array([row])), epoch, draws[[row]], trace))
             except Exception as error:
                 if not is_rows_fault(error):
                     raise
                 skipped.append(f"{rows.place(row)}: {described(error)}")
-        whole = joined(made)
-        whole.lost = sum((each.lost for each in made if each.lost), Counter())
+        whole = join_rows(made)
+        whole.left_out = sum((each.left_out for each in made if each.left_out), Counter())
         return whole, tuple(skipped)
 
     def _made(self, rows: StreamRows, epoch: int, draws: Ints, trace: Trace) -> StreamRows:
@@ -173,17 +187,17 @@ class StageWork:
             work = partial(
                 stage, rows, Visit(derive(self.seed, "stage", number), epoch, draws, trace)
             )
-            replayed = self.again and isinstance(stage, Evaluate)
+            replayed = self.is_replay and isinstance(stage, Evaluate)
             rows = self._unless_random(stage, work, trace) if replayed else work()
-            lost, rows.lost = lost + (rows.lost or Counter()), None
-        rows.lost = lost
+            lost, rows.left_out = lost + (rows.left_out or Counter()), None
+        rows.left_out = lost
         return rows
 
     def _unless_random(
         self, stage: Stage, work: Callable[[], StreamRows], trace: Trace
     ) -> StreamRows:
         rows, drew = drawing(work) if trace.alone else (work(), False)
-        if drew or stage.random or any(source.info.random for source in self.known.values()):
+        if drew or stage.random or any(source.info.random for source in self.datasets.values()):
             raise PipelineError(
                 f"{self.about.source}: a random map runs before .take() or .skip() has chosen its "
                 "rows, so this pass would repeat the draws of the first. Put the map after them; or "
@@ -193,7 +207,7 @@ class StageWork:
 
 
 @dataclass(frozen=True, eq=False)
-class Staged(Over):
+class StagedFlow(FlowOperator):
     """Each piece after some stages. A position also counts the rows that went in."""
 
     stages: tuple[Stage, ...]
@@ -214,29 +228,31 @@ class Staged(Over):
         return False
 
     @property
-    def code(self) -> list[str]:
+    def code_outlines(self) -> list[str]:
         calls = [call for stage in self.stages for call in stage.calls]
-        return [*self.inner.code, *(outline(call.function) for call in calls)]
+        return [*self.inner.code_outlines, *(outline(call.function) for call in calls)]
 
-    def permuted(self, shuffle: Shuffle) -> Flow:
-        return replace(self, inner=self.inner.permuted(shuffle), seed=shuffle.seed)
+    def with_shuffle(self, shuffle: Shuffle) -> Flow:
+        return replace(self, inner=self.inner.with_shuffle(shuffle), seed=shuffle.seed)
 
-    def without(self, context: Context, position: Position, used: Used) -> Position:
-        seen, position = unpack(position, tuple[Count, Any], (0, None))
-        position = Gathered(self.inner, 1).without(context, position, used)
+    def position_without(
+        self, context: FlowContext, position: FlowPosition, used: UsedRows
+    ) -> FlowPosition:
+        seen, position = parse_position(position, tuple[Count, Any], (0, None))
+        position = GatherFlow(self.inner, 1).position_without(context, position, used)
         return position and [seen, position]
 
-    def pieces(self, context: Context, position: Position) -> Pieces:
+    def pieces(self, context: FlowContext, position: FlowPosition) -> Pieces:
         barren = position is None
-        seen, position = unpack(position, tuple[Count, Any], (0, None))
+        seen, position = parse_position(position, tuple[Count, Any], (0, None))
         # The seed of a later Staged differs by what lies beneath it.
-        seed = derive(self.seed, "stages", len(self.inner.code))
+        seed = derive(self.seed, "stages", len(self.inner.code_outlines))
         work = StageWork(
-            self.stages, self.known_by_id, seed, context.skip, self.about, context.again
+            self.stages, self.datasets_by_id, seed, context.skip, self.about, context.is_replay
         )
         calls = [call for stage in self.stages for call in stage.calls]
         slow = work.user_code and not any(call.batched for call in calls)
-        size = _FEW_ROWS if slow else context.piece
+        size = _FEW_ROWS if slow else context.piece_rows
         waiting: list[Piece] = []
 
         def items(pieces: Pieces, seen: int) -> Iterator[tuple[StreamRows, int, Ints]]:
@@ -246,15 +262,15 @@ class Staged(Over):
                 waiting.append(replace(piece, after=[seen, piece.after]))
                 yield piece.rows, context.epoch, draws
 
-        gathered = Gathered(self.inner, size // 2, 4 << 20)
+        gathered = GatherFlow(self.inner, size // 2, 4 << 20)
         with (
-            closing(gathered.pieces(replace(context, piece=size), position)) as pieces,
+            closing(gathered.pieces(replace(context, piece_rows=size), position)) as pieces,
             closing(context.run(work, items(pieces, seen))) as results,
         ):
             for rows, skipped in results:
                 piece = waiting.pop(0)
                 left_out = piece.left_out + Counter(skipped_rows=len(skipped))
-                left_out, rows.lost = left_out + (rows.lost or Counter()), None
+                left_out, rows.left_out = left_out + (rows.left_out or Counter()), None
                 relabelled = left_out.pop(revisions.VALUES_CHANGED, 0) and context.by_labels
                 if left_out.pop(revisions.ROWS_CHANGED, 0) or relabelled:
                     # An earlier release made other rows of these, so its state has no place in them.
@@ -271,15 +287,15 @@ class Staged(Over):
                 yield replace(piece, rows=rows, left_out=left_out, skipped=piece.skipped + skipped)
 
 
-def staged(flow: Flow, stage: Stage) -> Flow:
+def add_stage(flow: Flow, stage: Stage) -> Flow:
     """A flow with one more stage. One that can't go to a process stays apart from the user's code."""
 
     def wrap(inner: Flow) -> Flow:
-        if isinstance(inner, Staged):
+        if isinstance(inner, StagedFlow):
             stages = (*inner.stages, stage)
-            ours = any(each.stays for each in stages)
+            ours = any(each.needs_main_process for each in stages)
             if not ours or not any(each.user_code for each in stages):
                 return replace(inner, stages=stages)
-        return Staged(inner, (stage,))
+        return StagedFlow(inner, (stage,))
 
-    return flow.wrapped(wrap)
+    return flow.wrap_passes(wrap)

@@ -18,14 +18,14 @@ NO_SPANS: Ints = np.empty((0, 3), np.int64)
 
 
 @dataclass(frozen=True)
-class Used:
+class UsedRows:
     """What has become of the rows that a flow gives from some position on."""
 
     tickets: Ints
     """Those of the rows that were planned, sorted."""
     gone: Array
     """Whether each has been handed over, all of it."""
-    begun: Ints
+    partial_spans: Ints
     """The spans that are left of the documents which have been handed over in part."""
     serial: int
     """The mixture's last window that has any of them."""
@@ -41,10 +41,10 @@ class Used:
         return found
 
 
-def remaining(tickets: Ints | None, lengths: Ints, begun: Ints) -> tuple[Ints, Ints, Ints]:
+def remaining_spans(tickets: Ints | None, lengths: Ints, begun: Ints) -> tuple[Ints, Ints, Ints]:
     """The row, start and length of all that is left of some rows, in their order.
 
-    >>> remaining(np.array([7, 8]), np.array([5, 9]), np.array([[8, 0, 2], [8, 6, 9]]))
+    >>> remaining_spans(np.array([7, 8]), np.array([5, 9]), np.array([[8, 0, 2], [8, 6, 9]]))
     (array([0, 1, 1]), array([0, 0, 6]), array([5, 2, 3]))
     """
     if tickets is None or not len(begun):
@@ -58,17 +58,17 @@ def remaining(tickets: Ints | None, lengths: Ints, begun: Ints) -> tuple[Ints, I
     return rows[order], starts[order], np.maximum(0, stops - starts)[order]
 
 
-def text_of(spans: Ints) -> str:
+def encode_spans(spans: Ints) -> str:
     """Sorted spans as a state holds them, in a byte or two each.
 
-    >>> spans_in(text_of(np.array([[3, 0, 0], [8, 6, 9]]))).tolist()
+    >>> decode_spans(encode_spans(np.array([[3, 0, 0], [8, 6, 9]]))).tolist()
     [[3, 0, 0], [8, 6, 9]]
     """
     columns = np.diff(spans[:, 0], prepend=0), spans[:, 1], spans[:, 2] - spans[:, 1]
     return base64.b64encode(zlib.compress(np.stack(columns).astype("<i8").tobytes())).decode()
 
 
-def spans_in(text: str) -> Ints:
+def decode_spans(text: str) -> Ints:
     """The spans in such a text. Any other raises ``ValueError``."""
     inflater = zlib.decompressobj()
     try:

@@ -22,23 +22,23 @@ from packhorse.sources.visit import Visit
 from packhorse.sources.windows import Windows, WindowShape
 from packhorse.store.manifest import Count
 from packhorse.streams.base import (
-    Context,
-    Over,
+    FlowContext,
+    FlowOperator,
+    FlowPosition,
     Piece,
     Pieces,
-    Position,
     StreamPlaceholder,
-    misplaced,
-    unpack,
+    parse_position,
+    position_error,
 )
-from packhorse.streams.operators import merged
-from packhorse.streams.rows import Chunk, StreamRows, joined
-from packhorse.streams.used import NO_SPANS, Used, remaining
+from packhorse.streams.operators import merge_pieces
+from packhorse.streams.rows import Chunk, StreamRows, join_rows
+from packhorse.streams.used import NO_SPANS, UsedRows, remaining_spans
 from packhorse.util.arrays import TOKENS, Ints, Ragged, offsets_of, runs
 
 
 @dataclass(frozen=True, eq=False)
-class Spanned(Over):
+class WindowFlow(FlowOperator):
     """One row for each window of tokens, which holds the tokens that the window spans.
 
     A position is that of the piece in which the next window begins, and how far into it that is.
@@ -56,10 +56,10 @@ class Spanned(Over):
     def needs_buffer(self) -> bool:
         return True
 
-    def pieces(self, context: Context, position: Position) -> Pieces:
-        begin, position, known = unpack(position, tuple[Count, Any, Count], (0, None, 0))
+    def pieces(self, context: FlowContext, position: FlowPosition) -> Pieces:
+        begin, position, known = parse_position(position, tuple[Count, Any, Count], (0, None, 0))
         # Each with the position before it, and its size.
-        held: list[tuple[Position, Piece, int]] = []
+        held: list[tuple[FlowPosition, Piece, int]] = []
         fresh: list[Piece] = []
         given = 0
         with closing(self.inner.pieces(context, position)) as pieces:
@@ -69,16 +69,19 @@ class Spanned(Over):
                 held.append((position, replace(piece, rows=documents), size))
                 position = piece.after
                 if begin > held[0][2] + self.shape.stride:
-                    raise misplaced(f"no window begins {begin:,} tokens on")
+                    raise position_error(f"no window begins {begin:,} tokens on")
                 if len(held) <= known:  # It was used before the state was saved.
                     if sum(each[2] for each in held) - begin > self.shape.length + 1:
-                        raise misplaced("it holds back the tokens of a whole window")
+                        raise position_error("it holds back the tokens of a whole window")
                     continue
                 fresh.append(piece)
                 rows, begin, lost = self._spans(
-                    joined([each[1].rows for each in held]), begin, piece.last, given
+                    join_rows([each[1].rows for each in held]), begin, piece.last, given
                 )
-                result, given = replace(merged(fresh, rows), begun=NO_SPANS), given + len(rows)
+                result, given = (
+                    replace(merge_pieces(fresh, rows), partial_spans=NO_SPANS),
+                    given + len(rows),
+                )
                 while held and begin >= held[0][2]:
                     begin -= held.pop(0)[2]
                 fresh, known = [], 0
@@ -87,9 +90,11 @@ class Spanned(Over):
                     result, after=after, left_out=result.left_out + Counter(dropped_tokens=lost)
                 )
 
-    def without(self, context: Context, position: Position, used: Used) -> Position:
+    def position_without(
+        self, context: FlowContext, position: FlowPosition, used: UsedRows
+    ) -> FlowPosition:
         """The documents before the next window are gone, and the one that it is in is begun."""
-        begin, position, _ = unpack(position, tuple[Count, Any, Count], (0, None, 0))
+        begin, position, _ = parse_position(position, tuple[Count, Any, Count], (0, None, 0))
         count = int(used.tickets[used.gone].max(initial=-1)) + 1
         if not used.is_gone(np.arange(count)).all():
             return None
@@ -98,7 +103,7 @@ class Spanned(Over):
             for piece in pieces:
                 held.append(_documents(piece))
                 if piece.serial >= used.serial or piece.last:
-                    documents = joined([each for each, _ in held])
+                    documents = join_rows([each for each, _ in held])
                     tokens = contiguous_tokens(documents)
                     assert tokens is not None
                     starts, _, following, _ = self._layout(tokens, begin, piece.last)
@@ -106,15 +111,15 @@ class Spanned(Over):
                     if at <= len(tokens.values):
                         break
         assert tokens is not None
-        tickets, offsets = documents.trail.tickets, tokens.offsets
+        tickets, offsets = documents.row_origins.tickets, tokens.offsets
         if tickets is None or (tickets < 0).any():
             return None
         cut = np.flatnonzero((offsets[:-1] < at) & (at < offsets[1:]))
         shift = np.concatenate([each for _, each in held])[cut] - offsets[cut]
         begun = np.stack([tickets[cut], at + shift, offsets[cut + 1] + shift], axis=1)
         order = np.argsort(tickets)
-        used = Used(tickets[order], (offsets[1:] <= at)[order], begun, piece.serial)
-        position = self.inner.without(context, position, used)
+        used = UsedRows(tickets[order], (offsets[1:] <= at)[order], begun, piece.serial)
+        position = self.inner.position_without(context, position, used)
         return position and [0, position, 0]
 
     def _layout(self, tokens: Ragged, begin: int, last: bool) -> tuple[Ints, Ints, int, int]:
@@ -146,11 +151,13 @@ class Spanned(Over):
         assert tokens is not None
         starts, lengths, following, lost = self._layout(tokens, begin, last)
         spans = Ragged(tokens.values[runs(starts, lengths)], offsets_of(lengths))
-        trail = documents.trail.take(np.searchsorted(tokens.offsets, starts, side="right") - 1)
-        if (phases := documents.trail.phases) is not None:
+        origins = documents.row_origins.take(
+            np.searchsorted(tokens.offsets, starts, side="right") - 1
+        )
+        if (phases := documents.row_origins.phases) is not None:
             lasts = np.searchsorted(tokens.offsets, starts + lengths) - 1
-            trail = replace(trail, tickets=given + np.arange(len(starts)), phases=phases[lasts])
-        return Chunk({TOKENS: spans}, trail, self.about), following, lost
+            origins = replace(origins, tickets=given + np.arange(len(starts)), phases=phases[lasts])
+        return Chunk({TOKENS: spans}, origins, self.about), following, lost
 
 
 def _documents(piece: Piece) -> tuple[Chunk, Ints]:
@@ -162,11 +169,13 @@ def _documents(piece: Piece) -> tuple[Chunk, Ints]:
     # The ids that a mask leaves out stay marked until their windows are read.
     tokens, index = sequences_of(MaskedDocuments(rows)).locate(every, Visit(0, 0, every))
     tokens = tokens.take(index)
-    _, starts, lengths = remaining(rows.trail.tickets, tokens.lengths(), piece.begun)
+    _, starts, lengths = remaining_spans(
+        rows.row_origins.tickets, tokens.lengths(), piece.partial_spans
+    )
     if starts.any():
         left = tokens.values[runs(tokens.offsets[:-1] + starts, lengths)]
         tokens = Ragged(left, offsets_of(lengths))
-    return Chunk({TOKENS: tokens}, rows.trail, rows.info.about), starts
+    return Chunk({TOKENS: tokens}, rows.row_origins, rows.info.about), starts
 
 
 class _MarkedWindows(Windows):
@@ -176,8 +185,8 @@ class _MarkedWindows(Windows):
         return self._values is not None and bool(self._values.min(initial=0) < 0)
 
 
-class Spans(Operator):
-    """The windows that the rows of ``Spanned`` stand for, one for each."""
+class StreamWindows(Operator):
+    """The windows that the rows of ``WindowFlow`` stand for, one for each."""
 
     _rebuilt = (*Operator._rebuilt, "_windows")
 

@@ -26,11 +26,11 @@ from packhorse.sources.base import Source
 from packhorse.sources.documents import check_documents, check_fit, check_parts
 from packhorse.sources.operators import rebased
 from packhorse.sources.sequences import sequences_of
-from packhorse.streams.base import Context, Flow, Piece, Position, misplaced
-from packhorse.streams.mixed import PHASE_BITS, WEIGHTS, Phases, agree
-from packhorse.streams.rows import StreamRows, joined
-from packhorse.streams.steady import late_in
-from packhorse.streams.used import NO_SPANS, Used, remaining
+from packhorse.streams.base import Flow, FlowContext, FlowPosition, Piece, position_error
+from packhorse.streams.drift import find_late_columns
+from packhorse.streams.mixture import PHASE_BITS, WEIGHTS, Phases, schedules_agree
+from packhorse.streams.rows import StreamRows, join_rows
+from packhorse.streams.used import NO_SPANS, UsedRows, remaining_spans
 from packhorse.util.arrays import Ints
 from packhorse.util.background import Ahead
 
@@ -46,7 +46,7 @@ class LaneCursor(Cursor):
     """A cursor in a lane. ``position`` is that of its flow before the cursor's window.
 
     ``reached`` is the last window that a batch was taken from, and ``check`` and ``serial`` are that
-    window's. ``eras`` are as a ``Context`` has them.
+    window's. ``eras`` are as a ``FlowContext`` has them.
     """
 
     position: Any = None
@@ -67,7 +67,7 @@ class LaneCursor(Cursor):
 
 @dataclass(frozen=True)
 class _WindowInfo:
-    before: Position
+    before: FlowPosition
     since: int
     """The serial of the window before, where that is known."""
     check: str
@@ -113,7 +113,7 @@ class StreamLane(Dealer):
         self,
         pipeline: Pipeline,
         flow: Flow,
-        context: Context,
+        context: FlowContext,
         place: RankPlace,
         budget: int,
     ) -> None:
@@ -159,10 +159,10 @@ class StreamLane(Dealer):
             next(deal.stretches(epoch, start, self._dealing))
         window, serial = max(epoch.windows), epoch.latest.serial
         drawn = epoch.latest.drawn * self._context.lanes
-        if agree(self._context.phases, weights, drawn):
+        if schedules_agree(self._context.phases, weights, drawn):
             return replace(start, weights=None, uncut=min(start.uncut, (window, serial)))
         used = epoch.used(start.offset + start.units, start.begun)
-        position = used and self._flow.without(epoch.context, start.position, used)
+        position = used and self._flow.position_without(epoch.context, start.position, used)
         if position is None:
             raise StateError(
                 f"The weights can't be changed before {drawn:,} rows or tokens, which have been "
@@ -177,9 +177,11 @@ class StreamLane(Dealer):
 
     @contextmanager
     def _open_epoch(self, mark: LaneCursor) -> Iterator["_LaneEpoch"]:
-        context = replace(self._context, epoch=mark.epoch, eras=mark.eras, loose=mark.uncut[1])
+        context = replace(
+            self._context, epoch=mark.epoch, eras=mark.eras, loose_until=mark.uncut[1]
+        )
         if isinstance(self._pipeline.batcher, Packer):
-            context = replace(context, kept=partial(_kept, self._pipeline))
+            context = replace(context, kept_tokens=partial(_kept, self._pipeline))
         pieces: Any = self._flow.pieces(context, mark.position)
         epoch = _LaneEpoch(self._pipeline, context, mark, self._budget)
         with closing(Ahead(pieces, 1) if self._ahead else pieces) as epoch.pieces:
@@ -207,7 +209,7 @@ class StreamLane(Dealer):
         return stretch.source, stretch.window_rows
 
     def _late(self, stretch: Stretch) -> tuple[str, ...]:
-        return late_in(self._pipeline.source, self._sources(stretch)[1])
+        return find_late_columns(self._pipeline.source, self._sources(stretch)[1])
 
 
 class _LaneEpoch:
@@ -216,7 +218,9 @@ class _LaneEpoch:
     pieces: Iterator[Piece]
     latest: Piece
 
-    def __init__(self, pipeline: Pipeline, context: Context, mark: LaneCursor, budget: int) -> None:
+    def __init__(
+        self, pipeline: Pipeline, context: FlowContext, mark: LaneCursor, budget: int
+    ) -> None:
         self.number = context.epoch
         self.windows: dict[int, _WindowInfo] = {}
         self._rows: dict[int, tuple[StreamRows, int, Plan]] = {}
@@ -238,12 +242,13 @@ class _LaneEpoch:
                 )
             self._count_skipped(piece.skipped)
             self.windows[number] = _WindowInfo(before, since, piece.check, piece.serial)
-            late_in(self._pipeline.source, piece.rows)  # Its refusal comes before a planner's.
+            # Its refusal comes before a planner's.
+            find_late_columns(self._pipeline.source, piece.rows)
             plan, left_out = self._plan(piece, number)
             self._rows[number], self.latest = (piece.rows, start, plan), piece
             units += len(plan)
             if number >= mark.reached and units < mark.offset + mark.units:
-                raise misplaced(f"its windows have {units:,} units, and it lies beyond them")
+                raise position_error(f"its windows have {units:,} units, and it lies beyond them")
             yield (
                 number,
                 replace(plan, rows=plan.rows + start),
@@ -263,18 +268,18 @@ class _LaneEpoch:
         if later and rows.is_copied_by_join and not stretch.last:
             gone = min(int(stretch.plan.rows.min()) - first, len(rows) - 1)
             if gone > len(rows) // 2:
-                rows, first = rows.narrowed(np.arange(gone, len(rows))), first + gone
-        return joined([rows, *(each for each, _, _ in later)]), first
+                rows, first = rows.subset(np.arange(gone, len(rows))), first + gone
+        return join_rows([rows, *(each for each, _, _ in later)]), first
 
-    def used(self, units: int, begun: int) -> Used | None:
+    def used(self, units: int, begun: int) -> UsedRows | None:
         """What the first units of the windows so far hold, with ``begun`` rows of the next.
 
         It is None if their rows are no longer known by their tickets.
         """
         plans = [
             plan
-            if rows.trail.tickets is None
-            else replace(plan, rows=rows.trail.tickets[plan.rows])
+            if rows.row_origins.tickets is None
+            else replace(plan, rows=rows.row_origins.tickets[plan.rows])
             for rows, _, plan in self._rows.values()
         ]
         plan = plans[0].join(plans)
@@ -285,7 +290,7 @@ class _LaneEpoch:
         if isinstance(plan, PackPlan):
             spans = np.stack([plan.rows, plan.starts, plan.starts + plan.lengths], axis=1)[edge:]
             spans = spans[np.isin(rest, plan.rows[:edge])]
-        return Used(tickets, ~np.isin(tickets, rest), spans, self.latest.serial)
+        return UsedRows(tickets, ~np.isin(tickets, rest), spans, self.latest.serial)
 
     def _count_skipped(self, skipped: tuple[str, ...]) -> None:
         for cause in skipped:
@@ -302,13 +307,13 @@ class _LaneEpoch:
         pipeline, context, rows = self._pipeline, self.context, piece.rows
         batcher, order = pipeline.batcher, pipeline.order
         lengths, fit, left_out = self._measure(rows, whole=piece.last and not number)
-        tickets = rows.trail.tickets if len(piece.begun) else None
-        at, starts, lengths = remaining(tickets, lengths, piece.begun)
+        tickets = rows.row_origins.tickets if len(piece.partial_spans) else None
+        at, starts, lengths = remaining_spans(tickets, lengths, piece.partial_spans)
         draws = ((number << _WINDOW_BITS) + at) * context.lanes + context.lane
         key = derive(order.seed, "window", self.number, context.lane, number)
         edges, plans = [0, len(at)], []
         reordered = type(batcher) is not Batcher and number > self._mark.uncut[0]
-        if reordered and (phases := rows.trail.phases) is not None:
+        if reordered and (phases := rows.row_origins.phases) is not None:
             # The phase falls back at a repeat, and the low bits vary from source to source.
             outer, nested = phases[at] >> PHASE_BITS, np.maximum.accumulate(phases[at])
             edges[1:1] = np.flatnonzero(np.diff(outer) | np.diff(nested)) + 1
@@ -374,9 +379,9 @@ def _packed_lengths(pipeline: Pipeline, rows: StreamRows, whole: bool) -> tuple[
     check_documents(rows, limit if pipeline.batcher.overflow == "error" else None, whole=whole)
     lengths = sequences_of(rows).lengths(every)
     for name, rule in pipeline.overflows:
-        long = np.flatnonzero((rows.trail.sources == name) & (lengths > limit))
+        long = np.flatnonzero((rows.row_origins.sources == name) & (lengths > limit))
         if rule == "error" and len(long):
-            check_documents(rows.narrowed(long), limit, whole=False)
+            check_documents(rows.subset(long), limit, whole=False)
         elif rule in ("truncate", "drop"):
             kept = _kept(pipeline, name, lengths[long])
             lost["truncated_rows" if rule == "truncate" else "dropped_rows"] += len(long)

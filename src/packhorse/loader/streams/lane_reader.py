@@ -9,7 +9,7 @@ import numpy as np
 from packhorse.loader.streams.lane import LaneCursor, LaneStretch, StreamLane
 from packhorse.loader.streams.lane_counts import BatchCount
 from packhorse.loader.tasks import Task
-from packhorse.streams.mixed import PHASE_BITS
+from packhorse.streams.mixture import PHASE_BITS
 
 LaneProgress = tuple[Task, int, int, int]
 """A lane's latest batch, and its ``changes``, ``phase`` and ``first``, as a ``LaneCursor`` has them."""
@@ -57,7 +57,7 @@ class LaneReader:
 
     def _phases_in(self, stretch: Any) -> Any:
         assert isinstance(stretch, LaneStretch)
-        phases = stretch.window_rows.trail.phases if self._phased else None
+        phases = stretch.window_rows.row_origins.phases if self._phased else None
         if phases is None:
             return np.zeros(len(stretch), np.int64)
         reached = np.maximum.accumulate(phases[stretch.plan.rows] >> PHASE_BITS)

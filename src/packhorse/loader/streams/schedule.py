@@ -38,9 +38,9 @@ from packhorse.plan.blocks import lanes_for
 from packhorse.plan.deal import Cursor
 from packhorse.plan.plan import Plan
 from packhorse.sources.visit import Trace
-from packhorse.streams.base import Context, Flow
-from packhorse.streams.build import hollow, ordered, ready
-from packhorse.streams.mixed import WEIGHTS
+from packhorse.streams.base import Flow, FlowContext
+from packhorse.streams.build import ordered_flow, planning_flow, worker_template
+from packhorse.streams.mixture import WEIGHTS
 from packhorse.util.hashing import digest
 from packhorse.workers.runner import Runner
 
@@ -82,7 +82,7 @@ class StreamSchedule(Schedule):
 
     def __init__(self, pipeline: Pipeline, options: LoaderOptions, place: RankPlace) -> None:
         super().__init__(pipeline, place, pipeline.lanes)
-        self.flow: Flow = ready(pipeline)
+        self.flow: Flow = planning_flow(pipeline)
         self._options = options
         self._single_lane = self._lane(0, place) if self.lanes == 1 else None
         self._steps_given = 0
@@ -95,14 +95,14 @@ class StreamSchedule(Schedule):
     ) -> Self:
         if lanes is None and pipeline.order.shuffled:
             lanes = pipeline.order.lanes or lanes_for(
-                place.world_size, ordered(pipeline).shard_count
+                place.world_size, ordered_flow(pipeline).shard_count
             )
         return cls(with_lanes(pipeline, lanes or 1), options, place)
 
     @classmethod
     def runner(cls, pipeline: Pipeline, options: LoaderOptions) -> Runner:
-        template = replace(pipeline, source=hollow(pipeline.source))
-        job = BatchJob(template, options.skip, ordered(pipeline).known_by_id)
+        template = replace(pipeline, source=worker_template(pipeline.source))
+        job = BatchJob(template, options.skip, ordered_flow(pipeline).datasets_by_id)
         return Runner(job, options.settings)
 
     @classmethod
@@ -151,7 +151,7 @@ class StreamSchedule(Schedule):
 
     def _lane(self, number: int, place: RankPlace = RankPlace()) -> StreamLane:  # noqa: B008
         settings = self._options.settings
-        context = Context(
+        context = FlowContext(
             lane=number,
             lanes=self.lanes,
             skip=self._options.skip,
@@ -175,12 +175,12 @@ class StreamSchedule(Schedule):
         )
 
     def sampled_facts(self) -> dict[str, Any]:
-        rows = " ".join(self.flow.first_rows())
+        rows = " ".join(self.flow.digest_first_rows())
         return {"the digest of a generator's first row": rows} if rows else {}
 
     @cached_property
     def _name(self) -> str:
-        return digest(self.description, self.flow.code, self.lanes, self._options.skip)
+        return digest(self.description, self.flow.code_outlines, self.lanes, self._options.skip)
 
     @cached_property
     def key(self) -> str:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from packhorse.sources.visit import Trace
-from packhorse.streams.base import Run, inline
+from packhorse.streams.base import WorkMap, run_inline
 from packhorse.streams.stages import StageWork
 from packhorse.workers.job import Job
 from packhorse.workers.runner import Runner, WorkerSettings
@@ -29,12 +29,12 @@ class _StageJob(Job):
 
     def comparable_part(self, result: Any) -> Any:
         rows = result[0]
-        rows.bind(self.work.known)
-        return getattr(rows, "data", None), rows.trail.numbers
+        rows.bind(self.work.datasets)
+        return getattr(rows, "data", None), rows.row_origins.numbers
 
 
-def stage_runner(settings: WorkerSettings) -> Run:
-    """The ``Run`` for a loader's settings."""
+def stage_runner(settings: WorkerSettings) -> WorkMap:
+    """The ``WorkMap`` for a loader's settings."""
     return partial(_run, settings)
 
 
@@ -42,12 +42,12 @@ def _run(
     settings: WorkerSettings, work: StageWork, items: Iterator[Any]
 ) -> Generator[Any, None, None]:
     if not work.user_code:  # A tokenizer has threads of its own.
-        yield from inline(work, items)
+        yield from run_inline(work, items)
         return
     runner = Runner(_StageJob(work), replace(settings, depth=16))
     try:
         for _, (rows, skipped) in runner.run(items):
-            rows.bind(work.known)
+            rows.bind(work.datasets)
             yield rows, skipped
     finally:
         runner.stop()

@@ -20,8 +20,8 @@ from packhorse.loader.envelope import (
 from packhorse.loader.state import SavedSkips, check_numbers, pipeline_mismatch
 from packhorse.loader.streams.lane import MOST_WINDOWS, UNCUT, LaneCursor
 from packhorse.plan.deal import Cursor
-from packhorse.streams.base import Flow, unpack
-from packhorse.streams.mixed import ERAS, PHASES, SOURCE, WEIGHTS, has_put_back
+from packhorse.streams.base import Flow, parse_position
+from packhorse.streams.mixture import ERAS, PHASES, SOURCE, WEIGHTS, has_returned_rows
 from packhorse.util.hashing import as_stored
 
 VERSION = 3
@@ -80,7 +80,7 @@ class StreamState(SavedState, omit_defaults=True):
             )
         mark = cursor if isinstance(cursor, LaneCursor) else None
         spread = cursor if isinstance(cursor, MultiLaneCursor) else None
-        remixed = mark and (mark.weights or has_put_back(mark.position))
+        remixed = mark and (mark.weights or has_returned_rows(mark.position))
         reweighted = flow.scheduled or remixed or (spread and spread.changes)
         version = 3 if reweighted else 2 if skipped else 1
         return cls(version, plan.VERSION, lanes, pipeline, cursor.epoch, mark, spread, skipped)
@@ -117,7 +117,7 @@ class StreamState(SavedState, omit_defaults=True):
             check_range("number of slots", slots)
         for mark in marks:
             check_range("window", mark.window, most=MOST_WINDOWS)
-            for weights in (mark.weights, *(era[1] for era in unpack(mark.eras, ERAS, []))):
+            for weights in (mark.weights, *(era[1] for era in parse_position(mark.eras, ERAS, []))):
                 _checked_phases(weights)
             for number in (mark.changes, mark.phase, mark.first, mark.uncut[0] + 1, mark.uncut[1]):
                 check_range("place among the changes of weights", number)
@@ -129,7 +129,7 @@ class StreamState(SavedState, omit_defaults=True):
 
 
 def _checked_phases(weights: Any) -> Any:
-    phases = unpack(weights, PHASES, [(0, {"": 1})])
+    phases = parse_position(weights, PHASES, [(0, {"": 1})])
     if not phases or phases[0][0] or not all(any(each.values()) for _, each in phases):
         raise damaged_state("its weights are not those of a mixture")
     return phases

@@ -15,8 +15,8 @@ from packhorse.store import parts
 from packhorse.store.build import Build, build_at
 from packhorse.store.cache import cached
 from packhorse.store.parts import Part, Position
-from packhorse.streams.base import Context, Flow
-from packhorse.streams.operators import Gathered
+from packhorse.streams.base import Flow, FlowContext
+from packhorse.streams.operators import GatherFlow
 from packhorse.workers.runner import Workers, WorkerSettings
 
 _ROWS = 65_536
@@ -25,11 +25,11 @@ _UNKEPT = "this will be done again in every run. To keep the result, use .save(p
 
 def store_stream(flow: Flow, folder: Path | None, overwrite: bool, workers: Workers) -> StoreSource:
     """The rows of epoch 0, in a folder or else in the cache."""
-    context = Context(run=stage_runner(WorkerSettings(workers)))
+    context = FlowContext(run=stage_runner(WorkerSettings(workers)))
 
     def pieces(_: Position) -> Iterator[Part]:
         total = 0
-        with closing(Gathered(flow, _ROWS, parts.PART_BYTES).pieces(context, None)) as gathered:
+        with closing(GatherFlow(flow, _ROWS, parts.PART_BYTES).pieces(context, None)) as gathered:
             for piece in gathered:
                 rows = np.arange(len(piece.rows))
                 total += len(rows)

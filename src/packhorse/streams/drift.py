@@ -27,7 +27,7 @@ _DECISIVE = (TOKENS, "labels", ATTENTION, *MASKS)
 
 def check_kinds(root: StreamRows, rows: Ints, names: Iterable[str]) -> None:
     """Refuse a row that has another kind of value than the first rows in one of some columns."""
-    for (name, kind), marked in root.trail.odd.items():
+    for (name, kind), marked in root.row_origins.mismatches.items():
         if kind and name in names and len(found := rows[marked[rows]][:1]):
             held = name in root.schema.names
             value = (
@@ -41,40 +41,46 @@ def check_kinds(root: StreamRows, rows: Ints, names: Iterable[str]) -> None:
             )
 
 
-def without_late(rows: StreamRows) -> StreamRows:
+def drop_late_columns(rows: StreamRows) -> StreamRows:
     """Some rows as they were read, without the columns that the first rows lack."""
-    if not isinstance(rows, Chunk) or not (late := rows.trail.late):
+    if not isinstance(rows, Chunk) or not (late := rows.row_origins.late_columns):
         return rows
     kept = [name for name in rows.schema.names if name not in late]
-    every, odd = np.arange(len(rows)), {key: m for key, m in rows.trail.odd.items() if key[1]}
+    every, mismatches = (
+        np.arange(len(rows)),
+        {key: m for key, m in rows.row_origins.mismatches.items() if key[1]},
+    )
     columns = rows.read(every, kept, Visit(0, 0, every))
-    return Chunk(columns, replace(rows.trail, odd=odd), rows.info.about)
+    return Chunk(columns, replace(rows.row_origins, mismatches=mismatches), rows.info.about)
 
 
-def late_in(template: Source, root: Source | None) -> tuple[str, ...]:
+def find_late_columns(template: Source, root: Source | None) -> tuple[str, ...]:
     """The columns that batches leave out: some rows have brought them, and no operator makes them."""
-    if not isinstance(root, StreamRows) or not root.trail.late:
+    if not isinstance(root, StreamRows) or not root.row_origins.late_columns:
         return ()
     usual = template.schema.names
-    late = tuple(name for name in root.trail.late if name not in usual)
+    late = tuple(name for name in root.row_origins.late_columns if name not in usual)
     for name in late:
         if name in _DECISIVE and name in rebased(template, root).schema.names:
+            row = int(np.argmax(root.row_origins.mismatches[name, ""]))
             raise DataError(
-                f"{root.place(int(np.argmax(root.trail.odd[name, ''])))}: the column {show(name)} is "
+                f"{root.place(row)}: the column {show(name)} is "
                 "not among those of the first rows. Name the ones to read with columns=."
             )
     return late
 
 
-def steadied(template: Source, root: Source, late: tuple[str, ...] = ()) -> Source:
+def apply_template(template: Source, root: Source, late: tuple[str, ...] = ()) -> Source:
     """A stream's lazy operators over some of its rows, as those are handed over without ``late``."""
     source = rebased(template, root)
     return (
-        _Steady(source, root, late) if isinstance(root, StreamRows) and root.trail.odd else source
+        _DriftChecked(source, root, late)
+        if isinstance(root, StreamRows) and root.row_origins.mismatches
+        else source
     )
 
 
-class _Steady(Operator):
+class _DriftChecked(Operator):
     """Checks the columns that are read, and leaves out the ``late`` ones."""
 
     def __init__(self, inner: Source, rows: StreamRows, late: tuple[str, ...]) -> None:
@@ -102,13 +108,13 @@ class _Steady(Operator):
         return {name: column for name, column in columns.items() if name not in self._late}
 
 
-class WithLate(Projected):
+class ProjectedWithLate(Projected):
     """Removes or renames some columns, and keeps any that the stream's first rows lack."""
 
-    def over(self, inner: Source) -> "WithLate":
+    def over(self, inner: Source) -> "ProjectedWithLate":
         operator, root = copy.copy(self), inner.provenance.root
         operator.inner = inner
-        if isinstance(root, StreamRows) and (late := root.trail.late):
+        if isinstance(root, StreamRows) and (late := root.row_origins.late_columns):
             present = set(inner.schema.names).difference(self.names)
             operator.names = self.names | {name: name for name in late if name in present}
         return operator

@@ -150,7 +150,7 @@ class VolumeOperators(Chain):
         return self._with(source=source, order=order)
 
 
-def reshaped(source: Source, shapes: Any) -> Source:
+def with_shapes(source: Source, shapes: Any) -> Source:
     """Scans after a map that has declared their shapes, or has asked to have them measured."""
     from packhorse.passes.scan_passes import measure_scans
     from packhorse.scans.base import parse_shapes

@@ -9,11 +9,11 @@ from packhorse.formats.foreign.mds import Mds
 from packhorse.messages import printable
 from packhorse.sources.visit import Visit
 from packhorse.streams.rows import Chunk, RowOrigins
-from packhorse.streams.shards import Runs, Shards, Skipped
+from packhorse.streams.shards import ShardRuns, Shards, SkippedRow
 from packhorse.util.arrays import Ints
 
 
-class BlockShards(Shards):
+class MdsShards(Shards):
     """Each block is one file, and is read whole."""
 
     threaded = True
@@ -23,7 +23,7 @@ class BlockShards(Shards):
         self._source, self._bounds = source, bounds
         self._files = source.files_of(bounds[:-1])
         self.about, self.weights = source.info.about, np.diff(bounds)
-        self.far = source.files[0].remote is not None
+        self.is_remote = source.files[0].remote is not None
 
     @property
     def fingerprint(self) -> str:
@@ -32,20 +32,20 @@ class BlockShards(Shards):
     def name(self, shard: int) -> str:
         return printable(self._source.file_names[self._files[shard]])
 
-    def read(self, shard: int, epoch: int, skip: bool) -> Runs:
+    def read(self, shard: int, epoch: int, skip: bool) -> ShardRuns:
         rows = np.arange(*self._bounds[shard : shard + 2])
         if skip:  # A fault of the whole block is not to be counted for each of its rows.
             self._source.check_file(int(self._files[shard]))
         yield from self._chunks(shard, rows, skip)
 
-    def _chunks(self, shard: int, rows: Ints, skip: bool) -> Iterator[Chunk | Skipped]:
+    def _chunks(self, shard: int, rows: Ints, skip: bool) -> Iterator[Chunk | SkippedRow]:
         try:
             columns = self._source.read(rows, None, Visit(0, 0, rows))
         except DataError as error:
             if not skip:
                 raise
             if len(rows) == 1:
-                yield Skipped(str(error))
+                yield SkippedRow(str(error))
                 return
             for half in np.array_split(rows, 2):
                 yield from self._chunks(shard, half, skip)

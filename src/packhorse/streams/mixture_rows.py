@@ -15,7 +15,7 @@ from packhorse.sources.schema import Schema
 from packhorse.sources.sequences import Sequences, has_lengths, sequences_of
 from packhorse.sources.visit import Visit
 from packhorse.store.metadata import DatasetMetadata
-from packhorse.streams.rows import SAME_COLUMNS, RowOrigins, StreamRows, joined, joined_data
+from packhorse.streams.rows import SAME_COLUMNS, RowOrigins, StreamRows, join_fetched, join_rows
 from packhorse.streams.used import TURN_BITS
 from packhorse.util.arrays import TOKENS, Ints, Ragged, offsets_of, read_only
 
@@ -25,7 +25,7 @@ _FOR_CHATS = (
 )
 
 
-class Blend(StreamRows):
+class MixtureRows(StreamRows):
     """Rows of several sources: row ``i`` is row ``index[i]`` of the part that its ticket names."""
 
     is_mixture = True
@@ -63,36 +63,38 @@ class Blend(StreamRows):
         ]
 
     @cached_property
-    def trail(self) -> RowOrigins:
+    def row_origins(self) -> RowOrigins:
         parts = list(self._parts.values())
         starts = offsets_of(np.array(list(map(len, parts))))
-        own = [replace(part.trail, sources=None, tickets=None, phases=None) for part in parts]
-        trail = RowOrigins.join(own).take(starts[self._which] + self._index)
+        own = [replace(part.row_origins, sources=None, tickets=None, phases=None) for part in parts]
+        origins = RowOrigins.join(own).take(starts[self._which] + self._index)
         sources = np.array(list(self._parts), object)[self._which]
-        return replace(trail, sources=sources, tickets=self._tickets, phases=self._phases)
+        return replace(origins, sources=sources, tickets=self._tickets, phases=self._phases)
 
-    def narrowed(self, rows: Ints) -> "Blend":
+    def subset(self, rows: Ints) -> "MixtureRows":
         which, index, parts = self._which[rows], self._index[rows], {}
         for number, (name, part) in enumerate(self._parts.items()):
             at = np.flatnonzero(which == number)
-            parts[name], index[at] = part.narrowed(index[at]), np.arange(len(at))
-        return Blend(parts, self._tickets[rows], self._phases[rows], index, self._about)
+            parts[name], index[at] = part.subset(index[at]), np.arange(len(at))
+        return MixtureRows(parts, self._tickets[rows], self._phases[rows], index, self._about)
 
     @classmethod
-    def join(cls, parts: Sequence["Blend"]) -> "Blend":
+    def join(cls, parts: Sequence["MixtureRows"]) -> "MixtureRows":
         sizes = np.array([list(map(len, each._parts.values())) for each in parts])
         starts = np.cumsum(sizes, axis=0) - sizes
         index = [
             each._index + start[each._which] for each, start in zip(parts, starts, strict=True)
         ]
-        sources = {name: joined([each._parts[name] for each in parts]) for name in parts[0]._parts}
+        sources = {
+            name: join_rows([each._parts[name] for each in parts]) for name in parts[0]._parts
+        }
         tickets = np.concatenate([each._tickets for each in parts])
         phases = np.concatenate([each._phases for each in parts])
-        return Blend(sources, tickets, phases, np.concatenate(index), parts[0].info.about)
+        return MixtureRows(sources, tickets, phases, np.concatenate(index), parts[0].info.about)
 
-    def bind(self, known: Mapping[int, Source]) -> None:
+    def bind(self, datasets: Mapping[int, Source]) -> None:
         for part in self._parts.values():
-            part.bind(known)
+            part.bind(datasets)
 
     @property
     def bulk(self) -> int:
@@ -125,7 +127,7 @@ class Blend(StreamRows):
             dicts = isinstance(got, list) and isinstance(got[0], Mapping)
             pieces.append(as_columns(part, got, own) if dicts else got)
         remedy = _FOR_CHATS if self._about.chat is not None else SAME_COLUMNS
-        data = joined_data([part for part, _, _ in found], pieces, remedy)
+        data = join_fetched([part for part, _, _ in found], pieces, remedy)
         if isinstance(data, dict):
             return {name: take_rows(column, back) for name, column in data.items()}
         return list(map(rows_of(data).__getitem__, back.tolist()))

@@ -13,16 +13,24 @@ import numpy as np
 from packhorse.errors import PipelineError
 from packhorse.messages import show
 from packhorse.plan.keys import derive
-from packhorse.plan.mix import draw, loosened
+from packhorse.plan.mix import draw, shuffle_in_groups
 from packhorse.sources.schema import CHOSEN
 from packhorse.sources.sequences import sequences_of
 from packhorse.store.manifest import Count
 from packhorse.store.metadata import DatasetMetadata
-from packhorse.streams.base import Context, Flow, Piece, Pieces, Position, misplaced, unpack
-from packhorse.streams.blend import Blend
-from packhorse.streams.operators import EMPTY_PASSES, merged, no_rows
-from packhorse.streams.rows import Chunk, StreamRows, joined
-from packhorse.streams.used import NO_SPANS, TURN_BITS, Used, spans_in, text_of
+from packhorse.streams.base import (
+    Flow,
+    FlowContext,
+    FlowPosition,
+    Piece,
+    Pieces,
+    parse_position,
+    position_error,
+)
+from packhorse.streams.mixture_rows import MixtureRows
+from packhorse.streams.operators import EMPTY_PASSES, merge_pieces, no_rows_error
+from packhorse.streams.rows import Chunk, StreamRows, join_rows
+from packhorse.streams.used import NO_SPANS, TURN_BITS, UsedRows, decode_spans, encode_spans
 from packhorse.util.arrays import Ints, offsets_of
 from packhorse.util.hashing import digest, shortened
 
@@ -39,7 +47,7 @@ PHASE_BITS = 32
 """A row's phase is counted above so many bits, and that of a mixture among the sources below."""
 
 
-class _Position(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
+class _MixturePosition(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
     """``held`` is a digest of the weights under which the sources have their credits."""
 
     window: Count
@@ -50,7 +58,7 @@ class _Position(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
     """After a remix, what is left of the rows ahead of a source, and how many it has passed since."""
 
 
-def agree(first: Phases, second: Phases, drawn: int) -> bool:
+def schedules_agree(first: Phases, second: Phases, drawn: int) -> bool:
     """Whether two schedules give the same draws, up to so many rows or tokens."""
     then, now = (
         [(at, {k: v for k, v in weights.items() if v}) for at, weights in phases if at <= drawn]
@@ -60,7 +68,7 @@ def agree(first: Phases, second: Phases, drawn: int) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Mixed(Flow):
+class MixtureFlow(Flow):
     """A position has the window's number, what has been drawn, and each source's place and credit."""
 
     flows: Mapping[str, Flow]
@@ -77,7 +85,7 @@ class Mixed(Flow):
             mixed_sources=self.flows,
             has_user_shards=any(flow.has_user_shards for flow in flows),
             user_code=any(flow.user_code for flow in flows),
-            known=tuple(source for flow in flows for source in flow.known),
+            datasets=tuple(source for flow in flows for source in flow.datasets),
             sized=self.stop != "never" and all(flow.sized for flow in flows),
             endless=self.stop == "never",
             replayable=all(flow.replayable for flow in flows),
@@ -89,11 +97,11 @@ class Mixed(Flow):
         return any(flow.lazy for flow in self.flows.values())
 
     @property
-    def code(self) -> list[str]:
-        return [each for flow in self.flows.values() for each in flow.code]
+    def code_outlines(self) -> list[str]:
+        return [each for flow in self.flows.values() for each in flow.code_outlines]
 
-    def first_rows(self) -> list[str]:
-        return [each for flow in self.flows.values() for each in flow.first_rows()]
+    def digest_first_rows(self) -> list[str]:
+        return [each for flow in self.flows.values() for each in flow.digest_first_rows()]
 
     def describe(self) -> dict[str, Any]:
         sources = {
@@ -105,18 +113,18 @@ class Mixed(Flow):
 
     @contextmanager
     def _opened(
-        self, context: Context, position: Position
-    ) -> Iterator[tuple[_Position, list["_Tap"]]]:
-        at = unpack(position, _Position, _Position(0, 0, "", {}))
+        self, context: FlowContext, position: FlowPosition
+    ) -> Iterator[tuple[_MixturePosition, list["_MixtureInput"]]]:
+        at = parse_position(position, _MixturePosition, _MixturePosition(0, 0, "", {}))
         with ExitStack() as stack:
             taps = []
             for name, flow in self.flows.items():
                 place, used = at.places.get(name), at.used.get(name)
-                taps.append(_Tap(name, flow, context, self.by_tokens, place, used))
+                taps.append(_MixtureInput(name, flow, context, self.by_tokens, place, used))
                 stack.callback(taps[-1].close)
             yield at, taps
 
-    def pieces(self, context: Context, position: Position) -> Pieces:
+    def pieces(self, context: FlowContext, position: FlowPosition) -> Pieces:
         with self._opened(context, position) as (at, taps):
             drawn, held, usual = at.drawn, at.held, context.phases or self.phases
             credits = np.array([at.places.get(tap.name, [0] * 4)[3] for tap in taps], np.int64)
@@ -135,7 +143,9 @@ class Mixed(Flow):
                     derive(self.seed, "mix", context.epoch, context.lane, number),
                     when[:filled],
                 )
-                which = loosened(which[:filled], when * (number > context.loose), key)
+                which = shuffle_in_groups(
+                    which[:filled], when * (number > context.loose_until), key
+                )
                 piece = self._piece(taps, which, when << PHASE_BITS)
                 places = {t.name: [*t.place, int(c)] for t, c in zip(taps, credits, strict=True)}
                 used = {tap.name: tap.used for tap in taps if tap.used}
@@ -144,17 +154,25 @@ class Mixed(Flow):
                 if ended:
                     return
 
-    def without(self, context: Context, position: Position, used: Used) -> Position:
+    def position_without(
+        self, context: FlowContext, position: FlowPosition, used: UsedRows
+    ) -> FlowPosition:
         with self._opened(context, position) as (at, taps):
             drawn, places, ahead = at.drawn, {}, {}
             for number, tap in enumerate(taps):
                 first, mine = number << TURN_BITS, used.tickets >> TURN_BITS == number
                 tickets = np.arange(first, used.tickets[mine].max(initial=first - 1) + 1)
-                begun = used.begun[used.begun[:, 0] >> TURN_BITS == number] - [first, 0, 0]
-                place, spans, spent = tap.without(np.flatnonzero(used.is_gone(tickets)), begun)
+                begun = used.partial_spans[used.partial_spans[:, 0] >> TURN_BITS == number] - [
+                    first,
+                    0,
+                    0,
+                ]
+                place, spans, spent = tap.position_without(
+                    np.flatnonzero(used.is_gone(tickets)), begun
+                )
                 drawn, places[tap.name] = drawn + spent, [*place, 0]
                 if len(spans):
-                    ahead[tap.name] = [text_of(spans), 0]
+                    ahead[tap.name] = [encode_spans(spans), 0]
         return [at.window, drawn, "", places, ahead]
 
     def _in_force(self, phases: Phases, drawn: int) -> tuple[int, Ints, int]:
@@ -165,7 +183,7 @@ class Mixed(Flow):
         return phase, np.array(weights, np.int64), room
 
     def _some(
-        self, taps: list["_Tap"], weights: Ints, credits: Ints, out: Ints, room: int
+        self, taps: list["_MixtureInput"], weights: Ints, credits: Ints, out: Ints, room: int
     ) -> tuple[int, int, bool]:
         """Draw until a source needs more rows, and get it those. Also says if the mixture has ended."""
         costs = [tap.costs[tap.offset :][: len(out)] for tap in taps]
@@ -185,7 +203,7 @@ class Mixed(Flow):
             taps[dry].refill()
         return count, spent, False
 
-    def _piece(self, taps: list["_Tap"], which: Ints, phases: Ints) -> Piece:
+    def _piece(self, taps: list["_MixtureInput"], which: Ints, phases: Ints) -> Piece:
         (index, tickets), parts, met = np.empty((2, len(which)), np.int64), {}, []
         spans = [NO_SPANS]
         for number, tap in enumerate(taps):
@@ -193,19 +211,19 @@ class Mixed(Flow):
             mine, turn = which == number, tap.turn - len(part)
             index[mine] = np.arange(len(part))
             tickets[mine] = index[mine] + ((number << TURN_BITS) + turn)
-            if len(part) and self.flows[tap.name].scheduled and part.trail.phases is not None:
-                phases[mine] += sum(np.divmod(part.trail.phases, 1 << PHASE_BITS))
+            if len(part) and self.flows[tap.name].scheduled and part.row_origins.phases is not None:
+                phases[mine] += sum(np.divmod(part.row_origins.phases, 1 << PHASE_BITS))
             spans.append(tap.spans_of(turn, tap.turn) + np.array([number << TURN_BITS, 0, 0]))
             parts[tap.name] = part
             met += pieces
         if self.about.chat is not None:
             _check_pairs(parts)
-        rows, left = Blend(parts, tickets, phases, index, self.about), np.concatenate(spans)
+        rows, left = MixtureRows(parts, tickets, phases, index, self.about), np.concatenate(spans)
         if (gone := left[:, 1] == left[:, 2]).any():
-            rows = rows.narrowed(np.flatnonzero(~np.isin(tickets, left[gone, 0])))
-        piece = merged(met, rows) if met else Piece(rows, None, False)
+            rows = rows.subset(np.flatnonzero(~np.isin(tickets, left[gone, 0])))
+        piece = merge_pieces(met, rows) if met else Piece(rows, None, False)
         check = digest([tap.check for tap in taps if len(parts[tap.name])])[:8]
-        return replace(piece, check=check, begun=left[~gone])
+        return replace(piece, check=check, partial_spans=left[~gone])
 
 
 def _check_pairs(parts: Mapping[str, StreamRows]) -> None:
@@ -219,7 +237,7 @@ def _check_pairs(parts: Mapping[str, StreamRows]) -> None:
         )
 
 
-class _Tap:
+class _MixtureInput:
     """One source. Its place is its pass, the position before its piece, and the rows taken of that.
 
     After a remix, some of the rows ahead of it are used. Each such row has the spans that are left of
@@ -230,7 +248,7 @@ class _Tap:
         self,
         name: str,
         flow: Flow,
-        context: Context,
+        context: FlowContext,
         by_tokens: bool,
         place: Sequence[Any] | None,
         used: tuple[str, int] | None,
@@ -248,9 +266,9 @@ class _Tap:
         self._used, self._spans = used, NO_SPANS
         if used is not None:
             try:
-                self._spans = spans_in(used[0]) - np.array([used[1], 0, 0])
+                self._spans = decode_spans(used[0]) - np.array([used[1], 0, 0])
             except ValueError as error:
-                raise misplaced(error) from None
+                raise position_error(error) from None
 
     @property
     def used(self) -> list[Any] | None:
@@ -266,7 +284,7 @@ class _Tap:
         first, last = np.searchsorted(self._spans[:, 0], [start, stop])
         return self._spans[first:last]
 
-    def without(self, gone: Ints, begun: Ints) -> tuple[list[Any], Ints, int]:
+    def position_without(self, gone: Ints, begun: Ints) -> tuple[list[Any], Ints, int]:
         """Its place once more rows are used, the spans ahead of that, and what the use has cost."""
         turns, earlier = np.union1d(gone, begun[:, 0]), self.spans_of(0, 2**62)
         spans = np.concatenate(
@@ -317,7 +335,7 @@ class _Tap:
     def check_had_rows(self) -> None:
         """Refuse a source that would end the mixture before it has begun."""
         if not (self._pass or self._before or len(self.costs)):
-            raise no_rows(f"The source {show(self.name)}", self._context)
+            raise no_rows_error(f"The source {show(self.name)}", self._context)
 
     def refill(self) -> None:
         """Go on to the next piece, or at first to the one that the place is in."""
@@ -328,22 +346,26 @@ class _Tap:
                 self.close()
                 self._pass, self._empty = self._pass + 1, self._empty + 1
                 if self._empty > EMPTY_PASSES:
-                    raise no_rows(f"The source {show(self.name)}", context)
+                    raise no_rows_error(f"The source {show(self.name)}", context)
         if self._pieces is None:
             epoch = (context.epoch << 32) + self._pass
-            own = replace(context, epoch=epoch, kept=None, piece=Context.piece)
+            own = replace(context, epoch=epoch, kept_tokens=None, piece_rows=FlowContext.piece_rows)
             # A place counts rows into a source's piece, so that has the order of every version.
-            own = replace(own, phases=None, eras=(), loose=2**62)
+            own = replace(own, phases=None, eras=(), loose_until=2**62)
             self._pieces = self._flow.pieces(own, self._before)
         self._piece = piece = next(self._pieces)
         if self.offset > len(piece.rows):
-            raise misplaced(f"{show(self.name)} has no row {self.offset:,} there")
+            raise position_error(f"{show(self.name)} has no row {self.offset:,} there")
         self._met += [piece] * (not self.offset)
         every = np.arange(len(piece.rows))
         self.costs = np.ones(len(every), np.int64)
         if self._by_tokens and len(every):
             self.costs = sequences_of(piece.rows).lengths(every)
-            self.costs = self.costs if context.kept is None else context.kept(self.name, self.costs)
+            self.costs = (
+                self.costs
+                if context.kept_tokens is None
+                else context.kept_tokens(self.name, self.costs)
+            )
         self._empty = 0 if self.costs.any() else self._empty
         first = self.turn - self.offset
         if len(spans := self.spans_of(self.turn, first + len(every))):
@@ -354,15 +376,13 @@ class _Tap:
 
     def take(self, count: int) -> None:
         if count and self._piece is not None:
-            self._taken.append(
-                self._piece.rows.narrowed(np.arange(self.offset, self.offset + count))
-            )
+            self._taken.append(self._piece.rows.subset(np.arange(self.offset, self.offset + count)))
             self.offset, self.turn = self.offset + count, self.turn + count
 
     def drain(self) -> tuple[StreamRows, list[Piece]]:
         """The rows taken and the pieces begun since the last time."""
         taken, met, self._taken, self._met = self._taken, self._met, [], []
-        return joined(taken or [Chunk.empty(self._flow.about)]), met
+        return join_rows(taken or [Chunk.empty(self._flow.about)]), met
 
     def close(self) -> None:
         pieces, self._pieces = self._pieces, None
@@ -370,8 +390,10 @@ class _Tap:
             pieces.close()
 
 
-def has_put_back(position: Position) -> bool:
+def has_returned_rows(position: FlowPosition) -> bool:
     """Whether a position, or one within it, is a mixture's that lists rows from before a remix."""
     if not isinstance(position, list | tuple):
         return False
-    return (len(position) == 5 and type(position[4]) is dict) or any(map(has_put_back, position))
+    return (len(position) == 5 and type(position[4]) is dict) or any(
+        map(has_returned_rows, position)
+    )
