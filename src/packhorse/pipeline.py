@@ -17,6 +17,7 @@ from packhorse.plan.epoch import Epoch
 from packhorse.plan.keys import derive
 from packhorse.plan.laned import BlockRuns, LanedEpoch
 from packhorse.plan.order import Order, Shuffle
+from packhorse.plan.overflow import kept_lengths
 from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source
 from packhorse.sources.block_source import is_redrawn
@@ -104,6 +105,16 @@ class Pipeline:
     def fitting(self) -> SampleLimits | None:
         """The limits, if the plan depends on them."""
         return None if self.batcher == Batcher() else self.limits
+
+    def packed_tokens(self, source: str, lengths: Ints) -> Ints:
+        """Return how many tokens of each document go into packs, for one source of a mixture."""
+        assert isinstance(self.batcher, Packer)
+        limits = self.limits
+        usual = self.batcher.overflow if limits is None else limits.overflow or "split"
+        rule = dict(self.overflows).get(source, usual)
+        if rule == "split" and limits is not None and source in limits.chats:
+            rule = "drop"
+        return kept_lengths(lengths, self.batcher.length, rule)
 
     @cached_property
     def first_epoch(self) -> Epoch:

@@ -3,8 +3,9 @@
 from typing import TYPE_CHECKING, Any
 
 from packhorse.api.chain import LONGEST
-from packhorse.plan.batchers import OVERFLOWS, Packer
+from packhorse.plan.batchers import Packer
 from packhorse.plan.order import Shuffle
+from packhorse.plan.overflow import OVERFLOWS
 from packhorse.plan.packers import method_for
 from packhorse.sources.windows import WindowShape
 from packhorse.util import checks

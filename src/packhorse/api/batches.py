@@ -24,6 +24,7 @@ from packhorse.passes import column_passes, row_passes
 from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import WINDOW, Batcher
 from packhorse.plan.buckets import Bucketer
+from packhorse.plan.overflow import first_too_long
 from packhorse.plan.whole_blocks import WholeBlocks
 from packhorse.sources.base import Source, from_first_row, read_unplanned
 from packhorse.sources.block_source import blocks_under, in_blocks
@@ -485,8 +486,9 @@ def _limited(pipeline: Pipeline, padding: PaddingRule, overflow: Overflow) -> Pi
     """The pipeline that drops the rows over the limit, or an error for the first."""
     if overflow == "drop":
         return replace(pipeline, batcher=Batcher(limit=padding.limit))
-    for start, lengths in _all_lengths(pipeline) if overflow == "error" else ():
-        if padding.limit and (long := np.flatnonzero(lengths > padding.limit)).size:
-            place = pipeline.source.provenance.place(start + int(long[0]))
-            raise too_long(place, padding.column or "lengths", padding.limit, int(lengths[long[0]]))
+    limit = padding.limit if overflow == "error" else None
+    if limit and (found := first_too_long(_all_lengths(pipeline), limit)):
+        row, length = found
+        place = pipeline.source.provenance.place(row)
+        raise too_long(place, padding.column or "lengths", limit, length)
     return pipeline

@@ -18,8 +18,8 @@ from packhorse.errors import PipelineError, warn
 from packhorse.loader.streams import torch_share
 from packhorse.messages import listing, show
 from packhorse.pipeline import Pipeline
-from packhorse.plan.batchers import OVERFLOWS
 from packhorse.plan.order import Order, Shuffle
+from packhorse.plan.overflow import OVERFLOWS
 from packhorse.sources.base import Call
 from packhorse.sources.columns import rows_of
 from packhorse.sources.mapped import Mapped

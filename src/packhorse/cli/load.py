@@ -18,7 +18,7 @@ from packhorse.cli.data import (
 )
 from packhorse.cli.options import Json, Read, reads
 from packhorse.cli.output import report
-from packhorse.plan.batchers import OVERFLOWS
+from packhorse.plan.overflow import OVERFLOWS
 from packhorse.util import checks
 from packhorse.util.arrays import TOKENS
 

@@ -10,6 +10,7 @@ import numpy as np
 from packhorse.errors import DataError, PipelineError, warn
 from packhorse.messages import count
 from packhorse.plan.batchers import KeptRows
+from packhorse.plan.overflow import count_lost, kept_lengths
 from packhorse.sources.base import PASS_ROWS, Source, from_first_row, read_unplanned
 from packhorse.sources.columns import Column, count_images, values_of
 from packhorse.sources.loss_masks import count_targets, masks_in
@@ -134,15 +135,14 @@ class SampleLimits:
             return kept, lengths, images
         if not (self.chats and rule == "split"):  # In a mixture, that rule is for the documents.
             check_rule(rule, chosen is not None)
-        lengths[over] = 0
-        if rule == "truncate":
-            lengths[over], images[over] = (
-                (limit, 0) if plain else _cut(source, rows[over], limit, most)
-            )
+        if rule != "truncate":
+            lengths[over] = 0
+        elif plain:
+            lengths = kept_lengths(lengths, limit, rule)
+        else:
+            lengths[over], images[over] = _cut(source, rows[over], limit, most)
         kept[over] = lengths[over] > 0
-        lost["truncated_rows"] += int(kept[over].sum())
-        lost["dropped_rows"] += int((~kept).sum())
-        lost["dropped_tokens"] += int((whole - lengths)[over].sum())
+        lost.update(count_lost(whole[over], lengths[over]))
         return kept, lengths, images * kept
 
     def check(self, source: Source) -> None:

@@ -21,11 +21,12 @@ from packhorse.loader.tasks import Dealer, RankPlace, Task
 from packhorse.messages import count
 from packhorse.pipeline import Pipeline
 from packhorse.plan import deal
-from packhorse.plan.batchers import Batcher, LeftOut
+from packhorse.plan.batchers import Batcher
 from packhorse.plan.blocks import OPEN_BLOCKS, BlockShuffle, lanes_for
 from packhorse.plan.deal import Cursor, Stretch
 from packhorse.plan.epoch import Epoch
 from packhorse.plan.laned import BlockRuns
+from packhorse.plan.overflow import LeftOut
 from packhorse.plan.whole_blocks import WholeBlocks
 from packhorse.util.hashing import as_stored
 from packhorse.workers.runner import Runner

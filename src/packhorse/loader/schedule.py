@@ -16,8 +16,8 @@ from packhorse.loader.state import SavedSkips, pipeline_mismatch
 from packhorse.loader.tasks import RankPlace, Task
 from packhorse.messages import count
 from packhorse.pipeline import Pipeline
-from packhorse.plan.batchers import LeftOut
 from packhorse.plan.deal import Cursor, Stretch
+from packhorse.plan.overflow import LeftOut
 from packhorse.sources.operators import rebased
 from packhorse.workers.runner import Runner, WorkerSettings
 

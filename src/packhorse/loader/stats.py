@@ -10,7 +10,7 @@ from packhorse.collate.base import Collated
 from packhorse.errors import DataError
 from packhorse.loader.tasks import Task
 from packhorse.messages import byte_size, count, printable
-from packhorse.plan.batchers import LeftOut
+from packhorse.plan.overflow import LeftOut
 from packhorse.workers.runner import Runner
 
 _log = logging.getLogger("packhorse")

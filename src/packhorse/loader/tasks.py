@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from packhorse.pipeline import Pipeline
-from packhorse.plan.batchers import LeftOut
 from packhorse.plan.deal import Cursor, Dealing, Stretch
+from packhorse.plan.overflow import LeftOut
 from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source
 from packhorse.util.arrays import offsets_of

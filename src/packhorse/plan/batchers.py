@@ -3,20 +3,17 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
+from packhorse.plan.overflow import LeftOut, count_lost, kept_lengths
 from packhorse.plan.packers import fill
 from packhorse.plan.plan import PackPlan, Plan
 from packhorse.util.arrays import Array, Ints
 from packhorse.util.jit import kernel
 
 WINDOW = 1 << 16
-OVERFLOWS = ("split", "truncate", "drop", "error")
-
-LeftOut: TypeAlias = Counter[str]
-"""Counts of ``dropped_rows``, ``truncated_rows``, ``empty_rows`` and ``dropped_tokens``."""
 
 
 @dataclass
@@ -46,8 +43,8 @@ class Batcher:
             return drawn, Counter()
         lengths = lengths_of(drawn.rows)
         long = lengths > self.limit
-        dropped = Counter(dropped_rows=int(long.sum()), dropped_tokens=int(lengths[long].sum()))
-        return drawn.only(~long), dropped
+        lost = lengths[long]
+        return drawn.only(~long), count_lost(lost, np.zeros_like(lost))
 
     def plan_fitted(self, drawn: Plan, fit: KeptRows, key: int | None) -> tuple[Plan, LeftOut]:
         """The same for rows that have been held to limits."""
@@ -99,16 +96,10 @@ class Packer(Batcher):
     def _pieces(self, lengths: Ints) -> tuple[Ints, Ints, Ints, LeftOut]:
         """The document, start and length of each piece that is to be packed."""
         long = lengths[lengths > self.length]
-        left_out = Counter(empty_rows=int(np.count_nonzero(lengths == 0)), dropped_tokens=0)
-        if self.overflow == "split":
-            pieces = -(-long // self.length)
-        elif self.overflow == "truncate":
-            pieces, lost = np.ones_like(long), int(long.sum()) - len(long) * self.length
-            left_out.update(truncated_rows=len(long), dropped_tokens=lost)
-        else:
-            pieces = np.zeros_like(long)
-            left_out.update(dropped_rows=len(long), dropped_tokens=int(long.sum()))
-        return *_cut(lengths, self.length, pieces), left_out
+        kept = kept_lengths(long, self.length, self.overflow)
+        left_out = count_lost(long, kept)
+        left_out["empty_rows"] = int(np.count_nonzero(lengths == 0))
+        return *_cut(lengths, self.length, -(-kept // self.length)), left_out
 
     def count(self, rows: int) -> int | None:
         return None

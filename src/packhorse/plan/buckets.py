@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.plan.batchers import Batcher, LeftOut
+from packhorse.plan.batchers import Batcher
 from packhorse.plan.keys import derive, words
+from packhorse.plan.overflow import LeftOut
 from packhorse.plan.permutation import Permutation
 from packhorse.plan.plan import BucketPlan, Plan
 from packhorse.util.arrays import Ints, offsets_of, runs

@@ -12,9 +12,9 @@ from typing import Protocol
 import numpy as np
 
 from packhorse.errors import StateError
-from packhorse.plan.batchers import LeftOut
 from packhorse.plan.epoch import Epoch
 from packhorse.plan.level import level
+from packhorse.plan.overflow import LeftOut
 from packhorse.plan.plan import BucketPlan, Plan
 from packhorse.util.arrays import Ints, offsets_of
 

@@ -5,9 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from packhorse.plan.batchers import Batcher, KeptRows, LeftOut
+from packhorse.plan.batchers import Batcher, KeptRows
 from packhorse.plan.keys import derive
 from packhorse.plan.order import Order
+from packhorse.plan.overflow import LeftOut
 from packhorse.plan.plan import Plan
 from packhorse.util.arrays import Ints, offsets_of
 

@@ -14,10 +14,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from packhorse.plan.batchers import LeftOut, Packer
+from packhorse.plan.batchers import Packer
 from packhorse.plan.blocks import BlockShuffle
 from packhorse.plan.epoch import Epoch
 from packhorse.plan.keys import derive, words_at
+from packhorse.plan.overflow import LeftOut
 from packhorse.plan.permutation import Permutation
 from packhorse.plan.plan import PackPlan, Plan
 from packhorse.util.arrays import Array, Ints, offsets_of, runs

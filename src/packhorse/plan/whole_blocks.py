@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.plan.batchers import Batcher, LeftOut
+from packhorse.plan.batchers import Batcher
+from packhorse.plan.overflow import LeftOut
 from packhorse.plan.plan import BucketPlan, Plan
 from packhorse.util.arrays import Ints, offsets_of, runs
 

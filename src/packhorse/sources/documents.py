@@ -12,6 +12,7 @@ import numpy as np
 from packhorse.errors import DataError
 from packhorse.messages import show
 from packhorse.plan.buckets import Bucketer
+from packhorse.plan.overflow import first_too_long
 from packhorse.sources.base import Source, read_unplanned
 from packhorse.sources.columns import Column, UntypedNumbers, rows_of, values_of
 from packhorse.sources.loss_masks import check_unpadded, flags_in
@@ -38,15 +39,12 @@ def check_documents(
     _check_ids_are_all(source, labelled)
     kept = ("labels", ATTENTION, *MASKS, "images", "image_spans")
     check_none_dropped(source, kept, whole)
-    if limit is None:
-        return
-    for start, lengths in all_lengths(source):
-        if (long := np.flatnonzero(lengths > limit)).size:
-            raise DataError(
-                f"{source.provenance.place(start + int(long[0]))}: a document may have at most "
-                f"{limit:,} tokens, found {lengths[long[0]]:,}. Use longer packs, or pass "
-                'overflow="split", "truncate" or "drop".'
-            )
+    if limit is not None and (found := first_too_long(all_lengths(source), limit)):
+        row, length = found
+        raise DataError(
+            f"{source.provenance.place(row)}: a document may have at most {limit:,} tokens, found "
+            f'{length:,}. Use longer packs, or pass overflow="split", "truncate" or "drop".'
+        )
 
 
 def check_parts(rows: Source, whole: bool, labelled: bool = False) -> None:

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import islice, pairwise
 from typing import Any
 
@@ -17,10 +16,11 @@ from packhorse.messages import count
 from packhorse.passes import column_passes
 from packhorse.pipeline import Pipeline
 from packhorse.plan import deal
-from packhorse.plan.batchers import Batcher, KeptRows, LeftOut, Packer
+from packhorse.plan.batchers import Batcher, KeptRows, Packer
 from packhorse.plan.buckets import Bucketer
 from packhorse.plan.deal import Cursor, Stretch
 from packhorse.plan.keys import derive
+from packhorse.plan.overflow import LeftOut, count_lost, kept_lengths
 from packhorse.plan.plan import PackPlan, Plan
 from packhorse.sources.base import Source
 from packhorse.sources.documents import check_documents, check_fit, check_parts
@@ -181,7 +181,7 @@ class StreamLane(Dealer):
             self._context, epoch=mark.epoch, eras=mark.eras, loose_until=mark.uncut[1]
         )
         if isinstance(self._pipeline.batcher, Packer):
-            context = replace(context, kept_tokens=partial(_kept, self._pipeline))
+            context = replace(context, kept_tokens=self._pipeline.packed_tokens)
         pieces: Any = self._flow.pieces(context, mark.position)
         epoch = _LaneEpoch(self._pipeline, context, mark, self._budget)
         with closing(Ahead(pieces, 1) if self._ahead else pieces) as epoch.pieces:
@@ -353,23 +353,6 @@ class _LaneEpoch:
         return lengths, fit, lost
 
 
-def _rule(pipeline: Pipeline, source: str) -> str:
-    assert isinstance(pipeline.batcher, Packer)
-    limits = pipeline.limits
-    usual = pipeline.batcher.overflow if limits is None else limits.overflow or "split"
-    rule = dict(pipeline.overflows).get(source, usual)
-    return "drop" if rule == "split" and limits is not None and source in limits.chats else rule
-
-
-def _kept(pipeline: Pipeline, source: str, lengths: Ints) -> Ints:
-    """How many tokens of each of a source's documents go into packs."""
-    assert isinstance(pipeline.batcher, Packer)
-    rule, limit = _rule(pipeline, source), pipeline.batcher.length
-    if rule == "truncate":
-        return np.minimum(lengths, limit)
-    return lengths * (lengths <= limit) if rule == "drop" else lengths
-
-
 def _packed_lengths(pipeline: Pipeline, rows: StreamRows, whole: bool) -> tuple[Ints, LeftOut]:
     """The lengths to pack, after the sources' own rules for overflow, and what those leave out."""
     assert isinstance(pipeline.batcher, Packer)
@@ -382,10 +365,9 @@ def _packed_lengths(pipeline: Pipeline, rows: StreamRows, whole: bool) -> tuple[
         long = np.flatnonzero((rows.row_origins.sources == name) & (lengths > limit))
         if rule == "error" and len(long):
             check_documents(rows.subset(long), limit, whole=False)
-        elif rule in ("truncate", "drop"):
-            kept = _kept(pipeline, name, lengths[long])
-            lost["truncated_rows" if rule == "truncate" else "dropped_rows"] += len(long)
-            lost["empty_rows"] -= len(long) * (rule == "drop")
-            lost["dropped_tokens"] += int((lengths[long] - kept).sum())
+        else:
+            kept = kept_lengths(lengths[long], limit, rule)
+            lost.update(count_lost(lengths[long], kept))
             lengths[long] = kept
+    lost["empty_rows"] -= lost["dropped_rows"]  # The packer will take them for empty ones.
     return lengths, lost

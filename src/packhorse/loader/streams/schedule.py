@@ -33,9 +33,9 @@ from packhorse.loader.streams.stage_job import stage_runner
 from packhorse.loader.streams.state import MultiLaneCursor, StreamState, load_cursor
 from packhorse.loader.tasks import RankPlace, Task
 from packhorse.pipeline import Pipeline
-from packhorse.plan.batchers import LeftOut
 from packhorse.plan.blocks import lanes_for
 from packhorse.plan.deal import Cursor
+from packhorse.plan.overflow import LeftOut
 from packhorse.plan.plan import Plan
 from packhorse.sources.visit import Trace
 from packhorse.streams.base import Flow, FlowContext
