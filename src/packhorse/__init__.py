@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from packhorse.api.volumes import volumes
     from packhorse.auditing.audit import audit
     from packhorse.auditing.findings import Audit, Finding
-    from packhorse.auditing.loaders import audit_loader
+    from packhorse.auditing.loader_audit import audit_loader
     from packhorse.collate.batch import Batch
     from packhorse.collate.masked_mean import masked_mean
     from packhorse.collate.packs import PackedBatch
@@ -125,7 +125,7 @@ _HOMES = {
     "Stream": "api.dataset",
     "Vocab": "fitted.vocab",
     "audit": "auditing.audit",
-    "audit_loader": "auditing.loaders",
+    "audit_loader": "auditing.loader_audit",
     "class_weights": "fitted.classes",
     "from_dataset": "api.inputs",
     "from_dict": "api.inputs",

@@ -1,4 +1,4 @@
-"""``ph.audit``: one pass over each split, and then every check."""
+"""``ph.audit``, which reads each split once and then runs every check on what it has kept."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Real
@@ -6,12 +6,12 @@ from typing import Any
 
 from packhorse.api.dataset import Dataset, Stream
 from packhorse.auditing import text
-from packhorse.auditing.classes import Classes, of_evaluation
+from packhorse.auditing.audited_columns import AuditedColumns, align_columns, choose_columns
+from packhorse.auditing.classes import ClassCounts, check_evaluation
 from packhorse.auditing.findings import EXAMPLES, Audit, Finding, Summary
-from packhorse.auditing.repeats import Repeats, near_sample
-from packhorse.auditing.roles import AuditedColumns, aligned, choose_columns
+from packhorse.auditing.profile import SplitProfile
+from packhorse.auditing.repeats import RepeatedRows, describe_near_sample
 from packhorse.auditing.splits import Split, mark_evaluated, named_splits
-from packhorse.auditing.survey import Survey
 from packhorse.auditing.tokens import limit_of
 from packhorse.auditing.unreadable import retry_without_faults
 from packhorse.errors import PipelineError
@@ -58,8 +58,9 @@ def audit(
         raise PipelineError(f"near must be from 0.5 to 1, or None, found {show(near)}.")
     named = named_splits(data)
 
-    def work(sift: bool) -> Audit:
-        splits = mark_evaluated([Split(n, each, sample, sift=sift) for n, each in named.items()])
+    def work(skip_faults: bool) -> Audit:
+        splits = [Split(n, each, sample, skip_faults=skip_faults) for n, each in named.items()]
+        mark_evaluated(splits)
         return audit_splits(splits, columns, label, group, tokenizer, limit, sample, vocab, near)
 
     return retry_without_faults(work)
@@ -76,39 +77,42 @@ def audit_splits(
     vocab: Vocab | None = None,
     near: float | None = _NEAR,
 ) -> Audit:
-    """The same, with arguments that have been checked."""
-    own = [
+    """Audit splits that are ready to be read, with arguments that have been checked."""
+    chosen = [
         choose_columns(each, columns, label, group) if len(each) else AuditedColumns()
         for each in splits
     ]
-    surveys = [
-        Survey(split, roles, 0 if near is None else sample, limit or limit_of(split.pipeline))
-        for split, roles in zip(splits, aligned(own), strict=True)
+    near_rows = 0 if near is None else sample
+    profiles = [
+        SplitProfile(split, audited, near_rows, limit or limit_of(split.pipeline))
+        for split, audited in zip(splits, align_columns(chosen), strict=True)
     ]
-    known = {name for each in surveys for name in each.columns.types}
+    known = {name for each in profiles for name in each.columns.types}
     for name in filter(None, (label, group)):
         checks.has_column(name, sorted(known))
     if tokenizer is not None:
-        surveys = [_with_tokens(each, tokenizer, limit) for each in surveys]
-    if limit is not None and known and all(each.tokens.lengths is None for each in surveys):
+        profiles = [_with_tokens(each, tokenizer, limit) for each in profiles]
+    if limit is not None and known and all(each.tokens.lengths is None for each in profiles):
         raise PipelineError(
             "max_length= counts tokens, and the data has none. Pass tokenizer= too."
         )
 
-    repeats, classes = Repeats(surveys, near or 0), list(map(Classes, surveys))
+    repeats, classes = RepeatedRows(profiles, near or 0), list(map(ClassCounts, profiles))
     training = next((each for each in classes if not each.split.evaluated), classes[0])
-    findings = [_of_unreadable(split) for split in splits if split.unreadable]
-    findings += [*repeats.findings, *_not_compared(surveys, group)]
-    for survey, found in zip(surveys, classes, strict=True):
-        split = survey.split
-        findings += [*found.findings(training), *survey.columns.findings(split), *_of_none(split)]
-        findings += [*of_evaluation(split), *survey.tokens.findings(survey.tokenized or split)]
+    findings = [_unreadable_finding(split) for split in splits if split.unreadable]
+    findings += [*repeats.findings, *_not_compared(profiles, group)]
+    for profile, found in zip(profiles, classes, strict=True):
+        split = profile.split
+        findings += [*found.findings(training), *profile.columns.findings(split)]
+        findings += [*_no_rows_findings(split), *check_evaluation(split)]
+        findings += profile.tokens.findings(profile.tokenized or split)
     summaries = {
-        each.split.name: _summary(each, found) for each, found in zip(surveys, classes, strict=True)
+        each.split.name: _summary(each, found)
+        for each, found in zip(profiles, classes, strict=True)
     }
 
-    spelling = text.check(
-        [(each.split, each.roles) for each in surveys],
+    spelling = text.check_texts(
+        [(each.split, each.audited) for each in profiles],
         training.split,
         vocab or (tokenizer if isinstance(tokenizer, Vocab) else None),
         sample // 10,
@@ -118,7 +122,7 @@ def audit_splits(
     return Audit(
         [*findings, *spelling.findings],
         summaries,
-        [*_limits(surveys), *spelling.limits],
+        [*_limits(profiles), *spelling.limits],
         repeats.leaks,
         repeats.near_leaks,
         repeats.group_leaks,
@@ -126,56 +130,57 @@ def audit_splits(
     )
 
 
-def _limits(surveys: list[Survey]) -> Iterator[str]:
-    """What was looked at only in part, or not at all."""
-    for survey in surveys:
-        split, roles, name = survey.split, survey.roles, show(survey.split.name)
+def _limits(profiles: list[SplitProfile]) -> Iterator[str]:
+    """Yield a sentence for each thing that was looked at only in part, or not at all."""
+    for profile in profiles:
+        split, audited, name = profile.split, profile.audited, show(profile.split.name)
         if split.sampled:
             yield f"Of {name}, only {split.sampled} were read."
-        if not split.steady and not survey.cut:
+        if not split.repeatable and not profile.of_scan_pieces:
             yield (
                 f"The rows of {name} differ each time that they are made, so copies of them can't be "
                 "found. Audit the data without its augmentation too."
             )
-        if TOKENS in survey.columns.types and not (roles.texts or roles.chats):
+        if TOKENS in profile.columns.types and not (audited.texts or audited.chats):
             yield (
                 f"{name} has token ids and no text, so its spelling and its near-duplicates were not "
                 "checked. Audit it as it is before tokenizing too."
             )
-    if said := near_sample(surveys):
-        yield f"Near-duplicates were looked for in a sample: {said}."
+    if sampled := describe_near_sample(profiles):
+        yield f"Near-duplicates were looked for in a sample: {sampled}."
 
 
-def _not_compared(surveys: list[Survey], group: str | None) -> Iterator[Finding]:
-    """The splits in which a leak can't be seen."""
-    first, *later = [each for each in surveys if len(each.split)] or surveys[:1]
-    for survey in later:
-        name, earlier = show(survey.split.name), show(first.split.name)
-        if survey.roles.compared != first.roles.compared:
-            yield survey.split.finding(
+def _not_compared(profiles: list[SplitProfile], group: str | None) -> Iterator[Finding]:
+    """Yield a warning for each split in which a leak could not be seen."""
+    first, *later = [each for each in profiles if len(each.split)] or profiles[:1]
+    for profile in later:
+        name, earlier = show(profile.split.name), show(first.split.name)
+        if profile.audited.compared != first.audited.compared:
+            yield profile.split.finding(
                 "not-compared",
                 "warning",
-                f"Leaks into {name} can't be found: its rows have {listing(survey.roles.compared, 6)}, "
-                f"and those of {earlier} have {listing(first.roles.compared, 6)}.",
+                f"Leaks into {name} can't be found: its rows have "
+                f"{listing(profile.audited.compared, 6)}, and those of {earlier} have "
+                f"{listing(first.audited.compared, 6)}.",
                 "Give both in the same form, and name the column with column=.",
                 [0],
-                count=len(survey.split),
+                count=len(profile.split),
             )
-    for survey in [first, *later] if group is not None else ():
-        if survey.roles.group is None:
-            yield survey.split.finding(
+    for profile in [first, *later] if group is not None else ():
+        if profile.audited.group is None:
+            yield profile.split.finding(
                 "not-compared",
                 "warning",
-                f"{show(survey.split.name)} has no column {show(group)}, so its groups are not known.",
+                f"{show(profile.split.name)} has no column {show(group)}, so its groups are not known.",
                 "Give every split that column.",
                 [0],
-                count=len(survey.split),
+                count=len(profile.split),
             )
 
 
-def _with_tokens(survey: Survey, tokenizer: Any, limit: int | None) -> Survey:
-    """The survey with the counts of its text's tokens."""
-    texts, split = survey.roles.texts, survey.split
+def _with_tokens(profile: SplitProfile, tokenizer: Any, limit: int | None) -> SplitProfile:
+    """Tokenize a split's text, and return its profile with the counts of those tokens."""
+    texts, split = profile.audited.texts, profile.split
     if len(split):
         if len(texts) != 1 and "text" not in texts:
             raise PipelineError("tokenizer= needs one column of text. Name it with column=.")
@@ -184,12 +189,12 @@ def _with_tokens(survey: Survey, tokenizer: Any, limit: int | None) -> Survey:
         rows = rows.tokenize(tokenizer, column=column, special_tokens=False)
         tokenized = Split(split.name, rows, len(split), split.chosen)
         tokenized.sampled = split.sampled
-        survey.tokens = Survey(tokenized, AuditedColumns(), 0, limit).tokens
-        survey.tokenized = tokenized
-    return survey
+        profile.tokens = SplitProfile(tokenized, AuditedColumns(), 0, limit).tokens
+        profile.tokenized = tokenized
+    return profile
 
 
-def _of_unreadable(split: Split) -> Finding:
+def _unreadable_finding(split: Split) -> Finding:
     # All slices of a broken scan have one cause.
     causes = {each.text: each for each in split.unreadable[::-1]}
     examples = sorted(causes.values(), key=lambda each: each.row)
@@ -206,26 +211,24 @@ def _of_unreadable(split: Split) -> Finding:
     )
 
 
-def _of_none(split: Split) -> list[Finding]:
+def _no_rows_findings(split: Split) -> list[Finding]:
+    if len(split) or split.unreadable:
+        return []
     message = f"{show(split.name)} has no rows."
     remedy = "Check its share of the split, and any .filter() above it."
-    return (
-        []
-        if len(split) or split.unreadable
-        else [split.finding("no-rows", "serious", message, remedy, [])]
-    )
+    return [split.finding("no-rows", "serious", message, remedy, [])]
 
 
-def _summary(survey: Survey, classes: Classes) -> Summary:
-    counts, lengths = survey.columns, survey.tokens.lengths
+def _summary(profile: SplitProfile, classes: ClassCounts) -> Summary:
+    counts, lengths = profile.columns, profile.tokens.lengths
     return Summary(
-        rows=len(survey.split),
+        rows=len(profile.split),
         columns={name: kind.replace("large_", "") for name, kind in counts.types.items()},
         missing={name: each.count for name, each in counts.missing.items() if each.count},
-        compared=[] if survey.cut else survey.roles.compared,
-        texts=survey.roles.texts,
-        label=survey.roles.label,
+        compared=[] if profile.of_scan_pieces else profile.audited.compared,
+        texts=profile.audited.texts,
+        label=profile.audited.label,
         classes=classes.sizes,
         tokens=None if lengths is None else int(lengths.sum()),
-        lengths=survey.tokens.spread(),
+        lengths=profile.tokens.percentiles(),
     )

@@ -1,4 +1,4 @@
-"""Records of chats as text, so that they are compared and checked as any text is."""
+"""Turning records of chats into text, so that they are compared and checked as any text is."""
 
 import json
 from typing import Any
@@ -10,16 +10,16 @@ from packhorse.store.values import to_python
 from packhorse.util.arrays import Array
 
 COLUMNS = ("messages", "conversations")
-_ROLE, _SAID = ("role", "from"), ("content", "value")
+_ROLE, _CONTENT = ("role", "from"), ("content", "value")
 _ANSWERING = ("assistant", "gpt", "model")
 
 
-def _said(turn: Any) -> str:
-    """What a turn says, with whatever else it has, such as calls, in one spelling."""
+def _turn_text(turn: Any) -> str:
+    """Return what a turn says, and whatever else it has, such as tool calls, in one spelling."""
     parts = [turn]
     if isinstance(turn, dict):
-        parts = [turn.get(key) for key in _SAID]
-        parts += [turn[key] for key in sorted(turn) if key not in (*_ROLE, *_SAID)]
+        parts = [turn.get(key) for key in _CONTENT]
+        parts += [turn[key] for key in sorted(turn) if key not in (*_ROLE, *_CONTENT)]
     spelled = (
         part
         if isinstance(part, str)
@@ -31,19 +31,19 @@ def _said(turn: Any) -> str:
 
 
 def text_of(chat: Any) -> str:
-    """The turns, one on each line."""
+    """Return a chat as text, with one turn on each line."""
     if isinstance(chat, str):
         return chat
-    return "\n".join(map(_said, chat if isinstance(chat, list) else [chat]))
+    return "\n".join(map(_turn_text, chat if isinstance(chat, list) else [chat]))
 
 
-def _is_mute(turn: Any) -> bool:
+def _is_empty_answer(turn: Any) -> bool:
     answers = isinstance(turn, dict) and any(turn.get(key) in _ANSWERING for key in _ROLE)
-    return answers and not _said(turn).strip()
+    return answers and not _turn_text(turn).strip()
 
 
 def as_texts(array: pa.Array) -> tuple[pa.Array, Array]:
-    """A column of chats as texts, and which of them have an empty answer."""
+    """Return a column of chats as texts, and a mask of those that have an empty answer."""
     chats = to_python(array)
-    mute = [isinstance(chat, list) and any(map(_is_mute, chat)) for chat in chats]
-    return pa.array(list(map(text_of, chats)), pa.large_string()), np.array(mute, bool)
+    empty = [isinstance(chat, list) and any(map(_is_empty_answer, chat)) for chat in chats]
+    return pa.array(list(map(text_of, chats)), pa.large_string()), np.array(empty, bool)

@@ -1,64 +1,63 @@
-"""Labels, and how each split is ordered and drawn."""
+"""Checks of class labels, and of how each split is ordered and drawn."""
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from packhorse.auditing.findings import Finding
+from packhorse.auditing.profile import MOST_CLASSES, SplitProfile
 from packhorse.auditing.splits import Split
-from packhorse.auditing.survey import MOST_CLASSES, Survey
 from packhorse.messages import count, listing, show
 from packhorse.plan.sample import Sample
 
-_LOPSIDED, _FEW = 10, 20
+_IMBALANCE, _FEW = 10, 20
 _SHIFT = 0.15
 """The share of rows that would have to change class to make two splits alike."""
 
 
-class Classes:
-    """The classes of one split by name, the largest first. There are none if the label is no class."""
+class ClassCounts:
+    """The number of rows of each class in one split, the largest class first.
 
-    def __init__(self, survey: Survey) -> None:
-        self._survey, self.split, self.label = survey, survey.split, survey.roles.label
+    ``sizes`` is empty if the split's label is not a class, but a quantity or a free text.
+    """
+
+    def __init__(self, profile: SplitProfile) -> None:
+        self._profile, self.split, self.label = profile, profile.split, profile.audited.label
         self.sizes: dict[str, int] = {}
         self._keys: dict[str, int] = {}
-        values = survey.names.values()
+        values = profile.label_values.values()
         if not 0 < len(values) <= MOST_CLASSES or any(isinstance(v, list | dict) for v in values):
             return
         if any(isinstance(value, float) and not value.is_integer() for value in values):
             return
-        guessed = "label" not in survey.roles.named
-        if (
-            guessed
-            and len(values) > _FEW
-            and (len(values) > len(self.split) / 5 or (self.label or "").lower() in ("target", "y"))
-        ):
+        guessed = "label" not in profile.audited.named
+        numeric_name = (self.label or "").lower() in ("target", "y")
+        if guessed and len(values) > _FEW and (len(values) > len(self.split) / 5 or numeric_name):
             return  # It is a quantity or a free text.
         if self.split.evaluated and list(values) == [-1]:
             return  # Its labels are withheld.
         named = self.split.source.info.about.classes.get(self.label or "")
-        keys, sizes = np.unique(survey.hashes("label"), return_counts=True)
+        keys, sizes = np.unique(profile.hashes("label"), return_counts=True)
         found = []
         for key, size in zip(keys.tolist(), sizes.tolist(), strict=True):
-            value = survey.names[key]
+            value = profile.label_values[key]
             if named and isinstance(value, int) and 0 <= value < len(named):
                 value = named[value]
             if key:
-                found.append(
-                    (-size, str(int(value) if isinstance(value, float | bool) else value), key)
-                )
+                name = str(int(value) if isinstance(value, float | bool) else value)
+                found.append((-size, name, key))
         for size, name, key in sorted(found):
             self.sizes[name], self._keys[name] = -size, key
 
     def _rows(self, names: Sequence[str]) -> list[int]:
         keys = np.array([self._keys[name] for name in names], np.uint64)
-        return list(np.flatnonzero(np.isin(self._survey.hashes("label"), keys)))
+        return list(np.flatnonzero(np.isin(self._profile.hashes("label"), keys)))
 
-    def findings(self, training: "Classes") -> Iterator[Finding]:
-        """What is wrong with them, by themselves and beside those of the training split."""
+    def findings(self, training: "ClassCounts") -> Iterator[Finding]:
+        """Yield what is wrong with the classes, alone and beside those of the training split."""
         split, sizes = self.split, self.sizes
         if len(sizes) > 1 and not split.evaluated:
-            yield from self._of_training()
+            yield from self._training_findings()
         if self is training or not sizes or not training.sizes:
             return
         if absent := [name for name in sizes if name not in training.sizes]:
@@ -75,27 +74,28 @@ class Classes:
                 sampled=split.sampled or training.split.sampled,
             )
         names = list(sizes | training.sizes)
-        own, theirs = (np.array([each.sizes.get(n, 0) for n in names]) for each in (self, training))
-        gaps = np.abs(own / own.sum() - theirs / theirs.sum())
-        chance = np.sqrt(len(names) * (1 / own.sum() + 1 / theirs.sum()))
+        here, there = (np.array([each.sizes.get(n, 0) for n in names]) for each in (self, training))
+        gaps = np.abs(here / here.sum() - there / there.sum())
+        chance = np.sqrt(len(names) * (1 / here.sum() + 1 / there.sum()))
         if gaps.sum() / 2 > max(_SHIFT, chance):
             at = int(gaps.argmax())
             yield split.finding(
                 "class-shift",
                 "warning",
                 f"The classes have other shares than in {show(training.split.name)}: "
-                f"{show(names[at])} is {own[at] / own.sum():.0%} here and "
-                f"{theirs[at] / theirs.sum():.0%} there.",
+                f"{show(names[at])} is {here[at] / here.sum():.0%} here and "
+                f"{there[at] / there.sum():.0%} there.",
                 f"Unless that is meant, split with stratify={self.label!r}.",
-                self._rows([names[at] if own[at] else next(iter(sizes))]),
+                self._rows([names[at] if here[at] else next(iter(sizes))]),
                 self.label,
             )
 
-    def _of_training(self) -> Iterator[Finding]:
+    def _training_findings(self) -> Iterator[Finding]:
+        """Yield findings of classes that are out of balance, or that come in sorted order."""
         split, sizes, order = self.split, self.sizes, self.split.pipeline.order
         (top, most), *_, (rarest, least) = sizes.items()
-        if most >= _LOPSIDED * least and not isinstance(order, Sample):
-            rare = [name for name, size in sizes.items() if most >= _LOPSIDED * size]
+        if most >= _IMBALANCE * least and not isinstance(order, Sample):
+            rare = [name for name, size in sizes.items() if most >= _IMBALANCE * size]
             yield split.finding(
                 "class-balance",
                 "warning",
@@ -106,13 +106,12 @@ class Classes:
                 self._rows(rare),
                 self.label,
             )
-        labels, shares = self._survey.hashes("label"), np.array(list(sizes.values())) / len(split)
+        labels, shares = self._profile.hashes("label"), np.array(list(sizes.values())) / len(split)
         changes = np.flatnonzero(labels[1:] != labels[:-1])
         expected = len(split) * (1 - (shares**2).sum())
         sorted_like = len(changes) < len(sizes) and expected >= 3 * len(changes) + 2
-        if (split.streamed or not order.shuffled) and (
-            sorted_like or len(changes) < expected / 5 - 2
-        ):
+        unshuffled = split.streamed or not order.shuffled
+        if unshuffled and (sorted_like or len(changes) < expected / 5 - 2):
             yield split.finding(
                 "sorted",
                 "warning" if split.pipeline.size is None else "serious",
@@ -126,11 +125,11 @@ class Classes:
             )
 
 
-def of_evaluation(split: Split) -> Iterator[Finding]:
-    """What makes a metric on a split change from run to run, or describe other data."""
+def check_evaluation(split: Split) -> Iterator[Finding]:
+    """Yield what makes a metric on a held-out split vary between runs, or describe other data."""
     if not split.evaluated or not len(split):
         return
-    name, rows = show(split.name), split.spread(3)
+    name, rows = show(split.name), split.spaced_rows(3)
     if split.random:
         yield split.finding(
             "augmented-evaluation",

@@ -1,4 +1,4 @@
-"""Columns that have missing or non-finite values, empty texts, or one value throughout."""
+"""Checks for columns that have missing or non-finite values, empty texts, or one value throughout."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -8,25 +8,26 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
+from packhorse.auditing.audited_columns import AuditedColumns, is_string
 from packhorse.auditing.findings import EXAMPLES, Finding
-from packhorse.auditing.keys import bounds_of
-from packhorse.auditing.roles import AuditedColumns, is_string
 from packhorse.auditing.splits import Split
+from packhorse.auditing.value_hashes import bounds_of
 from packhorse.formats.tabular.cells import MARKERS
 from packhorse.messages import count, show
 from packhorse.plan.keys import Words
+from packhorse.sources.schema import LABELS, SPANS
 from packhorse.store.layout import items_in
 from packhorse.store.types import canonical, is_list
 from packhorse.store.values import JSON
 from packhorse.util.arrays import TOKENS, Array, Ints, offsets_of
 
 _LEAST_ROWS = 10
-_OWN = (TOKENS, "labels", "targets", "image_spans", "shape", "spacing", "affine", "corner")
+_MAY_BE_CONSTANT = (TOKENS, LABELS, "targets", SPANS, "shape", "spacing", "affine", "corner")
 """Columns that the library makes, which may well be constant."""
 
 
-class Marked:
-    """How many rows are of some kind, and the first few."""
+class RowTally:
+    """A count of the rows that have some fault, and the first few of them as examples."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -40,75 +41,80 @@ class Marked:
 
 
 class ColumnCounts:
-    """What has been seen in each column."""
+    """The type of each column of a split, and counts of its missing and non-finite values."""
 
-    def __init__(self, roles: AuditedColumns) -> None:
-        self._roles = roles
+    def __init__(self, audited: AuditedColumns) -> None:
+        self._audited = audited
         self.types: dict[str, str] = {}
-        self.missing: dict[str, Marked] = defaultdict(Marked)
-        self.mute: dict[str, Marked] = defaultdict(Marked)
+        self.missing: dict[str, RowTally] = defaultdict(RowTally)
+        self.empty_answers: dict[str, RowTally] = defaultdict(RowTally)
         """The chats that have an empty answer."""
-        self._infinite: dict[str, Marked] = defaultdict(Marked)
-        self._only: dict[str, int | None] = {}
+        self._infinite: dict[str, RowTally] = defaultdict(RowTally)
+        self._sole_value: dict[str, int | None] = {}
+        """The hash of each column's one value, or None once it has shown a second."""
 
     def add(
         self, rows: Ints, table: dict[str, pa.Array], hashed: Callable[[str], tuple[Words, Words]]
     ) -> None:
-        """Look at some rows."""
+        """Count one run of rows. ``hashed`` gives a column's exact and normalized hashes."""
         for name, array in table.items():
             if self.types.get(name, "null") == "null":
                 self.types[name] = "json" if array.type == JSON else str(canonical(array.type))
             gaps = array.is_null().to_numpy(zero_copy_only=False)
-            if name in (*self._roles.texts, *self._roles.chats):
+            if name in (*self._audited.texts, *self._audited.chats):
                 gaps = hashed(name)[1] == 0
             elif is_string(array.type):
                 marks = pa.array(["", *MARKERS], pa.large_string())
                 marked = pc.is_in(array.cast(pa.large_string()), marks)
                 # A class may be called "None".
-                blank = hashed(name)[1] == 0 if name == self._roles.label else marked
+                blank = hashed(name)[1] == 0 if name == self._audited.label else marked
                 gaps = gaps | np.asarray(blank)
             self.missing[name].add(rows, gaps)
             if (bad := _not_finite(array)) is not None:
                 self._infinite[name].add(rows, bad)
-            if self._only.get(name, 0) is not None:
+            if self._sole_value.get(name, 0) is not None:
                 keys = hashed(name)[0]
-                first = self._only.setdefault(name, int(keys[0]))
-                self._only[name] = first if (keys == first).all() else None
+                first = self._sole_value.setdefault(name, int(keys[0]))
+                self._sole_value[name] = first if (keys == first).all() else None
 
     def findings(self, split: Split) -> Iterator[Finding]:
-        """What is wrong with them."""
+        """Yield what is wrong with the columns, once all rows have been added."""
         for name in self.types:
             gaps, bad = self.missing[name], self._infinite[name]
-            said = f"Column {show(name)}"
+            subject = f"Column {show(name)}"
             if gaps.count:
-                yield self._gaps(split, name, gaps)
-            if (mute := self.mute[name]).count:
+                yield self._missing_finding(split, name, gaps)
+            if (empty := self.empty_answers[name]).count:
                 yield split.finding(
                     "empty-rows",
                     "warning",
-                    f"{said} has an empty answer in {count(mute.count, 'row')}.",
+                    f"{subject} has an empty answer in {count(empty.count, 'row')}.",
                     "They teach the model to say nothing. Leave them out with .filter().",
-                    mute.first,
+                    empty.first,
                     name,
-                    count=mute.count,
+                    count=empty.count,
                 )
             if bad.count:
                 yield split.finding(
                     "non-finite",
                     "serious",
-                    f"{said} has NaN or infinity in {count(bad.count, 'row')}.",
+                    f"{subject} has NaN or infinity in {count(bad.count, 'row')}.",
                     "One such value makes every weight NaN. Mend those rows, or leave them out with "
                     ".filter(); .fill_missing() and .drop_missing() take NaN.",
                     bad.first,
                     name,
                     count=bad.count,
                 )
-            lone = self._only[name] is not None and not gaps.count + bad.count
-            if lone and len(split) >= _LEAST_ROWS and name not in (*_OWN, self._roles.group):
+            constant = self._sole_value[name] is not None and not gaps.count + bad.count
+            if (
+                constant
+                and len(split) >= _LEAST_ROWS
+                and name not in (*_MAY_BE_CONSTANT, self._audited.group)
+            ):
                 yield split.finding(
                     "constant",
-                    "serious" if name == self._roles.label and not split.evaluated else "note",
-                    f"{said} has one value in all {count(len(split), 'row')}.",
+                    "serious" if name == self._audited.label and not split.evaluated else "note",
+                    f"{subject} has one value in all {count(len(split), 'row')}.",
                     "Nothing can be learned from it. Check how it was made, or leave it out with "
                     ".remove_columns().",
                     [0],
@@ -116,9 +122,9 @@ class ColumnCounts:
                     count=len(split),
                 )
 
-    def _gaps(self, split: Split, name: str, gaps: Marked) -> Finding:
+    def _missing_finding(self, split: Split, name: str, gaps: RowTally) -> Finding:
         share = f"{count(gaps.count, 'row')} ({gaps.count / len(split):.1%})"
-        text, label = name in self._roles.texts, name == self._roles.label
+        text, label = name in self._audited.texts, name == self._audited.label
         return split.finding(
             "empty-rows" if text else "missing",
             "serious" if label and not split.evaluated else "warning",
@@ -135,7 +141,7 @@ class ColumnCounts:
 
 
 def _not_finite(array: pa.Array) -> Array | None:
-    """Which rows hold NaN or infinity, or None for a type that can't."""
+    """Return a mask of the rows that hold NaN or infinity, or None for a type that can't."""
     if array.type == JSON:
         texts, word = array.storage.fill_null(""), "NaN|Infinity"
         if pc.any(pc.match_substring_regex(texts, word)).as_py():

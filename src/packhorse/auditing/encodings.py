@@ -1,4 +1,4 @@
-"""Text that is not what its author saw: decoded wrongly, or typed for a font that fakes a script."""
+"""Checks for text that was decoded wrongly, or typed for a font that fakes a script."""
 
 from collections.abc import Iterator, Sequence
 from string import ascii_letters
@@ -6,7 +6,7 @@ from string import ascii_letters
 import numpy as np
 
 from packhorse.auditing.findings import Finding, Severity
-from packhorse.auditing.sample import Sample
+from packhorse.auditing.text_sample import TextSample
 from packhorse.messages import count, show
 from packhorse.util.arrays import Array
 
@@ -22,9 +22,9 @@ _SUSPECT = r"[\x{C2}-\x{F4}√‚][^\x00-\x7F]|Ã |[РС][\x{80}-\x{BF}\x{402}-\
 _BIJOY = r"[†‡‰ˆ][A-Za-z]"
 
 
-def _mojibake(sample: Sample) -> Array:
-    """The texts that ftfy can show to be UTF-8 that was read as something else."""
-    found = sample.having(_SUSPECT, sample.foreign).copy()
+def _mojibake(sample: TextSample) -> Array:
+    """Return a mask of the texts that ftfy shows to be UTF-8 that was read as something else."""
+    found = sample.having(_SUSPECT, sample.non_ascii).copy()
     if not found.any():
         return found
     import ftfy
@@ -34,12 +34,12 @@ def _mojibake(sample: Sample) -> Array:
     return found
 
 
-def _severity(sample: Sample, at: Array) -> Severity:
+def _severity(sample: TextSample, at: Array) -> Severity:
     return "serious" if 20 * len(at) > len(sample.rows) else "warning"
 
 
-def garbled(samples: Sequence[Sample]) -> Iterator[Finding]:
-    """Wrong decoding."""
+def check_decoding(samples: Sequence[TextSample]) -> Iterator[Finding]:
+    """Yield findings of texts that were at some time decoded with a wrong encoding."""
     for sample in samples:
         if len(at := np.flatnonzero(_mojibake(sample) | sample.having(f"{_LOST}|{_ACCENTS}"))):
             yield sample.finding(
@@ -54,23 +54,28 @@ def garbled(samples: Sequence[Sample]) -> Iterator[Finding]:
             )
 
 
-def _faked(sample: Sample) -> Array:
-    """Bijoy puts Bangla's commonest vowel signs on v and w, and Kruti Dev Hindi's on k."""
+def _in_legacy_font(sample: TextSample) -> Array:
+    """Return a mask of the texts in Latin letters that a legacy font would draw as an Indic script.
+
+    Bijoy puts Bangla's commonest vowel signs on v and w, and Kruti Dev puts Hindi's on k.
+    """
     letters, vowels, vw, k = map(sample.count_ascii, (ascii_letters, "aeiouAEIOU", "vw", "k"))
     dense = (vw > 0.13 * letters) | (k > 0.17 * letters)
     # Words that no one could say, which have capitals within them.
     odd = sample.having(r"[a-z][A-Z]|[A-Z]k", dense & (vowels < 0.3 * letters))
-    daggers = sample.count(_BIJOY, sample.foreign)
+    daggers = sample.count(_BIJOY, sample.non_ascii)
     words = sample.count(r"\S*[A-Za-z]\S*", odd | (daggers >= 2))
     prose = (words >= 4) & (letters >= 15) & (letters < 10 * words)
     return np.asarray(prose & (odd | ((daggers >= 2) & (10 * daggers > words))))
 
 
-def legacy_fonts(samples: Sequence[Sample]) -> Iterator[Finding]:
-    """Shapes that were stored in place of letters, as by old fonts and by copying from a PDF."""
+def check_fonts(samples: Sequence[TextSample]) -> Iterator[Finding]:
+    """Yield findings of shapes stored in place of letters, as by old fonts and copying from a PDF."""
     for sample in samples:
         pattern = f"{_SHAPES}|{_STRAY}|{_PRIVATE}"
-        if len(at := np.flatnonzero(_faked(sample) | sample.having(pattern, sample.foreign))):
+        if len(
+            at := np.flatnonzero(_in_legacy_font(sample) | sample.having(pattern, sample.non_ascii))
+        ):
             yield sample.finding(
                 "legacy-font",
                 _severity(sample, at),
@@ -83,4 +88,4 @@ def legacy_fonts(samples: Sequence[Sample]) -> Iterator[Finding]:
             )
 
 
-CHECKS = (garbled, legacy_fonts)
+CHECKS = (check_decoding, check_fonts)

@@ -1,4 +1,4 @@
-"""What an audit gives."""
+"""The result of an audit: findings, leaks and summaries, and how they are shown as text and HTML."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
@@ -6,6 +6,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias, overload
 
 import numpy as np
 
+from packhorse.display import markup
+from packhorse.display.cells import cell
+from packhorse.display.frame import fall_back_to_repr, note, render_frame
 from packhorse.messages import count, printable, redacted, show
 from packhorse.util import checks
 from packhorse.util.arrays import Ints
@@ -67,7 +70,7 @@ class Leak(NamedTuple):
 
 
 class Leaks(Sequence[Leak]):
-    """A list that is held as numbers, since a leak may be millions of rows."""
+    """A list of leaks that is held as numbers, since there may be millions of them."""
 
     def __init__(self, splits: Sequence[str] = (), pieces: Iterable[Ints] = ()) -> None:
         self._splits = list(splits)
@@ -87,7 +90,7 @@ class Leaks(Sequence[Leak]):
         return Leak(self._splits[split], row, self._splits[earlier], first, KINDS[kind])
 
     def rows(self, split: str) -> Ints:
-        """The rows of one split that leak."""
+        """Return the rows of one split that leak."""
         checks.one_of("split", split, self._splits)
         number = self._splits.index(split)
         return np.asarray(self._table[self._table[:, 0] == number, 1])
@@ -172,8 +175,12 @@ class Audit:
         return any(check in (each, each.check) for each in self.findings)
 
     def to_dict(self) -> dict[str, Any]:
-        """The same as plain values, with the first 10,000 leaks of each kind."""
-        lists = {name: getattr(self, name) for name in ("leaks", "near_leaks", "group_leaks")}
+        """Return the audit as plain values, with the first 10,000 leaks of each kind."""
+        lists = {
+            "leaks": self.leaks,
+            "near_leaks": self.near_leaks,
+            "group_leaks": self.group_leaks,
+        }
         splits = {name: asdict(summary) for name, summary in self.splits.items()}
         for each in splits.values():
             each["classes"] = {redacted(name): size for name, size in each["classes"].items()}
@@ -191,8 +198,8 @@ class Audit:
         """One line on how many findings there are."""
         sizes = [sum(each.severity == severity for each in self) for severity in SEVERITIES]
         nouns = ("serious finding", "warning", "note")
-        said = [count(size, noun) for size, noun in zip(sizes, nouns, strict=True) if size]
-        return ", ".join(said) + "." if said else "Nothing was found."
+        counts = [count(size, noun) for size, noun in zip(sizes, nouns, strict=True) if size]
+        return ", ".join(counts) + "." if counts else "Nothing was found."
 
     def __str__(self) -> str:
         splits = "\n".join(f"{printable(name)}: {each}" for name, each in self.splits.items())
@@ -203,9 +210,32 @@ class Audit:
         return f"<Audit: {self.verdict}>"
 
     def _repr_html_(self) -> str | None:
-        from packhorse.auditing.showing import audit_html
-
-        return audit_html(self)
+        return _audit_html(self)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
+
+
+@fall_back_to_repr
+def _audit_html(audit: Audit) -> str:
+    """Render the splits, each finding with its examples, and what was not looked at."""
+    splits = [(name, str(each).replace("\n  ", "\n")) for name, each in audit.splits.items()]
+    return render_frame(
+        "Audit",
+        audit.verdict,
+        markup.table([], splits) if splits else "",
+        *map(_finding_html, audit.findings),
+        *map(note, audit.limits),
+    )
+
+
+def _finding_html(found: Finding) -> str:
+    where = "" if found.split is None else f" in {markup.isolate(found.split)}"
+    examples = [(each.place, cell(each.text), each.remark) for each in found.examples]
+    return (
+        f'<div class="ph-finding ph-{markup.escape(found.severity)}">'
+        f"<p><b>{markup.escape(f'{found.severity}: {found.check}')}</b>{where}</p>"
+        f"<p>{markup.escape(found.message)}</p>{markup.table([], examples) if examples else ''}"
+        f"{note(f'This is from a sample: {found.sampled}.' if found.sampled else '')}"
+        f"<p><b>Remedy:</b> {markup.escape(found.remedy)}</p></div>"
+    )

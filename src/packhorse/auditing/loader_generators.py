@@ -1,4 +1,4 @@
-"""The random generators that a dataset's code can reach, and whether two runs drew the same numbers.
+"""Finding the random generators that a dataset can reach, and whether two runs drew the same numbers.
 
 A generator's state tells that even where the batches can't: the same flip of two images, or the same
 noise on them, leaves nothing equal.
@@ -36,8 +36,8 @@ _LIBRARIES = frozenset(
 _PLAIN = (str, bytes, int, float, np.ndarray, np.generic, type, type(None))
 
 
-class State:
-    """A copy of a generator. Its ``mark``, the next few numbers, stands for its place in a sequence."""
+class GeneratorState:
+    """A copy of a generator at one moment. Its ``mark``, the next few numbers, stands for its place."""
 
     reset = False
     """Whether the generator was moved on, and has been put back here by seeding."""
@@ -57,7 +57,7 @@ class State:
         self.mark = self.next(_MARK).tobytes()
 
     def next(self, size: int) -> Array:
-        """The numbers that it would give."""
+        """Return the next ``size`` numbers that the generator would give, without moving it on."""
         if not isinstance(self._saved, np.ndarray):
             return np.asarray(copy.deepcopy(self._saved).random_raw(size))
         torch = sys.modules["torch"]
@@ -66,68 +66,68 @@ class State:
         return np.asarray(numbers).astype(np.uint64)
 
 
-class Drawn:
-    """What one process drew from one generator in one epoch, by its state after each batch."""
+class GeneratorDraws:
+    """What one process drew from one generator in one epoch, known by its state after each batch."""
 
-    def __init__(self, states: Sequence[State]) -> None:
+    def __init__(self, states: Sequence[GeneratorState]) -> None:
         self.first, self.last = states[0], states[-1]
         self.reached = {state.mark for state in states} - {self.first.mark}
         self.reached |= {state.mark for state in states if state.reset}
-        """Empty unless the generator is in use."""
+        """The marks that the generator came to. It is empty unless the generator is in use."""
 
-    def overlaps(self, other: "Drawn") -> bool:
-        """Whether both drew some of the same numbers."""
+    def overlaps(self, other: "GeneratorDraws") -> bool:
+        """Return whether both drew some of the same numbers."""
         if not self.reached or not other.reached:
             return False
         # Rows may take different numbers of draws, so that two runs on one sequence never meet.
         return bool(self.reached & other.reached) or self._passed(other) or other._passed(self)
 
-    def _passed(self, other: "Drawn") -> bool:
-        """Whether the other began at a place that this went on from."""
+    def _passed(self, other: "GeneratorDraws") -> bool:
+        """Return whether the other began at a place that this went on from."""
         ahead = self.first.next(_AHEAD).tobytes()
         begins, ends = ahead.find(other.first.mark), ahead.find(self.last.mark)
         return begins >= 0 and (ends < 0 or begins < ends)
 
 
-def any_overlap(drawn: Sequence[Drawn]) -> bool:
-    """Whether any two drew some of the same numbers."""
+def any_overlap(drawn: Sequence[GeneratorDraws]) -> bool:
+    """Return whether any two drew some of the same numbers."""
     return any(a.overlaps(b) for a, b in combinations(drawn, 2))
 
 
-class Nudges:
-    """Tells a global generator that is never used from one that gets the same seed for every row.
+class ReseedDetector:
+    """A test that tells a global generator that is never used from one that is seeded for every row.
 
     Both stand still from batch to batch. So it is moved on once, to see whether it comes back.
     """
 
     def __init__(self) -> None:
         self._latest: dict[str, bytes] = {}
-        self._moved: dict[str, tuple[State, bytes]] = {}
+        self._moved: dict[str, tuple[GeneratorState, bytes]] = {}
 
-    def state(self, name: str) -> State:
-        """A global generator's state after a batch, as it would be had it not been moved."""
-        state = State(generator := global_generators()[name])
+    def state(self, name: str) -> GeneratorState:
+        """Return a global generator's state after a batch, as it would be had it not been moved."""
+        state = GeneratorState(generator := global_generators()[name])
         if name in self._moved:
             before, after = self._moved[name]
             state.reset = state.mark == before.mark
             return before if state.mark == after else state
         if self._latest.get(name) == state.mark:
             _DRAWS[name]()
-            self._moved[name] = state, State(generator).mark
+            self._moved[name] = state, GeneratorState(generator).mark
         self._latest[name] = state.mark
         return state
 
 
 def global_generators() -> dict[str, Any]:
-    """Those of ``random``, NumPy and torch."""
+    """Return the global generators of ``random``, NumPy and torch, by their names."""
     torch = getattr(sys.modules.get("torch"), "default_generator", None)
     legacy: Any = np.random
     found = zip(GLOBALS, (random.random.__self__, legacy.get_bit_generator(), torch), strict=True)  # type: ignore[attr-defined]
     return {name: generator for name, generator in found if generator is not None}
 
 
-def held_generators(roots: Mapping[str, Any]) -> dict[str, Any]:
-    """Those in attributes, closures and the globals that the code names, each by the way to it."""
+def find_generators(roots: Mapping[str, Any]) -> dict[str, Any]:
+    """Find the generators in attributes, closures and named globals, each by the way to it."""
     known = {id(each) for each in (*global_generators().values(), global_random_state())}
     # Data comes before code, since the methods of one large class would use up the search.
     data, code = deque((name, each, 0) for name, each in roots.items()), deque[Any]()
@@ -159,7 +159,7 @@ def _is_users(module: str | None) -> bool:
 
 
 def _inside(name: str, thing: Any) -> Iterator[tuple[str, Any]]:
-    """What an object refers to. No property of it is run."""
+    """Yield what an object refers to, each with the way to it. No property of the object is run."""
     if isinstance(thing, dict):
         yield from (
             (f"{name}[{key!r}]", item) for key, item in islice(dict.items(thing), _MOST_ITEMS)
@@ -173,15 +173,18 @@ def _inside(name: str, thing: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(thing, types.FunctionType):
         yield from _named_by(thing) if _is_users(thing.__module__) else ()
     elif not isinstance(thing, types.ModuleType):
-        own = [kind for kind in type(thing).__mro__ if _is_users(kind.__module__)]
+        classes = [kind for kind in type(thing).__mro__ if _is_users(kind.__module__)]
         members = [vars(thing)] if type(thing).__dictoffset__ else []
-        for key, item in (pair for each in (*members, *map(vars, own)) for pair in each.items()):
+        for key, item in (
+            pair for each in (*members, *map(vars, classes)) for pair in each.items()
+        ):
             if isinstance(item, types.MemberDescriptorType):  # A slot.
                 item = getattr(thing, key, None)
             yield f"{name}.{key}", item.__func__ if isinstance(item, staticmethod) else item
 
 
 def _named_by(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    """Yield the globals, closure cells and defaults that a function can reach."""
     codes, scope = [function.__code__], function.__globals__
     for code in codes:
         codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]

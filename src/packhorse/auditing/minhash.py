@@ -1,4 +1,4 @@
-"""Texts that are nearly the same, by MinHash over runs of five characters.
+"""Finding texts that are nearly the same, by MinHash over runs of five characters.
 
 A signature keeps one byte of each of 120 minima. Texts that share one of its 20 bands are compared,
 which finds 92% of pairs whose Jaccard similarity is 0.7, and all but 0.2% of those at 0.8.
@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from packhorse.auditing.keys import bounds_of, spans
+from packhorse.auditing.value_hashes import bounds_of, text_bytes
 from packhorse.plan.keys import words
 from packhorse.util.arrays import Array, Ints
 from packhorse.util.background import on_cores
@@ -23,19 +23,19 @@ _NEIGHBOURS = 4
 
 
 def signatures(texts: pa.Array) -> tuple[Ints, Array]:
-    """Which texts are long enough, and their signatures. Case and spacing do not count."""
+    """Return which texts are long enough, and their signatures. Case and spacing do not count."""
     texts = texts.fill_null("")
     if np.diff(bounds_of(texts)).max(initial=0) > LONGEST:
         texts = pc.utf8_slice_codeunits(texts, 0, LONGEST)
     texts = pc.utf8_lower(texts)
     rows = np.flatnonzero(pc.utf8_length(texts).to_numpy() >= SHORTEST)
-    data, bounds = spans(texts)
+    data, bounds = text_bytes(texts)
     parts = on_cores(lambda a, b: _sign(data, bounds, rows[a:b], _KEYS[0], _KEYS[1]), len(rows))
     return rows, np.concatenate(parts)
 
 
 def nearest(signed: Array, threshold: float) -> Ints:
-    """For each signature, the first one before it that was found to be as similar, or itself."""
+    """Return for each signature the first earlier one that is found to be so similar, or itself."""
     found = np.arange(len(signed))
     least = int(np.ceil(WIDTH * (threshold + (1 - threshold) / 256)))  # Bytes agree by chance too.
     for band in range(_BANDS):
@@ -82,7 +82,10 @@ def _sign(data: Array, bounds: Ints, rows: Ints, factors: Array, terms: Array) -
 
 @kernel
 def _compare(signed: Array, band: int, least: int, found: Ints) -> None:
-    """Each is compared with the first few of its bucket and the last few before it, not with all."""
+    """Lower ``found`` for the signatures that share one band and agree in ``least`` bytes.
+
+    Each is compared with the first few of its bucket and the last few before it, not with all.
+    """
     bits = 1
     while 1 << bits < 2 * len(signed):
         bits += 1

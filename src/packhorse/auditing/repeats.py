@@ -1,14 +1,14 @@
-"""Rows that occur more than once: in two splits, which is a leak, or in one."""
+"""Checks for rows that occur more than once: in two splits, which is a leak, or in one."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from packhorse.auditing import minhash
 from packhorse.auditing.findings import EXAMPLES, KINDS, Example, Finding, Leaks, Severity
-from packhorse.auditing.survey import Survey
+from packhorse.auditing.profile import SplitProfile
 from packhorse.messages import count, listing, show
 from packhorse.passes.column_passes import keys_of
 from packhorse.plan.keys import Words
@@ -16,12 +16,19 @@ from packhorse.scans.pieces import scan_names
 from packhorse.util.arrays import Array, Ints, offsets_of
 
 _EXACT, _NORMALIZED, _NEAR, _IMAGE, _GROUP = range(len(KINDS))
-_Words = tuple[str, Severity, str, str]
-"""A check, its severity, what is said of the rows, and the remedy. OTHERS stands for some splits."""
 
 
-def firsts_of(keys: Words) -> Ints:
-    """For each key, the place of the first that equals it. A key of 0 equals no other."""
+class _Wording(NamedTuple):
+    """The text of a finding of repeated rows. In ``message``, OTHERS stands for some splits' names."""
+
+    check: str
+    severity: Severity
+    message: str
+    remedy: str
+
+
+def first_equals(keys: Words) -> Ints:
+    """Return for each key the position of the first that equals it. A key of 0 equals no other."""
     firsts, some = np.arange(len(keys)), np.flatnonzero(keys)
     keys = keys[some]
     ordered = np.sort(keys)
@@ -37,104 +44,108 @@ def firsts_of(keys: Words) -> Ints:
     return firsts
 
 
-class Repeats:
-    """The rows of all splits are numbered on from each other, so that the first is the earliest."""
+class RepeatedRows:
+    """The leaks between splits and the duplicates within each, with their findings.
 
-    def __init__(self, surveys: Sequence[Survey], near: float) -> None:
-        self._surveys, self._names = surveys, [each.split.name for each in surveys]
-        self._bounds = offsets_of(np.array([len(each.split) for each in surveys]))
+    The rows of all splits are numbered in one sequence, so that the first of equal rows is the one
+    in the earliest split. Each array called ``firsts`` has the number of that one for every row.
+    """
+
+    def __init__(self, profiles: Sequence[SplitProfile], near: float) -> None:
+        self._profiles, self._names = profiles, [each.split.name for each in profiles]
+        self._bounds = offsets_of(np.array([len(each.split) for each in profiles]))
         self.findings: list[Finding] = []
-        same = firsts_of(self._joined("row"))
+        same = first_equals(self._all_hashes("row"))
         leaked = self._leaked(same)
         # Only these can be equal in a stricter sense, or within a split.
         again = same != np.arange(len(same))
         again[same[again]] = True
-        exact = firsts_of(self._joined("exact row") * again) if leaked.any() else same
+        exact = first_equals(self._all_hashes("exact row") * again) if leaked.any() else same
         verbatim = self._leaked(exact) & leaked
         kinds, same = np.where(verbatim, _EXACT, _NORMALIZED), np.where(verbatim, exact, same)
-        if any(each.roles.images for each in surveys):
-            pictures = firsts_of(self._joined("image"))
+        if any(each.audited.images for each in profiles):
+            pictures = first_equals(self._all_hashes("image"))
             pictured = self._leaked(pictures)
-            only = all(each.roles.compared == each.roles.images for each in surveys)
+            only = all(each.audited.compared == each.audited.images for each in profiles)
             pictured &= only | ~leaked
             kinds[pictured], same[pictured] = _IMAGE, pictures[pictured]
             leaked |= pictured
-        self.leaks = self._listed(leaked, same, kinds)
-        self.findings += self._of_leaks(leaked, same, kinds)
-        for survey, own in zip(surveys, np.split(again, self._bounds[1:-1]), strict=True):
-            self.findings += _within(survey, own)
-        self.near_leaks = self._near(near, leaked) if near else Leaks(self._names)
-        self.group_leaks = self._groups()
+        self.leaks = self._as_leaks(leaked, same, kinds)
+        self.findings += self._leak_findings(leaked, same, kinds)
+        for profile, repeated in zip(profiles, np.split(again, self._bounds[1:-1]), strict=True):
+            self.findings += _duplicate_findings(profile, repeated)
+        self.near_leaks = self._find_near_leaks(near, leaked) if near else Leaks(self._names)
+        self.group_leaks = self._find_group_leaks()
 
-    def _joined(self, kind: str) -> Words:
+    def _all_hashes(self, kind: str) -> Words:
+        """Return one kind of hash for the rows of all splits."""
         return np.concatenate(
             [
                 each.hashes(kind) if each.has(kind) else np.zeros(len(each.split), np.uint64)
-                for each in self._surveys
+                for each in self._profiles
             ]
         )
 
     def _leaked(self, firsts: Ints) -> Array:
+        """Return a mask of the rows whose first equal is in an earlier split."""
         return np.asarray(firsts < np.repeat(self._bounds[:-1], np.diff(self._bounds)))
 
     def _place(self, rows: Any) -> tuple[Any, Any]:
-        """The split of each row, and its place in that."""
+        """Return the split of each row, and its position in that split."""
         splits = np.searchsorted(self._bounds, rows, side="right") - 1
         return splits, rows - self._bounds[splits]
 
     def _numbered(self, rows: Ints) -> tuple[Ints, Ints]:
-        """The same, with the rows as the user knows them."""
+        """Return the split of each row, and the number by which the user knows the row."""
         splits, rows = self._place(rows)
-        for number, survey in enumerate(self._surveys):
-            rows[splits == number] = survey.split.numbers(rows[splits == number])
+        for number, profile in enumerate(self._profiles):
+            rows[splits == number] = profile.split.numbers(rows[splits == number])
         return splits, rows
 
-    def _listed(self, chosen: Array, firsts: Ints, kinds: Ints | int) -> Leaks:
+    def _as_leaks(self, chosen: Array, firsts: Ints, kinds: Ints | int) -> Leaks:
         rows = np.flatnonzero(chosen)
         kind = np.broadcast_to(kinds, len(chosen))[rows]
         columns = [*self._numbered(rows), *self._numbered(firsts[rows]), kind]
         return Leaks(self._names, [np.stack(columns, axis=1)])
 
-    def _by_split(self, chosen: Array) -> Iterator[tuple[Survey, Ints]]:
-        for number, survey in enumerate(self._surveys):
+    def _by_split(self, chosen: Array) -> Iterator[tuple[SplitProfile, Ints]]:
+        for number, profile in enumerate(self._profiles):
             start, stop = self._bounds[number : number + 2]
             if len(rows := start + np.flatnonzero(chosen[start:stop])):
-                yield survey, rows
+                yield profile, rows
 
     def _finding(
-        self, survey: Survey, rows: Ints, firsts: Ints, shown: list[str], words: _Words
+        self, profile: SplitProfile, rows: Ints, firsts: Ints, shown: list[str], wording: _Wording
     ) -> Finding:
-        check, severity, said, remedy = words
-
         def example(row: int) -> Example:
             number, first = self._place(firsts[row])
-            place = self._surveys[number].split.quoted(first).place
-            return survey.split.example(int(self._place(row)[1]), shown, f"(see {place})")
+            place = self._profiles[number].split.quote(first).place
+            return profile.split.example(int(self._place(row)[1]), shown, f"(see {place})")
 
         others = listing(self._names[n] for n in np.unique(self._place(firsts[rows])[0]).tolist())
-        share = f"{count(len(rows), 'row')} ({len(rows) / len(survey.split):.1%})"
-        samples = (each.split.sampled for each in self._surveys if each.split.sampled)
-        return survey.split.finding(
-            check,
-            severity,
-            f"{share} of {show(survey.split.name)}: {said.replace('OTHERS', others, 1)}.",
-            remedy,
+        share = f"{count(len(rows), 'row')} ({len(rows) / len(profile.split):.1%})"
+        samples = (each.split.sampled for each in self._profiles if each.split.sampled)
+        return profile.split.finding(
+            wording.check,
+            wording.severity,
+            f"{share} of {show(profile.split.name)}: {wording.message.replace('OTHERS', others, 1)}.",
+            wording.remedy,
             rows,
             shown[0] if len(shown) == 1 else None,
             examples=tuple(map(example, rows[:EXAMPLES].tolist())),
             sampled=next(samples, None),
         )
 
-    def _of_leaks(self, leaked: Array, firsts: Ints, kinds: Ints) -> Iterator[Finding]:
+    def _leak_findings(self, leaked: Array, firsts: Ints, kinds: Ints) -> Iterator[Finding]:
         ways = {_EXACT: "exactly", _NORMALIZED: "after normalizing", _IMAGE: "as identical images"}
         first = firsts[: self._bounds[1]]
         coarse = 2 * int(np.count_nonzero(first != np.arange(len(first)))) > len(first)
-        for survey, rows in self._by_split(leaked):
-            chance = coarse and survey.roles.features
+        for profile, rows in self._by_split(leaked):
+            chance = coarse and profile.audited.features
             sizes = np.bincount(kinds[rows], minlength=len(KINDS))
             how = ", ".join(f"{sizes[kind]:,} {way}" for kind, way in ways.items() if sizes[kind])
-            compared = survey.roles.compared
-            words: _Words = (
+            compared = profile.audited.compared
+            wording = _Wording(
                 "leaks",
                 "warning" if chance else "serious",
                 f"also in OTHERS ({how}), going by {listing(compared, 6)}"
@@ -142,13 +153,14 @@ class Repeats:
                 "A metric on them measures memory. Leave out the rows that .leaks lists, or split "
                 "again with group= or stable=True, which keep equal rows together.",
             )
-            yield self._finding(survey, rows, firsts, compared, words)
+            yield self._finding(profile, rows, firsts, compared, wording)
 
-    def _near(self, threshold: float, leaked: Array) -> Leaks:
+    def _find_near_leaks(self, threshold: float, leaked: Array) -> Leaks:
+        """Add the findings of texts that are nearly the same, and return those that leak."""
         pieces = [
             (rows + start, signed)
-            for survey, start in zip(self._surveys, self._bounds, strict=False)
-            for rows, signed in survey.signatures()
+            for profile, start in zip(self._profiles, self._bounds, strict=False)
+            for rows, signed in profile.take_signatures()
         ]
         if not pieces:
             return Leaks(self._names)
@@ -157,107 +169,113 @@ class Repeats:
         firsts = np.arange(len(leaked))
         firsts[rows] = rows[minhash.nearest(signed, threshold)]
         across = self._leaked(firsts) & ~leaked
-        keys = self._joined("row")
+        keys = self._all_hashes("row")
         within = ~self._leaked(firsts) & (keys[firsts] != keys) & ~leaked
         alike = f"about {threshold:.0%} or more of its runs of five characters"
-        leaks: _Words = (
+        leaks = _Wording(
             "near-leaks",
             "warning",
             f"nearly the same as a row in OTHERS, sharing {alike}",
             "Read the examples. If they are copies, leave out the rows that .near_leaks lists.",
         )
-        copies: _Words = (
+        copies = _Wording(
             "near-duplicates",
             "note",
             f"nearly the same as another of its rows, sharing {alike}",
             "Read the examples. Copies weigh more in the loss, and leak if the data is split.",
         )
-        sample = near_sample(self._surveys)
-        for chosen, words in ((across, leaks), (within, copies)):
-            for survey, some in self._by_split(chosen):
-                found = self._finding(survey, some, firsts, survey.roles.compared, words)
+        sample = describe_near_sample(self._profiles)
+        for chosen, wording in ((across, leaks), (within, copies)):
+            for profile, some in self._by_split(chosen):
+                found = self._finding(profile, some, firsts, profile.audited.compared, wording)
                 self.findings.append(replace(found, sampled=sample or found.sampled))
-        return self._listed(across, firsts, _NEAR)
+        return self._as_leaks(across, firsts, _NEAR)
 
-    def _groups(self) -> Leaks:
-        """By the column of groups. Pieces of scans that have none go by their scans."""
-        keys = np.concatenate(list(map(_group_keys, self._surveys)))
-        firsts = firsts_of(keys)
+    def _find_group_leaks(self) -> Leaks:
+        """Add the findings of groups that are in two splits, and return their rows.
+
+        Pieces of scans that have no column of groups go by their scans.
+        """
+        keys = np.concatenate(list(map(_group_keys, self._profiles)))
+        firsts = first_equals(keys)
         leaked = self._leaked(firsts)
-        for survey, rows in self._by_split(leaked):
-            name = survey.roles.group
+        for profile, rows in self._by_split(leaked):
+            name = profile.audited.group
             severity: Severity = (
-                "serious" if "group" in survey.roles.named or name is None else "warning"
+                "serious" if "group" in profile.audited.named or name is None else "warning"
             )
             whose = "scan" if name is None else show(name)
-            words: _Words = (
+            wording = _Wording(
                 "group-leaks",
                 severity,
                 f"of a group that is also in OTHERS ({len(np.unique(keys[rows])):,} by {whose})",
                 "Rows of one group resemble each other, so the metric will be too good. Split with "
                 + ("the scans kept whole." if name is None else f"group={name!r}."),
             )
-            self.findings.append(self._finding(survey, rows, firsts, [name] if name else [], words))
-        return self._listed(leaked, firsts, _GROUP)
+            shown = [name] if name else []
+            self.findings.append(self._finding(profile, rows, firsts, shown, wording))
+        return self._as_leaks(leaked, firsts, _GROUP)
 
 
-def _group_keys(survey: Survey) -> Words:
-    source = survey.split.source
+def _group_keys(profile: SplitProfile) -> Words:
+    source = profile.split.source
     # Their column "volume" may be only a position, which another split's scans have too.
-    cut = source.blocks.opener is not None and survey.roles.group == "volume"
-    if survey.has("group") and not cut:
-        return survey.hashes("group")
+    cut = source.blocks.opener is not None and profile.audited.group == "volume"
+    if profile.has("group") and not cut:
+        return profile.hashes("group")
     if (scans := scan_names(source)) is None:
         return np.zeros(len(source), np.uint64)
     names, which = scans
     return np.asarray(keys_of(names)[which])
 
 
-def near_sample(surveys: Sequence[Survey]) -> str | None:
-    """What was compared by MinHash, unless that was every row."""
-    some = [each for each in surveys if 0 < each.near_rows < len(each.split)]
-    said = (f"{s.near_rows:,} evenly spaced rows of {show(s.split.name)}" for s in some)
-    return ", ".join(said) or None
+def describe_near_sample(profiles: Sequence[SplitProfile]) -> str | None:
+    """Describe which rows were compared by MinHash, or return None if all were."""
+    some = [each for each in profiles if 0 < each.near_rows < len(each.split)]
+    samples = (f"{s.near_rows:,} evenly spaced rows of {show(s.split.name)}" for s in some)
+    return ", ".join(samples) or None
 
 
-def _within(survey: Survey, again: Array) -> Iterator[Finding]:
-    if not survey.has("row"):
+def _duplicate_findings(profile: SplitProfile, again: Array) -> Iterator[Finding]:
+    """Yield the duplicates in one split. Only rows in the mask ``again`` can be equal to another."""
+    if not profile.has("row"):
         return
-    split, roles = survey.split, survey.roles
-    firsts = firsts_of(survey.hashes("row") * again)
+    split, audited = profile.split, profile.audited
+    firsts = first_equals(profile.hashes("row") * again)
     copies = np.flatnonzero(firsts != np.arange(len(firsts)))
     if not len(copies):
         return
 
     def examples(rows: Ints, shown: list[str]) -> tuple[Example, ...]:
         return tuple(
-            split.example(row, shown, f"(see {split.quoted(firsts[row]).place})")
+            split.example(row, shown, f"(see {split.quote(firsts[row]).place})")
             for row in rows[:EXAMPLES].tolist()
         )
 
-    column = roles.compared[0] if len(roles.compared) == 1 else None
+    column = audited.compared[0] if len(audited.compared) == 1 else None
     yield split.finding(
         "duplicates",
         "warning",
         f"{count(len(copies), 'row')} ({len(copies) / len(split):.1%}) of {show(split.name)}: the same "
-        f"as an earlier row, going by {listing(roles.compared, 6)}.",
+        f"as an earlier row, going by {listing(audited.compared, 6)}.",
         "Copies weigh more in the loss and in metrics, and leak if the data is split. Keep one of "
         "each, or split with stable=True.",
         copies,
         column,
-        examples=examples(copies, roles.compared),
+        examples=examples(copies, audited.compared),
     )
-    if roles.label is not None and survey.has("label"):
-        labels = survey.hashes("label")
-        theirs = labels[firsts[copies]]
-        if len(odd := copies[(labels[copies] != theirs) & (labels[copies] != 0) & (theirs != 0)]):
+    if audited.label is not None and profile.has("label"):
+        labels = profile.hashes("label")
+        earlier = labels[firsts[copies]]
+        conflicting = copies[(labels[copies] != earlier) & (labels[copies] != 0) & (earlier != 0)]
+        if len(conflicting):
             yield split.finding(
                 "conflicting-labels",
                 "warning",
-                f"{count(len(odd), 'row')} of {show(split.name)}: the same as an earlier row, but with "
-                f"another {show(roles.label)}.",
+                f"{count(len(conflicting), 'row')} of {show(split.name)}: the same as an earlier row, "
+                f"but with another {show(audited.label)}.",
                 "No model can get both right. Decide on one label for each, or leave them out.",
-                odd,
-                roles.label,
-                examples=examples(odd, [roles.label, *roles.compared]),
+                conflicting,
+                audited.label,
+                examples=examples(conflicting, [audited.label, *audited.compared]),
             )

@@ -1,4 +1,4 @@
-"""One thing that is written in two ways, so that a model has to learn it twice.
+"""Checks for one thing that is written in two ways, so that a model has to learn it twice.
 
 Each check takes the samples of one column in all splits, since the two ways may be one in each.
 """
@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packhorse.auditing.findings import Finding
-from packhorse.auditing.sample import Sample
+from packhorse.auditing.text_sample import TextSample
 from packhorse.messages import count, show
 
 _INDIC = r"[\p{Bengali}\p{Devanagari}\p{Gurmukhi}\p{Oriya}]"
@@ -49,10 +49,10 @@ def _rows(at: np.ndarray) -> str:
     return count(len(at), "row")
 
 
-def unicode_forms(samples: Sequence[Sample]) -> Iterator[Finding]:
-    """Words that look the same and have other code points."""
+def check_unicode_forms(samples: Sequence[TextSample]) -> Iterator[Finding]:
+    """Yield findings of words that look the same and have other code points."""
     gap = r"[^\pL\pM\x{200C}\x{200D}]+"
-    pieces = [pc.split_pattern_regex(each.texts.filter(each.foreign), gap) for each in samples]
+    pieces = [pc.split_pattern_regex(each.texts.filter(each.non_ascii), gap) for each in samples]
     counted = pc.value_counts(pa.concat_arrays([each.flatten() for each in pieces]))
     counted = counted.filter(pc.invert(pc.string_is_ascii(counted.field("values"))))
     forms: dict[str, Counter[str]] = defaultdict(Counter)
@@ -61,7 +61,7 @@ def unicode_forms(samples: Sequence[Sample]) -> Iterator[Finding]:
     rarer = [word for each in forms.values() for word, _ in each.most_common()[1:]]
     for sample, words in zip(samples, pieces, strict=True):
         odd = pc.is_in(words.flatten(), pa.array(rarer, pa.large_string()))
-        at = np.flatnonzero(sample.foreign)[np.unique(pc.list_parent_indices(words).filter(odd))]
+        at = np.flatnonzero(sample.non_ascii)[np.unique(pc.list_parent_indices(words).filter(odd))]
         if len(at):
             found = Counter(words.flatten().filter(odd).to_pylist())
             word = found.most_common(1)[0][0]
@@ -70,8 +70,8 @@ def unicode_forms(samples: Sequence[Sample]) -> Iterator[Finding]:
                 "unicode-forms",
                 "warning",
                 f"{count(len(found), 'word')} in {_rows(at)} of column {show(sample.column)}: spelled "
-                f"elsewhere with other code points. {show(word)} has {_apart(word, usual)} here, and "
-                f"{_apart(usual, word)} there.",
+                f"elsewhere with other code points. {show(word)} has {_extra_code_points(word, usual)} "
+                f"here, and {_extra_code_points(usual, word)} there.",
                 "Each spelling gets other ids. Map the texts through ph.normalize, for training and "
                 "for inference; ph.Vocab does so itself.",
                 at,
@@ -79,56 +79,60 @@ def unicode_forms(samples: Sequence[Sample]) -> Iterator[Finding]:
             )
 
 
-def _apart(word: str, other: str) -> str:
-    own = [c for c in word if word.count(c) > other.count(c)] or list(word)
-    return " ".join(f"U+{ord(c):04X}" for c in dict.fromkeys(own))
+def _extra_code_points(word: str, other: str) -> str:
+    """List the code points that a word has and another spelling of it lacks."""
+    extra = [c for c in word if word.count(c) > other.count(c)] or list(word)
+    return " ".join(f"U+{ord(c):04X}" for c in dict.fromkeys(extra))
 
 
-def _rivals(
-    samples: Sequence[Sample], ways: dict[str, str]
-) -> Iterator[tuple[Sample, np.ndarray, str, str]]:
-    """Where any but the commonest of some patterns is used: the texts, the counts, and the patterns."""
+def _rarer_ways(
+    samples: Sequence[TextSample], ways: dict[str, str]
+) -> Iterator[tuple[TextSample, np.ndarray, str, str]]:
+    """Yield each sample that uses any but the commonest of some ways to write one thing.
+
+    With it come the texts that do, a phrase that counts each way, and a pattern for the rarer ways.
+    """
     if sum(any(each.having(way).any() for each in samples) for way in ways.values()) < 2:
         return
     counts = {name: [each.count(pattern) for each in samples] for name, pattern in ways.items()}
     totals = Counter({name: int(sum(map(np.sum, found))) for name, found in counts.items()})
     used = (+totals).most_common()
-    said = ", ".join(f"{name} {count(times, 'time')}" for name, times in used)
-    said += " in all splits" * (len(samples) > 1)
+    usage = ", ".join(f"{name} {count(times, 'time')}" for name, times in used)
+    usage += " in all splits" * (len(samples) > 1)
     for number, sample in enumerate(samples):
         if len(at := np.flatnonzero(sum(counts[name][number] for name, _ in used[1:]))):
-            yield sample, at, said, "|".join(ways[name] for name, _ in used[1:])
+            yield sample, at, usage, "|".join(ways[name] for name, _ in used[1:])
 
 
-def digits(samples: Sequence[Sample]) -> Iterator[Finding]:
-    """Digits of more than one script."""
+def check_digits(samples: Sequence[TextSample]) -> Iterator[Finding]:
+    """Yield findings of digits of more than one script."""
     zeros = {48}
     for each in samples:
-        texts = each.texts.filter(each.foreign)
+        texts = each.texts.filter(each.non_ascii)
         others = pc.replace_substring_regex(texts, r"[\P{Nd}0-9]+", "").to_pylist()
         zeros |= {ord(c) - int(c) for c in set("".join(others)) if c.isdecimal()}
     ways = {f"{chr(zero)} to {chr(zero + 9)}": f"[{chr(zero)}-{chr(zero + 9)}]" for zero in zeros}
-    for sample, at, said, pattern in _rivals(samples, dict(sorted(ways.items()))):
+    for sample, at, usage, pattern in _rarer_ways(samples, dict(sorted(ways.items()))):
         yield sample.finding(
             "mixed-digits",
             "warning",
-            f"Column {show(sample.column)} mixes digits: {said}. The rarer are in {_rows(at)}.",
+            f"Column {show(sample.column)} mixes digits: {usage}. The rarer are in {_rows(at)}.",
             "Make them one with ph.normalize(text, digits=True), or ph.Vocab.fit(data, digits=True).",
             at,
             pattern,
         )
 
 
-def letters(samples: Sequence[Sample]) -> Iterator[Finding]:
-    """The Arabic and the Persian forms of yeh and kaf, which look the same within a word."""
+def check_letters(samples: Sequence[TextSample]) -> Iterator[Finding]:
+    """Yield findings of both Arabic and Persian yeh and kaf, which look the same within a word."""
     arabic, persian = ("[" + "".join(each) + "]" for each in zip(*_LETTERS, strict=True))
     ways = {"Arabic (U+064A, U+0643)": arabic, "Persian (U+06CC, U+06A9)": persian}
-    for sample, at, said, pattern in _rivals(samples, ways):
-        to = "True" if said.startswith("Persian") else '"arabic"'
+    for sample, at, usage, pattern in _rarer_ways(samples, ways):
+        to = "True" if usage.startswith("Persian") else '"arabic"'
         yield sample.finding(
             "mixed-letters",
             "warning",
-            f"Column {show(sample.column)} has two forms of yeh and kaf: {said}. The rarer is in "
+            f"Column {show(sample.column)} has two forms of yeh and kaf: {usage}. The rarer is in "
             f"{_rows(at)}.",
             f"If it is one language, make them one with ph.normalize(text, yeh_kaf={to}).",
             at,
@@ -136,47 +140,55 @@ def letters(samples: Sequence[Sample]) -> Iterator[Finding]:
         )
 
 
-def marks(samples: Sequence[Sample]) -> Iterator[Finding]:
-    """Two marks for one job. A full stop counts only at a text's end: elsewhere it may abbreviate."""
+def check_marks(samples: Sequence[TextSample]) -> Iterator[Finding]:
+    """Yield findings of two punctuation marks for one job.
+
+    A full stop counts only at a text's end, since elsewhere it may abbreviate.
+    """
     used = {
-        before: any(each.having(before, each.foreign).any() for each in samples)
+        before: any(each.having(before, each.non_ascii).any() for each in samples)
         for before in dict(_MARKS)
     }
     for before, rivals in _MARKS:
         ways = {show(m): before + re.escape(m) + (r"\s*$" if m == "." else "") for m in rivals}
-        for sample, at, said, pattern in _rivals(samples, ways) if used[before] else ():
+        for sample, at, usage, pattern in _rarer_ways(samples, ways) if used[before] else ():
             yield sample.finding(
                 "mixed-marks",
                 "note",
-                f"Column {show(sample.column)} has several marks for one job: {said}. The rarer are in "
-                f"{_rows(at)}.",
+                f"Column {show(sample.column)} has several marks for one job: {usage}. The rarer are "
+                f"in {_rows(at)}.",
                 "Replace them by one in a .map(), or the model can tell sources apart by their marks.",
                 at,
                 pattern,
             )
 
 
-def scripts(samples: Sequence[Sample]) -> Iterator[Finding]:
-    """Rows in Latin letters whose language is elsewhere in its own script."""
+def check_scripts(samples: Sequence[TextSample]) -> Iterator[Finding]:
+    """Yield findings of rows in Latin letters whose language is elsewhere in its own script."""
 
     def any_of(words: str) -> str:
         return rf"(?i)\b({words.replace(' ', '|')})\b"
 
     latin: list[np.ndarray] = []
     for script, words in _ROMANIZED.items():
-        if not any(each.having(rf"\p{{{script}}}", each.foreign).any() for each in samples):
+        if not any(each.having(rf"\p{{{script}}}", each.non_ascii).any() for each in samples):
             continue
         word = rf"\p{{{script}}}[\p{{{script}}}\pM]*"
-        own = [each.count(word, each.foreign) for each in samples]
+        in_script = [each.count(word, each.non_ascii) for each in samples]
         latin = latin or [each.count(r"\p{Latin}+") for each in samples]
-        native = sum(int((mine > theirs).sum()) for mine, theirs in zip(own, latin, strict=True))
+        native = sum(
+            int((script_words > latin_words).sum())
+            for script_words, latin_words in zip(in_script, latin, strict=True)
+        )
         mostly = 2 * native > sum(map(len, latin))
-        for sample, mine, theirs in zip(samples, own, latin, strict=True) if native else ():
-            roman = theirs > 4 * mine
+        for sample, script_words, latin_words in (
+            zip(samples, in_script, latin, strict=True) if native else ()
+        ):
+            roman = latin_words > 4 * script_words
             typical, english = (sample.count(any_of(each), roman) for each in (words, _ENGLISH))
-            sure = (typical >= 2) & (typical > english) & (5 * typical >= theirs)
-            likely = mostly & (theirs >= 5) & (english == 0)
-            if len(at := np.flatnonzero(roman & (sure | likely))):
+            certain = (typical >= 2) & (typical > english) & (5 * typical >= latin_words)
+            likely = mostly & (latin_words >= 5) & (english == 0)
+            if len(at := np.flatnonzero(roman & (certain | likely))):
                 yield sample.finding(
                     "two-scripts",
                     "warning",
@@ -188,4 +200,4 @@ def scripts(samples: Sequence[Sample]) -> Iterator[Finding]:
                 )
 
 
-CHECKS = (unicode_forms, digits, letters, marks, scripts)
+CHECKS = (check_unicode_forms, check_digits, check_letters, check_marks, check_scripts)

@@ -1,4 +1,4 @@
-"""One split as an audit sees it: its rows beneath any order, shape and randomness."""
+"""The splits that an audit reads: their rows beneath any order, shape and randomness."""
 
 import contextlib
 import re
@@ -12,8 +12,15 @@ import pyarrow as pa
 
 from packhorse.api.dataset import Dataset, Stream
 from packhorse.auditing.findings import EXAMPLES, Example, Finding, Severity
-from packhorse.auditing.keys import hashes
-from packhorse.auditing.unreadable import Faults, faults_in, readable_rows, reading
+from packhorse.auditing.unreadable import (
+    Faults,
+    faults_in,
+    read_rows,
+    read_sample,
+    readable_rows,
+    reading,
+)
+from packhorse.auditing.value_hashes import hashes
 from packhorse.display.values import on_host
 from packhorse.errors import DataError, PipelineError
 from packhorse.loader.loader import Loader
@@ -30,7 +37,6 @@ from packhorse.sources.randomness import seeded
 from packhorse.sources.selected import Selected
 from packhorse.sources.visit import Visit
 from packhorse.store.layout import single
-from packhorse.store.metadata import ORIGIN
 from packhorse.streams.build import flow_in
 from packhorse.util.arrays import Ints, is_array
 from packhorse.util.compare import frozen
@@ -42,49 +48,56 @@ _DRAWS = "your code, which draws random numbers"
 
 
 class Split:
-    """``pipeline`` is what the user gave. Of a stream, ``source`` has only the first ``most`` rows.
+    """One split of the user's data, which gives an audit its rows and makes findings about them.
 
+    ``pipeline`` is what the user gave. For a stream, ``source`` has only the first ``most`` rows.
     If ``data`` is only the rows ``chosen`` of a larger split, findings go by their numbers in that.
-    With ``sift``, the rows that can't be read are found first, and are left out.
+    With ``skip_faults``, the rows that can't be read are found first, and are left out.
     """
 
     def __init__(
-        self, name: str, data: Loadable, most: int, chosen: Ints | None = None, sift: bool = False
+        self,
+        name: str,
+        data: Loadable,
+        most: int,
+        chosen: Ints | None = None,
+        skip_faults: bool = False,
     ) -> None:
         self.name, self.pipeline, self.chosen = name, data._pipeline, chosen
         self.is_partial = chosen is not None
         """Whether only some of the split's rows were given."""
         self.unreadable: list[Example] = []
         """The rows that were left out, each with its fault."""
-        if sift and not isinstance(data, Stream):
+        self.streamed = isinstance(data, Stream)
+        """Whether it is a stream. If so, ``source`` is in the order of epoch 0."""
+        if skip_faults and not self.streamed:
             self._leave_out(faults_in(self.pipeline.source))
         self.sampled: str | None = None
-        """What ``source`` is, unless it is the whole split."""
+        """A phrase for the rows that ``source`` has, unless they are the whole split."""
         source = self.pipeline.source
-        self.random = _declared(source)
+        self.random = _declared_randomness(source)
         """What makes its rows differ from one epoch to the next, if anything does."""
-        self.steady = True
+        self.repeatable = True
         """Whether a row of ``source`` is the same each time that it is read."""
-        self.streamed = isinstance(data, Stream)
-        """Then ``source`` is in the order of epoch 0."""
         if isinstance(data, Stream):
             faults: Faults = []
             with reading():
-                if self.random is None and not sift and _stream_varies(data):
-                    self.random, self.steady = _DRAWS, False
-                source = first_rows(data, most, faults if sift else None)
+                if self.random is None and not skip_faults and _stream_varies(data):
+                    self.random, self.repeatable = _DRAWS, False
+                source = first_rows(data, most, faults if skip_faults else None)
             self.unreadable = [Example(name, row, None, cause) for row, cause in faults]
             if len(source) + len(faults) >= most:
                 self.sampled = f"the first {count(most, 'row')} of the stream"
             elif data._source_names():
                 self.sampled = "the rows of the mixture's first epoch"
         else:
-            source = _named(source)
+            source = _as_dicts(source)
             if self.random is None and _varies(source):
                 self.random = _DRAWS
-            beneath = _steady(source) if self.random else source
-            source, self.steady = source if beneath is None else beneath, beneath is not None
+            beneath = _beneath_randomness(source) if self.random else source
+            source, self.repeatable = source if beneath is None else beneath, beneath is not None
         self.source = source
+        """The rows that are audited."""
         self.evaluated = False
         """Whether it is for validation or testing."""
 
@@ -103,7 +116,7 @@ class Split:
         return len(self.source)
 
     def tables(self) -> Iterator[tuple[Ints, pa.Table]]:
-        """Every row, in runs of bounded size."""
+        """Yield every row as Arrow tables, in runs of bounded size."""
         source, info = self.source, self.source.info
 
         def next_size(rows: Ints, table: pa.Table) -> int:
@@ -113,7 +126,7 @@ class Split:
         sized = source.provenance.root is source or not info.about.images
         return read_all(
             source,
-            partial(_table, source),
+            partial(read_rows, source),
             "Auditing",
             size=min(_FIRST_ROWS, info.max_read_rows),
             most_bytes=2 * _BYTES if sized else None,
@@ -121,37 +134,33 @@ class Split:
         )
 
     def numbers(self, rows: Any) -> Any:
-        """What the user knows a row by, or each of some."""
+        """Return the number by which the user knows a row, or each of an array of rows."""
         return rows if self.chosen is None else self.chosen[rows]
 
-    def spread(self, most: int) -> Ints:
-        """All rows, or so many that are evenly spaced."""
+    def spaced_rows(self, most: int) -> Ints:
+        """Return all rows, or ``most`` that are evenly spaced."""
         return evenly_spaced(len(self), most)
-
-    def table(self, rows: Ints) -> pa.Table:
-        """Some rows."""
-        return seeded(0, lambda: _table(self.source, rows, Visit(0, 0, rows)))
 
     @cached_property
     def preview(self) -> pa.Table:
         """A few rows, which show what kind of thing each column holds."""
         light = self.source.info.max_read_rows > _MOST_ROWS and not self.source.info.about.images
-        rows = self.spread(200 if light else 2)
+        rows = self.spaced_rows(200 if light else 2)
         sizes = np.cumsum(self.source.arrow.sizes(rows))
-        return self.table(rows[: max(1, np.searchsorted(sizes, _BYTES))])
+        return read_sample(self.source, rows[: max(1, np.searchsorted(sizes, _BYTES))])
 
     def example(self, row: int, columns: Iterable[str] = (), remark: str = "") -> Example:
-        """A row, shown by some of its columns or by all."""
+        """Make an example that shows a row by some of its columns, or by all."""
         rows, source = np.array([row]), self.source
         visit = Visit(0, 0, rows, raw=not source.info.user_code)
         values = rows_of(seeded(0, lambda: source.read(rows, list(columns) or None, visit)))[0]
         texts = [_brief(v) if len(values) == 1 else f"{k}: {_brief(v)}" for k, v in values.items()]
         text = redacted("; ".join(texts))
         text = text if len(text) <= _SHOWN else text[:_SHOWN] + "..."
-        return self.quoted(row, text, remark)
+        return self.quote(row, text, remark)
 
-    def quoted(self, row: int, text: str = "", remark: str = "") -> Example:
-        """A row, shown by the given text."""
+    def quote(self, row: int, text: str = "", remark: str = "") -> Example:
+        """Make an example that shows a row by the given text."""
         origin = self.source.provenance.origin(int(row))
         return Example(self.name, int(self.numbers(row)), origin, redacted(text), remark)
 
@@ -165,7 +174,7 @@ class Split:
         column: str | None = None,
         **more: Any,
     ) -> Finding:
-        """A finding about some rows, the first of which are its examples. ``more`` overrides."""
+        """Make a finding about some rows, with the first as examples. ``more`` overrides its fields."""
         shown = [] if "examples" in more else list(rows[:EXAMPLES])
         examples = tuple(self.example(row, () if column is None else [column]) for row in shown)
         found = Finding(check, severity, len(rows), message, remedy, self.name, column, examples)
@@ -174,7 +183,7 @@ class Split:
 
 
 def evenly_spaced(total: int, most: int) -> Ints:
-    """All numbers below ``total``, or ``most`` that are evenly spaced.
+    """Return all numbers below ``total``, or ``most`` of them that are evenly spaced.
 
     >>> evenly_spaced(10, 4).tolist()
     [0, 2, 5, 7]
@@ -184,7 +193,7 @@ def evenly_spaced(total: int, most: int) -> Ints:
 
 
 def named_splits(data: Any) -> dict[str, Any]:
-    """A dataset, or a dict of them, by the name of each split."""
+    """Check that the user gave a dataset or a dict of them, and return each by its split's name."""
     given = data if isinstance(data, Mapping) else {None: data}
     if not given or not all(isinstance(each, Loadable) for each in given.values()):
         raise PipelineError(
@@ -201,19 +210,13 @@ def named_splits(data: Any) -> dict[str, Any]:
 
 
 def mark_evaluated(splits: list[Split]) -> list[Split]:
-    """The splits, once they know which are held out: by their names, else all but the first."""
-    held = [replace(each.pipeline, split=each.name).held_out for each in splits]
+    """Mark the splits that are held out: by their names, or else all but the first. Return them."""
+    held_out = [replace(each.pipeline, split=each.name).held_out for each in splits]
     for number, split in enumerate(splits):
-        split.evaluated = held[number] or (
-            number > 0 and not any(held) and not re.search("train", split.name, re.IGNORECASE)
+        split.evaluated = held_out[number] or (
+            number > 0 and not any(held_out) and not re.search("train", split.name, re.IGNORECASE)
         )
     return splits
-
-
-def _table(source: Source, rows: Ints, visit: Visit) -> pa.Table:
-    with reading():
-        table = source.arrow.table(rows, visit)
-    return table.drop_columns([name for name in ORIGIN if name in table.column_names])
 
 
 def _brief(value: Any) -> str:
@@ -229,7 +232,7 @@ def _brief(value: Any) -> str:
 
 
 def first_rows(stream: Stream, most: int, faults: Faults | None = None) -> Source:
-    """So many rows of a stream's epoch 0, beneath its random maps, in the cache.
+    """Cache the first ``most`` rows of a stream's epoch 0, beneath its random maps, and return them.
 
     If there is a list of ``faults``, the rows that can't be read go there.
     """
@@ -243,7 +246,7 @@ def first_rows(stream: Stream, most: int, faults: Faults | None = None) -> Sourc
 
 
 def _stream_varies(stream: Stream) -> bool:
-    """Whether the user's code gives other rows in another epoch."""
+    """Return whether the user's code gives a stream other rows in another epoch."""
     rows = Stream(Pipeline(stream._pipeline.source))
     flow = flow_in(rows._pipeline)
     plain = flow is not None and flow.replayable and not rows._source_names()
@@ -253,16 +256,16 @@ def _stream_varies(stream: Stream) -> bool:
     def first(epoch: int) -> Any:
         with Loader(
             rows.take(_TRIED_ROWS), epoch=epoch, world_size=1, workers=0, tensors="numpy"
-        ) as own:
+        ) as loader:
             return sorted(
-                hash(frozen(dict(row) if isinstance(row, Mapping) else row)) for row in own
+                hash(frozen(dict(row) if isinstance(row, Mapping) else row)) for row in loader
             )
 
     return bool(first(0) != first(1))
 
 
 def _storable(value: Any, within: bool = False) -> Any:
-    """A value that a column can hold: an array of NumPy's, or containers with lists for arrays."""
+    """Return a value that a column can hold: a NumPy array, or containers with lists for arrays."""
     if hasattr(value, "__dataclass_fields__"):
         value = vars(value)
     if isinstance(value, Mapping):
@@ -275,7 +278,7 @@ def _storable(value: Any, within: bool = False) -> Any:
     return array.tolist() if within or not array.ndim else array
 
 
-def _parts_named(row: Any) -> dict[str, Any]:
+def _name_parts(row: Any) -> dict[str, Any]:
     if isinstance(row, Mapping) or hasattr(row, "__dataclass_fields__"):
         items = (row if isinstance(row, Mapping) else vars(row)).items()
         return {name: _storable(value) for name, value in items}
@@ -285,42 +288,42 @@ def _parts_named(row: Any) -> dict[str, Any]:
     return {str(number): part for number, part in enumerate(parts)}
 
 
-def _named(source: Source) -> Source:
-    """The same with rows that are dicts of columns. A torch Dataset's are mostly (x, label)."""
-    rows = np.arange(1)
+def _as_dicts(source: Source) -> Source:
+    """Return a source whose rows are dicts of columns. A torch Dataset's are mostly (x, label)."""
     if not source.info.user_code or not len(source):
         return source
     with contextlib.suppress(DataError, TypeError):
-        seeded(0, partial(_table, source, rows, Visit(0, 0, rows)))
+        read_sample(source, np.arange(1))
         return source
-    return Dataset(Pipeline(source)).map(_parts_named)._pipeline.source
+    return Dataset(Pipeline(source)).map(_name_parts)._pipeline.source
 
 
-def _declared(source: Source) -> str | None:
+def _declared_randomness(source: Source) -> str | None:
+    """Name the first step that is known to be random, if there is one."""
     if is_redrawn(source):
         return "random patches"
     return next((f"the random {name}" for name in source.info.random), None)
 
 
 def _varies(source: Source) -> bool:
-    """Whether the user's code gives other rows under another seed of the global generators."""
+    """Return whether the user's code gives other rows under another seed of the global generators."""
     if not source.info.user_code or not len(source):
         return False
     rows = evenly_spaced(len(source), _TRIED_ROWS)[: source.info.max_read_rows]
 
     def made(epoch: int) -> list[bytes]:
-        work = partial(_table, source, rows, Visit(0, epoch, rows))
+        work = partial(read_rows, source, rows, Visit(0, epoch, rows))
         table = seeded(derive(0, "audit", epoch), work)
         return [hashes(single(column))[0].tobytes() for column in table.columns]
 
     return made(0) != made(1)
 
 
-def _steady(source: Source) -> Source | None:
-    """The rows beneath the maps that are random, since no two visits of one would be found equal."""
+def _beneath_randomness(source: Source) -> Source | None:
+    """Return the rows beneath the random maps, since no two visits of one would be found equal."""
     rows = np.arange(len(source))
     for operator in operators(source):
         rows, below = operator.inner_rows(rows), operator.inner
-        if not below.info.random and not _varies(_named(below)):
-            return Selected(_named(below), rows)
+        if not below.info.random and not _varies(_as_dicts(below)):
+            return Selected(_as_dicts(below), rows)
     return None

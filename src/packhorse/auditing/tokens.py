@@ -1,4 +1,4 @@
-"""Token ids: their lengths, what a limit would cost, rows that teach nothing, a doubled start."""
+"""Checks of token ids: what a limit on length would cost, rows that teach nothing, a doubled start."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -6,13 +6,14 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from packhorse.auditing.columns import Marked
+from packhorse.auditing.columns import RowTally
 from packhorse.auditing.findings import Finding
-from packhorse.auditing.keys import bounds_of
 from packhorse.auditing.splits import Split
+from packhorse.auditing.value_hashes import bounds_of
 from packhorse.messages import count
 from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import Packer
+from packhorse.sources.schema import LABELS
 from packhorse.store.layout import items_in
 from packhorse.store.types import holds_ids
 from packhorse.util.arrays import IGNORE, TOKENS, Array, Ints, offsets_of
@@ -21,7 +22,7 @@ _PERCENTILES = {"least": 0, "median": 50, "90%": 90, "99%": 99, "most": 100}
 
 
 def limit_of(pipeline: Pipeline) -> int | None:
-    """The length beyond which a pipeline loses tokens. Splitting a document loses none."""
+    """Return the length beyond which a pipeline loses tokens. Splitting a document loses none."""
     batcher = pipeline.batcher
     if pipeline.limits is not None and pipeline.source.info.about.chat is not None:
         return pipeline.limits.tokens
@@ -32,39 +33,42 @@ def limit_of(pipeline: Pipeline) -> int | None:
 
 
 class TokenCounts:
-    """What has been seen of the token ids, if there are any."""
+    """The lengths of a split's token ids, if it has any, and counts of the rows with faults."""
 
     def __init__(self, limit: int | None) -> None:
         self._limit = limit
         self._lengths: list[Array] = []
-        self._mute, self._cut_mute = Marked(), Marked()
+        self._unlabelled, self._unlabelled_if_cut = RowTally(), RowTally()
         self._starts, self._repeated = Counter[int](), set[int]()
-        self._doubled: dict[int, Marked] = defaultdict(Marked)
+        self._doubled: dict[int, RowTally] = defaultdict(RowTally)
 
     def add(self, rows: Ints, table: dict[str, pa.Array]) -> None:
-        """Look at some rows."""
+        """Count one run of rows."""
         if TOKENS not in table or not holds_ids(table[TOKENS].type):
             return
         bounds = bounds_of(table[TOKENS])
         starts, lengths = bounds[:-1], np.diff(bounds)
         self._lengths.append(lengths)
-        labels = table.get("labels")
+        labels = table.get(LABELS)
         if labels is not None and holds_ids(labels.type):
             edges = bounds_of(labels)
             # Nothing predicts the first token of a row.
             firsts = np.minimum(edges[:-1] + np.array_equal(edges, bounds), edges[1:])
             before = offsets_of(np.asarray(items_in(labels)) != IGNORE)
-            mute = before[edges[1:]] == before[firsts]
+            unlabelled = before[edges[1:]] == before[firsts]
             if self._limit is not None:
                 stops = np.minimum(edges[1:], edges[:-1] + self._limit)
-                self._cut_mute.add(rows, ~mute & (before[stops] == before[firsts]))
-            self._mute.add(rows, mute)
+                self._unlabelled_if_cut.add(rows, ~unlabelled & (before[stops] == before[firsts]))
+            self._unlabelled.add(rows, unlabelled)
         else:
-            self._mute.add(rows, lengths == 0)
-        self._look_at_starts(rows, np.asarray(items_in(table[TOKENS])), starts, lengths)
+            self._unlabelled.add(rows, lengths == 0)
+        self._count_starts(rows, np.asarray(items_in(table[TOKENS])), starts, lengths)
 
-    def _look_at_starts(self, rows: Ints, ids: Array, starts: Ints, lengths: Ints) -> None:
-        """A start token begins most rows, and is nowhere else seen twice running."""
+    def _count_starts(self, rows: Ints, ids: Array, starts: Ints, lengths: Ints) -> None:
+        """Count the rows that begin with one token twice.
+
+        A start token begins most rows, and is nowhere else seen twice running.
+        """
         rows, starts, lengths = (each[lengths > 1] for each in (rows, starts, lengths))
         if not len(rows):
             return
@@ -84,20 +88,20 @@ class TokenCounts:
 
     @property
     def lengths(self) -> Array | None:
-        """Of every row."""
+        """The number of tokens in each row, or None if there are no token ids."""
         if len(self._lengths) > 1:
             self._lengths = [np.concatenate(self._lengths)]
         return self._lengths[0] if self._lengths else None
 
-    def spread(self) -> dict[str, int]:
-        """Some percentiles of the lengths."""
+    def percentiles(self) -> dict[str, int]:
+        """Return some percentiles of the lengths, by their names."""
         if (lengths := self.lengths) is None:
             return {}
         found = np.percentile(lengths, list(_PERCENTILES.values()), method="inverted_cdf")
         return dict(zip(_PERCENTILES, map(int, found), strict=True))
 
     def findings(self, split: Split) -> Iterator[Finding]:
-        """What is wrong with them."""
+        """Yield what is wrong with the token ids, once all rows have been added."""
         if (lengths := self.lengths) is None:
             return
         limit, total = self._limit, int(lengths.sum())
@@ -110,38 +114,37 @@ class TokenCounts:
                 f"{count(len(long), 'row')} ({len(long) / len(lengths):.1%}) would be over "
                 f"{count(limit, 'token')}. Cutting them loses {count(cut, 'token')} "
                 f"({cut / total:.1%}), and dropping them {dropped:,} ({dropped / total:.1%}).",
-                f"A limit of {self.spread()['99%']:,} keeps 99% of the rows whole. Documents lose "
+                f"A limit of {self.percentiles()['99%']:,} keeps 99% of the rows whole. Documents lose "
                 'nothing to .pack(length, overflow="split").',
                 long,
                 TOKENS,
             )
-        if self._mute.count:
+        if self._unlabelled.count:
             yield split.finding(
                 "nothing-to-learn",
-                "serious" if 10 * self._mute.count > len(lengths) else "warning",
-                f"No token has a label in {count(self._mute.count, 'row')}.",
+                "serious" if 10 * self._unlabelled.count > len(lengths) else "warning",
+                f"No token has a label in {count(self._unlabelled.count, 'row')}.",
                 "A batch of only such rows has a loss of NaN. Check how the labels were made, and "
                 "leave these rows out with .filter().",
-                self._mute.first,
+                self._unlabelled.first,
                 TOKENS,
-                count=self._mute.count,
+                count=self._unlabelled.count,
             )
-        if self._cut_mute.count:
+        if self._unlabelled_if_cut.count:
             yield split.finding(
                 "nothing-to-learn",
                 "warning",
-                f"In {count(self._cut_mute.count, 'row')}, every label lies beyond the first "
+                f"In {count(self._unlabelled_if_cut.count, 'row')}, every label lies beyond the first "
                 f"{count(limit or 0, 'token')}.",
                 "Raise the limit. Such a chat is dropped and counted, even under truncation.",
-                self._cut_mute.first,
+                self._unlabelled_if_cut.first,
                 TOKENS,
-                count=self._cut_mute.count,
+                count=self._unlabelled_if_cut.count,
             )
         for start, size in self._starts.most_common(1):
             doubled = self._doubled[start]
-            usual = (
-                size >= 0.9 * self._starts.total() and split.source.info.vocabulary.name != "bytes"
-            )
+            of_bytes = split.source.info.vocabulary.name == "bytes"
+            usual = size >= 0.9 * self._starts.total() and not of_bytes
             if doubled.count and usual and start not in self._repeated:
                 yield split.finding(
                     "doubled-start",

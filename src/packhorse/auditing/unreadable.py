@@ -1,4 +1,4 @@
-"""Rows that can't be read, such as a broken image. They are a finding, and the rest is audited.
+"""Finding rows that can't be read, such as a broken image, so that the rest can be audited.
 
 Sound data is read once. Only after a fault does the work begin again, with a pass that finds them.
 """
@@ -39,7 +39,7 @@ Faults = list[tuple[int, str]]
 """Rows, each with what is wrong with it."""
 
 _NOTE = "While reading the rows for an audit."
-_NO_ROWS_FAULT = (
+_NOT_OF_A_ROW = (
     *(MemoryError, ConnectionError, TimeoutError, ImportError, Warning),
     *(PipelineError, RemoteError, StoreError, WorkerError),
 )
@@ -53,13 +53,13 @@ def reading() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not isinstance(error, _NO_ROWS_FAULT) and _NOTE not in getattr(error, "__notes__", ()):
+        if not isinstance(error, _NOT_OF_A_ROW) and _NOTE not in getattr(error, "__notes__", ()):
             error.add_note(_NOTE)
         raise
 
 
 def retry_without_faults(work: Callable[[bool], T]) -> T:
-    """Do some work; and if a row can't be read, do it again and tell it to leave such rows out."""
+    """Return ``work(False)``, or if a row can't be read, ``work(True)``, which leaves such rows out."""
     try:
         return work(False)
     except Exception as error:
@@ -68,10 +68,23 @@ def retry_without_faults(work: Callable[[bool], T]) -> T:
     return work(True)
 
 
+def read_rows(source: Source, rows: Ints, visit: Visit) -> pa.Table:
+    """Read some rows as a table without their origins, and mark an error as one of a row."""
+    with reading():
+        table = source.arrow.table(rows, visit)
+    return table.drop_columns([name for name in ORIGIN if name in table.column_names])
+
+
+def read_sample(source: Source, rows: Ints) -> pa.Table:
+    """Read a few rows outside a pass, so that the user's code leaves the global generators alone."""
+    return seeded(0, partial(read_rows, source, rows, Visit(0, 0, rows)))
+
+
 def _fault(source: Source, rows: Ints) -> Exception | None:
+    """Return the error that reading some rows raises, unless no row could be its cause."""
     try:
         seeded(0, partial(source.fetch, rows, Visit(0, 0, rows)))
-    except _NO_ROWS_FAULT:
+    except _NOT_OF_A_ROW:
         raise
     except Exception as error:  # The user's own code raises every kind for a damaged file.
         return error
@@ -81,30 +94,26 @@ def _fault(source: Source, rows: Ints) -> Exception | None:
 def _faults_among(source: Source, rows: Ints, visit: Visit | None = None) -> Faults:
     if _fault(source, rows) is None:
         return []
-    root, found, lost = source.blocks.opener, [], dict[int, Exception | None]()
+    opener, found, block_errors = source.blocks.opener, [], dict[int, Exception | None]()
     for row in rows[:, None]:
         error = None
-        if root is not None:  # A broken scan is not decoded again for each of its slices.
-            block = int(root.blocks_of(number := source.provenance.numbers(row))[0])
-            error = lost[block] = lost.get(block) or _fault(root, number)
+        if opener is not None:  # A broken scan is not decoded again for each of its slices.
+            block = int(opener.blocks_of(number := source.provenance.numbers(row))[0])
+            error = block_errors[block] = block_errors.get(block) or _fault(opener, number)
         if (error := error or _fault(source, row)) is not None:
-            found.append(
-                (int(row[0]), str(error) if type(error) is DataError else described(error))
-            )
+            cause = str(error) if type(error) is DataError else described(error)
+            found.append((int(row[0]), cause))
     return found
 
 
 def faults_in(source: Source) -> Faults:
-    """The rows that can't be read. If all of a sample fail, the pipeline's fault is raised."""
+    """Find the rows that can't be read. If all of a sample fail, raise the pipeline's fault."""
     tried = np.unique(np.arange(_TRIED) * len(source) // _TRIED)[: len(source), None]
     if len(tried) and all(_fault(source, row) for row in tried):
         opener, error = source.blocks.opener, _fault(source, tried[0])
         files = len(source) if opener is None else len(opener.weights)
-        media = (
-            source.info.about.images
-            or source.info.about.rates
-            or source.info.max_read_rows <= _TRIED
-        )
+        info = source.info
+        media = info.about.images or info.about.rates or info.max_read_rows <= _TRIED
         if error and not (media and isinstance(error, DataError) and files < _TRIED):
             raise error
     runs = Pass(source, partial(_faults_among, source)).run()
@@ -113,7 +122,7 @@ def faults_in(source: Source) -> Faults:
 
 
 def readable_rows(pipeline: Pipeline, most: int, faults: Faults) -> Source:
-    """Those of a stream's first rows that can be read, in the cache. The others go into ``faults``."""
+    """Cache and return those of a stream's first rows that can be read. Others go into ``faults``."""
 
     def tables() -> Iterator[pa.Table]:
         done = 0
@@ -130,8 +139,7 @@ def readable_rows(pipeline: Pipeline, most: int, faults: Faults) -> Source:
                     faults.extend((done + row - start, cause) for row, cause in broken)
                     done += len(rows)
                     if len(rows := np.setdiff1d(rows, [row for row, _ in broken])):
-                        table = seeded(0, partial(source.arrow.table, rows, Visit(0, 0, rows)))
-                        yield table.drop_columns([n for n in ORIGIN if n in table.column_names])
+                        yield read_sample(source, rows)
                 if done >= most:
                     return
 

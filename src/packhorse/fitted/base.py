@@ -1,4 +1,4 @@
-"""What fitted things share: a versioned JSON file, and a check of what they are fitted on."""
+"""The base class of fitted things, with their versioned JSON file and checks of their input."""
 
 import contextlib
 import json
@@ -21,19 +21,22 @@ VERSION = 1
 
 
 class Fitted(ABC):
-    """Its file is one JSON object: ``format``, ``version``, and the fields of ``saved``."""
+    """Something that is fitted on data, and can be saved, loaded and compared.
+
+    Its file is one JSON object: ``format``, ``version``, and the fields of the Struct ``saved``.
+    """
 
     format: ClassVar[str]
     saved: ClassVar[type[msgspec.Struct]]
 
     @abstractmethod
     def _fields(self) -> dict[str, Any]:
-        """What is saved."""
+        """Return the fields that are saved, as plain values."""
 
     @classmethod
     @abstractmethod
     def _from_fields(cls, fields: Any) -> Self:
-        """The object for a ``saved``."""
+        """Make the object from a ``saved`` that was read from a file."""
 
     def save(self, path: PathLike) -> None:
         """Write a JSON file, whole or not at all."""
@@ -74,7 +77,7 @@ class Fitted(ABC):
 
     @classmethod
     def is_saved_at(cls, path: object) -> bool:
-        """Whether something is the path of a file that ``save`` wrote."""
+        """Return whether something is the path of a file that ``save`` wrote."""
         if not isinstance(path, str | os.PathLike) or not os.path.isfile(path):
             return False
         with contextlib.suppress(OSError), open(path, "rb") as file:
@@ -82,7 +85,7 @@ class Fitted(ABC):
         return False
 
     def _contents(self) -> object:
-        """What stands for it in the cache key of a user's function that refers to it."""
+        """Return what stands for it in the cache key of a user's function that refers to it."""
         return self.format, json.dumps(self._fields())
 
     def __eq__(self, other: object) -> bool:
@@ -93,7 +96,7 @@ class Fitted(ABC):
 
 
 def rows_to_read(data: View, call: str) -> Source:
-    """The rows of a dataset that has no shape and no batches yet."""
+    """Return the rows of a dataset, which must not be packed or batched yet. ``call`` is for errors."""
     if not isinstance(data, View):
         raise PipelineError(
             f"{call} takes a Packhorse dataset, found {show(data)}. Begin with ph.read() or "
@@ -106,7 +109,7 @@ def rows_to_read(data: View, call: str) -> Source:
 
 
 def rows_to_fit(data: View, call: str, *, held_out: bool = False) -> Source:
-    """The same for fitting, which is not for data that is held out, unless ``held_out`` allows it."""
+    """Return the rows to fit on. Refuse none, and a held-out split unless ``held_out`` allows it."""
     source = rows_to_read(data, call)
     if not len(source):
         raise DataError(f"{call} needs at least one row, found none.")

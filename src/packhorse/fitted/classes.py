@@ -1,4 +1,4 @@
-"""Class names and their ids."""
+"""``ph.Classes`` and ``ph.class_weights``, which give class names their ids and their weights."""
 
 import unicodedata
 from collections.abc import Iterable, Iterator
@@ -9,7 +9,7 @@ import numpy as np
 
 from packhorse.errors import DataError, PipelineError
 from packhorse.fitted.base import Fitted, rows_to_fit, rows_to_read
-from packhorse.fitted.numbering import Numbering, Numberings, ids_unchecked
+from packhorse.fitted.numbering import Numbering, RecentNumberings, ids_unchecked
 from packhorse.loader.view import View
 from packhorse.messages import count, listing, show
 from packhorse.passes.column_passes import classes_of
@@ -21,11 +21,11 @@ from packhorse.util.arrays import Array
 Name = str | int | float | bool
 _MARKERS = ("NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null")
 _FIT = "Fit ph.Classes on the training split, and .apply() it to each."
-_unfitted = Numberings(maxlen=1024)
-"""What classes that nobody has fitted are checked against."""
+_unfitted = RecentNumberings(maxlen=1024)
+"""The numberings that new ones are checked against, if nobody has fitted their classes."""
 
 
-class _Saved(msgspec.Struct):
+class _SavedClasses(msgspec.Struct):
     column: str
     names: list[str | int | float | bool]
 
@@ -41,7 +41,7 @@ class Classes(Fitted):
     """
 
     format = "packhorse-classes"
-    saved = _Saved
+    saved = _SavedClasses
 
     def __init__(self, names: Iterable[Name], column: str = "label") -> None:
         given = [] if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
@@ -110,7 +110,7 @@ class Classes(Fitted):
         return {"column": self.column, "names": self.names}
 
     @classmethod
-    def _from_fields(cls, fields: _Saved) -> Self:
+    def _from_fields(cls, fields: _SavedClasses) -> Self:
         return cls(fields.names, fields.column)
 
 
@@ -120,13 +120,13 @@ def _check_spelling(source: Source, column: str, names: list[Name]) -> None:
     folders = source.provenance.root.folder is not None
     named = "ph.read(path, classes=names)" if folders else f"ph.Classes(names, {show(column)})"
     if not folders and (marker := next((name for name in names if name in _MARKERS), None)):
-        codes, own = classes_of(source, "column", column)
-        if marker in own:
+        codes, present = classes_of(source, "column", column)
+        if marker in present:
+            place = source.provenance.place(int(np.argmax(codes == present.index(marker))))
             raise DataError(
-                f"{source.provenance.place(int(np.argmax(codes == own.index(marker))))}, column "
-                f"{show(column)}: {show(marker)} may mark a missing value. If so, read the file with "
-                f"missing=[{show(marker)}], and .drop_missing(). If it is a class, list all classes "
-                f"in {named}."
+                f"{place}, column {show(column)}: {show(marker)} may mark a missing value. If so, read "
+                f"the file with missing=[{show(marker)}], and .drop_missing(). If it is a class, list "
+                f"all classes in {named}."
             )
     spellings: dict[str, Name] = {}
     for name in names:
@@ -145,20 +145,19 @@ def _check_spelling(source: Source, column: str, names: list[Name]) -> None:
 def with_ids(
     source: Source, whole: Source, column: str, remedy: str, split: bool = False
 ) -> Source:
-    """A source with ids for the classes of ``whole``, which the user has not fitted.
+    """Return the source with ids for the classes of ``whole``, which the user has not fitted.
 
     Two files that are read apart may not have the same classes, so other ids for related data are
     refused. ``split`` says that the rows are a part that ``.split()`` or ``.folds()`` has made.
     """
-    names = own = classes_of(whole, "column", column)[1]
-    if (
-        whole is not source and source.info.calls != whole.info.calls
-    ):  # A later map may have changed them.
-        own = classes_of(source, "column", column)[1]
-        names = names if set(own) <= set(names) else own
+    names = present = classes_of(whole, "column", column)[1]
+    if whole is not source and source.info.calls != whole.info.calls:
+        # A later map may have changed them.
+        present = classes_of(source, "column", column)[1]
+        names = names if set(present) <= set(names) else present
     step = ToIds((column,), Classes(names, column)._ids)
     if not ids_unchecked.get():
-        _check_spelling(source, column, own)
+        _check_spelling(source, column, present)
         remedy += " Unrelated data can have classes of its own in the same way."
         _unfitted.admit(Numbering.of(source, column, names, split), source, remedy)
     return Derived(source, step)

@@ -43,7 +43,7 @@ def unchecked_class_ids() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Numbering:
-    """The ids that a column of some data was given. It does not keep the data alive.
+    """A record of the class ids that one column of some data was given. It holds no rows.
 
     ``family`` is what the data is a part of, if that is known: the files that are for training, or
     the data that was split. Two families are unrelated, however alike their classes are.
@@ -61,7 +61,7 @@ class Numbering:
 
     @classmethod
     def of(cls, source: Source, column: str, names: Sequence[Any], split: bool) -> "Numbering":
-        """``split`` says that the rows are a part that ``.split()`` or ``.folds()`` has made."""
+        """Record a source's ids. ``split`` says that ``.split()`` or ``.folds()`` has made it."""
         root, paths = weakref.ref(source.provenance.root), _paths_of(source.provenance.root)
         files = _training_files(paths[0]) if paths else ()
         family = files or ((paths or root) if split else None)
@@ -70,18 +70,20 @@ class Numbering:
         return cls(column, names, source.info.label, others, root, paths, stamps, family, training)
 
     def same_data(self, other: "Numbering") -> bool:
-        """Whether both began with the same files, or with the same data in memory."""
+        """Return whether both began with the same files, or with the same data in memory."""
         return self.root == other.root or (bool(self.paths) and self.paths == other.paths)
 
     def related(self, other: "Numbering") -> bool:
-        """Whether one model is likely to meet both."""
+        """Return whether one model is likely to meet the data of both."""
         if self.column != other.column:
             return False
         if self.same_data(other):  # Unless the files have been edited since.
-            return self.stamps == other.stamps and _shared(self.names, other.names) >= 0.5
+            return self.stamps == other.stamps and _overlap(self.names, other.names) >= 0.5
         if self.family and other.family:
-            return self.family == other.family and _shared(self.names, other.names) > 0
-        return _shared(self.names, other.names) > 0.5 and _shared(self.columns, other.columns) > 0.5
+            return self.family == other.family and _overlap(self.names, other.names) > 0
+        return (
+            _overlap(self.names, other.names) > 0.5 and _overlap(self.columns, other.columns) > 0.5
+        )
 
     def check(self, names: Sequence[Any], whose: str, remedy: str) -> None:
         """Refuse ids that stand for other classes in other data."""
@@ -101,7 +103,7 @@ class Numbering:
         try:
             with warnings.catch_warnings(action="ignore"):
                 names = _classes_in(files, source.provenance.root, column)
-            if _first_difference(self.names, names) is None or not _shared(self.names, names):
+            if _first_difference(self.names, names) is None or not _overlap(self.names, names):
                 return
             unchanged = _names_in(source.provenance.root, column)
         except (PackhorseError, OSError):  # What is wrong with the files is for whoever reads them.
@@ -111,8 +113,8 @@ class Numbering:
             self.check(names, files[0], remedy)
 
 
-def _shared(ours: Any, theirs: Any) -> float:
-    """How much of the smaller of two collections is in the larger."""
+def _overlap(ours: Any, theirs: Any) -> float:
+    """Return the share of the smaller of two collections that is in the larger."""
     fewer = min(len(ours), len(theirs))
     return len(set(ours).intersection(theirs)) / fewer if fewer else 1.0
 
@@ -122,7 +124,7 @@ def _first_difference(ours: Sequence[Any], theirs: Sequence[Any]) -> int | None:
 
 
 def _paths_of(root: Root) -> tuple[str, ...]:
-    """The folder of classes, or the first files."""
+    """Return the folder of classes, or else the first files, as full paths."""
     names = root.file_names[:_MOST_PATHS] if root.folder is None else [root.folder]
     return tuple(
         name if "://" in name else os.path.abspath(os.path.join(root.info.about.base, name))
@@ -137,11 +139,13 @@ def _stamp(path: str) -> object:
     return None
 
 
-def _parts(name: str) -> tuple[bool, str, str] | None:
-    """Whether a split's name is for training, and what stands before and after the split's word.
+def _parse_name(name: str) -> tuple[bool, str, str] | None:
+    """Return whether a split's name is for training, and what stands around the split's word.
 
-    >>> _parts("Pets_test-00001-of-00004.csv.gz"), _parts("train"), _parts("contest.csv")
-    ((False, 'pets_', ''), (True, '', ''), None)
+    >>> _parse_name("Pets_test-00001-of-00004.csv.gz")
+    (False, 'pets_', '')
+    >>> _parse_name("train"), _parse_name("contest.csv")
+    ((True, '', ''), None)
     """
     if (word := _SPLIT.search(name := name.lower())) is None:
         return None
@@ -149,18 +153,18 @@ def _parts(name: str) -> tuple[bool, str, str] | None:
 
 
 def _training_files(path: str) -> tuple[str, ...]:
-    """The files or folders for training that go with a split, by its own name or by its folder's."""
+    """Find the files or folders for training that go with a split, by its name or its folder's."""
     folder, name = os.path.split(path)
     within = ""
-    if _parts(name) is None:
+    if _parse_name(name) is None:
         within, (folder, name) = name, os.path.split(folder)
-    if (own := _parts(name)) is None:
+    if (parsed := _parse_name(name)) is None:
         return ()
     try:
-        beside = {each: _parts(each) for each in sorted(os.listdir(folder))}
+        beside = {each: _parse_name(each) for each in sorted(os.listdir(folder))}
     except (OSError, ValueError):  # Such as a URL, beside which nothing is asked for.
         return ()
-    for wanted in ((True, *own[1:]), (True, own[1], ""), (True, "", "")):
+    for wanted in ((True, *parsed[1:]), (True, parsed[1], ""), (True, "", "")):
         found = [os.path.join(folder, each) for each, parts in beside.items() if parts == wanted]
         found = [os.path.join(each, within) for each in found] if within else found
         found = [e for e in found if (os.path.isdir if os.path.isdir(path) else os.path.isfile)(e)]
@@ -170,6 +174,7 @@ def _training_files(path: str) -> tuple[str, ...]:
 
 
 def _names_in(source: Source, column: str) -> list[str]:
+    """Return the distinct texts of a column, sorted."""
     names: set[str] = set()
     for _, found in read_columns(source, [column], "Counting"):
         values = labels_in(found[column])
@@ -178,7 +183,7 @@ def _names_in(source: Source, column: str) -> list[str]:
 
 
 def _classes_in(paths: tuple[str, ...], like: Source, column: str) -> list[str]:
-    """The classes of some folders, or of some files that are read as ``like`` was."""
+    """Return the classes of some folders, or of some files that are read as ``like`` was."""
     from packhorse.formats.discover import format_of, is_data
     from packhorse.formats.files import Files, as_files
     from packhorse.formats.options import ReadOptions
@@ -206,8 +211,8 @@ def _classes_in(paths: tuple[str, ...], like: Source, column: str) -> list[str]:
     return _names_in(source_of(found), column)
 
 
-class Numberings(deque[Numbering]):
-    """The latest numberings of this process."""
+class RecentNumberings(deque[Numbering]):
+    """The latest numberings of this process, which new ones are checked against."""
 
     def choose(self, new: Numbering) -> None:
         """Note ids that the user has chosen. They take the place of earlier ones for the same data."""

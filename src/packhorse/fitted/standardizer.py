@@ -1,4 +1,4 @@
-"""Means and deviations of columns."""
+"""``ph.Standardizer``, which measures the means and deviations of columns and scales by them."""
 
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -19,7 +19,7 @@ from packhorse.util import checks
 from packhorse.util.arrays import Array
 
 
-class _Saved(msgspec.Struct):
+class _SavedStandardizer(msgspec.Struct):
     mean: dict[str, Any]
     std: dict[str, Any]
 
@@ -34,7 +34,7 @@ class Standardizer(Fitted):
     """
 
     format = "packhorse-standardizer"
-    saved = _Saved
+    saved = _SavedStandardizer
 
     def __init__(self, mean: Mapping[str, Any], std: Mapping[str, Any]) -> None:
         try:
@@ -93,12 +93,15 @@ class Standardizer(Fitted):
         }
 
     @classmethod
-    def _from_fields(cls, fields: _Saved) -> Self:
+    def _from_fields(cls, fields: _SavedStandardizer) -> Self:
         return cls(fields.mean, fields.std)
 
 
 class _Moments:
-    """Runs are merged by their means, since sums of squares lose a small spread far from zero."""
+    """The running count, mean and spread of one column.
+
+    Runs are merged by their means, since sums of squares lose a small spread far from zero.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name

@@ -1,4 +1,4 @@
-"""A vocabulary of words."""
+"""``ph.Vocab``, a vocabulary of whole words that is fitted on text and used as a tokenizer."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -13,17 +13,16 @@ from packhorse.errors import DataError, OutOfRangeError, PipelineError
 from packhorse.fitted.base import Fitted, rows_to_fit, rows_to_read
 from packhorse.loader.view import View
 from packhorse.messages import count, show
-from packhorse.passes.column_passes import read_columns
+from packhorse.passes.column_passes import place_in, read_columns
 from packhorse.sources.base import Source
 from packhorse.sources.columns import labels_in
 from packhorse.text.encoder import in_slices, texts_of
 from packhorse.text.normalize import Normalizer
 from packhorse.text.words import PAD, RULES, UNKNOWN, Words, words_of
 from packhorse.util import checks
-from packhorse.util.arrays import Ints
 
 
-class _Saved(msgspec.Struct):
+class _SavedVocab(msgspec.Struct):
     rules: int
     normalize: Normalizer
     tokens: list[str]
@@ -41,7 +40,7 @@ class Vocab(Fitted):
     """
 
     format = "packhorse-vocab"
-    saved = _Saved
+    saved = _SavedVocab
     pad_id, unk_id = 0, 1
 
     def __init__(self, words: Iterable[str], **normalize: Any) -> None:
@@ -130,7 +129,7 @@ class Vocab(Fitted):
         return {"rules": RULES, "normalize": self._normalizer.options, "tokens": self._tokens}
 
     @classmethod
-    def _from_fields(cls, fields: _Saved) -> Self:
+    def _from_fields(cls, fields: _SavedVocab) -> Self:
         if fields.rules != RULES:
             raise ValueError(f"it cuts words by rules {fields.rules}. Upgrade Packhorse")
         if fields.tokens[:2] != [PAD, UNKNOWN]:
@@ -139,7 +138,7 @@ class Vocab(Fitted):
 
 
 def _is_text(value: object) -> bool:
-    """Half of a surrogate pair makes a string that Arrow refuses."""
+    """Return whether Arrow takes a value as text. It refuses half of a surrogate pair."""
     return isinstance(value, str) and value.encode(errors="ignore").decode() == value
 
 
@@ -149,15 +148,11 @@ def _normalizer(options: dict[str, Any]) -> Normalizer:
     return Normalizer(**options)
 
 
-def _place(source: Source, rows: Ints, at: int) -> str:
-    return source.provenance.place(int(rows[at]))
-
-
 def _counted(source: Source, column: str, normalizer: Normalizer) -> Counter[str]:
     checks.has_column(column, source.schema.names, "Name the one with the text, with column=.")
     counts: Counter[str] = Counter()
     for rows, found in read_columns(source, [column], "Counting the words of"):
-        texts = texts_of(labels_in(found[column]), column, partial(_place, source, rows))
+        texts = texts_of(labels_in(found[column]), column, partial(place_in, source, rows))
         for some in in_slices(texts.fill_null(""), 4 << 20):
             words, times = pc.value_counts(words_of(some, normalizer)[0]).flatten()
             counts.update(dict(zip(words.to_pylist(), times.to_pylist(), strict=True)))

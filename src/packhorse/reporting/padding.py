@@ -7,7 +7,7 @@ import numpy as np
 
 from packhorse.api.chain import LONGEST
 from packhorse.api.dataset import Dataset, Stream
-from packhorse.auditing.roles import choose_columns
+from packhorse.auditing.audited_columns import choose_columns
 from packhorse.auditing.splits import Split, first_rows
 from packhorse.collate.limits import image_counts, is_samples
 from packhorse.errors import DataError, PipelineError

@@ -1,4 +1,8 @@
-"""An audit of any loader: rows that workers duplicate, and an order or random numbers that repeat."""
+"""``ph.audit_loader``, which finds rows that workers duplicate, and orders or draws that repeat.
+
+It runs the loader (``loader_runs.py``), notes the states of the random generators after each batch
+(``loader_generators.py``), and compares workers and epochs (``loader_checks.py``).
+"""
 
 import contextlib
 import functools
@@ -9,10 +13,8 @@ from dataclasses import replace
 from typing import Any
 
 from packhorse.auditing.findings import Audit, Summary
-from packhorse.auditing.loader_epochs import across_epochs
-from packhorse.auditing.loader_runs import Run, can_be_watched, run
-from packhorse.auditing.loader_series import FEWEST
-from packhorse.auditing.loader_workers import Alone, across_workers
+from packhorse.auditing.loader_checks import FEWEST, Baseline, check_epochs, check_workers
+from packhorse.auditing.loader_runs import LoaderRun, can_be_watched, run_loader
 from packhorse.errors import DataError, PipelineError
 from packhorse.loader.loader import Loader
 from packhorse.messages import count, show
@@ -53,33 +55,37 @@ def audit_loader(
         checks.whole("max_batches", max_batches, 2, 10**6),
     )
     make, without = _makers(make_loader, checks.whole("workers", workers, 0, 1024))
-    with _generators_kept():
+    with _keep_generators():
         made = [make()]
         watched, ours = can_be_watched(made[0]), isinstance(made[0], Loader)
         # Only a DataLoader is kept: the workers within another may end only when it is let go.
-        found = run(made[0] if watched else made.pop(), make, set_epoch, size)
+        found = run_loader(made[0] if watched else made.pop(), make, set_epoch, size)
         if not all(epoch.rows for epoch in found.epochs[:1]):
             raise DataError("The loader gave no rows, so there is nothing to audit.")
-        alone: Alone = None
+        baseline: Baseline = None
         if watched:  # One worker and not none, as a dataset may count on get_worker_info().
-            alone = functools.cache(lambda: run(made[0], make, set_epoch, (1, size[1]), workers=1))
+            baseline = functools.cache(
+                lambda: run_loader(made[0], make, set_epoch, (1, size[1]), workers=1)
+            )
         elif without is not None and not ours:
-            alone = functools.cache(lambda: run(without(), without, set_epoch, (2, size[1])))
-        findings = [*across_workers(found, alone), *across_epochs(found, alone)]
+            baseline = functools.cache(
+                lambda: run_loader(without(), without, set_epoch, (2, size[1]))
+            )
+        findings = [*check_workers(found, baseline), *check_epochs(found, baseline)]
     sampled = None
     if not all(epoch.whole for epoch in found.epochs):
         sampled = f"the first {size[1]:,} batches of each of {size[0]} epochs"
     return Audit(
         (replace(each, sampled=sampled) for each in findings),
         {f"epoch {number}": Summary(epoch.rows) for number, epoch in enumerate(found.epochs)},
-        _limits(found, sampled, ours, alone is not None),
+        _limits(found, sampled, ours, baseline is not None),
     )
 
 
 def _makers(
     make_loader: Callable[..., Any], workers: int
 ) -> tuple[Callable[[], Any], Callable[[], Any] | None]:
-    """What makes the loader, and what makes it without workers if it takes their number."""
+    """Return a function that makes the loader, and one that makes it without workers, if possible."""
     try:
         every = inspect.signature(make_loader).parameters.values()
     except (TypeError, ValueError):
@@ -104,7 +110,8 @@ def _makers(
 
 
 @contextlib.contextmanager
-def _generators_kept() -> Iterator[None]:
+def _keep_generators() -> Iterator[None]:
+    """Put the global generators back afterwards, as the audited loader draws from them."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     on_gpus = cuda.get_rng_state_all() if cuda is not None and cuda.is_initialized() else None
     randomness.restore(state := randomness.save())
@@ -116,7 +123,8 @@ def _generators_kept() -> Iterator[None]:
             cuda.set_rng_state_all(on_gpus)
 
 
-def _limits(found: Run, sampled: str | None, ours: bool, compared: bool) -> Iterator[str]:
+def _limits(found: LoaderRun, sampled: str | None, ours: bool, compared: bool) -> Iterator[str]:
+    """Yield a sentence for each thing that this run could not show."""
     first = found.epochs[0]
     if sampled:
         yield f"It stopped early, after {sampled}. Raise max_batches= to see more."

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from packhorse.auditing import minhash
-from packhorse.auditing.keys import hashes
+from packhorse.auditing.value_hashes import hashes
 from packhorse.util import machine
 
 SPACES = " \t\n\u00a0\u200b"

@@ -13,7 +13,7 @@ from helpers import documents, numbers, workers_of
 from torch.utils import data as td
 
 import packhorse as ph
-from packhorse.auditing.loaders import audit_loader
+from packhorse.auditing.loader_audit import audit_loader
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*(fork|worker processes in total)"),

@@ -31,8 +31,9 @@ _CODE_POINTS = 1 << 21
 
 @functools.cache
 def _tables() -> tuple[Words, Words, Words]:
-    """Each code point takes a hash ``h`` to ``h * factor + term``. A factor of 0 is white space.
+    """Build the tables of factors and terms by which a text is normalized as it is hashed.
 
+    Each code point takes a hash ``h`` to ``h * factor + term``, and a factor of 0 is white space.
     The third table has what an ASCII character adds from each place in a block of eight.
     """
     factors = np.full(_CODE_POINTS, _FACTOR, np.uint64)
@@ -42,14 +43,12 @@ def _tables() -> tuple[Words, Words, Words]:
     # Marks only add, so their order does not count.
     factors[list(map(ord, filter(unicodedata.combining, characters)))] = 1
     for character in filter(unicodedata.decomposition, characters):
-        factors[ord(character)], terms[ord(character)] = _joined(character, factors, terms)
+        factors[ord(character)], terms[ord(character)] = _decomposed(character, factors, terms)
     first, count = 0xAC00, 11172  # Hangul's syllables decompose by arithmetic.
     lead, rest = np.divmod(np.arange(count), 588)
     vowel, tail = np.divmod(rest, 28)
-    two, step = (
-        terms[0x1100 + lead] * np.uint64(_FACTOR) + terms[0x1161 + vowel],
-        np.uint64(_FACTOR),
-    )
+    step = np.uint64(_FACTOR)
+    two = terms[0x1100 + lead] * step + terms[0x1161 + vowel]
     terms[first : first + count] = np.where(tail, two * step + terms[0x11A7 + tail], two)
     powers = np.array([_FACTOR**2 % 2**64, _FACTOR**3 % 2**64], np.uint64)
     factors[first : first + count] = powers[np.minimum(tail, 1)]
@@ -60,16 +59,17 @@ def _tables() -> tuple[Words, Words, Words]:
     return factors, terms, np.outer(places, single).ravel()
 
 
-def _joined(character: str, factors: Words, terms: Words) -> tuple[int, int]:
+def _decomposed(character: str, factors: Words, terms: Words) -> tuple[int, int]:
+    """Return the factor and term of a character that does what its decomposed parts would do."""
     factor, term = 1, 0
     for part in map(ord, unicodedata.normalize("NFKD", character)):
-        own = int(factors[part])
-        factor, term = factor * own % 2**64, (term * own + int(terms[part])) % 2**64
+        part_factor = int(factors[part])
+        factor, term = factor * part_factor % 2**64, (term * part_factor + int(terms[part])) % 2**64
     return factor, term
 
 
 def hashes(array: pa.Array) -> tuple[Words, Words]:
-    """The exact and the normalized hash of each value. A number has one hash whatever its type."""
+    """Return the exact and the normalized hash of each value. A number's type makes no difference."""
     if isinstance(array, pa.ExtensionArray):
         array = array.storage
     kind = canonical(array.type)
@@ -77,55 +77,55 @@ def hashes(array: pa.Array) -> tuple[Words, Words]:
     if types.is_null(kind):
         return np.zeros(len(array), np.uint64), np.zeros(len(array), np.uint64)
     if types.is_large_string(kind):
-        (data, bounds), tables = spans(array), _tables()
-        parts = on_cores(lambda a, b: _texts(data, bounds[a : b + 1], *tables), len(array))
-        exact, loose = np.concatenate(parts, axis=1)
+        (data, bounds), tables = text_bytes(array), _tables()
+        parts = on_cores(lambda a, b: _hash_texts(data, bounds[a : b + 1], *tables), len(array))
+        exact, normalized = np.concatenate(parts, axis=1)
     elif types.is_large_binary(kind):
-        exact = loose = _runs(*spans(array))
+        exact = normalized = _hash_runs(*text_bytes(array))
     elif layout.is_number(kind):
-        exact = loose = words_at(2, _whole(array).astype(np.int64))
+        exact = normalized = words_at(2, _as_integers(array).astype(np.int64))
     elif types.is_struct(kind) and kind.num_fields:
-        exact, loose = map(combined, zip(*map(hashes, array.flatten()), strict=True))
+        exact, normalized = map(combine_hashes, zip(*map(hashes, array.flatten()), strict=True))
     elif is_list(kind):
         items, bounds = layout.items_in(array), bounds_of(array)
         if layout.is_number(items.type):
-            exact = loose = _runs(_whole(items), bounds)
+            exact = normalized = _hash_runs(_as_integers(items), bounds)
         else:
-            exact, loose = (_runs(each.view(np.int64), bounds) for each in hashes(items))
+            exact, normalized = (_hash_runs(each.view(np.int64), bounds) for each in hashes(items))
     else:
         return hashes(
             pa.array([None if v is None else str(v) for v in array.to_pylist()], pa.large_string())
         )
     if array.null_count:
         valid = array.is_valid().to_numpy(zero_copy_only=False)
-        return exact * valid, loose * valid
-    return exact, loose
+        return exact * valid, normalized * valid
+    return exact, normalized
 
 
-def combined(columns: "tuple[Words, ...] | list[Words]") -> Words:
-    """One hash of each row of some columns of hashes. It is 0 only if they all are."""
+def combine_hashes(columns: "tuple[Words, ...] | list[Words]") -> Words:
+    """Return one hash for each row of some columns of hashes. It is 0 only if they all are."""
     if len(columns) == 1:
         return columns[0]
     rows = np.stack(columns, axis=1)
     bounds = np.arange(len(rows) + 1) * len(columns)
-    return np.asarray(_runs(rows.view(np.int64).reshape(-1), bounds) * rows.any(axis=1))
+    return np.asarray(_hash_runs(rows.view(np.int64).reshape(-1), bounds) * rows.any(axis=1))
 
 
-def spans(array: pa.Array) -> tuple[Array, Ints]:
-    """The bytes of some texts, and the bounds of each among them."""
+def text_bytes(array: pa.Array) -> tuple[Array, Ints]:
+    """Return the bytes of some texts, and the bounds of each text among them."""
     return layout.bytes_in(array), bounds_of(array)
 
 
 def bounds_of(array: pa.Array) -> Ints:
-    """Where each text or list begins, from 0, and where the last ends."""
+    """Return where each text or list begins, counted from 0, and where the last ends."""
     if types.is_fixed_size_list(array.type):
         return np.arange(len(array) + 1) * int(array.type.list_size)
     offsets = layout.offsets_in(array)
     return np.asarray(offsets - offsets[0])
 
 
-def _whole(array: pa.Array) -> Array:
-    """Numbers as integers: themselves if they are whole, and else their bits."""
+def _as_integers(array: pa.Array) -> Array:
+    """Return numbers as integers: themselves if they are whole, and else their bits."""
     if array.null_count and types.is_floating(array.type):
         array = array.cast(pa.float64()).fill_null(np.nan)
     elif array.null_count:
@@ -139,7 +139,8 @@ def _whole(array: pa.Array) -> Array:
 
 
 @kernel
-def _runs(values: Array, bounds: Ints) -> Words:
+def _hash_runs(values: Array, bounds: Ints) -> Words:
+    """Hash each run of whole numbers between two bounds."""
     found = np.zeros(len(bounds) - 1, np.uint64)
     for row in range(len(found)):
         total = np.uint64(0)
@@ -151,10 +152,11 @@ def _runs(values: Array, bounds: Ints) -> Words:
 
 
 @kernel
-def _texts(
+def _hash_texts(
     data: Array, bounds: Ints, factors: Words, terms: Words, blocks: Words
 ) -> tuple[Words, Words]:
-    exact, loose = np.zeros(len(bounds) - 1, np.uint64), np.zeros(len(bounds) - 1, np.uint64)
+    """Hash each UTF-8 text between two bounds, both as it is and as if it were normalized."""
+    exact, normalized = np.zeros(len(bounds) - 1, np.uint64), np.zeros(len(bounds) - 1, np.uint64)
     zero, one, eight = np.uint64(0), np.uint64(1), np.uint64(8)
     step, space, high = np.uint64(_FACTOR), terms[32], np.uint64(0x8080808080808080)
     for row in range(len(exact)):
@@ -197,5 +199,5 @@ def _texts(
                 total = total * factor + ((zero if spaced else space) if blank else term)
                 spaced = blank or (spaced and term == zero)
         # Each text ends in one space, which is as good as stripping it.
-        exact[row], loose[row] = plain, total if spaced else total * step + space
-    return exact, loose
+        exact[row], normalized[row] = plain, total if spaced else total * step + space
+    return exact, normalized

@@ -1,4 +1,4 @@
-"""Which columns hold the text, the images, the label and the group, unless the user has said."""
+"""Choosing the columns that hold the text, the images, the label and the group of a split."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -9,6 +9,7 @@ from pyarrow import types
 
 from packhorse.auditing import chats
 from packhorse.auditing.splits import Split
+from packhorse.sources.schema import IMAGES, Role
 from packhorse.store.types import canonical
 from packhorse.store.values import IMAGE
 from packhorse.util import checks
@@ -21,35 +22,37 @@ _GROUP = re.compile(
 _ID = re.compile(
     r"(?i:(.*[_ ])?(id|idx|index|uuid)|__key__|unnamed: 0|path|file(name)?|)|.*[a-z]I[dD]"
 )
-_CONTENT = ("text", TOKENS, *chats.COLUMNS, "images")
+_CONTENT = ("text", TOKENS, *chats.COLUMNS, IMAGES)
 _PROSE = 25
 """A column of strings holds text if they have so many characters on average."""
 
 
 @dataclass(frozen=True)
 class AuditedColumns:
-    """Rows are the same if they agree in ``compared``. ``named`` has the roles that are no guess."""
+    """The columns of one split that each check is about, as the user named them or as guessed."""
 
     compared: list[str] = field(default_factory=list)
+    """The columns in which two rows must agree to count as the same."""
     texts: list[str] = field(default_factory=list)
     images: list[str] = field(default_factory=list)
     label: str | None = None
     group: str | None = None
     named: tuple[str, ...] = ()
+    """Which of "label" and "group" are known, and not guessed."""
     chats: list[str] = field(default_factory=list)
     short: list[str] = field(default_factory=list)
-    """Other strings that are not all ASCII, whose spelling is checked too."""
+    """Columns of other strings that are not all ASCII, whose spelling is checked too."""
     features: bool = False
     """Whether rows are compared by a table's features, which may agree by chance."""
 
 
 def is_string(kind: pa.DataType) -> bool:
-    """Whether a column holds strings, and not JSON."""
+    """Return whether a type of Arrow is that of strings, and not of JSON."""
     return bool(canonical(kind) == pa.large_string())
 
 
 def _is_prose(column: pa.ChunkedArray) -> bool:
-    """Long strings, unless they are such as paths and URLs: ASCII without a space."""
+    """Return whether a column has long strings that are not paths or URLs: ASCII without a space."""
     if not is_string(column.type):
         return False
     column = column.cast(pa.large_string())
@@ -68,18 +71,19 @@ def _is_class(column: pa.ChunkedArray) -> bool:
 def choose_columns(
     split: Split, columns: list[str] | None, label: str | None, group: str | None
 ) -> AuditedColumns:
-    """The roles in one split. A label or a group that the user has named may be absent from it."""
+    """Choose the columns to audit in one split, and guess those that the user has not named.
+
+    A label or a group that the user has named may be absent from this split.
+    """
     table, about = split.preview, split.source.info.about
-    names, kinds = (
-        table.column_names,
-        dict(zip(table.column_names, table.schema.types, strict=True)),
-    )
+    names = table.column_names
+    kinds = dict(zip(names, table.schema.types, strict=True))
     for name in columns or ():
         checks.has_column(name, names, f"Split {split.name!r} needs it, for column=.")
     prose = [n for n in names if _is_prose(table[n]) or (n == "text" and is_string(kinds[n]))]
-    asked = split.pipeline.collator.labels
+    batch_label = split.pipeline.collator.labels
     label = label or next(
-        (n for n in (asked, *about.classes) if isinstance(n, str) and n in names), None
+        (n for n in (batch_label, *about.classes) if isinstance(n, str) and n in names), None
     )
     group = group or about.group
     named = tuple(role for role, name in (("label", label), ("group", group)) if name)
@@ -87,27 +91,30 @@ def choose_columns(
     label = label or next((n for n in plain if _LABEL.fullmatch(n) and _is_class(table[n])), None)
     group = group or next(filter(_GROUP.fullmatch, plain), None)
     label, group = (name if name in names else None for name in (label, group))
-    own = [name for name in names if name not in (label, group) and not _ID.fullmatch(name)]
-    images = [name for name in names if kinds[name] == IMAGE or name in ("image", "images")]
-    texts = [n for n in columns or prose if is_string(kinds[n]) and (columns or n in own)]
-    spoken = [n for n in columns or names if n in chats.COLUMNS and not is_string(kinds[n])]
+    inputs = [name for name in names if name not in (label, group) and not _ID.fullmatch(name)]
+    images = [name for name in names if kinds[name] == IMAGE or name in ("image", IMAGES)]
+    texts = [n for n in columns or prose if is_string(kinds[n]) and (columns or n in inputs)]
+    chat_columns = [n for n in columns or names if n in chats.COLUMNS and not is_string(kinds[n])]
     short = [
         name
-        for name in ([] if columns else own)
+        for name in ([] if columns else inputs)
         if is_string(kinds[name])
         and name not in texts
         and pc.any(pc.invert(pc.string_is_ascii(table[name].cast(pa.large_string())))).as_py()
     ]
-    content = [n for n in own if n in (*_CONTENT, *images, *about.rates)]
+    sounds = split.source.schema.having(Role.SOUND)
+    content = [n for n in inputs if n in (*_CONTENT, *images, *sounds)]
     # A long note beside many features is no text corpus.
-    compared = columns or content or (texts if len(own) <= 2 * len(texts) + 2 else [])
+    compared = columns or content or (texts if len(inputs) <= 2 * len(texts) + 2 else [])
     return AuditedColumns(
-        compared or own, texts, images, label, group, named, spoken, short, not compared
+        compared or inputs, texts, images, label, group, named, chat_columns, short, not compared
     )
 
 
-def aligned(roles: list[AuditedColumns]) -> list[AuditedColumns]:
-    """The same, with all splits compared by the columns that they share, if they share any."""
-    lists = [each.compared for each in roles if each.compared]
+def align_columns(choices: list[AuditedColumns]) -> list[AuditedColumns]:
+    """Return the choices with all splits compared by the columns that they share, if they share any."""
+    lists = [each.compared for each in choices if each.compared]
     shared = [name for name in lists[0] if all(name in each for each in lists)] if lists else []
-    return [replace(each, compared=shared) if shared and each.compared else each for each in roles]
+    return [
+        replace(each, compared=shared) if shared and each.compared else each for each in choices
+    ]

@@ -1,4 +1,4 @@
-"""Some texts of one column of a split, for the checks that are too slow for all."""
+"""A sample of the texts in one column of a split, for the checks that are too slow for all rows."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 from packhorse.auditing import chats
 from packhorse.auditing.findings import EXAMPLES, Example, Finding, Severity
-from packhorse.auditing.keys import spans
 from packhorse.auditing.splits import Split
+from packhorse.auditing.value_hashes import text_bytes
 from packhorse.messages import count, redacted
 from packhorse.sources.base import read_unplanned
 from packhorse.sources.columns import values_of
@@ -23,8 +23,11 @@ _AT_ONCE, _AROUND = 64, 50
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
-    """``texts[i]`` is of ``rows[i]``."""
+class TextSample:
+    """Some texts of one column, which the checks search by patterns of RE2.
+
+    ``texts[i]`` is from ``rows[i]``. ``sampled`` says what was left out, if anything was.
+    """
 
     split: Split
     column: str
@@ -34,23 +37,23 @@ class Sample:
 
     @cached_property
     def strings(self) -> list[str]:
-        """The texts as Python's."""
+        """The texts as Python strings."""
         return list(self.texts.to_pylist())
 
     @cached_property
-    def foreign(self) -> Array:
-        """Which texts are not all ASCII."""
+    def non_ascii(self) -> Array:
+        """A mask of the texts that are not all ASCII."""
         return ~np.asarray(pc.string_is_ascii(self.texts))
 
     def count(self, pattern: str, among: Array | None = None) -> Array:
-        """How often each text has a pattern of RE2. Those that are not ``among`` get 0."""
-        return self._each(pc.count_substring_regex, pattern, among)
+        """Count a pattern's matches in each text. Texts outside the mask ``among`` get 0."""
+        return self._search(pc.count_substring_regex, pattern, among)
 
     def having(self, pattern: str, among: Array | None = None) -> Array:
-        """Which texts have it."""
-        return self._each(pc.match_substring_regex, pattern, among)
+        """Return a mask of the texts that match a pattern, and that are in the mask ``among``."""
+        return self._search(pc.match_substring_regex, pattern, among)
 
-    def _each(self, search: Any, pattern: str, among: Array | None) -> Array:
+    def _search(self, search: Any, pattern: str, among: Array | None) -> Array:
         if among is None or among.all():
             return np.asarray(search(self.texts, pattern))
         some = np.asarray(search(self.texts.filter(among), pattern))
@@ -59,8 +62,8 @@ class Sample:
         return found
 
     def count_ascii(self, letters: str) -> Ints:
-        """How many of some ASCII letters each text has. RE2 would begin anew after each."""
-        data, bounds = spans(self.texts)
+        """Count some ASCII letters in each text. RE2 is slow at it, as it begins anew at each."""
+        data, bounds = text_bytes(self.texts)
         table = bytes(chr(code) in letters for code in range(256))
         places = np.flatnonzero(np.frombuffer(data.tobytes().translate(table), bool))
         return np.diff(np.searchsorted(places, bounds))
@@ -68,7 +71,7 @@ class Sample:
     def finding(
         self, check: str, severity: Severity, message: str, remedy: str, at: Ints, pattern: str = ""
     ) -> Finding:
-        """A finding about some of the texts, which are shown around the pattern if there is one."""
+        """Make a finding about the texts ``at``, which are shown around ``pattern`` if given."""
 
         def example(number: int) -> Example:
             text, row = redacted(self.strings[number]), int(self.rows[number])
@@ -76,7 +79,7 @@ class Sample:
             start = max(0, len(text.encode()[: max(0, byte)].decode()) - _AROUND)
             stop = start + 3 * _AROUND
             shown = "..." * (start > 0) + text[start:stop] + "..." * (stop < len(text))
-            return self.split.quoted(row, shown)
+            return self.split.quote(row, shown)
 
         examples = tuple(map(example, at[:EXAMPLES].tolist()))
         return self.split.finding(
@@ -91,16 +94,16 @@ class Sample:
         )
 
 
-def sample_of(split: Split, column: str, most: int) -> Sample:
-    """Up to so many evenly spaced texts."""
-    rows, source = split.spread(most), split.source
+def sample_texts(split: Split, column: str, most: int) -> TextSample:
+    """Read up to ``most`` evenly spaced texts of a column, and cut those that are very long."""
+    rows, source = split.spaced_rows(most), split.source
     room, texts, cut = max(_LEAST, _CHARACTERS // max(1, len(rows))), [], False
     for some in np.array_split(rows, -(-len(rows) // _AT_ONCE)):
         found = read_unplanned(source, some, [column])[column]
         whole = list(map(chats.text_of, values_of(column, found)))
         texts += [text[:room] for text in whole]
         cut = cut or max(map(len, whole)) > room
-    said = [f"{len(rows):,} evenly spaced rows of {len(split):,}"] * (len(rows) < len(split))
-    said += [f"the first {count(room, 'character')} of each text"] * cut
-    sampled = ", and ".join(filter(None, [split.sampled, *said])) or None
-    return Sample(split, column, rows, pa.array(texts, pa.large_string()), sampled)
+    limits = [f"{len(rows):,} evenly spaced rows of {len(split):,}"] * (len(rows) < len(split))
+    limits += [f"the first {count(room, 'character')} of each text"] * cut
+    sampled = ", and ".join(filter(None, [split.sampled, *limits])) or None
+    return TextSample(split, column, rows, pa.array(texts, pa.large_string()), sampled)
