@@ -17,7 +17,7 @@ from packhorse.sources.selected import Selected
 from packhorse.streams.used import UsedRows
 from packhorse.testing.operators import Case
 from packhorse.testing.suite import OPERATORS
-from packhorse.testing.whole import check_whole
+from packhorse.testing.whole_pipelines import check_whole
 
 TEXTS = ["é" * (n * 7 % 11) + "x" * (n % 3) for n in range(1, 30)]
 ROWS = [{"text": text, "n": n, "meta": {"k": [n]}} for n, text in enumerate(TEXTS)]

@@ -1,4 +1,4 @@
-"""``packhorse audit``."""
+"""``packhorse audit``, which prints the findings of ``ph.audit`` and fails on serious ones."""
 
 import json
 from typing import Annotated
@@ -7,22 +7,28 @@ import typer
 from typer import Option
 
 import packhorse as ph
-from packhorse.cli.data import Chat, ChatOptions, Tokenizer, check_one_model, options_of
-from packhorse.cli.options import Json, Read, reads
-from packhorse.cli.splits import splits_read
+from packhorse.cli.options import (
+    Chat,
+    ChatOptions,
+    Columns,
+    Group,
+    Json,
+    Label,
+    MaxLength,
+    Read,
+    Sample,
+    Tokenizer,
+    check_one_model,
+    parse_chat_options,
+    with_read_options,
+)
+from packhorse.cli.splits import read_splits
 
-Columns = Annotated[
-    list[str] | None, Option(help="The column by which rows are compared; repeat for more.")
-]
-Label = Annotated[str | None, Option(help="The column of classes. [default: by the names]")]
-Group = Annotated[str | None, Option(help="A column, such as a patient's, that must not be split.")]
-MaxLength = Annotated[int | None, Option(help="The most tokens that a row may have.")]
-Sample = Annotated[int, Option(help="The most rows for the checks that sample.")]
 SERIOUS = 3
 """The exit status for a serious finding. 1 is an error, and 2 a wrong flag."""
 
 
-@reads
+@with_read_options
 def audit(
     read: Read,
     column: Columns = None,
@@ -46,7 +52,7 @@ def audit(
     """Find leaks and other faults. Give splits as train=PATH test=PATH. Exits with 3 if serious."""
     check_one_model(tokenizer, chat)
     found = ph.audit(
-        splits_read(read, chat, **options_of(chat, chat_options)),
+        read_splits(read, chat, **parse_chat_options(chat, chat_options)),
         column=column or None,
         label=label,
         group=group,

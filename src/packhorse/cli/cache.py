@@ -1,4 +1,4 @@
-"""``packhorse cache``."""
+"""``packhorse cache``, which lists and removes the stores in the cache."""
 
 import json
 import time

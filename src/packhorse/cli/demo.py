@@ -23,7 +23,7 @@ def demo() -> None:
 
     packed = docs.shuffle(seed=0).pack(_LENGTH).batch(_SIZE)
     loader = _loader(packed, 0, 1)
-    _show(loader[0])
+    _print_batch(loader[0])
     whole = list(loader)
     padded = _loader(docs.shuffle(seed=0).batch(_SIZE), 0, 1)
     for _ in padded:
@@ -58,7 +58,7 @@ def _packs(batches: list[Any]) -> Any:
     return np.concatenate([batch["input_ids"] for batch in batches if not batch.filler])
 
 
-def _show(batch: Any) -> None:
+def _print_batch(batch: Any) -> None:
     print("The first batch. Each letter is 16 tokens of one document; dots are padding.")
     for segments in batch.segment_ids():
         letters = np.where(segments > 0, ord("a") + (segments - 1) % 26, ord("."))[8::16]

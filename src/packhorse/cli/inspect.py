@@ -11,9 +11,9 @@ import pyarrow as pa
 from pyarrow import types
 from typer import Option
 
-from packhorse.cli.data import ChatOptions, options_of
-from packhorse.cli.options import Json, Read, reads
-from packhorse.cli.output import complain, report
+import packhorse as ph
+from packhorse.cli.options import ChatOptions, Json, Read, parse_chat_options, with_read_options
+from packhorse.cli.output import print_facts, print_problem
 from packhorse.display.values import clip_text
 from packhorse.errors import PackhorseWarning
 from packhorse.fitted.numbering import unchecked_class_ids
@@ -23,18 +23,29 @@ from packhorse.messages import count, listing, printable, redacted, show
 from packhorse.passes.column_passes import read_columns
 from packhorse.sources.base import Source
 from packhorse.sources.columns import NonNumericValues, labels_in, missing_in, rows_of
+from packhorse.sources.schema import LABELS, Role
 from packhorse.sources.sequences import has_lengths, sequences_of
 from packhorse.sources.visit import Visit
 from packhorse.store.types import is_list
 from packhorse.store.values import IMAGE, JSON
 from packhorse.util import checks
-from packhorse.util.arrays import TOKENS, Ints
+from packhorse.util.arrays import IGNORE, TOKENS, Ints
 
 _WIDTH = 60
 _MOST_IDS = 1 << 16
+_NAMED_BY_TYPE = (
+    Role.PLAIN,
+    Role.TOKENS,
+    Role.LABELS,
+    Role.ATTENTION,
+    Role.LOSS_MASK,
+    Role.ALIGNED,
+    Role.SPELLING,
+)
+"""The roles that say no more than a column's name does."""
 
 
-@reads
+@with_read_options
 def inspect(
     read: Read,
     head: Annotated[int, Option(help="How many rows to show.")] = 5,
@@ -46,11 +57,9 @@ def inspect(
 ) -> None:
     """Show how the data is read: format, dialect, columns, types, missing values, first rows."""
     checks.whole("--head", head, least=0)
-    options = options_of(chat, chat_options)
+    options = parse_chat_options(chat, chat_options)
     if chat is not None:
-        from packhorse.cli.chats import show_chats
-
-        return show_chats(read(), chat, head, as_json, **options)
+        return _print_chats(read(), chat, head, as_json, **options)
     with warnings.catch_warnings(record=True) as caught, unchecked_class_ids():
         warnings.simplefilter("always", PackhorseWarning)
         source = read()._pipeline.source
@@ -61,19 +70,19 @@ def inspect(
         }
     notes = list(dict.fromkeys(str(each.message) for each in caught))
     for note in notes:
-        complain("warning", note)
+        print_problem("warning", note)
     rows = np.arange(min(head, len(source)))
     first = _first_rows(source, rows)
-    columns = _columns(source)
+    columns = _describe_columns(source)
     if as_json:
         print(
             json.dumps(
-                facts | {"columns": _plain(columns), "head": _plain(first), "warnings": notes}
+                facts | {"columns": _for_json(columns), "head": _for_json(first), "warnings": notes}
             )
         )
         return
     dialect = facts.pop("dialect")
-    report(facts | {name: _said(value) for name, value in dialect.items()}, False)
+    print_facts(facts | {name: _dialect_value(value) for name, value in dialect.items()}, False)
     _print_columns(columns)
     for number, row in enumerate(first):
         print(f"\n{source.provenance.place(number)}")
@@ -81,9 +90,10 @@ def inspect(
 
 
 def _first_rows(source: Source, rows: Ints) -> list[Any]:
+    """Read the first rows as they are stored, with a very long row of token ids cut short."""
     visit = Visit(0, 0, rows, raw=True)
     if (
-        not _is_bare(source, TOKENS)
+        not _is_id_file(source, TOKENS)
         or sequences_of(source).lengths(rows).max(initial=0) <= _MOST_IDS
     ):
         return rows_of(source.read(rows, None, visit))
@@ -95,22 +105,23 @@ def _first_rows(source: Source, rows: Ints) -> list[Any]:
     return rows_of({TOKENS: ids, **others})
 
 
-def _is_bare(source: Source, name: str) -> bool:
-    """Whether a column is a file of token ids. It has no gaps, and one row may be all of it."""
+def _is_id_file(source: Source, name: str) -> bool:
+    """Return whether a column is a file of token ids. It has no gaps, and one row may be all of it."""
     return name == TOKENS and is_token_file(source) and has_lengths(source)
 
 
-def _said(value: object) -> str:
+def _dialect_value(value: object) -> str:
     if value is None or isinstance(value, bool):
         return {None: "none", True: "yes", False: "no"}[value]
     return "'\"'" if value == '"' else show(value)
 
 
-def _columns(source: Source) -> list[dict[str, Any]]:
+def _describe_columns(source: Source) -> list[dict[str, Any]]:
+    """Give each column's type, and count its missing values and classes in one pass."""
     about, names = source.info.about, source.schema.names
     missing, marked = Counter[str](), Counter[str]()
     classes = {name: Counter[Any]() for name in about.classes if name in names}
-    counted = [name for name in names if not _is_bare(source, name)]
+    counted = [name for name in names if not _is_id_file(source, name)]
     for _, found in read_columns(source, counted, "Counting", raw=True) if counted else ():
         for name, cells in found.items():
             missing[name] += int(missing_in(cells).sum())
@@ -139,21 +150,24 @@ def _columns(source: Source) -> list[dict[str, Any]]:
 
 
 def _type_of(source: Source, name: str) -> str:
-    about = source.info.about
-    if name in about.classes:
-        return "class"
-    if name in about.rates:
-        return f"audio at {about.rates[name]} Hz"
-    if about.images and name == "image":
+    """Name a column by its role, such as "class" or "image", or else by its type."""
+    role = source.schema[name].role
+    if role is Role.SOUND:
+        return f"audio at {source.info.about.rates[name]} Hz"
+    if source.info.about.images and name == "image":
         return "image"
+    if role not in _NAMED_BY_TYPE:
+        return role.name.lower()
     none = np.empty(0, np.int64)
-    return _named(source.provenance.root.arrow.table(none, Visit(0, 0, none)).field(name).type)
+    return _arrow_type_name(
+        source.provenance.root.arrow.table(none, Visit(0, 0, none)).field(name).type
+    )
 
 
-def _named(kind: pa.DataType) -> str:
+def _arrow_type_name(kind: pa.DataType) -> str:
     if is_list(kind):
         size = f"{kind.list_size} " if types.is_fixed_size_list(kind) else ""
-        return f"list of {size}{_named(kind.value_type)}"
+        return f"list of {size}{_arrow_type_name(kind.value_type)}"
     if types.is_integer(kind) or types.is_floating(kind):
         return "int" if types.is_integer(kind) else "float"
     names = {JSON: "json", IMAGE: "image", pa.null(): "empty", pa.large_binary(): "bytes"}
@@ -181,17 +195,17 @@ def _print_table(lines: list[list[str]]) -> None:
 
 
 def _cell(value: Any) -> str:
-    return clip_text(show(_plain(value)), 2 * _WIDTH)
+    return clip_text(show(_for_json(value)), 2 * _WIDTH)
 
 
-def _plain(value: Any) -> Any:
-    """A value as strict JSON holds it."""
+def _for_json(value: Any) -> Any:
+    """Turn a value into what strict JSON can hold."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, dict):
-        return {redacted(str(key)): _plain(item) for key, item in value.items()}
+        return {redacted(str(key)): _for_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_plain, value))
+        return list(map(_for_json, value))
     if isinstance(value, str):
         return redacted(value)
     if isinstance(value, bytes):
@@ -200,3 +214,41 @@ def _plain(value: Any) -> Any:
         return f"<{value.mode} image, {value.height} by {value.width}>"
     finite = not isinstance(value, float) or math.isfinite(value)
     return value if isinstance(value, int | float | None) and finite else str(value)
+
+
+def _print_chats(
+    data: "ph.Dataset", model: str, head: int, as_json: bool, /, **options: Any
+) -> None:
+    """Print the first chats with what is learned in them marked, and the counts of all."""
+    from packhorse.chat.template import load_processor
+    from packhorse.reporting.decoding import decoder_of, fold_repeats, runs_of
+
+    loaded = load_processor(model)
+    chats, decode = data.chat(loaded, **options), decoder_of(loaded)
+    assert decode is not None
+    samples: list[dict[str, Any]] = []
+    for number in range(min(head, len(chats))):
+        row = chats[number]
+        samples.append(
+            {
+                "origin": chats.origin(number) or f"Row {number:,}",
+                "tokens": len(row[TOKENS]),
+                "learned": len(row[TOKENS]) - row[LABELS].count(IGNORE),
+                "runs": [run._asdict() for run in runs_of(row[TOKENS], row[LABELS], decode)],
+            }
+        )
+    facts = {"chats": len(chats), "tokens": chats.num_tokens, **chats.counts}
+    if as_json:
+        print(json.dumps(facts | {"head": samples}))
+        return
+    print_facts(facts, False)
+    print("\nWhat is learned is [[between these marks]].")
+    for sample in samples:
+        print(
+            f"\n{sample['origin']}: {count(sample['tokens'], 'token')}, {sample['learned']:,} learned"
+        )
+        text = "".join(
+            f"[[{run['text']}]]" if run["learned"] else run["text"] for run in sample["runs"]
+        )
+        for line in fold_repeats(text).removesuffix("\n").split("\n"):
+            print(f"  {printable(line)}")

@@ -1,4 +1,4 @@
-"""``packhorse load``."""
+"""``packhorse load``, which runs one epoch of packs and says what it held and how fast it came."""
 
 import time
 from typing import Annotated, Any, cast
@@ -6,24 +6,25 @@ from typing import Annotated, Any, cast
 from typer import Option
 
 import packhorse as ph
-from packhorse.cli.data import (
+from packhorse.cli.options import (
     Chat,
     ChatOptions,
     Column,
     Eos,
+    Json,
+    Read,
     SpecialTokens,
     Tokenizer,
-    noted,
-    tokenized,
+    read_tokenized,
+    with_read_options,
 )
-from packhorse.cli.options import Json, Read, reads
-from packhorse.cli.output import report
+from packhorse.cli.output import counts_to_print, print_facts
 from packhorse.plan.overflow import OVERFLOWS
 from packhorse.util import checks
 from packhorse.util.arrays import TOKENS
 
 
-@reads
+@with_read_options
 def load(
     read: Read,
     tokenizer: Tokenizer = None,
@@ -47,7 +48,7 @@ def load(
     checks.whole("--seed", seed, least=0)
     checks.one_of("--overflow", overflow or "split", OVERFLOWS)
     began = time.perf_counter()
-    docs = tokenized(read, tokenizer, chat, chat_options, column, eos, special_tokens)
+    docs = read_tokenized(read, tokenizer, chat, chat_options, column, eos, special_tokens)
     if TOKENS not in docs.column_names:
         raise ph.PipelineError(
             "The data has no token ids. Pass --tokenizer, with a Hub name, a file or bytes."
@@ -69,4 +70,4 @@ def load(
         "tokens_per_second": round(stats.tokens / seconds),
         "start_seconds": ready - began,
     }
-    report(facts | noted(docs, lost, as_json), as_json)
+    print_facts(facts | counts_to_print(docs.counts | lost, as_json), as_json)

@@ -11,14 +11,14 @@ import typer
 from typer.core import TyperGroup
 
 import packhorse
-from packhorse.cli.output import complain
+from packhorse.cli.output import print_problem
 
 _COMMANDS = ("inspect", "audit", "report", "load", "prepare", "demo", "cache")
 """Each is the function, or the group, of that name in the module of that name."""
 
 
 class _Commands(TyperGroup):
-    """Imports a command, and builds its options, only if it is asked for."""
+    """The group of all commands, which imports one and builds its options only if it is asked for."""
 
     def list_commands(self, ctx: Any) -> list[str]:
         return list(_COMMANDS)
@@ -27,11 +27,11 @@ class _Commands(TyperGroup):
         # A misspelled name is compared with all the others.
         for name in [cmd_name] if cmd_name in _COMMANDS else _COMMANDS:
             if name not in self.commands:
-                self.add_command(_built(name), name)
+                self.add_command(_import_command(name), name)
         return self.commands.get(cmd_name)
 
 
-def _built(name: str) -> Any:
+def _import_command(name: str) -> Any:
     command = getattr(importlib.import_module(f"packhorse.cli.{name}"), name)
     if isinstance(command, typer.Typer):
         return typer.main.get_command(command)
@@ -50,8 +50,8 @@ app = typer.Typer(
 )
 
 
-def _version(asked: bool) -> None:
-    if asked:
+def _version(given: bool) -> None:
+    if given:
         print(f"packhorse {packhorse.__version__}")
         raise typer.Exit
 
@@ -70,7 +70,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # A terminal may lack the script of a file's name.
             stream.reconfigure(errors="backslashreplace")
-    warnings.showwarning = lambda message, *_, **__: complain("warning", message)
+    warnings.showwarning = lambda message, *_, **__: print_problem("warning", message)
     # Importing Numba and Arrow makes many objects and no garbage. Searching them for some, as they are
     # made and again at the exit, would be a quarter of a short command's time.
     thresholds = gc.get_threshold()
@@ -79,7 +79,7 @@ def main() -> None:
     try:
         sys.exit(app(prog_name="packhorse", standalone_mode=False))
     except packhorse.PackhorseError as error:
-        complain("error", error)
+        print_problem("error", error)
         sys.exit(1)
     except typer.Abort:
         sys.exit(130)
@@ -90,7 +90,7 @@ def main() -> None:
         if type(error).__name__ == "NoArgsIsHelpError":
             print(error.format_message())
         else:
-            complain("error", error.format_message())
+            print_problem("error", error.format_message())
         sys.exit(2)
     finally:
         gc.set_threshold(*thresholds)

@@ -1,7 +1,8 @@
-"""The options that commands share."""
+"""The options that commands share, for reading, tokenizing and auditing, and what they stand for."""
 
 import functools
 import inspect
+import json
 import re
 from collections.abc import Callable
 from typing import Annotated, Any, TypeAlias
@@ -10,11 +11,34 @@ from typer import Argument, Option
 
 import packhorse as ph
 from packhorse.formats.registry import FORMATS
+from packhorse.messages import listing, show
 
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
-Read: TypeAlias = "Callable[[], ph.Dataset]"
+Read: TypeAlias = "functools.partial[ph.Dataset]"
+"""The call that reads the data. Its ``keywords`` have the paths and the flags for reading."""
 _Several = list[str] | None
 _FORMAT_NAMES = " or ".join(", ".join(FORMATS).rsplit(", ", 1))
+
+Tokenizer = Annotated[
+    str | None, Option(help='A Hub name, a file or folder, a saved Vocab, or "bytes".')
+]
+Chat = Annotated[str | None, Option(metavar="MODEL", help="Read chats, for this model.")]
+ChatOptions = Annotated[
+    str | None, Option(metavar="JSON", help='The options of .chat(), as in \'{"learn": "last"}\'.')
+]
+Column = Annotated[str, Option(help="The column that holds the text.")]
+Eos = Annotated[str | None, Option(help='The end token, its id, or "none". [default: its own]')]
+SpecialTokens = Annotated[
+    bool | None, Option(help="Whether a text that spells a special token means that token.")
+]
+
+Columns = Annotated[
+    list[str] | None, Option(help="The column by which rows are compared; repeat for more.")
+]
+Label = Annotated[str | None, Option(help="The column of classes. [default: by the names]")]
+Group = Annotated[str | None, Option(help="A column, such as a patient's, that must not be split.")]
+MaxLength = Annotated[int | None, Option(help="The most tokens that a row may have.")]
+Sample = Annotated[int, Option(help="The most rows for the checks that sample.")]
 
 
 def _read(
@@ -64,6 +88,7 @@ def _read(
         bool, Option("--cache", help="Copy into the cache what would be read in place.")
     ] = False,
 ) -> "ph.Dataset":
+    """Call ``ph.read`` with what the flags stand for. This signature declares those flags."""
     options: dict[str, Any] = dict(locals())
     options["quote"] = None if quote.lower() == "none" else quote
     if header != "auto":
@@ -79,11 +104,11 @@ def _read(
     return ph.read(**options)
 
 
-def reads(command: Callable[..., None]) -> Callable[..., None]:
+def with_read_options(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command the options of ``ph.read``. Its first argument then reads the data."""
     paths, *shared = inspect.signature(_read).parameters.values()
-    _, *own = inspect.signature(command).parameters.values()
-    ends_texts = any(each.name == "eos" for each in own)
+    _, *specific = inspect.signature(command).parameters.values()
+    ends_texts = any(each.name == "eos" for each in specific)
     shared = [each for each in shared if not (ends_texts and each.name == "eos")]
 
     @functools.wraps(command)
@@ -94,6 +119,63 @@ def reads(command: Callable[..., None]) -> Callable[..., None]:
             reading["eos"] = options["eos"] if (options["eos"] or "").isdecimal() else None
         command(functools.partial(_read, **reading), **options)
 
-    run.__signature__ = inspect.Signature([paths, *own, *shared])  # type: ignore[attr-defined]
-    run.__annotations__ = {each.name: each.annotation for each in (paths, *own, *shared)}
+    run.__signature__ = inspect.Signature([paths, *specific, *shared])  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in (paths, *specific, *shared)}
     return run
+
+
+def check_one_model(tokenizer: str | None, chat: str | None) -> None:
+    """Refuse a tokenizer beside a model for chats."""
+    if chat is not None and tokenizer is not None:
+        raise ph.PipelineError("--chat uses the model's own tokenizer, so leave out --tokenizer.")
+
+
+def parse_chat_options(chat: str | None, chat_options: str | None) -> dict[str, Any]:
+    """Turn ``--chat-options`` into the options of ``.chat()``."""
+    from packhorse.api.chat_options import encoder_of
+
+    if chat_options is None:
+        return {}
+    if chat is None:
+        raise ph.PipelineError("--chat-options are for chats. Name the model with --chat.")
+    try:
+        options = json.loads(chat_options)
+    except (ValueError, RecursionError):
+        options = None
+    known = encoder_of.__kwdefaults__ or {}
+    if not isinstance(options, dict) or options.keys() - known:
+        raise ph.PipelineError(
+            f"--chat-options must be a JSON object with some of {listing(known)}, found "
+            f"{show(chat_options)}."
+        )
+    return options
+
+
+def read_tokenized(
+    read: Read,
+    tokenizer: str | None,
+    chat: str | None,
+    chat_options: str | None,
+    column: str,
+    eos: str | None,
+    special_tokens: bool | None,
+) -> "ph.Dataset":
+    """Read the data, and tokenize it or make chats of it in the cache, as the flags ask."""
+    check_one_model(tokenizer, chat)
+    options = parse_chat_options(chat, chat_options)
+    if tokenizer is not None:
+        return read().tokenize(
+            tokenizer, column=column, eos=parse_eos(eos), special_tokens=special_tokens
+        )
+    if special_tokens is not None:
+        raise ph.PipelineError(
+            "--special-tokens goes with --tokenizer. For chats, use --chat-options."
+        )
+    return read() if chat is None else read().chat(chat, **options)
+
+
+def parse_eos(eos: str | None) -> bool | int | str:
+    """Turn ``--eos`` into the ``eos=`` of ``.tokenize()``."""
+    if eos is None:
+        return True
+    return False if eos.lower() == "none" else int(eos) if eos.isdecimal() else eos

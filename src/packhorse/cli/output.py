@@ -1,4 +1,4 @@
-"""What the commands print."""
+"""How the commands print facts, warnings and errors."""
 
 import json
 import re
@@ -15,8 +15,8 @@ _ARGUMENT = re.compile(
 )
 
 
-def complain(kind: str, message: object) -> None:
-    """One line on standard error, with the arguments that it names spelled as flags."""
+def print_problem(kind: str, message: object) -> None:
+    """Print one line on standard error, with the arguments that it names spelled as flags."""
     text = _ARGUMENT.sub(_flag, str(message)).replace("cache=True", "--cache")
     if "special_tokens=False" in text:  # A chat's option of that name has no flag.
         text = text.replace("special_tokens=True", "--special-tokens")
@@ -33,8 +33,14 @@ def _flag(match: re.Match[str]) -> str:
     return "--" + match[1].replace("_", "-") + (f" {value}" if value else "")
 
 
-def report(facts: Mapping[str, object], as_json: bool) -> None:
-    """Facts as JSON, or one on each line."""
+def counts_to_print(counts: Mapping[str, int], with_zeros: bool) -> dict[str, int]:
+    """Choose the counts to print. JSON has those that are zero too, so that its keys are stable."""
+    counts = {"empty_documents": 0, "null_documents": 0, **counts}
+    return {name: number for name, number in counts.items() if number or with_zeros}
+
+
+def print_facts(facts: Mapping[str, object], as_json: bool) -> None:
+    """Print facts as JSON, or one on each line."""
     if as_json:
         print(json.dumps(facts))
         return

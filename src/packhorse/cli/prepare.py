@@ -1,28 +1,29 @@
-"""``packhorse prepare``."""
+"""``packhorse prepare``, which writes a store, or Megatron's files, ahead of training."""
 
 import functools
 import shutil
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated
 
 from typer import Option
 
 import packhorse as ph
-from packhorse.cli.data import (
+from packhorse.cli.options import (
     Chat,
     ChatOptions,
     Column,
     Eos,
+    Json,
+    Read,
     SpecialTokens,
     Tokenizer,
     check_one_model,
-    end_token,
-    noted,
-    options_of,
-    tokenized,
+    parse_chat_options,
+    parse_eos,
+    read_tokenized,
+    with_read_options,
 )
-from packhorse.cli.options import Json, Read, reads
-from packhorse.cli.output import report
+from packhorse.cli.output import counts_to_print, print_facts
 from packhorse.io.remote.client import is_url, public_name
 from packhorse.store.cache_folder import cache_folder
 from packhorse.store.lock import hidden_sibling
@@ -32,7 +33,7 @@ from packhorse.util.arrays import TOKENS
 _MEGATRON = "megatron"
 
 
-@reads
+@with_read_options
 def prepare(
     read: Read,
     out: Annotated[
@@ -70,9 +71,8 @@ def prepare(
     from packhorse.preparing.api import run_prepare
     from packhorse.preparing.preparers import PrepareOptions
 
-    flags = cast("functools.partial[Any]", read)
-    if out_format is None and flags.keywords["format"] == _MEGATRON:
-        read, out_format = functools.partial(flags, format=None), _MEGATRON
+    if out_format is None and read.keywords["format"] == _MEGATRON:
+        read, out_format = functools.partial(read, format=None), _MEGATRON
     checks.one_of("--out-format", out_format or "store", ("store", _MEGATRON))
     check_one_model(tokenizer, chat)
     store = functools.partial(
@@ -81,54 +81,49 @@ def prepare(
         prepare_options=PrepareOptions(
             tokenizer,
             column,
-            end_token(eos),
+            parse_eos(eos),
             chat=chat,
-            chat_options=options_of(chat, chat_options),
+            chat_options=parse_chat_options(chat, chat_options),
             special_tokens=special_tokens,
         ),
         ray=ray,
         part=part,
     )
+    in_cache = functools.partial(
+        read_tokenized, read, tokenizer, chat, chat_options, column, eos, special_tokens
+    )
     if out is None:
         if ray is not None or part is not None or out_format == _MEGATRON:
             raise ph.PipelineError("--ray, --part and Megatron's format need --out.")
-        _report(
-            tokenized(read, tokenizer, chat, chat_options, column, eos, special_tokens),
-            {"cache": str(cache_folder())},
-            as_json,
-        )
+        _print_result(in_cache(), {"cache": str(cache_folder())}, as_json)
     elif out_format != _MEGATRON:
         if (made := store(out, overwrite=overwrite)) is None:
-            report({"part": part, "finished": False if as_json else "no"}, as_json)
+            print_facts({"part": part, "finished": False if as_json else "no"}, as_json)
         else:
             finished = {} if part is None else {"finished": True if as_json else "yes"}
-            _report(made, {"store": public_name(out), **finished}, as_json)
+            _print_result(made, {"store": public_name(out), **finished}, as_json)
     else:
         from packhorse.formats.foreign.megatron_write import pair_paths, write_megatron
 
         prefix = _prefix(out, chat, part, overwrite)
         ids, index = pair_paths(prefix)
         between = hidden_sibling(ids, "store")  # The nodes share the folder, and not the cache.
-        data = (
-            tokenized(read, tokenizer, chat, chat_options, column, eos, special_tokens)
-            if ray is None
-            else store(between, overwrite=True)
-        )
+        data = in_cache() if ray is None else store(between, overwrite=True)
         assert data is not None
         write_megatron(data._pipeline.source, prefix, overwrite=overwrite)
-        _report(data, {"bin": str(ids), "idx": str(index)}, as_json)
+        _print_result(data, {"bin": str(ids), "idx": str(index)}, as_json)
         shutil.rmtree(between, ignore_errors=True)
 
 
-def _report(data: "ph.Dataset", where: dict[str, object], as_json: bool) -> None:
+def _print_result(data: "ph.Dataset", where: dict[str, object], as_json: bool) -> None:
     facts: dict[str, object] = {"documents": len(data)}
     if TOKENS in data.column_names:
         facts["tokens"] = data.num_tokens
-    report(facts | where | noted(data, {}, as_json), as_json)
+    print_facts(facts | where | counts_to_print(data.counts, as_json), as_json)
 
 
 def _prefix(out: str, chat: str | None, part: str | None, overwrite: bool) -> Path:
-    """Megatron's prefix, checked before the tokenizing, which may take hours."""
+    """Return Megatron's prefix, checked before the tokenizing, which may take hours."""
     from packhorse.formats.foreign.megatron_write import pair_paths
 
     if chat is not None:

@@ -1,18 +1,29 @@
-"""``packhorse report``."""
+"""``packhorse report``, which writes the page of ``ph.report``."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
 import packhorse as ph
-from packhorse.cli.audit import Columns, Group, Label, MaxLength, Sample
-from packhorse.cli.data import Chat, ChatOptions, Tokenizer, check_one_model, options_of
-from packhorse.cli.options import Read, reads
-from packhorse.cli.splits import splits_read
+from packhorse.cli.options import (
+    Chat,
+    ChatOptions,
+    Columns,
+    Group,
+    Label,
+    MaxLength,
+    Read,
+    Sample,
+    Tokenizer,
+    check_one_model,
+    parse_chat_options,
+    with_read_options,
+)
+from packhorse.cli.splits import read_splits
 from packhorse.messages import printable
 
 
-@reads
+@with_read_options
 def report(
     read: Read,
     out: Annotated[str, Option("--out", "-o", help="The page to write.")] = "report.html",
@@ -51,10 +62,9 @@ def report(
     from packhorse.reporting.saving import destination
 
     check_one_model(tokenizer, chat)
-    reader: Any = read
-    paths = reader.keywords["paths"]
+    paths = read.keywords["paths"]
     if masks is None:
-        splits = splits_read(read, chat, **options_of(chat, chat_options))
+        splits = read_splits(read, chat, **parse_chat_options(chat, chat_options))
     else:
         images = paths[0] if len(paths) == 1 else paths
         splits = {"data": ph.volumes({"image": images, "mask": masks}, labels=["mask"])}

@@ -1,4 +1,4 @@
-"""The splits that a command's paths name."""
+"""Reading the splits that a command's paths name, such as train=PATH test=PATH."""
 
 import glob
 import os
@@ -17,30 +17,32 @@ from packhorse.messages import listing
 from packhorse.store.manifest import is_store
 
 _NAMED = re.compile(r"([\w-]+)=(.+)", re.DOTALL)
-_USUAL = ("train", "training", "dev", "val", "valid", "validation", "eval", "test", "testing")
+_SPLIT_NAMES = ("train", "training", "dev", "val", "valid", "validation", "eval", "test", "testing")
 
 
 @unchecked_class_ids()
-def splits_read(read: Read, chat: str | None = None, /, **options: Any) -> "dict[str, ph.Dataset]":
-    """By NAME=PATH; else by words such as train and test in the names; else the one split "data"."""
-    reader: Any = read
+def read_splits(read: Read, chat: str | None = None, /, **options: Any) -> "dict[str, ph.Dataset]":
+    """Read each split, as chats if a model is given.
+
+    Splits are named by NAME=PATH; else by words such as train and test in the files' names; else
+    there is the one split "data".
+    """
     splits = {}
-    given, split = reader.keywords["paths"], reader.keywords["split"]
-    for name, paths in (
-        {split: given} if split and not any(map(_NAMED.fullmatch, given)) else _grouped(given)
-    ).items():
-        if reader.keywords["format"] is None and not split and _are_scans(paths[0]):
+    given, split = read.keywords["paths"], read.keywords["split"]
+    one_split = split and not any(map(_NAMED.fullmatch, given))
+    for name, paths in ({split: given} if one_split else _paths_by_split(given)).items():
+        if read.keywords["format"] is None and not split and _are_scans(paths[0]):
             splits[name] = ph.volumes(paths[0] if len(paths) == 1 else paths)
             continue
         try:
-            splits[name] = reader(paths=paths)
+            splits[name] = read(paths=paths)
         except SeveralSplits as error:
             inner = {each: each for each in error.splits} if paths == given else {name: ALL}
-            splits |= {each: reader(paths=paths, split=own) for each, own in inner.items()}
+            splits |= {each: read(paths=paths, split=stored) for each, stored in inner.items()}
     return splits if chat is None else {k: v.chat(chat, **options) for k, v in splits.items()}
 
 
-def _grouped(paths: list[str]) -> dict[str, list[str]]:
+def _paths_by_split(paths: list[str]) -> dict[str, list[str]]:
     named = [None if os.path.exists(path) else _NAMED.fullmatch(path) for path in paths]
     groups = defaultdict(list)
     if any(named):
@@ -62,7 +64,7 @@ def _grouped(paths: list[str]) -> dict[str, list[str]]:
         entries = [os.path.join(paths[0], n) for n in sorted(os.listdir(paths[0])) if is_data(n)]
     for path in entries:
         words = re.findall("[a-z]+", os.path.basename(os.path.normpath(path)).lower())
-        found = [word for word in words if word in _USUAL]
+        found = [word for word in words if word in _SPLIT_NAMES]
         groups[found[0] if len(found) == 1 else ""].append(path)
     others = groups.pop("", [])
     # A folder of texts may well have one called test.txt.
@@ -75,7 +77,7 @@ def _grouped(paths: list[str]) -> dict[str, list[str]]:
         return {"data": paths}
     if others := [path for path in others if not path.endswith("dataset_dict.json")]:
         warn(f"These are in no split, and are left out: {listing(others)}.")
-    return {name: groups[name] for name in _USUAL if name in groups}
+    return {name: groups[name] for name in _SPLIT_NAMES if name in groups}
 
 
 def _are_scans(path: str) -> bool:

@@ -17,13 +17,13 @@ _MOST_PARTS = 40
 
 @fall_back_to_repr
 def batch_html(batch: Any) -> str | None:
-    """None for what was only computed from a batch, and has none of its facts."""
+    """Render a batch, or return None for what was only computed from one and has none of its facts."""
     if "rows" not in vars(batch):
         return None
     size = "a filler" if batch.filler else count(len(batch.rows), "row")
-    parts = list(islice(_parts("", batch), _MOST_PARTS + 1))
+    parts = list(islice(_named_leaves("", batch), _MOST_PARTS + 1))
     rows = [
-        (name, cells.shape_of(value), cells.type_of(value), _beginning(value))
+        (name, cells.shape_of(value), cells.type_of(value), _first_values(value))
         for name, value in parts[:_MOST_PARTS]
     ]
     return render_frame(
@@ -31,33 +31,34 @@ def batch_html(batch: Any) -> str | None:
         f"step {batch.step:,} of epoch {batch.epoch:,}; {size}",
         markup.table(["", "shape", "type", "begins with"], rows),
         note(f"These are its first {_MOST_PARTS} parts." * (len(parts) > _MOST_PARTS)),
-        _drawn(batch),
+        _token_grid(batch),
     )
 
 
-def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _named_leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield each array or other value within a batch, with its dotted name."""
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _parts(f"{name}.{key}" if name else str(key), item)
+            yield from _named_leaves(f"{name}.{key}" if name else str(key), item)
     elif isinstance(value, tuple):
-        yield from _parts(
+        yield from _named_leaves(
             name, dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
         )
     elif not name and isinstance(value, list) and len(value) <= 4:
-        yield from _parts(name, tuple(value))
+        yield from _named_leaves(name, tuple(value))
     else:
         yield name, value
 
 
-def _beginning(value: Any) -> str:
+def _first_values(value: Any) -> str:
     if not is_array(value) or not value.ndim:
         return cells.cell(value)
     pictures = "".join(map(cells.thumbnail, value[: cells.PICTURES])) if value.ndim > 2 else ""
     return markup.Html(pictures) if pictures else markup.isolate(cells.first_numbers(value))
 
 
-def _drawn(batch: Any) -> str:
-    """The grid of packed or padded tokens, unless the caller has changed what it is known from."""
+def _token_grid(batch: Any) -> str:
+    """Draw the packed or padded tokens, unless the caller has changed what they are known from."""
     lengths = batch._lengths
     ids = batch.get(TOKENS) if isinstance(batch, Mapping) and lengths is not None else None
     if ids is None or not is_array(ids) or ids.ndim != 2 or len(ids) != len(lengths):
@@ -80,9 +81,8 @@ def _drawn(batch: Any) -> str:
     else:
         return ""
     tokens = int(lengths.sum())
-    said = f"{count(tokens, 'token')}, and {1 - tokens / (len(lengths) * width):.1%} padding."
-    said += f" The first {grid.LINES} rows are drawn." * (len(lengths) > grid.LINES)
-    picture = grid.svg([drawn], width, said)
-    return (
-        f'<div class="ph-grid">{picture}</div><p class="ph-faint">{grid.legend([drawn])}{said}</p>'
-    )
+    caption = f"{count(tokens, 'token')}, and {1 - tokens / (len(lengths) * width):.1%} padding."
+    caption += f" The first {grid.LINES} rows are drawn." * (len(lengths) > grid.LINES)
+    picture = grid.svg([drawn], width, caption)
+    legend = grid.legend([drawn])
+    return f'<div class="ph-grid">{picture}</div><p class="ph-faint">{legend}{caption}</p>'

@@ -24,28 +24,28 @@ _brief.maxstring, _brief.maxlist, _brief.maxtuple, _brief.maxdict = 120, _NUMBER
 
 
 def cell(value: Any) -> str:
-    """The HTML for one value of a row."""
+    """Render one value of a row as HTML."""
     if isinstance(value, str):
         return markup.isolate(_short(value))
     if picture := thumbnail(value):
-        return markup.Html(picture + _faint(form(value)))
+        return markup.Html(picture + _faint(_describe(value)))
     if is_array(value) and value.ndim:
-        return markup.Html(markup.isolate(first_numbers(value)) + _faint(form(value)))
+        return markup.Html(markup.isolate(first_numbers(value)) + _faint(_describe(value)))
     if isinstance(value, bytes):
-        return markup.Html(_faint(form(value)))
+        return markup.Html(_faint(_describe(value)))
     if isinstance(value, list | tuple) and len(value):
         if all(pictures := list(map(thumbnail, value[:PICTURES]))):
             return markup.Html("".join(pictures) + _faint(count(len(value), "image")))
         if all(isinstance(each, str | dict) for each in value[:4]):  # Such as a chat's turns.
-            items = "".join(markup.isolate(_short(_said(each))) for each in value[:4])
+            items = "".join(markup.isolate(_short(_as_text(each))) for each in value[:4])
             return markup.Html(items + _faint(f"and {len(value) - 4:,} more") * (len(value) > 4))
     value = value.item() if is_array(value) or isinstance(value, np.generic) else value
-    return markup.isolate(_short(f"{value:.7g}" if type(value) is float else _said(value)))
+    return markup.isolate(_short(f"{value:.7g}" if type(value) is float else _as_text(value)))
 
 
-def _said(value: Any) -> str:
+def _as_text(value: Any) -> str:
     if isinstance(value, dict) and value.keys() == {"role", "content"}:
-        return f"{value['role']}: {_said(value['content'])}"
+        return f"{value['role']}: {_as_text(value['content'])}"
     return value if isinstance(value, str) else _brief.repr(value)
 
 
@@ -58,22 +58,22 @@ def _faint(words: str) -> str:
 
 
 def shape_of(value: Any) -> str:
-    """The sizes of an array's axes, or the length of a list."""
+    """Return the sizes of an array's axes, or the length of a list, as text."""
     if is_array(value):
         return " × ".join(map(str, value.shape))
     return str(len(value)) if isinstance(value, list | tuple) else ""
 
 
 def type_of(value: Any) -> str:
-    """An array's type and any device, or else the class."""
+    """Name an array's type and any device, or else the value's class."""
     if not is_array(value):
         return type(value).__name__
     device = str(getattr(value, "device", "cpu"))
     return str(value.dtype) + f" on {device}" * (device != "cpu")
 
 
-def form(value: Any) -> str:
-    """What kind of thing an image, some bytes or an array is."""
+def _describe(value: Any) -> str:
+    """Say what size and kind of thing an image, some bytes or an array is."""
     if isinstance(value, Image.Image):
         return f"{value.height} × {value.width} {value.mode}"
     if isinstance(value, bytes):
@@ -82,7 +82,7 @@ def form(value: Any) -> str:
 
 
 def first_numbers(array: Any) -> str:
-    """All of a small array's values, or else the first along its last axis."""
+    """Spell all of a small array's values, or else the first along its last axis."""
     whole = math.prod(array.shape) <= _NUMBERS
     values = on_host(array if whole else array[(0,) * (array.ndim - 1)][:_NUMBERS]).ravel().tolist()
     words = [f"{each:.4g}" if type(each) is float else _short(str(each)) for each in values]
@@ -90,7 +90,7 @@ def first_numbers(array: Any) -> str:
 
 
 def thumbnail(value: Any) -> str:
-    """An ``img`` of an image, its bytes, or an array that can be one; else nothing."""
+    """Return an ``img`` tag of an image, its bytes, or an array that can be one; else nothing."""
     if isinstance(value, bytes) and value.startswith(_SIGNATURES):
         try:
             value = Image.open(io.BytesIO(value), formats=("PNG", "JPEG"))

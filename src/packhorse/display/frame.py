@@ -27,18 +27,18 @@ _STYLE = """
 
 
 def render_frame(title: str, facts: str, *parts: str) -> str:
-    """A heading of text, and some HTML under it."""
+    """Render a heading of text with some HTML under it, in the notebook's style."""
     heading = f"<p><b>{markup.escape(title)}</b> {markup.escape(facts)}</p>"
     return f'<div class="ph-shown"><style>{_STYLE}</style>{heading}{"".join(parts)}</div>'
 
 
 def note(words: str) -> str:
-    """A line of small print, or nothing."""
+    """Render a line of small print, or nothing if there are no words."""
     return f'<p class="ph-faint">{markup.escape(words)}</p>' if words else ""
 
 
 def fall_back_to_repr(show: Callable[[T], str | None]) -> Callable[[T], str | None]:
-    """Give None in place of an error, which has a notebook show the ``repr``."""
+    """Make a renderer return None in place of an error, so that a notebook shows the ``repr``."""
 
     @functools.wraps(show)
     def shown(thing: T) -> str | None:

@@ -1,4 +1,4 @@
-"""Batches as grids of documents and padding: their boxes, and those as SVG."""
+"""Drawing batches as grids of documents and padding, in boxes and in SVG."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -35,14 +35,12 @@ class BatchGrid:
     left: bool = False
     """Whether the padding comes first."""
 
-    @property
-    def widest(self) -> int:
-        """The cells in its longest row."""
-        return self.width or max(map(sum, self.rows), default=0)
-
 
 class Box(NamedTuple):
-    """``x`` and ``width`` are in tokens, ``y`` and ``height`` in lines. ``kind`` is in ``COLOURS``."""
+    """One rectangle of a picture of batches.
+
+    ``x`` and ``width`` are in tokens, ``y`` and ``height`` in lines. ``kind`` is in ``COLOURS``.
+    """
 
     x: int
     y: float
@@ -52,12 +50,12 @@ class Box(NamedTuple):
 
 
 def height_of(grids: Sequence[BatchGrid]) -> float:
-    """The lines that some batches take, one under the other."""
+    """Return how many lines some batches take, one under the other."""
     return max(1, sum(len(grid.rows) + _GAP for grid in grids) - _GAP - (1 - _BAR))
 
 
 def boxes(grids: Sequence[BatchGrid], scale: int) -> Iterator[Box]:
-    """What is to be drawn of some batches, in a picture that is ``scale`` tokens wide."""
+    """Yield the rectangles of some batches, for a picture that is ``scale`` tokens wide."""
     y = 0.0
     for grid in grids:
         for number, row in enumerate(grid.rows):
@@ -78,7 +76,7 @@ def boxes(grids: Sequence[BatchGrid], scale: int) -> Iterator[Box]:
 
 
 def svg(grids: Sequence[BatchGrid], scale: int, label: str, lines: float | None = None) -> str:
-    """The picture, as wide as its place. ``label`` says what it shows, to those who can't see it."""
+    """Draw batches as wide as their place. ``label`` describes them to those who can't see them."""
     paths: dict[str, list[str]] = {}
     for x, y, width, height, kind in boxes(grids, scale):
         paths.setdefault(kind, []).append(f"M{x} {y:g}h{width}v{height:g}h-{width}z")
@@ -94,8 +92,8 @@ def svg(grids: Sequence[BatchGrid], scale: int, label: str, lines: float | None 
     )
 
 
-def key(grids: Sequence[BatchGrid]) -> dict[str, list[str]]:
-    """What the colours mean."""
+def colour_key(grids: Sequence[BatchGrid]) -> dict[str, list[str]]:
+    """Return the colours that some batches are drawn in, by what they mean."""
     pictured = any(any(map(any, grid.images or ())) for grid in grids)
     return {
         "documents": [COLOURS["document"], COLOURS["next"]],
@@ -105,10 +103,10 @@ def key(grids: Sequence[BatchGrid]) -> dict[str, list[str]]:
 
 
 def legend(grids: Sequence[BatchGrid]) -> str:
-    """The same as HTML."""
+    """Render what the colours of some batches mean, as HTML."""
     swatch = '<span style="display:inline-block;width:.8em;height:.8em;background:{}"></span>'
     return " ".join(
         f'<span style="white-space:nowrap;margin-right:1em">{"".join(map(swatch.format, colours))} '
         f"{name}</span>"
-        for name, colours in key(grids).items()
+        for name, colours in colour_key(grids).items()
     )

@@ -15,7 +15,7 @@ class Html(str):
 
 
 def escape(value: object) -> str:
-    r"""A value as text, fit for an element or a quoted attribute. Line breaks and tabs are kept.
+    r"""Escape a value for an element or a quoted attribute. Line breaks and tabs are kept.
 
     >>> escape('<b title="x">\x1b[2J\r\n')
     '&lt;b title=&quot;x&quot;&gt;\\x1b[2J\n'
@@ -24,7 +24,7 @@ def escape(value: object) -> str:
 
 
 def isolate(value: object) -> str:
-    """The same, set in its own direction, which can't disturb what stands around it.
+    """Escape a value and set it in its own direction, so that it can't disturb its neighbours.
 
     >>> isolate("a < b")
     '<bdi dir="auto">a &lt; b</bdi>'
@@ -33,7 +33,7 @@ def isolate(value: object) -> str:
 
 
 def table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
-    """A table. Every cell is `isolated`, unless it is `Html`. An empty header is left out.
+    """Render a table. Every cell is isolated, unless it is `Html`. An empty header is left out.
 
     >>> table([], [["<i>", Html("<hr>")]])
     '<table><tbody><tr><td><bdi dir="auto">&lt;i&gt;</bdi></td><td><hr></td></tr></tbody></table>'

@@ -21,33 +21,33 @@ _COLOURS = np.array(
 _WAVE = 160
 
 
-def _tag(image: Image.Image, said: str, *, photo: bool = False) -> str:
+def _tag(image: Image.Image, alt: str, *, photo: bool = False) -> str:
     buffer, kind = io.BytesIO(), "jpeg" if photo else "png"
     # Only the pixels: a photo's own tags may say where it was taken.
     Image.frombytes(image.mode, image.size, image.tobytes()).save(buffer, kind, quality=85)
     encoded = base64.b64encode(buffer.getvalue()).decode()
     size = f'width="{image.width}" height="{image.height}"'
-    return f'<img alt="{escape(said)}" {size} src="data:image/{kind};base64,{encoded}">'
+    return f'<img alt="{escape(alt)}" {size} src="data:image/{kind};base64,{encoded}">'
 
 
-def _size(width: float, height: float, side: int = SIDE) -> tuple[int, int]:
+def _fit_size(width: float, height: float, side: int = SIDE) -> tuple[int, int]:
     scale = side / max(width, height)
     return max(1, round(width * scale)), max(1, round(height * scale))
 
 
-def of_image(image: Image.Image, said: str, side: int = SIDE) -> str:
-    """A Pillow image, in any mode."""
+def of_image(image: Image.Image, alt: str, side: int = SIDE) -> str:
+    """Return an ``img`` tag of a Pillow image in any mode."""
     if image.mode == "F" or image.mode.startswith("I"):
-        image = Image.fromarray(_levels(np.asarray(image)))
+        image = Image.fromarray(_to_bytes(np.asarray(image)))
     image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     small = max(image.size) < side // 3
     how = Image.Resampling.NEAREST if small else Image.Resampling.LANCZOS
-    image = image.resize(_size(*image.size, side), how)
-    return _tag(image, said, photo=not small and image.mode == "RGB")
+    image = image.resize(_fit_size(*image.size, side), how)
+    return _tag(image, alt, photo=not small and image.mode == "RGB")
 
 
-def _levels(values: Array) -> Array:
-    """Numbers as bytes, over their own range but for the outermost."""
+def _to_bytes(values: Array) -> Array:
+    """Scale numbers to bytes, over their own range but for the outermost."""
     if values.dtype == np.uint8 and values.max() > 32:
         return values
     values = np.abs(values) if values.dtype.kind == "c" else values.astype(np.float64)
@@ -59,8 +59,10 @@ def _levels(values: Array) -> Array:
     return np.asarray(255 * scaled.clip(0, 1)).astype(np.uint8)
 
 
-def of_array(array: Any, said: str, side: int = SIDE) -> str:
-    """An array or a tensor that can be an image, with its channels first or last; else nothing.
+def of_array(array: Any, alt: str, side: int = SIDE) -> str:
+    """Return an ``img`` tag of an array or a tensor that can be an image; else nothing.
+
+    Its channels may come first or last.
 
     Of any further axis, such as a scan's, the middle is taken.
     """
@@ -84,22 +86,25 @@ def of_array(array: Any, said: str, side: int = SIDE) -> str:
     if pixels.ndim == 3:  # A fourth channel need not be transparency, so it is left out.
         pixels = pixels if last else np.moveaxis(pixels, 0, 2)
         pixels = pixels[..., 0] if pixels.shape[2] == 1 else pixels[..., :3]
-    return of_image(Image.fromarray(np.ascontiguousarray(_levels(pixels))), said, side)
+    return of_image(Image.fromarray(np.ascontiguousarray(_to_bytes(pixels))), alt, side)
 
 
 def plane_of(shape: tuple[int, ...], mask: Array | None) -> int:
-    """The slice of a volume that shows most of its mask, or else the middle one."""
+    """Choose the slice of a volume that shows most of its mask, or else the middle one."""
     marked = np.zeros(1) if mask is None else (mask > 0).reshape(-1, shape[-1]).sum(axis=0)
     return int(marked.argmax()) if marked.any() else shape[-1] // 2
 
 
-def of_slice(values: Array, mask: Array | None, aspect: float, said: str) -> str:
-    """A slice with its first axis across and its second upwards. Each label has a colour."""
-    size = _size(values.shape[0], values.shape[1] * aspect)
-    grey = Image.fromarray(np.ascontiguousarray(np.rot90(_levels(values))))
+def of_slice(values: Array, mask: Array | None, aspect: float, alt: str) -> str:
+    """Return an ``img`` tag of a slice, its first axis across and its second upwards.
+
+    Each label of the mask has a colour.
+    """
+    size = _fit_size(values.shape[0], values.shape[1] * aspect)
+    grey = Image.fromarray(np.ascontiguousarray(np.rot90(_to_bytes(values))))
     grey = grey.resize(size, Image.Resampling.BILINEAR)
     if mask is None:
-        return _tag(grey, said)
+        return _tag(grey, alt)
     labels = Image.fromarray(np.ascontiguousarray(np.rot90(mask)).astype(np.int32))
     ids = np.asarray(labels.resize(size, Image.Resampling.NEAREST))
     edge = np.zeros(ids.shape, bool)
@@ -107,11 +112,11 @@ def of_slice(values: Array, mask: Array | None, aspect: float, said: str) -> str
         edge |= ids != np.roll(ids, shift, axis)
     cover = np.where(ids > 0, np.where(edge, 1.0, 0.4), 0.0)[..., None]
     pixels = np.asarray(grey)[..., None] * (1 - cover) + _COLOURS[(ids - 1) % len(_COLOURS)] * cover
-    return _tag(Image.fromarray(pixels.astype(np.uint8)), said)
+    return _tag(Image.fromarray(pixels.astype(np.uint8)), alt)
 
 
 def of_sound(samples: Array) -> str:
-    """The outline of a wave, scaled to its peak."""
+    """Draw the outline of a wave in SVG, scaled to its peak."""
     heights = np.nan_to_num(np.abs(samples.reshape(len(samples), -1)).max(axis=1))
     heights = np.maximum.reduceat(heights, np.arange(_WAVE) * len(heights) // _WAVE)
     heights = 0.3 + 19 * heights / (heights.max() or 1)

@@ -10,7 +10,7 @@ from packhorse.util.arrays import Array
 
 
 def on_host(array: Any) -> Array:
-    """An array, or a tensor from any device, in NumPy. Floats that NumPy lacks become float32."""
+    """Return an array, or a tensor from any device, in NumPy. Floats that it lacks become float32."""
     if hasattr(array, "detach"):
         array = array.detach().cpu().to_dense()
         if array.is_floating_point() and array.element_size() < 4:
@@ -19,7 +19,7 @@ def on_host(array: Any) -> Array:
 
 
 def clip_text(value: str, most: int, lines: int = 12) -> str:
-    """The start of a text, which does not end between a letter and its marks.
+    """Return the start of a text, which does not end between a letter and its marks.
 
     >>> clip_text("abcdef", 4)
     'abcd...'

@@ -1,19 +1,22 @@
-"""The columns of all splits, with their types in plain words."""
+"""What the page and the datasheet both tell of the columns: their types, gaps and classes."""
 
+from collections import Counter
 from typing import NamedTuple
 
 import pyarrow as pa
 from pyarrow import types
 
-from packhorse.auditing.findings import Audit
+from packhorse.auditing.findings import Audit, Summary
 from packhorse.reporting.parts import SplitPart
 from packhorse.store.metadata import DatasetMetadata
 from packhorse.store.types import is_list
 from packhorse.store.values import IMAGE, JSON
 
+_MOST_CLASSES = 30
+
 
 class ColumnSummary(NamedTuple):
-    """``missing`` is counted over the rows that were read."""
+    """One column over all splits. ``missing`` is counted over the rows that were read."""
 
     name: str
     type: str
@@ -21,19 +24,30 @@ class ColumnSummary(NamedTuple):
 
 
 def columns_of(parts: list[SplitPart], audit: Audit) -> list[ColumnSummary]:
-    """In the order in which they first occur."""
+    """Summarize the columns of all splits, in the order in which they first occur."""
     kinds: dict[str, dict[str, None]] = {}
     for split in (part.split for part in parts if len(part.split)):
         for field in split.preview.schema:
-            kinds.setdefault(field.name, {})[_said(field, split.source.info.about)] = None
+            kinds.setdefault(field.name, {})[_type_name(field, split.source.info.about)] = None
     summaries = audit.splits.values()
     return [
-        ColumnSummary(name, " or ".join(said), sum(each.missing.get(name, 0) for each in summaries))
-        for name, said in kinds.items()
+        ColumnSummary(
+            name, " or ".join(names), sum(each.missing.get(name, 0) for each in summaries)
+        )
+        for name, names in kinds.items()
     ]
 
 
-def _said(field: pa.Field, about: DatasetMetadata) -> str:
+def largest_classes(summaries: dict[str, Summary]) -> tuple[dict[str, Summary], list[str], int]:
+    """Return the splits that have classes, the largest classes' names, and how many others exist."""
+    labelled = {split: each for split, each in summaries.items() if each.classes}
+    sizes = sum((Counter(each.classes) for each in labelled.values()), Counter[str]())
+    names = [name for name, _ in sizes.most_common(_MOST_CLASSES)]
+    return labelled, names, len(sizes) - len(names)
+
+
+def _type_name(field: pa.Field, about: DatasetMetadata) -> str:
+    """Name a column's type in plain words, such as "list of int32"."""
     if field.name in about.classes:
         return "class"
     if field.name in about.rates:

@@ -8,12 +8,11 @@ import packhorse
 from packhorse.auditing.findings import Audit, Summary
 from packhorse.display.values import clip_text
 from packhorse.messages import count, printable
-from packhorse.reporting import classes
-from packhorse.reporting.columns import ColumnSummary, columns_of
+from packhorse.reporting.columns import ColumnSummary, columns_of, largest_classes
 from packhorse.reporting.lineage import Lineage
 from packhorse.reporting.parts import SplitPart
 
-OWNERS = "\n## Questions for the owner\n"
+OWNER_HEADING = "\n## Questions for the owner\n"
 _QUESTIONS = {
     "Purpose": "What was the data made for, by whom, and who paid for it?",
     "Collection": "Where, when and how was it gathered? What is it a sample of, and what is left out?",
@@ -29,7 +28,7 @@ _MARKS = re.compile(rf"[{re.escape(string.punctuation)}]|\A\s|\s\Z")
 
 
 def literal(value: object) -> str:
-    """Users' text as Markdown that no renderer takes for markup, in a table too.
+    """Turn users' text into Markdown that no renderer takes for markup, even in a table.
 
     >>> literal("<b>x</b>"), literal("a|b")
     ('`<b>x</b>`', 'a&#124;b')
@@ -46,23 +45,26 @@ def _table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (names, ["---"] * len(names), *rows))
 
 
-def datasheet(title: str, parts: list[SplitPart], lineages: list[Lineage], audit: Audit) -> str:
-    """The whole of it."""
+def render_markdown(
+    title: str, parts: list[SplitPart], lineages: list[Lineage], audit: Audit
+) -> str:
+    """Return the whole datasheet, with the owner's questions unanswered at its end."""
     summaries = audit.splits
     blocks = [
         f"# Datasheet: {literal(title)}",
         f"All but the last section was measured by Packhorse {packhorse.__version__}.",
         "## Splits",
         _table(
-            ["Split", "Rows", "Tokens", "Classes", "Fingerprint"], _splits(parts, lineages, audit)
+            ["Split", "Rows", "Tokens", "Classes", "Fingerprint"],
+            _split_rows(parts, lineages, audit),
         ),
         *(f"Of {literal(p.name)}, only {p.sampled}, were read." for p in parts if p.sampled),
         "## Sources and steps",
         "Steps that came before the rows were tokenized, cached or stored are not known.",
-        *(block for each in zip(parts, lineages, strict=True) for block in _source(*each)),
+        *(block for each in zip(parts, lineages, strict=True) for block in _source_blocks(*each)),
         "## Columns",
-        *_columns(columns_of(parts, audit)),
-        *_classes(summaries),
+        *_column_blocks(columns_of(parts, audit)),
+        *_class_blocks(summaries),
         "## Audit",
         audit.verdict,
     ]
@@ -80,13 +82,13 @@ def datasheet(title: str, parts: list[SplitPart], lineages: list[Lineage], audit
         blocks.append(_table(["Severity", "Check", "Split", "Column", "Count"], lines))
     blocks += ["\n".join(f"- {literal(limit)}" for limit in audit.limits)] * bool(audit.limits)
     questions = (
-        f"### {topic}\n\n{asked}\n\n_Not answered._\n" for topic, asked in _QUESTIONS.items()
+        f"### {topic}\n\n{question}\n\n_Not answered._\n" for topic, question in _QUESTIONS.items()
     )
-    return "\n\n".join(blocks) + "\n" + "\n".join([OWNERS, *questions])
+    return "\n\n".join(blocks) + "\n" + "\n".join([OWNER_HEADING, *questions])
 
 
-def _splits(parts: list[SplitPart], lineages: list[Lineage], audit: Audit) -> list[list[str]]:
-    """For each split: its name, rows, tokens, classes and fingerprint."""
+def _split_rows(parts: list[SplitPart], lineages: list[Lineage], audit: Audit) -> list[list[str]]:
+    """Return a table's row for each split: its name, rows, tokens, classes and fingerprint."""
     lines = []
     for part, lineage in zip(parts, lineages, strict=True):
         summary, read = audit.splits[part.name], " in the rows read" * bool(part.sampled)
@@ -104,7 +106,7 @@ def _splits(parts: list[SplitPart], lineages: list[Lineage], audit: Audit) -> li
     return lines
 
 
-def _source(part: SplitPart, lineage: Lineage) -> list[str]:
+def _source_blocks(part: SplitPart, lineage: Lineage) -> list[str]:
     lines = [f"- Source: {literal(lineage.source)}"]
     lines += [f"- Format: {literal(lineage.format)}"] * bool(lineage.format)
     if (files := lineage.files) and files != [lineage.source]:
@@ -119,7 +121,7 @@ def _source(part: SplitPart, lineage: Lineage) -> list[str]:
     return [f"### {literal(part.name)}", "\n".join(lines)]
 
 
-def _columns(known: list[ColumnSummary]) -> list[str]:
+def _column_blocks(known: list[ColumnSummary]) -> list[str]:
     lines = [
         [literal(name), literal(kind), f"{gaps:,}"] for name, kind, gaps in known[:_MOST_COLUMNS]
     ]
@@ -131,11 +133,10 @@ def _columns(known: list[ColumnSummary]) -> list[str]:
     )
 
 
-def _classes(summaries: dict[str, Summary]) -> list[str]:
-    known = {name: each for name, each in summaries.items() if each.classes}
+def _class_blocks(summaries: dict[str, Summary]) -> list[str]:
+    known, names, others = largest_classes(summaries)
     if not known:
         return []
-    names, others = classes.largest(known)
     lines = (
         [literal(n), *(f"{each.classes.get(n, 0):,}" for each in known.values())] for n in names
     )

@@ -1,4 +1,4 @@
-"""Token ids as text again, in runs of what is learned and what is not."""
+"""Decoding token ids to text, in runs that are learned and runs that are not."""
 
 import os
 import re
@@ -22,14 +22,17 @@ _LONGEST_CHARACTER = 4
 
 
 class TextRun(NamedTuple):
-    """Text whose tokens all have labels, or none."""
+    """A stretch of text whose tokens all have labels, or all have none."""
 
     learned: bool
     text: str
 
 
 def decoder_of(tokenizer: Any) -> Decode | None:
-    """What undoes a tokenizer, in any form that ``.tokenize()`` or ``.chat()`` takes, if it can be."""
+    """Return the decoder of a tokenizer in any form that ``.tokenize()`` or ``.chat()`` takes.
+
+    The result is None for a tokenizer that can't decode.
+    """
     if isinstance(tokenizer, str) and tokenizer == "bytes":
         return _from_bytes
     if Vocab.is_saved_at(tokenizer):
@@ -47,7 +50,7 @@ def decoder_of(tokenizer: Any) -> Decode | None:
 
 
 def known_decoder(vocabulary: Vocabulary) -> Decode | None:
-    """The same for the tokenizer that data names, if it is on this machine.
+    """Return the decoder of the tokenizer that some data names, if it is on this machine.
 
     The name may be just that of a class, so the Hub is not asked for it.
     """
@@ -79,12 +82,12 @@ def _from_bytes(ids: list[int]) -> str:
 def _from_file(encoder: HuggingFaceEncoder, ids: list[int]) -> str:
     text = encoder.engine.tokenizer.decode(ids, skip_special_tokens=False)
     # The engine has spellings of its own for special tokens, so that no text can make them.
-    unspoken = rf"<{encoder.cache_key}(\d+)>"
-    return re.sub(unspoken, lambda match: encoder.specials[int(match[1])], text)
+    private = rf"<{encoder.cache_key}(\d+)>"
+    return re.sub(private, lambda match: encoder.specials[int(match[1])], text)
 
 
 def runs_of(ids: Sequence[int], labels: Sequence[int], decode: Decode) -> list[TextRun]:
-    """The text of some ids, cut where labels begin and end.
+    """Decode some ids, and cut the text where labels begin and end.
 
     A character may take several tokens, and is learned if any of them is.
 
@@ -92,20 +95,20 @@ def runs_of(ids: Sequence[int], labels: Sequence[int], decode: Decode) -> list[T
     [TextRun(learned=False, text='a'), TextRun(learned=True, text='éb')]
     """
     ids, learned = np.asarray(ids).tolist(), np.asarray(labels) != IGNORE
-    whole, runs, begun = decode(ids), list[TextRun](), 0
+    whole, runs, start = decode(ids), list[TextRun](), 0
     stops = [*(np.flatnonzero(learned[1:] != learned[:-1]) + 1).tolist(), len(ids)]
     for stop in stops if ids else ():
         kept = bool(learned[stop - 1])
         end = len(whole) if stop == len(ids) else _end_of(ids[:stop], kept, whole, decode)
-        if end > begun:
+        if end > start:
             before = runs.pop().text if runs and runs[-1].learned == kept else ""
-            runs.append(TextRun(kept, before + whole[begun:end]))
-            begun = end
+            runs.append(TextRun(kept, before + whole[start:end]))
+            start = end
     return runs
 
 
 def _end_of(ids: list[int], learned: bool, whole: str, decode: Decode) -> int:
-    """Where the text of the first ids ends in the text of all."""
+    """Return where the text of the first ids ends in ``whole``, which is the text of all."""
     text = decode(ids)
     if whole.startswith(text):
         return len(text)
@@ -115,10 +118,10 @@ def _end_of(ids: list[int], learned: bool, whole: str, decode: Decode) -> int:
     return agreed + (learned and text.endswith("\ufffd"))
 
 
-def folded(text: str) -> str:
-    """A text with each long run of one placeholder counted.
+def fold_repeats(text: str) -> str:
+    """Replace each long run of one placeholder in a text by its count.
 
-    >>> folded("<image>" * 64)
+    >>> fold_repeats("<image>" * 64)
     '<image> x 64'
     """
     return _REPEATED.sub(lambda run: f"{run[1]} x {len(run[0]) // len(run[1])}", text)

@@ -17,7 +17,10 @@ from packhorse.util.hashing import digest
 
 @dataclass
 class Lineage:
-    """``files`` are for people; ``paths`` are the local files and folders that must not be written."""
+    """The origin of one split and the steps applied to it, in words for the page and the datasheet.
+
+    ``files`` are for people; ``paths`` are the local files and folders that must not be written.
+    """
 
     source: str
     fingerprint: str
@@ -28,7 +31,10 @@ class Lineage:
 
 
 def lineage_of(pipeline: Pipeline) -> Lineage:
-    """Nothing in it comes from a URL's user or query, or from the options of a remote store."""
+    """Trace a pipeline back to its files.
+
+    Nothing in it comes from a URL's user or query, or from the options of a remote store.
+    """
     source, flow = pipeline.source, flow_in(pipeline)
     found = _of_dataset(source) if flow is None else _of_flow(flow)
     if os.path.isdir(source.info.label):
@@ -38,7 +44,7 @@ def lineage_of(pipeline: Pipeline) -> Lineage:
         ids = "" if vocabulary.size is None else f", of {count(vocabulary.size, 'id')}"
         found.steps.append(f"{verb} {show(public_name(vocabulary.name))}{ids}")
     found.steps += filter(None, (step.description for step in source.info.steps))
-    found.steps += _ending(pipeline)
+    found.steps += _batching_steps(pipeline)
     return found
 
 
@@ -57,12 +63,12 @@ def _of_dataset(source: Source) -> Lineage:
     )
 
 
-def _ending(pipeline: Pipeline) -> list[str]:
-    """The order, the shape and the batches, in the words of a pipeline's ``repr``."""
-    said = Chain(pipeline)._describe_stages()[len(pipeline.source.info.calls) :]
+def _batching_steps(pipeline: Pipeline) -> list[str]:
+    """Describe the order, the shape and the batches, in the words of a pipeline's ``repr``."""
+    stages = Chain(pipeline)._describe_stages()[len(pipeline.source.info.calls) :]
     if isinstance(order := pipeline.order, Sample):
-        said[0] += ", with its classes balanced" if order.balanced else ", by weights"
-    return said + ["without a last batch that is not full"] * pipeline.drop_last
+        stages[0] += ", with its classes balanced" if order.balanced else ", by weights"
+    return stages + ["without a last batch that is not full"] * pipeline.drop_last
 
 
 def _of_flow(flow: Flow) -> Lineage:

@@ -15,11 +15,11 @@ from packhorse.loader.view import Loadable
 from packhorse.messages import count, show
 from packhorse.passes import row_passes
 from packhorse.pipeline import Pipeline
-from packhorse.plan.batchers import WINDOW
+from packhorse.plan.batchers import WINDOW, Packer
 from packhorse.reporting import padding_drawing
 from packhorse.reporting.padding_plans import Strategy, measure
 from packhorse.sources.base import Source
-from packhorse.sources.schema import IMAGES
+from packhorse.sources.schema import ATTENTION, IMAGES, LABELS
 from packhorse.sources.selected import Selected
 from packhorse.sources.sequences import has_lengths, no_tokens, sequences_of
 from packhorse.util import checks
@@ -27,8 +27,8 @@ from packhorse.util.arrays import TOKENS
 
 _MOST_ROWS, _MOST_MADE = 16 * WINDOW, WINDOW
 """How many rows are planned: where their lengths are known, and where rows must be made for that."""
-_USUAL_MOST = 8192
-_WORTH = 0.02
+_LONGEST_DEFAULT = 8192
+_LEAST_GAIN = 0.02
 """A strategy must win by so much of the ranks' time to be chosen over a simpler one."""
 _SIMPLEST_FIRST = ("longest", "fixed", "buckets", "best", "greedy")
 _PACKS = ("greedy", "best")
@@ -38,7 +38,7 @@ _Call: TypeAlias = tuple[str, int, dict[str, Any]]
 
 @dataclass(frozen=True, repr=False)
 class Padding:
-    """The comparison. ``padding["buckets"]`` is one of its ``strategies``."""
+    """A comparison of five ways of batching. ``padding["buckets"]`` is one of its ``strategies``."""
 
     strategies: tuple[Strategy, ...]
     length: int
@@ -57,12 +57,12 @@ class Padding:
 
     @property
     def reason(self) -> str:
-        """Why that one."""
+        """Why the recommended strategy is the one to use."""
         return self.recommended.reason or ""
 
     @property
     def code(self) -> str:
-        """The line that makes its batches of ``data``."""
+        """The line of code that makes the recommended batches of ``data``."""
         return self.recommended.code
 
     def __getitem__(self, name: str) -> Strategy:
@@ -71,17 +71,15 @@ class Padding:
         return named[name]
 
     def html(self) -> str:
-        """The picture as a fragment that needs nothing else, and takes the colour of its page."""
-        return padding_drawing.html(self)
+        """Return the picture as HTML that needs nothing else, and takes the colour of its page."""
+        return padding_drawing.render_html(self)
 
     def figure(self) -> Any:
-        """The picture as a Matplotlib ``Figure``, which pyplot knows nothing of."""
-        from packhorse.reporting.padding_figure import figure
-
-        return figure(self)
+        """Return the picture as a Matplotlib ``Figure``, which pyplot knows nothing of."""
+        return padding_drawing.draw_figure(self)
 
     def __str__(self) -> str:
-        return padding_drawing.text(self)
+        return padding_drawing.render_text(self)
 
     def __repr__(self) -> str:
         return f"<Padding: {self.recommended.title.lower()} is recommended>"
@@ -131,16 +129,18 @@ def padding(
     rows, total, sampled = _rows_of(data, seed)
     source = rows._pipeline.source
     samples = is_samples(source)
-    label = None if samples and not isinstance(labels, str) else _label(rows, given, labels)
+    label = None if samples and not isinstance(labels, str) else _class_column(rows, given, labels)
 
     lengths = sequences_of(source).lengths(np.arange(len(source)))
-    length = getattr(given.batcher, "length", None) if length is None else length
+    most = max_images
+    if isinstance(given.batcher, Packer):
+        length = given.batcher.length if length is None else length
+        most = given.batcher.max_images if most is None else most
     if length is None:
-        length = min(_USUAL_MOST, 1 << max(0, int(lengths.max()) - 1).bit_length())
+        length = min(_LONGEST_DEFAULT, 1 << max(0, int(lengths.max()) - 1).bit_length())
     length = checks.whole("length", length, most=LONGEST)
-    most = getattr(given.batcher, "max_images", None) if max_images is None else max_images
     over = bool(sampled) or lengths.max() > length
-    if samples and IMAGES in source.schema.names:
+    if samples and IMAGES in source.schema:
         images = image_counts(source, np.arange(len(source)))
         if most is None and images.any():
             # No sample is lost to it, and a pack has room for half as many again as its share.
@@ -158,27 +158,27 @@ def padding(
         names = sorted({name for name in rows[label] if isinstance(name, str)})
         order = f".apply(ph.Classes({names!r}, {label!r}))" * bool(names) + order
     strategies = []
-    for name, (title, calls) in _ways(length, size, limit, learn, most).items():
+    for name, (title, calls) in _strategy_calls(length, size, limit, learn, most).items():
         batches = rows
         for operator, number, options in calls:  # Labels change no plan, and classes cost a pass.
             batches = getattr(batches, operator)(
                 number, **{key: value for key, value in options.items() if key != "labels"}
             )
-        code = "data" + order + "".join(map(_spelled, calls))
+        code = "data" + order + "".join(map(_as_code, calls))
         found = measure(name, title, code, batches._pipeline, world_size)
-        strategies.append(_scaled(found, total / len(rows)))
+        strategies.append(_scale_counts(found, total / len(rows)))
     if not any(each.tokens for each in strategies):
         raise DataError(
             f"No row has tokens that fit into {length:,}: the shortest has {lengths.min():,}, and "
             f"the longest {lengths.max():,}. Raise length=."
         )
-    best = _recommended(strategies, label, bool(packing))
+    best = _recommend(strategies, label, bool(packing))
     chosen = tuple(best if each.name == best.name else each for each in strategies)
     return Padding(chosen, length, size, world_size, most, total, sampled)
 
 
 def _rows_of(data: Loadable, seed: int) -> tuple[Dataset, int, str | None]:
-    """The rows beneath any packs and batches, in an order; how many they stand for; and a caveat."""
+    """Return the shuffled rows beneath any packs and batches, how many they stand for, and a caveat."""
     given, sampled = data._pipeline, None
     if given.windows is not None:
         raise PipelineError("Windows have no padding. Pass the data as it is before .windows().")
@@ -191,33 +191,31 @@ def _rows_of(data: Loadable, seed: int) -> tuple[Dataset, int, str | None]:
     source, total = rows._pipeline.source, len(rows)
     if not total:
         raise DataError("The data has no rows, so there is nothing to compare.")
-    if TOKENS not in source.schema.names:
+    if TOKENS not in source.schema:
         raise no_tokens(source)
     rows = rows if rows._pipeline.order.shuffled else rows.shuffle(seed)
-    most = _MOST_ROWS if has_lengths(source) and IMAGES not in source.schema.names else _MOST_MADE
+    most = _MOST_ROWS if has_lengths(source) and IMAGES not in source.schema else _MOST_MADE
     if total > most:
         drawn = np.sort(rows._rows_at(np.arange(most)))
         rows = Dataset(Pipeline(Selected(source, drawn))).shuffle(seed)
         sampled = f"{most:,} random rows of {total:,}, with the counts scaled up to all"
-    source = rows._pipeline.source
-    source = row_passes.with_lengths_and_images(source, None, None)
+    source = row_passes.with_lengths_and_images(rows._pipeline.source, None, None)
     _check_unpadded(source)
     return rows._with(source=source), total, sampled
 
 
 def _check_unpadded(source: Source) -> None:
-    mask = "attention_mask"
-    if mask in source.schema.names:
-        some = Dataset(Pipeline(source)).take(1000).select_columns([mask])[mask]
+    if ATTENTION in source.schema:
+        some = Dataset(Pipeline(source)).take(1000).select_columns([ATTENTION])[ATTENTION]
         if not all(map(np.all, some)):
             raise DataError(
-                f'The rows are padded already: their "{mask}" has zeros. Tokenize them without '
+                f'The rows are padded already: their "{ATTENTION}" has zeros. Tokenize them without '
                 "padding."
             )
 
 
-def _label(rows: Dataset, given: Pipeline, labels: bool | str | None) -> str | None:
-    """The column of classes, if that is what is learned."""
+def _class_column(rows: Dataset, given: Pipeline, labels: bool | str | None) -> str | None:
+    """Return the column of classes, if that is what is learned."""
     if labels is None:
         labels = True if given.packed else given.collator.labels or None
     if isinstance(labels, str):
@@ -226,15 +224,15 @@ def _label(rows: Dataset, given: Pipeline, labels: bool | str | None) -> str | N
     if labels is not None:
         checks.one_of("labels, if not a column,", labels, (True, False))
         return None
-    if "labels" in rows.column_names:
-        return "labels"
+    if LABELS in rows.column_names:
+        return LABELS
     return choose_columns(Split("data", rows, _MOST_MADE), None, None, None).label
 
 
-def _ways(
+def _strategy_calls(
     length: int, size: int, limit: dict[str, Any], learn: dict[str, Any], images: int | None
 ) -> dict[str, tuple[str, list[_Call]]]:
-    """Each strategy's title and operators. They are both run and printed, so the two can't differ."""
+    """Return each strategy's title and calls. They are both run and printed, so the two agree."""
     padded = {"max_length": length, **limit, **learn}
     packed = limit if images is None else {"max_images": images, **limit}
     batch: _Call = ("batch", size, {})
@@ -247,7 +245,7 @@ def _ways(
     }
 
 
-def _spelled(call: _Call) -> str:
+def _as_code(call: _Call) -> str:
     def literal(value: object) -> str:
         plain = isinstance(value, str) and not {"'", '"'} & set(value)
         return f'"{repr(value)[1:-1]}"' if plain else repr(value)
@@ -257,44 +255,49 @@ def _spelled(call: _Call) -> str:
     return f".{operator}({', '.join(arguments)})"
 
 
-def _scaled(found: Strategy, by: float) -> Strategy:
+def _scale_counts(found: Strategy, by: float) -> Strategy:
     names = ("steps", "tokens", "dropped_rows", "truncated_rows", "dropped_tokens")
     counts: dict[str, Any] = {name: round(getattr(found, name) * by) for name in names}
     return replace(found, **counts)
 
 
-def _recommended(strategies: list[Strategy], label: str | None, packing: bool) -> Strategy:
-    """Of those that suit the model and lose least, the simplest that is about as fast as any."""
+def _recommend(strategies: list[Strategy], label: str | None, packing: bool) -> Strategy:
+    """Choose the strategy to use, and give it its ``reason``.
+
+    Of those that suit the model and lose least, it is the simplest that is about as fast as any.
+    """
     named = {each.name: each for each in strategies}
     suited = [named[n] for n in _SIMPLEST_FIRST if n not in _PACKS or (packing and label is None)]
     least = min(each.dropped_tokens for each in suited)
     whole = [each for each in suited if each.dropped_tokens == least]
     top = max(each.useful for each in whole)
-    best, plain = next(each for each in whole if each.useful >= top - _WORTH), named["longest"]
+    best, plain = next(each for each in whole if each.useful >= top - _LEAST_GAIN), named["longest"]
 
-    said = [f"{best.useful:.0%} of the ranks' time goes to real tokens"]
+    sentences = [f"{best.useful:.0%} of the ranks' time goes to real tokens"]
     if best is plain:
-        said[0] += ", and nothing that suits the data does much better."
+        sentences[0] += ", and nothing that suits the data does much better."
     else:
-        said[0] += f", against {plain.useful:.0%} with padding to the longest."
+        sentences[0] += f", against {plain.useful:.0%} with padding to the longest."
     if plain.dropped_tokens > least:
-        said.append(f"It keeps {count(plain.dropped_tokens - least, 'token')} that padding loses.")
+        sentences.append(
+            f"It keeps {count(plain.dropped_tokens - least, 'token')} that padding loses."
+        )
     if label is not None:
-        said.append(
+        sentences.append(
             f"Packing is ruled out: {show(label)} looks like the label, and a pack has no place for "
             "one class a document. For a language model, pass labels=True."
         )
     elif not packing:
-        said.append("Packing is ruled out, as the model lets documents see each other.")
+        sentences.append("Packing is ruled out, as the model lets documents see each other.")
     elif best.name in _PACKS:
-        said.append(
+        sentences.append(
             "The model must keep a pack's documents apart, as Llama does and BERT, BLOOM and Mamba "
             "do not; for those, pass packing=False."
         )
     elif (more := named["best"].dropped_tokens - least) > 0:
-        said.append(f"Packing is ruled out, as it loses {more:,} more of the tokens.")
+        sentences.append(f"Packing is ruled out, as it loses {more:,} more of the tokens.")
     if least:
-        said.append(
+        sentences.append(
             f"It still loses {count(least, 'token')} to the limit; raise that to keep them."
         )
-    return replace(best, reason=" ".join(said))
+    return replace(best, reason=" ".join(sentences))

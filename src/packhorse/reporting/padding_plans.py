@@ -21,7 +21,7 @@ from packhorse.sources.schema import CHOSEN, IMAGES
 from packhorse.sources.sequences import sequences_of
 from packhorse.util.arrays import Ints, offsets_of
 
-_DRAWN = 3
+_DRAWN_BATCHES = 3
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,13 @@ class Strategy:
     balance: float
     """The mean rank's tokens and padding over the busiest rank's, each summed over the steps."""
     image_balance: float | None
-    """The same for images, if there are any."""
+    """The mean rank's images over the busiest rank's, if there are any."""
     tokens: int
     dropped_rows: int
     truncated_rows: int
     dropped_tokens: int
     batches: tuple[BatchGrid, ...]
-    """The first that are dealt."""
+    """The first batches that are dealt, for the picture."""
     reason: str | None = None
     """Why it is recommended, if it is."""
 
@@ -57,8 +57,13 @@ class Strategy:
 
 
 @dataclass(frozen=True)
-class _Laid:
-    """A stretch's batches: ``batches`` cuts ``rows`` into batches, and ``rows`` cuts the documents."""
+class _BatchLayout:
+    """Where the documents lie in some batches.
+
+    ``lengths`` and ``images`` are each document's. ``rows`` cuts the documents into rows, and
+    ``batches`` cuts the rows into batches. ``widths`` has each batch's padded width, or is None
+    without padding. ``cut`` counts what is truncated.
+    """
 
     lengths: Ints
     images: Ints
@@ -68,17 +73,20 @@ class _Laid:
     cut: Counter[str]
 
     def totals(self, each: Ints) -> Ints:
+        """Sum a number that each document has over each batch."""
         return np.diff(offsets_of(each)[self.rows[self.batches]])
 
     @property
     def cells(self) -> Ints:
+        """The room for tokens in each batch, padding included."""
         if self.widths is None:
             return self.totals(self.lengths)
         return np.diff(self.batches) * self.widths
 
     def grids(self) -> list[BatchGrid]:
+        """Return the first batches, as many as a picture has lines for."""
         found: list[BatchGrid] = []
-        for batch in np.flatnonzero(np.diff(self.batches))[:_DRAWN].tolist():
+        for batch in np.flatnonzero(np.diff(self.batches))[:_DRAWN_BATCHES].tolist():
             start, stop = self.batches[batch : batch + 2].tolist()
             if found and sum(len(grid.rows) for grid in found) + stop - start > LINES:
                 break
@@ -92,7 +100,7 @@ class _Laid:
 
 
 def measure(name: str, title: str, code: str, pipeline: Pipeline, world_size: int) -> Strategy:
-    """Go through the schedule that a Loader would have."""
+    """Measure a pipeline's padding, balance and losses on the schedule that a Loader would have."""
     schedule = DatasetSchedule.of(pipeline, LoaderOptions(), RankPlace(0, world_size))
     sums: Counter[str] = Counter()
     left_out: dict[object, Counter[str]] = {}
@@ -101,10 +109,10 @@ def measure(name: str, title: str, code: str, pipeline: Pipeline, world_size: in
         left_out |= schedule.left_out(stretch)
         if not len(stretch):
             continue
-        laid = (_packed if pipeline.packed else _padded)(pipeline, stretch)
-        grids = grids or laid.grids()
-        sums.update(laid.cut, steps=len(stretch) // world_size, tokens=int(laid.lengths.sum()))
-        for what, each in {"cells": laid.cells, "images": laid.totals(laid.images)}.items():
+        layout = (_packed_layout if pipeline.packed else _padded_layout)(pipeline, stretch)
+        grids = grids or layout.grids()
+        sums.update(layout.cut, steps=len(stretch) // world_size, tokens=int(layout.lengths.sum()))
+        for what, each in {"cells": layout.cells, "images": layout.totals(layout.images)}.items():
             sums[what] += int(each.sum())
             sums[f"most {what}"] += int(each.reshape(-1, world_size).max(axis=1).sum()) * world_size
     for lost in left_out.values():
@@ -125,30 +133,30 @@ def measure(name: str, title: str, code: str, pipeline: Pipeline, world_size: in
     )
 
 
-def _dealt(pipeline: Pipeline, stretch: Stretch) -> tuple[Any, Ints]:
-    """The part of a stretch's plan that is in its batches, and the images of each entry."""
+def _dealt_plan(pipeline: Pipeline, stretch: Stretch) -> tuple[Any, Ints]:
+    """Return the part of a stretch's plan that is in its batches, and the images of each entry."""
     plan, source = stretch.plan.cut(0, int(stretch.cuts[-1])), pipeline.source
-    if IMAGES not in source.schema.names:
+    if IMAGES not in source.schema:
         return plan, np.zeros(len(plan.rows), np.int64)
     if pipeline.limits is None:
         return plan, image_counts(source, plan.rows)
     return plan, pipeline.limits.fit(source, plan.rows).images
 
 
-def _packed(pipeline: Pipeline, stretch: Stretch) -> _Laid:
+def _packed_layout(pipeline: Pipeline, stretch: Stretch) -> _BatchLayout:
     collator: Any = pipeline.collator
-    plan, images = _dealt(pipeline, stretch)
+    plan, images = _dealt_plan(pipeline, stretch)
     assert isinstance(plan, PackPlan)
     widths = None if collator.flat else np.full(len(stretch), collator.length)
-    return _Laid(
+    return _BatchLayout(
         plan.lengths, images, plan.bounds - plan.bounds[0], stretch.cuts, widths, Counter()
     )
 
 
-def _padded(pipeline: Pipeline, stretch: Stretch) -> _Laid:
+def _padded_layout(pipeline: Pipeline, stretch: Stretch) -> _BatchLayout:
     collator: Any = pipeline.collator
     source, padding = pipeline.source, collator.padding
-    plan, images = _dealt(pipeline, stretch)
+    plan, images = _dealt_plan(pipeline, stretch)
     batches, cut = plan.spans_before(stretch.cuts), Counter[str]()
     if isinstance(collator, ChatCollator):
         lengths = collator.tokens(source, plan)
@@ -169,4 +177,4 @@ def _padded(pipeline: Pipeline, stretch: Stretch) -> _Laid:
     longest[filled] = np.maximum(1, np.maximum.reduceat(lengths, batches[:-1][filled]))
     distinct, which = np.unique(longest, return_inverse=True)
     widths = np.array([padding.width(each) for each in distinct.tolist()])[which]
-    return _Laid(lengths, images, np.arange(len(lengths) + 1), batches, widths, cut)
+    return _BatchLayout(lengths, images, np.arange(len(lengths) + 1), batches, widths, cut)

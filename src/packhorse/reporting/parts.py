@@ -1,4 +1,4 @@
-"""A split, and as much of it as there is time to look at."""
+"""Cutting each split down to as many rows as a report has time to look at, and auditing those."""
 
 import contextlib
 import math
@@ -30,14 +30,16 @@ _PROBE_SECONDS, _PROBE_BYTES = 0.25, 16 << 20
 _ROWS_A_SECOND, _BYTES_A_SECOND, _PIXEL_BYTES_A_SECOND = 100_000, 20e6, 200e6
 """What an audit gets through, where reading costs nothing."""
 _LEAST_ROWS = 4
-_ACROSS = ("leaks", "near-leaks", "group-leaks", "absent-classes", "class-shift")
+_CROSS_SPLIT_CHECKS = ("leaks", "near-leaks", "group-leaks", "absent-classes", "class-shift")
 """The checks that compare one split with others."""
 _LONGEST, _WINDOW = 1 << 24, 2048
 
 
 @dataclass(frozen=True, eq=False)
 class SplitPart:
-    """``data`` is what the user gave, and ``split`` has the rows of it that are looked at.
+    """The part of one split that a report looks at.
+
+    ``data`` is what the user gave, and ``split`` has the rows of it that are looked at.
 
     ``rate`` is the number of rows that can be read in a second. Where the rows of the ``given``
     pipeline are too long to be read, ``data`` has windows of them.
@@ -50,22 +52,22 @@ class SplitPart:
 
     @property
     def name(self) -> str:
-        """The split's."""
+        """The name of the split."""
         return self.split.name
 
     @property
     def pipeline(self) -> Pipeline:
-        """That of ``data``."""
+        """The pipeline of ``data``."""
         return self.data._pipeline
 
     @property
     def streamed(self) -> bool:
-        """Whether it is a Stream."""
+        """Whether the split is a Stream."""
         return isinstance(self.data, Stream)
 
     @property
     def sampled(self) -> str | None:
-        """Which rows are looked at, unless they are all."""
+        """A phrase that says which rows are looked at, or None if they are all."""
         total = None if self.streamed else len(self.pipeline.source)
         if self.given is not self.pipeline:
             return f"{len(self.split):,} of its {count(total or 0, 'window')} of {_WINDOW:,} tokens"
@@ -80,13 +82,13 @@ class SplitPart:
 
     @property
     def size(self) -> str:
-        """Its number of rows, as far as that is known."""
+        """The whole split's number of rows as text, as far as it is known."""
         if self.streamed:
             return f"{len(self.split):,}" + " or more" * bool(self.sampled)
         return f"{len(self.given.source):,}"
 
-    def among(self, row: int) -> int:
-        """The number of a row of the whole split among those that are looked at."""
+    def position_of(self, row: int) -> int:
+        """Return where a row of the whole split stands among those that are looked at."""
         chosen = self.split.chosen
         return row if chosen is None else int(np.searchsorted(chosen, row))
 
@@ -99,22 +101,22 @@ class SplitPart:
 def parts_of(
     data: Any, sample: int, seconds: float | None, sift: bool
 ) -> tuple[list[SplitPart], int]:
-    """The splits, cut down to what an audit reads in so long; and the most rows of a stream."""
+    """Cut the splits down to what an audit reads in ``seconds``. Return a stream's most rows too."""
     given = named_splits(data)
     share = math.inf if seconds is None else seconds / len(given)
-    named = {name: _readable(each) for name, each in given.items()}
+    named = {name: _windows_if_huge(each) for name, each in given.items()}
     looked_at, rates = [], []
     for name, each in named.items():
         pipeline, chosen = each._pipeline, None
         if isinstance(each, Stream):
             rate, pace = _rates_of_stream(each)
             # It is read for its rows, and for each of up to two orders.
-            sample = min(sample, max(16, _rounded(share * pace / 3, sample)))
+            sample = min(sample, max(16, _round_rows(share * pace / 3, sample)))
         else:
             rate, pace = _rates(pipeline.source if sift else Split(name, each, sample).source)
             total = len(pipeline.source)
-            if (most := _rounded(share * pace, total)) < total:
-                chosen = _spaced(pipeline.source, most)
+            if (most := _round_rows(share * pace, total)) < total:
+                chosen = _spread_rows(pipeline.source, most)
                 each = Dataset(replace(pipeline, source=Selected(pipeline.source, chosen)))
         looked_at.append((name, each, chosen))
         rates.append(rate)
@@ -125,8 +127,8 @@ def parts_of(
     return list(map(SplitPart, named.values(), splits, rates, pipelines)), sample
 
 
-def _readable(data: Any) -> Any:
-    """Windows of the data if a row is as long as a file of ids with no marks between documents."""
+def _windows_if_huge(data: Any) -> Any:
+    """Cut the data into windows if a row is as long as a file of ids with no marks in it."""
     source, order = data._pipeline.source, data._pipeline.order
     if (
         isinstance(data, Stream)
@@ -141,13 +143,13 @@ def _readable(data: Any) -> Any:
     return windows.shuffle(order.seed) if order.shuffled else windows
 
 
-def _rounded(rows: float, total: int) -> int:
-    """All rows or a power of two, so that the clock seldom changes the sample."""
+def _round_rows(rows: float, total: int) -> int:
+    """Return all rows or a power of two, so that the clock seldom changes the sample."""
     return total if rows >= total else 1 << (max(_LEAST_ROWS, int(rows)).bit_length() - 1)
 
 
 def _rates(source: Source) -> tuple[float, float]:
-    """How many rows are read in a second, and how many are audited."""
+    """Measure how many rows are read in a second, and estimate how many are audited."""
 
     def probe(rows: Ints, visit: Visit) -> tuple[int, float]:
         began, nbytes = time.perf_counter(), 0
@@ -193,8 +195,8 @@ def _rates_of_stream(stream: Stream) -> tuple[float, float]:
     return rate, min(rate, _BYTES_A_SECOND * (done + 1) / (nbytes or 1))
 
 
-def _spaced(source: Source, most: int) -> Ints:
-    """So many rows from all over the source. Those of blocks are runs, which open few of them."""
+def _spread_rows(source: Source, most: int) -> Ints:
+    """Choose rows from all over the source. In blocks they are runs, which open few of them."""
     total, bounds = len(source), source.blocks.bounds
     if bounds is None:
         # One from each equal stretch. A fixed stride would see one class of rows that take turns.
@@ -206,16 +208,16 @@ def _spaced(source: Source, most: int) -> Ints:
 
 
 def audit_of(parts: list[SplitPart], **options: Any) -> Audit:
-    """The audit of the rows that are looked at, which says so where they are not all."""
+    """Audit the rows that are looked at, and say so in the findings where those are not all."""
     found = audit_splits([part.split for part in parts], **options)
     cut = {part.name: part for part in parts if part.split.is_partial}
     if not cut:
         return found
     findings = []
     for each in found:
-        own = cut[each.split].sampled if each.split in cut else None
-        sampled = ", and of those ".join(filter(None, [own, each.sampled])) or None
-        if sampled is None and each.check in _ACROSS:
+        within = cut[each.split].sampled if each.split in cut else None
+        sampled = ", and of those ".join(filter(None, [within, each.sampled])) or None
+        if sampled is None and each.check in _CROSS_SPLIT_CHECKS:
             sampled = "; ".join(f"of {show(name)}, {part.sampled}" for name, part in cut.items())
         findings.append(replace(each, sampled=sampled))
     limits = [

@@ -17,22 +17,17 @@ from packhorse.display.values import clip_text
 from packhorse.errors import PipelineError
 from packhorse.messages import printable, show
 from packhorse.plan.batchers import Packer
-from packhorse.reporting import (
-    batching,
-    classes,
-    findings,
-    lengths,
-    mixing,
-    page,
-    rows,
-    saving,
-    timing,
-)
-from packhorse.reporting.datasheet import OWNERS, datasheet
+from packhorse.plan.buckets import Bucketer
+from packhorse.reporting import page, saving
+from packhorse.reporting.datasheet import OWNER_HEADING, render_markdown
 from packhorse.reporting.decoding import decoder_of, known_decoder
+from packhorse.reporting.lengths import lengths_of, render_lengths, render_padding
 from packhorse.reporting.lineage import lineage_of
+from packhorse.reporting.orders import render_order
 from packhorse.reporting.padding import Padding
 from packhorse.reporting.parts import SplitPart, audit_of, parts_of
+from packhorse.reporting.rows import decode_start, render_rows
+from packhorse.reporting.timing import render_timing
 from packhorse.util import checks
 from packhorse.util.arrays import TOKENS
 
@@ -42,7 +37,10 @@ _BATCH_SIZE = 8
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Report:
-    """``html`` is the page, and ``datasheet`` is Markdown. Data without text has no ``padding``."""
+    """What ``ph.report`` has found, as a page and as values.
+
+    ``html`` is the page, and ``datasheet`` is Markdown. Data without text has no ``padding``.
+    """
 
     title: str
     html: str
@@ -58,10 +56,14 @@ class Report:
         return target
 
     def save_datasheet(self, path: PathLike) -> Path:
-        """The same for the datasheet. If the file is an earlier one, the owner's answers are kept."""
+        """Write the datasheet, as ``save`` does the page. An earlier file's answers are kept."""
         target, text = saving.destination(path, self._inputs), self.datasheet
-        if OWNERS in (earlier := saving.read(target)):
-            text = text.partition(OWNERS)[0] + OWNERS + earlier.partition(OWNERS)[2]
+        if OWNER_HEADING in (earlier := saving.read(target)):
+            text = (
+                text.partition(OWNER_HEADING)[0]
+                + OWNER_HEADING
+                + earlier.partition(OWNER_HEADING)[2]
+            )
         saving.write(target, text)
         return target
 
@@ -124,7 +126,7 @@ def report(
     if path is not None:  # Before the work, which may take a minute.
         saving.destination(path, inputs)
 
-    def audited(sift: bool) -> tuple[list[SplitPart], bool, Audit]:
+    def run_audit(sift: bool) -> tuple[list[SplitPart], bool, Audit]:
         parts, most = parts_of(data, sample, audit_seconds, sift)
         tokenized = any(len(p.split) and TOKENS in p.split.preview.column_names for p in parts)
         found = audit_of(
@@ -138,17 +140,17 @@ def report(
         )
         return parts, tokenized, found
 
-    parts, tokenized, audit = retry_without_faults(audited)
+    parts, tokenized, audit = retry_without_faults(run_audit)
     summaries = audit.splits
     training = next((part for part in parts if not part.split.evaluated), parts[0])
     label, size = summaries[training.name].label, size or _batch_size_of(training)
     limit = limit or _length_of(training)
-    measured = {p.name: lengths.lengths_of(p, summaries[p.name], tokenizer) for p in parts}
+    measured = {p.name: lengths_of(p, summaries[p.name], tokenizer) for p in parts}
 
     decoders = {p.name: decode or known_decoder(p.split.source.info.vocabulary) for p in parts}
     ids = {name: m.data._pipeline.source for name, m in measured.items() if m and m.unit == "token"}
     samples = [
-        rows.html(p, summaries[p.name], decoders[p.name], None if tokenized else ids.get(p.name))
+        render_rows(p, summaries[p.name], decoders[p.name], None if tokenized else ids.get(p.name))
         for p in parts
     ]
 
@@ -156,26 +158,26 @@ def report(
         part = next((p for p in parts if p.name == example.split and p.name in ids), None)
         if part is None:
             return None
-        return rows.opening(ids[part.name], part.among(example.row), decoders[part.name])
+        return decode_start(ids[part.name], part.position_of(example.row), decoders[part.name])
 
     options = {"batch_size": size, "world_size": world_size, "labels": labels, "packing": packing}
-    padding, picture = batching.section(measured[training.name], label, limit, **options)
+    padding, picture = render_padding(measured[training.name], label, limit, **options)
     title = _title_of([each.source for each in lineages]) if title is None else str(title)
     title = printable(title)
-    markdown = datasheet(title, parts, lineages, audit)
+    markdown = render_markdown(title, parts, lineages, audit)
     sections = {
-        "Data": page.overview(parts, lineages, audit, samples),
-        "Lengths": lengths.html(
+        "Data": page.render_overview(parts, lineages, audit, samples),
+        "Lengths": render_lengths(
             list(filter(None, measured.values())), limit, summaries[training.name].texts
         ),
-        "Classes": classes.html(parts, summaries),
+        "Classes": page.render_classes(parts, summaries),
         "Padding": picture,
-        "Order": mixing.html(training, label, size),
-        "Audit": findings.html(audit, spell),
-        "Time": timing.html(training, size, loader, loader_seconds),
-        "Datasheet": page.sheet(markdown),
+        "Order": render_order(training, label, size),
+        "Audit": page.render_audit(audit, spell),
+        "Time": render_timing(training, size, loader, loader_seconds),
+        "Datasheet": page.render_datasheet(markdown),
     }
-    made = Report(title, page.page(title, audit, sections), markdown, audit, padding, inputs)
+    made = Report(title, page.render_page(title, audit, sections), markdown, audit, padding, inputs)
     if path is not None:
         made.save(path)
     return made
@@ -187,9 +189,9 @@ def _check_seconds(name: str, value: object) -> None:
 
 
 def _batch_size_of(part: SplitPart) -> int:
-    """That of the pipeline. A bucket is a unit, so its size is the batcher's."""
-    pipeline = part.pipeline
-    return getattr(pipeline.batcher, "size", pipeline.size) or _BATCH_SIZE
+    """Return the pipeline's batch size. A bucket is one unit, so its size is the batcher's."""
+    batcher = part.pipeline.batcher
+    return (batcher.size if isinstance(batcher, Bucketer) else part.pipeline.size) or _BATCH_SIZE
 
 
 def _length_of(part: SplitPart) -> int | None:
@@ -198,7 +200,7 @@ def _length_of(part: SplitPart) -> int | None:
 
 
 def _title_of(sources: list[str]) -> str:
-    """The name of the one source, or of the folder of them all."""
+    """Return the name of the one source, or of the folder of them all."""
     names = list(dict.fromkeys(sources))
     shared = os.path.dirname(os.path.commonprefix(names)) if names[1:] else names[0]  # noqa: RUF071
     plain = os.path.exists(shared) or "://" in shared

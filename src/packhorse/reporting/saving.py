@@ -12,11 +12,11 @@ from packhorse.formats.discover import format_of
 from packhorse.messages import printable, show
 from packhorse.store.manifest import is_store
 
-_OWN = (".html", ".htm", ".md", ".markdown")
+_REPORT_SUFFIXES = (".html", ".htm", ".md", ".markdown")
 
 
 def destination(path: Any, inputs: Iterable[str]) -> Path:
-    """The file to write, once it is known to be none of the inputs."""
+    """Return the file to write, and refuse one that is data or would be taken for data."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "://" in os.fsdecode(path):
         raise PipelineError("A report is written to a local file. Name one, such as report.html.")
     target = Path(os.path.realpath(os.path.expanduser(os.fsdecode(path))))
@@ -30,7 +30,7 @@ def destination(path: Any, inputs: Iterable[str]) -> Path:
         raise PipelineError(
             f"{name} is part of the data, which is never changed. Choose another name."
         )
-    if (folders := set(map(str, target.parents)).intersection(inputs)) and _are_texts(inputs):
+    if (folders := set(map(str, target.parents)).intersection(inputs)) and _has_text_files(inputs):
         raise PipelineError(
             f"{name} is in {printable(min(folders))}, and would be taken for data when that folder "
             "is next read. Choose another folder, or read the data by a pattern."
@@ -38,7 +38,9 @@ def destination(path: Any, inputs: Iterable[str]) -> Path:
     if not exists:
         return target
     # Data may name further files, such as images, and a user's own code may read any.
-    if not target.is_file() or (target.suffix.lower() not in _OWN and target.stat().st_size):
+    if not target.is_file() or (
+        target.suffix.lower() not in _REPORT_SUFFIXES and target.stat().st_size
+    ):
         raise PipelineError(
             f"{name} exists and may be data: only a file that ends in .html or .md is replaced, found "
             f"{show(target.suffix)}. Choose another name."
@@ -46,13 +48,16 @@ def destination(path: Any, inputs: Iterable[str]) -> Path:
     return target
 
 
-def _are_texts(inputs: list[str]) -> bool:
-    """Among files of another format, a page is left out or is refused by the reader."""
+def _has_text_files(inputs: list[str]) -> bool:
+    """Return whether any input is a file of text, beside which a page would be read as data.
+
+    Among files of another format, a page is left out or is refused by the reader.
+    """
     return any(format_of(each) == "text" and os.path.isfile(each) for each in inputs)
 
 
 def write(target: Path, text: str) -> None:
-    """Put the text in the file's place."""
+    """Replace a file's content by a text, in one step."""
     unfinished = target.with_name(f".{uuid.uuid4().hex}.part")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -66,7 +71,7 @@ def write(target: Path, text: str) -> None:
 
 
 def read(target: Path) -> str:
-    """What the file holds now, which is nothing if it is not there."""
+    """Return what a file holds now, which is nothing if it is not there."""
     try:
         return target.read_text(encoding="utf-8")
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""Where a loader's time goes."""
+"""The report's section on where a loader's time goes."""
 
 import time
 from dataclasses import dataclass, replace
@@ -10,8 +10,8 @@ from packhorse.loader.loader import Loader
 from packhorse.loader.stats import Stats
 from packhorse.loader.view import Loadable
 from packhorse.messages import count, show
+from packhorse.reporting.elements import bar, note, scrolling, sentence
 from packhorse.reporting.parts import SplitPart
-from packhorse.reporting.wording import bar, note, scrolling, sentence
 from packhorse.workers.runner import WorkerSettings
 
 _MOST_BATCHES = 2000
@@ -20,46 +20,47 @@ _LOSSES = ("dropped_rows", "truncated_rows", "empty_rows", "skipped_rows", "fill
 
 
 @dataclass(frozen=True)
-class Timing:
-    """``first`` is the wait for the first batch of a run that was made for the report."""
+class _Timing:
+    """A loader's stats. ``first`` is the wait for the first batch, if the report made the run."""
 
     stats: Stats
-    said: str
+    caption: str
     first: float | None = None
 
 
-def html(part: SplitPart, batch_size: int, loader: Any, seconds: float) -> str:
-    """The stats of the user's loader if it has run, and else those of a short run of our own."""
+def render_timing(part: SplitPart, batch_size: int, loader: Any, seconds: float) -> str:
+    """Render the stats of the user's loader if it has run, and else those of a short run."""
     if loader is not None and (stats := loader.stats()).batches:
-        return _drawn(Timing(stats, "This is your loader, with all that it has handed over."))
+        return _render(_Timing(stats, "This is your loader, with all that it has handed over."))
     if not seconds:
         return note("No loader was run.")
     try:
-        return _drawn(_tried(part, batch_size, loader, seconds))
+        return _render(_trial_run(part, batch_size, loader, seconds))
     except Exception as error:
         if not (part.split.unreadable or isinstance(error, DataError | PipelineError)):
             raise
         return f'<p class="failure">A loader stops with an error: {sentence(str(error))}</p>'
 
 
-def _tried(part: SplitPart, batch_size: int, loader: Any, seconds: float) -> Timing:
+def _trial_run(part: SplitPart, batch_size: int, loader: Any, seconds: float) -> _Timing:
+    """Time a short run of the user's pipeline, with batches added if it has none."""
     settings, data, name = WorkerSettings(), part.data, show(part.name)
     if isinstance(loader, Loader):
-        said = "Your loader has not run yet, so this is another with its pipeline and workers."
-        return _run(Loadable(loader._pipeline), loader._options.settings, seconds, said)
+        caption = "Your loader has not run yet, so this is another with its pipeline and workers."
+        return _time_loader(Loadable(loader._pipeline), loader._options.settings, seconds, caption)
     if part.pipeline.size is not None:
-        return _run(data, settings, seconds, f"This is a run over {name}, as it was given.")
+        return _time_loader(data, settings, seconds, f"This is a run over {name}, as it was given.")
     try:
-        said = f"This is a run over {name}, with .batch({batch_size}) added."
-        return _run(data.batch(batch_size), settings, seconds, said)
+        caption = f"This is a run over {name}, with .batch({batch_size}) added."
+        return _time_loader(data.batch(batch_size), settings, seconds, caption)
     except (DataError, PipelineError) as error:
-        said = (
+        caption = (
             f"Each batch here is a single row of {name}, since .batch({batch_size}) fails: {error}"
         )
-        return _run(data, settings, seconds, said)
+        return _time_loader(data, settings, seconds, caption)
 
 
-def _run(data: Loadable, settings: WorkerSettings, seconds: float, said: str) -> Timing:
+def _time_loader(data: Loadable, settings: WorkerSettings, seconds: float, caption: str) -> _Timing:
     options = {
         name: getattr(settings, name) for name in ("workers", "executor", "prefetch", "timeout")
     }
@@ -77,15 +78,17 @@ def _run(data: Loadable, settings: WorkerSettings, seconds: float, said: str) ->
     stages = {name: spent - start.stages.get(name, 0) for name, spent in end.stages.items()}
     totals = {name: getattr(end, name) - getattr(start, name) for name in _TOTALS}
     stages = dict(sorted(stages.items(), key=lambda stage: -stage[1]))
-    said += " The rows have just been read, so a disk or a network may be slower than this shows."
-    return Timing(replace(end, stages=stages, **totals), said, start.wait_seconds)
+    caption += (
+        " The rows have just been read, so a disk or a network may be slower than this shows."
+    )
+    return _Timing(replace(end, stages=stages, **totals), caption, start.wait_seconds)
 
 
 def _seconds(value: float) -> str:
     return f"{value:,.2f} s" if value >= 1 else f"{1000 * value:,.{2 if value < 0.01 else 0}f} ms"
 
 
-def _drawn(timing: Timing) -> str:
+def _render(timing: _Timing) -> str:
     stats, facts = timing.stats, dict[str, str]()
     if timing.first is None:
         advice = stats.advice
@@ -117,7 +120,7 @@ def _drawn(timing: Timing) -> str:
     ]
     header = ["Stage", "Time, over all workers"]
     return (
-        f"<p>{sentence(advice)}</p>{note(timing.said)}"
+        f"<p>{sentence(advice)}</p>{note(timing.caption)}"
         f'<div class="panels">{scrolling(table(header, stages), "stages") if stages else ""}'
         f"{scrolling(table([], facts.items()), 'pairs')}</div>"
     )

@@ -1,6 +1,8 @@
 """Checks that users can run on their own data, pipelines and models.
 
-Each returns quietly or raises ``ContractError``, which is also an ``AssertionError``.
+Each returns quietly or raises ``ContractError``, which is also an ``AssertionError``. Read
+``guarantees.py`` first, which checks one pipeline. ``suite.py`` draws random ones, of the operators in
+``operators.py``, and compares them with the plain Python of ``reference.py``.
 """
 
 from packhorse.testing.guarantees import check_pipeline

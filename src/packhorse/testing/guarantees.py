@@ -11,7 +11,7 @@ import numpy as np
 from packhorse.api.dataset import Dataset, Stream
 from packhorse.errors import PackhorseWarning
 from packhorse.loader.loader import Loader
-from packhorse.testing.values import expect, summary
+from packhorse.testing.values import comparable, expect
 
 _MOST_RESUMES = 12
 
@@ -40,16 +40,16 @@ def check_pipeline(
                 )
             expect(again.epoch == 2, f"Epochs: after two loops, the epoch is {again.epoch}.")
         for world_size in (1, *world_sizes):
-            world = _World(batches, world_size, accumulate, options)
-            lanes = world.loaders()[0]._schedule.lanes
+            ranks = _Ranks(batches, world_size, accumulate, options)
+            lanes = ranks.loaders()[0]._schedule.lanes
             level = isinstance(batches, Dataset) and lanes == reference[0]._schedule.lanes
-            (_check_level if level else _check_lanes)(world, epochs[0])
+            (_check_level if level else _check_lanes)(ranks, epochs[0])
 
 
 def make_loaders(
     batches: Dataset | Stream, world_size: int, state: Any = None, **options: Any
 ) -> list[Loader]:
-    """One loader for each rank."""
+    """Make one loader for each rank, and load a state into them if one is given."""
     options = {"tensors": "numpy", "epoch": 0, "workers": 0, **options}
     loaders = [Loader(batches, rank=r, world_size=world_size, **options) for r in range(world_size)]
     for loader in loaders if state is not None else ():
@@ -58,7 +58,7 @@ def make_loaders(
 
 
 def run_epoch(loaders: Sequence[Loader]) -> list[Any]:
-    """The rest of an epoch on all ranks, in the order in which it was dealt."""
+    """Return the rest of an epoch's batches on all ranks, in the order in which they were dealt."""
     given = [list(loader) for loader in loaders]
     counts = list(map(len, given))
     expect(len(set(counts)) == 1, f"Any world size: the ranks took {counts} steps.")
@@ -66,17 +66,17 @@ def run_epoch(loaders: Sequence[Loader]) -> list[Any]:
 
 
 def same_batches(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    """Whether two runs of batches are equal, one by one."""
-    return list(map(summary, first)) == list(map(summary, second))
+    """Return whether two runs of batches are equal, one by one."""
+    return list(map(comparable, first)) == list(map(comparable, second))
 
 
 def rows_in(batches: Iterable[Any]) -> list[int]:
-    """The numbers of the rows in some batches, in their order."""
+    """Return the numbers of the rows in some batches, in their order."""
     return [row for batch in batches for row in batch.rows.tolist()]
 
 
 @dataclass(frozen=True)
-class _World:
+class _Ranks:
     """A pipeline on some ranks. ``options`` are those of the loaders under test."""
 
     batches: Any
@@ -91,7 +91,7 @@ class _World:
         return make_loaders(self.batches, self.size, state, accumulate=self.accumulate, **options)
 
     def epoch(self, loaders: list[Loader]) -> tuple[list[Any], list[list[Any]]]:
-        """The batches as they are dealt, and every rank's state before each step and after the last."""
+        """Run an epoch. Return its batches, and all ranks' states before each step and at the end."""
         dealt: list[Any] = []
         states = [[loader.state_dict() for loader in loaders]]
         for step, given in enumerate(zip_longest(*loaders)):
@@ -107,12 +107,12 @@ class _World:
         return dealt, states
 
     def stops(self, steps: int) -> list[int]:
-        """Where to resume. Levelling makes that hard at the end, so none of it is passed over."""
+        """Choose the steps to resume at. Levelling makes the last ones hard, so all those are in."""
         early = range(0, steps, max(1, steps // _MOST_RESUMES))
         return sorted({*early, *range(max(0, steps - 2 * self.accumulate - 1), steps)})
 
     def check_rest(self, resumed: list[Loader], state: Any, rest: list[Any], at: str) -> None:
-        """Loaders that have loaded a state give the rest, and so do other ranks with that state."""
+        """Check that resumed loaders give the rest, and that other ranks with their state do too."""
         expect(
             same_batches(run_epoch(resumed), rest),
             f"Exact resume: the batches differ after a resume {at}.",
@@ -124,7 +124,7 @@ class _World:
             )
 
     def check_take(self, state: Any, dealt: list[Any]) -> None:
-        """The last rank goes on from a state into the next epoch."""
+        """Check that the last rank goes on from a state into the next epoch."""
         expected = dealt[self.size - 1 :: self.size]
         with self.loaders(state, **self.options)[-1] as last:
             expect(
@@ -133,53 +133,54 @@ class _World:
             )
 
 
-def _check_level(world: _World, alone: list[Any]) -> None:
-    """A Dataset that has the lanes, and so the order, that it has on a single rank."""
-    loaders = world.loaders()
+def _check_level(ranks: _Ranks, alone: list[Any]) -> None:
+    """Check a Dataset that has the lanes, and so the order, that it has on a single rank."""
+    loaders = ranks.loaders()
     length = len(loaders[0])
-    dealt, states = world.epoch(loaders)
-    equal = all(each.count(each[0]) == world.size for each in states)
-    expect(equal, f"Exact resume: the states differ {world}.")
+    dealt, states = ranks.epoch(loaders)
+    equal = all(each.count(each[0]) == ranks.size for each in states)
+    expect(equal, f"Exact resume: the states differ {ranks}.")
     steps = len(states) - 1
-    expect(length == steps, f"Exact length: len is {length}, but there were {steps} steps {world}.")
-    _check_dealing(world.batches, alone, dealt, world.size * world.accumulate, str(world))
+    expect(length == steps, f"Exact length: len is {length}, but there were {steps} steps {ranks}.")
+    _check_dealing(ranks.batches, alone, dealt, ranks.size * ranks.accumulate, str(ranks))
 
     following = run_epoch(loaders)
-    for step in world.stops(steps):
-        state, rest, at = states[step][0], dealt[step * world.size :], f"at step {step} {world}"
-        resumed = world.loaders(state)
+    for step in ranks.stops(steps):
+        state, rest, at = states[step][0], dealt[step * ranks.size :], f"at step {step} {ranks}"
+        resumed = ranks.loaders(state)
         expect(len(resumed[0]) == steps, f"Exact length: len changes with a resume {at}.")
-        asked = [each[step] for each in resumed]
-        expect(same_batches(asked, rest[: world.size]), f"loader[step] differs {at}.")
-        world.check_rest(resumed, state, rest, at)
+        indexed = [each[step] for each in resumed]
+        expect(same_batches(indexed, rest[: ranks.size]), f"loader[step] differs {at}.")
+        ranks.check_rest(resumed, state, rest, at)
         for loader in resumed:
             loader.set_epoch(0)
             loader.seek(step)
         expect(resumed[0].state_dict() == state, f"seek() and iterating disagree {at}.")
     if steps and following:
-        world.check_take(states[steps // 2][0], dealt[steps // 2 * world.size :] + following)
+        ranks.check_take(states[steps // 2][0], dealt[steps // 2 * ranks.size :] + following)
 
 
-def _check_lanes(world: _World, alone: list[Any]) -> None:
-    """A stream, or a Dataset whose lanes the world size decides. Ranks' states may differ."""
-    loaders, pipeline = world.loaders(), world.batches._pipeline
-    dealt, states = world.epoch(loaders)
+def _check_lanes(ranks: _Ranks, alone: list[Any]) -> None:
+    """Check a stream, or a Dataset whose lanes the world size decides. Ranks' states may differ."""
+    loaders, pipeline = ranks.loaders(), ranks.batches._pipeline
+    dealt, states = ranks.epoch(loaders)
     one_lane = loaders[0]._schedule.lanes == 1
     # Each lane has windows of its own, and a mixture's lanes end by themselves.
     mixed = any(getattr(batch, "sources", None) is not None for batch in alone[:1])
     if (one_lane or (pipeline.windows is None and not mixed)) and not pipeline.drop_last:
         order: Any = list if one_lane else sorted
         same = order(rows_in(dealt)) == order(rows_in(alone))
-        expect(same, f"Exactly once: the rows differ {world}.")
-    for step in world.stops(len(states) - 1):
-        state, rest = states[step][(step - 1) % world.size], dealt[step * world.size :]
-        world.check_rest(world.loaders(state), state, rest, f"at step {step} {world}")
-    world.check_take(None, dealt + run_epoch(loaders))
+        expect(same, f"Exactly once: the rows differ {ranks}.")
+    for step in ranks.stops(len(states) - 1):
+        state, rest = states[step][(step - 1) % ranks.size], dealt[step * ranks.size :]
+        ranks.check_rest(ranks.loaders(state), state, rest, f"at step {step} {ranks}")
+    ranks.check_take(None, dealt + run_epoch(loaders))
 
 
 def _check_dealing(
     batches: Dataset, alone: list[Any], dealt: list[Any], group: int, where: str
 ) -> None:
+    """Check that the ranks together got the batches that one rank gets, levelled at the end."""
     if batches._pipeline.drop_last:
         kept = alone[: len(alone) - len(alone) % group]
         expect(same_batches(dealt, kept), f"drop_last must drop just the incomplete group {where}.")

@@ -1,4 +1,4 @@
-"""Whether a model keeps packed documents apart. Some families do not, and say nothing."""
+"""The check that a model keeps packed documents apart. Some families do not, and say nothing."""
 
 from typing import Any
 

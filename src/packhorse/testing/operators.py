@@ -29,31 +29,37 @@ class Case:
 
     data: Dataset
     rows: list[Any]
-    lying: list[Any]
+    unshuffled: list[Any]
     """The rows as they lie beneath a shuffle."""
     source: Any
+    """What numbers are drawn from, which is Hypothesis's ``data``."""
     folder: Path
     options: dict[str, Any]
     steps: list[str] = field(default_factory=list)
 
     def number(self, least: int, most: int) -> int:
+        """Draw a whole number from ``least`` to ``most``, both included."""
         return int(self.source.draw(require("hypothesis.strategies", "").integers(least, most)))
 
     def choose(self, *choices: Any) -> Any:
+        """Draw one of some choices."""
         return choices[self.number(0, len(choices) - 1)]
 
     def has(self, column: str) -> bool:
+        """Return whether the rows have a column."""
         return bool(self.rows) and isinstance(self.rows[0], dict) and column in self.rows[0]
 
     @property
     def documents(self) -> bool:
+        """Whether the rows are token ids that have not been made into windows or packs."""
         return self.has(TOKENS) and not {"windows", "pack"} & set(self.steps)
 
-    def becomes(self, data: Dataset, change: Callable[[Any], Any]) -> None:
-        self.data, self.rows, self.lying = (
+    def change_rows(self, data: Dataset, change: Callable[[Any], Any]) -> None:
+        """Go on with a dataset in which each row must have undergone ``change``."""
+        self.data, self.rows, self.unshuffled = (
             data,
             list(map(change, self.rows)),
-            list(map(change, self.lying)),
+            list(map(change, self.unshuffled)),
         )
 
     @property
@@ -61,47 +67,48 @@ class Case:
         """Whether its rows are shuffled by blocks, in which a subset then stays."""
         return isinstance(self.data._pipeline.ordering, BlockShuffle)
 
-    def narrows(self, data: Dataset, rows: list[Any]) -> None:
+    def keep_rows(self, data: Dataset, rows: list[Any]) -> None:
+        """Go on with a dataset that must have just these rows, in this order unless it is in blocks."""
         self.data = data
         if self.in_blocks:
             shown = list(data)
-            expect(counted(shown) == counted(rows), "A subset has other rows than it must.")
+            expect(count_rows(shown) == count_rows(rows), "A subset has other rows than it must.")
             rows = shown
-        self.rows = self.lying = rows
+        self.rows = self.unshuffled = rows
 
 
 def _select(case: Case) -> None:
     indices = [case.number(0, len(case.rows) - 1) for _ in range(case.number(1, 12))]
-    case.narrows(case.data.select(indices), [case.rows[index] for index in indices])
+    case.keep_rows(case.data.select(indices), [case.rows[index] for index in indices])
 
 
 def _take(case: Case) -> None:
     n = case.number(1, len(case.rows) + 1)
-    case.narrows(case.data.take(n), case.rows[:n])
+    case.keep_rows(case.data.take(n), case.rows[:n])
 
 
 def _skip(case: Case) -> None:
     n = case.number(0, len(case.rows) - 1)
-    case.narrows(case.data.skip(n), case.rows[n:])
+    case.keep_rows(case.data.skip(n), case.rows[n:])
 
 
 def _select_columns(case: Case) -> None:
     if isinstance(case.rows[0], dict):
         names = list(case.rows[0])[case.number(0, len(case.rows[0]) - 1) :]
-        case.becomes(case.data.select_columns(names), lambda row: {n: row[n] for n in names})
+        case.change_rows(case.data.select_columns(names), lambda row: {n: row[n] for n in names})
 
 
 def _remove_columns(case: Case) -> None:
     if isinstance(case.rows[0], dict) and len(case.rows[0]) > 1:
         name = case.choose(*case.rows[0])
-        case.becomes(case.data.remove_columns(name), lambda row: _without(row, name))
+        case.change_rows(case.data.remove_columns(name), lambda row: _without(row, name))
 
 
 def _rename_columns(case: Case) -> None:
     if isinstance(case.rows[0], dict) and (old := case.choose(*case.rows[0])) != TOKENS:
         new = f"{old}_{len(case.steps)}"
         data = case.data.rename_columns({old: new})
-        case.becomes(data, lambda row: _without(row, old) | {new: row[old]})
+        case.change_rows(data, lambda row: _without(row, old) | {new: row[old]})
 
 
 def _without(row: dict[str, Any], name: str) -> dict[str, Any]:
@@ -113,7 +120,9 @@ def _tokenize(case: Case) -> None:
         return _without(row, "text") | {TOKENS: [*row["text"].encode(), 256] if row["text"] else []}
 
     if case.has("text"):
-        case.becomes(case.data.tokenize("bytes", out=case.folder / f"{len(case.steps)}"), change)
+        case.change_rows(
+            case.data.tokenize("bytes", out=case.folder / f"{len(case.steps)}"), change
+        )
 
 
 def _chat(case: Case) -> None:
@@ -130,12 +139,12 @@ def _chat(case: Case) -> None:
     if "sample" in case.steps:
         return
     records = case.data.map(record).select_columns(["question", "answer"])
-    case.becomes(records.chat(_chat_model()), change)
+    case.change_rows(records.chat(_chat_model()), change)
 
 
 @functools.cache
 def _chat_model() -> Any:
-    """Each word is 0, and 1 ends a turn."""
+    """Return a tokenizer for chats in which each word is 0, and 1 ends a turn."""
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "<end>": 1}, "a"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     template = "{% for message in messages %}{{ message.content }}<end>{% endfor %}"
@@ -151,9 +160,9 @@ def _map(case: Case) -> None:
         def add(row: dict[str, Any]) -> dict[str, Any]:
             return {name: [7] * len(next(iter(row.values()))) if batched else 7}
 
-        case.becomes(case.data.map(add, batched=batched), lambda row: row | {name: 7})
+        case.change_rows(case.data.map(add, batched=batched), lambda row: row | {name: 7})
     else:
-        case.becomes(case.data.map(lambda row: row), lambda row: row)
+        case.change_rows(case.data.map(lambda row: row), lambda row: row)
 
 
 def _filter(case: Case) -> None:
@@ -163,9 +172,9 @@ def _filter(case: Case) -> None:
         return bool(frozen(row, exact=False) != unwanted)
 
     if any(map(wanted, case.rows)):
-        case.data, case.lying = case.data.filter(wanted), list(filter(wanted, case.lying))
+        case.data, case.unshuffled = case.data.filter(wanted), list(filter(wanted, case.unshuffled))
         shown, kept = list(case.data), list(filter(wanted, case.rows))
-        expect(counted(shown) == counted(kept), "filter() kept other rows than it must.")
+        expect(count_rows(shown) == count_rows(kept), "filter() kept other rows than it must.")
         case.rows = shown if "shuffle" in case.steps else kept
 
 
@@ -174,13 +183,15 @@ def _cache(case: Case) -> None:
         # Under a map with no version, so that nothing stays in the user's cache.
         in_blocks, case.data = case.in_blocks, case.data.map(dict).cache()
         if in_blocks:  # They now get a full shuffle.
-            expect(counted(list(case.data)) == counted(case.rows), "cache() changed the rows.")
+            expect(
+                count_rows(list(case.data)) == count_rows(case.rows), "cache() changed the rows."
+            )
             case.rows = list(case.data)
 
 
 def _save(case: Case) -> None:
     if isinstance(case.rows[0], dict):
-        case.narrows(case.data.save(case.folder / f"{len(case.steps)}"), case.rows)
+        case.keep_rows(case.data.save(case.folder / f"{len(case.steps)}"), case.rows)
         case.steps[:] = ["saved" if step == "shuffle" else step for step in case.steps]
 
 
@@ -188,7 +199,7 @@ def _shuffle(case: Case) -> None:
     if "shuffle" not in case.steps:
         case.data = case.data.shuffle(seed=case.number(0, 2**64 - 1))
         shown = list(case.data)
-        expect(counted(shown) == counted(case.rows), "shuffle() must show every row once.")
+        expect(count_rows(shown) == count_rows(case.rows), "shuffle() must show every row once.")
         case.rows = shown
 
 
@@ -203,31 +214,32 @@ def _sample(case: Case) -> None:
     options: dict[str, Any] = {kind: weights}
     case.data = case.data.sample(**options, size=size, replace=again, seed=case.number(0, 9))
     pairs = zip(case.rows, weights, strict=True)
-    allowed = counted([row for row, weight in pairs if weight or kind == "balance"])
+    allowed = count_rows([row for row, weight in pairs if weight or kind == "balance"])
     case.rows = list(case.data)
-    drawn = counted(case.rows)
+    drawn = count_rows(case.rows)
     expect(size in (None, len(case.rows)), "sample() must draw as many rows as it is asked for.")
     expect(drawn.keys() <= allowed.keys() if again else drawn <= allowed, "sample() drew amiss.")
 
 
 def _split_options(case: Case) -> dict[str, Any]:
-    """Options under which two parts can be made, or none if no two can."""
+    """Draw options under which two parts can be made, or none if no two can."""
     if len(case.rows) < 4 or "windows" in case.steps:
         return {}
     keys = [number % 2 for number in range(len(case.rows))]
     source = case.data._pipeline.source
-    if source.info.about.group or source.provenance.root.groups(
-        False
-    ):  # They may all be of one scan.
+    # The rows may all be of one scan.
+    if source.info.about.group or source.provenance.root.groups(False):
         return {"group": keys}
     return {"seed": case.number(0, 9), **case.choose({}, {"stratify": keys}, {"group": keys})}
 
 
 def _partition(case: Case, parts: dict[str, Dataset]) -> None:
     rows = [row for part in parts.values() for row in part]
-    expect(counted(rows) == counted(case.rows), "The parts of a split must hold every row once.")
+    expect(
+        count_rows(rows) == count_rows(case.rows), "The parts of a split must hold every row once."
+    )
     part = case.choose(*parts.values())
-    case.narrows(part, list(part))
+    case.keep_rows(part, list(part))
 
 
 def _split(case: Case) -> None:
@@ -251,55 +263,57 @@ def _with_column(case: Case, value: Any) -> str | None:
 
 def _stack(case: Case) -> None:
     if name := _with_column(case, 2):
-        case.becomes(case.data.stack(name, into=f"{name}_x"), lambda row: row | {f"{name}_x": [2]})
+        case.change_rows(
+            case.data.stack(name, into=f"{name}_x"), lambda row: row | {f"{name}_x": [2]}
+        )
 
 
 def _fill_missing(case: Case) -> None:
     if name := _with_column(case, None):
-        case.becomes(case.data.fill_missing({name: 4}), lambda row: row | {name: 4})
+        case.change_rows(case.data.fill_missing({name: 4}), lambda row: row | {name: 4})
 
 
 def _drop_missing(case: Case) -> None:
     if name := _with_column(case, 1):
-        case.becomes(case.data.drop_missing(name), lambda row: row | {name: 1})
+        case.change_rows(case.data.drop_missing(name), lambda row: row | {name: 1})
         shown = list(case.data)
-        expect(counted(shown) == counted(case.rows), "drop_missing() dropped a complete row.")
+        expect(count_rows(shown) == count_rows(case.rows), "drop_missing() dropped a complete row.")
         case.rows = shown
 
 
 def _apply(case: Case) -> None:
     if name := _with_column(case, "b"):
-        case.becomes(case.data.apply(Classes(["a", "b"], name)), lambda row: row | {name: 1})
+        case.change_rows(case.data.apply(Classes(["a", "b"], name)), lambda row: row | {name: 1})
 
 
 def _images(case: Case) -> None:
     if name := _with_column(case, b"P5 2 1 255 \x00\xff"):
         data = case.data.images(name, mode="L").map(lambda row: {name: np.array(row[name])})
-        case.becomes(data, lambda row: row | {name: [[0, 255]]})
+        case.change_rows(data, lambda row: row | {name: [[0, 255]]})
 
 
 def _audio(case: Case) -> None:
     sound = struct.pack(">4s5I2h", b".snd", 24, 4, 3, 8000, 1, 2**14, -(2**13))
     if importlib.util.find_spec("soundfile") and (name := _with_column(case, sound)):
-        case.becomes(case.data.audio(name, rate=8000), lambda row: row | {name: [0.5, -0.25]})
+        case.change_rows(case.data.audio(name, rate=8000), lambda row: row | {name: [0.5, -0.25]})
 
 
 def _stream(case: Case) -> None:
-    """Through each operator of a Stream that keeps rows as they are, and back."""
+    """Pass the rows through each operator of a Stream that keeps them as they are, and back."""
     if isinstance(case.rows[0], dict) and not case.data._pipeline.order.shuffled:
         stream = case.data.stream(case.number(1, len(case.rows))).map(dict).filter(bool)
         start, size = case.number(0, len(case.rows) - 1), case.number(1, len(case.rows))
-        case.narrows(stream.skip(start).take(size).cache(), case.rows[start:][:size])
+        case.keep_rows(stream.skip(start).take(size).cache(), case.rows[start:][:size])
 
 
 def _repeat(case: Case) -> None:
     twice = list(case.data.repeat(2))
-    expect(counted(twice) == counted(case.rows * 2), "repeat(2) must give every row twice.")
+    expect(count_rows(twice) == count_rows(case.rows * 2), "repeat(2) must give every row twice.")
 
 
 def windows(case: Case) -> None:
     """Cut the documents into windows, if they are long enough for one."""
-    documents = [[int(token) for token in row[TOKENS]] for row in case.lying]
+    documents = [[int(token) for token in row[TOKENS]] for row in case.unshuffled]
     scale = max(1, sum(map(len, documents)) // 200)
     length, stride = case.number(1, 12) * scale, case.number(4, 14) * scale
     tail, labels, within = (
@@ -315,22 +329,24 @@ def windows(case: Case) -> None:
         data = case.data.windows(
             length, stride=stride, tail=tail, labels=labels, within_documents=within
         )
-        expect(counted(list(data)) == counted(rows), "windows() gave other windows than it must.")
-        case.narrows(data, list(data) if "shuffle" in case.steps else rows)
+        expect(
+            count_rows(list(data)) == count_rows(rows), "windows() gave other windows than it must."
+        )
+        case.keep_rows(data, list(data) if "shuffle" in case.steps else rows)
         case.steps.append("windows")
 
 
 def _cut(
     case: Case, data: Dataset, pieces: Callable[[Any], list[tuple[Any, dict[str, Any]]]]
 ) -> None:
-    """``pieces`` gives, for a shape, the index of each piece and the columns that go with it."""
+    """Go on with pieces of scans. ``pieces`` gives each one's index and own columns, for a shape."""
     rows = []
     for scan in case.rows:
         voxels = {name: v for name, v in scan.items() if np.ndim(v) > 2}
         rest = {n: v for n, v in scan.items() if n not in (*voxels, "shape", "spacing", "affine")}
-        for index, own in pieces(scan["shape"]):
-            rows.append({name: v[..., *index] for name, v in voxels.items()} | own | rest)
-    case.narrows(data, rows)
+        for index, columns in pieces(scan["shape"]):
+            rows.append({name: v[..., *index] for name, v in voxels.items()} | columns | rest)
+    case.keep_rows(data, rows)
 
 
 def _slices(case: Case) -> None:
@@ -348,8 +364,8 @@ def _patches(case: Case) -> None:
     _cut(case, case.data.patches(tuple(size)), grid)
 
 
-def counted(rows: list[Any]) -> Counter[Any]:
-    """The rows, whatever their order."""
+def count_rows(rows: list[Any]) -> Counter[Any]:
+    """Count each distinct row, so that rows can be compared whatever their order."""
     return Counter(frozen(row, exact=False) for row in rows)
 
 

@@ -14,7 +14,7 @@ from packhorse.util.arrays import IGNORE, TOKENS
 def windows(
     runs: list[list[int]], length: int, stride: int, pad: int | None, labels: bool
 ) -> list[Any]:
-    """The windows of each run of tokens. ``pad`` is the padding id, or None to drop the tail."""
+    """Return the windows of each run of tokens. ``pad`` is the padding id, or None to drop the tail."""
     found = []
     for tokens in runs:
         start, reached = 0, 0
@@ -35,13 +35,13 @@ def windows(
 
 
 def pieces(document: list[int], length: int, overflow: str) -> list[list[int]]:
-    """What is packed of one document."""
+    """Return the pieces of one document that are packed, under a rule for overflow."""
     cut = [document[start : start + length] for start in range(0, len(document), length)]
     return cut if overflow == "split" or len(cut) < 2 else cut[:1] if overflow == "truncate" else []
 
 
 def unpack(batch: Any, labelled: bool = False) -> list[list[int]]:
-    """The documents of a packed batch, after checking that all its keys tell the same story.
+    """Return the documents of a packed batch, after checking that all its keys agree.
 
     If they are ``labelled``, each is followed by its labels.
     """
@@ -68,7 +68,7 @@ def unpack(batch: Any, labelled: bool = False) -> list[list[int]]:
 
 
 def unstack(batch: Any, index: int, like: Any) -> Any:
-    """One row of a batch, without its padding, in the form of the row ``like``."""
+    """Return one row of a batch, without its padding, in the form of the row ``like``."""
     if isinstance(like, Mapping) and isinstance(batch, Mapping):
         row = {name: unstack(batch[name], index, value) for name, value in like.items()}
         for name in like:
@@ -91,6 +91,6 @@ def unstack(batch: Any, index: int, like: Any) -> Any:
 
 
 def count_targets(batch: Any) -> int:
-    """How many labels a language model's loss takes from a batch."""
+    """Count the labels that a language model's loss takes from a batch."""
     learned = batch["targets"] if "targets" in batch else batch["labels"][:, 1:]
     return int((learned != IGNORE).sum())

@@ -16,7 +16,7 @@ from packhorse.testing import reference
 from packhorse.testing.guarantees import check_pipeline, make_loaders, run_epoch
 from packhorse.testing.operators import CUTS, ORDERS, ROW_OPERATORS, TOKENIZERS, Case, windows
 from packhorse.testing.values import expect
-from packhorse.testing.whole import check_whole
+from packhorse.testing.whole_pipelines import check_whole
 from packhorse.util.arrays import TOKENS
 from packhorse.util.compare import frozen
 
@@ -25,13 +25,14 @@ OPERATORS = (*ROW_OPERATORS, *CUTS, *TOKENIZERS, *ORDERS, "windows", "pack", "ba
 """Every operator that the suite draws. A test holds this to the methods of ``Dataset``."""
 
 
-def _pack(case: Case) -> Callable[[list[Any]], None]:
+def _add_packing(case: Case) -> Callable[[list[Any]], None]:
+    """Pack the documents, and return the check that the batches hold every token once."""
     documents = [[int(token) for token in row[TOKENS]] for row in case.rows]
-    longest = max(1, *(len(row[TOKENS]) for row in case.lying))
+    longest = max(1, *(len(row[TOKENS]) for row in case.unshuffled))
     rules = ("drop", "error") if case.has("labels") else ("split", "truncate", "drop", "error")
     overflow = case.choose(*rules)
     length = case.number(longest if overflow == "error" else longest // 4 + 1, 2 * longest)
-    numbers = _numbers(case.data)
+    numbers = _source_numbers(case.data)
     labelled = case.has("labels")
     wanted = Counter(
         (number, (*piece, *(row["labels"][1:] if labelled else ())))
@@ -59,21 +60,22 @@ def _pack(case: Case) -> Callable[[list[Any]], None]:
     return check
 
 
-def _numbers(data: Dataset) -> list[int]:
-    """The source's number for each row that the data shows."""
+def _source_numbers(data: Dataset) -> list[int]:
+    """Return the source's number for each row that the data shows."""
     return list(
         data._pipeline.source.provenance.numbers(data._rows_at(np.arange(len(data)))).tolist()
     )
 
 
-def _batch(case: Case, check: Callable[[list[Any]], None] | None) -> None:
-    numbers = [] if check else _numbers(case.data)
+def _check_batches(case: Case, check: Callable[[list[Any]], None] | None) -> None:
+    """Batch the data, and check the batches by ``check``, or else against the rows."""
+    numbers = [] if check else _source_numbers(case.data)
     size, world_size, accumulate = case.number(1, 6), case.number(2, 4), case.number(1, 2)
     labels = case.documents and not case.has("labels") and case.choose(False, True)
     bucketed = case.documents and case.choose(False, True)
     side: Any = case.choose("right", "left") if case.documents else "right"
     if bucketed:
-        cells = max(1, *(len(row[TOKENS]) for row in case.lying)) * case.number(1, 4)
+        cells = max(1, *(len(row[TOKENS]) for row in case.unshuffled)) * case.number(1, 4)
         limits = case.choose({"size": size}, {"max_tokens": cells})
         window = case.choose(5, 1000)
         batches = case.data.bucket(**limits, window=window, labels=labels, side=side)
@@ -94,15 +96,12 @@ def _batch(case: Case, check: Callable[[list[Any]], None] | None) -> None:
             found = frozen(reference.unstack(batch, index, row), exact=False)
             expect(found == frozen(row, exact=False), f"Row {batch.rows[index]} has other values.")
 
-    group = world_size * accumulate
-    for start in (
-        range(0, len(dealt), group)
-        if dealt and getattr(dealt[0], "_step_targets", None) is not None
-        else ()
-    ):
-        step = dealt[start : start + group]
-        total = sum(map(reference.count_targets, step))
-        expect(all(batch.step_targets == total for batch in step), "step_targets is wrong.")
+    if dealt and getattr(dealt[0], "_step_targets", None) is not None:
+        group = world_size * accumulate
+        for start in range(0, len(dealt), group):
+            step = dealt[start : start + group]
+            total = sum(map(reference.count_targets, step))
+            expect(all(batch.step_targets == total for batch in step), "step_targets is wrong.")
     if case.choose(False, False, True):
         batches = case.data.batch(size, drop_last=True) if case.choose(False, True) else case.data
     check_pipeline(batches, world_sizes=[world_size], accumulate=accumulate, **case.options)
@@ -123,14 +122,14 @@ def _check_rows(case: Case) -> None:
     expect(frozen(case.data[index], exact=False) == wanted[index], f"Row {index} is wrong {after}.")
 
 
-def _without_lookalikes(case: Case) -> None:
+def _remove_lookalikes(case: Case) -> None:
     """Remove the suite's own columns where they could pass for having a value for each token."""
     if not case.documents or not any(len(row[TOKENS]) in (1, 2) for row in case.rows):
         return
     if added := [
         name for name in case.rows[0] if name.startswith("extra_") and np.ndim(case.rows[0][name])
     ]:
-        case.becomes(
+        case.change_rows(
             case.data.remove_columns(added),
             lambda row: {name: value for name, value in row.items() if name not in added},
         )
@@ -143,7 +142,7 @@ def _run_case(case: Case) -> None:
     _apply(case, [case.choose(*ROW_OPERATORS) for _ in range(case.number(0, 3))])
     order = case.choose(["shuffle"], ["shuffle"], ["sample"], [])
     _apply(case, case.choose(["tokenize"], ["tokenize"], [], ["chat"]) + order)
-    _without_lookalikes(case)
+    _remove_lookalikes(case)
     if isinstance(case.rows[0], dict) and order != ["sample"] and case.choose(False, True):
         return check_whole(case)
     shapes = ["pack", None] + ["windows"] * (order != ["sample"] and not case.has("labels"))
@@ -157,9 +156,9 @@ def _run_case(case: Case) -> None:
                 for _ in range(case.number(0, 2))
             ],
         )
-    check = _pack(case) if shape == "pack" else None
+    check = _add_packing(case) if shape == "pack" else None
     case.steps += ["pack"] * (shape == "pack")
-    _batch(case, check)
+    _check_batches(case, check)
 
 
 def check_source(

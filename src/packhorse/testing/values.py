@@ -12,12 +12,12 @@ def expect(holds: object, otherwise: str) -> None:
         raise ContractError(otherwise)
 
 
-def summary(batch: Any) -> Any:
-    """A batch's values, and those of its facts that do not depend on the rank."""
+def comparable(batch: Any) -> Any:
+    """Return a batch's values, and those of its facts that do not depend on the rank."""
     rows = getattr(batch, "rows", ())
     return frozen(batch), frozen(rows), getattr(batch, "epoch", 0), getattr(batch, "filler", False)
 
 
 def same_batch(first: Any, second: Any) -> bool:
-    """Whether two batches have equal values, types, rows and epoch, be they arrays or tensors."""
-    return bool(summary(first) == summary(second))
+    """Return whether two batches have equal values, types, rows and epoch, as arrays or tensors."""
+    return bool(comparable(first) == comparable(second))

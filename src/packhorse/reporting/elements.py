@@ -1,4 +1,8 @@
-"""Users' text on the page, in its own direction."""
+"""The pieces of HTML that the report's sections share: passages, notes, bars and tables.
+
+Users' text is set in its own direction, so that Arabic or Hebrew does not disturb the words around
+it.
+"""
 
 import re
 import unicodedata
@@ -14,7 +18,9 @@ _IN_QUOTES = re.compile(r'("[^"]*")')
 
 
 def direction(line: str) -> str:
-    """That of most of its letters. A browser would go by the first, which may be of a foreign name.
+    """Return the direction of most of a line's letters.
+
+    A browser would go by the first letter, which may be of a foreign name.
 
     >>> direction("CNN این خبر را تایید کرد"), direction("The word سلام")
     ('rtl', 'ltr')
@@ -24,7 +30,7 @@ def direction(line: str) -> str:
 
 
 def passage(runs: str | Iterable[TextRun]) -> Html:
-    """A text, each line in its own direction, with what is learned marked."""
+    """Render a text, each line in its own direction, with what is learned marked."""
     lines: list[list[TextRun]] = [[]]
     for learned, whole in [TextRun(False, runs)] if isinstance(runs, str) else runs:
         for number, piece in enumerate(whole.replace("\r\n", "\n").split("\n")):
@@ -49,7 +55,7 @@ def _line(runs: list[TextRun]) -> str:
 
 
 def sentence(message: str) -> Html:
-    """One of our messages. The values that it quotes can't change the order of its words."""
+    """Render one of our messages, so that the values it quotes can't change the order of its words."""
     parts = enumerate(_IN_QUOTES.split(message))
     return Html(
         "".join(f"<bdi>{escape(part)}</bdi>" if at % 2 else escape(part) for at, part in parts)
@@ -57,23 +63,23 @@ def sentence(message: str) -> Html:
 
 
 def place(origin: str) -> str:
-    """Where a row is, by the end of its path. The whole of it shows on hovering."""
+    """Render where a row is, by the end of its path. The whole of it shows on hovering."""
     *above, name = re.split("(?<=/)", origin) if len(origin) > _PLACE else [origin]
     short = f".../{above[-1]}{name}" if len(above) > 2 else origin
     return f'<span title="{escape(origin)}">{isolate(short)}</span>'
 
 
 def note(message: str) -> str:
-    """A paragraph in small print."""
+    """Render a paragraph in small print."""
     return f'<p class="note">{sentence(message)}</p>'
 
 
 def scrolling(table: str, kind: str = "") -> str:
-    """A table that may be wider than the page."""
+    """Wrap a table that may be wider than the page, so that it scrolls."""
     return f'<div class="scroll {kind}" tabindex="0">{table}</div>'
 
 
 def bar(share: float, label: str) -> Html:
-    """A cell with a bar, and some numbers beside it."""
+    """Render a table's cell that has a bar, and a label beside it."""
     length = f'<span class="track"><i style="width:{100 * share:.1f}%"></i></span>'
     return Html(f'<span class="bar">{length}<span>{escape(label)}</span></span>')

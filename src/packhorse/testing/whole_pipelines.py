@@ -17,7 +17,7 @@ from packhorse.api.inputs import from_generator, stream
 from packhorse.api.mix import mix
 from packhorse.testing import reference
 from packhorse.testing.guarantees import make_loaders, rows_in, run_epoch, same_batches
-from packhorse.testing.operators import Case, counted
+from packhorse.testing.operators import Case, count_rows
 from packhorse.testing.values import expect
 from packhorse.util.arrays import TOKENS
 from packhorse.util.compare import frozen
@@ -33,22 +33,26 @@ class _RandomPipeline:
     operators: list[Callable[[Any], Any]] = field(default_factory=list)
     pieces: Callable[[str | None, list[int]], list[list[int]]] = lambda _, document: [document]
 
-    def on(self, data: Any) -> Any:
+    def apply_to(self, data: Any) -> Any:
+        """Return some data with the operators applied."""
         for operator in self.operators:
             data = operator(data)
         return data
 
     def add(self, name: str, *arguments: Any, **options: Any) -> None:
+        """Add a call of the method ``name`` to the operators."""
         self.operators.append(lambda data: getattr(data, name)(*arguments, **options))
         self.case.steps.append(f"{name}({', '.join(f'{k}={v!r}' for k, v in options.items())})")
 
     def wanted(self, source: str | None) -> Counter[Any]:
+        """Count the contents that one pass over a source must give."""
         if not self.case.documents:
-            return counted(self.rows[source])
+            return count_rows(self.rows[source])
         documents = (list(map(int, row[TOKENS])) for row in self.rows[source])
         return Counter(tuple(each) for ids in documents for each in self.pieces(source, ids))
 
     def given(self, batches: list[Any]) -> dict[str | None, Counter[Any]]:
+        """Count the contents that some batches hold, by source."""
         found = {source: Counter[Any]() for source in self.rows}
         for batch in batches:
             sources = batch.sources or [None] * len(batch.rows)
@@ -67,8 +71,8 @@ class _RandomPipeline:
         return [tuple(batch[TOKENS][at][batch["attention_mask"][at] > 0].tolist()) for at in every]
 
 
-def _source(case: Case, name: str) -> Any:
-    """The rows as a Dataset, or as a Stream of any kind. Files have only their token ids."""
+def _draw_source(case: Case, name: str) -> Any:
+    """Return the rows as a Dataset, or as a Stream of any kind. Files have only their token ids."""
     kind, shards = case.choose("Dataset", "shards", "generator", "files"), case.number(1, 3)
     rows, shards = case.rows, min(shards, len(case.rows))
     if kind == "files" and list(rows[0]) == [TOKENS] and all(len(row[TOKENS]) for row in rows):
@@ -93,79 +97,86 @@ def _other_than(unwanted: Any, row: Any) -> bool:
     return bool(frozen(row, exact=False) != unwanted)
 
 
-def _row_operators(drawn: _RandomPipeline) -> None:
-    case = drawn.case
+def _draw_row_operators(pipeline: _RandomPipeline) -> None:
+    case = pipeline.case
     for _ in range(case.number(0, 2)):
-        rows = next(iter(drawn.rows.values()))
+        rows = next(iter(pipeline.rows.values()))
         wanted = partial(_other_than, frozen(case.choose(*rows), exact=False))
         if case.choose("map", "filter") == "map":
-            drawn.add("map", dict, batched=case.choose(False, True))
+            pipeline.add("map", dict, batched=case.choose(False, True))
         elif any(map(wanted, rows)):
-            drawn.add("filter", wanted)
-            drawn.rows = {name: list(filter(wanted, each)) for name, each in drawn.rows.items()}
+            pipeline.add("filter", wanted)
+            pipeline.rows = {
+                name: list(filter(wanted, each)) for name, each in pipeline.rows.items()
+            }
 
 
-def _order_operators(drawn: _RandomPipeline, data: Stream) -> None:
-    case = drawn.case
+def _draw_order_operators(pipeline: _RandomPipeline, data: Stream) -> None:
+    case = pipeline.case
     if not data._pipeline.order.shuffled and case.choose(True, False):
-        drawn.add("shuffle", seed=case.number(0, 9), buffer=case.choose(None, 2, 7))
+        pipeline.add("shuffle", seed=case.number(0, 9), buffer=case.choose(None, 2, 7))
     if case.choose(False, False, True):
-        rows, size = drawn.on(data), case.number(0, len(drawn.rows[None]) - 1)
+        rows, size = pipeline.apply_to(data), case.number(0, len(pipeline.rows[None]) - 1)
         parts = list(rows.take(size)), list(rows.skip(size))
-        whole = counted(list(chain(*parts))) == counted(drawn.rows[None])
+        whole = count_rows(list(chain(*parts))) == count_rows(pipeline.rows[None])
         expect(whole and len(parts[0]) == size, f"take() and skip() differ after {case.steps}.")
         name = case.choose("skip", "take") if size else "skip"
-        drawn.add(name, size)
-        drawn.rows[None] = parts[name == "skip"]
+        pipeline.add(name, size)
+        pipeline.rows[None] = parts[name == "skip"]
     if case.choose(False, False, True):
-        drawn.add("repeat", 2)
-        drawn.rows[None] = drawn.rows[None] * 2
+        pipeline.add("repeat", 2)
+        pipeline.rows[None] = pipeline.rows[None] * 2
 
 
-def _batches(drawn: _RandomPipeline, streamed: bool) -> None:
-    case, size = drawn.case, drawn.case.number(1, 4)
+def _draw_batches(pipeline: _RandomPipeline, streamed: bool) -> None:
+    case, size = pipeline.case, pipeline.case.number(1, 4)
     if not case.documents:
-        return drawn.add("batch", size)
-    lengths = [len(row[TOKENS]) for rows in drawn.rows.values() for row in rows]
+        return pipeline.add("batch", size)
+    lengths = [len(row[TOKENS]) for rows in pipeline.rows.values() for row in rows]
     length = case.number(max(1, min(filter(None, lengths), default=1)), max(1, *lengths))
     rules = ("drop",) if case.has("labels") else ("drop", "truncate")
     shape, rule = case.choose("pack", "batch", "bucket"), case.choose(*rules)
-    own: dict[Any, str] = {}
+    by_source: dict[Any, str] = {}
     if shape == "pack":
         rule = rule if case.has("labels") else case.choose("split", rule)
-        if None not in drawn.rows and rule == "split":
-            own = {"b": case.choose("split", *rules)}
+        if None not in pipeline.rows and rule == "split":
+            by_source = {"b": case.choose("split", *rules)}
         method, window = case.choose("ffd", "greedy", "balanced"), case.choose(1000, 3)
         options = {"labels": True} if streamed and case.has("labels") else {}
-        drawn.add("pack", length, method=method, overflow=own or rule, window=window, **options)
-        drawn.add("batch", size)
+        pipeline.add(
+            "pack", length, method=method, overflow=by_source or rule, window=window, **options
+        )
+        pipeline.add("batch", size)
     else:
-        drawn.add(shape, size, max_length=length, overflow=rule)
+        pipeline.add(shape, size, max_length=length, overflow=rule)
 
     def pieces(source: str | None, document: list[int]) -> list[list[int]]:
         if not document and shape != "pack":
             return [document]
-        return reference.pieces(document, length, own.get(source, rule))
+        return reference.pieces(document, length, by_source.get(source, rule))
 
-    drawn.pieces = pieces
+    pipeline.pieces = pieces
 
 
-def _check_passes(drawn: _RandomPipeline, batches: list[Any], one_lane: bool) -> None:
-    """A mixture gives a source's rows in whole passes, and then some of them once more."""
-    for source, given in drawn.given(batches).items():
-        wanted = drawn.wanted(source)
+def _check_passes(pipeline: _RandomPipeline, batches: list[Any], one_lane: bool) -> None:
+    """Check that a mixture gives a source's rows in whole passes, and then some once more."""
+
+    steps = pipeline.case.steps
+    for source, given in pipeline.given(batches).items():
+        wanted = pipeline.wanted(source)
         passes = min((given[content] // n for content, n in wanted.items()), default=0)
         most = Counter({content: n * (passes + 1) for content, n in wanted.items()})
         even = given <= most if one_lane else given.keys() <= wanted.keys()
-        expect(even, f"Exactly once: {source} is not given in whole passes, in {drawn.case.steps}.")
+        expect(even, f"Exactly once: {source} is not given in whole passes, in {steps}.")
 
 
-def _mixture(case: Case, world_size: int, accumulate: int) -> Any:
-    sources = {name: _source(case, name) for name in "ab"}
-    drawn = _RandomPipeline(case, dict.fromkeys(sources, case.rows))
-    _row_operators(drawn)
-    _batches(drawn, streamed=True)
-    if not all(any(drawn.wanted(name)) for name in sources):
+def _check_mixture(case: Case, world_size: int, accumulate: int) -> Any:
+    """Draw a mixture and check its passes and a remix. Return its batches, if it has any."""
+    sources = {name: _draw_source(case, name) for name in "ab"}
+    pipeline = _RandomPipeline(case, dict.fromkeys(sources, case.rows))
+    _draw_row_operators(pipeline)
+    _draw_batches(pipeline, streamed=True)
+    if not all(any(pipeline.wanted(name)) for name in sources):
         return None
     by = case.choose("rows", "tokens") if case.documents else "rows"
     weights = {"a": case.number(1, 3), "b": case.number(0, 3)}
@@ -174,11 +185,11 @@ def _mixture(case: Case, world_size: int, accumulate: int) -> Any:
     enough = len(case.rows) > 12 * world_size and by == "rows"
     options: dict[str, Any] = {"by": by, "lanes": None if enough else 1}
     case.steps.append(f"on mix({weights}, schedule={schedule}, {options})")
-    batches = drawn.on(mix(sources, weights, schedule=schedule, **options))
+    batches = pipeline.apply_to(mix(sources, weights, schedule=schedule, **options))
 
     loaders = make_loaders(batches, world_size, accumulate=accumulate)
     one_lane, dealt = loaders[0]._schedule.lanes == 1, run_epoch(loaders)
-    _check_passes(drawn, dealt, one_lane)
+    _check_passes(pipeline, dealt, one_lane)
     if len(dealt) > world_size:
         step = case.number(1, len(dealt) // world_size - 1)
         saver = make_loaders(batches, world_size, accumulate=accumulate)[
@@ -186,33 +197,37 @@ def _mixture(case: Case, world_size: int, accumulate: int) -> Any:
         ]
         list(saver.take(step))
         loaders = make_loaders(
-            drawn.on(mix(sources, {"a": 1, "b": 0}, **options)), case.number(1, 3)
+            pipeline.apply_to(mix(sources, {"a": 1, "b": 0}, **options)), case.number(1, 3)
         )
         for loader in loaders:
             loader.load_state_dict(saver.state_dict(), remix=True)
-        before, rest = drawn.given(dealt[: step * world_size]), drawn.given(run_epoch(loaders))
-        given, wanted = before["a"] + rest["a"], drawn.wanted("a")
+        before, rest = (
+            pipeline.given(dealt[: step * world_size]),
+            pipeline.given(run_epoch(loaders)),
+        )
+        given, wanted = before["a"] + rest["a"], pipeline.wanted("a")
         at = f"after a remix at step {step} of {case.steps}"
         expect(not rest["b"], f"A source with the weight 0 is drawn {at}.")
         expect(given == wanted if one_lane else given <= wanted, f"Exactly once: rows differ {at}.")
     return batches
 
 
-def _single(case: Case, world_size: int, accumulate: int) -> Any:
-    data, drawn = _source(case, "the rows"), _RandomPipeline(case, {None: case.rows})
+def _check_single(case: Case, world_size: int, accumulate: int) -> Any:
+    """Draw a pipeline over one source and check its rows. Return its batches, if it has any."""
+    data, pipeline = _draw_source(case, "the rows"), _RandomPipeline(case, {None: case.rows})
     if streamed := isinstance(data, Stream) or case.choose(False, True):
         data = data if isinstance(data, Stream) else data.repeat(1)
-        _row_operators(drawn)
-        _order_operators(drawn, data)
-    _batches(drawn, streamed)
-    batches = drawn.on(data)
-    given = drawn.given(run_epoch(make_loaders(batches, world_size, accumulate=accumulate)))
-    expect(given[None] == drawn.wanted(None), f"Exactly once: the rows differ in {case.steps}.")
+        _draw_row_operators(pipeline)
+        _draw_order_operators(pipeline, data)
+    _draw_batches(pipeline, streamed)
+    batches = pipeline.apply_to(data)
+    given = pipeline.given(run_epoch(make_loaders(batches, world_size, accumulate=accumulate)))
+    expect(given[None] == pipeline.wanted(None), f"Exactly once: the rows differ in {case.steps}.")
     return batches if given[None] else None
 
 
 def _check_resume(case: Case, batches: Any, size: int, place: Any, workers: Any) -> None:
-    """One rank's state goes on to the same batches with workers, and the same rows on other ranks."""
+    """Check that a state resumes to the same batches with workers, and rows on other ranks."""
     dealt = run_epoch(make_loaders(batches, size, **place))
     step, at = case.number(0, max(0, len(dealt) // size - 1)), f"with {workers} in {case.steps}"
     with make_loaders(batches, size, **place, **workers)[rank := case.number(0, size - 1)] as saver:
@@ -230,6 +245,6 @@ def check_whole(case: Case) -> None:
     """Draw the rest of a pipeline over rows that are dicts, and check what its ranks are given."""
     world_size, accumulate = case.number(1, 3), case.number(1, 2)
     workers = case.options or case.choose({}, {}, {"workers": 2, "executor": "threads"})
-    batches = case.choose(_single, _mixture)(case, world_size, accumulate)
+    batches = case.choose(_check_single, _check_mixture)(case, world_size, accumulate)
     if batches is not None:
         _check_resume(case, batches, world_size, {"accumulate": accumulate}, workers)
