@@ -126,11 +126,7 @@ def _column_blocks(known: list[ColumnSummary]) -> list[str]:
         [literal(name), literal(kind), f"{gaps:,}"] for name, kind, gaps in known[:_MOST_COLUMNS]
     ]
     more = [f"There are {len(known) - _MOST_COLUMNS:,} more."] * (len(known) > _MOST_COLUMNS)
-    return (
-        [_table(["ColumnSummary", "Type", "Missing"], lines), *more]
-        if known
-        else ["There are none."]
-    )
+    return [_table(["Column", "Type", "Missing"], lines), *more] if known else ["There are none."]
 
 
 def _class_blocks(summaries: dict[str, Summary]) -> list[str]:
