@@ -185,3 +185,12 @@ def test_inspect_counts_classes_whose_names_are_numbers(tmp_path, command):
     data.apply(ph.Classes([1, 2, 3], "stars")).save(tmp_path / "store")
     (column,) = json.loads(command("inspect", tmp_path / "store", "--json")[1])["columns"]
     assert column["classes"] == {"1": 1, "2": 2, "3": 3}
+
+
+def test_inspect_does_not_call_a_column_an_image_once_it_holds_something_else(command, tmp_path):
+    data = ph.from_dict({"image": [b"P5 2 1 255 \x00\xff"]}).images("image", mode="L")
+    data.save(tmp_path / "kept")
+    data.map(lambda row: {"image": "a caption"}).save(tmp_path / "replaced")
+    for store, expected in {"kept": "image", "replaced": "string"}.items():
+        facts = json.loads(command("inspect", tmp_path / store, "--json")[1])
+        assert facts["columns"][0]["type"] == expected

@@ -154,8 +154,6 @@ def _type_of(source: Source, name: str) -> str:
     role = source.schema[name].role
     if role is Role.SOUND:
         return f"audio at {source.info.about.rates[name]} Hz"
-    if source.info.about.images and name == "image":
-        return "image"
     if role not in _NAMED_BY_TYPE:
         return role.name.lower()
     none = np.empty(0, np.int64)
