@@ -61,7 +61,8 @@ def test_on_cuda_the_next_copy_starts_first_and_an_error_waits_for_its_step(kind
     )
 
     def made():
-        yield from ((None, None, kind(x=Tensor(number))) for number in range(2))
+        task = types.SimpleNamespace(last=False)
+        yield from ((task, None, kind(x=Tensor(number))) for number in range(2))
         raise KeyError
 
     stream = CudaMover(types.SimpleNamespace(Tensor=Tensor, cuda=cuda), "cuda").stream(made())

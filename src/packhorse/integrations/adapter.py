@@ -63,6 +63,11 @@ def pipeline_of(data: Loadable | Loader | LoaderAdapter) -> Pipeline:
     return Controls(data).pipeline if isinstance(data, Loader) else data._pipeline
 
 
+def is_filler(batch: Any) -> bool:
+    """Return whether a batch, which may be of a class of the user's, only keeps the ranks in step."""
+    return bool(getattr(batch, "filler", False))
+
+
 def with_facts(rebuilt: Any, batch: Any) -> Any:
     """A batch that a trainer has taken apart and rebuilt, with its class and attributes again."""
     if rebuilt is batch or not isinstance(batch, BatchFacts):

@@ -275,11 +275,8 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
     def _runner(self) -> Runner:
         """The runner of the last epoch, if nothing that it was made from has been replaced."""
         runner, self._idle_runner = self._idle_runner, None
-        collate = (
-            quick_collate
-            if self.collate_fn is torch.utils.data.default_collate
-            else self.collate_fn
-        )
+        is_default = self.collate_fn is torch.utils.data.default_collate
+        collate = quick_collate if is_default else self.collate_fn
         common = (self.dataset, collate, self._auto_collation, self.worker_init_fn)
         job: TorchJob = MapStyleJob(*common)
         if self._iterable:
@@ -343,15 +340,11 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
                 states.encode(states.generator_bytes(generator)) for generator in self._generators
             ]
             return states.DataLoaderState(states.VERSION, self._setting, now).dump()
-        generators, shared = (
-            list(map(states.encode, epoch.generators)),
-            states.encode_globals(epoch.global_states),
-        )
+        generators = list(map(states.encode, epoch.generators))
+        shared = states.encode_globals(epoch.global_states)
         check = states.checksum(epoch.latest) if epoch.expected is None else epoch.expected
-        position = (epoch.seed, epoch.steps, check)
-        return states.DataLoaderState(
-            states.VERSION, self._setting, generators, shared, *position
-        ).dump()
+        fields = generators, shared, epoch.seed, epoch.steps, check
+        return states.DataLoaderState(states.VERSION, self._setting, *fields).dump()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next ``iter()`` go on from a state."""

@@ -7,8 +7,9 @@ from typing import Any
 
 from packhorse.collate.batch import map_leaves
 from packhorse.errors import PipelineError
-from packhorse.integrations.adapter import LoaderAdapter
+from packhorse.integrations.adapter import LoaderAdapter, is_filler
 from packhorse.loader.loader import Controls
+from packhorse.loader.ranks import process_group
 from packhorse.pipeline import Pipeline
 from packhorse.plan.buckets import Bucketer
 from packhorse.plan.order import Shuffle
@@ -72,7 +73,7 @@ class Evaluation(LoaderAdapter):
                 "whole_scans=True gives each rank scans of its own, so a step's rows are not in the "
                 "order of the data. Leave it out to gather rows, or join scans with ph.Assembler."
             )
-        filler = bool(getattr(batch, "filler", False))
+        filler = is_filler(batch)
         return map_leaves(lambda tensor: _gather_tensor(tensor, self.rank, filler), values)
 
 
@@ -83,8 +84,7 @@ def _gather_tensor(tensor: Any, rank: int, filler: bool) -> Any:
     if torch is None or not isinstance(tensor, torch.Tensor):
         raise PipelineError(f"gather() takes tensors, found a {type(tensor).__name__}.")
     tensor = torch.atleast_1d(tensor.detach())[: 0 if filler else None]
-    distributed = torch.distributed
-    if not distributed.is_available() or not distributed.is_initialized():
+    if (distributed := process_group()) is None:
         return tensor
 
     def from_all(mine: Any) -> list[Any]:

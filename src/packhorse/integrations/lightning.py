@@ -5,9 +5,10 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from packhorse.collate.batch import BatchFacts
 from packhorse.errors import PipelineError, StateError, require
 from packhorse.integrations import lightning_internals
-from packhorse.integrations.adapter import pipeline_of, with_facts
+from packhorse.integrations.adapter import is_filler, pipeline_of, with_facts
 from packhorse.integrations.evaluation import Evaluation
 from packhorse.integrations.model_checks import checked_step
 from packhorse.integrations.rounds import Rounds
@@ -78,12 +79,9 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
                 options["accumulate"] = self.trainer.accumulate_grad_batches
             rounds = _LightningRounds(self.train, steps=self._steps, **options)
             len(rounds)  # Lightning would take a stream's lack of one for an endless epoch.
-            rounds.trainer, rounds.pending, rounds.restored = (
-                self.trainer,
-                _queue(),
-                not self._resume,
-            )
-            self._rounds, rounds.given = rounds, self.train
+            rounds.trainer, rounds.given = self.trainer, self.train
+            rounds.pending, rounds.restored = _queue(), not self._resume
+            self._rounds = rounds
             if before is not None:
                 before.close()
                 rounds.restored = before.restored
@@ -173,7 +171,11 @@ class _LightningRounds(Rounds):
     def _batches(self) -> Iterator[Any]:
         self._before = self._controls.cursor()
         for batch in _enqueue_each(super()._batches(), self.pending):
-            if self._miscounted and getattr(batch, "_step_targets", None) is not None:
+            if (
+                self._miscounted
+                and isinstance(batch, BatchFacts)
+                and batch._step_targets is not None
+            ):
                 batch._step_targets = self._miscounted
             yield batch
             self._before = self._controls.cursor()
@@ -207,11 +209,8 @@ class _LightningRounds(Rounds):
                 "known. To resume the model and begin the data anew, pass resume=False to it."
             )
         begun, steps = lightning_internals.batches_begun(trainer), trainer.num_training_batches
-        if (
-            steps % self.accumulate == 0
-            and lightning_internals.is_resuming(trainer)
-            and begun < steps
-        ):
+        whole_steps = steps % self.accumulate == 0
+        if whole_steps and lightning_internals.is_resuming(trainer) and begun < steps:
             # The count may be from a run with another accumulation.
             lightning_internals.rewind_count(trainer, (begun - self.loader.step) % self.accumulate)
 
@@ -261,7 +260,7 @@ class _StepCallback(Callback):  # type: ignore[misc]
 
         if trainer.strategy.model is not module:  # Its wrapper calls the step as `forward`.
             self._hook = module.register_forward_pre_hook(before_step)
-        self._step, self._filler = contextlib.ExitStack(), getattr(original, "filler", False)
+        self._step, self._filler = contextlib.ExitStack(), is_filler(original)
         self._step.enter_context(checked_step([module], pipeline_of(loader), original))
         self._step.enter_context(lightning_internals.rows_counted_in_floats(trainer))
         if self._filler and (trainer.evaluating or trainer.sanity_checking):
@@ -309,7 +308,7 @@ class _StepCallback(Callback):  # type: ignore[misc]
         original = self._begin_step(trainer, module, batch, loaders, dataloader_idx)
         if self._filler:
             self._fillers.append((dataloader_idx, batch_idx))
-        if hasattr(original, "_draws"):
+        if isinstance(original, BatchFacts):
             indexed = not pipeline_of(loaders[dataloader_idx]).source.info.streamed
             rows = (original._draws if indexed else original.rows).tolist()
             lightning_internals.set_predicted_rows(

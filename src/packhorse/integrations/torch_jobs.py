@@ -116,9 +116,8 @@ class MapStyleJob(TorchJob):
     def describe_item(self, item: tuple[int, int, Any], draw: int) -> str:
         _, number, indices = item
         if not self.batched or draw >= 0:
-            return (
-                f"Row {show(list(indices)[draw] if self.batched else indices)}, in step {number:,}"
-            )
+            row = list(indices)[draw] if self.batched else indices
+            return f"Row {show(row)}, in step {number:,}"
         return f"Rows {listing(indices)}, in step {number:,}"
 
 
@@ -156,9 +155,8 @@ class IterableJob(TorchJob):
 
     def __call__(self, item: tuple[int, int, int], trace: Trace) -> tuple[list[Any], bool]:
         seed, number, worker = item
-        if (
-            self.info is None and worker
-        ):  # There are no workers after all, so the first does it all.
+        if self.info is None and worker:
+            # There are no workers after all, so the first does it all.
             return [], True
         mine, outer = randomness.turns.take(), randomness.save()
         try:

@@ -131,11 +131,8 @@ GlobalStates = tuple[Any, Any, bytes]
 
 def global_states() -> GlobalStates:
     """The global generators of ``random``, NumPy and torch."""
-    return (
-        random.getstate(),
-        np.random.get_state(legacy=False),
-        generator_bytes(torch.default_generator),
-    )
+    numpy = np.random.get_state(legacy=False)
+    return random.getstate(), numpy, generator_bytes(torch.default_generator)
 
 
 def encode_globals(states: GlobalStates) -> list[str]:

@@ -14,7 +14,13 @@ from packhorse.collate.batch import map_leaves
 from packhorse.errors import NoLengthError, PipelineError, StateError, require, warn
 from packhorse.integrations import accelerate_internals, transformers_internals
 from packhorse.integrations.accelerate import placement
-from packhorse.integrations.adapter import LoaderAdapter, pipeline_of, swap_attribute, with_facts
+from packhorse.integrations.adapter import (
+    LoaderAdapter,
+    is_filler,
+    pipeline_of,
+    swap_attribute,
+    with_facts,
+)
 from packhorse.integrations.evaluation import Evaluation
 from packhorse.integrations.model_checks import checked_step
 from packhorse.integrations.rounds import KEY, Rounds
@@ -79,7 +85,7 @@ class _TrainerEvaluation(Evaluation):
             return True
         if collator.user_code or collator.dummy_image:
             return True
-        return pipeline.source.info.streamed or CHOSEN in pipeline.source.schema.names
+        return pipeline.source.info.streamed or CHOSEN in pipeline.source.schema
 
     def gather_positions(self, device: Any) -> None:
         """Learn from all ranks which rows are in the current step."""
@@ -231,7 +237,7 @@ class TrainerMixin(TrainerHooks):
         if self._training is None or self._training.data is not self.train_dataset:
             return super().training_step(model, inputs, *args, **kwargs)
         with checked_step([model], pipeline_of(self._training.rounds), inputs):
-            if not _is_filler(inputs):
+            if not is_filler(inputs):
                 return super().training_step(model, inputs, *args, **kwargs)
             # The model must run, to keep the ranks in step.
             inputs = _runnable_filler(inputs, self._training.rounds)
@@ -243,14 +249,15 @@ class TrainerMixin(TrainerHooks):
         data = self.eval_dataset[data] if isinstance(data, str) else data
         if not _is_ours(data):
             return super().get_eval_dataloader(eval_dataset)
-        return _TrainerEvaluation(data, self.args.eval_do_concat_batches, **self._placement(data))
+        return self._evaluation_of(data)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         if not _is_ours(test_dataset):
             return super().get_test_dataloader(test_dataset)
-        return _TrainerEvaluation(
-            test_dataset, self.args.eval_do_concat_batches, **self._placement(test_dataset)
-        )
+        return self._evaluation_of(test_dataset)
+
+    def _evaluation_of(self, data: Any) -> _TrainerEvaluation:
+        return _TrainerEvaluation(data, self.args.eval_do_concat_batches, **self._placement(data))
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(dataloader, _TrainerEvaluation):
@@ -293,7 +300,7 @@ class TrainerMixin(TrainerHooks):
     ) -> Any:
         evaluation = self._evaluation
         assert evaluation is not None
-        if _is_filler(inputs):
+        if is_filler(inputs):
             inputs, rows, labels = _runnable_filler(inputs, evaluation), 0, 0
         else:
             rows, labels = batch_size_of(inputs), self._labels_in(inputs)
@@ -332,10 +339,6 @@ def _is_ours(data: Any) -> bool:
 def _metrics_in_order(metrics: Any, evaluation: _TrainerEvaluation, prediction: Any) -> Any:
     names = "predictions", "label_ids", "inputs", "losses"
     return metrics(type(prediction)(*(evaluation.in_order(getattr(prediction, n)) for n in names)))
-
-
-def _is_filler(batch: Any) -> bool:
-    return bool(getattr(batch, "filler", False))
 
 
 def _runnable_filler(filler: Any, adapter: LoaderAdapter) -> Any:

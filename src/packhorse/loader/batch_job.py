@@ -4,7 +4,7 @@ import contextlib
 import time
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,11 +21,14 @@ from packhorse.sources.operators import rebased
 from packhorse.sources.visit import Trace
 from packhorse.workers.job import Job
 
+if TYPE_CHECKING:
+    from packhorse.streams.rows import StreamRows
+
 _FILLER_TRIES = 32
 """How many rows are tried as the model for a filler."""
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class BatchJob(Job):
     """With ``skip``, a row that fails is left out of its batch, and no other batch changes."""
 
@@ -33,6 +36,7 @@ class BatchJob(Job):
     skip: bool
     known: dict[int, Source] | None = None
     """For a stream, the datasets that its rows refer to."""
+    _latest: "tuple[StreamRows, BatchJob] | None" = None
 
     @property
     def user_code(self) -> bool:
@@ -46,12 +50,10 @@ class BatchJob(Job):
 
     def _make(self, item: Task, trace: Trace) -> Collated:
         if self.known is not None:
-            # A slot whose lane has ended is made elsewhere, if it turns out to be needed.
-            return (
-                Collated(None)
-                if item.window_rows is None
-                else self._for_window(item)._make(item, trace)
-            )
+            if item.window_rows is None:
+                # A slot whose lane has ended is made elsewhere, if it turns out to be needed.
+                return Collated(None)
+            return self._for_window(item.window_rows, item.late_columns)._make(item, trace)
         began, trace.lent, trace.needs_image = time.perf_counter(), item.blocks, item.needs_image
         try:
             if self.skip:
@@ -68,25 +70,19 @@ class BatchJob(Job):
             collated.times, trace.times = trace.times, {}
         return collated
 
-    def _for_window(self, item: Task) -> "BatchJob":
-        """The job for some rows of a stream. The latest is kept, as many batches share them."""
-        latest, window_rows = vars(self).get("_latest"), item.window_rows
-        if latest is None or latest[0] is not window_rows:
-            from packhorse.streams.drift import (
-                apply_template,
-            )  # Only a stream's workers need PyArrow.
+    def _for_window(self, rows: "StreamRows", late: tuple[str, ...]) -> "BatchJob":
+        """Return the job for some rows of a stream. The latest is kept, as many batches share them."""
+        latest = self._latest
+        if latest is None or latest[0] is not rows:
+            # Only a stream's workers need PyArrow.
+            from packhorse.streams.drift import apply_template
 
-            assert window_rows is not None
-            assert self.known is not None
-            window_rows.bind(self.known)
+            rows.bind(self.known or {})
             template, user_collates = self.pipeline.source, self.pipeline.collator.user_code
             source = (
-                rebased(template, window_rows)
-                if user_collates
-                else apply_template(template, window_rows, item.late_columns)
+                rebased(template, rows) if user_collates else apply_template(template, rows, late)
             )
-            pipeline = replace(self.pipeline, source=source)
-            latest = vars(self)["_latest"] = window_rows, BatchJob(pipeline, self.skip)
+            latest = self._latest = rows, BatchJob(replace(self.pipeline, source=source), self.skip)
         return latest[1]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -104,9 +100,9 @@ class BatchJob(Job):
                 if not is_rows_fault(error):
                     raise
                 draw = int(trace.mark[0])
-                failed = (
-                    {draw: error} if draw in plan.draws else self._failing_draws(plan, epoch, trace)
-                )
+                failed = {draw: error}
+                if draw not in plan.draws:
+                    failed = self._failing_draws(plan, epoch, trace)
                 if not failed:
                     error.add_note(
                         'No row fails by itself, so on_error="skip" has none to leave out.'
@@ -117,10 +113,10 @@ class BatchJob(Job):
                     trace.apart = True
                     continue
             for draw, cause in failed.items():
-                whole = isinstance(cause, BlockError)
-                skipped[draw] = (
-                    str(cause) if whole else f"{self._place(plan, draw)}: {described(cause)}"
-                )
+                if isinstance(cause, BlockError):
+                    skipped[draw] = str(cause)
+                else:
+                    skipped[draw] = f"{self._place(plan, draw)}: {described(cause)}"
             plan = plan.without(failed)
         else:
             if item.narrowed:
@@ -160,12 +156,13 @@ class BatchJob(Job):
         return self.pipeline.source.provenance.place(int(plan.rows[np.argmax(plan.draws == draw)]))
 
     def describe_item(self, item: Task, draw: int) -> str:
-        if self.known is not None:
-            return self._for_window(item).describe_item(item, draw)
+        if self.known is not None and item.window_rows is not None:
+            return self._for_window(item.window_rows, item.late_columns).describe_item(item, draw)
         plan, step = item.plan, f"step {item.step:,} of epoch {item.epoch:,}"
         if draw in plan.draws:
             return f"{self._place(plan, draw)}, in {step}"
-        return f"Rows {listing(self.pipeline.source.provenance.numbers(plan.rows).tolist())}, in {step}"
+        numbers = self.pipeline.source.provenance.numbers(plan.rows)
+        return f"Rows {listing(numbers.tolist())}, in {step}"
 
     def ends_epoch(self, item: Task) -> bool:
         return item.last

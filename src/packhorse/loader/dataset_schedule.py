@@ -17,7 +17,7 @@ from packhorse.loader.batch_job import BatchJob
 from packhorse.loader.prefetcher import BlockPrefetcher
 from packhorse.loader.schedule import LoaderOptions, Schedule, check_lanes, with_lanes
 from packhorse.loader.state import DatasetState, SavedSkips, pipeline_mismatch
-from packhorse.loader.tasks import Dealer, RankPlace, Task
+from packhorse.loader.tasks import Dealer, RankPlace, Task, is_epoch_start
 from packhorse.messages import count
 from packhorse.pipeline import Pipeline
 from packhorse.plan import deal
@@ -104,7 +104,7 @@ class DatasetSchedule(Dealer, Schedule):
         if state.pipeline != description:
             raise pipeline_mismatch(state.pipeline, description)
         cursor = state.cursor
-        if _whole_scans(pipeline) is not None and cursor.unit + cursor.units == 0:
+        if _whole_scans(pipeline) is not None and is_epoch_start(cursor):
             return None, cursor, state.skipped  # Any number of ranks can begin an epoch.
         return state.lanes, cursor, state.skipped
 

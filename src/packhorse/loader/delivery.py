@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,10 +12,13 @@ from packhorse.collate.batch import BatchFacts, as_batch, map_leaves
 from packhorse.errors import PipelineError, require
 from packhorse.loader.device import mover_for
 from packhorse.loader.schedule import Schedule
-from packhorse.loader.tasks import Task
+from packhorse.loader.tasks import Task, is_epoch_start
 from packhorse.pipeline import Pipeline
 from packhorse.plan.deal import Cursor
 from packhorse.workers.runner import Runner
+
+_Batches: TypeAlias = Generator[tuple[Task, Collated, Any], None, None]
+"""Each task with what was made for it, and its batch."""
 
 
 class Delivery:
@@ -42,13 +45,11 @@ class Delivery:
     def deliver(self, task: Task, collated: Collated) -> Any:
         """One batch."""
         values = self._convert(collated.values)
-        return self._finish(
-            task, collated, values if self._mover is None else self._mover.move(values)
-        )
+        if self._mover is not None:
+            values = self._mover.move(values)
+        return self._finish(task, collated, values)
 
-    def deliver_each(
-        self, made: Iterator[tuple[Task, Collated]]
-    ) -> Generator[tuple[Task, Collated, Any], None, None]:
+    def deliver_each(self, made: Iterator[tuple[Task, Collated]]) -> _Batches:
         """Each task with what was made for it, and its batch."""
         if self._mover is None:
             for task, collated in made:
@@ -93,10 +94,15 @@ class Delivery:
         if not isinstance(values, BatchFacts):
             batch = self._kind(values) if type(values) is dict else as_batch(values)
         plan = task.plan.without(collated.skipped) if collated.skipped else task.plan
+        window = task.window_rows
+        if window is not None:
+            rows = window.numbers(plan.rows)
+        else:
+            rows = (
+                self._source.provenance.numbers(plan.rows) if self._selected else plan.rows.copy()
+            )
         facts: dict[str, Any] = {
-            "rows": self._source.provenance.numbers(plan.rows)
-            if self._selected
-            else plan.rows.copy(),
+            "rows": rows,
             "epoch": task.epoch,
             "step": task.step,
             "filler": not len(plan.rows),
@@ -108,11 +114,8 @@ class Delivery:
         }
         if collated.dummy_image:
             facts["dummy_image"] = True
-        if task.window_rows is not None:
-            facts |= {
-                "rows": task.window_rows.numbers(plan.rows),
-                "sources": task.window_rows.source_names(plan.rows),
-            }
+        if window is not None:
+            facts["sources"] = window.source_names(plan.rows)
         if isinstance(batch, BatchFacts):
             batch.__dict__ = facts
         else:
@@ -150,15 +153,13 @@ class Feed:
         """The last batch that the caller got, and the draws that were left out of it."""
         self._schedule: Schedule | None = None
         self._owner = os.getpid()
-        self._batches: Generator[tuple[Task, Collated, Any], None, None] | None = None
+        self._batches: _Batches | None = None
 
-    def open(
-        self, reader: object, schedule: Schedule, cursor: Cursor
-    ) -> Generator[tuple[Task, Collated, Any], None, None]:
+    def open(self, reader: object, schedule: Schedule, cursor: Cursor) -> _Batches:
         """The batches from a cursor on."""
         latest = self.latest
-        there = latest is not None and latest.stretch.cursor(latest.dealt) == cursor
-        if cursor.unit + cursor.units == 0:
+        there = latest is not None and latest.cursor_after == cursor
+        if is_epoch_start(cursor):
             self.runner.job.forget_generators()
         self.runner.begin_loop()
         # In a fork, the threads that were reading ahead are gone.

@@ -5,11 +5,16 @@ import gc
 from collections import UserDict
 from collections.abc import Generator, Iterator
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
+from packhorse.collate.base import Collated
 from packhorse.collate.batch import map_leaves
 from packhorse.errors import PipelineError, require
+from packhorse.loader.tasks import Task
 from packhorse.messages import printable, show
+
+_Step: TypeAlias = tuple[Task, Collated, Any]
+"""A task, what was made for it, and the values to move."""
 
 
 class Mover:
@@ -35,9 +40,7 @@ class Mover:
         """The values on the device, ready to use."""
         return self._on_tensors(lambda tensor: tensor.to(self._device), values)
 
-    def stream(
-        self, made: Iterator[tuple[Any, Any, Any]]
-    ) -> Generator[tuple[Any, Any, Any], None, None]:
+    def stream(self, made: Iterator[_Step]) -> Generator[_Step, None, None]:
         """The same for many. Each comes as two things that are passed on, and its values."""
         for task, collated, values in made:
             yield task, collated, self.move(values)
@@ -46,9 +49,7 @@ class Mover:
 class CudaMover(Mover):
     """The next batch is copied while the model works on this one."""
 
-    def stream(
-        self, made: Iterator[tuple[Any, Any, Any]]
-    ) -> Generator[tuple[Any, Any, Any], None, None]:
+    def stream(self, made: Iterator[_Step]) -> Generator[_Step, None, None]:
         side = self._torch.cuda.Stream(self._device)
         ahead = None
         while (ahead := ahead or self._stage(made, side)) is not None:
@@ -56,7 +57,7 @@ class CudaMover(Mover):
             failure = None
             try:
                 # The next epoch may begin by opening scans, and may never be asked for.
-                ahead = None if getattr(task, "last", False) else self._stage(made, side)
+                ahead = None if task.last else self._stage(made, side)
             except Exception as error:  # It belongs to the next step.
                 failure = error
             current = self._torch.cuda.current_stream(self._device)
@@ -76,7 +77,7 @@ class CudaMover(Mover):
             for part in gc.get_referents(value):
                 yield from self._within(part, depth - 1)
 
-    def _stage(self, made: Iterator[tuple[Any, Any, Any]], side: Any) -> tuple[Any, ...] | None:
+    def _stage(self, made: Iterator[_Step], side: Any) -> tuple[Any, ...] | None:
         def send(tensor: Any) -> Any:
             pinned = tensor.pin_memory() if tensor.is_cpu else tensor
             return pinned.to(self._device, non_blocking=True)

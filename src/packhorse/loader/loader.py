@@ -17,7 +17,7 @@ from packhorse.loader.ranks import RankConfig, rank_in_group
 from packhorse.loader.schedule import LoaderOptions, Schedule
 from packhorse.loader.skips import Skips
 from packhorse.loader.stats import Stats, Tally
-from packhorse.loader.tasks import RankPlace, Task
+from packhorse.loader.tasks import RankPlace, Task, is_epoch_start
 from packhorse.loader.view import Loadable
 from packhorse.messages import printable, show
 from packhorse.pipeline import Pipeline
@@ -204,12 +204,8 @@ class Loader:
                 feed.skipped_draws = collated.skipped or ()
                 if done:
                     # A trainer that counts steps leaves an epoch of one batch as a look does.
-                    if (
-                        handed == 1
-                        and not across_epochs
-                        and self._length_was_read
-                        and not loop.quiet
-                    ):
+                    only_batch = handed == 1 and not across_epochs
+                    if only_batch and self._length_was_read and not loop.quiet:
                         position.keep(loop, task)
                     position.end(loop)
 
@@ -228,9 +224,8 @@ class Loader:
                 if began > files.due:
                     files.check()
                 if (feed.reader is not loop or position.moves != moves) and not done:
-                    batches = feed.open(
-                        loop, schedule, self._resume_cursor(task, moves, across_epochs)
-                    )
+                    resumed = self._resume_cursor(task, moves, across_epochs)
+                    batches = feed.open(loop, schedule, resumed)
         except BaseException:
             if feed.reader is loop and not done:
                 feed.close()
@@ -240,7 +235,7 @@ class Loader:
 
     def _enter(self, loop: Loop, schedule: Schedule, cursor: Cursor) -> None:
         """Note where a loop begins, and compare the pipeline with those of the other ranks."""
-        if cursor.unit + cursor.units == 0 and not loop.quiet:
+        if is_epoch_start(cursor) and not loop.quiet:
             self._origin = Cursor(cursor.epoch)
         self._skips.begin(cursor.epoch)
         if self._rank_check is not None:
@@ -286,12 +281,12 @@ class Loader:
                 "The loader was moved by set_epoch(), seek() or load_state_dict() in the middle of "
                 "this loop. Begin a new loop after moving it."
             )
-        return position.now if across_epochs else latest.stretch.cursor(latest.dealt)
+        return position.now if across_epochs else latest.cursor_after
 
     def _end_empty(self, cursor: Cursor, across_epochs: bool) -> None:
         """Count what an epoch with no batch left leaves out. One that never had any is a mistake."""
         self._tally.leave_out(cursor.epoch, self._schedule.leftovers(cursor))
-        if cursor.unit + cursor.units == 0:
+        if is_epoch_start(cursor):
             cause = "there are no rows, or none with tokens that fit"
             if self._pipeline.drop_last:
                 cause = "drop_last=True needs a whole batch for every rank and accumulation step"
@@ -361,11 +356,8 @@ class Loader:
 
     def seek(self, step: int) -> None:
         """Make a step of the current epoch the next. ``seek(len(loader))`` ends the epoch."""
-        step, schedule, origin = (
-            checks.whole("step", step, least=0),
-            self._schedule,
-            self._epoch_origin,
-        )
+        step = checks.whole("step", step, least=0)
+        schedule, origin = self._schedule, self._epoch_origin
         if step == 0:
             self._origin = cursor = Cursor(self.epoch)
         elif step == schedule.steps(origin):

@@ -135,7 +135,7 @@ class LoaderPosition:
         """A batch is handed over, or passed over."""
         if loop.quiet:
             if loop not in self._running:
-                self._after_peek = task.stretch.cursor(task.dealt)
+                self._after_peek = task.cursor_after
             return
         self._after_peek, self._named = None, False
         if task.last:

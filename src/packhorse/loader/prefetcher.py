@@ -22,6 +22,7 @@ from packhorse.loader.stats import BACKGROUND, DECODING
 from packhorse.loader.tasks import Task
 from packhorse.messages import byte_size, described
 from packhorse.plan.leases import BlockLease, BlockLeases
+from packhorse.plan.order import Shuffle
 from packhorse.sources.block_source import BlockError, BlockSource
 from packhorse.sources.randomness import drawing, seeded
 from packhorse.sources.visit import Trace
@@ -53,8 +54,8 @@ class _DecodeJob(Job):
 
     def __call__(self, item: _DecodeItem, trace: Trace) -> tuple[Any, dict[str, float], float]:
         block_trace, began = Trace(trace.mark, trace.alone, guard=self.guard), time.perf_counter()
-        block, epoch, spares = item
-        with spares.activate():
+        block, epoch, buffers = item
+        with buffers.activate():
             opened = self.source.open(block, self.seed, epoch, block_trace)
         return opened, block_trace.times, time.perf_counter() - began - block_trace.queued
 
@@ -76,21 +77,20 @@ class BlockPrefetcher(Runner):
         opener, seed = job.pipeline.source.blocks.opener, job.pipeline.order.seed
         assert opener is not None
         self._user_settings, self.source = settings, opener
+        self.pipeline, self.skip = job.pipeline, job.skip
         alone = settings.workers == 0
         super().__init__(
             job, settings if job.user_code or alone else WorkerSettings(prefetch=settings.prefetch)
         )
-        self._untried = False
-        if (settings.workers, settings.executor) == ("auto", "auto") and not (
-            opener.info.user_code and settings.timeout
-        ):
-            self._untried = opener.info.user_code
-            settings = replace(
-                settings, workers=min(machine.cores(), _MOST_THREADS), executor="threads"
-            )
-        self.decoders = Runner(
-            _DecodeJob(opener, seed, threading.Lock() if self._untried else None), settings
-        )
+        user_code = opener.info.user_code
+        automatic = (settings.workers, settings.executor) == ("auto", "auto")
+        on_threads = automatic and not (user_code and settings.timeout)
+        self._guarded = self._untried = on_threads and user_code
+        if on_threads:
+            threads = min(machine.cores(), _MOST_THREADS)
+            settings = replace(settings, workers=threads, executor="threads")
+        guard = threading.Lock() if self._guarded else None
+        self.decoders = Runner(_DecodeJob(opener, seed, guard), settings)
         self.counts: Counter[str] = Counter()
         self.times: Counter[str] = Counter()
 
@@ -98,9 +98,8 @@ class BlockPrefetcher(Runner):
         self, tasks: Iterator[Task], width: int
     ) -> Generator[tuple[Task, Any], None, None]:
         """As ``run``, for tasks whose order has ``width`` blocks open."""
-        assert isinstance(self.job, BatchJob)
-        with_blocks = _TasksWithBlocks(self, tasks, width, self.job)
-        with contextlib.closing(self.run(with_blocks)) as made:
+        with_blocks = _TasksWithBlocks(self, tasks, width)
+        with contextlib.closing(self.run(with_blocks, with_blocks.ready)) as made:
             for task, collated in made:
                 with_blocks.done(task)
                 yield task, collated
@@ -127,17 +126,14 @@ class BlockPrefetcher(Runner):
         """Wait for a block. Code that fails on a thread and not in this one stays in this one."""
         decoders = self.decoders
         decoders.finish(ticket)
-        guarded = isinstance(decoders.job, _DecodeJob) and decoders.job.guard is not None
-        if guarded and ticket.pool is not None and isinstance(ticket.error, Exception):
+        if self._guarded and ticket.pool is not None and isinstance(ticket.error, Exception):
             with contextlib.suppress(Exception):
                 ticket.result, ticket.error = decoders.job(ticket.item, Trace()), None
                 decoders.stay_inline("the code before the cut fails on another thread")
 
     def stats_fields(self) -> dict[str, Any]:
-        facts, counts = (
-            super().stats_fields() if self.job.user_code else self.decoders.stats_fields(),
-            self.counts,
-        )
+        facts = super().stats_fields() if self.job.user_code else self.decoders.stats_fields()
+        counts = self.counts
         if self._user_settings.workers == "auto" and not self.job.user_code and facts["workers"]:
             facts["reason"] = BACKGROUND
         return facts | {
@@ -168,25 +164,19 @@ class _Decode:
 class _TasksWithBlocks:
     """The tasks, each with its blocks. ``ready`` says whether the next can be had without a wait."""
 
-    def __init__(
-        self, prefetcher: BlockPrefetcher, tasks: Iterator[Task], width: int, job: BatchJob
-    ) -> None:
-        self._prefetcher, self._source, self._tasks, self._width = (
-            prefetcher,
-            prefetcher.source,
-            tasks,
-            width,
-        )
-        source, self._skip = job.pipeline.source, job.skip
-        self._numbers = source.provenance.numbers if source.provenance.numbering else None
-        self._limit = getattr(job.pipeline.order, "open_bytes", None) or 2**62
+    def __init__(self, prefetcher: BlockPrefetcher, tasks: Iterator[Task], width: int) -> None:
+        self._prefetcher, self._source = prefetcher, prefetcher.source
+        self._tasks, self._width = tasks, width
+        provenance, order = prefetcher.pipeline.source.provenance, prefetcher.pipeline.order
+        self._numbers = provenance.numbers if provenance.numbering else None
+        self._limit = (order.open_bytes if isinstance(order, Shuffle) else None) or 2**62
         self._ahead: deque[tuple[Task, dict[int, BlockLease]]] = deque()
         self._handed: deque[dict[int, BlockLease]] = deque()
         self._waiting: deque[BlockLease] = deque()
         self._holds, self._seen = BlockLeases(width), set[int]()
         self._ended, self._epoch = True, 0
         self._live = self._bytes = 0
-        self._spares = BufferPool()
+        self._buffers = BufferPool()
         self._excess = 1.0
         """How much larger than planned a block has turned out."""
 
@@ -209,7 +199,7 @@ class _TasksWithBlocks:
         hold, counts = self._waiting.popleft(), self._prefetcher.counts
         counts["volumes"] += hold.block not in self._seen
         self._seen.add(hold.block)
-        ticket = self._prefetcher.start_decode((hold.block, self._epoch, self._spares))
+        ticket = self._prefetcher.start_decode((hold.block, self._epoch, self._buffers))
         hold.state = _Decode(ticket, self._expected_bytes(hold))
         self._live, self._bytes = self._live + 1, self._bytes + hold.state.nbytes
 
@@ -253,19 +243,15 @@ class _TasksWithBlocks:
         task, holds = self._ahead[0]
         blocks = task.blocks = {}
         for block, hold in holds.items():
-            state = hold.state
-            blocks[block] = (
+            if hold.state is None or hold.state.ticket:
                 self._await_block(task, holds, hold)
-                if state is None or state.ticket
-                else state.block
-            )
+            blocks[block] = hold.state.block
         self._ahead.popleft()
         self._handed.append(holds)
         return task
 
-    def _await_block(
-        self, task: Task, holds: dict[int, BlockLease], hold: BlockLease
-    ) -> SharedBlock:
+    def _await_block(self, task: Task, holds: dict[int, BlockLease], hold: BlockLease) -> None:
+        """Wait until a hold's block is decoded, and put it, or its error, in the hold's state."""
         while any(each.state is None for each in holds.values()):
             self._start()
         self._read_ahead()
@@ -273,14 +259,14 @@ class _TasksWithBlocks:
         ticket, state.ticket = state.ticket, None
         prefetcher.finish_decode(ticket)
         if (error := ticket.error) is not None:
-            if not self._skip or not is_rows_fault(error):
+            if not prefetcher.skip or not is_rows_fault(error):
                 error.add_note(f"While making step {task.step:,} of epoch {task.epoch:,}.")
                 raise error
-            named = f"{self._source.block_name(hold.block)}: {described(error)}"
-            state.block = SharedBlock(
-                BlockError(str(error) if isinstance(error, DataError) else named)
-            )
-            return state.block  # type: ignore[no-any-return]
+            cause = str(error)
+            if not isinstance(error, DataError):
+                cause = f"{self._source.block_name(hold.block)}: {described(error)}"
+            state.block = SharedBlock(BlockError(cause))
+            return
         (opened, times, seconds), ticket.result = ticket.result, None
         prefetcher.times.update(times | {DECODING: max(0.0, seconds - sum(times.values()))})
         self._bytes, state.nbytes = self._bytes + opened.nbytes - state.nbytes, opened.nbytes
@@ -292,7 +278,6 @@ class _TasksWithBlocks:
             )
         prefetcher.counts["peak"] = max(prefetcher.counts["peak"], self._bytes)
         state.block = SharedBlock(opened)
-        return state.block  # type: ignore[no-any-return]
 
     def done(self, task: Task) -> None:
         """The oldest task has been made, so let go of the blocks that no other needs."""
@@ -305,6 +290,6 @@ class _TasksWithBlocks:
                 self._live, self._bytes = self._live - 1, self._bytes - hold.state.nbytes
                 hold.closed, hold.state, freed = True, None, True
         if task.last:
-            self._spares = BufferPool()
+            self._buffers = BufferPool()
         if freed:
             self._read_ahead()

@@ -30,7 +30,7 @@ _MOST_MISSED = 3
 _calls_by_site: Counter[str] = Counter()
 
 
-def group_store(world_size: int) -> Any:
+def group_store(world_size: int = 2) -> Any:
     """The store of the process group, if there is one with so many ranks."""
     distributed = process_group()
     if distributed is None or not 2 <= world_size <= distributed.get_world_size():
@@ -93,7 +93,7 @@ class RankCheck:
 
     def _compare(self, key: str, facts: Callable[[], dict[str, Any]], lasting: bool) -> bool:
         """Raises if they differ. Returns whether all have come."""
-        if (store := group_store(2)) is None:
+        if (store := group_store()) is None:
             return False
         distributed = process_group()
         expected = len(self.members or range(distributed.get_world_size()))
@@ -134,7 +134,7 @@ def wait_for_ranks() -> Iterator[None]:
 
     Otherwise a rank whose disk has the result already would time out in its next collective.
     """
-    if (store := group_store(2)) is None:
+    if (store := group_store()) is None:
         yield
         return
     key, ended = call_site_key(), threading.Event()

@@ -8,8 +8,6 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import numpy as np
-
 from packhorse.collate.base import Collated
 from packhorse.errors import OutOfRangeError
 from packhorse.loader.state import SavedSkips, pipeline_mismatch
@@ -18,6 +16,7 @@ from packhorse.messages import count
 from packhorse.pipeline import Pipeline
 from packhorse.plan.deal import Cursor, Stretch
 from packhorse.plan.overflow import LeftOut
+from packhorse.sources.base import Source
 from packhorse.sources.operators import rebased
 from packhorse.workers.runner import Runner, WorkerSettings
 
@@ -130,29 +129,30 @@ class Schedule(ABC):
 
     def origins(self, task: Task) -> list[str]:
         """Where each row of a batch came from."""
+        return self._source_of(task).provenance.place_each(task.plan.rows)
+
+    def _source_of(self, task: Task) -> Source:
+        """Return the source whose rows a task's plan numbers."""
         source = self._pipeline.source
-        source = source if task.window_rows is None else rebased(source, task.window_rows)
-        return source.provenance.place_each(task.plan.rows)
+        return source if task.window_rows is None else rebased(source, task.window_rows)
 
     def targets_left(self, task: Task, skipped_draws: Iterable[int]) -> int | str | None:
         """The labels in a task's optimiser step, where rows that fail are skipped.
 
         If the step has other batches that may have lost rows, it is the reason why that is not known.
         """
-        pipeline, source = self._pipeline, self._pipeline.source
+        pipeline = self._pipeline
         if self.world_size * self.accumulate > 1:
-            chat = source.info.about.chat
-            may_fail = (
-                skipped_draws
-                or pipeline.batch_code
-                or (chat is not None and chat.vision is not None)
-            )
+            chat = pipeline.source.info.about.chat
+            has_images = chat is not None and chat.vision is not None
+            may_fail = skipped_draws or pipeline.batch_code or has_images
             return _UNCOUNTED if may_fail else task.targets
         if not skipped_draws:
             return task.targets
-        source = source if task.window_rows is None else rebased(source, task.window_rows)
         plan = task.plan.without(skipped_draws)
-        each = pipeline.collator.targets(source, plan) if len(plan.rows) else np.zeros(1)
+        if not len(plan.rows):
+            return 0
+        each = pipeline.collator.targets(self._source_of(task), plan)
         return None if each is None else int(each.sum())
 
 

@@ -106,15 +106,12 @@ def differences(
 ) -> list[str]:
     """What is not the same in two descriptions, in words."""
 
-    def describe(value: object) -> str:
-        return "not set" if value is None else show(value)
+    def difference(name: str) -> str:
+        if name == "data":
+            return "the data differs, in its contents, its tokenizer or the rows chosen"
+        if name == "weights" and isinstance(now.get(name), list):
+            return "the weights differ"
+        old, new = ("not set" if v is None else show(v) for v in (then.get(name), now.get(name)))
+        return f"{printable(name)} {form.format(old, new)}"
 
-    return [
-        "the data differs, in its contents, its tokenizer or the rows chosen"
-        if name == "data"
-        else "the weights differ"
-        if name == "weights" and isinstance(now.get(name), list)
-        else f"{printable(name)} {form.format(describe(then.get(name)), describe(now.get(name)))}"
-        for name in {**then, **now}
-        if then.get(name) != now.get(name)
-    ]
+    return [difference(name) for name in {**then, **now} if then.get(name) != now.get(name)]

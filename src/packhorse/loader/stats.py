@@ -19,6 +19,7 @@ OWN_WORK = "reading and collating"
 DECODING = "decoding scans"
 BACKGROUND = "scans are decoded in the background"
 _NOTICEABLE = 0.05
+_SHOWN_IF_ANY = ("fillers", "dropped", "truncated", "empty", "skipped", "replaced")
 
 
 @dataclass(frozen=True)
@@ -115,9 +116,7 @@ class Stats:
             lines["decodes"] = f"{self.decodes:,} ({self.decodes_per_volume:.2f} a volume)"
             lines["peak of open scans"] = byte_size(self.peak_bytes)
         for name, value in vars(self).items():
-            if value and name.startswith(
-                ("fillers", "dropped", "trunc", "empty", "skipped", "replaced")
-            ):
+            if value and name.startswith(_SHOWN_IF_ANY):
                 lines[name.replace("_", " ")] = f"{value:,}"
         return lines
 
@@ -173,11 +172,8 @@ class Tally:
         self._enter(task.epoch)
         new = skipped.keys() - self._skipped_draws
         # All rows of a scan that can't be opened have one cause, and count as one.
-        causes = [
-            cause
-            for cause in dict.fromkeys(map(skipped.get, sorted(new)))
-            if cause not in self._causes
-        ]
+        distinct = dict.fromkeys(map(skipped.get, sorted(new)))
+        causes = [cause for cause in distinct if cause not in self._causes]
         if len(self._causes) + len(causes) > self._budget:
             raise DataError(
                 f"More than {count(self._budget, 'row')} failed in epoch {task.epoch:,}, the latest "

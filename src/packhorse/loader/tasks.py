@@ -13,7 +13,7 @@ from packhorse.plan.deal import Cursor, Dealing, Stretch
 from packhorse.plan.overflow import LeftOut
 from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source
-from packhorse.util.arrays import offsets_of
+from packhorse.util.arrays import Ints, offsets_of
 
 if TYPE_CHECKING:
     from packhorse.streams.rows import StreamRows
@@ -50,24 +50,26 @@ class Task:
     late_columns: tuple[str, ...] = ()
     """The columns of ``window_rows`` that the stream's first batch lacks, and so this one too."""
 
+    @property
+    def cursor_after(self) -> Cursor:
+        """The position once every rank has taken this task's step."""
+        return self.stretch.cursor(self.dealt)
+
     def __reduce__(self) -> tuple[Any, ...]:
         # A worker needs only the plan and its rows, and the stretch is as large as a window.
         plan, window_rows = self.plan, self.window_rows
         if window_rows is not None:
             rows, places = np.unique(plan.rows, return_inverse=True)
-            plan, window_rows = (
-                replace(plan, rows=places),
-                window_rows.subset(rows if len(rows) else np.arange(1)),
-            )
-        extras = (
-            window_rows,
-            self.filler_row,
-            self.blocks,
-            self.needs_image,
-            window_rows is not None,
-            self.late_columns,
-        )
-        return Task, (plan, self.epoch, self.step, None, None, 0, False, *extras)
+            plan = replace(plan, rows=places)
+            window_rows = window_rows.subset(rows if len(rows) else np.arange(1))
+        narrowed = window_rows is not None
+        extras = self.filler_row, self.blocks, self.needs_image, narrowed, self.late_columns
+        return Task, (plan, self.epoch, self.step, None, None, 0, False, window_rows, *extras)
+
+
+def is_epoch_start(cursor: Cursor) -> bool:
+    """Return whether nothing of a cursor's epoch has been handed over yet."""
+    return cursor.unit + cursor.units == 0
 
 
 class Dealer(ABC):
@@ -83,13 +85,13 @@ class Dealer(ABC):
     def stretches(self, cursor: Cursor) -> Iterator[Stretch]:
         """The batches of all ranks from a cursor to the end of its epoch, about a window at a time."""
 
-    def _sources(self, stretch: Stretch) -> tuple[Source, Any]:
-        """The source whose rows a stretch numbers, and for a stream the rows beneath that."""
-        return self._pipeline.source, None
+    def _source(self, stretch: Stretch) -> Source:
+        """Return the source whose rows a stretch's plan numbers."""
+        return self._pipeline.source
 
-    def _late(self, stretch: Stretch) -> tuple[str, ...]:
-        """The ``late_columns`` columns of a stretch's tasks."""
-        return ()
+    def _window(self, stretch: Stretch) -> "tuple[StreamRows | None, tuple[str, ...]]":
+        """Return the ``window_rows`` and the ``late_columns`` of a stretch's tasks."""
+        return None, ()
 
     def step(self, cursor: Cursor) -> int:
         """The number of the step that comes next at a cursor."""
@@ -101,21 +103,16 @@ class Dealer(ABC):
         cursor = cursor.under(self._dealing, world)
         epoch, step, skipped = cursor.epoch, self.step(cursor), cursor.batches
         for stretch in self.stretches(cursor):
-            window_rows, late_columns = self._sources(stretch)[1], self._late(stretch)
-            size, targets, has_images = (
-                len(stretch),
-                self._targets(stretch),
-                self._has_images(stretch),
-            )
+            window_rows, late_columns = self._window(stretch)
+            targets, has_images = self._targets(stretch), self._has_images(stretch)
+            size = len(stretch)
             mine = slice(skipped + self.rank, size, world)
             plans = stretch.plan.cuts(stretch.cuts[mine], stretch.cuts[1:][mine])
             for first, plan in zip(range(skipped, size, world), plans, strict=True):
                 dealt = first + world
                 last = dealt == size and stretch.last
-                task = Task(
-                    plan, epoch, step, targets[first // group], stretch, dealt, last, window_rows
-                )
-                task.late_columns = late_columns
+                task = Task(plan, epoch, step, targets[first // group], stretch, dealt, last)
+                task.window_rows, task.late_columns = window_rows, late_columns
                 if has_images is not None:
                     task.needs_image = has_images[first // world]
                 yield task
@@ -127,24 +124,22 @@ class Dealer(ABC):
         group = self._dealing.group
         if not len(stretch):
             return []
-        each = self._pipeline.collator.targets(self._sources(stretch)[0], stretch.plan)
+        each = self._pipeline.collator.targets(self._source(stretch), stretch.plan)
         if each is None:
             return [None] * (len(stretch) // group)
-        before = offsets_of(each)[stretch.plan.spans_before(stretch.cuts[::group])]
-        return list(np.diff(before).tolist())
+        return list(_sums(each, stretch, group).tolist())
 
     def _has_images(self, stretch: Stretch) -> list[bool] | None:
         """Whether any rank has an image, in each step of a stretch."""
-        source = self._sources(stretch)[0]
+        source = self._source(stretch)
         each = self._pipeline.collator.image_counts(source, stretch.plan) if len(stretch) else None
         if each is None:
             return None
-        before = offsets_of(each)[stretch.plan.spans_before(stretch.cuts[:: self.world_size])]
-        return list((np.diff(before) > 0).tolist())
+        return list((_sums(each, stretch, self.world_size) > 0).tolist())
 
     def left_out(self, stretch: Stretch) -> dict[object, LeftOut]:
         """What a stretch leaves out on all ranks together, under keys that are unique in its epoch."""
-        source = self._sources(stretch)[0]
+        source = self._source(stretch)
         found: dict[object, LeftOut] = {"source": source.info.left_out}
         found.update(stretch.left_out.items())
         if stretch.last:
@@ -153,3 +148,8 @@ class Dealer(ABC):
             dropped = 0 if tokens is None else int(tokens.sum())
             found["end"] = Counter(dropped_rows=len(rest.rows), dropped_tokens=dropped)
         return found
+
+
+def _sums(counts: Ints, stretch: Stretch, batches: int) -> Ints:
+    """Add up the counts of a stretch's rows over each run of so many batches."""
+    return np.diff(offsets_of(counts)[stretch.plan.spans_before(stretch.cuts[::batches])])

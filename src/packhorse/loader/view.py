@@ -75,9 +75,8 @@ class View(Loadable):
         """The file and line that a row came from, or None if it came from no file."""
         if self._pipeline.packed or self._pipeline.size is not None:
             raise PipelineError("Ask the data as it was before .pack() or .batch() for origins.")
-        return self._pipeline.source.provenance.origin(
-            int(self._rows_at(self._positions([index]))[0])
-        )
+        (row,) = self._rows_at(self._positions([index])).tolist()
+        return self._pipeline.source.provenance.origin(row)
 
     def __getitem__(self, key: Any) -> Any:
         """A row for a number, a column for a name, and columns for a slice or a list of numbers."""
@@ -99,11 +98,8 @@ class View(Loadable):
 
     def _iterate(self) -> Iterator[Any]:
         total, epoch = len(self), self._fresh_epoch()
-        size = (
-            1
-            if self._pipeline.user_code
-            else min(_ROWS_AT_ONCE, self._pipeline.source.info.max_read_rows)
-        )
+        most = min(_ROWS_AT_ONCE, self._pipeline.source.info.max_read_rows)
+        size = 1 if self._pipeline.user_code else most
         for start in range(0, total, size):
             yield from rows_of(self._fetch(np.arange(start, min(start + size, total)), epoch=epoch))
 
@@ -148,9 +144,8 @@ class View(Loadable):
             return pipeline.repeatably(lambda: pipeline.source.read(rows, columns, visit), visit)
         first, packs = pipeline.first_epoch, []
         for window, offset in map(first.locate, positions.tolist()):
-            packs.append(
-                pipeline.make(first.plan(window)[0].cut(offset, offset + 1), number).values
-            )
+            plan = first.plan(window)[0].cut(offset, offset + 1)
+            packs.append(pipeline.make(plan, number).values)
         return {
             name: [pack[name] for pack in packs]
             for name in columns or (packs[0] if len(packs) == 1 else PACK_COLUMNS)

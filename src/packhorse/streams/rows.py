@@ -113,6 +113,8 @@ class StreamRows(Root):
     """Whether its rows stay with several sources, which may each have other columns."""
     left_out: Counter[str] | None = None
     """What the stages that made these rows have left out."""
+    data: Fetched | None = None
+    """The rows' values if they are in memory, and None if they are read when they are needed."""
 
     @abstractmethod
     def subset(self, rows: Ints) -> "StreamRows":

@@ -25,7 +25,7 @@ from packhorse.workers.channel import Channel
 from packhorse.workers.job import Job
 from packhorse.workers.multiprocessing_internals import run_after_fork_hooks
 from packhorse.workers.snapshot import Snapshot
-from packhorse.workers.worker import Worker
+from packhorse.workers.worker import Worker, flush_output
 
 _BOOT = (
     "import json, os, sys; setup = json.loads(os.environ.pop('PACKHORSE_WORKER')); "
@@ -71,9 +71,7 @@ class Fork(Process):
         self.mark = memoryview(mmap.mmap(-1, 8)).cast("q")
         self._status: int | None = None
         self._asleep: tuple[list[str], float] | None = None
-        for stream in (sys.stdout, sys.stderr):  # Or the fork would print the same again.
-            with contextlib.suppress(Exception):
-                stream.flush()
+        flush_output()  # Or the fork would print the same again.
         ours, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
         try:
@@ -87,8 +85,8 @@ class Fork(Process):
                 try:
                     os.close(self._lifeline)
                     _leave_trainer(lifeline, theirs.fileno())
-                    worker = Worker(Channel.over(theirs), self.mark, None)
-                    worker.begin(job, snapshot, number, workers)
+                    worker = Worker(Channel.over(theirs), self.mark, None, number, workers)
+                    worker.begin(job, snapshot)
                     worker.serve(iter(worker.channel.receive, None))
                 finally:
                     os._exit(1)

@@ -99,7 +99,8 @@ class ProcessPool(Pool):
     def _start(self) -> None:
         job = self.job
         self._snapshot = snapshot = Snapshot(job if job.user_code else None, lasting=self._lasting)
-        for label in snapshot.reach.running:
+        if snapshot.reach.running:
+            label = snapshot.reach.running[0]
             raise WorkersUnavailable(
                 f"{label} is a running thread or process, which workers can't share"
             )
@@ -191,9 +192,10 @@ class ProcessPool(Pool):
             except Exception as error:
                 ticket.error = error
             else:
-                ticket.result, ticket.error = (
-                    (value, None) if message.kind == MessageKind.DONE else (None, value)
-                )
+                if message.kind == MessageKind.DONE:
+                    ticket.result = value
+                else:
+                    ticket.error = value
             ticket.done = True
 
     def recover(self) -> None:
@@ -259,6 +261,5 @@ def _describe_exit(status: int) -> str:
     if status >= 0:
         return f"exit status {status}"
     name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
-    return f"killed by {name}" + (
-        ", which often means too little memory" if name == "SIGKILL" else ""
-    )
+    hint = ", which often means too little memory" if name == "SIGKILL" else ""
+    return f"killed by {name}{hint}"

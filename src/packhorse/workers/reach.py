@@ -124,14 +124,14 @@ class Reach:
         if issubclass(kind, (np.ndarray, self._tensor)):
             self.bulk.append((label, value))
         elif _is_table(kind):
-            self.tables += [(label, value)] * (not private)
+            if not private:
+                self.tables.append((label, value))
         elif is_own_generator(value):
             self.generators.append(value)
         elif issubclass(kind, threading.Thread | subprocess.Popen):
-            alive = (
-                value.is_alive() if isinstance(value, threading.Thread) else value.poll() is None
-            )
-            self.running += [label] * (alive and not private)
+            is_thread = isinstance(value, threading.Thread)
+            if (value.is_alive() if is_thread else value.poll() is None) and not private:
+                self.running.append(label)
         elif issubclass(kind, ModuleType):
             self._module(value)
         elif issubclass(kind, type):
@@ -165,7 +165,8 @@ class Reach:
         users = is_users(function.__globals__.get("__name__"))
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         for name, cell in cells:  # A library's wrapper may hold a function of the user's.
-            self.records += [(name, cell)] * users
+            if users:
+                self.records.append((name, cell))
             self._add(name, gc.get_referents(cell), private=not users)
         if users:
             attributes, globals_, imported = bytecode_internals.names_by_kind(function.__code__)
@@ -182,7 +183,8 @@ class Reach:
         size, first = base.__len__(value), next(iter(items), None)
         if size <= (_MOST_INSTANCES if hasattr(first, "__dict__") else _MOST_ITEMS):
             self._add(label, [first, *items], private)
-            self.containers += [(label, value)] * (not private and base not in (tuple, frozenset))
+            if not private and base not in (tuple, frozenset):
+                self.containers.append((label, value))
         elif not private:
             self.bulk.append((label, value))
 
@@ -197,7 +199,8 @@ class Reach:
         try:
             values = object.__getattribute__(value, "__dict__")
         except AttributeError:
-            self.records += [(label, value)] * users
+            if users:
+                self.records.append((label, value))
             self._add(label, gc.get_referents(value), private=not users)
             return
         space = Namespace(f"{kind.__name__}.", values)
@@ -211,9 +214,8 @@ class Reach:
         ]
         if whole and libraries:
             if users:  # The library calls the methods that the user has overridden.
-                self.names.update(
-                    set(vars(kind)) & set(chain(*map(vars, libraries))) - {"__init__"}
-                )
+                overridden = set(vars(kind)) & set(chain(*map(vars, libraries)))
+                self.names |= overridden - {"__init__"}
             self._read(space, [name for name in list(values) if not str(name).startswith("_")])
             self._add(label, list(values.values()), private=True)
 

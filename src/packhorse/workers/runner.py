@@ -10,7 +10,7 @@ import os
 import time
 import weakref
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -85,11 +85,9 @@ class Runner:
         self._loop_results = self._generation_results = 0
         """How many results this loop has had, and how many the workers' copy has given."""
         self._renewal_due = self._proven = False
-        self._explicit = (settings.workers, settings.executor, settings.timeout) != (
-            "auto",
-            "auto",
-            None,
-        )
+        choices = settings.workers, settings.executor, settings.timeout
+        self._explicit = choices != ("auto", "auto", None)
+        """Whether the settings call for workers, so that they start at once and are not judged."""
 
     @property
     def reason(self) -> str:
@@ -100,10 +98,12 @@ class Runner:
             )
         return "as asked" if self._explicit else "loading took a noticeable share of the time"
 
-    def run(self, items: Iterator[Any]) -> Generator[tuple[Any, Any], None, None]:
+    def run(
+        self, items: Iterator[Any], ready: Callable[[], bool] | None = None
+    ) -> Generator[tuple[Any, Any], None, None]:
         """Each item with its result. An item's error is raised at its turn. One run at a time.
 
-        If ``items`` has a method ``ready``, none is taken ahead of its turn unless that says so.
+        With ``ready``, an item is taken ahead of its turn only while that returns True.
         """
         waiting: deque[Any] = deque()  # Items that have been taken, and that no worker has.
         while True:
@@ -112,7 +112,7 @@ class Runner:
                 rest = (waiting.popleft() for _ in range(len(waiting)))
                 more = yield from self._run_inline(chain(rest, items) if waiting else items)
             else:
-                more = yield from self._run_pool(self._pool, waiting, items)
+                more = yield from self._run_pool(self._pool, waiting, items, ready)
             if not more:
                 return
 
@@ -285,12 +285,15 @@ class Runner:
         self._inline_reason, self.executor, self.workers = reason, "inline", 0
 
     def _run_pool(
-        self, pool: Pool, waiting: deque[Any], items: Iterator[Any]
+        self,
+        pool: Pool,
+        waiting: deque[Any],
+        items: Iterator[Any],
+        ready: Callable[[], bool] | None,
     ) -> Generator[Any, None, bool]:
         tickets: deque[Ticket] = deque()
         job, clock, leaving, ended = self.job, time.perf_counter, False, time.perf_counter()
-        ready, follows = getattr(items, "ready", None), job.user_code and self.settings.follow
-        paused = False
+        follows, paused = job.user_code and self.settings.follow, False
 
         def top_up(needed: bool = False) -> None:
             nonlocal paused
@@ -433,14 +436,10 @@ class Runner:
         """Have all results from now on come from the user's program as it is now."""
         pool = self._pool
         unused = pool is not None and self._trial is None and self._loop_results < 2
-        if pool is not None and (pool.owner != os.getpid() or (unused and self._moved_code)):
+        moved_by_auto = not self._explicit and self.job.user_code
+        if pool is not None and (pool.owner != os.getpid() or (unused and moved_by_auto)):
             self.stop()
         self._renewal_due, self._loop_results = True, 0
-
-    @property
-    def _moved_code(self) -> bool:
-        """Whether ``auto`` has moved the user's code to workers."""
-        return not self._explicit and self.job.user_code
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Runner, (self.job, self.settings)

@@ -181,9 +181,8 @@ class SharedBlock:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._shared is None:
-            payload = serialize(
-                self.value, None if _by_descriptor() else tempfile.gettempdir(), reopen_files=True
-            )
+            folder = None if _by_descriptor() else tempfile.gettempdir()
+            payload = serialize(self.value, folder, reopen_files=True)
             name = payload.block
             if name is not None:
                 weakref.finalize(self, _release, name, os.getpid())

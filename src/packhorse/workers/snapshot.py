@@ -38,6 +38,7 @@ _PAUSE_FACTOR = 100
 _WHOLE_TENSOR_BYTES = 256 << 20
 """A larger tensor may be a mapped file, so it is known by its version and by samples."""
 _PILLOW = ("PIL.Image", "PIL.ImageFile", "PIL.PngImagePlugin")
+_NOT_COMPARED = ("packhorse", "__main__", "__mp_main__")
 
 ModuleSettings = dict[str, dict[str, str]]
 
@@ -225,12 +226,9 @@ def _contents(array: Any) -> list[Any]:
             values = array.detach().numpy()
         except (TypeError, RuntimeError):  # NumPy lacks its type.
             return [torch_internals.times_changed(array)]
-        large = values.nbytes > _WHOLE_TENSOR_BYTES
-        return (
-            [torch_internals.times_changed(array), digest_sample(values)]
-            if large
-            else _contents(values)
-        )
+        if values.nbytes > _WHOLE_TENSOR_BYTES:
+            return [torch_internals.times_changed(array), digest_sample(values)]
+        return _contents(values)
     array = np.asarray(array)
     if isinstance(array.base, np.ndarray) and array.base.nbytes < array.nbytes:  # A broadcast.
         array = array.base
@@ -265,11 +263,7 @@ def module_settings(skip: Any = ()) -> ModuleSettings:
             continue
         values, package = dict(getattr(module, "__dict__", {})), name.partition(".")[0]
         texts = found.setdefault(name, {})
-        if package in sys.stdlib_module_names or package in (
-            "packhorse",
-            "__main__",
-            "__mp_main__",
-        ):
+        if package in sys.stdlib_module_names or package in _NOT_COMPARED:
             continue
         if is_users(name):
             texts.update(_users_settings(values, name))
@@ -302,9 +296,8 @@ def setting_difference(trainers: ModuleSettings, others: ModuleSettings) -> str 
     """Describe the first setting that differs in a module that both have, if there is one."""
     for module in trainers.keys() & others.keys():
         ours, theirs = trainers[module], others[module]
-        for name in (
-            ours.keys() | theirs.keys() if is_users(module) else ours.keys() & theirs.keys()
-        ):
+        names = ours.keys() | theirs.keys() if is_users(module) else ours.keys() & theirs.keys()
+        for name in names:
             if (here := ours.get(name, "not set")) != (there := theirs.get(name, "not set")):
                 return f"{module}.{name} is {here} in this process and {there} in a new one"
     return None

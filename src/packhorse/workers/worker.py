@@ -26,18 +26,20 @@ _REPEATS = 2
 class Worker:
     """Answers the trainer's messages, and checks that its results are those of an inline run."""
 
-    def __init__(self, channel: Channel, mark: Any, folder: str | None) -> None:
+    def __init__(
+        self, channel: Channel, mark: Any, folder: str | None, number: int, workers: int
+    ) -> None:
         self.channel, self._mark, self._folder = channel, mark, folder
-        self.place = 0, 1
+        self._number, self._workers = number, workers
         self._repeats = _REPEATS
         self._settings: ModuleSettings = {}
         """In a new interpreter, the trainer's settings, and the modules that are found to agree."""
         self._compared: set[str] = set()
 
-    def begin(self, job: Job, snapshot: Snapshot, number: int, workers: int) -> None:
+    def begin(self, job: Job, snapshot: Snapshot) -> None:
         """Take up a job."""
         self._job, self._snapshot = job, snapshot
-        job.start_worker(number, workers)
+        job.start_worker(self._number, self._workers)
 
     def serve(self, messages: Iterable[Message | None]) -> NoReturn:
         """Answer each message, until the trainer has gone."""
@@ -46,11 +48,8 @@ class Worker:
             for message in filter(None, messages):
                 self._mark[0] = -1
                 try:
-                    answer = (
-                        self._load(message)
-                        if message.kind == MessageKind.JOB
-                        else self._make(message)
-                    )
+                    handle = self._load if message.kind == MessageKind.JOB else self._make
+                    answer = handle(message)
                 except BaseException as error:
                     kind = (
                         MessageKind.BROKEN
@@ -58,9 +57,7 @@ class Worker:
                         else MessageKind.FAILED
                     )
                     answer = Message(kind, _serialize_error(error, folder))
-                for stream in (sys.stdout, sys.stderr):  # It may be killed at any time.
-                    with contextlib.suppress(Exception):
-                        stream.flush()
+                flush_output()  # It may be killed at any time.
                 self.channel.send(answer)
                 if folder is None:
                     answer.payload.release()
@@ -73,7 +70,7 @@ class Worker:
     def _load(self, message: Message) -> Message:
         try:
             job, self._settings = message.payload.open(last=False)
-            self.begin(job, Snapshot(job if job.user_code else None), *self.place)
+            self.begin(job, Snapshot(job if job.user_code else None))
         except Exception as error:
             raise WorkersUnavailable(f"a process can't load it ({described(error)})") from error
         self._compare_settings()
@@ -124,9 +121,15 @@ def main(setup: dict[str, Any]) -> NoReturn:
     os.dup2(2, 1)
     inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(channel, inbox, setup["folder"]), daemon=True).start()
-    worker = Worker(channel, mark, setup["folder"])
-    worker.place = setup["number"], setup["workers"]
+    worker = Worker(channel, mark, setup["folder"], setup["number"], setup["workers"])
     worker.serve(iter(inbox.get, None))
+
+
+def flush_output() -> None:
+    """Write out what has been printed so far, even if the user has closed or replaced a stream."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
 
 
 def _listen(channel: Channel, inbox: "queue.SimpleQueue[Message]", folder: str | None) -> None:

@@ -131,18 +131,14 @@ class StreamLane(Dealer):
         return StreamLane(self._pipeline, self._flow, context, place, self._budget)
 
     def tasks(self, cursor: Cursor) -> Generator[Task, None, None]:
-        if (
-            isinstance(cursor, LaneCursor)
-            and cursor.weights is not None
-            and not self._context.phases
-        ):
-            old = self.with_weights(cursor.weights)
-            with closing(
-                old.tasks(cursor)
-            ) as tasks:  # An optimiser step that is begun is finished.
+        old_weights = cursor.weights if isinstance(cursor, LaneCursor) else None
+        if old_weights is not None and not self._context.phases:
+            old = self.with_weights(old_weights)
+            # An optimiser step that is begun is finished under the old weights.
+            with closing(old.tasks(cursor)) as tasks:
                 for task in islice(tasks, -self.step(cursor) % self.accumulate):
                     yield task
-                    cursor = task.stretch.cursor(task.dealt)
+                    cursor = task.cursor_after
             if not isinstance(cursor, LaneCursor):
                 return
             cursor = old.remix_cursor(cursor, self._flow.describe()[WEIGHTS])
@@ -193,23 +189,22 @@ class StreamLane(Dealer):
             for stretch in deal.stretches(epoch, cursor, self._dealing):
                 window_rows, first = epoch.rows_for(stretch)
                 fields: dict[str, Any] = vars(stretch) | {
-                    "plan": replace(stretch.plan, rows=stretch.plan.rows - first)
+                    "plan": replace(stretch.plan, rows=stretch.plan.rows - first),
+                    "source": rebased(self._pipeline.source, window_rows),
+                    "windows": dict(epoch.windows),
                 }
-                source = rebased(self._pipeline.source, window_rows)
-                windows = dict(epoch.windows)
-                stretch = LaneStretch(
-                    **fields, window_rows=window_rows, source=source, windows=windows, start=mark
-                )
+                stretch = LaneStretch(**fields, window_rows=window_rows, start=mark)
                 if not len(stretch):
                     self.latest_left_out = self.left_out(stretch)
                 yield stretch
 
-    def _sources(self, stretch: Stretch) -> tuple[Source, Any]:
+    def _source(self, stretch: Stretch) -> Source:
         assert isinstance(stretch, LaneStretch)
-        return stretch.source, stretch.window_rows
+        return stretch.source
 
-    def _late(self, stretch: Stretch) -> tuple[str, ...]:
-        return find_late_columns(self._pipeline.source, self._sources(stretch)[1])
+    def _window(self, stretch: Stretch) -> tuple[StreamRows, tuple[str, ...]]:
+        assert isinstance(stretch, LaneStretch)
+        return stretch.window_rows, find_late_columns(self._pipeline.source, stretch.window_rows)
 
 
 class _LaneEpoch:
@@ -249,12 +244,8 @@ class _LaneEpoch:
             units += len(plan)
             if number >= mark.reached and units < mark.offset + mark.units:
                 raise position_error(f"its windows have {units:,} units, and it lies beyond them")
-            yield (
-                number,
-                replace(plan, rows=plan.rows + start),
-                left_out + piece.left_out,
-                piece.last,
-            )
+            renumbered = replace(plan, rows=plan.rows + start)
+            yield number, renumbered, left_out + piece.left_out, piece.last
             before, since, start = piece.after, piece.serial, start + len(piece.rows)
 
     def rows_for(self, stretch: Stretch) -> tuple[StreamRows, int]:

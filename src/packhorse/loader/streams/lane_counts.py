@@ -61,9 +61,8 @@ class LaneCounts:
     def _ask(self, lane: int) -> None:
         try:
             for final in (True, False):
-                if self._store is not None and self._store.check(
-                    [key := f"{self._key}/{lane}/{final}"]
-                ):
+                key = f"{self._key}/{lane}/{final}"
+                if self._store is not None and self._store.check([key]):
                     return self._learn(lane, (int(self._store.get(key)), final))
         except RuntimeError:  # The rank that served it has gone.
             self._store = None

@@ -1,15 +1,15 @@
 """One of several lanes, read a phase of its mixture's schedule at a time."""
 
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from packhorse.loader.streams.lane import LaneCursor, LaneStretch, StreamLane
 from packhorse.loader.streams.lane_counts import BatchCount
 from packhorse.loader.tasks import Task
+from packhorse.plan.deal import Stretch
 from packhorse.streams.mixture import PHASE_BITS
+from packhorse.util.arrays import Ints
 
 LaneProgress = tuple[Task, int, int, int]
 """A lane's latest batch, and its ``changes``, ``phase`` and ``first``, as a ``LaneCursor`` has them."""
@@ -18,7 +18,7 @@ LaneProgress = tuple[Task, int, int, int]
 def cursor_at(progress: LaneProgress) -> LaneCursor | None:
     """The mark after a batch, or None after a lane's last."""
     task, changes, phase, first = progress
-    mark = task.stretch.cursor(task.dealt)
+    mark = task.cursor_after
     if not isinstance(mark, LaneCursor):
         return None
     return replace(mark, changes=changes, phase=phase, first=first)
@@ -44,7 +44,7 @@ class LaneReader:
         self._tasks = None if mark is None else lane.tasks(mark)
         self._latest: Task | None = None
         self._next: Task | None = None
-        self._phases = np.empty(0, np.int64)
+        self._phases: Ints = np.empty(0, np.int64)
         self._within = 0
         """How many batches of the next one's stretch are of this phase or an earlier one."""
         self._fetch()
@@ -55,7 +55,7 @@ class LaneReader:
             self._phases = self._phases_in(self._next.stretch)
             self._within = int(np.searchsorted(self._phases, self._phase, side="right"))
 
-    def _phases_in(self, stretch: Any) -> Any:
+    def _phases_in(self, stretch: Stretch) -> Ints:
         assert isinstance(stretch, LaneStretch)
         phases = stretch.window_rows.row_origins.phases if self._phased else None
         if phases is None:
@@ -102,16 +102,21 @@ class LaneReader:
             self._fetch()
         return task
 
-    def advance_to(self, phase: int, batches: int) -> Iterator[Task]:
-        """Move past all batches before a phase, and past so many of that."""
+    def finish_phase(self) -> None:
+        """Move past the batches that are left of this phase."""
+        while self.take() is not None:
+            pass
+
+    def advance_to(self, phase: int, batches: int) -> None:
+        """Move past all batches before a phase, and past so many of that phase."""
         while self._phase < phase and not self.ended:
-            yield from iter(self.take, None)
+            self.finish_phase()
             self._phase, self._first = self._phase + 1, self._step
             self._within = int(np.searchsorted(self._phases, self._phase, side="right"))
         if self._phase < phase:
             self._phase, self._first = phase, self._step
-        while self._step - self._first < batches and (task := self.take()) is not None:
-            yield task
+        while self._step - self._first < batches and self.take() is not None:
+            pass
 
     def close(self) -> None:
         """Let go of the lane's files and workers."""

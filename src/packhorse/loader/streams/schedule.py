@@ -10,7 +10,7 @@ phase gives fillers until all have, so the weights change in one step on all ran
 
 import itertools
 import math
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -202,17 +202,15 @@ class StreamSchedule(Schedule):
                 "been read. Loop over it, or use loader.take(steps); .cache() makes a Dataset of it."
             )
         if self._steps is None or self._steps[0] != origin:
-            self._steps = (
-                origin,
-                self.step(origin) + sum(1 for _ in self._single_lane.tasks(origin)),
-            )
+            left = sum(1 for _ in self._single_lane.tasks(origin))
+            self._steps = origin, self.step(origin) + left
         return self._steps[1]
 
     def _cursor_before(self, origin: Cursor, step: int) -> Cursor:
         cursor = origin if step >= self.step(origin) else Cursor(origin.epoch)
         with closing(self.tasks(cursor)) as tasks:
             for task in itertools.islice(tasks, step - self.step(cursor)):
-                cursor = task.stretch.cursor(task.dealt)
+                cursor = task.cursor_after
         return cursor
 
     def tasks(self, cursor: Cursor) -> Generator[Task, None, None]:
@@ -226,9 +224,8 @@ class StreamSchedule(Schedule):
         return fresh
 
     def leftovers(self, cursor: Cursor) -> dict[object, LeftOut]:
-        return (
-            self.left_out(None) if self._single_lane is None else self._single_lane.latest_left_out
-        )
+        lane = self._single_lane
+        return self.left_out(None) if lane is None else lane.latest_left_out
 
     def results(self, runner: Runner, cursor: Cursor) -> _Results:
         # Nothing is fetched past an epoch's end: its ranks may have to agree, or its data end there.
@@ -274,11 +271,10 @@ class StreamSchedule(Schedule):
 
     def _rank_part(self, cursor: MultiLaneCursor) -> MultiLaneCursor:
         """A cursor with only the lanes that this rank reads."""
-        own = self._rank_lanes(cursor.unit)
-        marks = {lane: cursor.marks[lane] for lane in own if lane in cursor.marks}
-        return replace(
-            cursor, marks=marks, ended={n: cursor.ended[n] for n in own if n in cursor.ended}
-        )
+        lanes = self._rank_lanes(cursor.unit)
+        marks = {lane: cursor.marks[lane] for lane in lanes if lane in cursor.marks}
+        ended = {lane: cursor.ended[lane] for lane in lanes if lane in cursor.ended}
+        return replace(cursor, marks=marks, ended=ended)
 
     def _current_lanes(self, cursor: MultiLaneCursor) -> list[int]:
         """The lanes that a cursor has as they are now."""
@@ -299,14 +295,12 @@ class StreamSchedule(Schedule):
         lane, mark = self._lane(number), start.marks.get(number, LaneCursor(start.epoch))
         if number in start.ended:
             return LaneReader(lane, None, False, start.phase, start.ended[number])
-        weights: list[Any] = [
-            *(change[2] for change in start.changes),
-            self.description.get(WEIGHTS),
-        ]
+        weights: list[Any] = [change[2] for change in start.changes]
+        weights.append(self.description.get(WEIGHTS))
         for at in range(mark.changes, len(start.changes)):
             (phase, slots, _), old = start.changes[at], lane.with_weights(weights[at])
             with closing(LaneReader(old, mark, mark.uncut != UNCUT)) as reader:
-                deque(reader.advance_to(phase, self._slots_of(slots, number)), maxlen=0)
+                reader.advance_to(phase, self._slots_of(slots, number))
             if (reached := reader.cursor) is None:
                 return LaneReader(lane, None, False)
             mark = old.remix_cursor(reached, weights[at + 1])
@@ -317,25 +311,25 @@ class StreamSchedule(Schedule):
         self, reader: Callable[[int], LaneReader], start: MultiLaneCursor, lane: int
     ) -> Iterator[BatchCount]:
         """Lane ``n + lanes`` stands for the later phases of lane ``n``, and has a batch if they do."""
-        own = reader(lane % self.lanes)
-        deque(own.advance_to(start.phase, 0), maxlen=0)
+        counted = reader(lane % self.lanes)
+        counted.advance_to(start.phase, 0)
         while lane < self.lanes:
-            yield own.count
-            own.take()
-        deque(iter(own.take, None), maxlen=0)
-        yield int(not own.ended), True
+            yield counted.count
+            counted.take()
+        counted.finish_phase()
+        yield int(not counted.ended), True
 
     def _slot_tasks(
         self, reader: Callable[[int], LaneReader], start: MultiLaneCursor, counts: LaneCounts
     ) -> Generator[Task, None, None]:
         """A task for each step, for ever. One whose plan is empty may be a filler, or past the end."""
         world, lanes = self.world_size, self.lanes
-        own = {lane: reader(lane) for lane in self._rank_lanes(start.unit)}
+        readers = {lane: reader(lane) for lane in self._rank_lanes(start.unit)}
         published: dict[int, object] = {}
 
         def publish(lane: int) -> None:
             """Tell the other ranks and the stats of each stretch, and of the end."""
-            each = own[lane]
+            each = readers[lane]
             stretch = each.upcoming.stretch if each.upcoming else None
             if lane in published and published[lane] is stretch:
                 return
@@ -344,39 +338,25 @@ class StreamSchedule(Schedule):
             if stretch is None and self.flow.scheduled:
                 counts.post(lane + lanes, (int(not each.ended), True))
             lost = each.lane.latest_left_out if stretch is None else each.lane.left_out(stretch)
-            self._new_left_out |= {(lane, key): count_lane for key, count_lane in lost.items()}
+            self._new_left_out |= {(lane, key): found for key, found in lost.items()}
 
-        for lane, each in own.items():
-            deque(each.advance_to(start.phase, self._slots_of(start.unit, lane)), maxlen=0)
+        for lane, each in readers.items():
+            each.advance_to(start.phase, self._slots_of(start.unit, lane))
             publish(lane)
+        every = lanes // len(readers)
         for first in itertools.count(start.unit, world):
-            found = {}
-            for slot in range(
-                first + self.rank % (every := lanes // len(own)), first + world, every
-            ):
-                found[slot] = own[slot % lanes].take()
+            found, stop = {}, first + world
+            for slot in range(first + self.rank % every, stop, every):
+                found[slot] = readers[slot % lanes].take()
                 publish(slot % lanes)
-            progress_by_lane = {lane: each.progress for lane, each in own.items()}
-            has_later = any(each.upcoming for each in own.values())
-            slots: Any = _StepSlots(
-                start, first + world, progress_by_lane, any(found.values()), has_later
-            )
-            mine = found[first + self.rank]
-            plan, window_rows = (
-                (_EMPTY_PLAN, None) if mine is None else (mine.plan, mine.window_rows)
-            )
-            late = () if mine is None else mine.late_columns
-            yield Task(
-                plan,
-                start.epoch,
-                first // world,
-                None,
-                slots,
-                0,
-                False,
-                window_rows,
-                late_columns=late,
-            )
+            progress = {lane: each.progress for lane, each in readers.items()}
+            has_later = any(each.upcoming for each in readers.values())
+            slots: Any = _StepSlots(start, stop, progress, any(found.values()), has_later)
+            task = Task(_EMPTY_PLAN, start.epoch, first // world, None, slots, 0, False)
+            if (mine := found[first + self.rank]) is not None:
+                task.plan, task.window_rows = mine.plan, mine.window_rows
+                task.late_columns = mine.late_columns
+            yield task
 
     def _kept_steps(
         self, runner: Runner, tasks: Iterator[Task], start: MultiLaneCursor, counts: LaneCounts

@@ -30,7 +30,7 @@ class _StageJob(Job):
     def comparable_part(self, result: Any) -> Any:
         rows = result[0]
         rows.bind(self.work.datasets)
-        return getattr(rows, "data", None), rows.row_origins.numbers
+        return rows.data, rows.row_origins.numbers
 
 
 def stage_runner(settings: WorkerSettings) -> WorkMap:

@@ -109,10 +109,8 @@ class StreamState(SavedState, omit_defaults=True):
         check_numbers(self.lanes, [Cursor(self.epoch), spread, *marks], self.skipped)
         for steps in (spread.steps, *spread.ended.values()):
             check_range("number of steps", steps)
-        for phase, slots, weights in [
-            *spread.changes,
-            (spread.phase, 0, self.pipeline.get(WEIGHTS)),
-        ]:
+        current = spread.phase, 0, self.pipeline.get(WEIGHTS)
+        for phase, slots, weights in [*spread.changes, current]:
             check_range("phase", phase, most=len(_checked_phases(weights)) - 1)
             check_range("number of slots", slots)
         for mark in marks:
