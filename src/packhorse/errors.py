@@ -68,18 +68,18 @@ class ContractError(PackhorseError, AssertionError):
 
 
 class Fault(Exception):
-    """What is wrong, and the way out. Whoever knows the file and the row makes a DataError of it."""
+    """A problem and its way out, without a place. Code that knows the row makes a DataError of it."""
 
 
 class PackhorseWarning(UserWarning):
     """Something is allowed, but is probably not what was meant."""
 
 
-_NOT_A_ROWS = (RemoteError, WorkerError, ImportError, MemoryError)
+_NEVER_A_ROWS_FAULT = (RemoteError, WorkerError, ImportError, MemoryError)
 _NETWORK_FAULT = re.compile(
     "Connect|Timeout|gaierror|IncompleteRead|SSLError|^URLError|Operational"
 )
-"""Each client has classes of its own for these, which share only their names."""
+"""The names of the classes of network errors. Each client has its own, which share only names."""
 _MACHINE_FAULTS = {
     getattr(errno, name)
     for name in "EIO EBADF ENOMEM EMFILE ENFILE ENOSPC ESTALE ENETDOWN ENETUNREACH EHOSTUNREACH".split()  # noqa: SIM905
@@ -87,7 +87,7 @@ _MACHINE_FAULTS = {
 
 
 def is_rows_fault(error: BaseException) -> bool:
-    """Whether an error may be a row's own, so that ``on_error="skip"`` may leave the row out.
+    """Return whether an error may be a row's own, so that ``on_error="skip"`` may leave it out.
 
     A fault of the network, the machine or the installation would lose rows that are sound.
     """
@@ -99,7 +99,7 @@ def is_rows_fault(error: BaseException) -> bool:
         codes = [getattr(response, name, None) for name in ("status_code", "status")]
         answered = [code for code in codes if isinstance(code, int)]
         if (
-            isinstance(cause, _NOT_A_ROWS)
+            isinstance(cause, _NEVER_A_ROWS_FAULT)
             or (isinstance(cause, OSError) and cause.errno in _MACHINE_FAULTS)
             or (
                 not answered and any(_NETWORK_FAULT.search(k.__name__) for k in type(cause).__mro__)
@@ -112,7 +112,7 @@ def is_rows_fault(error: BaseException) -> bool:
 
 
 def callers() -> Iterator[tuple[int, FrameType]]:
-    """The frames that led here and are not the library's, each with its depth below the caller."""
+    """Yield the frames outside the library that led here, each with its depth below the caller."""
     package = os.path.dirname(__file__) + os.sep
     for level, (frame, _) in enumerate(traceback.walk_stack(sys._getframe(1)), 1):
         if not frame.f_code.co_filename.startswith(package):
@@ -131,7 +131,7 @@ def warn(message: str) -> None:
 
 
 def _without_credentials(record: logging.LogRecord) -> bool:
-    if (shown := redacted(said := record.getMessage())) != said:
+    if (shown := redacted(message := record.getMessage())) != message:
         record.msg, record.args = shown, ()
     return True
 

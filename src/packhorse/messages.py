@@ -75,7 +75,7 @@ def printable(text: object) -> str:
 
 
 def show(value: object) -> str:
-    """A short rendering of a value, with text in double quotes."""
+    """Render a value briefly for a message, with text in double quotes."""
     if isinstance(value, str):
         start = redacted(value[:2000])
         return '"' + printable(start[:200]) + "..." * (len(start) > 200 or len(value) > 2000) + '"'
@@ -83,19 +83,19 @@ def show(value: object) -> str:
 
 
 def described(error: BaseException) -> str:
-    """An exception's type and the start of its message."""
+    """Return an exception's type and the start of its message."""
     return printable(f"{type(error).__name__}: {error}")[:300]
 
 
 def listing(values: Iterable[object], most: int = 20) -> str:
-    """The first few values, and how many more there are."""
+    """List the first few values for a message, and say how many more there are."""
     items = list(values)
     more = f" and {len(items) - most:,} more" if len(items) > most else ""
     return (", ".join(map(show, items[:most])) or "none") + more
 
 
 def count(number: int, noun: str) -> str:
-    """A number with its noun.
+    """Write a number with its noun, in the singular or the plural.
 
     >>> count(1, "row"), count(1200, "row")
     ('1 row', '1,200 rows')
@@ -104,7 +104,7 @@ def count(number: int, noun: str) -> str:
 
 
 def byte_size(size: float) -> str:
-    """A size in decimal units.
+    """Write a number of bytes in decimal units.
 
     >>> byte_size(13_800_000)
     '13.8 MB'

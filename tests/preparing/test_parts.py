@@ -131,8 +131,10 @@ def test_another_store_is_replaced_only_when_asked(simple, out):
 
 def test_of_parts_that_finish_at_once_one_joins(simple, out, monkeypatch):
     barrier, joins = threading.Barrier(3), []
-    fill, into = coordinator.Coordinator._fill, join.Join.into
-    monkeypatch.setattr(coordinator.Coordinator, "_fill", lambda *a: (fill(*a), barrier.wait(60)))
+    fill, into = coordinator.Coordinator._build_missing, join.Join.into
+    monkeypatch.setattr(
+        coordinator.Coordinator, "_build_missing", lambda *a: (fill(*a), barrier.wait(60))
+    )
     monkeypatch.setattr(join.Join, "into", lambda *a: (joins.append(1), into(*a)))
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(lambda n: prepare(simple, out, part=(n, 3)), range(3)))
@@ -156,7 +158,7 @@ def test_a_join_whose_pieces_another_has_joined_and_removed_succeeds(simple, out
 def test_a_stopped_join_leaves_no_store_and_builds_nothing_again(
     simple, out, built, monkeypatch, again
 ):
-    placed = join.Join._placed
+    placed = join.Join._renumber_origins
 
     def stopping(self, table, piece):
         if piece.number == 4:
@@ -165,7 +167,7 @@ def test_a_stopped_join_leaves_no_store_and_builds_nothing_again(
 
     prepare(simple, out, part="0/2")
     with monkeypatch.context() as patch:
-        patch.setattr(join.Join, "_placed", stopping)
+        patch.setattr(join.Join, "_renumber_origins", stopping)
         with pytest.raises(KeyboardInterrupt):
             prepare(simple, out, part="1/2")
     with pytest.raises(ph.PackhorseError):

@@ -63,7 +63,7 @@ def test_the_join_holds_one_piece_on_disk_and_a_few_blocks_in_memory(s3, tmp_pat
     monkeypatch.setattr(parts, "PART_BYTES", 4 << 20)
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
-    into, placed, disk, memory = join.Join.into, join.Join._placed, [], []
+    into, placed, disk, memory = join.Join.into, join.Join._renumber_origins, [], []
 
     def weighing(*arguments):
         disk.append(sum(file.stat().st_size for file in scratch.rglob("*")))
@@ -77,7 +77,7 @@ def test_the_join_holds_one_piece_on_disk_and_a_few_blocks_in_memory(s3, tmp_pat
         finally:
             tracemalloc.stop()
 
-    monkeypatch.setattr(join.Join, "_placed", weighing)
+    monkeypatch.setattr(join.Join, "_renumber_origins", weighing)
     monkeypatch.setattr(join.Join, "into", tracing)
     prepare(path, "s3://data/large/s", tokenizer="bytes", storage_options=options)
     assert 4e6 < max(disk) < 10e6  # The store has 120 MB.

@@ -17,7 +17,7 @@ _URL = re.compile(r"(.*?://[^/]*)(.*?)((?:\?[\w.-]+=.*)?)", re.DOTALL)
 
 
 def expand_braces(path: str) -> list[str]:
-    """The paths that one stands for. Braces that are part of a local file's name stay.
+    """Return the paths that one with braces stands for. Braces in a local file's own name stay.
 
     >>> expand_braces("s3://bucket/{a,b}-{09..10}.tar")[:3]
     ['s3://bucket/a-09.tar', 's3://bucket/a-10.tar', 's3://bucket/b-09.tar']
@@ -40,7 +40,7 @@ def expand_braces(path: str) -> list[str]:
 
 
 def _choices(text: str) -> tuple[int, Iterable[str]]:
-    """How many texts the inside of one pair of braces stands for, and those texts."""
+    """Return how many texts the inside of one pair of braces stands for, and those texts."""
     if "," in text:
         return text.count(",") + 1, text.split(",")
     ends = text.split("..")

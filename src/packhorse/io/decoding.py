@@ -1,4 +1,4 @@
-"""A file as people save it, to clean UTF-8 that is cut into whole records."""
+"""Turning a text file, however it was saved, into clean UTF-8 that is cut into whole records."""
 
 import codecs
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ from packhorse.messages import byte_size, printable
 
 BLOCK_BYTES = 1 << 20
 
-_MARKS = (
+_BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF8, "utf-8"),
@@ -44,27 +44,30 @@ class Records:
 
     records: list[bytes]
     line: int
-    """The line on which the first begins, counted from 1."""
+    """The line on which the first record begins, counted from 1."""
     size: int
     done: int
     """How many bytes of the file, as it lies on the disk, have been read."""
 
 
 class TextBuffer:
-    """Text that has been read, and is not yet cut into rows. One may have ``limit`` bytes."""
+    """Text that has been read, and is not yet cut into rows. A row may have ``limit`` bytes."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self.keep(b"")
 
     def add(self, chunk: bytes) -> bool:
-        """Whether it is time to cut. A long row must double first, which keeps the cost linear."""
+        """Append a chunk, and return whether it is time to cut.
+
+        A long row must double in size before it is searched again, which keeps the cost linear.
+        """
         self._chunks.append(chunk)
         self.size += len(chunk)
         return self.size >= 2 * self._searched or self.size > self._limit
 
     def take(self) -> bytes:
-        """All of it."""
+        """Return all the text, and empty the buffer."""
         text = b"".join(self._chunks)
         self.keep(b"")
         return text
@@ -80,25 +83,25 @@ def read_records(
     limit: int,
     split: Callable[[bytes], list[bytes]] | None,
 ) -> Iterator[Records]:
-    """A file's records, a block at a time. ``split`` cuts from the left; None makes one record."""
-    line, uncut, done = 1, TextBuffer(limit), 0
+    """Yield a file's records, a block at a time. ``split`` cuts from the left; None makes one."""
+    line, buffer, done = 1, TextBuffer(limit), 0
     if split is None and file.compression is None and file.size > limit:
         raise _too_long(file, line, limit)
     for chunk, done in chunks:
-        if uncut.add(chunk) and split is not None and done < file.size:
-            text = uncut.take()
+        if buffer.add(chunk) and split is not None and done < file.size:
+            text = buffer.take()
             *records, rest = split(text)
             size = len(text) - len(rest)
             lines = _line_ends(text, size)
-            uncut.keep(rest)
+            buffer.keep(rest)
             _check_sizes(file, text, records, line, limit)
             del chunk, text  # A stream waits below, in each of its open shards.
             if records:
                 yield Records(records, line, size, done)
                 line += lines
-        if uncut.size > limit and (split is None or done < file.size):
+        if buffer.size > limit and (split is None or done < file.size):
             raise _too_long(file, line, limit)
-    text = uncut.take()
+    text = buffer.take()
     records = split(text) if split else [text]
     _check_sizes(file, text, records, line, limit)
     yield Records(records, line, len(text), done)
@@ -123,34 +126,38 @@ def _too_long(file: File, line: int, limit: int) -> DataError:
 
 
 def chunks_of(file: File, decoding: Decoding) -> Iterator[tuple[bytes, int]]:
-    """The file's text, with no byte-order mark and with plain line ends, and how much is read."""
+    """Yield a file's text as chunks of UTF-8, each with how many of the file's bytes are read.
+
+    The text has no byte-order mark, and has plain line ends unless ``decoding`` keeps them.
+    """
     with open_stream(file) as (stream, tell):
         chunk = stream.read(max(BLOCK_BYTES, 4096))
         encoding = _encoding(file, chunk, decoding.encoding)
         if encoding == "utf-8":
             chunk = chunk.removeprefix(codecs.BOM_UTF8)
         decoder = None if encoding == "utf-8" else _Recoder(file, encoding)
-        held = b""
+        pending_cr = b""
         while chunk:
             following = stream.read(BLOCK_BYTES)
             if decoder is not None:
                 chunk = decoder.recode(chunk, final=not following)
-            if not decoding.keep_line_ends and (held or b"\r" in chunk):
-                chunk = held + chunk
-                held = b"\r" if following and chunk.endswith(b"\r") else b""
-                chunk = chunk.removesuffix(held).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+            if not decoding.keep_line_ends and (pending_cr or b"\r" in chunk):
+                chunk = pending_cr + chunk
+                pending_cr = b"\r" if following and chunk.endswith(b"\r") else b""
+                chunk = chunk.removesuffix(pending_cr).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
             yield chunk, min(tell(), file.size - 1) if following else file.size
             chunk = following
 
 
 def encoding_of(file: File, decoding: Decoding) -> str:
-    """The encoding in which a file is read."""
+    """Return the encoding in which a file is read."""
     with open_stream(file) as (stream, _):
         return _encoding(file, stream.read(4096), decoding.encoding)
 
 
 def _encoding(file: File, start: bytes, declared: str | None) -> str:
-    for mark, encoding in _MARKS:
+    """Choose the encoding by a byte-order mark, or else the declared one, or else UTF-8."""
+    for mark, encoding in _BYTE_ORDER_MARKS:
         if start.startswith(mark):
             return encoding
     if declared is not None:
@@ -170,6 +177,7 @@ class _Recoder:
         self._line = 1
 
     def recode(self, chunk: bytes, final: bool) -> bytes:
+        """Return the next chunk as UTF-8. ``final`` says that no more follows."""
         try:
             text = self._decoder.decode(chunk, final)
         except UnicodeDecodeError as error:
@@ -189,7 +197,7 @@ class _Recoder:
 
 
 def decode_record(file: File, record: bytes, line: int) -> str:
-    """A record that begins on ``line`` as text, or an error that says where it is not UTF-8."""
+    """Decode a record that begins on ``line``, or raise an error that says where it is not UTF-8."""
     try:
         return record.decode()
     except UnicodeDecodeError as error:
@@ -198,7 +206,7 @@ def decode_record(file: File, record: bytes, line: int) -> str:
 
 
 def not_text(file: File, line: int, byte: int, encoding: str) -> DataError:
-    """The error for bytes that are not in the encoding."""
+    """Return the error for a byte that does not belong to the encoding."""
     return DataError(
         f"{printable(file.name)}, line {line:,}: expected {encoding} text, found the byte "
         f"0x{byte:02X}. Pass the file's encoding as encoding=."

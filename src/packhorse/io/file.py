@@ -1,4 +1,4 @@
-"""The bytes of a file, which may be compressed, or a member of a zip archive.
+"""Finding and opening a file, which may be remote, compressed, or a member of a zip archive.
 
 A member's path is the archive's with its own name after it, as if the archive were a folder.
 """
@@ -61,40 +61,43 @@ _UTF8_NAME, _ENCRYPTED = 0x800, 0x1
 
 @dataclass(frozen=True)
 class File:
-    """A file as it was when it was found. With a ``span``, the part of it that is one shard.
-
-    For a remote one, ``modified`` is its version, or None if it can't change. ``member`` is the name
-    and the archive's size for one that is in a remote archive.
-
-    ``ctime`` is when a local file's inode last changed. No program can set that back, but a change
-    of owner or permissions moves it too. ``seen`` has a sample of its bytes, once one is taken.
-    ``checksum`` is the one that a local zip archive lists for it. ``partition`` has the columns
-    that the names of its folders give to all its rows.
-    """
+    """A local or remote file as it was when it was found, or one shard of such a file."""
 
     name: str
+    """The path as the user gave it, or the URL without credentials, for messages."""
     size: int
     modified: int | str | None
+    """The time of the last write, or a remote file's version, or None if the file can't change."""
     real: str
+    """The absolute path, or for a remote file a name that no other URL has."""
     span: tuple[int, int] | None = None
+    """The start and the stop of the part that is this shard, if it is not the whole file."""
     url: str = field(default="", repr=False)
     remote: "Remote | None" = field(default=None, repr=False, compare=False)
     member: tuple[str, int] | None = None
+    """The name within the archive and the archive's size, for a member of a remote archive."""
     ctime: int = field(default=0, repr=False)
+    """The time when a local file's inode last changed.
+
+    No program can set it back, but a change of owner or permissions moves it too.
+    """
     inode: int = field(default=0, repr=False)
     checksum: int = field(default=0, repr=False)
+    """The checksum that a local zip archive lists for this member."""
     partition: tuple[tuple[str, pa.Scalar], ...] = field(default=(), repr=False, compare=False)
-    seen: list[str] = field(default_factory=list, repr=False, compare=False)
+    """The columns that the names of the file's folders give to all its rows."""
+    kept_sample: list[str] = field(default_factory=list, repr=False, compare=False)
+    """A digest of a sample of the file's bytes, once ``has_changed`` has taken one."""
     stated: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
-    """What a server or a card says of it: options of ``ph.read``, and its ``compression``."""
-    coded: bool = field(default=False, repr=False)
+    """What a server or a dataset's card says of it: options of ``ph.read``, and ``compression``."""
+    content_encoded: bool = field(default=False, repr=False)
     """Whether its server sends it with a Content-Encoding."""
     keep: bool = field(default=False, repr=False, compare=False)
-    """Whether it is part of a stream, whose first bytes are read more than once."""
+    """Whether to keep its first bytes in memory, as a stream reads them more than once."""
 
     @property
     def key(self) -> str:
-        """Its place and version as text for cache keys. It is stored, and does not follow a rename."""
+        """The file's place and version as text for cache keys. It is stored format."""
         return (
             f"File(name={self.name!r}, size={self.size!r}, modified={self.modified!r}, "
             f"real={self.real!r}, span={self.span!r}, member={self.member!r})"
@@ -108,6 +111,8 @@ class File:
 
 
 class _ZipArchive:
+    """An open local zip archive, with its members under normalized names."""
+
     def __init__(self, path: str, modified: int, ctime: int) -> None:
         self.modified, self.ctime = modified, ctime
         self.zip = zipfile.ZipFile(path)
@@ -125,6 +130,7 @@ class _ZipArchive:
 
 @functools.lru_cache(maxsize=8)
 def _archive_at(path: str, modified: int, ctime: int, size: int, process: int) -> _ZipArchive:
+    """Open an archive once for each version and process. The other arguments are the cache's key."""
     return _ZipArchive(path, modified, ctime)
 
 
@@ -134,6 +140,7 @@ def _archive(path: str) -> _ZipArchive:
 
 
 def _member(path: str) -> tuple[_ZipArchive, zipfile.ZipInfo] | None:
+    """Return the archive and the member that a path names, or None if it is not in an archive."""
     for match in _ARCHIVE.finditer(path):
         if os.path.isfile(path[: match.end()]):
             archive = _archive(os.path.abspath(path[: match.end()]))
@@ -147,13 +154,13 @@ def _member(path: str) -> tuple[_ZipArchive, zipfile.ZipInfo] | None:
 
 
 def members_of(path: str) -> list[str]:
-    """The names of the files in a zip archive."""
+    """Return the names of the files in a zip archive."""
     with reading(path):
         return list(_archive(os.path.abspath(path)).members)
 
 
 def exists(path: str) -> bool:
-    """Whether a path names a file, in an archive or not."""
+    """Return whether a path names a file, in an archive or not."""
     try:
         return os.path.lexists(path) or _member(path) is not None
     except _FAULTS:
@@ -161,7 +168,7 @@ def exists(path: str) -> bool:
 
 
 def find(name: str) -> File:
-    """A file as it is now."""
+    """Describe a local file, or a member of a local archive, as it is now."""
     with reading(name):
         if (within := _member(name)) is not None:
             archive, member = within
@@ -174,13 +181,13 @@ def find(name: str) -> File:
 
 
 def file_from_stat(name: str, found: os.stat_result) -> File:
-    """A local file of which the system has said so."""
+    """Describe a local file by what ``os.stat`` has said of it."""
     real, ctime = os.path.abspath(name), found.st_ctime_ns
     return File(name, found.st_size, found.st_mtime_ns, real, ctime=ctime, inode=found.st_ino)
 
 
 def sample_of(file: File, stretches: int = _STRETCHES, whole: int = 0) -> str:
-    """A digest of evenly spaced stretches of 4 kB, or of all bytes if they are at most ``whole``."""
+    """Digest evenly spaced stretches of 4 kB of a file, or all if it has at most ``whole`` bytes."""
     with reading(file.name), open_raw(file, None) as raw:
         if file.size <= max(whole, 2 * stretches * _STRETCH):
             return digest_bytes(raw.read(file.size))
@@ -192,17 +199,18 @@ def sample_of(file: File, stretches: int = _STRETCHES, whole: int = 0) -> str:
 
 
 def has_changed(file: File, now: tuple[int, object, int], *, sample: bool) -> bool:
-    """Whether a file that ``now`` has this size, ``modified`` and ``ctime`` has other bytes.
+    """Return whether a file has been rewritten, given its size, ``modified`` and ``ctime`` now.
 
-    With ``sample``, one is kept that tells a later rewrite, which keeps size and time, from a chmod.
+    With ``sample``, a sample of its bytes is kept. That later tells a chmod from a rewrite that keeps
+    the size and the time.
     """
     if now[:2] != (file.size, file.modified):
         return True
-    if now[2] != file.ctime and file.seen:
-        return sample_of(file) != file.seen[0]
-    if sample and not file.seen and file.inode:  # Seeking in a zip's member would unpack it.
+    if now[2] != file.ctime and file.kept_sample:
+        return sample_of(file) != file.kept_sample[0]
+    if sample and not file.kept_sample and file.inode:  # Seeking in a zip's member would unpack it.
         with contextlib.suppress(DataError):
-            file.seen.append(sample_of(file))
+            file.kept_sample.append(sample_of(file))
     return False
 
 
@@ -217,7 +225,7 @@ def check_unchanged(file: File, *, sample: bool = False) -> None:
 
 
 def open_local(path: str) -> IO[bytes]:
-    """A file's bytes as they are."""
+    """Open a local file, or a member of a local archive, without decompressing by its ending."""
     within = _member(path)
     try:
         return open(path, "rb") if within is None else within[0].zip.open(within[1])
@@ -226,13 +234,21 @@ def open_local(path: str) -> IO[bytes]:
 
 
 def open_raw(file: File, stop: int | None = 2**62) -> IO[bytes]:
-    """The same for any file. A remote one is read ahead up to ``stop``, or with None not at all."""
+    """Open any file without decompressing it by its ending.
+
+    A remote one is read ahead up to ``stop``, or with None not at all.
+    """
     if file.remote is None:
         return open_local(file.real)
     size = file.size if file.member is None else file.member[1]
     version = None if file.modified is None else str(file.modified)
     fetch = functools.partial(
-        file.remote.fetch, file.url, size, version, coded=file.coded, keep=file.keep
+        file.remote.fetch,
+        file.url,
+        size,
+        version,
+        content_encoded=file.content_encoded,
+        keep=file.keep,
     )
     if file.member is not None:
         archive = zipfile.ZipFile(raw := RemoteReader(fetch, size, None))
@@ -243,16 +259,16 @@ def open_raw(file: File, stop: int | None = 2**62) -> IO[bytes]:
 
 
 def head_of(file: File) -> bytes:
-    """A file's first bytes as they are."""
+    """Return a file's first 4 kB, not decompressed."""
     with reading(file.name), open_raw(file, None) as raw:
         return raw.read(4096)
 
 
 @contextlib.contextmanager
 def open_stream(file: File) -> Iterator[tuple[IO[bytes], Callable[[], int]]]:
-    """A file's contents, and a function that tells how much of it, as it lies, has been read.
+    """Open a file's decompressed contents, with a function that tells how many raw bytes are read.
 
-    Of a span of bytes, the contents are the lines that begin in it.
+    For a span of bytes, the contents are the lines that begin in it.
     """
     with reading(file.name), open_raw(file, 2**62 if file.span is None else file.span[1]) as raw:
         if file.span is not None:
@@ -263,8 +279,10 @@ def open_stream(file: File) -> Iterator[tuple[IO[bytes], Callable[[], int]]]:
 
 
 class _SpanReader:
+    """Reads the lines that begin within a range of a file's bytes, each to its end."""
+
     def __init__(self, raw: IO[bytes], start: int, stop: int) -> None:
-        self._raw, self._stop, self._open = raw, stop, False
+        self._raw, self._stop, self._in_line = raw, stop, False
         raw.seek(max(0, start - 1))
         while start and raw.tell() < stop and (data := raw.read(1 << 16)):
             if (end := data.find(b"\n")) >= 0:
@@ -272,18 +290,19 @@ class _SpanReader:
                 break
 
     def read(self, size: int) -> bytes:
+        """Read up to ``size`` bytes, going past the range's stop only to finish a line."""
         room = self._stop - self._raw.tell()
         if room > 0:
             data = self._raw.read(min(size, room))
         else:  # Only to finish the last line.
-            data = b"".join(self._raw.read(min(size, 1 << 16) * self._open).partition(b"\n")[:2])
-        self._open = bool(data) and not data.endswith(b"\n")
+            data = b"".join(self._raw.read(min(size, 1 << 16) * self._in_line).partition(b"\n")[:2])
+        self._in_line = bool(data) and not data.endswith(b"\n")
         return data
 
 
 @contextlib.contextmanager
 def open_seekable(file: File, *, ahead: bool = False) -> Iterator[str | IO[bytes]]:
-    """A file's contents for a reader that seeks: its path, or something open.
+    """Give a file's contents to a reader that seeks, as a path or as an open file.
 
     A compressed one is unpacked into memory, or if it is large into a temporary file.
     """
@@ -310,6 +329,6 @@ def reading(name: str) -> Iterator[None]:
 
 
 def unreadable(name: str, error: Exception) -> DataError:
-    """The error for a file that the system or a decoder has refused."""
+    """Return the error for a file that the system or a decoder has refused."""
     cause = getattr(error, "strerror", None) or str(error).strip().rstrip(".")
     return DataError(f"{printable(name)} can't be read: {printable(cause)}.")

@@ -1,4 +1,4 @@
-"""``ph.prepare``."""
+"""The public function ``ph.prepare``, and the work that it shares with ``packhorse prepare``."""
 
 import contextlib
 import os
@@ -85,45 +85,40 @@ def run_prepare(
     retries: int = _RETRIES,
     timeout: float = _TIMEOUT,
 ) -> Dataset | None:
-    """The same for whatever ``read`` opens. The arguments are checked before it is called."""
+    """Make a store of the dataset that ``read`` opens, once the other arguments are checked."""
     from packhorse.preparing.cluster import RayCluster
     from packhorse.preparing.coordinator import Coordinator, build_locally
     from packhorse.preparing.locations import LocalFolder, UrlPrefix, location_of
 
-    if prepare_options.chat is not None and prepare_options.tokenizer is not None:
-        raise PipelineError("chat= uses the model's own tokenizer, so leave out tokenizer=.")
-    if prepare_options.tokenizer is None and prepare_options.special_tokens is not None:
-        raise PipelineError(
-            "special_tokens= goes with tokenizer=. For chats, it is one of the chat_options=."
-        )
-    if prepare_options.chat is None and prepare_options.chat_options:
-        raise PipelineError("chat_options= are for chats. Name the model with chat=.")
+    prepare_options.check()
     if not isinstance(ray, str | bool | None) or ray == "":
         raise PipelineError(f"ray must be the address of a cluster, or True, found {show(ray)}.")
-    share, place = _part_of(part), location_of(out, storage_options, retries, timeout)
+    parsed_part, location = _parse_part(part), location_of(out, storage_options, retries, timeout)
     cluster = RayCluster("auto" if ray is True else ray) if ray else None
-    source, work = read()._pipeline.source, prepare_options.load()
-    spread = Coordinator(source, work, place, overwrite, share)
-    if isinstance(place, LocalFolder) and cluster is None and share is None and not spread.begun:
-        anew = overwrite or not place.names()
-        work.alone(source, place.path, overwrite)
-        if anew:  # Any pieces are of input that has been mended since.
-            place.hidden_sibling("pieces").clear()
+    source, preparer = read()._pipeline.source, prepare_options.make_preparer()
+    coordinator = Coordinator(source, preparer, location, overwrite, parsed_part)
+    alone = cluster is None and parsed_part is None
+    if alone and isinstance(location, LocalFolder) and not coordinator.has_pieces:
+        is_new = overwrite or not location.names()
+        preparer.save_whole(source, location.path, overwrite)
+        if is_new:  # Any pieces are of input that has been mended since.
+            location.hidden_sibling("pieces").clear()
     else:
         with cluster or contextlib.nullcontext():
-            manifest = spread.run(build_locally if cluster is None else cluster.build)
+            manifest = coordinator.run(build_locally if cluster is None else cluster.build)
         if manifest is None:
             return None
-        work.report(manifest)
-    if isinstance(place, UrlPrefix):
+        preparer.report(manifest)
+    if isinstance(location, UrlPrefix):
         return inputs.read(
-            place.url, storage_options=storage_options, retries=retries, timeout=timeout
+            location.url, storage_options=storage_options, retries=retries, timeout=timeout
         )
-    assert isinstance(place, LocalFolder)
-    return inputs.read(place.path)
+    assert isinstance(location, LocalFolder)
+    return inputs.read(location.path)
 
 
-def _part_of(part: object) -> tuple[int, int] | None:
+def _parse_part(part: object) -> tuple[int, int] | None:
+    """Return ``part=`` as an index and a number of parts, whether it is a pair or text like "0/8"."""
     if part is None:
         return None
     given = part

@@ -1,4 +1,4 @@
-"""Ray, as something that builds pieces. What is finished is known from the shelf, not from Ray."""
+"""Building pieces on a Ray cluster. The piece folder, not Ray, records which are finished."""
 
 import contextlib
 import functools
@@ -20,14 +20,17 @@ from packhorse.preparing.cuts import InputPiece
 from packhorse.preparing.pieces import PieceJob
 
 TRIES = 5
-_UNDER_WAY = 4096
-_PATIENCE_SECONDS = 10.0
+_MOST_RUNNING = 4096
+_CONNECT_SECONDS = 10.0
 # There is a task for each core, and a tokenizer would start a thread for each core in each task.
 _ONE_THREAD = {"RAYON_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 
 class RayCluster(contextlib.ExitStack):
-    """Connects when there is first something to build, unless the program has connected already."""
+    """A connection to Ray that builds pieces, for use in a ``with`` block.
+
+    It connects when there is first something to build, unless the program has connected already.
+    """
 
     def __init__(self, address: str) -> None:
         super().__init__()
@@ -38,7 +41,7 @@ class RayCluster(contextlib.ExitStack):
         if self._ray.is_initialized():
             return
         try:
-            self._knock()
+            self._check_reachable()
             self._ray.init(self._address, logging_level=logging.ERROR, log_to_driver=False)
         except (OSError, ValueError, RuntimeError, ImportError) as error:
             address = public_name(self._address)
@@ -49,26 +52,26 @@ class RayCluster(contextlib.ExitStack):
             ) from None
         self.callback(self._ray.shutdown)
 
-    def _knock(self) -> None:
+    def _check_reachable(self) -> None:
         """Raise OSError if nothing listens at the address, which Ray would try for many minutes."""
         address = urlsplit(self._address if "://" in self._address else f"//{self._address}")
         if (host := address.hostname) is None or address.port is None:
             return
         if host in ("localhost", "127.0.0.1", "::1") and not address.scheme:
             host = self._ray.util.get_node_ip_address()  # As Ray reads it.
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _CONNECT_SECONDS
         while True:
             try:
-                return socket.create_connection((host, address.port), _PATIENCE_SECONDS).close()
+                return socket.create_connection((host, address.port), _CONNECT_SECONDS).close()
             except OSError:
                 if time.monotonic() > deadline:
                     raise
                 time.sleep(0.5)  # It may be starting.
 
     def build(self, job: PieceJob, pieces: list[InputPiece]) -> Generator[InputPiece, None, None]:
-        """Each piece when it is finished. The first error ends the others."""
+        """Build pieces as tasks, and yield each when it is finished. An error cancels the others."""
         self._connect()
-        ray, sent = self._ray, self._ray.put(_packed(job))
+        ray, sent = self._ray, self._ray.put(_pickle_job(job))
         task = ray.remote(
             num_cpus=1,
             max_retries=TRIES - 1,
@@ -79,18 +82,18 @@ class RayCluster(contextlib.ExitStack):
         running: dict[Any, InputPiece] = {}
         try:
             while True:
-                for piece in islice(waiting, _UNDER_WAY - len(running)):
+                for piece in islice(waiting, _MOST_RUNNING - len(running)):
                     running[task.remote(sent, piece)] = piece
                 if not running:
                     return
                 (ended,), _ = ray.wait(list(running))
-                self._check(ended, piece := running.pop(ended))
+                self._check_result(ended, piece := running.pop(ended))
                 yield piece
         finally:
             for each in running:
                 ray.cancel(each)
 
-    def _check(self, ended: Any, piece: InputPiece) -> None:
+    def _check_result(self, ended: Any, piece: InputPiece) -> None:
         try:
             error = self._ray.get(ended)
         except self._ray.exceptions.RayTaskError as failure:  # It is in the user's own code.
@@ -106,7 +109,7 @@ class RayCluster(contextlib.ExitStack):
             raise error
 
 
-def _packed(job: PieceJob) -> bytes:
+def _pickle_job(job: PieceJob) -> bytes:
     try:
         return bytes(cloudpickle.dumps(job))
     except (TypeError, pickle.PicklingError) as error:
@@ -117,15 +120,15 @@ def _packed(job: PieceJob) -> bytes:
 
 
 @functools.lru_cache(maxsize=1)
-def _unpacked(packed: bytes) -> PieceJob:
-    job: PieceJob = pickle.loads(packed)
+def _unpickle_job(pickled: bytes) -> PieceJob:
+    job: PieceJob = pickle.loads(pickled)
     return job
 
 
-def build_piece(packed: bytes, piece: InputPiece) -> Exception | None:
-    """The task. It returns an error of ours, which Ray would otherwise wrap and log."""
+def build_piece(pickled: bytes, piece: InputPiece) -> Exception | None:
+    """Build one piece on a worker. Our errors are returned, since Ray would wrap and log them."""
     try:
-        _unpacked(packed)(piece)
+        _unpickle_job(pickled)(piece)
     except PackhorseError as error:
         return error
     return None

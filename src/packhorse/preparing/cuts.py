@@ -14,16 +14,17 @@ from packhorse.sources.base import Source
 LEAST_BYTES, MOST_BYTES = 16 << 20, 256 << 20
 """The size of a piece lies between these, and as near as it can to a 1,024th of the input."""
 
-_WANTED = 1024
+_WANTED_PIECES = 1024
 _FILE_OVERHEAD = 4096
 _SAMPLED_ROWS = 256
 
 
 @dataclass(frozen=True)
 class InputPiece:
-    """A run of files, or of rows if the source is not read from files.
+    """A run of the input's files, or of its rows if it is not read from files, that is built alone.
 
-    Of one large file, it is share number ``share`` of ``shares``.
+    ``start`` and ``stop`` number those files or rows. One large file is divided among several pieces,
+    of which this is number ``share`` of ``shares``.
     """
 
     number: int
@@ -42,7 +43,7 @@ class InputPiece:
         return name + (f" and {len(self.files) - 1:,} more" if len(self.files) > 1 else "")
 
     def shards(self, format: Format) -> list[File]:
-        """What is to be read. A share of a Parquet file is the row groups that begin in it."""
+        """Return the files to read. A share of a Parquet file is the row groups that begin in it."""
         if self.shares == 1:
             return list(self.files)
         (file,) = self.files
@@ -50,7 +51,7 @@ class InputPiece:
 
 
 def cut_into_pieces(data: Source) -> list[InputPiece]:
-    """The pieces of a source, in order. There is at least one."""
+    """Return the pieces of a source, in order. There is at least one."""
     if (source := as_files(data)) is None:
         return _by_rows(data)
     size = _piece_bytes(sum(file.size + _FILE_OVERHEAD for file in source.files))
@@ -73,10 +74,11 @@ def cut_into_pieces(data: Source) -> list[InputPiece]:
 
 
 def _piece_bytes(total: int) -> int:
-    return min(max(total // _WANTED, LEAST_BYTES), MOST_BYTES)
+    return min(max(total // _WANTED_PIECES, LEAST_BYTES), MOST_BYTES)
 
 
 def _by_rows(source: Source) -> list[InputPiece]:
+    """Cut a source into equal runs of rows, by the size of a sample of them."""
     rows = len(source)
     sample = np.arange(0, rows, max(1, rows // _SAMPLED_ROWS))
     total = int(source.arrow.sizes(sample).sum()) * rows // max(1, len(sample))

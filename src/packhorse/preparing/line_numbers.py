@@ -1,4 +1,4 @@
-"""Line numbers in a span of JSON Lines, which counts from its own beginning."""
+"""Line numbers of a whole JSON Lines file, from those of a span, which counts from its own start."""
 
 import re
 from collections.abc import Callable
@@ -13,7 +13,7 @@ _TAIL_BYTES = 64 << 10
 
 
 def lines_in(format: JsonLines, span: File, last_row: int) -> int:
-    """How many lines begin in a span, given the line of its last row, or 0 if it has none.
+    """Count the lines that begin in a span, given the line of its last row, or 0 if it has none.
 
     Only blank lines follow that row, so the end of the span is usually all that is read again.
     """
@@ -32,7 +32,7 @@ def lines_in(format: JsonLines, span: File, last_row: int) -> int:
 
 
 def lines_before(format: JsonLines, span: File) -> int:
-    """How many lines the file has before a span. It reads them all."""
+    """Count the lines that a file has before a span. This reads them all."""
     assert span.span is not None
     return _line_ends(format, replace(span, span=(0, span.span[0])))
 
@@ -42,15 +42,18 @@ def _line_ends(format: JsonLines, span: File) -> int:
 
 
 def renumber_message(message: str, format: JsonLines, span: File, before: Callable[[], int]) -> str:
-    """A message about a span, with the place that it names as one in the whole file."""
-    own, whole = printable(format.shard_name(span)), printable(span.name)
-    if own == whole:
+    """Make a message about a span name the whole file, and a line of that file.
+
+    ``before`` gives the number of lines before the span. It is called only if a line is named.
+    """
+    span_name, file_name = printable(format.shard_name(span)), printable(span.name)
+    if span_name == file_name:
         return message
 
     def place(found: re.Match[str]) -> str:
         if found[1] is None:
-            return whole
-        return f"{whole}{found[1]}{before() + int(found[2].replace(',', '')):,}"
+            return file_name
+        return f"{file_name}{found[1]}{before() + int(found[2].replace(',', '')):,}"
 
-    pattern = re.escape(own) + r"(?:(, (?:from )?line )(\d+(?:,\d{3})*))?"
+    pattern = re.escape(span_name) + r"(?:(, (?:from )?line )(\d+(?:,\d{3})*))?"
     return re.sub(pattern, place, message, count=1)

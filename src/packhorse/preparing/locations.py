@@ -33,22 +33,22 @@ _AT_ONCE = 8
 
 
 class Location(ABC):
-    """A folder that need not exist yet. Its ``str`` is fit for a message."""
+    """A folder, on a disk or at a URL, that need not exist yet. Its ``str`` is fit for a message."""
 
     @abstractmethod
     def __truediv__(self, name: str) -> Self: ...
 
     @abstractmethod
     def hidden_sibling(self, ending: str) -> Self:
-        """Its hidden neighbour that has the given ending."""
+        """Return the hidden folder beside this one that has the given ending."""
 
     @abstractmethod
     def names(self) -> list[str]:
-        """What it holds now."""
+        """Return the names of the files and folders that are in it now."""
 
     @abstractmethod
     def read(self, name: str) -> bytes | None:
-        """A small file, if it is there."""
+        """Return the bytes of a small file, or None if it is not there."""
 
     @abstractmethod
     def write(self, name: str, data: bytes) -> None:
@@ -60,11 +60,11 @@ class Location(ABC):
 
     @abstractmethod
     def put(self, folder: Path) -> None:
-        """Copy a local folder's files in."""
+        """Copy the files of a local folder into this one."""
 
     @abstractmethod
-    def store(self) -> contextlib.AbstractContextManager[Store]:
-        """The store that it holds, on this machine, with every byte checked."""
+    def open_store(self) -> contextlib.AbstractContextManager[Store]:
+        """Open the store that it holds, downloaded if need be, with every byte checked."""
 
     @abstractmethod
     def remove(self, names: list[str]) -> None:
@@ -72,16 +72,16 @@ class Location(ABC):
 
     @abstractmethod
     def clear(self) -> None:
-        """Remove it, with all that it holds. Others may be doing the same."""
+        """Remove the folder with all that it holds. Other processes may be doing the same."""
 
     @abstractmethod
     def find_finished(self, recipe: dict[str, str] | None, overwrite: bool) -> mf.Manifest | None:
-        """The wanted store's manifest if it is here, and None if the place is free for it."""
+        """Return the wanted store's manifest if it is here, or None if it may be written here."""
 
 
 @dataclass(frozen=True)
 class LocalFolder(Location):
-    """A folder of this machine, which the others may share."""
+    """A folder on this machine's disk, or on a disk that the machines share."""
 
     path: Path
 
@@ -105,7 +105,8 @@ class LocalFolder(Location):
         return None
 
     @contextlib.contextmanager
-    def _making(self, name: str) -> Iterator[Path]:
+    def _atomic_file(self, name: str) -> Iterator[Path]:
+        """Give a temporary path to write to, and then move that file to its name in one step."""
         unfinished = self.path / f".{uuid.uuid4().hex}"
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
@@ -117,7 +118,7 @@ class LocalFolder(Location):
                 unfinished.unlink(missing_ok=True)
 
     def write(self, name: str, data: bytes) -> None:
-        with self._making(name) as path:
+        with self._atomic_file(name) as path:
             path.write_bytes(data)
 
     def create(self, name: str, data: bytes) -> None:
@@ -130,10 +131,10 @@ class LocalFolder(Location):
 
     def put(self, folder: Path) -> None:
         for file in folder.iterdir():
-            with self._making(file.name) as path:
+            with self._atomic_file(file.name) as path:
                 shutil.copyfile(file, path)
 
-    def store(self) -> contextlib.AbstractContextManager[Store]:
+    def open_store(self) -> contextlib.AbstractContextManager[Store]:
         return contextlib.nullcontext(Store(self.path, verify=True))
 
     def remove(self, names: list[str]) -> None:
@@ -151,11 +152,11 @@ class LocalFolder(Location):
 
 @dataclass(frozen=True, repr=False)
 class UrlPrefix(Location):
-    """The objects under a URL. ``hasty`` has the options of ``remote``, and tries nothing again."""
+    """The objects under a URL. ``without_retries`` is like ``remote``, but tries a request once."""
 
     url: str
     remote: Remote
-    hasty: Remote
+    without_retries: Remote
 
     def __str__(self) -> str:
         return printable(public_name(self.url))
@@ -167,9 +168,9 @@ class UrlPrefix(Location):
         above, _, name = self.url.rpartition("/")
         return replace(self, url=f"{above}/.{name}.{ending}")
 
-    def change(self, request: Callable[[Any], T], *, again: bool = True) -> T:
-        """Make a request that writes, given the file system. Not all can be made ``again``."""
-        remote = self.remote if again else self.hasty
+    def modify(self, request: Callable[[Any], T], *, retry: bool = True) -> T:
+        """Make a request that writes, given the file system. Not all are safe to ``retry``."""
+        remote = self.remote if retry else self.without_retries
         try:
             return remote.with_retries(
                 self.url, lambda: request(remote.filesystem(self.url, writing=True))
@@ -177,8 +178,8 @@ class UrlPrefix(Location):
         except RemoteError as error:
             raise RemoteError(str(error).replace(" can't be read:", " can't be written:")) from None
 
-    def _ask(self, url: str, method: str, **options: Any) -> Any:
-        """What the server says now, or None if there is no such thing."""
+    def _query(self, url: str, method: str, **options: Any) -> Any:
+        """Call a method of the file system past its cache, and return None for what is absent."""
 
         def request() -> Any:
             self.remote.filesystem(url).invalidate_cache()
@@ -188,47 +189,47 @@ class UrlPrefix(Location):
         return self.remote.with_retries(url, request)
 
     def names(self) -> list[str]:
-        found = self._ask(self.url, "ls", detail=False) or []
+        found = self._query(self.url, "ls", detail=False) or []
         # Some tools mark a folder with an empty object of its name.
         return [path.rpartition("/")[2] for path in found if not path.endswith("/")]
 
     def read(self, name: str) -> bytes | None:
-        data: bytes | None = self._ask(f"{self.url}/{name}", "cat_file")
+        data: bytes | None = self._query(f"{self.url}/{name}", "cat_file")
         return data
 
-    def _make_room(self) -> None:
+    def _make_folder(self) -> None:
         """Make the folder, on a file system that has real ones. A bucket is never made."""
         if not self.remote.filesystem(self.url).async_impl:
-            self.change(lambda system: system.makedirs(self.url, exist_ok=True))
+            self.modify(lambda system: system.makedirs(self.url, exist_ok=True))
 
     def write(self, name: str, data: bytes) -> None:
-        self._make_room()
-        self.change(lambda system: system.pipe_file(f"{self.url}/{name}", data))
+        self._make_folder()
+        self.modify(lambda system: system.pipe_file(f"{self.url}/{name}", data))
 
     def create(self, name: str, data: bytes) -> None:
         if self.read(name) is None:
             # Servers refuse the loser in different ways, and some refuse the condition itself.
             with contextlib.suppress(RemoteError):
                 url = f"{self.url}/{name}"
-                self.change(lambda system: system.pipe_file(url, data, mode="create"), again=False)
+                self.modify(lambda system: system.pipe_file(url, data, mode="create"), retry=False)
 
     def put(self, folder: Path) -> None:
-        def one(file: Path) -> None:
-            self.change(lambda system: system.put_file(str(file), f"{self.url}/{file.name}"))
+        def upload(file: Path) -> None:
+            self.modify(lambda system: system.put_file(str(file), f"{self.url}/{file.name}"))
 
-        self._make_room()
-        side_by_side(one, folder.iterdir(), _AT_ONCE)
+        self._make_folder()
+        side_by_side(upload, folder.iterdir(), _AT_ONCE)
 
     def fetch(self, name: str, size: int, start: int, stop: int) -> bytes:
-        """Some bytes of a file of the given size."""
+        """Download a range of the bytes of a file, whose ``size`` is known."""
         return self.remote.fetch(f"{self.url}/{name}", size, None, start, stop)
 
     @contextlib.contextmanager
-    def store(self) -> Iterator[Store]:
+    def open_store(self) -> Iterator[Store]:
         text = self.read(mf.NAME) or b""
-        files, step = self._whole(text).files, 4 * REQUEST_BYTES
+        files, step = self._complete_manifest(text).files, 4 * REQUEST_BYTES
 
-        def one(stem: str) -> None:
+        def download(stem: str) -> None:
             name, size = f"{stem}.npy", mf.HEADER_BYTES + files[stem].nbytes
             with writing(folder), open(folder / name, "wb") as file:
                 for start in range(0, size, step):
@@ -237,12 +238,15 @@ class UrlPrefix(Location):
         with tempfile.TemporaryDirectory(prefix="packhorse-", ignore_cleanup_errors=True) as made:
             with writing(folder := Path(made)):
                 (folder / mf.NAME).write_bytes(text)
-            side_by_side(one, files, _AT_ONCE)
+            side_by_side(download, files, _AT_ONCE)
             yield Store(folder, verify=True)
 
-    def _whole(self, text: bytes) -> mf.Manifest:
-        """A manifest, if all its files are here."""
-        manifest, found = mf.parse_manifest(str(self), text), self._ask(self.url, "ls", detail=True)
+    def _complete_manifest(self, text: bytes) -> mf.Manifest:
+        """Parse a manifest, and refuse it unless all its files are here at their full size."""
+        manifest, found = (
+            mf.parse_manifest(str(self), text),
+            self._query(self.url, "ls", detail=True),
+        )
         sizes = {each["name"].rpartition("/")[2]: each["size"] for each in found or []}
         mf.check_sizes(str(self), manifest, sizes)
         return manifest
@@ -253,12 +257,12 @@ class UrlPrefix(Location):
                 with contextlib.suppress(FileNotFoundError):
                     system.rm_file(f"{self.url}/{name}")
 
-        self.change(request)
+        self.modify(request)
 
     def clear(self) -> None:
         if self.names():
             with contextlib.suppress(RemoteError):
-                self.change(lambda system: system.rm(self.url, recursive=True))
+                self.modify(lambda system: system.rm(self.url, recursive=True))
 
     def find_finished(self, recipe: dict[str, str] | None, overwrite: bool) -> mf.Manifest | None:
         names, text = self.names(), self.read(mf.NAME)
@@ -271,7 +275,7 @@ class UrlPrefix(Location):
                 raise not_a_store(str(self))
             return None
         try:
-            manifest = self._whole(text)
+            manifest = self._complete_manifest(text)
         except StoreError:
             if not overwrite:
                 raise
@@ -283,7 +287,7 @@ class UrlPrefix(Location):
 
 
 def location_of(out: Any, options: Any, retries: int, timeout: float) -> Location:
-    """The place that a user has named."""
+    """Return the folder or the URL that a user has given as ``out``, or refuse it."""
     if isinstance(out, str) and out.lower().startswith("file://"):
         out = url2pathname(out[7:])
     if not (isinstance(out, str) and is_url(out)):

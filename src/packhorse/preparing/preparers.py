@@ -1,4 +1,4 @@
-"""What is done to the rows: nothing, tokenizing, or making chats of them."""
+"""What ``ph.prepare`` does to the rows: it stores them as they are, as tokens, or as chats."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ import pyarrow as pa
 from packhorse.api import arguments, chat_options
 from packhorse.chat import stored as chat_store
 from packhorse.chat.fields import OPTIONAL, check_named
-from packhorse.errors import DataError, StoreError, warn
+from packhorse.errors import DataError, PipelineError, StoreError, warn
 from packhorse.formats.files import as_files
 from packhorse.messages import listing
 from packhorse.passes import row_passes
@@ -37,7 +37,7 @@ from packhorse.util.hashing import digest
 
 @dataclass(frozen=True)
 class PrepareOptions:
-    """The arguments as the user gave them. Unlike a loaded tokenizer, they can be sent."""
+    """The user's arguments for tokenizing. Unlike a loaded tokenizer, they can be sent to workers."""
 
     tokenizer: Any = None
     column: str = "text"
@@ -47,82 +47,96 @@ class PrepareOptions:
     chat_options: Mapping[str, Any] = field(default_factory=dict)
     special_tokens: bool | None = None
 
-    def load(self) -> "Preparer":
-        """The work, with its tokenizer loaded."""
+    def check(self) -> None:
+        """Refuse arguments that contradict each other."""
+        if self.chat is not None and self.tokenizer is not None:
+            raise PipelineError("chat= uses the model's own tokenizer, so leave out tokenizer=.")
+        if self.tokenizer is None and self.special_tokens is not None:
+            raise PipelineError(
+                "special_tokens= goes with tokenizer=. For chats, it is one of the chat_options=."
+            )
+        if self.chat is None and self.chat_options:
+            raise PipelineError("chat_options= are for chats. Name the model with chat=.")
+
+    def make_preparer(self) -> "Preparer":
+        """Load the tokenizer, if there is one, and return the preparer for these options."""
         if self.chat is not None:
             return _ChatPreparer(self)
         return Preparer(self) if self.tokenizer is None else _TextPreparer(self)
 
-    def for_elsewhere(self) -> "PrepareOptions":
-        """The same for a process that has another working folder."""
+    def with_absolute_paths(self) -> "PrepareOptions":
+        """Return a copy that also holds in a process with another working folder."""
         options = dict(self.chat_options)
         if options.get("root") is not None:
-            options["root"] = _anchored(options["root"])
-        tokenizer = self.tokenizer if self.tokenizer == "bytes" else _anchored(self.tokenizer)
-        return replace(self, tokenizer=tokenizer, chat=_anchored(self.chat), chat_options=options)
+            options["root"] = _absolute(options["root"])
+        tokenizer = self.tokenizer if self.tokenizer == "bytes" else _absolute(self.tokenizer)
+        return replace(self, tokenizer=tokenizer, chat=_absolute(self.chat), chat_options=options)
 
 
-def _anchored(name: Any) -> Any:
+def _absolute(name: Any) -> Any:
+    """Make a name absolute if it is a path that exists, and leave any other value as it is."""
     local = isinstance(name, str | os.PathLike) and os.path.exists(os.path.expanduser(name))
     return os.path.abspath(os.path.expanduser(name)) if local else name
 
 
 def _temporary_store(build: Build) -> Store:
-    """A store on this machine's disk that lasts while it is in use."""
+    """Build a store on this machine's disk that lasts while it is in use."""
     return cached(replace(build, recipe=None, quiet=True))
 
 
 class Preparer:
-    """Stores the rows as they are."""
+    """Turns a source into a store, whole or piece by piece. This base stores the rows as they are."""
 
     identity = ""
     """A digest of what was loaded, which must be the same on every machine."""
 
-    def __init__(self, asked: PrepareOptions) -> None:
-        self.asked = asked
+    def __init__(self, options: PrepareOptions) -> None:
+        self.options = options
 
     def build(self, source: Source) -> Build:
-        """The build of the whole in one process. A join makes just the same store."""
+        """Describe the build of a whole source in one process. A join makes the same store."""
         return copy_of(source, "Saving")
 
-    def alone(self, source: Source, folder: Path, overwrite: bool) -> None:
+    def save_whole(self, source: Source, folder: Path, overwrite: bool) -> None:
         """Make the store in this process, without pieces, and warn of what was found."""
         save(source, folder, overwrite)
 
-    def piece(self, source: Source) -> tuple[Store, list[str]]:
-        """A piece's store, and whatever ``check_whole`` needs to know of it."""
+    def build_piece(self, source: Source) -> tuple[Store, list[str]]:
+        """Build one piece, and return its store and the column names that ``check_whole`` needs."""
         return _temporary_store(replace(self.build(source), file_names=())), []
 
-    def check_beginning(self, names: list[str]) -> None:
-        """Refuse data by the columns of its first rows."""
+    def check_columns(self, names: list[str]) -> None:
+        """Refuse input whose first rows lack the columns that are needed."""
 
     def check_whole(self, label: str, rows: int, found: Sequence[list[str]]) -> None:
         """Refuse pieces that together are not what one process would have made."""
 
     def report(self, manifest: mf.Manifest) -> None:
-        """Warn of what was found, on every run."""
+        """Warn of what was found when the store was built. This is done on every run."""
         for note in manifest.about.notes:
             warn(note)
 
 
 class _TextPreparer(Preparer):
-    def __init__(self, asked: PrepareOptions) -> None:
-        super().__init__(asked)
-        encoder = arguments.encoder_for(asked.tokenizer, asked.version)
-        self._framing = Framing(encoder, asked.eos, asked.special_tokens)
+    """Tokenizes a column of text."""
+
+    def __init__(self, options: PrepareOptions) -> None:
+        super().__init__(options)
+        encoder = arguments.encoder_for(options.tokenizer, options.version)
+        self._framing = Framing(encoder, options.eos, options.special_tokens)
         self.identity = digest(self._framing.cache_key, self._framing.vocabulary.size)
 
     def build(self, source: Source) -> Build:
-        return tokenize.token_build(source, self._framing, self.asked.column)
+        return tokenize.token_build(source, self._framing, self.options.column)
 
-    def alone(self, source: Source, folder: Path, overwrite: bool) -> None:
+    def save_whole(self, source: Source, folder: Path, overwrite: bool) -> None:
         store = tokenize.build_in_folder(
             folder, self.build(source), self._framing.encoder, overwrite
         )
         self.report(store.manifest)
 
-    def check_beginning(self, names: list[str]) -> None:
-        tokenize.check_text_column(self.asked.column, names)
+    def check_columns(self, names: list[str]) -> None:
+        tokenize.check_text_column(self.options.column, names)
 
     def report(self, manifest: mf.Manifest) -> None:
         super().report(manifest)
@@ -130,11 +144,11 @@ class _TextPreparer(Preparer):
 
 
 class _ChatPreparer(Preparer):
-    """The store has only the chats that have something to learn, and counts the others."""
+    """Tokenizes chats. It keeps only those that have something to learn, and counts the others."""
 
-    def __init__(self, asked: PrepareOptions) -> None:
-        super().__init__(asked)
-        self._encoder = chat_options.encoder_of(asked.chat, **asked.chat_options)
+    def __init__(self, options: PrepareOptions) -> None:
+        super().__init__(options)
+        self._encoder = chat_options.encoder_of(options.chat, **options.chat_options)
         self.identity = digest(self._encoder.recipe)
 
     def build(self, source: Source) -> Build:
@@ -151,34 +165,34 @@ class _ChatPreparer(Preparer):
             source.provenance.file_names,
         )
 
-    def alone(self, source: Source, folder: Path, overwrite: bool) -> None:
+    def save_whole(self, source: Source, folder: Path, overwrite: bool) -> None:
         with contextlib.suppress(StoreError):  # It may have been made in pieces.
-            if (there := find_finished(folder, self.build(source).recipe, False)) is not None:
-                self.report(there.manifest)
+            if (existing := find_finished(folder, self.build(source).recipe, False)) is not None:
+                self.report(existing.manifest)
                 return
         made = chat_store.store_chats(
             source, partial(row_passes.read_for_chats, source), self._encoder
         )
-        build_at(folder, _counted(made, made.provenance.counts, ()), overwrite=overwrite)
+        build_at(folder, _copy_with_counts(made, made.provenance.counts, ()), overwrite=overwrite)
 
-    def piece(self, source: Source) -> tuple[Store, list[str]]:
+    def build_piece(self, source: Source) -> tuple[Store, list[str]]:
         notes: tuple[str, ...] = ()
         if as_files(source) is not None:
             source = StoreSource(_temporary_store(copy_of(source, "Reading")))
             notes = source.info.about.notes
         if not len(source):
-            return _empty(source.info.about, Counter(), notes), []
+            return _empty_store(source.info.about, Counter(), notes), []
         every = StoreSource(_temporary_store(self.build(source)))
         kept = [start + np.flatnonzero(lengths) for start, lengths in all_lengths(every)]
         made: Source = Selected(every, np.concatenate(kept))
         notes += every.info.about.notes
         if self._encoder.takes_images:
             if not len(made):  # With no rows to go by, its images would get another type.
-                return _empty(source.info.about, every.counts, notes), source.schema.names
+                return _empty_store(source.info.about, every.counts, notes), source.schema.names
             made = Derived(made, chat_store.ResolveImagePaths(self._encoder.root_of(source)))
-        return _temporary_store(_counted(made, every.counts, notes)), source.schema.names
+        return _temporary_store(_copy_with_counts(made, every.counts, notes)), source.schema.names
 
-    def check_beginning(self, names: list[str]) -> None:
+    def check_columns(self, names: list[str]) -> None:
         self._encoder.reader.columns(names)
 
     def check_whole(self, label: str, rows: int, found: Sequence[list[str]]) -> None:
@@ -192,12 +206,12 @@ class _ChatPreparer(Preparer):
         check_named(self._encoder.reader.fields, every)
         whole = fields_of(every)
         for names in dict.fromkeys(map(tuple, filter(None, found))):
-            own = fields_of(list(names))
-            if whole.keys() - own.keys() - OPTIONAL or any(
-                not set(columns) <= set(whole.get(name, ())) for name, columns in own.items()
+            fields = fields_of(list(names))
+            if whole.keys() - fields.keys() - OPTIONAL or any(
+                not set(columns) <= set(whole.get(name, ())) for name, columns in fields.items()
             ):
                 raise DataError(
-                    f"{label}: some of its chats have the fields {listing(own)}, and others have "
+                    f"{label}: some of its chats have the fields {listing(fields)}, and others have "
                     f"{listing(whole)}. Prepare the two forms apart, or choose one with columns=."
                 )
 
@@ -207,8 +221,8 @@ class _ChatPreparer(Preparer):
             warn(f"{manifest.about.source}: {note}")
 
 
-def _counted(source: Source, counts: Counter[str], notes: tuple[str, ...]) -> Build:
-    """The copy of some rows that keeps what was counted and noted of those that are left out too."""
+def _copy_with_counts(source: Source, counts: Counter[str], notes: tuple[str, ...]) -> Build:
+    """Describe a copy of some rows that also keeps the counts and warnings of the rows left out."""
 
     def parts(position: Position) -> Iterator[Part]:
         for part in source.arrow.parts(position):
@@ -217,6 +231,7 @@ def _counted(source: Source, counts: Counter[str], notes: tuple[str, ...]) -> Bu
     return replace(copy_of(source, "Saving"), parts=parts)
 
 
-def _empty(about: DatasetMetadata, counts: Counter[str], notes: tuple[str, ...]) -> Store:
+def _empty_store(about: DatasetMetadata, counts: Counter[str], notes: tuple[str, ...]) -> Store:
+    """Build a piece that has no rows, but only counts and warnings."""
     part = Part(pa.table({}), None, 1.0, counts, notes)
     return _temporary_store(Build("Saving", None, lambda _: iter([part]), about, ()))

@@ -73,7 +73,7 @@ class Root(Source, Provenance):
 
     @property
     def values_changed(self) -> bool:
-        """Whether the first release made the same rows with other values, such as a chat's labels."""
+        """Whether an earlier release made the same rows with other values, such as a chat's labels."""
         return False
 
     def name_of(self, number: int) -> str:

@@ -1,6 +1,5 @@
 """Building a store once: under a lock, from finished parts if there are any, and atomically."""
 
-import contextlib
 import logging
 import os
 import shutil
@@ -17,7 +16,7 @@ from packhorse.store.lock import hidden_sibling, locked
 from packhorse.store.metadata import DatasetMetadata
 from packhorse.store.parts import Part, Parts, Position, StartOver
 from packhorse.store.read import Store
-from packhorse.store.recheck import Trial, begins_alike, passes_trials, trials_of
+from packhorse.store.recheck import Trial, begins_like_build, passes_trials, run_trials
 from packhorse.store.types import narrow_ids
 from packhorse.util.hashing import digest, same_keys
 from packhorse.util.progress import Progress
@@ -25,7 +24,7 @@ from packhorse.util.progress import Progress
 _log = logging.getLogger("packhorse")
 
 MOST_NOTES = 20
-_UNKEPT = (
+_UNCACHED = (
     "this will be done again in every run, because it depends on code that has no version. To keep "
     "the result, pass version= to each .map() above it and to a tokenizer of your own, and "
     "fingerprint= to ph.from_dataset()."
@@ -34,51 +33,53 @@ _UNKEPT = (
 
 @dataclass(frozen=True)
 class Build:
-    """What to build.
-
-    ``recipe`` has a digest of everything that decides the result, by name. It is None where that
-    includes code that can't be identified; such a result is never taken for another's.
-    """
+    """A description of a store to build: where its rows come from, and the keys that identify it."""
 
     verb: str
+    """The first word of the progress line, such as "Tokenizing"."""
     recipe: dict[str, str] | None
+    """A digest of each thing that decides the result, by name.
+
+    It is None where that includes code that can't be identified. Such a result is never reused.
+    """
     parts: Callable[[Position], Iterator[Part]]
+    """A function that yields the rows in parts, from a position on."""
     about: DatasetMetadata
     file_names: Sequence[str]
-    unkept: str = _UNKEPT
-    """What to say if it takes long and can't be kept."""
+    uncached_warning: str = _UNCACHED
+    """The warning to give if the build takes long and its result can't be kept."""
     via: str = ""
-    """Where there are several ways to one result, which this is. Each has positions of its own."""
+    """Which way to the result this is, where there are several. Each has its own positions."""
     quiet: bool = False
-    """Whether it is a step of some work that reports its own progress."""
+    """Whether to show no progress, as this is a step of some work that shows its own."""
     trial: Trial = lambda number: None
-    """Its source's, where that may run code of the user's, which no recipe can wholly cover."""
+    """A function that makes a few rows afresh, since no recipe wholly covers the user's code."""
 
 
 class StaleStoreError(StoreError):
-    """A store has the wanted recipe, and yet other rows."""
+    """A store has the wanted recipe, but not the rows that its build would make now."""
 
 
 def build_at(folder: Path, build: Build, *, overwrite: bool = False, why: str = "") -> Store:
-    """The store that ``build`` describes in ``folder``, built unless it is there already."""
+    """Return the store that ``build`` describes in ``folder``, building it unless it is there."""
     folder = Path(os.path.realpath(folder))
-    if (store := _current(folder, build, overwrite)) is not None:
+    if (store := _find_current(folder, build, overwrite)) is not None:
         return store
     with locked(folder):
-        if (store := _current(folder, build, overwrite)) is not None:
+        if (store := _find_current(folder, build, overwrite)) is not None:
             return store
         return build_locked(folder, build, why)
 
 
-def _current(folder: Path, build: Build, overwrite: bool) -> Store | None:
+def _find_current(folder: Path, build: Build, overwrite: bool) -> Store | None:
     """Return the wanted store if it is there, and if rows that are made afresh agree with it."""
     if (store := find_finished(folder, build.recipe, overwrite)) is None:
         return None
     if store.manifest.recipe == build.recipe:
         same = passes_trials(store, build.trial)
     else:  # An earlier release has built it, under a weaker key.
-        key = digest(store.manifest.fingerprint, build.recipe, trials_of(build.trial))
-        same = cached_answer(key, lambda: str(begins_alike(store, build.parts))) == "True"
+        key = digest(store.manifest.fingerprint, build.recipe, run_trials(build.trial))
+        same = cached_answer(key, lambda: str(begins_like_build(store, build.parts))) == "True"
     if same:
         return store
     if not overwrite:
@@ -92,7 +93,7 @@ def _current(folder: Path, build: Build, overwrite: bool) -> Store | None:
 
 
 def find_finished(folder: Path, recipe: dict[str, str] | None, overwrite: bool) -> Store | None:
-    """The wanted store if it is there, and None if the place is free for it."""
+    """Return the store with this recipe if it is in ``folder``, or None if it may be built there."""
     if not mf.is_store(folder):
         taken = folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
         # Another process may have finished the store between the two looks.
@@ -114,14 +115,14 @@ def find_finished(folder: Path, recipe: dict[str, str] | None, overwrite: bool) 
 
 
 def not_a_store(folder: Path | str) -> StoreError:
-    """The error for a place that holds something else."""
+    """Return the error for an output folder that holds something other than a store."""
     return StoreError(
         f"{printable(folder)} exists and is not a store. Choose a new or empty folder."
     )
 
 
 def check_replaceable(folder: Path | str, names: Sequence[str], overwrite: bool) -> None:
-    """Refuse to replace a store unasked, or one that has other files among its ``names``."""
+    """Refuse to replace a store without ``overwrite``, or with other files among its ``names``."""
     if not overwrite:
         raise StoreError(
             f"{printable(folder)} holds a store of other data, or of files that have changed "
@@ -147,18 +148,18 @@ def build_locked(folder: Path, build: Build, why: str = "", *, temporary: bool =
             why = f"going on after {count(parts.written, 'finished part')}"
         title = f"{build.verb} {build.about.source}" + (f" ({why})" if why else "")
         _log.info("%s", printable(title))
-        unkept = temporary and not build.quiet
-        with _progress(build, title) as progress:
+        should_warn = temporary and not build.quiet
+        with Progress(title, quiet=build.quiet) as progress:
             for part in build.parts(parts.position):
                 table = narrow_ids(part.table, build.about.vocabulary.size)
                 with writing(folder):
                     parts.add(replace(part, table=table))
                 progress.update(part.share)
-                if unkept and progress.long:
-                    unkept = False
-                    warn(f"{title}: {build.unkept}")
+                if should_warn and progress.is_slow:
+                    should_warn = False
+                    warn(f"{title}: {build.uncached_warning}")
         # Afterwards, so that code which keeps a state has made the store's rows undisturbed.
-        trials = [] if build.recipe is None else trials_of(build.trial)
+        trials = [] if build.recipe is None else run_trials(build.trial)
         with writing(folder):
             _commit(parts, build, trials, staging, folder)
     except StartOver:
@@ -171,19 +172,11 @@ def build_locked(folder: Path, build: Build, why: str = "", *, temporary: bool =
     return Store(folder)
 
 
-class _Unseen(Progress):
-    def update(self, share: float) -> None:
-        pass
-
-
-def _progress(build: Build, title: str) -> contextlib.AbstractContextManager[Progress]:
-    return contextlib.nullcontext(_Unseen(title)) if build.quiet else Progress(title)
-
-
 def _commit(
     parts: Parts, build: Build, trials: list[dict[str, str]], staging: Path, folder: Path
 ) -> None:
-    with _progress(build, f"Writing the store of {build.about.source}") as progress:
+    """Write the manifest of the finished parts, and move the store into its folder."""
+    with Progress(f"Writing the store of {build.about.source}", quiet=build.quiet) as progress:
         writer = parts.joined(progress.update)
         about = build.about.changed(notes=tuple(parts.notes[:MOST_NOTES]))
         writer.finish(about, build.file_names, parts.counts, build.recipe, trials)

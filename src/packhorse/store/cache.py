@@ -23,22 +23,24 @@ _ENTRY = re.compile(r"\.?((?:store|temporary)-[0-9a-f]{24})(?:\.building|\.lock)
 
 
 def cached(build: Build) -> Store:
-    """The store that ``build`` describes. Without a recipe it lasts only while it is in use."""
+    """Find or build a store in the cache. One without a recipe lasts only while it is in use."""
     if build.recipe is None:
-        return _temporary(build)
+        return _build_temporary(build)
     key, why = digest(mf.VERSION, build.recipe), ""
     while True:
         folder = cache_folder() / f"store-{key[:24]}"
         try:
-            return build_at(folder, build, why=why or ("" if folder.exists() else _changes(build)))
+            return build_at(
+                folder, build, why=why or ("" if folder.exists() else _rebuild_reason(build))
+            )
         except StaleStoreError:  # That entry stays, as it may be in use, or be wanted again.
             key, why = digest(key), "your code now gives other rows"
 
 
-def _changes(build: Build) -> str:
-    """What differs from the closest store that was built from the same data or the same place."""
+def _rebuild_reason(build: Build) -> str:
+    """Say what differs from the closest cached store that was built from the same source."""
     recipe, source, differences = build.recipe or {}, build.about.source, []
-    for name in _names():
+    for name in _entry_names():
         with contextlib.suppress(StoreError):
             old = mf.read_manifest(cache_folder() / name)
             if old.about.source == source and old.recipe and set(old.recipe) == set(recipe):
@@ -51,8 +53,9 @@ def _changes(build: Build) -> str:
     return f"the {' and the '.join(closest)} changed" if closest else ""
 
 
-def _temporary(build: Build) -> Store:
-    for name in _names():
+def _build_temporary(build: Build) -> Store:
+    """Build a store that stays locked while it is in use, and is removed afterwards."""
+    for name in _entry_names():
         if name.startswith("temporary"):
             remove(name)  # Only that of a dead process is unlocked.
     folder = (cache_folder() / f"temporary-{uuid.uuid4().hex[:24]}").absolute()
@@ -80,7 +83,7 @@ class CacheEntry:
     manifest: mf.Manifest | None
 
 
-def _names() -> list[str]:
+def _entry_names() -> list[str]:
     try:
         matches = map(_ENTRY.fullmatch, os.listdir(cache_folder()))
     except OSError:
@@ -89,9 +92,9 @@ def _names() -> list[str]:
 
 
 def entries() -> list[CacheEntry]:
-    """Everything in the cache, the oldest first."""
+    """List everything in the cache, the oldest first."""
     found = []
-    for name in _names():
+    for name in _entry_names():
         folder = cache_folder() / name
         status, manifest = "ready", None
         if not folder.exists():
@@ -108,13 +111,13 @@ def entries() -> list[CacheEntry]:
 
 
 def remove(name: str) -> bool:
-    """Remove an entry and its parts, unless a running process holds its lock."""
+    """Remove an entry and its parts, and return True, unless a running process holds its lock."""
     folder = cache_folder() / name
     staging = hidden_sibling(folder, "building")
-    with locked(folder, wait=False) as held, writing(folder):
-        if held:
+    with locked(folder, wait=False) as is_locked, writing(folder):
+        if is_locked:
             shutil.rmtree(staging, ignore_errors=True)
             if folder.exists():
                 folder.rename(staging)  # At once, so that no reader finds half of it.
                 shutil.rmtree(staging)
-    return held
+    return is_locked

@@ -16,7 +16,7 @@ from packhorse.util.arrays import Array
 
 
 def map_file(path: Path) -> Array:
-    """A file's bytes, read-only. The mapping outlives the descriptor, and on POSIX the file."""
+    """Map a file's bytes, read-only. The mapping outlives the descriptor, and on POSIX the file."""
     with pa.memory_map(os.fspath(path)) as file:
         data = np.frombuffer(file.read_buffer(), np.uint8)
     paging.track_mapping(data)

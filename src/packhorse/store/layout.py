@@ -1,4 +1,4 @@
-"""An Arrow array as a few flat NumPy arrays, and back without a copy.
+"""How a store keeps an Arrow array as a few flat NumPy arrays, and gets it back without a copy.
 
 =================  ==============================================================================
 ``STEM.valid``     one bool a value; only where some value is null
@@ -33,7 +33,7 @@ def numpy_type(kind: pa.DataType) -> np.dtype[Any]:
 
 
 def is_number(kind: pa.DataType) -> bool:
-    """Whether NumPy has the same type."""
+    """Return whether an Arrow type is an integer, a float or a boolean, which NumPy has too."""
     return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind))
 
 
@@ -42,24 +42,25 @@ def _is_text(kind: pa.DataType) -> bool:
 
 
 def _item_stems(stem: str, kind: pa.DataType) -> tuple[str, str]:
+    """Return the stems of a list's items: one for their values, and one for their validity."""
     return stem if is_number(kind.value_type) else stem + ".item", stem + ".item"
 
 
 def offsets_in(array: pa.Array) -> Array:
-    """The offsets of an array of text or lists, as a view."""
+    """Return the offsets of an array of text or lists, as a view."""
     if not len(array):
         return np.zeros(1, np.int64)
     return np.frombuffer(array.buffers()[1], np.int64, len(array) + 1, array.offset * 8)
 
 
 def bytes_in(array: pa.Array) -> Array:
-    """The bytes of an array of text, end to end, as a view."""
+    """Return the bytes of an array of text, end to end, as a view."""
     offsets = offsets_in(array)
     return np.frombuffer(array.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]]
 
 
 def items_in(array: pa.Array) -> pa.Array:
-    """The items of an array of lists, end to end, as a view."""
+    """Return the items of an array of lists, end to end, as a view."""
     if types.is_fixed_size_list(array.type):
         width = array.type.list_size
         return array.values.slice(array.offset * width, len(array) * width)
@@ -68,9 +69,9 @@ def items_in(array: pa.Array) -> pa.Array:
 
 
 def flatten(array: pa.Array, stem: str, valid_stem: str = "") -> Iterator[tuple[str, Array]]:
-    """The named pieces of an array of a canonical type.
+    """Yield the flat arrays, each with its name, that hold an Arrow array of a canonical type.
 
-    Offsets come as lengths, so that pieces can be appended. Validity always comes, as a broadcast
+    Offsets come as lengths, so that they can be appended. Validity always comes, as a broadcast
     ``True`` where nothing is null.
     """
     if isinstance(array, pa.ExtensionArray):
@@ -113,9 +114,10 @@ def assemble(
     stem: str,
     valid_stem: str = "",
 ) -> pa.Array:
-    """Some rows of an array. ``find`` gives a piece by name, from one byte up to another.
+    """Put a range of an Arrow array's rows together from its flat arrays.
 
-    Raises ValueError where the pieces don't fit.
+    ``find`` gives a flat array by name, from one byte up to another. Raises ValueError where the sizes
+    of the flat arrays don't fit.
     """
     if isinstance(kind, pa.BaseExtensionType):
         storage = assemble(kind.storage_type, start, stop, find, stem, valid_stem)
@@ -123,39 +125,39 @@ def assemble(
     if types.is_null(kind):
         return pa.nulls(stop - start)
 
-    def fitting(name: str, found: Array | None, size: int) -> Array:
+    def check_size(name: str, found: Array | None, size: int) -> Array:
         if found is None or found.nbytes != size:
             raise ValueError(f"{name} does not have the size that its column needs")
         return found
 
-    def piece(name: str, first: int, end: int) -> Array:
-        return fitting(name, find(name, first, end), end - first)
+    def read(name: str, first: int, end: int) -> Array:
+        return check_size(name, find(name, first, end), end - first)
 
     buffers: list[Array | None] = [None]
     if (valid := find(name := (valid_stem or stem) + VALID, start, stop)) is not None:
-        buffers = [np.packbits(fitting(name, valid, stop - start), bitorder="little")]
+        buffers = [np.packbits(check_size(name, valid, stop - start), bitorder="little")]
     children = None
     if _is_text(kind) or types.is_large_list(kind):
-        offsets = piece(stem + OFFSETS, 8 * start, 8 * (stop + 1)).view(np.int64)
+        offsets = read(stem + OFFSETS, 8 * start, 8 * (stop + 1)).view(np.int64)
         items = int(offsets[0]) if start else 0, int(offsets[-1])
         buffers.append(offsets - items[0] if items[0] else offsets)
     elif types.is_fixed_size_list(kind):
         items = start * kind.list_size, stop * kind.list_size
 
     if _is_text(kind):
-        buffers.append(piece(stem + VALUES, *items))
+        buffers.append(read(stem + VALUES, *items))
     elif is_list(kind):
         children = [assemble(kind.value_type, *items, find, *_item_stems(stem, kind))]
     elif types.is_struct(kind):
         children = [assemble(f.type, start, stop, find, f"{stem}.{n}") for n, f in enumerate(kind)]
     elif types.is_boolean(kind):
-        buffers.append(np.packbits(piece(stem + VALUES, start, stop), bitorder="little"))
+        buffers.append(np.packbits(read(stem + VALUES, start, stop), bitorder="little"))
     else:
-        buffers.append(piece(stem + VALUES, start * kind.byte_width, stop * kind.byte_width))
+        buffers.append(read(stem + VALUES, start * kind.byte_width, stop * kind.byte_width))
     wrapped = [None if buffer is None else pa.py_buffer(buffer) for buffer in buffers]
     return pa.Array.from_buffers(kind, stop - start, wrapped, children=children)
 
 
 def single(column: pa.ChunkedArray) -> pa.Array:
-    """A column as one array, without a copy if it has one chunk."""
+    """Return a column as one array, without a copy if it has one chunk."""
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()

@@ -11,7 +11,7 @@ from packhorse.util.progress import QUIET_SECONDS, notify
 
 
 def hidden_sibling(folder: Path, ending: str) -> Path:
-    """The hidden neighbour of a store's folder that has the given ending."""
+    """Return the hidden path beside a store's folder that has the given ending."""
     return folder.with_name(f".{folder.name}.{ending}")
 
 

@@ -26,7 +26,7 @@ Stem: TypeAlias = Annotated[str, msgspec.Meta(pattern=r"\A[a-z0-9_][a-z0-9_.\-]*
 
 
 class ManifestColumn(msgspec.Struct, frozen=True):
-    """A column. The schema holds its exact type; ``type`` is for people."""
+    """A column's entry in a manifest. The schema holds its exact type; ``type`` is for people."""
 
     name: str
     stem: Stem
@@ -34,7 +34,7 @@ class ManifestColumn(msgspec.Struct, frozen=True):
 
 
 class ManifestFile(msgspec.Struct, frozen=True):
-    """A flat array. Both digests are of the bytes after the header."""
+    """A flat array's entry in a manifest. Both digests are of the bytes after the header."""
 
     dtype: Annotated[str, msgspec.Meta(pattern=r"\A(\|[biu]1|<[iuf][248])\Z")]
     length: Count
@@ -43,7 +43,7 @@ class ManifestFile(msgspec.Struct, frozen=True):
 
     @property
     def nbytes(self) -> int:
-        """Its size without the header."""
+        """The size of the array's file without its header."""
         return self.length * int(self.dtype[2:])
 
 
@@ -64,30 +64,32 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class _ManifestHeader(msgspec.Struct):
+    """The fields that a manifest of any version has, which are checked before the others."""
+
     format: str
     version: int
 
 
 def header(file: ManifestFile) -> bytes:
-    """The ``.npy`` header of a flat array."""
+    """Return the ``.npy`` header of a flat array."""
     fields = f"{{'descr': '{file.dtype}', 'fortran_order': False, 'shape': ({file.length},), }}"
     size = HEADER_BYTES - 10
     return b"\x93NUMPY\x01\x00" + size.to_bytes(2, "little") + f"{fields:{size - 1}}\n".encode()
 
 
 def fingerprint_of(rows: int, columns: list[ManifestColumn], files: dict[str, ManifestFile]) -> str:
-    """A hash of the values alone: not of where they came from, or the parts they came in."""
+    """Hash a store's values alone: not where they came from, or the parts that they came in."""
     names = {column.stem: column.name for column in columns if column.name not in ORIGIN}
     contents: dict[str, dict[str, tuple[str, str]]] = {name: {} for name in names.values()}
     for name, file in files.items():
-        stem, _, piece = name.partition(".")
+        stem, _, ending = name.partition(".")
         if stem in names:
-            contents[names[stem]][piece] = (file.dtype, file.checksum)
+            contents[names[stem]][ending] = (file.dtype, file.checksum)
     return digest(rows, contents)
 
 
 def is_store(folder: Path) -> bool:
-    """Whether a folder is meant to be a store, even if it is a damaged one."""
+    """Return whether a folder is meant to be a store, even if it is a damaged one."""
     if (folder / f"{SCHEMA}.npy").is_file():
         return True
     try:
@@ -98,14 +100,14 @@ def is_store(folder: Path) -> bool:
 
 
 def is_array_file(name: str) -> bool:
-    """Whether a file has a name that stores give to their flat arrays."""
+    """Return whether a file has a name that stores give to their flat arrays."""
     return name.endswith(
         (".valid.npy", ".offsets.npy", ".values.npy", f"{SCHEMA}.npy", f"{FILE_NAMES}.npy")
     )
 
 
 def damaged(folder: Path | str, how: object) -> StoreError:
-    """The error for a store that is not whole."""
+    """Return the error for a store that is not whole."""
     return StoreError(
         f"The store in {printable(folder)} is damaged: {printable(how)}. "
         "Remove the folder, then build or copy it again."
@@ -123,7 +125,7 @@ def check_size(folder: Path | str, name: str, file: ManifestFile, size: int | No
 
 
 def check_sizes(folder: Path | str, manifest: Manifest, sizes: Mapping[str, int]) -> None:
-    """The same for all of a store's files, given the size of each that is there."""
+    """Refuse a store unless each of its files is among ``sizes``, with the size of its array."""
     for stem, file in manifest.files.items():
         check_size(folder, f"{stem}.npy", file, sizes.get(f"{stem}.npy"))
 
@@ -135,7 +137,7 @@ def check_length(folder: Path | str, size: int) -> None:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """The manifest of a store, checked for its form."""
+    """Read and check the manifest of the store in a folder."""
     try:
         check_length(folder, (folder / NAME).stat().st_size)
         return parse_manifest(folder, (folder / NAME).read_bytes())
@@ -144,7 +146,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def parse_manifest(folder: Path | str, text: bytes) -> Manifest:
-    """The same from its text."""
+    """Parse a manifest, and refuse one that is broken or too new. ``folder`` is for messages."""
     try:
         found = msgspec.json.decode(text, type=_ManifestHeader)
         if found.format != FORMAT or found.version < 1:

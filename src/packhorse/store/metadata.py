@@ -39,10 +39,11 @@ class Vocabulary:
 
 
 class Vision(msgspec.Struct, frozen=True, omit_defaults=True):
-    """How a family of models takes images, which stand in its text as ``token``.
+    """How a family of models takes images, each of which stands in the text as the id ``token``.
 
-    ``tokens`` is their number for an image or a tile, or for LLaVA those beside its patches. ``patch``
-    is the side of what makes one token. ``settings`` is the JSON of the image ``processor``.
+    ``tokens`` is the number of those for an image or a tile, or for LLaVA the number beside its
+    patches. ``patch`` is the side of the square that makes one token. ``settings`` is the JSON of the
+    image ``processor``.
     """
 
     family: str
@@ -55,7 +56,7 @@ class Vision(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def key(self) -> str:
-        """The text that stands for it in cache keys. It is stored format."""
+        """The settings as text for cache keys. It is stored format."""
         return (
             f"Vision(family={self.family!r}, token={self.token!r}, tokens={self.tokens!r}, "
             f"patch={self.patch!r}, processor={self.processor!r}, settings={self.settings!r}, "
@@ -64,13 +65,13 @@ class Vision(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Chat(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The rows are chats."""
+    """The mark of a dataset whose rows are chats, with how their model takes images if it does."""
 
     vision: Vision | None = None
 
     @property
     def key(self) -> str:
-        """The text that stands for it in cache keys. It is stored format."""
+        """The settings as text for cache keys. It is stored format."""
         return f"Chat(vision={None if self.vision is None else self.vision.key})"
 
 
@@ -78,27 +79,33 @@ class DatasetMetadata(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a store says of its rows, beside the rows themselves."""
 
     source: str
+    """The name of the data in messages and progress lines."""
     vocabulary: Vocabulary = Vocabulary()
     origin_unit: Literal["file", "line", "row"] = "file"
     base: str = ""
     """The folder that the names of the rows' files are relative to."""
     notes: tuple[str, ...] = ()
-    """What the reader of the files has warned of."""
+    """The warnings that were given when the files were read."""
     classes: dict[str, list[str | int | float | bool]] = {}
-    """For each column of class ids, the names."""
+    """The names of the classes, for each column of class ids."""
     rates: dict[str, int] = {}
-    """For each column of sound, the samples in a second."""
+    """The samples in a second, for each column of sound."""
     images: bool = False
     """Whether a column was decoded into images."""
     chat: Chat | None = None
     group: str | None = None
     """The column by which a split keeps rows together, unless it is told otherwise."""
     respelled: dict[str, tuple[str, bool]] = {}
-    """For each column of text that was taken for numbers, a place where that lost a spelling, and
-    whether it made one number of two."""
+    """The columns of text that were read as numbers and so lost a spelling, such as "007".
+
+    Each has a place where that happened, and whether two spellings became one number.
+    """
 
     def check_as_written(self, column: str, *, shown: bool = True) -> None:
-        """Refuse such a column as names. Unless they are ``shown``, only merging them matters."""
+        """Refuse to use a column's values as names if reading them as numbers lost a spelling.
+
+        Unless the names are ``shown`` to the user, it matters only that two became one.
+        """
         place, merges = self.respelled.get(column, ("", False))
         if place and (shown or merges):
             raise DataError(
@@ -108,11 +115,11 @@ class DatasetMetadata(msgspec.Struct, frozen=True, omit_defaults=True):
             )
 
     def changed(self, **changes: Any) -> "DatasetMetadata":
-        """A copy with other values."""
+        """Return a copy with other values for some fields."""
         return msgspec.structs.replace(self, **changes)
 
     def renamed(self, names: dict[str, str]) -> "DatasetMetadata":
-        """The same of the columns that are the values of ``names``, under its keys."""
+        """Return the metadata after columns are chosen and renamed. ``names`` maps new to old."""
         return self.changed(
             group=next((new for new, old in names.items() if old == self.group), None),
             classes={new: self.classes[old] for new, old in names.items() if old in self.classes},

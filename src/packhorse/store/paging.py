@@ -18,13 +18,13 @@ from packhorse.util.arrays import Array, Ints
 
 _SMALL_BYTES = 1 << 16
 _NEAR_BYTES = 128 << 20
-"""Reads that lie this close together gain from the kernel's own reading ahead."""
+"""The distance within which reads gain from the kernel's own reading ahead."""
 
 _mapped: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 
 
 def track_mapping(data: Array) -> None:
-    """Count a file that has been mapped, for as long as it is."""
+    """Count a mapped file towards this process's total, for as long as it stays mapped."""
     if data.nbytes > _SMALL_BYTES:
         _mapped[id(data)] = data
         needs_prefetch.cache_clear()
@@ -32,7 +32,7 @@ def track_mapping(data: Array) -> None:
 
 @functools.cache
 def needs_prefetch() -> bool:
-    """Whether this process has mapped more than half of what the page cache can hold."""
+    """Return whether this process has mapped more than half of what the page cache can hold."""
     size = sum(getattr(each(), "nbytes", 0) for each in _mapped.valuerefs())
     return sys.platform == "linux" and size > _NEAR_BYTES and 2 * size > machine.free_memory()
 

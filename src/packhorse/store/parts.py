@@ -31,7 +31,11 @@ Position: TypeAlias = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Part:
-    """Consecutive rows of a source. ``next`` is None for its last part."""
+    """Consecutive rows of a source, with what was counted and warned of while they were read.
+
+    ``next`` is the position that follows them, or None for the last part. ``share`` is how much of the
+    source has been read, from 0 to 1.
+    """
 
     table: pa.Table
     next: Position | None
@@ -41,15 +45,17 @@ class Part:
 
 
 class StartOver(Exception):
-    """A source takes back the parts that it has given, and is to be read again from its beginning."""
+    """A signal that a source takes back its parts, and is to be read again from its beginning."""
 
 
 def schema_of(schemas: Iterable[pa.Schema]) -> pa.Schema:
-    """The schema of a store of such parts. The origins come last, wherever the parts were cut."""
+    """Return the schema that holds parts of these schemas. The origin columns always come last."""
     return pa.schema(sorted(common_schema(schemas), key=lambda column: column.name in ORIGIN))
 
 
 class _Journal(msgspec.Struct):
+    """The record from which a build goes on after a kill. Its fields are stored format."""
+
     recipe: dict[str, str] | None
     position: Position = ()
     counts: dict[str, int] = {}
@@ -61,19 +67,20 @@ class _Journal(msgspec.Struct):
 
 
 class Parts:
-    """The parts so far."""
+    """The parts that a build has written so far, including any that an earlier run has left."""
 
     def __init__(self, folder: Path, recipe: dict[str, str] | None) -> None:
         self._folder = folder
         self._writer: FolderWriter | None = None
         try:
-            self._journal = self._recovered(recipe)
+            self._journal = self._recover(recipe)
         except (OSError, ValueError, StoreError, msgspec.DecodeError):
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(parents=True)
             self._journal = _Journal(recipe)
 
-    def _recovered(self, recipe: dict[str, str] | None) -> _Journal:
+    def _recover(self, recipe: dict[str, str] | None) -> _Journal:
+        """Read an earlier run's journal and reopen its writer, or raise if they can't be used."""
         journal = msgspec.json.decode((self._folder / "journal").read_bytes(), type=_Journal)
         if recipe is None or journal.recipe != recipe:
             raise ValueError("the parts are of other data, or of code that can't be identified")
@@ -90,26 +97,26 @@ class Parts:
 
     @property
     def position(self) -> Position:
-        """Where the source is to go on."""
+        """The position from which the source is to go on."""
         return self._journal.position
 
     @property
     def written(self) -> int:
-        """How many parts there are."""
+        """The number of finished parts."""
         return sum(map(len, self._journal.segments))
 
     @property
     def counts(self) -> dict[str, int]:
-        """What the parts have counted."""
+        """The sum of the parts' counts."""
         return self._journal.counts
 
     @property
     def notes(self) -> list[str]:
-        """What they have warned of."""
+        """The parts' warnings, each once."""
         return self._journal.notes
 
     def add(self, part: Part) -> None:
-        """Keep one more part."""
+        """Write one more part, and note it in the journal."""
         journal, writer = self._journal, self._writer
         schema = schema_of([*([] if writer is None else [writer.schema]), part.table.schema])
         if writer is None or not schema.equals(writer.schema, check_metadata=True):
@@ -123,12 +130,12 @@ class Parts:
         journal.counts = dict(Counter(journal.counts) + part.counts)
         journal.notes = list(dict.fromkeys([*journal.notes, *part.notes]))
         if part.next is not None:
-            journal.position, journal.mark = part.next, writer.mark()
+            journal.position, journal.mark = part.next, writer.checkpoint()
             (unfinished := self._folder / "unfinished").write_bytes(msgspec.json.encode(journal))
             os.replace(unfinished, self._folder / "journal")
 
     def joined(self, progress: Callable[[float], None]) -> FolderWriter:
-        """A writer that holds every part, and is still to be finished."""
+        """Return a writer that holds every part, and is still to be finished."""
         assert self._writer is not None
         if len(self._journal.segments) == 1:
             return self._writer

@@ -30,7 +30,7 @@ class Store:
         """What the system said of each file when it was mapped, by its path."""
         try:
             self.manifest = mf.read_manifest(folder)
-            self.size = store_size(self.manifest)
+            self.size = sum(file.nbytes for file in self.manifest.files.values())
             whole = self.size <= WHOLE_BYTES if verify is None else verify
             self._arrays = {
                 name: self._map(f"{name}.npy", file, whole)
@@ -64,33 +64,37 @@ class Store:
         return body.view(file.dtype)
 
     def column(self, name: str) -> pa.Array:
-        """One column, as a view of its files."""
+        """Return one column, as a view of its files."""
         kind = self.schema.field(name).type
         try:
-            return layout.assemble(kind, 0, self.manifest.rows, self._piece, self._stems[name])
+            return layout.assemble(
+                kind, 0, self.manifest.rows, self._whole_array, self._stems[name]
+            )
         except (ValueError, TypeError, OverflowError, pa.ArrowException) as error:
             raise mf.damaged(self.folder, error) from None
 
     def table(self) -> pa.Table:
-        """All columns, the hidden ones too."""
+        """Return all columns, the hidden ones too, as views of their files."""
         return pa.Table.from_arrays(list(map(self.column, self.schema.names)), schema=self.schema)
 
-    def _piece(self, name: str, start: int, stop: int) -> Array | None:
-        """A column that is read whole takes the whole of each of its pieces."""
+    def _whole_array(self, name: str, start: int, stop: int) -> Array | None:
+        """Return a flat array for ``layout.assemble``. A whole column needs all of it."""
         return self._arrays.get(name)
 
     def check_offsets(self, name: str) -> None:
         """Check a column's offsets, which Arrow would follow out of bounds if they were wrong."""
-        for piece, array in self._arrays.items():
-            if piece.startswith(self._stems[name] + ".") and piece.endswith(layout.OFFSETS):
+        for array_name, array in self._arrays.items():
+            if array_name.startswith(self._stems[name] + ".") and array_name.endswith(
+                layout.OFFSETS
+            ):
                 offsets = array.view(np.int64)
                 for start in range(0, len(offsets), 1 << 22):
                     run = offsets[start : start + (1 << 22) + 1]
                     if run[0] < 0 or (run[1:] < run[:-1]).any():
-                        raise mf.damaged(self.folder, f"{piece}.npy does not ascend")
+                        raise mf.damaged(self.folder, f"{array_name}.npy does not ascend")
 
     def validated_column(self, name: str) -> pa.Array:
-        """One column, with all its offsets and all its text checked. This reads every byte."""
+        """Return one column, with all its offsets and text checked. This reads every byte."""
         column = self.column(name)
         try:
             column.validate(full=True)
@@ -110,7 +114,7 @@ class Store:
 def schema_in(
     folder: Path | str, manifest: mf.Manifest, data: Array | None
 ) -> tuple[pa.Schema, dict[str, str]]:
-    """A store's schema from its bytes, and the stem of each column's files."""
+    """Parse a store's schema from its bytes, and return it with the stem of each column's files."""
     try:
         schema = pa.ipc.read_schema(pa.py_buffer(b"" if data is None else data))
         names = schema.names
@@ -123,13 +127,14 @@ def schema_in(
 
 
 def names_in(data: Array | None) -> list[str]:
-    """The names of the source files, from their bytes."""
-    return (
-        [] if data is None or not len(data) else data.tobytes().decode(errors="replace").split("\0")
-    )
+    """Parse the names of a store's source files from their bytes."""
+    if data is None or not len(data):
+        return []
+    return data.tobytes().decode(errors="replace").split("\0")
 
 
 def _reopen(folder: Path, fingerprint: str) -> Store:
+    """Open a store that was pickled, and refuse it if it has been replaced since."""
     store = Store(folder, verify=False)
     if store.manifest.fingerprint != fingerprint:
         raise StoreError(
@@ -137,8 +142,3 @@ def _reopen(folder: Path, fingerprint: str) -> Store:
             "Put the old one back, or read the new one and begin again."
         )
     return store
-
-
-def store_size(manifest: mf.Manifest) -> int:
-    """The bytes of data in a store."""
-    return sum(file.nbytes for file in manifest.files.values())

@@ -1,4 +1,4 @@
-"""Whether a store that was found by its key holds what its build would make now."""
+"""Checking that a store that was found by its key holds what its build would make now."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -18,14 +18,17 @@ from packhorse.util.hashing import digest
 
 Digests: TypeAlias = dict[str, str]
 Trial: TypeAlias = Callable[[int], Digests | None]
-"""Makes the few rows of a numbered trial afresh, and gives a digest of each column, if it can."""
+"""A function that makes the few rows of a numbered trial afresh, and digests each column.
+
+It gives None if it can't, or if there is no such trial.
+"""
 
 _SECONDS = 0.2
 _COMPARED_ROWS = 256
 
 
-def trials_of(trial: Trial) -> list[Digests]:
-    """As many trials as are quick, for a store to keep."""
+def run_trials(trial: Trial) -> list[Digests]:
+    """Run as many trials as are quick, and return their digests for a store to keep."""
     began, found = time.monotonic(), []
     for number in count():
         if time.monotonic() - began > _SECONDS or (digests := trial(number)) is None:
@@ -35,13 +38,13 @@ def trials_of(trial: Trial) -> list[Digests]:
 
 
 def passes_trials(store: Store, trial: Trial) -> bool:
-    """Whether the user's code gives the rows that it gave when the store was built."""
+    """Return whether the user's code gives the rows that it gave when the store was built."""
     kept = enumerate(store.manifest.trials)
-    return all(_agrees(then, lambda: trial(number)) for number, then in kept)  # noqa: B023
+    return all(_agrees(stored, lambda: trial(number)) for number, stored in kept)  # noqa: B023
 
 
-def begins_alike(store: Store, parts: Callable[[Position], Iterator[Part]]) -> bool:
-    """Whether a store begins with a build's first part. It is for stores that have no trials."""
+def begins_like_build(store: Store, parts: Callable[[Position], Iterator[Part]]) -> bool:
+    """Return whether a store begins with a build's first part. This is for stores without trials."""
 
     def first() -> pa.Table | None:
         try:
@@ -73,9 +76,12 @@ def begins_alike(store: Store, parts: Callable[[Position], Iterator[Part]]) -> b
     return _agrees(digests(stored) or {}, lambda: digests(next(tables, None) or first()))
 
 
-def _agrees(then: Digests, make: Callable[[], Digests | None]) -> bool:
-    """A column that differs each time it is made, such as a time or a model's answer, says nothing."""
+def _agrees(stored: Digests, make: Callable[[], Digests | None]) -> bool:
+    """Return whether the digests that ``make`` gives agree with the stored ones.
+
+    A column that differs each time it is made, such as a time or a model's answer, is ignored.
+    """
     now = make()
-    if now is None or now == then or (again := make()) is None:
+    if now is None or now == stored or (again := make()) is None:
         return True
-    return not any(then.get(name) != now.get(name) == again.get(name) for name in then | now)
+    return not any(stored.get(name) != now.get(name) == again.get(name) for name in stored | now)

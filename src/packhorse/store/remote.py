@@ -18,11 +18,14 @@ from packhorse.store.read import Store, names_in, schema_in
 from packhorse.util.arrays import Array, Ints
 
 Fetch: TypeAlias = Callable[[str, int, int], bytes]
-"""Gives the bytes of a file of the store, from a start up to a stop."""
+"""A function that gives the bytes of a named file of the store, from a start up to a stop."""
 
 
 class RemoteStore:
-    """``sizes`` has the size of each file. Opening checks those, and fetches two small files."""
+    """A finished store at a URL, from which ranges of rows are fetched.
+
+    ``sizes`` has the size of each file. Opening checks those, and fetches the manifest and the schema.
+    """
 
     def __init__(self, url: str, sizes: dict[str, int], fetch: Fetch) -> None:
         self.url, self._fetch = url, fetch
@@ -32,13 +35,13 @@ class RemoteStore:
         mf.check_length(url, sizes[mf.NAME])
         self.manifest = mf.parse_manifest(url, fetch(mf.NAME, 0, sizes[mf.NAME]))
         mf.check_sizes(url, self.manifest, sizes)
-        self.schema, self.stems = schema_in(url, self.manifest, self._whole(mf.SCHEMA))
+        self.schema, self.stems = schema_in(url, self.manifest, self._read_whole(mf.SCHEMA))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_offsets": {}}
 
-    def piece(self, name: str, start: int, stop: int) -> Array | None:
-        """Some bytes of a flat array, or None if there is no such array."""
+    def _read_bytes(self, name: str, start: int, stop: int) -> Array | None:
+        """Return a range of the bytes of a flat array, or None if there is no such array."""
         if (file := self.manifest.files.get(name)) is None:
             return None
         if not 0 <= start <= stop <= file.nbytes:
@@ -49,16 +52,16 @@ class RemoteStore:
         return np.frombuffer(data, np.uint8)
 
     def _chunks(self, name: str) -> Iterator[Any]:
-        """All of a flat array. The last chunk comes only if the whole matches its checksum."""
+        """Yield all of a flat array. The last chunk comes only if the whole matches its checksum."""
         file, step, total = self.manifest.files[name], parts.PART_BYTES // 8 * 8, xxhash.xxh3_128()
         for first in range(0, max(1, file.nbytes), step):
-            chunk: Any = self.piece(name, first, min(first + step, file.nbytes))
+            chunk: Any = self._read_bytes(name, first, min(first + step, file.nbytes))
             total.update(chunk.data)
             if first + step >= file.nbytes and total.hexdigest() != file.checksum:
                 raise mf.damaged(self.url, f"{name}.npy does not match its checksum")
             yield chunk
 
-    def _whole(self, name: str) -> Array | None:
+    def _read_whole(self, name: str) -> Array | None:
         return np.concatenate(list(self._chunks(name))) if name in self.manifest.files else None
 
     def verify(self) -> None:
@@ -70,10 +73,10 @@ class RemoteStore:
     @cached_property
     def file_names(self) -> list[str]:
         """The files that the rows came from."""
-        return names_in(self._whole(mf.FILE_NAMES))
+        return names_in(self._read_whole(mf.FILE_NAMES))
 
     def offsets(self, column: str) -> Ints | None:
-        """All offsets of a column of lists. They are fetched once for a machine, into the cache."""
+        """Return all offsets of a column of lists. A machine fetches them once, into the cache."""
         name = self.stems[column] + layout.OFFSETS
         if name not in self._offsets and name in self.manifest.files:
             file = self.manifest.files[name]
@@ -92,7 +95,7 @@ class RemoteStore:
         return self._offsets[name][1] if name in self._offsets else None
 
     def _as_parts(self, name: str, position: Position) -> Iterator[Part]:
-        """It begins anew whatever the position, as the checksum is of the whole."""
+        """Yield a flat array of offsets as parts. It can't resume, as the checksum is of the whole."""
         if position:
             raise StartOver
         size, done = self.manifest.files[name].nbytes, 0
@@ -102,10 +105,10 @@ class RemoteStore:
             yield Part(table, (done,) if done < size else None, done / size)
 
     def rows(self, column: str, start: int, stop: int) -> pa.Array:
-        """Some consecutive rows of a column."""
+        """Fetch and check some consecutive rows of a column."""
         kind = self.schema.field(column).type
         try:
-            array = layout.assemble(kind, start, stop, self.piece, self.stems[column])
+            array = layout.assemble(kind, start, stop, self._read_bytes, self.stems[column])
             array.validate(full=True)
         except (ValueError, TypeError, OverflowError, pa.ArrowException) as error:
             raise mf.damaged(self.url, error) from None

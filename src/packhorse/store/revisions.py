@@ -9,38 +9,38 @@ one, so raise the narrowest that covers the change.
 """
 
 FILES = 2
-"""Of all the file formats that are parsed. Each number below that names a format is for that alone."""
+"""The revision of all the file formats that are parsed. Each format below has one of its own too."""
 TEXT_LINES = 1
-"""Of text that is cut into lines."""
+"""The revision of text that is cut into lines."""
 JSON = 1
-"""Of files named ``.json``, whatever format they are read as."""
+"""The revision of files named ``.json``, whatever format they are read as."""
 TABLES = 2
-"""Of delimited files and spreadsheets."""
+"""The revision of delimited files and spreadsheets."""
 ARROW = 2
-"""Of Parquet and Arrow."""
+"""The revision of Parquet and Arrow."""
 NUMPY = 2
-"""Of ``.npy`` and ``.npz``."""
+"""The revision of ``.npy`` and ``.npz``."""
 TAR = 2
-"""Of WebDataset tars that are copied into the cache."""
+"""The revision of WebDataset tars that are copied into the cache."""
 TAR_INDEX = 2
-"""Of the index through which WebDataset tars are read in place."""
+"""The revision of the index through which WebDataset tars are read in place."""
 INDEXES = 1
-"""Of the columns, and their meaning, in the index of any files that are read in place."""
+"""The revision of the columns, and their meaning, in the index of any files that are read in place."""
 MEDIA = 1
-"""Of the decoders of images and sound."""
+"""The revision of the decoders of images and sound."""
 SCANS = 1
-"""Of the readers of medical volumes."""
+"""The revision of the readers of medical volumes."""
 CHATS = 2
-"""Of the rules that turn records into a chat's tokens and labels."""
+"""The revision of the rules that turn records into a chat's tokens and labels."""
 
 # A reader counts the rows that it has corrected under these names. The counts go with the rows into a
 # store's manifest or a stream's checks, so only the states that a correction affects are refused.
 
 VALUES_CHANGED = "relabelled"
-"""The first release made the same rows with other values, such as a chat's labels."""
+"""The mark of rows that an earlier release made with other values, such as a chat's labels."""
 ROWS_CHANGED = "revised"
-"""The first release made other rows, so a position in its rows has no place in these."""
+"""The mark of data of which the first release made other rows, so its positions mean nothing here."""
 RECORDS_RECOVERED = "converted"
-"""An earlier release skipped records that are now read."""
+"""The mark of records that an earlier release skipped, and that are now read."""
 MARKS = (VALUES_CHANGED, ROWS_CHANGED, RECORDS_RECOVERED)
-"""These counts are not shown to users."""
+"""All the marks. Their counts are not shown to users."""

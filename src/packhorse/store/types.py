@@ -21,7 +21,7 @@ _PLAIN = (pa.large_string(), pa.bool_(), pa.float32(), pa.float64(), pa.null())
 
 
 def canonical(kind: pa.DataType) -> pa.DataType:
-    """The type that values of ``kind`` are stored as: 64-bit offsets, and no dictionaries."""
+    """Return the type that values of ``kind`` are stored as: 64-bit offsets, and no dictionaries."""
     if isinstance(kind, pa.FixedShapeTensorType):
         inner = canonical(kind.value_type)
         for axis in reversed(kind.permutation or range(len(kind.shape))):
@@ -50,7 +50,7 @@ def canonical(kind: pa.DataType) -> pa.DataType:
 
 
 def column_type(kind: pa.DataType) -> pa.DataType:
-    """The canonical type of a whole column. One that has JSON among its plain values is all JSON."""
+    """Return the canonical type of a whole column. One with JSON among plain values is all JSON."""
     if not kind.num_fields:
         return JSON if isinstance(kind, pa.JsonType) else canonical(kind)
     leaves = list(_leaves(kind))
@@ -68,7 +68,7 @@ def _leaves(kind: pa.DataType) -> Iterator[pa.DataType]:
 
 
 def json_of(array: pa.Array, kind: pa.DataType) -> pa.Array:
-    """The values of a type whose ``column_type`` is JSON, as that."""
+    """Convert an array to JSON text, given its type ``kind``, whose ``column_type`` is JSON."""
     if isinstance(kind, pa.JsonType):
         texts = getattr(array, "storage", array)
         return pa.ExtensionArray.from_storage(JSON, texts.cast(pa.large_string()))
@@ -89,7 +89,7 @@ def json_of(array: pa.Array, kind: pa.DataType) -> pa.Array:
 
 
 def expand_encodings(array: pa.Array) -> pa.Array:
-    """An array in the form that a cast can make canonical: tensors as nested lists, and no runs."""
+    """Turn tensors into nested lists and expand runs, so that a cast can make an array canonical."""
     kind = array.type
     if not _is_encoded(kind):
         return array
@@ -125,12 +125,12 @@ def _is_encoded(kind: pa.DataType) -> bool:
 
 
 def is_list(kind: pa.DataType) -> bool:
-    """Whether a canonical type is a list, of fixed length or not."""
+    """Return whether a canonical type is a list, of fixed length or not."""
     return bool(types.is_large_list(kind) or types.is_fixed_size_list(kind))
 
 
 def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType:
-    """The type that holds the values of two canonical types unchanged; at worst, JSON text."""
+    """Return the type that holds the values of two canonical types unchanged; at worst, JSON text."""
     if first == second or types.is_null(second):
         return first
     if types.is_null(first):
@@ -149,7 +149,7 @@ def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType:
 
 
 def common_schema(schemas: Iterable[pa.Schema]) -> pa.Schema:
-    """Every column of the schemas, in order of first appearance, each with its common type."""
+    """Return every column of the schemas, in order of first appearance, with its common type."""
     found: dict[str, pa.DataType] = {}
     kept = set()
     for schema in schemas:
@@ -163,22 +163,22 @@ def common_schema(schemas: Iterable[pa.Schema]) -> pa.Schema:
 
 
 def field_of(name: str, kind: pa.DataType, keep_type: bool) -> pa.Field:
-    """A field, marked if it came as the user's own array and is to reach the model in its type."""
+    """Make a field. ``keep_type`` marks the user's own array, which reaches the model in its type."""
     return pa.field(name, kind, metadata={_KEEP_TYPE: b"1"} if keep_type else None)
 
 
 def keeps_type(field: pa.Field) -> bool:
-    """Whether ``field_of`` has marked a field."""
+    """Return whether a field's values are to reach the model in the type that they have."""
     return _KEEP_TYPE in (field.metadata or {})
 
 
 def holds_ids(kind: pa.DataType) -> bool:
-    """Whether a canonical type is a list of whole numbers."""
+    """Return whether a canonical type is a list of whole numbers."""
     return is_list(kind) and types.is_integer(kind.value_type)
 
 
 def narrow_ids(table: pa.Table, vocabulary_size: int | None) -> pa.Table:
-    """The table with its token ids in the narrowest type for them and for their vocabulary."""
+    """Cast a table's token ids to the narrowest type that holds them and their vocabulary."""
     if TOKENS not in table.column_names or not holds_ids(table[TOKENS].type):
         return table
     ids = pc.list_flatten(table[TOKENS])
@@ -192,7 +192,7 @@ def narrow_ids(table: pa.Table, vocabulary_size: int | None) -> pa.Table:
 
 
 def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    """The table with the schema's columns and types. A column that it lacks is null."""
+    """Give a table the columns and the types of a schema. A column that it lacks is null."""
     if table.schema == schema:
         return table
     present = set(table.column_names)
@@ -226,6 +226,6 @@ def _cast(array: pa.Array, field: pa.Field) -> pa.Array:
 
 
 def concat(tables: Sequence[pa.Table]) -> pa.Table:
-    """Tables of any columns and types, end to end."""
+    """Join tables of any columns and types, end to end."""
     schema = common_schema(dict.fromkeys(table.schema.remove_metadata() for table in tables))
     return pa.concat_tables([conform(table, schema) for table in tables])

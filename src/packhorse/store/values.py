@@ -37,7 +37,7 @@ IMAGE = pa.struct(
         "pixels": pa.large_binary(),
     }
 )
-"""A Pillow image, not compressed."""
+"""The type of a Pillow image that is stored without compression."""
 _SCALARS = {str: pa.large_string(), bytes: pa.large_binary(), bool: pa.bool_()}
 _NUMBERS = {int: pa.int64(), float: pa.float64()}
 _INFERRED = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal)
@@ -45,7 +45,7 @@ _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 def to_simple_array(values: Sequence[Any]) -> pa.Array | None:
-    """The values as an array, if they are all of one simple type or None."""
+    """Return values as an array if all but the Nones have one simple type, or else return None."""
     kinds = set(map(type, values)) - {type(None)}
     if len(kinds) != 1:
         return None if kinds else pa.nulls(len(values))
@@ -67,7 +67,7 @@ def to_simple_array(values: Sequence[Any]) -> pa.Array | None:
 
 
 def as_json(values: Sequence[Any]) -> pa.Array:
-    """The values as JSON text."""
+    """Return values as an array of JSON text."""
     try:
         texts = [None if value is None else _to_json(value) for value in values]
     except RecursionError:
@@ -76,7 +76,7 @@ def as_json(values: Sequence[Any]) -> pa.Array:
 
 
 def to_python(array: pa.Array) -> list[Any]:
-    """The values of an array, as they were given."""
+    """Return the values of an array as the Python objects that they were made from."""
     values: list[Any] = array.to_pylist()
     if array.type == JSON:
         try:
@@ -99,7 +99,7 @@ def _too_deep() -> DataError:
 
 
 def from_numpy(column: Array | Ragged) -> pa.Array:
-    """An array of any shape, or ragged rows of one, without a copy where the layout allows."""
+    """Convert an array of any shape, or ragged rows, to Arrow, without a copy where that can be."""
     if isinstance(column, Ragged):
         return pa.LargeListArray.from_arrays(pa.array(column.offsets), from_numpy(column.values))
     flat = np.ascontiguousarray(column).reshape(-1)
@@ -116,19 +116,19 @@ def from_numpy(column: Array | Ragged) -> pa.Array:
 
 
 def to_arrow(name: str, column: Array | Ragged | list[Any]) -> pa.Array:
-    """Any column as an array that gives the same values back. Tuples come back as lists."""
+    """Convert any column to an array that gives the same values back. Tuples come back as lists."""
     try:
         if not isinstance(column, list):
             return from_numpy(column)
         array = to_simple_array(column)
         if array is None and all(map(is_array, column)):
-            array = _stacked(list(map(as_numpy, column)))
+            array = _stack_arrays(list(map(as_numpy, column)))
         if array is None and all(map(is_plain_image, column)):
             array = pa.array([(i.mode, *i.size, i.tobytes()) for i in column], IMAGE)
         if array is None and all(map(is_json, column)):
             array = as_json(column)
         if array is None:
-            array = _inferred(column)
+            array = _infer_array(column)
     except (pa.ArrowException, UnicodeEncodeError, RecursionError, OverflowError) as error:
         raise DataError(f"Column {show(name)} can't be stored: {error}.") from None
     if array is None:
@@ -141,7 +141,8 @@ def to_arrow(name: str, column: Array | Ragged | list[Any]) -> pa.Array:
     return array
 
 
-def _stacked(arrays: list[Array]) -> pa.Array | None:
+def _stack_arrays(arrays: list[Array]) -> pa.Array | None:
+    """Return arrays as the rows of one, or None unless they share a type and a number of axes."""
     if len({(array.dtype, array.ndim) for array in arrays}) > 1:
         return None
     if len({array.shape for array in arrays}) == 1 and arrays[0].size:
@@ -149,12 +150,12 @@ def _stacked(arrays: list[Array]) -> pa.Array | None:
     lengths = offsets_of(np.array(list(map(len, arrays))))
     if len({array.shape[1:] for array in arrays}) == 1:
         return from_numpy(Ragged(np.concatenate(arrays), lengths))
-    inner = _stacked(list(chain.from_iterable(arrays)))
+    inner = _stack_arrays(list(chain.from_iterable(arrays)))
     return None if inner is None else pa.LargeListArray.from_arrays(pa.array(lengths), inner)
 
 
 def is_json(value: object) -> bool:
-    """Whether JSON holds a value as it is."""
+    """Return whether JSON holds a value as it is."""
     if isinstance(value, dict):
         return all(type(key) is str for key in value) and all(map(is_json, value.values()))
     if isinstance(value, list | tuple):
@@ -162,8 +163,8 @@ def is_json(value: object) -> bool:
     return value is None or isinstance(value, str | int | float)
 
 
-def _inferred(values: list[Any]) -> pa.Array | None:
-    """Arrow's own choice of type, where that loses nothing."""
+def _infer_array(values: list[Any]) -> pa.Array | None:
+    """Return values in the type that Arrow chooses, or None if that would lose anything."""
     if not all(value is None or isinstance(value, (dict, list, *_INFERRED)) for value in values):
         return None
     array = pa.array(values)

@@ -1,11 +1,10 @@
-"""Writing a store: tables in, one flat file for each piece of each column out."""
+"""Writing a store: tables go in, and a few flat files for each column come out."""
 
 import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
 
 import msgspec
 import numpy as np
@@ -23,58 +22,71 @@ from packhorse.util.arrays import Array
 from packhorse.util.hashing import bytes_of, digest_sample
 
 _PLAIN_NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d|packhorse)\Z)[a-z][a-z0-9_]{0,39}")
-_CHUNK = 1 << 24
+_CHUNK_BYTES = 8 << 20
 _LONGEST_NAME = 255 - len(".npy")
-"""What file systems allow. Each level of a column's nesting makes its files' names longer."""
+"""The longest name that file systems allow. Each level of nesting makes a column's longer."""
 
 
 class WriterCheckpoint(msgspec.Struct):
-    """How far a writer has come: each file's type, length and checksum, and each piece's total."""
+    """How far a writer has come, so that another can go on. Its fields are stored format."""
 
     rows: int
     totals: dict[str, int]
+    """The last offset in each array of offsets, and the number of values given for any other."""
     files: dict[str, tuple[str, int, str]]
+    """The type, the length and the checksum of each file."""
 
 
-class ArrayWriter(Protocol):
-    """A flat array that is being written."""
+class ArrayWriter(ABC):
+    """Appends to one flat array of a store, and keeps its length and its checksum."""
 
-    def append(self, values: Array) -> None: ...
+    def __init__(self, dtype: np.dtype[np.generic]) -> None:
+        self._dtype, self._length, self._hash = dtype, 0, xxhash.xxh3_128()
 
-    def mark(self) -> tuple[str, int, str]: ...
+    @abstractmethod
+    def _write(self, data: memoryview) -> None: ...
 
-    def finish(self) -> mf.ManifestFile: ...
+    @abstractmethod
+    def finish(self) -> mf.ManifestFile:
+        """Complete the array, and return its entry for the manifest."""
+
+    def append(self, values: Array) -> None:
+        """Write more values at the end."""
+        step = _CHUNK_BYTES // self._dtype.itemsize
+        for start in range(0, len(values), step):
+            data = bytes_of(values[start : start + step]).data
+            self._write(data)
+            self._hash.update(data)
+        self._length += len(values)
+
+    def checkpoint(self) -> tuple[str, int, str]:
+        """Return the type, the length and the checksum of what has been written so far."""
+        return self._dtype.str, self._length, self._hash.hexdigest()
 
 
-class _FlatFile:
-    """A ``.npy`` file that grows. It is closed between writes, as a table may have thousands."""
+class _ArrayFile(ArrayWriter):
+    """A ``.npy`` file that grows. It is closed between writes, as a table may have thousands.
+
+    With ``kept``, the file exists already, and writing goes on after that many of its values.
+    """
 
     def __init__(self, path: Path, dtype: np.dtype[np.generic], kept: int | None = None) -> None:
+        super().__init__(dtype)
         self._path = path
-        self._dtype = dtype
-        self._hash = xxhash.xxh3_128()
-        self._length = kept or 0
         if kept is None:
             path.write_bytes(bytes(mf.HEADER_BYTES))
         else:
+            self._length = kept
             os.truncate(path, mf.HEADER_BYTES + kept * dtype.itemsize)
             self._hash.update(map_file(path)[mf.HEADER_BYTES :].data)
 
-    def append(self, values: Array) -> None:
+    def _write(self, data: memoryview) -> None:
         with open(self._path, "ab") as file:
-            for start in range(0, len(values), _CHUNK):
-                data = bytes_of(values[start : start + _CHUNK]).data
-                file.write(data)
-                self._hash.update(data)
-        self._length += len(values)
-
-    def mark(self) -> tuple[str, int, str]:
-        return self._dtype.str, self._length, self._hash.hexdigest()
+            file.write(data)
 
     def finish(self) -> mf.ManifestFile:
-        entry = mf.ManifestFile(
-            *self.mark(), digest_sample(map_file(self._path)[mf.HEADER_BYTES :])
-        )
+        sample = digest_sample(map_file(self._path)[mf.HEADER_BYTES :])
+        entry = mf.ManifestFile(*self.checkpoint(), sample)
         with open(self._path, "r+b") as file:
             file.write(mf.header(entry))
         sync(self._path)
@@ -95,7 +107,7 @@ class StoreWriter(ABC):
         self._totals: dict[str, int] = {}
 
     @abstractmethod
-    def _begin(self, name: str, dtype: np.dtype[np.generic]) -> ArrayWriter: ...
+    def _new_array(self, name: str, dtype: np.dtype[np.generic]) -> ArrayWriter: ...
 
     @abstractmethod
     def _publish(self, manifest: bytes) -> None: ...
@@ -104,10 +116,11 @@ class StoreWriter(ABC):
         """Append rows whose types the schema holds."""
         self._rows += len(table)
         for column, values in zip(self._columns, conform(table, self.schema).columns, strict=True):
-            for name, piece in layout.flatten(layout.single(values), column.stem):
-                self._append(name, piece, column.name)
+            for name, array in layout.flatten(layout.single(values), column.stem):
+                self._append(name, array, column.name)
 
     def _append(self, name: str, values: Array, column: str = "") -> None:
+        """Append to a flat array. One of validity is written only once some value is null."""
         before = self._totals.get(name, 0)
         if name.endswith(layout.OFFSETS):
             values = before + np.cumsum(values)
@@ -124,13 +137,13 @@ class StoreWriter(ABC):
                     f"Column {show(column)} is nested too deeply for a store. Leave it out "
                     "with columns=, or use ph.stream(), which makes none."
                 )
-            self._files[name] = self._begin(name, values.dtype)
+            self._files[name] = self._new_array(name, values.dtype)
             self._files[name].append(lead)
         self._files[name].append(values)
 
-    def mark(self) -> WriterCheckpoint:
-        """What has been written so far."""
-        files = {name: file.mark() for name, file in self._files.items()}
+    def checkpoint(self) -> WriterCheckpoint:
+        """Return a record of what has been written so far."""
+        files = {name: file.checkpoint() for name, file in self._files.items()}
         return WriterCheckpoint(self._rows, dict(self._totals), files)
 
     def finish(
@@ -141,7 +154,7 @@ class StoreWriter(ABC):
         recipe: dict[str, str] | None = None,
         trials: Sequence[dict[str, str]] = (),
     ) -> None:
-        """Make the arrays a store. The manifest comes last."""
+        """Complete the arrays and then write the manifest, which makes them a store."""
         for name, values in metadata_arrays(self.schema, file_names).items():
             self._append(name, values)
         files = {name: file.finish() for name, file in sorted(self._files.items())}
@@ -161,30 +174,30 @@ class StoreWriter(ABC):
 
 
 class FolderWriter(StoreWriter):
-    """Writes a store into a folder. With a ``mark``, it goes on from there.
+    """Writes a store into a folder. With a ``checkpoint``, it goes on from there.
 
-    Raises ValueError or OSError if the files are not as they were at the mark.
+    Raises ValueError or OSError if the files are not as they were at the checkpoint.
     """
 
     def __init__(
-        self, folder: Path, schema: pa.Schema, mark: WriterCheckpoint | None = None
+        self, folder: Path, schema: pa.Schema, checkpoint: WriterCheckpoint | None = None
     ) -> None:
         super().__init__(schema)
         self.folder = folder
-        if mark is None:
+        if checkpoint is None:
             folder.mkdir()
             return
-        self._rows, self._totals = mark.rows, dict(mark.totals)
+        self._rows, self._totals = checkpoint.rows, dict(checkpoint.totals)
         for path in folder.iterdir():
-            if (kept := mark.files.get(path.stem)) is None:
+            if (kept := checkpoint.files.get(path.stem)) is None:
                 path.unlink()
             else:
-                self._files[path.stem] = _FlatFile(path, np.dtype(kept[0]), kept[1])
-        if self.mark() != mark:
+                self._files[path.stem] = _ArrayFile(path, np.dtype(kept[0]), kept[1])
+        if self.checkpoint() != checkpoint:
             raise ValueError("the files have changed")
 
-    def _begin(self, name: str, dtype: np.dtype[np.generic]) -> ArrayWriter:
-        return _FlatFile(self.folder / f"{name}.npy", dtype)
+    def _new_array(self, name: str, dtype: np.dtype[np.generic]) -> ArrayWriter:
+        return _ArrayFile(self.folder / f"{name}.npy", dtype)
 
     def _publish(self, manifest: bytes) -> None:
         (self.folder / mf.NAME).write_bytes(manifest)
@@ -192,7 +205,7 @@ class FolderWriter(StoreWriter):
 
 
 def metadata_arrays(schema: pa.Schema, file_names: Sequence[str]) -> dict[str, Array]:
-    """The arrays that a store has beside those of its columns."""
+    """Return the arrays that hold a store's schema and the names of its source files."""
     names = "\0".join(file_names).encode(errors="backslashreplace")
     return {
         mf.SCHEMA: np.frombuffer(schema.serialize(), np.uint8),
@@ -201,5 +214,5 @@ def metadata_arrays(schema: pa.Schema, file_names: Sequence[str]) -> dict[str, A
 
 
 def stem_of(name: str, number: int) -> str:
-    """A file name for a column that is safe on every system."""
+    """Return a name for a column's files that is safe on every system."""
     return name if name in ORIGIN or _PLAIN_NAME.fullmatch(name) else f"column-{number}"

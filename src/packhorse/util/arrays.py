@@ -14,7 +14,7 @@ IGNORE = -100
 """The label that PyTorch's losses leave out."""
 
 MOST_AXES = 64
-"""NumPy's own bound. Lists that are nested more deeply stay lists."""
+"""The most axes that NumPy allows. Lists that are nested more deeply stay lists."""
 
 TOKENS = "input_ids"
 """The column that holds token ids."""
@@ -27,18 +27,18 @@ GREYS = [level for level in range(256) for _ in "RGB"]
 
 
 def is_mask(image: Any) -> bool:
-    """Whether a value is a Pillow image of whole numbers that stand for no colours."""
+    """Return whether a value is a Pillow image of whole numbers that stand for no colours."""
     mode = getattr(image, "mode", None)
     return mode == "I" or (mode == "P" and image.getpalette() == GREYS)
 
 
 def is_plain_image(image: Any) -> bool:
-    """Whether a value is a Pillow image that its mode and its pixels describe in full."""
+    """Return whether a value is a Pillow image that its mode and its pixels describe in full."""
     return getattr(image, "mode", None) in PLAIN_MODES or is_mask(image)
 
 
 def offsets_of(lengths: Array) -> Ints:
-    """Where each run begins when the runs lie end to end, and where the last one ends.
+    """Return where each run begins when the runs lie end to end, and where the last one ends.
 
     >>> offsets_of(np.array([2, 0, 3])).tolist()
     [0, 2, 2, 5]
@@ -49,7 +49,7 @@ def offsets_of(lengths: Array) -> Ints:
 
 
 def runs(starts: Ints | int, lengths: Ints) -> Ints:
-    """The ranges ``start .. start + length``, end to end.
+    """Return the ranges ``start .. start + length``, end to end.
 
     >>> runs(np.array([10, 0]), np.array([2, 3])).tolist()
     [10, 11, 0, 1, 2]
@@ -59,22 +59,22 @@ def runs(starts: Ints | int, lengths: Ints) -> Ints:
 
 
 def id_type(largest: int) -> np.dtype[Any]:
-    """The narrowest type that holds every token id from 0 to ``largest``."""
+    """Return the narrowest type that holds every token id from 0 to ``largest``."""
     return np.min_scalar_type(largest) if largest < 2**32 else np.dtype(np.int64)
 
 
 def is_array(value: object) -> bool:
-    """Whether a value is a NumPy array or scalar, or a tensor."""
+    """Return whether a value is a NumPy array or scalar, or a tensor."""
     return hasattr(value, "__array__") and hasattr(value, "shape") and hasattr(value, "dtype")
 
 
 def as_numpy(value: Any) -> Array:
-    """An array or a CPU tensor as a NumPy array, without a copy."""
+    """Return an array or a CPU tensor as a NumPy array, without a copy."""
     return np.asarray(value.detach() if hasattr(value, "detach") else value)
 
 
 def size_of(value: Any) -> int:
-    """About how many bytes a value takes, such as a batch or a row."""
+    """Estimate how many bytes a value takes, such as a batch or a row."""
     if hasattr(value, "nbytes"):
         return int(value.nbytes)
     if isinstance(value, str | bytes):
@@ -92,7 +92,7 @@ def size_of(value: Any) -> int:
 
 
 def read_only(array: Array) -> Array:
-    """A plain view that can't be written to."""
+    """Return a plain view of an array that can't be written to."""
     view = np.asarray(array).view()
     view.flags.writeable = False
     return view
@@ -109,13 +109,13 @@ class Ragged:
         return len(self.offsets) - 1
 
     def lengths(self, rows: Ints | None = None) -> Ints:
-        """The lengths of the given rows, or of all."""
+        """Return the lengths of the given rows, or of all."""
         if rows is None:
             return np.diff(self.offsets)
         return self.offsets[1:][rows] - self.offsets[rows]
 
     def take(self, rows: Ints) -> "Ragged":
-        """A copy of the given rows."""
+        """Return a copy of the given rows."""
         starts, lengths = self.offsets[rows], self.lengths(rows)
         offsets = offsets_of(lengths)
         if len(rows) and offsets[-1] > 128 * len(rows):
@@ -125,13 +125,13 @@ class Ragged:
         return Ragged(self.values[runs(starts, lengths)], offsets)
 
     def split(self) -> list[Array]:
-        """One view for each row."""
+        """Return one view for each row."""
         bounds = self.offsets.tolist()
         return list(map(self.values.__getitem__, map(slice, bounds, bounds[1:])))
 
 
 def as_ragged(rows: Array | Ragged) -> Ragged:
-    """An array of two axes or more as rows that happen to have one length."""
+    """View an array of two axes or more as ragged rows that happen to have one length."""
     if isinstance(rows, Ragged):
         return rows
     flat = rows.reshape(rows.shape[0] * rows.shape[1], *rows.shape[2:])

@@ -1,4 +1,4 @@
-"""Work ahead on threads.
+"""Running work on threads, ahead of the code that needs its results.
 
 Threads that may wait for a server are daemons, so that a stalled request can't keep the program alive.
 """
@@ -26,7 +26,7 @@ _MOST_CORES, _LEAST_ROWS = 8, 2048
 
 
 def start_call(function: Callable[..., T], *arguments: Any) -> "Future[T]":
-    """Begin a call now."""
+    """Begin a call on a new daemon thread, and return its future."""
     future: Future[T] = Future()
 
     def run() -> None:
@@ -59,7 +59,7 @@ def thread_map(
     [1, 2, 3]
     """
     pool, cores = None, min(_MOST_CORES, os.cpu_count() or 1)
-    begun: deque[tuple[Callable[[], T], int]] = deque()
+    pending: deque[tuple[Callable[[], T], int]] = deque()
     load, items = 0, iter(items)
     try:
         while True:
@@ -68,7 +68,7 @@ def thread_map(
             except StopIteration:
                 break
             except Exception:
-                for result, _ in begun:
+                for result, _ in pending:
                     result()
                 raise
             try:
@@ -79,21 +79,21 @@ def thread_map(
                     result = pool.submit(function, item).result
             except RuntimeError:  # Once the main thread has ended, pools can't be imported or used.
                 result = partial(function, item)
-            begun.append((result, own := weight(item)))
-            load += own
-            while begun and load >= ahead:
-                result, own = begun.popleft()
-                load -= own
+            pending.append((result, item_weight := weight(item)))
+            load += item_weight
+            while pending and load >= ahead:
+                result, item_weight = pending.popleft()
+                load -= item_weight
                 yield result()
-        while begun:
-            yield begun.popleft()[0]()
+        while pending:
+            yield pending.popleft()[0]()
     finally:
         if pool is not None:
             pool.shutdown(cancel_futures=True)
 
 
 def side_by_side(function: Callable[[Item], T], items: Iterable[Item], most: int = 32) -> list[T]:
-    """The result for each item, with up to ``most`` calls under way on daemon threads."""
+    """Return a function's result for each item, with up to ``most`` calls at once on daemon threads."""
     items = list(items)
     if len(items) == 1:
         return [function(items[0])]
@@ -101,14 +101,14 @@ def side_by_side(function: Callable[[Item], T], items: Iterable[Item], most: int
 
 
 def on_cores(function: Callable[[int, int], T], rows: int) -> list[T]:
-    """The results for runs of some rows, each from a start up to a stop, with a core for each."""
+    """Cut some rows into a run for each core, and return ``function(start, stop)`` for each run."""
     parts = min(machine.cores(), _MOST_CORES) if rows >= _LEAST_ROWS else 1
     cuts = [rows * part // parts for part in range(parts + 1)]
     return side_by_side(lambda ends: function(*ends), pairwise(cuts))
 
 
 class Ahead(Generic[T]):
-    """A generator that runs up to ``depth`` items ahead, from the moment that this is made."""
+    """An iterator that runs a generator on a thread, up to ``depth`` items ahead. It starts at once."""
 
     def __init__(self, items: Generator[T, None, None], depth: int) -> None:
         self._ready: queue.SimpleQueue[Any] = queue.SimpleQueue()

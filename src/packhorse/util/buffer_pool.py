@@ -17,13 +17,13 @@ from packhorse.util.arrays import Array
 
 _SMALL = 1 << 20
 _KEPT = 2
-"""How many spares of other sizes outlast a new buffer."""
+"""How many free buffers of other sizes are kept when a new one is allocated."""
 
-_current: ContextVar["BufferPool | None"] = ContextVar("spares", default=None)
+_current: ContextVar["BufferPool | None"] = ContextVar("buffer_pool", default=None)
 
 
 class BufferPool:
-    """The buffers of which no view is left. They are freed with this, and never pickled."""
+    """Large buffers of which no view is left. They are freed with the pool, and never pickled."""
 
     def __init__(self) -> None:
         self._free: list[Array] = []
@@ -34,7 +34,7 @@ class BufferPool:
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:
-        """Meanwhile, ``empty`` draws on these in this thread."""
+        """Make ``empty`` draw on this pool, in this thread, within a ``with`` block."""
         token = _current.set(self)
         try:
             yield
@@ -42,10 +42,11 @@ class BufferPool:
             _current.reset(token)
 
     def _take(self, size: int) -> Array:
+        """Return bytes that go back to the pool when their last view is gone."""
         with self._lock:
-            apart = [abs(math.log2(len(each) / size)) for each in self._free]
-            if min(apart, default=1) < 1:
-                buffer = self._free.pop(apart.index(min(apart)))
+            distances = [abs(math.log2(len(each) / size)) for each in self._free]
+            if min(distances, default=1) < 1:
+                buffer = self._free.pop(distances.index(min(distances)))
             else:
                 del self._free[:-_KEPT]
                 buffer = np.empty(size, np.uint8)
@@ -54,20 +55,20 @@ class BufferPool:
         except ValueError:  # Something still refers to it, such as a debugger, so it must not move.
             buffer = np.empty(size, np.uint8)
         # Past a memoryview, NumPy makes every view hold this array, and not the buffer under it.
-        lent = np.frombuffer(buffer.data, np.uint8)
-        weakref.finalize(lent, _give_back, weakref.ref(self), buffer).atexit = False
-        return lent
+        view = np.frombuffer(buffer.data, np.uint8)
+        weakref.finalize(view, _give_back, weakref.ref(self), buffer).atexit = False
+        return view
 
 
 def _give_back(owner: weakref.ref[BufferPool], buffer: Array) -> None:
-    """It takes no lock, as the garbage collector may call it under that very lock."""
-    if (spares := owner()) is not None:
-        spares._free.append(buffer)
+    """Return a buffer to its pool, with no lock: the garbage collector may run under that lock."""
+    if (pool := owner()) is not None:
+        pool._free.append(buffer)
 
 
 def empty(shape: tuple[int, ...], dtype: Any = np.uint8) -> Array:
-    """As ``np.empty``, but in a spare buffer if some are being used."""
-    spares, size = _current.get(), math.prod(shape) * np.dtype(dtype).itemsize
-    if spares is None or size < _SMALL:
+    """Make an array as ``np.empty`` does, but in a buffer of the active pool if there is one."""
+    pool, size = _current.get(), math.prod(shape) * np.dtype(dtype).itemsize
+    if pool is None or size < _SMALL:
         return np.empty(shape, dtype)
-    return np.ndarray(shape, dtype, spares._take(size))
+    return np.ndarray(shape, dtype, pool._take(size))

@@ -11,7 +11,7 @@ from packhorse.util.arrays import as_numpy, is_array
 
 
 def frozen(value: Any, *, exact: bool = True) -> Any:
-    """A hashable form in which NaN equals NaN.
+    """Return a hashable form of a value, in which NaN equals NaN.
 
     Without ``exact``, arrays equal lists, and numbers are equal if they reach a model equal.
     """
@@ -40,7 +40,7 @@ def frozen(value: Any, *, exact: bool = True) -> Any:
 
 
 def same(first: Any, second: Any) -> bool:
-    """Whether two batches hold the same values. Those that can't be compared do not."""
+    """Return whether two batches hold the same values. Those that can't be compared do not."""
     try:
         return bool(frozen(first) == frozen(second))
     except (TypeError, ValueError, RuntimeError):
@@ -48,7 +48,7 @@ def same(first: Any, second: Any) -> bool:
 
 
 def spelled(value: Any, unknown: str | None = None) -> str | None:
-    """A value as text that is the same in every process, or else ``unknown``. 7.0 is 7."""
+    """Return a value as text that is the same in every process, or else ``unknown``. 7.0 is 7."""
     if isinstance(value, str):
         return value
     if type(value) is int or (isinstance(value, float) and value.is_integer()):

@@ -15,10 +15,10 @@ import xxhash
 from packhorse.util.arrays import Array
 
 WHOLE_BYTES = 64 << 20
-"""Data up to this size is hashed whole where larger data is sampled."""
+"""The size up to which data is hashed whole. Larger data is sampled."""
 
 ALL_BYTES = 1 << 30
-"""The same for keys, which are made once in a run and not whenever a store is opened."""
+"""The size up to which data is hashed whole for a key, which is made only once in a run."""
 
 _SAMPLES = 64
 _SAMPLE_BYTES = 4096
@@ -26,7 +26,7 @@ _NEW_PART = re.compile(r"[0-9a-f]{16,32}~(?=[0-9a-f]{16})")
 
 
 def digest(*values: object) -> str:
-    """A digest of values that JSON can hold."""
+    """Digest values that JSON can hold."""
     text = json.dumps(values, sort_keys=True)
     whole = xxhash.xxh3_128_hexdigest(text.encode())
     if "~" not in text or (old := _NEW_PART.sub("", text)) == text:
@@ -35,7 +35,7 @@ def digest(*values: object) -> str:
 
 
 def stronger(key: str, more: object) -> str:
-    """A key that also covers ``more``, unless that is None.
+    """Extend a key so that it also covers ``more``, unless that is None.
 
     >>> old = digest("rows")
     >>> same_keys({"data": digest(old, 1)}, {"data": digest(stronger(old, "a"), 1)})
@@ -47,12 +47,12 @@ def stronger(key: str, more: object) -> str:
 
 
 def shortened(key: str) -> str:
-    """A key with 16 digits in each of its parts."""
+    """Cut each part of a key to 16 digits."""
     return "~".join(part[:16] for part in key.split("~"))
 
 
 def as_stored(then: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
-    """``now``, with the old part alone of each key that ``then`` has in that form."""
+    """Return the keys ``now``, each cut to its old part if the stored keys ``then`` have that."""
     return {
         name: then[name]
         if isinstance(value, str) and _NEW_PART.sub("", value) == then.get(name)
@@ -62,17 +62,17 @@ def as_stored(then: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]
 
 
 def same_keys(then: Mapping[str, Any] | None, now: Mapping[str, Any] | None) -> bool:
-    """Whether keys that were stored, perhaps by an earlier release, are these. None equals none."""
+    """Return whether stored keys, perhaps of an earlier release, match these. None matches nothing."""
     return then is not None and now is not None and then == as_stored(then, now)
 
 
 def digest_bytes(data: bytes | Array) -> str:
-    """A digest of every byte."""
+    """Digest every byte of some bytes or of an array."""
     return xxhash.xxh3_128_hexdigest(data if isinstance(data, bytes) else bytes_of(data).data)
 
 
 def digest_sample(array: Array) -> str:
-    """A digest of 64 evenly spaced stretches of about 4 kB, the first and the last among them."""
+    """Digest 64 evenly spaced stretches of about 4 kB, the first and the last among them."""
     width = max(1, _SAMPLE_BYTES // max(1, array[:1].nbytes))
     last = max(0, len(array) - width)
     starts = sorted({last * sample // (_SAMPLES - 1) for sample in range(_SAMPLES)})
@@ -80,7 +80,7 @@ def digest_sample(array: Array) -> str:
 
 
 def digest_array(array: Array) -> str:
-    """A digest of every byte, or above 1 GB of samples."""
+    """Digest every byte of an array, or above 1 GB samples of it."""
     if array.nbytes > ALL_BYTES:
         return digest_sample(array)
     total, rows = xxhash.xxh3_128(), max(1, WHOLE_BYTES // max(1, array[:1].nbytes))
@@ -90,12 +90,12 @@ def digest_array(array: Array) -> str:
 
 
 def bytes_of(array: Array) -> Array:
-    """An array's bytes in C order, without a copy where they lie that way."""
+    """Return an array's bytes in C order, without a copy where they lie that way."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def digest_stream(stream: IO[bytes]) -> str:
-    """A digest of the rest of an open file."""
+    """Digest the rest of an open file."""
     total = xxhash.xxh3_128()
     while chunk := stream.read(1 << 18):
         total.update(chunk)

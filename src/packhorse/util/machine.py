@@ -1,4 +1,4 @@
-"""This process's share of the machine."""
+"""This process's share of the machine's cores and memory."""
 
 import contextlib
 import math
@@ -13,7 +13,7 @@ _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_STEP_TA
 
 
 def cores() -> int:
-    """The cores that this rank may fill, given its affinity, any quota, and the other ranks."""
+    """Count the cores that this rank may fill, given its affinity, any quota, and the other ranks."""
     total, ranks = os.cpu_count() or 1, _local_ranks()
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else total
     # Ranks that are bound to cores of their own do not have to share them again.
@@ -22,12 +22,12 @@ def cores() -> int:
 
 
 def spare_memory() -> int:
-    """The bytes that this rank could still take, or a great many if that is not known."""
+    """Return the bytes that this rank could still take, or a great many if that is not known."""
     return free_memory() // _local_ranks()
 
 
 def free_memory() -> int:
-    """The same for all ranks on this machine together, or for its page cache."""
+    """Return the bytes that are free for all ranks on this machine together, or for its page cache."""
     spare = [2**62]
     with contextlib.suppress(OSError, ValueError, StopIteration):
         lines = Path("/proc/meminfo").read_text().splitlines()
@@ -38,6 +38,7 @@ def free_memory() -> int:
 
 
 def _local_ranks() -> int:
+    """Count the ranks on this machine, by the variables that launchers set."""
     for name in _LOCAL_RANKS:
         count = os.environ.get(name, "").partition("(")[0].partition(",")[0]
         if count.isdecimal() and int(count):
@@ -51,7 +52,7 @@ def _local_ranks() -> int:
 
 
 def _quota() -> float:
-    """How many cores' worth of time the container may use."""
+    """Return how many cores' worth of time the container may use."""
     pairs = list(_settings("cpu.max"))
     old = zip(_settings("cpu/cpu.cfs_quota_us"), _settings("cpu/cpu.cfs_period_us"), strict=False)
     pairs += [quota + period for quota, period in old]
@@ -60,7 +61,7 @@ def _quota() -> float:
 
 
 def _settings(*names: str) -> Iterator[list[str]]:
-    """The words in each such file of this process's control group, and of those above it."""
+    """Yield the words in each named file of this process's control group, and of those above it."""
     folders = [CGROUPS]
     with contextlib.suppress(OSError):
         for line in _MEMBERSHIP.read_text().splitlines():

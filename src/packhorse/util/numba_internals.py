@@ -11,14 +11,14 @@ from packhorse.util.arrays import Array
 
 
 def prefetch(array: Array, start: int, stop: int) -> None:
-    """In a kernel, have the processor fetch part of a flat array. Any range is harmless.
+    """Have the processor fetch part of a flat array, within a kernel. Any range is harmless.
 
     Shuffled rows lie far apart, and asking for many at once lets their waits overlap.
     """
 
 
 def copy_tile(source: Array, target: Array, row: int, column: int, shift: int) -> None:
-    """In a kernel, copy 8 x 8 numbers from a matrix that lies by columns to one that lies by rows.
+    """Copy 8 x 8 numbers, within a kernel, from a matrix that lies by columns to one by rows.
 
     They are turned in vector registers, which a compiler does not find by itself, and converted.
     They are read ``shift`` bytes further on than ``source`` has them.

@@ -1,5 +1,6 @@
 """Progress on standard error: nothing for quick work, a bar on a terminal, lines in a log."""
 
+import math
 import os
 import sys
 import threading
@@ -26,12 +27,13 @@ def _enabled() -> bool:
 
 
 class Progress:
-    """Reports the share of one piece of work that is done."""
+    """Reports the share of one piece of work that is done. If ``quiet``, it only keeps the time."""
 
-    def __init__(self, title: str) -> None:
+    def __init__(self, title: str, *, quiet: bool = False) -> None:
         self._title = printable(title)
         self._began = time.monotonic()
-        self._due = self._began + QUIET_SECONDS
+        self._quiet = quiet
+        self._due = math.inf if quiet else self._began + QUIET_SECONDS
         self._bar: rich.progress.Progress | None = None
         self._shown = False
         self._lock = threading.Lock()
@@ -40,8 +42,8 @@ class Progress:
         self._timer.daemon = True
 
     @property
-    def long(self) -> bool:
-        """Whether the work has taken long enough to be worth a word."""
+    def is_slow(self) -> bool:
+        """Whether the work has taken long enough for its progress to be worth showing."""
         return time.monotonic() >= self._began + QUIET_SECONDS
 
     def update(self, share: float) -> None:
@@ -65,10 +67,13 @@ class Progress:
                     notify(self._title)
 
     def __enter__(self) -> Self:
-        self._timer.start()
+        if not self._quiet:
+            self._timer.start()
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
+        if self._quiet:
+            return
         self._timer.cancel()
         self._timer.join()
         if self._bar is not None:

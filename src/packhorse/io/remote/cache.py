@@ -18,7 +18,7 @@ _FIRST_BYTES = 256 << 20
 
 
 class FirstBytes:
-    """The first 256 MB that a stream fetches, until it is well past them.
+    """An in-memory cache of the first 256 MB that a stream fetches, until it is well past them.
 
     A stream's beginning is read several times: for its columns, by a Loader's checks, and by the loop.
     Any other reader keeps 8 MB, for the headers that it looks at first.
@@ -30,7 +30,7 @@ class FirstBytes:
         self._bytes = 0
 
     def get(self, key: str, fetch: Callable[[], bytes], stream: bool) -> bytes:
-        """The piece under a key. It is fetched unless it is here, or on its way."""
+        """Return the bytes under a key. They are fetched unless they are here, or on their way."""
         if self._bytes > 5 * _FIRST_BYTES:
             self._pieces, self._locks = {}, {}
             return fetch()
@@ -45,14 +45,17 @@ class FirstBytes:
 
 
 class DiskCache:
-    """Holds up to ``limit`` bytes, and removes what was used longest ago. A fault is only a miss."""
+    """A cache of up to ``limit`` fetched bytes on the disk, which removes what was used longest ago.
+
+    A failure to read or write it is only a miss.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._folder = cache_folder() / "remote"
 
     def get(self, key: str) -> bytes | None:
-        """The bytes under a key, if they are there and whole."""
+        """Return the bytes under a key, if they are there and whole."""
         path = self._folder / f"{key}.fetched"
         try:
             stored = path.read_bytes()
@@ -76,17 +79,17 @@ class DiskCache:
                 os.replace(unfinished, unfinished.with_suffix(""))
 
     def trim(self, limit: int) -> int:
-        """Remove entries until at most ``limit`` bytes are left. Returns how many bytes that freed."""
+        """Remove entries until at most ``limit`` bytes are left, and return the bytes freed."""
         entries = []
-        with contextlib.suppress(FileNotFoundError), os.scandir(self._folder) as scan:
+        with contextlib.suppress(FileNotFoundError), os.scandir(self._folder) as found:
             entries = [
-                (e.stat(follow_symlinks=False), e.path) for e in scan if _OURS.fullmatch(e.name)
+                (e.stat(follow_symlinks=False), e.path) for e in found if _OURS.fullmatch(e.name)
             ]
-        total = left = sum(facts.st_size for facts, _ in entries)
-        for facts, path in sorted(entries, key=lambda entry: entry[0].st_mtime_ns):
+        total = left = sum(stat.st_size for stat, _ in entries)
+        for stat, path in sorted(entries, key=lambda entry: entry[0].st_mtime_ns):
             if left <= limit:
                 break
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
-            left -= facts.st_size
+            left -= stat.st_size
         return total - left

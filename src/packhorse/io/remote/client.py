@@ -44,12 +44,12 @@ _jitter = random.SystemRandom()
 
 
 def is_url(path: str) -> bool:
-    """Whether a path names something on another machine."""
+    """Return whether a path names something on another machine."""
     return _URL.match(path) is not None
 
 
 def public_name(path: str) -> str:
-    """A path, or a URL without its user and its query.
+    """Return a URL without its user and its query, so that it can be shown. A path stays as it is.
 
     >>> public_name("https://me:a secret@host/a b.csv?signature=1")
     'https://host/a b.csv'
@@ -62,13 +62,16 @@ def public_name(path: str) -> str:
     return re.split(query, re.sub(user, "", path, count=1))[0]
 
 
-def version_of(facts: Mapping[str, Any]) -> str:
-    """What tells one version of an object from the next, if the server gives anything."""
-    return str(next(filter(None, map(facts.get, _VERSIONS)), ""))
+def version_of(info: Mapping[str, Any]) -> str:
+    """Return what tells one version of an object from the next, or "" if the server gives nothing."""
+    return str(next(filter(None, map(info.get, _VERSIONS)), ""))
 
 
 class Remote:
-    """``options`` are fsspec's, or a function that gives them and is asked again after a refusal."""
+    """A client for remote files, which tries requests again and keeps credentials out of errors.
+
+    ``options`` are fsspec's, or a function that gives them and is called again after a refusal.
+    """
 
     def __init__(
         self,
@@ -83,9 +86,9 @@ class Remote:
         self._cache = DiskCache(cache_bytes) if cache_bytes else None
         self._systems: dict[tuple[str, bool, int], Any] = {}
         self._secrets: set[str] = set()
-        self._whole: dict[str, bytes] = {}
-        self._coded: set[str] = set()
-        self._first = FirstBytes()
+        self._whole_objects: dict[str, bytes] = {}
+        self._content_encoded: set[str] = set()
+        self._first_bytes = FirstBytes()
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -93,14 +96,14 @@ class Remote:
 
     @property
     def options(self) -> dict[str, Any]:
-        """The options as they are now."""
+        """The options for fsspec as they are now. Their texts are noted, to be hidden in errors."""
         given = self._arguments[0]
         options = dict(given() if callable(given) else given or {})
         self._secrets.update(text for text in _texts_in(options) if len(text) > 3)
         return options
 
     def filesystem(self, url: str, *, writing: bool = False) -> Any:
-        """The file system for a URL. One for ``writing`` keeps its client's own limits and retries."""
+        """Return fsspec's file system for a URL. One for ``writing`` keeps its limits and retries."""
         protocol = url.partition("://")[0].lower()
         with self._lock:
             if (key := (protocol, writing, os.getpid())) not in self._systems:
@@ -140,7 +143,7 @@ class Remote:
             except (DataError, MissingExtraError, RemoteError):
                 raise
             except Exception as error:  # Each client has errors of its own.
-                fault, cause, asked = (
+                fault, cause, requested = (
                     kind_of(error),
                     self._describe(error),
                     requested_wait(error) or 0,
@@ -156,12 +159,12 @@ class Remote:
                 self._systems.clear()  # A token may have expired.
             elif attempt < self._retries:
                 wait = min(FIRST_WAIT_SECONDS * 2**attempt, _LONGEST_WAIT_SECONDS)
-                if asked > (limit := limits.RETRY_SECONDS).value:
+                if requested > (limit := limits.RETRY_SECONDS).value:
                     raise RemoteError(
-                        f"{name}: the server asks for a wait of {asked:,.0f} seconds ({cause}), and "
-                        f"may ask for at most {limit}. Resume later. {limit.remedy}"
+                        f"{name}: the server asks for a wait of {requested:,.0f} seconds ({cause}), "
+                        f"and may ask for at most {limit}. Resume later. {limit.remedy}"
                     )
-                wait = asked + wait * _jitter.uniform(0.5, 1)
+                wait = requested + wait * _jitter.uniform(0.5, 1)
                 _log.info("%s: %s; trying again in %.1f s", name, cause, wait)
                 time.sleep(wait)
         raise RemoteError(
@@ -170,6 +173,7 @@ class Remote:
         )
 
     def _describe(self, error: BaseException) -> str:
+        """Describe a client's error briefly, without any URL or secret."""
         *_, cause = causes_of(error)
         if (status := status_of(error)) is not None:
             return f"status {status}"
@@ -180,7 +184,7 @@ class Remote:
         return printable(f"{type(cause).__name__}: {text}")[:200].rstrip(":. ")
 
     def info(self, url: str) -> dict[str, Any]:
-        """What the server says of an object now."""
+        """Ask the server what an object is now: its type, its size and its version."""
 
         def request() -> dict[str, Any]:
             system = self.filesystem(url)
@@ -201,26 +205,27 @@ class Remote:
         start: int,
         stop: int,
         *,
-        coded: bool = False,
+        content_encoded: bool = False,
         keep: bool = False,
     ) -> bytes:
-        """Some bytes of an object that was found with this size and version. None never changes.
+        """Download a range of an object that was found with this size and version.
 
-        A ``coded`` object is stored with a Content-Encoding, and its size counts the encoded bytes.
-        The first bytes from the Hub stay in memory for a while, and with ``keep`` many more of them.
+        A version of None never changes. The size of a ``content_encoded`` object counts its encoded
+        bytes. The first bytes from the Hub stay in memory for a while, and with ``keep`` many more of
+        them.
         """
         stop = min(stop, size)
         if start >= stop:
             return b""
-        if (whole := self._whole.get(url)) is not None:
+        if (whole := self._whole_objects.get(url)) is not None:
             return whole[start:stop]
-        if coded:
-            self._coded.add(url)
+        if content_encoded:
+            self._content_encoded.add(url)
         cache, key = self._cache if version != "" else None, digest(url, size, version, start, stop)
         if cache is not None and (data := cache.get(key)) is not None:
             return data
 
-        def some(begin: int) -> bytes:
+        def fetch_range(begin: int) -> bytes:
             end, pieces = min(begin + REQUEST_BYTES, stop), []
             while begin < end:  # A server may send a shorter range, if it says so.
                 request = partial(self._range, url, size, version, begin, end)
@@ -228,22 +233,24 @@ class Remote:
                 begin += len(pieces[-1])
             return b"".join(pieces)
 
-        def checked() -> bytes:
-            data = b"".join(side_by_side(some, range(start, stop, REQUEST_BYTES), 4))
+        def fetch_checked() -> bytes:
+            data = b"".join(side_by_side(fetch_range, range(start, stop, REQUEST_BYTES), 4))
             # Afterwards, so that no byte of a newer version can have been taken for this one's.
             self.check_unchanged(url, size, version)
             return data
 
         data = (
-            self._first.get(key, checked, keep) if HUB_FILE_AT_COMMIT.fullmatch(url) else checked()
+            self._first_bytes.get(key, fetch_checked, keep)
+            if HUB_FILE_AT_COMMIT.fullmatch(url)
+            else fetch_checked()
         )
         if cache is not None:
             cache.put(key, data)
         return data
 
     def _range(self, url: str, size: int, version: str | None, start: int, stop: int) -> bytes:
-        """The bytes from ``start`` on, up to ``stop`` or to where the server says that they end."""
-        limit, coded = limits.DOWNLOAD_BYTES, url in self._coded
+        """Request the bytes from ``start`` up to ``stop``, or to where the server ends them."""
+        limit, content_encoded = limits.DOWNLOAD_BYTES, url in self._content_encoded
         most = max(stop - start, limit.value)
 
         def check_length(length: int) -> None:
@@ -256,24 +263,24 @@ class Remote:
         headers = range_headers(start, stop)
         try:
             if is_web(url):
-                answer = web_request(
-                    self.filesystem(url), "GET", url, headers, check_length, not coded
+                response = web_request(
+                    self.filesystem(url), "GET", url, headers, check_length, not content_encoded
                 )
             elif HUB_FILE_AT_COMMIT.fullmatch(url):
-                answer = hub_file(self.options, self.timeout, url, **headers)
+                response = hub_file(self.options, self.timeout, url, **headers)
             else:
-                answer = HttpResponse(206, {}, self.call(url, "cat_file", start=start, end=stop))
+                response = HttpResponse(206, {}, self.call(url, "cat_file", start=start, end=stop))
         except Exception as error:
             if kind_of(error) == "refused" and status_of(error) not in (401, 403):
                 self.check_unchanged(url, size, version)  # It may have become shorter.
             raise
-        data = answer.body
-        if fault := _fault_in(answer, size, version, start, stop, coded):
+        data = response.body
+        if fault := _fault_in(response, size, version, start, stop, content_encoded):
             self.check_unchanged(url, size, version)
             raise OSError(fault)
         if len(data) > stop - start:  # The server does not take ranges.
             check_length(size)
-            self._whole = dict([*list(self._whole.items())[-15:], (url, data)])
+            self._whole_objects = dict([*list(self._whole_objects.items())[-15:], (url, data)])
             return data[start:stop]
         return data
 
@@ -281,8 +288,8 @@ class Remote:
         """Refuse an object that is no longer as it was found."""
         if version is None:
             return
-        facts = self.info(url)
-        if (facts.get("size"), version_of(facts)) != (size, version):
+        info = self.info(url)
+        if (info.get("size"), version_of(info)) != (size, version):
             raise RemoteError(
                 f"{printable(public_name(url))} has changed during the run, so its rows can't be told "
                 "from those that were planned. Put the old version back, or begin again."
@@ -290,20 +297,27 @@ class Remote:
 
 
 def _fault_in(
-    answer: HttpResponse, size: int, version: str | None, start: int, stop: int, coded: bool
+    response: HttpResponse,
+    size: int,
+    version: str | None,
+    start: int,
+    stop: int,
+    content_encoded: bool,
 ) -> str | None:
-    """Why an answer is not the range that was asked for, its beginning, or the whole object."""
-    length = len(answer.body)
-    first, last = answer.span or ((0, size) if length == size else (start, stop))
+    """Say what is wrong with a response, unless it is the wanted range, its start, or the whole."""
+    length = len(response.body)
+    first, last = response.span or ((0, size) if length == size else (start, stop))
     if length != last - first or not length:
         return f"it gave {length:,} bytes of {last - first:,}"
     if (first, last) != (0, size) and (first != start or last > stop):
         return f"it gave the bytes from {first:,} to {last:,} for those from {start:,} to {stop:,}"
-    if coded != bool(answer.coding):  # The length and the tag are then another encoding's.
-        return "it gave another encoding of the file" if coded else None
-    tag = answer.headers.get("ETag", "").removeprefix("W/")
+    if content_encoded != bool(
+        response.coding
+    ):  # The length and the tag are then another encoding's.
+        return "it gave another encoding of the file" if content_encoded else None
+    tag = response.headers.get("ETag", "").removeprefix("W/")
     tagged = tag.startswith('"') and (version or "").endswith('"')
-    if (answer.span and answer.size not in (None, size)) or (
+    if (response.span and response.size not in (None, size)) or (
         tagged and tag != str(version).removeprefix("W/")
     ):
         return "it gave another version of the file"
@@ -311,7 +325,7 @@ def _fault_in(
 
 
 def _stall_limits(client: Any, options: dict[str, Any], seconds: float) -> dict[str, Any]:
-    """The options with which a client gives up when nothing has arrived for so long."""
+    """Return the options with which a client gives up when nothing has arrived for so long."""
     if client.__name__ == "aiohttp":
         stall = client.ClientTimeout(total=None, sock_connect=seconds, sock_read=seconds)
         return {"client_kwargs": {"timeout": stall, **(options.get("client_kwargs") or {})}}

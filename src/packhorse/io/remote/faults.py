@@ -8,14 +8,14 @@ from email.utils import mktime_tz, parsedate_tz
 
 
 def causes_of(error: BaseException) -> Iterator[BaseException]:
-    """An error, and each that has led to it."""
+    """Yield an error, and then each error that has led to it."""
     yield error
     if error.__cause__ is not None:
         yield from causes_of(error.__cause__)
 
 
 def status_of(error: BaseException) -> int | None:
-    """The HTTP status behind an error of aiohttp, botocore, gcsfs or the Hub's client."""
+    """Return the HTTP status behind an error of aiohttp, botocore, gcsfs or the Hub's client."""
     for cause in causes_of(error):
         response = getattr(cause, "response", None)
         details = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
@@ -31,7 +31,7 @@ def status_of(error: BaseException) -> int | None:
 
 
 def kind_of(error: BaseException) -> str:
-    """Whether a fault is that the object is "absent", that it is "refused", or may be "passing"."""
+    """Classify a failure: the object is "absent", the request "refused", or the fault "passing"."""
     status = status_of(error)
     *_, cause = causes_of(error)
     if status == 404 or (status is None and isinstance(cause, FileNotFoundError)):
@@ -44,13 +44,13 @@ def kind_of(error: BaseException) -> str:
 
 
 def requested_wait(error: BaseException) -> float | None:
-    """The seconds that the server has asked to wait, by ``Retry-After`` or the Hub's ``RateLimit``."""
+    """Return the seconds that the server asks to wait, by Retry-After or the Hub's RateLimit."""
     headers: dict[str, str] = {}
     for cause in causes_of(error):
         response = getattr(cause, "response", cause)
         details = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
-        own = getattr(response, "headers", None) or details.get("HTTPHeaders", {})
-        headers |= {name.lower(): value for name, value in own.items()}
+        sent = getattr(response, "headers", None) or details.get("HTTPHeaders", {})
+        headers |= {name.lower(): value for name, value in sent.items()}
     if (text := headers.get("retry-after", "").strip()).replace(".", "", 1).isdecimal():
         return float(text)
     with contextlib.suppress(ValueError, OverflowError):

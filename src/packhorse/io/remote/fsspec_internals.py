@@ -29,8 +29,8 @@ def http_request(
     """
     from fsspec.asyn import sync  # type: ignore[import-untyped]
 
-    own = {k: v for k, v in system.kwargs.get("headers", {}).items() if k.title() not in headers}
-    options = {"allow_redirects": True, **system.kwargs, "headers": own | headers, **options}
+    given = {k: v for k, v in system.kwargs.get("headers", {}).items() if k.title() not in headers}
+    options = {"allow_redirects": True, **system.kwargs, "headers": given | headers, **options}
 
     async def request() -> T:
         session = await system.set_session()
@@ -42,7 +42,7 @@ def http_request(
 
 
 def glob_pattern(glob: str) -> re.Pattern[str]:
-    """A regular expression for the paths that fsspec's ``glob`` would find."""
+    """Compile a regular expression for the paths that fsspec's ``glob`` would find."""
     from fsspec.utils import glob_translate  # type: ignore[import-untyped]
 
     return re.compile(glob_translate(glob))

@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlsplit
 from packhorse.errors import DataError
 from packhorse.io.file import COMPRESSIONS, File
 from packhorse.io.remote.client import Remote, public_name, version_of
-from packhorse.io.remote.web import HttpResponse
+from packhorse.io.remote.web import HttpResponse, is_web
 from packhorse.messages import printable, show
 from packhorse.util.hashing import digest
 
@@ -30,54 +30,55 @@ _ENDINGS = {
 }
 _ENDING_OF = {kind: ending for ending, kinds in _ENDINGS.items() for kind in kinds.split()}
 _SAYS_NOTHING = (None, "utf-8", "utf8", "us-ascii", "iso-8859-1", "binary")
-"""UTF-8 is the default, and servers give these others for any file that they know nothing about."""
+"""The charsets to ignore: UTF-8 is the default, and servers give the others for any unknown file."""
 
 
 def list_url(url: str, remote: Remote) -> tuple[list[File], str | None]:
-    """The objects, and the folder that they were found under if the URL is a folder or a pattern."""
+    """Return the objects that a URL names, and their folder if the URL is a folder or a pattern."""
     protocol, _, rest = url.partition("://")
-    web = protocol.lower() in ("http", "https")
-    if not web and (magic := re.search(r"[*?[]", rest)):
+    if not is_web(url) and (magic := re.search(r"[*?[]", rest)):
         found = remote.with_retries(url, lambda: remote.call(url, "glob", detail=True))
         folder = f"{protocol}://{rest[: magic.start()].rpartition('/')[0]}"
-    elif (facts := remote.info(url))["type"] == "directory":
+    elif (info := remote.info(url))["type"] == "directory":
         found = remote.with_retries(url, lambda: remote.call(url, "find", detail=True))
         folder = url.rstrip("/")
-    elif facts.get("size") is None:
+    elif info.get("size") is None:
         raise DataError(
             f"{printable(public_name(url))}: the server does not say how long the file is, so a "
             "download that is cut short can't be noticed. Download it first."
         )
     else:
-        file = remote_file(url, facts["size"], version_of(facts), remote)
-        if (answer := facts.get("answer")) is not None:
-            file = replace(file, stated=_stated_by(answer, file.name), coded=bool(answer.coding))
+        file = remote_file(url, info["size"], version_of(info), remote)
+        if (response := info.get("answer")) is not None:
+            file = replace(
+                file, stated=_stated_by(response, file.name), content_encoded=bool(response.coding)
+            )
         return [file], None
     files = [
-        remote_file(f"{protocol}://{path}", facts["size"], version_of(facts), remote)
-        for path, facts in sorted(found.items(), key=lambda item: item[0].split("/"))
-        if facts["type"] == "file" and not path.endswith("/")
+        remote_file(f"{protocol}://{path}", info["size"], version_of(info), remote)
+        for path, info in sorted(found.items(), key=lambda item: item[0].split("/"))
+        if info["type"] == "file" and not path.endswith("/")
     ]
     return files, folder
 
 
 def remote_file(url: str, size: int, version: str | None, remote: Remote) -> File:
-    """An object under its public name. Two URLs may differ only in what that leaves out."""
+    """Describe an object under its public name. ``real`` tells apart URLs that share that name."""
     name = public_name(url)
     real = name if name == url else f"{name}#{digest(url)[:12]}"
     return File(name, size, version, real, url=url, remote=remote)
 
 
-def _stated_by(answer: HttpResponse, url: str) -> dict[str, Any]:
-    """The options of ``ph.read`` that are stated, and the file's ``compression``.
+def _stated_by(response: HttpResponse, url: str) -> dict[str, Any]:
+    """Return the options of ``ph.read`` that a response's headers state, and the ``compression``.
 
     The endings of ``names`` may tell its format, and ``page`` says that it is a web page.
     """
     headers = Message()
     for name in ("Content-Type", "Content-Disposition"):
-        headers[name] = answer.headers.get(name, "")
+        headers[name] = response.headers.get(name, "")
     ending = _ENDING_OF.get(headers.get_content_type(), "")
-    names = [headers.get_filename(""), unquote(urlsplit(answer.url).path), f"file{ending}"]
+    names = [headers.get_filename(""), unquote(urlsplit(response.url).path), f"file{ending}"]
     stated: dict[str, Any] = {"names": names, "page": ending == ".html" and not names[0]}
     if (charset := headers.get_content_charset()) not in _SAYS_NOTHING:
         with contextlib.suppress(LookupError):  # Such as MySQL's "utf8mb4".
@@ -88,11 +89,13 @@ def _stated_by(answer: HttpResponse, url: str) -> dict[str, Any]:
         stated["delimiter"] = "\t"
     endings = [os.path.splitext(name)[1].lower() for name in (url, *names)]
     # The Content-Encoding of "a.csv.gz" is that file's own compression.
-    own = next(filter(None, map(COMPRESSIONS.get, endings)), None)
-    coding = _CODINGS.get(answer.coding)
-    if answer.coding and (coding is None or own not in (None, coding) or endings[0] == ".zip"):
+    by_ending = next(filter(None, map(COMPRESSIONS.get, endings)), None)
+    coding = _CODINGS.get(response.coding)
+    if response.coding and (
+        coding is None or by_ending not in (None, coding) or endings[0] == ".zip"
+    ):
         raise DataError(
-            f"{printable(url)}: the server sends it with the Content-Encoding {show(answer.coding)}, "
+            f"{printable(url)}: the server sends it with the Content-Encoding {show(response.coding)}, "
             "which can't be read in parts. Download it first."
         )
-    return stated | {"compression": coding or own}
+    return stated | {"compression": coding or by_ending}

@@ -1,4 +1,4 @@
-"""A remote object as a file."""
+"""Reading a remote object through Python's interface for files."""
 
 import io
 from collections.abc import Callable
@@ -13,7 +13,11 @@ _LINE_BYTES = 64 << 10
 
 
 class RemoteReader(io.RawIOBase):
-    """With ``stop``, it reads blocks, ahead up to there. Without, it fetches just what is asked for."""
+    """A seekable file whose bytes come from ``fetch``.
+
+    With ``stop``, it fetches whole blocks, and reads ahead up to there. Without, it fetches just what
+    is asked for.
+    """
 
     def __init__(self, fetch: Callable[[int, int], bytes], size: int, stop: int | None) -> None:
         self._fetch = fetch
@@ -53,7 +57,7 @@ class RemoteReader(io.RawIOBase):
         return b"".join(pieces)
 
     def _block(self, start: int, wanted: int) -> tuple[int, bytes]:
-        """The block that has the byte ``start``, and where it begins."""
+        """Return where the block that has the byte ``start`` begins, and the block's bytes."""
         assert self.stop is not None
         # A shard looks for its first line, and then steps back to it.
         self._blocks = [block for block in self._blocks if block[1] > start - _LINE_BYTES]
@@ -61,7 +65,7 @@ class RemoteReader(io.RawIOBase):
             # Past the stop there is only the rest of a line, and the next shard fetches it too.
             past = min(max(wanted, start + _LINE_BYTES), self._size)
             begin = 0 if start < min(_LINE_BYTES, BLOCK_BYTES, self.stop) else start
-            self._blocks = [self._begun(begin, self.stop if start < self.stop else past)]
+            self._blocks = [self._request_block(begin, self.stop if start < self.stop else past)]
         at = sum(stop <= start for _, stop, _ in self._blocks)
         first, _, block = self._blocks[at]
         if first > self._current:
@@ -70,9 +74,10 @@ class RemoteReader(io.RawIOBase):
         # A reader that wants only the beginning must not pay for more.
         ahead = min(_AHEAD, 2 * (self._read_blocks - 1))
         while len(self._blocks) <= at + ahead and self._blocks[-1][1] < self.stop:
-            self._blocks.append(self._begun(self._blocks[-1][1], self.stop))
+            self._blocks.append(self._request_block(self._blocks[-1][1], self.stop))
         return first, block.result()
 
-    def _begun(self, start: int, stop: int) -> tuple[int, int, Future[bytes]]:
+    def _request_block(self, start: int, stop: int) -> tuple[int, int, Future[bytes]]:
+        """Begin to fetch one block, and return its start, its stop and its future bytes."""
         stop = min(stop, (start // BLOCK_BYTES + 1) * BLOCK_BYTES)
         return start, stop, start_call(self._fetch, start, stop)

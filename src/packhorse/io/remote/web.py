@@ -27,30 +27,33 @@ class HttpResponse:
 
     @property
     def span(self) -> tuple[int, int] | None:
-        """The start and the stop of the bytes, if it says which they are."""
+        """The start and the stop of the body within the object, if the headers give them."""
         match = _RANGE.fullmatch(self.headers.get("Content-Range", ""))
         return (int(match[1]), int(match[2]) + 1) if match else None
 
     @property
     def size(self) -> int | None:
-        """The length of the whole object, if it says."""
+        """The length of the whole object, if the headers give it."""
         whole = self.headers.get("Content-Length", "") if self.status == 200 else ""
         text = self.headers.get("Content-Range", whole).rpartition("/")[2]
         return int(text) if text.isdecimal() else None
 
     @property
     def coding(self) -> str:
-        """The compression that its bytes have on top of their own format."""
+        """The compression that the body has on top of the file's own format, or ""."""
         return self.headers.get("Content-Encoding", "").lower().replace("identity", "")
 
 
 def is_web(url: str) -> bool:
-    """Whether a URL is a web server's."""
+    """Return whether a URL is one of HTTP or HTTPS."""
     return url.lower().startswith(("http://", "https://"))
 
 
 def range_headers(start: int, stop: int) -> dict[str, str]:
-    """A range counts the bytes of whatever encoding the server chooses, so it is given no choice."""
+    """Return the headers that ask for a range of bytes.
+
+    A range counts the bytes of whatever encoding the server chooses, so it is given no choice.
+    """
     return {"Accept-Encoding": "identity", "Range": f"bytes={start}-{stop - 1}"}
 
 
@@ -85,7 +88,7 @@ def web_request(
 
 
 def web_info(system: Any, url: str) -> dict[str, Any]:
-    """What a web server says of a file, in the form of fsspec's ``info``."""
+    """Ask a web server about a file, and return the answer in the form of fsspec's ``info``."""
     try:
         answer = web_request(system, "HEAD", url, {"Accept-Encoding": "identity"})
     except Exception as error:  # A signed URL, for one, allows only GET.
@@ -99,7 +102,7 @@ def web_info(system: Any, url: str) -> dict[str, Any]:
 
 
 def hub_request(options: Mapping[str, Any], timeout: float, path: str, **more: str) -> Any:
-    """The response of the Hub's own client, for a path on the Hub or for a link that it has given."""
+    """Get a path on the Hub, or a link that it has given, with the Hub's own client."""
     from huggingface_hub import constants, get_session
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
