@@ -106,11 +106,8 @@ class ColumnCounts:
                     count=bad.count,
                 )
             constant = self._sole_value[name] is not None and not gaps.count + bad.count
-            if (
-                constant
-                and len(split) >= _LEAST_ROWS
-                and name not in (*_MAY_BE_CONSTANT, self._audited.group)
-            ):
+            expected = name in (*_MAY_BE_CONSTANT, self._audited.group)
+            if constant and len(split) >= _LEAST_ROWS and not expected:
                 yield split.finding(
                     "constant",
                     "serious" if name == self._audited.label and not split.evaluated else "note",

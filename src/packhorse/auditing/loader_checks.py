@@ -67,13 +67,7 @@ def check_workers(run: LoaderRun, baseline: Baseline) -> Iterator[Finding]:
     epoch = run.epochs[0]
     workers = epoch.workers if run.watched else _inferred_workers(epoch)
     shared = [name for name, each in epoch.drawn.items() if any_overlap(each[:_COMPARED_WORKERS])]
-    same = [
-        name
-        for name, values in (workers[0].fields.items() if len(workers) > 1 else ())
-        if all(
-            name in each.fields and _are_alike(values, each.fields[name]) for each in workers[1:]
-        )
-    ]
+    same = [name for name in workers[0].fields if _alike_in_all(workers, name)]
     several = len(workers) > 1 or (not run.watched and baseline is not None)
     doubled = None
     if several and epoch.indices is None:
@@ -98,6 +92,14 @@ def check_workers(run: LoaderRun, baseline: Baseline) -> Iterator[Finding]:
         yield from _same_values(epoch, workers, same, baseline)
 
 
+def _alike_in_all(workers: list[ObservedEpoch], name: str) -> bool:
+    """Return whether there are several workers, and all give one series of values in a field."""
+    first, *others = (each.fields.get(name) for each in workers)
+    if first is None or not others:
+        return False
+    return all(other is not None and _are_alike(first, other) for other in others)
+
+
 def _inferred_workers(epoch: ObservedEpoch) -> list[ObservedEpoch]:
     """Divide an epoch among workers as far as its batches show them, by equal values in turn."""
     for name in epoch.fields:
@@ -105,10 +107,7 @@ def _inferred_workers(epoch: ObservedEpoch) -> list[ObservedEpoch]:
         repeats = Counter(len(list(equal)) for _, equal in groupby(series))
         turn = repeats.most_common(1)[0][0]
         workers = [ObservedEpoch(epoch.batches[at::turn], epoch.whole) for at in range(turn)]
-        if turn > 1 and all(
-            name in each.fields and _are_alike(workers[0].fields[name], each.fields[name])
-            for each in workers
-        ):
+        if _alike_in_all(workers, name) and _is_distinctive(workers[0].fields[name]):
             return workers
     return [epoch]
 
@@ -132,12 +131,8 @@ def _duplicates_by_baseline(
         if epoch.rows >= 1.5 * baseline.rows or (epoch.whole and again):
             rows = f"{'at least ' * (not epoch.whole)}{epoch.rows:,} rows"
             message = f"An epoch has {rows} with workers, and {baseline.rows:,} without."
-            return _duplicates_finding(
-                "serious", epoch.rows - baseline.rows, message, epoch, same or again
-            )
-    if (
-        baseline.whole and epoch.whole
-    ):  # Some rows may still have been swapped for copies of others.
+            return _duplicates("serious", epoch.rows - baseline.rows, message, epoch, same or again)
+    if baseline.whole and epoch.whole:  # Some rows may still have been swapped for copies.
         return _duplicates_by_overlap(epoch, baseline, shared)
     as_baseline = [
         name for name in shared if _are_alike(workers[0].fields[name], baseline.fields[name])
@@ -146,7 +141,7 @@ def _duplicates_by_baseline(
     # Without randomness, a field that differs between workers shows that their rows do.
     if copies and not (epoch.draws_nothing and copies != as_baseline):
         message = f"Each of {len(workers)} workers gives the rows that one gives alone."
-        return _duplicates_finding("serious", epoch.rows - workers[0].rows, message, epoch, copies)
+        return _duplicates("serious", epoch.rows - workers[0].rows, message, epoch, copies)
     return _duplicates_by_overlap(epoch, baseline, [name for name in shared if name not in same])
 
 
@@ -168,9 +163,9 @@ def _duplicates_by_overlap(
         return None
     message = f"{number:,} of {count(size, 'row')} have come before with workers, and none without."
     if baseline.whole:
-        return _duplicates_finding("serious", number, message, epoch, unique)
+        return _duplicates("serious", number, message, epoch, unique)
     message += " Distant parts of the data may also hold the same rows: a whole epoch would tell."
-    return _duplicates_finding("warning", number, message, epoch, unique)
+    return _duplicates("warning", number, message, epoch, unique)
 
 
 def _duplicates_by_pattern(
@@ -189,12 +184,10 @@ def _duplicates_by_pattern(
     # Data may hold each row twice, but hardly each batch.
     certain = not others and epoch.batches[0].size > 1
     number = epoch.rows - workers[0].rows
-    return _duplicates_finding(
-        "serious" if certain else "warning", number, message + _UNSURE, epoch, same
-    )
+    return _duplicates("serious" if certain else "warning", number, message + _UNSURE, epoch, same)
 
 
-def _duplicates_finding(
+def _duplicates(
     severity: Severity, number: int, message: str, epoch: ObservedEpoch, names: list[str]
 ) -> Finding:
     return Finding(
@@ -242,9 +235,8 @@ def _repeated_batches(epoch: ObservedEpoch, names: list[str]) -> tuple[Example, 
     if not names:
         return ()
     name = max(names, key=lambda name: _count_distinct(epoch.fields[name]))
-    if not _identifies_rows(
-        _inferred_workers(epoch)[0].fields[name][: epoch.rows // len(epoch.workers)]
-    ):
+    of_one_worker = _inferred_workers(epoch)[0].fields[name][: epoch.rows // len(epoch.workers)]
+    if not _identifies_rows(of_one_worker):
         return ()  # Equal labels show nothing.
     found: list[Example] = []
     first: dict[int, int] = {}
