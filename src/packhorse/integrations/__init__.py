@@ -1,6 +1,7 @@
-"""Packhorse in the shape of other libraries.
+"""Adapters that fit Packhorse into trainers, and its stand-in for torch's DataLoader.
 
-``transformers``, ``accelerate`` and ``lightning`` here are thin adapters over these two classes.
+Read ``rounds.py`` and ``evaluation.py`` first: ``transformers``, ``accelerate`` and ``lightning``
+here are thin adapters over their two classes. ``dataloader.py`` is ``ph.DataLoader``.
 """
 
 import importlib

@@ -1,4 +1,4 @@
-"""Accelerate. Its own ``prepare`` passes a Loader through, with no device and no checkpoint."""
+"""The adapter for Accelerate, whose own ``prepare`` gives a Loader no device and no checkpoint."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -32,7 +32,10 @@ def prepare_evaluation(accelerator: Any, data: Any) -> Evaluation:
 
 
 def placement(accelerator: Any, tensor_parallel: int | None = None) -> dict[str, Any]:
-    """A Loader's rank, world size and device. Peers that share a batch are neighbours in the mesh."""
+    """Return a Loader's rank, world size and device under an accelerator.
+
+    Processes that share a batch are neighbours in the mesh, and get the same rank.
+    """
     config = accelerator.parallelism_config
     if getattr(config, "sp_size", 1) > 1:
         raise PipelineError(
@@ -53,7 +56,7 @@ def placement(accelerator: Any, tensor_parallel: int | None = None) -> dict[str,
 def _check_first_step(
     batches: Iterator[Any], adapter: "_AccelerateRounds | _AccelerateEvaluation"
 ) -> Iterator[Any]:
-    """The batches. A loop's first step is a check of the models that have been prepared by then."""
+    """Yield the batches, and check in the first step the models that have been prepared by then."""
     for batch in batches:
         models = accelerate_internals.prepared_models(adapter.accelerator)
         with checked_step(models, pipeline_of(adapter), batch):
@@ -63,6 +66,8 @@ def _check_first_step(
 
 
 class _AccelerateEvaluation(Evaluation):
+    """An Evaluation that checks the accelerator's models in its first step."""
+
     accelerator: Any
 
     def __iter__(self) -> Iterator[Any]:
@@ -70,6 +75,8 @@ class _AccelerateEvaluation(Evaluation):
 
 
 class _AccelerateRounds(Rounds):
+    """Rounds that check the accelerator's models, and keep its count of steps in line."""
+
     accelerator: Any
 
     def _batches(self) -> Iterator[Any]:

@@ -16,27 +16,27 @@ _PREPARED = "_is_accelerate_prepared"
 
 
 def prepared_models(accelerator: Any) -> list[Any]:
-    """The models that have been through ``accelerator.prepare``."""
+    """Return the models that have been through ``accelerator.prepare``."""
     return list(accelerator._models)
 
 
 def prepared_schedulers(accelerator: Any) -> list[Any]:
-    """The learning-rate schedulers that have been through ``accelerator.prepare``."""
+    """Return the learning-rate schedulers that have been through ``accelerator.prepare``."""
     return list(accelerator._schedulers)
 
 
 def is_prepared(model: Any) -> bool:
-    """Whether Accelerate has marked a model as prepared."""
+    """Return whether Accelerate has marked a model as prepared."""
     return hasattr(model, _PREPARED)
 
 
 def forget_prepared(model: Any) -> None:
-    """Remove that mark, so that Accelerate wraps the model when it is prepared for training."""
+    """Remove a model's mark of being prepared, so that Accelerate wraps it for training."""
     vars(model).pop(_PREPARED, None)
 
 
 def deepspeed_tensor_parallel(accelerator: Any) -> int | None:
-    """How many ranks share a model under DeepSpeed's tensor parallelism, or None without that."""
+    """Return how many ranks share a model under DeepSpeed's tensor parallelism, or None."""
     mesh = getattr(accelerator.state, "ds_device_mesh", None)
     return mesh["tp"].size() if mesh is not None and "tp" in mesh.mesh_dim_names else None
 

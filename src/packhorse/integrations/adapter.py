@@ -1,4 +1,4 @@
-"""What training and evaluation share: a Loader that is set up as a trainer needs it."""
+"""What the adapters for training and evaluation share: a Loader that is set up for a trainer."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,7 +11,10 @@ from packhorse.pipeline import Pipeline
 
 
 class LoaderAdapter:
-    """Holds a Loader. One that the user made keeps whatever the user has set in it."""
+    """The base of Rounds and Evaluation, which holds a Loader with a trainer's rank and device.
+
+    A Loader that the user made keeps whatever the user has set in it.
+    """
 
     def __init__(
         self,
@@ -58,7 +61,7 @@ class LoaderAdapter:
 
 
 def pipeline_of(data: Loadable | Loader | LoaderAdapter) -> Pipeline:
-    """The pipeline in anything that a trainer may be given."""
+    """Return the pipeline in anything that a trainer may be given."""
     data = data.loader if isinstance(data, LoaderAdapter) else data
     return Controls(data).pipeline if isinstance(data, Loader) else data._pipeline
 
@@ -69,7 +72,7 @@ def is_filler(batch: Any) -> bool:
 
 
 def with_facts(rebuilt: Any, batch: Any) -> Any:
-    """A batch that a trainer has taken apart and rebuilt, with its class and attributes again."""
+    """Give a batch that a trainer has taken apart and rebuilt its class and attributes again."""
     if rebuilt is batch or not isinstance(batch, BatchFacts):
         return rebuilt
     if type(rebuilt) is dict and isinstance(batch, dict):
@@ -82,7 +85,7 @@ def with_facts(rebuilt: Any, batch: Any) -> Any:
 
 @contextlib.contextmanager
 def swap_attribute(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """An attribute of one object, for a while."""
+    """Replace an attribute of one object for the length of a ``with`` block."""
     attributes = vars(owner)
     before = {name: attributes[name]} if name in attributes else {}
     attributes[name] = value

@@ -1,4 +1,4 @@
-"""``torch.utils.data.DataLoader``, with Packhorse's workers and a state."""
+"""``ph.DataLoader``, which is torch's DataLoader with Packhorse's workers and a state."""
 
 import time
 import weakref
@@ -26,7 +26,7 @@ _NO_LIMIT = 2**62
 
 @dataclass
 class _TorchEpoch:
-    """One ``iter()``: what it began from, and how far it has come."""
+    """One ``iter()`` over a DataLoader: what it began from, and how far it has come."""
 
     generators: list[bytes]
     global_states: states.GlobalStates
@@ -38,7 +38,7 @@ class _TorchEpoch:
     latest: Any = None
     """The indices of the last batch that was handed over, or for an iterable a sample of its values."""
     expected: int | None = None
-    """Its checksum, until a resumed iterable has been read that far."""
+    """The saved checksum of ``latest``, until a resumed iterable has been read that far."""
     over: bool = False
     peek: bool = False
     """Whether it was made by ``next(iter(loader))``, and so is no part of the state."""
@@ -48,6 +48,7 @@ class _TorchEpoch:
 
     @property
     def running(self) -> bool:
+        """Whether the epoch has batches left, and something still holds its iterator."""
         return not self.over and self.iterator is not None and self.iterator() is not None
 
 
@@ -101,7 +102,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
         self._loaded: states.DataLoaderState | None = None
 
     def check_worker_number_rationality(self) -> None:
-        """More workers than cores is no mistake for data that sleeps."""
+        """Leave out torch's warning, as more workers than cores is no mistake for data that sleeps."""
 
     @property
     def _workers(self) -> Any:
@@ -148,6 +149,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
         return epoch
 
     def _resume(self, state: states.DataLoaderState, steps: int) -> _TorchEpoch:
+        """Begin a state's epoch again, and run its sampler past the steps that were taken."""
         with states.globals_set_to(states.decode_globals(state.shared)):
             epoch = self._begin()
             epoch.latest = next(islice(epoch.indices, steps - 1, None), None) if steps else None
@@ -164,6 +166,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
         return epoch
 
     def _batches(self, epoch: _TorchEpoch) -> Generator[Any, None, None]:
+        """Yield the rest of an epoch's batches, and then keep or end the workers."""
         runner, pin = self._runner(), self._pins()
         made = (
             self._iterable_batches(runner, epoch)
@@ -205,6 +208,8 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
             return False
 
     def _map_style_batches(self, runner: Runner, epoch: _TorchEpoch) -> Iterator[Any]:
+        """Yield the batches of a map-style dataset, in the sampler's order."""
+
         def items() -> Iterator[tuple[int, int, Any]]:
             steps, earlier = epoch.steps, list(epoch.waiting)
             yield from ((epoch.seed, *item) for item in enumerate(earlier, steps))
@@ -223,7 +228,10 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
             raise
 
     def _iterable_batches(self, runner: Runner, epoch: _TorchEpoch) -> Iterator[Any]:
-        """Each worker's batches in turn. Those that were handed over before a resume are made again."""
+        """Yield each worker's batches in turn.
+
+        Those that were handed over before a resume are made again, and dropped.
+        """
         alive = list(range(self._workers or 1))
 
         def items() -> Iterator[tuple[int, int, int]]:
@@ -273,7 +281,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
             yield batch
 
     def _runner(self) -> Runner:
-        """The runner of the last epoch, if nothing that it was made from has been replaced."""
+        """Return the last epoch's runner, or a new one if the dataset or a setting was replaced."""
         runner, self._idle_runner = self._idle_runner, None
         is_default = self.collate_fn is torch.utils.data.default_collate
         collate = quick_collate if is_default else self.collate_fn
@@ -302,6 +310,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
         return runner
 
     def _pins(self) -> bool:
+        """Return whether to pin batches, and warn if that was asked for and can't be done."""
         if not self.pin_memory:
             return False
         accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
@@ -312,6 +321,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
 
     @property
     def _generators(self) -> list[Any]:
+        """The torch generators of the loader and of its samplers, each once."""
         samplers = (self.sampler, getattr(self.batch_sampler, "sampler", None), self.batch_sampler)
         found = [self.generator, *(getattr(sampler, "generator", None) for sampler in samplers)]
         return list(
@@ -320,6 +330,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
 
     @property
     def _setting(self) -> dict[str, int | bool | None]:
+        """The settings that a state must agree with."""
         return {
             "the number of rows": len(self.dataset) if hasattr(self.dataset, "__len__") else None,
             "batch_size": self.batch_size,
@@ -364,7 +375,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
 
 
 class _Iterator:
-    """An epoch's batches. Like torch's iterator, it has a length and goes on after an error."""
+    """An iterator over an epoch. Like torch's, it has a length and goes on after an error."""
 
     def __init__(self, loader: DataLoader, epoch: _TorchEpoch) -> None:
         self._loader, self._epoch = loader, epoch

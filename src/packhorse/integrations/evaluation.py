@@ -48,7 +48,7 @@ class Evaluation(LoaderAdapter):
             self._controls = Controls(self.loader)
 
     def _needs_order(self, pipeline: Pipeline) -> bool:
-        """Whether the results are known by their order alone."""
+        """Return whether results can be matched to their rows only by coming in the data's order."""
         return True
 
     def __len__(self) -> int:
@@ -78,6 +78,7 @@ class Evaluation(LoaderAdapter):
 
 
 def _gather_tensor(tensor: Any, rank: int, filler: bool) -> Any:
+    """Join one tensor's rows from all ranks, without fillers, and once for ranks that share it."""
     if tensor is None:
         return None
     torch = sys.modules.get("torch")

@@ -1,4 +1,4 @@
-"""Lightning: a DataModule for its Trainer, and two calls for Fabric."""
+"""The adapters for Lightning: a DataModule for its Trainer, and two functions for Fabric."""
 
 import contextlib
 from collections import deque
@@ -36,7 +36,7 @@ def setup_evaluation(fabric: Any, data: Any) -> Evaluation:
 
 
 def _placement(strategy: Any) -> dict[str, Any]:
-    """The data-parallel rank, which under tensor parallelism is not the process's."""
+    """Return the data-parallel rank and world size, which tensor parallelism makes smaller."""
     found = getattr(strategy, "distributed_sampler_kwargs", None) or {"rank": 0, "num_replicas": 1}
     return {"rank": found["rank"], "world_size": found["num_replicas"]}
 
@@ -100,6 +100,7 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         return self._evaluation("predict")
 
     def _evaluation(self, name: str) -> list[Evaluation]:
+        """Return an Evaluation for each pipeline of ``val``, ``test`` or ``predict``."""
         data, options = getattr(self, name), self._options(name)
         made = [
             _LightningEvaluation(each, name == "predict", **options)
@@ -109,6 +110,7 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         return list(made)
 
     def _options(self, name: str) -> dict[str, Any]:
+        """Return the rank and world size for some data, and see that the Trainer has the callback."""
         trainer = self.trainer
         if getattr(self, name) is None:
             raise PipelineError(f"The DataModule has no data for this. Pass {name}=.")
@@ -133,7 +135,7 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
             self._restore()
 
     def _restore(self) -> None:
-        """Strategies differ in whether the checkpoint or the loader comes first."""
+        """Load the checkpoint's state once the loader is there too. Strategies differ in the order."""
         rounds = self._rounds
         if self._loaded is not None and rounds is not None and rounds.trainer is self.trainer:
             Rounds.load_state_dict(rounds, self._loaded)
@@ -146,11 +148,12 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
 
 
 def _queue() -> deque[Any]:
-    """The batches whose step is still to come. Without a length, Lightning reads one ahead."""
+    """Return a queue for batches whose step is to come. Without a length, Lightning reads one ahead."""
     return deque(maxlen=2)
 
 
 def _enqueue_each(batches: Iterator[Any], pending: deque[Any]) -> Iterator[Any]:
+    """Yield the batches, and queue each so that its step can find it as it was handed over."""
     pending.clear()
     for batch in batches:
         pending.append(batch)
@@ -158,12 +161,15 @@ def _enqueue_each(batches: Iterator[Any], pending: deque[Any]) -> Iterator[Any]:
 
 
 class _LightningRounds(Rounds):
-    """The Trainer counts an epoch's steps itself, and may end it early."""
+    """Rounds that follow Lightning's Trainer, which counts an epoch's steps and may end it early."""
 
     trainer: Any
     pending: deque[Any]
+    """The batches that were handed over, and whose step is still to come."""
     given: Any
+    """The DataModule's ``train``, from which these rounds were made."""
     restored: bool
+    """Whether a checkpoint has given the position, or none is wanted from it."""
     sampler = None
     _before: Cursor | None = None
     _miscounted: str | None = None
@@ -181,7 +187,7 @@ class _LightningRounds(Rounds):
             self._before = self._controls.cursor()
 
     def take_back(self) -> None:
-        """After an exception: a batch whose step did not end is to come again."""
+        """Have a batch come again if an exception has cut its step short."""
         if self._before is not None and lightning_internals.is_within_step(self.trainer):
             self._controls.go_back(self._before)
 
@@ -201,7 +207,7 @@ class _LightningRounds(Rounds):
         """Left to the DataModule, since Lightning calls this only for some checkpoints."""
 
     def check(self) -> None:
-        """Before the first step: that the position is known, and that optimiser steps are whole."""
+        """Before the first step, refuse an unknown position, and see that optimiser steps are whole."""
         trainer = self.trainer
         if trainer.ckpt_path is not None and not self.restored:
             raise StateError(
@@ -216,6 +222,8 @@ class _LightningRounds(Rounds):
 
 
 class _LightningEvaluation(Evaluation):
+    """An Evaluation for Lightning's Trainer. Only predictions need the order of the data."""
+
     def __init__(self, data: Any, predicts: bool, **options: Any) -> None:
         self._predicts = predicts
         super().__init__(data, **options)
@@ -229,7 +237,7 @@ class _LightningEvaluation(Evaluation):
 
 
 class _StepCallback(Callback):  # type: ignore[misc]
-    """Checks the model, keeps fillers out of the results, and gives a batch its attributes again.
+    """A callback that checks the model, keeps fillers out of results, and restores batch attributes.
 
     The precision plugins rebuild a batch before the hooks, and DDP and FSDP on a GPU after them.
     """
@@ -245,7 +253,7 @@ class _StepCallback(Callback):  # type: ignore[misc]
             trainer.train_dataloader.check()
 
     def _begin_step(self, trainer: Any, module: Any, batch: Any, loaders: Any, index: int) -> Any:
-        """Begin a step. Returns the batch as it was handed over, if it is the DataModule's."""
+        """Begin a step, and return the batch as it was handed over, if it is the DataModule's."""
         self._end_step()
         loader = loaders[index] if isinstance(loaders, list) else loaders
         if not isinstance(loader, _LightningRounds | _LightningEvaluation) or not loader.pending:

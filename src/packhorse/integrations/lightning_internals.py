@@ -23,17 +23,17 @@ def _progress(trainer: Any) -> Any:
 
 
 def batches_begun(trainer: Any) -> int:
-    """How many training batches of this epoch have been fetched, those before a resume included."""
+    """Return how many training batches of this epoch have been fetched, also before a resume."""
     return int(_progress(trainer).ready)
 
 
 def is_within_step(trainer: Any) -> bool:
-    """Whether a training batch has been fetched whose step has not ended."""
+    """Return whether a training batch has been fetched whose step has not ended."""
     return bool(_progress(trainer).ready > _progress(trainer).processed)
 
 
 def is_resuming(trainer: Any) -> bool:
-    """Whether training is about to go on from a checkpoint."""
+    """Return whether training is about to go on from a checkpoint."""
     return bool(trainer.fit_loop.restarting)
 
 

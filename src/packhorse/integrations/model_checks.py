@@ -31,7 +31,7 @@ _poolers: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary(
 
 @contextlib.contextmanager
 def checked_step(models: Iterable[Any], pipeline: Pipeline, batch: Any) -> Iterator[None]:
-    """One step of a trainer. The first on such batches refuses a model that would misread them."""
+    """Wrap one step of a trainer, and in the first ones refuse a model that would misread the batch."""
     collator = pipeline.collator
     form, models = (pipeline.packed, collator.flat), list(models)
     for model in models:
@@ -77,13 +77,14 @@ def checked_step(models: Iterable[Any], pipeline: Pipeline, batch: Any) -> Itera
 
 
 def _pools_last_token(module: Any) -> bool:
-    """A decoder's classifier pools the last token that is not the padding id of its config."""
+    """Return whether a module classifies the last token that is not its config's padding id."""
     config = getattr(module, "config", None)
     pools = hasattr(module, "score") or getattr(config, "model_type", None) == "ctrl"
     return config is not None and pools and "SequenceClassification" in type(module).__name__
 
 
 def _check_padding(module: Any, pipeline: Pipeline, batch: Any) -> None:
+    """Refuse a classifier whose padding id is not the one that the batches are padded with."""
     wanted = getattr(module.config.get_text_config(), "pad_token_id", None)
     if (rule := pipeline.collator.padding) is not None and pipeline.pads:
         if rule.left or (wanted is None and rule.multiple == 1):
@@ -105,7 +106,7 @@ def _check_padding(module: Any, pipeline: Pipeline, batch: Any) -> None:
 
 
 def _signature(module: Any) -> inspect.Signature:
-    """Of a compiled model, that of the model in it."""
+    """Return the signature of a module's ``forward``, or of the model within a compiled one."""
     try:
         return inspect.signature(torch_internals.uncompiled(module).forward)
     except (AttributeError, TypeError, ValueError):
@@ -149,13 +150,16 @@ def _before_call(
 
 
 def _embedding_size(module: Any, torch: Any) -> int | None:
-    """How many ids a model of the user's own is sure to take."""
+    """Return how many ids a model of the user's own is sure to take."""
     tables = (each for each in module.modules() if isinstance(each, torch.nn.Embedding))
     return min((table.num_embeddings for table in tables), default=None)
 
 
 def _check_window(module: Any, mask: Any) -> None:
-    """Transformers takes a 4D mask as it is, in place of the one with a layer's window."""
+    """Refuse a 4D mask that reaches beyond the model's sliding window.
+
+    Transformers takes such a mask as it is, in place of the one with a layer's window.
+    """
     config = getattr(module, "config", None)
     if getattr(mask, "ndim", 0) != 4 or not hasattr(config, "get_text_config"):
         return
@@ -172,7 +176,7 @@ def _check_window(module: Any, mask: Any) -> None:
 def _probe_arguments(
     given: Mapping[str, Any], real: PackedBatch, probe: PackedBatch
 ) -> dict[str, Any]:
-    """The arguments for the probe that the model was given for a real batch."""
+    """Return arguments for the probe that are like those the model was given for a real batch."""
     if getattr(given.get("position_ids"), "ndim", 2) == 3:
         planes = in_planes(probe)["position_ids"][: len(given["position_ids"])]
     else:
@@ -198,6 +202,7 @@ def _probe_arguments(
 
 
 def _mask_like(mask: Any, probe: PackedBatch) -> Any:
+    """Return the probe's attention mask, in the form of the mask that the model was given."""
     if isinstance(mask, Mapping):
         return {kind: _mask_like(each, probe) for kind, each in mask.items()}
     if not hasattr(mask, "ndim"):

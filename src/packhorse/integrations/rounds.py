@@ -25,7 +25,10 @@ class _RoundsHeader(msgspec.Struct):
 
 
 class RoundsState(envelope.SavedState):
-    """A Loader's state, and the place in a round: ``step`` of its ``steps``, or 0 of 0 as it begins."""
+    """The saved state of Rounds, which is a Loader's state and the place in a round.
+
+    That place is ``step`` of the round's ``steps``, or 0 of 0 as it begins.
+    """
 
     version: int
     round: int
@@ -35,7 +38,7 @@ class RoundsState(envelope.SavedState):
     check: str = ""
 
     def checksum(self) -> str:
-        """What ``check`` must be."""
+        """Return the value that ``check`` must have."""
         return envelope.checksum_of([self.version, self.round, self.step, self.steps, self.loader])
 
     @classmethod
@@ -104,6 +107,7 @@ class Rounds(LoaderAdapter):
         return iter(self.loader) if call_site().peeks else self._batches()
 
     def _batches(self) -> Iterator[Any]:
+        """Yield the rest of the current round, and count its steps."""
         steps = len(self)
         # An epoch with no batches is the Loader's to explain.
         for batch in self.loader.take(self._begin() if steps else 1):
@@ -113,12 +117,12 @@ class Rounds(LoaderAdapter):
             yield batch
 
     def _begin(self) -> int:
-        """How many batches a loop gets. A trainer that keeps its own count is asked here."""
+        """Return how many batches a loop gets. A trainer that keeps its own count is asked here."""
         return len(self) - self.step
 
     @property
     def sampler(self) -> Any:
-        """Only to stop Lightning, which looks here, and would not restore every checkpoint."""
+        """A stand-in that stops Lightning, which looks here, and would not restore every checkpoint."""
         return _NoSampler()
 
     def state_dict(self, *, gather: bool = True) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""What the workers of a DataLoader do: the same as torch's, with seeds of their own."""
+"""The jobs of a DataLoader's workers, which do what torch's do, with seeds of their own."""
 
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +22,7 @@ _COLLATE = torch_internals.collate_functions()
 
 
 def quick_collate(rows: Sequence[Any]) -> Any:
-    """What ``default_collate`` gives, with its commonest cases done a column at a time."""
+    """Return what ``default_collate`` does, with its commonest cases done a column at a time."""
     kind = type(rows[0])
     if kind in (tuple, int, np.ndarray) and len(set(map(type, rows))) == 1:
         try:
@@ -43,7 +43,10 @@ def quick_collate(rows: Sequence[Any]) -> Any:
 
 @dataclass
 class TorchJob(Job):
-    """An item is an epoch's seed, a batch's number, and what the kind of dataset needs."""
+    """The base of the jobs that make a DataLoader's batches.
+
+    An item is an epoch's seed, a batch's number, and what the kind of dataset needs.
+    """
 
     dataset: Any
     collate: Callable[[Any], Any]
@@ -59,7 +62,7 @@ class TorchJob(Job):
         return True
 
     def is_like(self, other: Job) -> bool:
-        """Whether another job was made from the very same objects."""
+        """Return whether another job was made from the very same objects."""
         names = ("dataset", "collate", "batched", "init")
         return all(getattr(self, name) is getattr(other, name) for name in names)
 
@@ -82,11 +85,11 @@ class TorchJob(Job):
 
 @dataclass
 class MapStyleJob(TorchJob):
-    """A map-style dataset. The item's last part is an index, or a list of them."""
+    """The job for a map-style dataset. An item's last part is an index, or a list of them."""
 
     @property
     def repeatable(self) -> bool:
-        """Code that tells workers apart is meant to have a state in each."""
+        """False for code that tells workers apart, which is meant to have a state in each."""
         return self.init is None and not (self.info is not None and self.info.identified)
 
     def __call__(self, item: tuple[int, int, Any], trace: Trace) -> Any:
@@ -123,7 +126,7 @@ class MapStyleJob(TorchJob):
 
 @dataclass
 class IterableJob(TorchJob):
-    """An IterableDataset. The item's last part is the worker.
+    """The job for an IterableDataset. An item's last part is the worker.
 
     A result is a list of one batch or none, and whether the dataset has asked for its worker. An
     iterator's draws depend on its earlier ones, so it is seeded once and keeps generators of its own.
@@ -138,6 +141,7 @@ class IterableJob(TorchJob):
     seed: int | None = None
     made: int = 0
     redundant: bool = False
+    """Whether this worker would only repeat the first one's rows, and so gives none."""
     inherited: Sequence[tuple[Any, str]] = ()
     """In a worker, the dataset's own generators, each with the state that it came in."""
 
@@ -180,6 +184,7 @@ class IterableJob(TorchJob):
         return batch, self.info is None or self.info.identified
 
     def _catch_up(self, number: int, worker: int) -> list[Any]:
+        """Make this worker's batches up to the one with a number, and return that in a list, if any."""
         batch: list[Any] = []
         while self.made <= number and not self.redundant:
             batch = self._next()

@@ -29,7 +29,7 @@ class _DataLoaderHeader(msgspec.Struct):
 
 
 class DataLoaderState(SavedState):
-    """The random generators as a DataLoader's epoch began, and the ``steps`` taken since.
+    """The saved state of a DataLoader: its generators as the epoch began, and the ``steps`` since.
 
     ``generators`` are the loader's and the sampler's own, and ``shared`` the global ones. With
     ``steps`` of None no epoch is under way, and ``generators`` are as the next will find them.
@@ -54,7 +54,7 @@ class DataLoaderState(SavedState):
 
 
 def load(saved: object, setting: Mapping[str, object], generators: list[Any]) -> DataLoaderState:
-    """A saved state, if it is one of a loader with this setting and such generators."""
+    """Parse a saved state, and refuse one that is not of a loader with this setting and generators."""
     state = DataLoaderState.parse(saved)
     for name, value in setting.items():
         if state.setting.get(name) != value:
@@ -69,7 +69,7 @@ def load(saved: object, setting: Mapping[str, object], generators: list[Any]) ->
 
 
 def _check_generators(state: DataLoaderState, generators: list[Any]) -> None:
-    """Try them now, so that a damaged state is refused before it has moved anything."""
+    """Try a state's generators, so that a damaged state is refused before it has moved anything."""
     try:
         for generator, encoded in zip(generators, state.generators, strict=True):
             set_generator(generator.clone_state(), decode(encoded))
@@ -86,17 +86,17 @@ def _check_generators(state: DataLoaderState, generators: list[Any]) -> None:
 
 
 def encode(data: bytes) -> str:
-    """Bytes as short text."""
+    """Compress bytes, and return them as text."""
     return base64.b64encode(zlib.compress(data)).decode()
 
 
 def decode(text: str) -> bytes:
-    """The bytes that ``encode`` was given."""
+    """Return the bytes that ``encode`` was given."""
     return zlib.decompressobj().decompress(base64.b64decode(text), 1 << 16)
 
 
 def sample_of(batch: Any) -> list[Any]:
-    """A few values from each part of a batch, by which to know it again."""
+    """Return a few values from each part of a batch, by which to know it again."""
     found: list[Any] = []
 
     def note(leaf: Any) -> None:
@@ -112,12 +112,12 @@ def sample_of(batch: Any) -> list[Any]:
 
 
 def checksum(indices: Any) -> int:
-    """A checksum of one batch's indices, or of its sample."""
+    """Return a checksum of one batch's indices, or of its sample."""
     return zlib.crc32(repr(indices).encode())
 
 
 def generator_bytes(generator: Any) -> bytes:
-    """The state of a torch generator."""
+    """Return the state of a torch generator."""
     return bytes(generator.get_state().numpy())
 
 
@@ -130,13 +130,13 @@ GlobalStates = tuple[Any, Any, bytes]
 
 
 def global_states() -> GlobalStates:
-    """The global generators of ``random``, NumPy and torch."""
+    """Return the states of the global generators of ``random``, NumPy and torch."""
     numpy = np.random.get_state(legacy=False)
     return random.getstate(), numpy, generator_bytes(torch.default_generator)
 
 
 def encode_globals(states: GlobalStates) -> list[str]:
-    """The global generators as text."""
+    """Return the states of the global generators as text."""
     as_json = [
         msgspec.json.encode(part, enc_hook=lambda array: array.tolist()) for part in states[:2]
     ]
@@ -144,7 +144,7 @@ def encode_globals(states: GlobalStates) -> list[str]:
 
 
 def decode_globals(encoded: list[str]) -> GlobalStates:
-    """What ``encode_globals`` was given."""
+    """Return the states that ``encode_globals`` was given."""
     python, numpy, torch_state = map(decode, encoded)
     version, words, normal = msgspec.json.decode(python)
     return (version, tuple(words), normal), msgspec.json.decode(numpy), torch_state

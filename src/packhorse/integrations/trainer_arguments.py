@@ -1,4 +1,4 @@
-"""The settings of Transformers' Trainer that bear on the data. Each is met already, or is refused."""
+"""Checks that each setting of Transformers' Trainer that bears on the data is met by the pipeline."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ _ONLY_PAD = (
 
 
 def check_arguments(trainer: Any, pipeline: Pipeline) -> None:
-    """Refuse what would change any of the batches."""
+    """Refuse settings of the Trainer that would change any of the pipeline's batches."""
     args, collator = trainer.args, trainer.data_collator
     if pipeline.size is None:
         raise PipelineError(
@@ -47,7 +47,7 @@ def check_arguments(trainer: Any, pipeline: Pipeline) -> None:
 
 
 def _is_redundant(collator: Any, pipeline: Pipeline) -> bool:
-    """Whether the pipeline's batches are what a Trainer's collator would make."""
+    """Return whether the pipeline's batches are what a Trainer's collator would make."""
     if collator is None or collator == pipeline.collator.function:
         return True
     kind = collator if hasattr(collator, "__name__") else type(collator)

@@ -49,11 +49,12 @@ STATE_FILE = "packhorse_state.json"
 
 
 class _TrainerRounds(Rounds):
-    """The Trainer counts an epoch's steps itself, and has ``done`` of them behind it."""
+    """Rounds that follow the Trainer, which counts an epoch's steps and has ``done`` behind it."""
 
     done = 0
 
     def set_epoch(self, epoch: int) -> None:
+        """Begin the round that the Trainer names."""
         self.round = epoch
 
     def _begin(self) -> int:
@@ -62,13 +63,13 @@ class _TrainerRounds(Rounds):
 
 
 class _TrainerEvaluation(Evaluation):
-    """One evaluation and its sums. To Accelerate, it is the dataloader that is under way."""
+    """One evaluation by the Trainer, with its sums. Accelerate takes it for the active dataloader."""
 
     remainder = -1
     end_of_dataloader = False
     batch: Any = None
     loss: Any = None
-    """The latest batch's, until it has been gathered."""
+    """The latest batch's loss, until it has been gathered."""
     sums: Any = None
     """The loss times its labels, the labels, and the rows."""
     positions: list[Any]
@@ -79,7 +80,7 @@ class _TrainerEvaluation(Evaluation):
         super().__init__(data, **options)
 
     def _needs_order(self, pipeline: Pipeline) -> bool:
-        """Buckets save time, so they stay if the results are joined, and are one for each row."""
+        """Return False, which keeps the faster buckets, if results are joined and one a row."""
         collator = pipeline.collator
         if not isinstance(pipeline.batcher, Bucketer | WholeBlocks) or not self._joined:
             return True
@@ -94,7 +95,7 @@ class _TrainerEvaluation(Evaluation):
             self.positions.append(self.gather(self.batch, mine).cpu().numpy())
 
     def in_order(self, results: Any) -> Any:
-        """The joined results of all steps, in the order of the data."""
+        """Put the joined results of all steps in the order of the data."""
         if not self.positions:
             return results
         order = np.argsort(np.concatenate(self.positions))
@@ -113,7 +114,11 @@ class _TrainerEvaluation(Evaluation):
             yield self.batch
 
     def collect(self, values: Any) -> Any:
-        """The Trainer's ``gather_function``. It is first given the loss, repeated by the wrong size."""
+        """Gather values from all ranks, as the Trainer's ``gather_function``.
+
+        Its first call in a step is for the loss, which the Trainer has repeated by the wrong batch
+        size.
+        """
         if self.loss is not None:
             values, self.loss = self.loss.repeat(batch_size_of(self.batch)), None
         return self.gather(self.batch, values)
@@ -121,6 +126,8 @@ class _TrainerEvaluation(Evaluation):
 
 @dataclass
 class _TrainingData:
+    """A Trainer's ``train_dataset``, the rounds made of it, and their state at the ``start``."""
+
     data: Any
     rounds: _TrainerRounds
     start: dict[str, str] | None
@@ -129,7 +136,9 @@ class _TrainingData:
 
 
 class TrainerMixin(TrainerHooks):
-    """Put it before any Trainer class. Data that is not Packhorse's is handled as before.
+    """A mixin that lets any Trainer class take Packhorse's data. Put it before that class.
+
+    Data that is not Packhorse's is handled as before.
 
     The pipeline's ``.batch()`` sets the batch size. Checkpoints hold the data's position.
     """
@@ -138,7 +147,7 @@ class TrainerMixin(TrainerHooks):
     _evaluation: _TrainerEvaluation | None = None
 
     def _placement(self, data: Any) -> dict[str, Any]:
-        """Where batches go, once it is clear that this Trainer can take them."""
+        """Refuse a Trainer that can't take the batches, and return their rank and device."""
         if not hasattr(_Trainer, "get_resumed_dataloader"):
             raise PipelineError(
                 f"The Trainer of Transformers {_transformers.__version__} can't resume without "
@@ -186,6 +195,7 @@ class TrainerMixin(TrainerHooks):
             return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def _restore(self, rounds: Rounds, path: Path) -> None:
+        """Load the data's position from a checkpoint. With ``ignore_data_skip``, a fault only warns."""
         try:
             if not path.is_file():
                 raise StateError("There is no such file, so the data's position is not known.")
@@ -298,6 +308,7 @@ class TrainerMixin(TrainerHooks):
     def _evaluation_step(
         self, step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
+        """Run the Trainer's prediction step, and add its loss, weighted by its labels, to the sums."""
         evaluation = self._evaluation
         assert evaluation is not None
         if is_filler(inputs):
@@ -319,7 +330,7 @@ class TrainerMixin(TrainerHooks):
         return loss, *rest
 
     def _labels_in(self, batch: Any) -> int:
-        """How many labels a batch's loss is the mean of."""
+        """Return how many labels a batch's loss is the mean of."""
         labels = batch.get("shift_labels", batch.get("labels"))
         if not torch.is_tensor(labels):
             return batch_size_of(batch)
@@ -342,7 +353,7 @@ def _metrics_in_order(metrics: Any, evaluation: _TrainerEvaluation, prediction: 
 
 
 def _runnable_filler(filler: Any, adapter: LoaderAdapter) -> Any:
-    """A filler on which any model has a finite loss, to be thrown away: NaN would spread."""
+    """Return a filler on which any model has a finite loss, as zero times NaN is still NaN."""
     if not batch_size_of(filler):
         with Loader(Loadable(pipeline_of(adapter)), world_size=1, epoch=0, workers=0) as loader:
             values = dict(next(loader.take(1)))

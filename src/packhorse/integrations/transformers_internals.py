@@ -28,10 +28,10 @@ class TrainerHooks(_Mixed):  # type: ignore[misc]
     """A mixin that turns private methods of the Trainer into hooks with names of Packhorse's own."""
 
     def _before_checkpoint(self, folder: Path) -> None:
-        """Called on every rank before the Trainer writes a checkpoint to ``folder``."""
+        """Do what must come before the Trainer writes a checkpoint to ``folder``, on every rank."""
 
     def _corrected_count(self, count: Any) -> Any:
-        """Given the Trainer's count of a step's labels, return the one to divide the loss by."""
+        """Return the number to divide the loss by, given the Trainer's count of a step's labels."""
         return count
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
@@ -67,15 +67,15 @@ def zero_loss(trainer: Any) -> contextlib.AbstractContextManager[None]:
 
 
 def shifts_labels(trainer: Any) -> bool:
-    """Whether the model's loss predicts each label from the tokens before it."""
+    """Return whether the model's loss predicts each label from the tokens before it."""
     return bool(trainer._loss_shifts_labels)
 
 
 def has_own_sampler(trainer: Any) -> bool:
-    """Whether a subclass of the Trainer chooses the order of the training rows."""
+    """Return whether a subclass of the Trainer chooses the order of the training rows."""
     return not trainer._get_train_sampler.__module__.startswith("transformers.")
 
 
 def batch_size_of(batch: Any) -> int:
-    """How many rows the Trainer takes a batch to have."""
+    """Return how many rows the Trainer takes a batch to have."""
     return int(sys.modules["transformers.trainer_pt_utils"].find_batch_size(batch) or 0)

@@ -1,4 +1,4 @@
-"""The job of a Loader's workers: a planned batch to arrays, around rows that fail if asked to."""
+"""The job of a Loader's workers, which is to make the arrays of one planned batch."""
 
 import contextlib
 import time
@@ -30,7 +30,10 @@ _FILLER_TRIES = 32
 
 @dataclass(eq=False)
 class BatchJob(Job):
-    """With ``skip``, a row that fails is left out of its batch, and no other batch changes."""
+    """The job that turns a task into a collated batch.
+
+    With ``skip``, a row that fails is left out of its batch, and no other batch changes.
+    """
 
     pipeline: Pipeline
     skip: bool
@@ -89,6 +92,7 @@ class BatchJob(Job):
         return BatchJob, (self.pipeline, self.skip, self.known)
 
     def _make_skipping_failures(self, item: Task, trace: Trace) -> Collated:
+        """Make a batch again and again, each time without the rows that have failed."""
         plan, epoch = item.plan, item.epoch
         skipped: dict[int, str] = {}
         while len(plan.rows):
@@ -127,13 +131,13 @@ class BatchJob(Job):
         return collated
 
     def _passes_alone(self, plan: Plan, draw: int, epoch: int, trace: Trace) -> bool:
-        """Whether a draw that has failed in its batch passes by itself."""
+        """Return whether a draw that has failed in its batch passes by itself."""
         return draw in plan.draws and not self._failing_draws(
             plan.only(plan.draws == draw), epoch, trace
         )
 
     def _failing_draws(self, plan: Plan, epoch: int, trace: Trace) -> dict[int, Exception]:
-        """The draws that fail by themselves."""
+        """Return the draws of a plan that fail by themselves, each with its error."""
         failed = {}
         for draw in np.unique(plan.draws).tolist():
             try:
@@ -145,6 +149,7 @@ class BatchJob(Job):
         return failed
 
     def _make_filler(self, empty: Plan, epoch: int, trace: Trace, first: int) -> Collated:
+        """Make a filler like row ``first``, or if that row fails, like one of some others."""
         rows = len(self.pipeline.source)
         *others, last = dict.fromkeys([first, *range(0, rows, -(-rows // _FILLER_TRIES))])
         for row in others:

@@ -1,4 +1,4 @@
-"""One rank's share of a dataset, whose rows can be read in any order.
+"""The schedule of a Dataset, whose rows can be read in any order.
 
 Data in blocks is shuffled in lanes, so that ranks open different blocks. Slices and patches are cut
 from scans, which are blocks that are opened ahead of their batches.
@@ -135,13 +135,14 @@ class DatasetSchedule(Dealer, Schedule):
         return tasks if self._open_scans is None else self._with_filler_rows(tasks)
 
     def _with_filler_rows(self, tasks: Iterator[Task]) -> Generator[Task, None, None]:
-        """Have fillers made like this rank's last row, so that they open no further scan."""
+        """Model each filler on this rank's last row, so that it opens no further scan."""
         for task in tasks:
             if not len(task.plan.rows):
                 task.filler_row = self._last_row(task.epoch)
             yield task
 
     def _last_row(self, epoch: int) -> int:
+        """Return the last row that this rank gets in an epoch."""
         batcher, last = self._pipeline.batcher, len(self._pipeline.source) - 1
         if isinstance(batcher, WholeBlocks):
             return int(batcher.shares[self.rank][-1:].sum())
@@ -156,7 +157,7 @@ class DatasetSchedule(Dealer, Schedule):
         return runner.run_with_blocks(self._tasks_across_epochs(cursor), self._open_scans)
 
     def _tasks_across_epochs(self, cursor: Cursor) -> Iterator[Task]:
-        """The tasks of every epoch, up to the first that has none."""
+        """Yield the tasks of every epoch from a cursor on, up to the first epoch that has none."""
         task: Task | None = None
         while True:
             before = task
@@ -173,17 +174,18 @@ class DatasetSchedule(Dealer, Schedule):
 
 
 def _is_cut(pipeline: Pipeline) -> bool:
-    """Whether the rows are slices or patches."""
+    """Return whether the rows are slices or patches of scans."""
     return pipeline.source.blocks.opener is not None
 
 
 def _whole_scans(pipeline: Pipeline) -> WholeBlocks | None:
-    """The batcher, if it deals each scan to one rank."""
+    """Return the pipeline's batcher if it deals each scan to one rank, and else None."""
     batcher = pipeline.batcher
     return batcher if isinstance(batcher, WholeBlocks) and _is_cut(pipeline) else None
 
 
 def _check_whole_scans(place: RankPlace, lanes: int | None) -> None:
+    """Refuse accumulation, and a state from another number of ranks, if scans are dealt whole."""
     if place.accumulate > 1:
         raise PipelineError("whole_scans= is for evaluation, so leave out accumulate=.")
     if lanes not in (None, place.world_size):
@@ -194,14 +196,17 @@ def _check_whole_scans(place: RankPlace, lanes: int | None) -> None:
 
 
 def _laned_order(pipeline: Pipeline) -> BlockShuffle | None:
-    """The order, if it can have lanes: that needs rows in batches of one size, or such packs."""
+    """Return the pipeline's order if it is a shuffle of blocks that can have lanes, and else None.
+
+    Lanes need batches of one size, made of rows or of packs that keep to their blocks.
+    """
     order = pipeline.ordering
     even = pipeline.batcher == Batcher() or isinstance(order, BlockRuns)
     return order if isinstance(order, BlockShuffle) and even else None
 
 
 def _open_scans(pipeline: Pipeline) -> int:
-    """How many scans one lane has open at a time."""
+    """Return how many scans one lane has open at a time."""
     if isinstance(order := pipeline.ordering, BlockShuffle):
         return order.open_blocks
     return OPEN_BLOCKS if pipeline.source.blocks.bounds is None else 1

@@ -1,4 +1,4 @@
-"""From a schedule's tasks to the batches that the caller gets, which may be made ahead of a loop."""
+"""Turning what workers have made into the caller's batches, and keeping that going between loops."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ _Batches: TypeAlias = Generator[tuple[Task, Collated, Any], None, None]
 
 
 class Delivery:
-    """Turns arrays into tensors without a copy, moves them, and attaches the facts."""
+    """The last step of a batch: tensors without a copy, on the device, with ``rows`` and the like."""
 
     def __init__(self, pipeline: Pipeline, tensors: str, device: Any) -> None:
         self._kind = pipeline.collator.kind
@@ -43,14 +43,14 @@ class Delivery:
         return Delivery, self._arguments
 
     def deliver(self, task: Task, collated: Collated) -> Any:
-        """One batch."""
+        """Return the batch for one task."""
         values = self._convert(collated.values)
         if self._mover is not None:
             values = self._mover.move(values)
         return self._finish(task, collated, values)
 
     def deliver_each(self, made: Iterator[tuple[Task, Collated]]) -> _Batches:
-        """Each task with what was made for it, and its batch."""
+        """Yield each task with what was made for it, and its batch."""
         if self._mover is None:
             for task, collated in made:
                 yield task, collated, self._finish(task, collated, self._convert(collated.values))
@@ -60,6 +60,7 @@ class Delivery:
                 yield task, collated, self._finish(task, collated, values)
 
     def _convert(self, values: Any) -> Any:
+        """Turn a batch's arrays into tensors, or for NumPy output, the user's tensors into arrays."""
         if self._from_numpy is None:
             return map_leaves(_as_array, values) if self._source.info.user_code else values
         if type(values) is not dict:
@@ -90,6 +91,7 @@ class Delivery:
             return self._from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
 
     def _finish(self, task: Task, collated: Collated, values: Any) -> Any:
+        """Return the values as a batch that has its rows, its epoch and its step as attributes."""
         batch = values
         if not isinstance(values, BatchFacts):
             batch = self._kind(values) if type(values) is dict else as_batch(values)
@@ -124,7 +126,7 @@ class Delivery:
 
 
 def _as_array(value: Any) -> Any:
-    """A tensor as an array, where NumPy has its type."""
+    """Return a tensor as an array if NumPy has its type, and anything else as it is."""
     with contextlib.suppress(TypeError, RuntimeError):
         return value.numpy() if hasattr(value, "detach") else value
     return value
@@ -140,7 +142,10 @@ def _attach(batch: Any, facts: dict[str, Any]) -> None:
 
 
 class Feed:
-    """Runs on over the ends of epochs. A loop that begins where the last one ended goes on with it."""
+    """The supply of batches for a loader's loops, which runs on over the ends of epochs.
+
+    A loop that begins where the last one ended goes on with it, and so keeps the batches made ahead.
+    """
 
     def __init__(self, runner: Runner, delivery: Delivery) -> None:
         self.runner = runner
@@ -148,15 +153,17 @@ class Feed:
         self.reader: object = None
         """The loop that has the feed."""
         self.latest: Task | None = None
+        """The last task that was handed over or skipped, after which the feed goes on."""
         self.handed: Task | None = None
+        """The task of the last batch that the caller got."""
         self.skipped_draws: Iterable[int] = ()
-        """The last batch that the caller got, and the draws that were left out of it."""
+        """The draws that were left out of that batch, because their rows failed."""
         self._schedule: Schedule | None = None
         self._owner = os.getpid()
         self._batches: _Batches | None = None
 
     def open(self, reader: object, schedule: Schedule, cursor: Cursor) -> _Batches:
-        """The batches from a cursor on."""
+        """Give the feed to a loop, and return the batches from a cursor on."""
         latest = self.latest
         there = latest is not None and latest.cursor_after == cursor
         if is_epoch_start(cursor):

@@ -18,13 +18,15 @@ _Step: TypeAlias = tuple[Task, Collated, Any]
 
 
 class Mover:
-    """A plain move, which is all that devices other than CUDA get."""
+    """The plain way to move batches, which is all that devices other than CUDA get."""
 
     def __init__(self, torch: Any, device: Any) -> None:
         self._torch = torch
         self._device = device
 
     def _on_tensors(self, function: Any, values: Any) -> Any:
+        """Apply a function to each tensor of a batch. Other objects with ``to`` move themselves."""
+
         def visit(leaf: Any) -> Any:
             if isinstance(leaf, self._torch.Tensor):
                 return function(leaf)
@@ -37,17 +39,17 @@ class Mover:
         return map_leaves(visit, values)
 
     def move(self, values: Any) -> Any:
-        """The values on the device, ready to use."""
+        """Return the values on the device, ready to use."""
         return self._on_tensors(lambda tensor: tensor.to(self._device), values)
 
     def stream(self, made: Iterator[_Step]) -> Generator[_Step, None, None]:
-        """The same for many. Each comes as two things that are passed on, and its values."""
+        """Yield each task and what was made for it, with its values on the device."""
         for task, collated, values in made:
             yield task, collated, self.move(values)
 
 
 class CudaMover(Mover):
-    """The next batch is copied while the model works on this one."""
+    """A mover that copies the next batch to the GPU while the model works on this one."""
 
     def stream(self, made: Iterator[_Step]) -> Generator[_Step, None, None]:
         side = self._torch.cuda.Stream(self._device)
@@ -70,7 +72,7 @@ class CudaMover(Mover):
                 raise failure
 
     def _within(self, value: Any, depth: int = 8) -> Iterator[Any]:
-        """The tensors on the device in a batch, also those of objects that have moved themselves."""
+        """Yield the tensors on the device in a batch, also those of objects that moved themselves."""
         if isinstance(value, self._torch.Tensor):
             yield from [] if value.is_cpu else [value]
         elif depth and not isinstance(value, type | ModuleType | FunctionType):
@@ -78,6 +80,8 @@ class CudaMover(Mover):
                 yield from self._within(part, depth - 1)
 
     def _stage(self, made: Iterator[_Step], side: Any) -> tuple[Any, ...] | None:
+        """Begin to copy the next batch, and return it with the event that ends the copy."""
+
         def send(tensor: Any) -> Any:
             pinned = tensor.pin_memory() if tensor.is_cpu else tensor
             return pinned.to(self._device, non_blocking=True)
@@ -89,7 +93,7 @@ class CudaMover(Mover):
 
 
 def mover_for(device: Any) -> Mover:
-    """The mover for a device, which must exist."""
+    """Return the mover for a device, which must exist."""
     torch = require("torch", "device=")
     try:
         device = torch.device(device)

@@ -31,16 +31,16 @@ class SavedState(msgspec.Struct):
         """Refuse decoded fields that are not as they were saved, or that nothing would save."""
 
     def encode(self) -> str:
-        """The state as JSON."""
+        """Return the state as JSON."""
         return msgspec.json.encode(self).decode()
 
     def dump(self, key: str = KEY) -> dict[str, str]:
-        """The state as ``state_dict()`` returns it."""
+        """Return the state in the form that ``state_dict()`` gives."""
         return {key: self.encode()}
 
     @classmethod
     def parse(cls, saved: object) -> Self:
-        """The state in what ``load_state_dict()`` was given, or else a StateError."""
+        """Decode and check what ``load_state_dict()`` was given, or raise a StateError."""
         text = saved.get(KEY) if isinstance(saved, Mapping) else None
         if not isinstance(text, str):
             raise StateError(
@@ -59,7 +59,7 @@ class SavedState(msgspec.Struct):
 
 
 def checksum_of(fields: object) -> str:
-    """The checksum that is saved beside a state's other fields."""
+    """Return the checksum that is saved beside a state's other fields."""
     return digest(fields)[:8]
 
 
@@ -76,11 +76,11 @@ def check_range(name: str, value: int, least: int = 0, most: int = LARGEST) -> N
 
 
 def damaged_state(how: object) -> StateError:
-    """The error for a state that is not whole."""
+    """Return the error for a state that is not whole."""
     return StateError(f"The state is damaged: {printable(how)}. Load an earlier checkpoint.")
 
 
 def newer_state(versions: str = "", upgrade: str = "Packhorse") -> StateError:
-    """The error for a state that a later release has saved."""
+    """Return the error for a state that a later release has saved."""
     detail = versions and f" ({versions})"
     return StateError(f"The state is from a newer Packhorse{detail}. Upgrade {upgrade}.")

@@ -1,4 +1,4 @@
-"""The Loader: deals a pipeline's batches to one rank, and owns the cursor."""
+"""The Loader, which hands a pipeline's batches to one rank and keeps its position in the data."""
 
 import copy
 import time
@@ -85,7 +85,7 @@ class Loader:
         self._begin(checks.whole("epoch", epoch or 0, least=0))
 
     def _begin(self, epoch: int) -> None:
-        """Stand at the beginning of an epoch, with nothing handed over."""
+        """Set the loader up at the beginning of an epoch, with nothing handed over."""
         pipeline = self._pipeline
         self._position = LoaderPosition(epoch, pipeline.order.shuffled or pipeline.may_draw)
         self._origin = self._position.start
@@ -100,6 +100,7 @@ class Loader:
 
     @property
     def _schedule(self) -> Schedule:
+        """This rank's schedule, which is made again if a launcher has changed the rank."""
         rank, world_size = self._ranks.resolve()
         known = self._known_schedule
         if known is None or (known.rank, known.world_size) != (rank, world_size):
@@ -111,7 +112,7 @@ class Loader:
 
     @property
     def _epoch_origin(self) -> Cursor:
-        """Where this run entered the current epoch, which decides how its steps are numbered."""
+        """The cursor at which this run entered the current epoch, by which its steps are numbered."""
         return self._origin if self._origin.epoch == self.epoch else Cursor(self.epoch)
 
     @property
@@ -149,7 +150,7 @@ class Loader:
         return self._loop(Loop(), steps) if steps else iter(())
 
     def _loop(self, loop: Loop, steps: int | None) -> Iterator[Any]:
-        """One epoch, or so many steps. Leaving it early, or an error, ends the workers.
+        """Yield the batches of one epoch, or so many. Leaving early, or an error, ends the workers.
 
         What is done for every batch is written out here, as each call would cost every step.
         """
@@ -259,6 +260,7 @@ class Loader:
             warn_if_replayed([pipeline.source.info.label, facts(), schedule.rank])
 
     def _pipeline_facts(self, schedule: Schedule) -> dict[str, Any]:
+        """Return all that decides the batches, which must be the same on every rank."""
         return schedule.description | {
             "batch size": self._pipeline.size,
             "drop_last": self._pipeline.drop_last,
@@ -267,6 +269,7 @@ class Loader:
         }
 
     def _position_facts(self, task: Task) -> dict[str, Any]:
+        """Return what the ranks must agree on about the position of a task."""
         lanes, skipped = self._schedule.lanes, str(self.skipped)
         # Where a loop that is left moves the epoch but no row, ranks need not agree on the epoch.
         same_rows = self._position.left_early * (not self._pipeline.order.shuffled)
@@ -274,7 +277,7 @@ class Loader:
         return {"epoch": epoch, "step": task.step, "lanes": lanes, "skipped": skipped}
 
     def _resume_cursor(self, latest: Task, moves: int, across_epochs: bool) -> Cursor:
-        """Where a loop goes on after something else has used the loader."""
+        """Return where a loop goes on after something else has used the loader."""
         position = self._position
         if position.moves != moves:
             raise PipelineError(
@@ -284,7 +287,7 @@ class Loader:
         return position.now if across_epochs else latest.cursor_after
 
     def _end_empty(self, cursor: Cursor, across_epochs: bool) -> None:
-        """Count what an epoch with no batch left leaves out. One that never had any is a mistake."""
+        """Count what an epoch with no batch left leaves out, and complain if it never had one."""
         self._tally.leave_out(cursor.epoch, self._schedule.leftovers(cursor))
         if is_epoch_start(cursor):
             cause = "there are no rows, or none with tokens that fit"
@@ -303,6 +306,7 @@ class Loader:
         return self._feed.delivery.deliver(task, collated)
 
     def _task(self, step: int) -> Task:
+        """Return this rank's task at a step of the current epoch."""
         schedule = self._schedule
         cursor = schedule.seek(self._epoch_origin, checks.whole("step", step, least=-(2**62)))
         return next(schedule.tasks(cursor))
@@ -345,6 +349,7 @@ class Loader:
         self._pass_skips_on()
 
     def _pass_skips_on(self) -> None:
+        """Tell the schedule which steps are skipped, so that their batches are not made."""
         if self._skips and (known := self._known_schedule) is not None:
             # By a proxy, so that the schedule is freed with its last user.
             known.unwanted = partial(self._skips.has, weakref.proxy(known))
@@ -427,7 +432,7 @@ class Loader:
         raise AttributeError(message)
 
     def __getitems__(self, steps: object) -> NoReturn:
-        """What a torch DataLoader calls when it is about to batch these batches again."""
+        """Refuse a torch DataLoader, which calls this when it is about to batch these batches again."""
         raise PipelineError(
             "A Loader gives whole batches, so it is no dataset for a DataLoader. Loop over it; for "
             "Transformers, use packhorse.integrations.transformers.Trainer."
@@ -455,7 +460,7 @@ def _schedule_class_for(pipeline: Pipeline) -> type[Schedule]:
 
 
 class Controls:
-    """What the adapters for trainers need of a Loader beyond its public names."""
+    """The access to a Loader that the adapters for trainers need beyond its public names."""
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
@@ -463,7 +468,7 @@ class Controls:
     def set_defaults(
         self, rank: int | None, world_size: int | None, accumulate: int | None, device: Any
     ) -> None:
-        """Give it the settings that it lacks. It keeps whatever the user has set."""
+        """Give the loader the settings that it lacks. It keeps whatever the user has set."""
         loader = self._loader
         ranks = loader._ranks.with_defaults(rank, world_size, accumulate)
         if device is not None and loader._device is None:
@@ -475,14 +480,16 @@ class Controls:
 
     @property
     def pipeline(self) -> Pipeline:
+        """The pipeline whose batches the loader hands over."""
         return self._loader._pipeline
 
     @property
     def ranks(self) -> RankConfig:
+        """The loader's rank, world size and accumulation."""
         return self._loader._ranks
 
     def replan(self, pipeline: Pipeline) -> Loader:
-        """A new Loader at epoch 0 over another plan of the same rows, with this one's options."""
+        """Return a new Loader with the same options, at epoch 0 of another plan of the same rows."""
         old, new = self._loader, copy.copy(self._loader)
         new._pipeline, new._may_replay = pipeline, False
         new._begin(0)
@@ -491,13 +498,13 @@ class Controls:
         return new
 
     def first_length(self) -> int:
-        """The number of steps in epoch 0, whatever the position."""
+        """Return the number of steps in epoch 0, whatever the position."""
         return self._loader._schedule.steps(Cursor(0))
 
     def cursor(self) -> Cursor:
-        """The position, far more cheaply than as a state."""
+        """Return the loader's position, far more cheaply than as a state."""
         return self._loader._position.now
 
     def go_back(self, cursor: Cursor) -> None:
-        """Have the batches since a mark come again."""
+        """Return to a position that ``cursor`` gave, so that the batches since then come again."""
         self._loader._move_to(cursor)

@@ -1,4 +1,4 @@
-"""Where a loader stands, and where each loop over it begins.
+"""A loader's position in the data, and the rules for where each loop over it begins.
 
 A peek and a loop both ask an iterator for its first batch, and they must have different effects.
 Only the caller's own line tells them apart in time, so that is read.
@@ -39,17 +39,22 @@ def call_site() -> CallSite:
 
 @dataclass(eq=False)
 class Loop:
-    """One iterator. A ``take`` has no ``site``, and goes on from the last batch handed over."""
+    """One iterator over a loader.
+
+    That of ``take`` has no ``site``, and goes on from the last batch handed over.
+    """
 
     site: CallSite | None = None
     quiet: bool = False
-    """Whether its batch leaves the position alone, as it does until a second one is asked for."""
+    """Whether the loop's batch leaves the position alone, as it does until a second is asked for."""
     skips_ahead: bool = False
     """Whether it has begun a new epoch because the loop before it was left early."""
 
 
 class LoaderPosition:
-    """The only cursor. ``start`` is where the epoch was entered, and ``now`` is what a state holds.
+    """A loader's one cursor, and the loops that move it.
+
+    The only cursor. ``start`` is where the epoch was entered, and ``now`` is what a state holds.
 
     A loop that is left early has used up its epoch if the data ``varies`` from epoch to epoch. A loop
     that is left after one batch was a look at the data, so the next loop begins where that one did.
@@ -66,8 +71,11 @@ class LoaderPosition:
         self._running: set[Loop] = set()
         self._last: Loop | None = None
         self._named = False
+        """Whether the user has named the current epoch, so that the next loop must give it."""
         self._before_first_batch: _Progress | None = None
+        """The position to go back to if the latest loop turns out to be only a look."""
         self._after_peek: Cursor | None = None
+        """Where the next peek begins, so that peeks in a row see different batches."""
 
     @property
     def now(self) -> Cursor:
@@ -78,14 +86,14 @@ class LoaderPosition:
         return vars(self) | {"_running": set(), "_last": None}
 
     def move_to(self, cursor: Cursor) -> None:
-        """Put the cursor where the user says."""
+        """Put the cursor where the user says, which voids any loop that is under way."""
         self.start, self._latest = cursor, None
         self.moves, self.left_early = self.moves + 1, 0
         self._running.clear()
         self._before_first_batch = self._after_peek = None
 
     def confirm(self) -> None:
-        """The user has named the current epoch, so the next loop gives that one."""
+        """Note that the user has named the current epoch, so that the next loop gives that one."""
         if self._before_first_batch is not None:
             same = self._before_first_batch[0].epoch == self.start.epoch
             self.start, self._latest = self._before_first_batch if same else (self.start, None)
@@ -100,13 +108,14 @@ class LoaderPosition:
         return self._restart(progress) if left and progress[1] is not None else None
 
     def _restart(self, progress: _Progress) -> Cursor:
+        """Return where a new loop begins, which is the next epoch if this one is used up."""
         start, latest = progress
         if latest is None or self._named:
             return start
         return Cursor(start.epoch + self._varies)
 
     def begin(self, loop: Loop) -> Cursor:
-        """The cursor for an iterator's first batch."""
+        """Register a new iterator, and return the cursor of its first batch."""
         here = self.start, self._latest
         last, site, busy = self._last, loop.site, bool(self._running)
         # An iterator that is still held has ended its epoch for good.
@@ -132,7 +141,7 @@ class LoaderPosition:
         return cursor
 
     def advance(self, loop: Loop, task: Task) -> None:
-        """A batch is handed over, or passed over."""
+        """Move past a batch that is handed over or skipped, unless its loop is only a peek."""
         if loop.quiet:
             if loop not in self._running:
                 self._after_peek = task.cursor_after
@@ -150,7 +159,7 @@ class LoaderPosition:
         self.start, self._latest = Cursor(epoch + 1), None
 
     def keep(self, loop: Loop, task: Task) -> None:
-        """The caller has shown that a loop's first batch, which is ``task``, was more than a look."""
+        """Count a loop's first batch, ``task``, which has turned out to be more than a peek."""
         if loop.quiet:
             loop.quiet = False
             self.advance(loop, task)
@@ -159,7 +168,7 @@ class LoaderPosition:
         self.left_early, loop.skips_ahead = self.left_early + loop.skips_ahead, False
 
     def end(self, loop: Loop) -> None:
-        """A loop has been left, or has given its last batch."""
+        """Note that a loop has been left, or has given its last batch."""
         self._running.discard(loop)
 
 

@@ -1,8 +1,8 @@
-"""Opening blocks ahead of the batches that are cut from them.
+"""Decoding blocks, such as scans, ahead of the batches that are cut from them.
 
-Decoders of their own open each block once, and batches borrow it. A block is let go of after its
-last batch, which makes room for the next. Nothing is read ahead over the end of an epoch, so no
-scan is held while the trainer does something else.
+Workers of their own decode each block once, and its batches share it. A block is let go of after its
+last batch, which makes room for the next. Nothing is read ahead over the end of an epoch, so no scan
+is held while the trainer does something else.
 """
 
 import contextlib
@@ -42,7 +42,7 @@ _DecodeItem: TypeAlias = tuple[int, int, BufferPool]
 
 @dataclass(frozen=True)
 class _DecodeJob(Job):
-    """With a ``guard``, threads take turns in the user's code."""
+    """The job that decodes one block. With a ``guard``, threads take turns in the user's code."""
 
     source: BlockSource
     seed: int
@@ -67,10 +67,11 @@ class _DecodeJob(Job):
 
 
 class BlockPrefetcher(Runner):
-    """Runs the batches of a Cut. The settings are for its decoders, and for any code after the cut.
+    """The runner for slices and patches, which has a second runner to decode their scans.
 
-    Left to itself it decodes on threads. The user's code then runs one call at a time, unless its
-    first call shows that it uses the global generators, which only the trainer's thread may.
+    The settings are for those decoders, and for any code after the cut. By default it decodes on
+    threads. The user's code then runs one call at a time, unless its first call shows that it uses
+    the global generators, which only the trainer's thread may.
     """
 
     def __init__(self, job: BatchJob, settings: WorkerSettings) -> None:
@@ -97,7 +98,7 @@ class BlockPrefetcher(Runner):
     def run_with_blocks(
         self, tasks: Iterator[Task], width: int
     ) -> Generator[tuple[Task, Any], None, None]:
-        """As ``run``, for tasks whose order has ``width`` blocks open."""
+        """Yield each task with its result, for tasks whose order has ``width`` blocks open."""
         with_blocks = _TasksWithBlocks(self, tasks, width)
         with contextlib.closing(self.run(with_blocks, with_blocks.ready)) as made:
             for task, collated in made:
@@ -105,7 +106,7 @@ class BlockPrefetcher(Runner):
                 yield task, collated
 
     def start_decode(self, item: _DecodeItem) -> Ticket:
-        """Have a block decoded."""
+        """Have a block decoded. The first is decoded here if the user's code may draw numbers."""
         self.counts["decodes"] += 1
         if not self._untried:
             return self.decoders.submit(item)
@@ -123,7 +124,7 @@ class BlockPrefetcher(Runner):
         return ticket
 
     def finish_decode(self, ticket: Ticket) -> None:
-        """Wait for a block. Code that fails on a thread and not in this one stays in this one."""
+        """Wait for a block. Code that fails on a worker thread but works here stays here."""
         decoders = self.decoders
         decoders.finish(ticket)
         if self._guarded and ticket.pool is not None and isinstance(ticket.error, Exception):
@@ -154,7 +155,7 @@ class BlockPrefetcher(Runner):
 
 @dataclass(slots=True)
 class _Decode:
-    """The state of a hold that has begun. ``ticket`` gives way to ``lent``."""
+    """The state of a block whose decoding has begun: first its ``ticket``, and then the ``block``."""
 
     ticket: Ticket | None
     nbytes: int
@@ -162,7 +163,7 @@ class _Decode:
 
 
 class _TasksWithBlocks:
-    """The tasks, each with its blocks. ``ready`` says whether the next can be had without a wait."""
+    """An iterator that gives each task its decoded blocks, and looks ahead to start on later ones."""
 
     def __init__(self, prefetcher: BlockPrefetcher, tasks: Iterator[Task], width: int) -> None:
         self._prefetcher, self._source = prefetcher, prefetcher.source
@@ -181,7 +182,7 @@ class _TasksWithBlocks:
         """How much larger than planned a block has turned out."""
 
     def _plan_next(self) -> bool:
-        """Plan one more task of this epoch, if there is one."""
+        """Take one more task of this epoch and note its blocks. Return whether there was one."""
         if self._ended or len(self._ahead) >= _MOST_TASKS_AHEAD:
             return False
         task = next(self._tasks, None)
@@ -196,6 +197,7 @@ class _TasksWithBlocks:
         return True
 
     def _start(self) -> None:
+        """Begin to decode the block that is needed soonest."""
         hold, counts = self._waiting.popleft(), self._prefetcher.counts
         counts["volumes"] += hold.block not in self._seen
         self._seen.add(hold.block)
@@ -207,6 +209,7 @@ class _TasksWithBlocks:
         return int(self._source.weights[hold.block] * self._excess)
 
     def _read_ahead(self) -> None:
+        """Begin to decode later blocks, as far as the workers and ``open_bytes`` allow."""
         workers = self._prefetcher.decoders.size
         while workers and self._live < self._width + workers + 1:
             while not self._waiting:
@@ -217,7 +220,10 @@ class _TasksWithBlocks:
             self._start()
 
     def ready(self) -> bool:
-        """An error is not ready, since the batches before it come first."""
+        """Return whether the next task can be had without waiting for a block.
+
+        An error is not ready, since the batches before it come first.
+        """
         if not self._ahead and not self._plan_next():
             return False
         for hold in self._ahead[0][1].values():
@@ -280,7 +286,7 @@ class _TasksWithBlocks:
         state.block = SharedBlock(opened)
 
     def done(self, task: Task) -> None:
-        """The oldest task has been made, so let go of the blocks that no other needs."""
+        """Let go of the blocks that only the oldest task needed, now that it has been made."""
         task.blocks, freed = None, False
         for hold in self._handed.popleft().values():
             while hold.uses == 1 and not hold.closed and self._plan_next():

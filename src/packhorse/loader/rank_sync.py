@@ -1,7 +1,8 @@
-"""Ranks that tell each other something through the process group's key-value store.
+"""Comparing the ranks' loaders, and waiting for other ranks, through the process group's store.
 
 No collective is used, so nothing here has a time limit, and a rank that is alone goes on after a
-short wait. Ranks know a meeting by the lines of the program that led to it.
+short wait. Ranks find each other in the key-value store under a key made from the lines of the script
+that led to the call, so calls from different lines are never matched.
 """
 
 import contextlib
@@ -28,10 +29,11 @@ _FRAMES = 3
 _MOST_MISSED = 3
 """After so many loops in a row that the others did not come to, a rank stops waiting for them."""
 _calls_by_site: Counter[str] = Counter()
+"""How often this process has made a key at each call site."""
 
 
 def group_store(world_size: int = 2) -> Any:
-    """The store of the process group, if there is one with so many ranks."""
+    """Return the process group's key-value store, if there is a group of at least so many ranks."""
     distributed = process_group()
     if distributed is None or not 2 <= world_size <= distributed.get_world_size():
         return None
@@ -39,7 +41,7 @@ def group_store(world_size: int = 2) -> Any:
 
 
 def call_site_key() -> str:
-    """A name for this call that ranks share if they came to it by the same lines, equally often."""
+    """Return a key that ranks share if they reach this call by the same lines, equally often."""
     lines = [(frame.f_code.co_qualname, frame.f_lineno) for _, frame in islice(callers(), _FRAMES)]
     _calls_by_site[name := digest(lines)[:16]] += 1
     # A launcher's store may outlive a restart of its ranks.
@@ -55,7 +57,7 @@ def _wait_until(done: Callable[[], bool]) -> None:
 
 
 class RankCheck:
-    """Checks that the loaders of some ranks, by default of all, deal the same batches."""
+    """A check that the loaders of some ranks, by default of all, deal the same batches."""
 
     def __init__(self, members: list[int] | None) -> None:
         self._key, self.members = f"{call_site_key()}/{digest(members)[:8]}", members
@@ -64,7 +66,10 @@ class RankCheck:
         self._comparisons = self._missed = 0
 
     def compare_pipeline(self, facts: Callable[[], dict[str, Any]]) -> None:
-        """Before the first batch. A pipeline never changes, so ranks may come at any time."""
+        """Compare the ranks' pipelines, once, before the first batch.
+
+        A pipeline never changes, so the ranks may come at any time.
+        """
         if not self._pipeline_compared:
             self._pipeline_compared = True
             self._compare(f"{self._key}/pipeline", facts, lasting=True)
@@ -72,10 +77,11 @@ class RankCheck:
     def compare_position(
         self, history: object, facts: Callable[[], dict[str, Any]], left_early: int | None
     ) -> None:
-        """After a loop's first batch. A rank that is alone may still move, so all must be there.
+        """Compare the ranks' positions, after a loop's first batch.
 
-        Until they have met, it is tried once for each ``history`` of the position. From then on they
-        compare, in each loop that gives the number, how many epochs they have ``left_early``.
+        A rank that is alone may still move, so all must be there. Until they have been, this is tried
+        once for each ``history`` of the position. From then on they compare, in each loop that gives
+        the number, how many epochs they have ``left_early``.
         """
         if not self._comparisons:
             if self._tried != history:
@@ -92,7 +98,10 @@ class RankCheck:
             )
 
     def _compare(self, key: str, facts: Callable[[], dict[str, Any]], lasting: bool) -> bool:
-        """Raises if they differ. Returns whether all have come."""
+        """Raise if the ranks' facts differ, and return whether they were compared.
+
+        Facts that are not ``lasting`` are withdrawn unless all ranks come in time.
+        """
         if (store := group_store()) is None:
             return False
         distributed = process_group()
@@ -130,7 +139,7 @@ class RankCheck:
 
 @contextlib.contextmanager
 def wait_for_ranks() -> Iterator[None]:
-    """Leave some long work only when the ranks that are at the same work have done it too.
+    """Wait at the end of some long work until the ranks that are at the same work have done it.
 
     Otherwise a rank whose disk has the result already would time out in its next collective.
     """

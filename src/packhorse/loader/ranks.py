@@ -1,4 +1,4 @@
-"""Which rank a loader deals to: as it was told, or else as the launcher says.
+"""Finding a loader's rank and world size, from its arguments or else from the launcher.
 
 The launcher is asked late, as it may set the ranks up after loaders are made.
 """
@@ -21,7 +21,7 @@ _MOST = 2**20
 
 
 def rank_in_group(group: Any) -> tuple[int, int, list[int]]:
-    """The data-parallel rank and world size in a DeviceMesh or a process group, and its members."""
+    """Return the data-parallel rank, world size and members of a DeviceMesh or a process group."""
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and isinstance(group, distributed.ProcessGroup):
         members = distributed.get_process_group_ranks(group)
@@ -46,7 +46,7 @@ def rank_in_group(group: Any) -> tuple[int, int, list[int]]:
 
 
 def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """The rank and world size: as given, else from the process group, else from the environment."""
+    """Return the rank and world size: as given, else from the process group or the environment."""
     if world_size == 1 and rank is None:
         rank = 0
     if rank is None or world_size is None:
@@ -68,13 +68,14 @@ def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
 
 
 def process_group() -> Any:
-    """``torch.distributed`` if its process group has been started, and else None."""
+    """Return ``torch.distributed`` if its process group has been started, and else None."""
     distributed = sys.modules.get("torch.distributed")
     started = distributed and distributed.is_available() and distributed.is_initialized()
     return distributed if started else None
 
 
 def _launcher_rank() -> tuple[int | None, int]:
+    """Return the rank, if it is known, and the world size that the launcher has set."""
     if (distributed := process_group()) is not None:
         return distributed.get_rank(), distributed.get_world_size()
     world_size = _environment_number("WORLD_SIZE", least=1) or 1
@@ -92,7 +93,10 @@ def _environment_number(name: str, least: int) -> int | None:
 
 @dataclass(frozen=True)
 class RankConfig:
-    """A rank or a world size of None is found when it is needed."""
+    """A loader's rank, world size and accumulation, as they were given.
+
+    A rank or a world size of None is found from the launcher when it is needed.
+    """
 
     rank: int | None
     world_size: int | None
@@ -100,7 +104,7 @@ class RankConfig:
 
     @classmethod
     def of(cls, rank: object, world_size: object, accumulate: object) -> "RankConfig":
-        """From a caller's arguments."""
+        """Check a caller's arguments, and return them as a config."""
         config = cls(
             None if rank is None else checks.whole("rank", rank, least=0),
             None if world_size is None else checks.whole("world_size", world_size, most=_MOST),
@@ -111,13 +115,13 @@ class RankConfig:
         return config
 
     def resolve(self) -> tuple[int, int]:
-        """The rank and the world size."""
+        """Return the rank and the world size, asking the launcher for any that was not given."""
         return find_rank(self.rank, self.world_size)
 
     def with_defaults(
         self, rank: int | None, world_size: int | None, accumulate: int | None
     ) -> "RankConfig":
-        """With a trainer's settings where the user has given none."""
+        """Return the config with a trainer's settings wherever the user has given none."""
         if accumulate is None:
             accumulate = self.accumulate
         elif self.accumulate not in (1, accumulate):

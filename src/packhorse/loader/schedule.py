@@ -1,4 +1,4 @@
-"""What a Loader needs of its data: one rank's batches from any cursor on, and that cursor's state.
+"""The Schedule, which gives a Loader one rank's batches from any cursor on, and their states.
 
 There are two schedules: ``DatasetSchedule``, and ``StreamSchedule`` in ``loader.streams``.
 """
@@ -29,7 +29,10 @@ _UNCOUNTED = (
 
 @dataclass(frozen=True)
 class LoaderOptions:
-    """The workers' settings, whether rows that fail are skipped, and how many of them at most."""
+    """The options of a Loader that its schedule needs.
+
+    These are the workers' settings, whether rows that fail are skipped, and how many of them at most.
+    """
 
     settings: WorkerSettings = WorkerSettings(0)  # noqa: RUF009
     skip: bool = False
@@ -37,7 +40,7 @@ class LoaderOptions:
 
 
 class Schedule(ABC):
-    """Plans the steps of one rank. It holds no position.
+    """The plan of one rank's steps. It holds no position.
 
     A launcher may set the rank after the Loader is made, so what comes before that is a class method.
     """
@@ -55,12 +58,12 @@ class Schedule(ABC):
     def of(
         cls, pipeline: Pipeline, options: LoaderOptions, place: RankPlace, lanes: int | None = None
     ) -> Self:
-        """The schedule of one rank, on the ``lanes`` of a loaded state or else on the usual ones."""
+        """Return one rank's schedule, on the ``lanes`` of a loaded state or else on the usual ones."""
 
     @classmethod
     @abstractmethod
     def runner(cls, pipeline: Pipeline, options: LoaderOptions) -> Runner:
-        """What makes the batches of a pipeline's tasks."""
+        """Return the runner that makes the batches of a pipeline's tasks."""
 
     @classmethod
     @abstractmethod
@@ -79,7 +82,7 @@ class Schedule(ABC):
     def load(
         cls, pipeline: Pipeline, options: LoaderOptions, saved: object, remix: bool
     ) -> tuple[int | None, Cursor, SavedSkips]:
-        """The lanes, the cursor and the skipped steps of a state, which must be of this pipeline."""
+        """Return the lanes, cursor and skipped steps of a state, which must be of this pipeline."""
 
     @property
     @abstractmethod
@@ -87,19 +90,19 @@ class Schedule(ABC):
         """All that decides the batches, by the name that an error would give it."""
 
     def sampled_facts(self) -> dict[str, Any]:
-        """What else the ranks must agree on, which only reading the data shows."""
+        """Return what the ranks must also agree on, and only reading the data shows."""
         return {}
 
     @abstractmethod
     def step(self, cursor: Cursor) -> int:
-        """The number of the step that comes next at a cursor."""
+        """Return the number of the step that comes next at a cursor."""
 
     @abstractmethod
     def steps(self, origin: Cursor) -> int:
-        """The full number of steps of the epoch in which a run began at ``origin``."""
+        """Return the full number of steps of the epoch in which a run began at ``origin``."""
 
     def seek(self, origin: Cursor, step: int) -> Cursor:
-        """The cursor just before a step of that epoch. Negative steps count from the end."""
+        """Return the cursor just before a step of ``origin``'s epoch, or from its end if negative."""
         steps = self.steps(origin)
         if not -steps <= step < steps:
             raise OutOfRangeError(
@@ -109,26 +112,26 @@ class Schedule(ABC):
 
     @abstractmethod
     def _cursor_before(self, origin: Cursor, step: int) -> Cursor:
-        """``seek``, for a step that the epoch has, counted from its beginning."""
+        """Return the cursor just before a step that is in range and is not negative."""
 
     @abstractmethod
     def tasks(self, cursor: Cursor) -> Generator[Task, None, None]:
-        """This rank's batches from a cursor to the end of its epoch."""
+        """Yield this rank's tasks from a cursor to the end of its epoch."""
 
     @abstractmethod
     def results(self, runner: Runner, cursor: Cursor) -> Iterator[tuple[Task, Collated]]:
-        """Each task from a cursor on, with what a runner makes of it, over the ends of epochs."""
+        """Yield each task from a cursor on, across epochs, with what a runner makes of it."""
 
     @abstractmethod
     def left_out(self, stretch: Stretch) -> dict[object, LeftOut]:
-        """What a stretch leaves out, under keys that are unique in its epoch."""
+        """Return what a stretch leaves out, under keys that are unique in its epoch."""
 
     @abstractmethod
     def leftovers(self, cursor: Cursor) -> dict[object, LeftOut]:
-        """What is left out of an epoch that has no batch from a cursor on."""
+        """Return what is left out of an epoch that has no batch from a cursor on."""
 
     def origins(self, task: Task) -> list[str]:
-        """Where each row of a batch came from."""
+        """Return the file and line that each row of a batch came from."""
         return self._source_of(task).provenance.place_each(task.plan.rows)
 
     def _source_of(self, task: Task) -> Source:
@@ -137,7 +140,9 @@ class Schedule(ABC):
         return source if task.window_rows is None else rebased(source, task.window_rows)
 
     def targets_left(self, task: Task, skipped_draws: Iterable[int]) -> int | str | None:
-        """The labels in a task's optimiser step, where rows that fail are skipped.
+        """Return the number of labels in a task's optimiser step, when rows that fail are skipped.
+
+        If other batches of the step may have lost rows, return the reason why it is not known.
 
         If the step has other batches that may have lost rows, it is the reason why that is not known.
         """
@@ -157,7 +162,7 @@ class Schedule(ABC):
 
 
 def with_lanes(pipeline: Pipeline, lanes: int) -> Pipeline:
-    """The pipeline as it is planned on so many lanes."""
+    """Return the pipeline as it is planned on so many lanes."""
     return pipeline if lanes == 1 else replace(pipeline, lanes=lanes)
 
 

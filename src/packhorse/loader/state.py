@@ -27,6 +27,8 @@ SavedSkips: TypeAlias = list[tuple[int, int, int]]
 
 
 class _DatasetHeader(msgspec.Struct):
+    """The fields that show which kind of state some JSON is, and from which version."""
+
     version: int = 0
     planner: int = 0
     dataloader: int = 0
@@ -34,7 +36,10 @@ class _DatasetHeader(msgspec.Struct):
 
 
 class DatasetState(SavedState, omit_defaults=True):
-    """A cursor in a dataset's epoch, with the description of the ``pipeline`` that it is valid in."""
+    """The saved state of a Loader over a dataset.
+
+    It is a cursor in an epoch, with the description of the ``pipeline`` that the cursor is valid in.
+    """
 
     version: int
     planner: int
@@ -48,13 +53,13 @@ class DatasetState(SavedState, omit_defaults=True):
     def at(
         cls, cursor: Cursor, pipeline: dict[str, Any], lanes: int, skipped: SavedSkips
     ) -> "DatasetState":
-        """The state at a cursor."""
+        """Return the state at a cursor."""
         state = cls(VERSION if skipped else 1, plan.VERSION, lanes, pipeline, cursor, "", skipped)
         state.check = state.checksum()
         return state
 
     def checksum(self) -> str:
-        """What ``check`` must be."""
+        """Return the value that ``check`` must have."""
         fields = msgspec.to_builtins(self)
         fields.pop("check", None)
         # A state that is not within a bucket may lack these two.
@@ -94,7 +99,7 @@ def check_numbers(lanes: int, cursors: Iterable[Cursor], skipped: SavedSkips) ->
 
 
 def pipeline_mismatch(then: Mapping[str, object], now: Mapping[str, object]) -> StateError:
-    """The error for a state whose description is not this pipeline's."""
+    """Return the error for a state whose description is not this pipeline's."""
     return StateError(
         f"The state is from another pipeline: {'; '.join(differences(then, now))}. "
         "Build the pipeline as it was, or go on without the state."
@@ -104,7 +109,7 @@ def pipeline_mismatch(then: Mapping[str, object], now: Mapping[str, object]) -> 
 def differences(
     then: Mapping[str, object], now: Mapping[str, object], form: str = "was {} and is now {}"
 ) -> list[str]:
-    """What is not the same in two descriptions, in words."""
+    """Describe each entry that differs between two descriptions of a pipeline."""
 
     def difference(name: str) -> str:
         if name == "data":

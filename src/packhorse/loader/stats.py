@@ -59,7 +59,7 @@ class Stats:
     decodes: int = 0
     """How often this rank has decoded a scan for its slices or patches."""
     decodes_per_volume: float = 0.0
-    """The same for each scan that it needed in an epoch, which is 1 unless the order jumps about."""
+    """The decodes for each scan that an epoch needed, which is 1 unless the order jumps about."""
     peak_bytes: int = 0
     """The most that its open scans and those being read ahead have taken."""
     skipped_steps: int = 0
@@ -98,7 +98,7 @@ class Stats:
         return f"{waits}, mostly for {slowest}: speed it up, or .cache() it if not random.{cause}"
 
     def to_dict(self) -> dict[str, Any]:
-        """The same as plain values, the advice included."""
+        """Return the totals as plain values, the advice included."""
         return asdict(self) | {"advice": self.advice}
 
     def _lines(self) -> dict[str, str]:
@@ -169,6 +169,7 @@ class Tally:
                 self._times[stage] = self._times.get(stage, 0.0) + seconds
 
     def _skip(self, task: Task, skipped: dict[int, str]) -> None:
+        """Count and log the rows that have failed in a batch, and raise once they are too many."""
         self._enter(task.epoch)
         new = skipped.keys() - self._skipped_draws
         # All rows of a scan that can't be opened have one cause, and count as one.
@@ -203,7 +204,7 @@ class Tally:
             self._counted.add(key)
 
     def stats(self, runner: Runner | None) -> Stats:
-        """The counts as they are now."""
+        """Return the counts as they are now, with those of the runner if there is one."""
         times = dict(self._times)
         if self._seconds:
             times[OWN_WORK] = max(0.0, self._seconds - sum(times.values()))

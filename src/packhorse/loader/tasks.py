@@ -1,4 +1,4 @@
-"""A task is one batch that is still to be made. This cuts one rank's tasks from an epoch's plan."""
+"""Tasks, which are batches that are still to be made, and how one rank's are cut from a plan."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class RankPlace(NamedTuple):
-    """Which rank is dealt to, among how many, and how many batches make an optimiser step."""
+    """A rank, the number of ranks, and the number of batches that make an optimiser step."""
 
     rank: int = 0
     world_size: int = 1
@@ -29,7 +29,12 @@ class RankPlace(NamedTuple):
 
 @dataclass(slots=True)
 class Task:
-    """One batch to be made. ``dealt`` batches of ``stretch`` are gone once its step is taken."""
+    """One batch that is still to be made, and its place in the epoch.
+
+    Once all ranks have taken its step, ``dealt`` batches of ``stretch`` are gone, and if it is the
+    ``last``, so is the epoch. ``targets`` is the number of labels in its optimiser step, or the
+    reason why that is not known.
+    """
 
     plan: Plan
     epoch: int
@@ -39,14 +44,15 @@ class Task:
     dealt: int
     last: bool
     window_rows: "StreamRows | None" = None
-    """For a stream, the rows that the plan numbers."""
+    """For a stream, the rows of its current windows, which the plan's row numbers refer to."""
     filler_row: int = 0
     """The row that a filler is made like."""
     blocks: dict[int, Any] | None = None
-    """The blocks that the rows are cut from."""
+    """For slices and patches, the decoded blocks that the rows are cut from, by their numbers."""
     needs_image: bool = True
+    """False if it is known that no rank has an image in this step."""
     narrowed: bool = False
-    """Whether it was sent to a process, with no rows of its stream but its own."""
+    """Whether the task was sent to a process, so that ``window_rows`` has only the batch's rows."""
     late_columns: tuple[str, ...] = ()
     """The columns of ``window_rows`` that the stream's first batch lacks, and so this one too."""
 
@@ -73,7 +79,7 @@ def is_epoch_start(cursor: Cursor) -> bool:
 
 
 class Dealer(ABC):
-    """Deals one rank its tasks from an epoch, which is a dataset's or that of one lane of a stream."""
+    """The base of what deals one rank its tasks, from a dataset or from one lane of a stream."""
 
     def __init__(self, pipeline: Pipeline, place: RankPlace) -> None:
         self.rank, self.world_size, self.accumulate = place
@@ -83,7 +89,7 @@ class Dealer(ABC):
 
     @abstractmethod
     def stretches(self, cursor: Cursor) -> Iterator[Stretch]:
-        """The batches of all ranks from a cursor to the end of its epoch, about a window at a time."""
+        """Yield the batches of all ranks from a cursor to its epoch's end, about a window at a time."""
 
     def _source(self, stretch: Stretch) -> Source:
         """Return the source whose rows a stretch's plan numbers."""
@@ -94,11 +100,11 @@ class Dealer(ABC):
         return None, ()
 
     def step(self, cursor: Cursor) -> int:
-        """The number of the step that comes next at a cursor."""
+        """Return the number of the step that comes next at a cursor."""
         return cursor.step(self._dealing, self.world_size)
 
     def tasks(self, cursor: Cursor) -> Generator[Task, None, None]:
-        """This rank's batches from a cursor to the end of its epoch."""
+        """Yield this rank's tasks from a cursor to the end of its epoch."""
         world, group = self.world_size, self._dealing.group
         cursor = cursor.under(self._dealing, world)
         epoch, step, skipped = cursor.epoch, self.step(cursor), cursor.batches
@@ -120,7 +126,7 @@ class Dealer(ABC):
             skipped = max(0, skipped - size)
 
     def _targets(self, stretch: Stretch) -> list[int | None]:
-        """The number of labels in each group of a stretch."""
+        """Return the number of labels in each optimiser step of a stretch."""
         group = self._dealing.group
         if not len(stretch):
             return []
@@ -130,7 +136,7 @@ class Dealer(ABC):
         return list(_sums(each, stretch, group).tolist())
 
     def _has_images(self, stretch: Stretch) -> list[bool] | None:
-        """Whether any rank has an image, in each step of a stretch."""
+        """Return for each step of a stretch whether any rank has an image in it."""
         source = self._source(stretch)
         each = self._pipeline.collator.image_counts(source, stretch.plan) if len(stretch) else None
         if each is None:
@@ -138,7 +144,7 @@ class Dealer(ABC):
         return list((_sums(each, stretch, self.world_size) > 0).tolist())
 
     def left_out(self, stretch: Stretch) -> dict[object, LeftOut]:
-        """What a stretch leaves out on all ranks together, under keys that are unique in its epoch."""
+        """Return what a stretch leaves out on all ranks, under keys that are unique in its epoch."""
         source = self._source(stretch)
         found: dict[object, LeftOut] = {"source": source.info.left_out}
         found.update(stretch.left_out.items())

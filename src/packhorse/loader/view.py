@@ -28,13 +28,13 @@ _ROWS_AT_ONCE = 256
 
 
 class Loadable:
-    """What a Dataset and a Stream both say of themselves."""
+    """The base of Dataset and Stream, which holds the pipeline that a Loader takes."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
 
     def _fresh_epoch(self) -> int:
-        """The epoch whose random numbers a read gets."""
+        """Return the epoch whose random numbers a read gets."""
         return fresh_epoch() if self._pipeline.may_draw else 0
 
     @property
@@ -59,7 +59,7 @@ class Loadable:
 
 
 class View(Loadable):
-    """The part of a Dataset that reads. The operators are in ``Dataset`` itself."""
+    """The base of Dataset that reads rows by number, without a Loader."""
 
     def __len__(self) -> int:
         """The number of rows, windows or packs; after ``.batch()``, of batches on one rank."""
@@ -111,7 +111,7 @@ class View(Loadable):
             )
 
     def _positions(self, indices: Any) -> Ints:
-        """Row numbers, checked, with negative ones counted from the end."""
+        """Check row numbers and return them, with negative ones counted from the end."""
         positions, total = checks.integers("The row numbers", indices), len(self)
         outside = (positions < -total) | (positions >= total)
         if outside.any():
@@ -134,6 +134,7 @@ class View(Loadable):
     def _fetch(
         self, positions: Ints, columns: list[str] | None = None, epoch: int | None = None
     ) -> Fetched:
+        """Read the rows or packs at some positions of epoch 0, with the random numbers of ``epoch``."""
         pipeline, number = self._pipeline, self._fresh_epoch() if epoch is None else epoch
         if time.perf_counter() > self._files.due:
             self._files.check()
@@ -152,7 +153,7 @@ class View(Loadable):
         }
 
     def _as_columns(self, positions: Ints, columns: list[str] | None) -> Any:
-        """A dict of columns, or a list of rows that have none."""
+        """Read some positions as a dict of columns, or as a list if the rows have no columns."""
         found = self._fetch(positions, columns)
         if isinstance(found, list):
             if found and not isinstance(found[0], Mapping):

@@ -15,7 +15,10 @@ _SIZE = struct.Struct("<Q")
 
 
 class MessageKind(enum.IntEnum):
-    """A worker answers JOB with READY, and ITEM with DONE or FAILED; or BROKEN if it can't work."""
+    """The kinds of message between the trainer and a worker.
+
+    A worker answers JOB with READY, and ITEM with DONE or FAILED; or BROKEN if it can't work.
+    """
 
     JOB = enum.auto()
     ITEM = enum.auto()
@@ -27,26 +30,26 @@ class MessageKind(enum.IntEnum):
 
 @dataclass
 class Message:
-    """Answers come in the order of the questions, so they need no numbers."""
+    """A request or its answer. Answers come in the order of the requests, so they need no numbers."""
 
     kind: MessageKind
     payload: SharedPickle
 
 
 class Channel:
-    """One thread may send while another receives."""
+    """One end of the connection to a worker. One thread may send while another receives."""
 
     def __init__(self, reader: Any, writer: Any, connection: socket.socket | None = None) -> None:
         self._reader, self._writer, self._socket = reader, writer, connection
 
     @classmethod
     def over(cls, connection: socket.socket) -> "Channel":
-        """A channel over a Unix socket, which can carry descriptors."""
+        """Return a channel over a Unix socket, which can carry descriptors."""
         connection.setblocking(True)
         return cls(connection.makefile("rb", 0), connection.makefile("wb", 0), connection)
 
     def send(self, message: Message) -> None:
-        """Send a message. Raises OSError if the other side is gone."""
+        """Send a message, or raise OSError if the other side is gone."""
         payload = message.payload
         name = payload.block if isinstance(payload.block, str) else None
         body = pickle.dumps((int(message.kind), payload.pickled, payload.spans, name), 5)
@@ -57,7 +60,7 @@ class Channel:
             data = data[self._writer.write(data) :]
 
     def receive(self) -> Message | None:
-        """The next message, or None once the other side is gone."""
+        """Return the next message, or None once the other side is gone."""
         descriptors: list[int] = []
         try:
             start = b""
@@ -90,7 +93,7 @@ class Channel:
                 self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        """Close it, once no thread is using it."""
+        """Close the channel. No thread may be using it any more."""
         for part in (self._reader, self._writer, self._socket):
             with contextlib.suppress(OSError):
                 if part is not None:

@@ -1,4 +1,4 @@
-"""What an executor runs, and what a pool of workers offers."""
+"""The Job, which is work that a worker can do, and the Pool, which is workers that do it."""
 
 import os
 from abc import ABC, abstractmethod
@@ -25,7 +25,7 @@ class Job(ABC):
     @property
     @abstractmethod
     def user_code(self) -> bool:
-        """Whether it runs code of the user's, which may not be safe on threads."""
+        """Whether the job runs code of the user's, which may not be safe on threads."""
 
     @property
     def repeatable(self) -> bool:
@@ -38,40 +38,40 @@ class Job(ABC):
         return OwnGenerators(Reach(self).generators if self.user_code else [])
 
     def forget_generators(self) -> None:
-        """Look for them again when they are next needed."""
+        """Have the user's generators looked for again when they are next needed."""
         vars(self).pop("generators", None)
 
     @abstractmethod
     def __call__(self, item: Any, trace: Trace) -> Any:
-        """The result for one item."""
+        """Return the result for one item."""
 
     @abstractmethod
     def describe_item(self, item: Any, draw: int) -> str:
-        """The row of an item that ``Trace.mark`` names, or all its rows for -1."""
+        """Name an item's row at ``draw`` for an error message, or all its rows for -1."""
 
     def start_worker(self, worker: int, workers: int) -> None:  # noqa: B027
-        """Called in each worker process, before its first item. It must not run user code."""
+        """Set up a worker process, before its first item. This must not run the user's code."""
 
     def worker_for(self, item: Any) -> int | None:
-        """The worker that must take an item, if it matters."""
+        """Return the worker that must take an item, or None if any may."""
         return None
 
     def ends_epoch(self, item: Any) -> bool:
-        """Whether the user's loop ends with an item, so that the program may change after it."""
+        """Return whether the user's loop ends with an item, so that the program may change after it."""
         return False
 
     def has_skipped_rows(self, result: Any) -> bool:
-        """Whether rows have failed and were left out of a result."""
+        """Return whether rows have failed and were left out of a result."""
         return False
 
     def comparable_part(self, result: Any) -> Any:
-        """The part of a result that must be the same wherever it is made."""
+        """Return the part of a result that must be the same wherever it is made."""
         return result
 
 
 @dataclass(slots=True, eq=False)
 class Ticket:
-    """An item that a pool has been given."""
+    """An item that a pool has been given, and in time its result or its error."""
 
     item: Any
     done: bool = False
@@ -79,9 +79,9 @@ class Ticket:
     error: BaseException | None = None
     deaths: int = 0
     pool: Any = None
-    """For one from ``Runner.submit``, the pool that has it."""
+    """For a ticket from ``Runner.submit``, the pool that has it."""
     generation: int = 0
-    """Which of the Runner's copies of the user's program it was given to."""
+    """Which of the Runner's copies of the user's program the item was given to."""
 
 
 class Pool(ABC):
@@ -96,11 +96,11 @@ class Pool(ABC):
         self.owner = os.getpid()
 
     def renew(self) -> bool:
-        """Have later items see the user's program as it is now. True if earlier tickets are void."""
+        """Have later items see the user's program as it is now, and return whether tickets are void."""
         return self.job.user_code
 
     def pause(self) -> None:  # noqa: B027
-        """No item is under way, and ``renew`` will come before the next."""
+        """Note that no item is under way, and that ``renew`` will come before the next."""
 
     def find_change(self, *, thorough: bool) -> str | None:
         """Name what has changed in the user's program, if the workers still have it as it was.
@@ -111,7 +111,7 @@ class Pool(ABC):
         return None
 
     def recover(self) -> None:  # noqa: B027
-        """Called while a result is late, to replace workers that will never give it."""
+        """Replace workers that will never give their result. This is called while one is late."""
 
     @abstractmethod
     def submit(self, item: Any) -> Ticket:
@@ -123,7 +123,7 @@ class Pool(ABC):
 
     @abstractmethod
     def blocking_item(self, ticket: Ticket) -> tuple[Ticket, int] | None:
-        """What holds a ticket up, and the draw that it is at. None while its worker is starting."""
+        """Return the ticket that holds another up and its draw, or None while its worker starts."""
 
     @abstractmethod
     def close(self) -> None:
@@ -131,4 +131,4 @@ class Pool(ABC):
 
 
 class WorkersUnavailable(WorkerError):
-    """The job can't be run in a worker process."""
+    """The error for a job that can't be run in a worker process."""

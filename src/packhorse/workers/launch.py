@@ -42,30 +42,33 @@ _STILL_SECONDS = 0.3
 
 
 class Process(ABC):
-    """One worker. ``mark[0]`` is the draw that it is at, which can be read after it has died."""
+    """One worker process, as the trainer starts, watches and ends it.
+
+    ``mark[0]`` is the draw that it is at, which can be read after it has died.
+    """
 
     channel: Channel
     mark: Any
 
     @abstractmethod
     def stop(self) -> None:
-        """Have it end now, and whatever it has started."""
+        """End the process now, with whatever it has started."""
 
     @abstractmethod
     def wait(self) -> int:
-        """Wait until it has ended. The result is its exit status, or minus the signal."""
+        """Wait until the process has ended, and return its exit status, or minus the signal."""
 
     def has_ended(self) -> bool:
-        """Whether it is seen to have died, though a process that it began keeps its channel open."""
+        """Return whether it has died, even if a process that it began keeps its channel open."""
         return False
 
     def is_deadlocked(self) -> bool:
-        """Whether it is seen to wait for a thread that it does not have."""
+        """Return whether the process is seen to wait for a thread that it does not have."""
         return False
 
 
 class Fork(Process):
-    """A copy of the trainer as it is now, which therefore has every setting of the user's."""
+    """A worker that is a copy of the trainer as it is now, and so has every setting of the user's."""
 
     def __init__(self, job: Job, snapshot: Snapshot, number: int, workers: int) -> None:
         self.mark = memoryview(mmap.mmap(-1, 8)).cast("q")
@@ -116,7 +119,7 @@ class Fork(Process):
         return True
 
     def is_deadlocked(self) -> bool:
-        """Every thread waits without a time limit on a lock of this process, twice in a row."""
+        """Return whether all its threads wait for ever on its own locks, at two looks in a row."""
         try:
             calls = [path.read_text() for path in Path(f"/proc/{self._pid}/task").glob("*/syscall")]
             stuck = bool(calls) and all(
@@ -146,12 +149,12 @@ def _fork() -> int:
 
 @functools.lru_cache(maxsize=1)
 def _thread_pools(modules: int) -> Any:
-    """The native libraries' pools. Finding them takes long, so it is done after imports only."""
+    """Find the native libraries' thread pools. That takes long, so it is done after imports only."""
     return threadpoolctl.ThreadpoolController()
 
 
 def _leave_trainer(lifeline: int, channel: int) -> None:
-    """In a new fork, let go of what is the trainer's alone."""
+    """Let go, in a new fork, of what is the trainer's alone."""
     import fcntl
 
     gc.freeze()  # The trainer's garbage may have finalizers, such as one that removes a folder.
@@ -206,7 +209,7 @@ def _unshare_descriptors(channel: int) -> None:
 
 
 class Spawn(Process):
-    """A new interpreter that never imports the main script. It has to be sent its job."""
+    """A worker that is a new interpreter. It never imports the main script, and is sent its job."""
 
     def __init__(self, number: int, workers: int, folder: str) -> None:
         handle = shared_memory.create([], 8, folder)

@@ -1,4 +1,4 @@
-"""Worker processes. One that dies is replaced, and its items are made again."""
+"""A pool of worker processes, in which one that dies is replaced and its items are made again."""
 
 import contextlib
 import os
@@ -67,11 +67,12 @@ class _WorkerHandle:
 
 
 class ProcessPool(Pool):
-    """An item goes to the worker that has the fewest. Workers start as they are needed.
+    """A pool of processes, which start as they are needed. An item goes to the one with the fewest.
 
     They are forks, unless the system has none that is safe or they are to ``spawn``. Forks are made
     anew for each loop, unless they are ``persistent``. Workers that outlast a loop are replaced if
-    the user's program has changed. Any method raises WorkersUnavailable if processes can't run the job.
+    the user's program has changed. Any method raises WorkersUnavailable if processes can't run the
+    job.
     """
 
     name = "processes"
@@ -97,6 +98,7 @@ class ProcessPool(Pool):
         """The job, as new interpreters are sent it."""
 
     def _start(self) -> None:
+        """Take a snapshot of the user's program, and start all workers if they are new interpreters."""
         job = self.job
         self._snapshot = snapshot = Snapshot(job if job.user_code else None, lasting=self._lasting)
         if snapshot.reach.running:
@@ -179,6 +181,7 @@ class ProcessPool(Pool):
                 self._handle(*self._events.get_nowait())
 
     def _handle(self, worker: _WorkerHandle, message: Message | None) -> None:
+        """Take in one message from a worker. None means that the worker has died."""
         if message is None:
             self._replace(worker)
         elif message.kind == MessageKind.READY:
@@ -205,6 +208,7 @@ class ProcessPool(Pool):
                 worker.process.stop()
 
     def _replace(self, worker: _WorkerHandle) -> None:
+        """Start a worker in place of one that has died, and give up an item that keeps killing them."""
         worker.process.stop()
         how = _describe_exit(worker.process.wait())
         worker.retire()

@@ -69,7 +69,7 @@ class Namespace:
 
 
 class Reach:
-    """What a job leads to, the nearest first. Each list has the things with their labels."""
+    """All that a job leads to, by kind and the nearest first. Most lists pair each with its label."""
 
     def __init__(self, job: Any) -> None:
         self.namespaces: list[Namespace] = []
@@ -101,6 +101,7 @@ class Reach:
         self._queue.extend((label, each, private) for each in values if type(each) not in SCALARS)
 
     def _follow_names(self) -> None:
+        """Queue the attributes that have a name which the user's code has been seen to mention."""
         for space in self.namespaces:
             if space.open:
                 self._read(space, (space.values.keys() & self.names) - space.names)
@@ -116,6 +117,7 @@ class Reach:
             self._queue = deque(each for each in self._queue if id(each[1]) not in self._seen)
 
     def _visit(self, label: str, value: Any, private: bool) -> None:
+        """Put a value in the list for its kind, and queue what it leads to."""
         if id(value) in self._seen:
             return
         self._seen[id(value)], kind = value, type(value)
@@ -221,7 +223,7 @@ class Reach:
 
 
 def _is_table(kind: type) -> bool:
-    """Whether a library's type holds data that can be changed in place, and not in attributes."""
+    """Return whether a library's type holds data outside its attributes that can change in place."""
     package = kind.__module__.partition(".")[0]
     if package in ("pandas", "polars", "xarray", "PIL"):
         return hasattr(kind, "__array__") or hasattr(kind, "__array_interface__")
@@ -229,7 +231,7 @@ def _is_table(kind: type) -> bool:
 
 
 def _state_of(value: Any) -> list[Any]:
-    """What one of Packhorse's own objects holds, without the caches that its pickle leaves out."""
+    """Return what one of Packhorse's objects holds, without the caches that its pickle leaves out."""
     try:
         reduced = value.__reduce_ex__(5)
     except Exception:

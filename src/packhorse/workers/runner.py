@@ -1,4 +1,4 @@
-"""The Runner: a job's results in order, from whichever executor is asked for or is seen to win.
+"""The Runner, which gives a job's results in order, from the executor that is asked for or wins.
 
 The inline executor is the reference. Worker processes have a copy of the user's program, so they get
 a new one for each loop, and again if it is seen to change. Before ``auto`` moves the user's code to
@@ -38,10 +38,11 @@ _END = object()
 
 @dataclass(frozen=True)
 class WorkerSettings:
-    """How results are to be made. ``depth`` is the most that may be under way for each worker.
+    """The settings that say where results are made, and how far ahead.
 
-    With ``spawn``, processes are new interpreters and not forks. ``persistent`` ones outlast a loop.
-    Without ``follow``, items can't be made again, and the caller has to ask for ``find_change``.
+    ``depth`` is the most items that may be under way for each worker. With ``spawn``, processes are
+    new interpreters and not forks. ``persistent`` ones outlast a loop. Without ``follow``, items
+    can't be made again, and the caller has to call ``find_change``.
     """
 
     workers: Workers = "auto"
@@ -69,7 +70,10 @@ class WorkerSettings:
 
 
 class Runner:
-    """Its workers last from one run to the next, until ``stop`` or garbage collection."""
+    """The driver of one job, which runs it inline or on a pool of workers.
+
+    Its workers last from one run to the next, until ``stop`` or garbage collection.
+    """
 
     def __init__(self, job: Job, settings: WorkerSettings) -> None:
         self.job = job
@@ -91,7 +95,7 @@ class Runner:
 
     @property
     def reason(self) -> str:
-        """Why it runs where it does."""
+        """The reason for the present executor, as ``Stats`` reports it."""
         if self.executor == "inline":
             return self._inline_reason or (
                 "workers are starting" if self._trial else self._tuner.reason
@@ -101,7 +105,9 @@ class Runner:
     def run(
         self, items: Iterator[Any], ready: Callable[[], bool] | None = None
     ) -> Generator[tuple[Any, Any], None, None]:
-        """Each item with its result. An item's error is raised at its turn. One run at a time.
+        """Yield each item with its result, and raise an item's error at its turn.
+
+        Only one run may be under way at a time.
 
         With ``ready``, an item is taken ahead of its turn only while that returns True.
         """
@@ -122,14 +128,17 @@ class Runner:
 
     @property
     def size(self) -> int:
-        """How many workers were asked for, or have started; 0 if it must stay inline."""
+        """The number of workers that were asked for or have started, or 0 if it must stay inline."""
         if self._inline_reason or self._pool is not None:
             return 0 if self._pool is None else self._pool.size
         return self._cores if self.settings.workers == "auto" else int(self.settings.workers)
 
     @cached_property
     def _cores(self) -> int:
-        """Asked once: it reads several files, and after each it waits for any thread that is busy."""
+        """The cores that this rank may use.
+
+        They are counted once, as that reads several files, and after each waits for any busy thread.
+        """
         return machine.cores()
 
     def submit(self, item: Any) -> Ticket:
@@ -182,7 +191,7 @@ class Runner:
         self.replaced, pool.replaced = self.replaced + pool.replaced, 0
 
     def stats_fields(self) -> dict[str, Any]:
-        """Its part of ``Stats``."""
+        """Return the fields of ``Stats`` that describe the executor."""
         return {
             "executor": self.executor,
             "workers": self.workers,
@@ -191,6 +200,7 @@ class Runner:
         }
 
     def _run_inline(self, items: Iterator[Any]) -> Generator[Any, None, bool]:
+        """Yield results made in this thread, and return True if a pool is to make the rest."""
         job, clock = self.job, time.perf_counter
         ended, trace, unwatched = clock(), Trace(), 0
         self.executor, self.workers = "inline", 0
@@ -222,6 +232,7 @@ class Runner:
         return False
 
     def _consider_workers(self, item: Any, result: Any) -> None:
+        """Start workers if the tuner wants any, and have them repeat an item of the user's code."""
         self._result_bytes = size_of(self.job.comparable_part(result))
         if workers := self._tuner.choose(self._result_bytes, self._cores):
             self._start(workers)
@@ -234,6 +245,7 @@ class Runner:
         return None
 
     def _judge_trial(self) -> None:
+        """Stay inline if the workers' repeat of an item differs from the inline result."""
         assert self._pool is not None
         assert self._trial is not None
         ticket, expected = self._trial
@@ -280,7 +292,7 @@ class Runner:
             warn(f"The pipeline runs in this process, with no workers and no timeout: {error}.")
 
     def stay_inline(self, reason: str) -> None:
-        """Stay inline from now on."""
+        """End the workers and make all later results in this process, for the given reason."""
         self.stop()
         self._inline_reason, self.executor, self.workers = reason, "inline", 0
 
@@ -291,11 +303,13 @@ class Runner:
         items: Iterator[Any],
         ready: Callable[[], bool] | None,
     ) -> Generator[Any, None, bool]:
+        """Yield results made by a pool, and return True if the rest are to be made another way."""
         tickets: deque[Ticket] = deque()
         job, clock, leaving, ended = self.job, time.perf_counter, False, time.perf_counter()
         follows, paused = job.user_code and self.settings.follow, False
 
         def top_up(needed: bool = False) -> None:
+            """Submit items until as many are under way as the settings allow."""
             nonlocal paused
             room = self.settings.prefetch // self._result_bytes if self._result_bytes else pool.size
             while len(tickets) < max(1, min(room, self.settings.depth * pool.size)) and not paused:
@@ -310,6 +324,7 @@ class Runner:
                 paused = job.ends_epoch(waiting.popleft()) and job.user_code
 
         def take_back() -> None:
+            """Put the items that are under way back in line, as their tickets are void."""
             nonlocal paused
             waiting.extendleft(ticket.item for ticket in reversed(tickets))
             tickets.clear()
@@ -389,7 +404,7 @@ class Runner:
         return self._renew(pool)
 
     def _check_first_failure(self, pool: Pool, ticket: Ticket) -> None:
-        """If the processes' first result is a failure, find out whether they are its cause."""
+        """Find out whether the processes are the cause, if their first result is a failure."""
         if self._proven or pool.name != "processes" or self.settings.executor == "processes":
             return
         self._proven, job = True, self.job
@@ -412,6 +427,7 @@ class Runner:
         return self._pool.find_change(thorough=thorough)
 
     def _wait(self, pool: Pool, ticket: Ticket) -> None:
+        """Wait for a ticket, replacing stuck workers meanwhile, and raise at the timeout."""
         timeout = self.settings.timeout
         began = since = time.monotonic()
         pool.collect(0)

@@ -1,4 +1,4 @@
-"""Any object as a small pickle and one block of shared memory for its large arrays.
+"""Sending any object to another process, as a small pickle and shared memory for its large arrays.
 
 An array is copied once, into the block, and the receiver maps it. An array that is a view of a file
 is not copied at all: the receiver opens the file.
@@ -30,14 +30,17 @@ _ALIGNMENT = 64
 
 @dataclass
 class SharedPickle:
-    """``spans`` are the places of the large arrays in ``block``."""
+    """A pickled object whose large arrays lie in shared memory, at ``spans`` of ``block``."""
 
     pickled: bytes
     spans: list[tuple[int, int]] = field(default_factory=list)
     block: shared_memory.Handle | None = None
 
     def open(self, *, last: bool) -> Any:
-        """The object. Its arrays can be written to, which no other process will see."""
+        """Unpickle the object. The ``last`` process to do so frees the block.
+
+        The object's arrays can be written to, which no other process will see.
+        """
         if self.block is None:
             return pickle.loads(self.pickled)
         try:
@@ -56,7 +59,7 @@ class SharedPickle:
 
 
 def _pickle(value: Any, reopen_files: bool) -> tuple[bytes, list[memoryview]]:
-    """A pickle, lambdas and all, and the large arrays that it leaves out."""
+    """Return a value's pickle, lambdas and all, and the large arrays that the pickle leaves out."""
     by_value: list[ModuleType] = []
     try:
         while True:
@@ -76,7 +79,10 @@ def _pickle(value: Any, reopen_files: bool) -> tuple[bytes, list[memoryview]]:
 
 
 def serialize(value: Any, folder: str | None, *, reopen_files: bool = False) -> SharedPickle:
-    """A value, ready to be sent. ``folder`` is for the portable route."""
+    """Return a value in the form that is sent to another process.
+
+    With a ``folder``, the shared memory is a file in it, as systems other than Linux need.
+    """
     data, buffers = _pickle(value, reopen_files)
     spans, end = [], 0
     for buffer in buffers:
@@ -89,7 +95,7 @@ def serialize(value: Any, folder: str | None, *, reopen_files: bool = False) -> 
 
 @functools.cache
 def _importable(name: str) -> bool:
-    """Whether a new interpreter would find a module, as it would not one that was loaded by path."""
+    """Return whether a new interpreter would find a module, unlike one that was loaded by path."""
     if name == "__main__" or name not in sys.modules:  # Those are sent by value in any case.
         return True
     package = name.partition(".")[0]
@@ -107,7 +113,7 @@ def _importable(name: str) -> bool:
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Puts large arrays into ``buffers``, and notes the modules that the pickle names."""
+    """A pickler that puts large arrays into ``buffers``, and notes the modules that it names."""
 
     def __init__(self, stream: io.BytesIO, buffers: list[memoryview], reopen_files: bool) -> None:
         def in_band(buffer: pickle.PickleBuffer) -> bool:
@@ -148,6 +154,7 @@ def _tensor(array: Any) -> Any:
 
 
 def _as_view_of_file(array: Any) -> tuple[Any, ...] | None:
+    """Return how to open an array again from the file that it maps, or None if it can't be."""
     root = array
     while isinstance(root.base, np.ndarray):
         root = root.base
@@ -193,7 +200,10 @@ class SharedBlock:
 
 
 def _by_descriptor() -> bool:
-    """Whether a worker can open this process's anonymous files, as it can't after a change of user."""
+    """Return whether a worker can open this process's anonymous files.
+
+    It can't after a change of user.
+    """
     folder = f"/proc/{os.getpid()}/fd"
     return (
         not shared_memory.portable()

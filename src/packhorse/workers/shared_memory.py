@@ -18,7 +18,7 @@ Handle: TypeAlias = int | str
 
 
 def portable() -> bool:
-    """Whether to take the route for macOS and Windows, which the environment can ask for anywhere."""
+    """Return whether to work as on macOS and Windows, which the environment can ask for anywhere."""
     return sys.platform != "linux" or os.environ.get("PACKHORSE_PORTABLE_WORKERS") == "1"
 
 
@@ -31,7 +31,7 @@ def _anonymous() -> int:
 
 
 def create(pieces: Sequence[tuple[int, Any]], size: int, folder: str | None) -> Handle:
-    """New memory with each piece at its offset. ``folder`` is for the portable route."""
+    """Create shared memory with each piece at its offset: a file in ``folder``, if one is given."""
     name = None
     if folder is None:
         descriptor = _anonymous()

@@ -34,7 +34,7 @@ _QUICK_BYTES = 2 << 20
 _PROBE_BYTES, _ITEM_BYTES, _EQUAL_BYTES, _PICKLED_BYTES = 10_000, 400, 40, 10_000
 """The cost of a probe, and of an item that is compared in each of three ways, as bytes hashed."""
 _PAUSE_FACTOR = 100
-"""The rest is compared after a pause of so many times what that took."""
+"""What is too large for that is compared after a pause of so many times what it took."""
 _WHOLE_TENSOR_BYTES = 256 << 20
 """A larger tensor may be a mapped file, so it is known by its version and by samples."""
 _PILLOW = ("PIL.Image", "PIL.ImageFile", "PIL.PngImagePlugin")
@@ -45,13 +45,14 @@ ModuleSettings = dict[str, dict[str, str]]
 
 @dataclass(slots=True)
 class _WatchedValues:
-    """Some values, each with its label, and the way to read them again."""
+    """Some values of the user's program, each with its label, and the way to read them again."""
 
     labels: list[str]
     read: Callable[[], list[Any]]
     values: list[Any]
 
     def change(self) -> str | None:
+        """Return the label of the first value that has changed, or None."""
         now = self.read()
         if len(now) != len(self.values):
             return self.labels[-1]
@@ -64,9 +65,10 @@ class _WatchedValues:
 
 
 class Snapshot:
-    """What a job can read, as it is now. Each comparison gives the name of a change, or None.
+    """A record of all that a job can read, against which later changes are found.
 
-    A ``lasting`` one is for workers that outlive a loop, and also has every module's settings.
+    Each comparison returns the name of a change, or None. A ``lasting`` snapshot is for workers that
+    outlive a loop, and also has every module's settings.
     """
 
     def __init__(self, job: Any, *, lasting: bool = False) -> None:
@@ -86,6 +88,7 @@ class Snapshot:
         self._surroundings_then = self._surroundings() if lasting else None
 
     def _readers(self) -> Iterator[tuple[list[str], Callable[[], list[Any]], int]]:
+        """Yield the labels of each group of values to watch, a function that reads it, and its cost."""
         reach = self.reach
         pillow = [
             Namespace(f"{name}.", values, False, set(filter(str.isupper, values)), True)
@@ -129,6 +132,7 @@ class Snapshot:
             yield [label], partial(_length, value), 0
 
     def _postpone(self, began: float) -> None:
+        """Put off the next slow comparison, in proportion to how long this one took."""
         now = time.perf_counter()
         self._due = now + _PAUSE_FACTOR * (now - began)
 
@@ -146,11 +150,11 @@ class Snapshot:
         return found
 
     def has_drawn(self) -> bool:
-        """Whether one of the code's own generators has been drawn from."""
+        """Return whether one of the code's own generators has been drawn from."""
         return list(map(state_of, self.reach.generators)) != self._generator_states
 
     def is_current(self) -> bool:
-        """Whether workers that began with this snapshot may serve another loop."""
+        """Return whether workers that began with this snapshot may serve another loop."""
         if (
             self._surroundings_then is None
             or self.quick_change()
@@ -163,13 +167,14 @@ class Snapshot:
         )
 
     def _surroundings(self) -> list[Any]:
-        """The environment, and the plain attributes that the code may read by computed names."""
+        """Return the environment, and the plain attributes that code may read by computed names."""
         spaces = [each.values for each in self.reach.namespaces if each.open and not each.foreign]
         plain = [{k: v for k, v in list(each.items()) if type(v) in SCALARS} for each in spaces]
         return [dict(os.environ), os.getcwd(), plain]
 
 
 def _named_values(values: Any, names: list[str], later: set[str]) -> list[Any]:
+    """Return the values of some names, and whether the names that were absent still are."""
     return [*map(values.get, names), values.keys().isdisjoint(later)]
 
 
@@ -184,7 +189,7 @@ def _length(container: Any) -> list[Any]:
 
 
 def _equals(container: Any, before: Any) -> list[Any]:
-    """Unlike a walk over the items, this does not write to their pages, which forks share."""
+    """Compare a container with its copy. Unlike a walk, this writes to no page that forks share."""
     with contextlib.suppress(ValueError, RuntimeError):  # An item has become an array.
         return [container == before]
     return [False]
@@ -195,7 +200,10 @@ def _pickle_digest(container: Any) -> list[Any]:
 
 
 def _digests_of(table: Any) -> list[Any]:
-    """A DataFrame's pickle depends on how pandas has grouped its columns, so they are taken apart."""
+    """Return digests of another library's table or image.
+
+    A DataFrame's pickle depends on how pandas has grouped its columns, so they are taken apart.
+    """
     if hasattr(table, "iloc") and table.ndim == 2:
         return [_digest(table.index), *(_digest((name, c.array)) for name, c in table.items())]
     if hasattr(table, "iloc"):
@@ -205,6 +213,7 @@ def _digests_of(table: Any) -> list[Any]:
 
 
 def _cost_of(table: Any) -> int:
+    """Estimate the cost of ``_digests_of``, as a number of bytes hashed."""
     if hasattr(table, "getbands"):
         return int(table.width * table.height * 4)
     rows, *others = getattr(table, "shape", None) or [sys.getsizeof(table) // 8]
@@ -212,7 +221,7 @@ def _cost_of(table: Any) -> int:
 
 
 def _is_private(array: Any) -> bool:
-    """Whether an array lies in memory that can change here without changing in a worker."""
+    """Return whether an array can change here without changing in a worker."""
     if not isinstance(array, np.ndarray):
         return bool(array.is_cpu and not array.is_sparse and not array.is_shared())
     while isinstance(array.base, np.ndarray):
@@ -221,6 +230,7 @@ def _is_private(array: Any) -> bool:
 
 
 def _contents(array: Any) -> list[Any]:
+    """Return values that change whenever the contents of an array or a tensor do."""
     if not isinstance(array, np.ndarray):
         try:
             values = array.detach().numpy()
@@ -237,7 +247,7 @@ def _contents(array: Any) -> list[Any]:
 
 
 def _digest(value: Any, *, alike: bool = False) -> str:
-    """A digest of a value's pickle. If ``alike``, equal values have the same in every process."""
+    """Return a digest of a value's pickle. If ``alike``, equal values share it in every process."""
     total, buffers = xxhash.xxh3_64(), list[memoryview]()
     sink: Any = SimpleNamespace(write=total.update)
     pickler = pickle.Pickler(sink, 5) if alike else Pickler(sink, buffers, reopen_files=True)
@@ -252,7 +262,7 @@ def _digest(value: Any, *, alike: bool = False) -> str:
 
 
 def module_settings(skip: Any = ()) -> ModuleSettings:
-    """The settings of each imported module that is not in ``skip``, as text.
+    """Return the settings of each imported module that is not in ``skip``, as text.
 
     They are all that a module of the user's holds, and a library's plain values that are named in
     capitals or lie in a module for configuration.
@@ -280,6 +290,7 @@ def module_settings(skip: Any = ()) -> ModuleSettings:
 
 
 def _users_settings(values: Any, module: str, within: str = "") -> Iterator[tuple[str, str]]:
+    """Yield the name of each value in a module of the user's or in its classes, and its text."""
     for key, value in list(values.items()):
         if key.startswith(("__", "@", "_abc")) or isinstance(value, ModuleType):
             continue

@@ -13,7 +13,7 @@ _GRACE_SECONDS = 1.0
 
 
 class ThreadPool(Pool):
-    """Each takes the next item that is waiting."""
+    """A pool of threads, each of which takes the next item that is waiting."""
 
     name = "threads"
 

@@ -17,7 +17,7 @@ _UTILS = "torch.utils.data._utils"
 
 
 class WorkerInfo:
-    """What ``get_worker_info()`` gives. It notes whether anything has asked which worker this is."""
+    """The value of ``get_worker_info()``, which notes whether anything has asked for its worker."""
 
     rng, worker_method = None, "multiprocessing"
 
@@ -27,11 +27,13 @@ class WorkerInfo:
 
     @property
     def id(self) -> int:
+        """The number of this worker."""
         self.identified = True
         return self.number
 
     @property
     def dataset(self) -> Any:
+        """This worker's copy of the dataset."""
         self.identified = (
             True  # A worker_init_fn is given the id, and reaches the dataset through this.
         )
@@ -60,7 +62,7 @@ def _stack_privately(batch: list[Any], **_: Any) -> Any:
 
 
 def collate_functions() -> Any:
-    """The dict in which ``default_collate`` looks up the function for each type."""
+    """Return the dict in which ``default_collate`` looks up the function for each type."""
     return sys.modules[f"{_UTILS}.collate"].default_collate_fn_map
 
 
@@ -77,7 +79,7 @@ def copy_loader(loader: Any, **attributes: Any) -> Any:
 
 
 def persistent_iterator(loader: Any) -> Any:
-    """The iterator in which a DataLoader keeps its persistent workers, or None."""
+    """Return the iterator in which a DataLoader keeps its persistent workers, or None."""
     return getattr(loader, "_iterator", None)
 
 
@@ -88,15 +90,15 @@ def end_workers(iterator: Any) -> None:
 
 
 def default_store() -> Any:
-    """The key-value store through which the ranks of the process group found each other."""
+    """Return the key-value store through which the ranks of the process group found each other."""
     return sys.modules["torch.distributed"].distributed_c10d._get_default_store()
 
 
 def times_changed(tensor: Any) -> int:
-    """A count that goes up whenever torch changes a tensor in place."""
+    """Return a count that goes up whenever torch changes a tensor in place."""
     return int(tensor._version)
 
 
 def uncompiled(module: Any) -> Any:
-    """The model that ``torch.compile`` has wrapped, or the module itself if it is no wrapper."""
+    """Return the model that ``torch.compile`` has wrapped, or the module if it is no wrapper."""
     return getattr(module, "_modules", {}).get("_orig_mod", module)

@@ -15,7 +15,7 @@ _TRIAL_SECONDS = 2.0
 
 
 class Tuner:
-    """Watches the time spent waiting for each result, and the caller's time between results."""
+    """The judge of whether workers pay, from the waits for results and the time between them."""
 
     def __init__(self) -> None:
         self.reason = "too little has been loaded to tell whether workers would help"
@@ -26,13 +26,13 @@ class Tuner:
         self._trial: list[tuple[float, float]] | None = []
 
     def due(self, waited: float, busy: float, step: float) -> bool:
-        """Note an inline result, of which ``busy`` was CPU time. True if it is time to choose."""
+        """Note an inline result, of which ``busy`` was CPU time, and return whether to choose now."""
         self._recent.append((waited, busy, step))
         self._waited += waited
         return self._waited >= self._due and len(self._recent) > 1
 
     def choose(self, size: int, cores: int) -> int:
-        """How many workers to start for results of ``size`` bytes. With 0, ``reason`` says why."""
+        """Return how many workers to start for results of ``size`` bytes, or 0 and set ``reason``."""
         self._due = self._waited + min(self._waited, 5.0)
         # The low median passes over a first batch that had something to load.
         cost, busy, _ = map(statistics.median_low, zip(*self._recent, strict=True))
@@ -51,7 +51,7 @@ class Tuner:
         return 0
 
     def lost(self, waited: float, step: float, workers: int) -> bool:
-        """Note a result from workers. True, once, if they have turned out slower than none."""
+        """Note a result from workers. Return True, once, if they have turned out slower than none."""
         trial = self._trial
         if trial is None:
             return False

@@ -1,4 +1,4 @@
-"""The program of a worker process."""
+"""The program that a worker process runs."""
 
 import contextlib
 import os
@@ -24,7 +24,10 @@ _REPEATS = 2
 
 
 class Worker:
-    """Answers the trainer's messages, and checks that its results are those of an inline run."""
+    """The worker's side of a process, which answers the trainer's messages.
+
+    It also checks that its results are those that an inline run would give.
+    """
 
     def __init__(
         self, channel: Channel, mark: Any, folder: str | None, number: int, workers: int
@@ -33,8 +36,9 @@ class Worker:
         self._number, self._workers = number, workers
         self._repeats = _REPEATS
         self._settings: ModuleSettings = {}
-        """In a new interpreter, the trainer's settings, and the modules that are found to agree."""
+        """In a new interpreter, the settings that the trainer's modules have."""
         self._compared: set[str] = set()
+        """The modules whose settings have been found to agree with those."""
 
     def begin(self, job: Job, snapshot: Snapshot) -> None:
         """Take up a job."""
@@ -68,6 +72,7 @@ class Worker:
             os._exit(status)
 
     def _load(self, message: Message) -> Message:
+        """Take up the job that a new interpreter is sent."""
         try:
             job, self._settings = message.payload.open(last=False)
             self.begin(job, Snapshot(job if job.user_code else None))
@@ -77,6 +82,7 @@ class Worker:
         return Message(MessageKind.READY, serialize(None, self._folder))
 
     def _make(self, message: Message) -> Message:
+        """Make one item, and make it twice if the code may keep a state of its own."""
         job, item = self._job, message.payload.open(last=True)
         try:
             result = job(item, Trace(self._mark))
@@ -95,13 +101,14 @@ class Worker:
         return answer
 
     def _may_have_changed(self) -> bool:
-        """Whether the code may have changed something that it reads."""
+        """Return whether the code may have changed something that it reads."""
         snapshot = self._snapshot
         return (
             snapshot.reach.iterators or snapshot.has_drawn() or snapshot.quick_change() is not None
         )
 
     def _compare_settings(self) -> None:
+        """Refuse to work if a newly imported module's settings are not those that the trainer has."""
         if self._settings and len(sys.modules) != len(self._compared):
             found = module_settings(skip=self._compared)
             if (difference := setting_difference(self._settings, found)) is not None:
@@ -133,6 +140,7 @@ def flush_output() -> None:
 
 
 def _listen(channel: Channel, inbox: "queue.SimpleQueue[Message]", folder: str | None) -> None:
+    """Pass the trainer's messages on, and end this process once the trainer has gone."""
     while (message := channel.receive()) is not None:
         inbox.put(message)
     _remove_folder(folder)
@@ -145,7 +153,7 @@ def _remove_folder(folder: str | None) -> None:
 
 
 def _serialize_error(error: BaseException, folder: str | None) -> SharedPickle:
-    """An exception with its traceback; without its attributes if need be, or at worst as text."""
+    """Serialize an exception with its traceback; without its attributes if need be, or as text."""
     import traceback
 
     from tblib import pickling_support

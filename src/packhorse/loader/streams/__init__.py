@@ -1,1 +1,5 @@
-"""Dealing a stream: its lanes, the ranks' turns, and the states that resume them."""
+"""Dealing a stream to the ranks, and the states that resume it.
+
+A stream is read in lanes, each with shards of its own. Read ``schedule.py`` first, which deals the
+lanes' batches to the ranks, and then ``lane.py``, which plans one lane.
+"""

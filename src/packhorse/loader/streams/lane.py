@@ -1,4 +1,4 @@
-"""One lane of a stream. Its windows go through the same batchers and dealing as a Dataset's."""
+"""Planning one lane of a stream, whose windows are batched and dealt as a Dataset's are."""
 
 import logging
 from collections import Counter
@@ -62,11 +62,13 @@ class LaneCursor(Cursor):
     """On one of several lanes, how many of their cursor's ``changes`` it has been through."""
     phase: int = 0
     first: int = 0
-    """There too, the phase of the schedule that it is in, and the step at which that began."""
+    """On one of several lanes, the step at which its ``phase`` of the schedule began."""
 
 
 @dataclass(frozen=True)
 class _WindowInfo:
+    """What a cursor needs to find a window again, and to see that its rows are the same."""
+
     before: FlowPosition
     since: int
     """The serial of the window before, where that is known."""
@@ -76,7 +78,7 @@ class _WindowInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class LaneStretch(Stretch):
-    """A stretch with the rows that its plan numbers."""
+    """A stretch of a lane's batches, with the rows that its plan numbers."""
 
     window_rows: StreamRows
     source: Source
@@ -104,7 +106,7 @@ class LaneStretch(Stretch):
 
 
 class StreamLane(Dealer):
-    """Plans one lane of a stream, a window at a time, and deals its batches.
+    """One lane of a stream, which plans a window at a time and deals the batches.
 
     ``context`` says which lane it is. ``budget`` is the most skips that an epoch may have.
     """
@@ -125,7 +127,7 @@ class StreamLane(Dealer):
         self._ahead = context.threads and not flow.user_code and not flow.sized
 
     def with_weights(self, weights: Phases) -> "StreamLane":
-        """The same lane of a mixture that has other weights."""
+        """Return this lane as it is when its mixture has other weights."""
         place = RankPlace(self.rank, self.world_size, self.accumulate)
         context = replace(self._context, phases=weights)
         return StreamLane(self._pipeline, self._flow, context, place, self._budget)
@@ -145,7 +147,7 @@ class StreamLane(Dealer):
         yield from super().tasks(cursor)
 
     def remix_cursor(self, mark: LaneCursor, weights: Phases) -> LaneCursor:
-        """The mark from which a lane with other weights goes on with the rows that this has left.
+        """Return the cursor from which the lane goes on under other weights, losing no row.
 
         The mark's window is planned again, and what has not been handed over goes back to its source.
         """
@@ -173,6 +175,7 @@ class StreamLane(Dealer):
 
     @contextmanager
     def _open_epoch(self, mark: LaneCursor) -> Iterator["_LaneEpoch"]:
+        """Open the lane's flow at a cursor's window, and give the planner of its windows."""
         context = replace(
             self._context, epoch=mark.epoch, eras=mark.eras, loose_until=mark.uncut[1]
         )
@@ -208,7 +211,7 @@ class StreamLane(Dealer):
 
 
 class _LaneEpoch:
-    """Plans the windows as they come. Rows are numbered on from the first."""
+    """One epoch of a lane, which plans the windows as they come and numbers rows from the first."""
 
     pieces: Iterator[Piece]
     latest: Piece
@@ -225,6 +228,7 @@ class _LaneEpoch:
     def plans(
         self, first: int, unit: int
     ) -> Generator[tuple[int, Plan, LeftOut, bool], None, None]:
+        """Yield each window's number, its plan, what it leaves out, and whether it is the last."""
         before, since, start, units, mark = self._mark.position, 0, 0, 0, self._mark
         for number, piece in enumerate(self.pieces, first):
             ends_early = piece.last and number < mark.reached
@@ -249,7 +253,7 @@ class _LaneEpoch:
             before, since, start = piece.after, piece.serial, start + len(piece.rows)
 
     def rows_for(self, stretch: Stretch) -> tuple[StreamRows, int]:
-        """The rows that a stretch draws on, and the first's number. Earlier windows are let go."""
+        """Return the rows that a stretch draws on and the first's number, and drop earlier windows."""
         window = stretch.marks[0][0]
         self.windows = {number: each for number, each in self.windows.items() if number >= window}
         self._rows = {number: self._rows[number] for number in self.windows}
@@ -263,9 +267,9 @@ class _LaneEpoch:
         return join_rows([rows, *(each for each, _, _ in later)]), first
 
     def used(self, units: int, begun: int) -> UsedRows | None:
-        """What the first units of the windows so far hold, with ``begun`` rows of the next.
+        """Return what the first units of the windows so far hold, with ``begun`` rows of the next.
 
-        It is None if their rows are no longer known by their tickets.
+        The result is None if their rows are no longer known by their tickets.
         """
         plans = [
             plan
@@ -284,6 +288,7 @@ class _LaneEpoch:
         return UsedRows(tickets, ~np.isin(tickets, rest), spans, self.latest.serial)
 
     def _count_skipped(self, skipped: tuple[str, ...]) -> None:
+        """Log the rows and shards that a window has skipped, and raise once they are too many."""
         for cause in skipped:
             self._skipped += 1
             if self._skipped > self._budget:
@@ -294,7 +299,7 @@ class _LaneEpoch:
             _log.warning("Skipped in epoch %d: %s", self.number, cause)
 
     def _plan(self, piece: Piece, number: int) -> tuple[Plan, LeftOut]:
-        """A window is planned in parts, so that no unit moves across a change of weights."""
+        """Plan a window in parts, so that no unit moves across a change of weights."""
         pipeline, context, rows = self._pipeline, self.context, piece.rows
         batcher, order = pipeline.batcher, pipeline.order
         lengths, fit, left_out = self._measure(rows, whole=piece.last and not number)
@@ -324,7 +329,7 @@ class _LaneEpoch:
         return plan, +left_out
 
     def _measure(self, rows: StreamRows, whole: bool) -> tuple[Ints, KeptRows | None, LeftOut]:
-        """The lengths that rows are planned by, how they fit any limits, and what is left out."""
+        """Return the rows' lengths for planning, how they fit any limits, and what is left out."""
         pipeline, batcher, every = self._pipeline, self._pipeline.batcher, np.arange(len(rows))
         lengths, fit, lost = every, None, Counter[str]()
         if not len(rows):

@@ -1,4 +1,4 @@
-"""How many batches the other ranks' lanes have, which is all that the ranks must agree on.
+"""Learning how many batches the other ranks' lanes have, which is all that the ranks must agree on.
 
 Each rank posts what it knows of its own lanes in the process group's key-value store, so no
 collective is touched. Without a group, or without an answer, a lane is read here just to count it.
@@ -17,7 +17,10 @@ BatchCount = tuple[int, bool]
 
 
 class LaneCounts:
-    """``count(lane)`` reads a lane, and gives its count as that grows."""
+    """The numbers of batches that each lane is known to have, in one phase of an epoch.
+
+    ``count(lane)`` reads a lane here, and yields its count as that grows.
+    """
 
     def __init__(self, store: Any, key: str, count: Callable[[int], Iterator[BatchCount]]) -> None:
         self._store, self._key, self._count = store, key, count
@@ -26,7 +29,7 @@ class LaneCounts:
         self._counting: dict[int, Iterator[BatchCount]] = {}
 
     def post(self, lane: int, count: BatchCount) -> None:
-        """Tell the others of a lane of this rank's."""
+        """Tell the other ranks the count of a lane that this rank reads."""
         if self._known.get(lane) != count:
             self._known[lane] = count
             if self._store is not None:
@@ -35,7 +38,7 @@ class LaneCounts:
                     self._store.set(f"{self._key}/{lane}/{count[1]}", str(count[0]))
 
     def has_any(self, wanted: Mapping[int, int]) -> bool:
-        """Whether any of some lanes has the batch with the given number."""
+        """Return whether any of some lanes has the batch with the given number, waiting if need be."""
         began, pause = time.monotonic(), 0.001
         while (answer := self._answer(wanted)) is None:
             waited = time.monotonic() - began
@@ -53,12 +56,14 @@ class LaneCounts:
         return answer
 
     def _answer(self, wanted: Mapping[int, int]) -> bool | None:
+        """Answer ``has_any`` from what is known already, or return None if that is too little."""
         counts = [(self._known.get(lane, (0, False)), batch) for lane, batch in wanted.items()]
         if any(batch < count for (count, _), batch in counts):
             return True
         return False if all(final for (_, final), _ in counts) else None
 
     def _ask(self, lane: int) -> None:
+        """Look in the store for what a lane's rank has posted."""
         try:
             for final in (True, False):
                 key = f"{self._key}/{lane}/{final}"
@@ -68,6 +73,7 @@ class LaneCounts:
             self._store = None
 
     def _read(self, lane: int) -> None:
+        """Read a lane a little further, just to count its batches."""
         if lane not in self._counting:
             self._counting[lane] = self._count(lane)
         self._learn(lane, next(self._counting[lane]))

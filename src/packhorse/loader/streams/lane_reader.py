@@ -1,4 +1,4 @@
-"""One of several lanes, read a phase of its mixture's schedule at a time."""
+"""Reading one of a stream's several lanes, one phase of its mixture's schedule at a time."""
 
 from dataclasses import replace
 
@@ -12,11 +12,11 @@ from packhorse.streams.mixture import PHASE_BITS
 from packhorse.util.arrays import Ints
 
 LaneProgress = tuple[Task, int, int, int]
-"""A lane's latest batch, and its ``changes``, ``phase`` and ``first``, as a ``LaneCursor`` has them."""
+"""A lane's latest task, and the ``changes``, ``phase`` and ``first`` of its ``LaneCursor``."""
 
 
 def cursor_at(progress: LaneProgress) -> LaneCursor | None:
-    """The mark after a batch, or None after a lane's last."""
+    """Return a lane's cursor after its latest batch, or None if that was its last."""
     task, changes, phase, first = progress
     mark = task.cursor_after
     if not isinstance(mark, LaneCursor):
@@ -25,9 +25,10 @@ def cursor_at(progress: LaneProgress) -> LaneCursor | None:
 
 
 class LaneReader:
-    """A batch is of the latest phase that any of its rows is of. Unless ``phased``, there is one.
+    """A reader of one lane's tasks, which stops at the end of each phase of a mixture's schedule.
 
-    A lane that has ended has no ``mark``, and ``ended`` batches in the ``phase``.
+    A batch is of the latest phase that any of its rows is of. Unless ``phased``, there is one phase.
+    A lane that has ended is given no ``mark``, and had ``ended`` batches in the ``phase``.
     """
 
     def __init__(
@@ -56,6 +57,7 @@ class LaneReader:
             self._within = int(np.searchsorted(self._phases, self._phase, side="right"))
 
     def _phases_in(self, stretch: Stretch) -> Ints:
+        """Return the phase of each batch of a stretch."""
         assert isinstance(stretch, LaneStretch)
         phases = stretch.window_rows.row_origins.phases if self._phased else None
         if phases is None:
@@ -75,7 +77,7 @@ class LaneReader:
 
     @property
     def count(self) -> BatchCount:
-        """How many batches it is known to have in this phase, and whether that is all."""
+        """The number of batches that are known to be in this phase, and whether that is all."""
         given, task = self._step - self._first, self.upcoming
         if task is None:
             return given, True
@@ -84,18 +86,18 @@ class LaneReader:
 
     @property
     def progress(self) -> LaneProgress | None:
-        """Where it stands, once it has moved."""
+        """The lane's position in a form that is cheap to keep, or None until it has moved."""
         if self._latest is None or self._start is None:
             return None
         return self._latest, self._start.changes, self._phase, self._first
 
     @property
     def cursor(self) -> LaneCursor | None:
-        """The same as a mark, or None after its last batch."""
+        """The lane's position as a cursor, or None after its last batch."""
         return self._start if (progress := self.progress) is None else cursor_at(progress)
 
     def take(self) -> Task | None:
-        """Move past the next batch, if it is of this phase."""
+        """Return the next batch's task and move past it, or return None if this phase has no more."""
         task = self.upcoming
         if task is not None:
             self._latest, self._step = task, task.step + 1

@@ -1,4 +1,4 @@
-"""One rank's share of a stream.
+"""The schedule of a Stream, which deals the batches of its lanes to the ranks.
 
 With one lane, every rank plans all batches and takes its own, as for a Dataset. With more, the
 epoch is a line of *slots*: slot ``s`` holds the next batch of lane ``s`` mod lanes, and a step gives
@@ -52,7 +52,11 @@ _run_before: Counter[str] = Counter()
 
 @dataclass(slots=True)
 class _StepSlots:
-    """What stands for a task's stretch: the place after its step."""
+    """One step over several lanes. It stands for a task's stretch, to give the cursor after it.
+
+    ``start`` is where the run began, and ``stop`` is the number of slots that are gone after the
+    step.
+    """
 
     start: MultiLaneCursor
     stop: int
@@ -60,11 +64,12 @@ class _StepSlots:
     has_batch: bool
     """Whether a lane of this rank's has a batch in the step."""
     has_later: bool
-    """Whether one has a batch after it."""
+    """Whether a lane of this rank's has a batch after the step."""
     steps: int = 0
     last: bool = False
 
     def cursor(self, _: int) -> Cursor:
+        """Return the position after the step, as ``Stretch.cursor`` does."""
         if self.last:
             return Cursor(self.start.epoch + 1)
         marks, ended = dict(self.start.marks), dict(self.start.ended)
@@ -130,7 +135,7 @@ class StreamSchedule(Schedule):
         return state.lanes, cursor, state.skipped
 
     def _gather_cursor(self, cursor: Cursor) -> Cursor:
-        """The cursor with every rank's lanes in it. All ranks must ask, after the same step."""
+        """Return the cursor with every rank's lanes in it. All ranks must ask, after the same step."""
         store = group_store(self.world_size)
         if not isinstance(cursor, MultiLaneCursor) or store is None:
             return cursor
@@ -184,7 +189,10 @@ class StreamSchedule(Schedule):
 
     @cached_property
     def key(self) -> str:
-        """What the ranks know this schedule by.
+        """The key under which the ranks of this schedule find each other in the group's store.
+
+        Two schedules may differ in code that can't be seen into, so they are also counted as they are
+        run.
 
         Two may differ in code that can't be seen into, so they are also counted as they are run.
         """
@@ -244,6 +252,7 @@ class StreamSchedule(Schedule):
             cursor = Cursor(cursor.epoch + 1)
 
     def _one_epoch(self, runner: Runner, cursor: Cursor) -> _Results:
+        """Yield this rank's tasks and their results, from a cursor to the end of its epoch."""
         if self._single_lane is not None:
             with closing(self._single_lane.tasks(cursor)) as tasks:
                 yield from runner.run(tasks)
@@ -265,19 +274,19 @@ class StreamSchedule(Schedule):
                     following = yield from self._kept_steps(runner, tasks, phase, counts)
 
     def _rank_lanes(self, slots: int) -> list[int]:
-        """The lanes that this rank reads, in a run that began after so many slots."""
+        """Return the lanes that this rank reads, in a run that began after so many slots."""
         every = math.gcd(self.lanes, self.world_size)
         return list(range((slots + self.rank) % every, self.lanes, every))
 
     def _rank_part(self, cursor: MultiLaneCursor) -> MultiLaneCursor:
-        """A cursor with only the lanes that this rank reads."""
+        """Return a cursor with only the lanes that this rank reads."""
         lanes = self._rank_lanes(cursor.unit)
         marks = {lane: cursor.marks[lane] for lane in lanes if lane in cursor.marks}
         ended = {lane: cursor.ended[lane] for lane in lanes if lane in cursor.ended}
         return replace(cursor, marks=marks, ended=ended)
 
     def _current_lanes(self, cursor: MultiLaneCursor) -> list[int]:
-        """The lanes that a cursor has as they are now."""
+        """Return the lanes whose positions in a cursor are up to date."""
         lane = self._lane(0)
         return [
             number
@@ -287,11 +296,11 @@ class StreamSchedule(Schedule):
         ]
 
     def _slots_of(self, slots: int, lane: int) -> int:
-        """How many of the first slots are a lane's."""
+        """Return how many of the first slots are a lane's."""
         return -(-(slots - lane) // self.lanes)
 
     def _reader(self, number: int, start: MultiLaneCursor) -> LaneReader:
-        """A lane from its mark on, once it has been through each remix since then."""
+        """Return a reader of a lane from its saved position, taken through each later remix."""
         lane, mark = self._lane(number), start.marks.get(number, LaneCursor(start.epoch))
         if number in start.ended:
             return LaneReader(lane, None, False, start.phase, start.ended[number])
@@ -310,7 +319,10 @@ class StreamSchedule(Schedule):
     def _count_lane(
         self, reader: Callable[[int], LaneReader], start: MultiLaneCursor, lane: int
     ) -> Iterator[BatchCount]:
-        """Lane ``n + lanes`` stands for the later phases of lane ``n``, and has a batch if they do."""
+        """Read a lane only to count it, and yield its number of batches in a phase as that grows.
+
+        Lane ``n + lanes`` stands for the later phases of lane ``n``, and has a batch if they do.
+        """
         counted = reader(lane % self.lanes)
         counted.advance_to(start.phase, 0)
         while lane < self.lanes:
@@ -322,7 +334,10 @@ class StreamSchedule(Schedule):
     def _slot_tasks(
         self, reader: Callable[[int], LaneReader], start: MultiLaneCursor, counts: LaneCounts
     ) -> Generator[Task, None, None]:
-        """A task for each step, for ever. One whose plan is empty may be a filler, or past the end."""
+        """Yield this rank's task for each step, for ever.
+
+        One whose plan is empty may be a filler, or past the end.
+        """
         world, lanes = self.world_size, self.lanes
         readers = {lane: reader(lane) for lane in self._rank_lanes(start.unit)}
         published: dict[int, object] = {}
@@ -361,9 +376,10 @@ class StreamSchedule(Schedule):
     def _kept_steps(
         self, runner: Runner, tasks: Iterator[Task], start: MultiLaneCursor, counts: LaneCounts
     ) -> Generator[tuple[Task, Collated], None, MultiLaneCursor | None]:
-        """The steps of a phase that are kept. It returns the start of the next phase, if any.
+        """Yield the steps of a phase in which any rank has a batch, and return the next phase's start.
 
-        Others are asked only now, so that no prefetch waits for a step.
+        Fillers complete the last optimiser step, and after the last phase the result is None. The
+        other ranks are asked only here, so that no prefetch waits for a step.
         """
         others = set(range(self.lanes)).difference(self._rank_lanes(start.unit))
 

@@ -1,4 +1,4 @@
-"""A stream's stages on the same workers as everything else."""
+"""Running a stream's maps and filters on the same kinds of workers as batches."""
 
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
@@ -14,6 +14,8 @@ from packhorse.workers.runner import Runner, WorkerSettings
 
 @dataclass(frozen=True)
 class _StageJob(Job):
+    """The job that passes one piece of a stream through its stages."""
+
     work: StageWork
 
     @property
@@ -34,7 +36,7 @@ class _StageJob(Job):
 
 
 def stage_runner(settings: WorkerSettings) -> WorkMap:
-    """The ``WorkMap`` for a loader's settings."""
+    """Return the function with which a stream runs its stages under a loader's settings."""
     return partial(_run, settings)
 
 

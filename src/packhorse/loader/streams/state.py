@@ -1,4 +1,4 @@
-"""The state of a stream: positions and digests, and never a row."""
+"""The saved state of a Loader over a stream, which holds positions and digests, and never a row."""
 
 import json
 from collections.abc import Callable
@@ -48,13 +48,15 @@ class MultiLaneCursor(Cursor):
     """The phase and the slot of each remix in this epoch, and the weights up to there."""
 
     def entering(self, phase: int) -> "MultiLaneCursor":
-        """The same place as the first slot of a phase. ``units`` counts the slots before it."""
+        """Return this position as the first slot of a phase. ``units`` counts the slots before it."""
         ended = dict.fromkeys(self.ended, 0)
         return replace(self, phase=phase, unit=0, units=self.units + self.unit, ended=ended)
 
 
 class StreamState(SavedState, omit_defaults=True):
-    """A place in a stream: a ``mark`` on one lane, a ``spread`` on several, or an epoch's beginning.
+    """The saved state of a Loader over a stream.
+
+    The position is a ``mark`` on one lane, a ``spread`` on several, or else the epoch's beginning.
 
     ``stream`` is the version. The checksum covers the JSON as it is written, and is added to that.
     """
@@ -72,7 +74,7 @@ class StreamState(SavedState, omit_defaults=True):
     def at(
         cls, cursor: Cursor, flow: Flow, pipeline: dict[str, Any], lanes: int, skipped: SavedSkips
     ) -> "StreamState":
-        """The state at a cursor in a flow, whose pipeline has the given description."""
+        """Return the state at a cursor in a flow, whose pipeline has the given description."""
         if not flow.replayable:
             raise StateError(
                 "An iterator can be read only once, so a state could not find its place in it again. "
@@ -127,6 +129,7 @@ class StreamState(SavedState, omit_defaults=True):
 
 
 def _checked_phases(weights: Any) -> Any:
+    """Return the phases of a mixture from a state's weights, and refuse any that no mixture has."""
     phases = parse_position(weights, PHASES, [(0, {"": 1})])
     if not phases or phases[0][0] or not all(any(each.values()) for _, each in phases):
         raise damaged_state("its weights are not those of a mixture")
@@ -140,7 +143,9 @@ def load_cursor(
     current_lanes: Callable[[MultiLaneCursor], list[int]],
     remix: bool,
 ) -> Cursor:
-    """A state's cursor, if it is of the described pipeline. With ``remix``, a mixture may have changed.
+    """Return a state's cursor, or refuse a state that is not of the described pipeline.
+
+    With ``remix``, a mixture may have other weights and more sources.
 
     ``current_lanes`` gives the lanes whose marks are up to date in a cursor.
     """
@@ -172,6 +177,7 @@ def load_cursor(
 
 
 def _check_remix(then: dict[str, Any], now: dict[str, Any], remix: bool) -> None:
+    """Refuse a changed pipeline, unless only its mixture has changed and ``remix`` allows that."""
     changes = {
         k: v for k, v in now.items() if k == WEIGHTS or (k.startswith(SOURCE) and k not in then)
     }

@@ -1,4 +1,4 @@
-"""A stream into a store."""
+"""Writing the rows of a stream to a store, for its ``.cache()`` and ``.save()``."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -24,7 +24,7 @@ _UNKEPT = "this will be done again in every run. To keep the result, use .save(p
 
 
 def store_stream(flow: Flow, folder: Path | None, overwrite: bool, workers: Workers) -> StoreSource:
-    """The rows of epoch 0, in a folder or else in the cache."""
+    """Write the rows of epoch 0 to a folder, or else to the cache, and return that store."""
     context = FlowContext(run=stage_runner(WorkerSettings(workers)))
 
     def pieces(_: Position) -> Iterator[Part]:

@@ -1,4 +1,4 @@
-"""The part of a stream that one worker of a DataLoader gives, and the epoch that it gives it of."""
+"""Dividing a stream among the workers of a DataLoader, and choosing the epoch that they read."""
 
 import itertools
 import os
@@ -19,7 +19,7 @@ _loops: defaultdict[tuple[int, int], "itertools.count[int]"] = defaultdict(itert
 
 @dataclass(frozen=True)
 class WorkerShare:
-    """Each worker reads all rows of the epoch, and keeps every ``workers``-th."""
+    """One worker's part of an epoch. Each worker reads all rows, and keeps every ``workers``-th."""
 
     epoch: int
     worker: int = 0
@@ -27,7 +27,7 @@ class WorkerShare:
 
 
 def share_for(caller: FrameType) -> WorkerShare | None:
-    """The share for code that begins to iterate a stream, or None if it is not a DataLoader's.
+    """Return the share for code that begins to iterate a stream, or None if it is no DataLoader.
 
     A dataset of the user's that wraps a stream gets all of it, as it may shard the rows itself.
     """
