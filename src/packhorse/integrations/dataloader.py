@@ -168,15 +168,11 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
     def _batches(self, epoch: _TorchEpoch) -> Generator[Any, None, None]:
         """Yield the rest of an epoch's batches, and then keep or end the workers."""
         runner, pin = self._runner(), self._pins()
-        made = (
-            self._iterable_batches(runner, epoch)
-            if self._iterable
-            else self._map_style_batches(runner, epoch)
-        )
+        make = self._iterable_batches if self._iterable else self._map_style_batches
         began, first = time.perf_counter(), epoch.steps
         self._latest_runner = runner
         try:
-            for batch in made:
+            for batch in make(runner, epoch):
                 epoch.steps += 1
                 if not epoch.peek:
                     self._epoch = epoch

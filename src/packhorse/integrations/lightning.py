@@ -177,11 +177,8 @@ class _LightningRounds(Rounds):
     def _batches(self) -> Iterator[Any]:
         self._before = self._controls.cursor()
         for batch in _enqueue_each(super()._batches(), self.pending):
-            if (
-                self._miscounted
-                and isinstance(batch, BatchFacts)
-                and batch._step_targets is not None
-            ):
+            has_count = isinstance(batch, BatchFacts) and batch._step_targets is not None
+            if self._miscounted and has_count:
                 batch._step_targets = self._miscounted
             yield batch
             self._before = self._controls.cursor()

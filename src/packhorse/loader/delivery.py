@@ -99,10 +99,10 @@ class Delivery:
         window = task.window_rows
         if window is not None:
             rows = window.numbers(plan.rows)
+        elif self._selected:
+            rows = self._source.provenance.numbers(plan.rows)
         else:
-            rows = (
-                self._source.provenance.numbers(plan.rows) if self._selected else plan.rows.copy()
-            )
+            rows = plan.rows.copy()
         facts: dict[str, Any] = {
             "rows": rows,
             "epoch": task.epoch,

@@ -45,9 +45,8 @@ def call_site_key() -> str:
     lines = [(frame.f_code.co_qualname, frame.f_lineno) for _, frame in islice(callers(), _FRAMES)]
     _calls_by_site[name := digest(lines)[:16]] += 1
     # A launcher's store may outlive a restart of its ranks.
-    return (
-        f"packhorse/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}/{_calls_by_site[name]}"
-    )
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+    return f"packhorse/{restarts}/{name}/{_calls_by_site[name]}"
 
 
 def _wait_until(done: Callable[[], bool]) -> None:
@@ -92,10 +91,8 @@ class RankCheck:
             met = self._compare(
                 f"{self._key}/loop/{self._comparisons}", lambda: left, lasting=False
             )
-            self._comparisons, self._missed = (
-                self._comparisons + met,
-                0 if met else self._missed + 1,
-            )
+            self._comparisons += met
+            self._missed = 0 if met else self._missed + 1
 
     def _compare(self, key: str, facts: Callable[[], dict[str, Any]], lasting: bool) -> bool:
         """Raise if the ranks' facts differ, and return whether they were compared.

@@ -189,12 +189,8 @@ class Tally:
 
     def _enter(self, epoch: int) -> None:
         if epoch != self._epoch:
-            self._epoch, self._counted, self._skipped_draws, self._causes = (
-                epoch,
-                set(),
-                set(),
-                set(),
-            )
+            self._epoch = epoch
+            self._counted, self._skipped_draws, self._causes = set(), set(), set()
 
     def leave_out(self, epoch: int, found: Mapping[object, LeftOut]) -> None:
         """Count what the plan leaves out, but not again if an epoch is begun again."""

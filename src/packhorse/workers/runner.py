@@ -184,10 +184,8 @@ class Runner:
 
     def _count_result(self, pool: Pool) -> None:
         self.executor, self.workers = pool.name, pool.size
-        self._loop_results, self._generation_results = (
-            self._loop_results + 1,
-            self._generation_results + 1,
-        )
+        self._loop_results += 1
+        self._generation_results += 1
         self.replaced, pool.replaced = self.replaced + pool.replaced, 0
 
     def stats_fields(self) -> dict[str, Any]:

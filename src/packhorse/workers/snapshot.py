@@ -155,16 +155,12 @@ class Snapshot:
 
     def is_current(self) -> bool:
         """Return whether workers that began with this snapshot may serve another loop."""
-        if (
-            self._surroundings_then is None
-            or self.quick_change()
-            or self.slow_change(now=True)
-            or self.has_drawn()
-        ):
+        if self._surroundings_then is None:
             return False
-        return self._surroundings_then == self._surroundings() and not setting_difference(
-            self.settings, module_settings()
-        )
+        if self.quick_change() or self.slow_change(now=True) or self.has_drawn():
+            return False
+        same_surroundings = self._surroundings_then == self._surroundings()
+        return same_surroundings and not setting_difference(self.settings, module_settings())
 
     def _surroundings(self) -> list[Any]:
         """Return the environment, and the plain attributes that code may read by computed names."""

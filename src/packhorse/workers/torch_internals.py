@@ -34,9 +34,8 @@ class WorkerInfo:
     @property
     def dataset(self) -> Any:
         """This worker's copy of the dataset."""
-        self.identified = (
-            True  # A worker_init_fn is given the id, and reaches the dataset through this.
-        )
+        # A worker_init_fn is given the id, and reaches the dataset through this.
+        self.identified = True
         return self._dataset
 
     def __repr__(self) -> str:

@@ -55,11 +55,8 @@ class Worker:
                     handle = self._load if message.kind == MessageKind.JOB else self._make
                     answer = handle(message)
                 except BaseException as error:
-                    kind = (
-                        MessageKind.BROKEN
-                        if isinstance(error, WorkersUnavailable)
-                        else MessageKind.FAILED
-                    )
+                    broken = isinstance(error, WorkersUnavailable)
+                    kind = MessageKind.BROKEN if broken else MessageKind.FAILED
                     answer = Message(kind, _serialize_error(error, folder))
                 flush_output()  # It may be killed at any time.
                 self.channel.send(answer)

@@ -112,12 +112,7 @@ class StreamLane(Dealer):
     """
 
     def __init__(
-        self,
-        pipeline: Pipeline,
-        flow: Flow,
-        context: FlowContext,
-        place: RankPlace,
-        budget: int,
+        self, pipeline: Pipeline, flow: Flow, context: FlowContext, place: RankPlace, budget: int
     ) -> None:
         super().__init__(pipeline, place)
         self._flow, self._context, self._budget = flow, context, budget
