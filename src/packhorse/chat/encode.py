@@ -210,16 +210,10 @@ class ChatEncoder:
 
         folders, root = self._folders(source, rows), self.root_of(source)
         # JSON keeps an absent key apart from a null one, and a table does not.
-        as_written = all(
-            map(_JSON.search, map(os.path.basename, source.provenance.file_names[:1] or [""]))
-        )
+        first_file = next(iter(source.provenance.file_names), "")
+        as_written = bool(_JSON.search(os.path.basename(first_file)))
+        cells = self._text_cells(fields, first_file)
         sides, relabelled = [], set()
-        table = any(
-            format_of(name) in _TABLES and "." in name for name in source.provenance.file_names[:1]
-        )
-        cells = [name for kind in _TEXTS for name in fields.get(kind, ())] if table else []
-        if "messages" in fields and not self.reader.fields.get("completion"):
-            cells = [name for name in cells if name in consumed_columns(fields)]
         records = rows_of(read)
         for row, chat, text in self._rendered(records, fields, as_written, cells, counts, fail):
             try:
@@ -245,6 +239,15 @@ class ChatEncoder:
             }
         )
         return EncodedChats(made | others, kept, +counts, list(failed.values()), +since)
+
+    def _text_cells(self, fields: FieldColumns, file: str) -> list[str]:
+        """Return the columns that must be text, if the file is a table whose types are guessed."""
+        if "." not in file or format_of(file) not in _TABLES:
+            return []
+        cells = [name for kind in _TEXTS for name in fields.get(kind, ())]
+        if "messages" in fields and not self.reader.fields.get("completion"):
+            return [name for name in cells if name in consumed_columns(fields)]
+        return cells
 
     def _fitted(self, chat: Conversation, counts: Counter[str]) -> Conversation:
         """The chat as the template is to be given it, with no special token spelled in its texts."""

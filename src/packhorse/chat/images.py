@@ -74,9 +74,8 @@ class ImageExpander:
             return self.token * (int(cut or 0) // self.vision.patch**2)
         if cut not in self._texts:
             blank = Image.new("RGB", (width, height))
-            ids = model(text=[self.token], images=[[blank]], add_special_tokens=False)["input_ids"][
-                0
-            ]
+            inputs = model(text=[self.token], images=[[blank]], add_special_tokens=False)
+            ids = inputs["input_ids"][0]
             spellings = model.tokenizer.convert_ids_to_tokens(list(map(int, ids)))
             self._texts[cut] = model.tokenizer.convert_tokens_to_string(spellings)
         return self._texts[cut]
@@ -114,9 +113,8 @@ def image_expander_for(
             "The processor has no patch_size. Set it to that of the model's vision tower."
         )
     else:
-        tokens = model.num_additional_image_tokens - (
-            model.vision_feature_select_strategy == "default"
-        )
+        drops_first = model.vision_feature_select_strategy == "default"
+        tokens = model.num_additional_image_tokens - drops_first
     kind = type(processor)
     if not kind.__module__.startswith("transformers."):
         raise TokenizerError(

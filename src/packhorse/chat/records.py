@@ -262,9 +262,8 @@ class RecordReader:
         if not calls and "content" not in own and "refusal" in turn:
             own["content"] = turn.pop("refusal")
         elif not calls and "content" not in own:
-            if others := [
-                k for k, v in turn.items() if k not in _BESIDE and isinstance(v, str | list)
-            ]:
+            others = [k for k, v in turn.items() if k not in _BESIDE and isinstance(v, str | list)]
+            if others:
                 raise Fault(
                     f"a message has no content, only {listing(others)}. Name its key, as in "
                     f'fields={{"content": {show(others[0])}}}.'

@@ -84,20 +84,17 @@ def store_chats(source: Source, runs: RowRuns, encoder: ChatEncoder) -> Source:
         trial=partial(trial, source),
     )
     made: Source = made_from(source, cached(build), about.vocabulary)
-    if made.provenance.counts["nothing_to_learn"] + made.provenance.counts["skipped_rows"]:
+    counts = made.provenance.counts
+    if counts["nothing_to_learn"] + counts["skipped_rows"]:
         kept = [start + np.flatnonzero(lengths) for start, lengths in all_lengths(made)]
         made = _Learnable(made, np.concatenate(kept))
     if not len(made):
-        failed = made.provenance.counts["skipped_rows"]
-        raise DataError(
-            f"{source.info.label}: none of its {count(len(source), 'chat')} has anything to learn"
-            + (
-                f", and {failed:,} have faults. Leave out on_error= to see the first."
-                if failed
-                else '. Check that they have answers, or pass learn="all".'
-            )
-        )
-    for note in chat_warnings(made.provenance.counts):
+        advice = '. Check that they have answers, or pass learn="all".'
+        if failed := counts["skipped_rows"]:
+            advice = f", and {failed:,} have faults. Leave out on_error= to see the first."
+        total = count(len(source), "chat")
+        raise DataError(f"{source.info.label}: none of its {total} has anything to learn{advice}")
+    for note in chat_warnings(counts):
         warn(f"{source.info.label}: {note}")
     return (
         Derived(made, ResolveImagePaths(encoder.root_of(source))) if encoder.takes_images else made

@@ -88,10 +88,8 @@ class ChatTokenizer:
         # gigatoken needs a token for every byte. Those made up for it have no width, so a text that
         # has one does not add up, and goes to the reference.
         missing = sorted(set(tokenizers.pre_tokenizers.ByteLevel.alphabet()) - vocabulary.keys())
-        widths, ids = (
-            np.zeros(self.size + len(missing), np.int64),
-            {t["content"]: t["id"] for t in added},
-        )
+        widths = np.zeros(self.size + len(missing), np.int64)
+        ids = {token["content"]: token["id"] for token in added}
         widths[list(vocabulary.values())] = list(map(len, vocabulary))
         widths[list(ids.values())] = [len(spelling.encode()) for spelling in ids]
         if missing:
@@ -132,11 +130,12 @@ class ChatTokenizer:
             return ids, places
         pieces, choice = [ids], np.arange(len(texts))
         broken = np.array([BREAK in texts[row] for row in rest.tolist()])
-        for rows, name in ((rest[~broken], "_reference"), (rest[broken], "_breaking")):
+        for rows, has_breaks in ((rest[~broken], False), (rest[broken], True)):
             choice[rows] = sum(map(len, pieces)) + np.arange(len(rows))
             for start in range(0, len(rows), _ROWS):
                 some = rows[start : start + _ROWS].tolist()
-                found = getattr(self, name).encode_batch([texts[row] for row in some], False, False)
+                tokenizer = self._breaking if has_breaks else self._reference
+                found = tokenizer.encode_batch([texts[row] for row in some], False, False)
                 pieces.append(join_ids([each.ids for each in found]))
                 for row, each in zip(some, found, strict=True):
                     offsets = each.offsets

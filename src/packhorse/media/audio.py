@@ -105,9 +105,17 @@ class AudioDecoder(Decoder):
         found: list[tuple[int, int]] = []
         with Progress(f"Reading the headers of {source.info.label}") as progress:
             for items in self.items(source, rows):
-                found += thread_map(partial(_read_header, self), items, len(items))
+                found += thread_map(self._header, items, len(items))
                 progress.update(len(found) / len(rows))
         return np.array(found, np.int64).reshape(-1, 2)
+
+    def _header(self, item: MediaItem) -> tuple[int, int]:
+        try:
+            with self.opened(item[0]) as stream, open_recording(stream) as sound:
+                start, stop = self.span(sound, item[1])
+                return stop - start, sound.file.samplerate
+        except (OSError, TypeError, ValueError, RuntimeError, DataError):
+            return 0, 0
 
     def _lengths(self, source: Source, rows: Ints) -> Ints:
         frames, rates = self.headers(source, rows).T
@@ -134,12 +142,3 @@ def audio_step(source: Source, probe: AudioDecoder, rate: int | None) -> AudioDe
     step = replace(probe, rate=int(next(iter(rates[rates > 0]), 1)), resample=False)
     step._check_rates(source, rows, rates)
     return step
-
-
-def _read_header(step: AudioDecoder, item: MediaItem) -> tuple[int, int]:
-    try:
-        with step.opened(item[0]) as stream, open_recording(stream) as sound:
-            start, stop = step.span(sound, item[1])
-            return stop - start, sound.file.samplerate
-    except (OSError, TypeError, ValueError, RuntimeError, DataError):
-        return 0, 0

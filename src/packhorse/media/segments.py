@@ -121,8 +121,7 @@ def _check_times_kept(source: Source) -> None:
         if {"offset", "duration"} <= set(map(str.lower, names)):
             raise PipelineError(
                 f'{root.info.label} gives each row an "offset" and a "duration", and they have been '
-                "left "
-                f"out. Keep them until after .audio(), or name them there. {_WHOLE}"
+                f"left out. Keep them until after .audio(), or name them there. {_WHOLE}"
             )
 
 

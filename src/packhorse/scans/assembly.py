@@ -10,12 +10,9 @@ import numpy as np
 
 from packhorse.errors import DataError, PipelineError
 from packhorse.messages import count, show
-from packhorse.scans.files import FileScans
 from packhorse.scans.geometry import Reorientation
 from packhorse.scans.header import require_library
-from packhorse.scans.loaded import LoadedScans
-from packhorse.scans.patches import Patches
-from packhorse.scans.slices import Slices
+from packhorse.scans.pieces import ScanPieces
 from packhorse.sources.base import Source, read_unplanned
 from packhorse.sources.block_source import blocks_under
 from packhorse.sources.operators import current_names
@@ -31,6 +28,7 @@ _ADVICE = (
 
 _MOST_LEVELS, _VOXELS_A_LEVEL = 256, 16
 _ALIKE = 0.5
+"""The least correlation at which the edges of two arrays count as the same."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +72,7 @@ class ScanAssembler:
 
     def __init__(self, source: Source | None, data: object) -> None:
         root = None if source is None else source.provenance.root
-        if source is None or not isinstance(root, Slices | Patches) or root.random:
+        if source is None or not isinstance(root, ScanPieces) or root.random:
             raise PipelineError(
                 f"An Assembler takes .slices(), or .patches() on a grid, found {show(data)}."
             )
@@ -112,7 +110,7 @@ class ScanAssembler:
         if not len(rows):
             return []
         root, values = self._root, _as_array(predictions)
-        space = 2 if isinstance(root, Slices) else 3
+        space = root.axes_of_space
         if len(values) != len(rows) or values.ndim - space not in (1, 2):
             raise DataError(
                 f"Expected a prediction with {space} axes of space for each of the batch's "
@@ -130,10 +128,8 @@ class ScanAssembler:
             if begun.seen[row - root.bounds[block]]:
                 raise DataError(f"{root.name_of(row)} was added twice. Add each batch once.")
             self._put(begun, block, 0 if times is None else times[at], places[at], value)
-            if (
-                self._plain is not None
-                and begun.missing % -(-self._wanted[block] // _COMPARED) == 0
-            ):
+            stride = -(-self._wanted[block] // _COMPARED)
+            if self._plain is not None and begun.missing % stride == 0:
                 begun.samples[row] = self._voxels_in(batch, at)
             begun.seen[row - root.bounds[block]], begun.missing = True, begun.missing - 1
             if not begun.missing:
@@ -165,10 +161,7 @@ class ScanAssembler:
         rows, masks = np.array(list(samples)), self._scans.rules.masks
         before: Any = read_unplanned(self._plain, rows)
         # The edge of the padding would be in its place whatever has happened within.
-        root, inner = self._root, tuple(self._shapes[block].tolist())
-        if isinstance(root, Slices):
-            resized = root.fit is not None and root.fit.how == "resize"
-            inner = root.fit.size if root.fit and resized else tuple(root.planes[block].tolist())
+        inner = self._root.content_shape(block)
         for name in sorted(samples[rows[0]], key=lambda name: name not in masks):
             pairs = zip(before[name], (each[name] for each in samples.values()), strict=True)
             found = [_piece_moved(old, new, inner) for old, new in pairs]
@@ -183,10 +176,9 @@ class ScanAssembler:
 
     def _affine(self, block: int, turn: Reorientation) -> Array:
         """That of the file, unless the user's code has given the scan another."""
-        scans, reader, number = self._scans, self._root.reader, self._root.numbers_of_blocks[block]
-        shape, own = tuple(self._shapes[block].tolist()), None
-        if isinstance(scans, LoadedScans):
-            own = scans.affine_of(int(number))
+        scans, reader = self._scans, self._root.reader
+        number = int(self._root.numbers_of_blocks[block])
+        shape, own = tuple(self._shapes[block].tolist()), scans.user_affine(number)
         if reader.mapped:
             rows = self._root.rows[block : block + 1]
             others: Any
@@ -196,19 +188,14 @@ class ScanAssembler:
                     f"{self._root.block_name(block)}: a map has changed its shape from {shape} to "
                     f"{mapped}, so the prediction would not fit the file. {_ADVICE}"
                 )
-            if "affine" in others and not np.array_equal(
-                others["affine"][0], scans.affines[number]
-            ):
+            planned = scans.affines[number]
+            if "affine" in others and not np.array_equal(others["affine"][0], planned):
                 own = others["affine"][0]
         if own is None:
-            files = isinstance(scans, FileScans)
-            return scans.scans[number].first.header.affine.copy() if files else np.eye(4)  # type: ignore[attr-defined]
+            return scans.file_affine(number)
         affine = _as_array(own)
-        if (
-            affine.shape != (4, 4)
-            or affine.dtype.kind not in "iuf"
-            or not np.isfinite(affine).all()
-        ):
+        is_matrix = affine.shape == (4, 4) and affine.dtype.kind in "iuf"
+        if not is_matrix or not np.isfinite(affine).all():
             raise DataError(
                 f'{self._root.block_name(block)}: "affine" must be 4 by 4 finite numbers, found '
                 f"{show(own)}. Mend it, or give that column another name."
@@ -218,7 +205,7 @@ class ScanAssembler:
     def _begin(self, block: int, value: Array) -> _PartialScan:
         root = self._root
         times, shape = self._scans.times[root.numbers_of_blocks[block]], self._shapes[block]
-        averaged = isinstance(root, Patches) and value.dtype.kind == "f"
+        averaged = root.overlaps and value.dtype.kind == "f"
         begun = self._begun[block] = _PartialScan(
             np.zeros((times, len(value), *shape), value.dtype),
             np.zeros((times, 1, *shape), np.int32) if averaged else None,
@@ -228,38 +215,28 @@ class ScanAssembler:
         return begun
 
     def _put(self, begun: _PartialScan, block: int, time: int, place: Ints, value: Array) -> None:
-        root, sums = self._root, begun.sums[time]
-        if isinstance(root, Slices):
-            target = np.moveaxis(sums, root.axes[block] + 1, 0)[place]
-            size = target.shape[1:] if root.fit is None else root.fit.size
-        else:
-            box = tuple(map(slice, place, place + root.size))
-            target, size = sums[:, *box], root.size
-        if value.shape != (len(sums), *size):
+        """Write the prediction for one piece into its scan, or add it where patches are averaged."""
+        root = self._root
+        target = root.region(begun.sums[time], block, place)
+        if value.shape != (expected := (len(target), *root.piece_shape(target.shape[1:]))):
             raise DataError(
-                f"{root.block_name(block)}: expected predictions of shape {(len(sums), *size)}, "
+                f"{root.block_name(block)}: expected predictions of shape {expected}, "
                 f"found {value.shape}. Give them the size in which they were cut."
             )
-        if isinstance(root, Slices):
-            fit, shape = root.fit, target.shape[1:]
-            target[...] = value if fit is None or size == shape else fit.undo(value, shape)
-        elif begun.hits is None:
-            target[...] = value[*map(slice, target.shape)]
+        value = root.restore(value, target.shape[1:])
+        if begun.hits is None:
+            target[...] = value
         else:
-            target += value[*map(slice, target.shape)]
-            begun.hits[time, 0][box] += 1
+            target += value
+            root.region(begun.hits[time], block, place)[...] += 1
 
     def _finish(self, block: int, bare: bool) -> Assembled:
-        begun, scans, number = (
-            self._begun.pop(block),
-            self._scans,
-            self._root.numbers_of_blocks[block],
-        )
+        begun, scans = self._begun.pop(block), self._scans
         if begun.hits is not None:
             begun.sums /= np.maximum(begun.hits, 1)
         array = begun.sums.transpose(2, 3, 4, 0, 1)
         array = array[..., slice(None) if scans.timed else 0, 0 if bare else slice(None)]
-        turn = scans.scans[number].first.turn if isinstance(scans, FileScans) else Reorientation()
+        turn = scans.reorientation(self._root.numbers_of_blocks[block])
         affine = self._affine(block, turn)
         self._check_unmoved(block, begun.samples)
         return Assembled(self._id(block), turn.back.array(array), affine)
@@ -268,18 +245,13 @@ class ScanAssembler:
 def _piece_moved(before: Array, after: Array, inner: tuple[int, ...]) -> bool | None:
     """Whether no channel that a map has left lies as one of the file's does, within ``inner``."""
     space = len(inner)
-    if (
-        after.shape[-space:] != before.shape[-space:]
-        and after.shape[:space] == before.shape[-space:]
-    ):
+    shape = before.shape[-space:]
+    if after.shape[-space:] != shape and after.shape[:space] == shape:
         after = np.moveaxis(after, -1, 0)  # Its channels have been put last.
-    if after.shape[-space:] != before.shape[-space:]:
+    if after.shape[-space:] != shape:
         return True
     # Slices are padded on both sides, and patches at their end.
-    starts = [
-        max(0, size - n) // 2 * (space == 2)
-        for size, n in zip(before.shape[-space:], inner, strict=True)
-    ]
+    starts = [max(0, size - n) // 2 * (space == 2) for size, n in zip(shape, inner, strict=True)]
     box = slice(_COMPARED), *(slice(at, at + n) for at, n in zip(starts, inner, strict=True))
     olds, news = (each.reshape(-1, *each.shape[-space:])[box] for each in (before, after))
     found = set()
@@ -338,8 +310,7 @@ def _edges_align(ours: Array, theirs: Array) -> bool:
     for axis in range(ours.ndim):
         a, b = (np.moveaxis(np.diff(each, axis=axis), axis, 0) for each in (ours, theirs))
         shifted = max((a[1:] * b[:-1]).sum(), (a[:-1] * b[1:]).sum())
-        if b.any() and (a * b).sum() <= max(
-            shifted, _ALIKE * np.sqrt((a * a).sum() * (b * b).sum())
-        ):
+        least = _ALIKE * np.sqrt((a * a).sum() * (b * b).sum())
+        if b.any() and (a * b).sum() <= max(shifted, least):
             return False
     return True

@@ -14,6 +14,7 @@ import numpy as np
 
 from packhorse.errors import DataError, Fault, PipelineError
 from packhorse.messages import count, printable, show
+from packhorse.scans.geometry import Reorientation
 from packhorse.scans.header import four_axes
 from packhorse.scans.listing import ScanListing
 from packhorse.scans.volume import Volume
@@ -73,6 +74,7 @@ def check_fourth_axis(length: int, rules: ScanOptions) -> None:
 class ScanSource(Root):
     """Each scan's shape, length in time, affine and size in bytes are known without decoding."""
 
+    axes_of_space: ClassVar[int] = 3
     runs_code: ClassVar[bool] = False
     shapes: Ints
     times: Ints
@@ -120,6 +122,30 @@ class ScanSource(Root):
     def name_of(self, number: int) -> str:
         return self.listing.name(number)
 
+    def unique_name(self, number: int) -> str:
+        """Return a name that a scan has in another dataset only if it is known to be the same."""
+        return f"{id(self)}/{number}"
+
+    def is_oriented(self, number: int) -> bool:
+        """Return whether it is known how a scan lies in the patient."""
+        return False
+
+    def reorientation(self, number: int) -> Reorientation:
+        """Return the flips and swaps of axes that ``orientation=`` has made of a scan."""
+        return Reorientation()
+
+    def file_affine(self, number: int) -> Array:
+        """Return a scan's affine before any reorientation, or the identity if it has no header."""
+        return np.eye(4)
+
+    def user_affine(self, number: int) -> Any:
+        """Return the affine that the user's ``load`` gives a scan, unchecked, or None."""
+        return None
+
+    def decoded_weights(self, numbers: Ints, shapes: Ints) -> Ints:
+        """Estimate the bytes that some scans take at those shapes, once their images are float32."""
+        return self.weights[numbers]
+
     def described(self) -> dict[str, Any]:
         return super().described() | {"format": "scans"}
 
@@ -166,8 +192,7 @@ class ScanSource(Root):
         if name == ID:
             return take_rows(self.ids, rows)
         if name not in self.geometry:
-            table = next(table for table in self.listing.tables if name in table.schema.names)
-            return table.read(rows, [name], visit)[name]
+            return self.listing.table_with(name).read(rows, [name], visit)[name]
         if name == "spacing":
             return np.linalg.norm(self.affines[rows, :3, :3], axis=1).astype(np.float32)
         return self.shapes[rows] if name == "shape" else self.affines[rows]
@@ -175,8 +200,8 @@ class ScanSource(Root):
     def _described(self, *more: object) -> str:
         rules = self.rules
         frame = None if rules.frame is None else rules.frame.tolist()
-        options = list(self.listing.paths), rules.masks, rules.fourth, frame, rules.align
-        return digest("scans", len(self), options, self._as_given.ids, self._version, *more)
+        settings = list(self.listing.paths), rules.masks, rules.fourth, frame, rules.align
+        return digest("scans", len(self), settings, self._as_given.ids, self._version, *more)
 
     @property
     def _as_given(self) -> ScanListing:

@@ -29,7 +29,7 @@ from packhorse.scans.volume import Volume, VolumeChannel
 from packhorse.sources.visit import Visit
 from packhorse.store import revisions
 from packhorse.util import checks
-from packhorse.util.arrays import Array
+from packhorse.util.arrays import Array, Ints
 from packhorse.util.hashing import digest, digest_bytes, stronger
 from packhorse.util.progress import Progress
 
@@ -175,6 +175,25 @@ class FileScans(ScanSource):
                     f"{count(counts[odd], 'channel')}, and the first scan has {counts[0]:,}. Give "
                     "every scan the same modalities."
                 )
+
+    def unique_name(self, number: int) -> str:
+        return str(os.path.realpath(next(iter(self.listing.paths.values()))[number][0]))
+
+    def is_oriented(self, number: int) -> bool:
+        return self.scans[number].first.header.placed
+
+    def reorientation(self, number: int) -> Reorientation:
+        return self.scans[number].first.turn
+
+    def file_affine(self, number: int) -> Array:
+        return self.scans[number].first.header.affine.copy()
+
+    def decoded_weights(self, numbers: Ints, shapes: Ints) -> Ints:
+        voxel_bytes = sum(
+            self.scans[0].channels(name, self.rules) * (1 if name in self.rules.masks else 4)
+            for name in self.listing.paths
+        )
+        return np.asarray(shapes.prod(axis=1) * self.times[numbers] * voxel_bytes)
 
     def decode(self, row: int, columns: Sequence[str] | None, visit: Visit) -> dict[str, Any]:
         names = self.listing.paths if columns is None else columns

@@ -49,10 +49,14 @@ class ScanListing:
         """A scan, for an error message."""
         return f"Scan {number:,}" if self.ids is None else f"Scan {show(self.ids[number])}"
 
+    def table_with(self, name: str) -> Source:
+        """Return the table that has one of the other columns."""
+        return next(table for table in self.tables if name in table.schema)
+
     def column(self, name: str) -> list[Any]:
-        """One of the other columns."""
+        """Read one of the other columns, as plain values."""
         checks.has_column(name, [each for table in self.tables for each in table.schema.names])
-        return values_in(next(table for table in self.tables if name in table.schema.names), name)
+        return values_in(self.table_with(name), name)
 
 
 def values_in(source: Source, name: str, rows: Iterable[int] | None = None) -> list[Any]:
@@ -119,10 +123,9 @@ def list_scans(
             made.column(ids) if isinstance(ids, str) else labels_in(_as_list("ids", ids))
         )
     made, column = ScanListing(found, values, made.tables), ids if isinstance(ids, str) else None
-    if len(expanded) == len(given):
-        made = _pair_by_id(made, made.tables, column, True)
-    else:
-        made = _pair_by_id(made, () if more is None else (more,), column, False)
+    discovered = len(expanded) == len(given)
+    apart = made.tables if discovered else () if more is None else (more,)
+    made = _pair_by_id(made, apart, column, discovered)
     for each in made.tables:
         if len(each) != len(made):
             raise DataError(
@@ -146,7 +149,7 @@ def _pair_by_id(
     """
     firsts = [[scan[0] for scan in each] for each in made.paths.values()]
     paths = [list(map(os.fspath, each)) for each in firsts if all(map(_is_path, each))]
-    if not paths or (column and not any(column in table.schema.names for table in apart)):
+    if not paths or (column and not any(column in table.schema for table in apart)):
         return made
     names = [[_ENDING.sub("", path) for path in each] for each in paths]
     if made.ids is None:
@@ -201,9 +204,9 @@ def _naming_columns(
     names: list[str], tables: tuple[Source, ...]
 ) -> Iterator[tuple[str, list[Any]]]:
     """Each column whose values are in the scans' names, with the row for each scan."""
-    for table in (
-        each for each in tables if len(each) >= len(names) > 1 and not each.info.user_code
-    ):
+    for table in tables:
+        if not len(table) >= len(names) > 1 or table.info.user_code:
+            continue
         for name in table.schema.names:
             values = values_in(table, name)
             kinds = set(map(type, values))
@@ -266,13 +269,10 @@ def _are_paths(values: Any) -> bool:
 
 def _table_folder(table: Source, given: dict[str, list[Any]]) -> str | None:
     """The folder of a table's file, if its relative paths begin there."""
-    if (
-        not table.provenance.file_names
-        or not given
-        or not isinstance(first := _first_value([*given.values()]), str)
-    ):
+    files = table.provenance.file_names
+    if not files or not given or not isinstance(first := _first_value([*given.values()]), str):
         return None
-    folder = os.path.dirname(os.path.join(table.info.about.base, table.provenance.file_names[0]))
+    folder = os.path.dirname(os.path.join(table.info.about.base, files[0]))
     return folder if os.path.exists(_resolve_path(first, folder)) else None
 
 

@@ -117,12 +117,11 @@ class LoadedScans(ScanSource, UserCode):
                 )
         return found
 
-    def affine_of(self, row: int) -> Any:
-        """The affine that ``load`` gives a scan, if it gives any."""
-        if row not in self._placed:
-            first, rows = list(self.listing.paths)[:1], np.array([row])
-            seeded(0, lambda: self.decode(row, first, Visit(0, 0, rows)))
-        return self._placed[row]
+    def user_affine(self, number: int) -> Any:
+        if number not in self._placed:
+            first, rows = list(self.listing.paths)[:1], np.array([number])
+            seeded(0, lambda: self.decode(number, first, Visit(0, 0, rows)))
+        return self._placed[number]
 
     def _of_dict(self, row: int, values: Mapping[str, Any]) -> dict[str, Any]:
         """Its volumes are the image, or else the first array, and arrays of that shape."""

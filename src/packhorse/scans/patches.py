@@ -40,6 +40,7 @@ class Patches(ScanPieces):
     """The last patch along an axis of a grid is moved back to end with the scan."""
 
     key, plural, axes_of_space = "corner", "patches", 3
+    overlaps = True
 
     def __init__(
         self,
@@ -112,6 +113,18 @@ class Patches(ScanPieces):
             if len(centres := _draw_voxels(marked, drawn[3 * draws.count + centred])):
                 corners[centred] = (centres - np.array(self.size) // 2).clip(0, self._room[block])
         return volumes, corners
+
+    def region(self, voxels: Array, block: int, place: Any) -> Array:
+        return voxels[:, *map(slice, place, place + self.size)]
+
+    def piece_shape(self, region: tuple[int, ...]) -> tuple[int, ...]:
+        return self.size
+
+    def restore(self, piece: Array, region: tuple[int, ...]) -> Array:
+        return piece[:, *map(slice, region)]
+
+    def content_shape(self, block: int) -> tuple[int, ...]:
+        return tuple(self.reader.shapes[self.rows[block]].tolist())
 
     def _size(self, volume: Volume) -> tuple[int, ...]:
         return len(volume.layers), *self.size

@@ -1,7 +1,6 @@
 """What slices and patches share: opening a scan, and the columns that go with each piece of it."""
 
 import copy
-import os
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +13,6 @@ from packhorse.errors import PipelineError
 from packhorse.messages import show
 from packhorse.plan.keys import derive
 from packhorse.scans.base import GEOMETRY, ID, ScanSource
-from packhorse.scans.files import FileScans
 from packhorse.scans.reader import ScanReader
 from packhorse.scans.volume import Volume
 from packhorse.sources.arrow_rows import ArrowRows
@@ -74,6 +72,8 @@ class ScanPieces(BlockSource):
     axes_of_space: int
     plural: str
     """What a report calls the pieces."""
+    overlaps = False
+    """Whether two pieces may have a voxel in common."""
 
     def __init__(self, reader: ScanReader, rows: Ints, counts: Ints, extras: PieceOptions) -> None:
         self.reader, self.rows, self._counts, self._extras = reader, rows, counts, extras
@@ -125,11 +125,8 @@ class ScanPieces(BlockSource):
         """The same pieces of the scans as they are in their files, before any operator."""
         plain, reader = copy.copy(self), self.reader
         plain.reader = ScanReader(Selected(reader.scans, reader.numbers), "An Assembler")
-        plain.recent, plain._user_code, plain._plain = (
-            BlockCache(1),
-            reader.scans.info.user_code,
-            {},
-        )
+        plain.recent, plain._plain = BlockCache(1), {}
+        plain._user_code = reader.scans.info.user_code
         plain._left = {*self._left, *reader.scans.plain}
         return plain
 
@@ -219,6 +216,22 @@ class ScanPieces(BlockSource):
     def _copy(self, name: str, opened: OpenScan, time: int, place: Any, target: Array) -> None:
         """Copy one piece of a column, in real units."""
 
+    @abstractmethod
+    def region(self, voxels: Array, block: int, place: Any) -> Array:
+        """Return a view of the part of a whole scan that a piece covers. Channels come first."""
+
+    @abstractmethod
+    def piece_shape(self, region: tuple[int, ...]) -> tuple[int, ...]:
+        """Return the shape of the piece that is cut from a region of some shape."""
+
+    @abstractmethod
+    def restore(self, piece: Array, region: tuple[int, ...]) -> Array:
+        """Undo the padding, cropping or resizing of a piece, so that it has its region's shape."""
+
+    @abstractmethod
+    def content_shape(self, block: int) -> tuple[int, ...]:
+        """Return how far a scan's own voxels can reach in one of its pieces. The rest is padding."""
+
     def locate_rows(self, rows: Ints) -> tuple[Ints, Ints, Ints | None]:
         """Each row's block, its number among the block's pieces, and its time if there is any."""
         blocks = self.blocks_of(rows)
@@ -296,21 +309,10 @@ def scan_names(source: Source) -> tuple[list[str], Ints] | None:
     else:
         return None
     numbers, which = np.unique(numbers, return_inverse=True)
-    if not isinstance(
-        scans, FileScans
-    ):  # Nothing says that another's scan of a number is the same.
-        return [f"{id(scans)}/{number}" for number in numbers], which
-    paths = next(iter(scans.listing.paths.values()))
-    return [os.path.realpath(paths[number][0]) for number in numbers], which
+    return [scans.unique_name(number) for number in numbers], which
 
 
 def axes_of_space(source: Source) -> int | None:
     """Return 3 for rows that are scans or patches, 2 for slices, and None for any others."""
     root = source.provenance.root
-    return (
-        root.axes_of_space
-        if isinstance(root, ScanPieces)
-        else 3
-        if isinstance(root, ScanSource)
-        else None
-    )
+    return root.axes_of_space if isinstance(root, ScanPieces | ScanSource) else None

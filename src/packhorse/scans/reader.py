@@ -9,7 +9,6 @@ import numpy as np
 from packhorse.errors import DataError, Fault, PipelineError
 from packhorse.messages import show
 from packhorse.scans.base import ScanSource, errors_at
-from packhorse.scans.files import FileScans
 from packhorse.scans.geometry import PLANES, reorientation_to
 from packhorse.scans.header import check_real_type
 from packhorse.scans.volume import Volume
@@ -43,22 +42,18 @@ def scan_source_of(source: Source) -> ScanSource | None:
     return root if isinstance(root := source.provenance.root, ScanSource) else None
 
 
-def scans_under(source: Source, operator: str) -> ScanSource:
-    """Return those scans for an operator that needs them, or raise the error for the user."""
-    if (root := scan_source_of(source)) is None:
-        raise PipelineError(
-            f"{operator} is for whole scans, from ph.volumes(). Write "
-            "ph.volumes(paths).map(function).slices(), with any .cache() after that."
-        )
-    return root
-
-
 class ScanReader:
     """``numbers`` are the rows' numbers among all scans, and ``shapes`` are those after any map."""
 
     def __init__(self, source: Source, operator: str) -> None:
-        self.source, self.scans = source, scans_under(source, operator)
+        if (scans := scan_source_of(source)) is None:
+            raise PipelineError(
+                f"{operator} is for whole scans, from ph.volumes(). Write "
+                "ph.volumes(paths).map(function).slices(), with any .cache() after that."
+            )
+        self.source, self.scans = source, scans
         self.mapped = bool(source.info.calls)
+        """Whether any map of the user's runs on the whole scans."""
         rows, shapes = np.arange(len(source)), None
         for each in operators(source):
             if shapes is None and isinstance(each, Reshaped):
@@ -89,16 +84,9 @@ class ScanReader:
 
     def weights(self, real: bool) -> Ints:
         """About how many bytes each scan takes while it is open: as stored, or with float32 images."""
-        scans = self.scans
-        stored = scans.weights[self.numbers]
-        if not (real or self.mapped) or not isinstance(scans, FileScans):
-            return stored
-        first, rules = scans.scans[0], scans.rules
-        each = sum(
-            first.channels(name, rules) * (1 if name in rules.masks else 4)
-            for name in scans.listing.paths
-        )
-        return np.asarray(self.shapes.prod(axis=1) * scans.times[self.numbers] * each)
+        if real or self.mapped:
+            return self.scans.decoded_weights(self.numbers, self.shapes)
+        return self.scans.weights[self.numbers]
 
     def axes(self, axis: int | str) -> Ints:
         """For each scan, the axis that a number or a name such as "axial" stands for."""
@@ -106,7 +94,7 @@ class ScanReader:
             return np.full(len(self.numbers), axis)
         scans, found = self.scans, []
         for row, number in enumerate(self.numbers.tolist()):
-            if not (isinstance(scans, FileScans) and scans.scans[number].first.header.placed):
+            if not scans.is_oriented(number):
                 raise DataError(
                     f"{self.name(row)} does not say how it lies in the patient, so it has no "
                     f"{axis} slices. Give axis as a number."

@@ -131,11 +131,7 @@ class Slices(ScanPieces):
 
     def _check_room(self, block: int, plane: tuple[int, ...]) -> None:
         fit = self.fit
-        if (
-            fit is not None
-            and fit.how == "pad"
-            and (plane[0] > fit.size[0] or plane[1] > fit.size[1])
-        ):
+        if fit and fit.how == "pad" and (plane[0] > fit.size[0] or plane[1] > fit.size[1]):
             raise DataError(
                 f"{self.block_name(block)}: its slices are {plane}, too large to pad to {fit.size}. "
                 'Raise size=, or pass fit="crop" or fit="resize".'
@@ -178,6 +174,21 @@ class Slices(ScanPieces):
             if 2 * len(kept := np.unique(near.clip(0, length - 1))) <= length:
                 planes, places = kept, kept.searchsorted(np.arange(length))
         return {name: each.across(axis, planes, copies) for name, each in volumes.items()}, places
+
+    def region(self, voxels: Array, block: int, place: Any) -> Array:
+        return np.asarray(np.moveaxis(voxels, self.axes[block] + 1, 0)[place])
+
+    def piece_shape(self, region: tuple[int, ...]) -> tuple[int, ...]:
+        return region if self.fit is None else self.fit.size
+
+    def restore(self, piece: Array, region: tuple[int, ...]) -> Array:
+        fit = self.fit
+        return piece if fit is None or fit.size == region else fit.undo(piece, region)
+
+    def content_shape(self, block: int) -> tuple[int, ...]:
+        if self.fit is not None and self.fit.how == "resize":
+            return self.fit.size
+        return tuple(self.planes[block].tolist())
 
     def _around(self, place: int) -> range:
         return range(place - self._context, place + self._context + 1)

@@ -161,14 +161,9 @@ class UserEncoder(Encoder):
             self.splitting = splitting_of(lambda texts: list(map(bare, texts)))
             self.closing = _ids_after(bare("a"), self._encode("a"))
         # Asked of two texts, since an ordinary id may happen to be the end token's.
-        probes = (
-            self.encode(pa.array(["a", "e e"], pa.large_string()))
-            if self._end_id is not None
-            else None
-        )
-        self.ends_itself = probes is not None and all(
-            ids[-1:].tolist() == [self._end_id] for ids in probes.split()
-        )
+        if self._end_id is not None:
+            probes = self.encode(pa.array(["a", "e e"], pa.large_string())).split()
+            self.ends_itself = all(ids[-1:].tolist() == [self._end_id] for ids in probes)
         if self.ends_itself and not self.closing:
             self.closing = (self._end_id or 0,)
         self.cache_key = None if version is None else digest(kind.__qualname__, version, self.size)

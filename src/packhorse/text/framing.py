@@ -63,7 +63,9 @@ class Framing:
         """Refuse some rows of a stream whose text seems to mean the special tokens that it spells."""
         if self.special_tokens is None:
             some = texts[:_ROWS_CHECKED]
-            refuse_common(label, len(some), self.spellings(some), self.end_token)
+            counts = self.spellings(some)
+            if counts["special_token_text"] >= len(some) / _ONE_IN:  # One odd document ends no run.
+                refuse_many(label, len(some), counts, self.end_token)
 
     def ids(self, texts: pa.Array) -> Ragged:
         """Each document between the ids that go around it. An empty one has no ids at all."""
@@ -154,10 +156,8 @@ def _count_spellings(texts: pa.Array, specials: dict[int, str], end_id: int | No
 def describe_spellings(counts: Counter[str], end_token: str | None) -> tuple[str, str]:
     """What was found, and the advice for a file that may have the end token between documents."""
     if not counts["end_token_text"]:
-        return (
-            f"a special token is spelled in {count(counts['special_token_text'], 'document')}",
-            "",
-        )
+        documents = count(counts["special_token_text"], "document")
+        return f"a special token is spelled in {documents}", ""
     return (
         f"the end token, {show(end_token)}, is spelled in "
         f"{count(counts['end_token_text'], 'document')}",
@@ -177,9 +177,3 @@ def refuse_many(label: str, rows: int, counts: Counter[str], end_token: str | No
             "Pass special_tokens=True to give such spellings the tokens' ids, as rendered chats need, "
             "or special_tokens=False if they are ordinary text."
         )
-
-
-def refuse_common(label: str, rows: int, counts: Counter[str], end_token: str | None) -> None:
-    """The same for a few rows of a stream, where one odd document must not end a run."""
-    if counts["special_token_text"] >= rows / _ONE_IN:
-        refuse_many(label, rows, counts, end_token)

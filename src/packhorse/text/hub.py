@@ -69,9 +69,8 @@ class TokenizerFiles:
             if self._failure is None:
                 if note is not None and not self._online:
                     # A download tries for half a minute, and a machine may have no network by design.
-                    huggingface_hub.get_hf_file_metadata(
-                        huggingface_hub.hf_hub_url(self.name, file)
-                    )
+                    url = huggingface_hub.hf_hub_url(self.name, file)
+                    huggingface_hub.get_hf_file_metadata(url)
                 self._online = True
                 return Path(huggingface_hub.hf_hub_download(self.name, file))
         except Exception as error:  # Its errors have no common base but this.

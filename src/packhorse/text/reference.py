@@ -64,9 +64,8 @@ class ReferenceTokenizer:
         """A long text, cut only where the tokenizer is seen to give the same ids with the cut."""
         start = 0
         for near in range(PIECE_CHARACTERS, len(text) - PIECE_CHARACTERS, PIECE_CHARACTERS):
-            for match in islice(
-                _BETWEEN_WORDS.finditer(text, near, near + PIECE_CHARACTERS // 2), 4
-            ):
+            gaps = _BETWEEN_WORDS.finditer(text, near, near + PIECE_CHARACTERS // 2)
+            for match in islice(gaps, 4):
                 at = match.start()
                 before, after = text[max(0, at - _CONTEXT) : at], text[at : at + _CONTEXT]
                 left, right, both = self.lists([before, after, before + after])

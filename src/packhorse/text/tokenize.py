@@ -1,8 +1,8 @@
 """Tokenizing a source into a store, once."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -72,7 +72,7 @@ def build_in_folder(folder: Path, build: Build, encoder: Encoder, overwrite: boo
 
 def token_build(source: Source, framing: Framing, column: str) -> Build:
     """The build that stores a source's rows with ``column`` replaced by its token ids."""
-    encoder, vocabulary, job = framing.encoder, framing.vocabulary, _Job(source, framing, column)
+    encoder, vocabulary = framing.encoder, framing.vocabulary
     recipe, input_key = None, source.cache_key
     if input_key is not None and encoder.cache_key is not None:
         # The padding changes no id, but it is part of the recipes that folders have been saved with.
@@ -84,7 +84,7 @@ def token_build(source: Source, framing: Framing, column: str) -> Build:
     return Build(
         "Tokenizing",
         recipe,
-        job.parts,
+        partial(_token_parts, source, framing, column),
         about,
         source.provenance.file_names,
         trial=partial(trial, source),
@@ -97,52 +97,50 @@ def check_text_column(column: str, names: list[str]) -> None:
     checks.has_column(column, names, done if TOKENS in names else remedy)
 
 
-@dataclass(frozen=True)
-class _Job:
-    source: Source
-    framing: Framing
-    column: str
+def _token_parts(
+    source: Source, framing: Framing, column: str, position: Position
+) -> Iterator[Part]:
+    """Yield the parts of a store of token ids, from a position on."""
+    for part in source.arrow.parts(position):
+        names = [name for name in part.table.column_names if name not in ORIGIN]
+        if not position:
+            check_text_column(column, names)
+        place = partial(_place, source, part.table, sum(position))
+        texts = _texts_in(part.table, column, place)
+        counts = Counter(null_documents=texts.null_count)
+        if texts.null_count:
+            _check_files(part.table, texts, column, place)
+            texts = texts.fill_null("")
+        filled = np.diff(offsets_in(texts)) > 0
+        counts["empty_documents"] = int(len(texts) - filled.sum()) - counts["null_documents"]
+        counts.update(framing.spellings(texts))
 
-    def parts(self, position: Position) -> Iterator[Part]:
-        for part in self.source.arrow.parts(position):
-            names = [name for name in part.table.column_names if name not in ORIGIN]
-            if not position:
-                check_text_column(self.column, names)
-            texts = self._texts(part.table, position)
-            counts = Counter(null_documents=texts.null_count)
-            if texts.null_count:
-                _check_files(self.source, part.table, texts, self.column, sum(position))
-                texts = texts.fill_null("")
-            filled = np.diff(offsets_in(texts)) > 0
-            counts["empty_documents"] = int(len(texts) - filled.sum()) - counts["null_documents"]
-            counts.update(self.framing.spellings(texts))
-
-            ids = self.framing.ids(texts)
-            others = part.table.drop_columns([n for n in {self.column, TOKENS} if n in names])
-            table = pa.Table.from_arrays(
-                [from_numpy(ids), *others.columns],
-                schema=others.schema.insert(0, pa.field(TOKENS, from_numpy(ids).type)),
-            )
-            yield replace(part, table=table, counts=part.counts + counts)
-            position = part.next or ()
-
-    def _texts(self, table: pa.Table, position: Position) -> pa.Array:
-        if self.column not in table.column_names:
-            return pa.nulls(len(table), pa.large_string())
-        array = single(table[self.column])
-        if canonical(array.type) in (pa.large_string(), pa.null()):
-            return array.cast(pa.large_string())
-        source, first = self.source, sum(position)
-        return texts_of(
-            to_python(array),
-            self.column,
-            lambda row: (
-                source.provenance.origin_in(table, row) or source.provenance.place(first + row)
-            ),
-        )
+        ids = from_numpy(framing.ids(texts))
+        others = part.table.drop_columns([n for n in {column, TOKENS} if n in names])
+        schema = others.schema.insert(0, pa.field(TOKENS, ids.type))
+        table = pa.Table.from_arrays([ids, *others.columns], schema=schema)
+        yield replace(part, table=table, counts=part.counts + counts)
+        position = part.next or ()
 
 
-def _check_files(source: Source, table: pa.Table, texts: pa.Array, column: str, first: int) -> None:
+def _place(source: Source, table: pa.Table, first: int, row: int) -> str:
+    """Name a row of a table that begins at row ``first`` of the source, for an error message."""
+    return source.provenance.origin_in(table, row) or source.provenance.place(first + row)
+
+
+def _texts_in(table: pa.Table, column: str, place: Callable[[int], str]) -> pa.Array:
+    """Return a column of a table as text, or as nulls if the table lacks it."""
+    if column not in table.column_names:
+        return pa.nulls(len(table), pa.large_string())
+    array = single(table[column])
+    if canonical(array.type) in (pa.large_string(), pa.null()):
+        return array.cast(pa.large_string())
+    return texts_of(to_python(array), column, place)
+
+
+def _check_files(
+    table: pa.Table, texts: pa.Array, column: str, place: Callable[[int], str]
+) -> None:
     """Refuse a file whose rows all lack the text. It most likely has it under another name."""
     if FILE not in table.column_names:
         return
@@ -151,10 +149,9 @@ def _check_files(source: Source, table: pa.Table, texts: pa.Array, column: str, 
     for file in np.flatnonzero((rows == nulls) & (rows >= _ROWS_OF_A_FILE))[:1]:
         row = int(np.argmax(files == file))
         raise DataError(
-            f"{source.provenance.origin_in(table, row) or source.provenance.place(first + row)}: "
-            f"column {show(column)} is missing or null in all {rows[file]:,} rows of this file from "
-            "here, which would get no tokens. Leave the file out, or give its rows that column with "
-            ".map()."
+            f"{place(row)}: column {show(column)} is missing or null in all {rows[file]:,} rows of "
+            "this file from here, which would get no tokens. Leave the file out, or give its rows "
+            "that column with .map()."
         )
 
 

@@ -74,7 +74,7 @@ def build_tokenizer(spec: Spec, *, rescored: bool = True) -> Any:
     return tokenizer
 
 
-def make_plain(spec: dict[str, Any], specials: dict[int, str], salt: str) -> None:
+def make_plain(spec: Spec, specials: dict[int, str], salt: str) -> None:
     """Take away truncation, padding and dropout, and every way for text to spell a special token.
 
     Not matching the added tokens is not enough, since a Unigram or word-level model also has them
