@@ -1,4 +1,4 @@
-"""The contents of messages as text and image parts, and the images that go with those."""
+"""Reading the contents of messages as text and image parts, and finding the images for those."""
 
 import base64
 import binascii
@@ -35,18 +35,18 @@ converted = ContextVar("converted", default=False)
 
 
 class UnlearnableFault(Fault):
-    """A record is well formed, and says something that ids and labels would get wrong."""
+    """The fault of a record that is well formed, but that ids and labels would get wrong."""
 
 
 def placeholder_kinds(text: str) -> set[str]:
-    """The kinds of media that a question leaves a place for: "images", "audios" or "videos"."""
+    """Return the kinds of media that a question leaves a place for: "images", "audios" or "videos"."""
     return {
         f"{bare or around}s".replace("img", "image") for bare, around in _PLACEHOLDER.findall(text)
     }
 
 
 def lost_media_fault(field: str, what: str) -> UnlearnableFault:
-    """The fault of a chat that would be learned without its images, its sound or its video."""
+    """Return the fault of a chat that would be learned without its images, its sound or its video."""
     remedy = f"Chats take no {field[:-1]}."
     if field == "images":
         remedy = 'Name the column that has the images, as in fields={"images": "photo"}.'
@@ -57,7 +57,7 @@ def lost_media_fault(field: str, what: str) -> UnlearnableFault:
 
 
 def text_of(value: Any) -> str:
-    """A text; or a number or a truth value, as JSON spells it."""
+    """Return a text as it is, or a number or a truth value as JSON spells it. Refuse all else."""
     if isinstance(value, np.floating):
         value = float(str(value))  # The shortest digits for its own width.
     value = value.item() if getattr(value, "shape", None) == () else value
@@ -70,7 +70,7 @@ def text_of(value: Any) -> str:
 
 
 def with_short_digits(column: Column) -> Column:
-    """A column in which a float32 0.31 is 0.31, where Python would make 0.3100000023841858 of it."""
+    """Return a column in which a float32 0.31 is 0.31, and not Python's 0.3100000023841858."""
     numbers = column.numbers if isinstance(column, UntypedNumbers) else column
     dtype = getattr(numbers, "dtype", None)
     if dtype is None or dtype.kind != "f" or dtype.itemsize >= 8:
@@ -80,7 +80,12 @@ def with_short_digits(column: Column) -> Column:
 
 
 def check_table_cells(record: Mapping[str, Any], cells: list[str]) -> None:
-    """Refuse a cell of a table that has lost its spelling, as 0.50 or TRUE does once it has a type."""
+    """Refuse a record whose cell has been read as a float or a truth value, such as 0.50 or TRUE.
+
+    This is a fault of one row, which can be skipped. ``DatasetMetadata.check_as_written`` refuses a
+    whole column in which a number, such as 007, was seen to lose its spelling, and knows no truth
+    values.
+    """
     for name in cells:
         if isinstance(value := record[name], float | bool) and value == value:
             raise Fault(
@@ -90,7 +95,7 @@ def check_table_cells(record: Mapping[str, Any], cells: list[str]) -> None:
 
 
 def _text_in(part: Mapping[str, Any]) -> str:
-    """The text of a part, under whichever key its tool keeps it."""
+    """Return the text of a part, under whichever key its tool keeps it."""
     keys = [key for key in _TEXT_KEYS if part.get(key) is not None]
     if not keys or any(part[key] != part[keys[0]] for key in keys[1:]):
         raise Fault(
@@ -103,7 +108,10 @@ def _text_in(part: Mapping[str, Any]) -> str:
 
 
 def content_of(value: Any, role: str) -> Any:
-    """A text, or a list of parts. An image part has its ``image``, its place among others, or None."""
+    """Bring a message's content to one form: a text, or a list of text and image parts.
+
+    The ``image`` of a part is the image itself, its place among the record's images, or None.
+    """
     if not isinstance(value, list | tuple):
         tool = role == "tool" and isinstance(value, dict | float | bool)
         return json.dumps(value, ensure_ascii=False, default=str) if tool else text_of(value)
@@ -114,8 +122,8 @@ def content_of(value: Any, role: str) -> Any:
         if kind in _TEXT_PARTS:
             parts.append({"type": "text", "text": _text_in(part)})
         elif kind in _IMAGE_PARTS:
-            own = (part.get(key) for key in _IMAGE_KEYS)
-            image = next((each for each in own if each is not None), None)
+            candidates = (part.get(key) for key in _IMAGE_KEYS)
+            image = next((each for each in candidates if each is not None), None)
             if image is not None and image is part.get("value"):
                 converted.set(True)
             if image is None and part.get("base64") is not None:
@@ -131,14 +139,17 @@ def content_of(value: Any, role: str) -> Any:
 
 
 def with_images(message: Message, images: Any) -> list[Any]:
-    """A message's content with some images before it."""
+    """Return a message's content with some images before it."""
     content = message.get("content", "")
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
     return [{"type": "image", "image": image} for image in images] + parts
 
 
 def extract_images(messages: list[Message], given: Any, tag: str | None) -> list[Any]:
-    """The image of each image part, in order. ``given`` are the record's own. Tags become parts."""
+    """Take the image out of each image part, and return them in order. Tags first become such parts.
+
+    ``given`` are the images in the record's own column.
+    """
     given = list(given) if isinstance(given, list | tuple) else [given]
     if tag and not _image_parts(messages):
         for message in messages:
@@ -169,7 +180,10 @@ def _image_parts(messages: list[Message]) -> list[dict[str, Any]]:
 
 
 def _split_at_tags(text: str, tag: str) -> list[dict[str, Any]]:
-    """The line break that sets a tag apart goes with it, as templates have their own."""
+    """Split a text into text parts, with an image part for each tag.
+
+    The line break that sets a tag apart goes with it, as templates have their own.
+    """
     parts: list[dict[str, Any]] = []
     pieces = text.split(tag)
     for number, piece in enumerate(pieces):
@@ -182,7 +196,7 @@ def _split_at_tags(text: str, tag: str) -> list[dict[str, Any]]:
 
 
 def _parse_image(value: Any) -> Any:
-    """A path, a file's bytes, or a Pillow image."""
+    """Return an image as a path, a file's bytes, or a Pillow image."""
     if isinstance(value, Mapping):
         value = value.get("bytes") or value.get("path")
     value = os.fspath(value) if isinstance(value, os.PathLike) else value

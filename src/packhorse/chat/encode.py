@@ -1,4 +1,4 @@
-"""Rows of records to rows of ``input_ids`` and ``labels``, with their images."""
+"""Turning rows of chat records into rows of ``input_ids`` and ``labels``, with their images."""
 
 import json
 import os
@@ -49,7 +49,7 @@ _SKIP = ' To leave such rows out, pass on_error="skip" to .chat().'
 
 @dataclass(frozen=True)
 class ChatOptions:
-    """The arguments of ``chat`` beside those of its Reader."""
+    """The arguments of ``chat`` beside those of its RecordReader."""
 
     everything: bool
     template: str | None
@@ -79,23 +79,27 @@ class ChatOptions:
 
 @dataclass(slots=True)
 class _RenderedChat:
-    """One conversation of a row: its text, what is learned in it but for holes, and its images."""
+    """One conversation of a row, as the text that is to be tokenized.
+
+    The spans ``learned`` are learned, but for the ``holes`` and the ``image_spans`` in them.
+    """
 
     row: int
     text: str
     learned: tuple[Span, ...]
     holes: tuple[Span, ...]
-    pictures: tuple[Span, ...]
+    image_spans: tuple[Span, ...]
     images: tuple[dict[str, Any], ...]
 
 
 @dataclass
 class EncodedChats:
-    """A row that is not ``kept`` has no tokens. ``skipped`` says why, for each that has failed.
+    """The columns that some records have become, and what was counted on the way.
 
-    ``revisions`` says whether the first version of the rules made other rows of these records
-    (``revised``), or only other labels (``relabelled``), and whether an earlier one skipped some that
-    are now read (``converted``). A state that it saved depends on that.
+    A row that is not ``kept`` has no tokens. ``skipped`` says why, for each that has failed.
+    ``revisions`` says whether the first version of the rules made other rows of these records, or
+    only other labels, and whether an earlier one skipped some that are now read. A state that such a
+    version saved depends on that.
     """
 
     columns: Columns
@@ -106,13 +110,16 @@ class EncodedChats:
 
 
 class ChatEncoder:
-    """All that ``chat`` was given."""
+    """Turns chat records into token ids and labels, for one model and one set of arguments.
+
+    ``recipe`` has its part of the key of a store.
+    """
 
     def __init__(self, model: Any, reader: RecordReader, options: ChatOptions) -> None:
         self.reader = replace(reader, everything=options.everything)
         self._options, self._model = options, model
         tokenizer = getattr(model, "tokenizer", model)
-        self.pictures = pictures = image_expander_for(
+        self.expander = expander = image_expander_for(
             model, options.image_tokens, options.image_token, options.image_size
         )
         if options.image_tokens is None and options.image_size != (224, 224):
@@ -120,8 +127,8 @@ class ChatEncoder:
                 "image_size= is for a model of your own, so pass image_tokens= with it. To change a "
                 "processor's size, load the processor with that, and pass it in place of its name."
             )
-        self._tokens = chat_tokenizer_for(tokenizer, () if pictures is None else (pictures.token,))
-        inline = pictures.token if pictures is not None and pictures.vision.family == OWN else None
+        self._tokens = chat_tokenizer_for(tokenizer, () if expander is None else (expander.token,))
+        inline = expander.token if expander is not None and expander.vision.family == OWN else None
         self._template = template = ChatTemplate(
             model, options.template, options.template_options, self._tokens.specials, inline
         )
@@ -141,7 +148,7 @@ class ChatEncoder:
             self._tokens.splitting,
             model=model_of(tokenizer),
         )
-        vision = None if pictures is None else pictures.vision.key
+        vision = None if expander is None else expander.vision.key
         given = reader.key, options.key, tokenizer.special_tokens_map
         arguments = {
             "tokenizer": digest(self._tokens.cache_key, self._begin, eos, pad, vision),
@@ -157,26 +164,26 @@ class ChatEncoder:
     @property
     def takes_images(self) -> bool:
         """Whether the model takes images, so that the rows get a column of them."""
-        return self.pictures is not None
+        return self.expander is not None
 
     def root_of(self, source: Source) -> str:
-        """The folder that stored paths begin at: that of the first file."""
+        """Return the folder that stored paths begin at: ``root=``, or else that of the first file."""
         first = os.path.dirname(next(iter(source.provenance.file_names), ""))
         return self._options.root or os.path.abspath(os.path.join(source.info.about.base, first))
 
     def about(self, about: DatasetMetadata) -> DatasetMetadata:
-        """What is known of the rows afterwards."""
-        chat = Chat(None if self.pictures is None else self.pictures.vision)
+        """Return the metadata that rows have once they are encoded."""
+        chat = Chat(None if self.expander is None else self.expander.vision)
         return about.changed(vocabulary=self._vocabulary, chat=chat, images=False)
 
     def _folders(self, source: Source, rows: Ints) -> list[str]:
         root = self._options.root
-        if root or self.pictures is None:
+        if root or self.expander is None:
             return [root or ""] * len(rows)
         return folders_of(source, rows)
 
     def paths(self, columns: Columns, source: Source, rows: Ints) -> list[str]:
-        """The files of images that some records name."""
+        """Return the files of the images that some records name."""
         fields, found, read = self.reader.columns(list(columns)), [], self.reader.read
         for record, folder in zip(rows_of(columns), self._folders(source, rows), strict=True):
             try:
@@ -187,7 +194,7 @@ class ChatEncoder:
         return list(map(os.path.abspath, found))
 
     def __call__(self, columns: Columns, source: Source, rows: Ints) -> EncodedChats:
-        """Some rows of a source, given their columns."""
+        """Encode some rows of a source, given their columns."""
         if TOKENS in columns and source.info.about.chat is not None:
             raise DataError("The chats are tokenized already. Keep one .chat(model).")
         fields, counts = self.reader.columns(list(columns)), Counter[str]()
@@ -213,32 +220,34 @@ class ChatEncoder:
         first_file = next(iter(source.provenance.file_names), "")
         as_written = bool(_JSON.search(os.path.basename(first_file)))
         cells = self._text_cells(fields, first_file)
-        sides, relabelled = [], set()
+        rendered, relabelled = [], set()
         records = rows_of(read)
-        for row, chat, text in self._rendered(records, fields, as_written, cells, counts, fail):
+        for row, chat, text in self._conversations(
+            records, fields, as_written, cells, counts, fail
+        ):
             try:
                 if chat.messages:
-                    sides.append(self._side(row, chat, text, folders[row], root))
+                    rendered.append(self._render_chat(row, chat, text, folders[row], root))
                 revised |= chat.revised
                 relabelled |= {row} if chat.relabelled else set()
             except Fault as fault:
                 fail(row, fault)
-        empty = {side.row for side in sides if not side.learned}
-        sides = [side for side in sides if side.row not in failed and side.row not in empty]
+        empty = {each.row for each in rendered if not each.learned}
+        rendered = [each for each in rendered if each.row not in failed and each.row not in empty]
         counts["skipped_rows"] = len(failed)
-        kept = np.unique(np.array([side.row for side in sides], np.int64))
+        kept = np.unique(np.array([each.row for each in rendered], np.int64))
         counts["nothing_to_learn"] = len(rows) - len(failed) - len(kept)
-        made = self._columns(sides, len(rows), "chosen" in fields and "rejected" in fields)
-        gone = consumed_columns(fields) | made.keys()
+        encoded = self._tokenize(rendered, len(rows), "chosen" in fields and "rejected" in fields)
+        gone = consumed_columns(fields) | encoded.keys()
         others = {name: column for name, column in columns.items() if name not in gone}
-        since = Counter(
+        changes = Counter(
             {
                 revisions.ROWS_CHANGED: int(revised or bool(relabelled & empty)),
                 revisions.VALUES_CHANGED: len(relabelled),
                 revisions.RECORDS_RECOVERED: int(converted.get() and self._options.skip),
             }
         )
-        return EncodedChats(made | others, kept, +counts, list(failed.values()), +since)
+        return EncodedChats(encoded | others, kept, +counts, list(failed.values()), +changes)
 
     def _text_cells(self, fields: FieldColumns, file: str) -> list[str]:
         """Return the columns that must be text, if the file is a table whose types are guessed."""
@@ -249,11 +258,11 @@ class ChatEncoder:
             return [name for name in cells if name in consumed_columns(fields)]
         return cells
 
-    def _fitted(self, chat: Conversation, counts: Counter[str]) -> Conversation:
-        """The chat as the template is to be given it, with no special token spelled in its texts."""
+    def _fit_to_template(self, chat: Conversation, counts: Counter[str]) -> Conversation:
+        """Bring a chat to the form that the template takes, and escape special tokens in its texts."""
         tokens, template = self._tokens, self._template
         if chat.variables:
-            chat.variables = template.used(chat.variables, bool(chat.images))
+            chat.variables = template.used_variables(chat.variables, bool(chat.images))
             chat.revised |= bool(chat.variables)
         for message in chat.messages:
             if calls := message.get("tool_calls"):
@@ -263,12 +272,12 @@ class ChatEncoder:
         spelled = any(map(tokens.specials.search, map(str, filter(None, values))))
         if spelled and not self._options.special_tokens:
             counts["special_token_text"] += 1
-            chat.messages, chat.tools, chat.variables, chat.excluded = tokens.defused(
+            chat.messages, chat.tools, chat.variables, chat.excluded = tokens.escape(
                 [chat.messages, chat.tools, chat.variables, chat.excluded]
             )
         return chat
 
-    def _rendered(
+    def _conversations(
         self,
         records: list[Any],
         fields: FieldColumns,
@@ -277,7 +286,7 @@ class ChatEncoder:
         counts: Counter[str],
         fail: Callable[[int, Fault], None],
     ) -> Iterator[tuple[int, Conversation, str | None]]:
-        """Each conversation with its row, and its text if that could be made with those of others."""
+        """Yield each conversation with its row, and its text if that could be rendered with others."""
         for first in range(0, len(records), _AT_ONCE):
             found = []
             for row, record in enumerate(records[first : first + _AT_ONCE], first):
@@ -286,29 +295,30 @@ class ChatEncoder:
                     check_table_cells(record, cells)
                     if not all(chat.messages for chat in chats):  # A pair needs both sides.
                         chats = [replace(chats[0], messages=[])]
-                    found += [(row, self._fitted(chat, counts)) for chat in chats]
+                    found += [(row, self._fit_to_template(chat, counts)) for chat in chats]
                 except Fault as fault:
                     fail(row, fault)
             plain = [chat.messages for _, chat in found if _is_plain(chat)]
             try:
-                texts = iter(self._template.many(plain, None) if plain else ())
+                texts = iter(self._template.render_many(plain, None) if plain else ())
             except Fault:  # It is raised again when that conversation is rendered alone.
                 texts = iter(())
             for row, chat in found:
                 yield row, chat, next(texts, None) if _is_plain(chat) else None
 
-    def _side(
+    def _render_chat(
         self, row: int, chat: Conversation, text: str | None, folder: str, root: str
     ) -> _RenderedChat:
-        pictures = self.pictures
-        if chat.images and pictures is None:
+        """Render a chat unless ``text`` is given, find what is learned in it, and expand its images."""
+        expander = self.expander
+        if chat.images and expander is None:
             raise Fault(
                 f"it has an image, and {type(self._model).__name__} is not a processor that Packhorse "
                 f"can batch images for ({listing(FAMILIES)}). For a model of your own, pass "
                 "image_tokens=."
             )
         if text is None:
-            text = self._template.one(chat.messages, chat.tools, **chat.variables)
+            text = self._template.render(chat.messages, chat.tools, **chat.variables)
         if closing := self._finder.closing(chat, text):
             text, chat.revised = text + closing, True
         learned, holes = self._finder.spans(chat, text)
@@ -320,9 +330,9 @@ class ChatEncoder:
                     "it has half of a surrogate pair, which is not valid text. Mend it."
                 ) from None
             if BREAK in text:
-                self._tokens.check_defused(text)
+                self._tokens.check_escaped(text)
         self._check_arguments(chat, text)
-        pieces = [text] if pictures is None else text.split(pictures.token)
+        pieces = [text] if expander is None else text.split(expander.token)
         if len(pieces) != len(chat.images) + 1:
             raise Fault(
                 f"its rendering has {count(len(pieces) - 1, 'placeholder')} for "
@@ -332,12 +342,12 @@ class ChatEncoder:
         shifts, at = [(-1, len(text) - len(pieces[0]))], len(pieces[0])
         images, places = [], []
         for image, after in zip(chat.images, pieces[1:], strict=True):
-            assert pictures is not None
-            stored, expanded = pictures.stored(image, folder, root)
+            assert expander is not None
+            stored, expanded = expander.expand(image, folder, root)
             images.append(stored)
             places.append((len(text), len(text) + len(expanded)))
-            shifts.append((at, len(expanded) - len(pictures.token)))
-            text, at = text + expanded + after, at + len(pictures.token) + len(after)
+            shifts.append((at, len(expanded) - len(expander.token)))
+            text, at = text + expanded + after, at + len(expander.token) + len(after)
         if len(shifts) > 1 or shifts[0][1]:
             learned, holes = _shift_spans(learned, shifts), _shift_spans(holes, shifts)
         return _RenderedChat(row, text, tuple(learned), tuple(holes), tuple(places), tuple(images))
@@ -354,16 +364,18 @@ class ChatEncoder:
                         "more. Pass parse_arguments=True."
                     )
 
-    def _columns(self, sides: list[_RenderedChat], size: int, pairs: bool) -> Columns:
-        """The sides of a pair lie end to end in their row."""
-        texts = [side.text for side in sides]
-        spans = [side.learned + side.holes + side.pictures for side in sides]
+    def _tokenize(self, rendered: list[_RenderedChat], size: int, pairs: bool) -> Columns:
+        """Make the columns of ``size`` rows. The two sides of a pair lie end to end in their row."""
+        texts = [each.text for each in rendered]
+        spans = [each.learned + each.holes + each.image_spans for each in rendered]
         ids, places = self._tokens.encode(texts, spans)
-        owners = np.array([side.row for side in sides], np.int64)
+        owners = np.array([each.row for each in rendered], np.int64)
         lengths, firsts = ids.lengths(), ids.offsets[:-1]
         offsets = offsets_of(np.bincount(owners, lengths, size).astype(np.int64))
-        sizes = np.array([(len(s.learned), len(s.holes), len(s.pictures)) for s in sides], np.int64)
-        kinds = np.tile(np.arange(3), len(sides)).repeat(sizes.reshape(-1))
+        sizes = np.array(
+            [(len(s.learned), len(s.holes), len(s.image_spans)) for s in rendered], np.int64
+        )
+        kinds = np.tile(np.arange(3), len(rendered)).repeat(sizes.reshape(-1))
         is_image = kinds == 2
         edges = places.values + np.repeat(firsts, places.lengths())[:, None]
         learned, hidden = (
@@ -374,31 +386,31 @@ class ChatEncoder:
         labels[learned] = ids.values[learned]
         labels[hidden] = labels[firsts] = IGNORE
         values = ids.values.astype(id_type(self._tokens.size - 1))
-        made: Columns = {
+        encoded: Columns = {
             TOKENS: UntypedNumbers(Ragged(values, offsets)),
             LABELS: UntypedNumbers(Ragged(labels, offsets)),
         }
         if pairs:
             chosen = np.zeros(size, np.int64)
             chosen[owners[::2]] = lengths[::2]
-            made[CHOSEN] = UntypedNumbers(chosen)
-        if self.pictures is not None:
+            encoded[CHOSEN] = UntypedNumbers(chosen)
+        if self.expander is not None:
             images: list[list[Any]] = [[] for _ in range(size)]
-            for side in sides:
-                images[side.row] += side.images
+            for each in rendered:
+                images[each.row] += each.images
             counts = np.fromiter(map(len, images), np.int64, size)
             within = edges[is_image] - np.repeat(offsets[:-1], counts)[:, None]
-            made[IMAGES] = images
-            made[SPANS] = UntypedNumbers(Ragged(within.reshape(-1), 2 * offsets_of(counts)))
-        return made
+            encoded[IMAGES] = images
+            encoded[SPANS] = UntypedNumbers(Ragged(within.reshape(-1), 2 * offsets_of(counts)))
+        return encoded
 
 
 def _is_plain(chat: Conversation) -> bool:
-    """Whether it can be rendered in one call with others."""
+    """Return whether a chat can be rendered in one call with others."""
     return chat.tools is None and not chat.variables and bool(chat.messages)
 
 
 def _shift_spans(spans: list[Span], shifts: list[tuple[int, int]]) -> list[Span]:
-    """The spans after each place in ``shifts`` has grown by so many characters."""
+    """Return the spans after each place in ``shifts`` has grown by so many characters."""
     moved = [[n + sum(by for at, by in shifts if at < n) for n in span] for span in spans]
     return [(start, stop) for start, stop in moved]

@@ -1,4 +1,4 @@
-"""Which columns of the data hold which field of a chat's record."""
+"""Finding which columns of the data hold which field of a chat's record."""
 
 from collections.abc import Mapping
 from difflib import get_close_matches
@@ -46,7 +46,7 @@ _PAIR = {"chosen", "rejected"}
 
 
 def find_columns(fields: FieldNames, names: list[str]) -> FieldColumns:
-    """The columns that ``fields`` names, and those with the usual names that do not rival them."""
+    """Return the columns that ``fields`` names, and those with usual names that do not rival them."""
     found, rivals = _candidates(fields, names), _rivals(fields)
     found = {field: columns for field, columns in found.items() if field not in rivals}
     if "input" in found and not found.keys() & {"prompt", "messages"}:
@@ -65,7 +65,7 @@ def find_columns(fields: FieldNames, names: list[str]) -> FieldColumns:
 
 
 def _rivals(fields: FieldNames) -> set[str]:
-    """The fields with the usual names that would take the place of one that ``fields`` names."""
+    """Return the fields whose usual columns would take the place of one that ``fields`` names."""
     named, rivals = {field for field, name in fields.items() if name}, set[str]()
     if named & {"messages", "completion"} and not named & _PAIR:
         rivals |= _PAIR
@@ -77,13 +77,14 @@ def _rivals(fields: FieldNames) -> set[str]:
 
 
 def overrules(fields: FieldNames, names: list[str]) -> bool:
-    """Whether ``fields`` chooses another form than the columns suggest, and only a part of it."""
+    """Return whether ``fields`` chooses a part of another form than the columns suggest."""
     lost = _rivals(fields) & _candidates(fields, names).keys()
     both = fields.get("prompt") and fields.get("completion")
     return not both and (lost >= _PAIR or "messages" in lost)
 
 
 def _candidates(fields: FieldNames, names: list[str]) -> FieldColumns:
+    """Return for each field the column that ``fields`` names, or else those with its usual names."""
     # A part of the data may lack an optional column, but a misspelled label would pass every answer.
     check_named(
         {f: n for f, n in fields.items() if f not in OPTIONAL - {"label", "sample_weight"}}, names
@@ -119,7 +120,10 @@ def check_spelling(named: str, others: tuple[str, ...]) -> None:
 
 
 def consumed_columns(found: FieldColumns) -> set[str]:
-    """The columns that the tokens replace. One of answers stays beside messages, as it may say more."""
+    """Return the columns that the tokens replace.
+
+    A column of answers stays beside one of messages, as it may say more.
+    """
     kept = {*CHECKED, *VARIABLES, "functions"}
     if "messages" in found:
         kept |= {"prompt", "input", "completion"}

@@ -47,14 +47,18 @@ def check_label(name: str, value: Any) -> None:
 
 @dataclass(frozen=True)
 class FlagReader:
-    """``named`` is the one key that ``fields`` names for a message's weight, if it is not ``usual``."""
+    """Reads the flags that say whether a message, or a part of one, is learned.
+
+    With ``usual``, all the keys that other tools use are read. Otherwise only ``named`` is, which is
+    the key that ``fields`` names for a message's weight, if any.
+    """
 
     usual: bool
     named: str | None
     drop_weights: bool
 
-    def counts(self, key: str, value: Any, field: str) -> bool | None:
-        """Whether a weight lets something be learned, or None if it is missing."""
+    def is_learned(self, key: str, value: Any, field: str) -> bool | None:
+        """Return whether a weight lets something be learned, or None if it is missing."""
         value = value.item() if getattr(value, "size", None) == 1 else value
         try:
             weight = float({"true": 1, "false": 0}.get(str(value).strip().lower(), value))
@@ -72,8 +76,8 @@ class FlagReader:
             f'{remedy} If it is not meant for the labels, pass fields={{"{field}": None}}.'
         )
 
-    def _of(self, item: Any, role: str) -> bool | None:
-        """What a message or a part says of itself. Of several flags, one that is off decides."""
+    def _flag_of(self, item: Any, role: str) -> bool | None:
+        """Return the flag of a message or a part, if any. Of several, one that is off decides."""
         if not isinstance(item, Mapping):
             return None
         if self.usual and item.get("label") is False:  # Other labels say nothing of learning.
@@ -90,7 +94,7 @@ class FlagReader:
                     'If 1 means to learn it, pass fields={"weight": "mask"}; if not, rename it to '
                     '"masked" with .map().'
                 )
-            if (flag := self.counts(key, item[key], "weight")) is not None:
+            if (flag := self.is_learned(key, item[key], "weight")) is not None:
                 found.append(flag != (self.usual and key == "masked"))
                 if not found[-1]:
                     break
@@ -98,11 +102,11 @@ class FlagReader:
 
     def take(self, turn: Message, default: bool) -> tuple[bool, dict[str, TextParts]]:
         """Remove a message's flags. Return whether it is learned, and its texts that are so in part."""
-        own, texts = self._of(turn, turn["role"]), {}
-        default = default if own is None else own
+        message_flag, texts = self._flag_of(turn, turn["role"]), {}
+        default = default if message_flag is None else message_flag
         for key in ("content", *REASONING):
             if isinstance(given := turn.get(key), list | tuple):
-                flags = [self._of(part, turn["role"]) for part in given]
+                flags = [self._flag_of(part, turn["role"]) for part in given]
                 texts[key] = [
                     (part.get("text", ""), default if flag is None else flag)
                     for part, flag in zip(content_of(given, turn["role"]), flags, strict=True)
@@ -115,21 +119,24 @@ class FlagReader:
                 texts[key] = self._ranges(name, turn[name], turn.get(key))
         for key in [key for key in turn if key in KEYS or key == self.named]:
             del turn[key]
-        said = [flag for parts in texts.values() for text, flag in parts if text.strip()]
-        learned = any(said) or (default and (not said or "tool_calls" in turn))
-        if own is False or not learned:
+        part_flags = [flag for parts in texts.values() for text, flag in parts if text.strip()]
+        learned = any(part_flags) or (default and (not part_flags or "tool_calls" in turn))
+        if message_flag is False or not learned:
             return False, {}
         return True, {k: parts for k, parts in texts.items() if not all(f for t, f in parts if t)}
 
     def _ranges(self, name: str, ranges: Any, text: Any) -> TextParts:
-        """Only the ranges that say so are learned. An ``end_offset`` is that of the last character."""
+        """Cut a text into parts by Axolotl's ranges, of which only those that say so are learned.
+
+        An ``end_offset`` is that of the last character.
+        """
         parts, at = [], 0
         try:
             for each in sorted(ranges, key=lambda each: each["begin_offset"]):
                 begin, end = each["begin_offset"], each["end_offset"] + 1
                 if not (at <= begin < end and isinstance(text, str) and begin < len(text)):
                     raise ValueError
-                flag = bool(self.counts("train", each["train"], "weight"))
+                flag = bool(self.is_learned("train", each["train"], "weight"))
                 parts += [(text[at:begin], False), (text[begin:end], flag)]
                 at = end
         except (TypeError, KeyError, ValueError):

@@ -1,4 +1,4 @@
-"""What an image costs: the text that its placeholder becomes, known from its header."""
+"""Expanding the placeholder of a chat's image to all its tokens, from the image's header alone."""
 
 import io
 import os
@@ -17,23 +17,24 @@ _PLACEHOLDERS = ("<image>", "<|image|>", "<|image_pad|>")
 
 
 class ImageExpander:
-    """``token`` is what the template writes for an image."""
+    """Gives the text that an image becomes for one model. ``token`` is the template's placeholder."""
 
     def __init__(self, model: Any, vision: Vision, token: str) -> None:
         self._model, self.vision, self.token = model, vision, token
-        self._texts: dict[Any, str] = {}
-        self._known: dict[tuple[int, int], str] = {}
+        self._by_tiling: dict[Any, str] = {}
+        self._by_size: dict[tuple[int, int], str] = {}
         self._decoder = ImageDecoder(("images",), None, "RGB", None, "stretch")
 
-    def stored(self, image: Any, folder: str, root: str) -> tuple[dict[str, Any], str]:
-        """An image as a store keeps it, and its text. A relative path is kept from ``root`` on."""
+    def expand(self, image: Any, folder: str, root: str) -> tuple[dict[str, Any], str]:
+        """Return an image as a store keeps it, with a relative path from ``root``, and its text."""
         if isinstance(image, Image.Image):
             # It is kept upright and as RGB, which is what is made of a file in any case.
-            self._decoder.adopt(image).save(stream := io.BytesIO(), "PNG", compress_level=1)  # type: ignore[union-attr]
+            upright: Any = self._decoder.convert_decoded(image)
+            upright.save(stream := io.BytesIO(), "PNG", compress_level=1)
             image = stream.getvalue()
         item = image if isinstance(image, bytes) else path_in(folder, image)
         try:
-            with self._decoder.opened(item) as opened:
+            with self._decoder.open_item(item) as opened:
                 size = upright_size(opened)
         except MemoryError:
             raise
@@ -45,46 +46,46 @@ class ImageExpander:
             what = "an image's bytes" if isinstance(item, bytes) else f"the image {show(item)}"
             raise Fault(f"{what} can't be read: {cause}. {remedy}") from None
         if isinstance(item, bytes):
-            return {"bytes": item, "path": None}, self._text(size)
+            return {"bytes": item, "path": None}, self._expansion(size)
         path = item if os.path.isabs(image) else os.path.relpath(item, root).replace(os.sep, "/")
-        return {"bytes": None, "path": path}, self._text(size)
+        return {"bytes": None, "path": path}, self._expansion(size)
 
-    def _text(self, size: tuple[int, int]) -> str:
+    def _expansion(self, size: tuple[int, int]) -> str:
         if self.vision.family == OWN:
             return self.token * self.vision.tokens
-        if size not in self._known:
+        if size not in self._by_size:
             try:
-                self._known[size] = self._asked(*size)
+                self._by_size[size] = self._ask_processor(*size)
             except ValueError as error:
                 raise Fault(
                     f"the processor refuses an image {size[0]:,} high and {size[1]:,} wide "
                     f"({described(error)}). Resize it."
                 ) from None
-        return self._known[size]
+        return self._by_size[size]
 
-    def _asked(self, height: int, width: int) -> str:
-        """The processor runs on one blank image for each way in which it cuts them."""
+    def _ask_processor(self, height: int, width: int) -> str:
+        """Find the text for an image of some size. The processor runs on one blank image a tiling."""
         model, family = self._model, self.vision.family
-        cut: Any = None
+        tiling: Any = None
         if family != LLAVA:
-            cut = model.image_processor.get_number_of_image_patches(height, width, {})
+            tiling = model.image_processor.get_number_of_image_patches(height, width, {})
         elif not getattr(model.image_processor, "do_center_crop", True):
-            cut = height, width
+            tiling = height, width
         if family == QWEN:
-            return self.token * (int(cut or 0) // self.vision.patch**2)
-        if cut not in self._texts:
+            return self.token * (int(tiling or 0) // self.vision.patch**2)
+        if tiling not in self._by_tiling:
             blank = Image.new("RGB", (width, height))
             inputs = model(text=[self.token], images=[[blank]], add_special_tokens=False)
             ids = inputs["input_ids"][0]
             spellings = model.tokenizer.convert_ids_to_tokens(list(map(int, ids)))
-            self._texts[cut] = model.tokenizer.convert_tokens_to_string(spellings)
-        return self._texts[cut]
+            self._by_tiling[tiling] = model.tokenizer.convert_tokens_to_string(spellings)
+        return self._by_tiling[tiling]
 
 
 def image_expander_for(
     model: Any, tokens: int | None, token: str | None, size: Any
 ) -> ImageExpander | None:
-    """For a processor, or for so many ``tokens`` an image. None if images can't be taken."""
+    """Return the expander for a processor, or for so many ``tokens`` an image; or None for neither."""
     tokenizer = getattr(model, "tokenizer", model)
     family = next(
         (FAMILIES[k.__name__] for k in type(model).__mro__ if k.__name__ in FAMILIES), None
@@ -92,9 +93,11 @@ def image_expander_for(
     if tokens is None and family is None:
         return None
     added = tokenizer.get_added_vocab()
-    own = getattr(model, "image_token", None)
+    model_token = getattr(model, "image_token", None)
     token = token or (
-        str(own) if own else next((t for t in _PLACEHOLDERS if t in added), "<image>")
+        str(model_token)
+        if model_token
+        else next((t for t in _PLACEHOLDERS if t in added), "<image>")
     )
     if token not in added:
         raise TokenizerError(

@@ -1,4 +1,4 @@
-"""The records that people keep chats in, as lists of messages of one form."""
+"""Reading the many forms of record that people keep chats in, as lists of messages of one form."""
 
 import json
 from collections.abc import Mapping
@@ -43,7 +43,9 @@ _SOUND_AND_VIDEO = {key: kind for kind in ("audios", "videos") for key in NAMES[
 
 @dataclass(slots=True)
 class Conversation:
-    """A content is a text, or a list of text and image parts. ``images`` has one for each such part.
+    """The messages of one chat in the one form, with which of them are ``learned``.
+
+    A content is a text, or a list of text and image parts. ``images`` has one for each image part.
 
     ``excluded`` has, by their numbers, the messages whose flags take something out of what would be
     learned: some parts of their texts, or with None all. ``variables`` are for the template.
@@ -63,7 +65,7 @@ class Conversation:
 
 @dataclass(frozen=True)
 class RecordReader:
-    """The arguments of ``chat`` that say how records are read."""
+    """Reads records as conversations, by the arguments of ``chat`` that describe them."""
 
     fields: FieldNames
     roles: Mapping[str, str]
@@ -104,13 +106,13 @@ class RecordReader:
         return flags.FlagReader("weight" not in self.fields, named, self.drop_weights)
 
     def columns(self, names: list[str]) -> FieldColumns:
-        """For each field that the data has, its columns."""
+        """Return the columns of each field that the data has."""
         return find_columns(self.fields, names)
 
     def read(
         self, row: Mapping[str, Any], columns: FieldColumns, as_written: bool
     ) -> list[Conversation]:
-        """One conversation, or the chosen and the rejected one.
+        """Read a record as one conversation, or as the chosen and the rejected one.
 
         ``as_written`` says that the row's source keeps an absent key apart from a null one.
         """
@@ -124,7 +126,7 @@ class RecordReader:
                 counts &= all([self._allows(kind, name, row, pair) for name in filled])  # noqa: C419
             else:
                 value = row[filled[0]]
-                record[kind] = value if as_written else self._unfilled(value, kind in _TOOLS)
+                record[kind] = value if as_written else self._apply_nulls(value, kind in _TOOLS)
                 rivals |= {kind: filled} if len(filled) > 1 else {}
         prompt = self._prompt(record)
         answered = "messages" in record and bool(prompt) and prompt[-1]["role"] == "assistant"
@@ -138,11 +140,11 @@ class RecordReader:
                     f'fields={{"{kind}": {show(names[0])}}}.'
                 )
         if pair:
-            sides = self._sides(record, prompt)
+            sides = self._pair_sides(record, prompt)
             shared = [*map(_same, *sides), False].index(False)
-            chats = [self._whole(s, min(shared, len(s) - 1), record, columns) for s in sides]
+            chats = [self._conversation(s, min(shared, len(s) - 1), record, columns) for s in sides]
         elif "messages" in record and (answered or "completion" not in record):
-            chats = [self._whole(prompt, 0, record, columns)]
+            chats = [self._conversation(prompt, 0, record, columns)]
         elif not prompt:
             raise Fault("it has no messages and no prompt. Mend it.")
         else:
@@ -150,7 +152,7 @@ class RecordReader:
             turns = _append_answer(prompt, answer)
             replaced |= len(turns) != len(prompt) + len(answer)
             first = min(len(prompt), len(turns) - 1) if answer else len(prompt)
-            chats = [self._whole(turns, first, record, columns)]
+            chats = [self._conversation(turns, first, record, columns)]
         for chat in chats:
             chat.revised |= replaced or not counts
             if not counts:
@@ -158,10 +160,10 @@ class RecordReader:
         return chats
 
     def _allows(self, kind: str, name: str, row: Mapping[str, Any], pair: bool) -> bool:
-        """Whether a column that is no part of the conversation lets the record be learned."""
+        """Return whether a column that is no part of the conversation lets the record be learned."""
         value = row[name]
         if kind == "sample_weight":
-            return self._flags.counts(name, value, kind) is not False
+            return self._flags.is_learned(name, value, kind) is not False
         if kind == "label":
             if kind in self.fields or not pair:  # A pair says by itself which answer is bad.
                 flags.check_label(name, value)
@@ -175,10 +177,10 @@ class RecordReader:
             raise lost_media_fault(kind, f"a value in {show(name)}")
         return True
 
-    def _unfilled(self, value: Any, inside: bool) -> Any:
-        """A value of a table, with ``nulls`` applied ``inside`` tools and the arguments of calls."""
+    def _apply_nulls(self, value: Any, inside: bool) -> Any:
+        """Drop, keep or refuse a table's nulls ``inside`` tools and the arguments of calls."""
         if isinstance(value, list):
-            return [self._unfilled(each, inside) for each in value]
+            return [self._apply_nulls(each, inside) for each in value]
         if not isinstance(value, dict) or not (inside or value.keys() & _CALL_KEYS):
             return value
         nulls = [key for key, each in value.items() if each is None] if inside else []
@@ -189,12 +191,13 @@ class RecordReader:
                 "if they are meant."
             )
         return {
-            key: self._unfilled(each, inside or key == "arguments")
+            key: self._apply_nulls(each, inside or key == "arguments")
             for key, each in value.items()
             if key not in nulls or self.nulls == "keep"
         }
 
     def _prompt(self, record: dict[str, Any]) -> list[Message]:
+        """Return a record's history, followed by its messages or else by its question."""
         history = self._turns(record["history"], None) if "history" in record else []
         if "messages" in record:
             return history + self._turns(record["messages"], None)
@@ -206,7 +209,8 @@ class RecordReader:
             prompt = "\n\n".join(filter(None, texts))
         return history + self._turns(prompt, "user")
 
-    def _sides(self, record: dict[str, Any], prompt: list[Message]) -> list[list[Message]]:
+    def _pair_sides(self, record: dict[str, Any], prompt: list[Message]) -> list[list[Message]]:
+        """Return the whole conversations of a pair's chosen and rejected answer."""
         answers = []
         for side in ("chosen", "rejected"):
             if side not in record:
@@ -219,7 +223,7 @@ class RecordReader:
         return [_append_answer(prompt, answer) for answer in answers]
 
     def _turns(self, value: Any, role: str | None) -> list[Message]:
-        """With a ``role``, a bare text is one turn of it."""
+        """Read a field's value as messages. With a ``role``, a bare text is one message of it."""
         if role is not None and not isinstance(value, list | tuple | dict):
             return [{"role": role, "content": text_of(value)}]
         value = parse_json(value, "messages")
@@ -235,13 +239,13 @@ class RecordReader:
                 item = dict(zip(_EXCHANGE[1:], item, strict=True))
             exchange = isinstance(item, Mapping) and {"user", "assistant"} <= item.keys()
             if exchange and self.fields.get("role") not in item:
-                said = [role for role in _EXCHANGE if role != "system" or item.get(role)]
-                turns += [{"role": role, "content": text_of(item[role])} for role in said]
+                speakers = [role for role in _EXCHANGE if role != "system" or item.get(role)]
+                turns += [{"role": role, "content": text_of(item[role])} for role in speakers]
                 # Any images are the question's, and its other keys, such as flags, the answer's.
                 for key in item.keys() - {*_EXCHANGE, *_TURN_KEYS}:
                     if not _is_absent(item[key]):
                         turns[-2 if key in NAMES["images"] else -1][key] = item[key]
-                self._with_calls(turns[-1])
+                self._normalize_calls(turns[-1])
             else:
                 turns.append(self._turn(item))
         return turns
@@ -250,28 +254,28 @@ class RecordReader:
         if not isinstance(item, Mapping):
             raise Fault(f"a message must have a role and a content, found {show(item)}. Mend it.")
         turn = {key: value for key, value in item.items() if value is not None}
-        own: Message = {}
+        core: Message = {}
         for key, usual in _TURN_KEYS.items():
             for name in (self.fields[key],) if key in self.fields else usual:
                 if name in turn:
-                    own.setdefault(key, turn.pop(name))
-        role = self._role(own.get("role"), item)
-        if self.roles.get(own["role"], own["role"]) == "function_call":
-            turn["function_call"] = parse_json(own.pop("content", ""), "a function call")
-        calls = bool(turn) and self._with_calls(turn)
-        if not calls and "content" not in own and "refusal" in turn:
-            own["content"] = turn.pop("refusal")
-        elif not calls and "content" not in own:
+                    core.setdefault(key, turn.pop(name))
+        role = self._role(core.get("role"), item)
+        if self.roles.get(core["role"], core["role"]) == "function_call":
+            turn["function_call"] = parse_json(core.pop("content", ""), "a function call")
+        calls = bool(turn) and self._normalize_calls(turn)
+        if not calls and "content" not in core and "refusal" in turn:
+            core["content"] = turn.pop("refusal")
+        elif not calls and "content" not in core:
             others = [k for k, v in turn.items() if k not in _BESIDE and isinstance(v, str | list)]
             if others:
                 raise Fault(
                     f"a message has no content, only {listing(others)}. Name its key, as in "
                     f'fields={{"content": {show(others[0])}}}.'
                 )
-            own["content"] = ""
-        return own | turn | own | {"role": role}
+            core["content"] = ""
+        return core | turn | core | {"role": role}
 
-    def _with_calls(self, turn: Message) -> bool:
+    def _normalize_calls(self, turn: Message) -> bool:
         """Put a message's tool calls into the one form, and say whether it has any."""
         if (calls := turn.pop("function_call", None)) is not None:
             calls = calls if isinstance(calls, list) else [calls]
@@ -304,10 +308,10 @@ class RecordReader:
             function = function | {"arguments": parse_json(function["arguments"], "arguments")}
         return call | {"function": function} if "function" in call else function
 
-    def _whole(
+    def _conversation(
         self, turns: list[Message], prompt: int, record: dict[str, Any], columns: FieldColumns
     ) -> Conversation:
-        """The first ``prompt`` turns are not learned."""
+        """Make a conversation of some turns, of which the first ``prompt`` are not learned."""
         chat, typed = Conversation([], [], None), False
         messages, first, stop = chat.messages, prompt, len(turns)
         if self.last_only:
@@ -319,14 +323,14 @@ class RecordReader:
             chat.learned.append(False)
         for number, given in enumerate(turns):
             turn: Message = dict(given)
-            learned, asked = turn["role"] == "assistant", first <= number < stop
+            learned, wanted = turn["role"] == "assistant", first <= number < stop
             if len(turn) > 2 or type(turn.get("content")) is not str:
-                learned = self._unusual(chat, turn, asked)
+                learned = self._normalize_turn(chat, turn, wanted)
                 typed = typed or type(turn.get("content")) is list
             if turn["role"] == "user" and (typed or "<" in turn.get("content", "")):
                 self._check_tags(turn.get("content", ""), columns)
             messages.append(turn)
-            chat.learned.append(learned and asked)
+            chat.learned.append(learned and wanted)
         if typed or "images" in columns:
             tag = self.image_tag if "images" in columns else None
             chat.images = extract_images(messages, record.get("images", []), tag)
@@ -334,8 +338,8 @@ class RecordReader:
             _add_context(chat, record)
         return chat
 
-    def _unusual(self, chat: Conversation, turn: Message, asked: bool) -> bool:
-        """Put the next message, which is more than a text, into the one form. Is it to be learned?"""
+    def _normalize_turn(self, chat: Conversation, turn: Message, wanted: bool) -> bool:
+        """Bring a message that is more than a text to the one form, and say if it is learned."""
         answer, keys = turn["role"] == "assistant", set(turn)
         for key in keys & _SOUND_AND_VIDEO.keys():
             if _SOUND_AND_VIDEO[key] not in self.fields and not _is_absent(turn[key]):
@@ -343,7 +347,7 @@ class RecordReader:
         learned, parts = self._flags.take(turn, answer or self.everything)
         if self.everything and not learned:
             chat.excluded[len(chat.messages)] = None
-        elif parts and (asked or self.everything):
+        elif parts and (wanted or self.everything):
             chat.excluded[len(chat.messages)] = parts
         learned &= answer or not self.everything
         chat.revised |= "image" in keys or (learned and not answer)
@@ -397,12 +401,15 @@ def _is_function(value: Any) -> bool:
 
 
 def _append_answer(prompt: list[Message], answer: list[Message]) -> list[Message]:
-    """A prompt with its answer, unless that is a whole conversation, whose beginning it repeats."""
-    said = [turn for turn in answer if turn["role"] not in _PROMPTS]
-    if not any(turn["role"] == "user" for turn in said):
+    """Join a prompt and its answer, unless that is a whole conversation which repeats the prompt."""
+    answer_turns = [turn for turn in answer if turn["role"] not in _PROMPTS]
+    if not any(turn["role"] == "user" for turn in answer_turns):
         return prompt + answer
-    asked = [turn for turn in prompt if turn["role"] not in _PROMPTS]
-    if asked and not (asked[0] in said or asked[-1]["role"] == said[0]["role"] == "user"):
+    prompt_turns = [turn for turn in prompt if turn["role"] not in _PROMPTS]
+    if prompt_turns and not (
+        prompt_turns[0] in answer_turns
+        or prompt_turns[-1]["role"] == answer_turns[0]["role"] == "user"
+    ):
         return prompt + answer
     return [turn for turn in prompt[:1] if turn["role"] == "system" != answer[0]["role"]] + answer
 
@@ -418,13 +425,13 @@ def _is_absent(value: Any) -> bool:
 
 
 def _is_table(value: dict[str, Any]) -> bool:
-    """Whether it has a list for each key of the messages, as ``datasets`` once saved them."""
+    """Return whether a dict has a list for each key of messages, as ``datasets`` once saved them."""
     sizes = {len(each) if isinstance(each, list) else None for each in value.values()}
     return len(sizes) == 1 and None not in sizes
 
 
 def parse_json(text: Any, what: str) -> Any:
-    """The value that a text has as JSON. What is not a text stays as it is."""
+    """Parse a text as JSON. What is not a text stays as it is."""
     try:
         return json.loads(text) if isinstance(text, str) else text
     except (ValueError, RecursionError):

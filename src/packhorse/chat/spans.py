@@ -1,4 +1,4 @@
-"""Which characters of a rendered conversation are the assistant's.
+"""Finding which characters of a rendered conversation are the assistant's.
 
 Every text and tool call is found in the final rendering: by searching, if it is long and is there
 once, and else by rendering again with a mark after it. A turn begins where the template's own prompt
@@ -29,7 +29,10 @@ Span = tuple[int, int]
 
 @dataclass(slots=True, eq=False)
 class _MessageText:
-    """A text of a message, or the name in a ``call``. ``start`` is -1 if it is not there as given."""
+    """A text of a message, or the name in a tool ``call``, with its place in the rendering.
+
+    ``start`` is -1 if it is not there as given.
+    """
 
     message: int
     part: int | None
@@ -40,81 +43,88 @@ class _MessageText:
 
 
 class SpanFinder:
-    """It remembers how turns begin, which costs a rendering to learn."""
+    """Finds the spans of a rendered conversation that are learned.
+
+    It remembers how turns begin, which costs a rendering to learn.
+    """
 
     def __init__(self, template: ChatTemplate, everything: bool) -> None:
         self._template, self._everything = template, everything
         self._headers: dict[Any, str] = {}
 
-    def _text(self, chat: Conversation, messages: list[Message], prompt: bool = False) -> str:
-        return self._template.one(messages, chat.tools, prompt, **chat.variables)
+    def _render(self, chat: Conversation, messages: list[Message], prompt: bool = False) -> str:
+        return self._template.render(messages, chat.tools, prompt, **chat.variables)
 
     def closing(self, chat: Conversation, text: str) -> str:
-        """The token that must follow a rendering, if the model stops at the one that opens a turn."""
+        """Return the token that must follow a rendering, if the model stops at a turn's opener."""
         template = self._template
         if not (template.opener and chat.learned[-1] and chat.messages[-1]["role"] == "assistant"):
             return ""
         if "tool_calls" not in chat.messages[-1]:
             return template.opener
-        longer = self._text(chat, [*chat.messages, {"role": "tool", "content": "Tt1"}])
+        longer = self._render(chat, [*chat.messages, {"role": "tool", "content": "Tt1"}])
         opener = template.specials.match(longer.removeprefix(text.rstrip()).lstrip())
         return opener[0] if opener and longer.startswith(text.rstrip()) else template.opener
 
     def spans(self, chat: Conversation, text: str) -> tuple[list[Span], list[Span]]:
-        """What is learned, and what flags take out of that.
+        """Return the spans that are learned, and the holes that flags make in them.
 
         A turn that the rendering lacks is a fault, whether learned or not.
         """
-        pieces, spans, holes = self._located(chat, text), [], []
+        pieces, spans, holes = self._locate_texts(chat, text), [], []
         turns: dict[int, list[_MessageText]] = {}
         for piece in pieces:
             if chat.learned[piece.message] or piece.message in chat.excluded:
                 turns.setdefault(piece.message, []).append(piece)
-        for number, own in turns.items():
-            message, first = chat.messages[number], pieces.index(own[0])
+        for number, turn_texts in turns.items():
+            message, first = chat.messages[number], pieces.index(turn_texts[0])
             before = pieces[first - 1] if first else None
-            own.sort(key=_STOP)
-            if chat.learned[number] and not _thoughts_shown(message, own, text):
-                raise self._without_thoughts(number, number == max(turns))
-            at = own[-1].stop
+            turn_texts.sort(key=_STOP)
+            if chat.learned[number] and not _thoughts_shown(message, turn_texts, text):
+                raise self._reasoning_fault(number, number == max(turns))
+            at = turn_texts[-1].stop
             if message["role"] == "assistant":
                 later = [p.start if p.start >= at else p.stop for p in pieces if p.stop > at]
-                start = self._start(chat, number, text, before, -1 if own[0].call else own[0].start)
-                stop = self._stop(chat, number, text, at, min(later, default=len(text)))
+                start = self._turn_start(
+                    chat, number, text, before, -1 if turn_texts[0].call else turn_texts[0].start
+                )
+                stop = self._turn_stop(chat, number, text, at, min(later, default=len(text)))
                 if stop == at and number == len(chat.messages) - 1 and not self._everything:
                     raise UnlearnableFault(
                         f"the template of {show(self._template.name)} puts nothing after an answer, "
                         "so the model would not learn to stop. Pass a template= that ends each with "
                         "{{ eos_token }}."
                     )
-            elif (start := own[0].start) < 0:
-                raise self._lost(f"changes message {number + 1:,}, so its flag can't be followed")
+            elif (start := turn_texts[0].start) < 0:
+                raise self._template_fault(
+                    f"changes message {number + 1:,}, so its flag can't be followed"
+                )
             else:
                 end = None if self._template.opener else _end_of_next(self._template.ends, text, at)
                 stop = end or at
             if start >= stop or any(start < p.stop <= stop for p in pieces if p.message != number):
-                raise self._lost("puts other text into the assistant's turn")
+                raise self._template_fault("puts other text into the assistant's turn")
             spans.append((start, stop))
             if (excluded := chat.excluded.get(number, {})) is None:
                 holes.append((start, stop))
             elif excluded:
-                holes += self._holes(number, excluded, own, text, (start, stop))
+                holes += self._holes(number, excluded, turn_texts, text, (start, stop))
         return ([(0, len(text))] * bool(text) if self._everything else spans), holes
 
     def _holes(
         self,
         number: int,
         texts: dict[str, TextParts],
-        own: list[_MessageText],
+        turn_texts: list[_MessageText],
         text: str,
         turn: Span,
     ) -> list[Span]:
-        """Where the parts of a turn that are not learned are.
+        """Return where the parts of a turn that are not learned are.
 
         They are counted back from the end of their text. Where the template has changed that, as it
         may with thoughts, all that comes before must be learned alike.
         """
-        holes, ends = [], [piece.stop for piece in own if not piece.call]
+        holes, ends = [], [piece.stop for piece in turn_texts if not piece.call]
         for key, parts in texts.items():
             whole = "".join(each for each, _ in parts)
             if not (bare := whole.strip()):
@@ -124,7 +134,7 @@ class SpanFinder:
             elif (found := text.find(bare, *turn)) >= 0:
                 end = found + len(bare)
             else:
-                raise self._lost(
+                raise self._template_fault(
                     f"changes the reasoning of message {number + 1:,}, which has flags"
                 )
             size = len(whole.rstrip())
@@ -139,28 +149,31 @@ class SpanFinder:
                     holes.append((end - size + first, end - size + stop))
                 at += len(each)
             if len(before) > 1:
-                raise self._lost(f"changes message {number + 1:,}, so its flags can't be followed")
+                raise self._template_fault(
+                    f"changes message {number + 1:,}, so its flags can't be followed"
+                )
             if before == {False}:
                 holes.append((turn[0], end - size + changed))
         return [(start, stop) for start, stop in holes if start < stop]
 
-    def _without_thoughts(self, number: int, last: bool) -> Fault:
+    def _reasoning_fault(self, number: int, last: bool) -> Fault:
         what = f"leaves out the reasoning of message {number + 1:,}"
         if last:
-            return self._lost(what)
+            return self._template_fault(what)
         return UnlearnableFault(
             f"the template of {show(self._template.name)} {what}, so the model would learn to answer "
             'without it. Pass learn="last", or a template= or template_options= that keep it, or '
             "remove it with .map()."
         )
 
-    def _lost(self, what: str) -> Fault:
+    def _template_fault(self, what: str) -> Fault:
         return Fault(
             f"the template of {show(self._template.name)} {what}. Change the record, or pass "
             "another template=."
         )
 
-    def _located(self, chat: Conversation, text: str) -> list[_MessageText]:
+    def _locate_texts(self, chat: Conversation, text: str) -> list[_MessageText]:
+        """Find every text and tool call of a chat in its rendering."""
         if chat.tools and self._without_tools(chat) == text:
             raise Fault(
                 f"the template of {show(self._template.name)} leaves out its tools. Pass another "
@@ -169,30 +182,31 @@ class SpanFinder:
         pieces = [
             piece for n, message in enumerate(chat.messages) for piece in _texts_of(n, message)
         ]
-        unsure, seen = [], set()
+        ambiguous, seen = [], set()
         for piece in pieces:
             bare = piece.text.strip()
             at = text.find(bare) if len(bare) >= _SEARCH_LENGTH and not piece.call else -1
             if at < 0 or at in seen or text.find(bare, at + 1) >= 0:
-                unsure.append(piece)
+                ambiguous.append(piece)
             else:
                 piece.start, piece.stop = at, at + len(bare)
                 seen.add(at)
-        if unsure:
-            self._by_marks(chat, text, unsure)
+        if ambiguous:
+            self._locate_by_marks(chat, text, ambiguous)
         return pieces
 
     def _without_tools(self, chat: Conversation) -> str | None:
         try:
-            return self._template.one(chat.messages, None, **chat.variables)
+            return self._template.render(chat.messages, None, **chat.variables)
         except Fault:
             return None
 
-    def _by_marks(self, chat: Conversation, text: str, pieces: list[_MessageText]) -> None:
-        parts = _MARK.split(self._text(chat, _with_marks(chat.messages, pieces)))
+    def _locate_by_marks(self, chat: Conversation, text: str, pieces: list[_MessageText]) -> None:
+        """Find texts that a search can't, by rendering the chat again with a mark after each."""
+        parts = _MARK.split(self._render(chat, _with_marks(chat.messages, pieces)))
         plain = "".join(parts[::2])
         if plain != text and plain + self.closing(chat, plain) != text:
-            raise self._lost("changes the texts in a way that can't be followed")
+            raise self._template_fault("changes the texts in a way that can't be followed")
         at = 0
         for before, number in zip(parts[::2], parts[1::2], strict=False):
             at += len(before)
@@ -203,13 +217,13 @@ class SpanFinder:
         for piece in (piece for piece in pieces if piece.stop < 0):
             where, role = f"message {piece.message + 1:,}", chat.messages[piece.message]["role"]
             if piece.call:
-                raise self._lost(f"leaves out the call of {show(piece.text)} in {where}")
-            raise self._lost(f"leaves out {where}, of role {show(role)}")
+                raise self._template_fault(f"leaves out the call of {show(piece.text)} in {where}")
+            raise self._template_fault(f"leaves out {where}, of role {show(role)}")
 
-    def _start(
+    def _turn_start(
         self, chat: Conversation, number: int, text: str, before: _MessageText | None, content: int
     ) -> int:
-        """``content`` is where the turn's first text begins, or -1 if that is not known."""
+        """Return where a turn begins. ``content`` is where its first text does, or -1 if unknown."""
         if content >= 0 and not (self._template.prompts and number):
             return content
         at, header = before.stop if before else 0, self._header(chat, number, before)
@@ -219,7 +233,7 @@ class SpanFinder:
         return content if content >= 0 and not thinks else at + _matching_length(header, text, at)
 
     def _header(self, chat: Conversation, number: int, before: _MessageText | None) -> str:
-        """What the template puts between the text before a turn and the model's first token."""
+        """Return what the template puts between the text before a turn and the model's first token."""
         key, last = None, chat.messages[number - 1]
         if before is not None and before.message == number - 1 and last.keys() == _PLAIN:
             after = None if before.part is None else repr(last["content"][before.part + 1 :])
@@ -232,13 +246,14 @@ class SpanFinder:
             )
         if key is None or (header := self._headers.get(key)) is None:
             marked = _with_marks(chat.messages[:number], [before] if before else [])
-            rendered = self._text(chat, marked, True) if number else ""
+            rendered = self._render(chat, marked, True) if number else ""
             header = _MARK.sub("", _MARK.split(rendered, 1)[-1])
             if key is not None and len(self._headers) < 4096:
                 self._headers[key] = header
         return header
 
-    def _stop(self, chat: Conversation, number: int, text: str, at: int, bound: int) -> int:
+    def _turn_stop(self, chat: Conversation, number: int, text: str, at: int, bound: int) -> int:
+        """Return where a turn ends. Its last text ends ``at``, and the next begins at ``bound``."""
         template, following = self._template, chat.messages[number + 1 : number + 2]
         calls = "tool_calls" in chat.messages[number]
         # A call may end with a token of its own, and an empty result is no bound for the search.
@@ -246,7 +261,7 @@ class SpanFinder:
         if not unbounded and (end := template.ends.search(text, at, bound)):
             return end.end()
         # There is no such token, so it ends with what would follow it as the last turn too.
-        closed = self._text(chat, chat.messages[: number + 1])
+        closed = self._render(chat, chat.messages[: number + 1])
         anchor = text[max(0, at - _SEARCH_LENGTH) : at]
         while anchor and anchor not in closed:
             anchor = anchor[1:]
@@ -264,7 +279,7 @@ class SpanFinder:
 
 
 def _end_of_next(tokens: re.Pattern[str], text: str, at: int) -> int | None:
-    """The end of one of some tokens, if nothing but space is between a place and it."""
+    """Return the end of one of some tokens, if nothing but space is between a place and it."""
     found = tokens.search(text, at)
     return found.end() if found and not text[at : found.start()].strip() else None
 
@@ -282,27 +297,30 @@ def _texts_of(number: int, message: Message) -> list[_MessageText]:
     return [piece for piece in pieces if piece.text and not piece.text.isspace()]
 
 
-def _thoughts_shown(message: Message, own: list[_MessageText], text: str) -> bool:
-    """Whether its reasoning is there, be that in a field, or between tags in a text."""
-    thoughts = [piece.text for piece in own if piece.start < 0 and not piece.call]
+def _thoughts_shown(message: Message, turn_texts: list[_MessageText], text: str) -> bool:
+    """Return whether a message's reasoning is rendered, be that a field or between tags in a text."""
+    thoughts = [piece.text for piece in turn_texts if piece.start < 0 and not piece.call]
     if message.keys() != _PLAIN:
         thoughts += [str(message[key]) for key in REASONING if key in message]
     return not thoughts or all(line.strip() in text for t in thoughts for line in _TAGS.split(t))
 
 
 def _common_prefix(one: str, other: str) -> int:
-    """How many characters two texts begin with in common."""
+    """Count the characters that two texts begin with in common."""
     return [*map(operator.eq, one, other), False].index(False)
 
 
 def _matching_length(expected: str, text: str, at: int) -> int:
-    """How far a text goes on as expected, short of any tag or word in which the two part."""
+    """Return how far a text goes on as expected, short of any tag or word in which the two part."""
     same = expected[: _common_prefix(expected, text[at : at + len(expected)])]
     return len(same if same == expected else re.sub(r"(<[^<>\s]*|\w+)\Z", "", same))
 
 
 def _with_marks(messages: list[Message], pieces: list[_MessageText]) -> list[Message]:
-    """A mark goes before any trailing space, so that a template trims that as it would have."""
+    """Return the messages with a numbered mark after each of some texts.
+
+    A mark goes before any trailing space, so that a template trims that as it would have.
+    """
     marked = list(messages)
     for number, piece in enumerate(pieces):
         message, bare = marked[piece.message], piece.text.rstrip()

@@ -1,4 +1,4 @@
-"""Chats into a store, once."""
+"""Encoding the chats of a source into a store, which later runs find again."""
 
 import os
 from collections import Counter
@@ -57,14 +57,14 @@ class _Learnable(Selected):
 
 
 def chat_warnings(counts: Counter[str]) -> list[str]:
-    """What is worth a warning."""
+    """Return a sentence for each count that is worth a warning."""
     return [
         f"{count(counts[name], 'chat')} {note}." for name, note in _NOTES.items() if counts[name]
     ]
 
 
 def store_chats(source: Source, runs: RowRuns, encoder: ChatEncoder) -> Source:
-    """The chats of a source, from the cache."""
+    """Return the encoded chats of a source from the cache, where they are built if need be."""
     if not len(source):
         raise DataError(f"{source.info.label} has no rows to make chats of.")
     if not source.info.user_code:  # The user's code may give each row other columns.
@@ -102,7 +102,7 @@ def store_chats(source: Source, runs: RowRuns, encoder: ChatEncoder) -> Source:
 
 
 def resolve_image_paths(column: Any, root: str) -> list[Any]:
-    """Lists of images as a store has them, as lists of full paths and of files' bytes."""
+    """Turn lists of images as a store has them into lists of full paths and of files' bytes."""
     return [
         [each["bytes"] or os.path.normpath(os.path.join(root, each["path"])) for each in row]
         for row in column
@@ -111,7 +111,10 @@ def resolve_image_paths(column: Any, root: str) -> list[Any]:
 
 @dataclass(frozen=True)
 class ResolveImagePaths(Step):
-    """The store has relative paths, so that data which is moved stays the same data."""
+    """The step that makes full paths of a store's images.
+
+    The store has relative paths, so that data which is moved stays the same data.
+    """
 
     root: str
     inputs = (IMAGES,)
@@ -133,14 +136,14 @@ class ResolveImagePaths(Step):
             column = source.read(some, [IMAGES], Visit(0, 0, some))[IMAGES]
             return [each for row in resolve_image_paths(column, self.root) for each in row]
 
-        held = any(isinstance(each, bytes) for each in images(rows[:16]))
-        return [] if held else images(rows)  # Bytes are not worth reading.
+        has_bytes = any(isinstance(each, bytes) for each in images(rows[:16]))
+        return [] if has_bytes else images(rows)  # Bytes are not worth reading.
 
 
 def chat_parts(
     source: Source, runs: RowRuns, encoder: ChatEncoder, position: Position
 ) -> Iterator[Part]:
-    """The parts of a store of chats, from a position on."""
+    """Yield the parts of a store of chats, from a position on."""
     for rows, columns in runs(position[0] if position else 0):
         encoded = encoder(columns, source, rows)
         images: Any = encoded.columns.pop(IMAGES) if encoder.takes_images else None
@@ -153,7 +156,7 @@ def chat_parts(
 
 
 def _images_key(source: Source, runs: RowRuns, encoder: ChatEncoder, recipe: dict[str, str]) -> str:
-    """A digest of the images' sizes and times. Their paths are listed once, and kept."""
+    """Return a cache key for the files of the images. Their paths are listed once, and kept."""
 
     def parts(position: Position) -> Iterator[Part]:
         for rows, columns in runs(position[0] if position else 0):

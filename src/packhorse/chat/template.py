@@ -19,7 +19,7 @@ _ARGUMENTS = {"Kk1": "Vv1"}
 
 
 def load_processor(model: Any) -> Any:
-    """The processor or the tokenizer for a Hub name, a folder, or such an object."""
+    """Load the processor or the tokenizer of a Hub name or a folder. Such an object stays as it is."""
     if not isinstance(model, str | os.PathLike):
         if not callable(getattr(model, "apply_chat_template", None)):
             raise TokenizerError(
@@ -28,15 +28,15 @@ def load_processor(model: Any) -> Any:
             )
         return model
     transformers, name = require("transformers", ".chat()"), os.path.expanduser(os.fsdecode(model))
-    find = TokenizerFiles(name)
-    if not any(map(find, ("tokenizer_config.json", "tokenizer.json"))):
+    files = TokenizerFiles(name)
+    if not any(map(files, ("tokenizer_config.json", "tokenizer.json"))):
         raise TokenizerError(
             f"There is no tokenizer {show(name)} in a folder or on the Hub, or the Hub can't be "
             "reached. A gated model needs `hf auth login`."
         )
-    find.require("tokenizer_config.json")  # Without it, Transformers would guess the end token.
-    sees = any(map(find, ("preprocessor_config.json", "processor_config.json")))
-    kind = transformers.AutoProcessor if sees else transformers.AutoTokenizer
+    files.require("tokenizer_config.json")  # Without it, Transformers would guess the end token.
+    has_processor = any(map(files, ("preprocessor_config.json", "processor_config.json")))
+    kind = transformers.AutoProcessor if has_processor else transformers.AutoTokenizer
     try:
         return kind.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # Its errors have no common base but this.
@@ -46,7 +46,9 @@ def load_processor(model: Any) -> Any:
 
 
 class ChatTemplate:
-    """``ends`` finds a token that ends the assistant's turn. ``inline`` spells images as that text.
+    """Renders conversations with a model's chat template, whose habits it learns by probing.
+
+    ``ends`` finds a token that ends the assistant's turn. ``inline`` spells images as that text.
 
     Some templates, such as GLM's, close no turn: the model stops at the token that opens the next
     one. ``opener`` is then that of the user's turn, and is otherwise empty.
@@ -74,16 +76,18 @@ class ChatTemplate:
         self._options = dict(options)
         if isinstance(self.source, str):
             self._options["chat_template"] = self.source
-        self._parts = self._shows(parts=True)
-        self._texts = self._shows(parts=False) and (model is tokenizer or not self._parts)
-        if not (self._parts or self._texts):
+        self._takes_parts = self._shows(parts=True)
+        self._takes_texts = self._shows(parts=False) and (
+            model is tokenizer or not self._takes_parts
+        )
+        if not (self._takes_parts or self._takes_texts):
             raise TokenizerError(
                 f"The chat template of {show(self.name)} does not show a plain conversation"
                 f"{self._failure}. Pass another as template=."
             )
         probe = [{"role": role, "content": text} for role, text in _PROBE]
-        whole = self.one(probe, None)
-        self.prompts = self.one(probe[:1], None, True) != self.one(probe[:1], None)
+        whole = self.render(probe, None)
+        self.prompts = self.render(probe[:1], None, True) != self.render(probe[:1], None)
         """Whether it can say how the assistant's turn begins."""
         middle, last = whole.partition("Aa1")[2].partition("Qq2")[0], whole.partition("Aa2")[2]
         ends = [end[0] for end in (specials.match(middle.lstrip()), specials.search(last)) if end]
@@ -95,8 +99,8 @@ class ChatTemplate:
         opener = specials.match(middle.lstrip())
         self.opener = opener[0] if opener and not specials.search(last) else ""
 
-    def used(self, variables: dict[str, Any], images: bool) -> dict[str, Any]:
-        """Those of a record's variables that the template reads, and that no argument has set."""
+    def used_variables(self, variables: dict[str, Any], images: bool) -> dict[str, Any]:
+        """Return a record's variables that the template reads, and that no argument has set."""
         for name, value in variables.items():
             sizes = images and str(name).endswith(("_pixels", "_edge"))
             if sizes or (value and name in self._parameters):
@@ -115,8 +119,8 @@ class ChatTemplate:
     @cached_property
     def _parameters(self) -> set[str]:
         """The arguments of ``apply_chat_template`` that are not the record's to give."""
-        own = inspect.signature(self._model.apply_chat_template).parameters
-        return {"messages", *own} - {"documents"}
+        parameters = inspect.signature(self._model.apply_chat_template).parameters
+        return {"messages", *parameters} - {"documents"}
 
     @cached_property
     def argument_types(self) -> tuple[type, ...]:
@@ -126,6 +130,7 @@ class ChatTemplate:
         return (str,) * (text in as_text) + (dict,) * ("Vv1" in as_dict and "{'Kk1'" not in as_dict)
 
     def _with_call(self, arguments: Any) -> str:
+        """Render a probe with one tool call, or return "" if the template can't."""
         function = {"name": "Ff1", "arguments": arguments}
         call = {"id": "a1b2c3d4e", "type": "function", "function": function}
         messages: list[Message] = [
@@ -133,12 +138,12 @@ class ChatTemplate:
             {"role": "assistant", "content": "", "tool_calls": [call]},
         ]
         try:
-            return self.one(messages, None)
+            return self.render(messages, None)
         except Fault:
             return ""
 
     def fit_call(self, call: dict[str, Any]) -> dict[str, Any]:
-        """A tool call with its arguments in a form that the template takes."""
+        """Return a tool call with its arguments in a form that the template takes."""
         function = call.get("function", call)
         given, types = function.get("arguments"), self.argument_types
         if isinstance(given, str) and types == (dict,):
@@ -148,7 +153,7 @@ class ChatTemplate:
         return call | {"function": function} if "function" in call else function
 
     def _shows(self, *, parts: bool) -> bool:
-        """Whether the probe's rendering shows contents of that form as text."""
+        """Return whether the template shows contents that are given as ``parts``, or as strings."""
         self._failure = ""
         messages = [
             {"role": role, "content": [{"type": "text", "text": text}] if parts else text}
@@ -161,22 +166,22 @@ class ChatTemplate:
             return False
         return all(each in text for _, each in _PROBE) and not re.search("['\"]Qq1['\"]}", text)
 
-    def _fitted(self, message: Message) -> Message:
-        """A message with its content in a form that the template takes."""
+    def _fit_content(self, message: Message) -> Message:
+        """Return a message with its content in a form that the template takes."""
         content = message.get("content")
-        if content is None or (self._texts and type(content) is str):
+        if content is None or (self._takes_texts and type(content) is str):
             return message
-        if not isinstance(content, str) and (self._inline is not None or not self._parts):
+        if not isinstance(content, str) and (self._inline is not None or not self._takes_parts):
             content = "".join(part.get("text", self._inline or "") for part in content)
-        if isinstance(content, str) and not self._texts:
+        if isinstance(content, str) and not self._takes_texts:
             content = [{"type": "text", "text": content}]
         return message | {"content": content}
 
-    def many(
+    def render_many(
         self, chats: list[list[Message]], tools: Any, prompt: bool = False, /, **variables: Any
     ) -> list[str]:
-        """The renderings of some conversations."""
-        fitted = [list(map(self._fitted, messages)) for messages in chats]
+        """Render some conversations in one call."""
+        fitted = [list(map(self._fit_content, messages)) for messages in chats]
         try:
             texts: list[str] = self._model.apply_chat_template(
                 fitted,
@@ -195,8 +200,8 @@ class ChatTemplate:
             ) from None
         return texts
 
-    def one(
+    def render(
         self, messages: list[Message], tools: Any, prompt: bool = False, /, **variables: Any
     ) -> str:
-        """The rendering of one, with the beginning of the assistant's turn if ``prompt``."""
-        return self.many([messages], tools, prompt, **variables)[0]
+        """Render one conversation, with the beginning of the assistant's turn if ``prompt``."""
+        return self.render_many([messages], tools, prompt, **variables)[0]

@@ -1,4 +1,4 @@
-"""Rendered conversations to ids, and places in their text to places among the ids."""
+"""Turning rendered conversations into ids, and places in their text into places among the ids."""
 
 import functools
 import re
@@ -63,11 +63,11 @@ class ChatTokenizer:
     @functools.cached_property
     def splitting(self) -> str | None:
         """A digest of the ids of some fixed texts, as ``Vocabulary`` keeps it."""
-        return splitting_of(ReferenceTokenizer(self._reference).lists)
+        return splitting_of(ReferenceTokenizer(self._reference).encode_lists)
 
     @functools.cached_property
-    def _breaking(self) -> Any:
-        """Special tokens are looked for before the normalizer takes the breaks out."""
+    def _escaping(self) -> Any:
+        """The tokenizer for escaped texts, which looks for special tokens and then drops the breaks."""
         spec = dict(self._spec)
         erase = {"type": "Replace", "pattern": {"String": BREAK}, "content": ""}
         steps = [erase, *[spec["normalizer"]] * bool(spec.get("normalizer"))]
@@ -80,7 +80,7 @@ class ChatTokenizer:
 
     @functools.cached_property
     def _fast(self) -> tuple[FastTokenizer, Ints] | None:
-        """With each token's length in bytes, which tells where it is, if tokens are such bytes."""
+        """The fast tokenizer, if tokens are bytes, with each token's length, which shows its place."""
         spec, added = self._spec, self._spec.get("added_tokens") or []
         if "merges" not in spec["model"] or "ByteLevel" not in str(spec.get("pre_tokenizer")):
             return None
@@ -100,18 +100,18 @@ class ChatTokenizer:
         )
         return (fast, widths) if fast.active else None
 
-    def defused(self, value: Any) -> Any:
-        """A value in whose texts no special token is spelled."""
+    def escape(self, value: Any) -> Any:
+        """Return a value with a ``BREAK`` inside each special token that its texts spell."""
         if isinstance(value, str):
             return self.specials.sub(lambda found: found[0][0] + BREAK + found[0][1:], value)
         if isinstance(value, dict):
-            return {self.defused(key): self.defused(item) for key, item in value.items()}
-        return list(map(self.defused, value)) if isinstance(value, list | tuple) else value
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        return list(map(self.escape, value)) if isinstance(value, list | tuple) else value
 
-    def check_defused(self, text: str) -> None:
+    def check_escaped(self, text: str) -> None:
         """Refuse a text whose broken spellings become special tokens all the same."""
-        ids = self._breaking.encode(text, add_special_tokens=False).ids
-        unknown = self._unknown and self._breaking.token_to_id(self._unknown)
+        ids = self._escaping.encode(text, add_special_tokens=False).ids
+        unknown = self._unknown and self._escaping.token_to_id(self._unknown)
         found = np.isin(ids, self._ids[self._ids != unknown]).sum()
         if found > len(self.specials.findall(text)):
             raise Fault(
@@ -120,11 +120,11 @@ class ChatTokenizer:
             )
 
     def encode(self, texts: list[str], spans: list[tuple[Span, ...]]) -> tuple[Ragged, Ragged]:
-        """Each text's ids, and for each of its spans the tokens that overlap it, as n x 2."""
+        """Return each text's ids, and for each of its spans the tokens that overlap it, as n x 2."""
         counts = np.fromiter(map(len, spans), np.int64, len(spans))
         places = Ragged(np.empty((counts.sum(), 2), np.int64), offsets_of(counts))
         with self._lock:
-            ids, done = self._quickly(texts, spans, places)
+            ids, done = self._encode_fast(texts, spans, places)
         rest = np.flatnonzero(~done)
         if not len(rest):
             return ids, places
@@ -134,7 +134,7 @@ class ChatTokenizer:
             choice[rows] = sum(map(len, pieces)) + np.arange(len(rows))
             for start in range(0, len(rows), _ROWS):
                 some = rows[start : start + _ROWS].tolist()
-                tokenizer = self._breaking if has_breaks else self._reference
+                tokenizer = self._escaping if has_breaks else self._reference
                 found = tokenizer.encode_batch([texts[row] for row in some], False, False)
                 pieces.append(join_ids([each.ids for each in found]))
                 for row, each in zip(some, found, strict=True):
@@ -146,20 +146,20 @@ class ChatTokenizer:
                         )
         return concatenate_ids(pieces).take(choice), places
 
-    def _quickly(
+    def _encode_fast(
         self, texts: list[str], spans: list[tuple[Span, ...]], places: Ragged
     ) -> tuple[Ragged, Any]:
-        """The ids, and the texts for which they and ``places`` hold."""
+        """Encode the fast way and fill in ``places``. Return the ids, and for which texts both hold."""
         if not texts or self._fast is None:
             return join_ids([()] * len(texts)), np.zeros(len(texts), bool)
         (fast, widths), array = self._fast, pa.array(texts, pa.large_string())
         ids = fast.encode(array)
         ends = offsets_of(widths[ids.values])
         edges = chain.from_iterable(
-            chain.from_iterable(own)
+            chain.from_iterable(text_spans)
             if text.isascii()
-            else (len(text[:at].encode()) for span in own for at in span)
-            for text, own in zip(texts, spans, strict=True)
+            else (len(text[:at].encode()) for span in text_spans for at in span)
+            for text, text_spans in zip(texts, spans, strict=True)
         )
         firsts = np.repeat(ids.offsets[:-1], places.lengths())
         bytes_at = (
@@ -175,7 +175,7 @@ _load_chat_tokenizer = functools.lru_cache(maxsize=2)(ChatTokenizer)
 
 
 def chat_tokenizer_for(tokenizer: Any, also_special: tuple[str, ...]) -> ChatTokenizer:
-    """For a tokenizer of Transformers."""
+    """Return the ChatTokenizer for a tokenizer of Transformers."""
     try:
         text = tokenizer.backend_tokenizer.to_str().encode()
     except Exception:  # It has no such backend, or a component written in Python.

@@ -1,4 +1,4 @@
-"""Sound: float32 at one rate, with lengths that are known from the headers."""
+"""Decoding sound to float32 at one rate, with lengths that are known from the files' headers."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -29,7 +29,10 @@ _CHECKED_ROWS = 1000
 
 @dataclass(frozen=True)
 class AudioDecoder(Decoder):
-    """Without ``resample``, a file at another rate is an error."""
+    """The step that decodes a column of sound files, or segments of them, to samples at ``rate``.
+
+    Without ``resample``, a file at another rate is an error.
+    """
 
     rate: int
     resample: bool
@@ -56,7 +59,7 @@ class AudioDecoder(Decoder):
         return partial(self._lengths, source)
 
     def span(self, sound: Recording, row: Mapping[str, Any]) -> tuple[int, int]:
-        """Where a row's samples begin and end in its file."""
+        """Return where a row's samples begin and end in its file."""
         if self.segments is None:
             return 0, sound.frames
         return self.segments.span(row, sound.frames, sound.file.samplerate)
@@ -81,6 +84,7 @@ class AudioDecoder(Decoder):
         return samples[:length]
 
     def _length(self, frames: Any, rate: Any) -> Any:
+        """Return the number of samples after resampling, rounded to the nearest."""
         return (2 * frames * self.rate + rate) // (2 * rate)
 
     def _check_rate(self, rate: int) -> None:
@@ -90,7 +94,7 @@ class AudioDecoder(Decoder):
                 f"rate={self.rate} to resample them all."
             )
 
-    def gathered(self, values: list[Any]) -> Column:
+    def to_column(self, values: list[Any]) -> Column:
         return RaggedValues(values)
 
     def about(self, about: "DatasetMetadata") -> "DatasetMetadata":
@@ -100,7 +104,7 @@ class AudioDecoder(Decoder):
         return 1 << 20
 
     def headers(self, source: Source, rows: Ints) -> Ints:
-        """The frames and the rate of each row. A file that can't be read has 0 of both."""
+        """Read the frames and the rate of each row. A file that can't be read has 0 of both."""
         require("soundfile", "Audio")
         found: list[tuple[int, int]] = []
         with Progress(f"Reading the headers of {source.info.label}") as progress:
@@ -111,7 +115,7 @@ class AudioDecoder(Decoder):
 
     def _header(self, item: MediaItem) -> tuple[int, int]:
         try:
-            with self.opened(item[0]) as stream, open_recording(stream) as sound:
+            with self.open_item(item[0]) as stream, open_recording(stream) as sound:
                 start, stop = self.span(sound, item[1])
                 return stop - start, sound.file.samplerate
         except (OSError, TypeError, ValueError, RuntimeError, DataError):
@@ -132,7 +136,7 @@ class AudioDecoder(Decoder):
 
 
 def audio_step(source: Source, probe: AudioDecoder, rate: int | None) -> AudioDecoder:
-    """The step for a rate, or for the files' own. That is checked now on a sample of them."""
+    """Return ``probe`` set to a rate, or to the files' own, which is checked now on a sample."""
     if rate is not None:
         return replace(probe, rate=rate)
     rows = np.arange(0, len(source), max(1, len(source) // _CHECKED_ROWS))

@@ -1,4 +1,4 @@
-"""What decoding images and sound have in common: finding each row's bytes."""
+"""The base class of the steps that decode images and sound, which finds each row's bytes."""
 
 import io
 import os
@@ -33,7 +33,10 @@ MediaItem = tuple[Any, dict[str, Any]]
 
 @dataclass(frozen=True)
 class Decoder(Step):
-    """A relative path is taken from ``root``, or else from the folder of the file that names it."""
+    """A step that decodes a column of paths, or of files' bytes.
+
+    A relative path is taken from ``root``, or else from the folder of the file that names it.
+    """
 
     inputs: tuple[str]
     root: str | None
@@ -47,38 +50,38 @@ class Decoder(Step):
     def decode(self, stream: IO[bytes], row: Mapping[str, Any]) -> Any:
         """Decode one file. ``row`` has the columns that are consulted. Any error is the file's."""
 
-    def adopt(self, value: Any) -> Any:
-        """A value that is decoded already, or None if it is no such thing."""
+    def convert_decoded(self, value: Any) -> Any:
+        """Convert a value that is decoded already, or return None if it is no such thing."""
         return None
 
-    def gathered(self, values: list[Any]) -> Column:
-        """The column of some decoded values."""
+    def to_column(self, values: list[Any]) -> Column:
+        """Make a column of some decoded values."""
         return values
 
     def __call__(self, columns: Columns, rows: StepRows) -> Columns:
         (name,) = self.inputs
-        items = enumerate(self.located(columns, rows.source, rows.numbers))
+        items = enumerate(self.locate(columns, rows.source, rows.numbers))
         values = [self.decode_item(item, partial(rows.place, at), row) for at, (item, row) in items]
-        return {name: self.gathered(values)}
+        return {name: self.to_column(values)}
 
     def decode_item(self, item: Any, place: Callable[[], str], row: Mapping[str, Any] = {}) -> Any:
-        """One full path, file's bytes, or value."""
+        """Decode a full path, a file's bytes or a decoded value. ``place`` names it in an error."""
         try:
-            return self._one(item, row)
+            return self._decode_or_convert(item, row)
         except Exception as error:  # Decoders raise every kind for a damaged file.
             if not is_rows_fault(error):
                 raise
-            raise self._failure(place(), item, error) from None
+            raise self._error_for(place(), item, error) from None
 
-    def _one(self, item: Any, row: Mapping[str, Any]) -> Any:
+    def _decode_or_convert(self, item: Any, row: Mapping[str, Any]) -> Any:
         if isinstance(item, str | bytes):
-            with self.opened(item) as stream:
+            with self.open_item(item) as stream:
                 return self.decode(stream, row)
-        if (value := self.adopt(item)) is None:
+        if (value := self.convert_decoded(item)) is None:
             raise ValueError(f"expected a path or a file's bytes, found {show(item)}")
         return value
 
-    def _failure(self, place: str, item: Any, error: Exception) -> DataError:
+    def _error_for(self, place: str, item: Any, error: Exception) -> DataError:
         cause = getattr(error, "strerror", None) or getattr(error, "error_string", None) or error
         what = f"the {self.noun}"
         if isinstance(item, str) and not item.endswith(os.path.basename(place)):
@@ -90,8 +93,8 @@ class Decoder(Step):
             return DataError(f"{place}: {error}")
         return DataError(f"{place}: {what} can't be read: {printable(cause).rstrip('.')}. {remedy}")
 
-    def located(self, columns: Columns, source: Source, rows: Ints) -> list[MediaItem]:
-        """Each row's bytes, full path or value as it is, with the columns that are consulted."""
+    def locate(self, columns: Columns, source: Source, rows: Ints) -> list[MediaItem]:
+        """Return each row's bytes, full path or value as it is, with the columns that are consulted."""
         items = list(map(_content, values_of(self.inputs[0], columns[self.inputs[0]])))
         if any(isinstance(item, str) for item in items):
             folders = [self.root] * len(items) if self.root else folders_of(source, rows)
@@ -108,7 +111,7 @@ class Decoder(Step):
         for start in range(0, len(rows), _ROWS):
             some = rows[start : start + _ROWS]
             columns = source.read(some, [*self.inputs, *self.consulted], Visit(0, 0, some))
-            yield self.located(columns, source, some)
+            yield self.locate(columns, source, some)
 
     def paths(self, source: Source, rows: Ints) -> Iterator[object]:
         first = chain.from_iterable(self.items(source, rows[:1]))
@@ -128,8 +131,8 @@ class Decoder(Step):
     def options(self) -> dict[str, Any]:
         """Return the options that decide the values. Stored keys depend on their names and order."""
 
-    def opened(self, item: str | bytes) -> IO[bytes]:
-        """A file's bytes, to seek in."""
+    def open_item(self, item: str | bytes) -> IO[bytes]:
+        """Open a path, a URL or a file's bytes as a stream that can seek."""
         if isinstance(item, bytes):
             return io.BytesIO(item)
         if "://" in item:
@@ -153,7 +156,7 @@ def _content(value: Any) -> Any:
 
 
 def folders_of(source: Source, rows: Ints) -> list[str]:
-    """The folder of the file that each row came from."""
+    """Return the folder of the file that each row came from."""
     origins = source.provenance.origins(rows)
     if origins is None:
         return [""] * len(rows)
@@ -165,7 +168,7 @@ def folders_of(source: Source, rows: Ints) -> list[str]:
 
 
 def path_in(folder: str, name: str) -> str:
-    """A path that a row gives, from a folder on."""
+    """Join a path that a row gives to a folder, and mend its spelling if only that finds the file."""
     if "://" in name:
         return name
     path = os.path.join(folder, os.path.expanduser(name))
@@ -175,7 +178,7 @@ def path_in(folder: str, name: str) -> str:
 
 
 def key_of_files(items: list[Any], share: float) -> str:
-    """A key for the files among some items, which are that ``share`` of all."""
+    """Return a cache key for the files among some items, which are that ``share`` of all."""
     found = list(map(_file_of, items))
     key = digest([each.key if isinstance(each, File) else each for each in found])
     files = [each for each in found if isinstance(each, File)]

@@ -1,4 +1,4 @@
-"""Images: upright, in one mode, and of one size if that is asked for."""
+"""Decoding images: upright, in one mode, and of one size if that is asked for."""
 
 import os
 import re
@@ -63,12 +63,13 @@ class ImageDecoder(Decoder):
         return f"decoded as images in {self.mode}{size}"
 
     def decode(self, stream: IO[bytes], row: Mapping[str, Any]) -> Image.Image:
-        return self._prepared(_open_image(stream, self.page))
+        return self._prepare(_open_image(stream, self.page))
 
-    def adopt(self, value: Any) -> Image.Image | None:
-        return self._prepared(value, draft=False).copy() if isinstance(value, Image.Image) else None
+    def convert_decoded(self, value: Any) -> Image.Image | None:
+        return self._prepare(value, draft=False).copy() if isinstance(value, Image.Image) else None
 
-    def _prepared(self, image: Image.Image, draft: bool = True) -> Image.Image:
+    def _prepare(self, image: Image.Image, draft: bool = True) -> Image.Image:
+        """Bring an opened image to the mode and the size that are asked for, and turn it upright."""
         stored = PixelFormat.of(image)
         if image.format == "TIFF":  # Pillow turns these itself, as it loads them.
             image.load()
@@ -77,7 +78,7 @@ class ImageDecoder(Decoder):
         if self.shape is not None:
             size = self.shape if orientation in _SIDEWAYS else self.shape[::-1]
             if draft:  # A JPEG is decoded at a half, a quarter or an eighth, if that is enough.
-                image.draft(None, self._scaled(image.size, size))
+                image.draft(None, self._scaled_size(image.size, size))
         image.load()
         image = (
             to_class_ids(image, stored)
@@ -85,7 +86,7 @@ class ImageDecoder(Decoder):
             else convert_mode(image, self.mode, stored)
         )
         if size is not None:
-            image = self._resized(image, size)
+            image = self._resize(image, size)
         image = image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
         if self.shape is not None and image.size != self.shape[::-1]:
             height, width = self.shape
@@ -96,21 +97,21 @@ class ImageDecoder(Decoder):
         plain.info = {}
         return plain
 
-    def _scaled(self, have: tuple[int, int], size: tuple[int, int]) -> tuple[int, int]:
-        """The size of the whole image once it is scaled to fit."""
+    def _scaled_size(self, current: tuple[int, int], size: tuple[int, int]) -> tuple[int, int]:
+        """Return the size of the whole image once it is scaled to fit."""
         if self.fit == "stretch":
             return size
-        scale = (max if self.fit == "crop" else min)(size[0] / have[0], size[1] / have[1])
-        return max(1, round(have[0] * scale)), max(1, round(have[1] * scale))
+        scale = (max if self.fit == "crop" else min)(size[0] / current[0], size[1] / current[1])
+        return max(1, round(current[0] * scale)), max(1, round(current[1] * scale))
 
-    def _resized(self, image: Image.Image, size: tuple[int, int]) -> Image.Image:
+    def _resize(self, image: Image.Image, size: tuple[int, int]) -> Image.Image:
         smooth = Image.Resampling.NEAREST if self.role is Role.MASK else Image.Resampling.BILINEAR
         if self.fit == "crop":
             scale = min(image.width / size[0], image.height / size[1])
             left = max(0.0, (image.width - size[0] * scale) / 2)
             top = max(0.0, (image.height - size[1] * scale) / 2)
             return image.resize(size, smooth, (left, top, image.width - left, image.height - top))
-        return image.resize(self._scaled(image.size, size), smooth)
+        return image.resize(self._scaled_size(image.size, size), smooth)
 
     def about(self, about: "DatasetMetadata") -> "DatasetMetadata":
         return about.changed(images=True)
@@ -120,6 +121,7 @@ class ImageDecoder(Decoder):
 
 
 def _open_image(stream: IO[bytes], page: int | None = None) -> Image.Image:
+    """Open an image at the right page, without decoding its pixels."""
     limit = limits.IMAGE_PIXELS
     if limit.variable in os.environ:  # Unlike a script's setting, the variable reaches workers.
         Image.MAX_IMAGE_PIXELS = limit.value / 2  # type: ignore[assignment]  # It refuses at twice.
@@ -157,7 +159,7 @@ def _seek_page(image: Any, page: int | None) -> None:
 
 
 def upright_size(stream: IO[bytes]) -> tuple[int, int]:
-    """The height and the width that a file's image will have, from its header alone."""
+    """Return the height and the width that a file's image will have, from its header alone."""
     image = _open_image(stream)
     # A PNG's own method would decode it, and a TIFF's size is turned already.
     sideways = image.format != "TIFF" and Image.Image.getexif(image).get(_ORIENTATION) in _SIDEWAYS

@@ -1,4 +1,4 @@
-"""The length of an MP3 that does not state it rightly, found by counting its frames.
+"""Finding the length of an MP3 that does not state it rightly, by counting its frames.
 
 libsndfile takes the length from the Xing frame, or else guesses it from the first frame's bit rate,
 and reads no further than that.
@@ -29,7 +29,7 @@ _KILOBITS = np.array(  # Layers I, II and III of MPEG 1, and then of MPEG 2.
 
 
 def recount_mp3(stream: IO[bytes]) -> tuple[Any, int] | None:
-    """A stream that libsndfile reads to the end, and its samples; None if the file is right as is."""
+    """Return a stream that libsndfile reads to the end and its samples, or None if none is needed."""
     size, start = stream.seek(0, io.SEEK_END), 0
     stream.seek(0)
     while (head := stream.read(64)).startswith(b"ID3") and len(head) >= 10:
@@ -75,9 +75,9 @@ class _OversizedStream(io.BytesIO):
 
 @kernel
 def _count_frames(data: Array, rates: Array, kilobits: Array) -> tuple[int, int, int, int, int]:
-    """The number of whole frames, the samples in each, where the first two begin, and where all end.
+    """Return the count of whole frames, the samples in each, where two begin and where all end.
 
-    The number is -1 if the frames are not all of one kind.
+    The two are the first and the second. The count is -1 if the frames are not all of one kind.
     """
     frames = samples = first = second = end = at = kind = 0
     while at + 4 <= len(data):
@@ -89,19 +89,19 @@ def _count_frames(data: Array, rates: Array, kilobits: Array) -> tuple[int, int,
             slot, hertz = 4 if layer == 0 else 1, rates[rate] >> min(2, 3 - version)
             bits = kilobits[layer + 3 * (version < 3), two >> 4]
             size = (each * 125 * bits // slot // hertz + (two >> 1 & 1)) * slot if bits else 0
-        sound = size > 0 and at + size <= len(data)
-        own = (one & 30) << 8 | rate << 1 | (data[at + 3] >= 192)
-        if sound and (at != end or own != kind):
+        valid = size > 0 and at + size <= len(data)
+        frame_kind = (one & 30) << 8 | rate << 1 | (data[at + 3] >= 192)
+        if valid and (at != end or frame_kind != kind):
             # A tag may hold what looks like a header, but not two in a row.
             after = at + size
-            sound = after + 3 <= len(data) and data[after] == 255 and data[after + 1] == one
-            sound = sound and data[after + 2] >> 2 & 3 == rate
-        if not sound:
+            valid = after + 3 <= len(data) and data[after] == 255 and data[after + 1] == one
+            valid = valid and data[after + 2] >> 2 & 3 == rate
+        if not valid:
             at += 1
             continue
         if not frames:
-            samples, first, second, kind = each, at, at + size, own
-        elif own != kind:
+            samples, first, second, kind = each, at, at + size, frame_kind
+        elif frame_kind != kind:
             return -1, 0, 0, 0, 0
         frames, at, end = frames + 1, at + size, at + size
     return frames, samples, first, second, end

@@ -1,4 +1,4 @@
-"""What the numbers in an image file stand for: brightness at some depth, or class ids."""
+"""Converting the numbers in an image file to what they stand for: brightness, or class ids."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -29,7 +29,7 @@ class PixelFormat:
 
     @classmethod
     def of(cls, image: Any) -> "PixelFormat":
-        """Read them from an image that is not yet loaded."""
+        """Read the format of an image that is not yet loaded."""
         if image.format == "TIFF":
             tags, bands = image.tag_v2, len(image.getbands())
             if tags.get(_SAMPLES, 1) > bands and image.mode != "L":
@@ -42,7 +42,7 @@ class PixelFormat:
         return cls(stated_maximum(image), False, False)
 
     def numbers(self, image: Image.Image) -> Array:
-        """The pixels of a grey image, with the sign that Pillow may have mistaken."""
+        """Return the pixels of a grey image, with the sign that Pillow may have mistaken."""
         values = np.asarray(image)
         if self.signed and image.mode == "L":
             return values.view(np.int8)
@@ -51,7 +51,10 @@ class PixelFormat:
 
 
 def convert_mode(image: Image.Image, mode: str, stored: PixelFormat) -> Image.Image:
-    """Pillow's own conversion would clip deep images, and show what lies under transparency."""
+    """Convert an image to a mode, scaling deep images and putting transparent ones on white.
+
+    Pillow's own conversion would clip the former, and show what lies under transparency.
+    """
     if image.mode == "F" or image.mode.startswith("I") or (stored.signed and image.mode == "L"):
         numbers = stored.numbers(image)
         clear = numbers == image.info.get("transparency", np.nan)
@@ -97,7 +100,7 @@ def _is_dim(image: Image.Image) -> bool:
 
 
 def to_class_ids(image: Image.Image, stored: PixelFormat) -> Image.Image:
-    """A mask's palette indices, or its greys as they are stored: in mode "P", or "I" if need be."""
+    """Return a mask's palette indices, or its greys as stored, in mode "P", or "I" if need be."""
     if image.format in ("JPEG", "MPO"):
         raise DataError(
             'JPEG changes values along edges, so it can\'t hold class ids. Pass mode="L", and apply '

@@ -1,4 +1,4 @@
-"""A sound file that is open: its true length, and any stretch of its samples."""
+"""Opening a sound file, to learn its true length and to read any stretch of its samples."""
 
 import io
 import re
@@ -22,7 +22,10 @@ _CUT_SHORT = re.compile(r"^ *(?:data|SSND|Data Size) *: (\d+) \(should be", re.M
 
 @dataclass(frozen=True)
 class Recording:
-    """``frames`` is the number of samples in each channel. No seek may go beyond ``last_seek``."""
+    """A sound file that is open for reading.
+
+    ``frames`` is the number of samples in each channel. No seek may go beyond ``last_seek``.
+    """
 
     file: Any
     frames: int
@@ -53,20 +56,20 @@ def open_recording(stream: IO[bytes]) -> Iterator[Recording]:
     """Open a file of any format that libsndfile reads."""
     opener = require("soundfile", "Audio").SoundFile
     with opener(stream) as file:
-        frames, again = file.frames, None
+        frames, recounted = file.frames, None
         last_seek = frames if file.seekable() else 0
         if file.format in ("OGG", "MP3"):
             place = stream.tell()
             if file.format == "OGG":  # libsndfile misplaces the samples of the last page.
                 last_seek -= _last_page_samples(stream, frames)
             else:
-                again = recount_mp3(stream)
+                recounted = recount_mp3(stream)
             stream.seek(place)
-        if again is None:
+        if recounted is None:
             yield Recording(file, frames, last_seek)
             return
-    with opener(again[0]) as file:
-        yield Recording(file, again[1], again[1])
+    with opener(recounted[0]) as file:
+        yield Recording(file, recounted[1], recounted[1])
 
 
 def _last_page_samples(stream: IO[bytes], frames: int) -> int:

@@ -1,4 +1,4 @@
-"""The part of a recording that a row of a manifest stands for."""
+"""Finding the part of a recording that a row of a manifest stands for."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -24,20 +24,20 @@ _ROWS = 4096
 
 @dataclass(frozen=True)
 class SegmentColumns:
-    """The names of the columns of seconds, of which any may be None.
+    """The names of the columns that give a row's segment in seconds, of which any may be None.
 
-    Unless it is ``sure``, a duration may be just a note of the file's length.
+    Unless ``duration_cuts``, a duration may be just a note of the file's length.
     """
 
     offset: str | None
     duration: str | None
     end: str | None
-    sure: bool
+    duration_cuts: bool
 
     def __repr__(self) -> str:
         """Spell the options out as the keys of cached sound have them."""
         times = f"offset={self.offset!r}, duration={self.duration!r}, end={self.end!r}"
-        return f"Segments({times}, sure={self.sure!r})"
+        return f"Segments({times}, sure={self.duration_cuts!r})"
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -46,10 +46,10 @@ class SegmentColumns:
     @property
     def cuts(self) -> bool:
         """Whether a row may get less than its whole file."""
-        return self.sure or self.offset is not None or self.end is not None
+        return self.duration_cuts or self.offset is not None or self.end is not None
 
     def span(self, row: Mapping[str, Any], frames: int, rate: int) -> tuple[int, int]:
-        """The first sample of a row's segment, and the one after its last.
+        """Return the first sample of a row's segment, and the one after its last.
 
         >>> SegmentColumns("at", "for", None, True).span({"at": 0.5, "for": 1}, frames=900, rate=100)
         (50, 150)
@@ -60,7 +60,7 @@ class SegmentColumns:
             stated = row[self.duration or ""]
             if not isinstance(stated, Real) or not 0 < float(stated) <= whole - _slack(stated):
                 return 0, frames
-            if not self.sure:
+            if not self.duration_cuts:
                 raise DataError(
                     f"its {show(self.duration)} is {stated}, and its file lasts {whole:.6g} seconds. "
                     f"To read just so many seconds, pass duration={show(self.duration)}. {_WHOLE}"
@@ -79,7 +79,7 @@ class SegmentColumns:
 
 
 def _slack(seconds: Any) -> float:
-    """How far rounding may have moved a time."""
+    """Return how far rounding may have moved a time."""
     return 1.0 if float(seconds).is_integer() else 0.1
 
 
@@ -94,21 +94,21 @@ def _seconds(row: Mapping[str, Any], name: str | None) -> float | None:
 def find_segment_columns(
     source: Source, column: str, offset: str | None, duration: str | None, end: str | None
 ) -> SegmentColumns | None:
-    """The arguments of ``.audio()``, with "auto" settled by the names of the columns."""
-    names, sure = source.schema.names, duration != "auto" or column == _NEMO
-    spelled = {name.lower(): name for name in sorted(names)}
+    """Check the arguments of ``.audio()`` that name times, and settle "auto" by the columns' names."""
+    names, duration_cuts = source.schema.names, duration != "auto" or column == _NEMO
+    by_lowercase = {name.lower(): name for name in sorted(names)}
     if duration == "auto":
-        duration = spelled.get("duration") if offset and end is None else None
+        duration = by_lowercase.get("duration") if offset and end is None else None
     if offset == "auto":
         # Beside an onset, an offset is where the sound ends.
-        offset = None if "onset" in spelled else spelled.get("offset")
-        if offset is None and "onset" not in spelled:
+        offset = None if "onset" in by_lowercase else by_lowercase.get("offset")
+        if offset is None and "onset" not in by_lowercase:
             _check_times_kept(source)
         if offset is None or (duration is None and end is None):
             _check_other_times(source, column, offset)
     if duration is not None and end is not None:
         raise PipelineError("duration= and end= both say where a segment ends. Pass one of them.")
-    found = SegmentColumns(offset, duration, end, sure)
+    found = SegmentColumns(offset, duration, end, duration_cuts)
     for name in found.columns:
         checks.has_column(name, names)
     return found if found.columns else None

@@ -1,4 +1,4 @@
-"""Predictions for slices or patches, put back into volumes."""
+"""Putting the predictions for slices or patches back into whole scans."""
 
 import os
 from collections.abc import Mapping
@@ -57,7 +57,11 @@ class Assembled:
 
 @dataclass
 class _PartialScan:
-    """``sums`` has time, channels and space. ``hits`` counts the overlapping patches at each voxel."""
+    """The predictions for a scan of which some rows are still ``missing``.
+
+    ``sums`` has time, channels and space. ``hits`` counts the patches at each voxel, if they are
+    averaged. ``seen`` says which of the scan's rows have been added.
+    """
 
     sums: Array
     hits: Array | None
@@ -77,26 +81,26 @@ class ScanAssembler:
                 f"An Assembler takes .slices(), or .patches() on a grid, found {show(data)}."
             )
         self._root, self._scans = root, root.reader.scans
-        self._shapes = self._scans.shapes[root.numbers_of_blocks]
+        self._shapes = self._scans.shapes[root.scan_numbers]
         if (self._shapes != root.reader.shapes[root.rows]).any():
             raise PipelineError(
                 f"A map has changed the scans' shapes, so the files' affines do not fit. {_ADVICE}"
             )
-        self._plain = root.unmapped() if source.info.calls else None
+        self._unmapped = root.unmapped() if source.info.calls else None
         scans_names = root.reader.original_names
-        self._origins = {
+        self._original_names = {
             new: scans_names[old] for new, old in current_names(source, scans_names).items()
         }
-        self._wanted = np.bincount(blocks_under(source, root), minlength=len(root.rows))
-        self._begun: dict[int, _PartialScan] = {}
+        self._row_counts = np.bincount(blocks_under(source, root), minlength=len(root.rows))
+        self._partial: dict[int, _PartialScan] = {}
 
     @property
     def unfinished(self) -> list[int | str]:
         """The scans of which only some rows have been added."""
-        return [self._id(block) for block in self._begun]
+        return [self._id(block) for block in self._partial]
 
     def _id(self, block: int) -> Any:
-        number = int(self._root.numbers_of_blocks[block])
+        number = int(self._root.scan_numbers[block])
         return number if self._scans.listing.ids is None else self._scans.listing.ids[number]
 
     def add(self, batch: Any, predictions: Any) -> list[Assembled]:
@@ -116,55 +120,59 @@ class ScanAssembler:
                 f"Expected a prediction with {space} axes of space for each of the batch's "
                 f"{count(len(rows), 'row')}, found the shape {values.shape}."
             )
-        bare, done = values.ndim == space + 1, []
+        no_channels, done = values.ndim == space + 1, []
         if rows.max() >= len(root):
             raise _wrong_batch_error()
         blocks, pieces, times = root.locate_rows(rows)
         places = root.places(blocks, pieces, None)
-        self._check(batch, blocks, places)
+        self._check_batch(batch, blocks, places)
         for at, (row, block) in enumerate(zip(rows.tolist(), blocks.tolist(), strict=True)):
-            value = values[at, None] if bare else values[at]
-            begun = self._begun.get(block) or self._begin(block, value)
-            if begun.seen[row - root.bounds[block]]:
+            value = values[at, None] if no_channels else values[at]
+            scan = self._partial.get(block) or self._begin(block, value)
+            if scan.seen[row - root.bounds[block]]:
                 raise DataError(f"{root.name_of(row)} was added twice. Add each batch once.")
-            self._put(begun, block, 0 if times is None else times[at], places[at], value)
-            stride = -(-self._wanted[block] // _COMPARED)
-            if self._plain is not None and begun.missing % stride == 0:
-                begun.samples[row] = self._voxels_in(batch, at)
-            begun.seen[row - root.bounds[block]], begun.missing = True, begun.missing - 1
-            if not begun.missing:
-                done.append(self._finish(block, bare))
+            self._put(scan, block, 0 if times is None else times[at], places[at], value)
+            stride = -(-self._row_counts[block] // _COMPARED)
+            if self._unmapped is not None and scan.missing % stride == 0:
+                scan.samples[row] = self._voxels_in(batch, at)
+            scan.seen[row - root.bounds[block]], scan.missing = True, scan.missing - 1
+            if not scan.missing:
+                done.append(self._finish(block, no_channels))
         return done
 
-    def _check(self, batch: Any, blocks: Ints, places: Ints) -> None:
-        known = {"volume": list(map(self._id, blocks)), self._root.key: places.tolist()}
+    def _check_batch(self, batch: Any, blocks: Ints, places: Ints) -> None:
+        """Refuse a batch whose scans or places are not those that its row numbers stand for."""
+        known = {"volume": list(map(self._id, blocks)), self._root.place_column: places.tolist()}
         for name, wanted in known.items():
             found = batch.get(name, wanted) if isinstance(batch, Mapping) else wanted
             if (found.tolist() if hasattr(found, "tolist") else found) != wanted:
                 raise _wrong_batch_error()
-        if not self._wanted[blocks].all():
+        if not self._row_counts[blocks].all():
             raise _wrong_batch_error()
 
     def _voxels_in(self, batch: Any, at: int) -> dict[str, Array]:
-        """A copy of a row's voxels, by the names that the scans gave them."""
-        origins = self._origins if isinstance(batch, Mapping) else {}
+        """Copy a row's voxels out of a batch, under the names that the scans gave the columns."""
+        names = self._original_names if isinstance(batch, Mapping) else {}
         return {
             old: _as_array(batch[new][at]).copy()
-            for new, old in origins.items()
+            for new, old in names.items()
             if new in batch and is_array(batch[new][at])
         }
 
     def _check_unmoved(self, block: int, samples: dict[int, dict[str, Array]]) -> None:
-        """Labels are asked first, as a filter may leave little of an image's edges."""
-        if self._plain is None or not any(samples.values()):
+        """Refuse a scan whose voxels a map has moved, by comparing some rows with its file.
+
+        Masks are compared first, as a filter may leave little of an image's edges.
+        """
+        if self._unmapped is None or not any(samples.values()):
             return
-        rows, masks = np.array(list(samples)), self._scans.rules.masks
-        before: Any = read_unplanned(self._plain, rows)
+        rows, masks = np.array(list(samples)), self._scans.options.masks
+        before: Any = read_unplanned(self._unmapped, rows)
         # The edge of the padding would be in its place whatever has happened within.
-        inner = self._root.content_shape(block)
+        content = self._root.content_shape(block)
         for name in sorted(samples[rows[0]], key=lambda name: name not in masks):
             pairs = zip(before[name], (each[name] for each in samples.values()), strict=True)
-            found = [_piece_moved(old, new, inner) for old, new in pairs]
+            found = [_piece_moved(old, new, content) for old, new in pairs]
             if 4 * found.count(True) > found.count(True) + found.count(False):
                 raise DataError(
                     f"{self._root.block_name(block)}, column {show(name)}: after the maps its voxels "
@@ -175,10 +183,10 @@ class ScanAssembler:
                 return
 
     def _affine(self, block: int, turn: Reorientation) -> Array:
-        """That of the file, unless the user's code has given the scan another."""
+        """Return the affine of a scan's file, unless the user's code has given the scan another."""
         scans, reader = self._scans, self._root.reader
-        number = int(self._root.numbers_of_blocks[block])
-        shape, own = tuple(self._shapes[block].tolist()), scans.user_affine(number)
+        number = int(self._root.scan_numbers[block])
+        shape, given = tuple(self._shapes[block].tolist()), scans.user_affine(number)
         if reader.mapped:
             rows = self._root.rows[block : block + 1]
             others: Any
@@ -190,69 +198,72 @@ class ScanAssembler:
                 )
             planned = scans.affines[number]
             if "affine" in others and not np.array_equal(others["affine"][0], planned):
-                own = others["affine"][0]
-        if own is None:
+                given = others["affine"][0]
+        if given is None:
             return scans.file_affine(number)
-        affine = _as_array(own)
+        affine = _as_array(given)
         is_matrix = affine.shape == (4, 4) and affine.dtype.kind in "iuf"
         if not is_matrix or not np.isfinite(affine).all():
             raise DataError(
                 f'{self._root.block_name(block)}: "affine" must be 4 by 4 finite numbers, found '
-                f"{show(own)}. Mend it, or give that column another name."
+                f"{show(given)}. Mend it, or give that column another name."
             )
-        return turn.back.affine(affine.astype(np.float64), shape)
+        return turn.inverse.affine(affine.astype(np.float64), shape)
 
     def _begin(self, block: int, value: Array) -> _PartialScan:
         root = self._root
-        times, shape = self._scans.times[root.numbers_of_blocks[block]], self._shapes[block]
+        times, shape = self._scans.times[root.scan_numbers[block]], self._shapes[block]
         averaged = root.overlaps and value.dtype.kind == "f"
-        begun = self._begun[block] = _PartialScan(
+        scan = self._partial[block] = _PartialScan(
             np.zeros((times, len(value), *shape), value.dtype),
             np.zeros((times, 1, *shape), np.int32) if averaged else None,
             np.zeros(root.bounds[block + 1] - root.bounds[block], bool),
-            int(self._wanted[block]),
+            int(self._row_counts[block]),
         )
-        return begun
+        return scan
 
-    def _put(self, begun: _PartialScan, block: int, time: int, place: Ints, value: Array) -> None:
+    def _put(self, scan: _PartialScan, block: int, time: int, place: Ints, value: Array) -> None:
         """Write the prediction for one piece into its scan, or add it where patches are averaged."""
         root = self._root
-        target = root.region(begun.sums[time], block, place)
+        target = root.region(scan.sums[time], block, place)
         if value.shape != (expected := (len(target), *root.piece_shape(target.shape[1:]))):
             raise DataError(
                 f"{root.block_name(block)}: expected predictions of shape {expected}, "
                 f"found {value.shape}. Give them the size in which they were cut."
             )
         value = root.restore(value, target.shape[1:])
-        if begun.hits is None:
+        if scan.hits is None:
             target[...] = value
         else:
             target += value
-            root.region(begun.hits[time], block, place)[...] += 1
+            root.region(scan.hits[time], block, place)[...] += 1
 
-    def _finish(self, block: int, bare: bool) -> Assembled:
-        begun, scans = self._begun.pop(block), self._scans
-        if begun.hits is not None:
-            begun.sums /= np.maximum(begun.hits, 1)
-        array = begun.sums.transpose(2, 3, 4, 0, 1)
-        array = array[..., slice(None) if scans.timed else 0, 0 if bare else slice(None)]
-        turn = scans.reorientation(self._root.numbers_of_blocks[block])
+    def _finish(self, block: int, no_channels: bool) -> Assembled:
+        scan, scans = self._partial.pop(block), self._scans
+        if scan.hits is not None:
+            scan.sums /= np.maximum(scan.hits, 1)
+        array = scan.sums.transpose(2, 3, 4, 0, 1)
+        array = array[..., slice(None) if scans.timed else 0, 0 if no_channels else slice(None)]
+        turn = scans.reorientation(self._root.scan_numbers[block])
         affine = self._affine(block, turn)
-        self._check_unmoved(block, begun.samples)
-        return Assembled(self._id(block), turn.back.array(array), affine)
+        self._check_unmoved(block, scan.samples)
+        return Assembled(self._id(block), turn.inverse.array(array), affine)
 
 
-def _piece_moved(before: Array, after: Array, inner: tuple[int, ...]) -> bool | None:
-    """Whether no channel that a map has left lies as one of the file's does, within ``inner``."""
-    space = len(inner)
+def _piece_moved(before: Array, after: Array, content: tuple[int, ...]) -> bool | None:
+    """Return whether no channel after the maps lies as one before them does, or None if unclear.
+
+    Only the part of the shape ``content`` is compared, which leaves out the padding.
+    """
+    space = len(content)
     shape = before.shape[-space:]
     if after.shape[-space:] != shape and after.shape[:space] == shape:
         after = np.moveaxis(after, -1, 0)  # Its channels have been put last.
     if after.shape[-space:] != shape:
         return True
     # Slices are padded on both sides, and patches at their end.
-    starts = [max(0, size - n) // 2 * (space == 2) for size, n in zip(shape, inner, strict=True)]
-    box = slice(_COMPARED), *(slice(at, at + n) for at, n in zip(starts, inner, strict=True))
+    starts = [max(0, size - n) // 2 * (space == 2) for size, n in zip(shape, content, strict=True)]
+    box = slice(_COMPARED), *(slice(at, at + n) for at, n in zip(starts, content, strict=True))
     olds, news = (each.reshape(-1, *each.shape[-space:])[box] for each in (before, after))
     found = set()
     for old, new in product(olds, news):
@@ -278,7 +289,7 @@ def _as_array(predictions: Any) -> Array:
 
 
 def _channel_moved(before: Array, after: Array) -> bool | None:
-    """Compare one channel of a piece before and after the maps. None if it is too plain to tell.
+    """Return whether the maps have moved a channel's voxels, or None if it is too plain to tell.
 
     The best function from old values to new ones undoes any window, scale or renaming of labels.
     What is then left of ``before`` must have its edges where ``after`` has them, along each axis.
@@ -306,7 +317,7 @@ def _channel_moved(before: Array, after: Array) -> bool | None:
 
 
 def _edges_align(ours: Array, theirs: Array) -> bool:
-    """Whether the steps between neighbours are alike along each axis, and most so with no shift."""
+    """Return whether two arrays' edges are alike along each axis, and most so with no shift."""
     for axis in range(ours.ndim):
         a, b = (np.moveaxis(np.diff(each, axis=axis), axis, 0) for each in (ours, theirs))
         shifted = max((a[1:] * b[:-1]).sum(), (a[:-1] * b[1:]).sum())

@@ -1,4 +1,4 @@
-"""Sources with one row a scan: what they all share, and the one of files."""
+"""The base class of the sources with one row a scan, and the options that they share."""
 
 import math
 import os
@@ -35,13 +35,17 @@ GEOMETRY = ("shape", "spacing", "affine")
 
 @dataclass(frozen=True)
 class ScanOptions:
-    """The arguments of ``ph.volumes`` that hold for every scan. ``frame`` is its orientation."""
+    """The arguments of ``ph.volumes`` that hold for every scan.
+
+    ``masks`` are the columns named in ``labels=``, which get ``Role.MASK``. ``orientation`` is an
+    affine whose axes point as asked for.
+    """
 
     masks: tuple[str, ...]
     fourth: str | None
-    frame: Array | None
+    orientation: Array | None
     align: bool
-    limit: int
+    max_bytes: int
 
 
 @contextmanager
@@ -57,14 +61,14 @@ def errors_at(where: str) -> Iterator[None]:
 
 
 def to_five_axes(voxels: Array, timed: bool) -> Array:
-    """From space and a fourth axis to time, channels and space."""
+    """Rearrange an array of space and a fourth axis into one of time, channels and space."""
     first = np.moveaxis(voxels, 3, 0)
     return first[:, None] if timed else first[None]
 
 
-def check_fourth_axis(length: int, rules: ScanOptions) -> None:
+def check_fourth_axis(length: int, options: ScanOptions) -> None:
     """Refuse a fourth axis of which it is not known what it is."""
-    if length > 1 and rules.fourth is None:
+    if length > 1 and options.fourth is None:
         raise Fault(
             f'it has a fourth axis, of length {length:,}. Say what it is, with fourth="channels" or '
             'fourth="time".'
@@ -72,7 +76,11 @@ def check_fourth_axis(length: int, rules: ScanOptions) -> None:
 
 
 class ScanSource(Root):
-    """Each scan's shape, length in time, affine and size in bytes are known without decoding."""
+    """A source whose rows are whole scans, with a column for each image or mask.
+
+    Each scan's shape, length in time, affine and size in bytes (``weights``) are known without
+    decoding it. ``geometry`` names those of them that are columns too.
+    """
 
     axes_of_space: ClassVar[int] = 3
     runs_code: ClassVar[bool] = False
@@ -82,12 +90,12 @@ class ScanSource(Root):
     weights: Ints
     geometry: tuple[str, ...]
 
-    def __init__(self, listing: ScanListing, rules: ScanOptions, version: str | None) -> None:
-        self.listing, self.rules, self._version = listing, rules, version
-        self.timed = rules.fourth == "time"
+    def __init__(self, listing: ScanListing, options: ScanOptions, version: str | None) -> None:
+        self.listing, self.options, self._version = listing, options, version
+        self.timed = options.fourth == "time"
         ids = listing.ids or list(range(len(listing)))
         self.ids: Any = ids if isinstance(ids[0], str) else np.array(ids, np.int64)
-        names = Counter([*listing.paths, *self.plain])
+        names = Counter([*listing.paths, *self.cheap_columns])
         if (name := names.most_common(1)[0][0]) and names[name] > 1:
             raise PipelineError(
                 f"There would be two columns {show(name)}, as each scan has "
@@ -98,8 +106,8 @@ class ScanSource(Root):
         return len(self.listing)
 
     @cached_property
-    def plain(self) -> list[str]:
-        """The columns that cost no decoding."""
+    def cheap_columns(self) -> list[str]:
+        """The columns that can be read without decoding a scan."""
         others = [name for table in self.listing.tables for name in table.schema.names]
         same = ID in others and self.listing.column(ID) == self.listing.ids
         return [ID, *self.geometry, *(name for name in others if name != ID or not same)]
@@ -114,10 +122,10 @@ class ScanSource(Root):
 
     def field(self, name: str) -> Field:
         """Describe a column of voxels."""
-        return Field(name, Role.MASK if name in self.rules.masks else Role.VOLUME)
+        return Field(name, Role.MASK if name in self.options.masks else Role.VOLUME)
 
     def _schema_with(self, decoded: Iterable[Field]) -> Schema:
-        return Schema.of([*decoded, *self.plain], self.info.about)
+        return Schema.of([*decoded, *self.cheap_columns], self.info.about)
 
     def name_of(self, number: int) -> str:
         return self.listing.name(number)
@@ -165,30 +173,36 @@ class ScanSource(Root):
 
     @abstractmethod
     def decode(self, row: int, columns: Sequence[str] | None, visit: Visit) -> dict[str, Any]:
-        """A Volume for each of the given columns of voxels, or for all, and any other values."""
+        """Decode a scan: a Volume for each given column of voxels, or for all, and any other values."""
 
     def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
-        wanted = None if columns is None else [name for name in columns if name not in self.plain]
+        wanted = (
+            None
+            if columns is None
+            else [name for name in columns if name not in self.cheap_columns]
+        )
         found: Columns = {name: [] for name in wanted or ()}
         if wanted != [] and len(rows):
             each = [
-                self._shown(self.decode(row, wanted, _one(visit, at)), visit.stored)
+                self._with_arrays(self.decode(row, wanted, _visit_of_row(visit, at)), visit.stored)
                 for at, row in enumerate(rows.tolist())
             ]
             found = as_columns(self, each, rows)
-        for name in self.plain if columns is None else set(columns).intersection(self.plain):
-            found[name] = self._plain(name, rows, visit)
+        for name in (
+            self.cheap_columns if columns is None else set(columns).intersection(self.cheap_columns)
+        ):
+            found[name] = self._read_cheap(name, rows, visit)
         for name in columns or ():
             checks.has_column(name, found)
         return found if columns is None else {name: found[name] for name in columns}
 
-    def _shown(self, row: dict[str, Any], stored: bool) -> dict[str, Any]:
+    def _with_arrays(self, row: dict[str, Any], stored: bool) -> dict[str, Any]:
         return {
-            name: value.whole(self.timed) if isinstance(value, Volume) and not stored else value
+            name: value.to_array(self.timed) if isinstance(value, Volume) and not stored else value
             for name, value in row.items()
         }
 
-    def _plain(self, name: str, rows: Ints, visit: Visit) -> Any:
+    def _read_cheap(self, name: str, rows: Ints, visit: Visit) -> Any:
         if name == ID:
             return take_rows(self.ids, rows)
         if name not in self.geometry:
@@ -197,32 +211,40 @@ class ScanSource(Root):
             return np.linalg.norm(self.affines[rows, :3, :3], axis=1).astype(np.float32)
         return self.shapes[rows] if name == "shape" else self.affines[rows]
 
-    def _described(self, *more: object) -> str:
-        rules = self.rules
-        frame = None if rules.frame is None else rules.frame.tolist()
-        settings = list(self.listing.paths), rules.masks, rules.fourth, frame, rules.align
+    def _digest(self, *more: object) -> str:
+        """Digest the options and the ids, which the fingerprint and the cache key both begin with."""
+        options = self.options
+        orientation = None if options.orientation is None else options.orientation.tolist()
+        settings = (
+            list(self.listing.paths),
+            options.masks,
+            options.fourth,
+            orientation,
+            options.align,
+        )
         return digest("scans", len(self), settings, self._as_given.ids, self._version, *more)
 
     @property
     def _as_given(self) -> ScanListing:
-        """What a state knows: the pairing follows from it, and moves no scan."""
+        """The listing before any pairing by id, which follows from it and moves no scan."""
         return self.listing.given or self.listing
 
     def add_files(self, watch: Watch) -> None:
         paths = [path for column in self.listing.paths.values() for each in column for path in each]
         watch.add_paths(paths[:: -(-len(paths) // MOST_PATHS) or 1])
 
-    def _known_by(self, *more: object) -> str | None:
+    def _key_from(self, *more: object) -> str | None:
+        """Return a cache key with some more parts, or None if a table of other columns has no key."""
         tables = [table.cache_key for table in self.listing.tables]
         more += () if self.listing.given is None else (self.listing.ids,)
-        return None if None in tables else self._described(tables, *more)
+        return None if None in tables else self._digest(tables, *more)
 
     def groups(self, stable: bool) -> Callable[[Ints], list[Any]] | None:
-        return (lambda rows: labels_in(take_rows(self._keys, rows))) if stable else None
+        return (lambda rows: labels_in(take_rows(self._stable_keys, rows))) if stable else None
 
     @cached_property
-    def _keys(self) -> list[Any]:
-        """What each scan is known by when scans are added or moved: its id, or its file's name."""
+    def _stable_keys(self) -> list[Any]:
+        """The id or else the file's name of each scan, which stays when scans are added or moved."""
         if self.listing.ids is not None:
             return self.listing.ids
         paths = [os.path.normpath(str(each[0])) for each in next(iter(self.listing.paths.values()))]
@@ -235,12 +257,15 @@ class ScanSource(Root):
         return names
 
 
-def _one(visit: Visit, at: int) -> Visit:
+def _visit_of_row(visit: Visit, at: int) -> Visit:
     return Visit(visit.seed, visit.epoch, visit.draws[at : at + 1], visit.trace)
 
 
 def parse_shapes(given: Any, listing: ScanListing, rows: Ints) -> Ints:
-    """Four axes for each of some scans: from one shape, a list, a dict by id, or a column's name."""
+    """Return four axes for each of some scans, from the argument ``shapes=``.
+
+    That is one shape, a list of them, a dict by id, or a column's name.
+    """
     if isinstance(given, str):
         given = take_rows(listing.column(given), rows)
     elif isinstance(given, Mapping):

@@ -20,7 +20,7 @@ from packhorse.util.arrays import Array
 
 @functools.cache
 def _library() -> Any:
-    """None if it is not installed, or does not export these functions, as on Windows."""
+    """Load libdeflate, or return None if it is absent or lacks these functions, as on Windows."""
     pointer, size = ctypes.c_void_p, ctypes.c_size_t
     try:
         library = ctypes.CDLL(importlib.import_module("deflate._deflate").__file__)
@@ -36,15 +36,15 @@ def _library() -> Any:
     return library
 
 
-def inflate(file: FileStamp, start: int, packing: str, size: int) -> Array | None:
-    """A file's "gzip" or "zlib" stream. None unless it is sound and fills just ``size`` bytes."""
+def inflate(file: FileStamp, start: int, compression: str, size: int) -> Array | None:
+    """Inflate a file's "gzip" or "zlib" stream, or return None unless it gives just ``size`` bytes."""
     if (library := _library()) is None:
         return None
     packed, out = buffer_pool.empty((file.size - start,)), buffer_pool.empty((size,))
     with open(file.path, "rb") as stream:
         stream.seek(start)
         packed = packed[: stream.readinto(packed.data)]
-    function = getattr(library, f"libdeflate_{packing}_decompress_ex")
+    function = getattr(library, f"libdeflate_{compression}_decompress_ex")
     if not (state := library.libdeflate_alloc_decompressor()):
         raise MemoryError
     counts = np.zeros(2, np.uintp)

@@ -1,4 +1,4 @@
-"""A DICOM series. Only the tags of geometry and pixels are parsed, and files are never named.
+"""Reading a DICOM series. Only tags of geometry and pixels are parsed, and no file is ever named.
 
 Scanners put patients' names into both the other tags and the files' names.
 """
@@ -26,12 +26,12 @@ _UNEVEN = 0.1
 
 
 def is_dicom(head: bytes) -> bool:
-    """Whether a file begins as one, with its preamble or without."""
+    """Return whether a file's first bytes are those of DICOM, with its preamble or without."""
     return head[128:132] == b"DICM" or (head[:2] in (b"\x02\0", b"\x08\0") and head[3:4] == b"\0")
 
 
 def read_header(path: str, is_mask: bool) -> ScanHeader:
-    """The series in a folder, or in a single file."""
+    """Read the header of the series in a folder, or in a single file."""
     paths = _files_in(path) if os.path.isdir(path) else [path]
     files: list[FileStamp] = []
     frames: list[DicomFrame] = []
@@ -54,15 +54,15 @@ def read_header(path: str, is_mask: bool) -> ScanHeader:
     dtype = np.dtype("f4" if len(scales) > 1 or signed > 1 else f"{'ui'[signed]}{-(-bits // 8)}")
     slope, intercept = scales.pop() if len(scales) == 1 else (1.0, 0.0)
     places = np.array([(frame.file, frame.number) for frame in frames], np.int32)
-    own = np.array([frame.scale for frame in frames]) if scales else None
+    slice_scales = np.array([frame.scale for frame in frames]) if scales else None
     shape = four_axes((columns, rows, len(frames), colours))
     stamps = tuple(files)
-    series = _SeriesVoxels(stamps, places, own, shape, dtype, table)
-    placed = frames[0].position is not None and frames[0].directed
+    series = _SeriesVoxels(stamps, places, slice_scales, shape, dtype, table)
+    oriented = frames[0].position is not None and frames[0].directed
     uid = frames[0].series and digest(frames[0].series)
     scale = slope, intercept
     return ScanHeader(
-        shape, dtype, series, stamps, LPS @ affine, placed, *scale, colours > 1, series=uid
+        shape, dtype, series, stamps, LPS @ affine, oriented, *scale, colours > 1, series=uid
     )
 
 
@@ -75,14 +75,16 @@ def _files_in(folder: str) -> list[str]:
 
 
 def _read_frames(file: FileStamp, number: int, where: str, is_mask: bool) -> list[DicomFrame]:
-    """None for a file that is no image, such as an index or a report."""
+    """Read the frames of a file. One that is no image, such as an index or a report, has none."""
     pydicom = require_library("pydicom", "Reading DICOM")
     damaged = Fault(f"{where} is truncated or damaged. Copy the series again.")
     with open(file.path, "rb") as stream, warnings.catch_warnings(action="ignore"):
         if not is_dicom(head := stream.read(132)):
             name = os.path.basename(file.path).lower()
-            begun = len(head) < 132 and not head[:128].strip(b"\0") and any(map(str.isdigit, name))
-            if begun or name.endswith((".dcm", ".ima")):
+            cut_short = (
+                len(head) < 132 and not head[:128].strip(b"\0") and any(map(str.isdigit, name))
+            )
+            if cut_short or name.endswith((".dcm", ".ima")):
                 raise damaged
             return []
         stream.seek(0)
@@ -135,12 +137,12 @@ def _check_decoder(syntax: Any) -> None:
 
 
 def _stack_frames(frames: list[DicomFrame]) -> tuple[list[DicomFrame], Array]:
-    """The frames in their order along the normal, and their affine."""
+    """Sort frames along their normal, check that they form one grid, and return them and its affine."""
     sizes = np.unique([frame.series for frame in frames], return_counts=True)[1].tolist()
     if len(sizes) > 1 and not (max(sizes) == 1 and is_stack([_affine(f) for f in frames])):
-        said = ", ".join(f"{size:,}" for size in sorted(sizes, reverse=True)[:10])
+        listed_sizes = ", ".join(f"{size:,}" for size in sorted(sizes, reverse=True)[:10])
         raise Fault(
-            f"it holds {len(sizes):,} series, of {said} slices. Give each a folder of its own."
+            f"it holds {len(sizes):,} series, of {listed_sizes} slices. Give each a folder of its own."
         )
     if len(segments := {frame.segment for frame in frames}) > 1:
         raise Fault(
@@ -185,7 +187,7 @@ def _affine(frame: DicomFrame) -> Array:
 
 
 def is_stack(affines: list[Array]) -> bool:
-    """Whether three or more single slices lie evenly one above another.
+    """Return whether three or more single slices lie evenly one above another.
 
     They are then one series, though some anonymizers give each file an id of its own, or none.
     """
@@ -199,6 +201,7 @@ def is_stack(affines: list[Array]) -> bool:
 
 
 def _check_steps(steps: Array) -> None:
+    """Refuse distances between slices that show a repeated or a missing one."""
     if (same := steps < 1e-3).any():
         raise Fault(
             f"it has {count(int(same.sum()), 'slice')} at the position of another: copies, or "
@@ -215,7 +218,10 @@ def _check_steps(steps: Array) -> None:
 
 @dataclass(frozen=True, slots=True)
 class _SeriesVoxels:
-    """``places`` has each slice's file and frame. ``scales`` is there if they differ by slice."""
+    """A function that decodes the voxels of a DICOM series.
+
+    ``places`` has each slice's file and frame. ``scales`` is there if they differ by slice.
+    """
 
     files: tuple[FileStamp, ...]
     places: Array
@@ -228,27 +234,28 @@ class _SeriesVoxels:
         columns, rows, slices, colours = self.shape
         voxels = buffer_pool.empty((colours, slices, rows, columns), self.dtype)
         for number, file in enumerate(self.files):
-            mine = np.flatnonzero(self.places[:, 0] == number)
+            of_file = np.flatnonzero(self.places[:, 0] == number)
             try:
                 pixels = _read_pixels(file.path, self.table).reshape(
-                    len(mine), rows, columns, colours
+                    len(of_file), rows, columns, colours
                 )
             except MemoryError:
                 raise
             except Exception:
                 raise Fault(
-                    f"the pixels of slice {mine[0]:,} can't be decoded, so its file is damaged, or "
+                    f"the pixels of slice {of_file[0]:,} can't be decoded, so its file is damaged, or "
                     "needs `pip install python-gdcm`. Copy the series again."
                 ) from None
-            pixels = pixels[self.places[mine, 1]].transpose(3, 0, 1, 2)
+            pixels = pixels[self.places[of_file, 1]].transpose(3, 0, 1, 2)
             if self.scales is not None:
-                slope, intercept = self.scales[mine].T[:, :, None, None]
+                slope, intercept = self.scales[of_file].T[:, :, None, None]
                 pixels = pixels * slope + intercept
-            voxels[:, mine] = pixels
+            voxels[:, of_file] = pixels
         return voxels.T
 
 
 def _read_pixels(path: str, table: str) -> Array:
+    """Decode the pixels of one file, through its palette or its modality table if ``table`` says so."""
     pydicom = require_library("pydicom", "Reading DICOM")
     if not table:
         # Only the slower way reads a file that is deflated, or has no preamble.

@@ -40,7 +40,10 @@ _CENTIMETRES = 3
 
 @dataclass(frozen=True, slots=True)
 class DicomFrame:
-    """One slice. ``table`` is "palette" or "modality" if its numbers are to be looked up in one."""
+    """The place and the pixel format of one slice of a DICOM series.
+
+    ``table`` is "palette" or "modality" if its numbers are to be looked up in one.
+    """
 
     file: int
     number: int
@@ -58,29 +61,29 @@ class DicomFrame:
 
 
 def pixel_format(tags: Any) -> tuple[int, ...]:
-    """The size and the type of the pixels. Only floating-point ones have no representation."""
+    """Return the size and the type of the pixels. Only floating-point ones have no representation."""
     return tuple(
         int(tags.get(name, 1 if name == "SamplesPerPixel" else 2)) for name in _PIXEL_FORMAT
     )
 
 
 def frames_in(tags: Any, file: int, total: int, is_mask: bool) -> list[DicomFrame]:
-    """The frames of a file. The numbers of ``is_mask`` are ids, however they are to be shown."""
+    """Describe the frames of a file. A mask's numbers are class ids, however they are to be shown."""
     _check_layout(tags, total)
-    own, shared = (tags.get(name) or [] for name in _GROUPS)
+    per_frame, shared = (tags.get(name) or [] for name in _GROUPS)
     detectors = list(tags.get("DetectorInformationSequence") or ())[:1]
     series, form, frames = str(tags.get("SeriesInstanceUID", "")), pixel_format(tags), []
-    shown = "" if is_mask else tags.get("PhotometricInterpretation")
+    photometric = "" if is_mask else tags.get("PhotometricInterpretation")
     table = "modality" if tags.get("ModalityLUTSequence") else ""
-    table = "palette" if shown == "PALETTE COLOR" else table
+    table = "palette" if photometric == "PALETTE COLOR" else table
     unit = tags.get("DoseGridScaling") or 1 / (tags.get("MaximumFractionalValue") or 1)
-    if shown == "MONOCHROME1" and (table or form[4] > 1):
+    if photometric == "MONOCHROME1" and (table or form[4] > 1):
         raise Fault(
             "it is a negative (MONOCHROME1) whose values have no stated range to be turned over in. "
             "Read it with a function of your own, as load=."
         )
     for number in range(total):
-        groups = [*own[number : number + 1], *shared]
+        groups = [*per_frame[number : number + 1], *shared]
 
         def value(name: str, default: Any, groups: list[Any] = groups) -> Any:
             inner = (item for group in groups for item in group.get(_PLACE.get(name, "")) or ())
@@ -95,12 +98,14 @@ def frames_in(tags: Any, file: int, total: int, is_mask: bool) -> list[DicomFram
         slope, intercept = float(value("RescaleSlope", unit)), float(value("RescaleIntercept", 0))
         if table:
             slope, intercept = 1.0, 0.0
-        elif shown == "MONOCHROME1":  # As in ITK, the stored range is turned over, and then scaled.
+        elif (
+            photometric == "MONOCHROME1"
+        ):  # As in ITK, the stored range is turned over, and then scaled.
             ends = -1 if form[4] else 2 ** int(tags.get("BitsStored") or form[3]) - 1
             slope, intercept = -slope, intercept + slope * ends
         position = None if position is None else np.array(position, float).reshape(3)
         thickness = float(value("SpacingBetweenSlices", value("SliceThickness", 1))) or 1.0
-        if position is not None and number and not own:  # Only the first frame's is given.
+        if position is not None and number and not per_frame:  # Only the first frame's is given.
             offsets, normal = tags.get("GridFrameOffsetVector"), np.cross(*axes)
             along = offsets[number] - offsets[0] if offsets else number * thickness
             position = position + normal / np.linalg.norm(normal) * float(along)
@@ -111,7 +116,7 @@ def frames_in(tags: Any, file: int, total: int, is_mask: bool) -> list[DicomFram
 
 
 def _other_spacing(tags: Any) -> tuple[float, float]:
-    """The distances between rows and between columns, where no tag has them in millimetres."""
+    """Return the distances between rows and between columns, where no tag has them in millimetres."""
     regions = {
         (10 * abs(region.PhysicalDeltaY), 10 * abs(region.PhysicalDeltaX))
         for region in tags.get("SequenceOfUltrasoundRegions") or ()

@@ -1,4 +1,4 @@
-"""One scan: the files of its columns, held to one grid."""
+"""Scans that Packhorse reads from files itself, with each scan's files held to one grid."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -38,7 +38,7 @@ _SAMPLE = 4096
 
 @dataclass(frozen=True, slots=True)
 class ScanFile:
-    """One file of a scan. ``turn`` brings it to the scan's grid."""
+    """One file of a scan. ``where`` names it in errors, and ``turn`` brings it to the scan's grid."""
 
     column: str
     where: str
@@ -47,50 +47,60 @@ class ScanFile:
 
 
 class Scan:
-    """The grid is that of the first image, turned to the orientation that is asked for."""
+    """The files of one scan, which are checked to share a grid.
+
+    The grid is that of the first image, turned to the orientation that is asked for.
+    """
 
     __slots__ = ("affine", "first", "parts", "shape", "times")
 
     def __init__(
-        self, name: str, paths: Mapping[str, Sequence[str]], rules: ScanOptions, plain: bool
+        self, name: str, paths: Mapping[str, Sequence[str]], options: ScanOptions, show_paths: bool
     ) -> None:
-        """With ``plain``, errors show the paths."""
+        """Read and check the headers. With ``show_paths``, errors show the paths."""
         found = []
-        for column in sorted(paths, key=lambda column: column in rules.masks):
+        for column in sorted(paths, key=lambda column: column in options.masks):
             for number, path in enumerate(paths[column]):
                 which = f", channel {number}" * (len(paths[column]) > 1)
-                where = f"{name}, column {show(column)}{which}" + f" ({printable(path)})" * plain
+                where = (
+                    f"{name}, column {show(column)}{which}" + f" ({printable(path)})" * show_paths
+                )
                 with errors_at(where):
-                    header = formats.read_header(path, rules.limit, column in rules.masks)
-                    check_fourth_axis(1 if header.channels else header.shape[3], rules)
+                    header = formats.read_header(path, options.max_bytes, column in options.masks)
+                    check_fourth_axis(1 if header.channels else header.shape[3], options)
                 found.append((column, where, header))
         _, where, header = found[0]
         with errors_at(where):
-            if rules.frame is not None and not header.placed:
+            if options.orientation is not None and not header.oriented:
                 raise Fault("it does not say how it lies in the patient. Leave out orientation=.")
         turn = (
-            Reorientation() if rules.frame is None else reorientation_to(header.affine, rules.frame)
+            Reorientation()
+            if options.orientation is None
+            else reorientation_to(header.affine, options.orientation)
         )
         self.shape, self.affine = turn.shape(header.shape), turn.affine(header.affine, header.shape)
         self.first = ScanFile(*found[0], turn)
-        self.parts = (self.first, *(self._aligned(*each, rules) for each in found[1:]))
-        self.times = max(_time_points(part.header, rules) for part in self.parts)
+        self.parts = (self.first, *(self._aligned(*each, options) for each in found[1:]))
+        self.times = max(_time_points(part.header, options) for part in self.parts)
         for part in self.parts:
             with errors_at(part.where):
-                if (times := _time_points(part.header, rules)) not in (1, self.times):
+                if (times := _time_points(part.header, options)) not in (1, self.times):
                     raise Fault(
                         f"it has {times:,} points in time, and another of the scan's files has "
                         f"{self.times:,}. Check that they belong together."
                     )
 
-    def _aligned(self, column: str, where: str, header: ScanHeader, rules: ScanOptions) -> ScanFile:
+    def _aligned(
+        self, column: str, where: str, header: ScanHeader, options: ScanOptions
+    ) -> ScanFile:
+        """Find the turn that brings another file to the scan's grid, and refuse one that is off it."""
         first = self.first
-        compared = rules.align and header.placed and first.header.placed
+        compared = options.align and header.oriented and first.header.oriented
         turn = reorientation_to(header.affine, self.affine) if compared else first.turn
         other, remedy = f"column {show(first.column)}", "Check that they belong together"
         with errors_at(where):
             if turn.shape(header.shape) != self.shape:
-                shape = first.turn.back.shape(turn.shape(header.shape))
+                shape = first.turn.inverse.shape(turn.shape(header.shape))
                 raise Fault(
                     f"its shape is {shape}, and that of {other} is {first.header.shape[:3]}. "
                     f"{remedy}, or resample one to the other's grid."
@@ -103,45 +113,45 @@ class Scan:
                 )
         return ScanFile(column, where, header, turn)
 
-    def channels(self, column: str, rules: ScanOptions) -> int:
-        """How many channels a column has."""
+    def channel_count(self, column: str, options: ScanOptions) -> int:
+        """Count the channels of a column, over all its files."""
         headers = [part.header for part in self.parts if part.column == column]
-        return sum(header.shape[3] // _time_points(header, rules) for header in headers)
+        return sum(header.shape[3] // _time_points(header, options) for header in headers)
 
-    def volume(self, column: str, rules: ScanOptions) -> Volume:
+    def volume(self, column: str, options: ScanOptions) -> Volume:
         """Decode a column."""
-        layers: list[VolumeChannel] = []
-        is_mask = column in rules.masks
+        channels: list[VolumeChannel] = []
+        is_mask = column in options.masks
         for part in (part for part in self.parts if part.column == column):
             header = part.header
             with errors_at(part.where):
                 if any(FileStamp.of(file.path) != file for file in header.files):
                     raise Fault("it has changed since ph.volumes() found it. Open the scans again.")
                 voxels = to_five_axes(
-                    part.turn.array(header.voxels()), _time_points(header, rules) > 1
+                    part.turn.array(header.voxels()), _time_points(header, options) > 1
                 )
-                layers += Volume.of([(voxels, header.slope, header.intercept)], is_mask).layers
-        return Volume(tuple(layers), is_mask)
+                channels += Volume.of([(voxels, header.slope, header.intercept)], is_mask).channels
+        return Volume(tuple(channels), is_mask)
 
 
-def _time_points(header: ScanHeader, rules: ScanOptions) -> int:
-    return header.shape[3] if rules.fourth == "time" and not header.channels else 1
+def _time_points(header: ScanHeader, options: ScanOptions) -> int:
+    return header.shape[3] if options.fourth == "time" and not header.channels else 1
 
 
 class FileScans(ScanSource):
-    """Every header is read and checked at once."""
+    """The source of scans in the formats that Packhorse reads. All headers are checked at once."""
 
     geometry = GEOMETRY
 
-    def __init__(self, listing: ScanListing, rules: ScanOptions, version: str | None) -> None:
-        super().__init__(listing, rules, version)
-        for name in rules.masks:
+    def __init__(self, listing: ScanListing, options: ScanOptions, version: str | None) -> None:
+        super().__init__(listing, options, version)
+        for name in options.masks:
             checks.has_column(name, listing.paths)
         self.scans: list[Scan] = []
         with Progress(f"Reading the headers of {self.info.label}") as progress:
             for number in range(len(listing)):
                 paths = {name: each[number] for name, each in listing.paths.items()}
-                self.scans.append(Scan(listing.name(number), paths, rules, listing.ids is None))
+                self.scans.append(Scan(listing.name(number), paths, options, listing.ids is None))
                 progress.update(number / len(listing))
         self.shapes = np.array([scan.shape for scan in self.scans])
         self.times = np.array([scan.times for scan in self.scans])
@@ -149,11 +159,12 @@ class FileScans(ScanSource):
         self.weights = np.array([sum(p.header.nbytes for p in scan.parts) for scan in self.scans])
         self._check_channels()
         self._check_series()
-        if doubts := [part for scan in self.scans for part in scan.parts if part.header.doubt]:
-            more = f" The same holds for {count(len(doubts) - 1, 'more file')}." * (len(doubts) > 1)
-            warn(f"{doubts[0].where}: {doubts[0].header.doubt}{more}")
+        if warned := [part for scan in self.scans for part in scan.parts if part.header.warning]:
+            more = f" The same holds for {count(len(warned) - 1, 'more file')}." * (len(warned) > 1)
+            warn(f"{warned[0].where}: {warned[0].header.warning}{more}")
 
     def _check_series(self) -> None:
+        """Refuse scans that are really the single slices of one DICOM series."""
         headers = [scan.first.header for scan in self.scans]
         single = {h.files: h for h in headers if h.series is not None and h.shape[2] == 1}
         folders: dict[str, list[Array]] = {}
@@ -168,7 +179,7 @@ class FileScans(ScanSource):
 
     def _check_channels(self) -> None:
         for name in self.listing.paths:
-            counts = np.array([scan.channels(name, self.rules) for scan in self.scans])
+            counts = np.array([scan.channel_count(name, self.options) for scan in self.scans])
             if (odd := int(np.argmax(counts != counts[0]))) > 0:
                 raise DataError(
                     f"{self.name_of(odd)}, column {show(name)}: it has "
@@ -180,7 +191,7 @@ class FileScans(ScanSource):
         return str(os.path.realpath(next(iter(self.listing.paths.values()))[number][0]))
 
     def is_oriented(self, number: int) -> bool:
-        return self.scans[number].first.header.placed
+        return self.scans[number].first.header.oriented
 
     def reorientation(self, number: int) -> Reorientation:
         return self.scans[number].first.turn
@@ -190,14 +201,15 @@ class FileScans(ScanSource):
 
     def decoded_weights(self, numbers: Ints, shapes: Ints) -> Ints:
         voxel_bytes = sum(
-            self.scans[0].channels(name, self.rules) * (1 if name in self.rules.masks else 4)
+            self.scans[0].channel_count(name, self.options)
+            * (1 if name in self.options.masks else 4)
             for name in self.listing.paths
         )
         return np.asarray(shapes.prod(axis=1) * self.times[numbers] * voxel_bytes)
 
     def decode(self, row: int, columns: Sequence[str] | None, visit: Visit) -> dict[str, Any]:
         names = self.listing.paths if columns is None else columns
-        return {name: self.scans[row].volume(name, self.rules) for name in names}
+        return {name: self.scans[row].volume(name, self.options) for name in names}
 
     @cached_property
     def fingerprint(self) -> str:
@@ -208,12 +220,12 @@ class FileScans(ScanSource):
                 ends = sorted(map(_sample_digest, files[:1] + files[1:][-1:]))
             samples.append([sum(file.size for file in files), ends])
         tables = [table.fingerprint for table in self._as_given.tables]
-        return self._described(samples, self.shapes.tolist(), tables)
+        return self._digest(samples, self.shapes.tolist(), tables)
 
     @cached_property
     def cache_key(self) -> str | None:
         files = [part.header.files for scan in self.scans for part in scan.parts]
-        key = self._known_by(
+        key = self._key_from(
             [digest([(f.path, f.size, f.modified) for f in each]) for each in files]
         )
         contents = key and digest_contents([find(f.path) for each in files for f in each])
@@ -221,7 +233,7 @@ class FileScans(ScanSource):
 
 
 def _sample_digest(file: FileStamp) -> str:
-    """The end of a gzip file has the checksum of all of it."""
+    """Digest five samples of a file. The last matters most, as gzip ends with a checksum of all."""
     with open(file.path, "rb") as stream:
         pieces = []
         for quarter in range(5):

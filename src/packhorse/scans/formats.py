@@ -1,4 +1,4 @@
-"""Which format a scan is in. Its first bytes decide, and never its name."""
+"""Telling which format a scan's file is in. Its first bytes decide, and never its name."""
 
 import io
 import os
@@ -21,15 +21,15 @@ _OTHERS = {
 }
 
 
-def read_header(path: str, limit: int, is_mask: bool) -> ScanHeader:
-    """The header of a file or a folder, checked against the file's size and a limit in bytes."""
+def read_header(path: str, max_bytes: int, is_mask: bool) -> ScanHeader:
+    """Read the header of a file or a folder, and check it against the file's size and ``max_bytes``."""
     header = (
         dicom.read_header(path, is_mask) if os.path.isdir(path) else _file_header(path, is_mask)
     )
-    if header.nbytes > limit:
+    if header.nbytes > max_bytes:
         raise Fault(
             f"its header claims {byte_size(header.nbytes)} of voxels, and a scan may take at most "
-            f"{byte_size(limit)}. If the header is right, raise max_scan_bytes=."
+            f"{byte_size(max_bytes)}. If the header is right, raise max_scan_bytes=."
         )
     if not np.isfinite(header.affine).all() or not np.linalg.det(header.affine):
         raise Fault("its affine is not valid, so the header is damaged. Export it again.")
@@ -44,30 +44,34 @@ def _file_header(path: str, is_mask: bool) -> ScanHeader:
     file = FileStamp.of(path)
     with open(path, "rb") as stream:
         head = stream.read(_HEAD)
-        packing: VoxelCompression = (
+        compression: VoxelCompression = (
             "gzip" if head[:3] == GZIP else "bzip2" if head[:3] == b"BZh" else None
         )
-        if packing is not None:
+        if compression is not None:
             stream.seek(0)
             try:
                 # A reader of streams would inflate far ahead.
-                quick = zlib.decompressobj(31).decompress(head, 1024) if packing == "gzip" else b""
+                quick = (
+                    zlib.decompressobj(31).decompress(head, 1024) if compression == "gzip" else b""
+                )
                 head = (
-                    quick if len(quick) == 1024 else next(decompress(stream, packing, _HEAD), b"")
+                    quick
+                    if len(quick) == 1024
+                    else next(decompress(stream, compression, _HEAD), b"")
                 )
             except DECOMPRESSION_ERRORS:
                 raise Fault("its compressed data is truncated or damaged. Copy it again.") from None
-    if packing is None and head[128:132] == b"DICM":
+    if compression is None and head[128:132] == b"DICM":
         return dicom.read_header(path, is_mask)
     if nifti.is_nifti(head):
-        return nifti.read_header(file, head, packing)
+        return nifti.read_header(file, head, compression)
     if head.startswith(b"\x93NUMPY"):
-        return _npy_header(file, head, packing)
-    if packing is None and head.removeprefix(b"\xef\xbb\xbf").startswith(b"NRRD"):
+        return _npy_header(file, head, compression)
+    if compression is None and head.removeprefix(b"\xef\xbb\xbf").startswith(b"NRRD"):
         return itk.nrrd_header(file)
-    if packing is None and itk.is_meta(head):
+    if compression is None and itk.is_meta(head):
         return itk.meta_header(file)
-    if packing is None and dicom.is_dicom(head):
+    if compression is None and dicom.is_dicom(head):
         return dicom.read_header(path, is_mask)
     if not head:
         raise Fault("it is empty. Copy it again.")
@@ -78,12 +82,12 @@ def _file_header(path: str, is_mask: bool) -> ScanHeader:
     raise Fault(next(known, other))
 
 
-def _npy_header(file: FileStamp, head: bytes, packing: VoxelCompression) -> ScanHeader:
+def _npy_header(file: FileStamp, head: bytes, compression: VoxelCompression) -> ScanHeader:
     try:
         sizes, by_columns, dtype = header_in(stream := io.BytesIO(head))
     except ValueError:
         raise Fault("its header is truncated or damaged. Save it again.") from None
     shape = four_axes(sizes)
-    lying, axes = (shape, (0, 1, 2, 3)) if by_columns else (shape[::-1], (3, 2, 1, 0))
-    raw = RawVoxels(file, 0, packing, stream.tell(), check_real_type(dtype), lying, axes)
-    return ScanHeader(shape, dtype, raw, (file,), np.eye(4), placed=False)
+    stored_shape, axes = (shape, (0, 1, 2, 3)) if by_columns else (shape[::-1], (3, 2, 1, 0))
+    raw = RawVoxels(file, 0, compression, stream.tell(), check_real_type(dtype), stored_shape, axes)
+    return ScanHeader(shape, dtype, raw, (file,), np.eye(4), oriented=False)

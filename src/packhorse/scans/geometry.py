@@ -1,4 +1,4 @@
-"""Where voxels are: flips and swaps of axes, and how far two grids are apart."""
+"""The geometry of voxel grids: flips and swaps of axes, and how far two grids are apart."""
 
 import itertools
 from dataclasses import dataclass
@@ -18,22 +18,25 @@ _LETTERS = ("RL", "AP", "SI")
 
 @dataclass(frozen=True, slots=True)
 class Reorientation:
-    """New axis ``i`` is old axis ``axes[i]``, reversed if ``flips[i]``. No voxel is resampled."""
+    """A flip and a swap of a scan's axes, which resamples no voxel.
+
+    New axis ``i`` is old axis ``axes[i]``, reversed if ``flips[i]``.
+    """
 
     axes: tuple[int, ...] = (0, 1, 2)
     flips: tuple[bool, ...] = (False, False, False)
 
     def shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """The new shape of the three axes."""
+        """Return the new shape of the three axes of space."""
         return tuple(shape[axis] for axis in self.axes)
 
     def array(self, voxels: Array) -> Array:
-        """A view of an array whose first three axes are those of space."""
+        """Return a reoriented view of an array whose first three axes are those of space."""
         turned = voxels.transpose(*self.axes, *range(3, voxels.ndim))
         return turned[tuple(slice(None, None, -1 if flip else 1) for flip in self.flips)]
 
     def affine(self, affine: Array, shape: tuple[int, ...]) -> Array:
-        """The affine that keeps each voxel in its place."""
+        """Return the affine that keeps each voxel at its place in the patient."""
         old = np.zeros((4, 4))
         old[3, 3] = 1
         for new, (axis, flip) in enumerate(zip(self.axes, self.flips, strict=True)):
@@ -41,17 +44,17 @@ class Reorientation:
         return affine @ old
 
     @property
-    def back(self) -> "Reorientation":
-        """The turn that undoes this one."""
+    def inverse(self) -> "Reorientation":
+        """The reorientation that undoes this one."""
         axes = tuple(map(self.axes.index, range(3)))
         return Reorientation(axes, tuple(self.flips[axis] for axis in axes))
 
 
 def reorientation_to(affine: Array, wanted: Array) -> Reorientation:
-    """The turn that brings a grid's axes nearest to those of another.
+    """Return the reorientation that brings a grid's axes nearest to those of another.
 
     >>> reorientation_to(np.diag([-2.0, 2, 2, 1]), np.eye(4))
-    Turn(axes=(0, 1, 2), flips=(True, False, False))
+    Reorientation(axes=(0, 1, 2), flips=(True, False, False))
     """
     old, new = (each[:3, :3] / spacing_of(each) for each in (affine, wanted))
     near = (new.T @ old).tolist()
@@ -63,7 +66,7 @@ def reorientation_to(affine: Array, wanted: Array) -> Reorientation:
 
 
 def orientation_affine(orientation: object) -> Array | None:
-    """The affine whose axes point as three letters say, such as "RAS"; None for anything else."""
+    """Return the affine whose axes point as letters such as "RAS" say, or None for anything else."""
     letters = orientation.upper() if isinstance(orientation, str) else ""
     frame = np.diag([0.0, 0, 0, 1])
     for new, letter in enumerate(letters[:3]):
@@ -73,12 +76,12 @@ def orientation_affine(orientation: object) -> Array | None:
 
 
 def spacing_of(affine: Array) -> Array:
-    """The distance between voxels along each axis."""
+    """Return the distance between voxels along each axis."""
     return np.asarray(np.sqrt((affine[:3, :3] ** 2).sum(axis=0)))
 
 
 def grid_distance(affine: Array, other: Array, shape: tuple[int, ...]) -> float:
-    """How many voxels apart two affines put a corner of the grid, at most."""
+    """Return how many voxels apart two affines put a corner of the grid, at most."""
     ends = [(0, max(1, size - 1)) if size > 1 else (0,) for size in shape[:3]]
     corners = np.array(list(itertools.product(*ends, (1,)))).T
     return float(np.abs(np.linalg.solve(affine, other @ corners) - corners).max())

@@ -1,4 +1,4 @@
-"""What a scan's file says of itself, which is all that planning needs."""
+"""The header of a scan in a form that all formats share, which is all that planning needs."""
 
 import math
 import os
@@ -21,7 +21,7 @@ MILLIMETRES |= {"meter": 1e3, "micron": 1e-3, "micrometer": 1e-3, "nanometer": 1
 
 @dataclass(frozen=True, slots=True)
 class FileStamp:
-    """A file as it was at set-up."""
+    """A file's path, size and time of change, which show whether it has changed since it was opened."""
 
     path: str
     size: int
@@ -29,7 +29,7 @@ class FileStamp:
 
     @classmethod
     def of(cls, path: str) -> "FileStamp":
-        """A file as it is now."""
+        """Stamp a file as it is now."""
         found = os.stat(path)
         if not os.path.isfile(path):
             raise Fault("it is not a regular file. Save its contents to one.")
@@ -38,12 +38,13 @@ class FileStamp:
 
 @dataclass(frozen=True, slots=True)
 class ScanHeader:
-    """``voxels`` decodes an array of ``shape``: three axes of space, and a fourth that may be 1.
+    """What a scan's file says of its voxels, and the function that decodes them.
 
-    A stored value times ``slope``, plus ``intercept``, is in real units. ``affine`` takes voxels to
-    RAS in millimetres, and is a mere guess unless ``placed``. ``channels`` says that the fourth axis
-    is known to be such, as colours are. ``doubt`` is something to warn of. ``series`` is a digest of
-    a DICOM series' id, and None for other formats.
+    ``voxels`` gives an array of ``shape``: three axes of space, and a fourth that may be 1. A stored
+    value times ``slope``, plus ``intercept``, is in real units. ``affine`` takes voxels to RAS in
+    millimetres, and is a mere guess unless ``oriented``. ``channels`` says that the fourth axis is
+    known to be such, as colours are. ``warning`` is something to tell the user. ``series`` is a
+    digest of a DICOM series' id, and None for other formats.
     """
 
     shape: tuple[int, int, int, int]
@@ -51,21 +52,21 @@ class ScanHeader:
     voxels: Callable[[], Array]
     files: tuple[FileStamp, ...]
     affine: Array
-    placed: bool = True
+    oriented: bool = True
     slope: float = 1.0
     intercept: float = 0.0
     channels: bool = False
-    doubt: str = ""
+    warning: str = ""
     series: str | None = None
 
     @property
     def nbytes(self) -> int:
-        """The room that its voxels take."""
+        """The number of bytes that the voxels take in their stored type."""
         return math.prod(self.shape) * self.dtype.itemsize
 
 
 def four_axes(shape: Any) -> tuple[int, int, int, int]:
-    """A shape with axes of 1 added, or taken from beyond the third.
+    """Bring a shape to four axes, by adding axes of 1 or by dropping those beyond the third.
 
     >>> four_axes((4, 5)), four_axes((4, 5, 6, 1, 3))
     ((4, 5, 1, 1), (4, 5, 6, 3))
@@ -81,7 +82,7 @@ def four_axes(shape: Any) -> tuple[int, int, int, int]:
 
 
 def in_millimetres(affine: Array, units: list[str]) -> Array:
-    """An affine whose axes of space are in the given units. Unknown ones are left as they are."""
+    """Convert an affine from its axes' units to millimetres. Unknown units are left as they are."""
     scales = [MILLIMETRES.get(unit.lower().removesuffix("s"), 1.0) for unit in units]
     return np.asarray(np.diag([*[*scales, 1.0, 1.0, 1.0][:3], 1.0]) @ affine)
 
@@ -94,5 +95,5 @@ def check_real_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def require_library(name: str, purpose: str) -> ModuleType:
-    """One of the libraries of the extra."""
+    """Import a library of the extra "scans", or raise an error that says how to install it."""
     return require(name, purpose, ', or `pip install "packhorse[scans]"` for every format of scan')

@@ -1,4 +1,4 @@
-"""NRRD and MetaImage: a header of text, with the voxels after it or in a file beside it."""
+"""Reading NRRD and MetaImage: a header of text, with the voxels after it or in a file beside it."""
 
 import math
 import os
@@ -32,7 +32,7 @@ _META_TYPES = {
     "met_float": "f4",
     "met_double": "f8",
 }
-_NRRD_PACKINGS: dict[str, VoxelCompression] = {
+_NRRD_COMPRESSIONS: dict[str, VoxelCompression] = {
     "raw": None,
     "gzip": "gzip",
     "gz": "gzip",
@@ -44,7 +44,7 @@ _DAMAGE = (KeyError, ValueError, IndexError, TypeError, StopIteration)
 
 
 def is_meta(head: bytes) -> bool:
-    """Whether a file begins as a MetaImage does."""
+    """Return whether a file's first bytes are those of a MetaImage."""
     return _META.search(head) is not None
 
 
@@ -59,6 +59,7 @@ def _damaged_error() -> Fault:
 
 
 def _voxel_file(header: FileStamp, name: str) -> FileStamp:
+    """Find the file of voxels that a header names, which must be in or under the header's folder."""
     if name.split()[:1] == ["LIST"] or "%" in name:
         raise Fault("its voxels are spread over several files. Save it as one.")
     folder = os.path.dirname(header.path)
@@ -71,7 +72,7 @@ def _voxel_file(header: FileStamp, name: str) -> FileStamp:
 
 
 def _affine(directions: Array, origin: Array) -> Array:
-    """From one row for each axis of space, of which there may be two."""
+    """Build an affine from one row of directions for each axis of space, of which there may be two."""
     affine = np.eye(4)
     affine[: directions.shape[1], : len(directions)] = directions.T
     affine[: len(origin), 3] = origin
@@ -84,33 +85,36 @@ def _affine(directions: Array, origin: Array) -> Array:
 def _raw_voxels(
     file: FileStamp,
     start: int,
-    packing: VoxelCompression,
+    compression: VoxelCompression,
     skip: int,
     dtype: Any,
     sizes: list[int],
     other: int,
 ) -> RawVoxels:
-    """``other`` is the axis that is not of space. A ``skip`` of -1 puts the voxels at the end."""
+    """Describe where the voxels lie in their file.
+
+    ``other`` is the axis that is not of space. A ``skip`` of -1 puts the voxels at the end.
+    """
     if len(sizes) > 4 or min(sizes) < 1:
         raise Fault(
             f"its shape is {tuple(sizes)}, and a scan has one to four axes. Export it again."
         )
-    if skip == -1 and packing is None:
+    if skip == -1 and compression is None:
         skip = max(0, file.size - start - math.prod(sizes) * dtype.itemsize)
     axes = (*(axis for axis in range(4) if axis != other), other)
-    return RawVoxels(file, start, packing, skip, dtype, (*sizes, 1, 1, 1)[:4], axes)
+    return RawVoxels(file, start, compression, skip, dtype, (*sizes, 1, 1, 1)[:4], axes)
 
 
 def _header(
-    file: FileStamp, raw: RawVoxels, affine: Array, placed: bool, channels: bool
+    file: FileStamp, raw: RawVoxels, affine: Array, oriented: bool, channels: bool
 ) -> ScanHeader:
     shape = four_axes([raw.shape[axis] for axis in raw.axes])
     files = tuple(dict.fromkeys([file, raw.file]))
-    return ScanHeader(shape, raw.dtype, raw, files, affine, placed, channels=channels)
+    return ScanHeader(shape, raw.dtype, raw, files, affine, oriented, channels=channels)
 
 
 def meta_header(file: FileStamp) -> ScanHeader:
-    """The header of an ``.mha`` or ``.mhd`` file."""
+    """Read the header of an ``.mha`` or ``.mhd`` file."""
     with open(file.path, "rb") as stream:
         text = stream.read(1 << 14)
         if (end := _META_END.search(text)) is None or end.end() == len(text):
@@ -150,7 +154,7 @@ def meta_header(file: FileStamp) -> ScanHeader:
     data, start = (file, end.end()) if local else (_voxel_file(file, fields["ElementDataFile"]), 0)
     if skip > 0:
         start, skip = skip, 0
-    packing: VoxelCompression = None
+    compression: VoxelCompression = None
     if true("CompressedData"):
         if start + claimed > data.size:
             raise Fault(
@@ -159,14 +163,14 @@ def meta_header(file: FileStamp) -> ScanHeader:
             )
         with open(data.path, "rb") as stream:
             stream.seek(start)
-            packing, skip = "gzip" if stream.read(3) == GZIP else "zlib", 0
+            compression, skip = "gzip" if stream.read(3) == GZIP else "zlib", 0
     sizes, other = ([channels, *sizes], 0) if channels > 1 else (sizes, 3)
-    raw = _raw_voxels(data, start, packing, skip, dtype, sizes, other)
+    raw = _raw_voxels(data, start, compression, skip, dtype, sizes, other)
     return replace(_header(file, raw, affine, True, not other), slope=slope, intercept=intercept)
 
 
 def nrrd_header(file: FileStamp) -> ScanHeader:
-    """The header of an ``.nrrd`` or ``.nhdr`` file."""
+    """Read the header of an ``.nrrd`` or ``.nhdr`` file."""
     nrrd, most = require_library("nrrd", "Reading NRRD"), limits.SCAN_HEADER_BYTES.value
     try:
         with open(file.path, "rb") as stream:
@@ -179,10 +183,10 @@ def nrrd_header(file: FileStamp) -> ScanHeader:
         kept = [os.fsdecode(line) for line in lines if not re.match(rb"[^:]*:=", line)]
         fields = {key.replace(" ", ""): value for key, value in nrrd.read_header(kept).items()}
         sizes, encoding = [int(size) for size in fields["sizes"]], fields["encoding"].lower()
-        if encoding not in _NRRD_PACKINGS:
+        if encoding not in _NRRD_COMPRESSIONS:
             raise Fault(f"its encoding is {show(encoding)}. Save it as raw or gzip.")
         dtype = _nrrd_type(fields["type"], fields.get("endian"))
-        other, channels, affine, placed = _nrrd_space(fields, len(sizes))
+        other, channels, affine, oriented = _nrrd_space(fields, len(sizes))
     except (nrrd.NRRDError, *_DAMAGE):
         raise _damaged_error() from None
     data, start = (
@@ -192,9 +196,9 @@ def nrrd_header(file: FileStamp) -> ScanHeader:
         stream.seek(start)
         for _ in range(min(fields.get("lineskip", 0), most)):
             start += len(stream.readline(most))
-    packing, skip = _NRRD_PACKINGS[encoding], fields.get("byteskip", 0)
-    raw = _raw_voxels(data, start, packing, skip, dtype, sizes, other)
-    return _header(file, raw, affine, placed, channels)
+    compression, skip = _NRRD_COMPRESSIONS[encoding], fields.get("byteskip", 0)
+    raw = _raw_voxels(data, start, compression, skip, dtype, sizes, other)
+    return _header(file, raw, affine, oriented, channels)
 
 
 def _nrrd_type(name: str, endian: str | None) -> np.dtype[Any]:
@@ -210,7 +214,7 @@ def _nrrd_type(name: str, endian: str | None) -> np.dtype[Any]:
 
 
 def _nrrd_steps(fields: dict[str, Any], axes: int) -> tuple[Array, Array]:
-    """The spacing along each axis and the place of its first sample, for a file with no space."""
+    """Return each axis's spacing and the place of its first sample, for a file with no space."""
     steps, lows, highs = (
         np.asarray(fields.get(name, [np.nan] * axes))
         for name in ("spacings", "axismins", "axismaxs")
@@ -225,7 +229,7 @@ def _nrrd_steps(fields: dict[str, Any], axes: int) -> tuple[Array, Array]:
 
 
 def _nrrd_space(fields: dict[str, Any], axes: int) -> tuple[int, bool, Array, bool]:
-    """The axis that is not of space, whether it is channels, the affine, and if that is placed."""
+    """Return the non-spatial axis, whether it is channels, the affine, and whether that is oriented."""
     kinds = [kind.lower() for kind in fields.get("kinds", ["domain"] * axes)]
     directions = fields.get("spacedirections")
     if directions is None:
@@ -245,5 +249,5 @@ def _nrrd_space(fields: dict[str, Any], axes: int) -> tuple[int, bool, Array, bo
     name = fields.get("space", "").lower().removesuffix("-time")
     signs = _SPACES.get("".join(word[0] for word in name.split("-")) if "-" in name else name[:3])
     channels = other < axes and bool(re.search("color|vector|matrix", kinds[other]))
-    placed = signs is not None and directions is not None
-    return other, channels, np.diag([*(signs or (1, 1, 1)), 1.0]) @ affine, placed
+    oriented = signs is not None and directions is not None
+    return other, channels, np.diag([*(signs or (1, 1, 1)), 1.0]) @ affine, oriented

@@ -1,4 +1,4 @@
-"""From the arguments of ``ph.volumes`` to each scan's paths, id and other values."""
+"""Working out each scan's paths, id and other values from the arguments of ``ph.volumes``."""
 
 import glob
 import os
@@ -33,12 +33,15 @@ _BY_ID = (
 
 @dataclass(frozen=True)
 class ScanListing:
-    """For each column of voxels, each scan's paths: one for each channel."""
+    """The paths, ids and other columns of some scans, before any of them is opened.
+
+    For each column of voxels, ``paths`` has a tuple for each scan, with one path for each channel.
+    """
 
     paths: dict[str, list[tuple[Any, ...]]]
     ids: list[Any] | None
     tables: tuple[Source, ...]
-    """The other columns."""
+    """The tables that hold the columns which are not voxels."""
     given: "ScanListing | None" = None
     """The ids and the tables in the order in which they came, if they were then paired by id."""
 
@@ -46,7 +49,7 @@ class ScanListing:
         return len(next(iter(self.paths.values())))
 
     def name(self, number: int) -> str:
-        """A scan, for an error message."""
+        """Name a scan, for an error message."""
         return f"Scan {number:,}" if self.ids is None else f"Scan {show(self.ids[number])}"
 
     def table_with(self, name: str) -> Source:
@@ -60,7 +63,7 @@ class ScanListing:
 
 
 def values_in(source: Source, name: str, rows: Iterable[int] | None = None) -> list[Any]:
-    """A column, or some of its rows, as plain values."""
+    """Read a column, or some of its rows, as plain values."""
     wanted = np.arange(len(source)) if rows is None else np.fromiter(rows, np.int64)
     return labels_in(source.read(wanted, [name], Visit(0, 0, wanted, raw=True))[name])
 
@@ -75,7 +78,10 @@ def list_scans(
     keys: bool,
     align: bool,
 ) -> ScanListing:
-    """``named`` are known to be columns of voxels. With ``keys``, paths go to ``load`` as they are."""
+    """List the scans that the arguments of ``ph.volumes`` stand for, and pair up their columns.
+
+    ``named`` are known to be columns of voxels. With ``keys``, paths go to ``load`` as they are.
+    """
     table: Source | None = None
     if isinstance(paths, Mapping):
         given = {
@@ -114,55 +120,55 @@ def list_scans(
         stacked = [sum(each, ()) for each in zip(*map(found.pop, channels), strict=True)]
         found = {IMAGE: stacked, **found}
     more = columns if columns is None or isinstance(columns, Source) else from_columns(columns)
-    made = ScanListing(found, None, tuple(each for each in (table, more) if each is not None))
+    scans = ScanListing(found, None, tuple(each for each in (table, more) if each is not None))
     values = None
     if ids is not None:
-        for each in made.tables if isinstance(ids, str) else ():
+        for each in scans.tables if isinstance(ids, str) else ():
             each.info.about.check_as_written(ids)
         values = _check_ids(
-            made.column(ids) if isinstance(ids, str) else labels_in(_as_list("ids", ids))
+            scans.column(ids) if isinstance(ids, str) else labels_in(_as_list("ids", ids))
         )
-    made, column = ScanListing(found, values, made.tables), ids if isinstance(ids, str) else None
+    scans, column = ScanListing(found, values, scans.tables), ids if isinstance(ids, str) else None
     discovered = len(expanded) == len(given)
-    apart = made.tables if discovered else () if more is None else (more,)
-    made = _pair_by_id(made, apart, column, discovered)
-    for each in made.tables:
-        if len(each) != len(made):
+    apart = scans.tables if discovered else () if more is None else (more,)
+    scans = _pair_by_id(scans, apart, column, discovered)
+    for each in scans.tables:
+        if len(each) != len(scans):
             raise DataError(
                 f"Column {show(each.schema.names[0])} has {count(len(each), 'value')}, for "
-                f"{count(len(made), 'scan')}. Give it one for each."
+                f"{count(len(scans), 'scan')}. Give it one for each."
             )
-    if made.ids is not None and len(made.ids) != len(made):
+    if scans.ids is not None and len(scans.ids) != len(scans):
         raise PipelineError(
-            f"ids has {count(len(made.ids), 'name')}, for {count(len(made), 'scan')}."
+            f"ids has {count(len(scans.ids), 'name')}, for {count(len(scans), 'scan')}."
         )
-    return made
+    return scans
 
 
 def _pair_by_id(
-    made: ScanListing, apart: tuple[Source, ...], column: str | None, found: bool
+    scans: ScanListing, apart: tuple[Source, ...], column: str | None, found: bool
 ) -> ScanListing:
     """Put the ids, and the tables that were given ``apart`` from the paths, in the scans' order.
 
     ``column`` has the ids, unless they were a list. With ``found``, the scans' order is not the
     user's, but that of a folder or a pattern.
     """
-    firsts = [[scan[0] for scan in each] for each in made.paths.values()]
+    firsts = [[scan[0] for scan in each] for each in scans.paths.values()]
     paths = [list(map(os.fspath, each)) for each in firsts if all(map(_is_path, each))]
     if not paths or (column and not any(column in table.schema for table in apart)):
-        return made
+        return scans
     names = [[_ENDING.sub("", path) for path in each] for each in paths]
-    if made.ids is None:
+    if scans.ids is None:
         _check_order(names[0], apart)
-    elif (order := _order_of(made, names, column, found)) is not None:
-        if order == list(range(len(made.ids))):
-            return made
-        rows, size = np.array(order), len(made.ids)
-        tables = [Selected(t, rows) if t in apart and len(t) == size else t for t in made.tables]
-        return ScanListing(made.paths, [made.ids[row] for row in order], tuple(tables), made)
+    elif (order := _order_of(scans, names, column, found)) is not None:
+        if order == list(range(len(scans.ids))):
+            return scans
+        rows, size = np.array(order), len(scans.ids)
+        tables = [Selected(t, rows) if t in apart and len(t) == size else t for t in scans.tables]
+        return ScanListing(scans.paths, [scans.ids[row] for row in order], tuple(tables), scans)
     if (
         found
-        and (apart or made.ids)
+        and (apart or scans.ids)
         and paths[0] != sorted(paths[0])
         and not _named_in_order(names[0], apart)
     ):
@@ -170,14 +176,14 @@ def _pair_by_id(
             "Nothing says which of the scans each value is for, and their names can be sorted in "
             f"two ways: with 2 before 10, or after it. {_BY_ID}"
         )
-    return made
+    return scans
 
 
 def _order_of(
-    made: ScanListing, names: list[list[str]], column: str | None, found: bool
+    scans: ScanListing, names: list[list[str]], column: str | None, found: bool
 ) -> list[int] | None:
-    """The place of each scan's id, or None if the ids go by position. No path is shown."""
-    ids = list(map(str, made.ids or ()))
+    """Return the place of each scan's id, or None if the ids go by position. Errors show no path."""
+    ids = list(map(str, scans.ids or ()))
     places = max((find_ids(each, ids) for each in names), key=lambda each: len({*each} - {None}))
     order = [place for place in places if place is not None]
     whole = len(set(order)) == len(places)
@@ -192,7 +198,7 @@ def _order_of(
         return order
     if column or any(place not in (None, at) for at, place in enumerate(places)):
         lost = next(at for at, place in enumerate(places) if place is None or place in places[:at])
-        unused = [id for place, id in enumerate(made.ids or ()) if place not in places]
+        unused = [id for place, id in enumerate(scans.ids or ()) if place not in places]
         raise DataError(
             f"Scan {lost:,}: none of the ids is in its name alone, and the ids without a scan are "
             f"{listing(unused, 5)}. {_BY_ID}"
@@ -203,7 +209,7 @@ def _order_of(
 def _naming_columns(
     names: list[str], tables: tuple[Source, ...]
 ) -> Iterator[tuple[str, list[Any]]]:
-    """Each column whose values are in the scans' names, with the row for each scan."""
+    """Yield each column whose values are in the scans' names, with the row for each scan."""
     for table in tables:
         if not len(table) >= len(names) > 1 or table.info.user_code:
             continue
@@ -218,10 +224,12 @@ def _naming_columns(
 
 
 def _named_in_order(names: list[str], tables: tuple[Source, ...]) -> bool:
+    """Return whether some column names the scans in the order that they have."""
     return any(places == list(range(len(names))) for _, places in _naming_columns(names, tables))
 
 
 def _check_order(names: list[str], tables: tuple[Source, ...]) -> None:
+    """Refuse tables that name the scans only in another order than they have."""
     if not _named_in_order(names, tables):
         for name, _ in _naming_columns(names, tables):
             raise DataError(
@@ -248,11 +256,13 @@ def _as_list(name: Any, values: Any) -> list[Any]:
 
 
 def _first_value(values: list[Any]) -> Any:
+    """Return the first value that is not missing, from within any nested lists."""
     first = next((v for v in values if (v != "" if isinstance(v, str) else not has_gap(v))), None)
     return _first_value(list(first)) if isinstance(first, list | tuple | np.ndarray) else first
 
 
 def _are_scans(values: list[Any]) -> bool:
+    """Return whether a table's column holds paths of scans, judged by its first value."""
     first = _first_value(values)
     if not isinstance(first, str):
         return isinstance(first, os.PathLike)
@@ -261,6 +271,7 @@ def _are_scans(values: list[Any]) -> bool:
 
 
 def _are_paths(values: Any) -> bool:
+    """Return whether a dict's entry holds paths of scans, which may also be single DICOM files."""
     if _is_path(values) or not values or _are_scans(values):
         return True
     first = _first_value(values)
@@ -268,7 +279,7 @@ def _are_paths(values: Any) -> bool:
 
 
 def _table_folder(table: Source, given: dict[str, list[Any]]) -> str | None:
-    """The folder of a table's file, if its relative paths begin there."""
+    """Return the folder of a table's file, if its relative paths begin there."""
     files = table.provenance.file_names
     if not files or not given or not isinstance(first := _first_value([*given.values()]), str):
         return None
@@ -277,6 +288,7 @@ def _table_folder(table: Source, given: dict[str, list[Any]]) -> str | None:
 
 
 def _resolve_path(given: Any, root: Any) -> str:
+    """Join a path to ``root``, and mend stray spaces and backslashes unless it exists as it is."""
     path = os.fsdecode(given)
     if is_url(path):
         raise DataError(
@@ -289,6 +301,7 @@ def _resolve_path(given: Any, root: Any) -> str:
 
 
 def _channel_paths(name: str, number: int, item: Any, root: Any, keys: bool) -> tuple[Any, ...]:
+    """Return the paths of one scan's channels in one column, or its one key for ``load``."""
     if keys:
         return (_resolve_path(item, root) if root and _is_path(item) else item,)
     several = tuple(item) if isinstance(item, list | tuple | np.ndarray) else (item,)
@@ -302,12 +315,12 @@ def _channel_paths(name: str, number: int, item: Any, root: Any, keys: bool) -> 
 
 
 def _natural_sort(paths: Iterable[str]) -> list[str]:
-    """With 2 before 10."""
+    """Sort paths with their numbers taken as numbers, so that 2 comes before 10."""
     return sorted(paths, key=lambda path: (re.sub(r"\d+", lambda n: n[0].zfill(30), path), path))
 
 
 def _expand(path: str) -> list[str]:
-    """The scans that a pattern, a file or a folder stands for."""
+    """List the scans that a pattern, a file or a folder stands for."""
     if not os.path.exists(path):
         if found := glob.glob(path, recursive=True):
             return _natural_sort(found)
@@ -373,6 +386,7 @@ def _pair_columns(
 
 
 def _check_ids(values: list[Any]) -> list[Any]:
+    """Return the ids, after refusing any that are missing, repeated or of mixed types."""
     if {type(value) for value in values} not in ({str}, {int}) or "" in values:
         raise DataError("ids must be all text or all whole numbers, with none missing.")
     if type(values[0]) is int and not -(2**63) <= min(values) <= max(values) < 2**63:

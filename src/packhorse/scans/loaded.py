@@ -1,4 +1,4 @@
-"""Scans that the user's own function loads."""
+"""Scans that the user's own function loads, for formats that Packhorse does not read."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -34,7 +34,7 @@ from packhorse.util.hashing import stronger
 
 
 def _affine_in(value: Any) -> Any:
-    """A dict's ``affine`` or else its ``spacing``; or the attribute of an array such as MONAI's."""
+    """Return the affine of a dict, by its ``affine`` or ``spacing``, or of an array such as MONAI's."""
     if not isinstance(value, Mapping):
         return getattr(value, "affine", None)
     if (affine := value.get("affine", getattr(value.get(IMAGE), "affine", None))) is not None:
@@ -44,7 +44,11 @@ def _affine_in(value: Any) -> Any:
 
 
 class LoadedScans(ScanSource, UserCode):
-    """``load`` gives an array for each path, or a dict of arrays and other values."""
+    """The source of scans that the user's ``load`` reads.
+
+    That gives an array for each path, or a dict of arrays and other values. ``plan`` must be called
+    before the source is cut.
+    """
 
     runs_code = True
     geometry = ("shape",)
@@ -52,14 +56,14 @@ class LoadedScans(ScanSource, UserCode):
     def __init__(
         self,
         listing: ScanListing,
-        rules: ScanOptions,
+        options: ScanOptions,
         version: str | None,
         load: Callable[[Any], Any],
     ) -> None:
-        super().__init__(listing, rules, version)
+        super().__init__(listing, options, version)
         self._load, self.stage = load, name_of(load)
         self._planned = False
-        self._placed: dict[int, Any] = {}
+        self._affines: dict[int, Any] = {}
         """What ``load`` has said of where each scan lies, for those that this process has loaded."""
 
     def plan(self, shapes: Ints, weights: Ints | None) -> None:
@@ -71,7 +75,7 @@ class LoadedScans(ScanSource, UserCode):
         self.weights = 4 * files * shapes.prod(axis=1) if weights is None else weights
 
     def measure(self, row: int, visit: Visit) -> Ints:
-        """A scan's four axes, and its size."""
+        """Load a scan, and return the lengths of its four axes and its size in bytes."""
         volumes = [each for each in self.decode(row, None, visit).values() if type(each) is Volume]
         times, size = max(each.times for each in volumes), sum(each.nbytes for each in volumes)
         return np.array([*volumes[0].shape, times, size])
@@ -98,9 +102,9 @@ class LoadedScans(ScanSource, UserCode):
                 for path in paths[name][row]
             ]
             if name == next(iter(paths)):
-                self._placed[row] = _affine_in(values[0])
+                self._affines[row] = _affine_in(values[0])
             if isinstance(values[0], Mapping) and len(paths) == len(values) == 1:
-                found = self._of_dict(row, values[0])
+                found = self._from_dict(row, values[0])
             else:
                 with errors_at(where):
                     found[name] = self._volume(name, values)
@@ -108,8 +112,8 @@ class LoadedScans(ScanSource, UserCode):
         first = next(iter(volumes.values()))
         shape = tuple(self.shapes[row].tolist()) if self._planned else first.shape
         for name, volume in volumes.items():
-            late = self._planned and volume.times not in (1, self.times[row])
-            if volume.shape != shape or late:
+            wrong_times = self._planned and volume.times not in (1, self.times[row])
+            if volume.shape != shape or wrong_times:
                 raise DataError(
                     f"{self.name_of(row)}, column {show(name)}: {self.stage} gave the shape "
                     f"{(*volume.shape, *[volume.times] * self.timed)}, where {shape} was expected. "
@@ -118,25 +122,29 @@ class LoadedScans(ScanSource, UserCode):
         return found
 
     def user_affine(self, number: int) -> Any:
-        if number not in self._placed:
+        if number not in self._affines:
             first, rows = list(self.listing.paths)[:1], np.array([number])
             seeded(0, lambda: self.decode(number, first, Visit(0, 0, rows)))
-        return self._placed[number]
+        return self._affines[number]
 
-    def _of_dict(self, row: int, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Its volumes are the image, or else the first array, and arrays of that shape."""
+    def _from_dict(self, row: int, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Turn the arrays of voxels in a dict from ``load`` into Volumes, and keep its other values.
+
+        Those are the image, or else the first array; arrays of that shape or of three axes or more;
+        and masks.
+        """
         arrays = {name: tuple(v.shape) for name, v in values.items() if is_array(v) and v.shape}
-        arrays = {name: own for name, own in arrays.items() if name not in GEOMETRY}
-        if not arrays or not values.keys().isdisjoint(self.plain):
+        arrays = {name: sizes for name, sizes in arrays.items() if name not in GEOMETRY}
+        if not arrays or not values.keys().isdisjoint(self.cheap_columns):
             raise DataError(
                 f"{self.name_of(row)}: the dict from {self.stage} must hold an array, and none of "
-                f"the columns {', '.join(map(show, self.plain))}."
+                f"the columns {', '.join(map(show, self.cheap_columns))}."
             )
-        for name in self.rules.masks:
+        for name in self.options.masks:
             checks.has_column(name, arrays)
         shape, found = arrays.get(IMAGE, next(iter(arrays.values())))[:3], dict(values)
-        for name, own in arrays.items():
-            if own[:3] == shape or len(own) > 2 or name in self.rules.masks:
+        for name, sizes in arrays.items():
+            if sizes[:3] == shape or len(sizes) > 2 or name in self.options.masks:
                 with errors_at(f"{self.name_of(row)}, column {show(name)}"):
                     found[name] = self._volume(name, [values[name]])
         return found
@@ -149,11 +157,11 @@ class LoadedScans(ScanSource, UserCode):
             array = as_numpy(value)
             shape = four_axes(array.shape)
             check_real_type(array.dtype)
-            check_fourth_axis(shape[3], self.rules)
+            check_fourth_axis(shape[3], self.options)
             parts.append((to_five_axes(array.reshape(shape), self.timed), 1.0, 0.0))
         if len({part[0].shape[2:] for part in parts}) > 1:
             raise Fault("its channels differ in shape. Resample them to one grid.")
-        return Volume.of(parts, name in self.rules.masks)
+        return Volume.of(parts, name in self.options.masks)
 
     @property
     def fingerprint(self) -> str:
@@ -165,7 +173,7 @@ class LoadedScans(ScanSource, UserCode):
             for key in scan
             if not is_array(key)
         ]
-        return self._described(self.shapes.tolist(), tables, keys)
+        return self._digest(self.shapes.tolist(), tables, keys)
 
     @property
     def cache_key(self) -> str | None:
@@ -174,5 +182,5 @@ class LoadedScans(ScanSource, UserCode):
         paths = [
             [list(map(str, each)) for each in column] for column in self.listing.paths.values()
         ]
-        key = self._known_by(outline(self._load), paths)
+        key = self._key_from(outline(self._load), paths)
         return key and stronger(key, settings_of(self._load))

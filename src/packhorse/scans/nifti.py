@@ -1,4 +1,4 @@
-"""NIfTI 1 and 2. nibabel parses the header, and the affine is then put in millimetres."""
+"""Reading NIfTI 1 and 2. nibabel parses the header, and the affine is then put in millimetres."""
 
 import logging
 import os
@@ -24,12 +24,12 @@ _SILENT = logging.Logger("packhorse.nifti", logging.CRITICAL + 1)
 
 
 def is_nifti(head: bytes) -> bool:
-    """Whether a file begins as one."""
+    """Return whether a file's first bytes are those of NIfTI."""
     return head[:4] in _SIZES
 
 
-def read_header(file: FileStamp, head: bytes, packing: VoxelCompression) -> ScanHeader:
-    """``head`` is the beginning of the unpacked file."""
+def read_header(file: FileStamp, head: bytes, compression: VoxelCompression) -> ScanHeader:
+    """Parse the header of a NIfTI file, from ``head``, which is its beginning once decompressed."""
     nibabel, size = require_library("nibabel", "Reading NIfTI"), _SIZES[head[:4]]
     if len(head) < size:
         raise Fault("it ends within its header, so it is truncated. Copy it again.")
@@ -56,28 +56,30 @@ def read_header(file: FileStamp, head: bytes, packing: VoxelCompression) -> Scan
     if magic == b"ni":
         files = file, _voxels_beside(file.path)
         with open(files[1].path, "rb") as voxels:
-            packing = "gzip" if voxels.read(3) == GZIP and files[1].path.endswith(".gz") else None
+            compression = (
+                "gzip" if voxels.read(3) == GZIP and files[1].path.endswith(".gz") else None
+            )
     else:
         offset = max(offset, size + 4)
     colours = len(dtype.names or ())
     if colours and shape[3] == 1:
         raw = RawVoxels(
-            files[-1], 0, packing, offset, np.dtype("u1"), (colours, *shape[:3]), (1, 2, 3, 0)
+            files[-1], 0, compression, offset, np.dtype("u1"), (colours, *shape[:3]), (1, 2, 3, 0)
         )
         shape = (*shape[:3], colours)
     else:
-        raw = RawVoxels(files[-1], 0, packing, offset, check_real_type(dtype), shape)
+        raw = RawVoxels(files[-1], 0, compression, offset, check_real_type(dtype), shape)
     return ScanHeader(
         shape,
         raw.dtype,
         raw,
         files,
         in_millimetres(affine, [_UNITS.get(int(fields["xyzt_units"]) & 7, "mm")] * 3),
-        placed=bool(fields["sform_code"] or fields["qform_code"]),
+        oriented=bool(fields["sform_code"] or fields["qform_code"]),
         slope=1.0 if slope is None or colours else float(slope),
         intercept=0.0 if slope is None or colours else float(intercept or 0),
         channels=bool(colours or (fields["dim"][0] > 4 and fields["dim"][4] == 1)),
-        doubt=_qform_warning(fields, shape),
+        warning=_qform_warning(fields, shape),
     )
 
 
@@ -90,7 +92,7 @@ def _voxels_beside(path: str) -> FileStamp:
 
 
 def _qform_warning(fields: Any, shape: tuple[int, ...]) -> str:
-    """Other tools prefer the qform, and so would put this scan elsewhere."""
+    """Return a warning if the qform, which other tools prefer, puts the scan elsewhere, or else ""."""
     if not (fields["sform_code"] and fields["qform_code"]):
         return ""
     try:

@@ -1,4 +1,4 @@
-"""Which file of one column goes with which of another, or with which id, by their names."""
+"""Pairing the files of one column with those of another, or with ids, by their names."""
 
 import os
 import re
@@ -14,7 +14,7 @@ def _words(name: str) -> _NameWords:
 
 
 def _distinguishing_words(names: list[str]) -> list[_NameWords]:
-    """The words and numbers of each name, but for those that all begin or end with."""
+    """Return the words and numbers of each name, but for those that all begin or end with."""
     words = list(map(_words, names))
     for _ in range(2):
         shared = next(
@@ -26,14 +26,14 @@ def _distinguishing_words(names: list[str]) -> list[_NameWords]:
 
 
 def _candidate_keys(paths: list[str]) -> list[list[_NameWords]]:
-    """The ways in which the paths tell their scans apart: by all of them, the file, or the folder."""
+    """Return the keys that tell the scans apart: by the whole path, by the file, or by the folder."""
     folders, files = zip(*(os.path.split(os.path.normpath(path)) for path in paths), strict=True)
     found = [_distinguishing_words(list(names)) for names in (paths, files, folders)]
     return [keys for keys in found if len(set(keys)) == len(paths)]
 
 
 def match_names(ours: list[str], theirs: list[str]) -> list[int] | None:
-    """For each of ``ours``, the place of the same scan in ``theirs``. None if the names don't say.
+    """Return the place in ``theirs`` of each scan of ``ours``, or None if the names don't say.
 
     >>> match_names(["ct/P1.nii", "ct/P1_2.nii"], ["P01_2_seg.nii", "P01_seg.nii"])
     [1, 0]
@@ -48,7 +48,7 @@ def match_names(ours: list[str], theirs: list[str]) -> list[int] | None:
 
 
 def find_ids(paths: list[str], ids: list[str]) -> list[int | None]:
-    """For each path, the place of the id that it spells: the longest, if only one is.
+    """Return for each path the place of the id that it spells: the longest, if only one is.
 
     >>> find_ids(["a/case_10_t1", "a/case_2_t1", "a/case_2_b_t1", "a/x"], ["Case-2", "case_10"])
     [1, 0, 0, None]

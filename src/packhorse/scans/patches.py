@@ -1,4 +1,4 @@
-"""Boxes of voxels: on a grid that covers each scan, or at random places in each epoch."""
+"""Cutting scans into boxes of voxels: on a grid that covers each, or at random places in each epoch."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,7 +18,11 @@ from packhorse.util.arrays import Array, Ints, offsets_of
 
 @dataclass(frozen=True)
 class RandomPatches:
-    """``count`` patches a scan, of which a share is centred on the labels of some columns."""
+    """The settings of patches at random places.
+
+    Each scan gives ``count``, of which the share ``foreground`` is centred on a voxel that has a
+    label in one of the columns ``masks``.
+    """
 
     count: int
     foreground: float
@@ -37,9 +41,12 @@ class RandomPatches:
 
 
 class Patches(ScanPieces):
-    """The last patch along an axis of a grid is moved back to end with the scan."""
+    """The source whose rows are patches of scans.
 
-    key, plural, axes_of_space = "corner", "patches", 3
+    The last patch along an axis of a grid is moved back to end with the scan.
+    """
+
+    place_column, plural, axes_of_space = "corner", "patches", 3
     overlaps = True
 
     def __init__(
@@ -48,9 +55,9 @@ class Patches(ScanPieces):
         size: tuple[int, ...],
         how: tuple[int, ...] | RandomPatches,
         pad: bool,
-        extras: PieceOptions,
+        piece_options: PieceOptions,
     ) -> None:
-        """``how`` is the stride of a grid, or the draws."""
+        """Plan the patches. ``how`` is the stride of a grid, or the settings of random ones."""
         self.size, self._how = size, how
         self._corners: BlockCache[Ints | None] = BlockCache(1)
         for row in np.flatnonzero((reader.shapes < size).any(axis=1))[: not pad]:
@@ -58,26 +65,26 @@ class Patches(ScanPieces):
                 f"{reader.name(row)}: its shape is {tuple(reader.shapes[row].tolist())}, too small "
                 f'for patches of {size}. Lower the size, or pass fit="pad".'
             )
-        self._room = np.maximum(0, reader.shapes - size)
+        self._max_corners = np.maximum(0, reader.shapes - size)
         if isinstance(how, RandomPatches):
             self.random = True
-            counts = np.full(len(self._room), how.count)
+            counts = np.full(len(self._max_corners), how.count)
         else:
-            self._steps = -(-self._room // how) + 1
+            self._steps = -(-self._max_corners // how) + 1
             counts = self._steps.prod(axis=1)
-        super().__init__(reader, np.arange(len(counts)), counts, extras)
+        super().__init__(reader, np.arange(len(counts)), counts, piece_options)
 
     def check_one_shape(self, blocks: Ints) -> None:
-        """Patches have one."""
+        """Refuse nothing, as all patches have one shape."""
 
-    def _options(self) -> list[Any]:
+    def _key_parts(self) -> list[Any]:
         return [self.size, self._how.key if isinstance(self._how, RandomPatches) else self._how]
 
     def name_of(self, number: int) -> str:
         blocks, pieces, _ = self.locate_rows(np.array([number]))
         return f"{self.block_name(blocks[0])}, patch {pieces[0]:,}"
 
-    def _sizes(self, rows: Ints) -> Ints:
+    def _row_bytes(self, rows: Ints) -> Ints:
         return np.full(len(rows), 16 * int(np.prod(self.size)))
 
     def places(self, blocks: Ints, pieces: Ints, opened: list[OpenScan] | None) -> Ints:
@@ -86,17 +93,19 @@ class Patches(ScanPieces):
             return np.array([each.places[piece] for each, piece in pairs])  # type: ignore[index]
         _, ys, zs = self._steps[blocks].T
         cells = np.stack([pieces // (ys * zs), pieces // zs % ys, pieces % zs], 1)
-        return np.asarray(np.minimum(cells * self._how, self._room[blocks]))
+        return np.asarray(np.minimum(cells * self._how, self._max_corners[blocks]))
 
     def _recent(self, block: int, visit: Visit) -> OpenScan:
-        """The scan stays open, and its corners are drawn again for each epoch."""
+        """Return a scan that stays open, with its corners drawn again for each epoch."""
         opened: OpenScan = super()._recent(block, visit)
-        own = Visit(visit.seed, visit.epoch, self.numbers_of_blocks[block : block + 1])
+        scan_visit = Visit(visit.seed, visit.epoch, self.scan_numbers[block : block + 1])
         key = block, visit.seed, visit.epoch
-        corners = self._corners.get(key, lambda: self._arranged(block, opened.volumes, own)[1])
+        corners = self._corners.get(
+            key, lambda: self._prepare(block, opened.volumes, scan_visit)[1]
+        )
         return replace(opened, places=corners)
 
-    def _arranged(
+    def _prepare(
         self, block: int, volumes: dict[str, Volume], visit: Visit
     ) -> tuple[dict[str, Volume], Ints | None]:
         self.reader.check_shape(block, next(iter(volumes.values())).shape, range(3))
@@ -104,14 +113,16 @@ class Patches(ScanPieces):
             return volumes, None
         key = derive(visit.seed, "patches", draws.seed, visit.epoch, int(visit.draws[0]))
         drawn = (words(key, 4 * draws.count + 1) >> 1).astype(np.int64)
-        corners = drawn[: 3 * draws.count].reshape(-1, 3) % (self._room[block] + 1)
+        corners = drawn[: 3 * draws.count].reshape(-1, 3) % (self._max_corners[block] + 1)
         if draws.foreground:
             # Evenly spread, and rounded up or down by chance, so that the share holds on average.
             edges = np.arange(draws.count + 1) * draws.foreground + drawn[-1] % 2**20 / 2**20
             centred = np.flatnonzero(np.diff(np.floor(edges)))
-            marked = self.reader.marked(block, volumes, draws.masks)
+            marked = self.reader.foreground(block, volumes, draws.masks)
             if len(centres := _draw_voxels(marked, drawn[3 * draws.count + centred])):
-                corners[centred] = (centres - np.array(self.size) // 2).clip(0, self._room[block])
+                corners[centred] = (centres - np.array(self.size) // 2).clip(
+                    0, self._max_corners[block]
+                )
         return volumes, corners
 
     def region(self, voxels: Array, block: int, place: Any) -> Array:
@@ -126,23 +137,23 @@ class Patches(ScanPieces):
     def content_shape(self, block: int) -> tuple[int, ...]:
         return tuple(self.reader.shapes[self.rows[block]].tolist())
 
-    def _size(self, volume: Volume) -> tuple[int, ...]:
-        return len(volume.layers), *self.size
+    def _target_shape(self, volume: Volume) -> tuple[int, ...]:
+        return len(volume.channels), *self.size
 
     def _copy(self, name: str, opened: OpenScan, time: int, place: Any, target: Array) -> None:
         volume = opened.volumes[name]
         box = tuple(slice(start, start + n) for start, n in zip(place, self.size, strict=True))
-        for layer, out in zip(volume.layers, target, strict=True):
-            voxels = layer.voxels[time % len(layer.voxels)][box]
+        for channel, out in zip(volume.channels, target, strict=True):
+            voxels = channel.voxels[time % len(channel.voxels)][box]
             if voxels.shape != self.size:
-                out.fill(self._extras.fill_of(name, volume.is_mask))
+                out.fill(self._piece_options.fill_of(name, volume.is_mask))
                 out = out[*map(slice, voxels.shape)]
             copy_box(voxels, out)
-            layer.to_real(out)
+            channel.to_real(out)
 
 
 def _draw_voxels(marked: Array, drawn: Ints) -> Ints:
-    """A marked voxel for each random number, all being equally likely; none if there is none."""
+    """Choose a marked voxel for each random number, all being equally likely, if there is any."""
     before = offsets_of(np.count_nonzero(marked, axis=(0, 1)))
     if not before[-1]:
         return np.empty((0, 3), np.int64)

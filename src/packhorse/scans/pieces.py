@@ -1,4 +1,4 @@
-"""What slices and patches share: opening a scan, and the columns that go with each piece of it."""
+"""The base class of slices and patches: opening a scan, and the columns that go with each piece."""
 
 import copy
 from abc import abstractmethod
@@ -35,7 +35,11 @@ WHOLE, TIME = "scan", "time"
 
 @dataclass(frozen=True)
 class PieceOptions:
-    """What goes with each piece. ``fill`` pads images, or is by column; ``dropped`` stays behind."""
+    """The arguments that ``slices`` and ``patches`` share.
+
+    ``fill`` pads images, or is a dict by column. The column ``dropped`` is not passed on to the
+    pieces.
+    """
 
     with_volume: bool
     geometry: bool
@@ -43,7 +47,7 @@ class PieceOptions:
     dropped: str | None = None
 
     def fill_of(self, name: str, is_mask: bool) -> float:
-        """The value that pads a column."""
+        """Return the value that pads a column. A mask gets 0 unless ``fill`` names it."""
         if isinstance(self.fill, Mapping):
             return self.fill.get(name, 0)
         return 0 if is_mask else self.fill
@@ -51,7 +55,11 @@ class PieceOptions:
 
 @dataclass(slots=True)
 class OpenScan:
-    """A scan, ready to be cut. ``places`` says where its pieces are, if only its voxels can tell."""
+    """A decoded scan, ready to be cut.
+
+    ``carried`` has the columns that the user's code has made. ``places`` has the corners of random
+    patches, or each slice's index if only some are held. ``whole`` is there for ``with_volume``.
+    """
 
     volumes: dict[str, Volume]
     carried: Columns
@@ -60,14 +68,17 @@ class OpenScan:
 
     @property
     def nbytes(self) -> int:
-        """The room that its voxels take."""
+        """The number of bytes that its voxels take."""
         return sum(volume.nbytes for volume in self.volumes.values())
 
 
 class ScanPieces(BlockSource):
-    """Block ``b`` is row ``rows[b]`` of the supply, with ``counts[b]`` pieces at each time."""
+    """A source whose rows are pieces of scans, with each scan as one block.
 
-    key: str
+    Block ``b`` is row ``rows[b]`` of the reader, with ``counts[b]`` pieces at each time.
+    """
+
+    place_column: str
     """The column that says where a piece is."""
     axes_of_space: int
     plural: str
@@ -75,25 +86,41 @@ class ScanPieces(BlockSource):
     overlaps = False
     """Whether two pieces may have a voxel in common."""
 
-    def __init__(self, reader: ScanReader, rows: Ints, counts: Ints, extras: PieceOptions) -> None:
-        self.reader, self.rows, self._counts, self._extras = reader, rows, counts, extras
-        self.numbers_of_blocks = reader.numbers[rows]
+    def __init__(
+        self, reader: ScanReader, rows: Ints, counts: Ints, piece_options: PieceOptions
+    ) -> None:
+        self.reader, self.rows, self._counts, self._piece_options = (
+            reader,
+            rows,
+            counts,
+            piece_options,
+        )
+        self.scan_numbers = reader.numbers[rows]
         scans = reader.scans
-        sizes = counts * scans.times[self.numbers_of_blocks]
-        super().__init__(offsets_of(sizes), reader.weights(extras.with_volume)[rows])
-        self._ids = take_rows(scans.ids, self.numbers_of_blocks)
+        sizes = counts * scans.times[self.scan_numbers]
+        super().__init__(offsets_of(sizes), reader.weights(piece_options.with_volume)[rows])
+        self._ids = take_rows(scans.ids, self.scan_numbers)
         self._timed, self._user_code = scans.timed, reader.source.info.user_code
-        self._own = [ID, self.key, *[TIME] * scans.timed]
-        self._left = {ID, extras.dropped, *(GEOMETRY[:1] if extras.geometry else GEOMETRY)}
-        self._lent = WHOLE if extras.with_volume else None
-        names = self._carried(reader.plain)
-        for name in extras.fill if isinstance(extras.fill, Mapping) and not reader.mapped else ():
+        self._own_columns = [ID, self.place_column, *[TIME] * scans.timed]
+        self._dropped = {
+            ID,
+            piece_options.dropped,
+            *(GEOMETRY[:1] if piece_options.geometry else GEOMETRY),
+        }
+        self._map_only = WHOLE if piece_options.with_volume else None
+        names = self._carried_names(reader.cheap_columns)
+        for name in (
+            piece_options.fill
+            if isinstance(piece_options.fill, Mapping) and not reader.mapped
+            else ()
+        ):
             checks.has_column(name, reader.source.schema.names)
-        self._plain = reader.source.read(rows, names, Visit(0, 0, rows)) if names else {}
+        self._cheap_values = reader.source.read(rows, names, Visit(0, 0, rows)) if names else {}
 
-    def _carried(self, columns: Any) -> list[str]:
-        names = [name for name in columns if name not in self._left]
-        for name in {*self._own, self._lent}.intersection(names):
+    def _carried_names(self, columns: Any) -> list[str]:
+        """Return the scans' columns that each piece gets, and refuse any that has a name of its own."""
+        names = [name for name in columns if name not in self._dropped]
+        for name in {*self._own_columns, self._map_only}.intersection(names):
             raise PipelineError(
                 f"Each piece has a column {show(name)} of its own. Rename the scans' column first, "
                 "with .rename_columns()."
@@ -106,7 +133,7 @@ class ScanPieces(BlockSource):
             StepInfo(f"cut into {len(self):,} {self.plural}"),
             partial(DatasetMetadata.changed, group=ID),
             max_read_rows=16,
-            lent_column=self._lent,
+            lent_column=self._map_only,
         )
 
     def described(self) -> dict[str, Any]:
@@ -122,32 +149,34 @@ class ScanPieces(BlockSource):
         watch.add_source(self.reader.source)
 
     def unmapped(self) -> Self:
-        """The same pieces of the scans as they are in their files, before any operator."""
-        plain, reader = copy.copy(self), self.reader
-        plain.reader = ScanReader(Selected(reader.scans, reader.numbers), "An Assembler")
-        plain.recent, plain._plain = BlockCache(1), {}
-        plain._user_code = reader.scans.info.user_code
-        plain._left = {*self._left, *reader.scans.plain}
-        return plain
+        """Return the same pieces of the scans as they are in their files, before any operator."""
+        unmapped, reader = copy.copy(self), self.reader
+        unmapped.reader = ScanReader(Selected(reader.scans, reader.numbers), "An Assembler")
+        unmapped.recent, unmapped._cheap_values = BlockCache(1), {}
+        unmapped._user_code = reader.scans.info.user_code
+        unmapped._dropped = {*self._dropped, *reader.scans.cheap_columns}
+        return unmapped
 
     @abstractmethod
-    def _options(self) -> list[Any]:
-        """All else that decides the pieces."""
+    def _key_parts(self) -> list[Any]:
+        """Return the subclass's settings that decide the pieces, as fingerprints store them."""
 
-    def _known_by(self, scans: str) -> str:
-        fill = self._extras.fill
+    def _key_from(self, scans: str) -> str:
+        fill = self._piece_options.fill
         fills = dict(fill) if isinstance(fill, Mapping) else fill
         counts = digest_bytes(np.append(self.rows, self._counts))
-        return digest(scans, self.key, counts, fills, self._extras.geometry, self._options())
+        return digest(
+            scans, self.place_column, counts, fills, self._piece_options.geometry, self._key_parts()
+        )
 
     @cached_property
     def fingerprint(self) -> str:
-        return self._known_by(self.reader.source.fingerprint)
+        return self._key_from(self.reader.source.fingerprint)
 
     @property
     def cache_key(self) -> str | None:
         scans = self.reader.source.cache_key
-        return None if scans is None else self._known_by(scans)
+        return None if scans is None else self._key_from(scans)
 
     @cached_property
     def schema(self) -> Schema:
@@ -159,28 +188,28 @@ class ScanPieces(BlockSource):
             )
             return inferred(self.read(first, None, Visit(0, 0, first)), self.info.about, began)
         scans = self.reader.source.schema
-        voxels = [each for each in scans if each.name not in self.reader.plain]
-        carried = [scans[name] for name in self._plain]
-        return Schema.of([*voxels, *self._own, *carried], self.info.about)
+        voxels = [each for each in scans if each.name not in self.reader.cheap_columns]
+        carried = [scans[name] for name in self._cheap_values]
+        return Schema.of([*voxels, *self._own_columns, *carried], self.info.about)
 
     def block_name(self, block: int) -> str:
         return self.reader.name(int(self.rows[block]))
 
     def groups(self, stable: bool) -> Callable[[Ints], list[Any]]:
         keys = self.reader.scans.groups(stable) or np.ndarray.tolist
-        return lambda rows: keys(self.numbers_of_blocks[self.blocks_of(rows)])
+        return lambda rows: keys(self.scan_numbers[self.blocks_of(rows)])
 
     @property
     def arrow(self) -> ArrowRows:
-        return ArrowRows.of(self, self._sizes)
+        return ArrowRows.of(self, self._row_bytes)
 
-    def _sizes(self, rows: Ints) -> Ints:
+    def _row_bytes(self, rows: Ints) -> Ints:
         blocks = self.blocks_of(rows)
         return np.asarray(4 * self.weights[blocks] // self._counts[blocks] + 1)
 
     def open(self, block: int, seed: int, epoch: int, trace: Trace) -> OpenScan:
         row = int(self.rows[block])
-        visit = Visit(seed, epoch, self.numbers_of_blocks[block : block + 1], trace)
+        visit = Visit(seed, epoch, self.scan_numbers[block : block + 1], trace)
         work = partial(self.reader.open, row, visit)
         if self.info.user_code and trace.alone:
             key = derive(seed, "scan", epoch, int(visit.draws[0]))
@@ -188,29 +217,29 @@ class ScanPieces(BlockSource):
             self.drew |= drew
         else:
             volumes, others = work()
-        names = [name for name in self._carried([*volumes, *others]) if name in others]
-        carried = {name: others[name] for name in names if name not in self._plain}
+        names = [name for name in self._carried_names([*volumes, *others]) if name in others]
+        carried = {name: others[name] for name in names if name not in self._cheap_values}
         whole = None
-        if self._extras.with_volume:
-            whole = {name: each.whole(True, each.narrow) for name, each in volumes.items()}
-            volumes = {name: each.over(whole[name]) for name, each in volumes.items()}
+        if self._piece_options.with_volume:
+            whole = {name: each.to_array(True, each.narrow_dtype) for name, each in volumes.items()}
+            volumes = {name: each.viewing(whole[name]) for name, each in volumes.items()}
             whole = {name: each if self._timed else each[0] for name, each in whole.items()}
-        volumes, places = self._arranged(block, volumes, visit)
+        volumes, places = self._prepare(block, volumes, visit)
         return OpenScan(volumes, carried, places, whole)
 
     @abstractmethod
-    def _arranged(
+    def _prepare(
         self, block: int, volumes: dict[str, Volume], visit: Visit
     ) -> tuple[dict[str, Volume], Ints | None]:
-        """A scan's volumes as they are to be held, and ``OpenScan.places``."""
+        """Return a scan's volumes as they are to be held while it is open, and ``OpenScan.places``."""
 
     @abstractmethod
     def places(self, blocks: Ints, pieces: Ints, opened: list[OpenScan] | None) -> Ints:
-        """Where each of some pieces is. ``opened`` is there if they are ``random``."""
+        """Return where some pieces are in their scans. Only ``random`` ones need ``opened``."""
 
     @abstractmethod
-    def _size(self, volume: Volume) -> tuple[int, ...]:
-        """The channels of a piece, and its shape."""
+    def _target_shape(self, volume: Volume) -> tuple[int, ...]:
+        """Return the number of channels of a piece, followed by its shape."""
 
     @abstractmethod
     def _copy(self, name: str, opened: OpenScan, time: int, place: Any, target: Array) -> None:
@@ -233,7 +262,7 @@ class ScanPieces(BlockSource):
         """Return how far a scan's own voxels can reach in one of its pieces. The rest is padding."""
 
     def locate_rows(self, rows: Ints) -> tuple[Ints, Ints, Ints | None]:
-        """Each row's block, its number among the block's pieces, and its time if there is any."""
+        """Return each row's block, its number among the block's pieces, and its time if it has one."""
         blocks = self.blocks_of(rows)
         pieces = rows - self.bounds[blocks]
         if not self._timed:
@@ -243,13 +272,14 @@ class ScanPieces(BlockSource):
 
     def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
         blocks, pieces, times = self.locate_rows(rows)
-        light = columns is not None and all(
-            name in self._plain or (name in self._own and not (self.random and name == self.key))
+        needs_no_voxels = columns is not None and all(
+            name in self._cheap_values
+            or (name in self._own_columns and not (self.random and name == self.place_column))
             for name in columns
         )
         if not len(rows):
             return {name: [] for name in columns or self.schema.names}
-        opened = None if light else self.opened(blocks.tolist(), visit)
+        opened = None if needs_no_voxels else self.opened(blocks.tolist(), visit)
         found: Columns = {}
         places = self.places(blocks, pieces, opened)
         if opened is not None:
@@ -259,17 +289,17 @@ class ScanPieces(BlockSource):
             for name in opened[0].volumes:
                 if columns is None or name in columns:
                     found[name] = self._cut(name, opened, at, places.tolist())
-        found[ID], found[self.key] = take_rows(self._ids, blocks), places
+        found[ID], found[self.place_column] = take_rows(self._ids, blocks), places
         if times is not None:
             found[TIME] = times
-        for name, column in self._plain.items():
+        for name, column in self._cheap_values.items():
             found[name] = take_rows(column, blocks)
         if opened is not None and self._user_code:
             for name in opened[0].carried:
                 # The values of an open scan go into many batches.
                 values = [copy.deepcopy(each.carried[name]) for each in opened]
                 found[name] = join_columns(name, values)
-        if opened is not None and self._lent and visit.mapped:
+        if opened is not None and self._map_only and visit.mapped:
             found[WHOLE] = [
                 {name: read_only(array) for name, array in (each.whole or {}).items()}
                 for each in opened
@@ -281,8 +311,8 @@ class ScanPieces(BlockSource):
         return {name: found[name] for name in columns}
 
     def _cut(self, name: str, opened: list[OpenScan], times: list[int], places: list[Any]) -> Any:
-        """One array, or a list if the pieces differ in shape."""
-        sizes = [self._size(each.volumes[name]) for each in opened]
+        """Cut the pieces of one column into one array, or into a list if they differ in shape."""
+        sizes = [self._target_shape(each.volumes[name]) for each in opened]
         volume, alike = opened[0].volumes[name], sizes.count(sizes[0]) == len(sizes)
         targets: Any
         if alike:
@@ -291,7 +321,7 @@ class ScanPieces(BlockSource):
             targets = [np.empty(size, volume.dtype) for size in sizes]
         for number, each in enumerate(opened):
             self._copy(name, each, times[number], places[number], targets[number])
-        if not volume.is_mask or len(volume.layers) > 1:
+        if not volume.is_mask or len(volume.channels) > 1:
             return targets
         return targets[:, 0] if alike else [target[0] for target in targets]
 
@@ -303,7 +333,7 @@ def scan_names(source: Source) -> tuple[list[str], Ints] | None:
     """
     root = source.provenance.root
     if isinstance(root, ScanPieces):
-        scans, numbers = root.reader.scans, root.numbers_of_blocks[blocks_under(source, root)]
+        scans, numbers = root.reader.scans, root.scan_numbers[blocks_under(source, root)]
     elif isinstance(root, ScanSource):
         scans, numbers = root, source.provenance.numbers(np.arange(len(source)))
     else:

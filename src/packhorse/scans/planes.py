@@ -25,9 +25,10 @@ _SMALL = 1024
 
 @kernel
 def _transpose_planes(source: Array, shifts: Ints, targets: Array) -> None:
-    """By bands of columns, so that the cache holds a band and its lines of the target are filled whole.
+    """Copy column-major planes, which lie ``shifts`` bytes from ``source``, into row-major targets.
 
-    The last tile of each row and column overlaps the one before.
+    It goes by bands of columns, so that the cache holds a band and its lines of the target are filled
+    whole. The last tile of each row and column overlaps the one before.
     """
     rows, columns = source.shape
     band = 256 if targets.itemsize < 4 else 32 if rows <= 256 else 16
@@ -48,7 +49,7 @@ def _transpose_planes(source: Array, shifts: Ints, targets: Array) -> None:
 
 
 def _is_column_major(plane: Array) -> bool:
-    """Whether a matrix is such as the kernel takes."""
+    """Return whether a matrix lies by columns and is large enough, so that the kernel takes it."""
     down, across = plane.strides
     return down == plane.itemsize != abs(across) and plane.size >= _SMALL and min(plane.shape) >= 8
 
@@ -70,8 +71,8 @@ def copy_planes(
     form, origin, _, _ = layout
     shifts = [
         address - origin + step * number
-        for (own, address, step, count), number in wanted
-        if own == form and 0 <= number < count
+        for (its_form, address, step, count), number in wanted
+        if its_form == form and 0 <= number < count
     ]
     fits = targets.shape == (len(shifts), *first.shape) and targets.strides[2] == targets.itemsize
     if form is None or not fits:
@@ -85,7 +86,7 @@ def copy_plane(source: Array, target: Array) -> None:
 
 
 def copy_box(source: Array, target: Array) -> None:
-    """The same for three axes, by planes that hold the fastest axis of each array."""
+    """Copy an array of three axes into another, by planes that hold the fastest axis of each."""
     if abs(source.strides[0]) < abs(source.strides[1]):
         source, target = source.swapaxes(0, 1), target.swapaxes(0, 1)
     _copy_stack(source, target)

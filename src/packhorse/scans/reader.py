@@ -1,4 +1,4 @@
-"""Scans as they come through the operators before a cut: which they are, and their volumes."""
+"""Reading whole scans through the operators that come before ``slices`` or ``patches``."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -22,7 +22,7 @@ from packhorse.util.hashing import digest, digest_bytes
 
 
 class Reshaped(Operator):
-    """Scans that a map has given other shapes."""
+    """An operator that records the shapes which a map has given the scans."""
 
     def __init__(self, inner: Source, shapes: Ints) -> None:
         super().__init__(inner)
@@ -43,7 +43,11 @@ def scan_source_of(source: Source) -> ScanSource | None:
 
 
 class ScanReader:
-    """``numbers`` are the rows' numbers among all scans, and ``shapes`` are those after any map."""
+    """Reads the whole scans that pieces are cut from, after any selections and maps.
+
+    ``numbers`` are the rows' numbers among all scans, and ``shapes`` are those after any map.
+    ``operator`` names the caller in the error for data that is not whole scans.
+    """
 
     def __init__(self, source: Source, operator: str) -> None:
         if (scans := scan_source_of(source)) is None:
@@ -61,35 +65,40 @@ class ScanReader:
             rows = each.inner_rows(rows)
         self.numbers = rows
         self.shapes = self.scans.shapes[rows] if shapes is None else shapes
-        masks = self.scans.rules.masks
+        masks = self.scans.options.masks
         self.original_names = current_names(source, (*self.scans.listing.paths, *masks))
         """For each column that began as voxels, what it was called among the scans."""
-        self._known = {new: old in masks for new, old in self.original_names.items()}
-        """The same columns, and whether each is of labels."""
-        self.plain: list[str] = []
+        self._is_mask = {new: old in masks for new, old in self.original_names.items()}
+        """For each column that began as voxels, whether it is a mask."""
+        self.cheap_columns: list[str] = []
         """The columns that are known to cost no decoding."""
         if not self.source.info.user_code:
-            self.plain = [name for name in self.source.schema.names if name not in self._known]
+            self.cheap_columns = [
+                name for name in self.source.schema.names if name not in self._is_mask
+            ]
         elif only_selects(source):
-            self.plain = self.scans.plain
+            self.cheap_columns = self.scans.cheap_columns
 
     @property
     def masks(self) -> list[str]:
-        """The columns that began as labels."""
-        return [name for name, is_mask in self._known.items() if is_mask]
+        """The present names of the columns that began as masks."""
+        return [name for name, is_mask in self._is_mask.items() if is_mask]
 
     def name(self, row: int) -> str:
-        """A scan, for an error message."""
+        """Name the scan of a row, for an error message."""
         return self.scans.name_of(int(self.numbers[row]))
 
     def weights(self, real: bool) -> Ints:
-        """About how many bytes each scan takes while it is open: as stored, or with float32 images."""
+        """Estimate the bytes that each scan takes while it is open.
+
+        With ``real``, or after a map, images count as float32, and otherwise as they are stored.
+        """
         if real or self.mapped:
             return self.scans.decoded_weights(self.numbers, self.shapes)
         return self.scans.weights[self.numbers]
 
     def axes(self, axis: int | str) -> Ints:
-        """For each scan, the axis that a number or a name such as "axial" stands for."""
+        """Return for each scan the axis that a number or a name such as "axial" stands for."""
         if not isinstance(axis, str):
             return np.full(len(self.numbers), axis)
         scans, found = self.scans, []
@@ -99,8 +108,8 @@ class ScanReader:
                     f"{self.name(row)} does not say how it lies in the patient, so it has no "
                     f"{axis} slices. Give axis as a number."
                 )
-            own, mapped = scans.shapes[number].tolist(), self.shapes[row].tolist()
-            if own != mapped and sorted(own) == sorted(mapped):
+            original, mapped = scans.shapes[number].tolist(), self.shapes[row].tolist()
+            if original != mapped and sorted(original) == sorted(mapped):
                 raise DataError(
                     f"{self.name(row)}: a map has swapped its axes, so its file no longer tells "
                     f"which slices are {axis}. Give axis as a number."
@@ -111,10 +120,13 @@ class ScanReader:
     def open(
         self, row: int, visit: Visit, only: Sequence[str] | None = None
     ) -> tuple[dict[str, Volume], Columns]:
-        """A scan's volumes, and columns that code made. ``only`` spares the others, if it can."""
+        """Decode a scan to its volumes and the columns that code has made.
+
+        If no map runs, ``only`` spares the decoding of the other columns.
+        """
         rows = np.array([row])
         if only is None and not self.source.info.user_code:
-            only = [name for name in self.source.schema.names if name not in self.plain]
+            only = [name for name in self.source.schema.names if name not in self.cheap_columns]
         if not self.mapped:
             found: Any = self.source.read(rows, only, replace(visit, stored=True))
             kept = {n: c[0] for n, c in found.items() if type(c) is list and type(c[0]) is Volume}
@@ -126,15 +138,15 @@ class ScanReader:
         return kept, {name: column for name, column in found.items() if name not in kept}
 
     def _volumes(self, row: int, found: Mapping[str, Any]) -> dict[str, Volume]:
-        """What maps have made: each array with three axes or more is a volume."""
+        """Turn what maps have made into Volumes. Each array with three axes or more is one."""
         volumes: dict[str, Volume] = {}
         for name, column in found.items():
             value = column[0] if isinstance(column, list | np.ndarray) else None
-            if name not in self._known and not (is_array(value) and len(value.shape) > 2):  # type: ignore[union-attr]
+            if name not in self._is_mask and not (is_array(value) and len(value.shape) > 2):  # type: ignore[union-attr]
                 continue
             with errors_at(f"{self.name(row)}, column {show(name)}"):
                 array = self._five_axes(value)
-                is_mask = self._known.get(name, array.dtype.kind != "f")
+                is_mask = self._is_mask.get(name, array.dtype.kind != "f")
                 if not is_mask and array.itemsize > 4:
                     array = array.astype(np.float32)
                 volumes[name] = volume = Volume.of([(array, 1.0, 0.0)], is_mask)
@@ -173,18 +185,18 @@ class ScanReader:
             )
 
     def measure(self, row: int, visit: Visit) -> Ints:
-        """The shape that the maps give a scan."""
+        """Run the maps on a scan, and return the shape that they give it."""
         return np.array(next(iter(self.open(row, visit)[0].values())).shape)
 
-    def marked(self, row: int, volumes: Mapping[str, Volume], names: Sequence[str]) -> Array:
-        """Which of a scan's voxels have a label above 0 in any of some columns."""
+    def foreground(self, row: int, volumes: Mapping[str, Volume], names: Sequence[str]) -> Array:
+        """Return which of a scan's voxels have a label above 0 in any of some masks."""
         for name in names:
             if name not in volumes or not volumes[name].is_mask:
                 raise DataError(
                     f"{self.name(row)} has no column of labels {show(name)}. Name it in "
                     "ph.volumes(labels=)."
                 )
-        marked = volumes[names[0]].marked()
+        marked = volumes[names[0]].foreground()
         for name in names[1:]:
-            marked |= volumes[name].marked()
+            marked |= volumes[name].foreground()
         return marked

@@ -1,4 +1,4 @@
-"""Slices across one axis of each scan."""
+"""Cutting scans into slices across one axis, and bringing those to one size."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ from packhorse.util.arrays import Array, Ints, Ragged, offsets_of
 from packhorse.util.hashing import digest_bytes
 
 SliceIndices = dict[int, Ints]
-"""The slices of some rows of a supply, in the order in which they are to come."""
+"""The slices of some rows of a ScanReader, in the order in which they are to come."""
 
 _NUMBERS = re.compile(r"[\[(]?\s*(\d{1,9}\s*[,;\s]\s*)*(\d{1,9})?\s*[\])]?", re.ASCII)
 
@@ -29,7 +29,7 @@ FITS = ("pad", "crop", "resize")
 
 
 def _overlap(shape: tuple[int, ...], size: tuple[int, ...]) -> tuple[tuple[slice, ...], ...]:
-    """What two arrays have in common if their centres meet: its place in the one, and in the other.
+    """Return the part that two centred arrays share, as its place in the one and in the other.
 
     >>> _overlap((5,), (2,))
     ((slice(1, 3, None),), (slice(0, 2, None),))
@@ -42,7 +42,7 @@ def _overlap(shape: tuple[int, ...], size: tuple[int, ...]) -> tuple[tuple[slice
 
 
 def _resize(plane: Array, size: tuple[int, ...]) -> Array:
-    """Real numbers bilinearly, with antialiasing; whole numbers by nearest neighbour."""
+    """Resize real numbers bilinearly, with antialiasing, and whole numbers by nearest neighbour."""
     if plane.dtype.kind != "f":
         rows, columns = (
             (2 * np.arange(new) + 1) * old // (2 * new)
@@ -57,27 +57,30 @@ def _resize(plane: Array, size: tuple[int, ...]) -> Array:
 
 @dataclass(frozen=True)
 class SliceFit:
-    """Every slice becomes ``size``. To crop is also to pad, where a slice is smaller."""
+    """The padding, cropping or resizing that brings every slice to one ``size``.
+
+    To crop is also to pad, where a slice is smaller.
+    """
 
     how: str
     size: tuple[int, int]
 
-    def put(self, plane: Array, layer: VolumeChannel, target: Array, fill: float) -> None:
-        """Copy a plane of a layer, in real units, into one of ``size``."""
+    def put(self, plane: Array, channel: VolumeChannel, target: Array, fill: float) -> None:
+        """Copy a plane of a channel, in real units, into one of ``size``."""
         if self.how == "resize":
             whole = np.empty(plane.shape, target.dtype)
             copy_plane(plane, whole)
-            layer.to_real(whole)
+            channel.to_real(whole)
             target[...] = _resize(whole, self.size)
             return
         kept, place = _overlap(plane.shape, self.size)
         if target[place].shape != self.size:
             target.fill(fill)
         copy_plane(plane[kept], target[place])
-        layer.to_real(target[place])
+        channel.to_real(target[place])
 
     def undo(self, planes: Array, shape: tuple[int, ...]) -> Array:
-        """Planes of ``size`` as planes of ``shape``. What was cropped away is 0."""
+        """Bring planes of ``size`` back to ``shape``. What was cropped away is 0."""
         if self.how == "resize":
             return np.stack([_resize(plane, shape) for plane in planes])
         kept, place = _overlap(shape, self.size)
@@ -87,9 +90,9 @@ class SliceFit:
 
 
 class Slices(ScanPieces):
-    """``axes`` has the axis for each row of the supply."""
+    """The source whose rows are slices of scans. ``axes`` has the axis for each row of the reader."""
 
-    key, plural, axes_of_space = "slice", "slices", 2
+    place_column, plural, axes_of_space = "slice", "slices", 2
 
     def __init__(
         self,
@@ -97,7 +100,7 @@ class Slices(ScanPieces):
         axes: Ints,
         chosen: SliceIndices | None,
         context: int,
-        extras: PieceOptions,
+        piece_options: PieceOptions,
     ) -> None:
         lengths = reader.shapes[np.arange(len(axes)), axes]
         self._chosen: Ragged | None = None
@@ -111,7 +114,7 @@ class Slices(ScanPieces):
             self._chosen = Ragged(values, offsets_of(counts))
         self.axes, self._lengths, self._context = axes[rows], lengths[rows], context
         self.fit: SliceFit | None = None
-        super().__init__(reader, rows, counts, extras)
+        super().__init__(reader, rows, counts, piece_options)
 
     @property
     def planes(self) -> Ints:
@@ -130,6 +133,7 @@ class Slices(ScanPieces):
                 self._check_room(block, tuple(planes[block].tolist()))
 
     def _check_room(self, block: int, plane: tuple[int, ...]) -> None:
+        """Refuse slices that are larger than the size to which they are to be padded."""
         fit = self.fit
         if fit and fit.how == "pad" and (plane[0] > fit.size[0] or plane[1] > fit.size[1]):
             raise DataError(
@@ -148,7 +152,7 @@ class Slices(ScanPieces):
                 'Write .slices(size=(height, width), fit="pad"), or "crop" or "resize".'
             )
 
-    def _options(self) -> list[Any]:
+    def _key_parts(self) -> list[Any]:
         chosen = None if self._chosen is None else digest_bytes(self._chosen.values)
         fit = None if self.fit is None else {"how": self.fit.how, "size": self.fit.size}
         return [digest_bytes(self.axes), chosen, self._context, fit]
@@ -161,19 +165,21 @@ class Slices(ScanPieces):
         chosen = self._chosen
         return pieces if chosen is None else chosen.values[chosen.offsets[blocks] + pieces]
 
-    def _arranged(
+    def _prepare(
         self, block: int, volumes: dict[str, Volume], visit: Visit
     ) -> tuple[dict[str, Volume], Ints | None]:
         axis, length = int(self.axes[block]), int(self._lengths[block])
-        shape, copies = next(iter(volumes.values())).shape, not self._extras.with_volume
+        shape, copies = next(iter(volumes.values())).shape, not self._piece_options.with_volume
         self.reader.check_shape(int(self.rows[block]), shape, [axis])
         self._check_room(block, shape[:axis] + shape[axis + 1 :])
         planes = places = None
         if self._chosen is not None and copies:
-            near = self._chosen.take(np.array([block])).values[:, None] + self._around(0)
+            near = self._chosen.take(np.array([block])).values[:, None] + self._with_context(0)
             if 2 * len(kept := np.unique(near.clip(0, length - 1))) <= length:
                 planes, places = kept, kept.searchsorted(np.arange(length))
-        return {name: each.across(axis, planes, copies) for name, each in volumes.items()}, places
+        return {
+            name: each.with_axis_first(axis, planes, copies) for name, each in volumes.items()
+        }, places
 
     def region(self, voxels: Array, block: int, place: Any) -> Array:
         return np.asarray(np.moveaxis(voxels, self.axes[block] + 1, 0)[place])
@@ -190,66 +196,72 @@ class Slices(ScanPieces):
             return self.fit.size
         return tuple(self.planes[block].tolist())
 
-    def _around(self, place: int) -> range:
+    def _with_context(self, place: int) -> range:
         return range(place - self._context, place + self._context + 1)
 
     def _cut(self, name: str, opened: list[OpenScan], times: list[int], places: list[Any]) -> Any:
-        """Planes that all lie alike, as those of like files do, are copied in one call."""
+        """Copy all planes in one call if they lie alike in memory, as those of like files do."""
         volume, fit = opened[0].volumes[name], self.fit
-        first, plane = volume.layers[0], volume.layers[0].voxels[0, 0]
-        form, count = first.lying[0], len(volume.layers)
+        first, plane = volume.channels[0], volume.channels[0].voxels[0, 0]
+        form, count = first.layout[0], len(volume.channels)
         if form is None or (fit is not None and fit.size != plane.shape):
             return super()._cut(name, opened, times, places)
-        lying = [
-            layer.lying
+        layouts = [
+            channel.layout
             for each in opened
-            if each.places is None and len(layers := each.volumes[name].layers) == count
-            for layer in layers
+            if each.places is None and len(channels := each.volumes[name].channels) == count
+            for channel in channels
         ]
-        if [each[0] for each in lying].count(form) != len(opened) * count:
+        if [each[0] for each in layouts].count(form) != len(opened) * count:
             return super()._cut(name, opened, times, places)
         numbers = places if count == 1 else np.repeat(places, count).tolist()
-        pairs = list(zip(lying, numbers, strict=True))
+        pairs = list(zip(layouts, numbers, strict=True))
         if self._context and not volume.is_mask:
             pairs = [
                 (each, min(max(0, near), each[3] - 1))
                 for each, at in pairs
-                for near in self._around(at)
+                for near in self._with_context(at)
             ]
         targets = np.empty((len(pairs), *plane.shape), volume.dtype)
-        copy_planes(plane, first.lying, pairs, targets)
+        copy_planes(plane, first.layout, pairs, targets)
         first.to_real(targets)
         bare = volume.is_mask and count == 1
         return targets if bare else targets.reshape(len(opened), -1, *plane.shape)
 
-    def _size(self, volume: Volume) -> tuple[int, ...]:
-        layers = volume.layers
-        channels = len(layers) if volume.is_mask else len(layers) * (2 * self._context + 1)
-        return channels, *(layers[0].voxels.shape[2:] if self.fit is None else self.fit.size)
+    def _target_shape(self, volume: Volume) -> tuple[int, ...]:
+        channels = volume.channels
+        depth = len(channels) if volume.is_mask else len(channels) * (2 * self._context + 1)
+        return depth, *(channels[0].voxels.shape[2:] if self.fit is None else self.fit.size)
 
     def _copy(self, name: str, opened: OpenScan, time: int, place: Any, target: Array) -> None:
         volume, places, fit = opened.volumes[name], opened.places, self.fit
         near: Sequence[int] = (place,)
         if self._context and not volume.is_mask:
             last = (volume.shape[0] if places is None else len(places)) - 1
-            near = [min(max(0, each), last) for each in self._around(place)]
-        channel = 0
-        for layer in volume.layers:
-            voxels = layer.voxels
+            near = [min(max(0, each), last) for each in self._with_context(place)]
+        at_channel = 0
+        for channel in volume.channels:
+            voxels = channel.voxels
             for each in near:
                 plane = voxels[time % len(voxels), each if places is None else places[each]]
                 if fit is None or plane.shape == fit.size:
-                    copy_plane(plane, out := target[channel])
-                    layer.to_real(out)
+                    copy_plane(plane, out := target[at_channel])
+                    channel.to_real(out)
                 else:
                     fit.put(
-                        plane, layer, target[channel], self._extras.fill_of(name, volume.is_mask)
+                        plane,
+                        channel,
+                        target[at_channel],
+                        self._piece_options.fill_of(name, volume.is_mask),
                     )
-                channel += 1
+                at_channel += 1
 
 
 def parse_indices(reader: ScanReader, axes: Ints, indices: Any) -> SliceIndices:
-    """The argument ``indices``, checked: a dict by id, a column's name, or a list for each scan."""
+    """Check the argument ``indices``, and return the slices that it chooses of each scan.
+
+    It is a dict by id, a column's name, or a list for each scan.
+    """
     ids = labels_in(reader.scans.ids)
     if isinstance(indices, Mapping):
         keys = labels_in(list(indices))
@@ -264,7 +276,7 @@ def parse_indices(reader: ScanReader, axes: Ints, indices: Any) -> SliceIndices:
         pairs = zip(keys, indices.values(), strict=True)
         given = {row: each for key, each in pairs for row in rows.get(key, ())}
     elif isinstance(indices, str):
-        if indices not in reader.plain:
+        if indices not in reader.cheap_columns:
             checks.has_column(indices, reader.source.schema.names)
         # A row at a time, as a map may have made the column, from a whole scan.
         given = {row: values_in(reader.source, indices, [row])[0] for row in range(len(axes))}
@@ -309,7 +321,7 @@ def _parse_scan_indices(reader: ScanReader, row: int, axis: int, value: Any) -> 
 def labelled_slices(
     reader: ScanReader, axes: Ints, names: list[str], row: int, visit: Visit
 ) -> Ints:
-    """The slices of a scan that have a label."""
-    marked, axis = reader.marked(row, reader.open(row, visit, names)[0], names), int(axes[row])
+    """Return the slices of a scan that have a label above 0 in any of the masks ``names``."""
+    marked, axis = reader.foreground(row, reader.open(row, visit, names)[0], names), int(axes[row])
     reader.check_shape(row, marked.shape, [axis])
     return np.flatnonzero(marked.any(axis=tuple({0, 1, 2} - {axis})))

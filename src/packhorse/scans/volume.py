@@ -1,4 +1,4 @@
-"""One column of one scan, decoded: its voxels in their stored type, and the way to real units."""
+"""The decoded voxels of one column of one scan, as they are stored, with their scale to real units."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ _NEARLY = 0.01
 
 @dataclass(frozen=True)
 class VolumeChannel:
-    """One channel. ``voxels`` has an axis of time, which may be 1, and three of space."""
+    """One channel of a Volume. ``voxels`` has an axis of time, which may be 1, and three of space."""
 
     voxels: Array
     slope: float = 1.0
@@ -28,7 +28,7 @@ class VolumeChannel:
         return VolumeChannel, (self.voxels, self.slope, self.intercept)
 
     @cached_property
-    def lying(self) -> PlaneLayout:
+    def layout(self) -> PlaneLayout:
         """Where its planes lie in memory. A series in time has no form, so is copied plane by plane."""
         layout = layout_of(self.voxels[0], self.slope, self.intercept)
         return layout if len(self.voxels) == 1 else (None, *layout[1:])
@@ -43,38 +43,42 @@ class VolumeChannel:
 
 @dataclass(frozen=True, slots=True)
 class Volume:
-    """Channels of one shape. Those of ``is_mask`` hold whole numbers, and have no scale."""
+    """The decoded channels of one column of one scan, which all have one shape.
 
-    layers: tuple[VolumeChannel, ...]
+    A mask (``Role.MASK``) holds class ids, and has no scale. It reaches a batch as whole numbers,
+    which are padded with 0 and resized by nearest neighbour.
+    """
+
+    channels: tuple[VolumeChannel, ...]
     is_mask: bool
 
     @classmethod
     def of(cls, parts: Iterable[tuple[Array, float, float]], is_mask: bool) -> "Volume":
-        """From arrays of time, channels and space, each with its slope and intercept."""
-        layers = []
+        """Build a volume from arrays of time, channels and space, each with its slope and intercept."""
+        channels = []
         for voxels, slope, intercept in parts:
             voxels = _in_native_type(voxels)
             if is_mask:
                 voxels, slope, intercept = _as_class_ids(voxels, slope, intercept), 1.0, 0.0
-            layers += [
+            channels += [
                 VolumeChannel(each, slope, intercept) for each in read_only(voxels).swapaxes(0, 1)
             ]
-        return cls(tuple(layers), is_mask)
+        return cls(tuple(channels), is_mask)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of its three axes of space."""
-        return self.layers[0].voxels.shape[1:]
+        """The lengths of its three axes of space."""
+        return self.channels[0].voxels.shape[1:]
 
     @property
     def times(self) -> int:
         """The length of its axis of time."""
-        return max(len(layer.voxels) for layer in self.layers)
+        return max(len(channel.voxels) for channel in self.channels)
 
     @property
     def nbytes(self) -> int:
-        """The room that it takes."""
-        return sum(layer.voxels.nbytes for layer in self.layers)
+        """The number of bytes that its voxels take."""
+        return sum(channel.voxels.nbytes for channel in self.channels)
 
     @property
     def dtype(self) -> Any:
@@ -82,48 +86,51 @@ class Volume:
         return np.int64 if self.is_mask else np.float32
 
     @property
-    def narrow(self) -> Any:
-        """The least type that holds its real units."""
+    def narrow_dtype(self) -> Any:
+        """The narrowest type that holds its values in real units."""
         return (
-            np.result_type(*(each.voxels for each in self.layers)) if self.is_mask else np.float32
+            np.result_type(*(each.voxels for each in self.channels)) if self.is_mask else np.float32
         )
 
-    def over(self, whole: Array) -> "Volume":
-        """The same, as views of what ``whole`` has given with its axis of time."""
-        channels = read_only(whole.reshape(len(whole), -1, *self.shape)).swapaxes(0, 1)
-        return Volume(tuple(map(VolumeChannel, channels)), self.is_mask)
+    def viewing(self, whole: Array) -> "Volume":
+        """Return this volume as views of an array that ``to_array`` has given with its axis of time."""
+        views = read_only(whole.reshape(len(whole), -1, *self.shape)).swapaxes(0, 1)
+        return Volume(tuple(map(VolumeChannel, views)), self.is_mask)
 
-    def whole(self, timed: bool, dtype: Any = None) -> Array:
-        """A copy in real units: time if ``timed``, channels unless it is one of labels, and space."""
-        out = buffer_pool.empty((self.times, len(self.layers), *self.shape), dtype or self.dtype)
-        for layer, channel in zip(self.layers, out.swapaxes(0, 1), strict=True):
-            for time, target in enumerate(channel):
-                copy_box(layer.voxels[time % len(layer.voxels)], target)
-            layer.to_real(channel)
-        out = out[:, 0] if self.is_mask and len(self.layers) == 1 else out
+    def to_array(self, timed: bool, dtype: Any = None) -> Array:
+        """Copy the voxels in real units, with axes of time if ``timed``, of channels, and of space.
+
+        A mask with one channel gets no axis of channels.
+        """
+        out = buffer_pool.empty((self.times, len(self.channels), *self.shape), dtype or self.dtype)
+        for channel, out_channel in zip(self.channels, out.swapaxes(0, 1), strict=True):
+            for time, target in enumerate(out_channel):
+                copy_box(channel.voxels[time % len(channel.voxels)], target)
+            channel.to_real(out_channel)
+        out = out[:, 0] if self.is_mask and len(self.channels) == 1 else out
         return out if timed else out[0]
 
-    def across(self, axis: int, planes: Ints | None, copies: bool) -> "Volume":
-        """With an axis first, and only some of its planes if they are given.
+    def with_axis_first(self, axis: int, planes: Ints | None, copies: bool) -> "Volume":
+        """Return this volume with one axis of space first, and only some planes if they are given.
 
         Where that axis is the fastest, each plane would touch all the memory, so with ``copies`` it
         is rearranged.
         """
-        layers = []
-        for layer in self.layers:
-            voxels = np.moveaxis(layer.voxels, axis + 1, 1)
+        channels = []
+        for channel in self.channels:
+            voxels = np.moveaxis(channel.voxels, axis + 1, 1)
             if planes is not None:
                 voxels = np.stack([voxels[:, plane].mT for plane in planes.tolist()], 1).mT
             elif copies and abs(voxels.strides[1]) < min(map(abs, voxels.strides[2:])):
-                lying, voxels = voxels.mT, buffer_pool.empty(voxels.mT.shape, voxels.dtype).mT
-                for source, target in zip(lying, voxels.mT, strict=True):
+                original, voxels = voxels.mT, buffer_pool.empty(voxels.mT.shape, voxels.dtype).mT
+                for source, target in zip(original, voxels.mT, strict=True):
                     copy_box(source, target)
-            layers.append(replace(layer, voxels=read_only(voxels)))
-        return Volume(tuple(layers), self.is_mask)
+            channels.append(replace(channel, voxels=read_only(voxels)))
+        return Volume(tuple(channels), self.is_mask)
 
-    def marked(self) -> Array:
-        """For labels, which voxels are above 0 at any time or in any channel."""
-        found = (each > 0 for layer in self.layers for each in layer.voxels)
+    def foreground(self) -> Array:
+        """Return which voxels of a mask are above 0 at any time or in any channel."""
+        found = (each > 0 for channel in self.channels for each in channel.voxels)
         marked: Array = next(found)
         for more in found:
             marked |= more
@@ -131,7 +138,7 @@ class Volume:
 
 
 def _in_native_type(voxels: Array) -> Array:
-    """In a type that kernels know."""
+    """Return the voxels in a type and a byte order that kernels know."""
     dtype = voxels.dtype
     if dtype.kind == "b":
         return voxels.view(np.uint8)
@@ -141,7 +148,7 @@ def _in_native_type(voxels: Array) -> Array:
 
 
 def _as_class_ids(voxels: Array, slope: float, intercept: float) -> Array:
-    """Labels in the narrowest type that holds them, unless they are narrow already."""
+    """Return a mask's values as integers of the narrowest type, unless they are narrow already."""
     if (slope, intercept) != (1, 0):
         voxels = voxels * np.float32(slope) + np.float32(intercept)
     if voxels.dtype.kind == "f":

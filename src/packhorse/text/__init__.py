@@ -1,1 +1,7 @@
-"""Text to token ids."""
+"""Turning text into token ids.
+
+Read ``encoder.py`` first, which says what any tokenizer is to the library. ``resolve.py`` makes an
+Encoder of what the user gives, ``framing.py`` adds the ids around each document, and ``tokenize.py``
+writes them to a store. ``reference.py`` defines the ids of a ``tokenizer.json``, and ``fast.py``
+gives the same ones faster.
+"""

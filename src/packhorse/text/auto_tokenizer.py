@@ -1,4 +1,4 @@
-"""What Transformers makes of a tokenizer's files.
+"""Asking Transformers' ``AutoTokenizer`` what it makes of a tokenizer's files.
 
 It rebuilds some tokenizers as it loads them, so that their ids are not those of ``tokenizer.json``.
 A model is served with those ids. Importing Transformers takes seconds, so its answer is remembered.
@@ -21,7 +21,11 @@ _log = logging.getLogger("packhorse")
 
 
 class AutoTokenizerResult(msgspec.Struct, frozen=True):
-    """Its end and padding tokens, and its ``tokenizer.json`` unless that is as good as the file."""
+    """What Transformers has made of a tokenizer, as it is kept in the cache.
+
+    ``eos`` and ``pad`` are its tokens, and ``text`` is its ``tokenizer.json`` unless that is as good
+    as the file.
+    """
 
     eos: str | None
     pad: str | None
@@ -32,14 +36,14 @@ _results: dict[str, AutoTokenizerResult] = {}
 
 
 def is_installed() -> bool:
-    """Whether there is a Transformers to ask."""
+    """Return whether Transformers is installed, without importing it."""
     return importlib.util.find_spec("transformers") is not None
 
 
 def load_auto_tokenizer(
     name: str, files: dict[str, bytes]
 ) -> tuple[AutoTokenizerResult | Any, str]:
-    """The answer for a name that has these files, and a digest of all that decides it.
+    """Return the result for a name that has these files, and a digest of all that decides it.
 
     A tokenizer that is written in Python is given itself, and None if Transformers can't load any.
     """
@@ -52,7 +56,7 @@ def load_auto_tokenizer(
     if key not in _results:
         tokenizer = _load(name)
         try:
-            live = tokenizer.backend_tokenizer.to_str().encode()
+            text_now = tokenizer.backend_tokenizer.to_str().encode()
         except Exception:  # It has no such backend, or a component written in Python.
             return tokenizer, version
         eos, pad = (token and str(token) for token in (tokenizer.eos_token, tokenizer.pad_token))
@@ -60,7 +64,7 @@ def load_auto_tokenizer(
         with contextlib.suppress(Exception):  # Transformers may have loaded it from other files.
             plain = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
             same = _id_rules(plain) == _id_rules(tokenizer.backend_tokenizer)
-        _results[key] = AutoTokenizerResult(eos, pad, None if same else live)
+        _results[key] = AutoTokenizerResult(eos, pad, None if same else text_now)
     write_note(key, msgspec.msgpack.encode(_results[key]))
     return _results[key], version
 
@@ -78,7 +82,10 @@ def _load(name: str) -> Any:
 
 
 def _id_rules(tokenizer: Any) -> object:
-    """All that decides a tokenizer's ids. Where that is the file's, stores and states stay valid."""
+    """Return all that decides a tokenizer's ids.
+
+    Where that is as in the file, stores and states that were made from the file stay valid.
+    """
     spec = msgspec.json.decode(tokenizer.to_str())
     model = {
         key: value for key, value in spec["model"].items() if value != "" and value is not None

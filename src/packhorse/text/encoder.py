@@ -1,4 +1,4 @@
-"""The Encoder, and the two kinds that need no tokenizer file: bytes, and a user's own object."""
+"""The Encoder, which is how the library sees any tokenizer, and the kinds that need no file."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -19,8 +19,8 @@ from packhorse.util import checks
 from packhorse.util.arrays import Ragged, offsets_of
 from packhorse.util.hashing import digest
 
-# Stores keep the digest, so these must never change. They have no character that is new to Unicode
-# and no long run of one sign, whose ids may depend on the version of a library.
+# Stores keep the digest of their ids, so these must never change. They have no character that is new
+# to Unicode and no long run of one sign, whose ids may depend on a library's version.
 _SPLITTING_PROBES = [
     "Hello, world! It's 2,048.5 \u2014 isn't it? WE'LL see; they'Re 1234567890 strong.",
     " a space before, and one after ",
@@ -44,16 +44,16 @@ class Encoder(ABC):
     sample: str | None = None
     """A digest of some tokens, as ``Vocabulary`` keeps it."""
     splitting: str | None = None
-    """A digest of the ids of some fixed texts, likewise."""
+    """A digest of the ids of some fixed texts, as ``Vocabulary`` keeps it."""
     prefix: tuple[int, ...] = ()
     suffix: tuple[int, ...] = ()
-    """What the tokenizer itself puts after a document."""
+    """The ids that the tokenizer itself puts after a document, as ``prefix`` are those before it."""
     ends_itself: bool = False
     """Whether ``encode`` already ends each document with the end token."""
     closing: tuple[int, ...] = ()
     """The special tokens that end each document, whether in ``suffix`` or from ``encode``."""
     rules: int = 1
-    """Raised for the tokenizers whose texts come to get other ids, so that their stores are rebuilt."""
+    """A version, raised for tokenizers whose texts come to get other ids, to rebuild their stores."""
     plain_file: str | None = None
     """The ``tokenizer.json`` of a name, if Transformers has given the name other rules than it has."""
     pad_id: int | None = None
@@ -64,44 +64,47 @@ class Encoder(ABC):
 
     @abstractmethod
     def encode(self, texts: pa.Array) -> Ragged:
-        """The ids of each text. The texts are ``large_string``, and none is null."""
+        """Return the ids of each text. The texts are ``large_string``, and none is null."""
 
     @abstractmethod
     def end_id(self) -> int | None:
-        """The tokenizer's end token, if it has one."""
+        """Return the id of the tokenizer's end token, if it has one."""
 
-    def spelling(self) -> "Encoder":
-        """The same tokenizer, but one that gives the spelling of a special token that token's id."""
+    def with_special_tokens(self) -> "Encoder":
+        """Return an encoder like this one that gives a special token's spelling that token's id."""
         return self
 
     def likely_end_id(self) -> int | None:
-        """The same, or one of the candidates if the tokenizer does not say which it is."""
+        """Return the end token's id, or one of the candidates if the tokenizer does not say which."""
         return self.end_id()
 
     def token_id(self, token: str) -> int | None:
-        """The id of one token, if there is such a token."""
+        """Return the id of one token, if there is such a token."""
         return next((id for id, spelling in self.specials.items() if spelling == token), None)
 
 
 def join_ids(documents: Sequence[Sequence[int]], dtype: type[np.integer] = np.uint32) -> Ragged:
-    """Lists of ids, end to end."""
+    """Put lists of ids end to end in one array."""
     offsets = offsets_of(np.fromiter(map(len, documents), np.int64, len(documents)))
     return Ragged(np.fromiter(chain.from_iterable(documents), dtype, offsets[-1]), offsets)
 
 
 def concatenate_ids(pieces: Iterable[Ragged]) -> Ragged:
-    """The documents of several runs, in order."""
+    """Put the documents of several ragged arrays into one, in order."""
     runs = [join_ids([]), *pieces]
     lengths = np.concatenate([run.lengths() for run in runs])
     return Ragged(np.concatenate([run.values for run in runs]), offsets_of(lengths))
 
 
 def texts_of(values: list[Any], column: str, place: Callable[[int], str]) -> pa.Array:
-    """A column's values as text. Bytes pass if they are UTF-8, as some Parquet files hold text."""
+    """Check that a column's values are text, and return them as an Arrow array.
+
+    Bytes pass if they are UTF-8, as some Parquet files hold text so.
+    """
     if not set(map(type, values)) <= {str, type(None)}:
         for row, value in enumerate(values):
-            sound = isinstance(value, bytes) and value.decode(errors="ignore").encode() == value
-            if not (sound or isinstance(value, str | None)):
+            is_utf8 = isinstance(value, bytes) and value.decode(errors="ignore").encode() == value
+            if not (is_utf8 or isinstance(value, str | None)):
                 raise DataError(
                     f"{place(row)}, column {show(column)}: expected text, found {show(value)}. "
                     "Mend the row, or name another column with column=."
@@ -110,7 +113,7 @@ def texts_of(values: list[Any], column: str, place: Callable[[int], str]) -> pa.
 
 
 def in_slices(texts: pa.Array, size: int) -> list[pa.Array]:
-    """The texts in slices of about ``size`` bytes, which bounds what a tokenizer holds at once."""
+    """Cut an array of texts into slices of about ``size`` bytes, to bound a tokenizer's memory."""
     offsets = offsets_in(texts)
     starts = np.unique(np.searchsorted(offsets[:-1], np.arange(offsets[0], offsets[-1] + 1, size)))
     bounds = [*starts[starts < len(texts)].tolist(), len(texts)]
@@ -118,7 +121,7 @@ def in_slices(texts: pa.Array, size: int) -> list[pa.Array]:
 
 
 class ByteEncoder(Encoder):
-    """Each byte of UTF-8 is its own id, and 256 is the end token."""
+    """The encoder in which each byte of UTF-8 is its own id, and 256 is the end token."""
 
     def __init__(self) -> None:
         self.name = self.cache_key = "bytes"
@@ -134,7 +137,7 @@ class ByteEncoder(Encoder):
 
 
 class UserEncoder(Encoder):
-    """Any object with ``encode``. It is user code, so only ``version`` can vouch for it."""
+    """The encoder for any object with ``encode``. Only ``version`` can vouch for such user code."""
 
     def __init__(self, tokenizer: Any, version: str | None, model: dict[str, Any]) -> None:
         kind, self.model = type(tokenizer), model
@@ -144,16 +147,16 @@ class UserEncoder(Encoder):
         self.pad_id = _first_number(tokenizer, "pad_token_id", "pad_id")
         self.specials = {}
         self._end_id = _first_number(tokenizer, "eos_token_id", "eos_id", "eot_token")
-        self._encode = self._spelling = tokenizer.encode
+        self._encode = self._with_specials = tokenizer.encode
         if hasattr(tokenizer, "encode_ordinary"):  # tiktoken
             self._encode = tokenizer.encode_ordinary
-            self._spelling = partial(tokenizer.encode, allowed_special="all")
+            self._with_specials = partial(tokenizer.encode, allowed_special="all")
             spellings = sorted(getattr(tokenizer, "special_tokens_set", ()))
             self.specials = {tokenizer.encode_single_token(text): text for text in spellings}
             self.splitting = splitting_of(lambda texts: list(map(self._encode, texts)))
         elif hasattr(tokenizer, "split_special_tokens"):  # A Transformers tokenizer in Python.
             self._encode = partial(tokenizer.encode, split_special_tokens=True, verbose=False)
-            self._spelling = partial(self._encode, split_special_tokens=False)
+            self._with_specials = partial(self._encode, split_special_tokens=False)
             self.size = len(tokenizer)
             ids, spellings = tokenizer.all_special_ids, tokenizer.all_special_tokens
             self.specials = dict(zip(ids, spellings, strict=False))
@@ -195,20 +198,23 @@ class UserEncoder(Encoder):
     def end_id(self) -> int | None:
         return self._end_id
 
-    def spelling(self) -> Encoder:
+    def with_special_tokens(self) -> Encoder:
         other = copy.copy(self)
-        other._encode, other.cache_key = self._spelling, self.cache_key and digest(self.cache_key)
+        other._encode, other.cache_key = (
+            self._with_specials,
+            self.cache_key and digest(self.cache_key),
+        )
         return other
 
 
 def _ids_after(bare: list[int], framed: list[int]) -> tuple[int, ...]:
-    """The ids that follow ``bare`` in ``framed``."""
+    """Return the ids that follow ``bare`` in ``framed``."""
     stops = (at + len(bare) for at in range(len(framed)) if framed[at : at + len(bare)] == bare)
     return tuple(framed[next(stops, len(framed)) :]) if bare else ()
 
 
 def _first_number(tokenizer: Any, *names: str) -> int | None:
-    """The first of the attributes, or methods, that gives a number. SentencePiece has -1 for none."""
+    """Return the first number that some attributes or methods give. SentencePiece has -1 for none."""
     for name in names:
         value = getattr(tokenizer, name, None)
         value = value() if callable(value) else value
@@ -218,7 +224,11 @@ def _first_number(tokenizer: Any, *names: str) -> int | None:
 
 
 def splitting_of(encode: Callable[[list[str]], list[list[int]]]) -> str | None:
-    """A digest of the ids that ``encode`` gives some fixed texts, or None if it can't take them."""
+    """Digest the ids that ``encode`` gives some fixed texts, or return None if it can't take them.
+
+    The digest tells apart two tokenizers that have the same tokens, and cut a text into them
+    differently.
+    """
     try:
         return digest(encode(_SPLITTING_PROBES))[:12]
     except Exception:  # A small vocabulary may have no token for what it does not know.

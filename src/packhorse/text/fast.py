@@ -1,11 +1,11 @@
-"""Encoding by a faster way than the reference, for as long as it is seen to agree with that.
+"""Encoding with a faster backend than the reference, for as long as the two are seen to agree.
 
-The way is gigatoken, or else each distinct word once.
-It is checked on probe strings, on excerpts of each part, and on every character that it has not met
-before. The last matters because gigatoken and ``tokenizers`` know different versions of Unicode, and so
-disagree on whether a recently added character is a letter. Documents with such a character go to
-the reference; after any other disagreement, everything does. Added tokens are too rare in a text for
-any sample, so ``added.py`` says which documents they put at risk.
+The backend is gigatoken, or else one that encodes each distinct word once. It is checked on probe
+strings, on excerpts of each part, and on every character that it has not met before. The last matters
+because gigatoken and ``tokenizers`` know different versions of Unicode, and so disagree on whether a
+recently added character is a letter. Documents with such a character go to the reference; after any
+other disagreement, everything does. Added tokens are too rare in a text for any sample, so
+``hazards_of`` says which documents they put at risk.
 """
 
 import logging
@@ -56,33 +56,33 @@ _TAKE_MARKS = (*ascii_letters, "<", "=", ">")
 
 
 class FastTokenizer:
-    """Gives the reference's ids, faster where it can."""
+    """Gives the ids that the reference gives, by a faster backend where it can."""
 
     def __init__(
         self, spec: bytes, reference: ReferenceTokenizer, added: list[str], by_words: bool = False
     ) -> None:
         self._spec = spec
         self._reference = reference
-        self._met = np.zeros(0x110000, np.bool_)
+        self._seen = np.zeros(0x110000, np.bool_)
         self._disputed: list[int] = []
-        self._encoded = 0
+        self._bytes_encoded = 0
         self._by_words = by_words
         self._hazards = hazards_of(parse_spec(spec), set(added))
-        self._engine = self._load()
+        self._backend = self._load()
         around = [f"a{token}b {token} \n{token}{token}" for token in added[:200]]
-        if self._engine is not None and self._differing(_PROBES + around):
-            self._give_up("probe strings")
+        if self._backend is not None and self._differing(_PROBES + around):
+            self._disable("probe strings")
 
     @property
     def active(self) -> bool:
-        """Whether a faster way is in use."""
-        return self._engine is not None
+        """Whether a faster backend is in use."""
+        return self._backend is not None
 
     def encode(self, texts: pa.Array) -> Ragged:
-        """The ids of each text, with no special tokens."""
-        if self._engine is not None:
+        """Return the ids of each text, with no special tokens."""
+        if self._backend is not None:
             self._check(texts)
-        if self._engine is None:
+        if self._backend is None:
             return self._reference.encode(texts)
         ids = self._run(texts)
         if not self._disputed:
@@ -94,22 +94,23 @@ class FastTokenizer:
         return concatenate_ids([ids, self._reference.encode(texts.take(rows))]).take(choice)
 
     def _check(self, texts: pa.Array) -> None:
+        """Compare the backend with the reference on some texts' new characters, and on excerpts."""
         data = bytes_in(texts)
         # Either way remembers every distinct word, without limit.
-        if self._encoded >= _FRESH_AFTER_BYTES:
-            self._engine, self._encoded = None, 0
-            self._engine = self._load()
-        self._encoded += len(data)
+        if self._bytes_encoded >= _FRESH_AFTER_BYTES:
+            self._backend, self._bytes_encoded = None, 0
+            self._backend = self._load()
+        self._bytes_encoded += len(data)
 
-        met = self._met.copy()
-        _mark_characters(data, met)
-        new = np.flatnonzero(met & ~self._met).tolist()
+        seen = self._seen.copy()
+        _mark_characters(data, seen)
+        new = np.flatnonzero(seen & ~self._seen).tolist()
         if self._hazards.unnormalized:
             self._disputed += [code for code in new if _nfc_may_change(chr(code))]
             new = [code for code in new if not _nfc_may_change(chr(code))]
         trials = [f"a{c}1{c}'s{c}. {c}  {c}A\u0301{c}\u0323\n" for c in map(chr, new)]
         self._disputed += [new[index] for index in self._differing(trials)]
-        self._met = met
+        self._seen = seen
 
         starts = np.unique(np.linspace(0, len(data), _EXCERPTS, endpoint=False, dtype=np.int64))
         excerpts = [
@@ -117,27 +118,27 @@ class FastTokenizer:
         ]
         without = dict.fromkeys(self._disputed)
         if self._differing([excerpt.translate(without) for excerpt in excerpts]):
-            self._give_up("a sample of the text")
+            self._disable("a sample of the text")
 
     def _differing(self, texts: list[str]) -> list[int]:
-        """The indices of the texts on which the two disagree."""
+        """Return the indices of the texts on which the backend and the reference disagree."""
         if not texts:
             return []
         ours = self._run(pa.array(texts, pa.large_string())).split()
-        theirs = self._reference.lists(texts)
+        theirs = self._reference.encode_lists(texts)
         return [index for index, ids in enumerate(ours) if ids.tolist() != theirs[index]]
 
-    def _give_up(self, where: str) -> None:
+    def _disable(self, where: str) -> None:
         _log.info("The faster way disagrees with tokenizers on %s, so it is not used", where)
-        self._engine = None
+        self._backend = None
 
     def _load(self) -> _Backend | None:
-        way = None if self._hazards.always else _load_gigatoken(self._spec)
-        return way or (WordwiseTokenizer(self._reference) if self._by_words else None)
+        backend = None if self._hazards.always else _load_gigatoken(self._spec)
+        return backend or (WordwiseTokenizer(self._reference) if self._by_words else None)
 
     def _run(self, texts: pa.Array) -> Ragged:
-        assert self._engine is not None
-        return self._engine(texts)
+        assert self._backend is not None
+        return self._backend(texts)
 
 
 def _load_gigatoken(spec: bytes) -> _Backend | None:
@@ -167,7 +168,7 @@ def _encode_with(engine: Any, texts: pa.Array) -> Ragged:
 
 
 @kernel
-def _mark_characters(data: Array, met: Array) -> None:
+def _mark_characters(data: Array, seen: Array) -> None:
     """Mark each character beyond ASCII in valid UTF-8."""
     for start in range(0, len(data), 64):
         block = data[start : start + 64]
@@ -183,13 +184,13 @@ def _mark_characters(data: Array, met: Array) -> None:
                 code = lead & (0x3F >> more)
                 for byte in data[at + 1 : at + 1 + more]:
                     code = (code << 6) | (byte & 0x3F)
-                if code < len(met):
-                    met[code] = True
+                if code < len(seen):
+                    seen[code] = True
 
 
 @dataclass(frozen=True)
 class AddedTokenHazards:
-    """Which documents gigatoken must not be given: all, or those that NFC may change."""
+    """The documents that gigatoken must not be given: all, or those that NFC may change."""
 
     always: bool
     unnormalized: bool
@@ -198,9 +199,15 @@ class AddedTokenHazards:
         return self.always or self.unnormalized
 
 
-def hazards_of(spec: Spec, spoken: Container[str]) -> AddedTokenHazards:
-    """The hazards of the added tokens whose spellings are in ``spoken``, which a text may hold."""
-    tokens = [token for token in spec.get("added_tokens") or () if token["content"] in spoken]
+def hazards_of(spec: Spec, matchable: Container[str]) -> AddedTokenHazards:
+    """Work out where gigatoken may find the ``matchable`` added tokens elsewhere than the reference.
+
+    ``tokenizers`` looks for some added tokens in the text as it is, and for those marked
+    ``normalized`` in what is left, once that is normalized. gigatoken looks for all of them at once,
+    both before and after it normalizes. Few texts show the difference, so it is worked out from the
+    tokens themselves.
+    """
+    tokens = [token for token in spec.get("added_tokens") or () if token["content"] in matchable]
     early = [token for token in tokens if not token.get("normalized")]
     late = [token["content"] for token in tokens if token.get("normalized")]
     composes = any(stage["type"] == "NFC" for stage in stages(spec, "normalizer"))
@@ -217,7 +224,7 @@ def hazards_of(spec: Spec, spoken: Container[str]) -> AddedTokenHazards:
 
 
 def _overlap(early: list[Spec], late: list[str]) -> bool:
-    """Whether a token of the second search may begin first, and reach into one of the first."""
+    """Return whether a token of the second search may begin first, and reach into one of the first."""
     whole = {token["content"] for token in early}
     beginnings = {text[:stop] for text in whole for stop in range(1, len(text))}
     return bool(early) and any(
@@ -228,7 +235,7 @@ def _overlap(early: list[Spec], late: list[str]) -> bool:
 
 
 def _nfc_may_change(character: str) -> bool:
-    """Whether NFC may replace a character, or join it to the one before."""
+    """Return whether NFC may replace a character, or join it to the one before."""
     kind = unicodedata.category(character)
     joins = kind[0] == "M" or kind == "Cn" or "\u1160" <= character <= "\u11ff"  # Hangul's jamo.
     return joins or not unicodedata.is_normalized("NFC", character)

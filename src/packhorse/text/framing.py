@@ -1,4 +1,4 @@
-"""Text that spells special tokens, which it may mention or mean.
+"""Putting the begin and end tokens around each document, and minding text that spells special tokens.
 
 A page about HTML mentions ``</s>``, and that is ordinary text. A rendered chat, or a file with the end
 token between its documents, means them. Only their number tells the two apart, so where there are
@@ -31,14 +31,15 @@ _ROWS_CHECKED = 128
 
 
 class Framing:
-    """An encoder, with the ids that go around each document.
+    """An encoder together with the ids that go around each document.
 
-    ``special_tokens`` says whether a text may spell those, or is None if the user has not said.
+    ``special_tokens`` says whether a text may spell special tokens, or is None if the user has not
+    said.
     """
 
     def __init__(self, encoder: Encoder, eos: object, special_tokens: bool | None = None) -> None:
         checks.one_of("special_tokens", special_tokens, (None, False, True))
-        self.encoder = encoder = encoder.spelling() if special_tokens else encoder
+        self.encoder = encoder = encoder.with_special_tokens() if special_tokens else encoder
         self.special_tokens = special_tokens
         self.suffix, end_id = _resolve_eos(encoder, eos)
         self.vocabulary = Vocabulary(
@@ -55,7 +56,7 @@ class Framing:
         self.end_token = encoder.specials.get(-1 if end_id is None else end_id)
 
     def spellings(self, texts: pa.Array) -> Counter[str]:
-        """The counts of special tokens that the texts spell, and that become ordinary text."""
+        """Count the special tokens that the texts spell, and that become ordinary text."""
         specials = {} if self.special_tokens else self.encoder.specials
         return _count_spellings(texts, specials, self.vocabulary.eos_id)
 
@@ -68,7 +69,7 @@ class Framing:
                 refuse_many(label, len(some), counts, self.end_token)
 
     def ids(self, texts: pa.Array) -> Ragged:
-        """Each document between the ids that go around it. An empty one has no ids at all."""
+        """Encode each document between the ids that go around it. An empty one has no ids at all."""
         ids, filled = self.encoder.encode(texts), np.diff(offsets_in(texts)) > 0
         prefix, suffix = np.array(self.encoder.prefix, np.int64), np.array(self.suffix, np.int64)
         largest = max(int(ids.values.max(initial=0)), *prefix.tolist(), *suffix.tolist(), 0)
@@ -82,12 +83,12 @@ class Framing:
 
 
 def _resolve_eos(encoder: Encoder, eos: object) -> tuple[tuple[int, ...], int | None]:
-    """The ids that go after each document, and which token is the end token."""
-    own = encoder.suffix[-1] if encoder.suffix else None
+    """Return the ids that go after each document, and the end token's id, as ``eos`` asks."""
+    own_end = encoder.suffix[-1] if encoder.suffix else None
     if encoder.ends_itself:
-        own = encoder.end_id()
-    if eos is None or eos is False or (eos is True and own is not None):
-        return encoder.suffix, own
+        own_end = encoder.end_id()
+    if eos is None or eos is False or (eos is True and own_end is not None):
+        return encoder.suffix, own_end
     if eos is True:
         end_id = encoder.end_id()
     elif isinstance(eos, str):
@@ -102,18 +103,18 @@ def _resolve_eos(encoder: Encoder, eos: object) -> tuple[tuple[int, ...], int | 
             )
     else:
         end_id = checks.whole("eos", eos, least=0, most=2**32 - 1)
-    return encoder.suffix + (() if end_id in (None, own) else (end_id or 0,)), end_id
+    return encoder.suffix + (() if end_id in (None, own_end) else (end_id or 0,)), end_id
 
 
 def _pad_id(encoder: Encoder, end_id: int | None) -> int:
-    """The padding token, else the end token. A classification head finds a row's end by it."""
+    """Return the padding token, else the end token. A classification head finds a row's end by it."""
     if encoder.pad_id is not None:
         return encoder.pad_id
     return (encoder.likely_end_id() or 0) if end_id is None else end_id
 
 
 def _body_bounds(ids: Ragged, prefix: Ints, suffix: Ints) -> tuple[Ints, Ints]:
-    """Where each document begins and ends, without the ids around it that its text has spelled."""
+    """Return each document's bounds, without the ids around it that its own text has spelled."""
     starts, stops = ids.offsets[:-1].copy(), ids.offsets[1:].copy()
     for run, edges, sign in ((prefix, starts, 1), (suffix, stops, -1)):
         rows = np.flatnonzero(stops - starts >= len(run))
@@ -124,6 +125,7 @@ def _body_bounds(ids: Ragged, prefix: Ints, suffix: Ints) -> tuple[Ints, Ints]:
 
 @kernel
 def _frame(ids: Array, starts: Ints, prefix: Ints, suffix: Ints, offsets: Ints, out: Array) -> None:
+    """Write each document that is not empty to ``out``, between the prefix and the suffix."""
     for row in range(len(offsets) - 1):
         document = out[offsets[row] : offsets[row + 1]]
         if len(document):
@@ -138,7 +140,7 @@ def _frame(ids: Array, starts: Ints, prefix: Ints, suffix: Ints, offsets: Ints, 
 
 
 def _count_spellings(texts: pa.Array, specials: dict[int, str], end_id: int | None) -> Counter[str]:
-    """How many documents spell a special token, how many the end token, and how often in all."""
+    """Count the documents that spell a special token, those with the end token, and all spellings."""
     if not specials:
         return Counter()
     pattern = "|".join("".join(f"\\x{{{ord(c):x}}}" for c in text) for text in specials.values())
@@ -154,7 +156,7 @@ def _count_spellings(texts: pa.Array, specials: dict[int, str], end_id: int | No
 
 
 def describe_spellings(counts: Counter[str], end_token: str | None) -> tuple[str, str]:
-    """What was found, and the advice for a file that may have the end token between documents."""
+    """Say what was counted, and advise on a file that may have the end token between documents."""
     if not counts["end_token_text"]:
         documents = count(counts["special_token_text"], "document")
         return f"a special token is spelled in {documents}", ""

@@ -1,4 +1,4 @@
-"""Finding the files of a tokenizer, in a folder or on the Hub. Absent is not unreachable."""
+"""Finding the files of a tokenizer in a folder or on the Hub, and telling absent from unreachable."""
 
 import contextlib
 import logging
@@ -19,7 +19,7 @@ _absent: set[str] = set()
 
 
 class UnreachableError(TokenizerError):
-    """A file that the Hub has neither given nor said to be absent."""
+    """The error for a file that the Hub has neither given nor said to be absent."""
 
     overloaded = False
     """Whether the Hub has answered, with an error that should pass."""
@@ -39,13 +39,13 @@ class TokenizerFiles:
         self._online = False
 
     def __call__(self, file: str) -> Path | None:
-        """A file, or None if it is absent or can't be reached, which ``unreachable`` then says."""
+        """Return a file's path, or None if it is absent or is now listed in ``unreachable``."""
         if self.folder is not None:
             return self.folder / file if (self.folder / file).is_file() else None
         return self._on_hub(file) if HUB_NAME.fullmatch(self.name) else None
 
     def require(self, file: str) -> Path | None:
-        """A file, or None if it is known to be absent."""
+        """Return a file's path, or None if it is known to be absent. Raise if it can't be reached."""
         found = self(file)
         if file in self.unreachable:
             raise self.unreachable[file]
@@ -98,7 +98,7 @@ class TokenizerFiles:
 
 
 def _status(error: BaseException | None) -> int | None:
-    """The HTTP status behind an error, if the Hub has answered."""
+    """Return the HTTP status behind an error, if the Hub has answered."""
     while error is not None:
         if (status := getattr(getattr(error, "response", None), "status_code", None)) is not None:
             return int(status)
@@ -107,7 +107,7 @@ def _status(error: BaseException | None) -> int | None:
 
 
 def read_note(name: str) -> bytes | None:
-    """What an earlier run has found out about a tokenizer."""
+    """Read what an earlier run has found out about a tokenizer, if the cache has it."""
     try:
         return (cache_folder() / "tokenizers" / name).read_bytes()
     except OSError:
@@ -115,7 +115,7 @@ def read_note(name: str) -> bytes | None:
 
 
 def write_note(name: str, answer: bytes) -> None:
-    """Keep it for later runs, which find it out again if the cache can't be written."""
+    """Keep a finding for later runs, which find it out again if the cache can't be written."""
     folder = cache_folder() / "tokenizers"
     with contextlib.suppress(OSError):
         if read_note(name) != answer:

@@ -1,4 +1,4 @@
-"""Tokenizers in the ``tokenizer.json`` format."""
+"""The encoder for tokenizers in Hugging Face's ``tokenizer.json`` format."""
 
 import threading
 from dataclasses import dataclass, field
@@ -31,7 +31,7 @@ _END_SPELLINGS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", 
 
 @dataclass(frozen=True)
 class TokenizerConfig:
-    """Which tokens end and pad a document. ``tokenizer.json`` does not say."""
+    """What the files beside a ``tokenizer.json`` add to it, above all its end and padding tokens."""
 
     eos: str | None = None
     pad: str | None = None
@@ -39,35 +39,39 @@ class TokenizerConfig:
     """What the model's settings say of its architecture."""
     model_eos_ids: tuple[int, ...] = ()
     """The model's own idea of its end token."""
-    doubt: str | None = None
+    unreachable: str | None = None
     """The refusal to give, if a file that may name the end token can't be reached."""
 
 
 class LoadedTokenizer:
-    """The loaded form of one tokenizer file. ``also_special`` are special though not so marked.
+    """A ``tokenizer.json`` that is parsed and built, which encoders share as that is slow.
 
-    ``live`` says that the text was written from an object, whose scores it is to keep exactly. With
-    ``spelled``, a text may spell special tokens.
+    ``also_special`` are special though not so marked. ``from_object`` says that the text was written
+    from an object, whose scores it is to keep exactly. With ``match_specials``, a text may spell
+    special tokens.
     """
 
     def __init__(
-        self, text: bytes, also_special: tuple[str, ...], live: bool, spelled: bool
+        self, text: bytes, also_special: tuple[str, ...], from_object: bool, match_specials: bool
     ) -> None:
         spec = parse_spec(text)
         added = spec.get("added_tokens") or []
         chosen = [t for t in added if t.get("special") or t["content"] in also_special]
         self.specials: dict[int, str] = {token["id"]: token["content"] for token in chosen}
-        unspoken = {} if spelled else self.specials
-        self.added = [token["content"] for token in added if token["id"] not in unspoken]
+        hidden = {} if match_specials else self.specials
+        self.added = [token["content"] for token in added if token["id"] not in hidden]
         self.size, self.sample = size_of(spec), sample_of(spec)
         self.cache_key = digest(
-            digest_bytes(text), sorted(self.specials), live and is_unigram(spec)
+            digest_bytes(text), sorted(self.specials), from_object and is_unigram(spec)
         )
-        if spelled:
+        if match_specials:
             self.cache_key = digest(self.cache_key)
-        make_plain(spec, unspoken, self.cache_key)
-        self._spec, self.tokenizer = msgspec.json.encode(spec), build_tokenizer(spec, rescored=live)
-        self.splitting = splitting_of(ReferenceTokenizer(self.tokenizer).lists)
+        make_plain(spec, hidden, self.cache_key)
+        self._spec, self.tokenizer = (
+            msgspec.json.encode(spec),
+            build_tokenizer(spec, rescored=from_object),
+        )
+        self.splitting = splitting_of(ReferenceTokenizer(self.tokenizer).encode_lists)
         self._by_words = goes_by_words(spec)
         self._lock = threading.Lock()
         self.prefix, self.suffix = framing_ids(self.tokenizer)
@@ -75,13 +79,13 @@ class LoadedTokenizer:
 
     @cached_property
     def fast(self) -> FastTokenizer:
-        """Loaded at first need, which a cached corpus never has."""
+        """The fast tokenizer. It is loaded at first need, which a cached corpus never has."""
         return FastTokenizer(
             self._spec, ReferenceTokenizer(self.tokenizer), self.added, self._by_words
         )
 
     def encode(self, texts: pa.Array) -> Ragged:
-        """The ids of each text, with no special tokens."""
+        """Return the ids of each text, with no special tokens."""
         with self._lock:
             return self.fast.encode(texts)
 
@@ -90,19 +94,19 @@ _load_tokenizer = lru_cache(maxsize=2)(LoadedTokenizer)
 
 
 class HuggingFaceEncoder(Encoder):
-    """A ``tokenizer.json`` and what its neighbours say about it."""
+    """The encoder for a ``tokenizer.json``, with what the files beside it say about it."""
 
     def __init__(
         self,
         name: str,
         text: bytes,
-        roles: TokenizerConfig,
+        config: TokenizerConfig,
         *,
-        live: bool = False,
-        spelled: bool = False,
+        from_object: bool = False,
+        match_specials: bool = False,
     ) -> None:
         try:
-            self.engine = _load_tokenizer(text, (roles.eos or "",), live, spelled)
+            self.engine = _load_tokenizer(text, (config.eos or "",), from_object, match_specials)
         except Exception as error:  # tokenizers raises nothing narrower.
             raise TokenizerError(
                 f"{show(name)} is not a tokenizer in the tokenizer.json format "
@@ -114,16 +118,18 @@ class HuggingFaceEncoder(Encoder):
         self.specials = self.engine.specials
         self.prefix, self.suffix = tuple(self.engine.prefix), tuple(self.engine.suffix)
         self.splitting, self.closing = self.engine.splitting, self.suffix
-        pads = ("<pad>", "[PAD]") if roles.pad is None else (roles.pad,)
+        pads = ("<pad>", "[PAD]") if config.pad is None else (config.pad,)
         self.pad_id = next((id for id in map(self.token_id, pads) if id is not None), None)
-        self.model, self._roles = roles.model, roles
-        self._spelling = partial(HuggingFaceEncoder, name, text, roles, live=live, spelled=True)
+        self.model, self._config = config.model, config
+        self._with_specials = partial(
+            HuggingFaceEncoder, name, text, config, from_object=from_object, match_specials=True
+        )
 
     def encode(self, texts: pa.Array) -> Ragged:
         return self.engine.encode(texts)
 
-    def spelling(self) -> Encoder:
-        return self._spelling()
+    def with_special_tokens(self) -> Encoder:
+        return self._with_specials()
 
     def token_id(self, token: str) -> int | None:
         special = super().token_id(token)
@@ -142,15 +148,15 @@ class HuggingFaceEncoder(Encoder):
         return next(iter(self._end_ids()), None)
 
     def _end_ids(self) -> list[int]:
-        """The end token, or else all that may be it."""
+        """Return the end token's id, or else all the ids that may be it."""
         plain = len(self.specials) == 1 and next(iter(self.specials.values())) in _END_SPELLINGS
-        if self._roles.doubt is not None and not plain:
-            raise TokenizerError(self._roles.doubt)
-        if self._roles.eos is not None and (named := self.token_id(self._roles.eos)) is not None:
+        if self._config.unreachable is not None and not plain:
+            raise TokenizerError(self._config.unreachable)
+        if self._config.eos is not None and (named := self.token_id(self._config.eos)) is not None:
             return [named]
         if not plain:
             # A model's settings often keep the default of another vocabulary.
-            for id in self._roles.model_eos_ids:
+            for id in self._config.model_eos_ids:
                 if id in self.specials:
                     return [id]
         return [id for id, text in self.specials.items() if text in _END_SPELLINGS]

@@ -1,4 +1,4 @@
-"""One spelling for what reads as one word."""
+"""Normalizing text, so that what reads as one word has one spelling."""
 
 import functools
 import sys
@@ -22,7 +22,7 @@ _TO_ARABIC = {_PERSIAN_YEH: _ARABIC_YEH, _PERSIAN_KAF: _ARABIC_KAF}
 
 @dataclass(frozen=True)
 class Normalizer:
-    """The options of ``normalize``."""
+    """A function that normalizes many texts, with the options of ``normalize``."""
 
     form: Form = "NFC"
     lower: bool = False

@@ -21,21 +21,24 @@ _BETWEEN_WORDS = re.compile(r"(?<=\S)(?= \w)|(?<=\S\n)(?=\w)")
 
 
 class ReferenceTokenizer:
-    """``tokenizers`` holds about 100 bytes a token, so it is given a megabyte of text at a time."""
+    """Encodes with ``tokenizers`` itself, whose ids are right by definition.
+
+    That holds about 100 bytes a token, so it is given a megabyte of text at a time.
+    """
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
 
     def encode(self, texts: pa.Array) -> Ragged:
-        """The ids of each text, with no special tokens."""
+        """Return the ids of each text, with no special tokens."""
         return concatenate_ids(map(self._encode_slice, in_slices(texts, _SLICE_BYTES)))
 
     def encode_words(self, words: pa.Array) -> Ragged:
-        """The same for many very short texts, which go in groups to spare an object for each."""
+        """Return the ids of many very short texts, which go in groups to spare an object for each."""
         return concatenate_ids(map(self._encode_groups, in_slices(words, _SLICE_BYTES)))
 
-    def lists(self, texts: list[str]) -> list[list[int]]:
-        """The same for a few short texts."""
+    def encode_lists(self, texts: list[str]) -> list[list[int]]:
+        """Return the ids of a few short texts as lists, with no special tokens."""
         return [encoding.ids for encoding in _encodings(self._tokenizer.encode_batch_fast, texts)]
 
     def _encode_groups(self, texts: pa.Array) -> Ragged:
@@ -52,23 +55,24 @@ class ReferenceTokenizer:
     def _encode_slice(self, texts: pa.Array) -> Ragged:
         strings = texts.to_pylist()
         if max(map(len, strings)) <= 2 * PIECE_CHARACTERS:
-            return join_ids(self.lists(strings))
+            return join_ids(self.encode_lists(strings))
         cut = [list(self._pieces(text)) for text in strings]
         pieces = pa.array([piece for text in cut for piece in text], pa.large_string())
         ids = concatenate_ids(
-            join_ids(self.lists(some.to_pylist())) for some in in_slices(pieces, _SLICE_BYTES)
+            join_ids(self.encode_lists(some.to_pylist()))
+            for some in in_slices(pieces, _SLICE_BYTES)
         )
         return Ragged(ids.values, ids.offsets[offsets_of(np.array(list(map(len, cut))))])
 
     def _pieces(self, text: str) -> Iterator[str]:
-        """A long text, cut only where the tokenizer is seen to give the same ids with the cut."""
+        """Cut a long text, only where the tokenizer is seen to give the same ids with the cut."""
         start = 0
         for near in range(PIECE_CHARACTERS, len(text) - PIECE_CHARACTERS, PIECE_CHARACTERS):
             gaps = _BETWEEN_WORDS.finditer(text, near, near + PIECE_CHARACTERS // 2)
             for match in islice(gaps, 4):
                 at = match.start()
                 before, after = text[max(0, at - _CONTEXT) : at], text[at : at + _CONTEXT]
-                left, right, both = self.lists([before, after, before + after])
+                left, right, both = self.encode_lists([before, after, before + after])
                 if left + right == both:
                     yield text[start:at]
                     start = at

@@ -1,4 +1,4 @@
-"""From whatever the user calls a tokenizer to an Encoder."""
+"""Making an Encoder of whatever the user gives as a tokenizer: a name, a path or an object."""
 
 import contextlib
 import json
@@ -25,7 +25,7 @@ _ARCHITECTURE += ["sliding_window", "use_sliding_window"]
 
 
 def resolve(tokenizer: Any, version: str | None = None) -> Encoder:
-    """The encoder for a name, a path or an object."""
+    """Return the encoder for a name, a path or an object."""
     if isinstance(tokenizer, str) and tokenizer == "bytes":
         return ByteEncoder()
     if isinstance(tokenizer, str | os.PathLike):
@@ -33,17 +33,17 @@ def resolve(tokenizer: Any, version: str | None = None) -> Encoder:
     backend = backend_of(tokenizer)
     # A class of the user's own may do more in encode than the backend that it wraps.
     library = str(getattr(getattr(type(tokenizer), "encode", None), "__module__", None) or "")
-    ours = backend is tokenizer or library.startswith(("transformers.", "tokenizers."))
+    from_library = backend is tokenizer or library.startswith(("transformers.", "tokenizers."))
     model = model_of(tokenizer)
-    if isinstance(backend, tokenizers.Tokenizer) and ours:
+    if isinstance(backend, tokenizers.Tokenizer) and from_library:
         try:
             text = backend.to_str().encode()
         except Exception:  # It has a component written in Python.
             return UserEncoder(tokenizer, version, model)
         eos, pad = (getattr(tokenizer, role, None) for role in ("eos_token", "pad_token"))
         name = str(getattr(tokenizer, "name_or_path", "") or type(tokenizer).__name__)
-        roles = TokenizerConfig(eos and str(eos), pad and str(pad), model)
-        return HuggingFaceEncoder(name, text, roles, live=True)
+        config = TokenizerConfig(eos and str(eos), pad and str(pad), model)
+        return HuggingFaceEncoder(name, text, config, from_object=True)
     if not isinstance(tokenizer, type) and callable(getattr(tokenizer, "encode", None)):
         return UserEncoder(tokenizer, version, model)
     raise TokenizerError(
@@ -52,7 +52,7 @@ def resolve(tokenizer: Any, version: str | None = None) -> Encoder:
 
 
 def model_of(tokenizer: Any) -> dict[str, Any]:
-    """What is known of the architecture of the model that a tokenizer object was loaded from."""
+    """Return what is known of the architecture of the model that a tokenizer object belongs to."""
     name = getattr(tokenizer, "name_or_path", None)
     return (
         _architecture(_model_config(TokenizerFiles(name, fetch=False)))
@@ -62,7 +62,7 @@ def model_of(tokenizer: Any) -> dict[str, Any]:
 
 
 def splitting_in(source: Source) -> str | None:
-    """How the text of a store that does not say so was cut, if its tokenizer's file is at hand."""
+    """Work out ``splitting`` for a store that does not record it, if its tokenizer's file is here."""
     root = source.provenance.root
     if root.recipe is None or root.info.vocabulary.name is None:
         return None
@@ -74,19 +74,19 @@ def splitting_in(source: Source) -> str | None:
     return None
 
 
-def _model_config(find: TokenizerFiles) -> dict[str, Any]:
-    """The model's settings. In a folder of the user's, ``config.json`` may be anything."""
+def _model_config(files: TokenizerFiles) -> dict[str, Any]:
+    """Read the model's settings, if any. In a folder of the user's, ``config.json`` may be anything."""
     try:
-        return _read_settings(find("config.json"))
+        return _read_settings(files("config.json"))
     except TokenizerError:
         return {}
 
 
-def _architecture(config: dict[str, Any]) -> dict[str, Any]:
-    facts = {key: config[key] for key in _ARCHITECTURE if config.get(key) is not None}
-    if isinstance(kinds := config.get("layer_types"), list):
+def _architecture(model_config: dict[str, Any]) -> dict[str, Any]:
+    facts = {key: model_config[key] for key in _ARCHITECTURE if model_config.get(key) is not None}
+    if isinstance(kinds := model_config.get("layer_types"), list):
         facts["layer_types"] = sorted(set(map(str, kinds)))
-    if isinstance(text := config.get("text_config"), dict):
+    if isinstance(text := model_config.get("text_config"), dict):
         facts["text_config"] = _architecture(text)
     return facts
 
@@ -95,15 +95,17 @@ def _by_name(name: str) -> Encoder:
     path = Path(name)
     if path.is_file():
         # Only the standard name ties a file to the settings that lie beside it.
-        find = TokenizerFiles(str(path.parent) if path.name == "tokenizer.json" else "")
-        return HuggingFaceEncoder(name, _read(path), _tokenizer_config(find))
-    find = TokenizerFiles(name)
-    local = find.folder is not None
+        files = TokenizerFiles(str(path.parent) if path.name == "tokenizer.json" else "")
+        return HuggingFaceEncoder(name, _read(path), _tokenizer_config(files))
+    files = TokenizerFiles(name)
+    local = files.folder is not None
     if not local and not HUB_NAME.fullmatch(name):
         raise TokenizerError(f"There is no tokenizer file or folder {show(name)}. {_CHOICES}")
-    if (file := find("tokenizer.json")) is not None:
-        return _as_transformers_loads(name, file, find)
-    if find.unreachable or not (find("tokenizer_config.json") or (local and find("config.json"))):
+    if (file := files("tokenizer.json")) is not None:
+        return _as_transformers_loads(name, file, files)
+    if files.unreachable or not (
+        files("tokenizer_config.json") or (local and files("config.json"))
+    ):
         where = "in that folder" if local else "on the Hub, or the Hub can't be reached"
         login = "" if local else " A gated model needs `hf auth login`."
         raise TokenizerError(f"There is no tokenizer {show(name)} {where}. {_CHOICES}{login}")
@@ -113,44 +115,48 @@ def _by_name(name: str) -> Encoder:
     )
 
 
-def _as_transformers_loads(name: str, file: Path, find: TokenizerFiles) -> Encoder:
-    """The tokenizer of a name or a folder as Transformers loads it, or else as its file has it."""
-    roles = _tokenizer_config(find)
-    settings = _read_settings(find("tokenizer_config.json"))
-    if not auto_tokenizer.is_installed() or not (settings or roles.model):
-        return HuggingFaceEncoder(name, _read(file), roles)
-    files = {each.name: _read(each) for each in (file, *map(find, _SETTINGS)) if each}
+def _as_transformers_loads(name: str, file: Path, files: TokenizerFiles) -> Encoder:
+    """Return the encoder of a name or a folder as Transformers loads it, or else as its file has it."""
+    config = _tokenizer_config(files)
+    settings = _read_settings(files("tokenizer_config.json"))
+    if not auto_tokenizer.is_installed() or not (settings or config.model):
+        return HuggingFaceEncoder(name, _read(file), config)
+    contents = {each.name: _read(each) for each in (file, *map(files, _SETTINGS)) if each}
     # With no network at all, Transformers too goes by the files that are here.
-    refusal = find.unreachable.get("config.json")
+    refusal = files.unreachable.get("config.json")
     if refusal is not None and refusal.overloaded and "tokenizer_class" not in settings:
         raise refusal
-    answer, version = auto_tokenizer.load_auto_tokenizer(name, files)
+    answer, version = auto_tokenizer.load_auto_tokenizer(name, contents)
     if not isinstance(answer, auto_tokenizer.AutoTokenizerResult):
         return (
-            HuggingFaceEncoder(name, _read(file), roles)
+            HuggingFaceEncoder(name, _read(file), config)
             if answer is None
             else resolve(answer, version)
         )
-    roles = replace(roles, eos=answer.eos or roles.eos, pad=answer.pad or roles.pad)
+    config = replace(config, eos=answer.eos or config.eos, pad=answer.pad or config.pad)
     if answer.text is None:
-        return HuggingFaceEncoder(name, _read(file), roles)
-    encoder = HuggingFaceEncoder(name, answer.text, roles, live=True)
+        return HuggingFaceEncoder(name, _read(file), config)
+    encoder = HuggingFaceEncoder(name, answer.text, config, from_object=True)
     encoder.plain_file = str(file)
     return encoder
 
 
-def _tokenizer_config(find: TokenizerFiles) -> TokenizerConfig:
-    settings, config = _read_settings(find.require("tokenizer_config.json")), _model_config(find)
-    doubt = None
+def _tokenizer_config(files: TokenizerFiles) -> TokenizerConfig:
+    """Read the end token, the padding token and the model's architecture from a tokenizer's files."""
+    settings, model_config = (
+        _read_settings(files.require("tokenizer_config.json")),
+        _model_config(files),
+    )
+    unreachable = None
     if "eos_token" not in settings:
         # Older versions of Transformers saved the roles apart from the other settings.
-        settings = _read_settings(find("special_tokens_map.json")) | settings
+        settings = _read_settings(files("special_tokens_map.json")) | settings
         if "eos_token" not in settings:
-            doubt = next(map(str, find.unreachable.values()), None)
+            unreachable = next(map(str, files.unreachable.values()), None)
     eos, pad = (_spelling(settings.get(role)) for role in ("eos_token", "pad_token"))
-    ids = config.get("eos_token_id")
+    ids = model_config.get("eos_token_id")
     ends = tuple(id for id in (ids if isinstance(ids, list) else [ids]) if isinstance(id, int))
-    return TokenizerConfig(eos, pad, _architecture(config), ends, doubt)
+    return TokenizerConfig(eos, pad, _architecture(model_config), ends, unreachable)
 
 
 def _read(file: Path) -> bytes:

@@ -1,4 +1,4 @@
-"""Tokenizing a source into a store, once."""
+"""Tokenizing a source into a store, which later runs find again."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -42,7 +42,7 @@ def tokenize(
     overwrite: bool,
     special_tokens: bool | None = None,
 ) -> StoreSource:
-    """The source with ``column`` replaced by its token ids, in ``out`` or else in the cache."""
+    """Return the source with ``column`` replaced by token ids, stored in ``out`` or in the cache."""
     framing = Framing(encoder, eos, special_tokens)
     build = token_build(source, framing, column)
     store = (
@@ -54,7 +54,7 @@ def tokenize(
 
 
 def build_in_folder(folder: Path, build: Build, encoder: Encoder, overwrite: bool) -> Store:
-    """The store of token ids in a folder of the user's, built unless it is there already."""
+    """Return the store of token ids in a folder of the user's, built unless it is there already."""
     if encoder.plain_file and build.recipe and not overwrite and is_store(folder):
         there = read_manifest(folder).recipe or {}
         ours = {name: there.get(name, "") for name in ("tokenizer", "options")}
@@ -71,7 +71,7 @@ def build_in_folder(folder: Path, build: Build, encoder: Encoder, overwrite: boo
 
 
 def token_build(source: Source, framing: Framing, column: str) -> Build:
-    """The build that stores a source's rows with ``column`` replaced by its token ids."""
+    """Describe the build that stores a source's rows with ``column`` replaced by its token ids."""
     encoder, vocabulary = framing.encoder, framing.vocabulary
     recipe, input_key = None, source.cache_key
     if input_key is not None and encoder.cache_key is not None:

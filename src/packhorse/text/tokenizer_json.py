@@ -1,4 +1,4 @@
-"""The contents of a ``tokenizer.json``: reading them, what they say, and the tokenizer for them."""
+"""The contents of a ``tokenizer.json``: parsing them, what they say, and building the tokenizer."""
 
 from typing import Any, TypeAlias
 
@@ -13,7 +13,7 @@ _SAMPLED = 64
 
 
 def parse_spec(text: bytes) -> Spec:
-    """The JSON, with the merges left as text.
+    """Parse a ``tokenizer.json``, but leave its merges as text.
 
     They are only passed on, and so many small lists set off a collection of the whole heap.
     """
@@ -24,14 +24,14 @@ def parse_spec(text: bytes) -> Spec:
 
 
 def size_of(spec: Spec) -> int:
-    """One more than the largest id."""
+    """Return the size of the vocabulary, which is one more than the largest id."""
     vocabulary = spec["model"]["vocab"]
     largest = len(vocabulary) - 1 if isinstance(vocabulary, list) else max(vocabulary.values())
     return int(1 + max([largest, *(token["id"] for token in spec.get("added_tokens") or ())]))
 
 
 def sample_of(spec: Spec) -> str:
-    """A digest of evenly spaced tokens from the middle half of the ids.
+    """Digest evenly spaced tokens from the middle half of the ids, to tell vocabularies apart.
 
     Special tokens lie at the ends, and a tuned model may give them other spellings than its base.
     """
@@ -45,7 +45,7 @@ def sample_of(spec: Spec) -> str:
 
 
 def stages(spec: Spec, kind: str) -> list[Spec]:
-    """The steps of its "normalizer" or its "pre_tokenizer", in order."""
+    """Return the steps of a tokenizer's "normalizer" or its "pre_tokenizer", in order."""
     if (stage := spec.get(kind)) is None:
         return []
     inner = stage.get("normalizers", stage.get("pretokenizers"))
@@ -53,7 +53,7 @@ def stages(spec: Spec, kind: str) -> list[Spec]:
 
 
 def framing_ids(tokenizer: Any) -> tuple[list[int], list[int]]:
-    """The ids that a tokenizer puts before a document, and those that it puts after."""
+    """Return the ids that a tokenizer puts before a document, and those that it puts after."""
     marker = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 2**31}, unk_token="a"))
     encoding, step = marker.encode("a"), tokenizer.post_processor
     ids = (encoding if step is None else step.process(encoding)).ids
@@ -61,12 +61,12 @@ def framing_ids(tokenizer: Any) -> tuple[list[int], list[int]]:
 
 
 def is_unigram(spec: Spec) -> bool:
-    """Whether its model has scores, which ``tokenizers`` may read back one bit off."""
+    """Return whether a tokenizer's model has scores, which ``tokenizers`` may read back one bit off."""
     return bool(spec["model"].get("type") == "Unigram")
 
 
 def build_tokenizer(spec: Spec, *, rescored: bool = True) -> Any:
-    """The tokenizer. A score that is off changes how ties are broken, so they are set again."""
+    """Build the tokenizer. With ``rescored``, its scores are set again, as one bit can break a tie."""
     tokenizer, model = tokenizers.Tokenizer.from_buffer(msgspec.json.encode(spec)), spec["model"]
     if rescored and is_unigram(spec):
         pieces, fallback = list(map(tuple, model["vocab"])), model.get("byte_fallback", False)
@@ -87,18 +87,18 @@ def make_plain(spec: Spec, specials: dict[int, str], salt: str) -> None:
     bpe = "merges" in model
     if bpe:
         model["dropout"] = None
-    unspoken = {text: f"<{salt}{id}>" for id, text in specials.items()}
+    hidden = {text: f"<{salt}{id}>" for id, text in specials.items()}
 
     # BPE reaches its vocabulary only through merges, and those must keep their spellings.
-    kept = {text for text in unspoken if bpe and text in vocabulary}
+    kept = {text for text in hidden if bpe and text in vocabulary}
     spec["added_tokens"] = [
-        token | {"content": unspoken.get(token["content"], token["content"])}
+        token | {"content": hidden.get(token["content"], token["content"])}
         for token in spec.get("added_tokens") or ()
         if token["content"] not in kept
     ]
     if isinstance(vocabulary, list):
-        model["vocab"] = [[unspoken.get(piece, piece), score] for piece, score in vocabulary]
+        model["vocab"] = [[hidden.get(piece, piece), score] for piece, score in vocabulary]
     elif not bpe:
-        model["vocab"] = {unspoken.get(piece, piece): id for piece, id in vocabulary.items()}
+        model["vocab"] = {hidden.get(piece, piece): id for piece, id in vocabulary.items()}
         if "unk_token" in model:
-            model["unk_token"] = unspoken.get(model["unk_token"], model["unk_token"])
+            model["unk_token"] = hidden.get(model["unk_token"], model["unk_token"])

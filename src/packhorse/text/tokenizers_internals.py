@@ -8,5 +8,5 @@ from typing import Any
 
 
 def backend_of(tokenizer: Any) -> Any:
-    """The Tokenizer in a wrapper of Transformers or of ``tokenizers``, or else the object itself."""
+    """Return the Tokenizer in a wrapper of Transformers or ``tokenizers``, or the object itself."""
     return getattr(tokenizer, "backend_tokenizer", getattr(tokenizer, "_tokenizer", tokenizer))

@@ -1,4 +1,4 @@
-"""Text as words: runs of letters, marks and digits, with each other sign a word by itself."""
+"""Splitting text into words: runs of letters, marks and digits, with each other sign by itself."""
 
 from collections.abc import Sequence
 
@@ -22,7 +22,7 @@ _ALONE = rf"([^\pL\pM\pN_{_JOINERS}{_GAP}]|[\p{{Han}}\p{{Hiragana}}\p{{Katakana}
 
 
 def words_of(texts: pa.Array, normalizer: Normalizer) -> tuple[pa.Array, np.ndarray]:
-    """The words of all the texts, end to end, and how many each text has."""
+    """Return the words of all the texts, end to end, and how many each text has."""
     texts = pc.replace_substring_regex(texts, _UNSEEN, "")
     texts = pa.array(normalizer(texts.to_pylist()), pa.large_string())
     texts = pc.replace_substring_regex(texts, r"[^\PZ ]|[\p{Cc}\x{200B}]", " ")
@@ -33,7 +33,7 @@ def words_of(texts: pa.Array, normalizer: Normalizer) -> tuple[pa.Array, np.ndar
 
 
 class Words(Encoder):
-    """Each word is its place in ``tokens``, which begin with the padding and the unknown word."""
+    """The encoder of a Vocab. A word's id is its place in ``tokens``, after padding and unknown."""
 
     def __init__(self, tokens: Sequence[str], normalizer: Normalizer) -> None:
         self.name = "Vocab"

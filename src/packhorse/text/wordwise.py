@@ -24,7 +24,7 @@ _BY_LETTER |= {"NFC", "NFD", "NFKC", "NFKD"}
 
 
 def goes_by_words(spec: dict[str, Any]) -> bool:
-    """Whether every stage of a ``tokenizer.json`` is known to take each word by itself."""
+    """Return whether every stage of a ``tokenizer.json`` is known to take each word by itself."""
     splits = stages(spec, "pre_tokenizer")
     added = [token["content"] for token in spec.get("added_tokens") or ()]
     return (
@@ -46,17 +46,17 @@ class WordwiseTokenizer:
         self._known, self._ids = pa.array([], pa.large_string()), join_ids([])
 
     def __call__(self, texts: pa.Array) -> Ragged:
-        return concatenate_ids(map(self._of_texts, in_slices(texts, _SLICE_BYTES)))
+        return concatenate_ids(map(self._encode_texts, in_slices(texts, _SLICE_BYTES)))
 
-    def _of_texts(self, texts: pa.Array) -> Ragged:
+    def _encode_texts(self, texts: pa.Array) -> Ragged:
         data, bounds = bytes_in(texts), offsets_in(texts)
         cuts, firsts = _split_words(data, bounds - bounds[0])
         words = pa.LargeStringArray.from_buffers(len(cuts) - 1, *map(pa.py_buffer, (cuts, data)))
         # One text may be longer than a slice.
-        ids = concatenate_ids(map(self._of_words, in_slices(words, _SLICE_BYTES)))
+        ids = concatenate_ids(map(self._encode_words, in_slices(words, _SLICE_BYTES)))
         return Ragged(ids.values, ids.offsets[firsts])
 
-    def _of_words(self, words: pa.Array) -> Ragged:
+    def _encode_words(self, words: pa.Array) -> Ragged:
         # Arrow numbers values as they first come, so those that are known keep their numbers.
         coded, known = pa.concat_arrays([self._known, words]).dictionary_encode(), len(self._known)
         new = self._reference.encode_words(coded.dictionary[known:])
@@ -66,7 +66,7 @@ class WordwiseTokenizer:
 
 @kernel
 def _split_words(data: Array, bounds: Ints) -> tuple[Ints, Ints]:
-    """Where each word begins, with the space before it, and each text's first word."""
+    """Return where each word begins, with the space before it, and each text's first word."""
     most = len(bounds)
     for byte in data:
         most += (byte == 32) | (byte == 10)
