@@ -1,8 +1,9 @@
-"""Arguments that a Dataset and a Stream share, checked."""
+"""Checking the arguments of the operators that a Dataset and a Stream share."""
 
 from typing import TYPE_CHECKING, Any
 
 from packhorse.api.chain import LONGEST
+from packhorse.errors import PipelineError
 from packhorse.plan.batchers import Packer
 from packhorse.plan.order import Shuffle
 from packhorse.plan.overflow import OVERFLOWS
@@ -14,12 +15,17 @@ if TYPE_CHECKING:
     from packhorse.text.encoder import Encoder
 
 
+def seed_of(seed: int) -> int:
+    """Check a ``seed``, which must fit 64 bits, and return it."""
+    return checks.whole("seed", seed, least=0, most=2**64 - 1)
+
+
 def shuffle_of(
     seed: int, buffer: int | None, open_blocks: int | None, lanes: int | None
 ) -> Shuffle:
-    """The order for ``shuffle``."""
+    """Check the arguments of ``shuffle``, and return its order."""
     return Shuffle(
-        checks.whole("seed", seed, least=0, most=2**64 - 1),
+        seed_of(seed),
         buffer=None if buffer is None else checks.whole("buffer", buffer, most=2**23),
         open_blocks=None
         if open_blocks is None
@@ -29,7 +35,7 @@ def shuffle_of(
 
 
 def shape_of(length: int, stride: int | None, tail: str, labels: bool, within: bool) -> WindowShape:
-    """The shape for ``windows``."""
+    """Check the arguments of ``windows``, and return its shape."""
     length = checks.whole("length", length, most=LONGEST)
     stride = length if stride is None else checks.whole("stride", stride, most=2**48)
     checks.one_of("tail", tail, ("drop", "pad"))
@@ -45,7 +51,7 @@ def packer_of(
     layout: str | None,
     images: int | None,
 ) -> Packer:
-    """The batcher for ``pack``. ``images`` is its ``max_images``."""
+    """Check the arguments of ``pack``, and return its batcher. ``images`` is its ``max_images``."""
     length = checks.whole("length", length, most=LONGEST)
     most = None if images is None else checks.whole("max_images", images, least=0, most=LONGEST)
     method, overflow = (
@@ -59,7 +65,7 @@ def packer_of(
 
 
 def encoder_for(tokenizer: Any, version: str | int | None) -> "Encoder":
-    """The encoder for ``tokenize``."""
+    """Return the encoder for any tokenizer that ``tokenize`` takes."""
     from packhorse.fitted.vocab import Vocab
     from packhorse.text.resolve import resolve
 
@@ -70,9 +76,9 @@ def encoder_for(tokenizer: Any, version: str | int | None) -> "Encoder":
     return resolve(tokenizer, None if version is None else str(version))
 
 
-def in_place(operator: str) -> str:
-    """Why an operator is refused for data that is read by blocks."""
-    return (
+def in_place_error(operator: str) -> PipelineError:
+    """Return the error for an operator that can't follow data that is read by blocks."""
+    return PipelineError(
         f".{operator}() jumps between rows, so it would decode a block for each. Put .cache() "
         "before it, or for Parquet leave out cache=False."
     )

@@ -4,10 +4,13 @@ from dataclasses import replace
 from typing import Any, Self
 
 from packhorse.errors import PipelineError
+from packhorse.fitted.classes import Classes
+from packhorse.fitted.standardizer import Standardizer
 from packhorse.loader.view import Loadable
 from packhorse.messages import show
 from packhorse.plan.batchers import Packer
 from packhorse.plan.buckets import Bucketer
+from packhorse.plan.order import Shuffle
 from packhorse.plan.sample import Sample
 from packhorse.plan.whole_blocks import WholeBlocks
 from packhorse.sources.base import Call
@@ -19,15 +22,18 @@ LONGEST = 2**31 - 1
 
 
 class Chain(Loadable):
-    """A pipeline that operators extend."""
+    """The base of Dataset and Stream, which holds a pipeline that operators extend."""
 
     def _with(self, **changes: Any) -> Self:
+        """Return data of the same class with some fields of the pipeline changed."""
         return type(self)(replace(self._pipeline, **changes))
 
     def _stage(self, function: object) -> str:
-        """A name for a function that no map above has."""
+        """Check that a function is one, and return a name for it that no earlier map has."""
         if not callable(function):
-            fitted = " What is fitted goes into .apply()." * hasattr(function, "_applied")
+            fitted = " What is fitted goes into .apply()." * isinstance(
+                function, Classes | Standardizer
+            )
             raise PipelineError(f"Expected a function, found {show(function)}.{fitted}")
         name = name_of(function)
         uses = sum(name_of(call.function) == name for call in self._pipeline.source.info.calls)
@@ -36,21 +42,21 @@ class Chain(Loadable):
     def _call(
         self, function: Any, batched: bool, random: bool, remove_columns: Any, version: Any
     ) -> Call:
-        """The arguments of ``map``."""
+        """Check the arguments of ``map``, and return them as a Call."""
         removed = () if remove_columns is None else checks.names("remove_columns", remove_columns)
         key = None if version is None else f"{version}:{outline(function)}"
         stage = self._stage(function)
         return Call(function, stage, bool(batched), bool(random), tuple(removed), key)
 
     def _contents(self) -> object:
-        """What stands for the data in the cache key of a user's function that refers to it."""
+        """Return what stands for the data in the cache key of a user's function that refers to it."""
         pipeline = self._pipeline
         maps = [(c.function, c.batched, c.random, c.removed) for c in pipeline.source.info.calls]
         ids = self.vocab_size, self.eos_id, self.pad_id
         return maps, ids, pipeline.batcher.describe(), pipeline.size, pipeline.drop_last
 
     def _describe_stages(self) -> list[str]:
-        """The maps, the order, the shape and the batches, for a ``repr``."""
+        """Describe the maps, the order, the shape and the batches, for a ``repr``."""
         pipeline = self._pipeline
         facts = [f"mapped by {call.stage}" for call in pipeline.source.info.calls]
         if pipeline.order.shuffled:
@@ -66,6 +72,12 @@ class Chain(Loadable):
         elif pipeline.size is not None:
             facts.append(f"in batches of {pipeline.size:,}")
         return facts
+
+    def _check_unshuffled(self) -> None:
+        """Refuse a second shuffle, unless a subset was taken after the first."""
+        order = self._pipeline.order
+        if order.shuffled and not (isinstance(order, Shuffle) and order.prearranged):
+            raise PipelineError("The data is shuffled already. Keep one .shuffle(seed).")
 
     def _check_place(
         self, call: str, *, after_windows: bool = False, after_sample: bool = True

@@ -24,9 +24,9 @@ Fit = Literal["crop", "pad", "stretch"]
 
 
 class ColumnOperators(Chain):
-    """They are lazy, and keep the rows."""
+    """The operators that select, rename, combine or decode columns. They are lazy."""
 
-    _keeping: type[Projected] = Projected
+    _keeping_projection: type[Projected] = Projected
     """The projection that keeps whatever columns it is not told of."""
 
     @property
@@ -43,14 +43,14 @@ class ColumnOperators(Chain):
     def select_columns(self, columns: str | Iterable[str]) -> Self:
         """Only the given columns, in that order."""
         self._check_place("select_columns(columns)")
-        return self._project({name: name for name in self._known(columns)}, Projected)
+        return self._project({name: name for name in self._check_columns(columns)}, Projected)
 
     def remove_columns(self, columns: str | Iterable[str]) -> Self:
         """All but the given columns."""
         self._check_place("remove_columns(columns)")
-        gone = self._known(columns)
+        gone = self._check_columns(columns)
         return self._project(
-            {name: name for name in self.column_names if name not in gone}, self._keeping
+            {name: name for name in self.column_names if name not in gone}, self._keeping_projection
         )
 
     def rename_columns(self, names: Mapping[str, str]) -> Self:
@@ -58,13 +58,15 @@ class ColumnOperators(Chain):
         self._check_place("rename_columns(names)")
         if not isinstance(names, Mapping):
             raise PipelineError(f'names must be a dict, {{"old": "new"}}, found {show(names)}.')
-        self._known(names)
+        self._check_columns(names)
         renamed = [names.get(name, name) for name in self.column_names]
         if len(checks.names("names", renamed)) < len(renamed):
             raise PipelineError(f"Column names must differ, and would be {listing(renamed)}.")
-        return self._project(dict(zip(renamed, self.column_names, strict=True)), self._keeping)
+        return self._project(
+            dict(zip(renamed, self.column_names, strict=True)), self._keeping_projection
+        )
 
-    def _known(self, columns: str | Iterable[str]) -> list[str]:
+    def _check_columns(self, columns: str | Iterable[str]) -> list[str]:
         names = checks.names("columns", columns)
         for name in names:
             checks.has_column(name, self.column_names)
@@ -83,7 +85,7 @@ class ColumnOperators(Chain):
         {'features': array([1. , 2.5], dtype=float32), 'y': 0}
         """
         self._check_place("stack(columns)")
-        names, (into,) = self._known(columns), checks.names("into", [into])
+        names, (into,) = self._check_columns(columns), checks.names("into", [into])
         if into in self.column_names and into not in names:
             raise PipelineError(f"There is a column {show(into)} already. Name another with into=.")
         return self._derive(Stack(tuple(names), into))
@@ -102,7 +104,7 @@ class ColumnOperators(Chain):
             values: dict[str, Any] = dict(value)
         else:
             values = {name: value for name in self.column_names if name != TOKENS}
-        for name in self._known(values):
+        for name in self._check_columns(values):
             each = values[name].item() if isinstance(values[name], np.generic) else values[name]
             if not isinstance(each, Real | str):
                 raise PipelineError(f"A gap is filled with a number or a text, found {show(each)}.")
@@ -177,7 +179,7 @@ class ColumnOperators(Chain):
 
         self._check_place("audio(column)")
         rate = None if rate is None else checks.whole("rate", rate, most=2**22)
-        source, (column,) = self._pipeline.source, self._known([column])
+        source, (column,) = self._pipeline.source, self._check_columns([column])
         if column in source.info.about.rates:
             raise PipelineError(
                 f"Column {show(column)} is decoded already. Pass rate= where it is read."

@@ -228,12 +228,10 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
         """
         self._check_place("windows(length)", after_sample=False)
         shape = arguments.shape_of(length, stride, tail, labels, within_documents)
-        if self._pipeline.source.blocks.bounds is not None and not has_lengths(
-            self._pipeline.source.provenance.root
-        ):
-            raise PipelineError(arguments.in_place("windows"))
-        source = row_passes.with_lengths(self._pipeline.source, lengths)
-        order = self._pipeline.order
+        source, order = self._pipeline.source, self._pipeline.order
+        if source.blocks.bounds is not None and not has_lengths(source.provenance.root):
+            raise arguments.in_place_error("windows")
+        source = row_passes.with_lengths(source, lengths)
         check_documents(source)
         if source.info.random:
             raise PipelineError(
@@ -299,8 +297,8 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
         rows = source.cache_key or source.provenance.root.cache_key
         return rows, self._pipeline.description, super()._contents()
 
-    def _unread(self) -> str | None:
-        """The files, if they are large and are still to be converted."""
+    def _describe_unread(self) -> str | None:
+        """Describe the files, if they are large and are still to be converted."""
         root = self._pipeline.source.provenance.root
         if not root.is_pending:
             return None
@@ -314,7 +312,7 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
 
     def __repr__(self) -> str:
         pipeline = self._pipeline
-        if unread := self._unread():  # Counting their rows would convert them.
+        if unread := self._describe_unread():  # Counting their rows would convert them.
             return f"<Dataset: {'; '.join([unread, *self._describe_stages()])}>"
         facts = [count(len(pipeline.source), "row" if pipeline.windows is None else "window")]
         if not pipeline.source.info.user_code:  # Its columns are known only by running it.
@@ -342,13 +340,13 @@ class Stream(StreamOperators):
 
     def cache(self, *, workers: Workers = "auto") -> Dataset:
         """Read the stream once, into a Dataset that lasts as long as it is in use."""
-        return self._stored("cache()", None, False, workers)
+        return self._store("cache()", None, False, workers)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Dataset:
         """Read the stream once, into a store that ``ph.read(path)`` opens."""
-        return self._stored("save(path)", checks.folder("path", path), overwrite, "auto")
+        return self._store("save(path)", checks.folder("path", path), overwrite, "auto")
 
-    def _stored(self, call: str, folder: Any, overwrite: bool, workers: Workers) -> Dataset:
+    def _store(self, call: str, folder: Any, overwrite: bool, workers: Workers) -> Dataset:
         from packhorse.loader.streams.storing import store_stream
 
         self._check_place(call)

@@ -22,7 +22,7 @@ from packhorse.pipeline import Pipeline
 from packhorse.util.arrays import TOKENS, Ints, Ragged
 
 ModelInputs: TypeAlias = Callable[[PackedBatch], Mapping[str, Any]]
-"""The arguments that a model gets for a batch."""
+"""A function that returns the arguments that a model gets for a batch."""
 
 REMEDY = "Leave out .pack(), and train on padded batches: .bucket(max_tokens=..., labels=True)."
 _PAIRS, _LENGTH = 4, 13
@@ -40,11 +40,11 @@ _FAMILIES = """
 _UNLESS_ALL_ATTENTION = ("granitemoehybrid", "lfm2", "lfm2_moe")
 _LAYERS = re.compile("mamba|conv|linear|hybrid|recurrent|compress")
 _FOUR_PLANES = ("qwen2_vl", "qwen2_5_vl", "qwen2_5_omni", "glm4v", "glm4v_moe", "glm_ocr")
-"""These take the bounds of documents only from positions in four planes."""
+"""The models that take the bounds of documents only from positions in four planes."""
 
 
 class DocumentLeakError(ContractError, PipelineError):
-    """A check has failed, and a pipeline is refused for it."""
+    """A model has failed the check that it keeps packed documents apart."""
 
 
 class UntestableModelError(PipelineError):
@@ -66,7 +66,7 @@ def check_packs(pipeline: Pipeline, model: Any) -> None:
             raise PipelineError(f"model must be a torch module, found {show(model)}.")
         vocab_size = None if hasattr(model, "config") else pipeline.source.info.vocabulary.size
         check_model(model, collator.flat, in_planes if planes else dict, vocab_size)
-    elif kind := _leaking(pipeline.source.info.vocabulary.model, planes):
+    elif kind := _leaking_type(pipeline.source.info.vocabulary.model, planes):
         chats = " Its chats can be packed after .chat(processor)." if kind.endswith("_vl") else ""
         raise PipelineError(
             f"The config beside the tokenizer has the model_type {show(kind)}, which does not keep "
@@ -75,18 +75,18 @@ def check_packs(pipeline: Pipeline, model: Any) -> None:
         )
 
 
-def _leaking(config: Mapping[str, Any], planes: bool) -> str | None:
-    """The type of a model that its config shows to leak."""
+def _leaking_type(config: Mapping[str, Any], planes: bool) -> str | None:
+    """Return a model's type if its config shows that it leaks, and otherwise None."""
     kind, layers = config.get("model_type", ""), config.get("layer_types") or ()
     if _LAYERS.search(str(layers)) or (kind in _FOUR_PLANES and not planes):
         return str(kind)
     if kind in _FAMILIES.split() and not (layers and kind in _UNLESS_ALL_ATTENTION):
         return str(kind)
-    return _leaking(config["text_config"], planes) if config.get("text_config") else None
+    return _leaking_type(config["text_config"], planes) if config.get("text_config") else None
 
 
 def in_planes(batch: PackedBatch) -> PackedBatch:
-    """A batch of text with its positions as Qwen2-VL takes them."""
+    """Return a batch of text with its positions as Qwen2-VL takes them."""
     return batch | {"position_ids": batch["position_ids"].expand(4, -1, -1)}
 
 
@@ -114,10 +114,10 @@ def check_model(
         tolerance = 0.1 if plain else math.inf
 
     def outputs(documents: Ints, rows: int, alone: bool = False) -> Any:
-        """Those of the second document of each pair."""
+        """Return the outputs for the second document of each pair."""
         batch = _batch(documents, rows, torch).to(_device(parameter, torch))
         inputs = {TOKENS: batch[TOKENS], "use_cache": False} if alone and plain else call(batch)
-        with _untouched(model, batch[TOKENS].device, torch):
+        with _evaluating(model, batch[TOKENS].device, torch):
             found = _by_token(model(**inputs), batch[TOKENS].shape, torch)
         return found.reshape(_PAIRS, 2, _LENGTH, -1)[:, 1] if found.ndim else found.view(1, 1, 1)
 
@@ -160,11 +160,12 @@ def check_model(
 
 
 def _documents(size: int) -> Ints:
-    """Pairs of documents. The low ids are seldom images, and the lowest may be padding."""
+    """Make pairs of documents. The low ids are seldom images, and the lowest may be padding."""
     return np.random.default_rng(0).integers(min(4, size // 4), size, (_PAIRS, 2, _LENGTH))
 
 
 def _batch(documents: Ints, rows: int, torch: Any) -> PackedBatch:
+    """Pack the pairs of documents into a batch of so many rows."""
     each = np.arange(2 * _PAIRS)
     runs = Ragged(documents.reshape(-1), np.arange(0, documents.size + 1, _LENGTH))
     bounds = np.arange(0, len(each) + 1, len(each) // rows)
@@ -179,12 +180,12 @@ def _batch(documents: Ints, rows: int, torch: Any) -> PackedBatch:
 
 
 def _device(parameter: Any, torch: Any) -> Any:
-    """Weights that are offloaded lie on no device, and their hooks move the inputs."""
+    """Return the device for the inputs. Offloaded weights lie on none, and their hooks move inputs."""
     return torch.device("cpu") if parameter.is_meta else parameter.device
 
 
 def _by_token(output: Any, shape: tuple[int, ...], torch: Any) -> Any:
-    """The first of a model's outputs that has a vector for each token, or else its loss."""
+    """Return the first of a model's outputs that has a vector for each token, or else its loss."""
     output = list(output.values()) if isinstance(output, Mapping) else output
     parts = output if isinstance(output, list | tuple) else [getattr(output, "logits", output)]
     parts = [getattr(part, "full_tensor", part.detach)() for part in parts if torch.is_tensor(part)]
@@ -198,8 +199,8 @@ def _by_token(output: Any, shape: tuple[int, ...], torch: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _untouched(model: Any, device: Any, torch: Any) -> Iterator[None]:
-    """Evaluation without gradients, after which the model and the generators are as they were."""
+def _evaluating(model: Any, device: Any, torch: Any) -> Iterator[None]:
+    """Evaluate without gradients, and then leave the model and the generators as they were."""
     modes = [(module, module.training) for module in model.modules()]
     states = random.getstate(), np.random.get_state()
     devices = [] if device.type == "cpu" else [device]

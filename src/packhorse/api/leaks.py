@@ -26,6 +26,8 @@ _MOST_PARTS = 3
 
 @dataclass(frozen=True)
 class _Subset:
+    """A subset that was taken: by which call, its size, and the indexes that lead to its rows."""
+
     call: str
     size: int
     numbering: tuple[Index, ...]
@@ -42,7 +44,7 @@ _stream_cuts: "weakref.WeakKeyDictionary[Source, set[tuple[str, int]]]" = (
 
 
 def may_leak(source: Source) -> bool:
-    """Whether two rows may share tokens or a scan."""
+    """Return whether two rows of a source may share tokens or a scan."""
     return _reach(before_operators(source)) is not None
 
 
@@ -51,20 +53,20 @@ def check_subset(call: str, whole: Source, subset: Source, rest: Source | None =
     cut = before_operators(whole)
     if not 0 < len(subset) < len(whole) or (reach := _reach(cut)) is None:
         return
-    own, earlier = _Subset(call, len(subset), subset.provenance.numbering), _latest.get(cut, [])
+    latest, earlier = _Subset(call, len(subset), subset.provenance.numbering), _latest.get(cut, [])
     others = [earlier[-number:] for number in range(1, len(earlier) + 1)]
-    for some in (
-        others if rest is None else [[_Subset("take()", len(rest), rest.provenance.numbering)]]
-    ):
-        parts = sorted([*some, own], key=lambda part: part.size)
+    if rest is not None:
+        others = [[_Subset("take()", len(rest), rest.provenance.numbering)]]
+    for some in others:
+        parts = sorted([*some, latest], key=lambda part: part.size)
         divided = rest is not None or sum(part.size for part in parts) == len(whole)
-        if divided and _leak(parts, _places(cut), reach):
-            raise _refusal(call, some[0].call, windows_under(cut) is not None)
-    _latest[cut] = [*earlier, own][1 - _MOST_PARTS :]
+        if divided and _has_leak(parts, _places(cut), reach):
+            raise _leak_error(call, some[0].call, windows_under(cut) is not None)
+    _latest[cut] = [*earlier, latest][1 - _MOST_PARTS :]
 
 
 def check_stream_cut(pipeline: Pipeline, name: str, n: int) -> None:
-    """The same for a stream's ``take`` and ``skip``, whose rows can't be looked at."""
+    """Refuse a stream's ``take`` or ``skip`` that may leak into the other, without reading rows."""
     shape, shuffled = pipeline.windows, pipeline.order.shuffled
     if shape is None:
         leaks = shuffled and pipeline.source.info.about.group is not None
@@ -75,25 +77,25 @@ def check_stream_cut(pipeline: Pipeline, name: str, n: int) -> None:
     other = "take" if name == "skip" else "skip"
     made = _stream_cuts.setdefault(before_operators(pipeline.source), set())
     if (other, n) in made or (name == "skip" and shuffled):
-        raise _refusal(f"{name}()", f"{other}()", shape is not None, streamed=True)
+        raise _leak_error(f"{name}()", f"{other}()", shape is not None, streamed=True)
     made.add((name, n))
 
 
 def _overlap(shape: WindowShape) -> int | None:
-    """How many targets a window has, if the next one has some of them."""
+    """Return how many targets a window has, if the next one has some of them."""
     targets = shape.length - shape.labels
     return targets if shape.stride < targets else None
 
 
 def _reach(cut: Source) -> int | None:
-    """How far apart the places of two rows must be for them to share nothing. None if all are."""
+    """Return how far apart two rows' places must be for them to share nothing, or None if all are."""
     if (windows := windows_under(cut)) is not None:
         return _overlap(windows.shape)
     return 1 if cut.blocks.opener is not None or cut.info.about.group is not None else None
 
 
 def _places(cut: Source) -> Callable[[Ints], Ints]:
-    """Where each row is: its first token, with a gap after each document; or its scan."""
+    """Return a function for each row's place: its scan, or its first token (documents have gaps)."""
     if (windows := windows_under(cut)) is not None:
         return windows.first_tokens
     if (opener := cut.blocks.opener) is not None:
@@ -101,29 +103,26 @@ def _places(cut: Source) -> Callable[[Ints], Ints]:
     return column_passes.classes_of(cut, "group", cut.info.about.group)[0].__getitem__
 
 
-def _leak(parts: list[_Subset], places: Callable[[Ints], Ints], reach: int) -> bool:
-    """Whether parts with no row in common have rows within reach. The largest is never held whole."""
+def _has_leak(parts: list[_Subset], places: Callable[[Ints], Ints], reach: int) -> bool:
+    """Return whether disjoint parts have rows within reach. The largest is never held whole."""
     for small, large in combinations(parts, 2):
         ours = np.sort(small.numbers(0, small.size))
         spots = np.sort(places(ours))
         for start in range(0, large.size, PASS_ROWS):
             theirs = large.numbers(start, start + PASS_ROWS)
-            if _near(ours, theirs, 1):
+            if _any_near(ours, theirs, 1):
                 return False
-            if _near(spots, places(theirs), reach):
+            if _any_near(spots, places(theirs), reach):
                 return True
     return False
 
 
-def _near(ascending: Ints, others: Ints, reach: int) -> bool:
-    return bool(
-        (
-            ascending.searchsorted(others - reach, "right") < ascending.searchsorted(others + reach)
-        ).any()
-    )
+def _any_near(ascending: Ints, others: Ints, reach: int) -> bool:
+    first = ascending.searchsorted(others - reach, "right")
+    return bool((first < ascending.searchsorted(others + reach)).any())
 
 
-def _refusal(call: str, other: str, windows: bool, streamed: bool = False) -> PipelineError:
+def _leak_error(call: str, other: str, windows: bool, streamed: bool = False) -> PipelineError:
     what, cut = ("tokens", "windows") if windows else ("scans", "slices() or .patches")
     why = "the windows overlap" if windows else "a scan has many rows"
     first = f"the {'documents' if windows else 'scans'} before .{cut}()"

@@ -57,18 +57,18 @@ def mix(
         raise PipelineError(f"schedule must be a dict, {{count: weights}}, found {show(schedule)}.")
     steps = {0: dict.fromkeys(names, 1.0) if weights is None else weights, **(schedule or {})}
     starts = sorted(checks.whole("A count in schedule", start, least=0) for start in steps)
-    phases = [(start, _weights(steps[start], names)) for start in starts]
-    flows = {name: _flow(name, sources[name], order.seed, by == "tokens") for name in names}
+    phases = [(start, _check_weights(steps[start], names)) for start in starts]
+    flows = {name: _source_flow(name, sources[name], order.seed, by == "tokens") for name in names}
     endless = [flows[name].endless for name, weight in phases[-1][1].items() if weight]
     if stop != "never" and (all if stop == "first" else any)(endless):
         raise PipelineError('A source that has no end never runs out. Pass stop="never".')
-    mixed = MixtureFlow(flows, phases, by == "tokens", stop, order.seed, _about(flows))
+    mixed = MixtureFlow(flows, phases, by == "tokens", stop, order.seed, _merge_metadata(flows))
     return Stream(
         Pipeline(StreamPlaceholder(mixed), build.FlowOrder(order.seed, lanes=order.lanes))
     )
 
 
-def _weights(weights: Any, names: list[str]) -> dict[str, int]:
+def _check_weights(weights: Any, names: list[str]) -> dict[str, int]:
     if not isinstance(weights, Mapping) or set(weights) != set(names):
         raise PipelineError(f"weights must name each of {listing(names)}, found {show(weights)}.")
     values = {name: float(v) if isinstance(v := weights[name], Real) else -1.0 for name in names}
@@ -79,7 +79,8 @@ def _weights(weights: Any, names: list[str]) -> dict[str, int]:
     return whole_weights(values)
 
 
-def _flow(name: str, data: Dataset | Stream, seed: int, measured: bool) -> Flow:
+def _source_flow(name: str, data: Dataset | Stream, seed: int, measured: bool) -> Flow:
+    """Return the shuffled flow of one source. With ``measured``, its maps run before it is drawn."""
     pipeline = data._pipeline
     if pipeline.packed or pipeline.size is not None:
         raise PipelineError(
@@ -90,16 +91,15 @@ def _flow(name: str, data: Dataset | Stream, seed: int, measured: bool) -> Flow:
         pipeline = replace(pipeline, order=Shuffle(derive(seed, f"source {name}")))
     if isinstance(data, Stream):
         return build.ordered_flow(build.stage_maps(pipeline))
-    flow, measured = DatasetFlow(pipeline), measured or pipeline.source.info.about.chat is not None
-    return (
-        build.ordered_flow(build.stage_maps(Pipeline(StreamPlaceholder(flow))))
-        if measured
-        else flow
-    )
+    flow = DatasetFlow(pipeline)
+    measured = measured or pipeline.source.info.about.chat is not None
+    if not measured:
+        return flow
+    return build.ordered_flow(build.stage_maps(Pipeline(StreamPlaceholder(flow))))
 
 
-def _shared(vocabularies: list[Vocabulary]) -> Vocabulary:
-    """The first, with the facts that only another has recorded."""
+def _merge_vocabularies(vocabularies: list[Vocabulary]) -> Vocabulary:
+    """Return the first vocabulary, with the facts that only another has recorded."""
     return replace(
         vocabularies[0],
         splitting=next(filter(None, (each.splitting for each in vocabularies)), None),
@@ -114,15 +114,17 @@ def _splitting_of(flow: Flow) -> str | None:
     return next(filter(None, map(splitting_in, flow.datasets)), None)
 
 
-def _about(flows: Mapping[str, Flow]) -> DatasetMetadata:
-    """What holds for all sources. Their ids must mean the same."""
+def _merge_metadata(flows: Mapping[str, Flow]) -> DatasetMetadata:
+    """Return the metadata that holds for all sources, and refuse ids that mean different things."""
     abouts = {name: flow.about for name, flow in flows.items()}
     known = {
         k: about.vocabulary for k, about in abouts.items() if about.vocabulary.size is not None
     }
     if len({(each.size, each.eos_id) for each in known.values()}) > 1:
-        said = listing(f"{name}: {each.name}" for name, each in known.items())
-        raise PipelineError(f"The sources must have one tokenizer and end token, found {said}.")
+        found_text = listing(f"{name}: {each.name}" for name, each in known.items())
+        raise PipelineError(
+            f"The sources must have one tokenizer and end token, found {found_text}."
+        )
     sampled = {each.sample: name for name, each in known.items() if each.sample is not None}
     if len(sampled) > 1:
         raise PipelineError(
@@ -141,18 +143,18 @@ def _about(flows: Mapping[str, Flow]) -> DatasetMetadata:
             "into different tokens. Tokenize them all by the model's name, or with one object."
         )
     chats = [about.chat for about in abouts.values() if about.chat is not None]
-    if len(seeing := {chat for chat in chats if chat.vision is not None}) > 1:
+    if len(with_vision := {chat for chat in chats if chat.vision is not None}) > 1:
         raise PipelineError(
             "The sources' images must be for one processor, with the same settings."
         )
     classes: dict[str, Any] = {}
     rates: dict[str, Any] = {}
     for name, about in abouts.items():
-        for together, own, what in (
+        for together, of_source, what in (
             (classes, about.classes, "classes"),
             (rates, about.rates, "rate"),
         ):
-            for column, value in own.items():
+            for column, value in of_source.items():
                 if together.setdefault(column, value) != value:
                     raise PipelineError(
                         f"Column {show(column)} must have the same {what} in every source, and does "
@@ -160,10 +162,10 @@ def _about(flows: Mapping[str, Flow]) -> DatasetMetadata:
                     )
     return DatasetMetadata(
         printable(f"a mixture of {', '.join(flows)}"),
-        _shared([*known.values()] or [next(iter(abouts.values())).vocabulary]),
+        _merge_vocabularies([*known.values()] or [next(iter(abouts.values())).vocabulary]),
         next(iter(abouts.values())).origin_unit,
         classes=classes,
         rates=rates,
         images=any(about.images for about in abouts.values()),
-        chat=next(iter([*seeing, *chats]), None),
+        chat=next(iter([*with_vision, *chats]), None),
     )

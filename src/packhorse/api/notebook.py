@@ -34,92 +34,96 @@ _MOST_BYTES = 512 << 20
 """What the block or the row that is opened may take, by its source's estimate."""
 _SECONDS = 1.0
 """No further row is begun after so long."""
-_OWN_CODE = "Its rows are made by your own code, which is not run to show them."
-_FAR = "Its rows are remote, and are not fetched to show them."
+_USER_CODE = "Its rows are made by your own code, which is not run to show them."
+_REMOTE = "Its rows are remote, and are not fetched to show them."
 
 
 class _NotShown(Exception):
-    """Says why."""
+    """The rows are not to be shown, for the reason that the message gives."""
 
 
 @fall_back_to_repr
 def data_html(data: Loadable) -> str:
-    """The ``repr``, and some rows."""
+    """Return HTML with the data's ``repr`` and some of its rows."""
     kind, _, facts = repr(data)[1:-1].partition(": ")
-    pipeline, said = data._pipeline, list[str]()
+    pipeline, notes = data._pipeline, list[str]()
     try:
         with warnings.catch_warnings():  # They are for the real read to give.
             warnings.simplefilter("ignore")
             streamed = build.flow_in(pipeline) is not None
-            rows = _read(*(_of_stream if streamed else _of_dataset)(pipeline, said), said)
+            rows = _read(*(_stream_rows if streamed else _dataset_rows)(pipeline, notes), notes)
     except _NotShown as reason:
         return render_frame(kind, facts, note(str(reason)))
     if pipeline.packed:
-        said.append("They are the documents, before they are packed.")
+        notes.append("They are the documents, before they are packed.")
     names = list(rows[0]) if rows else []
     if len(names) > _COLUMNS:
-        said.append(f"{count(len(names) - _COLUMNS, 'more column')} can't be fitted in.")
+        notes.append(f"{count(len(names) - _COLUMNS, 'more column')} can't be fitted in.")
     names = names[:_COLUMNS]
     table = markup.table(names, ([cell(row.get(name)) for name in names] for row in rows))
-    return render_frame(kind, facts, *([table, note(" ".join(said))] if rows else []))
+    return render_frame(kind, facts, *([table, note(" ".join(notes))] if rows else []))
 
 
-def _of_dataset(pipeline: Pipeline, said: list[str]) -> tuple[Source, Ints]:
+def _dataset_rows(pipeline: Pipeline, notes: list[str]) -> tuple[Source, Ints]:
+    """Choose the source and the rows to show of a Dataset, and say which they are in ``notes``."""
     source, root = pipeline.source, pipeline.source.provenance.root
     if root.is_pending and (files := as_files(root)) is not None:
         shards = FileShards(files.info.label, files.files[:1], files.format, files.columns)
-        return _first_of(shards, None, said)
+        return _first_block(shards, None, notes)
     if root.is_remote:
-        raise _NotShown(_FAR)
+        raise _NotShown(_REMOTE)
     if not len(source) or source.blocks.bounds is None:
-        said.append(f"These are the first rows{' of epoch 0' * pipeline.order.shuffled}.")
+        notes.append(f"These are the first rows{' of epoch 0' * pipeline.order.shuffled}.")
         drawn = np.arange(min(_ROWS, pipeline.order.length(len(source))))
         return source, pipeline.ordering.epoch(len(source), 0)(drawn) if len(drawn) else drawn
     # Shuffled rows would each open a block.
     size = int(source.blocks.bounds[source.blocks.bounds > 0][0])
     if source.blocks.opener is None:
-        said.append("These are the first rows of its first block.")
+        notes.append("These are the first rows of its first block.")
         return source, np.arange(min(_ROWS, size))
-    said.append("These are spread over its first scan.")  # A scan's ends are mostly air.
+    notes.append("These are spread over its first scan.")  # A scan's ends are mostly air.
     return source, np.unique(np.arange(1, _ROWS + 1) * size // (_ROWS + 1))
 
 
-def _of_stream(pipeline: Pipeline, said: list[str]) -> tuple[Source, Ints]:
-    flow = build.flow_in(pipeline)
-    assert flow is not None
+def _stream_rows(pipeline: Pipeline, notes: list[str]) -> tuple[Source, Ints]:
+    """Choose the source and the rows to show of a Stream, and say which they are in ``notes``."""
+    flow = build.flow_of(pipeline)
     shards, beneath = flow.bottom.shards, flow.bottom.dataset_pipeline
     if shards is not None and shards.can_preview:
         # A copy, so that the stream itself still gives the warnings of its first read.
-        return _first_of(copy.copy(shards), pipeline.source if flow is flow.bottom else None, said)
+        return _first_block(
+            copy.copy(shards), pipeline.source if flow is flow.bottom else None, notes
+        )
     if shards is not None and shards.datasets:
         beneath = Pipeline(shards.datasets[0])
     if beneath is not None:
-        found = _of_dataset(beneath, said)
-        said.append("They are those of the Dataset that it streams.")
+        found = _dataset_rows(beneath, notes)
+        notes.append("They are those of the Dataset that it streams.")
         return found
     if shards is not None and shards.user_code:
-        raise _NotShown(_OWN_CODE)
+        raise _NotShown(_USER_CODE)
     raise _NotShown("Its rows are not read to show it. list(stream.take(5)) gives some.")
 
 
-def _first_of(shards: Shards, steps: Source | None, said: list[str]) -> tuple[Source, Ints]:
-    """The first block of some files, with the operators of ``steps`` on it."""
+def _first_block(shards: Shards, steps: Source | None, notes: list[str]) -> tuple[Source, Ints]:
+    """Choose rows from the first block of some files, with the operators of ``steps`` on it."""
     if shards.is_remote:
-        raise _NotShown(_FAR)
+        raise _NotShown(_REMOTE)
     with closing(shards.read(0, 0, False)) as runs:
         first = next((run for run in runs if not isinstance(run, SkippedRow) and len(run)), None)
     if first is None:
         raise _NotShown("Its first file has no rows.")
-    said.append(f"These are the first rows of its first file{', as written' * (steps is None)}.")
+    notes.append(f"These are the first rows of its first file{', as written' * (steps is None)}.")
     return first if steps is None else rebased(steps, first), np.arange(min(_ROWS, len(first)))
 
 
-def _read(source: Source, rows: Ints, said: list[str]) -> list[Mapping[str, Any]]:
+def _read(source: Source, rows: Ints, notes: list[str]) -> list[Mapping[str, Any]]:
+    """Read rows beneath the user's code, within the limits of time and memory."""
     if source.info.user_code:
-        said.append("Your own code is not run: they are shown as it gets them.")
+        notes.append("Your own code is not run: they are shown as it gets them.")
     source, rows = before_user_code(source, rows)
     if source.info.user_code:
-        raise _NotShown(_OWN_CODE)
+        raise _NotShown(_USER_CODE)
     found: list[Any] = []
     began, columns = time.perf_counter(), None
     for row in rows.reshape(-1, 1):
@@ -132,12 +136,12 @@ def _read(source: Source, rows: Ints, said: list[str]) -> list[Mapping[str, Any]
         if time.perf_counter() - began > _SECONDS and source.blocks.opener is None:
             break
     if columns:
-        said.append("Large scans are not decoded.")
+        notes.append("Large scans are not decoded.")
     return found
 
 
 def _bytes_for(source: Source, row: Ints) -> int:
-    """About how much is decoded for a row."""
+    """Estimate how many bytes are decoded to read a row."""
     opener, bounds = source.blocks.opener, source.provenance.root.blocks.bounds
     if opener is not None:
         return int(opener.weights[opener.blocks_of(source.provenance.numbers(row))[0]])

@@ -6,14 +6,13 @@ from typing import Self
 
 import numpy as np
 
-from packhorse.api.arguments import in_place, shuffle_of
+from packhorse.api.arguments import in_place_error, seed_of, shuffle_of
 from packhorse.api.chain import Chain
 from packhorse.api.splits import Keys, check_drawable
 from packhorse.errors import PipelineError, warn
 from packhorse.loader.view import View
 from packhorse.messages import show
 from packhorse.passes import column_passes
-from packhorse.plan.order import Shuffle
 from packhorse.plan.sample import Sample
 from packhorse.sources.block_source import in_blocks
 from packhorse.util import checks
@@ -27,7 +26,7 @@ _ONE_ORDER = (
 
 
 class OrderOperators(Chain, View):
-    """A pipeline has one of them."""
+    """The operators that shuffle or sample a Dataset. A pipeline has at most one of them."""
 
     def shuffle(
         self,
@@ -44,11 +43,9 @@ class OrderOperators(Chain, View):
         the memory of open and coming blocks. Other data gets a full shuffle, and ignores all three.
         """
         self._check_place("shuffle(seed)", after_windows=True)
-        order = self._pipeline.order
-        if isinstance(order, Sample):
+        if isinstance(self._pipeline.order, Sample):
             raise PipelineError(_ONE_ORDER)
-        if order.shuffled and not (isinstance(order, Shuffle) and order.prearranged):
-            raise PipelineError("The data is shuffled already. Keep one .shuffle(seed).")
+        self._check_unshuffled()
         shuffle, source = shuffle_of(seed, None, open_blocks, lanes), self._pipeline.source
         if open_bytes is not None:
             if source.blocks.bounds is not None and source.blocks.opener is None:
@@ -90,12 +87,12 @@ class OrderOperators(Chain, View):
                 "before it, or choose with .slices(only_labelled=True) or .patches(foreground=)."
             )
         if source.blocks.bounds is not None:
-            raise PipelineError(in_place("sample"))
+            raise in_place_error("sample")
         if (balance is None) == (weights is None):
             raise PipelineError(
                 'Pass one of balance= and weights=, as in .sample(balance="label").'
             )
-        seed = checks.whole("seed", seed, least=0, most=2**64 - 1)
+        seed = seed_of(seed)
         size = None if size is None else checks.whole("size", size)
         if balance is None:
             values = column_passes.weights_of(source, weights)

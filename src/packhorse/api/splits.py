@@ -1,4 +1,4 @@
-"""From the arguments of a split to each row's part."""
+"""Turning the arguments of ``split`` and ``folds`` into the part that each row belongs to."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -22,7 +22,7 @@ Keys: TypeAlias = str | Iterable[Any] | None
 
 
 def fractions_of(shares: Mapping[str, float], rows: int) -> dict[str, Fraction]:
-    """Shares that add up to 1, or numbers of rows that add up to all, as exact fractions."""
+    """Turn shares that add up to 1, or numbers of rows that add up to all, into exact fractions."""
     named = isinstance(shares, Mapping) and shares and all(isinstance(key, str) for key in shares)
     if not named or not all(map(_is_share, shares.values())):
         raise PipelineError(
@@ -52,7 +52,7 @@ def split_rows(
     group: Keys,
     stable: bool,
 ) -> Ints:
-    """Each row's part."""
+    """Return the number of each row's part."""
     if stable and stratify is not None:
         raise PipelineError(
             "A stable split can't be stratified: to keep the classes' shares exact, rows would have "
@@ -91,7 +91,7 @@ def split_rows(
 def split_windows(
     source: Source, shape: WindowShape, shares: dict[str, Fraction], keyed: bool
 ) -> Ints:
-    """Each window's part: contiguous ranges. One that overlaps the range before is in none, -1."""
+    """Return each window's part, in contiguous ranges. One that overlaps the range before gets -1."""
     if keyed:
         raise PipelineError(
             "Windows are split into contiguous ranges, so stratify=, group= and stable= do not "
@@ -123,7 +123,7 @@ def _check_none_empty(parts: Ints, shares: dict[str, Fraction], units: str) -> I
 
 
 def check_drawable(order: Sample) -> Sample:
-    """Refuse draws that the rows can't give."""
+    """Refuse a sample that the rows can't give, or else return it."""
     if not order.available:
         raise DataError("There is nothing to draw: no row has a weight above 0.")
     if not order.with_replacement and (order.size or 0) > order.available:

@@ -42,11 +42,11 @@ Overflow = Literal["split", "truncate", "drop", "error"]
 class StreamOperators(ColumnOperators, BatchOperators):
     """The operators and the iteration of ``Stream``, which is in ``dataset.py``."""
 
-    _keeping = ProjectedWithLate
+    _keeping_projection = ProjectedWithLate
 
     @classmethod
     def _of(cls, data: Shards | Pipeline) -> Self:
-        """The stream of some shards, or of a Dataset's pipeline in its order."""
+        """Return the stream of some shards, or of a Dataset's pipeline in its order."""
         if isinstance(data, Shards):
             return cls(Pipeline(StreamPlaceholder(ShardFlow(data))))
         order = build.FlowOrder(data.order.seed) if data.order.shuffled else Order()
@@ -54,9 +54,7 @@ class StreamOperators(ColumnOperators, BatchOperators):
 
     @property
     def _flow(self) -> Flow:
-        flow = build.flow_in(self._pipeline)
-        assert flow is not None
-        return flow
+        return build.flow_of(self._pipeline)
 
     def _contents(self) -> object:
         flow = build.ordered_flow(self._pipeline)
@@ -89,16 +87,17 @@ class StreamOperators(ColumnOperators, BatchOperators):
         return map(dict, islice(packs, share.worker, None, share.workers))
 
     def _rows(self, share: torch_share.WorkerShare, draws: int) -> Iterator[Any]:
+        """Yield one worker's share of the rows. ``draws`` is the epoch that random maps get."""
         pipeline, seen = self._pipeline, 0
         with closing(build.ordered_flow(pipeline).pieces(FlowContext(share.epoch), None)) as pieces:
             for piece in pieces:
                 source = apply_template(pipeline.source, piece.rows)
                 size = 1 if source.info.user_code else 256
-                own = np.arange(
+                share_rows = np.arange(
                     (share.worker - seen) % share.workers, len(piece.rows), share.workers
                 )
-                for start in range(0, len(own), size):
-                    rows = own[start : start + size]
+                for start in range(0, len(share_rows), size):
+                    rows = share_rows[start : start + size]
                     visit = Visit(pipeline.order.seed, draws, seen + rows)
                     yield from rows_of(
                         pipeline.repeatably(partial(source.fetch, rows, visit), visit)
@@ -154,18 +153,17 @@ class StreamOperators(ColumnOperators, BatchOperators):
     def take(self, n: int) -> Self:
         """The first ``n`` rows. After a shuffle, those of epoch 0."""
         self._check_place("take(n)", after_windows=True)
-        return self._cut(0, checks.whole("n", n, least=0))
+        return self._take_range(0, checks.whole("n", n, least=0))
 
     def skip(self, n: int) -> Self:
         """All rows but the first ``n``: exactly those that ``take(n)`` leaves."""
         self._check_place("skip(n)", after_windows=True)
-        return self._cut(checks.whole("n", n, least=0), None)
+        return self._take_range(checks.whole("n", n, least=0), None)
 
-    def _cut(self, start: int, stop: int | None) -> Self:
-        leaks.check_stream_cut(
-            self._pipeline, *(("skip", start) if stop is None else ("take", stop))
-        )
+    def _take_range(self, start: int, stop: int | None) -> Self:
         pipeline, order = self._pipeline, self._pipeline.order
+        name, n = ("skip", start) if stop is None else ("take", stop)
+        leaks.check_stream_cut(pipeline, name, n)
         flow = TakeSkip(build.ordered_flow(pipeline), start, stop)
         if order.shuffled:
             order = replace(
@@ -196,10 +194,8 @@ class StreamOperators(ColumnOperators, BatchOperators):
         ``lanes`` is the number of runs of shards that ranks read apart; by default, one for each.
         """
         self._check_place("shuffle(seed)", after_windows=True)
-        order = self._pipeline.order
-        if order.shuffled and not (isinstance(order, Shuffle) and order.prearranged):
-            raise PipelineError("The data is shuffled already. Keep one .shuffle(seed).")
-        if not order.shuffled and self._flow.skips_across_shards:
+        self._check_unshuffled()
+        if not self._pipeline.order.shuffled and self._flow.skips_across_shards:
             warn(
                 "After .skip(), the shards are read in their order, and only the buffer is shuffled. "
                 "Write .shuffle(seed).skip(n), or give each part its own files."
@@ -218,7 +214,7 @@ class StreamOperators(ColumnOperators, BatchOperators):
         """Cut the documents of each lane, joined end to end, into rows of ``length`` tokens."""
         self._check_place("windows(length)")
         shape = arguments.shape_of(length, stride, tail, labels, within_documents)
-        flow = type(self)(build.stage_maps(self._pipeline))._flow
+        flow = build.flow_of(build.stage_maps(self._pipeline))
         flow = flow.wrap_passes(lambda inner: WindowFlow(inner, shape))
         return self._with(source=StreamWindows(StreamPlaceholder(flow), shape), windows=shape)
 
@@ -249,7 +245,7 @@ class StreamOperators(ColumnOperators, BatchOperators):
                 )
         usual = None if isinstance(overflow, Mapping) else overflow
         packer = arguments.packer_of(
-            length, method, usual, self._window(window), layout, max_images
+            length, method, usual, self._planning_window(window), layout, max_images
         )
         pipeline = replace(build.stage_maps(self._pipeline), overflows=tuple(sorted(rules.items())))
         if (
@@ -266,10 +262,10 @@ class StreamOperators(ColumnOperators, BatchOperators):
         collator = SinglePack(length=packer.length, flat=layout == "flat", pad_id=self.pad_id)
         return type(self)(replace(pipeline, batcher=packer, collator=collator))
 
-    def _window(self, given: int | None) -> int:
+    def _planning_window(self, given: int | None) -> int:
         order = self._pipeline.order
         buffer = order.buffer if isinstance(order, Shuffle) else None
-        return buffer or BUFFER if given is None else given
+        return (buffer or BUFFER) if given is None else given
 
     def _source_names(self) -> list[str]:
         return list(self._flow.mixed_sources)
@@ -278,18 +274,19 @@ class StreamOperators(ColumnOperators, BatchOperators):
         """Batches of ``size``, with the options of ``Dataset.batch``."""
         chats = self._pipeline.source.info.about.chat is not None
         planned = chats or options.get("overflow") not in (None, "truncate")
-        return self._ending(planned, BatchOperators.batch, size, options)
+        return self._end_with(planned, BatchOperators.batch, size, options)
 
     def bucket(self, size: int | None = None, **options: Any) -> Self:
         """Batches of rows of similar length, with the options of ``Dataset.bucket``."""
         if not isinstance(options.get("lengths"), str | None):
             raise PipelineError("A stream's lengths must be in a column. Name it with lengths=.")
-        options["window"] = self._window(options.get("window"))
-        return self._ending(True, BatchOperators.bucket, size, options)
+        options["window"] = self._planning_window(options.get("window"))
+        return self._end_with(True, BatchOperators.bucket, size, options)
 
-    def _ending(
+    def _end_with(
         self, planned: bool, operator: Any, size: int | None, options: dict[str, Any]
     ) -> Self:
+        """Apply ``batch`` or ``bucket``. If it is ``planned`` by lengths, the maps run first."""
         pipeline, labels = self._unbatched(), options.get("labels")
         rows = not pipeline.packed and pipeline.windows is None
         if rows and isinstance(labels, str) and has_text(pipeline.source, labels):

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from packhorse.api import leaks, splits
+from packhorse.api.arguments import seed_of
 from packhorse.api.chain import Chain
 from packhorse.api.splits import Keys
 from packhorse.loader.view import View
@@ -24,7 +25,7 @@ from packhorse.workers.runner import Workers
 
 
 class SubsetOperators(Chain, View):
-    """They choose now, and keep an index."""
+    """The operators that choose some of a Dataset's rows. They choose at once, and keep an index."""
 
     def filter(
         self, function: Callable[[Any], Any], *, batched: bool = False, workers: Workers = "auto"
@@ -39,7 +40,9 @@ class SubsetOperators(Chain, View):
         """
         self._check_place("filter(function)", after_windows=True)
         source, call = self._pipeline.source, Call(function, self._stage(function), bool(batched))
-        return self._apart("filter()", self._keep(row_passes.filter_rows(source, call, workers)))
+        return self._check_leaks(
+            "filter()", self._keep(row_passes.filter_rows(source, call, workers))
+        )
 
     def drop_missing(self, columns: str | Iterable[str] | None = None) -> Self:
         """The rows that have no missing value in the given columns, or in any.
@@ -55,7 +58,7 @@ class SubsetOperators(Chain, View):
         return self._keep(column_passes.complete_rows(source, names))
 
     def _keep(self, rows: Ints) -> Self:
-        """Some of the rows beneath the order."""
+        """Keep the given rows, which are numbered as they lie beneath the order."""
         source, order = self._pipeline.source, self._pipeline.order
         if isinstance(order, Sample):
             order = splits.check_drawable(order.subset(rows))
@@ -68,14 +71,14 @@ class SubsetOperators(Chain, View):
             self._positions([*indices[:1], *indices[-1:]])
             if not indices or min(indices[0], indices[-1]) >= 0:
                 skipped = indices.start if indices.step == 1 and len(indices) > 1 else 0
-                return self._apart("select()", self._subset(indices), skipped)
-        return self._apart("select()", self._subset(self._positions(indices)))
+                return self._check_leaks("select()", self._subset(indices), skipped)
+        return self._check_leaks("select()", self._subset(self._positions(indices)))
 
     def take(self, n: int) -> Self:
         """The first ``n`` rows, or all if there are fewer. After a shuffle, of epoch 0."""
         self._check_place("take(n)", after_windows=True, after_sample=False)
         rows = range(len(self))[: checks.whole("n", n, least=0)]
-        return self._apart("take()", self._subset(rows))
+        return self._check_leaks("take()", self._subset(rows))
 
     def skip(self, n: int) -> Self:
         """All rows but the first ``n``: exactly those that ``take(n)`` leaves.
@@ -84,10 +87,10 @@ class SubsetOperators(Chain, View):
         """
         self._check_place("skip(n)", after_windows=True, after_sample=False)
         rows, n = range(len(self)), checks.whole("n", n, least=0)
-        return self._apart("skip()", self._subset(rows[n:]), n)
+        return self._check_leaks("skip()", self._subset(rows[n:]), n)
 
-    def _apart(self, call: str, subset: Self, skipped: int = 0) -> Self:
-        """The subset, unless it is one side of a split that leaks."""
+    def _check_leaks(self, call: str, subset: Self, skipped: int = 0) -> Self:
+        """Return the subset, unless it is one side of a split that leaks."""
         rest = None
         if skipped and self._pipeline.order.shuffled and leaks.may_leak(self._pipeline.source):
             # Those rows are held out, though they may be taken in another program.
@@ -151,9 +154,9 @@ class SubsetOperators(Chain, View):
     def _parts(
         self, shares: dict[str, Fraction], seed: int, stratify: Keys, group: Keys, stable: bool
     ) -> Ints:
-        """The part of each row, in the order in which they are shown."""
+        """Return the part of each row, in the order in which the rows are shown."""
         pipeline = self._pipeline
-        seed = checks.whole("seed", seed, least=0, most=2**64 - 1)
+        seed = seed_of(seed)
         if group is None and (groups := pipeline.source.provenance.root.groups(stable)) is not None:
             group = groups(self._as_shown().provenance.numbers(np.arange(len(self))))
         elif group is None and pipeline.source.info.about.group is not None:
@@ -168,19 +171,18 @@ class SubsetOperators(Chain, View):
         return self._subset(np.flatnonzero(chosen))._with(split=name)
 
     def _subset(self, index: range | Ints) -> Self:
+        """Keep the rows at the given positions of epoch 0."""
         order, source = self._pipeline.order, self._as_shown()
         if isinstance(self._pipeline.ordering, BlockShuffle):  # The rows stay in their blocks.
-            source, index = (
-                self._pipeline.source,
-                np.sort(self._rows_at(np.asarray(index, np.int64))),
-            )
+            source = self._pipeline.source
+            index = np.sort(self._rows_at(np.asarray(index, np.int64)))
         elif isinstance(order, Shuffle):
             order = replace(order, prearranged=True)
         whole = self._pipeline.source if self._pipeline.whole is None else self._pipeline.whole
         return self._with(source=Selected(source, index), order=order, whole=whole)
 
     def _as_shown(self) -> Source:
-        """The source with its rows in the order of epoch 0."""
+        """Return the source with its rows in the order of epoch 0."""
         source, order = self._pipeline.source, self._pipeline.order
         if isinstance(self._pipeline.ordering, Sample | BlockShuffle):
             return Selected(source, self._rows_at(np.arange(len(self))))

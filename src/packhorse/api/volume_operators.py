@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 import numpy as np
 
+from packhorse.api.arguments import seed_of
 from packhorse.api.chain import Chain
 from packhorse.errors import PipelineError
 from packhorse.messages import show
@@ -25,7 +26,10 @@ Indices: TypeAlias = Mapping[Any, Iterable[int]] | str | Iterable[Iterable[int]]
 
 
 class VolumeOperators(Chain):
-    """They follow ``ph.volumes``. A map before them runs once a scan, and one after on each row."""
+    """The operators that cut the scans of ``ph.volumes`` into slices or patches.
+
+    A map before them runs once a scan, and one after them on each row.
+    """
 
     def slices(
         self,
@@ -64,14 +68,16 @@ class VolumeOperators(Chain):
         else:
             axis = checks.whole("axis", axis, least=-3, most=2) % 3
         checks.one_of("fit", fit, (None, *FITS))
-        sides: Any = None if size is None else _sides("size", size, 2)
+        sides: Any = None if size is None else _check_sides("size", size, 2)
         context = checks.whole("context", context, least=0, most=1024)
         column = indices if isinstance(indices, str) else None
-        extras = PieceOptions(bool(with_volume), bool(geometry), _fill(fill), column)
+        extras = PieceOptions(bool(with_volume), bool(geometry), _check_fill(fill), column)
         axes = reader.axes(axis)
         chosen = None if indices is None else parse_indices(reader, axes, indices)
         if only_labelled:
-            names = _labels(reader, only_labelled if isinstance(only_labelled, str) else None)
+            names = _label_columns(
+                reader, only_labelled if isinstance(only_labelled, str) else None
+            )
             look = partial(labelled_slices, reader, axes, names)
             found = measure_scans(
                 reader.source, "Finding the labels in", look, [axes.tolist(), names]
@@ -84,7 +90,7 @@ class VolumeOperators(Chain):
         slices = Slices(reader, axes, chosen, context, extras)
         if fit is not None or sides is not None:
             slices.fit_to(fit or "pad", sides)
-        return self._cut(slices)
+        return self._with_blocks(slices)
 
     def patches(
         self,
@@ -113,7 +119,7 @@ class VolumeOperators(Chain):
         from packhorse.scans.patches import Patches, RandomPatches
         from packhorse.scans.pieces import PieceOptions
 
-        reader, sides = self._scan_reader("patches(size)"), _sides("size", size, 3)
+        reader, sides = self._scan_reader("patches(size)"), _check_sides("size", size, 3)
         checks.one_of("fit", fit, (None, "pad"))
         if not isinstance(foreground, Real) or not 0 <= foreground <= 1:
             raise PipelineError(
@@ -123,18 +129,18 @@ class VolumeOperators(Chain):
         if count is None:
             if foreground:
                 raise PipelineError("foreground= is for random patches. Say how many, with count=.")
-            how = sides if stride is None else _sides("stride", stride, 3)
+            how = sides if stride is None else _check_sides("stride", stride, 3)
         elif stride is not None:
             raise PipelineError("stride= is for a grid, and count= for random patches. Keep one.")
         else:
             how = RandomPatches(
                 checks.whole("count", count, most=2**24),
                 float(foreground),
-                tuple(_labels(reader, label) if foreground else ()),
-                checks.whole("seed", seed, least=0, most=2**64 - 1),
+                tuple(_label_columns(reader, label) if foreground else ()),
+                seed_of(seed),
             )
-        extras = PieceOptions(bool(with_volume), bool(geometry), _fill(fill))
-        return self._cut(Patches(reader, sides, how, fit == "pad", extras))
+        extras = PieceOptions(bool(with_volume), bool(geometry), _check_fill(fill))
+        return self._with_blocks(Patches(reader, sides, how, fit == "pad", extras))
 
     def _scan_reader(self, call: str) -> "ScanReader":
         from packhorse.scans.reader import ScanReader
@@ -142,7 +148,7 @@ class VolumeOperators(Chain):
         self._check_place(call, after_sample=False)
         return ScanReader(self._pipeline.source, f".{call}")
 
-    def _cut(self, source: BlockSource) -> Self:
+    def _with_blocks(self, source: BlockSource) -> Self:
         order = self._pipeline.order
         if isinstance(order, Shuffle):
             order = replace(order, prearranged=False)
@@ -151,7 +157,7 @@ class VolumeOperators(Chain):
 
 
 def with_shapes(source: Source, shapes: Any) -> Source:
-    """Scans after a map that has declared their shapes, or has asked to have them measured."""
+    """Return a map's scans with the ``shapes`` that it declares, or has asked to have measured."""
     from packhorse.passes.scan_passes import measure_scans
     from packhorse.scans.base import parse_shapes
     from packhorse.scans.reader import Reshaped, ScanReader
@@ -166,14 +172,14 @@ def with_shapes(source: Source, shapes: Any) -> Source:
     return Reshaped(source, declared[:, :3])
 
 
-def _sides(name: str, value: Any, axes: int) -> tuple[int, ...]:
+def _check_sides(name: str, value: Any, axes: int) -> tuple[int, ...]:
     whole = checks.sides(name, value, axes, 2**20)
     if name == "size":
         checks.whole("The number of voxels in size", math.prod(whole), most=2**31)
     return whole
 
 
-def _fill(fill: Any) -> Fill:
+def _check_fill(fill: Any) -> Fill:
     values = fill.values() if isinstance(fill, Mapping) else [fill]
     if not all(isinstance(value, Real) and math.isfinite(value) for value in values):
         raise PipelineError(
@@ -182,7 +188,7 @@ def _fill(fill: Any) -> Fill:
     return {k: float(v) for k, v in fill.items()} if isinstance(fill, Mapping) else float(fill)
 
 
-def _labels(reader: "ScanReader", name: str | None) -> list[str]:
+def _label_columns(reader: "ScanReader", name: str | None) -> list[str]:
     if name is None and not reader.masks:
         raise PipelineError(
             'The scans have no labels. Name them, as in ph.volumes(labels=["mask"]).'

@@ -1,4 +1,4 @@
-"""The way to begin a pipeline of scans."""
+"""``ph.volumes``, which begins a pipeline of scans."""
 
 import os
 from collections.abc import Callable, Iterable

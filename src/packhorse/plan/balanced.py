@@ -18,7 +18,7 @@ _TRIES = 6
 def fill_evenly(
     lengths: Ints, images: Ints, capacity: int, most: int, key: int
 ) -> tuple[Ints, Ints]:
-    """The items in the order of their packs, and the packs' bounds. Each item must fit by itself."""
+    """Return the items in the order of their packs, and the packs' bounds. Each must fit by itself."""
     if not len(lengths):
         return np.empty(0, np.int64), np.zeros(1, np.int64)
     # The narrowest types get NumPy's radix sort.
@@ -32,7 +32,7 @@ def fill_evenly(
 
 
 def even_order(costs: Ints, key: int) -> Ints:
-    """A random order of packs in which any run costs the mean, to within its most extreme packs.
+    """Return a random order of packs in which any run costs the mean, to within its most extreme packs.
 
     >>> costs = np.array([9, 9, 9, 1, 1, 1])
     >>> costs[even_order(costs, 0)].tolist()
@@ -57,7 +57,10 @@ def even_order(costs: Ints, key: int) -> Ints:
 def _fill(
     lengths: Ints, images: Ints, classes: Ints, capacity: int, most: int, state: int
 ) -> tuple[Ints, Ints]:
-    """The items are sorted by images and then by length. A class has those with as many images."""
+    """Fill the packs with items that are sorted by images and then by length.
+
+    ``classes`` bounds the runs of items that have as many images as each other.
+    """
     count, kinds = len(lengths), len(classes) - 1
     below = np.arange(count + 1)  # Leads from item i, at i + 1, to the next lower one that is left.
     pool, slots = np.arange(count), np.arange(count)

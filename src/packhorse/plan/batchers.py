@@ -1,4 +1,4 @@
-"""Batchers: one window of rows and their costs to a Plan."""
+"""Batchers, which turn one window of rows and their lengths into a Plan."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -30,7 +30,7 @@ class KeptRows:
 
 @dataclass(frozen=True, kw_only=True)
 class Batcher:
-    """Every row is a unit, unless it is longer than ``limit``. Other batchers derive from it."""
+    """The batcher that makes a unit of each row no longer than ``limit``, and the base of the rest."""
 
     window: int = WINDOW
     limit: int | None = None
@@ -47,7 +47,7 @@ class Batcher:
         return drawn.only(~long), count_lost(lost, np.zeros_like(lost))
 
     def plan_fitted(self, drawn: Plan, fit: KeptRows, key: int | None) -> tuple[Plan, LeftOut]:
-        """The same for rows that have been held to limits."""
+        """Plan the rows of one window, given which of them the pipeline's limits keep."""
         kept = np.flatnonzero(fit.kept)
         plan, left_out = self._plan_kept(Plan(kept, drawn.draws[kept]), fit, key)
         return replace(plan, rows=drawn.rows[plan.rows]), left_out + fit.left_out
@@ -56,18 +56,18 @@ class Batcher:
         return self.plan(kept, fit.lengths.__getitem__, key)
 
     def count(self, rows: int) -> int | None:
-        """How many units so many rows make, where that is known without planning them."""
+        """Return how many units so many rows make, or None if only planning them shows it."""
         return rows if self.limit is None else None
 
     def describe(self) -> dict[str, Any]:
-        """What a loader state must agree with."""
+        """Return the settings that a loader state must agree with."""
         limit = {} if self.limit is None else {"longest row": self.limit}
         return {"units": "rows", "planning window": self.window, **limit}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Packer(Batcher):
-    """Documents fill packs of ``length`` tokens. Each piece of a split document is a document."""
+    """The batcher that fills packs of ``length`` tokens with documents, or with their pieces."""
 
     length: int
     method: str
@@ -94,7 +94,7 @@ class Packer(Batcher):
         return PackPlan(rows, draws, starts.take(items), lengths.take(items), bounds), left_out
 
     def _pieces(self, lengths: Ints) -> tuple[Ints, Ints, Ints, LeftOut]:
-        """The document, start and length of each piece that is to be packed."""
+        """Return the document, start and length of each piece that is to be packed."""
         long = lengths[lengths > self.length]
         kept = kept_lengths(long, self.length, self.overflow)
         left_out = count_lost(long, kept)
@@ -117,7 +117,7 @@ class Packer(Batcher):
 
 @kernel
 def _cut(lengths: Ints, capacity: int, pieces: Ints) -> tuple[Ints, Ints, Ints]:
-    """``pieces`` says how many are kept of each document that is longer than ``capacity``."""
+    """Cut documents into pieces. ``pieces`` says how many are kept of each above ``capacity``."""
     most = len(lengths) + pieces.sum()
     documents, starts = np.empty(most, np.int64), np.zeros(most, np.int64)
     kept = np.empty(most, np.int64)

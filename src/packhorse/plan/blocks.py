@@ -20,7 +20,7 @@ _NEAR = 50
 
 
 def lanes_for(world_size: int, blocks: int) -> int:
-    """The most lanes that have a block each, and as many ranks as each other.
+    """Return the most lanes that have a block each, and as many ranks as each other.
 
     >>> lanes_for(4, 100), lanes_for(8, 5)
     (4, 4)
@@ -29,9 +29,10 @@ def lanes_for(world_size: int, blocks: int) -> int:
 
 
 def lane_shares(weights: Ints, lane: int, lanes: int) -> list[tuple[int, int, int]]:
-    """The shards in one of some equal runs, each with the parts from and up to which it has them.
+    """Return a lane's shards, each with the parts of ``WHOLE`` from and up to which the lane has it.
 
-    A cut within a fiftieth of a run of the end of a shard is moved there.
+    The lanes are equal runs of ``weights``. A cut within a fiftieth of a run of the end of a shard is
+    moved there.
 
     >>> lane_shares(np.array([1, 1, 1]), 1, 2)
     [(1, 32768, 65536), (2, 0, 65536)]
@@ -58,14 +59,16 @@ def lane_shares(weights: Ints, lane: int, lanes: int) -> list[tuple[int, int, in
 
 
 def in_share(rows: Ints, low: int, high: int) -> Ints:
-    """Which of a shard's rows a share has. They are spread evenly, whatever the shard's length."""
+    """Return which of a shard's rows a share has. They are spread evenly, whatever its length."""
     parts = rows * 40503 % WHOLE  # The golden ratio of WHOLE.
     return np.flatnonzero((low <= parts) & (parts < high))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class BlockShuffle(Order):
-    """Blocks are permuted, and cut into ``lanes`` runs whose batches of ``size`` come in turn.
+    """A shuffle that keeps only a few blocks open at a time.
+
+    Blocks are permuted, and cut into ``lanes`` runs whose batches of ``size`` come in turn.
 
     Within a lane, a *turn* is a stretch of rows during which the same ``open_blocks`` blocks are
     open. One is replaced for each turn, and a block's rows are dealt evenly among its turns.
@@ -86,7 +89,7 @@ class BlockShuffle(Order):
 
     @property
     def most_open(self) -> int:
-        """How many blocks a lane may need at a time."""
+        """The number of blocks that a lane may need at a time."""
         return self.open_blocks + 2
 
     def epoch(self, size: int, epoch: int) -> Callable[[Ints], Ints]:
@@ -127,6 +130,7 @@ class BlockShuffle(Order):
 
 
 def _by_group(groups: Ints, values: Ints, function: Callable[[int, Ints], Ints]) -> Ints:
+    """Call ``function`` once for each group with its values, and put the results in their places."""
     order, results = np.argsort(groups, kind="stable"), np.empty(len(values), np.int64)
     for some in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1) if len(order) else ():
         results[some] = function(int(groups[some[0]]), values[some])
@@ -134,7 +138,10 @@ def _by_group(groups: Ints, values: Ints, function: Callable[[int, Ints], Ints])
 
 
 class _BlockLane:
-    """Positions to rows. A *slice* is every n-th row of a block that is open for n turns."""
+    """The function from positions to rows within one lane.
+
+    A *slice* is every n-th row of a block that is open for n turns.
+    """
 
     def __init__(self, firsts: Ints, sizes: Ints, open_blocks: int, key: int) -> None:
         blocks, turns = np.arange(len(sizes)), max(1, len(sizes) - open_blocks + 1)
@@ -151,12 +158,12 @@ class _BlockLane:
 
     def __call__(self, positions: Ints) -> Ints:
         turns = np.searchsorted(self._turns, positions, side="right") - 1
-        places = _by_group(turns, positions, self._mixed)
+        places = _by_group(turns, positions, self._shuffle_turn)
         slices = np.searchsorted(self._slices, places, side="right") - 1
         steps = (places - self._slices[slices]) * self._steps[slices]
         return np.asarray(self._firsts[slices] + steps)
 
-    def _mixed(self, turn: int, positions: Ints) -> Ints:
+    def _shuffle_turn(self, turn: int, positions: Ints) -> Ints:
         start, stop = self._turns[turn : turn + 2].tolist()
         mixed = Permutation(stop - start, derive(self._key, "turn", turn))(positions - start)
         return np.asarray(start + mixed)

@@ -20,7 +20,7 @@ _FINE = 1 << 10
 
 @dataclass(frozen=True, kw_only=True)
 class Bucketer(Batcher):
-    """A unit is a batch of at most ``size`` rows, and at most ``max_tokens`` cells once padded.
+    """The batcher whose unit is a batch of at most ``size`` rows, and ``max_tokens`` cells once padded.
 
     A row is padded to a ``multiple``, and cut to ``widest``. When shuffled, it may move ``jitter``
     batches from its sorted place. Without ``sort``, the rows keep their order.
@@ -35,7 +35,7 @@ class Bucketer(Batcher):
     sort: bool = True
 
     def widths(self, lengths: Ints) -> Ints:
-        """How many cells a batch has for each row, if a row of this length is its longest."""
+        """Return the width of a padded batch whose longest row has each of these lengths."""
         padded: Ints = -(-np.maximum(lengths, 1) // self.multiple) * self.multiple
         return padded if self.widest is None else np.minimum(padded, self.widest)
 
@@ -54,7 +54,7 @@ class Bucketer(Batcher):
         order = np.argsort(lengths, kind="stable") if self.sort else np.arange(len(lengths))
         key = key if self.sort else None
         if key is not None and self.jitter:
-            order = order[self._jittered(self.widths(lengths[order]), key)]
+            order = order[self._jitter_order(self.widths(lengths[order]), key)]
         if self.max_tokens is None:
             bounds = np.append(np.arange(0, len(order), self.size), len(order))
         else:
@@ -65,8 +65,8 @@ class Bucketer(Batcher):
             order, bounds = order[runs(bounds[turns], sizes)], offsets_of(sizes)
         return BucketPlan(drawn.rows[order], drawn.draws[order], bounds), left_out
 
-    def _jittered(self, widths: Ints, key: int) -> Ints:
-        """A new order of sorted rows. Each is delayed by a random share of its batch's size."""
+    def _jitter_order(self, widths: Ints, key: int) -> Ints:
+        """Return a new order of sorted rows, each delayed by a random share of its batch's size."""
         room = np.full(len(widths), min(self.size or len(widths), len(widths)))
         if self.max_tokens is not None:
             room = np.minimum(room, np.maximum(1, self.max_tokens // widths))

@@ -28,12 +28,12 @@ class Dealing:
     drop_last: bool
 
     def groups(self, units: int) -> int:
-        """How many groups so many units make."""
+        """Return how many groups so many units make."""
         whole, rest = divmod(units, self.size * self.group)
         return whole + (rest > 0 and not self.drop_last)
 
     def batches_before(self, unit: int) -> int:
-        """The number that the batch at ``unit`` takes, if a group begins there."""
+        """Return the number that the batch at ``unit`` takes, if a group begins there."""
         return -(-unit // (self.size * self.group)) * self.group
 
 
@@ -60,21 +60,21 @@ class Cursor:
     begun: int = 0
 
     def under(self, dealing: Dealing, world_size: int) -> "Cursor":
-        """The same position for a run that deals by ``dealing`` to ``world_size`` ranks."""
+        """Return this position for a run that deals by ``dealing`` to ``world_size`` ranks."""
         if dealing == self.dealing and self.batches % world_size == 0:
             return self
         gone = {"offset": self.offset + self.units, "unit": self.unit + self.units}
         return replace(self, **gone, batches=0, units=0, dealing=dealing, spent=self.begun)
 
     def step(self, dealing: Dealing, world_size: int) -> int:
-        """The number of the step that comes next."""
+        """Return the number of the step that comes next."""
         here = self.under(dealing, world_size)
         return (dealing.batches_before(here.unit) + here.batches) // world_size
 
 
 @dataclass(frozen=True)
 class Stretch:
-    """Whole groups of batches. Batch ``i`` is units ``cuts[i] .. cuts[i + 1]`` of ``plan``."""
+    """A run of whole groups of batches. Batch ``i`` is units ``cuts[i] .. cuts[i + 1]`` of ``plan``."""
 
     epoch: int
     dealing: Dealing
@@ -98,7 +98,7 @@ class Stretch:
         return len(self.cuts) - 1
 
     def cursor(self, batches: int) -> Cursor:
-        """The position after the first ``batches`` batches of the stretch."""
+        """Return the position after the first ``batches`` batches of the stretch."""
         if self.last and batches == len(self):
             return Cursor(self.epoch + 1)
         anchor = batches - batches % self.dealing.group
@@ -125,38 +125,38 @@ class Stretch:
 
 
 class PlannedWindows(Protocol):
-    """An epoch as it is dealt, which needs no knowledge of its length."""
+    """What dealing needs of an epoch: the plans of its windows, but not its length."""
 
     number: int
 
     def plans(self, first: int, unit: int) -> Iterator[tuple[int, Plan, LeftOut, bool]]:
-        """As ``Epoch.plans``."""
+        """Yield each window's number, plan and losses, and if it is the last; see ``Epoch.plans``."""
 
 
 def stretches(epoch: PlannedWindows, start: Cursor, dealing: Dealing) -> Iterator[Stretch]:
-    """The stretches from the group at ``start`` to the end of the epoch. The last may be empty."""
+    """Yield the stretches from the group at ``start`` to the epoch's end. The last may be empty."""
     per_group = dealing.size * dealing.group
-    unit, held, spent = start.unit, -start.offset, start.spent
+    unit, pending, spent = start.unit, -start.offset, start.spent
     plans: list[Plan] = []
     marks: list[tuple[int, int]] = []
     left_out: dict[int, LeftOut] = {}
-    for window, plan, lost, last in epoch.plans(start.window, start.unit - start.offset):
-        left_out[window] = lost
-        marks.append((window, held))
-        plans.append(plan.cut(min(max(0, -held), len(plan)), len(plan)))
-        held += len(plan)
-        ready = (held // per_group - 1) * per_group
+    for window, plan, window_left_out, last in epoch.plans(start.window, start.unit - start.offset):
+        left_out[window] = window_left_out
+        marks.append((window, pending))
+        plans.append(plan.cut(min(max(0, -pending), len(plan)), len(plan)))
+        pending += len(plan)
+        ready = (pending // per_group - 1) * per_group
         if ready > 0 and not last:
             joined = _join(plans, spent)
             cuts = np.arange(0, ready + 1, dealing.size)
             yield Stretch(epoch.number, dealing, joined, cuts, unit, marks, left_out, spent=spent)
-            plans, left_out, spent = [joined.cut(ready, held)], {}, 0
-            unit, held = unit + ready, held - ready
+            plans, left_out, spent = [joined.cut(ready, pending)], {}, 0
+            unit, pending = unit + ready, pending - ready
             gone = sum(begins <= ready for _, begins in marks) - 1
             marks = [(number, begins - ready) for number, begins in marks[gone:]]
-    if held < 0 or not plans:
+    if pending < 0 or not plans:
         raise StateError("The state points past the end of its epoch, so it has been damaged.")
-    cuts = np.append(np.arange(0, held, dealing.size), held)
+    cuts = np.append(np.arange(0, pending, dealing.size), pending)
     joined = _join(plans, spent)
     yield _finish(
         Stretch(epoch.number, dealing, joined, cuts, unit, marks, left_out, True, spent=spent)
@@ -164,6 +164,7 @@ def stretches(epoch: PlannedWindows, start: Cursor, dealing: Dealing) -> Iterato
 
 
 def _join(plans: list[Plan], spent: int) -> Plan:
+    """Join plans end to end, without the ``spent`` rows of a first bucket."""
     joined = plans[0] if len(plans) == 1 else plans[0].join(plans)
     if not spent or not isinstance(joined, BucketPlan):
         return joined
@@ -194,7 +195,7 @@ def _finish(stretch: Stretch) -> Stretch:
 
 
 def seek(epoch: Epoch, origin: Cursor, dealing: Dealing, batch: int) -> Cursor:
-    """The position just before the epoch's ``batch``-th batch, which must exist.
+    """Return the position just before the epoch's ``batch``-th batch, which must exist.
 
     Groups are counted from ``origin``, which is where the run began, or from the beginning of the
     epoch for a batch before that.

@@ -35,39 +35,39 @@ class Epoch:
         self._latest: tuple[int, tuple[Plan, LeftOut]] | None = None
 
     def plan(self, window: int) -> tuple[Plan, LeftOut]:
-        """The plan of one window, and what it leaves out."""
+        """Return the plan of one window, and what it leaves out."""
         latest = self._latest
         if latest is None or latest[0] != window:
-            latest = self._latest = (window, self._window(window))
+            latest = self._latest = (window, self._plan_window(window))
         return latest[1]
 
-    def _window(self, window: int) -> tuple[Plan, LeftOut]:
+    def _plan_window(self, window: int) -> tuple[Plan, LeftOut]:
         size, order = self._batcher.window, self._order
         draws = np.arange(window * size, min((window + 1) * size, self._draws))
         key = derive(order.seed, "window", self.number, window) if order.shuffled else None
-        return self._batched(Plan(self.rows_at(draws), draws), key)
+        return self._plan_rows(Plan(self.rows_at(draws), draws), key)
 
-    def _batched(self, drawn: Plan, key: int | None) -> tuple[Plan, LeftOut]:
+    def _plan_rows(self, drawn: Plan, key: int | None) -> tuple[Plan, LeftOut]:
         if self._fit is None:
             return self._batcher.plan(drawn, self._lengths_of, key)
         return self._batcher.plan_fitted(drawn, self._fit(drawn.rows), key)
 
     def plans(self, first: int, unit: int) -> Iterator[tuple[int, Plan, LeftOut, bool]]:
-        """Each window from one on: its number, its plan, what it leaves out, and if it is the last.
+        """Yield each window's number, its plan, what it leaves out, and whether it is the last.
 
-        ``unit`` units come before the first.
+        It begins with the window ``first``, which ``unit`` units come before.
         """
         for window in range(first, self.windows):
             yield window, *self.plan(window), window + 1 == self.windows
 
     @property
     def units(self) -> int:
-        """How many units the epoch has. For packs and buckets this plans every window, once."""
+        """The number of units in the epoch. For packs and buckets this plans every window, once."""
         known = self._batcher.count(self._draws)
         return int(self._units_before[-1]) if known is None else known
 
     def locate(self, unit: int) -> tuple[int, int]:
-        """The window that holds a unit, and the unit's offset in it."""
+        """Return the window that holds a unit, and the unit's offset in it."""
         if self._batcher.count(self._draws) is not None:
             return divmod(unit, self._batcher.window)
         window = int(np.searchsorted(self._units_before, unit, side="right")) - 1

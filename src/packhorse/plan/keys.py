@@ -20,7 +20,7 @@ def _mix(word: Any) -> Any:
 
 
 def derive(seed: int, stage: str, *numbers: int) -> int:
-    """The key for one use of a seed. The parts are hashed in turn, so none can offset another.
+    """Return the key for one use of a seed. The parts are hashed in turn, so none can offset another.
 
     >>> derive(0, "shuffle", 1) == derive(1, "shuffle", 0)
     False
@@ -40,11 +40,11 @@ def _stage_key(seed: int, stage: str) -> int:
 
 
 def words(key: int, count: int) -> Words:
-    """The first ``count`` random words of a key. No two are equal, as every step can be undone."""
+    """Return the first ``count`` random words of a key. All differ, as every step can be undone."""
     return words_at(key, np.arange(count))
 
 
 def words_at(key: int, positions: npt.NDArray[np.int64]) -> Words:
-    """The random words of a key at the given positions."""
+    """Return the random words of a key at the given positions."""
     mixed: Words = _mix(_mix((positions + 1).view(np.uint64) * _STEP) ^ key)
     return mixed

@@ -36,7 +36,10 @@ _Packed: TypeAlias = tuple[Array, list[Array]]
 
 @dataclass(frozen=True)
 class _BlockLine:
-    """Blocks end to end: the first row of each, and the position at which it begins."""
+    """The function from positions to rows for blocks that are laid end to end.
+
+    ``starts`` has the first row of each block, and ``positions`` the position at which it begins.
+    """
 
     starts: Ints
     positions: Ints
@@ -46,13 +49,13 @@ class _BlockLine:
         return np.asarray(self.starts[blocks] + positions - self.positions[blocks])
 
     def rows(self, first: int, stop: int) -> Ints:
-        """All the rows of some blocks."""
+        """Return all the rows of some blocks."""
         return runs(self.starts[first:stop], np.diff(self.positions[first : stop + 1]))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class BlockRuns(BlockShuffle):
-    """The permuted blocks end to end. ``LanedEpoch`` mixes them, once they are packed."""
+    """The order of permuted blocks laid end to end. ``LanedEpoch`` mixes them, once they are packed."""
 
     @property
     def most_open(self) -> int:
@@ -69,7 +72,10 @@ class BlockRuns(BlockShuffle):
 
 
 class LanedEpoch(Epoch):
-    """Where a pack stands in its window depends on how many came before, but not what it holds."""
+    """An epoch of packs in which each lane's batches come from that lane's own blocks.
+
+    Where a pack stands in its window depends on how many came before, but what it holds does not.
+    """
 
     _order: BlockRuns
     _batcher: Packer
@@ -80,12 +86,12 @@ class LanedEpoch(Epoch):
         order = self._order
         self._blocks = blocks = len(order.bounds) - 1
         affordable = _MOST_ROWS * blocks // (order.lanes * max(1, self._draws))
-        self._each = min(order.open_blocks, max(2, affordable))
-        self.windows = max(1, blocks // (order.lanes * self._each))
+        self._blocks_per_lane = min(order.open_blocks, max(2, affordable))
+        self.windows = max(1, blocks // (order.lanes * self._blocks_per_lane))
         self._counted: dict[int, tuple[list[_Packed], LeftOut]] = {}
 
     def _packs(self, window: int) -> tuple[list[_Packed], LeftOut]:
-        """A window's packs in the order of its blocks."""
+        """Return a window's packs in the order of its blocks, and what they leave out."""
         first, stop = (self._blocks * each // self.windows for each in (window, window + 1))
         key = derive(self._order.seed, "window", self.number, window)
         cuts, line = list(self._cuts(first, stop)), self.rows_at
@@ -93,12 +99,14 @@ class LanedEpoch(Epoch):
         for done in range(0, len(cuts) - 1, _AT_ONCE):
             blocks, plans = cuts[done : done + _AT_ONCE + 1], []
             rows, bounds = line.rows(blocks[0], blocks[-1]), line.positions[blocks]
-            luck = words_at(key, np.arange(bounds[0], bounds[-1]) - line.positions[first])
+            sort_keys = words_at(key, np.arange(bounds[0], bounds[-1]) - line.positions[first])
             for number, (begin, end) in enumerate(pairwise((bounds - bounds[0]).tolist()), done):
-                order = begin + np.argsort(luck[begin:end])
+                order = begin + np.argsort(sort_keys[begin:end])
                 # Only balancing needs a key for more than the order, which dealing decides here.
-                own = derive(key, "packing", number) if self._batcher.method == "balanced" else None
-                plan, lost = self._batched(Plan(rows[order], bounds[0] + order), own)
+                packing_key = (
+                    derive(key, "packing", number) if self._batcher.method == "balanced" else None
+                )
+                plan, lost = self._plan_rows(Plan(rows[order], bounds[0] + order), packing_key)
                 plans.append(plan)
                 left_out.update(lost)
             packs = PackPlan.join(plans)
@@ -107,7 +115,7 @@ class LanedEpoch(Epoch):
         return packed, left_out
 
     def _cuts(self, first: int, stop: int) -> Iterator[int]:
-        """The first of each run of blocks that are packed together, and then ``stop``."""
+        """Yield the first of each run of blocks that are packed together, and then ``stop``."""
         line, least = self.rows_at, _LEAST_PACKS * self._batcher.length
         yield (begun := first)
         tokens = 0
@@ -115,41 +123,45 @@ class LanedEpoch(Epoch):
             bounds = line.positions[start : min(start + _AT_ONCE, stop) + 1]
             before = offsets_of(self._lengths_of(line.rows(start, start + len(bounds) - 1)))
             for end, more in enumerate(np.diff(before[bounds - bounds[0]]).tolist(), start + 1):
-                if (tokens := tokens + more) >= least or end in (stop, begun + self._each):
+                if (tokens := tokens + more) >= least or end in (
+                    stop,
+                    begun + self._blocks_per_lane,
+                ):
                     yield (begun := end)
                     tokens = 0
 
     def _places(self, window: int, unit: int, count: int) -> Ints:
-        """Where each pack goes: to each lane's places in a random order, one lane after the other."""
+        """Return where each pack goes: to each lane's places in a random order, lane after lane."""
         order, key = self._order, derive(self._order.seed, "places", self.number, window)
         lanes = _narrow(np.arange(unit, unit + count) // order.size % order.lanes)
         places = np.argsort(lanes, kind="stable")
-        for own in np.split(places, np.cumsum(np.bincount(lanes))[:-1]):
-            own[:] = own[np.argsort(words_at(key, own))]
+        for slots in np.split(places, np.cumsum(np.bincount(lanes))[:-1]):
+            slots[:] = slots[np.argsort(words_at(key, slots))]
         return places
 
-    def _dealt(self, window: int, unit: int) -> tuple[Plan, LeftOut]:
+    def _deal(self, window: int, unit: int) -> tuple[Plan, LeftOut]:
+        """Return the plan of a window that ``unit`` packs come before, and what it leaves out."""
         counted, self._counted = self._counted, {}
         packed, left_out = counted[window] if window in counted else self._packs(window)
         counts = offsets_of(np.array([len(sizes) for sizes, _ in packed]))
         places = np.split(self._places(window, unit, counts[-1]), counts[1:-1])
         bounds = np.zeros(counts[-1] + 1, np.int64)
-        for own, (sizes, _) in zip(places, packed, strict=True):
-            bounds[1:][own] = sizes
+        for slots, (sizes, _) in zip(places, packed, strict=True):
+            bounds[1:][slots] = sizes
         np.cumsum(bounds, out=bounds)
         rows, draws, starts, lengths = fields = [np.empty(bounds[-1], np.int64) for _ in range(4)]
-        for own, (sizes, narrow) in zip(places, packed, strict=True):
-            spans = runs(bounds[own], sizes.astype(np.int64))
+        for slots, (sizes, narrow) in zip(places, packed, strict=True):
+            spans = runs(bounds[slots], sizes.astype(np.int64))
             for field, values in zip(fields, narrow, strict=True):
                 field[spans] = values
         return PackPlan(rows, draws, starts, lengths, bounds), left_out
 
-    def _window(self, window: int) -> tuple[Plan, LeftOut]:
-        return self._dealt(window, int(self._units_before[window]) if self._order.lanes > 1 else 0)
+    def _plan_window(self, window: int) -> tuple[Plan, LeftOut]:
+        return self._deal(window, int(self._units_before[window]) if self._order.lanes > 1 else 0)
 
     def plans(self, first: int, unit: int) -> Iterator[tuple[int, Plan, LeftOut, bool]]:
         for window in range(first, self.windows):
-            plan, left_out = self._dealt(window, unit)
+            plan, left_out = self._deal(window, unit)
             yield window, plan, left_out, window + 1 == self.windows
             unit += len(plan)
             del plan

@@ -1,4 +1,4 @@
-"""Which blocks a rank must hold for each of its batches, when it can hold only so many."""
+"""Which decoded blocks a rank must keep for each of its batches, when it can keep only so many."""
 
 from collections.abc import Iterable, MutableSequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(slots=True, eq=False)
 class BlockLease:
-    """One decode of a block. ``uses`` counts the batches that are known to need it yet.
+    """One decode of a block, which batches share. ``uses`` counts those known to need it yet.
 
     Once it is ``closed``, no further batch will be given it.
     """
@@ -19,13 +19,13 @@ class BlockLease:
 
 
 class BlockLeases:
-    """Gives the batches their holds, in order. ``width`` is how many blocks the order has open.
+    """A table that gives batches their leases, in order, for an order with ``width`` open blocks.
 
     Between two uses of a block in a rolling set, fewer than twice ``width`` others are used. So
-    remembering that many gives each such block a single hold, and bounds the memory of any order.
+    remembering that many gives each such block a single lease, and bounds the memory of any order.
 
-    >>> holds = BlockLeases(1)
-    >>> a, b, c = (holds.take(blocks, []) for blocks in ([7, 7], [7, 8], [7]))
+    >>> leases = BlockLeases(1)
+    >>> a, b, c = (leases.take(blocks, []) for blocks in ([7, 7], [7, 8], [7]))
     >>> a[7] is b[7], a[7] is c[7]
     (True, False)
     """
@@ -37,15 +37,15 @@ class BlockLeases:
     def take(
         self, blocks: Iterable[int], new: MutableSequence[BlockLease]
     ) -> dict[int, BlockLease]:
-        """The holds of the next batch. Those that begin with it are added to ``new``."""
+        """Return the leases of the next batch, and add those that begin with it to ``new``."""
         recent = self._recent
         taken: dict[int, Any] = dict.fromkeys(blocks)
         for block in taken:
-            hold = recent.pop(block, None)
-            if hold is None or hold.closed:
-                new.append(hold := BlockLease(block))
+            lease = recent.pop(block, None)
+            if lease is None or lease.closed:
+                new.append(lease := BlockLease(block))
                 if len(recent) >= self._room:
                     recent.pop(next(iter(recent))).closed = True
-            recent[block] = taken[block] = hold
-            hold.uses += 1
+            recent[block] = taken[block] = lease
+            lease.uses += 1
         return taken

@@ -17,7 +17,7 @@ _GROUP = 16
 
 
 def whole_weights(weights: Mapping[str, float]) -> dict[str, int]:
-    """Weights as whole numbers in the same proportions.
+    """Return weights as whole numbers in the same proportions.
 
     >>> whole_weights({"a": 3, "b": 1.5, "c": 0})
     {'a': 16777216, 'b': 8388608, 'c': 0}
@@ -58,7 +58,7 @@ def draw(
 
 
 def shuffle_in_groups(sources: Ints, phases: Ints, key: int) -> Ints:
-    """The same draws, shuffled within small groups, so that no rank always meets one source.
+    """Shuffle draws within small groups, so that no rank always meets one source.
 
     No draw leaves its phase of a schedule.
     """

@@ -11,7 +11,7 @@ from packhorse.util.arrays import Ints
 
 @dataclass(frozen=True)
 class Order:
-    """The rows as they lie, in every epoch. Other orders derive from it."""
+    """The order that leaves the rows as they lie in every epoch, and the base of the others."""
 
     seed: int = 0
     lanes: int | None = field(default=None, kw_only=True)
@@ -23,21 +23,21 @@ class Order:
         return False
 
     def length(self, rows: int) -> int:
-        """How many positions an epoch over so many rows has."""
+        """Return how many positions an epoch over so many rows has."""
         return rows
 
     def epoch(self, size: int, epoch: int) -> Callable[[Ints], Ints]:
-        """The function from positions to rows for one epoch of ``size`` rows."""
+        """Return the function from positions to rows for one epoch of ``size`` rows."""
         return lambda positions: positions
 
     def describe(self) -> dict[str, Any]:
-        """What a loader state must agree with."""
+        """Return the settings that a loader state must agree with."""
         return {"order": "none"}
 
 
 @dataclass(frozen=True)
 class Shuffle(Order):
-    """A new permutation in each epoch.
+    """The order that is a new permutation of the rows in each epoch.
 
     ``prearranged`` says that the rows already lie in the order of epoch 0, as they do in a subset
     that was taken after the shuffle. The rest is for streams, and for data in blocks.
@@ -53,7 +53,7 @@ class Shuffle(Order):
         return True
 
     def permutation(self, size: int, epoch: int) -> Permutation:
-        """The permutation of one epoch."""
+        """Return the permutation of one epoch."""
         return Permutation(size, derive(self.seed, "shuffle", epoch, size))
 
     def epoch(self, size: int, epoch: int) -> Callable[[Ints], Ints]:

@@ -40,7 +40,7 @@ class Packs(Sequence[Ints]):
         return self.items[self.bounds[pack] : self.bounds[pack + 1]]
 
     def in_order(self, order: Ints) -> "Packs":
-        """The same packs in another order."""
+        """Return these packs in another order."""
         sizes = np.diff(self.bounds)[order]
         return Packs(self.items[runs(self.bounds[order], sizes)], offsets_of(sizes))
 
@@ -49,7 +49,7 @@ class Packs(Sequence[Ints]):
 
 
 def method_for(method: str | None, budgeted: bool) -> str:
-    """The method that was asked for, or the usual one with a budget of images or without."""
+    """Return the method that was asked for, or the default with a budget of images or without."""
     checks.one_of("method", "ffd" if method is None else method, METHODS)
     if method == "ffd" and budgeted:
         raise PipelineError(
@@ -83,10 +83,10 @@ def pack_lengths(
     method = method_for(
         "balanced" if method is None and images is not None else method, most is not None
     )
-    sizes = _within(checks.integers("lengths", lengths), capacity, "a length", "the capacity")
+    sizes = _check_within(checks.integers("lengths", lengths), capacity, "a length", "the capacity")
     if images is not None:
         limit = 2**31 if most is None else most
-        images = _within(checks.integers("images", images), limit, "its images", "max_images")
+        images = _check_within(checks.integers("images", images), limit, "its images", "max_images")
         if len(images) != len(sizes):
             raise PipelineError(
                 f"images must have a number for each of the {len(sizes):,} lengths, found "
@@ -95,7 +95,7 @@ def pack_lengths(
     return fill(method, sizes, capacity, images, most, None)
 
 
-def _within(sizes: Ints, limit: int, what: str, name: str) -> Ints:
+def _check_within(sizes: Ints, limit: int, what: str, name: str) -> Ints:
     if len(sizes) and not 0 <= sizes.min() <= sizes.max() <= limit:
         item = int(np.argmax((sizes < 0) | (sizes > limit)))
         raise DataError(
@@ -113,7 +113,7 @@ def fill(
     most: int | None,
     key: int | None,
 ) -> Packs:
-    """The packs of items that each fit. ``key`` shuffles the packs."""
+    """Pack items that each fit by themselves. ``key`` shuffles the packs."""
     if method == "ffd":
         packs = _first_fit_decreasing(lengths, capacity)
         if key is None:

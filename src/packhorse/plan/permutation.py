@@ -35,7 +35,7 @@ class Permutation:
         return self.size
 
     def __call__(self, positions: Ints) -> Ints:
-        """The values at the given positions, which must be below the size."""
+        """Return the values at the given positions, which must be below the size."""
         if self.size <= SORTED_UP_TO:
             return self._table[positions]
         low_bits = (self.size - 1).bit_length() // 2
@@ -53,7 +53,7 @@ class Permutation:
 
 @kernel
 def _walk(positions: Ints, count: int, low_bits: int, keys: Array) -> Ints:
-    """Each half of a value in turn moves by the other's hash, and again until it is below ``count``."""
+    """Move each half of a value in turn by the other's hash, and again until it is below ``count``."""
     u32, mask = np.uint32, (1 << low_bits) - 1
     values, places = np.empty(len(positions), np.int64), np.empty(_AT_ONCE, np.int64)
     low, high = np.empty(_AT_ONCE, u32), np.empty(_AT_ONCE, u32)

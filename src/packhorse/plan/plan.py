@@ -7,7 +7,7 @@ from typing import Self, cast
 
 import numpy as np
 
-from packhorse.util.arrays import Array, Ints, offsets_of, runs
+from packhorse.util.arrays import Array, Ints, offsets_of
 
 
 @dataclass(slots=True)
@@ -24,29 +24,29 @@ class Plan:
         return len(self.rows)
 
     def cut(self, start: int, stop: int) -> Self:
-        """Units ``start .. stop``, as views."""
+        """Return the units ``start .. stop``, as views."""
         return cast(Self, next(self.cuts(np.array([start]), np.array([stop]))))
 
     def cuts(self, starts: Ints, stops: Ints) -> Iterator["Plan"]:
-        """Many such cuts, at less than the cost of a call for each."""
+        """Return the units between each start and stop, at less than the cost of a call for each."""
         return map(Plan, *_views(starts, stops, self.rows, self.draws))
 
     def only(self, kept: Array) -> "Plan":
-        """The same with only the entries of ``rows`` that a mask keeps."""
+        """Return the plan with only the entries of ``rows`` that a mask keeps."""
         return Plan(self.rows[kept], self.draws[kept])
 
     def without(self, draws: Iterable[int]) -> "Plan":
-        """The same with the given draws left out."""
+        """Return the plan with the given draws left out."""
         return self.only(~np.isin(self.draws, list(draws)))
 
     def spans_before(self, units: Ints) -> Ints:
-        """How many entries of ``rows`` come before each of the given units."""
+        """Return how many entries of ``rows`` come before each of the given units."""
         return units
 
     @classmethod
     def join(cls, plans: Sequence["Plan"]) -> "Plan":
-        """The plans end to end."""
-        return Plan(_joined(plans, "rows"), _joined(plans, "draws"))
+        """Join plans end to end."""
+        return Plan(_join_field(plans, "rows"), _join_field(plans, "draws"))
 
 
 @dataclass(slots=True)
@@ -74,25 +74,17 @@ class PackPlan(Plan):
         rows, draws, starts, lengths = (field[kept] for field in spans)
         return PackPlan(rows, draws, starts, lengths, bounds)
 
-    def in_order(self, packs: Ints) -> "PackPlan":
-        """The given packs."""
-        sizes = np.diff(self.bounds)[packs]
-        spans = runs(self.spans_before(packs), sizes)
-        fields = (self.rows, self.draws, self.starts, self.lengths)
-        rows, draws, starts, lengths = (field[spans] for field in fields)
-        return PackPlan(rows, draws, starts, lengths, offsets_of(sizes))
-
     def spans_before(self, units: Ints) -> Ints:
         return self.bounds[units] - self.bounds[:1]
 
     @classmethod
     def join(cls, plans: Sequence[Plan]) -> "PackPlan":
         return PackPlan(
-            _joined(plans, "rows"),
-            _joined(plans, "draws"),
-            _joined(plans, "starts"),
-            _joined(plans, "lengths"),
-            _joined_bounds(plans),
+            _join_field(plans, "rows"),
+            _join_field(plans, "draws"),
+            _join_field(plans, "starts"),
+            _join_field(plans, "lengths"),
+            _join_bounds(plans),
         )
 
 
@@ -113,7 +105,7 @@ class BucketPlan(Plan):
         return map(BucketPlan, *rows, *_views(starts, stops + 1, self.bounds))
 
     def after(self, rows: int) -> "BucketPlan":
-        """The same without some first rows of its first bucket."""
+        """Return the plan without some first rows of its first bucket."""
         bounds = np.append(self.bounds[0] + rows, self.bounds[1:])
         return BucketPlan(self.rows[rows:], self.draws[rows:], bounds)
 
@@ -122,19 +114,21 @@ class BucketPlan(Plan):
 
     @classmethod
     def join(cls, plans: Sequence[Plan]) -> "BucketPlan":
-        return BucketPlan(_joined(plans, "rows"), _joined(plans, "draws"), _joined_bounds(plans))
+        return BucketPlan(
+            _join_field(plans, "rows"), _join_field(plans, "draws"), _join_bounds(plans)
+        )
 
 
 def _views(starts: Ints, stops: Ints, *arrays: Ints) -> list[Iterator[Ints]]:
-    """For each array, its views between the bounds. A list of slices would set off the collector."""
+    """Return each array's views between the bounds. A list of slices would set off the collector."""
     slices = tee(map(slice, starts.tolist(), stops.tolist()), len(arrays))
-    return [map(array.__getitem__, own) for array, own in zip(arrays, slices, strict=True)]
+    return [map(array.__getitem__, cuts) for array, cuts in zip(arrays, slices, strict=True)]
 
 
-def _joined_bounds(plans: Sequence[Plan]) -> Ints:
+def _join_bounds(plans: Sequence[Plan]) -> Ints:
     sizes = [np.diff(plan.bounds) for plan in plans if isinstance(plan, PackPlan | BucketPlan)]
     return offsets_of(np.concatenate(sizes))
 
 
-def _joined(plans: Sequence[Plan], field: str) -> Ints:
+def _join_field(plans: Sequence[Plan], field: str) -> Ints:
     return np.concatenate([getattr(plan, field) for plan in plans])

@@ -24,7 +24,7 @@ _AT_ONCE = 1 << 16
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Sample(Order):
-    """Rows drawn by ``values``: each row's weight or, if ``balanced``, the number of its class.
+    """The order that draws rows by ``values``: each row's weight or, if ``balanced``, its class.
 
     ``name`` stands for the values in a loader state.
     """
@@ -41,7 +41,7 @@ class Sample(Order):
         return True
 
     def subset(self, rows: Ints) -> "Sample":
-        """The same order over some of the rows."""
+        """Return this order over some of the rows."""
         return replace(self, values=self.values[rows])
 
     @cached_property
@@ -55,7 +55,7 @@ class Sample(Order):
 
     @cached_property
     def available(self) -> int:
-        """How many rows can be drawn."""
+        """The number of rows that can be drawn."""
         return len(self.values) if self.balanced else int(np.count_nonzero(self.values))
 
     def length(self, rows: int) -> int:
@@ -76,6 +76,7 @@ class Sample(Order):
 
     @cached_property
     def _ends(self) -> Ints:
+        """The running sum of the weights, as whole numbers."""
         weights = self.weights
         scale, ends = 2.0 ** (62 - len(weights).bit_length()), np.empty(len(weights), np.int64)
         largest = weights.max()
@@ -86,6 +87,7 @@ class Sample(Order):
         return np.cumsum(ends, out=ends)
 
     def _draw(self, random: Words) -> Ints:
+        """Draw one row with replacement for each random word."""
         ends = self._ends
         points = _scaled(random, int(ends[-1]))
         # Smaller data fits the processor's cache, and is not worth loading Numba for.
@@ -96,7 +98,7 @@ class Sample(Order):
         )
 
     def _by_weight(self, random: Words, count: int, key: int) -> Ints:
-        """Each row waits an exponential time at the rate of its weight, and the first are taken."""
+        """Draw without replacement: rows wait exponential times by weight, and the first win."""
         rows = np.flatnonzero(self.values)
         with np.errstate(over="ignore", divide="ignore"):
             times = _exponential(random[rows]) / (self.values[rows] / self.values.max())
@@ -104,6 +106,7 @@ class Sample(Order):
         return rows[early[np.argsort(times[early], kind="stable")[:count]]]
 
     def _of_each_class(self, random: Words, count: int, key: int) -> Ints:
+        """Draw without replacement, as equally from the classes as their sizes allow."""
         sizes = self._class_sizes
         order = np.argsort(random)
         order = order[np.argsort(self.values[order], kind="stable")]
@@ -143,7 +146,7 @@ def equal_shares(sizes: Ints, total: int, ties: Array) -> Ints:
 
 @kernel
 def _search(ends: Ints, points: Ints) -> Ints:
-    """How many ends each point has reached. Searches go in step, so that their waits overlap."""
+    """Count the ends that each point has reached. Searches go in step, so that their waits overlap."""
     found = np.zeros(len(points), np.int64)
     for start in range(0, len(points), 128):
         rows, some, width = found[start : start + 128], points[start : start + 128], len(ends)
@@ -157,7 +160,7 @@ def _search(ends: Ints, points: Ints) -> Ints:
 
 
 def _scaled(random: Words, total: int) -> Ints:
-    """``random * total >> 64``, which spreads its rounding evenly where a remainder would not."""
+    """Return ``random * total >> 64``, which spreads its rounding evenly, as a remainder would not."""
     mask = 2**32 - 1
     high, low = random >> 32, random & mask
     first = high * (total & mask) + (low * (total & mask) >> 32)
@@ -166,7 +169,7 @@ def _scaled(random: Words, total: int) -> Ints:
 
 
 def _exponential(random: Words) -> Array:
-    """Minus the logarithm of each word as a share of its range, by the series of artanh."""
+    """Return minus the logarithm of each word as a share of its range, by the series of artanh."""
     mantissa, exponent = np.frexp(((random >> 12).astype(np.float64) + 0.5) / 2.0**52)
     ratio = (1 - mantissa) / (1 + mantissa)
     square, series = ratio * ratio, np.zeros(len(random))

@@ -16,7 +16,7 @@ _AT_ONCE = 1 << 16
 
 
 def apportion(total: int, shares: Sequence[Fraction]) -> list[int]:
-    """Whole sizes that add up to ``total``. The largest remainders round up, the earlier first.
+    """Return whole sizes that add up to ``total``. The largest remainders round up, the earlier first.
 
     >>> apportion(200, [Fraction(70, 100), Fraction(15, 100), Fraction(15, 100)])
     [140, 30, 30]
@@ -33,7 +33,7 @@ def _shuffled(size: int, key: int) -> Ints:
 
 
 def at_random(rows: int, shares: Sequence[Fraction], seed: int) -> Ints:
-    """Each row's part, with the sizes of ``apportion``."""
+    """Return each row's part, at random, with the sizes of ``apportion``."""
     ends = np.cumsum(apportion(rows, shares))
     places, parts = Permutation(rows, derive(seed, "split", rows)), np.empty(rows, np.int64)
     for start in range(0, rows, _AT_ONCE):
@@ -43,7 +43,7 @@ def at_random(rows: int, shares: Sequence[Fraction], seed: int) -> Ints:
 
 
 def stratified(classes: Ints, shares: Sequence[Fraction], seed: int) -> Ints:
-    """The same, with each class shared out within one row of its due."""
+    """Return each row's part, at random, with each class shared out within one row of its due."""
     key = derive(seed, "split", len(classes))
     order = _shuffled(len(classes), key)
     order = order[np.argsort(classes[order], kind="stable")]
@@ -54,7 +54,7 @@ def stratified(classes: Ints, shares: Sequence[Fraction], seed: int) -> Ints:
 
 
 def _quotas(sizes: Ints, shares: Sequence[Fraction], key: int) -> Ints:
-    """Classes by parts: how many rows each gives to each. The largest part gets every class."""
+    """Return how many rows each class gives to each part. The largest part gets every class."""
     due = sizes[:, None] * np.array([float(share) for share in shares])
     quotas: Ints = (due + 1e-9).astype(np.int64)
     order, main = _shuffled(len(sizes), derive(key, "classes")), shares.index(max(shares))
@@ -81,7 +81,7 @@ def _quotas(sizes: Ints, shares: Sequence[Fraction], key: int) -> Ints:
 
 
 def grouped(groups: Ints, classes: Ints | None, shares: Sequence[Fraction], seed: int) -> Ints:
-    """Each row's part, with every group whole, and the parts as near their shares as that allows.
+    """Return each row's part, with every group whole, and the parts as near their shares as can be.
 
     Groups are taken in random order, except that one too large for the smallest part goes first.
     Where groups are few, the best of some such orders is kept.
@@ -97,10 +97,10 @@ def grouped(groups: Ints, classes: Ints | None, shares: Sequence[Fraction], seed
         order = _shuffled(len(sizes), derive(seed, "split", len(sizes), attempt))
         order = order[np.argsort(-oversized[order], kind="stable")]
         entries = runs(offsets_of(widths)[order], widths[order])
-        held, parts = np.zeros(due.shape), np.empty(len(sizes), np.int64)
+        placed, parts = np.zeros(due.shape), np.empty(len(sizes), np.int64)
         bounds = offsets_of(widths[order])
-        parts[order] = _place(bounds, pairs[entries] % kinds, counts[entries], due, held)
-        off = int((np.abs(held - due) * 64).astype(np.int64).sum())
+        parts[order] = _place(bounds, pairs[entries] % kinds, counts[entries], due, placed)
+        off = int((np.abs(placed - due) * 64).astype(np.int64).sum())
         if best is None or off < best[0]:
             best = off, parts
     assert best is not None
@@ -108,7 +108,7 @@ def grouped(groups: Ints, classes: Ints | None, shares: Sequence[Fraction], seed
 
 
 @kernel
-def _place(bounds: Ints, classes: Ints, counts: Ints, due: Array, held: Array) -> Ints:
+def _place(bounds: Ints, classes: Ints, counts: Ints, due: Array, placed: Array) -> Ints:
     """Give each group in turn to the part that is furthest from its due of that group's classes."""
     parts, used = np.empty(len(bounds) - 1, np.int64), np.zeros(len(due), np.bool_)
     empty = len(due)
@@ -119,18 +119,20 @@ def _place(bounds: Ints, classes: Ints, counts: Ints, due: Array, held: Array) -
                 continue
             cost = 0.0
             for i in range(bounds[group], bounds[group + 1]):
-                cost += counts[i] * (held[part, classes[i]] + counts[i] / 2) / due[part, classes[i]]
+                cost += (
+                    counts[i] * (placed[part, classes[i]] + counts[i] / 2) / due[part, classes[i]]
+                )
             if cost < least:
                 chosen, least = part, cost
         for i in range(bounds[group], bounds[group + 1]):
-            held[chosen, classes[i]] += counts[i]
+            placed[chosen, classes[i]] += counts[i]
         empty -= not used[chosen]
         parts[group], used[chosen] = chosen, True
     return parts
 
 
 def by_key(keys: Words, shares: Sequence[Fraction], seed: int) -> Ints:
-    """Each key's part, which depends on nothing but that key, the shares and the seed."""
+    """Return each key's part, which depends on nothing but that key, the shares and the seed."""
     ends = np.array([int(share * 2**64) for share in accumulate(shares[:-1])], np.uint64)
     points = words_at(int(words(derive(seed, "stable split"), 1)[0]), keys.view(np.int64))
     return np.searchsorted(ends, points, side="right")

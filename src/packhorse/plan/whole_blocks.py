@@ -17,7 +17,7 @@ from packhorse.util.arrays import Ints, offsets_of, runs
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class WholeBlocks(Batcher):
-    """Each of ``ranks`` gets whole blocks, in their order, and empty batches once it has run out.
+    """The batcher that gives each rank whole blocks in order, and empty batches once it has run out.
 
     The largest blocks are dealt first, each to the rank that has the fewest rows.
     """

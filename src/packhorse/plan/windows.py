@@ -21,7 +21,7 @@ def window_count(tokens: int, length: int, stride: int | None = None) -> int:
 
 
 def counts(tokens: Ints, length: int, stride: int, pad_span: int | None = None) -> Ints:
-    """The number of windows in each run.
+    """Return the number of windows in each run of tokens.
 
     With ``pad_span``, the number of tokens that a window uses, there is one more wherever it would
     hold a new token and a label.
@@ -35,6 +35,6 @@ def counts(tokens: Ints, length: int, stride: int, pad_span: int | None = None) 
 
 
 def covered(tokens: Ints, windows: Ints, span: int, stride: int) -> Ints:
-    """How many tokens of each run are in one of its windows, each of which uses ``span``."""
+    """Return how many tokens of each run are in one of its windows, each of which uses ``span``."""
     last = np.minimum(span, tokens - (windows - 1) * stride)
     return np.where(windows > 0, (windows - 1) * min(stride, span) + last, 0)

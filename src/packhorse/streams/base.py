@@ -1,4 +1,4 @@
-"""The Flow, and the stand-in for it that operators are checked against."""
+"""The Flow, which yields a stream's rows in pieces, and the source that stands for it in a pipeline."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -35,11 +35,11 @@ FlowPosition: TypeAlias = Any
 """Where a flow goes on: lists of numbers and texts that only the flow understands. None begins."""
 Pieces: TypeAlias = Generator["Piece", None, None]
 WorkMap: TypeAlias = Callable[[Any, Iterator[Any]], Generator[Any, None, None]]
-"""Gives ``work(item, trace)`` for each item, in order."""
+"""A function that yields ``work(item, trace)`` for each item in order, perhaps from workers."""
 
 
 def parse_position(position: FlowPosition, form: Any, beginning: Any) -> Any:
-    """A position, which may come from a state, checked for the form that its flow gives it."""
+    """Check that a position, which may come from a state, has a ``form``. None gives ``beginning``."""
     try:
         return beginning if position is None else msgspec.convert(position, form)
     except msgspec.ValidationError as error:
@@ -47,7 +47,7 @@ def parse_position(position: FlowPosition, form: Any, beginning: Any) -> Any:
 
 
 def position_error(how: object) -> StateError:
-    """The error for a position that the flow can't have given."""
+    """Return the error for a position that the flow can't have given."""
     return StateError(
         f"The state is damaged: its position is not in this stream ({printable(how)}). "
         "Load an earlier checkpoint."
@@ -56,7 +56,10 @@ def position_error(how: object) -> StateError:
 
 @dataclass(frozen=True)
 class Piece:
-    """Some rows, and the position after them. A flow gives at least one, and flags its last."""
+    """Some rows of a flow, and the position after them.
+
+    A flow yields at least one piece, and flags its last.
+    """
 
     rows: StreamRows
     after: FlowPosition
@@ -75,18 +78,19 @@ class Piece:
 
 
 def run_inline(work: Any, items: Iterator[Any]) -> Generator[Any, None, None]:
-    """The ``WorkMap`` that uses no workers."""
+    """Run ``work`` on each item in this thread. It is the ``WorkMap`` that uses no workers."""
     return (work(item, Trace()) for item in items)
 
 
 @dataclass(frozen=True)
 class FlowContext:
-    """Which pass over a flow is wanted, and how it is to be made."""
+    """The settings of one pass over a flow: its epoch, its lane, and how the work is done."""
 
     epoch: int = 0
     lane: int = 0
     lanes: int = 1
     skip: bool = False
+    """Whether rows and shards that can't be read are skipped."""
     run: WorkMap = run_inline
     threads: bool = False
     """Whether files may be read side by side."""
@@ -101,7 +105,7 @@ class FlowContext:
     phases: Any = None
     """For a mixture whose window is drawn again to be cut: the weights that it had."""
     eras: Sequence[Any] = ()
-    """From a state before version 3: a mixture's last window under earlier weights, with those."""
+    """A mixture's earlier weights, each with its last window, from a state before version 3."""
     loose_until: int = 0
     """Up to this window, a mixture may shuffle a few draws across a change of its weights."""
     kept_tokens: Callable[[str, Ints], Ints] | None = None
@@ -109,7 +113,10 @@ class FlowContext:
 
 
 class Flow(ABC):
-    """It holds no position, and gives the same pieces every time."""
+    """A stream's rows as a sequence of pieces, which can be resumed after any of them.
+
+    A flow holds no position, and yields the same pieces every time.
+    """
 
     about: DatasetMetadata
     shard_count: int = 1
@@ -122,11 +129,12 @@ class Flow(ABC):
     user_code: bool = False
     """Whether making the pieces runs code of the user's."""
     datasets: tuple[Source, ...] = ()
-    """The datasets that its pieces refer to."""
+    """The sources of the Datasets that its pieces refer to."""
     sized: bool = False
     """Whether it ends, and can be counted without reading."""
     endless: bool = False
     replayable: bool = True
+    """Whether it can be read more than once, which an iterator can't."""
     scheduled: bool = False
     """Whether it is drawn from a mixture whose weights change."""
     has_user_shards: bool = False
@@ -143,24 +151,24 @@ class Flow(ABC):
 
     @abstractmethod
     def pieces(self, context: FlowContext, position: FlowPosition) -> Pieces:
-        """The pieces from a position on."""
+        """Yield the pieces from a position on."""
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:
-        """What a loader state must agree with."""
+        """Return the settings that a loader state must agree with."""
 
     def position_without(
         self, context: FlowContext, position: FlowPosition, used: UsedRows
     ) -> FlowPosition:
-        """A position from which it gives, under any weights, only the rows that are not used.
+        """Return a position from which, under any weights, only the rows that are not ``used`` come.
 
-        It is None if those can't be put back into a mixture's sources.
+        The result is None if those can't be put back into a mixture's sources.
         """
         return None
 
     @property
     def datasets_by_id(self) -> dict[int, Source]:
-        """The same, as pieces find them again in a worker."""
+        """The ``datasets`` by their ids, by which pieces find them again in a worker."""
         return {id(source): source for source in self.datasets}
 
     @property
@@ -174,20 +182,20 @@ class Flow(ABC):
         return []
 
     def digest_first_rows(self) -> list[str]:
-        """A digest of the first row of each generator, as nothing else shows what that yields."""
+        """Return a digest of each generator's first row, as nothing else shows what it yields."""
         return []
 
     def with_shuffle(self, shuffle: Shuffle) -> "Flow":
-        """The same with its shards in a new order each epoch, where it has a say in that."""
+        """Return this flow with its shards in a new order each epoch, where it decides their order."""
         return self
 
     def wrap_passes(self, wrap: Callable[["Flow"], "Flow"]) -> "Flow":
-        """The same with a flow on top of each pass over the data."""
+        """Return this flow with ``wrap`` applied to each pass over the data, beneath any repeat."""
         return wrap(self)
 
     @property
     def needs_buffer(self) -> bool:
-        """Whether permuting it leaves neighbours together."""
+        """Whether ``with_shuffle`` leaves neighbouring rows together, so a buffer must mix them."""
         return True
 
 
@@ -208,7 +216,7 @@ _FACTS = (
 
 @dataclass(frozen=True, eq=False)
 class FlowOperator(Flow):
-    """A flow on top of another. Unless it says otherwise, the same is known of it."""
+    """A flow on top of another, whose facts it shares unless ``_facts`` says otherwise."""
 
     inner: Flow
 
@@ -218,7 +226,7 @@ class FlowOperator(Flow):
         vars(self).update(self._facts())
 
     def _facts(self) -> dict[str, Any]:
-        """What is not as it is for ``inner``."""
+        """Return the facts that differ from those of ``inner``."""
         return {}
 
     def position_without(
@@ -229,6 +237,7 @@ class FlowOperator(Flow):
         return position and [count, position]
 
     def _with_step(self, step: str) -> dict[str, Any]:
+        """Return the description of ``inner`` with one more step."""
         inner = self.inner.describe()
         return inner | {"steps": f"{inner.get('steps', '')} {step}".strip()}
 
@@ -256,7 +265,10 @@ class FlowOperator(Flow):
 
 
 class StreamPlaceholder(Root):
-    """A flow's first rows, read only if an operator asks for them. Each window takes its place."""
+    """The source that stands for a flow in a Stream's pipeline, until a window takes its place.
+
+    It holds the flow's first rows, which are read only if an operator asks for them.
+    """
 
     _rebuilt = (*Root._rebuilt, "rows")
 
@@ -275,7 +287,7 @@ class StreamPlaceholder(Root):
 
     @cached_property
     def rows(self) -> StreamRows:
-        """The first piece that has any."""
+        """The rows of the first piece that has any."""
         faults: list[str] = []
         with closing(
             self.flow.pieces(FlowContext(skip=True, piece_rows=64, preview=True), None)

@@ -1,4 +1,4 @@
-"""From a Stream's pipeline to the flow that is read.
+"""Turning a Stream's pipeline into the flow that is read.
 
 Such a pipeline's source is a *template*: lazy operators over a ``StreamPlaceholder``. They run as each
 batch is made. Its shuffle is not yet in the flow, so that operators written after it go beneath it.
@@ -22,7 +22,7 @@ _LEAST_ROWS = 64
 
 @dataclass(frozen=True)
 class FlowOrder(Order):
-    """An order that is in the flow already, as that of a mixture is."""
+    """A shuffled order that the flow has applied already, as a mixture's flow does."""
 
     @property
     def shuffled(self) -> bool:
@@ -30,9 +30,16 @@ class FlowOrder(Order):
 
 
 def flow_in(pipeline: Pipeline) -> Flow | None:
-    """The flow beneath a Stream's pipeline, as it is before its shuffle."""
+    """Return the unshuffled flow beneath a Stream's pipeline, or None for a Dataset's."""
     root = pipeline.source.provenance.root
     return root.flow if isinstance(root, StreamPlaceholder) else None
+
+
+def flow_of(pipeline: Pipeline) -> Flow:
+    """Return the unshuffled flow beneath a pipeline that is known to be a Stream's."""
+    flow = flow_in(pipeline)
+    assert flow is not None
+    return flow
 
 
 def has_read_first_rows(pipeline: Pipeline) -> bool:
@@ -42,9 +49,8 @@ def has_read_first_rows(pipeline: Pipeline) -> bool:
 
 
 def ordered_flow(pipeline: Pipeline) -> Flow:
-    """The flow with its shuffle."""
-    flow, order = flow_in(pipeline), pipeline.order
-    assert flow is not None
+    """Return the flow of a Stream's pipeline with its shuffle applied."""
+    flow, order = flow_of(pipeline), pipeline.order
     if not isinstance(order, Shuffle):
         return flow
     flow, bulk = flow.with_shuffle(order), None if order.buffer else BULK
@@ -54,7 +60,7 @@ def ordered_flow(pipeline: Pipeline) -> Flow:
 
 
 def planning_flow(pipeline: Pipeline) -> Flow:
-    """The flow whose pieces are the windows that are planned."""
+    """Return the flow whose pieces are the windows that the batcher plans."""
     if type(pipeline.batcher) is Batcher:
         return GatherFlow(ordered_flow(pipeline), _LEAST_ROWS)
     window = pipeline.batcher.window
@@ -62,24 +68,22 @@ def planning_flow(pipeline: Pipeline) -> Flow:
 
 
 def worker_template(template: Source) -> Source:
-    """A template without its flow, to be sent to workers."""
-    return rebased(
-        template,
-        WorkerPlaceholder(
-            template.provenance.root.info.about, template.provenance.root.info.user_code
-        ),
-    )
+    """Return a template without its flow, to be sent to workers."""
+    info = template.provenance.root.info
+    return rebased(template, WorkerPlaceholder(info.about, info.user_code))
 
 
 def with_flow(pipeline: Pipeline, flow: Flow) -> Pipeline:
-    """The same lazy operators over another flow."""
+    """Return the pipeline with its lazy operators over another flow."""
     return replace(pipeline, source=rebased(pipeline.source, StreamPlaceholder(flow)))
 
 
 def stage_maps(pipeline: Pipeline, then: Stage | None = None) -> Pipeline:
-    """The pipeline with its lazy operators, and then one more stage, run before any planning."""
-    flow, source = flow_in(pipeline), pipeline.source
-    assert flow is not None
+    """Move a pipeline's lazy operators into its flow, where they run before any planning.
+
+    The stage ``then`` follows them.
+    """
+    flow, source = flow_of(pipeline), pipeline.source
     if source is not source.provenance.root or flow.lazy:
         flow = add_stage(flow, Evaluate(worker_template(source)))
     return replace(

@@ -1,4 +1,4 @@
-"""Chats as a stage of a stream."""
+"""Encoding chats as a stage of a stream."""
 
 from collections import Counter
 
@@ -16,12 +16,12 @@ from packhorse.streams.stages import Stage
 
 
 class ChatStage(Stage):
-    """Replaces records with token ids and labels, and leaves out those that have none."""
+    """The stage that replaces records with token ids and labels, and drops those that have none."""
 
     needs_main_process = True
 
     def __init__(self, encoder: ChatEncoder) -> None:
-        self._encoder, self._said = encoder, set[str]()
+        self._encoder, self._reported = encoder, set[str]()
         self.name = encoder.name
 
     def __call__(self, rows: StreamRows, visit: Visit) -> StreamRows:
@@ -32,8 +32,8 @@ class ChatStage(Stage):
                 encoded.columns[IMAGES], encoder.root_of(rows)
             )
         counts = encoded.counts
-        new = Counter({name: counts[name] for name in counts.keys() - self._said})
-        self._said.update(new)
+        new = Counter({name: counts[name] for name in counts.keys() - self._reported})
+        self._reported.update(new)
         for note in chat_warnings(new):
             warn(f"{rows.info.about.source}, so far: {note}")
         columns = {

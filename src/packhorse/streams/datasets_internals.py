@@ -21,7 +21,7 @@ _ROW_BY_ROW = (
 
 
 def can_be_sharded(dataset: Any) -> bool:
-    """Whether this is an IterableDataset of ``datasets`` whose shards together hold just its rows."""
+    """Return whether this is a ``datasets`` iterable whose shards together hold just its rows."""
     if not type(dataset).__module__.startswith("datasets."):
         return False
     step: Any = getattr(dataset, "_ex_iterable", None)

@@ -1,4 +1,4 @@
-"""A stream's batches keep the columns and types of its first rows, whatever later rows have.
+"""Keeping a stream's batches to the columns and types of its first rows, whatever later rows have.
 
 A later row that differs is marked as it is read. It is refused only where the column is handed over,
 so a column that nothing uses may hold anything.
@@ -22,17 +22,16 @@ from packhorse.streams.rows import Chunk, StreamRows
 from packhorse.util.arrays import TOKENS, Ints
 
 _DECISIVE = (TOKENS, "labels", ATTENTION, *MASKS)
-"""These say what is learned, so a batch can't do without one that only some rows have."""
+"""The columns that say what is learned, so a batch can't do without one that only some rows have."""
 
 
 def check_kinds(root: StreamRows, rows: Ints, names: Iterable[str]) -> None:
     """Refuse a row that has another kind of value than the first rows in one of some columns."""
     for (name, kind), marked in root.row_origins.mismatches.items():
         if kind and name in names and len(found := rows[marked[rows]][:1]):
-            held = name in root.schema.names
-            value = (
-                labels_in(root.read(found, [name], Visit(0, 0, found))[name])[0] if held else None
-            )
+            value = None
+            if name in root.schema:
+                value = labels_in(root.read(found, [name], Visit(0, 0, found))[name])[0]
             raise DataError(
                 f"{root.place(int(found[0]))}, column {show(name)}: expected {kind}, as in the first "
                 f"rows, found {show(value)}. Mend the file, leave the column out with "
@@ -42,26 +41,27 @@ def check_kinds(root: StreamRows, rows: Ints, names: Iterable[str]) -> None:
 
 
 def drop_late_columns(rows: StreamRows) -> StreamRows:
-    """Some rows as they were read, without the columns that the first rows lack."""
+    """Return rows as they were read, without the columns that the stream's first rows lack."""
     if not isinstance(rows, Chunk) or not (late := rows.row_origins.late_columns):
         return rows
     kept = [name for name in rows.schema.names if name not in late]
-    every, mismatches = (
-        np.arange(len(rows)),
-        {key: m for key, m in rows.row_origins.mismatches.items() if key[1]},
-    )
+    every = np.arange(len(rows))
+    mismatches = {key: marked for key, marked in rows.row_origins.mismatches.items() if key[1]}
     columns = rows.read(every, kept, Visit(0, 0, every))
     return Chunk(columns, replace(rows.row_origins, mismatches=mismatches), rows.info.about)
 
 
 def find_late_columns(template: Source, root: Source | None) -> tuple[str, ...]:
-    """The columns that batches leave out: some rows have brought them, and no operator makes them."""
+    """Return the columns that batches leave out: later rows brought them, and no operator makes them.
+
+    One that says what is learned is refused instead.
+    """
     if not isinstance(root, StreamRows) or not root.row_origins.late_columns:
         return ()
     usual = template.schema.names
     late = tuple(name for name in root.row_origins.late_columns if name not in usual)
     for name in late:
-        if name in _DECISIVE and name in rebased(template, root).schema.names:
+        if name in _DECISIVE and name in rebased(template, root).schema:
             row = int(np.argmax(root.row_origins.mismatches[name, ""]))
             raise DataError(
                 f"{root.place(row)}: the column {show(name)} is "
@@ -71,17 +71,15 @@ def find_late_columns(template: Source, root: Source | None) -> tuple[str, ...]:
 
 
 def apply_template(template: Source, root: Source, late: tuple[str, ...] = ()) -> Source:
-    """A stream's lazy operators over some of its rows, as those are handed over without ``late``."""
+    """Put a stream's lazy operators over some of its rows, to be handed over without ``late``."""
     source = rebased(template, root)
-    return (
-        _DriftChecked(source, root, late)
-        if isinstance(root, StreamRows) and root.row_origins.mismatches
-        else source
-    )
+    if isinstance(root, StreamRows) and root.row_origins.mismatches:
+        return _DriftChecked(source, root, late)
+    return source
 
 
 class _DriftChecked(Operator):
-    """Checks the columns that are read, and leaves out the ``late`` ones."""
+    """An operator that checks the kinds of value in what is read, and leaves out ``late`` columns."""
 
     def __init__(self, inner: Source, rows: StreamRows, late: tuple[str, ...]) -> None:
         super().__init__(inner)
@@ -92,24 +90,24 @@ class _DriftChecked(Operator):
         return Schema(each for each in self.inner.schema if each.name not in self._late)
 
     def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
-        return self._kept(self.inner.read(rows, columns, visit), rows)
+        return self._check_and_drop(self.inner.read(rows, columns, visit), rows)
 
     def fetch(self, rows: Ints, visit: Visit) -> Fetched:
         found = self.inner.fetch(rows, visit)
         if isinstance(found, dict):
-            return self._kept(found, rows)
+            return self._check_and_drop(found, rows)
         return [
-            self._kept(row, rows[at : at + 1]) if type(row) is dict else row
+            self._check_and_drop(row, rows[at : at + 1]) if type(row) is dict else row
             for at, row in enumerate(found)
         ]
 
-    def _kept(self, columns: Columns, rows: Ints) -> Columns:
+    def _check_and_drop(self, columns: Columns, rows: Ints) -> Columns:
         check_kinds(self._rows, rows, columns)
         return {name: column for name, column in columns.items() if name not in self._late}
 
 
 class ProjectedWithLate(Projected):
-    """Removes or renames some columns, and keeps any that the stream's first rows lack."""
+    """A projection that removes or renames columns, and keeps any that the first rows lack."""
 
     def over(self, inner: Source) -> "ProjectedWithLate":
         operator, root = copy.copy(self), inner.provenance.root

@@ -1,4 +1,4 @@
-"""Files as shards. A row that is unlike their first rows is marked, for ``steady`` to judge."""
+"""Files as the shards of a stream. A row unlike the first rows is marked, for ``drift.py`` to judge."""
 
 import contextlib
 import threading
@@ -50,7 +50,7 @@ _finding_head = threading.Lock()
 
 
 class FileShards(Shards):
-    """Whole files, or the parts of them that their format can read apart."""
+    """Shards that are whole files, or the parts of files that their format can read separately."""
 
     can_preview = True
 
@@ -58,7 +58,7 @@ class FileShards(Shards):
         self, label: str, files: list[File], format: Format, columns: tuple[str, ...] | None
     ) -> None:
         files = [replace(file, keep=True) if file.remote else file for file in files]
-        self.files, self._unsettled, self._columns = files, format, columns
+        self.files, self._given_format, self._columns = files, format, columns
         self._shards, sizes = zip(*format.shards_of(files), strict=True)
         self.about = DatasetMetadata(
             label, origin_unit=format.unit, base=base_of(files), classes=dict(format.classes)
@@ -74,7 +74,7 @@ class FileShards(Shards):
         first_error = None
         for file in self.files[:_FILES_TRIED]:
             try:
-                format = self._unsettled.for_stream(file, columns_within(file, self._columns))
+                format = self._given_format.for_stream(file, columns_within(file, self._columns))
                 with closing(blocks_in(format, file, self._columns)) as blocks:  # type: ignore[type-var]
                     for parsed in (found for block in blocks for found in _readable_rows(block)):
                         for note in parsed.notes:
@@ -102,7 +102,7 @@ class FileShards(Shards):
 
     @cached_property
     def fingerprint(self) -> str:
-        first = self._chunk(0, self.files[0], self._head[1], 0)
+        first = self._make_chunk(0, self.files[0], self._head[1], 0)
         sizes = [file.size for file in self.files]
         # Sizes can't tell that two files of one size have changed places.
         times = Counter(sizes)
@@ -111,10 +111,10 @@ class FileShards(Shards):
         return digest(sizes, self.weights.tolist(), digest_rows(first, np.arange(1)), ends)
 
     def name(self, shard: int) -> str:
-        return printable(self._unsettled.shard_name(self._shards[shard]))
+        return printable(self._given_format.shard_name(self._shards[shard]))
 
     def read(self, shard: int, epoch: int, skip: bool) -> ShardRuns:
-        file, done, reached, repeats = self._shards[shard], 0, 0, _ValueInterner()
+        file, done, reached, interner = self._shards[shard], 0, 0, _ValueInterner()
         if not self.is_remote:
             check_unchanged(file, sample=True)
         with contextlib.nullcontext() if "_head" in vars(self) else _finding_head:
@@ -124,27 +124,28 @@ class FileShards(Shards):
                 if not self.is_remote:
                     check_unchanged(file)
                 swollen, reached = block.size > _SWELLING * (block.done - reached), block.done
-                for found in self._chunks(shard, file, block, done, skip):
+                for found in self._read_block(shard, file, block, done, skip):
                     if (
                         swollen
                         and isinstance(found, Chunk)
                         and block.size > _LONG_BYTES * len(found)
                     ):
-                        repeats.share(found)
+                        interner.intern_values(found)
                     done += 1 if isinstance(found, SkippedRow) else len(found)
                     yield found
         if not self.is_remote:
             check_unchanged(file)
-        if not done and self._unsettled.must_have_rows(file):
+        if not done and self._given_format.must_have_rows(file):
             raise DataError(
                 f'{self.name(shard)} has no rows. Remove it, or pass on_error="skip" to the Loader.'
             )
 
-    def _chunks(
+    def _read_block(
         self, shard: int, file: File, block: Block, done: int, skip: bool
     ) -> Iterator[Chunk | SkippedRow]:
+        """Yield a block's rows. With ``skip``, a block that has a fault is parsed row by row."""
         try:
-            yield self._chunk(shard, file, block.parse(), done)
+            yield self._make_chunk(shard, file, block.parse(), done)
         except DataError as error:
             if not skip or block.row_blocks is None or isinstance(error, TooSparse):
                 raise
@@ -152,14 +153,15 @@ class FileShards(Shards):
             return
         for row in block.row_blocks():
             try:
-                found: Chunk | SkippedRow = self._chunk(shard, file, row.parse(), done)
+                found: Chunk | SkippedRow = self._make_chunk(shard, file, row.parse(), done)
             except DataError as error:
                 found = SkippedRow(str(error))
             done += 1 if isinstance(found, SkippedRow) else len(found)
             yield found
 
-    def _chunk(self, shard: int, file: File, parsed: ParsedBlock, done: int) -> Chunk:
-        size, name = len(parsed.lines), self._unsettled.shard_name(file)
+    def _make_chunk(self, shard: int, file: File, parsed: ParsedBlock, done: int) -> Chunk:
+        """Turn parsed rows, which follow ``done`` others of their shard, into a Chunk."""
+        size, name = len(parsed.lines), self._given_format.shard_name(file)
         if not size:
             return Chunk.empty(self.about)
         numbers = np.arange(size) + ((shard << SHARD_BITS) + done)
@@ -189,46 +191,47 @@ class FileShards(Shards):
         return ArrowColumn(field, array).take(np.arange(len(array)))
 
     def _find_mismatches(self, arrays: dict[str, pa.Array]) -> dict[tuple[str, str], Array]:
-        """The rows that have a column that the first rows lack, or another kind of value in one."""
+        """Mark the rows that have a column that the first rows lack, or another kind of value."""
         mismatches = {}
         for name, array in arrays.items():
             if name not in self._kinds:
                 mismatches[name, ""] = array.is_valid().to_numpy(zero_copy_only=False)
-            elif expected := self._expected(name):
+            elif expected := self._expected_kind(name):
                 known = {"", expected, *{_NUMBER: [_WHOLE], "a list": [_NUMBERS]}.get(expected, ())}
                 if array.type == JSON or not set(_kinds_in(array[:0])) <= known:
                     mismatches[name, expected] = ~np.isin(_kinds_in(array, each=True), list(known))
         mismatches = {key: marked for key, marked in mismatches.items() if marked.any()}
         if late := [marked for (_, kind), marked in mismatches.items() if not kind]:
             for name in self._kinds:  # A column that is gone may be there under a new name.
-                if name not in arrays and (expected := self._expected(name)):
+                if name not in arrays and (expected := self._expected_kind(name)):
                     mismatches[name, expected] = np.any(late, axis=0)
         return mismatches
 
-    def _expected(self, name: str) -> str:
-        """The one kind of value that a column began with, or "" if it had none or several."""
+    def _expected_kind(self, name: str) -> str:
+        """Return the one kind of value that a column began with, or "" for none or several."""
         known = self._kinds[name][0]
         known = known - {_WHOLE} or known
         return min(known) if len(known) == 1 else ""
 
 
 class _ValueInterner:
-    """Makes equal long values one object, as a small file may repeat them into gigabytes."""
+    """A table that makes equal long values one object, as a small file may repeat gigabytes."""
 
     def __init__(self) -> None:
         self._seen: dict[str | bytes, str | bytes] = {}
         self._size = 0
 
-    def share(self, chunk: Chunk) -> None:
+    def intern_values(self, chunk: Chunk) -> None:
+        """Replace a chunk's long values, in place, with equal ones that were seen before."""
         for column in chunk.data.values() if isinstance(chunk.data, dict) else ():
             if isinstance(column, NonNumericValues):
-                column[:] = map(self._shared, column)
+                column[:] = map(self._intern, column)
 
-    def _shared(self, value: Any) -> Any:
+    def _intern(self, value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: self._shared(each) for key, each in value.items()}
+            return {key: self._intern(each) for key, each in value.items()}
         if isinstance(value, list) and value and isinstance(value[0], str | bytes | dict):
-            return list(map(self._shared, value))
+            return list(map(self._intern, value))
         if not isinstance(value, str | bytes) or len(value) < _LONG_BYTES:
             return value
         if value not in self._seen:
@@ -245,7 +248,7 @@ def _digest_end(file: File) -> str:
 
 
 def _readable_rows(block: Block) -> Iterator[ParsedBlock]:
-    """A block's rows if it has any; or if it has a fault, its first row that has none."""
+    """Yield a block's rows if it has any; or if it has a fault, its first row that has none."""
     try:
         parts = [block.parse()]
     except DataError as error:
@@ -261,6 +264,7 @@ def _readable_rows(block: Block) -> Iterator[ParsedBlock]:
 
 
 def _kind_of(value: Any) -> str:
+    """Return a JSON value's kind in the words of a message, or "" if it shows none."""
     leaf = value
     while isinstance(leaf, list):
         leaf = next((item for item in leaf if item is not None), None)
@@ -270,7 +274,7 @@ def _kind_of(value: Any) -> str:
 
 
 def _kinds_in(array: pa.Array, each: bool = False) -> list[str]:
-    """The kind of each value, "" for a missing one. Unless ``each``, one may stand for all."""
+    """Return the kind of each value, "" for a missing one. Unless ``each``, one may stand for all."""
     kind = array.type
     if kind == JSON:
         return list(map(_kind_of, to_python(array)))

@@ -35,7 +35,7 @@ from packhorse.util.arrays import Ints, offsets_of
 from packhorse.util.hashing import digest, shortened
 
 Phases: TypeAlias = Sequence[tuple[int, Mapping[str, int]]]
-"""Whole weights, each with the number of rows or tokens from which they hold."""
+"""A schedule: whole weights, each with the number of rows or tokens from which they hold."""
 WINDOW = 1024
 SOURCE, WEIGHTS = "source ", "weights"
 """How the description begins the key of a source, and the key of the weights."""
@@ -48,7 +48,10 @@ PHASE_BITS = 32
 
 
 class _MixturePosition(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
-    """``held`` is a digest of the weights under which the sources have their credits."""
+    """Where a mixture goes on: its window, how much it has drawn, and each source's place and credit.
+
+    ``held`` is a digest of the weights under which the sources have their credits.
+    """
 
     window: Count
     drawn: Count
@@ -59,7 +62,7 @@ class _MixturePosition(msgspec.Struct, array_like=True, forbid_unknown_fields=Tr
 
 
 def schedules_agree(first: Phases, second: Phases, drawn: int) -> bool:
-    """Whether two schedules give the same draws, up to so many rows or tokens."""
+    """Return whether two schedules give the same draws, up to ``drawn`` rows or tokens."""
     then, now = (
         [(at, {k: v for k, v in weights.items() if v}) for at, weights in phases if at <= drawn]
         for phases in (first, second)
@@ -69,7 +72,7 @@ def schedules_agree(first: Phases, second: Phases, drawn: int) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class MixtureFlow(Flow):
-    """A position has the window's number, what has been drawn, and each source's place and credit."""
+    """The flow of ``ph.mix``, which draws a window of rows at a time from several flows by weight."""
 
     flows: Mapping[str, Flow]
     phases: Phases
@@ -112,44 +115,46 @@ class MixtureFlow(Flow):
         return {**sources, WEIGHTS: phases, "by": by, "stop": self.stop, "mix seed": self.seed}
 
     @contextmanager
-    def _opened(
+    def _open_inputs(
         self, context: FlowContext, position: FlowPosition
     ) -> Iterator[tuple[_MixturePosition, list["_MixtureInput"]]]:
         at = parse_position(position, _MixturePosition, _MixturePosition(0, 0, "", {}))
         with ExitStack() as stack:
-            taps = []
+            sources = []
             for name, flow in self.flows.items():
                 place, used = at.places.get(name), at.used.get(name)
-                taps.append(_MixtureInput(name, flow, context, self.by_tokens, place, used))
-                stack.callback(taps[-1].close)
-            yield at, taps
+                sources.append(_MixtureInput(name, flow, context, self.by_tokens, place, used))
+                stack.callback(sources[-1].close)
+            yield at, sources
 
     def pieces(self, context: FlowContext, position: FlowPosition) -> Pieces:
-        with self._opened(context, position) as (at, taps):
-            drawn, held, usual = at.drawn, at.held, context.phases or self.phases
-            credits = np.array([at.places.get(tap.name, [0] * 4)[3] for tap in taps], np.int64)
+        with self._open_inputs(context, position) as (at, sources):
+            drawn, credited, usual = at.drawn, at.held, context.phases or self.phases
+            credits = np.array(
+                [at.places.get(source.name, [0] * 4)[3] for source in sources], np.int64
+            )
             for number in itertools.count(at.window + 1):
                 phases = next((old for until, old in context.eras if number <= until), usual)
                 (which, when), filled, ended = np.empty((2, WINDOW), np.int64), 0, False
                 while filled < WINDOW and not ended:
-                    when[filled:], weights, room = self._in_force(phases, drawn * context.lanes)
+                    when[filled:], weights, room = self._phase_at(phases, drawn * context.lanes)
                     named = zip(self.flows, weights.tolist(), strict=True)
-                    if (name := digest({k: v for k, v in named if v})[:8]) != held:
-                        held, credits[:] = name, 0
+                    if (name := digest({k: v for k, v in named if v})[:8]) != credited:
+                        credited, credits[:] = name, 0
                     room = -(-room // context.lanes)
-                    count, spent, ended = self._some(taps, weights, credits, which[filled:], room)
+                    count, spent, ended = self._draw_some(
+                        sources, weights, credits, which[filled:], room
+                    )
                     filled, drawn = filled + count, drawn + spent
-                key, when = (
-                    derive(self.seed, "mix", context.epoch, context.lane, number),
-                    when[:filled],
-                )
+                key = derive(self.seed, "mix", context.epoch, context.lane, number)
+                when = when[:filled]
                 which = shuffle_in_groups(
                     which[:filled], when * (number > context.loose_until), key
                 )
-                piece = self._piece(taps, which, when << PHASE_BITS)
-                places = {t.name: [*t.place, int(c)] for t, c in zip(taps, credits, strict=True)}
-                used = {tap.name: tap.used for tap in taps if tap.used}
-                after = [number, drawn, held, places, *[used] * bool(used)]
+                piece = self._make_piece(sources, which, when << PHASE_BITS)
+                places = {t.name: [*t.place, int(c)] for t, c in zip(sources, credits, strict=True)}
+                used = {source.name: source.used for source in sources if source.used}
+                after = [number, drawn, credited, places, *[used] * bool(used)]
                 yield replace(piece, after=after, last=ended, serial=number, drawn=drawn)
                 if ended:
                     return
@@ -157,9 +162,9 @@ class MixtureFlow(Flow):
     def position_without(
         self, context: FlowContext, position: FlowPosition, used: UsedRows
     ) -> FlowPosition:
-        with self._opened(context, position) as (at, taps):
+        with self._open_inputs(context, position) as (at, sources):
             drawn, places, ahead = at.drawn, {}, {}
-            for number, tap in enumerate(taps):
+            for number, source in enumerate(sources):
                 first, mine = number << TURN_BITS, used.tickets >> TURN_BITS == number
                 tickets = np.arange(first, used.tickets[mine].max(initial=first - 1) + 1)
                 begun = used.partial_spans[used.partial_spans[:, 0] >> TURN_BITS == number] - [
@@ -167,68 +172,76 @@ class MixtureFlow(Flow):
                     0,
                     0,
                 ]
-                place, spans, spent = tap.position_without(
+                place, spans, spent = source.position_without(
                     np.flatnonzero(used.is_gone(tickets)), begun
                 )
-                drawn, places[tap.name] = drawn + spent, [*place, 0]
+                drawn, places[source.name] = drawn + spent, [*place, 0]
                 if len(spans):
-                    ahead[tap.name] = [encode_spans(spans), 0]
+                    ahead[source.name] = [encode_spans(spans), 0]
         return [at.window, drawn, "", places, ahead]
 
-    def _in_force(self, phases: Phases, drawn: int) -> tuple[int, Ints, int]:
-        """The phase after so much has been drawn, its weights, and for how much more they hold."""
+    def _phase_at(self, phases: Phases, drawn: int) -> tuple[int, Ints, int]:
+        """Return the phase after so much has been drawn, its weights, and how much longer they hold."""
         phase = bisect.bisect_right(phases, drawn, key=lambda each: each[0]) - 1
         room = phases[phase + 1][0] - drawn if phase + 1 < len(phases) else 2**62
         weights = [phases[phase][1].get(name, 0) for name in self.flows]
         return phase, np.array(weights, np.int64), room
 
-    def _some(
-        self, taps: list["_MixtureInput"], weights: Ints, credits: Ints, out: Ints, room: int
+    def _draw_some(
+        self, sources: list["_MixtureInput"], weights: Ints, credits: Ints, out: Ints, room: int
     ) -> tuple[int, int, bool]:
-        """Draw until a source needs more rows, and get it those. Also says if the mixture has ended."""
-        costs = [tap.costs[tap.offset :][: len(out)] for tap in taps]
+        """Draw until a source needs more rows, and get it those.
+
+        Returns the number of draws, what they cost, and whether the mixture has ended.
+        """
+        costs = [source.costs[source.offset :][: len(out)] for source in sources]
         bounds = offsets_of(np.array(list(map(len, costs))))
         heads = bounds[:-1].copy()
-        count, spent, dry = draw(
+        count, spent, run_dry = draw(
             weights, credits, np.concatenate(costs), heads, bounds[1:], out, room
         )
-        for tap, taken in zip(taps, (heads - bounds[:-1]).tolist(), strict=True):
-            tap.take(taken)
-        if dry >= 0 and taps[dry].exhausted:
-            taps[dry].check_had_rows()
-            others = [tap for tap, weight in zip(taps, weights, strict=True) if weight]
-            if self.stop == "first" or (self.stop == "all" and all(t.through for t in others)):
+        for source, taken in zip(sources, (heads - bounds[:-1]).tolist(), strict=True):
+            source.take(taken)
+        if run_dry >= 0 and sources[run_dry].exhausted:
+            sources[run_dry].check_had_rows()
+            others = [source for source, weight in zip(sources, weights, strict=True) if weight]
+            if self.stop == "first" or (self.stop == "all" and all(t.has_run_out for t in others)):
                 return count, spent, True
-        if dry >= 0:
-            taps[dry].refill()
+        if run_dry >= 0:
+            sources[run_dry].refill()
         return count, spent, False
 
-    def _piece(self, taps: list["_MixtureInput"], which: Ints, phases: Ints) -> Piece:
-        (index, tickets), parts, met = np.empty((2, len(which)), np.int64), {}, []
+    def _make_piece(self, sources: list["_MixtureInput"], which: Ints, phases: Ints) -> Piece:
+        """Collect the rows that were drawn into one piece, whose row ``i`` is from ``which[i]``."""
+        (index, tickets), parts, started = np.empty((2, len(which)), np.int64), {}, []
         spans = [NO_SPANS]
-        for number, tap in enumerate(taps):
-            part, pieces = tap.drain()
-            mine, turn = which == number, tap.turn - len(part)
+        for number, source in enumerate(sources):
+            part, pieces = source.drain()
+            mine, turn = which == number, source.turn - len(part)
             index[mine] = np.arange(len(part))
             tickets[mine] = index[mine] + ((number << TURN_BITS) + turn)
-            if len(part) and self.flows[tap.name].scheduled and part.row_origins.phases is not None:
+            if (
+                len(part)
+                and self.flows[source.name].scheduled
+                and part.row_origins.phases is not None
+            ):
                 phases[mine] += sum(np.divmod(part.row_origins.phases, 1 << PHASE_BITS))
-            spans.append(tap.spans_of(turn, tap.turn) + np.array([number << TURN_BITS, 0, 0]))
-            parts[tap.name] = part
-            met += pieces
+            spans.append(source.spans_of(turn, source.turn) + np.array([number << TURN_BITS, 0, 0]))
+            parts[source.name] = part
+            started += pieces
         if self.about.chat is not None:
             _check_pairs(parts)
         rows, left = MixtureRows(parts, tickets, phases, index, self.about), np.concatenate(spans)
         if (gone := left[:, 1] == left[:, 2]).any():
             rows = rows.subset(np.flatnonzero(~np.isin(tickets, left[gone, 0])))
-        piece = merge_pieces(met, rows) if met else Piece(rows, None, False)
-        check = digest([tap.check for tap in taps if len(parts[tap.name])])[:8]
+        piece = merge_pieces(started, rows) if started else Piece(rows, None, False)
+        check = digest([source.check for source in sources if len(parts[source.name])])[:8]
         return replace(piece, check=check, partial_spans=left[~gone])
 
 
 def _check_pairs(parts: Mapping[str, StreamRows]) -> None:
-    """A batch of pairs is taken apart into its halves, which one row without a rival would shift."""
-    names = {CHOSEN in part.schema.names: name for name, part in parts.items() if len(part)}
+    """Refuse to mix pairs with single answers, which would shift the halves of a batch of pairs."""
+    names = {CHOSEN in part.schema: name for name, part in parts.items() if len(part)}
     if len(names) > 1:
         raise PipelineError(
             f"The source {show(names[True])} has pairs of a chosen and a rejected answer, and "
@@ -238,7 +251,7 @@ def _check_pairs(parts: Mapping[str, StreamRows]) -> None:
 
 
 class _MixtureInput:
-    """One source. Its place is its pass, the position before its piece, and the rows taken of that.
+    """One source of a mixture, as it is being read.
 
     After a remix, some of the rows ahead of it are used. Each such row has the spans that are left of
     it, or one that is empty. It is drawn at the cost of those.
@@ -259,7 +272,7 @@ class _MixtureInput:
         self._pieces: Pieces | None = None
         self._piece: Piece | None = None
         self._taken: list[StreamRows] = []
-        self._met: list[Piece] = []
+        self._started: list[Piece] = []
         self._empty = 0
         self.turn = 0
         """How many rows have been taken since it was opened."""
@@ -272,20 +285,20 @@ class _MixtureInput:
 
     @property
     def used(self) -> list[Any] | None:
-        """What a position must hold of the rows ahead."""
+        """What a position must hold of the used rows ahead, or None if there are none."""
         if self._used is None or not len(self.spans_of(self.turn, 2**62)):
             return None
         return [self._used[0], self._used[1] + self.turn]
 
     def spans_of(self, start: int, stop: int) -> Ints:
-        """What is left of the used rows among some turns."""
+        """Return the spans that are left of the used rows among some turns."""
         if self._used is None:
             return NO_SPANS
         first, last = np.searchsorted(self._spans[:, 0], [start, stop])
         return self._spans[first:last]
 
     def position_without(self, gone: Ints, begun: Ints) -> tuple[list[Any], Ints, int]:
-        """Its place once more rows are used, the spans ahead of that, and what the use has cost."""
+        """Return its place once more rows are used, the spans ahead of that, and the use's cost."""
         turns, earlier = np.union1d(gone, begun[:, 0]), self.spans_of(0, 2**62)
         spans = np.concatenate(
             [earlier[~np.isin(earlier[:, 0], turns)], begun, np.outer(gone, [1, 0, 0])]
@@ -302,7 +315,7 @@ class _MixtureInput:
         return place, spans[passed:] - np.array([passed, 0, 0]), spent
 
     def _costs_of(self, count: int) -> Ints:
-        """Take so many rows, and give their costs."""
+        """Take so many rows, and return their costs."""
         costs = [np.empty(0, np.int64)]
         while count > 0:
             if self.offset >= len(self.costs):
@@ -314,6 +327,7 @@ class _MixtureInput:
 
     @property
     def place(self) -> list[Any]:
+        """The number of its pass, the position before its piece, and the rows taken of that."""
         return [self._pass, self._before, self.offset]
 
     @property
@@ -326,7 +340,7 @@ class _MixtureInput:
         return self._piece is not None and self._piece.last and self.offset >= len(self.costs)
 
     @property
-    def through(self) -> bool:
+    def has_run_out(self) -> bool:
         """Whether all its rows have been taken at least once."""
         if self._piece is None and not self._pass:
             self.refill()
@@ -349,14 +363,16 @@ class _MixtureInput:
                     raise no_rows_error(f"The source {show(self.name)}", context)
         if self._pieces is None:
             epoch = (context.epoch << 32) + self._pass
-            own = replace(context, epoch=epoch, kept_tokens=None, piece_rows=FlowContext.piece_rows)
+            inner = replace(
+                context, epoch=epoch, kept_tokens=None, piece_rows=FlowContext.piece_rows
+            )
             # A place counts rows into a source's piece, so that has the order of every version.
-            own = replace(own, phases=None, eras=(), loose_until=2**62)
-            self._pieces = self._flow.pieces(own, self._before)
+            inner = replace(inner, phases=None, eras=(), loose_until=2**62)
+            self._pieces = self._flow.pieces(inner, self._before)
         self._piece = piece = next(self._pieces)
         if self.offset > len(piece.rows):
             raise position_error(f"{show(self.name)} has no row {self.offset:,} there")
-        self._met += [piece] * (not self.offset)
+        self._started += [piece] * (not self.offset)
         every = np.arange(len(piece.rows))
         self.costs = np.ones(len(every), np.int64)
         if self._by_tokens and len(every):
@@ -375,14 +391,15 @@ class _MixtureInput:
             self.costs = np.where(np.isin(every, rows), np.minimum(self.costs, left), self.costs)
 
     def take(self, count: int) -> None:
+        """Set the next rows of the current piece aside for ``drain``."""
         if count and self._piece is not None:
             self._taken.append(self._piece.rows.subset(np.arange(self.offset, self.offset + count)))
             self.offset, self.turn = self.offset + count, self.turn + count
 
     def drain(self) -> tuple[StreamRows, list[Piece]]:
-        """The rows taken and the pieces begun since the last time."""
-        taken, met, self._taken, self._met = self._taken, self._met, [], []
-        return join_rows(taken or [Chunk.empty(self._flow.about)]), met
+        """Return the rows taken and the pieces started since the last call."""
+        taken, started, self._taken, self._started = self._taken, self._started, [], []
+        return join_rows(taken or [Chunk.empty(self._flow.about)]), started
 
     def close(self) -> None:
         pieces, self._pieces = self._pieces, None
@@ -391,7 +408,7 @@ class _MixtureInput:
 
 
 def has_returned_rows(position: FlowPosition) -> bool:
-    """Whether a position, or one within it, is a mixture's that lists rows from before a remix."""
+    """Return whether a position, or one within it, lists a mixture's rows from before a remix."""
     if not isinstance(position, list | tuple):
         return False
     return (len(position) == 5 and type(position[4]) is dict) or any(

@@ -26,7 +26,7 @@ _FOR_CHATS = (
 
 
 class MixtureRows(StreamRows):
-    """Rows of several sources: row ``i`` is row ``index[i]`` of the part that its ticket names."""
+    """The rows of several sources: row ``i`` is row ``index[i]`` of the part that its ticket names."""
 
     is_mixture = True
 
@@ -42,15 +42,19 @@ class MixtureRows(StreamRows):
         self._tickets, self._phases = tickets, phases
 
     @cached_property
-    def _which(self) -> Ints:
+    def _part_numbers(self) -> Ints:
         return self._tickets >> TURN_BITS
 
     def __len__(self) -> int:
         return len(self._index)
 
     def _split(self, rows: Ints) -> tuple[list[tuple[StreamRows, Ints, Ints]], Ints]:
-        """Each part that has any of the rows, which of them and its own numbers; and the way back."""
-        which, index = self._which[rows], self._index[rows]
+        """Divide some rows among the parts.
+
+        Returns each part that has any, with their places in ``rows`` and their numbers in the part;
+        and the order that puts them back.
+        """
+        which, index = self._part_numbers[rows], self._index[rows]
         found = [(part, np.flatnonzero(which == n)) for n, part in enumerate(self._parts.values())]
         order = np.concatenate([at for _, at in found])
         return [(part, at, index[at]) for part, at in found if len(at)], np.argsort(order)
@@ -58,21 +62,23 @@ class MixtureRows(StreamRows):
     def divide(self, rows: Ints) -> list[SourceRows]:
         return [
             (source, at[some], theirs)
-            for part, at, own in self._split(rows)[0]
-            for source, some, theirs in by_source(part, own)
+            for part, at, inner in self._split(rows)[0]
+            for source, some, theirs in by_source(part, inner)
         ]
 
     @cached_property
     def row_origins(self) -> RowOrigins:
         parts = list(self._parts.values())
         starts = offsets_of(np.array(list(map(len, parts))))
-        own = [replace(part.row_origins, sources=None, tickets=None, phases=None) for part in parts]
-        origins = RowOrigins.join(own).take(starts[self._which] + self._index)
-        sources = np.array(list(self._parts), object)[self._which]
+        inner = [
+            replace(part.row_origins, sources=None, tickets=None, phases=None) for part in parts
+        ]
+        origins = RowOrigins.join(inner).take(starts[self._part_numbers] + self._index)
+        sources = np.array(list(self._parts), object)[self._part_numbers]
         return replace(origins, sources=sources, tickets=self._tickets, phases=self._phases)
 
     def subset(self, rows: Ints) -> "MixtureRows":
-        which, index, parts = self._which[rows], self._index[rows], {}
+        which, index, parts = self._part_numbers[rows], self._index[rows], {}
         for number, (name, part) in enumerate(self._parts.items()):
             at = np.flatnonzero(which == number)
             parts[name], index[at] = part.subset(index[at]), np.arange(len(at))
@@ -83,7 +89,8 @@ class MixtureRows(StreamRows):
         sizes = np.array([list(map(len, each._parts.values())) for each in parts])
         starts = np.cumsum(sizes, axis=0) - sizes
         index = [
-            each._index + start[each._which] for each, start in zip(parts, starts, strict=True)
+            each._index + start[each._part_numbers]
+            for each, start in zip(parts, starts, strict=True)
         ]
         sources = {
             name: join_rows([each._parts[name] for each in parts]) for name in parts[0]._parts
@@ -111,21 +118,21 @@ class MixtureRows(StreamRows):
         return Schema(each for each in first if all(each.name in other for other in others))
 
     def fetch(self, rows: Ints, visit: Visit) -> Fetched:
-        return self._gathered(rows, None, visit)
+        return self._gather(rows, None, visit)
 
     def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
-        return as_columns(self, self._gathered(rows, columns, visit), rows)
+        return as_columns(self, self._gather(rows, columns, visit), rows)
 
-    def _gathered(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Fetched:
+    def _gather(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Fetched:
         found, back = self._split(rows)
         if not found:
             return {name: [] for name in columns or ()}
         pieces = []
-        for part, at, own in found:
+        for part, at, inner in found:
             some = replace(visit, draws=visit.draws[at])
-            got = part.fetch(own, some) if columns is None else part.read(own, columns, some)
+            got = part.fetch(inner, some) if columns is None else part.read(inner, columns, some)
             dicts = isinstance(got, list) and isinstance(got[0], Mapping)
-            pieces.append(as_columns(part, got, own) if dicts else got)
+            pieces.append(as_columns(part, got, inner) if dicts else got)
         remedy = _FOR_CHATS if self._about.chat is not None else SAME_COLUMNS
         data = join_fetched([part for part, _, _ in found], pieces, remedy)
         if isinstance(data, dict):
@@ -138,16 +145,16 @@ class MixtureRows(StreamRows):
 
     def _lengths(self, column: str, rows: Ints) -> Ints:
         lengths = np.empty(len(rows), np.int64)
-        for part, at, own in self._split(rows)[0]:
-            lengths[at] = sequences_of(part, column).lengths(own)
+        for part, at, inner in self._split(rows)[0]:
+            lengths[at] = sequences_of(part, column).lengths(inner)
         return lengths
 
     def _locate(self, column: str, rows: Ints, visit: Visit) -> tuple[Ragged, Ints]:
         found, back = self._split(rows)
         pieces: list[Any] = [Ragged(np.empty(0, np.uint8), np.zeros(1, np.int64))]
-        for part, at, own in found:
+        for part, at, inner in found:
             runs, index = sequences_of(part, column).locate(
-                own, replace(visit, draws=visit.draws[at])
+                inner, replace(visit, draws=visit.draws[at])
             )
             pieces.append(runs.take(index))
         whole = join_columns(TOKENS, pieces[1:] or pieces)
@@ -155,5 +162,5 @@ class MixtureRows(StreamRows):
         return Ragged(read_only(whole.values), read_only(whole.offsets)), back
 
     def origin(self, row: int) -> str:
-        name, part = list(self._parts.items())[self._which[row]]
+        name, part = list(self._parts.items())[self._part_numbers[row]]
         return f"{printable(name)}: {part.place(int(self._index[row]))}"

@@ -35,7 +35,7 @@ EMPTY_PASSES = 3
 
 
 def merge_pieces(pieces: list[Piece], rows: StreamRows | None = None) -> Piece:
-    """Consecutive pieces as one."""
+    """Join consecutive pieces into one, with other ``rows`` if those are given."""
     return replace(
         pieces[-1],
         rows=join_rows([piece.rows for piece in pieces]) if rows is None else rows,
@@ -48,7 +48,7 @@ def merge_pieces(pieces: list[Piece], rows: StreamRows | None = None) -> Piece:
 
 @dataclass(frozen=True, eq=False)
 class GatherFlow(FlowOperator):
-    """Pieces of at least ``size`` rows, or of ``bulk``. With a ``shuffle``, each is permuted.
+    """A flow of pieces of at least ``size`` rows, or of ``bulk``, each permuted by any ``shuffle``.
 
     No row is moved across a change of a mixture's weights.
     """
@@ -64,16 +64,16 @@ class GatherFlow(FlowOperator):
 
     def pieces(self, context: FlowContext, position: FlowPosition) -> Pieces:
         number, position = parse_position(position, tuple[Count, Any], (0, None))
-        shuffle, held, size, bulk = self.shuffle, [], 0, 0
+        shuffle, pending, size, bulk = self.shuffle, [], 0, 0
         if shuffle is not None and shuffle.prearranged and context.epoch == 0:
             shuffle = None
         with closing(self.inner.pieces(context, position)) as pieces:
             for piece in pieces:
-                held.append(piece)
+                pending.append(piece)
                 size, bulk = size + len(piece.rows), bulk + (piece.rows.bulk if self.bulk else 0)
                 if size < self.size and bulk < (self.bulk or 1) and not piece.last:
                     continue
-                piece, held, number = merge_pieces(held), [], number + 1
+                piece, pending, number = merge_pieces(pending), [], number + 1
                 if shuffle is not None:
                     key = derive(shuffle.seed, "buffer", context.epoch, context.lane, number)
                     order = Permutation(size, key)(np.arange(size))
@@ -89,7 +89,10 @@ class GatherFlow(FlowOperator):
 
 @dataclass(frozen=True, eq=False)
 class TakeSkip(FlowOperator):
-    """The rows from ``start`` up to ``stop`` of epoch 0, on one lane. Each lane has its share."""
+    """A flow of the rows from ``start`` up to ``stop``, as one lane would read them in epoch 0.
+
+    Each lane gets its share of those.
+    """
 
     start: int
     stop: int | None
@@ -147,7 +150,7 @@ class TakeSkip(FlowOperator):
 
 @dataclass(frozen=True, eq=False)
 class RepeatFlow(FlowOperator):
-    """So many passes over a flow in each epoch, or no end of them. Each has an order of its own."""
+    """A flow of ``times`` passes over another in each epoch, or endless ones, each in a new order."""
 
     times: int | None
 
@@ -186,7 +189,7 @@ class RepeatFlow(FlowOperator):
 
 
 def no_rows_error(name: str, context: FlowContext) -> DataError:
-    """The error for data that is to be repeated, and has nothing to repeat."""
+    """Return the error for data that is to be repeated, and has nothing to repeat."""
     if context.lanes == 1:
         return DataError(f"{name} has no rows, so nothing can be drawn from it.")
     return DataError(f"{name} has too few rows for {context.lanes:,} lanes. Pass lanes=1.")

@@ -27,7 +27,7 @@ from packhorse.streams.base import (
 )
 from packhorse.streams.drift import drop_late_columns
 from packhorse.streams.rows import Chunk, DatasetRows, StreamRows, join_rows
-from packhorse.streams.shards import GeneratorShards, Shards, SkippedRow, digest_rows
+from packhorse.streams.shards import Shards, SkippedRow, digest_rows
 from packhorse.util.background import Ahead
 from packhorse.util.hashing import digest
 
@@ -37,7 +37,7 @@ _DRAWN_ROWS = 4096
 
 
 class ShardFlow(Flow):
-    """A lane's shards. When shuffled several are open, and each gives as many rows in its turn.
+    """The flow that reads a lane's shards. When shuffled, several are open and yield pieces in turn.
 
     A position is how many shards have been opened, and the rows and digest of each that is open.
     """
@@ -62,15 +62,12 @@ class ShardFlow(Flow):
         return list(self.shards.code_outlines)
 
     def digest_first_rows(self) -> list[str]:
-        if not isinstance(self.shards, GeneratorShards):
+        if not self.user_code:
             return []
         with closing(self.shards.read(0, 0, False)) as runs:
             rows = next(runs)
-        return (
-            [digest_rows(rows, np.arange(min(1, len(rows))))[:8]]
-            if isinstance(rows, StreamRows)
-            else []
-        )
+        assert not isinstance(rows, SkippedRow)
+        return [digest_rows(rows, np.arange(min(1, len(rows))))[:8]]
 
     def describe(self) -> dict[str, Any]:
         facts = {"data": self.shards.fingerprint, "shards": self.shard_count}
@@ -98,31 +95,31 @@ class ShardFlow(Flow):
                 shards, context, int(order[shard]), (low, high), size, [at, done, check]
             )
 
-        begun, places = parse_position(
+        opened_count, places = parse_position(
             position, tuple[Count, list[tuple[Count, Count, str]]], (0, [])
         )
-        if begun > len(shares) or any(at >= begun for at, _, _ in places):
+        if opened_count > len(shares) or any(at >= opened_count for at, _, _ in places):
             raise position_error(f"the lane has {len(shares):,} of the shards")
         active, early = deque(opened(*place) for place in places), deque[_OpenShard]()
+        most_open = self._width + max(self._width, _OPENED_EARLY) * shards.is_remote
         try:
             while True:
-                ahead = (
-                    self._width
-                    + max(self._width, _OPENED_EARLY) * shards.is_remote
-                    - len(active)
-                    - len(early)
+                ahead = most_open - len(active) - len(early)
+                early.extend(
+                    map(opened, range(opened_count + len(early), len(shares))[: max(0, ahead)])
                 )
-                early.extend(map(opened, range(begun + len(early), len(shares))[: max(0, ahead)]))
                 while early and len(active) < self._width:
                     active.append(early.popleft())
-                    begun += 1
+                    opened_count += 1
                 piece = active[0].next() if active else Piece(Chunk.empty(self.about), None, True)
                 if active and piece.last:
                     active.popleft().close()
                 else:
                     active.rotate(-1)
-                last = not active and begun == len(shares)
-                yield replace(piece, after=[begun, [each.place for each in active]], last=last)
+                last = not active and opened_count == len(shares)
+                yield replace(
+                    piece, after=[opened_count, [each.place for each in active]], last=last
+                )
                 if last:
                     return
         finally:
@@ -146,18 +143,18 @@ class _OpenShard:
         self._shards, self._shard, self._share, self._size = shards, shard, share, size
         self._skip, self._preview = context.skip, context.preview
         reading = shards.read(shard, context.epoch, context.skip)
-        apart = shards.is_remote or (shards.threaded and context.threads)
+        in_thread = shards.is_remote or (shards.threaded and context.threads)
         self._runs: Any = (
-            Ahead(reading, _BLOCKS_AHEAD if shards.is_remote else 1) if apart else reading
+            Ahead(reading, _BLOCKS_AHEAD if shards.is_remote else 1) if in_thread else reading
         )
-        self._pieces = self._cut()
+        self._pieces = self._cut_pieces()
         self._done, self._check = 0, ""
 
     def close(self) -> None:
         self._runs.close()
 
     def next(self) -> Piece:
-        """The next piece, once those before the place have been read again and recognised."""
+        """Return the next piece, once those before the place have been read again and recognised."""
         at, done, check = self.place
         while self._done < done:
             if self._advance().last:
@@ -177,6 +174,7 @@ class _OpenShard:
         return replace(piece, rows=piece.rows.subset(mine), **faults)  # type: ignore[arg-type]
 
     def _advance(self) -> Piece:
+        """Read one piece, and add it to the count and the digest of the shard's rows so far."""
         piece = next(self._pieces)
         self._done += len(piece.rows)
         if len(piece.rows):
@@ -185,39 +183,42 @@ class _OpenShard:
             self._pieces = None  # type: ignore[assignment]
         return replace(piece, check=self._check)
 
-    def _cut(self) -> Iterator[Piece]:
-        """A piece is held back until a row follows it, so that the last is known to be that."""
-        held: list[StreamRows] = [Chunk.empty(self._shards.about)]
+    def _cut_pieces(self) -> Iterator[Piece]:
+        """Yield the pieces. Each waits until a row follows it, so that the last can be flagged."""
+        pending: list[StreamRows] = [Chunk.empty(self._shards.about)]
         skipped: list[str] = []
-        lost = Counter[str]()
+        left_out = Counter[str]()
         try:
             for run in self._runs:
                 if isinstance(run, SkippedRow):
                     skipped.append(run.cause)
-                    lost["skipped_rows"] += 1
+                    left_out["skipped_rows"] += 1
                     continue
-                held.append(drop_late_columns(run) if self._preview else run)
-                if sum(map(len, held)) > self._size:
-                    rows = join_rows(held)
+                pending.append(drop_late_columns(run) if self._preview else run)
+                if sum(map(len, pending)) > self._size:
+                    rows = join_rows(pending)
                     *starts, rest = range(0, len(rows), self._size)
-                    held = [rows.subset(np.arange(rest, len(rows)))]
+                    pending = [rows.subset(np.arange(rest, len(rows)))]
                     for start in starts:
                         some = rows.subset(np.arange(start, start + self._size))
-                        yield Piece(some, None, False, left_out=lost, skipped=tuple(skipped))
-                        skipped, lost = [], Counter()
+                        yield Piece(some, None, False, left_out=left_out, skipped=tuple(skipped))
+                        skipped, left_out = [], Counter()
         except Exception as error:
             # Any other fault would not leave out the same rows every time.
             if not self._skip or isinstance(error, PipelineError) or not is_rows_fault(error):
                 raise
             cause = str(error) if isinstance(error, DataError) else described(error)
             skipped.append(f"the rest of {self._shards.name(self._shard)}: {cause}")
-            lost["skipped_shards"] += 1
-        yield Piece(join_rows(held), None, True, left_out=lost, skipped=tuple(skipped))
+            left_out["skipped_shards"] += 1
+        yield Piece(join_rows(pending), None, True, left_out=left_out, skipped=tuple(skipped))
 
 
 @dataclass(frozen=True, eq=False)
 class DatasetFlow(Flow):
-    """A Dataset's rows in its order. A lane has every so-manyth. A position is a number of draws."""
+    """The flow of a Dataset's rows in its order, of which each lane gets every n-th.
+
+    A position is a number of draws.
+    """
 
     pipeline: Pipeline
 

@@ -1,4 +1,4 @@
-"""The small sources that a stream is read as. Each can be narrowed, and joined with its like."""
+"""The small sources that hold the rows of a stream's pieces. Each can be subset, and joined."""
 
 from abc import abstractmethod
 from collections import Counter
@@ -57,12 +57,12 @@ class RowOrigins:
 
     @classmethod
     def of(cls, numbers: Ints, lines: Ints, name: str) -> "RowOrigins":
-        """The origins of rows from one file."""
+        """Return the origins of rows from one file."""
         return cls(numbers, np.zeros(len(numbers), np.int64), lines, (name,))
 
     def take(self, rows: Ints) -> "RowOrigins":
-        """That of some of the rows."""
-        drawn = [None if each is None else each[rows] for each in self._drawn]
+        """Return the origins of some of the rows."""
+        drawn = [None if each is None else each[rows] for each in self._mixture_fields]
         numbers, files, lines = (
             self.numbers.take(rows),
             self.files.take(rows),
@@ -77,16 +77,19 @@ class RowOrigins:
         return [name for name, kind in self.mismatches if not kind]
 
     @property
-    def _drawn(self) -> tuple[Array | None, ...]:
+    def _mixture_fields(self) -> tuple[Array | None, ...]:
         return self.sources, self.tickets, self.phases
 
     @classmethod
     def join(cls, parts: Sequence["RowOrigins"]) -> "RowOrigins":
-        """The parts end to end."""
+        """Join the origins of several runs of rows end to end."""
         names = {name: None for origins in parts for name in origins.names}
         places = dict(zip(names, range(len(names)), strict=True))
         files = [np.array([places[name] for name in t.names])[t.files] for t in parts]
-        drawn = [[a for a in each if a is not None] for each in zip(*(t._drawn for t in parts))]  # noqa: B905
+        drawn = [
+            [a for a in each if a is not None]
+            for each in zip(*(t._mixture_fields for t in parts), strict=True)
+        ]
         mismatches = {
             key: np.concatenate(
                 [t.mismatches.get(key, np.zeros(len(t.numbers), bool)) for t in parts]
@@ -104,7 +107,7 @@ class RowOrigins:
 
 
 class StreamRows(Root):
-    """Some rows of a stream."""
+    """A source of a few rows of a stream, such as those of one piece or one window."""
 
     _about: DatasetMetadata
     is_copied_by_join: ClassVar[bool] = False
@@ -118,12 +121,12 @@ class StreamRows(Root):
 
     @abstractmethod
     def subset(self, rows: Ints) -> "StreamRows":
-        """Some of the rows."""
+        """Return a source of only the given rows."""
 
     @classmethod
     @abstractmethod
     def join(cls, parts: Sequence[Any]) -> "StreamRows":
-        """Several that have rows, end to end."""
+        """Join several of this class, each of which has rows, end to end."""
 
     @property
     @abstractmethod
@@ -132,7 +135,7 @@ class StreamRows(Root):
 
     @property
     def bulk(self) -> int:
-        """How many characters, bytes and numbers it holds in memory."""
+        """The number of characters, bytes and numbers that it holds in memory."""
         return 0
 
     def bind(self, datasets: Mapping[int, Source]) -> None:
@@ -160,13 +163,13 @@ class StreamRows(Root):
 
 
 def join_rows(parts: Sequence[StreamRows]) -> StreamRows:
-    """Any rows of one flow, end to end."""
+    """Join any rows of one flow end to end. Parts may be empty."""
     filled = [part for part in parts if len(part)]
     return type(filled[0]).join(filled) if len(filled) > 1 else (filled or parts)[0]
 
 
 class Chunk(StreamRows):
-    """Rows in memory: columns, or a list of rows that are no dicts."""
+    """A stream's rows in memory, as columns or as a list of rows that are not dicts."""
 
     is_copied_by_join = True
     _rebuilt = (*StreamRows._rebuilt, "schema", "tokens")
@@ -180,7 +183,7 @@ class Chunk(StreamRows):
 
     @classmethod
     def empty(cls, about: DatasetMetadata) -> "Chunk":
-        """One with no rows."""
+        """Return a Chunk with no rows."""
         none = np.empty(0, np.int64)
         return cls([], RowOrigins.of(none, none, ""), about)
 
@@ -232,6 +235,7 @@ class Chunk(StreamRows):
         return self._runs_in(TOKENS)
 
     def _runs_in(self, name: str) -> Ragged | None:
+        """Return a column as runs of whole numbers, or None if it holds something else."""
         if not isinstance(self.data, dict) or name not in self.data:
             return None
         column = self.data[name]
@@ -252,17 +256,13 @@ class Chunk(StreamRows):
     def origin(self, row: int) -> str | None:
         origins, unit = self._row_origins, self._about.origin_unit
         name = printable(origins.names[origins.files[row]])
-        return (
-            None
-            if not name
-            else name
-            if unit == "file"
-            else f"{name}, {unit} {origins.lines[row]:,}"
-        )
+        if not name:
+            return None
+        return name if unit == "file" else f"{name}, {unit} {origins.lines[row]:,}"
 
 
 class WorkerPlaceholder(Chunk):
-    """No rows. It stands beneath a template that is sent to workers."""
+    """An empty source that stands beneath a template that is sent to workers."""
 
     def __init__(self, about: DatasetMetadata, user_code: bool) -> None:
         super().__init__([], Chunk.empty(about).row_origins, about)
@@ -276,7 +276,7 @@ class WorkerPlaceholder(Chunk):
 def join_fetched(
     owners: Sequence[StreamRows], parts: Sequence[Fetched], remedy: str = SAME_COLUMNS
 ) -> Fetched:
-    """What has been fetched from each of ``owners``, end to end.
+    """Join what has been fetched from each of ``owners`` end to end.
 
     All must have the same columns, but one that a stream's first rows lack is None where it is absent.
     """
@@ -366,6 +366,7 @@ class DatasetRows(StreamRows):
 
     @property
     def _unmeasured(self) -> bool:
+        """Whether the Dataset has token ids whose lengths only reading them shows."""
         source = self.source
         return not (has_lengths(source) or source.info.user_code) and TOKENS in source.schema
 

@@ -1,4 +1,4 @@
-"""Shards: the parts of a stream that can be read apart. Here are those that are not files."""
+"""Shards, the parts of a stream that can be read separately: of generators, iterables and Datasets."""
 
 import itertools
 import os
@@ -37,7 +37,7 @@ _KEPT_ROWS = 16_384
 
 @dataclass(frozen=True)
 class SkippedRow:
-    """A row that can't be read."""
+    """What a shard yields in place of a row that can't be read."""
 
     cause: str
 
@@ -46,13 +46,16 @@ ShardRuns = Generator[StreamRows | SkippedRow, None, None]
 
 
 class Shards(ABC):
-    """``weights`` has about how much each shard holds."""
+    """The data at the bottom of a stream, in parts that can be read separately.
+
+    ``weights`` says about how much each shard holds.
+    """
 
     about: DatasetMetadata
     weights: Ints
     user_code: bool = False
     is_remote: bool = False
-    """Whether reading mostly waits."""
+    """Whether reading mostly waits for the network."""
     threaded: bool = False
     """Whether reading several at once is faster."""
     replayable: bool = True
@@ -68,23 +71,23 @@ class Shards(ABC):
     @property
     @abstractmethod
     def fingerprint(self) -> str:
-        """What a loader state knows the data by."""
+        """The digest by which a loader state knows the data."""
 
     @abstractmethod
     def name(self, shard: int) -> str:
-        """A shard's name in a message."""
+        """Return a shard's name for a message."""
 
     @abstractmethod
     def read(self, shard: int, epoch: int, skip: bool) -> ShardRuns:
-        """A shard's rows, in runs of any length. Only with ``skip`` may a row be ``SkippedRow``."""
+        """Yield a shard's rows in runs of any size, and only with ``skip`` any ``SkippedRow``."""
 
     def check(self, rows: StreamRows) -> str:
-        """A digest by which a replay of some rows is known. That of files is of the first and last."""
+        """Return a digest by which a replay knows some rows: by default, of the first and last."""
         return digest_rows(rows, np.array([0, len(rows) - 1]))
 
 
 def digest_rows(rows: StreamRows, chosen: Ints) -> str:
-    """A digest of the values of some rows, as far as they can be spelled."""
+    """Return a digest of the values of some rows, as far as they can be written as text."""
     values = rows_of(rows.fetch(chosen, Visit(0, 0, chosen)))
     try:
         return digest(list(map(partial(spelled, unknown=""), values)))
@@ -93,7 +96,7 @@ def digest_rows(rows: StreamRows, chosen: Ints) -> str:
 
 
 class GeneratorShards(Shards):
-    """``function(shard)`` yields the rows of each shard, or ``function()`` those of the only one."""
+    """Shards whose rows ``function(shard)`` yields, or a single one from ``function()``."""
 
     user_code = True
     piece_rows = _GENERATED_ROWS
@@ -198,7 +201,7 @@ class _OneShotIterator:
 
 
 def iterable_shards(iterable: Any, fingerprint: str | None) -> Shards:
-    """The shards of a ``datasets`` iterable. Anything else is one shard."""
+    """Return the shards of a ``datasets`` iterable. Any other iterable is one shard."""
     label, count = type(iterable).__name__, getattr(iterable, "num_shards", 1)
     if isinstance(iterable, Iterator):
         shards = GeneratorShards(_OneShotIterator(iterable), None, fingerprint, label)
@@ -214,7 +217,7 @@ def iterable_shards(iterable: Any, fingerprint: str | None) -> Shards:
 
 
 class DatasetShards(Shards):
-    """Equal runs of the rows of a Dataset."""
+    """Shards that are equal runs of the rows of a Dataset."""
 
     def __init__(self, source: Source, shards: int) -> None:
         self._source = source

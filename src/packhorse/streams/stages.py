@@ -1,4 +1,4 @@
-"""Work that must be done before a stream can be planned: it decides the rows, or their lengths."""
+"""Stages: the work that decides a stream's rows or their lengths, and so comes before planning."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -47,26 +47,26 @@ _FEW_ROWS = 64
 
 
 class Stage(ABC):
-    """Turns rows into others. It has no state, so any worker can run it."""
+    """A step that turns a stream's rows into others. It has no state, so any worker can run it."""
 
     name: str
     calls: tuple[Call, ...] = ()
     user_code: bool = False
     random: bool = False
     needs_main_process: bool = False
-    """Whether it can't go to a process, as a tokenizer of ours can't."""
+    """Whether it can't be sent to a worker process, as a tokenizer of ours can't."""
 
     @abstractmethod
     def __call__(self, rows: StreamRows, visit: Visit) -> StreamRows:
-        """The rows that take the place of some."""
+        """Return the rows that take the place of the given ones."""
 
     def about(self, about: DatasetMetadata) -> DatasetMetadata:
-        """What is known of them."""
+        """Return the metadata of the rows that it makes, given that of the rows that it gets."""
         return about
 
 
 class Evaluate(Stage):
-    """Runs the lazy operators of ``template``, and those of the datasets beneath it."""
+    """The stage that runs the lazy operators of ``template``, and those of the datasets beneath it."""
 
     name = "map"
 
@@ -93,7 +93,7 @@ class Evaluate(Stage):
 
 
 class Filter(Stage):
-    """Keeps the rows for which a function is true."""
+    """The stage that keeps the rows for which a function is true."""
 
     name, user_code = "filter", True
 
@@ -107,7 +107,7 @@ class Filter(Stage):
 
 
 class Tokenize(Stage):
-    """Replaces a column of text with token ids."""
+    """The stage that replaces a column of text with token ids."""
 
     def __init__(self, framing: Framing, column: str, user_code: bool) -> None:
         self._framing, self._column, self.user_code = framing, column, user_code
@@ -132,7 +132,7 @@ class Tokenize(Stage):
 
 @dataclass(frozen=True)
 class StageWork:
-    """Some stages, as workers are given them. An item is rows, an epoch, and the rows' draws."""
+    """The function that workers call to run some stages on rows, given an epoch and the rows' draws."""
 
     stages: tuple[Stage, ...]
     datasets: dict[int, Source]
@@ -153,7 +153,7 @@ class StageWork:
         rows, epoch, draws = item
         rows.bind(self.datasets)
         try:
-            return self._made(rows, epoch, draws, trace), ()
+            return self._run_seeded(rows, epoch, draws, trace), ()
         except Exception as error:
             if not self.skip or isinstance(error, PipelineError) or not is_rows_fault(error):
                 raise
@@ -161,7 +161,9 @@ class StageWork:
         skipped = []
         for row in range(len(rows)):
             try:
-                made.append(self._made(rows.subset(np.array([row])), epoch, draws[[row]], trace))
+                made.append(
+                    self._run_seeded(rows.subset(np.array([row])), epoch, draws[[row]], trace)
+                )
             except Exception as error:
                 if not is_rows_fault(error):
                     raise
@@ -170,14 +172,15 @@ class StageWork:
         whole.left_out = sum((each.left_out for each in made if each.left_out), Counter())
         return whole, tuple(skipped)
 
-    def _made(self, rows: StreamRows, epoch: int, draws: Ints, trace: Trace) -> StreamRows:
-        work = partial(self._staged, rows, epoch, draws, trace)
+    def _run_seeded(self, rows: StreamRows, epoch: int, draws: Ints, trace: Trace) -> StreamRows:
+        """Run the stages with the global generators seeded, if the user's code may use them."""
+        work = partial(self._run_stages, rows, epoch, draws, trace)
         if not self.user_code or not trace.alone or not len(rows):
             return work()
         return seeded(derive(self.seed, "globals", epoch, int(draws[0])), work)
 
-    def _staged(self, rows: StreamRows, epoch: int, draws: Ints, trace: Trace) -> StreamRows:
-        lost = Counter[str]()
+    def _run_stages(self, rows: StreamRows, epoch: int, draws: Ints, trace: Trace) -> StreamRows:
+        left_out = Counter[str]()
         for number, stage in enumerate(self.stages):
             if not len(rows):
                 rows = Chunk.empty(self.about)
@@ -188,14 +191,15 @@ class StageWork:
                 stage, rows, Visit(derive(self.seed, "stage", number), epoch, draws, trace)
             )
             replayed = self.is_replay and isinstance(stage, Evaluate)
-            rows = self._unless_random(stage, work, trace) if replayed else work()
-            lost, rows.left_out = lost + (rows.left_out or Counter()), None
-        rows.left_out = lost
+            rows = self._run_unless_random(stage, work, trace) if replayed else work()
+            left_out, rows.left_out = left_out + (rows.left_out or Counter()), None
+        rows.left_out = left_out
         return rows
 
-    def _unless_random(
+    def _run_unless_random(
         self, stage: Stage, work: Callable[[], StreamRows], trace: Trace
     ) -> StreamRows:
+        """Run a stage in a replay, and refuse it if it is random."""
         rows, drew = drawing(work) if trace.alone else (work(), False)
         if drew or stage.random or any(source.info.random for source in self.datasets.values()):
             raise PipelineError(
@@ -208,7 +212,7 @@ class StageWork:
 
 @dataclass(frozen=True, eq=False)
 class StagedFlow(FlowOperator):
-    """Each piece after some stages. A position also counts the rows that went in."""
+    """A flow whose pieces go through some stages. A position also counts the rows that went in."""
 
     stages: tuple[Stage, ...]
     seed: int = 0
@@ -243,7 +247,7 @@ class StagedFlow(FlowOperator):
         return position and [seen, position]
 
     def pieces(self, context: FlowContext, position: FlowPosition) -> Pieces:
-        barren = position is None
+        no_rows_yet = position is None
         seen, position = parse_position(position, tuple[Count, Any], (0, None))
         # The seed of a later Staged differs by what lies beneath it.
         seed = derive(self.seed, "stages", len(self.inner.code_outlines))
@@ -279,8 +283,8 @@ class StagedFlow(FlowOperator):
                     piece = replace(
                         piece, check=digest(piece.check, revisions.RECORDS_RECOVERED)[:8]
                     )
-                barren = barren and not len(rows)
-                if barren and piece.last and left_out["empty_rows"] and context.lanes == 1:
+                no_rows_yet = no_rows_yet and not len(rows)
+                if no_rows_yet and piece.last and left_out["empty_rows"] and context.lanes == 1:
                     raise DataError(
                         f"{self.about.source}: none of its chats has anything to learn."
                     )
@@ -288,13 +292,13 @@ class StagedFlow(FlowOperator):
 
 
 def add_stage(flow: Flow, stage: Stage) -> Flow:
-    """A flow with one more stage. One that can't go to a process stays apart from the user's code."""
+    """Return a flow with one more stage. One that needs the main process stays apart from user code."""
 
     def wrap(inner: Flow) -> Flow:
         if isinstance(inner, StagedFlow):
             stages = (*inner.stages, stage)
-            ours = any(each.needs_main_process for each in stages)
-            if not ours or not any(each.user_code for each in stages):
+            pinned = any(each.needs_main_process for each in stages)
+            if not pinned or not any(each.user_code for each in stages):
                 return replace(inner, stages=stages)
         return StagedFlow(inner, (stage,))
 

@@ -19,20 +19,21 @@ NO_SPANS: Ints = np.empty((0, 3), np.int64)
 
 @dataclass(frozen=True)
 class UsedRows:
-    """What has become of the rows that a flow gives from some position on."""
+    """A record of which of a flow's rows, from some position on, have been handed over."""
 
     tickets: Ints
-    """Those of the rows that were planned, sorted."""
+    """The tickets of the rows that were planned, sorted."""
     gone: Array
-    """Whether each has been handed over, all of it."""
+    """Whether each of those rows has been handed over in full."""
     partial_spans: Ints
     """The spans that are left of the documents which have been handed over in part."""
     serial: int
     """The mixture's last window that has any of them."""
 
     def is_gone(self, tickets: Ints) -> Array:
-        """A row that was left out, as by a filter, goes with the next of its source that was not.
+        """Return whether the row of each ticket counts as handed over.
 
+        A row that was left out, as by a filter, goes with the next of its source that was not.
         The rows that are drawn again then pass the filter as often as any others.
         """
         at = np.searchsorted(self.tickets, tickets)
@@ -41,15 +42,20 @@ class UsedRows:
         return found
 
 
-def remaining_spans(tickets: Ints | None, lengths: Ints, begun: Ints) -> tuple[Ints, Ints, Ints]:
-    """The row, start and length of all that is left of some rows, in their order.
+def remaining_spans(
+    tickets: Ints | None, lengths: Ints, partial_spans: Ints
+) -> tuple[Ints, Ints, Ints]:
+    """Return the row, start and length of all that is left of some rows, in their order.
 
     >>> remaining_spans(np.array([7, 8]), np.array([5, 9]), np.array([[8, 0, 2], [8, 6, 9]]))
     (array([0, 1, 1]), array([0, 0, 6]), array([5, 2, 3]))
     """
-    if tickets is None or not len(begun):
+    if tickets is None or not len(partial_spans):
         return np.arange(len(lengths)), np.zeros(len(lengths), np.int64), lengths
-    spans, order = begun[np.isin(begun[:, 0], tickets)], np.argsort(tickets, kind="stable")
+    spans, order = (
+        partial_spans[np.isin(partial_spans[:, 0], tickets)],
+        np.argsort(tickets, kind="stable"),
+    )
     whole = np.flatnonzero(~np.isin(tickets, spans[:, 0]))
     rows = np.append(whole, order[np.searchsorted(tickets, spans[:, 0], sorter=order)])
     starts = np.append(np.zeros(len(whole), np.int64), spans[:, 1])
@@ -59,7 +65,7 @@ def remaining_spans(tickets: Ints | None, lengths: Ints, begun: Ints) -> tuple[I
 
 
 def encode_spans(spans: Ints) -> str:
-    """Sorted spans as a state holds them, in a byte or two each.
+    """Encode sorted spans as the text that a state holds, in a byte or two each.
 
     >>> decode_spans(encode_spans(np.array([[3, 0, 0], [8, 6, 9]]))).tolist()
     [[3, 0, 0], [8, 6, 9]]
@@ -69,7 +75,7 @@ def encode_spans(spans: Ints) -> str:
 
 
 def decode_spans(text: str) -> Ints:
-    """The spans in such a text. Any other raises ``ValueError``."""
+    """Decode the text of ``encode_spans``. Any other text raises ``ValueError``."""
     inflater = zlib.decompressobj()
     try:
         raw = inflater.decompress(base64.b64decode(text), limits.STATE_BYTES.value)

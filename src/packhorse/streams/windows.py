@@ -39,7 +39,7 @@ from packhorse.util.arrays import TOKENS, Ints, Ragged, offsets_of, runs
 
 @dataclass(frozen=True, eq=False)
 class WindowFlow(FlowOperator):
-    """One row for each window of tokens, which holds the tokens that the window spans.
+    """A flow with one row for each window of tokens, which holds the tokens that the window spans.
 
     A position is that of the piece in which the next window begins, and how far into it that is.
     """
@@ -57,53 +57,55 @@ class WindowFlow(FlowOperator):
         return True
 
     def pieces(self, context: FlowContext, position: FlowPosition) -> Pieces:
-        begin, position, known = parse_position(position, tuple[Count, Any, Count], (0, None, 0))
+        begin, position, already_used = parse_position(
+            position, tuple[Count, Any, Count], (0, None, 0)
+        )
         # Each with the position before it, and its size.
-        held: list[tuple[FlowPosition, Piece, int]] = []
+        pending: list[tuple[FlowPosition, Piece, int]] = []
         fresh: list[Piece] = []
         given = 0
         with closing(self.inner.pieces(context, position)) as pieces:
             for piece in pieces:
                 documents = _documents(piece)[0]
                 size = int(sequences_of(documents).lengths(np.arange(len(documents))).sum())
-                held.append((position, replace(piece, rows=documents), size))
+                pending.append((position, replace(piece, rows=documents), size))
                 position = piece.after
-                if begin > held[0][2] + self.shape.stride:
+                if begin > pending[0][2] + self.shape.stride:
                     raise position_error(f"no window begins {begin:,} tokens on")
-                if len(held) <= known:  # It was used before the state was saved.
-                    if sum(each[2] for each in held) - begin > self.shape.length + 1:
+                if len(pending) <= already_used:  # It was used before the state was saved.
+                    if sum(each[2] for each in pending) - begin > self.shape.length + 1:
                         raise position_error("it holds back the tokens of a whole window")
                     continue
                 fresh.append(piece)
-                rows, begin, lost = self._spans(
-                    join_rows([each[1].rows for each in held]), begin, piece.last, given
+                rows, begin, dropped = self._window_rows(
+                    join_rows([each[1].rows for each in pending]), begin, piece.last, given
                 )
                 result, given = (
                     replace(merge_pieces(fresh, rows), partial_spans=NO_SPANS),
                     given + len(rows),
                 )
-                while held and begin >= held[0][2]:
-                    begin -= held.pop(0)[2]
-                fresh, known = [], 0
-                after = [begin, held[0][0] if held else position, len(held)]
+                while pending and begin >= pending[0][2]:
+                    begin -= pending.pop(0)[2]
+                fresh, already_used = [], 0
+                after = [begin, pending[0][0] if pending else position, len(pending)]
                 yield replace(
-                    result, after=after, left_out=result.left_out + Counter(dropped_tokens=lost)
+                    result, after=after, left_out=result.left_out + Counter(dropped_tokens=dropped)
                 )
 
     def position_without(
         self, context: FlowContext, position: FlowPosition, used: UsedRows
     ) -> FlowPosition:
-        """The documents before the next window are gone, and the one that it is in is begun."""
+        """Count the documents before the next window as gone, and the one that it is in as begun."""
         begin, position, _ = parse_position(position, tuple[Count, Any, Count], (0, None, 0))
         count = int(used.tickets[used.gone].max(initial=-1)) + 1
         if not used.is_gone(np.arange(count)).all():
             return None
-        held: list[tuple[Chunk, Ints]] = []
+        pending: list[tuple[Chunk, Ints]] = []
         with closing(self.inner.pieces(context, position)) as pieces:
             for piece in pieces:
-                held.append(_documents(piece))
+                pending.append(_documents(piece))
                 if piece.serial >= used.serial or piece.last:
-                    documents = join_rows([each for each, _ in held])
+                    documents = join_rows([each for each, _ in pending])
                     tokens = contiguous_tokens(documents)
                     assert tokens is not None
                     starts, _, following, _ = self._layout(tokens, begin, piece.last)
@@ -115,15 +117,15 @@ class WindowFlow(FlowOperator):
         if tickets is None or (tickets < 0).any():
             return None
         cut = np.flatnonzero((offsets[:-1] < at) & (at < offsets[1:]))
-        shift = np.concatenate([each for _, each in held])[cut] - offsets[cut]
-        begun = np.stack([tickets[cut], at + shift, offsets[cut + 1] + shift], axis=1)
+        shift = np.concatenate([each for _, each in pending])[cut] - offsets[cut]
+        partial_spans = np.stack([tickets[cut], at + shift, offsets[cut + 1] + shift], axis=1)
         order = np.argsort(tickets)
-        used = UsedRows(tickets[order], (offsets[1:] <= at)[order], begun, piece.serial)
+        used = UsedRows(tickets[order], (offsets[1:] <= at)[order], partial_spans, piece.serial)
         position = self.inner.position_without(context, position, used)
         return position and [0, position, 0]
 
     def _layout(self, tokens: Ragged, begin: int, last: bool) -> tuple[Ints, Ints, int, int]:
-        """The starts and lengths of the windows from ``begin`` on, and the start of the next.
+        """Return the starts and lengths of the windows from ``begin`` on, and the start of the next.
 
         Last comes how many tokens are in none.
         """
@@ -138,18 +140,21 @@ class WindowFlow(FlowOperator):
         )
         starts = np.repeat(firsts, counts) + runs(0, counts) * shape.stride
         lengths = np.minimum(np.repeat(firsts + sizes, counts) - starts, shape.length + 1)
-        lost = int(counts.sum()) * max(0, shape.stride - span)
+        dropped = int(counts.sum()) * max(0, shape.stride - span)
         if ends:
-            lost = int((sizes - arithmetic.covered(sizes, counts, span, shape.stride)).sum())
-        return starts, lengths, total if ends else begin + len(starts) * shape.stride, lost
+            dropped = int((sizes - arithmetic.covered(sizes, counts, span, shape.stride)).sum())
+        return starts, lengths, total if ends else begin + len(starts) * shape.stride, dropped
 
-    def _spans(
+    def _window_rows(
         self, documents: StreamRows, begin: int, last: bool, given: int
     ) -> tuple[Chunk, int, int]:
-        """Those windows as rows. In a mixture, their tickets count on from the ``given`` before."""
+        """Return the windows from ``begin`` on as rows, with the last two results of ``_layout``.
+
+        In a mixture, their tickets count on from the ``given`` before.
+        """
         tokens = contiguous_tokens(documents)
         assert tokens is not None
-        starts, lengths, following, lost = self._layout(tokens, begin, last)
+        starts, lengths, following, dropped = self._layout(tokens, begin, last)
         spans = Ragged(tokens.values[runs(starts, lengths)], offsets_of(lengths))
         origins = documents.row_origins.take(
             np.searchsorted(tokens.offsets, starts, side="right") - 1
@@ -157,11 +162,11 @@ class WindowFlow(FlowOperator):
         if (phases := documents.row_origins.phases) is not None:
             lasts = np.searchsorted(tokens.offsets, starts + lengths) - 1
             origins = replace(origins, tickets=given + np.arange(len(starts)), phases=phases[lasts])
-        return Chunk({TOKENS: spans}, origins, self.about), following, lost
+        return Chunk({TOKENS: spans}, origins, self.about), following, dropped
 
 
 def _documents(piece: Piece) -> tuple[Chunk, Ints]:
-    """Only the token ids that are left, end to end, and where in each document they begin."""
+    """Return a piece's token ids that are not used yet, and where in each document they begin."""
     rows, every = piece.rows, np.arange(len(piece.rows))
     if not len(rows):
         return Chunk.empty(rows.info.about), every
@@ -186,7 +191,7 @@ class _MarkedWindows(Windows):
 
 
 class StreamWindows(Operator):
-    """The windows that the rows of ``WindowFlow`` stand for, one for each."""
+    """The operator that turns each row of a ``WindowFlow`` into its window's inputs and targets."""
 
     _rebuilt = (*Operator._rebuilt, "_windows")
 
