@@ -21,6 +21,7 @@ class MdsShards(Shards):
     def __init__(self, source: Mds) -> None:
         bounds = np.unique(source.bounds)
         self._source, self._bounds = source, bounds
+        self.files = source.all_files
         self._file_numbers = source.files_of(bounds[:-1])
         self.about, self.weights = source.info.about, np.diff(bounds)
         self.is_remote = source.files[0].remote is not None

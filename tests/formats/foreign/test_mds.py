@@ -16,6 +16,7 @@ from servers import s3_server
 
 import packhorse as ph
 from packhorse.formats.foreign import mds as reader
+from packhorse.reporting.lineage import lineage_of
 
 ENCODINGS = {"n": "int", "text": "str", "meta": "json"}
 ROWS = [{"meta": {"k": [n]}, "n": n, "text": "é" * n} for n in range(60)]
@@ -181,6 +182,13 @@ def test_a_stream_can_skip_a_bad_row_and_a_bad_shard_and_resume(tmp_path):
     own = loader(ph.stream(tmp_path).batch(2), on_error="skip")
     assert [n for batch in own for n in batch["n"].tolist()] == [0, 1, 2, 4, *range(10, 15)]
     assert (own.stats().skipped_rows, own.stats().skipped_shards) == (1, 1)
+
+
+def test_a_report_knows_the_files_of_a_stream_of_compressed_shards(tmp_path):
+    mds(tmp_path, {"n": "int"}, [{"n": n} for n in range(10)], zstd=True)
+    shards = {os.path.realpath(path) for path in tmp_path.glob("shard.*")}
+    assert len(shards) == 2
+    assert shards <= set(lineage_of(ph.stream(tmp_path)._pipeline).paths)
 
 
 def test_a_state_goes_on_after_mosaic_has_unpacked_shards(tmp_path):
