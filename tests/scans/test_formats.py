@@ -74,7 +74,7 @@ def test_gzip_of_several_members_is_read_whole_and_not_at_set_up(tmp_path, monke
 
 def test_a_plain_file_is_mapped_and_held_in_its_stored_type(tmp_path):
     slices = ph.volumes([nifti(tmp_path / "a.nii", voxels())]).slices()._pipeline.source
-    held = slices.open(0, 0, 0, Trace()).volumes["image"].layers[0].voxels
+    held = slices.open(0, 0, 0, Trace()).volumes["image"].channels[0].voxels
     assert held.dtype == np.int16
     while not isinstance(held, np.memmap):
         held = held.base
