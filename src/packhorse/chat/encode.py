@@ -222,9 +222,8 @@ class ChatEncoder:
         cells = self._text_cells(fields, first_file)
         rendered, relabelled = [], set()
         records = rows_of(read)
-        for row, chat, text in self._conversations(
-            records, fields, as_written, cells, counts, fail
-        ):
+        conversations = self._conversations(records, fields, as_written, cells, counts, fail)
+        for row, chat, text in conversations:
             try:
                 if chat.messages:
                     rendered.append(self._render_chat(row, chat, text, folders[row], root))

@@ -402,14 +402,11 @@ def _is_function(value: Any) -> bool:
 
 def _append_answer(prompt: list[Message], answer: list[Message]) -> list[Message]:
     """Join a prompt and its answer, unless that is a whole conversation which repeats the prompt."""
-    answer_turns = [turn for turn in answer if turn["role"] not in _PROMPTS]
-    if not any(turn["role"] == "user" for turn in answer_turns):
+    later = [turn for turn in answer if turn["role"] not in _PROMPTS]
+    if not any(turn["role"] == "user" for turn in later):
         return prompt + answer
-    prompt_turns = [turn for turn in prompt if turn["role"] not in _PROMPTS]
-    if prompt_turns and not (
-        prompt_turns[0] in answer_turns
-        or prompt_turns[-1]["role"] == answer_turns[0]["role"] == "user"
-    ):
+    earlier = [turn for turn in prompt if turn["role"] not in _PROMPTS]
+    if earlier and not (earlier[0] in later or earlier[-1]["role"] == later[0]["role"] == "user"):
         return prompt + answer
     return [turn for turn in prompt[:1] if turn["role"] == "system" != answer[0]["role"]] + answer
 

@@ -85,9 +85,8 @@ class SpanFinder:
             at = turn_texts[-1].stop
             if message["role"] == "assistant":
                 later = [p.start if p.start >= at else p.stop for p in pieces if p.stop > at]
-                start = self._turn_start(
-                    chat, number, text, before, -1 if turn_texts[0].call else turn_texts[0].start
-                )
+                content = -1 if turn_texts[0].call else turn_texts[0].start
+                start = self._turn_start(chat, number, text, before, content)
                 stop = self._turn_stop(chat, number, text, at, min(later, default=len(text)))
                 if stop == at and number == len(chat.messages) - 1 and not self._everything:
                     raise UnlearnableFault(
@@ -96,14 +95,12 @@ class SpanFinder:
                         "{{ eos_token }}."
                     )
             elif (start := turn_texts[0].start) < 0:
-                raise self._template_fault(
-                    f"changes message {number + 1:,}, so its flag can't be followed"
-                )
+                raise self._fault(f"changes message {number + 1:,}, so its flag can't be followed")
             else:
                 end = None if self._template.opener else _end_of_next(self._template.ends, text, at)
                 stop = end or at
             if start >= stop or any(start < p.stop <= stop for p in pieces if p.message != number):
-                raise self._template_fault("puts other text into the assistant's turn")
+                raise self._fault("puts other text into the assistant's turn")
             spans.append((start, stop))
             if (excluded := chat.excluded.get(number, {})) is None:
                 holes.append((start, stop))
@@ -134,7 +131,7 @@ class SpanFinder:
             elif (found := text.find(bare, *turn)) >= 0:
                 end = found + len(bare)
             else:
-                raise self._template_fault(
+                raise self._fault(
                     f"changes the reasoning of message {number + 1:,}, which has flags"
                 )
             size = len(whole.rstrip())
@@ -149,9 +146,7 @@ class SpanFinder:
                     holes.append((end - size + first, end - size + stop))
                 at += len(each)
             if len(before) > 1:
-                raise self._template_fault(
-                    f"changes message {number + 1:,}, so its flags can't be followed"
-                )
+                raise self._fault(f"changes message {number + 1:,}, so its flags can't be followed")
             if before == {False}:
                 holes.append((turn[0], end - size + changed))
         return [(start, stop) for start, stop in holes if start < stop]
@@ -159,14 +154,14 @@ class SpanFinder:
     def _reasoning_fault(self, number: int, last: bool) -> Fault:
         what = f"leaves out the reasoning of message {number + 1:,}"
         if last:
-            return self._template_fault(what)
+            return self._fault(what)
         return UnlearnableFault(
             f"the template of {show(self._template.name)} {what}, so the model would learn to answer "
             'without it. Pass learn="last", or a template= or template_options= that keep it, or '
             "remove it with .map()."
         )
 
-    def _template_fault(self, what: str) -> Fault:
+    def _fault(self, what: str) -> Fault:
         return Fault(
             f"the template of {show(self._template.name)} {what}. Change the record, or pass "
             "another template=."
@@ -206,7 +201,7 @@ class SpanFinder:
         parts = _MARK.split(self._render(chat, _with_marks(chat.messages, pieces)))
         plain = "".join(parts[::2])
         if plain != text and plain + self.closing(chat, plain) != text:
-            raise self._template_fault("changes the texts in a way that can't be followed")
+            raise self._fault("changes the texts in a way that can't be followed")
         at = 0
         for before, number in zip(parts[::2], parts[1::2], strict=False):
             at += len(before)
@@ -217,8 +212,8 @@ class SpanFinder:
         for piece in (piece for piece in pieces if piece.stop < 0):
             where, role = f"message {piece.message + 1:,}", chat.messages[piece.message]["role"]
             if piece.call:
-                raise self._template_fault(f"leaves out the call of {show(piece.text)} in {where}")
-            raise self._template_fault(f"leaves out {where}, of role {show(role)}")
+                raise self._fault(f"leaves out the call of {show(piece.text)} in {where}")
+            raise self._fault(f"leaves out {where}, of role {show(role)}")
 
     def _turn_start(
         self, chat: Conversation, number: int, text: str, before: _MessageText | None, content: int

@@ -96,9 +96,9 @@ def store_chats(source: Source, runs: RowRuns, encoder: ChatEncoder) -> Source:
         raise DataError(f"{source.info.label}: none of its {total} has anything to learn{advice}")
     for note in chat_warnings(counts):
         warn(f"{source.info.label}: {note}")
-    return (
-        Derived(made, ResolveImagePaths(encoder.root_of(source))) if encoder.takes_images else made
-    )
+    if encoder.takes_images:
+        return Derived(made, ResolveImagePaths(encoder.root_of(source)))
+    return made
 
 
 def resolve_image_paths(column: Any, root: str) -> list[Any]:
@@ -164,10 +164,7 @@ def _images_key(source: Source, runs: RowRuns, encoder: ChatEncoder, recipe: dic
             table = pa.table({"path": pa.array([b"", *paths], pa.large_binary())})
             yield part_of(table, rows, len(source))
 
-    key = {
-        "input": recipe["input"],
-        "listing": digest(recipe["options"], encoder.root_of(source)),
-    }
+    key = {"input": recipe["input"], "listing": digest(recipe["options"], encoder.root_of(source))}
     build = Build(
         "Listing the images of",
         key,

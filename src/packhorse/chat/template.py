@@ -77,9 +77,8 @@ class ChatTemplate:
         if isinstance(self.source, str):
             self._options["chat_template"] = self.source
         self._takes_parts = self._shows(parts=True)
-        self._takes_texts = self._shows(parts=False) and (
-            model is tokenizer or not self._takes_parts
-        )
+        prefers_parts = model is not tokenizer and self._takes_parts
+        self._takes_texts = self._shows(parts=False) and not prefers_parts
         if not (self._takes_parts or self._takes_texts):
             raise TokenizerError(
                 f"The chat template of {show(self.name)} does not show a plain conversation"

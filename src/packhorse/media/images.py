@@ -80,11 +80,10 @@ class ImageDecoder(Decoder):
             if draft:  # A JPEG is decoded at a half, a quarter or an eighth, if that is enough.
                 image.draft(None, self._scaled_size(image.size, size))
         image.load()
-        image = (
-            to_class_ids(image, stored)
-            if self.mode == "P"
-            else convert_mode(image, self.mode, stored)
-        )
+        if self.mode == "P":
+            image = to_class_ids(image, stored)
+        else:
+            image = convert_mode(image, self.mode, stored)
         if size is not None:
             image = self._resize(image, size)
         image = image.transpose(_TURNS[orientation]) if orientation in _TURNS else image

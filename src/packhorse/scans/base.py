@@ -176,11 +176,8 @@ class ScanSource(Root):
         """Decode a scan: a Volume for each given column of voxels, or for all, and any other values."""
 
     def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
-        wanted = (
-            None
-            if columns is None
-            else [name for name in columns if name not in self.cheap_columns]
-        )
+        cheap = self.cheap_columns
+        wanted = None if columns is None else [name for name in columns if name not in cheap]
         found: Columns = {name: [] for name in wanted or ()}
         if wanted != [] and len(rows):
             each = [
@@ -188,9 +185,7 @@ class ScanSource(Root):
                 for at, row in enumerate(rows.tolist())
             ]
             found = as_columns(self, each, rows)
-        for name in (
-            self.cheap_columns if columns is None else set(columns).intersection(self.cheap_columns)
-        ):
+        for name in cheap if columns is None else set(columns).intersection(cheap):
             found[name] = self._read_cheap(name, rows, visit)
         for name in columns or ():
             checks.has_column(name, found)
@@ -215,13 +210,8 @@ class ScanSource(Root):
         """Digest the options and the ids, which the fingerprint and the cache key both begin with."""
         options = self.options
         orientation = None if options.orientation is None else options.orientation.tolist()
-        settings = (
-            list(self.listing.paths),
-            options.masks,
-            options.fourth,
-            orientation,
-            options.align,
-        )
+        columns = list(self.listing.paths)
+        settings = columns, options.masks, options.fourth, orientation, options.align
         return digest("scans", len(self), settings, self._as_given.ids, self._version, *more)
 
     @property

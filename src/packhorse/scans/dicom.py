@@ -81,9 +81,8 @@ def _read_frames(file: FileStamp, number: int, where: str, is_mask: bool) -> lis
     with open(file.path, "rb") as stream, warnings.catch_warnings(action="ignore"):
         if not is_dicom(head := stream.read(132)):
             name = os.path.basename(file.path).lower()
-            cut_short = (
-                len(head) < 132 and not head[:128].strip(b"\0") and any(map(str.isdigit, name))
-            )
+            blank = len(head) < 132 and not head[:128].strip(b"\0")
+            cut_short = blank and any(map(str.isdigit, name))
             if cut_short or name.endswith((".dcm", ".ima")):
                 raise damaged
             return []
@@ -124,9 +123,8 @@ def _read_frames(file: FileStamp, number: int, where: str, is_mask: bool) -> lis
 
 def _check_decoder(syntax: Any) -> None:
     try:
-        available = (
-            require_library("pydicom.pixels", "Reading DICOM").get_decoder(syntax).is_available
-        )
+        pixels = require_library("pydicom.pixels", "Reading DICOM")
+        available = pixels.get_decoder(syntax).is_available
     except NotImplementedError:
         available = False
     if not available:
@@ -236,9 +234,8 @@ class _SeriesVoxels:
         for number, file in enumerate(self.files):
             of_file = np.flatnonzero(self.places[:, 0] == number)
             try:
-                pixels = _read_pixels(file.path, self.table).reshape(
-                    len(of_file), rows, columns, colours
-                )
+                pixels = _read_pixels(file.path, self.table)
+                pixels = pixels.reshape(len(of_file), rows, columns, colours)
             except MemoryError:
                 raise
             except Exception:

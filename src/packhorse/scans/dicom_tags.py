@@ -98,9 +98,8 @@ def frames_in(tags: Any, file: int, total: int, is_mask: bool) -> list[DicomFram
         slope, intercept = float(value("RescaleSlope", unit)), float(value("RescaleIntercept", 0))
         if table:
             slope, intercept = 1.0, 0.0
-        elif (
-            photometric == "MONOCHROME1"
-        ):  # As in ITK, the stored range is turned over, and then scaled.
+        elif photometric == "MONOCHROME1":
+            # As in ITK, the stored range is turned over, and then scaled.
             ends = -1 if form[4] else 2 ** int(tags.get("BitsStored") or form[3]) - 1
             slope, intercept = -slope, intercept + slope * ends
         position = None if position is None else np.array(position, float).reshape(3)

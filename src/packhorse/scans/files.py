@@ -62,9 +62,8 @@ class Scan:
         for column in sorted(paths, key=lambda column: column in options.masks):
             for number, path in enumerate(paths[column]):
                 which = f", channel {number}" * (len(paths[column]) > 1)
-                where = (
-                    f"{name}, column {show(column)}{which}" + f" ({printable(path)})" * show_paths
-                )
+                shown = f" ({printable(path)})" * show_paths
+                where = f"{name}, column {show(column)}{which}{shown}"
                 with errors_at(where):
                     header = formats.read_header(path, options.max_bytes, column in options.masks)
                     check_fourth_axis(1 if header.channels else header.shape[3], options)
@@ -73,11 +72,8 @@ class Scan:
         with errors_at(where):
             if options.orientation is not None and not header.oriented:
                 raise Fault("it does not say how it lies in the patient. Leave out orientation=.")
-        turn = (
-            Reorientation()
-            if options.orientation is None
-            else reorientation_to(header.affine, options.orientation)
-        )
+        wanted = options.orientation
+        turn = Reorientation() if wanted is None else reorientation_to(header.affine, wanted)
         self.shape, self.affine = turn.shape(header.shape), turn.affine(header.affine, header.shape)
         self.first = ScanFile(*found[0], turn)
         self.parts = (self.first, *(self._aligned(*each, options) for each in found[1:]))
@@ -127,9 +123,8 @@ class Scan:
             with errors_at(part.where):
                 if any(FileStamp.of(file.path) != file for file in header.files):
                     raise Fault("it has changed since ph.volumes() found it. Open the scans again.")
-                voxels = to_five_axes(
-                    part.turn.array(header.voxels()), _time_points(header, options) > 1
-                )
+                timed = _time_points(header, options) > 1
+                voxels = to_five_axes(part.turn.array(header.voxels()), timed)
                 channels += Volume.of([(voxels, header.slope, header.intercept)], is_mask).channels
         return Volume(tuple(channels), is_mask)
 

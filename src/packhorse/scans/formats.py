@@ -23,9 +23,8 @@ _OTHERS = {
 
 def read_header(path: str, max_bytes: int, is_mask: bool) -> ScanHeader:
     """Read the header of a file or a folder, and check it against the file's size and ``max_bytes``."""
-    header = (
-        dicom.read_header(path, is_mask) if os.path.isdir(path) else _file_header(path, is_mask)
-    )
+    read = dicom.read_header if os.path.isdir(path) else _file_header
+    header = read(path, is_mask)
     if header.nbytes > max_bytes:
         raise Fault(
             f"its header claims {byte_size(header.nbytes)} of voxels, and a scan may take at most "
@@ -51,14 +50,10 @@ def _file_header(path: str, is_mask: bool) -> ScanHeader:
             stream.seek(0)
             try:
                 # A reader of streams would inflate far ahead.
-                quick = (
-                    zlib.decompressobj(31).decompress(head, 1024) if compression == "gzip" else b""
-                )
-                head = (
-                    quick
-                    if len(quick) == 1024
-                    else next(decompress(stream, compression, _HEAD), b"")
-                )
+                is_gzip = compression == "gzip"
+                head = zlib.decompressobj(31).decompress(head, 1024) if is_gzip else b""
+                if len(head) != 1024:
+                    head = next(decompress(stream, compression, _HEAD), b"")
             except DECOMPRESSION_ERRORS:
                 raise Fault("its compressed data is truncated or damaged. Copy it again.") from None
     if compression is None and head[128:132] == b"DICM":

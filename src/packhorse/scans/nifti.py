@@ -56,9 +56,8 @@ def read_header(file: FileStamp, head: bytes, compression: VoxelCompression) -> 
     if magic == b"ni":
         files = file, _voxels_beside(file.path)
         with open(files[1].path, "rb") as voxels:
-            compression = (
-                "gzip" if voxels.read(3) == GZIP and files[1].path.endswith(".gz") else None
-            )
+            is_gzip = voxels.read(3) == GZIP and files[1].path.endswith(".gz")
+            compression = "gzip" if is_gzip else None
     else:
         offset = max(offset, size + 4)
     colours = len(dtype.names or ())

@@ -63,9 +63,8 @@ def find_ids(paths: list[str], ids: list[str]) -> list[int | None]:
     # A bare number may also be part of what all names have, as 1 is of "t1".
     bare = len(paths) > 1 and all(map(str.isdecimal, ids))
     lengths, found = sorted({len(words) for words in places if words}, reverse=True), []
-    for name, words in zip(
-        names, _distinguishing_words(names) if bare else map(_words, names), strict=True
-    ):
+    words_of_names = _distinguishing_words(names) if bare else map(_words, names)
+    for name, words in zip(names, words_of_names, strict=True):
         spelled: set[int | None] = {exact[part] for part in name.split(os.sep) if part in exact}
         for length in lengths:
             runs = (words[at : at + length] for at in range(len(words) - length + 1))

@@ -55,7 +55,7 @@ class Patches(ScanPieces):
         size: tuple[int, ...],
         how: tuple[int, ...] | RandomPatches,
         pad: bool,
-        piece_options: PieceOptions,
+        options: PieceOptions,
     ) -> None:
         """Plan the patches. ``how`` is the stride of a grid, or the settings of random ones."""
         self.size, self._how = size, how
@@ -72,7 +72,7 @@ class Patches(ScanPieces):
         else:
             self._steps = -(-self._max_corners // how) + 1
             counts = self._steps.prod(axis=1)
-        super().__init__(reader, np.arange(len(counts)), counts, piece_options)
+        super().__init__(reader, np.arange(len(counts)), counts, options)
 
     def check_one_shape(self, blocks: Ints) -> None:
         """Refuse nothing, as all patches have one shape."""
@@ -120,9 +120,8 @@ class Patches(ScanPieces):
             centred = np.flatnonzero(np.diff(np.floor(edges)))
             marked = self.reader.foreground(block, volumes, draws.masks)
             if len(centres := _draw_voxels(marked, drawn[3 * draws.count + centred])):
-                corners[centred] = (centres - np.array(self.size) // 2).clip(
-                    0, self._max_corners[block]
-                )
+                starts = centres - np.array(self.size) // 2
+                corners[centred] = starts.clip(0, self._max_corners[block])
         return volumes, corners
 
     def region(self, voxels: Array, block: int, place: Any) -> Array:
@@ -146,7 +145,7 @@ class Patches(ScanPieces):
         for channel, out in zip(volume.channels, target, strict=True):
             voxels = channel.voxels[time % len(channel.voxels)][box]
             if voxels.shape != self.size:
-                out.fill(self._piece_options.fill_of(name, volume.is_mask))
+                out.fill(self._options.fill_of(name, volume.is_mask))
                 out = out[*map(slice, voxels.shape)]
             copy_box(voxels, out)
             channel.to_real(out)

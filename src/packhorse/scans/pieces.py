@@ -86,34 +86,19 @@ class ScanPieces(BlockSource):
     overlaps = False
     """Whether two pieces may have a voxel in common."""
 
-    def __init__(
-        self, reader: ScanReader, rows: Ints, counts: Ints, piece_options: PieceOptions
-    ) -> None:
-        self.reader, self.rows, self._counts, self._piece_options = (
-            reader,
-            rows,
-            counts,
-            piece_options,
-        )
+    def __init__(self, reader: ScanReader, rows: Ints, counts: Ints, options: PieceOptions) -> None:
+        self.reader, self.rows, self._counts, self._options = reader, rows, counts, options
         self.scan_numbers = reader.numbers[rows]
         scans = reader.scans
         sizes = counts * scans.times[self.scan_numbers]
-        super().__init__(offsets_of(sizes), reader.weights(piece_options.with_volume)[rows])
+        super().__init__(offsets_of(sizes), reader.weights(options.with_volume)[rows])
         self._ids = take_rows(scans.ids, self.scan_numbers)
         self._timed, self._user_code = scans.timed, reader.source.info.user_code
         self._own_columns = [ID, self.place_column, *[TIME] * scans.timed]
-        self._dropped = {
-            ID,
-            piece_options.dropped,
-            *(GEOMETRY[:1] if piece_options.geometry else GEOMETRY),
-        }
-        self._map_only = WHOLE if piece_options.with_volume else None
+        self._dropped = {ID, options.dropped, *(GEOMETRY[:1] if options.geometry else GEOMETRY)}
+        self._map_only = WHOLE if options.with_volume else None
         names = self._carried_names(reader.cheap_columns)
-        for name in (
-            piece_options.fill
-            if isinstance(piece_options.fill, Mapping) and not reader.mapped
-            else ()
-        ):
+        for name in options.fill if isinstance(options.fill, Mapping) and not reader.mapped else ():
             checks.has_column(name, reader.source.schema.names)
         self._cheap_values = reader.source.read(rows, names, Visit(0, 0, rows)) if names else {}
 
@@ -162,11 +147,11 @@ class ScanPieces(BlockSource):
         """Return the subclass's settings that decide the pieces, as fingerprints store them."""
 
     def _key_from(self, scans: str) -> str:
-        fill = self._piece_options.fill
+        fill = self._options.fill
         fills = dict(fill) if isinstance(fill, Mapping) else fill
         counts = digest_bytes(np.append(self.rows, self._counts))
         return digest(
-            scans, self.place_column, counts, fills, self._piece_options.geometry, self._key_parts()
+            scans, self.place_column, counts, fills, self._options.geometry, self._key_parts()
         )
 
     @cached_property
@@ -220,7 +205,7 @@ class ScanPieces(BlockSource):
         names = [name for name in self._carried_names([*volumes, *others]) if name in others]
         carried = {name: others[name] for name in names if name not in self._cheap_values}
         whole = None
-        if self._piece_options.with_volume:
+        if self._options.with_volume:
             whole = {name: each.to_array(True, each.narrow_dtype) for name, each in volumes.items()}
             volumes = {name: each.viewing(whole[name]) for name, each in volumes.items()}
             whole = {name: each if self._timed else each[0] for name, each in whole.items()}

@@ -65,9 +65,8 @@ class RawVoxels:
     def _looks_whole(self) -> bool:
         """Return whether the end of a compressed file suggests that none of it is missing."""
         with open(self.file.path, "rb", buffering=0) as file:
-            if (
-                self.compression == "bzip2"
-            ):  # Its end mark and its checksum are not aligned to bytes.
+            if self.compression == "bzip2":
+                # Its end mark and its checksum are not aligned to bytes.
                 file.seek(max(0, self.file.size - 11))
                 bits = int.from_bytes(file.read(), "big")
                 return any(bits >> (32 + spare) & (2**48 - 1) == _BZIP2_END for spare in range(8))

@@ -100,7 +100,7 @@ class Slices(ScanPieces):
         axes: Ints,
         chosen: SliceIndices | None,
         context: int,
-        piece_options: PieceOptions,
+        options: PieceOptions,
     ) -> None:
         lengths = reader.shapes[np.arange(len(axes)), axes]
         self._chosen: Ragged | None = None
@@ -114,7 +114,7 @@ class Slices(ScanPieces):
             self._chosen = Ragged(values, offsets_of(counts))
         self.axes, self._lengths, self._context = axes[rows], lengths[rows], context
         self.fit: SliceFit | None = None
-        super().__init__(reader, rows, counts, piece_options)
+        super().__init__(reader, rows, counts, options)
 
     @property
     def planes(self) -> Ints:
@@ -169,7 +169,7 @@ class Slices(ScanPieces):
         self, block: int, volumes: dict[str, Volume], visit: Visit
     ) -> tuple[dict[str, Volume], Ints | None]:
         axis, length = int(self.axes[block]), int(self._lengths[block])
-        shape, copies = next(iter(volumes.values())).shape, not self._piece_options.with_volume
+        shape, copies = next(iter(volumes.values())).shape, not self._options.with_volume
         self.reader.check_shape(int(self.rows[block]), shape, [axis])
         self._check_room(block, shape[:axis] + shape[axis + 1 :])
         planes = places = None
@@ -252,7 +252,7 @@ class Slices(ScanPieces):
                         plane,
                         channel,
                         target[at_channel],
-                        self._piece_options.fill_of(name, volume.is_mask),
+                        self._options.fill_of(name, volume.is_mask),
                     )
                 at_channel += 1
 

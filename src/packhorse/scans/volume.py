@@ -88,9 +88,9 @@ class Volume:
     @property
     def narrow_dtype(self) -> Any:
         """The narrowest type that holds its values in real units."""
-        return (
-            np.result_type(*(each.voxels for each in self.channels)) if self.is_mask else np.float32
-        )
+        if not self.is_mask:
+            return np.float32
+        return np.result_type(*(each.voxels for each in self.channels))
 
     def viewing(self, whole: Array) -> "Volume":
         """Return this volume as views of an array that ``to_array`` has given with its axis of time."""

@@ -200,10 +200,8 @@ class UserEncoder(Encoder):
 
     def with_special_tokens(self) -> Encoder:
         other = copy.copy(self)
-        other._encode, other.cache_key = (
-            self._with_specials,
-            self.cache_key and digest(self.cache_key),
-        )
+        other._encode = self._with_specials
+        other.cache_key = self.cache_key and digest(self.cache_key)
         return other
 
 

@@ -61,16 +61,13 @@ class LoadedTokenizer:
         hidden = {} if match_specials else self.specials
         self.added = [token["content"] for token in added if token["id"] not in hidden]
         self.size, self.sample = size_of(spec), sample_of(spec)
-        self.cache_key = digest(
-            digest_bytes(text), sorted(self.specials), from_object and is_unigram(spec)
-        )
+        rescored = from_object and is_unigram(spec)
+        self.cache_key = digest(digest_bytes(text), sorted(self.specials), rescored)
         if match_specials:
             self.cache_key = digest(self.cache_key)
         make_plain(spec, hidden, self.cache_key)
-        self._spec, self.tokenizer = (
-            msgspec.json.encode(spec),
-            build_tokenizer(spec, rescored=from_object),
-        )
+        self._spec = msgspec.json.encode(spec)
+        self.tokenizer = build_tokenizer(spec, rescored=from_object)
         self.splitting = splitting_of(ReferenceTokenizer(self.tokenizer).encode_lists)
         self._by_words = goes_by_words(spec)
         self._lock = threading.Lock()

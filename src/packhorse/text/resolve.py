@@ -54,11 +54,9 @@ def resolve(tokenizer: Any, version: str | None = None) -> Encoder:
 def model_of(tokenizer: Any) -> dict[str, Any]:
     """Return what is known of the architecture of the model that a tokenizer object belongs to."""
     name = getattr(tokenizer, "name_or_path", None)
-    return (
-        _architecture(_model_config(TokenizerFiles(name, fetch=False)))
-        if isinstance(name, str)
-        else {}
-    )
+    if not isinstance(name, str):
+        return {}
+    return _architecture(_model_config(TokenizerFiles(name, fetch=False)))
 
 
 def splitting_in(source: Source) -> str | None:

@@ -45,9 +45,8 @@ def tokenize(
     """Return the source with ``column`` replaced by token ids, stored in ``out`` or in the cache."""
     framing = Framing(encoder, eos, special_tokens)
     build = token_build(source, framing, column)
-    store = (
-        cached(build) if out is None else build_in_folder(out, build, framing.encoder, overwrite)
-    )
+    encoder = framing.encoder
+    store = cached(build) if out is None else build_in_folder(out, build, encoder, overwrite)
     result = made_from(source, store, framing.vocabulary)
     report_counts(store.manifest, framing)
     return result
