@@ -16,9 +16,9 @@ FIELDS = {
     "plan.deal.Dealing": "size group drop_last",
     "plan.deal.Cursor": CURSOR,
     "loader.state.DatasetState": "version planner lanes pipeline cursor check skipped",
-    "loader.streams.lane.Mark": f"{CURSOR} position reached check serial eras weights uncut "
+    "loader.streams.lane.LaneCursor": f"{CURSOR} position reached check serial eras weights uncut "
     "changes phase first",
-    "loader.streams.state.Spread": f"{CURSOR} steps marks ended phase changes",
+    "loader.streams.state.MultiLaneCursor": f"{CURSOR} steps marks ended phase changes",
     "loader.streams.state.StreamState": "stream planner lanes pipeline epoch mark spread skipped",
     "streams.mixture._MixturePosition": "window drawn held places used",
     "integrations.rounds.RoundsState": "version round step steps loader check",
