@@ -73,9 +73,8 @@ def digest_file_samples(files: Sequence[File]) -> str | None:
     """Digest up to 4 MB of some files, in the same way wherever they lie, a server included."""
     if not (few := spaced_files(files)):
         return None
-    sample = partial(
-        _sample_or_blank, min(16, _STRETCHES // len(few)), whole=_SAMPLED_BYTES // len(few)
-    )
+    stretches = min(16, _STRETCHES // len(few))
+    sample = partial(_sample_or_blank, stretches, whole=_SAMPLED_BYTES // len(few))
     return digest(side_by_side(sample, few) if few[0].remote else list(map(sample, few)))
 
 

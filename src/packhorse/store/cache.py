@@ -29,10 +29,9 @@ def cached(build: Build) -> Store:
     key, why = digest(mf.VERSION, build.recipe), ""
     while True:
         folder = cache_folder() / f"store-{key[:24]}"
+        why = why or ("" if folder.exists() else _rebuild_reason(build))
         try:
-            return build_at(
-                folder, build, why=why or ("" if folder.exists() else _rebuild_reason(build))
-            )
+            return build_at(folder, build, why=why)
         except StaleStoreError:  # That entry stays, as it may be in use, or be wanted again.
             key, why = digest(key), "your code now gives other rows"
 

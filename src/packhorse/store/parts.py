@@ -90,9 +90,8 @@ class Parts:
                 shutil.rmtree(path)
         for path in closed:
             Store(path)
-        self._writer = FolderWriter(
-            last, pa.ipc.read_schema(pa.py_buffer(journal.schema)), journal.mark
-        )
+        schema = pa.ipc.read_schema(pa.py_buffer(journal.schema))
+        self._writer = FolderWriter(last, schema, journal.mark)
         return journal
 
     @property

@@ -65,11 +65,9 @@ class Store:
 
     def column(self, name: str) -> pa.Array:
         """Return one column, as a view of its files."""
-        kind = self.schema.field(name).type
+        kind, stem = self.schema.field(name).type, self._stems[name]
         try:
-            return layout.assemble(
-                kind, 0, self.manifest.rows, self._whole_array, self._stems[name]
-            )
+            return layout.assemble(kind, 0, self.manifest.rows, self._whole_array, stem)
         except (ValueError, TypeError, OverflowError, pa.ArrowException) as error:
             raise mf.damaged(self.folder, error) from None
 
@@ -83,15 +81,13 @@ class Store:
 
     def check_offsets(self, name: str) -> None:
         """Check a column's offsets, which Arrow would follow out of bounds if they were wrong."""
-        for array_name, array in self._arrays.items():
-            if array_name.startswith(self._stems[name] + ".") and array_name.endswith(
-                layout.OFFSETS
-            ):
+        for stem, array in self._arrays.items():
+            if stem.startswith(self._stems[name] + ".") and stem.endswith(layout.OFFSETS):
                 offsets = array.view(np.int64)
                 for start in range(0, len(offsets), 1 << 22):
                     run = offsets[start : start + (1 << 22) + 1]
                     if run[0] < 0 or (run[1:] < run[:-1]).any():
-                        raise mf.damaged(self.folder, f"{array_name}.npy does not ascend")
+                        raise mf.damaged(self.folder, f"{stem}.npy does not ascend")
 
     def validated_column(self, name: str) -> pa.Array:
         """Return one column, with all its offsets and text checked. This reads every byte."""

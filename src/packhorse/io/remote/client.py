@@ -143,11 +143,8 @@ class Remote:
             except (DataError, MissingExtraError, RemoteError):
                 raise
             except Exception as error:  # Each client has errors of its own.
-                fault, cause, requested = (
-                    kind_of(error),
-                    self._describe(error),
-                    requested_wait(error) or 0,
-                )
+                fault, cause = kind_of(error), self._describe(error)
+                requested = requested_wait(error) or 0
             if fault == "absent":
                 raise RemoteError(f"{name} does not exist ({cause}). Check the URL.")
             if fault == "refused":
@@ -239,11 +236,8 @@ class Remote:
             self.check_unchanged(url, size, version)
             return data
 
-        data = (
-            self._first_bytes.get(key, fetch_checked, keep)
-            if HUB_FILE_AT_COMMIT.fullmatch(url)
-            else fetch_checked()
-        )
+        from_hub = HUB_FILE_AT_COMMIT.fullmatch(url)
+        data = self._first_bytes.get(key, fetch_checked, keep) if from_hub else fetch_checked()
         if cache is not None:
             cache.put(key, data)
         return data
@@ -311,15 +305,12 @@ def _fault_in(
         return f"it gave {length:,} bytes of {last - first:,}"
     if (first, last) != (0, size) and (first != start or last > stop):
         return f"it gave the bytes from {first:,} to {last:,} for those from {start:,} to {stop:,}"
-    if content_encoded != bool(
-        response.coding
-    ):  # The length and the tag are then another encoding's.
+    if content_encoded != bool(response.coding):  # Its length and tag are another encoding's.
         return "it gave another encoding of the file" if content_encoded else None
     tag = response.headers.get("ETag", "").removeprefix("W/")
     tagged = tag.startswith('"') and (version or "").endswith('"')
-    if (response.span and response.size not in (None, size)) or (
-        tagged and tag != str(version).removeprefix("W/")
-    ):
+    resized = response.span and response.size not in (None, size)
+    if resized or (tagged and tag != str(version).removeprefix("W/")):
         return "it gave another version of the file"
     return None
 

@@ -50,9 +50,8 @@ def list_url(url: str, remote: Remote) -> tuple[list[File], str | None]:
     else:
         file = remote_file(url, info["size"], version_of(info), remote)
         if (response := info.get("answer")) is not None:
-            file = replace(
-                file, stated=_stated_by(response, file.name), content_encoded=bool(response.coding)
-            )
+            stated = _stated_by(response, file.name)
+            file = replace(file, stated=stated, content_encoded=bool(response.coding))
         return [file], None
     files = [
         remote_file(f"{protocol}://{path}", info["size"], version_of(info), remote)
@@ -91,9 +90,8 @@ def _stated_by(response: HttpResponse, url: str) -> dict[str, Any]:
     # The Content-Encoding of "a.csv.gz" is that file's own compression.
     by_ending = next(filter(None, map(COMPRESSIONS.get, endings)), None)
     coding = _CODINGS.get(response.coding)
-    if response.coding and (
-        coding is None or by_ending not in (None, coding) or endings[0] == ".zip"
-    ):
+    compressed_twice = by_ending not in (None, coding) or endings[0] == ".zip"
+    if response.coding and (coding is None or compressed_twice):
         raise DataError(
             f"{printable(url)}: the server sends it with the Content-Encoding {show(response.coding)}, "
             "which can't be read in parts. Download it first."
