@@ -7,30 +7,35 @@ from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 
-from packhorse.api import chat_options
+from packhorse.api import endings
 from packhorse.api.chain import LONGEST, Chain
 from packhorse.api.isolation import check_packs
-from packhorse.collate.chats import ChatCollator, SingleSamplePack
-from packhorse.collate.form import ColumnShapes, ShapeProbe
-from packhorse.collate.packs import PackCollator, SinglePack
+from packhorse.collate.chats import ChatCollator
+from packhorse.collate.packs import PackCollator
 from packhorse.collate.padding import PaddingRule, too_long
 from packhorse.collate.rows import CustomCollator, RowCollator
-from packhorse.collate.segments import OWN_COLUMNS
+from packhorse.collate.shapes import ShapeProbe
 from packhorse.collate.windows import WindowCollator
-from packhorse.errors import DataError, PipelineError
+from packhorse.errors import PipelineError
 from packhorse.fitted.classes import with_ids
-from packhorse.messages import listing, show
+from packhorse.messages import show
 from packhorse.passes import column_passes, row_passes
 from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import WINDOW, Batcher
 from packhorse.plan.buckets import Bucketer
 from packhorse.plan.overflow import first_too_long
 from packhorse.plan.whole_blocks import WholeBlocks
-from packhorse.sources.base import Source, from_first_row, read_unplanned
+from packhorse.sources.base import Source
 from packhorse.sources.block_source import blocks_under, in_blocks
-from packhorse.sources.columns import Column, RaggedValues, UntypedNumbers, labels_in
 from packhorse.sources.documents import check_fit, check_loss_mask, check_none_dropped, dropped
-from packhorse.sources.schema import OF_THE_TEXT
+from packhorse.sources.sampling import (
+    ColumnShapes,
+    has_lists,
+    has_text,
+    length_column,
+    sound_columns,
+)
+from packhorse.sources.schema import DISPENSABLE_COLUMNS, SAMPLE_COLUMNS
 from packhorse.sources.sequences import (
     all_lengths,
     has_lengths,
@@ -40,7 +45,7 @@ from packhorse.sources.sequences import (
 )
 from packhorse.streams.build import flow_in, has_read_first_rows
 from packhorse.util import checks
-from packhorse.util.arrays import TOKENS, Ints, Ragged, is_array
+from packhorse.util.arrays import TOKENS, Ints
 
 Collate: TypeAlias = Callable[[list[Any]], Any]
 PadTo: TypeAlias = int | Literal["max_length"] | None
@@ -102,10 +107,10 @@ class BatchOperators(Chain):
             pipeline = _shaped(pipeline, size, collate, labels or False, padding, dummy_image)
         elif _pads_chats(pipeline, collate, labels, dummy_image):
             pipeline = pipeline if max_length is None else _costed(pipeline, TOKENS)
-            pipeline = chat_options.in_rows(pipeline, padding, asked, dummy_image, pad_id, probe)
+            pipeline = endings.pad_chats(pipeline, padding, asked, dummy_image, pad_id, probe)
         else:
             if padding != padding.plain:
-                padding = replace(padding, column=_sequence(pipeline.source))
+                padding = replace(padding, column=length_column(pipeline.source))
             if overflow != "truncate" and padding.limit is not None:
                 pipeline = _limited(_costed(pipeline, padding.column), padding, overflow)
             pipeline = _stacked(pipeline, collate, labels or False, padding, pad_id, probe)
@@ -175,13 +180,13 @@ class BatchOperators(Chain):
         if cells is not None and lengths is None and not chats:
             _check_tokens_cost_most(pipeline.source, probe)
         named = lengths if isinstance(lengths, str) else None
-        column = named or _sequence(pipeline.source, needed=lengths is None)
+        column = named or length_column(pipeline.source, needed=lengths is None)
         pipeline = _costed(pipeline, column, None if named else lengths)
-        if named and not _is_sequence(_first(pipeline.source, [named])[named]):
-            column = _sequence(pipeline.source, needed=False)  # The column holds the lengths.
+        if named and not has_lists(pipeline.source, named):
+            column = length_column(pipeline.source, needed=False)  # The column holds the lengths.
         padding = replace(padding, column=column)
         if chats:
-            pipeline = chat_options.in_rows(pipeline, padding, asked, dummy_image, pad_id, probe)
+            pipeline = endings.pad_chats(pipeline, padding, asked, dummy_image, pad_id, probe)
         else:
             pipeline = _limited(pipeline, padding, overflow)
         bucketer = Bucketer(
@@ -258,13 +263,13 @@ def _probed(pipeline: Pipeline) -> Pipeline:
     flow, probe = flow_in(pipeline), pipeline.collator.probe
     if flow is not None and probe is not None and not probe.found:
         if has_read_first_rows(pipeline) or not flow.has_user_shards:
-            probe.form(pipeline.source)
+            probe.shapes(pipeline.source)
         else:
             probe.found.append(ColumnShapes(probe.declared, sampled=False))
         if isinstance(pipeline.collator, ChatCollator) and probe.found[0].sampled:
             # Padded chats of a mixture keep only the columns that all its sources have.
-            kept = (*pipeline.source.schema.names, *OWN_COLUMNS, *OF_THE_TEXT)
-            if lost := [name for name in probe.found[0].beside(TOKENS) if name not in kept]:
+            kept = (*pipeline.source.schema.names, *SAMPLE_COLUMNS, *DISPENSABLE_COLUMNS)
+            if lost := [name for name in probe.found[0].aligned_with(TOKENS) if name not in kept]:
                 raise dropped(lost[0])
     return pipeline
 
@@ -274,9 +279,9 @@ def _check_tokens_cost_most(source: Source, probe: ShapeProbe) -> None:
     names = source.schema.names
     if TOKENS not in names:
         return
-    longer = [name for name in source.info.about.rates if name in names]
+    longer = sound_columns(source)
     if not longer and len(names) > 1:
-        form = probe.form(source)
+        form = probe.shapes(source)
         totals = {path: sum(lengths.values()) for path, lengths in form.lengths.items()}
         most = _FAR_LONGER * totals.get((TOKENS,), 2**62)
         longer = [n for n in names if (n,) in form.ragged and totals[n,] > most]
@@ -288,7 +293,7 @@ def _check_tokens_cost_most(source: Source, probe: ShapeProbe) -> None:
 
 
 def _check_dummy(pipeline: Pipeline, dummy_image: bool, collate: Any, labels: Any) -> None:
-    chat_options.vision_of(pipeline, dummy_image)
+    endings.vision_of(pipeline, dummy_image)
     if dummy_image and (collate is not None or isinstance(labels, str)):
         other = "labels=" if collate is None else "collate="
         raise PipelineError(
@@ -344,16 +349,15 @@ def _shaped(
         raise PipelineError(
             "Packs and windows have one length already, so leave out pad_to=, side= and max_length=."
         )
-    single = pipeline.collator
+    packs = pipeline.collator
     if collate is not None:
         return replace(pipeline, collator=_custom(pipeline, collate, labels))
-    if isinstance(single, SinglePack | SingleSamplePack):
+    if isinstance(packs, PackCollator):
         if isinstance(labels, str):
             raise PipelineError("A pack's labels are its tokens, so leave out labels=.")
-        checks.whole("size times the pack length", size * single.length, most=LONGEST)
-        if isinstance(single, SingleSamplePack):
-            return replace(pipeline, collator=chat_options.in_batches(single, dummy_image))
-        return replace(pipeline, collator=PackCollator(**vars(single)))
+        checks.whole("size times the pack length", size * packs.length, most=LONGEST)
+        dummy_image = packs.limits is not None and (packs.dummy_image or bool(dummy_image))
+        return replace(pipeline, collator=replace(packs, batched=True, dummy_image=dummy_image))
     if labels:
         raise PipelineError("Ask for labels in .windows(length, labels=True) instead.")
     assert pipeline.windows is not None
@@ -424,42 +428,6 @@ def _stacked(
     if isinstance(labels, str) and TOKENS in source.schema.names:
         check_none_dropped(source, collator.wanted(source.schema.names))
     return replace(pipeline, source=source, collator=collator)
-
-
-def _first(source: Source, columns: list[str] | None) -> dict[str, Column]:
-    """Columns of the first row, which show their kind."""
-    return from_first_row(source, lambda row: read_unplanned(source, row, columns))
-
-
-def has_text(source: Source, name: str) -> bool:
-    """Whether a column begins with text."""
-    return any(isinstance(value, str) for value in labels_in(_first(source, [name])[name]))
-
-
-def _is_sequence(column: Column) -> bool:
-    values = column.numbers if isinstance(column, UntypedNumbers) else column
-    if isinstance(values, Ragged | RaggedValues):
-        return True
-    return any(isinstance(v, list) or (is_array(v) and v.ndim > 0) for v in values[:1])
-
-
-def _sequence(source: Source, needed: bool = True) -> str | None:
-    """The column whose lengths matter: the token ids, else the sound, else the one that is ragged."""
-    names = source.schema.names
-    if found := [name for name in (TOKENS, *source.info.about.rates) if name in names]:
-        return found[0]
-    columns = _first(source, None) if names else {}
-    found = [name for name, column in columns.items() if _is_sequence(column)]
-    ragged = [n for n in found if isinstance(getattr(columns[n], "numbers", columns[n]), Ragged)]
-    if len(ragged or found) == 1:
-        return (ragged or found)[0]
-    if not needed:
-        return None
-    raise DataError(
-        f"This needs one column of sequences, found {listing(found)}. For text, call "
-        ".tokenize(tokenizer) first. To choose a column, or to give the lengths, use "
-        ".bucket(size, lengths=)."
-    )
 
 
 def _costed(pipeline: Pipeline, column: str | None, given: Any = None) -> Pipeline:

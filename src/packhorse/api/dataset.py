@@ -10,15 +10,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self
 
-from packhorse.api import arguments, chat_options
+from packhorse.api import arguments, chat_options, endings
 from packhorse.api.batches import BatchOperators
 from packhorse.api.columns import ColumnOperators
 from packhorse.api.orders import OrderOperators
 from packhorse.api.stream import StreamOperators
 from packhorse.api.subsets import SubsetOperators
 from packhorse.api.volume_operators import VolumeOperators, with_shapes
-from packhorse.collate.limits import is_samples
-from packhorse.collate.packs import SinglePack
 from packhorse.errors import PipelineError
 from packhorse.loader.rank_sync import wait_for_ranks
 from packhorse.messages import byte_size, count, listing, printable
@@ -29,8 +27,8 @@ from packhorse.plan.batchers import WINDOW
 from packhorse.plan.order import Shuffle
 from packhorse.plan.sample import Sample
 from packhorse.sources.documents import check_documents
-from packhorse.sources.loss_masks import has_masks
 from packhorse.sources.mapped import Mapped
+from packhorse.sources.sampling import is_samples
 from packhorse.sources.sequences import all_lengths, contiguous_tokens, has_lengths
 from packhorse.sources.windows import Windows
 from packhorse.streams import build
@@ -273,23 +271,10 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
         source = self._pipeline.source
         if is_samples(source) or max_images is not None or images is not None or dummy_image:
             source = row_passes.with_lengths_and_images(source, lengths, images)
-            check_documents(source, labelled=True)
             pipeline = replace(self._pipeline, source=source)
-            return type(self)(
-                chat_options.in_packs(pipeline, packer, overflow, layout, dummy_image)
-            )
-        source = row_passes.with_lengths(source, lengths)
-        check_documents(source, length if overflow == "error" else None)
-        return self._with(
-            source=source,
-            batcher=packer,
-            collator=SinglePack(
-                length=packer.length,
-                flat=layout == "flat",
-                pad_id=source.info.vocabulary.pad_id,
-                masked=has_masks(source),
-            ),
-        )
+            return type(self)(endings.pack_samples(pipeline, packer, overflow, layout, dummy_image))
+        pipeline = replace(self._pipeline, source=row_passes.with_lengths(source, lengths))
+        return type(self)(endings.pack_documents(pipeline, packer, layout))
 
     def _contents(self) -> object:
         source = self._pipeline.source

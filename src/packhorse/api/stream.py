@@ -10,10 +10,9 @@ from typing import Any, Literal, NoReturn, Self
 
 import numpy as np
 
-from packhorse.api import arguments, chat_options, leaks
-from packhorse.api.batches import BatchOperators, has_text
+from packhorse.api import arguments, chat_options, endings, leaks
+from packhorse.api.batches import BatchOperators
 from packhorse.api.columns import ColumnOperators
-from packhorse.collate.packs import SinglePack
 from packhorse.errors import PipelineError, warn
 from packhorse.loader.streams import torch_share
 from packhorse.messages import listing, show
@@ -23,6 +22,7 @@ from packhorse.plan.overflow import OVERFLOWS
 from packhorse.sources.base import Call
 from packhorse.sources.columns import rows_of
 from packhorse.sources.mapped import Mapped
+from packhorse.sources.sampling import has_text
 from packhorse.sources.visit import Visit
 from packhorse.streams import build
 from packhorse.streams.base import Flow, FlowContext, StreamPlaceholder
@@ -257,10 +257,9 @@ class StreamOperators(ColumnOperators, BatchOperators):
             sources = self._flow.mixed_sources.items()
             chats = tuple(name for name, flow in sources if flow.about.chat is not None)
             return type(self)(
-                chat_options.in_packs(pipeline, packer, usual, layout, dummy_image, chats)
+                endings.pack_samples(pipeline, packer, usual, layout, dummy_image, chats)
             )
-        collator = SinglePack(length=packer.length, flat=layout == "flat", pad_id=self.pad_id)
-        return type(self)(replace(pipeline, batcher=packer, collator=collator))
+        return type(self)(endings.pack_documents(pipeline, packer, layout))
 
     def _planning_window(self, given: int | None) -> int:
         order = self._pipeline.order

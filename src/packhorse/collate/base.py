@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from packhorse.collate.batch import Batch
-from packhorse.collate.form import ShapeProbe
 from packhorse.collate.padding import PaddingRule
+from packhorse.collate.shapes import ShapeProbe
 from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source
 from packhorse.sources.visit import Visit
@@ -53,6 +53,8 @@ class Collator(ABC):
     """The ``labels=`` of ``batch``: True to learn the tokens themselves, or the column to learn."""
     function: Callable[[list[Any]], Any] | None = None
     """The user's ``collate=``, if that makes the batch."""
+    packed_columns: tuple[str, ...] = ()
+    """The columns that packs are made from if the rows have them, beginning with the token ids."""
     flat: bool = False
     """Whether all packs of a batch lie in a single row that has no padding."""
     vision: Vision | None = None

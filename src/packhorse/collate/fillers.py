@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from packhorse.collate.batch import map_leaves
-from packhorse.collate.padding import LABEL_COLUMNS
 from packhorse.errors import PipelineError
 from packhorse.messages import show
-from packhorse.sources.schema import ATTENTION, MASKS
+from packhorse.sources.schema import LABEL_COLUMNS, LOSS_COLUMNS, MASKS, MODEL_INPUTS
 from packhorse.util.arrays import IGNORE, TOKENS, is_array
 
-_OF_TOKENS = {TOKENS, ATTENTION, "token_type_ids", "position_ids", *MASKS, *LABEL_COLUMNS}
+_OF_TOKENS = {TOKENS, *MODEL_INPUTS, *MASKS, *LABEL_COLUMNS}
 
 
 def emptied(values: Any) -> Any:
@@ -64,7 +63,7 @@ def of_tokens(values: Any, pad_id: int) -> bool:
         return False
     if not labels and not all(isinstance(values[name], list) for name in others):
         return False
-    for name in values.keys() & {TOKENS, ATTENTION, *MASKS, *labels}:
+    for name in values.keys() & {*LOSS_COLUMNS, *labels}:
         column = values[name]
         if isinstance(column, np.ndarray) and name in labels:
             column = column.astype(np.int64)

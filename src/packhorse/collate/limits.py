@@ -11,32 +11,16 @@ from packhorse.errors import DataError, PipelineError, warn
 from packhorse.messages import count
 from packhorse.plan.batchers import KeptRows
 from packhorse.plan.overflow import count_lost, kept_lengths
-from packhorse.sources.base import PASS_ROWS, Source, from_first_row, read_unplanned
+from packhorse.sources.base import PASS_ROWS, Source, read_unplanned
 from packhorse.sources.columns import Column, count_images, values_of
-from packhorse.sources.loss_masks import count_targets, masks_in
+from packhorse.sources.loss_masks import count_targets
 from packhorse.sources.operators import before_user_code
 from packhorse.sources.provenance import by_source
-from packhorse.sources.schema import CHOSEN, IMAGES, LABELS, SPANS
+from packhorse.sources.schema import CHOSEN, IMAGES, LABELS, SPANS, masks_in
 from packhorse.sources.sequences import is_promised, runs_in, sequences_of
 from packhorse.sources.visit import Visit
 from packhorse.util.arrays import IGNORE, Array, Ints, Ragged
 from packhorse.util.jit import kernel
-
-
-def is_samples(source: Source) -> bool:
-    """Whether rows have labels for their tokens, or lists of images."""
-    names = source.schema.names
-    if source.info.about.chat is not None and (LABELS in names or not len(source)):
-        return True
-    found = [name for name in (LABELS, IMAGES) if name in names]
-    if not found or not len(source):
-        return False
-    first = from_first_row(source, lambda row: read_unplanned(source, row, found))
-    return any(
-        isinstance(value, list | tuple) or np.ndim(value) > 0 or (name == IMAGES and value is None)
-        for name in found
-        for value in values_of(name, first[name])
-    )
 
 
 def _beneath_maps(source: Source, rows: Ints, name: str) -> tuple[Source, Ints] | None:

@@ -8,22 +8,28 @@ and state-space layers read ``seq_idx``, which numbers the stretches between tho
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import chain, pairwise
 from types import EllipsisType
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from packhorse.collate.base import Collated, Collator, padding_row
+from packhorse.collate.base import Collated, padding_row
 from packhorse.collate.batch import Batch
+from packhorse.collate.limits import targets_of
+from packhorse.collate.segments import SegmentCollator, Segments, gather
+from packhorse.collate.vision import LLAVA, QWEN, rope_positions
 from packhorse.errors import PipelineError, require
 from packhorse.plan.plan import PackPlan, Plan
 from packhorse.sources.base import Source
-from packhorse.sources.loss_masks import count_targets, marked, unmark
+from packhorse.sources.loss_masks import count_targets
+from packhorse.sources.provenance import by_source
+from packhorse.sources.schema import LABELS
 from packhorse.sources.sequences import changed_underneath, sequences_of
 from packhorse.sources.visit import Visit
 from packhorse.store import paging
 from packhorse.util import checks
-from packhorse.util.arrays import IGNORE, TOKENS, Array, Ints, Ragged
+from packhorse.util.arrays import IGNORE, TOKENS, Array, Ints, Ragged, read_only
 from packhorse.util.jit import kernel
 from packhorse.util.numba_internals import prefetch
 
@@ -111,46 +117,104 @@ class PackedBatch(Batch):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PackCollator(Collator):
-    """One row a pack, or with ``flat`` all packs in a single row that has no padding."""
+class PackCollator(SegmentCollator):
+    """Makes a batch of packs of documents or of samples: a row for each, or with ``flat`` one for all.
+
+    Rows that are nothing but token ids are copied straight from where they lie. Any others are
+    gathered as segments first. One kernel lays out both.
+    """
 
     length: int
     flat: bool
-    pad_id: int
-    masked: bool = True
-    """False if the rows are known to have no masks. A stream's are not known beforehand."""
+    packed_columns: tuple[str, ...]
+    batched: bool = False
+    """False until there is a ``.batch()``. Till then each pack comes by itself, as a row."""
 
     @property
     def kind(self) -> type[Batch]:
-        return PackedBatch
+        return PackedBatch if self.batched else Batch
 
     def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
         assert isinstance(plan, PackPlan)
-        found = marked(source, plan.rows, visit) if self.masked else None
+        names = self.packed_columns
+        if self.limits is not None or (len(names) > 1 and _has_any(source, plan.rows, names[1:])):
+            segments = gather(source, plan.rows, plan.starts, plan.lengths, visit, names)
+            bounds = segments.entries.searchsorted(plan.bounds - plan.bounds[0])
+            batch = self._lay_out(segments, bounds, visit)
+            return batch if self.batched else self._as_row(batch)
         tokens_of = source.sequences(TOKENS) or sequences_of(source)
-        if found is None and tokens_of.contiguous is not None:
+        if tokens_of.contiguous is not None:
             runs, rows = tokens_of.contiguous, plan.rows
         else:
-            runs, rows = found or tokens_of.locate(plan.rows, visit)
+            runs, rows = tokens_of.locate(plan.rows, visit)
         width, bounds = self.length, plan.bounds
         if self.flat:
             width, bounds = int(plan.lengths.sum()), np.array([0, len(rows)])
         values, used, tokens = packed(
             runs, rows, plan.starts, plan.lengths, bounds, width, self.pad_id
         )
-        if found:
-            unmark(values[TOKENS], values["labels"])
-        # Documents of one token have no labels either, and a mean of none is NaN.
-        if values["labels"].max() == IGNORE if found else tokens == len(rows):
+        if tokens == len(rows):  # Documents of one token have no labels, and a mean of none is NaN.
             values["num_items_in_batch"] = 1
-        return Collated(values, used, tokens, len(used) * width)
+        batch = Collated(values, used, tokens, len(used) * width)
+        return batch if self.batched else self._as_row(batch)
+
+    def _lay_out(self, segments: Segments, bounds: Ints, visit: Visit) -> Collated:
+        """Make the batch in which pack ``p`` has the segments from ``bounds[p]`` to the next bound."""
+        tokens, added = len(segments.per_token[TOKENS].values), False
+        if self.dummy_image:
+            segments, added = self._add_dummy(segments, visit)
+        ids, count = segments.per_token[TOKENS], len(segments.entries)
+        if added or not count:
+            bounds = np.append(bounds, count)
+        lengths = ids.offsets[1:] - ids.offsets[:-1]
+        width = max(self.length, int(lengths.max(initial=0)))
+        if self.flat and count:
+            width, bounds = len(ids.values), np.array([0, count])
+        spans = np.arange(count), np.zeros(count, np.int64), lengths, bounds
+        # Read-only, as stored ids are, so that the kernel is not compiled once more.
+        runs = Ragged(read_only(ids.values), read_only(ids.offsets))
+        values, used, _ = packed(runs, *spans, width, self.pad_id)
+        real = np.arange(width) < used[:, None]
+        values[LABELS][real] = segments.per_token[LABELS].values
+        values[LABELS].put(values["cu_seq_lens_q"][:-1], IGNORE)  # Where each segment begins.
+        edges = pairwise(bounds.tolist()) if any(segments.images) else ()
+        self._finish(values, [list(chain(*segments.images[start:stop])) for start, stop in edges])
+        vision = self.vision
+        if vision is not None and vision.family == QWEN:
+            is_image, grids = values["mm_token_type_ids"], values.get("image_grid_thw")
+            values["position_ids"] = rope_positions(
+                values["position_ids"], is_image, grids, vision.patch
+            )
+        if vision is not None and (vision.family == LLAVA or (vision.family == QWEN and self.flat)):
+            # These hand the text's bounds on to their vision towers. One row needs none.
+            values = {name: value for name, value in values.items() if name not in BOUNDS}
+        if self.own_model:
+            values["segment_ids"] = segments_of(values["position_ids"], used)
+        return Collated(values, used, tokens, real.size, dummy_image=added)
+
+    def _as_row(self, batch: Collated) -> Collated:
+        """Take the batch axis off a batch of one pack, and leave out the keys that describe a batch."""
+        row = dict.fromkeys(
+            PACK_COLUMNS if self.limits is None else ()
+        )  # Documents have this order.
+        for name, value in batch.values.items():
+            if name in (*PACK_COLUMNS, "segment_ids", "mm_token_type_ids"):
+                row[name] = value[..., 0, :]  # The positions of Qwen2-VL have four planes.
+            elif name not in (*BOUNDS, "use_cache", "num_items_in_batch"):
+                row[name] = value
+        return replace(batch, values=row)
 
     def filler(self, source: Source, visit: Visit) -> Collated:
-        values = padding_row(self.pad_id, self.length, "labels")
-        edges = np.array([0, self.length], np.int32)
-        positions = np.arange(self.length)[None]
-        values["seq_idx"] = np.zeros((1, self.length), np.int32)
-        return Collated(_with_bounds(values, positions, edges, self.length), np.zeros(1, np.int64))
+        if self.limits is not None:
+            batch = self._lay_out(Segments.unlearned(0, 0, []), np.zeros(1, np.int64), visit)
+        else:
+            values = padding_row(self.pad_id, self.length, LABELS)
+            values["seq_idx"] = np.zeros((1, self.length), np.int32)
+            edges, positions = np.array([0, self.length], np.int32), np.arange(self.length)[None]
+            batch = Collated(
+                _with_bounds(values, positions, edges, self.length), np.zeros(1, np.int64)
+            )
+        return batch if self.batched else self._as_row(batch)
 
     def tokens(self, source: Source, plan: Plan) -> Ints:
         assert isinstance(plan, PackPlan)
@@ -158,24 +222,16 @@ class PackCollator(Collator):
 
     def targets(self, source: Source, plan: Plan) -> Ints | None:
         assert isinstance(plan, PackPlan)
-        if self.masked:
-            return count_targets(source, plan.rows, plan.starts, plan.lengths)
-        return plan.lengths - 1
+        if len(self.packed_columns) == 1:
+            return plan.lengths - 1
+        counter = count_targets if self.limits is None else targets_of
+        return counter(source, plan.rows, plan.starts, plan.lengths)
 
 
-@dataclass(frozen=True, kw_only=True)
-class SinglePack(PackCollator):
-    """One pack as a row, for a pipeline that has no ``.batch()``."""
-
-    @property
-    def kind(self) -> type[Batch]:
-        return Batch
-
-    def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
-        return _as_row(super().__call__(source, plan, visit))
-
-    def filler(self, source: Source, visit: Visit) -> Collated:
-        return _as_row(super().filler(source, visit))
+def _has_any(source: Source, rows: Ints, names: tuple[str, ...]) -> bool:
+    """Return whether any of the sources that some rows come from has any of some columns."""
+    present = [name for part, _, _ in by_source(source, rows) for name in part.schema.names]
+    return not set(names).isdisjoint(present)
 
 
 def packed(
@@ -207,10 +263,6 @@ def packed(
         raise changed_underneath()
     values = {TOKENS: ids, "labels": labels, "seq_idx": numbers}
     return _with_bounds(values, positions, edges[: segments + 1], longest), used, tokens
-
-
-def _as_row(batch: Collated) -> Collated:
-    return replace(batch, values={name: batch.values[name][0] for name in PACK_COLUMNS})
 
 
 def _with_bounds(

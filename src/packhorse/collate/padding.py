@@ -7,11 +7,9 @@ import numpy as np
 
 from packhorse.errors import DataError
 from packhorse.messages import show
+from packhorse.sources.schema import fill_of
 from packhorse.sources.steps import Place
-from packhorse.util.arrays import IGNORE, Array, Ints, Ragged, offsets_of, runs
-
-LABEL_COLUMNS = ("labels", "shift_labels", "targets")
-"""Beside token ids, these are padded with the label that losses leave out. ``labels`` always is."""
+from packhorse.util.arrays import Array, Ints, Ragged, offsets_of, runs
 
 
 @dataclass(frozen=True)
@@ -69,11 +67,6 @@ def positions_of(mask: Array) -> Ints:
     return np.asarray(np.maximum(mask.cumsum(1, dtype=np.int64) - 1, 0))
 
 
-def fill_of(name: str, rows: Ragged, labels: tuple[str, ...] = LABEL_COLUMNS) -> int:
-    """What pads a column."""
-    return IGNORE if name in labels and rows.values.dtype.kind in "iu" else 0
-
-
 def too_long(place: str, name: str, limit: int, length: int) -> DataError:
     """The error for a row that is longer than ``max_length``."""
     return DataError(
@@ -99,5 +92,7 @@ def pad_ragged(
             own = (
                 PaddingRule() if padding is None else padding if name in limited else padding.plain
             )
-            out[name], out[f"{name}_mask"] = own.padded(column, fill_of(name, column, ("labels",)))
+            out[name], out[f"{name}_mask"] = own.padded(
+                column, fill_of(name, column, with_tokens=False)
+            )
     return out

@@ -11,9 +11,9 @@ import numpy as np
 
 from packhorse.collate.base import Collated, Collator
 from packhorse.collate.fillers import emptied, emptied_row, of_collated, of_tokens, within
-from packhorse.collate.form import ColumnShapes, ShapeProbe, has_sequences
 from packhorse.collate.images import stack_alike, stack_images
-from packhorse.collate.padding import PaddingRule, fill_of, pad_ragged, positions_of
+from packhorse.collate.padding import PaddingRule, pad_ragged, positions_of
+from packhorse.collate.shapes import ShapeProbe, settle_masks, type_blank_columns
 from packhorse.collate.stack import numbers_of, stack_rows
 from packhorse.errors import DataError
 from packhorse.messages import show
@@ -22,19 +22,24 @@ from packhorse.sources.base import Source, as_columns
 from packhorse.sources.code_names import name_of
 from packhorse.sources.columns import Columns, Fetched, rows_of
 from packhorse.sources.copies import own_copy
-from packhorse.sources.loss_masks import count_targets, learned, masks_in, not_per_token
-from packhorse.sources.provenance import by_source
+from packhorse.sources.loss_masks import count_targets, learned, not_per_token
+from packhorse.sources.provenance import by_source, places
 from packhorse.sources.randomness import seeded
-from packhorse.sources.schema import ATTENTION, MASKS, OF_THE_TEXT
+from packhorse.sources.sampling import ColumnShapes, has_sequences
+from packhorse.sources.schema import (
+    ATTENTION,
+    DISPENSABLE_COLUMNS,
+    LABELS,
+    MASKS,
+    MODEL_INPUTS,
+    fill_of,
+    masks_in,
+)
 from packhorse.sources.sequences import check_lengths, has_lengths, no_tokens, sequences_of
 from packhorse.sources.steps import Place
 from packhorse.sources.visit import Visit
 from packhorse.util import checks
 from packhorse.util.arrays import IGNORE, TOKENS, Ints, Ragged, as_ragged, is_array, offsets_of
-
-_INPUTS = (ATTENTION, "token_type_ids", "position_ids")
-_PER_TOKEN = (*_INPUTS, "labels")
-"""Columns that Transformers takes beside token ids."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,12 +71,12 @@ class RowCollator(Collator):
             else:
                 if not (self.probe.needed and has_sequences(fetched)):
                     return Collated(fetched)
-        place = places(source, plan)
-        form = partial(self.probe.form, source, visit.trace)
+        place = places(source, plan.rows)
+        form = partial(self.probe.shapes, source, visit.trace)
         if isinstance(fetched, list) and not isinstance(fetched[0], Mapping) and not self.labels:
             parts = stack_rows(fetched, place)
             if has_sequences(parts):
-                form().steady(parts, place)
+                settle_masks(form(), parts, place)
             return Collated(stack_images(parts, place) if self.images else parts)
         columns = dict(as_columns(source, fetched, plan.rows))
         if isinstance(self.labels, str):
@@ -87,7 +92,7 @@ class RowCollator(Collator):
         if isinstance(self.labels, str):
             values["labels"] = values.pop(self.labels)
         if steady:
-            form().with_empty_rows(values)
+            type_blank_columns(form(), values)
         if isinstance(self.labels, str) and isinstance(values["labels"], list):
             raise DataError(
                 f"{place(0)}, column {show(self.labels)}: labels must be numbers or the names of "
@@ -110,7 +115,7 @@ class RowCollator(Collator):
         """Whether any column may be ragged in other batches, whatever it is in this one."""
         for name, column in columns.items():
             unsure = self.probe.needed or isinstance(column, list)
-            if unsure and name != TOKENS and name not in _INPUTS:
+            if unsure and name != TOKENS and name not in MODEL_INPUTS:
                 value = values[name]
                 if value.ndim > 1 if type(value) is np.ndarray else has_sequences({name: value}):
                     return True
@@ -123,7 +128,7 @@ class RowCollator(Collator):
 
     def wanted(self, names: list[str]) -> list[str]:
         """The columns that a classifier takes, and the masks of its labels."""
-        inputs = [TOKENS, *_INPUTS, *MASKS, self.labels]
+        inputs = [TOKENS, *MODEL_INPUTS, *MASKS, self.labels]
         return [name for name in names if name in inputs or TOKENS not in names]
 
     def _padded(
@@ -140,14 +145,16 @@ class RowCollator(Collator):
             others = padding.multiple > 1 or padding.limit is not None
             others &= sum(_as_ragged(column) is not None for column in values.values()) > 1
             varies = others and (name,) in form().ragged
-            beside = _beside(values, form().beside(name) if varies else [], runs.lengths(), place)
+            beside = _beside(
+                values, form().aligned_with(name) if varies else [], runs.lengths(), place
+            )
             for each, column in (beside | {name: runs}).items():
                 values[each], cut = padding.limited(each, column, place)
             limited, lengths = (name, *beside), values[name].lengths()
             out = pad_ragged(values, padding, limited)
             batch = Collated(out, lengths, int(lengths.sum()), out[f"{name}_mask"].size, cut)
         if steady:
-            form().steady(batch.values, place, limited)
+            settle_masks(form(), batch.values, place, limited)
         return batch
 
     def _with_tokens(
@@ -158,7 +165,7 @@ class RowCollator(Collator):
         form: Callable[[], ColumnShapes],
         steady: bool,
     ) -> Collated:
-        runs, place = _as_runs(values.pop(TOKENS, None)), places(source, plan)
+        runs, place = _as_runs(values.pop(TOKENS, None)), places(source, plan.rows)
         if runs is None:
             raise no_tokens(source)
         whole = runs.lengths()
@@ -227,7 +234,7 @@ class RowCollator(Collator):
         self, values: dict[str, Any], whole: Ints, place: Place, form: Callable[[], ColumnShapes]
     ) -> dict[str, Ragged]:
         """The columns that have a value for each token."""
-        found = {name: _as_runs(values.get(name)) for name in _PER_TOKEN}
+        found = {name: _as_runs(values.get(name)) for name in (*MODEL_INPUTS, LABELS)}
         known = {name: column for name, column in found.items() if column is not None}
         others = [n for n in values if n not in known and _as_ragged(values[n]) is not None]
         if "labels" in known:
@@ -236,9 +243,9 @@ class RowCollator(Collator):
             sure = matters and ("labels",) in form().lengths
             if form().has_own_lengths("labels") if sure else not fits:
                 del known["labels"]
-        names = [name for name in form().beside(TOKENS) if name in others] if others else []
+        names = [name for name in form().aligned_with(TOKENS) if name in others] if others else []
         for name in names if self.labels is True else ():
-            if name.endswith(("mask", "masks")) and name not in (*MASKS, *OF_THE_TEXT):
+            if name.endswith(("mask", "masks")) and name not in (*MASKS, *DISPENSABLE_COLUMNS):
                 raise DataError(
                     f"labels=True would learn every token, whatever the column {show(name)} says. If "
                     f"it has 1 on the tokens to learn, use .rename_columns({{{show(name)}: "
@@ -313,7 +320,7 @@ def _beside(
             row = int(odd.argmax())
             error = not_per_token(place(row), name, int(whole[row]), int(runs.lengths()[row]))
             own = f" If it has lengths of its own, pass ragged={show(name)}."
-            raise error if name in _INPUTS else DataError(f"{error}{own}")
+            raise error if name in MODEL_INPUTS else DataError(f"{error}{own}")
     return found
 
 
@@ -348,11 +355,6 @@ def _as_runs(values: object) -> Ragged | None:
     if column.values.size and column.values.dtype.kind not in "biu":
         return None
     return Ragged(column.values.astype(np.int64, copy=False), column.offsets)
-
-
-def places(source: Source, plan: Plan) -> Place:
-    """Names the rows of a batch, for error messages."""
-    return lambda row: source.provenance.place(int(plan.rows[row]))
 
 
 @dataclass(frozen=True, kw_only=True)

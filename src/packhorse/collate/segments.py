@@ -1,90 +1,140 @@
 """The samples of one batch, read, cut as planned, and checked against the plan."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from packhorse.collate.limits import image_counts
-from packhorse.collate.vision import Pixels, pixels_of
+from packhorse.collate.base import Collator
+from packhorse.collate.limits import SampleLimits, image_counts
+from packhorse.collate.vision import OWN, QWEN, Pixels, dummy, laid_out, pixels_of
 from packhorse.errors import DataError
 from packhorse.messages import count
+from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source
 from packhorse.sources.columns import Columns, join_columns, take_rows, values_of
-from packhorse.sources.loss_masks import masked_labels
-from packhorse.sources.provenance import by_source
-from packhorse.sources.schema import ATTENTION, CHOSEN, IMAGES, LABELS, MASKS, SPANS
-from packhorse.sources.sequences import check_lengths, is_promised, runs_in, runs_of
+from packhorse.sources.loss_masks import masked_labels, read_documents
+from packhorse.sources.provenance import by_source, places
+from packhorse.sources.schema import CHOSEN, IMAGES, LABELS, SPANS
+from packhorse.sources.sequences import (
+    changed_underneath,
+    check_lengths,
+    is_promised,
+    runs_in,
+    runs_of,
+)
 from packhorse.sources.visit import Visit
-from packhorse.store.metadata import Chat
-from packhorse.util.arrays import TOKENS, Ints, Ragged, offsets_of, runs
-
-OWN_COLUMNS = (TOKENS, LABELS, IMAGES, SPANS, CHOSEN, ATTENTION, *MASKS)
+from packhorse.store.metadata import Chat, Vision
+from packhorse.util.arrays import IGNORE, TOKENS, Array, Ints, Ragged, offsets_of
 
 
 @dataclass
 class Segments:
-    """Sequences that see nothing of each other. ``entries`` are their places in the plan's rows.
+    """The sequences of one batch, none of which may see another. A pair makes two."""
 
-    A pair is two, of which the second is ``rejected``. ``others`` are the rows' remaining columns.
-    """
-
-    ids: Ragged
-    labels: Ragged
+    per_token: dict[str, Ragged]
+    """The columns that have a value for each token, which are the token ids and the labels."""
     entries: Ints
-    rejected: Any
+    """The position of each segment's row among the plan's rows."""
+    rejected: Array
+    """Which segments are the second side of a pair."""
     images: list[list[Pixels]]
     others: Columns
+    """The remaining columns, with a value for each of the plan's rows."""
+
+    @classmethod
+    def unlearned(cls, token: int, length: int, images: list[Pixels]) -> "Segments":
+        """Make one segment that repeats a token and has no labels, or none if ``length`` is 0."""
+        offsets = np.array([0, length] if length else [0])
+        ids, labels = (Ragged(np.full(length, each), offsets) for each in (token, IGNORE))
+        entries = np.full(len(ids), -1)
+        return cls({TOKENS: ids, LABELS: labels}, entries, entries > 0, [images] * len(ids), {})
 
     def take(self, order: Ints) -> "Segments":
-        """The same in another order."""
+        """Return the segments in another order."""
+        per_token = {name: column.take(order) for name, column in self.per_token.items()}
         images = [self.images[at] for at in order.tolist()]
-        ids, labels = self.ids.take(order), self.labels.take(order)
-        return Segments(ids, labels, self.entries[order], self.rejected[order], images, self.others)
+        return Segments(per_token, self.entries[order], self.rejected[order], images, self.others)
 
     @classmethod
     def join(cls, parts: list["Segments"]) -> "Segments":
-        """Several, end to end. The other columns are those of the first."""
-        offsets = offsets_of(np.concatenate([part.ids.lengths() for part in parts]))
-        ids, labels, entries, rejected = (
-            np.concatenate(arrays, dtype=np.int64, casting="unsafe")
-            for arrays in zip(
-                *((p.ids.values, p.labels.values, p.entries, p.rejected) for p in parts),
-                strict=True,
+        """Put several end to end. The other columns are those of the first."""
+        offsets = offsets_of(np.concatenate([part.per_token[TOKENS].lengths() for part in parts]))
+        per_token = {}
+        for name in parts[0].per_token:
+            values = [part.per_token[name].values for part in parts]
+            per_token[name] = Ragged(
+                np.concatenate(values, dtype=np.int64, casting="unsafe"), offsets
             )
-        )
+        entries = np.concatenate([part.entries for part in parts])
+        rejected = np.concatenate([part.rejected for part in parts])
         images = [each for part in parts for each in part.images]
-        return cls(
-            Ragged(ids, offsets),
-            Ragged(labels, offsets),
-            entries,
-            rejected > 0,
-            images,
-            parts[0].others,
-        )
+        return cls(per_token, entries, rejected, images, parts[0].others)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SegmentCollator(Collator):
+    """The base of the collators that lay out segments, and give their images to the model."""
+
+    pad_id: int
+    limits: SampleLimits | None = None
+    """The budgets of samples, or None if the rows are documents."""
+    vision: Vision | None = None
+    dummy_image: bool = False
+    own_model: bool = False
+    """Whether the model is the user's own, and takes ``images``."""
+
+    def image_counts(self, source: Source, plan: Plan) -> Ints | None:
+        if self.limits is None or not self.dummy_image:
+            return None
+        return self.limits.fit(source, plan.rows).images
+
+    def _add_dummy(self, segments: Segments, visit: Visit) -> tuple[Segments, bool]:
+        """Return the segments with a blank image if the step needs one, and whether it did."""
+        wanted = self.dummy_image and (visit.trace is None or visit.trace.needs_image)
+        if not wanted or self.vision is None or any(segments.images):
+            return segments, False
+        pixels = dummy(self.vision)
+        blank = Segments.unlearned(self.vision.token, pixels.tokens, [pixels])
+        return Segments.join([segments, blank]), True
+
+    def _finish(self, values: dict[str, Any], images: list[list[Pixels]]) -> None:
+        """Add the keys that follow from the labels, and from the images of each row of the batch."""
+        vision = self.vision
+        if images:
+            values |= laid_out(OWN if vision is None else vision.family, images)
+        if self.own_model and IMAGES not in values:
+            values[IMAGES] = np.empty((0, 3, *(vision.size or ())) if vision else 0, np.float32)
+        if vision is not None and vision.family == QWEN:
+            values["mm_token_type_ids"] = (values[TOKENS] == vision.token).astype(np.int64)
+        if values[LABELS].max() == IGNORE:  # A mean over no labels would be NaN.
+            values["num_items_in_batch"] = 1
 
 
 def gather(
-    source: Source, rows: Ints, starts: Ints, lengths: Ints, visit: Visit, others: bool
+    source: Source,
+    rows: Ints,
+    starts: Ints,
+    lengths: Ints,
+    visit: Visit,
+    names: tuple[str, ...] | None,
 ) -> Segments:
-    """So many tokens of some rows, in their order. A pair is always whole."""
-    found, places = [], []
-    for part, at, own in by_source(source, rows):
-        places.append(at)
-        some = (
-            visit
-            if len(at) == len(rows)
-            else Visit(visit.seed, visit.epoch, visit.draws[at], visit.trace)
-        )
-        found.append(_part(part, at, own, starts[at], lengths[at], some, others))
-    if (
-        others and source.provenance.source_names(rows[:1]) is not None
-    ):  # A mixture has the columns of all.
-        for each in found:
+    """Read a span of each of some rows, in their order. A pair is always whole.
+
+    ``names`` are the columns that the segments are made from. With None the rows are samples, and
+    their remaining columns are kept too.
+    """
+    found, positions = [], []
+    for part, at, part_rows in by_source(source, rows):
+        positions.append(at)
+        part_visit = visit if len(at) == len(rows) else replace(visit, draws=visit.draws[at])
+        found.append(_gather_part(part, at, part_rows, starts[at], lengths[at], part_visit, names))
+    if names is None and source.provenance.source_names(rows[:1]) is not None:
+        for each in found:  # A mixture has only the columns that all its sources have.
             each.others = {n: each.others[n] for n in source.schema.names if n in each.others}
     if len(found) == 1:
         return found[0]
-    whole, back = Segments.join(found), np.argsort(np.concatenate(places))
+    whole, back = Segments.join(found), np.argsort(np.concatenate(positions))
     whole.others = {
         name: take_rows(join_columns(name, [each.others[name] for each in found]), back)
         for name in whole.others
@@ -93,53 +143,64 @@ def gather(
     return whole.take(np.argsort(whole.entries, kind="stable"))
 
 
-def _part(
+def _gather_part(
     source: Source,
     entries: Ints,
     rows: Ints,
     starts: Ints,
     lengths: Ints,
     visit: Visit,
-    others: bool,
+    names: tuple[str, ...] | None,
 ) -> Segments:
-    wanted = (
-        None
-        if others or source.info.user_code
-        else [n for n in source.schema.names if n in OWN_COLUMNS]
-    )
-    columns = source.read(rows, wanted, visit)
-    column = columns.pop(TOKENS)
-    ids = runs_of(source, column, rows) if source.info.user_code else runs_in(TOKENS, column)
-    whole = ids.lengths()
-    if is_promised(source):
-        check_lengths(source, rows, whole)
+    """Gather the spans that come from one source of a mixture."""
+    documents = names is not None and LABELS not in names
+    if names is not None and documents:
+        ids, columns = read_documents(source, rows, names, visit)
+    else:
+        ids, columns = _read_samples(source, rows, names, visit)
+    whole, place = ids.lengths(), places(source, rows)
     labels = runs_in(LABELS, columns.pop(LABELS)) if LABELS in columns else ids
-    if (odd := np.flatnonzero(labels.lengths() != whole)).size:
+    if labels is not ids and (odd := np.flatnonzero(labels.lengths() != whole)).size:
         raise DataError(
-            f'{source.provenance.place(int(rows[odd[0]]))}, column "{LABELS}": expected one for each '
-            "of the "
-            f"{whole[odd[0]]:,} tokens, found {labels.lengths()[odd[0]]:,}. Use -100 for no label."
+            f'{place(odd[0])}, column "{LABELS}": expected one for each of the {whole[odd[0]]:,} '
+            f"tokens, found {labels.lengths()[odd[0]]:,}. Use -100 for no label."
         )
-    labels = masked_labels(labels, columns, lambda at: source.provenance.place(int(rows[at])))
+    per_token = {TOKENS: ids, LABELS: masked_labels(labels, columns, place)}
+    if documents and (starts + lengths > whole).any():
+        raise changed_underneath()
     lengths, owners = np.minimum(lengths, whole - starts), np.arange(len(rows))
+    rejected = np.zeros(len(rows), bool)
     if CHOSEN in columns:
         first, owners = np.array(values_of(CHOSEN, columns.pop(CHOSEN))), owners.repeat(2)
         starts = np.stack([starts, first], 1).reshape(-1)
         lengths = np.stack([first, whole - first], 1).reshape(-1)
-    images: list[list[Pixels]] = [[] for _ in owners]
+        rejected = np.tile([False, True], len(rows))
+    images: list[list[Pixels]] = [[]] * len(owners)
     if IMAGES in columns:
         images = _images(source, rows, columns, ids, owners, starts, lengths)
     columns.pop(SPANS, None)
-    offsets = offsets_of(lengths)
-    if offsets[-1] == len(ids.values):
-        ids, labels = Ragged(ids.values, offsets), Ragged(labels.values, offsets)
-    else:
-        ids, labels = (
-            Ragged(each.values[runs(each.offsets[owners] + starts, lengths)], offsets)
-            for each in (ids, labels)
-        )
-    rejected = np.diff(owners, prepend=-1) == 0
-    return Segments(ids, labels, entries[owners], rejected, images, columns if others else {})
+    if lengths.sum() != len(ids.values):
+        for name, column in per_token.items():
+            per_token[name] = column.spans(column.offsets[owners] + starts, lengths)
+    elif len(owners) != len(rows):  # Nothing is cut, but each pair is two segments.
+        offsets = offsets_of(lengths)
+        per_token = {name: Ragged(column.values, offsets) for name, column in per_token.items()}
+    return Segments(per_token, entries[owners], rejected, images, columns if names is None else {})
+
+
+def _read_samples(
+    source: Source, rows: Ints, names: tuple[str, ...] | None, visit: Visit
+) -> tuple[Ragged, Columns]:
+    """Read the token ids of some samples, held to any lengths that were planned, and other columns."""
+    user_code, wanted = source.info.user_code, None
+    if names is not None and not user_code:
+        wanted = [name for name in source.schema.names if name in names or name == CHOSEN]
+    columns = source.read(rows, wanted, visit)
+    column = columns.pop(TOKENS)
+    ids = runs_of(source, column, rows) if user_code else runs_in(TOKENS, column)
+    if is_promised(source):
+        check_lengths(source, rows, ids.lengths())
+    return ids, columns
 
 
 def _images(

@@ -5,11 +5,11 @@ from typing import Any
 
 from packhorse.collate.base import Collated, Collator, padding_row
 from packhorse.collate.fillers import emptied
-from packhorse.collate.rows import places
 from packhorse.collate.stack import stack_rows
 from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source
 from packhorse.sources.columns import rows_of
+from packhorse.sources.provenance import places
 from packhorse.sources.sequences import sequences_of
 from packhorse.sources.visit import Visit
 from packhorse.sources.windows import WindowShape
@@ -34,7 +34,9 @@ class WindowCollator(Collator):
             return Collated(values, lengths, tokens, cells)
         # A map has had the windows, and may have made anything of them.
         fetched = source.fetch(plan.rows, visit)
-        return Collated(stack_rows(rows_of(fetched), places(source, plan)), lengths, tokens, cells)
+        return Collated(
+            stack_rows(rows_of(fetched), places(source, plan.rows)), lengths, tokens, cells
+        )
 
     def filler(self, source: Source, visit: Visit) -> Collated:
         padding = padding_row(source.info.vocabulary.pad_id, self.shape.length, self.shape.second)

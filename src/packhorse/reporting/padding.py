@@ -9,7 +9,7 @@ from packhorse.api.chain import LONGEST
 from packhorse.api.dataset import Dataset, Stream
 from packhorse.auditing.audited_columns import choose_columns
 from packhorse.auditing.splits import Split, first_rows
-from packhorse.collate.limits import image_counts, is_samples
+from packhorse.collate.limits import image_counts
 from packhorse.errors import DataError, PipelineError
 from packhorse.loader.view import Loadable
 from packhorse.messages import count, show
@@ -19,6 +19,7 @@ from packhorse.plan.batchers import WINDOW, Packer
 from packhorse.reporting import padding_drawing
 from packhorse.reporting.padding_plans import Strategy, measure
 from packhorse.sources.base import Source
+from packhorse.sources.sampling import is_samples
 from packhorse.sources.schema import ATTENTION, IMAGES, LABELS
 from packhorse.sources.selected import Selected
 from packhorse.sources.sequences import has_lengths, no_tokens, sequences_of

@@ -1,11 +1,10 @@
 """The columns that say which of a row's tokens are learned, as TRL, verl and Megatron name them.
 
 A mask has 1 on each token that is predicted, and a row with several learns what they all allow.
-Packs and windows copy token ids alone, so they get each id that is not learned as ``~id``, which is
+Windows copy token ids alone, so they get each id that is not learned as ``~id``, which is
 negative, and ``unmark`` then puts both the ids and the labels right.
 """
 
-from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -15,8 +14,8 @@ from packhorse.messages import show
 from packhorse.sources.base import Source, read_unplanned
 from packhorse.sources.columns import Column, Columns, UntypedNumbers, join_columns, values_of
 from packhorse.sources.operators import Operator
-from packhorse.sources.provenance import by_source
-from packhorse.sources.schema import ATTENTION, MASKS
+from packhorse.sources.provenance import by_source, places
+from packhorse.sources.schema import ATTENTION, DOCUMENT_COLUMNS, LOSS_COLUMNS, masks_in
 from packhorse.sources.sequences import Sequences, check_lengths, runs_in, runs_of, sequences_of
 from packhorse.sources.steps import Place
 from packhorse.sources.visit import Visit
@@ -36,14 +35,9 @@ from packhorse.util.arrays import (
 _TOKENS_AT_ONCE = 1 << 22
 
 
-def masks_in(names: Iterable[str]) -> list[str]:
-    """Those of some columns that say which tokens are learned."""
-    return [name for name in names if name in MASKS]
-
-
 def has_masks(source: Source) -> bool:
     """Whether rows say that some of their tokens are not learned, or may say that some are padding."""
-    return any(name in MASKS or name == ATTENTION for name in source.schema.names)
+    return any(name != TOKENS and name in DOCUMENT_COLUMNS for name in source.schema.names)
 
 
 def flags_in(name: str, column: Column, place: Place) -> Ragged:
@@ -123,9 +117,9 @@ def masked_labels(labels: Ragged, columns: Columns, place: Place) -> Ragged:
     if not masks_in(columns):
         return labels
     offsets = labels.offsets
-    values = labels.values[offsets[0] : offsets[-1]].astype(np.int64)
-    values[~learned(columns, labels.lengths(), place)] = IGNORE
-    return Ragged(values, offsets - offsets[0])
+    values = labels.values[offsets[0] : offsets[-1]].astype(np.int64, copy=False)
+    allowed = learned(columns, labels.lengths(), place)
+    return Ragged(np.where(allowed, values, IGNORE), offsets - offsets[0])
 
 
 def marked(source: Source, rows: Ints, visit: Visit) -> tuple[Ragged, Ints] | None:
@@ -140,16 +134,21 @@ def marked(source: Source, rows: Ints, visit: Visit) -> tuple[Ragged, Ints] | No
     return Ragged(read_only(whole.values), read_only(whole.offsets)), back
 
 
-def _marked(source: Source, rows: Ints, visit: Visit) -> Ragged:
-    def place(at: int) -> str:
-        return source.provenance.place(int(rows[at]))
-
-    names = [name for name in source.schema.names if name in (TOKENS, ATTENTION, *MASKS)]
+def read_documents(
+    source: Source, rows: Ints, names: tuple[str, ...], visit: Visit
+) -> tuple[Ragged, Columns]:
+    """Read the token ids of some rows, checked, and those of the other columns that the source has."""
     # One read, as a random map would give the ids and their masks other draws in two.
-    columns = source.read(rows, names, visit)
-    ids = runs_of(source, columns[TOKENS], rows)
+    columns = source.read(rows, [name for name in source.schema.names if name in names], visit)
+    ids = runs_of(source, columns.pop(TOKENS), rows)
     if source.info.user_code:
         check_lengths(source, rows, ids.lengths())
+    return ids, columns
+
+
+def _marked(source: Source, rows: Ints, visit: Visit) -> Ragged:
+    ids, columns = read_documents(source, rows, DOCUMENT_COLUMNS, visit)
+    place = places(source, rows)
     if ATTENTION in columns:
         check_unpadded(columns[ATTENTION], place)
     if not masks_in(columns):
@@ -179,14 +178,11 @@ class MaskedDocuments(Operator):
 
 def count_learned(source: Source, rows: Ints, starts: Ints, stops: Ints) -> Ints:
     """How many labels some spans of rows have, by their masks and any labels of their own."""
-    names = [name for name in source.schema.names if name in ("labels", ATTENTION, *MASKS)]
+    names = [name for name in source.schema.names if name != TOKENS and name in LOSS_COLUMNS]
     lengths, counts = sequences_of(source).lengths(rows), np.empty(len(rows), np.int64)
     cuts = np.flatnonzero(np.diff(lengths.cumsum() // _TOKENS_AT_ONCE)) + 1
     for some in np.split(np.arange(len(rows)), cuts):
-
-        def place(at: int, own: Ints = rows[some]) -> str:
-            return source.provenance.place(int(own[at]))
-
+        place = places(source, rows[some])
         columns, whole = read_unplanned(source, rows[some], names), lengths[some]
         allowed = learned(columns, whole, place)
         if "labels" in columns:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
@@ -93,6 +93,11 @@ class Provenance(ABC):
     def source_names(self, rows: Ints) -> list[str] | None:
         """Return the name of each row's source, if the rows are drawn from a mixture."""
         return None
+
+
+def places(source: Source, rows: Ints) -> Callable[[int], str]:
+    """Return a function that describes a row, by its position among some, for an error message."""
+    return lambda at: source.provenance.place(int(rows[at]))
 
 
 def by_source(source: Source, rows: Ints) -> list[SourceRows]:

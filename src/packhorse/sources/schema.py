@@ -1,19 +1,20 @@
 """The schema: each column's type, and its role, which says what the column means to a model.
 
 A root takes the types from its files, and each operator states what it makes of them. Only for the
-user's code are they inferred, from a row, by ``inferred``.
+user's code are they inferred, from a row, by ``inferred``. The table ``_ROLES`` says how batches
+treat each role. What no type can say, such as whether lists vary in length, is in ``sampling.py``.
 """
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from enum import Enum
+from enum import Enum, Flag, auto
 from typing import Any
 
 import numpy as np
 
 from packhorse.sources.columns import Column, Columns, UntypedNumbers
 from packhorse.store.metadata import DatasetMetadata
-from packhorse.util.arrays import TOKENS, Ragged, is_array, is_mask
+from packhorse.util.arrays import IGNORE, TOKENS, Ragged, is_array, is_mask
 
 
 class Role(Enum):
@@ -21,10 +22,12 @@ class Role(Enum):
 
     TOKENS = "token ids"
     LABELS = "labels"
+    TARGETS = "labels that are moved on by one"
     ATTENTION = "which tokens are not padding"
     LOSS_MASK = "which tokens are learned"
     ALIGNED = "a value for each token"
     SPELLING = "where each token is in the text"
+    IMAGE_LIST = "the images of a sample, or where they are among its tokens"
     CLASS = "class ids"
     IMAGE = "an image"
     MASK = "a class id for each pixel or voxel"
@@ -38,20 +41,74 @@ SPANS = "image_spans"
 """The column that says at which token each image of a chat begins, and where it ends."""
 CHOSEN = "chosen_length"
 """The column that says how many tokens of a preference pair belong to its chosen side."""
-MASKS = ("completion_mask", "assistant_masks", "loss_mask", "response_mask")
-"""The columns that say which tokens are learned, as TRL, verl and Megatron name them."""
-OF_THE_TEXT = ("special_tokens_mask", "offset_mapping")
-"""Columns of a tokenizer that only describe its tokens, and have no bearing on a model."""
 
-_NAMED = {
-    TOKENS: Role.TOKENS,
-    LABELS: Role.LABELS,
-    ATTENTION: Role.ATTENTION,
-    **dict.fromkeys(("token_type_ids", "position_ids"), Role.ALIGNED),
-    **dict.fromkeys(MASKS, Role.LOSS_MASK),
-    **dict.fromkeys(OF_THE_TEXT, Role.SPELLING),
+
+class Treatment(Flag):
+    """What batches do with a column because of its role.
+
+    A column with none of these is padded with 0 and gets a mask if it is ragged, is cut with the token
+    ids if a sample shows it to have a value for each, and is in no pack.
+    """
+
+    MODEL_INPUT = auto()
+    """It must have a value for each token, so it is cut and padded with them and gets no mask."""
+    LABEL = auto()
+    """Beside token ids, it is padded with the label that losses leave out."""
+    DECIDES_LOSS = auto()
+    """It says what is learned, so a batch can't do without it if only some rows have it."""
+    IN_DOCUMENTS = auto()
+    """Packs and windows of documents are made from it."""
+    IN_SAMPLES = auto()
+    """Packs of samples, which are rows with labels or images, are made from it."""
+    DISPENSABLE = auto()
+    """It has no bearing on a model, so batches may lack it though it has a value for each token."""
+
+
+_LEARNED_FROM = Treatment.DECIDES_LOSS | Treatment.IN_DOCUMENTS | Treatment.IN_SAMPLES
+_ROLES = {
+    Role.TOKENS: ((TOKENS,), _LEARNED_FROM),
+    Role.ATTENTION: ((ATTENTION,), _LEARNED_FROM | Treatment.MODEL_INPUT),
+    Role.ALIGNED: (("token_type_ids", "position_ids"), Treatment.MODEL_INPUT),
+    Role.LOSS_MASK: (
+        ("completion_mask", "assistant_masks", "loss_mask", "response_mask"),
+        _LEARNED_FROM,
+    ),
+    Role.LABELS: ((LABELS,), Treatment.LABEL | Treatment.DECIDES_LOSS | Treatment.IN_SAMPLES),
+    Role.TARGETS: (("shift_labels", "targets"), Treatment.LABEL),
+    Role.IMAGE_LIST: ((IMAGES, SPANS), Treatment.IN_SAMPLES),
+    Role.SPELLING: (("special_tokens_mask", "offset_mapping"), Treatment.DISPENSABLE),
 }
-"""The names to which Transformers and its neighbours give a meaning."""
+"""For each role that comes with a name: the names that Transformers, TRL, verl and Megatron give it,
+and how batches treat it. A model knows its inputs by name, so in a batch the name decides, even for a
+column to which its source gives another role, such as class ids that are called "labels".
+"""
+_NAMED = {name: role for role, (names, _) in _ROLES.items() for name in names}
+
+
+def _treated_as(treatment: Treatment) -> tuple[str, ...]:
+    return tuple(name for name, role in _NAMED.items() if treatment in _ROLES[role][1])
+
+
+# The table is read once here, so that making a batch costs no call for each column.
+MODEL_INPUTS = _treated_as(Treatment.MODEL_INPUT)
+LABEL_COLUMNS = _treated_as(Treatment.LABEL)
+LOSS_COLUMNS = _treated_as(Treatment.DECIDES_LOSS)
+DOCUMENT_COLUMNS = _treated_as(Treatment.IN_DOCUMENTS)
+SAMPLE_COLUMNS = _treated_as(Treatment.IN_SAMPLES)
+DISPENSABLE_COLUMNS = _treated_as(Treatment.DISPENSABLE)
+MASKS = _ROLES[Role.LOSS_MASK][0]
+
+
+def masks_in(names: Iterable[str]) -> list[str]:
+    """Return the columns, among some, that say which tokens are learned."""
+    return [name for name in names if name in MASKS]
+
+
+def fill_of(name: str, rows: Ragged, with_tokens: bool = True) -> int:
+    """Return the value that pads a column. Away from the token ids, only "labels" are labels."""
+    is_label = name in LABEL_COLUMNS if with_tokens else name == LABELS
+    return IGNORE if is_label and rows.values.dtype.kind in "iu" else 0
+
 
 TEXT, BYTES, OBJECT = np.dtype(str), np.dtype(bytes), np.dtype(object)
 
@@ -66,6 +123,11 @@ class Field:
     """The type of its numbers, or else ``TEXT``, ``BYTES`` or ``OBJECT``."""
     ndim: int | None = None
     """The number of axes of one row's value, which is 1 for a list of token ids."""
+
+    @property
+    def is_scalar(self) -> bool:
+        """Whether each row is known to hold a single number or text."""
+        return self.ndim == 0 and self.dtype is not None and self.dtype.kind in "biufUS"
 
     def named(self, name: str) -> "Field":
         """Return the column under another name. A role that comes with a name changes with it."""

@@ -19,11 +19,11 @@ from packhorse.plan import windows as arithmetic
 from packhorse.sources.base import Source, SourceInfo, StepInfo, read_unplanned
 from packhorse.sources.blocks import Blocks
 from packhorse.sources.columns import Columns
-from packhorse.sources.loss_masks import MaskedDocuments, has_masks, masks_in, unmark
+from packhorse.sources.loss_masks import MaskedDocuments, has_masks, unmark
 from packhorse.sources.operators import before_operators
 from packhorse.sources.provenance import Provenance
 from packhorse.sources.root import Root
-from packhorse.sources.schema import Field, Role, Schema
+from packhorse.sources.schema import Field, Role, Schema, masks_in
 from packhorse.sources.sequences import Sequences, all_lengths, changed_underneath, sequences_of
 from packhorse.sources.visit import Visit
 from packhorse.store import paging

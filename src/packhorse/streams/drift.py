@@ -15,14 +15,11 @@ from packhorse.messages import show
 from packhorse.sources.base import Source
 from packhorse.sources.columns import Columns, Fetched, labels_in
 from packhorse.sources.operators import Operator, rebased
-from packhorse.sources.schema import ATTENTION, MASKS, Schema
+from packhorse.sources.schema import LOSS_COLUMNS, Schema
 from packhorse.sources.selected import Projected
 from packhorse.sources.visit import Visit
 from packhorse.streams.rows import Chunk, StreamRows
-from packhorse.util.arrays import TOKENS, Ints
-
-_DECISIVE = (TOKENS, "labels", ATTENTION, *MASKS)
-"""The columns that say what is learned, so a batch can't do without one that only some rows have."""
+from packhorse.util.arrays import Ints
 
 
 def check_kinds(root: StreamRows, rows: Ints, names: Iterable[str]) -> None:
@@ -61,7 +58,7 @@ def find_late_columns(template: Source, root: Source | None) -> tuple[str, ...]:
     usual = template.schema.names
     late = tuple(name for name in root.row_origins.late_columns if name not in usual)
     for name in late:
-        if name in _DECISIVE and name in rebased(template, root).schema:
+        if name in LOSS_COLUMNS and name in rebased(template, root).schema:
             row = int(np.argmax(root.row_origins.mismatches[name, ""]))
             raise DataError(
                 f"{root.place(row)}: the column {show(name)} is "

@@ -11,7 +11,7 @@ from packhorse.messages import printable
 from packhorse.sources.base import Source, as_columns
 from packhorse.sources.columns import Columns, Fetched, join_columns, rows_of, take_rows
 from packhorse.sources.provenance import SourceRows, by_source
-from packhorse.sources.schema import Schema
+from packhorse.sources.schema import Field, Schema
 from packhorse.sources.sequences import Sequences, has_lengths, sequences_of
 from packhorse.sources.visit import Visit
 from packhorse.store.metadata import DatasetMetadata
@@ -115,7 +115,14 @@ class MixtureRows(StreamRows):
     def schema(self) -> Schema:
         """The columns that all sources have."""
         first, *others = [part.schema for part in self._parts.values() if len(part)] or [Schema([])]
-        return Schema(each for each in first if all(each.name in other for other in others))
+        shared = (each for each in first if all(each.name in other for other in others))
+        # A column has no one type if the sources give it several.
+        return Schema(
+            each
+            if all(other[each.name] == each for other in others)
+            else Field(each.name, each.role)
+            for each in shared
+        )
 
     def fetch(self, rows: Ints, visit: Visit) -> Fetched:
         return self._gather(rows, None, visit)

@@ -116,9 +116,13 @@ class Ragged:
 
     def take(self, rows: Ints) -> "Ragged":
         """Return a copy of the given rows."""
-        starts, lengths = self.offsets[rows], self.lengths(rows)
+        starts = self.offsets[rows]
+        return self.spans(starts, self.offsets[1:][rows] - starts)
+
+    def spans(self, starts: Ints, lengths: Ints) -> "Ragged":
+        """Copy some spans of the values, each as a row."""
         offsets = offsets_of(lengths)
-        if len(rows) and offsets[-1] > 128 * len(rows):
+        if len(starts) and offsets[-1] > 128 * len(starts):
             # Long rows are copied faster whole than through an index of every value.
             spans = map(slice, starts.tolist(), (starts + lengths).tolist())
             return Ragged(np.concatenate(list(map(self.values.__getitem__, spans))), offsets)

@@ -331,7 +331,7 @@ class _LaneEpoch:
             return lengths, fit, lost
         if (limits := pipeline.fitting) is not None:
             if isinstance(batcher, Packer):
-                check_parts(rows, whole, labelled=True)
+                check_parts(rows, whole, pipeline.collator.packed_columns)
             fit = limits.fit(rows, every)
             limits.note(fit.unasked, "so far")
             lengths, lost = fit.lengths, fit.left_out
@@ -348,14 +348,15 @@ def _packed_lengths(pipeline: Pipeline, rows: StreamRows, whole: bool) -> tuple[
     """The lengths to pack, after the sources' own rules for overflow, and what those leave out."""
     assert isinstance(pipeline.batcher, Packer)
     limit, every, lost = pipeline.batcher.length, np.arange(len(rows)), Counter[str]()
+    columns = pipeline.collator.packed_columns
     if rows.is_mixture:
-        check_parts(rows, whole)
-    check_documents(rows, limit if pipeline.batcher.overflow == "error" else None, whole=whole)
+        check_parts(rows, whole, columns)
+    check_documents(rows, limit if pipeline.batcher.overflow == "error" else None, columns, whole)
     lengths = sequences_of(rows).lengths(every)
     for name, rule in pipeline.overflows:
         long = np.flatnonzero((rows.row_origins.sources == name) & (lengths > limit))
         if rule == "error" and len(long):
-            check_documents(rows.subset(long), limit, whole=False)
+            check_documents(rows.subset(long), limit, columns, whole=False)
         else:
             kept = kept_lengths(lengths[long], limit, rule)
             lost.update(count_lost(lengths[long], kept))

@@ -1,0 +1,111 @@
+"""Giving every batch the same keys, whichever rows it got, by the shapes that a sample has shown.
+
+One batch can't tell whether a column varies in length, or has a value for each token, since its rows
+may agree by chance. ``sources/sampling.py`` finds both.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from packhorse.collate.stack import numbers_of, stack_rows
+from packhorse.errors import DataError
+from packhorse.messages import show
+from packhorse.sources.base import Source, as_columns
+from packhorse.sources.randomness import seeded
+from packhorse.sources.sampling import (
+    ColumnPath,
+    ColumnShapes,
+    ImpliedMask,
+    is_blank,
+    sample_shapes,
+    sequences_in,
+)
+from packhorse.sources.schema import LABELS
+from packhorse.sources.steps import Place
+from packhorse.sources.visit import Trace, Visit
+from packhorse.util.arrays import Ints, Ragged, is_array
+
+
+@dataclass(frozen=True)
+class ShapeProbe:
+    """Samples the shapes of columns when a batch first needs them, and keeps the result.
+
+    So the user's code runs only in the processes that make batches, where it may open its files.
+    """
+
+    declared: tuple[str, ...] = ()
+    """The columns that the user calls ragged."""
+    labels: str | None = None
+    """The column that is called "labels" in a batch."""
+    needed: bool = False
+    """Whether even a column that comes as one array may be ragged in other rows."""
+    found: list[ColumnShapes] = field(default_factory=list, compare=False)
+
+    def shapes(self, source: Source, trace: Trace | None = None) -> ColumnShapes:
+        """Return the shapes of a source's columns. Ask a stream before it is read in windows."""
+        if not self.found:
+            untimed = Trace() if trace is None else Trace(alone=trace.alone, guard=trace.guard)
+            batch_of = partial(self._batch_of_one, source, untimed)
+            sample = partial(sample_shapes, source, self.declared, batch_of)
+            may_seed = source.info.user_code and untimed.alone
+            self.found.append(seeded(0, sample) if may_seed else sample())
+        return self.found[0]
+
+    def _batch_of_one(self, source: Source, trace: Trace, rows: Ints) -> Any:
+        fetched = source.fetch(rows, Visit(0, 0, rows, trace))
+        if isinstance(fetched, list) and not isinstance(fetched[0], Mapping):
+            return stack_rows(fetched, str)
+        row = {}
+        for given, column in as_columns(source, fetched, rows).items():
+            name = LABELS if given == self.labels else given
+            row[name] = numbers = numbers_of(name, column, str)
+            if isinstance(numbers, Ragged):
+                row[name] = numbers.split()[0][None]
+                row.setdefault(f"{name}_mask", ImpliedMask())
+        return row
+
+
+def settle_masks(
+    shapes: ColumnShapes, values: Any, place: Place, settled: tuple[str, ...] = ()
+) -> None:
+    """Add the masks that a batch lacks because its rows are of one length, and refuse any others."""
+    for holder, key, path in list(sequences_in(values)):
+        mask: Any = holder.get(f"{key}_mask")
+        if path[0] in settled:
+            continue
+        if path in shapes.ragged or key in shapes.declared:
+            if mask is None and is_array(holder.get(key)):
+                holder[f"{key}_mask"] = np.ones(holder[key].shape[:2], bool)
+        elif mask is not None and _is_unexpected(shapes, mask, path):
+            lengths = mask.sum(1)
+            usual = max(shapes.lengths[path].values()) if shapes.sampled else lengths[0]
+            if mask.all():
+                del holder[f"{key}_mask"]
+                continue
+            row = int(np.argmax(lengths != usual))
+            raise DataError(
+                f"{place(row)}, column {show(key)}: its length is {lengths[row]:,}, and another "
+                f"row's is {usual:,}. The column was not known to be ragged, so other batches "
+                f"would have no {show(key + '_mask')}. Pass ragged={show(key)} to .batch() or "
+                ".bucket()."
+            )
+
+
+def _is_unexpected(shapes: ColumnShapes, mask: Any, path: ColumnPath) -> bool:
+    """Return whether a mask comes from padding a column that was taken to have one length."""
+    if shapes.sampled and path not in shapes.lengths:
+        return False
+    made = isinstance(mask, np.ndarray) and mask.ndim == 2 and mask.dtype == bool
+    return made and (*path[:-1], f"{path[-1]}_mask") not in shapes.lengths
+
+
+def type_blank_columns(shapes: ColumnShapes, values: dict[str, Any]) -> None:
+    """Give their type to the columns in which every row of a batch is an empty list."""
+    for name, column in values.items():
+        if is_blank(column) and ((name,) in shapes.empty or name in shapes.declared):
+            none = shapes.empty.get((name,), np.empty(0, np.int64))
+            values[name] = Ragged(none, np.zeros(len(column) + 1, np.int64))
