@@ -21,13 +21,13 @@ def folder(tmp_path):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    seen, real_one = Counter(), ParquetInPlace._decoded
+    seen, real_one = Counter(), ParquetInPlace._decode
 
     def counted(self, group, names):
         seen[group.name, group.span, names] += 1
         return real_one(self, group, names)
 
-    monkeypatch.setattr(ParquetInPlace, "_decoded", counted)
+    monkeypatch.setattr(ParquetInPlace, "_decode", counted)
     return seen
 
 

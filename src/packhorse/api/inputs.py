@@ -1,4 +1,4 @@
-"""The ways to begin a pipeline."""
+"""The functions that begin a pipeline: ``read``, ``stream`` and the ``from_`` family."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -98,25 +98,25 @@ def read(
 
 def _dataset(found: "FoundData") -> Dataset:
     """Open the data that was found. Media are labelled, and decoded by their format's operator."""
-    from packhorse.formats.folder_metadata import MetadataFolder
-    from packhorse.formats.resolve import source_of
+    from packhorse.formats.resolve import open_media, source_of
 
-    source, media = source_of(found), found.format.media
-    if media is None:
-        return Dataset(Pipeline(source))
+    if (media := found.format.media) is None:
+        return Dataset(Pipeline(source_of(found)))
+    source, encoded, folder = open_media(found, media)
     options = found.options.for_format(found.format)
     classes = options.pop("classes", None)
-    if isinstance(table := source.provenance.root, MetadataFolder):
-        names, root = table.encoded, None
-        source = source if classes is None else Classes(classes)._applied(source)
-    else:
-        names, root = [media.column], table.folder
-        source = _labelled(source, found.classes)
+    if folder is not None:
+        source = _with_class_ids(source, found.classes)
+    elif classes is not None:
+        source = Classes(classes)._applied(source)
     data = Dataset(Pipeline(source))
-    for name in names:
-        if name in (found.columns or names):
-            data = getattr(data, media.operator)(name, root=root, **options)
-    return data if root is not None or found.columns is None else data.select_columns(found.columns)
+    for name in encoded:
+        if name in (found.columns or encoded):
+            data = getattr(data, media.operator)(name, root=folder, **options)
+    # The columns of a metadata file are chosen last, since decoding may need the others.
+    return (
+        data.select_columns(found.columns) if folder is None and found.columns is not None else data
+    )
 
 
 def stream(paths: Any, *, fingerprint: str | int | None = None, **options: Any) -> Stream:
@@ -179,9 +179,9 @@ def from_generator(
     )
 
 
-def _labelled(source: Source, classes: Any) -> Source:
-    """Folders with ids for the names of their classes."""
-    if "label" not in source.schema.names:
+def _with_class_ids(source: Source, classes: Any) -> Source:
+    """Replace the names of the folders in the column ``label`` by class ids."""
+    if "label" not in source.schema:
         if classes is not None:
             raise PipelineError(
                 f"{source.info.label} has no folders of classes, so leave out classes=, or read the "

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import IO, Any, Literal
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -31,14 +31,10 @@ _SHAPE = re.compile(rb"\[[1-9]\d{0,8}(, ?[1-9]\d{0,8})+\]")
 
 
 @dataclass(frozen=True)
-class Typed(Format):
+class TypedFormat(Format):
     """A format whose files have a schema. Rows are counted from 1 in each file."""
 
     classes: dict[str, list[Any]] = field(default_factory=dict, repr=False, compare=False)
-
-    @property
-    def unit(self) -> Literal["row"]:
-        return "row"
 
     @property
     def revision(self) -> object:
@@ -46,7 +42,7 @@ class Typed(Format):
 
     @abstractmethod
     def schema_of(self, file: File) -> pa.Schema:
-        """A file's columns, with what its writer has said of them."""
+        """Return a file's columns, with what its writer has said of them."""
 
     def column_names(self, file: File) -> list[str]:
         return list(self.schema_of(file).names)
@@ -55,21 +51,23 @@ class Typed(Format):
         classes = classes_in(with_partition(self.schema_of(file), file))
         return replace(self, classes={n: classes[n] for n in columns or classes if n in classes})
 
-    def chosen(self, file: File, schema: pa.Schema, columns: tuple[str, ...] | None) -> list[str]:
-        """The columns to read of a file. Its class ids must mean what the first file's do."""
-        for name, own in classes_in(schema).items() if self.classes else ():
-            if own != self.classes.get(name, own):
+    def columns_to_read(
+        self, file: File, schema: pa.Schema, columns: tuple[str, ...] | None
+    ) -> list[str]:
+        """Return the columns to read of a file, whose class ids must mean what the first file's do."""
+        for name, here in classes_in(schema).items() if self.classes else ():
+            if here != self.classes.get(name, here):
                 raise DataError(
                     f"{printable(file.name)}, column {show(name)}: its ids stand for the classes "
-                    f"{listing(own)}, and those of the first file for {listing(self.classes[name])}. "
+                    f"{listing(here)}, and those of the first file for {listing(self.classes[name])}. "
                     "Read the files apart, or leave the column out with columns=."
                 )
-        return chosen(file, schema.names, columns)
+        return columns_to_read(file, schema.names, columns)
 
 
 @dataclass(frozen=True)
-class Arrow(Typed):
-    """The file format of Arrow, or its stream format."""
+class Arrow(TypedFormat):
+    """The reader of Arrow's file format and of its stream format."""
 
     @property
     def key(self) -> str:
@@ -84,22 +82,23 @@ class Arrow(Typed):
             with contextlib.suppress(pa.ArrowException, OSError):
                 return pa.ipc.read_schema(pa.py_buffer(head + stream.read(min(size, 1 << 26))))
         with open_seekable(file) as source, _native(source) as mapped:
-            return _opened(file, mapped)[0]
+            return _open_batches(file, mapped)[0]
 
     def blocks(self, file: File, columns: tuple[str, ...] | None) -> Iterator[Block]:
         with open_seekable(file, ahead=True) as source, _native(source) as mapped:
-            schema, batches = _opened(file, mapped)
-            names = self.chosen(file, schema, columns)
-            tables = _pieces(batches, names, mapped.size())
+            schema, batches = _open_batches(file, mapped)
+            names = self.columns_to_read(file, schema, columns)
+            tables = _tables(batches, names, mapped.size())
             yield from blocks_of(file, pa.Table.from_batches([], schema).select(names), tables)
 
 
 def make_reader(decoding: Decoding) -> Arrow:
-    """The reader of Arrow, which has no options."""
+    """Make the reader of Arrow, which has no options."""
     return Arrow()
 
 
-def _opened(file: File, mapped: pa.NativeFile) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+def _open_batches(file: File, mapped: pa.NativeFile) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+    """Return the schema and the record batches of a file in either of Arrow's formats."""
     magic = mapped.read(len(_MAGIC))
     mapped.seek(0)
     if magic == _MAGIC:
@@ -119,7 +118,7 @@ def _opened(file: File, mapped: pa.NativeFile) -> tuple[pa.Schema, Iterator[pa.R
 
 
 def classes_in(schema: pa.Schema) -> dict[str, list[Any]]:
-    """The names of each ``ClassLabel`` of ``datasets``, where its column still holds ids."""
+    """Return the names of each ``ClassLabel`` of ``datasets``, where its column still holds ids."""
     try:
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"].items()
     except (TypeError, KeyError, ValueError, AttributeError, RecursionError):
@@ -138,9 +137,10 @@ def _native(source: str | IO[bytes]) -> pa.NativeFile:
     return pa.memory_map(source) if isinstance(source, str) else pa.PythonFile(source, "r")
 
 
-def _pieces(
+def _tables(
     batches: Iterable[pa.RecordBatch], names: list[str], size: int
 ) -> Iterator[tuple[pa.Table, float]]:
+    """Yield record batches as tables of a few megabytes, each with the share that has been read."""
     done = 0
     for batch in batches:
         batch.validate()
@@ -150,8 +150,8 @@ def _pieces(
             yield pa.Table.from_batches([batch[start : start + rows]]).select(names), done / size
 
 
-def chosen(file: File, names: list[str], columns: tuple[str, ...] | None) -> list[str]:
-    """The columns to read of a file that has ``names``."""
+def columns_to_read(file: File, names: list[str], columns: tuple[str, ...] | None) -> list[str]:
+    """Return the columns to read of a file that has ``names``, and refuse any that it lacks."""
     if len(set(names)) < len(names):
         raise DataError(
             f"{printable(file.name)}: column names must differ, found {listing(names)}."
@@ -164,7 +164,10 @@ def chosen(file: File, names: list[str], columns: tuple[str, ...] | None) -> lis
 def blocks_of(
     file: File, empty: pa.Table, tables: Iterable[tuple[pa.Table, float]], start: int = 0
 ) -> Iterator[Block]:
-    """The blocks for a file's tables, each of which comes with the share of the file that is read."""
+    """Yield a block for each of a file's tables, or one for ``empty`` if it has no rows.
+
+    Each table comes with the share of the file that has been read, and ``start`` rows precede them.
+    """
     for table, share in tables:
         yield Block(
             table.nbytes, int(file.size * min(share, 1)), partial(_parse, file, table, start)
@@ -175,6 +178,7 @@ def blocks_of(
 
 
 def _parse(file: File, table: pa.Table, start: int) -> ParsedBlock:
+    """Check that a table's text is UTF-8, and number its rows from ``start`` + 1."""
     for name, column in zip(table.column_names, table.columns, strict=True):
         if not _is_valid(column):
             row = next(
@@ -192,7 +196,7 @@ def _parse(file: File, table: pa.Table, start: int) -> ParsedBlock:
 
 
 def with_shapes(table: pa.Table) -> pa.Table:
-    """A table with Arrow's own tensors for those of Ray Data, whether or not Ray is imported."""
+    """Replace the tensors of Ray Data in a table by Arrow's own, whether or not Ray is imported."""
     for number, each in enumerate(table.schema):
         marks = each.metadata or {}
         name, shape = marks.get(b"ARROW:extension:name"), marks.get(b"ARROW:extension:metadata")

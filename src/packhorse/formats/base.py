@@ -1,4 +1,4 @@
-"""What a file format gives: blocks of a file, which are cheap to skip and are parsed on demand."""
+"""The base class of file formats, which cut a file into blocks that are parsed on demand."""
 
 import re
 from abc import ABC, abstractmethod
@@ -23,38 +23,41 @@ JSON_NAME = re.compile(r"\.json(\.\w+)?\Z", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class ParsedBlock:
-    """Rows of a file, and the line or row on which each begins."""
+    """The rows of one block as a table, with the line or row of the file on which each begins."""
 
     table: pa.Table
     lines: Ints
     counts: Counter[str] = field(default_factory=Counter)
     unread: tuple[str, ...] = ()
-    """The columns that are there and were not asked for."""
+    """The columns that the file has and that were not asked for."""
     notes: tuple[str, ...] = ()
-    """What the user is to be warned of."""
+    """Warnings for the user."""
 
 
 @dataclass(frozen=True)
 class Block:
-    """A few megabytes of a file. ``done`` is how far into the file it reaches, in bytes."""
+    """A few megabytes of a file, which are cheap to skip because they are not yet parsed.
+
+    ``done`` is how far into the file the block reaches, in bytes.
+    """
 
     size: int
     done: int
     parse: Callable[[], ParsedBlock]
     row_blocks: Callable[[], Iterator["Block"]] | None = None
-    """One block for each row, if a row can be parsed without its neighbours."""
+    """Yields one block for each row, if a row can be parsed alone, so that bad ones can be skipped."""
 
 
 class TypeMismatch(DataError):
-    """A value does not fit the types that were guessed from the beginning of the data."""
+    """The error for a value that does not fit the types that were guessed from the first rows."""
 
 
 class TooSparse(DataError):
-    """The rows have so few keys in common that their table would be out of all proportion."""
+    """The error for rows with so few keys in common that their table would be nearly empty."""
 
 
 def check_sparsity(place: str, rows: int, columns: int, filled: int, size: int) -> None:
-    """Refuse a table of which only ``filled`` cells are given, by ``size`` bytes."""
+    """Refuse a table whose empty cells are out of proportion to the ``size`` bytes it came from."""
     if (empty := rows * columns - filled) - 4 * size > (limit := limits.EMPTY_CELLS).value:
         raise TooSparse(
             f"{printable(place)}: {rows:,} rows have {columns:,} different keys, and each has few of "
@@ -64,8 +67,8 @@ def check_sparsity(place: str, rows: int, columns: int, filled: int, size: int) 
         )
 
 
-class Filling:
-    """The same check for tables that are to be joined, made as each is added."""
+class SparsityCheck:
+    """A running ``check_sparsity`` for tables that are to be joined, made as each is added."""
 
     def __init__(self, place: str) -> None:
         self._place, self._names = place, set[str]()
@@ -80,14 +83,17 @@ class Filling:
 
 
 class Format(ABC):
-    """A file format with its options, as a frozen dataclass: the reader of files from start to end."""
+    """A file format with its options, which reads files from start to end.
+
+    Each subclass is a frozen dataclass, and needs only ``key`` and ``blocks``.
+    """
 
     parallel: ClassVar[bool] = False
     """Whether threads parse blocks faster."""
     holds_gil: ClassVar[bool] = False
     """Whether reading is all Python, so that a stream gains nothing by doing it on a thread."""
     classes: Mapping[str, list[Any]] = MappingProxyType({})
-    """For each column that the files declare to hold class ids, the names."""
+    """The names of the classes of each column that the files declare to hold class ids."""
 
     @property
     @abstractmethod
@@ -107,63 +113,63 @@ class Format(ABC):
         return None
 
     @property
-    @abstractmethod
     def unit(self) -> Literal["file", "line", "row"]:
-        """What ``ParsedBlock.lines`` counts."""
+        """The word for what ``ParsedBlock.lines`` counts, as error messages use it."""
+        return "row"
 
     @abstractmethod
     def blocks(self, file: File, columns: tuple[str, ...] | None) -> Iterator[Block]:
-        """The blocks of a file, at least one, with those of the given columns that it has."""
+        """Yield the blocks of a file, at least one, with those of the given columns that it has."""
 
     def column_names(self, file: File) -> list[str]:
-        """The columns that a file begins with."""
+        """Return the names of the columns that a file's first rows have."""
         return list(next(self.for_stream(file, None).blocks(file, None)).parse().table.column_names)
 
     def with_classes(self, file: File, columns: tuple[str, ...] | None) -> "Format":
-        """The format with the ``classes`` that the first file declares."""
+        """Return the format with the ``classes`` that the first file declares."""
         return self
 
     @property
     def respelled(self) -> Mapping[str, tuple[str, bool]] | None:
-        """What ``About.respelled`` is to say, or None if only the settled format knows."""
+        """The columns of numbers that lose their spelling, or None until ``with_types`` has looked."""
         return {}
 
     def with_types(
         self, files: Sequence[File], columns: tuple[str, ...] | None, exact: bool
     ) -> "Format":
-        """The format once it knows what holds for all the files, such as the columns' types.
+        """Return the format with what holds for all the files, such as the columns' types.
 
-        Unless it is to be ``exact`` it may guess, and parsing raises ``TypeMismatch`` if it was wrong.
+        Unless it must be ``exact`` it may guess, and parsing raises ``TypeMismatch`` if it was wrong.
         """
         return self
 
     def for_stream(self, file: File, columns: tuple[str, ...] | None) -> "Format":
-        """The format for a stream, which goes by the beginning of one file."""
+        """Return the format for a stream, which takes its types from the beginning of one file."""
         return self
 
     def shards_of(self, files: Sequence[File]) -> list[tuple[File, int]]:
-        """The parts of the files that can be read apart, each with about how much it holds."""
+        """Return the parts of the files that can be read separately, each with its rough size."""
         return [(file, file.size) for file in files]
 
     def is_divisible(self, file: File) -> bool:
-        """Whether several processes can each read a share of a large file."""
+        """Return whether several processes can each read a share of a large file."""
         return False
 
     def share_of(self, file: File, share: int, shares: int) -> list[File]:
-        """The shards that begin in one of a divisible file's equal shares."""
+        """Return the shards that begin in one of a divisible file's equal shares."""
         shards, sizes = zip(*self.shards_of([file]), strict=True)
         *starts, total = accumulate(sizes, initial=0)
         owners = [start * shares // max(1, total) for start in starts]
         return [shard for shard, owner in zip(shards, owners, strict=True) if owner == share]
 
     def shard_name(self, shard: File) -> str:
-        """What a shard's lines or rows are counted in."""
+        """Return a shard's name for messages, which says where its lines or rows are counted from."""
         return shard.name
 
     def must_have_rows(self, shard: File) -> bool:
-        """Whether something is wrong with a shard that has none."""
+        """Return whether a shard without rows is a sign that something is wrong."""
         return shard.span is None
 
     def dialect(self, file: File) -> dict[str, Any]:
-        """How a file is understood to be written, for people."""
+        """Describe how a file is understood to be written, such as its encoding, for people to read."""
         return {}

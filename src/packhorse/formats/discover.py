@@ -1,4 +1,4 @@
-"""From what the user typed to a list of files in a fixed order, and the format that they have."""
+"""Finding the files that paths, patterns and URLs name, in a fixed order, and their one format."""
 
 import glob
 import os
@@ -47,8 +47,8 @@ _NOTE = re.compile(r"(readme|licen[cs]e|notice|copying|citation)(\.\w+)?", re.IG
 _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 
 
-def spelled(paths: Any) -> list[str]:
-    """One path or several, as a list of strings."""
+def path_list(paths: Any) -> list[str]:
+    """Return one path or several as a list of strings."""
     several = [paths] if isinstance(paths, str | os.PathLike) else paths
     if isinstance(paths, Mapping):  # Its keys would be taken for the paths.
         raise DataError(
@@ -66,7 +66,7 @@ def spelled(paths: Any) -> list[str]:
 
 
 def format_of(name: str) -> str:
-    """The format that a file's name suggests. Whatever is not known to be otherwise is text."""
+    """Return the format that a file's name suggests. Whatever is not known to be otherwise is text."""
     if known := _FORMAT_OF.get(name[name.rfind(".") :].lower()):  # It is asked for every file.
         return known
     stem, ending = os.path.splitext(name.lower())
@@ -76,18 +76,21 @@ def format_of(name: str) -> str:
 def discover(
     paths: list[str],
     wanted: str | None,
-    afar: Callable[[str], tuple[list[File], str | None]],
+    list_remote: Callable[[str], tuple[list[File], str | None]],
     split: str | None,
 ) -> tuple[list[File], str]:
-    """The files of a split that the paths name, and their one format. ``afar`` lists a URL."""
+    """Return the files of a split that the paths name, and their one format.
+
+    ``wanted`` is the format if the user has named one, and ``list_remote`` lists a URL.
+    """
     if (urls := sum(map(is_url, paths))) and urls < len(paths):
         raise DataError("The paths must be all local or all URLs. Read them apart, and mix them.")
     if urls:
-        listed = zip(paths, side_by_side(afar, paths), strict=True)
-        groups = [_among(url, *found, wanted) for url, found in listed]
+        listed = zip(paths, side_by_side(list_remote, paths), strict=True)
+        groups = [_remote_data(url, *found, wanted) for url, found in listed]
     else:
         groups = [list(map(find, _expand(path, wanted))) for path in paths]
-    files = _of_split(paths, groups, split)
+    files = _files_of_split(paths, groups, split)
     names = [file.name for file in files]
     if not names:
         raise DataError("No file was given: the list of paths is empty.")
@@ -123,7 +126,7 @@ def discover(
 
 
 def _format_of_file(file: File) -> str:
-    """The format by a file's name, or where that says nothing, by what its server says."""
+    """Return the format by a file's name, or where that says nothing, by what its server says."""
     format, stated = format_of(file.name), file.stated.get("names")
     if not stated:
         return format
@@ -137,8 +140,8 @@ def _format_of_file(file: File) -> str:
     return format
 
 
-def _of_split(paths: list[str], groups: list[list[File]], split: str | None) -> list[File]:
-    """The files of a split, from those that each path has given. Single files are taken together."""
+def _files_of_split(paths: list[str], groups: list[list[File]], split: str | None) -> list[File]:
+    """Pick a split from the files that each path has given. Single files are judged together."""
     if split == splits.ALL:
         return [file for files in groups for file in files]
     sets = [
@@ -150,14 +153,14 @@ def _of_split(paths: list[str], groups: list[list[File]], split: str | None) -> 
     for place, files in sets:
         names = [file.name for file in files]
         samples = format_of(names[len(names) // 2]) in ("text", *MEDIA)
-        kept = splits.chosen(place, names, split, samples)
+        kept = splits.choose(place, names, split, samples)
         if len(kept) < len(names):
             left_out |= set(names).difference(kept, metadata_above(names, kept))
     return [file for files in groups for file in files if file.name not in left_out]
 
 
-def _among(url: str, files: list[File], folder: str | None, wanted: str | None) -> list[File]:
-    """The data among the objects that a URL has given."""
+def _remote_data(url: str, files: list[File], folder: str | None, wanted: str | None) -> list[File]:
+    """Pick the files of data from the objects that a URL has given, looking inside zip files."""
     if folder is None and not files[0].name.lower().endswith(".zip"):
         return files
     start = len(folder or files[0].name)
@@ -187,12 +190,13 @@ def _remote_members(file: File) -> list[File]:
 
 
 def is_data(name: str) -> bool:
-    """Whether a file's name may be that of data."""
+    """Return whether a file's name may be that of data, and not of a hidden file, note or script."""
     hidden = any(map(_SYSTEM.fullmatch, name.split("/")))
     return not hidden and not _is_note(name) and not name.endswith((".md", ".py", "_infos.json"))
 
 
 def _expand(path: str, wanted: str | None) -> list[str]:
+    """List the files of data that a local file, zip file, folder or pattern stands for."""
     if os.path.isdir(path):
         found = _walk(path, set())
     elif exists(path):
@@ -205,7 +209,7 @@ def _expand(path: str, wanted: str | None) -> list[str]:
             added = PurePath(match).parts[len(PurePath(re.split(r"[*?[]", path)[0]).parts) :]
             if not any(map(_SYSTEM.fullmatch, (*added, os.path.basename(match)))):
                 found += _walk(match, set()) if os.path.isdir(match) else [match]
-    found = [member for name in found for member in _unzipped(name)]
+    found = [member for name in found for member in _zip_members(name)]
     if not found:
         where = "" if os.path.isabs(path) else f" in {printable(os.getcwd())}"
         raise DataError(f"No file matches {show(path)}{where}. Check the path or the pattern.")
@@ -218,7 +222,7 @@ def _is_archive(name: str) -> bool:
     return name.lower().endswith(".zip") and os.path.isfile(name)
 
 
-def _unzipped(name: str) -> list[str]:
+def _zip_members(name: str) -> list[str]:
     if not _is_archive(name):
         return [name]
     members = members_of(name)
@@ -230,12 +234,13 @@ def _unzipped(name: str) -> list[str]:
 
 
 def _walk(folder: str, above: set[str]) -> list[str]:
+    """List the files below a folder. ``above`` has the real paths of the folders that lead to it."""
     real = os.path.realpath(folder)
     if real in above:  # A link back up the tree.
         return []
     try:
-        with os.scandir(folder) as scan:
-            entries = [entry for entry in scan if not _SYSTEM.fullmatch(entry.name)]
+        with os.scandir(folder) as found:
+            entries = [entry for entry in found if not _SYSTEM.fullmatch(entry.name)]
     except OSError as error:
         raise unreadable(folder, error) from None
     if above and any(entry.name == MANIFEST for entry in entries) and is_store(Path(folder)):
@@ -264,7 +269,7 @@ def _without_strays(path: str, names: list[str], wanted: str | None) -> list[str
 
 
 def _usual_format(names: list[str]) -> str | None:
-    """The format of all the files; or that of a folder's media, if the rest are strays."""
+    """Return the format of all the files; or that of a folder's media, if the rest are strays."""
     each = list(map(format_of, names))
     formats = Counter(each)
     if len(formats) == 1:
@@ -283,14 +288,14 @@ def _usual_format(names: list[str]) -> str | None:
 
 
 def metadata_above(names: list[str], split: list[str]) -> list[str]:
-    """The metadata that lies above the folders of a split of media, and is for them too."""
+    """Return the metadata files that lie above the folders of a split of media, and so cover it."""
     inside = next((name for name in split if not is_metadata(name)), "")
     tables = filter(is_metadata, names if format_of(inside) in MEDIA else ())
     return [n for n in tables if inside.startswith(n[: n.rfind("metadata.")]) and n not in split]
 
 
 def is_metadata(name: str) -> bool:
-    """Whether a file has the name of the table that describes the media beside it."""
+    """Return whether a file has the name of the table that describes the media beside it."""
     return name.endswith(_METADATA) and os.path.basename(name) in _METADATA
 
 

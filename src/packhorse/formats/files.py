@@ -1,4 +1,4 @@
-"""Files as a source: converted into the cache at the first use of their rows.
+"""The source for files that are parsed, which converts them into the cache at their first use.
 
 Tokenizing takes its parts straight from the files, so a large corpus is never copied as text.
 """
@@ -15,7 +15,14 @@ import numpy as np
 import pyarrow as pa
 
 from packhorse.errors import DataError
-from packhorse.formats.base import JSON_NAME, Block, Filling, Format, ParsedBlock, TypeMismatch
+from packhorse.formats.base import (
+    JSON_NAME,
+    Block,
+    Format,
+    ParsedBlock,
+    SparsityCheck,
+    TypeMismatch,
+)
 from packhorse.formats.partitions import blocks_in, columns_within, partitions_of
 from packhorse.io.file import File, check_unchanged
 from packhorse.io.file_digests import digest_contents, digest_file
@@ -47,10 +54,15 @@ _CUT_AHEAD = 32
 
 
 class Files(Root):
-    """The rows of some files of one format. They are read from a copy in the cache, the ``store``."""
+    """The rows of some files of one format, which are read from a copy in the cache, the ``store``.
+
+    ``small`` files are converted at once. Unless ``exact`` is set, the columns' types may be guessed
+    from the first rows, and the conversion starts over if the guess was wrong.
+    """
 
     files: list[File]
     _info: SourceInfo | None = None
+    _converted = False
 
     def __init__(
         self,
@@ -68,22 +80,24 @@ class Files(Root):
         self._base = base_of(files)
         self._bytes = sum(file.size for file in files)
         self.small = self._bytes <= _SMALL_BYTES and len(files) <= _SMALL_FILES
-        self._far = files[0].remote is not None
-        self.exact = self.small and not self._far
-        self._settled: dict[bool, Format] = {}
+        self._remote = files[0].remote is not None
+        self.exact = self.small and not self._remote
+        self._typed: dict[bool, Format] = {}
         if self.small:  # It costs little, and a mistake is then raised by the line that made it.
             len(self)
 
     @cached_property
     def store(self) -> StoreSource:
         """The rows in the cache. The first use converts the files, unless an earlier run has."""
-        return noted(StoreSource(cached(copy_of(self, "Reading"))))
+        store = noted(StoreSource(cached(copy_of(self, "Reading"))))
+        self._converted = True
+        return store
 
     @cached_property
     def cache_key(self) -> str:
         found = [(file.real, file.size, file.modified) for file in self.files]
         # A quick edit, or a tool that sets times, can leave both size and time as they were.
-        contents = list(map(digest_file, self.files)) if self.small and not self._far else None
+        contents = list(map(digest_file, self.files)) if self.small and not self._remote else None
         key = digest(revisions.FILES, found, contents, self.format.key, self.columns)
         key = stronger(key, self.format.revision)
         # A COCO file must be refused, and not be served as the one row that was cached for it.
@@ -93,7 +107,7 @@ class Files(Root):
 
     @property
     def is_pending(self) -> bool:
-        return "store" not in vars(self)
+        return not self._converted
 
     @property
     def info(self) -> SourceInfo:
@@ -107,7 +121,7 @@ class Files(Root):
 
     @cached_property
     def _respelled(self) -> dict[str, tuple[str, bool]]:
-        """It takes a survey to find, so it is remembered."""
+        """The columns of numbers that lose their spelling. That takes a pass, so it is cached."""
         if (known := self.format.respelled) is not None:
             return dict(known)
 
@@ -164,7 +178,7 @@ class Files(Root):
 
     @property
     def is_remote(self) -> bool:
-        return self._far and self.is_pending
+        return self._remote and self.is_pending
 
     @property
     def values_changed(self) -> bool:
@@ -178,45 +192,48 @@ class Files(Root):
         return {"format": self._name, "files": len(self.files), "dialect": dialect}
 
     def typed_format(self, exact: bool) -> Format:
-        """The format with what holds for all the files: for ``exact``, or by their beginning."""
-        if exact not in self._settled:
-            own = columns_within(self.files[0], self.columns)
-            self._settled[exact] = self.format.with_types(self.files, own, exact)
-        return self._settled[exact]
+        """Return the format with the types of all the files: ``exact``, or guessed from their start."""
+        if exact not in self._typed:
+            within = columns_within(self.files[0], self.columns)
+            self._typed[exact] = self.format.with_types(self.files, within, exact)
+        return self._typed[exact]
 
     def _read_parts(self, position: Position) -> Iterator[Part]:
+        """Parse the files into parts. A position is a file, a block, and whether types are exact."""
         *start, exact = position or (0, 0, self.exact)
         format = self.typed_format(bool(exact))
         done = offsets_of(np.array([file.size for file in self.files])).tolist()
         gathered: list[tuple[int, ParsedBlock]] = []
         size, first, share = 0, not position, 0.0
-        filling = Filling(self._label)
+        sparsity = SparsityCheck(self._label)
         try:
-            for (number, index, length, reached), parsed in _parsed(
+            for (number, index, length, reached), parsed in _parse_blocks(
                 self._blocks(format, start), format.parallel
             ):
-                filling.add(parsed.table, length)
+                sparsity.add(parsed.table, length)
                 if size >= parts.PART_BYTES:
                     yield self._part(gathered, (number, index, int(exact)), share, first)
                     gathered, size, first = [], 0, False
                 gathered.append((number, parsed))
                 size += max(length, parsed.table.nbytes) + _FILE_OVERHEAD
                 share = (done[number] + reached) / max(1, self._bytes)
-        except TypeMismatch as misfit:
+        except TypeMismatch as mismatch:
             if exact:
                 raise DataError(
                     f"{self._label} changed while it was read. Wait until it is complete."
                 ) from None
-            raise self._guessed_wrong(misfit) from None
+            raise self._after_wrong_guess(mismatch) from None
         yield self._part(gathered, None, 1.0, first)
 
-    def _guessed_wrong(self, misfit: TypeMismatch) -> Exception:
+    def _after_wrong_guess(self, mismatch: TypeMismatch) -> Exception:
+        """Return what to raise when a value does not fit the guessed types."""
         self.exact = True
         return StartOver()
 
     def _blocks(
         self, format: Format, start: list[int]
     ) -> Generator[tuple[int, int, Block], None, None]:
+        """Yield each block from ``start`` on, after the number of its file and its number there."""
         for number, file in enumerate(self.files[start[0] :], start[0]):
             for index, block in enumerate(blocks_in(format, file, self.columns)):
                 if [number, index] >= start:
@@ -231,6 +248,7 @@ class Files(Root):
         share: float,
         first: bool,
     ) -> Part:
+        """Join parsed blocks into one part of a store, with the file and the line of each row."""
         tables = [
             pa.Table.from_arrays(
                 [*parsed.table.columns, np.full(len(parsed.lines), file, np.int32), parsed.lines],
@@ -259,10 +277,10 @@ class Files(Root):
 
 
 class Excerpt(Files):
-    """Some files of larger data, or shards of one, which are read as they are in the whole.
+    """Some files of larger data, or shards of one file, which are read as they are in the whole.
 
-    ``format`` is settled for the whole, and ``leading`` are the columns that the whole begins with.
-    It can be read once, in parts. TypeMismatch means that the whole must be settled for exact.
+    ``format`` has the types of the whole, and ``leading`` are the columns that the whole begins with.
+    An excerpt can be read once, in parts. ``TypeMismatch`` means that the whole needs exact types.
     """
 
     cache_key = None  # type: ignore[assignment]
@@ -278,7 +296,7 @@ class Excerpt(Files):
     ) -> None:
         self._label, self._base, self._bytes = about.source, about.base, 0
         self.files, self.format, self.columns = shards, format, columns
-        self.small, self.exact, self._settled = False, exact, {exact: format}
+        self.small, self.exact, self._typed = False, exact, {exact: format}
         self._leading = pa.table(dict.fromkeys(leading, pa.nulls(0)))
         self.last_line = 0
         """The line of the last row that has been read."""
@@ -287,8 +305,8 @@ class Excerpt(Files):
     def file_names(self) -> Sequence[str]:
         return list(map(self.format.shard_name, self.files))
 
-    def _guessed_wrong(self, misfit: TypeMismatch) -> Exception:
-        return misfit  # To start over would settle the types on these files alone.
+    def _after_wrong_guess(self, mismatch: TypeMismatch) -> Exception:
+        return mismatch  # To start over would take the types from these files alone.
 
     def _part(
         self,
@@ -310,23 +328,23 @@ def as_files(source: Source) -> Files | None:
 
 
 def base_of(files: Sequence[File]) -> str:
-    """The folder that the files' names are relative to, if any is."""
+    """Return the folder that the files' names are relative to, or "" if all are absolute or URLs."""
     return "" if all(file.remote or os.path.isabs(file.name) for file in files) else os.getcwd()
 
 
-_Found: TypeAlias = tuple[int, int, int, int]
+_BlockPlace: TypeAlias = tuple[int, int, int, int]
 """A block's file, its number there, its size, and how far into the file it reaches."""
 
 
-def _parsed(
+def _parse_blocks(
     blocks: Generator[tuple[int, int, Block], None, None], parallel: bool
-) -> Iterator[tuple[_Found, ParsedBlock]]:
-    """Each block's rows. Threads keep about a part ahead, so they work while one is written.
+) -> Iterator[tuple[_BlockPlace, ParsedBlock]]:
+    """Yield each block's rows. Threads keep about a part ahead, so they work while one is written.
 
     No block is kept once it is parsed, as its text or its cells may take far more room than its rows.
     """
 
-    def parse(found: tuple[int, int, Block]) -> tuple[_Found, ParsedBlock]:
+    def parse(found: tuple[int, int, Block]) -> tuple[_BlockPlace, ParsedBlock]:
         number, index, block = found
         return (number, index, block.size, block.done), block.parse()
 

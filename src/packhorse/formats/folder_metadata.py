@@ -20,7 +20,10 @@ _FILE_NAME = re.compile(r"(?:(.+)_)?file_name(s?)")
 
 
 class MetadataFolder(Files):
-    """The rows of metadata files. ``media`` are the files beside them, of which each must be named."""
+    """The rows of the metadata files in a folder of media.
+
+    ``media`` are the files beside them, and each of those must be named by a row.
+    """
 
     def __init__(
         self,
@@ -43,10 +46,10 @@ class MetadataFolder(Files):
         kept = self._kind.stay_paths
         return [name for name in names if kept is None or not re.search(kept, name)]
 
-    def as_rows(self, partial: bool) -> Source:
-        """Name the columns of files for what they hold.
+    def checked_rows(self, one_split: bool) -> Source:
+        """Check the rows against the files, and return them with ``file_name`` renamed for its media.
 
-        With ``partial``, the media are one split, and the rows for other folders are left out.
+        With ``one_split``, the media are those of a split, and rows for other folders are left out.
         """
         if not self._matches:
             raise self._refusal('has no column "file_name" to say which file each row is for')
@@ -59,18 +62,18 @@ class MetadataFolder(Files):
         rows = np.arange(len(self))
         columns = read_unplanned(self, rows, list(new))
         folders = [os.path.dirname(file.name) for file in self.files]
-        owners = self.origins(rows).column(0).to_pylist()  # type: ignore[union-attr]
-        unnamed = {_plain(file.name) for file in self._media}
+        tables = self.origins(rows).column(0).to_pylist()  # type: ignore[union-attr]
+        unnamed = {_normalized(file.name) for file in self._media}
         present, kept = frozenset(unnamed), np.ones(len(rows), bool)
-        own = set(map(os.path.dirname, present))
+        media_folders = set(map(os.path.dirname, present))
         for column in columns.values():
-            for row, (owner, value) in enumerate(zip(owners, labels_in(column), strict=True)):
+            for row, (table, value) in enumerate(zip(tables, labels_in(column), strict=True)):
                 for name in value if isinstance(value, list) else [value]:
-                    path = _plain(os.path.join(folders[owner], str(name).strip()))
+                    path = _normalized(os.path.join(folders[table], str(name).strip()))
                     unnamed.discard(path)
                     if path in present or name is None:
                         continue
-                    if not partial or os.path.dirname(path) in own:
+                    if not one_split or os.path.dirname(path) in media_folders:
                         raise self._refusal(
                             f"names {show(name)}, which is not among the folder's files",
                             self.place(row),
@@ -82,6 +85,7 @@ class MetadataFolder(Files):
         return Projected(self if kept.all() else Selected(self, np.flatnonzero(kept)), names)
 
     def _refusal(self, problem: str, place: str | None = None) -> DataError:
+        """Return the error for metadata that does not fit its folder, with the two ways out."""
         table, method = self.files[0].name, self._kind.operator
         column = self._matches[0][0] if self._matches else "its column of paths"
         ending = os.path.splitext(self._media[0].name)[1]
@@ -92,5 +96,5 @@ class MetadataFolder(Files):
         )
 
 
-def _plain(path: str) -> str:
+def _normalized(path: str) -> str:
     return os.path.normpath(path.replace("\\", "/"))

@@ -30,7 +30,10 @@ _SPLITS = re.compile(
 
 
 class Folders(MemorySource):
-    """``column`` has the paths from ``folder`` on, so the data is the same wherever it is moved."""
+    """The source with one row for each file of media, and a ``label`` if they lie in class folders.
+
+    ``column`` has the paths from ``folder`` on, so the data is the same wherever it is moved.
+    """
 
     folder: str
 
@@ -38,7 +41,7 @@ class Folders(MemorySource):
         self, label: str, paths: list[str], files: list[File], format: str, column: str
     ) -> None:
         self._format = format
-        self.folder, self.remote = _top(paths, files), files[0].remote
+        self.folder, self.remote = _class_root(paths, files), files[0].remote
         check_plain(label, files)
         start = len(os.path.join(self.folder, ""))
         names = [file.real[start:].replace(os.sep, "/") for file in files]
@@ -52,8 +55,8 @@ class Folders(MemorySource):
             raise DataError(
                 f"{printable(error.object)}: the name is not valid Unicode. Rename the file."
             ) from None
-        held: list[ColumnData] = [ArrowColumn(pa.field(k, v.type), v) for k, v in arrays.items()]
-        super().__init__(held, DatasetMetadata(label, base=base_of(files)))
+        data: list[ColumnData] = [ArrowColumn(pa.field(k, v.type), v) for k, v in arrays.items()]
+        super().__init__(data, DatasetMetadata(label, base=base_of(files)))
         self._sizes_key = digest_bytes(np.array([file.size for file in files]))
         self._versions = digest([file.modified for file in files])
         self._few = spaced_files(files)
@@ -95,8 +98,8 @@ def check_plain(label: str, files: list[File]) -> None:
         )
 
 
-def _top(paths: list[str], files: list[File]) -> str:
-    """The folder whose subfolders are the classes."""
+def _class_root(paths: list[str], files: list[File]) -> str:
+    """Return the folder whose subfolders are the classes."""
     if files[0].remote is not None:
         protocol = files[0].real.partition("://")[0]
         common = posixpath.commonpath(
@@ -115,7 +118,7 @@ def _top(paths: list[str], files: list[File]) -> str:
 
 
 def _classes(folder: str, names: list[str], several: bool) -> list[str] | None:
-    """Each file's first folder, or its second if several folders of classes were named."""
+    """Return each file's class: its first folder, or its second if ``several`` paths were named."""
     depth = int(several and all(name.count("/") > 1 for name in names))
     loose = [name for name in names if "/" not in name]
     if len(loose) == len(names):

@@ -23,7 +23,10 @@ _SETTINGS = ".huggingface.yaml"
 
 
 class Hub:
-    """Lists URLs for one call of ``ph.read``, so that all those of a dataset get the same commit."""
+    """The lister of Hub URLs for one call of ``ph.read``, which gives each dataset just one commit.
+
+    ``choice`` is the split, the config and the revision that the user has named.
+    """
 
     def __init__(self, remote: Remote, choice: tuple[str | None, str | None, str | None]) -> None:
         self._remote = remote
@@ -32,25 +35,22 @@ class Hub:
         self._lock = threading.Lock()
 
     def files(self, url: str) -> list[File]:
-        """The files of the chosen split and config; or those that the URL's own path names."""
+        """Return the files of the chosen split and config, or those that the URL's own path names."""
         match = HUB.fullmatch(url)
         assert match is not None
-        repository, own, path = match[1], match[2] and unquote(match[2]), match[3].rstrip("/")
-        if own and self._revision not in (None, own):
+        repository, in_url, path = match[1], match[2] and unquote(match[2]), match[3].rstrip("/")
+        if in_url and self._revision not in (None, in_url):
             raise DataError(
                 f"{printable(url)} names another revision than revision=. Leave one out."
             )
         if path and self._config:
             raise DataError(f"{printable(url)} names files itself, so leave out config=.")
-        api, revision = (
-            f"api/datasets/{repository}",
-            quote(self._revision or own or "main", safe=""),
-        )
+        api = f"api/datasets/{repository}"
+        revision = quote(self._revision or in_url or "main", safe="")
+        above = quote(re.split(r"[*?[]", path)[0].rpartition("/")[0], safe="")
+        record = f"{api}/revision/{revision}?expand=sha&expand=cardData"
         with self._lock:
-            info = self._page(repository, f"{api}/revision/{revision}?expand=sha&expand=cardData")[
-                0
-            ]
-            above = quote(re.split(r"[*?[]", path)[0].rpartition("/")[0], safe="")
+            info, _ = self._page(repository, record)
             sizes = self._sizes(repository, f"{api}/tree/{info['sha']}/{above}".rstrip("/"))
         base = f"hf://datasets/{repository}@{info['sha']}"
         files = {
@@ -71,7 +71,7 @@ class Hub:
         return [replace(files[name], stated=stated) for name in names]
 
     def _fetch_page(self, repository: str, path: str) -> tuple[Any, str | None]:
-        """An answer of the API, and the link to its next page."""
+        """Fetch an answer of the API, and the link to its next page."""
 
         def request() -> tuple[Any, str | None]:
             response = hub_request(self._remote.options, self._remote.timeout, path)
@@ -80,7 +80,7 @@ class Hub:
         return self._remote.with_retries(f"hf://datasets/{repository}", request)
 
     def _sizes(self, repository: str, tree: str) -> dict[str, int]:
-        """All files below a folder. The list in a dataset's own record is cut short if it is long."""
+        """List all files below a folder with their sizes. A dataset's record cuts long lists short."""
         sizes: dict[str, int] = {}
         link: str | None = f"{tree}?recursive=true"
         while link is not None:
@@ -89,7 +89,7 @@ class Hub:
         return {name: sizes[name] for name in sorted(sizes, key=lambda name: name.split("/"))}
 
     def _settings(self, file: File | None) -> dict[str, Any]:
-        """What a repository says in a file of its own, which comes before the card."""
+        """Read the settings that a repository keeps in a file of their own, which override the card."""
         import yaml  # type: ignore[import-untyped]
 
         if file is None:

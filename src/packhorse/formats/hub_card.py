@@ -1,4 +1,4 @@
-"""What a dataset's card on the Hub says: its configs, their splits' files, and how to read those."""
+"""Reading a dataset's card on the Hub: its configs, their splits' files, and how to parse those."""
 
 import glob
 import posixpath
@@ -31,7 +31,7 @@ _NOT_APPLIED = """field filters nrows skipfooter index_col thousands comment esc
 """The settings of ``datasets``' readers that change rows or values, and that no option stands for."""
 
 
-class _Split(msgspec.Struct):
+class _SplitFiles(msgspec.Struct):
     split: str | int
     path: str | list[str]
 
@@ -40,13 +40,13 @@ class _Config(msgspec.Struct):
     config_name: str | int | float = "default"
     default: bool | None = None
     data_dir: str | None = None
-    data_files: str | list[str | _Split] | None = None
+    data_files: str | list[str | _SplitFiles] | None = None
 
 
 def read(
     url: str, card: dict[str, Any], config: str | None, names: list[str]
 ) -> tuple[Splits, dict[str, Any]]:
-    """The splits of a config, and the options of ``ph.read`` that its settings stand for."""
+    """Return the splits of a config, and the options of ``ph.read`` that its settings stand for."""
     settings = card.get("configs") or [{}]
     try:
         configs = msgspec.convert(settings, list[_Config])
@@ -59,11 +59,11 @@ def read(
         raise DataError(f"{printable(url)} {problem}. Its configs are: {listing(known)}.")
     number = known.index(name)
     splits, options = _splits(url, configs[number], names), _options(url, settings[number])
-    return splits, options | _typed(card, settings[number], name)
+    return splits, options | _feature_options(card, settings[number], name)
 
 
 def refusal(url: str, problem: str) -> DataError:
-    """The error for a card that can't be followed."""
+    """Return the error for a card that can't be followed."""
     return DataError(
         f"{printable(url)}: the card {problem}. To read files as they are, name them in the path, "
         'as in "hf://datasets/owner/name/data/train*", and leave out config=.'
@@ -71,7 +71,7 @@ def refusal(url: str, problem: str) -> DataError:
 
 
 def matching(names: Iterable[str], patterns: list[str]) -> list[str]:
-    """The names that fit each pattern in turn. A star stays within a folder, and two do not."""
+    """Return the names that fit each pattern in turn. A star stays within a folder, and two do not."""
     found: list[str] = []
     for pattern in patterns:
         # Cards that are older than fsspec's present rule have "**.csv" for "**/*.csv".
@@ -82,6 +82,7 @@ def matching(names: Iterable[str], patterns: list[str]) -> list[str]:
 
 
 def _splits(url: str, config: _Config, names: list[str]) -> Splits:
+    """Return the files of each split of a config, among a repository's ``names``."""
     folder = posixpath.normpath(config.data_dir or "").strip("/") + "/"
     folder = folder.removeprefix("./").lstrip("/")
     saved = {posixpath.dirname(name) for name in names if name.endswith("state.json")}
@@ -91,8 +92,8 @@ def _splits(url: str, config: _Config, names: list[str]) -> Splits:
         found = [
             name
             for name in matching(names, [glob.escape(folder) + pattern])
-            for above, own in [posixpath.split(name)]
-            if own not in _NO_DATA or own == posixpath.basename(pattern) or above in saved
+            for above, basename in [posixpath.split(name)]
+            if basename not in _NO_DATA or basename == posixpath.basename(pattern) or above in saved
             if f"/{above}".count("/__") <= f"/{folder}{pattern}".count("/__")
         ]
         if not found and not glob.has_magic(pattern):
@@ -111,14 +112,16 @@ def _splits(url: str, config: _Config, names: list[str]) -> Splits:
 
 
 def _options(url: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """Translate a config's settings into options of ``ph.read``, and refuse those that have none."""
     options = {ours: settings[key] for key, ours in _OPTION_OF.items() if settings.get(key)}
     refused = [
         key for key in _NOT_APPLIED.split() if settings.get(key) not in (None, False, "", [])
     ]
-    refused += ["index_col"] * (
-        settings.get("index_col") is not False and settings.get("index_col") == 0
-    )
-    refused += ["doublequote"] * (settings.get("doublequote") is False)
+    # Column 0 equals False, so the test above lets it through.
+    if (index := settings.get("index_col")) is not False and index == 0:
+        refused.append("index_col")
+    if settings.get("doublequote") is False:
+        refused.append("doublequote")
     if options.get("rows") == "document":
         options["rows"] = "file"
     if settings.get("quoting") == 3:  # It is csv.QUOTE_NONE.
@@ -140,8 +143,8 @@ def _options(url: str, settings: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _typed(card: dict[str, Any], settings: dict[str, Any], config: str) -> dict[str, Any]:
-    """The options for the features: which columns are text, and the order of a folder's classes."""
+def _feature_options(card: dict[str, Any], settings: dict[str, Any], config: str) -> dict[str, Any]:
+    """Return the options that a card's features imply: the columns of text, and the classes' order."""
     infos = card.get("dataset_info")
     features = settings.get("features")
     for info in infos if isinstance(infos, list) else [infos]:

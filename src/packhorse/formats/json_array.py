@@ -1,4 +1,4 @@
-"""A file that is one JSON array, cut into its items without being held in memory."""
+"""Cutting a file that is one JSON array into its items, without holding it in memory."""
 
 from collections.abc import Iterator
 
@@ -17,14 +17,14 @@ _OPENING, _EXPECTING, _AFTER, _CLOSED = range(4)
 def items_of(
     file: File, chunks: Iterator[tuple[bytes, int]], limit: int
 ) -> Iterator[tuple[list[bytes], Ints, int]]:
-    """Runs of the array's objects, the line on which each begins, and how much has been read."""
+    """Yield runs of the array's objects, the line on which each begins, and the bytes read so far."""
     uncut, line, state = TextBuffer(limit), 1, _OPENING
     for chunk, done in chunks:
         if not uncut.add(chunk) and done < file.size:
             continue
         text = uncut.take()
         data = np.frombuffer(text, np.uint8)
-        spans, stop, state, wrong = _scan(data, state, text.count(b"}"))
+        spans, stop, state, wrong = _find_objects(data, state, text.count(b"}"))
         if (long := spans[spans[:, 1] - spans[:, 0] > limit]).size:
             raise _too_long(file, line + text.count(b"\n", 0, long[0, 0]), limit)
         newlines = np.flatnonzero(data[:stop] == 10)
@@ -57,10 +57,13 @@ def _too_long(file: File, line: int, limit: int) -> DataError:
 
 
 @kernel
-def _scan(data: Array, state: int, braces: int) -> tuple[Ints, int, int, bool]:
-    """The spans of the whole objects; where it stopped, in what state; whether at a wrong byte."""
+def _find_objects(data: Array, state: int, braces: int) -> tuple[Ints, int, int, bool]:
+    """Find the spans of the whole objects in some text, of which there are at most ``braces``.
+
+    Return them, where the search stopped, its state there, and whether the byte there is wrong.
+    """
     spans = np.empty((braces, 2), np.int64)
-    items = depth = begun = 0
+    items = depth = start = 0
     quoted = escaped = False
     for at in range(len(data)):
         byte = data[at]
@@ -70,14 +73,14 @@ def _scan(data: Array, state: int, braces: int) -> tuple[Ints, int, int, bool]:
             quoted = byte == 34
             depth += (byte == 123) - (byte == 125)
             if not depth:
-                spans[items, 0], spans[items, 1] = begun, at + 1
+                spans[items, 0], spans[items, 1] = start, at + 1
                 items, state = items + 1, _AFTER
         elif byte == 123 and state == _EXPECTING:
-            depth, begun = 1, at
+            depth, start = 1, at
         elif (byte == 91 and state == _OPENING) or (byte == 44 and state == _AFTER):
             state = _EXPECTING
         elif byte == 93 and state in (_EXPECTING, _AFTER):
             state = _CLOSED
         elif byte not in (9, 10, 13, 32):
             return spans[:items], at, state, True
-    return spans[:items], begun if depth else len(data), state, False
+    return spans[:items], start if depth else len(data), state, False

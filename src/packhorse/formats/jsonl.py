@@ -51,7 +51,7 @@ _decode = msgspec.json.Decoder(dict).decode
 
 @dataclass(frozen=True)
 class JsonLines(Format):
-    """Blank lines are skipped. A key that a line lacks is null in its row."""
+    """The reader of JSON objects. Blank lines are skipped, and a key that a row lacks is null."""
 
     decoding: Decoding
 
@@ -78,14 +78,14 @@ class JsonLines(Format):
         del first  # Or each open shard of a stream would hold it to the end.
         if array:
             for items, lines, done in items_of(file, chunks, limit):
-                yield _block(file, items, lines, done, columns)
+                yield _block_of(file, items, lines, done, columns)
             return
         for block in read_records(file, chunks, limit, partial(_cut, limit)):
             parse = partial(_parse_lines, file, block, columns)
-            yield Block(block.size, block.done, parse, partial(_apart, file, block, columns))
+            yield Block(block.size, block.done, parse, partial(_row_blocks, file, block, columns))
 
     def shards_of(self, files: Sequence[File]) -> list[tuple[File, int]]:
-        """A span is a range of bytes, and has the lines that begin in it."""
+        """Cut large files into ranges of bytes. Each shard has the lines that begin in its range."""
         shards = []
         for file in files:
             whole = file.compression or file.member or file.name.lower().endswith(".json")
@@ -104,13 +104,11 @@ class JsonLines(Format):
         return [replace(file, span=(start, stop))]
 
     def shard_name(self, shard: File) -> str:
-        return (
-            f"{shard.name} from byte {shard.span[0]:,}"
-            if shard.span and shard.span[0]
-            else shard.name
-        )
+        start = shard.span[0] if shard.span else 0
+        return f"{shard.name} from byte {start:,}" if start else shard.name
 
     def _has_plain_lines(self, file: File) -> bool:
+        """Return whether a file is lines of UTF-8, so that it can be cut at any newline byte."""
         head = head_of(replace(file, span=None))
         marked = head.startswith((b"\xff\xfe", b"\xfe\xff")) or b"\0" in head
         array = _ARRAY.match(head.removeprefix(codecs.BOM_UTF8))
@@ -142,49 +140,57 @@ def _check_not_coco(name: str, head: bytes) -> None:
 
 
 def _cut(limit: int, text: bytes) -> list[bytes]:
-    """The whole lines as one record, and the rest. Only a line that may be too long is cut out."""
+    """Cut text into all its whole lines, as one record, and the rest.
+
+    Lines are cut from each other only if one of them may be too long.
+    """
     if len(text) > limit:
         return text.split(b"\n")
     end = text.rfind(b"\n")
     return [text] if end < 0 else [text[:end], text[end + 1 :]]
 
 
-def _lines(file: File, block: Records, columns: tuple[str, ...] | None) -> Block:
+def _split_lines(file: File, block: Records, columns: tuple[str, ...] | None) -> Block:
+    """Return a block with one record for each line that is not blank."""
     records = b"\n".join(block.records).split(b"\n")
     filled = list(map(bool, map(bytes.strip, records)))
     lines = block.line + np.flatnonzero(filled)
-    return _block(file, list(compress(records, filled)), lines, block.done, columns)
+    return _block_of(file, list(compress(records, filled)), lines, block.done, columns)
 
 
-def _apart(file: File, block: Records, columns: tuple[str, ...] | None) -> Iterator[Block]:
-    apart = _lines(file, block, columns).row_blocks
-    assert apart is not None
-    return apart()
+def _row_blocks(file: File, block: Records, columns: tuple[str, ...] | None) -> Iterator[Block]:
+    row_blocks = _split_lines(file, block, columns).row_blocks
+    assert row_blocks is not None
+    return row_blocks()
 
 
 def _parse_lines(file: File, block: Records, columns: tuple[str, ...] | None) -> ParsedBlock:
+    """Parse a block of lines with Arrow if that is safe, and otherwise one line at a time."""
     records = block.records if block.records[-1] else block.records[:-1]
-    if (table := _flat(b"\n".join(records))) is None:
-        return _lines(file, block, columns).parse()
+    if (table := _parse_with_arrow(b"\n".join(records))) is None:
+        return _split_lines(file, block, columns).parse()
     unread = [name for name in table.column_names if columns and name not in columns]
     lines = np.arange(block.line, block.line + len(table))
     return ParsedBlock(table.drop_columns(unread), lines, unread=tuple(unread))
 
 
-def _block(
+def _block_of(
     file: File, records: list[bytes], lines: Ints, done: int, columns: tuple[str, ...] | None
 ) -> Block:
-    def apart() -> Iterator[Block]:
-        return (_block(file, [each], lines[[i]], done, columns) for i, each in enumerate(records))
+    def row_blocks() -> Iterator[Block]:
+        return (
+            _block_of(file, [each], lines[[i]], done, columns) for i, each in enumerate(records)
+        )
 
     return Block(
-        sum(map(len, records)), done, partial(_parse, file, records, lines, columns), apart
+        sum(map(len, records)), done, partial(_parse, file, records, lines, columns), row_blocks
     )
 
 
 def _parse(
     file: File, records: list[bytes], lines: Ints, columns: tuple[str, ...] | None
 ) -> ParsedBlock:
+    """Parse records of one object each into a table with a column for each key."""
     try:
         rows = list(map(_decode, records))
     except (ValueError, RecursionError):
@@ -211,8 +217,8 @@ def _parse(
     )
 
 
-def _flat(text: bytes) -> pa.Table | None:
-    """Arrow's reading, which is faster, if every line is one object with the first's plain types."""
+def _parse_with_arrow(text: bytes) -> pa.Table | None:
+    """Parse lines with Arrow, which is faster, if each is an object with the first's plain types."""
     data = np.frombuffer(text, np.uint8)
     ends = np.flatnonzero(data[:-1] == 10)
     if len(ends) < (_MANY if len(text) < _LONG_BYTES else 4):

@@ -7,13 +7,13 @@ import tokenize
 import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import IO, Any, Literal
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 
 from packhorse.errors import DataError
-from packhorse.formats.arrow import BATCH_BYTES, blocks_of, chosen
+from packhorse.formats.arrow import BATCH_BYTES, blocks_of, columns_to_read
 from packhorse.formats.base import Block, Format
 from packhorse.io.decoding import Decoding
 from packhorse.io.file import File, open_seekable, unreadable
@@ -29,11 +29,7 @@ HEADER_FAULTS = (OverflowError, SyntaxError, TypeError, tokenize.TokenError)
 
 @dataclass(frozen=True)
 class NumPy(Format):
-    """Each array is a column, and so is each field of a structured one."""
-
-    @property
-    def unit(self) -> Literal["row"]:
-        return "row"
+    """The reader of NumPy's files. Each array is a column, as is each field of a structured one."""
 
     @property
     def key(self) -> str:
@@ -52,16 +48,20 @@ class NumPy(Format):
             if magic == b"PK":
                 archive = stack.enter_context(zipfile.ZipFile(stream))
                 arrays = [
-                    _Array(file, name.removesuffix(".npy"), stack.enter_context(archive.open(name)))
+                    _ArrayReader(
+                        file, name.removesuffix(".npy"), stack.enter_context(archive.open(name))
+                    )
                     for name in archive.namelist()
                 ]
             else:
-                arrays = [_Array(file, COLUMN, stream, path)]
-            names = chosen(file, [name for array in arrays for name in array.names], columns)
+                arrays = [_ArrayReader(file, COLUMN, stream, path)]
+            names = columns_to_read(
+                file, [name for array in arrays for name in array.names], columns
+            )
             arrays = [array for array in arrays if set(array.names) & set(names)]
             for array in arrays:
                 array.check(arrays[0])
-            yield from blocks_of(file, pa.table({}), _pieces(arrays, names))
+            yield from blocks_of(file, pa.table({}), _tables(arrays, names))
             if magic != b"PK" and arrays[0].is_followed():
                 raise DataError(
                     f"{printable(file.name)} goes on after the rows that its header declares, as when "
@@ -71,12 +71,12 @@ class NumPy(Format):
 
 
 def make_reader(decoding: Decoding) -> NumPy:
-    """The reader of NumPy's files, which has no options."""
+    """Make the reader of NumPy's files, which has no options."""
     return NumPy()
 
 
 def header_in(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    """An array's shape, whether it lies by columns, and its type. Any fault is a ValueError."""
+    """Read an array's shape, whether it lies by columns, and its type. Any fault is a ValueError."""
     npy = np.lib.format
     try:
         version = npy.read_magic(stream)
@@ -91,8 +91,8 @@ def header_in(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
         raise ValueError("its header is damaged") from None
 
 
-class _Array:
-    """An array that is read from its beginning on."""
+class _ArrayReader:
+    """One array of a file, whose rows are read in order."""
 
     def __init__(self, file: File, name: str, stream: IO[bytes], path: str | None = None) -> None:
         self._file, self._name, self._stream, self._path = file, name, stream, path
@@ -105,7 +105,7 @@ class _Array:
         self.row_bytes = self._dtype.itemsize * math.prod(self.shape[1:])
         self._whole: Array | None = None
 
-    def check(self, first: "_Array") -> None:
+    def check(self, first: "_ArrayReader") -> None:
         """Refuse an array that can't be a column beside another."""
         fault = None
         if self._dtype.hasobject:
@@ -123,12 +123,12 @@ class _Array:
             )
 
     def is_followed(self) -> bool:
-        """Whether the file has more than padding after the array."""
+        """Return whether the file has more than padding after the array."""
         self._stream.seek(self._start + self.shape[0] * self.row_bytes)
         return any(self._stream.read(4096))
 
     def columns(self, start: int, stop: int) -> dict[str, pa.Array]:
-        """The next rows."""
+        """Read the next rows, as one column or as one for each field."""
         try:
             rows = self._rows(start, stop)
             rows = rows.astype(rows.dtype.newbyteorder("="), copy=False)
@@ -155,7 +155,8 @@ class _Array:
         return np.frombuffer(data, self._dtype)
 
 
-def _pieces(arrays: list[_Array], names: list[str]) -> Iterator[tuple[pa.Table, float]]:
+def _tables(arrays: list[_ArrayReader], names: list[str]) -> Iterator[tuple[pa.Table, float]]:
+    """Yield the arrays' rows in tables of a few megabytes, each with the share that has been read."""
     total = arrays[0].shape[0] if arrays else 0
     rows = max(1, BATCH_BYTES // max(1, sum(array.row_bytes for array in arrays)))
     for start in range(0, total, rows):

@@ -1,4 +1,4 @@
-"""What the user has asked of ``ph.read`` or ``ph.stream``, and the files that were found for it."""
+"""The options of ``ph.read`` and ``ph.stream``, and the data that was found for one such call."""
 
 import codecs
 import pkgutil
@@ -16,7 +16,7 @@ from packhorse.messages import printable, show
 from packhorse.util import checks
 
 Finder = Callable[[str], File | None]
-"""Gives a file by its name within a folder, if it is there."""
+"""A function that finds a file by its name within a folder, or gives None."""
 
 _IN_PLACE = "Only Parquet and other training tools' files are read in place; use ph.stream()."
 
@@ -44,7 +44,7 @@ class ReadOptions:
 
     @classmethod
     def names(cls) -> list[str]:
-        """The name of every option, of any format."""
+        """Return the name of every option, of any format."""
         return [*(each.name for each in fields(cls) if each.name != "given"), *DEFAULTS]
 
     @classmethod
@@ -74,20 +74,20 @@ class ReadOptions:
         return self.cache is not None and not self.cache
 
     def for_format(self, spec: FormatSpec) -> dict[str, Any]:
-        """The value of each option that a format takes."""
+        """Return the value of each option that a format takes."""
         defaults = {**spec.options, **spec.aliases.get(self.format or "", {})}
         return {name: self.given.get(name, default) for name, default in defaults.items()}
 
     def wanted_columns(self) -> tuple[str, ...] | None:
-        """The columns to read, or None for all."""
+        """Return the columns to read, or None for all."""
         return None if self.columns is None else tuple(checks.names("columns", self.columns))
 
     def block_limit(self) -> int:
-        """The most bytes that a block which is read in place may take."""
+        """Return the most bytes that a block which is read in place may take."""
         return checks.whole("max_block_bytes", self.max_block_bytes)
 
     def decoding(self) -> Decoding:
-        """How the bytes of files are to become text."""
+        """Return how the bytes of files are to become text."""
         checks.one_of("line_ends", self.line_ends, ("unify", "keep"))
         limit = checks.whole("max_row_bytes", self.max_row_bytes)
         return Decoding(_codec(self.given.get("encoding")), self.line_ends == "keep", limit)
@@ -95,19 +95,21 @@ class ReadOptions:
     def reader(self, spec: FormatSpec) -> Format:
         """Make the reader of a format that has one. That checks the values of its options."""
         assert spec.reader is not None
-        own = {name: value for name, value in self.for_format(spec).items() if name != "encoding"}
-        reader: Format = pkgutil.resolve_name(spec.reader)(self.decoding(), **own)
+        specific = self.for_format(spec)
+        specific.pop("encoding", None)  # The decoding has it.
+        reader: Format = pkgutil.resolve_name(spec.reader)(self.decoding(), **specific)
         return reader
 
     def with_stated(self, files: list[File], spec: FormatSpec) -> Self:
-        """The options, with what a server or a card states of all the files in place of defaults."""
+        """Replace defaults by the options that a server or a dataset's card states for all files."""
         if not any(file.stated for file in files):
             return self
-        columns = _stated(files, "columns", None) if self.columns is None else self.columns
+        columns = _stated_value(files, "columns", None) if self.columns is None else self.columns
         stated = {
             name: value
             for name, default in spec.options.items()
-            if name not in self.given and (value := _stated(files, name, default)) is not default
+            if name not in self.given
+            if (value := _stated_value(files, name, default)) is not default
         }
         if "separator" in self.given:
             stated.pop("rows", None)
@@ -128,11 +130,11 @@ class FoundData:
     options: ReadOptions
     columns: tuple[str, ...] | None
     files: list[File] = field(default_factory=list)
-    """Empty if the paths are folders that list their own files."""
+    """The files of the data. There are none if the paths are folders that list their own."""
     reader: Format | None = None
-    """None if the format is not parsed from start to end."""
+    """The parser of the files, or None if the format is not parsed from start to end."""
     indexes: list[tuple[File, Finder]] = field(default_factory=list)
-    """Of MDS: each folder's index, and the way to its shards."""
+    """The index of each folder of MDS, with a function that finds its shards."""
     split: str | None = None
     """The split to take from a DatasetDict."""
     classes: Any = None
@@ -144,8 +146,8 @@ def _is_default(value: Any, default: Any) -> bool:
     return value is default or (isinstance(value, str) and value == default)
 
 
-def _stated(files: list[File], name: str, default: Any) -> Any:
-    """The value of an option that is stated for the files, which must all agree."""
+def _stated_value(files: list[File], name: str, default: Any) -> Any:
+    """Return the value of an option that is stated for the files, which must all agree."""
     first, *others = (file.stated.get(name, default) for file in files)
     for file, other in zip(files[1:], others, strict=True):
         if other != first:
@@ -157,6 +159,7 @@ def _stated(files: list[File], name: str, default: Any) -> Any:
 
 
 def _codec(encoding: str | None) -> str | None:
+    """Return Python's own name for an encoding, so that each has one spelling in the cache key."""
     if encoding is None:
         return None
     try:

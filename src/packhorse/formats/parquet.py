@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from packhorse import limits
-from packhorse.formats.arrow import BATCH_BYTES, Typed, blocks_of, with_shapes
+from packhorse.formats.arrow import BATCH_BYTES, TypedFormat, blocks_of, with_shapes
 from packhorse.formats.base import Block
 from packhorse.io.decoding import Decoding
 from packhorse.io.file import File, open_seekable
@@ -27,65 +27,70 @@ _REPEATING = {"PLAIN_DICTIONARY", "RLE_DICTIONARY", "DELTA_BYTE_ARRAY"}
 
 
 @dataclass(frozen=True)
-class Parquet(Typed):
-    """Rows are counted from 1 in each file. A span is a row group, and the rows before it."""
+class Parquet(TypedFormat):
+    """The reader of Parquet. A shard's span is its row group, and the number of rows before that."""
 
     @property
     def key(self) -> str:
         return "Parquet()"
 
     def schema_of(self, file: File) -> pa.Schema:
-        return schema_in(footer_of(file) if _is_kept(file) else _footer.__wrapped__(file))
+        return schema_in(footer_of(file) if _caches_footer(file) else _footer.__wrapped__(file))
 
     def shards_of(self, files: Sequence[File]) -> list[tuple[File, int]]:
         pairs = zip(files, footers_of(files), strict=True)
-        return [shard for file, footer in pairs for shard in self.shards(file, footer)]
+        return [
+            shard for file, footer in pairs for shard in row_groups(file, footer) or [(file, 0)]
+        ]
 
     def is_divisible(self, file: File) -> bool:
         return not (file.compression or file.member)
 
-    def shards(self, file: File, footer: pq.FileMetaData) -> list[tuple[File, int]]:
-        """The row groups of a file, each with its number of rows."""
-        found, start = [], 0
-        for number in range(footer.num_row_groups):
-            if rows := footer.row_group(number).num_rows:
-                found.append((replace(file, span=(number, start)), rows))
-                start += rows
-        return found or [(file, 0)]
-
     def blocks(self, file: File, columns: tuple[str, ...] | None) -> Iterator[Block]:
-        far = file.remote is not None  # Its columns are then fetched in few, large requests.
-        footer = footer_of(file) if _is_kept(file) or file.span is not None else None
-        options = {"metadata": footer, "buffer_size": 0 if far else 1 << 20, "pre_buffer": far}
+        is_remote = file.remote is not None  # Its columns are then fetched in few, large requests.
+        footer = footer_of(file) if _caches_footer(file) or file.span is not None else None
+        options = {
+            "metadata": footer,
+            "buffer_size": 0 if is_remote else 1 << 20,
+            "pre_buffer": is_remote,
+        }
         with open_seekable(file) as source, _reader(source, **options) as reader:
             schema = reader.schema_arrow
-            names = self.chosen(file, schema, columns)
+            names = self.columns_to_read(file, schema, columns)
             groups = range(reader.num_row_groups) if file.span is None else file.span[:1]
-            empty, start = (
-                pa.Table.from_batches([], schema).select(names),
-                file.span[1] if file.span else 0,
-            )
-            yield from blocks_of(file, empty, _pieces(source, reader, groups, names), start)
+            empty = pa.Table.from_batches([], schema).select(names)
+            start = file.span[1] if file.span else 0
+            yield from blocks_of(file, empty, _tables(source, reader, groups, names), start)
 
 
 def make_reader(decoding: Decoding) -> Parquet:
-    """The reader of Parquet, which has no options."""
+    """Make the reader of Parquet, which has no options."""
     return Parquet()
 
 
-def _is_kept(file: File) -> bool:
-    """Whether a remote file's footer is fetched once. With no version, it might be another's."""
+def row_groups(file: File, footer: pq.FileMetaData) -> list[tuple[File, int]]:
+    """Return a shard for each row group of a file that has rows, with the number of those."""
+    found, start = [], 0
+    for number in range(footer.num_row_groups):
+        if rows := footer.row_group(number).num_rows:
+            found.append((replace(file, span=(number, start)), rows))
+            start += rows
+    return found
+
+
+def _caches_footer(file: File) -> bool:
+    """Return whether a remote file's footer is fetched once. With no version, it could go stale."""
     return file.remote is not None and file.modified != "" and not (file.compression or file.member)
 
 
 def schema_in(footer: pq.FileMetaData) -> pa.Schema:
-    """The columns that a footer describes, with what its writer has said of them."""
+    """Return the columns that a footer describes, with what its writer has said of them."""
     empty = pa.Table.from_batches([], footer.schema.to_arrow_schema())
     return with_shapes(empty).schema.with_metadata(footer.metadata or {})
 
 
 def footer_of(file: File) -> pq.FileMetaData:
-    """A file's footer. The latest are kept, as each of its row groups needs it."""
+    """Return a file's footer. The latest are kept, as each row group needs its file's."""
     return _footer(replace(file, span=None))
 
 
@@ -109,25 +114,26 @@ def _reader(source: str | IO[bytes], **options: Any) -> pq.ParquetFile:
 
 
 def footers_of(files: Sequence[File]) -> Iterator[pq.FileMetaData]:
-    """Each file's footer. Remote ones are fetched side by side."""
+    """Yield each file's footer. Remote ones are fetched side by side."""
     for start in range(0, len(files), 256):
         some = files[start : start + 256]
         yield from side_by_side(footer_of, some) if some[0].remote else map(footer_of, some)
 
 
-def _pieces(
+def _tables(
     source: str | IO[bytes], reader: pq.ParquetFile, groups: Sequence[int], names: list[str]
 ) -> Iterator[tuple[pa.Table, float]]:
+    """Yield the tables of some row groups, each with the share of the file that has been read."""
     done = 0
     for number in groups:
-        longest = functools.partial(_longest, source, reader.metadata, number)
-        steps = _steps(reader.metadata.row_group(number), longest)
-        for table in _tables(reader, number, names, *steps):
+        longest = functools.partial(_longest_value, source, reader.metadata, number)
+        steps = _step_sizes(reader.metadata.row_group(number), longest)
+        for table in _decode_group(reader, number, names, *steps):
             done += len(table)
             yield table.select(names), done / max(done, reader.metadata.num_rows, 1)
 
 
-def _tables(
+def _decode_group(
     reader: pq.ParquetFile, number: int, names: list[str], step: int, most: int
 ) -> Iterator[pa.Table]:
     """Decode a row group in tables of a few megabytes.
@@ -137,26 +143,28 @@ def _tables(
     """
     group = reader.metadata.row_group(number)
     rows = min(max(1, BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)), 8192)
-    held: list[pa.RecordBatch] = []
+    batches: list[pa.RecordBatch] = []
     size, left, threads = 0, rows, len(names) > _FEW_COLUMNS
     for batch in reader.iter_batches(min(step, rows), [number], names, use_threads=threads):
-        held.append(batch)
+        batches.append(batch)
         decoded = batch.get_total_buffer_size()
         size, left = size + decoded, left - len(batch)
         if left <= 0 or size >= _TABLE_BYTES:
-            table = pa.Table.from_batches(held)
-            held, part = [], max(1, 2 * _TABLE_BYTES * len(table) // max(1, size))
+            table = pa.Table.from_batches(batches)
+            batches, part = [], max(1, 2 * _TABLE_BYTES * len(table) // max(1, size))
             for start in range(0, len(table), part):
                 yield table.slice(start, part).combine_chunks()
             size, left = 0, rows
         step = min(8 * step, most, max(1, _TABLE_BYTES * len(batch) // max(1, decoded)))
         reader.reader.set_batch_size(min(step, left))
-    if held:
-        yield pa.Table.from_batches(held).combine_chunks()
+    if batches:
+        yield pa.Table.from_batches(batches).combine_chunks()
 
 
-def _steps(group: pq.RowGroupMetaData, longest: Callable[[str], int | None]) -> tuple[int, int]:
-    """How many rows are safe to decode first, and the most to decode at once after that.
+def _step_sizes(
+    group: pq.RowGroupMetaData, longest: Callable[[str], int | None]
+) -> tuple[int, int]:
+    """Return how many rows are safe to decode first, and the most to decode at once after that.
 
     ``longest`` gives the size of the largest value in a column's dictionary, if it can tell.
     """
@@ -179,8 +187,10 @@ def _steps(group: pq.RowGroupMetaData, longest: Callable[[str], int | None]) -> 
     return max(1, 2 * _TABLE_BYTES // (row + repeated)), max(_LEAST_STEP, _STEP_BYTES // repeated)
 
 
-def _longest(source: str | IO[bytes], footer: pq.FileMetaData, group: int, name: str) -> int | None:
-    """The size of the largest value in a plain column's dictionary, unless that takes a download."""
+def _longest_value(
+    source: str | IO[bytes], footer: pq.FileMetaData, group: int, name: str
+) -> int | None:
+    """Return the size of the largest value in a column's dictionary, unless that takes a download."""
     if not isinstance(source, str) or name not in footer.schema.names:
         return None
     with _reader(source, metadata=footer, read_dictionary=[name], buffer_size=1 << 16) as reader:

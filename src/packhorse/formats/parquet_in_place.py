@@ -10,7 +10,7 @@ import pyarrow as pa
 from packhorse.errors import DataError
 from packhorse.formats.files import base_of
 from packhorse.formats.options import FoundData
-from packhorse.formats.parquet import Parquet, footer_of, footers_of, schema_in
+from packhorse.formats.parquet import Parquet, footer_of, footers_of, row_groups, schema_in
 from packhorse.formats.partitions import blocks_in, partitions_of, with_partition
 from packhorse.io.file import File, check_unchanged
 from packhorse.io.file_digests import digest_contents, digest_file_samples
@@ -30,11 +30,14 @@ from packhorse.store.types import common_schema, conform
 from packhorse.util.arrays import Ints, offsets_of
 from packhorse.util.hashing import digest, stronger
 
-_Held = dict[str, ArrowColumn]
+_RowGroup = dict[str, ArrowColumn]
 
 
 class ParquetInPlace(Root):
-    """Keeps the row groups that were read last, decoded. ``limit`` is the most that one may take."""
+    """The source that reads Parquet without a copy in the cache, and keeps its latest row groups.
+
+    ``limit`` is the most bytes that one row group may take once it is decoded.
+    """
 
     files: list[File]
 
@@ -53,19 +56,21 @@ class ParquetInPlace(Root):
         schemas, self._groups, sizes, contents = [], [], [], []
         for number, (file, footer) in enumerate(zip(files, footers_of(files), strict=True)):
             schema = with_partition(schema_in(footer), file)
-            schemas.append(pa.schema(map(schema.field, format.chosen(file, schema, columns))))
+            schemas.append(
+                pa.schema(map(schema.field, format.columns_to_read(file, schema, columns)))
+            )
             contents.append((file.size, footer.serialized_size, footer.num_rows))
-            for group, rows in Parquet().shards(file, footer):
-                if group.span is not None:
-                    self._groups.append((number, group))
-                    sizes.append(rows)
-                    contents.append(_first_column(footer.row_group(group.span[0])))
+            for group, rows in row_groups(file, footer):
+                assert group.span is not None
+                self._groups.append((number, group))
+                sizes.append(rows)
+                contents.append(_group_sizes(footer.row_group(group.span[0])))
         if not sizes:
             raise DataError(f"{label} has no rows.")
         self._schema = common_schema(schemas)
         self._bounds = offsets_of(np.array(sizes))
         self._footers = digest(contents, self._schema.names)
-        self._recent: BlockCache[_Held] = BlockCache(2)
+        self._cache: BlockCache[_RowGroup] = BlockCache(2)
 
     def __len__(self) -> int:
         return int(self._bounds[-1])
@@ -80,7 +85,7 @@ class ParquetInPlace(Root):
 
     @property
     def blocks(self) -> Blocks:
-        return Blocks(self._bounds, (self._recent,))
+        return Blocks(self._bounds, (self._cache,))
 
     @cached_property
     def fingerprint(self) -> str:
@@ -116,18 +121,19 @@ class ParquetInPlace(Root):
         names = tuple(self.schema.names if columns is None else columns)
         blocks, back = by_block(self._bounds, rows)
         pieces = [
-            {name: held.take(own) for name, held in self._block(block, names).items()}
-            for block, own in blocks
+            {name: data.take(within) for name, data in self._block(block, names).items()}
+            for block, within in blocks
         ]
         return {
             name: take_rows(join_columns(name, [p[name] for p in pieces]), back) for name in names
         }
 
-    def _block(self, block: int, names: tuple[str, ...]) -> _Held:
-        decode = partial(self._decoded, self._groups[block][1], names)
-        return self._recent.get((block, names), decode)
+    def _block(self, block: int, names: tuple[str, ...]) -> _RowGroup:
+        decode = partial(self._decode, self._groups[block][1], names)
+        return self._cache.get((block, names), decode)
 
-    def _decoded(self, group: File, names: tuple[str, ...]) -> _Held:
+    def _decode(self, group: File, names: tuple[str, ...]) -> _RowGroup:
+        """Decode some columns of a row group, in the types that all the files have in common."""
         if group.remote is None:
             check_unchanged(group)
         known = {*schema_in(footer_of(group)).names, *dict(group.partition)}
@@ -147,12 +153,13 @@ class ParquetInPlace(Root):
         return {field.name: ArrowColumn(field, single(table[field.name])) for field in schema}
 
 
-def _first_column(group: Any) -> tuple[int, int, int]:
+def _group_sizes(group: Any) -> tuple[int, int, int]:
+    """Return the sizes by which the fingerprint knows a row group without reading it."""
     return group.num_rows, group.total_byte_size, group.column(0).total_compressed_size
 
 
 def open_parquet(found: FoundData) -> ParquetInPlace | None:
-    """The source that reads Parquet files in place, if the user has asked for that."""
+    """Open Parquet files in place if the user has passed ``cache=False``, or else return None."""
     if not found.options.refuses_cache:
         return None
     assert isinstance(found.reader, Parquet)

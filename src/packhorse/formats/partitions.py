@@ -25,46 +25,43 @@ _WHOLE = re.compile(r"-?[0-9]{1,10}")
 _LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi", "metadata/version-hint.text": "Iceberg"}
 
 
-def partitioned(paths: list[str], files: list[File], format: Format) -> list[File]:
-    """The files that some paths name, each with the columns that its folders give."""
+def add_partitions(paths: list[str], files: list[File], format: Format) -> list[File]:
+    """Return the files that some paths name, each with the columns that its folders give."""
     if not any("=" in file.name for file in files):
         return files
     skipped = _depth(paths, files)
-    pairs = [(each.partition("=") for each in _parts(file.name)[skipped:-1]) for file in files]
-    found = [{_text(k): _text(v) for k, mark, v in each if k and mark} for each in pairs]
+    pairs = [(each.partition("=") for each in _path_parts(file.name)[skipped:-1]) for file in files]
+    found = [{_unescape(k): _unescape(v) for k, mark, v in each if k and mark} for each in pairs]
     names = dict.fromkeys(name for each in found for name in each)
     if names:
         with contextlib.suppress(DataError):  # A damaged file is reported when it is read.
-            own = format.column_names(files[0])
-            names = {name: None for name in names if name not in own}
-    values = {name: _typed({each.get(name, _NULL) for each in found}) for name in names}
+            in_file = format.column_names(files[0])
+            names = {name: None for name in names if name not in in_file}
+    values = {name: _parse_values({each.get(name, _NULL) for each in found}) for name in names}
     return [
         replace(file, partition=tuple((n, values[n][each.get(n, _NULL)]) for n in names))
         for file, each in zip(files, found, strict=True)
     ]
 
 
-def _text(name: str) -> str:
+def _unescape(name: str) -> str:
     return printable(name) if not name.isprintable() else unquote(name)
 
 
-def _parts(path: str) -> list[str]:
-    return (
-        (path.rstrip("/") if is_url(path) else os.path.normpath(path))
-        .replace(os.sep, "/")
-        .split("/")
-    )
+def _path_parts(path: str) -> list[str]:
+    path = path.rstrip("/") if is_url(path) else os.path.normpath(path)
+    return path.replace(os.sep, "/").split("/")
 
 
 def _depth(paths: list[str], files: list[File]) -> int:
-    """How many leading parts of the files' names say where the data is, and nothing of its rows."""
-    levels = zip(*(_parts(file.name)[:-1] for file in files), strict=False)
+    """Count the leading parts of the files' names, which say where the data is and are no columns."""
+    levels = zip(*(_path_parts(file.name)[:-1] for file in files), strict=False)
     common = [names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels)]
     if len(paths) == 1:
         path = paths[0]
         fixed = [path] if os.path.exists(path) else _PATTERN.split(path)
         if len(fixed) == 1:  # As for PyArrow, a folder or file that is named alone is the table.
-            return min(len(common), 0 if _parts(path) == ["."] else len(_parts(path)))
+            return min(len(common), 0 if _path_parts(path) == ["."] else len(_path_parts(path)))
         common = common[: fixed[0].replace(os.sep, "/").count("/")]
     depth = len(common)
     while depth and "=" in common[depth - 1]:
@@ -72,8 +69,8 @@ def _depth(paths: list[str], files: list[File]) -> int:
     return depth
 
 
-def _typed(texts: set[str]) -> dict[str, pa.Scalar]:
-    """Whole numbers are int32, as in PyArrow, unless that would make one value of 7 and 07."""
+def _parse_values(texts: set[str]) -> dict[str, pa.Scalar]:
+    """Parse a column's values as int32, as PyArrow does, unless that fails or merges 7 and 07."""
     given = texts - {_NULL}
     numbers = {text: int(text) for text in given if _WHOLE.fullmatch(text)}
     whole = len({n for n in numbers.values() if -(2**31) <= n < 2**31}) == len(given)
@@ -83,7 +80,7 @@ def _typed(texts: set[str]) -> dict[str, pa.Scalar]:
 
 
 def check_no_log(paths: list[str]) -> None:
-    """Refuse a folder whose log says which of its files and rows count."""
+    """Refuse a table such as Delta Lake's, whose log says which of its files and rows count."""
     for path in paths:
         folder = path if os.path.exists(path) else os.path.dirname(_PATTERN.split(path)[0])
         for log, kind in _LOGS.items() if os.path.isdir(folder or ".") else ():
@@ -96,12 +93,12 @@ def check_no_log(paths: list[str]) -> None:
 
 
 def partitions_of(files: list[File]) -> list[list[object]]:
-    """What the folders say of the files, for a key. A link may give one file several names."""
+    """List the folders' columns and values for a cache key, as links may give a file many names."""
     return [[name, value.as_py()] for file in files for name, value in file.partition]
 
 
 def with_partition(schema: pa.Schema, file: File) -> pa.Schema:
-    """A file's schema, with the columns that its folders give."""
+    """Return a file's schema with the columns that its folders give."""
     for name, value in file.partition:
         if name not in schema.names:
             schema = schema.append(pa.field(name, value.type))
@@ -109,19 +106,21 @@ def with_partition(schema: pa.Schema, file: File) -> pa.Schema:
 
 
 def columns_within(file: File, columns: tuple[str, ...] | None) -> tuple[str, ...] | None:
-    """Those of the wanted columns that are to be read from within a file. None is all."""
+    """Return those of the wanted columns that are to be read from within a file, or None for all."""
     given = dict(file.partition)
     return tuple(name for name in columns or () if name not in given) or None
 
 
 def blocks_in(format: Format, file: File, columns: tuple[str, ...] | None) -> Iterator[Block]:
-    """The blocks of a file, with the columns that its folders give."""
+    """Yield the blocks of a file, with the columns that its folders give."""
     blocks = format.blocks(file, columns_within(file, columns))
     with contextlib.closing(blocks):  # type: ignore[type-var]
-        yield from map(partial(_widened, file, columns), blocks) if file.partition else blocks
+        yield from map(partial(_add_columns, file, columns), blocks) if file.partition else blocks
 
 
-def _widened(file: File, columns: tuple[str, ...] | None, block: Block) -> Block:
+def _add_columns(file: File, columns: tuple[str, ...] | None, block: Block) -> Block:
+    """Return a block whose rows will have the columns that the file's folders give."""
+
     def parse() -> ParsedBlock:
         parsed = block.parse()
         arrays = dict(zip(parsed.table.column_names, parsed.table.columns, strict=True))
@@ -133,8 +132,8 @@ def _widened(file: File, columns: tuple[str, ...] | None, block: Block) -> Block
         )
         return replace(parsed, table=table, counts=parsed.counts + added)
 
-    def apart() -> Iterator[Block]:
+    def split_rows() -> Iterator[Block]:
         assert block.row_blocks is not None
-        return map(partial(_widened, file, columns), block.row_blocks())
+        return map(partial(_add_columns, file, columns), block.row_blocks())
 
-    return replace(block, parse=parse, row_blocks=block.row_blocks and apart)
+    return replace(block, parse=parse, row_blocks=block.row_blocks and split_rows)

@@ -11,7 +11,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Media:
-    """How a folder becomes rows if each of its files is one value, such as an image."""
+    """The way that a folder becomes rows if each of its files is one value, such as an image."""
 
     column: str
     """The column that holds the files."""
@@ -23,7 +23,7 @@ class Media:
 
 @dataclass(frozen=True)
 class FormatSpec:
-    """How to recognise the files of a format, which options they take, and what reads them.
+    """One format's entry: how to recognise its files, which options they take, and what reads them.
 
     An entry has a ``reader``, ``in_place`` or both; or else ``media``.
     """
@@ -41,12 +41,12 @@ class FormatSpec:
     hints: Mapping[str, str] = field(default_factory=dict)
     """For some options that it does not take, what to tell the user who passes them."""
     reader: str | None = None
-    """Makes the ``Format`` that parses its files from start to end, for the cache and for streams.
+    """The function that makes the ``Format`` which parses its files, for the cache and for streams.
 
     It takes a ``Decoding``, which has the ``encoding``, and the other options by name.
     """
     in_place: str | None = None
-    """Makes the ``Source`` that reads its files where they are, from a ``Found`` and the options.
+    """The function that opens its files where they are, given a ``FoundData`` and the options.
 
     If there is a ``reader`` too, it may return None to leave the files to that.
     """

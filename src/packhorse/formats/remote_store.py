@@ -32,26 +32,27 @@ from packhorse.util.background import side_by_side
 
 BLOCK_BYTES = 2 << 20
 _BLOCK_ROWS = 1 << 14
+_LENGTHS_AT_ONCE = 1 << 20
 
 _Piece = tuple[int, ArrowColumn, Ints]
 """A block's number, one of its columns, and the rows of it that are wanted."""
 
 
 @dataclass(frozen=True)
-class _Fetched(File):
-    """A file that had to be read to find the others."""
+class _FetchedFile(File):
+    """A file whose contents are at hand, because it had to be read to find the others."""
 
     text: bytes = field(default=b"", repr=False)
 
 
 @dataclass(frozen=True)
-class _Objects:
-    """The files of a store by name, as they were when it was opened."""
+class _RangeReader:
+    """A function that reads a range of bytes of a store's file, as it was when it was opened."""
 
     files: dict[str, File]
 
     def __call__(self, name: str, start: int, stop: int) -> bytes:
-        if isinstance(file := self.files[name], _Fetched):
+        if isinstance(file := self.files[name], _FetchedFile):
             return file.text[start:stop]
         with open_raw(file, None) as raw:
             raw.seek(start)
@@ -61,14 +62,14 @@ class _Objects:
 def store_files(
     url: str, remote: Remote, listed: Callable[[str], tuple[list[File], str | None]]
 ) -> list[File] | None:
-    """The files of the store that a URL names, or None if it names something else."""
+    """Return the files of the store that a URL names, or None if it names something else."""
     base = url.rstrip("/")
     if not url.lower().startswith(("http://", "https://")):
         files, folder = listed(url)
         depth = base.partition("://")[2].strip("/").count("/") + 1
-        own = [f for f in files if f.name.partition("://")[2].strip("/").count("/") == depth]
-        marked = any(file.name.endswith(f"/{mf.SCHEMA}.npy") for file in own)
-        return own if folder == base and marked else None
+        direct = [f for f in files if f.name.partition("://")[2].strip("/").count("/") == depth]
+        marked = any(file.name.endswith(f"/{mf.SCHEMA}.npy") for file in direct)
+        return direct if folder == base and marked else None
     if base == url:  # A web server lists nothing, so only a final slash says that it is a folder.
         return None
 
@@ -81,22 +82,25 @@ def store_files(
     except RemoteError:
         return None
     mf.check_length(public_name(base), manifest.size)
-    text = _Objects({mf.NAME: manifest})(mf.NAME, 0, manifest.size)
+    text = _RangeReader({mf.NAME: manifest})(mf.NAME, 0, manifest.size)
     names = [f"{name}.npy" for name in mf.parse_manifest(public_name(base), text).files]
-    return [_Fetched(**vars(manifest), text=text), *side_by_side(found, names)]
+    return [_FetchedFile(**vars(manifest), text=text), *side_by_side(found, names)]
 
 
 class RemoteStoreSource(ManifestSource):
-    """Keeps the blocks that were read last, for each column. One may take ``limit`` bytes."""
+    """The source for a store at a URL, which keeps the blocks that it read last for each column.
+
+    ``limit`` is the most bytes that a block of token ids may take.
+    """
 
     def __init__(self, files: list[File], limit: int, verify: bool) -> None:
         self.files = files
         named = {file.name.rpartition("/")[2]: file for file in files}
         sizes = {name: file.size for name, file in named.items()}
-        self._store = RemoteStore(files[0].name.rpartition("/")[0], sizes, _Objects(named))
+        self._store = RemoteStore(files[0].name.rpartition("/")[0], sizes, _RangeReader(named))
         self._limit = limit
-        self._recent = {name: BlockCache[ArrowColumn](2) for name in self._store.stems}
-        self._uniform: dict[str, bool] = {}
+        self._caches = {name: BlockCache[ArrowColumn](2) for name in self._store.stems}
+        self._ragged: dict[str, bool] = {}
         self._located: dict[str, ChunkedSequences] = {}
         if verify:
             self._store.verify()
@@ -119,35 +123,38 @@ class RemoteStoreSource(ManifestSource):
 
     @cached_property
     def _row_bytes(self) -> int:
-        """Of only what the fingerprint covers, since the blocks and so the order follow from it."""
+        """The mean size of a row, in just the columns that the fingerprint covers.
+
+        The blocks, and so the order of a shuffle, follow from it.
+        """
         stems, files = {self._store.stems[n] for n in self.schema.names}, self._store.manifest.files
         size = sum(file.nbytes for name, file in files.items() if name.partition(".")[0] in stems)
         return 1 + size // max(1, len(self))
 
     @property
     def blocks(self) -> Blocks:
-        return Blocks(self._bounds, tuple(self._recent.values()), packs_by_block=True)
+        return Blocks(self._bounds, tuple(self._caches.values()), packs_by_block=True)
 
     @cached_property
     def _bounds(self) -> Ints:
-        """Runs of equal numbers of tokens, or else of rows."""
+        """The bounds of the blocks, which hold about equal numbers of tokens, or else of rows."""
         rows = max(1, min(_BLOCK_ROWS, BLOCK_BYTES // self._row_bytes))
         cuts = np.arange(0, len(self), rows)
-        if self._holds_runs(TOKENS) and len(self):
+        if self._holds_ids(TOKENS) and len(self):
             offsets = self.offsets(TOKENS)
             tokens = max(1, int(offsets[-1]) * rows // len(self))
             cuts = np.searchsorted(offsets[:-1], np.arange(0, max(1, offsets[-1]), tokens))
         return np.unique(np.append(cuts, [0, len(self)]))
 
     def _holds_lists(self, column: str) -> bool:
-        known = column in self.schema.names
+        known = column in self.schema
         return known and bool(pa.types.is_large_list(self._store.schema.field(column).type))
 
-    def _holds_runs(self, column: str) -> bool:
+    def _holds_ids(self, column: str) -> bool:
         return self._holds_lists(column) and holds_ids(self._store.schema.field(column).type)
 
     def offsets(self, column: str = TOKENS) -> Ints:
-        """Where each row of a column of lists begins, and where the last ends."""
+        """Return where each row of a column of lists begins, and where the last ends."""
         if not self._holds_lists(column) or (offsets := self._store.offsets(column)) is None:
             raise no_tokens(self, column)
         return offsets
@@ -158,7 +165,7 @@ class RemoteStoreSource(ManifestSource):
         return Sequences(
             partial(self._lengths, column),
             partial(self._locate, column),
-            known=self._holds_runs(column),
+            known=self._holds_ids(column),
             offsets=partial(self.offsets, column),
         )
 
@@ -170,36 +177,40 @@ class RemoteStoreSource(ManifestSource):
         return lengths
 
     def _pieces(self, name: str, rows: Ints) -> tuple[list[_Piece], Ints]:
-        """The blocks that hold some rows, each with its own; and how to put those back in order."""
-        bounds, recent = self._bounds, self._recent[name]
+        """Fetch the blocks that hold some rows. Return them, and the order that puts the rows back."""
+        bounds, cache = self._bounds, self._caches[name]
 
         def piece(wanted: tuple[int, Ints]) -> _Piece:
-            block, own = wanted
+            block, within = wanted
             start, stop = bounds.item(block), bounds.item(block + 1)
             # A window that runs on from the block before needs only the first rows of this one.
-            if block not in recent and not own[0] and own[-1] < min(len(own), (stop - start) // 2):
-                return block, self._fetched(name, start, start + own.item(-1) + 1), own
-            return block, recent.get(block, partial(self._fetched, name, start, stop)), own
+            if (
+                block not in cache
+                and not within[0]
+                and within[-1] < min(len(within), (stop - start) // 2)
+            ):
+                return block, self._fetch_rows(name, start, start + within.item(-1) + 1), within
+            return block, cache.get(block, partial(self._fetch_rows, name, start, stop)), within
 
         if not len(rows):
-            return [(0, self._fetched(name, 0, 0), rows)], rows
+            return [(0, self._fetch_rows(name, 0, 0), rows)], rows
         wanted, back = by_block(bounds, rows)
-        one_by_one = sum(block not in recent for block, _ in wanted) <= 1
+        one_by_one = sum(block not in cache for block, _ in wanted) <= 1
         return list(map(piece, wanted)) if one_by_one else side_by_side(piece, wanted, 16), back
 
-    def _fetched(self, name: str, start: int, stop: int) -> ArrowColumn:
+    def _fetch_rows(self, name: str, start: int, stop: int) -> ArrowColumn:
         store = self._store
-        if name == TOKENS and self._holds_runs(TOKENS):
+        if name == TOKENS and self._holds_ids(TOKENS):
             offsets, kind = self.offsets(name), store.schema.field(name).type
             if (offsets[stop] - offsets[start]) * kind.value_type.byte_width > self._limit:
                 raise DataError(
                     f"{printable(store.url)}, row {stop:,}: a block may take at most "
                     f"{byte_size(self._limit)}. Copy the store to a disk, or raise max_block_bytes=."
                 )
-        held = ArrowColumn(store.schema.field(name), store.rows(name, start, stop))
+        data = ArrowColumn(store.schema.field(name), store.rows(name, start, stop))
         if name != TOKENS and self._has_nulls(name):
-            held.numbers = None  # As for the whole column, though these rows may have none.
-        return held
+            data.numbers = None  # As for the whole column, though these rows may have none.
+        return data
 
     def _has_nulls(self, name: str) -> bool:
         stem, files = self._store.stems[name] + ".", self._store.manifest.files
@@ -211,43 +222,41 @@ class RemoteStoreSource(ManifestSource):
 
     def _column(self, name: str, rows: Ints) -> Column:
         pieces, back = self._pieces(name, rows)
-        column = take_rows(join_columns(name, [held.take(own) for _, held, own in pieces]), back)
+        column = take_rows(
+            join_columns(name, [data.take(within) for _, data, within in pieces]), back
+        )
         numbers = column.numbers if isinstance(column, UntypedNumbers) else column
         if isinstance(numbers, np.ndarray) and self._is_ragged(name):
             # Rows that happen to have one length must give the batch the same keys as others do.
-            return (
-                UntypedNumbers(as_ragged(numbers))
-                if isinstance(column, UntypedNumbers)
-                else as_ragged(numbers)
-            )
+            ragged = as_ragged(numbers)
+            return UntypedNumbers(ragged) if isinstance(column, UntypedNumbers) else ragged
         return column
 
     def _is_ragged(self, name: str) -> bool:
+        """Return whether any two rows of the whole column differ in length."""
         if not self._holds_lists(name):
             return False
-        if name not in self._uniform:
+        if name not in self._ragged:
             width = self._lengths(name, np.arange(min(1, len(self)))).sum()
-            self._uniform[name] = all(
-                (
-                    self._lengths(name, np.arange(start, min(start + (1 << 20), len(self))))
-                    == width
-                ).all()
-                for start in range(0, len(self), 1 << 20)
+            steps = (
+                np.arange(start, min(start + _LENGTHS_AT_ONCE, len(self)))
+                for start in range(0, len(self), _LENGTHS_AT_ONCE)
             )
-        return not self._uniform[name]
+            self._ragged[name] = any((self._lengths(name, rows) != width).any() for rows in steps)
+        return self._ragged[name]
 
     def _locate(self, column: str, rows: Ints, visit: Visit) -> tuple[Ragged, Ints]:
         known = self._located.get(column)
         if known is not None and (found := known.find(rows)) is not None:
             return found
-        if not self._holds_runs(column):
+        if not self._holds_ids(column):
             raise no_tokens(self, column)
         if not len(rows):  # It is asked for the type alone.
             kind = layout.numpy_type(self._store.schema.field(column).type.value_type)
             return Ragged(read_only(np.empty(0, kind)), read_only(offsets_of(rows))), rows
-        wanted = {block: held for block, held, _ in self._pieces(column, rows)[0]}
-        blocks = sorted((self._recent[column].at_hand() | wanted).items())
-        runs = {block: held.runs for block, held in blocks if held.runs is not None}
+        wanted = {block: data for block, data, _ in self._pieces(column, rows)[0]}
+        blocks = sorted((self._caches[column].at_hand() | wanted).items())
+        runs = {block: data.runs for block, data in blocks if data.runs is not None}
         if wanted.keys() - runs.keys():
             raise no_tokens(self, column)
         offsets = self.offsets(column)
@@ -258,21 +267,21 @@ class RemoteStoreSource(ManifestSource):
         )
         return known.locate(rows)
 
-    def _stored(self, names: Sequence[str], rows: Ints) -> pa.Table:
+    def _stored_table(self, names: Sequence[str], rows: Ints) -> pa.Table:
         columns = []
         for name in names:
             pieces, back = self._pieces(name, rows)
-            array = pa.concat_arrays([held.stored(own)[1] for _, held, own in pieces])
+            array = pa.concat_arrays([data.stored(within)[1] for _, data, within in pieces])
             columns.append((self._store.schema.field(name), array.take(back)))
         return table_from(columns)
 
     def origins(self, rows: Ints) -> pa.Table | None:
-        return self._stored(ORIGIN, rows) if FILE in self._store.stems else None
+        return self._stored_table(ORIGIN, rows) if FILE in self._store.stems else None
 
     @property
     def arrow(self) -> ArrowRows:
         return ArrowRows.of(
             self,
             lambda rows: np.full(len(rows), self._row_bytes),
-            lambda rows, _: self._stored(list(self._store.stems), rows),
+            lambda rows, _: self._stored_table(list(self._store.stems), rows),
         )

@@ -1,4 +1,4 @@
-"""From some paths and options to their files, their format and their source."""
+"""The way from the arguments of ``ph.read`` to a source: ``find_paths``, and then ``source_of``."""
 
 import contextlib
 import functools
@@ -7,12 +7,12 @@ import pkgutil
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.request import url2pathname
 
 from packhorse.errors import DataError, PipelineError
 from packhorse.formats import partitions, splits
-from packhorse.formats.discover import discover, format_of, is_metadata, spelled
+from packhorse.formats.discover import discover, format_of, is_metadata, path_list
 from packhorse.formats.files import Files
 from packhorse.formats.folder_metadata import MetadataFolder
 from packhorse.formats.folders import Folders
@@ -41,7 +41,7 @@ def find_paths(paths: Any, options: ReadOptions) -> FoundData:
     options.decoding()  # Its options are checked before any file is looked for.
     wanted = options.wanted_columns()
 
-    names = [name for path in spelled(paths) for name in expand_braces(_local(path))]
+    names = [name for path in path_list(paths) for name in expand_braces(_as_path(path))]
     given = ALIASES.get(options.format or "", options.format)
     urls = bool(names) and all(map(is_url, names))
     folders, split = None, options.split
@@ -77,29 +77,31 @@ def find_paths(paths: Any, options: ReadOptions) -> FoundData:
         return FoundData(label, named, spec, options, wanted, split=split)
 
     partitions.check_no_log(names)
-    remote = _remote(options)
+    remote = _remote_client(options)
     hub = Hub(remote, choice)
 
     @functools.cache
-    def afar(url: str) -> tuple[list[File], str | None]:
+    def list_remote(url: str) -> tuple[list[File], str | None]:
         if HUB.fullmatch(url):
             return hub.files(url), "hf://datasets"
         return list_url(url, remote)
 
-    far = len(names) == 1 and is_url(names[0]) and not HUB.fullmatch(names[0])
-    if far and given is None and (own := store_files(names[0], remote, afar)):
-        return replace(without_splits(STORE), files=own)
+    one_url = len(names) == 1 and is_url(names[0]) and not HUB.fullmatch(names[0])
+    if one_url and given is None and (in_store := store_files(names[0], remote, list_remote)):
+        return replace(without_splits(STORE), files=in_store)
     if urls and given is not None and FORMATS[given].needs_disk:
-        raise layouts.on_a_disk(names[0], given)
-    looked = urls and given in (None, "mds")
-    if looked and (indexes := layouts.remote_mds(names, side_by_side(afar, names), given)):
+        raise layouts.not_on_disk(names[0], given)
+    may_be_mds = urls and given in (None, "mds")
+    if may_be_mds and (
+        indexes := layouts.remote_mds(names, side_by_side(list_remote, names), given)
+    ):
         return replace(without_splits(FORMATS["mds"]), indexes=indexes)
 
     if all((match := HUB.fullmatch(name)) and not match[3] for name in names):
         split = splits.ALL  # It has been chosen by the repository's card.
     tokens = given == "megatron" or (given is None and "dtype" in options.given)
     named = layouts.with_prefixes(names, given)
-    files, format = discover(named, "bin" if tokens else given, afar, split)
+    files, format = discover(named, "bin" if tokens else given, list_remote, split)
     if format == "bin":
         format, files = layouts.token_files(files, given, options)
     return _found_files(label, names, files, FORMATS[format], options)
@@ -120,7 +122,7 @@ def _found_files(
     stated = options.with_stated(files, spec)
     reader, wanted = stated.reader(spec) if spec.reader else None, stated.wanted_columns()
     if reader is not None and spec.partitioned:
-        files = partitions.partitioned(paths, files, reader)
+        files = partitions.add_partitions(paths, files, reader)
     if reader is not None:
         with contextlib.suppress(DataError):  # A damaged file is reported when it is read.
             reader = reader.with_classes(files[0], wanted)
@@ -132,45 +134,53 @@ def source_of(found: FoundData) -> Source:
     """Open the data that was found, for ``ph.read``. Media are not yet decoded."""
     spec, options = found.format, found.options
     if spec is STORE:
-        return _chosen(_store(found), found.columns)
+        return _select(_open_store(found), found.columns)
     if spec.media is not None:
-        return _media_files(found, spec.media)
+        return open_media(found, spec.media).rows
     if spec.in_place is not None and not (options.cache and found.reader):
-        source: Source | None = pkgutil.resolve_name(spec.in_place)(
-            found, **options.for_format(spec)
-        )
+        open_in_place = pkgutil.resolve_name(spec.in_place)
+        source: Source | None = open_in_place(found, **options.for_format(spec))
         if source is not None:
             return cache(source) if options.cache else source
     assert found.reader is not None
     return Files(found.label, found.files, spec.name, found.reader, found.columns)
 
 
-def _store(found: FoundData) -> Source:
+def _open_store(found: FoundData) -> Source:
+    options = found.options
     if found.files:
-        return RemoteStoreSource(
-            found.files, found.options.block_limit(), bool(found.options.verify)
-        )
-    return StoreSource(Store(Path(found.paths[0]), verify=found.options.verify or None))
+        return RemoteStoreSource(found.files, options.block_limit(), bool(options.verify))
+    return StoreSource(Store(Path(found.paths[0]), verify=options.verify or None))
 
 
-def _media_files(found: FoundData, media: Media) -> Source:
-    """The rows of a folder of media: those of its metadata, or else one for each file."""
+class MediaRows(NamedTuple):
+    """The rows of a folder of media, before its files are decoded."""
+
+    rows: Source
+    encoded: list[str]
+    """The columns that name one file in each row, and are to be decoded."""
+    folder: str | None
+    """The folder that those names start from, or None if the rows are those of metadata files."""
+
+
+def open_media(found: FoundData, media: Media) -> MediaRows:
+    """Open a folder of media as the rows of its metadata, or else with one row for each file."""
     tables = [file for file in found.files if is_metadata(file.name)]
     files = [file for file in found.files if not is_metadata(file.name)]
     if not (tables and files):
         folders = Folders(found.label, found.paths, found.files, found.format.name, media.column)
-        return _chosen(folders, found.columns)
+        return MediaRows(_select(folders, found.columns), [media.column], folders.folder)
     # Its columns are chosen after decoding, which may need them.
     spec = FORMATS[format_of(tables[0].name)]
     table = MetadataFolder(found.label, tables, spec.name, found.options.reader(spec), files, media)
-    return table.as_rows(found.options.split is not None)
+    return MediaRows(table.checked_rows(found.options.split is not None), table.encoded, None)
 
 
-def _local(path: str) -> str:
+def _as_path(path: str) -> str:
     return url2pathname(path[7:]) if path.lower().startswith("file://") else path
 
 
-def _remote(options: ReadOptions) -> Remote:
+def _remote_client(options: ReadOptions) -> Remote:
     storage, timeout = options.storage_options, options.timeout
     if not (storage is None or isinstance(storage, Mapping) or callable(storage)):
         raise PipelineError("storage_options must be a dict, or a function that gives one.")
@@ -181,7 +191,8 @@ def _remote(options: ReadOptions) -> Remote:
     return Remote(storage, retries, timeout, disk_cache)
 
 
-def _chosen(source: Source, wanted: tuple[str, ...] | None) -> Source:
+def _select(source: Source, wanted: tuple[str, ...] | None) -> Source:
+    """Keep the wanted columns of a source, or all if that is None."""
     for name in wanted or ():
         checks.has_column(name, source.schema.names)
     return source if wanted is None else Projected(source, {name: name for name in wanted})

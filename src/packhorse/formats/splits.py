@@ -1,4 +1,4 @@
-"""Which files make which split, by their names. The rule is that of the ``datasets`` library."""
+"""Telling by their names which files make which split, with the rule of the ``datasets`` library."""
 
 import functools
 import os
@@ -24,25 +24,25 @@ _FEW = 3
 
 
 class SeveralSplits(DataError):
-    """Some data holds several splits, and none was chosen."""
+    """The error for data that holds several ``splits`` when none was chosen."""
 
     splits: Sequence[str] = ()
 
 
 def splits_of(names: Sequence[str]) -> Splits:
-    """The splits of a repository that has no card. If no name marks a split, all is for training.
+    """Return the splits of a repository that has no card. If no name marks one, all is for training.
 
     >>> splits_of(["train/a.csv", "test/train_routes.csv"])
     {'train': ['train/a.csv'], 'test': ['test/train_routes.csv']}
     """
     for rule in _rules():
-        if found := _grouped(names, rule):
+        if found := _group_by(names, rule):
             return found
     return {"train": list(names)}
 
 
 def files_of(place: str, splits: Mapping[str, list[str]], split: str | None) -> list[str]:
-    """The files of the chosen split, which must be in no other."""
+    """Return the files of the chosen split, and refuse any that are in another split too."""
     if split == ALL and ALL not in splits:
         return list(dict.fromkeys(name for names in splits.values() for name in names))
     if split is None and len(splits) > 1:
@@ -56,9 +56,9 @@ def files_of(place: str, splits: Mapping[str, list[str]], split: str | None) -> 
         raise DataError(
             f"{printable(place)} has no split {show(split)}. Its splits are: {listing(splits)}."
         )
-    own = set(splits[split])
+    chosen = set(splits[split])
     for other, names in splits.items():
-        if other != split != ALL and other != ALL and (shared := own.intersection(names)):
+        if other != split != ALL and other != ALL and (shared := chosen.intersection(names)):
             raise DataError(
                 f"{printable(place)}: {listing(sorted(shared), 3)} would be in both {show(split)} and "
                 f"{show(other)}. Leave out split=, and name the files that you mean in the path."
@@ -66,21 +66,26 @@ def files_of(place: str, splits: Mapping[str, list[str]], split: str | None) -> 
     return splits[split]
 
 
-def chosen(place: str, paths: list[str], split: str | None, samples: bool = False) -> list[str]:
-    """Those of a folder's files that are to be read. With ``samples``, each file may be one row.
+def choose(place: str, paths: list[str], split: str | None, samples: bool = False) -> list[str]:
+    """Return those of a folder's files that are to be read for a split, or when none is named.
 
-    Only what follows the folder that all the files are in tells them apart.
+    Only what follows the folder that all the files are in tells them apart. ``samples`` says that
+    each file may be one row, so that a word such as "train" may be in a name by chance.
     """
     if split == ALL:
         return paths
     folder = _shared_folder(paths)
     if split is None and not _may_hold_several("\n".join(path[len(folder) :] for path in paths)):
         return paths
-    own = folder[:-1].rpartition("/")[2].lower()
-    splits = _within(paths, len(folder), own == "data", split)
+    folder_name = folder[:-1].rpartition("/")[2].lower()
+    splits = _splits_in_folder(paths, len(folder), folder_name == "data", split)
     if split is None:
         return files_of(place, splits, None) if _are_splits(splits, len(paths), samples) else paths
-    if len(splits) < 2 and _words_in(f"{own}/") == {split} and splits.keys() <= {split}:
+    if (
+        len(splits) < 2
+        and _splits_named_in(f"{folder_name}/") == {split}
+        and splits.keys() <= {split}
+    ):
         return paths
     if not splits:
         raise PipelineError(f"{printable(place)} has no splits, so leave out split=.")
@@ -88,30 +93,34 @@ def chosen(place: str, paths: list[str], split: str | None, samples: bool = Fals
 
 
 def folders_of(paths: list[str], split: str) -> list[str]:
-    """A pattern for each of the split's own folders, if its files lie in such."""
+    """Return a pattern for each folder of a split, if its files lie in folders named for it."""
     paths = [path.replace(os.sep, "/") for path in paths]
     top = _shared_folder(paths)
     folders = sorted({path[: path.find("/", len(top)) + 1] or top for path in paths})
-    marks = [_words_in(f"/{folder}".split("/")[-2].lower() + "/") for folder in folders]
-    own = all(split in words or (words and split == ALL) for words in marks)
-    return [f"{folder}*" for folder in folders] if own else []
+    marks = [_splits_named_in(f"/{folder}".split("/")[-2].lower() + "/") for folder in folders]
+    marked = all(split in words or (words and split == ALL) for words in marks)
+    return [f"{folder}*" for folder in folders] if marked else []
 
 
 def _shared_folder(paths: list[str]) -> str:
-    """The folder that all the paths are in, with its final slash."""
+    """Return the folder that all the paths are in, with its final slash."""
     start = os.path.commonprefix(paths).replace(os.sep, "/")  # noqa: RUF071  They may be URLs.
     return start[: start.rfind("/") + 1]
 
 
 def _may_hold_several(names: str) -> bool:
-    """A quick test that spares most large folders the rules."""
+    """Test quickly whether names may mark several splits, which spares most folders the rules."""
     names = names.lower()
     marked = sum(any(word in names for word in words) for words in _WORDS.values())
     return marked > 1 or "-of-" in names
 
 
-def _within(paths: list[str], start: int, in_data: bool, split: str | None) -> Splits:
-    """As on the Hub, but in any case of letters, and a file that one rule leaves goes by the next."""
+def _splits_in_folder(paths: list[str], start: int, in_data: bool, split: str | None) -> Splits:
+    """Group paths into splits by what follows their first ``start`` characters.
+
+    The rules are the Hub's, but ignore the case of letters, and a file that one rule leaves out goes
+    by the next.
+    """
     names = {
         path[start:].replace(os.sep, "/").lower().replace("split=", "") + ".": path
         for path in paths
@@ -119,26 +128,26 @@ def _within(paths: list[str], start: int, in_data: bool, split: str | None) -> S
     if len(names) < len(paths):  # Some differ only in case.
         names = {path[start:].replace(os.sep, "/") + ".": path for path in paths}
     as_shard, by_folder, by_name = _rules()
-    splits = _grouped(names, lambda name: as_shard("data/" * in_data + name))
+    splits = _group_by(names, lambda name: as_shard("data/" * in_data + name))
     # Shards such as "books-00000-of-00002.parquet" are as often named for their source.
-    if split not in splits and not any(_words_in(f"{name}.") for name in splits):
+    if split not in splits and not any(_splits_named_in(f"{name}.") for name in splits):
         splits = {}
     # Below the folders of the splits, a class may be called "train".
     taken = set[str]().union(*splits.values())
-    outer = _grouped(
+    outer = _group_by(
         (name for name in names if name not in taken),
         lambda name: by_folder(name[: name.find("/") + 1]),
     )
     for rule in (by_folder, by_name):
         left = [name for name in names if name not in taken]
-        found = outer if rule is by_folder and len(outer) > 1 else _grouped(left, rule)
+        found = outer if rule is by_folder and len(outer) > 1 else _group_by(left, rule)
         splits |= {key: some for key, some in found.items() if key not in splits}
         taken.update(*found.values())
     return {key: [names[name] for name in some] for key, some in splits.items()}
 
 
 def _are_splits(splits: Splits, files: int, samples: bool) -> bool:
-    """Whether reading everything would mix splits. A few among many names may hold a word by chance."""
+    """Return whether reading everything would mix splits. A few names may hold a word by chance."""
     if len(set(map(tuple, splits.values()))) < 2:
         return False
     inside = len({name for names in splits.values() for name in names})
@@ -146,18 +155,18 @@ def _are_splits(splits: Splits, files: int, samples: bool) -> bool:
 
 
 def _rules() -> Iterator[Callable[[str], set[str]]]:
-    """The ways to tell a file's splits, the strongest first: as a shard, by folder, and by name."""
-    in_folder = functools.cache(_words_in)
+    """Yield the ways to tell a file's splits, the strongest first: as a shard, by folder, by name."""
+    in_folder = functools.cache(_splits_named_in)
     yield lambda name: {match[1]} if (match := _SHARD.match(name)) else set()
     yield lambda name: in_folder(name[: name.rfind("/") + 1])
-    yield lambda name: _words_in(name[name.rfind("/") + 1 :])
+    yield lambda name: _splits_named_in(name[name.rfind("/") + 1 :])
 
 
-def _words_in(text: str) -> set[str]:
+def _splits_named_in(text: str) -> set[str]:
     return {_SPLIT_OF[word] for word in _WORD.findall(text)}
 
 
-def _grouped(names: Iterable[str], rule: Callable[[str], set[str]]) -> Splits:
+def _group_by(names: Iterable[str], rule: Callable[[str], set[str]]) -> Splits:
     found: Splits = {}
     for name in names:
         for split in rule(name):

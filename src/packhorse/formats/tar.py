@@ -34,15 +34,14 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class Tar(Format):
-    """A member ``a/b.seg.png`` is the column ``seg.png`` of the row ``a/b``."""
+    """The reader of WebDataset tars.
+
+    A member ``a/b.seg.png`` is the column ``seg.png`` of the row ``a/b``.
+    """
 
     max_row_bytes: int
 
     holds_gil = True
-
-    @property
-    def unit(self) -> Literal["row"]:
-        return "row"
 
     @property
     def key(self) -> str:
@@ -70,7 +69,7 @@ class Tar(Format):
 
 
 def make_reader(text: decoding.Decoding) -> Tar:
-    """The reader of tars, which takes only the limit on a row's size."""
+    """Make the reader of tars, which takes only the limit on a row's size."""
     return Tar(text.max_row_bytes)
 
 
@@ -81,14 +80,14 @@ def rows_in(
     limit: int,
     entry: Callable[[TarReader, tarfile.TarInfo, str], Any],
 ) -> Iterator[dict[str, Any]]:
-    """Each row's key, and what ``entry`` makes of the member of each of its columns."""
+    """Yield each row as a dict of its key, and of what ``entry`` makes of each of its members."""
     row: dict[str, Any] = {}
     size = 0
     earlier: dict[int, frozenset[str]] = {}
     forms: dict[tuple[str, ...], frozenset[str]] = {}
 
-    def whole(row: dict[str, Any]) -> dict[str, Any]:
-        """A key may come again for another sample, but not for the rest of the same one."""
+    def checked(row: dict[str, Any]) -> dict[str, Any]:
+        """Refuse a row that is the rest of an earlier one. Another whole sample may reuse its key."""
         form = tuple(row)
         fields = forms.get(form) or forms.setdefault(form, frozenset(form[1:]))
         before = earlier.setdefault(hash(row[KEY]), fields)
@@ -118,7 +117,7 @@ def rows_in(
             key, field = folder + slash + stem, field.lower()
             if row.get(KEY) != key:
                 if row:
-                    yield whole(row)
+                    yield checked(row)
                 row, size = {KEY: key}, 0
             size += member.size
             if field in row or size > limit:
@@ -134,7 +133,7 @@ def rows_in(
                 "are joined with cat. Read the tars as they were, or join them with tar --concatenate."
             )
     if row:
-        yield whole(row)
+        yield checked(row)
 
 
 def _contents(archive: TarReader, member: tarfile.TarInfo, field: str) -> bytes:
@@ -144,10 +143,10 @@ def _contents(archive: TarReader, member: tarfile.TarInfo, field: str) -> bytes:
 def _block(
     file: File, rows: list[Any], start: int, size: int, done: int, columns: tuple[str, ...] | None
 ) -> Block:
-    def apart() -> Iterator[Block]:
+    def row_blocks() -> Iterator[Block]:
         return (_block(file, [row], start + i, 0, done, columns) for i, row in enumerate(rows))
 
-    return Block(size, done, partial(_parse, file, rows, start, columns), apart)
+    return Block(size, done, partial(_parse, file, rows, start, columns), row_blocks)
 
 
 def _parse(file: File, rows: list[Any], start: int, columns: tuple[str, ...] | None) -> ParsedBlock:
@@ -171,12 +170,12 @@ def check_fields(place: str, rows: list[dict[str, Any]], fields: int) -> None:
 
 
 def kind_of(name: str) -> str:
-    """What a field is decoded as: "text", "int", "json" or "array"; or else "bytes"."""
+    """Return what a field is decoded as: "text", "int", "json" or "array"; or else "bytes"."""
     return _KINDS.get(name.rpartition(".")[2], "bytes")
 
 
 def value_of(file: File, row: int, name: str, data: Any) -> Any:
-    """Text, numbers, JSON and arrays are decoded. All else, media too, stays bytes."""
+    """Decode a member that is text, a number, JSON or an array. All else, media too, stays bytes."""
     kind = kind_of(name)
     try:
         if data is None:

@@ -30,8 +30,8 @@ _TIMES = re.compile(rb"(?:\d\d [acm]time=[\d.]+\n)+")
 """An extended header that says nothing of the name or the contents. Python writes one for each."""
 
 
-class _Member(tarfile.TarInfo):
-    """``tarfile`` takes a header that is cut short or damaged for the end of the archive."""
+class _StrictMember(tarfile.TarInfo):
+    """A member whose header is refused if it is too long, cut short or damaged."""
 
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
@@ -51,28 +51,31 @@ class _Member(tarfile.TarInfo):
 
 
 class TarReader(tarfile.TarFile):
-    """It keeps no list of its members. Of a plain one, only the name, size and place are known."""
+    """A tar that is read once, in order, and keeps no list of its members.
 
-    tarinfo = _Member
+    Only the name, the size and the place of a plain member are known.
+    """
+
+    tarinfo = _StrictMember
     fileobj: IO[bytes]
     firstmember: tarfile.TarInfo | None
     members: list[tarfile.TarInfo]
 
     def next(self) -> tarfile.TarInfo | None:
-        """The next member. It may be the same object as the one before."""
+        """Return the next member, which may be the same object as the one before."""
         # A global header may say anything of the members after it.
-        if self.firstmember is None and not self.pax_headers and (plain := self._plain()):
+        if self.firstmember is None and not self.pax_headers and (plain := self._next_plain()):
             return plain
         self.fileobj.seek(self.offset)
         member = super().next()
         self.members.clear()
-        if (
-            member is not None and member.size < 0
-        ):  # It would lead back to an earlier one, for ever.
+        # It would lead back to an earlier one, for ever.
+        if member is not None and member.size < 0:
             raise tarfile.ReadError("a member's size is negative")
         return member
 
-    def _plain(self) -> tarfile.TarInfo | None:
+    def _next_plain(self) -> tarfile.TarInfo | None:
+        """Parse the next header if it is a plain file's, or return None to leave it to tarfile."""
         self.fileobj.seek(self.offset)
         data = self.fileobj.read(3 * _BLOCK)
         header = _header(data, 0)
@@ -95,7 +98,7 @@ class TarReader(tarfile.TarFile):
         return tarfile.TarInfo()
 
     def is_followed(self) -> bool:
-        """Whether the header of another archive comes after the zeros that end this one."""
+        """Return whether the header of another archive comes after the zeros that end this one."""
         self.fileobj.seek(self.offset + _BLOCK)
         while data := self.fileobj.read(_READ_BYTES):
             if rest := data.lstrip(b"\0"):
@@ -104,7 +107,7 @@ class TarReader(tarfile.TarFile):
         return False
 
     def contents(self, member: tarfile.TarInfo) -> bytes:
-        """The contents of the latest member."""
+        """Read the contents of the latest member."""
         if member.sparse is not None:
             return self.extractfile(member).read()  # type: ignore[union-attr]
         self.fileobj.seek(member.offset_data)
@@ -114,7 +117,7 @@ class TarReader(tarfile.TarFile):
 
 
 def _header(data: bytes, start: int) -> re.Match[bytes] | None:
-    """The header there, if it has the usual form and the right checksum."""
+    """Match the header at ``start``, if it has the usual form and the right checksum."""
     header = _HEADER.match(data, start)
     if header is None:
         return None

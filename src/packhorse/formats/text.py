@@ -34,7 +34,11 @@ _BLANK_LINE = re.compile(rb"\n[ \t]*\n")
 
 @dataclass(frozen=True)
 class Text(Format):
-    """``separator`` is None for whole files. For paragraphs it stands for any blank line."""
+    """The reader of text files, which gives the one column ``text``.
+
+    ``separator`` stands between rows, and is None for whole files. With ``paragraphs`` it stands for
+    any blank line.
+    """
 
     decoding: Decoding
     separator: bytes | None
@@ -108,7 +112,7 @@ class Text(Format):
 def make_reader(
     decoding: Decoding, *, rows: str | None, separator: str | None, blank_lines: Any
 ) -> Text:
-    """The reader of text that is cut into rows as the options say."""
+    """Make the reader of text that is cut into rows as the options say."""
     checks.one_of("rows", rows, (None, "file", "line", "paragraph"))
     checks.one_of("blank_lines", blank_lines, (None, "drop", "keep"))
     if blank_lines is not None and rows != "line":
@@ -131,5 +135,6 @@ def make_reader(
 
 
 def _line_ends(texts: pa.Array) -> Ints:
+    """Count the line ends in each text."""
     counts: Ints = pc.count_substring(texts, "\n").to_numpy()
     return counts

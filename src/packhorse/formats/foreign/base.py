@@ -1,4 +1,4 @@
-"""What the sources of other tools' files have in common."""
+"""The base class of the sources that read other tools' files in place."""
 
 import os
 from abc import abstractmethod
@@ -42,9 +42,10 @@ _MEASURED_ROWS, _MEASURED_BYTES = 1 << 16, 32 << 20
 
 
 class ForeignSource(Root):
-    """Rows of files that stay where they are. It is pickled as ``arguments``, and opened again.
+    """The rows of files that stay where they are. It is pickled as ``arguments``, and opened again.
 
-    ``bounds`` has the first row of each of ``files``, and the number of all.
+    A subclass gives ``column``, ``sizes`` and ``contents``, and sets ``bounds``, which has the first
+    row of each of ``files`` and then the number of all rows.
     """
 
     format: ClassVar[str]
@@ -65,7 +66,7 @@ class ForeignSource(Root):
             raise DataError(
                 f"{label}: the column name {min(reserved)} is reserved. Leave it out with columns=."
             )
-        self._forms: dict[str, Ragged | None] = {}
+        self._first_rows: dict[str, Ragged | None] = {}
         self._offsets: dict[str, Ints] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -96,27 +97,27 @@ class ForeignSource(Root):
 
     @abstractmethod
     def column(self, name: str, rows: Ints) -> Column:
-        """One column of some rows."""
+        """Read one column of some rows."""
 
     def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
         names = self._names if columns is None else columns
         return {name: self.column(name, rows) for name in names}
 
-    def stored(self, rows: Ints, visit: Visit) -> list[tuple[pa.Field, pa.Array]]:
-        """The columns of some rows, in the form in which they are stored."""
+    def stored_columns(self, rows: Ints, visit: Visit) -> list[tuple[pa.Field, pa.Array]]:
+        """Read all columns of some rows, in the form in which a store keeps them."""
         return [stored_form(*pair) for pair in self.read(rows, None, visit).items()]
 
     def _table(self, rows: Ints, visit: Visit) -> pa.Table:
         origins = self.origins(rows)
         hidden = [(origins.field(name), origins[name].chunk(0)) for name in ORIGIN]
-        return table_from([*self.stored(rows, visit), *hidden])
+        return table_from([*self.stored_columns(rows, visit), *hidden])
 
     @abstractmethod
     def contents(self) -> object:
-        """Sizes and sampled bytes, and the options that decide the rows."""
+        """Return what the fingerprint covers: sizes, sampled bytes, and options that decide rows."""
 
     def more_contents(self) -> str | None:
-        """A digest of more of the bytes, where ``contents`` has only samples."""
+        """Return a digest of more of the bytes, where ``contents`` has only samples."""
         large = sum(file.size for file in self.all_files) > WHOLE_BYTES
         return digest_contents(self.all_files) if large else None
 
@@ -135,7 +136,7 @@ class ForeignSource(Root):
 
     @cached_property
     def key(self) -> str:
-        """What the cache knows the files by."""
+        """The digest by which the cache knows the files, whichever columns are read."""
         return digest([(file.real, file.modified) for file in self.files], self._contents)
 
     @property
@@ -150,40 +151,40 @@ class ForeignSource(Root):
         watch.add(self.all_files)
 
     def dialect(self) -> dict[str, Any]:
-        """How the files are understood, for people."""
+        """Describe how the files are understood, for people to read."""
         return {}
 
     def described(self) -> dict[str, Any]:
         return {"format": self.format, "files": len(self.files), "dialect": self.dialect()}
 
     def files_of(self, rows: Ints) -> Ints:
-        """The number of each row's file."""
+        """Return the number of each row's file."""
         return np.searchsorted(self.bounds, rows, side="right") - 1
 
     def origins(self, rows: Ints) -> pa.Table:
         files = self.files_of(rows)
         return pa.table([files.astype(np.int32), rows - self.bounds[files] + 1], ORIGIN)
 
-    def fault(self, row: int, name: str, how: object) -> DataError:
-        """The error for one value."""
+    def value_error(self, row: int, name: str, how: object) -> DataError:
+        """Return the error for one value that can't be read."""
         return DataError(
             f"{self.place(int(row))}, column {show(name)} can't be read: {printable(how)}. "
             "Copy or write the file again, or leave the column out with columns=."
         )
 
-    def scattered(self, column: str = TOKENS) -> ChunkedSequences | None:
-        """A column as documents, if its ids can be used where they lie."""
+    def chunked(self, column: str = TOKENS) -> ChunkedSequences | None:
+        """Return a column as documents, if its ids can be used where they lie."""
         return None
 
     def sequences(self, column: str) -> Sequences | None:
-        if (documents := self.scattered(column)) is not None:
+        if (documents := self.chunked(column)) is not None:
             return documents.sequences
-        if self._form(column) is None:
+        if self._first_row(column) is None:
             return None
         return Sequences(partial(self._lengths, column), partial(self._locate, column))
 
     def _lengths(self, column: str, rows: Ints) -> Ints:
-        """Where the files do not list the lengths, they are measured once, and cached."""
+        """Return some rows' lengths. The files do not list them, so they are measured and cached."""
         if not len(rows):
             return np.empty(0, np.int64)
         if column not in self._offsets:
@@ -192,27 +193,32 @@ class ForeignSource(Root):
         return lengths_in(offsets, rows, int(offsets[-1]))
 
     def _locate(self, column: str, rows: Ints, visit: Visit) -> tuple[Ragged, Ints]:
-        form = self._form(column)
-        found = self._ragged(column, rows) if form is not None and len(rows) else form
+        first_row = self._first_row(column)
+        found = self._ragged(column, rows) if first_row is not None and len(rows) else first_row
         if found is None or not _are_ids(found):
             raise no_tokens(self, column)
         values = self._unsigned(found, rows) if column == TOKENS else found.values
         return Ragged(read_only(values), read_only(found.offsets)), np.arange(len(rows))
 
     def _unsigned(self, ids: Ragged, rows: Ints) -> Array:
-        """Ids that are checked here spare a look at rows all over the data, and so at many blocks."""
+        """Refuse negative token ids, and return the others unsigned where they fit.
+
+        That type spares a later check of rows all over the data, which would decode many blocks.
+        """
         values = ids.values if len(rows) else ids.values[:0]
         if values.dtype.kind == "u":
             return values
         if values.min(initial=0) < 0:
             at = int(np.argmax(values < 0))
             row = rows[np.searchsorted(ids.offsets, at, "right") - 1]
-            raise self.fault(row, TOKENS, f"a token id must not be negative, found {values[at]}")
+            raise self.value_error(
+                row, TOKENS, f"a token id must not be negative, found {values[at]}"
+            )
         return values.astype(np.uint32) if values.max(initial=0) < 2**32 else values
 
-    def _form(self, name: str) -> Ragged | None:
-        """The first row, if the column has lists of numbers; for token ids, of whole ones."""
-        if name not in self._forms:
+    def _first_row(self, name: str) -> Ragged | None:
+        """Return a column's first row if it is a list of numbers; for token ids, of whole ones."""
+        if name not in self._first_rows:
             first, found = np.arange(min(1, len(self))), None
             if name in self._names:
                 column = self.column(name, first)
@@ -220,8 +226,8 @@ class ForeignSource(Root):
                 if isinstance(numbers, Ragged) or _are_lists(numbers):
                     found = self._ragged(name, first)
             listed = found is not None and (name != TOKENS or _are_ids(found))
-            self._forms[name] = found if listed else None
-        return self._forms[name]
+            self._first_rows[name] = found if listed else None
+        return self._first_rows[name]
 
     def _ragged(self, name: str, rows: Ints) -> Ragged:
         column = self.column(name, rows)
@@ -246,37 +252,35 @@ def _are_ids(runs: Ragged) -> bool:
 
 
 def _are_lists(values: Array | list[Any]) -> bool:
+    """Return whether a column may hold lists of whole numbers or arrays, judging by its first value."""
     if isinstance(values, np.ndarray):
         return values.ndim > 1
-    first = (
-        values[0].tolist()
-        if values and isinstance(values[0], np.ndarray)
-        else next(iter(values), 0)
-    )
+    first = next(iter(values), 0)
+    first = first.tolist() if isinstance(first, np.ndarray) else first
     return first is None or (isinstance(first, list) and set(map(type, first)) <= {int})
 
 
 def damaged(file: File, how: object) -> DataError:
-    """The error for a file that is not as its format has it."""
+    """Return the error for a file that is not as its format has it."""
     return DataError(
         f"{printable(file.name)} is damaged or cut short: {printable(how)}. Copy or write it again."
     )
 
 
 def can_map(file: File) -> bool:
-    """Whether a file lies on a disk as it is."""
+    """Return whether a file lies uncompressed on a disk, so that it can be mapped into memory."""
     return file.remote is None and file.compression is None and os.path.isfile(file.real)
 
 
 def mapped(file: File) -> Array:
-    """A file's bytes, if it is still as it was found."""
+    """Map a file's bytes into memory, and refuse it if it has changed since it was found."""
     with reading(file.name):
         data = map_file(file.real)  # type: ignore[arg-type]
     check_unchanged(file)
     return data
 
 
-class Maps:
+class MappedFiles:
     """Files that are mapped as they are needed. A process may have only so many mappings."""
 
     def __init__(self, files: list[File]) -> None:
@@ -291,8 +295,8 @@ class Maps:
         return data
 
 
-def sampled(files: Sequence[File]) -> list[tuple[int, str]]:
-    """Each file's size, and a digest: of all bytes if they are few, and else of some."""
+def sample_files(files: Sequence[File]) -> list[tuple[int, str]]:
+    """Return each file's size and a digest: of all bytes if they are few, and otherwise of some."""
     whole = sum(file.size for file in files) <= WHOLE_BYTES
 
     def sample(data: Array) -> str:
@@ -304,8 +308,8 @@ def sampled(files: Sequence[File]) -> list[tuple[int, str]]:
     return [(file.size, sample(mapped(file))) for file in files]
 
 
-def json_in(file: File, kind: type[T]) -> T:
-    """A file of JSON, checked for its form."""
+def read_json(file: File, kind: type[T]) -> T:
+    """Read a file of JSON, and check that it has the form of ``kind``."""
     if file.size > (limit := limits.INDEX_BYTES).value:
         raise DataError(
             f"{printable(file.name)}: an index may have at most {limit}. {limit.remedy}"
@@ -318,8 +322,8 @@ def json_in(file: File, kind: type[T]) -> T:
         raise damaged(file, f"expected its tool's JSON, in UTF-8 ({error})") from None
 
 
-def within(index: File, name: str) -> str:
-    """A name that an index gives to a file, which must not lead out of its folder."""
+def checked_name(index: File, name: str) -> str:
+    """Return a file's name as an index gives it, and refuse one that leads out of its folder."""
     parts = name.replace("\\", "/").split("/")
     if not name.isprintable() or {"", ".."}.intersection(parts) or ":" in parts[0]:
         raise damaged(index, f"{show(name)} is not the name of a file in its folder")

@@ -7,7 +7,7 @@ import numpy as np
 
 from packhorse import limits
 from packhorse.errors import DataError, PipelineError
-from packhorse.formats.foreign.base import damaged, mapped, sampled
+from packhorse.formats.foreign.base import damaged, mapped, sample_files
 from packhorse.formats.foreign.indexes import offsets_by
 from packhorse.formats.foreign.tokens import TokenFiles, one_type
 from packhorse.formats.options import FoundData
@@ -34,9 +34,10 @@ _AT_ONCE = 1 << 22
 
 
 class Flat(TokenFiles):
-    """A row is a file; or with ``eos`` a document, which may go on in the next file.
+    """The source for ``.bin`` files of token ids.
 
-    ``eos_at`` says whether that token is a document's "start" or its "end".
+    A row is a file; or with ``eos`` a document, which may go on in the next file. ``eos_at`` says
+    whether that token is a document's "start" or its "end".
     """
 
     format = "bin"
@@ -70,11 +71,12 @@ class Flat(TokenFiles):
         begins = next((some[0] == eos for some in ids if len(some)), False)
         self._eos_at = eos_at or ("start" if self._header or begins else "end")
         self._about = self._about.changed(vocabulary=Vocabulary(eos_id=eos, pad_id=eos or 0))
-        offsets = self._found(ids, before)
+        offsets = self._document_offsets(ids, before)
         self.bounds = np.searchsorted(offsets[:-1], before)
         self.documents = ChunkedSequences(self._pieces(ids, before, offsets), offsets)
 
-    def _found(self, ids: list[Array], before: Ints) -> Ints:
+    def _document_offsets(self, ids: list[Array], before: Ints) -> Ints:
+        """Find where each document begins. ``before`` is how many tokens precede each file."""
         steps = [
             (n, start) for n, some in enumerate(ids) for start in range(0, len(some), _AT_ONCE)
         ]
@@ -97,7 +99,7 @@ class Flat(TokenFiles):
         return offsets_by(step, len(steps), self.label, self.key)
 
     def _pieces(self, ids: list[Array], before: Ints, offsets: Ints) -> list[Array]:
-        """The files' whole documents as views, and between them a copy of each that lies in several."""
+        """Cut the ids into views of whole documents, and a copy of each that lies in several files."""
         inner = before[(before > 0) & (before < before[-1])]
         rows = np.searchsorted(offsets, inner, "right") - 1
         rows = np.unique(rows[offsets[rows] < inner])
@@ -122,7 +124,7 @@ class Flat(TokenFiles):
         return [*pieces, *between(done, int(before[-1]))] or ids
 
     def contents(self) -> object:
-        return sampled(self.files), self.dtype.str, self._eos, self._eos_at
+        return sample_files(self.files), self.dtype.str, self._eos, self._eos_at
 
     def dialect(self) -> dict[str, Any]:
         marks = {} if self._eos is None else {"eos": self._eos, "eos_at": self._eos_at}
@@ -130,6 +132,7 @@ class Flat(TokenFiles):
 
 
 def _ids_in(file: File, dtype: str | None) -> Array:
+    """Map a file's token ids, after checking its header if it has one."""
     data = mapped(file)
     magic = int.from_bytes(data[:4].tobytes(), "little")
     if magic in _OTHERS and (data[4:6].tobytes() == b"PY" or not data[5:8].any()):
@@ -165,7 +168,7 @@ def _ids_in(file: File, dtype: str | None) -> Array:
 
 
 def open_flat(found: FoundData, *, dtype: Any, eos: int | None, eos_at: str | None) -> Flat:
-    """The source for ``.bin`` files, with the options of ``ph.read`` checked."""
+    """Open ``.bin`` files, after checking the options of ``ph.read`` for them."""
     checks.one_of("eos_at", eos_at, (None, "start", "end"))
     if eos is None and eos_at is not None:
         raise PipelineError("eos_at= says where the token eos= stands, so pass that too.")

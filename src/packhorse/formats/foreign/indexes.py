@@ -1,4 +1,4 @@
-"""What one pass over some files has found, as a store in the cache."""
+"""Indexes that take a pass over some files to make, and so are kept as stores in the cache."""
 
 from collections.abc import Callable, Iterator
 
@@ -16,16 +16,16 @@ from packhorse.util.arrays import Ints, read_only
 from packhorse.util.hashing import digest
 
 KEPT_FROM = 1 << 21
-"""Offsets that a file lists itself are worth keeping from so many on."""
+"""The number of offsets from which it pays to cache them even though a file lists them itself."""
 
 Step = Callable[[int, int], Ints]
-"""From its number and the last offset so far to where the next documents end."""
+"""A function from a step's number and the last offset so far to where the next documents end."""
 
 
 def index_of(
     label: str, key: object, parts: Callable[[Position], Iterator[Part]], via: str = ""
 ) -> Store:
-    """An index, built unless the cache has it. ``key`` is all that decides its contents."""
+    """Return an index, building it unless the cache has it. ``key`` is all that decides it."""
     recipe = {"files": digest(key), "index version": str(revisions.INDEXES)}
     return cached(
         Build("Making", recipe, parts, DatasetMetadata(f"the index of {label}"), (), via=via)
@@ -33,7 +33,7 @@ def index_of(
 
 
 def offsets_by(step: Step, steps: int, label: str, key: object | None) -> Ints:
-    """Where each document begins, and where the last ends. With a ``key``, they are cached."""
+    """Find where each document begins and the last ends, in steps. With a ``key``, they are cached."""
 
     def pieces(first: int, last: int) -> Iterator[tuple[int, Ints]]:
         for number in range(first, max(1, steps)):

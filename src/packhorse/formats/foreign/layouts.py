@@ -1,4 +1,4 @@
-"""Telling other tools' data by how it lies: a folder with an index, or files in pairs."""
+"""Recognising other tools' data by how it lies: a folder with an index, or files in pairs."""
 
 import contextlib
 import glob
@@ -25,7 +25,10 @@ Listing = tuple[list[File], str | None]
 def folders_of_split(
     names: list[str], given: str | None, split: str | None
 ) -> tuple[tuple[str, list[str]] | None, str | None]:
-    """The folders of MDS or of ``save_to_disk`` that are named, and the split still to choose."""
+    """Find the folders of MDS or of ``save_to_disk`` that some paths name for a split.
+
+    Return their format with their names, or None; and the split, if it is still to be chosen.
+    """
     found = None
     if split is not None and all(map(os.path.isdir, names)) and not _folders_in(names, None):
         with contextlib.suppress(DataError):  # Then it is a folder of files.
@@ -35,12 +38,12 @@ def folders_of_split(
     dicts = any(os.path.isfile(os.path.join(folder, SPLITS)) for folder in found[1])
     if dicts or found[1] == names or (split is None and len(found[1]) == len(names)):
         return found, split
-    marked = splits.chosen(names[0], [os.path.join(folder, "") for folder in found[1]], split)
+    marked = splits.choose(names[0], [os.path.join(folder, "") for folder in found[1]], split)
     return (found[0], list(map(os.path.dirname, marked))), None
 
 
 def _folders_in(paths: list[str], wanted: str | None) -> tuple[str, list[str]] | None:
-    """The format and the folders, if the paths name those of MDS or of ``save_to_disk``."""
+    """Return the format and the folders, if the paths name those of MDS or of ``save_to_disk``."""
     if wanted not in (None, *_FOLDERS):
         return None
     named = [match for path in paths for match in _matches(path)]
@@ -49,7 +52,9 @@ def _folders_in(paths: list[str], wanted: str | None) -> tuple[str, list[str]] |
     format = wanted or next(filter(None, formats), None)
     if format is None:
         return None
-    if others := [path for path, own in zip(named, formats, strict=True) if own != format]:
+    if others := [
+        path for path, its_format in zip(named, formats, strict=True) if its_format != format
+    ]:
         needs = INDEX if format == "mds" else f"{STATE} and {INFO}"
         raise DataError(
             f"Expected folders of the format {show(format)}, each with its {needs}, found "
@@ -71,6 +76,7 @@ def _folders_in(paths: list[str], wanted: str | None) -> tuple[str, list[str]] |
 
 
 def _matches(path: str) -> list[str]:
+    """Return the folders or indexes that a pattern matches, or else the path as it is."""
     # A pattern for files of a known format is not worth a second search.
     if os.path.exists(path) or not (format_of(path) == "text" or path.endswith(INDEX)):
         return [path]
@@ -95,7 +101,7 @@ def _format_of(folder: str, wanted: str | None) -> str | None:
 
 
 def local_mds(folder: str) -> tuple[File, Finder]:
-    """A folder's index, and the way to its other files."""
+    """Return the index of a folder of MDS, and a function that finds its other files."""
 
     def finder(name: str) -> File | None:
         path = os.path.join(folder, name)
@@ -107,7 +113,10 @@ def local_mds(folder: str) -> tuple[File, Finder]:
 def remote_mds(
     urls: list[str], listings: list[Listing], wanted: str | None
 ) -> list[tuple[File, Finder]] | None:
-    """The same for URLs, if they name MDS. What must be on a disk to be read is refused."""
+    """Return each URL's index and a function that finds its other files, if the URLs name MDS.
+
+    A folder of ``save_to_disk`` is refused, as it must be on a disk to be read.
+    """
     found = []
     for url, (files, folder) in zip(urls, listings, strict=True):
         by_name = {file.name: file for file in files}
@@ -115,10 +124,10 @@ def remote_mds(
         if folder is not None and {f"{top}/{SPLITS}", f"{top}/{STATE}"} & by_name.keys():
             saved = any(name.endswith("/" + INFO) for name in by_name)
             if saved and wanted is None:
-                raise on_a_disk(url, "datasets")
+                raise not_on_disk(url, "datasets")
         shards = wanted == "mds" or any(".mds" in name.rpartition("/")[2] for name in by_name)
         if folder is not None and shards and f"{top}/{INDEX}" in by_name:
-            found.append((by_name[f"{top}/{INDEX}"], partial(_listed, by_name, top)))
+            found.append((by_name[f"{top}/{INDEX}"], partial(_find_listed, by_name, top)))
         elif found or wanted == "mds":
             raise DataError(
                 f"{printable(public_name(url))} is no folder with an {INDEX} of MDS. Name such a "
@@ -131,12 +140,12 @@ def remote_mds(
     return list(found) or None
 
 
-def _listed(files: dict[str, File], folder: str, name: str) -> File | None:
+def _find_listed(files: dict[str, File], folder: str, name: str) -> File | None:
     return files.get(f"{folder}/{name}")
 
 
-def on_a_disk(path: str, format: str) -> DataError:
-    """The error for data that is only read from a disk, and is elsewhere."""
+def not_on_disk(path: str, format: str) -> DataError:
+    """Return the error for data that is only read from a disk, and is elsewhere."""
     other = ' Or read "data-*.arrow" in it into the cache.' * (format == "datasets")
     return DataError(
         f"{printable(public_name(path))}: the format {show(format)} is read in place, from plain files "
@@ -145,7 +154,7 @@ def on_a_disk(path: str, format: str) -> DataError:
 
 
 def with_prefixes(paths: list[str], wanted: str | None) -> list[str]:
-    """The paths, with the index for each that is a prefix of Megatron's."""
+    """Replace each path that is the prefix of a pair of Megatron's by the path of its index."""
 
     def named(path: str) -> str:
         free = wanted == "megatron" or (wanted is None and not os.path.exists(path))
@@ -157,13 +166,16 @@ def with_prefixes(paths: list[str], wanted: str | None) -> list[str]:
 def token_files(
     files: list[File], wanted: str | None, options: ReadOptions
 ) -> tuple[str, list[File]]:
-    """The format of some ``.bin`` and ``.idx`` files. Of Megatron's, each is followed by its index."""
+    """Tell bare ids from Megatron's pairs, and return the format and the files.
+
+    Each of Megatron's ``.bin`` files is followed by its index.
+    """
     # By itself, dtype= says that files hold token ids only if their names suggest nothing else.
     if wanted is None and (named := {format_of(file.name) for file in files} - {"bin", UNREADABLE}):
         options.check_for(FORMATS[min(named)])
     for file in files:
         if not can_map(file):
-            raise on_a_disk(file.name, wanted or "bin")
+            raise not_on_disk(file.name, wanted or "bin")
     if wanted == "bin":
         return "bin", [file for file in files if not file.name.endswith(".idx")] or files
     prefixes = list(dict.fromkeys(os.path.splitext(file.name)[0] for file in files))

@@ -13,7 +13,14 @@ import numpy as np
 import pyarrow as pa
 
 from packhorse.errors import DataError
-from packhorse.formats.foreign.base import ForeignSource, damaged, json_in, mapped, sampled, within
+from packhorse.formats.foreign.base import (
+    ForeignSource,
+    checked_name,
+    damaged,
+    mapped,
+    read_json,
+    sample_files,
+)
 from packhorse.formats.foreign.mds_values import BadValue, Encoding, encoding_of
 from packhorse.formats.options import Finder, FoundData
 from packhorse.io.file import File, open_raw, reading
@@ -23,6 +30,7 @@ from packhorse.sources.base import Source
 from packhorse.sources.blocks import BlockCache, Blocks, by_block
 from packhorse.sources.chunked import ChunkedArray
 from packhorse.sources.columns import Column, Columns, join_columns, take_rows
+from packhorse.sources.schema import Field
 from packhorse.sources.visit import Visit
 from packhorse.util.arrays import TOKENS, Array, Ints, Ragged, as_ragged, offsets_of
 from packhorse.util.hashing import digest, digest_sample, stronger
@@ -34,39 +42,40 @@ _READ_BYTES = 16 << 20
 _Size = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
 
 
-class _Data(msgspec.Struct):
+class _ShardFile(msgspec.Struct):
     basename: str
     bytes: _Size
     hashes: dict[str, str] = {}
 
 
-class _Layout(msgspec.Struct):
+class _ShardColumns(msgspec.Struct):
     column_names: list[str]
     column_encodings: list[str]
     column_sizes: list[_Size | None]
 
 
-class _Listed(msgspec.Struct):
+class _ShardEntry(msgspec.Struct):
     format: str
     samples: _Size
-    raw_data: _Data | None = None
-    zip_data: _Data | None = None
+    raw_data: _ShardFile | None = None
+    zip_data: _ShardFile | None = None
     compression: str | None = None
     column_names: list[str] = []
     column_encodings: list[str] = []
     column_sizes: list[_Size | None] = []
 
 
-class _Index(msgspec.Struct):
+class _MdsIndex(msgspec.Struct):
     version: int
-    shards: list[_Listed]
+    shards: list[_ShardEntry]
 
 
 @dataclass(frozen=True)
-class Shard:
-    """``size`` is that of the raw shard, and ``codec`` is what ``file`` needs to become it.
+class MdsShard:
+    """One shard that an index lists, with the file in which it is at hand.
 
-    ``listed`` stands for the index's entry, if that has a compression, whichever file is at hand.
+    ``size`` is that of the raw shard, and ``codec`` is what ``file`` needs to become it. If the index
+    names a compressed form, ``listed`` is a digest of its entry, whichever file is at hand.
     """
 
     file: File
@@ -77,17 +86,17 @@ class Shard:
 
 
 def open_mds(data: FoundData) -> "Mds":
-    """The rows of some folders, each given as its index and a way to its other files."""
+    """Open some folders of MDS, each given as its index and a function that finds its other files."""
     label, wanted, limit = data.label, data.columns, data.options.block_limit()
     shards, layout = [], None
     for index, finder in data.indexes:
-        found = json_in(index, _Index)
+        found = read_json(index, _MdsIndex)
         if found.version != 2:
             raise damaged(index, f"expected version 2, found {found.version}")
         for each in found.shards:
-            shards.append(_shard(index, each, finder, limit))
-            own = _Layout(each.column_names, each.column_encodings, each.column_sizes)
-            if own != (layout := layout or own):
+            shards.append(_find_shard(index, each, finder, limit))
+            columns = _ShardColumns(each.column_names, each.column_encodings, each.column_sizes)
+            if columns != (layout := layout or columns):
                 raise DataError(
                     f"{printable(index.name)}: {printable(shards[-1].file.name)} has other columns "
                     f"or encodings than {printable(shards[0].file.name)}. Read them apart."
@@ -101,7 +110,8 @@ def open_mds(data: FoundData) -> "Mds":
     return Mds(label, shards, layout, wanted)
 
 
-def _shard(index: File, listed: _Listed, finder: Finder, limit: int) -> Shard:
+def _find_shard(index: File, listed: _ShardEntry, finder: Finder, limit: int) -> MdsShard:
+    """Find the file for an entry of an index, raw or compressed, and check its size."""
     raw, packed = listed.raw_data, listed.zip_data
     if listed.format != "mds" or raw is None:
         raise DataError(
@@ -110,10 +120,10 @@ def _shard(index: File, listed: _Listed, finder: Finder, limit: int) -> Shard:
         )
     if 4 * listed.samples + 8 > raw.bytes:
         raise damaged(index, f"{raw.basename} can't hold {count(listed.samples, 'sample')}")
-    file, data, codec = finder(within(index, raw.basename)), raw, None
+    file, data, codec = finder(checked_name(index, raw.basename)), raw, None
     # Mosaic unpacks a shard beside the compressed one, which it may then remove.
     if packed is not None and (file is None or file.remote is not None):
-        found = finder(within(index, packed.basename))
+        found = finder(checked_name(index, packed.basename))
         if found is not None:
             file, data = found, packed
             codec = _CODECS.get((listed.compression or "").partition(":")[0])
@@ -132,10 +142,10 @@ def _shard(index: File, listed: _Listed, finder: Finder, limit: int) -> Shard:
             f"found {byte_size(raw.bytes)}. Raise max_block_bytes=."
         )
     entry = digest(raw.bytes, raw.hashes, packed.bytes, packed.hashes) if packed else None
-    return Shard(file, listed.samples, raw.bytes, codec, entry)
+    return MdsShard(file, listed.samples, raw.bytes, codec, entry)
 
 
-def _check_layout(index: File, layout: _Layout) -> None:
+def _check_layout(index: File, layout: _ShardColumns) -> None:
     names, encodings, sizes = msgspec.structs.astuple(layout)
     if not 0 < len(set(names)) == len(names) == len(encodings) == len(sizes):
         raise damaged(index, f"each of the columns {listing(names)} needs one encoding and size")
@@ -147,12 +157,16 @@ def _check_layout(index: File, layout: _Layout) -> None:
 
 
 class Mds(ForeignSource):
-    """Keeps the shards that were read last."""
+    """The source for MDS shards, which keeps those that were read last."""
 
     format = "mds"
 
     def __init__(
-        self, label: str, shards: list[Shard], layout: _Layout, wanted: Sequence[str] | None
+        self,
+        label: str,
+        shards: list[MdsShard],
+        layout: _ShardColumns,
+        wanted: Sequence[str] | None,
     ) -> None:
         self.arguments = label, shards, layout, wanted
         super().__init__(label, [shard.file for shard in shards], layout.column_names, wanted)
@@ -162,10 +176,10 @@ class Mds(ForeignSource):
         self._bytes = np.array([shard.size for shard in shards])
         self._in_blocks = any(shard.listed or shard.file.remote for shard in shards)
         fit = _KEPT_BYTES // int(self._bytes.max()) if self._in_blocks else _MOST_KEPT
-        self._recent: BlockCache[Array] = BlockCache(min(max(2, fit), _MOST_KEPT))
+        self._cache: BlockCache[Array] = BlockCache(min(max(2, fit), _MOST_KEPT))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return *super().__reduce__(), {"_recent": self._recent}
+        return *super().__reduce__(), {"_cache": self._cache}
 
     def _encoding(self, name: str) -> Encoding:
         names, kinds = self._layout.column_names, self._layout.column_encodings
@@ -180,17 +194,21 @@ class Mds(ForeignSource):
             )
         return encoding
 
+    def field(self, name: str) -> Field:
+        encoding = self._encodings[name]
+        return Field(name, dtype=encoding.dtype, ndim=encoding.ndim)
+
     @property
     def blocks(self) -> Blocks:
         bounds = np.unique(self.bounds) if self._in_blocks else None
-        return Blocks(bounds, (self._recent,), packs_by_block=True)
+        return Blocks(bounds, (self._cache,), packs_by_block=True)
 
     def contents(self) -> object:
         listed = [(shard.rows, shard.size, shard.listed) for shard in self._shards]
         if self._in_blocks:
             samples: object = [digest_sample(self._data(n)) for n in (0, len(self._shards) - 1)]
         else:
-            samples = sampled(self.files)
+            samples = sample_files(self.files)
         return listed, samples, msgspec.structs.astuple(self._layout)
 
     def more_contents(self) -> str | None:
@@ -212,15 +230,15 @@ class Mds(ForeignSource):
 
     def _lengths(self, column: str, rows: Ints) -> Ints:
         fixed = column in self._encodings and self._encodings[column].size is not None
-        if fixed and len(rows) and (first := self._form(column)) is not None:
+        if fixed and len(rows) and (first := self._first_row(column)) is not None:
             return np.full(len(rows), len(first.values))
         return super()._lengths(column, rows)
 
-    def stored(self, rows: Ints, visit: Visit) -> list[tuple[pa.Field, pa.Array]]:
+    def stored_columns(self, rows: Ints, visit: Visit) -> list[tuple[pa.Field, pa.Array]]:
         if len(rows) or not len(self):
-            return super().stored(rows, visit)
+            return super().stored_columns(rows, visit)
         # No rows would have no types.
-        return [(field, array[:0]) for field, array in super().stored(np.arange(1), visit)]
+        return [(field, array[:0]) for field, array in super().stored_columns(np.arange(1), visit)]
 
     def column(self, name: str, rows: Ints) -> Column:
         return self.read(rows, [name], Visit(0, 0, rows))[name]
@@ -235,30 +253,32 @@ class Mds(ForeignSource):
         elif len(groups) == 1:
             cells = self._cells(rows, names)
         else:
-            pieces = [self._cells(bounds[group] + own, names) for group, own in groups]
+            pieces = [self._cells(bounds[group] + within, names) for group, within in groups]
             cells = {n: take_rows(join_columns("", [p[n] for p in pieces]), back) for n in names}  # type: ignore[misc]
-        return {name: self._decoded(name, cells[name], rows) for name in names}
+        return {name: self._decode(name, cells[name], rows) for name in names}
 
-    def _decoded(self, name: str, cells: Ragged, rows: Ints) -> Column:
+    def _decode(self, name: str, cells: Ragged, rows: Ints) -> Column:
         try:
             column = self._encodings[name].decode(cells)
         except BadValue as bad:
-            raise self.fault(rows[bad.args[0]], name, bad.args[1]) from None
+            raise self.value_error(rows[bad.args[0]], name, bad.args[1]) from None
         documents = name == TOKENS and isinstance(column, np.ndarray) and column.ndim == 2
         return as_ragged(column) if documents else column  # type: ignore[arg-type]
 
     def _cells(self, rows: Ints, names: list[str]) -> dict[str, Ragged]:
-        """A copy of the bytes of some columns. ``_data`` has checked where the samples are."""
+        """Copy the bytes of some columns of some rows. ``_data`` has checked where the samples are."""
         files = self.files_of(rows)
         touched, which = np.unique(files, return_inverse=True)
         data = ChunkedArray(list(map(self._data, touched.tolist())))
         firsts = data.bounds[which]
-        edges = _words(data, firsts + 4 + 4 * (rows - self.bounds[files]), 2) + firsts[:, None]
+        edges = (
+            _read_uint32(data, firsts + 4 + 4 * (rows - self.bounds[files]), 2) + firsts[:, None]
+        )
         starts, lengths = edges[:, 0], edges[:, 1] - edges[:, 0]
         declared = self._layout.column_sizes
         variable = [number for number, size in enumerate(declared) if size is None]
         sizes = np.tile(np.array([size or 0 for size in declared], np.int64), (len(rows), 1))
-        sizes[:, variable] = _words(data, starts, len(variable))
+        sizes[:, variable] = _read_uint32(data, starts, len(variable))
         ends = np.cumsum(sizes, axis=1) + 4 * len(variable)
         if (bad := ends[:, -1] != lengths).any():
             at = int(bad.argmax())
@@ -278,9 +298,10 @@ class Mds(ForeignSource):
         self._data(number)
 
     def _data(self, number: int) -> Array:
-        return self._recent.get(number, partial(self._opened, self._shards[number]))
+        return self._cache.get(number, partial(self._open_shard, self._shards[number]))
 
-    def _opened(self, shard: Shard) -> Array:
+    def _open_shard(self, shard: MdsShard) -> Array:
+        """Map or unpack a shard, and check its table of samples and its columns against the index."""
         file = shard.file
         data = _unpacked(shard) if shard.codec or file.remote else mapped(file)
         if len(data) != shard.size:
@@ -298,7 +319,7 @@ class Mds(ForeignSource):
         ):
             raise damaged(file, "the offsets of its samples do not fit them")
         try:
-            layout = msgspec.json.decode(data[4 * len(table) : table[1]].data, type=_Layout)
+            layout = msgspec.json.decode(data[4 * len(table) : table[1]].data, type=_ShardColumns)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             layout = None
         if layout != self._layout:
@@ -311,14 +332,14 @@ def mds_in_blocks(source: Source) -> Mds | None:
     return source if isinstance(source, Mds) and source.blocks.bounds is not None else None
 
 
-def _words(data: ChunkedArray, places: Ints, number: int) -> Ints:
-    """So many uint32 from each of the places on, which need not be aligned."""
+def _read_uint32(data: ChunkedArray, places: Ints, number: int) -> Ints:
+    """Read a ``number`` of uint32 from each of the places on, which need not be aligned."""
     found = data.take(places, places + 4 * number).values
     return found.view("<u4").astype(np.int64).reshape(len(places), number)
 
 
-def _unpacked(shard: Shard) -> Array:
-    """Memory is taken as the bytes come, and hardly beyond what the index says."""
+def _unpacked(shard: MdsShard) -> Array:
+    """Fetch and decompress a shard, taking memory as bytes come, and hardly more than is listed."""
     file = shard.file
     with reading(file.name):
         if file.remote is None:

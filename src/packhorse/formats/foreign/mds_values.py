@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from packhorse.messages import count, show
 from packhorse.sources.columns import Column, NonNumericValues, UntypedNumbers
+from packhorse.sources.schema import BYTES, OBJECT, TEXT
 from packhorse.util.arrays import Array, Ragged, offsets_of
 
 _TYPES = {
@@ -26,36 +27,45 @@ _NAMED = {dtype.name: dtype for dtype in _TYPES.values()}
 
 
 class BadValue(Exception):
-    """The number of a value among those at hand, and what is wrong with it."""
+    """The error for a value that can't be decoded. Its arguments are its number and the reason."""
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """``decode`` takes the bytes of many values. ``size`` is that of each, if all have one."""
+    """The way that the values of one MDS column are written."""
 
     decode: Callable[[Ragged], Column]
+    """The function that makes a column of the bytes of many values."""
+    dtype: np.dtype[Any] | None = None
+    ndim: int | None = None
+    """The number of axes of a value. It and ``dtype`` are None where each value states its own."""
     size: int | None = None
+    """The number of bytes of each value, if all have the same."""
 
 
 def encoding_of(name: str) -> Encoding | None:
-    """An encoding by the name that an index gives it, unless it is unknown or would run code."""
+    """Return the encoding that an index names, or None if it is unknown or would run code."""
     if name in _NAMED or name == "int":
         dtype = _NAMED.get(name, _NAMED["int64"])
-        return Encoding(lambda cells: UntypedNumbers(cells.values.view(dtype)), dtype.itemsize)
+        return Encoding(
+            lambda cells: UntypedNumbers(cells.values.view(dtype)), dtype, 0, dtype.itemsize
+        )
     kind, *details = name.split(":")
     if kind != "ndarray":
-        return Encoding(_VARIABLE[name]) if name in _VARIABLE else None
+        return _VARIABLE.get(name)
     if len(details) > 2 or (details and details[0] not in _NAMED):
         return None
     if len(details) < 2:
-        return Encoding(partial(_arrays, _NAMED[details[0]] if details else None))
+        stated = _NAMED[details[0]] if details else None
+        return Encoding(partial(_arrays, stated), stated)
     sides, dtype = details[1].replace(" ", "").split(","), _NAMED[details[0]]
     if len(sides) > 32 or not all(side.isdecimal() and len(side) < 11 for side in sides):
         return None
     shape = tuple(map(int, sides))
-    size = math.prod(shape) * dtype.itemsize
-    return (
-        Encoding(lambda cells: cells.values.view(dtype).reshape(-1, *shape), size) if size else None
+    if not (size := math.prod(shape) * dtype.itemsize):
+        return None
+    return Encoding(
+        lambda cells: cells.values.view(dtype).reshape(-1, *shape), dtype, len(shape), size
     )
 
 
@@ -64,6 +74,7 @@ def _bytes(cells: Ragged) -> list[bytes]:
 
 
 def _each(decode: Callable[[bytes], Any], cells: Ragged) -> list[Any]:
+    """Decode values one at a time, and say which of them is bad."""
     values = []
     for number, data in enumerate(_bytes(cells)):
         try:
@@ -84,7 +95,7 @@ def _texts(cells: Ragged) -> Column:
 
 
 def _arrays(dtype: np.dtype[Any] | None, cells: Ragged) -> Column:
-    """Arrays that say their own shape. Flat ones of one type, such as token ids, are ragged rows."""
+    """Decode arrays that state their own shape. Flat ones of one type, such as ids, become ragged."""
     data, starts, sizes = cells.values, cells.offsets[:-1], cells.lengths()
     head = int(dtype is None)
     if len(cells) and sizes.min() > head + 1:
@@ -105,6 +116,7 @@ def _arrays(dtype: np.dtype[Any] | None, cells: Ragged) -> Column:
 
 
 def _array(dtype: np.dtype[Any] | None, data: bytes) -> Array:
+    """Decode one array: its type unless that is known, its shape's form, its shape, its values."""
     at = int(dtype is None)
     if len(data) <= at or (dtype is None and data[0] not in _TYPES):
         raise ValueError(f"expected an array's type and shape, found {show(data[:8])}")
@@ -118,6 +130,7 @@ def _array(dtype: np.dtype[Any] | None, data: bytes) -> Array:
 
 
 def _image(data: bytes) -> Any:
+    """Decode an image that is written as its width, its height, its mode and its raw pixels."""
     from PIL import Image
 
     width, height, letters = struct.unpack_from("<III", data)
@@ -131,7 +144,7 @@ def _image(data: bytes) -> Any:
 
 
 def _items(skipped: int, decode: Callable[[bytes], Any], data: bytes) -> list[Any]:
-    """After some unused bytes: the number of items, the size of each, and the items."""
+    """Decode a list: ``skipped`` unused bytes, the number of items, each one's size, and the items."""
     (number,) = struct.unpack_from("<I", data, skipped)
     first = skipped + 4 + 4 * number
     edges = (first + offsets_of(np.frombuffer(data, "<u4", number, skipped + 4))).tolist()
@@ -147,15 +160,23 @@ def _decimal(data: bytes) -> decimal.Decimal:
         raise ValueError(f"expected a decimal number, found {show(data)}") from None
 
 
-_VARIABLE: dict[str, Callable[[Ragged], Column]] = {
-    **dict.fromkeys(("bytes", "jpeg", "png"), lambda cells: NonNumericValues(_bytes(cells))),
-    **dict.fromkeys(("jpeg_array", "jpegarray"), partial(_each, partial(_items, 0, bytes))),
-    **dict.fromkeys(("list[jpeg]", "list[png]"), partial(_each, partial(_items, 4, bytes))),
-    "list[pil]": partial(_each, partial(_items, 4, _image)),
-    "pil": partial(_each, _image),
-    "str": _texts,
-    "json": partial(_each, lambda data: json.loads(data.decode())),
-    "str_int": partial(_each, int),
-    "str_float": lambda cells: UntypedNumbers(np.array(_each(float, cells), np.float64)),
-    "str_decimal": partial(_each, _decimal),
+def _floats(cells: Ragged) -> Column:
+    return UntypedNumbers(np.array(_each(float, cells), np.float64))
+
+
+_RAW = Encoding(lambda cells: NonNumericValues(_bytes(cells)), BYTES, 0)
+_RAW_ARRAY = Encoding(partial(_each, partial(_items, 0, bytes)), BYTES, 1)
+_RAW_LIST = Encoding(partial(_each, partial(_items, 4, bytes)), BYTES, 1)
+_VARIABLE = {
+    **dict.fromkeys(("bytes", "jpeg", "png"), _RAW),
+    **dict.fromkeys(("jpeg_array", "jpegarray"), _RAW_ARRAY),
+    **dict.fromkeys(("list[jpeg]", "list[png]"), _RAW_LIST),
+    "list[pil]": Encoding(partial(_each, partial(_items, 4, _image)), OBJECT, 1),
+    "pil": Encoding(partial(_each, _image), OBJECT, 2),
+    "str": Encoding(_texts, TEXT, 0),
+    "json": Encoding(partial(_each, lambda data: json.loads(data.decode()))),
+    "str_int": Encoding(partial(_each, int), _NAMED["int64"], 0),
+    "str_float": Encoding(_floats, _NAMED["float64"], 0),
+    "str_decimal": Encoding(partial(_each, _decimal), OBJECT, 0),
 }
+"""The encodings whose values differ in size, other than arrays."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from packhorse.errors import DataError
 from packhorse.formats.foreign import indexes
-from packhorse.formats.foreign.base import damaged, mapped, sampled
+from packhorse.formats.foreign.base import damaged, mapped, sample_files
 from packhorse.formats.foreign.megatron_write import HEADER, MAGIC, TYPES, pair_paths
 from packhorse.formats.foreign.tokens import TokenFiles, one_type
 from packhorse.formats.options import FoundData
@@ -25,8 +25,8 @@ LENGTHS, MODES = "sequence_lengths", "sequence_modes"
 _AT_ONCE = 1 << 17
 
 
-class _Pair:
-    """The index's three or four arrays, as views. ``ends`` checks what they hold."""
+class _FilePair:
+    """One ``.bin`` and its ``.idx``, as views of their arrays. ``ends`` checks the index's entries."""
 
     def __init__(self, data: File, index: File, by_sequence: bool) -> None:
         self._data, self._index = data, index
@@ -61,6 +61,7 @@ class _Pair:
         self.ids = mapped(data).view(kind)
 
     def _check_ends(self, width: int) -> None:
+        """Refuse an index that does not cover all its sequences, or all of the ``.bin``."""
         firsts, sequences = self._firsts, len(self.lengths)
         if firsts is not None and (firsts[0] != 0 or firsts[-1] != sequences):
             raise DataError(
@@ -78,11 +79,11 @@ class _Pair:
             )
 
     def firsts(self, rows: Ints) -> Ints:
-        """The first sequence of each row."""
+        """Return the first sequence of each row."""
         return rows if self._firsts is None else self._firsts[rows]
 
     def ends(self, start: int) -> Ints:
-        """Where some rows end in the file, in tokens."""
+        """Return the token at which each of a run of rows from ``start`` ends, after checking them."""
         firsts = self.firsts(np.arange(start, min(start + _AT_ONCE, self.rows) + 1))
         sequences = len(self.lengths)
         if (bad := (firsts[1:] < firsts[:-1]) | (firsts[1:] > sequences)).any():
@@ -105,7 +106,7 @@ class _Pair:
         return self._starts(firsts[1:]) // self.ids.itemsize
 
     def _starts(self, sequences: Ints) -> Ints:
-        """Ascending sequences' first bytes. The one after the last begins where the file ends."""
+        """Return ascending sequences' first bytes. The one after the last begins at the file's end."""
         starts = np.full(len(sequences), self._data.size)
         known = int(np.searchsorted(sequences, len(self.lengths)))
         starts[:known] = self._pointers[sequences[:known]]
@@ -113,7 +114,10 @@ class _Pair:
 
 
 class Megatron(TokenFiles):
-    """A row is a document, however many sequences it has, or with ``by_sequence`` one of those."""
+    """The source for Megatron's pairs of files.
+
+    A row is a document, however many sequences it has, or with ``by_sequence`` one of those.
+    """
 
     format = "megatron"
 
@@ -126,7 +130,7 @@ class Megatron(TokenFiles):
     ) -> None:
         self.arguments = label, pairs, wanted, by_sequence
         self._indexes, self._by_sequence = [index for _, index in pairs], by_sequence
-        self._pairs = [_Pair(*pair, by_sequence) for pair in pairs]
+        self._pairs = [_FilePair(*pair, by_sequence) for pair in pairs]
         modal = {pair.modes is not None for pair in self._pairs if len(pair.lengths)}
         if len(modal) > 1 and list(wanted or ()) != [TOKENS]:
             raise DataError(
@@ -142,6 +146,7 @@ class Megatron(TokenFiles):
         )
 
     def _ends(self, before: Ints) -> Ints:
+        """Find the offsets of all rows. ``before`` is how many tokens precede each file."""
         steps = [
             (number, start)
             for number, pair in enumerate(self._pairs)
@@ -157,7 +162,7 @@ class Megatron(TokenFiles):
         return indexes.offsets_by(step, len(steps), self.label, key)
 
     def contents(self) -> object:
-        return sampled(self.files), sampled(self._indexes), self._by_sequence
+        return sample_files(self.files), sample_files(self._indexes), self._by_sequence
 
     @property
     def key(self) -> str:
@@ -176,10 +181,10 @@ class Megatron(TokenFiles):
         files, back = by_block(self.bounds, rows)
         values: list[Array] = [np.empty(0, np.int32)]
         counts = [np.empty(0, np.int64)]
-        for number, own in files:
+        for number, within in files:
             pair = self._pairs[number]
-            firsts = pair.firsts(own)
-            counts.append(pair.firsts(own + 1) - firsts)
+            firsts = pair.firsts(within)
+            counts.append(pair.firsts(within + 1) - firsts)
             every = pair.lengths if name == LENGTHS or pair.modes is None else pair.modes
             values.append(every[runs(firsts, counts[-1])])
         found = Ragged(np.concatenate(values), offsets_of(np.concatenate(counts)))
@@ -187,13 +192,13 @@ class Megatron(TokenFiles):
 
 
 def open_megatron(found: FoundData, *, rows: str | None) -> Megatron:
-    """The source for files of which each ``.bin`` is followed by its ``.idx``."""
+    """Open Megatron's files, of which each ``.bin`` is followed by its ``.idx``."""
     checks.one_of("rows", rows, (None, "document", "sequence"))
     pairs = list(zip(found.files[::2], found.files[1::2], strict=True))
     return Megatron(found.label, pairs, found.columns, rows == "sequence")
 
 
 def open_prefix(prefix: Path) -> Megatron:
-    """The documents of the one pair that a prefix names."""
+    """Open the documents of the one pair that a prefix names."""
     data, index = (find(str(path)) for path in pair_paths(prefix))
     return Megatron(printable(prefix), [(data, index)], None, by_sequence=False)

@@ -1,4 +1,4 @@
-"""Token ids as Megatron's ``PREFIX.bin`` and ``PREFIX.idx``, with one sequence a document."""
+"""Writing token ids as Megatron's ``PREFIX.bin`` and ``PREFIX.idx``, with one sequence a document."""
 
 import os
 import shutil
@@ -34,7 +34,7 @@ _AT_ONCE = 1 << 22
 
 
 def pair_paths(prefix: str | os.PathLike[str]) -> tuple[Path, Path]:
-    """The ``.bin`` and the ``.idx`` that a prefix, or either of them, names."""
+    """Return the ``.bin`` and the ``.idx`` that a prefix, or either of them, names."""
     name = os.fspath(prefix)
     name = name[:-4] if name.endswith((".bin", ".idx")) else name
     return Path(name + ".bin"), Path(name + ".idx")
@@ -68,6 +68,7 @@ def write_megatron(source: Source, prefix: Path, *, overwrite: bool) -> None:
 
 
 def _stage(source: Source, folder: Path) -> None:
+    """Write both files in a temporary folder, widening the ids' type whenever one does not fit."""
     kind = _type_for((source.info.vocabulary.size or 1) - 1)
     with writing(folder.parent):
         (folder / "bin").touch()
@@ -95,10 +96,10 @@ def _stage(source: Source, folder: Path) -> None:
 
 
 def _documents(source: Source) -> Iterator[tuple[Ints, Array, float]]:
-    """Some documents at a time: their lengths, their ids end to end, and the share that is done."""
+    """Yield some documents at a time: their lengths, their ids end to end, and the share done."""
     if (runs := contiguous_tokens(source)) is not None:
         _check_columns(source.schema.names)
-        if _MASK not in source.schema.names:
+        if _MASK not in source.schema:
             for start in range(0, len(runs), PASS_ROWS):
                 rows = np.arange(start, min(start + PASS_ROWS, len(runs)))
                 lengths = sound_lengths(runs, rows)
@@ -118,6 +119,7 @@ def _documents(source: Source) -> Iterator[tuple[Ints, Array, float]]:
 
 
 def _runs_in(source: Source, table: pa.Table) -> Ragged:
+    """Return a table's token ids, and refuse them if its attention mask shows padding."""
     used = table.select([name for name in (TOKENS, _MASK) if name in table.column_names])
     used = conform(used, common_schema([used.schema]))
     has_ids = TOKENS in used.column_names
@@ -164,6 +166,7 @@ def _append(path: Path, array: Array) -> None:
 
 
 def _widen(folder: Path, old: np.dtype[Any], new: np.dtype[Any]) -> None:
+    """Write the ids so far again in a wider type."""
     with open(folder / "bin", "rb") as narrow, open(folder / "wide", "wb") as wide:
         while data := narrow.read(_AT_ONCE * old.itemsize):
             wide.write(np.frombuffer(data, old).astype(new).data)
@@ -171,31 +174,32 @@ def _widen(folder: Path, old: np.dtype[Any], new: np.dtype[Any]) -> None:
 
 
 def _write_index(file: IO[bytes], documents: Ints, kind: np.dtype[Any]) -> None:
-    total = sum(int(_sequences_in(some).sum()) for some in _pieces(documents))
+    """Write the index for documents of some lengths: sequences' lengths, their bytes, documents."""
+    total = sum(int(_sequence_counts(some).sum()) for some in _pieces(documents))
     code = next(code for code, name in TYPES.items() if kind == name)
     file.write(HEADER.pack(MAGIC, 1, code, total, len(documents) + 1))
     for some in _pieces(documents):
-        file.write(_sequences(some).astype("<i4").data)
+        file.write(_sequence_lengths(some).astype("<i4").data)
     done = 0
     for some in _pieces(documents):
-        starts = done + offsets_of(_sequences(some))
+        starts = done + offsets_of(_sequence_lengths(some))
         file.write((starts[:-1] * kind.itemsize).astype("<i8").data)
         done = int(starts[-1])
     file.write(bytes(8))
     done = 0
     for some in _pieces(documents):
-        ends = done + np.cumsum(_sequences_in(some))
+        ends = done + np.cumsum(_sequence_counts(some))
         file.write(ends.astype("<i8").data)
         done = int(ends[-1])
 
 
-def _sequences_in(documents: Ints) -> Ints:
-    """A sequence's length is an int32, so a longer document takes several."""
+def _sequence_counts(documents: Ints) -> Ints:
+    """Count each document's sequences. Their lengths are int32, so a longer document takes several."""
     return np.maximum(1, -(-documents // _LONGEST_SEQUENCE))
 
 
-def _sequences(documents: Ints) -> Ints:
-    counts = _sequences_in(documents)
+def _sequence_lengths(documents: Ints) -> Ints:
+    counts = _sequence_counts(documents)
     lengths = np.full(counts.sum(), _LONGEST_SEQUENCE)
     lengths[np.cumsum(counts) - 1] = documents - (counts - 1) * _LONGEST_SEQUENCE
     return lengths

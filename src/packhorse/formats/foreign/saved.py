@@ -11,10 +11,17 @@ import pyarrow as pa
 from pyarrow import types
 
 from packhorse.errors import DataError, PipelineError
-from packhorse.formats.arrow import chosen
+from packhorse.formats.arrow import columns_to_read
 from packhorse.formats.foreign import indexes
-from packhorse.formats.foreign.base import ForeignSource, damaged, json_in, mapped, sampled, within
-from packhorse.formats.foreign.schema_samples import SchemaSamples, after
+from packhorse.formats.foreign.base import (
+    ForeignSource,
+    checked_name,
+    damaged,
+    mapped,
+    read_json,
+    sample_files,
+)
+from packhorse.formats.foreign.schema_samples import SchemaSamples, without_samples
 from packhorse.formats.options import FoundData
 from packhorse.io.file import File, find
 from packhorse.messages import listing, printable, show
@@ -38,33 +45,33 @@ class _DataFile(msgspec.Struct):
     filename: str
 
 
-class _State(msgspec.Struct):
+class _StateFile(msgspec.Struct):
     files: list[_DataFile] = msgspec.field(name="_data_files")
     indices: list[Any] | None = msgspec.field(name="_indices_data_files", default=None)
 
 
-class _Info(msgspec.Struct):
+class _InfoFile(msgspec.Struct):
     features: dict[str, Any] | None = None
 
 
-class _Splits(msgspec.Struct):
+class _SplitsFile(msgspec.Struct):
     splits: list[str]
 
 
 def open_saved(data: FoundData) -> "SavedDataset":
-    """The rows of some folders, each of a Dataset or of a DatasetDict."""
+    """Open some folders, each of which holds a Dataset or a DatasetDict."""
     label, wanted = data.label, data.columns
     files: list[File] = []
     features: list[tuple[list[str] | None, dict[str, list[Any]]]] = []
     for folder in (_split_of(folder, data.split) for folder in data.paths):
         index, info = find(os.path.join(folder, STATE)), find(os.path.join(folder, INFO))
-        state = json_in(index, _State)
+        state = read_json(index, _StateFile)
         if state.indices:
             raise DataError(
                 f"{printable(index.name)} chooses its rows by indices, as an old release of datasets "
                 "did. Load it and save it again."
             )
-        names = [within(index, each.filename) for each in state.files]
+        names = [checked_name(index, each.filename) for each in state.files]
         if len(set(names)) < len(names):
             raise damaged(index, "it lists a file twice")
         files += [find(os.path.join(folder, name)) for name in names]
@@ -80,20 +87,21 @@ def open_saved(data: FoundData) -> "SavedDataset":
 
 
 def _split_of(folder: str, split: str | None) -> str:
+    """Return the folder of a DatasetDict's split, or a Dataset's folder as it is."""
     if not os.path.isfile(path := os.path.join(folder, SPLITS)):
         if split is not None:
             raise PipelineError(f"{printable(folder)} has no splits, so leave out split=.")
         return folder
-    known = json_in(index := find(path), _Splits).splits
+    known = read_json(index := find(path), _SplitsFile).splits
     if split not in known and (split is not None or len(known) != 1):
         problem = "needs split=" if split is None else f"has no split {show(split)}"
         raise DataError(f"{printable(folder)} {problem}. Its splits are: {listing(known)}.")
-    return os.path.join(folder, within(index, split or known[0]))
+    return os.path.join(folder, checked_name(index, split or known[0]))
 
 
 def _features_in(info: File) -> tuple[list[str] | None, dict[str, list[Any]]]:
-    """The columns, and the names of the classes of those that have them."""
-    features = json_in(info, _Info).features
+    """Read the names of the columns, and the names of the classes of those that have them."""
+    features = read_json(info, _InfoFile).features
     classes: dict[str, Any] = {}
     for name, feature in (features or {}).items():
         kind, names = map((feature if isinstance(feature, dict) else {}).get, ("_type", "names"))
@@ -108,7 +116,10 @@ def _features_in(info: File) -> tuple[list[str] | None, dict[str, list[Any]]]:
 
 
 class SavedDataset(ForeignSource):
-    """The record batches are views of the files. Opening reads only the head of each."""
+    """The source for folders of ``save_to_disk``, whose record batches are views of the files.
+
+    Opening reads only the head of each batch.
+    """
 
     format = "datasets"
 
@@ -126,7 +137,7 @@ class SavedDataset(ForeignSource):
         for file in files:
             schema, batches = _batches_in(file)
             schemas.append(schema)
-            if features not in (None, sorted(chosen(file, schema.names, None))):
+            if features not in (None, sorted(columns_to_read(file, schema.names, None))):
                 raise damaged(
                     file, f"its columns, {listing(schema.names)}, are not those of {INFO}"
                 )
@@ -141,21 +152,21 @@ class SavedDataset(ForeignSource):
         self.bounds, self._sizes = offsets_of(np.array(counts)), np.array(sizes, np.int64)
         self.firsts = offsets_of(np.fromiter(map(len, self._batches), np.int64))
         self._extended = "extension<arrow." in str(schemas[0].types)
-        self._columns = {n: _Column(self, schemas[0].field(n)) for n in self._names}
+        self._columns = {n: _SavedColumn(self, schemas[0].field(n)) for n in self._names}
 
     def field(self, name: str) -> Field:
         return arrow_field(self._columns[name].field)
 
     def chunks(self, name: str) -> list[pa.Array]:
-        """One column of every record batch."""
+        """Return one column of every record batch."""
         return [_storage(expand_encodings(batch.column(name))) for batch in self._batches]
 
     def batches_of(self, rows: Ints) -> Ints:
-        """The number of each row's record batch."""
+        """Return the number of each row's record batch."""
         return np.searchsorted(self.firsts, rows, side="right") - 1
 
     def contents(self) -> object:
-        return sampled(self.files), self.arguments[-1]
+        return sample_files(self.files), self.arguments[-1]
 
     @property
     def cache_key(self) -> str:
@@ -168,15 +179,15 @@ class SavedDataset(ForeignSource):
     def column(self, name: str, rows: Ints) -> Column:
         return self._columns[name].take(rows)
 
-    def stored(self, rows: Ints, visit: Visit) -> list[tuple[pa.Field, pa.Array]]:
-        return [(column.field, column.gathered(rows)) for column in self._columns.values()]
+    def stored_columns(self, rows: Ints, visit: Visit) -> list[tuple[pa.Field, pa.Array]]:
+        return [(column.field, column.gather(rows)) for column in self._columns.values()]
 
-    def scattered(self, column: str = TOKENS) -> ChunkedSequences | None:
+    def chunked(self, column: str = TOKENS) -> ChunkedSequences | None:
         return self._columns[column].documents if column in self._columns else None
 
 
 def _batches_in(file: File) -> tuple[pa.Schema, list[tuple[pa.RecordBatch, int]]]:
-    """A file's schema, and each record batch that has rows, with its size."""
+    """Return a file's schema, and each record batch that has rows, with its size."""
     data, found = mapped(file), []
     # Arrow takes a stream that stops between two batches for whole.
     if data[-len(_END) :].tobytes() != _END:
@@ -199,8 +210,8 @@ def _batches_in(file: File) -> tuple[pa.Schema, list[tuple[pa.RecordBatch, int]]
     return reader.schema, [(batch, size) for batch, size in found if len(batch)]
 
 
-class _Column:
-    """Each chunk is checked in full before Arrow first follows its offsets."""
+class _SavedColumn:
+    """One column of all record batches. Each chunk is checked before Arrow follows its offsets."""
 
     def __init__(self, source: SavedDataset, field: pa.Field) -> None:
         self._source, self._name = source, field.name
@@ -211,7 +222,7 @@ class _Column:
     def _chunks(self) -> list[pa.Array]:
         return self._source.chunks(self._name)
 
-    def _sound(self, number: int) -> pa.Array:
+    def _checked_chunk(self, number: int) -> pa.Array:
         chunk = self._chunks[number]
         if not self._checked[number]:
             # Text is checked row by row, as a whole chunk of it is far more than a batch needs.
@@ -220,28 +231,32 @@ class _Column:
                 (chunk if bare is None else chunk.view(bare)).validate(full=True)
             except pa.ArrowException as error:
                 first = self._source.firsts[number]
-                raise self._source.fault(first, self._name, f"from here on, {error}") from None
+                raise self._source.value_error(
+                    first, self._name, f"from here on, {error}"
+                ) from None
             self._checked[number] = True
         return chunk
 
     def take(self, rows: Ints) -> Column:
-        """A copy of some rows."""
+        """Copy some rows, in the form that the whole column would give them."""
         if self._name == TOKENS and self.documents is not None:
             return UntypedNumbers(self.documents.take(rows))
         if self._numbers is not None:
             return UntypedNumbers(self._numbers.at(rows))
-        shown = self._witnesses
-        return after(len(shown), self.field, self.gathered(np.concatenate([shown, rows])))
+        samples = self._sample_rows
+        return without_samples(
+            len(samples), self.field, self.gather(np.concatenate([samples, rows]))
+        )
 
-    def gathered(self, rows: Ints) -> pa.Array:
-        """Some rows in their stored form. Those that follow each other are copied as one."""
+    def gather(self, rows: Ints) -> pa.Array:
+        """Copy some rows in their stored form. Rows that follow each other are copied as one."""
         if not len(rows):
             return pa.nulls(0, self.field.type)
         numbers = self._source.batches_of(rows)
         for number in np.unique(numbers[~self._checked[numbers]]).tolist():
-            self._sound(number)
-        apart = (np.diff(rows) != 1) | (np.diff(numbers) != 0)
-        cuts = np.concatenate([[0], np.flatnonzero(apart) + 1, [len(rows)]])
+            self._checked_chunk(number)
+        breaks = (np.diff(rows) != 1) | (np.diff(numbers) != 0)
+        cuts = np.concatenate([[0], np.flatnonzero(breaks) + 1, [len(rows)]])
         numbers = numbers[cuts[:-1]]
         starts = rows[cuts[:-1]] - self._source.firsts[numbers]
         chunks = map(self._chunks.__getitem__, numbers.tolist())
@@ -257,12 +272,13 @@ class _Column:
         return json_of(array, self._given) if self.field.type == JSON else array
 
     def _check_text(self, array: pa.Array, rows: Ints) -> None:
+        """Refuse text that is not UTF-8, and find its row by halving."""
         try:
             array.validate(full=True)
         except pa.ArrowInvalid:
             if len(rows) == 1:
                 how = "expected UTF-8 text, found other bytes"
-                raise self._source.fault(rows[0], self._name, how) from None
+                raise self._source.value_error(rows[0], self._name, how) from None
             self._check_text(array[: len(rows) // 2], rows[: len(rows) // 2])
             self._check_text(array[len(rows) // 2 :], rows[len(rows) // 2 :])
 
@@ -270,11 +286,9 @@ class _Column:
     def _numbers(self) -> ChunkedArray | None:
         """The column, if it has plain numbers and no gap."""
         chunks = self._chunks
-        if not chunks or not (
-            types.is_integer(chunks[0].type) or types.is_floating(chunks[0].type)
-        ):
+        if not chunks or any(chunk.null_count for chunk in chunks):
             return None
-        if any(chunk.null_count for chunk in chunks):
+        if not (types.is_integer(chunks[0].type) or types.is_floating(chunks[0].type)):
             return None
         return ChunkedArray([chunk.to_numpy() for chunk in chunks])
 
@@ -291,7 +305,7 @@ class _Column:
 
         def step(index: int, last: int) -> Ints:
             numbers = range(len(chunks))[index * _BATCHES_AT_ONCE :][:_BATCHES_AT_ONCE]
-            lengths = [_lengths(self._sound(number)) for number in numbers]
+            lengths = [_lengths(self._checked_chunk(number)) for number in numbers]
             return last + offsets_of(np.concatenate(lengths))[1:]
 
         key = (source.key, self._name) if len(source) >= indexes.KEPT_FROM else None
@@ -299,15 +313,16 @@ class _Column:
         return ChunkedSequences([chunk.flatten().to_numpy() for chunk in chunks], offsets)
 
     @cached_property
-    def _witnesses(self) -> Ints:
+    def _sample_rows(self) -> Ints:
+        """A few rows that show every gap and every uneven axis, if the column holds numbers."""
         kind, seen, rows = self.field.type, SchemaSamples(), []
         while _is_list(kind):
             kind = kind.value_type
         for number in range(len(self._chunks) if is_number(kind) else 0):
-            chunk = self._sound(number)
+            chunk = self._checked_chunk(number)
             facts = list(_facts(chunk))
             for row in range(len(chunk)):
-                if not seen.lack(facts):
+                if not seen.is_new(facts):
                     break
                 if seen.admit(_facts(chunk.slice(row, 1))):
                     rows.append(self._source.firsts[number] + row)
@@ -329,7 +344,7 @@ def _lengths(lists: pa.Array) -> Array:
 
 
 def _facts(array: pa.Array) -> Iterator[tuple[str, int]]:
-    """On each axis: whether there is a gap, and the shortest and the longest list."""
+    """Yield for each axis whether there is a gap, and the lengths of the shortest and longest list."""
     axis = 0
     while len(array):
         if array.null_count:

@@ -1,7 +1,7 @@
 """WebDataset tars that are read in any order, through an index of their members in the cache.
 
 The index has a row for each of theirs: the key, the file, and for each field a start and a size.
-The few rows that are witnesses of a field also have their facts.
+The few rows that are schema samples of a field also have their facts.
 """
 
 import json
@@ -17,32 +17,43 @@ import pyarrow.compute as pc
 
 from packhorse.errors import DataError, PipelineError
 from packhorse.formats import tar
-from packhorse.formats.foreign.base import ForeignSource, Maps, can_map, damaged, sampled
+from packhorse.formats.foreign.base import (
+    ForeignSource,
+    MappedFiles,
+    can_map,
+    damaged,
+    sample_files,
+)
 from packhorse.formats.foreign.indexes import index_of
-from packhorse.formats.foreign.schema_samples import SchemaSamples, after
+from packhorse.formats.foreign.schema_samples import SchemaSamples, without_samples
 from packhorse.formats.options import FoundData
 from packhorse.formats.tarfile_internals import TarReader
 from packhorse.io.file import File, check_unchanged, reading, unreadable
 from packhorse.messages import printable, show
 from packhorse.sources.columns import Column, NonNumericValues
+from packhorse.sources.schema import BYTES, TEXT, Field
 from packhorse.sources.stored import StoreSource
 from packhorse.sources.visit import Visit
 from packhorse.store import manifest as mf
 from packhorse.store import revisions
 from packhorse.store.layout import single
 from packhorse.store.parts import Part, Position
-from packhorse.store.read import Store
 from packhorse.store.types import concat
 from packhorse.store.values import to_arrow
 from packhorse.util.arrays import Ints
 
 _START, _SIZE, _FACTS = "start of ", "size of ", "facts of "
 _ROWS_A_PART = 1 << 13
+_DTYPES: dict[str, np.dtype[Any]] = {"text": TEXT, "bytes": BYTES, "int": np.dtype(np.int64)}
+"""The type of each kind of field whose name alone shows it."""
 _read_facts = msgspec.json.Decoder(list[tuple[str, int]]).decode
 
 
 class Tars(ForeignSource):
-    """Has the rows that ``Tar`` gives. ``limit`` is the most that one may take."""
+    """The source that reads tars in place, with the same rows as ``Tar`` gives.
+
+    ``limit`` is the most bytes that one row may take.
+    """
 
     format = "tar"
 
@@ -50,11 +61,9 @@ class Tars(ForeignSource):
         self, label: str, files: list[File], wanted: Sequence[str] | None, limit: int
     ) -> None:
         self.arguments = label, files, wanted, limit
-        self.files, self._maps = files, Maps(files)
+        self.files, self._maps = files, MappedFiles(files)
         parts = partial(index_parts, label, files, limit)
-        self._use(label, index_of(label, (self.key, limit, revisions.TAR_INDEX), parts), wanted)
-
-    def _use(self, label: str, index: Store, wanted: Sequence[str] | None) -> None:
+        index = index_of(label, (self.key, limit, revisions.TAR_INDEX), parts)
         self._index, self._keys = index, StoreSource(index).column_data("key")
         fields = [n.removeprefix(_START) for n in index.schema.names if n.startswith(_START)]
         super().__init__(label, self.files, [tar.KEY, *fields], wanted)
@@ -64,15 +73,19 @@ class Tars(ForeignSource):
             for name in self._names
             if name != tar.KEY
         }
-        self._witnesses: dict[str, list[Any]] = {}
+        self._samples: dict[str, list[Any]] = {}
 
     def _numbers(self, name: str) -> Ints:
-        """A column of the index. A store has 0 where a value is missing, and no member starts there."""
+        """Return a column of the index. A missing value is 0 there, and no member starts at 0."""
         column = self._index.column(name)
         return np.frombuffer(column.buffers()[1], np.int64, len(column))
 
+    def field(self, name: str) -> Field:
+        dtype = TEXT if name == tar.KEY else _DTYPES.get(tar.kind_of(name))
+        return Field(name) if dtype is None else Field(name, dtype=dtype, ndim=0)
+
     def contents(self) -> object:
-        return sampled(self.files)
+        return sample_files(self.files)
 
     def sizes(self, rows: Ints) -> Ints:
         return sum((sizes[rows] for _, sizes in self._spans.values()), np.full(len(rows), 64))
@@ -82,9 +95,9 @@ class Tars(ForeignSource):
             return self._keys.take(rows)
         if tar.kind_of(name) in ("text", "bytes"):
             return NonNumericValues(self._values(name, rows))
-        return after(len(self._shown(name)), *self._with_witnesses(name, rows))
+        return without_samples(len(self._sample_values(name)), *self._with_samples(name, rows))
 
-    def stored(self, rows: Ints, visit: Visit) -> list[tuple[pa.Field, pa.Array]]:
+    def stored_columns(self, rows: Ints, visit: Visit) -> list[tuple[pa.Field, pa.Array]]:
         columns = []
         for name in self._names:
             if name == tar.KEY:
@@ -93,12 +106,13 @@ class Tars(ForeignSource):
                 wide = pa.large_string() if kind == "text" else pa.large_binary()
                 array = pa.array(self._values(name, rows), wide)
             else:
-                array = self._with_witnesses(name, rows)[1][len(self._shown(name)) :]
+                array = self._with_samples(name, rows)[1][len(self._sample_values(name)) :]
             columns.append((pa.field(name, array.type), array))
         return columns
 
-    def _with_witnesses(self, name: str, rows: Ints) -> tuple[pa.Field, pa.Array]:
-        values = self._shown(name) + self._values(name, rows)
+    def _with_samples(self, name: str, rows: Ints) -> tuple[pa.Field, pa.Array]:
+        """Read some rows of a field after its schema samples, so that they get the column's type."""
+        values = self._sample_values(name) + self._values(name, rows)
         try:
             arrays = [to_arrow(name, values)]
         except DataError:  # Arrays of several types, or with gaps, which a store would widen.
@@ -106,9 +120,9 @@ class Tars(ForeignSource):
         table = concat([pa.table({name: array}) for array in arrays])
         return table.field(0), single(table[0])
 
-    def _shown(self, name: str) -> list[Any]:
-        """The values of a field's witnesses."""
-        if name not in self._witnesses:
+    def _sample_values(self, name: str) -> list[Any]:
+        """Return the values of a field's schema samples, and None too if any row lacks the field."""
+        if name not in self._samples:
             column, seen = self._index.validated_column(_FACTS + name), SchemaSamples()
             rows = pc.indices_nonzero(column.is_valid())
             found = zip(rows.to_pylist(), column.take(rows).to_pylist(), strict=True)
@@ -117,8 +131,8 @@ class Tars(ForeignSource):
             except (msgspec.DecodeError, TypeError) as error:
                 raise mf.damaged(self._index.folder, error) from None
             gap = [None] * bool(self._index.column(_START + name).null_count)
-            self._witnesses[name] = self._values(name, np.array(needed, np.int64)) + gap
-        return self._witnesses[name]
+            self._samples[name] = self._values(name, np.array(needed, np.int64)) + gap
+        return self._samples[name]
 
     def _values(self, name: str, rows: Ints) -> list[Any]:
         starts, sizes = (each[rows].tolist() for each in self._spans[name])
@@ -136,7 +150,7 @@ class Tars(ForeignSource):
 
 
 def open_tars(found: FoundData) -> Tars | None:
-    """The source that reads tars in place, if all of them are plain files on a disk."""
+    """Open tars in place if all are plain files on a disk, or else return None."""
     if (other := next((file for file in found.files if not can_map(file)), None)) is None:
         return Tars(found.label, found.files, found.columns, found.options.max_row_bytes)
     if found.options.refuses_cache:
@@ -148,7 +162,7 @@ def open_tars(found: FoundData) -> Tars | None:
 
 
 def index_parts(label: str, files: list[File], limit: int, position: Position) -> Iterator[Part]:
-    """The index from a file on. A position is a file, and the rows of it that are done."""
+    """Yield the parts of the index. A position is a file, and the rows of it that are done."""
     first, done = position or (0, 0)
     rows: list[dict[str, Any]] = []
     seen: dict[str, SchemaSamples] = {}
@@ -165,6 +179,8 @@ def index_parts(label: str, files: list[File], limit: int, position: Position) -
 
 
 def _rows_of(file: File, limit: int, seen: dict[str, SchemaSamples]) -> Iterator[dict[str, Any]]:
+    """Yield the index's row for each row of a tar. ``seen`` has each field's schema samples so far."""
+
     def entry(archive: TarReader, member: tarfile.TarInfo, name: str) -> dict[str, Any]:
         if member.issparse():
             raise DataError(
@@ -191,7 +207,7 @@ def _rows_of(file: File, limit: int, seen: dict[str, SchemaSamples]) -> Iterator
 
 
 def _facts(file: File, name: str, data: bytes) -> list[tuple[str, int]]:
-    """What decides the type of a value's column. A value with a fault is refused when it is read."""
+    """Return what decides the type of a value's column. A bad value is refused only when it is read."""
     try:
         value = tar.value_of(file, 0, name, data)
     except DataError:

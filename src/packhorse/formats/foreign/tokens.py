@@ -17,7 +17,7 @@ from packhorse.util.arrays import TOKENS, Array, Ints
 
 
 class TokenFiles(ForeignSource):
-    """``documents`` is the column ``input_ids``."""
+    """The base class of sources whose column ``input_ids`` is their mapped ``documents``."""
 
     documents: ChunkedSequences
     dtype: np.dtype[Any]
@@ -28,7 +28,7 @@ class TokenFiles(ForeignSource):
     def field(self, name: str) -> Field:
         return Field(name, dtype=self.dtype if name == TOKENS else np.dtype(np.int32), ndim=1)
 
-    def scattered(self, column: str = TOKENS) -> ChunkedSequences | None:
+    def chunked(self, column: str = TOKENS) -> ChunkedSequences | None:
         return self.documents if column == TOKENS and column in self._names else None
 
     def sizes(self, rows: Ints) -> Ints:
@@ -41,7 +41,7 @@ def is_token_file(source: Source) -> bool:
 
 
 def one_type(files: Sequence[File], ids: Sequence[Array]) -> np.dtype[Any]:
-    """The type that the ids of all the files have."""
+    """Return the type of the ids, and refuse files that differ in it."""
     for file, some in zip(files, ids, strict=True):
         if some.dtype != ids[0].dtype:
             raise DataError(

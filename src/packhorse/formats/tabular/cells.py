@@ -1,4 +1,4 @@
-"""Cells of text as numbers or truth values, where that loses nothing."""
+"""Converting cells of text to numbers or truth values, where that loses nothing."""
 
 import functools
 import re
@@ -21,8 +21,8 @@ _SPACES = " \t\xa0"
 
 
 @dataclass(frozen=True)
-class Reading:
-    """One way to read a column: a key of ``TYPES``, and the decimal mark.
+class CellType:
+    """One way to read a column's cells: a key of ``TYPES``, and the decimal mark.
 
     Unless it is ``declared``, a number whose spelling matters is no number: one with a leading zero,
     with too many digits to keep, or a telephone number. A ``plain`` one has nothing but digits, a
@@ -35,7 +35,7 @@ class Reading:
     plain: bool = False
 
     def read(self, cells: pa.Array, markers: Collection[str]) -> pa.Array | None:
-        """The cells' values, or None if one has no value of this kind. Empty cells are missing."""
+        """Return the cells' values, or None if one is not of this kind. Empty cells are missing."""
         if self.kind == "string":
             return cells
         # A cast does not stop at its first failure, and each failure is slow.
@@ -45,14 +45,15 @@ class Reading:
             values = _cast(cells, self.kind)
             if values is not None:
                 return values
-        cells = without(pc.utf8_trim(cells, _SPACES), ["", *markers])
+        cells = null_markers(pc.utf8_trim(cells, _SPACES), ["", *markers])
         if self.kind == "bool":
             truths = pc.index_in(pc.ascii_lower(cells), pa.array(["false", "true"], cells.type))
             return truths.cast(pa.bool_()) if truths.null_count == cells.null_count else None
         values = _cast(cells, self.kind) if self.mark == "." else None
-        return values if values is not None or self.plain else self._spelled(cells)
+        return values if values is not None or self.plain else self._read_spelled(cells)
 
-    def _spelled(self, cells: pa.Array) -> pa.Array | None:
+    def _read_spelled(self, cells: pa.Array) -> pa.Array | None:
+        """Read numbers that may have separators of thousands, a plus or a decimal comma."""
         if not pc.all(pc.match_substring_regex(cells, self._pattern), min_count=0).as_py():
             return None
         other = "," if self.mark == "." else "."
@@ -68,6 +69,7 @@ class Reading:
 
     @functools.cached_property
     def _pattern(self) -> str:
+        """The regular expression for every spelling of a number that this type accepts."""
         mark, other = (r"\.", ",") if self.mark == "." else (",", r"\.")
         gap = f"({other}|['\xa0\u202f’{' ' * self.declared}])"
         grouped = rf"[1-9]\d?\d?({gap}\d\d\d)+" + r"|[1-9]\d?(,\d\d)+,\d\d\d" * (self.mark == ".")
@@ -79,8 +81,8 @@ class Reading:
         fraction = rf"({whole}{mark}\d*|{mark}\d+)({power})?|{whole}({power})|(?i:inf|infinity)"
         return f"^([-−]?{whole}|{plus}|[-+−]?({fraction}))$"
 
-    def first_misfit(self, cells: pa.Array, markers: Collection[str]) -> int:
-        """The first cell that can't be read so. There must be one."""
+    def first_mismatch(self, cells: pa.Array, markers: Collection[str]) -> int:
+        """Find the first cell that can't be read as this type. There must be one."""
         low, high = 0, len(cells)
         while high - low > 1:
             middle = (low + high) // 2
@@ -89,8 +91,8 @@ class Reading:
         return low
 
 
-def without(cells: pa.Array, markers: Collection[str | float]) -> pa.Array:
-    """The cells, with the markers made null."""
+def null_markers(cells: pa.Array, markers: Collection[str | float]) -> pa.Array:
+    """Return the cells with the markers made null."""
     marked = pc.is_in(cells, pa.array(markers, cells.type))
     return pc.if_else(marked, None, cells) if marked.true_count else cells
 
@@ -101,7 +103,7 @@ def _has_empty(cells: pa.Array) -> bool:
 
 
 def _cast(cells: pa.Array, kind: str) -> pa.Array | None:
-    """Arrow's own reading, if no cell has a spelling that it is known to pass over."""
+    """Convert cells with Arrow's own cast, unless one has a spelling that it is known to pass over."""
     data, offsets = bytes_in(cells), offsets_in(cells)
     if len(data):
         starts, stops = offsets[:-1] - offsets[0], offsets[1:] - offsets[0]
@@ -120,7 +122,7 @@ def _cast(cells: pa.Array, kind: str) -> pa.Array | None:
 
 
 def is_exact(values: pa.Array) -> bool:
-    """Whether no float among some that Arrow has parsed can have been a marker or a long code."""
+    """Return whether no float that Arrow has parsed can have been a marker or a long code."""
     if values.type != pa.float64() or not len(values):
         return True
     numbers = (values.fill_null(0.0) if values.null_count else values).to_numpy()

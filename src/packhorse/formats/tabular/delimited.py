@@ -1,4 +1,4 @@
-"""CSV and TSV, cut into cells.
+"""Cutting CSV and TSV into cells.
 
 Arrow reads a block whose quotes are regular and whose rows have one width. It would pass over a
 stray quote, and it gives no line numbers, so any other block goes to the strict ``csv`` module.
@@ -6,7 +6,7 @@ stray quote, and it gives no line numbers, so any other block goes to the strict
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -19,9 +19,9 @@ from packhorse.errors import DataError
 from packhorse.formats.base import Block, ParsedBlock
 from packhorse.formats.tabular.cells import is_exact
 from packhorse.formats.tabular.dialect import Dialect, check_first_line, records_of, sniff
-from packhorse.formats.tabular.grid import Grid, Hints, columns_of, tidied
-from packhorse.formats.tabular.header import Extra, Header, Layout, Record, find_layout
-from packhorse.formats.tabular.row_bounds import Rows, joined_line, scan
+from packhorse.formats.tabular.grid import GridReader, NumberHints, columns_of, tidy
+from packhorse.formats.tabular.header import ExtraRows, Header, Record, TableLayout, find_layout
+from packhorse.formats.tabular.row_bounds import RowBounds, find_rows, joined_line
 from packhorse.io.decoding import Decoding, TextBuffer, chunks_of, decode_record, encoding_of
 from packhorse.io.file import File
 from packhorse.messages import byte_size, printable
@@ -33,14 +33,17 @@ _LINE_END = re.compile(rb"\r\n?|\n")
 
 
 @dataclass(frozen=True)
-class Delimited(Grid):
-    """``delimiter`` is None and ``quote`` is "auto" where they are to be found."""
+class Delimited(GridReader):
+    """The reader of the cells of CSV and TSV.
+
+    ``delimiter`` is None and ``quote`` is "auto" where they are to be found.
+    """
 
     decoding: Decoding
     delimiter: str | None
     quote: str | None
     header: Header
-    extra: Extra
+    extra: ExtraRows
     markers: frozenset[str]
 
     unit = "line"
@@ -53,12 +56,12 @@ class Delimited(Grid):
         )
 
     def open(
-        self, file: File, hints: Mapping[str, Hints]
+        self, file: File, hints: Mapping[str, NumberHints]
     ) -> tuple[dict[str, Any], Iterator[Block]]:
         chunks = chunks_of(file, self.decoding)
         text, done, wanted = b"", 0, _SAMPLE_BYTES
         while True:
-            text, done = _extended(text, done, chunks, wanted)
+            text, done = _read_more(text, done, chunks, wanted)
             check_first_line(file.name, text, self.delimiter)
             whole = len(text) <= wanted
             sample = text if whole else text[: _whole_lines(text[:wanted])]
@@ -72,24 +75,30 @@ class Delimited(Grid):
             wanted = min(4 * wanted, self.decoding.max_row_bytes + 1)
         layout = find_layout(file.name, records, self.header, self.extra, self.markers)
         if not layout.names and text.strip():
-            _Reader(file, dialect, layout).strictly(sample, 1, True)  # It names the cause.
+            _BlockCutter(file, dialect, layout).parse_strictly(
+                sample, 1, True
+            )  # It names the cause.
         facts = {
             "encoding": encoding_of(file, self.decoding),
-            **vars(dialect),
+            **asdict(dialect),
             "header_line": layout.header,
             "title_lines": layout.titles,
         }
-        first = min(layout.first, records[-1][0] + 1 + _ends_in(records[-1][1])) if records else 1
+        first = (
+            min(layout.first, records[-1][0] + 1 + _count_line_ends(records[-1][1]))
+            if records
+            else 1
+        )
         rest = chain([(text[_line_start(text, first) :], done)], chunks)
-        doubts = self.quote == "auto" and dialect.quote is not None
-        reader = _Reader(file, dialect, layout, hints.get(dialect.delimiter), doubts)
+        quote_guessed = self.quote == "auto" and dialect.quote is not None
+        reader = _BlockCutter(file, dialect, layout, hints.get(dialect.delimiter), quote_guessed)
         return facts, reader.blocks(rest, first, self.decoding.max_row_bytes)
 
 
-def _extended(
+def _read_more(
     text: bytes, done: int, chunks: Iterator[tuple[bytes, int]], wanted: int
 ) -> tuple[bytes, int]:
-    """The text with more chunks, until it is longer than ``wanted``; and how much is then read."""
+    """Add chunks to some text until it is longer than ``wanted``. Return it, and the bytes read."""
     parts, size = [text], len(text)
     while size <= wanted and (chunk := next(chunks, None)):
         parts.append(chunk[0])
@@ -97,32 +106,35 @@ def _extended(
     return b"".join(parts), done
 
 
-def _ends_in(cells: Sequence[str]) -> int:
+def _count_line_ends(cells: Sequence[str]) -> int:
     return len(_LINE_END.findall(",".join(cells).encode()))
 
 
 def _whole_lines(text: bytes) -> int:
-    """How many bytes are in complete lines. A last carriage return may be half of a line end."""
+    """Count the bytes in complete lines. A last carriage return may be half of a line end."""
     newline = text.rfind(b"\n")
     return max(newline, text.rfind(b"\r", newline + 1, -1)) + 1
 
 
 def _line_start(text: bytes, line: int) -> int:
-    """Where a line begins, counted from 1."""
+    """Return the byte at which a line, counted from 1, begins."""
     ends = (match.end() for match in _LINE_END.finditer(text))
     return next((at for number, at in enumerate(chain([0], ends), 1) if number == line), len(text))
 
 
 @dataclass(frozen=True)
-class _Reader:
+class _BlockCutter:
+    """The reader of the rows below one file's header, once its dialect and its layout are known."""
+
     file: File
     dialect: Dialect
-    layout: Layout
-    hints: Hints | None = None
-    doubts: bool = False
+    layout: TableLayout
+    hints: NumberHints | None = None
+    quote_guessed: bool = False
     """Whether quotes are only taken to stand around values, as the user has not said so."""
 
     def blocks(self, chunks: Iterator[tuple[bytes, int]], line: int, limit: int) -> Iterator[Block]:
+        """Yield blocks of whole rows from text that begins on ``line``. ``limit`` bounds a row."""
         uncut = TextBuffer(limit)
         for chunk, done in chunks:
             if uncut.add(chunk):
@@ -156,23 +168,26 @@ class _Reader:
         )
 
     def _block(self, text: bytes, size: int, line: int, done: int, last: bool) -> tuple[Block, int]:
-        """The block of the complete rows among ``size`` bytes of lines, and how many lines it takes."""
-        rows = scan(text, size, self.dialect)
+        """Return the block of the complete rows in ``size`` bytes of lines, and its number of lines."""
+        rows = find_rows(text, size, self.dialect)
         if rows is None or (last and rows.size < size):
-            records, stop = self.strictly(text[:size], line, last)
+            records, stop = self.parse_strictly(text[:size], line, last)
             size = size if stop is None else _line_start(text, stop - line + 1)
             lines = len(_LINE_END.findall(text, 0, size))
             begins = np.array([at - line for at, cells in records if cells], np.int64)
-            rows = Rows(size, lines, begins, begins[:0])
+            rows = RowBounds(size, lines, begins, begins[:0])
             parse = partial(self._from_records, records, done >= self.file.size)
         else:
-            parse = partial(self._quickly, text, rows, line, done >= self.file.size)
-        return Block(rows.size, done, partial(self._unjoined, text, rows, line, parse)), rows.lines
+            parse = partial(self._parse_with_arrow, text, rows, line, done >= self.file.size)
+        return Block(
+            rows.size, done, partial(self._check_and_parse, text, rows, line, parse)
+        ), rows.lines
 
-    def _unjoined(
-        self, text: bytes, rows: Rows, line: int, parse: Callable[[], ParsedBlock]
+    def _check_and_parse(
+        self, text: bytes, rows: RowBounds, line: int, parse: Callable[[], ParsedBlock]
     ) -> ParsedBlock:
-        width = len(self.layout.names) * self.doubts
+        """Parse a block, unless a guessed quote has joined lines that could each be a row."""
+        width = len(self.layout.names) * self.quote_guessed
         if (joined := joined_line(text, rows, self.dialect.delimiter, width)) is not None:
             raise DataError(
                 f"{printable(self.file.name)}, line {line + joined:,}: a quote runs over several "
@@ -181,7 +196,8 @@ class _Reader:
             )
         return parse()
 
-    def _quickly(self, text: bytes, rows: Rows, line: int, last: bool) -> ParsedBlock:
+    def _parse_with_arrow(self, text: bytes, rows: RowBounds, line: int, last: bool) -> ParsedBlock:
+        """Parse a block with Arrow: with its numbers converted where that is safe, or else as text."""
         names, hints, lines = self.layout.names, self.hints, line + rows.begins
         if hints is not None:
             suspect = rows.spelled
@@ -192,15 +208,16 @@ class _Reader:
             }
             cells = self._read(text, rows, replace(hints, types=types)) if types else None
             if cells is not None and all(map(is_exact, cells)):
-                parsed = tidied(self.file, "line", cells, lines, self.layout)
+                parsed = tidy(self.file, "line", cells, lines, self.layout)
                 if len(parsed.lines) == len(lines):  # Or else it may be markers that seem blank.
                     return parsed
-        cells = self._read(text, rows, Hints({}, (), "."))
+        cells = self._read(text, rows, NumberHints({}, (), "."))
         if cells is None:
-            return self._from_records(self.strictly(text[: rows.size], line, True)[0], last)
-        return tidied(self.file, "line", cells, lines, self.layout)
+            return self._from_records(self.parse_strictly(text[: rows.size], line, True)[0], last)
+        return tidy(self.file, "line", cells, lines, self.layout)
 
-    def _read(self, text: bytes, rows: Rows, hints: Hints) -> list[pa.Array] | None:
+    def _read(self, text: bytes, rows: RowBounds, hints: NumberHints) -> list[pa.Array] | None:
+        """Return Arrow's columns for a block, or None if it fails or finds other rows than ``rows``."""
         names, dialect = list(map(str, range(len(self.layout.names)))), self.dialect
         try:
             table = csv.read_csv(
@@ -223,8 +240,8 @@ class _Reader:
             list(map(single, table.columns)) if names and len(table) == len(rows.begins) else None
         )
 
-    def strictly(self, text: bytes, line: int, last: bool) -> tuple[list[Record], int | None]:
-        """The complete rows, and the line on which an incomplete one begins."""
+    def parse_strictly(self, text: bytes, line: int, last: bool) -> tuple[list[Record], int | None]:
+        """Return the complete rows by the ``csv`` module, and the line on which any other begins."""
         records, fault = records_of(decode_record(self.file, text, line), self.dialect, line)
         if fault is not None and (last or not fault.unclosed):
             found = "one that is never closed" if fault.unclosed else "text after a closing one"
@@ -237,4 +254,4 @@ class _Reader:
 
     def _from_records(self, records: list[Record], last: bool) -> ParsedBlock:
         cells, lines = columns_of(self.file, "line", records, self.layout, last)
-        return tidied(self.file, "line", cells, lines, self.layout)
+        return tidy(self.file, "line", cells, lines, self.layout)

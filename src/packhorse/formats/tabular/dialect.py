@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from packhorse.errors import DataError
-from packhorse.formats.tabular.header import Record, check_width, extent
+from packhorse.formats.tabular.header import Record, check_width, used_width
 from packhorse.messages import printable, show
 
 _DELIMITERS = "\t;|,"
@@ -26,7 +26,10 @@ _limit_lock = threading.RLock()
 
 @dataclass(frozen=True)
 class Dialect:
-    """``spaced`` says that a space follows each delimiter, and is no part of the value."""
+    """The way that a delimited file separates and quotes its values.
+
+    ``spaced`` says that a space follows each delimiter, and is no part of the value.
+    """
 
     delimiter: str
     quote: str | None = '"'
@@ -34,7 +37,7 @@ class Dialect:
 
 
 class BadQuote(Exception):
-    """The row that begins on ``line`` has a quote that is ``unclosed``, or has text after it."""
+    """The fault of the row that begins on ``line``: a quote is ``unclosed``, or has text after it."""
 
     def __init__(self, line: int, unclosed: bool) -> None:
         self.line = line
@@ -55,7 +58,7 @@ def _any_size() -> Iterator[None]:
 def records_of(
     text: str, dialect: Dialect, line: int = 1, most: int | None = None
 ) -> tuple[list[Record], BadQuote | None]:
-    """The rows of some text that begins on ``line``, up to the first with a fault in its quotes."""
+    """Parse text that begins on ``line`` into rows, up to the first with a fault in its quotes."""
     reader = csv.reader(
         io.StringIO(text, newline=""),
         delimiter=dialect.delimiter,
@@ -89,13 +92,13 @@ def check_first_line(name: str, text: bytes, delimiter: str | None) -> None:
 def sniff(
     name: str, text: str, whole: bool, delimiter: str | None, quote: str | None
 ) -> tuple[Dialect, list[Record]]:
-    """The dialect and first rows of a file that begins with ``text``, or if ``whole``, is it.
+    """Find the dialect and the first rows of a file that begins with ``text``, or if ``whole``, is it.
 
     ``delimiter`` is None and ``quote`` is "auto" where they are to be found.
     """
     if declared := _DECLARED.match(text):
         delimiter, text = delimiter or declared[1], text[declared.end() - 1 :]
-    trials = [_trial(text, whole, each, quote) for each in delimiter or _DELIMITERS]
+    trials = [_try_delimiter(text, whole, each, quote) for each in delimiter or _DELIMITERS]
     best = max(trials, key=lambda trial: trial.score)
     named = "\t" if re.search(r"\.(tsv|tab)(\.\w+)?$", name, re.IGNORECASE) else ","
     rivals = [trial for trial in trials if trial.score == best.score]
@@ -114,18 +117,22 @@ def sniff(
 
 
 @dataclass(frozen=True)
-class _Trial:
-    """``score`` is the share of rows that have the usual width, or 0 if that is 1."""
+class _DialectTrial:
+    """The outcome of reading a sample with one delimiter.
+
+    ``score`` is the share of rows that have the usual width, or 0 if that is 1.
+    """
 
     dialect: Dialect
     records: list[Record]
     score: float
 
 
-def _trial(text: str, whole: bool, delimiter: str, quote: str | None) -> _Trial:
+def _try_delimiter(text: str, whole: bool, delimiter: str, quote: str | None) -> _DialectTrial:
+    """Read a sample with one delimiter, and find the quoting and the spacing that go with it."""
     dialect = Dialect(delimiter, '"' if quote == "auto" else quote)
-    records, fault = records_of(text, replace(dialect, quote=None), most=100)
-    wide = [cells[1 : extent(cells)] for _, cells in records if extent(cells) > 1]
+    records, _ = records_of(text, replace(dialect, quote=None), most=100)
+    wide = [cells[1 : used_width(cells)] for _, cells in records if used_width(cells) > 1]
     # A quoted value may hold the delimiter too, so those rows say nothing.
     plain = [cells for cells in wide if '"' not in "".join(cells)] or wide[:1]
     if plain and all(cell[:1] in " " for cells in plain for cell in cells):
@@ -136,7 +143,7 @@ def _trial(text: str, whole: bool, delimiter: str, quote: str | None) -> _Trial:
         # Tab-separated text is often written with no quoting at all.
         dialect = replace(dialect, quote=None)
         (records, _), broken = records_of(text, dialect, most=_ROWS), False
-    widths = Counter(len(cells) for _, cells in records if extent(cells))
+    widths = Counter(len(cells) for _, cells in records if used_width(cells))
     usual = max(widths, key=lambda width: (widths[width], width), default=1)
     score = widths[usual] / (widths.total() + broken) if usual > 1 else 0.0
-    return _Trial(dialect, records, score)
+    return _DialectTrial(dialect, records, score)

@@ -19,8 +19,8 @@ from packhorse.errors import DataError
 from packhorse.formats.base import Block, Format, ParsedBlock, TypeMismatch
 from packhorse.formats.tabular.cells import MARKERS, TYPES
 from packhorse.formats.tabular.footer import extra_rows
-from packhorse.formats.tabular.grid import Grid, Hints
-from packhorse.formats.tabular.survey import Options, Survey, Types
+from packhorse.formats.tabular.grid import GridReader, NumberHints
+from packhorse.formats.tabular.survey import ColumnTypes, TypeSurvey, ValueOptions
 from packhorse.io.file import File
 from packhorse.messages import printable, show
 from packhorse.store import revisions
@@ -33,11 +33,11 @@ _EXPECTED = {"int": "a whole number", "float": "a number", "bool": "true or fals
 
 @dataclass(frozen=True)
 class Tabular(Format):
-    """It gives blocks once it is settled."""
+    """The reader of a table of text cells, which gives blocks once it has its columns' ``types``."""
 
-    grid: Grid
-    options: Options
-    types: Types | None = field(default=None, repr=False)
+    grid: GridReader
+    options: ValueOptions
+    types: ColumnTypes | None = field(default=None, repr=False)
     guessed: bool = False
     streamed: bool = False
     """Whether a new column, or a fraction among whole numbers, is left for the stream to judge."""
@@ -60,19 +60,24 @@ class Tabular(Format):
     def respelled(self) -> Mapping[str, tuple[str, bool]] | None:
         return None if self.types is None else self.types.respelled
 
-    def _open(self, file: File, hints: dict[str, Hints]) -> tuple[dict[str, Any], Iterator[Block]]:
-        """The grid's dialect and blocks, without the rows at the end that are no data."""
+    def _open(
+        self, file: File, hints: dict[str, NumberHints]
+    ) -> tuple[dict[str, Any], Iterator[Block]]:
+        """Return the grid's dialect and blocks, without the rows at the end that are no data."""
         dialect, blocks = self.grid.open(file, hints)
 
         def trimmed() -> Iterator[Block]:
             for number, block in enumerate(blocks):
                 if block.done >= file.size and self.grid.extra != "keep":
-                    block = replace(block, parse=partial(self._trimmed, file, block, not number))
+                    block = replace(
+                        block, parse=partial(self._without_footer, file, block, not number)
+                    )
                 yield block
 
         return dialect, trimmed()
 
-    def _trimmed(self, file: File, block: Block, whole: bool) -> ParsedBlock:
+    def _without_footer(self, file: File, block: Block, whole: bool) -> ParsedBlock:
+        """Parse a file's last block, and drop or refuse its totals and notes."""
         parsed = block.parse()
         if not (found := extra_rows(parsed, whole)):
             return parsed
@@ -91,7 +96,7 @@ class Tabular(Format):
     def with_types(
         self, files: Sequence[File], columns: tuple[str, ...] | None, exact: bool
     ) -> Format:
-        survey = Survey(self.options, self.unit)
+        survey = TypeSurvey(self.options, self.unit)
         found: dict[str, None] = {}
         named = [name for name in (*self.options.types, *self.options.missing) if name is not None]
         for file in files:
@@ -99,7 +104,7 @@ class Tabular(Format):
             for block in blocks:
                 cells = block.parse()
                 found |= dict.fromkeys(cells.table.column_names)
-                survey.add(file.name, dialect.get("delimiter", ""), _chosen(cells, columns))
+                survey.add(file.name, dialect.get("delimiter", ""), _select(cells, columns))
                 if not exact and len(cells.lines):
                     if (guess := survey.types(False)).firm and found.keys() >= set(named):
                         return replace(self, types=guess, guessed=True)
@@ -109,17 +114,17 @@ class Tabular(Format):
         return replace(self, types=survey.types(True))
 
     def for_stream(self, file: File, columns: tuple[str, ...] | None) -> Format:
-        survey, (dialect, blocks) = Survey(self.options, self.unit), self._open(file, {})
+        survey, (dialect, blocks) = TypeSurvey(self.options, self.unit), self._open(file, {})
         for block in islice(blocks, _FIRST_BLOCKS):
-            survey.add(file.name, dialect.get("delimiter", ""), _chosen(block.parse(), columns))
+            survey.add(file.name, dialect.get("delimiter", ""), _select(block.parse(), columns))
         return replace(self, types=survey.types(True), streamed=True)
 
     def dialect(self, file: File) -> dict[str, Any]:
         dialect = self.grid.open(file, {})[0]
-        readings = self.types.readings if self.types else {}
+        cell_types = self.types.cell_types if self.types else {}
         marks = {
             each.mark
-            for (key, _), each in readings.items()
+            for (key, _), each in cell_types.items()
             if each and key == dialect.get("delimiter", "")
         }
         return dialect | {"decimal": "," if "," in marks else "."}
@@ -127,32 +132,43 @@ class Tabular(Format):
     def blocks(self, file: File, columns: tuple[str, ...] | None) -> Iterator[Block]:
         dialect, blocks = self._open(file, self._hints)
         for block in blocks:
-            parse = partial(self._typed, file, dialect.get("delimiter", ""), block, columns)
+            parse = partial(self._convert, file, dialect.get("delimiter", ""), block, columns)
             yield replace(block, parse=parse)
 
     @cached_property
-    def _hints(self) -> dict[str, Hints]:
+    def _hints(self) -> dict[str, NumberHints]:
+        """The columns of numbers under each delimiter, which the grid may convert as it parses."""
         assert self.types is not None
-        hints: dict[str, Hints] = {}
+        hints: dict[str, NumberHints] = {}
         markers = self.options.missing.get(None, MARKERS)
-        for (delimiter, name), reading in self.types.readings.items():
-            if reading and reading.kind in ("int", "float") and name not in self.options.missing:
-                known = hints.setdefault(delimiter, Hints({}, markers, reading.mark))
-                known.types[name] = TYPES[reading.kind]
+        for (delimiter, name), cell_type in self.types.cell_types.items():
+            if (
+                cell_type
+                and cell_type.kind in ("int", "float")
+                and name not in self.options.missing
+            ):
+                known = hints.setdefault(delimiter, NumberHints({}, markers, cell_type.mark))
+                known.types[name] = TYPES[cell_type.kind]
         return hints
 
-    def _typed(
+    def _convert(
         self, file: File, delimiter: str, block: Block, columns: tuple[str, ...] | None
     ) -> ParsedBlock:
+        """Parse a block, and convert its cells to the columns' types."""
         assert self.types is not None
-        parsed = _chosen(block.parse(), columns)
+        parsed = _select(block.parse(), columns)
         arrays = {
-            name: self.options.unmarked(name, self._column(file, delimiter, name, parsed))
+            name: self.options.mask_floats(
+                name, self._convert_column(file, delimiter, name, parsed)
+            )
             for name in parsed.table.column_names
         }
         return replace(parsed, table=pa.table(arrays), notes=self.types.notes)
 
-    def _column(self, file: File, delimiter: str, name: str, parsed: ParsedBlock) -> pa.Array:
+    def _convert_column(
+        self, file: File, delimiter: str, name: str, parsed: ParsedBlock
+    ) -> pa.Array:
+        """Convert one column's cells, or raise the error for the first that does not fit."""
         assert self.types is not None
         cells = single(parsed.table[name])
         if cells.type != pa.large_string() or not len(cells):
@@ -161,35 +177,34 @@ class Tabular(Format):
         def place(row: int) -> str:
             return f"{printable(file.name)}, {self.unit} {parsed.lines[row]:,}, column {show(name)}"
 
-        if (delimiter, name) not in self.types.readings:
-            known = self.types.readings
-            if self.streamed and any(
-                (delimiter, each) in known for each in parsed.table.column_names
-            ):
+        known = self.types.cell_types
+        if (delimiter, name) not in known:
+            names = parsed.table.column_names
+            if self.streamed and any((delimiter, each) in known for each in names):
                 return cells
             raise TypeMismatch(
                 f"{place(0)}: the first file has no such column, or another delimiter. Name the "
                 "columns to read with columns=, or stream the files apart."
             )
-        reading = self.types.readings[delimiter, name]
-        cells, markers = self.options.marked(name, cells)
-        if reading is None:
+        cell_type = known[delimiter, name]
+        cells, markers = self.options.mask_cells(name, cells)
+        if cell_type is None:
             filled = pc.indices_nonzero(pc.binary_length(pc.utf8_trim(cells, " ")))
             if not len(filled):
                 return pa.nulls(len(cells))
             row, expected = filled[0].as_py(), "nothing"
         else:
             # A separator that the first block did not have may be ambiguous.
-            reading = replace(reading, plain=self.guessed and reading.mark == ".")
-            if (values := reading.read(cells, markers)) is not None:
+            cell_type = replace(cell_type, plain=self.guessed and cell_type.mark == ".")
+            if (values := cell_type.read(cells, markers)) is not None:
                 return values
-            if self.streamed and reading.kind == "int" and not reading.declared:
-                wider = replace(reading, kind="float", plain=reading.mark == ".")
+            if self.streamed and cell_type.kind == "int" and not cell_type.declared:
+                wider = replace(cell_type, kind="float", plain=cell_type.mark == ".")
                 if (values := wider.read(cells, markers)) is not None:
                     return values
-            row, expected = reading.first_misfit(cells, markers), _EXPECTED[reading.kind]
+            row, expected = cell_type.first_mismatch(cells, markers), _EXPECTED[cell_type.kind]
         found = f"found {show(cells[row].as_py())}"
-        if self.guessed or reading is None or not reading.declared:
+        if self.guessed or cell_type is None or not cell_type.declared:
             raise TypeMismatch(
                 f"{place(row)}: expected {expected}, as in the first rows, {found}. Give the column "
                 f'a type that holds both, as in types={{{show(name)}: "string"}}.'
@@ -201,7 +216,7 @@ class Tabular(Format):
         )
 
 
-def _chosen(parsed: ParsedBlock, columns: tuple[str, ...] | None) -> ParsedBlock:
+def _select(parsed: ParsedBlock, columns: tuple[str, ...] | None) -> ParsedBlock:
     if columns is None:
         return parsed
     names = parsed.table.column_names

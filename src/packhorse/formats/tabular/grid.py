@@ -1,4 +1,4 @@
-"""A table whose cells are all text."""
+"""What delimited files and spreadsheets share: turning rows of cells into named columns of text."""
 
 import math
 from abc import ABC, abstractmethod
@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 
 from packhorse.errors import DataError
 from packhorse.formats.base import Block, ParsedBlock
-from packhorse.formats.tabular.footer import is_keyed, is_note
-from packhorse.formats.tabular.header import Extra, Layout, Record, extent
+from packhorse.formats.tabular.footer import begins_as_note, is_note
+from packhorse.formats.tabular.header import ExtraRows, Record, TableLayout, used_width
 from packhorse.io.file import File
 from packhorse.messages import count, printable, show
 from packhorse.store.layout import bytes_in, offsets_in
@@ -24,7 +24,7 @@ _SPACES = " \t\xa0\ufeff"
 
 
 @dataclass(frozen=True)
-class Hints:
+class NumberHints:
     """The columns that are known to hold numbers. A grid may give any of them parsed."""
 
     types: dict[str, pa.DataType]
@@ -32,11 +32,11 @@ class Hints:
     mark: str
 
 
-class Grid(ABC):
-    """A way to cut files into cells, with its options, as a frozen dataclass."""
+class GridReader(ABC):
+    """The base class of the ways to cut files into cells, each a frozen dataclass of its options."""
 
     unit: ClassVar[Literal["line", "row"]]
-    extra: Extra
+    extra: ExtraRows
 
     @property
     @abstractmethod
@@ -45,15 +45,15 @@ class Grid(ABC):
 
     @abstractmethod
     def open(
-        self, file: File, hints: Mapping[str, Hints]
+        self, file: File, hints: Mapping[str, NumberHints]
     ) -> tuple[dict[str, Any], Iterator[Block]]:
-        """A file's dialect and its blocks. ``hints`` are by the dialect's ``"delimiter"``."""
+        """Return a file's dialect and its blocks. ``hints`` has an entry for each delimiter."""
 
 
 def columns_of(
-    file: File, unit: str, records: Sequence[Record], layout: Layout, last: bool = False
+    file: File, unit: str, records: Sequence[Record], layout: TableLayout, last: bool = False
 ) -> tuple[list[pa.Array], Ints]:
-    """Rows that are lists of cells as columns, and their lines. Blank rows are left out.
+    """Turn rows of cells into columns, and return those and the rows' lines. Blank rows are left out.
 
     If they are a file's ``last``, they may end in notes, which have no delimiters to fill them up.
     """
@@ -62,9 +62,9 @@ def columns_of(
     notes = _notes_from(records, width) if last else math.inf
     for line, cells in records:
         if len(cells) != width:
-            if not extent(cells):
+            if not used_width(cells):
                 continue
-            if extent(cells) > width or (len(cells) < least and line < notes):
+            if used_width(cells) > width or (len(cells) < least and line < notes):
                 raise DataError(
                     f"{printable(file.name)}, {unit} {line:,}: expected {count(least, 'value')}, "
                     f"found {len(cells):,}, beginning with {show(cells[0][:40])}. Mend the {unit}, "
@@ -78,37 +78,37 @@ def columns_of(
 
 
 def _notes_from(records: Sequence[Record], width: int) -> float:
-    """The line of the first short row that is a note, if only short ones follow it."""
+    """Return the line of the first short row that is a note, if only short ones follow it."""
     found = math.inf
     for at in reversed(range(1, len(records))):
         line, cells = records[at]
-        if extent(cells) > min(2, width - 1):
+        if used_width(cells) > min(2, width - 1):
             break
-        if extent(cells) and (is_keyed(cells[0]) or not extent(records[at - 1][1])):
+        if used_width(cells) and (begins_as_note(cells[0]) or not used_width(records[at - 1][1])):
             found = line if is_note(cells[0]) else found
     return found
 
 
-def tidied(
-    file: File, unit: str, cells: list[pa.Array], lines: Ints, layout: Layout
+def tidy(
+    file: File, unit: str, cells: list[pa.Array], lines: Ints, layout: TableLayout
 ) -> ParsedBlock:
-    """The named columns, without blank rows and without the header where it is repeated."""
+    """Name the columns, and leave out blank rows and repeats of the header."""
     named = {}
     lines = lines if cells else lines[:0]
     for number, (name, column) in enumerate(zip(layout.names, cells, strict=True)):
         if name is not None:
             named[name] = column
-        elif len(filled := np.delete(np.arange(len(column)), _like(column, ""))):
+        elif len(filled := np.delete(np.arange(len(column)), _rows_equal_to(column, ""))):
             raise DataError(
                 f"{printable(file.name)}, {unit} {lines[filled[0]]:,}: column {number + 1:,} has no "
                 f"name, and holds {show(column[filled[0]].as_py())}. Name it in the header."
             )
-    blank = _rows_like(named, dict.fromkeys(named, ""))
+    blank = _rows_matching(named, dict.fromkeys(named, ""))
     if len(cells) == 1 and len(blank):  # There, a missing value is written as two quotes.
         blank = blank[np.diff(offsets_in(cells[0]))[blank] > 0]
     again = blank[:0]
     if layout.header is not None and len(named) > 1:  # As in files that were joined.
-        again = _rows_like(named, {name: name for name in named})
+        again = _rows_matching(named, {name: name for name in named})
     table = pa.table(named)
     if len(blank) or len(again):
         kept = np.ones(len(lines), bool)
@@ -117,8 +117,8 @@ def tidied(
     return ParsedBlock(table, lines, Counter(repeated_headers=len(again)))
 
 
-def _like(column: pa.Array, text: str) -> Ints:
-    """The rows that have just that text, but for spaces. Among numbers, a null may have been blank."""
+def _rows_equal_to(column: pa.Array, text: str) -> Ints:
+    """Return the rows that have just some text, but for spaces. A null number may have been blank."""
     if column.type != pa.large_string():
         return np.flatnonzero(column.is_null() if column.null_count and not text else [])
     offsets, data = offsets_in(column), bytes_in(column)
@@ -132,11 +132,11 @@ def _like(column: pa.Array, text: str) -> Ints:
     return rows[np.flatnonzero(pc.equal(pc.utf8_trim(column.take(rows), _SPACES), text))]
 
 
-def _rows_like(columns: dict[str, pa.Array], texts: dict[str, str]) -> Ints:
-    """The rows that have just the given texts. Each column is asked only of the rows still left."""
+def _rows_matching(columns: dict[str, pa.Array], texts: dict[str, str]) -> Ints:
+    """Return the rows that have the given text in every column, testing only those still left."""
     rows = None
     for name, column in columns.items():
-        like = _like(column if rows is None else column.take(rows), texts[name])
+        like = _rows_equal_to(column if rows is None else column.take(rows), texts[name])
         rows = like if rows is None else rows[like]
         if not len(rows):
             break

@@ -1,4 +1,15 @@
-"""Finding a table's header among the first rows of a file."""
+"""Finding a table's header among the first rows of a file.
+
+    Sales in 2024              a title, which ``_skip_titles`` passes over
+             North   North     a header of several rows, which ``_header_rows`` finds, and
+    item     spring  autumn    whose names ``_join_levels`` joins, as in "North_spring"
+             kg      kg        units, which ``_skip_units`` drops or refuses
+    apples   10      12        the first row of data
+
+``find_layout`` takes these steps in turn, and the functions after them judge whether one row holds
+names or values. Where the rows leave a doubt, the error says which ``header=`` settles it.
+Throughout, ``rows`` are the rows that are not blank, and ``at`` and ``stop`` are indexes into them.
+"""
 
 import re
 from collections import Counter
@@ -17,20 +28,20 @@ _WORD = re.compile(r"[^\W\d][\w.-]*")
 _LOCATION = re.compile(r"^\w+://|@(?=\S+\.\w+$)|(?<=\S)\.[a-z]\w{1,3}$")
 _SENTENCE = re.compile(r"(\S+\s+){3}\S|.*[^\W\d_].?[.!?。！？؟।]$|[^\0-\u2e7f]{12}", re.DOTALL)
 _MOST_COLUMNS, _MOST_ROWS = 200, 100
-
-Header: TypeAlias = Literal["auto"] | bool | int | range | tuple[str, ...]
-"""A number is how many lines are above the header, and a range has that for each of its rows."""
-Extra: TypeAlias = Literal["drop", "keep"] | None
-"""What is done with rows that seem to be no data. None refuses them."""
-Record: TypeAlias = tuple[int, Sequence[str]]
-"""The line on which a row begins, and its cells."""
 _MOST_TITLES, _MOST_LEVELS = 50, 4
 _SPACES = " \t\n\r\xa0\ufeff"
 
+Header: TypeAlias = Literal["auto"] | bool | int | range | tuple[str, ...]
+"""The option ``header=``. A number counts the lines above it, and a range does for each of its rows."""
+ExtraRows: TypeAlias = Literal["drop", "keep"] | None
+"""What is done with rows that seem to be no data. None refuses them."""
+Record: TypeAlias = tuple[int, Sequence[str]]
+"""The line on which a row begins, and its cells."""
+
 
 @dataclass(frozen=True)
-class Layout:
-    """Where a table is. A column without a name is None in ``names``, and must be empty."""
+class TableLayout:
+    """The place of a table in its file, and its columns. One named None must be empty."""
 
     names: tuple[str | None, ...]
     first: int
@@ -40,14 +51,9 @@ class Layout:
     titles: int = 0
     """How many rows above the header are not empty."""
 
-    @property
-    def kept(self) -> list[str]:
-        """The names of the columns."""
-        return [name for name in self.names if name is not None]
 
-
-def extent(cells: Sequence[str]) -> int:
-    """How many cells a row has, up to its last that is not blank."""
+def used_width(cells: Sequence[str]) -> int:
+    """Count a row's cells, up to its last that is not blank."""
     return next((len(cells) - i for i, cell in enumerate(reversed(cells)) if cell.strip()), 0)
 
 
@@ -64,142 +70,184 @@ def find_layout(
     name: str,
     sample: list[Record],
     header: Header,
-    extra: Extra,
+    extra: ExtraRows,
     markers: Collection[str],
     merged: Collection[int] = (),
-) -> Layout:
-    """The layout of a file that begins with ``sample``.
+) -> TableLayout:
+    """Find the header and the first row of data of a file that begins with ``sample``.
 
     ``markers`` are the user's for missing values. In ``merged`` lines, a cell spans several columns.
     """
-    rows = [record for record in sample if extent(record[1])]
+    rows = [record for record in sample if used_width(record[1])]
     if not rows:
-        return Layout((), 1, None)
+        return TableLayout((), 1, None)
     check_width(name, max(len(cells) for _, cells in rows))
     if header is False or isinstance(header, tuple):
-        given, width = header or (), max(extent(cells) for _, cells in rows)
-        if given and not width <= len(given) <= max(len(cells) for _, cells in rows):
-            raise DataError(
-                f"{printable(name)}: header= has {count(len(given), 'name')}, and the table has "
-                f"{count(width, 'column')}. Give each column one name."
-            )
-        names = [each.strip(_SPACES) for each in given] or [""] * len(rows[0][1])
-        return Layout(_names(names, rows), 1, None)
+        return TableLayout(_names_without_header(name, rows, header or ()), 1, None)
     if header == "auto":
-        at = 0 if _has_row_names(rows, sure=False) else _below_titles(name, rows)
-        at, stop = _levels(name, rows, at, merged)
-        if stop == at + 1 and (value := _value_in(rows[at][1], _cells(rows[stop:]))) is not None:
-            raise DataError(
-                f"{printable(name)}, line {rows[at][0]:,}: expected the names of the columns, found "
-                f"{show(value)}, which looks like a value. If the table has no header, pass header="
-                f"False or a list of names. If this is its header, pass header={rows[at][0] - 1}."
-            )
+        at, stop = _guess_header(name, rows, merged)
     else:
-        above = header if isinstance(header, range) else [0 if header is True else header]
-        at = next((i for i, (line, _) in enumerate(rows) if line > above[0]), len(rows))
-        if at == len(rows):
-            raise DataError(f"{printable(name)}: header={above[0]} lies past the table. Lower it.")
-        stop = max(at + 1, sum(line <= above[-1] + 1 for line, _ in rows))
-    cells = _joined(rows[at:stop], merged)
-    if stop == at + 1 and _has_row_names(rows[at:], sure=header != "auto"):
+        at, stop = _locate_header(name, rows, 0 if header is True else header)
+    cells = _join_levels(rows[at:stop], merged)
+    if stop == at + 1 and _has_row_names(rows[at:], declared=header != "auto"):
         cells = ["", *cells]
     if extra != "keep":
-        marked: list[Record] = [
+        # The user's markers of missing values must not be taken for units.
+        masked: list[Record] = [
             (line, ["NA" if cell in markers else cell for cell in row])
             for line, row in rows
             if markers
         ]
-        stop = _below_labels(name, marked or rows, at, stop, extra)
-    first = next((begins for begins, _ in sample if begins > rows[stop - 1][0]), 2**62)
-    return Layout(_names(cells, rows[stop:]), first, rows[at][0], at)
+        stop = _skip_units(name, masked or rows, at, stop, extra)
+    first = next((line for line, _ in sample if line > rows[stop - 1][0]), 2**62)
+    return TableLayout(_unique_names(cells, rows[stop:]), first, rows[at][0], at)
+
+
+def _names_without_header(name: str, rows: list[Record], given: Cells) -> tuple[str | None, ...]:
+    """Name the columns of a table that has no header: as they are ``given``, or by number."""
+    width = max(used_width(cells) for _, cells in rows)
+    if given and not width <= len(given) <= max(len(cells) for _, cells in rows):
+        raise DataError(
+            f"{printable(name)}: header= has {count(len(given), 'name')}, and the table has "
+            f"{count(width, 'column')}. Give each column one name."
+        )
+    return _unique_names([each.strip(_SPACES) for each in given] or [""] * len(rows[0][1]), rows)
+
+
+def _guess_header(name: str, rows: list[Record], merged: Collection[int]) -> tuple[int, int]:
+    """Return where the header starts and stops, and refuse one that looks like a row of data."""
+    at = 0 if _has_row_names(rows, declared=False) else _skip_titles(name, rows)
+    at, stop = _header_rows(name, rows, at, merged)
+    line, cells = rows[at]
+    if stop == at + 1 and (value := _value_in(cells, _cells(rows[stop:]))) is not None:
+        raise DataError(
+            f"{printable(name)}, line {line:,}: expected the names of the columns, found "
+            f"{show(value)}, which looks like a value. If the table has no header, pass header="
+            f"False or a list of names. If this is its header, pass header={line - 1}."
+        )
+    return at, stop
+
+
+def _locate_header(name: str, rows: list[Record], header: int | range) -> tuple[int, int]:
+    """Return where the header starts and stops, given the number of lines above it."""
+    above = header if isinstance(header, range) else [header]
+    at = next((i for i, (line, _) in enumerate(rows) if line > above[0]), None)
+    if at is None:
+        raise DataError(f"{printable(name)}: header={above[0]} lies past the table. Lower it.")
+    return at, max(at + 1, sum(line <= above[-1] + 1 for line, _ in rows))
 
 
 def _cells(rows: list[Record]) -> list[Sequence[str]]:
     return [cells for _, cells in rows]
 
 
-def _has_row_names(rows: list[Record], sure: bool) -> bool:
-    """Whether each row has one cell more than the header, which R writes for the row's name."""
+def _has_row_names(rows: list[Record], declared: bool) -> bool:
+    """Return whether each row has one cell more than the header, which R writes for the row's name.
+
+    Unless the user has ``declared`` the first row to be the header, it must also look like one.
+    """
     (line, names), body = rows[0], _cells(rows[1:])
     if not body or {len(cells) for cells in body} != {len(names) + 1}:
         return False
     firsts, lasts = {cells[0].strip() for cells in body}, [cells[-1] for cells in body]
     # A space after the last delimiter alone shows a comma in a text that lacks its quotes.
-    loose = any(cell[:1] == " " for row in body[:1] for cell in row[1:])
-    if len(firsts - {""}) < len(body) or loose or 2 * sum(map(bool, lasts)) <= len(body):
+    spaced = any(cell[:1] == " " for cell in body[0][1:])
+    all_differ = len(firsts - {""}) == len(body)
+    mostly_filled = 2 * sum(map(bool, lasts)) > len(body)
+    if spaced or not all_differ or not mostly_filled:
         return False
-    if sure:
+    if declared:
         return True
-    named = all(map(str.strip, names)) and (len(names) > 1 or " " not in names[0].strip())
-    below = rows[1][0] == line + 1 and _value_in(body[0], body[1:] or body) is not None
-    return named and below and _value_in(["", *names], body) is None
+    like_names = all(map(str.strip, names)) and (len(names) > 1 or " " not in names[0].strip())
+    data_follows = rows[1][0] == line + 1 and _value_in(body[0], body[1:] or body) is not None
+    return like_names and data_follows and _value_in(["", *names], body) is None
 
 
-def _levels(name: str, rows: list[Record], at: int, merged: Collection[int]) -> tuple[int, int]:
-    """The rows of a header in which a name stands over several columns, or else the one row."""
+def _header_rows(
+    name: str, rows: list[Record], at: int, merged: Collection[int]
+) -> tuple[int, int]:
+    """Widen the header at ``at`` to all its rows, where one name stands over several columns.
+
+    Return where it starts and stops. The signs of another row are merged cells, and names that
+    repeat.
+    """
 
     def repeats(start: int, stop: int) -> bool:
-        names = list(filter(None, _joined(rows[start:stop], merged)))
+        names = list(filter(None, _join_levels(rows[start:stop], merged)))
         return len(set(names)) < len(names)
 
     def adjacent(upper: int) -> bool:
         return 0 <= upper < len(rows) - 1 and rows[upper + 1][0] == rows[upper][0] + 1
 
     start, stop = at, at + 1
+    # Go down while the row above has merged cells, unless this one holds values.
     while stop - start < _MOST_LEVELS and adjacent(stop - 1) and rows[stop - 1][0] in merged:
         (above, upper), (line, lower) = rows[stop - 1 : stop + 1]
         below = _cells(rows[stop + 1 :])
         pairs = [(a.strip(), b.strip()) for a, b in zip(upper, lower, strict=True) if b.strip()]
-        tall = any(a == b for a, b in pairs)
+        tall = any(a == b for a, b in pairs)  # A cell is merged over both rows.
         if not tall and _value_in(lower, below) is not None:
             break
-        if not tall and all(a for a, _ in pairs) and _label_in(lower, below) is None:
+        if not tall and all(a for a, _ in pairs) and _word_over_numbers(lower, below) is None:
             raise DataError(
                 f"{printable(name)}, line {line:,}: it stands under merged cells, and may hold names "
                 f"or values. Pass header={list(range(rows[at][0] - 1, line))} if it is a part of the "
                 f"header, or header={above - 1} if not."
             )
         stop += 1
+    # Go up while the row above has merged cells, or has names while those so far repeat.
     while stop - start < _MOST_LEVELS and adjacent(start - 1):
         line, upper = rows[start - 1]
         if line not in merged and not (repeats(start, stop) and sum(map(bool, upper)) > 1):
             break
         start -= 1
-    if stop == start + 1 and repeats(at, stop) and adjacent(at) and not repeats(at, stop + 1):
-        stop += (
-            repeats(stop, stop + 1)
-            and _label_in(rows[stop][1], _cells(rows[stop + 1 :])) is not None
-        )
-    # One merged cell from the first column on is a title, if the names under it need no more.
-    titled = stop - start == 2 and rows[start][0] in merged and not repeats(start + 1, stop)
-    if titled:
-        upper, lower = _cells(rows[start:stop])
-        spans = {left for left, right in pairwise(upper) if left and left == right}
-        titled = (
-            spans == {upper[0]} and all(lower[: extent(upper)]) and not {*upper} & {*lower} - {""}
-        )
-    return start + titled, stop
+    # Text has no merged cells: two rows that each repeat names may together tell the columns apart.
+    if stop == start + 1 and adjacent(at):
+        pair = repeats(at, stop) and repeats(stop, stop + 1) and not repeats(at, stop + 1)
+        if pair and _word_over_numbers(rows[stop][1], _cells(rows[stop + 1 :])) is not None:
+            stop += 1
+    # The upper of two rows may be a title, if the names under it need no more.
+    spare_row = stop - start == 2 and rows[start][0] in merged and not repeats(start + 1, stop)
+    if spare_row and _is_merged_title(*_cells(rows[start:stop])):
+        start += 1
+    return start, stop
 
 
-def _joined(levels: list[Record], merged: Collection[int]) -> list[str]:
-    """Each column's name from all rows of a header. In text, merged cells are a name and blanks."""
+def _is_merged_title(upper: Cells, lower: Cells) -> bool:
+    """Return whether a row's only merged cell begins in the first column, over a row of names."""
+    spans = {left for left, right in pairwise(upper) if left and left == right}
+    in_both = (set(upper) & set(lower)) - {""}
+    return spans == {upper[0]} and all(lower[: used_width(upper)]) and not in_both
+
+
+def _join_levels(levels: list[Record], merged: Collection[int]) -> list[str]:
+    """Join each column's names from all rows of a header.
+
+    In a text file a merged cell is a name and then blanks, so a blank takes the name to its left.
+    """
     width, rows = max(len(cells) for _, cells in levels), []
     for number, (line, cells) in enumerate(levels, 1):
         row = [*(cell.strip(_SPACES) for cell in cells), *[""] * (width - len(cells))]
         if number < len(levels) and line not in merged:
-            last = max(extent(each) for _, each in levels)
+            last = max(used_width(each) for _, each in levels)
             for column in range(1, last):
                 row[column] = row[column] or row[column - 1]
         rows.append(row)
     return ["_".join(dict.fromkeys(filter(None, parts))) for parts in zip(*rows, strict=True)]
 
 
-def _below_labels(name: str, rows: list[Record], at: int, stop: int, extra: Extra) -> int:
-    """The first row under those of units or other words, which stand over columns of numbers."""
-    gaps = [i for i, (a, b) in enumerate(pairwise(rows[: stop + 8]), 1) if b[0] > a[0] + 1]
-    for start in [stop, *(i for i in gaps if i > stop and "\n" not in "".join(rows[i - 1][1]))]:
+def _skip_units(name: str, rows: list[Record], at: int, stop: int, extra: ExtraRows) -> int:
+    """Return the first row of data, past any rows of words that stand over columns of numbers.
+
+    Such rows may be units, more of the header, or the real header under a note. They are dropped only
+    if they may be units and ``extra`` says so, and are otherwise refused.
+    """
+    after_gaps = [i for i in range(stop + 1, min(stop + 8, len(rows))) if _follows_gap(rows, i)]
+    for start in [stop, *after_gaps]:
         end, word = start, None
-        while end + 2 < len(rows) and (label := _label_in(rows[end][1], _cells(rows[end + 1 :]))):
+        while end + 2 < len(rows) and (
+            label := _word_over_numbers(rows[end][1], _cells(rows[end + 1 :]))
+        ):
             if "".join(rows[end][1]).strip(_SPACES) == "".join(rows[at][1]).strip(_SPACES):
                 break  # The header again is left out wherever it stands.
             end, word = end + 1, label
@@ -221,7 +269,8 @@ def _below_labels(name: str, rows: list[Record], at: int, stop: int, extra: Extr
     return stop
 
 
-def _names(cells: Sequence[str], rows: list[Record]) -> tuple[str | None, ...]:
+def _unique_names(cells: Sequence[str], rows: list[Record]) -> tuple[str | None, ...]:
+    """Make a header's cells into names that differ. A column with no name and no value gets None."""
     names: list[str | None] = []
     taken = set(cells)
     seen: Counter[str] = Counter()
@@ -239,29 +288,38 @@ def _names(cells: Sequence[str], rows: list[Record]) -> tuple[str | None, ...]:
     return tuple(names)
 
 
-def _below_titles(name: str, rows: list[Record]) -> int:
-    """The first row that spans the table, if all above it are plainly no part of it."""
-    extents = sorted(extent(cells) for _, cells in rows[:200])
-    filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in rows[:_MOST_TITLES]]
-    usual = extents[len(extents) // 2]
-    at = next(
-        (
-            i
-            for i, cells in enumerate(filled)
-            if extent(rows[i][1]) >= usual and (2 * cells > max(filled) or cells == max(filled) - 1)
-        ),
-        0,
-    )
-    gap = len(rows) > 2 and rows[1][0] > rows[0][0] + 1 and rows[2][0] == rows[1][0] + 1
-    if at == 0 and not (gap and "\n" not in "".join(rows[0][1])):
+def _follows_gap(rows: list[Record], at: int) -> bool:
+    """Return whether an empty line stands above a row, and not just a value of several lines."""
+    above, cells = rows[at - 1]
+    return rows[at][0] > above + 1 and "\n" not in "".join(cells)
+
+
+def _first_full_row(rows: list[Record]) -> int:
+    """Return the first row that is as wide as most are and has most of its cells, or else 0."""
+    widths = sorted(used_width(cells) for _, cells in rows[:200])
+    usual = widths[len(widths) // 2]
+    counts = [sum(bool(cell.strip()) for cell in cells) for _, cells in rows[:_MOST_TITLES]]
+    for at, filled in enumerate(counts):
+        mostly_filled = 2 * filled > max(counts) or filled == max(counts) - 1
+        if mostly_filled and used_width(rows[at][1]) >= usual:
+            return at
+    return 0
+
+
+def _skip_titles(name: str, rows: list[Record]) -> int:
+    """Return the first row that spans the table, if all above it are plainly no part of it."""
+    at = _first_full_row(rows)
+    first_is_apart = len(rows) > 2 and _follows_gap(rows, 1) and rows[2][0] == rows[1][0] + 1
+    if at == 0 and not first_is_apart:
         return 0
-    (line, cells), (above, title) = rows[max(at, 1)], rows[max(at, 1) - 1]
-    numbers = _numeric(_cells(rows[max(at, 1) + 1 :]), len(cells))
-    labelled = any(cells[i].strip() and not NUMBER.fullmatch(cells[i]) for i in numbers)
+    candidate = max(at, 1)
+    (above, title), (line, cells) = rows[candidate - 1 : candidate + 1]
+    numbers = _number_columns(_cells(rows[candidate + 1 :]), len(cells))
     if at == 0 and numbers:  # An empty line stands under the first, which is as wide as the rest.
         return int(all(not NUMBER.fullmatch(cells[i]) for i in numbers))
-    sentence = extent(title) == 1 and not re.fullmatch(r"\s*\w+\s*", title[0])
-    if at == 0 or not (line > above + 1 or labelled or sentence):
+    names_numbers = any(cells[i].strip() and not NUMBER.fullmatch(cells[i]) for i in numbers)
+    under_sentence = used_width(title) == 1 and not re.fullmatch(r"\s*\w+\s*", title[0])
+    if at == 0 or not (line > above + 1 or names_numbers or under_sentence):
         raise DataError(
             f"{printable(name)}, line {rows[0][0]:,}: {listing(rows[0][1], 3)} may be the header or "
             f"a title. Pass header={rows[0][0] - 1} if it is the header, or header={line - 1} if "
@@ -270,15 +328,16 @@ def _below_titles(name: str, rows: list[Record]) -> int:
     return at
 
 
-# Whether a row at the top holds names, or values like those of the rows below it.
+# The rest judges whether a row at the top holds names, or values like those of the rows below it.
 
 
 def _column(rows: Sequence[Cells], number: int) -> list[str]:
+    """Return the cells of one column that are not blank."""
     return [cell for row in rows if number < len(row) and (cell := row[number].strip())]
 
 
-def _numeric(rows: Sequence[Cells], width: int) -> list[int]:
-    """The columns that mostly hold numbers."""
+def _number_columns(rows: Sequence[Cells], width: int) -> list[int]:
+    """Return the indexes of the columns that mostly hold numbers."""
     columns = (_column(rows[:_MOST_ROWS], number) for number in range(min(width, _MOST_COLUMNS)))
     return [
         number
@@ -287,10 +346,10 @@ def _numeric(rows: Sequence[Cells], width: int) -> list[int]:
     ]
 
 
-def _label_in(cells: Cells, rows: Sequence[Cells]) -> str | None:
-    """A word over a column of numbers, if the row has such words and no numbers there."""
+def _word_over_numbers(cells: Cells, rows: Sequence[Cells]) -> str | None:
+    """Return a word or unit that a row has over a column of numbers, unless it has a number there."""
     found = None
-    for number in _numeric(rows, len(cells)):
+    for number in _number_columns(rows, len(cells)):
         if (cell := cells[number].strip()) and cell not in MARKERS:
             if NUMBER.fullmatch(cell):
                 return None
@@ -300,15 +359,16 @@ def _label_in(cells: Cells, rows: Sequence[Cells]) -> str | None:
 
 
 def _value_in(cells: Cells, rows: Sequence[Cells]) -> str | None:
-    """A cell that shows the row to be one of the rows below it, and not their header."""
-    over = [cells[i].strip() for i in _numeric(rows, len(cells)) if cells[i].strip()]
-    if over:
-        # Such as years, or the 0, 1, 2 that pandas writes for columns without names.
-        counted = all(map(str.isdecimal, over)) and len(over) > 1
-        first = int(over[0]) if counted else -1
-        counted = counted and list(map(int, over)) == [*range(first, first + len(over))]
-        counted = counted and (first == 0 or 1800 < first < 2200)
-        return over[0] if not counted and all(map(NUMBER.fullmatch, over)) else None
+    """Return a cell that shows a row to be like the ``rows`` below it, or None if it may be names.
+
+    The first kind of evidence that the table has decides: numbers, a value that occurs again,
+    categories, ids and paths, sentences, and last of all phrases.
+    """
+    over_numbers = [cell for i in _number_columns(rows, len(cells)) if (cell := cells[i].strip())]
+    if over_numbers:
+        are_values = not _count_up(over_numbers) and all(map(NUMBER.fullmatch, over_numbers))
+        return over_numbers[0] if are_values else None
+
     others = [row for row in rows if row != cells and len(row) == len(cells)]
     columns = [
         (cell.strip(), column)
@@ -319,30 +379,42 @@ def _value_in(cells: Cells, rows: Sequence[Cells]) -> str | None:
         if 20 * column.count(cell) > max(20, len(others)):
             return cell
     columns = [(cell, column[:_MOST_ROWS]) for cell, column in columns]
-    for cell, column in columns:  # Such as a survey's question, over the answers that it allows.
-        asks = cell.endswith("?") and not any(each.endswith("?") for each in column)
-        if len(column) >= 10 and (
-            asks or (cell not in column and 5 * len({*column}) <= len(column))
-        ):
-            return None
-    if coded := [(cell, column) for cell, column in columns if _mostly(_form, column)]:
+    if any(_names_answers(*each) for each in columns):
+        return None
+    if ids := [(cell, column) for cell, column in columns if _mostly(_shape_of, column)]:
         # A name over ids or paths settles it, and so does one more of them.
-        alike = all(_form(cell) and _form(cell) in map(_form, column) for cell, column in coded)
-        return coded[0][0] if alike else None
+        alike = all(_shape_of(top) and _shape_of(top) in map(_shape_of, rest) for top, rest in ids)
+        return ids[0][0] if alike else None
     prose = [cell for cell, column in columns if _mostly(_SENTENCE.match, column)]
     if prose and all(map(_SENTENCE.match, prose)):
         return prose[0]
-    return (
-        columns[0][0] if len(columns) > 1 and all(_is_phrase(*each) for each in columns) else None
-    )
+    phrases = len(columns) > 1 and all(_is_phrase(*each) for each in columns)
+    return columns[0][0] if phrases else None
+
+
+def _count_up(cells: list[str]) -> bool:
+    """Return whether cells are successive years, or the 0, 1, 2 that pandas writes for no names."""
+    if len(cells) < 2 or not all(map(str.isdecimal, cells)):
+        return False
+    first = int(cells[0])
+    successive = list(map(int, cells)) == list(range(first, first + len(cells)))
+    return successive and (first == 0 or 1800 < first < 2200)
+
+
+def _names_answers(cell: str, column: list[str]) -> bool:
+    """Return whether a cell is a question over answers, or stands over a few other categories."""
+    question = cell.endswith("?") and not any(each.endswith("?") for each in column)
+    categories = cell not in column and 5 * len(set(column)) <= len(column)
+    return len(column) >= 10 and (question or categories)
 
 
 def _mostly(test: Callable[[str], object], column: list[str]) -> bool:
+    """Return whether at least two thirds of a column's cells pass a test."""
     return 3 * sum(map(bool, map(test, column))) >= 2 * len(column)
 
 
-def _form(cell: str) -> str:
-    """The pattern of an id, a date or a path, which is empty for any other text."""
+def _shape_of(cell: str) -> str:
+    """Return the pattern of an id, a date or a path, as "A0-0" is that of "AB12-3"; or else ""."""
     if location := _LOCATION.search(cell):
         return location[0]
     if re.fullmatch(r"[\da-f-]{12,}", cell) and re.search("[a-f]", cell):
@@ -353,7 +425,7 @@ def _form(cell: str) -> str:
 
 
 def _is_phrase(cell: str, column: list[str]) -> bool:
-    """Whether a cell is some words, not written as a title, and as long as those below it."""
+    """Return whether a cell is some words, not written as a title, and as long as those below it."""
     sizes = sorted(map(len, column))
     usual = sizes[len(sizes) // 10] - 2 <= len(cell) <= sizes[-1 - len(sizes) // 10] + 2
     plain = not _WORD.fullmatch(cell) and not cell.istitle() and not cell.isupper()

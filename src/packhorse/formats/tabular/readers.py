@@ -8,9 +8,9 @@ from packhorse.errors import PipelineError
 from packhorse.formats.tabular.cells import TYPES
 from packhorse.formats.tabular.delimited import Delimited
 from packhorse.formats.tabular.format import Tabular
-from packhorse.formats.tabular.header import Extra, Header
+from packhorse.formats.tabular.header import ExtraRows, Header
 from packhorse.formats.tabular.sheets import Sheets
-from packhorse.formats.tabular.survey import Options
+from packhorse.formats.tabular.survey import ValueOptions
 from packhorse.io.decoding import Decoding
 from packhorse.messages import listing, show
 from packhorse.util import checks
@@ -25,9 +25,15 @@ _TYPE_NAMES: dict[Any, str] = {
 
 
 def make_csv_reader(
-    decoding: Decoding, *, delimiter: Any, quote: Any, header: Any, extra_rows: Extra, **values: Any
+    decoding: Decoding,
+    *,
+    delimiter: Any,
+    quote: Any,
+    header: Any,
+    extra_rows: ExtraRows,
+    **values: Any,
 ) -> Tabular:
-    """The reader of delimited files."""
+    """Make the reader of delimited files."""
     checks.one_of("extra_rows", extra_rows, (None, "drop", "keep"))
     options, header = _value_options(**values), _header(header)
     delimiter, quote = "\t" if delimiter in ("\\t", "tab") else delimiter, quote or None
@@ -44,9 +50,14 @@ def make_csv_reader(
 
 
 def make_sheet_reader(
-    decoding: Decoding, *, sheet: str | int | None, header: Any, extra_rows: Extra, **values: Any
+    decoding: Decoding,
+    *,
+    sheet: str | int | None,
+    header: Any,
+    extra_rows: ExtraRows,
+    **values: Any,
 ) -> Tabular:
-    """The reader of spreadsheets."""
+    """Make the reader of spreadsheets."""
     checks.one_of("extra_rows", extra_rows, (None, "drop", "keep"))
     options, header = _value_options(**values), _header(header)
     if options.decimal == ",":
@@ -58,12 +69,12 @@ def make_sheet_reader(
     return Tabular(grid, replace(options, decimal="."))
 
 
-def _value_options(types: Any, missing: Any, decimal: Any) -> Options:
+def _value_options(types: Any, missing: Any, decimal: Any) -> ValueOptions:
     checks.one_of("decimal", decimal, (None, ".", ","))
-    return Options(_types(types), _markers(missing), decimal)
+    return ValueOptions(_types(types), _markers(missing), decimal)
 
 
-def _all_markers(options: Options) -> frozenset[str]:
+def _all_markers(options: ValueOptions) -> frozenset[str]:
     return frozenset[str]().union(*options.missing.values())
 
 
@@ -86,6 +97,7 @@ def _header(header: Any) -> Header:
 
 
 def _by_column(value: Any) -> dict[str | None, Any]:
+    """Return an option as a dict from columns to values, in which None stands for every column."""
     return {} if value is None else dict(value) if isinstance(value, Mapping) else {None: value}
 
 

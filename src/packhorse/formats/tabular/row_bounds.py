@@ -1,4 +1,4 @@
-"""Where the rows of some delimited text are, and whether Arrow can be trusted to read them."""
+"""Finding the rows of some delimited text, and whether Arrow can be trusted to read them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,14 +13,14 @@ SMALL_BYTES = 32 << 10
 """Text up to this size is read sooner by the ``csv`` module than Numba is loaded."""
 _WIDEST = 1 << 17
 _USUAL_ROWS = 1 << 20
-"""Text that has more rows is scanned twice: first to count them."""
+"""Text that has more rows is gone through twice: first to count them."""
 _TILE_BYTES = 256 << 10
 """Masks of this size stay in the processor's cache, and are not given back to the system."""
 
 
 @dataclass(frozen=True)
-class Rows:
-    """The complete rows, which take ``size`` bytes and so many ``lines``."""
+class RowBounds:
+    """The complete rows of some text, which take ``size`` bytes and so many ``lines``."""
 
     size: int
     lines: int
@@ -30,8 +30,11 @@ class Rows:
     """For each column, whether a cell begins with a padding zero, a plus or a space."""
 
 
-def scan(text: bytes, size: int, dialect: Dialect) -> Rows | None:
-    """The rows in ``size`` bytes that end with a line. None unless every quote is around a value."""
+def find_rows(text: bytes, size: int, dialect: Dialect) -> RowBounds | None:
+    """Find the rows in ``size`` bytes that end with a line, or return None to leave them to ``csv``.
+
+    That is the answer for little text, for an unusual dialect, and if a quote is not around a value.
+    """
     odd = dialect.spaced or b"\r" in text or text.startswith(b"\xef\xbb\xbf")
     if odd or size <= SMALL_BYTES:
         return None
@@ -39,16 +42,18 @@ def scan(text: bytes, size: int, dialect: Dialect) -> Rows | None:
     spelled = np.zeros(min(size, _WIDEST), bool)
     unquoted = size > 2 and (quote < 0 or text.find(quote) < 0)
     if unquoted and (lines := _plain_lines(text, size, ord(dialect.delimiter))):
-        return Rows(size, lines, np.arange(lines), spelled)
+        return RowBounds(size, lines, np.arange(lines), spelled)
     data, begins = np.frombuffer(text, np.uint8, size), np.empty(_USUAL_ROWS, np.int64)
-    rows, size, lines = _scan(data, ord(dialect.delimiter), quote, begins, spelled)
+    rows, size, lines = _find_row_starts(data, ord(dialect.delimiter), quote, begins, spelled)
     if rows > len(begins):
-        _scan(data, ord(dialect.delimiter), quote, begins := np.empty(rows, np.int64), spelled)
-    return None if rows < 0 else Rows(size, lines, begins[:rows].copy(), spelled)
+        _find_row_starts(
+            data, ord(dialect.delimiter), quote, begins := np.empty(rows, np.int64), spelled
+        )
+    return None if rows < 0 else RowBounds(size, lines, begins[:rows].copy(), spelled)
 
 
-def joined_line(text: bytes, rows: Rows, delimiter: str, width: int) -> int | None:
-    """The first row, as its line from 0, whose quotes hold several lines that could each be a row.
+def joined_line(text: bytes, rows: RowBounds, delimiter: str, width: int) -> int | None:
+    """Return the line, from 0, of the first row whose quotes hold lines that could each be a row.
 
     Two quotes in text that was written without quoting would make one value of the rows between them.
     Commas and semicolons occur in prose, so it takes more such lines to show that.
@@ -70,9 +75,9 @@ def joined_line(text: bytes, rows: Rows, delimiter: str, width: int) -> int | No
 
 
 def _plain_lines(text: bytes, size: int, delimiter: int) -> int:
-    """The number of lines, or 0 if one may be empty or have a cell that is spelled.
+    """Count the lines, or return 0 if one may be empty or have a cell that ``spelled`` would mark.
 
-    It is faster than ``_scan``, and spares such a table the second that Numba takes to load.
+    It is faster than ``_find_row_starts``, and spares such a table the second that Numba takes to load.
     """
     if text[0] in b"\t\n +" or (text[0] == ord("0") and text[1] >= ord("0")):
         return 0
@@ -91,10 +96,14 @@ def _plain_lines(text: bytes, size: int, delimiter: int) -> int:
 
 
 @kernel
-def _scan(
+def _find_row_starts(
     data: Array, delimiter: int, quote: int, begins: Ints, spelled: Array
 ) -> tuple[int, Any, int]:
-    """``data`` ends with a newline, which stops every search but that for a closing quote."""
+    """Fill ``begins`` and ``spelled``, and count the complete rows, their bytes and their lines.
+
+    The rows are -1 if text follows a closing quote. ``data`` ends with a newline, which stops every
+    search but that for a closing quote.
+    """
     one, end = np.uint64(1), np.uint64(len(data))  # Unsigned, which spares checks of the index.
     at = start = np.uint64(0)
     rows = line = lines = column = 0

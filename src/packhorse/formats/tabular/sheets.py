@@ -13,14 +13,21 @@ from typing import IO, Any, TypeAlias
 from packhorse import limits
 from packhorse.errors import DataError
 from packhorse.formats.base import Block, ParsedBlock
-from packhorse.formats.tabular.grid import Grid, Hints, columns_of, tidied
-from packhorse.formats.tabular.header import Extra, Header, Layout, Record, extent, find_layout
+from packhorse.formats.tabular.grid import GridReader, NumberHints, columns_of, tidy
+from packhorse.formats.tabular.header import (
+    ExtraRows,
+    Header,
+    Record,
+    TableLayout,
+    find_layout,
+    used_width,
+)
 from packhorse.io.file import File, open_stream, unreadable
 from packhorse.messages import listing, printable, show
 from packhorse.store import revisions
 
 Merge: TypeAlias = tuple[tuple[int, int], tuple[int, int]]
-"""The row and the column, from 0, of the first and of the last cell."""
+"""A range of merged cells: the row and the column, from 0, of its first and of its last cell."""
 _ROWS, _LAST_ROWS = 4096, 100
 _SPANNED = re.compile(rb'number-rows-spanned="(?!1")')
 _DIMENSION = re.compile(rb'<dimension ref="[A-Z]+\d+:([A-Z]+)(\d{1,12})')
@@ -28,12 +35,15 @@ _ROW, _FAR_COLUMN = re.compile(rb'row r="(\d{1,12})"'), re.compile(rb'c r="([A-Z
 
 
 @dataclass(frozen=True)
-class Sheets(Grid):
-    """``sheet`` is a name, a number from 0, or None for the only sheet that holds a table."""
+class Sheets(GridReader):
+    """The reader of the cells of one sheet of a workbook.
+
+    ``sheet`` is a name, a number from 0, or None for the only sheet that holds a table.
+    """
 
     sheet: str | int | None
     header: Header
-    extra: Extra
+    extra: ExtraRows
     markers: frozenset[str]
 
     unit = "row"
@@ -43,7 +53,7 @@ class Sheets(Grid):
         return f"Sheets(sheet={self.sheet!r}, header={self.header!r})"
 
     def open(
-        self, file: File, hints: Mapping[str, Hints]
+        self, file: File, hints: Mapping[str, NumberHints]
     ) -> tuple[dict[str, Any], Iterator[Block]]:
         import python_calamine as calamine
 
@@ -71,6 +81,7 @@ class Sheets(Grid):
         return facts, _blocks(file, sheet, ranges, layout)
 
     def _choose(self, file: File, book: Any, calamine: Any, merges: bool) -> Any:
+        """Load the sheet that was asked for, or else the only one that holds a table."""
         names, load = book.sheet_names, partial(book.get_sheet_by_name, load_merged_cells=merges)
         if self.sheet is not None:
             if self.sheet not in [*names, *range(len(names))]:
@@ -105,7 +116,7 @@ def _check_size(file: File, contents: io.BytesIO) -> None:
         _check_bytes(file, sum(member.file_size for member in archive.infolist()))
         for name in filter(re.compile(r"xl/worksheets/[^/]+").fullmatch, archive.namelist()):
             with archive.open(name) as stream:
-                letters, rows = _corner(stream)
+                letters, rows = _last_cell(stream)
             columns = sum((code - 64) * 26**place for place, code in enumerate(letters[::-1]))
             if columns * rows > (limit := limits.SHEET_CELLS).value:
                 raise DataError(
@@ -116,7 +127,10 @@ def _check_size(file: File, contents: io.BytesIO) -> None:
 
 
 def _is_open_document(file: File, contents: io.BytesIO) -> bool:
-    """calamine does not tell which cells of such a workbook are merged, so some are refused."""
+    """Return whether a workbook is OpenDocument, and refuse one with cells merged over rows.
+
+    calamine does not tell which cells of such a workbook are merged.
+    """
     if not zipfile.is_zipfile(contents):
         return False
     with zipfile.ZipFile(contents) as archive:
@@ -130,8 +144,8 @@ def _is_open_document(file: File, contents: io.BytesIO) -> bool:
     return True
 
 
-def _corner(sheet: IO[bytes]) -> tuple[bytes, int]:
-    """The last column and row. The sheet's header may be wrong or absent, so its cells count too."""
+def _last_cell(sheet: IO[bytes]) -> tuple[bytes, int]:
+    """Find a sheet's last column and row. Its header may be wrong or absent, so cells count too."""
     text = sheet.read(1 << 20)
     declared = _DIMENSION.search(text, 0, 4096)
     columns, rows = ({declared[1]}, int(declared[2])) if declared else ({b"Z"}, 0)
@@ -151,7 +165,7 @@ def _check_bytes(file: File, size: int) -> None:
 
 
 def _text(value: Any) -> str:
-    """A cell as a delimited file would have it. A date has no spelling of its own, so it gets ISO's."""
+    """Spell a cell as a delimited file would. A date has no spelling of its own, so it gets ISO's."""
     if isinstance(value, float):
         return str(int(value)) if value.is_integer() and abs(value) < 2**53 else repr(value)
     if isinstance(value, datetime.datetime):
@@ -160,7 +174,7 @@ def _text(value: Any) -> str:
 
 
 def _records(sheet: Any, merges: list[Merge]) -> Iterator[Record]:
-    """The rows, with a merged cell's value in each of its places, unless it is a title or a note."""
+    """Yield the rows, with a merged cell's value in each of its places unless it is a title or note."""
     if not sheet.height:
         return
     waiting, shift = sorted(merges, reverse=True), sheet.start[1]
@@ -179,13 +193,15 @@ def _records(sheet: Any, merges: list[Merge]) -> Iterator[Record]:
         yield number + 1, tuple(cells)
 
 
-def _blocks(file: File, sheet: Any, merges: list[Merge], layout: Layout) -> Iterator[Block]:
+def _blocks(file: File, sheet: Any, merges: list[Merge], layout: TableLayout) -> Iterator[Block]:
     def parse(records: list[Record]) -> ParsedBlock:
-        parsed = tidied(file, "row", *columns_of(file, "row", records, layout), layout)
+        parsed = tidy(file, "row", *columns_of(file, "row", records, layout), layout)
         parsed.counts.update([revisions.VALUES_CHANGED] * bool(merges))
         return parsed
 
-    rows = (each for each in _records(sheet, merges) if each[0] >= layout.first and extent(each[1]))
+    rows = (
+        each for each in _records(sheet, merges) if each[0] >= layout.first and used_width(each[1])
+    )
     records = list(islice(rows, _ROWS))
     while records:
         following = list(islice(rows, _ROWS))

@@ -1,4 +1,4 @@
-"""The type of each column, from all its cells in all files: the first that every cell fits."""
+"""Finding each column's type from its cells in all files: the first type that every cell fits."""
 
 import re
 from collections import Counter
@@ -12,12 +12,12 @@ import pyarrow.compute as pc
 
 from packhorse.errors import DataError
 from packhorse.formats.base import ParsedBlock
-from packhorse.formats.tabular.cells import MARKERS, NUMBER, Reading, without
+from packhorse.formats.tabular.cells import MARKERS, NUMBER, CellType, null_markers
 from packhorse.messages import printable, show
 from packhorse.store.layout import bytes_in, offsets_in, single
 
-_INT, _FLOAT, _BOOL = Reading("int"), Reading("float"), Reading("bool")
-_COMMA_INT, _COMMA_FLOAT = Reading("int", ","), Reading("float", ",")
+_INT, _FLOAT, _BOOL = CellType("int"), CellType("float"), CellType("bool")
+_COMMA_INT, _COMMA_FLOAT = CellType("int", ","), CellType("float", ",")
 _NUMBER_LIKE = f"^{NUMBER.pattern}$"
 _AMOUNT = r"^\s*-?(\p{Sc} ?-?\d[\d.,]*|\d[\d.,]*.?[%\p{Sc}])\s*$"
 _RESPELLED = r"^\s*(\+\d|-?[.,]\d|-0$)|[.,](\d+0)?\s*$|\dE|\de\d"
@@ -26,8 +26,8 @@ _CODE = r"^\s*[-+]?(0\d[\d.]*|\d{7,}|\d+(,\d+){2,}|\d+(\.\d+){2,}|\d+[eE]\d{3,})
 
 
 @dataclass(frozen=True)
-class Options:
-    """What the user has said of the values. In ``types`` and ``missing``, None is every column."""
+class ValueOptions:
+    """The options for a table's values. In ``types`` and ``missing``, None stands for every column."""
 
     types: Mapping[str | None, str]
     missing: Mapping[str | None, tuple[str, ...]]
@@ -39,76 +39,79 @@ class Options:
         return f"Options(types={self.types!r}, missing={self.missing!r}, decimal={self.decimal!r})"
 
     def declared(self, name: str) -> str | None:
-        """A column's type, if it was given."""
+        """Return a column's type, if the user has given one."""
         return self.types.get(name, self.types.get(None))
 
-    def marked(self, name: str, cells: pa.Array) -> tuple[pa.Array, tuple[str, ...]]:
-        """The cells with the user's markers made null, and what else is missing among numbers."""
+    def mask_cells(self, name: str, cells: pa.Array) -> tuple[pa.Array, tuple[str, ...]]:
+        """Make the user's markers null. Return the cells, and the markers that hold among numbers."""
         markers = self.missing.get(name, self.missing.get(None))
-        return (cells, MARKERS) if markers is None else (without(cells, markers), markers)
+        return (cells, MARKERS) if markers is None else (null_markers(cells, markers), markers)
 
-    def unmarked(self, name: str, values: pa.Array) -> pa.Array:
-        """Floats with the markers that are numbers made null, however they were spelled."""
+    def mask_floats(self, name: str, values: pa.Array) -> pa.Array:
+        """Make those floats null that equal a marker, however they were spelled."""
         markers = self.missing.get(name, self.missing.get(None, ()))
         numbers = [float(each) for each in markers if re.fullmatch(r"-?\d+(\.\d*)?", each)]
-        return without(values, numbers) if numbers and values.type == pa.float64() else values
+        return null_markers(values, numbers) if numbers and values.type == pa.float64() else values
 
 
 @dataclass
-class _Evidence:
+class _ColumnEvidence:
     """What has been seen of one column, in the files that have one delimiter."""
 
-    possible: list[Reading]
+    possible: list[CellType]
+    """The types that every cell so far fits."""
     values: int = 0
+    """How many cells have been read as values, and not as missing."""
     words: bool = False
     """Whether any cell is not empty."""
     commas: bool = False
     example: str = ""
-    """A place and a value that is no plain whole number."""
+    """The place and the text of a value that is no plain whole number, for a message."""
     stray: str = ""
-    """The same for a value that has made text of a column of numbers."""
+    """The place and the text of a value that has made text of a column of numbers."""
     respelled: str = ""
-    """The same for a number whose spelling its value does not keep."""
+    """The place and the text of a number whose spelling its value does not keep."""
     merges: bool = False
     """Whether one number has been seen in two spellings."""
 
 
 @dataclass(frozen=True)
-class Types:
-    """The reading of each column under each delimiter. None is a column with nothing in it."""
+class ColumnTypes:
+    """The type of each column under each delimiter. None is a column with nothing in it."""
 
-    readings: dict[tuple[str, str], Reading | None]
+    cell_types: dict[tuple[str, str], CellType | None]
     notes: tuple[str, ...]
     firm: bool
-    """Whether more rows can change it only by not fitting."""
+    """Whether more rows can change the types only by not fitting them."""
     respelled: dict[str, tuple[str, bool]]
-    """As in a store's ``About``."""
+    """The columns of numbers that lose their spelling, as ``DatasetMetadata`` has them."""
 
 
 @dataclass
-class Survey:
-    """Gathers evidence, block by block."""
+class TypeSurvey:
+    """The evidence for each column's type, gathered block by block."""
 
-    options: Options
+    options: ValueOptions
     unit: str
-    _seen: dict[tuple[str, str], _Evidence] = field(default_factory=dict)
+    _seen: dict[tuple[str, str], _ColumnEvidence] = field(default_factory=dict)
 
     def add(self, file: str, delimiter: str, parsed: ParsedBlock) -> None:
         """Take in a block of cells."""
         for name in parsed.table.column_names:
             kind = self.options.declared(name)
-            readings = [
-                replace(reading, declared=kind is not None)
-                for reading in (_INT, _FLOAT, _COMMA_INT, _COMMA_FLOAT, _BOOL)
-                if kind in (None, reading.kind)
-                and (reading is _BOOL or self.options.decimal in (None, reading.mark))
+            cell_types = [
+                replace(cell_type, declared=kind is not None)
+                for cell_type in (_INT, _FLOAT, _COMMA_INT, _COMMA_FLOAT, _BOOL)
+                if kind in (None, cell_type.kind)
+                and (cell_type is _BOOL or self.options.decimal in (None, cell_type.mark))
             ]
-            seen = self._seen.setdefault((delimiter, name), _Evidence(readings))
+            seen = self._seen.setdefault((delimiter, name), _ColumnEvidence(cell_types))
             if seen.possible and len(parsed.lines):
                 self._narrow(seen, file, name, parsed)
 
-    def _narrow(self, seen: _Evidence, file: str, name: str, parsed: ParsedBlock) -> None:
-        cells, markers = self.options.marked(name, single(parsed.table[name]))
+    def _narrow(self, seen: _ColumnEvidence, file: str, name: str, parsed: ParsedBlock) -> None:
+        """Rule out the types that a block of a column does not fit, and note examples for messages."""
+        cells, markers = self.options.mask_cells(name, single(parsed.table[name]))
 
         def found(row: int) -> str:
             place = f"{printable(file)}, {self.unit} {parsed.lines[row]:,}, column {show(name)}"
@@ -120,10 +123,10 @@ class Survey:
             empty = digits.null_count == len(digits)
             results = [digits if empty or each.kind != "bool" else None for each in before]
         else:
-            results = [reading.read(cells, markers) for reading in before]
+            results = [cell_type.read(cells, markers) for cell_type in before]
             seen.commas = seen.commas or ord(",") in bytes_in(cells)
             if digits is None and not seen.example:
-                seen.example = found(replace(_INT, plain=True).first_misfit(cells, markers))
+                seen.example = found(replace(_INT, plain=True).first_mismatch(cells, markers))
         seen.possible = [each for each, got in zip(before, results, strict=True) if got is not None]
         seen.words = seen.words or bool(pc.max(pc.binary_length(pc.utf8_trim(cells, " "))).as_py())
         if digits is None and not seen.respelled and any(e.kind != "bool" for e in seen.possible):
@@ -133,20 +136,22 @@ class Survey:
             seen.values += len(values) - values.null_count
             seen.merges = seen.merges or bool(seen.respelled and _merges(cells, values))
             return
-        filled = without(cells, ["", *markers]).drop_null()
+        filled = null_markers(cells, ["", *markers]).drop_null()
         numbers = pc.match_substring_regex(filled, f"{_NUMBER_LIKE}|{_AMOUNT}").true_count
-        row = max(reading.first_misfit(cells, markers) for reading in before)
+        row = max(cell_type.first_mismatch(cells, markers) for cell_type in before)
         code = pc.match_substring_regex(cells[row : row + 1], _NUMBER_LIKE).true_count
         code = code and pc.match_substring_regex(cells, _CODE).true_count
         if not code and 5 * (seen.values + numbers) >= 3 * (seen.values + len(filled)):
             seen.stray = found(row)
 
-    def types(self, whole: bool) -> Types:
-        """The types so far. Only the ``whole`` of the data can be found ambiguous."""
+    def types(self, whole: bool) -> ColumnTypes:
+        """Return the types so far. Only the ``whole`` of the data can be refused as ambiguous."""
         notes: list[str] = []
-        marks = {delimiter: self._mark(delimiter, notes, whole) for delimiter, _ in self._seen}
-        firm, readings, respelled = not notes, {}, {}
-        columns: dict[str, dict[str, _Evidence]] = {}
+        marks = {
+            delimiter: self._decimal_mark(delimiter, notes, whole) for delimiter, _ in self._seen
+        }
+        firm, cell_types, respelled = not notes, {}, {}
+        columns: dict[str, dict[str, _ColumnEvidence]] = {}
         for (delimiter, name), seen in self._seen.items():
             columns.setdefault(name, {})[delimiter] = seen
         for name, evidence in columns.items():
@@ -161,18 +166,18 @@ class Survey:
                 kind = next((k for k in ("int", "float", "bool") if k in fitting), "string")
             if kind == "string" and declared is None:
                 firm = firm and not all(seen.possible for seen in every)
-                notes += _strays(name, every)
+                notes += _stray_warnings(name, every)
             for key, seen in evidence.items():
                 grouped = kind == "int" or marks[key] == ","
                 lost = seen.respelled or (seen.example if grouped else "")
                 if lost and declared is None and kind in ("int", "float"):
                     respelled[name] = lost, seen.merges
-                reading = kind and Reading(kind, marks[key], declared is not None)
-                readings[key, name] = reading or None
-        return Types(readings, tuple(dict.fromkeys(notes)), firm, respelled)
+                cell_type = kind and CellType(kind, marks[key], declared is not None)
+                cell_types[key, name] = cell_type or None
+        return ColumnTypes(cell_types, tuple(dict.fromkeys(notes)), firm, respelled)
 
-    def _mark(self, delimiter: str, notes: list[str], whole: bool) -> str:
-        """The decimal mark that most columns show."""
+    def _decimal_mark(self, delimiter: str, notes: list[str], whole: bool) -> str:
+        """Return the decimal mark that most columns show. A doubt is raised, or added to ``notes``."""
         if self.options.decimal is not None:
             return self.options.decimal
         votes: Counter[str] = Counter()
@@ -183,10 +188,8 @@ class Survey:
                 votes[vote] += 1
                 examples[vote] = seen.example
         comma = votes[","] > votes["."] or (votes[","] == votes["."] > 0 and delimiter == ";")
-        doubt, either = (
-            None,
-            'Pass decimal="," or decimal=".", or keep the column as text with types=.',
-        )
+        either = 'Pass decimal="," or decimal=".", or keep the column as text with types=.'
+        doubt = None
         if comma and votes[","] == 1 and delimiter != ";":
             doubt = f"{examples[',']}, whose comma may mark decimals or divide a list. {either}"
         elif votes["1,234"] and not (comma or votes["."]):
@@ -201,17 +204,16 @@ class Survey:
 
 
 def _first_respelled(cells: pa.Array) -> int:
-    """The first cell that is spelled otherwise than its value, or as 250.0 beside 250; or -1."""
+    """Find the first cell that is spelled otherwise than its value, or as 250.0 beside 250; or -1."""
     lost = pc.match_substring_regex(cells, _RESPELLED)
     if (pointed := pc.ends_with(cells, ".0")).true_count:
-        lost = pc.or_(
-            lost, pc.and_(pointed, pc.is_in(pc.utf8_slice_codeunits(cells, 0, -2), cells))
-        )
+        also_whole = pc.is_in(pc.utf8_slice_codeunits(cells, 0, -2), cells)
+        lost = pc.or_(lost, pc.and_(pointed, also_whole))
     return int(pc.index(lost, True).as_py())
 
 
 def _merges(cells: pa.Array, values: pa.Array) -> bool:
-    """Whether two cells are spelled apart and have one value."""
+    """Return whether two cells are spelled differently and have one value."""
     cells = cells.filter(values.is_valid()) if values.null_count else cells
     points = pc.find_substring(cells, ".").to_numpy()
     decimals = np.diff(offsets_in(cells)) - points
@@ -223,9 +225,9 @@ def _merges(cells: pa.Array, values: pa.Array) -> bool:
     return bool(spellings.as_py() > pc.count_distinct(values).as_py())
 
 
-def _vote(seen: _Evidence) -> str:
-    """The decimal mark that a column shows, or the kind of number that would take either."""
-    possible = {replace(reading, declared=False) for reading in seen.possible}
+def _vote(seen: _ColumnEvidence) -> str:
+    """Return the decimal mark that a column shows, or the kind of number that would take either."""
+    possible = {replace(cell_type, declared=False) for cell_type in seen.possible}
     point, comma = bool(possible & {_INT, _FLOAT}), _COMMA_FLOAT in possible
     if not point:
         return "," if comma and _COMMA_INT not in possible else ""
@@ -236,8 +238,8 @@ def _vote(seen: _Evidence) -> str:
     return "1.234" if _COMMA_INT in possible and _INT not in possible else ""
 
 
-def _strays(name: str, evidence: list[_Evidence]) -> list[str]:
-    """A warning, if a column of text is all but one of numbers."""
+def _stray_warnings(name: str, evidence: list[_ColumnEvidence]) -> list[str]:
+    """Return a warning if a column is text only because of a few cells among its numbers."""
     causes = [seen.stray for seen in evidence if seen.stray]
     if all(seen.possible for seen in evidence):  # Its decimal mark is not that of the others.
         causes = [seen.example for seen in evidence if seen.example and _vote(seen)]

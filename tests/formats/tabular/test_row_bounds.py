@@ -11,7 +11,7 @@ def test_a_spelled_cell_is_seen_wherever_a_tile_ends(monkeypatch, cell):
     for size in range(1, 14):
         monkeypatch.setattr(row_bounds, "_TILE_BYTES", size)
         for text in map(str.encode, texts):
-            rows = row_bounds.scan(text, len(text), Dialect(","))
+            rows = row_bounds.find_rows(text, len(text), Dialect(","))
             assert (rows.lines, rows.spelled.any()) == (3, cell not in ("0", "0.7", "70", "7 7"))
 
 
@@ -19,5 +19,5 @@ def test_more_rows_than_usual_are_all_found(monkeypatch):
     monkeypatch.setattr(row_bounds, "SMALL_BYTES", 0)
     monkeypatch.setattr(row_bounds, "_USUAL_ROWS", 2)
     text = b'"a"\n\n"b\nc"\nd\n"e\n'
-    rows = row_bounds.scan(text, len(text), Dialect(","))
+    rows = row_bounds.find_rows(text, len(text), Dialect(","))
     assert (rows.begins.tolist(), rows.size, rows.lines) == ([0, 2, 4], 13, 5)
