@@ -35,7 +35,7 @@ FIRST_RELEASE = [
     ("npy", {}, "NumPy()"),
     ("tar", {}, "Tar(max_row_bytes=1000000000)"),
 ]
-NOT_OPTIONS = {"Typed.classes", "Tabular.types", "Tabular.guessed", "Tabular.streamed"}
+NOT_OPTIONS = {"TypedFormat.classes", "Tabular.types", "Tabular.guessed", "Tabular.streamed"}
 NOT_OPTIONS |= {"Delimited.markers", "Sheets.markers"}
 """These fields follow from the files, or from options that are in the key."""
 

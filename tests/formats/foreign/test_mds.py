@@ -17,6 +17,8 @@ from servers import s3_server
 import packhorse as ph
 from packhorse.formats.foreign import mds as reader
 from packhorse.reporting.lineage import lineage_of
+from packhorse.sources.base import read_unplanned
+from packhorse.sources.schema import inferred
 
 ENCODINGS = {"n": "int", "text": "str", "meta": "json"}
 ROWS = [{"meta": {"k": [n]}, "n": n, "text": "é" * n} for n in range(60)]
@@ -43,6 +45,20 @@ def test_every_encoding_is_read_as_mosaic_reads_it(compression):
     data = ph.read(folder / compression, columns=list(theirs[0]))
     for rows in (list(data), [data[n] for n in range(len(data))]):
         assert [{name: plain(v, name) for name, v in row.items()} for row in rows] == theirs
+
+
+def test_the_types_that_the_index_states_are_those_of_the_values():
+    folder = real("formats/mds-encodings")
+    names = list(json.loads((folder / "expected.json").read_text())[0])
+    source = ph.read(folder / "raw", columns=names)._pipeline.source
+    found = inferred(read_unplanned(source, np.arange(1)), source.info.about)
+    for field in source.schema:
+        for stated, seen in (
+            (field.dtype, found[field.name].dtype),
+            (field.ndim, found[field.name].ndim),
+        ):
+            assert stated is None or stated == seen, field.name
+    assert (source.schema["int"].dtype, source.schema["int"].ndim) == (np.int64, 0)
 
 
 def test_a_published_dataset():

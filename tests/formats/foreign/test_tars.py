@@ -47,6 +47,13 @@ def test_rows_and_batches_equal_those_of_a_copy(shards, monkeypatch, rows_a_part
         assert same_batches(*map(loader, both))
 
 
+def test_a_field_whose_name_shows_its_type_has_that_of_a_copy(shards):
+    ours, copied = (ph.read(shards, cache=cache)._pipeline.source.schema for cache in (None, True))
+    for name in ("__key__", "txt", "cls", "bin", "extra.txt", "gap.cls"):
+        assert ours[name] == copied[name]
+    assert ours["late.npy"].dtype is None
+
+
 def test_an_array_that_some_rows_lack(tmp_path):
     tar(tmp_path / "a.tar", [{"cls": 0, "npy": np.arange(2)}, {"cls": 1}])
     assert ph.read(tmp_path)["npy"] == [[0, 1], None]

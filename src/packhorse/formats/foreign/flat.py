@@ -7,7 +7,7 @@ import numpy as np
 
 from packhorse import limits
 from packhorse.errors import DataError, PipelineError
-from packhorse.formats.foreign.base import damaged, mapped, sample_files
+from packhorse.formats.foreign.file_access import damaged, mapped, sample_files
 from packhorse.formats.foreign.indexes import offsets_by
 from packhorse.formats.foreign.tokens import TokenFiles, one_type
 from packhorse.formats.options import FoundData

@@ -8,7 +8,7 @@ from functools import partial
 from packhorse.errors import DataError
 from packhorse.formats import splits
 from packhorse.formats.discover import UNREADABLE, format_of, is_data
-from packhorse.formats.foreign.base import can_map
+from packhorse.formats.foreign.file_access import can_map
 from packhorse.formats.foreign.mds import INDEX
 from packhorse.formats.foreign.saved import INFO, SPLITS, STATE
 from packhorse.formats.options import Finder, ReadOptions

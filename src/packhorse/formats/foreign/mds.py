@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 
 from packhorse.errors import DataError
-from packhorse.formats.foreign.base import (
-    ForeignSource,
+from packhorse.formats.foreign.base import ForeignSource
+from packhorse.formats.foreign.file_access import (
     checked_name,
     damaged,
     mapped,

@@ -8,7 +8,7 @@ import numpy as np
 
 from packhorse.errors import DataError
 from packhorse.formats.foreign import indexes
-from packhorse.formats.foreign.base import damaged, mapped, sample_files
+from packhorse.formats.foreign.file_access import damaged, mapped, sample_files
 from packhorse.formats.foreign.megatron_write import HEADER, MAGIC, TYPES, pair_paths
 from packhorse.formats.foreign.tokens import TokenFiles, one_type
 from packhorse.formats.options import FoundData

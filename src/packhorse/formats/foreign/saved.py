@@ -13,8 +13,8 @@ from pyarrow import types
 from packhorse.errors import DataError, PipelineError
 from packhorse.formats.arrow import columns_to_read
 from packhorse.formats.foreign import indexes
-from packhorse.formats.foreign.base import (
-    ForeignSource,
+from packhorse.formats.foreign.base import ForeignSource
+from packhorse.formats.foreign.file_access import (
     checked_name,
     damaged,
     mapped,

@@ -17,13 +17,8 @@ import pyarrow.compute as pc
 
 from packhorse.errors import DataError, PipelineError
 from packhorse.formats import tar
-from packhorse.formats.foreign.base import (
-    ForeignSource,
-    MappedFiles,
-    can_map,
-    damaged,
-    sample_files,
-)
+from packhorse.formats.foreign.base import ForeignSource
+from packhorse.formats.foreign.file_access import MappedFiles, can_map, damaged, sample_files
 from packhorse.formats.foreign.indexes import index_of
 from packhorse.formats.foreign.schema_samples import SchemaSamples, without_samples
 from packhorse.formats.options import FoundData
