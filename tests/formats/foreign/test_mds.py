@@ -17,8 +17,6 @@ from servers import s3_server
 import packhorse as ph
 from packhorse.formats.foreign import mds as reader
 from packhorse.reporting.lineage import lineage_of
-from packhorse.sources.base import read_unplanned
-from packhorse.sources.schema import inferred
 
 ENCODINGS = {"n": "int", "text": "str", "meta": "json"}
 ROWS = [{"meta": {"k": [n]}, "n": n, "text": "é" * n} for n in range(60)]
@@ -47,18 +45,21 @@ def test_every_encoding_is_read_as_mosaic_reads_it(compression):
         assert [{name: plain(v, name) for name, v in row.items()} for row in rows] == theirs
 
 
-def test_the_types_that_the_index_states_are_those_of_the_values():
-    folder = real("formats/mds-encodings")
-    names = list(json.loads((folder / "expected.json").read_text())[0])
-    source = ph.read(folder / "raw", columns=names)._pipeline.source
-    found = inferred(read_unplanned(source, np.arange(1)), source.info.about)
-    for field in source.schema:
-        for stated, seen in (
-            (field.dtype, found[field.name].dtype),
-            (field.ndim, found[field.name].ndim),
-        ):
-            assert stated is None or stated == seen, field.name
-    assert (source.schema["int"].dtype, source.schema["int"].ndim) == (np.int64, 0)
+@pytest.mark.parametrize(
+    ("encoding", "value", "dtype", "ndim"),
+    [
+        ("int", 1, np.int64, 0),
+        ("str", "a", str, 0),
+        ("png", b"a", bytes, 0),
+        ("json", [1], None, None),
+        ("ndarray:int32", [1, 2], np.int32, None),
+        ("ndarray:uint16:4", [1, 2, 3, 4], np.uint16, 1),
+    ],
+)
+def test_a_column_has_the_type_that_its_encoding_states(tmp_path, encoding, value, dtype, ndim):
+    mds(tmp_path, {"x": encoding}, [{"x": value}])
+    field = ph.read(tmp_path)._pipeline.source.schema["x"]
+    assert (field.dtype and field.dtype.type, field.ndim) == (dtype and np.dtype(dtype).type, ndim)
 
 
 def test_a_published_dataset():
