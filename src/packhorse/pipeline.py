@@ -1,4 +1,4 @@
-"""A pipeline: rows, order, shape, batches. It says what the batches are, not how they arrive."""
+"""The Pipeline, which says what the batches are: their rows, order and shape, not their delivery."""
 
 import re
 from collections.abc import Callable
@@ -34,13 +34,7 @@ _HELD_OUT = re.compile(r"(?<![a-z])(val(id(ation)?)?|test(ing)?|dev|eval(uation)
 
 @dataclass(frozen=True)
 class Pipeline:
-    """``size`` is None until there is a ``.batch()``; till then each unit comes by itself.
-
-    ``costs`` are the lengths that rows are batched by, where they are not those of token ids.
-    ``whole`` is the data that a subset was first taken from, and ``split`` the name of a part.
-    A stream finds each window's costs in ``cost_column``, and ``overflows`` has the rules of a
-    mixture's sources. ``lanes`` is set by the Loader. ``limits`` are for rows with labels or images.
-    """
+    """All that a Dataset or a stream is told, from which any process can plan and make a batch."""
 
     source: Source
     order: Order = Order()  # noqa: RUF009
@@ -48,14 +42,22 @@ class Pipeline:
     batcher: Batcher = Batcher()  # noqa: RUF009
     collator: Collator = SingleRowCollator()  # noqa: RUF009
     size: int | None = None
+    """The units in a batch. It is None without a ``.batch()``, when each comes by itself."""
     drop_last: bool = False
     costs: Ints | None = None
+    """The lengths that rows are batched by, where they are not those of token ids."""
     whole: Source | None = None
+    """The data that a subset was first taken from."""
     split: str | None = None
+    """The name of the split that the rows are, such as "train"."""
     cost_column: str | None = None
+    """The column in which a stream finds the costs of each window."""
     overflows: tuple[tuple[str, str], ...] = ()
+    """The sources of a mixture that have overflow rules of their own, each with its rule."""
     lanes: int = 1
+    """The number of lanes, which the Loader sets."""
     limits: SampleLimits | None = None
+    """The budgets of rows that have labels or images."""
 
     @property
     def packed(self) -> bool:
@@ -95,7 +97,7 @@ class Pipeline:
         )
 
     def epoch(self, number: int) -> Epoch:
-        """The units of one epoch."""
+        """Return the units of one epoch, which are planned a window at a time."""
         lengths = partial(_lengths, self.source) if self.costs is None else self.costs.__getitem__
         fit = None if self.fitting is None else partial(self.fitting.fit, self.source)
         kind = LanedEpoch if isinstance(self.ordering, BlockRuns) else Epoch
@@ -133,13 +135,13 @@ class Pipeline:
 
     @cached_property
     def batch_code(self) -> bool:
-        """The same, but for code that runs when a block is opened."""
+        """Whether making a batch runs code of the user's, other than when a block is opened."""
         if (opener := self.source.blocks.opener) is None:
             return self.user_code
         return len(self.source.info.calls) > len(opener.info.calls) or self.collator.user_code
 
     def make(self, plan: Plan, epoch: int, trace: Trace | None = None, model: int = 0) -> Collated:
-        """The batch that a plan describes. An empty plan makes a filler like row ``model``."""
+        """Make the batch that a plan describes. An empty plan makes a filler like row ``model``."""
         seed = self.order.seed
         if len(plan.rows):
             visit = Visit(seed, epoch, plan.draws, trace)

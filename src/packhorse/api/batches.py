@@ -1,4 +1,4 @@
-"""Operators that make batches."""
+"""``batch`` and ``bucket``, which end a pipeline: they check their options and choose its collator."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -27,7 +27,12 @@ from packhorse.plan.overflow import first_too_long
 from packhorse.plan.whole_blocks import WholeBlocks
 from packhorse.sources.base import Source
 from packhorse.sources.block_source import blocks_under, in_blocks
-from packhorse.sources.documents import check_fit, check_loss_mask, check_none_dropped, dropped
+from packhorse.sources.documents import (
+    check_fit,
+    check_loss_mask,
+    check_none_dropped,
+    dropped_column,
+)
 from packhorse.sources.sampling import (
     ColumnShapes,
     has_lists,
@@ -35,7 +40,7 @@ from packhorse.sources.sampling import (
     length_column,
     sound_columns,
 )
-from packhorse.sources.schema import DISPENSABLE_COLUMNS, SAMPLE_COLUMNS
+from packhorse.sources.schema import DISPENSABLE_COLUMNS, LABELS, SAMPLE_COLUMNS
 from packhorse.sources.sequences import (
     all_lengths,
     has_lengths,
@@ -57,7 +62,7 @@ _FAR_LONGER = 8
 
 
 class BatchOperators(Chain):
-    """They end a pipeline."""
+    """The operators that end a pipeline by grouping its rows, windows or packs into batches."""
 
     def batch(
         self,
@@ -96,25 +101,27 @@ class BatchOperators(Chain):
         """
         pipeline = self._unbatched()
         size = checks.whole("size", size, most=LONGEST)
-        asked, overflow = overflow, _usual(pipeline, overflow, max_length)
-        padding = _padding(pad_to, side, max_length, overflow)
+        given_overflow, overflow = overflow, _overflow_or_default(pipeline, overflow, max_length)
+        padding = _padding_rule(pad_to, side, max_length, overflow)
         _check_dummy(pipeline, dummy_image, collate, labels)
-        pad_id, probe = (
-            _pad_id(pipeline, pad_id, collate),
-            _probe(pipeline, ragged, collate, labels),
-        )
+        pad_id = _checked_pad_id(pipeline, pad_id, collate)
+        probe = _make_probe(pipeline, ragged, collate, labels)
         if pipeline.packed or pipeline.windows is not None:
-            pipeline = _shaped(pipeline, size, collate, labels or False, padding, dummy_image)
+            pipeline = _batch_packs_or_windows(
+                pipeline, size, collate, labels or False, padding, dummy_image
+            )
         elif _pads_chats(pipeline, collate, labels, dummy_image):
-            pipeline = pipeline if max_length is None else _costed(pipeline, TOKENS)
-            pipeline = endings.pad_chats(pipeline, padding, asked, dummy_image, pad_id, probe)
+            pipeline = pipeline if max_length is None else _with_costs(pipeline, TOKENS)
+            pipeline = endings.pad_chats(
+                pipeline, padding, given_overflow, dummy_image, pad_id, probe
+            )
         else:
             if padding != padding.plain:
                 padding = replace(padding, column=length_column(pipeline.source))
             if overflow != "truncate" and padding.limit is not None:
-                pipeline = _limited(_costed(pipeline, padding.column), padding, overflow)
-            pipeline = _stacked(pipeline, collate, labels or False, padding, pad_id, probe)
-        pipeline = replace(_probed(pipeline), size=size, drop_last=bool(drop_last))
+                pipeline = _apply_limit(_with_costs(pipeline, padding.column), padding, overflow)
+            pipeline = _batch_rows(pipeline, collate, labels or False, padding, pad_id, probe)
+        pipeline = replace(_probe_stream(pipeline), size=size, drop_last=bool(drop_last))
         check_packs(pipeline, model)
         opener = pipeline.source.blocks.opener
         if opener is not None and size > 1 and not pipeline.batch_code:
@@ -167,13 +174,11 @@ class BatchOperators(Chain):
         usual = WINDOW if pipeline.order.shuffled else _SORTED_ROWS
         window = checks.whole("window", usual if window is None else window, most=2**28)
 
-        asked, overflow = overflow, _usual(pipeline, overflow, max_length)
-        padding = _padding(pad_to, side, max_length, overflow)
+        given_overflow, overflow = overflow, _overflow_or_default(pipeline, overflow, max_length)
+        padding = _padding_rule(pad_to, side, max_length, overflow)
         _check_dummy(pipeline, dummy_image, collate, labels)
-        pad_id, probe = (
-            _pad_id(pipeline, pad_id, collate),
-            _probe(pipeline, ragged, collate, labels),
-        )
+        pad_id = _checked_pad_id(pipeline, pad_id, collate)
+        probe = _make_probe(pipeline, ragged, collate, labels)
         chats = _pads_chats(pipeline, collate, labels, dummy_image)
         if chats and lengths is not None:
             raise PipelineError("Chats are sorted by their tokens, so leave out lengths=.")
@@ -181,14 +186,16 @@ class BatchOperators(Chain):
             _check_tokens_cost_most(pipeline.source, probe)
         named = lengths if isinstance(lengths, str) else None
         column = named or length_column(pipeline.source, needed=lengths is None)
-        pipeline = _costed(pipeline, column, None if named else lengths)
+        pipeline = _with_costs(pipeline, column, None if named else lengths)
         if named and not has_lists(pipeline.source, named):
             column = length_column(pipeline.source, needed=False)  # The column holds the lengths.
         padding = replace(padding, column=column)
         if chats:
-            pipeline = endings.pad_chats(pipeline, padding, asked, dummy_image, pad_id, probe)
+            pipeline = endings.pad_chats(
+                pipeline, padding, given_overflow, dummy_image, pad_id, probe
+            )
         else:
-            pipeline = _limited(pipeline, padding, overflow)
+            pipeline = _apply_limit(pipeline, padding, overflow)
         bucketer = Bucketer(
             window=window + -window % (size or 1),
             limit=pipeline.batcher.limit,
@@ -201,13 +208,10 @@ class BatchOperators(Chain):
         )
         for start, run in _all_lengths(pipeline) if cells is not None else ():
             check_fit(pipeline.source, run, bucketer, start)
-        pipeline = (
-            pipeline
-            if chats
-            else _stacked(pipeline, collate, labels or False, padding, pad_id, probe)
-        )
+        if not chats:
+            pipeline = _batch_rows(pipeline, collate, labels or False, padding, pad_id, probe)
         return type(self)(
-            replace(_probed(pipeline), batcher=bucketer, size=1, drop_last=bool(drop_last))
+            replace(_probe_stream(pipeline), batcher=bucketer, size=1, drop_last=bool(drop_last))
         )
 
     def _unbatched(self) -> Pipeline:
@@ -216,49 +220,48 @@ class BatchOperators(Chain):
         return self._pipeline
 
 
-def _usual(pipeline: Pipeline, overflow: Overflow | None, max_length: int | None) -> Overflow:
+def _overflow_or_default(
+    pipeline: Pipeline, overflow: Overflow | None, max_length: int | None
+) -> Overflow:
     chats = pipeline.source.info.about.chat is not None and max_length is not None
     return ("drop" if chats else "truncate") if overflow is None else overflow
 
 
-def _is_padded(pipeline: Pipeline, collate: Any) -> bool:
-    return collate is None and not pipeline.packed and pipeline.windows is None
-
-
-def _pad_id(pipeline: Pipeline, pad_id: int | None, collate: Any) -> int | None:
-    if pad_id is None:
-        return None
-    if not _is_padded(pipeline, collate):
+def _check_padded(option: str, pipeline: Pipeline, collate: Any) -> None:
+    if collate is not None or pipeline.packed or pipeline.windows is not None:
         raise PipelineError(
-            "pad_id= is for rows that are padded here, and not for packs, windows or collate=. "
+            f"{option} is for rows that are padded here, and not for packs, windows or collate=. "
             "Leave it out."
         )
-    if TOKENS not in pipeline.source.schema.names:
+
+
+def _checked_pad_id(pipeline: Pipeline, pad_id: int | None, collate: Any) -> int | None:
+    if pad_id is None:
+        return None
+    _check_padded("pad_id=", pipeline, collate)
+    if TOKENS not in pipeline.source.schema:
         raise no_tokens(pipeline.source)
     return checks.whole("pad_id", pad_id, least=0, most=2**32 - 1)
 
 
-def _probe(
+def _make_probe(
     pipeline: Pipeline, ragged: str | Iterable[str], collate: Any, labels: Any
 ) -> ShapeProbe:
-    """What finds out which columns get a mask."""
+    """Check ``ragged``, and return the probe that will find out which columns get a mask."""
     names = (
         tuple(ragged) if isinstance(ragged, Iterable) and not isinstance(ragged, str) else (ragged,)
     )
     if not all(isinstance(name, str) for name in names):
         raise PipelineError(f"ragged must name columns, found {show(ragged)}.")
-    if names and not _is_padded(pipeline, collate):
-        raise PipelineError(
-            "ragged= is for rows that are padded here, and not for packs, windows or collate=. "
-            "Leave it out."
-        )
+    if names:
+        _check_padded("ragged=", pipeline, collate)
     source, streamed = pipeline.source, pipeline.source.info.streamed
     in_parts = streamed or (source.blocks.opener is None and source.blocks.bounds is not None)
     needed = bool(names) or in_parts or source.info.user_code
     return ShapeProbe(names, labels if isinstance(labels, str) else None, needed)
 
 
-def _probed(pipeline: Pipeline) -> Pipeline:
+def _probe_stream(pipeline: Pipeline) -> Pipeline:
     """Sample a stream now, as whoever makes one of its batches has no rows but that batch's."""
     flow, probe = flow_in(pipeline), pipeline.collator.probe
     if flow is not None and probe is not None and not probe.found:
@@ -270,7 +273,7 @@ def _probed(pipeline: Pipeline) -> Pipeline:
             # Padded chats of a mixture keep only the columns that all its sources have.
             kept = (*pipeline.source.schema.names, *SAMPLE_COLUMNS, *DISPENSABLE_COLUMNS)
             if lost := [name for name in probe.found[0].aligned_with(TOKENS) if name not in kept]:
-                raise dropped(lost[0])
+                raise dropped_column(lost[0])
     return pipeline
 
 
@@ -281,10 +284,10 @@ def _check_tokens_cost_most(source: Source, probe: ShapeProbe) -> None:
         return
     longer = sound_columns(source)
     if not longer and len(names) > 1:
-        form = probe.shapes(source)
-        totals = {path: sum(lengths.values()) for path, lengths in form.lengths.items()}
+        shapes = probe.shapes(source)
+        totals = {path: sum(lengths.values()) for path, lengths in shapes.lengths.items()}
         most = _FAR_LONGER * totals.get((TOKENS,), 2**62)
-        longer = [n for n in names if (n,) in form.ragged and totals[n,] > most]
+        longer = [n for n in names if (n,) in shapes.ragged and totals[n,] > most]
     if longer:
         raise PipelineError(
             f"max_tokens= counts one column, and the rows have both token ids and {show(longer[0])}, "
@@ -303,11 +306,13 @@ def _check_dummy(pipeline: Pipeline, dummy_image: bool, collate: Any, labels: An
 
 
 def _pads_chats(pipeline: Pipeline, collate: Any, labels: Any, dummy_image: bool) -> bool:
+    """Return whether the rows are chats that are padded for their own model."""
     chats = pipeline.source.info.about.chat is not None or dummy_image
     return chats and collate is None and not isinstance(labels, str)
 
 
 def _whole_scans(pipeline: Pipeline, size: int) -> Pipeline:
+    """Return the pipeline that gives all the rows of a scan to one rank."""
     if pipeline.source.blocks.opener is None or pipeline.batcher != Batcher():
         raise PipelineError(
             "whole_scans= is for the rows of .slices() and .patches(). Leave it out."
@@ -324,7 +329,9 @@ def _whole_scans(pipeline: Pipeline, size: int) -> Pipeline:
     )
 
 
-def _padding(pad_to: PadTo, side: Side, max_length: int | None, overflow: Overflow) -> PaddingRule:
+def _padding_rule(
+    pad_to: PadTo, side: Side, max_length: int | None, overflow: Overflow
+) -> PaddingRule:
     checks.one_of("side", side, ("right", "left"))
     checks.one_of("overflow", overflow, ("truncate", "drop", "error"))
     limit = None if max_length is None else checks.whole("max_length", max_length, most=LONGEST)
@@ -336,7 +343,7 @@ def _padding(pad_to: PadTo, side: Side, max_length: int | None, overflow: Overfl
     return PaddingRule(None, multiple, limit, overflow == "truncate", side == "left")
 
 
-def _shaped(
+def _batch_packs_or_windows(
     pipeline: Pipeline,
     size: int,
     collate: Collate | None,
@@ -344,14 +351,14 @@ def _shaped(
     padding: PaddingRule,
     dummy_image: bool,
 ) -> Pipeline:
-    """The pipeline with the collator for packs or windows."""
+    """Return the pipeline with the collator for several packs or windows."""
     if padding != PaddingRule():
         raise PipelineError(
             "Packs and windows have one length already, so leave out pad_to=, side= and max_length=."
         )
     packs = pipeline.collator
     if collate is not None:
-        return replace(pipeline, collator=_custom(pipeline, collate, labels))
+        return replace(pipeline, collator=_custom_collator(pipeline, collate, labels))
     if isinstance(packs, PackCollator):
         if isinstance(labels, str):
             raise PipelineError("A pack's labels are its tokens, so leave out labels=.")
@@ -366,7 +373,7 @@ def _shaped(
     )
 
 
-def _custom(pipeline: Pipeline, collate: Collate, labels: bool | str) -> CustomCollator:
+def _custom_collator(pipeline: Pipeline, collate: Collate, labels: bool | str) -> CustomCollator:
     if not callable(collate):
         raise PipelineError(f"collate must be a function, found {show(collate)}.")
     if pipeline.packed or labels:
@@ -375,7 +382,7 @@ def _custom(pipeline: Pipeline, collate: Collate, labels: bool | str) -> CustomC
     return CustomCollator(function=collate)
 
 
-def _stacked(
+def _batch_rows(
     pipeline: Pipeline,
     collate: Collate | None,
     labels: bool | str,
@@ -383,7 +390,7 @@ def _stacked(
     pad_id: int | None,
     probe: ShapeProbe,
 ) -> Pipeline:
-    """The pipeline with the collator for rows."""
+    """Return the pipeline with the collator for rows, and with ids for labels that are text."""
     source = pipeline.source
     if collate is not None:
         if padding.multiple > 1 or padding.left or (padding.limit and padding.truncate):
@@ -391,7 +398,7 @@ def _stacked(
                 "collate= makes the batch itself, so it must pad and cut too. Leave out pad_to= and "
                 'side=, and give max_length= only with overflow="drop" or "error".'
             )
-        custom = _custom(pipeline, collate, labels)
+        custom = _custom_collator(pipeline, collate, labels)
         return replace(
             pipeline, collator=replace(custom, column=padding.column, limit=padding.limit)
         )
@@ -400,7 +407,7 @@ def _stacked(
         source.info.about.check_as_written(labels, shown=False)
         if has_text(source, labels):
             whole = pipeline.whole
-            known = whole is not None and labels in whole.schema.names and has_text(whole, labels)
+            known = whole is not None and labels in whole.schema and has_text(whole, labels)
             remedy = "Fit ph.Classes on the training split, and .apply() it to each."
             source = with_ids(
                 source,
@@ -410,9 +417,9 @@ def _stacked(
                 pipeline.split is not None,
             )
     elif labels:
-        if TOKENS not in source.schema.names:
+        if TOKENS not in source.schema:
             raise no_tokens(source)
-        if "labels" in source.schema.names:
+        if LABELS in source.schema:
             raise PipelineError('There is a column "labels" already, so leave out labels=True.')
         check_loss_mask(source)
     labels = labels if isinstance(labels, str) else bool(labels)
@@ -425,13 +432,13 @@ def _stacked(
         pad_id=pad_id,
         probe=probe,
     )
-    if isinstance(labels, str) and TOKENS in source.schema.names:
-        check_none_dropped(source, collator.wanted(source.schema.names))
+    if isinstance(labels, str) and TOKENS in source.schema:
+        check_none_dropped(source, collator.classifier_columns(source.schema.names))
     return replace(pipeline, source=source, collator=collator)
 
 
-def _costed(pipeline: Pipeline, column: str | None, given: Any = None) -> Pipeline:
-    """The pipeline with the lengths that it is planned by."""
+def _with_costs(pipeline: Pipeline, column: str | None, given: Any = None) -> Pipeline:
+    """Return the pipeline with the lengths that it is planned by: a column's, or the given ones."""
     source, pipeline = pipeline.source, replace(pipeline, cost_column=column)
     if column == TOKENS and (given is None or source.info.user_code):
         source = row_passes.with_lengths(source, given)
@@ -450,8 +457,8 @@ def _all_lengths(pipeline: Pipeline) -> Iterable[tuple[int, Ints]]:
     return all_lengths(pipeline.source) if pipeline.costs is None else [(0, pipeline.costs)]
 
 
-def _limited(pipeline: Pipeline, padding: PaddingRule, overflow: Overflow) -> Pipeline:
-    """The pipeline that drops the rows over the limit, or an error for the first."""
+def _apply_limit(pipeline: Pipeline, padding: PaddingRule, overflow: Overflow) -> Pipeline:
+    """Return the pipeline that drops the rows over the limit, or refuse the first of them."""
     if overflow == "drop":
         return replace(pipeline, batcher=Batcher(limit=padding.limit))
     limit = padding.limit if overflow == "error" else None

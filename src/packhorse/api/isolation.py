@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from packhorse.collate.packs import PackedBatch, packed
+from packhorse.collate.packs import PackedBatch, fill_packs
 from packhorse.collate.vision import QWEN
 from packhorse.errors import ContractError, PipelineError, require
 from packhorse.messages import show
@@ -169,7 +169,7 @@ def _batch(documents: Ints, rows: int, torch: Any) -> PackedBatch:
     each = np.arange(2 * _PAIRS)
     runs = Ragged(documents.reshape(-1), np.arange(0, documents.size + 1, _LENGTH))
     bounds = np.arange(0, len(each) + 1, len(each) // rows)
-    values, used, _ = packed(
+    values, used, _ = fill_packs(
         runs, each, each * 0, runs.lengths(), bounds, documents.size // rows, 0
     )
     batch = PackedBatch(

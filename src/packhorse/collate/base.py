@@ -1,4 +1,4 @@
-"""The Collator, and what it gives."""
+"""The Collator, which makes one batch from its plan, and the form in which it returns the batch."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -19,12 +19,13 @@ from packhorse.util.arrays import IGNORE, TOKENS, Ints
 
 @dataclass(slots=True)
 class Collated:
-    """A batch's values in NumPy. ``cells`` is the room for tokens that ``tokens`` of them fill."""
+    """One batch in NumPy, with the counts that the loader's statistics are made from."""
 
     values: Any
     lengths: Ints | None = None
     tokens: int = 0
     cells: int = 0
+    """The room for tokens in the batch, of which ``tokens`` are not padding."""
     cut: tuple[int, int] | None = None
     """How many rows were cut to ``max_length``, and how much they lost."""
     seconds: float = 0.0
@@ -74,27 +75,27 @@ class Collator(ABC):
 
     @abstractmethod
     def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
-        """The batch that ``plan`` describes."""
+        """Make the batch that ``plan`` describes."""
 
     @abstractmethod
     def filler(self, source: Source, visit: Visit) -> Collated:
-        """A batch of the same form that adds nothing to a loss or a metric."""
+        """Make a batch of the same form that adds nothing to a loss or a metric."""
 
     def tokens(self, source: Source, plan: Plan) -> Ints | None:
-        """How many tokens each entry of ``plan.rows`` brings, if that is known without reading."""
+        """Count the tokens of each entry of ``plan.rows``, if that is known without reading."""
         return None
 
     def targets(self, source: Source, plan: Plan) -> Ints | None:
-        """How many labels each entry of ``plan.rows`` brings, if that is known without reading."""
+        """Count the labels of each entry of ``plan.rows``, if that is known without reading."""
         return None
 
     def image_counts(self, source: Source, plan: Plan) -> Ints | None:
-        """How many images each entry brings, if ranks must know of each other's."""
+        """Count the images of each entry, if ranks must know of each other's."""
         return None
 
 
 def padding_row(pad_id: int, width: int, labels: str) -> dict[str, Any]:
-    """One row of padding whose loss is zero, where a mean over no labels would be NaN."""
+    """Return one row of padding whose loss is zero, where a mean over no labels would be NaN."""
     return {
         TOKENS: np.full((1, width), pad_id, np.int64),
         labels: np.full((1, width), IGNORE, np.int64),

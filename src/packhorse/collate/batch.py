@@ -56,7 +56,7 @@ class BatchFacts:
         return self._step_targets
 
     def to(self, device: Any, *, non_blocking: bool = False) -> Self:
-        """The same batch with its tensors on ``device``."""
+        """Return the same batch with its tensors on ``device``."""
         torch = sys.modules.get("torch")
 
         def move(value: Any) -> Any:
@@ -100,23 +100,23 @@ class ArrayBatch(BatchFacts, np.ndarray[Any, Any]):
     """A batch that is one NumPy array."""
 
 
-_CARRIERS: dict[type, type] = {dict: Batch, tuple: TupleBatch, list: ListBatch}
+_BATCH_CLASSES: dict[type, type] = {dict: Batch, tuple: TupleBatch, list: ListBatch}
 
 
 def as_batch(values: Any) -> Any:
-    """The values in a form that takes attributes, where there is one."""
+    """Return a batch's values in a form that takes attributes, where there is one."""
     if type(values) is np.ndarray:
         return values.view(ArrayBatch)
-    if type(values) in _CARRIERS:
-        return _CARRIERS[type(values)](values)
+    if type(values) in _BATCH_CLASSES:
+        return _BATCH_CLASSES[type(values)](values)
     if isinstance(values, tuple) and hasattr(values, "_make"):
-        return _named_carrier(type(values))._make(values)
+        return _named_batch_class(type(values))._make(values)
     return values
 
 
 @functools.cache
-def _named_carrier(kind: Any) -> Any:
-    """A named tuple's class with the facts added. A copy or a pickle of it is the plain tuple."""
+def _named_batch_class(kind: Any) -> Any:
+    """Return a named tuple's class with the facts added. A copy or a pickle is the plain tuple."""
     members = {"__reduce__": lambda self: (kind._make, (tuple(self),))}
     return (
         kind if issubclass(kind, BatchFacts) else type(kind.__name__, (kind, BatchFacts), members)
@@ -137,7 +137,7 @@ def map_leaves(function: Callable[[Any], Any], value: Any, *, lists: bool = True
     if isinstance(value, tuple) and hasattr(value, "_make"):
         result = value._make([map_leaves(function, item, lists=lists) for item in value])
     elif isinstance(value, Batch | TupleBatch | ListBatch):
-        plain = next(base(value) for base in _CARRIERS if isinstance(value, base))
+        plain = next(base(value) for base in _BATCH_CLASSES if isinstance(value, base))
         result = kind(map_leaves(function, plain, lists=lists))
     elif hasattr(kind, "__dataclass_fields__"):
         result = copy.copy(value)

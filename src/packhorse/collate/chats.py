@@ -1,4 +1,4 @@
-"""Samples as batches: packed or padded, with their labels and their images."""
+"""Chats as padded batches, with their labels and their images."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from packhorse.collate.base import Collated
-from packhorse.collate.limits import SampleLimits, targets_of
+from packhorse.collate.limits import SampleLimits, count_sample_targets
 from packhorse.collate.padding import PaddingRule, pad_ragged, positions_of
 from packhorse.collate.segments import SegmentCollator, Segments, gather
 from packhorse.collate.shapes import ShapeProbe, settle_masks, type_blank_columns
@@ -17,17 +17,17 @@ from packhorse.sources.base import Source
 from packhorse.sources.columns import take_rows
 from packhorse.sources.provenance import places
 from packhorse.sources.sampling import has_sequences
-from packhorse.sources.schema import LABELS, fill_of
+from packhorse.sources.schema import ATTENTION, LABELS, fill_of
 from packhorse.sources.sequences import has_lengths, sequences_of
 from packhorse.sources.visit import Visit
-from packhorse.util.arrays import IGNORE, TOKENS, Array, Ints, Ragged, as_ragged
+from packhorse.util.arrays import IGNORE, TOKENS, Ints, Ragged, as_ragged
 
 _NONE = np.empty(0, np.int64)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ChatCollator(SegmentCollator):
-    """One row a sample. Of pairs, the chosen sides come first, and then the rejected in that order."""
+    """Pads each chat in a row of its own. Of pairs, all chosen sides come before the rejected."""
 
     limits: SampleLimits
     padding: PaddingRule
@@ -40,7 +40,7 @@ class ChatCollator(SegmentCollator):
         segments = gather(source, plan.rows, np.zeros_like(lengths), lengths, visit, None)
         if segments.rejected.any():
             segments = segments.take(np.argsort(segments.rejected, kind="stable"))
-        batch, place = self._batch(segments, visit), places(source, plan.rows)
+        batch, place = self._lay_out(segments, visit), places(source, plan.rows)
         # A dummy's row has the other columns of the first.
         entries = np.append(segments.entries, np.zeros(int(batch.dummy_image), np.int64))
         others = {
@@ -49,23 +49,21 @@ class ChatCollator(SegmentCollator):
             if name not in batch.values
         }
         if has_sequences(others):
-            form, width = self.probe.shapes(source, visit.trace), batch.values[TOKENS].shape[1]
-            type_blank_columns(form, others)
-            for name in form.aligned_with(TOKENS):
+            shapes, width = self.probe.shapes(source, visit.trace), batch.values[TOKENS].shape[1]
+            type_blank_columns(shapes, others)
+            for name in shapes.aligned_with(TOKENS):
                 if name in others:
                     column = _of_segments(as_ragged(others.pop(name)), segments)
-                    batch.values[name], _ = self.padding.padded(
-                        column, fill_of(name, column), width
-                    )
+                    batch.values[name], _ = self.padding.pad(column, fill_of(name, column), width)
             others = pad_ragged(others, self.padding)
-            settle_masks(form, others, lambda at: place(entries[at]))
+            settle_masks(shapes, others, lambda at: place(entries[at]))
         batch.values |= others
         return batch
 
     def filler(self, source: Source, visit: Visit) -> Collated:
-        return self._batch(Segments.unlearned(0, 0, []), visit)
+        return self._lay_out(Segments.unlearned(0, 0, []), visit)
 
-    def _batch(self, segments: Segments, visit: Visit) -> Collated:
+    def _lay_out(self, segments: Segments, visit: Visit) -> Collated:
         tokens = len(segments.per_token[TOKENS].values)
         segments, added = self._add_dummy(segments, visit)
         ids, labels = segments.per_token[TOKENS], segments.per_token[LABELS]
@@ -74,11 +72,11 @@ class ChatCollator(SegmentCollator):
         lengths = ids.lengths()
         longest = int(lengths.max(initial=1))
         width = max(longest, self.padding.width(longest))
-        padded, real = self.padding.padded(_wide(ids), self.pad_id, width)
-        targets = _wide(labels)
+        padded, real = self.padding.pad(_int64_copy(ids), self.pad_id, width)
+        targets = _int64_copy(labels)
         targets.values[labels.offsets[:-1][lengths > 0]] = IGNORE
-        values: dict[str, Any] = {TOKENS: padded, "attention_mask": real.astype(np.int64)}
-        values[LABELS] = self.padding.padded(targets, IGNORE, width)[0]
+        values: dict[str, Any] = {TOKENS: padded, ATTENTION: real.astype(np.int64)}
+        values[LABELS] = self.padding.pad(targets, IGNORE, width)[0]
         # Qwen2-VL makes its own positions from the mask.
         if self.padding.left and (self.vision is None or self.vision.family != QWEN):
             values["position_ids"] = positions_of(real)
@@ -93,11 +91,11 @@ class ChatCollator(SegmentCollator):
     def targets(self, source: Source, plan: Plan) -> Ints | None:
         if (tokens := self.tokens(source, plan)) is None:
             return None
-        return targets_of(source, plan.rows, np.zeros_like(tokens), tokens)
+        return count_sample_targets(source, plan.rows, np.zeros_like(tokens), tokens)
 
 
 def _of_segments(column: Ragged, segments: Segments) -> Ragged:
-    """The part of a value for each token that belongs to each segment. A dummy's row has none."""
+    """Cut a column with a value for each token as the segments are cut. A dummy's row has none."""
     whole, lengths = column.lengths(), np.zeros(len(column), np.int64)
     count = len(segments.entries)
     lengths[:count] = np.minimum(segments.per_token[TOKENS].lengths(), whole[:count])
@@ -106,6 +104,5 @@ def _of_segments(column: Ragged, segments: Segments) -> Ragged:
     return column.spans(starts, lengths)
 
 
-def _wide(runs: Ragged) -> Ragged:
-    values: Array = runs.values.astype(np.int64)
-    return Ragged(values, runs.offsets)
+def _int64_copy(runs: Ragged) -> Ragged:
+    return Ragged(runs.values.astype(np.int64), runs.offsets)

@@ -1,4 +1,7 @@
-"""Fillers, made from the batch of a real row so that nothing of that row is counted again."""
+"""Fillers: batches without data, which keep a rank in step when the rows do not go round.
+
+Each is made from the batch of a real row, in such a way that nothing of that row is counted again.
+"""
 
 import copy
 import dataclasses
@@ -13,16 +16,16 @@ from packhorse.messages import show
 from packhorse.sources.schema import LABEL_COLUMNS, LOSS_COLUMNS, MASKS, MODEL_INPUTS
 from packhorse.util.arrays import IGNORE, TOKENS, is_array
 
-_OF_TOKENS = {TOKENS, *MODEL_INPUTS, *MASKS, *LABEL_COLUMNS}
+_TOKEN_COLUMNS = {TOKENS, *MODEL_INPUTS, *MASKS, *LABEL_COLUMNS}
 
 
-def emptied(values: Any) -> Any:
-    """A batch of the same form with no rows."""
+def empty_batch(values: Any) -> Any:
+    """Return a batch of the same form with no rows."""
     return map_leaves(lambda column: column[:0], values, lists=False)
 
 
-def emptied_row(row: Any) -> Any:
-    """A row of the same form in which every value is an empty array or list."""
+def empty_row(row: Any) -> Any:
+    """Return a row of the same form in which every value is an empty array or list."""
 
     def nothing(value: Any) -> Any:
         if is_array(value) and value.ndim:
@@ -32,8 +35,8 @@ def emptied_row(row: Any) -> Any:
     return map_leaves(nothing, dict(row) if isinstance(row, MutableMapping) else row, lists=False)
 
 
-def within(row: Any, column: str | None, limit: int) -> Any:
-    """A row cut to a limit in ``column``, else in its longest part, and in all that are as long."""
+def truncate_row(row: Any, column: str | None, limit: int) -> Any:
+    """Cut a row to a limit in ``column``, else in its longest part, and in all that are as long."""
     parts = dict(
         row if isinstance(row, Mapping) else enumerate(row if type(row) is tuple else [row])
     )
@@ -48,18 +51,18 @@ def within(row: Any, column: str | None, limit: int) -> Any:
     return tuple(parts.values()) if type(row) is tuple else parts[0]
 
 
-def _is_whole(values: Any) -> bool:
+def _is_integer_array(values: Any) -> bool:
     return is_array(values) and "int" in str(values.dtype)
 
 
-def of_tokens(values: Any, pad_id: int) -> bool:
+def turn_into_padding(values: Any, pad_id: int) -> bool:
     """Turn a batch of token rows into padding without labels, which a model can still be run on.
 
-    False, with nothing changed, if what may be its targets has no value that a loss leaves out.
+    Return False, and change nothing, if what may be its targets has no value that a loss leaves out.
     """
     labels = [name for name in LABEL_COLUMNS if name in values]
-    others = [name for name in values if name not in _OF_TOKENS]
-    if not all(_is_whole(values[name]) for name in labels):
+    others = [name for name in values if name not in _TOKEN_COLUMNS]
+    if not all(_is_integer_array(values[name]) for name in labels):
         return False
     if not labels and not all(isinstance(values[name], list) for name in others):
         return False
@@ -78,14 +81,14 @@ def of_tokens(values: Any, pad_id: int) -> bool:
     return True
 
 
-def of_collated(one: Any, two: Any, pad_id: int) -> Any:
-    """A filler from the batches that a function makes of one row, and of that row twice.
+def filler_from_collated(one: Any, two: Any, pad_id: int) -> Any:
+    """Make a filler from the batches that a function gives for one row, and for that row twice.
 
     What grows from the one to the other is a batch axis, wherever it lies, and is cut to nothing.
     """
-    if isinstance(one, MutableMapping) and {TOKENS, "labels"} <= one.keys() <= _OF_TOKENS:
+    if isinstance(one, MutableMapping) and {TOKENS, "labels"} <= one.keys() <= _TOKEN_COLUMNS:
         padding = copy.deepcopy(one)
-        if all(map(is_array, one.values())) and of_tokens(padding, pad_id):
+        if all(map(is_array, one.values())) and turn_into_padding(padding, pad_id):
             return padding
     cut: list[bool] = []
     filler = _without_rows(one, two, cut)
@@ -95,7 +98,7 @@ def of_collated(one: Any, two: Any, pad_id: int) -> Any:
 
 
 def _without_rows(one: Any, two: Any, cut: list[bool]) -> Any:
-    """``cut`` gets an entry for each part that was emptied."""
+    """Cut whatever grows from ``one`` to ``two`` to nothing, and note each such part in ``cut``."""
     if type(one) is not type(two):
         raise _not_emptied(one)
     if is_array(one) and one.ndim and one.ndim == two.ndim:

@@ -15,12 +15,12 @@ from packhorse.util.arrays import PLAIN_MODES, as_numpy, is_array, is_mask
 
 
 def stack_images(values: Any, place: Place) -> Any:
-    """A batch with each of its lists of images stacked."""
+    """Stack each list of images in a batch."""
     return map_leaves(partial(_stacked, place), values, lists=False)
 
 
 def stack_alike(images: list[Any]) -> Any:
-    """Some samples' images as one array, if they are arrays of one shape, and else as they are."""
+    """Stack some samples' images if they are arrays of one shape, and else return them as they are."""
     alike = all(map(is_array, images)) and len({tuple(image.shape) for image in images}) == 1
     return np.stack(list(map(as_numpy, images))) if alike else images or np.empty(0, np.float32)
 

@@ -1,4 +1,4 @@
-"""What samples cost, and what becomes of those over a budget. A sample has labels or images."""
+"""The budgets of tokens and images for samples, which are rows with labels or images."""
 
 import contextlib
 from collections import Counter
@@ -24,19 +24,19 @@ from packhorse.util.jit import kernel
 
 
 def _beneath_maps(source: Source, rows: Ints, name: str) -> tuple[Source, Ints] | None:
-    """Where a column is found without the user's code. Any maps above must keep it."""
+    """Find the source and the rows that have a column without the user's code. Maps must keep it."""
     source, rows = before_user_code(source, rows)
-    return None if source.info.user_code or name not in source.schema.names else (source, rows)
+    return None if source.info.user_code or name not in source.schema else (source, rows)
 
 
 def planned_column(source: Source, rows: Ints, name: str) -> Column | None:
-    """A column as it is beneath any lazy map, which is how the planner knows it."""
+    """Read a column as it is beneath any lazy map, which is how the planner knows it."""
     found = _beneath_maps(source, rows, name)
     return None if found is None else read_unplanned(found[0], found[1], [name])[name]
 
 
 def _labels_of(source: Source, rows: Ints) -> tuple[Ragged, Ints]:
-    """Runs of labels, and which of them the rows have. Stored ones are not copied."""
+    """Return runs of labels, and which of them the rows have. Stored ones are not copied."""
     if not source.info.user_code:
         with contextlib.suppress(DataError):  # They are lists, and do not lie end to end.
             return sequences_of(source, LABELS).locate(rows, Visit(0, 0, rows))
@@ -44,7 +44,7 @@ def _labels_of(source: Source, rows: Ints) -> tuple[Ragged, Ints]:
 
 
 def image_counts(source: Source, rows: Ints) -> Ints:
-    """The same, without running the user's code."""
+    """Count the images of each row, without running the user's code."""
     if is_promised(source, IMAGES):
         return sequences_of(source, IMAGES).lengths(rows)
     if (spans := planned_column(source, rows, SPANS)) is not None:
@@ -55,26 +55,26 @@ def image_counts(source: Source, rows: Ints) -> Ints:
 
 @dataclass(frozen=True)
 class SampleLimits:
-    """``overflow`` is None for the default: samples are dropped with a warning, and documents split.
-
-    ``rules`` are those of a mixture's sources, and ``chats`` names the sources that are such. Unless
-    ``packed``, a pair's sides are rows of their own.
-    """
+    """The most tokens and images that a sample may have, and what becomes of one that has more."""
 
     tokens: int | None
     images: int | None
     overflow: str | None
+    """The rule, or None for the default: samples are dropped with a warning, and documents split."""
     packed: bool
+    """Whether the samples are packed. If not, each side of a pair is a row of its own."""
     rules: tuple[tuple[str, str], ...] = ()
+    """The sources of a mixture that have rules of their own, each with its rule."""
     chats: tuple[str, ...] = ()
+    """The sources of a mixture that are chats."""
     _warned: list[bool] = field(default_factory=list, compare=False)
 
     def describe(self) -> dict[str, Any]:
-        """What a loader state must agree with."""
+        """Return the settings that a loader state must agree with."""
         return {} if self.tokens is None else {"overflow of samples": self.overflow or "drop"}
 
     def fit(self, source: Source, rows: Ints) -> KeptRows:
-        """What is kept of each row."""
+        """Find which of some rows are kept, and with how many tokens and images."""
         fit = KeptRows(
             np.ones(len(rows), bool),
             np.zeros(len(rows), np.int64),
@@ -82,19 +82,20 @@ class SampleLimits:
             Counter(),
         )
         rules = np.full(len(rows), self.overflow, object)
-        for name, own_rule in self.rules:
-            rules[np.array(source.provenance.source_names(rows), object) == name] = own_rule
-        for part, at, own in by_source(source, rows):
+        for name, source_rule in self.rules:
+            rules[np.array(source.provenance.source_names(rows), object) == name] = source_rule
+        for part, at, part_rows in by_source(source, rows):
             for rule in dict.fromkeys(rules[at].tolist()) if self.rules else [self.overflow]:
                 some = rules[at] == rule if self.rules else slice(None)
-                found = self._part(part, own[some], rule, fit.left_out)
+                found = self._fit_part(part, part_rows[some], rule, fit.left_out)
                 fit.kept[at[some]], fit.lengths[at[some]], fit.images[at[some]] = found
                 fit.unasked += int((~found[0]).sum()) * (rule is None)
         return fit
 
-    def _part(
+    def _fit_part(
         self, source: Source, rows: Ints, rule: str | None, lost: Counter[str]
     ) -> tuple[Array, Ints, Ints]:
+        """Apply one rule to rows of one source, and add what they lose to ``lost``."""
         whole, images = sequences_of(source).lengths(rows), image_counts(source, rows)
         lengths, chosen = whole.copy(), planned_column(source, rows, CHOSEN)
         if chosen is not None and not self.packed:
@@ -104,7 +105,7 @@ class SampleLimits:
         over, kept = np.flatnonzero((lengths > limit) | (images > most)), np.ones(len(rows), bool)
         if not len(over):
             return kept, lengths, images
-        plain = LABELS not in source.schema.names and not images.any()
+        plain = LABELS not in source.schema and not images.any()
         if rule == "error":
             at = over[0]
             found = f"at most {limit:,} tokens, found {lengths[at]:,}"
@@ -112,8 +113,7 @@ class SampleLimits:
                 found = f"at most {count(most, 'image')}, found {images[at]:,}"
             raise DataError(
                 f"{source.provenance.place(int(rows[at]))}: a sample may have {found}. Raise the "
-                "limit, or pass "
-                'overflow="drop" or "truncate".'
+                'limit, or pass overflow="drop" or "truncate".'
             )
         if plain and rule in (None, "split") and self.packed:
             return kept, lengths, images
@@ -124,20 +124,20 @@ class SampleLimits:
         elif plain:
             lengths = kept_lengths(lengths, limit, rule)
         else:
-            lengths[over], images[over] = _cut(source, rows[over], limit, most)
+            lengths[over], images[over] = _truncate(source, rows[over], limit, most)
         kept[over] = lengths[over] > 0
         lost.update(count_lost(whole[over], lengths[over]))
         return kept, lengths, images * kept
 
     def check(self, source: Source) -> None:
-        """Raise or warn now, for all of a Dataset."""
+        """Refuse or warn of a Dataset's long samples now, before the first step."""
         if self.tokens is not None and self.overflow in (None, "error"):
             starts = range(0, len(source), PASS_ROWS)
             runs = (np.arange(start, min(start + PASS_ROWS, len(source))) for start in starts)
             dropped = sum(self.fit(source, rows).unasked for rows in runs)
-            self.note(dropped, f"of {len(source):,}")
+            self.warn_of_dropped(dropped, f"of {len(source):,}")
 
-    def note(self, dropped: int, among: str) -> None:
+    def warn_of_dropped(self, dropped: int, among: str) -> None:
         """Warn, once, of samples that are dropped only because that is the default."""
         if dropped and not self._warned:
             self._warned.append(True)
@@ -158,8 +158,8 @@ def check_rule(overflow: str | None, pairs: bool) -> None:
         )
 
 
-def _cut(source: Source, rows: Ints, limit: int, most: int) -> tuple[Ints, Ints]:
-    """Each sample up to its last label within both budgets, or 0; and its images up to there.
+def _truncate(source: Source, rows: Ints, limit: int, most: int) -> tuple[Ints, Ints]:
+    """Return each sample's length up to its last label within both budgets, or 0, and its images.
 
     No token of an image is a label, so every image stays whole or goes.
     """
@@ -167,25 +167,26 @@ def _cut(source: Source, rows: Ints, limit: int, most: int) -> tuple[Ints, Ints]
     if spans is None and (pictured := image_counts(source, rows) > 0).any():
         raise DataError(
             f"{source.provenance.place(int(rows[pictured.argmax()]))}: it can't be truncated, as it is "
-            "not known "
-            'where its images are. Pass overflow="drop".'
+            'not known where its images are. Pass overflow="drop".'
         )
     labels, index = _labels_of(*_beneath_maps(source, rows, LABELS) or (source, rows))
     none = np.zeros(len(rows) + 1, np.int64)
     edges = Ragged(none, none) if spans is None else runs_in(SPANS, spans)
-    return _ends(labels.values, labels.offsets, index, edges.values, edges.offsets, limit, most)
+    return _truncated_ends(
+        labels.values, labels.offsets, index, edges.values, edges.offsets, limit, most
+    )
 
 
 @kernel
-def _ends(
+def _truncated_ends(
     labels: Array, offsets: Ints, rows: Ints, edges: Array, bounds: Ints, limit: int, most: int
 ) -> tuple[Ints, Ints]:
     lengths, images = np.zeros(len(rows), np.int64), np.zeros(len(rows), np.int64)
     for at in range(len(rows)):
-        own = labels[offsets[rows[at]] : offsets[rows[at] + 1]]
+        row = labels[offsets[rows[at]] : offsets[rows[at] + 1]]
         starts = edges[bounds[at] : bounds[at + 1] : 2]
-        end = min(limit, len(own), np.int64(starts[most]) if len(starts) > most else limit)
-        while end > 1 and own[end - 1] == IGNORE:
+        end = min(limit, len(row), np.int64(starts[most]) if len(starts) > most else limit)
+        while end > 1 and row[end - 1] == IGNORE:
             end -= 1
         if end > 1:
             lengths[at] = end
@@ -194,22 +195,22 @@ def _ends(
     return lengths, images
 
 
-def targets_of(source: Source, rows: Ints, starts: Ints, lengths: Ints) -> Ints | None:
-    """How many labels some spans of rows have, unless the user's code decides that."""
+def count_sample_targets(source: Source, rows: Ints, starts: Ints, lengths: Ints) -> Ints | None:
+    """Count the labels in some spans of samples, unless the user's code decides that."""
     targets = count_targets(source, rows, starts, lengths)
     if targets is None:
         return None
-    for part, at, own in by_source(source, rows):
-        if LABELS in part.schema.names and not masks_in(part.schema.names):
+    for part, at, part_rows in by_source(source, rows):
+        if LABELS in part.schema and not masks_in(part.schema.names):
             if part.info.user_code:
                 return None
-            labels, index = _labels_of(part, own)
-            targets[at] = _count(labels.values, labels.offsets, index, lengths[at])
+            labels, index = _labels_of(part, part_rows)
+            targets[at] = _count_labels(labels.values, labels.offsets, index, lengths[at])
     return targets
 
 
 @kernel
-def _count(values: Array, offsets: Ints, rows: Ints, lengths: Ints) -> Ints:
+def _count_labels(values: Array, offsets: Ints, rows: Ints, lengths: Ints) -> Ints:
     counts = np.zeros(len(rows), np.int64)
     for at in range(len(rows)):
         start = offsets[rows[at]]

@@ -1,4 +1,4 @@
-"""Using a batch's masks in a model."""
+"""``masked_mean``, which pools a padded batch in a model by its mask."""
 
 from typing import Any
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from packhorse.collate.base import Collated, padding_row
 from packhorse.collate.batch import Batch
-from packhorse.collate.limits import targets_of
+from packhorse.collate.limits import count_sample_targets
 from packhorse.collate.segments import SegmentCollator, Segments, gather
 from packhorse.collate.vision import LLAVA, QWEN, rope_positions
 from packhorse.errors import PipelineError, require
@@ -33,13 +33,13 @@ from packhorse.util.arrays import IGNORE, TOKENS, Array, Ints, Ragged, read_only
 from packhorse.util.jit import kernel
 from packhorse.util.numba_internals import prefetch
 
-PACK_COLUMNS = (TOKENS, "labels", "position_ids", "seq_idx")
+PACK_COLUMNS = (TOKENS, LABELS, "position_ids", "seq_idx")
 BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 Window: TypeAlias = int | EllipsisType | None
 
 
 def sliding_window(config: Mapping[str, Any]) -> int | None:
-    """How many tokens some layers see, its own included, by a config of Transformers."""
+    """Return how many tokens some layers see, their own included, by a config of Transformers."""
     config = config.get("text_config") or config
     slides = "sliding" in str(config.get("layer_types") or "sliding")
     window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
@@ -47,7 +47,7 @@ def sliding_window(config: Mapping[str, Any]) -> int | None:
 
 
 def segments_of(positions: Any, lengths: Any) -> Any:
-    """Each token's document, counted from 1 in its row, and 0 on padding. Arrays or tensors."""
+    """Number each token's document from 1 in its row, with 0 on padding. Takes arrays or tensors."""
     if isinstance(positions, np.ndarray):
         real = np.arange(positions.shape[1]) < lengths[:, None]
     else:
@@ -66,14 +66,14 @@ class PackedBatch(Batch):
         return segments_of(positions, self.lengths)
 
     def _reach(self, window: Window, length: int) -> int:
-        """How many tokens each may see. A mask takes the place of the model's own window."""
+        """Return how many tokens each may see. A mask takes the place of the model's own window."""
         if window is not ...:
             return length if window is None else checks.whole("window", window)
-        if (own := sliding_window(self._model or {})) is not None and own < length:
+        if (size := sliding_window(self._model or {})) is not None and size < length:
             raise PipelineError(
-                f"The config beside the tokenizer has a sliding window of {own:,} tokens, which this "
+                f"The config beside the tokenizer has a sliding window of {size:,} tokens, which this "
                 "mask would erase. Give a model of Transformers no mask, as it makes its own. For "
-                f"another, pass window={own}, or window=None for layers that see a whole document."
+                f"another, pass window={size}, or window=None for layers that see a whole document."
             )
         return length
 
@@ -101,7 +101,7 @@ class PackedBatch(Batch):
         )
 
     def flex_mask(self, *, window: Window = ...) -> Any:
-        """The same mask as a FlexAttention ``BlockMask``, on the batch's device."""
+        """Return the mask of ``dense_mask`` as a FlexAttention ``BlockMask``, on the batch's device."""
         segments = self.segment_ids()
         if isinstance(segments, np.ndarray):
             raise PipelineError('FlexAttention takes tensors. Use tensors="torch".')
@@ -150,7 +150,7 @@ class PackCollator(SegmentCollator):
         width, bounds = self.length, plan.bounds
         if self.flat:
             width, bounds = int(plan.lengths.sum()), np.array([0, len(rows)])
-        values, used, tokens = packed(
+        values, used, tokens = fill_packs(
             runs, rows, plan.starts, plan.lengths, bounds, width, self.pad_id
         )
         if tokens == len(rows):  # Documents of one token have no labels, and a mean of none is NaN.
@@ -173,7 +173,7 @@ class PackCollator(SegmentCollator):
         spans = np.arange(count), np.zeros(count, np.int64), lengths, bounds
         # Read-only, as stored ids are, so that the kernel is not compiled once more.
         runs = Ragged(read_only(ids.values), read_only(ids.offsets))
-        values, used, _ = packed(runs, *spans, width, self.pad_id)
+        values, used, _ = fill_packs(runs, *spans, width, self.pad_id)
         real = np.arange(width) < used[:, None]
         values[LABELS][real] = segments.per_token[LABELS].values
         values[LABELS].put(values["cu_seq_lens_q"][:-1], IGNORE)  # Where each segment begins.
@@ -224,7 +224,7 @@ class PackCollator(SegmentCollator):
         assert isinstance(plan, PackPlan)
         if len(self.packed_columns) == 1:
             return plan.lengths - 1
-        counter = count_targets if self.limits is None else targets_of
+        counter = count_targets if self.limits is None else count_sample_targets
         return counter(source, plan.rows, plan.starts, plan.lengths)
 
 
@@ -234,10 +234,10 @@ def _has_any(source: Source, rows: Ints, names: tuple[str, ...]) -> bool:
     return not set(names).isdisjoint(present)
 
 
-def packed(
+def fill_packs(
     runs: Ragged, rows: Ints, starts: Ints, lengths: Ints, bounds: Ints, width: int, pad_id: int
 ) -> tuple[dict[str, Any], Ints, int]:
-    """Spans of some runs in rows of ``width``: the batch's keys, each row's tokens, and their sum."""
+    """Copy spans into rows of ``width``. Return the batch's keys, each row's tokens, and their sum."""
     if paging.needs_prefetch():
         paging.prefetch(runs.values, runs.offsets[rows] + starts, lengths)
     shape = len(bounds) - 1, width
@@ -261,7 +261,7 @@ def packed(
     )
     if segments < 0:
         raise changed_underneath()
-    values = {TOKENS: ids, "labels": labels, "seq_idx": numbers}
+    values = {TOKENS: ids, LABELS: labels, "seq_idx": numbers}
     return _with_bounds(values, positions, edges[: segments + 1], longest), used, tokens
 
 
@@ -291,7 +291,7 @@ def _fill(
     edges: Array,
     used: Ints,
 ) -> tuple[int, int, int]:
-    """Returns the number of segments, or -1 if a span is out of bounds; the longest; the tokens."""
+    """Fill the arrays. Return the segments (-1 for a span out of bounds), the longest, the tokens."""
     width = ids.shape[1]
     segments = longest = tokens = 0
     edges[0] = 0

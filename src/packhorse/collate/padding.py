@@ -1,4 +1,4 @@
-"""Rows of different lengths as one array, with a mask that is made from their lengths."""
+"""Padding rows of different lengths into one array, with a mask that is made from their lengths."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,10 @@ from packhorse.util.arrays import Array, Ints, Ragged, offsets_of, runs
 
 @dataclass(frozen=True)
 class PaddingRule:
-    """``column`` is padded to a ``multiple``, and is no longer than ``limit``. ``left`` is for all."""
+    """How a batch's rows are padded and cut.
+
+    ``column`` is padded to a ``multiple``, and is no longer than ``limit``. ``left`` is for all.
+    """
 
     column: str | None = None
     multiple: int = 1
@@ -24,18 +27,18 @@ class PaddingRule:
 
     @property
     def plain(self) -> "PaddingRule":
-        """The padding of the other columns."""
+        """The rule for the columns other than ``column``."""
         return PaddingRule(left=self.left)
 
     def width(self, longest: int) -> int:
-        """The width of a batch whose longest row is so long."""
+        """Return the width of a batch whose longest row is so long."""
         width = -(-max(longest, self.multiple > 1) // self.multiple) * self.multiple
         return width if self.limit is None else min(width, self.limit)
 
-    def limited(
+    def cut(
         self, name: str, rows: Ragged, place: Place, closing: Ints | None = None
     ) -> tuple[Ragged, tuple[int, int] | None]:
-        """The rows within the limit. If any was cut: how many, and how much they lost.
+        """Cut rows to the limit. If any was cut, also return how many, and how much they lost.
 
         A row keeps its beginning, and so many of its last entries as ``closing`` says.
         """
@@ -51,8 +54,8 @@ class PaddingRule:
             index[runs(offsets[1:] - closing, closing)] = runs(rows.offsets[1:] - closing, closing)
         return Ragged(rows.values[index], offsets), cut
 
-    def padded(self, rows: Ragged, fill: int, width: int | None = None) -> tuple[Array, Array]:
-        """The rows padded, and the mask of what is not padding."""
+    def pad(self, rows: Ragged, fill: int, width: int | None = None) -> tuple[Array, Array]:
+        """Return the rows padded, and the mask of what is not padding."""
         lengths = rows.lengths()
         columns = np.arange(self.width(int(lengths.max(initial=0))) if width is None else width)
         mask = (columns[::-1] if self.left else columns) < lengths[:, None]
@@ -63,12 +66,12 @@ class PaddingRule:
 
 
 def positions_of(mask: Array) -> Ints:
-    """Each token's place in its row without the padding, which a model would otherwise count."""
+    """Number the tokens of each row without its padding, which a model would otherwise count."""
     return np.asarray(np.maximum(mask.cumsum(1, dtype=np.int64) - 1, 0))
 
 
 def too_long(place: str, name: str, limit: int, length: int) -> DataError:
-    """The error for a row that is longer than ``max_length``."""
+    """Return the error for a row that is longer than ``max_length``."""
     return DataError(
         f"{place}, column {show(name)}: a row may have a length of at most {limit:,}, found "
         f'{length:,}. Raise max_length=, or pass overflow="truncate" or "drop".'
@@ -78,7 +81,7 @@ def too_long(place: str, name: str, limit: int, length: int) -> DataError:
 def pad_ragged(
     values: dict[str, Any], padding: PaddingRule | None = None, limited: tuple[str, ...] = ()
 ) -> dict[str, Any]:
-    """The columns with each ragged one padded, and followed by its mask."""
+    """Pad each ragged column, and put its mask after it. Only the ``limited`` follow the whole rule."""
     out: dict[str, Any] = {}
     for name, column in values.items():
         if not isinstance(column, Ragged):
@@ -89,10 +92,10 @@ def pad_ragged(
                 f"{show(name + '_mask')}. Rename one with .rename_columns()."
             )
         else:
-            own = (
+            rule = (
                 PaddingRule() if padding is None else padding if name in limited else padding.plain
             )
-            out[name], out[f"{name}_mask"] = own.padded(
+            out[name], out[f"{name}_mask"] = rule.pad(
                 column, fill_of(name, column, with_tokens=False)
             )
     return out

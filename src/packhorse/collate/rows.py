@@ -10,7 +10,13 @@ from typing import Any
 import numpy as np
 
 from packhorse.collate.base import Collated, Collator
-from packhorse.collate.fillers import emptied, emptied_row, of_collated, of_tokens, within
+from packhorse.collate.fillers import (
+    empty_batch,
+    empty_row,
+    filler_from_collated,
+    truncate_row,
+    turn_into_padding,
+)
 from packhorse.collate.images import stack_alike, stack_images
 from packhorse.collate.padding import PaddingRule, pad_ragged, positions_of
 from packhorse.collate.shapes import ShapeProbe, settle_masks, type_blank_columns
@@ -22,13 +28,14 @@ from packhorse.sources.base import Source, as_columns
 from packhorse.sources.code_names import name_of
 from packhorse.sources.columns import Columns, Fetched, rows_of
 from packhorse.sources.copies import own_copy
-from packhorse.sources.loss_masks import count_targets, learned, not_per_token
+from packhorse.sources.loss_masks import count_targets, learned_tokens, not_per_token
 from packhorse.sources.provenance import by_source, places
 from packhorse.sources.randomness import seeded
 from packhorse.sources.sampling import ColumnShapes, has_sequences
 from packhorse.sources.schema import (
     ATTENTION,
     DISPENSABLE_COLUMNS,
+    IMAGES,
     LABELS,
     MASKS,
     MODEL_INPUTS,
@@ -44,27 +51,26 @@ from packhorse.util.arrays import IGNORE, TOKENS, Ints, Ragged, as_ragged, is_ar
 
 @dataclass(frozen=True, kw_only=True)
 class RowCollator(Collator):
-    """``labels`` is True to learn the tokens themselves, or the column that holds the labels.
-
-    With ``images``, Pillow images become arrays. With ``planned``, the batch was planned by its
-    documents' lengths, and they are held to them.
-    """
+    """Makes a batch of rows: each column is stacked, or padded where its rows differ in length."""
 
     labels: bool | str = False
     padding: PaddingRule = PaddingRule()  # noqa: RUF009
     images: bool = False
+    """Whether Pillow images become arrays."""
     planned: bool = False
+    """Whether the batch was planned by its documents' lengths, so that they are held to them."""
     pad_id: int | None = None
     probe: ShapeProbe = field(default_factory=ShapeProbe)
-    lenient: bool = False
+    cuts_any: bool = False
     """Whether any row may be cut, as only the form of its batch is wanted."""
 
     def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
         if isinstance(self.labels, str) and not source.info.user_code:
-            fetched: Fetched = source.read(plan.rows, self.wanted(source.schema.names), visit)
+            names = self.classifier_columns(source.schema.names)
+            fetched: Fetched = source.read(plan.rows, names, visit)
         else:
             fetched = source.fetch(plan.rows, visit)
-        if self._bare and type(fetched) is dict and TOKENS not in fetched:
+        if self._takes_arrays_as_they_are and type(fetched) is dict and TOKENS not in fetched:
             for column in fetched.values():
                 if type(column) is not np.ndarray:
                     break
@@ -72,71 +78,75 @@ class RowCollator(Collator):
                 if not (self.probe.needed and has_sequences(fetched)):
                     return Collated(fetched)
         place = places(source, plan.rows)
-        form = partial(self.probe.shapes, source, visit.trace)
+        shapes = partial(self.probe.shapes, source, visit.trace)
         if isinstance(fetched, list) and not isinstance(fetched[0], Mapping) and not self.labels:
             parts = stack_rows(fetched, place)
             if has_sequences(parts):
-                settle_masks(form(), parts, place)
+                settle_masks(shapes(), parts, place)
             return Collated(stack_images(parts, place) if self.images else parts)
         columns = dict(as_columns(source, fetched, plan.rows))
         if isinstance(self.labels, str):
             checks.has_column(self.labels, columns)
-            columns = {name: columns[name] for name in self.wanted(list(columns))}
+            columns = {name: columns[name] for name in self.classifier_columns(list(columns))}
         images = None
         if TOKENS in columns and _has_lists_of_images(columns):
-            images = [image for row in columns.pop("images") for image in row]  # type: ignore[union-attr]
+            images = [image for row in columns.pop(IMAGES) for image in row]  # type: ignore[union-attr]
         values = {name: numbers_of(name, column, place) for name, column in columns.items()}
-        steady = self._is_unsure(columns, values)
+        may_vary = self._may_vary(columns, values)
         if self.images:
             values = stack_images(values, place)
         if isinstance(self.labels, str):
-            values["labels"] = values.pop(self.labels)
-        if steady:
-            type_blank_columns(form(), values)
-        if isinstance(self.labels, str) and isinstance(values["labels"], list):
+            values[LABELS] = values.pop(self.labels)
+        if may_vary:
+            type_blank_columns(shapes(), values)
+        if isinstance(self.labels, str) and isinstance(values[LABELS], list):
             raise DataError(
                 f"{place(0)}, column {show(self.labels)}: labels must be numbers or the names of "
                 f"classes, found {show(values['labels'][0])}. Give each row one class."
             )
         tokens = TOKENS in values and getattr(values[TOKENS], "ndim", 2) == 2
         if self.labels is not True and not tokens:
-            return self._padded(values, place, form, steady)
-        batch = self._with_tokens(source, plan, values, form, steady)
+            return self._pad_columns(values, place, shapes, may_vary)
+        batch = self._pad_tokens(source, plan, values, shapes, may_vary)
         if images is not None:  # They lie end to end, as their placeholders do.
-            if batch.cut and images and not self.lenient:
+            if batch.cut and images and not self.cuts_any:
                 raise DataError(
                     f"{place(0)}: a sample in its batch can't be truncated, as it is not known where "
                     'its images are. Pass overflow="drop".'
                 )
-            batch.values["images"] = stack_alike(images)
+            batch.values[IMAGES] = stack_alike(images)
         return batch
 
-    def _is_unsure(self, columns: Columns, values: dict[str, Any]) -> bool:
-        """Whether any column may be ragged in other batches, whatever it is in this one."""
+    def _may_vary(self, columns: Columns, values: dict[str, Any]) -> bool:
+        """Return whether any column may be ragged in other batches, whatever it is in this one."""
         for name, column in columns.items():
-            unsure = self.probe.needed or isinstance(column, list)
-            if unsure and name != TOKENS and name not in MODEL_INPUTS:
+            unknown = self.probe.needed or isinstance(column, list)
+            if unknown and name != TOKENS and name not in MODEL_INPUTS:
                 value = values[name]
                 if value.ndim > 1 if type(value) is np.ndarray else has_sequences({name: value}):
                     return True
         return False
 
     @cached_property
-    def _bare(self) -> bool:
+    def _takes_arrays_as_they_are(self) -> bool:
         """Whether columns that are arrays already make the batch as they are."""
         return self.labels is False and self.padding.column is None
 
-    def wanted(self, names: list[str]) -> list[str]:
-        """The columns that a classifier takes, and the masks of its labels."""
+    def classifier_columns(self, names: list[str]) -> list[str]:
+        """Return the columns that a classifier takes, and the masks of its labels."""
         inputs = [TOKENS, *MODEL_INPUTS, *MASKS, self.labels]
         return [name for name in names if name in inputs or TOKENS not in names]
 
-    def _padded(
-        self, values: dict[str, Any], place: Place, form: Callable[[], ColumnShapes], steady: bool
+    def _pad_columns(
+        self,
+        values: dict[str, Any],
+        place: Place,
+        shapes: Callable[[], ColumnShapes],
+        may_vary: bool,
     ) -> Collated:
-        """The batch of columns that are not token ids. Its lengths are of the one that is limited."""
+        """Pad the columns that are not token ids. The batch's lengths are those of the limited one."""
         padding = self.padding
-        name = "labels" if padding.column == self.labels else padding.column
+        name = LABELS if padding.column == self.labels else padding.column
         runs = None if name is None or name == TOKENS else _as_ragged(values.get(name))
         limited: tuple[str, ...] = ()
         if name is None or runs is None:
@@ -144,27 +154,28 @@ class RowCollator(Collator):
         else:
             others = padding.multiple > 1 or padding.limit is not None
             others &= sum(_as_ragged(column) is not None for column in values.values()) > 1
-            varies = others and (name,) in form().ragged
-            beside = _beside(
-                values, form().aligned_with(name) if varies else [], runs.lengths(), place
+            varies = others and (name,) in shapes().ragged
+            aligned = _aligned_runs(
+                values, shapes().aligned_with(name) if varies else [], runs.lengths(), place
             )
-            for each, column in (beside | {name: runs}).items():
-                values[each], cut = padding.limited(each, column, place)
-            limited, lengths = (name, *beside), values[name].lengths()
+            for each, column in (aligned | {name: runs}).items():
+                values[each], cut = padding.cut(each, column, place)
+            limited, lengths = (name, *aligned), values[name].lengths()
             out = pad_ragged(values, padding, limited)
             batch = Collated(out, lengths, int(lengths.sum()), out[f"{name}_mask"].size, cut)
-        if steady:
-            settle_masks(form(), batch.values, place, limited)
+        if may_vary:
+            settle_masks(shapes(), batch.values, place, limited)
         return batch
 
-    def _with_tokens(
+    def _pad_tokens(
         self,
         source: Source,
         plan: Plan,
         values: dict[str, Any],
-        form: Callable[[], ColumnShapes],
-        steady: bool,
+        shapes: Callable[[], ColumnShapes],
+        may_vary: bool,
     ) -> Collated:
+        """Cut and pad the token ids with the columns that go with them, and add any labels."""
         runs, place = _as_runs(values.pop(TOKENS, None)), places(source, plan.rows)
         if runs is None:
             raise no_tokens(source)
@@ -174,76 +185,74 @@ class RowCollator(Collator):
         padding = self.padding if self.padding.column in (None, TOKENS) else self.padding.plain
         columns, masks = {TOKENS: runs}, {}
         if values:
-            columns |= self._per_token(values, whole, place, form)
+            columns |= self._per_token_columns(values, whole, place, shapes)
             masks = {name: values[name] for name in masks_in(values)}
             values = {name: column for name, column in values.items() if name not in columns}
         if self.labels is True and masks:
             ids = runs.values[runs.offsets[0] : runs.offsets[-1]]
-            labels = np.where(learned(masks, whole, place), ids, IGNORE)
-            columns["labels"] = Ragged(labels, offsets_of(whole))
+            labels = np.where(learned_tokens(masks, whole, place), ids, IGNORE)
+            columns[LABELS] = Ragged(labels, offsets_of(whole))
         closing, longest = None, int(whole.max(initial=1))
         if padding.limit is not None and longest > padding.limit:
-            closing = _closing(runs, self._closings(source, columns, form), padding.limit)
+            closing = _closing_lengths(runs, self._closings(source, columns, shapes), padding.limit)
         out: dict[str, Any] = {}
         width = padding.width(longest)
         for name, column in columns.items():
-            if name != TOKENS and width != longest and form().is_doubtful(name):
+            if name != TOKENS and width != longest and shapes().is_doubtful(name):
                 raise DataError(
                     f"Column {show(name)} is as long as the token ids, whose length never varies. If "
                     f"it is a vector of its own, pass ragged={show(name)} to keep it whole. If it has "
                     f"a value for each token, rename it to {show('token_' + name)}, and it is cut and "
                     "padded with them."
                 )
-            kept, cut = padding.limited(name, column, place, closing)
+            kept, cut = padding.cut(name, column, place, closing)
             fill = self._pad_id(source) if name == TOKENS else fill_of(name, kept)
-            out[name], real = padding.padded(kept, fill, width)
+            out[name], real = padding.pad(kept, fill, width)
             if name == TOKENS:
                 out[ATTENTION] = real.astype(np.int64)
-        if (own := _as_runs(values.get("labels"))) is not None:
+        if (separate := _as_runs(values.get(LABELS))) is not None:
             # Such as a translation, which has lengths of its own.
-            out["labels"] = PaddingRule().padded(own, IGNORE)[0]
-            del values["labels"]
+            out[LABELS] = PaddingRule().pad(separate, IGNORE)[0]
+            del values[LABELS]
         ids, seen = out[TOKENS], out[ATTENTION] > 0
         if self.labels is True:
             # Nothing comes before a document's first token to predict it from.
-            given, out["labels"] = out.get("labels", ids), np.full(ids.shape, IGNORE, np.int64)
-            np.copyto(out["labels"][:, 1:], given[:, 1:], where=seen[:, 1:] & seen[:, :-1])
-        elif (
-            "labels" in columns and out["labels"].ndim == 2 and fill_of("labels", columns["labels"])
-        ):
+            given, out[LABELS] = out.get(LABELS, ids), np.full(ids.shape, IGNORE, np.int64)
+            np.copyto(out[LABELS][:, 1:], given[:, 1:], where=seen[:, 1:] & seen[:, :-1])
+        elif LABELS in columns and out[LABELS].ndim == 2 and fill_of(LABELS, columns[LABELS]):
             for name in masks_in(columns):
-                out["labels"][out[name] == 0] = IGNORE
+                out[LABELS][out[name] == 0] = IGNORE
         # Without labels the batch is for generating, and an encoder numbers its tokens its own way.
         if (
             padding.left
-            and (self.labels or "labels" in columns)
+            and (self.labels or LABELS in columns)
             and not source.info.vocabulary.closing
         ):
             out.setdefault("position_ids", positions_of(seen))
-        others = self._padded(values, place, form, steady)
+        others = self._pad_columns(values, place, shapes, may_vary)
         out |= others.values
         # There may be no labels, and a mean of none is NaN.
         if self.labels is True and (
-            out["labels"].max() == IGNORE if len(columns) > 1 else min(longest, width) <= 1
+            out[LABELS].max() == IGNORE if len(columns) > 1 else min(longest, width) <= 1
         ):
             out["num_items_in_batch"] = 1
         lengths = np.count_nonzero(seen, axis=1)
         return Collated(out, lengths, int(lengths.sum()), ids.size, cut or others.cut)
 
-    def _per_token(
-        self, values: dict[str, Any], whole: Ints, place: Place, form: Callable[[], ColumnShapes]
+    def _per_token_columns(
+        self, values: dict[str, Any], whole: Ints, place: Place, shapes: Callable[[], ColumnShapes]
     ) -> dict[str, Ragged]:
-        """The columns that have a value for each token."""
+        """Return the columns that have a value for each token."""
         found = {name: _as_runs(values.get(name)) for name in (*MODEL_INPUTS, LABELS)}
         known = {name: column for name, column in found.items() if column is not None}
         others = [n for n in values if n not in known and _as_ragged(values[n]) is not None]
-        if "labels" in known:
-            fits = np.array_equal(known["labels"].lengths(), whole)
+        if LABELS in known:
+            fits = np.array_equal(known[LABELS].lengths(), whole)
             matters = (fits and masks_in(values)) or self.padding != PaddingRule()
-            sure = matters and ("labels",) in form().lengths
-            if form().has_own_lengths("labels") if sure else not fits:
-                del known["labels"]
-        names = [name for name in form().aligned_with(TOKENS) if name in others] if others else []
+            sampled = matters and (LABELS,) in shapes().lengths
+            if shapes().has_own_lengths(LABELS) if sampled else not fits:
+                del known[LABELS]
+        names = [name for name in shapes().aligned_with(TOKENS) if name in others] if others else []
         for name in names if self.labels is True else ():
             if name.endswith(("mask", "masks")) and name not in (*MASKS, *DISPENSABLE_COLUMNS):
                 raise DataError(
@@ -252,25 +261,24 @@ class RowCollator(Collator):
                     '"completion_mask"}). Else give it a name without "mask", or use '
                     ".remove_columns()."
                 )
-        return _beside(values | known, [*known, *names], whole, place)
+        return _aligned_runs(values | known, [*known, *names], whole, place)
 
     def _closings(
-        self, source: Source, columns: dict[str, Ragged], form: Callable[[], ColumnShapes]
+        self, source: Source, columns: dict[str, Ragged], shapes: Callable[[], ColumnShapes]
     ) -> list[tuple[int, ...]]:
-        """The ways in which the tokenizer may have closed a row, the longest last."""
+        """Return the ways in which the tokenizer may have closed a row, the longest last."""
         vocabulary = source.info.vocabulary
-        if own := vocabulary.closing:
+        if closing := vocabulary.closing:
+            eos_id = vocabulary.eos_id
             return (
-                [own]
-                if vocabulary.eos_id in (None, own[-1])
-                else [own, (*own, vocabulary.eos_id or 0)]
+                [closing] if eos_id in (None, closing[-1]) else [closing, (*closing, eos_id or 0)]
             )
-        if vocabulary.splitting is not None or self.labels is True or "labels" in columns:
+        if vocabulary.splitting is not None or self.labels is True or LABELS in columns:
             return []
         # An encoder's tokenizer that the user has called shows itself by its columns, and by the
         # same two ids around every row. A store of the first release shows only the latter.
         stored = vocabulary.sample is not None
-        ends = form().ends if stored or columns.keys() & {ATTENTION, "token_type_ids"} else []
+        ends = shapes().ends if stored or columns.keys() & {ATTENTION, "token_type_ids"} else []
         return [ends[0][1:]] if len(ends) > 1 and len(set(ends)) == 1 else []
 
     def _pad_id(self, source: Source) -> int:
@@ -278,18 +286,18 @@ class RowCollator(Collator):
 
     def filler(self, source: Source, visit: Visit) -> Collated:
         # The row that it is made like may be one that the plan drops for its length.
-        lenient = replace(self, padding=replace(self.padding, truncate=True), lenient=True)
-        real = lenient(source, Plan(visit.draws, visit.draws), visit)
+        cutting = replace(self, padding=replace(self.padding, truncate=True), cuts_any=True)
+        real = cutting(source, Plan(visit.draws, visit.draws), visit)
         values = real.values
         if real.lengths is None or TOKENS not in values:
-            return Collated(emptied(values))
-        images = {"images": values.pop("images")[:0]} if _lie_end_to_end(values) else {}
-        if not of_tokens(values, self._pad_id(source)):
-            return Collated(emptied(values) | images)
+            return Collated(empty_batch(values))
+        images = {IMAGES: values.pop(IMAGES)[:0]} if _lie_end_to_end(values) else {}
+        if not turn_into_padding(values, self._pad_id(source)):
+            return Collated(empty_batch(values) | images)
         return Collated(values | images, np.zeros(1, np.int64))
 
     def tokens(self, source: Source, plan: Plan) -> Ints | None:
-        known = has_lengths(source) and ATTENTION not in source.schema.names
+        known = has_lengths(source) and ATTENTION not in source.schema
         return sequences_of(source).lengths(plan.rows) if known else None
 
     def targets(self, source: Source, plan: Plan) -> Ints | None:
@@ -307,25 +315,25 @@ class RowCollator(Collator):
 
 
 def _lie_end_to_end(values: dict[str, Any]) -> bool:
-    return "images" in values and "images_mask" not in values
+    return IMAGES in values and "images_mask" not in values
 
 
-def _beside(
+def _aligned_runs(
     values: dict[str, Any], names: list[str], whole: Ints, place: Place
 ) -> dict[str, Ragged]:
-    """Some columns as runs, which must be as long as those of the column that they go with."""
+    """Return some columns as runs, and refuse any whose rows are not of the lengths ``whole``."""
     found = {name: runs for name in names if (runs := _as_ragged(values.get(name))) is not None}
     for name, runs in found.items():
         if (odd := runs.lengths() != whole).any():
             row = int(odd.argmax())
             error = not_per_token(place(row), name, int(whole[row]), int(runs.lengths()[row]))
-            own = f" If it has lengths of its own, pass ragged={show(name)}."
-            raise error if name in MODEL_INPUTS else DataError(f"{error}{own}")
+            remedy = f" If it has lengths of its own, pass ragged={show(name)}."
+            raise error if name in MODEL_INPUTS else DataError(f"{error}{remedy}")
     return found
 
 
-def _closing(ids: Ragged, closings: list[tuple[int, ...]], limit: int) -> Ints:
-    """How many closing tokens each row that is over a limit has."""
+def _closing_lengths(ids: Ragged, closings: list[tuple[int, ...]], limit: int) -> Ints:
+    """Count the closing tokens of each row that is over a limit."""
     counts, long = np.zeros(len(ids), np.int64), np.flatnonzero(ids.lengths() > limit)
     for closing in closings:
         if len(closing) < limit:
@@ -335,20 +343,20 @@ def _closing(ids: Ragged, closings: list[tuple[int, ...]], limit: int) -> Ints:
 
 
 def _has_lists_of_images(columns: dict[str, Any]) -> bool:
-    rows = columns.get("images")
+    rows = columns.get(IMAGES)
     if not isinstance(rows, list) or not all(isinstance(row, list | tuple) for row in rows):
         return False
     return all(is_array(image) or hasattr(image, "getbands") for row in rows for image in row)
 
 
 def _as_ragged(column: object) -> Ragged | None:
-    """A column of lists or arrays as runs, even if they are all of one length."""
+    """Return a column of lists or arrays as runs, even if they are all of one length."""
     rows = isinstance(column, Ragged) or (isinstance(column, np.ndarray) and column.ndim > 1)
     return as_ragged(column) if rows else None  # type: ignore[arg-type]
 
 
 def _as_runs(values: object) -> Ragged | None:
-    """A column of lists of whole numbers as int64 runs, or None for any other column."""
+    """Return a column of lists of whole numbers as int64 runs, and None for any other column."""
     column = _as_ragged(values)
     if column is None or column.values.ndim != 1:
         return None
@@ -359,7 +367,7 @@ def _as_runs(values: object) -> Ragged | None:
 
 @dataclass(frozen=True, kw_only=True)
 class CustomCollator(Collator):
-    """The user's function, given a list of rows."""
+    """Has the user's ``collate=`` function make the batch from a list of rows."""
 
     function: Callable[[list[Any]], Any]
     column: str | None = None
@@ -375,17 +383,17 @@ class CustomCollator(Collator):
 
     def filler(self, source: Source, visit: Visit) -> Collated:
         (row,) = rows_of(source.fetch(visit.draws, visit))
-        row = row if self.limit is None else within(row, self.column, self.limit)
+        row = row if self.limit is None else truncate_row(row, self.column, self.limit)
         # Both calls draw the same random numbers, so that only the number of rows differs.
         calls = (partial(self.function, list(map(own_copy, [row] * count))) for count in (1, 2))
         alone = visit.trace is None or visit.trace.alone
         one, two = (seeded(0, call) if alone else call() for call in calls)
-        return Collated(of_collated(one, two, source.info.vocabulary.pad_id))
+        return Collated(filler_from_collated(one, two, source.info.vocabulary.pad_id))
 
 
 @dataclass(frozen=True, kw_only=True)
 class SingleRowCollator(Collator):
-    """One row as it is, for a pipeline that has no ``.batch()``."""
+    """Gives one row as it is, for a pipeline that has no ``.batch()``."""
 
     def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
         (row,) = rows_of(source.fetch(plan.rows, visit))
@@ -393,4 +401,4 @@ class SingleRowCollator(Collator):
         return Collated(copy.deepcopy(row) if source.info.user_code else row)
 
     def filler(self, source: Source, visit: Visit) -> Collated:
-        return Collated(emptied_row(self(source, Plan(visit.draws, visit.draws), visit).values))
+        return Collated(empty_row(self(source, Plan(visit.draws, visit.draws), visit).values))

@@ -1,4 +1,4 @@
-"""The samples of one batch, read, cut as planned, and checked against the plan."""
+"""Segments: the documents or samples of one batch, read, checked and cut as planned."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 from packhorse.collate.base import Collator
 from packhorse.collate.limits import SampleLimits, image_counts
-from packhorse.collate.vision import OWN, QWEN, Pixels, dummy, laid_out, pixels_of
+from packhorse.collate.vision import OWN, QWEN, Pixels, dummy_pixels, lay_out_images, pixels_of
 from packhorse.errors import DataError
 from packhorse.messages import count
 from packhorse.plan.plan import Plan
@@ -94,7 +94,7 @@ class SegmentCollator(Collator):
         wanted = self.dummy_image and (visit.trace is None or visit.trace.needs_image)
         if not wanted or self.vision is None or any(segments.images):
             return segments, False
-        pixels = dummy(self.vision)
+        pixels = dummy_pixels(self.vision)
         blank = Segments.unlearned(self.vision.token, pixels.tokens, [pixels])
         return Segments.join([segments, blank]), True
 
@@ -102,7 +102,7 @@ class SegmentCollator(Collator):
         """Add the keys that follow from the labels, and from the images of each row of the batch."""
         vision = self.vision
         if images:
-            values |= laid_out(OWN if vision is None else vision.family, images)
+            values |= lay_out_images(OWN if vision is None else vision.family, images)
         if self.own_model and IMAGES not in values:
             values[IMAGES] = np.empty((0, 3, *(vision.size or ())) if vision else 0, np.float32)
         if vision is not None and vision.family == QWEN:
@@ -177,7 +177,7 @@ def _gather_part(
         rejected = np.tile([False, True], len(rows))
     images: list[list[Pixels]] = [[]] * len(owners)
     if IMAGES in columns:
-        images = _images(source, rows, columns, ids, owners, starts, lengths)
+        images = _pixels_by_segment(source, rows, columns, ids, owners, starts, lengths)
     columns.pop(SPANS, None)
     if lengths.sum() != len(ids.values):
         for name, column in per_token.items():
@@ -203,7 +203,7 @@ def _read_samples(
     return ids, columns
 
 
-def _images(
+def _pixels_by_segment(
     source: Source,
     rows: Ints,
     columns: Columns,
@@ -212,13 +212,14 @@ def _images(
     starts: Ints,
     lengths: Ints,
 ) -> list[list[Pixels]]:
+    """Take the images out of the columns, and return those that begin within each segment."""
     given = [() if each is None else each for each in values_of(IMAGES, columns.pop(IMAGES))]
     if is_promised(source):
-        for row, planned, own in zip(rows, image_counts(source, rows), given, strict=True):
-            if planned != len(own):
+        for row, planned, images in zip(rows, image_counts(source, rows), given, strict=True):
+            if planned != len(images):
                 raise DataError(
                     f"{source.provenance.place(int(row))}: it was planned with "
-                    f"{count(planned, 'image')}, and has {len(own):,}. A lazy map must keep their "
+                    f"{count(planned, 'image')}, and has {len(images):,}. A lazy map must keep their "
                     "number. Put .cache() after it, or pass the right images=."
                 )
     chat = source.info.about.chat
@@ -237,7 +238,7 @@ def _images(
             )
         found.append(
             [
-                _pixels(chat, image, tokens[owner][first : min(stop, start + length)], place)
+                _decode_pixels(chat, image, tokens[owner][first : min(stop, start + length)], place)
                 for image, (first, stop) in zip(given[owner], edges, strict=True)
                 if start <= first < start + length
             ]
@@ -245,7 +246,8 @@ def _images(
     return found
 
 
-def _pixels(chat: Chat, image: Any, tokens: Ints, place: str) -> Pixels:
+def _decode_pixels(chat: Chat, image: Any, tokens: Ints, place: str) -> Pixels:
+    """Decode one image for the model, and refuse it if it does not fill the tokens planned for it."""
     from packhorse.media.images import ImageDecoder
 
     vision = chat.vision

@@ -1,4 +1,4 @@
-"""One column of a batch as an array: stacked, or padded where its rows differ in length."""
+"""Stacking one column of a batch into an array, or into runs where its rows differ in length."""
 
 import copy
 import dataclasses
@@ -29,7 +29,7 @@ _MODEL_TYPES = frozenset(map(np.dtype, (np.float32, np.int64)))
 
 
 def numbers_of(name: str, column: Column, place: Place) -> Any:
-    """A column as numbers of the type that the model gets, or as a list if it is not numbers."""
+    """Return a column as numbers of the type that the model gets, or as a list if it is not numbers."""
     if isinstance(column, UntypedNumbers):
         numbers = column.numbers
         values = numbers.values if isinstance(numbers, Ragged) else numbers
@@ -70,7 +70,7 @@ def _too_large(name: str, kind: str) -> DataError:
 
 
 def _leaf(value: Any) -> Any:
-    """The first thing in nested lists that is neither a list nor missing."""
+    """Return the first thing in nested lists that is neither a list nor missing."""
     if not isinstance(value, list | tuple):
         return value
     return next((leaf for leaf in map(_leaf, value) if leaf is not None), None)
@@ -83,7 +83,7 @@ def _is_numeric(value: Any) -> bool:
 
 
 def _stacked_at_once(values: Sequence[Any]) -> Any:
-    """Whole numbers, or arrays or tensors of one shape, stacked in one call; else None."""
+    """Stack whole numbers, or arrays or tensors of one shape, in one call. Return None for others."""
     kind, torch = type(values[0]), sys.modules.get("torch")
     try:
         if torch is not None and issubclass(kind, torch.Tensor):
@@ -103,7 +103,7 @@ def _stacked_at_once(values: Sequence[Any]) -> Any:
 
 
 def stack_rows(rows: Sequence[Any], place: Place, name: str = "") -> Any:
-    """Rows that are tuples, dataclasses or bare values, as one such row of stacked parts."""
+    """Stack rows that are tuples, dataclasses or bare values into one such row of stacked parts."""
     first = rows[0]
     if isinstance(first, tuple) or (isinstance(first, list) and _is_record(first)):
         if len(set(map(type, rows))) > 1 or len(set(map(len, rows))) > 1:
@@ -151,7 +151,7 @@ def _check_parts(rows: Sequence[Any], place: Place, alike: Callable[[Any], bool]
 
 
 def _is_record(row: list[Any]) -> bool:
-    """Whether a list is a tuple in all but name, as ``[image, label]`` is."""
+    """Return whether a list is a tuple in all but name, as ``[image, label]`` is."""
     return len({(type(item) is str, np.shape(item) if is_array(item) else ()) for item in row}) > 1
 
 
@@ -164,7 +164,7 @@ def _holds_arrays(value: Any) -> bool:
 
 
 def _as_type(stacked: Any, dtype: np.dtype[Any]) -> Any:
-    """Numbers in the type of their whole column. A map may have made floats of whole ones."""
+    """Give numbers the type of their whole column. A map may have made floats of whole ones."""
     if isinstance(stacked, Ragged):
         return Ragged(_as_type(stacked.values, dtype), stacked.offsets)
     hidden = isinstance(stacked, np.ndarray) and (dtype.kind == "f" or not stacked.size)
@@ -172,6 +172,7 @@ def _as_type(stacked: Any, dtype: np.dtype[Any]) -> Any:
 
 
 def _from_values(name: str, values: list[Any], place: Place) -> Any:
+    """Stack a list of Python values if they are numbers or hold arrays, and else return a list."""
     uneven = isinstance(values, RaggedValues) and hasattr(values[0], "__len__")
     if isinstance(values, NullableValues) and values.dtype is not None:
         if (gaps := missing_in(values)).any():

@@ -24,7 +24,7 @@ FAMILIES = {
 
 @dataclass(slots=True)
 class Pixels:
-    """One image, which fills so many ``tokens``. ``extra`` is its tiles' masks, or its grid."""
+    """One image as a model takes it, which fills so many ``tokens``. ``extra`` is its masks or grid."""
 
     values: Any
     tokens: int = 0
@@ -33,14 +33,14 @@ class Pixels:
 
 @functools.lru_cache(maxsize=4)
 def _processor(name: str, settings: str) -> Any:
-    """Made anew from its settings, so that a store needs no model beside it."""
+    """Make an image processor anew from its settings, so that a store needs no model beside it."""
     transformers = require("transformers", "A batch with images")
     kind = getattr(transformers, name if "ImageProcessor" in name else "AutoImageProcessor")
     return kind.from_dict(json.loads(settings))
 
 
 def pixels_of(vision: Vision, image: Any) -> Pixels:
-    """An upright RGB image, which for a model of the user's own has its size already."""
+    """Convert an upright RGB image for a model. For the user's own, it has its size already."""
     if vision.family == OWN:
         return Pixels(np.asarray(image).transpose(2, 0, 1) / np.float32(255), vision.tokens)
     processor = _processor(vision.processor, vision.settings)
@@ -59,8 +59,8 @@ def pixels_of(vision: Vision, image: Any) -> Pixels:
 
 
 @functools.lru_cache(maxsize=4)
-def dummy(vision: Vision) -> Pixels:
-    """The cheapest image that runs the vision tower. It is not all zeros, which would be padding."""
+def dummy_pixels(vision: Vision) -> Pixels:
+    """Return the cheapest image that runs the vision tower. All zeros would be taken for padding."""
     from PIL import Image
 
     pixels = pixels_of(vision, Image.new("RGB", (vision.size or (56, 56))[::-1], "white"))
@@ -69,8 +69,8 @@ def dummy(vision: Vision) -> Pixels:
     return Pixels(pixels.values[-1:], vision.tokens, pixels.extra[-1:])
 
 
-def laid_out(family: str, rows: list[list[Pixels]]) -> dict[str, Any]:
-    """The keys of a batch, from the images of each of its rows. The arrays are new."""
+def lay_out_images(family: str, rows: list[list[Pixels]]) -> dict[str, Any]:
+    """Return a batch's keys for images, as new arrays, from the images of each of its rows."""
     images = [image for row in rows for image in row]
     if not images:
         return {}
@@ -98,7 +98,7 @@ def laid_out(family: str, rows: list[list[Pixels]]) -> dict[str, Any]:
 
 
 def rope_positions(positions: Ints, is_image: Array, grids: Any, merge: int) -> Ints:
-    """4 x B x L for Qwen2-VL: the text's positions, and then time, height and width.
+    """Return Qwen2-VL's positions, 4 x B x L: those of the text, and then time, height and width.
 
     An image's tokens share one time, and the text after it goes on from its longer side.
     """

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from packhorse.collate.base import Collated, Collator, padding_row
-from packhorse.collate.fillers import emptied
+from packhorse.collate.fillers import empty_batch
 from packhorse.collate.stack import stack_rows
 from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source
@@ -18,10 +18,11 @@ from packhorse.util.arrays import IGNORE, TOKENS, Array, Ints
 
 @dataclass(frozen=True)
 class WindowCollator(Collator):
-    """``input_ids`` with ``targets``, or with ``labels``."""
+    """Makes a batch of windows: ``input_ids`` with ``targets``, or with ``labels``."""
 
     shape: WindowShape
     mapped: bool
+    """Whether the user's code has had the windows."""
 
     def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
         cells = len(plan.rows) * self.shape.length
@@ -44,7 +45,7 @@ class WindowCollator(Collator):
             return Collated(padding)
         real = self(source, Plan(visit.draws, visit.draws), visit).values
         kept = isinstance(real, dict) and {TOKENS, self.shape.second} <= real.keys()
-        return Collated(real | padding if kept else emptied(real))
+        return Collated(real | padding if kept else empty_batch(real))
 
     def tokens(self, source: Source, plan: Plan) -> Ints:
         return sequences_of(source, TOKENS).lengths(plan.rows)

@@ -1,4 +1,4 @@
-"""Whether a source's rows can be cut into windows or packed, checked before the first step."""
+"""Checks, made before the first step, that rows can be packed, cut into windows or bucketed."""
 
 from collections.abc import Iterable
 from itertools import islice
@@ -60,7 +60,7 @@ def check_documents(
 
 
 def check_parts(rows: Source, whole: bool, columns: tuple[str, ...] = DOCUMENT_COLUMNS) -> None:
-    """The same for each source of a stream's window, as a mixture shows only the columns of all."""
+    """Check the documents of each source of a stream's window, as a mixture hides some columns."""
     for part, _, _ in by_source(rows, np.arange(len(rows))):
         check_documents(part, columns=columns, whole=whole)
 
@@ -80,7 +80,7 @@ def check_fit(source: Source, lengths: Ints, bucketer: Bucketer, first: int = 0)
 
 
 def _first_below(name: str, column: Column, least: int) -> int | None:
-    """The first row whose list has anything but whole numbers from ``least`` on."""
+    """Return the first row whose list has anything but whole numbers from ``least`` on."""
     numbers = column.numbers if isinstance(column, UntypedNumbers) else column
     values = numbers.values if isinstance(numbers, Ragged) else numbers
     if isinstance(values, np.ndarray) and values.dtype.kind in "biu" and (values >= least).all():
@@ -95,6 +95,7 @@ def _first_below(name: str, column: Column, least: int) -> int | None:
 
 
 def _check_ids(source: Source) -> None:
+    """Refuse token ids that are missing, or that are not lists of whole numbers from 0 on."""
     stored = not source.info.user_code and TOKENS in source.schema
     # Ids that are held as unsigned numbers need no look.
     if stored and not (has_lengths(source) and _is_unsigned(source)):
@@ -113,7 +114,7 @@ def _is_unsigned(source: Source) -> bool:
 
 
 def _check_ids_are_all(source: Source, labelled: bool) -> None:
-    """Only the ids and their masks are used, so whatever else a row says of them would be lost."""
+    """Refuse labels, padding or packing in the rows that joining their ids would lose."""
     names = source.schema.names
     for rows, column in islice(read_stretches(source, "labels"), "labels" in names):
         values = values_of("labels", column)[:SAMPLE_ROWS]
@@ -147,11 +148,11 @@ def check_none_dropped(source: Source, kept: Iterable[str], whole: bool = True) 
     """Refuse to leave out a column that has a value for each token, unless it says nothing."""
     for name in per_token_columns(source, (*kept, *DISPENSABLE_COLUMNS), whole):
         if not _is_default(source, name):
-            raise dropped(name)
+            raise dropped_column(name)
 
 
-def dropped(name: str) -> DataError:
-    """The error for a column with a value for each token that no batch would have."""
+def dropped_column(name: str) -> DataError:
+    """Return the error for a column with a value for each token that no batch would have."""
     return DataError(
         f"Column {show(name)} has a value for each token, and the batches would not have it. Use "
         f".remove_columns({show(name)}) to do without; a plain .batch(size) keeps a column that all "
@@ -161,7 +162,7 @@ def dropped(name: str) -> DataError:
 
 
 def _is_default(source: Source, name: str) -> bool:
-    """Whether a column holds just what a model assumes without it."""
+    """Return whether a column holds just what a model assumes without it."""
     if name not in MODEL_INPUTS:
         return False
     for rows, column in read_stretches(source, name):

@@ -15,7 +15,7 @@ from packhorse.sources.base import Source, read_unplanned
 from packhorse.sources.columns import Column, Columns, UntypedNumbers, join_columns, values_of
 from packhorse.sources.operators import Operator
 from packhorse.sources.provenance import by_source, places
-from packhorse.sources.schema import ATTENTION, DOCUMENT_COLUMNS, LOSS_COLUMNS, masks_in
+from packhorse.sources.schema import ATTENTION, DOCUMENT_COLUMNS, LABELS, LOSS_COLUMNS, masks_in
 from packhorse.sources.sequences import Sequences, check_lengths, runs_in, runs_of, sequences_of
 from packhorse.sources.steps import Place
 from packhorse.sources.visit import Visit
@@ -36,12 +36,12 @@ _TOKENS_AT_ONCE = 1 << 22
 
 
 def has_masks(source: Source) -> bool:
-    """Whether rows say that some of their tokens are not learned, or may say that some are padding."""
+    """Return whether rows have a column that may mark tokens as not learned, or as padding."""
     return any(name != TOKENS and name in DOCUMENT_COLUMNS for name in source.schema.names)
 
 
 def flags_in(name: str, column: Column, place: Place) -> Ragged:
-    """A column of lists of numbers or truths, end to end from 0."""
+    """Return a column of lists of numbers or truths as runs that lie end to end from 0."""
     numbers = column.numbers if isinstance(column, UntypedNumbers) else column
     if isinstance(numbers, np.ndarray) and numbers.ndim == 2:
         numbers = as_ragged(numbers)
@@ -61,7 +61,7 @@ def flags_in(name: str, column: Column, place: Place) -> Ragged:
 
 
 def not_per_token(place: str, name: str, tokens: int, found: int) -> DataError:
-    """The error for a column that should be as long as the token ids."""
+    """Return the error for a column that should be as long as the token ids."""
     return DataError(
         f"{place}, column {show(name)}: expected one value for each of the {tokens:,} tokens, "
         f"found {found:,}. Leave the column out with .remove_columns()."
@@ -69,7 +69,7 @@ def not_per_token(place: str, name: str, tokens: int, found: int) -> DataError:
 
 
 def _allowed(name: str, column: Column, whole: Ints, place: Place) -> Array:
-    """Which tokens of rows so long one mask allows, end to end."""
+    """Return which tokens one mask allows, end to end, in rows of the lengths ``whole``."""
     mask = flags_in(name, column, place)
     lengths, allowed = mask.lengths(), mask.values != 0
     # verl's mask of a response leaves out the prompt before it.
@@ -90,8 +90,8 @@ def _allowed(name: str, column: Column, whole: Ints, place: Place) -> Array:
     return spread
 
 
-def learned(columns: Columns, whole: Ints, place: Place) -> Array:
-    """Which tokens of rows so long all the masks among their columns allow, end to end."""
+def learned_tokens(columns: Columns, whole: Ints, place: Place) -> Array:
+    """Return which tokens all the masks allow, end to end, in rows of the lengths ``whole``."""
     allowed = np.ones(whole.sum(), bool)
     for name in masks_in(columns):
         allowed &= _allowed(name, columns[name], whole, place)
@@ -111,23 +111,26 @@ def check_unpadded(column: Column, place: Place) -> None:
 
 
 def masked_labels(labels: Ragged, columns: Columns, place: Place) -> Ragged:
-    """The labels of rows that have no padding, with -100 wherever one of their masks has 0."""
+    """Return the labels of rows that have no padding, with -100 wherever a mask has 0."""
     if ATTENTION in columns:
         check_unpadded(columns[ATTENTION], place)
     if not masks_in(columns):
         return labels
     offsets = labels.offsets
     values = labels.values[offsets[0] : offsets[-1]].astype(np.int64, copy=False)
-    allowed = learned(columns, labels.lengths(), place)
+    allowed = learned_tokens(columns, labels.lengths(), place)
     return Ragged(np.where(allowed, values, IGNORE), offsets - offsets[0])
 
 
-def marked(source: Source, rows: Ints, visit: Visit) -> tuple[Ragged, Ints] | None:
-    """What ``Source.locate`` gives, with ``~id`` where it is not learned. None without masks."""
+def locate_marked(source: Source, rows: Ints, visit: Visit) -> tuple[Ragged, Ints] | None:
+    """Locate some rows' token ids, with ``~id`` for each that is not learned. None without masks."""
     parts = by_source(source, rows)
     if not any(has_masks(part) for part, _, _ in parts):
         return None
-    pieces = [_marked(part, own, replace(visit, draws=visit.draws[at])) for part, at, own in parts]
+    pieces = [
+        _marked_ids(part, part_rows, replace(visit, draws=visit.draws[at]))
+        for part, at, part_rows in parts
+    ]
     whole = join_columns(TOKENS, pieces)
     assert isinstance(whole, Ragged)
     back = np.argsort(np.concatenate([at for _, at, _ in parts]))
@@ -137,7 +140,7 @@ def marked(source: Source, rows: Ints, visit: Visit) -> tuple[Ragged, Ints] | No
 def read_documents(
     source: Source, rows: Ints, names: tuple[str, ...], visit: Visit
 ) -> tuple[Ragged, Columns]:
-    """Read the token ids of some rows, checked, and those of the other columns that the source has."""
+    """Read the token ids of some rows, checked, and any of the other columns that they have."""
     # One read, as a random map would give the ids and their masks other draws in two.
     columns = source.read(rows, [name for name in source.schema.names if name in names], visit)
     ids = runs_of(source, columns.pop(TOKENS), rows)
@@ -146,25 +149,25 @@ def read_documents(
     return ids, columns
 
 
-def _marked(source: Source, rows: Ints, visit: Visit) -> Ragged:
+def _marked_ids(source: Source, rows: Ints, visit: Visit) -> Ragged:
     ids, columns = read_documents(source, rows, DOCUMENT_COLUMNS, visit)
     place = places(source, rows)
     if ATTENTION in columns:
         check_unpadded(columns[ATTENTION], place)
     if not masks_in(columns):
         return ids
-    allowed = learned(columns, ids.lengths(), place)
+    allowed = learned_tokens(columns, ids.lengths(), place)
     return Ragged(np.where(allowed, ids.values, ~ids.values), ids.offsets)
 
 
 def unmark(ids: Array, labels: Array) -> None:
-    """Restore the ids that were copied from ``marked``, and take the labels of the marked away."""
+    """Restore the ids that were copied from ``locate_marked``, and take their labels away."""
     np.invert(ids, out=ids, where=ids < 0)
     labels[labels < 0] = IGNORE
 
 
 class MaskedDocuments(Operator):
-    """Documents whose ids are located with their marks."""
+    """Documents whose token ids are located with ``~id`` for each that is not learned."""
 
     def sequences(self, column: str) -> Sequences | None:
         inner, plain = self.inner, self.inner.sequences(column)
@@ -172,23 +175,23 @@ class MaskedDocuments(Operator):
             return plain
         return Sequences(
             plain.lengths,
-            lambda rows, visit: marked(inner, rows, visit) or plain.locate(rows, visit),
+            lambda rows, visit: locate_marked(inner, rows, visit) or plain.locate(rows, visit),
         )
 
 
 def count_learned(source: Source, rows: Ints, starts: Ints, stops: Ints) -> Ints:
-    """How many labels some spans of rows have, by their masks and any labels of their own."""
+    """Count the labels in some spans of rows, by their masks and any labels of their own."""
     names = [name for name in source.schema.names if name != TOKENS and name in LOSS_COLUMNS]
     lengths, counts = sequences_of(source).lengths(rows), np.empty(len(rows), np.int64)
     cuts = np.flatnonzero(np.diff(lengths.cumsum() // _TOKENS_AT_ONCE)) + 1
     for some in np.split(np.arange(len(rows)), cuts):
         place = places(source, rows[some])
         columns, whole = read_unplanned(source, rows[some], names), lengths[some]
-        allowed = learned(columns, whole, place)
-        if "labels" in columns:
-            labels = runs_in("labels", columns["labels"], place)
+        allowed = learned_tokens(columns, whole, place)
+        if LABELS in columns:
+            labels = runs_in(LABELS, columns[LABELS], place)
             allowed &= _allowed(
-                "labels", replace(labels, values=labels.values != IGNORE), whole, place
+                LABELS, replace(labels, values=labels.values != IGNORE), whole, place
             )
         if ATTENTION in columns:  # Nothing predicts the first token after padding.
             seen = _allowed(ATTENTION, columns[ATTENTION], whole, place)
@@ -200,11 +203,14 @@ def count_learned(source: Source, rows: Ints, starts: Ints, stops: Ints) -> Ints
 
 
 def count_targets(source: Source, rows: Ints, starts: Ints, lengths: Ints) -> Ints | None:
-    """The same for pieces of documents, unless the user's code decides it. A first token has none."""
+    """Count the labels in pieces of documents, unless the user's code decides that.
+
+    The first token of a piece has none.
+    """
     targets = np.maximum(0, lengths - 1)
-    for part, at, own in by_source(source, rows):
+    for part, at, part_rows in by_source(source, rows):
         if masks_in(part.schema.names):
             if part.info.user_code:
                 return None
-            targets[at] = count_learned(part, own, starts[at] + 1, starts[at] + lengths[at])
+            targets[at] = count_learned(part, part_rows, starts[at] + 1, starts[at] + lengths[at])
     return targets

@@ -333,7 +333,7 @@ class _LaneEpoch:
             if isinstance(batcher, Packer):
                 check_parts(rows, whole, pipeline.collator.packed_columns)
             fit = limits.fit(rows, every)
-            limits.note(fit.unasked, "so far")
+            limits.warn_of_dropped(fit.unasked, "so far")
             lengths, lost = fit.lengths, fit.left_out
         elif isinstance(batcher, Packer):
             lengths, lost = _packed_lengths(pipeline, rows, whole)
