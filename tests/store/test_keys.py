@@ -19,7 +19,7 @@ from PIL import Image
 import packhorse as ph
 from packhorse.formats import files
 from packhorse.io import file_digests
-from packhorse.sources.code_digest import settings_of
+from packhorse.sources.code_digest import digest_settings
 from packhorse.util import hashing
 
 UNSEEN = 41
@@ -130,7 +130,7 @@ def test_a_setting_counts_as_it_is_when_the_rows_are_made():
 def test_every_entry_of_a_large_table_counts(kind):
     def key(at):
         table = kind([int(n == at) for n in range(100_000)])
-        return settings_of(lambda row: table[row])
+        return digest_settings(lambda row: table[row])
 
     assert key(50_001) == key(50_001) != key(50_002)
 
@@ -156,22 +156,24 @@ def test_every_entry_of_a_large_table_counts(kind):
 def test_the_contents_of_an_object_of_packhorse_count(make):
     def key(n):
         made = make(n)
-        return settings_of(lambda row: (row, made))
+        return digest_settings(lambda row: (row, made))
 
     assert key(1) == key(1) != key(2)
 
 
 @pytest.mark.parametrize("made", [ph.Vocab(["a"]), ph.Classes(["a"]), numbers(3)], ids=repr)
 def test_the_internals_of_an_object_of_packhorse_do_not_count(made):
-    before = settings_of(lambda row: made[row])
+    before = digest_settings(lambda row: made[row])
     made._new_in_a_later_release = 1
     made.__class__ = type("Renamed", (type(made),), {"__module__": type(made).__module__})
-    assert settings_of(lambda row: made[row]) == before
+    assert digest_settings(lambda row: made[row]) == before
 
 
 def test_a_wrapper_of_a_function_of_packhorse_is_the_users_code():
     def key(lower):
-        return settings_of(functools.wraps(ph.normalize)(lambda t: ph.normalize(t, lower=lower)))
+        return digest_settings(
+            functools.wraps(ph.normalize)(lambda t: ph.normalize(t, lower=lower))
+        )
 
     assert key(True) == key(True) != key(False)
 
@@ -192,7 +194,7 @@ def test_an_object_that_can_not_be_looked_into_hides_no_other_setting():
             raise KeyError(name)
 
     def key(n, closed=Closed()):  # noqa: B008
-        return settings_of(lambda row: (closed.a, n))
+        return digest_settings(lambda row: (closed.a, n))
 
     assert key(1) == key(1) != key(2)
 

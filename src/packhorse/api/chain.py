@@ -14,7 +14,7 @@ from packhorse.plan.order import Shuffle
 from packhorse.plan.sample import Sample
 from packhorse.plan.whole_blocks import WholeBlocks
 from packhorse.sources.base import Call
-from packhorse.sources.code_names import name_of, outline
+from packhorse.sources.code_names import code_outline, name_of
 from packhorse.util import checks
 
 LONGEST = 2**31 - 1
@@ -44,7 +44,7 @@ class Chain(Loadable):
     ) -> Call:
         """Check the arguments of ``map``, and return them as a Call."""
         removed = () if remove_columns is None else checks.names("remove_columns", remove_columns)
-        key = None if version is None else f"{version}:{outline(function)}"
+        key = None if version is None else f"{version}:{code_outline(function)}"
         stage = self._stage(function)
         return Call(function, stage, bool(batched), bool(random), tuple(removed), key)
 

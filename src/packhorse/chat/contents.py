@@ -15,7 +15,7 @@ import numpy as np
 
 from packhorse.errors import Fault
 from packhorse.messages import count, listing, show
-from packhorse.sources.columns import Column, UntypedNumbers, labels_in
+from packhorse.sources.columns import Column, UntypedNumbers, plain_values
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _TEXT_KEYS = ("text", "value", "content")
@@ -75,7 +75,7 @@ def with_short_digits(column: Column) -> Column:
     dtype = getattr(numbers, "dtype", None)
     if dtype is None or dtype.kind != "f" or dtype.itemsize >= 8:
         return column
-    values = labels_in(column)
+    values = plain_values(column)
     return [float(str(dtype.type(each))) if type(each) is float else each for each in values]
 
 

@@ -23,7 +23,7 @@ from packhorse.chat.contents import (
 from packhorse.chat.fields import CHECKED, NAMES, VARIABLES, FieldColumns, FieldNames, find_columns
 from packhorse.errors import Fault, PipelineError
 from packhorse.messages import listing, show
-from packhorse.sources.columns import has_gap
+from packhorse.sources.columns import has_missing
 
 _TURN_KEYS = {"role": ("role", "from"), "content": ("content", "value")}
 _ROLES = {
@@ -418,7 +418,7 @@ def _same(one: Any, other: Any) -> bool:
 def _is_absent(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return not value.size
-    return not value if isinstance(value, str | list | tuple) else has_gap(value)
+    return not value if isinstance(value, str | list | tuple) else has_missing(value)
 
 
 def _is_table(value: dict[str, Any]) -> bool:

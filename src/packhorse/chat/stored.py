@@ -23,8 +23,8 @@ from packhorse.sources.schema import IMAGES, Field
 from packhorse.sources.selected import Selected, SelectedProvenance
 from packhorse.sources.sequences import all_lengths
 from packhorse.sources.steps import Derived, Step, StepRows
-from packhorse.sources.stored import made_from
-from packhorse.sources.trials import trial
+from packhorse.sources.stored import open_made_store
+from packhorse.sources.trials import run_trial
 from packhorse.sources.visit import Visit
 from packhorse.store.build import Build
 from packhorse.store.cache import cached
@@ -81,9 +81,9 @@ def store_chats(source: Source, runs: RowRuns, encoder: ChatEncoder) -> Source:
         partial(chat_parts, source, runs, encoder),
         about,
         source.provenance.file_names,
-        trial=partial(trial, source),
+        trial=partial(run_trial, source),
     )
-    made: Source = made_from(source, cached(build), about.vocabulary)
+    made: Source = open_made_store(source, cached(build), about.vocabulary)
     counts = made.provenance.counts
     if counts["nothing_to_learn"] + counts["skipped_rows"]:
         kept = [start + np.flatnonzero(lengths) for start, lengths in all_lengths(made)]
@@ -171,7 +171,7 @@ def _images_key(source: Source, runs: RowRuns, encoder: ChatEncoder, recipe: dic
         parts,
         DatasetMetadata(source.info.label),
         (),
-        trial=partial(trial, source),
+        trial=partial(run_trial, source),
     )
     paths = cached(build).column("path")
     states = []

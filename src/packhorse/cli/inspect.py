@@ -22,7 +22,7 @@ from packhorse.formats.tabular.cells import MARKERS
 from packhorse.messages import count, listing, printable, redacted, show
 from packhorse.passes.column_passes import read_columns
 from packhorse.sources.base import Source
-from packhorse.sources.columns import NonNumericValues, labels_in, missing_in, rows_of
+from packhorse.sources.columns import NonNumericValues, missing_in, plain_values, rows_of
 from packhorse.sources.schema import LABELS, Role
 from packhorse.sources.sequences import has_lengths, sequences_of
 from packhorse.sources.visit import Visit
@@ -126,7 +126,7 @@ def _describe_columns(source: Source) -> list[dict[str, Any]]:
         for name, cells in found.items():
             missing[name] += int(missing_in(cells).sum())
             if name in classes:
-                classes[name].update(labels_in(cells))
+                classes[name].update(plain_values(cells))
             elif isinstance(cells, NonNumericValues):
                 marked[name] += sum(map(cells.count, ("", *MARKERS)))
     columns = []

@@ -17,7 +17,7 @@ from packhorse.sources.loss_masks import count_targets
 from packhorse.sources.operators import before_user_code
 from packhorse.sources.provenance import by_source
 from packhorse.sources.schema import CHOSEN, IMAGES, LABELS, SPANS, masks_in
-from packhorse.sources.sequences import is_promised, runs_in, sequences_of
+from packhorse.sources.sequences import integer_runs, is_promised, sequences_of
 from packhorse.sources.visit import Visit
 from packhorse.util.arrays import IGNORE, Array, Ints, Ragged
 from packhorse.util.jit import kernel
@@ -40,7 +40,9 @@ def _labels_of(source: Source, rows: Ints) -> tuple[Ragged, Ints]:
     if not source.info.user_code:
         with contextlib.suppress(DataError):  # They are lists, and do not lie end to end.
             return sequences_of(source, LABELS).locate(rows, Visit(0, 0, rows))
-    return runs_in(LABELS, read_unplanned(source, rows, [LABELS])[LABELS]), np.arange(len(rows))
+    return integer_runs(LABELS, read_unplanned(source, rows, [LABELS])[LABELS]), np.arange(
+        len(rows)
+    )
 
 
 def image_counts(source: Source, rows: Ints) -> Ints:
@@ -48,7 +50,7 @@ def image_counts(source: Source, rows: Ints) -> Ints:
     if is_promised(source, IMAGES):
         return sequences_of(source, IMAGES).lengths(rows)
     if (spans := planned_column(source, rows, SPANS)) is not None:
-        return runs_in(SPANS, spans).lengths() // 2
+        return integer_runs(SPANS, spans).lengths() // 2
     images = planned_column(source, rows, IMAGES)
     return np.zeros(len(rows), np.int64) if images is None else count_images(images)
 
@@ -171,7 +173,7 @@ def _truncate(source: Source, rows: Ints, limit: int, most: int) -> tuple[Ints, 
         )
     labels, index = _labels_of(*_beneath_maps(source, rows, LABELS) or (source, rows))
     none = np.zeros(len(rows) + 1, np.int64)
-    edges = Ragged(none, none) if spans is None else runs_in(SPANS, spans)
+    edges = Ragged(none, none) if spans is None else integer_runs(SPANS, spans)
     return _truncated_ends(
         labels.values, labels.offsets, index, edges.values, edges.offsets, limit, most
     )

@@ -25,7 +25,7 @@ from packhorse.sources.base import Source
 from packhorse.sources.loss_masks import count_targets
 from packhorse.sources.provenance import by_source
 from packhorse.sources.schema import LABELS
-from packhorse.sources.sequences import changed_underneath, sequences_of
+from packhorse.sources.sequences import misplaced_tokens, sequences_of
 from packhorse.sources.visit import Visit
 from packhorse.store import paging
 from packhorse.util import checks
@@ -260,7 +260,7 @@ def fill_packs(
         used,
     )
     if segments < 0:
-        raise changed_underneath()
+        raise misplaced_tokens()
     values = {TOKENS: ids, LABELS: labels, "seq_idx": numbers}
     return _with_bounds(values, positions, edges[: segments + 1], longest), used, tokens
 

@@ -17,11 +17,11 @@ from packhorse.sources.loss_masks import masked_labels, read_documents
 from packhorse.sources.provenance import by_source, places
 from packhorse.sources.schema import CHOSEN, IMAGES, LABELS, SPANS
 from packhorse.sources.sequences import (
-    changed_underneath,
     check_lengths,
+    integer_runs,
     is_promised,
-    runs_in,
-    runs_of,
+    misplaced_tokens,
+    token_runs,
 )
 from packhorse.sources.visit import Visit
 from packhorse.store.metadata import Chat, Vision
@@ -159,7 +159,7 @@ def _gather_part(
     else:
         ids, columns = _read_samples(source, rows, names, visit)
     whole, place = ids.lengths(), places(source, rows)
-    labels = runs_in(LABELS, columns.pop(LABELS)) if LABELS in columns else ids
+    labels = integer_runs(LABELS, columns.pop(LABELS)) if LABELS in columns else ids
     if labels is not ids and (odd := np.flatnonzero(labels.lengths() != whole)).size:
         raise DataError(
             f'{place(odd[0])}, column "{LABELS}": expected one for each of the {whole[odd[0]]:,} '
@@ -167,7 +167,7 @@ def _gather_part(
         )
     per_token = {TOKENS: ids, LABELS: masked_labels(labels, columns, place)}
     if documents and (starts + lengths > whole).any():
-        raise changed_underneath()
+        raise misplaced_tokens()
     lengths, owners = np.minimum(lengths, whole - starts), np.arange(len(rows))
     rejected = np.zeros(len(rows), bool)
     if CHOSEN in columns:
@@ -197,7 +197,7 @@ def _read_samples(
         wanted = [name for name in source.schema.names if name in names or name == CHOSEN]
     columns = source.read(rows, wanted, visit)
     column = columns.pop(TOKENS)
-    ids = runs_of(source, column, rows) if user_code else runs_in(TOKENS, column)
+    ids = token_runs(source, column, rows) if user_code else integer_runs(TOKENS, column)
     if is_promised(source):
         check_lengths(source, rows, ids.lengths())
     return ids, columns
@@ -225,7 +225,7 @@ def _pixels_by_segment(
     chat = source.info.about.chat
     if SPANS not in columns or chat is None or chat.vision is None:
         return [[Pixels(image) for image in given[owner]] for owner in owners.tolist()]
-    spans, tokens, found = runs_in(SPANS, columns[SPANS]).split(), ids.split(), []
+    spans, tokens, found = integer_runs(SPANS, columns[SPANS]).split(), ids.split(), []
     for owner, start, length in zip(
         owners.tolist(), starts.tolist(), lengths.tolist(), strict=True
     ):

@@ -18,7 +18,7 @@ from packhorse.sources.columns import (
     NullableValues,
     RaggedValues,
     UntypedNumbers,
-    has_gap,
+    has_missing,
     missing_in,
 )
 from packhorse.sources.steps import Place
@@ -201,7 +201,7 @@ def _from_values(name: str, values: list[Any], place: Place) -> Any:
         except ValueError:
             array = None
         if array is None or array.dtype.kind not in "biufc" or array.ndim == MOST_AXES:
-            if not has_gap(value):
+            if not has_missing(value):
                 return list(values)
             raise missing_value(place(row), name)
         arrays.append(array if is_array(_leaf(value)) else _model_type(name, array))

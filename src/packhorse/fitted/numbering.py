@@ -16,7 +16,7 @@ from packhorse.errors import DataError, PackhorseError
 from packhorse.messages import show
 from packhorse.passes.column_passes import read_columns
 from packhorse.sources.base import Source
-from packhorse.sources.columns import labels_in
+from packhorse.sources.columns import plain_values
 from packhorse.sources.operators import original_name
 from packhorse.sources.root import Root
 
@@ -177,7 +177,7 @@ def _names_in(source: Source, column: str) -> list[str]:
     """Return the distinct texts of a column, sorted."""
     names: set[str] = set()
     for _, found in read_columns(source, [column], "Counting"):
-        values = labels_in(found[column])
+        values = plain_values(found[column])
         names.update(values if set(map(type, values)) <= {str, type(None)} else ())
     return sorted(filter(None, names))
 

@@ -15,7 +15,7 @@ from packhorse.loader.view import View
 from packhorse.messages import count, show
 from packhorse.passes.column_passes import place_in, read_columns
 from packhorse.sources.base import Source
-from packhorse.sources.columns import labels_in
+from packhorse.sources.columns import plain_values
 from packhorse.text.encoder import in_slices, texts_of
 from packhorse.text.normalize import Normalizer
 from packhorse.text.words import PAD, RULES, UNKNOWN, Words, words_of
@@ -152,7 +152,7 @@ def _counted(source: Source, column: str, normalizer: Normalizer) -> Counter[str
     checks.has_column(column, source.schema.names, "Name the one with the text, with column=.")
     counts: Counter[str] = Counter()
     for rows, found in read_columns(source, [column], "Counting the words of"):
-        texts = texts_of(labels_in(found[column]), column, partial(place_in, source, rows))
+        texts = texts_of(plain_values(found[column]), column, partial(place_in, source, rows))
         for some in in_slices(texts.fill_null(""), 4 << 20):
             words, times = pc.value_counts(words_of(some, normalizer)[0]).flatten()
             counts.update(dict(zip(words.to_pylist(), times.to_pylist(), strict=True)))

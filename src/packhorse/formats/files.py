@@ -33,7 +33,7 @@ from packhorse.sources.columns import Columns
 from packhorse.sources.root import Root
 from packhorse.sources.schema import Schema
 from packhorse.sources.sequences import Sequences
-from packhorse.sources.stored import StoreSource, copy_of, noted
+from packhorse.sources.stored import StoreSource, copy_build, repeat_warnings
 from packhorse.sources.visit import Visit
 from packhorse.sources.watch import Watch
 from packhorse.store import parts, revisions
@@ -89,7 +89,7 @@ class Files(Root):
     @cached_property
     def store(self) -> StoreSource:
         """The rows in the cache. The first use converts the files, unless an earlier run has."""
-        store = noted(StoreSource(cached(copy_of(self, "Reading"))))
+        store = repeat_warnings(StoreSource(cached(copy_build(self, "Reading"))))
         self._converted = True
         return store
 

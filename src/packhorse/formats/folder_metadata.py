@@ -13,7 +13,7 @@ from packhorse.formats.registry import Media
 from packhorse.io.file import File
 from packhorse.messages import count, listing, printable, show
 from packhorse.sources.base import Source, read_unplanned
-from packhorse.sources.columns import labels_in
+from packhorse.sources.columns import plain_values
 from packhorse.sources.selected import Projected, Selected
 
 _FILE_NAME = re.compile(r"(?:(.+)_)?file_name(s?)")
@@ -67,7 +67,7 @@ class MetadataFolder(Files):
         present, kept = frozenset(unnamed), np.ones(len(rows), bool)
         media_folders = set(map(os.path.dirname, present))
         for column in columns.values():
-            for row, (table, value) in enumerate(zip(tables, labels_in(column), strict=True)):
+            for row, (table, value) in enumerate(zip(tables, plain_values(column), strict=True)):
                 for name in value if isinstance(value, list) else [value]:
                     path = _normalized(os.path.join(folders[table], str(name).strip()))
                     unnamed.discard(path)

@@ -24,7 +24,7 @@ from packhorse.messages import byte_size, described
 from packhorse.plan.leases import BlockLease, BlockLeases
 from packhorse.plan.order import Shuffle
 from packhorse.sources.block_source import BlockError, BlockSource
-from packhorse.sources.randomness import drawing, seeded
+from packhorse.sources.randomness import detect_draws, seeded
 from packhorse.sources.visit import Trace
 from packhorse.util import machine
 from packhorse.util.buffer_pool import BufferPool
@@ -113,7 +113,7 @@ class BlockPrefetcher(Runner):
         ticket = Ticket(item, done=True)
         first = partial(self.decoders.job, ticket.item, Trace(alone=False))
         try:
-            ticket.result, drew = seeded(0, partial(drawing, first), again=False)
+            ticket.result, drew = seeded(0, partial(detect_draws, first), again=False)
         except Exception as error:
             ticket.error = error
             return ticket

@@ -17,7 +17,7 @@ from packhorse.messages import count, show
 from packhorse.pipeline import Pipeline
 from packhorse.plan.deal import Dealing
 from packhorse.sources.base import as_columns
-from packhorse.sources.columns import Fetched, rows_of, shown
+from packhorse.sources.columns import Fetched, rows_of, user_view
 from packhorse.sources.randomness import fresh_epoch
 from packhorse.sources.visit import Visit
 from packhorse.sources.watch import Watch
@@ -159,4 +159,4 @@ class View(Loadable):
             if found and not isinstance(found[0], Mapping):
                 return found
             found = as_columns(self._pipeline.source, found, self._rows_at(positions))
-        return {name: shown(name, column) for name, column in found.items()}
+        return {name: user_view(name, column) for name, column in found.items()}

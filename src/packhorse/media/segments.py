@@ -11,7 +11,7 @@ from packhorse.errors import DataError, PipelineError
 from packhorse.formats.files import as_files
 from packhorse.messages import show
 from packhorse.sources.base import Source
-from packhorse.sources.columns import has_gap, values_of
+from packhorse.sources.columns import has_missing, values_of
 from packhorse.sources.visit import Visit
 from packhorse.util import checks
 
@@ -84,7 +84,7 @@ def _slack(seconds: Any) -> float:
 
 
 def _seconds(row: Mapping[str, Any], name: str | None) -> float | None:
-    if name is None or has_gap(value := row[name]):
+    if name is None or has_missing(value := row[name]):
         return None
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < 1e9:
         raise DataError(f"its {show(name)} must be some seconds, found {show(value)}. {_WHOLE}")
@@ -147,7 +147,7 @@ def _check_other_times(source: Source, column: str, offset: str | None) -> None:
         if not any(isinstance(path, str) for path in paths):  # Bytes are each row's own.
             return
         for row, path, time in zip(rows.tolist(), paths, times, strict=False):
-            timed = isinstance(path, str) and isinstance(time, Real) and not has_gap(time)
+            timed = isinstance(path, str) and isinstance(time, Real) and not has_missing(time)
             if timed and starts.setdefault(path, time) != time:
                 ending = "" if end is None else f", end={show(end)}"
                 raise DataError(

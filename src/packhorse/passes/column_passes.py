@@ -19,8 +19,8 @@ from packhorse.sources.columns import (
     Columns,
     UntypedNumbers,
     blank_in,
-    labels_in,
     missing_in,
+    plain_values,
 )
 from packhorse.sources.sequences import sequences_of
 from packhorse.sources.table_steps import missing_value, numbers_in
@@ -97,7 +97,7 @@ def classes_of(source: Source, name: str, given: Any) -> tuple[Ints, list[Any]]:
     seen: dict[Any, int] = {}
     pieces = [np.empty(0, np.int64)]
     for rows, column, where in _values_of_argument(source, name, given, "Counting"):
-        values = labels_in(column)
+        values = plain_values(column)
         plain = set(map(type, values)) <= {str, int, bool} and "" not in values
         if not plain and (row := _first_non_class(values)) is not None:
             raise DataError(
@@ -187,7 +187,7 @@ def row_keys(source: Source) -> Words:
     for rows, columns in read_columns(source, names, "Hashing", raw=True):
         keys = np.zeros(len(rows), np.uint64)
         for name, column in columns.items():
-            keys += keys_of(labels_in(column)) * (keys_of([name]) | np.uint64(1))
+            keys += keys_of(plain_values(column)) * (keys_of([name]) | np.uint64(1))
         pieces.append(keys)
     return np.concatenate(pieces)
 
@@ -217,5 +217,7 @@ def lengths_of(source: Source, name: str) -> Ints:
         try:
             pieces.append(np.fromiter(map(len, values), np.int64, len(rows)))
         except TypeError:
-            pieces.append(checks.integers(f"Column {show(name)}, as lengths,", labels_in(column)))
+            pieces.append(
+                checks.integers(f"Column {show(name)}, as lengths,", plain_values(column))
+            )
     return np.concatenate(pieces)

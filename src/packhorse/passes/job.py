@@ -13,7 +13,7 @@ from packhorse.messages import listing
 from packhorse.plan.keys import derive
 from packhorse.sources.base import Source
 from packhorse.sources.block_source import is_redrawn
-from packhorse.sources.randomness import drawing, seeded
+from packhorse.sources.randomness import detect_draws, seeded
 from packhorse.sources.runs import read_in_runs, watch_runs
 from packhorse.sources.visit import Trace, Visit
 from packhorse.util.arrays import Ints
@@ -82,7 +82,7 @@ class Pass(Job):
             return self.read(rows, visit)
 
         def work() -> tuple[Any, bool]:
-            made, drew = drawing(partial(self.read, rows, visit))
+            made, drew = detect_draws(partial(self.read, rows, visit))
             return made if self.then is None else self.then(made, rows, visit), drew
 
         result, drew = seeded(derive(0, "pass", item), work)

@@ -17,7 +17,7 @@ from packhorse.sources.operators import Operator
 from packhorse.sources.planned import Planned
 from packhorse.sources.runs import read_in_runs
 from packhorse.sources.schema import IMAGES, SPANS
-from packhorse.sources.sequences import has_lengths, no_tokens, runs_of, sequences_of
+from packhorse.sources.sequences import has_lengths, no_tokens, sequences_of, token_runs
 from packhorse.sources.visit import Visit
 from packhorse.util import checks
 from packhorse.util.arrays import TOKENS, Ints
@@ -53,7 +53,7 @@ def measure_lengths(source: Source) -> Ints:
 
 
 def _lengths(source: Source, rows: Ints, visit: Visit) -> Ints:
-    return runs_of(source, source.read(rows, [TOKENS], visit)[TOKENS], rows).lengths()
+    return token_runs(source, source.read(rows, [TOKENS], visit)[TOKENS], rows).lengths()
 
 
 def copy_lengths(source: Source, lengths: Any, name: str = "lengths") -> Ints:
@@ -97,7 +97,7 @@ def with_lengths_and_images(source: Source, lengths: Any, images: Any) -> Source
 def _costs(source: Source, rows: Ints, visit: Visit) -> Ints:
     """Return the rows' numbers of tokens and of images, interleaved."""
     found = source.read(rows, [TOKENS, IMAGES], visit)
-    lengths = runs_of(source, found[TOKENS], rows).lengths()
+    lengths = token_runs(source, found[TOKENS], rows).lengths()
     return np.stack([lengths, count_images(found[IMAGES])], 1).reshape(-1)
 
 

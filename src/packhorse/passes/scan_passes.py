@@ -11,7 +11,7 @@ import pyarrow as pa
 from packhorse.passes.job import Pass, check_not_random, with_progress
 from packhorse.sources.arrow_rows import part_of
 from packhorse.sources.base import Source
-from packhorse.sources.trials import trial
+from packhorse.sources.trials import run_trial
 from packhorse.sources.visit import Visit
 from packhorse.store.build import Build
 from packhorse.store.cache import cached
@@ -46,7 +46,7 @@ def measure_scans(
     if identity is None or not len(source):
         return [found for _, found in with_progress(verb, source, job.run())]
     recipe = {"input": identity, "survey": digest(verb, key)}
-    check = partial(trial, source) if retried else lambda _: None
+    check = partial(run_trial, source) if retried else lambda _: None
     store = cached(Build(verb, recipe, parts, DatasetMetadata(source.info.label), (), trial=check))
     return [np.array(found, np.int64) for found in store.column("found").to_pylist()]
 

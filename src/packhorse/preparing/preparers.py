@@ -23,7 +23,7 @@ from packhorse.sources.base import Source
 from packhorse.sources.selected import Selected
 from packhorse.sources.sequences import all_lengths
 from packhorse.sources.steps import Derived
-from packhorse.sources.stored import StoreSource, copy_of, save
+from packhorse.sources.stored import StoreSource, copy_build, save
 from packhorse.store import manifest as mf
 from packhorse.store.build import Build, build_at, find_finished
 from packhorse.store.cache import cached
@@ -95,7 +95,7 @@ class Preparer:
 
     def build(self, source: Source) -> Build:
         """Describe the build of a whole source in one process. A join makes the same store."""
-        return copy_of(source, "Saving")
+        return copy_build(source, "Saving")
 
     def save_whole(self, source: Source, folder: Path, overwrite: bool) -> None:
         """Make the store in this process, without pieces, and warn of what was found."""
@@ -178,7 +178,7 @@ class _ChatPreparer(Preparer):
     def build_piece(self, source: Source) -> tuple[Store, list[str]]:
         notes: tuple[str, ...] = ()
         if as_files(source) is not None:
-            source = StoreSource(_temporary_store(copy_of(source, "Reading")))
+            source = StoreSource(_temporary_store(copy_build(source, "Reading")))
             notes = source.info.about.notes
         if not len(source):
             return _empty_store(source.info.about, Counter(), notes), []
@@ -228,7 +228,7 @@ def _copy_with_counts(source: Source, counts: Counter[str], notes: tuple[str, ..
         for part in source.arrow.parts(position):
             yield replace(part, counts=counts, notes=notes) if part.next is None else part
 
-    return replace(copy_of(source, "Saving"), parts=parts)
+    return replace(copy_build(source, "Saving"), parts=parts)
 
 
 def _empty_store(about: DatasetMetadata, counts: Counter[str], notes: tuple[str, ...]) -> Store:

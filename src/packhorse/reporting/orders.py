@@ -25,7 +25,7 @@ from packhorse.plan.order import Shuffle
 from packhorse.reporting.elements import note, scrolling, sentence
 from packhorse.reporting.parts import SplitPart
 from packhorse.sources.base import Source, read_unplanned
-from packhorse.sources.columns import labels_in
+from packhorse.sources.columns import plain_values
 from packhorse.sources.operators import rebased
 from packhorse.store.metadata import FILE
 from packhorse.util.arrays import Array, Ints, offsets_of, runs
@@ -170,7 +170,7 @@ def _of_dataset(
 
 def _labels(source: Source, label: str, rows: Ints) -> Array:
     found = read_unplanned(source, rows, [label])
-    return np.array(list(map(str, labels_in(found[label]))), object)
+    return np.array(list(map(str, plain_values(found[label]))), object)
 
 
 def _files(source: Source, rows: Ints) -> Array:

@@ -20,7 +20,7 @@ from packhorse.scans.listing import ScanListing
 from packhorse.scans.volume import Volume
 from packhorse.sources.arrow_rows import ArrowRows
 from packhorse.sources.base import SourceInfo, as_columns
-from packhorse.sources.columns import Columns, labels_in, take_rows
+from packhorse.sources.columns import Columns, plain_values, take_rows
 from packhorse.sources.root import Root
 from packhorse.sources.schema import Field, Role, Schema
 from packhorse.sources.visit import Visit
@@ -230,7 +230,7 @@ class ScanSource(Root):
         return None if None in tables else self._digest(tables, *more)
 
     def groups(self, stable: bool) -> Callable[[Ints], list[Any]] | None:
-        return (lambda rows: labels_in(take_rows(self._stable_keys, rows))) if stable else None
+        return (lambda rows: plain_values(take_rows(self._stable_keys, rows))) if stable else None
 
     @cached_property
     def _stable_keys(self) -> list[Any]:

@@ -17,7 +17,7 @@ from packhorse.messages import count, listing, printable, show
 from packhorse.scans.dicom import is_dicom
 from packhorse.scans.pairing import find_ids, match_names
 from packhorse.sources.base import Source
-from packhorse.sources.columns import has_gap, labels_in
+from packhorse.sources.columns import has_missing, plain_values
 from packhorse.sources.memory import from_columns
 from packhorse.sources.selected import Projected, Selected
 from packhorse.sources.visit import Visit
@@ -65,7 +65,7 @@ class ScanListing:
 def values_in(source: Source, name: str, rows: Iterable[int] | None = None) -> list[Any]:
     """Read a column, or some of its rows, as plain values."""
     wanted = np.arange(len(source)) if rows is None else np.fromiter(rows, np.int64)
-    return labels_in(source.read(wanted, [name], Visit(0, 0, wanted, raw=True))[name])
+    return plain_values(source.read(wanted, [name], Visit(0, 0, wanted, raw=True))[name])
 
 
 def list_scans(
@@ -126,7 +126,7 @@ def list_scans(
         for each in scans.tables if isinstance(ids, str) else ():
             each.info.about.check_as_written(ids)
         values = _check_ids(
-            scans.column(ids) if isinstance(ids, str) else labels_in(_as_list("ids", ids))
+            scans.column(ids) if isinstance(ids, str) else plain_values(_as_list("ids", ids))
         )
     scans, column = ScanListing(found, values, scans.tables), ids if isinstance(ids, str) else None
     discovered = len(expanded) == len(given)
@@ -257,7 +257,9 @@ def _as_list(name: Any, values: Any) -> list[Any]:
 
 def _first_value(values: list[Any]) -> Any:
     """Return the first value that is not missing, from within any nested lists."""
-    first = next((v for v in values if (v != "" if isinstance(v, str) else not has_gap(v))), None)
+    first = next(
+        (v for v in values if (v != "" if isinstance(v, str) else not has_missing(v))), None
+    )
     return _first_value(list(first)) if isinstance(first, list | tuple | np.ndarray) else first
 
 
@@ -306,7 +308,7 @@ def _channel_paths(name: str, number: int, item: Any, root: Any, keys: bool) -> 
         return (_resolve_path(item, root) if root and _is_path(item) else item,)
     several = tuple(item) if isinstance(item, list | tuple | np.ndarray) else (item,)
     if not several or not all(_is_path(each) and os.fspath(each).strip() for each in several):
-        found = "nothing" if has_gap(item) or isinstance(item, str) else type(item).__name__
+        found = "nothing" if has_missing(item) or isinstance(item, str) else type(item).__name__
         raise DataError(
             f"Scan {number:,}, column {show(name)}: expected a path, found {found}. Leave the scan "
             "out; for arrays or other items, pass load=."

@@ -20,8 +20,8 @@ from packhorse.scans.base import (
 from packhorse.scans.header import check_real_type, four_axes
 from packhorse.scans.listing import IMAGE, ScanListing
 from packhorse.scans.volume import Volume
-from packhorse.sources.code_digest import settings_of
-from packhorse.sources.code_names import name_of, outline
+from packhorse.sources.code_digest import digest_settings
+from packhorse.sources.code_names import code_outline, name_of
 from packhorse.sources.columns import Fetched
 from packhorse.sources.randomness import seeded
 from packhorse.sources.schema import Schema, field_of
@@ -182,5 +182,5 @@ class LoadedScans(ScanSource, UserCode):
         paths = [
             [list(map(str, each)) for each in column] for column in self.listing.paths.values()
         ]
-        key = self._key_from(outline(self._load), paths)
-        return key and stronger(key, settings_of(self._load))
+        key = self._key_from(code_outline(self._load), paths)
+        return key and stronger(key, digest_settings(self._load))

@@ -20,7 +20,7 @@ from packhorse.sources.base import Source, SourceInfo, StepInfo, as_columns
 from packhorse.sources.block_source import BlockSource, blocks_under
 from packhorse.sources.blocks import BlockCache
 from packhorse.sources.columns import Columns, join_columns, take_rows
-from packhorse.sources.randomness import drawing, seeded
+from packhorse.sources.randomness import detect_draws, seeded
 from packhorse.sources.schema import Field, Role, Schema, inferred
 from packhorse.sources.selected import Selected
 from packhorse.sources.visit import Trace, Visit
@@ -198,7 +198,7 @@ class ScanPieces(BlockSource):
         work = partial(self.reader.open, row, visit)
         if self.info.user_code and trace.alone:
             key = derive(seed, "scan", epoch, int(visit.draws[0]))
-            (volumes, others), drew = seeded(key, partial(drawing, work))
+            (volumes, others), drew = seeded(key, partial(detect_draws, work))
             self.drew |= drew
         else:
             volumes, others = work()

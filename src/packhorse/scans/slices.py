@@ -14,7 +14,7 @@ from packhorse.scans.pieces import OpenScan, PieceOptions, ScanPieces
 from packhorse.scans.planes import copy_plane, copy_planes
 from packhorse.scans.reader import ScanReader
 from packhorse.scans.volume import Volume, VolumeChannel
-from packhorse.sources.columns import has_gap, labels_in
+from packhorse.sources.columns import has_missing, plain_values
 from packhorse.sources.visit import Visit
 from packhorse.util import checks
 from packhorse.util.arrays import Array, Ints, Ragged, offsets_of
@@ -262,9 +262,9 @@ def parse_indices(reader: ScanReader, axes: Ints, indices: Any) -> SliceIndices:
 
     It is a dict by id, a column's name, or a list for each scan.
     """
-    ids = labels_in(reader.scans.ids)
+    ids = plain_values(reader.scans.ids)
     if isinstance(indices, Mapping):
-        keys = labels_in(list(indices))
+        keys = plain_values(list(indices))
         if unknown := sorted(set(keys) - set(ids), key=str):
             remedy = " Name the scans with ph.volumes(ids=)." * (reader.scans.listing.ids is None)
             raise DataError(
@@ -299,7 +299,7 @@ def _is_list(value: Any) -> bool:
 def _parse_scan_indices(reader: ScanReader, row: int, axis: int, value: Any) -> Ints:
     if isinstance(value, str) and _NUMBERS.fullmatch(value.strip()):  # A cell of a table.
         value = [int(number) for number in re.findall(r"\d+", value)]
-    elif not _is_list(value) and has_gap(value):
+    elif not _is_list(value) and has_missing(value):
         value = []
     elif isinstance(value, int | np.integer) or (isinstance(value, float) and value.is_integer()):
         value = [int(value)]

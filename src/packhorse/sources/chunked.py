@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from packhorse.sources.sequences import Sequences, changed_underneath, lengths_in, sound_lengths
+from packhorse.sources.sequences import Sequences, lengths_in, misplaced_tokens, sound_lengths
 from packhorse.util.arrays import Array, Ints, Ragged, offsets_of, read_only
 from packhorse.util.jit import kernel
 from packhorse.util.numba_internals import prefetch
@@ -104,7 +104,7 @@ class ChunkedArray:
         """Return how far some spans lie from their places in memory. Each must be within one piece."""
         pieces = np.searchsorted(self.bounds[1:-1], starts, "right")
         if ((starts < 0) | (stops < starts) | (stops > self.bounds[pieces + 1])).any():
-            raise changed_underneath()
+            raise misplaced_tokens()
         return self._shifts[pieces]
 
     def at(self, places: Ints) -> Array:
@@ -168,7 +168,7 @@ class ChunkedSequences:
     def locate(self, rows: Ints) -> tuple[Ragged, Ints]:
         """Find some rows that must be at hand, as ``Sequences.locate`` does."""
         if (found := self.find(rows)) is None:
-            raise changed_underneath()
+            raise misplaced_tokens()
         return found
 
     def spans(self, begins: Ints, ends: Ints, most: int) -> tuple[Array, Ints, Ints] | None:

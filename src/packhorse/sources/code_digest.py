@@ -37,13 +37,13 @@ _asked: ContextVar[tuple[int, ...]] = ContextVar("asked", default=())
 """The ids of the objects whose contents are being found."""
 
 
-def settings_of(value: Any) -> str:
+def digest_settings(value: Any) -> str:
     """Digest an object, the user's code that it reaches, and the values that this code reads.
 
     >>> from argparse import Namespace
     >>> def key(**options):
     ...     args = Namespace(**options)
-    ...     return settings_of(lambda row: row * args.n)
+    ...     return digest_settings(lambda row: row * args.n)
     >>> key(n=1, out="a") == key(n=1, out="b") != key(n=2, out="a")
     True
     """

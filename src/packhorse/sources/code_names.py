@@ -30,7 +30,7 @@ def name_of(function: Any) -> str:
     return str(name)
 
 
-def outline(function: Any) -> str:
+def code_outline(function: Any) -> str:
     """Digest a function's own code, and the plain values that it is given or refers to.
 
     Ranks compare it, and stored keys hold it, so it must not change. ``settings_of`` sees further.

@@ -169,7 +169,7 @@ class ArrowColumn(ColumnData):
 
     def take(self, rows: Ints) -> Column:
         if paging.needs_prefetch():
-            _expect(self._array if self.name == TOKENS else self._checked, rows, rows + 1)
+            _prefetch_pages(self._array if self.name == TOKENS else self._checked, rows, rows + 1)
         if self.numbers is not None:
             numbers = self._take_numbers(rows)
             return numbers if self._own else UntypedNumbers(numbers)
@@ -221,7 +221,7 @@ class ArrowColumn(ColumnData):
         return (piece for _, piece in layout.flatten(self._array, ""))
 
 
-def _expect(array: pa.Array, starts: Ints, stops: Ints) -> None:
+def _prefetch_pages(array: pa.Array, starts: Ints, stops: Ints) -> None:
     """Ask the system to read the values of some runs of rows from the disk."""
     array = array.storage if isinstance(array, pa.ExtensionArray) else array
     kind, text = array.type, array.type in (pa.large_string(), pa.large_binary())
@@ -233,10 +233,10 @@ def _expect(array: pa.Array, starts: Ints, stops: Ints) -> None:
     if text:
         paging.prefetch(layout.bytes_in(array), starts, stops - starts)
     elif is_list(kind):
-        _expect(layout.items_in(array), starts, stops)
+        _prefetch_pages(layout.items_in(array), starts, stops)
     elif types.is_struct(kind):
         for number in range(kind.num_fields):
-            _expect(array.field(number), starts, stops)
+            _prefetch_pages(array.field(number), starts, stops)
     elif types.is_integer(kind) or types.is_floating(kind):
         values = np.frombuffer(array.buffers()[1] or b"", f"V{kind.byte_width}")
         paging.prefetch(values[array.offset :], starts, stops - starts)

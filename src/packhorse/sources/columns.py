@@ -66,13 +66,13 @@ def values_of(name: str, column: Column) -> list[Any]:
     return numbers.tolist() if isinstance(column, UntypedNumbers) else list(numbers)
 
 
-def shown(name: str, column: Column) -> Array | list[Any]:
+def user_view(name: str, column: Column) -> Array | list[Any]:
     """Return a column as the user sees it: numbers of one shape as an array, and all else as a list."""
     numbers = column.numbers if isinstance(column, UntypedNumbers) else column
     return numbers if isinstance(numbers, np.ndarray) else values_of(name, column)
 
 
-def labels_in(column: Column) -> list[Any]:
+def plain_values(column: Column) -> list[Any]:
     """Return one plain Python value for each row, such as a dict takes for a key."""
     numbers = column.numbers if isinstance(column, UntypedNumbers) else column
     if isinstance(numbers, np.ndarray):
@@ -94,7 +94,7 @@ def missing_in(column: Column) -> Array:
     if set(map(type, numbers)) <= {int, float, bool, str, type(None)}:
         cells = np.array(numbers, object)
         return np.asarray(np.equal(cells, None) | (cells != cells))  # type: ignore[call-overload]
-    return np.fromiter(map(has_gap, labels_in(numbers)), bool, len(numbers))
+    return np.fromiter(map(has_missing, plain_values(numbers)), bool, len(numbers))
 
 
 def blank_in(column: Column) -> Array:
@@ -105,10 +105,10 @@ def blank_in(column: Column) -> Array:
     return gaps
 
 
-def has_gap(value: Any) -> bool:
+def has_missing(value: Any) -> bool:
     """Return whether a value is missing, or is a list in which one is."""
     if isinstance(value, list | tuple):
-        return any(map(has_gap, value))
+        return any(map(has_missing, value))
     return value is None or (isinstance(value, float) and value != value)
 
 

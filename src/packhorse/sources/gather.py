@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from packhorse.plan.permutation import SORTED_UP_TO
-from packhorse.sources.sequences import changed_underneath, sound_lengths
+from packhorse.sources.sequences import misplaced_tokens, sound_lengths
 from packhorse.util.arrays import Array, Ints, Ragged, offsets_of, read_only
 from packhorse.util.jit import kernel
 from packhorse.util.numba_internals import prefetch
@@ -52,7 +52,7 @@ def runs_taker(runs: Ragged) -> Callable[[Ints], Ragged]:
         if not _gather_runs(
             data, runs.offsets.take(rows), offsets, size, out.reshape(-1).view(np.uint8)
         ):
-            raise changed_underneath()
+            raise misplaced_tokens()
         return Ragged(out, offsets)
 
     return take

@@ -16,7 +16,13 @@ from packhorse.sources.columns import Column, Columns, UntypedNumbers, join_colu
 from packhorse.sources.operators import Operator
 from packhorse.sources.provenance import by_source, places
 from packhorse.sources.schema import ATTENTION, DOCUMENT_COLUMNS, LABELS, LOSS_COLUMNS, masks_in
-from packhorse.sources.sequences import Sequences, check_lengths, runs_in, runs_of, sequences_of
+from packhorse.sources.sequences import (
+    Sequences,
+    check_lengths,
+    integer_runs,
+    sequences_of,
+    token_runs,
+)
 from packhorse.sources.steps import Place
 from packhorse.sources.visit import Visit
 from packhorse.util.arrays import (
@@ -143,7 +149,7 @@ def read_documents(
     """Read the token ids of some rows, checked, and any of the other columns that they have."""
     # One read, as a random map would give the ids and their masks other draws in two.
     columns = source.read(rows, [name for name in source.schema.names if name in names], visit)
-    ids = runs_of(source, columns.pop(TOKENS), rows)
+    ids = token_runs(source, columns.pop(TOKENS), rows)
     if source.info.user_code:
         check_lengths(source, rows, ids.lengths())
     return ids, columns
@@ -189,7 +195,7 @@ def count_learned(source: Source, rows: Ints, starts: Ints, stops: Ints) -> Ints
         columns, whole = read_unplanned(source, rows[some], names), lengths[some]
         allowed = learned_tokens(columns, whole, place)
         if LABELS in columns:
-            labels = runs_in(LABELS, columns[LABELS], place)
+            labels = integer_runs(LABELS, columns[LABELS], place)
             allowed &= _allowed(
                 LABELS, replace(labels, values=labels.values != IGNORE), whole, place
             )

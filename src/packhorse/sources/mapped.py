@@ -11,7 +11,7 @@ from packhorse.errors import DataError
 from packhorse.messages import count, show
 from packhorse.plan.keys import derive
 from packhorse.sources.base import Call, Source, SourceInfo, StepInfo, as_columns
-from packhorse.sources.code_digest import settings_of
+from packhorse.sources.code_digest import digest_settings
 from packhorse.sources.columns import (
     Column,
     Columns,
@@ -22,7 +22,7 @@ from packhorse.sources.columns import (
     UntypedNumbers,
     count_of,
     rows_of,
-    shown,
+    user_view,
 )
 from packhorse.sources.copies import own_copy
 from packhorse.sources.operators import Operator, before_user_code
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from packhorse.sources.arrow_rows import ArrowRows
 
 
-def _like(before: Column, now: Column) -> Column:
+def _keep_kind(before: Column, now: Column) -> Column:
     """Give a column that a map has passed through what was known of it, such as that it is ragged."""
     numbers = before.numbers if isinstance(before, UntypedNumbers) else before
     if now is numbers:
@@ -57,7 +57,7 @@ def _like(before: Column, now: Column) -> Column:
     return NullableValues(now, before.numbers.dtype) if isinstance(before, UntypedNumbers) else now  # type: ignore[union-attr]
 
 
-def _still_uneven(before: Column, now: Column) -> Column:
+def _keep_ragged(before: Column, now: Column) -> Column:
     """Keep sound that a map has changed ragged, so that it has a mask even in a batch of one row."""
     sound = (
         isinstance(before, RaggedValues)
@@ -108,7 +108,7 @@ class Mapped(UserCode, Operator):
         if inner is None:
             return None
         key = digest(inner, call.key, call.batched, call.removed)
-        return stronger(key, settings_of(call.function))
+        return stronger(key, digest_settings(call.function))
 
     def fetch(self, rows: Ints, visit: Visit) -> Fetched:
         if (lent := self.info.lent_column) is None or visit.mapped:
@@ -140,7 +140,7 @@ class Mapped(UserCode, Operator):
         if call.batched:
             owned = isinstance(given, dict) or self._depth
             columns = as_columns(self, given if owned else list(map(own_copy, given)), rows)
-            batch = {name: shown(name, column) for name, column in columns.items()}
+            batch = {name: user_view(name, column) for name, column in columns.items()}
             arguments = (batch, *(each[0] for each in extra))
             return batch, self._once(call.function, arguments, rows, visit)
         inputs = rows_of(given)
@@ -170,9 +170,9 @@ class Mapped(UserCode, Operator):
         written = set().union(*results)
         if isinstance(given, dict):
             for name in (given.keys() & columns.keys()) - written:
-                columns[name] = _like(given[name], columns[name])
+                columns[name] = _keep_kind(given[name], columns[name])
             for name in given.keys() & columns.keys() & written:
-                columns[name] = _still_uneven(given[name], columns[name])
+                columns[name] = _keep_ragged(given[name], columns[name])
         fresh = set() if results[0] is inputs[0] else written
         return self._without_removed(columns, fresh, given[0] if isinstance(given, list) else given)
 
@@ -187,7 +187,7 @@ class Mapped(UserCode, Operator):
         columns = {name: self._as_column(name, v) for name, v in {**batch, **result}.items()}
         fresh = set() if result is batch else set(result)
         for name in (before.keys() & columns.keys()) - fresh:
-            columns[name] = _like(before[name], columns[name])
+            columns[name] = _keep_kind(before[name], columns[name])
         columns = self._without_removed(columns, fresh, before)
         size = len(next(iter(columns.values()), ())) if visit.resizable else len(rows)
         for name, column in columns.items():

@@ -207,7 +207,7 @@ class OwnGenerators:
                 turns.give_back()
 
 
-def drawing(work: Callable[[], T]) -> tuple[T, bool]:
+def detect_draws(work: Callable[[], T]) -> tuple[T, bool]:
     """Do some work, and return its result and whether it has drawn from a global generator."""
     before = snapshot()
     return work(), snapshot() != before

@@ -22,7 +22,7 @@ from packhorse.sources.columns import (
     Columns,
     RaggedValues,
     UntypedNumbers,
-    labels_in,
+    plain_values,
     rows_of,
     values_of,
 )
@@ -78,7 +78,7 @@ def has_text(source: Source, name: str) -> bool:
     """Return whether a column begins with text."""
     if _is_scalar(source, name) and not np.issubdtype(source.schema[name].dtype, np.str_):
         return False
-    return any(isinstance(value, str) for value in labels_in(_first_row(source, [name])[name]))
+    return any(isinstance(value, str) for value in plain_values(_first_row(source, [name])[name]))
 
 
 def is_samples(source: Source) -> bool:

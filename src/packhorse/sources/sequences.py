@@ -57,8 +57,8 @@ class Sequences(NamedTuple):
         def locate(rows: Ints, visit: Visit) -> tuple[Ragged, Ints]:
             found = source.read(rows, [column], visit)[column]
             if column != TOKENS:
-                return runs_in(column, found), np.arange(len(rows))
-            ids = runs_of(source, found, rows)
+                return integer_runs(column, found), np.arange(len(rows))
+            ids = token_runs(source, found, rows)
             check_lengths(source, rows, ids.lengths())
             return ids, np.arange(len(rows))
 
@@ -133,11 +133,11 @@ def lengths_in(offsets: Ints, rows: Ints, total: int) -> Ints:
         starts, stops = offsets.take(rows), offsets[1:].take(rows)
     lengths: Ints = stops - starts
     if len(rows) and (min(starts.min(), lengths.min()) < 0 or stops.max() > total):
-        raise changed_underneath()
+        raise misplaced_tokens()
     return lengths
 
 
-def changed_underneath() -> DataError:
+def misplaced_tokens() -> DataError:
     """Make the error for tokens that are not where the plan has them."""
     return DataError(
         "The token ids are not where they should be: their store is damaged, "
@@ -157,7 +157,7 @@ def check_lengths(source: Source, rows: Ints, real: Ints) -> None:
         )
 
 
-def runs_in(name: str, column: Column, place: Callable[[int], str] | None = None) -> Ragged:
+def integer_runs(name: str, column: Column, place: Callable[[int], str] | None = None) -> Ragged:
     """Convert a column of lists of whole numbers to runs. ``place`` names a row for an error."""
     numbers = column.numbers if isinstance(column, UntypedNumbers) else column
     if isinstance(numbers, np.ndarray) and numbers.ndim == 2:
@@ -184,9 +184,9 @@ def _not_whole(name: str, value: object, place: str | None) -> DataError:
     return DataError(f"{where} {show(name)}: expected {rule}, found {show(value)}.")
 
 
-def runs_of(source: Source, column: Column, rows: Ints) -> Ragged:
+def token_runs(source: Source, column: Column, rows: Ints) -> Ragged:
     """Check token ids in any form that the user's code gives, and return them as int64 runs from 0."""
-    runs = runs_in(TOKENS, column, lambda at: source.provenance.place(int(rows[at])))
+    runs = integer_runs(TOKENS, column, lambda at: source.provenance.place(int(rows[at])))
     first, offsets = runs.offsets[0], runs.offsets - runs.offsets[0]
     values = runs.values[first : runs.offsets[-1]].astype(np.int64, copy=False)
     if values.min(initial=0) < 0:

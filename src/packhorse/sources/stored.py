@@ -23,7 +23,7 @@ from packhorse.sources.provenance import Index
 from packhorse.sources.root import Root
 from packhorse.sources.schema import Schema
 from packhorse.sources.table import ColumnarSource
-from packhorse.sources.trials import trial
+from packhorse.sources.trials import run_trial
 from packhorse.sources.watch import Watch
 from packhorse.store import manifest as mf
 from packhorse.store import revisions
@@ -165,7 +165,7 @@ def _updated(about: DatasetMetadata, vocabulary: Vocabulary | None) -> DatasetMe
     return about.changed(vocabulary=replace(vocabulary, name=old.name, model=model))
 
 
-def restate(store: Store, vocabulary: Vocabulary) -> None:
+def update_tokenizer_facts(store: Store, vocabulary: Vocabulary) -> None:
     """Bring what a folder's manifest says of its tokenizer up to date, for those who only read it."""
     about = _updated(store.manifest.about, vocabulary)
     if about == store.manifest.about:
@@ -178,7 +178,7 @@ def restate(store: Store, vocabulary: Vocabulary) -> None:
         written.replace(store.folder / mf.NAME)
 
 
-def copy_of(source: Source, verb: str) -> Build:
+def copy_build(source: Source, verb: str) -> Build:
     """Describe the build that stores a source's rows as they are."""
     identity = source.cache_key
     recipe = None if identity is None else {"input": identity}
@@ -188,20 +188,22 @@ def copy_of(source: Source, verb: str) -> Build:
         source.arrow.parts,
         source.info.about,
         source.provenance.file_names,
-        trial=partial(trial, source),
+        trial=partial(run_trial, source),
     )
 
 
-def made_from(source: Source, store: Store, vocabulary: Vocabulary | None = None) -> StoreSource:
+def open_made_store(
+    source: Source, store: Store, vocabulary: Vocabulary | None = None
+) -> StoreSource:
     """Open a store that was made from a source, whose row numbers it keeps if they are as many."""
     numbering = (
         source.provenance.numbering
     )  # First, as the length of large files costs converting them.
     kept = numbering if numbering and store.manifest.rows == len(source) else ()
-    return noted(StoreSource(store, kept, vocabulary))
+    return repeat_warnings(StoreSource(store, kept, vocabulary))
 
 
-def noted(source: StoreSource) -> StoreSource:
+def repeat_warnings(source: StoreSource) -> StoreSource:
     """Repeat the warnings that were given when a store's rows were read from their files."""
     for note in source.info.about.notes:
         warn(note)
@@ -210,7 +212,7 @@ def noted(source: StoreSource) -> StoreSource:
 
 def cache(source: Source) -> StoreSource:
     """Put a source's rows into the cache unless they are there, and return them as a source."""
-    return made_from(source, cached(copy_of(source, "Caching")), source.info.vocabulary)
+    return open_made_store(source, cached(copy_build(source, "Caching")), source.info.vocabulary)
 
 
 def save(source: Source, folder: Path, overwrite: bool) -> StoreSource:
@@ -220,8 +222,8 @@ def save(source: Source, folder: Path, overwrite: bool) -> StoreSource:
             mf.is_store(folder)
             and StoreSource(there := Store(folder)).cache_key == source.cache_key
         ):
-            restate(there, source.info.vocabulary)
+            update_tokenizer_facts(there, source.info.vocabulary)
             return StoreSource(there, (), source.info.vocabulary)
-    store = build_at(folder, copy_of(source, "Saving"), overwrite=overwrite)
-    restate(store, source.info.vocabulary)
-    return noted(StoreSource(store, (), source.info.vocabulary))
+    store = build_at(folder, copy_build(source, "Saving"), overwrite=overwrite)
+    update_tokenizer_facts(store, source.info.vocabulary)
+    return repeat_warnings(StoreSource(store, (), source.info.vocabulary))

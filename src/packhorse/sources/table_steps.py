@@ -18,8 +18,8 @@ from packhorse.sources.columns import (
     RaggedValues,
     UntypedNumbers,
     blank_in,
-    labels_in,
     missing_in,
+    plain_values,
 )
 from packhorse.sources.schema import Field, Role
 from packhorse.sources.steps import Place, Step, StepRows
@@ -269,7 +269,7 @@ class ToIds(Step):
     def __call__(self, columns: Columns, rows: StepRows) -> Columns:
         ((name, column),) = columns.items()
         rows.source.info.about.check_as_written(name)
-        names = labels_in(column)
+        names = plain_values(column)
         try:
             ids = np.fromiter(map(self.ids.get, names, repeat(-1)), np.int64, len(names))
         except TypeError:

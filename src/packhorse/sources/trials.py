@@ -16,7 +16,7 @@ _PLACES = ((0, 15), (5, 10), (2, 7, 8, 13), (1, 3, 4, 6, 9, 11, 12, 14))
 """The rows of each trial, in fifteenths of the data. Slow code gets only the first trials."""
 
 
-def trial(source: Source, number: int) -> dict[str, str] | None:
+def run_trial(source: Source, number: int) -> dict[str, str] | None:
     """Digest each column of one trial's rows. Return None if there is no such trial, or it fails."""
     if number >= len(_PLACES) or not source.info.user_code or not len(source):
         return None

@@ -14,7 +14,7 @@ from packhorse.errors import DataError
 from packhorse.messages import listing, show
 from packhorse.plan.keys import derive
 from packhorse.sources.base import Source, SourceInfo, as_columns, from_first_row
-from packhorse.sources.code_digest import settings_of
+from packhorse.sources.code_digest import digest_settings
 from packhorse.sources.columns import Columns, Fetched, count_of
 from packhorse.sources.randomness import seeded
 from packhorse.sources.root import Root
@@ -157,7 +157,7 @@ class UserRows(UserCode, Root):
         # Such as split="train", which one version of the data has in common with its other splits.
         attributes = getattr(self._dataset, "__dict__", {}).items()
         named = {name: str(v) for name, v in attributes if isinstance(v, str | bool | os.PathLike)}
-        return stronger(digest(self.stage, self.fingerprint, named), settings_of(self._dataset))
+        return stronger(digest(self.stage, self.fingerprint, named), digest_settings(self._dataset))
 
     def fetch(self, rows: Ints, visit: Visit) -> Fetched:
         many = getattr(self._dataset, "__getitems__", None)

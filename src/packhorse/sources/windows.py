@@ -24,7 +24,7 @@ from packhorse.sources.operators import before_operators
 from packhorse.sources.provenance import Provenance
 from packhorse.sources.root import Root
 from packhorse.sources.schema import Field, Role, Schema, masks_in
-from packhorse.sources.sequences import Sequences, all_lengths, changed_underneath, sequences_of
+from packhorse.sources.sequences import Sequences, all_lengths, misplaced_tokens, sequences_of
 from packhorse.sources.visit import Visit
 from packhorse.store import paging
 from packhorse.util.arrays import IGNORE, TOKENS, Array, Ints, offsets_of, read_only
@@ -226,7 +226,7 @@ class Windows(Source):
         size = (len(rows), shape.length)
         inputs, second = np.empty(size, np.int64), np.empty(size, np.int64)
         if not _fill(values, *where, 0 if shape.labels else 1, self._pad_id, inputs, second):
-            raise changed_underneath()
+            raise misplaced_tokens()
         if self.masked:
             unmark(inputs, second)
         both: Columns = {TOKENS: inputs, shape.second: second}
@@ -243,7 +243,7 @@ class Windows(Source):
             paging.prefetch(found.values, found.offsets[index] + cuts[1], cuts[2])
         tokens = np.empty(bounds[-1], found.values.dtype)
         if not _copy(found.values, found.offsets, index, cuts, tokens):
-            raise changed_underneath()
+            raise misplaced_tokens()
         tokens.flags.writeable = False  # Like a store's, or the kernel would be compiled again.
         return tokens, bounds[:-1], bounds[1:]
 

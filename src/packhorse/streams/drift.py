@@ -13,7 +13,7 @@ import numpy as np
 from packhorse.errors import DataError
 from packhorse.messages import show
 from packhorse.sources.base import Source
-from packhorse.sources.columns import Columns, Fetched, labels_in
+from packhorse.sources.columns import Columns, Fetched, plain_values
 from packhorse.sources.operators import Operator, rebased
 from packhorse.sources.schema import LOSS_COLUMNS, Schema
 from packhorse.sources.selected import Projected
@@ -28,7 +28,7 @@ def check_kinds(root: StreamRows, rows: Ints, names: Iterable[str]) -> None:
         if kind and name in names and len(found := rows[marked[rows]][:1]):
             value = None
             if name in root.schema:
-                value = labels_in(root.read(found, [name], Visit(0, 0, found))[name])[0]
+                value = plain_values(root.read(found, [name], Visit(0, 0, found))[name])[0]
             raise DataError(
                 f"{root.place(int(found[0]))}, column {show(name)}: expected {kind}, as in the first "
                 f"rows, found {show(value)}. Mend the file, leave the column out with "

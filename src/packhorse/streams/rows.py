@@ -27,7 +27,7 @@ from packhorse.sources.columns import (
 from packhorse.sources.provenance import SourceRows, by_source
 from packhorse.sources.root import Root
 from packhorse.sources.schema import Schema, inferred
-from packhorse.sources.sequences import Sequences, has_lengths, runs_of
+from packhorse.sources.sequences import Sequences, has_lengths, token_runs
 from packhorse.sources.visit import Visit
 from packhorse.store.metadata import ORIGIN, DatasetMetadata
 from packhorse.util import checks
@@ -242,7 +242,7 @@ class Chunk(StreamRows):
         runs = column.numbers if isinstance(column, UntypedNumbers) else column
         if isinstance(runs, Ragged) and runs.values.ndim == 1 and runs.values.dtype.kind in "iu":
             return Ragged(read_only(runs.values), read_only(runs.offsets))
-        return runs_of(self, column, np.arange(len(self))) if name == TOKENS else None
+        return token_runs(self, column, np.arange(len(self))) if name == TOKENS else None
 
     @property
     def file_names(self) -> Sequence[str]:
@@ -379,7 +379,7 @@ class DatasetRows(StreamRows):
     def _read_tokens(self) -> Sequences:
         if self._tokens is None:
             ids = read_unplanned(self.source, self._rows, [TOKENS])[TOKENS] if len(self) else []
-            self._tokens = runs_of(self.source, ids, self._rows)
+            self._tokens = token_runs(self.source, ids, self._rows)
         return Sequences.of(Ragged(read_only(self._tokens.values), read_only(self._tokens.offsets)))
 
     def divide(self, rows: Ints) -> list[SourceRows] | None:

@@ -17,7 +17,7 @@ from packhorse.io.remote.client import public_name
 from packhorse.messages import show
 from packhorse.plan.keys import derive
 from packhorse.sources.base import Source
-from packhorse.sources.code_names import name_of, outline
+from packhorse.sources.code_names import code_outline, name_of
 from packhorse.sources.columns import rows_of
 from packhorse.sources.copies import own_copy
 from packhorse.sources.randomness import seeded
@@ -111,7 +111,7 @@ class GeneratorShards(Shards):
         self._function, self._shards, self._given = function, shards, fingerprint
         self.about = DatasetMetadata(label or name_of(function), origin_unit="row")
         self.weights = np.ones(1 if shards is None else len(shards), np.int64)
-        self.code_outlines = (outline(function),)
+        self.code_outlines = (code_outline(function),)
 
     @property
     def fingerprint(self) -> str:

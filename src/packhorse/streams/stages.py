@@ -15,11 +15,11 @@ from packhorse.messages import described
 from packhorse.plan.keys import derive
 from packhorse.plan.order import Shuffle
 from packhorse.sources.base import Call, Source
-from packhorse.sources.code_names import outline
-from packhorse.sources.columns import UntypedNumbers, count_of, labels_in
+from packhorse.sources.code_names import code_outline
+from packhorse.sources.columns import UntypedNumbers, count_of, plain_values
 from packhorse.sources.mapped import Mapped, kept_rows
 from packhorse.sources.operators import rebased
-from packhorse.sources.randomness import drawing, seeded
+from packhorse.sources.randomness import detect_draws, seeded
 from packhorse.sources.visit import Trace, Visit
 from packhorse.store import revisions
 from packhorse.store.manifest import Count
@@ -118,7 +118,7 @@ class Tokenize(Stage):
         columns = rows.read(np.arange(len(rows)), None, visit)
         checks.has_column(self._column, columns, "Name the one with the text, with column=.")
         check_kinds(rows, np.arange(len(rows)), [self._column])
-        texts = texts_of(labels_in(columns.pop(self._column)), self._column, rows.place)
+        texts = texts_of(plain_values(columns.pop(self._column)), self._column, rows.place)
         self._framing.check(texts, rows.info.about.source)
         ids = self._framing.ids(texts.fill_null(""))
         columns.pop(TOKENS, None)
@@ -200,7 +200,7 @@ class StageWork:
         self, stage: Stage, work: Callable[[], StreamRows], trace: Trace
     ) -> StreamRows:
         """Run a stage in a replay, and refuse it if it is random."""
-        rows, drew = drawing(work) if trace.alone else (work(), False)
+        rows, drew = detect_draws(work) if trace.alone else (work(), False)
         if drew or stage.random or any(source.info.random for source in self.datasets.values()):
             raise PipelineError(
                 f"{self.about.source}: a random map runs before .take() or .skip() has chosen its "
@@ -234,7 +234,7 @@ class StagedFlow(FlowOperator):
     @property
     def code_outlines(self) -> list[str]:
         calls = [call for stage in self.stages for call in stage.calls]
-        return [*self.inner.code_outlines, *(outline(call.function) for call in calls)]
+        return [*self.inner.code_outlines, *(code_outline(call.function) for call in calls)]
 
     def with_shuffle(self, shuffle: Shuffle) -> Flow:
         return replace(self, inner=self.inner.with_shuffle(shuffle), seed=shuffle.seed)

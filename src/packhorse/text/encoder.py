@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from packhorse.errors import DataError, TokenizerError
 from packhorse.messages import show
-from packhorse.sources.code_digest import settings_of
+from packhorse.sources.code_digest import digest_settings
 from packhorse.store.layout import bytes_in, offsets_in
 from packhorse.util import checks
 from packhorse.util.arrays import Ragged, offsets_of
@@ -142,7 +142,7 @@ class UserEncoder(Encoder):
     def __init__(self, tokenizer: Any, version: str | None, model: dict[str, Any]) -> None:
         kind, self.model = type(tokenizer), model
         self.name = kind.__name__
-        self.settings = None if version is None else settings_of(tokenizer.encode)
+        self.settings = None if version is None else digest_settings(tokenizer.encode)
         self.size = _first_number(tokenizer, "n_vocab", "vocab_size")
         self.pad_id = _first_number(tokenizer, "pad_token_id", "pad_id")
         self.specials = {}

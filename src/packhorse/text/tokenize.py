@@ -12,8 +12,8 @@ import pyarrow as pa
 from packhorse.errors import DataError, StoreError, warn
 from packhorse.messages import count, printable, show
 from packhorse.sources.base import Source
-from packhorse.sources.stored import StoreSource, made_from, restate
-from packhorse.sources.trials import trial
+from packhorse.sources.stored import StoreSource, open_made_store, update_tokenizer_facts
+from packhorse.sources.trials import run_trial
 from packhorse.store.build import Build, build_at
 from packhorse.store.cache import cached
 from packhorse.store.layout import offsets_in, single
@@ -47,7 +47,7 @@ def tokenize(
     build = token_build(source, framing, column)
     encoder = framing.encoder
     store = cached(build) if out is None else build_in_folder(out, build, encoder, overwrite)
-    result = made_from(source, store, framing.vocabulary)
+    result = open_made_store(source, store, framing.vocabulary)
     report_counts(store.manifest, framing)
     return result
 
@@ -65,7 +65,7 @@ def build_in_folder(folder: Path, build: Build, encoder: Encoder, overwrite: boo
                 "replace them, pass overwrite=True (--overwrite on the command line)."
             )
     store = build_at(folder, build, overwrite=overwrite)
-    restate(store, build.about.vocabulary)
+    update_tokenizer_facts(store, build.about.vocabulary)
     return store
 
 
@@ -86,7 +86,7 @@ def token_build(source: Source, framing: Framing, column: str) -> Build:
         partial(_token_parts, source, framing, column),
         about,
         source.provenance.file_names,
-        trial=partial(trial, source),
+        trial=partial(run_trial, source),
     )
 
 

@@ -21,7 +21,7 @@ from packhorse.sources.columns import Column, Columns, UntypedNumbers
 from packhorse.sources.root import Root
 from packhorse.sources.runs import read_in_runs
 from packhorse.sources.schema import Field, Schema
-from packhorse.sources.sequences import Sequences, lengths_in, no_tokens, runs_of
+from packhorse.sources.sequences import Sequences, lengths_in, no_tokens, token_runs
 from packhorse.sources.visit import Visit
 from packhorse.sources.watch import Watch
 from packhorse.store.metadata import ORIGIN, DatasetMetadata
@@ -223,7 +223,7 @@ class ForeignSource(Root):
     def _ragged(self, name: str, rows: Ints) -> Ragged:
         column = self.column(name, rows)
         numbers = column.numbers if isinstance(column, UntypedNumbers) else column
-        return runs_of(self, numbers, rows) if isinstance(numbers, list) else as_ragged(numbers)
+        return token_runs(self, numbers, rows) if isinstance(numbers, list) else as_ragged(numbers)
 
     def _measured(self, name: str) -> Ints:
         def measure(rows: Ints, _: Visit) -> Ints:
