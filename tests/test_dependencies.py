@@ -9,7 +9,7 @@ from helpers import ROOT
 DISTRIBUTIONS = {"PIL": "pillow", "nrrd": "pynrrd", "yaml": "pyyaml"}
 IMPORT = re.compile(
     r"""^\ *(?:import\ (\w+)[\w.]*(?:\ as\ \w+)?(?:\ \ \#.*)?$ | from\ (\w+)[\w.]*\ import\ )
-    | (?<![\w.])(?:require|library|importlib\.import_module)\(\s*"(\w+)""",
+    | (?<![\w.])(?:require|require_library|importlib\.import_module)\(\s*"(\w+)""",
     re.MULTILINE | re.VERBOSE,
 )
 

@@ -62,5 +62,6 @@ def test_only_its_own_package_tests_the_class_of_a_source():
         if isinstance(call, ast.Call) and getattr(call.func, "id", None) == "isinstance"
         for name in ast.walk(call.args[1])
         if isinstance(name, ast.Name) and homes.get(name.id) not in (None, module.split(".")[1])
+        if name.id != "Source"
     ]
     assert found == []

@@ -37,7 +37,7 @@ class ChatCollator(SegmentCollator):
         lengths = np.full(len(plan.rows), 2**62)
         if self.limits.overflow == "truncate":
             lengths = self.limits.fit(source, plan.rows).lengths
-        segments = gather(source, plan.rows, np.zeros_like(lengths), lengths, visit, None)
+        segments = gather(source, plan.rows, np.zeros_like(lengths), lengths, visit, True)
         if segments.rejected.any():
             segments = segments.take(np.argsort(segments.rejected, kind="stable"))
         batch, place = self._lay_out(segments, visit), places(source, plan.rows)

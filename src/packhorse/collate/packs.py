@@ -22,8 +22,7 @@ from packhorse.collate.vision import LLAVA, QWEN, rope_positions
 from packhorse.errors import PipelineError, require
 from packhorse.plan.plan import PackPlan, Plan
 from packhorse.sources.base import Source
-from packhorse.sources.loss_masks import count_targets
-from packhorse.sources.provenance import by_source
+from packhorse.sources.loss_masks import count_targets, locate_marked, unmark
 from packhorse.sources.schema import LABELS
 from packhorse.sources.sequences import misplaced_tokens, sequences_of
 from packhorse.sources.visit import Visit
@@ -120,7 +119,7 @@ class PackedBatch(Batch):
 class PackCollator(SegmentCollator):
     """Makes a batch of packs of documents or of samples: a row for each, or with ``flat`` one for all.
 
-    Rows that are nothing but token ids are copied straight from where they lie. Any others are
+    Documents are copied straight from where they lie. Samples, which have labels or images, are
     gathered as segments first. One kernel lays out both.
     """
 
@@ -136,24 +135,28 @@ class PackCollator(SegmentCollator):
 
     def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
         assert isinstance(plan, PackPlan)
-        names = self.packed_columns
-        if self.limits is not None or (len(names) > 1 and _has_any(source, plan.rows, names[1:])):
-            segments = gather(source, plan.rows, plan.starts, plan.lengths, visit, names)
+        if self.limits is not None:
+            segments = gather(source, plan.rows, plan.starts, plan.lengths, visit, False)
             bounds = segments.entries.searchsorted(plan.bounds - plan.bounds[0])
             batch = self._lay_out(segments, bounds, visit)
             return batch if self.batched else self._as_row(batch)
-        tokens_of = source.sequences(TOKENS) or sequences_of(source)
-        if tokens_of.contiguous is not None:
-            runs, rows = tokens_of.contiguous, plan.rows
+        marked = locate_marked(source, plan.rows, visit) if len(self.packed_columns) > 1 else None
+        if marked is not None:
+            runs, rows = marked
+        elif (ids := source.sequences(TOKENS) or sequences_of(source)).contiguous is not None:
+            runs, rows = ids.contiguous, plan.rows
         else:
-            runs, rows = tokens_of.locate(plan.rows, visit)
+            runs, rows = ids.locate(plan.rows, visit)
         width, bounds = self.length, plan.bounds
         if self.flat:
             width, bounds = int(plan.lengths.sum()), np.array([0, len(rows)])
         values, used, tokens = fill_packs(
             runs, rows, plan.starts, plan.lengths, bounds, width, self.pad_id
         )
-        if tokens == len(rows):  # Documents of one token have no labels, and a mean of none is NaN.
+        if marked is not None:
+            unmark(values[TOKENS], values[LABELS])
+        # Documents of one token have no labels either, and a mean of none is NaN.
+        if tokens == len(rows) if marked is None else values[LABELS].max() == IGNORE:
             values["num_items_in_batch"] = 1
         batch = Collated(values, used, tokens, len(used) * width)
         return batch if self.batched else self._as_row(batch)
@@ -194,9 +197,8 @@ class PackCollator(SegmentCollator):
 
     def _as_row(self, batch: Collated) -> Collated:
         """Take the batch axis off a batch of one pack, and leave out the keys that describe a batch."""
-        row = dict.fromkeys(
-            PACK_COLUMNS if self.limits is None else ()
-        )  # Documents have this order.
+        # The keys of a pack of documents come in this order.
+        row = dict.fromkeys(PACK_COLUMNS if self.limits is None else ())
         for name, value in batch.values.items():
             if name in (*PACK_COLUMNS, "segment_ids", "mm_token_type_ids"):
                 row[name] = value[..., 0, :]  # The positions of Qwen2-VL have four planes.
@@ -226,12 +228,6 @@ class PackCollator(SegmentCollator):
             return plan.lengths - 1
         counter = count_targets if self.limits is None else count_sample_targets
         return counter(source, plan.rows, plan.starts, plan.lengths)
-
-
-def _has_any(source: Source, rows: Ints, names: tuple[str, ...]) -> bool:
-    """Return whether any of the sources that some rows come from has any of some columns."""
-    present = [name for part, _, _ in by_source(source, rows) for name in part.schema.names]
-    return not set(names).isdisjoint(present)
 
 
 def fill_packs(

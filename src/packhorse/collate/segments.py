@@ -1,4 +1,4 @@
-"""Segments: the documents or samples of one batch, read, checked and cut as planned."""
+"""Segments: the samples of one batch, read, checked and cut as planned."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,14 +13,13 @@ from packhorse.messages import count
 from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source
 from packhorse.sources.columns import Columns, join_columns, take_rows, values_of
-from packhorse.sources.loss_masks import masked_labels, read_documents
+from packhorse.sources.loss_masks import masked_labels
 from packhorse.sources.provenance import by_source, places
-from packhorse.sources.schema import CHOSEN, IMAGES, LABELS, SPANS
+from packhorse.sources.schema import CHOSEN, IMAGES, LABELS, SAMPLE_COLUMNS, SPANS
 from packhorse.sources.sequences import (
     check_lengths,
     integer_runs,
     is_promised,
-    misplaced_tokens,
     token_runs,
 )
 from packhorse.sources.visit import Visit
@@ -117,19 +116,18 @@ def gather(
     starts: Ints,
     lengths: Ints,
     visit: Visit,
-    names: tuple[str, ...] | None,
+    others: bool,
 ) -> Segments:
     """Read a span of each of some rows, in their order. A pair is always whole.
 
-    ``names`` are the columns that the segments are made from. With None the rows are samples, and
-    their remaining columns are kept too.
+    With ``others``, the columns that the segments are not made from are kept too.
     """
     found, positions = [], []
     for part, at, part_rows in by_source(source, rows):
         positions.append(at)
         part_visit = visit if len(at) == len(rows) else replace(visit, draws=visit.draws[at])
-        found.append(_gather_part(part, at, part_rows, starts[at], lengths[at], part_visit, names))
-    if names is None and source.provenance.source_names(rows[:1]) is not None:
+        found.append(_gather_part(part, at, part_rows, starts[at], lengths[at], part_visit, others))
+    if others and source.provenance.source_names(rows[:1]) is not None:
         for each in found:  # A mixture has only the columns that all its sources have.
             each.others = {n: each.others[n] for n in source.schema.names if n in each.others}
     if len(found) == 1:
@@ -150,14 +148,10 @@ def _gather_part(
     starts: Ints,
     lengths: Ints,
     visit: Visit,
-    names: tuple[str, ...] | None,
+    others: bool,
 ) -> Segments:
     """Gather the spans that come from one source of a mixture."""
-    documents = names is not None and LABELS not in names
-    if names is not None and documents:
-        ids, columns = read_documents(source, rows, names, visit)
-    else:
-        ids, columns = _read_samples(source, rows, names, visit)
+    ids, columns = _read_samples(source, rows, others, visit)
     whole, place = ids.lengths(), places(source, rows)
     labels = integer_runs(LABELS, columns.pop(LABELS)) if LABELS in columns else ids
     if labels is not ids and (odd := np.flatnonzero(labels.lengths() != whole)).size:
@@ -166,8 +160,6 @@ def _gather_part(
             f"tokens, found {labels.lengths()[odd[0]]:,}. Use -100 for no label."
         )
     per_token = {TOKENS: ids, LABELS: masked_labels(labels, columns, place)}
-    if documents and (starts + lengths > whole).any():
-        raise misplaced_tokens()
     lengths, owners = np.minimum(lengths, whole - starts), np.arange(len(rows))
     rejected = np.zeros(len(rows), bool)
     if CHOSEN in columns:
@@ -185,16 +177,14 @@ def _gather_part(
     elif len(owners) != len(rows):  # Nothing is cut, but each pair is two segments.
         offsets = offsets_of(lengths)
         per_token = {name: Ragged(column.values, offsets) for name, column in per_token.items()}
-    return Segments(per_token, entries[owners], rejected, images, columns if names is None else {})
+    return Segments(per_token, entries[owners], rejected, images, columns if others else {})
 
 
-def _read_samples(
-    source: Source, rows: Ints, names: tuple[str, ...] | None, visit: Visit
-) -> tuple[Ragged, Columns]:
+def _read_samples(source: Source, rows: Ints, others: bool, visit: Visit) -> tuple[Ragged, Columns]:
     """Read the token ids of some samples, held to any lengths that were planned, and other columns."""
     user_code, wanted = source.info.user_code, None
-    if names is not None and not user_code:
-        wanted = [name for name in source.schema.names if name in names or name == CHOSEN]
+    if not others and not user_code:
+        wanted = [name for name in source.schema.names if name in SAMPLE_COLUMNS or name == CHOSEN]
     columns = source.read(rows, wanted, visit)
     column = columns.pop(TOKENS)
     ids = token_runs(source, column, rows) if user_code else integer_runs(TOKENS, column)

@@ -143,20 +143,12 @@ def locate_marked(source: Source, rows: Ints, visit: Visit) -> tuple[Ragged, Int
     return Ragged(read_only(whole.values), read_only(whole.offsets)), back
 
 
-def read_documents(
-    source: Source, rows: Ints, names: tuple[str, ...], visit: Visit
-) -> tuple[Ragged, Columns]:
-    """Read the token ids of some rows, checked, and any of the other columns that they have."""
+def _marked_ids(source: Source, rows: Ints, visit: Visit) -> Ragged:
     # One read, as a random map would give the ids and their masks other draws in two.
-    columns = source.read(rows, [name for name in source.schema.names if name in names], visit)
+    columns = source.read(rows, [n for n in source.schema.names if n in DOCUMENT_COLUMNS], visit)
     ids = token_runs(source, columns.pop(TOKENS), rows)
     if source.info.user_code:
         check_lengths(source, rows, ids.lengths())
-    return ids, columns
-
-
-def _marked_ids(source: Source, rows: Ints, visit: Visit) -> Ragged:
-    ids, columns = read_documents(source, rows, DOCUMENT_COLUMNS, visit)
     place = places(source, rows)
     if ATTENTION in columns:
         check_unpadded(columns[ATTENTION], place)

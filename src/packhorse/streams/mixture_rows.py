@@ -147,8 +147,11 @@ class MixtureRows(StreamRows):
         return list(map(rows_of(data).__getitem__, back.tolist()))
 
     def sequences(self, column: str) -> Sequences:
-        known = all(has_lengths(part) for part in self._parts.values() if len(part))
-        return Sequences(partial(self._lengths, column), partial(self._locate, column), known)
+        return Sequences(partial(self._lengths, column), partial(self._locate, column), self._known)
+
+    @cached_property
+    def _known(self) -> bool:
+        return all(has_lengths(part) for part in self._parts.values() if len(part))
 
     def _lengths(self, column: str, rows: Ints) -> Ints:
         lengths = np.empty(len(rows), np.int64)

@@ -59,6 +59,7 @@ class ForeignSource(Root):
             )
         self._first_rows: dict[str, Ragged | None] = {}
         self._offsets: dict[str, Ints] = {}
+        self._in_place: dict[str, Sequences] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self.arguments
@@ -168,8 +169,10 @@ class ForeignSource(Root):
         return None
 
     def sequences(self, column: str) -> Sequences | None:
-        if (documents := self.chunked(column)) is not None:
-            return documents.sequences
+        if column not in self._in_place and (documents := self.chunked(column)) is not None:
+            self._in_place[column] = documents.sequences
+        if column in self._in_place:
+            return self._in_place[column]
         if self._first_row(column) is None:
             return None
         return Sequences(partial(self._lengths, column), partial(self._locate, column))
