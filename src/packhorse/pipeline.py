@@ -155,7 +155,7 @@ class Pipeline:
 
     def repeatably(self, work: Callable[[], T], visit: Visit) -> T:
         """Do the work of one visit with the global generators seeded by it, if it may use them."""
-        if not self.user_code or (visit.trace is not None and not visit.trace.alone):
+        if not self.user_code or (visit.trace is not None and not visit.trace.owns_generators):
             return work()
         draws = visit.draws
         ends = (draws.item(0) << 32) ^ draws.item(-1) if len(draws) else 0

@@ -38,7 +38,7 @@ def test_files_state_their_types_and_operators_their_outputs(tmp_path):
     assert fields(data.stack(["n", "v"]))["features"] == (Role.PLAIN, "f", 1)
     assert roles(data.tokenize("bytes").windows(1)) == {
         "input_ids": Role.TOKENS,
-        "targets": Role.LABELS,
+        "targets": Role.TARGETS,
     }
 
 
@@ -85,3 +85,10 @@ def test_the_users_code_runs_once_to_show_its_columns():
         "name": (Role.PLAIN, "U", 0),
     }
     assert calls == [1]
+
+
+@pytest.mark.usefixtures("tiny_parts")
+def test_building_a_pipeline_converts_no_large_file(tmp_path):
+    (tmp_path / "rows.csv").write_text("x\n" + "1\n" * 50)
+    batches = ph.read(tmp_path / "rows.csv").map(lambda row: row).shuffle().batch(2)
+    assert "not read yet" in repr(batches)

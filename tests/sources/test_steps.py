@@ -7,6 +7,7 @@ import pytest
 from helpers import loader
 
 import packhorse as ph
+from packhorse.media.decoder import GENERATOR, Decoder
 from packhorse.sources.steps import Step
 
 
@@ -69,3 +70,24 @@ def test_an_audit_looks_beneath_the_noise():
     rows = ph.from_dict({"x": np.arange(200.0) + 0.5, "y": np.arange(200.0) * 1.5})
     found = ph.audit({"train": noisy(rows).select(range(1, 200)), "test": noisy(rows).take(20)})
     assert [each.count for each in found if each.check == "leaks"] == [19]
+
+
+@dataclass(frozen=True)
+class OneByte(Decoder):
+    noun, random = "file", "random byte"
+    output, describe, options = Noise.output, Noise.describe, dict
+
+    def decode(self, stream, row):
+        stream.seek(row[GENERATOR].integers(256))
+        return stream.read(1)[0]
+
+
+def test_a_random_decoder_gets_a_generator_for_each_row():
+    data = ph.from_dict({"n": range(24), "x": [bytes(range(256))] * 24})._derive(
+        OneByte(("x",), None)
+    )
+    own = loader(data.batch(4))
+    first, second = drawn(own), drawn(own)
+    assert first != second
+    assert len(set(first.values())) > 12
+    assert drawn(loader(data.batch(7))) == first

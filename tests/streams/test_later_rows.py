@@ -96,3 +96,31 @@ def test_a_state_resumes_among_later_rows(tmp_path):
     list(first.take(3))
     second.load_state_dict(first.state_dict())
     assert [batch["text"] for batch in second] == [["row 6", "row 7"], ["row 8", "row 9"]]
+
+
+def with_late(tmp_path, late):
+    first = [{"n": n, "x": None if n else 1, "gone": 0, "input_ids": [1, 2]} for n in range(4)]
+    write(tmp_path / "a.jsonl", first)
+    write(tmp_path / "b.jsonl", [row | late for row in first])
+    return ph.stream(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("before", "total"),
+    [
+        (lambda rows: rows, 28),
+        (lambda rows: rows.map(lambda row: row), 28),
+        (lambda rows: rows.fill_missing({"x": 0}), 28),
+        (lambda rows: rows.map(lambda row: (row.pop("late", None), row)[1]), 0),
+        (lambda rows: rows.select_columns(["n", "gone"]), 0),
+    ],
+)
+def test_a_map_sees_a_late_column_whatever_stands_before_remove_columns(tmp_path, before, total):
+    rows = before(with_late(tmp_path, {"late": 7})).remove_columns("gone")
+    assert sum(row["w"] for row in rows.map(lambda row: {"w": row.get("late") or 0})) == total
+
+
+def test_late_labels_are_refused_beneath_a_map_too(tmp_path):
+    rows = with_late(tmp_path, {"labels": [-100, 2]}).remove_columns("x").map(lambda row: row)
+    with pytest.raises(ph.DataError, match='"labels" is not among those of the first rows'):
+        list(loader(rows.batch(2)))

@@ -44,7 +44,6 @@ from packhorse.sources.schema import DISPENSABLE_COLUMNS, LABELS, SAMPLE_COLUMNS
 from packhorse.sources.sequences import (
     all_lengths,
     has_lengths,
-    is_promised,
     no_tokens,
     sequences_of,
 )
@@ -423,7 +422,7 @@ def _batch_rows(
             raise PipelineError('There is a column "labels" already, so leave out labels=True.')
         check_loss_mask(source)
     labels = labels if isinstance(labels, str) else bool(labels)
-    planned = is_promised(pipeline.source)
+    planned = TOKENS in pipeline.source.info.promised
     collator = RowCollator(
         labels=labels,
         padding=padding,

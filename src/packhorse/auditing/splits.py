@@ -152,7 +152,7 @@ class Split:
     def example(self, row: int, columns: Iterable[str] = (), remark: str = "") -> Example:
         """Make an example that shows a row by some of its columns, or by all."""
         rows, source = np.array([row]), self.source
-        visit = Visit(0, 0, rows, raw=not source.info.user_code)
+        visit = Visit(0, 0, rows, undecoded=not source.info.user_code)
         values = rows_of(seeded(0, lambda: source.read(rows, list(columns) or None, visit)))[0]
         texts = [_brief(v) if len(values) == 1 else f"{k}: {_brief(v)}" for k, v in values.items()]
         text = redacted("; ".join(texts))

@@ -91,7 +91,7 @@ def inspect(
 
 def _first_rows(source: Source, rows: Ints) -> list[Any]:
     """Read the first rows as they are stored, with a very long row of token ids cut short."""
-    visit = Visit(0, 0, rows, raw=True)
+    visit = Visit(0, 0, rows, undecoded=True)
     if (
         not _is_id_file(source, TOKENS)
         or sequences_of(source).lengths(rows).max(initial=0) <= _MOST_IDS
@@ -151,15 +151,17 @@ def _describe_columns(source: Source) -> list[dict[str, Any]]:
 
 def _type_of(source: Source, name: str) -> str:
     """Name a column by its role, such as "class" or "image", or else by its type."""
-    role = source.schema[name].role
+    field = source.schema[name]
+    role = field.role
     if role is Role.SOUND:
         return f"audio at {source.info.about.rates[name]} Hz"
     if role not in _NAMED_BY_TYPE:
         return role.name.lower()
-    none = np.empty(0, np.int64)
-    return _arrow_type_name(
-        source.provenance.root.arrow.table(none, Visit(0, 0, none)).field(name).type
-    )
+    none, root = np.empty(0, np.int64), source.provenance.root
+    opened = root.schema[name]
+    if field.dtype is not None and (field.dtype, field.ndim) != (opened.dtype, opened.ndim):
+        return "list of " * (field.ndim or 0) + field.dtype.name
+    return _arrow_type_name(root.arrow.table(none, Visit(0, 0, none)).field(name).type)
 
 
 def _arrow_type_name(kind: pa.DataType) -> str:

@@ -17,7 +17,7 @@ from packhorse.sources.loss_masks import count_targets
 from packhorse.sources.operators import before_user_code
 from packhorse.sources.provenance import by_source
 from packhorse.sources.schema import CHOSEN, IMAGES, LABELS, SPANS, masks_in
-from packhorse.sources.sequences import integer_runs, is_promised, sequences_of
+from packhorse.sources.sequences import integer_runs, sequences_of
 from packhorse.sources.visit import Visit
 from packhorse.util.arrays import IGNORE, Array, Ints, Ragged
 from packhorse.util.jit import kernel
@@ -47,7 +47,7 @@ def _labels_of(source: Source, rows: Ints) -> tuple[Ragged, Ints]:
 
 def image_counts(source: Source, rows: Ints) -> Ints:
     """Count the images of each row, without running the user's code."""
-    if is_promised(source, IMAGES):
+    if IMAGES in source.info.promised:
         return sequences_of(source, IMAGES).lengths(rows)
     if (spans := planned_column(source, rows, SPANS)) is not None:
         return integer_runs(SPANS, spans).lengths() // 2

@@ -386,7 +386,7 @@ class CustomCollator(Collator):
         row = row if self.limit is None else truncate_row(row, self.column, self.limit)
         # Both calls draw the same random numbers, so that only the number of rows differs.
         calls = (partial(self.function, list(map(own_copy, [row] * count))) for count in (1, 2))
-        alone = visit.trace is None or visit.trace.alone
+        alone = visit.trace is None or visit.trace.owns_generators
         one, two = (seeded(0, call) if alone else call() for call in calls)
         return Collated(filler_from_collated(one, two, source.info.vocabulary.pad_id))
 

@@ -19,7 +19,6 @@ from packhorse.sources.schema import CHOSEN, IMAGES, LABELS, SAMPLE_COLUMNS, SPA
 from packhorse.sources.sequences import (
     check_lengths,
     integer_runs,
-    is_promised,
     token_runs,
 )
 from packhorse.sources.visit import Visit
@@ -188,7 +187,7 @@ def _read_samples(source: Source, rows: Ints, others: bool, visit: Visit) -> tup
     columns = source.read(rows, wanted, visit)
     column = columns.pop(TOKENS)
     ids = token_runs(source, column, rows) if user_code else integer_runs(TOKENS, column)
-    if is_promised(source):
+    if TOKENS in source.info.promised:
         check_lengths(source, rows, ids.lengths())
     return ids, columns
 
@@ -204,7 +203,7 @@ def _pixels_by_segment(
 ) -> list[list[Pixels]]:
     """Take the images out of the columns, and return those that begin within each segment."""
     given = [() if each is None else each for each in values_of(IMAGES, columns.pop(IMAGES))]
-    if is_promised(source):
+    if TOKENS in source.info.promised:
         for row, planned, images in zip(rows, image_counts(source, rows), given, strict=True):
             if planned != len(images):
                 raise DataError(

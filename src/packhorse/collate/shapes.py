@@ -48,10 +48,14 @@ class ShapeProbe:
     def shapes(self, source: Source, trace: Trace | None = None) -> ColumnShapes:
         """Return the shapes of a source's columns. Ask a stream before it is read in windows."""
         if not self.found:
-            untimed = Trace() if trace is None else Trace(alone=trace.alone, guard=trace.guard)
+            untimed = (
+                Trace()
+                if trace is None
+                else Trace(owns_generators=trace.owns_generators, guard=trace.guard)
+            )
             batch_of = partial(self._batch_of_one, source, untimed)
             sample = partial(sample_shapes, source, self.declared, batch_of)
-            may_seed = source.info.user_code and untimed.alone
+            may_seed = source.info.user_code and untimed.owns_generators
             self.found.append(seeded(0, sample) if may_seed else sample())
         return self.found[0]
 

@@ -70,7 +70,7 @@ class Numbering:
         return cls(column, names, source.info.label, others, root, paths, stamps, family, training)
 
     def same_data(self, other: "Numbering") -> bool:
-        """Return whether both began with the same files, or with the same data in memory."""
+        """Return whether two numberings are of the same files, or of the same data in memory."""
         return self.root == other.root or (bool(self.paths) and self.paths == other.paths)
 
     def related(self, other: "Numbering") -> bool:

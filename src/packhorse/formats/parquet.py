@@ -69,7 +69,7 @@ def make_reader(decoding: Decoding) -> Parquet:
 
 
 def row_groups(file: File, footer: pq.FileMetaData) -> list[tuple[File, int]]:
-    """Return a shard for each row group of a file that has rows, with the number of those."""
+    """Return each row group of a file as a shard, with its number of rows. Empty ones are left out."""
     found, start = [], 0
     for number in range(footer.num_row_groups):
         if rows := footer.row_group(number).num_rows:

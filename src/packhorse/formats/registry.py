@@ -16,7 +16,10 @@ class Media:
     column: str
     """The column that holds the files."""
     operator: str
-    """The method of ``Dataset`` that decodes it, given the column, ``root`` and the options."""
+    """The method of ``Dataset`` that decodes it, given the column, ``root`` and the options.
+
+    The option ``classes`` is not passed on, as it names the classes of the folders.
+    """
     stay_paths: str | None = None
     """A pattern for the names of the columns in a metadata file that are not to be decoded."""
 

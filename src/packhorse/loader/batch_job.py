@@ -46,7 +46,7 @@ class BatchJob(Job):
         return self.pipeline.batch_code
 
     def __call__(self, item: Task, trace: Trace) -> Collated:
-        if not self.generators or not trace.alone:
+        if not self.generators or not trace.owns_generators:
             return self._make(item, trace)
         key = derive(self.pipeline.order.seed, "own", item.epoch, *item.plan.draws[:1].tolist())
         return self.generators.seeded(key, partial(self._make, item, trace))
@@ -57,7 +57,11 @@ class BatchJob(Job):
                 # A slot whose lane has ended is made elsewhere, if it turns out to be needed.
                 return Collated(None)
             return self._for_window(item.window_rows, item.late_columns)._make(item, trace)
-        began, trace.lent, trace.needs_image = time.perf_counter(), item.blocks, item.needs_image
+        began, trace.opened_blocks, trace.needs_image = (
+            time.perf_counter(),
+            item.blocks,
+            item.needs_image,
+        )
         try:
             if self.skip:
                 collated = self._make_skipping_failures(item, trace)
@@ -67,7 +71,7 @@ class BatchJob(Job):
             error.add_note(f"While making step {item.step:,} of epoch {item.epoch:,}.")
             raise
         finally:
-            trace.lent, trace.apart = None, False
+            trace.opened_blocks, trace.seeds_each_row = None, False
         collated.seconds = time.perf_counter() - began
         if trace.times:
             collated.times, trace.times = trace.times, {}
@@ -112,9 +116,13 @@ class BatchJob(Job):
                         'No row fails by itself, so on_error="skip" has none to leave out.'
                     )
                     raise
-                if skipped and not trace.apart and self._passes_alone(plan, draw, epoch, trace):
+                if (
+                    skipped
+                    and not trace.seeds_each_row
+                    and self._passes_alone(plan, draw, epoch, trace)
+                ):
                     # Each row would inherit the random numbers that the one before it failed on.
-                    trace.apart = True
+                    trace.seeds_each_row = True
                     continue
             for draw, cause in failed.items():
                 if isinstance(cause, BlockError):

@@ -53,7 +53,10 @@ class _DecodeJob(Job):
         return self.source.info.user_code
 
     def __call__(self, item: _DecodeItem, trace: Trace) -> tuple[Any, dict[str, float], float]:
-        block_trace, began = Trace(trace.mark, trace.alone, guard=self.guard), time.perf_counter()
+        block_trace, began = (
+            Trace(trace.mark, trace.owns_generators, guard=self.guard),
+            time.perf_counter(),
+        )
         block, epoch, buffers = item
         with buffers.activate():
             opened = self.source.open(block, self.seed, epoch, block_trace)
@@ -111,7 +114,7 @@ class BlockPrefetcher(Runner):
         if not self._untried:
             return self.decoders.submit(item)
         ticket = Ticket(item, done=True)
-        first = partial(self.decoders.job, ticket.item, Trace(alone=False))
+        first = partial(self.decoders.job, ticket.item, Trace(owns_generators=False))
         try:
             ticket.result, drew = seeded(0, partial(detect_draws, first), again=False)
         except Exception as error:

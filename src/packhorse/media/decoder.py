@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _ROWS = 4096
 
+GENERATOR = "packhorse.generator"
 MediaItem = tuple[Any, dict[str, Any]]
 
 
@@ -35,7 +36,8 @@ MediaItem = tuple[Any, dict[str, Any]]
 class Decoder(Step):
     """A step that decodes a column of paths, or of files' bytes.
 
-    A relative path is taken from ``root``, or else from the folder of the file that names it.
+    A relative path is taken from ``root``, or else from the folder of the file that names it. A
+    subclass is a frozen dataclass with ``noun``, ``decode``, ``options``, ``output`` and ``describe``.
     """
 
     inputs: tuple[str]
@@ -43,12 +45,16 @@ class Decoder(Step):
     remote: "Remote | None" = field(default=None, kw_only=True)
     """What fetches the files, if ``root`` is a URL."""
 
-    optional = True
+    decodes = True
     noun: ClassVar[str]
 
     @abstractmethod
     def decode(self, stream: IO[bytes], row: Mapping[str, Any]) -> Any:
-        """Decode one file. ``row`` has the columns that are consulted. Any error is the file's."""
+        """Decode one file. Any error is the file's.
+
+        ``row`` has the columns that are consulted. If the step is ``random``, it also has this visit's
+        generator, under the key ``GENERATOR``.
+        """
 
     def convert_decoded(self, value: Any) -> Any:
         """Convert a value that is decoded already, or return None if it is no such thing."""
@@ -60,7 +66,12 @@ class Decoder(Step):
 
     def __call__(self, columns: Columns, rows: StepRows) -> Columns:
         (name,) = self.inputs
-        items = enumerate(self.locate(columns, rows.source, rows.numbers))
+        located = self.locate(columns, rows.source, rows.numbers)
+        for (_, row), generator in zip(
+            located, rows.generators() if self.random else (), strict=False
+        ):
+            row[GENERATOR] = generator
+        items = enumerate(located)
         values = [self.decode_item(item, partial(rows.place, at), row) for at, (item, row) in items]
         return {name: self.to_column(values)}
 

@@ -35,7 +35,7 @@ class SegmentColumns:
     duration_cuts: bool
 
     def __repr__(self) -> str:
-        """Spell the options out as the keys of cached sound have them."""
+        """Write out the options. This text is part of stored cache keys, so it must not change."""
         times = f"offset={self.offset!r}, duration={self.duration!r}, end={self.end!r}"
         return f"Segments({times}, sure={self.duration_cuts!r})"
 

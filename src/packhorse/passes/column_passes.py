@@ -50,7 +50,7 @@ def read_columns(
 
 
 def _read(source: Source, columns: list[str], raw: bool, rows: Ints, visit: Visit) -> Columns:
-    return source.read(rows, columns, replace(visit, raw=raw))
+    return source.read(rows, columns, replace(visit, undecoded=raw))
 
 
 def _next_size(rows: Ints, found: Columns) -> int:

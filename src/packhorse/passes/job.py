@@ -127,11 +127,13 @@ def check_not_random(source: Source, verb: str) -> None:
             "or cut the patches on a grid."
         )
     if source.info.random:
-        raise _fixed_draw(f"The {source.info.random[0]} is random", verb)
+        raise _fixed_draw(
+            f"The {source.info.random[0]} is random", verb, as_map=bool(source.info.calls)
+        )
 
 
-def _fixed_draw(cause: str, verb: str) -> PipelineError:
+def _fixed_draw(cause: str, verb: str, as_map: bool = True) -> PipelineError:
     return PipelineError(
         f"{cause}, so .{verb}() would fix one draw for every epoch. Put the random step after "
-        f".{verb}(), as a .map()."
+        f".{verb}(){', as a .map()' * as_map}."
     )

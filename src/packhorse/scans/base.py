@@ -181,7 +181,9 @@ class ScanSource(Root):
         found: Columns = {name: [] for name in wanted or ()}
         if wanted != [] and len(rows):
             each = [
-                self._with_arrays(self.decode(row, wanted, _visit_of_row(visit, at)), visit.stored)
+                self._with_arrays(
+                    self.decode(row, wanted, _visit_of_row(visit, at)), visit.stored_voxels
+                )
                 for at, row in enumerate(rows.tolist())
             ]
             found = as_columns(self, each, rows)

@@ -65,7 +65,7 @@ class ScanListing:
 def values_in(source: Source, name: str, rows: Iterable[int] | None = None) -> list[Any]:
     """Read a column, or some of its rows, as plain values."""
     wanted = np.arange(len(source)) if rows is None else np.fromiter(rows, np.int64)
-    return plain_values(source.read(wanted, [name], Visit(0, 0, wanted, raw=True))[name])
+    return plain_values(source.read(wanted, [name], Visit(0, 0, wanted, undecoded=True))[name])
 
 
 def list_scans(

@@ -118,7 +118,7 @@ class ScanPieces(BlockSource):
             StepInfo(f"cut into {len(self):,} {self.plural}"),
             partial(DatasetMetadata.changed, group=ID),
             max_read_rows=16,
-            lent_column=self._map_only,
+            map_only_column=self._map_only,
         )
 
     def described(self) -> dict[str, Any]:
@@ -196,7 +196,7 @@ class ScanPieces(BlockSource):
         row = int(self.rows[block])
         visit = Visit(seed, epoch, self.scan_numbers[block : block + 1], trace)
         work = partial(self.reader.open, row, visit)
-        if self.info.user_code and trace.alone:
+        if self.info.user_code and trace.owns_generators:
             key = derive(seed, "scan", epoch, int(visit.draws[0]))
             (volumes, others), drew = seeded(key, partial(detect_draws, work))
             self.drew |= drew
@@ -284,7 +284,7 @@ class ScanPieces(BlockSource):
                 # The values of an open scan go into many batches.
                 values = [copy.deepcopy(each.carried[name]) for each in opened]
                 found[name] = join_columns(name, values)
-        if opened is not None and self._map_only and visit.mapped:
+        if opened is not None and self._map_only and visit.for_map:
             found[WHOLE] = [
                 {name: read_only(array) for name, array in (each.whole or {}).items()}
                 for each in opened

@@ -128,7 +128,7 @@ class ScanReader:
         if only is None and not self.source.info.user_code:
             only = [name for name in self.source.schema.names if name not in self.cheap_columns]
         if not self.mapped:
-            found: Any = self.source.read(rows, only, replace(visit, stored=True))
+            found: Any = self.source.read(rows, only, replace(visit, stored_voxels=True))
             kept = {n: c[0] for n, c in found.items() if type(c) is list and type(c[0]) is Volume}
         else:
             found = self.source.read(rows, None, visit)

@@ -132,7 +132,7 @@ class SourceInfo:
 
     label: str
     """The name of the data in messages and progress lines."""
-    metadata: DatasetMetadata | Callable[[], DatasetMetadata] | None = None
+    given_about: DatasetMetadata | Callable[[], DatasetMetadata] | None = None
     """The value of ``about``, or a function for it if it takes a look at the files."""
     steps: tuple[StepInfo, ...] = ()
     user_code: bool = False
@@ -141,19 +141,21 @@ class SourceInfo:
     """Whether the rows only stand for a stream, whose windows will take their place in turn."""
     max_read_rows: int = PASS_ROWS
     """How many rows a pass may read at once. It is small where rows are very large."""
-    lent_column: str | None = None
+    map_only_column: str | None = None
     """The name of a column that ``map`` functions can read, but that is left out of batches."""
+    promised: tuple[str, ...] = ()
+    """The columns whose lengths the user's code must keep, because batches are planned by them."""
     left_out: Counter[str] = field(default_factory=Counter)
     """What is left out of every epoch, such as the tokens after the last window."""
 
     @cached_property
     def about(self) -> DatasetMetadata:
         """What a store of these rows would say of them, such as their tokenizer and their classes."""
-        if self.metadata is None:
+        if self.given_about is None:
             return DatasetMetadata(
                 self.label, Vocabulary()
             )  # A manifest leaves out only the default itself.
-        return self.metadata() if callable(self.metadata) else self.metadata
+        return self.given_about() if callable(self.given_about) else self.given_about
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -167,7 +169,7 @@ class SourceInfo:
 
     @cached_property
     def random(self) -> tuple[str, ...]:
-        """The names of the random steps. Nothing that follows one may be cached."""
+        """The names of the random steps. A Dataset refuses to cache or filter after one."""
         return tuple(step.random for step in self.steps if step.random is not None)
 
     def after(
@@ -179,7 +181,7 @@ class SourceInfo:
         """Return the facts after one more step. The function ``about`` makes its new metadata."""
         return replace(
             self,
-            metadata=lambda: self.about if about is None else about(self.about),
+            given_about=lambda: self.about if about is None else about(self.about),
             steps=self.steps if step is None else (*self.steps, step),
             **changes,
         )

@@ -66,7 +66,7 @@ class BlockSource(Root):
     def opened(self, blocks: list[int], visit: Visit) -> list[Any]:
         """Return some blocks: those that the Loader has opened for this batch, or else decoded now."""
         trace = visit.trace
-        lent = {} if trace is None or trace.lent is None else trace.lent
+        lent = {} if trace is None or trace.opened_blocks is None else trace.opened_blocks
         found = [lent[b].value if b in lent else self._recent(b, visit) for b in blocks]
         if BlockError in map(type, found):
             raise next(each for each in found if type(each) is BlockError).with_traceback(None)
@@ -75,7 +75,7 @@ class BlockSource(Root):
     def _recent(self, block: int, visit: Visit) -> Any:
         varies = self.drew or self.info.random
         key = (block, visit.seed, visit.epoch) if varies else block
-        alone = Trace(alone=visit.trace is None or visit.trace.alone)
+        alone = Trace(owns_generators=visit.trace is None or visit.trace.owns_generators)
         return self.recent.get(key, lambda: self.open(block, visit.seed, visit.epoch, alone))
 
     def width_within(self, open_bytes: int, most: int | None) -> int:

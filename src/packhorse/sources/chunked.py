@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from packhorse.sources.sequences import Sequences, lengths_in, misplaced_tokens, sound_lengths
+from packhorse.sources.sequences import Sequences, checked_lengths, lengths_in, misplaced_tokens
 from packhorse.util.arrays import Array, Ints, Ragged, offsets_of, read_only
 from packhorse.util.jit import kernel
 from packhorse.util.numba_internals import prefetch
@@ -166,7 +166,7 @@ class ChunkedSequences:
         return _Located(self._fenced, edges), np.arange(0, 2 * len(rows), 2)
 
     def locate(self, rows: Ints) -> tuple[Ragged, Ints]:
-        """Find some rows that must be at hand, as ``Sequences.locate`` does."""
+        """Find some rows as ``Sequences.locate`` does, and raise if one is in none of the arrays."""
         if (found := self.find(rows)) is None:
             raise misplaced_tokens()
         return found
@@ -183,7 +183,7 @@ class ChunkedSequences:
     def take(self, rows: Ints) -> Ragged:
         """Copy some rows."""
         runs, index = self.locate(rows)
-        sound_lengths(runs, index)
+        checked_lengths(runs, index)
         return runs.take(index)
 
     __reduce__ = _refuse

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from packhorse.plan.permutation import SORTED_UP_TO
-from packhorse.sources.sequences import misplaced_tokens, sound_lengths
+from packhorse.sources.sequences import checked_lengths, misplaced_tokens
 from packhorse.util.arrays import Array, Ints, Ragged, offsets_of, read_only
 from packhorse.util.jit import kernel
 from packhorse.util.numba_internals import prefetch
@@ -44,7 +44,7 @@ def runs_taker(runs: Ragged) -> Callable[[Ints], Ragged]:
     data = read_only(values.reshape(-1).view(np.uint8)) if large else None
 
     def take(rows: Ints) -> Ragged:
-        lengths = sound_lengths(runs, rows)
+        lengths = checked_lengths(runs, rows)
         if data is None or len(rows) < _FEW_ROWS:
             return runs.take(rows)
         offsets = offsets_of(lengths)

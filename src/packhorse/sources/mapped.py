@@ -111,9 +111,9 @@ class Mapped(UserCode, Operator):
         return stronger(key, digest_settings(call.function))
 
     def fetch(self, rows: Ints, visit: Visit) -> Fetched:
-        if (lent := self.info.lent_column) is None or visit.mapped:
+        if (lent := self.info.map_only_column) is None or visit.for_map:
             return self._fetch(rows, visit)
-        found = self._fetch(rows, replace(visit, mapped=True))
+        found = self._fetch(rows, replace(visit, for_map=True))
         if isinstance(found, dict):
             found.pop(lent, None)
         return found

@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from packhorse.sources.base import Source
+from packhorse.sources.base import Source, SourceInfo
 from packhorse.sources.operators import Operator
 from packhorse.sources.schema import IMAGES
 from packhorse.sources.sequences import Sequences, sequences_of
@@ -21,6 +21,11 @@ class Planned(Operator):
         self._lengths, self._images = lengths, images
 
     @cached_property
+    def info(self) -> SourceInfo:
+        promised = (TOKENS,) if self._images is None else (TOKENS, IMAGES)
+        return self.inner.info.after(None, promised=promised)
+
+    @cached_property
     def fingerprint(self) -> str:
         inner = self.inner.fingerprint
         costs = [digest_bytes(each) for each in (self._lengths, self._images) if each is not None]
@@ -31,4 +36,4 @@ class Planned(Operator):
         if given is None and column != TOKENS:
             return self.inner.sequences(column)
         lengths = sequences_of(self.inner).lengths if given is None else given.__getitem__
-        return Sequences.by_reading(self, column, lengths)._replace(promised=True)
+        return Sequences.by_reading(self, column, lengths)

@@ -46,7 +46,11 @@ def first_rows(source: Source, names: list[str], most: int = SAMPLE_ROWS) -> lis
     """Read some columns of the first rows, without any row that the user's code fails on."""
     rows = np.arange(min(len(source), most, FEW_ROWS if source.info.user_code else most))
     if not source.info.user_code:
-        return rows_of(source.read(rows, names, Visit(0, 0, rows, raw=True))) if len(rows) else []
+        return (
+            rows_of(source.read(rows, names, Visit(0, 0, rows, undecoded=True)))
+            if len(rows)
+            else []
+        )
     found = []
     for row in rows:
         with contextlib.suppress(Exception):  # Its batch will raise that, or skip the row.

@@ -34,8 +34,6 @@ class Sequences(NamedTuple):
     """Gives read-only runs of whole numbers that hold some rows, and which run is each row's."""
     known: bool = True
     """False if the lengths are those beneath a map that may change them, or take a read to find."""
-    promised: bool = False
-    """Whether the user's code must keep the lengths, because batches are planned by them."""
     contiguous: Ragged | None = None
     """All rows, if they lie end to end in one read-only array."""
     offsets: Callable[[], Ints] | None = None
@@ -46,7 +44,7 @@ class Sequences(NamedTuple):
     @classmethod
     def of(cls, runs: Ragged) -> "Sequences":
         """Describe rows that lie end to end in one read-only array."""
-        return cls(partial(sound_lengths, runs), lambda rows, _: (runs, rows), contiguous=runs)
+        return cls(partial(checked_lengths, runs), lambda rows, _: (runs, rows), contiguous=runs)
 
     @classmethod
     def by_reading(
@@ -96,11 +94,6 @@ def contiguous_tokens(source: Source) -> Ragged | None:
     return None if (tokens := source.sequences(TOKENS)) is None else tokens.contiguous
 
 
-def is_promised(source: Source, column: str = TOKENS) -> bool:
-    """Return whether batches were planned by lengths of a column that the user's code must keep."""
-    return (found := source.sequences(column)) is not None and found.promised
-
-
 def all_lengths(source: Source) -> Iterator[tuple[int, Ints]]:
     """Yield every document's length in bounded memory: a first row, and the lengths from it on."""
     for start in range(0, len(source), PASS_ROWS):
@@ -118,7 +111,7 @@ def no_tokens(source: Source, column: str = TOKENS) -> DataError:
     )
 
 
-def sound_lengths(runs: Ragged, rows: Ints) -> Ints:
+def checked_lengths(runs: Ragged, rows: Ints) -> Ints:
     """Return the lengths of some rows, and check their offsets, as opening a store checks none."""
     return lengths_in(runs.offsets, rows, len(runs.values))
 

@@ -56,8 +56,8 @@ class Step(ABC):
     """A change to some columns of many rows at once. It has no state, so any worker can run it."""
 
     inputs: tuple[str, ...]
-    optional: ClassVar[bool] = False
-    """Whether a ``raw`` visit gets the inputs instead."""
+    decodes: ClassVar[bool] = False
+    """Whether it makes values of paths or names, and so is left out of an ``undecoded`` visit."""
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -71,7 +71,10 @@ class Step(ABC):
 
     @property
     def random(self) -> str | None:
-        """The step's name for messages, if it draws random numbers. It is then never cached."""
+        """The step's name for messages, such as "random crop", if it draws random numbers.
+
+        It then has no cache key. A Dataset refuses to cache it, and a stream's cache keeps one draw.
+        """
         return None
 
     @abstractmethod
@@ -145,7 +148,7 @@ class Derived(Operator):
     def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
         step = self.step
         untouched = columns is not None and self._touched.isdisjoint(columns)
-        if untouched or (visit.raw and step.optional):
+        if untouched or (visit.undecoded and step.decodes):
             return self.inner.read(rows, columns, visit)
         wanted = dict.fromkeys([*(columns or ()), *step.consulted])
         kept = [name for name in wanted if name not in self._touched]

@@ -264,7 +264,7 @@ class ToIds(Step):
     inputs: tuple[str]
     ids: Mapping[Any, int]
 
-    optional = True
+    decodes = True
 
     def __call__(self, columns: Columns, rows: StepRows) -> Columns:
         ((name, column),) = columns.items()

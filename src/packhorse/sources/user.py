@@ -6,7 +6,7 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -23,9 +23,6 @@ from packhorse.sources.visit import Trace, Visit
 from packhorse.util import checks
 from packhorse.util.arrays import Ints
 from packhorse.util.hashing import digest, digest_bytes, stronger
-
-if TYPE_CHECKING:
-    pass
 
 
 class UserCode(Source):
@@ -68,7 +65,7 @@ class UserCode(Source):
         trace, began = visit.trace or Trace(), time.perf_counter()
         mark, draws, queued = trace.mark, visit.draws.tolist(), trace.queued
         function = trace.guarded(function)
-        if trace.apart and trace.alone:
+        if trace.seeds_each_row and trace.owns_generators:
             key = partial(derive, visit.seed, "row's globals", len(self.info.calls), visit.epoch)
             function = partial(_seeded_by_draw, function, key, mark)
         calls = zip(draws, arguments, strict=True)

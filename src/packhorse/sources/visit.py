@@ -14,18 +14,18 @@ class Trace:
     """What a worker tells the sources while it makes one batch, and the timings that they tell it.
 
     ``mark[0]`` is the draw that the user's code is at, or -1. In a worker process it is shared
-    memory, and so can be read when the worker has died. ``alone`` is False on a worker thread, which
-    must leave the global generators be.
+    memory, and so can be read when the worker has died. ``owns_generators`` is False on a worker
+    thread, which must leave the global generators be.
     """
 
     mark: Any = field(default_factory=lambda: [-1])
-    alone: bool = True
+    owns_generators: bool = True
     times: dict[str, float] = field(default_factory=dict)
-    lent: dict[int, Any] | None = None
+    opened_blocks: dict[int, Any] | None = None
     """The blocks that the Loader has opened for this batch."""
     needs_image: bool = True
     """False if it is known that no rank has an image in this step."""
-    apart: bool = False
+    seeds_each_row: bool = False
     """Whether the global generators are seeded for each row, and not once for the batch."""
     guard: Any = None
     """A lock to hold in the user's code, and the seconds spent waiting for it."""
@@ -60,9 +60,9 @@ class Visit:
     trace: Trace | None = None
     resizable: bool = False
     """Whether the reader can take another number of rows than it asked for."""
-    raw: bool = False
+    undecoded: bool = False
     """Whether the reader wants paths and class names, and not what is made of them."""
-    stored: bool = False
+    stored_voxels: bool = False
     """Whether the reader wants a scan's voxels in their stored type."""
-    mapped: bool = False
-    """Whether the reader is a map, and so may see the source's ``lent_column``."""
+    for_map: bool = False
+    """Whether the reader is a map, and so may see the source's ``map_only_column``."""

@@ -74,7 +74,7 @@ class WindowShape:
     @property
     def schema(self) -> Schema:
         """The two columns of a window."""
-        roles = {TOKENS: Role.TOKENS, self.second: Role.LABELS}
+        roles = {TOKENS: Role.TOKENS, self.second: Role.LABELS if self.labels else Role.TARGETS}
         return Schema(Field(name, role, np.dtype(np.int64), 1) for name, role in roles.items())
 
     @property
@@ -138,7 +138,7 @@ class Windows(Source):
     @cached_property
     def info(self) -> SourceInfo:
         left_out = Counter(dropped_tokens=self._uncovered)
-        return self._documents.info.after(self.shape.step_info, left_out=left_out)
+        return self._documents.info.after(self.shape.step_info, left_out=left_out, promised=())
 
     @cached_property
     def schema(self) -> Schema:

@@ -14,7 +14,7 @@ from packhorse.errors import DataError
 from packhorse.messages import show
 from packhorse.sources.base import Source
 from packhorse.sources.columns import Columns, Fetched, plain_values
-from packhorse.sources.operators import Operator, rebased
+from packhorse.sources.operators import Operator, current_names, rebased
 from packhorse.sources.schema import LOSS_COLUMNS, Schema
 from packhorse.sources.selected import Projected
 from packhorse.sources.visit import Visit
@@ -58,7 +58,7 @@ def find_late_columns(template: Source, root: Source | None) -> tuple[str, ...]:
     usual = template.schema.names
     late = tuple(name for name in root.row_origins.late_columns if name not in usual)
     for name in late:
-        if name in LOSS_COLUMNS and name in rebased(template, root).schema:
+        if usual and name in LOSS_COLUMNS and current_names(rebased(template, root), [name]):
             row = int(np.argmax(root.row_origins.mismatches[name, ""]))
             raise DataError(
                 f"{root.place(row)}: the column {show(name)} is "
@@ -106,10 +106,23 @@ class _DriftChecked(Operator):
 class ProjectedWithLate(Projected):
     """A projection that removes or renames columns, and keeps any that the first rows lack."""
 
+    def __init__(self, inner: Source, names: dict[str, str]) -> None:
+        super().__init__(inner, names)
+        self._known, self._late = inner.schema.names, frozenset[str]()
+
     def over(self, inner: Source) -> "ProjectedWithLate":
         operator, root = copy.copy(self), inner.provenance.root
         operator.inner = inner
         if isinstance(root, StreamRows) and (late := root.row_origins.late_columns):
-            present = set(inner.schema.names).difference(self.names)
-            operator.names = self.names | {name: name for name in late if name in present}
+            # The schema of a map was inferred from the first rows, so it can't say what has come since.
+            kept = [n for n in current_names(inner, late) if n not in (*self.names, *self._known)]
+            operator.names, operator._late = self.names | {n: n for n in kept}, frozenset(kept)
         return operator
+
+    def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
+        if not self._late or columns is not None:
+            return super().read(rows, columns, visit)
+        found = self.inner.read(rows, None, visit)  # A map may have taken a late column away.
+        return {
+            n: found[old] for n, old in self.names.items() if old in found or n not in self._late
+        }

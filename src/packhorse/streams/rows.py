@@ -96,14 +96,14 @@ class RowOrigins:
             )
             for key in dict.fromkeys(key for origins in parts for key in origins.mismatches)
         }
-        join_rows = RowOrigins(
+        joined = RowOrigins(
             np.concatenate([origins.numbers for origins in parts]),
             np.concatenate(files),
             np.concatenate([origins.lines for origins in parts]),
             list(names),
             *(np.concatenate(each) if each else None for each in drawn),  # type: ignore[arg-type]
         )
-        return replace(join_rows, mismatches=mismatches) if mismatches else join_rows
+        return replace(joined, mismatches=mismatches) if mismatches else joined
 
 
 class StreamRows(Root):

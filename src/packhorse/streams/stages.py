@@ -175,7 +175,7 @@ class StageWork:
     def _run_seeded(self, rows: StreamRows, epoch: int, draws: Ints, trace: Trace) -> StreamRows:
         """Run the stages with the global generators seeded, if the user's code may use them."""
         work = partial(self._run_stages, rows, epoch, draws, trace)
-        if not self.user_code or not trace.alone or not len(rows):
+        if not self.user_code or not trace.owns_generators or not len(rows):
             return work()
         return seeded(derive(self.seed, "globals", epoch, int(draws[0])), work)
 
@@ -200,7 +200,7 @@ class StageWork:
         self, stage: Stage, work: Callable[[], StreamRows], trace: Trace
     ) -> StreamRows:
         """Run a stage in a replay, and refuse it if it is random."""
-        rows, drew = detect_draws(work) if trace.alone else (work(), False)
+        rows, drew = detect_draws(work) if trace.owns_generators else (work(), False)
         if drew or stage.random or any(source.info.random for source in self.datasets.values()):
             raise PipelineError(
                 f"{self.about.source}: a random map runs before .take() or .skip() has chosen its "

@@ -9,6 +9,6 @@ import sys
 
 
 def run_after_fork_hooks() -> None:
-    """Have the queues and managers' proxies that this process has inherited begin anew."""
+    """Reset the queues and managers' proxies that a forked process has inherited from its parent."""
     if (tools := sys.modules.get("multiprocessing.util")) is not None:
         tools._run_after_forkers()

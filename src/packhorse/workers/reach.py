@@ -69,7 +69,10 @@ class Namespace:
 
 
 class Reach:
-    """All that a job leads to, by kind and the nearest first. Most lists pair each with its label."""
+    """The objects of the user's program that a job can read, found by following its references.
+
+    They are listed by kind, the nearest first. Most lists pair each object with a label for messages.
+    """
 
     def __init__(self, job: Any) -> None:
         self.namespaces: list[Namespace] = []

@@ -32,7 +32,7 @@ class ThreadPool(Pool):
 
     def _work(self) -> None:
         while (ticket := self._waiting.get()) is not None and not self._closed:
-            trace = self._running[ticket] = Trace(alone=False)
+            trace = self._running[ticket] = Trace(owns_generators=False)
             try:
                 ticket.result = self.job(ticket.item, trace)
             except BaseException as error:

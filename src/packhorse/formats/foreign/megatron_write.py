@@ -15,7 +15,7 @@ from packhorse.errors import DataError, StoreError
 from packhorse.messages import printable
 from packhorse.sources.base import PASS_ROWS, Source
 from packhorse.sources.column_data import ArrowColumn
-from packhorse.sources.sequences import contiguous_tokens, no_tokens, sound_lengths
+from packhorse.sources.sequences import checked_lengths, contiguous_tokens, no_tokens
 from packhorse.store.files import map_file, sync, writing
 from packhorse.store.layout import single
 from packhorse.store.lock import hidden_sibling, locked
@@ -102,7 +102,7 @@ def _documents(source: Source) -> Iterator[tuple[Ints, Array, float]]:
         if _MASK not in source.schema:
             for start in range(0, len(runs), PASS_ROWS):
                 rows = np.arange(start, min(start + PASS_ROWS, len(runs)))
-                lengths = sound_lengths(runs, rows)
+                lengths = checked_lengths(runs, rows)
                 ids = runs.values[runs.offsets[start] : runs.offsets[start + len(rows)]]
                 _check_ids(source, start, lengths, ids)
                 yield lengths, ids, (start + len(rows)) / len(runs)

@@ -75,7 +75,7 @@ def joined_line(text: bytes, rows: RowBounds, delimiter: str, width: int) -> int
 
 
 def _plain_lines(text: bytes, size: int, delimiter: int) -> int:
-    """Count the lines, or return 0 if one may be empty or have a cell that ``spelled`` would mark.
+    """Count the lines, or return 0 if one may be empty or have a number after a space, + or 0.
 
     It is faster than ``_find_row_starts``, and spares such a table the second that Numba takes to load.
     """
@@ -99,7 +99,7 @@ def _plain_lines(text: bytes, size: int, delimiter: int) -> int:
 def _find_row_starts(
     data: Array, delimiter: int, quote: int, begins: Ints, spelled: Array
 ) -> tuple[int, Any, int]:
-    """Fill ``begins`` and ``spelled``, and count the complete rows, their bytes and their lines.
+    """Find where each row begins, and count the complete rows, their bytes and their lines.
 
     The rows are -1 if text follows a closing quote. ``data`` ends with a newline, which stops every
     search but that for a closing quote.
