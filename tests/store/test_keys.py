@@ -203,13 +203,13 @@ def test_an_object_that_can_not_be_looked_into_hides_no_other_setting():
 def test_settings_are_the_same_in_every_process():
     code = """
         import argparse, logging, os, re
-        from packhorse.sources.settings import settings_of
+        from packhorse.sources.code_digest import digest_settings
         args = argparse.Namespace(words=set("abcdef"), many=set(map(str, range(2000))), pid=os.getpid())
         log, pattern = logging.getLogger(), re.compile("a")
         def function(row):
             log.debug(pattern.sub("", row))
             return row in args.words or row in args.many or row in {"x", "y", "z"}
-        print(settings_of(function))
+        print(digest_settings(function))
     """
     seeds = [os.environ | {"PYTHONHASHSEED": seed} for seed in "12"]
     assert len({output_of(python(code), env=env) for env in seeds}) == 1
