@@ -12,8 +12,10 @@ settings.load_profile("quick")
 
 # They have no examples to run, and importing their libraries takes long.
 collect_ignore = [f"src/packhorse/integrations/{name}.py" for name in ("lightning", "transformers")]
+collect_ignore.append("src/packhorse/integrations/trl")
 
 os.environ["OMP_NUM_THREADS"] = "1"  # The tests themselves run in parallel.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made.
 
 
 @pytest.fixture(autouse=True)

@@ -60,6 +60,11 @@ class LoaderAdapter:
         self.close()
 
 
+def is_ours(data: Any) -> bool:
+    """Return whether a trainer's data is a pipeline or a Loader."""
+    return isinstance(data, Loadable | Loader | LoaderAdapter)
+
+
 def pipeline_of(data: Loadable | Loader | LoaderAdapter) -> Pipeline:
     """Return the pipeline in anything that a trainer may be given."""
     data = data.loader if isinstance(data, LoaderAdapter) else data

@@ -74,10 +74,10 @@ class Evaluation(LoaderAdapter):
                 "order of the data. Leave it out to gather rows, or join scans with ph.Assembler."
             )
         filler = is_filler(batch)
-        return map_leaves(lambda tensor: _gather_tensor(tensor, self.rank, filler), values)
+        return map_leaves(lambda tensor: gather_tensor(tensor, self.rank, filler), values)
 
 
-def _gather_tensor(tensor: Any, rank: int, filler: bool) -> Any:
+def gather_tensor(tensor: Any, rank: int, filler: bool) -> Any:
     """Join one tensor's rows from all ranks, without fillers, and once for ranks that share it."""
     if tensor is None:
         return None

@@ -1,12 +1,15 @@
 """Checks that each setting of Transformers' Trainer that bears on the data is met by the pipeline."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 from packhorse.errors import PipelineError
 from packhorse.integrations.transformers_internals import has_own_sampler
 from packhorse.pipeline import Pipeline
 from packhorse.plan.buckets import Bucketer
 from packhorse.util.arrays import IGNORE
+
+Unmet: TypeAlias = dict[str, tuple[Any, str]]
+"""For each setting, whether it is set and not met, and how to have it in the pipeline."""
 
 _ONLY_PAD = (
     "default_data_collator",
@@ -65,7 +68,7 @@ def check_training_arguments(trainer: Any, pipeline: Pipeline) -> None:
     bucketed, strategy = isinstance(batcher, Bucketer), args.train_sampling_strategy
     size = batcher.size if isinstance(batcher, Bucketer) else pipeline.size
     given_size, seed = args.per_device_train_batch_size, args.data_seed
-    unmet = {
+    unmet: Unmet = {
         # The default can't be told from no argument.
         f"per_device_train_batch_size={given_size}": (
             given_size not in (size, type(args).per_device_train_batch_size),
@@ -93,6 +96,11 @@ def check_training_arguments(trainer: Any, pipeline: Pipeline) -> None:
             "give it an order with .shuffle() or .sample()",
         ),
     }
+    refuse_unmet(unmet)
+
+
+def refuse_unmet(unmet: Unmet) -> None:
+    """Refuse the first setting that the pipeline does not meet."""
     for name, (ignored, remedy) in unmet.items():
         if ignored:
             raise PipelineError(

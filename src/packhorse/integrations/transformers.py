@@ -17,6 +17,7 @@ from packhorse.integrations.accelerate import placement
 from packhorse.integrations.adapter import (
     LoaderAdapter,
     is_filler,
+    is_ours,
     pipeline_of,
     swap_attribute,
     with_facts,
@@ -158,7 +159,7 @@ class TrainerMixin(TrainerHooks):
 
     def get_train_dataloader(self) -> Any:
         data = self.train_dataset
-        if not _is_ours(data):
+        if not is_ours(data):
             return super().get_train_dataloader()
         if self._training is None or self._training.data is not data:
             accumulate = self.args.gradient_accumulation_steps
@@ -180,7 +181,7 @@ class TrainerMixin(TrainerHooks):
         return dataloader
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if not _is_ours(self.train_dataset):
+        if not is_ours(self.train_dataset):
             return super().train(resume_from_checkpoint, *args, **kwargs)
         self.get_train_dataloader()
         assert self._training is not None
@@ -239,7 +240,7 @@ class TrainerMixin(TrainerHooks):
         if self._evaluation is not None:
             # It has divided by the peers that share a batch, though it did not add up their counts.
             count = count if count is None else count * self.get_tp_size()
-        elif not _is_ours(self.train_dataset):
+        elif not is_ours(self.train_dataset):
             return count
         return count + (count == 0) if torch.is_tensor(count) else count  # 0 / 0 is NaN.
 
@@ -257,12 +258,12 @@ class TrainerMixin(TrainerHooks):
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         data = self.eval_dataset if eval_dataset is None else eval_dataset
         data = self.eval_dataset[data] if isinstance(data, str) else data
-        if not _is_ours(data):
+        if not is_ours(data):
             return super().get_eval_dataloader(eval_dataset)
         return self._evaluation_of(data)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        if not _is_ours(test_dataset):
+        if not is_ours(test_dataset):
             return super().get_test_dataloader(test_dataset)
         return self._evaluation_of(test_dataset)
 
@@ -341,10 +342,6 @@ class TrainerMixin(TrainerHooks):
 
 class Trainer(TrainerMixin, _Trainer):  # type: ignore[misc]
     """Transformers' own Trainer with the mixin."""
-
-
-def _is_ours(data: Any) -> bool:
-    return isinstance(data, Loadable | Loader | LoaderAdapter)
 
 
 def _metrics_in_order(metrics: Any, evaluation: _TrainerEvaluation, prediction: Any) -> Any:

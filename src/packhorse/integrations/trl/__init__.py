@@ -1,0 +1,18 @@
+"""TRL's trainers, with a pipeline or a Loader as their ``train_dataset`` or ``eval_dataset``.
+
+Each takes TRL's own arguments and computes TRL's own loss. ``base.py`` has what they share.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__all__ = ["DPOTrainer", "GRPOTrainer", "KTOTrainer", "RewardTrainer", "SFTTrainer"]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        # Each of TRL's trainers takes long to import.
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = name.removesuffix("Trainer").lower()
+        return getattr(importlib.import_module(f"{__name__}.{module}"), name)
