@@ -37,6 +37,7 @@ from packhorse.sources.sampling import (
     ColumnShapes,
     has_lists,
     has_text,
+    is_prompts,
     length_column,
     sound_columns,
 )
@@ -71,7 +72,7 @@ class BatchOperators(Chain):
         collate: Collate | None = None,
         labels: bool | str | None = None,
         pad_to: PadTo = None,
-        side: Side = "right",
+        side: Side | None = None,
         max_length: int | None = None,
         overflow: Overflow | None = None,
         pad_id: int | None = None,
@@ -89,6 +90,7 @@ class BatchOperators(Chain):
         ``pad_to="max_length"`` to that. ``overflow`` says what becomes of a longer row: by default
         it is truncated, but a chat is dropped. ``pad_id`` pads token ids in place of the tokenizer's
         own. ``ragged`` names columns whose lengths vary, if a sample of the rows does not show that.
+        The default side is the right, and for prompts the left.
 
         With ``dummy_image``, a rank that has no image in a step in which another has one gets a blank
         one without labels, since sharded training hangs otherwise.
@@ -101,7 +103,9 @@ class BatchOperators(Chain):
         pipeline = self._unbatched()
         size = checks.whole("size", size, most=LONGEST)
         given_overflow, overflow = overflow, _overflow_or_default(pipeline, overflow, max_length)
-        padding = _padding_rule(pad_to, side, max_length, overflow)
+        padding = _padding_rule(
+            pad_to, _side_or_default(pipeline, side, collate), max_length, overflow
+        )
         _check_dummy(pipeline, dummy_image, collate, labels)
         pad_id = _checked_pad_id(pipeline, pad_id, collate)
         probe = _make_probe(pipeline, ragged, collate, labels)
@@ -139,7 +143,7 @@ class BatchOperators(Chain):
         collate: Collate | None = None,
         labels: bool | str | None = None,
         pad_to: PadTo = None,
-        side: Side = "right",
+        side: Side | None = None,
         max_length: int | None = None,
         overflow: Overflow | None = None,
         pad_id: int | None = None,
@@ -174,7 +178,9 @@ class BatchOperators(Chain):
         window = checks.whole("window", usual if window is None else window, most=2**28)
 
         given_overflow, overflow = overflow, _overflow_or_default(pipeline, overflow, max_length)
-        padding = _padding_rule(pad_to, side, max_length, overflow)
+        padding = _padding_rule(
+            pad_to, _side_or_default(pipeline, side, collate), max_length, overflow
+        )
         _check_dummy(pipeline, dummy_image, collate, labels)
         pad_id = _checked_pad_id(pipeline, pad_id, collate)
         probe = _make_probe(pipeline, ragged, collate, labels)
@@ -223,7 +229,18 @@ def _overflow_or_default(
     pipeline: Pipeline, overflow: Overflow | None, max_length: int | None
 ) -> Overflow:
     chats = pipeline.source.info.about.chat is not None and max_length is not None
+    if chats and overflow == "truncate" and is_prompts(pipeline.source):
+        raise PipelineError(
+            "A prompt is never truncated, as the model would answer another question. Pass "
+            'overflow="drop" or "error".'
+        )
     return ("drop" if chats else "truncate") if overflow is None else overflow
+
+
+def _side_or_default(pipeline: Pipeline, side: Side | None, collate: Collate | None) -> Side:
+    if side is not None:
+        return side
+    return "left" if collate is None and is_prompts(pipeline.source) else "right"
 
 
 def _check_padded(option: str, pipeline: Pipeline, collate: Any) -> None:
@@ -307,6 +324,10 @@ def _check_dummy(pipeline: Pipeline, dummy_image: bool, collate: Any, labels: An
 def _pads_chats(pipeline: Pipeline, collate: Any, labels: Any, dummy_image: bool) -> bool:
     """Return whether the rows are chats that are padded for their own model."""
     chats = pipeline.source.info.about.chat is not None or dummy_image
+    if labels is True and is_prompts(pipeline.source):
+        raise PipelineError(
+            "A prompt has no answer to learn. Leave out labels=True, or else generation=True."
+        )
     return chats and collate is None and not isinstance(labels, str)
 
 

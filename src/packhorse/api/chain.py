@@ -15,6 +15,7 @@ from packhorse.plan.sample import Sample
 from packhorse.plan.whole_blocks import WholeBlocks
 from packhorse.sources.base import Call
 from packhorse.sources.code_names import code_outline, name_of
+from packhorse.sources.sampling import is_prompts
 from packhorse.util import checks
 
 LONGEST = 2**31 - 1
@@ -84,6 +85,11 @@ class Chain(Loadable):
     ) -> None:
         """Refuse an operator that stands after a later stage, and show the sequence that works."""
         pipeline = self._pipeline
+        if call.startswith(("pack(", "windows(")) and is_prompts(pipeline.source):
+            raise PipelineError(
+                f"A model answers each prompt at the end of its own row, so .{call} can't follow "
+                "generation=True. Use .batch(size) or .bucket(size)."
+            )
         later = [] if after_windows or pipeline.windows is None else ["windows(length)"]
         later += ["sample(...)"] * (isinstance(pipeline.order, Sample) and not after_sample)
         later += ["pack(length)"] * pipeline.packed + ["batch(size)"] * (pipeline.size is not None)

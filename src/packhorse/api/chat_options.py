@@ -18,6 +18,7 @@ def encoder_of(
     model: Any,
     *,
     learn: Learn = "assistant",
+    generation: bool = False,
     fields: Mapping[str, str | None] | None = None,
     roles: Mapping[str, str] | None = None,
     system: str | None = None,
@@ -46,6 +47,11 @@ def encoder_of(
             "with them, and pass it in place of its name."
         )
     checks.one_of("learn", learn, ("assistant", "last", "all"))
+    checks.one_of("generation", generation, (False, True))
+    if generation and learn != "assistant":
+        raise PipelineError(
+            "generation=True makes prompts, which have no labels. Leave out learn=."
+        )
     checks.one_of("on_error", on_error, ("raise", "skip"))
     checks.one_of("nulls", nulls or "keep", ("drop", "keep"))
     for name, value in {
@@ -74,6 +80,7 @@ def encoder_of(
         bool(parse_arguments),
         drop_weights=bool(drop_weights),
         nulls=nulls,
+        generation=bool(generation),
     )
     options = ChatOptions(
         everything=learn == "all",

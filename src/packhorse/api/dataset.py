@@ -151,6 +151,9 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
         to ``image_size`` and takes ``image_tokens`` of ``image_token``. ``on_error="skip"`` leaves out
         and counts the rows that have a fault. With ``drop_weights``, any weight above 0 counts as 1.
         ``nulls`` is "drop" or "keep", for those in a table's tools and arguments.
+
+        With ``generation``, the rows are prompts for a model to answer. They have no ``labels``, keep
+        their messages in ``prompt`` and any answers in their own columns, and are padded on the left.
         """
         from packhorse.chat.stored import store_chats
 

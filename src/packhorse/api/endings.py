@@ -16,6 +16,7 @@ from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import Packer
 from packhorse.sources.documents import check_documents
 from packhorse.sources.loss_masks import has_masks
+from packhorse.sources.sampling import is_prompts
 from packhorse.sources.schema import CHOSEN, DOCUMENT_COLUMNS, IMAGES, SAMPLE_COLUMNS
 from packhorse.store.metadata import Vision
 from packhorse.util.arrays import TOKENS
@@ -82,7 +83,7 @@ def pad_chats(
 ) -> Pipeline:
     """Return the pipeline that pads each chat in a row of its own."""
     vision = vision_of(pipeline, dummy_image)
-    limits = SampleLimits(padding.limit, None, overflow, False)
+    limits = SampleLimits(padding.limit, None, overflow, False, prompts=is_prompts(pipeline.source))
     collator = ChatCollator(
         padding=padding,
         probe=probe,

@@ -143,6 +143,12 @@ def _merge_metadata(flows: Mapping[str, Flow]) -> DatasetMetadata:
             "into different tokens. Tokenize them all by the model's name, or with one object."
         )
     chats = [about.chat for about in abouts.values() if about.chat is not None]
+    prompts = [name for name, about in abouts.items() if about.chat and about.chat.generation]
+    if 0 < len(prompts) < len(abouts):
+        raise PipelineError(
+            f"Prompts for generation can be mixed only with others, and just {listing(prompts)} are "
+            "such. Pass generation=True to the .chat() of every source, or give each its own Loader."
+        )
     if len(with_vision := {chat for chat in chats if chat.vision is not None}) > 1:
         raise PipelineError(
             "The sources' images must be for one processor, with the same settings."

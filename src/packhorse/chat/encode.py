@@ -17,7 +17,7 @@ from packhorse.chat.contents import (
     converted,
     with_short_digits,
 )
-from packhorse.chat.fields import FieldColumns, consumed_columns, overrules
+from packhorse.chat.fields import PROMPT, FieldColumns, consumed_columns, overrules
 from packhorse.chat.images import image_expander_for
 from packhorse.chat.records import Conversation, RecordReader
 from packhorse.chat.spans import Span, SpanFinder
@@ -30,7 +30,7 @@ from packhorse.formats.registry import FORMATS
 from packhorse.media.decoder import folders_of, path_in
 from packhorse.messages import count, listing
 from packhorse.sources.base import Source
-from packhorse.sources.columns import Columns, UntypedNumbers, rows_of
+from packhorse.sources.columns import Columns, NonNumericValues, UntypedNumbers, rows_of
 from packhorse.sources.schema import CHOSEN, IMAGES, LABELS, SPANS
 from packhorse.store import revisions
 from packhorse.store.metadata import Chat, DatasetMetadata, Vocabulary
@@ -132,7 +132,7 @@ class ChatEncoder:
         self._template = template = ChatTemplate(
             model, options.template, options.template_options, self._tokens.specials, inline
         )
-        self._finder = SpanFinder(template, options.everything)
+        self._finder = SpanFinder(template, options.everything, reader.generation)
         # A processor adds what its tokenizer would, unless the template has begun with that.
         bare, framed = (tokenizer("a", add_special_tokens=add)[TOKENS] for add in (False, True))
         added = model is not tokenizer and framed[:1] != bare[:1]
@@ -173,7 +173,7 @@ class ChatEncoder:
 
     def about(self, about: DatasetMetadata) -> DatasetMetadata:
         """Return the metadata that rows have once they are encoded."""
-        chat = Chat(None if self.expander is None else self.expander.vision)
+        chat = Chat(None if self.expander is None else self.expander.vision, self.reader.generation)
         return about.changed(vocabulary=self._vocabulary, chat=chat, images=False)
 
     def _folders(self, source: Source, rows: Ints) -> list[str]:
@@ -198,7 +198,9 @@ class ChatEncoder:
         if TOKENS in columns and source.info.about.chat is not None:
             raise DataError("The chats are tokenized already. Keep one .chat(model).")
         fields, counts = self.reader.columns(list(columns)), Counter[str]()
-        for name in consumed_columns(fields):
+        generation = self.reader.generation
+        consumed = consumed_columns(fields, generation)
+        for name in consumed:
             source.info.about.check_as_written(name)
         read = {
             name: with_short_digits(columns[name]) for names in fields.values() for name in names
@@ -219,7 +221,8 @@ class ChatEncoder:
         # JSON keeps an absent key apart from a null one, and a table does not.
         first_file = next(iter(source.provenance.file_names), "")
         as_written = bool(_JSON.search(os.path.basename(first_file)))
-        cells = self._text_cells(fields, first_file)
+        cells = self._text_cells(fields, consumed, first_file)
+        prompts: list[Any] = [None] * len(rows)
         rendered, relabelled = [], set()
         records = rows_of(read)
         conversations = self._conversations(records, fields, as_written, cells, counts, fail)
@@ -227,17 +230,22 @@ class ChatEncoder:
             try:
                 if chat.messages:
                     rendered.append(self._render_chat(row, chat, text, folders[row], root))
+                prompts[row] = chat.given
                 revised |= chat.revised
                 relabelled |= {row} if chat.relabelled else set()
             except Fault as fault:
                 fail(row, fault)
-        empty = {each.row for each in rendered if not each.learned}
+        empty = {each.row for each in rendered if not (each.learned or generation)}
         rendered = [each for each in rendered if each.row not in failed and each.row not in empty]
         counts["skipped_rows"] = len(failed)
         kept = np.unique(np.array([each.row for each in rendered], np.int64))
         counts["nothing_to_learn"] = len(rows) - len(failed) - len(kept)
-        encoded = self._tokenize(rendered, len(rows), "chosen" in fields and "rejected" in fields)
-        gone = consumed_columns(fields) | encoded.keys()
+        pairs = "chosen" in fields and "rejected" in fields and not generation
+        encoded = self._tokenize(rendered, len(rows), pairs)
+        if generation:
+            del encoded[LABELS]
+            encoded[PROMPT] = NonNumericValues(prompts)
+        gone = consumed | encoded.keys()
         others = {name: column for name, column in columns.items() if name not in gone}
         changes = Counter(
             {
@@ -248,18 +256,22 @@ class ChatEncoder:
         )
         return EncodedChats(encoded | others, kept, +counts, list(failed.values()), +changes)
 
-    def _text_cells(self, fields: FieldColumns, file: str) -> list[str]:
+    def _text_cells(self, fields: FieldColumns, consumed: set[str], file: str) -> list[str]:
         """Return the columns that must be text, if the file is a table whose types are guessed."""
         if "." not in file or format_of(file) not in _TABLES:
             return []
         cells = [name for kind in _TEXTS for name in fields.get(kind, ())]
-        if "messages" in fields and not self.reader.fields.get("completion"):
-            return [name for name in cells if name in consumed_columns(fields)]
+        if self.reader.generation or (
+            "messages" in fields and not self.reader.fields.get("completion")
+        ):
+            return [name for name in cells if name in consumed]
         return cells
 
     def _fit_to_template(self, chat: Conversation, counts: Counter[str]) -> Conversation:
         """Bring a chat to the form that the template takes, and escape special tokens in its texts."""
         tokens, template = self._tokens, self._template
+        if self.reader.generation:
+            chat.given = list(map(dict, chat.messages))
         if chat.variables:
             chat.variables = template.used_variables(chat.variables, bool(chat.images))
             chat.revised |= bool(chat.variables)
@@ -299,7 +311,9 @@ class ChatEncoder:
                     fail(row, fault)
             plain = [chat.messages for _, chat in found if _is_plain(chat)]
             try:
-                texts = iter(self._template.render_many(plain, None) if plain else ())
+                texts = iter(
+                    self._template.render_many(plain, None, self.reader.generation) if plain else ()
+                )
             except Fault:  # It is raised again when that conversation is rendered alone.
                 texts = iter(())
             for row, chat in found:
@@ -317,7 +331,9 @@ class ChatEncoder:
                 "image_tokens=."
             )
         if text is None:
-            text = self._template.render(chat.messages, chat.tools, **chat.variables)
+            text = self._template.render(
+                chat.messages, chat.tools, self.reader.generation, **chat.variables
+            )
         if closing := self._finder.closing(chat, text):
             text, chat.revised = text + closing, True
         learned, holes = self._finder.spans(chat, text)

@@ -43,18 +43,23 @@ OPTIONAL = {"system", "tools", "functions", "images", "input", "template_options
 OPTIONAL |= {*VARIABLES, *CHECKED}
 """Fields that one part of the data may have, and another may lack."""
 _PAIR = {"chosen", "rejected"}
+PROMPT = "prompt"
+"""The column in which a row for generation has its messages."""
 
 
-def find_columns(fields: FieldNames, names: list[str]) -> FieldColumns:
+def find_columns(fields: FieldNames, names: list[str], generation: bool) -> FieldColumns:
     """Return the columns that ``fields`` names, and those with usual names that do not rival them."""
     found, rivals = _candidates(fields, names), _rivals(fields)
     found = {field: columns for field, columns in found.items() if field not in rivals}
     if "input" in found and not found.keys() & {"prompt", "messages"}:
         found["prompt"] = found.pop("input")
+    if generation:
+        return _prompt_columns(found, names)
     if not any(form <= found.keys() for form in ({"messages"}, {"prompt", "completion"}, _PAIR)):
+        prompts = " For prompts that have no answers, pass generation=True." * ("prompt" in found)
         raise DataError(
             f"The columns are {listing(names)}, which is no known form of chat. Name them, as in "
-            'fields={"prompt": "q", "completion": "a"} or fields={"messages": "dialog"}.'
+            'fields={"prompt": "q", "completion": "a"} or fields={"messages": "dialog"}.' + prompts
         )
     if any(map(fields.get, _PAIR)) and not found.keys() >= _PAIR:
         raise DataError(
@@ -62,6 +67,23 @@ def find_columns(fields: FieldNames, names: list[str]) -> FieldColumns:
             'one alone, as in fields={"completion": "chosen"}.'
         )
     return found
+
+
+def _prompt_columns(found: FieldColumns, names: list[str]) -> FieldColumns:
+    """Return the columns that prompts are made from. An answer and its label are ordinary ones."""
+    if not (found.keys() & {"messages", "prompt"} or found.keys() >= _PAIR):
+        raise DataError(
+            f"The columns are {listing(names)}, and none is known to hold a prompt. Name it, as in "
+            'fields={"prompt": "q"} or fields={"messages": "dialog"}.'
+        )
+    replaced = PROMPT in names and PROMPT not in found.get("prompt", []) + found.get("messages", [])
+    if replaced or "labels" in names:
+        name, meaning = (PROMPT, "its messages") if replaced else ("labels", "what a model learns")
+        raise DataError(
+            f"In a row for generation, {show(name)} means {meaning}, and the data has such a column "
+            f'of its own. Use .rename_columns({{{show(name)}: "given_{name}"}}) before .chat().'
+        )
+    return {field: each for field, each in found.items() if field not in ("completion", "label")}
 
 
 def _rivals(fields: FieldNames) -> set[str]:
@@ -119,12 +141,15 @@ def check_spelling(named: str, others: tuple[str, ...]) -> None:
         )
 
 
-def consumed_columns(found: FieldColumns) -> set[str]:
+def consumed_columns(found: FieldColumns, generation: bool) -> set[str]:
     """Return the columns that the tokens replace.
 
-    A column of answers stays beside one of messages, as it may say more.
+    A column of answers stays beside one of messages, as it may say more. For ``generation``, so does
+    every column that may hold an answer.
     """
     kept = {*CHECKED, *VARIABLES, "functions"}
+    if generation:
+        kept |= {"messages", *_PAIR}
     if "messages" in found:
         kept |= {"prompt", "input", "completion"}
     return {name for field, names in found.items() if field not in kept for name in names}

@@ -61,6 +61,8 @@ class Conversation:
     excluded: dict[int, dict[str, flags.TextParts] | None] = field(default_factory=dict)
     revised: bool = False
     relabelled: bool = False
+    given: Any = None
+    """For generation, the prompt as it was before it was fitted to the template."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ class RecordReader:
     everything: bool = False
     drop_weights: bool = False
     nulls: str | None = None
+    generation: bool = False
 
     def __post_init__(self) -> None:
         known = [*NAMES, *_TURN_KEYS, "weight"]
@@ -89,7 +92,11 @@ class RecordReader:
     @property
     def key(self) -> dict[str, Any]:
         """The options under the names that cache keys and loader states store."""
-        only_if_set = {"drop_weights": self.drop_weights, "nulls": self.nulls}
+        only_if_set = {
+            "drop_weights": self.drop_weights,
+            "nulls": self.nulls,
+            "generation": self.generation,
+        }
         return {
             "fields": self.fields,
             "roles": self.roles,
@@ -107,7 +114,7 @@ class RecordReader:
 
     def columns(self, names: list[str]) -> FieldColumns:
         """Return the columns of each field that the data has."""
-        return find_columns(self.fields, names)
+        return find_columns(self.fields, names, self.generation)
 
     def read(
         self, row: Mapping[str, Any], columns: FieldColumns, as_written: bool
@@ -130,6 +137,7 @@ class RecordReader:
                 rivals |= {kind: filled} if len(filled) > 1 else {}
         prompt = self._prompt(record)
         answered = "messages" in record and bool(prompt) and prompt[-1]["role"] == "assistant"
+        answered |= self.generation and "messages" in record
         named = self.fields.get("completion") and not self.fields.get("messages")
         if replaced := bool(answered and named and "completion" in record and not pair):
             prompt, answered = prompt[:-1], False
@@ -139,7 +147,9 @@ class RecordReader:
                     f"columns {listing(names)} could each be the {kind}. Choose, as in "
                     f'fields={{"{kind}": {show(names[0])}}}.'
                 )
-        if pair:
+        if self.generation:
+            chats = [self._open_conversation(record, prompt, columns)]
+        elif pair:
             sides = self._pair_sides(record, prompt)
             shared = [*map(_same, *sides), False].index(False)
             chats = [self._conversation(s, min(shared, len(s) - 1), record, columns) for s in sides]
@@ -158,6 +168,19 @@ class RecordReader:
             if not counts:
                 chat.messages = []
         return chats
+
+    def _open_conversation(
+        self, record: dict[str, Any], turns: list[Message], columns: FieldColumns
+    ) -> Conversation:
+        """Make the conversation that a model is to answer, without any answer that the record has."""
+        if record.keys() >= {"chosen", "rejected"}:
+            sides = self._pair_sides(record, turns)
+            turns = sides[0][: [*map(_same, *sides), False].index(False)]
+        while turns and turns[-1]["role"] == "assistant":
+            turns = turns[:-1]
+        if all(turn["role"] in _PROMPTS for turn in turns):
+            raise Fault("it has no question for the model to answer. Mend it.")
+        return self._conversation(turns, len(turns), record, columns)
 
     def _allows(self, kind: str, name: str, row: Mapping[str, Any], pair: bool) -> bool:
         """Return whether a column that is no part of the conversation lets the record be learned."""

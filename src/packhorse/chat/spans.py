@@ -48,8 +48,8 @@ class SpanFinder:
     It remembers how turns begin, which costs a rendering to learn.
     """
 
-    def __init__(self, template: ChatTemplate, everything: bool) -> None:
-        self._template, self._everything = template, everything
+    def __init__(self, template: ChatTemplate, everything: bool, generation: bool) -> None:
+        self._template, self._everything, self._generation = template, everything, generation
         self._headers: dict[Any, str] = {}
 
     def _render(self, chat: Conversation, messages: list[Message], prompt: bool = False) -> str:
@@ -192,13 +192,15 @@ class SpanFinder:
 
     def _without_tools(self, chat: Conversation) -> str | None:
         try:
-            return self._template.render(chat.messages, None, **chat.variables)
+            return self._template.render(chat.messages, None, self._generation, **chat.variables)
         except Fault:
             return None
 
     def _locate_by_marks(self, chat: Conversation, text: str, pieces: list[_MessageText]) -> None:
         """Find texts that a search can't, by rendering the chat again with a mark after each."""
-        parts = _MARK.split(self._render(chat, _with_marks(chat.messages, pieces)))
+        parts = _MARK.split(
+            self._render(chat, _with_marks(chat.messages, pieces), self._generation)
+        )
         plain = "".join(parts[::2])
         if plain != text and plain + self.closing(chat, plain) != text:
             raise self._fault("changes the texts in a way that can't be followed")

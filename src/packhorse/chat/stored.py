@@ -90,6 +90,8 @@ def store_chats(source: Source, runs: RowRuns, encoder: ChatEncoder) -> Source:
         made = _Learnable(made, np.concatenate(kept))
     if not len(made):
         advice = '. Check that they have answers, or pass learn="all".'
+        if encoder.reader.generation:
+            advice = ". Check their weights."
         if failed := counts["skipped_rows"]:
             advice = f", and {failed:,} have faults. Leave out on_error= to see the first."
         total = count(len(source), "chat")
@@ -149,7 +151,9 @@ def chat_parts(
         images: Any = encoded.columns.pop(IMAGES) if encoder.takes_images else None
         table = table_of(encoded.columns, source.provenance.origins(rows))
         if images is not None:
-            table = table.add_column(2, IMAGES, pa.array(images, _IMAGES))
+            table = table.add_column(
+                2 - encoder.reader.generation, IMAGES, pa.array(images, _IMAGES)
+            )
         part = part_of(table, rows, len(source))
         notes = tuple(f"Skipped: {cause}" for cause in encoded.skipped[:3])
         yield Part(part.table, part.next, part.share, encoded.counts + encoded.revisions, notes)

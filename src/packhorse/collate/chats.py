@@ -1,4 +1,4 @@
-"""Chats as padded batches, with their labels and their images."""
+"""Chats and prompts as padded batches, with their labels and their images."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from packhorse.collate.base import Collated
+from packhorse.collate.fillers import empty_batch
 from packhorse.collate.limits import SampleLimits, count_sample_targets
 from packhorse.collate.padding import PaddingRule, pad_ragged, positions_of
 from packhorse.collate.segments import SegmentCollator, Segments, gather
@@ -61,7 +62,12 @@ class ChatCollator(SegmentCollator):
         return batch
 
     def filler(self, source: Source, visit: Visit) -> Collated:
-        return self._lay_out(Segments.unlearned(0, 0, []), visit)
+        filler = self._lay_out(Segments.unlearned(0, 0, []), visit)
+        if self.limits.prompts:  # A loop reads the other columns too, so they are there, and empty.
+            real = self(source, Plan(visit.draws, visit.draws), visit).values
+            others = {n: real[n] for n in real if n.removesuffix("_mask") in source.schema}
+            filler.values = empty_batch(others) | filler.values
+        return filler
 
     def _lay_out(self, segments: Segments, visit: Visit) -> Collated:
         tokens = len(segments.per_token[TOKENS].values)
@@ -81,6 +87,9 @@ class ChatCollator(SegmentCollator):
         if self.padding.left and (self.vision is None or self.vision.family != QWEN):
             values["position_ids"] = positions_of(real)
         self._finish(values, segments.images)
+        if self.limits.prompts:  # ``generate`` takes the positions from the mask.
+            for name in (LABELS, "position_ids", "num_items_in_batch"):
+                values.pop(name, None)
         return Collated(values, lengths, tokens, padded.size, dummy_image=added)
 
     def tokens(self, source: Source, plan: Plan) -> Ints | None:
@@ -89,7 +98,7 @@ class ChatCollator(SegmentCollator):
         return sequences_of(source).lengths(plan.rows) if has_lengths(source) else None
 
     def targets(self, source: Source, plan: Plan) -> Ints | None:
-        if (tokens := self.tokens(source, plan)) is None:
+        if self.limits.prompts or (tokens := self.tokens(source, plan)) is None:
             return None
         return count_sample_targets(source, plan.rows, np.zeros_like(tokens), tokens)
 

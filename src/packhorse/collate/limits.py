@@ -69,6 +69,8 @@ class SampleLimits:
     """The sources of a mixture that have rules of their own, each with its rule."""
     chats: tuple[str, ...] = ()
     """The sources of a mixture that are chats."""
+    prompts: bool = False
+    """Whether the samples are prompts for generation, which have no labels and are never cut."""
     _warned: list[bool] = field(default_factory=list, compare=False)
 
     def describe(self) -> dict[str, Any]:
@@ -113,9 +115,10 @@ class SampleLimits:
             found = f"at most {limit:,} tokens, found {lengths[at]:,}"
             if lengths[at] <= limit:
                 found = f"at most {count(most, 'image')}, found {images[at]:,}"
+            rules = '"drop"' if self.prompts else '"drop" or "truncate"'
             raise DataError(
                 f"{source.provenance.place(int(rows[at]))}: a sample may have {found}. Raise the "
-                'limit, or pass overflow="drop" or "truncate".'
+                f"limit, or pass overflow={rules}."
             )
         if plain and rule in (None, "split") and self.packed:
             return kept, lengths, images
@@ -144,9 +147,10 @@ class SampleLimits:
         if dropped and not self._warned:
             self._warned.append(True)
             images = "" if self.images is None else f" or {count(self.images, 'image')}"
+            rules = '"drop"' if self.prompts else '"truncate" or "drop"'
             warn(
                 f"Samples with more than {count(self.tokens or 0, 'token')}{images} are dropped: "
-                f'{dropped:,} {among}. Raise the limit, or pass overflow="truncate" or "drop".'
+                f"{dropped:,} {among}. Raise the limit, or pass overflow={rules}."
             )
 
 

@@ -101,6 +101,12 @@ def is_samples(source: Source) -> bool:
     )
 
 
+def is_prompts(source: Source) -> bool:
+    """Return whether the rows are prompts for generation, to which no map has added what is learned."""
+    chat = source.info.about.chat
+    return chat is not None and chat.generation and not {LABELS, *MASKS} & {*source.schema.names}
+
+
 def has_lists(source: Source, name: str) -> bool:
     """Return whether a column begins with a list or an array."""
     return not _is_scalar(source, name) and _begins_with_list(_first_row(source, [name])[name])

@@ -68,11 +68,14 @@ class Chat(msgspec.Struct, frozen=True, omit_defaults=True):
     """The mark of a dataset whose rows are chats, with how their model takes images if it does."""
 
     vision: Vision | None = None
+    generation: bool = False
+    """Whether the rows are prompts, which a model is to answer."""
 
     @property
     def key(self) -> str:
         """The settings as text for cache keys. It is stored format."""
-        return f"Chat(vision={None if self.vision is None else self.vision.key})"
+        prompts = ", generation=True" * self.generation
+        return f"Chat(vision={None if self.vision is None else self.vision.key}{prompts})"
 
 
 class DatasetMetadata(msgspec.Struct, frozen=True, omit_defaults=True):
