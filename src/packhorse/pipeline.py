@@ -11,8 +11,10 @@ import numpy as np
 from packhorse.collate.base import Collated, Collator
 from packhorse.collate.limits import SampleLimits
 from packhorse.collate.rows import SingleRowCollator
+from packhorse.errors import PipelineError
 from packhorse.plan.batchers import Batcher, Packer
 from packhorse.plan.blocks import BlockShuffle
+from packhorse.plan.buckets import Bucketer
 from packhorse.plan.epoch import Epoch
 from packhorse.plan.keys import derive
 from packhorse.plan.laned import BlockRuns, LanedEpoch
@@ -22,6 +24,7 @@ from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source
 from packhorse.sources.block_source import is_redrawn
 from packhorse.sources.randomness import seeded
+from packhorse.sources.read_once import ReadOnce
 from packhorse.sources.sequences import sequences_of
 from packhorse.sources.visit import Trace, Visit
 from packhorse.sources.windows import WindowShape
@@ -58,11 +61,21 @@ class Pipeline:
     """The number of lanes, which the Loader sets."""
     limits: SampleLimits | None = None
     """The budgets of rows that have labels or images."""
+    copies: int = 1
+    """How many times each row comes, by ``repeat_each``."""
+    unit_copies: int = 1
+    """How many of those copies make one unit, so that a batch has ``size * unit_copies`` rows."""
 
     @property
     def packed(self) -> bool:
         """Whether the units are packs."""
         return isinstance(self.batcher, Packer)
+
+    @property
+    def rows_in_batch(self) -> int | None:
+        """How many rows or packs a full batch has, or None if that is not fixed."""
+        units = self.batcher.size if isinstance(self.batcher, Bucketer) else self.size
+        return units and units * self.unit_copies
 
     @property
     def pad_id(self) -> int:
@@ -95,6 +108,17 @@ class Pipeline:
             size=(self.size or 1) if several else 1,
             levelled=several and blocks.opener is not None and not self.drop_last,
         )
+
+    def check_copies(self, batches: int = 1) -> None:
+        """Refuse copies of rows that an optimiser step of so many batches can't keep together."""
+        if self.copies > 1 and self.size is None:
+            raise PipelineError(f"The copies come in batches. Follow with .batch({self.copies}).")
+        if batches % (needed := self.copies // self.unit_copies):
+            raise PipelineError(
+                f"The {self.copies:,} copies of a row fill {needed:,} batches, and an optimiser step "
+                f"has {batches:,} over all ranks. Make the ranks times accumulate= a multiple of "
+                f"{needed:,}, or use .batch({self.copies})."
+            )
 
     def epoch(self, number: int) -> Epoch:
         """Return the units of one epoch, which are planned a window at a time."""
@@ -147,11 +171,17 @@ class Pipeline:
             visit = Visit(seed, epoch, plan.draws, trace)
             if not self.batch_code:
                 return self.collator(self.source, plan, visit)
-            work = partial(self.collator, self.source, plan, visit)
+            work = partial(self._collate, plan, visit)
         else:
             visit = Visit(seed, epoch, np.array([model]), trace)
             work = partial(self.collator.filler, self.source, visit)
         return self.repeatably(work, visit)
+
+    def _collate(self, plan: Plan, visit: Visit) -> Collated:
+        source = self.source
+        if source.info.user_code and (self.copies > 1 or self.collator.kept):
+            source = ReadOnce(source, plan.rows, visit)
+        return self.collator(source, plan, visit)
 
     def repeatably(self, work: Callable[[], T], visit: Visit) -> T:
         """Do the work of one visit with the global generators seeded by it, if it may use them."""
@@ -172,6 +202,7 @@ class Pipeline:
             **({} if self.windows is None else self.windows.describe()),
             **self.ordering.describe(),
             **self.batcher.describe(),
+            **({} if self.copies == 1 else {"copies": self.copies}),
             **({} if self.limits is None else self.limits.describe()),
             **({} if self.costs is None else {"lengths": digest_bytes(self.costs)[:16]}),
         }

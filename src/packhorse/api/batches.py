@@ -64,6 +64,20 @@ _FAR_LONGER = 8
 class BatchOperators(Chain):
     """The operators that end a pipeline by grouping its rows, windows or packs into batches."""
 
+    def repeat_each(self, n: int) -> Self:
+        """Give each row ``n`` times in a run, as GRPO needs of its prompts. Follow it with ``batch``.
+
+        The copies are alike, even after a random map. They are in one batch if ``n`` divides its size.
+        If its size divides ``n``, they are in one optimiser step, rank after rank.
+
+        >>> import packhorse as ph
+        >>> batches = ph.from_dict({"x": [1, 2, 3]}).repeat_each(2).batch(4)
+        >>> [batch["x"].tolist() for batch in ph.Loader(batches, tensors="numpy")]
+        [[1, 1, 2, 2], [3, 3]]
+        """
+        self._check_place("repeat_each(n)")
+        return self._with(copies=checks.whole("n", n, most=2**20))
+
     def batch(
         self,
         size: int,
@@ -79,6 +93,7 @@ class BatchOperators(Chain):
         ragged: str | Iterable[str] = (),
         dummy_image: bool = False,
         whole_scans: bool = False,
+        unique: str | Iterable[str] | None = None,
         model: Any = None,
     ) -> Self:
         """Group rows, windows or packs into batches of ``size`` for each rank.
@@ -94,6 +109,9 @@ class BatchOperators(Chain):
 
         With ``dummy_image``, a rank that has no image in a step in which another has one gets a blank
         one without labels, since sharded training hangs otherwise.
+
+        With ``unique``, no two rows of a batch share a value in that column, or in any of several, as
+        contrastive training needs. A row waits for a later batch, so some batches may be short.
 
         For evaluating slices or patches, ``whole_scans`` gives all of a scan's rows to one rank.
 
@@ -129,6 +147,9 @@ class BatchOperators(Chain):
         opener = pipeline.source.blocks.opener
         if opener is not None and size > 1 and not pipeline.batch_code:
             opener.check_one_shape(np.unique(blocks_under(pipeline.source, opener)))
+        pipeline = endings.with_copies(pipeline)
+        if unique is not None:
+            pipeline = endings.with_unique_keys(pipeline, tuple(checks.names("unique", unique)))
         return type(self)(_whole_scans(pipeline, size) if whole_scans else pipeline)
 
     def bucket(
@@ -164,6 +185,8 @@ class BatchOperators(Chain):
         pipeline = self._unbatched()
         if pipeline.packed or pipeline.windows is not None:
             raise PipelineError("Packs and windows have one length already. Use .batch(size).")
+        if pipeline.copies > 1:
+            raise PipelineError("The copies of .repeat_each() can't be sorted. Use .batch(size).")
         if size is None and max_tokens is None:
             raise PipelineError("Pass a size or max_tokens=, as in .bucket(32).")
         size = None if size is None else checks.whole("size", size, most=LONGEST)
@@ -333,7 +356,11 @@ def _pads_chats(pipeline: Pipeline, collate: Any, labels: Any, dummy_image: bool
 
 def _whole_scans(pipeline: Pipeline, size: int) -> Pipeline:
     """Return the pipeline that gives all the rows of a scan to one rank."""
-    if pipeline.source.blocks.opener is None or pipeline.batcher != Batcher():
+    if (
+        pipeline.source.blocks.opener is None
+        or pipeline.batcher != Batcher()
+        or pipeline.copies > 1
+    ):
         raise PipelineError(
             "whole_scans= is for the rows of .slices() and .patches(). Leave it out."
         )

@@ -7,9 +7,10 @@ from packhorse.errors import PipelineError
 from packhorse.fitted.classes import Classes
 from packhorse.fitted.standardizer import Standardizer
 from packhorse.loader.view import Loadable
-from packhorse.messages import show
+from packhorse.messages import listing, show
 from packhorse.plan.batchers import Packer
 from packhorse.plan.buckets import Bucketer
+from packhorse.plan.groups import UniqueBatcher
 from packhorse.plan.order import Shuffle
 from packhorse.plan.sample import Sample
 from packhorse.plan.whole_blocks import WholeBlocks
@@ -65,13 +66,17 @@ class Chain(Loadable):
             facts.append(f"{verb} with seed {pipeline.order.seed}")
         if isinstance(pipeline.batcher, Packer):
             facts.append(f"packed into {pipeline.batcher.length:,} tokens")
-        if isinstance(pipeline.batcher, Bucketer):
-            size, cells = pipeline.batcher.size, pipeline.batcher.max_tokens
+        facts += [f"each row {pipeline.copies:,} times"] * (pipeline.copies > 1)
+        if isinstance(pipeline.batcher, UniqueBatcher):
+            columns = listing(pipeline.batcher.columns)
+            facts.append(f"in batches of {pipeline.rows_in_batch:,}, with {columns} unique")
+        elif isinstance(pipeline.batcher, Bucketer):
+            size, cells = pipeline.rows_in_batch, pipeline.batcher.max_tokens
             facts.append(f"in buckets of {size:,}" if size else f"in buckets of {cells:,} tokens")
         elif isinstance(pipeline.batcher, WholeBlocks):
             facts.append(f"in batches of {pipeline.batcher.size:,}, by whole scans")
         elif pipeline.size is not None:
-            facts.append(f"in batches of {pipeline.size:,}")
+            facts.append(f"in batches of {pipeline.rows_in_batch:,}")
         return facts
 
     def _check_unshuffled(self) -> None:
@@ -92,11 +97,12 @@ class Chain(Loadable):
             )
         later = [] if after_windows or pipeline.windows is None else ["windows(length)"]
         later += ["sample(...)"] * (isinstance(pipeline.order, Sample) and not after_sample)
+        later += ["repeat_each(n)"] * (pipeline.copies > 1)
         later += ["pack(length)"] * pipeline.packed + ["batch(size)"] * (pipeline.size is not None)
         if not later:
             return
         name, first = call.partition("(")[0], later[0].partition("(")[0]
-        if {name, first} <= {"windows", "pack"}:
+        if {name, first} <= {"windows", "pack", "repeat_each"}:
             raise PipelineError(
                 f".{name}() can't follow .{first}(): a pipeline has one shape. Keep one of them."
             )

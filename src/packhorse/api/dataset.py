@@ -256,6 +256,7 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
         max_images: int | None = None,
         images: Iterable[int] | None = None,
         dummy_image: bool = False,
+        keep: str | Iterable[str] = (),
     ) -> Self:
         """Fill rows of ``length`` tokens with documents or chats that can't attend to each other.
 
@@ -264,6 +265,9 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
         single row, with no padding. ``max_images`` is a second budget for each pack; see
         ``ph.pack_lengths`` for the methods, and ``batch`` for ``dummy_image``. Rows that your own code
         makes are measured first, unless you give their ``lengths``, and their numbers of ``images``.
+
+        ``keep`` names columns for the packs to carry. One with a value for each token is laid out as
+        the tokens are. One with a value for each row gets an entry for each number in ``seq_idx``.
 
         >>> import packhorse as ph
         >>> ph.from_tokens([[1, 2], [3, 4, 5]]).pack(6)[0]["position_ids"]
@@ -275,9 +279,11 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
         if is_samples(source) or max_images is not None or images is not None or dummy_image:
             source = row_passes.with_lengths_and_images(source, lengths, images)
             pipeline = replace(self._pipeline, source=source)
-            return type(self)(endings.pack_samples(pipeline, packer, overflow, layout, dummy_image))
+            return type(self)(
+                endings.pack_samples(pipeline, packer, overflow, layout, dummy_image, keep)
+            )
         pipeline = replace(self._pipeline, source=row_passes.with_lengths(source, lengths))
-        return type(self)(endings.pack_documents(pipeline, packer, layout))
+        return type(self)(endings.pack_documents(pipeline, packer, layout, keep))
 
     def _contents(self) -> object:
         source = self._pipeline.source

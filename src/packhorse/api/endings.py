@@ -1,38 +1,59 @@
-"""The ends of pipelines that Datasets and streams share: packs, and padded chats.
+"""The ends of pipelines that Datasets and streams share: packs, padded chats, and groups of rows.
 
 A Dataset's rows are checked here, before the first step. A stream's are checked as they come.
 """
 
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from packhorse.collate.chats import ChatCollator
+from packhorse.collate.kept import kept_columns
 from packhorse.collate.limits import SampleLimits, check_rule
-from packhorse.collate.packs import PackCollator
+from packhorse.collate.packs import BOUNDS, PACK_COLUMNS, PackCollator
 from packhorse.collate.padding import PaddingRule
 from packhorse.collate.shapes import ShapeProbe
 from packhorse.collate.vision import LLAVA, OWN, QWEN
 from packhorse.errors import PipelineError
+from packhorse.messages import count, show
+from packhorse.passes.column_passes import column_keys
 from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import Packer
+from packhorse.plan.groups import Repeater, UniqueBatcher
 from packhorse.sources.documents import check_documents
 from packhorse.sources.loss_masks import has_masks
 from packhorse.sources.sampling import is_prompts
-from packhorse.sources.schema import CHOSEN, DOCUMENT_COLUMNS, IMAGES, SAMPLE_COLUMNS
+from packhorse.sources.schema import (
+    ATTENTION,
+    CHOSEN,
+    DOCUMENT_COLUMNS,
+    IMAGES,
+    SAMPLE_COLUMNS,
+    SPANS,
+)
 from packhorse.store.metadata import Vision
+from packhorse.util import checks
 from packhorse.util.arrays import TOKENS
+from packhorse.util.hashing import digest_bytes
+
+_PACK_KEYS = (*PACK_COLUMNS, *BOUNDS, ATTENTION, IMAGES, SPANS, "use_cache", "segment_ids")
 
 
-def pack_documents(pipeline: Pipeline, packer: Packer, layout: str | None) -> Pipeline:
+def pack_documents(pipeline: Pipeline, packer: Packer, layout: str | None, keep: Any) -> Pipeline:
     """Return the pipeline that packs documents, which are token ids and any masks of them."""
     source = pipeline.source
     # Which masks a stream's rows have is not known beforehand.
     columns = DOCUMENT_COLUMNS if source.info.streamed or has_masks(source) else (TOKENS,)
+    kept = kept_columns(source, keep, _PACK_KEYS)
     if not source.info.streamed:
-        check_documents(source, packer.length if packer.overflow == "error" else None, columns)
+        limit = packer.length if packer.overflow == "error" else None
+        check_documents(source, limit, (*columns, *(each.name for each in kept)))
     collator = PackCollator(
         length=packer.length,
         flat=layout == "flat",
         packed_columns=columns,
+        kept_columns=kept,
         pad_id=source.info.vocabulary.pad_id,
     )
     return replace(pipeline, batcher=packer, collator=collator)
@@ -44,12 +65,14 @@ def pack_samples(
     overflow: str | None,
     layout: str | None,
     dummy_image: bool,
+    keep: Any,
     chats: tuple[str, ...] = (),
 ) -> Pipeline:
     """Return the pipeline that packs samples. In a mixture, ``chats`` names the sources of chats."""
     source = pipeline.source
+    kept = kept_columns(source, keep, _PACK_KEYS)
     if not source.info.streamed:
-        check_documents(source, columns=SAMPLE_COLUMNS)
+        check_documents(source, columns=(*SAMPLE_COLUMNS, *(each.name for each in kept)))
     vision = vision_of(pipeline, dummy_image)
     limits = SampleLimits(
         packer.length, packer.max_images, overflow, True, pipeline.overflows, chats
@@ -62,6 +85,7 @@ def pack_samples(
         length=packer.length,
         flat=flat if layout is None else layout == "flat",
         packed_columns=SAMPLE_COLUMNS,
+        kept_columns=kept,
         pad_id=source.info.vocabulary.pad_id,
         limits=limits,
         vision=vision,
@@ -95,6 +119,51 @@ def pad_chats(
     )
     batcher = replace(pipeline.batcher, limit=padding.limit)
     return _with_limits(replace(pipeline, batcher=batcher, collator=collator), limits)
+
+
+def with_copies(pipeline: Pipeline) -> Pipeline:
+    """Return a batched pipeline whose units are as many copies of a row as lie in one batch."""
+    copies, size = pipeline.copies, pipeline.size or 1
+    if size % copies == 0:
+        return replace(pipeline, size=size // copies, unit_copies=copies)
+    if copies % size or pipeline.source.info.streamed:
+        other = "" if pipeline.source.info.streamed else ", or divide it"
+        raise PipelineError(
+            f"Batches of {size:,} would part the {copies:,} copies of a row. Their size must be a "
+            f"multiple of {copies:,}{other}."
+        )
+    repeater = Repeater(limit=pipeline.batcher.limit, times=copies // size)
+    return replace(pipeline, batcher=repeater, size=1, unit_copies=size)
+
+
+def with_unique_keys(pipeline: Pipeline, columns: tuple[str, ...]) -> Pipeline:
+    """Return a batched pipeline in which no two rows of a batch share a value in some columns."""
+    source, size = pipeline.source, pipeline.size or 1
+    if pipeline.packed or pipeline.windows is not None or pipeline.unit_copies < pipeline.copies:
+        raise PipelineError(
+            "unique= is for batches of rows, and not for packs, windows or copies that fill several "
+            "batches. Leave it out."
+        )
+    for name in columns:
+        checks.has_column(name, source.schema.names)
+    batcher = UniqueBatcher(
+        limit=pipeline.batcher.limit,
+        size=size,
+        max_tokens=None,
+        jitter=0.0,
+        drop_last=pipeline.drop_last,
+        columns=columns,
+    )
+    if not source.info.streamed:
+        keys = column_keys(source, columns)
+        for name, column in zip(columns, keys.T, strict=True):
+            if column.all() and (distinct := len(np.unique(column))) < min(size, len(source)):
+                raise PipelineError(
+                    f"Column {show(name)} has {count(distinct, 'distinct value')}, too few for batches "
+                    f"of {size:,} with unique=. Use .batch({distinct}), or name another column."
+                )
+        batcher = replace(batcher, keys=keys, digest=digest_bytes(keys)[:16])
+    return replace(pipeline, batcher=batcher, size=1)
 
 
 def vision_of(pipeline: Pipeline, dummy_image: bool) -> Vision | None:

@@ -82,7 +82,7 @@ def _check_weights(weights: Any, names: list[str]) -> dict[str, int]:
 def _source_flow(name: str, data: Dataset | Stream, seed: int, measured: bool) -> Flow:
     """Return the shuffled flow of one source. With ``measured``, its maps run before it is drawn."""
     pipeline = data._pipeline
-    if pipeline.packed or pipeline.size is not None:
+    if pipeline.packed or pipeline.size is not None or pipeline.copies > 1:
         raise PipelineError(
             f"The source {show(name)} is packed or batched. Mix the rows, and then write "
             "ph.mix(...).pack(length).batch(size)."

@@ -73,6 +73,7 @@ class StreamOperators(ColumnOperators, BatchOperators):
                 "`for batch in ph.Loader(batches)`."
             )
         share = torch_share.share_for(sys._getframe(1))
+        self._pipeline.check_copies()
         if share is None:
             draws = self._fresh_epoch()
             fixed = self._pipeline.order.shuffled or self._source_names()
@@ -229,6 +230,7 @@ class StreamOperators(ColumnOperators, BatchOperators):
         max_images: int | None = None,
         dummy_image: bool = False,
         labels: bool = False,
+        keep: str | Iterable[str] = (),
     ) -> Self:
         """Fill rows with documents. In a mixture, ``overflow`` may give each source its own rule.
 
@@ -257,9 +259,9 @@ class StreamOperators(ColumnOperators, BatchOperators):
             sources = self._flow.mixed_sources.items()
             chats = tuple(name for name, flow in sources if flow.about.chat is not None)
             return type(self)(
-                endings.pack_samples(pipeline, packer, usual, layout, dummy_image, chats)
+                endings.pack_samples(pipeline, packer, usual, layout, dummy_image, keep, chats)
             )
-        return type(self)(endings.pack_documents(pipeline, packer, layout))
+        return type(self)(endings.pack_documents(pipeline, packer, layout, keep))
 
     def _planning_window(self, given: int | None) -> int:
         order = self._pipeline.order
@@ -273,7 +275,14 @@ class StreamOperators(ColumnOperators, BatchOperators):
         """Batches of ``size``, with the options of ``Dataset.batch``."""
         chats = self._pipeline.source.info.about.chat is not None
         planned = chats or options.get("overflow") not in (None, "truncate")
-        return self._end_with(planned, BatchOperators.batch, size, options)
+        unique = options.get("unique") is not None
+        ended = self._end_with(planned or unique, BatchOperators.batch, size, options)
+        batcher = ended._pipeline.batcher
+        return (
+            ended._with(batcher=replace(batcher, window=self._planning_window(None)))
+            if unique
+            else ended
+        )
 
     def bucket(self, size: int | None = None, **options: Any) -> Self:
         """Batches of rows of similar length, with the options of ``Dataset.bucket``."""

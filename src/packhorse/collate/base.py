@@ -56,6 +56,8 @@ class Collator(ABC):
     """The user's ``collate=``, if that makes the batch."""
     packed_columns: tuple[str, ...] = ()
     """The columns that packs are made from if the rows have them, beginning with the token ids."""
+    kept: tuple[str, ...] = ()
+    """The other columns that packs carry."""
     flat: bool = False
     """Whether all packs of a batch lie in a single row that has no padding."""
     vision: Vision | None = None

@@ -27,6 +27,10 @@ class BatchFacts:
     """Whether its last sample is a blank image without labels, as other ranks have images."""
     sources: list[str] | None = None
     """In a mixture, the name of the source of each of ``rows``."""
+    source_names: tuple[str, ...] = ()
+    """In a mixture, the names of all its sources, which ``source_ids`` numbers."""
+    _spans: Ints | None = None
+    """For packs of a mixture, how many tokens each of ``rows`` brings."""
     _lengths: Ints | None = None
     _from_numpy: Callable[[Ints], Any] | None = None
     _step_targets: int | str | None = None
@@ -41,6 +45,33 @@ class BatchFacts:
         """For padded or packed tokens, how many in each row are not padding. It stays on the CPU."""
         lengths, convert = self._lengths, self._from_numpy
         return lengths if lengths is None or convert is None else convert(lengths)
+
+    @property
+    def source_ids(self) -> Any:
+        """B x L: each token's source in a mixture, as its place in ``source_names``. Padding is -1."""
+        values: Any = self
+        padded = self._spans is None and isinstance(self, dict) and "attention_mask" in self
+        if self.sources is None or not self.source_names or not (padded or self._spans is not None):
+            raise PipelineError(
+                "source_ids is for packs and padded token ids that follow ph.mix(). A window may span "
+                "two sources, so pack the mixture instead."
+            )
+        ids = np.fromiter(map(self.source_names.index, self.sources), np.int64, len(self.sources))
+        tokens = values["input_ids"]
+        found = np.full(tokens.shape, -1)
+        if self._spans is not None and self._lengths is not None:
+            real = np.flatnonzero(np.arange(found.shape[-1]) < self._lengths[:, None])
+            found.put(real[: self._spans.sum()], ids.repeat(self._spans))
+        elif len(ids):
+            sides, odd = divmod(len(found) - self.dummy_image, len(ids))  # A pair is two rows.
+            if odd:
+                raise PipelineError("source_ids can't follow pairs that are mixed with other rows.")
+            found[: sides * len(ids)] = np.tile(ids, sides)[:, None]
+        if self._from_numpy is not None:
+            found = self._from_numpy(found).to(tokens.device)
+        if padded:
+            found[values["attention_mask"] == 0] = -1
+        return found
 
     @property
     def step_targets(self) -> int:

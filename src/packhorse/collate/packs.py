@@ -8,6 +8,7 @@ and state-space layers read ``seq_idx``, which numbers the stretches between tho
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain, pairwise
 from types import EllipsisType
 from typing import Any, TypeAlias
@@ -16,6 +17,7 @@ import numpy as np
 
 from packhorse.collate.base import Collated, padding_row
 from packhorse.collate.batch import Batch
+from packhorse.collate.kept import KeptColumn
 from packhorse.collate.limits import count_sample_targets
 from packhorse.collate.segments import SegmentCollator, Segments, gather
 from packhorse.collate.vision import LLAVA, QWEN, rope_positions
@@ -126,8 +128,13 @@ class PackCollator(SegmentCollator):
     length: int
     flat: bool
     packed_columns: tuple[str, ...]
+    kept_columns: tuple[KeptColumn, ...] = ()
     batched: bool = False
     """False until there is a ``.batch()``. Till then each pack comes by itself, as a row."""
+
+    @cached_property
+    def kept(self) -> tuple[str, ...]:  # type: ignore[override]
+        return tuple(column.name for column in self.kept_columns)
 
     @property
     def kind(self) -> type[Batch]:
@@ -139,6 +146,8 @@ class PackCollator(SegmentCollator):
             segments = gather(source, plan.rows, plan.starts, plan.lengths, visit, False)
             bounds = segments.entries.searchsorted(plan.bounds - plan.bounds[0])
             batch = self._lay_out(segments, bounds, visit)
+            if self.kept_columns:
+                self._add_kept(batch, source, plan, segments.entries, visit)
             return batch if self.batched else self._as_row(batch)
         marked = locate_marked(source, plan.rows, visit) if len(self.packed_columns) > 1 else None
         if marked is not None:
@@ -159,7 +168,29 @@ class PackCollator(SegmentCollator):
         if tokens == len(rows) if marked is None else values[LABELS].max() == IGNORE:
             values["num_items_in_batch"] = 1
         batch = Collated(values, used, tokens, len(used) * width)
+        if self.kept_columns:
+            self._add_kept(batch, source, plan, None, visit)
         return batch if self.batched else self._as_row(batch)
+
+    def _add_kept(
+        self, batch: Collated, source: Source, plan: PackPlan, entries: Ints | None, visit: Visit
+    ) -> None:
+        """Add the kept columns. ``entries`` has each segment's row, unless each row is one segment."""
+        values, bounds = batch.values, np.array([0, len(plan.rows)]) if self.flat else plan.bounds
+        for column in self.kept_columns:
+            if column.per_token:
+                shape = values[TOKENS].shape
+                values[column.name] = column.for_tokens(source, plan, bounds, shape, visit)
+                continue
+            # The stretches that begin with padding are no segments, and a dummy image's comes last.
+            numbers, used = values["seq_idx"], batch.lengths
+            assert used is not None
+            padded = np.flatnonzero(used < numbers.shape[1])
+            owners = np.full(numbers.item(-1) + 1, -1)
+            real = np.delete(np.arange(len(owners)), numbers[padded, used[padded]])
+            given = np.arange(len(plan.rows)) if entries is None else entries
+            owners[real[: len(given)]] = given
+            values[column.name] = column.for_documents(source, plan, owners, visit)
 
     def _lay_out(self, segments: Segments, bounds: Ints, visit: Visit) -> Collated:
         """Make the batch in which pack ``p`` has the segments from ``bounds[p]`` to the next bound."""
@@ -200,7 +231,9 @@ class PackCollator(SegmentCollator):
         # The keys of a pack of documents come in this order.
         row = dict.fromkeys(PACK_COLUMNS if self.limits is None else ())
         for name, value in batch.values.items():
-            if name in (*PACK_COLUMNS, "segment_ids", "mm_token_type_ids"):
+            if any(column.name == name and column.per_token for column in self.kept_columns):
+                row[name] = value[0]
+            elif name in (*PACK_COLUMNS, "segment_ids", "mm_token_type_ids"):
                 row[name] = value[..., 0, :]  # The positions of Qwen2-VL have four planes.
             elif name not in (*BOUNDS, "use_cache", "num_items_in_batch"):
                 row[name] = value
@@ -216,6 +249,9 @@ class PackCollator(SegmentCollator):
             batch = Collated(
                 _with_bounds(values, positions, edges, self.length), np.zeros(1, np.int64)
             )
+        for column in self.kept_columns:
+            numbers = batch.values["seq_idx"]
+            batch.values[column.name] = column.blank(numbers.shape, numbers.item(-1) + 1)
         return batch if self.batched else self._as_row(batch)
 
     def tokens(self, source: Source, plan: Plan) -> Ints:

@@ -66,7 +66,7 @@ def check_training_arguments(trainer: Any, pipeline: Pipeline) -> None:
     """Refuse a size or an order of the training batches that is not the pipeline's."""
     args, batcher, order = trainer.args, pipeline.batcher, pipeline.order
     bucketed, strategy = isinstance(batcher, Bucketer), args.train_sampling_strategy
-    size = batcher.size if isinstance(batcher, Bucketer) else pipeline.size
+    size = pipeline.rows_in_batch
     given_size, seed = args.per_device_train_batch_size, args.data_seed
     unmet: Unmet = {
         # The default can't be told from no argument.

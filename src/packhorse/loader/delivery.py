@@ -15,6 +15,7 @@ from packhorse.loader.schedule import Schedule
 from packhorse.loader.tasks import Task, is_epoch_start
 from packhorse.pipeline import Pipeline
 from packhorse.plan.deal import Cursor
+from packhorse.plan.plan import PackPlan
 from packhorse.workers.runner import Runner
 
 _Batches: TypeAlias = Generator[tuple[Task, Collated, Any], None, None]
@@ -29,6 +30,7 @@ class Delivery:
         self._source = pipeline.source
         self._selected = bool(pipeline.source.provenance.numbering)
         self._model = pipeline.source.info.vocabulary.model
+        self._source_names = pipeline.source.info.source_names
         self._arguments = pipeline, tensors, device
         self._from_numpy = None
         if tensors == "torch":
@@ -118,6 +120,9 @@ class Delivery:
             facts["dummy_image"] = True
         if window is not None:
             facts["sources"] = window.source_names(plan.rows)
+            if self._source_names:
+                facts["source_names"] = self._source_names
+                facts["_spans"] = plan.lengths if isinstance(plan, PackPlan) else None
         if isinstance(batch, BatchFacts):
             batch.__dict__ = facts
         else:

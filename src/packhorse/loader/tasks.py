@@ -86,6 +86,7 @@ class Dealer(ABC):
         self._pipeline = pipeline
         group = place.world_size * place.accumulate
         self._dealing = Dealing(pipeline.size or 1, group, pipeline.drop_last)
+        pipeline.check_copies(group)
 
     @abstractmethod
     def stretches(self, cursor: Cursor) -> Iterator[Stretch]:
@@ -114,6 +115,8 @@ class Dealer(ABC):
             size = len(stretch)
             mine = slice(skipped + self.rank, size, world)
             plans = stretch.plan.cuts(stretch.cuts[mine], stretch.cuts[1:][mine])
+            if (copies := self._pipeline.unit_copies) > 1:
+                plans = (plan.repeated(copies) for plan in plans)
             for first, plan in zip(range(skipped, size, world), plans, strict=True):
                 dealt = first + world
                 last = dealt == size and stretch.last
@@ -133,7 +136,7 @@ class Dealer(ABC):
         each = self._pipeline.collator.targets(self._source(stretch), stretch.plan)
         if each is None:
             return [None] * (len(stretch) // group)
-        return list(_sums(each, stretch, group).tolist())
+        return list((_sums(each, stretch, group) * self._pipeline.unit_copies).tolist())
 
     def _has_images(self, stretch: Stretch) -> list[bool] | None:
         """Return for each step of a stretch whether any rank has an image in it."""

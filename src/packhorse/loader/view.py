@@ -40,7 +40,12 @@ class Loadable:
     @property
     def column_names(self) -> list[str]:
         """The columns, in order."""
-        return list(PACK_COLUMNS if self._pipeline.packed else self._pipeline.source.schema.names)
+        pipeline = self._pipeline
+        return (
+            [*PACK_COLUMNS, *pipeline.collator.kept]
+            if pipeline.packed
+            else [*pipeline.source.schema.names]
+        )
 
     @property
     def vocab_size(self) -> int | None:
@@ -104,7 +109,9 @@ class View(Loadable):
             yield from rows_of(self._fetch(np.arange(start, min(start + size, total)), epoch=epoch))
 
     def _refuse_batches(self) -> None:
-        if self._pipeline.size is not None:
+        if self._pipeline.size is None:
+            self._pipeline.check_copies()
+        else:
             raise PipelineError(
                 "Batches come from a Loader, which counts the epochs: "
                 "`for batch in ph.Loader(batches)`, or `ph.Loader(batches)[step]`."
@@ -149,7 +156,7 @@ class View(Loadable):
             packs.append(pipeline.make(plan, number).values)
         return {
             name: [pack[name] for pack in packs]
-            for name in columns or (packs[0] if len(packs) == 1 else PACK_COLUMNS)
+            for name in columns or (packs[0] if len(packs) == 1 else self.column_names)
         }
 
     def _as_columns(self, positions: Ints, columns: list[str] | None) -> Any:

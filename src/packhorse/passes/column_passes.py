@@ -157,6 +157,15 @@ def keys_of(values: Sequence[Any]) -> Words:
     return np.fromiter(map(_key, values), np.uint64, len(values))
 
 
+def column_keys(source: Source, columns: Sequence[str]) -> Words:
+    """Return the hashes of ``keys_of`` for some columns, with a row for each of the source's."""
+    keys = np.empty((len(source), len(columns)), np.uint64)
+    for rows, found in read_columns(source, columns, "Hashing", raw=True):
+        for at, name in enumerate(columns):
+            keys[rows, at] = keys_of(plain_values(found[name]))
+    return keys
+
+
 def _key(value: Any) -> int:
     if isinstance(value, str):
         text = value.strip()

@@ -35,6 +35,10 @@ class Plan:
         """Return the plan with only the entries of ``rows`` that a mask keeps."""
         return Plan(self.rows[kept], self.draws[kept])
 
+    def repeated(self, times: int) -> "Plan":
+        """Return the rows with each so many times in a run. The copies are one visit of their row."""
+        return Plan(self.rows.repeat(times), self.draws.repeat(times))
+
     def without(self, draws: Iterable[int]) -> "Plan":
         """Return the plan with the given draws left out."""
         return self.only(~np.isin(self.draws, list(draws)))

@@ -139,6 +139,8 @@ class SourceInfo:
     """Whether reading runs code of the user's."""
     streamed: bool = False
     """Whether the rows only stand for a stream, whose windows will take their place in turn."""
+    source_names: tuple[str, ...] = ()
+    """If that stream is a mixture, the names of its sources."""
     max_read_rows: int = PASS_ROWS
     """How many rows a pass may read at once. It is small where rows are very large."""
     map_only_column: str | None = None

@@ -155,8 +155,9 @@ def dropped_column(name: str) -> DataError:
     """Return the error for a column with a value for each token that no batch would have."""
     return DataError(
         f"Column {show(name)} has a value for each token, and the batches would not have it. Use "
-        f".remove_columns({show(name)}) to do without; a plain .batch(size) keeps a column that all "
-        f"rows have. If it has 1 on the tokens to learn, use .rename_columns({{{show(name)}: "
+        f".remove_columns({show(name)}) to do without; .pack(length, keep=) and a plain .batch(size) "
+        "keep a column that all rows have. If it has 1 on the tokens to learn, use "
+        f".rename_columns({{{show(name)}: "
         '"completion_mask"}).'
     )
 

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 class Selected(Operator):
     """The rows of ``inner`` that ``index`` names, in that order."""
 
-    _rebuilt = (*Operator._rebuilt, "provenance", "_tokens")
+    _rebuilt = (*Operator._rebuilt, "provenance", "_sequences")
 
     def __init__(self, inner: Source, index: Index) -> None:
         super().__init__(inner)
@@ -78,11 +78,13 @@ class Selected(Operator):
         return SelectedProvenance(self.inner.provenance, self._index)
 
     def sequences(self, column: str) -> Sequences | None:
-        return self._tokens if column == TOKENS else self._selected(column)
+        if column not in self._sequences:
+            self._sequences[column] = self._selected(column)
+        return self._sequences[column]
 
     @cached_property
-    def _tokens(self) -> Sequences | None:
-        return self._selected(TOKENS)
+    def _sequences(self) -> dict[str, Sequences | None]:
+        return {}
 
     def _selected(self, column: str) -> Sequences | None:
         index, inner = self._index, self.inner.sequences(column)

@@ -40,11 +40,28 @@ class Sequences(NamedTuple):
     """Gives where each row would begin if all lay end to end, if the source has such a table."""
     spans: Callable[[Ints, Ints, int], tuple[Array, Ints, Ints] | None] | None = None
     """Finds spans of those joined rows where they lie, if none of them runs on into another file."""
+    in_place: Callable[[Ints], tuple[Ragged, Ints]] | None = None
+    """Does as ``locate`` for numbers of any type, if they lie in one array in memory."""
 
     @classmethod
     def of(cls, runs: Ragged) -> "Sequences":
         """Describe rows that lie end to end in one read-only array."""
-        return cls(partial(checked_lengths, runs), lambda rows, _: (runs, rows), contiguous=runs)
+        return cls(
+            partial(checked_lengths, runs),
+            lambda rows, _: (runs, rows),
+            contiguous=runs,
+            in_place=lambda rows: (runs, rows),
+        )
+
+    @classmethod
+    def of_numbers(cls, column: str, numbers: Ragged) -> "Sequences":
+        """Describe rows in one array that are not flat lists of whole numbers, such as weights."""
+        runs = Ragged(read_only(numbers.values), read_only(numbers.offsets))
+        return cls(
+            runs.lengths,
+            lambda rows, _: (integer_runs(column, runs.take(rows)), np.arange(len(rows))),
+            in_place=lambda rows: (runs, rows),
+        )
 
     @classmethod
     def by_reading(
@@ -69,11 +86,12 @@ class Sequences(NamedTuple):
 
     def select(self, inner_rows: Callable[[Ints], Ints]) -> "Sequences":
         """Describe the same column for a selection, given the function that maps its rows to these."""
-        lengths, locate = self.lengths, self.locate
+        lengths, locate, in_place = self.lengths, self.locate, self.in_place
         return Sequences(
             lambda rows: lengths(inner_rows(rows)),
             lambda rows, visit: locate(inner_rows(rows), visit),
             self.known,
+            in_place=in_place and (lambda rows: in_place(inner_rows(rows))),
         )
 
 

@@ -20,7 +20,7 @@ from packhorse.util.arrays import TOKENS, Ints, Ragged
 class ColumnarSource(Root):
     """A source that reads rows by taking them from each of its columns."""
 
-    _rebuilt = (*Root._rebuilt, "_tokens", "_takers")
+    _rebuilt = (*Root._rebuilt, "_sequences", "_takers")
 
     @abstractmethod
     def column_data(self, name: str) -> ColumnData:
@@ -51,22 +51,17 @@ class ColumnarSource(Root):
             watch.add_paths(self.column_data(name).mapped_paths(), mapped=True)
 
     def sequences(self, column: str) -> Sequences | None:
-        if column == TOKENS:
-            return self._tokens
-        found = self._runs(column)
-        if found is None and column in self.schema:
-            numbers = self.column_data(column).numbers
-            if isinstance(numbers, Ragged):
-                return Sequences.by_reading(self, column, numbers.lengths)
+        if (found := self._sequences.get(column)) is None and column in self.schema:
+            data = self.column_data(column)
+            if data.runs is not None:
+                found = self._sequences[column] = Sequences.of(data.runs)
+            elif column != TOKENS and isinstance(data.numbers, Ragged):
+                found = self._sequences[column] = Sequences.of_numbers(column, data.numbers)
         return found
 
     @cached_property
-    def _tokens(self) -> Sequences | None:
-        return self._runs(TOKENS)
-
-    def _runs(self, column: str) -> Sequences | None:
-        runs = self.column_data(column).runs if column in self.schema else None
-        return None if runs is None else Sequences.of(runs)
+    def _sequences(self) -> dict[str, Sequences]:
+        return {}
 
     @property
     def arrow(self) -> ArrowRows:

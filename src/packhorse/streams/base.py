@@ -273,12 +273,18 @@ class StreamPlaceholder(Root):
     _rebuilt = (*Root._rebuilt, "rows")
 
     def __init__(self, flow: Flow) -> None:
-        self.flow = flow
+        self.flow, self._source_names = flow, tuple(flow.mixed_sources)
         self._about, self._lazy = flow.about, flow.lazy
 
     @cached_property
     def info(self) -> SourceInfo:
-        return SourceInfo(self._about.source, self._about, user_code=self._lazy, streamed=True)
+        return SourceInfo(
+            self._about.source,
+            self._about,
+            user_code=self._lazy,
+            streamed=True,
+            source_names=self._source_names,
+        )
 
     @property
     def is_read(self) -> bool:

@@ -16,6 +16,7 @@ import tokenizers
 from packhorse.api.dataset import Dataset
 from packhorse.errors import require
 from packhorse.fitted.classes import Classes
+from packhorse.loader.loader import Loader
 from packhorse.plan.blocks import BlockShuffle
 from packhorse.testing import reference
 from packhorse.testing.values import expect
@@ -311,6 +312,13 @@ def _repeat(case: Case) -> None:
     expect(count_rows(twice) == count_rows(case.rows * 2), "repeat(2) must give every row twice.")
 
 
+def _repeat_each(case: Case) -> None:
+    copies = case.data.repeat_each(2).batch(case.choose(2, 4, 6), collate=list)
+    rows = [row for batch in Loader(copies, tensors="numpy", workers=0, epoch=0) for row in batch]
+    expect(count_rows(rows[::2]) == count_rows(rows[1::2]), "The copies of a row must be alike.")
+    expect(len(rows) == 2 * len(case.rows), "repeat_each(2) must give every row twice.")
+
+
 def windows(case: Case) -> None:
     """Cut the documents into windows, if they are long enough for one."""
     documents = [[int(token) for token in row[TOKENS]] for row in case.unshuffled]
@@ -392,6 +400,7 @@ ROW_OPERATORS: dict[str, Callable[[Case], None]] = {
     "audio": _audio,
     "stream": _stream,
     "repeat": _repeat,
+    "repeat_each": _repeat_each,
 }
 CUTS: dict[str, Callable[[Case], None]] = {"slices": _slices, "patches": _patches}
 TOKENIZERS: dict[str, Callable[[Case], None]] = {"chat": _chat}

@@ -19,6 +19,7 @@ from packhorse.plan import deal
 from packhorse.plan.batchers import Batcher, KeptRows, Packer
 from packhorse.plan.buckets import Bucketer
 from packhorse.plan.deal import Cursor, Stretch
+from packhorse.plan.groups import UniqueBatcher
 from packhorse.plan.keys import derive
 from packhorse.plan.overflow import LeftOut, count_lost, kept_lengths
 from packhorse.plan.plan import PackPlan, Plan
@@ -298,6 +299,9 @@ class _LaneEpoch:
         pipeline, context, rows = self._pipeline, self.context, piece.rows
         batcher, order = pipeline.batcher, pipeline.order
         lengths, fit, left_out = self._measure(rows, whole=piece.last and not number)
+        if isinstance(batcher, UniqueBatcher):
+            columns = batcher.columns if len(rows) else ()
+            batcher = replace(batcher, keys=column_passes.column_keys(rows, columns))
         tickets = rows.row_origins.tickets if len(piece.partial_spans) else None
         at, starts, lengths = remaining_spans(tickets, lengths, piece.partial_spans)
         draws = ((number << _WINDOW_BITS) + at) * context.lanes + context.lane
@@ -331,7 +335,7 @@ class _LaneEpoch:
             return lengths, fit, lost
         if (limits := pipeline.fitting) is not None:
             if isinstance(batcher, Packer):
-                check_parts(rows, whole, pipeline.collator.packed_columns)
+                check_parts(rows, whole, pipeline.collator.packed_columns + pipeline.collator.kept)
             fit = limits.fit(rows, every)
             limits.warn_of_dropped(fit.unasked, "so far")
             lengths, lost = fit.lengths, fit.left_out
@@ -348,7 +352,7 @@ def _packed_lengths(pipeline: Pipeline, rows: StreamRows, whole: bool) -> tuple[
     """The lengths to pack, after the sources' own rules for overflow, and what those leave out."""
     assert isinstance(pipeline.batcher, Packer)
     limit, every, lost = pipeline.batcher.length, np.arange(len(rows)), Counter[str]()
-    columns = pipeline.collator.packed_columns
+    columns = pipeline.collator.packed_columns + pipeline.collator.kept
     if rows.is_mixture:
         check_parts(rows, whole, columns)
     check_documents(rows, limit if pipeline.batcher.overflow == "error" else None, columns, whole)

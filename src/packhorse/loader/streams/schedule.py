@@ -175,6 +175,7 @@ class StreamSchedule(Schedule):
             self.flow.describe()
             | pipeline.batcher.describe()
             | ({} if pipeline.limits is None else pipeline.limits.describe())
+            | ({} if pipeline.copies == 1 else {"copies": pipeline.copies})
             | rules
             | (sizes if self.lanes > 1 else {})
         )
