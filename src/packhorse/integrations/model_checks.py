@@ -184,6 +184,8 @@ def _probe_arguments(
     known = probe | {"position_ids": planes, "segment_ids": probe.segment_ids()}
     made: dict[str, Any] = {}
     for name, value in given.items():
+        if name == "fused_lm_head":  # With it, a model that TRL has patched gives no logits.
+            continue
         if value is None or isinstance(value, bool):
             made[name] = value
         elif name in known:

@@ -75,6 +75,10 @@ class TRLMixin(TrainerMixin, PreparationHooks):
         """Return how much a batch that is no filler counts in the means of the metrics."""
         return 1
 
+    def _to_gather(self, tensor: Any, batch: Any) -> Any:
+        """Return what this rank contributes when TRL gathers a tensor for its metrics."""
+        return tensor
+
     def _stand_in_for(self, data: Any) -> Any:
         if isinstance(data, dict) and any(map(is_ours, data.values())):
             return {name: self._stand_in_for(each) for name, each in data.items()}
@@ -139,7 +143,9 @@ class TRLMixin(TrainerMixin, PreparationHooks):
         rank, left_out = self.accelerator.process_index, is_filler(batch) and weight > 0
 
         def gather(values: Any) -> Any:
-            return map_leaves(lambda tensor: gather_tensor(tensor, rank, left_out), values)
+            return map_leaves(
+                lambda tensor: gather_tensor(self._to_gather(tensor, batch), rank, left_out), values
+            )
 
         with (
             swap_attribute(self.accelerator, "gather", gather),
