@@ -32,6 +32,7 @@ if TYPE_CHECKING:
         stream,
     )
     from packhorse.api.mix import mix
+    from packhorse.api.predictions import Predictions
     from packhorse.api.volumes import volumes
     from packhorse.auditing.audit import audit
     from packhorse.auditing.findings import Audit, Finding
@@ -75,6 +76,7 @@ __all__ = [
     "PackhorseWarning",
     "Padding",
     "PipelineError",
+    "Predictions",
     "RemoteError",
     "Report",
     "Standardizer",
@@ -119,6 +121,7 @@ _HOMES = {
     "Loader": "loader.loader",
     "PackedBatch": "collate.packs",
     "Padding": "reporting.padding",
+    "Predictions": "api.predictions",
     "Report": "reporting.report",
     "Standardizer": "fitted.standardizer",
     "Stats": "loader.stats",

@@ -147,7 +147,8 @@ def test_whole_pipelines_find_a_remix_that_repeats_rows(monkeypatch, tmp_path):
 
 
 def test_every_operator_and_source_is_in_the_suite():
-    methods = {name for name, _ in inspect.getmembers(ph.Dataset, inspect.isfunction)} - {"origin"}
+    methods = {name for name, _ in inspect.getmembers(ph.Dataset, inspect.isfunction)}
+    methods -= {"origin", "to_arrow", "to_datasets", "to_pandas"}  # These end the pipeline.
     assert {name for name in methods if not name.startswith("_")} == set(OPERATORS)
     makers = [name for name in ph.__all__ if inspect.isfunction(getattr(ph, name))]
     makers = [name for name in makers if getattr(ph, name).__annotations__["return"] is ph.Dataset]

@@ -13,9 +13,15 @@ from typing import Any, Literal, Self
 from packhorse.api import arguments, chat_options, endings
 from packhorse.api.batches import BatchOperators
 from packhorse.api.columns import ColumnOperators
+from packhorse.api.export import (
+    FILE_FORMATS,
+    ExportOperators,
+    format_to_save,
+    save_flow,
+    save_source,
+)
 from packhorse.api.orders import OrderOperators
 from packhorse.api.stream import StreamOperators
-from packhorse.api.subsets import SubsetOperators
 from packhorse.api.volume_operators import VolumeOperators, with_shapes
 from packhorse.errors import PipelineError
 from packhorse.loader.rank_sync import wait_for_ranks
@@ -32,12 +38,13 @@ from packhorse.sources.sampling import is_samples
 from packhorse.sources.sequences import all_lengths, contiguous_tokens, has_lengths
 from packhorse.sources.windows import Windows
 from packhorse.streams import build
+from packhorse.streams.base import Flow
 from packhorse.streams.shards import DatasetShards
 from packhorse.util import checks
 from packhorse.workers.runner import Workers
 
 
-class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators, BatchOperators):
+class Dataset(ColumnOperators, ExportOperators, OrderOperators, VolumeOperators, BatchOperators):
     """Rows that can be read in any order. It never changes: each operator gives a new one.
 
     A pipeline is rows, order, shape, batches, in that sequence:
@@ -170,21 +177,26 @@ class Dataset(ColumnOperators, SubsetOperators, OrderOperators, VolumeOperators,
         self,
         path: str | os.PathLike[str],
         *,
-        format: Literal["store", "megatron"] = "store",
+        format: Literal["store", "megatron", "parquet", "jsonl", "csv", "tsv"] | None = None,
         overwrite: bool = False,
     ) -> Self:
-        """Write the rows, as iterating gives them, to a store that ``ph.read(path)`` opens.
+        """Write the rows, as iterating gives them, to a file or a store that ``ph.read(path)`` opens.
 
-        A folder that holds just these rows is left as it is. Returns the saved data.
+        A path that ends in .parquet, .jsonl, .csv or .tsv is a file of that format, and any other is a
+        store, unless ``format`` says otherwise. One that holds just these rows is left as it is.
+        Returns the saved data.
 
         With ``format="megatron"``, the token ids alone go into ``path.bin`` and ``path.idx``.
         """
         from packhorse.sources.stored import save
 
         self._check_place("save(path)")
-        checks.one_of("format", format, ("store", "megatron"))
+        chosen = format_to_save(path, format, "megatron")
         source = row_passes.evaluate_on_workers(self._as_shown(), "save", "auto")
-        if format == "megatron":
+        if chosen in FILE_FORMATS:
+            file = save_source(source, path, chosen, overwrite)
+            return type(self)(Pipeline(file, split=self._pipeline.split))
+        if chosen == "megatron":
             from packhorse.formats.foreign.megatron import open_prefix
             from packhorse.formats.foreign.megatron_write import write_megatron
 
@@ -334,20 +346,31 @@ class Stream(StreamOperators):
 
     def cache(self, *, workers: Workers = "auto") -> Dataset:
         """Read the stream once, into a Dataset that lasts as long as it is in use."""
-        return self._store("cache()", None, False, workers)
-
-    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Dataset:
-        """Read the stream once, into a store that ``ph.read(path)`` opens."""
-        return self._store("save(path)", checks.folder("path", path), overwrite, "auto")
-
-    def _store(self, call: str, folder: Any, overwrite: bool, workers: Workers) -> Dataset:
         from packhorse.loader.streams.storing import store_stream
 
+        return Dataset(Pipeline(store_stream(self._whole_flow("cache()"), None, False, workers)))
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        format: Literal["store", "parquet", "jsonl", "csv", "tsv"] | None = None,
+        overwrite: bool = False,
+    ) -> Dataset:
+        """Read the stream once, into a file or a store that ``ph.read(path)`` opens."""
+        from packhorse.loader.streams.storing import store_stream
+
+        chosen, flow = format_to_save(path, format), self._whole_flow("save(path)")
+        if chosen in FILE_FORMATS:
+            return Dataset(Pipeline(save_flow(flow, path, chosen, overwrite)))
+        return Dataset(Pipeline(store_stream(flow, checks.folder("path", path), overwrite, "auto")))
+
+    def _whole_flow(self, call: str) -> Flow:
+        """Return the flow of the rows with every operator applied, for a call that reads them all."""
         self._check_place(call)
         if self._flow.endless:
             raise PipelineError(f"The stream has no end. Write stream.take(n).{call}.")
-        flow = build.ordered_flow(build.stage_maps(self._pipeline))
-        return Dataset(Pipeline(store_stream(flow, folder, overwrite, workers)))
+        return build.ordered_flow(build.stage_maps(self._pipeline))
 
     def _repr_html_(self) -> str | None:
         from packhorse.api.notebook import data_html

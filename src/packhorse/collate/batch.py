@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from packhorse.errors import PipelineError
+from packhorse.plan.positions import RowPositions
 from packhorse.util.arrays import Ints, read_only
 
 
@@ -37,6 +38,10 @@ class BatchFacts:
     """The count, or why there is none."""
     _draws: Ints = rows
     """Where each of ``rows`` stands in the order of the epoch."""
+    _planned: Ints = rows
+    """The number of each of ``rows`` in the source that was batched."""
+    _positions: RowPositions | None = None
+    """What finds the ``positions``. A stream has none."""
     _model: dict[str, Any] | None = None
     """What the config beside the tokenizer says of the model."""
 
@@ -72,6 +77,21 @@ class BatchFacts:
         if padded:
             found[values["attention_mask"] == 0] = -1
         return found
+
+    @property
+    def positions(self) -> Ints:
+        """For each of ``rows``, the ``i`` for which it is ``data[i]`` in the data that was batched.
+
+        For packs, that is the data before ``.pack()``. A stream's rows have no positions.
+        """
+        if self._positions is not None:
+            return self._positions.of(self._planned, self._draws, self.epoch)
+        if len(self.rows):
+            raise PipelineError(
+                "A stream's rows have no positions. Use ph.read() or stream.cache(), or keep a "
+                "column of ids in the rows."
+            )
+        return self.rows
 
     @property
     def step_targets(self) -> int:

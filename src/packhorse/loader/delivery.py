@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Generator, Iterable, Iterator
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,6 +17,7 @@ from packhorse.loader.tasks import Task, is_epoch_start
 from packhorse.pipeline import Pipeline
 from packhorse.plan.deal import Cursor
 from packhorse.plan.plan import PackPlan
+from packhorse.plan.positions import RowPositions
 from packhorse.workers.runner import Runner
 
 _Batches: TypeAlias = Generator[tuple[Task, Collated, Any], None, None]
@@ -43,6 +45,13 @@ class Delivery:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Delivery, self._arguments
+
+    @cached_property
+    def _positions(self) -> RowPositions | None:
+        if self._source.info.streamed:
+            return None
+        shown = Pipeline(self._source, self._arguments[0].order)  # It has no packs and no lanes.
+        return RowPositions(shown.ordering, len(self._source))
 
     def deliver(self, task: Task, collated: Collated) -> Any:
         """Return the batch for one task."""
@@ -112,6 +121,8 @@ class Delivery:
             "filler": not len(plan.rows),
             "_lengths": collated.lengths,
             "_draws": plan.draws,
+            "_planned": plan.rows,
+            "_positions": self._positions,
             "_model": self._model,
             "_from_numpy": self._from_numpy,
             "_step_targets": task.targets,
@@ -140,6 +151,10 @@ def _as_array(value: Any) -> Any:
 def _attach(batch: Any, facts: dict[str, Any]) -> None:
     """Give the facts to an object of another class, as far as it takes them and has none of its own."""
     facts["step_targets"] = facts["_step_targets"]
+    # They can't be found lazily here, so they are left out where that would cost training time.
+    if (known := facts["_positions"]) is not None and (known.is_plain or not facts["epoch"]):
+        with contextlib.suppress(PipelineError):
+            facts["positions"] = known.of(facts["_planned"], facts["_draws"], facts["epoch"])
     for name, value in facts.items():
         if not name.startswith("_") and value is not None and not hasattr(batch, name):
             with contextlib.suppress(AttributeError, TypeError):

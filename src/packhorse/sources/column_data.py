@@ -124,6 +124,15 @@ class ArrayColumn(ColumnData):
     def taker(self) -> Callable[[Ints], Column]:
         return self._take_numbers
 
+    def stored(self, rows: Ints) -> tuple[pa.Field, pa.Array]:
+        if not _is_run(rows):
+            return super().stored(rows)
+        numbers, start, stop = self.numbers, rows[0], rows[-1] + 1
+        if not isinstance(numbers, Ragged):
+            return stored_form(self.name, numbers[start:stop])
+        ends = numbers.offsets[start : stop + 1]
+        return stored_form(self.name, Ragged(numbers.values[ends[0] : ends[-1]], ends - ends[0]))
+
     def contents(self) -> Iterator[Array | None]:
         numbers = self.numbers
         yield from (numbers.offsets, numbers.values) if isinstance(numbers, Ragged) else (numbers,)
@@ -201,7 +210,7 @@ class ArrowColumn(ColumnData):
         return layout.numpy_type(kind) if layout.is_number(kind) else None
 
     def stored(self, rows: Ints) -> tuple[pa.Field, pa.Array]:
-        if len(rows) > 1 and rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all():
+        if _is_run(rows):
             return self._field, self._checked.slice(rows[0], len(rows))
         # From a buffer, since converting an array would have Arrow import pandas.
         buffers = [None, pa.py_buffer(np.ascontiguousarray(rows))]
@@ -219,6 +228,13 @@ class ArrowColumn(ColumnData):
 
     def contents(self) -> Iterator[Array | None]:
         return (piece for _, piece in layout.flatten(self._array, ""))
+
+
+def _is_run(rows: Ints) -> bool:
+    """Return whether rows are several that follow each other, and so need no copy."""
+    return (
+        len(rows) > 1 and rows[-1] - rows[0] == len(rows) - 1 and bool((np.diff(rows) == 1).all())
+    )
 
 
 def _prefetch_pages(array: pa.Array, starts: Ints, stops: Ints) -> None:

@@ -19,6 +19,7 @@ from packhorse.errors import DataError
 from packhorse.formats.base import Block, ParsedBlock
 from packhorse.formats.tabular.cells import is_exact
 from packhorse.formats.tabular.dialect import Dialect, check_first_line, records_of, sniff
+from packhorse.formats.tabular.escaped import open_escaped
 from packhorse.formats.tabular.grid import GridReader, NumberHints, columns_of, tidy
 from packhorse.formats.tabular.header import ExtraRows, Header, Record, TableLayout, find_layout
 from packhorse.formats.tabular.row_bounds import RowBounds, find_rows, joined_line
@@ -58,8 +59,10 @@ class Delimited(GridReader):
     def open(
         self, file: File, hints: Mapping[str, NumberHints]
     ) -> tuple[dict[str, Any], Iterator[Block]]:
-        chunks = chunks_of(file, self.decoding)
-        text, done, wanted = b"", 0, _SAMPLE_BYTES
+        chunks, wanted = chunks_of(file, self.decoding), _SAMPLE_BYTES
+        text, done = _read_more(b"", 0, chunks, wanted)
+        if text.startswith(b'"') and (saved := self._open_escaped(file)) is not None:
+            return saved
         while True:
             text, done = _read_more(text, done, chunks, wanted)
             check_first_line(file.name, text, self.delimiter)
@@ -93,6 +96,15 @@ class Delimited(GridReader):
         quote_guessed = self.quote == "auto" and dialect.quote is not None
         reader = _BlockCutter(file, dialect, layout, hints.get(dialect.delimiter), quote_guessed)
         return facts, reader.blocks(rest, first, self.decoding.max_row_bytes)
+
+    def _open_escaped(self, file: File) -> tuple[dict[str, Any], Iterator[Block]] | None:
+        """Open a file that ``.save()`` has written, unless the options ask for another layout."""
+        usual = self.header is not False and self.header in ("auto", True, 0)
+        found = open_escaped(file, self.decoding) if usual and self.quote in ("auto", '"') else None
+        if found is None:
+            return None
+        layout = {"header_line": 1, "title_lines": 0, "escaped": True}
+        return {"encoding": "utf-8", **asdict(Dialect(found[0])), **layout}, found[1]
 
 
 def _read_more(

@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 
 from packhorse.errors import DataError
 from packhorse.formats.base import Block, Format, ParsedBlock, TypeMismatch
+from packhorse.formats.tabular import escaped
 from packhorse.formats.tabular.cells import MARKERS, TYPES
 from packhorse.formats.tabular.footer import extra_rows
 from packhorse.formats.tabular.grid import GridReader, NumberHints
@@ -65,6 +66,8 @@ class Tabular(Format):
     ) -> tuple[dict[str, Any], Iterator[Block]]:
         """Return the grid's dialect and blocks, without the rows at the end that are no data."""
         dialect, blocks = self.grid.open(file, hints)
+        if dialect.get("escaped"):
+            return dialect, (replace(each, parse=partial(self._unescape, each)) for each in blocks)
 
         def trimmed() -> Iterator[Block]:
             for number, block in enumerate(blocks):
@@ -75,6 +78,20 @@ class Tabular(Format):
                 yield block
 
         return dialect, trimmed()
+
+    def _unescape(self, block: Block) -> ParsedBlock:
+        """Parse a block that ``.save()`` has written. Only columns in ``types=`` stay cells."""
+        parsed, columns = block.parse(), {}
+        for name in parsed.table.column_names:
+            cells = single(parsed.table[name])
+            if self.options.declared(name) is not None:
+                columns[name] = escaped.unescaped(cells)
+                continue
+            if self.options.missing:
+                kept = self.options.mask_cells(name, escaped.unescaped(cells))[0].is_valid()
+                cells = pc.if_else(kept, cells, None)
+            columns[name] = escaped.typed(cells)
+        return replace(parsed, table=pa.table(columns))
 
     def _without_footer(self, file: File, block: Block, whole: bool) -> ParsedBlock:
         """Parse a file's last block, and drop or refuse its totals and notes."""

@@ -98,6 +98,8 @@ class TypeSurvey:
     def add(self, file: str, delimiter: str, parsed: ParsedBlock) -> None:
         """Take in a block of cells."""
         for name in parsed.table.column_names:
+            if len(parsed.lines) and parsed.table[name].type != pa.large_string():
+                continue  # The file has said what its type is.
             kind = self.options.declared(name)
             cell_types = [
                 replace(cell_type, declared=kind is not None)

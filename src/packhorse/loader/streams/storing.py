@@ -14,7 +14,7 @@ from packhorse.sources.visit import Visit
 from packhorse.store import parts
 from packhorse.store.build import Build, build_at
 from packhorse.store.cache import cached
-from packhorse.store.parts import Part, Position
+from packhorse.store.parts import Part
 from packhorse.streams.base import Flow, FlowContext
 from packhorse.streams.operators import GatherFlow
 from packhorse.workers.runner import Workers, WorkerSettings
@@ -23,21 +23,21 @@ _ROWS = 65_536
 _UNKEPT = "this will be done again in every run. To keep the result, use .save(path)."
 
 
+def stream_parts(flow: Flow, workers: Workers) -> Iterator[Part]:
+    """Yield the rows of epoch 0 in parts of bounded size."""
+    context, total = FlowContext(run=stage_runner(WorkerSettings(workers))), 0
+    with closing(GatherFlow(flow, _ROWS, parts.PART_BYTES).pieces(context, None)) as gathered:
+        for piece in gathered:
+            rows = np.arange(len(piece.rows))
+            total += len(rows)
+            if not total:
+                raise DataError(f"{flow.about.source} has no rows.")
+            table = table_of(piece.rows.read(rows, None, Visit(0, 0, rows)), None)
+            yield Part(table, None if piece.last else (total,), 0.0)
+
+
 def store_stream(flow: Flow, folder: Path | None, overwrite: bool, workers: Workers) -> StoreSource:
     """Write the rows of epoch 0 to a folder, or else to the cache, and return that store."""
-    context = FlowContext(run=stage_runner(WorkerSettings(workers)))
-
-    def pieces(_: Position) -> Iterator[Part]:
-        total = 0
-        with closing(GatherFlow(flow, _ROWS, parts.PART_BYTES).pieces(context, None)) as gathered:
-            for piece in gathered:
-                rows = np.arange(len(piece.rows))
-                total += len(rows)
-                if not total:
-                    raise DataError(f"{flow.about.source} has no rows.")
-                table = table_of(piece.rows.read(rows, None, Visit(0, 0, rows)), None)
-                yield Part(table, None if piece.last else (total,), 0.0)
-
-    build = Build("Storing", None, pieces, flow.about, (), _UNKEPT)
+    build = Build("Storing", None, lambda _: stream_parts(flow, workers), flow.about, (), _UNKEPT)
     store = cached(build) if folder is None else build_at(folder, build, overwrite=overwrite)
     return StoreSource(store, (), build.about.vocabulary)

@@ -1,0 +1,146 @@
+"""The operators that hand rows to other programs, and the saving of a Dataset or a Stream as a file."""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from packhorse.api.subsets import SubsetOperators
+from packhorse.errors import PipelineError
+from packhorse.loader.rank_sync import call_site_key, group_store, wait_for_ranks
+from packhorse.passes import row_passes
+from packhorse.sources.base import Source
+from packhorse.streams.base import Flow
+from packhorse.util import checks
+from packhorse.util.hashing import digest
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from packhorse.formats.export.files import RowsToSave
+
+FILE_FORMATS = ("parquet", "jsonl", "csv", "tsv")
+
+
+class ExportOperators(SubsetOperators):
+    """The operators that give a Dataset's rows, as iterating gives them, to another library.
+
+    Rows that lie side by side in a store or in memory are not copied.
+    """
+
+    def to_arrow(self) -> "pa.Table":
+        """The rows as a table of Arrow. Token ids keep the narrow type in which they are stored.
+
+        >>> import packhorse as ph
+        >>> ph.from_dict({"x": [1, 2, 3]}).skip(1).to_arrow().to_pydict()
+        {'x': [2, 3]}
+        """
+        from packhorse.formats.export.libraries import arrow_table
+
+        return arrow_table(self._tables("to_arrow"), self._pipeline.source.info.about)
+
+    def to_pandas(self) -> Any:
+        """The rows as a DataFrame. Call its ``.copy()`` before you change values in place."""
+        from packhorse.formats.export.libraries import data_frame
+
+        return data_frame(self._tables("to_pandas"))
+
+    def to_datasets(self) -> Any:
+        """The rows as a ``datasets.Dataset``, with a ``ClassLabel`` for each column of class ids."""
+        from packhorse.formats.export.libraries import hub_dataset
+
+        pipeline = self._pipeline
+        return hub_dataset(self._tables("to_datasets"), pipeline.source.info.about, pipeline.split)
+
+    def _tables(self, verb: str) -> "Iterator[pa.Table]":
+        from packhorse.formats.export.tables import tables_of
+        from packhorse.sources.arrow_rows import table_of
+
+        if self._pipeline.size is not None:
+            raise PipelineError(f".{verb}() gives rows, and not batches. Leave out .batch(size).")
+        if self._pipeline.packed:
+            yield table_of(self._as_columns(np.arange(len(self)), self.column_names), None)
+        else:
+            source = row_passes.evaluate_on_workers(self._as_shown(), verb, "auto")
+            yield from tables_of(source, bounded=False)
+
+
+def format_to_save(path: Any, format: str | None, *others: str) -> str:
+    """Return the format that is given, or else that of the path's ending, or else "store"."""
+    from packhorse.formats.export.files import format_by_ending
+
+    checks.one_of("format", format, (None, "store", *others, *FILE_FORMATS))
+    return format or format_by_ending(path) or "store"
+
+
+def save_source(source: Source, path: Any, format: str, overwrite: bool) -> Source:
+    """Write the rows of a Dataset as a file, and open that."""
+    from packhorse.formats.export.files import RowsToSave
+    from packhorse.formats.export.tables import tables_of
+
+    info, inputs = source.info, source.provenance.root.local_paths()
+    identity = digest(source.fingerprint, [call.stage for call in info.calls])
+    known = {} if info.user_code else {"place": source.provenance.place}
+    rows = RowsToSave(
+        partial(tables_of, source), info.user_code, info.about, inputs, identity, **known
+    )
+    return _save_once(rows, path, format, overwrite)
+
+
+def save_flow(flow: Flow, path: Any, format: str, overwrite: bool) -> Source:
+    """Write the rows of a stream as a file, and open that."""
+    from packhorse.formats.export.files import RowsToSave
+    from packhorse.loader.streams.storing import stream_parts
+
+    def tables() -> "Iterator[pa.Table]":
+        return (part.table for part in stream_parts(flow, "auto"))
+
+    rows = RowsToSave(tables, True, flow.about, list(_inputs_of(flow)), digest(flow.describe()))
+    return _save_once(rows, path, format, overwrite)
+
+
+def _inputs_of(flow: Flow) -> Iterator[str]:
+    """Yield the local files that a stream reads."""
+    for source in flow.datasets:
+        yield from source.provenance.root.local_paths()
+    for mixed in flow.bottom.mixed_sources.values():
+        yield from _inputs_of(mixed)
+    if (shards := flow.bottom.shards) is not None:
+        yield from (file.real for file in shards.files if file.remote is None)
+
+
+def _save_once(rows: "RowsToSave", path: Any, format: str, overwrite: bool) -> Source:
+    """Have the first rank that comes write the file, and tell the others which file that is.
+
+    No rank is singled out, so it also works if only one calls it, or if they share no disk.
+    """
+    from packhorse.formats.export.files import check_target, open_file, write_file
+    from packhorse.store.lock import locked
+
+    if "://" in str(path):
+        raise PipelineError("A file is saved on a disk, found a URL. Save it, and then upload it.")
+    target = checks.folder("path", path)
+    check_target(target, format, rows.inputs)
+    store, real = group_store(), Path(os.path.realpath(target))
+    call = "" if store is None else call_site_key()
+
+    def key() -> str:
+        found = real.stat()
+        version = str(real), found.st_ino, found.st_size, found.st_mtime_ns
+        return f"{call}/saved/{digest(rows.identity, format, version)}"
+
+    def saved_by_ranks(more: int) -> bool:
+        try:
+            return store is not None and real.exists() and bool(store.add(key(), more))
+        except RuntimeError:  # The rank that served the store has gone.
+            return False
+
+    with wait_for_ranks():
+        with locked(real):
+            if not saved_by_ranks(0):
+                write_file(rows, target, format, overwrite)
+                saved_by_ranks(1)
+        return open_file(target, format)

@@ -1,0 +1,1 @@
+"""Handing rows to other programs: in memory (``libraries.py``), or as files (``files.py``)."""
