@@ -11,6 +11,7 @@ from pathlib import Path
 
 BENCHMARKS = (
     "raw_text",
+    "sentence_pairs",
     "cold_start",
     "packed",
     "windows",

@@ -6,7 +6,7 @@ import threading
 import pytest
 from helpers import eventually, workers_of
 
-from packhorse.fitted import classes
+from packhorse.fitted import numbering
 from packhorse.formats import files
 from packhorse.formats.tabular import delimited, row_bounds
 from packhorse.io import decoding
@@ -16,7 +16,7 @@ from packhorse.store import parts
 
 @pytest.fixture(autouse=True)
 def _no_classes_of_earlier_tests():
-    classes._unfitted.clear()
+    numbering.unfitted.clear()
 
 
 @pytest.fixture(autouse=True)

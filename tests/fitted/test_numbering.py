@@ -9,7 +9,7 @@ from helpers import loader
 from PIL import Image
 
 import packhorse as ph
-from packhorse.fitted import classes
+from packhorse.fitted import numbering
 
 ALL, SOME = ["ant", "bee", "cat"], ["bee", "cat"]
 
@@ -114,7 +114,7 @@ def test_unrelated_data_is_not_refused(tmp_path):
                 if not (file := tmp_path / f"{path}{each}.csv").exists():
                     table(file, names)
             assert ids(ph.read(tmp_path / f"{path}{split}.csv")) == list(range(len(names)))
-    classes._unfitted.clear()
+    numbering.unfitted.clear()
     for names in (ALL, ["cat", "dog"], ["ant", "bee"], ["no", "other"], ["other", "yes"]):
         assert ids(ph.from_dict({"label": names})) == list(range(len(names)))
     assert ids(ph.from_dict({"kind": SOME}), "kind") == [0, 1]
@@ -132,11 +132,11 @@ def test_what_is_right_beside_a_training_file_is_not_refused(tmp_path):
     table(tmp_path / "train.csv", ALL)
     test = ph.read(table(tmp_path / "test.csv", ALL))
     assert ids(test.filter(lambda row: row["label"] != "ant")) == [0, 1]
-    classes._unfitted.clear()
+    numbering.unfitted.clear()
     assert ids(ph.read(table(tmp_path / "val.csv", ALL[:2]))) == [0, 1]
     assert ids(ph.read(table(tmp_path / "dev.csv", ["unknown"]))) == [0]
     (tmp_path / "train.csv").write_bytes(b"\0" * 99)
-    classes._unfitted.clear()
+    numbering.unfitted.clear()
     assert ids(test) == [0, 1, 2]
 
 

@@ -15,6 +15,7 @@ from packhorse.collate.packs import PackCollator
 from packhorse.collate.padding import PaddingRule, too_long
 from packhorse.collate.rows import CustomCollator, RowCollator
 from packhorse.collate.shapes import ShapeProbe
+from packhorse.collate.token_columns import check_token_columns, token_columns, with_own_lengths
 from packhorse.collate.windows import WindowCollator
 from packhorse.errors import PipelineError
 from packhorse.fitted.classes import with_ids
@@ -296,6 +297,8 @@ def _make_probe(
         _check_padded("ragged=", pipeline, collate)
     source, streamed = pipeline.source, pipeline.source.info.streamed
     in_parts = streamed or (source.blocks.opener is None and source.blocks.bounds is not None)
+    if collate is None and source.info.about.tokenized:
+        names = (*names, *with_own_lengths(source))
     needed = bool(names) or in_parts or source.info.user_code
     return ShapeProbe(names, labels if isinstance(labels, str) else None, needed)
 
@@ -439,6 +442,7 @@ def _batch_rows(
 ) -> Pipeline:
     """Return the pipeline with the collator for rows, and with ids for labels that are text."""
     source = pipeline.source
+    check_token_columns(source, padding, labels)
     if collate is not None:
         if padding.multiple > 1 or padding.left or (padding.limit and padding.truncate):
             raise PipelineError(
@@ -478,6 +482,7 @@ def _batch_rows(
         planned=planned,
         pad_id=pad_id,
         probe=probe,
+        tokenized=token_columns(source),
     )
     if isinstance(labels, str) and TOKENS in source.schema:
         check_none_dropped(source, collator.classifier_columns(source.schema.names))

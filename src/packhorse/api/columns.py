@@ -32,7 +32,9 @@ class ColumnOperators(Chain):
     @property
     def classes(self) -> Classes | None:
         """The classes behind the column of class ids, or the latest such column."""
-        known = self._pipeline.source.info.about.classes
+        about = self._pipeline.source.info.about
+        tags = {name: list(each.classes) for name, each in about.tokenized.items() if each.classes}
+        known = about.classes | tags
         return next((Classes(names, column) for column, names in reversed(known.items())), None)
 
     @property

@@ -5,7 +5,7 @@ Most of their operators come from the base classes, which have a file each.
 
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self
@@ -24,6 +24,8 @@ from packhorse.api.orders import OrderOperators
 from packhorse.api.stream import StreamOperators
 from packhorse.api.volume_operators import VolumeOperators, with_shapes
 from packhorse.errors import PipelineError
+from packhorse.fitted.classes import Classes
+from packhorse.fitted.tags import unfitted_tags
 from packhorse.loader.rank_sync import wait_for_ranks
 from packhorse.messages import byte_size, count, listing, printable
 from packhorse.passes import row_passes
@@ -40,6 +42,7 @@ from packhorse.sources.windows import Windows
 from packhorse.streams import build
 from packhorse.streams.base import Flow
 from packhorse.streams.shards import DatasetShards
+from packhorse.text.tokenization import Tokenization, TokenizeOptions
 from packhorse.util import checks
 from packhorse.workers.runner import Workers
 
@@ -112,7 +115,14 @@ class Dataset(ColumnOperators, ExportOperators, OrderOperators, VolumeOperators,
         self,
         tokenizer: Any,
         *,
-        column: str = "text",
+        column: str | Sequence[str] = "text",
+        into: str = "input_ids",
+        max_length: int | None = None,
+        truncation: Literal["longest_first", "only_first", "only_second"] = "longest_first",
+        target: str | None = None,
+        max_target_length: int | None = None,
+        word_labels: str | None = None,
+        classes: Iterable[Any] | None = None,
         eos: bool | int | str | None = True,
         special_tokens: bool | None = None,
         version: str | int | None = None,
@@ -129,6 +139,12 @@ class Dataset(ColumnOperators, ExportOperators, OrderOperators, VolumeOperators,
         ``special_tokens`` says whether a text that spells one means it. Text that does so often is
         refused until you say.
 
+        ``into`` names the new column. Two names as ``column`` are encoded as a pair. Rows are cut to
+        ``max_length`` as the tokenizer cuts them, and a pair by the rule ``truncation``. The text of
+        the column ``target`` becomes ``labels``, of at most ``max_target_length``, or else
+        ``max_length``. With ``word_labels``, the column holds lists of words, and their tags become
+        ``labels`` on each word's first token. ``classes`` lists the tags in the order of their ids.
+
         >>> import packhorse as ph
         >>> ph.from_dict({"text": ["hi"]}).tokenize("bytes")[0]
         {'input_ids': array([104, 105, 256])}
@@ -136,11 +152,27 @@ class Dataset(ColumnOperators, ExportOperators, OrderOperators, VolumeOperators,
         from packhorse.text.tokenize import tokenize
 
         self._check_place("tokenize(tokenizer)")
-        source = row_passes.evaluate_on_workers(self._pipeline.source, "tokenize", "auto")
+        options = TokenizeOptions.of(
+            column,
+            into=into,
+            max_length=max_length,
+            truncation=truncation,
+            target=target,
+            max_target_length=max_target_length,
+            word_labels=word_labels,
+            classes=() if classes is None else tuple(Classes(classes)),
+        )
+        pipeline = self._pipeline
+        source = row_passes.evaluate_on_workers(pipeline.source, "tokenize", "auto")
+        if word_labels is not None and classes is None:
+            split = pipeline.split is not None
+            tags = unfitted_tags(pipeline.source, pipeline.whole, word_labels, split)
+            options = replace(options, classes=tuple(tags))
         encoder = arguments.encoder_for(tokenizer, version)
         folder = None if out is None else checks.folder("out", out)
+        work = Tokenization(encoder, options, eos, special_tokens)
         with wait_for_ranks():
-            made = tokenize(source, encoder, column, eos, folder, overwrite, special_tokens)
+            made = tokenize(source, work, folder, overwrite)
         return self._with(source=made)
 
     def chat(self, model: Any, **options: Any) -> Self:

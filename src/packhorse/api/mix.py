@@ -14,12 +14,14 @@ from packhorse.pipeline import Pipeline
 from packhorse.plan.keys import derive
 from packhorse.plan.mix import whole_weights
 from packhorse.plan.order import Shuffle
-from packhorse.store.metadata import DatasetMetadata, Vocabulary
+from packhorse.sources.schema import LABELS
+from packhorse.store.metadata import DatasetMetadata, TokenColumn, Vocabulary
 from packhorse.streams import build
 from packhorse.streams.base import Flow, StreamPlaceholder
 from packhorse.streams.mixture import MixtureFlow
 from packhorse.streams.reading import DatasetFlow
 from packhorse.util import checks
+from packhorse.util.arrays import TOKENS
 
 Weights = Mapping[str, float]
 
@@ -108,6 +110,23 @@ def _merge_vocabularies(vocabularies: list[Vocabulary]) -> Vocabulary:
     )
 
 
+def _merge_token_columns(abouts: Mapping[str, DatasetMetadata]) -> dict[str, TokenColumn]:
+    """Return what holds for the tokenized columns of all sources, whose ids must mean the same."""
+    merged: dict[str, TokenColumn] = {}
+    for name, about in abouts.items():
+        for column, each in about.tokenized.items():
+            first = merged.setdefault(column, each)
+            meanings = {(c.kind, c.classes, c.vocabulary.sample) for c in (first, each)}
+            chats = column == LABELS and any(other.chat for other in abouts.values())
+            if chats or (len(meanings) > 1 and column != TOKENS):
+                raise PipelineError(
+                    f"Column {show(column)} must mean the same in every source, and does not in "
+                    f"{show(name)}. Tokenize them with one tokenizer, and with the same classes=."
+                )
+            merged[column] = max(first, each, key=lambda made: made.max_length or 2**62)
+    return merged
+
+
 def _splitting_of(flow: Flow) -> str | None:
     from packhorse.text.resolve import splitting_in
 
@@ -172,6 +191,7 @@ def _merge_metadata(flows: Mapping[str, Flow]) -> DatasetMetadata:
         next(iter(abouts.values())).origin_unit,
         classes=classes,
         rates=rates,
+        tokenized=_merge_token_columns(abouts),
         images=any(about.images for about in abouts.values()),
         chat=next(iter([*with_vision, *chats]), None),
     )

@@ -1,7 +1,7 @@
 """The operators of a Stream, which is a pipeline that is read as it goes."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -14,6 +14,7 @@ from packhorse.api import arguments, chat_options, endings, leaks
 from packhorse.api.batches import BatchOperators
 from packhorse.api.columns import ColumnOperators
 from packhorse.errors import PipelineError, warn
+from packhorse.fitted.classes import Classes
 from packhorse.loader.streams import torch_share
 from packhorse.messages import listing, show
 from packhorse.pipeline import Pipeline
@@ -33,7 +34,7 @@ from packhorse.streams.shards import Shards
 from packhorse.streams.stages import Filter, Tokenize
 from packhorse.streams.windows import StreamWindows, WindowFlow
 from packhorse.text.encoder import UserEncoder
-from packhorse.text.framing import Framing
+from packhorse.text.tokenization import Tokenization, TokenizeOptions
 from packhorse.util import checks
 
 Overflow = Literal["split", "truncate", "drop", "error"]
@@ -130,16 +131,35 @@ class StreamOperators(ColumnOperators, BatchOperators):
         self,
         tokenizer: Any,
         *,
-        column: str = "text",
+        column: str | Sequence[str] = "text",
+        into: str = "input_ids",
+        max_length: int | None = None,
+        truncation: Literal["longest_first", "only_first", "only_second"] = "longest_first",
+        target: str | None = None,
+        max_target_length: int | None = None,
+        word_labels: str | None = None,
+        classes: Iterable[Any] | None = None,
         eos: bool | int | str | None = True,
         special_tokens: bool | None = None,
     ) -> Self:
-        """Replace a column of text with ``input_ids``, as the rows are read."""
+        """Replace a column of text with ``input_ids``, as the rows are read.
+
+        The options are those of ``Dataset.tokenize``. Tags that are names need ``classes``.
+        """
         self._check_place("tokenize(tokenizer)")
-        encoder = arguments.encoder_for(tokenizer, None)
-        stage = Tokenize(
-            Framing(encoder, eos, special_tokens), column, isinstance(encoder, UserEncoder)
+        options = TokenizeOptions.of(
+            column,
+            into=into,
+            max_length=max_length,
+            truncation=truncation,
+            target=target,
+            max_target_length=max_target_length,
+            word_labels=word_labels,
+            classes=() if classes is None else tuple(Classes(classes)),
         )
+        encoder = arguments.encoder_for(tokenizer, None)
+        work = Tokenization(encoder, options, eos, special_tokens)
+        stage = Tokenize(work, isinstance(encoder, UserEncoder))
         return type(self)(build.stage_maps(self._pipeline, stage))
 
     def chat(self, model: Any, **options: Any) -> Self:

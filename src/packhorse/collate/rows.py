@@ -21,6 +21,7 @@ from packhorse.collate.images import stack_alike, stack_images
 from packhorse.collate.padding import PaddingRule, pad_ragged, positions_of
 from packhorse.collate.shapes import ShapeProbe, settle_masks, type_blank_columns
 from packhorse.collate.stack import numbers_of, stack_rows
+from packhorse.collate.token_columns import finish_token_columns
 from packhorse.errors import DataError
 from packhorse.messages import show
 from packhorse.plan.plan import Plan
@@ -41,10 +42,12 @@ from packhorse.sources.schema import (
     MODEL_INPUTS,
     fill_of,
     masks_in,
+    types_column,
 )
 from packhorse.sources.sequences import check_lengths, has_lengths, no_tokens, sequences_of
 from packhorse.sources.steps import Place
 from packhorse.sources.visit import Visit
+from packhorse.store.metadata import TokenColumn
 from packhorse.util import checks
 from packhorse.util.arrays import IGNORE, TOKENS, Ints, Ragged, as_ragged, is_array, offsets_of
 
@@ -63,6 +66,8 @@ class RowCollator(Collator):
     probe: ShapeProbe = field(default_factory=ShapeProbe)
     cuts_any: bool = False
     """Whether any row may be cut, as only the form of its batch is wanted."""
+    tokenized: Mapping[str, TokenColumn] = field(default_factory=dict, hash=False)
+    """The columns that ``tokenize`` has made, other than single texts in ``input_ids``."""
 
     def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
         if isinstance(self.labels, str) and not source.info.user_code:
@@ -134,7 +139,14 @@ class RowCollator(Collator):
 
     def classifier_columns(self, names: list[str]) -> list[str]:
         """Return the columns that a classifier takes, and the masks of its labels."""
-        inputs = [TOKENS, *MODEL_INPUTS, *MASKS, self.labels]
+        inputs = [
+            TOKENS,
+            *MODEL_INPUTS,
+            *MASKS,
+            self.labels,
+            *self.tokenized,
+            *map(types_column, self.tokenized),
+        ]
         return [name for name in names if name in inputs or TOKENS not in names]
 
     def _pad_columns(
@@ -165,6 +177,8 @@ class RowCollator(Collator):
             batch = Collated(out, lengths, int(lengths.sum()), out[f"{name}_mask"].size, cut)
         if may_vary:
             settle_masks(shapes(), batch.values, place, limited)
+        if self.tokenized:
+            finish_token_columns(batch.values, self.tokenized, padding, self.pad_id)
         return batch
 
     def _pad_tokens(
@@ -212,7 +226,8 @@ class RowCollator(Collator):
                 out[ATTENTION] = real.astype(np.int64)
         if (separate := _as_runs(values.get(LABELS))) is not None:
             # Such as a translation, which has lengths of its own.
-            out[LABELS] = PaddingRule().pad(separate, IGNORE)[0]
+            multiple = self.padding.multiple if LABELS in self.tokenized else 1
+            out[LABELS] = PaddingRule(multiple=multiple).pad(separate, IGNORE)[0]
             del values[LABELS]
         ids, seen = out[TOKENS], out[ATTENTION] > 0
         if self.labels is True:
@@ -246,6 +261,8 @@ class RowCollator(Collator):
         found = {name: _as_runs(values.get(name)) for name in (*MODEL_INPUTS, LABELS)}
         known = {name: column for name, column in found.items() if column is not None}
         others = [n for n in values if n not in known and _as_ragged(values[n]) is not None]
+        if LABELS in self.probe.declared:
+            known.pop(LABELS, None)
         if LABELS in known:
             fits = np.array_equal(known[LABELS].lengths(), whole)
             matters = (fits and masks_in(values)) or self.padding != PaddingRule()

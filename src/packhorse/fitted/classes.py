@@ -9,11 +9,13 @@ import numpy as np
 
 from packhorse.errors import DataError, PipelineError
 from packhorse.fitted.base import Fitted, rows_to_fit, rows_to_read
-from packhorse.fitted.numbering import Numbering, RecentNumberings, ids_unchecked
+from packhorse.fitted.numbering import Numbering, ids_unchecked, unfitted
+from packhorse.fitted.tags import tags_of
 from packhorse.loader.view import View
 from packhorse.messages import count, listing, show
 from packhorse.passes.column_passes import classes_of
 from packhorse.sources.base import Source
+from packhorse.sources.sampling import has_lists
 from packhorse.sources.steps import Derived
 from packhorse.sources.table_steps import ToIds
 from packhorse.util.arrays import Array
@@ -21,8 +23,6 @@ from packhorse.util.arrays import Array
 Name = str | int | float | bool
 _MARKERS = ("NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null")
 _FIT = "Fit ph.Classes on the training split, and .apply() it to each."
-_unfitted = RecentNumberings(maxlen=1024)
-"""The numberings that new ones are checked against, if nobody has fitted their classes."""
 
 
 class _SavedClasses(msgspec.Struct):
@@ -55,10 +55,16 @@ class Classes(Fitted):
 
     @classmethod
     def fit(cls, data: View, column: str = "label") -> Self:
-        """The classes that occur in a column, sorted: numbers by size, and text by code point."""
+        """The classes that occur in a column, sorted: numbers by size, and text by code point.
+
+        For a column with a list of tags in each row, the result is for ``tokenize(classes=)``.
+        """
         source = rows_to_fit(data, "Classes.fit()", held_out=True)
         if (known := source.info.about.classes.get(column)) is not None:
             return cls(known, column)
+        listed = column in source.schema and len(source) and has_lists(source, column)
+        if listed and (tags := tags_of(source, column)):
+            return cls(tags, column)
         names, whole = classes_of(source, "column", column)[1], data._pipeline.whole
         _check_spelling(source, column, names)
         own = Numbering.of(source, column, names, False)
@@ -97,7 +103,7 @@ class Classes(Fitted):
         known = source.info.about.classes.get(self.column)
         if known is None:
             applied = Derived(source, ToIds((self.column,), self._ids))
-            _unfitted.choose(Numbering.of(source, self.column, self.names, False))
+            unfitted.choose(Numbering.of(source, self.column, self.names, False))
             return applied
         if known != self.names:
             raise PipelineError(
@@ -159,7 +165,7 @@ def with_ids(
     if not ids_unchecked.get():
         _check_spelling(source, column, present)
         remedy += " Unrelated data can have classes of its own in the same way."
-        _unfitted.admit(Numbering.of(source, column, names, split), source, remedy)
+        unfitted.admit(Numbering.of(source, column, names, split), source, remedy)
     return Derived(source, step)
 
 

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from packhorse.errors import DataError, PackhorseError
@@ -178,6 +179,8 @@ def _names_in(source: Source, column: str) -> list[str]:
     names: set[str] = set()
     for _, found in read_columns(source, [column], "Counting"):
         values = plain_values(found[column])
+        if set(map(type, values)) == {list}:  # The tags of words.
+            values = list(chain.from_iterable(values))
         names.update(values if set(map(type, values)) <= {str, type(None)} else ())
     return sorted(filter(None, names))
 
@@ -230,3 +233,7 @@ class RecentNumberings(deque[Numbering]):
             new.check_against_files(source, remedy)
         if new not in related:
             self.append(new)
+
+
+unfitted = RecentNumberings(maxlen=1024)
+"""The numberings that new ones are checked against, if nobody has fitted their classes."""

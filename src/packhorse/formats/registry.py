@@ -96,6 +96,14 @@ _ENTRIES = (
         untyped=True,
     ),
     FormatSpec(
+        "conll",
+        "CoNLL",
+        ".conll .conllu .iob .iob2",
+        options={"encoding": None, "header": "auto"},
+        aliases={"conllu": {}},
+        reader="packhorse.formats.conll:make_reader",
+    ),
+    FormatSpec(
         "xlsx",
         "a spreadsheet",
         ".xlsx .xlsm .xlsb .xls .ods",

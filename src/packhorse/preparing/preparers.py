@@ -31,7 +31,7 @@ from packhorse.store.metadata import DatasetMetadata
 from packhorse.store.parts import Part, Position
 from packhorse.store.read import Store
 from packhorse.text import tokenize
-from packhorse.text.framing import Framing
+from packhorse.text.tokenization import Tokenization, TokenizeOptions
 from packhorse.util.hashing import digest
 
 
@@ -123,11 +123,13 @@ class _TextPreparer(Preparer):
     def __init__(self, options: PrepareOptions) -> None:
         super().__init__(options)
         encoder = arguments.encoder_for(options.tokenizer, options.version)
-        self._framing = Framing(encoder, options.eos, options.special_tokens)
+        columns = TokenizeOptions((options.column,))
+        self._work = Tokenization(encoder, columns, options.eos, options.special_tokens)
+        self._framing = self._work.framing
         self.identity = digest(self._framing.cache_key, self._framing.vocabulary.size)
 
     def build(self, source: Source) -> Build:
-        return tokenize.token_build(source, self._framing, self.options.column)
+        return tokenize.token_build(source, self._work)
 
     def save_whole(self, source: Source, folder: Path, overwrite: bool) -> None:
         store = tokenize.build_in_folder(
@@ -136,7 +138,7 @@ class _TextPreparer(Preparer):
         self.report(store.manifest)
 
     def check_columns(self, names: list[str]) -> None:
-        tokenize.check_text_column(self.options.column, names)
+        self._work.check_columns(names)
 
     def report(self, manifest: mf.Manifest) -> None:
         super().report(manifest)

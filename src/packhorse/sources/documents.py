@@ -116,6 +116,11 @@ def _is_unsigned(source: Source) -> bool:
 def _check_ids_are_all(source: Source, labelled: bool) -> None:
     """Refuse labels, padding or packing in the rows that joining their ids would lose."""
     names = source.schema.names
+    if made := [n for n in source.info.about.tokenized if n == LABELS and n in names]:
+        raise DataError(
+            f"The {show(made[0])} are targets or the tags of words, and this would take them for the "
+            'next tokens of a text. Use .batch() or .bucket(), or .remove_columns("labels").'
+        )
     for rows, column in islice(read_stretches(source, "labels"), "labels" in names):
         values = values_of("labels", column)[:SAMPLE_ROWS]
         if not any(np.ndim(value) for value in values):

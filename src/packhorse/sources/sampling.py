@@ -134,6 +134,8 @@ def length_column(source: Source, needed: bool = True) -> str | None:
         return TOKENS
     if sounds := sound_columns(source):
         return sounds[0]
+    if made := [name for name in source.info.about.tokenized if name in source.schema]:
+        return made[-1]
     columns = _first_row(source, None) if source.schema.names else {}
     lists = [name for name, column in columns.items() if _begins_with_list(column)]
     found = [name for name in lists if isinstance(_bare(columns[name]), Ragged)] or lists

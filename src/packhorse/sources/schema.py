@@ -104,6 +104,11 @@ def masks_in(names: Iterable[str]) -> list[str]:
     return [name for name in names if name in MASKS]
 
 
+def types_column(name: str) -> str:
+    """Return the name of the token types that go with a column of token ids."""
+    return "token_type_ids" if name == TOKENS else f"{name}_token_type_ids"
+
+
 def fill_of(name: str, rows: Ragged, with_tokens: bool = True) -> int:
     """Return the value that pads a column. Away from the token ids, only "labels" are labels."""
     is_label = name in LABEL_COLUMNS if with_tokens else name == LABELS

@@ -66,7 +66,10 @@ class ManifestSource(Root):
         checksums = {name: file.checksum for name, file in self.manifest.files.items()}
         about = self.info.about
         chat = [] if about.chat is None else [about.chat.key]
-        return digest(checksums, about.vocabulary.identity, about.classes, about.rates, *chat)
+        made = [[name, each.identity] for name, each in about.tokenized.items()]
+        return digest(
+            checksums, about.vocabulary.identity, about.classes, about.rates, *chat, *made
+        )
 
     @cached_property
     def info(self) -> SourceInfo:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import msgspec
 
 from packhorse.errors import DataError
+from packhorse.util.arrays import TOKENS
 
 ORIGIN = FILE, LINE = "packhorse.file", "packhorse.line"
 """Two hidden columns that say where each row came from. They are no part of the fingerprint."""
@@ -36,6 +37,21 @@ class Vocabulary:
     def identity(self) -> dict[str, Any]:
         """The facts that go into cache keys. The others are taken afresh from the tokenizer."""
         return {"size": self.size, "eos_id": self.eos_id, "pad_id": self.pad_id, "name": self.name}
+
+
+class TokenColumn(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What ``tokenize`` has put into a column, other than single texts into ``input_ids``."""
+
+    kind: Literal["text", "pair", "target", "tags"]
+    vocabulary: Vocabulary
+    max_length: int | None = None
+    classes: tuple[str | int | float | bool, ...] = ()
+    """The names of the tags, in the order of their ids."""
+
+    @property
+    def identity(self) -> list[Any]:
+        """The facts that go into cache keys."""
+        return [self.kind, self.vocabulary.identity, self.max_length, self.classes]
 
 
 class Vision(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -96,6 +112,7 @@ class DatasetMetadata(msgspec.Struct, frozen=True, omit_defaults=True):
     images: bool = False
     """Whether a column was decoded into images."""
     chat: Chat | None = None
+    tokenized: dict[str, TokenColumn] = {}
     group: str | None = None
     """The column by which a split keeps rows together, unless it is told otherwise."""
     respelled: dict[str, tuple[str, bool]] = {}
@@ -123,7 +140,10 @@ class DatasetMetadata(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def renamed(self, names: dict[str, str]) -> "DatasetMetadata":
         """Return the metadata after columns are chosen and renamed. ``names`` maps new to old."""
+        made = {new: self.tokenized[old] for new, old in names.items() if old in self.tokenized}
         return self.changed(
+            vocabulary=made[TOKENS].vocabulary if TOKENS in made else self.vocabulary,
+            tokenized=made,
             group=next((new for new, old in names.items() if old == self.group), None),
             classes={new: self.classes[old] for new, old in names.items() if old in self.classes},
             rates={new: self.rates[old] for new, old in names.items() if old in self.rates},

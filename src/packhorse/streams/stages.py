@@ -37,10 +37,8 @@ from packhorse.streams.drift import check_kinds
 from packhorse.streams.operators import GatherFlow
 from packhorse.streams.rows import Chunk, StreamRows, join_rows
 from packhorse.streams.used import UsedRows
-from packhorse.text.encoder import texts_of
-from packhorse.text.framing import Framing
-from packhorse.util import checks
-from packhorse.util.arrays import TOKENS, Ints
+from packhorse.text.tokenization import Tokenization
+from packhorse.util.arrays import Ints
 from packhorse.util.hashing import digest
 
 _FEW_ROWS = 64
@@ -107,27 +105,32 @@ class Filter(Stage):
 
 
 class Tokenize(Stage):
-    """The stage that replaces a column of text with token ids."""
+    """The stage that replaces columns of text with token ids."""
 
-    def __init__(self, framing: Framing, column: str, user_code: bool) -> None:
-        self._framing, self._column, self.user_code = framing, column, user_code
+    def __init__(self, work: Tokenization, user_code: bool) -> None:
+        self._work, self.user_code = work, user_code
         self.needs_main_process = not user_code
-        self.name = f"tokenize({framing.cache_key})"
+        self.name = f"tokenize({', '.join([work.framing.cache_key, *work.key])})"
 
     def __call__(self, rows: StreamRows, visit: Visit) -> StreamRows:
-        columns = rows.read(np.arange(len(rows)), None, visit)
-        checks.has_column(self._column, columns, "Name the one with the text, with column=.")
-        check_kinds(rows, np.arange(len(rows)), [self._column])
-        texts = texts_of(plain_values(columns.pop(self._column)), self._column, rows.place)
-        self._framing.check(texts, rows.info.about.source)
-        ids = self._framing.ids(texts.fill_null(""))
-        columns.pop(TOKENS, None)
-        return Chunk(
-            {TOKENS: UntypedNumbers(ids), **columns}, rows.row_origins, self.about(rows.info.about)
+        work, every, about = self._work, np.arange(len(rows)), rows.info.about
+        columns = rows.read(every, None, visit)
+        work.check_columns(list(columns))
+        check_kinds(rows, every, work.options.inputs)
+        given = {name: plain_values(columns.pop(name)) for name in work.options.inputs}
+        made, counts = work(
+            given.__getitem__, rows.place, lambda _, texts: work.framing.check(texts, about.source)
         )
+        ids = {name: UntypedNumbers(column) for name, column in made.items()}
+        chunk = Chunk({**ids, **columns}, rows.row_origins, self.about(about))
+        chunk.left_out = Counter(
+            truncated_rows=counts["truncated_rows"] + counts["truncated_targets"],
+            dropped_tokens=counts["dropped_tokens"] + counts["dropped_target_tokens"],
+        )
+        return chunk
 
     def about(self, about: DatasetMetadata) -> DatasetMetadata:
-        return about.changed(vocabulary=self._framing.vocabulary)
+        return self._work.about(about)
 
 
 @dataclass(frozen=True)

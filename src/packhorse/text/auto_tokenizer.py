@@ -14,6 +14,7 @@ import msgspec
 import tokenizers
 
 from packhorse.text.hub import read_note, write_note
+from packhorse.text.templates import InputRules, rules_of_object
 from packhorse.text.tokenizer_json import framing_ids
 from packhorse.util.hashing import digest, digest_bytes
 
@@ -30,6 +31,7 @@ class AutoTokenizerResult(msgspec.Struct, frozen=True):
     eos: str | None
     pad: str | None
     text: bytes | None
+    inputs: InputRules
 
 
 _results: dict[str, AutoTokenizerResult] = {}
@@ -64,7 +66,8 @@ def load_auto_tokenizer(
         with contextlib.suppress(Exception):  # Transformers may have loaded it from other files.
             plain = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
             same = _id_rules(plain) == _id_rules(tokenizer.backend_tokenizer)
-        _results[key] = AutoTokenizerResult(eos, pad, None if same else text_now)
+        inputs = rules_of_object(tokenizer, tokenizer.backend_tokenizer)
+        _results[key] = AutoTokenizerResult(eos, pad, None if same else text_now, inputs)
     write_note(key, msgspec.msgpack.encode(_results[key]))
     return _results[key], version
 

@@ -15,6 +15,7 @@ from packhorse.errors import DataError, TokenizerError
 from packhorse.messages import show
 from packhorse.sources.code_digest import digest_settings
 from packhorse.store.layout import bytes_in, offsets_in
+from packhorse.text.templates import InputRules
 from packhorse.util import checks
 from packhorse.util.arrays import Ragged, offsets_of
 from packhorse.util.hashing import digest
@@ -59,6 +60,12 @@ class Encoder(ABC):
     pad_id: int | None = None
     model: Mapping[str, Any] = MappingProxyType({})
     """What the settings beside the tokenizer say of the architecture of its model."""
+    inputs: InputRules | None = None
+    """How it lays out one text or a pair, if it is a tokenizer of Hugging Face's."""
+    cuts_left: bool = False
+    """Whether its truncation keeps the end of a text."""
+    needs_spaces: bool = False
+    """Whether a word that is given alone needs a space before it, to have its ids within a text."""
     specials: dict[int, str]
     """The spelling of each special token."""
 
@@ -72,6 +79,10 @@ class Encoder(ABC):
 
     def with_special_tokens(self) -> "Encoder":
         """Return an encoder like this one that gives a special token's spelling that token's id."""
+        return self
+
+    def for_targets(self) -> "Encoder":
+        """Return the encoder of the texts that a model is to write."""
         return self
 
     def likely_end_id(self) -> int | None:
@@ -140,7 +151,8 @@ class UserEncoder(Encoder):
     """The encoder for any object with ``encode``. Only ``version`` can vouch for such user code."""
 
     def __init__(self, tokenizer: Any, version: str | None, model: dict[str, Any]) -> None:
-        kind, self.model = type(tokenizer), model
+        kind, self.model, self._tokenizer = type(tokenizer), model, tokenizer
+        self.cuts_left = getattr(tokenizer, "truncation_side", None) == "left"
         self.name = kind.__name__
         self.settings = None if version is None else digest_settings(tokenizer.encode)
         self.size = _first_number(tokenizer, "n_vocab", "vocab_size")
@@ -202,6 +214,21 @@ class UserEncoder(Encoder):
         other = copy.copy(self)
         other._encode = self._with_specials
         other.cache_key = self.cache_key and digest(self.cache_key)
+        return other
+
+    def for_targets(self) -> Encoder:
+        tokenizer = self._tokenizer
+        if not hasattr(tokenizer, "split_special_tokens"):
+            return self
+
+        def encode(text: str, **options: bool) -> Any:
+            return tokenizer(text_target=text, verbose=False, **options)["input_ids"]
+
+        other = copy.copy(self)
+        other._encode = partial(encode, split_special_tokens=True)
+        other._with_specials = partial(encode, split_special_tokens=False)
+        other.closing = _ids_after(encode("a", add_special_tokens=False), encode("a"))
+        other.cache_key = digest(self.cache_key, encode("a"))
         return other
 
 

@@ -1,5 +1,6 @@
 """The encoder for tokenizers in Hugging Face's ``tokenizer.json`` format."""
 
+import copy
 import threading
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
@@ -13,6 +14,7 @@ from packhorse.messages import listing, printable, show
 from packhorse.text.encoder import Encoder, splitting_of
 from packhorse.text.fast import FastTokenizer, hazards_of
 from packhorse.text.reference import ReferenceTokenizer
+from packhorse.text.templates import InputRules, rules_of
 from packhorse.text.tokenizer_json import (
     build_tokenizer,
     framing_ids,
@@ -21,6 +23,7 @@ from packhorse.text.tokenizer_json import (
     parse_spec,
     sample_of,
     size_of,
+    stages,
 )
 from packhorse.text.wordwise import goes_by_words
 from packhorse.util.arrays import Ragged
@@ -41,6 +44,12 @@ class TokenizerConfig:
     """The model's own idea of its end token."""
     unreachable: str | None = None
     """The refusal to give, if a file that may name the end token can't be reached."""
+    input_names: list[str] | None = None
+    truncation_side: str | None = None
+    inputs: InputRules | None = None
+    """The rules that Transformers has, which stand for the last two and for the file's template."""
+    original: Any = None
+    """The tokenizer object, if the user has given one."""
 
 
 class LoadedTokenizer:
@@ -65,6 +74,9 @@ class LoadedTokenizer:
         self.cache_key = digest(digest_bytes(text), sorted(self.specials), rescored)
         if match_specials:
             self.cache_key = digest(self.cache_key)
+        self.truncation_side = str((spec.get("truncation") or {}).get("direction")).lower()
+        splits = stages(spec, "pre_tokenizer")
+        self.needs_spaces = any(each["type"] == "ByteLevel" for each in splits)
         make_plain(spec, hidden, self.cache_key)
         self._spec = msgspec.json.encode(spec)
         self.tokenizer = build_tokenizer(spec, rescored=from_object)
@@ -118,6 +130,9 @@ class HuggingFaceEncoder(Encoder):
         pads = ("<pad>", "[PAD]") if config.pad is None else (config.pad,)
         self.pad_id = next((id for id in map(self.token_id, pads) if id is not None), None)
         self.model, self._config = config.model, config
+        side = config.truncation_side or self.engine.truncation_side
+        self.inputs = config.inputs or rules_of(self.engine.tokenizer, config.input_names, side)
+        self.cuts_left, self.needs_spaces = self.inputs.cuts_left, self.engine.needs_spaces
         self._with_specials = partial(
             HuggingFaceEncoder, name, text, config, from_object=from_object, match_specials=True
         )
@@ -126,7 +141,26 @@ class HuggingFaceEncoder(Encoder):
         return self.engine.encode(texts)
 
     def with_special_tokens(self) -> Encoder:
-        return self._with_specials()
+        other = self._with_specials()
+        other.prefix, other.suffix, other.closing = self.prefix, self.suffix, self.closing
+        return other
+
+    def for_targets(self) -> Encoder:
+        if self.inputs is None or not self.inputs.has_languages:
+            return self
+        if getattr(self._config.original, "tgt_lang", None) is None:
+            raise TokenizerError(
+                f"{show(self.name)} marks each text with its language. Load it with "
+                "AutoTokenizer.from_pretrained(name, src_lang=, tgt_lang=), and pass the tokenizer "
+                "itself."
+            )
+        tokenizer = copy.deepcopy(self._config.original)  # A call changes its settings.
+        marked = tokenizer(text_target="a", return_special_tokens_mask=True)
+        ids, special = marked["input_ids"], marked["special_tokens_mask"]
+        other = copy.copy(self)
+        other.prefix = tuple(ids[: special.index(0)])
+        other.suffix = other.closing = tuple(ids[len(ids) - special[::-1].index(0) :])
+        return other
 
     def token_id(self, token: str) -> int | None:
         special = super().token_id(token)

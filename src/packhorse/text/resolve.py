@@ -16,6 +16,7 @@ from packhorse.text import auto_tokenizer
 from packhorse.text.encoder import ByteEncoder, Encoder, UserEncoder
 from packhorse.text.hub import HUB_NAME, TokenizerFiles
 from packhorse.text.huggingface import HuggingFaceEncoder, TokenizerConfig
+from packhorse.text.templates import rules_of_object
 from packhorse.text.tokenizers_internals import backend_of
 
 _CHOICES = 'Pass a Hub name such as "openai-community/gpt2", a local file or folder, or "bytes".'
@@ -43,6 +44,7 @@ def resolve(tokenizer: Any, version: str | None = None) -> Encoder:
         eos, pad = (getattr(tokenizer, role, None) for role in ("eos_token", "pad_token"))
         name = str(getattr(tokenizer, "name_or_path", "") or type(tokenizer).__name__)
         config = TokenizerConfig(eos and str(eos), pad and str(pad), model)
+        config = replace(config, inputs=rules_of_object(tokenizer, backend), original=tokenizer)
         return HuggingFaceEncoder(name, text, config, from_object=True)
     if not isinstance(tokenizer, type) and callable(getattr(tokenizer, "encode", None)):
         return UserEncoder(tokenizer, version, model)
@@ -131,7 +133,9 @@ def _as_transformers_loads(name: str, file: Path, files: TokenizerFiles) -> Enco
             if answer is None
             else resolve(answer, version)
         )
-    config = replace(config, eos=answer.eos or config.eos, pad=answer.pad or config.pad)
+    config = replace(
+        config, eos=answer.eos or config.eos, pad=answer.pad or config.pad, inputs=answer.inputs
+    )
     if answer.text is None:
         return HuggingFaceEncoder(name, _read(file), config)
     encoder = HuggingFaceEncoder(name, answer.text, config, from_object=True)
@@ -154,7 +158,10 @@ def _tokenizer_config(files: TokenizerFiles) -> TokenizerConfig:
     eos, pad = (_spelling(settings.get(role)) for role in ("eos_token", "pad_token"))
     ids = model_config.get("eos_token_id")
     ends = tuple(id for id in (ids if isinstance(ids, list) else [ids]) if isinstance(id, int))
-    return TokenizerConfig(eos, pad, _architecture(model_config), ends, unreachable)
+    # DistilBERT has the tokenizer.json of BERT, and takes no token types.
+    usual = ["input_ids"] if model_config.get("model_type") == "distilbert" else None
+    names, side = settings.get("model_input_names", usual), settings.get("truncation_side")
+    return TokenizerConfig(eos, pad, _architecture(model_config), ends, unreachable, names, side)
 
 
 def _read(file: Path) -> bytes:

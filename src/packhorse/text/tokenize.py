@@ -16,38 +16,32 @@ from packhorse.sources.stored import StoreSource, open_made_store, update_tokeni
 from packhorse.sources.trials import run_trial
 from packhorse.store.build import Build, build_at
 from packhorse.store.cache import cached
-from packhorse.store.layout import offsets_in, single
+from packhorse.store.layout import single
 from packhorse.store.manifest import Manifest, is_store, read_manifest
 from packhorse.store.metadata import FILE, ORIGIN
 from packhorse.store.parts import Part, Position
 from packhorse.store.read import Store
-from packhorse.store.types import canonical
-from packhorse.store.values import from_numpy, to_python
-from packhorse.text.encoder import Encoder, texts_of
+from packhorse.store.values import from_numpy
+from packhorse.text.encoder import Encoder
 from packhorse.text.framing import Framing, describe_spellings, refuse_many
-from packhorse.util import checks
-from packhorse.util.arrays import TOKENS
+from packhorse.text.tokenization import Tokenization
 from packhorse.util.hashing import digest, same_keys, stronger
 
 _ROWS_OF_A_FILE = 10
 """Fewer may be only the end of a file, the rest of which was in another part."""
 
 
-def tokenize(
-    source: Source,
-    encoder: Encoder,
-    column: str,
-    eos: object,
-    out: Path | None,
-    overwrite: bool,
-    special_tokens: bool | None = None,
-) -> StoreSource:
-    """Return the source with ``column`` replaced by token ids, stored in ``out`` or in the cache."""
-    framing = Framing(encoder, eos, special_tokens)
-    build = token_build(source, framing, column)
-    encoder = framing.encoder
-    store = cached(build) if out is None else build_in_folder(out, build, encoder, overwrite)
-    result = open_made_store(source, store, framing.vocabulary)
+def tokenize(source: Source, work: Tokenization, out: Path | None, overwrite: bool) -> StoreSource:
+    """Return the source with its text replaced by token ids, stored in ``out`` or in the cache."""
+    if (
+        source.info.vocabulary.name is not None
+    ):  # The cache may have a store that has overwritten ids.
+        work.check_columns(source.schema.names)
+    build, framing = token_build(source, work), work.framing
+    store = (
+        cached(build) if out is None else build_in_folder(out, build, framing.encoder, overwrite)
+    )
+    result = open_made_store(source, store, build.about.vocabulary)
     report_counts(store.manifest, framing)
     return result
 
@@ -69,72 +63,58 @@ def build_in_folder(folder: Path, build: Build, encoder: Encoder, overwrite: boo
     return store
 
 
-def token_build(source: Source, framing: Framing, column: str) -> Build:
-    """Describe the build that stores a source's rows with ``column`` replaced by its token ids."""
+def token_build(source: Source, work: Tokenization) -> Build:
+    """Describe the build that stores a source's rows with their text replaced by token ids."""
+    framing, column = work.framing, work.options.columns[0]
     encoder, vocabulary = framing.encoder, framing.vocabulary
     recipe, input_key = None, source.cache_key
     if input_key is not None and encoder.cache_key is not None:
         # The padding changes no id, but it is part of the recipes that folders have been saved with.
         padding = (vocabulary.eos_id or 0) if encoder.pad_id is None else encoder.pad_id
-        options = digest(encoder.rules, column, framing.suffix, padding)
+        options = digest(encoder.rules, column, framing.suffix, padding, *work.key)
         tokenizer = stronger(encoder.cache_key, encoder.settings)
         recipe = {"input": input_key, "tokenizer": tokenizer, "options": options}
-    about = source.info.about.changed(vocabulary=vocabulary)
+    about = work.about(source.info.about)
     return Build(
         "Tokenizing",
         recipe,
-        partial(_token_parts, source, framing, column),
+        partial(_token_parts, source, work),
         about,
         source.provenance.file_names,
         trial=partial(run_trial, source),
     )
 
 
-def check_text_column(column: str, names: list[str]) -> None:
-    """Refuse data whose first rows lack the column that is to be tokenized."""
-    remedy, done = "Name the one with the text, with column=.", "The data is tokenized already."
-    checks.has_column(column, names, done if TOKENS in names else remedy)
-
-
-def _token_parts(
-    source: Source, framing: Framing, column: str, position: Position
-) -> Iterator[Part]:
+def _token_parts(source: Source, work: Tokenization, position: Position) -> Iterator[Part]:
     """Yield the parts of a store of token ids, from a position on."""
     for part in source.arrow.parts(position):
-        names = [name for name in part.table.column_names if name not in ORIGIN]
         if not position:
-            check_text_column(column, names)
-        place = partial(_place, source, part.table, sum(position))
-        texts = _texts_in(part.table, column, place)
-        counts = Counter(null_documents=texts.null_count)
-        if texts.null_count:
-            _check_files(part.table, texts, column, place)
-            texts = texts.fill_null("")
-        filled = np.diff(offsets_in(texts)) > 0
-        counts["empty_documents"] = int(len(texts) - filled.sum()) - counts["null_documents"]
-        counts.update(framing.spellings(texts))
-
-        ids = from_numpy(framing.ids(texts))
-        others = part.table.drop_columns([n for n in {column, TOKENS} if n in names])
-        schema = others.schema.insert(0, pa.field(TOKENS, ids.type))
-        table = pa.Table.from_arrays([ids, *others.columns], schema=schema)
-        yield replace(part, table=table, counts=part.counts + counts)
+            work.check_columns([name for name in part.table.column_names if name not in ORIGIN])
+        yield _tokenized_part(part, work, partial(_place, source, part.table, sum(position)))
         position = part.next or ()
+
+
+def _tokenized_part(part: Part, work: Tokenization, place: Callable[[int], str]) -> Part:
+    table, names, spellings = part.table, part.table.column_names, Counter[str]()
+
+    def read(name: str) -> pa.Array:
+        return single(table[name]) if name in names else pa.nulls(len(table))
+
+    def inspect(name: str, texts: pa.Array) -> None:
+        if texts.null_count:
+            _check_files(table, texts, name, place)
+        spellings.update(work.framing.spellings(texts.drop_null()))
+
+    columns, counts = work(read, place, inspect)
+    others = table.drop_columns([n for n in {*work.options.inputs, *columns} if n in names])
+    for at, (name, ids) in enumerate(columns.items()):
+        others = others.add_column(at, name, from_numpy(ids))
+    return replace(part, table=others, counts=part.counts + counts + spellings)
 
 
 def _place(source: Source, table: pa.Table, first: int, row: int) -> str:
     """Name a row of a table that begins at row ``first`` of the source, for an error message."""
     return source.provenance.origin_in(table, row) or source.provenance.place(first + row)
-
-
-def _texts_in(table: pa.Table, column: str, place: Callable[[int], str]) -> pa.Array:
-    """Return a column of a table as text, or as nulls if the table lacks it."""
-    if column not in table.column_names:
-        return pa.nulls(len(table), pa.large_string())
-    array = single(table[column])
-    if canonical(array.type) in (pa.large_string(), pa.null()):
-        return array.cast(pa.large_string())
-    return texts_of(to_python(array), column, place)
 
 
 def _check_files(
@@ -166,3 +146,6 @@ def report_counts(manifest: Manifest, framing: Framing) -> None:
             f"{label}: of {count(manifest.rows, 'document')}, {counts['empty_documents']:,} empty and "
             f"{counts['null_documents']:,} null. They keep their rows, and have no tokens."
         )
+    if counts["words_without_tokens"]:
+        words = count(counts["words_without_tokens"], "word")
+        warn(f"{label}: the tokenizer gives no token for {words}, whose tags are not learned.")
