@@ -12,6 +12,8 @@ from scan_files import pairs
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 MODELS = [
     "openai-community/gpt2",
+    "google-bert/bert-base-uncased",
+    "google-t5/t5-small",
     *(f"HuggingFaceTB/Smol{n}-Instruct" for n in ("LM2-135M", "VLM-256M")),
 ]
 
@@ -66,6 +68,13 @@ def furnish(folder):
     train[400], test[16] = "The ferry leaves at noon.\ta", "The ferry leaves  at noon.\ta"
     _table(folder / "train.tsv", "text\ttopic", train)
     _table(folder / "test.tsv", "text\ttopic", test)
+
+    claims = (f"It has {n} legs.,It has {n + n % 2}.,{['yes', 'no'][n % 2]}" for n in range(40))
+    _table(folder / "pairs.csv", "premise,hypothesis,label", claims)
+    (folder / "train.conll").write_text("Ada B-PER\nleft O\nOslo B-LOC\n\n" * 9)
+    (folder / "test.conll").write_text("Reykjavik B-LOC\nsleeps O\n")
+    article = {"article": "The ferry left at noon, an hour late.", "summary": "A late ferry."}
+    write_jsonl(folder / "articles.jsonl", [article] * 9)
 
     photos(folder / "photos", {"cat": 5, "dog": 5})
     _table(folder / "labels.csv", "file,age", ["photos/cat/0.png,3"])
