@@ -72,7 +72,7 @@ def furnish(folder):
     claims = (f"It has {n} legs.,It has {n + n % 2}.,{['yes', 'no'][n % 2]}" for n in range(40))
     _table(folder / "pairs.csv", "premise,hypothesis,label", claims)
     (folder / "train.conll").write_text("Ada B-PER\nleft O\nOslo B-LOC\n\n" * 9)
-    (folder / "test.conll").write_text("Reykjavik B-LOC\nsleeps O\n")
+    (folder / "test.conll").write_text("Akureyri B-LOC\nsleeps O\n")
     article = {"article": "The ferry left at noon, an hour late.", "summary": "A late ferry."}
     write_jsonl(folder / "articles.jsonl", [article] * 9)
 
