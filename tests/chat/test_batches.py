@@ -37,7 +37,7 @@ def samples_in(batch):
 
 
 def plain(row):
-    return {"input_ids": row["input_ids"].tolist(), "labels": row["labels"]}
+    return {"input_ids": row["input_ids"].tolist(), "labels": row["labels"].tolist()}
 
 
 @pytest.mark.parametrize("name", STRATEGIES)

@@ -55,7 +55,7 @@ def test_packed_and_padded_loss_equal_that_of_each_sample_alone(family, attentio
         alone = by_processor(seer, record)
         assert row["input_ids"].tolist() == alone["input_ids"][0].tolist()
         assert learned(row, seer) == [record["messages"][1]["content"] + "<|im_end|>"]
-        total += model(**alone, labels=torch.tensor([row["labels"]]), num_items_in_batch=1).loss
+        total += model(**alone, labels=torch.tensor(row["labels"][None]), num_items_in_batch=1).loss
         count += sum(label != -100 for label in row["labels"])
     packs = [
         data.pack(400, max_images=3, layout=layout).batch(9) for layout in ("rows", "flat", None)

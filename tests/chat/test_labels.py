@@ -60,7 +60,7 @@ def test_the_answers_and_their_ends_are_learned(template, end, kind):
     expect_ids(row, model, messages)
     assert [text.lstrip() for text in learned(row, model)] == [each + end for each in ANSWERS]
     assert learned(one(model, messages, learn="last"), model) == learned(row, model)[-1:]
-    assert one(model, messages, learn="all")["labels"][1:] == row["input_ids"][1:].tolist()
+    assert one(model, messages, learn="all")["labels"][1:].tolist() == row["input_ids"][1:].tolist()
 
 
 def test_a_template_that_renders_the_last_turn_differently():
@@ -303,4 +303,4 @@ def test_chats_are_made_once_and_again_when_the_template_changes(tmp_path, monke
     first = data.chat(folder)[0]
     assert len(data.chat(tokenizer(chats.PLAIN))[0]["labels"]) != len(first["labels"])
     monkeypatch.delattr("packhorse.chat.spans.SpanFinder.spans")
-    assert data.chat(folder)[0]["labels"] == first["labels"]
+    assert data.chat(folder)[0]["labels"].tolist() == first["labels"].tolist()

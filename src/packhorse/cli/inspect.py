@@ -229,12 +229,13 @@ def _print_chats(
     samples: list[dict[str, Any]] = []
     for number in range(min(head, len(chats))):
         row = chats[number]
+        labels = row.get(LABELS, np.full(len(row[TOKENS]), IGNORE))  # A prompt has none.
         samples.append(
             {
                 "origin": chats.origin(number) or f"Row {number:,}",
                 "tokens": len(row[TOKENS]),
-                "learned": len(row[TOKENS]) - row[LABELS].count(IGNORE),
-                "runs": [run._asdict() for run in runs_of(row[TOKENS], row[LABELS], decode)],
+                "learned": int(np.count_nonzero(labels != IGNORE)),
+                "runs": [run._asdict() for run in runs_of(row[TOKENS], labels, decode)],
             }
         )
     facts = {"chats": len(chats), "tokens": chats.num_tokens, **chats.counts}

@@ -17,12 +17,13 @@ from packhorse.messages import count, show
 from packhorse.pipeline import Pipeline
 from packhorse.plan.deal import Dealing
 from packhorse.sources.base import as_columns
-from packhorse.sources.columns import Fetched, rows_of, user_view
+from packhorse.sources.columns import Fetched, rows_of, user_view, with_label_arrays
 from packhorse.sources.randomness import fresh_epoch
+from packhorse.sources.schema import LABELS
 from packhorse.sources.visit import Visit
 from packhorse.sources.watch import Watch
 from packhorse.util import checks
-from packhorse.util.arrays import Ints
+from packhorse.util.arrays import TOKENS, Ints
 
 _ROWS_AT_ONCE = 256
 
@@ -161,9 +162,14 @@ class View(Loadable):
 
     def _as_columns(self, positions: Ints, columns: list[str] | None) -> Any:
         """Read some positions as a dict of columns, or as a list if the rows have no columns."""
-        found = self._fetch(positions, columns)
+        # Labels take their form from the token ids beside them.
+        source = self._pipeline.source
+        beside = columns == [LABELS] and TOKENS in source.schema
+        beside = beside and not source.schema[LABELS].is_scalar
+        found = self._fetch(positions, [LABELS, TOKENS] if beside else columns)
         if isinstance(found, list):
             if found and not isinstance(found[0], Mapping):
                 return found
-            found = as_columns(self._pipeline.source, found, self._rows_at(positions))
-        return {name: user_view(name, column) for name, column in found.items()}
+            found = as_columns(source, found, self._rows_at(positions))
+        found = with_label_arrays(found, fixed=False)
+        return {name: user_view(name, found[name]) for name in ([LABELS] if beside else found)}

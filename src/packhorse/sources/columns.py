@@ -66,6 +66,62 @@ def values_of(name: str, column: Column) -> list[Any]:
     return numbers.tolist() if isinstance(column, UntypedNumbers) else list(numbers)
 
 
+def with_label_arrays(columns: Columns, fixed: bool = True) -> Columns:
+    """Return the columns with lists of labels as int64 arrays, where the token ids are arrays.
+
+    The arrays of one column are views of one new array. With ``fixed``, ids and labels of one length
+    that come from a file are converted too.
+    """
+    if "labels" not in columns or TOKENS not in columns:
+        return columns
+    ids, labels = columns[TOKENS], columns["labels"]
+    if isinstance(ids, list) and np.ndarray not in map(type, ids):
+        return columns  # The user's code has made lists of both.
+    if (arrays := _int64_rows(labels, fixed)) is None:
+        return columns
+    if isinstance(ids, UntypedNumbers) and isinstance(ids.numbers, np.ndarray):
+        ids = _int64_rows(ids, fixed) or ids
+    return columns | {TOKENS: ids, "labels": arrays}
+
+
+def _int64_rows(column: Column, fixed: bool) -> list[Any] | None:
+    """Return a column with an array for each list of whole numbers, or None if it has no such list."""
+    if isinstance(column, UntypedNumbers):
+        numbers = column.numbers
+        if isinstance(numbers, np.ndarray):
+            if not fixed or numbers.ndim != 2:
+                return None
+            numbers = as_ragged(numbers)
+        whole = numbers.values.ndim == 1 and numbers.values.dtype.kind in "iu"
+        return Ragged(numbers.values.astype(np.int64), numbers.offsets).split() if whole else None
+    if not isinstance(column, list) or not (lists := [v for v in column if type(v) is list]):
+        return None
+    if not set(map(type, chain.from_iterable(lists))) <= {int}:
+        return None
+    offsets = offsets_of(np.fromiter(map(len, lists), np.int64, len(lists)))
+    try:
+        values = np.fromiter(chain.from_iterable(lists), np.int64, offsets[-1])
+    except OverflowError:
+        return None
+    arrays = iter(Ragged(values, offsets).split())
+    return [next(arrays) if type(each) is list else each for each in column]
+
+
+def restore_label_lists(made: Columns, given: Columns, shown: Columns) -> None:
+    """Turn the arrays of ``with_label_arrays`` that a map has handed on back into lists.
+
+    So a column is stored in the same form whether or not it has passed through a map.
+    """
+    for name in (name for name in shown if shown[name] is not given[name]):
+        whole = next((row.base for row in shown[name] if type(row) is np.ndarray), None)  # type: ignore[union-attr]
+        for column in made.values() if whole is not None else ():
+            if isinstance(column, list) and np.ndarray in map(type, column):
+                column[:] = [
+                    row.tolist() if type(row) is np.ndarray and row.base is whole else row
+                    for row in column
+                ]
+
+
 def user_view(name: str, column: Column) -> Array | list[Any]:
     """Return a column as the user sees it: numbers of one shape as an array, and all else as a list."""
     numbers = column.numbers if isinstance(column, UntypedNumbers) else column
@@ -212,5 +268,5 @@ def rows_of(fetched: Fetched) -> list[Any]:
     """Return fetched rows as a list, with one dict for each row if they came as columns."""
     if isinstance(fetched, list):
         return fetched
-    values = [values_of(name, column) for name, column in fetched.items()]
+    values = [values_of(name, column) for name, column in with_label_arrays(fetched).items()]
     return [dict(zip(fetched, row, strict=True)) for row in zip(*values, strict=True)]

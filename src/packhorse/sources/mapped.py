@@ -21,8 +21,10 @@ from packhorse.sources.columns import (
     RaggedValues,
     UntypedNumbers,
     count_of,
+    restore_label_lists,
     rows_of,
     user_view,
+    with_label_arrays,
 )
 from packhorse.sources.copies import own_copy
 from packhorse.sources.operators import Operator, before_user_code
@@ -122,10 +124,16 @@ class Mapped(UserCode, Operator):
         given = self.inner.fetch(rows, visit)
         if not count_of(given):
             return given
-        inputs, results = self.apply(given, rows, visit)
-        if self._call.batched:
-            return self._merge_columns(given, inputs, results, rows, visit)
-        return self._merge_rows(given, inputs, results, rows)
+        batched = self._call.batched
+        shown = with_label_arrays(given, not batched) if isinstance(given, dict) else given
+        inputs, results = self.apply(shown, rows, visit)
+        if batched:
+            made: Fetched = self._merge_columns(given, inputs, results, rows, visit)
+        else:
+            made = self._merge_rows(given, inputs, results, rows)
+        if shown is not given and isinstance(made, dict):
+            restore_label_lists(made, given, shown)  # type: ignore[arg-type]
+        return made
 
     def apply(self, given: Fetched, rows: Ints, visit: Visit) -> tuple[Any, Any]:
         """Call the function, and return its inputs and its results: one batch, or lists of rows."""
@@ -140,6 +148,7 @@ class Mapped(UserCode, Operator):
         if call.batched:
             owned = isinstance(given, dict) or self._depth
             columns = as_columns(self, given if owned else list(map(own_copy, given)), rows)
+            columns = with_label_arrays(columns, fixed=False)
             batch = {name: user_view(name, column) for name, column in columns.items()}
             arguments = (batch, *(each[0] for each in extra))
             return batch, self._once(call.function, arguments, rows, visit)
