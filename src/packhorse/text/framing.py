@@ -6,6 +6,7 @@ many the user must say which it is.
 """
 
 from collections import Counter
+from collections.abc import Iterable
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +26,12 @@ _FEW = 10
 _ONE_IN = 20
 """There are many if there are at least ``_FEW``, and one for every so many documents."""
 
+
+_TURN_ENDS = {
+    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|eom|>", "<|end|>", "<|return|>"),
+    *("<end_of_turn>", "<turn|>", "<|end_of_turn|>", "<|END_OF_TURN_TOKEN|>", "<end_of_utterance>"),
+}
+"""The tokens with which chat templates close a turn, where that is not the tokenizer's end token."""
 
 _ROWS_CHECKED = 128
 """How many rows of each piece of a stream are searched for special tokens."""
@@ -54,6 +61,11 @@ class Framing:
         )
         self.cache_key = digest(encoder.cache_key, self.suffix)[:12]
         self.end_token = encoder.specials.get(-1 if end_id is None else end_id)
+        self.turn_ends: list[str] = []
+        """The tokens after which a text is closed, and gets no end token, though space may follow."""
+        if special_tokens and eos is True and self.end_token and self.suffix == (end_id,):
+            usual = _TURN_ENDS.intersection(encoder.specials.values())
+            self.turn_ends = sorted({self.end_token, *usual})
 
     def spellings(self, texts: pa.Array) -> Counter[str]:
         """Count the special tokens that the texts spell, and that become ordinary text."""
@@ -79,6 +91,10 @@ class Framing:
         offsets = offsets_of((stops - starts + len(prefix) + len(suffix)) * filled)
         values = np.empty(offsets[-1], id_type(max(largest, (self.vocabulary.size or 1) - 1)))
         _frame(read_only(ids.values), read_only(starts), prefix, suffix, offsets, values)
+        if self.turn_ends:
+            closed = pc.match_substring_regex(texts, rf"(?:{_any_of(self.turn_ends)})\s*$")
+            extra = closed.to_numpy(zero_copy_only=False) & (stops == ids.offsets[1:])
+            values, offsets = np.delete(values, offsets[1:][extra] - 1), offsets - offsets_of(extra)
         return Ragged(values, offsets)
 
 
@@ -139,11 +155,16 @@ def _frame(ids: Array, starts: Ints, prefix: Ints, suffix: Ints, offsets: Ints, 
                 body[len(tokens) + i] = suffix[i]
 
 
+def _any_of(texts: Iterable[str]) -> str:
+    """Return a pattern for Arrow that matches each of some texts as it is spelled."""
+    return "|".join("".join(f"\\x{{{ord(c):x}}}" for c in text) for text in texts)
+
+
 def _count_spellings(texts: pa.Array, specials: dict[int, str], end_id: int | None) -> Counter[str]:
     """Count the documents that spell a special token, those with the end token, and all spellings."""
     if not specials:
         return Counter()
-    pattern = "|".join("".join(f"\\x{{{ord(c):x}}}" for c in text) for text in specials.values())
+    pattern = _any_of(specials.values())
     spelling = texts.filter(pc.match_substring_regex(texts, pattern))
     if not len(spelling):
         return Counter()

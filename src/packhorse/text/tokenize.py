@@ -72,6 +72,7 @@ def token_build(source: Source, work: Tokenization) -> Build:
         # The padding changes no id, but it is part of the recipes that folders have been saved with.
         padding = (vocabulary.eos_id or 0) if encoder.pad_id is None else encoder.pad_id
         options = digest(encoder.rules, column, framing.suffix, padding, *work.key)
+        options = stronger(options, framing.turn_ends or None)
         tokenizer = stronger(encoder.cache_key, encoder.settings)
         recipe = {"input": input_key, "tokenizer": tokenizer, "options": options}
     about = work.about(source.info.about)
