@@ -18,6 +18,7 @@ BENCHMARKS = (
     "beyond_memory",
     "prepare_memory",
     "chats",
+    "pairs",
     "balanced",
     "tables",
     "first_read",
