@@ -26,6 +26,7 @@ def encoder_of(
     template_options: Mapping[str, Any] | None = None,
     special_tokens: bool = False,
     parse_arguments: bool = False,
+    weights: bool = False,
     drop_weights: bool = False,
     nulls: Literal["drop", "keep"] | None = None,
     image_tag: str | None = "<image>",
@@ -48,9 +49,15 @@ def encoder_of(
         )
     checks.one_of("learn", learn, ("assistant", "last", "all"))
     checks.one_of("generation", generation, (False, True))
-    if generation and learn != "assistant":
+    checks.one_of("weights", weights, (False, True))
+    if generation and (weights or learn != "assistant"):
+        option = "weights=" if weights else "learn="
         raise PipelineError(
-            "generation=True makes prompts, which have no labels. Leave out learn=."
+            f"generation=True makes prompts, which have no labels. Leave out {option}."
+        )
+    if weights and drop_weights:
+        raise PipelineError(
+            "weights=True keeps the weights that drop_weights=True drops. Pass one."
         )
     checks.one_of("on_error", on_error, ("raise", "skip"))
     checks.one_of("nulls", nulls or "keep", ("drop", "keep"))
@@ -81,6 +88,7 @@ def encoder_of(
         drop_weights=bool(drop_weights),
         nulls=nulls,
         generation=bool(generation),
+        weights=bool(weights),
     )
     options = ChatOptions(
         everything=learn == "all",

@@ -193,6 +193,8 @@ class Dataset(ColumnOperators, ExportOperators, OrderOperators, VolumeOperators,
 
         With ``generation``, the rows are prompts for a model to answer. They have no ``labels``, keep
         their messages in ``prompt`` and any answers in their own columns, and are padded on the left.
+        With ``weights``, a column of that name has each token's weight. ``template="plain"`` is for a
+        base model: the prompt, the completion and the end token.
         """
         from packhorse.chat.stored import store_chats
 

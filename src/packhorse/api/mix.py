@@ -100,10 +100,14 @@ def _source_flow(name: str, data: Dataset | Stream, seed: int, measured: bool) -
     return build.ordered_flow(build.stage_maps(Pipeline(StreamPlaceholder(flow))))
 
 
-def _merge_vocabularies(vocabularies: list[Vocabulary]) -> Vocabulary:
-    """Return the first vocabulary, with the facts that only another has recorded."""
+def _merge_vocabularies(vocabularies: list[Vocabulary], ends: set[int | None]) -> Vocabulary:
+    """Return the first vocabulary, with the facts that only another has recorded.
+
+    ``ends`` has the end token of the documents, if there are any beside chats.
+    """
     return replace(
         vocabularies[0],
+        eos_id=next(iter(ends), vocabularies[0].eos_id),
         splitting=next(filter(None, (each.splitting for each in vocabularies)), None),
         closing=max((each.closing for each in vocabularies), key=len),
         model=next(filter(None, (each.model for each in vocabularies)), {}),
@@ -139,7 +143,9 @@ def _merge_metadata(flows: Mapping[str, Flow]) -> DatasetMetadata:
     known = {
         k: about.vocabulary for k, about in abouts.items() if about.vocabulary.size is not None
     }
-    if len({(each.size, each.eos_id) for each in known.values()}) > 1:
+    # A chat ends as its template says, whatever the tokenizer's end token is.
+    ends = {each.eos_id for name, each in known.items() if abouts[name].chat is None}
+    if len({each.size for each in known.values()}) > 1 or len(ends) > 1:
         found_text = listing(f"{name}: {each.name}" for name, each in known.items())
         raise PipelineError(
             f"The sources must have one tokenizer and end token, found {found_text}."
@@ -168,7 +174,7 @@ def _merge_metadata(flows: Mapping[str, Flow]) -> DatasetMetadata:
             f"Prompts for generation can be mixed only with others, and just {listing(prompts)} are "
             "such. Pass generation=True to the .chat() of every source, or give each its own Loader."
         )
-    if len(with_vision := {chat for chat in chats if chat.vision is not None}) > 1:
+    if len(with_vision := {chat.vision: chat for chat in chats if chat.vision is not None}) > 1:
         raise PipelineError(
             "The sources' images must be for one processor, with the same settings."
         )
@@ -187,11 +193,11 @@ def _merge_metadata(flows: Mapping[str, Flow]) -> DatasetMetadata:
                     )
     return DatasetMetadata(
         printable(f"a mixture of {', '.join(flows)}"),
-        _merge_vocabularies([*known.values()] or [next(iter(abouts.values())).vocabulary]),
+        _merge_vocabularies([*known.values()] or [next(iter(abouts.values())).vocabulary], ends),
         next(iter(abouts.values())).origin_unit,
         classes=classes,
         rates=rates,
         tokenized=_merge_token_columns(abouts),
         images=any(about.images for about in abouts.values()),
-        chat=next(iter([*with_vision, *chats]), None),
+        chat=next(iter([*with_vision.values(), *chats]), None),
     )

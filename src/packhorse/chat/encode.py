@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -31,7 +31,7 @@ from packhorse.media.decoder import folders_of, path_in
 from packhorse.messages import count, listing
 from packhorse.sources.base import Source
 from packhorse.sources.columns import Columns, NonNumericValues, UntypedNumbers, rows_of
-from packhorse.sources.schema import CHOSEN, IMAGES, LABELS, SPANS
+from packhorse.sources.schema import CHOSEN, IMAGES, LABELS, SPANS, WEIGHTS
 from packhorse.store import revisions
 from packhorse.store.metadata import Chat, DatasetMetadata, Vocabulary
 from packhorse.text.resolve import model_of
@@ -81,15 +81,18 @@ class ChatOptions:
 class _RenderedChat:
     """One conversation of a row, as the text that is to be tokenized.
 
-    The spans ``learned`` are learned, but for the ``holes`` and the ``image_spans`` in them.
+    The spans ``learned`` are learned, but for the ``image_spans`` in them. The ``flagged`` spans have
+    ``weights`` of their own, which may be 0, and ``weight`` is that of the whole.
     """
 
     row: int
     text: str
     learned: tuple[Span, ...]
-    holes: tuple[Span, ...]
+    flagged: tuple[Span, ...]
     image_spans: tuple[Span, ...]
     images: tuple[dict[str, Any], ...]
+    weights: tuple[float, ...]
+    weight: float
 
 
 @dataclass
@@ -136,7 +139,11 @@ class ChatEncoder:
         # A processor adds what its tokenizer would, unless the template has begun with that.
         bare, framed = (tokenizer("a", add_special_tokens=add)[TOKENS] for add in (False, True))
         added = model is not tokenizer and framed[:1] != bare[:1]
-        self._begin = tokenizer.convert_ids_to_tokens(framed[0]) if added else ""
+        self._begin = (
+            tokenizer.convert_ids_to_tokens(framed[0]) if added and not template.plain else ""
+        )
+        # Spelled in the text, these would change how some tokenizers begin its first word.
+        self._prefix = framed[: framed.index(bare[0])] if template.plain and bare else []
         eos, pad = tokenizer.eos_token_id, tokenizer.pad_token_id
         pad = next(each for each in (pad, eos, 0) if each is not None)
         self._vocabulary = Vocabulary(
@@ -152,7 +159,7 @@ class ChatEncoder:
         given = reader.key, options.key, tokenizer.special_tokens_map
         arguments = {
             "tokenizer": digest(self._tokens.cache_key, self._begin, eos, pad, vision),
-            "template": digest(template.source),
+            "template": digest(template.source, *self._prefix),
             "options": digest(1, json.dumps(given, sort_keys=True, default=repr)),
         }
         self.name = f"chat({digest(arguments)[:12]})"
@@ -173,7 +180,8 @@ class ChatEncoder:
 
     def about(self, about: DatasetMetadata) -> DatasetMetadata:
         """Return the metadata that rows have once they are encoded."""
-        chat = Chat(None if self.expander is None else self.expander.vision, self.reader.generation)
+        vision = None if self.expander is None else self.expander.vision
+        chat = Chat(vision, self.reader.generation, self.reader.weights)
         return about.changed(vocabulary=self._vocabulary, chat=chat, images=False)
 
     def _folders(self, source: Source, rows: Ints) -> list[str]:
@@ -270,8 +278,11 @@ class ChatEncoder:
     def _fit_to_template(self, chat: Conversation, counts: Counter[str]) -> Conversation:
         """Bring a chat to the form that the template takes, and escape special tokens in its texts."""
         tokens, template = self._tokens, self._template
-        if self.reader.generation:
-            chat.given = list(map(dict, chat.messages))
+        if template.plain and chat.messages:
+            template.fit_plain(chat.messages)
+        if self.reader.generation and chat.messages:
+            messages = chat.messages
+            chat.given = messages[0]["content"] if template.plain else list(map(dict, messages))
         if chat.variables:
             chat.variables = template.used_variables(chat.variables, bool(chat.images))
             chat.revised |= bool(chat.variables)
@@ -309,15 +320,17 @@ class ChatEncoder:
                     found += [(row, self._fit_to_template(chat, counts)) for chat in chats]
                 except Fault as fault:
                     fail(row, fault)
-            plain = [chat.messages for _, chat in found if _is_plain(chat)]
+            simple = [chat.messages for _, chat in found if _is_simple(chat)]
             try:
                 texts = iter(
-                    self._template.render_many(plain, None, self.reader.generation) if plain else ()
+                    self._template.render_many(simple, None, self.reader.generation)
+                    if simple
+                    else ()
                 )
             except Fault:  # It is raised again when that conversation is rendered alone.
                 texts = iter(())
             for row, chat in found:
-                yield row, chat, next(texts, None) if _is_plain(chat) else None
+                yield row, chat, next(texts, None) if _is_simple(chat) else None
 
     def _render_chat(
         self, row: int, chat: Conversation, text: str | None, folder: str, root: str
@@ -336,7 +349,8 @@ class ChatEncoder:
             )
         if closing := self._finder.closing(chat, text):
             text, chat.revised = text + closing, True
-        learned, holes = self._finder.spans(chat, text)
+        learned, weighted = self._finder.spans(chat, text)
+        flagged, weights = zip(*weighted, strict=True) if weighted else ((), ())
         if not text.isascii():
             try:
                 text.encode()
@@ -364,8 +378,10 @@ class ChatEncoder:
             shifts.append((at, len(expanded) - len(expander.token)))
             text, at = text + expanded + after, at + len(expander.token) + len(after)
         if len(shifts) > 1 or shifts[0][1]:
-            learned, holes = _shift_spans(learned, shifts), _shift_spans(holes, shifts)
-        return _RenderedChat(row, text, tuple(learned), tuple(holes), tuple(places), tuple(images))
+            learned, flagged = _shift_spans(learned, shifts), tuple(_shift_spans(flagged, shifts))
+        return _RenderedChat(
+            row, text, tuple(learned), flagged, tuple(places), tuple(images), weights, chat.weight
+        )
 
     def _check_arguments(self, chat: Conversation, text: str) -> None:
         """Refuse arguments that are quoted twice, by a template that showed nothing when probed."""
@@ -382,21 +398,22 @@ class ChatEncoder:
     def _tokenize(self, rendered: list[_RenderedChat], size: int, pairs: bool) -> Columns:
         """Make the columns of ``size`` rows. The two sides of a pair lie end to end in their row."""
         texts = [each.text for each in rendered]
-        spans = [each.learned + each.holes + each.image_spans for each in rendered]
+        spans = [each.learned + each.flagged + each.image_spans for each in rendered]
         ids, places = self._tokens.encode(texts, spans)
+        if self._prefix:
+            ids, places = _with_prefix(ids, places, self._prefix)
         owners = np.array([each.row for each in rendered], np.int64)
         lengths, firsts = ids.lengths(), ids.offsets[:-1]
         offsets = offsets_of(np.bincount(owners, lengths, size).astype(np.int64))
         sizes = np.array(
-            [(len(s.learned), len(s.holes), len(s.image_spans)) for s in rendered], np.int64
+            [(len(s.learned), len(s.flagged), len(s.image_spans)) for s in rendered], np.int64
         )
         kinds = np.tile(np.arange(3), len(rendered)).repeat(sizes.reshape(-1))
         is_image = kinds == 2
         edges = places.values + np.repeat(firsts, places.lengths())[:, None]
-        learned, hidden = (
-            runs(some[:, 0], some[:, 1] - some[:, 0])
-            for some in (edges[kinds == 0], edges[kinds > 0])
-        )
+        weights = np.where(is_image, 0.0, 1.0)
+        weights[kinds == 1] = [weight for each in rendered for weight in each.weights]
+        learned, hidden = _tokens_in(edges[kinds == 0]), _tokens_in(edges[weights == 0])
         labels = np.full(len(ids.values), IGNORE, np.int32)
         labels[learned] = ids.values[learned]
         labels[hidden] = labels[firsts] = IGNORE
@@ -405,6 +422,14 @@ class ChatEncoder:
             TOKENS: UntypedNumbers(Ragged(values, offsets)),
             LABELS: UntypedNumbers(Ragged(labels, offsets)),
         }
+        if self.reader.weights:
+            each_token = np.ones(len(labels))
+            for (start, stop), weight in zip(edges[kinds == 1], weights[kinds == 1], strict=True):
+                each_token[start:stop] = weight
+            each_token *= np.repeat([each.weight for each in rendered], lengths) * (
+                labels != IGNORE
+            )
+            encoded[WEIGHTS] = Ragged(each_token.astype(np.float32), offsets)
         if pairs:
             chosen = np.zeros(size, np.int64)
             chosen[owners[::2]] = lengths[::2]
@@ -420,12 +445,26 @@ class ChatEncoder:
         return encoded
 
 
-def _is_plain(chat: Conversation) -> bool:
+def _tokens_in(edges: Ints) -> Ints:
+    """Return the place of every token in some spans, which are given as n x 2."""
+    return runs(edges[:, 0], edges[:, 1] - edges[:, 0])
+
+
+def _with_prefix(ids: Ragged, places: Ragged, prefix: list[int]) -> tuple[Ragged, Ragged]:
+    """Put some ids before each text that does not begin with them, and move its places on."""
+    firsts, added = ids.offsets[:-1], np.zeros(len(ids), np.int64)
+    added[ids.values.take(firsts, mode="clip") != prefix[0]] = len(prefix)
+    values = np.insert(ids.values, firsts.repeat(added), np.resize(prefix, added.sum()))
+    moved = places.values + added.repeat(places.lengths())[:, None]
+    return Ragged(values, ids.offsets + offsets_of(added)), Ragged(moved, places.offsets)
+
+
+def _is_simple(chat: Conversation) -> bool:
     """Return whether a chat can be rendered in one call with others."""
     return chat.tools is None and not chat.variables and bool(chat.messages)
 
 
-def _shift_spans(spans: list[Span], shifts: list[tuple[int, int]]) -> list[Span]:
+def _shift_spans(spans: Iterable[Span], shifts: list[tuple[int, int]]) -> list[Span]:
     """Return the spans after each place in ``shifts`` has grown by so many characters."""
     moved = [[n + sum(by for at, by in shifts if at < n) for n in span] for span in spans]
     return [(start, stop) for start, stop in moved]

@@ -1,5 +1,6 @@
-"""The flags by which a record, a message or a part of one says whether it is to be learned."""
+"""The flags by which a record, a message or a part of one says whether it is learned, and how much."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -8,8 +9,8 @@ from packhorse.chat.contents import REASONING, Message, UnlearnableFault, conten
 from packhorse.chat.fields import check_spelling
 from packhorse.messages import show
 
-TextParts: TypeAlias = list[tuple[str, bool]]
-"""A text in parts, each with whether it is learned."""
+TextParts: TypeAlias = list[tuple[str, float]]
+"""A text in parts, each with its weight within its message, which is 0 if it is not learned."""
 
 FIRST_KEYS = frozenset({"weight", "train", "loss"})
 """The flags that the first version of the rules knew."""
@@ -30,6 +31,8 @@ KEYS = frozenset({*_WEIGHTS, *_DETAILS})
 _NO_FLAGS = frozenset(
     {"role", "content", "type", "text", "name", "tool_calls", *REASONING, *_DETAILS}
 )
+_MOST = 1e12
+"""The product of three such weights is still a float32."""
 _BAD = {"false", "0", "0.0", "-1", "-1.0", "undesirable", "rejected"}
 
 
@@ -50,15 +53,18 @@ class FlagReader:
     """Reads the flags that say whether a message, or a part of one, is learned.
 
     With ``usual``, all the keys that other tools use are read. Otherwise only ``named`` is, which is
-    the key that ``fields`` names for a message's weight, if any.
+    the key that ``fields`` names for a message's weight, if any. A weight other than 0 and 1 stays
+    as it is with ``weights``, counts as 1 with ``drop_weights``, and is otherwise refused.
     """
 
     usual: bool
     named: str | None
     drop_weights: bool
+    weights: bool
+    generation: bool
 
-    def is_learned(self, key: str, value: Any, field: str) -> bool | None:
-        """Return whether a weight lets something be learned, or None if it is missing."""
+    def weight_of(self, key: str, value: Any, field: str) -> float | None:
+        """Return the weight that a flag's value stands for, or None if it is missing."""
         value = value.item() if getattr(value, "size", None) == 1 else value
         try:
             weight = float({"true": 1, "false": 0}.get(str(value).strip().lower(), value))
@@ -66,22 +72,30 @@ class FlagReader:
             weight = -1
         if value is None or weight != weight:
             return None
-        if weight in (0, 1) or (weight > 0 and self.drop_weights):
-            return weight > 0
-        remedy = "Mend it."
-        if weight > 0:
-            remedy = "To learn it as if it were 1, pass drop_weights=True."
+        if weight in (0, 1) or (self.weights and 0 < weight <= _MOST):
+            return abs(weight)
+        if weight > 0 and self.drop_weights:
+            return 1
+        rule, remedy = (
+            f"a token is either learned or not, so {show(key)} must be 0 or 1",
+            "Mend it.",
+        )
+        if self.weights:
+            rule = f"{show(key)} must be a number from 0 to {_MOST:g}"
+        elif weight > 0:
+            remedy = "To get a weight for each token, pass weights=True. " * (not self.generation)
+            remedy += "To learn it as if it were 1, pass drop_weights=True."
         raise UnlearnableFault(
-            f"a token is either learned or not, so {show(key)} must be 0 or 1, found {show(value)}. "
-            f'{remedy} If it is not meant for the labels, pass fields={{"{field}": None}}.'
+            f"{rule}, found {show(value)}. {remedy} If it is not meant for the labels, pass "
+            f'fields={{"{field}": None}}.'
         )
 
-    def _flag_of(self, item: Any, role: str) -> bool | None:
-        """Return the flag of a message or a part, if any. Of several, one that is off decides."""
+    def _flag_of(self, item: Any, role: str) -> float | None:
+        """Return the weight of a message or a part, if it has flags. Several are multiplied."""
         if not isinstance(item, Mapping):
             return None
         if self.usual and item.get("label") is False:  # Other labels say nothing of learning.
-            return False
+            return 0
         if self.named and self.named not in item:
             check_spelling(self.named, tuple(item.keys() - _NO_FLAGS))
         found = []
@@ -94,16 +108,17 @@ class FlagReader:
                     'If 1 means to learn it, pass fields={"weight": "mask"}; if not, rename it to '
                     '"masked" with .map().'
                 )
-            if (flag := self.is_learned(key, item[key], "weight")) is not None:
-                found.append(flag != (self.usual and key == "masked"))
+            if (flag := self.weight_of(key, item[key], "weight")) is not None:
+                found.append(float(not flag) if self.usual and key == "masked" else flag)
                 if not found[-1]:
                     break
-        return all(found) if found else None
+        return math.prod(found) if found else None
 
-    def take(self, turn: Message, default: bool) -> tuple[bool, dict[str, TextParts]]:
-        """Remove a message's flags. Return whether it is learned, and its texts that are so in part."""
-        message_flag, texts = self._flag_of(turn, turn["role"]), {}
-        default = default if message_flag is None else message_flag
+    def take(self, turn: Message, default: bool) -> tuple[float, dict[str, TextParts]]:
+        """Remove a message's flags. Return its weight, and its texts whose parts have their own."""
+        message_flag = self._flag_of(turn, turn["role"])
+        texts: dict[str, TextParts] = {}
+        default = default if message_flag is None else message_flag > 0
         for key in ("content", *REASONING):
             if isinstance(given := turn.get(key), list | tuple):
                 flags = [self._flag_of(part, turn["role"]) for part in given]
@@ -121,22 +136,30 @@ class FlagReader:
             del turn[key]
         part_flags = [flag for parts in texts.values() for text, flag in parts if text.strip()]
         learned = any(part_flags) or (default and (not part_flags or "tool_calls" in turn))
-        if message_flag is False or not learned:
-            return False, {}
-        return True, {k: parts for k, parts in texts.items() if not all(f for t, f in parts if t)}
+        if message_flag == 0 or not learned:
+            return 0, {}
+        uneven = {key: parts for key, parts in texts.items() if any(f != 1 for t, f in parts if t)}
+        return message_flag or 1, uneven
 
     def _ranges(self, name: str, ranges: Any, text: Any) -> TextParts:
         """Cut a text into parts by Axolotl's ranges, of which only those that say so are learned.
 
         An ``end_offset`` is that of the last character.
         """
-        parts, at = [], 0
+        parts: TextParts = []
+        at = 0
         try:
             for each in sorted(ranges, key=lambda each: each["begin_offset"]):
                 begin, end = each["begin_offset"], each["end_offset"] + 1
                 if not (at <= begin < end and isinstance(text, str) and begin < len(text)):
                     raise ValueError
-                flag = bool(self.is_learned("train", each["train"], "weight"))
+                flag = self.weight_of("train", each["train"], "weight") or 0
+                if (
+                    self.weights
+                    and (scale := self.weight_of("weight", each.get("weight"), "weight"))
+                    is not None
+                ):
+                    flag *= scale
                 parts += [(text[at:begin], False), (text[begin:end], flag)]
                 at = end
         except (TypeError, KeyError, ValueError):

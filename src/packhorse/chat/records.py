@@ -1,6 +1,7 @@
 """Reading the many forms of record that people keep chats in, as lists of messages of one form."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -21,9 +22,10 @@ from packhorse.chat.contents import (
     with_images,
 )
 from packhorse.chat.fields import CHECKED, NAMES, VARIABLES, FieldColumns, FieldNames, find_columns
-from packhorse.errors import Fault, PipelineError
+from packhorse.errors import DataError, Fault, PipelineError
 from packhorse.messages import listing, show
 from packhorse.sources.columns import has_missing
+from packhorse.sources.schema import WEIGHTS
 
 _TURN_KEYS = {"role": ("role", "from"), "content": ("content", "value")}
 _ROLES = {
@@ -48,7 +50,8 @@ class Conversation:
     A content is a text, or a list of text and image parts. ``images`` has one for each image part.
 
     ``excluded`` has, by their numbers, the messages whose flags take something out of what would be
-    learned: some parts of their texts, or with None all. ``variables`` are for the template.
+    learned, or weigh it: some parts of their texts, or with None all. ``weights`` has those of the
+    messages that are not 1, and ``weight`` is the record's. ``variables`` are for the template.
     ``revised`` says that the first version of the rules made another row of it, and ``relabelled``
     that they learned more of it.
     """
@@ -59,6 +62,8 @@ class Conversation:
     images: list[Any] = field(default_factory=list)
     variables: dict[str, Any] = field(default_factory=dict)
     excluded: dict[int, dict[str, flags.TextParts] | None] = field(default_factory=dict)
+    weights: dict[int, float] = field(default_factory=dict)
+    weight: float = 1
     revised: bool = False
     relabelled: bool = False
     given: Any = None
@@ -79,6 +84,7 @@ class RecordReader:
     drop_weights: bool = False
     nulls: str | None = None
     generation: bool = False
+    weights: bool = False
 
     def __post_init__(self) -> None:
         known = [*NAMES, *_TURN_KEYS, "weight"]
@@ -96,6 +102,7 @@ class RecordReader:
             "drop_weights": self.drop_weights,
             "nulls": self.nulls,
             "generation": self.generation,
+            "weights": self.weights,
         }
         return {
             "fields": self.fields,
@@ -110,10 +117,17 @@ class RecordReader:
     @cached_property
     def _flags(self) -> flags.FlagReader:
         named = self.fields.get("weight")
-        return flags.FlagReader("weight" not in self.fields, named, self.drop_weights)
+        return flags.FlagReader(
+            "weight" not in self.fields, named, self.drop_weights, self.weights, self.generation
+        )
 
     def columns(self, names: list[str]) -> FieldColumns:
         """Return the columns of each field that the data has."""
+        if self.weights and WEIGHTS in names and WEIGHTS not in self.fields.values():
+            raise DataError(
+                f'weights=True makes the column "{WEIGHTS}", and the data has one. If that is each '
+                f'record\'s weight, pass fields={{"sample_weight": "{WEIGHTS}"}}. If not, rename it.'
+            )
         return find_columns(self.fields, names, self.generation)
 
     def read(
@@ -125,12 +139,12 @@ class RecordReader:
         """
         record: dict[str, Any] = {}
         rivals: dict[str, list[str]] = {}
-        counts, pair = True, "chosen" in columns and "rejected" in columns
+        weight, pair = 1.0, "chosen" in columns and "rejected" in columns
         for kind, names in columns.items():
             if not (filled := [name for name in names if not _is_absent(row[name])]):
                 continue
             if kind in CHECKED:
-                counts &= all([self._allows(kind, name, row, pair) for name in filled])  # noqa: C419
+                weight *= math.prod([self._weight_by(kind, name, row, pair) for name in filled])
             else:
                 value = row[filled[0]]
                 record[kind] = value if as_written else self._apply_nulls(value, kind in _TOOLS)
@@ -164,8 +178,9 @@ class RecordReader:
             first = min(len(prompt), len(turns) - 1) if answer else len(prompt)
             chats = [self._conversation(turns, first, record, columns)]
         for chat in chats:
-            chat.revised |= replaced or not counts
-            if not counts:
+            chat.revised |= replaced or not weight
+            chat.weight = weight
+            if not weight:
                 chat.messages = []
         return chats
 
@@ -182,11 +197,12 @@ class RecordReader:
             raise Fault("it has no question for the model to answer. Mend it.")
         return self._conversation(turns, len(turns), record, columns)
 
-    def _allows(self, kind: str, name: str, row: Mapping[str, Any], pair: bool) -> bool:
-        """Return whether a column that is no part of the conversation lets the record be learned."""
+    def _weight_by(self, kind: str, name: str, row: Mapping[str, Any], pair: bool) -> float:
+        """Check a column that is no part of the conversation, and return the weight that it gives."""
         value = row[name]
         if kind == "sample_weight":
-            return self._flags.is_learned(name, value, kind) is not False
+            weight = self._flags.weight_of(name, value, kind)
+            return 1 if weight is None else weight
         if kind == "label":
             if kind in self.fields or not pair:  # A pair says by itself which answer is bad.
                 flags.check_label(name, value)
@@ -198,7 +214,7 @@ class RecordReader:
                 )
         elif not (isinstance(value, str) and value == "[]"):
             raise lost_media_fault(kind, f"a value in {show(name)}")
-        return True
+        return 1
 
     def _apply_nulls(self, value: Any, inside: bool) -> Any:
         """Drop, keep or refuse a table's nulls ``inside`` tools and the arguments of calls."""
@@ -367,7 +383,9 @@ class RecordReader:
         for key in keys & _SOUND_AND_VIDEO.keys():
             if _SOUND_AND_VIDEO[key] not in self.fields and not _is_absent(turn[key]):
                 raise lost_media_fault(_SOUND_AND_VIDEO[key], f"a message with {show(key)}")
-        learned, parts = self._flags.take(turn, answer or self.everything)
+        weight, parts = self._flags.take(turn, answer or self.everything)
+        if (learned := weight > 0) and weight != 1 and (wanted or self.everything):
+            chat.weights[len(chat.messages)] = weight
         if self.everything and not learned:
             chat.excluded[len(chat.messages)] = None
         elif parts and (wanted or self.everything):

@@ -22,9 +22,11 @@ _MARK = re.compile("\ufdd1([0-9]+)\ufdd2")  # Unicode keeps these from ever bein
 _TAGS = re.compile(r"</?\w+>|\n")
 _SEARCH_LENGTH = 16
 _STOP = operator.attrgetter("stop")
+_WEIGHT = operator.itemgetter(1)
 _PLAIN = {"role", "content"}
 
 Span = tuple[int, int]
+Weighted = tuple[Span, float]
 
 
 @dataclass(slots=True, eq=False)
@@ -66,15 +68,19 @@ class SpanFinder:
         opener = template.specials.match(longer.removeprefix(text.rstrip()).lstrip())
         return opener[0] if opener and longer.startswith(text.rstrip()) else template.opener
 
-    def spans(self, chat: Conversation, text: str) -> tuple[list[Span], list[Span]]:
-        """Return the spans that are learned, and the holes that flags make in them.
+    def spans(self, chat: Conversation, text: str) -> tuple[list[Span], list[Weighted]]:
+        """Return the spans that are learned, and those to which flags give a weight other than 1.
 
-        A turn that the rendering lacks is a fault, whether learned or not.
+        Where the latter share a token, the last decides: a part beats its message, and a lesser weight
+        beats a greater. A turn that the rendering lacks is a fault, whether learned or not.
         """
-        pieces, spans, holes = self._locate_texts(chat, text), [], []
+        pieces, spans = self._locate_texts(chat, text), []
+        whole: list[Weighted] = []
+        parts: list[Weighted] = []
+        flagged = chat.excluded.keys() | chat.weights.keys()
         turns: dict[int, list[_MessageText]] = {}
         for piece in pieces:
-            if chat.learned[piece.message] or piece.message in chat.excluded:
+            if chat.learned[piece.message] or piece.message in flagged:
                 turns.setdefault(piece.message, []).append(piece)
         for number, turn_texts in turns.items():
             message, first = chat.messages[number], pieces.index(turn_texts[0])
@@ -102,26 +108,33 @@ class SpanFinder:
             if start >= stop or any(start < p.stop <= stop for p in pieces if p.message != number):
                 raise self._fault("puts other text into the assistant's turn")
             spans.append((start, stop))
+            if (weight := chat.weights.get(number, 1)) != 1:
+                whole.append(((start, stop), weight))
             if (excluded := chat.excluded.get(number, {})) is None:
-                holes.append((start, stop))
+                parts.append(((start, stop), 0))
             elif excluded:
-                holes += self._holes(number, excluded, turn_texts, text, (start, stop))
-        return ([(0, len(text))] * bool(text) if self._everything else spans), holes
+                found = self._weighted_parts(number, excluded, turn_texts, text, (start, stop))
+                parts += [(span, weight * share) for span, share in found]
+        if flagged:
+            whole = sorted(whole, key=_WEIGHT, reverse=True) + sorted(
+                parts, key=_WEIGHT, reverse=True
+            )
+        return ([(0, len(text))] * bool(text) if self._everything else spans), whole
 
-    def _holes(
+    def _weighted_parts(
         self,
         number: int,
         texts: dict[str, TextParts],
         turn_texts: list[_MessageText],
         text: str,
         turn: Span,
-    ) -> list[Span]:
-        """Return where the parts of a turn that are not learned are.
+    ) -> list[Weighted]:
+        """Return where the parts of a turn are whose weights are not 1, with those.
 
         They are counted back from the end of their text. Where the template has changed that, as it
         may with thoughts, all that comes before must be learned alike.
         """
-        holes, ends = [], [piece.stop for piece in turn_texts if not piece.call]
+        weighted, ends = [], [piece.stop for piece in turn_texts if not piece.call]
         for key, parts in texts.items():
             whole = "".join(each for each, _ in parts)
             if not (bare := whole.strip()):
@@ -138,18 +151,16 @@ class SpanFinder:
             changed = size - _common_prefix(whole[:size][::-1], text[turn[0] : end][::-1])
             shown = size + _common_prefix(whole[size:], text[end : turn[1]])
             at, before = 0, set()
-            for each, learned in parts:
+            for each, weight in parts:
                 if each[: max(0, changed - at)].strip():
-                    before.add(learned)
+                    before.add(weight)
                 first, stop = max(at, changed), min(at + len(each), shown)
-                if not learned and first < stop:
-                    holes.append((end - size + first, end - size + stop))
+                weighted.append(((end - size + first, end - size + stop), weight))
                 at += len(each)
             if len(before) > 1:
                 raise self._fault(f"changes message {number + 1:,}, so its flags can't be followed")
-            if before == {False}:
-                holes.append((turn[0], end - size + changed))
-        return [(start, stop) for start, stop in holes if start < stop]
+            weighted += [((turn[0], end - size + changed), weight) for weight in before]
+        return [(span, weight) for span, weight in weighted if span[0] < span[1] and weight != 1]
 
     def _reasoning_fault(self, number: int, last: bool) -> Fault:
         what = f"leaves out the reasoning of message {number + 1:,}"
@@ -221,6 +232,8 @@ class SpanFinder:
         self, chat: Conversation, number: int, text: str, before: _MessageText | None, content: int
     ) -> int:
         """Return where a turn begins. ``content`` is where its first text does, or -1 if unknown."""
+        if self._template.plain:  # Any space that a completion begins with is learned too.
+            return len(chat.messages[0]["content"])
         if content >= 0 and not (self._template.prompts and number):
             return content
         at, header = before.stop if before else 0, self._header(chat, number, before)

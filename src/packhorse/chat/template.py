@@ -11,11 +11,14 @@ from typing import Any
 from packhorse.chat.contents import Message, UnlearnableFault
 from packhorse.chat.records import parse_json
 from packhorse.errors import Fault, TokenizerError, require
-from packhorse.messages import described, printable, show
+from packhorse.messages import described, listing, printable, show
 from packhorse.text.hub import TokenizerFiles
 
 _PROBE = [("user", "Qq1"), ("assistant", "Aa1"), ("user", "Qq2"), ("assistant", "Aa2")]
 _ARGUMENTS = {"Kk1": "Vv1"}
+_PLAIN_SOURCE = (
+    "{% for m in messages %}{{ m.content }}{{ eos_token if m.role == 'assistant' }}{% endfor %}"
+)
 
 
 def load_processor(model: Any) -> Any:
@@ -52,6 +55,8 @@ class ChatTemplate:
 
     Some templates, such as GLM's, close no turn: the model stops at the token that opens the next
     one. ``opener`` is then that of the user's turn, and is otherwise empty.
+
+    The source "plain" stands for a base model's form: the prompt, the completion and the end token.
     """
 
     def __init__(
@@ -64,19 +69,29 @@ class ChatTemplate:
     ) -> None:
         tokenizer = getattr(model, "tokenizer", model)
         self.name = str(getattr(tokenizer, "name_or_path", "") or type(model).__name__)
+        self.plain, self._eos = source == "plain", tokenizer.eos_token
+        if self.plain and not self._eos:
+            raise TokenizerError(
+                f"{show(self.name)} has no end token to put after a completion. Load the tokenizer "
+                "with an eos_token=, and pass that."
+            )
+        source = _PLAIN_SOURCE if self.plain else source
         self.source = source or model.chat_template or tokenizer.chat_template
         if not self.source:
             raise TokenizerError(
-                f"{show(self.name)} has no chat template, as base models often don't. Use its "
-                "instruction-tuned version, or pass one as template=."
+                f"{show(self.name)} has no chat template, as base models often don't. To learn a "
+                'completion straight after its prompt, pass template="plain". For chats, use its '
+                "instruction-tuned version, or pass a template's text as template=."
             )
         if source is not None and "{" not in source:
-            raise TokenizerError(f"template must be the Jinja text itself, found {show(source)}.")
+            raise TokenizerError(
+                f'template must be "plain" or the Jinja text itself, found {show(source)}.'
+            )
         self._model, self._inline, self.specials = model, inline, specials
         self._options = dict(options)
         if isinstance(self.source, str):
             self._options["chat_template"] = self.source
-        self._takes_parts = self._shows(parts=True)
+        self._takes_parts = not self.plain and self._shows(parts=True)
         prefers_parts = model is not tokenizer and self._takes_parts
         self._takes_texts = self._shows(parts=False) and not prefers_parts
         if not (self._takes_parts or self._takes_texts):
@@ -97,6 +112,20 @@ class ChatTemplate:
         self.ends = re.compile("|".join(map(re.escape, ends)) or "(?!)")
         opener = specials.match(middle.lstrip())
         self.opener = opener[0] if opener and not specials.search(last) else ""
+
+    def fit_plain(self, messages: list[Message]) -> None:
+        """Refuse all but a prompt and its completion, and take off an end token that this spells."""
+        roles = [message["role"] for message in messages]
+        if roles not in (["user"], ["user", "assistant"]):
+            raise UnlearnableFault(
+                'template="plain" takes one prompt and one completion, and would run the turns of '
+                f"{listing(roles)} together. Join them into a prompt with .map(), or pass the text "
+                "of a template= that sets them apart."
+            )
+        for message in messages:
+            message["content"] = self._fit_content(message).get("content", "")
+        if roles[1:]:
+            messages[1]["content"] = messages[1]["content"].removesuffix(self._eos)
 
     def used_variables(self, variables: dict[str, Any], images: bool) -> dict[str, Any]:
         """Return a record's variables that the template reads, and that no argument has set."""

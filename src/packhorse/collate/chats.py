@@ -18,7 +18,7 @@ from packhorse.sources.base import Source
 from packhorse.sources.columns import take_rows
 from packhorse.sources.provenance import places
 from packhorse.sources.sampling import has_sequences
-from packhorse.sources.schema import ATTENTION, LABELS, fill_of
+from packhorse.sources.schema import ATTENTION, LABELS, WEIGHTS, fill_of
 from packhorse.sources.sequences import has_lengths, sequences_of
 from packhorse.sources.visit import Visit
 from packhorse.util.arrays import IGNORE, TOKENS, Ints, Ragged, as_ragged
@@ -52,7 +52,7 @@ class ChatCollator(SegmentCollator):
         if has_sequences(others):
             shapes, width = self.probe.shapes(source, visit.trace), batch.values[TOKENS].shape[1]
             type_blank_columns(shapes, others)
-            for name in shapes.aligned_with(TOKENS):
+            for name in (*shapes.aligned_with(TOKENS), *[WEIGHTS] * _has_weights(source)):
                 if name in others:
                     column = _of_segments(as_ragged(others.pop(name)), segments)
                     batch.values[name], _ = self.padding.pad(column, fill_of(name, column), width)
@@ -63,6 +63,8 @@ class ChatCollator(SegmentCollator):
 
     def filler(self, source: Source, visit: Visit) -> Collated:
         filler = self._lay_out(Segments.unlearned(0, 0, []), visit)
+        if _has_weights(source):
+            filler.values[WEIGHTS] = np.zeros(filler.values[TOKENS].shape, np.float32)
         if self.limits.prompts:  # A loop reads the other columns too, so they are there, and empty.
             real = self(source, Plan(visit.draws, visit.draws), visit).values
             others = {n: real[n] for n in real if n.removesuffix("_mask") in source.schema}
@@ -101,6 +103,11 @@ class ChatCollator(SegmentCollator):
         if self.limits.prompts or (tokens := self.tokens(source, plan)) is None:
             return None
         return count_sample_targets(source, plan.rows, np.zeros_like(tokens), tokens)
+
+
+def _has_weights(source: Source) -> bool:
+    chat = source.info.about.chat
+    return chat is not None and chat.weights and WEIGHTS in source.schema
 
 
 def _of_segments(column: Ragged, segments: Segments) -> Ragged:

@@ -39,6 +39,8 @@ class Role(Enum):
 LABELS, ATTENTION, IMAGES = "labels", "attention_mask", "images"
 SPANS = "image_spans"
 """The column that says at which token each image of a chat begins, and where it ends."""
+WEIGHTS = "weights"
+"""The column that says how much each token of a chat counts in the loss."""
 CHOSEN = "chosen_length"
 """The column that says how many tokens of a preference pair belong to its chosen side."""
 

@@ -86,12 +86,14 @@ class Chat(msgspec.Struct, frozen=True, omit_defaults=True):
     vision: Vision | None = None
     generation: bool = False
     """Whether the rows are prompts, which a model is to answer."""
+    weights: bool = False
+    """Whether their column ``weights`` has a value for each token."""
 
     @property
     def key(self) -> str:
         """The settings as text for cache keys. It is stored format."""
-        prompts = ", generation=True" * self.generation
-        return f"Chat(vision={None if self.vision is None else self.vision.key}{prompts})"
+        more = ", generation=True" * self.generation + ", weights=True" * self.weights
+        return f"Chat(vision={None if self.vision is None else self.vision.key}{more})"
 
 
 class DatasetMetadata(msgspec.Struct, frozen=True, omit_defaults=True):
