@@ -65,7 +65,7 @@ def test_getitems_is_used_where_there_is_one():
     [
         ([{"a": 1}, {"b": 1}], 'Row 1: its keys are "b", and another row\'s are "a"'),
         ([(1, 2), (1,)], "Row 1: expected the same parts"),
-        ([(np.ones(2), 0), (np.ones(3), 0)], r"Row 1: row\[0\] has length 3.*Make the rows dicts"),
+        ([(np.ones(2), 0), (np.ones(3), 0)], "Row 1, part 0: its length is 3.*Pass ragged=0"),
         (
             [{"x": np.ones((2, 2))}, {"x": np.ones((2, 3))}],
             r'Row 1, column "x": its shape is \(2, 3\)',

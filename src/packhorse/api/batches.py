@@ -54,6 +54,7 @@ from packhorse.util import checks
 from packhorse.util.arrays import TOKENS, Ints
 
 Collate: TypeAlias = Callable[[list[Any]], Any]
+Names: TypeAlias = str | int | Iterable[str | int]
 PadTo: TypeAlias = int | Literal["max_length"] | None
 Side: TypeAlias = Literal["right", "left"]
 Overflow: TypeAlias = Literal["truncate", "drop", "error"]
@@ -91,7 +92,7 @@ class BatchOperators(Chain):
         max_length: int | None = None,
         overflow: Overflow | None = None,
         pad_id: int | None = None,
-        ragged: str | Iterable[str] = (),
+        ragged: Names = (),
         dummy_image: bool = False,
         whole_scans: bool = False,
         unique: str | Iterable[str] | None = None,
@@ -106,6 +107,7 @@ class BatchOperators(Chain):
         ``pad_to="max_length"`` to that. ``overflow`` says what becomes of a longer row: by default
         it is truncated, but a chat is dropped. ``pad_id`` pads token ids in place of the tokenizer's
         own. ``ragged`` names columns whose lengths vary, if a sample of the rows does not show that.
+        A ragged part of a tuple comes as ``(values, mask)``, and is named by its index.
         The default side is the right, and for prompts the left.
 
         With ``dummy_image``, a rank that has no image in a step in which another has one gets a blank
@@ -127,7 +129,7 @@ class BatchOperators(Chain):
         )
         _check_dummy(pipeline, dummy_image, collate, labels)
         pad_id = _checked_pad_id(pipeline, pad_id, collate)
-        probe = _make_probe(pipeline, ragged, collate, labels)
+        probe = _make_probe(pipeline, ragged, collate, labels, size)
         if pipeline.packed or pipeline.windows is not None:
             pipeline = _batch_packs_or_windows(
                 pipeline, size, collate, labels or False, padding, dummy_image
@@ -169,7 +171,7 @@ class BatchOperators(Chain):
         max_length: int | None = None,
         overflow: Overflow | None = None,
         pad_id: int | None = None,
-        ragged: str | Iterable[str] = (),
+        ragged: Names = (),
         dummy_image: bool = False,
     ) -> Self:
         """Batches of rows of similar length: ``size`` rows, or ``max_tokens`` cells once padded.
@@ -207,7 +209,7 @@ class BatchOperators(Chain):
         )
         _check_dummy(pipeline, dummy_image, collate, labels)
         pad_id = _checked_pad_id(pipeline, pad_id, collate)
-        probe = _make_probe(pipeline, ragged, collate, labels)
+        probe = _make_probe(pipeline, ragged, collate, labels, size)
         chats = _pads_chats(pipeline, collate, labels, dummy_image)
         if chats and lengths is not None:
             raise PipelineError("Chats are sorted by their tokens, so leave out lengths=.")
@@ -279,20 +281,24 @@ def _checked_pad_id(pipeline: Pipeline, pad_id: int | None, collate: Any) -> int
     if pad_id is None:
         return None
     _check_padded("pad_id=", pipeline, collate)
-    if TOKENS not in pipeline.source.schema:
+    if TOKENS not in (names := pipeline.source.schema.names) and names:  # Tuples have no names.
         raise no_tokens(pipeline.source)
     return checks.whole("pad_id", pad_id, least=0, most=2**32 - 1)
 
 
 def _make_probe(
-    pipeline: Pipeline, ragged: str | Iterable[str], collate: Any, labels: Any
+    pipeline: Pipeline, ragged: Names, collate: Any, labels: Any, size: int | None
 ) -> ShapeProbe:
     """Check ``ragged``, and return the probe that will find out which columns get a mask."""
     names = (
         tuple(ragged) if isinstance(ragged, Iterable) and not isinstance(ragged, str) else (ragged,)
     )
-    if not all(isinstance(name, str) for name in names):
-        raise PipelineError(f"ragged must name columns, found {show(ragged)}.")
+    for name in names:
+        is_part = type(name) is int and name >= 0 and not pipeline.source.schema.names
+        if not isinstance(name, str) and not is_part:
+            raise PipelineError(
+                f"ragged must name columns, or number the parts of tuples, found {show(ragged)}."
+            )
     if names:
         _check_padded("ragged=", pipeline, collate)
     source, streamed = pipeline.source, pipeline.source.info.streamed
@@ -300,7 +306,7 @@ def _make_probe(
     if collate is None and source.info.about.tokenized:
         names = (*names, *with_own_lengths(source))
     needed = bool(names) or in_parts or source.info.user_code
-    return ShapeProbe(names, labels if isinstance(labels, str) else None, needed)
+    return ShapeProbe(names, labels if isinstance(labels, str) else None, needed, size == 1)
 
 
 def _probe_stream(pipeline: Pipeline) -> Pipeline:
@@ -415,6 +421,8 @@ def _batch_packs_or_windows(
         checks.whole("size times the pack length", size * packs.length, most=LONGEST)
         dummy_image = packs.limits is not None and (packs.dummy_image or bool(dummy_image))
         return replace(pipeline, collator=replace(packs, batched=True, dummy_image=dummy_image))
+    if pipeline.source.info.about.never_masked:
+        return _batch_rows(pipeline, None, labels, padding, None, ShapeProbe())
     if labels:
         raise PipelineError("Ask for labels in .windows(length, labels=True) instead.")
     assert pipeline.windows is not None

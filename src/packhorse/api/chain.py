@@ -42,13 +42,21 @@ class Chain(Loadable):
         return f"{name} ({uses + 1})" if uses else name
 
     def _call(
-        self, function: Any, batched: bool, random: bool, remove_columns: Any, version: Any
+        self,
+        function: Any,
+        batched: bool,
+        random: bool,
+        remove_columns: Any,
+        version: Any,
+        adds: Any,
     ) -> Call:
         """Check the arguments of ``map``, and return them as a Call."""
         removed = () if remove_columns is None else checks.names("remove_columns", remove_columns)
         key = None if version is None else f"{version}:{code_outline(function)}"
         stage = self._stage(function)
-        return Call(function, stage, bool(batched), bool(random), tuple(removed), key)
+        if not callable(adds):
+            adds = checks.whole("adds", adds, least=-LONGEST, most=LONGEST)
+        return Call(function, stage, bool(batched), bool(random), tuple(removed), key, adds)
 
     def _contents(self) -> object:
         """Return what stands for the data in the cache key of a user's function that refers to it."""
@@ -85,6 +93,17 @@ class Chain(Loadable):
         if order.shuffled and not (isinstance(order, Shuffle) and order.prearranged):
             raise PipelineError("The data is shuffled already. Keep one .shuffle(seed).")
 
+    def _check_not_causal(self, name: str) -> None:
+        """Refuse to lay out the rows of a masked language model as those of a causal one."""
+        pipeline = self._pipeline
+        masked = name in ("pack", "windows") and pipeline.source.info.about.never_masked
+        if masked or (name == "mask_tokens" and pipeline.packed):
+            raise PipelineError(
+                "Packs and windows are labelled for a model that predicts the next token, which a "
+                "masked language model does not. Write data.mask_tokens(tokenizer).bucket(size), or "
+                "for rows of one length data.windows(length).mask_tokens(tokenizer).batch(size)."
+            )
+
     def _check_place(
         self, call: str, *, after_windows: bool = False, after_sample: bool = True
     ) -> None:
@@ -95,6 +114,7 @@ class Chain(Loadable):
                 f"A model answers each prompt at the end of its own row, so .{call} can't follow "
                 "generation=True. Use .batch(size) or .bucket(size)."
             )
+        self._check_not_causal(call.partition("(")[0])
         later = [] if after_windows or pipeline.windows is None else ["windows(length)"]
         later += ["sample(...)"] * (isinstance(pipeline.order, Sample) and not after_sample)
         later += ["repeat_each(n)"] * (pipeline.copies > 1)

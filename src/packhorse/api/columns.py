@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from packhorse.api.chain import Chain
+from packhorse.api.masking import masking_step
 from packhorse.errors import PipelineError
 from packhorse.fitted.classes import Classes
 from packhorse.fitted.standardizer import Standardizer
@@ -125,6 +126,23 @@ class ColumnOperators(Chain):
                 )
             source = each._applied(source)
         return self._with(source=source)
+
+    def mask_tokens(
+        self, tokenizer: Any, *, probability: float = 0.15, mask_token: str | int | None = None
+    ) -> Self:
+        """Hide other tokens at each visit, and make them the ``labels`` of a masked language model.
+
+        A share ``probability`` of each row's tokens is chosen, and never a special one or padding. Of
+        those, 80% become the ``mask_token``, 10% become a random token, and 10% stay. ``tokenizer`` is
+        the one that made the ids.
+
+        >>> import packhorse as ph
+        >>> row = ph.from_tokens([[7] * 20]).mask_tokens("bytes", mask_token=257)[0]
+        >>> int((row["labels"] == 7).sum())
+        3
+        """
+        self._check_place("mask_tokens(tokenizer)", after_windows=True)
+        return self._derive(masking_step(self._pipeline, tokenizer, probability, mask_token))
 
     def images(
         self,

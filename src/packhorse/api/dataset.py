@@ -74,6 +74,7 @@ class Dataset(ColumnOperators, ExportOperators, OrderOperators, VolumeOperators,
         *,
         batched: bool = False,
         random: bool = False,
+        adds: int | Callable[[Any], Any] = 0,
         remove_columns: str | Iterable[str] | None = None,
         version: str | int | None = None,
         shapes: Any = None,
@@ -84,6 +85,9 @@ class Dataset(ColumnOperators, ExportOperators, OrderOperators, VolumeOperators,
         generator that belongs to this visit of the row. What ``cache`` and ``tokenize`` make of its
         output is kept between runs only under a ``version``.
 
+        Batches are planned by lengths before a map runs, so one that changes a document's length says
+        how many tokens it ``adds``: a number, or a function that gives them for an array of lengths.
+
         A map that changes the shape of scans declares their ``shapes``: one for all, one for each, or
         "measure" to have it run on each now.
 
@@ -92,7 +96,7 @@ class Dataset(ColumnOperators, ExportOperators, OrderOperators, VolumeOperators,
         {'x': 2, 'y': 20}
         """
         self._check_place("map(function)", after_windows=True)
-        call = self._call(function, batched, random, remove_columns, version)
+        call = self._call(function, batched, random, remove_columns, version, adds)
         source = Mapped(self._pipeline.source, call)
         return self._with(source=source if shapes is None else with_shapes(source, shapes))
 
@@ -280,7 +284,7 @@ class Dataset(ColumnOperators, ExportOperators, OrderOperators, VolumeOperators,
             raise arguments.in_place_error("windows")
         source = row_passes.with_lengths(source, lengths)
         check_documents(source)
-        if source.info.random:
+        if source.info.random or row_passes.has_random_tokens(source):
             raise PipelineError(
                 "A random map before .windows() draws anew for each window, so one that moves a "
                 "document's tokens would lose some and repeat others. Put the map after .windows(), "

@@ -23,6 +23,7 @@ from packhorse.plan.batchers import Packer
 from packhorse.plan.groups import Repeater, UniqueBatcher
 from packhorse.sources.documents import check_documents
 from packhorse.sources.loss_masks import has_masks
+from packhorse.sources.planned import SplitDocuments
 from packhorse.sources.sampling import is_prompts
 from packhorse.sources.schema import (
     ATTENTION,
@@ -56,7 +57,7 @@ def pack_documents(pipeline: Pipeline, packer: Packer, layout: str | None, keep:
         kept_columns=kept,
         pad_id=source.info.vocabulary.pad_id,
     )
-    return replace(pipeline, batcher=packer, collator=collator)
+    return _with_one_draw(replace(pipeline, batcher=packer, collator=collator), packer)
 
 
 def pack_samples(
@@ -94,7 +95,16 @@ def pack_samples(
     )
     # A long row that the limits let through whole is a document, which is to be split.
     packer = replace(packer, overflow="split")
-    return _with_limits(replace(pipeline, batcher=packer, collator=collator), limits)
+    pipeline = _with_one_draw(replace(pipeline, batcher=packer, collator=collator), packer)
+    return _with_limits(pipeline, limits)
+
+
+def _with_one_draw(pipeline: Pipeline, packer: Packer) -> Pipeline:
+    """Have all pieces of a document come from one draw. A stream's maps run once, before the plan."""
+    source = pipeline.source
+    if packer.overflow != "split" or source.info.streamed or not source.info.user_code:
+        return pipeline
+    return replace(pipeline, source=SplitDocuments(source, packer.length))
 
 
 def pad_chats(

@@ -198,6 +198,7 @@ def _merge_metadata(flows: Mapping[str, Flow]) -> DatasetMetadata:
         classes=classes,
         rates=rates,
         tokenized=_merge_token_columns(abouts),
+        never_masked=tuple(sorted({id for each in abouts.values() for id in each.never_masked})),
         images=any(about.images for about in abouts.values()),
         chat=next(iter([*with_vision.values(), *chats]), None),
     )

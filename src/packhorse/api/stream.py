@@ -112,12 +112,13 @@ class StreamOperators(ColumnOperators, BatchOperators):
         *,
         batched: bool = False,
         random: bool = False,
+        adds: int | Callable[[Any], Any] = 0,
         remove_columns: str | Iterable[str] | None = None,
         version: str | int | None = None,
     ) -> Self:
-        """Run a function on each row. A batched one may change the number of rows."""
+        """Run a function on each row. A batched one may change their number, and any their lengths."""
         self._check_place("map(function)", after_windows=True)
-        call = self._call(function, batched, random, remove_columns, version)
+        call = self._call(function, batched, random, remove_columns, version, adds)
         pipeline = replace(self._pipeline, source=Mapped(self._pipeline.source, call))
         return type(self)(build.stage_maps(pipeline) if batched else pipeline)
 

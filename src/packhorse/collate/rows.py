@@ -19,6 +19,7 @@ from packhorse.collate.fillers import (
 )
 from packhorse.collate.images import stack_alike, stack_images
 from packhorse.collate.padding import PaddingRule, pad_ragged, positions_of
+from packhorse.collate.parts import pad_parts
 from packhorse.collate.shapes import ShapeProbe, settle_masks, type_blank_columns
 from packhorse.collate.stack import numbers_of, stack_rows
 from packhorse.collate.token_columns import finish_token_columns
@@ -85,10 +86,13 @@ class RowCollator(Collator):
         place = places(source, plan.rows)
         shapes = partial(self.probe.shapes, source, visit.trace)
         if isinstance(fetched, list) and not isinstance(fetched[0], Mapping) and not self.labels:
-            parts = stack_rows(fetched, place)
-            if has_sequences(parts):
-                settle_masks(shapes(), parts, place)
-            return Collated(stack_images(parts, place) if self.images else parts)
+            parts = stack_rows(fetched, place, ragged=True)
+            batch = pad_parts(parts, self.probe, shapes, self.padding, self._pad_id(source), place)
+            if has_sequences(batch.values):
+                settle_masks(shapes(), batch.values, place)
+            if self.images:
+                batch.values = stack_images(batch.values, place)
+            return batch
         columns = dict(as_columns(source, fetched, plan.rows))
         if isinstance(self.labels, str):
             checks.has_column(self.labels, columns)
@@ -237,6 +241,8 @@ class RowCollator(Collator):
         elif LABELS in columns and out[LABELS].ndim == 2 and fill_of(LABELS, columns[LABELS]):
             for name in masks_in(columns):
                 out[LABELS][out[name] == 0] = IGNORE
+            if (special := source.info.about.never_masked) and out[LABELS].max() == IGNORE:
+                _label_one_token(out, special)
         # Without labels the batch is for generating, and an encoder numbers its tokens its own way.
         if (
             padding.left
@@ -329,6 +335,20 @@ class RowCollator(Collator):
         if masked and source.info.vocabulary.closing and (kept < whole).any():
             return None  # Which labels a row keeps then depends on how it ends.
         return count_targets(source, plan.rows, np.zeros_like(kept), kept) if masked else kept - 1
+
+
+def _label_one_token(batch: dict[str, Any], special_ids: tuple[int, ...]) -> None:
+    """Give a masked batch whose labels were all cut off one, on a token that stays as it is.
+
+    BERT's loss is a mean over the labels whatever ``num_items_in_batch`` says, and so would be NaN.
+    """
+    allowed = np.isin(batch[TOKENS], special_ids, invert=True)
+    for name in (ATTENTION, *masks_in(batch)):
+        allowed &= batch[name] != 0
+    if allowed.any():
+        batch[LABELS].flat[allowed.argmax()] = batch[TOKENS].flat[allowed.argmax()]
+    else:
+        batch["num_items_in_batch"] = 1
 
 
 def _lie_end_to_end(values: dict[str, Any]) -> bool:

@@ -37,12 +37,14 @@ class ShapeProbe:
     So the user's code runs only in the processes that make batches, where it may open its files.
     """
 
-    declared: tuple[str, ...] = ()
-    """The columns that the user calls ragged."""
+    declared: tuple[str | int, ...] = ()
+    """The columns, or the parts of tuples, that the user calls ragged."""
     labels: str | None = None
     """The column that is called "labels" in a batch."""
     needed: bool = False
     """Whether even a column that comes as one array may be ragged in other rows."""
+    single: bool = False
+    """Whether each batch has one row, so that a part of a tuple is padded only if it is declared."""
     found: list[ColumnShapes] = field(default_factory=list, compare=False)
 
     def shapes(self, source: Source, trace: Trace | None = None) -> ColumnShapes:
@@ -62,7 +64,7 @@ class ShapeProbe:
     def _batch_of_one(self, source: Source, trace: Trace, rows: Ints) -> Any:
         fetched = source.fetch(rows, Visit(0, 0, rows, trace))
         if isinstance(fetched, list) and not isinstance(fetched[0], Mapping):
-            return stack_rows(fetched, str)
+            return stack_rows(fetched, str, ragged=True)
         row = {}
         for given, column in as_columns(source, fetched, rows).items():
             name = LABELS if given == self.labels else given

@@ -102,8 +102,11 @@ def _stacked_at_once(values: Sequence[Any]) -> Any:
     return None
 
 
-def stack_rows(rows: Sequence[Any], place: Place, name: str = "") -> Any:
-    """Stack rows that are tuples, dataclasses or bare values into one such row of stacked parts."""
+def stack_rows(rows: Sequence[Any], place: Place, name: str = "", ragged: bool = False) -> Any:
+    """Stack rows that are tuples, dataclasses or bare values into one such row of stacked parts.
+
+    A part whose lengths differ is refused, unless the caller pads ``ragged`` ones.
+    """
     first = rows[0]
     if isinstance(first, tuple) or (isinstance(first, list) and _is_record(first)):
         if len(set(map(type, rows))) > 1 or len(set(map(len, rows))) > 1:
@@ -114,14 +117,18 @@ def stack_rows(rows: Sequence[Any], place: Place, name: str = "") -> Any:
         for part in zip(*rows, strict=False):
             at_once = _stacked_at_once(part)
             parts.append(
-                stack_rows(part, place, f"{name}[{len(parts)}]") if at_once is None else at_once
+                stack_rows(part, place, f"{name}[{len(parts)}]", ragged)
+                if at_once is None
+                else at_once
             )
         return first._make(parts) if hasattr(first, "_make") else tuple(parts)
     if dataclasses.is_dataclass(first):
         batch = copy.copy(first)
         for field in dataclasses.fields(first):
             parts = [getattr(row, field.name) for row in rows]
-            object.__setattr__(batch, field.name, stack_rows(parts, place, f"{name}.{field.name}"))
+            object.__setattr__(
+                batch, field.name, stack_rows(parts, place, f"{name}.{field.name}", ragged)
+            )
         return batch
     if isinstance(first, Mapping):
         _check_parts(
@@ -130,13 +137,13 @@ def stack_rows(rows: Sequence[Any], place: Place, name: str = "") -> Any:
         columns = {key: [row[key] for row in rows] for key in first}
         return pad_ragged({key: numbers_of(key, column, place) for key, column in columns.items()})
     stacked = numbers_of(name or "row", list(rows), place)
-    if isinstance(stacked, Ragged):
+    if isinstance(stacked, Ragged) and not ragged:
         lengths = stacked.lengths()
         number = int(np.argmax(lengths != lengths[0]))
         raise DataError(
             f"{place(number)}: row{name} has length {lengths[number]:,}, and another row's has "
-            f"{lengths[0]:,}. Only the columns of dict rows are padded, since each needs a mask. "
-            "Make the rows dicts, or pass collate= to .batch()."
+            f"{lengths[0]:,}. It is not padded there, as it has no place for a mask. "
+            "Make it a column of a dict, or pass collate= to .batch()."
         )
     return stacked
 

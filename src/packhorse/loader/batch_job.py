@@ -48,6 +48,7 @@ class BatchJob(Job):
     def __call__(self, item: Task, trace: Trace) -> Collated:
         if not self.generators or not trace.owns_generators:
             return self._make(item, trace)
+        trace.own_generators = self.generators
         key = derive(self.pipeline.order.seed, "own", item.epoch, *item.plan.draws[:1].tolist())
         return self.generators.seeded(key, partial(self._make, item, trace))
 

@@ -133,7 +133,12 @@ def check_not_random(source: Source, verb: str) -> None:
 
 
 def _fixed_draw(cause: str, verb: str, as_map: bool = True) -> PipelineError:
+    packs = (
+        " To pack the rows of a map that changes their lengths, leave out .cache() and say how many "
+        "tokens it adds, as in .map(function, adds=3); or if that differs from draw to draw, write "
+        ".repeat(1) in its place."
+    )
     return PipelineError(
         f"{cause}, so .{verb}() would fix one draw for every epoch. Put the random step after "
-        f".{verb}(){', as a .map()' * as_map}."
+        f".{verb}(){', as a .map()' * as_map}.{packs * (as_map and verb == 'cache')}"
     )

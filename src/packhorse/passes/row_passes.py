@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -10,11 +10,13 @@ import numpy as np
 
 from packhorse.errors import DataError, PipelineError
 from packhorse.passes.job import Pass, check_not_random, with_progress
+from packhorse.plan.keys import derive
 from packhorse.sources.base import Call, Source
-from packhorse.sources.columns import Columns, count_images
+from packhorse.sources.columns import Columns, count_images, plain_values
 from packhorse.sources.mapped import Mapped, kept_rows
 from packhorse.sources.operators import Operator
 from packhorse.sources.planned import Planned
+from packhorse.sources.randomness import seeded
 from packhorse.sources.runs import read_in_runs
 from packhorse.sources.schema import IMAGES, SPANS
 from packhorse.sources.sequences import has_lengths, no_tokens, sequences_of, token_runs
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 
 _PART_SECONDS = 2.0
 _CHAT_ROWS = 1024
+_TRIED_ROWS = 8
 
 
 def _gather(title: str, job: Pass, workers: Workers = "auto") -> Ints:
@@ -78,6 +81,20 @@ def with_lengths(source: Source, lengths: Any) -> Source:
     if not source.info.user_code or has_lengths(source):
         return source
     return Planned(source, measure_lengths(source) if source.sequences(TOKENS) is None else None)
+
+
+def has_random_tokens(source: Source) -> bool:
+    """Return whether the user's code gives an early document other tokens under another seed."""
+    for row in np.arange(min(len(source), _TRIED_ROWS) if source.info.user_code else 0)[:, None]:
+        read = partial(source.read, row, [TOKENS], Visit(0, 0, row))
+        with suppress(Exception):  # Its batch will raise that, or skip the row.
+            one, other = (
+                plain_values(seeded(derive(n, "trial", *row.tolist()), read)[TOKENS])
+                for n in (0, 1)
+            )
+            if one != other:
+                return True
+    return False
 
 
 def with_lengths_and_images(source: Source, lengths: Any, images: Any) -> Source:

@@ -112,6 +112,8 @@ class Call:
     random: bool = False
     removed: tuple[str, ...] = ()
     key: str | None = None
+    adds: int | Callable[[Ints], Any] = 0
+    """How many tokens it adds to a document, or a function that gives that for an array of lengths."""
 
 
 @dataclass(frozen=True)

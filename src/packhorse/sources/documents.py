@@ -79,6 +79,11 @@ def check_fit(source: Source, lengths: Ints, bucketer: Bucketer, first: int = 0)
         )
 
 
+def _is_whole(item: object) -> bool:
+    """Return whether a value is a whole number, as Python, NumPy or torch gives one."""
+    return isinstance(item.tolist() if hasattr(item, "tolist") else item, int)
+
+
 def _first_below(name: str, column: Column, least: int) -> int | None:
     """Return the first row whose list has anything but whole numbers from ``least`` on."""
     numbers = column.numbers if isinstance(column, UntypedNumbers) else column
@@ -89,7 +94,9 @@ def _first_below(name: str, column: Column, least: int) -> int | None:
         items = value.tolist() if hasattr(value, "tolist") else value
         if not isinstance(items, list | tuple | None):
             return row
-        if not all(isinstance(item, int) and item >= least for item in items or ()):
+        if not all(
+            (type(item) is int or _is_whole(item)) and item >= least for item in items or ()
+        ):
             return row
     return None
 

@@ -1,13 +1,13 @@
 """The operator behind ``map``, which runs a function of the user's whenever rows are read."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from packhorse.errors import DataError
+from packhorse.errors import DataError, PipelineError
 from packhorse.messages import count, show
 from packhorse.plan.keys import derive
 from packhorse.sources.base import Call, Source, SourceInfo, StepInfo, as_columns
@@ -34,8 +34,8 @@ from packhorse.sources.sequences import Sequences
 from packhorse.sources.user import UserCode
 from packhorse.sources.visit import Visit
 from packhorse.util import checks
-from packhorse.util.arrays import Ints, Ragged, is_array
-from packhorse.util.hashing import digest, stronger
+from packhorse.util.arrays import TOKENS, Ints, Ragged, is_array
+from packhorse.util.hashing import digest, digest_bytes, stronger
 
 if TYPE_CHECKING:
     from packhorse.sources.arrow_rows import ArrowRows
@@ -92,10 +92,45 @@ class Mapped(UserCode, Operator):
         return self._inferred(None if beneath.info.user_code else beneath.schema)
 
     def sequences(self, column: str) -> Sequences | None:
-        """Give the lengths beneath the map, which ``Planned`` holds it to."""
+        """Give the lengths beneath the map with what it says it adds. ``Planned`` holds it to them."""
         if (inner := self.inner.sequences(column)) is None:
             return None
-        return Sequences.by_reading(self, column, inner.lengths)._replace(known=False)
+        lengths = inner.lengths
+        if column == TOKENS and self._call.adds:
+            lengths = partial(self._changed_lengths, lengths)
+        return Sequences.by_reading(self, column, lengths)._replace(known=False)
+
+    def _changed_lengths(self, beneath: Callable[[Ints], Ints], rows: Ints) -> Ints:
+        before = beneath(rows)
+        after = before + self._added(before)
+        if after.min(initial=0) < 0:
+            at = after.argmin()
+            raise DataError(
+                f"{self.provenance.place(int(rows[at]))}: it has {count(before[at], 'token')}, and "
+                f"adds= says that {self.stage} takes {before[at] - after[at]:,} away. Pass a "
+                "function of the lengths, as in adds=lambda lengths: -1 * (lengths > 0)."
+            )
+        return after
+
+    def _added(self, lengths: Ints) -> Ints | int:
+        """Return how many tokens the map adds to documents of some lengths."""
+        if not callable(adds := self._call.adds):
+            return adds
+        found = np.asarray(adds(lengths.copy()))
+        if found.shape not in ((), lengths.shape) or found.dtype.kind not in "biu":
+            raise PipelineError(
+                "adds= is given an array of lengths, and must return a whole number for each, as "
+                f"lambda lengths: 3 * (lengths >= 8) does; found {show(found)}."
+            )
+        return found.astype(np.int64)
+
+    @property
+    def fingerprint(self) -> str:
+        if not self._call.adds:
+            return self.inner.fingerprint
+        # Other lengths make another plan. A function is known by what it says of the usual ones.
+        lengths = np.arange(1 << 16)
+        return digest(self.inner.fingerprint, "adds", digest_bytes(lengths + self._added(lengths)))
 
     @property
     def arrow(self) -> "ArrowRows":

@@ -191,8 +191,8 @@ class ImpliedMask:
 class ColumnShapes:
     """What a sample shows of the columns that hold lists: which are ragged, and which go together."""
 
-    declared: tuple[str, ...] = ()
-    """The columns that the user calls ragged."""
+    declared: tuple[str | int, ...] = ()
+    """The columns, or the parts of tuples, that the user calls ragged."""
     sampled: bool = True
     """False if no row could be looked at, so that only the declared columns are ragged."""
     lengths: dict[ColumnPath, dict[int, int]] = field(default_factory=dict)
@@ -226,6 +226,13 @@ class ColumnShapes:
         return (name,) in self.lengths and name not in self.aligned_with(TOKENS)
 
     def _add(self, number: int, row: Any) -> None:
+        for path, part in parts_in(row):
+            if may_be_ids(part):
+                self.lengths.setdefault(path, {})[number] = len(part[0])
+                if isinstance(part, np.ndarray):
+                    self.empty[path] = part[0, :0].copy()
+                if len(set(self.lengths[path].values())) > 1:
+                    self.ragged.add(path)
         for holder, key, path in sequences_in(row):
             column = holder[key]
             lengths = self.lengths.setdefault(path, {})
@@ -239,7 +246,7 @@ class ColumnShapes:
 
 
 def sample_shapes(
-    source: Source, declared: tuple[str, ...], batch_of: Callable[[Ints], Any]
+    source: Source, declared: tuple[str | int, ...], batch_of: Callable[[Ints], Any]
 ) -> ColumnShapes:
     """Find the shapes of columns from rows far apart. ``batch_of`` makes a batch of one row."""
     shapes, size, faults = ColumnShapes(declared), 0, 0
@@ -268,6 +275,28 @@ def sample_shapes(
 def is_blank(column: Any) -> bool:
     """Return whether a column is a list of empty lists, which show no type."""
     return type(column) is list and all(type(row) is list and not row for row in column)
+
+
+def may_be_ids(part: Any) -> bool:
+    """Return whether a stacked part of tuples has a list of whole numbers in each row.
+
+    Bytes are left out, as they are mostly pixels.
+    """
+    if type(part) is not np.ndarray:
+        return is_blank(part)
+    return part.ndim == 2 and part.dtype.kind in "iu" and part.itemsize > 1
+
+
+def parts_in(values: Any, path: ColumnPath = ()) -> Iterator[tuple[ColumnPath, Any]]:
+    """Yield each part of a batch of tuples, dataclasses or bare values, after its path."""
+    if isinstance(values, tuple):
+        for at, item in enumerate(values):
+            yield from parts_in(item, (*path, at))
+    elif hasattr(values, "__dataclass_fields__") and not isinstance(values, Ragged):
+        for each in dataclasses.fields(values):
+            yield from parts_in(getattr(values, each.name), (*path, each.name))
+    elif not isinstance(values, dict):
+        yield path, values
 
 
 def has_sequences(values: Any) -> bool:

@@ -164,7 +164,9 @@ def check_lengths(source: Source, rows: Ints, real: Ints) -> None:
         raise DataError(
             f"{source.provenance.place(int(rows[at]))}: it was planned with "
             f"{count(planned[at], 'token')}, and has {real[at]:,}. A lazy map must keep each "
-            "document's length. Put .cache() after the map, or pass the right lengths=."
+            "document's length, or say how many tokens it adds, as in .map(function, adds=3). If "
+            "that differs from draw to draw, put .repeat(1) after the map, to plan by what it has "
+            "made. If it is not random, you can also put .cache() there, or pass the right lengths=."
         )
 
 

@@ -46,10 +46,14 @@ class StepRows(NamedTuple):
         """Describe where one of the rows came from, for an error message."""
         return self.source.provenance.place(int(self.numbers[min(at, len(self.numbers) - 1)]))
 
+    @property
+    def key(self) -> int:
+        """The key of the step's random numbers in this epoch. A row's are those at its draw."""
+        return derive(self.visit.seed, "step", len(self.source.info.random), self.visit.epoch)
+
     def generators(self) -> Iterator[np.random.Generator]:
         """Yield a generator for each row, which depends on the visit and never on the worker."""
-        visit, earlier = self.visit, len(self.source.info.random)
-        return iter(generators(derive(visit.seed, "step", earlier, visit.epoch), visit.draws))
+        return iter(generators(self.key, self.visit.draws))
 
 
 class Step(ABC):
@@ -58,6 +62,8 @@ class Step(ABC):
     inputs: tuple[str, ...]
     decodes: ClassVar[bool] = False
     """Whether it makes values of paths or names, and so is left out of an ``undecoded`` visit."""
+    keeps_lengths: ClassVar[bool] = False
+    """Whether each output is as long as the token ids were. Only such a step may change those."""
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -117,7 +123,7 @@ class Derived(Operator):
         super().__init__(inner)
         self.step = step
         self._inputs, self._touched = set(step.inputs), {*step.inputs, *step.outputs}
-        if TOKENS in self._touched:
+        if TOKENS in self._touched and not step.keeps_lengths:
             raise PipelineError(f'"{TOKENS}" holds token ids, which only .map() can change.')
         for name in step.inputs:
             checks.has_column(name, inner.schema.names)
@@ -172,6 +178,9 @@ class Derived(Operator):
     def sequences(self, column: str) -> Sequences | None:
         if column not in self._touched:
             return self.inner.sequences(column)
+        if self.step.keeps_lengths:
+            ids = self.inner.sequences(TOKENS) if column in self.step.outputs else None
+            return ids and Sequences.by_reading(self, column, ids.lengths)._replace(known=ids.known)
         lengths = self.step.measurer(self.inner)
         return None if lengths is None else Sequences.by_reading(self, column, lengths)
 

@@ -27,6 +27,8 @@ class Trace:
     """False if it is known that no rank has an image in this step."""
     seeds_each_row: bool = False
     """Whether the global generators are seeded for each row, and not once for the batch."""
+    own_generators: Any = None
+    """The ``OwnGenerators`` of the user's code, if it has any."""
     guard: Any = None
     """A lock to hold in the user's code, and the seconds spent waiting for it."""
     queued: float = 0.0

@@ -122,6 +122,8 @@ class DatasetMetadata(msgspec.Struct, frozen=True, omit_defaults=True):
 
     Each has a place where that happened, and whether two spellings became one number.
     """
+    never_masked: tuple[int, ...] = ()
+    """If the labels are those of a masked language model, the special ids, which are never labels."""
 
     def check_as_written(self, column: str, *, shown: bool = True) -> None:
         """Refuse to use a column's values as names if reading them as numbers lost a spelling.
@@ -146,6 +148,7 @@ class DatasetMetadata(msgspec.Struct, frozen=True, omit_defaults=True):
         return self.changed(
             vocabulary=made[TOKENS].vocabulary if TOKENS in made else self.vocabulary,
             tokenized=made,
+            never_masked=self.never_masked if "labels" in names.values() else (),
             group=next((new for new, old in names.items() if old == self.group), None),
             classes={new: self.classes[old] for new, old in names.items() if old in self.classes},
             rates={new: self.rates[old] for new, old in names.items() if old in self.rates},

@@ -154,6 +154,20 @@ def _chat_model() -> Any:
     )
 
 
+def _mask_tokens(case: Case) -> None:
+    """Mask the tokens, and put back what the labels say was hidden."""
+
+    def unmask(row: dict[str, Any]) -> dict[str, Any]:
+        labels = np.asarray(row["labels"], np.int64)
+        return {TOKENS: np.where(labels == IGNORE, row[TOKENS], labels)}
+
+    plain = case.documents and not case.has("labels") and not case.has("targets")
+    if plain and case.data.vocab_size in (None, 257):
+        masked = case.data.mask_tokens("bytes", probability=0.5, mask_token=256)
+        restored = list(masked.map(unmask, remove_columns="labels"))
+        expect(count_rows(restored) == count_rows(case.rows), "mask_tokens() has lost a token.")
+
+
 def _map(case: Case) -> None:
     if isinstance(case.rows[0], dict):
         name, batched = f"mark_{len(case.steps)}", case.choose(False, True)
@@ -386,6 +400,7 @@ ROW_OPERATORS: dict[str, Callable[[Case], None]] = {
     "remove_columns": _remove_columns,
     "rename_columns": _rename_columns,
     "tokenize": _tokenize,
+    "mask_tokens": _mask_tokens,
     "map": _map,
     "filter": _filter,
     "cache": _cache,
