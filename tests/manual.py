@@ -80,6 +80,10 @@ def furnish(folder):
     _table(folder / "labels.csv", "file,age", ["photos/cat/0.png,3"])
     chat = {"question": "What is it?", "answer": "A cat."}
     write_jsonl(folder / "train.jsonl", [chat] * 9)
+    pairs_of_answers = (
+        {"prompt": f"Is {n} odd?", "chosen": "Yes.", "rejected": "No."} for n in range(1, 40, 2)
+    )
+    write_jsonl(folder / "pairs.jsonl", pairs_of_answers)
     write_jsonl(folder / "pictured.jsonl", [chat | {"image": "photos/cat/0.png"}])
     soundfile.write(folder / "clips/a.wav", np.zeros(800), 8000)
 

@@ -1,6 +1,7 @@
 """TRL's trainers on pipelines, against TRL's own on the same records."""
 
 import functools
+import gc
 import re
 
 import pytest
@@ -23,7 +24,9 @@ def runs():
     pytest.importorskip("trl")
     from integrations import trl_runs
 
-    return trl_runs
+    gc.freeze()  # Each run of a Trainer collects garbage, which takes longer than its steps.
+    yield trl_runs
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="module")
@@ -256,10 +259,13 @@ def test_data_of_another_kind_is_refused(runs, tmp_path):
     pairs, chats = runs.rows("DPO", tmp_path), runs.rows("SFT", tmp_path)
     texts = ph.from_dict({"text": ["The sum."] * 2}).tokenize(runs.tokenizer())
     margins = runs.rows("Reward", tmp_path)
+    weighted = ph.from_dict({"input_ids": [[5, 6, 7]], "weights": [[1.0, 0.5, 2.0]]})
+    unweighted = weighted.remove_columns("weights")
     answers = runs.rows("DPO", tmp_path, fields={"completion": "chosen"})
     for kind, wrong, message, right in [
         ("SFT", pairs.batch(2), 'fields={"completion": "chosen"}', answers.batch(2)),
         ("SFT", texts.batch(2), "labels=True", texts.batch(2, labels=True)),
+        ("SFT", weighted.batch(1, labels=True), '"weights"', unweighted.batch(1, labels=True)),
         ("SFT", chats, "End it with .batch(8)", chats.batch(8)),
         ("DPO", chats.batch(2), "needs preference pairs", pairs.batch(2)),
         ("Reward", pairs.pack(256).batch(2), "without .pack()", pairs.bucket(max_tokens=256)),

@@ -1,6 +1,7 @@
 """Runs of TRL's trainers on tiny models. As a program, it is one of two ranks that does them all."""
 
 import functools
+import gc
 import os
 import sys
 from pathlib import Path
@@ -135,6 +136,8 @@ def uneven(kind, folder):
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
+    trainers = [getattr(ours, f"{kind}Trainer") for kind in KINDS]
+    gc.freeze()  # Or else each run would look through all that those have imported.
     results = {kind: (through_a_resume(kind, folder), uneven(kind, folder)) for kind in KINDS}
     torch.save(results, folder / f"rank-{os.environ['RANK']}.pt")
     torch.distributed.destroy_process_group()
