@@ -30,7 +30,7 @@ def write_pairs(path, texts):
 
 def our_rows(path, tokenizer):
     data = ph.read(path)
-    return data.tokenize(tokenizer, column=("a", "b"), max_length=LENGTH, special_tokens=True)
+    return data.tokenize(tokenizer, column=("a", "b"), max_length=LENGTH)
 
 
 def ours(path, tokenizer):

@@ -106,6 +106,7 @@ def test_one_side_is_cut_or_the_row_is_named(rule, kept, tmp_path):
         data.tokenize(tokenizer, column=("a", "b"), **options)
 
 
+@slow
 @pytest.mark.parametrize("side", ["right", "left"])
 def test_single_texts_are_cut_and_counted(side, tmp_path):
     tokenizer, rows = small(truncation_side=side), pairs([(2, 0), (9, 0), (4, 0), (5, 0)])
@@ -236,6 +237,7 @@ def test_a_second_tokenize_overwrites_nothing(tmp_path):
             list(data.map(lambda _: {"labels": 1}).tokenize("bytes", column="a", target="b"))
 
 
+@slow
 @pytest.mark.parametrize("first", ["input_ids", "query"])
 @pytest.mark.parametrize("lengths", [[(1, 5), (3, 2), (2, 2), (2, 2)], [(1, 1), (4, 4)]])
 def test_two_columns_are_each_padded_with_a_mask(first, lengths, tmp_path):
@@ -274,6 +276,7 @@ def test_options_that_cannot_apply_are_refused(options):
         ph.from_dict({"a": ["a"], "b": ["b"]}).tokenize("bytes", **options)
 
 
+@slow
 def test_a_stream_resumes_and_knows_its_options(tmp_path):
     _, stream = both(tmp_path, pairs(itertools.product(range(5), repeat=2)))
 
@@ -291,6 +294,28 @@ def test_a_stream_resumes_and_knows_its_options(tmp_path):
             other.load_state_dict(state)
     whole = batches(stream.tokenize("bytes", column=("a", "b"), max_length=8).batch(4))
     assert rest == [batch["input_ids"] for batch in whole[2:]]
+
+
+@slow
+@pytest.mark.parametrize(
+    "options",
+    [{"column": ("a", "b")}, {"column": "a", "target": "b"}, {"column": ("a", "b"), "into": "x"}],
+)
+def test_ranks_and_workers_share_the_rows_and_resume(options, tmp_path):
+    data, _ = both(tmp_path, pairs((n, 9 - n) for n in range(9)))
+    data = data.tokenize(small(), max_length=9, **options).save(tmp_path / "store")
+    name, found = options.get("into", "input_ids"), []
+    for rank in range(2):
+        settings = {"tensors": "numpy", "rank": rank, "world_size": 2, "epoch": 0}
+        pipeline = ph.read(tmp_path / "store").shuffle(seed=0).bucket(2)
+        with ph.Loader(pipeline, workers=2, **settings) as first:
+            seen = [(batch, first.state_dict()) for batch in first]
+        with ph.Loader(pipeline, workers=0, **settings) as second:
+            second.load_state_dict(seen[0][1])
+            assert [b[name].tolist() for b in second] == [b[name].tolist() for b, _ in seen[1:]]
+        assert len({frozenset(batch.keys() - {"num_items_in_batch"}) for batch, _ in seen}) == 1
+        found += [ids[ids != 3].tolist() for batch, _ in seen for ids in batch[name]]
+    assert sorted(filter(None, found)) == sorted(list(row[name]) for row in data)
 
 
 @slow
