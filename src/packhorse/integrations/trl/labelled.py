@@ -10,7 +10,7 @@ from packhorse.integrations.trl.base import TRLMixin
 from packhorse.integrations.trl.options import is_set, length_limit, unmet_shapes
 from packhorse.messages import show
 from packhorse.pipeline import Pipeline
-from packhorse.sources.schema import LABEL_COLUMNS, MODEL_INPUTS
+from packhorse.sources.schema import LABEL_COLUMNS, MODEL_INPUTS, WEIGHTS
 from packhorse.util.arrays import TOKENS
 
 _INPUTS = (TOKENS, *MODEL_INPUTS, *LABEL_COLUMNS)
@@ -21,7 +21,7 @@ class LabelledMixin(TRLMixin):
 
     _loss_columns: tuple[str, ...] = ()
     """The other columns that TRL's loss reads."""
-    _unread_columns: tuple[str, ...] = ("weights",)
+    _unread_columns: tuple[str, ...] = (WEIGHTS,)
     """The columns that are meant for a loss, and that TRL's would pass over."""
     _warned_of_length = False
 
