@@ -4,6 +4,7 @@ import json
 
 import chats
 import pytest
+import transformers
 from chats import learned, records, tokenizer, turns
 from helpers import write_jsonl
 
@@ -117,3 +118,20 @@ def test_arguments_are_not_quoted_twice_by_a_template_that_can_not_be_probed():
         data.chat(model)
     expected = json.dumps({"name": "add", "arguments": {"a": 2}}) + "<|eom|>"
     assert learned(data.chat(model, parse_arguments=True)[0], model) == [expected]
+
+
+def test_chats_that_are_rendered_together_have_the_ids_of_each_alone():
+    class Shouting(transformers.PreTrainedTokenizerFast):
+        def apply_chat_template(self, *args, **options):
+            texts = super().apply_chat_template(*args, **options)
+            return [t.replace("two", "TWO") for t in texts] if type(texts) is list else texts
+
+    model = tokenizer("{{ mood }}" + chats.HEADERS)
+    rows = [turns("a", "b"), turns("two", "c"), turns("d", "e")]
+    rows[2][0]["name"] = "Ada"
+    data = records(*({"messages": messages} for messages in rows))
+    found = data.chat(model, template_options={"mood": "glad"})["input_ids"]
+    expected = model.apply_chat_template(rows, mood="glad")["input_ids"]
+    assert [ids.tolist() for ids in found] == expected
+    model.__class__ = Shouting  # A method of the tokenizer's own is never passed over.
+    assert "TWO" in model.decode(data.chat(model)[1]["input_ids"])

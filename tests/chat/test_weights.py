@@ -92,6 +92,14 @@ def test_a_batch_cuts_and_pads_the_weights_with_the_tokens(side, streamed, model
     np.testing.assert_array_equal(filler["weights"], np.zeros_like(filler["labels"]))
 
 
+@pytest.mark.slow
+def test_packs_keep_the_weights(model):
+    data = records(chat({"content": "a", "weight": 2}), chat({"content": "b c", "weight": 2}))
+    packs = data.chat(model, weights=True).pack(64, keep=["weights"])
+    batch = ph.Loader(packs.batch(1), tensors="numpy")[0]
+    np.testing.assert_array_equal(batch["weights"], (batch["labels"] != -100) * 2)
+
+
 def test_each_side_of_a_pair_has_its_own_weights(model):
     sides = {"chosen": [{"role": "assistant", "content": "four", "weight": 2}], "rejected": "a b c"}
     data = records({"prompt": "Sum?", "weight": 0.5, **sides}).chat(model, weights=True)

@@ -38,6 +38,16 @@ class UnlearnableFault(Fault):
     """The fault of a record that is well formed, but that ids and labels would get wrong."""
 
 
+def is_text_message(item: Any) -> bool:
+    """Return whether something is a message with just a role and a text, as most are."""
+    return (
+        type(item) is dict
+        and len(item) == 2
+        and type(item.get("content")) is str
+        and type(item.get("role")) is str
+    )
+
+
 def placeholder_kinds(text: str) -> set[str]:
     """Return the kinds of media that a question leaves a place for: "images", "audios" or "videos"."""
     return {

@@ -152,7 +152,7 @@ class ChatEncoder:
             pad,
             template.name,
             self._tokens.sample,
-            self._tokens.splitting,
+            self._tokens.splitting(tokenizer.backend_tokenizer),
             model=model_of(tokenizer),
         )
         vision = None if expander is None else expander.vision.key
@@ -361,6 +361,8 @@ class ChatEncoder:
             if BREAK in text:
                 self._tokens.check_escaped(text)
         self._check_arguments(chat, text)
+        if expander is None and not self._begin:
+            return _RenderedChat(row, text, tuple(learned), flagged, (), (), weights, chat.weight)
         pieces = [text] if expander is None else text.split(expander.token)
         if len(pieces) != len(chat.images) + 1:
             raise Fault(

@@ -16,6 +16,7 @@ from packhorse.chat.contents import (
     UnlearnableFault,
     content_of,
     extract_images,
+    is_text_message,
     lost_media_fault,
     placeholder_kinds,
     text_of,
@@ -39,6 +40,7 @@ _BESIDE = (*REASONING, *flags.KEYS, "name", "id", "tool_call_id", "images", "ima
 _EXCHANGE = ("system", "user", "assistant")
 _CALL_KEYS = {"tool_calls", "function_call", "function", "arguments"}
 _TOOLS = ("tools", "functions")
+_CONTEXT = frozenset({*_TOOLS, *VARIABLES, "template_options"})
 _PROMPTS = ("system", "developer")
 _SOUND_AND_VIDEO = {key: kind for kind in ("audios", "videos") for key in NAMES[kind]}
 
@@ -120,6 +122,12 @@ class RecordReader:
         return flags.FlagReader(
             "weight" not in self.fields, named, self.drop_weights, self.weights, self.generation
         )
+
+    @cached_property
+    def _usual_roles(self) -> set[str]:
+        """The roles with which a message that is just a text is in the one form already."""
+        renamed = self.fields.keys() & _TURN_KEYS.keys()
+        return set() if renamed else set(_EXCHANGE) - self.roles.keys()
 
     def columns(self, names: list[str]) -> FieldColumns:
         """Return the columns of each field that the data has."""
@@ -263,6 +271,14 @@ class RecordReader:
 
     def _turns(self, value: Any, role: str | None) -> list[Message]:
         """Read a field's value as messages. With a ``role``, a bare text is one message of it."""
+        if type(value) is list and all(map(is_text_message, value)):
+            usual = self._usual_roles
+            return [
+                {"role": each["role"], "content": each["content"]}
+                if each["role"] in usual
+                else self._turn(each)
+                for each in value
+            ]
         if role is not None and not isinstance(value, list | tuple | dict):
             return [{"role": role, "content": text_of(value)}]
         value = parse_json(value, "messages")
@@ -373,7 +389,7 @@ class RecordReader:
         if typed or "images" in columns:
             tag = self.image_tag if "images" in columns else None
             chat.images = extract_images(messages, record.get("images", []), tag)
-        if len(record) > 1:
+        if not _CONTEXT.isdisjoint(record):
             _add_context(chat, record)
         return chat
 
@@ -443,6 +459,8 @@ def _is_function(value: Any) -> bool:
 
 def _append_answer(prompt: list[Message], answer: list[Message]) -> list[Message]:
     """Join a prompt and its answer, unless that is a whole conversation which repeats the prompt."""
+    if len(answer) == 1 and answer[0]["role"] == "assistant":
+        return prompt + answer
     later = [turn for turn in answer if turn["role"] not in _PROMPTS]
     if not any(turn["role"] == "user" for turn in later):
         return prompt + answer
@@ -457,9 +475,9 @@ def _same(one: Any, other: Any) -> bool:
 
 
 def _is_absent(value: Any) -> bool:
-    if isinstance(value, np.ndarray):
-        return not value.size
-    return not value if isinstance(value, str | list | tuple) else has_missing(value)
+    if isinstance(value, (str, list, tuple)):
+        return not value
+    return not value.size if isinstance(value, np.ndarray) else has_missing(value)
 
 
 def _is_table(value: dict[str, Any]) -> bool:

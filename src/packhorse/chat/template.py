@@ -1,5 +1,6 @@
 """A model's chat template, run by Transformers as it is, and what probing it has shown."""
 
+import contextlib
 import inspect
 import json
 import os
@@ -8,8 +9,9 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from packhorse.chat.contents import Message, UnlearnableFault
+from packhorse.chat.contents import Message, UnlearnableFault, is_text_message
 from packhorse.chat.records import parse_json
+from packhorse.chat.transformers_internals import direct_renderer
 from packhorse.errors import Fault, TokenizerError, require
 from packhorse.messages import described, listing, printable, show
 from packhorse.text.hub import TokenizerFiles
@@ -99,6 +101,8 @@ class ChatTemplate:
                 f"The chat template of {show(self.name)} does not show a plain conversation"
                 f"{self._failure}. Pass another as template=."
             )
+        usual = self._takes_texts and not options.keys() & self._parameters
+        self._direct = direct_renderer(model, self.source, options) if usual else None
         probe = [{"role": role, "content": text} for role, text in _PROBE]
         whole = self.render(probe, None)
         self.prompts = self.render(probe[:1], None, True) != self.render(probe[:1], None)
@@ -209,6 +213,30 @@ class ChatTemplate:
         self, chats: list[list[Message]], tools: Any, prompt: bool = False, /, **variables: Any
     ) -> list[str]:
         """Render some conversations in one call."""
+        if len(chats) > 1 and self._direct and tools is None and not variables:
+            return self._render_directly(chats, prompt)
+        return self._apply(chats, tools, prompt, variables)
+
+    def _render_directly(self, chats: list[list[Message]], prompt: bool) -> list[str]:
+        """Render the chats that are only texts the quick way, and check the first of them."""
+        texts: list[Any] = [None] * len(chats)
+        quick = [at for at, messages in enumerate(chats) if all(map(is_text_message, messages))]
+        assert self._direct is not None
+        with contextlib.suppress(Exception):  # The usual way will raise that too, as a Fault.
+            for at in quick:
+                texts[at] = self._direct(chats[at], prompt)
+        rest = [at for at, text in enumerate(texts) if text is None or at == quick[0]]
+        found = self._apply([chats[at] for at in rest], None, prompt, {})
+        for at, text in zip(rest, found, strict=True):
+            if texts[at] not in (None, text):
+                self._direct = None
+                return self._apply(chats, None, prompt, {})
+            texts[at] = text
+        return texts
+
+    def _apply(
+        self, chats: list[list[Message]], tools: Any, prompt: bool, variables: dict[str, Any]
+    ) -> list[str]:
         fitted = [list(map(self._fit_content, messages)) for messages in chats]
         try:
             texts: list[str] = self._model.apply_chat_template(

@@ -41,6 +41,8 @@ class ChatTokenizer:
 
     def __init__(self, text: bytes, also_special: tuple[str, ...]) -> None:
         self._spec = spec = parse_spec(text)
+        settings = spec.get("truncation"), spec.get("padding"), spec["model"].get("dropout")
+        self._is_as_given = not any(settings) and not is_unigram(spec)
         spec["truncation"] = spec["padding"] = spec["post_processor"] = None
         if "merges" in spec["model"]:
             spec["model"]["dropout"] = None
@@ -60,10 +62,13 @@ class ChatTokenizer:
     def _reference(self) -> Any:
         return build_tokenizer(self._spec)
 
-    @functools.cached_property
-    def splitting(self) -> str | None:
-        """A digest of the ids of some fixed texts, as ``Vocabulary`` keeps it."""
-        return splitting_of(ReferenceTokenizer(self._reference).encode_lists)
+    def splitting(self, backend: Any) -> str | None:
+        """Return a digest of the ids of some fixed texts, as ``Vocabulary`` keeps it.
+
+        ``backend`` is the tokenizer that this was made from. It is used where that saves a build.
+        """
+        tokenizer = backend if self._is_as_given else self._reference
+        return splitting_of(ReferenceTokenizer(tokenizer).encode_lists)
 
     @functools.cached_property
     def _escaping(self) -> Any:
