@@ -84,6 +84,7 @@ def furnish(folder):
         {"prompt": f"Is {n} odd?", "chosen": "Yes.", "rejected": "No."} for n in range(1, 40, 2)
     )
     write_jsonl(folder / "pairs.jsonl", pairs_of_answers)
+    write_jsonl(folder / "rated.jsonl", [chat | {"label": n % 2 == 0} for n in range(8)])
     write_jsonl(folder / "pictured.jsonl", [chat | {"image": "photos/cat/0.png"}])
     soundfile.write(folder / "clips/a.wav", np.zeros(800), 8000)
 

@@ -68,6 +68,7 @@ def check_training_arguments(trainer: Any, pipeline: Pipeline) -> None:
     bucketed, strategy = isinstance(batcher, Bucketer), args.train_sampling_strategy
     size = pipeline.rows_in_batch
     given_size, seed = args.per_device_train_batch_size, args.data_seed
+    usual = type(args).train_sampling_strategy
     unmet: Unmet = {
         # The default can't be told from no argument.
         f"per_device_train_batch_size={given_size}": (
@@ -84,8 +85,8 @@ def check_training_arguments(trainer: Any, pipeline: Pipeline) -> None:
         ),
         f'train_sampling_strategy="{strategy}"': (
             (order.shuffled or bucketed, "give it no .shuffle() or .bucket()")
-            if strategy == "sequential"
-            else (strategy != "random" and not bucketed, "end it with .bucket(size)")
+            if strategy == "sequential" != usual
+            else (strategy not in ("random", usual) and not bucketed, "end it with .bucket(size)")
         ),
         "split_batches=True": (
             args.accelerator_config.split_batches and args.world_size > 1,

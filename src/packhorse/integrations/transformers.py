@@ -49,7 +49,7 @@ else:
 STATE_FILE = "packhorse_state.json"
 
 
-class _TrainerRounds(Rounds):
+class TrainerRounds(Rounds):
     """Rounds that follow the Trainer, which counts an epoch's steps and has ``done`` behind it."""
 
     done = 0
@@ -63,7 +63,7 @@ class _TrainerRounds(Rounds):
         return super()._begin()
 
 
-class _TrainerEvaluation(Evaluation):
+class TrainerEvaluation(Evaluation):
     """One evaluation by the Trainer, with its sums. Accelerate takes it for the active dataloader."""
 
     remainder = -1
@@ -106,8 +106,11 @@ class _TrainerEvaluation(Evaluation):
 
         return map_leaves(arranged, results)
 
+    def _served(self) -> Iterator[Any]:
+        return super().__iter__()
+
     def __iter__(self) -> Iterator[Any]:
-        batches, self.positions = super().__iter__(), []
+        batches, self.positions = self._served(), []
         ahead = next(batches, None)
         while ahead is not None:
             self.batch, ahead = ahead, next(batches, None)
@@ -130,7 +133,7 @@ class _TrainingData:
     """A Trainer's ``train_dataset``, the rounds made of it, and their state at the ``start``."""
 
     data: Any
-    rounds: _TrainerRounds
+    rounds: TrainerRounds
     start: dict[str, str] | None
     before: tuple[int, dict[str, str]] | None = None
     """An optimiser step, and the state before its batches were taken."""
@@ -145,7 +148,7 @@ class TrainerMixin(TrainerHooks):
     """
 
     _training: _TrainingData | None = None
-    _evaluation: _TrainerEvaluation | None = None
+    _evaluation: TrainerEvaluation | None = None
 
     def _placement(self, data: Any) -> dict[str, Any]:
         """Refuse a Trainer that can't take the batches, and return their rank and device."""
@@ -162,20 +165,24 @@ class TrainerMixin(TrainerHooks):
         if not is_ours(data):
             return super().get_train_dataloader()
         if self._training is None or self._training.data is not data:
-            accumulate = self.args.gradient_accumulation_steps
-            rounds = _TrainerRounds(data, accumulate=accumulate, **self._placement(data))
-            check_training_arguments(self, pipeline_of(data))
-            try:
-                len(rounds)
-            except NoLengthError:  # The Trainer has made sure of max_steps.
-                rounds = _TrainerRounds(rounds, steps=self.args.max_steps * accumulate)
+            rounds = self._rounds_of(data)
+            check_training_arguments(self, pipeline_of(rounds))
             self._training = _TrainingData(data, rounds, None)
             with contextlib.suppress(StateError):  # An iterator that runs once has none.
                 self._training.start = rounds.state_dict(gather=False)
         return self._training.rounds
 
+    def _rounds_of(self, data: Any) -> TrainerRounds:
+        accumulate = self.args.gradient_accumulation_steps
+        rounds = TrainerRounds(data, accumulate=accumulate, **self._placement(data))
+        try:
+            len(rounds)
+        except NoLengthError:  # The Trainer has made sure of max_steps.
+            return TrainerRounds(rounds, steps=self.args.max_steps * accumulate)
+        return rounds
+
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if not isinstance(dataloader, _TrainerRounds):
+        if not isinstance(dataloader, TrainerRounds):
             return super().get_resumed_dataloader(dataloader, num_batches)
         dataloader.done = num_batches
         return dataloader
@@ -232,7 +239,7 @@ class TrainerMixin(TrainerHooks):
             (folder / STATE_FILE).write_text(state[KEY], encoding="utf-8")
 
     def num_examples(self, dataloader: Any) -> Any:
-        if not isinstance(dataloader, _TrainerRounds | _TrainerEvaluation):
+        if not isinstance(dataloader, TrainerRounds | TrainerEvaluation):
             return super().num_examples(dataloader)
         return len(dataloader) * dataloader.world_size * (pipeline_of(dataloader).size or 1)
 
@@ -267,11 +274,11 @@ class TrainerMixin(TrainerHooks):
             return super().get_test_dataloader(test_dataset)
         return self._evaluation_of(test_dataset)
 
-    def _evaluation_of(self, data: Any) -> _TrainerEvaluation:
-        return _TrainerEvaluation(data, self.args.eval_do_concat_batches, **self._placement(data))
+    def _evaluation_of(self, data: Any) -> TrainerEvaluation:
+        return TrainerEvaluation(data, self.args.eval_do_concat_batches, **self._placement(data))
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(dataloader, _TrainerEvaluation):
+        if not isinstance(dataloader, TrainerEvaluation):
             return super().evaluation_loop(dataloader, *args, **kwargs)
         dataloader.sums = torch.zeros(3, dtype=torch.float64)
         sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
@@ -344,7 +351,7 @@ class Trainer(TrainerMixin, _Trainer):  # type: ignore[misc]
     """Transformers' own Trainer with the mixin."""
 
 
-def _metrics_in_order(metrics: Any, evaluation: _TrainerEvaluation, prediction: Any) -> Any:
+def _metrics_in_order(metrics: Any, evaluation: TrainerEvaluation, prediction: Any) -> Any:
     names = "predictions", "label_ids", "inputs", "losses"
     return metrics(type(prediction)(*(evaluation.in_order(getattr(prediction, n)) for n in names)))
 

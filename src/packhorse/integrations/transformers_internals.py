@@ -73,7 +73,7 @@ def shifts_labels(trainer: Any) -> bool:
 
 def has_own_sampler(trainer: Any) -> bool:
     """Return whether a subclass of the Trainer chooses the order of the training rows."""
-    return not trainer._get_train_sampler.__module__.startswith("transformers.")
+    return not trainer._get_train_sampler.__module__.startswith(("transformers.", "trl."))
 
 
 def batch_size_of(batch: Any) -> int:

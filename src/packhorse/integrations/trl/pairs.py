@@ -14,12 +14,37 @@ from packhorse.sources.schema import ATTENTION, CHOSEN, LABELS
 from packhorse.util.arrays import TOKENS
 
 
-class PairMixin(LabelledMixin):
-    """The base of the trainers whose batch is the chosen sides and then the rejected ones.
+class RowMeanMixin(LabelledMixin):
+    """The base of the trainers whose loss is the mean of one batch's pairs or rows.
 
-    TRL's loss is the mean of one batch. It is weighted here so that all pairs of an optimiser step
-    count alike, however they are dealt to ranks and batches.
+    It is weighted here so that all those of an optimiser step count alike, however they are dealt
+    to ranks and batches.
     """
+
+    def _labels_in(self, batch: Any) -> int:
+        return self._weight_of(batch)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        batches, count = super().get_batch_samples(*args, **kwargs)
+        if is_ours(self.train_dataset):
+            mine = sum(self._weight_of(batch) for batch in batches if not is_filler(batch))
+            count = max(self._sum_over_ranks(mine), 1)
+        return batches, count
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        result = super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        if not self.model.training or num_items_in_batch is None or not is_ours(self.train_dataset):
+            return result
+        # The Trainer and DDP divide by the number of batches in the step.
+        batches = self.current_gradient_accumulation_steps * self.accelerator.num_processes
+        share = self._weight_of(inputs) * batches / num_items_in_batch
+        return (result[0] * share, result[1]) if return_outputs else result * share
+
+
+class PairMixin(RowMeanMixin):
+    """The base of the trainers whose batch is the chosen sides and then the rejected ones."""
 
     def _check_pipeline(self, pipeline: Pipeline) -> None:
         name, collator = type(self).__name__, pipeline.collator
@@ -38,9 +63,6 @@ class PairMixin(LabelledMixin):
 
     def _weight_of(self, batch: Any) -> int:
         return batch_size_of(batch) // 2
-
-    def _labels_in(self, batch: Any) -> int:
-        return self._weight_of(batch)
 
     def _inputs_of(self, batch: Any) -> Any:
         pipeline = self._current_pipeline()
@@ -67,24 +89,6 @@ class PairMixin(LabelledMixin):
         del inputs[LABELS]
         return inputs
 
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
-        batches, count = super().get_batch_samples(*args, **kwargs)
-        if is_ours(self.train_dataset):
-            mine = sum(self._weight_of(batch) for batch in batches if not is_filler(batch))
-            count = max(self._sum_over_ranks(mine), 1)
-        return batches, count
-
-    def compute_loss(
-        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> Any:
-        result = super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        if not self.model.training or num_items_in_batch is None or not is_ours(self.train_dataset):
-            return result
-        # The Trainer and DDP divide by the number of batches in the step.
-        batches = self.current_gradient_accumulation_steps * self.accelerator.num_processes
-        share = self._weight_of(inputs) * batches / num_items_in_batch
-        return (result[0] * share, result[1]) if return_outputs else result * share
-
 
 def _number_of_each_pair(batch: Any, name: str, pipeline: Pipeline) -> Any:
     """Return a column's number for each pair. The batch has it for each side."""
@@ -93,12 +97,17 @@ def _number_of_each_pair(batch: Any, name: str, pipeline: Pipeline) -> Any:
     if is_numbers and column.isfinite().all():
         return column[:pairs].float()
     at = int(column.isfinite().int().argmin()) if is_numbers else 0
-    source = pipeline.source
-    place = (
-        source.info.label if source.info.streamed else source.provenance.place(int(batch.rows[at]))
-    )
+    place = place_in(batch, at, pipeline)
     raise DataError(
         f"{place}, column {show(name)}: each pair needs one finite number, found "
         f"{show(column[at].tolist() if torch.is_tensor(column) else column[at])}. Fill it in with "
         f".map(), or drop the column with .remove_columns({show(name)})."
     )
+
+
+def place_in(batch: Any, at: int, pipeline: Pipeline) -> str:
+    """Describe where one of a batch's rows came from, for an error message."""
+    source = pipeline.source
+    if source.info.streamed:
+        return source.info.label
+    return source.provenance.root.provenance.place(int(batch.rows[at]))

@@ -5,9 +5,12 @@ that it has been done. Their losses add to private lists of metrics, of which th
 
 If a release renames a method that is overridden here, TRL prepares the one row that stands in for a
 pipeline, which is then thrown away. If it renames the metrics, the first step raises AttributeError.
+
+GRPO's trainer has no public way to be given ids, and keeps its latest generation between runs.
 """
 
 import contextlib
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -54,3 +57,25 @@ def weighted_metrics(trainer: Any, weight: int) -> Iterator[None]:
                 kept[mode][name] = values
             else:
                 kept[mode][name] += values * weight
+
+
+def prompt_ids(trainer: Any, ids: list[list[int]]) -> contextlib.AbstractContextManager[None]:
+    """Have a GRPOTrainer generate from these ids meanwhile, and not tokenize its prompts."""
+    assert trainer._tokenize_prompts  # If it were renamed, TRL would make its own ids in silence.
+    return swap_attribute(trainer, "_tokenize_prompts", lambda prompts: (ids, None))
+
+
+def template_optional() -> contextlib.AbstractContextManager[None]:
+    """Let a GRPOTrainer be made for chats though its tokenizer has no template, as a pipeline may."""
+    module, name = sys.modules["trl.trainer.grpo_trainer"], "get_chat_template_end_of_turn_token_id"
+    find = getattr(module, name)
+
+    def end_of_turn(tokenizer: Any, **options: Any) -> Any:
+        return find(tokenizer, **options) if tokenizer.chat_template else None
+
+    return swap_attribute(module, name, end_of_turn)
+
+
+def forget_generation(trainer: Any) -> None:
+    """Have a GRPOTrainer generate at its next step, even if its last run ended within a generation."""
+    trainer._step, trainer._buffered_inputs = 0, None
