@@ -16,9 +16,17 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("torchrun")]
 # Line breaks would merge across the end of a prompt, where TRL then begins the completion early.
 TEMPLATE = HEADERS.replace("\n", "")
 USUAL = {
-    "use_cpu": True, "bf16": False, "gradient_checkpointing": False, "disable_tqdm": True,
-    "optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant", "max_grad_norm": 0,
-    "save_strategy": "no", "logging_steps": 1, "dataloader_pin_memory": False,
+    "use_cpu": True,
+    "bf16": False,
+    "gradient_checkpointing": False,
+    "disable_tqdm": True,
+    "optim": "sgd",
+    "learning_rate": 0.1,
+    "lr_scheduler_type": "constant",
+    "max_grad_norm": 0,
+    "save_strategy": "no",
+    "logging_steps": 1,
+    "dataloader_pin_memory": False,
 }
 ANSWERS = [
     {"prompt": turns("What is" + " two" * (n % 3) + f" {n}?")}
