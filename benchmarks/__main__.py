@@ -14,6 +14,7 @@ BENCHMARKS = (
     "sentence_pairs",
     "cold_start",
     "packed",
+    "kept",
     "windows",
     "beyond_memory",
     "prepare_memory",
