@@ -289,3 +289,21 @@ def test_rows_beyond_trls_default_length_are_warned_of(runs, tmp_path):
     with pytest.warns(ph.PackhorseWarning, match="max_length=1024 is not applied"):
         runs.trainer("SFT", batches, tmp_path).train()
     runs.trainer("SFT", batches, tmp_path, max_length=None).train()
+
+
+def test_sft_refuses_labels_that_are_not_next_tokens(runs, tmp_path):
+    tokenizer = runs.tokenizer()
+    data = ph.from_dict({"text": ["a b"], "answer": ["c d"], "words": [["a"]], "tags": [[1]]})
+    for rows in (
+        data.tokenize(tokenizer, target="answer", eos=False),
+        data.stream().tokenize(tokenizer, target="answer", eos=False),
+        data.tokenize(tokenizer, column="words", word_labels="tags"),
+        data.tokenize(tokenizer).mask_tokens(tokenizer, mask_token=5),
+    ):
+        with pytest.raises(ph.PipelineError, match=r"Transformers' Trainer.*template=.plain"):
+            runs.trainer("SFT", rows.batch(1), tmp_path)
+    with pytest.raises(ph.PipelineError, match="Leave out generation=True"):
+        runs.trainer("SFT", runs.rows("SFT", tmp_path, generation=True).batch(1), tmp_path)
+    fields = {"prompt": "text", "completion": "answer"}
+    plain = data.chat(tokenizer, template="plain", fields=fields)
+    assert runs.trained(runs.trainer("SFT", plain.batch(1), tmp_path))["logs"][0]["loss"] > 0

@@ -107,6 +107,12 @@ def is_prompts(source: Source) -> bool:
     return chat is not None and chat.generation and not {LABELS, *MASKS} & {*source.schema.names}
 
 
+def has_unshifted_labels(source: Source) -> bool:
+    """Return whether the labels are targets, tags or masked tokens, and not the next tokens."""
+    about = source.info.about
+    return LABELS in source.schema and bool(LABELS in about.tokenized or about.never_masked)
+
+
 def has_lists(source: Source, name: str) -> bool:
     """Return whether a column begins with a list or an array."""
     return not _is_scalar(source, name) and _begins_with_list(_first_row(source, [name])[name])

@@ -11,6 +11,7 @@ from packhorse.integrations.trl.base import torch, trl
 from packhorse.integrations.trl.labelled import LabelledMixin
 from packhorse.integrations.trl.options import is_set, unmet_packing
 from packhorse.pipeline import Pipeline
+from packhorse.sources.sampling import has_unshifted_labels, is_prompts
 from packhorse.sources.schema import ATTENTION, CHOSEN, LABELS
 from packhorse.util.arrays import IGNORE, TOKENS
 
@@ -49,6 +50,18 @@ class SFTTrainer(LabelledMixin, _SFTTrainer):  # type: ignore[misc]
             raise PipelineError(
                 "The rows are preference pairs, whose rejected answers SFTTrainer would learn too. "
                 'Pass fields={"completion": "chosen"} to .chat(), or use DPOTrainer.'
+            )
+        if has_unshifted_labels(pipeline.source):
+            raise PipelineError(
+                f'The "{LABELS}" are those of target=, word_labels= or .mask_tokens(), and '
+                "SFTTrainer would take them for the next tokens of a text. Use Transformers' "
+                "Trainer, as packhorse.integrations.transformers has it. To teach a causal model to "
+                'answer one column with another, use .chat(model, template="plain").'
+            )
+        if is_prompts(pipeline.source) and pipeline.collator.function is None:
+            raise PipelineError(
+                "The rows are prompts, which have no answers for SFTTrainer to learn. Leave out "
+                "generation=True, or use GRPOTrainer."
             )
 
     def _unmet_options(self, pipeline: Pipeline, training: bool) -> Unmet:
