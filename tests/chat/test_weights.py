@@ -127,3 +127,32 @@ def test_a_column_called_weights_may_be_the_records(model):
     data = records(chat({"content": "a"}, weights=2))
     (row,) = data.chat(model, weights=True, fields={"sample_weight": "weights"})
     assert weighted(row, model) == [("a" + END, 2)]
+
+
+@pytest.mark.parametrize("ending", ["batch", "bucket"])
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_map_that_adds_tokens_must_add_weights(ending, streamed, model):
+    def batches(**fills):
+        def prefixed(row):
+            return {name: np.r_[fill, fill, row[name]] for name, fill in fills.items()}
+
+        data = records(*(chat({"content": " four" * n, "weight": 2}) for n in (1, 50)))
+        data = (data.stream() if streamed else data).chat(model, weights=True)
+        data = getattr(data.map(prefixed, adds=2), ending)(2, max_length=32, overflow="truncate")
+        return list(ph.Loader(data, tensors="numpy"))
+
+    with pytest.raises(ph.DataError, match=r'Row \d.*"weights": expected one.*column alike'):
+        batches(input_ids=1, labels=-100)
+    (batch,) = batches(input_ids=1, labels=-100, weights=0)
+    np.testing.assert_array_equal(batch["weights"], (batch["labels"] != -100) * 2)
+
+
+def test_a_column_of_pairs_is_held_to_the_length_of_a_row_that_no_sample_has_seen(model):
+    def scores(row):
+        return {"scores": np.ones(len(row["input_ids"]) - (row["id"] == 39))}
+
+    pairs = ({"prompt": "Sum?", "chosen": "a", "rejected": "b c", "id": n} for n in range(40))
+    batches = ph.Loader(records(*pairs).chat(model).map(scores).batch(4), tensors="numpy")
+    np.testing.assert_array_equal(batches[0]["scores"], batches[0]["attention_mask"])
+    with pytest.raises(ph.DataError, match=r'Row 39.*"scores": expected one value'):
+        batches[9]

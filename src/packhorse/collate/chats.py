@@ -16,10 +16,12 @@ from packhorse.collate.vision import QWEN
 from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source
 from packhorse.sources.columns import take_rows
+from packhorse.sources.loss_masks import not_per_token
 from packhorse.sources.provenance import places
 from packhorse.sources.sampling import has_sequences
 from packhorse.sources.schema import ATTENTION, LABELS, WEIGHTS, fill_of
 from packhorse.sources.sequences import has_lengths, sequences_of
+from packhorse.sources.steps import Place
 from packhorse.sources.visit import Visit
 from packhorse.util.arrays import IGNORE, TOKENS, Ints, Ragged, as_ragged
 
@@ -54,7 +56,7 @@ class ChatCollator(SegmentCollator):
             type_blank_columns(shapes, others)
             for name in (*shapes.aligned_with(TOKENS), *[WEIGHTS] * _has_weights(source)):
                 if name in others:
-                    column = _of_segments(as_ragged(others.pop(name)), segments)
+                    column = _of_segments(name, as_ragged(others.pop(name)), segments, place)
                     batch.values[name], _ = self.padding.pad(column, fill_of(name, column), width)
             others = pad_ragged(others, self.padding)
             settle_masks(shapes, others, lambda at: place(entries[at]))
@@ -110,11 +112,15 @@ def _has_weights(source: Source) -> bool:
     return chat is not None and chat.weights and WEIGHTS in source.schema
 
 
-def _of_segments(column: Ragged, segments: Segments) -> Ragged:
+def _of_segments(name: str, column: Ragged, segments: Segments, place: Place) -> Ragged:
     """Cut a column with a value for each token as the segments are cut. A dummy's row has none."""
     whole, lengths = column.lengths(), np.zeros(len(column), np.int64)
     count = len(segments.entries)
-    lengths[:count] = np.minimum(segments.per_token[TOKENS].lengths(), whole[:count])
+    if (odd := whole[:count] != segments.whole).any():
+        at = int(odd.argmax())
+        row = place(int(segments.entries[at]))
+        raise not_per_token(row, name, int(segments.whole[at]), int(whole[at]))
+    lengths[:count] = segments.per_token[TOKENS].lengths()
     starts = column.offsets[:-1].copy()
     starts[:count] += (whole - lengths)[:count] * segments.rejected
     return column.spans(starts, lengths)

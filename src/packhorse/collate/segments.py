@@ -34,6 +34,8 @@ class Segments:
     """The columns that have a value for each token, which are the token ids and the labels."""
     entries: Ints
     """The position of each segment's row among the plan's rows."""
+    whole: Ints
+    """The number of tokens in each segment's row, before any cut and with both sides of a pair."""
     rejected: Array
     """Which segments are the second side of a pair."""
     images: list[list[Pixels]]
@@ -46,13 +48,15 @@ class Segments:
         offsets = np.array([0, length] if length else [0])
         ids, labels = (Ragged(np.full(length, each), offsets) for each in (token, IGNORE))
         entries = np.full(len(ids), -1)
-        return cls({TOKENS: ids, LABELS: labels}, entries, entries > 0, [images] * len(ids), {})
+        per_token = {TOKENS: ids, LABELS: labels}
+        return cls(per_token, entries, ids.lengths(), entries > 0, [images] * len(ids), {})
 
     def take(self, order: Ints) -> "Segments":
         """Return the segments in another order."""
         per_token = {name: column.take(order) for name, column in self.per_token.items()}
         images = [self.images[at] for at in order.tolist()]
-        return Segments(per_token, self.entries[order], self.rejected[order], images, self.others)
+        entries, whole, rejected = self.entries[order], self.whole[order], self.rejected[order]
+        return Segments(per_token, entries, whole, rejected, images, self.others)
 
     @classmethod
     def join(cls, parts: list["Segments"]) -> "Segments":
@@ -65,9 +69,10 @@ class Segments:
                 np.concatenate(values, dtype=np.int64, casting="unsafe"), offsets
             )
         entries = np.concatenate([part.entries for part in parts])
+        whole = np.concatenate([part.whole for part in parts])
         rejected = np.concatenate([part.rejected for part in parts])
         images = [each for part in parts for each in part.images]
-        return cls(per_token, entries, rejected, images, parts[0].others)
+        return cls(per_token, entries, whole, rejected, images, parts[0].others)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,7 +181,8 @@ def _gather_part(
     elif len(owners) != len(rows):  # Nothing is cut, but each pair is two segments.
         offsets = offsets_of(lengths)
         per_token = {name: Ragged(column.values, offsets) for name, column in per_token.items()}
-    return Segments(per_token, entries[owners], rejected, images, columns if others else {})
+    kept = columns if others else {}
+    return Segments(per_token, entries[owners], whole[owners], rejected, images, kept)
 
 
 def _read_samples(source: Source, rows: Ints, others: bool, visit: Visit) -> tuple[Ragged, Columns]:

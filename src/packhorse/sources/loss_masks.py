@@ -70,7 +70,8 @@ def not_per_token(place: str, name: str, tokens: int, found: int) -> DataError:
     """Return the error for a column that should be as long as the token ids."""
     return DataError(
         f"{place}, column {show(name)}: expected one value for each of the {tokens:,} tokens, "
-        f"found {found:,}. Leave the column out with .remove_columns()."
+        f"found {found:,}. If a .map() adds or removes tokens, change this column alike in it. "
+        "Otherwise leave the column out with .remove_columns()."
     )
 
 
