@@ -312,6 +312,16 @@ def test_samples_with_nothing_to_learn():
     assert list(map(rows_of, ph.audit(data, max_length=2)["nothing-to-learn"])) == [[1, 2], [3]]
 
 
+def test_a_first_token_has_a_label_unless_the_model_is_causal():
+    words = ph.from_dict({"words": [["a"], ["b"]], "tags": [[3], [-100]]})
+    tagged = words.tokenize("bytes", column="words", word_labels="tags", eos=False)
+    assert rows_of(only(ph.audit(tagged), "nothing-to-learn")) == [1]
+    targets = texts(["a", "b"], answer=["c", "d"]).tokenize("bytes", target="answer", eos=False)
+    masked = ph.from_tokens([[8], [9]]).mask_tokens("bytes", mask_token=257)
+    for data in (targets, masked):
+        assert "nothing-to-learn" not in checks(ph.audit(data))
+
+
 def test_a_doubled_start_token():
     rows = [[1, n + 2, n + 3, 1] for n in range(9)]  # It ends each too, as GPT-2's may.
     assert len(ph.audit(ph.from_tokens(rows))) == 0

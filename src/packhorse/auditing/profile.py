@@ -15,6 +15,7 @@ from packhorse.auditing.splits import Split
 from packhorse.auditing.tokens import TokenCounts
 from packhorse.auditing.value_hashes import combine_hashes, hashes
 from packhorse.plan.keys import Words
+from packhorse.sources.sampling import has_unshifted_labels
 from packhorse.store.layout import single
 from packhorse.store.values import to_python
 from packhorse.util.arrays import Array, Ints
@@ -33,7 +34,7 @@ class SplitProfile:
     ) -> None:
         self.split, self.audited = split, audited
         self.columns = ColumnCounts(audited)
-        self.tokens = TokenCounts(limit)
+        self.tokens = TokenCounts(limit, causal=not has_unshifted_labels(split.source))
         self.tokenized: Split | None = None
         """The split after tokenizing, if ``tokens`` was counted in that and not in ``split``."""
         self.label_values: dict[int, Any] = {}

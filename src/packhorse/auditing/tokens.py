@@ -35,8 +35,8 @@ def limit_of(pipeline: Pipeline) -> int | None:
 class TokenCounts:
     """The lengths of a split's token ids, if it has any, and counts of the rows with faults."""
 
-    def __init__(self, limit: int | None) -> None:
-        self._limit = limit
+    def __init__(self, limit: int | None, causal: bool) -> None:
+        self._limit, self._causal = limit, causal
         self._lengths: list[Array] = []
         self._unlabelled, self._unlabelled_if_cut = RowTally(), RowTally()
         self._starts, self._repeated = Counter[int](), set[int]()
@@ -52,8 +52,9 @@ class TokenCounts:
         labels = table.get(LABELS)
         if labels is not None and holds_ids(labels.type):
             edges = bounds_of(labels)
-            # Nothing predicts the first token of a row.
-            firsts = np.minimum(edges[:-1] + np.array_equal(edges, bounds), edges[1:])
+            # In a causal model, nothing predicts the first token of a row.
+            shifted = self._causal and np.array_equal(edges, bounds)
+            firsts = np.minimum(edges[:-1] + shifted, edges[1:])
             before = offsets_of(np.asarray(items_in(labels)) != IGNORE)
             unlabelled = before[edges[1:]] == before[firsts]
             if self._limit is not None:
