@@ -29,7 +29,10 @@ def run(options):
     rates = race(
         f"Packed batches of {SIZE} × {LENGTH:,}, from a store to the end of an epoch",
         "batches",
-        [Contender("plain", partial(epoch, [])), Contender("one float", partial(epoch, ["weight"]))],
+        [
+            Contender("plain", partial(epoch, [])),
+            Contender("one float", partial(epoch, ["weight"])),
+        ],
         options.rounds,
     )
     bar("against plain packs", rates["one float"] / rates["plain"], least=0.6)
