@@ -1,7 +1,7 @@
 """The operators that hand rows to other programs, and the saving of a Dataset or a Stream as a file."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,10 +11,14 @@ import numpy as np
 from packhorse.api.subsets import SubsetOperators
 from packhorse.errors import PipelineError
 from packhorse.loader.rank_sync import call_site_key, group_store, wait_for_ranks
+from packhorse.messages import show
 from packhorse.passes import row_passes
 from packhorse.sources.base import Source
+from packhorse.sources.schema import CHOSEN, IMAGES, WEIGHTS
+from packhorse.store.metadata import DatasetMetadata
 from packhorse.streams.base import Flow
 from packhorse.util import checks
+from packhorse.util.arrays import TOKENS
 from packhorse.util.hashing import digest
 
 if TYPE_CHECKING:
@@ -81,6 +85,7 @@ def save_source(source: Source, path: Any, format: str, overwrite: bool) -> Sour
     from packhorse.formats.export.files import RowsToSave
     from packhorse.formats.export.tables import tables_of
 
+    _check_needs_no_store(source.info.about, source.schema.names)
     info, inputs = source.info, source.provenance.root.local_paths()
     identity = digest(source.fingerprint, [call.stage for call in info.calls])
     known = {} if info.user_code else {"place": source.provenance.place}
@@ -96,10 +101,34 @@ def save_flow(flow: Flow, path: Any, format: str, overwrite: bool) -> Source:
     from packhorse.loader.streams.storing import stream_parts
 
     def tables() -> "Iterator[pa.Table]":
-        return (part.table for part in stream_parts(flow, "auto"))
+        for part in stream_parts(flow, "auto"):
+            _check_needs_no_store(flow.about, part.table.column_names)
+            yield part.table
 
     rows = RowsToSave(tables, True, flow.about, list(_inputs_of(flow)), digest(flow.describe()))
     return _save_once(rows, path, format, overwrite)
+
+
+def _check_needs_no_store(about: DatasetMetadata, names: Collection[str]) -> None:
+    """Refuse a file for rows that would be batched wrongly without what a store says of them."""
+    kinds = {"pair": "pairs of texts", "target": "targets"}
+    held = {name: kinds[each.kind] for name, each in about.tokenized.items() if each.kind in kinds}
+    if (chat := about.chat) is not None:
+        if chat.generation:
+            held[TOKENS] = "prompts"
+        elif CHOSEN in names:
+            held[TOKENS] = "preference pairs"
+        elif chat.weights and WEIGHTS in names:
+            held[TOKENS] = "chats with weights"
+        elif chat.vision is not None and IMAGES in names:
+            held[TOKENS] = "chats with images"
+    for name, what in held.items():
+        if name in names:
+            raise PipelineError(
+                f"Column {show(name)} holds {what}, and a file can't say how those are padded and "
+                'cut. Save a store, as in .save("prepared"), or remove that column first. For other '
+                "tools, use a Dataset's .to_arrow()."
+            )
 
 
 def _inputs_of(flow: Flow) -> Iterator[str]:
