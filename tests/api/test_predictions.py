@@ -131,3 +131,20 @@ def test_what_would_misalign_results_is_refused(data):
         results.add(batch, y=[1, 2])
     with pytest.raises(ph.PipelineError, match="same columns"):
         results.add(batches_of(data.batch(2))[1], z=[1, 2])
+
+
+@slow
+def test_batches_of_other_files_are_refused(data, tmp_path, monkeypatch):
+    write_jsonl(tmp_path / "b.jsonl", ROWS[::-1])
+    monkeypatch.chdir(tmp_path)
+    for change in (lambda d: d, lambda d: d.tokenize("bytes"), lambda d: d.map(dict).cache()):
+        ours, other = (batches_of(change(ph.read(f"{n}.jsonl")).batch(2))[0] for n in "ab")
+        results = ph.Predictions(data)
+        with pytest.raises(ph.PipelineError, match="other files"):
+            results.add(pickle.loads(pickle.dumps(other)), y=[1, 2])
+        results.add(ours, y=[1, 2])
+
+
+def test_copies_are_named_as_a_cause_of_two_results(data):
+    with pytest.raises(ph.DataError, match="repeat_each"):
+        ph.Predictions(data).add(batches_of(data.repeat_each(2).batch(2))[0], y=[1, 2])

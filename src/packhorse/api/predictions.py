@@ -1,6 +1,7 @@
 """``ph.Predictions``, which collects results from all ranks and puts them beside their rows."""
 
 from collections.abc import Mapping, Sized
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -9,10 +10,11 @@ import pyarrow as pa
 from packhorse.api.dataset import Dataset
 from packhorse.errors import DataError, PipelineError
 from packhorse.loader.ranks import find_rank, process_group
-from packhorse.messages import count, listing, show
+from packhorse.messages import count, listing, printable, show
 from packhorse.pipeline import Pipeline
 from packhorse.sources.beside import Beside
 from packhorse.sources.memory import from_columns
+from packhorse.sources.provenance import file_keys
 from packhorse.sources.selected import Selected
 from packhorse.store.types import concat
 from packhorse.store.values import to_arrow
@@ -21,7 +23,7 @@ from packhorse.util.arrays import Ints, is_array
 from packhorse.util.hashing import digest_bytes
 
 _OTHER_ROWS = (
-    "Give ph.Predictions the data as it is after the last filter, split or shuffle. If .chat() or a "
+    "Give ph.Predictions the data as it is after the last filter, split or shuffle. If a "
     "map has left rows out, give it the data after that."
 )
 
@@ -50,6 +52,7 @@ class Predictions:
                 "Give ph.Predictions the data as it was before .pack() or .batch()."
             )
         self._data, self._source = data, data._as_shown()
+        self._files = file_keys(self._source)
         self._seen = np.zeros(len(data), bool)
         self._positions: list[Ints] = []
         self._tables: list[pa.Table] = []
@@ -114,7 +117,19 @@ class Predictions:
         positions: Ints = np.array(batch.positions)
         batched, size = getattr(batch, "_positions", None), len(self._seen)
         total = size if batched is None else batched.order.length(batched.size)
-        if total != size:
+        if (
+            batched is not None
+            and batched.files
+            and self._files
+            and not batched.files & self._files
+        ):
+            raise PipelineError(
+                f"The batch is from other files than {printable(self._source.info.label)}, which the "
+                "results are for. Make the batches from the data that ph.Predictions was given."
+            )
+        if batched is not None and total != size and batched.unskipped == size:
+            positions = self._positions_by_number(batch.rows)
+        elif total != size:
             raise PipelineError(
                 f"The batch is from data of {count(total, 'row')}, and the results are for "
                 f"{size:,}. {_OTHER_ROWS}"
@@ -124,6 +139,24 @@ class Predictions:
         ):
             raise PipelineError(f"The batch is from other rows, or another order. {_OTHER_ROWS}")
         return positions
+
+    @cached_property
+    def _by_number(self) -> tuple[Ints, Ints]:
+        """The rows' numbers in ascending order, and the position of each."""
+        numbers = self._source.provenance.numbers(np.arange(len(self._seen)))
+        distinct, positions = np.unique(numbers, return_index=True)
+        if len(distinct) < len(numbers):
+            raise PipelineError(
+                "The data has a row more than once, and .chat() has left rows out. Give "
+                "ph.Predictions the data after .chat()."
+            )
+        return distinct, positions
+
+    def _positions_by_number(self, rows: Ints) -> Ints:
+        """Return the positions of rows with some numbers. One that the data lacks gets another's."""
+        numbers, positions = self._by_number
+        found: Ints = positions[np.searchsorted(numbers, rows).clip(max=len(numbers) - 1)]
+        return found
 
     def _check_names(self, names: list[str]) -> None:
         if not names:
@@ -172,7 +205,8 @@ class Predictions:
     def _added_twice(self, position: int) -> DataError:
         return DataError(
             f"{self._source.provenance.place(position)} has been given two results. Add each batch of "
-            'one epoch once. For packs, pass an overflow= other than "split".'
+            'one epoch once. For packs, pass an overflow= other than "split". For the copies that '
+            ".repeat_each(n) makes, leave it out and add a list of n results for each row."
         )
 
 

@@ -52,6 +52,10 @@ _NOTES = {
 class _Learnable(Selected):
     """The chats that have tokens. The store has the others too, so that rows keep their numbers."""
 
+    @property
+    def skips_rows(self) -> bool:
+        return True
+
     @cached_property
     def provenance(self) -> Provenance:
         inner = self.inner.provenance

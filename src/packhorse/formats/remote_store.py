@@ -95,6 +95,7 @@ class RemoteStoreSource(ManifestSource):
 
     def __init__(self, files: list[File], limit: int, verify: bool) -> None:
         self.files = files
+        self.fetches_file_names = True
         named = {file.name.rpartition("/")[2]: file for file in files}
         sizes = {name: file.size for name, file in named.items()}
         self._store = RemoteStore(files[0].name.rpartition("/")[0], sizes, _RangeReader(named))

@@ -18,6 +18,8 @@ from packhorse.pipeline import Pipeline
 from packhorse.plan.deal import Cursor
 from packhorse.plan.plan import PackPlan
 from packhorse.plan.positions import RowPositions
+from packhorse.sources.operators import operators
+from packhorse.sources.provenance import file_keys
 from packhorse.workers.runner import Runner
 
 _Batches: TypeAlias = Generator[tuple[Task, Collated, Any], None, None]
@@ -51,7 +53,8 @@ class Delivery:
         if self._source.info.streamed:
             return None
         shown = Pipeline(self._source, self._arguments[0].order)  # It has no packs and no lanes.
-        return RowPositions(shown.ordering, len(self._source))
+        unskipped = next((len(op.inner) for op in operators(self._source) if op.skips_rows), None)
+        return RowPositions(shown.ordering, len(self._source), file_keys(self._source), unskipped)
 
     def deliver(self, task: Task, collated: Collated) -> Any:
         """Return the batch for one task."""

@@ -21,6 +21,10 @@ class RowPositions:
 
     order: Order
     size: int
+    files: frozenset[str] = frozenset()
+    """The keys of the files that the rows came from, as ``file_keys`` gives them."""
+    unskipped: int | None = None
+    """If ``.chat()`` has left rows out, how many it was given."""
 
     @property
     def is_plain(self) -> bool:
@@ -55,4 +59,4 @@ class RowPositions:
         return inverse
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RowPositions, (self.order, self.size)
+        return RowPositions, (self.order, self.size, self.files, self.unskipped)

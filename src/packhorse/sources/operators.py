@@ -73,6 +73,11 @@ class Operator(Source):
         """If it keeps only some columns, each one's new name with the name that ``inner`` gives it."""
         return None
 
+    @property
+    def skips_rows(self) -> bool:
+        """Whether it leaves out rows that could not be used, rather than those the user chose."""
+        return False
+
     def add_files(self, watch: "Watch") -> None:
         """Tell a watch the files that this operator itself reads, such as the images of a column."""
 

@@ -1,5 +1,6 @@
 """Provenance: which file and line each row came from, whatever has been done to the rows since."""
 
+import os
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from packhorse.plan.permutation import Permutation
 from packhorse.sources.base import Source
 from packhorse.store.metadata import FILE, LINE
 from packhorse.util.arrays import Ints
+from packhorse.util.hashing import digest
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -98,6 +100,21 @@ class Provenance(ABC):
 def places(source: Source, rows: Ints) -> Callable[[int], str]:
     """Return a function that describes a row, by its position among some, for an error message."""
     return lambda at: source.provenance.place(int(rows[at]))
+
+
+def file_keys(source: Source) -> frozenset[str]:
+    """Return keys of which two sources share one if they began with the same files, or none if unknown.
+
+    One is of the names and one of the real paths, as a cache may have been made from another folder,
+    or under another spelling. Of many files, a few evenly spaced ones stand for all.
+    """
+    root = source.provenance.root
+    if root.fetches_file_names or not (names := source.provenance.file_names):
+        return frozenset()
+    base = root.info.about.base
+    some = [names[at] for at in (*range(0, len(names), len(names) // 32 + 1), len(names) - 1)]
+    real = [name if "://" in name else os.path.realpath(os.path.join(base, name)) for name in some]
+    return frozenset(digest(len(names), each) for each in (some, real))
 
 
 def by_source(source: Source, rows: Ints) -> list[SourceRows]:

@@ -30,6 +30,8 @@ class Root(Source, Provenance):
     """If each row is a file of media, the folder that holds them."""
     remote: "Remote | None" = None
     """What fetches the files that rows name, if those lie on another machine."""
+    fetches_file_names = False
+    """Whether ``file_names`` costs a download."""
 
     @property
     def provenance(self) -> Provenance:
