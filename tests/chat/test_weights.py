@@ -156,3 +156,16 @@ def test_a_column_of_pairs_is_held_to_the_length_of_a_row_that_no_sample_has_see
     np.testing.assert_array_equal(batches[0]["scores"], batches[0]["attention_mask"])
     with pytest.raises(ph.DataError, match=r'Row 39.*"scores": expected one value'):
         batches[9]
+
+
+def test_weighted_chats_mix_with_documents_that_are_given_weights(model):
+    talk = records(chat({"content": "a", "weight": 0.5})).chat(model, weights=True)
+    text = ph.from_dict({"text": ["b c"]}).tokenize(model)
+    with pytest.raises(ph.PackhorseError, match=r"Add it to each source.*\[1.0\] \* len"):
+        ph.mix({"talk": talk, "text": text}).pack(64, keep=["weights"])
+    text = text.map(lambda row: {"weights": [1.0] * len(row["input_ids"])})
+    mixed = ph.mix({"talk": talk, "text": text}).pack(64, keep=["weights"]).batch(1)
+    (batch,) = ph.Loader(mixed, tensors="numpy")
+    for source, weight in enumerate([0.5, 1]):
+        learned = (batch.source_ids == source) & (batch["labels"] != -100)
+        assert set(batch["weights"][learned]) == {weight}

@@ -25,7 +25,7 @@ FIELDS = {
     "integrations.torch_state.DataLoaderState": "dataloader setting generators shared seed steps check",
     "store.metadata.Vocabulary": "size eos_id pad_id name sample splitting closing model",
     "store.metadata.Vision": "family token tokens patch processor settings size",
-    "store.metadata.Chat": "vision",
+    "store.metadata.Chat": "vision generation weights",
     "store.metadata.DatasetMetadata": "source vocabulary origin_unit base notes classes rates "
     "images chat tokenized group respelled never_masked",
     "store.manifest.ManifestColumn": "name stem type",

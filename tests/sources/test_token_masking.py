@@ -205,3 +205,18 @@ def test_a_name_gives_its_mask_token_and_special_tokens(name):
     batch, ids = loader(data.batch(1))[0], theirs(text)["input_ids"]
     assert batch["labels"].tolist() == [[-100, *ids[1:-1], -100]]
     assert np.bincount(batch["input_ids"][0]).argmax() == theirs.mask_token_id
+
+
+def test_keys_that_are_drawn_at_each_visit_cannot_be_kept_unique(tokenizer):
+    rows = sentences(4) * 2
+    data = ph.from_dict({"input_ids": rows, "id": [0, 1, 2, 3] * 2})
+    for masked in data.mask_tokens(tokenizer), data.stream().mask_tokens(tokenizer):
+        with pytest.raises(ph.PipelineError, match=r'"input_ids" is drawn anew.*an id'):
+            masked.batch(2, unique="input_ids")
+        assert all(len(set(batch["id"])) == 4 for batch in loader(masked.batch(4, unique="id")))
+    drawn = data.map(lambda row, rng: {"pick": rng.integers(100)}, random=True)
+    with pytest.raises(ph.PipelineError, match='"pick" is drawn anew'):
+        drawn.batch(2, unique=["id", "pick"])
+    assert len(loader(drawn.batch(4, unique="id"))) == 2
+    with pytest.raises(ph.PipelineError, match=r"Use \.batch\(size, unique=\)"):
+        data.bucket(2, unique="id")

@@ -173,6 +173,7 @@ class BatchOperators(Chain):
         pad_id: int | None = None,
         ragged: Names = (),
         dummy_image: bool = False,
+        unique: None = None,
     ) -> Self:
         """Batches of rows of similar length: ``size`` rows, or ``max_tokens`` cells once padded.
 
@@ -190,6 +191,10 @@ class BatchOperators(Chain):
             raise PipelineError("Packs and windows have one length already. Use .batch(size).")
         if pipeline.copies > 1:
             raise PipelineError("The copies of .repeat_each() can't be sorted. Use .batch(size).")
+        if unique is not None:
+            raise PipelineError(
+                "Rows can't be both sorted and kept apart. Use .batch(size, unique=)."
+            )
         if size is None and max_tokens is None:
             raise PipelineError("Pass a size or max_tokens=, as in .bucket(32).")
         size = None if size is None else checks.whole("size", size, most=LONGEST)

@@ -156,6 +156,8 @@ def with_unique_keys(pipeline: Pipeline, columns: tuple[str, ...]) -> Pipeline:
         )
     for name in columns:
         checks.has_column(name, source.schema.names)
+    if TOKENS in columns and source.info.about.never_masked:
+        raise _drawn_keys(TOKENS)
     batcher = UniqueBatcher(
         limit=pipeline.batcher.limit,
         size=size,
@@ -166,6 +168,8 @@ def with_unique_keys(pipeline: Pipeline, columns: tuple[str, ...]) -> Pipeline:
     )
     if not source.info.streamed:
         keys = column_keys(source, columns)
+        if source.info.random and (drawn := keys != column_keys(source, columns, 1)).any():
+            raise _drawn_keys(columns[drawn.any(axis=0).argmax()])
         for name, column in zip(columns, keys.T, strict=True):
             if column.all() and (distinct := len(np.unique(column))) < min(size, len(source)):
                 raise PipelineError(
@@ -174,6 +178,13 @@ def with_unique_keys(pipeline: Pipeline, columns: tuple[str, ...]) -> Pipeline:
                 )
         batcher = replace(batcher, keys=keys, digest=digest_bytes(keys)[:16])
     return replace(pipeline, batcher=batcher, size=1)
+
+
+def _drawn_keys(column: str) -> PipelineError:
+    return PipelineError(
+        f"Column {show(column)} is drawn anew at each visit, so unique= can't keep its copies apart. "
+        "Name a column that stays as it is, such as the text or an id."
+    )
 
 
 def vision_of(pipeline: Pipeline, dummy_image: bool) -> Vision | None:

@@ -60,7 +60,8 @@ def mix(
     steps = {0: dict.fromkeys(names, 1.0) if weights is None else weights, **(schedule or {})}
     starts = sorted(checks.whole("A count in schedule", start, least=0) for start in steps)
     phases = [(start, _check_weights(steps[start], names)) for start in starts]
-    flows = {name: _source_flow(name, sources[name], order.seed, by == "tokens") for name in names}
+    chats = any(data._pipeline.source.info.about.chat for data in sources.values())
+    flows = {k: _source_flow(k, sources[k], order.seed, by == "tokens", chats) for k in names}
     endless = [flows[name].endless for name, weight in phases[-1][1].items() if weight]
     if stop != "never" and (all if stop == "first" else any)(endless):
         raise PipelineError('A source that has no end never runs out. Pass stop="never".')
@@ -81,8 +82,11 @@ def _check_weights(weights: Any, names: list[str]) -> dict[str, int]:
     return whole_weights(values)
 
 
-def _source_flow(name: str, data: Dataset | Stream, seed: int, measured: bool) -> Flow:
-    """Return the shuffled flow of one source. With ``measured``, its maps run before it is drawn."""
+def _source_flow(name: str, data: Dataset | Stream, seed: int, measured: bool, chats: bool) -> Flow:
+    """Return the shuffled flow of one source. With ``measured``, its maps run before it is drawn.
+
+    So do those of documents beside ``chats``, as rows with other columns can't be mapped together.
+    """
     pipeline = data._pipeline
     if pipeline.packed or pipeline.size is not None or pipeline.copies > 1:
         raise PipelineError(
@@ -93,9 +97,9 @@ def _source_flow(name: str, data: Dataset | Stream, seed: int, measured: bool) -
         pipeline = replace(pipeline, order=Shuffle(derive(seed, f"source {name}")))
     if isinstance(data, Stream):
         return build.ordered_flow(build.stage_maps(pipeline))
-    flow = DatasetFlow(pipeline)
-    measured = measured or pipeline.source.info.about.chat is not None
-    if not measured:
+    flow, source = DatasetFlow(pipeline), pipeline.source
+    beside_chats = chats and source.info.user_code and LABELS not in source.schema
+    if not (measured or beside_chats or source.info.about.chat is not None):
         return flow
     return build.ordered_flow(build.stage_maps(Pipeline(StreamPlaceholder(flow))))
 

@@ -37,7 +37,13 @@ class KeptColumn:
     @classmethod
     def of(cls, source: Source, name: str) -> "KeptColumn":
         """Find out what a column is like from the first row, and check all rows where that is cheap."""
-        checks.has_column(name, source.schema.names, "Name columns that all rows have in keep=.")
+        remedy = "Name columns that all rows have in keep=."
+        if source.info.source_names:
+            remedy += (
+                " Add it to each source that lacks it before ph.mix(), as in .map(lambda row: "
+                f'{{{show(name)}: [1.0] * len(row["input_ids"])}}).'
+            )
+        checks.has_column(name, source.schema.names, remedy)
         rows, column = from_first_row(
             source, lambda r: (r, read_unplanned(source, r, [name])[name])
         )

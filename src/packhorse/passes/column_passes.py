@@ -36,21 +36,24 @@ _FIRST_ROWS, _MOST_ROWS, _BYTES = 16, 16384, 16 << 20
 
 
 def read_columns(
-    source: Source, columns: Sequence[str], title: str, *, raw: bool = False
+    source: Source, columns: Sequence[str], title: str, *, raw: bool = False, epoch: int = 0
 ) -> Iterator[tuple[Ints, Columns]]:
     """Yield every run of rows with some of its columns, under a progress line called ``title``.
 
     With ``raw``, paths and class names come as they are written, unless the user's code runs.
+    Random steps draw as in ``epoch``.
     """
     for name in columns:
         checks.has_column(name, source.schema.names)
-    read = partial(_read, source, list(columns), raw and not source.info.user_code)
+    read = partial(_read, source, list(columns), raw and not source.info.user_code, epoch)
     size = min(_FIRST_ROWS, source.info.max_read_rows)
     yield from read_all(source, read, title, size=size, next_size=_next_size)
 
 
-def _read(source: Source, columns: list[str], raw: bool, rows: Ints, visit: Visit) -> Columns:
-    return source.read(rows, columns, replace(visit, undecoded=raw))
+def _read(
+    source: Source, columns: list[str], raw: bool, epoch: int, rows: Ints, visit: Visit
+) -> Columns:
+    return source.read(rows, columns, replace(visit, undecoded=raw, epoch=epoch))
 
 
 def _next_size(rows: Ints, found: Columns) -> int:
@@ -157,10 +160,10 @@ def keys_of(values: Sequence[Any]) -> Words:
     return np.fromiter(map(_key, values), np.uint64, len(values))
 
 
-def column_keys(source: Source, columns: Sequence[str]) -> Words:
+def column_keys(source: Source, columns: Sequence[str], epoch: int = 0) -> Words:
     """Return the hashes of ``keys_of`` for some columns, with a row for each of the source's."""
     keys = np.empty((len(source), len(columns)), np.uint64)
-    for rows, found in read_columns(source, columns, "Hashing", raw=True):
+    for rows, found in read_columns(source, columns, "Hashing", raw=True, epoch=epoch):
         for at, name in enumerate(columns):
             keys[rows, at] = keys_of(plain_values(found[name]))
     return keys

@@ -28,6 +28,7 @@ from packhorse.sources.schema import (
     LABELS,
     MODEL_INPUTS,
     SAMPLE_COLUMNS,
+    WEIGHTS,
 )
 from packhorse.sources.sequences import all_lengths, has_lengths, sequences_of
 from packhorse.sources.visit import Visit
@@ -165,6 +166,11 @@ def check_none_dropped(source: Source, kept: Iterable[str], whole: bool = True) 
 
 def dropped_column(name: str) -> DataError:
     """Return the error for a column with a value for each token that no batch would have."""
+    if name == WEIGHTS:
+        return DataError(
+            'Column "weights" has a value for each token, and the batches would not have it. Use '
+            '.pack(length, keep=["weights"]), or .remove_columns("weights") to weigh all alike.'
+        )
     return DataError(
         f"Column {show(name)} has a value for each token, and the batches would not have it. Use "
         f".remove_columns({show(name)}) to do without; .pack(length, keep=) and a plain .batch(size) "
