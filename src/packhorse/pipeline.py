@@ -72,6 +72,11 @@ class Pipeline:
         return isinstance(self.batcher, Packer)
 
     @property
+    def isolated(self) -> bool:
+        """Whether batches have the keys that keep documents apart, as packs or as windows."""
+        return self.packed or (self.windows is not None and self.windows.isolate)
+
+    @property
     def rows_in_batch(self) -> int | None:
         """How many rows or packs a full batch has, or None if that is not fixed."""
         units = self.batcher.size if isinstance(self.batcher, Bucketer) else self.size

@@ -28,8 +28,8 @@ def gradient(model, loss):
     return torch.cat([part.ravel() for part in torch.autograd.grad(loss, model.parameters())])
 
 
-def loss_alone(model):
-    learned = [torch.tensor(ids)[None] for ids in DOCUMENTS if len(ids) > 1]
+def loss_alone(model, documents=DOCUMENTS):
+    learned = [torch.tensor(ids)[None] for ids in documents if len(ids) > 1]
     total = sum(model(input_ids=ids, labels=ids).loss * (ids.numel() - 1) for ids in learned)
     return total / sum(ids.numel() - 1 for ids in learned)
 
@@ -50,6 +50,17 @@ def test_a_packed_batch_has_the_loss_and_gradients_of_its_documents(family, atte
 
     leaking = model(**batch, attention_mask=torch.ones_like(batch["input_ids"])).loss
     assert abs(leaking - alone) > 1e-3
+
+
+@pytest.mark.parametrize("layout", ["rows", "flat"])
+def test_isolated_windows_have_the_loss_of_their_pieces_and_are_checked_as_packs(layout):
+    model, joined = make("llama", "sdpa"), np.concatenate(DOCUMENTS)
+    windows = ph.from_tokens(DOCUMENTS).windows(16, isolate=True, tail="pad", layout=layout)
+    (batch,) = ph.Loader(windows.batch(3, model=model))
+    pieces = np.split(joined, [9, 12, 16, 26, 27, 32, 34])
+    torch.testing.assert_close(model(**batch).loss, loss_alone(model, pieces))
+    with pytest.raises(ph.PipelineError, match=r"Bloom.* Write .windows\(length, labels=True\)"):
+        windows.batch(3, model=make("bloom"))
 
 
 @pytest.mark.parametrize(("world_size", "accumulate"), [(1, 2), (2, 1), (4, 2)])

@@ -71,6 +71,13 @@ def test_a_model_that_leaks_is_refused_before_it_learns_and_takes_padded_batches
     run(tmp_path, model, DOCS.bucket(max_tokens=32, labels=True), evaluate=evaluate)
 
 
+def test_a_model_that_leaks_is_refused_isolated_windows_and_takes_plain_ones(tmp_path):
+    model = tiny("bloom")
+    with pytest.raises(ph.PipelineError, match=r"does not keep.*windows\(length, labels=True\)"):
+        with_accelerate(tmp_path, model, DOCS.windows(16, isolate=True).batch(2))
+    with_accelerate(tmp_path, model, DOCS.windows(16, labels=True).batch(2))
+
+
 @ADAPTERS
 def test_the_model_is_checked_as_the_step_calls_it(run, tmp_path):
     def without_positions(model, batch):

@@ -34,13 +34,33 @@ def shuffle_of(
     )
 
 
-def shape_of(length: int, stride: int | None, tail: str, labels: bool, within: bool) -> WindowShape:
+def shape_of(
+    length: int,
+    stride: int | None,
+    tail: str,
+    labels: bool | None,
+    within: bool,
+    isolate: bool = False,
+    layout: str | None = None,
+) -> WindowShape:
     """Check the arguments of ``windows``, and return its shape."""
     length = checks.whole("length", length, most=LONGEST)
     stride = length if stride is None else checks.whole("stride", stride, most=2**48)
     checks.one_of("tail", tail, ("drop", "pad"))
-    checks.one_of("labels", labels, (False, True))
-    return WindowShape(length, stride, tail == "pad", bool(labels), bool(within))
+    checks.one_of("isolate", isolate, (False, True))
+    checks.one_of("labels", labels := isolate if labels is None else labels, (False, True))
+    checks.one_of("layout", "rows" if layout is None else layout, ("rows", "flat"))
+    if isolate and not labels:
+        raise PipelineError(
+            "Isolated windows have the unshifted labels of a pack, and no targets. Leave out labels=."
+        )
+    if (flat := layout == "flat") and not isolate:
+        raise PipelineError(
+            'layout="flat" puts all windows in one row, where only the keys of a pack keep them '
+            "apart. Pass isolate=True too, or leave out layout=."
+        )
+    pad = tail == "pad"
+    return WindowShape(length, stride, pad, bool(labels), bool(within), bool(isolate), flat)
 
 
 def packer_of(

@@ -16,7 +16,7 @@ from packhorse.collate.padding import PaddingRule, too_long
 from packhorse.collate.rows import CustomCollator, RowCollator
 from packhorse.collate.shapes import ShapeProbe
 from packhorse.collate.token_columns import check_token_columns, token_columns, with_own_lengths
-from packhorse.collate.windows import WindowCollator
+from packhorse.collate.windows import IsolatedWindowCollator, WindowCollator
 from packhorse.errors import PipelineError
 from packhorse.fitted.classes import with_ids
 from packhorse.messages import show
@@ -420,6 +420,10 @@ def _batch_packs_or_windows(
     packs = pipeline.collator
     if collate is not None:
         return replace(pipeline, collator=_custom_collator(pipeline, collate, labels))
+    if (shape := pipeline.windows) is not None and shape.isolate:
+        packs = IsolatedWindowCollator(
+            length=shape.length, flat=shape.flat, packed_columns=(TOKENS,), pad_id=pipeline.pad_id
+        )
     if isinstance(packs, PackCollator):
         if isinstance(labels, str):
             raise PipelineError("A pack's labels are its tokens, so leave out labels=.")
@@ -439,8 +443,9 @@ def _batch_packs_or_windows(
 def _custom_collator(pipeline: Pipeline, collate: Collate, labels: bool | str) -> CustomCollator:
     if not callable(collate):
         raise PipelineError(f"collate must be a function, found {show(collate)}.")
-    if pipeline.packed or labels:
-        made = "Packs are collated by .pack()" if pipeline.packed else "labels= is given"
+    if pipeline.isolated or labels:
+        made = "Isolated windows are collated as packs" if pipeline.isolated else "labels= is given"
+        made = "Packs are collated by .pack()" if pipeline.packed else made
         raise PipelineError(f"{made}, so leave out collate=. Change the batch in your loop.")
     return CustomCollator(function=collate)
 

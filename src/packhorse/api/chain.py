@@ -97,11 +97,20 @@ class Chain(Loadable):
         """Refuse to lay out the rows of a masked language model as those of a causal one."""
         pipeline = self._pipeline
         masked = name in ("pack", "windows") and pipeline.source.info.about.never_masked
-        if masked or (name == "mask_tokens" and pipeline.packed):
+        if masked or (name == "mask_tokens" and pipeline.isolated):
             raise PipelineError(
                 "Packs and windows are labelled for a model that predicts the next token, which a "
                 "masked language model does not. Write data.mask_tokens(tokenizer).bucket(size), or "
                 "for rows of one length data.windows(length).mask_tokens(tokenizer).batch(size)."
+            )
+
+    def _check_not_isolated(self, call: str) -> None:
+        """Refuse an operator that would make rows of its own from isolated windows."""
+        if self._pipeline.isolated and not self._pipeline.packed:
+            raise PipelineError(
+                f".{call.partition('(')[0]}() can't follow isolated windows, whose batches are made "
+                f"from the documents. Write data.{call}.windows(length, isolate=True), or change "
+                "the batch in your loop."
             )
 
     def _check_place(
@@ -115,6 +124,8 @@ class Chain(Loadable):
                 "generation=True. Use .batch(size) or .bucket(size)."
             )
         self._check_not_causal(call.partition("(")[0])
+        if call.startswith("map("):
+            self._check_not_isolated(call)
         later = [] if after_windows or pipeline.windows is None else ["windows(length)"]
         later += ["sample(...)"] * (isinstance(pipeline.order, Sample) and not after_sample)
         later += ["repeat_each(n)"] * (pipeline.copies > 1)

@@ -264,21 +264,24 @@ class Dataset(ColumnOperators, ExportOperators, OrderOperators, VolumeOperators,
         *,
         stride: int | None = None,
         tail: Literal["drop", "pad"] = "drop",
-        labels: bool = False,
+        labels: bool | None = None,
         within_documents: bool = False,
+        isolate: bool = False,
+        layout: Literal["rows", "flat"] | None = None,
         lengths: Iterable[int] | None = None,
     ) -> Self:
         """Cut the documents, joined end to end, into rows of ``length`` tokens, ``stride`` apart.
 
         A row has ``input_ids`` and ``targets``, which are moved on by one; with ``labels=True`` it
-        has unshifted ``labels`` instead, for Transformers.
+        has unshifted ``labels`` instead, for Transformers. With ``isolate``, it has the keys of a
+        pack, so that its documents can't attend to each other, and ``layout`` is as for ``pack``.
 
         >>> import packhorse as ph
         >>> ph.from_tokens([10, 11, 12, 13, 14]).windows(2)[1]
         {'input_ids': array([12, 13]), 'targets': array([13, 14])}
         """
         self._check_place("windows(length)", after_sample=False)
-        shape = arguments.shape_of(length, stride, tail, labels, within_documents)
+        shape = arguments.shape_of(length, stride, tail, labels, within_documents, isolate, layout)
         source, order = self._pipeline.source, self._pipeline.order
         if source.blocks.bounds is not None and not has_lengths(source.provenance.root):
             raise arguments.in_place_error("windows")

@@ -25,6 +25,10 @@ ModelInputs: TypeAlias = Callable[[PackedBatch], Mapping[str, Any]]
 """A function that returns the arguments that a model gets for a batch."""
 
 REMEDY = "Leave out .pack(), and train on padded batches: .bucket(max_tokens=..., labels=True)."
+_WINDOWS_REMEDY = (
+    "Write .windows(length, labels=True), in which documents see each other, or train on padded "
+    "batches: .bucket(max_tokens=..., labels=True)."
+)
 _PAIRS, _LENGTH = 4, 13
 _COMPARED = 2048
 """How many of a token's logits are kept."""
@@ -51,10 +55,15 @@ class UntestableModelError(PipelineError):
     """The model can't be run on documents of token ids alone."""
 
 
+def remedy_for(pipeline: Pipeline) -> str:
+    """Return the way out for a model that lets a pipeline's documents see each other."""
+    return REMEDY if pipeline.packed else _WINDOWS_REMEDY
+
+
 def check_packs(pipeline: Pipeline, model: Any) -> None:
     """Refuse packs for a model that leaks, or else for the one whose config is beside the tokenizer."""
-    collator = pipeline.collator
-    if not pipeline.packed:
+    collator, remedy = pipeline.collator, remedy_for(pipeline)
+    if not pipeline.isolated:
         if model is not None:
             raise PipelineError(
                 "model= is checked against packs, and there are none. Leave it out."
@@ -65,12 +74,12 @@ def check_packs(pipeline: Pipeline, model: Any) -> None:
         if not hasattr(model, "modules"):
             raise PipelineError(f"model must be a torch module, found {show(model)}.")
         vocab_size = None if hasattr(model, "config") else pipeline.source.info.vocabulary.size
-        check_model(model, collator.flat, in_planes if planes else dict, vocab_size)
+        check_model(model, collator.flat, in_planes if planes else dict, vocab_size, None, remedy)
     elif kind := _leaking_type(pipeline.source.info.vocabulary.model, planes):
         chats = " Its chats can be packed after .chat(processor)." if kind.endswith("_vl") else ""
         raise PipelineError(
             f"The config beside the tokenizer has the model_type {show(kind)}, which does not keep "
-            f"packed documents apart. {REMEDY}{chats} If the packs are for another model, or for one "
+            f"packed documents apart. {remedy}{chats} If the packs are for another model, or for one "
             "with kernels that read seq_idx, pass it to have it checked: .batch(size, model=model)."
         )
 
@@ -96,6 +105,7 @@ def check_model(
     call: ModelInputs = dict,
     vocab_size: int | None = None,
     tolerance: float | None = None,
+    remedy: str = REMEDY,
 ) -> float:
     """Raise unless packed documents have outputs of their own, which are those that they have alone.
 
@@ -134,7 +144,7 @@ def check_model(
         first, second = (outputs(each, 1 if flat else _PAIRS) for each in (ids, swapped))
     except Exception as error:
         raise DocumentLeakError(
-            f"{name} does not take a packed batch: {error!r}. {REMEDY}"
+            f"{name} does not take a packed batch: {error!r}. {remedy}"
         ) from error
 
     if not alone.isfinite().all() or not alone.any():
@@ -148,13 +158,13 @@ def check_model(
     if not change <= max(noise, 1e-6 if alone.numel() > 1 else 1e-5):
         raise DocumentLeakError(
             f"{name} does not keep packed documents apart: when only its neighbour changes, a "
-            f"document's output changes by {change:.2g} of the largest. {REMEDY}"
+            f"document's output changes by {change:.2g} of the largest. {remedy}"
         )
     difference = float((first - alone).abs().amax(2).median()) / largest
     if not difference <= max(noise, tolerance):
         raise DocumentLeakError(
             f"{name} does not treat a packed document as it does one alone: their outputs differ by "
-            f"{difference:.2g} of the largest, and rounding explains {tolerance:.2g}. {REMEDY}"
+            f"{difference:.2g} of the largest, and rounding explains {tolerance:.2g}. {remedy}"
         )
     return difference
 

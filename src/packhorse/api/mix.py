@@ -93,6 +93,11 @@ def _source_flow(name: str, data: Dataset | Stream, seed: int, measured: bool, c
             f"The source {show(name)} is packed or batched. Mix the rows, and then write "
             "ph.mix(...).pack(length).batch(size)."
         )
+    if pipeline.isolated:
+        raise PipelineError(
+            f"The source {show(name)} is cut into isolated windows. Mix the documents, and then "
+            "write ph.mix(...).windows(length, isolate=True).batch(size)."
+        )
     if not pipeline.order.shuffled:
         pipeline = replace(pipeline, order=Shuffle(derive(seed, f"source {name}")))
     if isinstance(data, Stream):

@@ -51,7 +51,8 @@ class StreamOperators(ColumnOperators, BatchOperators):
         if isinstance(data, Shards):
             return cls(Pipeline(StreamPlaceholder(ShardFlow(data))))
         order = build.FlowOrder(data.order.seed) if data.order.shuffled else Order()
-        return cls(Pipeline(StreamPlaceholder(DatasetFlow(data)), order))
+        shape = data.windows if data.isolated else None  # Other windows are rows like any.
+        return cls(Pipeline(StreamPlaceholder(DatasetFlow(data)), order, shape))
 
     @property
     def _flow(self) -> Flow:
@@ -125,6 +126,7 @@ class StreamOperators(ColumnOperators, BatchOperators):
     def filter(self, function: Callable[[Any], Any], *, batched: bool = False) -> Self:
         """The rows for which a function is true."""
         self._check_place("filter(function)", after_windows=True)
+        self._check_not_isolated("filter(function)")
         stage = Filter(Call(function, self._stage(function), bool(batched)))
         return type(self)(build.stage_maps(self._pipeline, stage))
 
@@ -230,12 +232,14 @@ class StreamOperators(ColumnOperators, BatchOperators):
         *,
         stride: int | None = None,
         tail: Literal["drop", "pad"] = "drop",
-        labels: bool = False,
+        labels: bool | None = None,
         within_documents: bool = False,
+        isolate: bool = False,
+        layout: Literal["rows", "flat"] | None = None,
     ) -> Self:
         """Cut the documents of each lane, joined end to end, into rows of ``length`` tokens."""
         self._check_place("windows(length)")
-        shape = arguments.shape_of(length, stride, tail, labels, within_documents)
+        shape = arguments.shape_of(length, stride, tail, labels, within_documents, isolate, layout)
         flow = build.flow_of(build.stage_maps(self._pipeline))
         flow = flow.wrap_passes(lambda inner: WindowFlow(inner, shape))
         return self._with(source=StreamWindows(StreamPlaceholder(flow), shape), windows=shape)

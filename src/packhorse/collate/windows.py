@@ -1,18 +1,22 @@
-"""Windows as batches. Their source gives them in their final form."""
+"""Windows as batches. Their source gives them in their final form, or as spans to pack."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from packhorse.collate.base import Collated, Collator, padding_row
 from packhorse.collate.fillers import empty_batch
+from packhorse.collate.packs import PackCollator
 from packhorse.collate.stack import stack_rows
 from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source
 from packhorse.sources.columns import rows_of
-from packhorse.sources.provenance import places
+from packhorse.sources.loss_masks import unmark
+from packhorse.sources.operators import descend
+from packhorse.sources.provenance import by_source, places
+from packhorse.sources.schema import LABELS
 from packhorse.sources.sequences import sequences_of
 from packhorse.sources.visit import Visit
-from packhorse.sources.windows import WindowShape
+from packhorse.sources.windows import DocumentSpans, WindowShape
 from packhorse.util.arrays import IGNORE, TOKENS, Array, Ints
 
 
@@ -53,6 +57,36 @@ class WindowCollator(Collator):
     def targets(self, source: Source, plan: Plan) -> Ints | None:
         learned = None if self.mapped else source.sequences(self.shape.second)
         return None if learned is None else learned.lengths(plan.rows)
+
+
+@dataclass(frozen=True, kw_only=True)
+class IsolatedWindowCollator(PackCollator):
+    """Makes a batch of isolated windows, as the packs of the spans of documents that they hold."""
+
+    def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
+        documents, spans, marked = _document_spans(source, plan.rows)
+        batch = super().__call__(documents, spans, replace(visit, draws=visit.draws[spans.draws]))
+        if marked:
+            unmark(batch.values[TOKENS], batch.values[LABELS])
+            if _has_no_labels(batch.values[LABELS]):
+                batch.values["num_items_in_batch"] = 1
+        return batch
+
+    def tokens(self, source: Source, plan: Plan) -> Ints:
+        return sequences_of(source, TOKENS).lengths(plan.rows)
+
+    def targets(self, source: Source, plan: Plan) -> Ints | None:
+        learned = source.sequences(LABELS)
+        return None if learned is None else learned.lengths(plan.rows)
+
+
+def _document_spans(source: Source, rows: Ints) -> DocumentSpans:
+    """Ask the windows beneath any subsets, or beneath a stream that repeats them, for their spans."""
+    ((source, _, rows),) = by_source(source, rows)
+    windows: Any
+    windows, rows = descend(source, rows, lambda each: not hasattr(each, "document_spans"))
+    spans: DocumentSpans = windows.document_spans(rows)
+    return spans
 
 
 def _has_no_labels(labels: Array) -> bool:

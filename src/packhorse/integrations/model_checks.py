@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from packhorse.api.isolation import UntestableModelError, check_model, in_planes
+from packhorse.api.isolation import UntestableModelError, check_model, in_planes, remedy_for
 from packhorse.collate.packs import PackedBatch, sliding_window
 from packhorse.errors import PipelineError, require
 from packhorse.pipeline import Pipeline
@@ -33,7 +33,7 @@ _poolers: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary(
 def checked_step(models: Iterable[Any], pipeline: Pipeline, batch: Any) -> Iterator[None]:
     """Wrap one step of a trainer, and in the first ones refuse a model that would misread the batch."""
     collator = pipeline.collator
-    form, models = (pipeline.packed, collator.flat), list(models)
+    form, models = (pipeline.isolated, collator.flat), list(models)
     for model in models:
         if model not in _poolers:
             _poolers[model] = [
@@ -52,7 +52,7 @@ def checked_step(models: Iterable[Any], pipeline: Pipeline, batch: Any) -> Itera
     traced: list[tuple[Any, ...]] = []
     if isinstance(batch, PackedBatch):
         compiler, pack = require("torch", "Checking a model").compiler, batch.copy()
-        check = compiler.disable(lambda *call: _before_call(hooks, pack, collator.flat, *call))
+        check = compiler.disable(lambda *call: _before_call(hooks, pack, pipeline, *call))
 
         def hook(*call: Any) -> None:
             if not compiler.is_compiling():
@@ -122,7 +122,7 @@ def _unhook(hooks: dict[Any, Any], modules: Iterable[Any]) -> None:
 def _before_call(
     hooks: dict[Any, Any],
     batch: PackedBatch,
-    flat: bool,
+    pipeline: Pipeline,
     module: Any,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
@@ -141,7 +141,8 @@ def _before_call(
         size = None if hasattr(module, "config") else _embedding_size(module, torch)
         compiled = torch_internals.uncompiled(module) is not module
         with torch.compiler.set_stance("force_eager") if compiled else contextlib.nullcontext():
-            check_model(module, flat, partial(_probe_arguments, given, batch), size)
+            call = partial(_probe_arguments, given, batch)
+            check_model(module, pipeline.collator.flat, call, size, None, remedy_for(pipeline))
     except UntestableModelError:  # It takes more than a pack has. A module within it may not.
         hooks.update(within)
         _unhook(hooks, [module])

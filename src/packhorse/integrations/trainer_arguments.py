@@ -34,14 +34,15 @@ def check_arguments(trainer: Any, pipeline: Pipeline) -> None:
             "auto_find_batch_size can't change a pipeline's batches. Leave it out, and set the "
             "size with .batch()."
         )
-    if pipeline.packed and args.n_gpu > 1:
+    if pipeline.isolated and args.n_gpu > 1:
         raise PipelineError(
             f"The Trainer would split each batch over {args.n_gpu} GPUs, which breaks the "
             "bounds of packed documents. Start one process for each GPU with torchrun."
         )
     if not _is_redundant(collator, pipeline):
         name = getattr(collator, "__name__", type(collator).__name__)
-        rows = "leave out .pack() and " if pipeline.packed else ""
+        packing = ".pack()" if pipeline.packed else "isolate="
+        rows = f"leave out {packing} and " if pipeline.isolated else ""
         raise PipelineError(
             f"The pipeline makes the batches here, so the data_collator, {name}, would never run. To "
             f"have it make them, {rows}pass it to the pipeline: .batch(size, collate=collator). If "
@@ -57,7 +58,7 @@ def _is_redundant(collator: Any, pipeline: Pipeline) -> bool:
     if not str(getattr(kind, "__module__", "")).startswith("transformers."):
         return False
     if kind.__name__ == "DataCollatorForLanguageModeling":
-        learned = pipeline.packed or pipeline.collator.labels is True
+        learned = pipeline.isolated or pipeline.collator.labels is True
         return learned and not collator.mlm
     return kind.__name__ in _ONLY_PAD and getattr(collator, "label_pad_token_id", IGNORE) == IGNORE
 

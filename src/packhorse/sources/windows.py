@@ -9,13 +9,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from packhorse.errors import DataError
 from packhorse.messages import count
 from packhorse.plan import windows as arithmetic
+from packhorse.plan.plan import PackPlan
 from packhorse.sources.base import Source, SourceInfo, StepInfo, read_unplanned
 from packhorse.sources.blocks import Blocks
 from packhorse.sources.columns import Columns
@@ -27,7 +28,7 @@ from packhorse.sources.schema import Field, Role, Schema, masks_in
 from packhorse.sources.sequences import Sequences, all_lengths, misplaced_tokens, sequences_of
 from packhorse.sources.visit import Visit
 from packhorse.store import paging
-from packhorse.util.arrays import IGNORE, TOKENS, Array, Ints, offsets_of, read_only
+from packhorse.util.arrays import IGNORE, TOKENS, Array, Ints, offsets_of, read_only, runs
 from packhorse.util.hashing import digest
 from packhorse.util.jit import kernel
 from packhorse.util.numba_internals import prefetch
@@ -50,6 +51,10 @@ class WindowShape:
     pad: bool
     labels: bool
     within_documents: bool
+    isolate: bool = False
+    """Whether a window has the keys of a pack, in which its documents can't see each other."""
+    flat: bool = False
+    """Whether all isolated windows of a batch lie in a single row."""
 
     @property
     def second(self) -> str:
@@ -65,6 +70,7 @@ class WindowShape:
             "pad": self.pad,
             "labels": self.labels,
             "within_documents": self.within_documents,
+            **({"isolate": True} if self.isolate else {}),
         }
 
     def describe(self) -> dict[str, int | bool]:
@@ -73,14 +79,29 @@ class WindowShape:
 
     @property
     def schema(self) -> Schema:
-        """The two columns of a window."""
+        """The columns of a window."""
         roles = {TOKENS: Role.TOKENS, self.second: Role.LABELS if self.labels else Role.TARGETS}
-        return Schema(Field(name, role, np.dtype(np.int64), 1) for name, role in roles.items())
+        fields = [Field(name, role, np.dtype(np.int64), 1) for name, role in roles.items()]
+        if self.isolate:
+            fields.append(Field("position_ids", Role.PLAIN, np.dtype(np.int64), 1))
+            fields.append(Field("seq_idx", Role.PLAIN, np.dtype(np.int32), 1))
+        return Schema(fields)
 
     @property
     def step_info(self) -> StepInfo:
         """What a report says of the windows."""
-        return StepInfo(f"cut into windows of {self.length:,} tokens, {self.stride:,} apart")
+        kind = "isolated windows" if self.isolate else "windows"
+        return StepInfo(f"cut into {kind} of {self.length:,} tokens, {self.stride:,} apart")
+
+
+class DocumentSpans(NamedTuple):
+    """Some windows as packs: the spans of ``documents`` that make each one."""
+
+    documents: Source
+    plan: PackPlan
+    """A pack for each window. No span is empty, and its draw is the number of its pack."""
+    marked: bool
+    """Whether the documents' ids are located with ``~id`` for each that is not learned."""
 
 
 class Windows(Source):
@@ -165,15 +186,28 @@ class Windows(Source):
         return Sequences.by_reading(self, column, partial(self._lengths, column))
 
     def _lengths(self, column: str, rows: Ints) -> Ints:
-        if self.masked and column == self.shape.second and len(rows):
-            pieces = np.array_split(rows, -(-len(rows) // max(1, _CELLS // self.shape.length)))
-            learned = (np.asarray(read_unplanned(self, some)[column]) != IGNORE for some in pieces)
-            return np.concatenate([each[:, int(self.shape.labels) :].sum(1) for each in learned])
+        shape = self.shape
+        if (self.masked or shape.isolate) and column == shape.second and len(rows):
+            at_once = max(1, (_CELLS if self.masked else 8 * _CELLS) // shape.length)
+            pieces = np.array_split(rows, -(-len(rows) // at_once))
+            return np.concatenate([self._count_targets(some) for some in pieces])
         begins, ends = self._spans(rows)
         tokens: Ints = ends - begins
-        if column == TOKENS:
-            return np.minimum(tokens, self.shape.length)
-        return np.minimum(tokens - 1, self.shape.length - self.shape.labels)
+        if column != shape.second:
+            return np.minimum(tokens, shape.length)
+        return np.minimum(tokens - 1, shape.length - shape.labels)
+
+    def _count_targets(self, rows: Ints) -> Ints:
+        if not self.masked:
+            plan = self.document_spans(rows).plan
+            return np.add.reduceat(plan.lengths - 1, plan.bounds[:-1])
+        learned = np.asarray(read_unplanned(self, rows)[self.shape.second]) != IGNORE
+        return np.asarray(learned[:, int(self.shape.labels) :].sum(1))
+
+    def document_spans(self, rows: Ints) -> DocumentSpans:
+        """Return the spans of documents that make the inputs of each of some windows."""
+        plan = cut_documents(self._ends, *self._spans(rows), self.shape.length)
+        return DocumentSpans(self._documents, plan, self.masked)
 
     @property
     def blocks(self) -> Blocks:
@@ -229,8 +263,10 @@ class Windows(Source):
             raise misplaced_tokens()
         if self.masked:
             unmark(inputs, second)
-        both: Columns = {TOKENS: inputs, shape.second: second}
-        return both if columns is None else {name: both[name] for name in columns}
+        made: Columns = {TOKENS: inputs, shape.second: second}
+        if shape.isolate:
+            made |= isolate_rows(self.document_spans(rows).plan, second)
+        return made if columns is None else {name: made[name] for name in columns}
 
     def _gather(self, begins: Ints, ends: Ints, visit: Visit) -> tuple[Array, Ints, Ints]:
         """Return tokens, and where each window begins and ends in them. They are copied if need be."""
@@ -272,6 +308,32 @@ class _WindowProvenance(Provenance):
 def windows_under(source: Source) -> Windows | None:
     """Return the windows that a source's operators lie on, if its rows are windows."""
     return found if isinstance(found := before_operators(source), Windows) else None
+
+
+def cut_documents(table: Ints, begins: Ints, ends: Ints, length: int) -> PackPlan:
+    """Express windows of up to ``length`` tokens as packs of the documents that ``table`` bounds."""
+    cuts, _ = _cut(table, begins, ends, length)
+    documents, starts, lengths, windows = cuts if cuts[2].all() else cuts.compress(cuts[2] > 0, 1)
+    bounds = windows.searchsorted(np.arange(len(begins) + 1))
+    return PackPlan(documents, windows, starts, lengths, bounds)
+
+
+def isolate_rows(plan: PackPlan, labels: Array) -> Columns:
+    """Take each span's first label away, and return the other columns that a pack has as a row."""
+    begins = plan.draws * labels.shape[1] + places_in_packs(plan)
+    first = np.zeros(labels.size + 1, bool)
+    first[0] = first[begins] = first[begins + plan.lengths] = True  # Padding is a stretch too.
+    labels.put(begins, IGNORE)
+    positions = runs(0, np.diff(np.flatnonzero(first[:-1]), append=labels.size))
+    numbers = first[:-1].reshape(labels.shape).cumsum(1, np.int32) - 1
+    return {"position_ids": positions.reshape(labels.shape), "seq_idx": numbers}
+
+
+def places_in_packs(plan: PackPlan) -> Ints:
+    """Return how many tokens of its pack come before each span of a plan of ``DocumentSpans``."""
+    before = offsets_of(plan.lengths)
+    places: Ints = before[:-1] - before[plan.bounds[plan.draws]]
+    return places
 
 
 def _ends_of(documents: Source) -> Ints:

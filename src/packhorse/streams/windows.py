@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from packhorse.plan import windows as arithmetic
+from packhorse.plan.plan import PackPlan
 from packhorse.sources.arrow_rows import ArrowRows
 from packhorse.sources.base import Source, SourceInfo
 from packhorse.sources.columns import Columns
@@ -19,7 +20,13 @@ from packhorse.sources.operators import Operator
 from packhorse.sources.schema import Schema
 from packhorse.sources.sequences import Sequences, contiguous_tokens, sequences_of
 from packhorse.sources.visit import Visit
-from packhorse.sources.windows import Windows, WindowShape
+from packhorse.sources.windows import (
+    DocumentSpans,
+    Windows,
+    WindowShape,
+    cut_documents,
+    places_in_packs,
+)
 from packhorse.store.manifest import Count
 from packhorse.streams.base import (
     FlowContext,
@@ -35,6 +42,9 @@ from packhorse.streams.operators import merge_pieces
 from packhorse.streams.rows import Chunk, StreamRows, join_rows
 from packhorse.streams.used import NO_SPANS, UsedRows, remaining_spans
 from packhorse.util.arrays import TOKENS, Ints, Ragged, offsets_of, runs
+
+_SPAN_LENGTHS = "span_lengths"
+"""The column in which an isolated window's row has the length of each of its spans of documents."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,7 +172,11 @@ class WindowFlow(FlowOperator):
         if (phases := documents.row_origins.phases) is not None:
             lasts = np.searchsorted(tokens.offsets, starts + lengths) - 1
             origins = replace(origins, tickets=given + np.arange(len(starts)), phases=phases[lasts])
-        return Chunk({TOKENS: spans}, origins, self.about), following, dropped
+        columns: Columns = {TOKENS: spans}
+        if self.shape.isolate:
+            plan = cut_documents(tokens.offsets, starts, starts + lengths, self.shape.length)
+            columns[_SPAN_LENGTHS] = Ragged(plan.lengths, plan.bounds)
+        return Chunk(columns, origins, self.about), following, dropped
 
 
 def _documents(piece: Piece) -> tuple[Chunk, Ints]:
@@ -188,6 +202,15 @@ class _MarkedWindows(Windows):
 
     def _is_masked(self) -> bool:
         return self._values is not None and bool(self._values.min(initial=0) < 0)
+
+    def document_spans(self, rows: Ints) -> DocumentSpans:
+        """Give spans of the windows' own rows, as their documents are gone."""
+        found, index = sequences_of(self._documents, _SPAN_LENGTHS).locate(rows, Visit(0, 0, rows))
+        spans = found.take(index)
+        windows = np.arange(len(rows)).repeat(spans.lengths())
+        plan = PackPlan(rows[windows], windows, windows, spans.values, spans.offsets)
+        plan.starts = places_in_packs(plan)
+        return DocumentSpans(self._documents, plan, self.masked)
 
 
 class StreamWindows(Operator):
@@ -219,6 +242,10 @@ class StreamWindows(Operator):
 
     def fetch(self, rows: Ints, visit: Visit) -> Columns:
         return self._windows.read(rows, None, visit)
+
+    def document_spans(self, rows: Ints) -> DocumentSpans:
+        """Return the spans of documents that make each of some isolated windows."""
+        return self._windows.document_spans(rows)
 
     def sequences(self, column: str) -> Sequences:
         return Sequences.deferred(lambda: sequences_of(self._windows, column))._replace(known=True)

@@ -50,7 +50,7 @@ def unmet_shapes(args: Any, pipeline: Pipeline, tokenizer: Any) -> Unmet:
         f"pad_to_multiple_of={multiple}": (
             isinstance(multiple, int) and any(width % multiple for width in widths),
             f"give it packs in rows whose length is a multiple of {multiple}"
-            if pipeline.packed
+            if pipeline.isolated
             else f"pass pad_to={multiple} to its .batch() or .bucket(), and a multiple of that as "
             "any max_length=",
         ),
