@@ -11,7 +11,6 @@ from typing import Any
 import msgspec
 import numpy as np
 import pyarrow as pa
-import tokenizers
 
 from packhorse.chat.spans import Span
 from packhorse.errors import Fault, TokenizerError
@@ -22,6 +21,7 @@ from packhorse.text.fast import FastTokenizer
 from packhorse.text.reference import ReferenceTokenizer
 from packhorse.text.tokenizer_json import (
     build_tokenizer,
+    is_byte_level,
     is_unigram,
     parse_spec,
     sample_of,
@@ -57,17 +57,16 @@ class ChatTokenizer:
         self.size, self.sample = size_of(spec), sample_of(spec)
         self._unknown = spec["model"].get("unk_token")
         self._lock = threading.Lock()
-
-    @functools.cached_property
-    def _reference(self) -> Any:
-        return build_tokenizer(self._spec)
+        self._build = functools.cache(functools.partial(build_tokenizer, spec))
+        self.original: Any = None
+        """The Tokenizer that this was made from, which saves building one for the checks."""
 
     def splitting(self, backend: Any) -> str | None:
         """Return a digest of the ids of some fixed texts, as ``Vocabulary`` keeps it.
 
         ``backend`` is the tokenizer that this was made from. It is used where that saves a build.
         """
-        tokenizer = backend if self._is_as_given else self._reference
+        tokenizer = backend if self._is_as_given else self._build()
         return splitting_of(ReferenceTokenizer(tokenizer).encode_lists)
 
     @functools.cached_property
@@ -87,22 +86,13 @@ class ChatTokenizer:
     def _fast(self) -> tuple[FastTokenizer, Ints] | None:
         """The fast tokenizer, if tokens are bytes, with each token's length, which shows its place."""
         spec, added = self._spec, self._spec.get("added_tokens") or []
-        if "merges" not in spec["model"] or "ByteLevel" not in str(spec.get("pre_tokenizer")):
+        if not is_byte_level(spec):
             return None
-        vocabulary = spec["model"]["vocab"]
-        # gigatoken needs a token for every byte. Those made up for it have no width, so a text that
-        # has one does not add up, and goes to the reference.
-        missing = sorted(set(tokenizers.pre_tokenizers.ByteLevel.alphabet()) - vocabulary.keys())
-        widths = np.zeros(self.size + len(missing), np.int64)
+        vocabulary, widths = spec["model"]["vocab"], np.zeros(self.size, np.int64)
         ids = {token["content"]: token["id"] for token in added}
         widths[list(vocabulary.values())] = list(map(len, vocabulary))
         widths[list(ids.values())] = [len(spelling.encode()) for spelling in ids]
-        if missing:
-            vocabulary = vocabulary | ids | {byte: self.size + n for n, byte in enumerate(missing)}
-        text = msgspec.json.encode(spec | {"model": spec["model"] | {"vocab": vocabulary}})
-        fast = FastTokenizer(
-            text, ReferenceTokenizer(tokenizers.Tokenizer.from_buffer(text)), list(ids)
-        )
+        fast = FastTokenizer(spec, self._build, list(ids), self.original)
         return (fast, widths) if fast.active else None
 
     def escape(self, value: Any) -> Any:
@@ -139,7 +129,7 @@ class ChatTokenizer:
             choice[rows] = sum(map(len, pieces)) + np.arange(len(rows))
             for start in range(0, len(rows), _ROWS):
                 some = rows[start : start + _ROWS].tolist()
-                tokenizer = self._escaping if has_breaks else self._reference
+                tokenizer = self._escaping if has_breaks else self._build()
                 found = tokenizer.encode_batch([texts[row] for row in some], False, False)
                 pieces.append(join_ids([each.ids for each in found]))
                 for row, each in zip(some, found, strict=True):
@@ -188,4 +178,6 @@ def chat_tokenizer_for(tokenizer: Any, also_special: tuple[str, ...]) -> ChatTok
             f"{show(type(tokenizer).__name__)} can't say where its tokens are in a text. Pass the "
             "model's fast tokenizer, which has a tokenizer.json."
         ) from None
-    return _load_chat_tokenizer(text, also_special)
+    loaded = _load_chat_tokenizer(text, also_special)
+    loaded.original = tokenizer.backend_tokenizer
+    return loaded

@@ -8,27 +8,27 @@ other disagreement, everything does. Added tokens are too rare in a text for any
 ``hazards_of`` says which documents they put at risk.
 """
 
+import contextlib
 import logging
 import unicodedata
 from collections.abc import Callable, Container
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from string import ascii_letters
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from packhorse.store.layout import bytes_in, offsets_in
+from packhorse.store.layout import bytes_in
+from packhorse.text.bpe import BpeTokenizer, load_bpe
+from packhorse.text.characters import CODE_POINTS, new_characters
 from packhorse.text.encoder import concatenate_ids
 from packhorse.text.reference import ReferenceTokenizer
-from packhorse.text.tokenizer_json import Spec, parse_spec, stages
-from packhorse.text.wordwise import WordwiseTokenizer
-from packhorse.util.arrays import Array, Ragged
-from packhorse.util.jit import kernel
-
-_Backend: TypeAlias = Callable[[pa.Array], Ragged]
+from packhorse.text.tokenizer_json import Spec, size_of, stages
+from packhorse.text.wordwise import WordwiseTokenizer, goes_by_words
+from packhorse.util.arrays import Ints, Ragged
 
 _log = logging.getLogger("packhorse")
 
@@ -56,22 +56,32 @@ _TAKE_MARKS = (*ascii_letters, "<", "=", ">")
 
 
 class FastTokenizer:
-    """Gives the ids that the reference gives, by a faster backend where it can."""
+    """Gives the ids that the reference gives, by a faster backend where it can.
+
+    ``build`` gives the reference, which takes long. So the checks first ask ``original``, if there is
+    one: a Tokenizer of the user's, which is right unless they have changed it.
+    """
 
     def __init__(
-        self, spec: bytes, reference: ReferenceTokenizer, added: list[str], by_words: bool = False
+        self, spec: Spec, build: Callable[[], Any], added: list[str], original: Any = None
     ) -> None:
-        self._spec = spec
-        self._reference = reference
-        self._seen = np.zeros(0x110000, np.bool_)
+        self._build, self._original, self._size = build, original, size_of(spec)
+        self._seen = np.zeros(CODE_POINTS, np.uint8)
         self._disputed: list[int] = []
         self._bytes_encoded = 0
-        self._by_words = by_words
-        self._hazards = hazards_of(parse_spec(spec), set(added))
-        self._backend = self._load()
+        self._hazards = hazards_of(spec, set(added))
+        self._backend: BpeTokenizer | WordwiseTokenizer | None = None
+        if goes_by_words(spec):
+            self._backend = WordwiseTokenizer(self._reference)
+        elif not self._hazards.always:
+            self._backend = load_bpe(spec, self._size, added)
         around = [f"a{token}b {token} \n{token}{token}" for token in added[:200]]
         if self._backend is not None and self._differing(_PROBES + around):
             self._disable("probe strings")
+
+    @cached_property
+    def _reference(self) -> ReferenceTokenizer:
+        return ReferenceTokenizer(self._build())
 
     @property
     def active(self) -> bool:
@@ -85,32 +95,42 @@ class FastTokenizer:
         if self._backend is None:
             return self._reference.encode(texts)
         ids = self._run(texts)
-        if not self._disputed:
+        rows = self._not_encoded(ids)
+        if self._disputed:
+            pattern = "[" + "".join(f"\\x{{{code:x}}}" for code in self._disputed) + "]"
+            disputed = pc.match_substring_regex(texts, pattern).to_numpy(False)
+            rows = np.union1d(rows, np.flatnonzero(disputed))
+        if not len(rows):
             return ids
-        pattern = "[" + "".join(f"\\x{{{code:x}}}" for code in self._disputed) + "]"
-        rows = np.flatnonzero(pc.match_substring_regex(texts, pattern).to_numpy(False))
         choice = np.arange(len(texts))
         choice[rows] = len(texts) + np.arange(len(rows))
         return concatenate_ids([ids, self._reference.encode(texts.take(rows))]).take(choice)
+
+    def _not_encoded(self, ids: Ragged) -> Ints:
+        """Return the texts that the backend has marked with an id past the vocabulary."""
+        if ids.values.max(initial=0) < self._size:
+            return np.empty(0, np.int64)
+        return np.unique(
+            ids.offsets.searchsorted(np.flatnonzero(ids.values >= self._size), "right") - 1
+        )
 
     def _check(self, texts: pa.Array) -> None:
         """Compare the backend with the reference on some texts' new characters, and on excerpts."""
         data = bytes_in(texts)
         # Either way remembers every distinct word, without limit.
         if self._bytes_encoded >= _FRESH_AFTER_BYTES:
-            self._backend, self._bytes_encoded = None, 0
-            self._backend = self._load()
+            assert self._backend is not None
+            self._backend.forget()
+            self._bytes_encoded = 0
         self._bytes_encoded += len(data)
 
-        seen = self._seen.copy()
-        _mark_characters(data, seen)
-        new = np.flatnonzero(seen & ~self._seen).tolist()
+        new = met = new_characters(data, self._seen)
         if self._hazards.unnormalized:
             self._disputed += [code for code in new if _nfc_may_change(chr(code))]
             new = [code for code in new if not _nfc_may_change(chr(code))]
         trials = [f"a{c}1{c}'s{c}. {c}  {c}A\u0301{c}\u0323\n" for c in map(chr, new)]
         self._disputed += [new[index] for index in self._differing(trials)]
-        self._seen = seen
+        self._seen[met] = 1
 
         starts = np.unique(np.linspace(0, len(data), _EXCERPTS, endpoint=False, dtype=np.int64))
         excerpts = [
@@ -124,68 +144,26 @@ class FastTokenizer:
         """Return the indices of the texts on which the backend and the reference disagree."""
         if not texts:
             return []
-        ours = self._run(pa.array(texts, pa.large_string())).split()
-        theirs = self._reference.encode_lists(texts)
-        return [index for index, ids in enumerate(ours) if ids.tolist() != theirs[index]]
+        ids = self._run(pa.array(texts, pa.large_string()))
+        ours = [each.tolist() for each in ids.split()]
+        doubted = sorted(set(range(len(texts))) - set(self._not_encoded(ids).tolist()))
+        if self._original is not None:
+            # One text at a time holds the GIL, so its owner never finds it borrowed.
+            with contextlib.suppress(Exception):
+                encode = partial(self._original.encode, add_special_tokens=False)
+                doubted = [at for at in doubted if ours[at] != encode(texts[at]).ids]
+        if not doubted:
+            return []
+        theirs = self._reference.encode_lists([texts[at] for at in doubted])
+        return [at for at, expected in zip(doubted, theirs, strict=True) if ours[at] != expected]
 
     def _disable(self, where: str) -> None:
         _log.info("The faster way disagrees with tokenizers on %s, so it is not used", where)
         self._backend = None
 
-    def _load(self) -> _Backend | None:
-        backend = None if self._hazards.always else _load_gigatoken(self._spec)
-        return backend or (WordwiseTokenizer(self._reference) if self._by_words else None)
-
     def _run(self, texts: pa.Array) -> Ragged:
         assert self._backend is not None
         return self._backend(texts)
-
-
-def _load_gigatoken(spec: bytes) -> _Backend | None:
-    try:
-        import gigatoken
-
-        return partial(_encode_with, gigatoken.Tokenizer.from_json(spec))
-    except BaseException as error:
-        # A panic in Rust is no Exception.
-        if isinstance(error, KeyboardInterrupt | SystemExit):
-            raise
-        _log.info("gigatoken can't load this tokenizer: %s", str(error).partition("\n")[0])
-        return None
-
-
-def _encode_with(engine: Any, texts: pa.Array) -> Ragged:
-    import awkward as ak
-
-    offsets = offsets_in(texts)
-    strings = ak.contents.ListOffsetArray(
-        ak.index.Index64(offsets - offsets[0]),
-        ak.contents.NumpyArray(bytes_in(texts), parameters={"__array__": "char"}),
-        parameters={"__array__": "string"},
-    )
-    result = engine.encode_batch(ak.Array(strings)).layout
-    return Ragged(np.asarray(result.content.data), np.asarray(result.offsets.data))
-
-
-@kernel
-def _mark_characters(data: Array, seen: Array) -> None:
-    """Mark each character beyond ASCII in valid UTF-8."""
-    for start in range(0, len(data), 64):
-        block = data[start : start + 64]
-        bits = np.uint8(0)
-        for i in range(len(block)):
-            bits = np.uint8(bits | block[i])
-        if bits < 0x80:
-            continue
-        for at in range(start, start + len(block)):
-            lead = np.int64(data[at])
-            if lead >= 0xC0:
-                more = 1 if lead < 0xE0 else 2 if lead < 0xF0 else 3
-                code = lead & (0x3F >> more)
-                for byte in data[at + 1 : at + 1 + more]:
-                    code = (code << 6) | (byte & 0x3F)
-                if code < len(seen):
-                    seen[code] = True
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,6 @@ from packhorse.text.tokenizer_json import (
     size_of,
     stages,
 )
-from packhorse.text.wordwise import goes_by_words
 from packhorse.util.arrays import Ragged
 from packhorse.util.hashing import digest, digest_bytes
 
@@ -81,7 +80,6 @@ class LoadedTokenizer:
         self._spec = msgspec.json.encode(spec)
         self.tokenizer = build_tokenizer(spec, rescored=from_object)
         self.splitting = splitting_of(ReferenceTokenizer(self.tokenizer).encode_lists)
-        self._by_words = goes_by_words(spec)
         self._lock = threading.Lock()
         self.prefix, self.suffix = framing_ids(self.tokenizer)
         self.rules = 2 if hazards_of(spec, set(self.added)) else 1
@@ -89,9 +87,8 @@ class LoadedTokenizer:
     @cached_property
     def fast(self) -> FastTokenizer:
         """The fast tokenizer. It is loaded at first need, which a cached corpus never has."""
-        return FastTokenizer(
-            self._spec, ReferenceTokenizer(self.tokenizer), self.added, self._by_words
-        )
+        tokenizer = self.tokenizer
+        return FastTokenizer(parse_spec(self._spec), lambda: tokenizer, self.added)
 
     def encode(self, texts: pa.Array) -> Ragged:
         """Return the ids of each text, with no special tokens."""

@@ -52,6 +52,12 @@ def stages(spec: Spec, kind: str) -> list[Spec]:
     return [stage] if inner is None else [s for each in inner for s in stages({kind: each}, kind)]
 
 
+def is_byte_level(spec: Spec) -> bool:
+    """Return whether a tokenizer's tokens are runs of a text's bytes."""
+    splits = stages(spec, "pre_tokenizer")
+    return "merges" in spec["model"] and any(stage["type"] == "ByteLevel" for stage in splits)
+
+
 def framing_ids(tokenizer: Any) -> tuple[list[int], list[int]]:
     """Return the ids that a tokenizer puts before a document, and those that it puts after."""
     marker = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 2**31}, unk_token="a"))

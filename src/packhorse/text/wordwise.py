@@ -43,6 +43,10 @@ class WordwiseTokenizer:
 
     def __init__(self, reference: ReferenceTokenizer) -> None:
         self._reference = reference
+        self.forget()
+
+    def forget(self) -> None:
+        """Let go of the words that it remembers."""
         self._known, self._ids = pa.array([], pa.large_string()), join_ids([])
 
     def __call__(self, texts: pa.Array) -> Ragged:
