@@ -252,16 +252,6 @@ def test_a_spare_buffer_is_given_out_again_only_when_its_last_view_has_gone():
         assert buffer_pool.empty((700, 1000), np.int16).shape == (700, 1000)
 
 
-def test_a_spare_buffer_that_is_still_referred_to_is_not_moved():
-    with buffer_pool.BufferPool().activate():
-        first = buffer_pool.empty((2 << 20,))
-        first[:] = 7
-        beneath = first.base.base
-        del first
-        buffer_pool.empty((3 << 20,))[:] = 8
-        assert set(beneath[::4096]) == {7}
-
-
 @pytest.mark.parametrize(("axis", "workers"), [(2, 0), (0, 2)])
 def test_large_scans_share_buffers_within_an_epoch_and_leave_none(tmp_path, axis, workers):
     scans = [np.add.outer(np.arange(40 + n % 3), voxels(n, (128, 128))) for n in range(12)]

@@ -42,7 +42,7 @@ from packhorse.sources.sampling import (
     length_column,
     sound_columns,
 )
-from packhorse.sources.schema import CHOSEN, DISPENSABLE_COLUMNS, LABELS, SAMPLE_COLUMNS
+from packhorse.sources.schema import DISPENSABLE_COLUMNS, LABELS, SAMPLE_COLUMNS
 from packhorse.sources.sequences import (
     all_lengths,
     has_lengths,
@@ -470,12 +470,6 @@ def _batch_rows(
         custom = _custom_collator(pipeline, collate, labels)
         return replace(
             pipeline, collator=replace(custom, column=padding.column, limit=padding.limit)
-        )
-    if source.info.about.chat is None and all(n in source.schema for n in (TOKENS, LABELS, CHOSEN)):
-        raise PipelineError(
-            f"Column {show(CHOSEN)} shows that each row holds both sides of a preference pair, but "
-            "the rows are not known as chats, so the sides would be joined. Batch what .chat() "
-            'returns, or a store that it was saved to with .save("prepared").'
         )
     if isinstance(labels, str):
         checks.has_column(labels, source.schema.names)

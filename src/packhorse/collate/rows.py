@@ -23,7 +23,7 @@ from packhorse.collate.parts import pad_parts
 from packhorse.collate.shapes import ShapeProbe, settle_masks, type_blank_columns
 from packhorse.collate.stack import numbers_of, stack_rows
 from packhorse.collate.token_columns import finish_token_columns
-from packhorse.errors import DataError
+from packhorse.errors import DataError, PipelineError
 from packhorse.messages import show
 from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source, as_columns
@@ -36,6 +36,7 @@ from packhorse.sources.randomness import seeded
 from packhorse.sources.sampling import ColumnShapes, has_sequences
 from packhorse.sources.schema import (
     ATTENTION,
+    CHOSEN,
     DISPENSABLE_COLUMNS,
     IMAGES,
     LABELS,
@@ -197,6 +198,12 @@ class RowCollator(Collator):
         runs, place = _as_runs(values.pop(TOKENS, None)), places(source, plan.rows)
         if runs is None:
             raise no_tokens(source)
+        if CHOSEN in values and LABELS in values and source.info.about.chat is None:
+            raise PipelineError(
+                f"Column {show(CHOSEN)} shows that each row holds both sides of a preference pair, "
+                "but the rows are not known as chats, so the sides would be joined. Batch what "
+                '.chat() returns, or a store that it was saved to with .save("prepared").'
+            )
         whole = runs.lengths()
         if self.planned:
             check_lengths(source, plan.rows, whole)

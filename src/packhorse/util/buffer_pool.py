@@ -44,18 +44,14 @@ class BufferPool:
     def _take(self, size: int) -> Array:
         """Return bytes that go back to the pool when their last view is gone."""
         with self._lock:
-            distances = [abs(math.log2(len(each) / size)) for each in self._free]
-            if min(distances, default=1) < 1:
-                buffer = self._free.pop(distances.index(min(distances)))
+            fitting = [at for at, each in enumerate(self._free) if size <= len(each) < 2 * size]
+            if fitting:
+                buffer = self._free.pop(min(fitting, key=lambda at: len(self._free[at])))
             else:
                 del self._free[:-_KEPT]
                 buffer = np.empty(size, np.uint8)
-        try:
-            buffer.resize(size)
-        except ValueError:  # Something still refers to it, such as a debugger, so it must not move.
-            buffer = np.empty(size, np.uint8)
         # Past a memoryview, NumPy makes every view hold this array, and not the buffer under it.
-        view = np.frombuffer(buffer.data, np.uint8)
+        view = np.frombuffer(buffer.data, np.uint8, size)
         weakref.finalize(view, _give_back, weakref.ref(self), buffer).atexit = False
         return view
 
