@@ -19,6 +19,7 @@ STRATEGIES = {
     "fixed": lambda data: data.batch(3, max_length=24, pad_to="max_length", overflow="drop"),
     "bucketed": lambda data: data.bucket(max_tokens=70, side="left"),
     "greedy": lambda data: data.pack(64, method="greedy").batch(2),
+    "aligned": lambda data: data.pack(64, align=8).batch(2),
     "balanced": lambda data: data.pack(64, method="balanced", layout="flat").batch(2),
 }
 
@@ -38,6 +39,16 @@ def samples_in(batch):
 
 def plain(row):
     return {"input_ids": row["input_ids"].tolist(), "labels": row["labels"].tolist()}
+
+
+def test_pairs_are_not_aligned_in_packs_but_padded():
+    pairs = records({"prompt": "x", "chosen": "y", "rejected": "zz"}).chat(MODEL)
+    for data in (pairs, pairs.stream()):
+        with pytest.raises(ph.PipelineError, match=r"batch\(size, pad_to=n\)"):
+            list(loader(data.pack(64, align=4).batch(1)))
+        (batch,) = loader(data.batch(1, pad_to=4))
+        learned = [(batch.shard(rank, 2)["labels"] != -100).sum() for rank in (0, 1)]
+        assert sum(learned) == batch.step_targets
 
 
 @pytest.mark.parametrize("name", STRATEGIES)

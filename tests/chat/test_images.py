@@ -60,7 +60,7 @@ def test_packed_and_padded_loss_equal_that_of_each_sample_alone(family, attentio
     packs = [
         data.pack(400, max_images=3, layout=layout).batch(9) for layout in ("rows", "flat", None)
     ]
-    for batches in (*packs, data.batch(6)):
+    for batches in (*packs, data.pack(400, max_images=3, align=8).batch(9), data.batch(6)):
         (batch,) = ph.Loader(batches)
         assert torch.isclose(model(**batch).loss, total / count, atol=1e-5)
     if family in (
@@ -256,6 +256,16 @@ def test_a_dataset_of_your_own():
             assert (batch["labels"] == 3).sum() == len(batch.rows)
     with pytest.raises(ph.DataError, match="planned with 0 images, and has"):
         list(loader(data.pack(20, images=[0] * 12).batch(2)))
+
+
+def test_a_dummy_image_is_aligned_too():
+    data = own(records(*pictured([1, 0]))).map(lambda row: {"w": row["input_ids"] + 1.0})
+    batches = data.pack(64, align=64, method="greedy", keep="w").batch(1, dummy_image=True)
+    batch = loader(batches, rank=1, world_size=2)[0]
+    assert batch.dummy_image
+    assert batch["cu_seqlens_padded"].tolist() == [0, 64, 128]
+    assert np.diff(batch["cu_seqlens"]).tolist() == (batch["segment_ids"] > 0).sum(1).tolist()
+    assert (batch["w"] > 0).sum(1).tolist() == [len(data[1]["input_ids"]), 0]
 
 
 @pytest.mark.parametrize("streamed", [False, True])

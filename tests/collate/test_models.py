@@ -63,6 +63,20 @@ def test_isolated_windows_have_the_loss_of_their_pieces_and_are_checked_as_packs
         windows.batch(3, model=make("bloom"))
 
 
+@pytest.mark.parametrize("layout", ["rows", "flat"])
+def test_aligned_packs_and_the_sum_of_their_shards_have_the_loss_of_the_documents(layout):
+    model = make("llama", "sdpa")
+    packs = ph.from_tokens(DOCUMENTS).pack(24, align=6, layout=layout)
+    (batch,) = ph.Loader(packs.batch(4, model=model))
+    whole, total = model(**batch), 0
+    for rank in range(3):
+        shard = batch.shard(rank, 3).to("cpu")
+        logits = whole.logits.take_along_dim(shard.indices[..., None], 1)
+        total += model.loss_function(logits, vocab_size=50, **shard)
+    torch.testing.assert_close(whole.loss, loss_alone(model))
+    torch.testing.assert_close(total, whole.loss)
+
+
 @pytest.mark.parametrize(("world_size", "accumulate"), [(1, 2), (2, 1), (4, 2)])
 @pytest.mark.parametrize("shape", ["packed", "padded"])
 def test_step_targets_gives_one_gradient_on_any_ranks_with_fillers_too(

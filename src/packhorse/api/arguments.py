@@ -70,6 +70,7 @@ def packer_of(
     window: int,
     layout: str | None,
     images: int | None,
+    align: int | None = None,
 ) -> Packer:
     """Check the arguments of ``pack``, and return its batcher. ``images`` is its ``max_images``."""
     length = checks.whole("length", length, most=LONGEST)
@@ -81,7 +82,15 @@ def packer_of(
     checks.one_of("overflow", overflow, OVERFLOWS)
     checks.one_of("layout", "rows" if layout is None else layout, ("rows", "flat"))
     window = checks.whole("window", window)
-    return Packer(window=window, length=length, method=method, overflow=overflow, max_images=most)
+    align = None if align is None else checks.whole("align", align, most=LONGEST)
+    if align and length % align:
+        raise PipelineError(
+            f"A pack's length must be a multiple of align={align}, found {length:,}. Use "
+            f".pack({max(align, length - length % align)}, align={align})."
+        )
+    return Packer(
+        window=window, length=length, method=method, overflow=overflow, max_images=most, align=align
+    )
 
 
 def encoder_for(tokenizer: Any, version: str | int | None) -> "Encoder":

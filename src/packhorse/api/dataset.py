@@ -310,6 +310,7 @@ class Dataset(ColumnOperators, ExportOperators, OrderOperators, VolumeOperators,
         images: Iterable[int] | None = None,
         dummy_image: bool = False,
         keep: str | Iterable[str] = (),
+        align: int | None = None,
     ) -> Self:
         """Fill rows of ``length`` tokens with documents or chats that can't attend to each other.
 
@@ -322,12 +323,14 @@ class Dataset(ColumnOperators, ExportOperators, OrderOperators, VolumeOperators,
         ``keep`` names columns for the packs to carry. One with a value for each token is laid out as
         the tokens are. One with a value for each row gets an entry for each number in ``seq_idx``.
 
+        ``align`` pads each document to a multiple of so many tokens, as ``batch.shard`` needs.
+
         >>> import packhorse as ph
         >>> ph.from_tokens([[1, 2], [3, 4, 5]]).pack(6)[0]["position_ids"]
         array([0, 1, 2, 0, 1, 0])
         """
         self._check_place("pack(length)")
-        packer = arguments.packer_of(length, method, overflow, window, layout, max_images)
+        packer = arguments.packer_of(length, method, overflow, window, layout, max_images, align)
         source = self._pipeline.source
         if is_samples(source) or max_images is not None or images is not None or dummy_image:
             source = row_passes.with_lengths_and_images(source, lengths, images)

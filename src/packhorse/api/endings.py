@@ -11,7 +11,13 @@ import numpy as np
 from packhorse.collate.chats import ChatCollator
 from packhorse.collate.kept import kept_columns
 from packhorse.collate.limits import SampleLimits, check_rule
-from packhorse.collate.packs import BOUNDS, PACK_COLUMNS, PackCollator
+from packhorse.collate.packs import (
+    ALIGNED_BOUNDS,
+    BOUNDS,
+    PACK_COLUMNS,
+    PackCollator,
+    aligned_pairs_error,
+)
 from packhorse.collate.padding import PaddingRule
 from packhorse.collate.shapes import ShapeProbe
 from packhorse.collate.vision import LLAVA, OWN, QWEN
@@ -41,18 +47,23 @@ from packhorse.util.hashing import digest_bytes
 _PACK_KEYS = (*PACK_COLUMNS, *BOUNDS, ATTENTION, IMAGES, SPANS, "use_cache", "segment_ids")
 
 
+def _reserved_keys(packer: Packer) -> tuple[str, ...]:
+    return _PACK_KEYS + ALIGNED_BOUNDS if packer.align else _PACK_KEYS
+
+
 def pack_documents(pipeline: Pipeline, packer: Packer, layout: str | None, keep: Any) -> Pipeline:
     """Return the pipeline that packs documents, which are token ids and any masks of them."""
     source = pipeline.source
     # Which masks a stream's rows have is not known beforehand.
     columns = DOCUMENT_COLUMNS if source.info.streamed or has_masks(source) else (TOKENS,)
-    kept = kept_columns(source, keep, _PACK_KEYS)
+    kept = kept_columns(source, keep, _reserved_keys(packer))
     if not source.info.streamed:
         limit = packer.length if packer.overflow == "error" else None
         check_documents(source, limit, (*columns, *(each.name for each in kept)))
     collator = PackCollator(
         length=packer.length,
         flat=layout == "flat",
+        align=packer.align,
         packed_columns=columns,
         kept_columns=kept,
         pad_id=source.info.vocabulary.pad_id,
@@ -71,8 +82,10 @@ def pack_samples(
 ) -> Pipeline:
     """Return the pipeline that packs samples. In a mixture, ``chats`` names the sources of chats."""
     source = pipeline.source
-    kept = kept_columns(source, keep, _PACK_KEYS)
+    kept = kept_columns(source, keep, _reserved_keys(packer))
     if not source.info.streamed:
+        if packer.align and CHOSEN in source.schema:
+            raise aligned_pairs_error()
         check_documents(source, columns=(*SAMPLE_COLUMNS, *(each.name for each in kept)))
     vision = vision_of(pipeline, dummy_image)
     limits = SampleLimits(
@@ -85,6 +98,7 @@ def pack_samples(
     collator = PackCollator(
         length=packer.length,
         flat=flat if layout is None else layout == "flat",
+        align=packer.align,
         packed_columns=SAMPLE_COLUMNS,
         kept_columns=kept,
         pad_id=source.info.vocabulary.pad_id,

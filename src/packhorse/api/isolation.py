@@ -14,8 +14,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from packhorse.collate.packs import PackedBatch, fill_packs
-from packhorse.collate.vision import QWEN
+from packhorse.collate.packs import ALIGNED_BOUNDS, PackedBatch, fill_packs
+from packhorse.collate.vision import LLAVA, QWEN
 from packhorse.errors import ContractError, PipelineError, require
 from packhorse.messages import show
 from packhorse.pipeline import Pipeline
@@ -74,7 +74,9 @@ def check_packs(pipeline: Pipeline, model: Any) -> None:
         if not hasattr(model, "modules"):
             raise PipelineError(f"model must be a torch module, found {show(model)}.")
         vocab_size = None if hasattr(model, "config") else pipeline.source.info.vocabulary.size
-        check_model(model, collator.flat, in_planes if planes else dict, vocab_size, None, remedy)
+        aligned = collator.align and (collator.vision is None or collator.vision.family != LLAVA)
+        call: ModelInputs = in_planes if planes else with_aligned_bounds if aligned else dict
+        check_model(model, collator.flat, call, vocab_size, None, remedy)
     elif kind := _leaking_type(pipeline.source.info.vocabulary.model, planes):
         chats = " Its chats can be packed after .chat(processor)." if kind.endswith("_vl") else ""
         raise PipelineError(
@@ -97,6 +99,11 @@ def _leaking_type(config: Mapping[str, Any], planes: bool) -> str | None:
 def in_planes(batch: PackedBatch) -> PackedBatch:
     """Return a batch of text with its positions as Qwen2-VL takes them."""
     return batch | {"position_ids": batch["position_ids"].expand(4, -1, -1)}
+
+
+def with_aligned_bounds(batch: PackedBatch) -> PackedBatch:
+    """Return a batch that has no padding with the keys that ``pack(align=)`` adds."""
+    return batch | dict.fromkeys(ALIGNED_BOUNDS, batch["cu_seq_lens_q"])
 
 
 def check_model(

@@ -256,6 +256,7 @@ class StreamOperators(ColumnOperators, BatchOperators):
         dummy_image: bool = False,
         labels: bool = False,
         keep: str | Iterable[str] = (),
+        align: int | None = None,
     ) -> Self:
         """Fill rows with documents. In a mixture, ``overflow`` may give each source its own rule.
 
@@ -272,7 +273,7 @@ class StreamOperators(ColumnOperators, BatchOperators):
                 )
         usual = None if isinstance(overflow, Mapping) else overflow
         packer = arguments.packer_of(
-            length, method, usual, self._planning_window(window), layout, max_images
+            length, method, usual, self._planning_window(window), layout, max_images, align
         )
         pipeline = replace(build.stage_maps(self._pipeline), overflows=tuple(sorted(rules.items())))
         if (

@@ -10,6 +10,7 @@ import numpy as np
 from packhorse.collate.batch import Batch
 from packhorse.collate.padding import PaddingRule
 from packhorse.collate.shapes import ShapeProbe
+from packhorse.collate.shards import Alignment
 from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source
 from packhorse.sources.visit import Visit
@@ -36,6 +37,7 @@ class Collated:
     dummy_image: bool = False
     wants_filler: bool = False
     """Whether no row is left, and the worker had no other to make a filler like."""
+    alignment: Alignment | None = None
 
 
 class Collator(ABC):
@@ -60,6 +62,8 @@ class Collator(ABC):
     """The other columns that packs carry."""
     flat: bool = False
     """Whether all packs of a batch lie in a single row that has no padding."""
+    align: int | None = None
+    """The multiple that each document of a pack is padded to."""
     vision: Vision | None = None
     """How the model takes images, if the rows are chats for such a model."""
     dummy_image: bool = False
@@ -69,6 +73,11 @@ class Collator(ABC):
     def kind(self) -> type[Batch]:
         """The class in which the caller gets a batch that is a dict."""
         return Batch
+
+    @property
+    def causal(self) -> bool:
+        """Whether any ``labels`` that it makes are the tokens themselves, which a model shifts."""
+        return self.labels is True
 
     @property
     def user_code(self) -> bool:

@@ -4,14 +4,16 @@ import copy
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
+from packhorse.collate import shards
 from packhorse.errors import PipelineError
 from packhorse.plan.positions import RowPositions
-from packhorse.util.arrays import Ints, read_only
+from packhorse.util import checks
+from packhorse.util.arrays import TOKENS, Array, Ints, read_only
 
 
 class BatchFacts:
@@ -33,6 +35,9 @@ class BatchFacts:
     _spans: Ints | None = None
     """For packs of a mixture, how many tokens each of ``rows`` brings."""
     _lengths: Ints | None = None
+    _alignment: shards.Alignment | None = None
+    _causal: bool = False
+    """Whether any ``labels`` are known to be the tokens themselves, which a model shifts."""
     _from_numpy: Callable[[Ints], Any] | None = None
     _step_targets: int | str | None = None
     """The count, or why there is none."""
@@ -51,6 +56,13 @@ class BatchFacts:
         lengths, convert = self._lengths, self._from_numpy
         return lengths if lengths is None or convert is None else convert(lengths)
 
+    def _real(self, width: int) -> Array:
+        """Return which tokens are not padding, in packs or in other rows that pad on the right."""
+        if self._alignment is not None:
+            return self._alignment.real
+        assert self._lengths is not None
+        return np.arange(width) < self._lengths[:, None]
+
     @property
     def source_ids(self) -> Any:
         """B x L: each token's source in a mixture, as its place in ``source_names``. Padding is -1."""
@@ -65,7 +77,7 @@ class BatchFacts:
         tokens = values["input_ids"]
         found = np.full(tokens.shape, -1)
         if self._spans is not None and self._lengths is not None:
-            real = np.flatnonzero(np.arange(found.shape[-1]) < self._lengths[:, None])
+            real = np.flatnonzero(self._real(found.shape[-1]))
             found.put(real[: self._spans.sum()], ids.repeat(self._spans))
         elif len(ids):
             sides, odd = divmod(len(found) - self.dummy_image, len(ids))  # A pair is two rows.
@@ -130,6 +142,8 @@ class BatchFacts:
 class Batch(BatchFacts, dict[str, Any]):
     """A dict that can go straight into a model. It belongs to the caller, to keep or to change."""
 
+    _packed: ClassVar[bool] = False
+
     def copy(self) -> Self:
         return copy.copy(self)
 
@@ -137,6 +151,70 @@ class Batch(BatchFacts, dict[str, Any]):
         merged = self.copy()
         merged.update(other)
         return merged
+
+    def shard(
+        self,
+        rank: int,
+        size: int,
+        *,
+        by: Literal["document", "row"] | None = None,
+        shift: str | Iterable[str] | None = None,
+    ) -> "BatchShard":
+        """The tokens for one of ``size`` context-parallel ranks: a chunk of the head, and of the tail.
+
+        Packs are cut ``by`` document, which takes ``pack(align=2 * size)``, and other batches by row.
+        The labels are moved on by one before the cut. ``shift`` names all keys that are to be.
+
+        >>> import packhorse as ph
+        >>> packs = ph.from_tokens([[1, 2, 3, 4], [5, 6, 7]]).pack(8, align=4).batch(1)
+        >>> shard = ph.Loader(packs, tensors="numpy")[0].shard(1, 2)
+        >>> shard["input_ids"].tolist(), shard["labels"].tolist()
+        ([[2, 3, 6, 7]], [[3, 4, 7, -100]])
+        """
+        if isinstance(self, BatchShard):
+            raise PipelineError("This is a shard already. Cut each shard from the whole batch.")
+        size = checks.whole("size", size, most=2**20)
+        rank = checks.whole("rank", rank, least=0, most=size - 1)
+        shape = shards.token_shape(self)
+        if self._alignment is not None and self._alignment.real.shape != shape:
+            raise PipelineError("The batch has been given another shape. Call shard() before that.")
+        edges = shards.stretch_edges(shape, size, by, self._packed, self._alignment)
+        places = shards.head_and_tail(edges, rank, size).reshape(shape[0], -1)
+        per_token = shards.per_token_keys(self, shape)
+        shifted = shards.shifted_keys(self, per_token, shift, self._causal)
+        shard = BatchShard(shards.cut_values(self, places, per_token, shifted))
+        vars(shard).update(vars(self), _whole=self.copy(), _places=places, _lengths=None)
+        return shard
+
+
+class BatchShard(Batch):
+    """One context-parallel rank's tokens of a batch. Its bounds, rows and steps are the batch's."""
+
+    _whole: Batch
+    _places: Ints
+    """Where each token is in the flattened batch."""
+
+    @property
+    def indices(self) -> Any:
+        """B x L / size: where each token stands in its row of the whole batch."""
+        return shards.like(self._places % self._whole[TOKENS].shape[1], self[TOKENS])
+
+    @property
+    def lengths(self) -> Any:
+        whole = self._whole
+        if "attention_mask" in self and not whole._packed:
+            counts = (self["attention_mask"] != 0).sum(1)
+            return counts if isinstance(counts, np.ndarray) else counts.cpu()
+        if whole._lengths is None:
+            return None
+        counts = whole._real(whole[TOKENS].shape[1]).take(self._places).sum(1)
+        return counts if self._from_numpy is None else self._from_numpy(counts)
+
+    @property
+    def source_ids(self) -> Any:
+        whole = self._whole.source_ids
+        found = whole.reshape(-1)[shards.like(self._places, whole)]
+        return found if isinstance(found, np.ndarray) else found.to(self[TOKENS].device)
 
 
 class TupleBatch(BatchFacts, tuple[Any, ...]):

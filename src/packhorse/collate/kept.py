@@ -90,6 +90,16 @@ class KeptColumn:
         out[np.arange(shape[1]) < used[:, None]] = cut.values
         return out
 
+    def for_aligned_tokens(
+        self, source: Source, plan: PackPlan, real: Array, visit: Visit
+    ) -> Array:
+        """Lay the column out on the ``real`` tokens of packs that pad each document."""
+        bounds, tokens = np.array([0, len(plan.rows)]), int(plan.lengths.sum())
+        joined = self.for_tokens(source, plan, bounds, (1, tokens), visit)[0]
+        out = np.full((real.size, *joined.shape[1:]), self.fill, joined.dtype)
+        out[np.flatnonzero(real)[:tokens]] = joined  # A dummy image's tokens come last.
+        return out.reshape(real.shape + joined.shape[1:])
+
     def for_documents(self, source: Source, plan: PackPlan, entries: Ints, visit: Visit) -> Any:
         """Give each stretch between two bounds the value of its entry of the plan, and 0 for -1."""
         column = source.read(plan.rows, [self.name], visit)[self.name]

@@ -4,6 +4,9 @@ Transformers keeps documents apart when the positions restart, ``use_cache`` is 
 no ``attention_mask``; a 2D mask would undo it. Flash attention reads the four ``cu_seq_lens`` and
 ``max_length`` keys instead, which span the flattened batch, padding included. Convolutions
 and state-space layers read ``seq_idx``, which numbers the stretches between those bounds.
+
+With ``align``, a stretch is a document and its padding, so those keys mean the same. Megatron's two
+keys then give the same bounds, and the sums of the real lengths.
 """
 
 from collections.abc import Mapping
@@ -20,6 +23,7 @@ from packhorse.collate.batch import Batch
 from packhorse.collate.kept import KeptColumn
 from packhorse.collate.limits import count_sample_targets
 from packhorse.collate.segments import SegmentCollator, Segments, gather
+from packhorse.collate.shards import Alignment, like
 from packhorse.collate.vision import LLAVA, QWEN, rope_positions
 from packhorse.errors import PipelineError, require
 from packhorse.plan.plan import PackPlan, Plan
@@ -30,12 +34,22 @@ from packhorse.sources.sequences import misplaced_tokens, sequences_of
 from packhorse.sources.visit import Visit
 from packhorse.store import paging
 from packhorse.util import checks
-from packhorse.util.arrays import IGNORE, TOKENS, Array, Ints, Ragged, read_only
+from packhorse.util.arrays import (
+    IGNORE,
+    TOKENS,
+    Array,
+    Ints,
+    Ragged,
+    offsets_of,
+    read_only,
+    round_up,
+)
 from packhorse.util.jit import kernel
 from packhorse.util.numba_internals import prefetch
 
 PACK_COLUMNS = (TOKENS, LABELS, "position_ids", "seq_idx")
 BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+ALIGNED_BOUNDS = ("cu_seqlens", "cu_seqlens_padded")
 Window: TypeAlias = int | EllipsisType | None
 
 
@@ -47,24 +61,29 @@ def sliding_window(config: Mapping[str, Any]) -> int | None:
     return window if slides and isinstance(window, int) and window > 0 else None
 
 
-def segments_of(positions: Any, lengths: Any) -> Any:
+def segments_of(positions: Any, real: Array) -> Any:
     """Number each token's document from 1 in its row, with 0 on padding. Takes arrays or tensors."""
-    if isinstance(positions, np.ndarray):
-        real = np.arange(positions.shape[1]) < lengths[:, None]
-    else:
-        columns = require("torch", "A tensor").arange(positions.shape[1])
-        real = (columns < lengths[:, None]).to(positions.device)
-    return (positions == 0).cumsum(1) * real
+    return (positions == 0).cumsum(1) * like(real, positions)
+
+
+def aligned_pairs_error() -> PipelineError:
+    """Return the error for preference pairs that are to be packed with ``align``."""
+    return PipelineError(
+        "A pair is planned as one row, so align= can't pad each of its sides. Leave out .pack(), "
+        "and pad each side in a row of its own: .batch(size, pad_to=n)."
+    )
 
 
 class PackedBatch(Batch):
     """A batch of packs, which can also describe its documents to models that need a mask."""
 
+    _packed = True
+
     def segment_ids(self) -> Any:
         """B x L: the number of each token's document within its row, from 1, and 0 on padding."""
         positions = self["position_ids"]
         positions = positions[0] if positions.ndim == 3 else positions  # Qwen2-VL has four planes.
-        return segments_of(positions, self.lengths)
+        return segments_of(positions, self._real(positions.shape[1]))
 
     def _reach(self, window: Window, length: int) -> int:
         """Return how many tokens each may see. A mask takes the place of the model's own window."""
@@ -127,6 +146,7 @@ class PackCollator(SegmentCollator):
 
     length: int
     flat: bool
+    align: int | None = None
     packed_columns: tuple[str, ...]
     kept_columns: tuple[KeptColumn, ...] = ()
     batched: bool = False
@@ -144,6 +164,8 @@ class PackCollator(SegmentCollator):
         assert isinstance(plan, PackPlan)
         if self.limits is not None:
             segments = gather(source, plan.rows, plan.starts, plan.lengths, visit, False)
+            if self.align and segments.rejected.any():
+                raise aligned_pairs_error()
             bounds = segments.entries.searchsorted(plan.bounds - plan.bounds[0])
             batch = self._lay_out(segments, bounds, visit)
             if self.kept_columns:
@@ -158,9 +180,9 @@ class PackCollator(SegmentCollator):
             runs, rows = ids.locate(plan.rows, visit)
         width, bounds = self.length, plan.bounds
         if self.flat:
-            width, bounds = int(plan.lengths.sum()), np.array([0, len(rows)])
+            width, bounds = int(self._padded(plan.lengths).sum()), np.array([0, len(rows)])
         values, used, tokens = fill_packs(
-            runs, rows, plan.starts, plan.lengths, bounds, width, self.pad_id
+            runs, rows, plan.starts, plan.lengths, bounds, width, self.pad_id, self.align or 1
         )
         if marked is not None:
             unmark(values[TOKENS], values[LABELS])
@@ -168,9 +190,27 @@ class PackCollator(SegmentCollator):
         if tokens == len(rows) if marked is None else values[LABELS].max() == IGNORE:
             values["num_items_in_batch"] = 1
         batch = Collated(values, used, tokens, len(used) * width)
+        if self.align:
+            batch.alignment = self._add_aligned_bounds(values, plan.lengths, bounds)
         if self.kept_columns:
             self._add_kept(batch, source, plan, None, visit)
         return batch if self.batched else self._as_row(batch)
+
+    def _padded(self, lengths: Ints) -> Ints:
+        return round_up(lengths, self.align) if self.align else lengths
+
+    def _add_aligned_bounds(self, values: dict[str, Any], lengths: Ints, bounds: Ints) -> Alignment:
+        """Add Megatron's bounds to a batch. Its row ``r`` has ``lengths`` from ``bounds[r]`` on."""
+        assert self.align
+        edges, width = values["cu_seq_lens_q"], values[TOKENS].shape[1]
+        bounds = bounds - bounds[0]
+        short = np.diff(offsets_of(self._padded(lengths))[bounds]) < width
+        sizes = np.insert(lengths, bounds[1:][short], 0)  # A row's padding has no real tokens.
+        values["cu_seqlens"] = offsets_of(sizes).astype(np.int32)
+        values["cu_seqlens_padded"] = edges
+        counts = np.stack([sizes, edges[1:] - edges[:-1] - sizes], axis=1).reshape(-1)
+        real = np.tile([True, False], len(sizes)).repeat(counts)
+        return Alignment(self.align, edges.copy(), real.reshape(-1, width))
 
     def _add_kept(
         self, batch: Collated, source: Source, plan: PackPlan, entries: Ints | None, visit: Visit
@@ -179,15 +219,21 @@ class PackCollator(SegmentCollator):
         values, bounds = batch.values, np.array([0, len(plan.rows)]) if self.flat else plan.bounds
         for column in self.kept_columns:
             if column.per_token:
-                shape = values[TOKENS].shape
-                values[column.name] = column.for_tokens(source, plan, bounds, shape, visit)
+                values[column.name] = (
+                    column.for_tokens(source, plan, bounds, values[TOKENS].shape, visit)
+                    if batch.alignment is None
+                    else column.for_aligned_tokens(source, plan, batch.alignment.real, visit)
+                )
                 continue
             # The stretches that begin with padding are no segments, and a dummy image's comes last.
             numbers, used = values["seq_idx"], batch.lengths
             assert used is not None
-            padded = np.flatnonzero(used < numbers.shape[1])
             owners = np.full(numbers.item(-1) + 1, -1)
-            real = np.delete(np.arange(len(owners)), numbers[padded, used[padded]])
+            if batch.alignment is None:
+                padded = np.flatnonzero(used < numbers.shape[1])
+                real = np.delete(np.arange(len(owners)), numbers[padded, used[padded]])
+            else:
+                real = np.flatnonzero(batch.alignment.real.take(batch.alignment.edges[:-1]))
             given = np.arange(len(plan.rows)) if entries is None else entries
             owners[real[: len(given)]] = given
             values[column.name] = column.for_documents(source, plan, owners, visit)
@@ -201,14 +247,15 @@ class PackCollator(SegmentCollator):
         if added or not count:
             bounds = np.append(bounds, count)
         lengths = ids.offsets[1:] - ids.offsets[:-1]
-        width = max(self.length, int(lengths.max(initial=0)))
+        width = max(self.length, int(self._padded(lengths).max(initial=0)))
         if self.flat and count:
-            width, bounds = len(ids.values), np.array([0, count])
+            width, bounds = int(self._padded(lengths).sum()), np.array([0, count])
         spans = np.arange(count), np.zeros(count, np.int64), lengths, bounds
         # Read-only, as stored ids are, so that the kernel is not compiled once more.
         runs = Ragged(read_only(ids.values), read_only(ids.offsets))
-        values, used, _ = fill_packs(runs, *spans, width, self.pad_id)
-        real = np.arange(width) < used[:, None]
+        values, used, _ = fill_packs(runs, *spans, width, self.pad_id, self.align or 1)
+        alignment = self._add_aligned_bounds(values, lengths, bounds) if self.align else None
+        real = np.arange(width) < used[:, None] if alignment is None else alignment.real
         values[LABELS][real] = segments.per_token[LABELS].values
         values[LABELS].put(values["cu_seq_lens_q"][:-1], IGNORE)  # Where each segment begins.
         edges = pairwise(bounds.tolist()) if any(segments.images) else ()
@@ -222,9 +269,11 @@ class PackCollator(SegmentCollator):
         if vision is not None and (vision.family == LLAVA or (vision.family == QWEN and self.flat)):
             # These hand the text's bounds on to their vision towers. One row needs none.
             values = {name: value for name, value in values.items() if name not in BOUNDS}
+        if vision is not None and vision.family in (LLAVA, QWEN):
+            values = {name: value for name, value in values.items() if name not in ALIGNED_BOUNDS}
         if self.own_model:
-            values["segment_ids"] = segments_of(values["position_ids"], used)
-        return Collated(values, used, tokens, real.size, dummy_image=added)
+            values["segment_ids"] = segments_of(values["position_ids"], real)
+        return Collated(values, used, tokens, real.size, dummy_image=added, alignment=alignment)
 
     def _as_row(self, batch: Collated) -> Collated:
         """Take the batch axis off a batch of one pack, and leave out the keys that describe a batch."""
@@ -235,7 +284,7 @@ class PackCollator(SegmentCollator):
                 row[name] = value[0]
             elif name in (*PACK_COLUMNS, "segment_ids", "mm_token_type_ids"):
                 row[name] = value[..., 0, :]  # The positions of Qwen2-VL have four planes.
-            elif name not in (*BOUNDS, "use_cache", "num_items_in_batch"):
+            elif name not in (*BOUNDS, *ALIGNED_BOUNDS, "use_cache", "num_items_in_batch"):
                 row[name] = value
         return replace(batch, values=row)
 
@@ -249,6 +298,9 @@ class PackCollator(SegmentCollator):
             batch = Collated(
                 _with_bounds(values, positions, edges, self.length), np.zeros(1, np.int64)
             )
+            if self.align:
+                none, bounds = np.empty(0, np.int64), np.zeros(2, np.int64)
+                batch.alignment = self._add_aligned_bounds(values, none, bounds)
         for column in self.kept_columns:
             numbers = batch.values["seq_idx"]
             batch.values[column.name] = column.blank(numbers.shape, numbers.item(-1) + 1)
@@ -267,7 +319,14 @@ class PackCollator(SegmentCollator):
 
 
 def fill_packs(
-    runs: Ragged, rows: Ints, starts: Ints, lengths: Ints, bounds: Ints, width: int, pad_id: int
+    runs: Ragged,
+    rows: Ints,
+    starts: Ints,
+    lengths: Ints,
+    bounds: Ints,
+    width: int,
+    pad_id: int,
+    align: int = 1,
 ) -> tuple[dict[str, Any], Ints, int]:
     """Copy spans into rows of ``width``. Return the batch's keys, each row's tokens, and their sum."""
     if paging.needs_prefetch():
@@ -284,6 +343,7 @@ def fill_packs(
         lengths,
         bounds,
         pad_id,
+        align,
         ids,
         labels,
         positions,
@@ -316,6 +376,7 @@ def _fill(
     lengths: Ints,
     bounds: Ints,
     pad_id: int,
+    align: int,
     ids: Ints,
     labels: Ints,
     positions: Ints,
@@ -333,7 +394,7 @@ def _fill(
         begin = offsets[rows[span]] + starts[span]
         prefetch(values, begin, begin + 64)
     for pack in range(len(bounds) - 1):
-        at = 0
+        at = real = 0
         for span in range(bounds[pack] - bounds[0], bounds[pack + 1] - bounds[0]):
             if span + 2 < len(rows):
                 begin = offsets[rows[span + 2]] + starts[span + 2]
@@ -342,7 +403,8 @@ def _fill(
             begin = offsets[row] + starts[span]
             if not 0 <= begin < begin + length <= min(offsets[row + 1], len(values)):
                 return -1, 0, 0
-            if at + length > width:
+            padded = length if align == 1 else length + -length % align
+            if at + padded > width:
                 return -1, 0, 0
             source = values[begin : begin + length]
             into, targets = ids[pack, at : at + length], labels[pack, at : at + length]
@@ -357,12 +419,18 @@ def _fill(
             for i in range(length):
                 owners[i] = segments
             targets[0] = IGNORE
-            at += length
+            for i in range(length, padded):
+                ids[pack, at + i] = pad_id
+                labels[pack, at + i] = IGNORE
+                positions[pack, at + i] = i
+                numbers[pack, at + i] = segments
+            at += padded
+            real += length
             segments += 1
             edges[segments] = pack * width + at
-            longest = max(longest, length)
-        used[pack] = at
-        tokens += at
+            longest = max(longest, padded)
+        used[pack] = real
+        tokens += real
         if at < width:
             for i in range(width - at):
                 ids[pack, at + i] = pad_id

@@ -87,6 +87,10 @@ class SegmentCollator(Collator):
     own_model: bool = False
     """Whether the model is the user's own, and takes ``images``."""
 
+    @property
+    def causal(self) -> bool:
+        return True
+
     def image_counts(self, source: Source, plan: Plan) -> Ints | None:
         if self.limits is None or not self.dummy_image:
             return None

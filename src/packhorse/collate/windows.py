@@ -28,6 +28,10 @@ class WindowCollator(Collator):
     mapped: bool
     """Whether the user's code has had the windows."""
 
+    @property
+    def causal(self) -> bool:
+        return self.shape.labels
+
     def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
         cells = len(plan.rows) * self.shape.length
         lengths = sequences_of(source).lengths(plan.rows) if self.shape.pad else None

@@ -74,8 +74,8 @@ def _token_grid(batch: Any) -> str:
         positions = batch["position_ids"]
         positions = on_host((positions[0] if positions.ndim == 3 else positions)[: grid.LINES])
         rows = [
-            np.diff(np.flatnonzero(row[:length] == 0), append=length).tolist()
-            for row, length in zip(positions, shown, strict=True)
+            np.diff(np.flatnonzero(row[real] == 0), append=length).tolist()
+            for row, real, length in zip(positions, batch._real(width), shown, strict=False)
         ]
         drawn = grid.BatchGrid(rows, width)
     else:

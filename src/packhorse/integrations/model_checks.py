@@ -13,7 +13,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from packhorse.api.isolation import UntestableModelError, check_model, in_planes, remedy_for
+from packhorse.api.isolation import (
+    UntestableModelError,
+    check_model,
+    in_planes,
+    remedy_for,
+    with_aligned_bounds,
+)
 from packhorse.collate.packs import PackedBatch, sliding_window
 from packhorse.errors import PipelineError, require
 from packhorse.pipeline import Pipeline
@@ -182,7 +188,10 @@ def _probe_arguments(
         planes = in_planes(probe)["position_ids"][: len(given["position_ids"])]
     else:
         planes = probe["position_ids"]
-    known = probe | {"position_ids": planes, "segment_ids": probe.segment_ids()}
+    known = with_aligned_bounds(probe) | {
+        "position_ids": planes,
+        "segment_ids": probe.segment_ids(),
+    }
     made: dict[str, Any] = {}
     for name, value in given.items():
         if name == "fused_lm_head":  # With it, a model that TRL has patched gives no logits.

@@ -30,7 +30,7 @@ class Delivery:
     """The last step of a batch: tensors without a copy, on the device, with ``rows`` and the like."""
 
     def __init__(self, pipeline: Pipeline, tensors: str, device: Any) -> None:
-        self._kind = pipeline.collator.kind
+        self._kind, self._causal = pipeline.collator.kind, pipeline.collator.causal
         self._source = pipeline.source
         self._selected = bool(pipeline.source.provenance.numbering)
         self._model = pipeline.source.info.vocabulary.model
@@ -127,9 +127,12 @@ class Delivery:
             "_planned": plan.rows,
             "_positions": self._positions,
             "_model": self._model,
+            "_causal": self._causal,
             "_from_numpy": self._from_numpy,
             "_step_targets": task.targets,
         }
+        if collated.alignment is not None:
+            facts["_alignment"] = collated.alignment
         if collated.dummy_image:
             facts["dummy_image"] = True
         if window is not None:

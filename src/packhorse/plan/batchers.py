@@ -10,7 +10,7 @@ import numpy as np
 from packhorse.plan.overflow import LeftOut, count_lost, kept_lengths
 from packhorse.plan.packers import fill
 from packhorse.plan.plan import PackPlan, Plan
-from packhorse.util.arrays import Array, Ints
+from packhorse.util.arrays import Array, Ints, round_up
 from packhorse.util.jit import kernel
 
 WINDOW = 1 << 16
@@ -73,6 +73,8 @@ class Packer(Batcher):
     method: str
     overflow: str
     max_images: int | None = None
+    align: int | None = None
+    """The multiple that each piece is padded to. It divides ``length``."""
 
     def plan(
         self, drawn: Plan, lengths_of: Callable[[Ints], Ints], key: int | None
@@ -87,7 +89,8 @@ class Packer(Batcher):
     ) -> tuple[Plan, LeftOut]:
         documents, starts, lengths, left_out = self._pieces(whole)
         images = None if images is None else images[documents]
-        packs = fill(self.method, lengths, self.length, images, self.max_images, key)
+        padded = round_up(lengths, self.align) if self.align else lengths
+        packs = fill(self.method, padded, self.length, images, self.max_images, key)
         items, bounds = packs.items, packs.bounds
         documents = documents.take(items)
         rows, draws = drawn.rows.take(documents), drawn.draws.take(documents)
@@ -112,6 +115,7 @@ class Packer(Batcher):
             "pack method": self.method,
             "overflow": self.overflow,
             **({} if self.max_images is None else {"max_images": self.max_images}),
+            **({} if self.align in (None, 1) else {"align": self.align}),
         }
 
 

@@ -37,6 +37,11 @@ def is_plain_image(image: Any) -> bool:
     return getattr(image, "mode", None) in PLAIN_MODES or is_mask(image)
 
 
+def round_up(lengths: Ints, multiple: int) -> Ints:
+    """Return the least multiples that hold some lengths."""
+    return lengths + -lengths % multiple
+
+
 def offsets_of(lengths: Array) -> Ints:
     """Return where each run begins when the runs lie end to end, and where the last one ends.
 

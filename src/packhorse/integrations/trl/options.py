@@ -33,7 +33,7 @@ def unmet_shapes(args: Any, pipeline: Pipeline, tokenizer: Any) -> Unmet:
     elif pipeline.collator.function is not None:
         widths = [getattr(pipeline.collator.function, "pad_to_multiple_of", None) or 1]
     else:
-        widths = [1 if pipeline.collator.flat else limit or 1]
+        widths = [(pipeline.collator.align or 1) if pipeline.collator.flat else limit or 1]
     pad, eos = getattr(args, "pad_token", None), getattr(args, "eos_token", None)
     is_chat = pipeline.source.info.about.chat is not None
     return {
