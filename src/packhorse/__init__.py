@@ -46,12 +46,14 @@ if TYPE_CHECKING:
     from packhorse.integrations.dataloader import DataLoader as DataLoader
     from packhorse.loader.loader import Loader
     from packhorse.loader.stats import Stats
+    from packhorse.plan.mix import SourceTotal
     from packhorse.plan.packers import pack_lengths
     from packhorse.plan.windows import window_count
     from packhorse.preparing import prepare
     from packhorse.reporting.padding import Padding, padding
     from packhorse.reporting.report import Report, report
     from packhorse.scans.assembly import Assembled
+    from packhorse.streams.mixture_plan import MixturePlan
     from packhorse.text.normalize import normalize
 
 __version__ = "0.1.0"
@@ -69,6 +71,7 @@ __all__ = [
     "Finding",
     "Loader",
     "MissingExtraError",
+    "MixturePlan",
     "NoLengthError",
     "OutOfRangeError",
     "PackedBatch",
@@ -79,6 +82,7 @@ __all__ = [
     "Predictions",
     "RemoteError",
     "Report",
+    "SourceTotal",
     "Standardizer",
     "StateError",
     "Stats",
@@ -119,10 +123,12 @@ _HOMES = {
     "Dataset": "api.dataset",
     "Finding": "auditing.findings",
     "Loader": "loader.loader",
+    "MixturePlan": "streams.mixture_plan",
     "PackedBatch": "collate.packs",
     "Padding": "reporting.padding",
     "Predictions": "api.predictions",
     "Report": "reporting.report",
+    "SourceTotal": "plan.mix",
     "Standardizer": "fitted.standardizer",
     "Stats": "loader.stats",
     "Stream": "api.dataset",

@@ -12,11 +12,11 @@ from packhorse.errors import PipelineError
 from packhorse.messages import listing, printable, show
 from packhorse.pipeline import Pipeline
 from packhorse.plan.keys import derive
-from packhorse.plan.mix import whole_weights
+from packhorse.plan.mix import Phases, PhaseWeights, ramp_weights, whole_weights
 from packhorse.plan.order import Shuffle
 from packhorse.sources.schema import LABELS
 from packhorse.store.metadata import DatasetMetadata, TokenColumn, Vocabulary
-from packhorse.streams import build
+from packhorse.streams import budget, build
 from packhorse.streams.base import Flow, StreamPlaceholder
 from packhorse.streams.mixture import MixtureFlow
 from packhorse.streams.reading import DatasetFlow
@@ -30,17 +30,21 @@ def mix(
     sources: Mapping[str, Dataset | Stream],
     weights: Weights | None = None,
     *,
-    by: Literal["rows", "tokens"] = "rows",
+    by: Literal["rows", "tokens"] | None = None,
     seed: int = 0,
-    stop: Literal["first", "all", "never"] = "first",
-    schedule: Mapping[int, Weights] | None = None,
+    stop: Literal["first", "all", "never"] | float = "first",
+    max_epochs: Mapping[str, float] | float | None = None,
+    schedule: Mapping[Any, Weights] | None = None,
     lanes: int | None = None,
 ) -> Stream:
     """Draw from several sources, so that each has its share of the rows or of the tokens.
 
     Each source is shuffled, unless it has an order, and begins again when it runs out. An epoch ends
-    when the ``"first"`` runs out, when ``"all"`` have, or ``"never"``. ``schedule`` gives the weights
-    that hold from a number of rows or tokens on.
+    when the ``"first"`` runs out, when ``"all"`` have, ``"never"``, or once a number of rows or tokens
+    is drawn. ``by`` says which are counted: rows by default, but a budget over tokens must say.
+
+    ``max_epochs`` refuses a budget that would go through a source more often than that. ``schedule``
+    gives the weights that hold from a count on, or under ``(start, stop)``, that they move to linearly.
 
     >>> import packhorse as ph
     >>> a, b = ph.from_dict({"x": [0] * 30}), ph.from_dict({"x": [1] * 90})
@@ -52,23 +56,75 @@ def mix(
         raise PipelineError(
             f"mix takes a dict of names and datasets or streams, found {show(sources)}."
         )
-    checks.one_of("by", by, ("rows", "tokens"))
-    checks.one_of("stop", stop, ("first", "all", "never"))
+    if by is not None:
+        checks.one_of("by", by, ("rows", "tokens"))
+    if isinstance(stop, str):
+        checks.one_of("stop", stop, ("first", "all", "never"))
+    end = stop if isinstance(stop, str) else checks.amount("stop", stop)
+    assumed = by is None and isinstance(end, int)
+    if assumed and any(TOKENS in data._pipeline.source.schema for data in sources.values()):
+        raise budget.unit_error(end)
     order, names = shuffle_of(seed, None, None, lanes), sorted(sources)
-    if not isinstance(schedule, Mapping | None):
-        raise PipelineError(f"schedule must be a dict, {{count: weights}}, found {show(schedule)}.")
-    steps = {0: dict.fromkeys(names, 1.0) if weights is None else weights, **(schedule or {})}
-    starts = sorted(checks.whole("A count in schedule", start, least=0) for start in steps)
-    phases = [(start, _check_weights(steps[start], names)) for start in starts]
+    phases = _phases_of(dict.fromkeys(names, 1.0) if weights is None else weights, schedule, names)
+    limits = _check_max_epochs(max_epochs, names)
     chats = any(data._pipeline.source.info.about.chat for data in sources.values())
     flows = {k: _source_flow(k, sources[k], order.seed, by == "tokens", chats) for k in names}
     endless = [flows[name].endless for name, weight in phases[-1][1].items() if weight]
-    if stop != "never" and (all if stop == "first" else any)(endless):
+    if stop in ("first", "all") and (all if stop == "first" else any)(endless):
         raise PipelineError('A source that has no end never runs out. Pass stop="never".')
-    mixed = MixtureFlow(flows, phases, by == "tokens", stop, order.seed, _merge_metadata(flows))
+    about = _merge_metadata(flows)
+    mixed = MixtureFlow(flows, phases, by == "tokens", end, order.seed, about, limits, assumed)
+    budget.check_limits(mixed)
+    budget.check_repeats(mixed)
     return Stream(
         Pipeline(StreamPlaceholder(mixed), build.FlowOrder(order.seed, lanes=order.lanes))
     )
+
+
+def _phases_of(weights: Any, schedule: Any, names: list[str]) -> Phases:
+    """Check the first weights and a schedule, and return their phases. A ramp is one phase."""
+    if not isinstance(schedule, Mapping | None):
+        raise PipelineError(f"schedule must be a dict, {{count: weights}}, found {show(schedule)}.")
+    changes = sorted(
+        ((_span_of(key), _check_weights(each, names)) for key, each in (schedule or {}).items()),
+        key=lambda change: change[0],
+    )
+    held, reached = _check_weights(weights, names), 0
+    phases: dict[int, PhaseWeights] = {0: held}
+    for (start, stop), new in changes:
+        if start < reached:
+            raise PipelineError(
+                f"schedule changes the weights at {start:,}, while they are still moving up to "
+                f"{reached:,}. End that ramp at {start:,}, or make the change from {reached:,} on."
+            )
+        phases[start] = ramp_weights(held, new)
+        phases[stop], held, reached = new, new, stop
+    return list(phases.items())
+
+
+def _span_of(key: Any) -> tuple[int, int]:
+    """Return the counts between which a schedule's key moves the weights, which may be equal."""
+    if not isinstance(key, tuple) or len(key) != 2:
+        return (checks.amount("A count in schedule", key, least=0),) * 2
+    start = checks.amount("The start of a ramp in schedule", key[0], least=0)
+    return start, checks.amount(f"The end of the ramp from {start:,}", key[1], least=start + 1)
+
+
+def _check_max_epochs(given: Any, names: list[str]) -> dict[str, float]:
+    """Return the limit of each source that has one."""
+    if given is None:
+        return {}
+    limits = given if isinstance(given, Mapping) else dict.fromkeys(names, given)
+    for name, most in limits.items():
+        if name not in names:
+            raise PipelineError(
+                f"max_epochs names {show(name)}, and the sources are: {listing(names)}."
+            )
+        if isinstance(most, bool) or not isinstance(most, Real) or not float(most) > 0:
+            raise PipelineError(
+                f"max_epochs must be a number above 0, or a dict of such, found {show(given)}."
+            )
+    return {name: float(most) for name, most in limits.items() if most < math.inf}
 
 
 def _check_weights(weights: Any, names: list[str]) -> dict[str, int]:

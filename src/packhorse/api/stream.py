@@ -25,12 +25,15 @@ from packhorse.sources.columns import rows_of
 from packhorse.sources.mapped import Mapped
 from packhorse.sources.sampling import has_text
 from packhorse.sources.visit import Visit
-from packhorse.streams import build
+from packhorse.streams import budget, build
 from packhorse.streams.base import Flow, FlowContext, StreamPlaceholder
 from packhorse.streams.drift import ProjectedWithLate, apply_template
+from packhorse.streams.mixture import MixtureFlow
+from packhorse.streams.mixture_plan import MixturePlan, plan_of
 from packhorse.streams.operators import RepeatFlow, TakeSkip
 from packhorse.streams.reading import BUFFER, DatasetFlow, ShardFlow
 from packhorse.streams.shards import Shards
+from packhorse.streams.sizes import kept_tokens_of
 from packhorse.streams.stages import Filter, Tokenize
 from packhorse.streams.windows import StreamWindows, WindowFlow
 from packhorse.text.encoder import UserEncoder
@@ -57,6 +60,45 @@ class StreamOperators(ColumnOperators, BatchOperators):
     @property
     def _flow(self) -> Flow:
         return build.flow_of(self._pipeline)
+
+    def _check_place(self, call: str, **options: bool) -> None:
+        super()._check_place(call, **options)
+        mixture = self._flow.bottom
+        makes_tokens = call.startswith(("tokenize(", "chat(", "pack(", "windows("))
+        if makes_tokens and isinstance(mixture, MixtureFlow) and mixture.unit_is_assumed:
+            raise budget.unit_error(mixture.stop)
+
+    def plan(
+        self, *, tokens: float | None = None, rows: float | None = None, quiet: bool = False
+    ) -> MixturePlan:
+        """Print and return what a mixture will draw from each source, in each stage and in all.
+
+        The run is so many ``tokens`` or ``rows`` long, by default one epoch. No token is read.
+
+        >>> import packhorse as ph
+        >>> a, b = ph.from_tokens([[1, 2]] * 50), ph.from_tokens([[3]] * 900)
+        >>> plan = ph.mix({"a": a, "b": b}, {"a": 1, "b": 3}, by="tokens", stop=1000).plan()
+        stage       source  tokens  share  epochs
+        0 to 1,000  a          250  25.0%    2.50
+                    b          750  75.0%    0.83
+        """
+        mixture = self._flow.bottom
+        if not isinstance(mixture, MixtureFlow):
+            raise PipelineError(".plan() tells what a mixture will draw. Begin with ph.mix().")
+        if tokens is not None and rows is not None:
+            raise PipelineError("A run has one length. Pass tokens= or rows=, and not both.")
+        tokens = None if tokens is None else checks.amount("tokens", tokens)
+        rows = None if rows is None else checks.amount("rows", rows)
+        found = plan_of(mixture, kept_tokens_of(self._pipeline), tokens, rows)
+        if not quiet:
+            print(found)
+        return found
+
+    def _packed(self, pipeline: Pipeline) -> Self:
+        """Return a stream of packs. What those leave out makes a mixture's sources repeat sooner."""
+        if isinstance(mixture := self._flow.bottom, MixtureFlow):
+            budget.check_repeats(mixture, kept_tokens_of(pipeline))
+        return type(self)(pipeline)
 
     def _contents(self) -> object:
         flow = build.ordered_flow(self._pipeline)
@@ -284,10 +326,10 @@ class StreamOperators(ColumnOperators, BatchOperators):
         ):
             sources = self._flow.mixed_sources.items()
             chats = tuple(name for name, flow in sources if flow.about.chat is not None)
-            return type(self)(
+            return self._packed(
                 endings.pack_samples(pipeline, packer, usual, layout, dummy_image, keep, chats)
             )
-        return type(self)(endings.pack_documents(pipeline, packer, layout, keep))
+        return self._packed(endings.pack_documents(pipeline, packer, layout, keep))
 
     def _planning_window(self, given: int | None) -> int:
         order = self._pipeline.order

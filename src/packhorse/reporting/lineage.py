@@ -7,6 +7,7 @@ from packhorse.api.chain import Chain
 from packhorse.io.remote.client import public_name
 from packhorse.messages import count, show
 from packhorse.pipeline import Pipeline
+from packhorse.plan.mix import weights_at_ends
 from packhorse.plan.sample import Sample
 from packhorse.sources.base import Source
 from packhorse.streams.base import Flow
@@ -84,8 +85,8 @@ def _of_flow(flow: Flow) -> Lineage:
         found.steps += beneath[0].steps
     elif sources := flow.mixed_sources:
         beneath = list(map(_of_flow, sources.values()))
-        _, weights = facts[WEIGHTS][0]
-        shares = ", ".join(f"{show(name)} {weights.get(name, 0):g}" for name in sources)
+        weights = zip(sources, weights_at_ends(facts[WEIGHTS][0][1], sources)[0], strict=True)
+        shares = ", ".join(f"{show(name)} {weight:g}" for name, weight in weights)
         found.steps.append(f"mixed by {facts['by']}, with the weights {shares}")
     else:
         beneath = [lineage_of(Pipeline(source)) for source in bottom.datasets]

@@ -4,8 +4,8 @@ import bisect
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from typing import Annotated, Any, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -13,7 +13,15 @@ import numpy as np
 from packhorse.errors import PipelineError
 from packhorse.messages import show
 from packhorse.plan.keys import derive
-from packhorse.plan.mix import draw, shuffle_in_groups
+from packhorse.plan.mix import (
+    Phases,
+    draw,
+    is_ramp,
+    nonzero,
+    progress_in,
+    shuffle_in_groups,
+    weights_at_ends,
+)
 from packhorse.sources.schema import CHOSEN
 from packhorse.sources.sequences import sequences_of
 from packhorse.store.manifest import Count
@@ -29,18 +37,19 @@ from packhorse.streams.base import (
 )
 from packhorse.streams.mixture_rows import MixtureRows
 from packhorse.streams.operators import EMPTY_PASSES, merge_pieces, no_rows_error
+from packhorse.streams.repeats import UNKNOWN, PassCounter, PassCounts
 from packhorse.streams.rows import Chunk, StreamRows, join_rows
+from packhorse.streams.sizes import is_measurable
 from packhorse.streams.used import NO_SPANS, TURN_BITS, UsedRows, decode_spans, encode_spans
 from packhorse.util.arrays import Ints, offsets_of
 from packhorse.util.hashing import digest, shortened
 
-Phases: TypeAlias = Sequence[tuple[int, Mapping[str, int]]]
-"""A schedule: whole weights, each with the number of rows or tokens from which they hold."""
 WINDOW = 1024
 SOURCE, WEIGHTS = "source ", "weights"
 """How the description begins the key of a source, and the key of the weights."""
 _Credit = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
-PHASES = list[tuple[Count, dict[str, Count]]]
+_Ramp = Annotated[list[Count], msgspec.Meta(min_length=2, max_length=2)]
+PHASES = list[tuple[Count, dict[str, Count | _Ramp]]]
 ERAS = list[tuple[Count, PHASES]]
 """The form of the phases that a mixture had before, each with its last window."""
 PHASE_BITS = 32
@@ -59,12 +68,29 @@ class _MixturePosition(msgspec.Struct, array_like=True, forbid_unknown_fields=Tr
     places: dict[str, tuple[Count, Any, Count, _Credit]]
     used: dict[str, tuple[str, Count]] = {}
     """After a remix, what is left of the rows ahead of a source, and how many it has passed since."""
+    passes: PassCounts = {}
+    """With a budget, how far each source is through its pass."""
+
+
+class _Phase(NamedTuple):
+    """A phase of a schedule as a lane meets it. ``room`` is how much more the lane draws in it."""
+
+    number: int
+    name: str
+    """A digest of its weights."""
+    ends: Ints
+    progress: Ints
+    room: int
 
 
 def schedules_agree(first: Phases, second: Phases, drawn: int) -> bool:
     """Return whether two schedules give the same draws, up to ``drawn`` rows or tokens."""
     then, now = (
-        [(at, {k: v for k, v in weights.items() if v}) for at, weights in phases if at <= drawn]
+        [
+            (at, nonzero(weights), is_ramp(weights) and phases[number + 1][0])
+            for number, (at, weights) in enumerate(phases)
+            if at <= drawn
+        ]
         for phases in (first, second)
     )
     return then == now
@@ -77,9 +103,13 @@ class MixtureFlow(Flow):
     flows: Mapping[str, Flow]
     phases: Phases
     by_tokens: bool
-    stop: str
+    stop: str | int
+    """The rule by which an epoch ends, or its budget of rows or tokens over all lanes."""
     seed: int
     about: DatasetMetadata
+    max_epochs: Mapping[str, float] = field(default_factory=dict)
+    unit_is_assumed: bool = False
+    """Whether it has a budget, and the user has not said that this is of rows."""
 
     def __post_init__(self) -> None:
         flows = self.flows.values()
@@ -96,6 +126,11 @@ class MixtureFlow(Flow):
         )
 
     @property
+    def unit(self) -> str:
+        """What the weights, the schedule and the budget count."""
+        return "tokens" if self.by_tokens else "rows"
+
+    @property
     def lazy(self) -> bool:
         return any(flow.lazy for flow in self.flows.values())
 
@@ -110,9 +145,14 @@ class MixtureFlow(Flow):
         sources = {
             SOURCE + name: shortened(digest(flow.describe())) for name, flow in self.flows.items()
         }
-        by = "tokens" if self.by_tokens else "rows"
         phases = [[start, dict(weights)] for start, weights in self.phases]
-        return {**sources, WEIGHTS: phases, "by": by, "stop": self.stop, "mix seed": self.seed}
+        return {
+            **sources,
+            WEIGHTS: phases,
+            "by": self.unit,
+            "stop": self.stop,
+            "mix seed": self.seed,
+        }
 
     @contextmanager
     def _open_inputs(
@@ -133,19 +173,21 @@ class MixtureFlow(Flow):
             credits = np.array(
                 [at.places.get(source.name, [0] * 4)[3] for source in sources], np.int64
             )
+            passes, budgeted = self._pass_counter(at, context), isinstance(self.stop, int)
+            budget = self._lane_budget(context)
             for number in itertools.count(at.window + 1):
                 phases = next((old for until, old in context.eras if number <= until), usual)
-                (which, when), filled, ended = np.empty((2, WINDOW), np.int64), 0, False
+                (which, when), filled, ended = np.empty((2, WINDOW), np.int64), 0, drawn >= budget
                 while filled < WINDOW and not ended:
-                    when[filled:], weights, room = self._phase_at(phases, drawn * context.lanes)
-                    named = zip(self.flows, weights.tolist(), strict=True)
-                    if (name := digest({k: v for k, v in named if v})[:8]) != credited:
-                        credited, credits[:] = name, 0
-                    room = -(-room // context.lanes)
+                    phase = self._phase_at(phases, drawn * context.lanes, context.lanes)
+                    if phase.name != credited:
+                        credited, credits[:] = phase.name, 0
+                    when[filled:], room = phase.number, min(phase.room, budget - drawn)
                     count, spent, ended = self._draw_some(
-                        sources, weights, credits, which[filled:], room
+                        sources, phase, credits, which[filled:], room, passes, drawn
                     )
                     filled, drawn = filled + count, drawn + spent
+                    ended = ended or drawn >= budget
                 key = derive(self.seed, "mix", context.epoch, context.lane, number)
                 when = when[:filled]
                 which = shuffle_in_groups(
@@ -155,7 +197,9 @@ class MixtureFlow(Flow):
                 places = {t.name: [*t.place, int(c)] for t, c in zip(sources, credits, strict=True)}
                 used = {source.name: source.used for source in sources if source.used}
                 after = [number, drawn, credited, places, *[used] * bool(used)]
-                yield replace(piece, after=after, last=ended, serial=number, drawn=drawn)
+                after = [*after[:4], used, dict(passes.counts)] if budgeted else after
+                piece = replace(piece, serial=number, drawn=drawn, source_sizes=passes.sizes)
+                yield replace(piece, after=after, last=ended)
                 if ended:
                     return
 
@@ -180,15 +224,41 @@ class MixtureFlow(Flow):
                     ahead[source.name] = [encode_spans(spans), 0]
         return [at.window, drawn, "", places, ahead]
 
-    def _phase_at(self, phases: Phases, drawn: int) -> tuple[int, Ints, int]:
-        """Return the phase after so much has been drawn, its weights, and how much longer they hold."""
-        phase = bisect.bisect_right(phases, drawn, key=lambda each: each[0]) - 1
-        room = phases[phase + 1][0] - drawn if phase + 1 < len(phases) else 2**62
-        weights = [phases[phase][1].get(name, 0) for name in self.flows]
-        return phase, np.array(weights, np.int64), room
+    def _lane_budget(self, context: FlowContext) -> int:
+        """Return a lane's part of the budget. The parts add up to the whole."""
+        if isinstance(self.stop, str):
+            return 2**62
+        return -(-(self.stop - context.lane) // context.lanes)
+
+    def _pass_counter(self, at: _MixturePosition, context: FlowContext) -> PassCounter:
+        """Return what keeps ``max_epochs`` for the sources that could not be checked beforehand."""
+        counts = {k: at.passes.get(k, (UNKNOWN * (k in at.places), UNKNOWN)) for k in self.flows}
+        limits = self.max_epochs.items()
+        unchecked = {k: n for k, n in limits if not is_measurable(self.flows[k], self.by_tokens)}
+        return PassCounter(counts, unchecked, self.unit, context.lanes)
+
+    def _phase_at(self, phases: Phases, drawn: int, lanes: int) -> "_Phase":
+        """Return the phase that holds once all lanes together have drawn so much."""
+        number = bisect.bisect_right(phases, drawn, key=lambda each: each[0]) - 1
+        start, weights = phases[number]
+        stop = phases[number + 1][0] if number + 1 < len(phases) else 2**62
+        return _Phase(
+            number,
+            digest(nonzero({name: weights.get(name, 0) for name in self.flows}))[:8],
+            np.array(weights_at_ends(weights, self.flows), np.int64),
+            progress_in(start, stop, drawn, lanes),
+            -(-(stop - drawn) // lanes),
+        )
 
     def _draw_some(
-        self, sources: list["_MixtureInput"], weights: Ints, credits: Ints, out: Ints, room: int
+        self,
+        sources: list["_MixtureInput"],
+        phase: "_Phase",
+        credits: Ints,
+        out: Ints,
+        room: int,
+        passes: PassCounter,
+        drawn: int,
     ) -> tuple[int, int, bool]:
         """Draw until a source needs more rows, and get it those.
 
@@ -198,15 +268,18 @@ class MixtureFlow(Flow):
         bounds = offsets_of(np.array(list(map(len, costs))))
         heads = bounds[:-1].copy()
         count, spent, run_dry = draw(
-            weights, credits, np.concatenate(costs), heads, bounds[1:], out, room
+            phase.ends, phase.progress, credits, np.concatenate(costs), heads, bounds[1:], out, room
         )
-        for source, taken in zip(sources, (heads - bounds[:-1]).tolist(), strict=True):
-            source.take(taken)
+        for source, each, taken in zip(sources, costs, (heads - bounds[:-1]).tolist(), strict=True):
+            if taken:
+                passes.add(source.name, source.place[0], int(each[:taken].sum()), drawn)
+                source.take(taken)
         if run_dry >= 0 and sources[run_dry].exhausted:
             sources[run_dry].check_had_rows()
-            others = [source for source, weight in zip(sources, weights, strict=True) if weight]
+            others = itertools.compress(sources, phase.ends.sum(axis=0))
             if self.stop == "first" or (self.stop == "all" and all(t.has_run_out for t in others)):
                 return count, spent, True
+            passes.end_pass(sources[run_dry].name)
         if run_dry >= 0:
             sources[run_dry].refill()
         return count, spent, False
@@ -408,9 +481,12 @@ class _MixtureInput:
 
 
 def has_returned_rows(position: FlowPosition) -> bool:
-    """Return whether a position, or one within it, lists a mixture's rows from before a remix."""
+    """Return whether a position, or one within it, lists a mixture's rows from before a remix.
+
+    That of a mixture with a budget always has the list, which may be empty.
+    """
     if not isinstance(position, list | tuple):
         return False
-    return (len(position) == 5 and type(position[4]) is dict) or any(
+    return (len(position) >= 5 and type(position[4]) is dict) or any(
         map(has_returned_rows, position)
     )

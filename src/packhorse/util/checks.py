@@ -29,6 +29,12 @@ def whole(name: str, value: Any, least: int = 1, most: int = 2**62) -> int:
     return number
 
 
+def amount(name: str, value: Any, least: int = 1) -> int:
+    """Return a number of rows or tokens as an int. It may be written as a float, such as 1e12."""
+    is_whole = isinstance(value, float | np.floating) and float(value).is_integer()
+    return whole(name, int(value) if is_whole else value, least)
+
+
 def sides(name: str, value: Any, axes: int, most: int) -> tuple[int, ...]:
     """Return a size that is one number for all axes, or one for each."""
     found = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else None

@@ -21,6 +21,7 @@ from packhorse.plan.buckets import Bucketer
 from packhorse.plan.deal import Cursor, Stretch
 from packhorse.plan.groups import UniqueBatcher
 from packhorse.plan.keys import derive
+from packhorse.plan.mix import Phases
 from packhorse.plan.overflow import LeftOut, count_lost, kept_lengths
 from packhorse.plan.plan import PackPlan, Plan
 from packhorse.sources.base import Source
@@ -29,7 +30,7 @@ from packhorse.sources.operators import rebased
 from packhorse.sources.sequences import sequences_of
 from packhorse.streams.base import Flow, FlowContext, FlowPosition, Piece, position_error
 from packhorse.streams.drift import find_late_columns
-from packhorse.streams.mixture import PHASE_BITS, WEIGHTS, Phases, schedules_agree
+from packhorse.streams.mixture import PHASE_BITS, WEIGHTS, schedules_agree
 from packhorse.streams.rows import StreamRows, join_rows
 from packhorse.streams.used import NO_SPANS, UsedRows, remaining_spans
 from packhorse.util.arrays import Ints

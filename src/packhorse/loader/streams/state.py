@@ -20,6 +20,7 @@ from packhorse.loader.envelope import (
 from packhorse.loader.state import SavedSkips, check_numbers, pipeline_mismatch
 from packhorse.loader.streams.lane import MOST_WINDOWS, UNCUT, LaneCursor
 from packhorse.plan.deal import Cursor
+from packhorse.plan.mix import is_schedule
 from packhorse.streams.base import Flow, parse_position
 from packhorse.streams.mixture import ERAS, PHASES, SOURCE, WEIGHTS, has_returned_rows
 from packhorse.util.hashing import as_stored
@@ -131,7 +132,7 @@ class StreamState(SavedState, omit_defaults=True):
 def _checked_phases(weights: Any) -> Any:
     """Return the phases of a mixture from a state's weights, and refuse any that no mixture has."""
     phases = parse_position(weights, PHASES, [(0, {"": 1})])
-    if not phases or phases[0][0] or not all(any(each.values()) for _, each in phases):
+    if not is_schedule(phases):
         raise damaged_state("its weights are not those of a mixture")
     return phases
 
