@@ -65,6 +65,8 @@ class Pipeline:
     """How many times each row comes, by ``repeat_each``."""
     unit_copies: int = 1
     """How many of those copies make one unit, so that a batch has ``size * unit_copies`` rows."""
+    dropped: tuple[Callable[[], Any], ...] = ()
+    """For each operator that has cleaned the rows, a function for the table of what it dropped."""
 
     @property
     def packed(self) -> bool:
@@ -219,7 +221,8 @@ class Pipeline:
         return self.limits is not None and "truncate" in (self.limits.overflow, *rules)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)} | {"whole": None}
+        state = {field.name: getattr(self, field.name) for field in fields(self)}
+        return state | {"whole": None, "dropped": ()}
 
 
 def _lengths(source: Source, rows: Ints) -> Ints:

@@ -38,6 +38,8 @@ def only(found, check):
     assert checks(found) == {check}, str(found)
     (finding,) = found
     assert finding.remedy
+    assert len(finding.rows) == finding.count
+    assert set(rows_of(finding)) <= set(finding.rows)
     assert finding.examples
     return finding
 
@@ -144,6 +146,48 @@ def test_near_duplicates():
     assert found.near_leaks == [("test", 100 + n, "train", n, "near") for n in range(30)]
     assert (found.leaks, rows_of(found["near-duplicates"][0])) == ([], [200])
     assert len(ph.audit({"train": texts(own), "test": texts(edited)}, near=None)["near-leaks"]) == 0
+
+
+@pytest.mark.parametrize("column", ["text", "question"])
+def test_texts_that_stand_within_an_earlier_split_leak(column):
+    own, asked = sentences(30), [text[:39] for text in sentences(6, 1)]
+    own[4], own[9] = f"{own[4]} {asked[3].upper()}! More.", f"{asked[3]} {asked[1]} {own[9]}"
+    own[11] += f" {asked[2][:-4]} {asked[0][:15]}"
+    parts = {
+        "train": texts(own),
+        "val": ph.from_dict({column: [*asked[:4], asked[3], asked[0][:15]]}),
+        "test": ph.from_dict({column: [asked[5], asked[2][4:], asked[1][4:]]}),
+    }
+    found = ph.audit(parts, near=None)
+    assert found.leaks == [
+        ("val", 1, "train", 9, "contained"),
+        ("val", 3, "train", 4, "contained"),
+        ("val", 4, "train", 4, "contained"),
+        ("test", 1, "val", 2, "contained"),
+        ("test", 2, "train", 9, "contained"),
+    ]
+    assert [each.rows.tolist() for each in found["contained-leaks"]] == [[1, 3, 4], [1, 2]]
+    assert not found.ok
+    clean = parts["train"].decontaminate(parts["val"])
+    assert "contained-leaks" not in ph.audit({"train": clean, "val": parts["val"]})
+
+
+def test_a_finding_gives_all_of_its_rows():
+    own = sentences(400)
+    own[::40] = [""] * 10
+    own[1::40] = [f"cafÃ© {text}" for text in own[1::40]]
+    test = texts(own[2:9] + sentences(9, 1), same=[1] * 16)
+    found = ph.audit({"train": texts(own + own[2:7]), "test": test})
+    assert {(each.check, each.split): each.rows.tolist() for each in found} == {
+        ("empty-rows", "train"): list(range(0, 400, 40)),
+        ("garbled", "train"): list(range(1, 400, 40)),
+        ("duplicates", "train"): list(range(400, 405)),
+        ("leaks", "test"): list(range(7)),
+        ("constant", "test"): list(range(16)),
+    }
+    assert found.to_dict()["findings"][0]["rows"] == list(range(7))
+    sampled = ph.audit(texts(own[1:201]), sample=1000)
+    assert sampled["garbled"][0].rows.tolist() == list(range(0, 200, 40))
 
 
 def test_what_samples_says_so_and_exact_checks_do_not_sample():

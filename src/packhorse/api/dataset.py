@@ -12,6 +12,7 @@ from typing import Any, Literal, Self
 
 from packhorse.api import arguments, chat_options, endings
 from packhorse.api.batches import BatchOperators
+from packhorse.api.cleaning import CleaningOperators
 from packhorse.api.columns import ColumnOperators
 from packhorse.api.export import (
     FILE_FORMATS,
@@ -47,7 +48,14 @@ from packhorse.util import checks
 from packhorse.workers.runner import Workers
 
 
-class Dataset(ColumnOperators, ExportOperators, OrderOperators, VolumeOperators, BatchOperators):
+class Dataset(
+    CleaningOperators,
+    ColumnOperators,
+    ExportOperators,
+    OrderOperators,
+    VolumeOperators,
+    BatchOperators,
+):
     """Rows that can be read in any order. It never changes: each operator gives a new one.
 
     A pipeline is rows, order, shape, batches, in that sequence:

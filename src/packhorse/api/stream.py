@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn, Self
 
 import numpy as np
 
-from packhorse.api import arguments, chat_options, endings, leaks
+from packhorse.api import arguments, chat_options, cleaning, endings, leaks
 from packhorse.api.batches import BatchOperators
 from packhorse.api.columns import ColumnOperators
 from packhorse.errors import PipelineError, warn
@@ -170,6 +170,21 @@ class StreamOperators(ColumnOperators, BatchOperators):
         self._check_place("filter(function)", after_windows=True)
         self._check_not_isolated("filter(function)")
         stage = Filter(Call(function, self._stage(function), bool(batched)))
+        return type(self)(build.stage_maps(self._pipeline, stage))
+
+    def decontaminate(
+        self, against: Any, column: str | Iterable[str] = "text", ngram: int = 13
+    ) -> Self:
+        """The rows that share no run of words with a test item, as for ``Dataset.decontaminate``.
+
+        The others are counted in ``Loader.stats().contaminated_rows``, and are not listed.
+        """
+        from packhorse.cleaning.contamination import Contaminants
+        from packhorse.streams.contamination import Decontaminate
+
+        self._check_place("decontaminate(against)")
+        columns, words = checks.names("column", column), cleaning.checked_ngram(ngram)
+        stage = Decontaminate(Contaminants(cleaning.sets_in(against), columns, words))
         return type(self)(build.stage_maps(self._pipeline, stage))
 
     def tokenize(
@@ -373,6 +388,14 @@ class StreamOperators(ColumnOperators, BatchOperators):
         stream = type(self)(build.stage_maps(pipeline)) if planned and rows else self
         ended: Self = operator(stream, size, **options)
         return ended._with(costs=None)
+
+    def drop_duplicates(self, *_: Any, **__: Any) -> NoReturn:
+        """Refused: each rank would have to know every row that came before."""
+        raise PipelineError(
+            "A stream can't drop its duplicates, as no rank sees all its rows. Open the files with "
+            "ph.read(), or write stream.cache().drop_duplicates(column). Clean each source of a "
+            "mixture before ph.mix()."
+        )
 
     def split(self, *_: Any, **__: Any) -> NoReturn:
         """Refused: the rows of a stream are not known beforehand."""

@@ -1,13 +1,17 @@
 """``ph.audit``, which reads each split once and then runs every check on what it has kept."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from numbers import Real
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from packhorse.api.cleaning import checked_similarity
 from packhorse.api.dataset import Dataset, Stream
 from packhorse.auditing import text
 from packhorse.auditing.audited_columns import AuditedColumns, align_columns, choose_columns
 from packhorse.auditing.classes import ClassCounts, check_evaluation
+from packhorse.auditing.containment import plan_search
 from packhorse.auditing.findings import EXAMPLES, Audit, Finding, Summary
 from packhorse.auditing.profile import SplitProfile
 from packhorse.auditing.repeats import RepeatedRows, describe_near_sample
@@ -54,8 +58,7 @@ def audit(
     columns = None if column is None else checks.names("column", column)
     limit = None if max_length is None else checks.whole("max_length", max_length)
     sample = checks.whole("sample", sample, least=10)
-    if near is not None and not (isinstance(near, Real) and 0.5 <= near <= 1):
-        raise PipelineError(f"near must be from 0.5 to 1, or None, found {show(near)}.")
+    near = checked_similarity(near)
     named = named_splits(data)
 
     def work(skip_faults: bool) -> Audit:
@@ -83,10 +86,13 @@ def audit_splits(
         for each in splits
     ]
     near_rows = 0 if near is None else sample
+    chosen = align_columns(chosen)
+    # From the last to the first, so that each is searched for the texts of the later ones.
+    backwards = reversed(list(zip(splits, chosen, plan_search(splits, chosen), strict=True)))
     profiles = [
-        SplitProfile(split, audited, near_rows, limit or limit_of(split.pipeline))
-        for split, audited in zip(splits, align_columns(chosen), strict=True)
-    ]
+        SplitProfile(split, audited, near_rows, limit or limit_of(split.pipeline), contained)
+        for split, audited, contained in backwards
+    ][::-1]
     known = {name for each in profiles for name in each.columns.types}
     for name in filter(None, (label, group)):
         checks.has_column(name, sorted(known))
@@ -163,8 +169,8 @@ def _not_compared(profiles: list[SplitProfile], group: str | None) -> Iterator[F
                 f"{listing(profile.audited.compared, 6)}, and those of {earlier} have "
                 f"{listing(first.audited.compared, 6)}.",
                 "Give both in the same form, and name the column with column=.",
-                [0],
-                count=len(profile.split),
+                profile.split.all_rows,
+                shown=[0],
             )
     for profile in [first, *later] if group is not None else ():
         if profile.audited.group is None:
@@ -173,8 +179,8 @@ def _not_compared(profiles: list[SplitProfile], group: str | None) -> Iterator[F
                 "warning",
                 f"{show(profile.split.name)} has no column {show(group)}, so its groups are not known.",
                 "Give every split that column.",
-                [0],
-                count=len(profile.split),
+                profile.split.all_rows,
+                shown=[0],
             )
 
 
@@ -198,7 +204,7 @@ def _unreadable_finding(split: Split) -> Finding:
     # All slices of a broken scan have one cause.
     causes = {each.text: each for each in split.unreadable[::-1]}
     examples = sorted(causes.values(), key=lambda each: each.row)
-    return split.finding(
+    found = split.finding(
         "unreadable",
         "serious",
         f"{count(len(split.unreadable), 'row')} of {show(split.name)} can't be read. The other "
@@ -206,9 +212,10 @@ def _unreadable_finding(split: Split) -> Finding:
         'A loader would stop there. Mend or remove the files, or pass on_error="skip" to the Loader. '
         ".unreadable lists them all.",
         [],
-        count=len(split.unreadable),
         examples=tuple(examples[:EXAMPLES]),
     )
+    rows = np.array([each.row for each in split.unreadable], np.int64)
+    return replace(found, count=len(rows), rows=rows)
 
 
 def _no_rows_findings(split: Split) -> list[Finding]:

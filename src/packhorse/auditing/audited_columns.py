@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from packhorse.auditing import chats
 from packhorse.auditing.splits import Split
+from packhorse.cleaning.texts import CHAT_COLUMNS
 from packhorse.sources.schema import IMAGES, Role
 from packhorse.store.types import canonical
 from packhorse.store.values import IMAGE
@@ -22,7 +22,7 @@ _GROUP = re.compile(
 _ID = re.compile(
     r"(?i:(.*[_ ])?(id|idx|index|uuid)|__key__|unnamed: 0|path|file(name)?|)|.*[a-z]I[dD]"
 )
-_CONTENT = ("text", TOKENS, *chats.COLUMNS, IMAGES)
+_CONTENT = ("text", TOKENS, *CHAT_COLUMNS, IMAGES)
 _PROSE = 25
 """A column of strings holds text if they have so many characters on average."""
 
@@ -44,6 +44,11 @@ class AuditedColumns:
     """Columns of other strings that are not all ASCII, whose spelling is checked too."""
     features: bool = False
     """Whether rows are compared by a table's features, which may agree by chance."""
+
+    @property
+    def only_text(self) -> bool:
+        """Whether rows are compared by texts or chats, and by nothing else."""
+        return bool(self.compared) and {*self.compared} <= {*self.texts, *self.chats}
 
 
 def is_string(kind: pa.DataType) -> bool:
@@ -94,7 +99,7 @@ def choose_columns(
     inputs = [name for name in names if name not in (label, group) and not _ID.fullmatch(name)]
     images = [name for name in names if kinds[name] == IMAGE or name in ("image", IMAGES)]
     texts = [n for n in columns or prose if is_string(kinds[n]) and (columns or n in inputs)]
-    chat_columns = [n for n in columns or names if n in chats.COLUMNS and not is_string(kinds[n])]
+    chat_columns = [n for n in columns or names if n in CHAT_COLUMNS and not is_string(kinds[n])]
     short = [
         name
         for name in ([] if columns else inputs)

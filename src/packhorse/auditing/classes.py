@@ -119,9 +119,9 @@ class ClassCounts:
                 f"{count(len(changes), 'time')}, where a shuffle would give about {expected:,.0f}.",
                 "Each batch would hold one class, and the model would end on the last. Add "
                 ".shuffle(seed); on a stream, with a buffer= that spans the classes.",
-                [0, *(changes + 1).tolist()[:2]],
+                split.all_rows,
                 self.label,
-                count=len(split),
+                shown=[0, *(changes + 1).tolist()[:2]],
             )
 
 
@@ -136,8 +136,8 @@ def check_evaluation(split: Split) -> Iterator[Finding]:
             "serious",
             f"The rows of {name} are changed by {split.random}.",
             "Split first, and then augment only the training split.",
-            rows,
-            count=len(split),
+            split.all_rows,
+            shown=rows,
         )
     if isinstance(split.pipeline.order, Sample):
         yield split.finding(
@@ -145,6 +145,6 @@ def check_evaluation(split: Split) -> Iterator[Finding]:
             "serious",
             f"The rows of {name} are drawn by .sample(), so some count twice and some never.",
             "Sample only the training split.",
-            rows,
-            count=len(split),
+            split.all_rows,
+            shown=rows,
         )

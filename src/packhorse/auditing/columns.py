@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from packhorse.auditing.audited_columns import AuditedColumns, is_string
-from packhorse.auditing.findings import EXAMPLES, Finding
+from packhorse.auditing.findings import Finding
 from packhorse.auditing.splits import Split
-from packhorse.auditing.value_hashes import bounds_of
+from packhorse.cleaning.value_hashes import bounds_of
 from packhorse.formats.tabular.cells import MARKERS
 from packhorse.messages import count, show
 from packhorse.plan.keys import Words
@@ -27,17 +27,22 @@ _MAY_BE_CONSTANT = (TOKENS, LABELS, "targets", SPANS, "shape", "spacing", "affin
 
 
 class RowTally:
-    """A count of the rows that have some fault, and the first few of them as examples."""
+    """The rows that have some fault, and their count."""
 
     def __init__(self) -> None:
         self.count = 0
-        self.first: list[int] = []
+        self._runs: list[Ints] = []
 
     def add(self, rows: Ints, chosen: Array) -> None:
-        """Count the rows that a mask chooses."""
-        self.count += int(np.count_nonzero(chosen))
-        if len(self.first) < min(EXAMPLES, self.count):
-            self.first = [*self.first, *rows[chosen][:EXAMPLES].tolist()][:EXAMPLES]
+        """Add the rows that a mask chooses."""
+        if len(rows := rows[chosen]):
+            self.count += len(rows)
+            self._runs.append(rows)
+
+    @property
+    def rows(self) -> Ints:
+        """The rows, in their order."""
+        return np.concatenate([np.empty(0, np.int64), *self._runs])
 
 
 class ColumnCounts:
@@ -90,9 +95,8 @@ class ColumnCounts:
                     "warning",
                     f"{subject} has an empty answer in {count(empty.count, 'row')}.",
                     "They teach the model to say nothing. Leave them out with .filter().",
-                    empty.first,
+                    empty.rows,
                     name,
-                    count=empty.count,
                 )
             if bad.count:
                 yield split.finding(
@@ -101,9 +105,8 @@ class ColumnCounts:
                     f"{subject} has NaN or infinity in {count(bad.count, 'row')}.",
                     "One such value makes every weight NaN. Mend those rows, or leave them out with "
                     ".filter(); .fill_missing() and .drop_missing() take NaN.",
-                    bad.first,
+                    bad.rows,
                     name,
-                    count=bad.count,
                 )
             constant = self._sole_value[name] is not None and not gaps.count + bad.count
             expected = name in (*_MAY_BE_CONSTANT, self._audited.group)
@@ -114,9 +117,9 @@ class ColumnCounts:
                     f"{subject} has one value in all {count(len(split), 'row')}.",
                     "Nothing can be learned from it. Check how it was made, or leave it out with "
                     ".remove_columns().",
-                    [0],
+                    split.all_rows,
                     name,
-                    count=len(split),
+                    shown=[0],
                 )
 
     def _missing_finding(self, split: Split, name: str, gaps: RowTally) -> Finding:
@@ -130,10 +133,8 @@ class ColumnCounts:
             if text
             else "Leave them out with .drop_missing(), or fill them in with .fill_missing(). In a "
             'column of text, a marker such as NA is missing only with ph.read(missing="NA").',
-            gaps.first,
+            gaps.rows,
             name,
-            count=gaps.count,
-            examples=tuple(split.example(row, [name]) for row in gaps.first),
         )
 
 

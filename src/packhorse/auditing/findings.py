@@ -1,7 +1,7 @@
 """The result of an audit: findings, leaks and summaries, and how they are shown as text and HTML."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeAlias, overload
 
 import numpy as np
@@ -16,7 +16,7 @@ from packhorse.util.arrays import Ints
 Severity: TypeAlias = Literal["serious", "warning", "note"]
 SEVERITIES = ("serious", "warning", "note")
 EXAMPLES = 3
-KINDS = ("exact", "normalized", "near", "image", "group")
+KINDS = ("exact", "normalized", "near", "image", "group", "contained")
 _LISTED = 10_000
 
 
@@ -49,6 +49,8 @@ class Finding:
     column: str | None = None
     examples: tuple[Example, ...] = ()
     sampled: str | None = None
+    rows: Ints = field(default_factory=lambda: np.empty(0, np.int64), repr=False, compare=False)
+    """All the rows that it is about, ascending, by their positions in the split."""
 
     def __str__(self) -> str:
         where = "" if self.split is None else f" in {show(self.split)}"
@@ -60,7 +62,7 @@ class Finding:
 
 
 class Leak(NamedTuple):
-    """A row of a later split, and the first row of an earlier split that it repeats."""
+    """A row of a later split, and the first row of an earlier split that it repeats or is within."""
 
     split: str
     row: int
@@ -175,7 +177,7 @@ class Audit:
         return any(check in (each, each.check) for each in self.findings)
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the audit as plain values, with the first 10,000 leaks of each kind."""
+        """Return the audit as plain values, with the first 10,000 of each list of rows or leaks."""
         lists = {
             "leaks": self.leaks,
             "near_leaks": self.near_leaks,
@@ -186,7 +188,10 @@ class Audit:
             each["classes"] = {redacted(name): size for name, size in each["classes"].items()}
         return {
             "ok": self.ok,
-            "findings": list(map(asdict, self.findings)),
+            "findings": [
+                asdict(replace(each, rows=each.rows[:0])) | {"rows": each.rows[:_LISTED].tolist()}
+                for each in self
+            ],
             "splits": splits,
             "limits": self.limits,
             "unreadable": list(map(asdict, self.unreadable[:_LISTED])),

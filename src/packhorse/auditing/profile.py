@@ -8,19 +8,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from packhorse.auditing import chats, minhash
 from packhorse.auditing.audited_columns import AuditedColumns, is_string
 from packhorse.auditing.columns import ColumnCounts
+from packhorse.auditing.containment import ContainedTexts
 from packhorse.auditing.splits import Split
 from packhorse.auditing.tokens import TokenCounts
-from packhorse.auditing.value_hashes import combine_hashes, hashes
+from packhorse.cleaning import minhash
+from packhorse.cleaning.texts import chats_as_texts, join_texts
+from packhorse.cleaning.value_hashes import bounds_of, combine_hashes, hashes
 from packhorse.plan.keys import Words
 from packhorse.sources.sampling import has_unshifted_labels
 from packhorse.store.layout import single
 from packhorse.store.values import to_python
 from packhorse.util.arrays import Array, Ints
+from packhorse.util.background import on_cores
 
 MOST_CLASSES = 50_000
+_SHORTEST, _LONGEST = 30, 20_000
+"""Texts with fewer characters get no signature, and only so many of a longer one count."""
 
 
 class SplitProfile:
@@ -30,17 +35,21 @@ class SplitProfile:
     """
 
     def __init__(
-        self, split: Split, audited: AuditedColumns, near_rows: int, limit: int | None
+        self,
+        split: Split,
+        audited: AuditedColumns,
+        near_rows: int,
+        limit: int | None,
+        contained: ContainedTexts | None = None,
     ) -> None:
-        self.split, self.audited = split, audited
+        self.split, self.audited, self.contained = split, audited, contained
         self.columns = ColumnCounts(audited)
         self.tokens = TokenCounts(limit, causal=not has_unshifted_labels(split.source))
         self.tokenized: Split | None = None
         """The split after tokenizing, if ``tokens`` was counted in that and not in ``split``."""
         self.label_values: dict[int, Any] = {}
         """Each label by its hash, unless they are too many to be classes."""
-        only_text = audited.compared and {*audited.compared} <= {*audited.texts, *audited.chats}
-        self.near_rows = min(near_rows, len(split)) if only_text else 0
+        self.near_rows = min(near_rows, len(split)) if audited.only_text else 0
         self.of_scan_pieces = split.source.blocks.opener is not None
         """Whether the rows are pieces of scans. Those are not compared, as empty ones are all equal."""
         self._hashes: dict[str, Words] = defaultdict(lambda: np.zeros(len(split), np.uint64))
@@ -56,7 +65,7 @@ class SplitProfile:
 
         for chat in set(audited.chats).intersection(table):
             self.columns.types.setdefault(chat, "json")
-            table[chat], empty = chats.as_texts(table[chat])
+            table[chat], empty = chats_as_texts(table[chat])
             self.columns.empty_answers[chat].add(rows, empty)
 
         def hashed(name: str) -> tuple[Words, Words]:
@@ -77,21 +86,24 @@ class SplitProfile:
             self.label_values.update(zip(keys.tolist(), values, strict=True))
         self.columns.add(rows, table, hashed)
         self.tokens.add(rows, table)
+        if self.contained is not None:
+            self.contained.add(rows, table)
         if self.near_rows:
             self._sign(rows, table)
 
     def _sign(self, rows: Ints, table: dict[str, pa.Array]) -> None:
         """Keep the MinHash signatures of those rows of a run that are in the sample."""
-        names = self.audited.compared
-        parts = [_as_text(table.get(name, pa.nulls(len(rows)))).fill_null("") for name in names]
+        texts = join_texts([table.get(name, pa.nulls(len(rows))) for name in self.audited.compared])
         if self._near_sample is not None:
             chosen = self._near_sample[
                 slice(*np.searchsorted(self._near_sample, [rows[0], rows[-1] + 1]))
             ]
-            rows, parts = chosen, [each.take(chosen - rows[0]) for each in parts]
-        texts = pc.binary_join_element_wise(*parts, pa.scalar(" ", pa.large_string()))
-        long, signed = minhash.signatures(texts)
-        self._signatures.append((rows[long], signed))
+            rows, texts = chosen, texts.take(chosen - rows[0])
+        if np.diff(bounds_of(texts)).max(initial=0) > _LONGEST:
+            texts = pc.utf8_slice_codeunits(texts, 0, _LONGEST)
+        long = np.flatnonzero(pc.utf8_length(texts).fill_null(0).to_numpy() >= _SHORTEST)
+        parts = on_cores(lambda start, stop: minhash.signatures(texts[start:stop]), len(texts))
+        self._signatures.append((rows[long], np.concatenate(parts)[long]))
 
     def hashes(self, kind: str) -> Words:
         """Return one hash for each row, which is 0 where it has no value.

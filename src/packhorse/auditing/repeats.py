@@ -6,16 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from packhorse.auditing import minhash
+from packhorse.auditing.containment import NOWHERE
 from packhorse.auditing.findings import EXAMPLES, KINDS, Example, Finding, Leaks, Severity
 from packhorse.auditing.profile import SplitProfile
+from packhorse.cleaning import minhash
+from packhorse.cleaning.value_hashes import first_equals
 from packhorse.messages import count, listing, show
 from packhorse.passes.column_passes import keys_of
 from packhorse.plan.keys import Words
 from packhorse.scans.pieces import scan_names
 from packhorse.util.arrays import Array, Ints, offsets_of
 
-_EXACT, _NORMALIZED, _NEAR, _IMAGE, _GROUP = range(len(KINDS))
+_EXACT, _NORMALIZED, _NEAR, _IMAGE, _GROUP, _CONTAINED = range(len(KINDS))
 
 
 class _Wording(NamedTuple):
@@ -25,23 +27,6 @@ class _Wording(NamedTuple):
     severity: Severity
     message: str
     remedy: str
-
-
-def first_equals(keys: Words) -> Ints:
-    """Return for each key the position of the first that equals it. A key of 0 equals no other."""
-    firsts, some = np.arange(len(keys)), np.flatnonzero(keys)
-    keys = keys[some]
-    ordered = np.sort(keys)
-    twice = ordered[1:][ordered[1:] == ordered[:-1]]
-    if len(twice):  # Most keys occur once, and sorting values is far faster than sorting places.
-        bits = min(24, len(twice).bit_length() + 8)
-        sieve, shift = np.zeros(1 << bits, bool), np.uint64(64 - bits)
-        sieve[twice >> shift] = True
-        likely = sieve[(keys >> shift).view(np.int64)]
-        _, first, which = np.unique(keys[likely], return_index=True, return_inverse=True)
-        some = some[likely]
-        firsts[some] = some[first[which]]
-    return firsts
 
 
 class RepeatedRows:
@@ -70,8 +55,9 @@ class RepeatedRows:
             pictured &= only | ~leaked
             kinds[pictured], same[pictured] = _IMAGE, pictures[pictured]
             leaked |= pictured
-        self.leaks = self._as_leaks(leaked, same, kinds)
         self.findings += self._leak_findings(leaked, same, kinds)
+        leaked |= self._find_contained(leaked, same, kinds)
+        self.leaks = self._as_leaks(leaked, same, kinds)
         for profile, repeated in zip(profiles, np.split(again, self._bounds[1:-1]), strict=True):
             self.findings += _duplicate_findings(profile, repeated)
         self.near_leaks = self._find_near_leaks(near, leaked) if near else Leaks(self._names)
@@ -130,7 +116,7 @@ class RepeatedRows:
             wording.severity,
             f"{share} of {show(profile.split.name)}: {wording.message.replace('OTHERS', others, 1)}.",
             wording.remedy,
-            rows,
+            self._place(rows)[1],
             shown[0] if len(shown) == 1 else None,
             examples=tuple(map(example, rows[:EXAMPLES].tolist())),
             sampled=next(samples, None),
@@ -155,6 +141,29 @@ class RepeatedRows:
             )
             yield self._finding(profile, rows, firsts, compared, wording)
 
+    def _find_contained(self, leaked: Array, firsts: Ints, kinds: Ints) -> Array:
+        """Add the findings of other rows that stand within an earlier split's, and return their mask.
+
+        Their entries in ``firsts`` and ``kinds`` are set.
+        """
+        contained = np.zeros(len(leaked), bool)
+        wording = _Wording(
+            "contained-leaks",
+            "serious",
+            "contained word for word in a row of OTHERS",
+            "A metric on them measures memory. Drop the rows that hold them with "
+            "train.decontaminate(test), or leave out the rows that .leaks lists.",
+        )
+        for profile, start in zip(self._profiles[1:], self._bounds[1:], strict=False):
+            assert profile.contained is not None
+            holders = profile.contained.holders(len(profile.split))
+            rows = start + np.flatnonzero(holders != NOWHERE)
+            if len(rows := rows[~leaked[rows]]):
+                contained[rows], firsts[rows], kinds[rows] = True, holders[rows - start], _CONTAINED
+                shown = profile.contained.columns
+                self.findings.append(self._finding(profile, rows, firsts, shown, wording))
+        return contained
+
     def _find_near_leaks(self, threshold: float, leaked: Array) -> Leaks:
         """Add the findings of texts that are nearly the same, and return those that leak."""
         pieces = [
@@ -167,7 +176,7 @@ class RepeatedRows:
         rows, signed = (np.concatenate(each) for each in zip(*pieces, strict=True))
         del pieces
         firsts = np.arange(len(leaked))
-        firsts[rows] = rows[minhash.nearest(signed, threshold)]
+        firsts[rows] = rows[minhash.nearest(signed, np.arange(len(rows)), threshold)]
         across = self._leaked(firsts) & ~leaked
         keys = self._all_hashes("row")
         within = ~self._leaked(firsts) & (keys[firsts] != keys) & ~leaked
@@ -182,7 +191,8 @@ class RepeatedRows:
             "near-duplicates",
             "note",
             f"nearly the same as another of its rows, sharing {alike}",
-            "Read the examples. Copies weigh more in the loss, and leak if the data is split.",
+            "Read the examples. Copies weigh more in the loss, and leak if the data is split. "
+            f".drop_duplicates(column, near={threshold:g}) leaves them out.",
         )
         sample = describe_near_sample(self._profiles)
         for chosen, wording in ((across, leaks), (within, copies)):
@@ -259,7 +269,7 @@ def _duplicate_findings(profile: SplitProfile, again: Array) -> Iterator[Finding
         f"{count(len(copies), 'row')} ({len(copies) / len(split):.1%}) of {show(split.name)}: the same "
         f"as an earlier row, going by {listing(audited.compared, 6)}.",
         "Copies weigh more in the loss and in metrics, and leak if the data is split. Keep one of "
-        "each, or split with stable=True.",
+        f"each with .drop_duplicates({column or audited.compared!r}), or split with stable=True.",
         copies,
         column,
         examples=examples(copies, audited.compared),

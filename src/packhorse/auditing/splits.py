@@ -20,7 +20,7 @@ from packhorse.auditing.unreadable import (
     readable_rows,
     reading,
 )
-from packhorse.auditing.value_hashes import hashes
+from packhorse.cleaning.value_hashes import hashes
 from packhorse.display.values import on_host
 from packhorse.errors import DataError, PipelineError
 from packhorse.loader.loader import Loader
@@ -137,6 +137,11 @@ class Split:
         """Return the number by which the user knows a row, or each of an array of rows."""
         return rows if self.chosen is None else self.chosen[rows]
 
+    @cached_property
+    def all_rows(self) -> Ints:
+        """Every row, for a finding about the whole split."""
+        return np.arange(len(self))
+
     def spaced_rows(self, most: int) -> Ints:
         """Return all rows, or ``most`` that are evenly spaced."""
         return evenly_spaced(len(self), most)
@@ -172,14 +177,18 @@ class Split:
         remedy: str,
         rows: Ints | list[int],
         column: str | None = None,
+        shown: Ints | list[int] | None = None,
         **more: Any,
     ) -> Finding:
-        """Make a finding about some rows, with the first as examples. ``more`` overrides its fields."""
-        shown = [] if "examples" in more else list(rows[:EXAMPLES])
+        """Make a finding about some rows. ``more`` overrides its fields.
+
+        The examples are the rows that are to be ``shown``, or else the first.
+        """
+        shown = [] if "examples" in more else list(rows[:EXAMPLES] if shown is None else shown)
         examples = tuple(self.example(row, () if column is None else [column]) for row in shown)
         found = Finding(check, severity, len(rows), message, remedy, self.name, column, examples)
         more.setdefault("sampled", self.sampled)
-        return replace(found, **more)
+        return replace(found, rows=self.numbers(np.sort(np.asarray(rows, np.int64))), **more)
 
 
 def evenly_spaced(total: int, most: int) -> Ints:

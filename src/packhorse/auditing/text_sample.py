@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from packhorse.auditing import chats
 from packhorse.auditing.findings import EXAMPLES, Example, Finding, Severity
 from packhorse.auditing.splits import Split
-from packhorse.auditing.value_hashes import text_bytes
+from packhorse.cleaning.texts import text_of
+from packhorse.cleaning.value_hashes import text_bytes
 from packhorse.messages import count, redacted
 from packhorse.sources.base import read_unplanned
 from packhorse.sources.columns import values_of
@@ -87,7 +87,7 @@ class TextSample:
             severity,
             message,
             remedy,
-            at,
+            self.rows[at],
             self.column,
             examples=examples,
             sampled=self.sampled,
@@ -100,7 +100,7 @@ def sample_texts(split: Split, column: str, most: int) -> TextSample:
     room, texts, cut = max(_LEAST, _CHARACTERS // max(1, len(rows))), [], False
     for some in np.array_split(rows, -(-len(rows) // _AT_ONCE)):
         found = read_unplanned(source, some, [column])[column]
-        whole = list(map(chats.text_of, values_of(column, found)))
+        whole = list(map(text_of, values_of(column, found)))
         texts += [text[:room] for text in whole]
         cut = cut or max(map(len, whole)) > room
     limits = [f"{len(rows):,} evenly spaced rows of {len(split):,}"] * (len(rows) < len(split))

@@ -9,7 +9,7 @@ import pyarrow as pa
 from packhorse.auditing.columns import RowTally
 from packhorse.auditing.findings import Finding
 from packhorse.auditing.splits import Split
-from packhorse.auditing.value_hashes import bounds_of
+from packhorse.cleaning.value_hashes import bounds_of
 from packhorse.messages import count
 from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import Packer
@@ -127,9 +127,8 @@ class TokenCounts:
                 f"No token has a label in {count(self._unlabelled.count, 'row')}.",
                 "A batch of only such rows has a loss of NaN. Check how the labels were made, and "
                 "leave these rows out with .filter().",
-                self._unlabelled.first,
+                self._unlabelled.rows,
                 TOKENS,
-                count=self._unlabelled.count,
             )
         if self._unlabelled_if_cut.count:
             yield split.finding(
@@ -138,9 +137,8 @@ class TokenCounts:
                 f"In {count(self._unlabelled_if_cut.count, 'row')}, every label lies beyond the first "
                 f"{count(limit or 0, 'token')}.",
                 "Raise the limit. Such a chat is dropped and counted, even under truncation.",
-                self._unlabelled_if_cut.first,
+                self._unlabelled_if_cut.rows,
                 TOKENS,
-                count=self._unlabelled_if_cut.count,
             )
         for start, size in self._starts.most_common(1):
             doubled = self._doubled[start]
@@ -153,7 +151,6 @@ class TokenCounts:
                     f"The start token, id {start}, is there twice in {count(doubled.count, 'row')}.",
                     "A template has written it, and the tokenizer has added another. Tokenize rendered "
                     "text with add_special_tokens=False, or use .chat(model).",
-                    doubled.first,
+                    doubled.rows,
                     TOKENS,
-                    count=doubled.count,
                 )

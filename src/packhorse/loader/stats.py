@@ -19,7 +19,7 @@ OWN_WORK = "reading and collating"
 DECODING = "decoding scans"
 BACKGROUND = "scans are decoded in the background"
 _NOTICEABLE = 0.05
-_SHOWN_IF_ANY = ("fillers", "dropped", "truncated", "empty", "skipped", "replaced")
+_SHOWN_IF_ANY = ("fillers", "dropped", "truncated", "empty", "skipped", "replaced", "contaminated")
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,8 @@ class Stats:
     """The most that its open scans and those being read ahead have taken."""
     skipped_steps: int = 0
     """The steps that ``Loader.skip`` has passed over."""
+    contaminated_rows: int = 0
+    """The rows that a stream's ``decontaminate`` has left out."""
 
     @property
     def advice(self) -> str:

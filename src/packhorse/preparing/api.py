@@ -10,6 +10,8 @@ from packhorse.api import inputs
 from packhorse.api.dataset import Dataset
 from packhorse.errors import PipelineError
 from packhorse.messages import show
+from packhorse.passes.job import check_not_random
+from packhorse.pipeline import Pipeline
 from packhorse.util import checks
 
 if TYPE_CHECKING:
@@ -20,7 +22,7 @@ _RETRIES, _TIMEOUT = 6, 60.0
 
 
 def prepare(
-    paths: inputs.PathLike | Iterable[inputs.PathLike],
+    paths: inputs.PathLike | Iterable[inputs.PathLike] | Dataset,
     out: str | os.PathLike[str],
     *,
     tokenizer: Any = None,
@@ -42,7 +44,7 @@ def prepare(
     ``tokenizer``, ``column``, ``eos``, ``special_tokens`` and ``version`` are those of
     ``Dataset.tokenize``; ``chat`` and ``chat_options`` are the model and the options of
     ``Dataset.chat``; the rest are those of ``read``. ``out_options`` replace ``storage_options`` for
-    ``out``.
+    ``out``. In place of ``paths`` it takes a Dataset, such as the rows that cleaning has left.
 
     ``ray`` is the address of a cluster to spread the work over, or True for the one at hand. With
     ``part=(i, n)`` this is process ``i`` of ``n``, counted from 0, and the last to finish makes the
@@ -66,11 +68,24 @@ def prepare(
         options["eos"] = eos  # With nothing to tokenize, it is the one that is in the files.
 
     def read() -> Dataset:
-        return inputs.read(paths, storage_options=storage_options, **options)
+        if not isinstance(paths, Dataset):
+            return inputs.read(paths, storage_options=storage_options, **options)
+        return _rows_to_prepare(paths, options)
 
     return run_prepare(
         read, out, prepare_options, ray=ray, part=part, overwrite=overwrite, **access
     )
+
+
+def _rows_to_prepare(data: Dataset, options: dict[str, Any]) -> Dataset:
+    """Return a Dataset's rows as iterating gives them, if any process can read any of them."""
+    if unused := [name for name in options if name not in ("retries", "timeout")]:
+        raise PipelineError(f"{unused[0]}= is for reading files. Pass it to ph.read() instead.")
+    data._check_place("save(path)")
+    check_not_random(source := data._as_shown(), "save")
+    if source.info.user_code:
+        raise PipelineError("ph.prepare does not run maps. Put .cache() or .save(path) after them.")
+    return Dataset(Pipeline(source))
 
 
 def run_prepare(
@@ -86,15 +101,13 @@ def run_prepare(
     timeout: float = _TIMEOUT,
 ) -> Dataset | None:
     """Make a store of the dataset that ``read`` opens, once the other arguments are checked."""
-    from packhorse.preparing.cluster import RayCluster
     from packhorse.preparing.coordinator import Coordinator, build_locally
     from packhorse.preparing.locations import LocalFolder, UrlPrefix, location_of
+    from packhorse.workers.cluster import cluster_at
 
     prepare_options.check()
-    if not isinstance(ray, str | bool | None) or ray == "":
-        raise PipelineError(f"ray must be the address of a cluster, or True, found {show(ray)}.")
+    cluster = cluster_at(ray)
     parsed_part, location = _parse_part(part), location_of(out, storage_options, retries, timeout)
-    cluster = RayCluster("auto" if ray is True else ray) if ray else None
     source, preparer = read()._pipeline.source, prepare_options.make_preparer()
     coordinator = Coordinator(source, preparer, location, overwrite, parsed_part)
     alone = cluster is None and parsed_part is None
@@ -105,7 +118,7 @@ def run_prepare(
             location.hidden_sibling("pieces").clear()
     else:
         with cluster or contextlib.nullcontext():
-            manifest = coordinator.run(build_locally if cluster is None else cluster.build)
+            manifest = coordinator.run(build_locally if cluster is None else cluster.run)
         if manifest is None:
             return None
         preparer.report(manifest)

@@ -22,7 +22,7 @@ from packhorse.store.parts import StartOver
 from packhorse.util.hashing import digest
 from packhorse.util.progress import Progress, notify
 
-Builder: TypeAlias = Callable[[PieceJob, list[InputPiece]], Generator[InputPiece, None, None]]
+Builder: TypeAlias = Callable[[PieceJob, list[InputPiece]], Generator[object, None, None]]
 """A function that builds some pieces, here or on a cluster, and yields each when it is finished."""
 
 _TYPE_MISMATCH, _JOINING = "misfit", "joining"

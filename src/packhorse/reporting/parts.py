@@ -30,7 +30,14 @@ _PROBE_SECONDS, _PROBE_BYTES = 0.25, 16 << 20
 _ROWS_A_SECOND, _BYTES_A_SECOND, _PIXEL_BYTES_A_SECOND = 100_000, 20e6, 200e6
 """What an audit gets through, where reading costs nothing."""
 _LEAST_ROWS = 4
-_CROSS_SPLIT_CHECKS = ("leaks", "near-leaks", "group-leaks", "absent-classes", "class-shift")
+_CROSS_SPLIT_CHECKS = (
+    "leaks",
+    "contained-leaks",
+    "near-leaks",
+    "group-leaks",
+    "absent-classes",
+    "class-shift",
+)
 """The checks that compare one split with others."""
 _LONGEST, _WINDOW = 1 << 24, 2048
 

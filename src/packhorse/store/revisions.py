@@ -32,6 +32,8 @@ SCANS = 1
 """The revision of the readers of medical volumes."""
 CHATS = 2
 """The revision of the rules that turn records into a chat's tokens and labels."""
+CLEANING = 1
+"""The revision of the rules by which rows are found to be copies, or to hold test items."""
 
 # A reader counts the rows that it has corrected under these names. The counts go with the rows into a
 # store's manifest or a stream's checks, so only the states that a correction affects are refused.

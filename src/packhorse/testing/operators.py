@@ -6,7 +6,7 @@ import struct
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import chain, product
+from itertools import chain, compress, product
 from pathlib import Path
 from typing import Any
 
@@ -187,10 +187,33 @@ def _filter(case: Case) -> None:
         return bool(frozen(row, exact=False) != unwanted)
 
     if any(map(wanted, case.rows)):
-        case.data, case.unshuffled = case.data.filter(wanted), list(filter(wanted, case.unshuffled))
-        shown, kept = list(case.data), list(filter(wanted, case.rows))
-        expect(count_rows(shown) == count_rows(kept), "filter() kept other rows than it must.")
-        case.rows = shown if "shuffle" in case.steps else kept
+        _keep_beneath_order(case, case.data.filter(wanted), list(map(wanted, case.unshuffled)))
+
+
+def _drop_duplicates(case: Case) -> None:
+    if case.has("text"):
+        texts = [row["text"].split() for row in case.unshuffled]
+        kept = [not text or text not in texts[:at] for at, text in enumerate(texts)]
+        # Under a map with no version, so that nothing stays in the user's cache.
+        _keep_beneath_order(case, case.data.map(dict).drop_duplicates("text"), kept)
+
+
+def _decontaminate(case: Case) -> None:
+    if case.has("text"):
+        item, name = "one two three four five", f"held_{len(case.steps)}"
+        unwanted = case.choose(*case.rows)["text"]
+        data = case.data.map(lambda row: {name: f"So: {item}!" * (row["text"] == unwanted)})
+        kept = [row["text"] != unwanted for row in case.unshuffled]
+        if any(kept):
+            _keep_beneath_order(case, data.decontaminate([item], name).remove_columns(name), kept)
+
+
+def _keep_beneath_order(case: Case, data: Dataset, kept: list[bool]) -> None:
+    """Go on with a dataset that must have just the rows that a mask keeps beneath the shuffle."""
+    case.data, case.unshuffled = data, list(compress(case.unshuffled, kept))
+    shown = list(data)
+    expect(count_rows(shown) == count_rows(case.unshuffled), "Other rows were kept than must be.")
+    case.rows = shown if "shuffle" in case.steps else case.unshuffled
 
 
 def _cache(case: Case) -> None:
@@ -410,6 +433,8 @@ ROW_OPERATORS: dict[str, Callable[[Case], None]] = {
     "stack": _stack,
     "fill_missing": _fill_missing,
     "drop_missing": _drop_missing,
+    "drop_duplicates": _drop_duplicates,
+    "decontaminate": _decontaminate,
     "apply": _apply,
     "images": _images,
     "audio": _audio,

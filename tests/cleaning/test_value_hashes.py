@@ -6,8 +6,8 @@ import pyarrow as pa
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from packhorse.auditing import minhash
-from packhorse.auditing.value_hashes import hashes
+from packhorse.cleaning import minhash
+from packhorse.cleaning.value_hashes import hashes
 from packhorse.util import machine
 
 SPACES = " \t\n\u00a0\u200b"
@@ -79,7 +79,7 @@ def test_signatures_estimate_the_share_of_common_runs():
         second[generator.choice(400, changed, replace=False)] = "z"
         texts = ["".join(first), "".join(second)]
         one, two = ({text[at : at + 5] for at in range(396)} for text in texts)
-        _, signed = minhash.signatures(pa.array(texts, pa.large_string()))
+        signed = minhash.signatures(pa.array(texts, pa.large_string()))
         errors.append((signed[0] == signed[1]).mean() - len(one & two) / len(one | two))
     assert abs(np.mean(errors)) < 0.025
     assert np.std(errors) < 0.06
@@ -87,7 +87,7 @@ def test_signatures_estimate_the_share_of_common_runs():
 
 def test_a_signature_is_compared_with_both_ends_of_its_buckets():
     generator = np.random.default_rng(0)
-    signed = (generator.random((400, minhash.WIDTH)) < 0.4).astype(np.uint8)
+    signed = 1 + (generator.random((400, minhash.WIDTH)) < 0.4).astype(np.uint8)
     alike = (signed[:, None] == signed).sum(axis=2) >= 75
     expected = list(range(400))
     for band in np.split(signed, 20, axis=1):
@@ -98,7 +98,7 @@ def test_a_signature_is_compared_with_both_ends_of_its_buckets():
             expected[row] = min([expected[row], *found])
             bucket.append(row)
     assert 100 < len(set(expected)) < 300
-    assert minhash.nearest(signed, 0.62).tolist() == expected
+    assert minhash.nearest(signed, np.arange(400), 0.62).tolist() == expected
 
 
 def test_hashes_and_signatures_are_the_same_on_any_number_of_cores(monkeypatch):
@@ -107,6 +107,6 @@ def test_hashes_and_signatures_are_the_same_on_any_number_of_cores(monkeypatch):
     found = []
     for cores in (1, 3):
         monkeypatch.setattr(machine, "cores", lambda cores=cores: cores)
-        found.append([each.tolist() for each in (*hashes(texts), *minhash.signatures(texts))])
+        found.append([each.tolist() for each in (*hashes(texts), minhash.signatures(texts))])
     assert found[0] == found[1]
     assert found[0][0][::50] == keys(texts.to_pylist()[::50])[0]

@@ -8,6 +8,7 @@ is missing or blank hashes to 0.
 import functools
 import unicodedata
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,15 +17,17 @@ from pyarrow import types
 from packhorse.plan.keys import Words, words, words_at
 from packhorse.store import layout
 from packhorse.store.types import canonical, is_list
-from packhorse.util.arrays import Array, Ints
+from packhorse.util.arrays import Array, Ints, read_only
 from packhorse.util.background import on_cores
 from packhorse.util.jit import kernel
+from packhorse.util.numba_internals import prefetch
 
 _FACTOR = 0x9E3779B97F4A7C15
-_CHANGING = (range(0x20000), range(0x2F800, 0x2FA20))
+CHANGING = (range(0x20000), range(0x2F800, 0x2FA20))
 """No other code point has a decomposition, a case, or a combining class."""
 _INVISIBLE = [0xAD, 0x200B, 0x200E, 0x200F, *range(0x202A, 0x202F), 0x2060, *range(0x2066, 0x206A)]
 _BLOCK_FACTOR = _FACTOR**8 % 2**64
+_AHEAD = 32
 _CODE_POINTS = 1 << 21
 """Any four bytes decode to less, so a damaged text can't lead a kernel out of its tables."""
 
@@ -39,7 +42,7 @@ def _tables() -> tuple[Words, Words, Words]:
     factors = np.full(_CODE_POINTS, _FACTOR, np.uint64)
     terms = np.resize(words(1, 1 << 18), _CODE_POINTS)
     terms[1 << 18 :] += np.arange(1 << 18, _CODE_POINTS, dtype=np.uint64)
-    characters = list(map(chr, chain(*_CHANGING)))
+    characters = list(map(chr, chain(*CHANGING)))
     # Marks only add, so their order does not count.
     factors[list(map(ord, filter(unicodedata.combining, characters)))] = 1
     for character in filter(unicodedata.decomposition, characters):
@@ -111,6 +114,18 @@ def combine_hashes(columns: "tuple[Words, ...] | list[Words]") -> Words:
     return np.asarray(_hash_runs(rows.view(np.int64).reshape(-1), bounds) * rows.any(axis=1))
 
 
+def first_equals(keys: Words) -> Ints:
+    """Return for each key the position of the first that equals it. A key of 0 equals no other.
+
+    It takes linear time, and 6 bytes a key beside its result; twice that from 2**32 keys on.
+
+    >>> first_equals(np.array([7, 0, 9, 7, 0], np.uint64)).tolist()
+    [0, 1, 2, 0, 4]
+    """
+    table = np.zeros(len(keys) * 3 // 2 + 1, np.uint32 if len(keys) < 2**32 else np.uint64)
+    return _first_equals(read_only(keys), table)
+
+
 def text_bytes(array: pa.Array) -> tuple[Array, Ints]:
     """Return the bytes of some texts, and the bounds of each text among them."""
     return layout.bytes_in(array), bounds_of(array)
@@ -136,6 +151,27 @@ def _as_integers(array: pa.Array) -> Array:
     values = values.astype(np.float64)
     whole = (np.abs(values) < 2**62) & (values == np.floor(values))
     return np.where(whole, np.where(whole, values, 0).astype(np.int64), values.view(np.int64))
+
+
+@kernel
+def _first_equals(keys: Words, table: Array) -> Ints:
+    """Find the first of equal keys by a hash table that holds positions, counted from 1."""
+    firsts, scale = np.empty(len(keys), np.int64), (len(table) - 1) / 2**53
+    for at in range(len(keys)):
+        firsts[at] = np.int64(np.int64(keys[at] * np.uint64(_FACTOR) >> np.uint64(11)) * scale)
+    for at in range(len(keys)):
+        if at + _AHEAD < len(keys):
+            prefetch(table, firsts[at + _AHEAD], firsts[at + _AHEAD] + 1)
+            earlier: Any = np.int64(table[firsts[at + _AHEAD // 2]])
+            prefetch(keys, earlier - 1, earlier)
+        slot, firsts[at] = firsts[at], at
+        if keys[at]:
+            while table[slot] and keys[np.int64(table[slot]) - 1] != keys[at]:
+                slot = slot + 1 if slot + 1 < len(table) else 0
+            if not table[slot]:
+                table[slot] = at + 1
+            firsts[at] = np.int64(table[slot]) - 1
+    return firsts
 
 
 @kernel

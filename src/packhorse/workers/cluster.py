@@ -1,4 +1,4 @@
-"""Building pieces on a Ray cluster. The piece folder, not Ray, records which are finished."""
+"""Running a job on a Ray cluster, a piece at a time. The caller records which are finished."""
 
 import contextlib
 import functools
@@ -6,19 +6,19 @@ import logging
 import pickle
 import socket
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import cloudpickle
 
-from packhorse.errors import PackhorseError, PipelineError, WorkerError, require
+from packhorse.errors import PackhorseError, PipelineError, StoreError, WorkerError, require
 from packhorse.io.remote.client import public_name
 from packhorse.messages import described, show
-from packhorse.preparing.cuts import InputPiece
-from packhorse.preparing.pieces import PieceJob
 
+T = TypeVar("T")
+Item = TypeVar("Item")
 TRIES = 5
 _MOST_RUNNING = 4096
 _CONNECT_SECONDS = 10.0
@@ -26,16 +26,23 @@ _CONNECT_SECONDS = 10.0
 _ONE_THREAD = {"RAYON_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 
-class RayCluster(contextlib.ExitStack):
-    """A connection to Ray that builds pieces, for use in a ``with`` block.
+def cluster_at(ray: object) -> "RayCluster | None":
+    """Return the cluster that the argument ``ray=`` names, or None if it asks for none."""
+    if not isinstance(ray, str | bool | None) or ray == "":
+        raise PipelineError(f"ray must be the address of a cluster, or True, found {show(ray)}.")
+    return RayCluster("auto" if ray is True else ray) if ray else None
 
-    It connects when there is first something to build, unless the program has connected already.
+
+class RayCluster(contextlib.ExitStack):
+    """A connection to Ray that runs pieces of work, for use in a ``with`` block.
+
+    It connects when there is first something to do, unless the program has connected already.
     """
 
     def __init__(self, address: str) -> None:
         super().__init__()
         self._address = address
-        self._ray: Any = require("ray", "Preparing on a cluster")
+        self._ray: Any = require("ray", "Working on a cluster")
 
     def _connect(self) -> None:
         if self._ray.is_initialized():
@@ -68,8 +75,13 @@ class RayCluster(contextlib.ExitStack):
                     raise
                 time.sleep(0.5)  # It may be starting.
 
-    def build(self, job: PieceJob, pieces: list[InputPiece]) -> Generator[InputPiece, None, None]:
-        """Build pieces as tasks, and yield each when it is finished. An error cancels the others."""
+    def run(
+        self, job: Callable[[Item], T], pieces: Sequence[Item], *, in_order: bool = False
+    ) -> Generator[tuple[Item, T], None, None]:
+        """Run a task for each piece, and yield the pieces with their results as they are finished.
+
+        An error cancels the others.
+        """
         self._connect()
         ray, sent = self._ray, self._ray.put(_pickle_job(job))
         task = ray.remote(
@@ -77,25 +89,25 @@ class RayCluster(contextlib.ExitStack):
             max_retries=TRIES - 1,
             scheduling_strategy="SPREAD",
             runtime_env={"env_vars": _ONE_THREAD},
-        )(build_piece)
-        waiting: Iterator[InputPiece] = iter(pieces)
-        running: dict[Any, InputPiece] = {}
+        )(run_piece)
+        waiting = iter(pieces)
+        running: dict[Any, Item] = {}
         try:
             while True:
                 for piece in islice(waiting, _MOST_RUNNING - len(running)):
                     running[task.remote(sent, piece)] = piece
                 if not running:
                     return
-                (ended,), _ = ray.wait(list(running))
-                self._check_result(ended, piece := running.pop(ended))
-                yield piece
+                ended = next(iter(running)) if in_order else ray.wait(list(running))[0][0]
+                piece = running.pop(ended)
+                yield piece, self._result(ended, piece)
         finally:
             for each in running:
                 ray.cancel(each)
 
-    def _check_result(self, ended: Any, piece: InputPiece) -> None:
+    def _result(self, ended: Any, piece: object) -> Any:
         try:
-            error = self._ray.get(ended)
+            result = self._ray.get(ended)
         except self._ray.exceptions.RayTaskError as failure:  # It is in the user's own code.
             failure.add_note(f"On a Ray worker, in {piece}.")
             raise
@@ -105,11 +117,12 @@ class RayCluster(contextlib.ExitStack):
                 "times if its worker is lost. See Ray's logs for the cause, and run this again to "
                 "go on from the finished pieces."
             ) from None
-        if error is not None:
-            raise error
+        if isinstance(result, PackhorseError):
+            raise result
+        return result
 
 
-def _pickle_job(job: PieceJob) -> bytes:
+def _pickle_job(job: object) -> bytes:
     try:
         return bytes(cloudpickle.dumps(job))
     except (TypeError, pickle.PicklingError) as error:
@@ -120,15 +133,19 @@ def _pickle_job(job: PieceJob) -> bytes:
 
 
 @functools.lru_cache(maxsize=1)
-def _unpickle_job(pickled: bytes) -> PieceJob:
-    job: PieceJob = pickle.loads(pickled)
-    return job
-
-
-def build_piece(pickled: bytes, piece: InputPiece) -> Exception | None:
-    """Build one piece on a worker. Our errors are returned, since Ray would wrap and log them."""
+def _unpickle_job(pickled: bytes) -> Any:
     try:
-        _unpickle_job(pickled)(piece)
+        return pickle.loads(pickled)
+    except StoreError as error:
+        raise StoreError(
+            "A worker can't open the data, which may not be in storage that all nodes share. Store it "
+            f"in a shared folder with ph.prepare, or set PACKHORSE_CACHE to one. It said: {error}"
+        ) from None
+
+
+def run_piece(pickled: bytes, piece: object) -> Any:
+    """Do one piece on a worker. Our errors are returned, since Ray would wrap and log them."""
+    try:
+        return _unpickle_job(pickled)(piece)
     except PackhorseError as error:
         return error
-    return None
