@@ -65,7 +65,6 @@ def shuffled(data):
 @pytest.mark.parametrize(
     ("data", "options", "true"),
     [
-        (lambda: sib("eng_Latn"), {"tokenizer": "bytes", "max_length": 1024}, set()),
         (lambda: sib("ben_Beng"), {}, {"unicode-forms", "mixed-digits"}),
         (lambda: sib("pes_Arab"), {}, {"mixed-letters", "mixed-marks"}),
         (lambda: sib("arb_Arab"), {}, {"mixed-digits"}),
@@ -85,6 +84,14 @@ def shuffled(data):
 def test_real_data_has_only_the_faults_that_it_is_known_to_have(data, options, true):
     found = ph.audit(data(), **options)
     assert (checks(found), found.ok, found.leaks, found.limits) == (true, True, [], [])
+
+
+def test_a_real_training_row_ends_with_a_sentence_of_the_dev_split():
+    parts = sib("eng_Latn")
+    found = ph.audit(parts, tokenizer="bytes", max_length=1024)
+    assert (checks(found), found.limits) == ({"contained-leaks"}, [])
+    assert found.leaks == [("dev", 49, "train", 100, "contained")]
+    assert parts["train"][100]["text"].endswith(". " + parts["dev"][49]["text"])
 
 
 def test_the_leaks_of_a_real_table_are_those_of_plain_python():

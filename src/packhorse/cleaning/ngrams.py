@@ -56,7 +56,7 @@ class Ngrams(NamedTuple):
 
     def take(self, which: Array) -> "Ngrams":
         """Return the runs that some places or a mask choose."""
-        return self._make(each[which] for each in self)
+        return Ngrams(self.items[which], self.keys[which], self.anchors[which], self.shapes[which])
 
 
 @functools.cache
