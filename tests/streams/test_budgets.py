@@ -163,8 +163,8 @@ def test_what_packs_leave_out_counts_against_max_epochs(overflow, kept):
     assert len(tokens) == len(set(tokens.tolist())) == kept
 
 
-@pytest.mark.parametrize("resumed", [False, True])
-@pytest.mark.parametrize("most", [2, 1.5])
+@pytest.mark.parametrize("resumed", [0, pytest.param(30, marks=slow), pytest.param(65, marks=slow)])
+@pytest.mark.parametrize("most", [pytest.param(2, marks=slow), 1.5])
 def test_a_stream_is_stopped_before_it_goes_beyond_max_epochs(most, resumed):
     def made(stop):
         sources = {"a": unsized(documents([2] * 3000)), "b": documents([2] * 50)}
@@ -173,7 +173,7 @@ def test_a_stream_is_stopped_before_it_goes_beyond_max_epochs(most, resumed):
 
     run = made(10**6)
     if resumed:
-        list(run.take(65))
+        list(run.take(resumed))
         state, run = run.state_dict(), made(10**6)
         run.load_state_dict(state)
     with pytest.raises(ph.DataError, match=f'"a" is about to go beyond max_epochs={most}') as e:
@@ -181,6 +181,20 @@ def test_a_stream_is_stopped_before_it_goes_beyond_max_epochs(most, resumed):
     budget = int(re.search(r"stop= of ([\d,]+\d)", str(e.value))[1].replace(",", ""))
     names = Counter(name for batch in made(budget) for name in batch.sources)
     assert 3000 * most - 512 * (most % 1 > 0) <= names["a"] <= 3000 * most
+
+
+@slow
+def test_a_stream_is_held_to_a_fraction_through_a_change_of_weights():
+    def made(weights):
+        sources = {"a": unsized(documents([2] * 9000)), "b": documents([2] * 50)}
+        mixed = ph.mix(sources, weights, by="tokens", stop=10**6, max_epochs={"a": 1.5})
+        return loader(mixed.batch(100), workers=0)
+
+    first, second = made(BOTH), made(ONLY_A)
+    list(first.take(30))
+    second.load_state_dict(first.state_dict(), remix=True)
+    with pytest.raises(ph.DataError, match=r"after 2[89],\d+ tokens|after 30,0\d\d tokens"):
+        all(True for _ in second)
 
 
 def test_a_limit_that_could_not_be_kept_is_refused():

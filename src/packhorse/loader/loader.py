@@ -414,7 +414,15 @@ class Loader:
 
     def stats(self) -> Stats:
         """Whether the model is waiting for data, and what has been handed over and left out."""
-        return self._tally.stats(self._feed.runner)
+        stats = self._tally.stats(self._feed.runner)
+        if not self._pipeline.source.info.source_names:
+            return stats
+        progress, handed = self._position.progress, self._feed.handed
+        # Until the next epoch has a batch, the sources' totals are those of the one that has ended.
+        if handed is not None and progress == Cursor(handed.epoch + 1):
+            progress = handed.stretch, handed.dealt
+        sources, note = self._schedule.source_totals(progress)
+        return replace(stats, sources=sources, sources_note=note)
 
     def close(self) -> None:
         """End the workers. The loader keeps its position, and starts them again if it is used."""

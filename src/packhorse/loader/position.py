@@ -82,6 +82,11 @@ class LoaderPosition:
         """The cursor after the last batch handed over. It is worked out on demand, as steps are hot."""
         return _cursor((self.start, self._latest))
 
+    @property
+    def progress(self) -> tuple[Stretch, int] | Cursor:
+        """The latest stretch and how many of its batches are gone, or else the cursor."""
+        return self._latest or self.start
+
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_running": set(), "_last": None}
 

@@ -15,6 +15,7 @@ from packhorse.loader.tasks import RankPlace, Task
 from packhorse.messages import count
 from packhorse.pipeline import Pipeline
 from packhorse.plan.deal import Cursor, Stretch
+from packhorse.plan.mix import SourceTotal
 from packhorse.plan.overflow import LeftOut
 from packhorse.sources.base import Source
 from packhorse.sources.operators import rebased
@@ -129,6 +130,15 @@ class Schedule(ABC):
     @abstractmethod
     def leftovers(self, cursor: Cursor) -> dict[object, LeftOut]:
         """Return what is left out of an epoch that has no batch from a cursor on."""
+
+    def source_totals(
+        self, progress: tuple[Stretch, int] | Cursor
+    ) -> tuple[dict[str, SourceTotal], str]:
+        """Return what each source of a mixture has given, and what that covers.
+
+        That is up to so many batches of a stretch, or up to a cursor.
+        """
+        return {}, ""
 
     def origins(self, task: Task) -> list[str]:
         """Return the file and line that each row of a batch came from."""

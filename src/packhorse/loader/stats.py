@@ -10,6 +10,7 @@ from packhorse.collate.base import Collated
 from packhorse.errors import DataError
 from packhorse.loader.tasks import Task
 from packhorse.messages import byte_size, count, printable
+from packhorse.plan.mix import SourceTotal
 from packhorse.plan.overflow import LeftOut
 from packhorse.workers.runner import Runner
 
@@ -66,6 +67,10 @@ class Stats:
     """The steps that ``Loader.skip`` has passed over."""
     contaminated_rows: int = 0
     """The rows that a stream's ``decontaminate`` has left out."""
+    sources: dict[str, SourceTotal] = field(default_factory=dict)
+    """What each source of a mixture has given in this epoch: to all ranks, and before a resume too."""
+    sources_note: str = ""
+    """What ``sources`` covers. It says so if they are estimated, or count only from a resume."""
 
     @property
     def advice(self) -> str:
@@ -120,6 +125,9 @@ class Stats:
         for name, value in vars(self).items():
             if value and name.startswith(_SHOWN_IF_ANY):
                 lines[name.replace("_", " ")] = f"{value:,}"
+        if self.sources:
+            lines["sources"] = self.sources_note
+            lines |= {f"  from {name}": _described(each) for name, each in self.sources.items()}
         return lines
 
     def __str__(self) -> str:
@@ -136,6 +144,13 @@ class Stats:
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
+
+
+def _described(total: SourceTotal) -> str:
+    counts = [(total.rows, "row"), (total.tokens, "token")]
+    facts = [count(number, noun) for number, noun in counts if number is not None]
+    epochs = "" if total.epochs is None else f", {total.epochs:,.2f} epochs"
+    return f"{total.share:.1%} ({', '.join(facts)}{epochs})"
 
 
 class Tally:

@@ -35,6 +35,10 @@ class Plan:
         """Return the plan with only the entries of ``rows`` that a mask keeps."""
         return Plan(self.rows[kept], self.draws[kept])
 
+    def entries(self, start: int, stop: int | None) -> "Plan":
+        """Return a run of the entries of ``rows``, with no regard to the units that they are in."""
+        return Plan(self.rows[start:stop], self.draws[start:stop])
+
     def repeated(self, times: int) -> "Plan":
         """Return the rows with each so many times in a run. The copies are one visit of their row."""
         return Plan(self.rows.repeat(times), self.draws.repeat(times))
@@ -71,6 +75,11 @@ class PackPlan(Plan):
         fields = self.rows, self.draws, self.starts, self.lengths
         spans = _views(self.spans_before(starts), self.spans_before(stops), *fields)
         return map(PackPlan, *spans, *_views(starts, stops + 1, self.bounds))
+
+    def entries(self, start: int, stop: int | None) -> "PackPlan":
+        spans = (self.rows, self.draws, self.starts, self.lengths)
+        rows, draws, starts, lengths = (field[start:stop] for field in spans)
+        return PackPlan(rows, draws, starts, lengths, np.array([0, len(rows)]))
 
     def only(self, kept: Array) -> "PackPlan":
         bounds = np.unique(offsets_of(kept)[self.bounds - self.bounds[0]])

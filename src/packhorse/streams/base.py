@@ -73,7 +73,7 @@ class Piece:
     """In a mixture, the number of its last window that is in this piece."""
     drawn: int = 0
     """How many rows or tokens the mixture had drawn by then."""
-    source_sizes: Mapping[str, int] = field(default_factory=dict)
+    source_sizes: dict[str, int] = field(default_factory=dict)
     """The lane's rows or tokens of each source that the mixture has been through by then."""
     partial_spans: Ints = field(default_factory=lambda: NO_SPANS)
     """The spans that are left of rows which were handed over in part before a remix."""

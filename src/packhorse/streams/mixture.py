@@ -208,6 +208,7 @@ class MixtureFlow(Flow):
     ) -> FlowPosition:
         with self._open_inputs(context, position) as (at, sources):
             drawn, places, ahead = at.drawn, {}, {}
+            passes = self._pass_counter(at, context)
             for number, source in enumerate(sources):
                 first, mine = number << TURN_BITS, used.tickets >> TURN_BITS == number
                 tickets = np.arange(first, used.tickets[mine].max(initial=first - 1) + 1)
@@ -216,13 +217,20 @@ class MixtureFlow(Flow):
                     0,
                     0,
                 ]
+                first_pass = source.place[0]
                 place, spans, spent = source.position_without(
                     np.flatnonzero(used.is_gone(tickets)), begun
                 )
+                passes.skip(source.name, spent, place[0] - first_pass)
                 drawn, places[source.name] = drawn + spent, [*place, 0]
                 if len(spans):
                     ahead[source.name] = [encode_spans(spans), 0]
-        return [at.window, drawn, "", places, ahead]
+        return [at.window, drawn, "", places, ahead, *[passes.counts] * isinstance(self.stop, int)]
+
+    def places_at(self, position: FlowPosition) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+        """Return each source's place at a position, and what a remix has used of the rows ahead."""
+        at = parse_position(position, _MixturePosition, _MixturePosition(0, 0, "", {}))
+        return at.places, at.used
 
     def _lane_budget(self, context: FlowContext) -> int:
         """Return a lane's part of the budget. The parts add up to the whole."""

@@ -71,7 +71,8 @@ class MixtureRows(StreamRows):
         parts = list(self._parts.values())
         starts = offsets_of(np.array(list(map(len, parts))))
         inner = [
-            replace(part.row_origins, sources=None, tickets=None, phases=None) for part in parts
+            replace(part.row_origins, sources=None, tickets=None, phases=None, window_counts=None)
+            for part in parts
         ]
         origins = RowOrigins.join(inner).take(starts[self._part_numbers] + self._index)
         sources = np.array(list(self._parts), object)[self._part_numbers]

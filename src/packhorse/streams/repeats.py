@@ -43,6 +43,12 @@ class PassCounter:
                 f"{drawn * self._lanes:,}, lower the source's weight, or raise max_epochs."
             )
 
+    def skip(self, name: str, cost: int, passes: int) -> None:
+        """Count what was handed over before a remix, in the course of which so many passes ended."""
+        part, size = self.counts[name]
+        known = part != UNKNOWN and (size > 0 or not passes)
+        self.counts[name] = max(0, part + cost - passes * size) if known else UNKNOWN, size
+
     def end_pass(self, name: str) -> None:
         """Note that a source has run out, and begins again."""
         part, size = self.counts[name]

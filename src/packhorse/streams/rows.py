@@ -30,6 +30,7 @@ from packhorse.sources.schema import Schema, inferred
 from packhorse.sources.sequences import Sequences, has_lengths, token_runs
 from packhorse.sources.visit import Visit
 from packhorse.store.metadata import ORIGIN, DatasetMetadata
+from packhorse.streams.used import TURN_BITS
 from packhorse.util import checks
 from packhorse.util.arrays import TOKENS, Array, Ints, Ragged, read_only
 from packhorse.util.hashing import digest, digest_bytes
@@ -51,6 +52,8 @@ class RowOrigins:
     """In a mixture, what each row is known by, or -1 where a map has lost track of it."""
     phases: Ints | None = None
     """In a mixture, a number that grows wherever a schedule changes the weights."""
+    window_counts: Ints | None = None
+    """For windows over a mixture, the rows and the tokens of each source that each window adds."""
     mismatches: Mapping[tuple[str, str], Array] = field(default_factory=dict)
     """Which rows differ from the stream's first rows, by the column and the kind of value that those
     have in it. The kind is "" for a column that they lack."""
@@ -78,7 +81,16 @@ class RowOrigins:
 
     @property
     def _mixture_fields(self) -> tuple[Array | None, ...]:
-        return self.sources, self.tickets, self.phases
+        return self.sources, self.tickets, self.phases, self.window_counts
+
+    def source_numbers(self, names: Sequence[str]) -> Ints:
+        """Return the place of each document's source among the names of its mixture's sources."""
+        if self.tickets is not None and self.tickets.min(initial=0) >= 0:
+            return self.tickets >> TURN_BITS
+        numbers = np.zeros(len(self.numbers), np.int64)
+        for number, name in enumerate(names):
+            numbers[self.sources == name] = number
+        return numbers
 
     @classmethod
     def join(cls, parts: Sequence["RowOrigins"]) -> "RowOrigins":
@@ -160,6 +172,15 @@ class StreamRows(Root):
     def source_names(self, rows: Ints) -> list[str] | None:
         names = self.row_origins.sources
         return None if names is None else list(names[rows].tolist())
+
+
+def count_by_source(sources: Ints, begins: Array, lengths: Array, size: int) -> Ints:
+    """Return the rows that some spans begin, and their tokens, for each of so many sources.
+
+    >>> count_by_source(np.array([1, 1]), np.array([True, False]), np.array([4, 3]), 2).tolist()
+    [[0, 1], [0, 7]]
+    """
+    return np.array([np.bincount(sources, each, size) for each in (begins, lengths)], np.int64)
 
 
 def join_rows(parts: Sequence[StreamRows]) -> StreamRows:

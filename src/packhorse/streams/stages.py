@@ -54,6 +54,9 @@ class Stage(ABC):
     needs_main_process: bool = False
     """Whether it can't be sent to a worker process, as a tokenizer of ours can't."""
 
+    keeps_rows: bool = False
+    """Whether it is sure to give each row that it gets, at the same length."""
+
     @abstractmethod
     def __call__(self, rows: StreamRows, visit: Visit) -> StreamRows:
         """Return the rows that take the place of the given ones."""
@@ -71,6 +74,7 @@ class Evaluate(Stage):
     def __init__(self, template: Source) -> None:
         self._template, self.random = template, bool(template.info.random)
         self.calls, self.user_code = template.info.calls, template.info.user_code
+        self.keeps_rows = not self.user_code
 
     def __call__(self, rows: StreamRows, visit: Visit) -> StreamRows:
         source, every, origins = (

@@ -39,7 +39,7 @@ from packhorse.streams.base import (
     position_error,
 )
 from packhorse.streams.operators import merge_pieces
-from packhorse.streams.rows import Chunk, StreamRows, join_rows
+from packhorse.streams.rows import Chunk, StreamRows, count_by_source, join_rows
 from packhorse.streams.used import NO_SPANS, UsedRows, remaining_spans
 from packhorse.util.arrays import TOKENS, Ints, Ragged, offsets_of, runs
 
@@ -87,8 +87,9 @@ class WindowFlow(FlowOperator):
                         raise position_error("it holds back the tokens of a whole window")
                     continue
                 fresh.append(piece)
+                begun = np.concatenate([each[1].partial_spans for each in pending])
                 rows, begin, dropped = self._window_rows(
-                    join_rows([each[1].rows for each in pending]), begin, piece.last, given
+                    join_rows([each[1].rows for each in pending]), begin, piece.last, given, begun
                 )
                 result, given = (
                     replace(merge_pieces(fresh, rows), partial_spans=NO_SPANS),
@@ -156,7 +157,7 @@ class WindowFlow(FlowOperator):
         return starts, lengths, total if ends else begin + len(starts) * shape.stride, dropped
 
     def _window_rows(
-        self, documents: StreamRows, begin: int, last: bool, given: int
+        self, documents: StreamRows, begin: int, last: bool, given: int, begun: Ints
     ) -> tuple[Chunk, int, int]:
         """Return the windows from ``begin`` on as rows, with the last two results of ``_layout``.
 
@@ -171,12 +172,37 @@ class WindowFlow(FlowOperator):
         )
         if (phases := documents.row_origins.phases) is not None:
             lasts = np.searchsorted(tokens.offsets, starts + lengths) - 1
-            origins = replace(origins, tickets=given + np.arange(len(starts)), phases=phases[lasts])
+            stops = starts + np.minimum(lengths, min(self.shape.length, self.shape.stride))
+            counts = self._source_counts(documents, starts, stops, begun)
+            tickets = given + np.arange(len(starts))
+            origins = replace(origins, tickets=tickets, phases=phases[lasts], window_counts=counts)
         columns: Columns = {TOKENS: spans}
         if self.shape.isolate:
             plan = cut_documents(tokens.offsets, starts, starts + lengths, self.shape.length)
             columns[_SPAN_LENGTHS] = Ragged(plan.lengths, plan.bounds)
         return Chunk(columns, origins, self.about), following, dropped
+
+    def counts_up_to(self, piece: Piece, stop: int) -> Ints:
+        """Return the rows and the tokens of each source in the first tokens of a mixture's piece."""
+        documents, starts, stops = _documents(piece)[0], np.array([0]), np.array([stop])
+        found: Ints = self._source_counts(documents, starts, stops, piece.partial_spans)[0]
+        return found
+
+    def _source_counts(self, documents: StreamRows, starts: Ints, stops: Ints, begun: Ints) -> Ints:
+        """Count each source's rows and tokens in some runs of the joined documents.
+
+        A row counts where it begins, unless it was ``begun`` before a remix.
+        """
+        tokens, origins, size = contiguous_tokens(documents), documents.row_origins, len(starts)
+        assert tokens is not None
+        stops = np.minimum(stops, len(tokens.values))
+        spans = cut_documents(tokens.offsets, starts, stops, int((stops - starts).max(initial=0)))
+        begins, names = spans.starts == 0, list(self.mixed_sources)
+        if len(begun) and origins.tickets is not None:
+            begins &= ~np.isin(origins.tickets[spans.rows], begun[begun[:, 1] > 0, 0])
+        cells = spans.draws * len(names) + origins.source_numbers(names)[spans.rows]
+        found = count_by_source(cells, begins, spans.lengths, size * len(names))
+        return found.reshape(2, size, len(names)).transpose(1, 0, 2)
 
 
 def _documents(piece: Piece) -> tuple[Chunk, Ints]:

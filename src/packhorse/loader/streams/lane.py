@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from packhorse.errors import DataError, StateError
+from packhorse.loader.streams.lane_tally import LaneTally, SourceCounter
 from packhorse.loader.tasks import Dealer, RankPlace, Task
 from packhorse.messages import count
 from packhorse.passes import column_passes
@@ -29,9 +30,12 @@ from packhorse.sources.documents import check_documents, check_fit, check_parts
 from packhorse.sources.operators import rebased
 from packhorse.sources.sequences import sequences_of
 from packhorse.streams.base import Flow, FlowContext, FlowPosition, Piece, position_error
+from packhorse.streams.budget import check_repeats
 from packhorse.streams.drift import find_late_columns
 from packhorse.streams.mixture import PHASE_BITS, WEIGHTS, schedules_agree
 from packhorse.streams.rows import StreamRows, join_rows
+from packhorse.streams.sizes import kept_tokens_of
+from packhorse.streams.tallies import added
 from packhorse.streams.used import NO_SPANS, UsedRows, remaining_spans
 from packhorse.util.arrays import Ints
 from packhorse.util.background import Ahead
@@ -65,6 +69,8 @@ class LaneCursor(Cursor):
     phase: int = 0
     first: int = 0
     """On one of several lanes, the step at which its ``phase`` of the schedule began."""
+    tally: LaneTally | None = None
+    """In a mixture, what the windows before the cursor's have of each source."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +82,7 @@ class _WindowInfo:
     """The serial of the window before, where that is known."""
     check: str
     serial: int
+    tally: LaneTally | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +93,8 @@ class LaneStretch(Stretch):
     source: Source
     windows: dict[int, _WindowInfo]
     start: LaneCursor
+    tally: LaneTally | None
+    """In a mixture, what the lane has of each source up to the end of ``plan``."""
 
     def cursor(self, batches: int) -> Cursor:
         cursor = super().cursor(batches)
@@ -104,6 +113,7 @@ class LaneStretch(Stretch):
             eras=eras,
             weights=self.start.weights,
             uncut=self.start.uncut,
+            tally=first.tally,
         )
 
 
@@ -118,6 +128,7 @@ class StreamLane(Dealer):
     ) -> None:
         super().__init__(pipeline, place)
         self._flow, self._context, self._budget = flow, context, budget
+        self._counter = SourceCounter.of(pipeline, flow)
         self.latest_left_out: dict[object, LeftOut] = {}
         """What the latest stretch that had no batch has left out."""
         # The user's code shares the global generators with the trainer, so it can't run beside it.
@@ -166,20 +177,37 @@ class StreamLane(Dealer):
                 "weights as they were, and give the new ones in schedule=, from a higher count on."
             )
         unit = start.unit + start.units
+        tally = epoch.tally_at(start.offset + start.units, start.begun)
+        self._check_repeats(tally, weights)
         return LaneCursor(
-            start.epoch, window + 1, unit=unit, dealing=self._dealing, position=position
+            start.epoch,
+            window + 1,
+            unit=unit,
+            dealing=self._dealing,
+            position=position,
+            tally=tally,
         )
+
+    def _check_repeats(self, tally: LaneTally | None, weights: Phases) -> None:
+        """Refuse new weights that would take a source beyond its ``max_epochs``, after what is gone."""
+        if self._counter is None or tally is None or tally.since is not None:
+            return
+        mixture, lanes = self._counter.mixture, self._context.lanes
+        # A lane that is read again also goes through the changes before the latest.
+        if schedules_agree(mixture.phases, weights, 2**62):
+            gone = {k: (each[mixture.by_tokens] or 0) * lanes for k, each in tally.counts.items()}
+            check_repeats(mixture, kept_tokens_of(self._pipeline), gone)
+
+    def context_of(self, epoch: int) -> FlowContext:
+        """Return the settings under which the lane's flow is read in an epoch."""
+        return replace(self._context, epoch=epoch, kept_tokens=kept_tokens_of(self._pipeline))
 
     @contextmanager
     def _open_epoch(self, mark: LaneCursor) -> Iterator["_LaneEpoch"]:
         """Open the lane's flow at a cursor's window, and give the planner of its windows."""
-        context = replace(
-            self._context, epoch=mark.epoch, eras=mark.eras, loose_until=mark.uncut[1]
-        )
-        if isinstance(self._pipeline.batcher, Packer):
-            context = replace(context, kept_tokens=self._pipeline.packed_tokens)
+        context = replace(self.context_of(mark.epoch), eras=mark.eras, loose_until=mark.uncut[1])
         pieces: Any = self._flow.pieces(context, mark.position)
-        epoch = _LaneEpoch(self._pipeline, context, mark, self._budget)
+        epoch = _LaneEpoch(self._pipeline, context, mark, self._budget, self._counter)
         with closing(Ahead(pieces, 1) if self._ahead else pieces) as epoch.pieces:
             yield epoch
 
@@ -192,6 +220,7 @@ class StreamLane(Dealer):
                     "plan": replace(stretch.plan, rows=stretch.plan.rows - first),
                     "source": rebased(self._pipeline.source, window_rows),
                     "windows": dict(epoch.windows),
+                    "tally": epoch.tally,
                 }
                 stretch = LaneStretch(**fields, window_rows=window_rows, start=mark)
                 if not len(stretch):
@@ -214,13 +243,20 @@ class _LaneEpoch:
     latest: Piece
 
     def __init__(
-        self, pipeline: Pipeline, context: FlowContext, mark: LaneCursor, budget: int
+        self,
+        pipeline: Pipeline,
+        context: FlowContext,
+        mark: LaneCursor,
+        budget: int,
+        counter: SourceCounter | None,
     ) -> None:
         self.number = context.epoch
         self.windows: dict[int, _WindowInfo] = {}
         self._rows: dict[int, tuple[StreamRows, int, Plan]] = {}
         self._pipeline, self.context, self._mark, self._budget = pipeline, context, mark, budget
-        self._skipped = 0
+        self._skipped, self._counter = 0, counter
+        self.tally = None if counter is None else mark.tally or LaneTally(since=mark.position)
+        """What all windows so far have of each source of a mixture."""
 
     def plans(
         self, first: int, unit: int
@@ -237,10 +273,11 @@ class _LaneEpoch:
                     "in it, or restore the data."
                 )
             self._count_skipped(piece.skipped)
-            self.windows[number] = _WindowInfo(before, since, piece.check, piece.serial)
             # Its refusal comes before a planner's.
             find_late_columns(self._pipeline.source, piece.rows)
             plan, left_out = self._plan(piece, number)
+            tally = self._count(piece, plan, mark.offset + mark.units - units)
+            self.windows[number] = _WindowInfo(before, since, piece.check, piece.serial, tally)
             self._rows[number], self.latest = (piece.rows, start, plan), piece
             units += len(plan)
             if number >= mark.reached and units < mark.offset + mark.units:
@@ -248,6 +285,31 @@ class _LaneEpoch:
             renumbered = replace(plan, rows=plan.rows + start)
             yield number, renumbered, left_out + piece.left_out, piece.last
             before, since, start = piece.after, piece.serial, start + len(piece.rows)
+
+    def _count(self, piece: Piece, plan: Plan, gone: int) -> LaneTally | None:
+        """Count a window, ``gone`` units of which came before a resume. Return the tally before it."""
+        tally, count = self.tally, self._counter
+        if tally is None or count is None:
+            return None
+        if gone > 0 and tally.since is not None and self._mark.tally is None:
+            earlier = count(piece.rows, plan.cut(0, min(gone, len(plan))))
+            tally = replace(tally, earlier=added(tally.earlier, earlier))
+        self.tally = replace(
+            tally.plus(count(piece.rows, plan)), sizes=tally.sizes | piece.source_sizes
+        )
+        return tally
+
+    def tally_at(self, units: int, begun: int) -> LaneTally | None:
+        """Return the tally after the first units of the windows so far, and ``begun`` rows more."""
+        tally = self.tally
+        if tally is None or self._counter is None:
+            return None
+        for rows, _, plan in self._rows.values():
+            if units < len(plan):
+                edge = 0 if units < 0 else int(plan.spans_before(np.array([units]))[0]) + begun
+                tally = tally.plus(self._counter(rows, plan, edge), -1)
+            units -= len(plan)
+        return tally
 
     def rows_for(self, stretch: Stretch) -> tuple[StreamRows, int]:
         """Return the rows that a stretch draws on and the first's number, and drop earlier windows."""

@@ -29,12 +29,15 @@ from packhorse.loader.state import SavedSkips
 from packhorse.loader.streams.lane import UNCUT, LaneCursor, StreamLane
 from packhorse.loader.streams.lane_counts import BatchCount, LaneCounts
 from packhorse.loader.streams.lane_reader import LaneProgress, LaneReader, cursor_at
+from packhorse.loader.streams.lane_tally import SourceCounter
+from packhorse.loader.streams.source_totals import LanePlace, SourceTotals
 from packhorse.loader.streams.stage_job import stage_runner
 from packhorse.loader.streams.state import MultiLaneCursor, StreamState, load_cursor
 from packhorse.loader.tasks import RankPlace, Task
 from packhorse.pipeline import Pipeline
 from packhorse.plan.blocks import lanes_for
 from packhorse.plan.deal import Cursor
+from packhorse.plan.mix import SourceTotal
 from packhorse.plan.overflow import LeftOut
 from packhorse.plan.plan import Plan
 from packhorse.sources.visit import Trace
@@ -235,6 +238,37 @@ class StreamSchedule(Schedule):
     def leftovers(self, cursor: Cursor) -> dict[object, LeftOut]:
         lane = self._single_lane
         return self.left_out(None) if lane is None else lane.latest_left_out
+
+    @cached_property
+    def _totals(self) -> SourceTotals | None:
+        counter, single = SourceCounter.of(self._pipeline, self.flow), self._single_lane
+        lane_of = self._lane if single is None else lambda _: single
+        if counter is None:
+            return None
+        return SourceTotals(self._pipeline, self.flow, counter, self.lanes, lane_of)
+
+    def source_totals(self, progress: LanePlace) -> tuple[dict[str, SourceTotal], str]:
+        if self._totals is None:
+            return {}, ""
+        at: Any = progress if isinstance(progress, Cursor) else progress[0]
+        if self._single_lane is not None:
+            return self._totals.at(at.epoch, {0: progress})
+        start = at.start if isinstance(at, _StepSlots) else at
+        start = start if isinstance(start, MultiLaneCursor) else MultiLaneCursor(start.epoch)
+        places: dict[int, LanePlace] = {}
+        for lane in self._rank_lanes(start.unit):
+            if isinstance(at, _StepSlots) and (moved := at.progress_by_lane.get(lane)) is not None:
+                places[lane] = moved[0].stretch, moved[0].dealt
+            elif (mark := self._current_mark(start, lane)) is not None:
+                places[lane] = mark
+        return self._totals.at(start.epoch, places)
+
+    def _current_mark(self, cursor: MultiLaneCursor, lane: int) -> Cursor | None:
+        """Return where a lane is at a cursor, unless it would have to be read to find that."""
+        mark = cursor.marks.get(lane, LaneCursor(cursor.epoch))
+        batches = self._lane(lane).step(mark) - mark.first
+        here = len(cursor.changes), cursor.phase, self._slots_of(cursor.unit, lane)
+        return mark if (mark.changes, mark.phase, batches) == here else None
 
     def results(self, runner: Runner, cursor: Cursor) -> _Results:
         # Nothing is fetched past an epoch's end: its ranks may have to agree, or its data end there.

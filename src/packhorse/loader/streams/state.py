@@ -90,11 +90,12 @@ class StreamState(SavedState, omit_defaults=True):
 
     def encode(self) -> str:
         fields = json.loads(msgspec.json.encode(self))
-        if self.stream < 3:
-            several = fields["spread"] or {"marks": {}}
-            for each in (fields["mark"] or {}, several, *several["marks"].values()):
-                for name in _SINCE_3:
-                    each.pop(name, None)
+        unsaved = _SINCE_3 * (self.stream < 3)
+        unsaved += ("tally",) * (not isinstance(self.pipeline.get("stop"), int))
+        several = fields["spread"] or {"marks": {}}
+        for each in (fields["mark"] or {}, several, *several["marks"].values()):
+            for name in unsaved:
+                each.pop(name, None)
         return json.dumps(fields | {"check": checksum_of(fields)}, separators=(",", ":"))
 
     @classmethod
