@@ -120,7 +120,7 @@ def test_a_budget_over_tokens_must_say_what_it_counts(make):
         ({"stop": 9, "max_epochs": 0}, "above 0"),
         ({"stop": 9, "max_epochs": {"a": float("nan")}}, "above 0"),
         ({"stop": "never", "max_epochs": 2}, "Give stop= the number of rows"),
-        ({"stop": "all", "max_epochs": 2}, "3 epochs"),
+        ({"stop": "all", "max_epochs": 2}, "3.00 epochs"),
         ({"schedule": {(5, 5): BOTH}}, "at least 6"),
         ({"schedule": {(1, 2, 3): BOTH}}, "whole number"),
         ({"schedule": {(0, 9): BOTH, 4: BOTH}}, "still moving up to 9"),
@@ -195,6 +195,19 @@ def test_a_stream_is_held_to_a_fraction_through_a_change_of_weights():
     second.load_state_dict(first.state_dict(), remix=True)
     with pytest.raises(ph.DataError, match=r"after 2[89],\d+ tokens|after 30,0\d\d tokens"):
         all(True for _ in second)
+
+
+def test_a_mixture_that_ends_with_its_first_source_keeps_one_epoch():
+    mixed = ph.mix({"a": numbers(50), "b": numbers(3500)}, {"a": 1, "b": 1000}, max_epochs=1)
+    assert mixed.plan(quiet=True).sources["b"].rows == 3500
+    with pytest.raises(ph.DataError, match='nothing can be drawn from "b"'):
+        ph.mix({"a": numbers(5), "b": numbers(5).take(0)}).plan()
+
+
+def test_a_large_source_is_measured_by_its_offsets():
+    large = ph.from_tokens(np.ones(2**23 + 2, np.uint8), np.arange(0, 2**23 + 3, 2))
+    plan = ph.mix({"a": large}, by="tokens", stop=2**24 + 4).pack(8).plan(quiet=True)
+    assert plan.sources["a"] == ph.SourceTotal(2**23 + 2, 2**24 + 4, 1.0, 2.0)
 
 
 def test_a_limit_that_could_not_be_kept_is_refused():

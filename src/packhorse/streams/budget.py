@@ -91,7 +91,8 @@ def check_repeats(
         return before.get(name, 0) + forecast.amounts(mixture.phases, start, stop)[name]
 
     limits = {name: Fraction(mixture.max_epochs[name]) * n for name, n in sizes.items() if n}
-    over = [name for name, most in limits.items() if drawn(name, budget) > most * _ROUNDING]
+    end = budget - isinstance(mixture.stop, str)  # Where a source runs out has been rounded up.
+    over = [name for name, most in limits.items() if drawn(name, end) > most * _ROUNDING]
     over = [name for name in over if drawn(name, budget) > before.get(name, 0)]
     if not over:
         return
@@ -105,7 +106,7 @@ def check_repeats(
     packed = " that go into packs" * (kept is not None and mixture.by_tokens)
     raise PipelineError(
         f"A run of {budget:,} {unit} would draw {round(amount):,} from {show(name)}, which has "
-        f"{sizes[name]:,}{packed}. That is {math.ceil(100 * amount / sizes[name]) / 100:,g} epochs, "
+        f"{sizes[name]:,}{packed}. That is {math.ceil(100 * amount / sizes[name]) / 100:,.2f} epochs, "
         f"and max_epochs allows {most:g}."
         + f" It is also too much for {listing(others)}."
         * bool(others)

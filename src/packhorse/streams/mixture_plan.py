@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from fractions import Fraction
 from typing import Any
 
-from packhorse.errors import PipelineError
+from packhorse.errors import DataError, PipelineError
 from packhorse.messages import listing, printable, show
 from packhorse.plan import forecast
 from packhorse.plan.mix import SourceTotal
@@ -88,6 +88,14 @@ def plan_of(
             f"run is, as in .plan({mixture.unit}=10**9)."
         )
 
+    if not length:
+        empty = [
+            name for name, size in sizes.items() if size and not (size.rows and size.tokens != 0)
+        ]
+        raise DataError(
+            f"The mixture ends before it begins, as nothing can be drawn from {listing(empty)}."
+        )
+
     def totals(drawn: forecast.Amounts, whole: int) -> dict[str, SourceTotal]:
         return {k: _total(drawn[k], whole, size, mixture.by_tokens) for k, size in sizes.items()}
 
@@ -102,7 +110,7 @@ def plan_of(
 
 def _total(amount: Fraction, whole: int, size: SourceSize | None, by_tokens: bool) -> SourceTotal:
     """Return all that follows from the rows or tokens that are drawn of one source."""
-    share = float(amount / whole) if whole else 0.0
+    share = float(amount / whole)
     if size is None or not (one_epoch := size.tokens if by_tokens else size.rows):
         rows, tokens = (None, round(amount)) if by_tokens else (round(amount), None)
         return SourceTotal(rows, tokens, share, None)

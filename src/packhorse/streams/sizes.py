@@ -16,6 +16,8 @@ from packhorse.streams.operators import GatherFlow
 from packhorse.streams.shards import DatasetShards
 from packhorse.util.arrays import Ints
 
+_MANY_ROWS = 1 << 22
+"""Beyond so many rows, no pass over their lengths is made just to find the empty ones."""
 KeptTokens: TypeAlias = Callable[[str, Ints], Ints] | None
 """For packs, the function that gives how much of each document of a source goes into them."""
 
@@ -60,13 +62,14 @@ def size_of(name: str, flow: Flow, kept_tokens: KeptTokens) -> SourceSize | None
         return SourceSize(rows, rows, None)
     keep = np.asarray if kept_tokens is None else partial(kept_tokens, name)
     keeps_all = keep(np.array([2**40]))[0] == 2**40
-    if keeps_all and not sampled and (runs := contiguous_tokens(source)) is not None:
+    runs = contiguous_tokens(source) if keeps_all and not sampled and rows > _MANY_ROWS else None
+    if runs is not None:
         return SourceSize(rows, rows, int(runs.offsets[-1] - runs.offsets[0]))
     rows_at = dataset.order.epoch(len(source), 0) if sampled else np.asarray
     kept_rows = tokens = 0
     for start in range(0, rows, PASS_ROWS):
         some = rows_at(np.arange(start, min(start + PASS_ROWS, rows)))
         kept = keep(sequences_of(source).lengths(some))
-        kept_rows += len(kept) if keeps_all else int(np.count_nonzero(kept))
+        kept_rows += len(kept) if kept_tokens is None else int(np.count_nonzero(kept))
         tokens += int(kept.sum())
     return SourceSize(rows, kept_rows, tokens)
