@@ -5,8 +5,10 @@ The index is a real mapped file. Each measurement is a process of its own.
 
 import itertools
 import json
+import os
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 
@@ -49,7 +51,8 @@ class Index(Root):
 
     def sequences(self, column):
         one = ph.from_tokens(np.zeros(1, np.uint16))._pipeline.source.sequences("input_ids")
-        return Sequences(self.lengths, one.locate) if column == "input_ids" else None
+        found = Sequences(self.lengths, one.locate, offsets=lambda: self.offsets)
+        return found if column == "input_ids" else None
 
     def lengths(self, rows):
         if self.pages is not None:
@@ -103,8 +106,18 @@ def measure(path, far, late):
             blocks.update(np.searchsorted(source.blocks.bounds, task.plan.rows, "right").tolist())
     found |= {"step": (time.perf_counter() - began) / STEPS, "memory": peak[0] - before}
     found |= {"used": tokens * ID_BYTES, "fetched": len(blocks) * BLOCK_BYTES}
-    found["padding"] = 1 - tokens / (STEPS * 8 * 2048)
-    return found | {"steps": int(source.offsets[-1] / (tokens / STEPS * RANKS))}
+    return found | {"padding": 1 - tokens / (STEPS * 8 * 2048)}
+
+
+def measure_length(path, far):
+    """``len`` on a rank that is alone, and again when the cache has the counts."""
+    found = {}
+    for name in ("counted", "cached"):
+        began = time.perf_counter()
+        batches = ph.Dataset(Pipeline(Index(path, far))).shuffle().pack(2048).batch(8)
+        found["steps"] = len(ph.Loader(batches, rank=RANK, world_size=RANKS, tensors="numpy"))
+        found[name] = time.perf_counter() - began
+    return found
 
 
 def run(options):
@@ -112,7 +125,10 @@ def run(options):
 
     def child(*arguments):
         command = [sys.executable, "-m", "benchmarks.thousand_ranks", path, *arguments]
-        return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+        with tempfile.TemporaryDirectory(dir=options.folder) as cache:
+            environment = os.environ | {"PACKHORSE_CACHE": cache}
+            done = subprocess.run(command, stdout=subprocess.PIPE, check=True, env=environment)
+        return json.loads(done.stdout)
 
     for where in ("disk", "URL"):
         start = child(where, "")
@@ -122,13 +138,14 @@ def run(options):
         print(f"  after a resume at 90%: {late['first']:.2f} s, {late['index'] / 1e6:,.0f} MB")
         print(f"  each step {start['step'] * 1e3:.1f} ms, padding {start['padding']:.2%}")
         print(f"  private memory {start['memory'] / 1e6:,.0f} MB, state {len(late['state'])} B")
-        print(
-            f"  at that rate, all {start['steps']:,} steps: {start['steps'] * start['step']:.0f} s"
-        )
+        length = child(where, "len")
+        print(f"  len, {length['steps']:,} steps: {length['counted']:.0f} s", end="")
+        print(f" on this rank alone, {length['cached']:.1f} s from the cache")
         print(f"  {STEPS:,} steps use {start['used'] / 1e6:,.0f} MB of tokens", end="")
         print(f" in blocks of {start['fetched'] / 1e6:,.0f} MB" if where == "URL" else "")
     path.unlink()
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(sys.argv[1], sys.argv[2] == "URL", sys.argv[3])))
+    path, far, what = sys.argv[1], sys.argv[2] == "URL", sys.argv[3]
+    print(json.dumps(measure_length(path, far) if what == "len" else measure(path, far, what)))

@@ -1,6 +1,10 @@
-"""Two real ranks run one model on their shards, and get the gradients of the documents alone."""
+"""Two real ranks run one model on their shards, and get the gradients of the documents alone.
+
+They also count an epoch together, since starting ranks takes the longest.
+"""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -33,12 +37,24 @@ def gradient(model, loss):
     return torch.cat([loss.detach()[None], *(each.grad.ravel() for each in model.parameters())])
 
 
+def count_steps(folder):
+    """Ask for the length of a large epoch on both ranks, and of another on one rank alone."""
+    os.environ["PACKHORSE_CACHE"] = str(folder / f"cache-{dist.get_rank()}")
+    offsets = np.arange(2**22 + 1) * 3
+    docs = ph.from_tokens(np.zeros(offsets[-1], np.uint8), offsets).shuffle()
+    assert len(ph.Loader(docs.pack(12).batch(1))) == 2**22 // 4 // 2
+    if dist.get_rank():
+        assert len(ph.Loader(docs.pack(24).batch(1))) == 2**22 // 8 // 2
+
+
 def main(folder):
     mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", "cp"))
     transformers.AttentionInterface.register("all_ranks", attend_to_all_ranks)
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(50, num_hidden_layers=2, initializer_range=0.2, **sizes)
+    config = transformers.LlamaConfig(
+        vocab_size=50, num_hidden_layers=2, initializer_range=0.2, **sizes
+    )
     model, docs = transformers.LlamaForCausalLM(config), ph.from_tokens(DOCUMENTS).shuffle()
     rows, count = [torch.tensor(ids)[None] for ids in DOCUMENTS], sum(map(len, DOCUMENTS)) - 8
     losses = (model(input_ids=ids, labels=ids, num_items_in_batch=count).loss for ids in rows)
@@ -53,6 +69,7 @@ def main(folder):
         shard = batch.shard(mesh["cp"].get_local_rank(), mesh["cp"].size(), by=by)
         dist.all_reduce(summed := gradient(model, model(**shard).loss))
         errors[name] = float((summed - alone).abs().max())
+    count_steps(folder)
     (folder / f"{dist.get_rank()}.json").write_text(json.dumps(errors))
     dist.barrier()
     dist.destroy_process_group()

@@ -8,7 +8,6 @@ that lane's batches. Neighbouring lanes share the block in which a cut falls.
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 from typing import Any, TypeAlias
 
@@ -19,6 +18,7 @@ from packhorse.plan.blocks import BlockShuffle
 from packhorse.plan.epoch import Epoch
 from packhorse.plan.keys import derive, words_at
 from packhorse.plan.overflow import LeftOut
+from packhorse.plan.pack_counts import count_packs
 from packhorse.plan.permutation import Permutation
 from packhorse.plan.plan import PackPlan, Plan
 from packhorse.util.arrays import Array, Ints, offsets_of, runs
@@ -90,9 +90,12 @@ class LanedEpoch(Epoch):
         self.windows = max(1, blocks // (order.lanes * self._blocks_per_lane))
         self._counted: dict[int, tuple[list[_Packed], LeftOut]] = {}
 
+    def _blocks_in(self, window: int) -> tuple[int, int]:
+        return self._blocks * window // self.windows, self._blocks * (window + 1) // self.windows
+
     def _packs(self, window: int) -> tuple[list[_Packed], LeftOut]:
         """Return a window's packs in the order of its blocks, and what they leave out."""
-        first, stop = (self._blocks * each // self.windows for each in (window, window + 1))
+        first, stop = self._blocks_in(window)
         key = derive(self._order.seed, "window", self.number, window)
         cuts, line = list(self._cuts(first, stop)), self.rows_at
         packed, left_out = [], Counter[str]()
@@ -166,15 +169,27 @@ class LanedEpoch(Epoch):
             unit += len(plan)
             del plan
 
-    @cached_property
-    def _units_before(self) -> Ints:
+    def count_window(self, window: int) -> int:
+        if (packer := self._countable) is None:
+            return sum(len(sizes) for sizes, _ in self._packs(window)[0])
+        cuts, line, packs = list(self._cuts(*self._blocks_in(window))), self.rows_at, 0
+        for done in range(0, len(cuts) - 1, _AT_ONCE):
+            blocks = cuts[done : done + _AT_ONCE + 1]
+            lengths, bounds = (
+                self._lengths_of(line.rows(blocks[0], blocks[-1])),
+                line.positions[blocks],
+            )
+            packs += count_packs(packer, lengths, bounds - bounds[0])
+        return packs
+
+    def _count_by_planning(self) -> Ints:
         # Backwards, so that the packs left at hand are those that iterating starts with.
         counts = np.empty(self.windows, np.int64)
         for window in reversed(range(self.windows)):
             packed, left_out = self._packs(window)
             counts[window] = sum(len(sizes) for sizes, _ in packed)
         self._counted = {0: (packed, left_out)}
-        return offsets_of(counts)
+        return counts
 
 
 def _narrow(values: Ints) -> Array:
