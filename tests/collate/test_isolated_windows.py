@@ -128,6 +128,13 @@ def test_worker_processes_make_the_same_batches(name):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["subset", "repeated", "streamed", "mixed"])
+def test_the_guarantees_hold(name):
+    windows = CHAINS[name](documents(LENGTHS), lambda data: data.windows(4, isolate=True))
+    ph.testing.check_pipeline(windows.batch(2), world_sizes=[3])
+
+
 def test_what_would_undo_the_isolation_is_refused():
     docs = documents(LENGTHS)
     windows, streamed = docs.windows(4, isolate=True), docs.stream().windows(4, isolate=True)

@@ -40,7 +40,6 @@ from packhorse.util.arrays import (
     Array,
     Ints,
     Ragged,
-    offsets_of,
     read_only,
     round_up,
 )
@@ -202,15 +201,10 @@ class PackCollator(SegmentCollator):
     def _add_aligned_bounds(self, values: dict[str, Any], lengths: Ints, bounds: Ints) -> Alignment:
         """Add Megatron's bounds to a batch. Its row ``r`` has ``lengths`` from ``bounds[r]`` on."""
         assert self.align
-        edges, width = values["cu_seq_lens_q"], values[TOKENS].shape[1]
-        bounds = bounds - bounds[0]
-        short = np.diff(offsets_of(self._padded(lengths))[bounds]) < width
-        sizes = np.insert(lengths, bounds[1:][short], 0)  # A row's padding has no real tokens.
-        values["cu_seqlens"] = offsets_of(sizes).astype(np.int32)
+        edges, real = values["cu_seq_lens_q"], np.zeros(values[TOKENS].shape, bool)
+        values["cu_seqlens"] = _mark_real(lengths, bounds, edges, real)
         values["cu_seqlens_padded"] = edges
-        counts = np.stack([sizes, edges[1:] - edges[:-1] - sizes], axis=1).reshape(-1)
-        real = np.tile([True, False], len(sizes)).repeat(counts)
-        return Alignment(self.align, edges.copy(), real.reshape(-1, width))
+        return Alignment(self.align, edges.copy(), real)
 
     def _add_kept(
         self, batch: Collated, source: Source, plan: PackPlan, entries: Ints | None, visit: Visit
@@ -441,3 +435,19 @@ def _fill(
             edges[segments] = (pack + 1) * width
             longest = max(longest, width - at)
     return segments, longest, tokens
+
+
+@kernel
+def _mark_real(lengths: Ints, bounds: Ints, edges: Array, real: Array) -> Array:
+    """Mark the tokens of the spans that ``_fill`` has placed, and count those before each edge."""
+    before, stretch, width = np.zeros(len(edges), np.int32), 0, real.shape[1]
+    for pack in range(len(bounds) - 1):
+        for span in range(bounds[pack] - bounds[0], bounds[pack + 1] - bounds[0]):
+            at = edges[stretch] - pack * width
+            real[pack, at : at + lengths[span]] = True
+            before[stretch + 1] = before[stretch] + lengths[span]
+            stretch += 1
+        if edges[stretch] < (pack + 1) * width:  # The row's padding.
+            before[stretch + 1] = before[stretch]
+            stretch += 1
+    return before

@@ -21,6 +21,7 @@ def count_packs(packer: Packer, lengths: Ints, bounds: Ints) -> int:
     >>> count_packs(packer, np.array([2, 5, 4, 3, 9]), np.array([0, 4, 5]))
     4
     """
+    lengths = np.asarray(lengths, np.int64)
     return _count(
         lengths, bounds, packer.length, packer.align or 1, OVERFLOWS.index(packer.overflow)
     )
@@ -32,8 +33,7 @@ def _count(lengths: Ints, bounds: Ints, capacity: int, align: int, rule: int) ->
     for run in range(len(bounds) - 1):
         documents = lengths[bounds[run] : bounds[run + 1]]
         pieces = np.empty(len(documents), np.int64)
-        for i, length in enumerate(documents):
-            piece = np.int64(length)
+        for i, piece in enumerate(documents):
             if piece > capacity:  # A piece of full length is a pack by itself.
                 full = 0 if rule == _DROP else 1 if rule == _TRUNCATE else piece // capacity
                 piece = 0 if rule in (_DROP, _TRUNCATE) else piece - full * capacity
