@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -12,7 +12,6 @@ from packhorse.collate.base import Collated, Collator
 from packhorse.collate.limits import SampleLimits
 from packhorse.collate.rows import SingleRowCollator
 from packhorse.errors import PipelineError
-from packhorse.passes.unit_counts import count_units
 from packhorse.plan.batchers import Batcher, Packer
 from packhorse.plan.blocks import BlockShuffle
 from packhorse.plan.buckets import Bucketer
@@ -33,8 +32,6 @@ from packhorse.util.arrays import TOKENS, Ints
 from packhorse.util.hashing import digest_bytes
 
 T = TypeVar("T")
-_MANY_ROWS = 1 << 22
-"""Fewer are planned in about a second, so their counts are neither shared nor cached."""
 _HELD_OUT = re.compile(r"(?<![a-z])(val(id(ation)?)?|test(ing)?|dev|eval(uation)?)(?![a-z])", re.I)
 
 
@@ -130,19 +127,12 @@ class Pipeline:
                 f"{needed:,}, or use .batch({self.copies})."
             )
 
-    def epoch(self, number: int, store: Any = None) -> Epoch:
-        """Return the units of one epoch, which are planned a window at a time.
-
-        Ranks that have one key-value ``store`` share the counting of a large epoch.
-        """
+    def epoch(self, number: int) -> Epoch:
+        """Return the units of one epoch, which are planned a window at a time."""
         lengths = partial(_lengths, self.source) if self.costs is None else self.costs.__getitem__
         fit = None if self.fitting is None else partial(self.fitting.fit, self.source)
         kind = LanedEpoch if isinstance(self.ordering, BlockRuns) else Epoch
-        epoch = kind(number, len(self.source), self.ordering, self.batcher, lengths, fit)
-        if self.order.length(len(self.source)) >= _MANY_ROWS:
-            # A copy, as a cycle through first_epoch would keep the source's files open.
-            epoch.counter = partial(count_units, replace(self), store)
-        return epoch
+        return kind(number, len(self.source), self.ordering, self.batcher, lengths, fit)
 
     @property
     def fitting(self) -> SampleLimits | None:

@@ -11,9 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import packhorse as ph
-from packhorse import pipeline
-from packhorse.loader import dataset_schedule
-from packhorse.passes import unit_counts
+from packhorse.loader import unit_counts
 from packhorse.plan.batchers import Packer
 from packhorse.plan.epoch import Epoch
 from packhorse.plan.laned import BlockRuns, LanedEpoch
@@ -63,7 +61,7 @@ def counted(monkeypatch, tmp_path):
         return count_window(epoch, window)
 
     monkeypatch.setenv("PACKHORSE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(pipeline, "_MANY_ROWS", 100)
+    monkeypatch.setattr(unit_counts, "_MANY_ROWS", 100)
     monkeypatch.setattr(unit_counts, "_RUN_ROWS", 100)
     monkeypatch.setattr(Epoch, "count_window", noting)
     return windows
@@ -93,6 +91,7 @@ def test_the_length_is_exact_and_is_counted_once(counted, name):
         for again in (batches, SHAPES[name](documents(LENGTHS))):
             assert len(given := loader(again, epoch=epoch)) == len(made)
             assert same_batches([given[len(made) // 2]], [made[len(made) // 2]])
+            assert epoch or len(again) == len(made)
             assert counted == Counter(range(1, 12))
 
 
@@ -128,7 +127,7 @@ def test_slow_counting_shows_its_progress(counted, monkeypatch, capsys):
 def store(counted, monkeypatch):
     """The key-value store of ranks that each have a cache of their own, which stays empty."""
     shared = pytest.importorskip("torch.distributed").HashStore()
-    monkeypatch.setattr(dataset_schedule, "group_store", lambda world_size: shared)
+    monkeypatch.setattr(unit_counts, "group_store", lambda world_size: shared)
     monkeypatch.setattr(unit_counts, "cached_answer", lambda key, find: find())
     return shared
 
@@ -153,7 +152,7 @@ def test_ranks_share_the_windows(store, counted, monkeypatch):
 
     with monkeypatch.context() as patch, ThreadPoolExecutor(2) as pool:
         patch.setattr(unit_counts._Ledger, "_claims", one_each_at_least)
-        epochs = [PACKS._pipeline.epoch(0, store) for _ in range(2)]
+        epochs = [loader(PACKS, rank=rank, world_size=3)._schedule._epoch(0) for rank in (0, 1)]
         first, second = pool.map(lambda epoch: epoch.counter(epoch).tolist(), epochs)
     assert first == second == [len(plan) for _, plan, _, _ in epochs[0].plans(0, 0)]
     assert length_on(2) == steps_made()  # It comes late, and finds all done.
@@ -176,5 +175,5 @@ def test_a_rank_needs_no_other_and_no_store(store, monkeypatch):
         def add(self, *_):
             raise RuntimeError("Connection reset")
 
-    monkeypatch.setattr(dataset_schedule, "group_store", lambda world_size: Gone())
+    monkeypatch.setattr(unit_counts, "group_store", lambda world_size: Gone())
     assert length_on(2) == steps_made()

@@ -15,10 +15,10 @@ from packhorse.collate.base import Collated
 from packhorse.errors import PipelineError, StateError
 from packhorse.loader.batch_job import BatchJob
 from packhorse.loader.prefetcher import BlockPrefetcher
-from packhorse.loader.rank_sync import group_store
 from packhorse.loader.schedule import LoaderOptions, Schedule, check_lanes, with_lanes
 from packhorse.loader.state import DatasetState, SavedSkips, pipeline_mismatch
 from packhorse.loader.tasks import Dealer, RankPlace, Task, is_epoch_start
+from packhorse.loader.unit_counts import with_counter
 from packhorse.messages import count
 from packhorse.pipeline import Pipeline
 from packhorse.plan import deal
@@ -116,7 +116,8 @@ class DatasetSchedule(Dealer, Schedule):
     def _epoch(self, number: int) -> Epoch:
         if number not in self._epochs:
             self._epochs = {n: epoch for n, epoch in self._epochs.items() if abs(n - number) == 1}
-            self._epochs[number] = self._pipeline.epoch(number, group_store(self.world_size))
+            epoch = self._pipeline.epoch(number)
+            self._epochs[number] = with_counter(epoch, self._pipeline, self.world_size)
         return self._epochs[number]
 
     def stretches(self, cursor: Cursor) -> Iterator[Stretch]:

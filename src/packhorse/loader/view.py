@@ -13,6 +13,7 @@ import numpy as np
 
 from packhorse.collate.packs import PACK_COLUMNS
 from packhorse.errors import OutOfRangeError, PipelineError
+from packhorse.loader.unit_counts import with_counter
 from packhorse.messages import count, show
 from packhorse.pipeline import Pipeline
 from packhorse.plan.deal import Dealing
@@ -70,7 +71,8 @@ class View(Loadable):
     def __len__(self) -> int:
         """The number of rows, windows or packs; after ``.batch()``, of batches on one rank."""
         pipeline = self._pipeline
-        return Dealing(pipeline.size or 1, 1, pipeline.drop_last).groups(pipeline.first_epoch.units)
+        units = with_counter(pipeline.first_epoch, pipeline).units
+        return Dealing(pipeline.size or 1, 1, pipeline.drop_last).groups(units)
 
     @property
     def counts(self) -> dict[str, int]:

@@ -8,11 +8,14 @@ import contextlib
 import json
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import fields
-from typing import TYPE_CHECKING, Any
+from dataclasses import fields, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
+from packhorse.loader.rank_sync import group_store
+from packhorse.pipeline import Pipeline
 from packhorse.plan.epoch import Epoch
 from packhorse.sources.base import PASS_ROWS, Source
 from packhorse.sources.sequences import has_lengths, sequences_of
@@ -23,17 +26,24 @@ from packhorse.util.background import thread_map
 from packhorse.util.hashing import digest, digest_bytes
 from packhorse.util.progress import Progress
 
-if TYPE_CHECKING:
-    from packhorse.pipeline import Pipeline
-
+_MANY_ROWS = 1 << 22
+"""Fewer are planned in about a second, so their counts are neither shared nor cached."""
 _RUN_ROWS = 1 << 20
 """A thread counts the windows of about so many rows at a time."""
 _PATIENCE_SECONDS = 2.0
 """How long a rank waits for others' counts, beyond twice the time that its own have taken."""
 
 
-def count_units(pipeline: "Pipeline", store: Any, epoch: Epoch) -> Ints:
-    """Return the number of units in each window. Ranks that have one ``store`` share the work."""
+def with_counter(epoch: Epoch, pipeline: Pipeline, world_size: int = 1) -> Epoch:
+    """Have a pipeline's own epoch counted here if it is large, by as many ranks as ask."""
+    if epoch.counter is None and pipeline.order.length(len(pipeline.source)) >= _MANY_ROWS:
+        # A copy, as a cycle through first_epoch would keep the source's files open.
+        epoch.counter = partial(_count_units, replace(pipeline), world_size)
+    return epoch
+
+
+def _count_units(pipeline: Pipeline, world_size: int, epoch: Epoch) -> Ints:
+    """Return the number of units in each window."""
     rows = pipeline.order.length(len(pipeline.source))
     each = max(1, _RUN_ROWS * epoch.windows // rows)
     runs = [range(at, min(at + each, epoch.windows)) for at in range(0, epoch.windows, each)]
@@ -43,7 +53,8 @@ def count_units(pipeline: "Pipeline", store: Any, epoch: Epoch) -> Ints:
 
         def count() -> str:
             epoch.count_window(0)  # Whatever is made at first use is then not made by each thread.
-            ledger = _Ledger(store if key else None, f"packhorse/units/{key}", len(runs))
+            store = group_store(world_size) if key else None
+            ledger = _Ledger(store, f"packhorse/units/{key}", len(runs))
             found = ledger.fill(lambda run: list(map(epoch.count_window, runs[run])), progress)
             return ",".join(str(units) for run in range(len(runs)) for units in found[run])
 
@@ -51,7 +62,7 @@ def count_units(pipeline: "Pipeline", store: Any, epoch: Epoch) -> Ints:
     return np.array(counts.split(","), np.int64)
 
 
-def _key_of(pipeline: "Pipeline", number: int) -> str | None:
+def _key_of(pipeline: Pipeline, number: int) -> str | None:
     """Digest all that decides an epoch's counts, or return None if that can't be known.
 
     The fingerprint in a description may be of samples, so the lengths themselves are digested.
