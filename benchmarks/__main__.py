@@ -32,6 +32,7 @@ BENCHMARKS = (
     "store_s3",
     "thousand_ranks",
     "audit",
+    "cleaning",
     "scale",
     "extremes",
     "light",

@@ -51,10 +51,15 @@ def blocks_in(page):
 
 def furnish(folder):
     """Write the data that the pages name."""
-    for name in ("corpus", "data", "clips", "scans"):
+    for name in ("corpus", "crawl", "data", "clips", "scans"):
         (folder / name).mkdir()
     texts = [{"text": f"Text number {n}. " * (n % 5 + 1)} for n in range(100)]
     write_jsonl(folder / "corpus/a.jsonl", texts)
+    question = "At what hour does the last ferry leave the island on a Sunday?"
+    write_jsonl(folder / "quiz.jsonl", [{"question": question, "answer": "At nine."}])
+    pages = [" ".join(f"{word} {n} is open." for n in range(20)) for word in ("Gate", "Harbour")]
+    pages += [pages[0], f"{pages[1]} Share this!", f"Our quiz. {question} Write to us."]
+    write_jsonl(folder / "crawl/a.jsonl", [{"text": page} for page in pages])
     (folder / "menu.txt").write_text("tea\nmilk\nwater\ncafé\n", encoding="cp1252")
 
     orders = (f"{n},{n % 7 or ''},{n}.5,{'ab'[n % 5 == 0]},c{n % 20},it is ok" for n in range(100))

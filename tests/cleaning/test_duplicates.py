@@ -5,7 +5,7 @@ import unicodedata
 import numpy as np
 import pytest
 from cleaning.planted import SCRIPTS, Writer, jaccard, runs
-from helpers import photos, real, rows_in, write_jsonl
+from helpers import ids_in, photos, real, rows_in, write_jsonl
 
 import packhorse as ph
 from packhorse.cleaning import column_pass, duplicates, folding
@@ -232,3 +232,13 @@ def test_exact_copies_take_at_most_32_bytes_a_row(distinct):
         tracemalloc.stop()
     mapped = 12  # The hashes, in the cache.
     assert peak / len(data) + mapped <= 32
+
+
+def test_prepare_takes_the_rows_that_are_left(tmp_path):
+    clean = texts(["a", "b", "a"]).drop_duplicates()
+    assert ids_in(ph.prepare(clean, tmp_path / "s", tokenizer="bytes")) == [[97, 256], [98, 256]]
+    with pytest.raises(ph.PipelineError, match="rows= is for reading files"):
+        ph.prepare(clean, tmp_path / "t", rows="line")
+    with pytest.raises(ph.PipelineError, match=r"does not run maps. Put .cache\(\)"):
+        ph.prepare(clean.map(dict), tmp_path / "t")
+    assert ph.prepare(clean.map(dict).cache(), tmp_path / "t")["text"] == ["a", "b"]

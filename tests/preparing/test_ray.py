@@ -10,7 +10,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import eventually, output_of, python
+from cleaning.planted import Writer
+from helpers import eventually, ids_in, output_of, python, write_jsonl
 from preparing import corpora
 from preparing.corpora import files_in, in_one_process, made, warned
 from servers import SECRET, quiet_ray
@@ -231,3 +232,42 @@ def test_storage_that_the_nodes_do_not_share_is_named(nodes, simple):
     done = subprocess.run(command, env=nodes.env, capture_output=True, text=True, timeout=240)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert "not in storage that all nodes share" in done.stderr
+
+
+def test_a_cluster_cleans_a_corpus_as_one_process_does(nodes, tmp_path):
+    writer = Writer()
+    own, items = [writer.text(60) for _ in range(400)], [writer.text(20) for _ in range(10)]
+    own[100:110] = map(" ".join, zip(own[100:110], items, strict=True))
+    own += own[:50] + [writer.near_copy(text, 0.9) for text in own[200:300]]
+    path = write_jsonl(tmp_path / "a.jsonl", [{"text": text} for text in own])
+    code = """
+        import json, os, sys, ray
+        import packhorse as ph
+        from packhorse.cleaning import column_pass, duplicates, minhash, ngrams
+        from packhorse.preparing import cuts
+
+        column_pass.PIECE_BYTES = cuts.LEAST_BYTES = 20_000
+        # Only the workers can look at a row.
+        duplicates.hashes = minhash.similarities = ngrams.NgramIndex.search = None
+        address, path, folder, items = *sys.argv[1:4], json.loads(sys.argv[4])
+        data = ph.prepare(path, folder + "/rows")
+        clean = data.drop_duplicates("text", near=0.8, ray=address)
+        ray.init(address)
+        clean = clean.decontaminate(items, ray=True)
+        mapped = data.map(lambda row: {"text": row["text"][:200]}).drop_duplicates(ray=True)
+        ph.prepare(clean, folder + "/ids", tokenizer="bytes", ray=True)
+        os.rename(folder + "/rows", folder + "/elsewhere")
+        try:
+            data.drop_duplicates(ray=True)
+        except ph.StoreError as error:
+            print(json.dumps([clean.dropped.to_pylist(), mapped.dropped.to_pylist(), str(error)]))
+    """
+    out = output_of(python(code, nodes.address, path, tmp_path, json.dumps(items)), env=nodes.env)
+    dropped, mapped, error = json.loads(out.splitlines()[-1])
+    clean = ph.read(path).drop_duplicates("text", near=0.8).decontaminate(items)
+    assert [row["row"] for row in dropped] == [*range(400, 550), *range(100, 110)]
+    assert dropped == clean.dropped.to_pylist()
+    cut = [text[:200] for text in own]
+    assert [row["row"] for row in mapped] == [n for n, text in enumerate(cut) if text in cut[:n]]
+    assert ids_in(ph.read(tmp_path / "ids")) == [[*text.encode(), 256] for text in clean["text"]]
+    assert "storage that all nodes share" in error

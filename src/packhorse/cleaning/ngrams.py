@@ -179,7 +179,7 @@ class NgramIndex:
 @kernel
 def _letters(codes: Array, bounds: Ints, weights: Array) -> tuple[Words, Array, Ints]:
     """Return the hash of the letters before each, the weight of a word that it begins, and bounds."""
-    sums, begun = np.zeros(len(codes) + 1, np.uint64), np.empty(len(codes) + 1, np.uint8)
+    sums, begun = np.empty(len(codes) + 1, np.uint64), np.empty(len(codes) + 1, np.uint8)
     ends, size, total = np.zeros(len(bounds), np.int64), np.uint64(0), np.uint64(0)
     for row in range(len(bounds) - 1):
         in_word = False
@@ -223,8 +223,9 @@ def _search(
             anchor = later[at] - sums[at] * power
             word = sieve[anchor >> sieve_shift]
             low, high = anchor >> np.uint64(24) & six, anchor >> np.uint64(30) & six
-            passed[size] = at
-            size += word >> low & word >> high & np.uint64(1)
+            if word >> low & word >> high & np.uint64(1):
+                passed[size] = at
+                size += np.uint64(1)
         for at in passed[:size]:
             while bounds[row + 1] <= at:
                 row += 1
