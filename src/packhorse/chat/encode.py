@@ -6,7 +6,9 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import chain
+from functools import partial
+from itertools import chain, groupby
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from packhorse.chat.contents import (
     with_short_digits,
 )
 from packhorse.chat.fields import PROMPT, FieldColumns, consumed_columns, overrules
+from packhorse.chat.frames import Frames
 from packhorse.chat.images import image_expander_for
 from packhorse.chat.records import Conversation, RecordReader
 from packhorse.chat.spans import Span, SpanFinder
@@ -41,6 +44,7 @@ from packhorse.util.hashing import digest, stronger
 _AT_ONCE = 128
 """How many records are held as messages. Many more would set off collections of the whole heap."""
 
+_ROW = attrgetter("row")
 _JSON = re.compile(r"\.(nd)?jsonl?\b", re.IGNORECASE)
 _TABLES = [spec.name for spec in FORMATS.values() if spec.untyped]
 _TEXTS = ("prompt", "input", "completion", "chosen", "rejected", "system")
@@ -88,11 +92,11 @@ class _RenderedChat:
     row: int
     text: str
     learned: tuple[Span, ...]
-    flagged: tuple[Span, ...]
-    image_spans: tuple[Span, ...]
-    images: tuple[dict[str, Any], ...]
-    weights: tuple[float, ...]
-    weight: float
+    flagged: tuple[Span, ...] = ()
+    image_spans: tuple[Span, ...] = ()
+    images: tuple[dict[str, Any], ...] = ()
+    weights: tuple[float, ...] = ()
+    weight: float = 1.0
 
 
 @dataclass
@@ -136,6 +140,7 @@ class ChatEncoder:
             model, options.template, options.template_options, self._tokens.specials, inline
         )
         self._finder = SpanFinder(template, options.everything, reader.generation)
+        self._frames: dict[str, Frames] = {}
         # A processor adds what its tokenizer would, unless the template has begun with that.
         bare, framed = (tokenizer("a", add_special_tokens=add)[TOKENS] for add in (False, True))
         added = model is not tokenizer and framed[:1] != bare[:1]
@@ -231,18 +236,33 @@ class ChatEncoder:
         as_written = bool(_JSON.search(os.path.basename(first_file)))
         cells = self._text_cells(fields, consumed, first_file)
         prompts: list[Any] = [None] * len(rows)
-        rendered, relabelled = [], set()
-        records = rows_of(read)
-        conversations = self._conversations(records, fields, as_written, cells, counts, fail)
-        for row, chat, text in conversations:
-            try:
-                if chat.messages:
-                    rendered.append(self._render_chat(row, chat, text, folders[row], root))
-                prompts[row] = chat.given
-                revised |= chat.revised
-                relabelled |= {row} if chat.relabelled else set()
-            except Fault as fault:
-                fail(row, fault)
+        rendered: list[_RenderedChat] = []
+        records, frames, relabelled = rows_of(read), self._frames_for(fields), set()
+        for first in range(0, len(records), _AT_ONCE):
+            some, rest, made = records[first : first + _AT_ONCE], {}, []
+            for row, renderings in enumerate(frames.render(some), first):
+                if renderings is None:
+                    rest[row] = records[row]
+                else:
+                    rendered += [_RenderedChat(row, *each) for each in renderings]
+            for row, chat, text in self._conversations(
+                rest, fields, as_written, cells, counts, fail
+            ):
+                try:
+                    if chat.messages:
+                        made.append(self._render_chat(row, chat, text, folders[row], root))
+                    prompts[row] = chat.given
+                    revised |= chat.revised
+                    relabelled |= {row} if chat.relabelled else set()
+                except Fault as fault:
+                    fail(row, fault)
+            # With an opener, the text of a chat may be more than its rendering.
+            if not (generation or self.expander or self._template.opener):
+                for row, sides in groupby(made, _ROW):
+                    if row not in failed:
+                        frames.learn(records[row], [(each.text, each.learned) for each in sides])
+            rendered += made
+        rendered.sort(key=_ROW)
         empty = {each.row for each in rendered if not (each.learned or generation)}
         rendered = [each for each in rendered if each.row not in failed and each.row not in empty]
         counts["skipped_rows"] = len(failed)
@@ -263,6 +283,18 @@ class ChatEncoder:
             }
         )
         return EncodedChats(encoded | others, kept, +counts, list(failed.values()), +changes)
+
+    def _frames_for(self, fields: FieldColumns) -> Frames:
+        if (key := repr(fields)) not in self._frames:
+            read = partial(self._read_ordinary, fields)
+            self._frames[key] = Frames(self._template, fields, self._options.everything, read)
+        return self._frames[key]
+
+    def _read_ordinary(self, fields: FieldColumns, record: dict[str, Any]) -> list[Conversation]:
+        """Return the conversations of a record, or none if anything about them has to be counted."""
+        counts = Counter[str]()
+        chats = [self._fit_to_template(c, counts) for c in self.reader.read(record, fields, True)]
+        return [] if counts or any(c.revised or c.relabelled for c in chats) else chats
 
     def _text_cells(self, fields: FieldColumns, consumed: set[str], file: str) -> list[str]:
         """Return the columns that must be text, if the file is a table whose types are guessed."""
@@ -301,7 +333,7 @@ class ChatEncoder:
 
     def _conversations(
         self,
-        records: list[Any],
+        records: dict[int, Any],
         fields: FieldColumns,
         as_written: bool,
         cells: list[str],
@@ -309,28 +341,25 @@ class ChatEncoder:
         fail: Callable[[int, Fault], None],
     ) -> Iterator[tuple[int, Conversation, str | None]]:
         """Yield each conversation with its row, and its text if that could be rendered with others."""
-        for first in range(0, len(records), _AT_ONCE):
-            found = []
-            for row, record in enumerate(records[first : first + _AT_ONCE], first):
-                try:
-                    chats = self.reader.read(record, fields, as_written)
-                    check_table_cells(record, cells)
-                    if not all(chat.messages for chat in chats):  # A pair needs both sides.
-                        chats = [replace(chats[0], messages=[])]
-                    found += [(row, self._fit_to_template(chat, counts)) for chat in chats]
-                except Fault as fault:
-                    fail(row, fault)
-            simple = [chat.messages for _, chat in found if _is_simple(chat)]
+        found = []
+        for row, record in records.items():
             try:
-                texts = iter(
-                    self._template.render_many(simple, None, self.reader.generation)
-                    if simple
-                    else ()
-                )
-            except Fault:  # It is raised again when that conversation is rendered alone.
-                texts = iter(())
-            for row, chat in found:
-                yield row, chat, next(texts, None) if _is_simple(chat) else None
+                chats = self.reader.read(record, fields, as_written)
+                check_table_cells(record, cells)
+                if not all(chat.messages for chat in chats):  # A pair needs both sides.
+                    chats = [replace(chats[0], messages=[])]
+                found += [(row, self._fit_to_template(chat, counts)) for chat in chats]
+            except Fault as fault:
+                fail(row, fault)
+        simple = [chat.messages for _, chat in found if _is_simple(chat)]
+        try:
+            texts = iter(
+                self._template.render_many(simple, None, self.reader.generation) if simple else ()
+            )
+        except Fault:  # It is raised again when that conversation is rendered alone.
+            texts = iter(())
+        for row, chat in found:
+            yield row, chat, next(texts, None) if _is_simple(chat) else None
 
     def _render_chat(
         self, row: int, chat: Conversation, text: str | None, folder: str, root: str

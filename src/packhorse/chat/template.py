@@ -71,8 +71,8 @@ class ChatTemplate:
     ) -> None:
         tokenizer = getattr(model, "tokenizer", model)
         self.name = str(getattr(tokenizer, "name_or_path", "") or type(model).__name__)
-        self.plain, self._eos = source == "plain", tokenizer.eos_token
-        if self.plain and not self._eos:
+        self.plain, self.eos = source == "plain", tokenizer.eos_token
+        if self.plain and not self.eos:
             raise TokenizerError(
                 f"{show(self.name)} has no end token to put after a completion. Load the tokenizer "
                 "with an eos_token=, and pass that."
@@ -129,7 +129,7 @@ class ChatTemplate:
         for message in messages:
             message["content"] = self._fit_content(message).get("content", "")
         if roles[1:]:
-            messages[1]["content"] = messages[1]["content"].removesuffix(self._eos)
+            messages[1]["content"] = messages[1]["content"].removesuffix(self.eos)
 
     def used_variables(self, variables: dict[str, Any], images: bool) -> dict[str, Any]:
         """Return a record's variables that the template reads, and that no argument has set."""
@@ -223,8 +223,10 @@ class ChatTemplate:
         quick = [at for at, messages in enumerate(chats) if all(map(is_text_message, messages))]
         assert self._direct is not None
         with contextlib.suppress(Exception):  # The usual way will raise that too, as a Fault.
-            for at in quick:
-                texts[at] = self._direct(chats[at], prompt)
+            for at, text in zip(
+                quick, self._direct([chats[at] for at in quick], prompt), strict=True
+            ):
+                texts[at] = text
         rest = [at for at, text in enumerate(texts) if text is None or at == quick[0]]
         found = self._apply([chats[at] for at in rest], None, prompt, {})
         for at, text in zip(rest, found, strict=True):
