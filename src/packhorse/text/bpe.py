@@ -26,11 +26,12 @@ _log = logging.getLogger("packhorse")
 _DIGIT_PATTERN = re.compile(r"(?:\\p\{N\}|\\d|\[0-9\])(?:(\+)|\{1,([1-9])\})?")
 _ANY_NUMBER = 1 << 62
 _OTHER, _DIGIT = 1, 2
-_SLICE_BYTES = 4 << 20
+_SLICE_BYTES = 16 << 20
+_FRESH_AFTER_BYTES = 128 << 20
 
 
 class BpeTokenizer:
-    """Gives the ids of each text, with no special tokens. It remembers every word that it meets.
+    """Gives the ids of each text, with no special tokens.
 
     A text with a byte that the vocabulary lacks has an id of ``size`` or more.
     """
@@ -48,16 +49,19 @@ class BpeTokenizer:
             vocabulary = vocabulary | {byte: size + n for n, byte in enumerate(missing)}
             spec = spec | {"model": spec["model"] | {"vocab": vocabulary}}
         self._text = msgspec.json.encode(spec)
-        self.forget()
+        self._load()
 
-    def forget(self) -> None:
-        """Let go of the words that it remembers."""
+    def _load(self) -> None:
         import gigatoken
 
-        self._engine: Any = None
-        self._engine = gigatoken.Tokenizer.from_json(self._text)
+        self._engine: Any = gigatoken.Tokenizer.from_json(self._text)
+        self._bytes_encoded = 0
 
     def __call__(self, texts: pa.Array) -> Ragged:
+        if self._bytes_encoded >= _FRESH_AFTER_BYTES:  # It remembers words without limit.
+            self._engine = None
+            self._load()
+        self._bytes_encoded += len(bytes_in(texts))
         if self._digits is None:
             offsets = offsets_in(texts)
             return self._encode(bytes_in(texts), offsets - offsets[0])
@@ -124,7 +128,7 @@ class _DigitCutter:
         """Return where each piece begins, and each text's first piece."""
         data, bounds = bytes_in(texts), offsets_in(texts)
         added = bytes_in(self._added).copy(), offsets_in(self._added).copy()
-        kinds = self._table.covering(data)
+        kinds = self._table(data)
         return _cut_at_digits(data, bounds - bounds[0], kinds, self._group, *added)
 
 
@@ -132,39 +136,30 @@ class _DigitCutter:
 def _cut_at_digits(
     data: Array, bounds: Ints, kinds: Array, group: int, added: Array, ends: Ints
 ) -> tuple[Ints, Ints]:
-    notable = np.ones(256, np.bool_)
-    notable[:128] = kinds[:128] == _DIGIT
     begins_added = np.zeros(256, np.bool_)
     for token in range(len(ends) - 1):
-        notable[added[ends[token]]] = begins_added[added[ends[token]]] = True
+        begins_added[added[ends[token]]] = True
     cuts, firsts = np.empty(len(data) + 1, np.int64), np.empty(len(bounds), np.int64)
     pieces = 0
     for text in range(len(bounds) - 1):
         firsts[text], at, stop = pieces, bounds[text], min(bounds[text + 1], len(data))
         first, digits = at, 0
         while at < stop:
-            lead, size, digit = np.int64(data[at]), 0, False
-            for token in range(len(ends) - 1 if begins_added[lead] else 0):
-                length, same = ends[token + 1] - ends[token], 0
-                while (
-                    same < min(length, stop - at) and data[at + same] == added[ends[token] + same]
-                ):
+            size, digit = 1, kinds[at] == _DIGIT
+            for token in range(len(ends) - 1 if begins_added[data[at]] else 0):
+                begin, length, same = ends[token], ends[token + 1] - ends[token], 0
+                while same < min(length, stop - at) and data[at + same] == added[begin + same]:
                     same += 1
                 if same == length:
-                    size = length
+                    size, digit = length, False
                     break
-            if not size:
-                size = 1 if lead < 0xC0 else 2 if lead < 0xE0 else 3 if lead < 0xF0 else 4
-                code = lead if size == 1 else lead & (0x7F >> size)
-                for after in range(at + 1, min(at + size, stop)):
-                    code = (code << 6) | (data[after] & 0x3F)
-                digit = bool(code < len(kinds) and kinds[code] == _DIGIT)
             if at == first or digits == group or digit != (digits > 0):
                 cuts[pieces], digits = at, 0
                 pieces += 1
             digits += digit
             at += size
-            while not digit and at < stop and not notable[data[at]]:
+            passed = 0 if digit else _OTHER
+            while at < stop and kinds[at] <= passed and not begins_added[data[at]]:
                 at += 1
     firsts[-1], cuts[pieces] = pieces, len(data)
     return cuts[: pieces + 1], firsts

@@ -21,16 +21,32 @@ class CharacterTable:
         self._kinds = np.zeros(CODE_POINTS, np.uint8)
         self._kinds[:128] = judge(list(map(chr, range(128))))
 
-    def covering(self, data: Array) -> Array:
-        """Return the table by code point, once it has every character of some UTF-8."""
+    def __call__(self, data: Array) -> Array:
+        """Return for each byte of some UTF-8 the number of the character that it begins, or else 0."""
         if new := new_characters(data, self._kinds):
             self._kinds[new] = self._judge(list(map(chr, new)))
-        return self._kinds
+        return _look_up(data, self._kinds)
 
 
 def new_characters(data: Array, known: Array) -> list[int]:
     """Return the code points beyond ASCII in some valid UTF-8 for which ``known`` has 0."""
     return sorted(_find_characters(data, known).tolist())
+
+
+@kernel
+def _look_up(data: Array, kinds: Array) -> Array:
+    found = np.zeros(len(data), np.uint8)
+    for at in range(len(data)):
+        lead = np.int64(data[at])
+        if lead < 0x80:
+            found[at] = kinds[lead]
+        elif lead >= 0xC0:
+            more = 1 if lead < 0xE0 else 2 if lead < 0xF0 else 3
+            code = lead & (0x3F >> more)
+            for after in range(at + 1, min(at + 1 + more, len(data))):
+                code = (code << 6) | (data[after] & 0x3F)
+            found[at] = kinds[min(code, len(kinds) - 1)]
+    return found
 
 
 @kernel

@@ -17,8 +17,9 @@ from packhorse.sources.code_digest import digest_settings
 from packhorse.store.layout import bytes_in, offsets_in
 from packhorse.text.templates import InputRules
 from packhorse.util import checks
-from packhorse.util.arrays import Ragged, offsets_of
+from packhorse.util.arrays import Array, Ints, Ragged, offsets_of
 from packhorse.util.hashing import digest
+from packhorse.util.jit import kernel
 
 # Stores keep the digest of their ids, so these must never change. They have no character that is new
 # to Unicode and no long run of one sign, whose ids may depend on a library's version.
@@ -105,6 +106,49 @@ def concatenate_ids(pieces: Iterable[Ragged]) -> Ragged:
     runs = [join_ids([]), *pieces]
     lengths = np.concatenate([run.lengths() for run in runs])
     return Ragged(np.concatenate([run.values for run in runs]), offsets_of(lengths))
+
+
+def rows_with(rows: Ragged, chosen: Array) -> Ints:
+    """Return the rows that have any of the values which a mask chooses."""
+    if not chosen.any():
+        return np.empty(0, np.int64)
+    filled = np.flatnonzero(rows.lengths())
+    return filled[np.logical_or.reduceat(chosen, rows.offsets[filled])]
+
+
+def with_rows(ids: Ragged, rows: Ints, others: Callable[[], Ragged]) -> Ragged:
+    """Replace some rows with those that ``others`` gives, which is not called for none."""
+    if not len(rows):
+        return ids
+    new, choice = others(), np.arange(len(ids))
+    choice[rows] = len(ids) + np.arange(len(rows))
+    offsets = np.concatenate([ids.offsets, ids.offsets[-1] + new.offsets[1:]])
+    return take_rows(Ragged(np.concatenate([ids.values, new.values]), offsets), choice)
+
+
+def take_rows(rows: Ragged, chosen: Ints) -> Ragged:
+    """Return a copy of some rows. Where they are very short, this is quicker than ``Ragged.take``."""
+    return Ragged(*_copy_rows(rows.values, rows.offsets, chosen))
+
+
+@kernel
+def _copy_rows(values: Array, offsets: Ints, chosen: Ints) -> tuple[Array, Ints]:
+    ends = np.zeros(len(chosen) + 1, np.int64)
+    for at, row in enumerate(chosen):
+        if not 0 <= row < len(offsets) - 1 or offsets[row + 1] > len(values):
+            raise IndexError("no such row")
+        ends[at + 1] = ends[at] + offsets[row + 1] - offsets[row]
+    copied = np.empty(ends[-1], values.dtype)
+    for at, row in enumerate(chosen):
+        for step in range(ends[at + 1] - ends[at]):
+            copied[ends[at] + step] = values[offsets[row] + step]
+    return copied, ends
+
+
+def as_texts(rows: Ragged) -> pa.Array:
+    """View rows of UTF-8 as an Arrow array of text."""
+    buffers = map(pa.py_buffer, (rows.offsets, rows.values))
+    return pa.LargeStringArray.from_buffers(len(rows), *buffers)
 
 
 def texts_of(values: list[Any], column: str, place: Callable[[int], str]) -> pa.Array:

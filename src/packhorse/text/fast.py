@@ -24,11 +24,11 @@ import pyarrow.compute as pc
 from packhorse.store.layout import bytes_in
 from packhorse.text.bpe import BpeTokenizer, load_bpe
 from packhorse.text.characters import CODE_POINTS, new_characters
-from packhorse.text.encoder import concatenate_ids
+from packhorse.text.encoder import rows_with, with_rows
 from packhorse.text.reference import ReferenceTokenizer
 from packhorse.text.tokenizer_json import Spec, size_of, stages
 from packhorse.text.wordwise import WordwiseTokenizer, goes_by_words
-from packhorse.util.arrays import Ints, Ragged
+from packhorse.util.arrays import Ragged
 
 _log = logging.getLogger("packhorse")
 
@@ -46,9 +46,9 @@ _PROBES = [
     *(f"a{c}1{c}'s{c}. {c}  {c}{c}\n" for c in map(chr, range(128))),
     "a" * 300 + " " * 70 + "9" * 40 + "!" * 40,
 ]
-_EXCERPTS = 24
+_FEWEST_EXCERPTS, _MOST_EXCERPTS = 4, 24
+_BYTES_AN_EXCERPT = 1 << 18
 _EXCERPT_BYTES = 400
-_FRESH_AFTER_BYTES = 128 << 20
 
 _MADE_BY_NFC = set("K;`")
 """The characters of ASCII that NFC makes of others, such as the Kelvin sign."""
@@ -58,7 +58,7 @@ _TAKE_MARKS = (*ascii_letters, "<", "=", ">")
 class FastTokenizer:
     """Gives the ids that the reference gives, by a faster backend where it can.
 
-    ``build`` gives the reference, which takes long. So the checks first ask ``original``, if there is
+    ``build`` gives the reference, which may take long the first time. So the checks first ask ``original``, if there is
     one: a Tokenizer of the user's, which is right unless they have changed it.
     """
 
@@ -68,13 +68,13 @@ class FastTokenizer:
         self._build, self._original, self._size = build, original, size_of(spec)
         self._seen = np.zeros(CODE_POINTS, np.uint8)
         self._disputed: list[int] = []
-        self._bytes_encoded = 0
-        self._hazards = hazards_of(spec, set(added))
         self._backend: BpeTokenizer | WordwiseTokenizer | None = None
+        self._needs_nfc = False
         if goes_by_words(spec):
-            self._backend = WordwiseTokenizer(self._reference)
-        elif not self._hazards.always:
+            self._backend = WordwiseTokenizer(build(), spec, added)
+        elif not (hazards := hazards_of(spec, set(added))).always:
             self._backend = load_bpe(spec, self._size, added)
+            self._needs_nfc = hazards.unnormalized
         around = [f"a{token}b {token} \n{token}{token}" for token in added[:200]]
         if self._backend is not None and self._differing(_PROBES + around):
             self._disable("probe strings")
@@ -95,44 +95,26 @@ class FastTokenizer:
         if self._backend is None:
             return self._reference.encode(texts)
         ids = self._run(texts)
-        rows = self._not_encoded(ids)
+        rows = rows_with(ids, ids.values >= self._size)
         if self._disputed:
             pattern = "[" + "".join(f"\\x{{{code:x}}}" for code in self._disputed) + "]"
             disputed = pc.match_substring_regex(texts, pattern).to_numpy(False)
             rows = np.union1d(rows, np.flatnonzero(disputed))
-        if not len(rows):
-            return ids
-        choice = np.arange(len(texts))
-        choice[rows] = len(texts) + np.arange(len(rows))
-        return concatenate_ids([ids, self._reference.encode(texts.take(rows))]).take(choice)
-
-    def _not_encoded(self, ids: Ragged) -> Ints:
-        """Return the texts that the backend has marked with an id past the vocabulary."""
-        if ids.values.max(initial=0) < self._size:
-            return np.empty(0, np.int64)
-        return np.unique(
-            ids.offsets.searchsorted(np.flatnonzero(ids.values >= self._size), "right") - 1
-        )
+        return with_rows(ids, rows, lambda: self._reference.encode(texts.take(rows)))
 
     def _check(self, texts: pa.Array) -> None:
         """Compare the backend with the reference on some texts' new characters, and on excerpts."""
         data = bytes_in(texts)
-        # Either way remembers every distinct word, without limit.
-        if self._bytes_encoded >= _FRESH_AFTER_BYTES:
-            assert self._backend is not None
-            self._backend.forget()
-            self._bytes_encoded = 0
-        self._bytes_encoded += len(data)
-
         new = met = new_characters(data, self._seen)
-        if self._hazards.unnormalized:
+        if self._needs_nfc:
             self._disputed += [code for code in new if _nfc_may_change(chr(code))]
             new = [code for code in new if not _nfc_may_change(chr(code))]
         trials = [f"a{c}1{c}'s{c}. {c}  {c}A\u0301{c}\u0323\n" for c in map(chr, new)]
         self._disputed += [new[index] for index in self._differing(trials)]
         self._seen[met] = 1
 
-        starts = np.unique(np.linspace(0, len(data), _EXCERPTS, endpoint=False, dtype=np.int64))
+        count = min(max(len(data) // _BYTES_AN_EXCERPT, _FEWEST_EXCERPTS), _MOST_EXCERPTS)
+        starts = np.unique(np.linspace(0, len(data), count, endpoint=False, dtype=np.int64))
         excerpts = [
             data[at : at + _EXCERPT_BYTES].tobytes().decode(errors="ignore") for at in starts
         ]
@@ -146,7 +128,7 @@ class FastTokenizer:
             return []
         ids = self._run(pa.array(texts, pa.large_string()))
         ours = [each.tolist() for each in ids.split()]
-        doubted = sorted(set(range(len(texts))) - set(self._not_encoded(ids).tolist()))
+        doubted = [at for at, each in enumerate(ours) if max(each, default=0) < self._size]
         if self._original is not None:
             # One text at a time holds the GIL, so its owner never finds it borrowed.
             with contextlib.suppress(Exception):

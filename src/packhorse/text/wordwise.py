@@ -1,7 +1,7 @@
 """Encoding each distinct word once, for tokenizers that never look across a space.
 
 Those of BERT, T5 and XLM-R first split at white space and drop it, so a text's ids are its words'
-ids end to end. It costs one hash for each word, and the reference for each distinct one.
+ids end to end. It costs one hash for each word, and the model for each distinct one.
 """
 
 from typing import Any
@@ -10,13 +10,14 @@ import numpy as np
 import pyarrow as pa
 
 from packhorse.store.layout import bytes_in, offsets_in
-from packhorse.text.encoder import concatenate_ids, in_slices, join_ids
-from packhorse.text.reference import ReferenceTokenizer
+from packhorse.text.encoder import concatenate_ids, in_slices
+from packhorse.text.memo import PieceMemo
+from packhorse.text.new_words import new_word_encoder
 from packhorse.text.tokenizer_json import stages
 from packhorse.util.arrays import Array, Ints, Ragged
 from packhorse.util.jit import kernel
 
-_SLICE_BYTES = 16 << 20
+_SLICE_BYTES = 1 << 20
 _SPLITTERS = {"BertPreTokenizer", "Whitespace", "WhitespaceSplit"}
 _WITHIN_WORDS = {"Digits", "Metaspace", "Punctuation", *_SPLITTERS}
 _BY_LETTER = {"BertNormalizer", "Lowercase", "Precompiled", "StripAccents"}
@@ -39,33 +40,17 @@ def goes_by_words(spec: dict[str, Any]) -> bool:
 
 
 class WordwiseTokenizer:
-    """Gives the ids of each text, with no special tokens. It remembers every word that it meets."""
+    """Gives the ids of each text, with no special tokens."""
 
-    def __init__(self, reference: ReferenceTokenizer) -> None:
-        self._reference = reference
-        self.forget()
-
-    def forget(self) -> None:
-        """Let go of the words that it remembers."""
-        self._known, self._ids = pa.array([], pa.large_string()), join_ids([])
+    def __init__(self, tokenizer: Any, spec: dict[str, Any], added: list[str]) -> None:
+        self._memo = PieceMemo(new_word_encoder(tokenizer, spec, added), np.uint32)
 
     def __call__(self, texts: pa.Array) -> Ragged:
-        return concatenate_ids(map(self._encode_texts, in_slices(texts, _SLICE_BYTES)))
+        return concatenate_ids(map(self._encode_slice, in_slices(texts, _SLICE_BYTES)))
 
-    def _encode_texts(self, texts: pa.Array) -> Ragged:
+    def _encode_slice(self, texts: pa.Array) -> Ragged:
         data, bounds = bytes_in(texts), offsets_in(texts)
-        cuts, firsts = _split_words(data, bounds - bounds[0])
-        words = pa.LargeStringArray.from_buffers(len(cuts) - 1, *map(pa.py_buffer, (cuts, data)))
-        # One text may be longer than a slice.
-        ids = concatenate_ids(map(self._encode_words, in_slices(words, _SLICE_BYTES)))
-        return Ragged(ids.values, ids.offsets[firsts])
-
-    def _encode_words(self, words: pa.Array) -> Ragged:
-        # Arrow numbers values as they first come, so those that are known keep their numbers.
-        coded, known = pa.concat_arrays([self._known, words]).dictionary_encode(), len(self._known)
-        new = self._reference.encode_words(coded.dictionary[known:])
-        self._known, self._ids = coded.dictionary, concatenate_ids([self._ids, new])
-        return self._ids.take(coded.indices.to_numpy()[known:])
+        return self._memo(data, *_split_words(data, bounds - bounds[0]))
 
 
 @kernel
