@@ -92,7 +92,7 @@ class ChatTokenizer:
         ids = {token["content"]: token["id"] for token in added}
         widths[list(vocabulary.values())] = list(map(len, vocabulary))
         widths[list(ids.values())] = [len(spelling.encode()) for spelling in ids]
-        fast = FastTokenizer(spec, self._build, list(ids), self.original)
+        fast = FastTokenizer(spec, self.size, self._build, list(ids), self.original)
         return (fast, widths) if fast.active else None
 
     def escape(self, value: Any) -> Any:

@@ -26,7 +26,7 @@ from packhorse.text.bpe import BpeTokenizer, load_bpe
 from packhorse.text.characters import CODE_POINTS, new_characters
 from packhorse.text.encoder import rows_with, with_rows
 from packhorse.text.reference import ReferenceTokenizer
-from packhorse.text.tokenizer_json import Spec, size_of, stages
+from packhorse.text.tokenizer_json import Spec, stages
 from packhorse.text.wordwise import WordwiseTokenizer, goes_by_words
 from packhorse.util.arrays import Ragged
 
@@ -63,9 +63,9 @@ class FastTokenizer:
     """
 
     def __init__(
-        self, spec: Spec, build: Callable[[], Any], added: list[str], original: Any = None
+        self, spec: Spec, size: int, build: Callable[[], Any], added: list[str], original: Any = None
     ) -> None:
-        self._build, self._original, self._size = build, original, size_of(spec)
+        self._build, self._original, self._size = build, original, size
         self._seen = np.zeros(CODE_POINTS, np.uint8)
         self._disputed: list[int] = []
         self._backend: BpeTokenizer | WordwiseTokenizer | None = None

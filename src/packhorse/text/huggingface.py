@@ -77,7 +77,8 @@ class LoadedTokenizer:
         splits = stages(spec, "pre_tokenizer")
         self.needs_spaces = any(each["type"] == "ByteLevel" for each in splits)
         make_plain(spec, hidden, self.cache_key)
-        self._spec = msgspec.json.encode(spec)
+        # Only gigatoken reads a model from this, and a large one is slow to parse again.
+        self._spec = msgspec.json.encode(spec if "merges" in spec["model"] else spec | {"model": {}})
         self.tokenizer = build_tokenizer(spec, rescored=from_object)
         self.splitting = splitting_of(ReferenceTokenizer(self.tokenizer).encode_lists)
         self._lock = threading.Lock()
@@ -88,7 +89,7 @@ class LoadedTokenizer:
     def fast(self) -> FastTokenizer:
         """The fast tokenizer. It is loaded at first need, which a cached corpus never has."""
         tokenizer = self.tokenizer
-        return FastTokenizer(parse_spec(self._spec), lambda: tokenizer, self.added)
+        return FastTokenizer(parse_spec(self._spec), self.size, lambda: tokenizer, self.added)
 
     def encode(self, texts: pa.Array) -> Ragged:
         """Return the ids of each text, with no special tokens."""

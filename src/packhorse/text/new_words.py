@@ -32,7 +32,7 @@ _KINDS = {2: _GAP, 4: _ALONE, 1: _LETTER, 3: _SIGN}
 def new_word_encoder(tokenizer: Any, spec: Spec, added: list[str]) -> Callable[[pa.Array], Ragged]:
     """Return the quickest way to encode distinct words, for a tokenizer that goes by words."""
     after = [stage["type"] for stage in stages(spec, "pre_tokenizer")[1:]]
-    model = subword_model(tokenizer, spec) if after in ([], ["Metaspace"]) else None
+    model = subword_model(tokenizer) if after in ([], ["Metaspace"]) else None
     if model is None:
         return ReferenceTokenizer(tokenizer).encode_words
     return _NewWords(tokenizer, spec, added, model)

@@ -12,7 +12,6 @@ import pyarrow as pa
 from tokenizers import models
 
 from packhorse.store.layout import bytes_in, offsets_in
-from packhorse.text.tokenizer_json import Spec
 from packhorse.util.arrays import Array, Ints, Ragged
 from packhorse.util.jit import kernel
 
@@ -20,6 +19,21 @@ _ID_BITS = 28
 _ID_MASK = (1 << _ID_BITS) - 1
 _SCATTER = 0x2545F4914F6CDD1D
 _UNKNOWN_PENALTY = 10.0
+
+
+class _ScoredToken(msgspec.Struct, array_like=True, gc=False):
+    text: str
+    score: float
+
+
+class _SavedUnigram(msgspec.Struct):
+    vocab: list[_ScoredToken]
+    unk_id: int | None
+    byte_fallback: bool = False
+
+
+class _SavedTokenizer(msgspec.Struct):
+    model: _SavedUnigram
 
 
 class WordPieceModel:
@@ -44,13 +58,13 @@ class UnigramModel:
     ``doubtful_id`` stands where ``tokenizers`` would go on to spell those in bytes.
     """
 
-    def __init__(self, model: "_SavedUnigram") -> None:
-        tokens, scores = zip(*model.vocab, strict=True)
+    def __init__(self, model: _SavedUnigram) -> None:
+        tokens = [token.text for token in model.vocab]
         assert model.unk_id is not None
         self.unknown, self._unknown_id = tokens[model.unk_id], model.unk_id
         self.doubtful_id = model.unk_id if model.byte_fallback else None
         self._trie, _ = _trie_of(tokens, np.arange(len(tokens)))
-        self._scores = np.array(scores)
+        self._scores = np.array([token.score for token in model.vocab])
         self._unknown_score = self._scores.min() - _UNKNOWN_PENALTY
 
     def __call__(self, words: Ragged) -> Ragged:
@@ -61,20 +75,10 @@ class UnigramModel:
 SubwordModel: TypeAlias = WordPieceModel | UnigramModel
 
 
-class _SavedUnigram(msgspec.Struct):
-    vocab: list[tuple[str, float]]
-    unk_id: int | None
-    byte_fallback: bool = False
-
-
-class _SavedTokenizer(msgspec.Struct):
-    model: _SavedUnigram
-
-
-def subword_model(tokenizer: Any, spec: Spec) -> SubwordModel | None:
-    """Return the model of a Tokenizer that was built from ``spec``, if there is a kernel for it."""
-    model, vocabulary = tokenizer.model, spec["model"]["vocab"]
-    if isinstance(model, models.WordPiece):
+def subword_model(tokenizer: Any) -> SubwordModel | None:
+    """Return the model of a Tokenizer, if there is a kernel for it."""
+    if isinstance(model := tokenizer.model, models.WordPiece):
+        vocabulary = tokenizer.get_vocab(with_added_tokens=False)
         usable = model.unk_token in vocabulary and max(vocabulary.values()) < _ID_MASK
         return WordPieceModel(model, vocabulary) if usable else None
     if not isinstance(model, models.Unigram):
@@ -82,11 +86,11 @@ def subword_model(tokenizer: Any, spec: Spec) -> SubwordModel | None:
     # It may have read a score one bit off, which can break a tie.
     saved = msgspec.json.decode(tokenizer.to_str(), type=_SavedTokenizer).model
     # With scores so high, unknown characters could beat a token that spells them.
-    usable = saved.unk_id is not None and any(s < _UNKNOWN_PENALTY for _, s in saved.vocab)
+    usable = saved.unk_id is not None and any(t.score < _UNKNOWN_PENALTY for t in saved.vocab)
     return UnigramModel(saved) if usable else None
 
 
-def _trie_of(tokens: Any, ids: Ints) -> tuple[Ints, int]:
+def _trie_of(tokens: list[str], ids: Ints) -> tuple[Ints, int]:
     """Return the trie of some tokens, and the node of the first. Its root is the node past its end."""
     texts = pa.array(tokens, pa.large_string())
     data = bytes_in(texts)
