@@ -11,6 +11,7 @@ from pathlib import Path
 
 BENCHMARKS = (
     "raw_text",
+    "tokenizers",
     "sentence_pairs",
     "cold_start",
     "packed",
@@ -53,6 +54,7 @@ def main():
     parser.add_argument("--texts", type=Path, help="a folder of texts (default: Python's modules)")
     parser.add_argument("--images", type=Path, help="a folder of JPEG photos (default: made up)")
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's train.jsonl (default: made up)")
+    parser.add_argument("--sib200", type=Path, help="SIB-200's folder of languages (default: none)")
     parser.add_argument("--scan", type=Path, help="a .nii.gz of a brain (default: made up)")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()

@@ -84,7 +84,7 @@ def loading(path, tokenizer, options):
     ]
     title = f"From {rows:,} questions and answers to the end of a packed epoch"
     rates = race(title, "chats", [Contender("Packhorse", ours, "", clear), *peers], options.rounds)
-    bar("against datasets + TRL", rates["Packhorse"] / rates["datasets + TRL"], least=4)
+    bar("against datasets + TRL", rates["Packhorse"] / rates["datasets + TRL"], least=15)
 
 
 def training(path, tokenizer, options):

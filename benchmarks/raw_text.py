@@ -17,7 +17,7 @@ from packhorse.text import huggingface, resolve
 
 MODEL, LENGTH, SIZE = "openai-community/gpt2", 2048, 8
 UNFLATTERING = ("google-bert/bert-base-uncased", "google-t5/t5-small")
-"""Tokenizers that gigatoken can't load."""
+"""Tokenizers that go word by word, as gigatoken can't load them."""
 
 
 def with_zephon(folder, tokenizer, documents, tokens, runner, parallelism):

@@ -16,13 +16,16 @@ import packhorse as ph
 from benchmarks.harness import Contender, bar, race
 from packhorse.text import huggingface
 
-MODEL, PAIRS, LENGTH, SIZE = "google-bert/bert-base-uncased", 100_000, 128, 32
+MODEL, PAIRS, LENGTH, SIZE = "google-bert/bert-base-uncased", 20_000, 128, 32
 
 
 def write_pairs(path, texts):
+    """No sentence comes twice, so nothing is gained by remembering one."""
     pieces = (piece for text in texts for piece in re.split(r"(?<=[.?!])\s|\n\n", text.read_text()))
-    sentences = [" ".join(words) for words in map(str.split, pieces) if 4 <= len(words) <= 40]
-    drawn = np.random.default_rng(0).integers(len(sentences), size=(PAIRS, 2)).tolist()
+    found = (" ".join(words) for words in map(str.split, pieces) if 4 <= len(words) <= 40)
+    sentences = list(dict.fromkeys(found))
+    order = np.random.default_rng(0).permutation(len(sentences))
+    drawn = order[: 2 * min(PAIRS, len(order) // 2)].reshape(-1, 2).tolist()
     rows = ({"a": sentences[a], "b": sentences[b], "label": a % 3} for a, b in drawn)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
@@ -79,6 +82,6 @@ def run(options):
     for processes, workers in [(None, 0), (None, 2), (2, 2)]:
         work = partial(theirs, path, tokenizer, cache, processes, workers)
         contenders.append(Contender("datasets", work, f"num_proc={processes}, {workers=}", clear))
-    title = f"From {PAIRS:,} pairs of sentences to the end of a bucketed epoch for BERT"
+    title = f"From {len(found):,} pairs of sentences to the end of a bucketed epoch for BERT"
     rates = race(title, "pairs", contenders, options.rounds)
     bar("against datasets with its collator", rates["Packhorse"] / rates["datasets"], least=2.5)

@@ -63,7 +63,12 @@ class FastTokenizer:
     """
 
     def __init__(
-        self, spec: Spec, size: int, build: Callable[[], Any], added: list[str], original: Any = None
+        self,
+        spec: Spec,
+        size: int,
+        build: Callable[[], Any],
+        added: list[str],
+        original: Any = None,
     ) -> None:
         self._build, self._original, self._size = build, original, size
         self._seen = np.zeros(CODE_POINTS, np.uint8)

@@ -78,7 +78,9 @@ class LoadedTokenizer:
         self.needs_spaces = any(each["type"] == "ByteLevel" for each in splits)
         make_plain(spec, hidden, self.cache_key)
         # Only gigatoken reads a model from this, and a large one is slow to parse again.
-        self._spec = msgspec.json.encode(spec if "merges" in spec["model"] else spec | {"model": {}})
+        self._spec = msgspec.json.encode(
+            spec if "merges" in spec["model"] else spec | {"model": {}}
+        )
         self.tokenizer = build_tokenizer(spec, rescored=from_object)
         self.splitting = splitting_of(ReferenceTokenizer(self.tokenizer).encode_lists)
         self._lock = threading.Lock()
