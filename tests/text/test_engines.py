@@ -1,4 +1,4 @@
-"""Whichever engine runs, the ids are those of ``tokenizers``, on text that is made to tell them apart."""
+"""Whichever engine runs, the ids are those of ``tokenizers``, on text made to tell them apart."""
 
 import functools
 import json

@@ -1,8 +1,9 @@
 """Transformers' private function that compiles a chat template in its sandbox.
 
 ``apply_chat_template`` copies each message twice to make plain data of it, which takes longer than
-the template does. Messages that are plain already can do without. If a release renames the function,
-or comes to render otherwise, all chats go through ``apply_chat_template``, which is only slower.
+the template does. Messages that are plain already can do without. The compiled template is called as
+Jinja itself calls it, but with one context for many chats. If a release renames either, or comes to
+render otherwise, all chats go through ``apply_chat_template``, which is only slower.
 """
 
 import copy

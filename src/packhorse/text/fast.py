@@ -58,8 +58,8 @@ _TAKE_MARKS = (*ascii_letters, "<", "=", ">")
 class FastTokenizer:
     """Gives the ids that the reference gives, by a faster backend where it can.
 
-    ``build`` gives the reference, which may take long the first time. So the checks first ask ``original``, if there is
-    one: a Tokenizer of the user's, which is right unless they have changed it.
+    ``build`` gives the reference, which may take long the first time. So the checks first ask
+    ``original``, if there is one: a Tokenizer of the user's, which is right unless it was changed.
     """
 
     def __init__(

@@ -29,7 +29,7 @@ class PieceMemo:
         self._table = np.zeros(_FIRST_PLACES, np.int32)
 
     def __call__(self, data: Array, cuts: Ints, firsts: Ints) -> Ragged:
-        """Return the results of the pieces between ``cuts``, joined into rows that begin at ``firsts``."""
+        """Return the results of the pieces between ``cuts``, in rows that begin at ``firsts``."""
         try:
             numbers = self._number(data, cuts)
             for some in in_slices(as_texts(self._pieces.rows)[self._results.count :], _SLICE_BYTES):

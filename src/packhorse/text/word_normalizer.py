@@ -55,7 +55,7 @@ class WordNormalizer:
 
 
 def _kind_of(character: str) -> int:
-    """Return a character's part in a cluster. What is in doubt links, as a long cluster is only slow."""
+    """Return a character's part in a cluster. One in doubt links, which costs only time."""
     category, first = unicodedata.category(character), unicodedata.normalize("NFKD", character)[0]
     if character > "\uffff" or _LINKING_LETTERS.search(character + first):
         return _LINK
