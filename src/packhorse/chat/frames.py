@@ -120,7 +120,7 @@ class Frames:
         self._frames[shape] = [] if None in frames else list(filter(None, frames))
 
     def _shape_of(self, record: dict[str, Any]) -> tuple[_Shape, list[str]]:
-        """Return a record's shape, or () if it has none, and its texts without the space around them."""
+        """Return a record's shape, or () if it has none, and its texts, stripped."""
         shape: list[Any] = []
         given = []
         for value in record.values():

@@ -3,6 +3,7 @@
 import functools
 import re
 import threading
+import unicodedata
 from bisect import bisect_left, bisect_right
 from itertools import chain
 from operator import itemgetter
@@ -11,6 +12,7 @@ from typing import Any
 import msgspec
 import numpy as np
 import pyarrow as pa
+from tokenizers.pre_tokenizers import ByteLevel
 
 from packhorse.chat.spans import Span
 from packhorse.errors import Fault, TokenizerError
@@ -20,12 +22,14 @@ from packhorse.text.encoder import concatenate_ids, join_ids, splitting_of
 from packhorse.text.fast import FastTokenizer
 from packhorse.text.reference import ReferenceTokenizer
 from packhorse.text.tokenizer_json import (
+    Spec,
     build_tokenizer,
     is_byte_level,
     is_unigram,
     parse_spec,
     sample_of,
     size_of,
+    stages,
 )
 from packhorse.util.arrays import Ints, Ragged, offsets_of
 from packhorse.util.hashing import digest_bytes
@@ -34,6 +38,9 @@ BREAK = "\ufdd0"
 """Put inside the spelling of a special token, it makes that ordinary text. It gets no token itself."""
 
 _ROWS = 256
+_SPACE = "▁"
+_MARKS_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
+_NO_WIDTH = 1 << 32
 
 
 class ChatTokenizer:
@@ -56,6 +63,8 @@ class ChatTokenizer:
         self.specials = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
         self.size, self.sample = size_of(spec), sample_of(spec)
         self._unknown = spec["model"].get("unk_token")
+        self._is_byte_level = is_byte_level(spec)
+        self._composes = any(stage["type"] == "NFC" for stage in stages(spec, "normalizer"))
         self._lock = threading.Lock()
         self._build = functools.cache(functools.partial(build_tokenizer, spec))
         self.original: Any = None
@@ -84,16 +93,19 @@ class ChatTokenizer:
 
     @functools.cached_property
     def _fast(self) -> tuple[FastTokenizer, Ints] | None:
-        """The fast tokenizer, if tokens are bytes, with each token's length, which shows its place."""
-        spec, added = self._spec, self._spec.get("added_tokens") or []
-        if not is_byte_level(spec):
+        """The fast tokenizer, with each token's length, if those show where the tokens are."""
+        spec = self._spec
+        if (widths := _widths_of(spec, self.size)) is None:
             return None
-        vocabulary, widths = spec["model"]["vocab"], np.zeros(self.size, np.int64)
-        ids = {token["content"]: token["id"] for token in added}
-        widths[list(vocabulary.values())] = list(map(len, vocabulary))
-        widths[list(ids.values())] = [len(spelling.encode()) for spelling in ids]
-        fast = FastTokenizer(spec, self.size, self._build, list(ids), self.original)
+        added = [token["content"] for token in spec.get("added_tokens") or ()]
+        fast = FastTokenizer(spec, self.size, self._build, added, self.original)
         return (fast, widths) if fast.active else None
+
+    def _keeps_bytes(self, text: str) -> bool:
+        """Return whether a text beyond ASCII reaches the model with its characters as they are."""
+        if BREAK in text or (_SPACE in text and not self._is_byte_level):
+            return False
+        return not self._composes or unicodedata.is_normalized("NFC", text)
 
     def escape(self, value: Any) -> Any:
         """Return a value with a ``BREAK`` inside each special token that its texts spell."""
@@ -163,7 +175,36 @@ class ChatTokenizer:
         places.values[:, 0] = ends.searchsorted(bytes_at[:, 0], "right") - 1 - firsts
         places.values[:, 1] = ends.searchsorted(bytes_at[:, 1]) - firsts
         whole = np.diff(ends[ids.offsets]) == np.diff(offsets_in(array))
-        return ids, whole & np.array([BREAK not in text for text in texts])
+        return ids, whole & np.array([text.isascii() or self._keeps_bytes(text) for text in texts])
+
+
+def _widths_of(spec: Spec, size: int) -> Ints | None:
+    """Return how many bytes of a text each token stands for, or None if a sum could not check that.
+
+    A text whose tokens do not add up to it goes to the reference. So errors must not cancel: over
+    bytes a tokenizer may only drop some, and else it may only add some.
+    """
+    model, added = spec["model"], spec.get("added_tokens") or []
+    vocabulary, widths = model["vocab"], np.zeros(size, np.int64)
+    if is_byte_level(spec):
+        if any(stage.get("add_prefix_space") for stage in stages(spec, "pre_tokenizer")):
+            return None
+        widths[list(vocabulary.values())] = list(map(len, vocabulary))
+    elif "merges" in model and model.get("byte_fallback"):
+        strips = any(token.get("lstrip") or token.get("rstrip") for token in added)
+        changes = any(stage != _MARKS_SPACES for stage in stages(spec, "normalizer"))
+        if strips or changes or model.get("unk_token") not in vocabulary:
+            return None
+        sizes = [len(token.replace(_SPACE, " ").encode()) for token in vocabulary]
+        widths[list(vocabulary.values())] = sizes
+        widths[[vocabulary[b] for n in range(256) if (b := f"<0x{n:02X}>") in vocabulary]] = 1
+    else:
+        return None
+    widths[[token["id"] for token in added]] = [len(token["content"].encode()) for token in added]
+    has_every_byte = is_byte_level(spec) and all(b in vocabulary for b in ByteLevel.alphabet())
+    if model.get("unk_token") in vocabulary and not has_every_byte:
+        widths[vocabulary[model["unk_token"]]] = _NO_WIDTH
+    return widths
 
 
 _load_chat_tokenizer = functools.lru_cache(maxsize=2)(ChatTokenizer)
