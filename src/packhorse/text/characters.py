@@ -45,7 +45,7 @@ def _look_up(data: Array, kinds: Array) -> Array:
             code = lead & (0x3F >> more)
             for after in range(at + 1, min(at + 1 + more, len(data))):
                 code = (code << 6) | (data[after] & 0x3F)
-            found[at] = kinds[min(code, len(kinds) - 1)]
+            found[at] = kinds[code] if code < len(kinds) else 0
     return found
 
 
