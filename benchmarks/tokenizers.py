@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 import pyarrow as pa
+from tokenizers import Tokenizer
 
 from benchmarks.harness import bar
 from packhorse.text import huggingface, resolve
@@ -56,8 +57,10 @@ def run(options):
         corpora |= {name: sentences(options.sib200 / code) for name, code in LANGUAGES.items()}
     for model, least in BARS.items():
         print(f"\nCPU seconds to encode with {model}")
+        # As its file has it: Transformers loads SmolLM2's without the split at digits.
+        engine = resolve.resolve(Tokenizer.from_pretrained(model)).engine
         for name, texts in corpora.items():
-            peer, ours, start = compare(resolve.resolve(model).engine, texts, options.rounds)
+            peer, ours, start = compare(engine, texts, options.rounds)
             size = sum(len(text.encode()) for text in texts) / 1e6
             print(
                 f"  {name}, {size:.2f} MB: tokenizers {peer:.3f}, Packhorse {ours:.3f} "

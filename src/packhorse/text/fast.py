@@ -135,7 +135,7 @@ class FastTokenizer:
         ours = [each.tolist() for each in ids.split()]
         doubted = [at for at, each in enumerate(ours) if max(each, default=0) < self._size]
         if self._original is not None:
-            # One text at a time holds the GIL, so its owner never finds it borrowed.
+            # Its owner may be using it, or may have given it settings that fail.
             with contextlib.suppress(Exception):
                 encode = partial(self._original.encode, add_special_tokens=False)
                 doubted = [at for at in doubted if ours[at] != encode(texts[at]).ids]
