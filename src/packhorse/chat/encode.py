@@ -45,6 +45,7 @@ _AT_ONCE = 128
 """How many records are held as messages. Many more would set off collections of the whole heap."""
 
 _ROW = attrgetter("row")
+_SPANS = attrgetter("learned", "flagged", "image_spans")
 _JSON = re.compile(r"\.(nd)?jsonl?\b", re.IGNORECASE)
 _TABLES = [spec.name for spec in FORMATS.values() if spec.untyped]
 _TEXTS = ("prompt", "input", "completion", "chosen", "rejected", "system")
@@ -429,17 +430,16 @@ class ChatEncoder:
     def _tokenize(self, rendered: list[_RenderedChat], size: int, pairs: bool) -> Columns:
         """Make the columns of ``size`` rows. The two sides of a pair lie end to end in their row."""
         texts = [each.text for each in rendered]
-        spans = [each.learned + each.flagged + each.image_spans for each in rendered]
+        by_kind = list(map(_SPANS, rendered))
+        spans = [learned + flagged + images for learned, flagged, images in by_kind]
         ids, places = self._tokens.encode(texts, spans)
         if self._prefix:
             ids, places = _with_prefix(ids, places, self._prefix)
         owners = np.array([each.row for each in rendered], np.int64)
         lengths, firsts = ids.lengths(), ids.offsets[:-1]
         offsets = offsets_of(np.bincount(owners, lengths, size).astype(np.int64))
-        sizes = np.array(
-            [(len(s.learned), len(s.flagged), len(s.image_spans)) for s in rendered], np.int64
-        )
-        kinds = np.tile(np.arange(3), len(rendered)).repeat(sizes.reshape(-1))
+        sizes = np.fromiter(map(len, chain.from_iterable(by_kind)), np.int64, 3 * len(rendered))
+        kinds = np.tile(np.arange(3), len(rendered)).repeat(sizes)
         is_image = kinds == 2
         edges = places.values + np.repeat(firsts, places.lengths())[:, None]
         weights = np.where(is_image, 0.0, 1.0)

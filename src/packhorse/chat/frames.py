@@ -39,23 +39,19 @@ _MOST_SHAPES = 1024
 
 @dataclass(slots=True)
 class _Frame:
-    """One conversation of a shape. Its ``contents`` and its ``text`` are for ``str.format``.
+    """One conversation of a shape. The texts of its ``turns``, and its own, are for ``str.format``.
 
     ``holes`` says which text goes into each hole. A span has, for its start and for its stop, how many
     holes and how many other characters come before it.
     """
 
-    roles: list[str]
-    contents: list[str]
+    turns: list[tuple[str, str]]
     text: str
     holes: list[int]
     spans: list[tuple[int, int, int, int]]
 
     def messages(self, texts: list[str]) -> list[Message]:
-        return [
-            {"role": role, "content": content.format(*texts)}
-            for role, content in zip(self.roles, self.contents, strict=True)
-        ]
+        return [{"role": role, "content": text.format(*texts)} for role, text in self.turns]
 
     def fill(self, texts: list[str]) -> Rendering:
         sizes = [0, *accumulate([len(texts[hole]) for hole in self.holes])]
@@ -163,8 +159,7 @@ class Frames:
         text = self._template.render(chat.messages, None)
         pieces = _HOLE.split(text)
         holes, sizes = list(map(int, pieces[1::2])), list(map(len, pieces[::2]))
-        roles = [message["role"] for message in chat.messages]
-        contents = [_as_format(message["content"]) for message in chat.messages]
+        turns = [(message["role"], _as_format(message["content"])) for message in chat.messages]
         if any(hole >= len(texts) for hole in holes):
             return None
         if not {int(n) for m in chat.messages for n in _HOLE.findall(m["content"])} <= set(holes):
@@ -177,7 +172,7 @@ class Frames:
             # Within a text, a place is the same in no other chat.
             return before, at - filled[before] if at >= filled[before] + fixed[before] else -1
 
-        frame = _Frame(roles, contents, _as_format(text), holes, [])
+        frame = _Frame(turns, _as_format(text), holes, [])
         if frame.fill(texts)[0] != known[0]:
             return None
         frame.spans = [(*place(start), *place(stop)) for start, stop in known[1]]

@@ -115,16 +115,17 @@ class FastTokenizer:
             self._disputed += [code for code in new if _nfc_may_change(chr(code))]
             new = [code for code in new if not _nfc_may_change(chr(code))]
         trials = [f"a{c}1{c}'s{c}. {c}  {c}A\u0301{c}\u0323\n" for c in map(chr, new)]
-        self._disputed += [new[index] for index in self._differing(trials)]
-        self._seen[met] = 1
-
         count = min(max(len(data) // _BYTES_AN_EXCERPT, _FEWEST_EXCERPTS), _MOST_EXCERPTS)
         starts = np.unique(np.linspace(0, len(data), count, endpoint=False, dtype=np.int64))
         excerpts = [
             data[at : at + _EXCERPT_BYTES].tobytes().decode(errors="ignore") for at in starts
         ]
+        differing = self._differing(trials + excerpts)
+        self._disputed += [new[at] for at in differing if at < len(new)]
+        self._seen[met] = 1
         without = dict.fromkeys(self._disputed)
-        if self._differing([excerpt.translate(without) for excerpt in excerpts]):
+        again = [excerpts[at - len(new)].translate(without) for at in differing if at >= len(new)]
+        if self._differing(again):
             self._disable("a sample of the text")
 
     def _differing(self, texts: list[str]) -> list[int]:
